@@ -1,0 +1,1 @@
+"""The gateway actor: client connections, interest, routing and API dispatch."""

@@ -1,0 +1,1 @@
+"""A message broker that speaks NATS and JetStream and runs on Ray."""

@@ -1,0 +1,1 @@
+"""The consumer state machine: delivery and acks."""

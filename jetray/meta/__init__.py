@@ -1,0 +1,1 @@
+"""The meta state machine: desired state, placement and reconciling."""

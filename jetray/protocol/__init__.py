@@ -1,0 +1,1 @@
+"""NATS framing, headers, subjects, API structs and error codes."""

@@ -1,0 +1,142 @@
+"""What gateways and replicas send one another, on `Channel.TRAFFIC`.
+
+Messages travel in columns: lists of equal length, with `b""` for an absent reply or header block.
+A header block is raw, from `NATS/1.0` to its empty line.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class _Traffic(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+# From a gateway to a replica.
+
+
+class Publishes(_Traffic):
+    """Messages for a stream, in the order their clients sent them."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class Acks(_Traffic):
+    """Messages for a consumer on its `$JS.ACK.` and `$JS.FC.` subjects."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+    payloads: list[bytes]
+
+
+class Pulls(_Traffic):
+    """Pull requests. Client and subscription ids are unique within the sending gateway."""
+
+    clients: list[int]
+    subscriptions: list[int]  # the client's own that matches the reply subject, or 0 if none does
+    replies: list[bytes]
+    payloads: list[bytes]
+
+
+class Departed(_Traffic):
+    """Clients that have left, and subscriptions that have ended, after pulling from a consumer."""
+
+    clients: list[int]
+    subscriptions: list[int]
+
+
+class Watch(_Traffic):
+    """From a consumer: send `Interest` for this subject now and on every change, or stop."""
+
+    account: str
+    subject: bytes
+    on: bool = True
+
+
+class Interest(_Traffic):
+    """Whether the gateway's own clients have a literal subscription to a watched subject."""
+
+    subject: bytes
+    plain: bool
+    queues: list[bytes]
+
+
+class Request(_Traffic):
+    """An API call. `action` is its subject without prefix and names, such as `STREAM.PURGE`."""
+
+    id: int
+    action: str
+    account: str
+    names: list[str]  # the rest of the subject: stream, consumer, filter, as far as given
+    body: bytes
+
+
+class Probe(_Traffic):
+    """Asks for a `Receipt` once all that was sent before has been applied or given up."""
+
+    mark: int
+
+
+# From a replica to a gateway.
+
+
+class Replies(_Traffic):
+    """Messages for the gateway to route by subject, like any that a client publishes."""
+
+    account: str
+    subjects: list[bytes]
+    payloads: list[bytes]
+    headers: list[bytes] | None = None
+
+
+class Deliveries(_Traffic):
+    """Messages routed by `to`, but shown to the client with their own subjects."""
+
+    account: str
+    to: bytes
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+    queue: bytes = b""  # if set, only members of this queue group receive them
+
+
+class Response(_Traffic):
+    """The JSON answer to a `Request`. None means that it was not acted on: ask the leader."""
+
+    id: int
+    body: bytes | None
+
+
+class Receipt(_Traffic):
+    mark: int
+
+
+class Route(Struct, frozen=True, array_like=True):
+    """A leader's claim to a group's traffic. Of two claims, the one with the higher term holds."""
+
+    group: str
+    kind: Literal["meta", "stream", "consumer"]
+    account: str = ""
+    stream: str = ""
+    consumer: str = ""
+    subjects: tuple[bytes, ...] = ()  # what a stream listens to
+    revision: int = 0  # of the newest assignment whose config has been applied
+    term: int = 0  # filled in by the driver
+
+
+class Routes(_Traffic):
+    """Changes to the claims of the sending actor. If `complete`, it has no others."""
+
+    claimed: list[Route]
+    withdrawn: list[str]
+    complete: bool = False
+
+
+ToMachine = Publishes | Acks | Pulls | Departed | Interest | Request
+ToReplica = ToMachine | Probe
+ToGateway = Replies | Deliveries | Response | Receipt | Routes | Watch

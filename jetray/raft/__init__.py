@@ -1,0 +1,1 @@
+"""Consensus, with no disk, socket or clock of its own."""

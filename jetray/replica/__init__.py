@@ -1,0 +1,1 @@
+"""The driver that joins Raft, the store and one state machine."""

@@ -1,0 +1,1 @@
+"""Segments, indexes and checkpoints, over a small disk interface."""

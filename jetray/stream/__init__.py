@@ -1,0 +1,1 @@
+"""The stream state machine: admission, batches and retention."""
