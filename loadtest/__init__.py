@@ -1,0 +1,1 @@
+"""Load for jetray: the benchmark beside nats-server, and Locust scenarios."""

@@ -1,0 +1,163 @@
+"""Brokers as child processes on loopback: nats-server and `jetray up`.
+
+Each is a context manager that is ready for JetStream requests once entered, and that leaves no
+process behind.
+"""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+ROOT = Path(__file__).resolve().parent.parent
+TOOLS = ROOT / ".tools" / "bin"
+JETRAY = Path(sys.executable).with_name("jetray")
+
+START_TIMEOUT_S = 90
+STOP_TIMEOUT_S = 30
+POLL_S = 0.02
+# Above Ray's worker ports, and below those that the kernel gives to outgoing connections.
+PORTS = range(20_000, 32_000)
+
+
+class BrokerError(Exception):
+    """A broker did not start."""
+
+
+def free_ports(count: int) -> list[int]:
+    """Consecutive loopback ports that nothing listens on."""
+    for first in random.SystemRandom().sample(PORTS, 100):
+        ports = list(range(first, first + count))
+        try:
+            with ExitStack() as held:
+                for port in ports:
+                    held.enter_context(socket.create_server(("127.0.0.1", port)))
+        except OSError:
+            continue
+        return ports
+    raise BrokerError(f"found no {count} free ports in a row")
+
+
+def serves_jetstream(port: int) -> bool:
+    """Whether the node on `port` lists streams, which in a cluster takes a meta leader."""
+    try:
+        with socket.create_connection(("127.0.0.1", port), timeout=0.25) as client:
+            client.sendall(
+                b'CONNECT {"verbose":false,"headers":true,"no_responders":true}\r\n'
+                b"SUB _INBOX.ready 1\r\nPUB $JS.API.STREAM.NAMES _INBOX.ready 0\r\n\r\n"
+            )
+            with client.makefile("rb") as lines:
+                for line in lines:
+                    if line.startswith((b"MSG", b"HMSG")):
+                        return line.startswith(b"MSG") and b'"error"' not in lines.readline()
+    except OSError:
+        pass
+    return False
+
+
+class Broker:
+    """Processes that serve NATS on `ports`, with their data and log under `directory`."""
+
+    def __init__(self, directory: Path, ports: list[int]) -> None:
+        self.directory = directory
+        self.ports = ports
+        self.log = directory / "broker.log"
+        self.processes: list[subprocess.Popen[bytes]] = []
+
+    @property
+    def urls(self) -> list[str]:
+        return [f"nats://127.0.0.1:{port}" for port in self.ports]
+
+    def commands(self) -> Sequence[Sequence[str | Path]]:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        """Starts the broker. Entered again after an exit, it finds its data."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        try:
+            with self.log.open("ab") as log:
+                for command in self.commands():
+                    self.processes.append(
+                        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                    )
+            self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.processes:
+            process.terminate()
+        for process in self.processes:
+            try:
+                process.wait(STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        self.processes.clear()
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not all(map(serves_jetstream, self.ports)):
+            if any(process.poll() is not None for process in self.processes):
+                raise BrokerError(f"the broker exited:\n{self.log.read_text()}")
+            if time.monotonic() > deadline:
+                raise BrokerError(f"not ready in {START_TIMEOUT_S} s:\n{self.log.read_text()}")
+            time.sleep(POLL_S)
+
+
+class NatsServer(Broker):
+    """The pinned nats-server, alone or as a cluster. `config` is added to each node's file."""
+
+    def __init__(
+        self, directory: Path, nodes: int = 1, *, sync_always: bool = False, config: str = ""
+    ) -> None:
+        ports = free_ports(2 * nodes)
+        super().__init__(directory, ports[:nodes])
+        self._route_ports = ports[nodes:]
+        self._sync_always = sync_always
+        self._config = config
+
+    def commands(self) -> list[list[str | Path]]:
+        return [[TOOLS / "nats-server", "-c", self._configure(n)] for n in range(len(self.ports))]
+
+    def _configure(self, node: int) -> Path:
+        name = f"n{node + 1}"
+        jetstream = {"store_dir": str(self.directory / name)}
+        if self._sync_always:
+            jetstream["sync_interval"] = "always"
+        settings: dict[str, object] = {
+            "server_name": name,
+            "listen": f"127.0.0.1:{self.ports[node]}",
+            "jetstream": jetstream,
+        }
+        if len(self.ports) > 1:
+            settings["cluster"] = {
+                "name": "reference",
+                "listen": f"127.0.0.1:{self._route_ports[node]}",
+                "routes": [f"nats://127.0.0.1:{port}" for port in self._route_ports],
+            }
+        lines = [f"{key}: {json.dumps(value)}" for key, value in settings.items()]
+        path = self.directory / f"{name}.conf"
+        path.write_text("\n".join([*lines, self._config, ""]))
+        return path
+
+
+class JetrayUp(Broker):
+    """`jetray up` on its own Ray. `options` are added to its command line."""
+
+    def __init__(self, directory: Path, nodes: int = 3, *options: str) -> None:
+        super().__init__(directory, free_ports(nodes))
+        self.data = directory / "data"
+        self._options = options
+
+    def commands(self) -> list[list[str | Path]]:
+        shape = ["--nodes", str(len(self.ports)), "--port", str(self.ports[0])]
+        return [[JETRAY, "up", *shape, "--data", self.data, *self._options]]

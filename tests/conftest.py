@@ -1,0 +1,109 @@
+"""Fixtures for every test: both brokers, the `nats` CLI and the Go clients."""
+
+import asyncio
+import os
+
+import hypothesis
+import pytest
+
+from loadtest.brokers import NatsServer
+from tests.support import tools
+from tests.support.servers import Server
+
+# Every run tries the same examples. `--hypothesis-profile wide` tries many new ones.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    print_blob=True,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.register_profile(
+    "wide", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=5000
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def nats_server(tmp_path_factory):
+    """A new nats-server."""
+    tools.pinned("nats-server")
+    with NatsServer(tmp_path_factory.mktemp("nats")) as broker:
+        async with Server(broker, is_jetray=False) as server:
+            yield server
+
+
+@pytest.fixture(scope="session")
+def _shared_nats_cluster(tmp_path_factory):
+    tools.pinned("nats-server")
+    with NatsServer(tmp_path_factory.mktemp("nats"), nodes=3) as broker:
+        yield broker
+
+
+@pytest.fixture
+async def nats_cluster(_shared_nats_cluster):
+    """Three nats-servers without streams. Tests share them, since an election takes seconds."""
+    async with Server(_shared_nats_cluster, is_jetray=False) as server:
+        yield server
+        await server.delete_streams()
+
+
+@pytest.fixture
+async def jetray_server(tmp_path_factory):
+    """A new jetray node in this process."""
+    from tests.cluster import Cluster
+
+    async with (
+        Cluster(tmp_path_factory.mktemp("jetray"), nodes=1) as broker,
+        Server(broker, is_jetray=True) as server,
+    ):
+        yield server
+
+
+@pytest.fixture
+async def jetray_cluster(tmp_path_factory):
+    """Three new jetray nodes in this process."""
+    from tests.cluster import Cluster
+
+    async with (
+        Cluster(tmp_path_factory.mktemp("jetray"), nodes=3) as broker,
+        Server(broker, is_jetray=True) as server,
+    ):
+        yield server
+
+
+@pytest.fixture(params=["nats_server", "jetray_server"])
+def server(request):
+    """Runs a test twice, on one node of each broker."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["nats_cluster", "jetray_cluster"])
+def clustered_server(request):
+    """Runs a test twice, on three nodes of each broker."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def go():
+    """`await go(name, *arguments)` runs the program in tests/interop/<name> for its output."""
+    tools.require_program("go")
+
+    async def run(name, *arguments):
+        program = await asyncio.to_thread(tools.build_go, name)
+        return (await tools.run(program, *arguments)).stdout
+
+    return run
+
+
+@pytest.fixture
+def nats_cli(tmp_path_factory):
+    """`await nats_cli(url, *arguments)` gives the output of the CLI, run with no saved context."""
+    program, home = tools.pinned("nats"), tmp_path_factory.mktemp("home")
+    env = {"HOME": str(home), "PATH": os.environ["PATH"]}
+
+    async def run(url, *arguments, **options):
+        done = await tools.run(program, "--server", url, *arguments, env=env, **options)
+        return done.stdout + done.stderr
+
+    return run
