@@ -1,0 +1,75 @@
+# Every target does its own set-up. Python 3.11 or later is needed; Go too, for the parts that run
+# nats-server or the nats CLI.
+
+PYTHON ?= python3
+NATS_SERVER_VERSION := v2.15.3
+NATS_CLI_VERSION := v0.5.1
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
+GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
+HAVE_GO := $(shell command -v go)
+
+.PHONY: help install tools run test lint format sim bench loadtest test-cluster lock clean
+
+help: ## List the targets. Most take ARGS="..."
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
+
+install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies
+
+tools: $(TOOLS) ## Build the pinned nats-server and nats CLI into .tools/bin
+
+run: install ## Run three local nodes on ports 4222 to 4224, with their data in ./data
+	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data $(ARGS)
+
+test: install $(if $(HAVE_GO),tools) ## Run the tests; without Go, those that need it are skipped
+	$(BIN)/pytest $(ARGS)
+
+lint: install ## Check style, types and the import contracts
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(if $(HAVE_GO),! gofmt -l loadtest tests | grep .)
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(if $(HAVE_GO),gofmt -w loadtest tests)
+
+sim: install ## Run the simulator over many seeds
+	$(BIN)/python -m tests.sim $(ARGS)
+
+bench: install tools ## Measure jetray beside nats-server
+	$(BIN)/python -m loadtest.bench $(ARGS)
+
+lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions
+	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)
+
+clean: ## Remove everything that was built; ./data stays
+	rm -rf .venv .tools build dist *.egg-info
+	find jetray actors gateway -name '*.so' -delete
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
+
+$(INSTALLED): pyproject.toml requirements.lock $(wildcard setup.py) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--requirements requirements.lock --editable .
+	touch $@
+
+.tools/nats-server-$(NATS_SERVER_VERSION):
+	$(GO_INSTALL) github.com/nats-io/nats-server/v2@$(NATS_SERVER_VERSION)
+	touch $@
+
+.tools/nats-$(NATS_CLI_VERSION):
+	$(GO_INSTALL) github.com/nats-io/natscli/nats@$(NATS_CLI_VERSION)
+	touch $@
+
+# The Go clients' libraries and NATS's JSON schemas, so that the tests need no network.
+.tools/modules: tests/interop/go.mod $(wildcard loadtest/*/go.mod)
+	for module in $(dir $^); do go -C $$module mod download || exit; done
+	mkdir -p .tools && touch $@
