@@ -1,0 +1,1 @@
+"""`make bench`: jetray beside nats-server, in one run."""

@@ -1,0 +1,60 @@
+"""One row of the benchmark, and what a run of it yields."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadtest.brokers import TOOLS, Broker
+
+RUN_TIMEOUT_S = 1800
+
+
+class RunError(Exception):
+    """A client failed, so the run has no figure."""
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    replicas: int
+    size_bytes: int
+    messages: int
+    clients: int = 1
+    batch: int = 100
+    rounds: int = 7
+
+
+@dataclass(frozen=True)
+class Sample:
+    per_s: float
+    p50_us: float | None = None
+    p99_us: float | None = None
+    note: str = ""
+    # The promises that the run saw broken.
+    faults: tuple[str, ...] = ()
+
+
+def run(*command: object) -> str:
+    try:
+        done = subprocess.run(
+            [str(part) for part in command], capture_output=True, text=True, timeout=RUN_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired as error:
+        raise RunError(error) from None
+    if done.returncode:
+        raise RunError(done.stderr.strip())
+    return done.stdout
+
+
+def nats_command(broker: Broker, *arguments: object) -> list[str]:
+    cli: list[str | Path] = [TOOLS / "nats", "--no-context", "--timeout=30s"]
+    return [str(part) for part in [*cli, "--server", broker.urls[0], *arguments]]
+
+
+def nats(broker: Broker, *arguments: object) -> str:
+    return run(*nats_command(broker, *arguments))
+
+
+def delete_streams(broker: Broker) -> None:
+    for name in nats(broker, "stream", "ls", "--all", "--names").split():
+        nats(broker, "stream", "rm", "--force", name)

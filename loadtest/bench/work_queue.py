@@ -1,0 +1,86 @@
+"""The work-queue job of loadtest/workqueue, and the promises that it checks."""
+
+import functools
+import os
+import statistics
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from loadtest.bench.case import Case, Sample, run
+from loadtest.brokers import ROOT, TOOLS, Broker
+
+JOBS_PER_WORKER = 5
+# The last rounds may take this much longer than the first before that counts as slowing down.
+SLOWDOWN = 1.5
+DISK_FACTOR = 3
+DISK_SLACK_BYTES = 64 << 20
+
+
+class Outcome(msgspec.Struct):
+    rounds_s: list[float]
+    refused: int
+    timeouts: int
+    remaining: int
+    live_bytes: int
+
+
+@functools.cache
+def _client() -> Path:
+    program = TOOLS / "workqueue"
+    run("go", "-C", ROOT / "loadtest" / "workqueue", "build", "-o", program)
+    return program
+
+
+def _disk_bytes(directory: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(directory):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_blocks * 512
+    return total
+
+
+def recycle_jobs(url: str, case: Case) -> Outcome:
+    flags = {
+        "url": url,
+        "replicas": case.replicas,
+        "jobs": case.messages,
+        "workers": case.messages // JOBS_PER_WORKER,
+        "rounds": case.rounds,
+        "size": case.size_bytes,
+    }
+    output = run(_client(), *(f"-{name}={value}" for name, value in flags.items()))
+    return msgspec.json.decode(output, type=Outcome)
+
+
+def judge(case: Case, outcome: Outcome, replica_bytes: int) -> Sample:
+    workers = case.messages // JOBS_PER_WORKER
+    third = max(1, case.rounds // 3)
+    first = workers / statistics.median(outcome.rounds_s[:third])
+    last = workers / statistics.median(outcome.rounds_s[-third:])
+    kept = {
+        "republishes were refused": outcome.refused == 0,
+        "requests timed out": outcome.timeouts == 0,
+        "jobs were lost or doubled": outcome.remaining == case.messages,
+        "the rounds slowed down": last * SLOWDOWN >= first,
+        "the disk was not reclaimed": (
+            replica_bytes < DISK_FACTOR * outcome.live_bytes + DISK_SLACK_BYTES
+        ),
+    }
+    return Sample(
+        workers * case.rounds / sum(outcome.rounds_s),
+        note=(
+            f"{outcome.refused:,} refused, {outcome.timeouts:,} timed out, "
+            f"{outcome.remaining:,} remain; first rounds {first:,.0f}/s, last {last:,.0f}/s; "
+            f"{replica_bytes / 1e6:.0f} MB a replica for {outcome.live_bytes / 1e6:.0f} MB live"
+        ),
+        faults=tuple(fault for fault, held in kept.items() if not held),
+    )
+
+
+def work_queue(broker: Broker, case: Case) -> Sample:
+    before = _disk_bytes(broker.directory)
+    outcome = recycle_jobs(broker.urls[0], case)
+    return judge(case, outcome, (_disk_bytes(broker.directory) - before) // case.replicas)
