@@ -121,6 +121,14 @@ class Port(Protocol):
     def watch(self, address: Address) -> None:
         """Have `Machine.link_changed` called when letters to or from there may have been lost."""
 
+    def unwatch(self, address: Address) -> None: ...
+
+    def set_prompt(self, prompt: bool) -> None:
+        """Have followers told of each commit at once, for readers beside them.
+
+        Otherwise they hear with the next entry, or within a heartbeat.
+        """
+
     def wake(self, at_s: float) -> None:
         """Have `Machine.tick` called by `at_s`. Only the earliest request is kept."""
 

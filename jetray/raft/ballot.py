@@ -1,0 +1,55 @@
+"""What a peer must never forget, and how votes are counted when some have forgotten their logs.
+
+A vote does two jobs. It keeps a term to one leader, which needs only the ballot. It also vouches
+that the candidate holds all that the voter ever acknowledged, which needs a whole log. A peer that
+has lost entries still does the first job, but not the second.
+"""
+
+from collections.abc import Mapping
+from enum import IntEnum
+
+from msgspec import Struct
+
+from jetray.raft.members import Members, Membership
+
+
+class Ballot(Struct, frozen=True):
+    """Kept on disk, for memory groups too. No message leaves a peer until its ballot is saved."""
+
+    peer: int
+    membership: Membership  # the newest it has held, in case the log loses it
+    term: int = 0
+    voted_for: int | None = None
+    epoch: int = 0  # the term in which the group last went on after losing committed entries
+    life: int = 0  # rises with each loss of the log, so that older acks are known as void
+    whole: bool = True
+    logged: bool = False  # its log has held an entry, so an empty one is a lost one
+
+
+class Grant(IntEnum):
+    REFUSED = 0
+    CONSENT = 1  # its log is ahead, but it missed the membership that would let it stand itself
+    FORGETFUL = 2  # it has lost entries, so vouches for nothing
+    WHOLE = 3
+    INFORMED = 4  # whole, and holds all that was committed before the candidate's membership
+
+
+class Outcome(IntEnum):
+    OPEN = 0
+    WON = 1
+    WON_WITH_LOSS = 2  # no candidate can be shown to hold every committed entry
+
+
+def count(members: Members, grants: Mapping[int, Grant]) -> Outcome:
+    given = [grants.get(voter, Grant.REFUSED) for voter in members.voters]
+    whole = sum(grant >= Grant.WHOLE for grant in given)
+    forgetful = given.count(Grant.FORGETFUL)
+    if whole >= members.quorum:
+        return Outcome.WON
+    # In a group of even size, half the voters are enough to meet every quorum.
+    meets_every_quorum = given.count(Grant.INFORMED) > len(given) - members.quorum
+    if meets_every_quorum and whole + forgetful >= members.quorum:
+        return Outcome.WON
+    if forgetful >= members.quorum or Grant.REFUSED not in given:
+        return Outcome.WON_WITH_LOSS
+    return Outcome.OPEN

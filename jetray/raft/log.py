@@ -1,0 +1,43 @@
+"""The log as Raft sees it. The store implements it."""
+
+from typing import Protocol
+
+from jetray.raft.entry import Entry
+
+
+class Log(Protocol):
+    @property
+    def base_index(self) -> int:
+        """Entries after this one can be read. All up to it are committed."""
+
+    @property
+    def last_index(self) -> int: ...
+
+    @property
+    def synced_index(self) -> int: ...
+
+    def term_at(self, index: int) -> int:
+        """For any index from `base_index` to `last_index`."""
+
+    def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
+        """At least one entry, from `start` up to but not including `stop`."""
+
+    def append(self, entries: list[Entry]) -> None:
+        """Raises `OSError` with `ENOSPC`, having appended nothing, if there is no room."""
+
+    def truncate(self, from_index: int) -> None: ...
+
+
+def last_at_or_below(log: Log, index: int, term: int) -> int:
+    """The highest index up to `index` whose term is at most `term`, or the base if none is.
+
+    Two logs cannot agree above it, so a probe skips a whole conflicting term at once.
+    """
+    low, high = log.base_index, min(index, log.last_index)
+    while low < high:
+        middle = (low + high + 1) // 2
+        if log.term_at(middle) <= term:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,60 @@
+"""Who is in a group. A membership holds from the moment its entry is in the log."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, msgpack
+
+from jetray.raft.entry import Entry, Kind
+
+
+class Members(Struct, frozen=True):
+    voters: dict[int, str]  # peer id: node
+    learners: dict[int, str] = {}
+    revision: int = 0  # of the assignment that asked for it; older ones are no longer acted on
+
+    @property
+    def quorum(self) -> int:
+        return len(self.voters) // 2 + 1
+
+    @property
+    def peers(self) -> dict[int, str]:
+        return self.voters | self.learners
+
+
+class Membership(Struct, frozen=True):
+    """Members, and the position of the entry that made them so."""
+
+    term: int
+    index: int
+    members: Members
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.term, self.index
+
+
+class History:
+    """The memberships in a log, from the checkpoint's on."""
+
+    def __init__(self, first: Membership) -> None:
+        self._all = [first]
+
+    @property
+    def latest(self) -> Membership:
+        return self._all[-1]
+
+    def at(self, index: int) -> Membership:
+        return next(each for each in reversed(self._all) if each.index <= index)
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.kind == Kind.MEMBERS:
+                members = msgpack.decode(entry.data, type=Members)
+                self._all.append(Membership(entry.term, entry.index, members))
+
+    def truncate(self, from_index: int) -> None:
+        self._all = [each for each in self._all if each.index < from_index]
+
+    def compact(self, index: int) -> None:
+        """Forget what no longer holds at or after `index`."""
+        del self._all[: self._all.index(self.at(index))]

@@ -1,0 +1,304 @@
+"""One run of a replica: Raft, the store and a state machine, joined.
+
+It keeps Raft's rules for its caller: nothing is sent or applied while a ballot is unsaved, and an
+entry counts as held only once it is synced. A restart, a snapshot or a loss makes a new driver.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Protocol
+
+from msgspec import msgpack
+
+from jetray.protocol.letters import Address, Channel, Letter
+from jetray.protocol.traffic import Probe, Receipt, ToReplica
+from jetray.raft.ballot import Ballot
+from jetray.raft.entry import Entry, Kind
+from jetray.raft.leader import Leader
+from jetray.raft.members import History, Members, Membership
+from jetray.raft.messages import Append, Heartbeat, Message, TakeOver
+from jetray.raft.peer import Peer
+from jetray.replica.assignment import Assignment, Broken, Report
+from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, HELD_MESSAGES
+from jetray.replica.port import DriverPort
+from jetray.replica.repair import Repair
+from jetray.replica.site import Site
+from jetray.replica.snapshots import Receiver, Sender
+from jetray.replica.steering import Steering
+from jetray.replica.ties import Ties
+from jetray.replica.transfer import AskRepair, Chunk, Taken, Transfer
+from jetray.store.snapshot import SnapshotSink
+from jetray.store.store import Checkpoint, Store
+
+_decode_raft: Callable[[bytes], Message] = msgpack.Decoder(Message).decode
+_decode_traffic: Callable[[bytes], ToReplica] = msgpack.Decoder(ToReplica).decode
+_decode_transfer: Callable[[bytes], Transfer] = msgpack.Decoder(Transfer).decode
+_decode_report: Callable[[bytes], Report | Broken] = msgpack.Decoder(Report | Broken).decode
+
+
+class Owner(Protocol):
+    """What outlives a driver."""
+
+    def secure(self, ballot: Ballot) -> bool:
+        """Whether this ballot is on disk. If not, it is saved, and a flush follows."""
+
+    def install(self, sink: SnapshotSink) -> None:
+        """Close the driver, finish the snapshot, and start a new driver from it."""
+
+
+def founding(assignment: Assignment) -> Membership:
+    return Membership(0, 0, Members({peer: node for node, peer in assignment.founders.items()}))
+
+
+class Driver:
+    def __init__(
+        self, site: Site, owner: Owner, assignment: Assignment, ballot: Ballot, store: Store
+    ) -> None:
+        checkpoint, group = store.checkpoint, assignment.group
+        history = History(
+            msgpack.decode(checkpoint.members, type=Membership)
+            if checkpoint
+            else founding(assignment)
+        )
+        history.extend(store.members_entries())
+        self._checkpointed = checkpoint.index if checkpoint else 0
+        self.raft = raft = Peer(
+            ballot,
+            store,
+            history,
+            self._checkpointed,
+            assignment.volatile,
+            site.random,
+            site.limits.raft,
+            site.now.mono_s,
+        )
+        self.ties = Ties(site, group, raft)
+        self.port = DriverPort(site, assignment, raft, store, self.ties)
+        self._site = site
+        self._owner = owner
+        self._group = group
+        self._store = store
+        self._term_led: Leader | None = None
+        self._sender: Sender | None = None
+        self._receiver = Receiver(site, raft, store, self._send_transfer, owner.install)
+        self._repair = Repair(raft, store, self._send_transfer, site.limits)
+        self._syncing = False
+        self._imaged = 0
+        self._woken = True
+        self.machine = site.machines[assignment.kind](self.port, assignment)
+        if checkpoint:
+            self.machine.restore(checkpoint.state, store.read_parts())
+
+    @property
+    def deadline_s(self) -> float:
+        port = self.port
+        return min(
+            self.raft.deadline_s,
+            port.wake_s,
+            port.steering.deadline_s if port.steering else inf,
+            self._sender.deadline_s if self._sender else inf,
+            self._receiver.deadline_s,
+            self._repair.deadline_s,
+        )
+
+    def assign(self, assignment: Assignment) -> None:
+        self.port.assignment = assignment
+        self._woken = True
+        self.machine.assign(assignment)
+
+    def link_changed(self, address: Address, up: bool) -> None:
+        self._woken = True
+        self.machine.link_changed(address, up)
+
+    def deliver(self, letter: Letter) -> None:
+        channel = letter.channel
+        if channel == Channel.RAFT:
+            message = _decode_raft(letter.data)
+            if self._admit(message, letter.sender):
+                self.raft.step(message, self._site.now.mono_s)
+                self._follow_role()
+        elif channel == Channel.TRANSFER:
+            transfer = _decode_transfer(letter.data)
+            if self._admit(transfer, letter.sender):
+                self._on_transfer(transfer)
+        else:
+            self._woken = True
+            if channel == Channel.TRAFFIC:
+                self._on_traffic(letter.sender, _decode_traffic(letter.data))
+            elif channel == Channel.MACHINE:
+                self.machine.receive(letter.sender, letter.data)
+            elif channel == Channel.REPORT:
+                self.machine.report(letter.sender, _decode_report(letter.data))
+
+    def flush(self) -> None:
+        raft, port, now_s = self.raft, self.port, self._site.now.mono_s
+        if now_s >= raft.deadline_s:
+            self.ties.stale = True  # a peer that does not answer may be in another actor by now
+            self.ties.refresh(now_s)
+            raft.tick(now_s)
+            self._follow_role()
+        if self._owner.secure(raft.ballot):
+            self._apply()
+        if now_s >= port.wake_s:
+            port.wake_s, self._woken = inf, True
+            self.machine.tick()
+        if self._woken:
+            self._woken = False
+            self.machine.flush()
+        if port.steering is not None:
+            quiet = port.applied == raft.last_index and not port.reads.waiting
+            port.steering.flush(port.assignment, quiet, now_s)
+        self.ties.refresh(now_s)
+        raft.flush(now_s)
+        self._follow_role()
+        self.ties.refresh(now_s)
+        self._flush_transfers(now_s)
+        self._sync()
+        draining = port.steering is not None and port.steering.successor is not None
+        self._site.claims.set(self._group, None if draining else port.route)
+        if self._owner.secure(raft.ballot):
+            self._send()
+            leader = raft.leader
+            if (
+                self._woken
+                or port.applied < raft.commit
+                or (leader and port.reads.ready(leader, port.applied))
+            ):
+                self._touch()
+        else:
+            del raft.outbox[:-HELD_MESSAGES]
+
+    def close(self) -> None:
+        """The machine hears no more; if it was leading, it may still say goodbye."""
+        self._end_term()
+        self._receiver.close()
+        self.ties.close()
+        self.port.close()
+
+    def _touch(self) -> None:
+        self._site.due[self._group] = None
+
+    def _admit(self, message: Message | Transfer, sender: Address) -> bool:
+        recovery = self.port.assignment.recovery
+        if message.target != self.raft.id or (
+            recovery
+            and recovery.survivor == self.raft.id
+            and message.source < recovery.first_new_peer
+        ):
+            return False
+        self.ties.learn(message.source, sender)
+        return True
+
+    def _on_traffic(self, gateway: Address, message: ToReplica) -> None:
+        if not isinstance(message, Probe):
+            self.machine.serve(gateway, message)
+            return
+        receipt = partial(self.port.answer, gateway, Receipt(message.mark))
+        if self.port.leading:
+            self.port.read(receipt, receipt)
+        else:
+            receipt()
+
+    def _on_transfer(self, transfer: Transfer) -> None:
+        now_s = self._site.now.mono_s
+        if isinstance(transfer, Chunk):
+            self._receiver.take(transfer, now_s)
+            self._follow_role()
+        elif isinstance(transfer, Taken):
+            if self._sender is not None:
+                self._sender.taken(transfer, now_s)
+        elif isinstance(transfer, AskRepair):
+            self._repair.asked(transfer)
+        else:
+            self._repair.take(transfer, now_s)
+
+    def _flush_transfers(self, now_s: float) -> None:
+        if self._sender is not None:
+            self._sender.flush(now_s)
+        if now_s >= self._receiver.deadline_s:
+            self._receiver.close()
+        self._repair.flush(now_s)
+
+    def _follow_role(self) -> None:
+        leader = self.raft.leader
+        if leader is self._term_led:
+            return
+        self._end_term()
+        self._term_led = leader
+        if leader is not None:
+            self._sender = Sender(self._site, self.raft, leader, self._store, self._send_transfer)
+
+    def _end_term(self) -> None:
+        port = self.port
+        if self._sender is not None:
+            self._sender.close()
+            self._sender = None
+        if port.leading:
+            port.leading, port.steering, port.route = False, None, None
+            self._woken = True
+            port.reads.lose()
+            self.machine.follow()
+
+    def _apply(self) -> None:
+        raft, port = self.raft, self.port
+        if port.applied < raft.commit:
+            self._woken = True
+            stop = min(raft.commit, port.applied + APPLY_ENTRIES) + 1
+            for entry in self._store.entries(port.applied + 1, stop, APPLY_BYTES):
+                self._apply_entry(entry)
+        if raft.leader and port.reads.ready(raft.leader, port.applied):
+            self._woken = True
+            port.reads.finish_confirmed(raft.leader, port.applied)
+        if port.applied > self._imaged and self._store.checkpoint_due:
+            self._checkpoint()
+
+    def _apply_entry(self, entry: Entry) -> None:
+        port = self.port
+        if port.reads.waiting:
+            port.reads.finish_before(entry.index)
+        port.applied = entry.index
+        self.machine.apply(entry)
+        if entry.kind == Kind.LEADER and self._term_led and entry.term == self._term_led.term:
+            port.leading = True
+            port.steering = Steering(self._site, port.address, self.raft)
+            self.machine.lead()
+
+    def _checkpoint(self) -> None:
+        store, history = self._store, self.raft.history
+        self._imaged = self.port.applied
+        image = self.machine.image()
+        if image.index <= self._checkpointed:
+            return
+        self._checkpointed = image.index
+        store.keep_from(self._sender.needed_from() if self._sender else store.last_index + 1)
+        members = msgpack.encode(history.at(image.index))
+        history.compact(image.index)
+        checkpoint = Checkpoint(image.index, store.term_at(image.index), members, image.state)
+        store.save_checkpoint(checkpoint, image.parts, self._touch)
+
+    def _sync(self) -> None:
+        store = self._store
+        if not self._syncing and store.synced_index < store.last_index:
+            self._syncing = True
+            store.sync(self._synced)
+
+    def _synced(self) -> None:
+        self._syncing = False
+        self._touch()
+
+    def _send(self) -> None:
+        outbox, site, address = self.raft.outbox, self._site, self.port.address
+        for message in outbox:
+            # These make sense only after the entries that were sent before them.
+            in_line = isinstance(message, Append | TakeOver) or (
+                isinstance(message, Heartbeat) and not message.answer
+            )
+            site.send(
+                address, self.ties.address(message.target), Channel.RAFT, message, not in_line
+            )
+        outbox.clear()
+
+    def _send_transfer(self, transfer: Transfer) -> None:
+        to = self.ties.address(transfer.target)
+        self._site.send(self.port.address, to, Channel.TRANSFER, transfer)

@@ -1,0 +1,32 @@
+"""What replicas send one another on `Channel.TRANSFER`."""
+
+from jetray.raft.messages import Addressed
+
+
+class Chunk(Addressed):
+    """A piece of a snapshot. One is on its way at a time, and is repeated until it is `Taken`."""
+
+    epoch: int
+    transfer: int
+    at: tuple[int, int]  # the checkpoint's term and index
+    number: int
+    data: bytes | None  # None after the last
+
+
+class Taken(Addressed):
+    transfer: int
+    number: int
+    more: bool  # false once the snapshot is installed, or is not wanted
+
+
+class AskRepair(Addressed):
+    epoch: int
+    sequences: bytes  # a serialized bitmap
+
+
+class Copies(Addressed):
+    epoch: int
+    data: bytes
+
+
+Transfer = Chunk | Taken | AskRepair | Copies

@@ -1,0 +1,43 @@
+"""Tells state machines when letters to or from a box that they watch may have been lost."""
+
+from collections.abc import Callable
+
+from jetray.protocol.letters import Address, Post
+
+
+class Watches:
+    def __init__(self, post: Post, changed: Callable[[str, Address, bool], None]) -> None:
+        self._post = post
+        self._changed = changed
+        self._watchers: dict[Address, dict[str, None]] = {}
+        self._actors: dict[Address, Address | None] = {}
+
+    def add(self, group: str, address: Address) -> None:
+        if address not in self._watchers:
+            self._watchers[address] = {}
+            self._actors[address] = self._post.locate(address)
+        self._watchers[address][group] = None
+
+    def remove(self, group: str, address: Address) -> None:
+        watchers = self._watchers[address]
+        del watchers[group]
+        if not watchers:
+            del self._watchers[address], self._actors[address]
+
+    def link_changed(self, actor: Address, up: bool) -> None:
+        for address in [each for each, holder in self._actors.items() if holder == actor]:
+            self._notify(address, up)
+
+    def directory_changed(self) -> None:
+        for address, before in list(self._actors.items()):
+            actor = self._post.locate(address)
+            if actor != before and address in self._actors:
+                self._actors[address] = actor
+                if before is not None:
+                    self._notify(address, False)
+                if actor is not None:
+                    self._notify(address, True)
+
+    def _notify(self, address: Address, up: bool) -> None:
+        for group in list(self._watchers.get(address, ())):
+            self._changed(group, address, up)

@@ -1,0 +1,266 @@
+"""A deterministic cluster of real drivers, in memory, for testing state machines.
+
+    world = World({"stream": Stream})
+    world.start(assignment("S", "stream", spec, replicas=3))
+    gateway = world.gateway
+    world.until(lambda: "S" in gateway.routes)
+    gateway.send("S", Publishes(...))
+    world.run()          # everything that needs no time
+    world.advance(5.0)   # and what five seconds bring
+    gateway.take(Replies)
+
+Each node is one actor that holds all its replicas. Faults here are scripted; the simulator has the
+random ones.
+"""
+
+from collections import deque
+from functools import partial
+from random import Random
+
+from msgspec import msgpack
+
+from jetray.protocol.letters import Address, Channel, Letter
+from jetray.protocol.traffic import Routes, ToGateway
+from jetray.replica.assignment import Assignment
+from jetray.replica.host import Host
+from jetray.replica.limits import Limits
+from jetray.replica.machine import Now
+from jetray.store.memory_disk import MemoryDisk
+
+NODES = ("a", "b", "c", "d", "e")
+START_NS = 1_800_000_000 * 10**9
+
+
+def assignment(group, kind, spec=b"", replicas=3, **fields):
+    peers = {node: number for number, node in enumerate(NODES[:replicas], 1)}
+    defaults = {"revision": 1, "peers": peers, "founders": peers, "settled": True}
+    return Assignment(group=group, kind=kind, spec=spec, **(defaults | fields))
+
+
+class Gateway:
+    """Records what replicas send it, and keeps their routes."""
+
+    def __init__(self, world, address):
+        self.world = world
+        self.address = address
+        self.received = []  # (sender, message)
+        self._claims = {}
+
+    @property
+    def routes(self):
+        """group: (address, route)"""
+        claims = [
+            (Address(actor.node, group), route)
+            for actor, routes in self._claims.items()
+            for group, route in routes.items()
+        ]
+        return {address.box: (address, route) for address, route in sorted(claims, key=_term)}
+
+    def send(self, group, message, node=None):
+        """To the group's leader, or to its replica on `node`."""
+        to = Address(node, group) if node else self.routes[group][0]
+        self.world.send(Letter(to, self.address, Channel.TRAFFIC, msgpack.encode(message)))
+
+    def take(self, kind=object):
+        """Remove and return the messages of one type."""
+        taken = [message for _, message in self.received if isinstance(message, kind)]
+        self.received = [each for each in self.received if not isinstance(each[1], kind)]
+        return taken
+
+    def forget(self, actor):
+        self._claims.pop(actor, None)
+
+    def deliver(self, letter):
+        message = msgpack.decode(letter.data, type=ToGateway)
+        if not isinstance(message, Routes):
+            self.received.append((letter.sender, message))
+            return
+        if message.complete:
+            self.forget(letter.sender)
+        routes = self._claims.setdefault(letter.sender, {})
+        routes.update({route.group: route for route in message.claimed})
+        for group in message.withdrawn:
+            routes.pop(group, None)
+
+
+def _term(claim):
+    return claim[1].term
+
+
+class World:
+    def __init__(self, machines, seed=0, limits=None):
+        self.machines = machines
+        self.limits = limits or Limits()
+        self.random = Random(seed)
+        self.now_s = 0.0
+        self.hosts = {}
+        self.actors = {}
+        self.disks = {}  # (node, group): disk
+        self.assignments = {}
+        self.gateway = Gateway(self, Address("a", "gateway"))
+        self.boxes = {self.gateway.address: self.gateway.deliver}  # add your own: address: handler
+        self.drop = lambda letter: False
+        self.isolated = set()  # nodes cut off from other nodes' replicas, not from the gateway
+        self.sent = 0
+        self._peers = {}
+        self._started = set()
+        self._events = deque()
+        self._disk_events = {node: deque() for node in NODES}
+        self.stalled_disks = set()  # nodes whose syncs do not finish
+        self._lives = 0
+
+    @property
+    def now(self):
+        return Now(self.now_s, START_NS + round(self.now_s * 1e9))
+
+    # Replicas.
+
+    def start(self, assignment):
+        """Give an assignment to the replicas that exist, and start those that do not."""
+        group = assignment.group
+        self.assignments[group] = assignment
+        for node, host in self.hosts.items():
+            if (node, group) in self.disks:
+                host.assign(assignment)
+        for node, peer in assignment.peers.items():
+            if (node, group) not in self.disks:
+                self.disks[node, group] = MemoryDisk(self._disk_events[node].append)
+                self._peers[node, group] = peer
+                if node in self.hosts:
+                    self._open(node, group)
+                elif node not in self.actors:
+                    self.restart(node)
+        self._directory_changed()
+
+    def delete(self, group, nodes=NODES):
+        for node in nodes:
+            if self.disks.pop((node, group), None) and node in self.hosts:
+                self.hosts[node].close(group)
+        self._directory_changed()
+
+    def replica(self, group, node):
+        return self.hosts[node].replicas[group]
+
+    def machine(self, group, node=None):
+        return self.replica(group, node or self.leader(group)).driver.machine
+
+    def leader(self, group):
+        """The node that leads in the highest term, or None."""
+        statuses = [
+            (host.replicas[group].status(), node)
+            for node, host in self.hosts.items()
+            if group in host.replicas
+        ]
+        leaders = [(status.term, node) for status, node in statuses if status.leading]
+        return max(leaders)[1] if leaders else None
+
+    def elect(self, group):
+        """Wait for a leader that is not isolated, and return its node."""
+        self.until(lambda: self.leader(group) not in {None, *self.isolated})
+        self.run()
+        return self.leader(group)
+
+    # Faults.
+
+    def crash(self, node):
+        """Kill the process. What it wrote stays."""
+        del self.hosts[node]
+        self._disk_events[node].clear()
+        self.gateway.forget(self.actors[node])
+        for host in self.hosts.values():
+            host.link_changed(self.actors[node], False)
+
+    def restart(self, node):
+        if node in self.hosts:
+            self.crash(node)
+        self._lives += 1
+        self.actors[node] = Address(node, f"actor{self._lives}")
+        random = Random(self.random.random())
+        self.hosts[node] = Host(
+            self.actors[node], self, self.machines, random, self.now, self.limits
+        )
+        for place, group in self.disks:
+            if place == node:
+                self._open(node, group)
+        self._directory_changed()
+
+    # Time.
+
+    def run(self):
+        """Do all that needs no time to pass."""
+        for _ in range(100_000):
+            for host in list(self.hosts.values()):
+                host.flush()
+            disks = [q for node, q in self._disk_events.items() if node not in self.stalled_disks]
+            queues = [queue for queue in (self._events, *disks) if queue]
+            for queue in queues:
+                for _ in range(len(queue)):
+                    queue.popleft()()
+            if not queues and self._next_s() > self.now_s:
+                return
+        raise AssertionError("the cluster never comes to rest")
+
+    def advance(self, seconds):
+        end_s = self.now_s + seconds
+        self.run()
+        while self.now_s < end_s:
+            self._step(end_s)
+
+    def until(self, condition, timeout_s=30):
+        end_s = self.now_s + timeout_s
+        self.run()
+        while not condition():
+            assert self.now_s < end_s, f"still not so after {timeout_s} s"
+            self._step(end_s)
+
+    def _step(self, end_s):
+        self.now_s = min(self._next_s(), end_s)
+        for host in self.hosts.values():
+            host.advance(self.now)
+        self.run()
+
+    def _next_s(self):
+        return min((host.deadline_s for host in self.hosts.values()), default=float("inf"))
+
+    # The post.
+
+    def send(self, letter, urgent=False):
+        self.sent += 1
+        self._events.append(partial(self._deliver, letter))
+
+    def locate(self, address):
+        if address in self.boxes or address == self.actors.get(address.node):
+            return address
+        held = (address.node, address.box.partition("/")[0]) in self.disks
+        return self.actors.get(address.node) if held else None
+
+    def nodes_of(self, box):
+        nodes = [node for node, group in self.disks if group == box]
+        return nodes + [address.node for address in self.boxes if address.box == box]
+
+    def gateways(self):
+        return [self.gateway.address]
+
+    def name_of(self, node):
+        return f"node-{node}"
+
+    def _deliver(self, letter):
+        ends = {letter.to.node, letter.sender.node}
+        outside = letter.to in self.boxes or letter.sender in self.boxes
+        if self.drop(letter) or (len(ends) > 1 and ends & self.isolated and not outside):
+            return
+        if letter.to in self.boxes:
+            self.boxes[letter.to](letter)
+        elif letter.to.node in self.hosts and self.locate(letter.to) is not None:
+            self.hosts[letter.to.node].deliver(letter)
+
+    def _open(self, node, group):
+        key = (node, group, self._peers[node, group])
+        fresh, ready = key not in self._started, partial(self._started.add, key)
+        self.hosts[node].open(
+            self.assignments[group], key[2], self.disks[node, group], fresh, ready
+        )
+
+    def _directory_changed(self):
+        for host in self.hosts.values():
+            host.directory_changed()
