@@ -28,8 +28,7 @@ from jetray.replica.snapshots import Receiver, Sender
 from jetray.replica.steering import Steering
 from jetray.replica.ties import Ties
 from jetray.replica.transfer import AskRepair, Chunk, Taken, Transfer
-from jetray.store.snapshot import SnapshotSink
-from jetray.store.store import Checkpoint, Store
+from jetray.store.store import Checkpoint, SnapshotSink, Store
 
 _decode_raft: Callable[[bytes], Message] = msgpack.Decoder(Message).decode
 _decode_traffic: Callable[[bytes], ToReplica] = msgpack.Decoder(ToReplica).decode
@@ -62,12 +61,11 @@ class Driver:
             else founding(assignment)
         )
         history.extend(store.members_entries())
-        self._checkpointed = checkpoint.index if checkpoint else 0
         self.raft = raft = Peer(
             ballot,
             store,
             history,
-            self._checkpointed,
+            checkpoint.index if checkpoint else 0,
             assignment.volatile,
             site.random,
             site.limits.raft,
@@ -84,6 +82,7 @@ class Driver:
         self._receiver = Receiver(site, raft, store, self._send_transfer, owner.install)
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
         self._syncing = False
+        self._idle_s = inf
         self._imaged = 0
         self._woken = True
         self.machine = site.machines[assignment.kind](self.port, assignment)
@@ -95,6 +94,7 @@ class Driver:
         port = self.port
         return min(
             self.raft.deadline_s,
+            self._idle_s,
             port.wake_s,
             port.steering.deadline_s if port.steering else inf,
             self._sender.deadline_s if self._sender else inf,
@@ -154,7 +154,7 @@ class Driver:
         self._follow_role()
         self.ties.refresh(now_s)
         self._flush_transfers(now_s)
-        self._sync()
+        self._sync(now_s)
         draining = port.steering is not None and port.steering.successor is not None
         self._site.claims.set(self._group, None if draining else port.route)
         if self._owner.secure(raft.ballot):
@@ -268,20 +268,23 @@ class Driver:
         store, history = self._store, self.raft.history
         self._imaged = self.port.applied
         image = self.machine.image()
-        if image.index <= self._checkpointed:
+        if image.index <= (store.checkpoint.index if store.checkpoint else 0):
             return
-        self._checkpointed = image.index
-        store.keep_from(self._sender.needed_from() if self._sender else store.last_index + 1)
+        store.keep_from(self._sender.needed_from() if self._sender else None)
         members = msgpack.encode(history.at(image.index))
         history.compact(image.index)
         checkpoint = Checkpoint(image.index, store.term_at(image.index), members, image.state)
         store.save_checkpoint(checkpoint, image.parts, self._touch)
 
-    def _sync(self) -> None:
+    def _sync(self, now_s: float) -> None:
         store = self._store
         if not self._syncing and store.synced_index < store.last_index:
             self._syncing = True
+            self._idle_s = now_s + self._site.limits.idle_s
             store.sync(self._synced)
+        elif now_s >= self._idle_s:
+            self._idle_s = inf
+            store.idle()
 
     def _synced(self) -> None:
         self._syncing = False

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from jetray.raft import limits as raft_limits
-from jetray.store import limits as store_limits
+from jetray.store import store as store_module
 
 APPLY_BYTES = 1 << 20  # applied by one replica in one loop turn
 APPLY_ENTRIES = 512
@@ -15,7 +15,9 @@ REOPEN_ATTEMPTS = 5  # after so many disk errors in a row, a replica stops for g
 
 class Limits(Struct, frozen=True):
     raft: raft_limits.Limits = raft_limits.Limits()
-    store: store_limits.Limits = store_limits.Limits()
+    store: store_module.Limits = store_module.Limits()
+    memory_store: store_module.Limits = store_module.MEMORY_LIMITS
+    idle_s: float = 1.0  # without a write, before the store lets go of its caches
     pulse_s: float = 0.4  # between two actors that share a group
     pulse_soon_s: float = 0.02  # after a leadership has ended
     report_s: float = 1.0  # between reports to meta that it has not acted on

@@ -12,7 +12,7 @@ from pyroaring import BitMap64
 from jetray.raft.peer import Peer
 from jetray.replica.limits import Limits
 from jetray.replica.transfer import AskRepair, Copies, Transfer
-from jetray.store.errors import Damaged
+from jetray.store.damage import Damaged
 from jetray.store.store import Store
 
 

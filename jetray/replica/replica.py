@@ -22,11 +22,11 @@ from jetray.replica.assignment import Assignment, Broken, GroupKind
 from jetray.replica.driver import Driver, founding
 from jetray.replica.limits import REOPEN_ATTEMPTS
 from jetray.replica.site import Site
+from jetray.store.damage import Damaged, UnknownFormat
 from jetray.store.disk import Disk
-from jetray.store.errors import Damaged
 from jetray.store.memory_disk import MemoryDisk
-from jetray.store.snapshot import SnapshotSink
-from jetray.store.store import Store
+from jetray.store.store import Limits as StoreLimits
+from jetray.store.store import SnapshotSink, Store
 from jetray.store.votes import VoteFile
 
 log = logging.getLogger(__name__)
@@ -161,24 +161,26 @@ class Replica:
         ballot = self._ballot or self._first_ballot()
         if ballot is None:
             return
-        volatile = self.assignment.volatile
+        volatile, limits = self.assignment.volatile, self._site.limits
         if not volatile:
-            store = self._open_store(self._disk)
+            store = self._open_store(self._disk, limits.store)
             lost = store.loss is not None or (ballot.logged and store.last_index == 0)
         else:
-            store = self._open_store(MemoryDisk(self._site.deferred.append))
+            store = self._open_store(MemoryDisk(self._site.deferred.append), limits.memory_store)
             lost = not self._fresh
         if lost:
             ballot = replace(ballot, whole=False, life=ballot.life + 1)
             if not volatile:
                 log.error("%s has lost entries: %s", self.assignment.group, store.loss or "all")
         self._ballot = ballot
-        if self._must_seize(ballot) and not volatile and (store.loss or store.damaged):
-            log.error("%s goes on without %s", self.assignment.group, store.salvage())
-        self._start()
+        if self._must_seize(ballot) and (store.loss or store.damaged):
+            loss = store.salvage(lambda: self._restart(self._site.now.mono_s))
+            log.error("%s is forced to go on without: %s", self.assignment.group, loss)
+        else:
+            self._start()
 
-    def _open_store(self, disk: Disk) -> Store:
-        self.store = Store(disk, self._store_failed, self._site.limits.store)
+    def _open_store(self, disk: Disk, limits: StoreLimits) -> Store:
+        self.store = Store(disk, self._store_failed, limits)
         return self.store
 
     def _first_ballot(self) -> Ballot | None:
@@ -253,6 +255,8 @@ class Replica:
             action()
         except (Damaged, OSError) as error:
             self._recover(error)
+        except UnknownFormat as error:
+            self._stop(f"its files are from a newer jetray: {error}")
 
     def _recover(self, error: Damaged | OSError) -> None:
         full = isinstance(error, OSError) and error.errno == errno.ENOSPC

@@ -8,9 +8,8 @@ from jetray.raft.peer import Peer
 from jetray.raft.progress import Mode
 from jetray.replica.site import Site
 from jetray.replica.transfer import Chunk, Taken, Transfer
-from jetray.store.errors import Damaged
-from jetray.store.snapshot import SnapshotSink, SnapshotSource
-from jetray.store.store import Store
+from jetray.store.damage import Damaged
+from jetray.store.store import SnapshotSink, SnapshotSource, Store
 
 
 class _Sending:
