@@ -1,0 +1,128 @@
+"""A few Raft peers around a table, with every message and sync under the test's control."""
+
+from random import Random
+
+from msgspec.structs import replace
+
+from jetray.raft.ballot import Ballot
+from jetray.raft.entry import Kind
+from jetray.raft.limits import Limits
+from jetray.raft.members import History, Members, Membership
+from jetray.raft.peer import Peer
+
+LIMITS = Limits(append_bytes=100, in_flight_bytes=400)
+
+
+class ListLog:
+    def __init__(self):
+        self.all = []
+        self.base_index = 0
+        self.synced_index = 0
+
+    @property
+    def last_index(self):
+        return len(self.all)
+
+    def term_at(self, index):
+        assert self.base_index <= index <= self.last_index
+        return self.all[index - 1].term if index else 0
+
+    def entries(self, start, stop, max_bytes):
+        assert self.base_index < start < stop
+        taken = []
+        for entry in self.all[start - 1 : stop - 1]:
+            max_bytes -= len(entry.data)
+            if taken and max_bytes < 0:
+                break
+            taken.append(entry)
+        return taken
+
+    def append(self, entries):
+        assert entries[0].index == self.last_index + 1
+        self.all += entries
+
+    def truncate(self, from_index):
+        del self.all[from_index - 1 :]
+        self.synced_index = min(self.synced_index, self.last_index)
+
+
+class Table:
+    def __init__(self, voters, others=(), volatile=False):
+        self.founding = Membership(0, 0, Members({peer: f"n{peer}" for peer in voters}))
+        self.volatile = volatile
+        self.now_s = 0.0
+        self.cut = set()  # peers that neither send nor receive
+        self.slow = set()  # peers whose syncs do not finish
+        self.logs = {peer: ListLog() for peer in (*voters, *others)}
+        self.peers = {}
+        for peer in self.logs:
+            self._boot(Ballot(peer, self.founding))
+
+    def __getitem__(self, peer):
+        return self.peers[peer]
+
+    def settle(self):
+        """Deliver and sync until nothing moves. Returns what was delivered."""
+        delivered = []
+        while True:
+            for number, peer in self.peers.items():
+                peer.flush(self.now_s)
+                if number not in self.slow:
+                    self.logs[number].synced_index = self.logs[number].last_index
+                    peer.flush(self.now_s)
+            sent = [message for peer in self.peers.values() for message in peer.outbox]
+            if not sent:
+                return delivered
+            for peer in self.peers.values():
+                peer.outbox.clear()
+            for message in sent:
+                if not {message.source, message.target} & self.cut:
+                    delivered.append(message)
+                    self.peers[message.target].step(message, self.now_s)
+
+    def campaign(self, peer):
+        """Let the last leader's word go stale, and have only this peer notice."""
+        self.now_s += 3 * LIMITS.silence_s
+        self.peers[peer].tick(self.now_s)
+        self.settle()
+        return self.peers[peer].leader is not None
+
+    def heartbeat(self, leader):
+        self.now_s += LIMITS.silence_s / 3
+        self.peers[leader].tick(self.now_s)
+        return self.settle()
+
+    def write(self, leader, *values):
+        for value in values:
+            self.peers[leader].propose(Kind.COMMAND, value.encode())
+        return self.settle()
+
+    def change(self, leader, voters, learners=()):
+        members = Members(*({peer: f"n{peer}" for peer in each} for each in (voters, learners)))
+        self.peers[leader].change_members(members)
+        self.settle()
+
+    def committed(self, peer):
+        entries = self.logs[peer].all[: self.peers[peer].commit]
+        return [entry.data.decode() for entry in entries if entry.kind == Kind.COMMAND]
+
+    def restart(self, peer):
+        self._boot(self.peers[peer].ballot)
+
+    def forget(self, peer):
+        ballot = self.peers[peer].ballot
+        self.logs[peer] = ListLog()
+        self._boot(replace(ballot, whole=False, life=ballot.life + 1))
+
+    def _boot(self, ballot):
+        log, history = self.logs[ballot.peer], History(self.founding)
+        history.extend(log.all)
+        self.peers[ballot.peer] = Peer(
+            ballot, log, history, 0, self.volatile, Random(ballot.peer), LIMITS, self.now_s
+        )
+
+
+def led_by_1(size=3, **options):
+    table = Table(range(1, size + 1), **options)
+    assert table.campaign(1)
+    return table
