@@ -44,6 +44,9 @@ sim: install ## Run the simulator over many seeds
 bench: install tools ## Measure jetray beside nats-server
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
+loadtest: install ## Run Locust briefly on three local nodes, and write loadtest-report.html
+	$(BIN)/python -m loadtest $(ARGS)
+
 lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
 		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)

@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tests.support import schemas
 from tests.support.waiting import TIMEOUT_S
 
 CONNECT = {"verbose": False, "headers": True, "no_responders": True, "protocol": 1}
@@ -49,6 +50,7 @@ class RawClient:
     def __init__(self, reader, writer):
         self.info = {}
         self.timeout_s = TIMEOUT_S
+        self.checks_schemas = False
         self._reader, self._writer = reader, writer
         self._unread = []
         self._ids = itertools.count(1)
@@ -138,7 +140,7 @@ class RawClient:
         """Sends a request to `$JS.API.<subject>` and returns the decoded reply, error or not."""
         reply = await self.request(f"$JS.API.{subject}", body, headers=headers)
         assert not reply.status, f"$JS.API.{subject} was answered with {reply.status}"
-        return reply.json()
+        return schemas.check(reply.json()) if self.checks_schemas else reply.json()
 
     async def _first(self, wanted):
         for position, message in enumerate(self._unread):

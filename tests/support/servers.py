@@ -1,10 +1,22 @@
 """A running broker as tests see it: the same for jetray and for nats-server."""
 
+import json
 from contextlib import AsyncExitStack
 
 import nats
 
+from tests.support import schemas
 from tests.support.raw import RawClient
+
+
+class CheckedClient(nats.NATS):
+    """nats-py, with each API reply held to NATS's JSON schemas."""
+
+    async def request(self, subject, *arguments, **options):
+        reply = await super().request(subject, *arguments, **options)
+        if subject.startswith("$JS.API.") and reply.data.startswith(b'{"type":"io.nats.'):
+            schemas.check(json.loads(reply.data))
+        return reply
 
 
 class Server:
@@ -33,13 +45,15 @@ class Server:
 
     async def connect(self, node=0, **options):
         """A nats-py client."""
-        client = await nats.connect(self.urls[node], **options)
+        client = CheckedClient() if self.is_jetray else nats.NATS()
+        await client.connect(self.urls[node], **options)
         self._clients.push_async_callback(client.close)
         return client
 
     async def raw(self, node=0, **options):
         """A `RawClient`; `options` are those of `RawClient.open`."""
         client = await RawClient.open(self.ports[node], **options)
+        client.checks_schemas = self.is_jetray
         self._clients.push_async_callback(client.close)
         return client
 

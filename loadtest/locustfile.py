@@ -1,0 +1,85 @@
+"""Locust users for any NATS server: `locust -f loadtest/locustfile.py -H nats://HOST:4222`."""
+
+import functools
+from typing import Any
+
+from locust import User, events, task
+from locust.env import Environment
+
+from loadtest import traffic
+from loadtest.conductor import Conductor
+from loadtest.session import Session, call
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+
+
+@events.init_command_line_parser.add_listener
+def add_options(parser: Any) -> None:
+    parser.set_defaults(host=DEFAULT_URL)
+    add = parser.add_argument
+    add("--token", default="", env_var="NATS_TOKEN", is_secret=True, help="The client token")
+    add("--replicas", type=int, default=3, help="Replicas of each stream")
+    add("--size", type=int, default=128, help=f"Bytes in a message, {traffic.STAMP.size} at least")
+    add("--batch", type=int, default=10, help="Messages in an atomic batch")
+    add("--pause", type=float, default=0.01, help="Seconds that a user waits between tasks")
+    add("--audit", default="", include_in_web_ui=False, help="A file for the counts, as JSON")
+
+
+@events.init.add_listener
+def conduct(environment: Environment, **_: object) -> None:
+    NatsUser.conductor = Conductor(environment)
+
+
+class NatsUser(User):
+    """Has a connection of its own."""
+
+    abstract = True
+    conductor: Conductor
+
+    def wait_time(self) -> float:
+        return float(self.environment.parsed_options.pause)
+
+    def on_start(self) -> None:
+        assert self.conductor.session is not None, "the run did not start"
+        self.session: Session = self.conductor.session
+        self.connection = call(self.session.connect())
+
+
+class Publisher(NatsUser):
+    def on_start(self) -> None:
+        super().on_start()
+        self.producer = self.session.event_producer(self.connection, batched=False)
+
+    @task
+    def publish(self) -> None:
+        call(self.session.timed("publish", "acked", self.producer.send))
+
+
+class BatchPublisher(NatsUser):
+    def on_start(self) -> None:
+        super().on_start()
+        self.producer = self.session.event_producer(self.connection, batched=True)
+
+    @task
+    def commit(self) -> None:
+        call(self.session.timed("batch", "acked", self.producer.send))
+
+
+class Requester(NatsUser):
+    @task
+    def request(self) -> None:
+        ask = functools.partial(traffic.ask_echo, self.connection, self.session.settings.size_bytes)
+        call(self.session.timed("request", "answered", ask))
+
+
+class QueueWorker(NatsUser):
+    """Adds jobs to one shared work queue, and works on anyone's."""
+
+    def on_start(self) -> None:
+        super().on_start()
+        self.producer = self.session.job_producer(self.connection)
+        call(self.session.add_worker(self.connection))
+
+    @task
+    def submit(self) -> None:
+        call(self.session.timed("job", "acked", self.producer.send))

@@ -1,0 +1,130 @@
+"""Finds the first step on which two brokers differ, and the fewest steps that show it."""
+
+import asyncio
+import json
+import re
+import time
+from dataclasses import dataclass
+
+from tests.e2e.differential.player import Player
+from tests.support.waiting import POLL_S
+
+# nats-server answers some requests before their effect shows.
+SETTLE_S = 5
+ABSENT = "(absent)"
+
+
+@dataclass
+class Difference:
+    steps: list
+    # Each is a path into the reply or the state, our value there, and theirs.
+    places: list
+
+    @property
+    def kind(self):
+        """The same for differences that are likely to have one cause."""
+        verb, subject = self.steps[-1][:2]
+        path, ours, theirs = self.places[0]
+        detail = f" {ours} {theirs}"[:90] if ".error" in path else ""
+        where = re.sub(r"\.(\d+|[A-C])\b", ".*", path)
+        return f"{subject.split('.S')[0] if verb == 'api' else verb}: {where}{detail}"
+
+    def __str__(self):
+        steps = [f"  {json.dumps(step)}" for step in self.steps]
+        places = [f"  {at}: jetray {a!r}, nats-server {b!r}" for at, a, b in self.places]
+        return "\n".join([self.kind, *steps, *places])
+
+
+def places(path, ours, theirs):
+    if isinstance(ours, list) and isinstance(theirs, list):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        if ("error" in ours) != ("error" in theirs):
+            yield f"{path}.error", ours.get("error", ABSENT), theirs.get("error", ABSENT)
+            return
+        for key in ours | theirs:
+            yield from places(f"{path}.{key}", ours.get(key, ABSENT), theirs.get(key, ABSENT))
+    elif ours != theirs:
+        yield path, ours, theirs
+
+
+class Comparison:
+    def __init__(self, ours, theirs, *, replicas=1, ignore=None, settle_s=SETTLE_S):
+        self.servers = ours, theirs
+        self.replicas = replicas, 1
+        self.ignore = re.compile(ignore or "^$")
+        self.settle_s = settle_s
+
+    def _places(self, path, ours, theirs):
+        return [place for place in places(path, ours, theirs) if not self.ignore.search(place[0])]
+
+    async def first_difference(self, steps):
+        players = []
+        try:
+            for server, replicas in zip(self.servers, self.replicas, strict=True):
+                await server.delete_streams()
+                players.append(Player(await server.raw(), replicas))
+            for count, step in enumerate(steps, 1):
+                replies = await asyncio.gather(*(player.play(step) for player in players))
+                if found := self._places("reply", *replies) or await self._settle(players):
+                    return Difference(steps[:count], found)
+            return None
+        finally:
+            for player in players:
+                await player.client.close()
+
+    async def _settle(self, players):
+        deadline = time.monotonic() + self.settle_s
+        while True:
+            states = await asyncio.gather(*(player.state() for player in players))
+            found = self._places("state", *states)
+            if not found or time.monotonic() > deadline:
+                return found
+            await asyncio.sleep(POLL_S)
+
+    async def shrink(self, difference):
+        """Drops runs of steps, then single fields, while the same kind of difference remains."""
+        kind = difference.kind
+
+        async def holds(steps):
+            nonlocal difference
+            found = await self.first_difference(steps)
+            if found and found.kind == kind:
+                difference = found
+            return found is difference
+
+        span = len(difference.steps) // 2
+        while span:
+            end = len(difference.steps) - 1
+            while end > 0:
+                start = max(0, end - span)
+                await holds(difference.steps[:start] + difference.steps[end:])
+                end = min(start, len(difference.steps) - 1)
+            span //= 2
+        for path in list(_optional_fields(difference.steps)):
+            await holds(_without(difference.steps, path))
+        return difference
+
+
+def _optional_fields(value, path=()):
+    needed = {"name", "subjects", "stream_name", "config", "durable_name", "ack_wait", "batch"}
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in needed:
+                yield *path, key
+            elif key == "config":
+                yield from _optional_fields(item, (*path, key))
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from _optional_fields(item, (*path, position))
+
+
+def _without(value, path):
+    first, *rest = path
+    if isinstance(value, dict):
+        return {
+            key: _without(item, rest) if key == first else item
+            for key, item in value.items()
+            if rest or key != first
+        }
+    return [_without(item, rest) if at == first else item for at, item in enumerate(value)]

@@ -1,0 +1,101 @@
+"""Plays steps on one broker, and returns what it saw without what must differ, such as times."""
+
+from tests.e2e.differential.steps import STREAM
+
+TIMES = {"created", "ts", "time", "first_ts", "last_ts", "last_active", "Nats-Time-Stamp"}
+FULL_PULL_NS = 200 * 10**6
+
+
+def steady(value):
+    if isinstance(value, list):
+        return [steady(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: "a time" if key in TIMES else steady(item)
+        for key, item in value.items()
+        if key not in ("cluster", "_nats.ver")
+    }
+
+
+def seen(message):
+    # The eighth token of an ack subject is the time at which the message was stored.
+    ack = message.reply.split(".")
+    return {
+        "subject": "the inbox" if message.subject.startswith("_INBOX.") else message.subject,
+        "status": message.status,
+        "headers": steady(message.headers),
+        "data": message.data.decode(),
+        "ack": ".".join(ack[:7] + ack[8:]),
+    }
+
+
+class Player:
+    """With `replicas`, streams get that many where a step asks for one, and seem to have one."""
+
+    def __init__(self, client, replicas=1):
+        self.client = client
+        self.replicas = replicas
+        self.held = []
+        self.consumers = {}
+        self.pulls = 0
+
+    async def play(self, step):
+        verb, *arguments = step
+        try:
+            return await getattr(self, verb)(*arguments)
+        except TimeoutError:
+            return "silence"
+
+    async def state(self):
+        stream = await self.api(f"STREAM.INFO.{STREAM}", {"deleted_details": True})
+        listed = await self.api(f"CONSUMER.LIST.{STREAM}", None)
+        self.consumers = {info["name"]: info for info in listed.get("consumers") or []}
+        self.held = [subject for subject in self.held if subject.split(".")[3] in self.consumers]
+        return {"stream": stream, "consumers": self.consumers}
+
+    async def api(self, subject, request):
+        if subject.startswith("STREAM.") and (request or {}).get("num_replicas") == 1:
+            request = request | {"num_replicas": self.replicas}
+        reply = steady(await self.client.api(subject, request))
+        for info in reply["streams"] if subject == "STREAM.LIST" else [reply]:
+            if "state" in info and info["config"]["num_replicas"] == self.replicas:
+                info["config"]["num_replicas"] = 1
+        return reply
+
+    async def publish(self, subject, body, headers):
+        reply = await self.client.request(subject, body, headers=headers)
+        return {"status": reply.status} if reply.status else reply.json()
+
+    async def direct(self, request):
+        return seen(await self.client.request(f"$JS.API.DIRECT.GET.{STREAM}", request))
+
+    async def pull(self, consumer, request):
+        """Never asks beyond `max_ack_pending` without an expiry, since that is met by silence."""
+        info = self.consumers.get(consumer)
+        if info is None:
+            return None
+        limit = info["config"].get("max_ack_pending", -1)
+        full = 0 < limit < info["num_ack_pending"] + request["batch"]
+        request = request | ({"expires": FULL_PULL_NS} if full else {"no_wait": True})
+        self.pulls += 1
+        inbox = f"_INBOX.pull.{self.pulls}"
+        sid = await self.client.sub(inbox)
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{STREAM}.{consumer}"
+        await self.client.pub(subject, request, reply=inbox)
+        got = []
+        while len(got) < request["batch"] and not (got and got[-1].status):
+            got.append(await self.client.next_msg(sid))
+        await self.client.unsub(sid)
+        self.held += [message.reply for message in got if message.reply]
+        return [seen(message) for message in got]
+
+    async def ack(self, position, verb, keep):
+        """Answers a delivery that is held. One that is kept may be answered again, late."""
+        if not self.held:
+            return None
+        subject = self.held[position % len(self.held)]
+        if not keep and verb != "+WPI":
+            self.held.remove(subject)
+        reply = await self.client.request(subject, verb)
+        return {"status": reply.status, "data": reply.data.decode()}

@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadtest.ledger import Acked, Ledger, Received, Verdict
+
+
+def verdict_of(facts):
+    ledger = Ledger()
+    for fact in facts:
+        ledger.record(fact)
+    return ledger.verdict()
+
+
+def history(acked, deliveries, batch_size=1):
+    received = [Received("p", number, batch_size, sequence) for number, sequence in deliveries]
+    return [Acked("p", acked), *received]
+
+
+@pytest.mark.parametrize(
+    ("facts", "broken"),
+    [
+        (history(2, [(0, 1), (1, 5)]), {}),
+        (history(1, [(0, 1), (1, 2)]), {}),
+        (history(1, [(0, 1), (0, 1)]), {}),
+        (history(3, [(0, 1), (2, 3)]), {"lost": 1}),
+        (history(3, [(0, 1)]), {"lost": 2}),
+        (history(1, [(0, 1), (0, 2), (0, 2)]), {"doubled": 1}),
+        (history(2, [(0, 2), (1, 1)]), {"reordered": 1}),
+        (history(4, [(0, 1), (1, 2), (2, 7), (3, 8)], 2), {}),
+        (history(2, [(0, 1), (1, 3)], 2), {"torn batches": 1}),
+        (history(0, [(0, 1)], 2), {"torn batches": 1}),
+        (history(0, [(1, 1)], 2), {"torn batches": 1}),
+    ],
+)
+def test_each_broken_promise_is_counted(facts, broken):
+    assert verdict_of(facts).broken_promises() == broken
+
+
+@given(st.permutations([Acked("p", 2), *history(4, [(0, 2), (0, 9), (1, 1), (3, 4), (3, 4)])]))
+def test_order_of_arrival_does_not_matter(facts):
+    assert verdict_of(facts) == Verdict(
+        acked=4, received=3, redelivered=1, lost=1, doubled=1, reordered=1
+    )
