@@ -1,0 +1,116 @@
+"""Test hosts on one machine, each with its own network, processes, /tmp, home and sshd.
+
+They hang on a bridge inside a private network namespace, which has no route to anywhere else. A
+host's /tmp, with its home in it, is its disk, and outlasts a power cut.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from loadtest.brokers import ROOT
+
+# Runs a command without the machine's network. Whatever it starts ends with it.
+ISOLATE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+PROGRAMS = ["ip", "nsenter", "rsync", "ssh", "ssh-keygen", "sshd", "unshare"]
+SUBNET = "10.77.0"
+USER = "jetray"
+HOME = "/tmp/home"
+KEY = "/run/sshd/key"
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+SSHD_CONFIG = f"""
+HostKey /run/sshd/host_key
+AuthorizedKeysFile {KEY}.pub
+PermitRootLogin prohibit-password
+PasswordAuthentication no
+StrictModes no
+UsePAM no
+PidFile none
+"""
+
+
+def _run(*command):
+    subprocess.run([str(part) for part in command], check=True)
+
+
+class Network:
+    def __init__(self, directory, profile=""):
+        """`profile` is added to each host's ~/.bashrc."""
+        connected = any(interface.isup for interface in psutil.net_if_stats().values())
+        assert os.getpid() == 1 and not connected, f"run this under {' '.join(ISOLATE)}"
+        self.directory = directory
+        self.profile = profile
+        self.etc = directory / "etc"
+        self.etc.mkdir(parents=True)
+        for name in "key", "host_key":
+            _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.etc / name)
+        files = {
+            # ssh and sshd take the home from here, and not from $HOME.
+            "passwd": f"{USER}:*:0:0::{HOME}:/bin/bash\nsshd:*:99:99::/run/sshd:/bin/false\n",
+            "hosts": "127.0.0.1 localhost\n"
+            + "".join(f"{SUBNET}.{n} host{n}\n" for n in range(1, 254)),
+            "resolv.conf": "",
+            "sshd_config": SSHD_CONFIG,
+        }
+        for name, text in files.items():
+            (self.etc / name).write_text(text)
+        _run("ip", "link", "set", "lo", "up")
+        _run("ip", "link", "add", "bridge0", "up", "type", "bridge")
+        _run("ip", "address", "add", f"{SUBNET}.254/24", "dev", "bridge0")
+
+
+class Host:
+    def __init__(self, network, number):
+        self.name = f"host{number}"
+        self.address = f"{SUBNET}.{number}"
+        self.disk = network.directory / self.name
+        self.home = self.disk / Path(HOME).relative_to("/tmp")
+        self._network = network
+        self._mac = f"02:00:00:00:00:{number:02x}"
+        self._parent = self._init = None
+        self.home.mkdir(parents=True)
+        (self.home / ".bashrc").write_text(f"export PATH={SYSTEM_PATH}\n{network.profile}\n")
+
+    def boot(self):
+        script = Path(__file__).with_name("host_init.sh")
+        shared = sorted({ROOT, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()})
+        self._parent = subprocess.Popen(
+            [*ISOLATE, "--uts", script, self.name, self.disk, self._network.etc, *shared],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={"PATH": SYSTEM_PATH},
+        )
+        said = self._parent.stdout.readline()
+        assert said == b"ready\n", f"{self.name} did not boot: {said}"
+        [self._init] = psutil.Process(self._parent.pid).children()
+        inside = ["peer", "name", "eth0", "address", self._mac, "netns", self._init.pid]
+        _run("ip", "link", "add", self.name, "type", "veth", *inside)
+        _run("ip", "link", "set", self.name, "master", "bridge0", "up")
+        self.run(f"ip address add {self.address}/24 dev eth0 && ip link set eth0 up")
+
+    def cut_power(self):
+        """The cable goes first, so that no peer hears a socket close."""
+        _run("ip", "link", "delete", self.name)
+        self._init.kill()
+        self._parent.communicate()
+
+    def processes(self):
+        return self._init.children(recursive=True)
+
+    def start(self, command, **options):
+        """Starts a shell command as a login would, in the home directory."""
+        enter = ["nsenter", f"--target={self._init.pid}", "--net", "--pid", "--mount", "--uts"]
+        env = {"HOME": HOME, "USER": USER, "LANG": "C.UTF-8", "PATH": SYSTEM_PATH}
+        shell = ["bash", "-c", f"cd && . ./.bashrc && {command}"]
+        return subprocess.Popen([*enter, *shell], env=env, stdin=subprocess.DEVNULL, **options)
+
+    def run(self, command, timeout_s=600):
+        """Returns the output of a shell command, which must succeed."""
+        process = self.start(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        output, errors = process.communicate(timeout=timeout_s)
+        assert process.returncode == 0, f"on {self.name}: {command}\n{output}{errors}"
+        return output
