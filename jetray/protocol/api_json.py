@@ -1,0 +1,99 @@
+"""The JSON conventions that all of JetStream's API shares: requests, responses, times, events."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from random import Random
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import json
+
+from jetray.protocol import errors
+
+T = TypeVar("T")
+
+NATS_VERSION = "2.15.3"  # the nats-server whose behaviour jetray follows
+API_LEVEL = 5
+NAME_BYTES = 255
+DESCRIPTION_BYTES = 4 * 1024
+METADATA_BYTES = 128 * 1024
+NO_TIME = "0001-01-01T00:00:00Z"
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_NAME = re.compile(r"[^ \t\r\n\f.*>\\/]+")
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`", re.DOTALL)
+_SERVER_METADATA = {"_nats.level": str(API_LEVEL), "_nats.ver": NATS_VERSION}
+
+
+def decode_request(body: bytes, kind: type[T]) -> T:
+    """Read a request as nats-server does: no body is an empty object, and `null` is absence."""
+    try:
+        return msgspec.convert(_without_nulls(json.decode(body.strip() or b"{}")), kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        unknown = _UNKNOWN_FIELD.match(str(error))
+        reason = f'json: unknown field "{unknown[1]}"' if unknown else error
+        raise errors.INVALID_JSON(reason) from None
+    except RecursionError:
+        raise errors.INVALID_JSON("nested too deeply") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def encode_response(kind: str, fields: Mapping[str, object]) -> bytes:
+    """`kind` is such as `stream_info_response`."""
+    return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", **fields})
+
+
+def encode_event(kind: str, fields: Mapping[str, object], wall_ns: int, random: Random) -> bytes:
+    """`kind` is such as `advisory.v1.stream_action`."""
+    head = {
+        "type": f"io.nats.jetstream.{kind}",
+        "id": f"{random.getrandbits(88):022X}",
+        "timestamp": format_time(wall_ns),
+    }
+    return json.encode({**head, **fields})
+
+
+def format_time(wall_ns: int) -> str:
+    """RFC 3339 in UTC, to the nanosecond, without trailing zeros."""
+    seconds, ns = divmod(wall_ns, 10**9)
+    whole = (_EPOCH + timedelta(seconds=seconds)).isoformat().removesuffix("+00:00")
+    return f"{whole}{f'.{ns:09}'.rstrip('0').rstrip('.')}Z"
+
+
+def parse_time(text: str) -> int:
+    """Nanoseconds since 1970, from RFC 3339. `datetime` alone would round to microseconds."""
+    problem = errors.INVALID_JSON(f'time "{text}" is not like "2026-01-02T15:04:05Z"')
+    parts = _TIME.fullmatch(text)
+    if parts is None:
+        raise problem
+    try:
+        whole = datetime.fromisoformat(parts[1] + parts[3]) - _EPOCH
+    except ValueError:
+        raise problem from None
+    return whole // timedelta(seconds=1) * 10**9 + int((parts[2] or "")[:9].ljust(9, "0"))
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether a stream or a consumer may have this name, its length apart."""
+    return _NAME.fullmatch(name) is not None
+
+
+def metadata_bytes(metadata: Mapping[str, str]) -> int:
+    return sum(len(key.encode()) + len(value.encode()) for key, value in metadata.items())
+
+
+def stored_metadata(metadata: Mapping[str, str], required_level: int) -> dict[str, str]:
+    """A config's metadata without what describes the server, which clients echo back."""
+    kept = {key: value for key, value in metadata.items() if key not in _SERVER_METADATA}
+    return dict(sorted({**kept, "_nats.req.level": str(required_level)}.items()))
+
+
+def shown_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {**metadata, **_SERVER_METADATA}

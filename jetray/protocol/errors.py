@@ -1,0 +1,268 @@
+"""JetStream's errors. Clients match on the codes, and some on the words.
+
+Each is declared once and called to make the exception: `raise WRONG_LAST_SEQUENCE(7)`.
+"""
+
+from msgspec import Struct, json
+
+
+class ErrorBody(Struct, frozen=True, gc=False):
+    """The `error` member of a response."""
+
+    code: int
+    err_code: int
+    description: str
+
+
+class ApiError(Exception):
+    def __init__(self, body: ErrorBody) -> None:
+        super().__init__(body.description)
+        self.body = body
+
+    def response(self, kind: str) -> bytes:
+        """The whole JSON answer to a request. `kind` is such as `stream_info_response`."""
+        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body})
+
+
+class Declared(Struct, frozen=True):
+    code: int
+    err_code: int
+    text: str
+
+    def __call__(self, *details: object) -> ApiError:
+        return ApiError(ErrorBody(self.code, self.err_code, self.text.format(*details)))
+
+
+# Requests and accounts
+ACCOUNT_RESOURCES_EXCEEDED = Declared(400, 10002, "resource limits exceeded for account")
+BAD_REQUEST = Declared(400, 10003, "bad request")
+INSUFFICIENT_RESOURCES = Declared(503, 10023, "insufficient resources")
+INVALID_JSON = Declared(400, 10025, "invalid JSON: {}")
+MEMORY_EXCEEDED = Declared(500, 10028, "insufficient memory resources available")
+NO_ACCOUNT = Declared(503, 10035, "account not found")
+REQUEST_NOT_EMPTY = Declared(400, 10038, "expected an empty request payload")
+NOT_ENABLED_FOR_ACCOUNT = Declared(503, 10039, "JetStream not enabled for account")
+STORAGE_EXCEEDED = Declared(500, 10047, "insufficient storage resources available")
+PEDANTIC = Declared(400, 10157, "pedantic mode: {}")
+TOO_MANY_REQUESTS = Declared(429, 10167, "too many requests")
+REQUIRED_API_LEVEL = Declared(412, 10185, "JetStream minimum api level required")
+
+# The cluster
+CLUSTER_INCOMPLETE = Declared(503, 10004, "incomplete results")
+CLUSTER_NO_PEERS = Declared(400, 10005, "{}")
+CLUSTER_UNAVAILABLE = Declared(503, 10008, "JetStream system temporarily unavailable")
+CLUSTER_NOT_LEADER = Declared(500, 10009, "JetStream cluster can not handle request")
+CLUSTER_TAGS = Declared(400, 10011, "tags placement not supported for operation")
+CLUSTER_UNSUPPORTED = Declared(503, 10036, "not currently supported in clustered mode")
+PEER_NOT_MEMBER = Declared(400, 10040, "peer not a member")
+RAFT_GENERAL = Declared(500, 10041, "{}")
+SERVER_NOT_MEMBER = Declared(400, 10044, "server is not a member of the cluster")
+PEER_REMAP = Declared(503, 10075, "peer remap failed")
+MOVE_AND_SCALE = Declared(400, 10123, "can not move and scale a stream in a single update")
+MOVE_IN_PROGRESS = Declared(400, 10124, "stream move already in progress")
+RECONFIGURE_NOT_IN_PROGRESS = Declared(400, 10129, "stream reconfiguration not in progress")
+REPLICAS_NEGATIVE = Declared(400, 10133, "replicas count cannot be negative")
+MEMBER_CHANGE_IN_PROGRESS = Declared(400, 10202, "cluster member change is in progress")
+RESCUE_NOT_APPLIED = Declared(400, 10224, "JetStream system rescue not applied: {}")
+RECONFIGURE_IN_PROGRESS = Declared(400, 10226, "stream reconfiguration already in progress")
+
+# Streams
+MAXIMUM_STREAMS = Declared(400, 10027, "maximum number of streams reached")
+NO_MESSAGE_FOUND = Declared(404, 10037, "no message found")
+SEQUENCE_NOT_FOUND = Declared(400, 10043, "sequence {} not found")
+STREAM_CREATE = Declared(500, 10049, "{}")
+STREAM_DELETE = Declared(500, 10050, "{}")
+STREAM_GENERAL = Declared(500, 10051, "{}")
+STREAM_INVALID_CONFIG = Declared(500, 10052, "{}")
+STREAM_NAME_MISMATCH = Declared(400, 10056, "stream name in subject does not match request")
+MESSAGE_DELETE_FAILED = Declared(500, 10057, "{}")
+STREAM_NAME_IN_USE = Declared(
+    400, 10058, "stream name already in use with a different configuration"
+)
+STREAM_NOT_FOUND = Declared(404, 10059, "stream not found")
+STREAM_SUBJECT_OVERLAP = Declared(400, 10065, "subjects overlap with an existing stream")
+STREAM_UPDATE = Declared(500, 10069, "{}")
+STREAM_SEALED = Declared(400, 10109, "invalid operation on sealed stream")
+PURGE_FAILED = Declared(500, 10110, "{}")
+MAX_BYTES_REQUIRED = Declared(400, 10113, "account requires a stream config to have max bytes set")
+STREAM_OFFLINE = Declared(500, 10118, "stream is offline")
+MAX_STREAM_BYTES_EXCEEDED = Declared(
+    400, 10122, "stream max bytes exceeds account limit max stream bytes"
+)
+STREAM_NAME_HAS_PATH = Declared(400, 10128, "Stream name can not contain path separators")
+STREAM_OFFLINE_BECAUSE = Declared(500, 10194, "stream is offline: {}")
+
+# Publishing
+MESSAGE_TOO_LARGE = Declared(400, 10054, "message size exceeds maximum allowed")
+WRONG_STREAM = Declared(400, 10060, "expected stream does not match")
+WRONG_LAST_MESSAGE_ID = Declared(400, 10070, "wrong last msg ID: {}")
+WRONG_LAST_SEQUENCE = Declared(400, 10071, "wrong last sequence: {}")
+STORE_FAILED = Declared(503, 10077, "{}")
+HEADERS_TOO_LARGE = Declared(400, 10097, "header size exceeds maximum allowed of 64k")
+ROLLUP_FAILED = Declared(500, 10111, "{}")
+WRONG_LAST_SEQUENCE_IN_BATCH = Declared(400, 10164, "wrong last sequence")
+MESSAGE_TTL_DISABLED = Declared(400, 10166, "per-message TTL is disabled")
+SCHEDULES_DISABLED = Declared(400, 10188, "message schedules is disabled")
+GUARD_WITHOUT_SEQUENCE = Declared(
+    400, 10193, "missing sequence for expected last sequence per subject"
+)
+SOURCE_HEADER_NOT_ALLOWED = Declared(400, 10227, "message stream source header is not allowed")
+
+# Counters
+COUNTER_DISABLED = Declared(400, 10168, "message counters is disabled")
+COUNTER_INCREMENT_MISSING = Declared(400, 10169, "message counter increment is missing")
+COUNTER_HAS_PAYLOAD = Declared(400, 10170, "message counter has payload")
+COUNTER_INCREMENT_INVALID = Declared(400, 10171, "message counter increment is invalid")
+COUNTER_BROKEN = Declared(400, 10172, "message counter is broken")
+
+# Atomic and fast-ingest batches
+ATOMIC_DISABLED = Declared(400, 10174, "atomic publish is disabled")
+ATOMIC_SEQUENCE_MISSING = Declared(400, 10175, "atomic publish sequence is missing")
+ATOMIC_INCOMPLETE = Declared(400, 10176, "atomic publish batch is incomplete")
+ATOMIC_UNSUPPORTED_HEADER = Declared(400, 10177, "atomic publish unsupported header used: {}")
+ATOMIC_ID_INVALID = Declared(400, 10179, "atomic publish batch ID is invalid")
+ATOMIC_TOO_LARGE = Declared(400, 10199, "atomic publish batch is too large: {}")
+ATOMIC_COMMIT_INVALID = Declared(400, 10200, "atomic publish batch commit is invalid")
+ATOMIC_DUPLICATE = Declared(400, 10201, "atomic publish batch contains duplicate message id")
+FAST_DISABLED = Declared(400, 10205, "batch publish is disabled")
+FAST_PATTERN_INVALID = Declared(400, 10206, "batch publish pattern is invalid")
+FAST_ID_INVALID = Declared(400, 10207, "batch publish ID is invalid")
+FAST_ID_UNKNOWN = Declared(400, 10208, "batch publish ID unknown")
+ATOMIC_TOO_MANY = Declared(429, 10210, "atomic publish too many inflight")
+FAST_TOO_MANY = Declared(429, 10211, "batch publish too many inflight")
+
+# Consumers
+CONSUMER_CREATE = Declared(500, 10012, "{}")
+CONSUMER_NAME_IN_USE = Declared(400, 10013, "consumer name already in use")
+CONSUMER_NOT_FOUND = Declared(404, 10014, "consumer not found")
+CONSUMER_DURABLE_NOT_IN_SUBJECT = Declared(
+    400, 10016, "consumer expected to be durable but no durable name set in subject"
+)
+CONSUMER_NAME_MISMATCH = Declared(
+    400, 10017, "consumer name in subject does not match durable name in request"
+)
+CONSUMER_DURABLE_NOT_SET = Declared(
+    400, 10018, "consumer expected to be durable but a durable name was not set"
+)
+CONSUMER_EPHEMERAL_WITH_DURABLE_IN_SUBJECT = Declared(
+    400, 10019, "consumer expected to be ephemeral but detected a durable name set in subject"
+)
+CONSUMER_EPHEMERAL_WITH_DURABLE = Declared(
+    400, 10020, "consumer expected to be ephemeral but a durable name was set in request"
+)
+MAXIMUM_CONSUMERS = Declared(400, 10026, "maximum consumers limit reached")
+CONSUMER_CONFIG_REQUIRED = Declared(400, 10078, "consumer config required")
+CONSUMER_DELIVER_WILDCARDS = Declared(400, 10079, "consumer deliver subject has wildcards")
+CONSUMER_PUSH_MAX_WAITING = Declared(400, 10080, "consumer in push mode can not set max waiting")
+CONSUMER_DELIVER_CYCLE = Declared(400, 10081, "consumer deliver subject forms a cycle")
+CONSUMER_MAX_PENDING_NEEDS_ACKS = Declared(
+    400, 10082, "consumer requires ack policy for max ack pending"
+)
+CONSUMER_SMALL_HEARTBEAT = Declared(400, 10083, "consumer idle heartbeat needs to be >= 100ms")
+CONSUMER_PULL_NEEDS_ACKS = Declared(
+    400, 10084, "consumer in pull mode requires explicit ack policy on workqueue stream"
+)
+CONSUMER_PULL_RATE_LIMIT = Declared(400, 10086, "consumer in pull mode can not have rate limit set")
+CONSUMER_MAX_WAITING_NEGATIVE = Declared(400, 10087, "consumer max waiting needs to be positive")
+CONSUMER_HEARTBEAT_NEEDS_PUSH = Declared(
+    400, 10088, "consumer idle heartbeat requires a push based consumer"
+)
+CONSUMER_FLOW_CONTROL_NEEDS_PUSH = Declared(
+    400, 10089, "consumer flow control requires a push based consumer"
+)
+CONSUMER_DIRECT_NEEDS_PUSH = Declared(400, 10090, "consumer direct requires a push based consumer")
+CONSUMER_DIRECT_NEEDS_EPHEMERAL = Declared(
+    400, 10091, "consumer direct requires an ephemeral consumer"
+)
+CONSUMER_INVALID_POLICY = Declared(400, 10094, "{}")
+CONSUMER_INVALID_SAMPLING = Declared(
+    400, 10095, "failed to parse consumer sampling configuration: {}"
+)
+WORKQUEUE_NEEDS_EXPLICIT_ACK = Declared(400, 10098, "workqueue stream requires explicit ack")
+WORKQUEUE_MULTIPLE_UNFILTERED = Declared(
+    400, 10099, "multiple non-filtered consumers not allowed on workqueue stream"
+)
+WORKQUEUE_FILTER_NOT_UNIQUE = Declared(
+    400, 10100, "filtered consumer not unique on workqueue stream"
+)
+WORKQUEUE_NEEDS_DELIVER_ALL = Declared(
+    400, 10101, "consumer must be deliver all on workqueue stream"
+)
+CONSUMER_NAME_TOO_LONG = Declared(400, 10102, "consumer name is too long, maximum allowed is {}")
+CONSUMER_BAD_DURABLE_NAME = Declared(400, 10103, "durable name can not contain '.', '*', '>'")
+CONSUMER_STILL_ACTIVE = Declared(400, 10105, "consumer already exists and is still active")
+CONSUMER_DESCRIPTION_TOO_LONG = Declared(
+    400, 10107, "consumer description is too long, maximum allowed is {}"
+)
+CONSUMER_FLOW_CONTROL_NEEDS_HEARTBEAT = Declared(
+    400, 10108, "consumer with flow control also needs heartbeats"
+)
+CONSUMER_INVALID_DELIVER_SUBJECT = Declared(400, 10112, "invalid push consumer deliver subject")
+CONSUMER_MAX_BATCH_NEGATIVE = Declared(400, 10114, "consumer max request batch needs to be > 0")
+CONSUMER_MAX_EXPIRES_TOO_SMALL = Declared(
+    400, 10115, "consumer max request expires needs to be >= 1ms"
+)
+CONSUMER_MAX_DELIVER_BACKOFF = Declared(
+    400, 10116, "max deliver is required to be > length of backoff values"
+)
+CONSUMER_OFFLINE = Declared(500, 10119, "consumer is offline")
+CONSUMER_MAX_PENDING_EXCESS = Declared(
+    400, 10121, "consumer max ack pending exceeds system limit of {}"
+)
+CONSUMER_MAX_BATCH_EXCESS = Declared(
+    400, 10125, "consumer max request batch exceeds server limit of {}"
+)
+CONSUMER_REPLICAS_EXCEED_STREAM = Declared(
+    400, 10126, "consumer config replica count exceeds parent stream"
+)
+CONSUMER_NAME_HAS_PATH = Declared(400, 10127, "Consumer name can not contain path separators")
+CONSUMER_FILTER_MISMATCH = Declared(
+    400, 10131, "Consumer create request did not match filtered subject from create subject"
+)
+CONSUMER_DURABLE_NAME_MISMATCH = Declared(
+    400, 10132, "Consumer Durable and Name have to be equal if both are provided"
+)
+CONSUMER_REPLICAS_MUST_MATCH = Declared(
+    400, 10134, "consumer config replicas must match interest retention stream's replicas"
+)
+CONSUMER_METADATA_TOO_LARGE = Declared(400, 10135, "consumer metadata exceeds maximum size of {}")
+CONSUMER_BOTH_FILTER_FIELDS = Declared(
+    400, 10136, "consumer cannot have both FilterSubject and FilterSubjects specified"
+)
+CONSUMER_FILTERS_IN_SUBJECT_API = Declared(
+    400, 10137, "consumer with multiple subject filters cannot use subject based API"
+)
+CONSUMER_FILTERS_OVERLAP = Declared(400, 10138, "consumer subject filters cannot overlap")
+CONSUMER_EMPTY_FILTER = Declared(400, 10139, "consumer filter in FilterSubjects cannot be empty")
+CONSUMER_EXISTS = Declared(400, 10148, "consumer already exists")
+CONSUMER_DOES_NOT_EXIST = Declared(400, 10149, "consumer does not exist")
+CONSUMER_INACTIVE_THRESHOLD_EXCESS = Declared(
+    400, 10153, "consumer inactive threshold exceeds system limit of {}"
+)
+CONSUMER_PRIORITY_WITHOUT_GROUP = Declared(
+    400, 10159, "Setting PriorityPolicy requires at least one PriorityGroup to be set"
+)
+CONSUMER_UNKNOWN_PRIORITY_GROUP = Declared(
+    400, 10160, "Provided priority group does not exist for this consumer"
+)
+CONSUMER_EMPTY_GROUP_NAME = Declared(400, 10161, "Group name cannot be an empty string")
+CONSUMER_INVALID_GROUP_NAME = Declared(
+    400,
+    10162,
+    "Valid priority group name must match A-Z, a-z, 0-9, -_/=)+ and may not exceed 16 characters",
+)
+CONSUMER_PUSH_WITH_PRIORITY = Declared(
+    400, 10178, "priority groups can not be used with push consumers"
+)
+CONSUMER_ACK_POLICY_INVALID = Declared(400, 10181, "consumer ack policy invalid")
+CONSUMER_REPLAY_POLICY_INVALID = Declared(400, 10182, "consumer replay policy invalid")
+CONSUMER_ACK_WAIT_NEGATIVE = Declared(400, 10183, "consumer ack wait needs to be positive")
+CONSUMER_BACKOFF_NEGATIVE = Declared(400, 10184, "consumer backoff needs to be positive")
+CONSUMER_OFFLINE_BECAUSE = Declared(500, 10195, "consumer is offline: {}")
+CONSUMER_GROUPS_WITHOUT_POLICY = Declared(
+    400, 10196, "consumer can not have priority groups when policy is none"
+)
+CONSUMER_PINNED_TTL_WITHOUT_POLICY = Declared(
+    400, 10197, "PinnedTTL cannot be set when PriorityPolicy is none"
+)
+CONSUMER_INVALID_RESET = Declared(400, 10204, "invalid reset: {}")

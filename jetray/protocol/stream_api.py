@@ -1,0 +1,340 @@
+"""JetStream's stream API: configs and their rules, and the other requests about a stream.
+
+Durations are in nanoseconds, and a limit of -1 is no limit.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, msgpack, to_builtins
+from msgspec.structs import asdict, replace
+
+from jetray.protocol import api_json, errors
+from jetray.protocol.errors import STREAM_INVALID_CONFIG as INVALID
+from jetray.protocol.subjects import covers, is_valid_filter, overlap
+
+MAX_REPLICAS = 5
+MAX_SUBJECTS = 1024  # in one config; each is compared with every other
+SHORTEST_WINDOW_NS = 100_000_000
+DEFAULT_DUPLICATE_WINDOW_NS = 120 * 10**9
+LARGEST_FIRST_SEQ = 2**62
+
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
+Unsigned = Annotated[int, Meta(ge=0)]
+
+
+class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Placement(_Strict, frozen=True, omit_defaults=True):
+    cluster: str = ""
+    tags: tuple[str, ...] = ()
+    preferred: str = ""
+
+
+class ConsumerLimits(_Strict, frozen=True, omit_defaults=True):
+    inactive_threshold: Int64 = 0
+    max_ack_pending: Int64 = 0
+
+
+class StreamConfig(_Strict, frozen=True):
+    name: str = ""
+    description: str = ""
+    subjects: tuple[str, ...] = ()
+    retention: Literal["limits", "interest", "workqueue"] = "limits"
+    max_consumers: Int64 = -1
+    max_msgs: Int64 = -1
+    max_bytes: Int64 = -1
+    max_age: Int64 = 0
+    max_msgs_per_subject: Int64 = -1
+    max_msg_size: Int32 = -1
+    discard: Literal["old", "new"] = "old"
+    storage: Literal["file", "memory"] = "file"
+    num_replicas: Int64 = 1
+    no_ack: bool = False
+    duplicate_window: Int64 = 0
+    placement: Placement | None = None
+    mirror: dict[str, Any] | None = None
+    sources: tuple[Any, ...] = ()
+    compression: Literal["none", "s2"] = "none"
+    first_seq: Unsigned = 0
+    subject_transform: dict[str, Any] | None = None
+    republish: dict[str, Any] | None = None
+    allow_direct: bool = False
+    mirror_direct: bool = False
+    discard_new_per_subject: bool = False
+    sealed: bool = False
+    deny_delete: bool = False
+    deny_purge: bool = False
+    allow_rollup_hdrs: bool = False
+    consumer_limits: ConsumerLimits = ConsumerLimits()
+    allow_msg_ttl: bool = False
+    subject_delete_marker_ttl: Int64 = 0
+    allow_msg_counter: bool = False
+    allow_atomic: bool = False
+    allow_msg_schedules: bool = False
+    persist_mode: Literal["", "default", "async"] = ""
+    allow_batched: bool = False
+    metadata: dict[str, str] = {}
+
+
+class _ConfigRequest(StreamConfig, frozen=True):
+    pedantic: bool = False
+
+
+class StreamSpec(Struct, frozen=True):
+    """A stream's `Assignment.spec`."""
+
+    account: str
+    config: StreamConfig
+    created_ns: int
+
+
+class InfoRequest(_Strict, frozen=True):
+    offset: Int64 = 0
+    deleted_details: bool = False
+    subjects_filter: str = ""
+
+
+class PurgeRequest(_Strict, frozen=True):
+    seq: Unsigned = 0
+    filter: str = ""
+    keep: Unsigned = 0
+
+
+class DeleteMessageRequest(_Strict, frozen=True):
+    seq: Unsigned = 0
+    no_erase: bool = False
+
+
+class GetMessageRequest(_Strict, frozen=True):
+    seq: Unsigned = 0
+    last_by_subj: str = ""
+    next_by_subj: str = ""
+    start_time: str | None = None
+    no_hdr: bool = False
+    # Only a direct get takes the rest.
+    batch: Int64 = 0
+    max_bytes: Int64 = 0
+    multi_last: tuple[str, ...] = ()
+    up_to_seq: Unsigned = 0
+    up_to_time: str | None = None
+
+
+class StepDownRequest(_Strict, frozen=True):
+    placement: Placement | None = None
+
+
+encode_spec: Callable[[StreamSpec], bytes] = msgpack.Encoder().encode
+decode_spec: Callable[[bytes], StreamSpec] = msgpack.Decoder(StreamSpec).decode
+
+_UNSET = StreamConfig()
+_LIMITS = ("max_msgs", "max_msgs_per_subject", "max_bytes", "max_msg_size", "max_consumers")
+_UNSUPPORTED = (
+    "mirror",
+    "sources",
+    "compression",
+    "subject_transform",
+    "republish",
+    "allow_msg_ttl",
+    "subject_delete_marker_ttl",
+    "allow_msg_schedules",
+    "persist_mode",
+)
+_SHOWN_WHEN_EMPTY = frozenset(
+    (
+        "max_age",
+        "allow_direct",
+        "mirror_direct",
+        "sealed",
+        "deny_delete",
+        "deny_purge",
+        "allow_rollup_hdrs",
+        "consumer_limits",
+        "allow_msg_ttl",
+    )
+)
+_API_LEVELS = {"allow_msg_counter": 2, "allow_atomic": 2, "allow_batched": 4}
+
+# Each rule is the test for a fault, and the words for it. The first fault found is the answer.
+_RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
+    (
+        lambda c: not api_json.is_valid_name(c.name),
+        "stream name is required and can not contain '.', '*', '>', '\\', '/'",
+    ),
+    (
+        lambda c: len(c.name.encode()) > api_json.NAME_BYTES,
+        f"stream name is too long, maximum allowed is {api_json.NAME_BYTES}",
+    ),
+    (
+        lambda c: len(c.description.encode()) > api_json.DESCRIPTION_BYTES,
+        f"stream description is too long, maximum allowed is {api_json.DESCRIPTION_BYTES}",
+    ),
+    (
+        lambda c: api_json.metadata_bytes(c.metadata) > api_json.METADATA_BYTES,
+        f"stream metadata exceeds maximum size of {api_json.METADATA_BYTES} bytes",
+    ),
+    (lambda c: c.num_replicas > MAX_REPLICAS, f"maximum replicas is {MAX_REPLICAS}"),
+    (lambda c: c.max_age < 0, "max age can not be negative"),
+    (lambda c: 0 < c.max_age < SHORTEST_WINDOW_NS, "max age needs to be >= 100ms"),
+    (lambda c: c.duplicate_window < 0, "duplicates window can not be negative"),
+    (
+        lambda c: 0 < c.max_age < c.duplicate_window,
+        "duplicates window can not be larger then max age",
+    ),
+    (lambda c: c.duplicate_window < SHORTEST_WINDOW_NS, "duplicates window needs to be >= 100ms"),
+    (lambda c: c.deny_purge and c.allow_rollup_hdrs, "roll-ups require the purge permission"),
+    (
+        lambda c: c.allow_msg_counter and c.discard == "new",
+        "counter stream cannot use discard new",
+    ),
+    (
+        lambda c: c.allow_msg_counter and c.retention != "limits",
+        "counter stream can only use limits retention",
+    ),
+    (
+        lambda c: c.discard_new_per_subject and c.discard != "new",
+        "discard new per subject requires discard new policy to be set",
+    ),
+    (
+        lambda c: c.discard_new_per_subject and c.max_msgs_per_subject < 0,
+        "discard new per subject requires max msgs per subject > 0",
+    ),
+    (
+        lambda c: c.first_seq > LARGEST_FIRST_SEQ,
+        f"first_seq is too large, maximum allowed is {LARGEST_FIRST_SEQ}",
+    ),
+    (
+        lambda c: len(c.subjects) > MAX_SUBJECTS,
+        f"stream has too many subjects, maximum allowed is {MAX_SUBJECTS}",
+    ),
+    (
+        lambda c: c.placement and c.placement.preferred,
+        "preferred server not permitted in placement",
+    ),
+)
+_UPDATE_RULES: tuple[tuple[Callable[[StreamConfig, StreamConfig], bool], str], ...] = (
+    (lambda old, new: old.storage != new.storage, "change storage type"),
+    (
+        lambda old, new: (old.retention == "workqueue") != (new.retention == "workqueue"),
+        "change retention policy to/from workqueue",
+    ),
+    (lambda old, new: old.sealed and not new.sealed, "unseal a sealed stream"),
+    (lambda old, new: old.deny_delete and not new.deny_delete, "cancel deny message deletes"),
+    (lambda old, new: old.deny_purge and not new.deny_purge, "cancel deny purge"),
+    (
+        lambda old, new: old.allow_msg_counter != new.allow_msg_counter,
+        "change message counter setting",
+    ),
+)
+# Subjects that the server answers itself, the part of them that it only publishes, and their name.
+_RESERVED = (
+    (b"$JS.>", b"$JS.EVENT.>", "jetstream"),
+    (b"$JSC.>", b"$JS.EVENT.>", "jetstream"),
+    (b"$NRG.>", b"$JS.EVENT.>", "jetstream"),
+    (b"$JETRAY.>", b"$JETRAY.EVENT.>", "jetray"),
+    (b"$SYS.>", b"$SYS.ACCOUNT.>", "system"),
+)
+
+
+def decode_create(name: str, body: bytes) -> StreamConfig:
+    """The config to store for `STREAM.CREATE.<name>`. Equal requests give equal configs."""
+    request = api_json.decode_request(body, _ConfigRequest)
+    if request.name != name:
+        raise errors.STREAM_NAME_MISMATCH()
+    if "/" in name or "\\" in name:
+        raise errors.STREAM_NAME_HAS_PATH()
+    if request.sealed:
+        raise INVALID("stream configuration for create can not be sealed")
+    return _checked(request)
+
+
+def decode_update(name: str, body: bytes) -> StreamConfig:
+    """What `STREAM.UPDATE.<name>` asks for. `updated` then judges it against the stream."""
+    config = _checked(api_json.decode_request(body, _ConfigRequest))
+    if config.name != name:
+        raise errors.STREAM_NAME_MISMATCH()
+    return config
+
+
+def updated(old: StreamConfig, new: StreamConfig) -> StreamConfig:
+    """The config to store when `new` is asked for in place of `old`."""
+    for broken, change in _UPDATE_RULES:
+        if broken(old, new):
+            raise INVALID(f"stream configuration update can not {change}")
+    if not new.sealed:
+        return new
+    return replace(
+        new, max_age=0, discard="new", deny_delete=True, deny_purge=True, allow_rollup_hdrs=False
+    )
+
+
+def config_json(config: StreamConfig) -> dict[str, Any]:
+    """A config as responses show it."""
+    shown = to_builtins(replace(config, metadata=api_json.shown_metadata(config.metadata)))
+    return {key: value for key, value in shown.items() if value or key in _SHOWN_WHEN_EMPTY}
+
+
+def _checked(request: _ConfigRequest) -> StreamConfig:
+    config = _with_defaults(request)
+    for name in _UNSUPPORTED:
+        if getattr(config, name) != getattr(_UNSET, name):
+            raise INVALID(f"stream configuration field '{name}' is not supported by jetray")
+    if config.mirror_direct:
+        raise INVALID("stream has no mirror but does have mirror direct")
+    if config.num_replicas < 0:
+        raise errors.REPLICAS_NEGATIVE()
+    for broken, problem in _RULES:
+        if broken(config):
+            raise INVALID(problem)
+    _check_subjects(config)
+    return config
+
+
+def _with_defaults(request: _ConfigRequest) -> StreamConfig:
+    fields = asdict(request)
+    pedantic = fields.pop("pedantic")
+    for name in _LIMITS:
+        if pedantic and fields[name] < -1:
+            raise errors.PEDANTIC(f"{name} must be set to -1")
+        if fields[name] <= 0:
+            fields[name] = -1
+    window_ns = DEFAULT_DUPLICATE_WINDOW_NS
+    if not request.duplicate_window and SHORTEST_WINDOW_NS <= request.max_age < window_ns:
+        if pedantic:
+            raise errors.PEDANTIC("duplicate window cannot be bigger than max age")
+        window_ns = request.max_age
+    level = max((level for name, level in _API_LEVELS.items() if fields[name]), default=0)
+    return replace(
+        StreamConfig(**fields),
+        subjects=request.subjects or (request.name,),
+        num_replicas=request.num_replicas or 1,
+        duplicate_window=request.duplicate_window or window_ns,
+        placement=None if request.placement == Placement() else request.placement,
+        persist_mode="" if request.persist_mode == "default" else request.persist_mode,
+        metadata=api_json.stored_metadata(request.metadata, level),
+    )
+
+
+def _check_subjects(config: StreamConfig) -> None:
+    subjects = [subject.encode() for subject in config.subjects]
+    wild = [subject for subject in subjects if b"*" in subject or b">" in subject]
+    if not all(map(is_valid_filter, subjects)):
+        raise INVALID("invalid subject")
+    for position, subject in enumerate(subjects):
+        if subject == b">" and not config.no_ack:
+            raise INVALID("capturing all subjects requires no-ack to be true")
+        if subject == b">" and config.num_replicas != 1:
+            raise INVALID("capturing all subjects requires replicas of 1")
+        for reserved, events, api in () if config.no_ack else _RESERVED:
+            if overlap(subject, reserved) and not covers(events, subject):
+                raise INVALID(f"subjects that overlap with {api} api require no-ack to be true")
+        later = subjects[position + 1 :]
+        if subject not in wild:
+            # A literal can only meet itself or a wildcard.
+            later = [subject] if subject in later else [other for other in wild if other in later]
+        for other in later:
+            if overlap(subject, other):
+                raise INVALID(f'subject "{subject.decode()}" overlaps with "{other.decode()}"')
