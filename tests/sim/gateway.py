@@ -1,0 +1,88 @@
+"""Where simulated clients meet the cluster: it keeps routes, and speaks `protocol/traffic.py`."""
+
+from itertools import count
+
+from msgspec import json, msgpack
+
+from jetray.protocol.letters import Address, Channel
+from jetray.protocol.traffic import Deliveries, Replies, Request, Response, Routes, ToGateway
+from tests.sim.process import GATEWAY_BOX, Process
+
+ACCOUNT = "$G"
+
+_decode = msgpack.Decoder(ToGateway).decode
+
+
+class Gateway(Process):
+    """It shares its node's partitions and none of its deaths, so clients remember what they saw."""
+
+    def __init__(self, node):
+        super().__init__(node, GATEWAY_BOX)
+        node.fixtures[GATEWAY_BOX] = self
+        node.publish()
+        self.unclaimed = []  # called with each (subject, header, payload) that no inbox takes
+        self._claims = {}  # actor: {group: route}
+        self._inboxes = {}
+        self._requests = {}
+        self._ids = count(1)
+
+    def leader(self, group):
+        claims = [
+            (each[group].term, actor) for actor, each in self._claims.items() if group in each
+        ]
+        return Address(max(claims)[1].node, group) if claims else None
+
+    def routes(self):
+        return [route for routes in self._claims.values() for route in routes.values()]
+
+    def inbox(self, handler):
+        """A new reply subject. `handler` gets (subject, reply, header, payload)."""
+        subject = b"_INBOX.%s.%d" % (self.node.id.encode(), next(self._ids))
+        self._inboxes[subject] = handler
+        return subject
+
+    def forward(self, group, message):
+        """Returns where it was sent, or None if the group has no known leader."""
+        to = self.leader(group)
+        if to is not None:
+            self.mail(to, Channel.TRAFFIC, message)
+        return to
+
+    def request(self, group, action, names, body, answered):
+        """`answered` gets the decoded answer, if a leader ever gives one."""
+        id_ = next(self._ids)
+        self._requests[id_] = answered
+        encoded = b"" if body is None else json.encode(body)
+        return self.forward(group, Request(id_, action, ACCOUNT, names, encoded))
+
+    def link_changed(self, actor, up):
+        if not up:
+            self._claims.pop(actor, None)
+
+    def deliver(self, letter):
+        message = _decode(letter.data)
+        if isinstance(message, Routes):
+            routes = {} if message.complete else self._claims.get(letter.sender, {})
+            routes.update({route.group: route for route in message.claimed})
+            for group in message.withdrawn:
+                routes.pop(group, None)
+            self._claims[letter.sender] = routes
+        elif isinstance(message, Response):
+            answered = self._requests.pop(message.id)
+            if message.body is not None:
+                answered(json.decode(message.body))
+        elif isinstance(message, Replies):
+            headers = message.headers or [b""] * len(message.subjects)
+            for each in zip(message.subjects, headers, message.payloads, strict=True):
+                self._route(*each)
+        elif isinstance(message, Deliveries):
+            columns = message.subjects, message.replies, message.headers, message.payloads
+            for each in zip(*columns, strict=True):
+                self._inboxes[message.to](*each)
+
+    def _route(self, subject, header, payload):
+        if subject in self._inboxes:
+            self._inboxes[subject](subject, b"", header, payload)
+        else:
+            for handler in self.unclaimed:
+                handler(subject, header, payload)

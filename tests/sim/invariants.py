@@ -1,0 +1,129 @@
+"""What must hold of every group at every moment, and a count of the rare paths that it takes."""
+
+import zlib
+from collections import defaultdict
+
+from msgspec import msgpack
+
+from jetray.protocol.letters import Channel
+from jetray.raft.entry import Kind
+from jetray.raft.messages import Vote
+from tests.sim.network import kind_of
+from tests.sim.world import Violation
+
+_decode_vote = msgpack.Decoder(Vote).decode
+
+_RARE_LETTERS = {"Chunk": "snapshot chunk", "Copies": "repair copies", "TakeOver": "hand-over"}
+
+
+class GroupRecord:
+    def __init__(self):
+        self.leaders = {}  # term: peer
+        self.votes = {}  # (voter, term): candidate
+        self.committed = {}  # (epoch, index): (term, checksum)
+        self.epochs = {0: 0.0}  # epoch: when it began
+        self.may_lose = False  # the faults of this run can excuse a new epoch
+
+    @property
+    def epoch_began_s(self):
+        return max(self.epochs.values())
+
+
+class Invariants:
+    def __init__(self, world, network):
+        self.groups = defaultdict(GroupRecord)
+        self.after_apply = []  # called with (machine, port, entry)
+        self.after_turn = []  # called with (node, replica)
+        self._world = world
+        self._seen = {}  # (node, group): what `inspect` last saw
+        network.taps.append(self._tap)
+
+    def witness(self, make_machine):
+        """A factory of the same machines, with every entry checked on its way in."""
+
+        def make(port, assignment):
+            machine = make_machine(port, assignment)
+            apply = machine.apply
+            # A group inside another's actor ends with it, so each of its lives is a new group.
+            record = GroupRecord() if "/" in assignment.group else self.groups[assignment.group]
+
+            def checked_apply(entry):
+                self._check_entry(record, port, entry)
+                apply(entry)
+                for check in self.after_apply:
+                    check(machine, port, entry)
+
+            machine.apply = checked_apply
+            return machine
+
+        return make
+
+    def inspect(self, actor):
+        for group, replica in actor.host.replicas.items():
+            driver = replica.driver
+            if driver is None or "/" in group:
+                continue
+            raft, store = driver.raft, replica.store
+            if raft.leader is not None:
+                self._check_leader(group, actor.node, raft)
+            checkpoint = store.checkpoint.index if store.checkpoint else 0
+            seen = (driver, store, checkpoint, raft.ballot.whole, raft.members)
+            before = self._seen.get((actor.node, group))
+            if seen != before:
+                self._seen[actor.node, group] = seen
+                self._count(f"{group} on {actor.node.id}", before or (None,) * 5, seen)
+            for check in self.after_turn:
+                check(actor.node, replica)
+
+    def _check_leader(self, group, node, raft):
+        record, term, epoch = self.groups[group], raft.term, raft.ballot.epoch
+        # A leader of one can die before its ballot is saved, and lead that term again.
+        key = (term, epoch) if record.may_lose and len(raft.members.voters) == 1 else (term, 0)
+        if key not in record.leaders:
+            record.leaders[key] = raft.id
+            self._world.reach("election won", f"{group} on {node.id}, term {term}")
+        elif record.leaders[key] != raft.id:
+            raise Violation(f"two leaders of {group} in term {term}")
+        if epoch not in record.epochs:
+            if not record.may_lose:
+                raise Violation(f"{group} gave up committed entries that a majority still had")
+            record.epochs[epoch] = self._world.now_s
+            self._world.reach("new epoch", f"{group}, {epoch}")
+
+    def _check_entry(self, record, port, entry):
+        content = (entry.term, zlib.crc32(entry.data))
+        first = record.committed.setdefault((port.epoch, entry.index), content)
+        if first != content:
+            raise Violation(
+                f"a committed entry changed: {port.address} applies index {entry.index}"
+                f" of term {entry.term}, where another applied one of term {first[0]}"
+            )
+        if first is content and entry.kind == Kind.MEMBERS:
+            self._world.reach("members changed", f"{port.address.box} {msgpack.decode(entry.data)}")
+
+    def _tap(self, process, letter):
+        if letter.channel > Channel.TRANSFER:
+            return
+        kind = kind_of(letter)
+        if kind in _RARE_LETTERS:
+            self._world.reach(_RARE_LETTERS[kind])
+        elif kind == "Vote" and (vote := _decode_vote(letter.data)).grant and not vote.pre:
+            self._world.reach(f"vote {vote.grant.name.lower()}")
+            votes = self.groups[letter.to.box].votes
+            if votes.setdefault((vote.source, vote.term), vote.target) != vote.target:
+                raise Violation(f"{letter.sender} voted twice in term {vote.term}")
+
+    def _count(self, who, before, after):
+        driver, store, checkpoint, whole, _ = after
+        reach = self._world.reach
+        if driver is before[0]:
+            if checkpoint != before[2]:
+                reach("checkpoint")
+            if whole and not before[3]:
+                reach("log whole again", who)
+        elif store is before[1]:
+            reach("snapshot installed", f"{who}, at {checkpoint}")
+        elif not whole:
+            reach("log lost", f"{who}: {store.loss}")
+        elif checkpoint:
+            reach("restart from checkpoint", f"{who}, {checkpoint} of {store.last_index}")

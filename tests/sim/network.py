@@ -1,0 +1,157 @@
+"""Links between processes, which keep the promises of `jetray.protocol.letters`.
+
+A lane is first-in first-out. It stalls while its way is cut, and if that lasts the link breaks: what
+was on it is lost, and both ends are told. Raft's letters, transfers and pulses get worse: any may
+be lost without a word, repeated or overtaken.
+"""
+
+from collections import deque
+from functools import partial
+
+from msgspec import msgpack
+
+from jetray.protocol.letters import Channel
+
+_HARDY = (Channel.RAFT, Channel.TRANSFER, Channel.PULSE)
+_RECONNECT_S = 0.2
+
+
+def kind_of(letter):
+    """The tag of a letter's struct, without decoding the rest."""
+    if letter.channel in (Channel.RAFT, Channel.TRANSFER, Channel.TRAFFIC):
+        return letter.data[2 : 2 + (letter.data[1] & 31)].decode()
+    return letter.channel.name.title()
+
+
+class _Lane:
+    def __init__(self, link, source, target):
+        self.link, self.source, self.target = link, source, target
+        self.letters = deque()  # (arrival, letter)
+        self.last_s = 0.0
+
+
+class _Link:
+    def __init__(self, one, other):
+        self.ends = (one, other)
+        self.lanes = {
+            (source, urgent): _Lane(self, source, target)
+            for source, target in ((one, other), (other, one))
+            for urgent in (False, True)
+        }
+        self.up = True
+        self.stalled = False
+        self.lost = False  # a letter, since the ends were last told
+
+
+class Network:
+    def __init__(self, world):
+        self.taps = []  # called with (process, letter) for all that is sent
+        self._world = world
+        self._links = {}
+        self._cuts = set()  # (from node, to node)
+        self._healthy_delay_s = world.spread(0.0001, 0.003)
+        self.calm()
+
+    def calm(self):
+        self.delay_s = self._healthy_delay_s
+        self.loss = self.mischief = 0.0
+
+    def is_cut(self, source, target):
+        return (source, target) in self._cuts
+
+    def cut(self, pairs):
+        self._cuts.update(pairs)
+
+    def mend(self):
+        self._cuts.clear()
+        for link in self._links.values():
+            if link.stalled:
+                link.stalled = False
+                for lane in link.lanes.values():
+                    self._world.after(self._world.spread(0.001, 0.2), self._pump, lane)
+
+    def send(self, source, target, letter, urgent):
+        world = self._world
+        world.absorb(letter.data)
+        for tap in self.taps:
+            tap(source, letter)
+        link = self._link(source, target)
+        if not (link.up and target.alive):
+            link.lost = True
+            if link.up:
+                world.after(self.delay_s, self.snap, link)
+            return
+        local = source.node is target.node
+        delay_s = (0.00005 if local else self.delay_s) * world.random.uniform(0.5, 1.5)
+        if letter.channel in _HARDY and not local and (self.loss or self.mischief):
+            if world.chance(self.mischief):
+                world.reach("letter overtaken")
+                world.after(world.spread(0.001, 3), self._arrive, source, target, letter)
+                if world.chance(0.5):
+                    return
+            if world.chance(self.loss):
+                world.reach("letter lost")
+                return
+        lane = link.lanes[source, urgent]
+        lane.last_s = max(lane.last_s, world.now_s + delay_s)
+        lane.letters.append((lane.last_s, letter))
+        world.at(lane.last_s, self._pump, lane)
+
+    def links_of(self, process):
+        return [link for link in self._links.values() if process in link.ends]
+
+    def snap(self, link):
+        if link.up:
+            link.up, link.stalled, link.lost = False, False, True
+            for lane in link.lanes.values():
+                lane.letters.clear()
+            self._report_loss(link)
+            self._world.after(self._world.spread(0.005, _RECONNECT_S), self._reconnect, link)
+
+    def _link(self, source, target):
+        key = (source, target) if source.number < target.number else (target, source)
+        if key not in self._links:
+            self._links[key] = _Link(*key)
+        return self._links[key]
+
+    def _pump(self, lane):
+        world, link, letters = self._world, lane.link, lane.letters
+        if letters and self.is_cut(lane.source.node.id, lane.target.node.id):
+            if not link.stalled:
+                link.stalled = True
+                world.after(world.spread(0.3, 6), self._time_out, link)
+            return
+        while letters and letters[0][0] <= world.now_s:
+            self._arrive(lane.source, lane.target, letters.popleft()[1])
+
+    def _arrive(self, source, target, letter):
+        if self.is_cut(source.node.id, target.node.id):
+            return
+        if self._world.trace_letters:
+            content = repr(msgpack.decode(letter.data))[:240]
+            self._world.note(f"{letter.sender.node} > {letter.to.node} {letter.to.box} {content}")
+        target.post(partial(target.deliver, letter))
+
+    def _time_out(self, link):
+        if link.stalled:
+            self.snap(link)
+
+    def _report_loss(self, link):
+        if link.lost:
+            link.lost = False
+            self._tell(link, up=False)
+
+    def _tell(self, link, up):
+        for end, other in (link.ends, link.ends[::-1]):
+            end.post(partial(end.link_changed, other.address, up))
+
+    def _reconnect(self, link):
+        one, other = link.ends
+        self._report_loss(link)
+        if not (one.alive and other.alive):
+            del self._links[link.ends]
+        elif self.is_cut(one.node.id, other.node.id) or self.is_cut(other.node.id, one.node.id):
+            self._world.after(_RECONNECT_S, self._reconnect, link)
+        else:
+            link.up = True
+            self._tell(link, up=True)

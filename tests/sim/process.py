@@ -1,0 +1,130 @@
+"""A simulated process: an event loop with a clock of its own, and the post that its cores use."""
+
+from collections import deque
+from math import inf
+
+from msgspec import msgpack
+
+from jetray.protocol.letters import Address, Letter
+from jetray.replica.machine import Now
+from tests.sim.disk import Interrupted
+from tests.sim.world import Violation
+
+START_NS = 1_800_000_000 * 10**9
+GATEWAY_BOX = "gateway"
+_SPIN_TURNS = 3000
+
+
+class Process:
+    """Subclasses override the events that they care for."""
+
+    def __init__(self, node, box):
+        self.node = node
+        self.cluster = cluster = node.cluster
+        self.world = cluster.world
+        self.number = len(cluster.processes)
+        self.address = Address(node.id, box)
+        self.alive = True
+        self.paused_until_s = 0.0
+        self.last_words = None  # (changes to the disk that it still makes, how it then dies)
+        self._inbox = deque()
+        self._turn_s = inf
+        self._busy_turns = 0
+        self._origin_s = self.world.random.uniform(0, 1000)
+        self._mono_s = 0.0
+        cluster.processes[self.address] = self
+
+    # Events.
+
+    def deliver(self, letter):
+        pass
+
+    def link_changed(self, actor, up):
+        pass
+
+    def directory_changed(self):
+        pass
+
+    def begin_turn(self, now):
+        pass
+
+    def end_turn(self):
+        """Returns when the next turn is needed, by this process's clock."""
+        return inf
+
+    # The loop.
+
+    @property
+    def now(self):
+        now_s = self.world.now_s
+        self._mono_s = max(self._mono_s, self._origin_s + now_s)
+        return Now(self._mono_s, START_NS + round((now_s + self.node.clock_error_s) * 1e9))
+
+    def post(self, event):
+        if self.alive:
+            self._inbox.append(event)
+            self._wake(self.world.now_s + self.cluster.turn_s)
+
+    def risk_death(self):
+        """Called before each change to the disk."""
+        if self.last_words is not None:
+            changes, die = self.last_words
+            self.last_words = (changes - 1, die)
+            if changes <= 0:
+                raise Interrupted
+
+    def _wake(self, at_s):
+        if at_s < self._turn_s:
+            self._turn_s = at_s = max(at_s, self.paused_until_s)
+            self.world.at(at_s, self._turn, at_s)
+
+    def _turn(self, at_s):
+        if at_s != self._turn_s or not self.alive:
+            return
+        self._turn_s = inf
+        if at_s < self.paused_until_s:
+            self._wake(at_s)
+            return
+        inbox, now = self._inbox, self.now
+        self._busy_turns = 0 if inbox else self._busy_turns + 1
+        try:
+            self.begin_turn(now)
+            for _ in range(len(inbox)):
+                inbox.popleft()()
+            wait_s = self.end_turn() - now.mono_s
+        except Interrupted:
+            self.world.reach("death within a turn")
+            self.last_words[1]()
+            return
+        if wait_s > 0:
+            self._busy_turns = 0
+        elif self._busy_turns > _SPIN_TURNS:
+            raise Violation(f"{self.address} spins: it always wants another turn at once")
+        self._wake(at_s + max(wait_s + 1e-7, self.cluster.turn_s))
+
+    # The post.
+
+    def send(self, letter, urgent=False):
+        target = self.cluster.processes.get(self.locate(letter.to))
+        if target is self:
+            self.post(lambda: self.deliver(letter))
+        elif target is not None:
+            self.cluster.network.send(self, target, letter, urgent)
+
+    def mail(self, to, channel, message):
+        self.send(Letter(to, self.address, channel, msgpack.encode(message)))
+
+    def locate(self, address):
+        if address in self.cluster.processes:
+            return address
+        return self.node.directory.get(address.node, {}).get(address.box.partition("/")[0])
+
+    def nodes_of(self, box):
+        return [node for node, boxes in self.node.directory.items() if box in boxes]
+
+    def gateways(self):
+        directory = self.node.directory
+        return [boxes[GATEWAY_BOX] for boxes in directory.values() if GATEWAY_BOX in boxes]
+
+    def name_of(self, node):
+        return f"node-{node}"

@@ -1,0 +1,111 @@
+"""What must hold of any groups once the faults have stopped."""
+
+from jetray.protocol.letters import Channel
+from jetray.store.damage import Damaged
+from jetray.store.messages import Batch
+from tests.sim.network import kind_of
+from tests.sim.world import Violation
+
+RECOVERY_S = 8  # from the last fault to an acknowledged write
+CONVERGENCE_S = 40  # and to every replica being where it is wanted, and up to date
+_CALM_S = 3
+
+
+def describe(cluster, group):
+    """Every replica's state, for the message of a failure."""
+    lines = []
+    for node, replica in cluster.replicas(group).items():
+        raft = replica.driver and replica.driver.raft
+        ballot = f"\n      {raft.role.name} {raft.ballot}" if raft else ""
+        lines.append(f"\n  {node.id}: {replica.status()}{ballot}")
+    return "".join(lines)
+
+
+def unsettled(cluster, assignment):
+    """Why a group is not yet at rest where it is wanted, if it is not."""
+    reason = _unsettled(cluster, assignment)
+    return reason and f"{assignment.group} {reason}{describe(cluster, assignment.group)}"
+
+
+def _unsettled(cluster, assignment):
+    group = assignment.group
+    leader, replicas = cluster.leader(group), cluster.replicas(group)
+    if leader is None:
+        return "has no leader"
+    holders = {node.id: node.holdings[group] for node in cluster.storage if group in node.holdings}
+    if not assignment.settled or {n: each.peer for n, each in holders.items()} != assignment.peers:
+        step = replicas[leader].driver.port.view().step
+        return f"is on {list(holders)}, not settled on {assignment.peers}: {step}"
+    if len(replicas) < len(holders) or any(
+        each.assignment != assignment for each in holders.values()
+    ):
+        return "has replicas that have not heard of its assignment"
+    last_index = replicas[leader].status().last_index
+    for node, replica in replicas.items():
+        status = replica.status()
+        if status.problem or not status.whole or status.applied != last_index:
+            return f"is behind on {node.id}"
+    return None
+
+
+def stored(replica):
+    """All the live messages of a replica. Raises `Damaged` until they have been repaired."""
+    messages, found = replica.store.messages, Batch([], [], [], [], [])
+    rest = list(messages.live)
+    while rest:
+        batch = messages.read(rest, 1 << 30)
+        for column in Batch.__struct_fields__:
+            getattr(found, column).extend(getattr(batch, column))
+        rest = rest[len(batch.seqs) :]
+    return found
+
+
+def unreadable(cluster, group):
+    for node, replica in cluster.replicas(group).items():
+        try:
+            stored(replica)
+        except Damaged as error:
+            cluster.call(node, group, lambda driver: None)
+            return f"{group} on {node.id} is damaged: {error}"
+    return None
+
+
+def require_rest(cluster, assignments):
+    """`assignments` is a function, as they change until the groups have settled."""
+
+    def obstacle():
+        reasons = (
+            unsettled(cluster, each) or unreadable(cluster, each.group) for each in assignments()
+        )
+        return next(filter(None, reasons), None)
+
+    cluster.world.require("every group settles", obstacle, CONVERGENCE_S)
+
+
+def check_equal(cluster, group, state_of):
+    (first, one), *others = cluster.replicas(group).items()
+    for node, other in others:
+        if stored(one) != stored(other):
+            raise Violation(f"{group} has other messages on {node.id} than on {first.id}")
+        ours, theirs = state_of(one.driver.machine), state_of(other.driver.machine)
+        if ours != theirs:
+            raise Violation(f"{group} is {ours} on {first.id}, and {theirs} on {node.id}")
+
+
+def require_silence(cluster):
+    """Idle groups come to send nothing but merged pulses, and to write nothing."""
+    world, last = cluster.world, {"at_s": cluster.world.now_s, "noise": "", "changes": None}
+
+    def tap(process, letter):
+        if letter.channel != Channel.PULSE:
+            last.update(at_s=world.now_s, noise=f"{letter.sender} sends {kind_of(letter)}")
+
+    def obstacle():
+        changes = [each.volume.changes for n in cluster.storage for each in n.holdings.values()]
+        if changes != last["changes"]:
+            last.update(at_s=world.now_s, noise="a disk is written", changes=changes)
+        return last["noise"] if world.now_s - last["at_s"] < _CALM_S else None
+
+    cluster.network.taps.append(tap)
+    world.require("idle groups fall silent", obstacle, CONVERGENCE_S)
+    cluster.network.taps.remove(tap)

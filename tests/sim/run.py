@@ -1,0 +1,50 @@
+"""Runs one seed of one scenario."""
+
+import logging
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tests.sim.scenarios import SCENARIOS
+from tests.sim.world import Violation, World
+
+
+@dataclass
+class Outcome:
+    scenario: str
+    seed: int
+    failure: str | None
+    reached: Counter
+    digest: int
+
+    def __str__(self):
+        replay = f"python -m tests.sim --scenario {self.scenario} --first {self.seed} --seeds 1"
+        return f"{self.scenario}, seed {self.seed}: {self.failure}\n  replay: {replay} --trace"
+
+
+def simulate(scenario, seed, trace=None, trace_letters=False):
+    world = World(f"{scenario} {seed}", trace, trace_letters)
+    failure = None
+    try:
+        with _logging_to(world):
+            SCENARIOS[scenario](world).run()
+    except Violation as violation:
+        failure = f"at {world.now_s:.3f} s, {violation}"
+    except Exception as error:  # in a real actor this would end the process
+        frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
+        failure = f"at {world.now_s:.3f} s, {error!r}\n{frames.rstrip()}"
+    return Outcome(scenario, seed, failure, world.reached, world.digest)
+
+
+@contextmanager
+def _logging_to(world):
+    handler, logger = logging.Handler(), logging.getLogger("jetray")
+    handler.emit = lambda record: world.note(f"log: {record.getMessage()}")
+    propagate, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagate

@@ -1,0 +1,178 @@
+"""Raft, the driver and the store, under a trivial machine. The other scenarios build on this."""
+
+from dataclasses import dataclass
+
+from jetray.raft.limits import Limits as RaftLimits
+from jetray.replica.limits import Limits
+from jetray.store.store import Limits as StoreLimits
+from tests.sim import promises
+from tests.sim.clients import Reader, Remover, Writer
+from tests.sim.cluster import Cluster
+from tests.sim.faults import Storm
+from tests.sim.gateway import Gateway
+from tests.sim.history import History
+from tests.sim.ledger import Ledger
+from tests.sim.steward import Steward
+
+
+@dataclass
+class StreamUnderTest:
+    group: str
+    name: str
+    history: History
+
+
+def tiny_limits(random):
+    """Small enough that a few hundred messages bring every kind of upkeep."""
+
+    def store(reserve_bytes):
+        return StoreLimits(
+            segment_bytes=random.choice([600, 2000, 8000]),
+            checkpoint_bytes=random.choice([1500, 5000, 20_000]),
+            checkpoint_entries=random.choice([8, 40, 200]),
+            reserve_bytes=reserve_bytes,
+            keep_log_bytes=random.choice([0, 0, 10_000]),
+            cache_bytes=random.choice([0, 2000, 100_000]),
+            zero_ahead_bytes=random.choice([0, 1000]),
+        )
+
+    return Limits(
+        raft=RaftLimits(
+            append_bytes=random.choice([1, 1000, 1 << 20]),
+            in_flight_bytes=random.choice([2000, 20_000, 8 << 20]),
+        ),
+        store=store(reserve_bytes=20_000),
+        memory_store=store(reserve_bytes=0),
+        chunk_bytes=random.choice([1000, 5000, 1 << 20]),
+        scrub_s=random.choice([0.3, 2.0]),
+        scrub_bytes=random.choice([2000, 1 << 20]),
+    )
+
+
+class Replication:
+    """One group, of 1 to 5 replicas, on file or in memory, that may be moved and scaled.
+
+    The faults stay within what the design must survive:
+
+    - Only a fixed minority of nodes has its files damaged.
+    - Of a memory group, either only such a minority dies, and nothing may be lost; or any node
+      dies, and the promises hold from the start of the last epoch.
+    """
+
+    machines = (("stream", Ledger),)
+    memory_share = 0.25
+
+    def __init__(self, world):
+        self.world = world
+        self.random = random = world.random
+        self.replicas = random.choice([1, 2, 3, 3, 3, 3, 4, 5])
+        self.volatile = world.chance(self.memory_share)
+        self.moving = world.chance(0.4)
+        nodes = self.replicas + (random.choice([1, 2]) if self.moving else 0)
+        self.cluster = cluster = Cluster(world, nodes, dict(self.machines), tiny_limits(random))
+        minority = random.sample(cluster.storage, (self.replicas - 1) // 2)
+        self.frail = minority if world.chance(0.5) else []
+        self.may_lose = self.volatile and not self.frail
+        self.gateways = [Gateway(node) for node in random.sample(cluster.storage, min(nodes, 2))]
+        self.stream = StreamUnderTest("S", "S", History(world))
+        self.clients = []
+        self.pause_s = world.spread(0.05, 0.4)
+        world.note(
+            f"{self.replicas} replicas on {nodes} nodes, {'memory' if self.volatile else 'file'},"
+            f" frail {[node.id for node in self.frail]}, {cluster.limits}"
+        )
+
+    def run(self):
+        self.begin()
+        self.make_storm().rage(self.random.uniform(4, 14))
+        for client in self.clients:
+            client.stopped = True
+        self.require_recovery()
+        self.drain()
+        promises.require_rest(self.cluster, self.assignments)
+        promises.require_silence(self.cluster)
+        promises.require_rest(self.cluster, self.assignments)
+        for assignment in self.assignments():
+            promises.check_equal(self.cluster, assignment.group, self.state_of)
+        self.check()
+
+    # What scenarios vary.
+
+    def begin(self):
+        self.steward = Steward(self.cluster)
+        self.found(self.stream.group, "stream", self.spec(), self.pick_nodes(self.replicas))
+        self.start_clients()
+
+    def spec(self):
+        return b""
+
+    def start_clients(self):
+        for gateway in self.gateways:
+            self.clients.append(Writer(gateway, self.stream, self.pause_s))
+            self.clients.append(Reader(gateway, self.stream, 2 * self.pause_s))
+        if self.world.chance(0.7):
+            self.clients.append(Remover(self.gateways[0], self.stream, 3 * self.pause_s))
+
+    def assignments(self):
+        return self.steward.assignments()
+
+    def extra_faults(self):
+        return {self.move: 4} if self.moving else {}
+
+    def drain(self):
+        """Finish the work that the storm left undone."""
+
+    def state_of(self, machine):
+        return machine.image().state
+
+    def check(self):
+        self.stream.history.check(self.stored(), self.epoch_began_s())
+
+    # What they share.
+
+    def found(self, group, kind, spec, nodes):
+        self.cluster.invariants.groups[group].may_lose = self.may_lose
+        self.steward.found(group, kind, spec, nodes, self.volatile)
+
+    def pick_nodes(self, count):
+        return [node.id for node in self.random.sample(self.cluster.storage, count)]
+
+    def pick_size(self):
+        return self.random.randint(2 * len(self.frail) + 1, min(5, len(self.cluster.storage)))
+
+    def move(self):
+        self.world.reach("move ordered")
+        self.steward.move(self.stream.group, self.pick_nodes(self.pick_size()))
+
+    def make_storm(self):
+        mortal = self.frail if self.volatile and self.frail else self.cluster.storage
+        return Storm(self.cluster, self.groups, mortal, self.frail, self.extra_faults())
+
+    def groups(self):
+        return [assignment.group for assignment in self.assignments()]
+
+    def require_recovery(self):
+        """Each gateway gets a write acknowledged."""
+        writers = [Writer(gateway, self.stream, 1) for gateway in self.gateways]
+        writes = {writer: [] for writer in writers}
+
+        def obstacle():
+            waiting = [each for each in writers if not any(write.seq for write in writes[each])]
+            for writer in waiting:
+                if writer.gateway.leader(self.stream.group):
+                    writes[writer].append(writer.new_write())
+                    writer.send(writes[writer][-1:])
+            if waiting:
+                state = promises.describe(self.cluster, self.stream.group)
+                return f"none is acknowledged through {waiting[0].gateway.node.id}{state}"
+
+        for writer in writers:
+            writer.stopped = True
+        self.world.require("writes resume", obstacle, promises.RECOVERY_S)
+
+    def stored(self, stream=None):
+        group = (stream or self.stream).group
+        return promises.stored(self.cluster.leader(group).replica(group))
+
+    def epoch_began_s(self):
+        return self.cluster.invariants.groups[self.stream.group].epoch_began_s

@@ -1,0 +1,129 @@
+"""Stands in for meta: decides where groups are wanted, by the rules of `replica/assignment.py`."""
+
+from itertools import count
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from jetray.protocol.letters import META_GROUP, Channel
+from jetray.replica.assignment import Assignment, Broken, Recovery, Report
+from tests.sim.process import Process
+
+
+class Placement:
+    def __init__(self, assignment):
+        self.assignment = assignment
+        self.ids = dict(assignment.peers)  # node: peer, for every replica not yet ordered deleted
+        self.dropped = {}  # peer: the revision that stopped wanting it
+        self.target = list(assignment.peers)
+        self.broken = set()
+
+
+class Steward(Process):
+    def __init__(self, cluster):
+        node = cluster.add_outside_node("steward")
+        super().__init__(node, META_GROUP)
+        node.fixtures[META_GROUP] = self
+        node.publish()
+        self.placements = {}
+        self.mail_handlers = []  # for what machines tell meta
+        self._peer_ids = count(1)
+
+    def assignments(self):
+        return [placement.assignment for placement in self.placements.values()]
+
+    def found(self, group, kind, spec, nodes, volatile=False):
+        peers = {node: next(self._peer_ids) for node in nodes}
+        assignment = Assignment(group, kind, 1, peers, peers, spec, volatile)
+        self.placements[group] = Placement(assignment)
+        self._issue(self.placements[group])
+
+    def move(self, group, nodes):
+        self.placements[group].target = list(nodes)
+        self._revise(self.placements[group])
+
+    def configure(self, group, spec):
+        self._revise(self.placements[group], spec=spec)
+
+    def dissolve(self, group):
+        del self.placements[group]
+        self._send_orders(group)
+
+    def force_recovery(self, group, node):
+        placement = self.placements[group]
+        survivor, revision = placement.ids[node], placement.assignment.revision + 1
+        placement.ids, placement.dropped = {node: survivor}, {}
+        placement.target = [node, *(each for each in placement.target if each != node)]
+        self._revise(placement, recovery=Recovery(revision, survivor, next(self._peer_ids)))
+
+    def deliver(self, letter):
+        if letter.channel != Channel.REPORT:
+            for handler in self.mail_handlers:
+                handler(letter)
+            return
+        report = msgpack.decode(letter.data, type=Report | Broken)
+        placement = self.placements.get(report.group)
+        if placement is None:
+            return
+        if isinstance(report, Report):
+            self._take_report(placement, report)
+        elif report.peer in placement.assignment.peers.values():
+            self.world.reach("broken peer replaced", f"{report.group} {report.reason}")
+            placement.broken.add(report.peer)
+            self._revise(placement)
+
+    def _take_report(self, placement, report):
+        members = {*report.voters.values(), *report.learners.values()}
+        for node, peer in list(placement.ids.items()):
+            if placement.dropped.get(peer, report.revision + 1) <= report.revision:
+                if peer not in members:
+                    del placement.ids[node]
+                    self._send_orders(report.group)
+        assignment = placement.assignment
+        if self._wanted(placement) != list(assignment.peers):
+            self._revise(placement)
+        elif report.step is None and report.revision == assignment.revision:
+            placement.assignment = replace(assignment, settled=True)
+            self._issue(placement)
+
+    def _wanted(self, placement):
+        sound = [
+            each for each in placement.target if placement.ids.get(each) not in placement.broken
+        ]
+        return sound or list(placement.assignment.peers)
+
+    def _revise(self, placement, **changes):
+        revision = placement.assignment.revision + 1
+        peers = {}
+        for node in self._wanted(placement):
+            peers[node] = placement.ids[node] = placement.ids.get(node) or next(self._peer_ids)
+        placement.dropped = {
+            peer: placement.dropped.get(peer, revision)
+            for node, peer in placement.ids.items()
+            if node not in peers
+        }
+        placement.assignment = replace(
+            placement.assignment, revision=revision, peers=peers, settled=False, **changes
+        )
+        self._issue(placement)
+
+    def _issue(self, placement):
+        assignment = placement.assignment
+        state = "settled" if assignment.settled else "wanted"
+        self.world.note(f"{assignment.group} {state} on {assignment.peers}, r{assignment.revision}")
+        self._send_orders(assignment.group)
+
+    def _send_orders(self, group):
+        for node in self.cluster.storage:
+            self.world.after(self.world.spread(0.001, 0.3), self._order, node, group)
+
+    def _order(self, node, group):
+        if not node.powered or self.cluster.network.is_cut(self.node.id, node.id):
+            self.world.after(0.5, self._order, node, group)
+            return
+        placement, holding = self.placements.get(group), node.holdings.get(group)
+        peer = placement and placement.ids.get(node.id)
+        if holding and holding.peer != peer:
+            node.drop(group)
+        if peer:
+            node.hold(placement.assignment, peer)

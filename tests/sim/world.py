@@ -1,0 +1,67 @@
+"""What every part of one run shares: the clock, the dice and the trace."""
+
+import heapq
+import zlib
+from collections import Counter
+from itertools import count
+from math import exp, log
+from random import Random
+
+
+class Violation(AssertionError):
+    """The system has broken a promise."""
+
+
+class World:
+    """Time passes only between events, and events at the same time run in the order given."""
+
+    def __init__(self, seed, trace=None, trace_letters=False):
+        self.random = Random(seed)
+        self.now_s = 0.0
+        self.reached = Counter()  # how often each rare path was taken
+        self.digest = 0  # of every letter and its time: equal in two runs only if they replay
+        self.trace_letters = trace_letters
+        self._trace = trace
+        self._events = []
+        self._order = count()
+
+    def at(self, time_s, event, *args):
+        heapq.heappush(self._events, (time_s, next(self._order), event, args))
+
+    def after(self, delay_s, event, *args):
+        self.at(self.now_s + delay_s, event, *args)
+
+    def advance(self, seconds):
+        events, end_s = self._events, self.now_s + seconds
+        while events and events[0][0] <= end_s:
+            self.now_s, _, event, args = heapq.heappop(events)
+            event(*args)
+        self.now_s = end_s
+
+    def require(self, promise, obstacle, within_s):
+        """Run until `obstacle()` has nothing to say. Returns how long that took."""
+        start_s = self.now_s
+        while reason := obstacle():
+            if self.now_s - start_s > within_s:
+                raise Violation(f"{promise} within {within_s} s, but {reason}")
+            self.advance(0.1)
+        return self.now_s - start_s
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def spread(self, low, high):
+        """A number between the two, as likely in one decade as in another."""
+        return exp(self.random.uniform(log(low), log(high)))
+
+    def note(self, text):
+        if self._trace is not None:
+            self._trace(f"{self.now_s:10.5f}  {text}")
+
+    def reach(self, path, detail=None):
+        self.reached[path] += 1
+        if detail is not None:
+            self.note(f"{path}: {detail}")
+
+    def absorb(self, data):
+        self.digest = zlib.crc32(data, (self.digest + int(self.now_s * 1e6)) & 0xFFFFFFFF)
