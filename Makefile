@@ -10,6 +10,8 @@ INSTALLED := .venv/installed
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
+HAVE_NODE := $(shell command -v npm)
+NODE_MODULES := tests/interop/js/node_modules
 
 .PHONY: help install tools run test lint format sim bench loadtest test-cluster lock clean
 
@@ -23,7 +25,7 @@ tools: $(TOOLS) ## Build the pinned nats-server and nats CLI into .tools/bin
 run: install ## Run three local nodes on ports 4222 to 4224, with their data in ./data
 	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data $(ARGS)
 
-test: install $(if $(HAVE_GO),tools) ## Run the tests; without Go, those that need it are skipped
+test: install $(if $(HAVE_GO),tools) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go or Node
 	$(BIN)/pytest $(ARGS)
 
 lint: install ## Check style, types and the import contracts
@@ -52,7 +54,7 @@ lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the ne
 		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)
 
 clean: ## Remove everything that was built; ./data stays
-	rm -rf .venv .tools build dist *.egg-info
+	rm -rf .venv .tools build dist *.egg-info $(NODE_MODULES)
 	find jetray actors gateway -name '*.so' -delete
 
 $(BIN)/uv:
@@ -76,3 +78,7 @@ $(INSTALLED): pyproject.toml requirements.lock $(wildcard setup.py) | $(BIN)/uv
 .tools/modules: tests/interop/go.mod $(wildcard loadtest/*/go.mod)
 	for module in $(dir $^); do go -C $$module mod download || exit; done
 	mkdir -p .tools && touch $@
+
+$(NODE_MODULES): tests/interop/js/package-lock.json
+	npm --prefix $(@D) ci --silent --no-audit
+	touch $@
