@@ -40,16 +40,26 @@ class Outcome(IntEnum):
     WON_WITH_LOSS = 2  # no candidate can be shown to hold every committed entry
 
 
-def count(members: Members, grants: Mapping[int, Grant]) -> Outcome:
+def count(members: Members, committed: Members | None, grants: Mapping[int, Grant]) -> Outcome:
+    """`committed` is the newest membership that the candidate knows to be committed, if any."""
     given = [grants.get(voter, Grant.REFUSED) for voter in members.voters]
     whole = sum(grant >= Grant.WHOLE for grant in given)
     forgetful = given.count(Grant.FORGETFUL)
     if whole >= members.quorum:
         return Outcome.WON
     # In a group of even size, half the voters are enough to meet every quorum.
-    meets_every_quorum = given.count(Grant.INFORMED) > len(given) - members.quorum
-    if meets_every_quorum and whole + forgetful >= members.quorum:
+    if (
+        committed is not None
+        and whole + forgetful >= members.quorum
+        and _meets_every_quorum(members, grants)
+        and _meets_every_quorum(committed, grants)
+    ):
         return Outcome.WON
     if forgetful >= members.quorum or Grant.REFUSED not in given:
         return Outcome.WON_WITH_LOSS
     return Outcome.OPEN
+
+
+def _meets_every_quorum(members: Members, grants: Mapping[int, Grant]) -> bool:
+    informed = sum(grants.get(voter) == Grant.INFORMED for voter in members.voters)
+    return informed > len(members.voters) - members.quorum

@@ -120,9 +120,10 @@ class Peer:
 
     def lose_leader(self, now_s: float) -> None:
         """The leader is probably gone: do not wait out its silence."""
+        soon_s = now_s + self._random.uniform(0.1, 1) * self._limits.campaign_s
+        self._election_s = soon_s if self._vouched else min(self._election_s, soon_s)
         self._vouched = False
         self._heard_s = -inf
-        self._election_s = now_s + self._random.uniform(0.1, 1) * self._limits.campaign_s
 
     # Leading.
 
@@ -353,7 +354,11 @@ class Peer:
         self._count_votes(now_s)
 
     def _count_votes(self, now_s: float) -> None:
-        outcome = count(self.members, self._grants)
+        latest, committed = self.history.latest, None
+        if self.ballot.membership == latest:
+            # A membership is proposed only once the one before it has committed.
+            committed = self.history.at(max(self.commit, latest.index - 1)).members
+        outcome = count(self.members, committed, self._grants)
         if outcome is Outcome.WON or (outcome is Outcome.WON_WITH_LOSS and self._volatile):
             if self.role is Role.PRE_CANDIDATE:
                 self._campaign(Role.CANDIDATE, now_s)
@@ -390,10 +395,10 @@ class Peer:
 
     def _judge(self, ask: AskVote) -> Grant:
         membership = self.ballot.membership.position
-        up_to_date = ask.last >= self._last()
         if not self.ballot.whole:
-            return Grant.FORGETFUL if up_to_date and ask.membership >= membership else Grant.REFUSED
-        if up_to_date:
+            ahead = (ask.membership, ask.last) >= (membership, self._last())
+            return Grant.FORGETFUL if ahead else Grant.REFUSED
+        if ask.last >= self._last():
             return Grant.INFORMED if membership == ask.membership else Grant.WHOLE
         return Grant.CONSENT if self._volatile and ask.membership > membership else Grant.REFUSED
 

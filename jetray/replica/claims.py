@@ -36,8 +36,10 @@ class Claims:
 
     def link_changed(self, actor: Address, up: bool, now_s: float) -> None:
         if up:
-            self._down.discard(actor)
-            self.deadline_s = -inf
+            if actor in self._down:
+                self._down.remove(actor)
+                self._current.discard(actor)
+                self.deadline_s = -inf
         elif actor in self._post.gateways():
             self._down.add(actor)
             self._current.discard(actor)

@@ -5,14 +5,13 @@ entry counts as held only once it is synced. A restart, a snapshot or a loss mak
 """
 
 from collections.abc import Callable
-from functools import partial
 from math import inf
 from typing import Protocol
 
 from msgspec import msgpack
 
 from jetray.protocol.letters import Address, Channel, Letter
-from jetray.protocol.traffic import Probe, Receipt, ToReplica
+from jetray.protocol.traffic import Probe, ToReplica
 from jetray.raft.ballot import Ballot
 from jetray.raft.entry import Entry, Kind
 from jetray.raft.leader import Leader
@@ -191,14 +190,10 @@ class Driver:
         return True
 
     def _on_traffic(self, gateway: Address, message: ToReplica) -> None:
-        if not isinstance(message, Probe):
-            self.machine.serve(gateway, message)
-            return
-        receipt = partial(self.port.answer, gateway, Receipt(message.mark))
-        if self.port.leading:
-            self.port.read(receipt, receipt)
+        if isinstance(message, Probe):
+            self.port.probed(gateway, message.mark)
         else:
-            receipt()
+            self.machine.serve(gateway, message)
 
     def _on_transfer(self, transfer: Transfer) -> None:
         now_s = self._site.now.mono_s
@@ -238,6 +233,7 @@ class Driver:
             port.leading, port.steering, port.route = False, None, None
             self._woken = True
             port.reads.lose()
+            port.hold_receipts(False)
             self.machine.follow()
 
     def _apply(self) -> None:

@@ -39,6 +39,7 @@ class Host:
         now: Now,
         limits: Limits = _DEFAULT_LIMITS,
     ) -> None:
+        """`actor` must be new for each process, as its neighbours remember its last pulse."""
         self.replicas: dict[str, Replica] = {}
         self._site = Site(
             actor.node,

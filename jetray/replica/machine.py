@@ -108,6 +108,9 @@ class Port(Protocol):
         Reads finish in order. If the leadership ends first, `lost` is called instead.
         """
 
+    def hold_receipts(self, on: bool) -> None:
+        """While on, no `Probe` is answered: the machine has queued traffic that came before it."""
+
     def tell(self, to: Address, message: Struct) -> None:
         """Send on `Channel.MACHINE`, to another machine's `receive`. It may be lost."""
 

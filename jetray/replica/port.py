@@ -1,6 +1,7 @@
 """The driver's side of `machine.Port`: what one state machine may ask for, and what it holds."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from random import Random
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jetray.protocol.letters import Address, Channel
-from jetray.protocol.traffic import Route, ToGateway
+from jetray.protocol.traffic import Receipt, Route, ToGateway
 from jetray.raft.entry import Kind
 from jetray.raft.peer import Peer
 from jetray.raft.progress import Mode
@@ -40,6 +41,8 @@ class DriverPort:
         self._raft = raft
         self._store = store
         self._ties = ties
+        self._holding = False
+        self._held: dict[Address, int] = {}
         self._watched: dict[Address, None] = {}
         self._children: dict[str, None] = {}
 
@@ -72,6 +75,22 @@ class DriverPort:
         leader = self._raft.leader
         assert self.leading and leader is not None, "only a leader reads"
         self.reads.add(leader, self._raft.last_index, done, lost)
+
+    def hold_receipts(self, on: bool) -> None:
+        self._holding = on
+        if not on:
+            held, self._held = self._held, {}
+            for gateway, mark in held.items():
+                self.probed(gateway, mark)
+
+    def probed(self, gateway: Address, mark: int) -> None:
+        receipt = partial(self.answer, gateway, Receipt(mark))
+        if not self.leading:
+            receipt()
+        elif self._holding:
+            self._held[gateway] = mark  # a later receipt stands for the earlier ones
+        else:
+            self.read(receipt, receipt)
 
     def tell(self, to: Address, message: Struct) -> None:
         self._site.send(self.address, to, Channel.MACHINE, message)

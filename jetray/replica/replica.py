@@ -67,6 +67,8 @@ class Replica:
         self._ballot: Ballot | None = None  # the newest
         self._saving: Ballot | None = None
         self._saved: Ballot | None = None
+        self._start_when_saved = False
+        self._resave_s = inf
         self._retry_s = inf
         self._failures = 0
         self._failed_s = -inf
@@ -76,7 +78,7 @@ class Replica:
 
     @property
     def deadline_s(self) -> float:
-        return self._retry_s if self.driver is None else self.driver.deadline_s
+        return min(self._resave_s, self.driver.deadline_s if self.driver else self._retry_s)
 
     def call(self, event: Callable[[Driver], None]) -> None:
         """Pass an event to the driver, if there is one, and see that a flush follows."""
@@ -95,6 +97,10 @@ class Replica:
 
     def flush(self) -> None:
         now_s = self._site.now.mono_s
+        if now_s >= self._resave_s:
+            self._resave_s, self._saving = inf, None
+            if self._ballot is not None and not self._stopped:
+                self._guard(partial(self.secure, self._ballot))
         if self.driver is None:
             if now_s >= self._retry_s:
                 self._guard(self._report_broken if self._stopped else self._open)
@@ -176,6 +182,10 @@ class Replica:
         if self._must_seize(ballot) and (store.loss or store.damaged):
             loss = store.salvage(lambda: self._restart(self._site.now.mono_s))
             log.error("%s is forced to go on without: %s", self.assignment.group, loss)
+        elif lost and not volatile:
+            # New entries must not reach the disk before the news that old ones are gone.
+            self._start_when_saved = True
+            self.secure(ballot)
         else:
             self._start()
 
@@ -225,13 +235,20 @@ class Replica:
 
     def _ballot_saved(self, ballot: Ballot, error: OSError | None) -> None:
         if error is not None:
-            self._store_failed(error)
+            if error.errno == errno.ENOSPC:  # the replica is silent until there is room
+                self._resave_s = self._site.now.mono_s + self._site.limits.retry_s
+                self._touch()
+            else:
+                self._store_failed(error)
             return
         self._saved = ballot
         self._touch()
         if self._ready is not None:
             ready, self._ready = self._ready, None
             ready()
+        if self._start_when_saved and ballot is self._ballot:
+            self._start_when_saved = False
+            self._guard(self._start)
         store = self.store
         if ballot.whole and ballot is self._ballot and store and store.loss is not None:
             self._guard(store.clear_loss)
@@ -244,6 +261,7 @@ class Replica:
 
     def _close_store(self) -> None:
         self._close_driver()
+        self._start_when_saved = False
         store, self.store = self.store, None
         if store is not None:
             store.close()

@@ -147,7 +147,7 @@ class Receiver:
             self.close()
             self._sink, self._transfer, self._next = self._store.begin_install(), chunk.transfer, 0
         sink = self._sink
-        if sink is None or chunk.transfer != self._transfer:
+        if sink is None or chunk.transfer != self._transfer or chunk.number > self._next:
             self._answer(chunk, more=False)
         elif chunk.data is None:
             # The replica starts over from the snapshot, and says so when the chunk is repeated.

@@ -41,7 +41,11 @@ class Steering:
         """`quiet` says that nothing is waiting to be applied or answered."""
         if self.successor is not None:
             self._finish_hand_over(self.successor, quiet, now_s)
-        elif assignment is not self._done and self._raft.may_change_members:
+        if (
+            self.successor is None
+            and assignment is not self._done
+            and self._raft.may_change_members
+        ):
             self._converge(assignment, now_s)
         if now_s >= self._report_s:  # a step is under way, and its end is reported
             self._reported, self._report_s = None, inf

@@ -96,9 +96,35 @@ def test_every_win_without_loss_has_a_whole_voter_in_every_quorum(size):
     members = Members(dict.fromkeys(range(size), "n"))
     wins = 0
     for given in product(Grant, repeat=size):
-        if count(members, dict(enumerate(given))) is Outcome.WON:
+        if count(members, members, dict(enumerate(given))) is Outcome.WON:
             wins += 1
             assert sum(grant >= Grant.FORGETFUL for grant in given) >= members.quorum
             for quorum in combinations(range(size), members.quorum):
                 assert any(given[peer] >= Grant.WHOLE for peer in quorum)
     assert wins
+
+
+def test_forgetful_peers_elect_the_one_with_the_newest_membership():
+    table = led_by_1(2, others=[3], volatile=True)
+    table.cut = {2}
+    table.change(1, [1, 2], [3])
+    table.forget(1)
+    kept = table.logs[2].all
+    table.forget(2)
+    table.logs[2].append(kept)
+    table.cut = set()
+    assert table.campaign(1)
+
+
+def test_half_of_an_uncommitted_membership_is_not_enough():
+    table = led_by_1(others=[4])
+    table.cut = {2, 3}
+    table.change(1, [1, 2, 3, 4])
+    table.cut = {1, 4}
+    assert table.campaign(2)
+    table.write(2, "x")
+    table.forget(2)
+    table.cut = {3}
+    for peer in (1, 4, 4, 4):
+        table.restart(peer)
+        assert not table.campaign(peer)

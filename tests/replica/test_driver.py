@@ -1,0 +1,123 @@
+from jetray.protocol.letters import Address, Channel
+from jetray.protocol.traffic import Probe, Receipt
+from tests.replica.harness import World, assignment
+from tests.replica.journal import Journal, act, journal_world, write
+
+
+def test_a_new_group_has_a_leader_and_a_route_without_waiting():
+    world = journal_world()
+    assert world.now_s == 0
+    assert world.gateway.routes["J"][0] == Address("a", "J")
+
+
+def test_nothing_applies_until_a_majority_has_synced():
+    world = journal_world()
+    world.stalled_disks = {"b", "c"}
+    payloads = write(world, [1])
+    assert world.machine("J").payloads() == []
+    world.stalled_disks = {"c"}
+    world.run()
+    assert world.machine("J").payloads() == payloads
+
+
+def test_a_read_finishes_between_the_writes_around_it():
+    world, seen = journal_world(), []
+
+    def write_read_write(journal):
+        journal.write(b"before")
+        journal.port.read(lambda: seen.append(journal.payloads()))
+        journal.write(b"after")
+
+    act(world, write_read_write)
+    assert seen == [[b"before"]]
+
+
+def test_a_cut_off_leader_answers_no_read():
+    world, seen = journal_world(), []
+    world.isolated = {"a"}
+    act(world, lambda j: j.port.read(lambda: seen.append("done"), lambda: seen.append("lost")))
+    world.advance(5)
+    assert seen == ["lost"]
+    assert world.leader("J") in {"b", "c"}
+
+
+def test_a_receipt_waits_for_what_was_proposed():
+    world = journal_world()
+    world.stalled_disks = {"b", "c"}
+    write(world, [1])
+    world.gateway.send("J", Probe(7))
+    world.run()
+    assert world.gateway.take(Receipt) == []
+    world.stalled_disks = set()
+    world.run()
+    assert world.gateway.take(Receipt) == [Receipt(7)]
+
+
+def test_a_killed_leader_is_replaced_well_before_its_silence_would_tell():
+    world = journal_world()
+    payloads = write(world, range(5))
+    world.advance(5)
+    world.crash("a")
+    world.until(lambda: "J" in world.gateway.routes, timeout_s=0.6)
+    assert world.machine("J").payloads() == payloads
+
+
+def test_a_silent_idle_leader_is_replaced_within_three_seconds():
+    world = journal_world()
+    world.advance(5)
+    world.isolated = {"a"}
+    world.until(lambda: world.leader("J") not in {"a", None}, timeout_s=3)
+
+
+def test_idle_groups_send_no_more_than_one_does():
+    def idle_letters(groups):
+        world = World({"stream": Journal})
+        for number in range(groups):
+            world.start(assignment(f"G{number}", "stream"))
+        world.advance(5)
+        letters = []
+        world.drop = letters.append
+        world.advance(10)
+        assert len(world.gateway.routes) == groups
+        assert {letter.channel for letter in letters} == {Channel.PULSE}
+        return len(letters), max(len(letter.data) for letter in letters) < 100
+
+    assert idle_letters(100) == idle_letters(1)
+
+
+def test_a_step_down_finishes_the_writes_in_hand():
+    world, applied = journal_world(), []
+
+    def write_and_leave(journal):
+        journal.write(b"x")
+        journal.port.read(lambda: applied.append(journal.last_seq))
+        assert journal.port.step_down("c")
+
+    act(world, write_and_leave)
+    assert "J" not in world.gateway.routes
+    world.until(lambda: world.leader("J") == "c", timeout_s=0.05)
+    assert applied == [1]
+
+
+def test_a_step_down_to_a_dead_peer_is_refused():
+    world = journal_world()
+    world.crash("c")
+    world.run()
+    assert not world.machine("J").port.step_down("c")
+
+
+def test_a_watcher_hears_of_a_restart():
+    world = journal_world()
+    world.machine("J", "a").port.watch(Address("b", "J"))
+    world.restart("b")
+    assert world.machine("J", "a").links == [False, False, True]
+
+
+def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
+    world = journal_world()
+    child = assignment("J/x", "stream", replicas=1, volatile=True)
+    act(world, lambda journal: journal.port.spawn(child))
+    assert set(world.gateway.routes) == {"J", "J/x"}
+    world.delete("J")
+    world.run()
+    assert world.gateway.routes == {}

@@ -1,0 +1,123 @@
+import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from jetray.protocol.letters import META_GROUP, Address
+from jetray.replica.assignment import Broken, Recovery
+from tests.replica.journal import act, journal_world, write
+
+
+def flip(disk, payload):
+    """Damage a stored payload, wherever it is."""
+    contents = {name: disk.read(name, 0, disk.size(name)) for name in disk.names()}
+    ((name, offset),) = [(n, data.find(payload)) for n, data in contents.items() if payload in data]
+    disk.write(name, offset, b"!")
+
+
+def all_hold(world, payloads, nodes="abc"):
+    world.advance(10)
+    for node in nodes:
+        assert world.replica("J", node).status().problem is None
+        assert world.replica("J", node).status().whole
+        assert world.machine("J", node).payloads() == payloads
+
+
+def test_every_node_restarts_from_its_checkpoint_and_tail():
+    world = journal_world()
+    payloads = write(world, range(100))
+    for node in "abc":
+        world.crash(node)
+    for node in "abc":
+        world.restart(node)
+    all_hold(world, payloads)
+    assert world.machine("J").restored
+
+
+@pytest.mark.parametrize("volatile", [False, True])
+def test_a_follower_far_behind_gets_a_snapshot_through_lost_letters(volatile):
+    world = journal_world(volatile=volatile)
+    world.crash("c")
+    payloads = write(world, range(200))
+    act(world, lambda journal: journal.remove_below(101))
+    payloads = payloads[100:] + write(world, range(200, 260))
+    assert world.replica("J", "a").store.base_index > 1
+    world.restart("c")
+    world.drop = lambda letter: world.random.random() < 0.1
+    world.advance(20)
+    world.drop = lambda letter: False
+    all_hold(world, payloads)
+
+
+def test_damage_below_the_checkpoint_is_repaired_and_costs_no_vote():
+    world = journal_world()
+    payloads = write(world, range(100))
+    world.advance(2)
+    flip(world.disks["b", "J"], payloads[3])
+    world.restart("b")
+    assert world.replica("J", "b").status().whole
+    world.advance(60)
+    all_hold(world, payloads)
+
+
+def test_damage_above_the_checkpoint_costs_the_vote_until_the_log_is_whole():
+    world = journal_world()
+    payloads = write(world, range(5))
+    world.advance(2)
+    flip(world.disks["b", "J"], payloads[2])
+    world.crash("a")
+    world.restart("b")
+    world.advance(20)
+    assert world.leader("J") is None
+    world.restart("a")
+    all_hold(world, payloads)
+
+
+def test_the_last_copy_waits_for_an_operator_and_then_keeps_what_it_can():
+    world = journal_world(replicas=1)
+    payloads = write(world, range(5))
+    world.advance(2)
+    flip(world.disks["a", "J"], payloads[2])
+    world.restart("a")
+    world.advance(20)
+    assert world.leader("J") is None
+    assert "forced recovery" in world.replica("J", "a").status().problem
+    world.start(replace(world.assignments["J"], revision=2, recovery=Recovery(2, 1, 2)))
+    all_hold(world, payloads[:2] + payloads[3:], nodes="a")
+    assert world.machine("J").port.epoch > 0
+
+
+def test_a_forced_survivor_shuns_its_old_peers():
+    world = journal_world()
+    payloads = write(world, range(3))
+    world.isolated = {"c"}
+    write(world, [9])
+    forced = replace(world.assignments["J"], revision=2, peers={"c": 3}, recovery=Recovery(2, 3, 4))
+    world.hosts["c"].assign(forced)
+    world.isolated = set()
+    all_hold(world, payloads, nodes="c")
+    assert world.replica("J", "c").status().leading
+
+
+def test_a_memory_group_keeps_its_epoch_until_a_majority_forgets():
+    world = journal_world(volatile=True)
+    payloads = write(world, range(3))
+    for node in "abc":
+        world.restart(node)
+        all_hold(world, payloads)
+    assert world.machine("J").port.epoch == 0
+    for node in "abc":
+        world.restart(node)
+    all_hold(world, [])
+    assert world.machine("J").port.epoch > 0
+
+
+def test_a_replica_without_its_ballot_never_runs_again():
+    world, reports = journal_world(), []
+    world.boxes[Address("a", META_GROUP)] = reports.append
+    disk = world.disks["c", "J"]
+    for name in disk.names():
+        disk.remove(name)
+    world.restart("c")
+    world.advance(2)
+    assert msgpack.decode(reports[-1].data, type=Broken) == Broken("J", 3, "its ballot is missing")
+    assert world.replica("J", "c").driver is None
