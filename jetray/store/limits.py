@@ -1,0 +1,51 @@
+"""The store's bounds."""
+
+from msgspec import Struct
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# A segment is closed at this many messages, which bounds all work that is done per segment. An
+# entry counts as at least ENTRY_LOAD messages.
+SEGMENT_MESSAGES = 60_000
+ENTRY_LOAD = 4
+
+RECENT_ENTRIES = 256  # the newest entries are served from memory
+SMALL_APPEND_BYTES = 16 * KIB  # appends under this size have zeros written ahead of them
+WALK_BYTES = 256 * KIB  # read at a time, when looking for record boundaries
+
+# Replaying a command takes longer than replaying as many bytes of messages.
+COMMAND_COST = 8
+
+# A run that the store makes itself is short, since reading one message reads its whole run.
+PACKED_RUN_BYTES = 64 * KIB
+PACKED_RUN_MESSAGES = 512
+RUNS_PER_JOB = 8
+REWRITES_PER_ROUND = 4  # files written before the ones they replace are removed
+MERGE_FILES = 4  # this many small neighbours are merged even if all their messages are live
+
+READ_MESSAGES = 1024  # sequences that a read takes from its argument at a time
+SCRUB_RECORDS = 1024  # checked in one slice, however small they are
+SHARED_SUBJECTS = 256  # a segment with no more subjects keeps them as objects
+MAX_FRAME_BYTES = 2048 * MIB  # one piece of a snapshot: a run, a part or a machine's state
+MAX_FILLED_ENTRIES = 1_000_000  # salvage closes up a longer gap in the log
+
+
+class Limits(Struct, frozen=True):
+    segment_bytes: int = 16 * MIB
+    checkpoint_bytes: int = 32 * MIB  # of log between checkpoints
+    checkpoint_entries: int = 10_000
+    reserve_bytes: int = 256 * MIB  # with less free space the store is `full`
+    keep_log_bytes: int = 64 * MIB  # dead log kept for a follower, or the live bytes if more
+    cache_bytes: int = 4 * MIB  # for recent entries, and as much again for decoded runs
+    zero_ahead_bytes: int = 256 * KIB
+
+
+MEMORY_LIMITS = Limits(
+    segment_bytes=2 * MIB,
+    checkpoint_bytes=8 * MIB,
+    reserve_bytes=0,
+    keep_log_bytes=16 * MIB,
+    cache_bytes=1 * MIB,
+    zero_ahead_bytes=0,
+)

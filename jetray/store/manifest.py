@@ -1,0 +1,99 @@
+"""A checkpoint: as the driver gives it, as the store holds it, and as the disk has it."""
+
+from bisect import bisect_right
+
+from msgspec import Struct, field, msgpack
+from pyroaring import BitMap64
+
+from jetray.store.disk import Disk
+from jetray.store.files import PART, name_of
+from jetray.store.table import Table
+from jetray.store.twin import Twin
+
+MANIFEST = "checkpoint"
+
+
+class Checkpoint(Struct, frozen=True):
+    index: int
+    term: int
+    members: bytes
+    state: bytes
+
+
+class Cut(Struct):
+    """The store at a checkpoint. It outlasts the rewriting of the files that hold its messages."""
+
+    checkpoint: Checkpoint
+    live: BitMap64
+    last_seq: int
+    parts: dict[str, int]
+    anchor: int  # the segment and the offset at which the log goes on
+    anchor_offset: int
+    known_bytes: dict[int, int] = field(default_factory=dict)
+
+    def messages_in(self, table: Table) -> int:
+        """How many of the table's messages had been added."""
+        return bisect_right(table.seqs, self.last_seq)
+
+    def live_bytes(self, table: Table) -> int:
+        if table.file not in self.known_bytes:
+            self.known_bytes[table.file] = table.bytes_of(table.within(self.live))
+        return self.known_bytes[table.file]
+
+    def weight(self, table: Table) -> int:
+        live = table.count_in(self.live)
+        return table.weight(live, self.live_bytes(table)) if live else 0
+
+
+class TableRow(Struct, array_like=True, gc=False):
+    file: int
+    packed: bool
+    index_file: int
+    live_bytes: int
+    first_seq: int
+    last_seq: int
+    first_offset: int  # of the first record and of the last, for rebuilding the index
+    last_offset: int
+
+
+class SegmentRow(Struct, array_like=True, gc=False):
+    file: int
+    first_index: int
+    end: int
+
+
+class Manifest(Struct):
+    checkpoint: Checkpoint
+    live: bytes
+    last_seq: int
+    parts: dict[str, int]
+    tables: list[TableRow]
+    segments: list[SegmentRow]  # from the base to the checkpoint; the log goes on at the last's end
+    terms: list[tuple[int, int]]
+    erased: dict[int, bytes]
+    last_id: int
+
+    def encode(self) -> bytes:
+        return msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        return msgpack.decode(data, type=cls)
+
+    def files(self) -> set[int]:
+        return {
+            *self.parts.values(),
+            *(row.file for row in self.tables),
+            *(row.index_file for row in self.tables),
+            *(row.file for row in self.segments),
+        }
+
+
+def part_twin(disk: Disk, file: int) -> Twin:
+    return Twin(disk, name_of(file, PART))
+
+
+def read_part(disk: Disk, file: int) -> bytes:
+    """Raises `Damaged` if neither copy is readable."""
+    twin = part_twin(disk, file)
+    return twin.load(twin.names) or b""

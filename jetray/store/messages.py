@@ -1,0 +1,293 @@
+"""The live messages of a stream, by sequence.
+
+Every live sequence is in exactly one table, and tables are in order of sequence. All but `read`
+work from memory, so they give the same answers on every replica, whatever its disk has done.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, islice, takewhile
+from operator import add, attrgetter, lt
+
+from msgspec import Struct
+from pyroaring import BitMap64
+
+from jetray.store.damage import Damaged as Damaged
+from jetray.store.files import Files
+from jetray.store.limits import READ_MESSAGES
+from jetray.store.reader import Columns, Reader
+from jetray.store.run import Run, RunHead
+from jetray.store.table import Table, pick, positions_in
+
+Locate = Callable[[int], tuple[int, int, int]]
+
+_LAST_SEQ = attrgetter("last_seq")
+
+
+class Batch(Struct, gc=False):
+    seqs: list[int]
+    times: list[int]
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+    def as_run(self) -> Run:
+        """Of a batch that is ascending and not empty."""
+        seqs, times = self.seqs, self.times
+        adjoin = seqs[-1] - seqs[0] == len(seqs) - 1
+        evenly = times == list(range(times[0], times[0] + len(times)))
+        columns = self.subjects, self.headers, self.payloads
+        return Run(
+            seqs[0], times[0], *columns, b"", None if adjoin else seqs, None if evenly else times
+        )
+
+
+class Facts(Struct, gc=False):
+    seqs: list[int]
+    subjects: list[bytes]
+    sizes: list[int]
+    has_headers: bytearray
+
+
+class Totals(Struct, gc=False):
+    count: int = 0
+    subject_bytes: int = 0
+    size_bytes: int = 0
+    with_headers: int = 0
+
+
+class Messages:
+    """Single lookups raise KeyError unless the sequence is live; bulk ones skip it.
+
+    A size is header bytes plus payload bytes. `live` is for reading only.
+    """
+
+    def __init__(self, files: Files, reader: Reader, locate: Locate) -> None:
+        self.live = BitMap64()
+        self.last_seq = 0  # the highest ever added
+        self.tables: list[Table] = []
+        self.reader = reader
+        self.freed_bytes = 0  # since a checkpoint was last begun
+        self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
+        self.wants_checkpoint = False
+        self._files = files
+        self._locate = locate
+        self._near = Table(0, False)
+
+    def add(self, index: int, head: RunHead) -> None:
+        """Make the messages of the entry at `index` live."""
+        seqs = head.seqs
+        if not seqs:
+            return
+        if seqs[0] <= self.last_seq or not (isinstance(seqs, range) or _ascend(seqs)):
+            raise ValueError(f"the sequences of entry {index} do not ascend from {self.last_seq}")
+        file, offset, end = self._locate(index)
+        tables = self.tables
+        if not tables or tables[-1].file != file:
+            if tables:
+                tables[-1].close()
+            tables.append(Table(file, packed=False))
+        tables[-1].add(head, offset, end)
+        self.last_seq = seqs[-1]
+        if isinstance(seqs, range):
+            self.live.add_range(seqs.start, seqs.stop)
+        else:
+            self.live.update(seqs)
+
+    def remove(self, seq: int) -> None:
+        """Does nothing unless the sequence is live."""
+        if seq in self.live:
+            table, position = self.find(seq)
+            self.live.remove(seq)
+            size_bytes = table.sizes[position]
+            table.live_bytes -= size_bytes
+            self.freed_bytes += size_bytes + 1
+
+    def remove_many(self, seqs: BitMap64) -> None:
+        for table, part in self.split(seqs):
+            whole = len(part) == table.count_in(self.live)
+            size_bytes = table.live_bytes if whole else table.bytes_of(part)
+            table.live_bytes -= size_bytes
+            self.freed_bytes += size_bytes + len(part)
+            self.live -= part
+
+    def erase(self, seq: int) -> None:
+        """Remove a message, and have its file replaced soon by one that lacks it."""
+        if seq in self.live:
+            self.erased.setdefault(self.find(seq)[0].file, BitMap64()).add(seq)
+            self.wants_checkpoint = True
+            self.remove(seq)
+
+    def subject_of(self, seq: int) -> bytes:
+        table, position = self.find(seq)
+        return table.subject_at(position)
+
+    def size_of(self, seq: int) -> int:
+        table, position = self.find(seq)
+        return table.sizes[position]
+
+    def time_of(self, seq: int) -> int:
+        table, position = self.find(seq)
+        return table.time_at(position)
+
+    def facts_of(self, seq: int) -> tuple[bytes, int, bool]:
+        """A message's subject, its size, and whether it has headers."""
+        table, position = self.find(seq)
+        return table.subject_at(position), table.sizes[position], table.has_headers_at(position)
+
+    def facts(self, seqs: BitMap64) -> Facts:
+        facts = Facts([], [], [], bytearray())
+        for table, part in self.split(seqs):
+            positions = table.positions(part)
+            facts.seqs.extend(pick(table.seqs, positions))
+            facts.subjects.extend(table.subjects_at(positions))
+            facts.sizes.extend(pick(table.sizes, positions))
+            facts.has_headers.extend(table.headers_at(positions))
+        return facts
+
+    def times(self, seqs: BitMap64) -> list[int]:
+        times: list[int] = []
+        for table, part in self.split(seqs):
+            times += map(table.time_at, table.positions(part))
+        return times
+
+    def totals(self, seqs: BitMap64) -> Totals:
+        totals = Totals()
+        for table, part in self.split(seqs):
+            positions = table.positions(part)
+            whole = len(part) == table.count_in(self.live)
+            totals.count += len(part)
+            totals.subject_bytes += table.subject_bytes_at(positions)
+            totals.size_bytes += table.live_bytes if whole else sum(pick(table.sizes, positions))
+            totals.with_headers += table.headers_at(positions).count(1)
+        return totals
+
+    def seq_at_time(self, time_ns: int) -> int | None:
+        """The first live sequence stored at or after a time, given that times never go back."""
+        place = bisect_left(self.tables, time_ns, key=lambda table: table.time_at(len(table) - 1))
+        if place == len(self.tables):
+            return None
+        table = self.tables[place]
+        seq = table.seqs[bisect_left(range(len(table)), time_ns, key=table.time_at)]
+        return next(self.live.iter_equal_or_larger(seq), None)
+
+    def by_subject(self) -> Iterator[tuple[bytes, int | BitMap64]]:
+        """Each subject's live sequences, oldest file first: a subject comes once for each file.
+
+        A lone sequence comes as a number. The bitmaps are the caller's to keep.
+        """
+        for table, part in self.split(self.live):
+            yield from table.by_subject(part)
+
+    def read(self, seqs: Iterable[int], max_bytes: int) -> Batch:
+        """The live ones of `seqs`, in that order, as far as they fit, and always at least one.
+
+        Subjects, headers and payloads count. Raises `Damaged` if one of them is unreadable.
+        """
+        batch = Batch([], [], [], [], [])
+        if isinstance(seqs, range) and seqs.step == 1:
+            source: Iterator[int] = takewhile(
+                seqs.stop.__gt__, self.live.iter_equal_or_larger(max(seqs.start, 0))
+            )
+        else:
+            source = filter(self.live.__contains__, seqs)
+        while wanted := list(islice(source, READ_MESSAGES)):
+            ascending, start = _ascend(wanted), 0
+            while start < len(wanted):
+                table, position = self.find(wanted[start])
+                if batch.seqs and table.sizes[position] > max_bytes:
+                    return batch
+                stop = start + 1
+                columns = self.reader.patch(table, wanted[start]) if table.patches else None
+                if columns is None:
+                    columns = self.reader.record(table, table.record_at(position))
+                    if ascending:
+                        stop = bisect_right(wanted, columns.seqs[-1], start)
+                max_bytes = _take(batch, columns, wanted[start:stop], max_bytes)
+                if max_bytes < 0:
+                    return batch
+                start = stop
+        return batch
+
+    def pin(self) -> "Messages":
+        """The messages as they are now, to look up and read until `close`, whatever is removed."""
+        return self.view(self.live.copy(), self.reader)
+
+    def close(self) -> None:
+        """Release what `pin` returned."""
+        self._files.unpin(self)
+
+    @property
+    def damaged(self) -> BitMap64:
+        """The live sequences that have been found unreadable."""
+        return self.broken() & self.live
+
+    def broken(self) -> BitMap64:
+        found = BitMap64()
+        for table in list(self.reader.flawed):
+            if table.replaced:
+                del self.reader.flawed[table]
+            else:
+                found |= table.broken
+        return found
+
+    def view(self, live: BitMap64, reader: Reader) -> "Messages":
+        view = _View(self._files, reader, self._locate)
+        view.live, view.last_seq, view.tables = live, self.last_seq, list(self.tables)
+        self._files.pins[view] = {table.file for table in self.tables}
+        return view
+
+    def set_tables(self, tables: list[Table]) -> None:
+        for table in set(self.tables).difference(tables):
+            table.replaced = True
+        self.tables, self._near = tables, Table(0, False)
+
+    def find(self, seq: int) -> tuple[Table, int]:
+        if seq not in self.live:
+            raise KeyError(seq)
+        table = self._near
+        if not table.first_seq <= seq <= table.last_seq:
+            table = self._near = self.tables[bisect_left(self.tables, seq, key=_LAST_SEQ)]
+        return table, table.position(seq)
+
+    def split(self, seqs: BitMap64) -> Iterator[tuple[Table, BitMap64]]:
+        """The live ones of `seqs`, table by table."""
+        rest = seqs & self.live
+        while rest:
+            table, _ = self.find(rest.min())
+            part = table.within(rest)
+            rest.remove_range(table.first_seq, table.last_seq + 1)
+            yield table, part
+
+
+class _View(Messages):
+    def totals(self, seqs: BitMap64) -> Totals:
+        """A table's count of live bytes has moved on since the view was made."""
+        facts = self.facts(seqs)
+        subject_bytes = sum(map(len, facts.subjects))
+        return Totals(len(facts.seqs), subject_bytes, sum(facts.sizes), sum(facts.has_headers))
+
+
+def _ascend(seqs: Sequence[int]) -> bool:
+    return all(map(lt, seqs, seqs[1:]))
+
+
+def _take(batch: Batch, columns: Columns, seqs: list[int], room_bytes: int) -> int:
+    """Add what fits of `seqs` to the batch, and return the room left: negative if it ran out."""
+    positions = positions_in(columns.seqs, seqs)
+    subjects = pick(columns.subjects, positions)
+    headers = pick(columns.headers, positions)
+    payloads = pick(columns.payloads, positions)
+    size_bytes = sum(map(len, subjects)) + sum(map(len, payloads))
+    if any(headers):
+        size_bytes += sum(map(len, headers))
+    count = len(seqs)
+    if size_bytes > room_bytes:
+        sizes = map(add, map(add, map(len, subjects), map(len, headers)), map(len, payloads))
+        count = max(bisect_right(list(accumulate(sizes)), room_bytes), 0 if batch.seqs else 1)
+    batch.seqs.extend(seqs[:count])
+    batch.times.extend(pick(columns.times, positions[:count]))
+    batch.subjects.extend(subjects[:count])
+    batch.headers.extend(headers[:count])
+    batch.payloads.extend(payloads[:count])
+    return room_bytes - size_bytes

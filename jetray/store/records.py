@@ -1,0 +1,86 @@
+"""The two framings of stored bytes: a record within a segment, and an envelope around a file.
+
+A record's checksum is seeded with its file's id, so bytes that land in the wrong file fail it.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest as _hash
+
+from jetray.store.damage import Damaged, UnknownFormat
+
+FORMAT = 1
+
+_RECORD_MARK = b"\xd1\x7e" + bytes([FORMAT])
+_RECORD_HEAD = struct.Struct("<3sBIQQ")  # mark, kind, bytes of data, index, term
+_RECORD = struct.Struct("<3sBIQQQ")  # the same, and the checksum
+RECORD_BYTES = _RECORD.size
+
+_ENVELOPE_MARK = b"JRAY"
+_ENVELOPE = struct.Struct("<4sHQQ")  # mark, format, bytes of body, checksum
+
+
+class Record(Struct, gc=False):
+    kind: int
+    index: int
+    term: int
+    data: memoryview
+    offset: int
+    end: int
+
+
+def frame(file: int, kind: int, index: int, term: int, data: bytes) -> bytes:
+    """The bytes that go before `data`."""
+    head = _RECORD_HEAD.pack(_RECORD_MARK, kind, len(data), index, term)
+    return head + _hash(data, _hash(head, file)).to_bytes(8, "little")
+
+
+def peek(buffer: bytes | bytearray, offset: int) -> tuple[int, int]:
+    """A record's index and whole length, not yet checked against its checksum."""
+    if len(buffer) - offset >= RECORD_BYTES:
+        mark, _, size, index, _ = _RECORD_HEAD.unpack_from(buffer, offset)
+        if mark == _RECORD_MARK:
+            return index, RECORD_BYTES + size
+    raise Damaged("no record starts where one should")
+
+
+def parse(file: int, buffer: memoryview, offset: int) -> Record | None:
+    """The record at `offset`, if it is whole and sound."""
+    start = offset + RECORD_BYTES
+    if start > len(buffer):
+        return None
+    mark, kind, size, index, term, checksum = _RECORD.unpack_from(buffer, offset)
+    if mark != _RECORD_MARK or start + size > len(buffer):
+        return None
+    data = buffer[start : start + size]
+    if _hash(data, _hash(buffer[offset : offset + _RECORD_HEAD.size], file)) != checksum:
+        return None
+    return Record(kind, index, term, data, offset, start + size)
+
+
+def scan(file: int, buffer: bytes) -> Iterator[Record]:
+    """Every sound record, stepping over whatever lies between them."""
+    view, offset = memoryview(buffer), 0
+    while (offset := buffer.find(_RECORD_MARK, offset)) >= 0:
+        if record := parse(file, view, offset):
+            yield record
+        offset = record.end if record else offset + 1
+
+
+def seal(body: bytes) -> bytes:
+    return _ENVELOPE.pack(_ENVELOPE_MARK, FORMAT, len(body), _hash(body, FORMAT)) + body
+
+
+def unseal(sealed: bytes) -> bytes | None:
+    """The body, if it is whole and sound. Bytes after it are ignored."""
+    if len(sealed) < _ENVELOPE.size:
+        return None
+    mark, version, size, checksum = _ENVELOPE.unpack_from(sealed)
+    body = sealed[_ENVELOPE.size : _ENVELOPE.size + size]
+    if mark != _ENVELOPE_MARK or len(body) != size or _hash(body, version) != checksum:
+        return None
+    if version != FORMAT:
+        raise UnknownFormat(f"a file has format {version}, and this jetray reads format {FORMAT}")
+    return body

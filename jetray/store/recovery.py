@@ -1,0 +1,294 @@
+"""Reads a directory back into a log and its messages, and says what is missing.
+
+Recovery destroys nothing, so the evidence of a loss is found again until a segment's header has
+recorded it.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pyroaring import BitMap64
+
+from jetray.raft.entry import Entry, Kind
+from jetray.store.damage import Damaged, Loss
+from jetray.store.disk import Disk
+from jetray.store.files import (
+    INDEX,
+    LOG,
+    PATCH,
+    TAIL,
+    Files,
+    ids_of,
+    name_of,
+    parse_name,
+    read,
+    read_sealed,
+    size_of,
+)
+from jetray.store.log import Log
+from jetray.store.manifest import Cut, Manifest, TableRow, part_twin
+from jetray.store.messages import Messages
+from jetray.store.reader import Columns, read_record
+from jetray.store.records import parse, scan
+from jetray.store.run import RunHead, count_messages, decode_head
+from jetray.store.segment import Header, Segment
+from jetray.store.table import Patch, Table
+from jetray.store.upkeep import Upkeep
+
+
+class Recovery:
+    """Fills a new log, messages and upkeep.
+
+    With `forced`, a checkpoint is used even if some of what it names is gone, which `dropped`
+    then lists.
+    """
+
+    def __init__(
+        self, files: Files, log: Log, messages: Messages, upkeep: Upkeep, forced: bool = False
+    ) -> None:
+        self.dropped = BitMap64()
+        self.flawed = False  # the manifest, an index or a part should be written again
+        self._files = files
+        self._disk = files.disk
+        self._log = log
+        self._messages = messages
+        self._upkeep = upkeep
+        self._forced = forced
+        self._names = files.disk.names()
+        self._last_seq = 0  # in the sound log
+        self._lost: Manifest | None = None
+
+    def run(self) -> None:
+        numbered = [parsed[0] for parsed in map(parse_name, self._names) if parsed]
+        self._files.last_id = max([self._files.last_id, *numbered])
+        self._log.tail_mark = max(ids_of(self._names, TAIL), default=0)
+        checkpoint_lost = False
+        try:
+            if (data := self._upkeep.twin.load(self._names)) is not None:
+                self._load_checkpoint(Manifest.decode(data))
+                self._upkeep.manifest_bytes = len(data)
+        except Damaged:
+            checkpoint_lost = True
+        self._load_log(checkpoint_lost)
+
+    def _load_checkpoint(self, manifest: Manifest) -> None:
+        log, messages, upkeep = self._log, self._messages, self._upkeep
+        self._lost = manifest
+        self._files.last_id = max(self._files.last_id, manifest.last_id)
+        self.flawed = not upkeep.twin.sound
+        parts = {name: file for name, file in manifest.parts.items() if self._check_part(file)}
+        live = BitMap64.deserialize(manifest.live)
+        tables = [table for row in manifest.tables if (table := self._load_table(row, live))]
+        self._lost = None
+        live -= self.dropped
+        self._load_patches(tables)
+        for table in tables:
+            self._check_length(table)
+        messages.set_tables(tables)
+        messages.live = live.copy()
+        messages.last_seq = self._last_seq = manifest.last_seq
+        messages.erased = {
+            file: BitMap64.deserialize(seqs) for file, seqs in manifest.erased.items()
+        }
+        index, rows = manifest.checkpoint.index, manifest.segments
+        ends = [row.first_index for row in rows[1:]] + [index + 1]
+        log.segments = [
+            Segment(Header(row.file, row.first_index), next_index, row.end)
+            for row, next_index in zip(rows, ends, strict=True)
+        ]
+        log.terms = manifest.terms
+        log.last_index = log.synced_index = index
+        log.checkpointed(index, rows[-1].file)
+        known_bytes = {table.file: table.live_bytes for table in tables}
+        upkeep.cut = Cut(
+            manifest.checkpoint,
+            live,
+            manifest.last_seq,
+            parts,
+            rows[-1].file,
+            rows[-1].end,
+            known_bytes,
+        )
+        upkeep.named = manifest.files()
+
+    def _check_part(self, file: int) -> bool:
+        twin = part_twin(self._disk, file)
+        try:
+            twin.load(twin.names)
+        except Damaged:
+            if not self._forced:
+                raise
+            return False
+        self.flawed |= not twin.sound
+        return True
+
+    def _load_table(self, row: TableRow, live: BitMap64) -> Table | None:
+        table = Table(row.file, row.packed)
+        body = read_sealed(self._disk, name_of(row.index_file, INDEX))
+        if body is not None and table.load(body):
+            table.index_file, table.indexed = row.index_file, len(table)
+            table.live_bytes = row.live_bytes
+            return table
+        self.flawed = True
+        if not _rebuild(self._disk, table, row) and not self._forced:
+            raise Damaged(f"{table.name} and its index are both damaged")
+        wanted = live.copy()
+        wanted.remove_range(0, row.first_seq)
+        wanted.remove_range(row.last_seq + 1, live.max() + 1)
+        found = wanted & BitMap64(table.seqs)
+        self.dropped |= wanted - found
+        table.live_bytes = table.bytes_of(found)
+        return table
+
+    def _load_patches(self, tables: list[Table]) -> None:
+        by_file = {table.file: table for table in tables}
+        for name in self._names:
+            parsed = parse_name(name)
+            if parsed and parsed[1] == PATCH:
+                self._files.last_id = max(self._files.last_id, int(name.rpartition(".")[2]))
+                if parsed[0] in by_file and (data := read_sealed(self._disk, name)):
+                    seqs = BitMap64(Columns.decode(data).seqs)
+                    by_file[parsed[0]].patches.append(Patch(name, seqs))
+
+    def _check_length(self, table: Table) -> None:
+        size_bytes = size_of(self._disk, table.name)
+        if size_bytes >= table.end:
+            return
+        records = range(table.records)
+        first = bisect_left(records, size_bytes + 1, key=lambda at: table.record_bounds(at)[1])
+        if read_record(self._disk, table, first) is not None:
+            first += 1
+        if first < table.records:
+            start = table.position(table.record_seqs(first)[0])
+            self._messages.reader.note_damage(table, BitMap64(table.seqs[start:]))
+
+    def _load_log(self, checkpoint_lost: bool) -> None:
+        log = self._log
+        anchor = log.segments[-1].file if log.segments else 0
+        files = [file for file in ids_of(self._names, LOG) if file >= anchor]
+        opened = {file: found for file in files if (found := Segment.open(self._disk, file))}
+        if anchor in opened:
+            log.segments[-1].header = opened[anchor].header
+            log.segments[-1].stale_copy = opened[anchor].stale_copy
+        self._follow_chain(opened)
+        chain = [segment for segment in log.segments if segment.file >= anchor]
+        newest = chain[-1].file if chain else 0
+        later = [segment for file, segment in opened.items() if file >= newest]
+        claimed = max((segment.header.synced_index for segment in later), default=0)
+        log.synced_index = max(log.synced_index, min(claimed, log.last_index))
+        if self._names:
+            self._distrust([segment for segment in chain if segment.file in opened])
+        log.loss = chain[-1].header.loss if chain else None
+        headless = bool(chain) and newest not in opened
+        if checkpoint_lost or headless or claimed > log.last_index or log.tail_mark > newest:
+            checkpoint_lost |= not chain and any(map(_follows_checkpoint, opened.values()))
+            aside = [file for file in files if file >= newest]
+            log.loss = _widen(log.loss, self._describe_loss(aside, claimed, checkpoint_lost))
+
+    def _follow_chain(self, opened: dict[int, Segment]) -> None:
+        log = self._log
+        successors: defaultdict[int, Segment | None] = defaultdict(lambda: None)
+        for segment in opened.values():  # in order of id, so that the newest wins
+            if segment.header.previous or segment.first_index == 1:
+                successors[segment.header.previous] = segment
+        if not log.segments and (first := successors[0]):
+            log.segments.append(first)
+        while log.segments:
+            successor = successors[log.segments[-1].file]
+            self._read_entries(log.segments[-1], successor.first_index if successor else None)
+            if (
+                successor is None
+                or successor.first_index != log.last_index + 1
+                or successor.header.previous_term != log.terms[-1][1]
+            ):
+                return
+            log.segments.append(successor)
+
+    def _read_entries(self, segment: Segment, stop: int | None) -> None:
+        log, start = self._log, segment.end
+        view, offset, last_run = memoryview(read(self._disk, segment.name, start)), 0, None
+        while log.last_index + 1 != stop:
+            record = parse(segment.file, view, offset)
+            if record is None or record.index != log.last_index + 1:
+                break
+            offset = record.end
+            segment.offsets.append(start + offset)
+            entry = Entry(record.index, record.term, Kind(record.kind), bytes(record.data))
+            log.note(entry)
+            if entry.kind == Kind.MESSAGES and count_messages(entry.data):
+                last_run = entry.data
+        if last_run is not None:
+            self._last_seq = decode_head(last_run).seqs[-1]
+
+    def _distrust(self, chain: list[Segment]) -> None:
+        """Write again what no sync is known to cover: a failed one may have marked it clean."""
+        log = self._log
+        for segment in chain:
+            if segment.last_index > log.synced_index:
+                start = segment.offsets[max(0, log.synced_index + 1 - segment.known_from)]
+                data = read(self._disk, segment.name, start, segment.end - start)
+                with suppress(OSError):
+                    self._disk.write(segment.name, start, data)
+        if chain or self._upkeep.cut:
+            log.distrust([segment.name for segment in chain])
+
+    def _describe_loss(self, aside: list[int], claimed: int, checkpoint_lost: bool) -> Loss:
+        last_index, last_seq = claimed, 0
+        if self._lost is not None:
+            last_index, last_seq = max(claimed, self._lost.checkpoint.index), self._lost.last_seq
+        for file in reversed(aside):
+            last_run = None
+            for record in scan(file, read(self._disk, name_of(file, LOG))):
+                if record.index > self._log.last_index:
+                    last_index = max(last_index, record.index)
+                    if record.kind == Kind.MESSAGES and count_messages(record.data):
+                        last_run = record.data
+            if last_run is not None:
+                last_seq = max(last_seq, decode_head(last_run).seqs[-1])
+                break
+        first_index, first_seq = self._log.last_index + 1, self._last_seq + 1
+        return Loss(first_index, last_index, first_seq, last_seq, checkpoint_lost)
+
+
+def _follows_checkpoint(segment: Segment) -> bool:
+    return segment.first_index > 1
+
+
+def _widen(earlier: Loss | None, loss: Loss) -> Loss:
+    if earlier is None:
+        return loss
+    return Loss(
+        min(earlier.first_index, loss.first_index),
+        max(earlier.last_index, loss.last_index),
+        min(earlier.first_seq, loss.first_seq),
+        max(earlier.last_seq, loss.last_seq),
+        earlier.checkpoint or loss.checkpoint,
+    )
+
+
+def _rebuild(disk: Disk, table: Table, row: TableRow) -> bool:
+    """Fill a table from its file. False if any record that it may have had is unreadable."""
+    runs: list[tuple[RunHead, int, int]] = []
+    expected, whole = row.first_offset, True
+    for offset, end, head in _heads(disk, table, row):
+        whole &= offset == expected
+        expected = end
+        if head is not None and row.first_seq <= head.seqs[0] <= row.last_seq:
+            # A run whose sequences come again was voided, and never added.
+            while runs and runs[-1][0].seqs[-1] >= head.seqs[0]:
+                runs.pop()
+            runs.append((head, offset, end))
+    for head, offset, end in runs:
+        if head.seqs[-1] <= row.last_seq:
+            table.add(head, offset, end)
+    table.close()
+    return whole and expected > row.last_offset
+
+
+def _heads(disk: Disk, table: Table, row: TableRow) -> Iterator[tuple[int, int, RunHead | None]]:
+    for record in scan(table.file, read(disk, table.name)):
+        if row.first_offset <= record.offset <= row.last_offset:
+            has_messages = record.kind == Kind.MESSAGES and count_messages(record.data)
+            yield record.offset, record.end, decode_head(record.data) if has_messages else None

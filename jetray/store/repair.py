@@ -1,0 +1,157 @@
+"""Finds damage below the checkpoint before a reader does, and mends it with a peer's copies.
+
+A copy goes into a patch file beside the damaged one, which the next rewrite then replaces.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from pyroaring import BitMap64
+
+from jetray.store.damage import Damaged
+from jetray.store.files import INDEX, PATCH, Files, name_of, read_sealed
+from jetray.store.limits import READ_MESSAGES, SCRUB_RECORDS
+from jetray.store.log import Log
+from jetray.store.manifest import part_twin
+from jetray.store.messages import Batch, Messages
+from jetray.store.reader import Columns, read_record
+from jetray.store.records import seal, unseal
+from jetray.store.run import encode_run
+from jetray.store.table import Patch, Table, pick, positions_in
+from jetray.store.tasks import Task
+from jetray.store.upkeep import Upkeep
+
+_EXPORT_MESSAGES = 8 * READ_MESSAGES
+
+
+def export(messages: Messages, seqs: BitMap64, max_bytes: int) -> bytes:
+    """The first of `seqs` that are live and readable here, or no bytes if there are none."""
+    for _ in range(SCRUB_RECORDS):
+        wanted = (seqs & messages.live) - messages.broken()
+        if not wanted:
+            break
+        with suppress(Damaged):
+            batch = messages.read(islice(wanted, _EXPORT_MESSAGES), max_bytes)
+            return seal(encode_run(batch.as_run()))
+    return b""
+
+
+def repair(files: Files, messages: Messages, upkeep: Upkeep, data: bytes) -> None:
+    """Copies that are not needed, or that differ from what the index says, are ignored."""
+    if not data:
+        return
+    body = unseal(data)
+    if body is None:
+        raise Damaged("a peer's copies were damaged on the way")
+    copies = Columns.decode(body)
+    for table, part in messages.split(BitMap64(copies.seqs)):
+        seqs = [seq for seq in part & table.broken if _matches(table, copies, seq)]
+        if seqs:
+            positions = positions_in(copies.seqs, seqs)
+            batch = Batch(
+                seqs,
+                list(pick(copies.times, positions)),
+                list(pick(copies.subjects, positions)),
+                list(pick(copies.headers, positions)),
+                list(pick(copies.payloads, positions)),
+            )
+            name = f"{name_of(table.file, PATCH)}.{files.new_id()}"
+            files.disk.write(name, 0, seal(encode_run(batch.as_run())))
+            files.sync([name], True, upkeep.reclaim_soon)
+            table.patches = [*table.patches, Patch(name, BitMap64(seqs))]
+            table.broken = table.broken - BitMap64(seqs)
+            if not table.broken.intersect(messages.live):
+                messages.wants_checkpoint = True
+
+
+def _matches(table: Table, copies: Columns, seq: int) -> bool:
+    here, there = table.position(seq), positions_in(copies.seqs, [seq])[0]
+    return (table.time_at(here), table.subject_at(here), table.sizes[here]) == (
+        copies.times[there],
+        copies.subjects[there],
+        len(copies.headers[there]) + len(copies.payloads[there]),
+    )
+
+
+class Scrubber:
+    """Goes round: the live messages and their indexes, the log's tail, and the checkpoint."""
+
+    def __init__(self, files: Files, log: Log, messages: Messages, upkeep: Upkeep) -> None:
+        self._disk = files.disk
+        self._log = log
+        self._messages = messages
+        self._upkeep = upkeep
+        self._tasks = upkeep.tasks
+        self._next_seq = 0
+        self._next_index = 0
+
+    def step(self, max_bytes: int) -> Task[None]:
+        log = self._log
+        seq = next(self._messages.live.iter_equal_or_larger(self._next_seq), None)
+        if seq is not None and not self._next_index:
+            if not (yield from self._check_messages(seq, max_bytes)):
+                return
+            if self._messages.live and self._messages.live.max() >= self._next_seq:
+                return
+        start = max(self._next_index, log.checkpoint_index + 1)
+        if start <= log.last_index:
+            try:
+                self._next_index = log.read(start, start + SCRUB_RECORDS, max_bytes)[-1].index + 1
+            except Damaged:
+                # What has been applied needs no log once a checkpoint has passed it.
+                self._messages.wants_checkpoint = True
+                self._next_index = log.last_index + 1
+            if self._next_index <= log.last_index:
+                return
+        self._next_seq = self._next_index = 0
+        yield from self.check_checkpoint()
+
+    def check_checkpoint(self) -> Task[None]:
+        upkeep = self._upkeep
+        if upkeep.cut is None:
+            return
+        for file in upkeep.cut.parts.values():
+            twin = part_twin(self._disk, file)
+            try:
+                yield self._tasks.job(partial(twin.load, twin.names))
+            except Damaged:
+                upkeep.lost_parts.add(file)
+                self._messages.wants_checkpoint = True
+            else:
+                if not twin.sound:
+                    yield self._tasks.job(twin.mend)
+                    yield self._tasks.sync(twin.names, True)
+        with suppress(Damaged):
+            yield self._tasks.job(partial(upkeep.twin.load, upkeep.twin.names))
+        if not upkeep.twin.sound:
+            yield from upkeep.commit()
+
+    def _check_messages(self, seq: int, max_bytes: int) -> Task[bool]:
+        """Whether the slice reached the end of its table."""
+        table, position = self._messages.find(seq)
+        records = list(_slice(table, table.record_at(position), max_bytes))
+        self._next_seq = table.record_seqs(records[-1])[-1] + 1
+        finished = not self._messages.live.range_cardinality(self._next_seq, table.last_seq + 1)
+        check = partial(self._unreadable, table, records)
+        growing = table.file == self._log.segments[-1].file
+        for record in check() if growing else (yield self._tasks.job(check)):
+            self._messages.reader.note_damage(table, BitMap64(table.record_seqs(record)))
+        if table.index_file and finished:
+            name = name_of(table.index_file, INDEX)
+            if (yield self._tasks.job(partial(read_sealed, self._disk, name))) is None:
+                table.indexed = 0
+                yield from self._upkeep.commit()
+        return finished
+
+    def _unreadable(self, table: Table, records: list[int]) -> list[int]:
+        return [record for record in records if read_record(self._disk, table, record) is None]
+
+
+def _slice(table: Table, first: int, max_bytes: int) -> Iterator[int]:
+    limit = table.record_bounds(first)[0] + max_bytes
+    for record in range(first, min(table.records, first + SCRUB_RECORDS)):
+        yield record
+        if table.record_bounds(record)[1] >= limit:
+            return

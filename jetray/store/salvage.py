@@ -1,0 +1,147 @@
+"""Forced recovery: puts back into the log whatever can still be read of what a loss cut off."""
+
+from collections.abc import Iterator
+from operator import itemgetter
+
+from pyroaring import BitMap64
+
+from jetray.raft.entry import Entry, Kind
+from jetray.store.damage import Loss
+from jetray.store.disk import Disk
+from jetray.store.files import LOG, PACKED, ids_of, name_of, read
+from jetray.store.limits import MAX_FILLED_ENTRIES, RECENT_ENTRIES
+from jetray.store.log import Log
+from jetray.store.messages import Messages
+from jetray.store.reader import read_record
+from jetray.store.records import Record, scan
+from jetray.store.run import count_messages, decode_head
+from jetray.store.segment import Segment
+
+_NO_END = 1 << 64
+
+
+def unreadable(disk: Disk, messages: Messages) -> BitMap64:
+    """The damaged messages, after checking all of each file in which any have been found."""
+    for table in list(messages.reader.flawed):
+        for record in range(0 if table.replaced else table.records):
+            if read_record(disk, table, record) is None:
+                messages.reader.note_damage(table, BitMap64(table.record_seqs(record)))
+    return messages.damaged
+
+
+class Salvage:
+    """An unreadable entry becomes an empty one, so that the others keep their indexes.
+
+    With no checkpoint left, the runs of packed segments take the places of such entries.
+    """
+
+    def __init__(self, disk: Disk, log: Log, loss: Loss, has_checkpoint: bool) -> None:
+        self._disk = disk
+        self._log = log
+        self._loss = loss
+        self._names = disk.names()
+        self._without_checkpoint = loss.checkpoint and not has_checkpoint
+        self._pending: list[Entry] = []
+        self._index = self._source_index = log.last_index
+        self._term = max(1, log.term_at(log.last_index))
+        self._last_seq = loss.first_seq - 1
+        self._lost_indexes: list[int] = []
+        self._lost_seqs: list[int] = []
+        self._after_gap = False
+
+    def run(self) -> Loss | None:
+        """What is lost for good."""
+        packed = self._packed_runs() if self._without_checkpoint else iter(())
+        run = next(packed, None)
+        for record in self._entries():
+            if record.term < self._term:
+                continue
+            self._after_gap |= record.index > self._source_index + 1
+            first_seq = _first_seq(record)
+            while run is not None and first_seq is not None and run[0] < first_seq:
+                self._put_packed(*run)
+                run = next(packed, None)
+            self._fill(record.index - 1)
+            self._term, self._source_index = record.term, record.index
+            self._put(Kind(record.kind), bytes(record.data))
+        while run is not None:
+            self._put_packed(*run)
+            run = next(packed, None)
+        self._fill(self._loss.last_index)
+        self._log.append(self._pending)
+        return self._report()
+
+    def _entries(self) -> Iterator[Record]:
+        """Of each file, what no later one replaces."""
+        spans, stop = [], _NO_END
+        in_log = {segment.file for segment in self._log.segments}
+        for file in reversed(ids_of(self._names, LOG)):
+            segment = Segment.open(self._disk, file)
+            if segment is not None and segment.header.loss is not None and file in in_log:
+                continue
+            spans.append((file, stop))
+            if segment is not None and segment.header.previous:
+                stop = min(stop, segment.first_index)
+            elif first := next(self._records(file, LOG), None):
+                stop = min(stop, first.index)
+            if stop <= self._index + 1:
+                break
+        for file, stop in reversed(spans):
+            for record in self._records(file, LOG):
+                if self._source_index < record.index < stop:
+                    yield record
+
+    def _packed_runs(self) -> Iterator[tuple[int, bytes]]:
+        firsts = []
+        for file in ids_of(self._names, PACKED):
+            if first := next(self._records(file, PACKED), None):
+                firsts.append((decode_head(first.data).seqs[0], file))
+        for _, file in sorted(firsts, key=itemgetter(0)):
+            for record in self._records(file, PACKED):
+                yield decode_head(record.data).seqs[0], bytes(record.data)
+
+    def _records(self, file: int, kind: str) -> Iterator[Record]:
+        return scan(file, read(self._disk, name_of(file, kind)))
+
+    def _put_packed(self, first_seq: int, data: bytes) -> None:
+        if first_seq > self._last_seq:
+            self._after_gap = True
+            self._put(Kind.MESSAGES, data)
+
+    def _fill(self, through_index: int) -> None:
+        if through_index > self._source_index:
+            self._lost_indexes += (self._source_index + 1, through_index)
+            self._source_index, self._after_gap = through_index, True
+        if (missing := through_index - self._index) <= MAX_FILLED_ENTRIES:
+            for _ in range(missing):
+                self._put(Kind.LEADER, b"")
+
+    def _put(self, kind: Kind, data: bytes) -> None:
+        if kind == Kind.MESSAGES and count_messages(data):
+            seqs = decode_head(data).seqs
+            if self._after_gap and seqs[0] > self._last_seq + 1:
+                self._lost_seqs += (self._last_seq + 1, seqs[0] - 1)
+            self._last_seq, self._after_gap = seqs[-1], False
+        self._index += 1
+        self._pending.append(Entry(self._index, self._term, kind, data))
+        if len(self._pending) >= RECENT_ENTRIES:
+            self._log.append(self._pending)
+            self._pending = []
+
+    def _report(self) -> Loss | None:
+        loss = self._loss
+        end_unknown = self._after_gap or loss.last_index < loss.first_index
+        if not self._lost_indexes and not end_unknown and not self._without_checkpoint:
+            return None
+        indexes = self._lost_indexes or [self._index + 1, 0]
+        seqs = self._lost_seqs or [self._last_seq + 1, 0]
+        last_seq = max(seqs[-1], loss.last_seq) if loss.last_seq > self._last_seq else seqs[-1]
+        if end_unknown and loss.last_seq <= self._last_seq:
+            last_seq = 0
+        return Loss(indexes[0], indexes[-1], seqs[0], last_seq, self._without_checkpoint)
+
+
+def _first_seq(record: Record) -> int | None:
+    if record.kind == Kind.MESSAGES and count_messages(record.data):
+        return decode_head(record.data).seqs[0]
+    return None

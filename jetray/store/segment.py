@@ -1,0 +1,96 @@
+"""One file of the log: two copies of a header, and then a record for each entry.
+
+A record is never overwritten. After each sync, one copy of the header is rewritten to say how far
+the log is durable, which is how recovery tells damage from a torn tail.
+"""
+
+from array import array
+
+from msgspec import Struct, msgpack
+
+from jetray.store.damage import Damaged, Loss
+from jetray.store.disk import Disk
+from jetray.store.files import LOG, name_of, read
+from jetray.store.limits import WALK_BYTES
+from jetray.store.records import RECORD_BYTES, peek, seal, unseal
+
+_COPY_BYTES = 128
+HEADER_BYTES = 2 * _COPY_BYTES
+
+
+class Header(Struct, array_like=True, gc=False):
+    file: int
+    first_index: int
+    previous: int = 0  # the segment that this one continues, replacing it from `first_index` on
+    previous_term: int = 0  # of the entry before `first_index`
+    synced_index: int = 0
+    loss: Loss | None = None
+
+    def encode(self) -> bytes:
+        return seal(msgpack.encode(self)).ljust(_COPY_BYTES, b"\0")
+
+
+class Segment:
+    """`offsets` has the start of each entry from `known_from` on, and the end of the last."""
+
+    def __init__(self, header: Header, known_from: int, offset: int = HEADER_BYTES) -> None:
+        self.header = header
+        self.file = header.file
+        self.name = name_of(header.file, LOG)
+        self.first_index = header.first_index
+        self.known_from = known_from
+        self.offsets = array("Q", [offset])
+        self.stale_copy = 0
+
+    @classmethod
+    def open(cls, disk: Disk, file: int) -> "Segment | None":
+        """A segment with none of its entries read yet, if a copy of its header is sound."""
+        data = read(disk, name_of(file, LOG), 0, HEADER_BYTES)
+        copies = []
+        for copy in (0, 1):
+            if body := unseal(data[copy * _COPY_BYTES : (copy + 1) * _COPY_BYTES]):
+                header = msgpack.decode(body, type=Header)
+                if header.file == file:
+                    copies.append((header.synced_index, copy, header))
+        if not copies:
+            return None
+        _, newest, header = max(copies)
+        segment = cls(header, header.first_index)
+        segment.stale_copy = 1 - newest
+        return segment
+
+    @property
+    def last_index(self) -> int:
+        return self.known_from + len(self.offsets) - 2
+
+    @property
+    def end(self) -> int:
+        return self.offsets[-1]
+
+    def mark_synced(self, disk: Disk, index: int) -> None:
+        self.header.synced_index = index
+        disk.write(self.name, self.stale_copy * _COPY_BYTES, self.header.encode())
+        self.stale_copy ^= 1
+
+    def cut(self, from_index: int) -> None:
+        del self.offsets[from_index - self.known_from + 1 :]
+
+    def forget_offsets(self) -> None:
+        self.known_from = self.last_index + 1
+        self.offsets = self.offsets[-1:]
+
+    def find_offsets(self, disk: Disk) -> None:
+        """Walk the records before `known_from`, reading little more than their heads."""
+        found = array("Q")
+        offset = start = HEADER_BYTES
+        buffer = b""
+        for expected in range(self.first_index, self.known_from):
+            if offset + RECORD_BYTES > start + len(buffer):
+                start, buffer = offset, read(disk, self.name, offset, WALK_BYTES)
+            index, size_bytes = peek(buffer, offset - start)
+            if index != expected:
+                raise Damaged(f"entry {expected} is missing from {self.name}")
+            found.append(offset)
+            offset += size_bytes
+        self.offsets = found + self.offsets
+        self.known_from = self.first_index

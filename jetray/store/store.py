@@ -1,0 +1,338 @@
+"""One replica's log, checkpoint and messages, on one disk. See docs/storage.md."""
+
+import errno
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+from pyroaring import BitMap64
+
+from jetray.raft.entry import Entry
+from jetray.store.damage import Damaged, Loss
+from jetray.store.disk import Disk
+from jetray.store.files import Files
+from jetray.store.limits import MEMORY_LIMITS, Limits
+from jetray.store.log import Log
+from jetray.store.manifest import Checkpoint, Cut, read_part
+from jetray.store.messages import Messages
+from jetray.store.reader import Reader
+from jetray.store.reclaim import waste
+from jetray.store.recovery import Recovery
+from jetray.store.repair import Scrubber, export, repair
+from jetray.store.salvage import Salvage, unreadable
+from jetray.store.snapshot import SnapshotSink, SnapshotSource
+from jetray.store.tasks import Task
+from jetray.store.upkeep import Upkeep
+
+__all__ = [
+    "MEMORY_LIMITS",
+    "Checkpoint",
+    "Damaged",
+    "Limits",
+    "Loss",
+    "SnapshotSink",
+    "SnapshotSource",
+    "Store",
+]
+
+Done = Callable[[], None]
+
+_DEFAULT_LIMITS = Limits()
+_SEGMENTS_PER_CHECKPOINT = 16  # each restart and each conflict adds one to the tail
+_MANIFEST_BYTES_PER_ENTRY = 256  # writing this much takes as long as replaying an entry
+
+
+class Store:
+    """Opening recovers. No callback runs within a call, nor after `close` or `failed`.
+
+    `failed` reports a failed sync or background job. The store is then closed.
+    """
+
+    def __init__(
+        self, disk: Disk, failed: Callable[[OSError], None], limits: Limits = _DEFAULT_LIMITS
+    ) -> None:
+        self._disk = disk
+        self._failed = failed
+        self._limits = limits
+        self._open(forced=False)
+
+    def _open(self, forced: bool) -> Recovery:
+        files = self._files = Files(self._disk, self._failed)
+        log = self._log = Log(files, self._limits)
+        self.messages = Messages(files, Reader(self._disk, self._limits.cache_bytes), log.locate)
+        upkeep = self._upkeep = Upkeep(files, log, self.messages, self._limits)
+        self._scrubber = Scrubber(files, log, self.messages, upkeep)
+        self._saving = 0
+        self._salvaging = False
+        self._unfinished = False  # the last checkpoint stopped inside a segment that should go
+        recovery = Recovery(files, log, self.messages, upkeep, forced)
+        recovery.run()
+        if recovery.flawed and upkeep.cut is not None and not forced:
+            upkeep.tasks.submit(upkeep.commit())
+            upkeep.tasks.submit(self._scrubber.check_checkpoint())
+        if files.last_id and not forced:
+            upkeep.reclaim_soon()
+        return recovery
+
+    def close(self) -> None:
+        self._files.closed = True
+
+    def idle(self) -> None:
+        """Call when writes have paused: frees memory, and finishes what was put off."""
+        self._log.drop_cache()
+        self.messages.reader.drop_cache()
+        if not self._log.clean:
+            self._log.sync(lambda: None)
+        if self._upkeep.waits_for_follower:
+            self._upkeep.reclaim_soon()
+        if self._unfinished:
+            self._unfinished, self.messages.wants_checkpoint = False, True
+
+    # The log
+
+    @property
+    def base_index(self) -> int:
+        """The entries after it can be read. Never above the checkpoint."""
+        return self._log.base_index
+
+    @property
+    def base_term(self) -> int:
+        return self._log.terms[0][1]
+
+    @property
+    def last_index(self) -> int:
+        return self._log.last_index
+
+    @property
+    def synced_index(self) -> int:
+        """May be below `last_index` on opening, too."""
+        return self._log.synced_index
+
+    @property
+    def full(self) -> bool:
+        """True while the space that is left should go only to deletes and to reclaiming."""
+        return self._upkeep.full
+
+    def term_at(self, index: int) -> int:
+        return self._log.term_at(index)
+
+    def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
+        """Some of the entries from `start` to just before `stop`, and at least one.
+
+        Raises `Damaged`, having moved the base past the entry unless it is above the checkpoint.
+        """
+        return self._log.entries(start, stop, max_bytes)
+
+    def members_entries(self) -> list[Entry]:
+        """Those above the checkpoint."""
+        return list(self._log.members)
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """After an `OSError` nothing is appended, but the entries may be there after a crash."""
+        self._log.append(entries)
+
+    def truncate(self, from_index: int) -> None:
+        """Durable with the next sync."""
+        self._log.truncate(from_index)
+
+    def sync(self, done: Done) -> None:
+        if self._salvaging:
+            self._upkeep.tasks.submit(self._synced(), done)
+        else:
+            self._log.sync(done)
+
+    def keep_from(self, index: int | None) -> None:
+        """Keep the log from here, while that costs under `keep_log_bytes` or the live bytes."""
+        self._upkeep.keep_from = index
+
+    # Checkpoints
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The durable one."""
+        return self._upkeep.cut.checkpoint if self._upkeep.cut else None
+
+    def read_parts(self) -> dict[str, bytes]:
+        parts = self._upkeep.cut.parts if self._upkeep.cut else {}
+        return {name: read_part(self._disk, file) for name, file in parts.items()}
+
+    @property
+    def checkpoint_due(self) -> bool:
+        log, limits, messages, upkeep = self._log, self._limits, self.messages, self._upkeep
+        if self._saving or log.frozen:
+            return False
+        cost_bytes, freed_bytes = upkeep.manifest_bytes, messages.freed_bytes
+        segments, anchor = log.segments, upkeep.cut.anchor if upkeep.cut else 0
+        return (
+            messages.wants_checkpoint
+            or log.replay_bytes >= max(limits.checkpoint_bytes, 4 * cost_bytes)
+            or log.replay_entries
+            >= max(limits.checkpoint_entries, cost_bytes // _MANIFEST_BYTES_PER_ENTRY)
+            or freed_bytes >= max(limits.segment_bytes, 4 * cost_bytes)
+            or (freed_bytes > limits.segment_bytes // 256 and upkeep.full)
+            or (
+                log.replay_entries > 0
+                and len(segments) > _SEGMENTS_PER_CHECKPOINT
+                and segments[-_SEGMENTS_PER_CHECKPOINT].file > anchor
+            )
+            or (freed_bytes > 0 and bool(messages.reader.flawed) and self._holds_dead_damage())
+        )
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, parts: Mapping[str, Callable[[], bytes]], done: Done
+    ) -> None:
+        """`messages` must be as at its index. If the disk is full, `done` finds it not saved."""
+        log, messages, upkeep = self._log, self.messages, self._upkeep
+        if log.frozen or not log.checkpoint_index <= checkpoint.index <= log.last_index:
+            raise ValueError(f"a checkpoint cannot be saved at entry {checkpoint.index}")
+        log.replay_bytes = log.replay_entries = messages.freed_bytes = 0
+        messages.wants_checkpoint = False
+        try:
+            log.record_loss()
+            if self._should_go(log.segments[-1].file, log.segments[-1].end):
+                with _unless_full():
+                    log.roll()
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            return upkeep.tasks.submit(self._synced(), done)
+        # A save in flight may drop any part of the durable checkpoint.
+        known = upkeep.cut.parts if upkeep.cut and not self._saving else {}
+        files, fresh = {}, {}
+        for name, make in parts.items():
+            if name in known and known[name] not in upkeep.lost_parts:
+                files[name] = known[name]
+            else:
+                files[name] = self._files.new_id()
+                fresh[files[name]] = make()
+        messages.live.run_optimize()
+        anchor, offset = log.anchor_after(checkpoint.index)
+        known_bytes = {table.file: table.live_bytes for table in messages.tables}
+        cut = Cut(
+            checkpoint, messages.live.copy(), messages.last_seq, files, anchor, offset, known_bytes
+        )
+        advanced = checkpoint.index > log.checkpoint_index
+        self._unfinished = advanced and self._should_go(anchor, offset)
+        self._saving += 1
+
+        def saved() -> None:
+            self._saving -= 1
+            upkeep.reclaim_soon()
+            done()
+
+        upkeep.tasks.submit(upkeep.commit(cut, fresh), saved)
+
+    def _should_go(self, file: int, size_bytes: int) -> bool:
+        """Whether one of the newest segments would be reclaimed once a checkpoint had passed it."""
+        messages, weight = self.messages, 0
+        if messages.tables and (table := messages.tables[-1]).file == file:
+            if table.patches or table.broken:
+                return True
+            weight = table.weight(table.count_in(messages.live), table.live_bytes)
+        worth_bytes = max(self._limits.segment_bytes // 256, 256)
+        return file in messages.erased or (
+            size_bytes > worth_bytes and waste(size_bytes, weight, self._limits) > 0
+        )
+
+    def _holds_dead_damage(self) -> bool:
+        """Nobody repairs a removed message, but a snapshot needs all that a checkpoint has."""
+        cut = self._upkeep.cut
+        return cut is not None and not self.messages.broken() & cut.live <= self.messages.live
+
+    # Damage
+
+    @property
+    def loss(self) -> Loss | None:
+        """What was lost of the checkpoint or above it. It is durable until cleared."""
+        return self._log.loss
+
+    def clear_loss(self) -> None:
+        """Durable with the next sync, after which the files that were kept aside are removed."""
+        if self._log.loss is not None:
+            self._log.loss = None
+            self._log.close_segment()
+            with _unless_full():
+                self._log.record_loss()
+            self._upkeep.reclaim_soon()
+
+    def salvage(self, done: Done | None = None) -> Loss | None:
+        """Go on with whatever is readable, and return what is lost for good, if anything.
+
+        Call it before replaying the log. `checkpoint` and `messages` may change, so any machine
+        must be made anew. All is durable when `done` runs, or that of a later `sync`.
+        """
+        loss, dropped = self.loss, BitMap64()
+        if loss is not None and loss.checkpoint and self.checkpoint is None:
+            self.close()
+            dropped = self._open(forced=True).dropped
+            loss = self.loss
+            self._log.loss = loss or Loss(0, 0, 0, 0)  # so that the header records its clearing
+        log, messages, upkeep = self._log, self.messages, self._upkeep
+        lost = loss and Salvage(self._disk, log, loss, upkeep.cut is not None).run()
+        damaged = unreadable(self._disk, messages)
+        messages.remove_many(damaged)
+        dropped |= damaged
+        self._salvaging = True
+
+        def salvaged() -> None:
+            self._salvaging = False
+            if done is not None:
+                done()
+
+        upkeep.tasks.submit(self._drop(dropped), salvaged)
+        self.clear_loss()
+        if not dropped:
+            return lost
+        lost = lost or Loss(log.last_index + 1, 0, dropped.min(), dropped.max())
+        open_ended = lost.last_seq < lost.first_seq
+        last_seq = 0 if open_ended else max(lost.last_seq, dropped.max())
+        return replace(lost, first_seq=min(lost.first_seq, dropped.min()), last_seq=last_seq)
+
+    def _drop(self, seqs: BitMap64) -> Task[None]:
+        if (cut := self._upkeep.cut) is not None:
+            known_bytes = dict(cut.known_bytes)
+            for table in self.messages.tables:
+                if table.count_in(seqs):
+                    known_bytes.pop(table.file, None)
+            smaller = replace(cut, live=cut.live - seqs, known_bytes=known_bytes)
+            yield from self._upkeep.commit(smaller)
+        yield from self._synced()
+
+    def _synced(self) -> Task[None]:
+        yield self._log.sync
+
+    @property
+    def damaged(self) -> BitMap64:
+        """The live sequences that need `repair`, as far as reads and `scrub` have found them."""
+        return self.messages.damaged
+
+    def export(self, seqs: BitMap64, max_bytes: int) -> bytes:
+        """Good copies of the first of `seqs` that this replica has, for a peer's `repair`."""
+        return export(self.messages, seqs, max_bytes)
+
+    def repair(self, data: bytes) -> None:
+        repair(self._files, self.messages, self._upkeep, data)
+
+    def scrub(self, max_bytes: int) -> None:
+        """Check the next slice of what is stored, unless there is other work in hand."""
+        if self._log.segments and not self._upkeep.tasks.busy:
+            self._upkeep.tasks.submit(self._scrubber.step(max_bytes))
+
+    # Snapshots
+
+    def open_snapshot(self) -> SnapshotSource:
+        if self._upkeep.cut is None:
+            raise ValueError("there is no checkpoint to send")
+        return SnapshotSource(self._files, self.messages, self._upkeep, self._upkeep.cut)
+
+    def begin_install(self) -> SnapshotSink:
+        return SnapshotSink(self._files, self._log, self._upkeep, self._limits)
+
+
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise

@@ -1,0 +1,257 @@
+"""Makes checkpoints durable, and then frees the files that they no longer need.
+
+Three rules make every step safe against power loss. A manifest is published only after all that it
+names is durable. Memory follows only after the manifest is durable. A file is removed only after
+whatever made it needless is durable.
+"""
+
+import errno
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from pyroaring import BitMap64
+
+from jetray.store.damage import Damaged
+from jetray.store.files import INDEX, TAIL, Files, name_of, parse_name
+from jetray.store.limits import REWRITES_PER_ROUND, RUNS_PER_JOB, Limits
+from jetray.store.log import Log
+from jetray.store.manifest import MANIFEST, Cut, Manifest, SegmentRow, TableRow, part_twin
+from jetray.store.messages import Messages
+from jetray.store.packer import live_runs, pack
+from jetray.store.reader import Reader
+from jetray.store.reclaim import Plan
+from jetray.store.records import seal
+from jetray.store.segment import Segment
+from jetray.store.table import Table
+from jetray.store.tasks import Task, Tasks
+from jetray.store.twin import Twin
+
+
+class Upkeep:
+    def __init__(self, files: Files, log: Log, messages: Messages, limits: Limits) -> None:
+        self.cut: Cut | None = None  # the durable one
+        self.named: set[int] = set()  # the files of the durable manifest
+        self.manifest_bytes = 0
+        self.twin = Twin(files.disk, MANIFEST)
+        self.tasks = Tasks(files)
+        self.keep_from: int | None = None
+        self.waits_for_follower = False
+        self.lost_parts: set[int] = set()
+        self._files = files
+        self._disk = files.disk
+        self._log = log
+        self._messages = messages
+        self._limits = limits
+        self._reclaim_queued = False
+        files.on_unpin = self.reclaim_soon
+
+    @property
+    def full(self) -> bool:
+        return self._disk.free_bytes() < self._limits.reserve_bytes
+
+    def commit(self, cut: Cut | None = None, parts: Mapping[int, bytes] = {}) -> Task[None]:
+        """Make `cut` durable, or write the durable one again with the files as they now are."""
+        log, messages = self._log, self._messages
+        cut = cut or self.cut
+        if cut is None:
+            return
+        yield log.sync
+        plan = self._plan(cut)
+        base_index = plan.base_index(log.base_index)
+        passed = [segment for segment in log.segments if segment.file < cut.anchor]
+        segments = [
+            *(_row(segment, segment.end) for segment in passed if segment.last_index > base_index),
+            _row(log.segments[len(passed)], cut.anchor_offset),
+        ]
+        terms = log.terms_between(base_index, cut.checkpoint.index)
+        yield from self._write(cut, parts, plan.tables, segments, terms, messages.erased)
+        log.checkpointed(cut.checkpoint.index, cut.anchor)
+        log.trim(base_index)
+        kept = set(plan.tables)
+        messages.set_tables(
+            [table for table in messages.tables if table in kept or table.last_seq > cut.last_seq]
+        )
+        holding = self._in_use()
+        messages.erased = {file: seqs for file, seqs in messages.erased.items() if file in holding}
+
+    def install(
+        self, cut: Cut, parts: Mapping[int, bytes], tables: list[Table], segment: Segment
+    ) -> Task[None]:
+        """Replace everything. Unlike other tasks, this cannot be given up."""
+        log, messages, checkpoint = self._log, self._messages, cut.checkpoint
+        try:
+            yield self.tasks.sync([segment.name], True)
+            rows, terms = [_row(segment, segment.end)], [(checkpoint.index, checkpoint.term)]
+            yield from self._write(cut, parts, tables, rows, terms, {})
+        except OSError as error:
+            raise _fatal(error) from error
+        messages.set_tables(tables)
+        messages.live, messages.last_seq = cut.live.copy(), cut.last_seq
+        messages.erased, messages.freed_bytes = {}, 0
+        messages.reader.drop_cache()
+        log.restart_at(segment)
+        log.checkpointed(checkpoint.index, cut.anchor)
+        log.record_loss()
+
+    def reclaim_soon(self) -> None:
+        if not self._reclaim_queued and not self._files.closed:
+            self._reclaim_queued = True
+            self.tasks.submit(self._reclaim())
+
+    def _reclaim(self) -> Task[None]:
+        self._reclaim_queued = False
+        yield from self._sweep()
+        cut = self.cut
+        if cut is None or self._log.loss is not None:
+            return
+        plan = self._plan(cut)
+        groups = plan.rewrites()[: 1 if self.full else REWRITES_PER_ROUND]
+        if not groups and plan.base_index(self._log.base_index) == self._log.base_index:
+            return
+        try:
+            for group in groups:
+                yield from self._rewrite(group, cut)
+            yield from self.commit()
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            yield from self._sweep()
+        else:
+            self.reclaim_soon()
+
+    def _plan(self, cut: Cut) -> Plan:
+        log, messages = self._log, self._messages
+        plan = Plan(cut, messages.tables, log.segments, messages.erased, self._limits)
+        if not self.full:
+            within_reach = self.keep_from is not None and self.keep_from > log.base_index
+            plan.hold(self.keep_from if within_reach else None)
+        self.waits_for_follower = plan.waits_for_follower
+        return plan
+
+    def _write(
+        self,
+        cut: Cut,
+        parts: Mapping[int, bytes],
+        tables: Sequence[Table],
+        segments: list[SegmentRow],
+        terms: list[tuple[int, int]],
+        erased: Mapping[int, BitMap64],
+    ) -> Task[None]:
+        fresh: list[str] = []
+        for file, data in parts.items():
+            twin = part_twin(self._disk, file)
+            yield self.tasks.job(partial(twin.write, data))
+            fresh += twin.names
+        rows = []
+        for table in tables:
+            rows.append((yield from self._index(table, cut)))
+            if table.index_file not in self.named:
+                fresh.append(name_of(table.index_file, INDEX))
+            if table.packed and table.file not in self.named:
+                fresh.append(table.name)
+        manifest = Manifest(
+            cut.checkpoint,
+            cut.live.serialize(),
+            cut.last_seq,
+            cut.parts,
+            rows,
+            segments,
+            terms,
+            {file: (seqs - cut.live).serialize() for file, seqs in erased.items()},
+            self._files.last_id,
+        )
+        encoded = manifest.encode()
+        yield self.tasks.job(partial(self.twin.stage, encoded))
+        yield self.tasks.sync(fresh + self.twin.staged, bool(fresh))
+        try:
+            self.twin.publish()
+        except OSError as error:
+            raise _fatal(error) from error
+        yield self.tasks.sync([], True)
+        self.cut, self.named, self.manifest_bytes = cut, manifest.files(), len(encoded)
+
+    def _index(self, table: Table, cut: Cut) -> Task[TableRow]:
+        messages = cut.messages_in(table)
+        if table.indexed != messages:
+            file, body = self._files.new_id(), table.dump(messages)
+            yield self.tasks.job(lambda: self._disk.write(name_of(file, INDEX), 0, seal(body)))
+            table.index_file, table.indexed = file, messages
+        return TableRow(
+            table.file,
+            table.packed,
+            table.index_file,
+            cut.live_bytes(table),
+            table.first_seq,
+            table.seqs[messages - 1],
+            table.record_bounds(0)[0],
+            table.record_bounds(table.record_at(messages - 1))[0],
+        )
+
+    def _rewrite(self, group: list[Table], cut: Cut) -> Task[None]:
+        """Put one packed table in the place of `group`, in memory. The next commit records it."""
+        messages, packed = self._messages, Table(self._files.new_id(), packed=True)
+        copied = BitMap64().union(*(table.within(cut.live) for table in group))
+        reader = Reader(self._disk, self._limits.segment_bytes)
+        source = messages.view(copied, reader)
+        del self._files.pins[source]  # nothing is removed while a task runs
+        runs = live_runs(source)
+        try:
+            while (yield self.tasks.job(partial(self._copy, runs, packed))):
+                pass
+        except Damaged:
+            messages.reader.flawed.update(reader.flawed)
+            return
+        packed.close()
+        cut.known_bytes[packed.file] = packed.total_bytes
+        packed.live_bytes = sum(table.live_bytes for table in group)
+        for table in group:
+            if erased := messages.erased.get(table.file, BitMap64()) & copied:
+                messages.erased.setdefault(packed.file, BitMap64()).update(erased)
+        first, last = messages.tables.index(group[0]), messages.tables.index(group[-1])
+        messages.set_tables([*messages.tables[:first], packed, *messages.tables[last + 1 :]])
+
+    def _copy(self, runs: Iterator[bytes], packed: Table) -> bool:
+        before = packed.end
+        for run in islice(runs, RUNS_PER_JOB):
+            pack(self._disk, packed, run)
+        return packed.end > before
+
+    def _sweep(self) -> Task[None]:
+        """Remove the files that nothing names. After a loss they are kept for `salvage`."""
+        if self._log.loss is not None:
+            return
+        needed = self._in_use().union(self.named, *self._files.pins.values())
+        garbage = [name for name in self._disk.names() if self._is_garbage(name, needed)]
+        if garbage:
+            yield self._log.sync
+            yield self.tasks.job(partial(self._remove, garbage))
+
+    def _in_use(self) -> set[int]:
+        tables = self._messages.tables
+        return {
+            *(segment.file for segment in self._log.segments),
+            *(table.file for table in tables),
+            *(table.index_file for table in tables),
+        }
+
+    def _is_garbage(self, name: str, needed: set[int]) -> bool:
+        if parsed := parse_name(name):
+            file, kind = parsed
+            return file < self._log.tail_mark if kind == TAIL else file not in needed
+        return name in self.twin.staged or (name in self.twin.names and self.cut is None)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._disk.remove(name)
+
+
+def _row(segment: Segment, end: int) -> SegmentRow:
+    return SegmentRow(segment.file, segment.first_index, end)
+
+
+def _fatal(error: OSError) -> OSError:
+    """The same fault, in a form that is not taken for a passing lack of space."""
+    return OSError(errno.EIO, f"a checkpoint could not be completed: {error}")
