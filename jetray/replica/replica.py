@@ -68,6 +68,7 @@ class Replica:
         self._saving: Ballot | None = None
         self._saved: Ballot | None = None
         self._start_when_saved = False
+        self._salvaged = False
         self._resave_s = inf
         self._retry_s = inf
         self._failures = 0
@@ -117,6 +118,8 @@ class Replica:
     def close(self) -> None:
         self._ready = None
         self._close_store()
+        if self._votes is not None:
+            self._votes.close()
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus(self.assignment.group, self.assignment.kind, self._peer)
@@ -179,15 +182,20 @@ class Replica:
             if not volatile:
                 log.error("%s has lost entries: %s", self.assignment.group, store.loss or "all")
         self._ballot = ballot
-        if self._must_seize(ballot) and (store.loss or store.damaged):
-            loss = store.salvage(lambda: self._restart(self._site.now.mono_s))
-            log.error("%s is forced to go on without: %s", self.assignment.group, loss)
+        salvaged, self._salvaged = self._salvaged, False
+        if self._must_seize(ballot) and not volatile and not salvaged:
+            loss = store.salvage(self._open_salvaged)
+            log.error("%s is forced to go on alone; lost: %s", self.assignment.group, loss)
         elif lost and not volatile:
             # New entries must not reach the disk before the news that old ones are gone.
             self._start_when_saved = True
             self.secure(ballot)
         else:
             self._start()
+
+    def _open_salvaged(self) -> None:
+        self._salvaged = True
+        self._restart(self._site.now.mono_s)
 
     def _open_store(self, disk: Disk, limits: StoreLimits) -> Store:
         self.store = Store(disk, self._store_failed, limits)
