@@ -1,0 +1,35 @@
+"""The gateway's limits. Where nats-server has the same one, the name and default are its own."""
+
+from msgspec import Struct
+
+TICK_S = 0.25  # between looks at deadlines that need not be exact
+TURN_S = 0.004  # spent on one connection before the others get their turn
+TURN_DELIVERIES = 16_384  # copies of one client's messages made in one go
+TURN_SUBSCRIPTIONS = 1_000  # ended, or told to another gateway, in one loop turn
+CACHED_SUBJECTS = 8_192  # matches remembered per account
+LISTEN_BACKLOG = 4_096
+LINGER_S = 2.0  # for a closing connection's last bytes to be read
+
+API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
+REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
+
+GREET_S = 1.0  # between attempts to reach another gateway
+PEER_STALL_S = 2.0  # publishers wait this long for another gateway, which is then cut off
+
+# What a message adds to a window beside its bytes, since the cost of small ones is their number.
+MESSAGE_WEIGHT_BYTES = 128
+PROBES_PER_WINDOW = 4
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    max_payload: int = 1 << 20  # headers included
+    max_control_line: int = 4_096
+    max_connections: int = 65_536
+    max_subscriptions: int = 1_000_000  # of one connection
+    max_pending: int = 64 << 20  # bytes that wait for one client to read them
+    write_deadline_s: float = 10.0  # for a client with bytes waiting to read any
+    ping_interval_s: float = 120.0
+    ping_max: int = 2
+    auth_timeout_s: float = 2.0
+    pong_wait_s: float = 0.5  # for the other gateways to hear of a client's subscriptions
+    window_bytes: int = 8 << 20  # sent to one leader or gateway and not yet dealt with

@@ -1,0 +1,34 @@
+"""What a gateway is told when it starts, and what it says of itself."""
+
+from msgspec import Struct
+
+from jetray.gateway.limits import Limits
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    name: str  # the node's, as users see it
+    host: str = "127.0.0.1"
+    port: int = 4222  # 0 takes any that is free
+    advertise: str = ""  # the host, or host:port, that clients are told of; by default, `host`
+    cluster: str = "jetray"
+    token: str = ""  # what clients must present, if anything
+    limits: Limits = Limits()
+
+
+class GatewayStatus(Struct, frozen=True, kw_only=True):
+    """Totals count from the gateway's start."""
+
+    url: str
+    connections: int
+    total_connections: int
+    subscriptions: int
+    slow_consumers: int
+    paused_connections: int  # not read, because a leader or another gateway is behind
+    in_msgs: int
+    in_bytes: int
+    out_msgs: int
+    out_bytes: int
+    peers: int  # other gateways whose subscriptions are known
+    routes: int
+    lame_duck: bool
+    compiled: bool
