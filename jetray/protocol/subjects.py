@@ -6,6 +6,8 @@ token `>` for one or more. Inside a longer token, both are ordinary characters.
 
 import re
 
+from jetray.protocol import bytewise
+
 ANY_TOKEN = b"*"
 ANY_TAIL = b">"
 
@@ -59,3 +61,20 @@ def covers(wide: bytes, narrow: bytes) -> bool:
         if inner == ANY_TAIL or outer not in (ANY_TOKEN, inner):
             return False
     return len(outers) == len(inners)
+
+
+def scan_alike(subjects: list[bytes], start: int, prefix: bytes, dots: int) -> int:
+    """Where the subjects from `start` on stop being `prefix` and a tail with this many dots.
+
+    No token of a tail is empty.
+    """
+    size = len(prefix)
+    for at in range(start, len(subjects)):
+        subject = subjects[at]
+        tail = subject[size:].split(b".")
+        if len(tail) != dots + 1 or not all(tail) or subject[:size] != prefix:
+            return at
+    return len(subjects)
+
+
+end_of_alike = bytewise.walk_alike if bytewise.COMPILED else scan_alike

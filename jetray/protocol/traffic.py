@@ -91,10 +91,11 @@ class Replies(_Traffic):
     subjects: list[bytes]
     payloads: list[bytes]
     headers: list[bytes] | None = None
+    replies: list[bytes] | None = None
 
 
 class Deliveries(_Traffic):
-    """Messages routed by `to`, but shown to the client with their own subjects."""
+    """Messages for the subscribers of `to`, which are shown with their own subjects."""
 
     account: str
     to: bytes
@@ -105,6 +106,17 @@ class Deliveries(_Traffic):
     queue: bytes = b""  # if set, only members of this queue group receive them
 
 
+class Scattered(_Traffic):
+    """Like `Deliveries`, with a `to` for each message."""
+
+    account: str
+    to: list[bytes]
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
 class Response(_Traffic):
     """The JSON answer to a `Request`. None means that it was not acted on: ask the leader."""
 
@@ -113,6 +125,8 @@ class Response(_Traffic):
 
 
 class Receipt(_Traffic):
+    """It stands for all earlier marks too."""
+
     mark: int
 
 
@@ -139,4 +153,4 @@ class Routes(_Traffic):
 
 ToMachine = Publishes | Acks | Pulls | Departed | Interest | Request
 ToReplica = ToMachine | Probe
-ToGateway = Replies | Deliveries | Response | Receipt | Routes | Watch
+ToGateway = Replies | Deliveries | Scattered | Response | Receipt | Routes | Watch

@@ -1,0 +1,256 @@
+"""The NATS client protocol's frames: bytes in, operations out, and messages back to bytes.
+
+How a client's bytes are cut into reads changes nothing but how its publishes are batched.
+"""
+
+import re
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from jetray.protocol import bytewise
+
+PING = b"PING\r\n"
+PONG = b"PONG\r\n"
+OK = b"+OK\r\n"
+
+UNKNOWN_OPERATION = "Unknown Protocol Operation"
+
+Span = tuple[int, int, bytes]  # a start and a stop in a batch, and the sid that they are sent under
+
+
+class Batch(Struct, gc=False):
+    """Messages in columns, with `b""` for an absent reply or header block."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class Publish(Struct, frozen=True, gc=False):
+    """A publish that is not ordinary, so its subject and reply have to be checked.
+
+    An ordinary one is spelled in capitals with single spaces and CRLF. No token of its subject is
+    empty or starts like a wildcard, and its reply does not start with `$`.
+    """
+
+    subject: bytes
+    reply: bytes
+    header: bytes
+    payload: bytes
+
+
+class Subscribe(Struct, frozen=True, gc=False):
+    subject: bytes
+    queue: bytes
+    sid: bytes
+
+
+class Unsubscribe(Struct, frozen=True, gc=False):
+    sid: bytes
+    after: int  # messages in all; 0 for now
+
+
+class Connect(Struct, frozen=True, gc=False):
+    options: bytes
+
+
+class Signal(Struct, frozen=True, gc=False):
+    """An operation with nothing to it but its verb."""
+
+    verb: bytes
+
+
+Operation = Batch | Publish | Subscribe | Unsubscribe | Connect | Signal
+
+
+class ProtocolError(Exception):
+    """It ends the connection. Its text is for `-ERR`."""
+
+
+_VERB = re.compile(
+    rb"(H?PUB|SUB|UNSUB|-ERR)[ \t]+|(CONNECT|INFO|PING|PONG|\+OK)[ \t]*", re.IGNORECASE
+)
+_VERBS = b"PUB HPUB SUB UNSUB -ERR CONNECT INFO PING PONG +OK".split()
+_ARGUMENT = re.compile(rb"[^ \t\r]+")
+_TOKEN = rb"[^\x00- .*>][^\x00- .]*+"
+_ORDINARY = re.compile(
+    rb"(H)?PUB (%b(?:\.%b)*+) (?:([^\x00- $][^\x00- ]*+|) )??(?(1)(\d{1,9}) )(\d{1,9})\r\n"
+    % (_TOKEN, _TOKEN)
+)
+
+
+class Parser:
+    def __init__(self, max_control_line: int, max_payload: int) -> None:
+        self.max_payload = max_payload
+        self.with_headers = False
+        self._max_line = max_control_line
+        self._data = b""
+        self._at = 0
+        self._partial = bytearray()  # an unfinished frame, while it is shorter than `_wanted`
+        self._wanted = 0
+
+    def feed(self, data: bytes) -> None:
+        if self._wanted:
+            self._partial += data
+            if len(self._partial) >= self._wanted:
+                self._data, self._wanted = bytes(self._partial), 0
+                self._partial.clear()
+        else:
+            self._data, self._at = self._data[self._at :] + data, 0
+
+    def next(self) -> Operation | None:
+        """The next operation, or None until more is fed. A `Batch` is of ordinary publishes."""
+        data, at = self._data, self._at
+        if not data:
+            return None
+        subjects: list[bytes] = []
+        batch = Batch(subjects, [], [], [])
+        self._at = _take_publishes(
+            data,
+            at,
+            self._max_line,
+            self.max_payload,
+            self.with_headers,
+            subjects,
+            batch.replies,
+            batch.headers,
+            batch.payloads,
+        )
+        operation = batch if subjects else self._one(data, at)
+        if self._at == len(data):
+            self._data, self._at = b"", 0
+        return operation
+
+    def _one(self, data: bytes, at: int) -> Operation | None:
+        spoken = _VERB.match(data, at)
+        if spoken is None:
+            start = data[at : at + 8].upper()
+            if not any(verb.startswith(start) for verb in _VERBS):
+                raise ProtocolError(UNKNOWN_OPERATION)
+            return self._wait(len(start) + 1)
+        line_end = data.find(b"\n", spoken.end())
+        line = data[spoken.end() : line_end if line_end >= 0 else None].removesuffix(b"\r")
+        if len(line) > self._max_line or spoken.end() - at > self._max_line:
+            raise ProtocolError("maximum control line exceeded")
+        if line_end < 0:
+            return self._wait(len(data) - at + 1)
+        verb = (spoken[1] or spoken[2]).upper()
+        if verb.endswith(b"PUB"):
+            return self._publish(verb == b"HPUB", _ARGUMENT.findall(line), line_end + 1)
+        self._at = line_end + 1
+        if verb == b"SUB":
+            return _subscribe(_ARGUMENT.findall(line))
+        if verb == b"UNSUB":
+            return _unsubscribe(_ARGUMENT.findall(line))
+        return Connect(line) if verb == b"CONNECT" else Signal(verb)
+
+    def _publish(self, headed: bool, arguments: list[bytes], body: int) -> Publish | None:
+        if headed and not self.with_headers:
+            raise ProtocolError("message headers not supported")
+        names, sizes = arguments[: -1 - headed], arguments[-1 - headed :]
+        if len(names) not in (1, 2):
+            raise ProtocolError("Parser Error: a publish takes a subject, a reply if any, and sizes")
+        head_size, size = _size(sizes[0]) if headed else 0, _size(sizes[-1])
+        if not 0 <= head_size <= size:
+            raise ProtocolError("Parser Error: bad or missing size")
+        if size > self.max_payload:
+            raise ProtocolError("Maximum Payload Violation")
+        data, end = self._data, body + size
+        if not b"\r\n".startswith(data[end : end + 2]):
+            raise ProtocolError(UNKNOWN_OPERATION)
+        if len(data) < end + 2:
+            return self._wait(max(end, len(data)) + 1 - self._at)
+        self._at = end + 2
+        reply = names[1] if len(names) == 2 else b""
+        return Publish(names[0], reply, data[body : body + head_size], data[body + head_size : end])
+
+    def _wait(self, wanted: int) -> Publish | None:
+        """Set the rest aside, so that a frame which trickles in is not parsed again each time."""
+        self._partial += memoryview(self._data)[self._at :]
+        self._data, self._at, self._wanted = b"", 0, wanted
+        return None
+
+
+def _size(argument: bytes) -> int:
+    return int(argument) if len(argument) < 10 and argument.isdigit() else -1
+
+
+def _subscribe(arguments: list[bytes]) -> Subscribe:
+    if len(arguments) not in (2, 3):
+        raise ProtocolError("Parser Error: SUB takes a subject, a queue group if any, and a sid")
+    return Subscribe(arguments[0], arguments[1] if len(arguments) == 3 else b"", arguments[-1])
+
+
+def _unsubscribe(arguments: list[bytes]) -> Unsubscribe:
+    if len(arguments) not in (1, 2):
+        raise ProtocolError("Parser Error: UNSUB takes a sid, and a count if any")
+    return Unsubscribe(arguments[0], max(0, _size(arguments[1])) if len(arguments) == 2 else 0)
+
+
+def match_publishes(
+    data: bytes,
+    at: int,
+    max_line: int,
+    max_payload: int,
+    with_headers: bool,
+    subjects: list[bytes],
+    replies: list[bytes],
+    headers: list[bytes],
+    payloads: list[bytes],
+) -> int:
+    """Append the whole, ordinary publishes from `at` on, and return where they end."""
+    match = _ORDINARY.match
+    while line := match(data, at):
+        headed, subject, reply, head_size, size = line.groups(b"")
+        body = split = line.end()
+        end = body + int(size)
+        if headed:
+            split += int(head_size)
+            if not with_headers or split > end:
+                break
+        if (
+            end - body > max_payload
+            or body - at - len(headed) - 6 > max_line
+            or data[end : end + 2] != b"\r\n"
+        ):
+            break
+        subjects.append(subject)
+        replies.append(reply)
+        headers.append(data[body:split])
+        payloads.append(data[split:end])
+        at = end + 2
+    return at
+
+
+def join_messages(
+    subjects: list[bytes],
+    replies: list[bytes],
+    headers: list[bytes],
+    payloads: list[bytes],
+    spans: list[Span],
+) -> bytes:
+    """`MSG` and `HMSG` frames for each span's start, stop and sid."""
+    frames = []
+    for start, stop, sid in spans:
+        for i in range(start, stop):
+            header, payload = headers[i], payloads[i]
+            to = b"%b %b" % (sid, replies[i]) if replies[i] else sid
+            if header:
+                fields = subjects[i], to, len(header), len(header) + len(payload), header, payload
+                frames.append(b"HMSG %b %b %d %d\r\n%b%b\r\n" % fields)
+            else:
+                frames.append(b"MSG %b %b %d\r\n%b\r\n" % (subjects[i], to, len(payload), payload))
+    return b"".join(frames)
+
+
+def error(text: str) -> bytes:
+    return b"-ERR '%b'\r\n" % text.encode()
+
+
+_Column = list[bytes]
+_take_publishes = bytewise.walk_publishes if bytewise.COMPILED else match_publishes
+format_messages: Callable[[_Column, _Column, _Column, _Column, list[Span]], bytes | bytearray] = (
+    bytewise.write_messages if bytewise.COMPILED else join_messages
+)

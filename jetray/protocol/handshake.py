@@ -1,0 +1,60 @@
+"""The JSON of `INFO` and `CONNECT`."""
+
+from msgspec import DecodeError, Struct, convert, json
+
+from jetray.protocol.framing import ProtocolError
+
+
+class Info(Struct, kw_only=True, omit_defaults=True):
+    server_id: str
+    server_name: str
+    version: str
+    proto: int
+    go: str  # clients insist on the field, so it names the Python that runs
+    host: str
+    port: int
+    headers: bool
+    auth_required: bool = False
+    max_payload: int
+    jetstream: bool
+    client_id: int = 0
+    client_ip: str = ""
+    cluster: str = ""
+    connect_urls: tuple[str, ...] = ()
+    ldm: bool = False
+    connect_info: bool = False
+    remote_account: str = ""
+    api_lvl: int
+
+    def frame(self) -> bytes:
+        return b"INFO %b \r\n" % json.encode(self)
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """What a client asks for. The defaults also hold for one that has sent no `CONNECT`."""
+
+    verbose: bool = True
+    pedantic: bool = True
+    echo: bool = True
+    headers: bool = False
+    no_responders: bool = False
+    protocol: int = 0  # from 1, the client takes `INFO` at any time
+    auth_token: str = ""
+    name: str = ""
+    lang: str = ""
+    version: str = ""
+
+
+def decode_options(text: bytes) -> Options:
+    """As in nats-server, letter case in keys does not matter, and null means the default."""
+    try:
+        fields = json.decode(text.decode(errors="replace"), type=dict[str, object])
+        given = {key.lower(): value for key, value in fields.items() if value is not None}
+        options = convert(given, Options)
+    except (DecodeError, RecursionError) as fault:
+        raise ProtocolError(f"Parser Error: CONNECT: {fault}") from None
+    if options.protocol not in (0, 1):
+        raise ProtocolError("invalid client protocol")
+    if options.no_responders and not options.headers:
+        raise ProtocolError("no responders requires headers support")
+    return options
