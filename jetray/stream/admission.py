@@ -1,0 +1,226 @@
+"""Judges a write, of one message or an atomic batch, and stages it if it passes.
+
+Every expectation is held against the stream as it will be just before the write. A write that is
+refused, or put off with `Later`, has changed nothing.
+"""
+
+from msgspec import Struct
+
+from jetray.protocol import errors
+from jetray.replica.machine import Port
+from jetray.stream import dedupe
+from jetray.stream import marks as m
+from jetray.stream.counters import Counters, check_increment
+from jetray.stream.guards import Guards
+from jetray.stream.limits import HEADER_BYTES
+from jetray.stream.marks import Marks
+from jetray.stream.pending import Pending
+from jetray.stream.room import check_room
+from jetray.stream.state import State
+from jetray.stream.writer import Writer
+
+DUPLICATE = b',"duplicate":true'
+
+_NO_TTL = (b"0", b"0s")
+_SCHEDULING = frozenset((m.SCHEDULE, m.SCHEDULE_NEXT, m.SCHEDULER))
+_FORMAL = _SCHEDULING | {m.INCREMENT, m.EXPECTED_STREAM, m.TTL, m.STREAM_SOURCE}
+_EXPECTATIONS = frozenset(
+    (m.EXPECTED_LAST_SEQ, m.EXPECTED_LAST_ID, m.EXPECTED_SUBJECT_SEQ, m.EXPECTED_SUBJECT)
+)
+JUDGED = _FORMAL | _EXPECTATIONS | {m.MESSAGE_ID, m.ROLLUP}
+
+
+class Write(Struct, gc=False):
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+    marked: dict[int, Marks]  # by place, for the messages that have any of `JUDGED`
+    atomic: bool = False
+
+
+class Admission:
+    def __init__(self, port: Port, state: State, pending: Pending, writer: Writer) -> None:
+        self._port = port
+        self._state = state
+        self._contents = state.contents
+        self._pending = pending
+        self._writer = writer
+        self._guards = Guards(state.contents, pending)
+        self._counters = Counters(state.contents, self._guards)
+
+    def screen(self, header: bytes, payload: bytes) -> None:
+        """The checks that a message meets as it arrives, even in a batch."""
+        config = self._contents.config
+        if config.sealed:
+            raise errors.STREAM_SEALED()
+        if self._port.full:
+            raise errors.INSUFFICIENT_RESOURCES()
+        if 0 <= config.max_msg_size < len(header) + len(payload):
+            raise errors.MESSAGE_TOO_LARGE()
+        if len(header) > HEADER_BYTES:
+            raise errors.HEADERS_TOO_LARGE()
+
+    def all_pass_screen(self, headers: list[bytes], payloads: list[bytes]) -> bool:
+        """Whole columns at once. False may only mean that each needs a closer look."""
+        config = self._contents.config
+        if config.sealed or self._port.full:
+            return False
+        header_bytes = max(map(len, headers)) if any(headers) else 0
+        return header_bytes <= HEADER_BYTES and (
+            config.max_msg_size < 0 or header_bytes + max(map(len, payloads)) <= config.max_msg_size
+        )
+
+    def all_pass(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> bool:
+        """Whether messages without marks can be staged as they are, judging whole columns."""
+        contents, pending, config = self._contents, self._pending, self._contents.config
+        if config.allow_msg_counter or not self.all_pass_screen(headers, payloads):
+            return False
+        if config.discard == "old":
+            return True
+        count = contents.count + len(pending.subjects) + len(subjects)
+        if config.discard_new_per_subject or 0 < config.max_msgs < count:
+            return False
+        free_bytes = config.max_bytes - contents.size_bytes - pending.size_bytes
+        return (
+            config.max_bytes < 0 or contents.charge_for(subjects, headers, payloads) <= free_bytes
+        )
+
+    def admit(self, write: Write) -> tuple[int, bytes]:
+        """Returns the last sequence, and any further fields of the ack."""
+        config = self._contents.config
+        ids: dict[bytes, int] = {}
+        for place, marks in write.marked.items():
+            if not _FORMAL.isdisjoint(marks):
+                self._check_form(marks, write.payloads[place])
+            if m.MESSAGE_ID in marks and ids.setdefault(marks[m.MESSAGE_ID], place) != place:
+                raise errors.ATOMIC_DUPLICATE()
+        if ids and (seq := self._stored_before(write, ids)):
+            return seq, DUPLICATE
+        rollups: dict[bytes, int] = {}
+        for place, marks in write.marked.items():
+            if not _EXPECTATIONS.isdisjoint(marks):
+                self._check_expectations(marks, write.subjects[place], place)
+            if m.ROLLUP in marks:
+                rollups[self._rolled_up(marks[m.ROLLUP], write.subjects, place)] = place
+        totals = self._count(write) if config.allow_msg_counter else None
+        if config.discard == "new":
+            size_bytes = 0
+            if config.max_bytes > 0:
+                size_bytes = self._contents.charge_for(
+                    write.subjects, write.headers, write.payloads
+                )
+            check_room(self._contents, self._pending, write.subjects, size_bytes, rollups)
+        return self._stage(write, ids, rollups, totals)
+
+    def _check_form(self, marks: Marks, payload: bytes) -> None:
+        config = self._contents.config
+        if m.INCREMENT in marks:
+            check_increment(marks, payload, config.allow_msg_counter)
+        if m.EXPECTED_STREAM in marks and marks[m.EXPECTED_STREAM] != config.name.encode():
+            raise errors.WRONG_STREAM()
+        if marks.get(m.TTL, b"0") not in _NO_TTL:
+            raise errors.MESSAGE_TTL_DISABLED()
+        if m.STREAM_SOURCE in marks:
+            raise errors.SOURCE_HEADER_NOT_ALLOWED()
+        if not _SCHEDULING.isdisjoint(marks):
+            raise errors.SCHEDULES_DISABLED()
+
+    def _stored_before(self, write: Write, ids: dict[bytes, int]) -> int:
+        """The last sequence of the same write, if it is being sent again, or else 0."""
+        state, in_flight = self._state, self._pending.ids
+        window_ns = self._contents.config.duplicate_window
+        since_ns = max(self._port.now.wall_ns - window_ns, state.ids_from_ns)
+        seen: list[tuple[int, int, bytes]] = []
+        for message_id, place in ids.items():
+            if record := in_flight.get(message_id) or state.ids.get(message_id):
+                seq, time_ns = dedupe.seq_and_time(record)
+                if time_ns > since_ns:
+                    seen.append((seq - place, place, record))
+        if not seen:
+            return 0
+        first_seq, count = seen[0][0], len(write.subjects)
+        if write.atomic and not (
+            len(seen) == len(ids)
+            and all(
+                start == first_seq and dedupe.batch_shape(record) == (place, count, len(ids))
+                for start, place, record in seen
+            )
+        ):
+            raise errors.ATOMIC_DUPLICATE()
+        return first_seq + count - 1
+
+    def _check_expectations(self, marks: Marks, subject: bytes, place: int) -> None:
+        pending = self._pending
+        if place and m.EXPECTED_LAST_ID in marks:
+            raise errors.ATOMIC_UNSUPPORTED_HEADER(m.EXPECTED_LAST_ID.decode())
+        if m.EXPECTED_LAST_SEQ in marks:
+            if m.number(marks[m.EXPECTED_LAST_SEQ]) != pending.last_seq + place:
+                raise errors.WRONG_LAST_SEQUENCE(pending.last_seq + place)
+            if place:
+                raise errors.WRONG_LAST_SEQUENCE_IN_BATCH()
+        if m.EXPECTED_SUBJECT_SEQ in marks:
+            last_seq = self._guards.last_matching(marks.get(m.EXPECTED_SUBJECT, subject))
+            if m.number(marks[m.EXPECTED_SUBJECT_SEQ]) != last_seq:
+                raise errors.WRONG_LAST_SEQUENCE(last_seq)
+        elif m.EXPECTED_SUBJECT in marks:
+            raise errors.GUARD_WITHOUT_SEQUENCE()
+        if marks.get(m.EXPECTED_LAST_ID, pending.last_id) != pending.last_id:
+            raise errors.WRONG_LAST_MESSAGE_ID(pending.last_id.decode(errors="replace"))
+
+    def _rolled_up(self, value: bytes, subjects: list[bytes], place: int) -> bytes:
+        """The subject that a rollup replaces, or `b""` for all."""
+        if not self._contents.config.allow_rollup_hdrs:
+            raise errors.ROLLUP_FAILED("rollup not permitted")
+        kind = value.lower().decode(errors="replace")
+        if kind not in ("sub", "all"):
+            raise errors.ROLLUP_FAILED(f'rollup value invalid: "{kind}"')
+        if place and (kind == "all" or subjects.index(subjects[place]) < place):
+            raise errors.ROLLUP_FAILED(f"batch rollup {kind} invalid")
+        return subjects[place] if kind == "sub" else b""
+
+    def _count(self, write: Write) -> list[int]:
+        running: dict[bytes, int] = {}
+        totals = []
+        for place, subject in enumerate(write.subjects):
+            increment = write.marked.get(place, {}).get(m.INCREMENT)
+            if increment is None:
+                raise errors.COUNTER_INCREMENT_MISSING()
+            before = running[subject] if subject in running else self._counters.total(subject)
+            running[subject] = total = before + int(increment)
+            self.screen(write.headers[place], _counter_payload(total))
+            totals.append(total)
+        return totals
+
+    def _stage(
+        self,
+        write: Write,
+        ids: dict[bytes, int],
+        rollups: dict[bytes, int],
+        totals: list[int] | None,
+    ) -> tuple[int, bytes]:
+        pending, writer, count = self._pending, self._writer, len(write.subjects)
+        payloads = list(map(_counter_payload, totals)) if totals else write.payloads
+        first_seq = writer.stage(write.subjects, write.headers, payloads)
+        first_ns = pending.last_time_ns - count + 1
+        for message_id, place in ids.items():
+            seq, time_ns = first_seq + place, first_ns + place
+            writer.note.ids[message_id] = pending.ids[message_id] = (
+                dedupe.batched_record(seq, time_ns, place, count, len(ids))
+                if write.atomic
+                else dedupe.single_record(seq, time_ns)
+            )
+            if place == count - 1:
+                pending.last_id = message_id
+        for subject, place in rollups.items():
+            writer.note.rollups.append((first_seq + place, subject))
+            if not subject:
+                pending.cut_seq = first_seq
+        if not totals:
+            return pending.last_seq, b""
+        for place, total in enumerate(totals):
+            self._counters.staged(write.subjects[place], first_seq + place, total)
+        return pending.last_seq, b',"val":"%d"' % totals[-1]
+
+
+def _counter_payload(total: int) -> bytes:
+    return b'{"val":"%d"}' % total

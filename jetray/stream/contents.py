@@ -1,0 +1,178 @@
+"""What a stream holds: its config, its live messages, their subjects and their totals.
+
+The store, the subject table and the counters change together here, and only within `apply`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, islice
+
+from pyroaring import BitMap64
+
+from jetray.protocol.stream_api import StreamSpec
+from jetray.store.messages import Messages, Totals
+from jetray.store.run import RunHead
+from jetray.stream.filters import Filter
+from jetray.stream.subject_table import SubjectTable, union, unpacked
+
+# What nats-server counts for a message beside its own bytes, and for having headers.
+_OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
+
+
+class Contents:
+    def __init__(self, messages: Messages, spec: StreamSpec, slice_size: int) -> None:
+        self.messages = messages
+        self.spec = spec
+        self.config = spec.config
+        self.slice_size = slice_size
+        self.table = SubjectTable()
+        self.count = 0
+        self.size_bytes = 0
+        self.last_seq = 0
+        self.last_time_ns = 0
+        self.on_removed: Callable[[BitMap64], None] = lambda seqs: None
+        self.discarded: list[SubjectTable] = []  # freed little by little
+        self._per_message, self._per_header = _OVERHEAD_BYTES[spec.config.storage]
+
+    @property
+    def live(self) -> BitMap64:
+        return self.messages.live
+
+    @property
+    def first_seq(self) -> int:
+        return self.live.min() if self.count else self.last_seq + 1
+
+    def charge(self, subject: bytes, size_bytes: int, has_headers: int) -> int:
+        """What one message counts for against `max_bytes`."""
+        return len(subject) + size_bytes + self._per_message + self._per_header * has_headers
+
+    def charge_for(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> int:
+        count = len(subjects)
+        size_bytes = sum(map(len, headers)) + sum(map(len, payloads))
+        with_headers = count - headers.count(b"")
+        return self._charge_all(Totals(count, sum(map(len, subjects)), size_bytes, with_headers))
+
+    def charge_of(self, seqs: BitMap64) -> int:
+        return self._charge_all(self.messages.totals(seqs))
+
+    def load(self) -> None:
+        """Take stock of the messages that the store was opened with."""
+        for subject, seqs in self.messages.by_subject():
+            self.table.load(subject, seqs)
+        self.count, self.size_bytes = len(self.live), self.charge_of(self.live)
+
+    def add(self, index: int, head: RunHead) -> None:
+        subjects, count = head.subjects, len(head.subjects)
+        assert head.first_seq > self.last_seq, "sequences only rise"
+        self.messages.add(index, head)
+        self.table.add(subjects, head.seqs)
+        self.count += count
+        self.size_bytes += (
+            len(b"".join(subjects))
+            + sum(head.sizes)
+            + self._per_message * count
+            + self._per_header * head.has_headers.count(1)
+        )
+        self.last_seq, self.last_time_ns = head.seqs[-1], head.times[-1]
+
+    def remove(self, seqs: BitMap64, erase: bool = False) -> None:
+        """Remove those that are live. It is quick for any one of `slices`."""
+        seqs = seqs & self.live
+        count = len(seqs)
+        if not count:
+            return
+        if count <= self.slice_size or not self._quick_in_bulk(count):
+            facts = self.messages.facts(seqs)
+            self.table.remove(facts.subjects, facts.seqs)
+            subject_bytes = len(b"".join(facts.subjects))
+            totals = Totals(count, subject_bytes, sum(facts.sizes), facts.has_headers.count(1))
+        else:
+            totals = self.messages.totals(seqs)
+            self._remove_in_bulk(seqs)
+        self.count -= count
+        self.size_bytes -= self._charge_all(totals)
+        if erase:
+            for seq in seqs:
+                self.messages.erase(seq)
+        else:
+            self.messages.remove_many(seqs)
+        self.on_removed(seqs)
+
+    def slices(self, seqs: BitMap64) -> Iterator[BitMap64]:
+        """Parts of `seqs`, oldest first, each quick to remove once those before it are gone."""
+        rest = seqs & self.live
+        while rest:
+            part = rest if self._quick_in_bulk(len(rest)) else oldest(rest, self.slice_size)
+            rest = rest - part
+            yield part
+
+    def is_broad(self, filters: Sequence[bytes]) -> bool:
+        """Whether `select` over the whole stream may take longer than a loop turn."""
+        return self._breadth([Filter(text) for text in filters]) > self.slice_size
+
+    def select(self, filters: Sequence[bytes], within: BitMap64 | None = None) -> BitMap64:
+        """The live sequences that match any filter, or all if there is none.
+
+        It visits the subjects under the filters' prefixes or the messages `within`, whichever
+        are fewer.
+        """
+        if not filters or b">" in filters:
+            return self.live.copy() if within is None else within & self.live
+        wanted = [Filter(text) for text in filters]
+        if within is not None and len(within) <= self._breadth(wanted):
+            return self.matching(wanted, within)
+        selected = BitMap64()
+        for one in wanted:
+            for found, _ in self.table.scan(one, self.slice_size):
+                if within is not None:
+                    found = [
+                        (subject, seqs if isinstance(seqs, bytes) else seqs & within)
+                        for subject, seqs in found
+                    ]
+                selected |= union(found)
+        return selected if within is None else selected & within
+
+    def matching(self, wanted: Sequence[Filter], within: BitMap64) -> BitMap64:
+        """Like `select`, always by looking at each message."""
+        facts = self.messages.facts(within)
+        verdicts = dict.fromkeys(facts.subjects, False)
+        for one in wanted:
+            verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
+        return BitMap64(list(compress(facts.seqs, map(verdicts.__getitem__, facts.subjects))))
+
+    def last_per_subject(self, filters: Sequence[bytes]) -> Iterator[BitMap64]:
+        """The newest sequence of each matching subject, in slices that may be empty."""
+        for text in filters or (b">",):
+            for found, _ in self.table.scan(Filter(text), self.slice_size):
+                yield BitMap64([unpacked(seqs)[-1] for _, seqs in found])
+
+    def _breadth(self, wanted: Sequence[Filter]) -> int:
+        return sum(1 if one.literal else self.table.breadth(one.prefix) for one in wanted)
+
+    def _charge_all(self, totals: Totals) -> int:
+        overhead = self._per_message * totals.count + self._per_header * totals.with_headers
+        return totals.subject_bytes + totals.size_bytes + overhead
+
+    def _quick_in_bulk(self, count: int) -> bool:
+        return min(len(self.table), self.count - count) <= self.slice_size
+
+    def _remove_in_bulk(self, seqs: BitMap64) -> None:
+        if self.count - len(seqs) > self.slice_size:
+            self.table.subtract(seqs)
+            return
+        self.discarded.append(self.table)
+        self.table = SubjectTable()
+        kept = self.messages.facts(self.live - seqs)
+        self.table.add(kept.subjects, kept.seqs)
+
+
+def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:
+    if count <= 1024 or isinstance(seqs, memoryview):
+        return BitMap64(list(islice(seqs, max(count, 0))))
+    return below(seqs, seqs[count]) if count < len(seqs) else seqs.copy()
+
+
+def below(seqs: BitMap64, bound: int) -> BitMap64:
+    kept = seqs.copy()
+    if kept and bound <= kept.max():
+        kept.remove_range(bound, kept.max() + 1)
+    return kept

@@ -1,0 +1,69 @@
+"""What a stream writes in its log, beside the messages themselves.
+
+The first byte of a command says whose it is and in which format.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+OWN = b"\x01"
+FEED = b"\x02"
+
+
+class Configure(Struct, array_like=True, tag=1):
+    revision: int
+    spec: bytes
+    wall_ns: int
+
+
+class Remove(Struct, array_like=True, tag=2):
+    seqs: bytes  # a serialized bitmap
+    erase: bool = False
+
+
+class Trimmed(Struct, array_like=True, tag=3):
+    """All that the config's limits rule out has been removed."""
+
+
+class Forget(Struct, array_like=True, tag=4):
+    """Drop the oldest bucket of message ids, unless it has one newer than this."""
+
+    upto_ns: int
+
+
+class Skip(Struct, array_like=True, tag=5):
+    """Leave out every sequence up to this one."""
+
+    last_seq: int
+
+
+Command = Configure | Remove | Trimmed | Forget | Skip
+
+
+class Progress(Struct, frozen=True, array_like=True, gc=False):
+    """How far a fast-ingest batch has come."""
+
+    received: int  # in the batch's own numbering
+    last_seq: int
+
+
+class Note(Struct, array_like=True, gc=False):
+    """What the leader decided about a write. Most writes need none."""
+
+    more: bool = False  # the write goes on in the next run, whose note speaks for all of it
+    ids: dict[bytes, bytes] = {}  # message id: a `dedupe` record
+    last_id: bytes = b""  # of the last message
+    rollups: list[tuple[int, bytes]] = []  # a sequence, and the subject it replaces, or b"" for all
+    flows: dict[bytes, Progress | None] = {}  # None for a batch that has ended
+
+
+def removal(seqs: BitMap64, erase: bool = False) -> Remove:
+    seqs.run_optimize()
+    return Remove(seqs.serialize(), erase)
+
+
+encode: Callable[[Note | Command], bytes] = msgpack.Encoder().encode
+decode_command: Callable[[bytes], Command] = msgpack.Decoder(Command).decode
+decode_note: Callable[[bytes], Note] = msgpack.Decoder(Note).decode

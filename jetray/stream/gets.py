@@ -1,0 +1,186 @@
+"""Reading stored messages on request: `STREAM.MSG.GET`, and direct gets (ADR-31)."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from pyroaring import BitMap64
+
+from jetray.protocol import errors
+from jetray.protocol.api_json import decode_request, format_time, parse_time
+from jetray.protocol.errors import ApiError
+from jetray.protocol.headers import Field, extend, status
+from jetray.protocol.stream_api import GetMessageRequest
+from jetray.store.damage import Damaged
+from jetray.stream import search
+from jetray.stream.contents import Contents, below
+from jetray.stream.filters import Filter
+from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS
+
+Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads
+
+_NO_SEQ = 2**63  # above every sequence
+_TURN_BYTES = 1 << 20
+_TURN_MESSAGES = 256
+
+
+class _Refused(Exception):
+    """Holds the code and the words of a direct get's status."""
+
+
+def get_message(contents: Contents, body: bytes) -> Sliced[dict[str, Any]]:
+    request = decode_request(body, GetMessageRequest)
+    if request.batch > 0 or request.max_bytes > 0 or not _names_one(request) or _clashes(request):
+        raise errors.BAD_REQUEST()
+    seq = yield from _find(contents, request)
+    if not seq:
+        raise errors.NO_MESSAGE_FOUND()
+    try:
+        read = contents.messages.read([seq], 0)
+    except Damaged:
+        raise errors.STREAM_GENERAL(f"message {seq} is damaged, and is being repaired") from None
+    message = {
+        "subject": read.subjects[0].decode(errors="replace"),
+        "seq": seq,
+        "hdrs": b"" if request.no_hdr else read.headers[0],
+        "data": read.payloads[0],
+        "time": format_time(read.times[0]),
+    }
+    return {"message": {key: value for key, value in message.items() if value}}
+
+
+def direct_get(contents: Contents, subject: str, body: bytes, send: Send) -> Job:
+    try:
+        request = _direct_request(subject, body)
+        if request.multi_last:
+            yield from _last_of_each(contents, request, send)
+        elif request.batch > 0:
+            yield from _batch(contents, request, send)
+        elif seq := (yield from _find(contents, request)):
+            yield from _send_messages(contents, request, BitMap64([seq]), send)
+        else:
+            raise _Refused(404, b"Message Not Found")
+    except _Refused as refused:
+        send([status(*refused.args)], [b""])
+    except ApiError:
+        send([status(408, b"Malformed Request")], [b""])
+    except Damaged:
+        send([status(500, b"Message Damaged")], [b""])
+
+
+def _names_one(request: GetMessageRequest) -> bool:
+    return any((request.seq, request.last_by_subj, request.next_by_subj, request.start_time))
+
+
+def _clashes(request: GetMessageRequest) -> bool:
+    if request.last_by_subj:
+        return any((request.seq, request.start_time, request.next_by_subj, request.batch > 0))
+    return bool(request.seq and request.start_time)
+
+
+def _direct_request(subject: str, body: bytes) -> GetMessageRequest:
+    request = decode_request(body, GetMessageRequest)
+    if subject:
+        if request != GetMessageRequest(no_hdr=request.no_hdr, max_bytes=request.max_bytes):
+            raise _Refused(408, b"Bad Request")
+        return GetMessageRequest(last_by_subj=subject, no_hdr=request.no_hdr)
+    if not _names_one(request) and not request.multi_last:
+        raise _Refused(408, b"Empty Request")
+    if (
+        _clashes(request)
+        or (request.multi_last and (request.last_by_subj or request.next_by_subj))
+        or (request.up_to_seq and request.up_to_time)
+    ):
+        raise _Refused(408, b"Bad Request")
+    return request
+
+
+def _seq_at(contents: Contents, time: str) -> int:
+    return contents.messages.seq_at_time(parse_time(time)) or contents.last_seq + 1
+
+
+def _start(contents: Contents, request: GetMessageRequest) -> int:
+    return (
+        _seq_at(contents, request.start_time) if request.start_time else min(request.seq, _NO_SEQ)
+    )
+
+
+def _find(contents: Contents, request: GetMessageRequest) -> Sliced[int]:
+    """A live sequence, or 0. A long search starts over if what it found has gone meanwhile."""
+    while True:
+        if request.last_by_subj:
+            seq = yield from search.last_match(contents, Filter(request.last_by_subj.encode()))
+        elif request.next_by_subj:
+            wanted = Filter(request.next_by_subj.encode())
+            seq = yield from search.next_match(contents, wanted, _start(contents, request))
+        else:
+            seq = _start(contents, request)
+            return seq if seq in contents.live else 0
+        if not seq or seq in contents.live:
+            return seq
+
+
+def _batch(contents: Contents, request: GetMessageRequest, send: Send) -> Job:
+    seqs = yield from search.all_matches(contents, request.next_by_subj.encode())
+    seqs -= below(seqs, _start(contents, request))
+    if not seqs:
+        raise _Refused(404, b"Message Not Found")
+    progress = yield from _send_messages(contents, request, seqs, send)
+    send([status(204, b"EOB", progress)], [b""])
+
+
+def _last_of_each(contents: Contents, request: GetMessageRequest, send: Send) -> Job:
+    bound = min(request.up_to_seq, _NO_SEQ) or contents.last_seq
+    if request.up_to_time:
+        bound = _seq_at(contents, request.up_to_time) - 1
+    filters = [text.encode() for text in request.multi_last]
+    if len(filters) > DIRECT_SUBJECTS:
+        raise _Refused(413, b"Too Many Results")
+    seqs = yield from search.last_of_each(contents, filters, bound, DIRECT_SUBJECTS)
+    if len(seqs) > DIRECT_SUBJECTS:
+        raise _Refused(413, b"Too Many Results")
+    seqs -= below(seqs, min(request.seq, _NO_SEQ))
+    if not seqs:
+        raise _Refused(404, b"No Results")
+    progress = yield from _send_messages(contents, request, seqs, send)
+    send([status(204, b"EOB", [*progress, (b"Nats-UpTo-Sequence", b"%d" % bound)])], [b""])
+
+
+def _send_messages(
+    contents: Contents, request: GetMessageRequest, seqs: BitMap64, send: Send
+) -> Sliced[list[Field]]:
+    """Returns the header fields that say how far it came."""
+    name, several = contents.config.name.encode(), request.batch > 0 or bool(request.multi_last)
+    left, last_seq = len(seqs), 0
+    count = request.batch if request.batch > 0 else left
+    room_bytes = min(request.max_bytes, DIRECT_BYTES) if request.max_bytes > 0 else DIRECT_BYTES
+    while left and count and room_bytes > 0:
+        if last_seq:
+            yield Wait.TURN
+            seqs &= contents.live
+        wanted = islice(seqs.iter_equal_or_larger(last_seq + 1), min(count, _TURN_MESSAGES))
+        read = contents.messages.read(list(wanted), _TURN_BYTES)
+        if not read.seqs:
+            break
+        headers: list[bytes] = []
+        columns = (read.seqs, read.times, read.subjects, read.headers, read.payloads)
+        for seq, time_ns, subject, header, payload in zip(*columns, strict=True):
+            left, count = left - 1, count - 1
+            fields = [
+                (b"Nats-Stream", name),
+                (b"Nats-Subject", subject),
+                (b"Nats-Sequence", b"%d" % seq),
+                (b"Nats-Time-Stamp", format_time(time_ns).encode()),
+                *(_progress(left, last_seq) if several else ()),
+            ]
+            headers.append(b"" if request.no_hdr else extend(header, fields))
+            last_seq, room_bytes = seq, room_bytes - len(subject) - len(header) - len(payload)
+            if room_bytes <= 0:
+                break
+        send(headers, read.payloads[: len(headers)])
+    return _progress(left, last_seq)
+
+
+def _progress(left: int, last_seq: int) -> list[Field]:
+    return [(b"Nats-Num-Pending", b"%d" % left), (b"Nats-Last-Sequence", b"%d" % last_seq)]

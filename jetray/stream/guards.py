@@ -1,0 +1,70 @@
+"""The last sequence of a subject or a filter, as it will be once the writes in flight apply.
+
+Where an eviction in flight could change the answer, the message waits for it instead of guessing.
+"""
+
+from jetray.stream.contents import Contents
+from jetray.stream.filters import Filter
+from jetray.stream.jobs import Job, Later, Sliced
+from jetray.stream.pending import Pending
+from jetray.stream.search import last_match
+
+_REMEMBERED = 4096
+
+
+class Guards:
+    def __init__(self, contents: Contents, pending: Pending) -> None:
+        self._contents = contents
+        self._pending = pending
+        self._searched: dict[bytes, tuple[int, int]] = {}  # filter: the answer, and as of when
+
+    def last_of(self, subject: bytes) -> int:
+        return self._surviving(self._pending.last_of(subject) or self._contents.table.last(subject))
+
+    def last_matching(self, text: bytes) -> int:
+        if b"*" not in text and b">" not in text:
+            return self.last_of(text)
+        wanted = Filter(text)
+        return self._surviving(self._pending.last_matching(wanted) or self._search(text, wanted))
+
+    def _search(self, text: bytes, wanted: Filter) -> int:
+        seq, as_of = self._searched.get(text, (0, -1))
+        if as_of == self._pending.last_seq and (not seq or seq in self._contents.live):
+            return seq
+        search = last_match(self._contents, wanted)
+        try:
+            next(search)
+        except StopIteration as done:
+            return int(done.value)
+        raise Later(self._finish(text, search))
+
+    def _finish(self, text: bytes, search: Sliced[int]) -> Job:
+        seq = yield from search
+        if len(self._searched) >= _REMEMBERED:
+            del self._searched[next(iter(self._searched))]
+        self._searched.pop(text, None)
+        self._searched[text] = seq, self._pending.last_seq
+
+    def _surviving(self, seq: int) -> int:
+        if seq < self._pending.cut_seq:
+            return 0
+        if seq and self._pending.subjects and self._may_go(seq):
+            raise Later
+        return seq
+
+    def _may_go(self, seq: int) -> bool:
+        contents, pending, config = self._contents, self._pending, self._contents.config
+        if config.retention == "interest" and seq > contents.last_seq:
+            return True  # it goes at once if no consumer wants it
+        if config.discard == "new":
+            return False
+        evictions = 0  # at most
+        if config.max_msgs > 0:
+            evictions = contents.count + len(pending.subjects) - config.max_msgs
+        if config.max_bytes > 0:
+            excess_bytes = contents.size_bytes + pending.size_bytes - config.max_bytes
+            evictions = max(evictions, -(-excess_bytes // contents.charge(b"", 0, False)))
+        if evictions <= 0:
+            return False
+        # Older messages may go first for other reasons, which only lessens the evictions.
+        return contents.live.rank(seq) + max(seq - contents.last_seq, 0) <= evictions

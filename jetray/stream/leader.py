@@ -1,0 +1,61 @@
+"""All that a stream's replica keeps only while it leads."""
+
+from jetray.protocol import errors
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Publishes, Replies, Request
+from jetray.replica.assignment import Assignment
+from jetray.replica.machine import Port
+from jetray.stream.feed import Feed
+from jetray.stream.jobs import Intake, Traffic
+from jetray.stream.limits import Limits
+from jetray.stream.pending import Pending
+from jetray.stream.publishing import Publishing
+from jetray.stream.requests import Requests
+from jetray.stream.state import State
+from jetray.stream.tally import Tally
+from jetray.stream.upkeep import Upkeep
+from jetray.stream.writer import Writer
+
+
+class Leader:
+    def __init__(self, port: Port, state: State, feed: Feed, limits: Limits, tally: Tally) -> None:
+        self._port = port
+        self._contents = state.contents
+        pending = Pending(state)
+        self.writer = writer = Writer(port, state.contents, pending, limits)
+        self._intake = Intake(port, limits)
+        self._publishing = Publishing(port, state, pending, writer, limits, tally)
+        self._requests = Requests(port, state.contents, feed, pending, writer, limits)
+        self.upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
+
+    def adopt(self, assignment: Assignment) -> None:
+        self._intake.submit(self.upkeep.adopt(assignment))
+
+    def serve(self, gateway: Address, message: Publishes | Request) -> None:
+        if self._intake.overloaded:
+            self._shed(gateway, message)
+        elif isinstance(message, Publishes):
+            self._intake.submit(self._publishing.take(gateway, message), (gateway, message))
+        else:
+            self._intake.submit(self._requests.take(gateway, message), (gateway, message))
+
+    def tick(self) -> None:
+        self._intake.tick()
+        self._requests.background.tick()
+        self._publishing.atomic.tick()
+        self.upkeep.tick()
+
+    def resign(self) -> list[Traffic]:
+        """Returns the traffic that has had no effect, so may be sent to the next leader."""
+        self._publishing.atomic.abandon_all()
+        self._publishing.fast.drop_all()
+        return self._intake.untouched() + self._requests.background.unfinished()
+
+    def _shed(self, gateway: Address, message: Publishes | Request) -> None:
+        error = errors.TOO_MANY_REQUESTS()
+        if isinstance(message, Request):
+            self._requests.refuse(gateway, message, error)
+        elif not self._contents.config.no_ack:
+            to = list(filter(None, message.replies))
+            refusals = [self.writer.refusal(error)] * len(to)
+            self._port.answer(gateway, Replies(self._contents.spec.account, to, refusals))

@@ -1,0 +1,36 @@
+"""A stream's sizes and timing."""
+
+from msgspec import Struct
+
+HEADER_BYTES = 65_535  # of one message
+BATCH_ID_BYTES = 64
+INCREMENT_DIGITS = 1000
+SUBJECT_DETAILS = 100_000  # in one page of stream info
+DELETED_DETAILS = 100_000  # sequences listed in stream info
+DIRECT_SUBJECTS = 1024  # matched by one `multi_last` request
+DIRECT_BYTES = 64 << 20  # sent for one direct get
+FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest batches
+
+SUBJECT_CHUNK = 512  # subjects kept side by side in the subject table
+PACKED_SEQS = 256  # of one subject, before they move to a bitmap
+COUNTER_CACHE = 16_384  # totals kept, to save reading them back
+EXPIRY_GAP_S = 0.05  # between entries that remove old messages
+CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
+
+
+class Limits(Struct, frozen=True):
+    default_max_consumers: int = 1000  # for a stream that sets none; -1 lifts it
+    batch_messages: int = 1000
+    batches_per_stream: int = 50
+    batches_per_node: int = 1000
+    batch_idle_s: float = 10.0  # for fast-ingest batches too
+    staged_bytes_per_stream: int = 128 << 20
+    staged_bytes_per_node: int = 1 << 30
+    fast_batches_per_stream: int = 1000
+    fast_batches_per_node: int = 50_000
+    entry_bytes: int = 1 << 20  # a larger write goes as several entries, one a loop turn
+    slice_size: int = 1024  # messages or subjects that a long job handles in one loop turn
+    bucket_ids: int = 8192  # message ids that are saved, and forgotten, together
+    held_bytes: int = 64 << 20  # of traffic that waits behind a long job
+    long_reads: int = 256  # reads that go on over several loop turns, at one time
+    quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory

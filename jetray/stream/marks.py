@@ -1,0 +1,61 @@
+"""The `Nats-*` headers by which a publisher instructs a stream. Their letter case matters."""
+
+import re
+
+from jetray.protocol import headers
+from jetray.protocol.api_json import API_LEVEL
+
+Marks = dict[bytes, bytes]
+
+MESSAGE_ID = b"Nats-Msg-Id"
+EXPECTED_STREAM = b"Nats-Expected-Stream"
+EXPECTED_LAST_SEQ = b"Nats-Expected-Last-Sequence"
+EXPECTED_LAST_ID = b"Nats-Expected-Last-Msg-Id"
+EXPECTED_SUBJECT_SEQ = b"Nats-Expected-Last-Subject-Sequence"
+EXPECTED_SUBJECT = b"Nats-Expected-Last-Subject-Sequence-Subject"
+ROLLUP = b"Nats-Rollup"
+INCREMENT = b"Nats-Incr"
+TTL = b"Nats-TTL"
+SCHEDULE = b"Nats-Schedule"
+SCHEDULE_NEXT = b"Nats-Schedule-Next"
+SCHEDULER = b"Nats-Scheduler"
+STREAM_SOURCE = b"Nats-Stream-Source"
+REQUIRED_LEVEL = b"Nats-Required-Api-Level"
+BATCH_ID = b"Nats-Batch-Id"
+BATCH_SEQ = b"Nats-Batch-Sequence"
+BATCH_COMMIT = b"Nats-Batch-Commit"
+
+_MARK = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
+_STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
+
+
+def read_marks(header: bytes) -> Marks:
+    """The first value of each name. An empty value counts as none."""
+    return dict(reversed(_MARK.findall(header)))
+
+
+def any_marks(blocks: list[bytes]) -> bool:
+    """False only if no header has a mark or a status."""
+    joined = b"".join(blocks)
+    return b"\nNats-" in joined or b"NATS/1.0 " in joined
+
+
+def number(value: bytes) -> int:
+    """-1, which equals no sequence, for anything but an unsigned integer."""
+    return int(value) if value.isdigit() and len(value) <= 20 else -1
+
+
+def level_met(marks: Marks) -> bool:
+    return 0 <= number(marks.get(REQUIRED_LEVEL, b"0")) <= API_LEVEL
+
+
+def without_status(header: bytes) -> bytes:
+    """A stored status would make clients take the message for one of the server's."""
+    if not header.startswith(b"NATS/1.0 "):
+        return header
+    stripped = _STATUS.sub(headers.VERSION, header)
+    return stripped if headers.parse(stripped) else b""
+
+
+def without_level(header: bytes) -> bytes:
+    return headers.without(header, REQUIRED_LEVEL.__eq__)

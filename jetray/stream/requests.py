@@ -1,0 +1,168 @@
+"""A leader's answers to API requests. Each sees every write that came before it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from pyroaring import BitMap64
+
+from jetray.protocol import errors
+from jetray.protocol.api_json import decode_request, encode_response
+from jetray.protocol.errors import ApiError
+from jetray.protocol.headers import status
+from jetray.protocol.letters import Address
+from jetray.protocol.stream_api import LARGEST_FIRST_SEQ, DeleteMessageRequest, PurgeRequest
+from jetray.protocol.traffic import Replies, Request, Response
+from jetray.replica.machine import Port
+from jetray.stream import gets, search
+from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.entries import Skip, removal
+from jetray.stream.feed import Feed
+from jetray.stream.info import stream_info
+from jetray.stream.jobs import Background, Job, Sliced, Wait
+from jetray.stream.limits import Limits
+from jetray.stream.pending import Pending
+from jetray.stream.step_down import step_down
+from jetray.stream.writer import Writer
+
+Fields = dict[str, Any]
+
+NO_RESPONDERS = status(503)
+
+
+class _Action(Struct, frozen=True):
+    handler: Callable[["Requests", bytes], Sliced[Fields]]
+    response: str
+    reads: bool = False  # runs beside later traffic, instead of holding it up
+
+
+class Requests:
+    def __init__(
+        self,
+        port: Port,
+        contents: Contents,
+        feed: Feed,
+        pending: Pending,
+        writer: Writer,
+        limits: Limits,
+    ) -> None:
+        self._port = port
+        self._contents = contents
+        self._feed = feed
+        self._pending = pending
+        self._writer = writer
+        self.background = Background(port, limits)
+
+    def take(self, gateway: Address, request: Request) -> Job:
+        action = _ACTIONS.get(request.action)
+        if request.action.startswith("CONSUMER."):
+            self._feed.request(gateway, request)
+        elif request.action == "DIRECT.GET":
+            self._read(self._direct_get(gateway, request), gateway, request)
+        elif action is None:
+            self.refuse(gateway, request, errors.BAD_REQUEST())
+        elif action.reads:
+            self._read(self._answer(gateway, request, action), gateway, request)
+        else:
+            yield from self._answer(gateway, request, action)
+
+    def refuse(self, gateway: Address, request: Request, error: ApiError) -> None:
+        action = _ACTIONS.get(request.action)
+        if request.action == "DIRECT.GET":
+            header = status(error.body.code, error.body.description.title().encode())
+            self._send_direct(gateway, request, [header], [b""])
+            body = b""
+        else:
+            body = error.response(action.response if action else "system_response")
+        self._port.answer(gateway, Response(request.id, body))
+
+    def _read(self, job: Job, gateway: Address, request: Request) -> None:
+        def begin() -> None:
+            if not self.background.submit(job, (gateway, request)):
+                self.refuse(gateway, request, errors.TOO_MANY_REQUESTS())
+
+        self._port.read(begin, partial(self._port.answer, gateway, Response(request.id, None)))
+
+    def _answer(self, gateway: Address, request: Request, action: _Action) -> Job:
+        try:
+            fields = yield from action.handler(self, request.body)
+        except ApiError as error:
+            self.refuse(gateway, request, error)
+        else:
+            body = encode_response(action.response, fields)
+            self._port.answer(gateway, Response(request.id, body))
+
+    def _direct_get(self, gateway: Address, request: Request) -> Job:
+        send = partial(self._send_direct, gateway, request)
+        if self._contents.config.allow_direct:
+            yield from gets.direct_get(
+                self._contents, ".".join(request.names[2:]), request.body, send
+            )
+        else:
+            send([NO_RESPONDERS], [b""])
+        self._port.answer(gateway, Response(request.id, b""))
+
+    def _send_direct(
+        self, gateway: Address, request: Request, headers: list[bytes], payloads: list[bytes]
+    ) -> None:
+        to = [request.names[1].encode()] * len(headers)
+        self._port.answer(gateway, Replies(request.account, to, payloads, headers))
+
+    def _info(self, body: bytes) -> Sliced[Fields]:
+        return stream_info(self._port, self._contents, self._feed.consumer_count, body)
+
+    def _get(self, body: bytes) -> Sliced[Fields]:
+        return gets.get_message(self._contents, body)
+
+    def _purge(self, body: bytes) -> Sliced[Fields]:
+        request, contents = decode_request(body, PurgeRequest), self._contents
+        if (request.seq and request.keep) or request.seq > LARGEST_FIRST_SEQ:
+            raise errors.BAD_REQUEST()
+        yield Wait.SETTLE
+        if contents.config.sealed:
+            raise errors.STREAM_SEALED()
+        if contents.config.deny_purge:
+            raise errors.PURGE_FAILED("stream purge not permitted")
+        seqs = yield from search.all_matches(contents, request.filter.encode())
+        if request.seq:
+            seqs = below(seqs, request.seq)
+        elif request.keep:
+            seqs = oldest(seqs, len(seqs) - request.keep)
+        yield from self._writer.remove(seqs)
+        if request.filter in ("", ">") and request.seq - 1 > contents.last_seq:
+            self._writer.command(Skip(request.seq - 1))
+            yield Wait.SETTLE
+            self._pending.last_seq = contents.last_seq
+        return {"success": True, "purged": len(seqs)}
+
+    def _delete(self, body: bytes) -> Sliced[Fields]:
+        request, contents = decode_request(body, DeleteMessageRequest), self._contents
+        if not body.strip(b"{} \t\r\n"):
+            raise errors.BAD_REQUEST()
+        yield Wait.SETTLE
+        if contents.config.sealed:
+            raise errors.STREAM_SEALED()
+        if contents.config.deny_delete:
+            raise errors.MESSAGE_DELETE_FAILED("message delete not permitted")
+        if request.seq > contents.last_seq:
+            raise errors.MESSAGE_DELETE_FAILED("stream store EOF")
+        if request.seq not in contents.live:
+            raise errors.MESSAGE_DELETE_FAILED("no message found")
+        self._writer.command(removal(BitMap64([request.seq]), erase=not request.no_erase))
+        yield Wait.SETTLE
+        return {"success": True}
+
+    def _step_down(self, body: bytes) -> Sliced[Fields]:
+        yield Wait.SETTLE
+        step_down(self._port, body)
+        return {"success": True}
+
+
+_ACTIONS = {
+    "STREAM.INFO": _Action(Requests._info, "stream_info_response", reads=True),
+    "STREAM.MSG.GET": _Action(Requests._get, "stream_msg_get_response", reads=True),
+    "STREAM.PURGE": _Action(Requests._purge, "stream_purge_response"),
+    "STREAM.MSG.DELETE": _Action(Requests._delete, "stream_msg_delete_response"),
+    "STREAM.LEADER.STEPDOWN": _Action(Requests._step_down, "stream_leader_stepdown_response"),
+}

@@ -1,0 +1,52 @@
+"""Which messages a stream's limits rule out. These only look; their callers remove."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
+
+from pyroaring import BitMap64
+
+from jetray.protocol.stream_api import StreamConfig
+from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.subject_table import Seqs, unpacked
+
+
+def tightens(old: StreamConfig, new: StreamConfig) -> bool:
+    pairs = (
+        (old.max_msgs, new.max_msgs),
+        (old.max_bytes, new.max_bytes),
+        (old.max_msgs_per_subject, new.max_msgs_per_subject),
+    )
+    return any(after > 0 and not 0 < before <= after for before, after in pairs)
+
+
+def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
+    few: list[int] = []
+    many = BitMap64()
+    for seqs in map(unpacked, subjects):
+        excess = len(seqs) - limit
+        if excess > 0:
+            if isinstance(seqs, memoryview):
+                few += islice(seqs, excess)
+            else:
+                many |= oldest(seqs, excess)
+    many.update(few)
+    return many
+
+
+def over_stream_limits(contents: Contents) -> Iterator[BitMap64]:
+    """The oldest messages, until the rest fit. Each part must be gone before the next is taken."""
+    config = contents.config
+    if 0 < config.max_msgs < contents.count:
+        yield oldest(contents.live, contents.count - config.max_msgs)
+    while 0 < config.max_bytes < contents.size_bytes:
+        excess_bytes = contents.size_bytes - config.max_bytes
+        likely = excess_bytes * contents.count // contents.size_bytes + 2
+        facts = contents.messages.facts(oldest(contents.live, min(likely, contents.slice_size)))
+        charges = map(contents.charge, facts.subjects, facts.sizes, facts.has_headers)
+        yield BitMap64(facts.seqs[: bisect_left(list(accumulate(charges)), excess_bytes) + 1])
+
+
+def too_old(contents: Contents, wall_ns: int) -> BitMap64:
+    kept = contents.messages.seq_at_time(wall_ns - contents.config.max_age + 1)
+    return below(contents.live, contents.last_seq + 1 if kept is None else kept)

@@ -1,0 +1,155 @@
+"""A stream's replicated state, and how each entry changes it.
+
+A write that spans several entries shows nothing until its last one applies, and is void if a new
+leader's entry comes first. What a write pushes out under the stream's limits is not logged: it
+follows from this state alone, which is the same on every replica.
+"""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.protocol.stream_api import decode_spec, encode_spec
+from jetray.store.damage import UnknownFormat
+from jetray.store.run import RunHead
+from jetray.stream import retention
+from jetray.stream.contents import Contents, below
+from jetray.stream.dedupe import MessageIds
+from jetray.stream.entries import (
+    Command,
+    Configure,
+    Forget,
+    Note,
+    Progress,
+    Remove,
+    Trimmed,
+    decode_note,
+)
+from jetray.stream.limits import Limits
+from jetray.stream.subject_table import union
+
+_FORMAT = 1
+_NO_NOTE = Note()
+
+
+class _Saved(Struct):
+    revision: int
+    spec: bytes
+    last_seq: int
+    last_time_ns: int
+    last_id: bytes
+    ids_from_ns: int
+    id_parts: list[str]
+    flows: dict[bytes, Progress]
+    trim_due: bool
+    feed: bytes
+
+
+class State:
+    def __init__(self, contents: Contents, limits: Limits) -> None:
+        self.contents = contents
+        self.revision = 0  # of the assignment whose config was last applied
+        self.ids = MessageIds(limits.bucket_ids)
+        self.ids_from_ns = 0  # a longer window does not bring back ids older than this
+        self.last_id = b""
+        self.flows: dict[bytes, Progress] = {}
+        self.trim_due = False
+        self.open_runs: list[tuple[int, RunHead]] = []
+        self.on_added: Callable[[RunHead], None] = lambda head: None
+
+    def apply_run(self, index: int, head: RunHead) -> None:
+        note = decode_note(head.note) if head.note else _NO_NOTE
+        self.open_runs.append((index, head))
+        if note.more:
+            return
+        contents = self.contents
+        runs, self.open_runs = self.open_runs, []
+        if note.flows:
+            self._track(note.flows)
+        if not head.subjects:
+            return
+        for index, head in runs:
+            contents.add(index, head)
+            self.on_added(head)
+        self.last_id = note.last_id
+        if note.ids:
+            self.ids.add(note.ids)
+        for seq, subject in note.rollups:
+            replaced = union([(subject, contents.table.get(subject))]) if subject else contents.live
+            contents.remove(below(replaced, seq))
+        config = contents.config
+        if config.max_msgs_per_subject > 0 and not config.discard_new_per_subject:
+            for _, head in runs:
+                written = map(contents.table.get, dict.fromkeys(head.subjects))
+                contents.remove(retention.over_subject_limit(written, config.max_msgs_per_subject))
+        if config.discard == "old" and (config.max_msgs > 0 or config.max_bytes > 0):
+            for seqs in retention.over_stream_limits(contents):
+                contents.remove(seqs)
+
+    def apply_command(self, command: Command) -> None:
+        if isinstance(command, Remove):
+            self.contents.remove(BitMap64.deserialize(command.seqs), command.erase)
+        elif isinstance(command, Configure):
+            self._configure(command)
+        elif isinstance(command, Trimmed):
+            self.trim_due = False
+        elif isinstance(command, Forget):
+            self.ids.forget_oldest_bucket(command.upto_ns)
+        else:
+            self.contents.last_seq = command.last_seq
+
+    def save(self, feed: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
+        contents, parts = self.contents, self.ids.parts()
+        saved = _Saved(
+            self.revision,
+            encode_spec(contents.spec) if self.revision else b"",
+            contents.last_seq,
+            contents.last_time_ns,
+            self.last_id,
+            self.ids_from_ns,
+            list(parts),
+            self.flows,
+            self.trim_due,
+            feed,
+        )
+        return bytes([_FORMAT]) + msgpack.encode(saved), parts
+
+    def load(self, state: bytes, parts: Mapping[str, bytes]) -> bytes:
+        """Returns the feed's share."""
+        if state[0] != _FORMAT:
+            raise UnknownFormat(f"a stream has format {state[0]}, and this jetray reads {_FORMAT}")
+        saved, contents = msgpack.decode(state[1:], type=_Saved), self.contents
+        if saved.spec:
+            self._set_spec(saved.spec)
+        self.revision, self.trim_due, self.flows = saved.revision, saved.trim_due, saved.flows
+        self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
+        contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
+        contents.load()
+        for name in saved.id_parts:
+            self.ids.load(parts[name])
+        return saved.feed
+
+    def _track(self, flows: Mapping[bytes, Progress | None]) -> None:
+        for batch_id, progress in flows.items():
+            if progress is None:
+                self.flows.pop(batch_id, None)
+            else:
+                self.flows[batch_id] = progress
+
+    def _set_spec(self, spec: bytes) -> None:
+        self.contents.spec = decode_spec(spec)
+        self.contents.config = self.contents.spec.config
+
+    def _configure(self, command: Configure) -> None:
+        contents = self.contents
+        old = contents.config
+        self._set_spec(command.spec)
+        if not self.revision:
+            contents.last_seq = max(contents.config.first_seq - 1, 0)
+        else:
+            self.ids_from_ns = max(self.ids_from_ns, command.wall_ns - old.duplicate_window)
+            self.trim_due |= retention.tightens(old, contents.config)
+        if not contents.config.allow_batched:
+            self.flows.clear()
+        self.revision = command.revision

@@ -1,0 +1,182 @@
+"""One stream on a deterministic cluster, and a client's view of it."""
+
+import json
+from functools import partial
+from itertools import count
+
+from jetray.protocol import headers as header_blocks
+from jetray.protocol.stream_api import (
+    StreamSpec,
+    decode_create,
+    decode_update,
+    encode_spec,
+    updated,
+)
+from jetray.protocol.traffic import Publishes, Replies, Request, Response
+from jetray.stream.limits import Limits
+from jetray.stream.machine import Stream
+from tests.replica.harness import START_NS, World, assignment
+
+SECOND = 10**9
+ID = "Nats-Msg-Id"
+LAST = "Nats-Expected-Last-Sequence"
+LAST_ID = "Nats-Expected-Last-Msg-Id"
+GUARD = "Nats-Expected-Last-Subject-Sequence"
+GUARDED = "Nats-Expected-Last-Subject-Sequence-Subject"
+ROLLUP = "Nats-Rollup"
+
+
+def message(subject="s.a", payload=b"", headers=None, reply=None):
+    return subject, payload, headers or {}, reply
+
+
+def batch(*messages, batch_id="b", commit="1"):
+    """Only the last message asks for a reply."""
+    parts = []
+    for seq, (subject, payload, headers, _) in enumerate(messages, 1):
+        marks = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": seq, **headers}
+        last = seq == len(messages)
+        if last and commit:
+            marks["Nats-Batch-Commit"] = commit
+        parts.append(message(subject, payload, marks, None if last else ""))
+    return parts
+
+
+def block(headers):
+    fields = [(name.encode(), str(value).encode()) for name, value in headers.items()]
+    return header_blocks.build(fields) if fields else b""
+
+
+def code(answer):
+    return answer["error"]["err_code"] if "error" in answer else None
+
+
+class Rig:
+    def __init__(self, replicas=3, limits=None, tally=None, driver_limits=None, seed=0, **config):
+        stream = partial(Stream, limits=limits or Limits(), tally=tally)
+        self.world = World({"stream": stream}, seed, driver_limits)
+        self.gateway = self.world.gateway
+        self.replicas = replicas
+        self.fields = {"name": "S", "subjects": ["s.>"], **config}
+        self.config = decode_create(self.fields["name"], json.dumps(self.fields).encode())
+        self.revision = 0
+        self.events = []
+        self._numbers = count(1)
+        self.assign()
+        self.settle()
+
+    def assign(self):
+        self.revision += 1
+        spec = encode_spec(StreamSpec("$G", self.config, START_NS))
+        volatile = self.config.storage == "memory"
+        self.world.start(
+            assignment(
+                "S", "stream", spec, self.replicas, revision=self.revision, volatile=volatile
+            )
+        )
+
+    def update(self, wait=True, **changes):
+        self.fields |= changes
+        self.config = updated(self.config, decode_update("S", json.dumps(self.fields).encode()))
+        self.assign()
+        if wait:
+            self.settle()
+
+    def settle(self):
+        """Wait for a leader that has announced the newest config."""
+
+        def announced():
+            address, route = self.gateway.routes.get("S", (None, None))
+            current = route and route.revision == self.revision
+            return current and address.node == self.world.leader("S") not in self.world.isolated
+
+        self.world.until(announced)
+
+    def fail_over(self):
+        old = self.world.leader("S")
+        self.world.crash(old)
+        self.settle()
+        self.world.restart(old)
+        self.world.run()
+
+    def restart_all(self):
+        for node in list(self.world.hosts):
+            self.world.crash(node)
+        for node in list(self.world.actors):
+            self.world.restart(node)
+        self.settle()
+
+    @property
+    def machine(self):
+        return self.world.machine("S")
+
+    def machines(self):
+        return [self.world.machine("S", node) for node in self.world.hosts]
+
+    def send(self, *messages, node=None):
+        """One frame. Nothing runs until the world does."""
+        frame = Publishes([], [], [], [])
+        for subject, payload, headers, reply in messages:
+            frame.subjects.append(subject.encode())
+            frame.replies.append((f"r.{next(self._numbers)}" if reply is None else reply).encode())
+            frame.headers.append(headers if isinstance(headers, bytes) else block(headers))
+            frame.payloads.append(payload)
+        self.gateway.send("S", frame, node)
+
+    def answers(self):
+        """Each as JSON, or as a status code, or None if it is empty."""
+        self.world.run()
+        answers = []
+        for replies in self.gateway.take(Replies):
+            headers = replies.headers or [b""] * len(replies.subjects)
+            for to, header, payload in zip(
+                replies.subjects, headers, replies.payloads, strict=True
+            ):
+                if to.startswith(b"$JS.EVENT."):
+                    self.events.append(json.loads(payload))
+                elif header:
+                    answers.append(header_blocks.status_of(header)[0])
+                else:
+                    answers.append(json.loads(payload) if payload else None)
+        return answers
+
+    def publish_all(self, *messages):
+        self.send(*messages)
+        return self.answers()
+
+    def publish(self, *args, **fields):
+        (answer,) = self.publish_all(message(*args, **fields))
+        return answer
+
+    def commit(self, *messages, **fields):
+        (answer,) = self.publish_all(*batch(*messages, **fields))
+        return answer
+
+    def ask(self, action, node=None, **fields):
+        body = json.dumps(fields).encode() if fields else b""
+        request = Request(next(self._numbers), f"STREAM.{action}", "$G", ["S"], body)
+        self.gateway.send("S", request, node)
+
+    def responses(self):
+        self.world.run()
+        return [each.body and json.loads(each.body) for each in self.gateway.take(Response)]
+
+    def api(self, action, **fields):
+        self.ask(action, **fields)
+        (response,) = self.responses()
+        return response
+
+    def state(self, **fields):
+        return self.api("INFO", **fields)["state"]
+
+    def live(self):
+        """The live sequences, on which every running replica must agree."""
+        self.world.advance(0.2)
+        first, *others = (list(machine.contents.live) for machine in self.machines())
+        assert all(other == first for other in others)
+        return first
+
+    def abandoned(self):
+        self.answers()
+        kind = "io.nats.jetstream.advisory.v1.stream_batch_abandoned"
+        return [(event["batch"], event["reason"]) for event in self.events if event["type"] == kind]

@@ -1,0 +1,114 @@
+import pytest
+
+from jetray.replica.limits import Limits as DriverLimits
+from jetray.store.limits import Limits as StoreLimits
+from jetray.stream.limits import Limits
+from tests.stream.rig import GUARD, ID, LAST_ID, SECOND, Rig, message
+
+OFTEN = DriverLimits(
+    store=StoreLimits(
+        segment_bytes=4096, checkpoint_bytes=2048, keep_log_bytes=0, zero_ahead_bytes=0
+    )
+)
+
+
+def fill(rig):
+    for number in range(60):
+        rig.publish(f"s.{number % 7}", bytes(100), {ID: number})
+    rig.api("MSG.DELETE", seq=30)
+    rig.update(description="changed")
+
+
+def check_filled(rig, before):
+    assert rig.api("INFO")["config"]["description"] == "changed"
+    assert rig.state(subjects_filter=">", deleted_details=True) == before
+    assert rig.publish(headers={ID: 0}) == {"stream": "S", "seq": 1, "duplicate": True}
+    assert rig.publish("s.0", headers={GUARD: 57, LAST_ID: 59})["seq"] == 61
+
+
+@pytest.mark.parametrize("driver_limits", [None, OFTEN], ids=["log", "checkpoint"])
+def test_a_restart_keeps_everything(driver_limits):
+    rig = Rig(limits=Limits(bucket_ids=8), driver_limits=driver_limits, max_msgs=40)
+    fill(rig)
+    before = rig.state(subjects_filter=">", deleted_details=True)
+    rig.restart_all()
+    check_filled(rig, before)
+
+
+def test_a_replica_that_catches_up_by_snapshot_can_lead():
+    rig = Rig(limits=Limits(bucket_ids=8), driver_limits=OFTEN, max_msgs=40)
+    rig.world.crash("c")
+    rig.world.advance(3)
+    fill(rig)
+    before = rig.state(subjects_filter=">", deleted_details=True)
+    rig.world.restart("c")
+    rig.world.advance(2)
+    assert rig.api("LEADER.STEPDOWN", placement={"preferred": "node-c"})["success"]
+    rig.world.until(lambda: rig.world.leader("S") == "c")
+    rig.settle()
+    check_filled(rig, before)
+
+
+def test_a_memory_stream_that_has_forgotten_starts_again_from_its_assignment():
+    rig = Rig(storage="memory", first_seq=100)
+    rig.update(max_msgs=1)
+    rig.publish_all(message(), message())
+    rig.restart_all()
+    assert [answer["seq"] for answer in rig.publish_all(message(), message())] == [100, 101]
+    assert rig.live() == [101]
+
+
+def test_a_new_leader_finishes_trimming_to_a_new_limit():
+    rig = Rig(limits=Limits(slice_size=4))
+    rig.publish_all(*(message(f"s.{number}") for number in range(100)))
+    rig.world.drop = lambda letter: rig.world.machine("S", "a").contents.count < 90
+    rig.update(max_msgs=30)
+    rig.world.crash("a")
+    rig.world.drop = lambda letter: False
+    assert all(machine.contents.count > 80 for machine in rig.machines())
+    rig.settle()
+    assert rig.live() == list(range(71, 101))
+
+
+def test_messages_expire_on_time_under_any_leader():
+    rig = Rig(max_age=10 * SECOND)
+    start_s = rig.world.now_s
+    rig.publish()
+    rig.world.advance(5)
+    rig.publish()
+    rig.fail_over()
+    rig.world.advance(start_s + 9.7 - rig.world.now_s)
+    assert rig.live() == [1, 2]
+    rig.world.advance(0.11)
+    assert rig.live() == [2]
+    rig.world.advance(5)
+    assert rig.live() == []
+    assert (rig.state()["first_seq"], rig.state()["last_seq"]) == (3, 2)
+
+
+def test_a_shorter_age_applies_before_the_next_request():
+    rig = Rig(limits=Limits(slice_size=4))
+    rig.publish_all(*(message(f"s.{number}") for number in range(50)))
+    rig.world.advance(2)
+    rig.publish_all(*(message(f"s.{number}") for number in range(10)))
+    rig.update(wait=False, max_age=SECOND)
+    assert rig.state()["messages"] == 10
+
+
+def test_an_idle_stream_sets_no_timer():
+    rig = Rig(max_age=SECOND)
+    rig.publish(headers={ID: 1})
+    rig.world.advance(40)
+    assert rig.world.replica("S", "a").driver.port.wake_s == float("inf")
+
+
+def test_elections_and_a_lost_quorum_raise_advisories():
+    rig = Rig()
+    rig.world.crash("b")
+    rig.world.crash("c")
+    rig.publish_all(message())
+    rig.world.advance(10)
+    rig.answers()
+    kinds = [event["type"].rpartition(".")[2] for event in rig.events]
+    assert kinds == ["stream_leader_elected", "stream_quorum_lost"]
+    assert rig.events[0]["leader"] == "node-a"
