@@ -52,6 +52,7 @@ class Log:
         self.checkpoint_index = 0
         self.members: list[Entry] = []
         self.loss: Loss | None = None
+        self.loss_unrecorded = False  # the newest segment's header does not yet agree with `loss`
         self.frozen = False  # while a snapshot is replacing it
         self.tail_mark = 0  # the newest segment known to have been synced
         self.replay_bytes = 0  # these two have been appended since a checkpoint was last begun
@@ -68,6 +69,7 @@ class Log:
         self._syncs: deque[_Sync] = deque()
         self._recent: deque[Entry] = deque()
         self._recent_bytes = 0
+        self._replaced: dict[Segment, int] = {}  # by truncations since the last sync began
         self._sought: Segment | None = None
 
     @property
@@ -213,6 +215,7 @@ class Log:
         previous = self._segment_of(from_index)
         segment = self.create(from_index, previous.file, self.term_at(from_index - 1))
         previous.cut(from_index)
+        self._replaced[previous] = from_index
         del self.segments[self.segments.index(previous) + 1 :]
         self.last_index = from_index - 1
         self.terms = self.terms_between(self.base_index, self.last_index)
@@ -245,9 +248,6 @@ class Log:
             raise
         return segment
 
-    def close_segment(self) -> None:
-        self._open = None
-
     def freeze(self) -> None:
         """Refuse all changes until `restart_at`."""
         self.frozen, self._open = True, None
@@ -264,9 +264,12 @@ class Log:
         self._begin(segment)
         self._move_tail_mark(segment.file)
 
+    def set_loss(self, loss: Loss | None) -> None:
+        self.loss, self.loss_unrecorded, self._open = loss, True, None
+
     def record_loss(self) -> None:
-        """The newest segment's header is the durable copy of `loss`: make it agree."""
-        if not self.frozen and (not self.segments or self.segments[-1].header.loss != self.loss):
+        """Make sure that there is a newest segment, and that its header agrees with `loss`."""
+        if not self.frozen and (self.loss_unrecorded or not self.segments):
             self.roll()
 
     def anchor_after(self, index: int) -> tuple[int, int]:
@@ -299,15 +302,23 @@ class Log:
 
     def sync(self, done: Callable[[], None]) -> None:
         index, sync = self.last_index, _Sync(self.last_index)
-        newest = self.segments[-1] if self.segments else None
+        # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
+        newest = self.segments[-1] if self.segments and not self.loss_unrecorded else None
+        replaced, self._replaced = self._replaced, {}
+        writes = {segment: segment.header_writes for segment in (newest, *replaced) if segment}
 
         def finished() -> None:
             self._syncs.popleft()
             self.synced_index = max(self.synced_index, sync.index)
             try:
-                # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
-                if newest is not None and (self.loss is None or newest.header.loss == self.loss):
-                    self._witness(newest, index)
+                for segment, from_index in replaced.items():
+                    segment.header.replaced_from = from_index
+                    self._write_header(segment, writes[segment])
+                if newest is not None and index > newest.header.synced_index:
+                    newest.header.synced_index = index
+                    self._write_header(newest, writes[newest])
+                if newest is not None and newest.file > self.tail_mark:
+                    self._move_tail_mark(newest.file)
             except OSError as error:
                 if error.errno != errno.ENOSPC:
                     return self._files.fail(error)
@@ -319,14 +330,11 @@ class Log:
         self._syncs.append(sync)
         self._files.sync(names, directory, finished)
 
-    def _witness(self, segment: Segment, index: int) -> None:
+    def _write_header(self, segment: Segment, durable_writes: int) -> None:
         """Write down what has been synced. The next sync makes that durable in its turn."""
-        if index > segment.header.synced_index:
-            if segment is self.segments[-1]:
-                self._dirty[segment.name] = None
-            segment.mark_synced(self._disk, index)
-        if segment.file > self.tail_mark:
-            self._move_tail_mark(segment.file)
+        if segment in reversed(self.segments):
+            self._dirty[segment.name] = None
+            segment.write_header(self._disk, durable_writes)
 
     def _move_tail_mark(self, file: int) -> None:
         self._directory_dirty = True
@@ -338,6 +346,7 @@ class Log:
 
     def _begin(self, segment: Segment) -> None:
         self.segments.append(segment)
+        self.loss_unrecorded = segment.header.loss != self.loss
         self._open, self._load, self._zeroed = segment, 0, 0
         self._dirty[segment.name] = None
         self._directory_dirty = True

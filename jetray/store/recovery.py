@@ -171,7 +171,7 @@ class Recovery:
         opened = {file: found for file in files if (found := Segment.open(self._disk, file))}
         if anchor in opened:
             log.segments[-1].header = opened[anchor].header
-            log.segments[-1].stale_copy = opened[anchor].stale_copy
+            log.segments[-1].copy = opened[anchor].copy
         self._follow_chain(opened)
         chain = [segment for segment in log.segments if segment.file >= anchor]
         newest = chain[-1].file if chain else 0
@@ -185,7 +185,7 @@ class Recovery:
         if checkpoint_lost or headless or claimed > log.last_index or log.tail_mark > newest:
             checkpoint_lost |= not chain and any(map(_follows_checkpoint, opened.values()))
             aside = [file for file in files if file >= newest]
-            log.loss = _widen(log.loss, self._describe_loss(aside, claimed, checkpoint_lost))
+            log.set_loss(_widen(log.loss, self._describe_loss(aside, claimed, checkpoint_lost)))
 
     def _follow_chain(self, opened: dict[int, Segment]) -> None:
         log = self._log
@@ -209,7 +209,7 @@ class Recovery:
     def _read_entries(self, segment: Segment, stop: int | None) -> None:
         log, start = self._log, segment.end
         view, offset, last_run = memoryview(read(self._disk, segment.name, start)), 0, None
-        while log.last_index + 1 != stop:
+        while log.last_index + 1 not in (stop, segment.header.replaced_from):
             record = parse(segment.file, view, offset)
             if record is None or record.index != log.last_index + 1:
                 break

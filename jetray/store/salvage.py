@@ -8,7 +8,7 @@ from pyroaring import BitMap64
 from jetray.raft.entry import Entry, Kind
 from jetray.store.damage import Loss
 from jetray.store.disk import Disk
-from jetray.store.files import LOG, PACKED, ids_of, name_of, read
+from jetray.store.files import LOG, PACKED, ids_of, name_of, read, read_sealed
 from jetray.store.limits import MAX_FILLED_ENTRIES, RECENT_ENTRIES
 from jetray.store.log import Log
 from jetray.store.messages import Messages
@@ -21,9 +21,12 @@ _NO_END = 1 << 64
 
 
 def unreadable(disk: Disk, messages: Messages) -> BitMap64:
-    """The damaged messages, after checking all of each file in which any have been found."""
-    for table in list(messages.reader.flawed):
-        for record in range(0 if table.replaced else table.records):
+    """The damaged messages, after reading them all: there may be no peer to mend them later."""
+    for table in messages.tables:
+        for patch in table.patches:
+            if read_sealed(disk, patch.name) is None:
+                messages.reader.drop_patch(table, patch)
+        for record in range(table.records):
             if read_record(disk, table, record) is None:
                 messages.reader.note_damage(table, BitMap64(table.record_seqs(record)))
     return messages.damaged
@@ -79,7 +82,7 @@ class Salvage:
             segment = Segment.open(self._disk, file)
             if segment is not None and segment.header.loss is not None and file in in_log:
                 continue
-            spans.append((file, stop))
+            spans.append((file, min(stop, (segment and segment.header.replaced_from) or stop)))
             if segment is not None and segment.header.previous:
                 stop = min(stop, segment.first_index)
             elif first := next(self._records(file, LOG), None):

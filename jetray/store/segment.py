@@ -5,6 +5,7 @@ the log is durable, which is how recovery tells damage from a torn tail.
 """
 
 from array import array
+from math import inf
 
 from msgspec import Struct, msgpack
 
@@ -25,6 +26,7 @@ class Header(Struct, array_like=True, gc=False):
     previous_term: int = 0  # of the entry before `first_index`
     synced_index: int = 0
     loss: Loss | None = None
+    replaced_from: int | None = None  # once a segment that replaces the rest is durable
 
     def encode(self) -> bytes:
         return seal(msgpack.encode(self)).ljust(_COPY_BYTES, b"\0")
@@ -40,7 +42,8 @@ class Segment:
         self.first_index = header.first_index
         self.known_from = known_from
         self.offsets = array("Q", [offset])
-        self.stale_copy = 0
+        self.copy = 0  # of the header: the one written last
+        self.header_writes = 0
 
     @classmethod
     def open(cls, disk: Disk, file: int) -> "Segment | None":
@@ -51,12 +54,13 @@ class Segment:
             if body := unseal(data[copy * _COPY_BYTES : (copy + 1) * _COPY_BYTES]):
                 header = msgpack.decode(body, type=Header)
                 if header.file == file:
-                    copies.append((header.synced_index, copy, header))
-        if not copies:
+                    progress = header.synced_index, -(header.replaced_from or inf)
+                    copies.append((progress, copy, header))
+        if not copies or len(data) < HEADER_BYTES:
             return None
         _, newest, header = max(copies)
         segment = cls(header, header.first_index)
-        segment.stale_copy = 1 - newest
+        segment.copy = newest
         return segment
 
     @property
@@ -67,10 +71,12 @@ class Segment:
     def end(self) -> int:
         return self.offsets[-1]
 
-    def mark_synced(self, disk: Disk, index: int) -> None:
-        self.header.synced_index = index
-        disk.write(self.name, self.stale_copy * _COPY_BYTES, self.header.encode())
-        self.stale_copy ^= 1
+    def write_header(self, disk: Disk, durable_writes: int) -> None:
+        """Never puts both copies at risk: it turns to the other only once the last is durable."""
+        if durable_writes == self.header_writes:
+            self.copy ^= 1
+        self.header_writes += 1
+        disk.write(self.name, self.copy * _COPY_BYTES, self.header.encode())
 
     def cut(self, from_index: int) -> None:
         del self.offsets[from_index - self.known_from + 1 :]

@@ -249,8 +249,7 @@ class Store:
     def clear_loss(self) -> None:
         """Durable with the next sync, after which the files that were kept aside are removed."""
         if self._log.loss is not None:
-            self._log.loss = None
-            self._log.close_segment()
+            self._log.set_loss(None)
             with _unless_full():
                 self._log.record_loss()
             self._upkeep.reclaim_soon()
@@ -266,7 +265,6 @@ class Store:
             self.close()
             dropped = self._open(forced=True).dropped
             loss = self.loss
-            self._log.loss = loss or Loss(0, 0, 0, 0)  # so that the header records its clearing
         log, messages, upkeep = self._log, self.messages, self._upkeep
         lost = loss and Salvage(self._disk, log, loss, upkeep.cut is not None).run()
         damaged = unreadable(self._disk, messages)
@@ -297,6 +295,7 @@ class Store:
             smaller = replace(cut, live=cut.live - seqs, known_bytes=known_bytes)
             yield from self._upkeep.commit(smaller)
         yield from self._synced()
+        yield from self._upkeep.sweep()
 
     def _synced(self) -> Task[None]:
         yield self._log.sync

@@ -102,7 +102,7 @@ class Upkeep:
 
     def _reclaim(self) -> Task[None]:
         self._reclaim_queued = False
-        yield from self._sweep()
+        yield from self.sweep()
         cut = self.cut
         if cut is None or self._log.loss is not None:
             return
@@ -117,7 +117,7 @@ class Upkeep:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            yield from self._sweep()
+            yield from self.sweep()
         else:
             self.reclaim_soon()
 
@@ -218,7 +218,7 @@ class Upkeep:
             pack(self._disk, packed, run)
         return packed.end > before
 
-    def _sweep(self) -> Task[None]:
+    def sweep(self) -> Task[None]:
         """Remove the files that nothing names. After a loss they are kept for `salvage`."""
         if self._log.loss is not None:
             return
@@ -227,6 +227,8 @@ class Upkeep:
         if garbage:
             yield self._log.sync
             yield self.tasks.job(partial(self._remove, garbage))
+        if any(name in garbage for name in self.twin.names):
+            yield self.tasks.sync([], True)  # an unreadable manifest that came back would be a loss
 
     def _in_use(self) -> set[int]:
         tables = self._messages.tables
