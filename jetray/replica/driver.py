@@ -27,7 +27,7 @@ from jetray.replica.snapshots import Receiver, Sender
 from jetray.replica.steering import Steering
 from jetray.replica.ties import Ties
 from jetray.replica.transfer import AskRepair, Chunk, Taken, Transfer
-from jetray.store.store import Checkpoint, SnapshotSink, Store
+from jetray.store.store import Checkpoint, Damaged, SnapshotSink, Store
 
 _decode_raft: Callable[[bytes], Message] = msgpack.Decoder(Message).decode
 _decode_traffic: Callable[[bytes], ToReplica] = msgpack.Decoder(ToReplica).decode
@@ -145,11 +145,7 @@ class Driver:
         if self._woken:
             self._woken = False
             self.machine.flush()
-        if port.steering is not None:
-            quiet = port.applied == raft.last_index and not port.reads.waiting
-            port.steering.flush(port.assignment, quiet, now_s)
-        self.ties.refresh(now_s)
-        raft.flush(now_s)
+        self._replicate(now_s)
         self._follow_role()
         self.ties.refresh(now_s)
         self._flush_transfers(now_s)
@@ -174,6 +170,19 @@ class Driver:
         self._receiver.close()
         self.ties.close()
         self.port.close()
+
+    def _replicate(self, now_s: float) -> None:
+        raft, port, base_index = self.raft, self.port, self._store.base_index
+        try:
+            if port.steering is not None:
+                quiet = port.applied == raft.last_index and not port.reads.waiting
+                port.steering.flush(port.assignment, quiet, now_s)
+            self.ties.refresh(now_s)
+            raft.flush(now_s)
+        except Damaged:
+            if self._store.base_index == base_index:
+                raise
+            self._touch()  # the entry was below the checkpoint, so a snapshot takes its place
 
     def _touch(self) -> None:
         self._site.due[self._group] = None

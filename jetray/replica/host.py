@@ -86,10 +86,11 @@ class Host:
     def assign(self, assignment: Assignment) -> None:
         self.replicas[assignment.group].assign(assignment)
 
-    def close(self, group: str) -> None:
+    def close(self, group: str, removed: bool = True) -> None:
+        """Stop a replica: for good, or only until the next start if not `removed`."""
         replica = self.replicas.pop(group, None)
         if replica is not None:
-            replica.close()
+            replica.close(removed)
             self._timer_s.pop(group, None)
 
     def deliver(self, letter: Letter) -> None:

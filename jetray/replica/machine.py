@@ -95,6 +95,10 @@ class Port(Protocol):
     def full(self) -> bool:
         """True while the disk has room only for entries that free space."""
 
+    @property
+    def removed(self) -> bool:
+        """True in the last `follow`, if the replica is being deleted."""
+
     def propose(self, data: bytes, kind: Kind = Kind.COMMAND) -> int:
         """Append an entry and return its index. Only while leading.
 
@@ -123,6 +127,9 @@ class Port(Protocol):
 
     def watch(self, address: Address) -> None:
         """Have `Machine.link_changed` called when letters to or from there may have been lost."""
+
+    def watch_gateways(self) -> None:
+        """Like `watch`, for every gateway that there is or will be."""
 
     def unwatch(self, address: Address) -> None: ...
 

@@ -33,6 +33,7 @@ class DriverPort:
         self.messages: Messages = store.messages
         self.applied = raft.commit
         self.leading = False
+        self.removed = False
         self.steering: Steering | None = None
         self.reads = Reads()
         self.route: Route | None = None
@@ -108,6 +109,9 @@ class DriverPort:
         self._watched[address] = None
         self._site.watches.add(self.address.box, address)
 
+    def watch_gateways(self) -> None:
+        self._site.watches.add_for_gateways(self.address.box)
+
     def unwatch(self, address: Address) -> None:
         if address in self._watched:
             del self._watched[address]
@@ -155,6 +159,7 @@ class DriverPort:
             self._site.deferred.append(lambda: self._site.despawn(group))
 
     def close(self) -> None:
+        self._site.watches.remove_for_gateways(self.address.box)
         for address in list(self._watched):
             self.unwatch(address)
         for group in list(self._children):

@@ -115,7 +115,9 @@ class Replica:
             self._guard(partial(self.store.scrub, self._site.limits.scrub_bytes))
             self._touch()
 
-    def close(self) -> None:
+    def close(self, removed: bool) -> None:
+        if self.driver is not None:
+            self.driver.port.removed = removed
         self._ready = None
         self._close_store()
         if self._votes is not None:

@@ -56,8 +56,14 @@ def _remove_one(
 ) -> Plan:
     members = raft.members
     current = [peer for peer in members.voters if _current(raft, peer, now_s)]
-    # The silent go first, and the leader last.
-    peer = min(leaving, key=lambda each: (each in current, each == raft.id))
+    assert raft.leader is not None
+    progress = raft.leader.progress
+    # The one furthest behind goes first, and the leader last.
+    peer = min(
+        (each for each in leaving if each != raft.id),
+        key=lambda each: (each in current, progress[each].durable, progress[each].heard_s),
+        default=raft.id,
+    )
     name = name_of(members.voters[peer])
     voters = {each: node for each, node in members.voters.items() if each != peer}
     after = Members(voters, members.learners, members.revision)

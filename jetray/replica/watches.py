@@ -11,6 +11,8 @@ class Watches:
         self._changed = changed
         self._watchers: dict[Address, dict[str, None]] = {}
         self._actors: dict[Address, Address | None] = {}
+        self._gateway_watchers: dict[str, None] = {}
+        self._gateways = list(post.gateways())
 
     def add(self, group: str, address: Address) -> None:
         if address not in self._watchers:
@@ -24,11 +26,23 @@ class Watches:
         if not watchers:
             del self._watchers[address], self._actors[address]
 
+    def add_for_gateways(self, group: str) -> None:
+        self._gateway_watchers[group] = None
+
+    def remove_for_gateways(self, group: str) -> None:
+        self._gateway_watchers.pop(group, None)
+
     def link_changed(self, actor: Address, up: bool) -> None:
+        if actor in self._gateways:
+            self._notify_of_gateway(actor, up)
         for address in [each for each, holder in self._actors.items() if holder == actor]:
             self._notify(address, up)
 
     def directory_changed(self) -> None:
+        known, self._gateways = self._gateways, list(self._post.gateways())
+        for gateway in dict.fromkeys(known + self._gateways):
+            if (gateway in known) != (gateway in self._gateways):
+                self._notify_of_gateway(gateway, gateway in self._gateways)
         for address, before in list(self._actors.items()):
             actor = self._post.locate(address)
             if actor != before and address in self._actors:
@@ -37,6 +51,11 @@ class Watches:
                     self._notify(address, False)
                 if actor is not None:
                     self._notify(address, True)
+
+    def _notify_of_gateway(self, gateway: Address, up: bool) -> None:
+        for group in list(self._gateway_watchers):
+            if group not in self._watchers.get(gateway, ()):
+                self._changed(group, gateway, up)
 
     def _notify(self, address: Address, up: bool) -> None:
         for group in list(self._watchers.get(address, ())):

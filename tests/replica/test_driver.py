@@ -121,3 +121,11 @@ def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
     world.delete("J")
     world.run()
     assert world.gateway.routes == {}
+
+
+def test_a_gateway_watcher_hears_of_a_new_gateway():
+    world = journal_world()
+    world.machine("J", "a").port.watch_gateways()
+    world.gateways = lambda: [world.gateway.address, Address("b", "gateway")]
+    world.hosts["a"].directory_changed()
+    assert world.machine("J", "a").links == [True]
