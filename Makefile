@@ -7,6 +7,7 @@ NATS_CLI_VERSION := v0.5.1
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+COMPILED := $(wildcard jetray/*/*.pxd)
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
@@ -61,9 +62,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-$(INSTALLED): pyproject.toml requirements.lock $(wildcard setup.py) | $(BIN)/uv
+$(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) $(COMPILED:.pxd=.py) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--requirements requirements.lock --editable .
+		--requirements requirements.lock --editable . --reinstall-package jetray
 	touch $@
 
 .tools/nats-server-$(NATS_SERVER_VERSION):
