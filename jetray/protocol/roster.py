@@ -1,0 +1,43 @@
+"""How a stream tells meta which consumers to place, on `Channel.MACHINE`.
+
+The stream's log decides which consumers exist. Its leader repeats a `Roster` to every meta replica
+until meta's leader answers with a `RosterHeld` of that version. Versions are `(epoch, count)`,
+compared as tuples, and meta keeps one for each stream, starting from `(0, 0)`.
+"""
+
+from msgspec import Struct
+
+Version = tuple[int, int]
+
+
+class ConsumerSpec(Struct, frozen=True):
+    """A consumer's `Assignment.spec`. It never changes: the config comes from the stream."""
+
+    account: str
+    stream: str
+    stream_group: str
+    name: str
+
+
+class Wanted(Struct, frozen=True):
+    group: str  # never reused
+    spec: ConsumerSpec
+    replicas: int  # 0 for one beside each replica of the stream
+    volatile: bool
+
+
+class Roster(Struct, frozen=True, tag=True):
+    """From a stream's leader. Meta acts on it if `version` is above the one it holds, and that one
+    is at least `since`. With no `since` it is complete, and the stream has no other consumers.
+    """
+
+    since: Version | None
+    version: Version
+    wanted: list[Wanted]  # new or changed
+    removed: list[str]  # groups
+
+
+class RosterHeld(Struct, frozen=True, tag=True, array_like=True):
+    """Meta's answer to every `Roster`, acted on or not: the version that it has committed."""
+
+    version: Version

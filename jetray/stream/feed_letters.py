@@ -1,0 +1,190 @@
+"""What a consumer's leader and its stream say to each other, on `Channel.MACHINE`.
+
+The consumer follows the replica on its own node, in a session: the replica tells it which
+sequences have come and gone, and the consumer fetches the ones it is about to deliver. A session
+ends when a letter may have been lost. What only the stream's leader can do goes as an `Errand`.
+
+Sets of sequences travel as serialized bitmaps.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.letters import Address
+from jetray.protocol.roster import RosterHeld
+from jetray.store.messages import Batch
+
+Position = tuple[int, int]  # in a group's log: an epoch and an index
+
+
+class _Letter(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Terms(Struct, frozen=True):
+    """All that the stream's log says about one consumer."""
+
+    config: ConsumerConfig
+    created_ns: int
+    start_seq: int
+    retention: str
+    epoch: int
+    epoch_seq: int  # the last sequence that came through into this epoch
+
+
+# From a consumer to the replica beside it.
+
+
+class Follow(_Letter):
+    """Begin a session for the sequences above `cursor`, and for the fate of those `held`."""
+
+    session: int
+    cursor: int
+    held: bytes
+
+
+class Poll(_Letter):
+    """Asks for one `News`, as soon as there is any, or the replica has reached `position`."""
+
+    session: int
+    floor: int  # nothing up to this sequence matters any more
+    position: Position
+    room_bytes: int  # for the first of the added messages
+
+
+class Fetch(_Letter):
+    session: int
+    seqs: list[int]
+    room_bytes: int
+
+
+class Unfollow(_Letter):
+    session: int
+
+
+class AskReady(_Letter):
+    """Asks for `Ready`, if the replica is whole and has reached `position`."""
+
+    position: Position
+
+
+# From that replica.
+
+
+class Opened(_Letter):
+    """The answer to `Follow`. There are no terms if the replica does not know the consumer."""
+
+    session: int
+    terms: Terms | None
+
+
+class News(_Letter):
+    session: int
+    position: Position  # every match up to here has now been told
+    more: bool  # the next poll will be answered at once
+    added: bytes
+    gone: bytes
+    batch: Batch | None
+
+
+class Fetched(_Letter):
+    session: int
+    batch: Batch
+    gone: list[int]
+
+
+class Ready(_Letter):
+    pass
+
+
+class Changed(_Letter):
+    """The session is over, as the terms have changed or the replica has restarted."""
+
+
+class Deleted(_Letter):
+    """The consumer's deletion is committed."""
+
+
+# From a consumer to the stream's leader.
+
+
+class Sync(_Letter):
+    """Asks for the stream's read index."""
+
+
+class Remove(_Letter):
+    """A WorkQueue consumer has committed acks for these."""
+
+    epoch: int
+    seqs: bytes
+
+
+class Progress(_Letter):
+    """An interest consumer needs no more than `unfinished` and what matches above `cursor`."""
+
+    epoch: int
+    version: Position  # of the consumer's own log
+    cursor: int
+    unfinished: bytes
+
+
+class Retire(_Letter):
+    """Delete the consumer."""
+
+
+Task = Sync | Remove | Progress | Retire
+
+
+class Errand(_Letter):
+    """A replica that does not lead passes this on to the one that does, once."""
+
+    consumer: Address
+    number: int
+    task: Task
+
+
+class Done(_Letter):
+    """An errand's effect is committed, at or before `position`."""
+
+    number: int
+    position: Position
+
+
+ToStream = Follow | Poll | Fetch | Unfollow | AskReady | Errand | RosterHeld
+ToConsumer = Opened | News | Fetched | Ready | Changed | Deleted | Done
+
+decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
+decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode
+
+
+def pack(seqs: BitMap64) -> bytes:
+    if not seqs:
+        return b""
+    seqs.run_optimize()
+    return seqs.serialize()
+
+
+def unpack(data: bytes) -> BitMap64:
+    return BitMap64.deserialize(data) if data else BitMap64()
+
+
+def between(low: int, high: int) -> BitMap64:
+    """The sequences above `low`, up to `high`. They must be few enough to list as runs."""
+    seqs = BitMap64()
+    if low < high:
+        seqs.add_range(low + 1, high + 1)
+    return seqs
+
+
+def above(seqs: BitMap64, bound: int) -> BitMap64:
+    kept = seqs.copy()
+    drop_upto(kept, bound)
+    return kept
+
+
+def drop_upto(seqs: BitMap64, bound: int) -> None:
+    if seqs and seqs.min() <= bound:
+        seqs.remove_range(seqs.min(), min(bound, seqs.max()) + 1)

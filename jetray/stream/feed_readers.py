@@ -1,0 +1,226 @@
+"""The sessions of the consumers that follow this replica. None of it is replicated.
+
+A session costs nothing until its consumer polls, and each poll does at most a slice of work.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from pyroaring import BitMap64
+
+from jetray.protocol.letters import Address
+from jetray.replica.machine import Port
+from jetray.store.damage import Damaged
+from jetray.store.messages import Batch
+from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.feed_letters import (
+    AskReady,
+    Fetch,
+    Fetched,
+    Follow,
+    News,
+    Opened,
+    Poll,
+    Position,
+    Ready,
+    Unfollow,
+    above,
+    drop_upto,
+    pack,
+    unpack,
+)
+from jetray.stream.feed_limits import BODY_MESSAGES, FEW_CONSUMERS, TURN_READERS
+from jetray.stream.feed_registry import Member, Registry
+from jetray.stream.filters import Filter
+from jetray.stream.subject_table import last_upto, union
+
+_NOWHERE = (-1, 0)
+
+# Some matches, and whether more of the search follows.
+_Search = Iterator[tuple[BitMap64, bool]]
+
+
+class _Reader:
+    def __init__(self, address: Address, follow: Follow, member: Member) -> None:
+        self.address = address
+        self.session = follow.session
+        self.filters = member.put.config.filters
+        self.policy = member.put.config.deliver_policy
+        self.start_seq = member.start_seq
+        self.searched = follow.cursor  # the highest sequence that has been looked at
+        self.told = unpack(follow.held)  # what the consumer takes to be live, and cares about
+        self.shrunk = bool(self.told)
+        self.position = _NOWHERE
+        self.search: tuple[_Search, Position] | None = None
+
+
+class Readers:
+    def __init__(self, port: Port, contents: Contents, registry: Registry) -> None:
+        self._port = port
+        self._contents = contents
+        self._registry = registry
+        self._readers: dict[str, _Reader] = {}
+        self._polls: dict[str, Poll] = {}
+        self._due: dict[str, None] = {}
+        self._ahead: dict[str, None] = {}  # their polls name a position that is still to come
+        self._removed = BitMap64()
+
+    @property
+    def position(self) -> Position:
+        return self._registry.epoch, self._port.applied
+
+    def receive(self, sender: Address, letter: Follow | Poll | Fetch | Unfollow | AskReady) -> None:
+        reader = self._readers.get(sender.box)
+        if isinstance(letter, Follow):
+            self._open(sender, letter)
+        elif isinstance(letter, AskReady):
+            if self._port.whole and self.position >= letter.position:
+                self._port.tell(sender, Ready())
+        elif reader is None or reader.session != letter.session:
+            self._port.tell(sender, Opened(letter.session, None))
+        elif isinstance(letter, Poll):
+            drop_upto(reader.told, letter.floor)
+            self._polls[sender.box] = letter
+            self._due[sender.box] = None
+        elif isinstance(letter, Fetch):
+            self._fetch(reader, letter)
+        else:
+            self.end(sender.box)
+
+    def end(self, group: str) -> None:
+        for table in (self._readers, self._polls, self._due, self._ahead):
+            table.pop(group, None)
+
+    def added(self, subjects: list[bytes]) -> None:
+        polls = self._polls
+        if len(polls) <= FEW_CONSUMERS:
+            self._due.update(dict.fromkeys(polls))
+        elif len(self._due) < len(polls):
+            wanting = self._registry.index.candidates(subjects)
+            self._due.update(dict.fromkeys(filter(polls.__contains__, wanting)))
+
+    def removed(self, seqs: BitMap64) -> None:
+        if self._readers:
+            self._removed |= seqs
+
+    def flush(self) -> None:
+        if self._removed:
+            self._note_removals()
+        if self._ahead:
+            self._due |= self._ahead
+            self._ahead.clear()
+        if not self._due:
+            return
+        for group in list(islice(self._due, TURN_READERS)):
+            del self._due[group]
+            self._serve(group)
+        if self._due:
+            self._port.wake(self._port.now.mono_s)
+
+    def _open(self, sender: Address, follow: Follow) -> None:
+        self.end(sender.box)
+        member = self._registry.members.get(sender.box)
+        if member is None or not self._port.whole:
+            self._port.tell(sender, Opened(follow.session, None))
+        else:
+            self._readers[sender.box] = _Reader(sender, follow, member)
+            self._port.tell(sender, Opened(follow.session, self._registry.terms(member)))
+
+    def _note_removals(self) -> None:
+        removed, self._removed = self._removed, BitMap64()
+        for group, reader in self._readers.items():
+            if reader.told.intersect(removed):
+                reader.shrunk = True
+                if group in self._polls:
+                    self._due[group] = None
+
+    def _serve(self, group: str) -> None:
+        reader, poll, live = self._readers[group], self._polls[group], self._contents.live
+        owed = reader.position < poll.position
+        if owed and self.position < poll.position:
+            self._ahead[group] = None
+            if reader.position == _NOWHERE:
+                return
+        added, more = self._look(reader)
+        gone = BitMap64()
+        if reader.shrunk:
+            reader.shrunk, gone = False, reader.told - live
+            reader.told -= gone
+        if not (added or gone or more or (owed and reader.position >= poll.position)):
+            return
+        reader.told |= added
+        del self._polls[group]
+        self._ahead.pop(group, None)
+        batch = None
+        if added and poll.room_bytes:
+            batch = self._read(list(islice(added, BODY_MESSAGES)), poll.room_bytes)
+        news = News(reader.session, reader.position, more, pack(added), pack(gone), batch)
+        self._port.tell(reader.address, news)
+
+    def _look(self, reader: _Reader) -> tuple[BitMap64, bool]:
+        last_seq = self._contents.last_seq
+        if reader.search is None:
+            if reader.searched >= last_seq:
+                reader.position = self.position
+                return BitMap64(), False
+            reader.search = self._search(reader, reader.searched, last_seq), self.position
+            reader.searched = last_seq
+        search, position = reader.search
+        added, more = next(search)
+        if not more:
+            reader.search, reader.position = None, position
+        return added & self._contents.live, more or position < self.position
+
+    def _search(self, reader: _Reader, low: int, high: int) -> _Search:
+        contents, filters = self._contents, reader.filters
+        found = BitMap64()
+        if reader.policy in ("last", "last_per_subject") and low < reader.start_seq - 1:
+            for _ in self._find_last(reader, found):
+                yield BitMap64(), True
+            drop_upto(found, low)
+            low = reader.start_seq - 1
+        span = above(below(contents.live, high + 1), low)
+        unfiltered = not filters or b">" in filters
+        if unfiltered or len(span) <= contents.slice_size or not contents.is_broad(filters):
+            yield found | contents.select(filters, span), False
+            return
+        if len(span) <= len(contents.table):
+            while span:
+                part = oldest(span, contents.slice_size)
+                span -= part
+                found |= contents.select(filters, part)
+                yield BitMap64(), True
+        else:
+            for text in filters:
+                for matches, _ in contents.table.scan(Filter(text), contents.slice_size):
+                    found |= union(matches) & span
+                    yield BitMap64(), True
+        yield found, False
+
+    def _find_last(self, reader: _Reader, found: BitMap64) -> Iterator[None]:
+        """Gather the last messages as of the consumer's creation, pausing after each slice."""
+        contents, bound = self._contents, reader.start_seq - 1
+        if not reader.filters and reader.policy == "last":
+            found.add(last_upto(contents.live, bound))
+            return
+        for text in reader.filters or [b">"]:
+            for matches, more in contents.table.scan(Filter(text), contents.slice_size):
+                found.update([last_upto(seqs, bound) for _, seqs in matches])
+                if more:
+                    yield
+        if found and reader.policy == "last":
+            drop_upto(found, found.max() - 1)
+
+    def _fetch(self, reader: _Reader, fetch: Fetch) -> None:
+        batch = self._read(fetch.seqs, fetch.room_bytes)
+        if batch is not None:
+            whole = len(batch.seqs) == len(fetch.seqs)
+            gone = [] if whole else list(BitMap64(fetch.seqs) - self._contents.live)
+            self._port.tell(reader.address, Fetched(reader.session, batch, gone))
+
+    def _read(self, seqs: list[int], room_bytes: int) -> Batch | None:
+        """None if they are damaged. The consumer's patience then runs out, and it moves."""
+        try:
+            return self._contents.messages.read(seqs, room_bytes)
+        except Damaged:
+            return None

@@ -1,0 +1,220 @@
+"""The consumers of a stream, as its log has them, and the messages that they keep alive.
+
+An interest stream holds a message while some consumer's filters match it, and it is above that
+consumer's cursor or among its unfinished ones. When many may have lost their last consumer at
+once, the leader sweeps them out, a slice an entry.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.protocol.api_json import parse_time
+from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.stream.contents import Contents, below
+from jetray.stream.feed_index import FilterIndex
+from jetray.stream.feed_letters import Position, Terms, above, unpack
+from jetray.stream.feed_limits import FEW_CONSUMERS
+
+
+class Put(Struct, array_like=True, tag=1):
+    """Create or update a consumer."""
+
+    group: str
+    config: ConsumerConfig
+    created_ns: int
+    host: str  # the node whose stream actor it lives in, or "" if meta places it
+
+
+class Drop(Struct, array_like=True, tag=2):
+    group: str
+
+
+class Acked(Struct, array_like=True, tag=3):
+    """Remove messages from a WorkQueue."""
+
+    seqs: bytes
+
+
+class Advance(Struct, array_like=True, tag=4):
+    group: str
+    version: Position
+    cursor: int
+    unfinished: bytes
+    most: int  # messages to look at; if there are more, a sweep follows
+
+
+class Sweep(Struct, array_like=True, tag=5):
+    low: int
+    high: int
+
+
+class NewEpoch(Struct, array_like=True, tag=6):
+    epoch: int
+
+
+Change = Put | Drop | Acked | Advance | Sweep | NewEpoch
+
+decode_change: Callable[[bytes], Change] = msgpack.Decoder(Change).decode
+
+
+class Member(Struct):
+    put: Put
+    start_seq: int  # for the policies that look back, the first after the consumer's creation
+    cursor: int
+    unfinished: bytes = b""
+    version: Position = (0, 0)
+
+
+class _Saved(Struct):
+    members: list[Member] = []
+    created: int = 0
+    changes: int = 0
+    epoch: int = 0
+    epoch_seq: int = 0
+    retention: str = "limits"
+    unswept: tuple[int, int] | None = None
+
+
+class Registry:
+    def __init__(self, contents: Contents) -> None:
+        self.members: dict[str, Member] = {}  # by group
+        self.groups: dict[str, str] = {}  # by name
+        self.index = FilterIndex()
+        self.created = 0
+        self.changes = 0  # to what meta has to place
+        self.epoch = 0
+        self.epoch_seq = 0
+        self.retention = "limits"
+        self.unswept: tuple[int, int] | None = None  # above the first sequence, up to the second
+        self._contents = contents
+
+    def save(self) -> bytes:
+        counts = self.created, self.changes, self.epoch, self.epoch_seq
+        members = list(self.members.values())
+        return msgpack.encode(_Saved(members, *counts, self.retention, self.unswept))
+
+    def load(self, data: bytes) -> None:
+        saved = msgpack.decode(data, type=_Saved)
+        self.created, self.changes = saved.created, saved.changes
+        self.epoch, self.epoch_seq = saved.epoch, saved.epoch_seq
+        self.retention, self.unswept = saved.retention, saved.unswept
+        for member in saved.members:
+            self._enter(member)
+
+    def terms(self, member: Member) -> Terms:
+        put, start_seq = member.put, member.start_seq
+        return Terms(
+            put.config, put.created_ns, start_seq, self.retention, self.epoch, self.epoch_seq
+        )
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Acked):
+            self._contents.remove(unpack(change.seqs))
+        elif isinstance(change, Advance):
+            self._advance(change)
+        elif isinstance(change, Put):
+            self._put(change)
+        elif isinstance(change, Drop):
+            self._drop(change.group)
+        elif isinstance(change, Sweep):
+            self._sweep(change.low, change.high)
+        else:
+            self._begin_epoch(change.epoch)
+
+    def configured(self) -> bool:
+        """Whether the stream's retention has changed."""
+        if self.retention == self._contents.config.retention:
+            return False
+        self.retention, self.unswept = self._contents.config.retention, None
+        self._sweep_later(0, self._contents.last_seq)
+        return True
+
+    def release(self, seqs: BitMap64) -> None:
+        """Remove those that no consumer of an interest stream needs."""
+        contents = self._contents
+        rest = seqs & contents.live
+        groups: Iterable[str] = self.members
+        if len(self.members) > FEW_CONSUMERS:
+            groups = self.index.candidates(contents.messages.facts(rest).subjects)
+        for member in map(self.members.__getitem__, groups):
+            if not rest:
+                return
+            owed = above(rest, member.cursor) | (rest & unpack(member.unfinished))
+            if owed:
+                rest -= contents.select(member.put.config.filters, owed)
+        contents.remove(rest)
+
+    def _enter(self, member: Member) -> None:
+        put = member.put
+        self.members[put.group], self.groups[put.config.name] = member, put.group
+        self.index.add(put.group, put.config.filters)
+
+    def _put(self, put: Put) -> None:
+        member = self.members.get(put.group)
+        if member is None:
+            self.created += 1
+            self.changes += not put.host
+            start_seq = self._start_of(put.config)
+            looks_back = put.config.deliver_policy in ("last", "last_per_subject")
+            self._enter(Member(put, start_seq, 0 if looks_back else start_seq - 1))
+            return
+        old, member.put = member.put.config, put
+        self.changes += not put.host and old.num_replicas != put.config.num_replicas
+        if old.filters != put.config.filters:
+            self.index.remove(put.group, old.filters)
+            self.index.add(put.group, put.config.filters)
+            self._sweep_later(0, self._contents.last_seq)
+
+    def _start_of(self, config: ConsumerConfig) -> int:
+        contents = self._contents
+        if config.deliver_policy in ("all", "by_start_sequence"):
+            return max(contents.first_seq, config.opt_start_seq)
+        if config.opt_start_time is not None:
+            found = contents.messages.seq_at_time(parse_time(config.opt_start_time))
+            return found or contents.last_seq + 1
+        return contents.last_seq + 1
+
+    def _drop(self, group: str) -> None:
+        put = self.members.pop(group).put
+        del self.groups[put.config.name]
+        self.index.remove(group, put.config.filters)
+        self.changes += not put.host
+        self._sweep_later(0, self._contents.last_seq)
+
+    def _advance(self, advance: Advance) -> None:
+        member = self.members.get(advance.group)
+        if member is None or advance.version < member.version:
+            return
+        passed = self._live_between(member.cursor, advance.cursor)
+        finished = (passed | unpack(member.unfinished)) - unpack(advance.unfinished)
+        member.version, member.cursor = advance.version, advance.cursor
+        member.unfinished = advance.unfinished
+        if len(finished) > advance.most:
+            self._sweep_later(finished.min() - 1, finished.max())
+        elif self.retention == "interest":
+            self.release(finished)
+
+    def _live_between(self, low: int, high: int) -> BitMap64:
+        return above(below(self._contents.live, high + 1), low)
+
+    def _sweep_later(self, low: int, high: int) -> None:
+        if self.retention == "interest" and self._contents.count:
+            first, last = self.unswept or (low, high)
+            self.unswept = min(first, low), max(last, high)
+
+    def _sweep(self, low: int, high: int) -> None:
+        if self.unswept is None:
+            return
+        self.release(self._live_between(low, high))
+        first, last = self.unswept
+        if low <= first:
+            self.unswept = None if high >= last else (max(first, high), last)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        """The sequences above the last one will be used again, for other messages."""
+        self.epoch, self.epoch_seq = epoch, self._contents.last_seq
+        for member in self.members.values():
+            member.start_seq = min(member.start_seq, self.epoch_seq + 1)
+            member.cursor = min(member.cursor, self.epoch_seq)

@@ -1,0 +1,166 @@
+"""A stream leader's answers to the API requests that list or change its consumers.
+
+Each is judged against what has been proposed before it, and answered once all of that has applied.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from string import ascii_letters, digits
+
+from msgspec import json
+from msgspec.structs import replace
+
+from jetray.protocol import consumer_api, errors
+from jetray.protocol.api_json import NO_TIME, decode_request, encode_response
+from jetray.protocol.consumer_api import ConsumerConfig, Found, FoundPage, PageRequest, PauseRequest
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Address
+from jetray.protocol.subjects import overlap
+from jetray.protocol.traffic import Request, Response
+from jetray.replica.machine import Port
+from jetray.stream.contents import Contents
+from jetray.stream.feed_registry import Put
+from jetray.stream.feed_writer import FeedWriter
+
+_GENERATED_NAME_CHARACTERS = 8
+
+
+class FeedRequests:
+    def __init__(
+        self, port: Port, contents: Contents, writer: FeedWriter, default_max_consumers: int
+    ) -> None:
+        self._port = port
+        self._contents = contents
+        self._writer = writer
+        self._default_max_consumers = default_max_consumers
+
+    def take(self, gateway: Address, request: Request) -> None:
+        port = self._port
+        handler, response = _ACTIONS.get(request.action, (_unknown, "system_response"))
+        try:
+            body = handler(self, request)
+        except ApiError as error:
+            body = error.response(response)
+        done = partial(port.answer, gateway, Response(request.id, body))
+        if request.action in _MAY_FREE_MESSAGES:
+            done = partial(self._writer.when_swept, done)
+        port.read(done, partial(port.answer, gateway, Response(request.id, None)))
+
+    def _create(self, request: Request) -> bytes:
+        durable_form = request.action == "CONSUMER.DURABLE.CREATE"
+        create = consumer_api.decode_create(request.names, request.body, durable_form)
+        config = consumer_api.checked(create, self._contents.config)
+        old = self._writer.puts.get(config.name)
+        if old is not None:
+            put = self._updated(old, config, create.action == "create")
+        elif create.action == "update":
+            raise errors.CONSUMER_DOES_NOT_EXIST()
+        else:
+            put = self._new(config)
+        if put != old:
+            self._check_exclusive(put.config)
+            self._writer.put(put)
+        return json.encode(Found(put.group, put.config.name))
+
+    def _new(self, config: ConsumerConfig) -> Put:
+        port, puts, stream = self._port, self._writer.puts, self._contents.config
+        most = stream.max_consumers if stream.max_consumers > 0 else self._default_max_consumers
+        if 0 < most <= len(puts):
+            raise errors.MAXIMUM_CONSUMERS()
+        if stream.retention == "workqueue" and config.ack_policy != "explicit":
+            raise errors.WORKQUEUE_NEEDS_EXPLICIT_ACK()
+        if stream.retention == "workqueue" and config.deliver_policy != "all":
+            raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
+        while not config.name or config.name in puts:
+            drawn = port.random.choices(ascii_letters + digits, k=_GENERATED_NAME_CHARACTERS)
+            config = replace(config, name="".join(drawn))
+        guest = stream.retention == "limits" and _is_single_ephemeral(config)
+        group = f"{port.address.box}{'/' if guest else '-'}c{port.epoch}-{self._writer.created + 1}"
+        return Put(group, config, port.now.wall_ns, port.address.node if guest else "")
+
+    def _updated(self, old: Put, config: ConsumerConfig, must_be_new: bool) -> Put:
+        config = consumer_api.with_pause(config, old.config.pause_until)
+        if must_be_new and config != old.config:
+            raise errors.CONSUMER_EXISTS()
+        consumer_api.check_update(old.config, config)
+        if old.host and not _is_single_ephemeral(config):
+            raise errors.CONSUMER_CREATE(
+                "an ephemeral consumer with one replica can not be made durable or replicated"
+            )
+        return replace(old, config=config)
+
+    def _check_exclusive(self, config: ConsumerConfig) -> None:
+        if self._contents.config.retention != "workqueue":
+            return
+        filters = config.filters
+        for name, other in self._writer.puts.items():
+            if name == config.name:
+                continue
+            if not filters:
+                raise errors.WORKQUEUE_MULTIPLE_UNFILTERED()
+            theirs = other.config.filters or [b">"]
+            if any(overlap(one, two) for one in filters for two in theirs):
+                raise errors.WORKQUEUE_FILTER_NOT_UNIQUE()
+
+    def _named(self, request: Request) -> Put:
+        put = self._writer.puts.get(request.names[1]) if len(request.names) > 1 else None
+        if put is None:
+            raise errors.CONSUMER_NOT_FOUND()
+        return put
+
+    def _find(self, request: Request) -> bytes:
+        put = self._named(request)
+        return json.encode(Found(put.group, put.config.name))
+
+    def _delete(self, request: Request) -> bytes:
+        if request.body.strip(b"{} \t\r\n"):
+            raise errors.REQUEST_NOT_EMPTY()
+        self._writer.drop(self._named(request).config.name)
+        return encode_response("consumer_delete_response", {"success": True})
+
+    def _pause(self, request: Request) -> bytes:
+        until = decode_request(request.body, PauseRequest).pause_until
+        put = self._named(request)
+        config = consumer_api.with_pause(put.config, until)
+        self._writer.put(replace(put, config=config))
+        left_ns = min(config.pause_until_ns - self._port.now.wall_ns, consumer_api.LARGEST_SEQ)
+        fields = {"paused": left_ns > 0, "pause_until": config.pause_until or NO_TIME}
+        remaining = {"pause_remaining": left_ns} if left_ns > 0 else {}
+        return encode_response("consumer_pause_response", fields | remaining)
+
+    def _page(self, request: Request, size: int) -> FoundPage:
+        puts = self._writer.puts
+        offset = min(max(decode_request(request.body, PageRequest).offset, 0), len(puts))
+        names = sorted(puts)[offset : offset + size]
+        return FoundPage(len(puts), offset, size, [Found(puts[name].group, name) for name in names])
+
+    def _list(self, request: Request) -> bytes:
+        return json.encode(self._page(request, consumer_api.LIST_PAGE))
+
+    def _names(self, request: Request) -> bytes:
+        page = self._page(request, consumer_api.NAMES_PAGE)
+        names = [found.name for found in page.consumers]
+        return encode_response(
+            "consumer_names_response",
+            {"total": page.total, "offset": page.offset, "limit": page.limit, "consumers": names},
+        )
+
+
+def _is_single_ephemeral(config: ConsumerConfig) -> bool:
+    return not config.durable_name and config.num_replicas <= 1
+
+
+def _unknown(requests: FeedRequests, request: Request) -> bytes:
+    raise errors.BAD_REQUEST()
+
+
+_ACTIONS: dict[str, tuple[Callable[[FeedRequests, Request], bytes], str]] = {
+    "CONSUMER.CREATE": (FeedRequests._create, "consumer_create_response"),
+    "CONSUMER.DURABLE.CREATE": (FeedRequests._create, "consumer_create_response"),
+    "CONSUMER.FIND": (FeedRequests._find, "consumer_info_response"),
+    "CONSUMER.DELETE": (FeedRequests._delete, "consumer_delete_response"),
+    "CONSUMER.PAUSE": (FeedRequests._pause, "consumer_pause_response"),
+    "CONSUMER.LIST": (FeedRequests._list, "consumer_list_response"),
+    "CONSUMER.NAMES": (FeedRequests._names, "consumer_names_response"),
+}
+_MAY_FREE_MESSAGES = ("CONSUMER.CREATE", "CONSUMER.DURABLE.CREATE", "CONSUMER.DELETE")
