@@ -5,6 +5,11 @@ Each is declared once and called to make the exception: `raise WRONG_LAST_SEQUEN
 
 from msgspec import Struct, json
 
+_ZEROS_BESIDE_ERROR = {
+    "stream_info_response": ("total", "offset", "limit"),
+    "stream_purge_response": ("purged",),
+}
+
 
 class ErrorBody(Struct, frozen=True, gc=False):
     """The `error` member of a response."""
@@ -21,7 +26,8 @@ class ApiError(Exception):
 
     def response(self, kind: str) -> bytes:
         """The whole JSON answer to a request. `kind` is such as `stream_info_response`."""
-        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body})
+        head = {"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body}
+        return json.encode(head | dict.fromkeys(_ZEROS_BESIDE_ERROR.get(kind, ()), 0))
 
 
 class Declared(Struct, frozen=True):

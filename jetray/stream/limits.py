@@ -1,6 +1,8 @@
 """A stream's sizes and timing."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 HEADER_BYTES = 65_535  # of one message
 BATCH_ID_BYTES = 64
@@ -19,7 +21,8 @@ CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, whic
 
 
 class Limits(Struct, frozen=True):
-    default_max_consumers: int = 1000  # for a stream that sets none; -1 lifts it
+    # For a stream that sets none. -1 lifts it.
+    default_max_consumers: Annotated[int, Meta(ge=-1)] = 1000
     batch_messages: int = 1000
     batches_per_stream: int = 50
     batches_per_node: int = 1000

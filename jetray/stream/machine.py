@@ -1,6 +1,7 @@
 """The state machine of one stream: its state, its consumers' feed, and its leader's part."""
 
 from collections.abc import Mapping
+from itertools import compress
 from math import inf
 
 from jetray.protocol.letters import Address
@@ -17,7 +18,7 @@ from jetray.stream.contents import Contents
 from jetray.stream.feed import Feed
 from jetray.stream.leader import Leader
 from jetray.stream.limits import Limits
-from jetray.stream.requests import NO_RESPONDERS
+from jetray.stream.requests import no_responders
 from jetray.stream.state import State
 from jetray.stream.tally import Tally
 
@@ -102,8 +103,9 @@ class Stream:
         elif isinstance(message, Request):
             self._port.answer(gateway, Response(message.id, None))
         elif not self.contents.config.no_ack and (to := list(filter(None, message.replies))):
-            account, count = self.contents.spec.account, len(to)
-            self._port.answer(gateway, Replies(account, to, [b""] * count, [NO_RESPONDERS] * count))
+            headers = list(map(no_responders, compress(message.subjects, message.replies)))
+            account = self.contents.spec.account
+            self._port.answer(gateway, Replies(account, to, [b""] * len(to), headers))
 
     def receive(self, sender: Address, data: bytes) -> None:
         self.feed.receive(sender, data)

@@ -28,7 +28,9 @@ from jetray.stream.writer import Writer
 
 Fields = dict[str, Any]
 
-NO_RESPONDERS = status(503)
+
+def no_responders(subject: bytes) -> bytes:
+    return status(503, fields=[(b"Nats-Subject", subject)])
 
 
 class _Action(Struct, frozen=True):
@@ -100,7 +102,8 @@ class Requests:
                 self._contents, ".".join(request.names[2:]), request.body, send
             )
         else:
-            send([NO_RESPONDERS], [b""])
+            subject = ".".join(["$JS.API.DIRECT.GET", request.names[0], *request.names[2:]])
+            send([no_responders(subject.encode())], [b""])
         self._port.answer(gateway, Response(request.id, b""))
 
     def _send_direct(
@@ -147,8 +150,10 @@ class Requests:
             raise errors.MESSAGE_DELETE_FAILED("message delete not permitted")
         if request.seq > contents.last_seq:
             raise errors.MESSAGE_DELETE_FAILED("stream store EOF")
-        if request.seq not in contents.live:
+        if request.seq < contents.first_seq:
             raise errors.MESSAGE_DELETE_FAILED("no message found")
+        if request.seq not in contents.live:
+            raise errors.SEQUENCE_NOT_FOUND(request.seq)
         self._writer.command(removal(BitMap64([request.seq]), erase=not request.no_erase))
         yield Wait.SETTLE
         return {"success": True}

@@ -17,7 +17,9 @@ def tightens(old: StreamConfig, new: StreamConfig) -> bool:
         (old.max_bytes, new.max_bytes),
         (old.max_msgs_per_subject, new.max_msgs_per_subject),
     )
-    return any(after > 0 and not 0 < before <= after for before, after in pairs)
+    return old.discard != new.discard or any(
+        after > 0 and not 0 < before <= after for before, after in pairs
+    )
 
 
 def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
@@ -37,6 +39,8 @@ def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
 def over_stream_limits(contents: Contents) -> Iterator[BitMap64]:
     """The oldest messages, until the rest fit. Each part must be gone before the next is taken."""
     config = contents.config
+    if config.discard == "new":
+        return
     if 0 < config.max_msgs < contents.count:
         yield oldest(contents.live, contents.count - config.max_msgs)
     while 0 < config.max_bytes < contents.size_bytes:

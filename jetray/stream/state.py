@@ -83,7 +83,7 @@ class State:
             for _, head in runs:
                 written = map(contents.table.get, dict.fromkeys(head.subjects))
                 contents.remove(retention.over_subject_limit(written, config.max_msgs_per_subject))
-        if config.discard == "old" and (config.max_msgs > 0 or config.max_bytes > 0):
+        if config.max_msgs > 0 or config.max_bytes > 0:
             for seqs in retention.over_stream_limits(contents):
                 contents.remove(seqs)
 

@@ -71,6 +71,8 @@ class Model:
         config = self.rig.config
         for subject in SUBJECTS if config.max_msgs_per_subject > 0 else ():
             self.remove(self.matching(subject)[: -config.max_msgs_per_subject])
+        if config.discard == "new":
+            return
         while 0 < config.max_msgs < len(self.stored) or 0 < config.max_bytes < self.size():
             self.remove([min(self.stored)])
 

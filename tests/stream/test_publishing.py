@@ -89,6 +89,12 @@ def test_ids_are_remembered_for_exactly_the_window():
     assert rig.publish(headers={ID: "1"}) == {"stream": "S", "seq": 3}
 
 
+def test_a_guarded_message_sent_again_is_a_duplicate_and_no_conflict():
+    rig = Rig()
+    again = [message(headers={ID: "x", LAST: 0, GUARD: 0})] * 2
+    assert outcomes(rig.publish_all(*again)) == [1, 1]
+
+
 def test_a_longer_window_brings_back_no_id():
     rig = Rig(duplicate_window=5 * SECOND)
     rig.publish(headers={ID: "old"})

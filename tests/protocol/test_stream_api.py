@@ -1,0 +1,79 @@
+"""What is jetray's own. tests/e2e/test_stream_parity.py holds the rest equal to nats-server."""
+
+import json
+
+import pytest
+
+from jetray.protocol import errors
+from jetray.protocol.errors import ApiError, Declared
+from jetray.protocol.stream_api import (
+    StreamSpec,
+    config_json,
+    decode_create,
+    decode_spec,
+    decode_update,
+    encode_spec,
+)
+
+
+def body(**fields):
+    return json.dumps({"name": "S", **fields}).encode()
+
+
+def refusal(name, data, decode=decode_create):
+    with pytest.raises(ApiError) as caught:
+        decode(name, data)
+    return caught.value.body
+
+
+@pytest.mark.parametrize("decode", [decode_create, decode_update])
+@pytest.mark.parametrize(
+    ("field", "value", "unset"),
+    [
+        ("mirror", {"name": "T"}, None),
+        ("sources", [{"name": "T"}], []),
+        ("compression", "s2", "none"),
+        ("subject_transform", {"src": "a", "dest": "b"}, None),
+        ("republish", {"dest": "b"}, None),
+        ("allow_msg_ttl", True, False),
+        ("subject_delete_marker_ttl", 10**9, 0),
+        ("allow_msg_schedules", True, False),
+        ("persist_mode", "async", "default"),
+    ],
+)
+def test_a_field_that_is_not_implemented_is_refused_by_name_only_when_set(
+    field, value, unset, decode
+):
+    assert f"'{field}' is not supported" in refusal("S", body(**{field: value}), decode).description
+    assert decode("S", body(**{field: unset})) == decode("S", body())
+
+
+@pytest.mark.parametrize(
+    ("name", "err_code"), [("a/b", 10128), ("a\\b", 10128), ("x" * 256, 10052), ("é" * 128, 10052)]
+)
+def test_a_bad_name_is_refused(name, err_code):
+    assert refusal(name, body(name=name)).err_code == err_code
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"first_seq": 2**63},
+        {"num_replicas": 6},
+        {"subjects": ["$JETRAY.>"]},
+        {"subjects": [f"s.{number}" for number in range(1025)]},
+    ],
+)
+def test_a_config_past_a_limit_is_refused(fields):
+    assert refusal("S", body(**fields)).err_code == 10052
+
+
+def test_a_config_survives_being_stored_and_being_shown():
+    config = decode_create("S", body(placement={"tags": ["ssd"]}, metadata={"z": "1", "a": "2"}))
+    assert decode_spec(encode_spec(StreamSpec("$G", config, 1))).config == config
+    assert decode_update("S", json.dumps(config_json(config)).encode()) == config
+
+
+def test_each_error_is_declared_once():
+    codes = [each.err_code for each in vars(errors).values() if isinstance(each, Declared)]
+    assert len(codes) == len(set(codes)) > 100
