@@ -1,0 +1,147 @@
+"""Takes each API call from the gateway to its endpoint, and its answer back."""
+
+import re
+from collections.abc import Awaitable, Coroutine, Mapping
+
+from msgspec import json
+
+from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
+from jetray.gateway.api.groups import Fields, Groups, Query
+from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
+from jetray.gateway.desk import Call, Desk
+from jetray.meta.catalog import Catalog
+from jetray.protocol import errors, headers
+from jetray.protocol.api_json import API_LEVEL
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Letter
+
+_DIRECT_GET = "$JS.API.DIRECT.GET."
+_ACTION_TOKENS = 3
+_LEVEL = re.compile(rb"[+-]?\d{1,18}")
+# A prefix, its endpoints, and the start of their responses' types.
+_FAMILIES = (
+    ("$JS.API.", JETSTREAM, "io.nats.jetstream.api.v1"),
+    ("$JETRAY.", JETRAY, "io.jetray.api.v1"),
+)
+_NO_LIMITS = {
+    "max_memory": -1,
+    "max_storage": -1,
+    "max_streams": -1,
+    "max_consumers": -1,
+    "max_ack_pending": -1,
+    "memory_max_stream_bytes": -1,
+    "storage_max_stream_bytes": -1,
+    "max_bytes_required": False,
+}
+
+
+class Dispatch:
+    def __init__(self, desk: Desk, catalog: Catalog) -> None:
+        """The caller keeps `catalog` up to date."""
+        self._desk = desk
+        self._groups = Groups(desk, catalog)
+        self._in_flight = 0
+        self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
+
+    def handle(self, call: Call) -> Coroutine[object, object, None] | None:
+        subject = call.subject.decode(errors="replace")
+        if subject.startswith(_DIRECT_GET):
+            return self._direct_get(call, subject.removeprefix(_DIRECT_GET))
+        for prefix, endpoints, family in _FAMILIES:
+            if subject.startswith(prefix) and (found := _find(endpoints, subject[len(prefix) :])):
+                action, names = found
+                endpoint = endpoints[action]
+                query = Query(action, call.account, names, call.body)
+                return self._start(call, endpoint, query, f"{family}.{endpoint.response}_response")
+        self._desk.no_responders(call)
+        return None
+
+    def deliver(self, letter: Letter) -> None:
+        """The API expects no letters."""
+
+    def link_changed(self, actor: object, up: bool) -> None:
+        """The gateway itself fails the requests on a broken link."""
+
+    def _start(
+        self, call: Call, endpoint: Endpoint, query: Query, kind: str
+    ) -> Coroutine[object, object, None] | None:
+        try:
+            if self._in_flight >= CALLS_IN_FLIGHT:
+                raise errors.TOO_MANY_REQUESTS()
+            _check_level(call.header)
+            answer = endpoint.handler(self._groups, query)
+        except ApiError as error:
+            self._reply(call, kind, {"error": error.body})
+            return None
+        return self._finish(call, kind, answer)
+
+    async def _finish(self, call: Call, kind: str, answer: Awaitable[Fields | bytes]) -> None:
+        self._in_flight += 1
+        try:
+            self._reply(call, kind, await answer)
+        except ApiError as error:
+            self._reply(call, kind, {"error": error.body})
+        finally:
+            self._in_flight -= 1
+
+    def _reply(self, call: Call, kind: str, answer: Fields | bytes) -> None:
+        counts = self._counts.setdefault(call.account, {"total": 0, "errors": 0})
+        if isinstance(answer, bytes):
+            body, failed = answer, b'_response","error":' in answer[:128]
+        else:
+            failed = "error" in answer
+            if kind.endswith(".account_info_response") and not failed:
+                answer |= {"limits": _NO_LIMITS, "api": {"level": API_LEVEL, **counts}}
+            body = json.encode({"type": kind, **answer})
+        counts["total"] += 1
+        counts["errors"] += failed
+        self._desk.publish(call.account, call.reply, body)
+        if not kind.endswith(".stream_msg_get_response"):
+            self._audit(call, body)
+
+    def _audit(self, call: Call, response: bytes) -> None:
+        desk = self._desk
+        server = desk.post.name_of(desk.address.node)
+        texts = {"subject": call.subject, "request": call.body, "response": response}
+        fields = {
+            "server": server,
+            "client": {"acc": call.account, "id": call.client, "server": server},
+            **{
+                key: text.decode(errors="replace") if len(text) <= AUDITED_BYTES else ""
+                for key, text in texts.items()
+            },
+        }
+        advise(desk, call.account, "API", "api_audit", fields)
+
+    def _direct_get(self, call: Call, rest: str) -> Coroutine[object, object, None] | None:
+        """The stream publishes the messages itself. As on nats-server, no stream is no responder."""
+
+        async def finish(answer: Awaitable[bytes]) -> None:
+            try:
+                await answer
+            except ApiError:
+                self._desk.no_responders(call)
+
+        if not call.reply:
+            return None
+        stream, _, subject = rest.partition(".")
+        names = [stream, call.reply.decode(errors="replace"), *filter(None, [subject])]
+        return finish(self._groups.stream(Query("DIRECT.GET", call.account, names, call.body)))
+
+
+def _find(endpoints: Mapping[str, Endpoint], subject: str) -> tuple[str, list[str]] | None:
+    """A subject's action and names. A last name that is a filter keeps its dots."""
+    tokens = subject.split(".")
+    for length in range(1, _ACTION_TOKENS + 1):
+        action, names = ".".join(tokens[:length]), tokens[length:]
+        endpoint = endpoints.get(action)
+        if endpoint and 0 <= len(names) - endpoint.names <= endpoint.more_names:
+            return action, [*names[:2], ".".join(names[2:])] if len(names) > 3 else names
+    return None
+
+
+def _check_level(header: bytes) -> None:
+    level = headers.lookup(header, b"Nats-Required-Api-Level") if header else None
+    if level and (not _LEVEL.fullmatch(level) or int(level) > API_LEVEL):
+        raise errors.REQUIRED_API_LEVEL()

@@ -1,0 +1,58 @@
+"""Every API subject, and what answers it."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from jetray.gateway.api import consumers, streams
+from jetray.gateway.api.groups import Fields, Groups, Query
+from jetray.protocol import errors
+
+Handler = Callable[[Groups, Query], Awaitable[Fields | bytes]]
+_ANY = 1 << 30
+
+
+class Endpoint(Struct, frozen=True):
+    handler: Handler  # gives the whole response, or its fields
+    response: str  # its type, without `_response`
+    names: int = 0  # how many tokens follow the action
+    more_names: int = 0  # and how many more may
+
+
+def _refused(groups: Groups, query: Query) -> Awaitable[Fields]:
+    raise errors.STREAM_GENERAL(f"{query.action} is not supported by jetray")
+
+
+def _usage(groups: Groups, query: Query) -> Awaitable[Fields]:
+    return streams.usage(groups, query.account)
+
+
+JETSTREAM = {
+    "INFO": Endpoint(_usage, "account_info"),
+    "STREAM.CREATE": Endpoint(streams.create, "stream_create", 1),
+    "STREAM.UPDATE": Endpoint(streams.update, "stream_update", 1),
+    "STREAM.DELETE": Endpoint(streams.delete, "stream_delete", 1),
+    "STREAM.INFO": Endpoint(streams.info, "stream_info", 1),
+    "STREAM.NAMES": Endpoint(streams.names, "stream_names"),
+    "STREAM.LIST": Endpoint(streams.listing, "stream_list"),
+    "STREAM.PURGE": Endpoint(Groups.stream, "stream_purge", 1),
+    "STREAM.MSG.GET": Endpoint(Groups.stream, "stream_msg_get", 1),
+    "STREAM.MSG.DELETE": Endpoint(Groups.stream, "stream_msg_delete", 1),
+    "STREAM.LEADER.STEPDOWN": Endpoint(Groups.stream, "stream_leader_stepdown", 1),
+    "STREAM.CANCEL_MOVE": Endpoint(streams.update, "stream_update", 1),
+    "STREAM.PEER.REMOVE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
+    "STREAM.PEER.EVACUATE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
+    "STREAM.SNAPSHOT": Endpoint(_refused, "stream_snapshot", 1),
+    "STREAM.RESTORE": Endpoint(_refused, "stream_restore", 1),
+    "CONSUMER.CREATE": Endpoint(consumers.create, "consumer_create", 1, _ANY),
+    "CONSUMER.DURABLE.CREATE": Endpoint(consumers.create, "consumer_create", 2),
+    "CONSUMER.DELETE": Endpoint(consumers.delete, "consumer_delete", 2),
+    "CONSUMER.INFO": Endpoint(consumers.info, "consumer_info", 2),
+    "CONSUMER.NAMES": Endpoint(Groups.stream, "consumer_names", 1),
+    "CONSUMER.LIST": Endpoint(consumers.listing, "consumer_list", 1),
+    "CONSUMER.PAUSE": Endpoint(consumers.pause, "consumer_pause", 2),
+    "CONSUMER.RESET": Endpoint(Groups.consumer, "consumer_reset", 2),
+    "CONSUMER.UNPIN": Endpoint(Groups.consumer, "consumer_unpin", 2),
+    "CONSUMER.LEADER.STEPDOWN": Endpoint(Groups.consumer, "consumer_leader_stepdown", 2),
+}
+JETRAY: dict[str, Endpoint] = {}

@@ -1,0 +1,163 @@
+"""Asking the leaders of meta, streams and consumers, whoever they are by now.
+
+A request is sent again only if it was not acted on, or changes nothing.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, json
+
+from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
+from jetray.gateway.desk import Desk, Unanswered
+from jetray.meta.catalog import Catalog
+from jetray.meta.queries import QUERIES
+from jetray.protocol import errors
+from jetray.protocol.errors import ApiError, ErrorBody
+from jetray.protocol.letters import META_GROUP
+from jetray.protocol.traffic import Request, Route
+
+Fields = dict[str, Any]
+T = TypeVar("T")
+
+_READS = (".INFO", ".FIND", ".NAMES", ".LIST", ".MSG.GET")
+
+
+class Query(Struct, frozen=True):
+    """A request, before it has an id."""
+
+    action: str
+    account: str
+    names: list[str]
+    body: bytes = b""
+
+
+def fields_of(body: bytes) -> Fields:
+    """A leader's answer, without its type. An error is raised."""
+    fields: Fields = json.decode(body)
+    if "error" in fields:
+        raise ApiError(msgspec.convert(fields["error"], ErrorBody))
+    fields.pop("type", None)
+    return fields
+
+
+class Groups:
+    def __init__(self, desk: Desk, catalog: Catalog) -> None:
+        self.desk = desk
+        self.catalog = catalog
+
+    async def meta(self, query: Query) -> Fields:
+        """Changes need meta's leader. Questions fall back on this gateway's catalog."""
+        if query.action not in QUERIES or self.catalog.revision <= 0:
+            return fields_of(await self.group(META_GROUP, query))
+        body = await self.once(META_GROUP, query, QUERY_S)
+        if body is not None:
+            return fields_of(body)
+        request = Request(0, query.action, query.account, query.names, query.body)
+        return QUERIES[query.action](self.catalog, request)
+
+    def group(self, group: str, query: Query) -> Awaitable[bytes]:
+        async def find() -> str:
+            return group
+
+        return self._answer(self._send(group, query), find, query)
+
+    def stream(self, query: Query) -> Awaitable[bytes]:
+        """Ask the stream named first. If its leader is known, this sends before it returns."""
+
+        async def find() -> str:
+            route = self.stream_route(query.account, query.names[0])
+            if route is not None:
+                return route.group
+            found = await self.meta(Query("STREAM.FIND", query.account, query.names[:1]))
+            return str(found["group"])
+
+        route = self.stream_route(query.account, query.names[0])
+        return self._answer(route and self._send(route.group, query), find, query)
+
+    def consumer(self, query: Query) -> Awaitable[bytes]:
+        """Likewise for the consumer named second. Only its stream knows if it exists."""
+
+        async def find() -> str:
+            found = await self.stream(Query("CONSUMER.FIND", query.account, query.names[:2]))
+            return str(fields_of(found)["group"])
+
+        route = self.desk.routes.consumer(query.account, *query.names[:2])
+        return self._answer(route and self._send(route.group, query), find, query)
+
+    def stream_route(self, account: str, name: str) -> Route | None:
+        """A replica that was away when its stream was deleted may still claim it."""
+        route = self.desk.routes.stream(account, name)
+        return None if route is None or self.catalog.is_deleted(route.group) else route
+
+    async def once(self, group: str, query: Query, timeout_s: float) -> bytes | None:
+        """Ask the present leader, if there is one, for something that may go unanswered."""
+        try:
+            return await self.desk.ask(
+                group, query.action, query.account, query.names, query.body, timeout_s
+            )
+        except Unanswered:
+            return None
+
+    async def infos(self, asked: Sequence[tuple[str, Query]]) -> list[Fields | None]:
+        """Each group's answer, or None where it has no leader or gives an error."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + GATHER_S
+
+        async def info(each: tuple[str, Query]) -> Fields | None:
+            left_s = deadline_s - loop.time()
+            body = await self.once(*each, left_s) if left_s > 0 else None
+            try:
+                return None if body is None else fields_of(body)
+            except ApiError:
+                return None
+
+        return await for_each(info, asked)
+
+    def _send(self, group: str, query: Query) -> asyncio.Future[bytes | None]:
+        return self.desk.ask(group, query.action, query.account, query.names, query.body)
+
+    async def _answer(
+        self,
+        sent: asyncio.Future[bytes | None] | None,
+        find: Callable[[], Awaitable[str]],
+        query: Query,
+    ) -> bytes:
+        routes, loop = self.desk.routes, asyncio.get_running_loop()
+        deadline_s = loop.time() + LEADER_WAIT_S
+        refused = False
+        while True:
+            try:
+                body = None if sent is None else await sent
+            except Unanswered:
+                if not query.action.endswith(_READS):
+                    raise errors.CLUSTER_UNAVAILABLE() from None
+                body = None
+            if body is not None:
+                return body
+            if loop.time() >= deadline_s:
+                raise errors.CLUSTER_UNAVAILABLE()
+            if refused:
+                await asyncio.sleep(RETRY_S)
+            group = await find()
+            # Look again now and then: what is waited for may have been deleted.
+            refused = await routes.reaches(group, 0, min(QUERY_S, deadline_s - loop.time()))
+            sent = self._send(group, query) if refused else None
+
+
+async def for_each(work: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:
+    """The results in order, with no more than `GATHER_WIDTH` under way."""
+    results: dict[int, T] = {}
+    queue = list(enumerate(items))[::-1]
+
+    async def worker() -> None:
+        while queue:
+            position, item = queue.pop()
+            results[position] = await work(item)
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(min(GATHER_WIDTH, len(queue))):
+            tasks.create_task(worker())
+    return [results[position] for position in range(len(results))]

@@ -1,0 +1,144 @@
+"""Requests about streams that take more than one answer from one leader."""
+
+from collections.abc import Awaitable
+
+from msgspec import json, to_builtins
+from msgspec.structs import replace
+
+from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
+from jetray.meta.catalog import Catalog
+from jetray.protocol import errors
+from jetray.protocol.cluster_api import CLUSTER_NAME
+
+_PAGING = ("total", "offset", "limit")
+
+
+async def create(groups: Groups, query: Query) -> Fields:
+    placed = await groups.meta(query)
+    info = await _info_once_applied(groups, query, placed)
+    if placed.get("changed"):
+        _advise(groups, query, "CREATED", "create")
+    return info | {"did_create": True}
+
+
+async def update(groups: Groups, query: Query) -> Fields:
+    """Also for moves, and their cancelling."""
+    route = groups.stream_route(query.account, query.names[0])
+    leader = route and groups.desk.routes.leader(route.group)
+    names = [*query.names, leader.node] if leader else query.names
+    info = await _info_once_applied(groups, query, await groups.meta(replace(query, names=names)))
+    _advise(groups, query, "UPDATED", "modify")
+    return info
+
+
+async def delete(groups: Groups, query: Query) -> Fields:
+    require_empty(query)
+    known = groups.catalog.stream(query.account, query.names[0])
+    consumers = [each.group for each in groups.catalog.consumers(known.group)] if known else []
+    deleted = await groups.meta(query)
+    if await groups.desk.everywhere(deleted["group"], None, WITHDRAW_S):
+        await for_each(lambda each: groups.desk.everywhere(each, None, WITHDRAW_S), consumers)
+    _advise(groups, query, "DELETED", "delete")
+    return {"success": True}
+
+
+def info(groups: Groups, query: Query) -> Awaitable[bytes]:
+    async def described(answer: Awaitable[bytes]) -> bytes:
+        body = await answer
+        stream = groups.catalog.stream(query.account, query.names[0])
+        if stream is None or (stream.converged and not stream.blocked):
+            return body
+        return json.encode(_with_desired(groups.catalog, query.account, json.decode(body)))
+
+    return described(groups.stream(query))
+
+
+async def names(groups: Groups, query: Query) -> Fields:
+    page = await groups.meta(query)
+    return page | {"streams": page["streams"] or None}
+
+
+async def listing(groups: Groups, query: Query) -> Fields:
+    page = await groups.meta(query)
+    infos = await _infos(groups, query.account, page["streams"])
+    page["streams"] = [_with_desired(groups.catalog, query.account, i) for i in infos.values() if i]
+    missing = [name for name, info in infos.items() if info is None]
+    return page | {"missing": missing} if missing else page
+
+
+async def remove_peer(groups: Groups, query: Query) -> Fields:
+    await groups.meta(replace(query, action="STREAM.PEER.REMOVE"))
+    return {"success": True}
+
+
+async def usage(groups: Groups, account: str) -> Fields:
+    """An account's totals. Bytes count once for each replica, and only streams with a leader."""
+    streams = {stream.name: stream.group for stream in groups.catalog.streams(account)}
+    routed = (route for route in groups.desk.routes.all() if route.kind == "stream")
+    streams |= {
+        route.stream: route.group
+        for route in routed
+        if route.account == account and not groups.catalog.is_deleted(route.group)
+    }
+    page = await groups.meta(Query("STREAM.NAMES", account, [], b'{"offset":2000000000}'))
+    totals = dict.fromkeys(("memory", "storage", "reserved_memory", "reserved_storage"), 0)
+    consumers = 0
+    for info in filter(None, (await _infos(groups, account, streams)).values()):
+        config, state = info["config"], info["state"]
+        kind = "memory" if config["storage"] == "memory" else "storage"
+        totals[kind] += state["bytes"] * config["num_replicas"]
+        totals[f"reserved_{kind}"] += max(config["max_bytes"], 0) * config["num_replicas"]
+        consumers += state["consumer_count"]
+    return totals | {"streams": page["total"], "consumers": consumers}
+
+
+def require_empty(query: Query) -> None:
+    if query.body.strip() not in (b"", b"{}", b"null"):
+        raise errors.REQUEST_NOT_EMPTY()
+
+
+async def _info_once_applied(groups: Groups, query: Query, placed: Fields) -> Fields:
+    if not await groups.desk.everywhere(placed["group"], placed["revision"], LEADER_WAIT_S):
+        raise errors.CLUSTER_UNAVAILABLE()
+    asked = Query("STREAM.INFO", query.account, query.names[:1])
+    info = _unpaged(fields_of(await groups.group(placed["group"], asked)))
+    return _with_desired(groups.catalog, query.account, info)
+
+
+async def _infos(groups: Groups, account: str, streams: dict[str, str]) -> dict[str, Fields | None]:
+    asked = [(group, Query("STREAM.INFO", account, [name])) for name, group in streams.items()]
+    infos = await groups.infos(asked)
+    return {name: info and _unpaged(info) for name, info in zip(streams, infos, strict=True)}
+
+
+def _unpaged(info: Fields) -> Fields:
+    return {key: value for key, value in info.items() if key not in _PAGING}
+
+
+def _with_desired(catalog: Catalog, account: str, info: Fields) -> Fields:
+    """Add what only meta knows: where a move began, where it ends, and why it cannot."""
+    stream = catalog.stream(account, info["config"]["name"]) if "config" in info else None
+    if stream is None:
+        return info
+    status = info["cluster"].get("desired", {}).get("status")
+    if status is None and stream.blocked:
+        status = {"description": stream.blocked, "type": "blocked"}
+    elif status is None and stream.assignment.peers.keys() != set(stream.target):
+        status = {"description": "waiting for its consumers to move", "type": "membership"}
+    if status is None:
+        return info
+    names = sorted(map(catalog.name_of, stream.target))
+    desired = {"name": CLUSTER_NAME, "replicas": [{"name": n} for n in names], "status": status}
+    if stream.origin is not None:
+        origin = {"replicas": stream.origin.replicas, "placement": stream.origin.placement}
+        desired["origin"] = {key: to_builtins(value) for key, value in origin.items() if value}
+    info["cluster"]["desired"] = desired
+    return info
+
+
+def _advise(groups: Groups, query: Query, event: str, action: str) -> None:
+    name = query.names[0]
+    fields = {"stream": name, "action": action}
+    advise(groups.desk, query.account, f"STREAM.{event}.{name}", "stream_action", fields)

@@ -1,0 +1,266 @@
+"""All that meta has decided. Meta's replicas, every node and every gateway keep a copy.
+
+A catalog changes only by updates, which are also the entries of meta's log, so two catalogs at
+one revision are equal. A node deletes a replica only when `orders` names its peer id.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct, msgpack
+from sortedcontainers import SortedDict
+
+from jetray.protocol.letters import META_GROUP
+from jetray.protocol.roster import Version
+from jetray.protocol.stream_api import Placement
+from jetray.replica.assignment import Assignment
+
+FORMAT = 1
+
+NodeState = Literal["active", "draining", "removed"]
+
+
+class NodeInfo(Struct, frozen=True):
+    """What a node says of itself."""
+
+    id: str
+    name: str
+    tags: tuple[str, ...] = ()
+    zone: str = ""
+    contact: bytes = b""  # how to reach it; only nodes read this
+
+
+class NodeRecord(Struct, frozen=True):
+    info: NodeInfo
+    state: NodeState = "active"
+
+
+class Origin(Struct, frozen=True):
+    """Where a stream was before the change that is under way."""
+
+    nodes: tuple[str, ...]
+    replicas: int
+    placement: Placement | None
+
+
+class Asset(Struct, frozen=True, omit_defaults=True):
+    """A stream, a consumer or meta itself."""
+
+    assignment: Assignment
+    next_peer: int
+    replicas: int  # how many it should have; 0 for a consumer that has as many as its stream
+    target: tuple[str, ...]  # the nodes it should end up on; its peers may include others till then
+    voters: tuple[str, ...]  # as last reported
+    account: str = ""
+    name: str = ""
+    stream: str = ""  # a consumer's stream, by its group id
+    leaving: dict[str, int] = {}  # peers no longer wanted, which the group may still need
+    origin: Origin | None = None
+    blocked: str = ""  # why the target is not what it should be
+
+    @property
+    def group(self) -> str:
+        return self.assignment.group
+
+    @property
+    def converged(self) -> bool:
+        return self.assignment.settled and self.assignment.peers.keys() == set(self.target)
+
+    @property
+    def held(self) -> dict[str, int]:
+        """Every replica that should be running, as node: peer id."""
+        return self.assignment.peers | self.leaving
+
+
+class Order(Struct, frozen=True, array_like=True):
+    """Delete this replica."""
+
+    node: str
+    group: str
+    peer: int
+    revision: int
+
+
+class Update(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Takes a catalog from `base` to `revision`. With no base, it is a whole catalog."""
+
+    format: int
+    base: int | None
+    revision: int
+    nodes: list[NodeRecord] = []
+    assets: list[Asset] = []
+    dropped: list[str] = []
+    orders: list[Order] = []
+    cleared: dict[str, int] = {}  # node: the revision up to which it has carried out its orders
+    rosters: dict[str, Version] = {}  # stream: how much of its log its consumers reflect
+
+
+encode_update: Callable[[Update], bytes] = msgpack.Encoder().encode
+decode_update: Callable[[bytes], Update] = msgpack.Decoder(Update).decode
+
+
+def founding_update(founders: Sequence[str]) -> Update:
+    """The first catalog of the nodes that found a cluster. All must list them in one order."""
+    peers = {node: peer for peer, node in enumerate(founders, 1)}
+    assignment = Assignment(META_GROUP, "meta", 0, peers, peers, b"", settled=True)
+    asset = Asset(assignment, len(peers) + 1, len(peers), tuple(peers), tuple(peers))
+    return Update(FORMAT, None, 0, assets=[asset])
+
+
+def stream_group(revision: int, number: int) -> str:
+    """The id of the `number`th stream that one revision creates."""
+    return f"S{revision}-{number}"
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self.revision = -1
+        self.nodes: dict[str, NodeRecord] = {}
+        self.assets: dict[str, Asset] = {}
+        self.rosters: dict[str, Version] = {}
+        self._orders: dict[str, list[Order]] = {}
+        self._streams: dict[str, SortedDict[str, str]] = {}
+        self._consumers: dict[str, dict[str, None]] = {}
+        self._held: dict[str, dict[str, int]] = {}
+        self._aimed: Counter[str] = Counter()
+        self._beside: dict[str, Counter[str]] = {}
+
+    def apply(self, update: Update) -> list[str] | None:
+        """Return the groups that may have changed, streams before their consumers.
+
+        None means that the update is old or leaves a gap, and changed nothing.
+        """
+        if update.format != FORMAT:
+            raise ValueError(f"the catalog has format {update.format}, from a newer jetray")
+        if update.revision <= self.revision or update.base not in (None, self.revision):
+            return None
+        gone = list(self.assets) if update.base is None else update.dropped
+        if update.base is None:
+            self._reset()
+        self.revision = update.revision
+        self.nodes.update((record.info.id, record) for record in update.nodes)
+        for asset in update.assets:
+            self.put(asset)
+        for group in update.dropped:
+            self.drop(group)
+        for node, revision in update.cleared.items():
+            self.clear(node, revision)
+        for order in update.orders:
+            self.order(order)
+        self.rosters.update(update.rosters)
+        changed = sorted(update.assets, key=lambda asset: bool(asset.stream))
+        return list(dict.fromkeys([*(asset.group for asset in changed), *gone]))
+
+    def whole(self) -> Update:
+        """The update that brings any older catalog to this one."""
+        return Update(
+            FORMAT,
+            None,
+            self.revision,
+            list(self.nodes.values()),
+            list(self.assets.values()),
+            orders=[order for orders in self._orders.values() for order in orders],
+            rosters=dict(self.rosters),
+        )
+
+    # Reading.
+
+    def assignment(self, group: str) -> Assignment | None:
+        asset = self.assets.get(group)
+        return asset.assignment if asset else None
+
+    def held_by(self, node: str) -> dict[str, int]:
+        """The replicas that a node should run, as group: peer id. Not a copy."""
+        return self._held.get(node, {})
+
+    def load(self, node: str) -> int:
+        """How many replicas a node will have when every move has ended."""
+        return self._aimed[node]
+
+    def beside(self, stream: str) -> Mapping[str, int]:
+        """How many replicas of a stream's consumers each node holds."""
+        return +self._beside.get(stream, Counter())
+
+    def orders(self, node: str) -> Sequence[Order]:
+        """The replicas that a node must delete, if it has them, oldest first."""
+        return self._orders.get(node, ())
+
+    def nodes_of(self, group: str) -> list[str]:
+        asset = self.assets.get(group)
+        return list(asset.held) if asset else []
+
+    def name_of(self, node: str) -> str:
+        record = self.nodes.get(node)
+        return record.info.name if record else node
+
+    def stream(self, account: str, name: str) -> Asset | None:
+        group = self._streams[account].get(name) if account in self._streams else None
+        return self.assets[group] if group else None
+
+    def stream_count(self, account: str) -> int:
+        return len(self._streams.get(account, ()))
+
+    def streams(self, account: str, start: int = 0, stop: int | None = None) -> Iterable[Asset]:
+        """An account's streams, in the order of their names."""
+        groups = self._streams.get(account) or SortedDict()
+        return (self.assets[groups[name]] for name in groups.islice(start, stop))
+
+    def consumers(self, stream: str) -> list[Asset]:
+        return [self.assets[group] for group in self._consumers.get(stream, ())]
+
+    def consumer_count(self, stream: str) -> int:
+        return len(self._consumers.get(stream, ()))
+
+    def is_deleted(self, stream: str) -> bool:
+        """Whether a stream's group id is of one that is gone, not of one too new to be here."""
+        return stream not in self.assets and int(stream[1:].partition("-")[0]) <= self.revision
+
+    # The steps of an update, which meta's leader also takes on its own copy.
+
+    def put(self, asset: Asset) -> None:
+        group = asset.group
+        if group in self.assets:
+            self._uncount(self.assets[group])
+        self.assets[group] = asset
+        self._aimed.update(asset.target)
+        for node, peer in asset.held.items():
+            self._held.setdefault(node, {})[group] = peer
+        if asset.stream:
+            self._consumers.setdefault(asset.stream, {})[group] = None
+            self._beside.setdefault(asset.stream, Counter()).update(asset.held.keys())
+        elif group != META_GROUP:
+            if asset.account not in self._streams:
+                self._streams[asset.account] = SortedDict()
+            self._streams[asset.account][asset.name] = group
+
+    def drop(self, group: str) -> None:
+        asset = self.assets.pop(group, None)
+        if asset is None:
+            return
+        self._uncount(asset)
+        if asset.stream:
+            self._consumers.get(asset.stream, {}).pop(group, None)
+            return
+        self._consumers.pop(group, None)
+        self._beside.pop(group, None)
+        self.rosters.pop(group, None)
+        names = self._streams[asset.account]
+        if names.get(asset.name) == group:  # one update may give the name to a new stream
+            del names[asset.name]
+
+    def order(self, order: Order) -> None:
+        self._orders.setdefault(order.node, []).append(order)
+
+    def clear(self, node: str, revision: int) -> None:
+        self._orders[node] = [order for order in self.orders(node) if order.revision > revision]
+
+    def _uncount(self, asset: Asset) -> None:
+        self._aimed.subtract(asset.target)
+        for node in asset.held:
+            del self._held[node][asset.group]
+        if asset.stream in self._beside:
+            self._beside[asset.stream].subtract(asset.held.keys())

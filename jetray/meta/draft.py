@@ -1,0 +1,109 @@
+"""The leader's catalog: what is committed, what it has proposed, and what it is about to.
+
+Requests are judged against this, so they need not wait for one another's commits.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from jetray.meta.catalog import FORMAT, Asset, Catalog, NodeRecord, Order, Update, stream_group
+from jetray.protocol.roster import Version
+from jetray.replica.assignment import Assignment, GroupKind
+
+
+class Draft:
+    def __init__(self, committed: Catalog) -> None:
+        self.catalog = Catalog()
+        self.catalog.apply(committed.whole())
+        self.edits = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self.revision = self.catalog.revision + 1  # of the next update
+        self._update = Update(FORMAT, self.catalog.revision, self.revision)
+        self._changed: dict[str, None] = {}
+        self._edits_taken = self.edits
+
+    def take(self) -> Update | None:
+        """All that has changed since the last call, as one update."""
+        if self.edits == self._edits_taken:
+            return None
+        assets = [self.catalog.assets[group] for group in self._changed]
+        update = replace(self._update, assets=assets, revision=self.revision)
+        self.catalog.revision = self.revision
+        self._begin()
+        return update
+
+    def new_stream_group(self) -> str:
+        return stream_group(self.revision, self.edits - self._edits_taken)
+
+    def found(
+        self, group: str, kind: GroupKind, nodes: Sequence[str], spec: bytes, volatile: bool
+    ) -> Asset:
+        """A new asset, for the caller to complete and `put`. The first node leads at first."""
+        peers = {node: peer for peer, node in enumerate(nodes, 1)}
+        assignment = Assignment(group, kind, self.revision, peers, peers, spec, volatile, True)
+        return Asset(assignment, len(peers) + 1, len(peers), tuple(nodes), tuple(nodes))
+
+    def with_peers(self, asset: Asset, nodes: Sequence[str]) -> Asset:
+        """A node keeps its peer id for as long as it holds the replica."""
+        if asset.assignment.peers.keys() == set(nodes):
+            return asset
+        held, next_peer = asset.held, asset.next_peer
+        for node in nodes:
+            if node not in held:
+                held[node], next_peer = next_peer, next_peer + 1
+        peers = {node: held.pop(node) for node in nodes}
+        assignment = replace(asset.assignment, revision=self.revision, peers=peers, settled=False)
+        return replace(asset, assignment=assignment, next_peer=next_peer, leaving=held)
+
+    def with_spec(self, asset: Asset, spec: bytes) -> Asset:
+        if spec == asset.assignment.spec:
+            return asset
+        assignment = replace(asset.assignment, revision=self.revision, spec=spec)
+        return replace(asset, assignment=assignment)
+
+    def put(self, asset: Asset) -> None:
+        """Store an asset, and order the deletion of each replica that it no longer holds."""
+        before = self.catalog.assets.get(asset.group)
+        if asset == before:
+            return
+        if before is not None:
+            self._order(before, kept=asset.held)
+        self.catalog.put(asset)
+        self._changed[asset.group] = None
+        self.edits += 1
+
+    def drop(self, asset: Asset) -> None:
+        for each in [*self.catalog.consumers(asset.group), asset]:
+            self._order(each, kept={})
+            self.catalog.drop(each.group)
+            self._changed.pop(each.group, None)
+            self._update.rosters.pop(each.group, None)
+            self._update.dropped.append(each.group)
+        self.edits += 1
+
+    def put_node(self, record: NodeRecord) -> None:
+        if self.catalog.nodes.get(record.info.id) != record:
+            self.catalog.nodes[record.info.id] = record
+            self._update.nodes.append(record)
+            self.edits += 1
+
+    def put_roster(self, stream: str, version: Version) -> None:
+        self.catalog.rosters[stream] = self._update.rosters[stream] = version
+        self.edits += 1
+
+    def clear(self, node: str, revision: int) -> None:
+        orders = self.catalog.orders(node)
+        if orders and orders[0].revision <= revision < self.revision:
+            self.catalog.clear(node, revision)
+            self._update.cleared[node] = revision
+            self.edits += 1
+
+    def _order(self, asset: Asset, kept: dict[str, int]) -> None:
+        for node, peer in asset.held.items():
+            if kept.get(node) != peer:
+                order = Order(node, asset.group, peer, self.revision)
+                self.catalog.order(order)
+                self._update.orders.append(order)

@@ -1,0 +1,94 @@
+"""All that a meta replica keeps only while it leads.
+
+A turn's decisions become one update, and are answered once that has committed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import json
+
+from jetray.meta.catalog import Catalog, NodeRecord, encode_update
+from jetray.meta.consumers import take_roster
+from jetray.meta.draft import Draft
+from jetray.meta.letters import HELLO_S, Hello
+from jetray.meta.limits import Limits
+from jetray.meta.presence import Presence
+from jetray.meta.queries import QUERIES
+from jetray.meta.reconciler import Reconciler
+from jetray.meta.streams import Streams
+from jetray.protocol import errors
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Address
+from jetray.protocol.roster import Roster, RosterHeld
+from jetray.protocol.traffic import Request, Response
+from jetray.replica.machine import Port
+
+Handler = Callable[[Request], dict[str, Any]]
+Outcome = Callable[[], None]
+
+
+class Leader:
+    def __init__(self, port: Port, committed: Catalog, presence: Presence, limits: Limits) -> None:
+        self._port = port
+        self._draft = draft = Draft(committed)
+        self.reconciler = Reconciler(draft, presence, limits)
+        streams = Streams(port, draft, self.reconciler, limits)
+        self._handlers: dict[str, Handler] = {
+            **{action: partial(query, draft.catalog) for action, query in QUERIES.items()},
+            "STREAM.CREATE": streams.create,
+            "STREAM.UPDATE": streams.update,
+            "STREAM.DELETE": streams.delete,
+            "STREAM.CANCEL_MOVE": streams.cancel_move,
+            "STREAM.PEER.REMOVE": streams.remove_peer,
+            "STREAM.MOVE": streams.move,
+        }
+        self._waiting: list[tuple[Outcome, Outcome | None]] = []  # if committed, and if unsure
+        self._look_s = port.now.mono_s
+
+    def hello(self, hello: Hello) -> None:
+        node, draft = hello.node, self._draft
+        known = draft.catalog.nodes.get(node.id)
+        if known is None or known.info != node:
+            draft.put_node(NodeRecord(node, known.state if known else "active"))
+            self.reconciler.node_changed(node.id)
+        draft.clear(node.id, hello.cleared)
+
+    def roster(self, sender: Address, roster: Roster) -> None:
+        held = take_roster(self._draft, self.reconciler, sender, roster)
+        self._waiting.append((partial(self._port.tell, sender, RosterHeld(held)), None))
+
+    def request(self, gateway: Address, request: Request) -> None:
+        edits = self._draft.edits
+        try:
+            if request.action not in self._handlers:
+                raise errors.BAD_REQUEST()
+            fields = self._handlers[request.action](request)
+        except ApiError as error:
+            fields = {"error": error.body}
+        # A change that may yet commit must not be asked of the next leader as well.
+        unsure = json.encode({"error": errors.CLUSTER_UNAVAILABLE().body})
+        lost = Response(request.id, unsure if self._draft.edits > edits else None)
+        answer = partial(self._port.answer, gateway)
+        done = Response(request.id, json.encode(fields))
+        self._waiting.append((partial(answer, done), partial(answer, lost)))
+
+    def flush(self) -> None:
+        port, now_s = self._port, self._port.now.mono_s
+        if now_s >= self._look_s:
+            self._look_s = now_s + HELLO_S
+            self.reconciler.look_at_nodes()
+        self.reconciler.run()
+        update = self._draft.take()
+        if update is not None:
+            port.propose(encode_update(update))
+        waiting, self._waiting = self._waiting, []
+        for done, lost in waiting:
+            port.read(done, lost)
+        port.wake(now_s if self.reconciler.busy else self._look_s)
+
+    def resign(self) -> None:
+        for _, lost in self._waiting:
+            if lost is not None:
+                lost()

@@ -1,0 +1,19 @@
+"""Meta's limits and timing."""
+
+from msgspec import Struct
+
+NAMES_PAGE = 1024
+LIST_PAGE = 256
+TURN_REVIEWS = 64  # assets looked at in one loop turn
+HISTORY_BYTES = 8 << 20  # of updates kept for nodes that are behind; others get the whole catalog
+HISTORY_UPDATES = 1024
+RESEND_S = 0.5  # before what a node lacks is sent again
+SHORTAGE_S = 120.0  # a refused placement asks for another node this long
+LISTED_MOVES = 1024  # in one answer about the cluster
+
+
+class Limits(Struct, frozen=True):
+    max_streams: int = 100_000  # in one account
+    meta_replicas: int = 3  # meta grows to this as nodes join
+    offline_s: float = 3.5  # without a hello, before a node gets no new replicas
+    node_grace_s: float = 300.0  # without a hello, before its replicas are rebuilt elsewhere

@@ -1,0 +1,77 @@
+"""Questions that any catalog can answer: the leader's, or a gateway's while there is no leader."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jetray.meta.catalog import Asset, Catalog
+from jetray.meta.limits import LIST_PAGE, NAMES_PAGE
+from jetray.protocol import errors
+from jetray.protocol.api_json import decode_request
+from jetray.protocol.cluster_api import PageRequest
+from jetray.protocol.stream_api import decode_spec
+from jetray.protocol.subjects import overlap
+from jetray.protocol.traffic import Request
+
+Fields = dict[str, Any]
+
+
+def find_stream(catalog: Catalog, account: str, name: str) -> Asset:
+    asset = catalog.stream(account, name)
+    if asset is None:
+        raise errors.STREAM_NOT_FOUND()
+    return asset
+
+
+def find_node(catalog: Catalog, name: str, among: Iterable[str] | None = None) -> str | None:
+    """A node by its id or its name. Of several with one name, the last to have joined."""
+    nodes = list(catalog.nodes if among is None else among)
+    if name in nodes:
+        return name
+    named = [node for node, record in catalog.nodes.items() if record.info.name == name]
+    return next((node for node in reversed(named) if node in nodes), None)
+
+
+def located(asset: Asset) -> Fields:
+    """What a gateway needs in order to wait for a group's route."""
+    return {"group": asset.group, "revision": asset.assignment.revision}
+
+
+def _find(catalog: Catalog, request: Request) -> Fields:
+    return located(find_stream(catalog, request.account, request.names[0]))
+
+
+def _names(catalog: Catalog, request: Request) -> Fields:
+    page, streams = _page(catalog, request, NAMES_PAGE)
+    return page | {"streams": [stream.name for stream in streams]}
+
+
+def _list(catalog: Catalog, request: Request) -> Fields:
+    page, streams = _page(catalog, request, LIST_PAGE)
+    return page | {"streams": {stream.name: stream.group for stream in streams}}
+
+
+def _page(catalog: Catalog, request: Request, limit: int) -> tuple[Fields, list[Asset]]:
+    wanted, account = decode_request(request.body, PageRequest), request.account
+    if wanted.subject:
+        subject = wanted.subject.encode()
+        matching = [each for each in catalog.streams(account) if _listens(each, subject)]
+        total = len(matching)
+        offset = min(max(wanted.offset, 0), total)
+        streams = matching[offset : offset + limit]
+    else:
+        total = catalog.stream_count(account)
+        offset = min(max(wanted.offset, 0), total)
+        streams = list(catalog.streams(account, offset, offset + limit))
+    return {"total": total, "offset": offset, "limit": limit}, streams
+
+
+def _listens(stream: Asset, subject: bytes) -> bool:
+    subjects = decode_spec(stream.assignment.spec).config.subjects
+    return any(overlap(each.encode(), subject) for each in subjects)
+
+
+QUERIES: dict[str, Callable[[Catalog, Request], Fields]] = {
+    "STREAM.FIND": _find,
+    "STREAM.NAMES": _names,
+    "STREAM.LIST": _list,
+}

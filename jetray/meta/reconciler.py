@@ -1,0 +1,194 @@
+"""Steps each asset's assignment towards where it should be, as reports and nodes come and go.
+
+An asset's `target` is where it should end up. Its peers are that target, except that a stream also
+stays on every node where one of its consumers is, and a consumer moves only to a node where its
+stream already votes. A review looks at one asset, and may be repeated at any time.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from jetray.meta.catalog import Asset
+from jetray.meta.draft import Draft
+from jetray.meta.limits import TURN_REVIEWS, Limits
+from jetray.meta.placement import Placer
+from jetray.meta.presence import Health, Presence
+from jetray.protocol.letters import META_GROUP
+from jetray.protocol.stream_api import Placement, decode_spec
+from jetray.replica.assignment import Broken, Report
+
+
+def placement_of(asset: Asset) -> Placement | None:
+    if asset.assignment.kind != "stream":
+        return None
+    return decode_spec(asset.assignment.spec).config.placement
+
+
+class Reconciler:
+    def __init__(self, draft: Draft, presence: Presence, limits: Limits) -> None:
+        self.placer = Placer(draft.catalog, presence)
+        self._draft = draft
+        self._catalog = draft.catalog
+        self._presence = presence
+        self._limits = limits
+        self._due = dict.fromkeys(self._catalog.assets)
+        self._blocked: dict[str, None] = {}
+        self._broken: dict[str, set[int]] = {}
+        self._seen: dict[str, tuple[Health, bool]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._due)
+
+    @property
+    def blocked(self) -> list[Asset]:
+        """Those that wait for a node to take a replica."""
+        assets = self._catalog.assets
+        return [assets[group] for group in self._blocked if group in assets]
+
+    def health(self, node: str) -> Health:
+        return self._presence.health(node, self._catalog.name_of(node))
+
+    def look_at_nodes(self) -> None:
+        for node in self._catalog.nodes:
+            seen = self.health(node), self._presence.load(node).full
+            if self._seen.setdefault(node, seen) != seen:
+                self._seen[node] = seen
+                self.node_changed(node)
+
+    def node_changed(self, node: str) -> None:
+        self._mark([META_GROUP, *self._blocked, *self._catalog.held_by(node)])
+
+    def reported(self, report: Report) -> None:
+        asset = self._catalog.assets.get(report.group)
+        if asset is None or asset.assignment.settled:
+            return
+        if report.revision != asset.assignment.revision:
+            return  # only the present revision is sure to bind every later leader
+        members = {*report.voters.values(), *report.learners.values()}
+        leaving = {node: peer for node, peer in asset.leaving.items() if peer in members}
+        assignment = replace(asset.assignment, settled=report.step is None)
+        voters = tuple(sorted(report.voters))
+        self.review(replace(asset, assignment=assignment, leaving=leaving, voters=voters))
+
+    def broke(self, broken: Broken) -> None:
+        asset = self._catalog.assets.get(broken.group)
+        if asset is not None and broken.peer in asset.held.values():
+            self._broken.setdefault(broken.group, set()).add(broken.peer)
+            self._mark([broken.group])
+
+    def run(self) -> None:
+        for group in list(islice(self._due, TURN_REVIEWS)):
+            del self._due[group]
+            if group in self._catalog.assets:
+                self.review(self._catalog.assets[group])
+            else:
+                self._blocked.pop(group, None)
+                self._broken.pop(group, None)
+
+    def drop(self, asset: Asset) -> None:
+        self._draft.drop(asset)
+        self._mark([asset.stream or asset.group])
+
+    def review(self, asset: Asset) -> Asset:
+        """Store an asset, changed or not, with the target and peers that it should have now."""
+        before = self._catalog.assets.get(asset.group)
+        unusable = self.unusable(asset)
+        if asset.stream:
+            asset = replace(asset, target=tuple(self.consumer_target(asset)))
+        else:
+            asset = self._aim(asset, unusable)
+        nodes = dict.fromkeys([*asset.target, *self._needed_by_consumers(asset)])
+        asset = self._draft.with_peers(asset, self._runnable(asset, nodes, unusable))
+        if asset.origin is not None and asset.converged:
+            asset = replace(asset, origin=None)
+        self._draft.put(asset)
+
+        if asset.blocked:
+            self._blocked[asset.group] = None
+        else:
+            self._blocked.pop(asset.group, None)
+        if asset.stream:
+            self._mark([asset.stream])
+        elif before is None or (before.target, before.voters) != (asset.target, asset.voters):
+            self._mark(consumer.group for consumer in self._catalog.consumers(asset.group))
+        return asset
+
+    def unusable(self, asset: Asset) -> list[str]:
+        """The nodes whose replica can never serve the group again."""
+        broken, recovery = self._broken.get(asset.group, ()), asset.assignment.recovery
+        return [
+            node
+            for node, peer in asset.held.items()
+            if (peer in broken and len(asset.voters) > 1)
+            or (recovery and peer != recovery.survivor and peer < recovery.first_new_peer)
+        ]
+
+    def consumer_target(self, consumer: Asset, first: str = "") -> list[str]:
+        """`first` is the node to prefer for a new consumer."""
+        stream = self._catalog.assets[consumer.stream]
+        count = min(consumer.replicas or stream.replicas, len(stream.target))
+        beside, online = self._catalog.beside(stream.group), self._presence.online
+        ready = [node for node in stream.target if node in stream.voters]
+        current = sorted(consumer.target, key=lambda node: not online(node))
+        if count >= len(stream.target):
+            ready.sort(key=lambda node: node != first)
+        else:
+            ready.sort(key=lambda node: (not online(node), beside.get(node, 0), node != first))
+        staying = [node for node in current if node in stream.target]
+        meanwhile = current or [node for node in stream.voters if node in stream.held]
+        return list(dict.fromkeys([*staying, *ready, *meanwhile]))[:count]
+
+    def _aim(self, asset: Asset, unusable: Sequence[str]) -> Asset:
+        """Replace each node that should not hold a replica, as far as others can."""
+        placer, placement, nodes = self.placer, placement_of(asset), self._catalog.nodes
+        count = self._meta_size(asset) if asset.group == META_GROUP else asset.replicas
+        lost = [node for node in asset.target if self.health(node) == "lost"]
+        if 2 * sum(node in lost for node in asset.voters) >= len(asset.voters):
+            lost = []  # without a quorum nothing can be rebuilt: wait for them
+        good = [
+            node
+            for node in asset.target
+            if placer.suits(node, placement) and node not in lost and node not in unusable
+        ]
+        if len(good) > count:
+            good = placer.shrink(good, count, asset.voters)
+        elif len(good) < count:
+            good = placer.grow(good, count, placer.candidates(placement, avoid=asset.target))
+        blocked = placer.why_not(placement, good) if len(good) < count else ""
+        others = [node for node in asset.target if node not in good]
+        if good:  # a removed node is given up even without a replacement
+            others = [n for n in others if n not in nodes or nodes[n].state != "removed"]
+        target = (*good, *others)[:count]
+        same = set(target) == set(asset.target)
+        return replace(asset, target=asset.target if same else target, blocked=blocked)
+
+    def _meta_size(self, meta: Asset) -> int:
+        """Meta grows only to an odd size, and shrinks only as nodes are taken away."""
+        nodes = dict.fromkeys([*self._catalog.nodes, *meta.target])
+        active = sum(self.placer.suits(node, None) for node in nodes)
+        most = max(min(active, max(meta.replicas, self._limits.meta_replicas)), 1)
+        return max(most - 1 + most % 2, min(len(meta.target), most))
+
+    def _needed_by_consumers(self, stream: Asset) -> list[str]:
+        nodes = self._catalog.beside(stream.group)
+        peers = stream.assignment.peers
+        return [
+            node
+            for node in sorted(nodes)
+            if self._presence.online(node) or (node in peers and not self._given_up(node))
+        ]
+
+    def _given_up(self, node: str) -> bool:
+        record = self._catalog.nodes.get(node)
+        return self.health(node) == "lost" or (record is not None and record.state == "removed")
+
+    def _runnable(self, asset: Asset, nodes: Iterable[str], unusable: Sequence[str]) -> list[str]:
+        """An unusable replica must be gone before its node can have a new one."""
+        usable = [node for node in nodes if node not in unusable]
+        return usable or list(asset.assignment.peers)
+
+    def _mark(self, groups: Iterable[str]) -> None:
+        self._due.update(dict.fromkeys(groups))

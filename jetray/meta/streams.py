@@ -1,0 +1,164 @@
+"""The leader's decisions on creating, changing, moving and deleting streams."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from jetray.meta import queries
+from jetray.meta.catalog import Asset, Origin
+from jetray.meta.draft import Draft
+from jetray.meta.limits import Limits
+from jetray.meta.reconciler import Reconciler
+from jetray.meta.subject_claims import SubjectClaims
+from jetray.protocol import errors, stream_api
+from jetray.protocol.api_json import decode_request
+from jetray.protocol.cluster_api import MoveRequest, PeerRequest
+from jetray.protocol.stream_api import Placement, StreamConfig, StreamSpec, decode_spec, encode_spec
+from jetray.protocol.traffic import Request
+from jetray.replica.machine import Port
+
+Fields = dict[str, Any]
+
+
+class Streams:
+    def __init__(self, port: Port, draft: Draft, reconciler: Reconciler, limits: Limits) -> None:
+        self.refused: dict[tuple[str, ...], float] = {}  # tags that no node had room for, and when
+        self._port = port
+        self._draft = draft
+        self._catalog = draft.catalog
+        self._reconciler = reconciler
+        self._placer = reconciler.placer
+        self._limits = limits
+        self._claims = SubjectClaims()
+        for asset in self._catalog.assets.values():
+            if asset.assignment.kind == "stream":
+                self._claims.add(asset.account, _config(asset).subjects, asset.group)
+
+    def create(self, request: Request) -> Fields:
+        account, name = request.account, request.names[0]
+        config = stream_api.decode_create(name, request.body)
+        existing = self._catalog.stream(account, name)
+        if existing is not None:
+            if _config(existing) != config:
+                raise errors.STREAM_NAME_IN_USE()
+            return queries.located(existing)
+        self._check_overlap(account, config, "")
+        count = self._catalog.stream_count(account)
+        if count >= self._limits.max_streams:
+            raise errors.MAXIMUM_STREAMS()
+        nodes = sorted(self._choose([], config.num_replicas, config.placement))
+        turn = count % len(nodes)  # so that leaders spread too
+        asset = self._draft.found(
+            self._draft.new_stream_group(),
+            "stream",
+            nodes[turn:] + nodes[:turn],
+            encode_spec(StreamSpec(account, config, self._port.now.wall_ns)),
+            config.storage == "memory",
+        )
+        self._draft.put(replace(asset, account=account, name=name))
+        self._claims.add(account, config.subjects, asset.group)
+        return queries.located(asset) | {"changed": True}
+
+    def update(self, request: Request) -> Fields:
+        wanted = stream_api.decode_update(request.names[0], request.body)
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        old = _config(asset)
+        config = stream_api.updated(old, wanted)
+        self._check_overlap(asset.account, config, asset.group)
+        placement, count = config.placement, config.num_replicas
+        scaled = count != old.num_replicas
+        moved = placement is not None and placement != old.placement
+        if scaled and moved:
+            raise errors.MOVE_AND_SCALE()
+        if scaled and asset.origin is not None and asset.origin.replicas == asset.replicas:
+            raise errors.MOVE_IN_PROGRESS()
+        nodes: Sequence[str] = asset.target
+        if moved:
+            staying = [node for node in nodes if self._placer.suits(node, placement)]
+            nodes = self._choose(staying, count, placement)
+        elif count > old.num_replicas:
+            nodes = self._choose(nodes, count, placement)
+        elif scaled:
+            # The gateway names the leader's node, which is best left where it is.
+            nodes = self._placer.shrink(nodes, count, [*request.names[1:], *asset.voters])
+        return self._change(asset, config, nodes)
+
+    def delete(self, request: Request) -> Fields:
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        self._claims.remove(asset.account, _config(asset).subjects)
+        self._reconciler.drop(asset)
+        return queries.located(asset) | {"changed": True}
+
+    def cancel_move(self, request: Request) -> Fields:
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        origin = asset.origin
+        if origin is None:
+            raise errors.RECONFIGURE_NOT_IN_PROGRESS()
+        config = replace(_config(asset), num_replicas=origin.replicas, placement=origin.placement)
+        return self._change(asset, config, origin.nodes)
+
+    def remove_peer(self, request: Request) -> Fields:
+        """Removing and evacuating are one thing: a peer goes only once it can be spared."""
+        wanted = decode_request(request.body, PeerRequest)
+        if not (wanted.peer or wanted.peer_id):
+            raise errors.BAD_REQUEST()
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        node = queries.find_node(self._catalog, wanted.peer_id or wanted.peer, among=asset.target)
+        if node is None:
+            raise errors.PEER_NOT_MEMBER()
+        config = _config(asset)
+        nodes = self._without(asset, node, config.placement)
+        if nodes is None:
+            raise errors.PEER_REMAP()
+        return self._change(asset, config, nodes)
+
+    def move(self, request: Request) -> Fields:
+        wanted = decode_request(request.body, MoveRequest)
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        node = queries.find_node(self._catalog, wanted.server, among=asset.target)
+        if node is None:
+            known = queries.find_node(self._catalog, wanted.server)
+            raise errors.PEER_NOT_MEMBER() if known else errors.SERVER_NOT_MEMBER()
+        config = _config(asset)
+        tags = config.placement.tags if config.placement else ()
+        placement = Placement(wanted.cluster, (*tags, *wanted.tags))
+        nodes = self._without(asset, node, placement)
+        if nodes is None:
+            raise errors.CLUSTER_NO_PEERS(self._placer.why_not(placement, asset.target))
+        return self._change(asset, config, nodes)
+
+    def retarget(self, asset: Asset, nodes: Sequence[str]) -> None:
+        self._change(asset, _config(asset), nodes)
+
+    def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> Fields:
+        spec = decode_spec(asset.assignment.spec)
+        self._claims.remove(asset.account, spec.config.subjects)
+        self._claims.add(asset.account, config.subjects, asset.group)
+        origin = asset.origin
+        if origin is None and set(nodes) != set(asset.target):
+            origin = Origin(asset.target, asset.replicas, spec.config.placement)
+        asset = self._draft.with_spec(asset, encode_spec(replace(spec, config=config)))
+        asset = replace(asset, replicas=config.num_replicas, target=tuple(nodes), origin=origin)
+        return queries.located(self._reconciler.review(asset)) | {"changed": True}
+
+    def _choose(self, nodes: Sequence[str], count: int, placement: Placement | None) -> list[str]:
+        chosen = self._placer.grow(nodes, count, self._placer.candidates(placement))
+        if len(chosen) < count:
+            self.refused = {placement.tags if placement else (): self._port.now.mono_s}
+            raise errors.CLUSTER_NO_PEERS(self._placer.why_not(placement, chosen))
+        return chosen
+
+    def _without(self, asset: Asset, node: str, placement: Placement | None) -> list[str] | None:
+        rest = [each for each in asset.target if each != node]
+        spare = self._placer.candidates(placement, avoid=asset.target)
+        return self._placer.grow(rest, len(asset.target), spare) if spare else None
+
+    def _check_overlap(self, account: str, config: StreamConfig, group: str) -> None:
+        for subject in config.subjects:
+            if any(other != group for other in self._claims.overlapping(account, subject)):
+                raise errors.STREAM_SUBJECT_OVERLAP()
+
+
+def _config(stream: Asset) -> StreamConfig:
+    return decode_spec(stream.assignment.spec).config

@@ -1,0 +1,101 @@
+"""JetStream's cluster API: the `cluster` member of an info, and requests about peers."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from jetray.protocol.api_json import format_time
+
+CLUSTER_NAME = "jetray"
+_LONGEST_SILENCE_S = 10**9
+
+
+class _Peer(Protocol):
+    @property
+    def node(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def voter(self) -> bool: ...
+    @property
+    def current(self) -> bool: ...
+    @property
+    def offline(self) -> bool: ...
+    @property
+    def silent_s(self) -> float: ...
+    @property
+    def lag(self) -> int: ...
+
+
+class _Step(Protocol):
+    @property
+    def type(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+
+
+class View(Protocol):
+    """What is read of a `replica.machine.GroupView`."""
+
+    @property
+    def group(self) -> str: ...
+    @property
+    def leader(self) -> str: ...
+    @property
+    def leader_since_ns(self) -> int: ...
+    @property
+    def others(self) -> Sequence[_Peer]: ...
+    @property
+    def wanted(self) -> Sequence[str]: ...
+    @property
+    def step(self) -> _Step | None: ...
+
+
+class PeerRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    """Names a node. `peer` may be its name or its id."""
+
+    peer: str = ""
+    peer_id: str = ""
+
+
+class MoveRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    """Move a stream off `server`, onto a node with these tags."""
+
+    server: str = ""
+    cluster: str = ""
+    domain: str = ""
+    tags: tuple[str, ...] = ()
+
+
+class PageRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    offset: int = 0
+    subject: str = ""
+
+
+def cluster_info(view: View) -> dict[str, Any]:
+    """A group as its leader shows it. `desired` is there only until the group has converged."""
+    info: dict[str, Any] = {"name": CLUSTER_NAME, "leader": view.leader}
+    if view.others:
+        info["raft_group"] = view.group
+        info["leader_since"] = format_time(view.leader_since_ns)
+        info["replicas"] = [_peer_info(peer) for peer in sorted(view.others, key=lambda p: p.name)]
+    if view.step is not None:
+        info["desired"] = {
+            "name": CLUSTER_NAME,
+            "replicas": [{"name": name} for name in sorted(view.wanted)],
+            "status": {"description": view.step.description, "type": view.step.type},
+        }
+    return info
+
+
+def _peer_info(peer: _Peer) -> dict[str, Any]:
+    heard = peer.silent_s < _LONGEST_SILENCE_S
+    always = {
+        "name": peer.name,
+        "current": peer.current,
+        "active": max(round(peer.silent_s * 1e9), 0) if heard else 0,
+        "peer": peer.node,
+    }
+    if_set = {"offline": peer.offline, "lag": peer.lag, "pending": not peer.voter}
+    return always | {key: value for key, value in if_set.items() if value}
