@@ -70,21 +70,6 @@ class Admission:
             config.max_msg_size < 0 or header_bytes + max(map(len, payloads)) <= config.max_msg_size
         )
 
-    def all_pass(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> bool:
-        """Whether messages without marks can be staged as they are, judging whole columns."""
-        contents, pending, config = self._contents, self._pending, self._contents.config
-        if config.allow_msg_counter or not self.all_pass_screen(headers, payloads):
-            return False
-        if config.discard == "old":
-            return True
-        count = contents.count + len(pending.subjects) + len(subjects)
-        if config.discard_new_per_subject or 0 < config.max_msgs < count:
-            return False
-        free_bytes = config.max_bytes - contents.size_bytes - pending.size_bytes
-        return (
-            config.max_bytes < 0 or contents.charge_for(subjects, headers, payloads) <= free_bytes
-        )
-
     def admit(self, write: Write) -> tuple[int, bytes]:
         """Returns the last sequence, and any further fields of the ack."""
         config = self._contents.config

@@ -12,7 +12,7 @@ from jetray.protocol.stream_api import StreamSpec
 from jetray.store.messages import Messages, Totals
 from jetray.store.run import RunHead
 from jetray.stream.filters import Filter
-from jetray.stream.subject_table import SubjectTable, union, unpacked
+from jetray.stream.subject_table import SubjectTable, union
 
 # What nats-server counts for a message beside its own bytes, and for having headers.
 _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
@@ -85,11 +85,13 @@ class Contents:
             self.table.remove(facts.subjects, facts.seqs)
             subject_bytes = len(b"".join(facts.subjects))
             totals = Totals(count, subject_bytes, sum(facts.sizes), facts.has_headers.count(1))
+            self.size_bytes -= self._charge_all(totals)
+        elif self.count - count > self.slice_size:
+            self.table.subtract(seqs)
+            self.size_bytes -= self.charge_of(seqs)
         else:
-            totals = self.messages.totals(seqs)
-            self._remove_in_bulk(seqs)
+            self._keep_only(self.live - seqs)
         self.count -= count
-        self.size_bytes -= self._charge_all(totals)
         if erase:
             for seq in seqs:
                 self.messages.erase(seq)
@@ -139,12 +141,6 @@ class Contents:
             verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
         return BitMap64(list(compress(facts.seqs, map(verdicts.__getitem__, facts.subjects))))
 
-    def last_per_subject(self, filters: Sequence[bytes]) -> Iterator[BitMap64]:
-        """The newest sequence of each matching subject, in slices that may be empty."""
-        for text in filters or (b">",):
-            for found, _ in self.table.scan(Filter(text), self.slice_size):
-                yield BitMap64([unpacked(seqs)[-1] for _, seqs in found])
-
     def _breadth(self, wanted: Sequence[Filter]) -> int:
         return sum(1 if one.literal else self.table.breadth(one.prefix) for one in wanted)
 
@@ -155,13 +151,11 @@ class Contents:
     def _quick_in_bulk(self, count: int) -> bool:
         return min(len(self.table), self.count - count) <= self.slice_size
 
-    def _remove_in_bulk(self, seqs: BitMap64) -> None:
-        if self.count - len(seqs) > self.slice_size:
-            self.table.subtract(seqs)
-            return
+    def _keep_only(self, seqs: BitMap64) -> None:
+        self.size_bytes = self.charge_of(seqs)
         self.discarded.append(self.table)
         self.table = SubjectTable()
-        kept = self.messages.facts(self.live - seqs)
+        kept = self.messages.facts(seqs)
         self.table.add(kept.subjects, kept.seqs)
 
 

@@ -13,7 +13,7 @@ DIRECT_SUBJECTS = 1024  # matched by one `multi_last` request
 DIRECT_BYTES = 64 << 20  # sent for one direct get
 FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest batches
 
-SUBJECT_CHUNK = 512  # subjects kept side by side in the subject table
+SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages

@@ -26,6 +26,7 @@ BATCH_SEQ = b"Nats-Batch-Sequence"
 BATCH_COMMIT = b"Nats-Batch-Commit"
 
 _MARK = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
+_ID = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
 _STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
 
 
@@ -34,10 +35,18 @@ def read_marks(header: bytes) -> Marks:
     return dict(reversed(_MARK.findall(header)))
 
 
-def any_marks(blocks: list[bytes]) -> bool:
-    """False only if no header has a mark or a status."""
+def sole_ids(blocks: list[bytes]) -> list[bytes] | None:
+    """Empty if no header has a mark, and the ids if each has that mark alone. Otherwise None."""
     joined = b"".join(blocks)
-    return b"\nNats-" in joined or b"NATS/1.0 " in joined
+    if not joined:
+        return []
+    if b"NATS/1.0 " in joined:
+        return None
+    count = joined.count(b"\nNats-")
+    if count != len(blocks):
+        return None if count else []
+    ids = [found[1] for found in map(_ID.search, blocks) if found]
+    return ids if len(ids) == count else None
 
 
 def number(value: bytes) -> int:

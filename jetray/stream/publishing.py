@@ -8,6 +8,7 @@ from jetray.stream import fast_ingest
 from jetray.stream import marks as m
 from jetray.stream.admission import Admission, Write
 from jetray.stream.atomic import AtomicBatches, batch_fields
+from jetray.stream.columns import Columns
 from jetray.stream.jobs import Job, Later, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.pending import Pending
@@ -31,19 +32,12 @@ class Publishing:
         self._writer = writer
         self._slice_size = limits.slice_size
         self._admission = admission = Admission(port, state, pending, writer)
+        self._columns = Columns(state, pending, admission, writer)
         self.atomic = AtomicBatches(port, state.contents, admission, limits, tally)
         self.fast = fast_ingest.FastIngest(port, state, admission, writer, limits, tally)
 
     def take(self, gateway: Address, frame: Publishes) -> Job:
-        """A frame that asks for nothing special goes by column, with no Python per message."""
-        subjects, headers, payloads = frame.subjects, frame.headers, frame.payloads
-        if (
-            subjects
-            and not m.any_marks(headers)
-            and fast_ingest.SUFFIX not in b" ".join(frame.replies)
-            and self._admission.all_pass(subjects, headers, payloads)
-        ):
-            self._writer.ack_each(frame.replies, self._writer.stage(subjects, headers, payloads))
+        if frame.subjects and self._columns.take(frame):
             yield from self._writer.send(gateway)
         else:
             yield from self._one_by_one(gateway, frame)

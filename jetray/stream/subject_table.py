@@ -1,14 +1,16 @@
 """The live sequences of each subject, in subject order.
 
-Subjects lie in sorted chunks, so nothing ever resizes for long, and a wildcard search jumps over
-what cannot match. A subject's sequences are packed into bytes while they are few, which costs no
-container per subject, and move to a bitmap when they are many.
+Subjects lie in small dicts, each for one range of the order. So nothing ever resizes for long, a
+wildcard search jumps over what cannot match, and the garbage collector, which would walk lists,
+has nothing to walk. A subject's sequences are packed into bytes while they are few, and move to a
+bitmap when they are many.
 """
 
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from struct import Struct
 
 from pyroaring import BitMap64
@@ -22,7 +24,8 @@ Found = list[tuple[bytes, Seqs]]
 _SEQ = Struct("Q")
 _pack = _SEQ.pack
 _WIDTH = _SEQ.size
-_GLANCE = 16  # subjects looked at after a jump
+_GLANCE = 12  # subjects looked at between attempts to jump
+_FREED_CHUNKS = 128
 
 
 def unpacked(seqs: Seqs) -> memoryview | BitMap64:
@@ -59,8 +62,7 @@ def _rank(seqs: Seqs, bound: int) -> int:
 
 class SubjectTable:
     def __init__(self) -> None:
-        self._subjects: list[list[bytes]] = [[]]
-        self._seqs: list[list[Seqs]] = [[]]
+        self._chunks: list[dict[bytes, Seqs]] = [{}]
         self._bounds: list[bytes] = []  # where each chunk but the first begins
         self._bitmaps: dict[bytes, BitMap64] = {}  # a short cut to the subjects that have one
         self._count = 0
@@ -69,12 +71,11 @@ class SubjectTable:
         return self._count
 
     def get(self, subject: bytes) -> Seqs:
-        chunk, at = self._place(subject)
-        subjects = self._subjects[chunk]
-        return self._seqs[chunk][at] if at < len(subjects) and subjects[at] == subject else b""
+        return self._chunks[bisect_right(self._bounds, subject)].get(subject, b"")
 
     def count(self, subject: bytes) -> int:
-        return len(unpacked(self.get(subject)))
+        seqs = self.get(subject)
+        return len(seqs) // _WIDTH if isinstance(seqs, bytes) else len(seqs)
 
     def last(self, subject: bytes) -> int:
         seqs = self.get(subject)
@@ -108,39 +109,36 @@ class SubjectTable:
             if bitmap is not None:
                 bitmap.discard(seq)
                 if not bitmap:
-                    self._drop(*self._place(subject))
+                    self._drop(bisect_right(self._bounds, subject), subject)
                 continue
-            chunk, at = self._place(subject)
-            packed = self._seqs[chunk][at]
+            at = bisect_right(self._bounds, subject)
+            packed = self._chunks[at][subject]
             assert isinstance(packed, bytes)
             if len(packed) == _WIDTH:
-                self._drop(chunk, at)
+                self._drop(at, subject)
             else:
                 end = _rank(packed, seq) * _WIDTH
-                self._seqs[chunk][at] = packed[: end - _WIDTH] + packed[end:]
+                self._chunks[at][subject] = packed[: end - _WIDTH] + packed[end:]
 
     def subtract(self, gone: BitMap64) -> None:
         """Remove sequences whose subjects are not known, by visiting every subject."""
-        for subject in [subject for chunk in self._subjects for subject in chunk]:
-            chunk, at = self._place(subject)
-            seqs = self._seqs[chunk][at]
+        for subject, seqs in [pair for chunk in self._chunks for pair in chunk.items()]:
+            at = bisect_right(self._bounds, subject)
             if isinstance(seqs, bytes):
                 kept = BitMap64(array("Q", seqs)) - gone
-                seqs = self._seqs[chunk][at] = array("Q", kept).tobytes()
+                seqs = self._chunks[at][subject] = array("Q", kept).tobytes()
             else:
                 seqs -= gone
             if not seqs:
-                self._drop(chunk, at)
+                self._drop(at, subject)
 
     def breadth(self, prefix: bytes) -> int:
-        """About how many subjects begin with a prefix that is empty or ends with a dot."""
+        """At most how many subjects begin with a prefix that is empty or ends with a dot."""
         if not prefix:
             return self._count
-        first, start = self._place(prefix)
-        last, stop = self._place(prefix[:-1] + b"/")
-        if first == last:
-            return stop - start
-        return len(self._subjects[first]) - start + (last - first - 1) * SUBJECT_CHUNK + stop
+        first = bisect_right(self._bounds, prefix)
+        last = bisect_left(self._bounds, prefix[:-1] + b"/")
+        return min((last - first + 1) * SUBJECT_CHUNK, self._count)
 
     def scan(self, wanted: Filter, effort: int) -> Iterator[tuple[Found, bool]]:
         """The matches in order, about `effort` subjects' work at a time, and whether more follows.
@@ -153,57 +151,52 @@ class SubjectTable:
             return
         cursor: bytes | None = wanted.prefix
         found: Found = []
-        spent, width, matches = 0, _GLANCE, wanted.matches
+        spent, matches = 0, wanted.matches
         while cursor is not None:
             if spent >= effort:
                 yield found, True
                 found, spent = [], 0
-            chunk, at = self._place(cursor)
-            subjects = self._subjects[chunk][at : at + width]
-            if not subjects:
-                cursor = self._bounds[chunk] if chunk < len(self._bounds) else None
-                continue
-            pairs = zip(subjects, self._seqs[chunk][at : at + width], strict=True)
-            found += [pair for pair in pairs if matches(pair[0])]
+            at = bisect_right(self._bounds, cursor)
+            chunk = self._chunks[at]
+            subjects = sorted(chunk)
+            while cursor is not None and (start := bisect_left(subjects, cursor)) < len(subjects):
+                glanced = subjects[start : start + _GLANCE]
+                found += [(subject, chunk[subject]) for subject in filter(matches, glanced)]
+                cursor = wanted.after(glanced[-1])
+            if cursor is not None:
+                cursor = max(cursor, self._bounds[at]) if at < len(self._bounds) else None
             spent += len(subjects)
-            cursor = wanted.after(subjects[-1])
-            width = min(2 * width, effort) if matches(subjects[-1]) else _GLANCE
         yield found, False
 
     def dismantle(self) -> bool:
         """Free a little of a table that is no longer used. False once nothing is left."""
-        del self._subjects[-_GLANCE:], self._seqs[-_GLANCE:]
-        return bool(self._subjects)
-
-    def _place(self, subject: bytes) -> tuple[int, int]:
-        chunk = bisect_right(self._bounds, subject)
-        return chunk, bisect_left(self._subjects[chunk], subject)
+        del self._chunks[-_FREED_CHUNKS:]
+        return bool(self._chunks)
 
     def _append(self, subject: bytes, packed: bytes) -> None:
-        chunk = bisect_right(self._bounds, subject)
-        subjects, column = self._subjects[chunk], self._seqs[chunk]
-        at = bisect_left(subjects, subject)
-        if at == len(subjects) or subjects[at] != subject:
-            subjects.insert(at, subject)
-            column.insert(at, b"")
-            self._count += 1
-        seqs = column[at]
+        at = bisect_right(self._bounds, subject)
+        chunk = self._chunks[at]
+        seqs = chunk.get(subject, b"")
         if not isinstance(seqs, bytes):
             seqs.update(array("Q", packed))
-        elif len(seqs) + len(packed) > PACKED_SEQS * _WIDTH:
-            column[at] = self._bitmaps[subject] = BitMap64(array("Q", seqs + packed))
+            return
+        if len(seqs) + len(packed) > PACKED_SEQS * _WIDTH:
+            chunk[subject] = self._bitmaps[subject] = BitMap64(array("Q", seqs + packed))
         else:
-            column[at] = seqs + packed
-        if len(subjects) > SUBJECT_CHUNK:
-            half = len(subjects) // 2
-            self._subjects[chunk : chunk + 1] = subjects[:half], subjects[half:]
-            self._seqs[chunk : chunk + 1] = column[:half], column[half:]
-            self._bounds.insert(chunk, subjects[half])
+            chunk[subject] = seqs + packed
+        if not seqs:
+            self._count += 1
+            if len(chunk) > SUBJECT_CHUNK:
+                pairs, half = sorted(chunk.items(), key=itemgetter(0)), len(chunk) // 2
+                self._chunks[at : at + 1] = dict(pairs[:half]), dict(pairs[half:])
+                self._bounds.insert(at, pairs[half][0])
 
-    def _drop(self, chunk: int, at: int) -> None:
-        subjects = self._subjects[chunk]
-        self._bitmaps.pop(subjects.pop(at), None)
-        del self._seqs[chunk][at]
+    def _drop(self, at: int, subject: bytes) -> None:
+        chunk = self._chunks[at]
+        del chunk[subject]
+        self._bitmaps.pop(subject, None)
         self._count -= 1
-        if not subjects and self._bounds:
-            del self._subjects[chunk], self._seqs[chunk], self._bounds[max(chunk - 1, 0)]
+        if not chunk and self._bounds:
+            del self._chunks[at], self._bounds[max(at - 1, 0)]
+        elif len(chunk) == SUBJECT_CHUNK // 8:
+            self._chunks[at] = dict(chunk.items())  # a dict never shrinks by itself

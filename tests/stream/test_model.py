@@ -6,7 +6,19 @@ import pytest
 
 from jetray.protocol.subjects import matches
 from jetray.stream.limits import Limits
-from tests.stream.rig import GUARD, GUARDED, ID, LAST, ROLLUP, Rig, batch, block, code, message
+from tests.stream.rig import (
+    GUARD,
+    GUARDED,
+    ID,
+    LAST,
+    LAST_ID,
+    ROLLUP,
+    Rig,
+    batch,
+    block,
+    code,
+    message,
+)
 from tests.stream.test_recovery import OFTEN
 
 SUBJECTS = [f"s.{a}.{b}" for a in "123" for b in "xyz"]
@@ -19,6 +31,7 @@ class Model:
         self.stored = {}  # sequence: subject, bytes
         self.last = 0
         self.ids = {}
+        self.last_id = None
 
     def matching(self, text):
         return [s for s, (name, _) in self.stored.items() if matches(text.encode(), name.encode())]
@@ -35,6 +48,8 @@ class Model:
             last = max(self.matching(headers.get(GUARDED, subject)), default=0)
             if headers.get(LAST, self.last) != self.last or headers.get(GUARD, last) != last:
                 return 10071
+            if headers.get(LAST_ID, self.last_id) != self.last_id:
+                return 10070
         for seq, (subject, payload, headers, _) in enumerate(messages, self.last + 1):
             size = 30 + len(subject) + len(payload) + (len(block(headers)) + 4 if headers else 0)
             self.stored[seq] = subject, size
@@ -42,7 +57,7 @@ class Model:
             self.stored = before
             return 10077
         for subject, _, headers, _ in messages:
-            self.last += 1
+            self.last, self.last_id = self.last + 1, headers.get(ID)
             if ID in headers:
                 self.ids[headers[ID]] = self.last
             if ROLLUP in headers:
@@ -90,6 +105,8 @@ def some_limits(random):
 
 def some_message(random, model, plain, alone):
     subject, headers = random.choice(SUBJECTS), {}
+    if plain == "ids":
+        headers = {"Other": 1, ID: str(random.randrange(300))}
     if not plain and random.random() < 0.4:
         headers[GUARDED] = random.choice(FILTERS)
         headers[GUARD] = max(model.matching(headers[GUARDED]), default=0) + (random.random() < 0.1)
@@ -97,6 +114,7 @@ def some_message(random, model, plain, alone):
         for name, value in (
             (ID, str(random.randrange(30))),
             (LAST, model.last + (random.random() < 0.2)),
+            (LAST_ID, model.last_id or "none"),
             (ROLLUP, random.choice(["sub", "sub", "sub", "all"])),
         ):
             if random.random() < 0.1:
@@ -105,7 +123,7 @@ def some_message(random, model, plain, alone):
 
 
 def send_frame(random, rig, model):
-    plain, frame, expected = random.random() < 0.4, [], []
+    plain, frame, expected = random.choice([False, False, True, "ids"]), [], []
     evicts = rig.config.discard == "old" and max(rig.config.max_msgs, rig.config.max_bytes) > 0
     replaces = rig.config.max_msgs_per_subject > 0
     for _ in range(random.randint(1, 8)):

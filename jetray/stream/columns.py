@@ -1,0 +1,78 @@
+"""The fast way in: a whole frame judged and staged by column, with next to no Python per message.
+
+It takes only frames that admission would accept entirely, and leaves the rest untouched for it.
+"""
+
+from jetray.protocol.traffic import Publishes
+from jetray.stream import marks as m
+from jetray.stream.admission import Admission
+from jetray.stream.dedupe import single_record
+from jetray.stream.fast_ingest import SUFFIX
+from jetray.stream.pending import Pending
+from jetray.stream.state import State
+from jetray.stream.writer import Writer
+
+_SCAN_RATIO = 64  # subjects in flight that are worth scanning, for each message of a frame
+
+
+class Columns:
+    def __init__(
+        self, state: State, pending: Pending, admission: Admission, writer: Writer
+    ) -> None:
+        self._state = state
+        self._contents = state.contents
+        self._pending = pending
+        self._admission = admission
+        self._writer = writer
+
+    def take(self, frame: Publishes) -> bool:
+        config, ids = self._contents.config, m.sole_ids(frame.headers)
+        if (
+            ids is None
+            or config.allow_msg_counter
+            or SUFFIX in b" ".join(frame.replies)
+            or not self._admission.all_pass_screen(frame.headers, frame.payloads)
+            or (ids and not self._all_new(ids))
+            or (config.discard == "new" and not self._all_fit(frame))
+        ):
+            return False
+        first_seq = self._writer.stage(frame.subjects, frame.headers, frame.payloads)
+        self._writer.ack_each(frame.replies, first_seq)
+        if ids:
+            self._record(ids, first_seq)
+        return True
+
+    def _all_new(self, ids: list[bytes]) -> bool:
+        return (
+            len(set(ids)) == len(ids)
+            and self._pending.ids.keys().isdisjoint(ids)
+            and not any(map(self._state.ids.get, ids))
+        )
+
+    def _all_fit(self, frame: Publishes) -> bool:
+        contents, pending, config = self._contents, self._pending, self._contents.config
+        subjects = frame.subjects
+        if 0 < config.max_msgs < contents.count + len(pending.subjects) + len(subjects):
+            return False
+        if config.max_bytes > 0:
+            size_bytes = contents.charge_for(subjects, frame.headers, frame.payloads)
+            if config.max_bytes < contents.size_bytes + pending.size_bytes + size_bytes:
+                return False
+        if not config.discard_new_per_subject:
+            return True
+        distinct = set(subjects)
+        return (
+            len(distinct) == len(subjects)
+            and len(pending.subjects) <= _SCAN_RATIO * len(subjects)
+            and distinct.isdisjoint(pending.subjects)
+            and max(map(contents.table.count, subjects)) < config.max_msgs_per_subject
+        )
+
+    def _record(self, ids: list[bytes], first_seq: int) -> None:
+        pending = self._pending
+        seqs = range(first_seq, pending.last_seq + 1)
+        times = range(pending.last_time_ns - len(ids) + 1, pending.last_time_ns + 1)
+        records = dict(zip(ids, map(single_record, seqs, times), strict=True))
+        self._writer.note.ids |= records
+        pending.ids |= records
+        pending.last_id = ids[-1]
