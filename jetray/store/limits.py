@@ -25,6 +25,8 @@ REWRITES_PER_ROUND = 4  # files written before the ones they replace are removed
 MERGE_FILES = 4  # this many small neighbours are merged even if all their messages are live
 
 READ_MESSAGES = 1024  # sequences that a read takes from its argument at a time
+EXPORT_MESSAGES = 8192
+EXPORT_TRIES = 64  # each finds one more damaged run, and leaves it out of the next
 SCRUB_RECORDS = 1024  # checked in one slice, however small they are
 SHARED_SUBJECTS = 256  # a segment with no more subjects keeps them as objects
 MAX_FRAME_BYTES = 2048 * MIB  # one piece of a snapshot: a run, a part or a machine's state

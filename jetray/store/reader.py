@@ -9,7 +9,8 @@ from pyroaring import BitMap64
 from jetray.store.damage import Damaged
 from jetray.store.disk import Disk
 from jetray.store.files import read, read_sealed
-from jetray.store.records import parse
+from jetray.store.limits import WALK_BYTES
+from jetray.store.records import RECORD_BYTES, parse, peek
 from jetray.store.run import decode_run
 from jetray.store.table import Patch, Table
 
@@ -41,6 +42,11 @@ class Columns(Struct, gc=False):
 
 def read_record(disk: Disk, table: Table, record: int) -> memoryview | None:
     offset, end = table.record_bounds(record)
+    if end - offset > WALK_BYTES:  # most of that may be other entries
+        try:
+            end = min(end, offset + peek(read(disk, table.name, offset, RECORD_BYTES), 0)[1])
+        except Damaged:
+            return None
     found = parse(table.file, memoryview(read(disk, table.name, offset, end - offset)), 0)
     return None if found is None else found.data
 
@@ -101,6 +107,6 @@ class Reader:
     def _keep(self, key: tuple[Table, int] | str, columns: Columns) -> Columns:
         self._cache[key] = columns
         self._cached_bytes += columns.memory_bytes
-        while self._cached_bytes > self._cache_bytes:
+        while self._cached_bytes > self._cache_bytes and len(self._cache) > 1:
             self._cached_bytes -= self._cache.popitem(last=False)[1].memory_bytes
         return columns

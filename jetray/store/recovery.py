@@ -77,7 +77,7 @@ class Recovery:
         log, messages, upkeep = self._log, self._messages, self._upkeep
         self._lost = manifest
         self._files.last_id = max(self._files.last_id, manifest.last_id)
-        self.flawed = not upkeep.twin.sound
+        self.flawed = bool(upkeep.twin.stale)
         parts = {name: file for name, file in manifest.parts.items() if self._check_part(file)}
         live = BitMap64.deserialize(manifest.live)
         tables = [table for row in manifest.tables if (table := self._load_table(row, live))]
@@ -121,7 +121,7 @@ class Recovery:
             if not self._forced:
                 raise
             return False
-        self.flawed |= not twin.sound
+        self.flawed |= bool(twin.stale)
         return True
 
     def _load_table(self, row: TableRow, live: BitMap64) -> Table | None:

@@ -6,13 +6,14 @@ A copy goes into a patch file beside the damaged one, which the next rewrite the
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
+from operator import add, eq
 
 from pyroaring import BitMap64
 
 from jetray.store.damage import Damaged
 from jetray.store.files import INDEX, PATCH, Files, name_of, read_sealed
-from jetray.store.limits import READ_MESSAGES, SCRUB_RECORDS
+from jetray.store.limits import EXPORT_MESSAGES, EXPORT_TRIES, SCRUB_RECORDS
 from jetray.store.log import Log
 from jetray.store.manifest import part_twin
 from jetray.store.messages import Batch, Messages
@@ -23,17 +24,15 @@ from jetray.store.table import Patch, Table, pick, positions_in
 from jetray.store.tasks import Task
 from jetray.store.upkeep import Upkeep
 
-_EXPORT_MESSAGES = 8 * READ_MESSAGES
-
 
 def export(messages: Messages, seqs: BitMap64, max_bytes: int) -> bytes:
     """The first of `seqs` that are live and readable here, or no bytes if there are none."""
-    for _ in range(SCRUB_RECORDS):
+    for _ in range(EXPORT_TRIES):
         wanted = (seqs & messages.live) - messages.broken()
         if not wanted:
             break
         with suppress(Damaged):
-            batch = messages.read(islice(wanted, _EXPORT_MESSAGES), max_bytes)
+            batch = messages.read(islice(wanted, EXPORT_MESSAGES), max_bytes)
             return seal(encode_run(batch.as_run()))
     return b""
 
@@ -47,8 +46,7 @@ def repair(files: Files, messages: Messages, upkeep: Upkeep, data: bytes) -> Non
         raise Damaged("a peer's copies were damaged on the way")
     copies = Columns.decode(body)
     for table, part in messages.split(BitMap64(copies.seqs)):
-        seqs = [seq for seq in part & table.broken if _matches(table, copies, seq)]
-        if seqs:
+        if seqs := _matching(table, copies, part & table.broken):
             positions = positions_in(copies.seqs, seqs)
             batch = Batch(
                 seqs,
@@ -66,13 +64,14 @@ def repair(files: Files, messages: Messages, upkeep: Upkeep, data: bytes) -> Non
                 messages.wants_checkpoint = True
 
 
-def _matches(table: Table, copies: Columns, seq: int) -> bool:
-    here, there = table.position(seq), positions_in(copies.seqs, [seq])[0]
-    return (table.time_at(here), table.subject_at(here), table.sizes[here]) == (
-        copies.times[there],
-        copies.subjects[there],
-        len(copies.headers[there]) + len(copies.payloads[there]),
-    )
+def _matching(table: Table, copies: Columns, seqs: BitMap64) -> list[int]:
+    if not seqs:
+        return []
+    here, there = table.positions(seqs), positions_in(copies.seqs, seqs.to_array())
+    known = map(table.time_at, here), table.subjects_at(here), pick(table.sizes, here)
+    sizes = map(add, map(len, pick(copies.headers, there)), map(len, pick(copies.payloads, there)))
+    given = pick(copies.times, there), pick(copies.subjects, there), sizes
+    return list(compress(seqs, map(eq, zip(*known, strict=True), zip(*given, strict=True))))
 
 
 class Scrubber:
@@ -120,12 +119,12 @@ class Scrubber:
                 upkeep.lost_parts.add(file)
                 self._messages.wants_checkpoint = True
             else:
-                if not twin.sound:
+                if twin.stale:
                     yield self._tasks.job(twin.mend)
                     yield self._tasks.sync(twin.names, True)
         with suppress(Damaged):
             yield self._tasks.job(partial(upkeep.twin.load, upkeep.twin.names))
-        if not upkeep.twin.sound:
+        if upkeep.twin.stale:
             yield from upkeep.commit()
 
     def _check_messages(self, seq: int, max_bytes: int) -> Task[bool]:

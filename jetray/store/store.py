@@ -85,7 +85,7 @@ class Store:
             self._log.sync(lambda: None)
         if self._upkeep.waits_for_follower:
             self._upkeep.reclaim_soon()
-        if self._unfinished:
+        if self._unfinished or self.messages.freed_bytes > self._limits.segment_bytes // 16:
             self._unfinished, self.messages.wants_checkpoint = False, True
 
     # The log

@@ -142,7 +142,7 @@ class Upkeep:
         fresh: list[str] = []
         for file, data in parts.items():
             twin = part_twin(self._disk, file)
-            yield self.tasks.job(partial(twin.write, data))
+            yield self.tasks.job(partial(twin.write, twin.names, data))
             fresh += twin.names
         rows = []
         for table in tables:
@@ -163,7 +163,7 @@ class Upkeep:
             self._files.last_id,
         )
         encoded = manifest.encode()
-        yield self.tasks.job(partial(self.twin.stage, encoded))
+        yield self.tasks.job(partial(self.twin.write, self.twin.staged, encoded))
         yield self.tasks.sync(fresh + self.twin.staged, bool(fresh))
         try:
             self.twin.publish()
@@ -193,7 +193,7 @@ class Upkeep:
         """Put one packed table in the place of `group`, in memory. The next commit records it."""
         messages, packed = self._messages, Table(self._files.new_id(), packed=True)
         copied = BitMap64().union(*(table.within(cut.live) for table in group))
-        reader = Reader(self._disk, self._limits.segment_bytes)
+        reader = Reader(self._disk, cache_bytes=0)
         source = messages.view(copied, reader)
         del self._files.pins[source]  # nothing is removed while a task runs
         runs = live_runs(source)

@@ -1,12 +1,17 @@
-"""The few bytes that a Raft peer must never forget or roll back."""
+"""The few bytes that a Raft peer must never forget or roll back.
 
-from collections.abc import Callable
+The first save creates both copies whole, by renaming. Later ones overwrite them in turn, each only
+while the other is sound and durable, which needs no free space and no sync of the directory.
+"""
+
+from collections.abc import Callable, Iterator
 
 from jetray.store.damage import Damaged as Damaged
 from jetray.store.disk import Disk
 from jetray.store.twin import Twin
 
 Done = Callable[[OSError | None], None]
+_Syncs = Iterator[tuple[list[str], bool]]
 
 
 class VoteFile:
@@ -23,7 +28,9 @@ class VoteFile:
         self._saving: list[Done] = []
         self._closed = False
         self.data = self._twin.load(disk.names())
-        if self.data is not None and not self._twin.sound:
+        self._created = self._inherited = self.data is not None
+        self._order = sorted(self._twin.names, key=lambda name: name not in self._twin.stale)
+        if self.data is not None and self._twin.stale:
             self.save(self.data, lambda error: None)
 
     def save(self, data: bytes, done: Done) -> None:
@@ -37,28 +44,37 @@ class VoteFile:
         self._closed = True
 
     def _start(self) -> None:
-        if self._saving or not self._waiting or self._closed:
+        if self._waiting and not self._saving and self.data is not None:
+            self._saving, self._waiting = self._waiting, []
+            self._advance(self._overwrite(self.data) if self._created else self._create(self.data))
+
+    def _create(self, data: bytes) -> _Syncs:
+        self._twin.write(self._twin.staged, data)
+        yield self._twin.staged, False
+        self._twin.publish()
+        yield [], True
+        self._created = True
+
+    def _overwrite(self, data: bytes) -> _Syncs:
+        if self._inherited:
+            yield self._order[1:], True
+        sealed = self._twin.seal(data)
+        for _ in range(2):
+            self._disk.write(self._order[0], 0, sealed)
+            yield self._order[:1], self._inherited  # a copy that was missing is a new file
+            self._order.reverse()
+        self._inherited = False
+
+    def _advance(self, syncs: _Syncs, error: OSError | None = None) -> None:
+        if self._closed:
             return
-        assert self.data is not None
-        self._saving, self._waiting = self._waiting, []
         try:
-            self._twin.stage(self.data)
-        except OSError as error:
-            failure = error
-            self._disk.sync([], False, lambda _: self._finish(failure))
-        else:
-            self._disk.sync(self._twin.staged, False, self._publish)
-
-    def _publish(self, error: OSError | None) -> None:
-        if error is not None or self._closed:
-            return self._finish(error)
-        try:
-            self._twin.publish()
-        except OSError as failure:
-            return self._finish(failure)
-        self._disk.sync([], True, self._finish)
-
-    def _finish(self, error: OSError | None) -> None:
+            wanted = None if error else next(syncs, None)
+        except OSError as refusal:
+            failure = refusal
+            return self._disk.sync([], False, lambda _: self._advance(syncs, failure))
+        if wanted is not None:
+            return self._disk.sync(*wanted, lambda error: self._advance(syncs, error))
         for done in self._saving:
             if not self._closed:
                 done(error)

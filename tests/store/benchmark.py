@@ -122,7 +122,8 @@ def fill(path, messages, subjects):
     for _ in range(messages // RUN_MESSAGES):
         writer.publish(RUN_MESSAGES)
     print(
-        f"{messages:,} messages, {subjects:,} subjects: {messages / writer.cpu_s:,.0f} a CPU second,"
+        f"{messages:,} messages, {subjects:,} subjects:"
+        f" {messages / writer.cpu_s:,.0f} a CPU second,"
         f" longest turn {writer.disk.longest_turn_s * 1000:.1f} ms, {peak_mb() - before_mb} MB"
     )
 
