@@ -1,0 +1,178 @@
+"""Every actor but the node actor. It starts as a spare, and becomes what its node needs.
+
+Starting a process takes a second, and giving a running one a job takes a letter. So one class
+serves as the gateway, meta, stream and consumer actor, and a spare can stand in for any of them.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from jetray.actors import control
+from jetray.actors.control import Control
+from jetray.actors.life import Life
+from jetray.actors.limits import ATTACH_RETRY_MAX_S, ATTACH_RETRY_S
+from jetray.actors.replicas import Replicas
+from jetray.actors.spec import ActorSpec
+from jetray.actors.status import ActorStatus
+from jetray.actors.syncer import Syncer
+from jetray.gateway.api.dispatch import Dispatch
+from jetray.gateway.gateway import Gateway
+from jetray.gateway.settings import Settings
+from jetray.link.directory import ActorKind, ActorRecord, Endpoint, Update
+from jetray.link.post import LinkPost
+from jetray.meta.catalog import Catalog, decode_update
+from jetray.protocol.letters import Address, Channel, Letter
+
+_log = logging.getLogger(__name__)
+_CONTROL = Channel.CONTROL
+
+
+class Actor:
+    def __init__(
+        self, spec: ActorSpec, syncer: Syncer, became: Callable[[ActorKind], None] = lambda _: None
+    ) -> None:
+        self.spec = spec
+        self.life = Life(self)
+        node = spec.node
+        address = Address(spec.node_id, spec.id)
+        self.post = LinkPost(address, node.credentials, self.life, node.config.link)
+        self.replicas = Replicas(node, self.post, self.life, syncer, self._report)
+        self.gateway: Gateway | None = None
+        self._role: Replicas | Gateway = self.replicas
+        self._catalog = Catalog()
+        self._url = ""
+        self._became = became
+        self._node_actor: Address | None = None
+        self._stopping = False
+
+    @property
+    def kind(self) -> ActorKind:
+        return "gateway" if self.gateway else self.replicas.kind
+
+    async def run(self) -> None:
+        """Returns when told to stop. Cancelling it is a crash."""
+        node = self.spec.node
+        try:
+            await self.post.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
+            self.life.spawn(self._attach())
+            await self.life.wait()
+        finally:
+            self.life.end()
+            self.post.close()
+            self.replicas.close()
+            if self.gateway is not None:
+                await self.gateway.close()
+
+    def deliver(self, letter: Letter) -> None:
+        if letter.channel is _CONTROL:
+            self._obey(control.read(letter), letter.sender)
+        elif self.gateway is None or letter.channel is not Channel.PULSE:
+            self._role.deliver(letter)
+
+    def link_changed(self, actor: Address, up: bool) -> None:
+        if actor == self._node_actor and not up:
+            self._node_actor = None
+            self.life.spawn(self._attach())
+        self._role.link_changed(actor, up)
+
+    def directory_changed(self) -> None:
+        self._role.directory_changed()
+
+    def flush(self) -> None:
+        if self.gateway is None:
+            self.replicas.flush()
+
+    async def _attach(self) -> None:
+        """Report to the node actor, or to the next one. Until then, go on with what is known."""
+        endpoint, pause_s = Endpoint(path=str(self.spec.node.node_socket)), ATTACH_RETRY_S
+        while True:
+            with suppress(OSError):
+                actor = await self.post.meet(endpoint)
+                if actor.node != self.spec.node_id:
+                    _log.warning("ending, since another node has taken this one's place")
+                    self.life.end()
+                    return
+                if self.post.is_up(actor):
+                    break
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, ATTACH_RETRY_MAX_S)
+        self._node_actor = actor
+        record = ActorRecord(self.spec.id, self.kind, os.getpid(), self.post.endpoint, self._url)
+        self._report(control.Here(record, self.replicas.holdings, self.replicas.machines.row))
+
+    def _report(self, message: Control) -> None:
+        if self._node_actor is not None:
+            control.tell(self.post, message, self._node_actor)
+
+    def _obey(self, message: Control, sender: Address) -> None:
+        kind = self.kind
+        match message:
+            case Update():
+                self.post.update(message)
+            case control.Forget(node):
+                self.post.forget(node)
+            case control.CatalogNews(update):
+                self._catalog.apply(decode_update(update))
+            case control.Ask(number):
+                control.tell(self.post, control.Answer(number, self._status()), sender)
+            case _ if self._stopping or sender != self._node_actor:
+                pass  # what it asked for is asked again when this actor reports
+            case control.Serve() if self.gateway is None:
+                self._serve()
+            case control.Open():
+                self.replicas.open(message)
+            case control.Assign(assignment):
+                self.replicas.assign(assignment)
+            case control.Close(group):
+                self.replicas.remove(group)
+            case control.Stop(gently):
+                self._stopping = True
+                self.life.spawn(self._stop(gently))
+        if self.kind != kind:
+            self._became(self.kind)
+
+    def _serve(self) -> None:
+        node = self.spec.node
+        settings = Settings(
+            name=node.name,
+            host=node.client_host,
+            port=node.client_port,
+            advertise=node.advertise,
+            cluster=node.config.cluster_name,
+            token=node.config.token,
+            limits=node.config.gateway,
+        )
+        self._role = self.gateway = Gateway(
+            self.post.actor, self.post, settings, lambda desk: Dispatch(desk, self._catalog)
+        )
+        self.life.spawn(self._listen(self.gateway))
+
+    async def _listen(self, gateway: Gateway) -> None:
+        node = self.spec.node
+        family = socket.AF_INET6 if ":" in node.client_host else socket.AF_INET
+        shared = node.config.actors.gateways > 1
+        address = (node.client_host, node.client_port)
+        await gateway.start(socket.create_server(address, family=family, reuse_port=shared))
+        gateway.directory_changed()
+        self._url = gateway.url
+        self._report(control.Listening(self._url))
+
+    async def _stop(self, gently: bool) -> None:
+        limits = self.spec.node.config.actors
+        if gently and self.gateway is not None:
+            await self.gateway.lame_duck(limits.lame_duck_grace_s, limits.lame_duck_spread_s)
+        elif gently:
+            await self.replicas.hand_over()
+        self.replicas.shut_down()
+        await self.post.drain()
+        self.life.end()
+
+    def _status(self) -> ActorStatus:
+        gateway = self.gateway.status() if self.gateway and self._url else None
+        return ActorStatus(
+            self.spec.id, self.kind, os.getpid(), self.replicas.host.status(), gateway
+        )

@@ -1,0 +1,141 @@
+"""The letters of `Channel.CONTROL`: between node actors, and between one and its other actors."""
+
+from msgspec import Struct, msgpack
+
+from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
+from jetray.link.directory import ActorRecord, NodeRecord, Update
+from jetray.link.post import LinkPost
+from jetray.protocol.letters import Address, Channel, Letter
+from jetray.replica.assignment import Assignment
+
+
+class _Control(Struct, tag=True):
+    pass
+
+
+# From a node actor to its actors, beside the directory's `Update`.
+
+
+class Forget(_Control):
+    node: str
+
+
+class Serve(_Control):
+    """Become a gateway."""
+
+
+class CatalogNews(_Control):
+    update: bytes
+
+
+class Open(_Control):
+    assignment: Assignment
+    peer: int
+    fresh: bool
+    row: int  # the actor's, in the tally that the node's streams share
+
+
+class Assign(_Control):
+    assignment: Assignment
+
+
+class Close(_Control):
+    """The replica is to be deleted."""
+
+    group: str
+
+
+class Stop(_Control):
+    """End, having first handed over leaderships and clients if `gently`. Also for a node actor."""
+
+    gently: bool = False
+
+
+# From an actor to its node actor.
+
+
+class Holding(Struct):
+    peer: int
+    opened: bool = False
+    ready: bool = False  # its identity is on disk
+
+
+class Here(_Control):
+    """All that an actor is and has. It opens every link to a node actor."""
+
+    record: ActorRecord
+    replicas: dict[str, Holding]
+    row: int | None
+
+
+class Listening(_Control):
+    url: str
+
+
+class Opened(_Control):
+    group: str
+
+
+class Ready(_Control):
+    group: str
+    peer: int
+
+
+class Closed(_Control):
+    group: str
+
+
+# Between node actors, beside the directory's `Update`.
+
+
+class Known(_Control):
+    nodes: list[NodeRecord]
+
+
+# From anyone.
+
+
+class Ask(_Control):
+    """For the status of the receiver, or of the whole cluster."""
+
+    id: int
+    cluster: bool = False
+
+
+class Answer(_Control):
+    id: int
+    status: ActorStatus | NodeStatus | ClusterStatus
+
+
+Control = (
+    Update
+    | Forget
+    | Serve
+    | CatalogNews
+    | Open
+    | Assign
+    | Close
+    | Stop
+    | Here
+    | Listening
+    | Opened
+    | Ready
+    | Closed
+    | Known
+    | Ask
+    | Answer
+)
+
+_decode = msgpack.Decoder(Control).decode
+_encode = msgpack.Encoder().encode
+
+
+def read(letter: Letter) -> Control:
+    message: Control = _decode(letter.data)
+    return message
+
+
+def tell(post: LinkPost, message: Control, *receivers: Address) -> None:
+    data = _encode(message)
+    for receiver in receivers:
+        post.send(Letter(receiver, post.actor, Channel.CONTROL, data))

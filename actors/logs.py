@@ -1,0 +1,56 @@
+"""One log for each node, in its data directory. All its actors append to it."""
+
+import logging
+import time
+from contextlib import suppress
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+
+from msgspec import json
+
+from jetray.actors.limits import LOG_BYTES
+from jetray.config import LogConfig
+
+FILE = "jetray.log"
+_ESCAPES = {code: f"\\x{code:02x}" for code in [*range(32), 127]}
+
+
+class Formatter(logging.Formatter):
+    converter = staticmethod(time.gmtime)
+    default_time_format = "%Y-%m-%dT%H:%M:%S"
+    default_msec_format = "%s.%03dZ"
+
+    def __init__(self, config: LogConfig, node: str, actor: str) -> None:
+        super().__init__()
+        self.actor = actor
+        self._node = node
+        self._as_json = config.format == "json"
+
+    def format(self, record: logging.LogRecord) -> str:
+        at, level, message = self.formatTime(record), record.levelname.lower(), record.getMessage()
+        trace = self.formatException(record.exc_info) if record.exc_info else None
+        if self._as_json:
+            fields = {"time": at, "level": level, "node": self._node, "actor": self.actor}
+            extra = {"pid": record.process, "message": message, "trace": trace}
+            return json.encode(fields | {k: v for k, v in extra.items() if v}).decode()
+        line = f"{at} {level:7} {self.actor}[{record.process}] {message.translate(_ESCAPES)}"
+        return "\n    ".join([line, *trace.splitlines()]) if trace else line
+
+
+def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatter:
+    formatter = Formatter(config, node, actor)
+    handler = WatchedFileHandler(directory / FILE, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(formatter)
+    for name in ("jetray", "asyncio"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(config.level.upper())
+    return formatter
+
+
+def rotate(directory: Path) -> None:
+    """Set a long log aside. Each writer notices, and opens a new one."""
+    path = directory / FILE
+    with suppress(FileNotFoundError):
+        if path.stat().st_size > LOG_BYTES:
+            path.replace(directory / f"{FILE}.1")

@@ -1,0 +1,48 @@
+"""What a process is told when it starts, and the one thing that nodes ask of Ray."""
+
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from jetray.config import Config
+from jetray.link.directory import Endpoint
+from jetray.link.handshake import Credentials
+
+
+class NodeSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    data: str  # its data directory
+    run: str  # a directory with a short path, for its sockets
+    credentials: Credentials
+    config: Config
+    founders: tuple[str, ...]  # the ids of the nodes that found, or once founded, the cluster
+    seeds: tuple[Endpoint, ...]  # other node actors
+    link_host: str
+    link_port: int
+    client_host: str
+    client_port: int
+    advertise: str = ""
+    tags: tuple[str, ...] = ()
+    zone: str = ""
+
+    @property
+    def node_socket(self) -> Path:
+        return Path(self.run, "node.sock")
+
+    def actor_socket(self, actor: str) -> Path:
+        return Path(self.run, f"{actor}.sock")
+
+    def replica_directory(self, group: str, peer: int) -> Path:
+        return Path(self.data, "replicas", f"{group}.{peer}")
+
+
+class ActorSpec(Struct, frozen=True):
+    id: str
+    node_id: str
+    node: NodeSpec
+
+
+class Launcher(Protocol):
+    def launch(self, spec: ActorSpec) -> None:
+        """Have `Actor(spec)` run on this node. Returns at once; the actor reports by itself."""

@@ -1,0 +1,252 @@
+"""The configuration file: YAML, read against the structs below.
+
+Each key is a field's name. A field that ends in `_s` is a duration, and its key drops the suffix.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from msgspec import Struct, inspect, structs
+
+from jetray.actors import limits as actor_limits
+from jetray.consumer import limits as consumer_limits
+from jetray.gateway import limits as gateway_limits
+from jetray.link import limits as link_limits
+from jetray.meta import limits as meta_limits
+from jetray.replica import limits as replica_limits
+from jetray.stream import limits as stream_limits
+
+FILE_BYTES = 1 << 20
+MAX_PAYLOAD_BYTES = 64 << 20
+
+_QUANTITY = re.compile(r"(\d[\d_]*\.?\d*|\.\d+) *([a-zµ]*) *")
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    # As in nats-server's files: 1K is a thousand, 1KB and 1KiB are 1,024.
+    for suffix, base in {"": 1000, "b": 1024, "i": 1024, "ib": 1024}.items()
+}
+_SECONDS = {
+    name: Decimal(seconds)
+    for names, seconds in {
+        "ns": "1e-9",
+        "us µs": "1e-6",
+        "ms": "1e-3",
+        "s sec secs second seconds": "1",
+        "m min mins minute minutes": "60",
+        "h hr hrs hour hours": "3600",
+        "d day days": "86400",
+    }.items()
+    for name in names.split()
+}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+class ConfigError(Exception):
+    """The message names the file, the line and the key."""
+
+
+class NodeConfig(Struct, frozen=True):
+    name: str = ""
+    tags: tuple[str, ...] = ()
+    zone: str = ""
+    advertise: str = ""  # the host, or host:port, that clients are told of
+
+
+class LogConfig(Struct, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
+
+
+class Config(Struct, frozen=True):
+    cluster_name: str = "jetray"
+    token: str = ""  # what clients must present
+    link_secret: str = ""  # by default, generated and kept in the data directory
+    nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
+    log: LogConfig = LogConfig()
+    actors: actor_limits.Limits = actor_limits.Limits()
+    gateway: gateway_limits.Limits = gateway_limits.Limits()
+    meta: meta_limits.Limits = meta_limits.Limits()
+    stream: stream_limits.Limits = stream_limits.Limits()
+    consumer: consumer_limits.Limits = consumer_limits.Limits()
+    replica: replica_limits.Limits = replica_limits.Limits()
+    link: link_limits.Limits = link_limits.Limits()
+
+    def __post_init__(self) -> None:
+        if self.gateway.max_payload > min(MAX_PAYLOAD_BYTES, self.gateway.max_pending):
+            raise ValueError("gateway.max_payload may not be over 64MB or gateway.max_pending")
+        if self.replica.pulse_s * 2 > self.replica.raft.silence_s:
+            raise ValueError("replica.raft.silence must be at least twice replica.pulse")
+        if self.link.queue_bytes < 2 * self.gateway.max_payload + 2 * self.gateway.window_bytes:
+            raise ValueError(
+                "link.queue_bytes must be at least twice gateway.max_payload and"
+                " gateway.window_bytes together"
+            )
+
+    def __repr__(self) -> str:
+        return f"Config(cluster_name={self.cluster_name!r})"  # the rest holds secrets
+
+
+def load(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(data) > FILE_BYTES:
+        raise ConfigError(f"{path}: a configuration file may have at most {FILE_BYTES} bytes")
+    return parse(data, str(path))
+
+
+def parse(data: bytes | str, source: str = "config", env: Mapping[str, str] = os.environ) -> Config:
+    try:
+        root = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{source}:{line}: not YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{source}: not YAML: {str(error).splitlines()[0]}") from None
+    config = Config()
+    if root is not None:
+        config = _Reader(source, env).read(root, inspect.type_info(Config), config, "")
+    return config
+
+
+def key_of(field: str) -> str:
+    return field.removesuffix("_s") if not field.endswith("_per_s") else field
+
+
+def parse_size(text: str) -> int:
+    """A whole number, perhaps with a unit: 4096, 64KB, 1.5 GiB, 10k."""
+    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
+    match = _QUANTITY.fullmatch(text.lower())
+    if match and match[2] in _BYTES:
+        size = Decimal(match[1]) * _BYTES[match[2]]
+        if size == int(size) and size < 1 << 63:
+            return sign * int(size)
+    raise ValueError("expected a whole number or a size, such as 1000 or 64MB")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from 10, 250ms, 1h30m or 2 minutes."""
+    text = text.lower()
+    parts = _QUANTITY.findall(text)
+    if len(parts) == 1 and not parts[0][1]:
+        parts = [(parts[0][0], "s")]
+    if not parts or _QUANTITY.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError("expected a duration, such as 500ms, 10s or 1h30m")
+    return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in parts))
+
+
+class _Reader:
+    def __init__(self, source: str, env: Mapping[str, str]) -> None:
+        self._source = source
+        self._env = env
+
+    def read(self, node: yaml.Node, kind: inspect.Type, default: Any, key: str) -> Any:
+        try:
+            if node.tag.endswith(":null"):
+                if isinstance(kind, inspect.StructType | inspect.DictType):
+                    return default
+                raise ValueError("has no value")
+            match kind:
+                case inspect.StructType():
+                    return self._struct(node, kind, default, key)
+                case inspect.DictType(value_type=inspect.StructType() as of):
+                    return {
+                        name: self.read(value, of, of.cls(), f"{key}.{name}")
+                        for name, (_, value) in self._mapping(node, key).items()
+                    }
+                case inspect.VarTupleType():
+                    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+                    return tuple(self.read(item, kind.item_type, None, key) for item in items)
+            if not isinstance(node, yaml.ScalarNode):
+                raise ValueError("expected a single value")
+            return _scalar(_VARIABLE.sub(self._variable, node.value), kind, default, key)
+        except ValueError as error:
+            raise self._error(node, key, str(error)) from None
+
+    def _struct(self, node: yaml.Node, kind: inspect.StructType, default: Any, key: str) -> Any:
+        fields = {key_of(field.name): field for field in kind.fields}
+        changes: dict[str, Any] = {}
+        for written, (name_node, value) in self._mapping(node, key).items():
+            name = written.lower().replace("-", "_")
+            inner = f"{key}.{name}".removeprefix(".")
+            if name not in fields:
+                raise self._error(name_node, inner, _unknown(name, kind))
+            field = fields[name]
+            if field.name in changes:
+                raise self._error(name_node, inner, "is given twice")
+            changes[field.name] = self.read(value, field.type, getattr(default, field.name), inner)
+        return kind.cls(**structs.asdict(default) | changes)
+
+    def _mapping(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError("expected keys and values")
+        found = {}
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise self._error(name, key, "expected a key")
+            if name.value in found:
+                raise self._error(name, f"{key}.{name.value}".removeprefix("."), "is given twice")
+            found[name.value] = name, value
+        return found
+
+    def _variable(self, match: re.Match[str]) -> str:
+        if not self._env.get(match[1]):
+            raise ValueError(f"the environment variable {match[1]} is not set")
+        return self._env[match[1]]
+
+    def _error(self, node: yaml.Node, key: str, problem: str) -> ConfigError:
+        place = f"{self._source}:{node.start_mark.line + 1}"
+        return ConfigError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
+
+
+def _unknown(name: str, kind: inspect.StructType) -> str:
+    keys = [key_of(field.name) for field in kind.fields]
+    keys += [
+        f"{field.name}.{key_of(inner.name)}"
+        for field in kind.fields
+        if isinstance(field.type, inspect.StructType)
+        for inner in field.type.fields
+    ]
+    near = difflib.get_close_matches(name, keys, 1)
+    return f"unknown key; did you mean {near[0]}?" if near else "unknown key"
+
+
+def _scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
+    match kind:
+        case inspect.StrType():
+            return text
+        case inspect.BoolType() if text.lower() in _TRUTH:
+            return _TRUTH[text.lower()]
+        case inspect.BoolType():
+            raise ValueError("expected true or false")
+        case inspect.LiteralType() if text.lower() in kind.values:
+            return text.lower()
+        case inspect.LiteralType():
+            raise ValueError(f"expected one of {', '.join(map(str, kind.values))}")
+        case inspect.IntType():
+            return _within(parse_size(text.strip()), kind, default)
+        case inspect.FloatType():
+            return _within(parse_duration(text.strip()), kind, default)
+    raise TypeError(f"{key} has a type that a file cannot give")
+
+
+def _within(value: float, kind: inspect.IntType | inspect.FloatType, default: float) -> float:
+    """A field that states no lower bound must be positive, or no lower than its default."""
+    least = kind.ge if kind.ge is not None else default if default <= 0 else None
+    if least is None and value <= 0:
+        raise ValueError("must be above 0")
+    if least is not None and value < least:
+        raise ValueError(f"must be at least {least}")
+    if kind.le is not None and value > kind.le:
+        raise ValueError(f"must be at most {kind.le}")
+    return value

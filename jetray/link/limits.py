@@ -1,0 +1,21 @@
+"""The bounds and timing of links."""
+
+from msgspec import Struct
+
+VERSION = 1  # of the handshake, the framing and every letter
+GREETING_BYTES = 4096  # the largest frame from a peer that has not proved the secret
+FRAME_BYTES = 128 << 20
+SEAL_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
+LETTER_BYTES = FRAME_BYTES - 2 * SEAL_BYTES
+LETTER_OVERHEAD_BYTES = 256  # counted for a letter's addresses
+STRANGERS = 1024  # connections that have yet to finish the handshake; the oldest makes room
+REDIAL_MIN_S = 0.02
+
+
+class Limits(Struct, frozen=True):
+    queue_bytes: int = 256 << 20  # unsent on one lane; more breaks the link
+    hold_bytes: int = 96 << 20  # for boxes that the directory does not have yet
+    hold_s: float = 1.0
+    dial_s: float = 3.0  # to connect and shake hands
+    redial_max_s: float = 1.0
+    silence_s: float = 10.0  # without a TCP acknowledgement, before a link is broken
