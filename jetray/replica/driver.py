@@ -82,7 +82,6 @@ class Driver:
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
         self._syncing = False
         self._idle_s = inf
-        self._imaged = 0
         self._woken = True
         self.machine = site.machines[assignment.kind](self.port, assignment)
         if checkpoint:
@@ -255,7 +254,7 @@ class Driver:
         if raft.leader and port.reads.ready(raft.leader, port.applied):
             self._woken = True
             port.reads.finish_confirmed(raft.leader, port.applied)
-        if port.applied > self._imaged and self._store.checkpoint_due:
+        if port.applied and self._store.checkpoint_due:
             self._checkpoint()
 
     def _apply_entry(self, entry: Entry) -> None:
@@ -271,9 +270,8 @@ class Driver:
 
     def _checkpoint(self) -> None:
         store, history = self._store, self.raft.history
-        self._imaged = self.port.applied
         image = self.machine.image()
-        if image.index <= (store.checkpoint.index if store.checkpoint else 0):
+        if image.index < (store.checkpoint.index if store.checkpoint else 1):
             return
         store.keep_from(self._sender.needed_from() if self._sender else None)
         members = msgpack.encode(history.at(image.index))

@@ -169,7 +169,10 @@ class Machine(Protocol):
         """Load an image into a new machine. `port.messages` already matches it."""
 
     def image(self) -> Image:
-        """The present state. Its index is below `port.applied` only while a batch is open."""
+        """The present state. Its index is lower than `port.applied` only while a batch is open.
+
+        An index of 0 means that no checkpoint can be taken just now.
+        """
 
     def apply(self, entry: Entry) -> None:
         """Every committed entry, of every kind, in order."""
