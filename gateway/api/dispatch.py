@@ -115,7 +115,7 @@ class Dispatch:
         advise(desk, call.account, "API", "api_audit", fields)
 
     def _direct_get(self, call: Call, rest: str) -> Coroutine[object, object, None] | None:
-        """The stream publishes the messages itself. As on nats-server, no stream is no responder."""
+        """The stream publishes the messages itself. No stream is no responder."""
 
         async def finish(answer: Awaitable[bytes]) -> None:
             try:

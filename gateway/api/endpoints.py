@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from jetray.gateway.api import consumers, streams
+from jetray.gateway.api import cluster, consumers, streams
 from jetray.gateway.api.groups import Fields, Groups, Query
 from jetray.protocol import errors
 
@@ -23,6 +23,10 @@ def _refused(groups: Groups, query: Query) -> Awaitable[Fields]:
     raise errors.STREAM_GENERAL(f"{query.action} is not supported by jetray")
 
 
+def _no_rescue(groups: Groups, query: Query) -> Awaitable[Fields]:
+    raise errors.RESCUE_NOT_APPLIED("jetray does not lower a quorum; use `jetray recover --meta`")
+
+
 def _usage(groups: Groups, query: Query) -> Awaitable[Fields]:
     return streams.usage(groups, query.account)
 
@@ -38,10 +42,10 @@ JETSTREAM = {
     "STREAM.PURGE": Endpoint(Groups.stream, "stream_purge", 1),
     "STREAM.MSG.GET": Endpoint(Groups.stream, "stream_msg_get", 1),
     "STREAM.MSG.DELETE": Endpoint(Groups.stream, "stream_msg_delete", 1),
-    "STREAM.LEADER.STEPDOWN": Endpoint(Groups.stream, "stream_leader_stepdown", 1),
-    "STREAM.CANCEL_MOVE": Endpoint(streams.update, "stream_update", 1),
+    "STREAM.LEADER.STEPDOWN": Endpoint(cluster.stream_step_down, "stream_leader_stepdown", 1),
+    "STREAM.CANCEL_MOVE": Endpoint(streams.update, "stream_cancel_move", 1),
     "STREAM.PEER.REMOVE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
-    "STREAM.PEER.EVACUATE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
+    "STREAM.PEER.EVACUATE": Endpoint(streams.remove_peer, "stream_evacuate_peer", 1),
     "STREAM.SNAPSHOT": Endpoint(_refused, "stream_snapshot", 1),
     "STREAM.RESTORE": Endpoint(_refused, "stream_restore", 1),
     "CONSUMER.CREATE": Endpoint(consumers.create, "consumer_create", 1, _ANY),
@@ -53,6 +57,23 @@ JETSTREAM = {
     "CONSUMER.PAUSE": Endpoint(consumers.pause, "consumer_pause", 2),
     "CONSUMER.RESET": Endpoint(Groups.consumer, "consumer_reset", 2),
     "CONSUMER.UNPIN": Endpoint(Groups.consumer, "consumer_unpin", 2),
-    "CONSUMER.LEADER.STEPDOWN": Endpoint(Groups.consumer, "consumer_leader_stepdown", 2),
+    "CONSUMER.LEADER.STEPDOWN": Endpoint(cluster.consumer_step_down, "consumer_leader_stepdown", 2),
+    "CONSUMER.PEER.REMOVE": Endpoint(streams.remove_peer, "consumer_remove_peer", 2),
+    "CONSUMER.PEER.EVACUATE": Endpoint(streams.remove_peer, "consumer_evacuate_peer", 2),
+    "META.LEADER.STEPDOWN": Endpoint(cluster.meta_step_down, "meta_leader_stepdown"),
+    "META.RESCUE": Endpoint(_no_rescue, "meta_rescue"),
+    "SERVER.REMOVE": Endpoint(Groups.meta, "meta_server_remove"),
+    "SERVER.EVACUATE": Endpoint(Groups.meta, "meta_server_evacuate"),
+    "ACCOUNT.PURGE": Endpoint(cluster.purge_account, "account_purge", 1),
+    "ACCOUNT.STREAM.MOVE": Endpoint(cluster.move_stream, "stream_update", 2),
+    "ACCOUNT.STREAM.CANCEL_MOVE": Endpoint(cluster.move_stream, "stream_cancel_move", 2),
 }
-JETRAY: dict[str, Endpoint] = {}
+JETRAY = {
+    "CLUSTER.INFO": Endpoint(Groups.meta, "cluster_info"),
+    "CLUSTER.REBALANCE": Endpoint(cluster.rebalance, "cluster_rebalance"),
+    "NODE.DRAIN": Endpoint(Groups.meta, "node"),
+    "NODE.REMOVE": Endpoint(Groups.meta, "node"),
+    "NODE.RESUME": Endpoint(Groups.meta, "node"),
+    "STREAM.RECOVER": Endpoint(Groups.meta, "recover", 1),
+    "META.RECOVER": Endpoint(cluster.recover_meta, "recover"),
+}

@@ -75,7 +75,7 @@ class Groups:
             return str(found["group"])
 
         route = self.stream_route(query.account, query.names[0])
-        return self._answer(route and self._send(route.group, query), find, query)
+        return self._answer(self._send(route.group, query) if route else None, find, query)
 
     def consumer(self, query: Query) -> Awaitable[bytes]:
         """Likewise for the consumer named second. Only its stream knows if it exists."""
@@ -85,7 +85,7 @@ class Groups:
             return str(fields_of(found)["group"])
 
         route = self.desk.routes.consumer(query.account, *query.names[:2])
-        return self._answer(route and self._send(route.group, query), find, query)
+        return self._answer(self._send(route.group, query) if route else None, find, query)
 
     def stream_route(self, account: str, name: str) -> Route | None:
         """A replica that was away when its stream was deleted may still claim it."""

@@ -4,6 +4,7 @@ LEADER_WAIT_S = 4.0  # for a group to have a leader; stock clients give up after
 RETRY_S = 0.05  # before a replica that said it does not lead is asked again
 QUERY_S = 1.0  # for meta to answer what the gateway's own catalog could
 WITHDRAW_S = 2.0  # for a deleted group's route to go
+HAND_OVER_S = 1.0  # for a new leader to be known after a step-down
 GATHER_S = 3.0  # for all the infos of one list; the rest are reported as missing
 GATHER_WIDTH = 64  # requests under way for one list
 CALLS_IN_FLIGHT = 10_000  # in one gateway; past it, a call is refused

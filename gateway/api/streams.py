@@ -18,8 +18,9 @@ _PAGING = ("total", "offset", "limit")
 async def create(groups: Groups, query: Query) -> Fields:
     placed = await groups.meta(query)
     info = await _info_once_applied(groups, query, placed)
-    if placed.get("changed"):
-        _advise(groups, query, "CREATED", "create")
+    if not placed.get("changed"):
+        return info
+    _advise(groups, query, "CREATED", "create")
     return info | {"did_create": True}
 
 
@@ -57,7 +58,7 @@ def info(groups: Groups, query: Query) -> Awaitable[bytes]:
 
 async def names(groups: Groups, query: Query) -> Fields:
     page = await groups.meta(query)
-    return page | {"streams": page["streams"] or None}
+    return page if page["total"] else page | {"streams": None}
 
 
 async def listing(groups: Groups, query: Query) -> Fields:
@@ -69,7 +70,8 @@ async def listing(groups: Groups, query: Query) -> Fields:
 
 
 async def remove_peer(groups: Groups, query: Query) -> Fields:
-    await groups.meta(replace(query, action="STREAM.PEER.REMOVE"))
+    """Of a stream or a consumer."""
+    await groups.meta(replace(query, action=query.action.replace("EVACUATE", "REMOVE")))
     return {"success": True}
 
 
@@ -89,7 +91,7 @@ async def usage(groups: Groups, account: str) -> Fields:
         config, state = info["config"], info["state"]
         kind = "memory" if config["storage"] == "memory" else "storage"
         totals[kind] += state["bytes"] * config["num_replicas"]
-        totals[f"reserved_{kind}"] += max(config["max_bytes"], 0) * config["num_replicas"]
+        totals[f"reserved_{kind}"] += max(config["max_bytes"], 0)
         consumers += state["consumer_count"]
     return totals | {"streams": page["total"], "consumers": consumers}
 
@@ -129,8 +131,9 @@ def _with_desired(catalog: Catalog, account: str, info: Fields) -> Fields:
         status = {"description": "waiting for its consumers to move", "type": "membership"}
     if status is None:
         return info
-    names = sorted(map(catalog.name_of, stream.target))
-    desired = {"name": CLUSTER_NAME, "replicas": [{"name": n} for n in names], "status": status}
+    peers = sorted((catalog.name_of(node), node) for node in stream.target)
+    replicas = [{"name": name, "peer": node} for name, node in peers]
+    desired = {"name": CLUSTER_NAME, "replicas": replicas, "status": status}
     if stream.origin is not None:
         origin = {"replicas": stream.origin.replicas, "placement": stream.origin.placement}
         desired["origin"] = {key: to_builtins(value) for key, value in origin.items() if value}

@@ -197,6 +197,12 @@ class Catalog:
         record = self.nodes.get(node)
         return record.info.name if record else node
 
+    def title(self, asset: Asset) -> str:
+        """An asset as operators are told of it."""
+        if asset.stream:
+            return f"consumer {self.assets[asset.stream].name} > {asset.name}"
+        return f"stream {asset.name}" if asset.name else "meta"
+
     def stream(self, account: str, name: str) -> Asset | None:
         group = self._streams[account].get(name) if account in self._streams else None
         return self.assets[group] if group else None

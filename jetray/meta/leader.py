@@ -14,9 +14,11 @@ from jetray.meta.consumers import take_roster
 from jetray.meta.draft import Draft
 from jetray.meta.letters import HELLO_S, Hello
 from jetray.meta.limits import Limits
+from jetray.meta.nodes import Nodes
 from jetray.meta.presence import Presence
 from jetray.meta.queries import QUERIES
 from jetray.meta.reconciler import Reconciler
+from jetray.meta.recovery import Recoveries
 from jetray.meta.streams import Streams
 from jetray.protocol import errors
 from jetray.protocol.errors import ApiError
@@ -24,6 +26,7 @@ from jetray.protocol.letters import Address
 from jetray.protocol.roster import Roster, RosterHeld
 from jetray.protocol.traffic import Request, Response
 from jetray.replica.machine import Port
+from jetray.stream.step_down import step_down
 
 Handler = Callable[[Request], dict[str, Any]]
 Outcome = Callable[[], None]
@@ -34,7 +37,8 @@ class Leader:
         self._port = port
         self._draft = draft = Draft(committed)
         self.reconciler = Reconciler(draft, presence, limits)
-        streams = Streams(port, draft, self.reconciler, limits)
+        self._streams = streams = Streams(port, draft, self.reconciler, limits)
+        nodes = Nodes(port, draft, presence, self.reconciler, streams)
         self._handlers: dict[str, Handler] = {
             **{action: partial(query, draft.catalog) for action, query in QUERIES.items()},
             "STREAM.CREATE": streams.create,
@@ -43,6 +47,16 @@ class Leader:
             "STREAM.CANCEL_MOVE": streams.cancel_move,
             "STREAM.PEER.REMOVE": streams.remove_peer,
             "STREAM.MOVE": streams.move,
+            "STREAM.RECOVER": Recoveries(draft, presence, self.reconciler).recover,
+            "CONSUMER.PEER.REMOVE": streams.remove_consumer_peer,
+            "META.LEADER.STEPDOWN": self._step_down,
+            "SERVER.EVACUATE": partial(nodes.set_server_state, "draining"),
+            "SERVER.REMOVE": partial(nodes.set_server_state, "removed"),
+            "NODE.DRAIN": partial(nodes.set_state, "draining"),
+            "NODE.REMOVE": partial(nodes.set_state, "removed"),
+            "NODE.RESUME": partial(nodes.set_state, "active"),
+            "CLUSTER.INFO": nodes.view,
+            "CLUSTER.REBALANCE": nodes.rebalance,
         }
         self._waiting: list[tuple[Outcome, Outcome | None]] = []  # if committed, and if unsure
         self._look_s = port.now.mono_s
@@ -53,6 +67,7 @@ class Leader:
         if known is None or known.info != node:
             draft.put_node(NodeRecord(node, known.state if known else "active"))
             self.reconciler.node_changed(node.id)
+            self._streams.refused.clear()
         draft.clear(node.id, hello.cleared)
 
     def roster(self, sender: Address, roster: Roster) -> None:
@@ -92,3 +107,7 @@ class Leader:
         for _, lost in self._waiting:
             if lost is not None:
                 lost()
+
+    def _step_down(self, request: Request) -> dict[str, Any]:
+        step_down(self._port, request.body)
+        return {"success": True}

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec import json
+
 from jetray.meta.catalog import (
     FORMAT,
     Catalog,
@@ -15,6 +17,8 @@ from jetray.meta.leader import Leader
 from jetray.meta.letters import Hello, decode_to_meta
 from jetray.meta.limits import Limits
 from jetray.meta.presence import Presence
+from jetray.meta.rescue import rescue, rescued
+from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Address
 from jetray.protocol.traffic import Request, Response, Route, ToMachine
 from jetray.raft.entry import Entry, Kind
@@ -45,15 +49,20 @@ class Meta:
     def apply(self, entry: Entry) -> None:
         if entry.kind == Kind.COMMAND:
             update = _read(entry.data)
-            changed = self.catalog.apply(update)
-            assert changed is not None, "each update in the log follows the one before"
-            self._courier.committed(update, len(entry.data))
+            # A salvaged log has gaps. The catalog stays as it was before the first, until a rescue.
+            if self.catalog.apply(update) is not None:
+                self._courier.committed(update, len(entry.data))
 
     def assign(self, assignment: Assignment) -> None:
         self._assignment = assignment
 
     def lead(self) -> None:
-        self._leader = Leader(self._port, self.catalog, self._presence, self._limits)
+        start = self.catalog
+        if update := rescued(self.catalog, self._assignment):
+            self._port.propose(encode_update(update))
+            start = Catalog()
+            start.apply(update)
+        self._leader = Leader(self._port, start, self._presence, self._limits)
         self._port.announce(Route(META_GROUP, "meta"))
         for node, hello in self._presence.hellos.items():
             if self._presence.online(node):
@@ -68,7 +77,9 @@ class Meta:
     def serve(self, gateway: Address, message: ToMachine) -> None:
         if not isinstance(message, Request):
             return
-        if self._leader is None:
+        if message.action == "META.RECOVER":
+            self._port.answer(gateway, Response(message.id, self._rescue(message)))
+        elif self._leader is None:
             self._port.answer(gateway, Response(message.id, None))
         else:
             self._leader.request(gateway, message)
@@ -101,6 +112,12 @@ class Meta:
     def flush(self) -> None:
         if self._leader is not None:
             self._leader.flush()
+
+    def _rescue(self, request: Request) -> bytes:
+        try:
+            return json.encode(rescue(self._port, self.catalog, self._presence, request.body))
+        except ApiError as error:
+            return json.encode({"error": error.body})
 
     def _greet(self, leader: Leader, hello: Hello) -> None:
         leader.hello(hello)

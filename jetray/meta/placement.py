@@ -71,7 +71,7 @@ class Placer:
         if placement is None:
             return ""
         if placement.cluster not in ("", CLUSTER_NAME):
-            return f"the only cluster is '{CLUSTER_NAME}'"
+            return f"cluster not matched ['{placement.cluster}']"
         has = {tag.lower() for tag in self._catalog.nodes[node].info.tags}
         for tag in placement.tags:
             if tag.startswith("!"):

@@ -17,7 +17,7 @@ from jetray.meta.placement import Placer
 from jetray.meta.presence import Health, Presence
 from jetray.protocol.letters import META_GROUP
 from jetray.protocol.stream_api import Placement, decode_spec
-from jetray.replica.assignment import Broken, Report
+from jetray.replica.assignment import Broken, Recovery, Report
 
 
 def placement_of(asset: Asset) -> Placement | None:
@@ -26,15 +26,20 @@ def placement_of(asset: Asset) -> Placement | None:
     return decode_spec(asset.assignment.spec).config.placement
 
 
+def _shunned(recovery: Recovery, peer: int) -> bool:
+    return peer != recovery.survivor and peer < recovery.first_new_peer
+
+
 class Reconciler:
     def __init__(self, draft: Draft, presence: Presence, limits: Limits) -> None:
         self.placer = Placer(draft.catalog, presence)
+        self.steps: dict[str, str] = {}  # what each moving group last said that it waits for
         self._draft = draft
         self._catalog = draft.catalog
         self._presence = presence
         self._limits = limits
         self._due = dict.fromkeys(self._catalog.assets)
-        self._blocked: dict[str, None] = {}
+        self._unfinished: dict[str, None] = {}
         self._broken: dict[str, set[int]] = {}
         self._seen: dict[str, tuple[Health, bool]] = {}
 
@@ -43,10 +48,10 @@ class Reconciler:
         return bool(self._due)
 
     @property
-    def blocked(self) -> list[Asset]:
-        """Those that wait for a node to take a replica."""
+    def unfinished(self) -> list[Asset]:
+        """Those that are moving, or wait for a node to take a replica."""
         assets = self._catalog.assets
-        return [assets[group] for group in self._blocked if group in assets]
+        return [assets[group] for group in self._unfinished if group in assets]
 
     def health(self, node: str) -> Health:
         return self._presence.health(node, self._catalog.name_of(node))
@@ -59,7 +64,7 @@ class Reconciler:
                 self.node_changed(node)
 
     def node_changed(self, node: str) -> None:
-        self._mark([META_GROUP, *self._blocked, *self._catalog.held_by(node)])
+        self.mark([META_GROUP, *self._unfinished, *self._catalog.held_by(node)])
 
     def reported(self, report: Report) -> None:
         asset = self._catalog.assets.get(report.group)
@@ -67,6 +72,11 @@ class Reconciler:
             return
         if report.revision != asset.assignment.revision:
             return  # only the present revision is sure to bind every later leader
+        recovery = asset.assignment.recovery
+        if recovery and any(_shunned(recovery, peer) for peer in report.voters.values()):
+            return
+        if report.step is not None:
+            self.steps[asset.group] = report.step.description
         members = {*report.voters.values(), *report.learners.values()}
         leaving = {node: peer for node, peer in asset.leaving.items() if peer in members}
         assignment = replace(asset.assignment, settled=report.step is None)
@@ -77,7 +87,7 @@ class Reconciler:
         asset = self._catalog.assets.get(broken.group)
         if asset is not None and broken.peer in asset.held.values():
             self._broken.setdefault(broken.group, set()).add(broken.peer)
-            self._mark([broken.group])
+            self.mark([broken.group])
 
     def run(self) -> None:
         for group in list(islice(self._due, TURN_REVIEWS)):
@@ -85,12 +95,14 @@ class Reconciler:
             if group in self._catalog.assets:
                 self.review(self._catalog.assets[group])
             else:
-                self._blocked.pop(group, None)
+                self._unfinished.pop(group, None)
                 self._broken.pop(group, None)
+                self.steps.pop(group, None)
 
     def drop(self, asset: Asset) -> None:
+        gone = [asset.group, *(each.group for each in self._catalog.consumers(asset.group))]
         self._draft.drop(asset)
-        self._mark([asset.stream or asset.group])
+        self.mark([*gone, asset.stream or asset.group])
 
     def review(self, asset: Asset) -> Asset:
         """Store an asset, changed or not, with the target and peers that it should have now."""
@@ -106,25 +118,27 @@ class Reconciler:
             asset = replace(asset, origin=None)
         self._draft.put(asset)
 
-        if asset.blocked:
-            self._blocked[asset.group] = None
+        if asset.blocked or not asset.converged:
+            self._unfinished[asset.group] = None
         else:
-            self._blocked.pop(asset.group, None)
+            self._unfinished.pop(asset.group, None)
+            self.steps.pop(asset.group, None)
         if asset.stream:
-            self._mark([asset.stream])
+            self.mark([asset.stream])
         elif before is None or (before.target, before.voters) != (asset.target, asset.voters):
-            self._mark(consumer.group for consumer in self._catalog.consumers(asset.group))
+            self.mark(consumer.group for consumer in self._catalog.consumers(asset.group))
         return asset
 
     def unusable(self, asset: Asset) -> list[str]:
         """The nodes whose replica can never serve the group again."""
-        broken, recovery = self._broken.get(asset.group, ()), asset.assignment.recovery
-        return [
-            node
-            for node, peer in asset.held.items()
-            if (peer in broken and len(asset.voters) > 1)
-            or (recovery and peer != recovery.survivor and peer < recovery.first_new_peer)
-        ]
+        recovery = asset.assignment.recovery
+        shunned = [n for n, peer in asset.held.items() if recovery and _shunned(recovery, peer)]
+        # A group's only voter has nothing to be rebuilt from, and may work after a restart.
+        return shunned + [node for node in self.broken(asset) if asset.voters != (node,)]
+
+    def broken(self, asset: Asset) -> list[str]:
+        peers = self._broken.get(asset.group, ())
+        return [node for node, peer in asset.held.items() if peer in peers]
 
     def consumer_target(self, consumer: Asset, first: str = "") -> list[str]:
         """`first` is the node to prefer for a new consumer."""
@@ -190,5 +204,6 @@ class Reconciler:
         usable = [node for node in nodes if node not in unusable]
         return usable or list(asset.assignment.peers)
 
-    def _mark(self, groups: Iterable[str]) -> None:
+    def mark(self, groups: Iterable[str]) -> None:
+        """Have these reviewed soon."""
         self._due.update(dict.fromkeys(groups))

@@ -113,6 +113,26 @@ class Streams:
             raise errors.PEER_REMAP()
         return self._change(asset, config, nodes)
 
+    def remove_consumer_peer(self, request: Request) -> Fields:
+        wanted = decode_request(request.body, PeerRequest)
+        if not (wanted.peer or wanted.peer_id):
+            raise errors.BAD_REQUEST()
+        stream = queries.find_stream(self._catalog, request.account, request.names[0])
+        consumers = self._catalog.consumers(stream.group)
+        asset = next((each for each in consumers if each.name == request.names[1]), None)
+        if asset is None:
+            raise errors.CONSUMER_NOT_FOUND()
+        node = queries.find_node(self._catalog, wanted.peer_id or wanted.peer, among=asset.target)
+        if node is None:
+            raise errors.PEER_NOT_MEMBER()
+        rest = [each for each in asset.target if each != node]
+        spare = self._placer.candidates(None, avoid=asset.target)
+        spare = [each for each in spare if each in stream.target and each in stream.voters]
+        if not spare:
+            raise errors.PEER_REMAP()
+        target = tuple(self._placer.grow(rest, len(asset.target), spare))
+        return queries.located(self._reconciler.review(replace(asset, target=target)))
+
     def move(self, request: Request) -> Fields:
         wanted = decode_request(request.body, MoveRequest)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])

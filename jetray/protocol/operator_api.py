@@ -1,0 +1,67 @@
+"""jetray's own requests about the cluster, on `$JETRAY.>` subjects, and their answers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class NodeRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    node: str = ""  # its name or its id
+
+
+class RebalanceRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    dry_run: bool = False
+
+
+class RecoverRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    confirm: str = ""  # the id of the plan to carry out; without it, nothing is done
+
+
+class NodeView(Struct, frozen=True):
+    id: str
+    name: str
+    state: Literal["active", "draining", "drained", "removed"]
+    health: Literal["online", "offline", "lost"]
+    tags: tuple[str, ...]
+    zone: str
+    replicas: int  # on its disk, as far as meta knows
+
+
+class Move(Struct, frozen=True):
+    """An asset that is not yet where it should be. Nodes are given by name."""
+
+    asset: str
+    off: list[str]
+    onto: list[str]
+    status: str = ""
+    blocked: bool = False
+
+
+class ClusterView(Struct, frozen=True):
+    leader: str
+    meta: list[str]
+    nodes: list[NodeView]
+    moving: int
+    moves: list[Move]  # the first of them
+    wanted_nodes: list[tuple[str, ...]]  # the tags of each kind of node that is needed
+
+
+class Rebalanced(Struct, frozen=True):
+    moving: int  # before this request; nothing more is started until that is 0
+    moves: list[Move]
+    leaders: list[Move] = []
+
+
+class Casualty(Struct, frozen=True):
+    """One group of a forced recovery."""
+
+    asset: str
+    survivor: str
+    abandoned: list[str]
+    may_lose: str
+
+
+class RecoveryPlan(Struct, frozen=True):
+    id: str
+    groups: list[Casualty]
+    done: bool = False
