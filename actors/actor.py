@@ -14,7 +14,7 @@ from contextlib import suppress
 from jetray.actors import control
 from jetray.actors.control import Control
 from jetray.actors.life import Life
-from jetray.actors.limits import ATTACH_RETRY_MAX_S, ATTACH_RETRY_S
+from jetray.actors.limits import ATTACH_RETRY_MAX_S, ATTACH_RETRY_S, TICK_S
 from jetray.actors.replicas import Replicas
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
@@ -25,6 +25,7 @@ from jetray.gateway.settings import Settings
 from jetray.link.directory import ActorKind, ActorRecord, Endpoint, Update
 from jetray.link.post import LinkPost
 from jetray.meta.catalog import Catalog, decode_update
+from jetray.meta.letters import Trouble
 from jetray.protocol.letters import Address, Channel, Letter
 
 _log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Actor:
         try:
             await self.post.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
             self.life.spawn(self._attach())
+            self.life.spawn(self._watch_replicas())
             await self.life.wait()
         finally:
             self.life.end()
@@ -103,6 +105,18 @@ class Actor:
         self._node_actor = actor
         record = ActorRecord(self.spec.id, self.kind, os.getpid(), self.post.endpoint, self._url)
         self._report(control.Here(record, self.replicas.holdings, self.replicas.machines.row))
+
+    async def _watch_replicas(self) -> None:
+        told: tuple[Address | None, dict[str, Trouble]] = (None, {})
+        while True:
+            await asyncio.sleep(TICK_S)
+            troubles = self.replicas.troubles()
+            if told != (self._node_actor, troubles):
+                for group, trouble in troubles.items():
+                    if trouble.problem not in ("", told[1].get(group, Trouble(0)).problem):
+                        _log.error("the replica %s: %s", group, trouble.problem)
+                told = self._node_actor, troubles
+                self._report(control.Troubles(troubles))
 
     def _report(self, message: Control) -> None:
         if self._node_actor is not None:
@@ -157,7 +171,6 @@ class Actor:
         shared = node.config.actors.gateways > 1
         address = (node.client_host, node.client_port)
         await gateway.start(socket.create_server(address, family=family, reuse_port=shared))
-        gateway.directory_changed()
         self._url = gateway.url
         self._report(control.Listening(self._url))
 

@@ -5,6 +5,7 @@ from msgspec import Struct, msgpack
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
 from jetray.link.directory import ActorRecord, NodeRecord, Update
 from jetray.link.post import LinkPost
+from jetray.meta.letters import Trouble
 from jetray.protocol.letters import Address, Channel, Letter
 from jetray.replica.assignment import Assignment
 
@@ -85,6 +86,12 @@ class Closed(_Control):
     group: str
 
 
+class Troubles(_Control):
+    """All the actor's replicas that lack a leader or have a problem, whenever that changes."""
+
+    groups: dict[str, Trouble]
+
+
 # Between node actors, beside the directory's `Update`.
 
 
@@ -121,6 +128,7 @@ Control = (
     | Opened
     | Ready
     | Closed
+    | Troubles
     | Known
     | Ask
     | Answer

@@ -187,6 +187,8 @@ class Node:
                 self._keeper.opened(member, group)
             case control.Ready(group, peer):
                 self.records.mark_started(group, peer)
+            case control.Troubles(groups) if member:
+                member.troubles = groups
             case control.Closed(group) if member:
                 self._keeper.closed(member, group)
 
@@ -294,7 +296,9 @@ class Node:
     def _say_hello(self) -> None:
         if self.records.durable:
             self._cleared = self._keeper.cleared
-        load = letters.Load(self._full, self.staff.spent)
+        members = self.staff.members.values()
+        troubles = {group: each for member in members for group, each in member.troubles.items()}
+        load = letters.Load(self._full, self.staff.spent, troubles)
         data = msgpack.encode(letters.Hello(self._info, self.records.accepted, self._cleared, load))
         for address in self._meta_boxes():
             self.post.send(Letter(address, Address(self.id, NODE_BOX), Channel.MACHINE, data))

@@ -18,6 +18,7 @@ from jetray.actors.spec import NodeSpec
 from jetray.actors.syncer import Syncer
 from jetray.link.directory import ActorKind
 from jetray.link.post import LinkPost
+from jetray.meta.letters import Trouble
 from jetray.protocol.letters import Address, Letter
 from jetray.replica.assignment import Assignment
 from jetray.replica.host import Host
@@ -83,6 +84,13 @@ class Replicas:
             disk.close(partial(self._report, Closed(group)))
         if not self.holdings:
             self.machines.use_row(None)
+
+    def troubles(self) -> dict[str, Trouble]:
+        return {
+            status.group: Trouble(status.last_index, status.problem or "")
+            for status in self.host.status()
+            if status.leader is None or status.problem
+        }
 
     async def hand_over(self) -> None:
         """Returns once this actor leads nothing that another could, or has tried long enough."""

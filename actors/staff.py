@@ -15,6 +15,7 @@ from jetray.actors.machines import shared_tally
 from jetray.actors.spec import ActorSpec, Launcher, NodeSpec
 from jetray.link.directory import ActorKind, ActorRecord
 from jetray.link.post import LinkPost
+from jetray.meta.letters import Trouble
 from jetray.protocol.letters import Address
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Member:
         self.record = record
         self.row = row
         self.groups: dict[str, None] = {}
+        self.troubles: dict[str, Trouble] = {}
         self.since_s = monotonic()  # when it took its present kind
         self.attached = True  # if not, its link has broken and it may be dead
         self.leaving = False

@@ -15,7 +15,6 @@ import yaml
 from msgspec import Struct, inspect, structs
 
 from jetray.actors import limits as actor_limits
-from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
 from jetray.link import limits as link_limits
 from jetray.meta import limits as meta_limits
@@ -75,7 +74,6 @@ class Config(Struct, frozen=True):
     gateway: gateway_limits.Limits = gateway_limits.Limits()
     meta: meta_limits.Limits = meta_limits.Limits()
     stream: stream_limits.Limits = stream_limits.Limits()
-    consumer: consumer_limits.Limits = consumer_limits.Limits()
     replica: replica_limits.Limits = replica_limits.Limits()
     link: link_limits.Limits = link_limits.Limits()
 
