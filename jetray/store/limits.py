@@ -39,7 +39,7 @@ class Limits(Struct, frozen=True):
     checkpoint_entries: int = 10_000
     reserve_bytes: int = 256 * MIB  # with less free space the store is `full`
     keep_log_bytes: int = 64 * MIB  # dead log kept for a follower, or the live bytes if more
-    cache_bytes: int = 4 * MIB  # for recent entries, and as much again for decoded runs
+    cache_bytes: int = 4 * MIB  # for recent entries, and as much again for runs that were read
     zero_ahead_bytes: int = 256 * KIB
 
 

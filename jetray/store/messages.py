@@ -15,7 +15,7 @@ from pyroaring import BitMap64
 from jetray.store.damage import Damaged as Damaged
 from jetray.store.files import Files
 from jetray.store.limits import READ_MESSAGES
-from jetray.store.reader import Columns, Reader
+from jetray.store.reader import Reader
 from jetray.store.run import Run, RunHead
 from jetray.store.table import Table, pick, positions_in
 
@@ -148,7 +148,7 @@ class Messages:
     def times(self, seqs: BitMap64) -> list[int]:
         times: list[int] = []
         for table, part in self.split(seqs):
-            times += map(table.time_at, table.positions(part))
+            times += table.times_at(table.positions(part))
         return times
 
     def totals(self, seqs: BitMap64) -> Totals:
@@ -194,20 +194,29 @@ class Messages:
         while wanted := list(islice(source, READ_MESSAGES)):
             ascending, start = _ascend(wanted), 0
             while start < len(wanted):
-                table, position = self.find(wanted[start])
-                if batch.seqs and table.sizes[position] > max_bytes:
-                    return batch
-                stop = start + 1
-                columns = self.reader.patch(table, wanted[start]) if table.patches else None
-                if columns is None:
-                    columns = self.reader.record(table, table.record_at(position))
-                    if ascending:
-                        stop = bisect_right(wanted, columns.seqs[-1], start)
-                max_bytes = _take(batch, columns, wanted[start:stop], max_bytes)
+                table, _ = self.find(wanted[start])
+                stop = bisect_right(wanted, table.last_seq, start) if ascending else start + 1
+                max_bytes = self._take(batch, table, wanted[start:stop], max_bytes)
                 if max_bytes < 0:
                     return batch
                 start = stop
         return batch
+
+    def _take(self, batch: Batch, table: Table, seqs: list[int], room_bytes: int) -> int:
+        """Add what fits of `seqs` to the batch. Returns the room left: below 0 if it ran out."""
+        positions = positions_in(table.seqs, seqs)
+        subjects, sizes = table.subjects_at(positions), pick(table.sizes, positions)
+        size_bytes = sum(map(len, subjects)) + sum(sizes)
+        if size_bytes > room_bytes:
+            ends = list(accumulate(map(add, map(len, subjects), sizes)))
+            count = max(bisect_right(ends, room_bytes), 0 if batch.seqs else 1)
+            seqs, subjects, positions = seqs[:count], subjects[:count], positions[:count]
+        if seqs:
+            self.reader.fetch(table, positions, batch.headers, batch.payloads)
+            batch.seqs.extend(seqs)
+            batch.times.extend(table.times_at(positions))
+            batch.subjects.extend(subjects)
+        return room_bytes - size_bytes
 
     def pin(self) -> "Messages":
         """The messages as they are now, to look up and read until `close`, whatever is removed."""
@@ -270,24 +279,3 @@ class _View(Messages):
 
 def _ascend(seqs: Sequence[int]) -> bool:
     return all(map(lt, seqs, seqs[1:]))
-
-
-def _take(batch: Batch, columns: Columns, seqs: list[int], room_bytes: int) -> int:
-    """Add what fits of `seqs` to the batch, and return the room left: negative if it ran out."""
-    positions = positions_in(columns.seqs, seqs)
-    subjects = pick(columns.subjects, positions)
-    headers = pick(columns.headers, positions)
-    payloads = pick(columns.payloads, positions)
-    size_bytes = sum(map(len, subjects)) + sum(map(len, payloads))
-    if any(headers):
-        size_bytes += sum(map(len, headers))
-    count = len(seqs)
-    if size_bytes > room_bytes:
-        sizes = map(add, map(add, map(len, subjects), map(len, headers)), map(len, payloads))
-        count = max(bisect_right(list(accumulate(sizes)), room_bytes), 0 if batch.seqs else 1)
-    batch.seqs.extend(seqs[:count])
-    batch.times.extend(pick(columns.times, positions[:count]))
-    batch.subjects.extend(subjects[:count])
-    batch.headers.extend(headers[:count])
-    batch.payloads.extend(payloads[:count])
-    return room_bytes - size_bytes

@@ -30,11 +30,12 @@ from jetray.store.files import (
 from jetray.store.log import Log
 from jetray.store.manifest import Cut, Manifest, TableRow, part_twin
 from jetray.store.messages import Messages
-from jetray.store.reader import Columns, read_record
+from jetray.store.patch import Patch
+from jetray.store.reader import read_record
 from jetray.store.records import parse, scan
 from jetray.store.run import RunHead, count_messages, decode_head
 from jetray.store.segment import Header, Segment
-from jetray.store.table import Patch, Table
+from jetray.store.table import Table
 from jetray.store.upkeep import Upkeep
 
 
@@ -149,8 +150,7 @@ class Recovery:
             if parsed and parsed[1] == PATCH:
                 self._files.last_id = max(self._files.last_id, int(name.rpartition(".")[2]))
                 if parsed[0] in by_file and (data := read_sealed(self._disk, name)):
-                    seqs = BitMap64(Columns.decode(data).seqs)
-                    by_file[parsed[0]].patches.append(Patch(name, seqs))
+                    by_file[parsed[0]].patches.append(Patch(name, data))
 
     def _check_length(self, table: Table) -> None:
         size_bytes = size_of(self._disk, table.name)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import compress, islice
-from operator import add, eq
+from operator import eq
 
 from pyroaring import BitMap64
 
@@ -17,10 +17,11 @@ from jetray.store.limits import EXPORT_MESSAGES, EXPORT_TRIES, SCRUB_RECORDS
 from jetray.store.log import Log
 from jetray.store.manifest import part_twin
 from jetray.store.messages import Batch, Messages
-from jetray.store.reader import Columns, read_record
+from jetray.store.patch import Patch
+from jetray.store.reader import read_record
 from jetray.store.records import seal, unseal
-from jetray.store.run import encode_run
-from jetray.store.table import Patch, Table, pick, positions_in
+from jetray.store.run import RunHead, cut_messages, decode_head, encode_run
+from jetray.store.table import Table, pick, positions_in
 from jetray.store.tasks import Task
 from jetray.store.upkeep import Upkeep
 
@@ -44,33 +45,28 @@ def repair(files: Files, messages: Messages, upkeep: Upkeep, data: bytes) -> Non
     body = unseal(data)
     if body is None:
         raise Damaged("a peer's copies were damaged on the way")
-    copies = Columns.decode(body)
-    for table, part in messages.split(BitMap64(copies.seqs)):
-        if seqs := _matching(table, copies, part & table.broken):
-            positions = positions_in(copies.seqs, seqs)
-            batch = Batch(
-                seqs,
-                list(pick(copies.times, positions)),
-                list(pick(copies.subjects, positions)),
-                list(pick(copies.headers, positions)),
-                list(pick(copies.payloads, positions)),
-            )
-            name = f"{name_of(table.file, PATCH)}.{files.new_id()}"
-            files.disk.write(name, 0, seal(encode_run(batch.as_run())))
-            files.sync([name], True, upkeep.reclaim_soon)
-            table.patches = [*table.patches, Patch(name, BitMap64(seqs))]
-            table.broken = table.broken - BitMap64(seqs)
+    head = decode_head(body)
+    for table, part in messages.split(BitMap64(head.seqs)):
+        if seqs := _matching(table, head, part & table.broken):
+            places = positions_in(head.seqs, seqs)
+            times, subjects = list(pick(head.times, places)), list(pick(head.subjects, places))
+            batch = Batch(seqs, times, subjects, *cut_messages(body, 0, head.sizes, places))
+            run = encode_run(batch.as_run())
+            patch = Patch(f"{name_of(table.file, PATCH)}.{files.new_id()}", run)
+            files.disk.write(patch.name, 0, seal(run))
+            files.sync([patch.name], True, upkeep.reclaim_soon)
+            table.patches = [*table.patches, patch]
+            table.broken = table.broken - patch.seqs
             if not table.broken.intersect(messages.live):
                 messages.wants_checkpoint = True
 
 
-def _matching(table: Table, copies: Columns, seqs: BitMap64) -> list[int]:
+def _matching(table: Table, copies: RunHead, seqs: BitMap64) -> list[int]:
     if not seqs:
         return []
     here, there = table.positions(seqs), positions_in(copies.seqs, seqs.to_array())
-    known = map(table.time_at, here), table.subjects_at(here), pick(table.sizes, here)
-    sizes = map(add, map(len, pick(copies.headers, there)), map(len, pick(copies.payloads, there)))
-    given = pick(copies.times, there), pick(copies.subjects, there), sizes
+    known = table.times_at(here), table.subjects_at(here), pick(table.sizes, here)
+    given = pick(copies.times, there), pick(copies.subjects, there), pick(copies.sizes, there)
     return list(compress(seqs, map(eq, zip(*known, strict=True), zip(*given, strict=True))))
 
 

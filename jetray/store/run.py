@@ -1,16 +1,19 @@
 """A run of messages, encoded column by column: the data of a `Kind.MESSAGES` entry.
 
 The head comes first and apart, so that a replica can apply a run without touching its payloads.
+Then come the sizes of the headers, if there are any, and each message's header and payload.
 """
 
 import struct
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import add
 
 from msgspec import Struct, msgpack
 
 _VERSION = 1
-_PREFIX = struct.Struct("<BII")  # version, messages, bytes in the head
+_PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whether any has headers
 
 
 class Run(Struct, gc=False):
@@ -56,7 +59,6 @@ class _Head(Struct, array_like=True, gc=False):
 
 _encode = msgpack.Encoder().encode
 _decode_head = msgpack.Decoder(_Head).decode
-_decode_body = msgpack.Decoder(tuple[list[bytes], list[bytes]]).decode
 
 
 def encode_run(run: Run) -> bytes:
@@ -66,10 +68,13 @@ def encode_run(run: Run) -> bytes:
         if column is not None and len(column) != count:
             raise ValueError(f"a run of {count} subjects has a column of {len(column)}")
     if any(headers):
-        sizes = list(map(add, map(len, headers), map(len, payloads)))
-        has_headers = bytes(map(bool, headers))
+        header_sizes = list(map(len, headers))
+        sizes = list(map(add, header_sizes, map(len, payloads)))
+        has_headers = bytes(map(bool, header_sizes))
+        body = [array("I", header_sizes).tobytes(), *headers, *payloads]
+        body[1::2], body[2::2] = headers, payloads
     else:
-        sizes, has_headers, headers = list(map(len, payloads)), b"", []
+        sizes, has_headers, body = list(map(len, payloads)), b"", payloads
     if count > 1 and subjects[0] == subjects[-1] and subjects.count(subjects[0]) == count:
         subjects = subjects[:1]
     head = _encode(
@@ -77,7 +82,7 @@ def encode_run(run: Run) -> bytes:
             run.first_seq, run.time_ns, subjects, sizes, has_headers, run.note, run.seqs, run.times
         )
     )
-    return b"".join((_PREFIX.pack(_VERSION, count, len(head)), head, _encode((headers, payloads))))
+    return b"".join([_PREFIX.pack(_VERSION, count, len(head), bool(has_headers)), head, *body])
 
 
 def count_messages(data: bytes | memoryview) -> int:
@@ -85,7 +90,8 @@ def count_messages(data: bytes | memoryview) -> int:
 
 
 def decode_head(data: bytes | memoryview) -> RunHead:
-    head, count, _ = _split(data)
+    head = _head_of(data)
+    count = len(head.sizes)
     seqs = head.seqs or range(head.first_seq, head.first_seq + count)
     times = head.times or range(head.time_ns, head.time_ns + count)
     has_headers = head.has_headers or bytes(count)
@@ -94,14 +100,14 @@ def decode_head(data: bytes | memoryview) -> RunHead:
     )
 
 
-def decode_run(data: bytes | memoryview) -> Run:
-    head, count, body = _split(data)
-    headers, payloads = _decode_body(body)
+def decode_run(data: bytes) -> Run:
+    head = _head_of(data)
+    headers, payloads = cut_messages(data, 0, head.sizes, range(len(head.sizes)))
     return Run(
         head.first_seq,
         head.time_ns,
         head.subjects,
-        headers or [b""] * count,
+        headers,
         payloads,
         head.note,
         head.seqs,
@@ -109,12 +115,39 @@ def decode_run(data: bytes | memoryview) -> Run:
     )
 
 
-def _split(data: bytes | memoryview) -> tuple[_Head, int, memoryview]:
-    version, count, head_bytes = _PREFIX.unpack_from(data)
+def cut_messages(
+    data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]
+) -> tuple[list[bytes], list[bytes]]:
+    """Some headers and payloads of the run at `offset`, whose sizes are known.
+
+    It decodes nothing, and makes no object for a message that is not asked for.
+    """
+    _, count, head_bytes, has_headers = _PREFIX.unpack_from(data, offset)
+    column = offset + _PREFIX.size + head_bytes
+    body = column + 4 * count * has_headers
+    if isinstance(places, range):
+        first = body + sum(sizes[: places.start])
+        starts = list(accumulate(sizes[places.start : places.stop], initial=first))
+        ends = starts[1:]
+    else:
+        bounds = list(accumulate(sizes[: places[-1] + 1], initial=body))
+        starts, ends = [bounds[at] for at in places], [bounds[at + 1] for at in places]
+    if not has_headers:
+        return [b""] * len(ends), _slices(data, starts, ends)
+    header_sizes = array("I", data[column:body])
+    middles = list(map(add, starts, map(header_sizes.__getitem__, places)))
+    return _slices(data, starts, middles), _slices(data, middles, ends)
+
+
+def _slices(data: bytes, starts: list[int], ends: list[int]) -> list[bytes]:
+    return [data[start:end] for start, end in zip(starts, ends, strict=False)]
+
+
+def _head_of(data: bytes | memoryview) -> _Head:
+    version, count, head_bytes, _ = _PREFIX.unpack_from(data)
     if version != _VERSION:
         raise ValueError(f"a run has format {version}, and this jetray reads format {_VERSION}")
-    view, end = memoryview(data), _PREFIX.size + head_bytes
-    head = _decode_head(view[_PREFIX.size : end])
+    head = _decode_head(memoryview(data)[_PREFIX.size : _PREFIX.size + head_bytes])
     if len(head.subjects) != count:
         head.subjects *= count
-    return head, count, view[end:]
+    return head

@@ -8,8 +8,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, compress, count, islice, pairwise, repeat
-from operator import ne, sub
+from itertools import accumulate, chain, compress, count, islice, pairwise, repeat
+from operator import add, ne, sub
 from typing import TypeVar
 
 from msgspec import Struct, msgpack
@@ -17,6 +17,7 @@ from pyroaring import BitMap64
 
 from jetray.store.files import LOG, PACKED, name_of
 from jetray.store.limits import SHARED_SUBJECTS
+from jetray.store.patch import Patch
 from jetray.store.run import RunHead
 
 T = TypeVar("T")
@@ -24,13 +25,6 @@ T = TypeVar("T")
 _WIDER = {"H": "I", "I": "Q"}
 _MESSAGE_OVERHEAD_BYTES = 8
 _WIDEST_SPAN = 1 << 26  # a bitmap of a range takes memory in proportion to its length
-
-
-class Patch(Struct, gc=False):
-    """A file of good copies, from a peer, of messages whose own record is damaged."""
-
-    name: str
-    seqs: BitMap64
 
 
 class _Stored(Struct, array_like=True, gc=False):
@@ -221,6 +215,18 @@ class Table:
     def time_at(self, position: int) -> int:
         return self.seqs[position] + self._skews[bisect_right(self._skew_starts, position) - 1]
 
+    def times_at(self, positions: Sequence[int]) -> Iterable[int]:
+        """Looks up one skew for each run, and not for each message."""
+        starts, seqs = self._skew_starts, pick(self.seqs, positions)
+        first, last = (bisect_right(starts, positions[at]) - 1 for at in (0, -1))
+        if first == last:
+            return map(add, seqs, repeat(self._skews[first]))
+        if last - first > len(positions):
+            return map(self.time_at, positions)
+        cuts = [0, *map(bisect_left, repeat(positions), starts[first + 1 : last + 1]), len(seqs)]
+        skews = map(repeat, self._skews[first : last + 1], map(sub, cuts[1:], cuts))
+        return map(add, seqs, chain.from_iterable(skews))
+
     def by_subject(self, seqs: BitMap64) -> Iterator[tuple[bytes, int | BitMap64]]:
         """Groups in C loops, so that Python works per subject and not per message."""
         if not self._subject_ids:
@@ -243,9 +249,13 @@ class Table:
     def record_at(self, position: int) -> int:
         return bisect_right(self._record_starts, position) - 1
 
+    def record_positions(self, record: int) -> tuple[int, int]:
+        starts = self._record_starts
+        return starts[record], starts[record + 1] if record + 1 < len(starts) else len(self.sizes)
+
     def record_seqs(self, record: int) -> Sequence[int]:
-        stop = self._record_starts[record + 1] if record + 1 < self.records else len(self)
-        return self.seqs[self._record_starts[record] : stop]
+        first, stop = self.record_positions(record)
+        return self.seqs[first:stop]
 
     def record_bounds(self, record: int) -> tuple[int, int]:
         """Where a record starts, and an offset at or past its end."""

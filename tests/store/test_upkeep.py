@@ -33,7 +33,7 @@ def test_a_checkpoint_has_the_messages_of_the_moment_it_was_asked_for():
     ("limits", "work"),
     [
         ({"checkpoint_entries": 5}, lambda rig: rig.append(b"")),
-        ({"checkpoint_bytes": 650}, lambda rig: rig.publish(1)),
+        ({"checkpoint_bytes": 640}, lambda rig: rig.publish(1)),
     ],
 )
 def test_a_checkpoint_is_due_by_entries_or_by_bytes_and_not_while_one_is_saved(limits, work):
