@@ -12,7 +12,7 @@ from jetray.protocol.letters import Address, Letter, Post
 
 
 class Call(Struct, frozen=True, gc=False):
-    """A client's message on `$JS.API.>`. Pull requests never come this way."""
+    """A client's message on `$JS.API.>` or `$JETRAY.>`. Pulls and events never come this way."""
 
     account: str
     client: int

@@ -6,6 +6,7 @@ TICK_S = 0.25  # between looks at deadlines that need not be exact
 TURN_S = 0.004  # spent on one connection before the others get their turn
 TURN_DELIVERIES = 16_384  # copies of one client's messages made in one go
 TURN_SUBSCRIPTIONS = 1_000  # ended, or told to another gateway, in one loop turn
+TURN_CONNECTIONS = 250  # sent a new INFO in one loop turn
 CACHED_SUBJECTS = 8_192  # matches remembered per account
 LISTEN_BACKLOG = 4_096
 LINGER_S = 2.0  # for a closing connection's last bytes to be read
@@ -13,8 +14,12 @@ LINGER_S = 2.0  # for a closing connection's last bytes to be read
 API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 
-GREET_S = 1.0  # between attempts to reach another gateway
-PEER_STALL_S = 2.0  # publishers wait this long for another gateway, which is then cut off
+PULLED_GROUPS = 1_024  # a client pulls from this many new consumers between sweeps of the old
+REPROBE_TICKS = 4  # between probes of a leader whose window is full
+
+GREET_TICKS = 4  # between attempts to reach another gateway
+PEER_STALL_TICKS = 8  # publishers wait this long for another gateway, which is then cut off
+PEER_ROUTE_WAIT_S = 1.0  # for another gateway to learn of a route that this one has
 
 # What a message adds to a window beside its bytes, since the cost of small ones is their number.
 MESSAGE_WEIGHT_BYTES = 128

@@ -63,7 +63,11 @@ class RouteTable:
             if not self._waiters[group]:
                 del self._waiters[group]
 
-        timer = loop.call_later(timeout_s, lambda: future.done() or future.set_result(False))
+        def give_up() -> None:
+            if not future.done():
+                future.set_result(False)
+
+        timer = loop.call_later(timeout_s, give_up)
         self._waiters.setdefault(group, {})[future] = condition
         future.add_done_callback(forget)
         return future

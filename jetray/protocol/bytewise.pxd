@@ -26,7 +26,7 @@ cdef bint _same(Text text, Py_ssize_t one, Py_ssize_t other, Py_ssize_t size) no
     i=Py_ssize_t, found=Py_ssize_t, previous=int,
 )
 cpdef Py_ssize_t walk_alike(
-    list subjects, Py_ssize_t start, bytes prefix, Py_ssize_t dots
+    list subjects, Py_ssize_t start, Py_ssize_t stop, bytes prefix, Py_ssize_t tokens
 ) except -1
 
 @cython.locals(

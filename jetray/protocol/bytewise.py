@@ -109,27 +109,29 @@ def _same(text: bytes, one: int, other: int, size: int) -> bool:
     return size == 0
 
 
-def walk_alike(subjects: list[bytes], start: int, prefix: bytes, dots: int) -> int:
-    """Where the subjects from `start` on stop being `prefix` and a tail with this many dots."""
+def walk_alike(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
+    """Where the subjects from `start` on cease to be `prefix` and this many more tokens."""
     wanted, wanted_size = prefix, len(prefix)
-    for at in range(max(start, 0), len(subjects)):
+    if start < 0 or stop > len(subjects):
+        raise IndexError("the range lies outside the column")
+    for at in range(start, stop):
         subject = subjects[at]
         text, size = subject, len(subject)
-        if size <= wanted_size:
+        if size < wanted_size:
             return at
         for i in range(wanted_size):
             if text[i] != wanted[i]:
                 return at
         found, previous = 0, ord(".")
         for i in range(wanted_size, size):
-            if text[i] == ord("."):
-                if previous == ord("."):
+            if previous == ord("."):
+                if text[i] == ord("."):
                     return at
                 found += 1
             previous = text[i]
-        if found != dots or previous == ord("."):
+        if found != tokens or (found and previous == ord(".")):
             return at
-    return len(subjects)
+    return stop
 
 
 def write_messages(

@@ -14,6 +14,7 @@ PING = b"PING\r\n"
 PONG = b"PONG\r\n"
 OK = b"+OK\r\n"
 
+UNAUTHORIZED = "Authorization Violation"
 UNKNOWN_OPERATION = "Unknown Protocol Operation"
 
 Span = tuple[int, int, bytes]  # a start and a stop in a batch, and the sid that they are sent under
@@ -83,9 +84,10 @@ _ORDINARY = re.compile(
 
 class Parser:
     def __init__(self, max_control_line: int, max_payload: int) -> None:
-        self.max_payload = max_payload
+        self.logged_in = False  # until then, nothing but `CONNECT` is taken
         self.with_headers = False
         self._max_line = max_control_line
+        self._max_payload = max_payload
         self._data = b""
         self._at = 0
         self._partial = bytearray()  # an unfinished frame, while it is shorter than `_wanted`
@@ -105,13 +107,15 @@ class Parser:
         data, at = self._data, self._at
         if not data:
             return None
+        if not self.logged_in and data[at] not in b"Cc":
+            raise ProtocolError(UNAUTHORIZED)
         subjects: list[bytes] = []
         batch = Batch(subjects, [], [], [])
         self._at = _take_publishes(
             data,
             at,
             self._max_line,
-            self.max_payload,
+            self._max_payload,
             self.with_headers,
             subjects,
             batch.replies,
@@ -151,11 +155,13 @@ class Parser:
             raise ProtocolError("message headers not supported")
         names, sizes = arguments[: -1 - headed], arguments[-1 - headed :]
         if len(names) not in (1, 2):
-            raise ProtocolError("Parser Error: a publish takes a subject, a reply if any, and sizes")
+            raise ProtocolError(
+                "Parser Error: a publish takes a subject, a reply if any, and sizes"
+            )
         head_size, size = _size(sizes[0]) if headed else 0, _size(sizes[-1])
         if not 0 <= head_size <= size:
             raise ProtocolError("Parser Error: bad or missing size")
-        if size > self.max_payload:
+        if size > self._max_payload:
             raise ProtocolError("Maximum Payload Violation")
         data, end = self._data, body + size
         if not b"\r\n".startswith(data[end : end + 2]):

@@ -63,18 +63,15 @@ def covers(wide: bytes, narrow: bytes) -> bool:
     return len(outers) == len(inners)
 
 
-def scan_alike(subjects: list[bytes], start: int, prefix: bytes, dots: int) -> int:
-    """Where the subjects from `start` on stop being `prefix` and a tail with this many dots.
-
-    No token of a tail is empty.
-    """
+def scan_alike(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
+    """Where the subjects from `start` on cease to be `prefix` and this many more tokens."""
     size = len(prefix)
-    for at in range(start, len(subjects)):
+    for at in range(start, stop):
         subject = subjects[at]
-        tail = subject[size:].split(b".")
-        if len(tail) != dots + 1 or not all(tail) or subject[:size] != prefix:
+        tail = subject[size:].split(b".") if len(subject) > size else ()
+        if len(tail) != tokens or b"" in tail or subject[:size] != prefix:
             return at
-    return len(subjects)
+    return stop
 
 
 end_of_alike = bytewise.walk_alike if bytewise.COMPILED else scan_alike

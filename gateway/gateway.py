@@ -1,0 +1,182 @@
+"""A gateway: client sockets on one side, letters on the other, and nothing durable between."""
+
+import asyncio
+import socket
+from functools import partial
+
+from msgspec import msgpack
+from msgspec.structs import asdict
+
+from jetray.gateway.accounts import Accounts
+from jetray.gateway.clients import Clients
+from jetray.gateway.desk import ApiFactory
+from jetray.gateway.index import Parcel
+from jetray.gateway.inflow import Inflow
+from jetray.gateway.leaders import Leaders
+from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
+from jetray.gateway.peers import Peers
+from jetray.gateway.reception import Reception
+from jetray.gateway.router import DELIVERED, REPLIED
+from jetray.gateway.settings import GatewayStatus, Settings
+from jetray.gateway.watches import Watches
+from jetray.gateway.window import Window
+from jetray.protocol import bytewise
+from jetray.protocol.framing import Batch
+from jetray.protocol.letters import Address, Channel, Letter, Post
+from jetray.protocol.traffic import (
+    Deliveries,
+    Receipt,
+    Replies,
+    Response,
+    Routes,
+    Scattered,
+    ToGateway,
+)
+
+_decode = msgpack.Decoder(ToGateway).decode
+
+
+class Gateway:
+    def __init__(self, address: Address, post: Post, settings: Settings, api: ApiFactory) -> None:
+        self.port = settings.port
+        self.url = ""  # as clients are told it: host:port
+        self._post = post
+        self._settings = settings
+        self._full: set[Window] = set()
+        self._accounts = accounts = Accounts()
+        self._inflow = inflow = Inflow(accounts)
+        self._leaders = leaders = Leaders(address, post, accounts, self._full, settings.limits)
+        self.routes = routes = leaders.routes
+        self._watches = Watches(accounts, leaders.send)
+        self._peers = Peers(
+            address, post, accounts, routes, inflow, self._full, settings.limits, self._urls_changed
+        )
+        self._clients = Clients(address, settings, accounts, leaders, self._peers)
+        self._reception = Reception(address, post, accounts, self._clients, inflow, api)
+        self._server: asyncio.Server | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._listed: set[Address] = set()  # actors with claims that the directory has had
+
+    async def start(self, sock: socket.socket | None = None) -> None:
+        """Serve clients, on `sock` if one is given. Raises `OSError` if the port is taken."""
+        settings = self._settings
+        if sock is None:
+            family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+            sock = socket.create_server((settings.host, settings.port), family=family)
+        self.port = sock.getsockname()[1]
+        host, port = _advertised(settings.advertise or settings.host, self.port)
+        self.url = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._clients.listening(host, port, self.url)
+        self._server = await asyncio.get_running_loop().create_server(
+            self._clients.connect, sock=sock, backlog=LISTEN_BACKLOG
+        )
+        self._peers.advertise(self.url)
+        self.directory_changed()
+        self._tick()
+
+    async def lame_duck(self, grace_s: float, spread_s: float) -> None:
+        """Take no more clients, and send away the present ones. Returns early once all are gone."""
+        self._stop_listening()
+        self._peers.advertise("")
+        await self._clients.send_away(grace_s, spread_s)
+
+    async def close(self) -> None:
+        self._stop_listening()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._peers.close()
+        self._inflow.close()
+        for connection in list(self._clients.connections.values()):
+            connection.abort()
+        await self._reception.close()
+
+    def status(self) -> GatewayStatus:
+        clients = self._clients
+        return GatewayStatus(
+            url=self.url,
+            connections=len(clients.connections),
+            subscriptions=self._accounts.subscriptions,
+            paused_connections=sum(window.waiting for window in self._full),
+            peers=self._peers.known(),
+            routes=len(self.routes.all()),
+            lame_duck=clients.lame_duck,
+            compiled=bytewise.COMPILED,
+            **asdict(clients.totals),
+        )
+
+    def deliver(self, letter: Letter) -> None:
+        if letter.channel == Channel.TRAFFIC:
+            self._traffic(letter.sender, _decode(letter.data))
+        elif letter.channel == Channel.GATEWAY:
+            self._peers.deliver(letter)
+        else:
+            self._reception.api.deliver(letter)
+
+    def link_changed(self, actor: Address, up: bool) -> None:
+        if not up:
+            self._forget(actor)
+        self._peers.link_changed(actor, up)
+        self._reception.api.link_changed(actor, up)
+
+    def directory_changed(self) -> None:
+        self._peers.directory_changed()
+        listed = {actor for actor in self.routes.actors() if self._post.locate(actor) is not None}
+        for actor in self._listed.intersection(self.routes.actors()) - listed:
+            self._forget(actor)
+        self._listed = listed
+
+    def _traffic(self, sender: Address, message: ToGateway) -> None:
+        if isinstance(message, Replies):
+            absent = [b""] * len(message.subjects)
+            replies, headers = message.replies or absent, message.headers or absent
+            batch = Batch(message.subjects, replies, headers, message.payloads)
+            self._inflow.route(Parcel(message.account, batch, batch.subjects), REPLIED)
+        elif isinstance(message, Deliveries):
+            count = len(message.subjects)
+            parcel = Parcel(message.account, _batch(message), [message.to] * count)
+            self._inflow.route(parcel, DELIVERED, [(0, count, message.queue or None)])
+        elif isinstance(message, Scattered):
+            self._inflow.route(Parcel(message.account, _batch(message), message.to), DELIVERED)
+        elif isinstance(message, Response):
+            self._inflow.after(partial(self._reception.answered, message))
+        elif isinstance(message, Receipt):
+            self._leaders.receipt(sender, message.mark)
+        elif isinstance(message, Routes):
+            for group in message.withdrawn:
+                self._watches.forget(Address(sender.node, group))
+            self.routes.update(sender, message)
+            if self._post.locate(sender) is not None:
+                self._listed.add(sender)
+        else:
+            self._watches.set(sender, self._post.locate(sender), message)
+
+    def _forget(self, actor: Address) -> None:
+        self.routes.drop(actor)
+        self._watches.forget_actor(actor)
+        self._reception.link_broke(actor)
+
+    def _urls_changed(self) -> None:
+        self._clients.urls_changed()
+
+    def _stop_listening(self) -> None:
+        if self._server is not None:
+            self._server.close()
+            self._server = None
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
+        self._clients.tick()
+        self._leaders.tick()
+        self._peers.tick()
+
+
+def _batch(message: Deliveries | Scattered) -> Batch:
+    return Batch(message.subjects, message.replies, message.headers, message.payloads)
+
+
+def _advertised(address: str, port: int) -> tuple[str, int]:
+    """Reads a host, `host:port`, an IPv6 address, or `[address]:port`."""
+    host, _, given = address.rpartition(":")
+    if host and given.isdigit() and (":" not in host or host.endswith("]")):
+        return host.strip("[]"), int(given)
+    return address.strip("[]"), port

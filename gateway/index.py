@@ -1,0 +1,183 @@
+"""Who takes the messages on a subject: a tree of filters, one token to a level.
+
+A match also says which other subjects would match alike, so a batch is routed run by run. That is
+why subjects that never repeat, such as inboxes and acks, are cheap without being cached.
+"""
+
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec import Struct
+
+from jetray.gateway.limits import CACHED_SUBJECTS
+from jetray.gateway.window import Window
+from jetray.protocol.framing import Batch, Span
+from jetray.protocol.subjects import ANY_TAIL, ANY_TOKEN
+
+if TYPE_CHECKING:
+    from jetray.gateway.connection import Connection
+
+# The kinds of outlet, as bits. Within one read they are served in this order, so a pull sees the
+# acks before it, and an API call all that came before it.
+STREAM, ACKS, PULLS, CLIENT, PEER, API = 1, 2, 4, 8, 16, 32
+
+# What one message costs to hand over, in copies for a plain subscriber.
+_COST = {PULLS: 16, API: 512}
+_QUEUE_COST = 8
+
+
+class Parcel(Struct, gc=False):
+    """A batch on its way through the gateway."""
+
+    account: str
+    batch: Batch
+    keys: list[bytes]  # what it is routed by; mostly the very list of its subjects
+    origin: "Connection | None" = None
+
+
+class Outlet(Protocol):
+    """Where messages leave the gateway."""
+
+    kind: int
+    window: Window | None
+
+    def take(self, parcel: Parcel, spans: list[Span]) -> None:
+        """Spans come in the order of their runs, but those of one run may overlap."""
+
+
+class Taker:
+    """An outlet's wish for the messages that pass one filter."""
+
+    __slots__ = ("kind", "limit", "outlet", "queue", "sid", "subject", "taken")
+
+    def __init__(
+        self, outlet: Outlet, subject: bytes, queue: bytes = b"", sid: bytes = b""
+    ) -> None:
+        self.outlet = outlet
+        self.kind = outlet.kind
+        self.subject = subject
+        self.queue = queue
+        self.sid = sid
+        self.taken = 0
+        self.limit = 0  # it ends once it has taken this many; 0 for never
+
+    def end(self) -> None:
+        """It has reached its limit."""
+        raise NotImplementedError
+
+
+class Node:
+    __slots__ = ("any_tail", "any_token", "cost", "literals", "plain", "queues")
+
+    def __init__(self) -> None:
+        self.literals: dict[bytes, Node] = {}
+        self.any_token: Node | None = None
+        self.any_tail: Node | None = None
+        self.plain: dict[Taker, None] = {}
+        self.queues: dict[bytes, list[Taker]] = {}  # a member appears once for each share it gets
+        self.cost = 0
+
+    def child(self, token: bytes) -> "Node | None":
+        if token == ANY_TOKEN:
+            return self.any_token
+        return self.any_tail if token == ANY_TAIL else self.literals.get(token)
+
+    def set_child(self, token: bytes, child: "Node | None") -> None:
+        if token == ANY_TOKEN:
+            self.any_token = child
+        elif token == ANY_TAIL:
+            self.any_tail = child
+        elif child is None:
+            del self.literals[token]
+        else:
+            self.literals[token] = child
+
+    def is_idle(self) -> bool:
+        return not (self.plain or self.queues or self.literals or self.any_token or self.any_tail)
+
+
+# The nodes that match; and any subject made of this prefix and this many more tokens has the same.
+Match = tuple[list[Node], bytes, int]
+
+
+class Index:
+    def __init__(self) -> None:
+        self._root = Node()
+        self._cache: dict[bytes, Match] = {}
+
+    def add(self, taker: Taker) -> None:
+        node = self._root
+        for token in taker.subject.split(b"."):
+            child = node.child(token)
+            if child is None:
+                node.set_child(token, child := Node())
+                self._cache.clear()
+            node = child
+        if not taker.queue:
+            node.plain[taker] = None
+            node.cost += _COST.get(taker.kind, 1)
+        elif taker.queue in node.queues:
+            node.queues[taker.queue].append(taker)
+        else:
+            node.queues[taker.queue] = [taker]
+            node.cost += _QUEUE_COST
+
+    def remove(self, taker: Taker) -> None:
+        tokens, path = taker.subject.split(b"."), [self._root]
+        for token in tokens:
+            child = path[-1].child(token)
+            assert child is not None
+            path.append(child)
+        node = path[-1]
+        if not taker.queue:
+            del node.plain[taker]
+            node.cost -= _COST.get(taker.kind, 1)
+        else:
+            node.queues[taker.queue].remove(taker)
+            if not node.queues[taker.queue]:
+                del node.queues[taker.queue]
+                node.cost -= _QUEUE_COST
+        while tokens and path.pop().is_idle():
+            path[-1].set_child(tokens.pop(), None)
+            self._cache.clear()
+
+    def find(self, filter_: bytes) -> Node | None:
+        """The node of just this filter."""
+        node: Node | None = self._root
+        for token in filter_.split(b"."):
+            node = node and node.child(token)
+        return node
+
+    def match(self, subject: bytes) -> Match:
+        match = self._cache.get(subject)
+        if match is not None:
+            return match
+        tokens = subject.split(b".")
+        if b"" in tokens:
+            return [], subject, 0
+        found: list[Node] = []
+        level = [self._root]
+        size = deciding_size = 0  # of the tokens so far, and up to the last that could matter
+        for token in tokens:
+            size += len(token) + 1
+            below = []
+            for node in level:
+                if node.any_tail is not None:
+                    found.append(node.any_tail)
+                if node.literals:
+                    deciding_size = size
+                    if token in node.literals:
+                        below.append(node.literals[token])
+                if node.any_token is not None:
+                    below.append(node.any_token)
+            level = below
+            if not level:
+                break
+        found += level
+        if deciding_size < len(subject):
+            return found, subject[:deciding_size], subject.count(b".", deciding_size) + 1
+        match = found, subject, 0
+        if level:
+            if len(self._cache) >= CACHED_SUBJECTS:
+                self._cache.clear()
+            self._cache[subject] = match
+        return match
