@@ -7,7 +7,7 @@ NATS_CLI_VERSION := v0.5.1
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-COMPILED := $(wildcard jetray/*/*.pxd)
+COMPILED := jetray/compiled.py $(foreach pxd,$(wildcard jetray/*/*.pxd),$(pxd) $(pxd:.pxd=.py))
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
@@ -62,7 +62,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-$(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) $(COMPILED:.pxd=.py) | $(BIN)/uv
+$(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--requirements requirements.lock --editable . --reinstall-package jetray
 	touch $@
