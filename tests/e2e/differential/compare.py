@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import dataclass
 
+from tests.e2e.differential.intended import is_intended
 from tests.e2e.differential.player import Player
 from tests.support.waiting import POLL_S
 
@@ -25,7 +26,7 @@ class Difference:
         """The same for differences that are likely to have one cause."""
         verb, subject = self.steps[-1][:2]
         path, ours, theirs = self.places[0]
-        detail = f" {ours} {theirs}"[:90] if ".error" in path else ""
+        detail = re.sub(r"\b\d{1,2}\b", "N", f" {ours} {theirs}")[:90] if ".error" in path else ""
         where = re.sub(r"\.(\d+|[A-C])\b", ".*", path)
         return f"{subject.split('.S')[0] if verb == 'api' else verb}: {where}{detail}"
 
@@ -56,6 +57,8 @@ class Comparison:
         self.settle_s = settle_s
 
     def _places(self, path, ours, theirs):
+        if is_intended(ours, theirs):
+            return []
         return [place for place in places(path, ours, theirs) if not self.ignore.search(place[0])]
 
     async def first_difference(self, steps):

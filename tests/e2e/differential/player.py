@@ -14,7 +14,7 @@ def steady(value):
     return {
         key: "a time" if key in TIMES else steady(item)
         for key, item in value.items()
-        if key not in ("cluster", "_nats.ver")
+        if key not in ("cluster", "_nats.ver", "_nats.level")
     }
 
 
@@ -35,6 +35,8 @@ class Player:
 
     def __init__(self, client, replicas=1):
         self.client = client
+        # Being equal to nats-server's is the stricter check.
+        self.client.checks_schemas = False
         self.replicas = replicas
         self.held = []
         self.consumers = {}
@@ -61,6 +63,10 @@ class Player:
         for info in reply["streams"] if subject == "STREAM.LIST" else [reply]:
             if "state" in info and info["config"]["num_replicas"] == self.replicas:
                 info["config"]["num_replicas"] = 1
+            if "state" in info and not info["state"]["messages"]:
+                # nats-server may count a deleted message in an empty stream, such as sequence 0.
+                info["state"].pop("deleted", None)
+                info["state"].pop("num_deleted", None)
         return reply
 
     async def publish(self, subject, body, headers):
