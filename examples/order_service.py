@@ -81,6 +81,7 @@ class Orders:
                 )
             except NotFoundError:
                 return order
+            assert event.subject and event.data and event.seq
             order.apply(event.subject.rpartition(".")[2], json.loads(event.data))
             order.version = event.seq
 

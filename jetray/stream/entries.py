@@ -53,6 +53,7 @@ class Note(Struct, array_like=True, gc=False):
     """What the leader decided about a write. Most writes need none."""
 
     more: bool = False  # the write goes on in the next run, whose note speaks for all of it
+    first_seq: int = 0  # of the whole write, in the last of its several runs
     ids: dict[bytes, bytes] = {}  # message id: a `dedupe` record
     last_id: bytes = b""  # of the last message
     rollups: list[tuple[int, bytes]] = []  # a sequence, and the subject it replaces, or b"" for all

@@ -69,6 +69,12 @@ class State:
             self._track(note.flows)
         if not head.subjects:
             return
+        if len(runs) > 1 or note.first_seq:
+            first_seq = note.first_seq or head.first_seq
+            runs = [run for run in runs if run[1].first_seq >= first_seq]
+            if sum(len(part.subjects) for _, part in runs) != head.seqs[-1] - first_seq + 1:
+                contents.last_seq = head.seqs[-1]  # a forced recovery has lost a part of it
+                return
         for index, head in runs:
             contents.add(index, head)
             self.on_added(head)
@@ -97,7 +103,7 @@ class State:
         elif isinstance(command, Forget):
             self.ids.forget_oldest_bucket(command.upto_ns)
         else:
-            self.contents.last_seq = command.last_seq
+            self.contents.last_seq = max(self.contents.last_seq, command.last_seq)
 
     def save(self, feed: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
         contents, parts = self.contents, self.ids.parts()
@@ -127,7 +133,8 @@ class State:
         contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
         contents.load()
         for name in saved.id_parts:
-            self.ids.load(parts[name])
+            if name in parts:  # a forced recovery may have lost it
+                self.ids.load(parts[name])
         return saved.feed
 
     def _track(self, flows: Mapping[bytes, Progress | None]) -> None:
@@ -146,7 +153,7 @@ class State:
         old = contents.config
         self._set_spec(command.spec)
         if not self.revision:
-            contents.last_seq = max(contents.config.first_seq - 1, 0)
+            contents.last_seq = max(contents.config.first_seq - 1, contents.last_seq)
         else:
             self.ids_from_ns = max(self.ids_from_ns, command.wall_ns - old.duplicate_window)
             self.trim_due |= retention.tightens(old, contents.config)

@@ -111,14 +111,14 @@ class Writer:
         count, size_bytes = len(run.subjects), self._size_bytes
         self._run, self._note, self._size_bytes = Run(0, 0, [], [], []), None, 0
         if sum(map(len, run.payloads)) + sum(map(len, run.headers)) > self._entry_bytes:
+            note = note or Note()
+            note.first_seq = run.first_seq
             *parts, run = self._split(run)
             parts.reverse()
             while parts:
                 port.propose(encode_run(parts.pop()), Kind.MESSAGES)
                 yield Wait.TURN
-        if note is None:
-            run.note = b""
-        else:
+        if note is not None:
             note.last_id = self._pending.last_id
             run.note = entries.encode(note)
         index = port.propose(encode_run(run), Kind.MESSAGES)

@@ -4,6 +4,7 @@ import pytest
 
 from jetray.protocol.letters import Channel
 from jetray.stream.limits import Limits
+from jetray.stream.state import State
 from jetray.stream.tally import Tally, Usage
 from tests.stream.rig import GUARD, GUARDED, ID, LAST_ID, Rig, batch, code, message
 from tests.stream.test_recovery import OFTEN
@@ -203,6 +204,20 @@ def test_a_large_batch_is_whole_or_absent_wherever_its_leader_dies(restart):
         assert counts <= {1, 9}
         outcomes.add((seq, was_open))
     assert {(2, True), (10, True)} <= outcomes
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_batch_with_an_entry_lost_for_good_is_dropped_whole(lost, monkeypatch):
+    rig, apply_run = atomic(1, Limits(entry_bytes=1000)), State.apply_run
+
+    def lossy(state, index, head):
+        if head.first_seq != 1 + lost:
+            apply_run(state, index, head)
+
+    monkeypatch.setattr(State, "apply_run", lossy)
+    rig.commit(*some(3, bytes(900)))
+    rig.publish()
+    assert rig.live() == [4]
 
 
 def test_nonstop_large_batches_leave_the_disk_small():

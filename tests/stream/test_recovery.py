@@ -2,6 +2,7 @@ import pytest
 
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.limits import Limits as StoreLimits
+from jetray.store.store import Store
 from jetray.stream.limits import Limits
 from tests.stream.rig import GUARD, ID, LAST_ID, SECOND, Rig, message
 
@@ -56,6 +57,22 @@ def test_a_memory_stream_that_has_forgotten_starts_again_from_its_assignment():
     rig.restart_all()
     assert [answer["seq"] for answer in rig.publish_all(message(), message())] == [100, 101]
     assert rig.live() == [101]
+
+
+def test_a_stream_that_lost_its_first_config_entry_reuses_no_sequence():
+    rig = Rig(1)
+    rig.publish_all(message(), message())
+    rig.machine.state.revision = 0
+    rig.update()
+    assert rig.publish()["seq"] == 3
+
+
+def test_a_stream_opens_without_message_ids_that_are_lost_for_good(monkeypatch):
+    rig = Rig(1, driver_limits=OFTEN)
+    fill(rig)
+    monkeypatch.setattr(Store, "read_parts", lambda store: {})
+    rig.restart_all()
+    assert rig.publish(headers={ID: 0}) == {"stream": "S", "seq": 61}
 
 
 def test_a_new_leader_finishes_trimming_to_a_new_limit():
