@@ -91,6 +91,11 @@ class ConsumerConfig(_Strict, frozen=True):
         return [text.encode() for text in texts]
 
     @property
+    def looks_back(self) -> bool:
+        """Whether it starts with the last messages from before its creation."""
+        return self.deliver_policy in ("last", "last_per_subject")
+
+    @property
     def dead_letter(self) -> bytes:
         return self.metadata.get(DEAD_LETTER, "").encode()
 

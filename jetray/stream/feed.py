@@ -84,20 +84,21 @@ class Feed:
             return
         group, changes = change.group, registry.changes
         old = registry.members[group].put if group in registry.members else None
+        if old is None and isinstance(change, Drop):
+            return  # a forced recovery has lost its creation
         registry.apply(change)
         self._port.set_prompt(bool(registry.members))
         self._readers.end(group)
-        if isinstance(change, Drop):
-            assert old is not None
-            self._port.tell(self._beside(group), Deleted())
-            self._guests.drop(group)
-            self._advise(old, "DELETED", "delete")
-        else:
+        if isinstance(change, Put):
             self._port.tell(self._beside(group), Changed())
             if change.host:
                 self._guests.put(change, start=old is None and self._leading is not None)
             if old is None:
                 self._advise(change, "CREATED", "create")
+        elif old is not None:
+            self._port.tell(self._beside(group), Deleted())
+            self._guests.drop(group)
+            self._advise(old, "DELETED", "delete")
         if self._leading is not None and registry.changes != changes:
             self._leading.roster.changed(group)
 

@@ -19,6 +19,8 @@ from jetray.store.messages import Batch
 
 Position = tuple[int, int]  # in a group's log: an epoch and an index
 
+_SHORT_SPAN = 1 << 20
+
 
 class _Letter(Struct, array_like=True, tag=True, gc=False):
     pass
@@ -52,6 +54,7 @@ class Poll(_Letter):
     session: int
     floor: int  # nothing up to this sequence matters any more
     position: Position
+    prompt: bool  # answer even if there is nothing to tell
     room_bytes: int  # for the first of the added messages
 
 
@@ -171,12 +174,16 @@ def unpack(data: bytes) -> BitMap64:
     return BitMap64.deserialize(data) if data else BitMap64()
 
 
-def between(low: int, high: int) -> BitMap64:
-    """The sequences above `low`, up to `high`. They must be few enough to list as runs."""
-    seqs = BitMap64()
-    if low < high:
-        seqs.add_range(low + 1, high + 1)
-    return seqs
+def between(seqs: BitMap64, low: int, high: int) -> BitMap64:
+    """Those above `low`, up to `high`. A short span is cut out without copying the rest."""
+    if low >= high or not seqs:
+        return BitMap64()
+    if high - low <= _SHORT_SPAN:
+        return BitMap64(range(low + 1, high + 1)) & seqs
+    kept = above(seqs, low)
+    if kept and high < kept.max():
+        kept.remove_range(high + 1, kept.max() + 1)
+    return kept
 
 
 def above(seqs: BitMap64, bound: int) -> BitMap64:

@@ -12,7 +12,7 @@ from jetray.protocol.letters import Address
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
 from jetray.store.messages import Batch
-from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.contents import Contents, oldest
 from jetray.stream.feed_letters import (
     AskReady,
     Fetch,
@@ -24,7 +24,7 @@ from jetray.stream.feed_letters import (
     Position,
     Ready,
     Unfollow,
-    above,
+    between,
     drop_upto,
     pack,
     unpack,
@@ -48,6 +48,8 @@ class _Reader:
         self.policy = member.put.config.deliver_policy
         self.start_seq = member.start_seq
         self.searched = follow.cursor  # the highest sequence that has been looked at
+        if not member.put.config.looks_back:
+            self.searched = max(follow.cursor, member.start_seq - 1)
         self.told = unpack(follow.held)  # what the consumer takes to be live, and cares about
         self.shrunk = bool(self.told)
         self.position = _NOWHERE
@@ -136,7 +138,7 @@ class Readers:
 
     def _serve(self, group: str) -> None:
         reader, poll, live = self._readers[group], self._polls[group], self._contents.live
-        owed = reader.position < poll.position
+        owed = poll.prompt or reader.position < poll.position
         if owed and self.position < poll.position:
             self._ahead[group] = None
             if reader.position == _NOWHERE:
@@ -174,12 +176,12 @@ class Readers:
     def _search(self, reader: _Reader, low: int, high: int) -> _Search:
         contents, filters = self._contents, reader.filters
         found = BitMap64()
-        if reader.policy in ("last", "last_per_subject") and low < reader.start_seq - 1:
+        if low < reader.start_seq - 1:
             for _ in self._find_last(reader, found):
                 yield BitMap64(), True
             drop_upto(found, low)
             low = reader.start_seq - 1
-        span = above(below(contents.live, high + 1), low)
+        span = between(contents.live, low, high)
         unfiltered = not filters or b">" in filters
         if unfiltered or len(span) <= contents.slice_size or not contents.is_broad(filters):
             yield found | contents.select(filters, span), False

@@ -12,9 +12,9 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api_json import parse_time
 from jetray.protocol.consumer_api import ConsumerConfig
-from jetray.stream.contents import Contents, below
+from jetray.stream.contents import Contents
 from jetray.stream.feed_index import FilterIndex
-from jetray.stream.feed_letters import Position, Terms, above, unpack
+from jetray.stream.feed_letters import Position, Terms, above, between, unpack
 from jetray.stream.feed_limits import FEW_CONSUMERS
 
 
@@ -154,11 +154,12 @@ class Registry:
     def _put(self, put: Put) -> None:
         member = self.members.get(put.group)
         if member is None:
+            if put.config.name in self.groups:  # a forced recovery has lost its deletion
+                self._drop(self.groups[put.config.name])
             self.created += 1
             self.changes += not put.host
             start_seq = self._start_of(put.config)
-            looks_back = put.config.deliver_policy in ("last", "last_per_subject")
-            self._enter(Member(put, start_seq, 0 if looks_back else start_seq - 1))
+            self._enter(Member(put, start_seq, 0 if put.config.looks_back else start_seq - 1))
             return
         old, member.put = member.put.config, put
         self.changes += not put.host and old.num_replicas != put.config.num_replicas
@@ -187,7 +188,7 @@ class Registry:
         member = self.members.get(advance.group)
         if member is None or advance.version < member.version:
             return
-        passed = self._live_between(member.cursor, advance.cursor)
+        passed = between(self._contents.live, member.cursor, advance.cursor)
         finished = (passed | unpack(member.unfinished)) - unpack(advance.unfinished)
         member.version, member.cursor = advance.version, advance.cursor
         member.unfinished = advance.unfinished
@@ -195,9 +196,6 @@ class Registry:
             self._sweep_later(finished.min() - 1, finished.max())
         elif self.retention == "interest":
             self.release(finished)
-
-    def _live_between(self, low: int, high: int) -> BitMap64:
-        return above(below(self._contents.live, high + 1), low)
 
     def _sweep_later(self, low: int, high: int) -> None:
         if self.retention == "interest" and self._contents.count:
@@ -207,7 +205,7 @@ class Registry:
     def _sweep(self, low: int, high: int) -> None:
         if self.unswept is None:
             return
-        self.release(self._live_between(low, high))
+        self.release(between(self._contents.live, low, high))
         first, last = self.unswept
         if low <= first:
             self.unswept = None if high >= last else (max(first, high), last)

@@ -1,0 +1,78 @@
+"""Reading what clients send to a delivery's reply subject.
+
+The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer seq>.<time>.<left>`.
+"""
+
+from msgspec import DecodeError, Struct, json
+from pyroaring import BitMap64
+
+from jetray.consumer.durations import parse_duration
+from jetray.protocol.consumer_api import LARGEST_SEQ
+from jetray.protocol.stream_api import Int64
+
+ACK = b"+ACK"
+PLAIN_ACKS = (ACK, b"", b"+OK")
+NAK = b"-NAK"
+NEXT = b"+NXT"
+PROGRESS = b"+WPI"
+TERM = b"+TERM"
+
+_TOKENS = 9
+_DIGITS = 19
+
+
+class Delivery(Struct, gc=False):
+    deliveries: int
+    seq: int
+    consumer_seq: int
+
+    def fields(self) -> dict[str, int]:
+        """As advisories show it."""
+        return {
+            "consumer_seq": self.consumer_seq,
+            "stream_seq": self.seq,
+            "deliveries": self.deliveries,
+        }
+
+
+class _NakOptions(Struct):
+    delay: Int64 = 0
+
+
+def delivery_of(subject: bytes) -> Delivery | None:
+    tokens = subject.split(b".")
+    numbers = tokens[4:7]
+    if len(tokens) != _TOKENS or not all(n.isdigit() and len(n) <= _DIGITS for n in numbers):
+        return None
+    return Delivery(*map(int, numbers))
+
+
+def plain_acks(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
+    """The sequences, if all of these are ordinary acks. No Python runs for each of them."""
+    count = len(subjects)
+    acks = payloads.count(ACK)
+    if acks != count and acks + payloads.count(b"") != count:
+        return None
+    tokens = b".".join(subjects).split(b".")
+    if len(tokens) != count * _TOKENS or tokens[1::_TOKENS].count(b"ACK") != count:
+        return None
+    seqs = tokens[5::_TOKENS]
+    if not b"".join(seqs).isdigit():
+        return None
+    try:
+        return BitMap64(list(map(int, seqs)))
+    except (ValueError, OverflowError):
+        return None
+
+
+def nak_delay_ns(payload: bytes) -> int:
+    """A delay that cannot be read is none, as on nats-server."""
+    text = payload.removeprefix(NAK).strip()
+    if not text.startswith(b"{"):
+        delay_ns = parse_duration(text.decode(errors="replace")) or 0
+    else:
+        try:
+            delay_ns = json.decode(text, type=_NakOptions).delay
+        except (DecodeError, UnicodeError, RecursionError):
+            delay_ns = 0
+    return min(max(delay_ns, 0), LARGEST_SEQ)

@@ -1,0 +1,158 @@
+"""Stores the messages that a consumer has given up on, under its `jetray.dead_letter` subject.
+
+The verdict commits first. The copy is then published, again and again under one message id, until
+a stream acknowledges it. Only then does the original count as acknowledged.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import inf
+
+from msgspec import DecodeError, Struct, json
+from pyroaring import BitMap64
+
+from jetray.consumer import limits, steps
+from jetray.consumer.recall import Recall
+from jetray.consumer.tenure import Tenure
+from jetray.protocol import headers
+from jetray.protocol.api_json import format_time
+from jetray.protocol.errors import ErrorBody
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Replies
+
+MAX_DELIVER = b"max_deliver"
+TERMINATED = b"terminated"
+
+_MESSAGE_ID = b"Nats-Msg-Id"
+# Orders to the stream that a message was first published to, and an earlier death's marks.
+_LEFT_OUT = re.compile(
+    rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup)"
+    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason)"
+)
+_NO_ANSWER = "no stream has acknowledged it"
+
+
+class _PublishAck(Struct):
+    seq: int = 0
+    error: ErrorBody | None = None
+
+
+class DeadLetters:
+    def __init__(self, tenure: Tenure, acknowledge: Callable[[BitMap64], None]) -> None:
+        self.unsent = Recall()
+        self.problem = ""  # why the last one was not stored
+        self._tenure = tenure
+        self._acknowledge = acknowledge
+        self._sent: dict[bytes, int] = {}  # reply subject: sequence
+        self._stored = BitMap64()
+        self._confirmations: dict[int, tuple[Address, bytes]] = {}
+        self._retry_s = inf
+        self._pause_s = limits.RETRY_S
+        self._refused = False
+        self._attempts = 0
+
+    @property
+    def room(self) -> int:
+        return limits.DEAD_LETTERS_IN_FLIGHT - len(self._sent)
+
+    def rebuild(self) -> None:
+        tenure, state = self._tenure, self._tenure.state
+        self.unsent, self._sent, self._stored = Recall(), {}, BitMap64()
+        self.discard([seq for seq in self._confirmations if seq not in state.dying])
+        if state.dying and not tenure.config.dead_letter:
+            dying = BitMap64(state.dying)
+            tenure.record(steps.Exhaust(dying))
+            self.discard(dying)
+        elif state.dying:
+            self._send_after_commit(list(state.dying))
+
+    def condemn(self, seqs: BitMap64, reason: bytes) -> None:
+        self._tenure.record(steps.Condemn(seqs, reason))
+        self._send_after_commit(list(seqs))
+
+    def confirm_later(self, seq: int, gateway: Address, reply: bytes) -> None:
+        self._confirmations[seq] = gateway, reply
+
+    def discard(self, seqs: Iterable[int]) -> None:
+        """These are pending no more."""
+        self.unsent.discard(seqs)
+        if self._confirmations:
+            for seq in filter(self._confirmations.__contains__, seqs):
+                gateway, reply = self._confirmations.pop(seq)
+                self._tenure.outbox.receipts.add(gateway, [reply])
+
+    def answered(self, subject: bytes, payload: bytes) -> None:
+        if subject not in self._sent:
+            return
+        try:
+            answer = json.decode(payload, type=_PublishAck)
+        except (DecodeError, UnicodeError, RecursionError):
+            return  # a 503, or some subscriber's own reply
+        if answer.error is not None:
+            self.problem, self._refused = answer.error.description, True
+        elif answer.seq:
+            self._stored.add(self._sent.pop(subject))
+            self._pause_s = limits.RETRY_S
+            self._retry_s = min(self._retry_s, self._tenure.port.now.mono_s + self._pause_s)
+
+    def flush(self) -> None:
+        port, dying = self._tenure.port, self._tenure.state.dying
+        if self._stored:
+            stored, self._stored = self._stored, BitMap64()
+            self._acknowledge(stored & self._tenure.state.pending)
+        if not dying:
+            self._sent.clear()
+            self.problem, self._retry_s = "", inf
+            return
+        if not self._sent:
+            self._retry_s = inf
+        elif port.now.mono_s >= self._retry_s:
+            self.unsent.add(filter(dying.__contains__, self._sent.values()))
+            self.problem = self.problem if self._refused else _NO_ANSWER
+            self._sent, self._retry_s, self._refused = {}, inf, False
+            self._pause_s = min(2 * self._pause_s, limits.LONGEST_RETRY_S)
+            self._attempts += 1
+        self._publish()
+        port.wake(self._retry_s)
+
+    def _send_after_commit(self, seqs: list[int]) -> None:
+        self._tenure.outbox.receipts.calls.append(partial(self._queue, seqs))
+
+    def _queue(self, seqs: list[int]) -> None:
+        self.unsent.add(filter(self._tenure.state.dying.__contains__, seqs))
+        self._tenure.port.wake(self._tenure.port.now.mono_s)
+
+    def _publish(self) -> None:
+        tenure, port, spec = self._tenure, self._tenure.port, self._tenure.spec
+        batch = self.unsent.peek(self.room)
+        if not batch.seqs:
+            return
+        self.unsent.discard(batch.seqs)
+        prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
+        replies = [b"%b.%d.%d.0.0" % (prefix, seq, tenure.state.starts) for seq in batch.seqs]
+        self._sent.update(zip(replies, batch.seqs, strict=True))
+        self._retry_s = min(self._retry_s, port.now.mono_s + self._pause_s)
+        blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))
+        subjects = [tenure.config.dead_letter] * len(blocks)
+        if gateways := port.gateways():
+            letter = Replies(spec.account, subjects, batch.payloads, blocks, replies)
+            port.answer(gateways[self._attempts % len(gateways)], letter)
+
+    def _headers(self, seq: int, time_ns: int, subject: bytes, original: bytes) -> bytes:
+        tenure, state = self._tenure, self._tenure.state
+        fields = [
+            (_MESSAGE_ID, f"{tenure.port.address.box}:{state.starts}:{seq}".encode()),
+            (b"Jetray-Stream", tenure.spec.stream.encode()),
+            (b"Jetray-Consumer", tenure.spec.name.encode()),
+            (b"Jetray-Subject", subject),
+            (b"Jetray-Sequence", b"%d" % seq),
+            (b"Jetray-Time", format_time(time_ns).encode()),
+            (b"Jetray-Deliveries", b"%d" % state.deliveries_of(seq)),
+            (b"Jetray-Reason", state.dying[seq]),
+        ]
+        first_id = headers.lookup(original, _MESSAGE_ID)
+        if first_id is not None and headers.lookup(original, b"Jetray-Reason") is None:
+            fields.append((b"Jetray-Msg-Id", first_id))
+        kept = headers.without(original, lambda name: _LEFT_OUT.fullmatch(name) is not None)
+        return headers.extend(kept, fields)

@@ -1,0 +1,50 @@
+"""The answer to `CONSUMER.INFO`."""
+
+from typing import Any
+
+from jetray.consumer.pulls import PullOutlet
+from jetray.consumer.push import PushOutlet
+from jetray.consumer.tenure import Tenure
+from jetray.protocol.api_json import format_time
+from jetray.protocol.cluster_api import cluster_info
+from jetray.protocol.consumer_api import LARGEST_SEQ, config_json
+
+
+def consumer_info(
+    tenure: Tenure, outlet: PullOutlet | PushOutlet, backlog: int, dead_letter_problem: str
+) -> dict[str, Any]:
+    port, state, config = tenure.port, tenure.state, tenure.config
+    info: dict[str, Any] = {
+        "stream_name": tenure.spec.stream,
+        "name": tenure.spec.name,
+        "created": format_time(tenure.terms.created_ns),
+        "config": config_json(config),
+        "delivered": _mark(state.delivery, state.cursor, state.delivered_ns),
+        "ack_floor": _mark(state.floor_delivery, state.floor_seq, state.acked_ns),
+        "num_ack_pending": len(state.pending),
+        "num_redelivered": len(state.redelivered),
+        "num_waiting": outlet.waiting.count if isinstance(outlet, PullOutlet) else 0,
+        "num_pending": backlog,
+        "cluster": cluster_info(port.view()),
+        "ts": format_time(port.now.wall_ns),
+    }
+    if isinstance(outlet, PushOutlet):
+        if outlet.in_use:
+            info["push_bound"] = True
+    elif config.priority_groups:
+        info["priority_groups"] = [outlet.priority.shown()]
+    if (left_ns := config.pause_until_ns - port.now.wall_ns) > 0:
+        info |= {"paused": True, "pause_remaining": min(left_ns, LARGEST_SEQ)}
+    if dead_letter_problem:
+        info["jetray"] = {
+            "dead_letters_waiting": len(state.dying),
+            "dead_letter_error": dead_letter_problem,
+        }
+    return info
+
+
+def _mark(consumer_seq: int, stream_seq: int, active_ns: int) -> dict[str, object]:
+    mark: dict[str, object] = {"consumer_seq": consumer_seq, "stream_seq": stream_seq}
+    if active_ns:
+        mark["last_active"] = format_time(active_ns)
+    return mark

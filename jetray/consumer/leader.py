@@ -1,0 +1,198 @@
+"""A consumer's leader: joins its parts, and runs them in order at the end of each loop turn."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from pyroaring import BitMap64
+
+from jetray.consumer import limits, statuses
+from jetray.consumer.errands import Errands
+from jetray.consumer.info import consumer_info
+from jetray.consumer.lifetime import Lifetime
+from jetray.consumer.limits import Limits
+from jetray.consumer.outcomes import Outcomes
+from jetray.consumer.pulls import PullOutlet
+from jetray.consumer.push import PushOutlet
+from jetray.consumer.releases import Releases
+from jetray.consumer.requests import Requests
+from jetray.consumer.source import Source
+from jetray.consumer.steps import Start
+from jetray.consumer.supply import Supply
+from jetray.consumer.syncs import Syncs
+from jetray.consumer.tenure import Tenure
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Acks, Departed, Interest, Pulls, Request, Route, ToMachine
+from jetray.stream.feed_letters import Changed, Done, Fetched, News, Opened, Position, Sync, Terms
+
+
+class Leader:
+    def __init__(
+        self, tenure: Tenure, beside: Address, given: Limits, give_way: Callable[[], None]
+    ) -> None:
+        self.tenure = tenure
+        self.give_way = give_way
+        self._port = port = tenure.port
+        self._beside = beside
+        self._errands = Errands(port, beside)
+        self._source = Source(tenure, beside, self, given)
+        self._syncs = Syncs(port, self._errands, self._source, given.sync_s)
+        self._outcomes = Outcomes(tenure, self._pull_next, self._flow)
+        self._supply = Supply(tenure, self._source, self._outcomes)
+        self._releases = Releases(tenure, self._errands)
+        self._lifetime = Lifetime(tenure, self._errands)
+        self._requests = Requests(tenure, self._syncs, self)
+        self._outlet: PullOutlet | PushOutlet = PullOutlet(tenure, self._supply, self._syncs)
+        self._doubting = False
+        self._source.begin()
+
+    def serve(self, gateway: Address, message: ToMachine) -> None:
+        outlet = self._outlet
+        if isinstance(message, Acks):
+            self._lifetime.used()
+            self._outcomes.take(gateway, message)
+        elif isinstance(message, Request):
+            self._requests.take(gateway, message)
+        elif isinstance(outlet, PushOutlet):
+            if isinstance(message, Interest):
+                outlet.interest(gateway, message)
+            for reply in message.replies if isinstance(message, Pulls) else ():
+                self.tenure.outbox.status(gateway, reply, statuses.PUSH_BASED)
+        elif isinstance(message, Pulls):
+            self._lifetime.used()
+            outlet.take(gateway, message)
+        elif isinstance(message, Departed):
+            outlet.depart(gateway, message)
+
+    def receive(self, sender: Address, letter: Opened | News | Fetched | Changed | Done) -> None:
+        if isinstance(letter, Done):
+            self._errands.finish(sender, letter)
+        elif isinstance(letter, Changed):
+            self._source.begin()
+        else:
+            self._source.receive(letter)
+
+    def link_changed(self, address: Address, up: bool) -> None:
+        if address == self._beside:
+            self._source.begin()
+        else:
+            self._outlet.link_changed(address, up)
+
+    def flush(self) -> None:
+        tenure, source, outcomes = self.tenure, self._source, self._outcomes
+        self._syncs.flush()
+        if tenure.settled:
+            self._lifetime.tick()
+            self._outlet.tick()
+            outcomes.expire()
+            outcomes.dead_letters.flush()
+            source.fetch(outcomes.dead_letters.unsent, limits.DEAD_LETTERS_IN_FLIGHT)
+            self._dispatch()
+            outcomes.leases.set_alarm()
+            if tenure.config.inactive_threshold:
+                leased_s = inf if tenure.state.dying else outcomes.leases.end_s
+                self._lifetime.check_use(self._outlet.in_use, leased_s)
+        source.flush(0 if self._lifetime.held else self._outlet.demand)
+        congested = tenure.congested
+        tenure.flush()
+        if congested and not tenure.congested:
+            self._port.wake(self._port.now.mono_s)
+        self._releases.flush()
+        self._errands.flush()
+
+    def resign(self, status: bytes) -> None:
+        self._outlet.close(status)
+        self._requests.resign()
+        self._source.end()
+
+    # For the source.
+
+    def adopt(self, terms: Terms) -> None:
+        tenure, state = self.tenure, self.tenure.state
+        old, first, new = tenure.config, not tenure.settled, not state.starts
+        tenure.terms, tenure.config = terms, terms.config
+        if new:
+            backlog = self._source.backlog.seqs
+            looked_back = terms.config.looks_back and backlog and backlog.min() < terms.start_seq
+            tenure.record(Start((backlog.min() if looked_back else terms.start_seq) - 1), lazy=True)
+        if first:
+            self._open(new)
+        elif terms.config != old:
+            tenure.record_position()
+        self._outlet.configured()
+        self._lifetime.configured(news=new or not first)
+        self._releases.start_over()
+        self._outcomes.rebuild()
+        if not first and terms.config.deliver_subject != old.deliver_subject:
+            self._outcomes.expire_all()
+
+    def forget(self, gone: BitMap64) -> None:
+        self._outcomes.forget(gone)
+
+    def doubt(self) -> None:
+        """If the consumer is deleted, the stream's leader will say so."""
+        if not self._doubting:
+            self._doubting = True
+            self._errands.send(Sync(), self._reassured)
+
+    # For requests.
+
+    def info(self) -> dict[str, Any]:
+        self._lifetime.shown()
+        self._outcomes.expire()
+        backlog, problem = len(self._source.backlog.seqs), self._outcomes.dead_letters.problem
+        return consumer_info(self.tenure, self._outlet, backlog, problem)
+
+    def reset(self, seq: int) -> None:
+        self.tenure.record(Start(seq - 1))
+        self._outcomes.rebuild()
+        self._lifetime.hold_until_shown()
+        self._source.begin()
+
+    def unpin(self) -> None:
+        if isinstance(self._outlet, PullOutlet):
+            self._outlet.priority.unpin("admin")
+
+    def _open(self, new: bool) -> None:
+        tenure, spec = self.tenure, self.tenure.spec
+        group = self._port.address.box
+        self._port.announce(Route(group, "consumer", spec.account, spec.stream, spec.name))
+        if tenure.config.deliver_subject:
+            self._outlet = PushOutlet(tenure)
+            if new:
+                self._lifetime.hold_until_shown()
+
+    def _reassured(self, position: Position) -> None:
+        self._doubting = False
+
+    def _pull_next(self, gateway: Address, reply: bytes, body: bytes) -> None:
+        self.serve(gateway, Pulls([0], [0], [reply], [body]))
+
+    def _flow(self, subject: bytes) -> None:
+        if isinstance(self._outlet, PushOutlet):
+            self._outlet.flow(subject)
+
+    def _dispatch(self) -> None:
+        outlet, supply, source = self._outlet, self._supply, self._source
+        if self._lifetime.held:
+            outlet.rest(drained=False)
+            return
+        if not source.current:
+            return
+        budget = limits.TURN_MESSAGES
+        while outlet.in_use and supply.deliverable and (wanted := outlet.wanted()):
+            if self.tenure.congested:
+                return
+            if budget <= 0:
+                self._port.wake(self._port.now.mono_s)
+                return
+            lot = supply.peek(min(wanted, limits.LOT_MESSAGES))
+            if not lot.seqs:
+                source.fetch(self._outcomes.due, limits.LOT_MESSAGES)
+                return
+            taken = outlet.offer(lot)
+            budget -= max(taken, 1)
+            if taken:
+                supply.take(lot, taken)
+        if outlet.in_use:
+            outlet.rest(drained=not supply.count)

@@ -1,0 +1,116 @@
+"""What a leader will send once an entry has committed, gathered into few letters."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from jetray.consumer.limits import RUN_MESSAGES
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Deliveries, Replies, Scattered
+from jetray.replica.machine import Port
+
+
+class Lot(Struct, gc=False):
+    """Messages as a client will get them."""
+
+    seqs: list[int]
+    times: list[int]
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+    fresh: bool  # these are first deliveries
+
+    def sizes(self, start: int, stop: int) -> Iterator[int]:
+        columns = self.subjects, self.replies, self.headers, self.payloads
+        return map(sum, zip(*(map(len, column[start:stop]) for column in columns), strict=True))
+
+
+class Receipts:
+    """Answers that also wait until the stream has acted on the acks before them."""
+
+    def __init__(self) -> None:
+        self.replies: dict[Address, list[bytes]] = {}  # each gets an empty message
+        self.calls: list[Callable[[], None]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.replies or self.calls)
+
+    def add(self, gateway: Address, replies: list[bytes]) -> None:
+        self.replies.setdefault(gateway, []).extend(replies)
+
+    def absorb(self, other: "Receipts") -> None:
+        for gateway, replies in other.replies.items():
+            self.add(gateway, replies)
+        self.calls += other.calls
+
+    def send(self, port: Port, account: str) -> None:
+        for gateway, replies in self.replies.items():
+            port.answer(gateway, Replies(account, replies, [b""] * len(replies)))
+        for call in self.calls:
+            call()
+
+
+class Outbox:
+    """Messages for one inbox keep their order."""
+
+    def __init__(self, account: str) -> None:
+        self.letters: list[tuple[Address, Deliveries | Scattered | Replies]] = []
+        self.receipts = Receipts()
+        self.size_bytes = 0
+        self._account = account
+        self._open: dict[Address, Scattered] = {}
+        self._events: Replies | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.letters or self.receipts)
+
+    def deliver(
+        self, gateway: Address, to: bytes, lot: Lot, start: int, stop: int, queue: bytes = b""
+    ) -> None:
+        if stop - start >= RUN_MESSAGES or queue:
+            part = slice(start, stop)
+            columns = lot.subjects[part], lot.replies[part], lot.headers[part], lot.payloads[part]
+            self._open.pop(gateway, None)
+            self.letters.append((gateway, Deliveries(self._account, to, *columns, queue)))
+            return
+        letter = self._open.get(gateway) or self._begin(gateway)
+        for at in range(start, stop):
+            letter.to.append(to)
+            letter.subjects.append(lot.subjects[at])
+            letter.replies.append(lot.replies[at])
+            letter.headers.append(lot.headers[at])
+            letter.payloads.append(lot.payloads[at])
+
+    def status(
+        self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"", queue: bytes = b""
+    ) -> None:
+        self.deliver(gateway, to, Lot([], [], [to], [reply], [header], [b""], False), 0, 1, queue)
+
+    def publish(self, gateway: Address, subject: bytes, payload: bytes) -> None:
+        if self._events is None:
+            self._events = Replies(self._account, [], [])
+            self.letters.append((gateway, self._events))
+        self._events.subjects.append(subject)
+        self._events.payloads.append(payload)
+
+    def absorb(self, other: "Outbox") -> None:
+        self.letters += other.letters
+        self.receipts.absorb(other.receipts)
+
+    def inboxes(self) -> Iterator[tuple[Address, bytes]]:
+        for gateway, letter in self.letters:
+            if isinstance(letter, Deliveries):
+                yield gateway, letter.to
+            elif isinstance(letter, Scattered):
+                yield from ((gateway, to) for to in letter.to)
+
+    def send(self, port: Port) -> None:
+        """All but the receipts."""
+        for gateway, letter in self.letters:
+            port.answer(gateway, letter)
+
+    def _begin(self, gateway: Address) -> Scattered:
+        letter = self._open[gateway] = Scattered(self._account, [], [], [], [], [])
+        self.letters.append((gateway, letter))
+        return letter

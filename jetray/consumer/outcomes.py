@@ -1,0 +1,197 @@
+"""What becomes of delivered messages: acks, naks, timeouts, and giving up on them."""
+
+from collections.abc import Callable, Iterable
+
+from pyroaring import BitMap64
+
+from jetray.consumer import acks, limits, steps
+from jetray.consumer.acks import Delivery
+from jetray.consumer.dead_letters import MAX_DELIVER, TERMINATED, DeadLetters
+from jetray.consumer.leases import Leases
+from jetray.consumer.recall import Recall
+from jetray.consumer.tenure import Tenure
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Acks
+from jetray.stream.feed_letters import between
+
+_DROPPED = "Message deleted by stream limits"
+
+
+class Outcomes:
+    def __init__(
+        self,
+        tenure: Tenure,
+        pull: Callable[[Address, bytes, bytes], None],
+        flow: Callable[[bytes], None],
+    ) -> None:
+        """`pull` gets the gateway, reply and body of a `+NXT`; `flow` gets flow control answers."""
+        self.due = Recall()  # for redelivery
+        self.leases = Leases(tenure)
+        self.dead_letters = DeadLetters(tenure, self._acknowledge)
+        self._tenure = tenure
+        self._pull = pull
+        self._flow = flow
+
+    def rebuild(self) -> None:
+        """Work out afresh, from the state and the config, what is due and when."""
+        self.due = Recall()
+        self.leases.rebuild()
+        self.dead_letters.rebuild()
+
+    def take(self, gateway: Address, letter: Acks) -> None:
+        tenure = self._tenure
+        seqs = None
+        if not tenure.config.sample_freq:
+            seqs = acks.plain_acks(letter.subjects, letter.payloads)
+        if not seqs or 0 in seqs or seqs.max() > tenure.state.cursor:
+            self._take_singly(gateway, letter)
+            return
+        self._acknowledge(self._covered(seqs))
+        if any(letter.replies):
+            tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
+
+    def forget(self, gone: BitMap64) -> None:
+        tenure, state = self._tenure, self._tenure.state
+        pending = gone & state.pending
+        if len(pending) <= limits.GONE_ADVISORIES:
+            for seq in pending:
+                run = state.run_of(seq)
+                first = run.first_delivery + run.seqs.rank(seq) - 1
+                self._advise_end(Delivery(state.deliveries_of(seq), seq, first), _DROPPED)
+        if lost := pending | (gone & state.exhausted):
+            tenure.record(steps.Forget(lost))
+            self.due.discard(pending)
+            self.dead_letters.discard(pending)
+
+    def expire(self) -> None:
+        self._fall_due(self.leases.overdue(limits.TURN_MESSAGES))
+
+    def expire_all(self) -> None:
+        self._fall_due(list(self._tenure.state.pending))
+
+    def redelivered(self, seqs: list[int]) -> None:
+        self._tenure.record(steps.Redeliver(seqs, self._tenure.clock_ns))
+        self.due.discard(seqs)
+        self.leases.retimed(seqs)
+
+    def _take_singly(self, gateway: Address, letter: Acks) -> None:
+        tenure, state = self._tenure, self._tenure.state
+        acked = BitMap64()
+        delays_ns: dict[int, int] = {}
+        pulls: list[tuple[bytes, bytes]] = []
+        for subject, reply, payload in zip(
+            letter.subjects, letter.replies, letter.payloads, strict=True
+        ):
+            delivery = acks.delivery_of(subject)
+            if delivery is None:
+                self._flow(subject)
+                self.dead_letters.answered(subject, payload)
+                continue
+            seq = delivery.seq
+            if not 0 < seq <= state.cursor:
+                continue
+            leased = seq in state.pending and seq not in state.dying and seq not in acked
+            if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
+                if leased:
+                    self._sample(delivery)
+                acked.add(seq)
+                if reply and payload.startswith(acks.NEXT):
+                    pulls.append((reply, payload.removeprefix(acks.NEXT)))
+                    continue
+            elif payload.startswith(acks.TERM):
+                if seq not in acked and self._terminate(delivery, payload):
+                    acked.add(seq)
+                elif reply and seq in state.dying:
+                    self.dead_letters.confirm_later(seq, gateway, reply)
+                    continue
+            elif leased and payload.startswith(acks.NAK):
+                delays_ns[seq] = acks.nak_delay_ns(payload)
+                tenure.advise("ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.fields())
+            elif leased and payload == acks.PROGRESS:
+                delays_ns[seq] = steps.ACK_WAIT
+            if reply:
+                tenure.outbox.receipts.add(gateway, [reply])
+        if acked:
+            self._acknowledge(self._covered(acked))
+        self._postpone(delays_ns)
+        for reply, body in pulls:
+            self._pull(gateway, reply, body)
+
+    def _covered(self, seqs: BitMap64) -> BitMap64:
+        """The unfinished messages that acks of these settle."""
+        state = self._tenure.state
+        unfinished = state.unfinished if state.exhausted else state.pending
+        if self._tenure.config.ack_policy != "all":
+            return seqs & unfinished
+        covered = between(unfinished, 0, seqs.max())
+        return covered - (BitMap64(state.dying) - seqs) if state.dying else covered
+
+    def _acknowledge(self, seqs: BitMap64) -> None:
+        tenure = self._tenure
+        if seqs:
+            tenure.record(steps.Ack(seqs, tenure.clock_ns, tenure.terms.retention == "workqueue"))
+            self.due.discard(seqs)
+            self.dead_letters.discard(seqs)
+
+    def _terminate(self, delivery: Delivery, payload: bytes) -> bool:
+        """Whether the message simply counts as acknowledged."""
+        state, seq = self._tenure.state, delivery.seq
+        if seq in state.dying:
+            return False
+        reason = payload.removeprefix(acks.TERM).strip()[: limits.REASON_BYTES]
+        if seq in state.pending or seq in state.exhausted:
+            self._advise_end(delivery, reason.decode(errors="replace"))
+        if seq not in state.pending or not self._tenure.config.dead_letter:
+            return True
+        self._condemn([seq], b"%b: %b" % (TERMINATED, reason) if reason else TERMINATED)
+        return False
+
+    def _postpone(self, delays_ns: dict[int, int]) -> None:
+        tenure, state = self._tenure, self._tenure.state
+        by_delay: dict[int, list[int]] = {}
+        for seq, delay_ns in delays_ns.items():
+            if seq in state.pending and seq not in state.dying:
+                by_delay.setdefault(delay_ns, []).append(seq)
+        for delay_ns, seqs in by_delay.items():
+            tenure.record(steps.Postpone(seqs, tenure.clock_ns, delay_ns))
+            if delay_ns:
+                self.due.discard(seqs)
+                self.leases.retimed(seqs)
+            else:
+                self._fall_due(seqs)
+
+    def _fall_due(self, seqs: list[int]) -> None:
+        if not seqs:
+            return
+        tenure, state = self._tenure, self._tenure.state
+        most = tenure.config.max_deliver
+        seqs = [seq for seq in seqs if seq not in state.dying]
+        spent = BitMap64([seq for seq in seqs if 0 < most <= state.deliveries_of(seq)])
+        self.due.add(seq for seq in seqs if seq not in spent)
+        if not spent:
+            return
+        for seq in spent:
+            fields = {"stream_seq": seq, "deliveries": state.deliveries_of(seq)}
+            tenure.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
+        if tenure.config.dead_letter:
+            self._condemn(spent, MAX_DELIVER)
+        else:
+            tenure.record(steps.Exhaust(spent))
+            self.due.discard(spent)
+
+    def _condemn(self, seqs: Iterable[int], reason: bytes) -> None:
+        condemned = BitMap64(seqs)
+        self.due.discard(condemned)
+        self.dead_letters.condemn(condemned, reason)
+
+    def _sample(self, delivery: Delivery) -> None:
+        tenure, state = self._tenure, self._tenure.state
+        percent = tenure.config.sample_percent
+        if percent and tenure.port.random.randrange(100) < percent:
+            timing = state.retries.get(delivery.seq) or state.run_of(delivery.seq)
+            fields = {**delivery.fields(), "ack_time": tenure.clock_ns - timing.at_ns}
+            tenure.advise("METRIC.CONSUMER.ACK", "metric.v1.consumer_ack", fields)
+
+    def _advise_end(self, delivery: Delivery, reason: str) -> None:
+        fields = {**delivery.fields(), **({"reason": reason} if reason else {})}
+        self._tenure.advise("ADVISORY.CONSUMER.MSG_TERMINATED", "advisory.v1.terminated", fields)

@@ -1,0 +1,207 @@
+"""A leader's session with the stream replica on its node, which keeps the backlog true.
+
+While clients want messages, one poll is always outstanding. Soon after they stop, the polls lapse
+and what was read ahead is let go, so an idle consumer costs its stream nothing.
+"""
+
+from collections import deque
+from math import inf
+from typing import Protocol
+
+from pyroaring import BitMap64
+
+from jetray.consumer import limits
+from jetray.consumer.backlog import Backlog
+from jetray.consumer.limits import Limits
+from jetray.consumer.recall import Recall
+from jetray.consumer.steps import Rebase
+from jetray.consumer.tenure import Tenure
+from jetray.protocol.letters import Address
+from jetray.stream.feed_letters import (
+    Fetch,
+    Fetched,
+    Follow,
+    News,
+    Opened,
+    Poll,
+    Position,
+    Terms,
+    Unfollow,
+    pack,
+    unpack,
+)
+
+_NOWHERE = (-1, 0)
+
+
+class Listener(Protocol):
+    def adopt(self, terms: Terms) -> None:
+        """A session has caught up, under these terms."""
+
+    def forget(self, gone: BitMap64) -> None: ...
+
+    def doubt(self) -> None:
+        """The replica does not know this consumer."""
+
+    def give_way(self) -> None:
+        """The replica is not serving, so another node should lead."""
+
+
+class Source:
+    def __init__(self, tenure: Tenure, beside: Address, listener: Listener, given: Limits) -> None:
+        self.backlog = Backlog()
+        self._position = _NOWHERE  # as far as this session's news is complete
+        self.current = False  # caught up, and polling ever since
+        self._tenure = tenure
+        self._port = tenure.port
+        self._beside = beside
+        self._listener = listener
+        self._limits = given
+        self._session = tenure.port.random.getrandbits(48)
+        self._terms: Terms | None = None
+        self._adopted = False  # caught up once
+        self._needed = tenure.state.position
+        self._polled: Position | None = None
+        self._fetches: deque[tuple[Backlog | Recall, float]] = deque()
+        self._appetite = 0
+        self._linger_s = inf
+        self._retry_s = inf
+        self._pause_s = limits.FIRST_RETRY_S
+        self._owed_s = inf  # when an answer that should come at once is overdue
+
+    def begin(self) -> None:
+        """Start a new session, forgetting all that the last one told."""
+        state, now_s = self._tenure.state, self._port.now.mono_s
+        self.backlog, self._position, self.current = Backlog(), _NOWHERE, False
+        self._session += 1
+        self._terms, self._adopted, self._polled = None, False, None
+        self._needed = max(self._needed, state.position)
+        self._fetches.clear()
+        self._retry_s = now_s + self._pause_s
+        self._owed_s = min(self._owed_s, now_s + self._limits.patience_s)
+        self._port.tell(self._beside, Follow(self._session, state.cursor, pack(state.unfinished)))
+        self._poll(0)
+
+    def end(self) -> None:
+        self._port.tell(self._beside, Unfollow(self._session))
+
+    def has_reached(self, position: Position) -> bool:
+        return self._adopted and self._position >= position
+
+    def need(self, position: Position) -> None:
+        self._needed = max(self._needed, position)
+
+    def receive(self, letter: Opened | News | Fetched) -> None:
+        if letter.session != self._session:
+            return
+        if isinstance(letter, Opened):
+            self._open(letter.terms)
+        elif self._terms is None:
+            return  # the answer to `Follow` was lost
+        elif isinstance(letter, News):
+            self._hear(letter, self._terms)
+        elif self._fetches:
+            self._lose(BitMap64(letter.gone))
+            self._fetches.popleft()[0].stock(letter.batch)
+
+    def fetch(self, recall: Recall, count: int) -> None:
+        if self._adopted and not self._fetching(recall) and (seqs := recall.unread(count)):
+            self._ask(recall, seqs)
+
+    def flush(self, demand: int) -> None:
+        port, now_s = self._port, self._port.now.mono_s
+        if demand:
+            self._linger_s = inf
+            wish = min(max(4 * demand, limits.LEAST_READ_AHEAD), limits.MOST_READ_AHEAD)
+            self._appetite = max(self._appetite, wish)
+        elif now_s >= self._linger_s:
+            self._linger_s, self._appetite = inf, 0
+            self.backlog.let_go()
+        elif self._appetite:
+            self._linger_s = min(self._linger_s, now_s + limits.LINGER_S)
+        if now_s >= self._overdue_s:
+            self._owed_s = inf
+            self._listener.give_way()
+            self.begin()
+        elif now_s >= self._retry_s:
+            self._pause_s = min(2 * self._pause_s, limits.LONGEST_RETRY_S)
+            self.begin()
+        if self._terms is not None:
+            self._keep_up()
+        port.wake(min(self._linger_s, self._retry_s, self._overdue_s))
+
+    @property
+    def _overdue_s(self) -> float:
+        return min(self._owed_s, self._fetches[0][1]) if self._fetches else self._owed_s
+
+    def _keep_up(self) -> None:
+        backlog, appetite = self.backlog, self._appetite
+        behind = self._position < self._needed
+        poll = (behind and self._polled != self._needed) or (appetite and self._polled is None)
+        hungry = 2 * backlog.read_count < appetite and not self._fetching(backlog)
+        all_read = backlog.all_read
+        room = (
+            hungry and (poll or not all_read) and backlog.read_bytes < self._limits.read_ahead_bytes
+        )
+        if poll:
+            self._poll(limits.FETCH_BYTES if room and all_read else 0)
+        elif self._polled is None:
+            self.current = False
+        if room and not all_read and self._adopted:
+            self._ask(backlog, backlog.unread(appetite - backlog.read_count))
+
+    def _poll(self, room_bytes: int) -> None:
+        state, prompt = self._tenure.state, not self.current
+        floor = min(
+            state.pending.min() - 1 if state.pending else state.cursor,
+            state.exhausted.min() - 1 if state.exhausted else state.cursor,
+        )
+        self._polled = self._needed
+        self._port.tell(self._beside, Poll(self._session, floor, self._needed, prompt, room_bytes))
+        if prompt or self._position < self._needed:
+            self._owed_s = min(self._owed_s, self._port.now.mono_s + self._limits.patience_s)
+
+    def _fetching(self, shelf: Backlog | Recall) -> bool:
+        return any(shelf is other for other, _ in self._fetches)
+
+    def _ask(self, shelf: Backlog | Recall, seqs: list[int]) -> None:
+        self._fetches.append((shelf, self._port.now.mono_s + self._limits.patience_s))
+        self._port.tell(self._beside, Fetch(self._session, seqs, limits.FETCH_BYTES))
+
+    def _open(self, terms: Terms | None) -> None:
+        state = self._tenure.state
+        if terms is None:
+            self._listener.doubt()
+            if self._terms is not None:
+                self.begin()
+        elif terms.epoch > state.position[0]:
+            state.position = (terms.epoch, 0)
+            if state.starts:
+                self._tenure.record(Rebase(terms.epoch_seq))
+            self.begin()
+        else:
+            self._terms, self._retry_s, self._pause_s = terms, inf, limits.FIRST_RETRY_S
+
+    def _hear(self, news: News, terms: Terms) -> None:
+        state = self._tenure.state
+        self._polled, self._position, self._owed_s = None, news.position, inf
+        if news.added:
+            added = unpack(news.added)
+            self.backlog.add(added - state.unreleased if state.unreleased else added)
+        if news.gone:
+            self._lose(unpack(news.gone))
+        if news.batch is not None and not self._fetching(self.backlog):
+            self.backlog.stock(news.batch)
+        if news.position >= state.position:
+            state.position = news.position
+            self.current = True
+            if not self._adopted:
+                self._adopted = True
+                self._listener.adopt(terms)
+        if news.more:
+            self._poll(0)
+
+    def _lose(self, gone: BitMap64) -> None:
+        if gone:
+            self.backlog.discard(gone)
+            self._listener.forget(gone)

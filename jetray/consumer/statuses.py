@@ -1,0 +1,42 @@
+"""The header blocks of the status messages that consumers send. Clients match on their words."""
+
+from jetray.protocol.headers import status
+
+NO_MESSAGES = status(404, b"No Messages")
+REQUESTS_PENDING = status(408, b"Requests Pending")
+TOO_MANY_WAITING = status(409, b"Exceeded MaxWaiting")
+PUSH_BASED = status(409, b"Consumer is push based")
+DELETED = status(409, b"Consumer Deleted")
+LEADERSHIP_CHANGE = status(409, b"Leadership Change")
+PIN_MISMATCH = status(423, b"Nats-Pin-Id mismatch")
+FLOW_CONTROL = status(100, b"FlowControl Request")
+
+# These end a pull with `unfulfilled`.
+TIMEOUT = b"408 Request Timeout"
+TOO_LARGE = b"409 Message Size Exceeds MaxBytes"
+BATCH_COMPLETED = b"409 Batch Completed"
+WRONG_PIN = b"423 Nats-Wrong-Pin-Id"
+
+_UNFULFILLED = b"NATS/1.0 %b\r\nNats-Pending-Messages: %d\r\nNats-Pending-Bytes: %d\r\n\r\n"
+
+
+def unfulfilled(ending: bytes, messages: int, size_bytes: int) -> bytes:
+    return _UNFULFILLED % (ending, messages, size_bytes)
+
+
+def bad_request(reason: str) -> bytes:
+    return status(400, f"Bad Request - {reason}".encode())
+
+
+def exceeded(limit: str, value: object) -> bytes:
+    return status(409, f"Exceeded {limit} of {value}".encode())
+
+
+def heartbeat(consumer_seq: int, stream_seq: int, stalled: bytes = b"") -> bytes:
+    fields = [
+        (b"Nats-Last-Consumer", b"%d" % consumer_seq),
+        (b"Nats-Last-Stream", b"%d" % stream_seq),
+    ]
+    if stalled:
+        fields.append((b"Nats-Consumer-Stalled", stalled))
+    return status(100, b"Idle Heartbeat", fields)

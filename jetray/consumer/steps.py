@@ -1,0 +1,112 @@
+"""What a consumer writes in its log: the steps of one loop turn make one entry.
+
+A step says all that it does, so applying it needs neither the config nor the stream. Times are on
+the consumer's own clock, which is near the wall clock and never goes back.
+"""
+
+from typing import Any, TypeVar
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.store.damage import UnknownFormat
+from jetray.stream.feed_letters import Position, pack, unpack
+
+T = TypeVar("T")
+
+ACK_WAIT = -1  # as a delay: whatever the config says for that delivery
+
+_FORMAT = b"\x01"
+
+
+class _Step(Struct, array_like=True, gc=False):
+    pass
+
+
+class Start(_Step, tag=1):
+    """Begin, or begin again, with the first message above `cursor`."""
+
+    cursor: int
+
+
+class Deliver(_Step, tag=2):
+    """First deliveries, in ascending order."""
+
+    seqs: BitMap64
+    at_ns: int
+    held: bool  # until they are acknowledged
+
+
+class Redeliver(_Step, tag=3):
+    seqs: list[int]
+    at_ns: int
+
+
+class Postpone(_Step, tag=4):
+    """A nak, or word that the work goes on."""
+
+    seqs: list[int]
+    at_ns: int
+    delay_ns: int
+
+
+class Ack(_Step, tag=5):
+    seqs: BitMap64
+    at_ns: int
+    removes: bool  # from a WorkQueue
+
+
+class Forget(_Step, tag=6):
+    """The stream has these no more."""
+
+    seqs: BitMap64
+
+
+class Exhaust(_Step, tag=7):
+    """These have used up `max_deliver`, and stay in the stream."""
+
+    seqs: BitMap64
+
+
+class Condemn(_Step, tag=8):
+    """These are to be stored as dead letters, and then count as acknowledged."""
+
+    seqs: BitMap64
+    reason: bytes
+
+
+class Released(_Step, tag=9):
+    """The WorkQueue has removed these."""
+
+    seqs: BitMap64
+
+
+class Rebase(_Step, tag=10):
+    """The stream has lost what it had above `last_seq`, and will use those sequences again."""
+
+    last_seq: int
+
+
+Step = Start | Deliver | Redeliver | Postpone | Ack | Forget | Exhaust | Condemn | Released | Rebase
+
+
+class Turn(Struct, array_like=True, gc=False):
+    position: Position  # in the stream's log, as far as the leader had read
+    steps: list[Step]
+
+
+def _to_bitmap(kind: type, data: Any) -> BitMap64:
+    return unpack(data)
+
+
+_encode = msgpack.Encoder(enc_hook=pack).encode
+
+
+def encode(value: Struct) -> bytes:
+    return _FORMAT + _encode(value)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    if data[:1] != _FORMAT:
+        raise UnknownFormat(f"a consumer has format {data[0]}, and this jetray reads {_FORMAT[0]}")
+    return msgpack.decode(memoryview(data)[1:], type=kind, dec_hook=_to_bitmap)

@@ -1,0 +1,95 @@
+"""What a consumer can deliver now: messages that are due again, and then its backlog."""
+
+from bisect import bisect_right
+from itertools import count as count_from
+from itertools import repeat
+
+from jetray.consumer.outbox import Lot
+from jetray.consumer.outcomes import Outcomes
+from jetray.consumer.source import Source
+from jetray.consumer.steps import Deliver
+from jetray.consumer.tenure import Tenure
+from jetray.protocol import headers
+from jetray.store.messages import Batch
+
+_REPLAY_GRAIN_NS = 1_000_000
+
+
+class Supply:
+    def __init__(self, tenure: Tenure, source: Source, outcomes: Outcomes) -> None:
+        self._tenure = tenure
+        self._source = source
+        self._outcomes = outcomes
+        spec = tenure.spec
+        prefix = f"$JS.ACK.{spec.stream}.{spec.name}.".encode().replace(b"%", b"%%")
+        self._first_reply = prefix + b"1.%d.%d.%d.%d"
+        self._later_reply = prefix + b"%d.%d.%d.%d.%d"
+        self._replay_upto: int | None = None  # the last sequence to deliver at its original pace
+        self._replayed: tuple[int, int] | None = None  # the last one's time, and when it went
+
+    @property
+    def count(self) -> int:
+        return len(self._outcomes.due) + len(self._source.backlog.seqs)
+
+    @property
+    def deliverable(self) -> int:
+        """As `count`, within `max_ack_pending`."""
+        return len(self._outcomes.due) + self._fresh()
+
+    def peek(self, most: int) -> Lot:
+        """The next messages. There are fewer than `deliverable` while bodies are being read."""
+        state, backlog, due = self._tenure.state, self._source.backlog, self._outcomes.due
+        left, deliveries = len(backlog.seqs), count_from(state.delivery + 1)
+        if due:
+            batch = due.peek(most)
+            counts = [state.deliveries_of(seq) + 1 for seq in batch.seqs]
+            numbers = zip(counts, batch.seqs, deliveries, batch.times, repeat(left))
+            return self._lot(batch, list(map(self._later_reply.__mod__, numbers)), fresh=False)
+        batch = backlog.peek(min(most, self._fresh()))
+        if self._tenure.config.replay_policy == "original":
+            batch = backlog.peek(self._paced(batch))
+        firsts = zip(batch.seqs, deliveries, batch.times, count_from(left - 1, -1))
+        return self._lot(batch, list(map(self._first_reply.__mod__, firsts)), fresh=True)
+
+    def take(self, lot: Lot, count: int) -> None:
+        """The first `count` of the lot have been delivered."""
+        tenure = self._tenure
+        tenure.outbox.size_bytes += sum(map(len, lot.payloads[:count]))
+        if not lot.fresh:
+            self._outcomes.redelivered(lot.seqs[:count])
+            return
+        now_ns, held = tenure.clock_ns, tenure.config.ack_policy != "none"
+        tenure.record(Deliver(self._source.backlog.take(count), now_ns, held))
+        self._replayed = lot.times[count - 1], now_ns
+
+    def _fresh(self) -> int:
+        config, count = self._tenure.config, len(self._source.backlog.seqs)
+        if config.max_ack_pending <= 0:
+            return count
+        return max(min(count, config.max_ack_pending - len(self._tenure.state.pending)), 0)
+
+    def _paced(self, batch: Batch) -> int:
+        """How many may go now, if what was there at the start keeps its original gaps."""
+        tenure = self._tenure
+        if not batch.seqs:
+            return 0
+        if self._replay_upto is None:
+            self._replay_upto = self._source.backlog.seqs.max()
+        if batch.seqs[0] > self._replay_upto:
+            return len(batch.seqs)
+        time_ns, sent_ns = self._replayed or (batch.times[0], tenure.clock_ns)
+        due_ns = sent_ns + batch.times[0] - time_ns
+        if tenure.clock_ns < due_ns:
+            tenure.port.wake(tenure.mono_s(due_ns))
+            return 0
+        return bisect_right(batch.times, batch.times[0] + _REPLAY_GRAIN_NS)
+
+    def _lot(self, batch: Batch, replies: list[bytes], fresh: bool) -> Lot:
+        blocks, payloads = batch.headers, batch.payloads
+        if self._tenure.config.headers_only:
+            blocks = [
+                headers.extend(block, [(b"Nats-Msg-Size", b"%d" % len(payload))])
+                for block, payload in zip(blocks, payloads, strict=True)
+            ]
+            payloads = [b""] * len(blocks)
+        return Lot(batch.seqs, batch.times, batch.subjects, replies, blocks, payloads, fresh)

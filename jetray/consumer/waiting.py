@@ -1,0 +1,137 @@
+"""The pulls that wait for messages. Nothing here costs more for there being many."""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from math import inf
+
+from msgspec import Struct
+
+from jetray.consumer.wishes import Wish
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Departed
+
+_SPARE_TIMERS = 1024
+
+
+class Pull(Struct, eq=False, gc=False):
+    gateway: Address
+    client: int
+    subscription: int
+    reply: bytes
+    wish: Wish
+    left: int  # messages
+    left_bytes: int  # or 0, if it set no limit
+    expiry_s: float
+    heartbeat_s: float
+    tier: Hashable = None
+    turn: int = 0  # when it last joined the back of its tier; 0 unless it is waiting
+
+
+Tier = OrderedDict[Pull, None]
+
+
+class Waiting:
+    """Pulls are in tiers, which a priority policy chooses between. Within one they take turns."""
+
+    def __init__(self) -> None:
+        self.tiers: dict[Hashable, Tier] = {}  # none is empty
+        self.count = 0
+        self.demand = 0  # messages
+        self._clients: dict[Address, dict[int, dict[Pull, None]]] = {}
+        self._subscriptions: dict[Address, dict[int, dict[Pull, None]]] = {}
+        self._timers: list[tuple[float, int, Pull]] = []
+        self._turns = 0
+
+    def __iter__(self) -> Iterator[Pull]:
+        return iter([pull for tier in self.tiers.values() for pull in tier])
+
+    @property
+    def alarm_s(self) -> float:
+        return self._timers[0][0] if self._timers else inf
+
+    def add(self, pull: Pull, tier: Hashable) -> None:
+        gateway = pull.gateway
+        self.count += 1
+        self.demand += pull.left
+        self._join(pull, tier)
+        if gateway not in self._clients:
+            self._clients[gateway], self._subscriptions[gateway] = {}, {}
+        self._clients[gateway].setdefault(pull.client, {})[pull] = None
+        self._subscriptions[gateway].setdefault(pull.subscription, {})[pull] = None
+        self.set_alarm(pull)
+
+    def remove(self, pull: Pull) -> None:
+        self._leave(pull)
+        self.count -= 1
+        self.demand -= pull.left
+        pull.turn = 0
+        _unlist(self._clients[pull.gateway], pull.client, pull)
+        _unlist(self._subscriptions[pull.gateway], pull.subscription, pull)
+        if not self.count:
+            self._timers.clear()
+        elif len(self._timers) > 2 * self.count + _SPARE_TIMERS:
+            self._timers = [timer for timer in self._timers if timer[2].turn]
+            heapq.heapify(self._timers)
+
+    def served(self, pull: Pull, count: int) -> None:
+        pull.left -= count
+        self.demand -= count
+        if pull.left:
+            self.move(pull, pull.tier)
+        else:
+            self.remove(pull)
+
+    def move(self, pull: Pull, tier: Hashable) -> None:
+        """To the back of a tier."""
+        self._leave(pull)
+        self._join(pull, tier)
+
+    def of_departed(self, gateway: Address, departed: Departed) -> list[Pull]:
+        found: dict[Pull, None] = {}
+        for table, ids in (
+            (self._clients.get(gateway, {}), departed.clients),
+            (self._subscriptions.get(gateway, {}), departed.subscriptions),
+        ):
+            for pulls in filter(None, map(table.get, ids)):
+                found |= pulls
+        return list(found)
+
+    def of_gateway(self, gateway: Address) -> list[Pull]:
+        return [pull for pulls in self._clients.get(gateway, {}).values() for pull in pulls]
+
+    def set_alarm(self, pull: Pull) -> None:
+        at_s = min(pull.expiry_s, pull.heartbeat_s)
+        if at_s < inf:
+            self._turns += 1
+            heapq.heappush(self._timers, (at_s, self._turns, pull))
+
+    def next_alarmed(self, now_s: float) -> Pull | None:
+        """A waiting pull whose alarm has rung. It has none until `set_alarm`."""
+        timers = self._timers
+        while timers and timers[0][0] <= now_s:
+            pull = heapq.heappop(timers)[2]
+            if pull.turn:
+                return pull
+        return None
+
+    def _join(self, pull: Pull, tier: Hashable) -> None:
+        self._turns += 1
+        pull.tier, pull.turn = tier, self._turns
+        if tier not in self.tiers:
+            self.tiers[tier] = OrderedDict()
+        self.tiers[tier][pull] = None
+
+    def _leave(self, pull: Pull) -> None:
+        tier = self.tiers[pull.tier]
+        del tier[pull]
+        if not tier:
+            del self.tiers[pull.tier]
+
+
+def _unlist(table: dict[int, dict[Pull, None]], key: int, pull: Pull) -> None:
+    pulls = table[key]
+    if len(pulls) == 1:
+        del table[key]
+    else:
+        del pulls[pull]
