@@ -26,8 +26,12 @@ class ApiError(Exception):
 
     def response(self, kind: str) -> bytes:
         """The whole JSON answer to a request. `kind` is such as `stream_info_response`."""
-        head = {"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body}
-        return json.encode(head | dict.fromkeys(_ZEROS_BESIDE_ERROR.get(kind, ()), 0))
+        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", **self.fields(kind)})
+
+    def fields(self, kind: str) -> dict[str, object]:
+        """The answer but for its type, which may also be given whole."""
+        zeros = _ZEROS_BESIDE_ERROR.get(kind.rpartition(".")[2], ())
+        return {"error": self.body, **dict.fromkeys(zeros, 0)}
 
 
 class Declared(Struct, frozen=True):

@@ -84,7 +84,7 @@ class Admission:
         rollups: dict[bytes, int] = {}
         for place, marks in write.marked.items():
             if not _EXPECTATIONS.isdisjoint(marks):
-                self._check_expectations(marks, write.subjects[place], place)
+                self._check_expectations(marks, write, place)
             if m.ROLLUP in marks:
                 rollups[self._rolled_up(marks[m.ROLLUP], write.subjects, place)] = place
         totals = self._count(write) if config.allow_msg_counter else None
@@ -134,23 +134,32 @@ class Admission:
             raise errors.ATOMIC_DUPLICATE()
         return first_seq + count - 1
 
-    def _check_expectations(self, marks: Marks, subject: bytes, place: int) -> None:
-        pending = self._pending
+    def _check_expectations(self, marks: Marks, write: Write, place: int) -> None:
+        """Of two that fail, the one reported is the one that nats-server reports."""
+        last_id = self._pending.last_id
         if place and m.EXPECTED_LAST_ID in marks:
             raise errors.ATOMIC_UNSUPPORTED_HEADER(m.EXPECTED_LAST_ID.decode())
-        if m.EXPECTED_LAST_SEQ in marks:
-            if m.number(marks[m.EXPECTED_LAST_SEQ]) != pending.last_seq + place:
-                raise errors.WRONG_LAST_SEQUENCE(pending.last_seq + place)
-            if place:
-                raise errors.WRONG_LAST_SEQUENCE_IN_BATCH()
+        if write.atomic:
+            self._check_last_seq(marks, place)
         if m.EXPECTED_SUBJECT_SEQ in marks:
-            last_seq = self._guards.last_matching(marks.get(m.EXPECTED_SUBJECT, subject))
+            text = marks.get(m.EXPECTED_SUBJECT, write.subjects[place])
+            last_seq = self._guards.last_matching(text)
             if m.number(marks[m.EXPECTED_SUBJECT_SEQ]) != last_seq:
                 raise errors.WRONG_LAST_SEQUENCE(last_seq)
         elif m.EXPECTED_SUBJECT in marks:
             raise errors.GUARD_WITHOUT_SEQUENCE()
-        if marks.get(m.EXPECTED_LAST_ID, pending.last_id) != pending.last_id:
-            raise errors.WRONG_LAST_MESSAGE_ID(pending.last_id.decode(errors="replace"))
+        if not write.atomic:
+            self._check_last_seq(marks, place)
+        if marks.get(m.EXPECTED_LAST_ID, last_id) != last_id:
+            raise errors.WRONG_LAST_MESSAGE_ID(last_id.decode(errors="replace"))
+
+    def _check_last_seq(self, marks: Marks, place: int) -> None:
+        if m.EXPECTED_LAST_SEQ in marks:
+            last_seq = self._pending.last_seq + place
+            if m.number(marks[m.EXPECTED_LAST_SEQ]) != last_seq:
+                raise errors.WRONG_LAST_SEQUENCE(last_seq)
+            if place:
+                raise errors.WRONG_LAST_SEQUENCE_IN_BATCH()
 
     def _rolled_up(self, value: bytes, subjects: list[bytes], place: int) -> bytes:
         """The subject that a rollup replaces, or `b""` for all."""

@@ -29,6 +29,7 @@ class Contents:
         self.size_bytes = 0
         self.last_seq = 0
         self.last_time_ns = 0
+        self.skipped = False  # then it has a first sequence, even if it has had no message
         self.on_removed: Callable[[BitMap64], None] = lambda seqs: None
         self.discarded: list[SubjectTable] = []  # freed little by little
         self._per_message, self._per_header = _OVERHEAD_BYTES[spec.config.storage]

@@ -41,7 +41,7 @@ def _state(contents: Contents, list_deleted: bool) -> dict[str, Any]:
     state: dict[str, Any] = {
         "messages": count,
         "bytes": contents.size_bytes,
-        "first_seq": first_seq if last_seq else 0,
+        "first_seq": first_seq if last_seq or contents.skipped or contents.config.first_seq else 0,
         "first_ts": format_time(contents.messages.time_of(first_seq)) if count else NO_TIME,
         "last_seq": last_seq,
         "last_ts": format_time(contents.last_time_ns) if contents.last_time_ns else NO_TIME,

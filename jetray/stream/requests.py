@@ -133,8 +133,9 @@ class Requests:
         elif request.keep:
             seqs = oldest(seqs, len(seqs) - request.keep)
         yield from self._writer.remove(seqs)
-        if request.filter in ("", ">") and request.seq - 1 > contents.last_seq:
-            self._writer.command(Skip(request.seq - 1))
+        whole = request.filter in ("", ">") and not request.keep and request.seq != 1
+        if whole and (request.seq - 1 > contents.last_seq or not contents.last_seq):
+            self._writer.command(Skip(max(request.seq - 1, 0)))
             yield Wait.SETTLE
             self._pending.last_seq = contents.last_seq
         return {"success": True, "purged": len(seqs)}
@@ -148,11 +149,11 @@ class Requests:
             raise errors.STREAM_SEALED()
         if contents.config.deny_delete:
             raise errors.MESSAGE_DELETE_FAILED("message delete not permitted")
-        if request.seq > contents.last_seq:
-            raise errors.MESSAGE_DELETE_FAILED("stream store EOF")
-        if request.seq < contents.first_seq:
-            raise errors.MESSAGE_DELETE_FAILED("no message found")
-        if request.seq not in contents.live:
+        within = contents.first_seq <= request.seq <= contents.last_seq
+        if not within and contents.config.storage == "file":
+            late = request.seq > contents.last_seq
+            raise errors.MESSAGE_DELETE_FAILED("stream store EOF" if late else "no message found")
+        if not within or request.seq not in contents.live:
             raise errors.SEQUENCE_NOT_FOUND(request.seq)
         self._writer.command(removal(BitMap64([request.seq]), erase=not request.no_erase))
         yield Wait.SETTLE

@@ -29,7 +29,7 @@ def check_room(
         freed = _displaced(contents, subjects)
         count, size_bytes = len(subjects) - len(freed), size_bytes - contents.charge_of(freed)
         problem = _stream_problem(contents, pending, count, size_bytes)
-    if not problem and config.discard_new_per_subject and b"" not in rolled_up:
+    if config.discard_new_per_subject and b"" not in rolled_up:
         written = Counter(subjects).items() if len(subjects) > 1 else ((subjects[0], 1),)
         for subject, count in written:
             if subject not in rolled_up:

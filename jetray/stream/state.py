@@ -38,6 +38,7 @@ class _Saved(Struct):
     spec: bytes
     last_seq: int
     last_time_ns: int
+    skipped: bool
     last_id: bytes
     ids_from_ns: int
     id_parts: list[str]
@@ -104,6 +105,7 @@ class State:
             self.ids.forget_oldest_bucket(command.upto_ns)
         else:
             self.contents.last_seq = max(self.contents.last_seq, command.last_seq)
+            self.contents.skipped = True
 
     def save(self, feed: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
         contents, parts = self.contents, self.ids.parts()
@@ -112,6 +114,7 @@ class State:
             encode_spec(contents.spec) if self.revision else b"",
             contents.last_seq,
             contents.last_time_ns,
+            contents.skipped,
             self.last_id,
             self.ids_from_ns,
             list(parts),
@@ -131,6 +134,7 @@ class State:
         self.revision, self.trim_due, self.flows = saved.revision, saved.trim_due, saved.flows
         self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
         contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
+        contents.skipped = saved.skipped
         contents.load()
         for name in saved.id_parts:
             if name in parts:  # a forced recovery may have lost it

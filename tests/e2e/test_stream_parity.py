@@ -83,10 +83,11 @@ SCENARIOS = {
     "bad configs": [create(**config) for config in BAD_CONFIGS],
     "defaults": [
         api("CREATE", name="S", max_msgs=-5, placement={}, metadata={"a": "b", "_nats.ver": "1"}),
-        pub("S"),
         api("UPDATE", name="S", max_age=10**10, allow_atomic=True, description="d"),
         api("UPDATE", name="S", allow_batched=True, consumer_limits={"max_ack_pending": 5}),
         api("UPDATE", name="S", subjects=["$JS.EVENT.X"], persist_mode="default"),
+        update(),
+        pub(),
     ],
     "updates": [
         create(deny_delete=True),
@@ -114,7 +115,8 @@ SCENARIOS = {
         *(pub("s.b", {GUARD: each}) for each in (1, 0, 0, 7)),
         *(pub("s.c", {GUARD: each, GUARDED: "s.*"}) for each in (0, 8)),
         pub("s.c", {GUARD: 0, GUARDED: "t.>"}),
-        pub("s.c", {GUARDED: "s.a"}),
+        pub("s.c", {GUARDED: "s.a", LAST: 0}),
+        pub("s.a", {GUARD: 0, LAST: 0}),
         pub("s.a", {ID: "1", STREAM: "T"}),
         pub("s.a", {"nats-msg-id": "1"}),
         *(pub("s.a", {name: "1"}) for name in (INCR, ROLLUP, "Nats-TTL", "Nats-Stream-Source")),
@@ -141,6 +143,12 @@ SCENARIOS = {
             {"discard": "new", "max_msgs_per_subject": 2},
             {"discard": "new", "max_msgs_per_subject": 1, "max_msgs": 2},
             {"discard": "new", "max_msgs_per_subject": 2, "discard_new_per_subject": True},
+            {
+                "discard": "new",
+                "max_bytes": 140,
+                "max_msgs_per_subject": 1,
+                "discard_new_per_subject": True,
+            },
             {"first_seq": 1000},
         )
     },
@@ -175,6 +183,21 @@ SCENARIOS = {
             {"filter": "t"},
         )
     },
+    **{
+        f"an unused {storage} stream": [
+            create(storage=storage),
+            *(api("MSG.DELETE", seq=seq) for seq in (0, 1)),
+            *(
+                step
+                for body in ({"keep": 1}, {"filter": "s.a"}, {"seq": 1}, {})
+                for step in (api("PURGE", **body), api("INFO"))
+            ),
+            *SOME,
+            *(api("MSG.DELETE", seq=seq) for seq in (1, 1, 3, 3, 10)),
+        ]
+        for storage in ("file", "memory")
+    },
+    "the first sequence is 1": [create(first_seq=1), pub()],
     "get and delete": [
         create(),
         *SOME,
@@ -237,6 +260,7 @@ SCENARIOS = {
         pub("s.a", {ID: "old"}),
         *pair({}, {STREAM: "T"}),
         *pair({LAST: 0}, {}),
+        *pair({LAST: 0, GUARDED: "s.a"}, {}),
         *pair({}, {LAST: 1}),
         *pair({}, {LAST: 2}),
         *pair({LAST: 1}, {}),

@@ -60,7 +60,7 @@ func main() {
 
 	large := make([]*nats.Msg, 100)
 	for i := range large {
-		large[i] = &nats.Msg{Subject: "events.2.photo", Data: make([]byte, 64<<10)}
+		large[i] = &nats.Msg{Subject: "events.2.photo", Header: nats.Header{}, Data: make([]byte, 64<<10)}
 	}
 	ack = must(jetstreamext.PublishMsgBatch(ctx, js, large))
 	seen["large"] = []uint64{ack.Sequence, ack.BatchSize}
