@@ -1,5 +1,6 @@
 """A cluster whose nodes share one machine: what its directory holds, and each node's spec."""
 
+import errno
 import os
 import secrets
 import socket
@@ -16,6 +17,8 @@ from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 
 LOOPBACK = "127.0.0.1"
+LOCAL_DATA = Path("data")  # the default for `jetray up`
+HOST_DATA = Path("~/jetray-data")  # and for the hosts of `ray up`
 CLUSTER_FILE = "cluster.json"
 
 
@@ -72,6 +75,13 @@ def reserve_port(port: int = 0) -> socket.socket:
         holder.close()
         raise
     return holder
+
+
+def answers(path: Path) -> bool:
+    """Whether a process listens at a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) in (0, errno.EAGAIN)
 
 
 def local_spec(

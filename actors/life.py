@@ -13,6 +13,7 @@ class Life:
 
     def __init__(self, listener: Listener) -> None:
         self.over = False
+        self.on_failure: Callable[[BaseException], None] = lambda _: None  # before any tidying up
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = self._loop.create_future()
@@ -31,6 +32,7 @@ class Life:
         if error is None:
             self._ended.set_result(None)
         else:
+            self.on_failure(error)
             self._ended.set_exception(error)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

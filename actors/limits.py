@@ -28,6 +28,13 @@ STOP_S = 10.0  # for actors to end, after any lame-duck time
 SPREAD_S = 2.0  # for new actors to start, before restarted replicas crowd into those there are
 TICK_S = 1.0
 
+RESTART_PAUSE_S = 1.0  # before a node actor that has failed lets Ray restart it
+OPEN_FILES_WANTED = 65_536  # where the system sets no bound
+
+# A young collection then looks at no more than 30,000 objects, a few milliseconds' work, and a full
+# one is three million allocations apart.
+GC_THRESHOLDS = (10_000, 2, 100)
+
 LOG_BYTES = 32 << 20  # at this size a node's log is set aside, replacing the one before
 
 MOST_OF_A_KIND = 256

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jetray.actors.limits import MOST_OF_A_KIND
 from jetray.actors.spec import NodeSpec
+from jetray.consumer.machine import Consumer
 from jetray.meta.machine import Meta
 from jetray.replica.assignment import Assignment, GroupKind
 from jetray.replica.machine import Machine, MachineFactory, Port
@@ -49,6 +50,4 @@ class Machines:
         return Stream(port, assignment, self._spec.config.stream, self._tally)
 
     def _consumer(self, port: Port, assignment: Assignment) -> Machine:
-        from jetray.consumer.machine import Consumer
-
-        return Consumer(port, assignment)
+        return Consumer(port, assignment, self._spec.config.consumer)

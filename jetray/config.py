@@ -15,6 +15,7 @@ import yaml
 from msgspec import Struct, inspect, structs
 
 from jetray.actors import limits as actor_limits
+from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
 from jetray.link import limits as link_limits
 from jetray.meta import limits as meta_limits
@@ -74,6 +75,7 @@ class Config(Struct, frozen=True):
     gateway: gateway_limits.Limits = gateway_limits.Limits()
     meta: meta_limits.Limits = meta_limits.Limits()
     stream: stream_limits.Limits = stream_limits.Limits()
+    consumer: consumer_limits.Limits = consumer_limits.Limits()
     replica: replica_limits.Limits = replica_limits.Limits()
     link: link_limits.Limits = link_limits.Limits()
 
@@ -115,6 +117,26 @@ def parse(data: bytes | str, source: str = "config", env: Mapping[str, str] = os
     if root is not None:
         config = _Reader(source, env).read(root, inspect.type_info(Config), config, "")
     return config
+
+
+def dump(config: Config) -> str:
+    """YAML that reads back as `config`, but for its secrets."""
+    return yaml.safe_dump(
+        _plain(structs.replace(config, token="", link_secret="")), sort_keys=False
+    )
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case Struct():
+            return {key_of(name): _plain(each) for name, each in structs.asdict(value).items()}
+        case dict():
+            return {name: _plain(each) for name, each in value.items()}
+        case float():
+            return f"{Decimal(str(value)).normalize():f}s"
+        case int() if value >= 1 << 20 and value % (1 << 20) == 0:
+            return f"{value >> 20}MB"
+    return value
 
 
 def key_of(field: str) -> str:

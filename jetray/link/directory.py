@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from jetray.protocol.letters import Address
 
-ActorKind = Literal["node", "gateway", "meta", "stream", "consumer", "spare", "client"]
+ActorKind = Literal["node", "gateway", "meta", "stream", "consumer", "spare"]
 
 
 class Endpoint(Struct, frozen=True, array_like=True):

@@ -1,0 +1,95 @@
+"""An operator's way in: a link to a node actor, which works whether or not its gateway does."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+from jetray.actors import control, identity
+from jetray.actors.asking import Asking
+from jetray.actors.limits import STATUS_S
+from jetray.actors.status import ClusterStatus, NodeStatus
+from jetray.link.directory import Endpoint
+from jetray.link.handshake import Credentials
+from jetray.link.post import LinkPost
+from jetray.protocol.letters import Address, Letter
+
+ACCESS_FILE = "access.json"
+
+
+class Access(Struct, frozen=True):
+    """How to reach a running cluster. Whatever runs it keeps this in its data directory."""
+
+    format: int
+    credentials: Credentials
+    nodes: list[Endpoint]
+    urls: list[str]
+    token: str
+    run: str = ""  # a temporary directory, which a `jetray up` that was killed leaves behind
+
+
+def read_access(data: Path) -> Access | None:
+    return identity.read_file(data / ACCESS_FILE, Access)
+
+
+class Console:
+    def __init__(self, credentials: Credentials) -> None:
+        self._post = LinkPost(Address("", "C" + secrets.token_hex(5)), credentials, self)
+        self._asking = Asking(self._post)
+        self._linked: dict[Endpoint, Address] = {}
+        self._lost = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._post.close()
+
+    async def node_status(self, node: Endpoint) -> NodeStatus | None:
+        actor = await self._reach(node)
+        return await self._asking.ask(actor, NodeStatus, 2 * STATUS_S) if actor else None
+
+    async def cluster_status(self, nodes: Sequence[Endpoint]) -> ClusterStatus | None:
+        """As the first of these nodes that answers sees it."""
+        for node in nodes:
+            actor = await self._reach(node)
+            status = actor and await self._asking.ask(actor, ClusterStatus, 3 * STATUS_S, True)
+            if status:
+                return status
+        return None
+
+    async def stop(self, node: Endpoint, gently: bool) -> None:
+        """Returns once the node has ended its actors, or cannot be reached."""
+        actor = await self._reach(node)
+        if actor is not None:
+            control.tell(self._post, control.Stop(gently), actor)
+            while self._post.is_up(actor):
+                self._lost.clear()
+                await self._lost.wait()
+
+    def deliver(self, letter: Letter) -> None:
+        message = control.read(letter)
+        if isinstance(message, control.Answer):
+            self._asking.answered(message)
+
+    def link_changed(self, actor: Address, up: bool) -> None:
+        if not up:
+            self._asking.link_lost(actor)
+            self._lost.set()
+
+    def directory_changed(self) -> None:
+        """It is sent no directory."""
+
+    def flush(self) -> None:
+        """It saves nothing up."""
+
+    async def _reach(self, node: Endpoint) -> Address | None:
+        if node not in self._linked or not self._post.is_up(self._linked[node]):
+            try:
+                self._linked[node] = await self._post.meet(node)
+            except OSError:
+                return None
+        return self._linked[node] if self._post.is_up(self._linked[node]) else None

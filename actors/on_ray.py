@@ -1,0 +1,140 @@
+"""The Ray actors. Ray starts, places and restarts these processes; nothing else calls Ray.
+
+Each runs its loop in one call of `serve` that never returns. That keeps the loop on the main thread,
+which Ray would otherwise wake a hundred times a second, taking the interpreter lock each time.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ray
+import uvloop
+from msgspec import msgpack
+from ray._raylet import setproctitle
+
+from jetray.actors import actor, logs, node
+from jetray.actors.limits import GC_THRESHOLDS, OPEN_FILES_WANTED, RESTART_PAUSE_S, TICK_S
+from jetray.actors.spec import ActorSpec, NodeSpec
+from jetray.actors.syncer import best_syncer
+from jetray.link.directory import ActorKind
+
+NAMESPACE = "jetray"
+
+_log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, spec: bytes) -> None:
+        self._spec = msgpack.decode(spec, type=NodeSpec)
+        ray.get_runtime_context().current_actor.serve.remote()
+
+    def serve(self) -> None:
+        spec = self._spec
+
+        async def run(_: Callable[[ActorKind], None]) -> None:
+            try:
+                await node.run_node(spec, RayLauncher())
+            except Exception:
+                _log.exception("the node actor has failed")
+                await asyncio.sleep(RESTART_PAUSE_S)
+                os._exit(1)
+            await asyncio.Event().wait()  # Ray would restart it; whoever stopped it ends it
+
+        _serve(spec, "node", run)
+
+
+class Actor:
+    def __init__(self, spec: bytes) -> None:
+        self._spec = msgpack.decode(spec, type=ActorSpec)
+        ray.get_runtime_context().current_actor.serve.remote()
+
+    def serve(self) -> None:
+        async def run(became: Callable[[ActorKind], None]) -> None:
+            process = actor.Actor(self._spec, best_syncer(), became)
+            process.life.on_failure = _die
+            await process.run()
+
+        _serve(self._spec.node, "spare", run)
+
+
+_Node: Any = ray.remote(num_cpus=0, max_restarts=-1)(Node)
+_Actor: Any = ray.remote(num_cpus=0)(Actor)  # its node replaces it sooner than Ray could
+
+
+def start_node(spec: NodeSpec, name: str, ray_node: str) -> Any:
+    return _Node.options(**_pinned(name, ray_node)).remote(msgpack.encode(spec))
+
+
+class RayLauncher:
+    """Calls Ray from a thread, since a call blocks for as long as the head is away."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "jetray-launch")
+        self._ray_node = ray.get_runtime_context().get_node_id()
+
+    def launch(self, spec: ActorSpec) -> None:
+        self._thread.submit(self._launch, spec)
+
+    def _launch(self, spec: ActorSpec) -> None:
+        try:
+            options = _pinned(f"{spec.node.name}/{spec.id}", self._ray_node)
+            _Actor.options(**options).remote(msgpack.encode(spec))
+        except Exception:
+            _log.exception("Ray could not start an actor")
+
+
+def _pinned(name: str, ray_node: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "namespace": NAMESPACE,
+        "lifetime": "detached",
+        "label_selector": {"ray.io/node-id": ray_node},
+    }
+
+
+def _die(error: BaseException) -> NoReturn:
+    _log.error("the actor has failed", exc_info=error)
+    os._exit(1)
+
+
+def _serve(
+    spec: NodeSpec,
+    kind: ActorKind,
+    run: Callable[[Callable[[ActorKind], None]], Coroutine[Any, Any, None]],
+) -> NoReturn:
+    """Ends the process itself, which needs no word from the head."""
+
+    def became(kind: ActorKind) -> None:
+        if kind == "spare" and formatter.actor != kind:
+            asyncio.get_running_loop().call_later(TICK_S, gc.collect)  # what its replicas left
+        formatter.actor = kind
+        setproctitle(f"ray::jetray.{kind} {spec.name}")
+
+    try:
+        Path(spec.data).mkdir(0o700, parents=True, exist_ok=True)
+        formatter = logs.start(Path(spec.data), spec.config.log, spec.name, kind)
+        became(kind)
+        _tune_process()
+        uvloop.run(run(became))
+    except BaseException as error:
+        _die(error)
+    os._exit(0)
+
+
+def _tune_process() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        wanted = OPEN_FILES_WANTED if most == resource.RLIM_INFINITY else most
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+    with suppress(OSError):  # Ray offers its workers to the out-of-memory killer first
+        Path("/proc/self/oom_score_adj").write_text("0")
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)

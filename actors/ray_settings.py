@@ -1,0 +1,33 @@
+"""Ray's settings, as environment variables. They must be in place before Ray is imported."""
+
+_FOREVER = str(10 * 365 * 86400)
+
+COMMON = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or workers would start through `uv run`
+    "RAY_worker_niceness": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # Ray must not pick a replica to kill
+    # A late answer to a health check must not cost a node its actors. jetray judges by its links.
+    "RAY_health_check_failure_threshold": "1000000000",
+    # What an idle process would otherwise spend on reporting to a dashboard.
+    "RAY_worker_num_grpc_internal_threads": "1",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_start_python_gc_manager_thread": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_gcs_create_actor_retry_interval_ms": "50",
+    "OMP_NUM_THREADS": "1",
+}
+
+# For a Ray that one `jetray up` has to itself.
+PRIVATE = COMMON | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which listens on loopback only
+
+# For the hosts of `ray up`, whose actors must outlive the head.
+HOSTS = COMMON | {"RAY_gcs_rpc_server_reconnect_timeout_s": _FOREVER}

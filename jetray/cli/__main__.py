@@ -1,0 +1,3 @@
+from jetray.cli.main import main
+
+main(prog_name="jetray")

@@ -1,0 +1,134 @@
+"""Which cluster a command is for, and how to put a request to it."""
+
+import functools
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import nats
+import nats.errors
+from msgspec import Struct, json
+from nats.aio.client import Client
+
+from jetray.actors.console import Access, read_access
+from jetray.actors.layout import HOST_DATA, LOCAL_DATA
+from jetray.config import parse_duration
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+
+T = TypeVar("T")
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(self, value: Any, *_: Any) -> float:
+        try:
+            return parse_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error))
+
+
+class _Problem(Struct):
+    description: str
+
+
+class _Outcome(Struct):
+    error: _Problem | None = None
+
+
+class Refused(click.ClickException):
+    """The cluster answered with an error, or not at all."""
+
+
+class Session:
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self.client = client
+        self._timeout_s = timeout_s
+
+    async def request(self, subject: str, kind: type[T], body: Any = None) -> T:
+        """A JSON request and its answer."""
+        data = b"" if body is None else json.encode(body)
+        try:
+            reply = await self.client.request(subject, data, self._timeout_s)
+        except nats.errors.NoRespondersError:
+            raise Refused(f"nothing answers {subject}: is that server jetray?") from None
+        except TimeoutError:
+            raise Refused(f"no answer to {subject} in {self._timeout_s:g} s") from None
+        except nats.errors.Error as error:
+            raise Refused(f"{subject}: {error}") from None
+        if problem := json.decode(reply.data, type=_Outcome).error:
+            raise Refused(problem.description)
+        return json.decode(reply.data, type=kind)
+
+
+class Target(Struct, frozen=True):
+    urls: list[str]
+    token: str | None
+    timeout_s: float
+    access: Access | None = None  # if it was found through its data directory
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Session]:
+        errors: list[Exception] = []
+
+        async def note(error: Exception) -> None:
+            errors.append(error)
+
+        try:
+            client = await nats.connect(
+                self.urls,
+                token=self.token,
+                name="jetray",
+                error_cb=note,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+            )
+        except (OSError, ValueError, nats.errors.Error) as error:
+            cause = errors[-1] if errors else error
+            number = cause.errno if isinstance(cause, OSError) else None
+            why = os.strerror(number) if number and number > 0 else str(cause) or "no answer"
+            hosts = ", ".join(url.rpartition("@")[2] for url in self.urls)
+            raise Refused(f"cannot connect to {hosts}: {why}") from None
+        try:
+            yield Session(client, self.timeout_s)
+        finally:
+            await client.close()
+
+
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that name a cluster, and passes the command a `Target` first."""
+
+    @click.option("-s", "--server", metavar="URLS", help="NATS URLs, with commas [env: NATS_URL]")
+    @click.option("--token", envvar="NATS_TOKEN", help="The client token [env: NATS_TOKEN]")
+    @click.option(
+        "--data",
+        type=click.Path(path_type=Path),
+        envvar="JETRAY_DATA",
+        help="The data directory of a cluster run from this machine [env: JETRAY_DATA]",
+    )
+    @click.option("--timeout", type=Duration(), default="15s", help="For each answer.")
+    @functools.wraps(command)
+    def run(
+        server: str | None, token: str | None, data: Path | None, timeout: float, **rest: Any
+    ) -> None:
+        command(_find(server, token, data, timeout), **rest)
+
+    return run
+
+
+def _find(server: str | None, token: str | None, data: Path | None, timeout_s: float) -> Target:
+    access = None
+    if data and not server:
+        access = read_access(data)
+        if access is None:
+            raise click.ClickException(f"no cluster is running on {data}")
+    elif not (server := server or os.environ.get("NATS_URL")):
+        access = read_access(LOCAL_DATA) or read_access(HOST_DATA.expanduser())
+    if access is not None:
+        return Target(access.urls, token or access.token or None, timeout_s, access)
+    urls = [url.strip() for url in (server or DEFAULT_URL).split(",")]
+    return Target([url if "://" in url else f"nats://{url}" for url in urls], token, timeout_s)

@@ -1,0 +1,251 @@
+"""`jetray up`: a cluster on this machine, on a Ray of its own."""
+
+import asyncio
+import errno
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from jetray import config as config_file
+from jetray.actors import identity, layout, logs, private_ray
+from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
+from jetray.actors.disk import Locked, lock_directory, make_directory
+from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
+from jetray.actors.spec import NodeSpec
+from jetray.link.directory import Endpoint
+
+MOST_NODES = 32
+START_S = 180.0
+POLL_S = 0.1
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RUN_PREFIX = "jetray-"
+_TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's path may have 103
+
+
+@click.command()
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, MOST_NODES),
+    help="How many nodes to run.  [default: as many as the directory has, or 3]",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    default=4222,
+    show_default=True,
+    help="The first node's port for clients. The others follow it.",
+)
+@click.option(
+    "--data",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=layout.LOCAL_DATA,
+    envvar="JETRAY_DATA",
+    show_default=True,
+    help="Where the nodes keep their data.",
+)
+@click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file of settings.")
+def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
+    """Run a cluster on this machine, until Ctrl-C."""
+    config = config_file.load(file) if file else config_file.Config()
+    data = data.expanduser().absolute()
+    known = len(list(data.glob("n*/node.json")))
+    nodes = nodes or known or 3
+    if port + nodes - 1 > 65535:
+        raise click.ClickException(f"{nodes} nodes from port {port} would go past port 65535")
+    _check_node_names(config, max(nodes, known))
+    for number in _SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            signal.signal(number, _interrupt)
+
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if data.exists():
+            _lock(data, nodes, stack)
+        for each in range(port, port + nodes):
+            stack.enter_context(_client_port(each))
+        if not data.exists():
+            make_directory(data)
+            _lock(data, nodes, stack)
+        charter = layout.found(data, nodes)
+        run = stack.enter_context(_run_directory())
+        links = [stack.enter_context(layout.reserve_port()).getsockname()[1] for _ in range(nodes)]
+        specs = [
+            layout.local_spec(index, data, run, charter, config, port + index, links)
+            for index in range(nodes)
+        ]
+        urls = [f"nats://{spec.client_host}:{spec.client_port}" for spec in specs]
+        credentials = charter.credentials(config)
+        endpoints = list(specs[0].seeds)
+        access = Access(identity.FORMAT, credentials, endpoints, urls, config.token, str(run))
+        identity.write_file(data / ACCESS_FILE, access)
+        stack.callback((data / ACCESS_FILE).unlink, missing_ok=True)
+        click.echo(f"Starting {nodes} node{'s' * (nodes > 1)} with data in {data}")
+        if nodes < known:
+            click.echo(f"It holds {known}; streams that need the others will be unavailable.")
+        _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
+
+
+def _run_on_ray(
+    specs: Sequence[NodeSpec], access: Access, run: Path, stack: ExitStack, needs_meta: bool
+) -> NoReturn:
+    """Ends the process itself: Ray's exit hooks would wait for processes that are gone."""
+    code = 1
+    try:
+        ray_node = stack.enter_context(private_ray.private_ray(run / "ray"))
+        signal.signal(signal.SIGTERM, _interrupt)  # Ray has put its own in place
+        from jetray.actors.on_ray import start_node
+
+        for spec in specs:
+            start_node(spec, spec.name, ray_node)
+        asyncio.run(_serve(specs, access, needs_meta))
+        code = 0
+    except (KeyboardInterrupt, SystemExit):
+        code = 0
+    except click.ClickException as error:
+        error.show()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        if code and (run / "ray/session_latest/logs").is_dir():
+            kept = Path(specs[0].data).with_name("ray-logs")
+            with suppress(OSError):
+                shutil.copytree(run / "ray/session_latest/logs", kept, dirs_exist_ok=True)
+                click.echo(f"Ray's logs are in {kept}", err=True)
+        stack.close()
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)
+
+
+async def _serve(specs: Sequence[NodeSpec], access: Access, needs_meta: bool) -> None:
+    stop = asyncio.Event()
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with Console(access.credentials) as console:
+        watch = asyncio.create_task(_watch(console, specs, access, needs_meta))
+        watch.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        if watch.done():
+            watch.result()
+        watch.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STOP_S):
+                await asyncio.gather(*(console.stop(node, False) for node in access.nodes))
+    # Closing the loop would put back the default handlers, and a second Ctrl-C must not cut the
+    # cleaning up short.
+    for number in _SIGNALS:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
+
+
+async def _watch(
+    console: Console, specs: Sequence[NodeSpec], access: Access, needs_meta: bool
+) -> None:
+    deadline_s = time.monotonic() + START_S
+    while not await _is_ready(console, access.nodes, needs_meta):
+        _check_ray()
+        if time.monotonic() > deadline_s:
+            log = Path(specs[0].data).parent / "n*" / logs.FILE
+            raise click.ClickException(f"the nodes are not ready after {START_S:g} s; see {log}")
+        await asyncio.sleep(POLL_S)
+    click.echo("jetray is ready. Connect to:")
+    for spec, url in zip(specs, access.urls, strict=True):
+        click.echo(f"  {url}  ({spec.name})")
+    click.echo("Press Ctrl-C to stop.")
+    while True:
+        await asyncio.sleep(2 * TICK_S)
+        _check_ray()
+
+
+async def _is_ready(console: Console, nodes: Sequence[Endpoint], needs_meta: bool) -> bool:
+    statuses = await asyncio.gather(*map(console.node_status, nodes))
+    if not all(node and node.warm and node.url for node in statuses):
+        return False
+    leaders = [
+        replica.leader
+        for node in filter(None, statuses)
+        for actor in node.actors
+        for replica in actor.replicas
+        if replica.kind == "meta"
+    ]
+    return not needs_meta or (any(leaders) and all(node and node.ready for node in statuses))
+
+
+def _check_ray() -> None:
+    if not private_ray.is_running():
+        raise click.ClickException("Ray has died, so the nodes are being stopped")
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _check_node_names(config: config_file.Config, nodes: int) -> None:
+    names = [layout.node_name(index) for index in range(nodes)]
+    if unknown := sorted(config.nodes.keys() - {*map(layout.node_name, range(MOST_NODES))}):
+        raise click.ClickException(
+            f"the config has a node {unknown[0]}; these are {', '.join(names)}"
+        )
+
+
+def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
+    """Take the directory, and wait for the actors of a `jetray up` that was killed to leave it."""
+    stack.callback(os.close, lock_directory(data))
+    deadline_s = time.monotonic() + LOCK_WAIT_S
+    for directory in (data / layout.node_name(index) for index in range(nodes)):
+        while directory.exists():
+            try:
+                os.close(lock_directory(directory))
+                break
+            except Locked:
+                if time.monotonic() > deadline_s:
+                    raise
+                time.sleep(LOCK_RETRY_S)
+    with suppress(identity.DataError):
+        if left := read_access(data):
+            _clear_leftovers(Path(left.run), deadline_s)
+
+
+def _clear_leftovers(run: Path, deadline_s: float) -> None:
+    if not run.name.startswith(_RUN_PREFIX):
+        return
+    with suppress(OSError):
+        os.close(lock_directory(run))  # fails if this is a copy of a running cluster's directory
+        while time.monotonic() < deadline_s and any(map(layout.answers, run.glob("n*/*.sock"))):
+            time.sleep(LOCK_RETRY_S)
+        shutil.rmtree(run)
+
+
+@contextmanager
+def _client_port(port: int) -> Iterator[None]:
+    try:
+        holder = layout.reserve_port(port)
+    except OSError as error:
+        busy = error.errno == errno.EADDRINUSE
+        why = "is in use; choose another with --port" if busy else f"is refused: {error.strerror}"
+        raise click.ClickException(f"port {port} {why}") from None
+    with holder:
+        yield
+
+
+@contextmanager
+def _run_directory() -> Iterator[Path]:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _TEMP_PATH_BYTES
+    with tempfile.TemporaryDirectory(prefix=_RUN_PREFIX, dir=None if short else "/tmp") as run:
+        lock = lock_directory(Path(run))
+        try:
+            yield Path(run)
+        finally:
+            os.close(lock)
