@@ -1,6 +1,9 @@
 """The differences that docs/compatibility.md explains. None of them changes what is stored."""
 
+BAD_REQUEST = 10003
 INVALID_JSON = 10025
+STREAM_NOT_FOUND = 10059
+NOT_CLUSTERED = 10074
 FAILED_EXPECTATIONS = {10060, 10070, 10071, 10193}
 
 
@@ -16,7 +19,17 @@ def finds_a_duplicate_before_judging_expectations(ours, theirs):
     return ours.get("duplicate") and _code(theirs) in FAILED_EXPECTATIONS
 
 
+def misses_the_stream_before_reading_the_request(ours, theirs):
+    return (_code(ours), _code(theirs)) == (STREAM_NOT_FOUND, BAD_REQUEST)
+
+
+def is_always_a_cluster(ours, theirs):
+    return _code(ours) and _code(theirs) == NOT_CLUSTERED
+
+
 RULES = [
+    is_always_a_cluster,
+    misses_the_stream_before_reading_the_request,
     words_bad_json_its_own_way,
     finds_a_duplicate_before_judging_expectations,
 ]

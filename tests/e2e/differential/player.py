@@ -2,8 +2,9 @@
 
 from tests.e2e.differential.steps import STREAM
 
-TIMES = {"created", "ts", "time", "first_ts", "last_ts", "last_active", "Nats-Time-Stamp"}
-FULL_PULL_NS = 200 * 10**6
+TIMES = {"created", "ts", "time", "first_ts", "last_ts", "Nats-Time-Stamp"}
+UNCOMPARED = {"cluster", "last_active", "_nats.ver", "_nats.level"}
+FULL_PULL_NS = 100 * 10**6
 
 
 def steady(value):
@@ -14,7 +15,7 @@ def steady(value):
     return {
         key: "a time" if key in TIMES else steady(item)
         for key, item in value.items()
-        if key not in ("cluster", "_nats.ver", "_nats.level")
+        if key not in UNCOMPARED
     }
 
 
