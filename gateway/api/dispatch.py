@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Coroutine, Mapping
 
-from msgspec import json
+from msgspec import Struct, json
 
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
@@ -13,7 +13,7 @@ from jetray.gateway.desk import Call, Desk
 from jetray.meta.catalog import Catalog
 from jetray.protocol import errors, headers
 from jetray.protocol.api_json import API_LEVEL
-from jetray.protocol.errors import ApiError
+from jetray.protocol.errors import ApiError, ErrorBody
 from jetray.protocol.letters import Letter
 
 _DIRECT_GET = "$JS.API.DIRECT.GET."
@@ -34,6 +34,13 @@ _NO_LIMITS = {
     "storage_max_stream_bytes": -1,
     "max_bytes_required": False,
 }
+
+
+class _Outcome(Struct):
+    error: ErrorBody | None = None
+
+
+_decode_outcome = json.Decoder(_Outcome).decode
 
 
 class Dispatch:
@@ -72,32 +79,38 @@ class Dispatch:
             _check_level(call.header)
             answer = endpoint.handler(self._groups, query)
         except ApiError as error:
-            self._reply(call, kind, {"error": error.body})
+            self._reply(call, endpoint, kind, {"error": error.body})
             return None
-        return self._finish(call, kind, answer)
+        return self._finish(call, endpoint, kind, answer)
 
-    async def _finish(self, call: Call, kind: str, answer: Awaitable[Fields | bytes]) -> None:
+    async def _finish(
+        self, call: Call, endpoint: Endpoint, kind: str, answer: Awaitable[Fields | bytes]
+    ) -> None:
         self._in_flight += 1
         try:
-            self._reply(call, kind, await answer)
+            self._reply(call, endpoint, kind, await answer)
         except ApiError as error:
-            self._reply(call, kind, {"error": error.body})
+            self._reply(call, endpoint, kind, {"error": error.body})
         finally:
             self._in_flight -= 1
 
-    def _reply(self, call: Call, kind: str, answer: Fields | bytes) -> None:
+    def _reply(self, call: Call, endpoint: Endpoint, kind: str, answer: Fields | bytes) -> None:
+        """A leader's own JSON goes on as it is, unless it is an error."""
         counts = self._counts.setdefault(call.account, {"total": 0, "errors": 0})
+        if isinstance(answer, bytes) and _decode_outcome(answer).error:
+            answer = {"error": _decode_outcome(answer).error}
         if isinstance(answer, bytes):
-            body, failed = answer, b'_response","error":' in answer[:128]
+            body = answer
+        elif "error" in answer:
+            counts["errors"] += 1
+            body = json.encode({"type": kind, **answer, **endpoint.beside_error})
         else:
-            failed = "error" in answer
-            if kind.endswith(".account_info_response") and not failed:
+            if endpoint is JETSTREAM["INFO"]:
                 answer |= {"limits": _NO_LIMITS, "api": {"level": API_LEVEL, **counts}}
             body = json.encode({"type": kind, **answer})
         counts["total"] += 1
-        counts["errors"] += failed
         self._desk.publish(call.account, call.reply, body)
-        if not kind.endswith(".stream_msg_get_response"):
+        if endpoint is not JETSTREAM["STREAM.MSG.GET"]:
             self._audit(call, body)
 
     def _audit(self, call: Call, response: bytes) -> None:

@@ -7,9 +7,11 @@ from msgspec import Struct
 from jetray.gateway.api import cluster, consumers, streams
 from jetray.gateway.api.groups import Fields, Groups, Query
 from jetray.protocol import errors
+from jetray.protocol.api_json import NO_TIME
 
 Handler = Callable[[Groups, Query], Awaitable[Fields | bytes]]
 _ANY = 1 << 30
+_PAGE: Fields = {"total": 0, "offset": 0, "limit": 0}
 
 
 class Endpoint(Struct, frozen=True):
@@ -17,6 +19,7 @@ class Endpoint(Struct, frozen=True):
     response: str  # its type, without `_response`
     names: int = 0  # how many tokens follow the action
     more_names: int = 0  # and how many more may
+    beside_error: Fields = {}  # what its response has even when it fails
 
 
 def _refused(groups: Groups, query: Query) -> Awaitable[Fields]:
@@ -36,9 +39,9 @@ JETSTREAM = {
     "STREAM.CREATE": Endpoint(streams.create, "stream_create", 1),
     "STREAM.UPDATE": Endpoint(streams.update, "stream_update", 1),
     "STREAM.DELETE": Endpoint(streams.delete, "stream_delete", 1),
-    "STREAM.INFO": Endpoint(streams.info, "stream_info", 1),
-    "STREAM.NAMES": Endpoint(streams.names, "stream_names"),
-    "STREAM.LIST": Endpoint(streams.listing, "stream_list"),
+    "STREAM.INFO": Endpoint(streams.info, "stream_info", 1, beside_error=_PAGE),
+    "STREAM.NAMES": Endpoint(streams.names, "stream_names", beside_error=_PAGE | {"streams": None}),
+    "STREAM.LIST": Endpoint(streams.listing, "stream_list", beside_error=_PAGE | {"streams": []}),
     "STREAM.PURGE": Endpoint(Groups.stream, "stream_purge", 1),
     "STREAM.MSG.GET": Endpoint(Groups.stream, "stream_msg_get", 1),
     "STREAM.MSG.DELETE": Endpoint(Groups.stream, "stream_msg_delete", 1),
@@ -52,9 +55,15 @@ JETSTREAM = {
     "CONSUMER.DURABLE.CREATE": Endpoint(consumers.create, "consumer_create", 2),
     "CONSUMER.DELETE": Endpoint(consumers.delete, "consumer_delete", 2),
     "CONSUMER.INFO": Endpoint(consumers.info, "consumer_info", 2),
-    "CONSUMER.NAMES": Endpoint(Groups.stream, "consumer_names", 1),
-    "CONSUMER.LIST": Endpoint(consumers.listing, "consumer_list", 1),
-    "CONSUMER.PAUSE": Endpoint(consumers.pause, "consumer_pause", 2),
+    "CONSUMER.NAMES": Endpoint(
+        Groups.stream, "consumer_names", 1, beside_error=_PAGE | {"consumers": []}
+    ),
+    "CONSUMER.LIST": Endpoint(
+        consumers.listing, "consumer_list", 1, beside_error=_PAGE | {"consumers": []}
+    ),
+    "CONSUMER.PAUSE": Endpoint(
+        consumers.pause, "consumer_pause", 2, beside_error={"paused": False, "pause_until": NO_TIME}
+    ),
     "CONSUMER.RESET": Endpoint(Groups.consumer, "consumer_reset", 2),
     "CONSUMER.UNPIN": Endpoint(Groups.consumer, "consumer_unpin", 2),
     "CONSUMER.LEADER.STEPDOWN": Endpoint(cluster.consumer_step_down, "consumer_leader_stepdown", 2),

@@ -18,9 +18,8 @@ _PAGING = ("total", "offset", "limit")
 async def create(groups: Groups, query: Query) -> Fields:
     placed = await groups.meta(query)
     info = await _info_once_applied(groups, query, placed)
-    if not placed.get("changed"):
-        return info
-    _advise(groups, query, "CREATED", "create")
+    if placed.get("changed"):
+        _advise(groups, query, "CREATED", "create")
     return info | {"did_create": True}
 
 

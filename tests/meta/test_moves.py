@@ -1,0 +1,242 @@
+"""Scaling, moving, draining and rebuilding."""
+
+from random import Random
+
+import pytest
+from msgspec import msgpack
+
+from jetray.protocol.letters import META_GROUP, Address, Channel, Letter
+from jetray.replica.assignment import Broken
+from tests.meta.rig import GRACE_S, Rig, code
+
+TAGGED = {node: {"tags": ("old" if node in "abc" else "new",)} for node in "abcdef"}
+
+
+def name(node):
+    return f"node-{node}"
+
+
+def nodes_by_name(rig):
+    return {node["name"]: node for node in rig.ask("CLUSTER.INFO")["nodes"]}
+
+
+def test_scaling_keeps_the_data_and_consumers_follow():
+    rig = Rig()
+    stream = rig.create(replicas=1)
+    rig.add_consumers(stream, C=0, ONE=1)
+    written = []
+    for replicas in (3, 1, 3, 2, 3):
+        written.append(b"before %d" % len(written))
+        assert rig.write(stream, written[-1]) and rig.write("C", written[-1])
+        rig.update(replicas=replicas)
+        rig.settle()
+        assert len(rig.holders(stream)) == replicas
+        assert rig.holders("C") == rig.holders(stream)
+        assert len(rig.holders("ONE")) == 1 and rig.holders("ONE") in rig.holders(stream)
+    for node in "abc":
+        assert rig.machine(stream, node).payloads() == rig.machine("C", node).payloads() == written
+
+
+def test_stream_reaches_a_node_before_its_consumers_and_leaves_it_after_them():
+    rig = Rig("abc", "def", **TAGGED)
+    stream = rig.create(placement={"tags": ["old"]})
+    rig.add_consumers(stream, C=0, ONE=1)
+    rig.write(stream, b"kept")
+
+    def check(letter):
+        assets = rig.catalog.assets
+        for consumer in ("C", "ONE"):
+            assert set(assets[consumer].held) <= set(assets[stream].voters)
+            assert set(assets[consumer].held) <= set(assets[stream].assignment.peers)
+
+    rig.drop = check
+    rig.update(placement={"tags": ["new"]})
+    rig.settle()
+    assert rig.holders(stream) == rig.holders("C") == "def"
+    assert rig.machine(stream).payloads() == [b"kept"]
+    assert rig.catalog.assets[stream].origin is None
+
+
+def test_stuck_move_says_why_refuses_scaling_and_can_be_cancelled():
+    rig = Rig("abc", "def", **TAGGED)
+    stream = rig.create(placement={"tags": ["old"]})
+    rig.crash("f")  # before meta can know
+    rig.drop = lambda letter: letter.to == Address("e", stream)
+    rig.configure("UPDATE", "S", 3, placement={"tags": ["new"]})
+    rig.advance(5)
+    (move,) = rig.ask("CLUSTER.INFO")["moves"]
+    assert move["status"] == "node-e does not answer"
+    assert code(rig.update(replicas=1, placement={"tags": ["new"]})) == 10124
+    rig.ask("STREAM.CANCEL_MOVE", "S")
+    rig.settle()
+    assert rig.holders(stream) == "abc"
+    assert rig.create(placement={"tags": ["old"]}) == stream  # the config is the old one again
+    assert code(rig.ask("STREAM.CANCEL_MOVE", "S")) == 10129
+
+
+def test_removing_the_only_peer_needs_another_node():
+    rig = Rig(a={"tags": ("x",)})
+    stream = rig.create(replicas=1, placement={"tags": ["x"]})
+    assert code(rig.ask("STREAM.PEER.REMOVE", "S", body={"peer": "node-a"})) == 10075
+    assert code(rig.ask("STREAM.PEER.REMOVE", "S", body={"peer": "node-b"})) == 10040
+    assert rig.write(stream, b"still works")
+    rig.update(replicas=1)
+    rig.ask("STREAM.PEER.REMOVE", "S", body={"peer": "node-a"})
+    rig.settle()
+    assert rig.holders(stream) in ("b", "c")
+    assert rig.machine(stream).payloads() == [b"still works"]
+
+
+def test_drain_waits_for_a_spare_and_then_empties_the_node():
+    rig = Rig()
+    stream = rig.create()
+    rig.add_consumers(stream, C=0)
+    rig.ask("NODE.DRAIN", body={"node": "node-a"})
+    rig.settle()
+    view = rig.ask("CLUSTER.INFO")
+    assert view["wanted_nodes"] == [[]]
+    assert [(move["asset"], move["off"], move["blocked"]) for move in view["moves"]] == [
+        ("stream S", ["node-a"], True)
+    ]
+    assert rig.holders(stream) == "abc"
+    rig.join("d")
+    rig.settle()
+    assert rig.holders(stream) == rig.holders("C") == rig.holders(META_GROUP) == "bcd"
+    assert nodes_by_name(rig)["node-a"]["state"] == "drained"
+    assert rig.ask("CLUSTER.INFO")["moves"] == []
+
+
+def test_last_active_node_cannot_be_drained():
+    assert code(Rig("a").ask("NODE.DRAIN", body={"node": "node-a"})) == 10005
+
+
+def test_meta_grows_to_three_but_not_to_two():
+    rig = Rig("a", "b")
+    rig.settle()
+    assert rig.holders(META_GROUP) == "a"
+    for node in "cd":
+        rig.join(node)
+    rig.settle()
+    assert len(rig.holders(META_GROUP)) == 3
+
+
+def test_lost_node_is_rebuilt_elsewhere_only_after_the_grace_period():
+    rig = Rig()
+    stream, alone = rig.create(), rig.create("ALONE", replicas=1)
+    rig.add_consumers(stream, C=0)
+    lost = rig.holders(alone)
+    rig.join("d")
+    rig.crash(lost)
+    rig.advance(GRACE_S - 3)
+    assert rig.target(stream) == "abc"
+    rig.advance(6)
+    rig.settle()
+    rest = "abcd".replace(lost, "")
+    assert rig.holders(stream) == rig.holders("C") == rig.holders(META_GROUP) == rest
+    rig.restart(lost)
+    rig.advance(5)
+    assert rig.holders(stream) == rig.holders(META_GROUP) == rest
+    assert rig.holders(alone) == lost  # it had no other copy, so it was waited for
+
+
+def test_single_consumer_on_a_lost_node_moves_when_the_node_returns():
+    rig = Rig()
+    stream = rig.create()
+    rig.add_consumers(stream, ONE=1)
+    rig.write("ONE", b"position")
+    lost = rig.holders("ONE")
+    rig.join("d")
+    rig.crash(lost)
+    rig.advance(GRACE_S + 10)
+    assert rig.catalog.assets[stream].converged
+    rig.restart(lost)
+    rig.settle()
+    assert lost not in rig.holders(stream)
+    assert rig.machine("ONE").payloads() == [b"position"]
+
+
+def test_removed_node_is_given_up_at_once_and_replaced_when_one_joins():
+    rig = Rig()
+    stream = rig.create()
+    rig.crash("c")
+    rig.ask("SERVER.REMOVE", body={"peer": "node-c"})
+    rig.settle()
+    assert rig.target(stream) == rig.target(META_GROUP) == "ab"
+    rig.join("d")
+    rig.settle()
+    assert rig.holders(stream) == rig.holders(META_GROUP) == "abd"
+
+
+@pytest.mark.parametrize("spare", ["", "d"])
+def test_broken_replica_is_replaced_under_a_new_id(spare):
+    rig = Rig()
+    stream = rig.create()
+    rig.write(stream, b"kept")
+    for node in spare:
+        rig.join(node)
+    rig.advance(2)
+    old = rig.catalog.assets[stream].held["c"]
+    to, data = Address(rig.leader(META_GROUP), META_GROUP), msgpack.encode(Broken(stream, old, ""))
+    rig.send(Letter(to, Address("c", stream), Channel.REPORT, data))
+    rig.settle()
+    new = spare or "c"
+    assert rig.holders(stream) == f"ab{new}"
+    assert rig.catalog.assets[stream].held[new] > 3
+    assert rig.machine(stream, new).payloads() == [b"kept"]
+
+
+def test_rebalance_evens_out_replicas_and_then_stops():
+    rig = Rig()
+    streams = [rig.create(f"S{number}") for number in range(9)]
+    for node in "de":
+        rig.join(node)
+    rig.settle()
+    planned = rig.ask("CLUSTER.REBALANCE", body={"dry_run": True})["moves"]
+    assert planned and all(rig.target(stream) == "abc" for stream in streams)
+    assert rig.ask("CLUSTER.REBALANCE")["moves"] == planned
+    rig.settle()
+    while rig.ask("CLUSTER.REBALANCE")["moves"]:
+        rig.settle()
+    assert [node["replicas"] for node in nodes_by_name(rig).values()] == [6] * 5
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_step_can_be_interrupted_and_retargeted_with_a_node_down(seed):
+    random = Random(seed)
+    rig = Rig("abc", "de", seed)
+    stream = rig.create()
+    rig.add_consumers(stream, C=0, ONE=1)
+    down, acked = random.choice("abcde"), {stream: [], "C": [], "ONE": []}
+    rig.crash(down)
+    for step in range(25):
+        node = name(random.choice("abcde"))
+        action, names, body = random.choice(
+            [
+                ("STREAM.UPDATE", ["S"], {"name": "S", "num_replicas": random.randint(1, 4)}),
+                ("STREAM.PEER.REMOVE", ["S"], {"peer": node}),
+                ("STREAM.CANCEL_MOVE", ["S"], {}),
+                ("CONSUMER.PEER.REMOVE", ["S", "ONE"], {"peer": node}),
+                ("NODE.DRAIN", [], {"node": node}),
+                ("NODE.RESUME", [], {"node": node}),
+            ]
+        )
+        # Without reports, or without catalog updates, a change stops halfway.
+        muted = random.choice([None, Channel.REPORT, Channel.MACHINE, Channel.RAFT])
+        rig.drop = lambda letter, muted=muted: letter.channel == muted and random.random() < 0.3
+        if rig.leader(META_GROUP):
+            rig.send_request(action, *names, body=body)
+        rig.advance(random.choice([0, 0.01, 0.5, 3]))
+        for group, payloads in acked.items():
+            if rig.write(group, b"%d" % step):
+                payloads.append(b"%d" % step)
+        if random.random() < 0.3:
+            rig.restart(random.choice(list(rig.hosts)))
+    rig.drop = lambda letter: False
+    rig.restart(down)
+    rig.advance(10)
+    rig.settle()
+    assert rig.holders("C") == rig.holders(stream) == rig.target(stream)
+    assert rig.holders("ONE") in rig.holders(stream)
+    for group, payloads in acked.items():
+        rig.elect(group)
+        assert [each for each in rig.machine(group).payloads() if each in payloads] == payloads

@@ -1,0 +1,94 @@
+"""Forced recovery of a stream, of its consumers, and of meta."""
+
+from msgspec import json, msgpack
+
+from jetray.meta.rescue import Rescue
+from jetray.protocol.letters import META_GROUP
+from tests.meta.rig import Rig, code
+
+FAR = {node: {"tags": ("far",)} for node in "defgh"}
+
+
+def stranded():
+    """A stream on d, e and f, of which only f is left. It has missed the last message."""
+    rig = Rig("abc", "def", **FAR)
+    stream = rig.create(placement={"tags": ["far"]})
+    rig.add_consumers(stream, C=0, X=1, Y=1, Z=1)
+    rig.write(stream, b"kept")
+    rig.crash("f")
+    rig.elect(stream)
+    assert rig.write(stream, b"lost")
+    for node in "de":
+        rig.crash(node)
+    rig.restart("f")
+    rig.advance(8)
+    return rig, stream
+
+
+def test_plan_says_what_may_be_lost_and_changes_nothing():
+    rig, stream = stranded()
+    plan = rig.ask("STREAM.RECOVER", "S")
+    first, consumer, *single = plan["groups"]
+    assert (first["survivor"], first["abandoned"]) == ("node-f", ["node-d", "node-e"])
+    assert "acknowledged messages and changes that never reached node-f" in first["may_lose"]
+    assert consumer["asset"] == "consumer S > C"
+    assert ["whole position" in each["may_lose"] for each in single] == [True, True]
+    assert code(rig.ask("STREAM.RECOVER", "S", body={"confirm": "another"})) == 10224
+    rig.advance(10)
+    assert not plan["done"] and rig.leader(stream) is None
+
+
+def test_survivor_goes_on_and_the_old_majority_cannot_undo_it():
+    rig, stream = stranded()
+    plan = rig.ask("STREAM.RECOVER", "S")
+    assert rig.ask("STREAM.RECOVER", "S", body={"confirm": plan["id"]})["done"]
+    assert [rig.elect(group) for group in (stream, "C", "X", "Y", "Z")] == ["f"] * 5
+    assert rig.write(stream, b"after")
+    for node in "de":
+        rig.restart(node)
+    rig.settle()
+    assert rig.holders(stream) == rig.holders("C") == "def"
+    for node in "def":
+        assert rig.machine(stream, node).payloads() == [b"kept", b"after"]
+
+
+def test_working_stream_and_one_without_any_copy_are_refused():
+    rig = Rig("abc", "d", **FAR)
+    rig.create(replicas=1, placement={"tags": ["far"]})
+    rig.advance(2)
+    assert "have their quorums" in rig.ask("STREAM.RECOVER", "S")["error"]["description"]
+    rig.crash("d")
+    rig.advance(5)
+    assert "no working node" in rig.ask("STREAM.RECOVER", "S")["error"]["description"]
+
+
+def rescue(rig, through, confirm=""):
+    body = msgpack.encode(Rescue(json.encode({"confirm": confirm}), rig.catalogs[through].whole()))
+    return rig.ask("META.RECOVER", body=body, node="c")
+
+
+def test_meta_is_rescued_with_what_any_working_node_knows():
+    rig = Rig("abc", "def", **FAR)
+    assert "has a leader" in rescue(rig, "c")["error"]["description"]
+    rig.crash("c")
+    stream = rig.create(placement={"tags": ["far"]})  # which c never hears of
+    for node in "ab":
+        rig.crash(node)
+    rig.restart("c")
+    rig.advance(8)
+    assert rig.write(stream, b"without meta")
+    assert "has a newer catalog" in rescue(rig, "c")["error"]["description"]
+    plan = rescue(rig, "d")
+    assert rescue(rig, "d", plan["id"])["done"]
+    assert rig.ask("STREAM.LIST")["streams"] == {"S": stream}
+    rig.settle()
+    assert len(rig.holders(META_GROUP)) == 3
+    rig.update(replicas=1, placement={"tags": ["far"]})
+    for node in "ab":
+        rig.restart(node)
+    rig.advance(10)
+    rig.settle()
+    assert rig.holders(META_GROUP) == rig.target(META_GROUP)
+    assert len(rig.holders(stream)) == 1
+    assert rig.machine(stream).payloads() == [b"without meta"]
+    assert len({catalog.revision for catalog in rig.catalogs.values()}) == 1
