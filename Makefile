@@ -65,6 +65,7 @@ $(BIN)/uv:
 $(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--requirements requirements.lock --editable . --reinstall-package jetray
+	$(BIN)/python -m compileall -q jetray jetray/actors/ jetray/gateway/
 	touch $@
 
 .tools/nats-server-$(NATS_SERVER_VERSION):
