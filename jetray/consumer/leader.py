@@ -194,5 +194,6 @@ class Leader:
             budget -= max(taken, 1)
             if taken:
                 supply.take(lot, taken)
-        if outlet.in_use:
+        if outlet.demand:
+            supply.skip_ahead()
             outlet.rest(drained=not supply.count)

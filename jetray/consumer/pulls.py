@@ -100,6 +100,7 @@ class PullOutlet:
         waiting, priority, outbox = self.waiting, self.priority, self._tenure.outbox
         total, at, deliverable = len(lot.seqs), 0, self._supply.deliverable
         backlog, unacked = self._pressure()
+        share = max(deliverable // waiting.count, 1)
         while at < total:
             moved = at * lot.fresh
             choice = priority.choose(backlog - moved, unacked + moved)
@@ -109,7 +110,7 @@ class PullOutlet:
             pull = next(iter(tier))
             count = pull.left
             if count > 1:
-                count = min(count, most, total - at, max((deliverable - at) // len(tier), 1))
+                count = min(count, most, total - at, share)
             limited = pull.left_bytes
             if limited and not (count := self._fit(pull, lot, at, count)):
                 self._end(pull, statuses.TOO_LARGE)

@@ -51,6 +51,7 @@ class Source:
     def __init__(self, tenure: Tenure, beside: Address, listener: Listener, given: Limits) -> None:
         self.backlog = Backlog()
         self._position = _NOWHERE  # as far as this session's news is complete
+        self.searched = 0  # the backlog has every match up to this sequence
         self.current = False  # caught up, and polling ever since
         self._tenure = tenure
         self._port = tenure.port
@@ -73,6 +74,7 @@ class Source:
         """Start a new session, forgetting all that the last one told."""
         state, now_s = self._tenure.state, self._port.now.mono_s
         self.backlog, self._position, self.current = Backlog(), _NOWHERE, False
+        self.searched = 0
         self._session += 1
         self._terms, self._adopted, self._polled = None, False, None
         self._needed = max(self._needed, state.position)
@@ -185,6 +187,7 @@ class Source:
     def _hear(self, news: News, terms: Terms) -> None:
         state = self._tenure.state
         self._polled, self._position, self._owed_s = None, news.position, inf
+        self.searched = news.searched
         if news.added:
             added = unpack(news.added)
             self.backlog.add(added - state.unreleased if state.unreleased else added)

@@ -92,6 +92,8 @@ class State(Struct):
                 self.exhausted |= step.seqs
             case steps.Condemn():
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
+            case steps.Skip():
+                self.cursor = step.cursor
             case steps.Start():
                 self._start(step.cursor)
             case steps.Rebase():

@@ -87,7 +87,25 @@ class Rebase(_Step, tag=10):
     last_seq: int
 
 
-Step = Start | Deliver | Redeliver | Postpone | Ack | Forget | Exhaust | Condemn | Released | Rebase
+class Skip(_Step, tag=11):
+    """Nothing up to here matches the filters."""
+
+    cursor: int
+
+
+Step = (
+    Skip
+    | Start
+    | Deliver
+    | Redeliver
+    | Postpone
+    | Ack
+    | Forget
+    | Exhaust
+    | Condemn
+    | Released
+    | Rebase
+)
 
 
 class Turn(Struct, array_like=True, gc=False):

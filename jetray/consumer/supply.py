@@ -7,7 +7,7 @@ from itertools import repeat
 from jetray.consumer.outbox import Lot
 from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.source import Source
-from jetray.consumer.steps import Deliver
+from jetray.consumer.steps import Deliver, Skip
 from jetray.consumer.tenure import Tenure
 from jetray.protocol import headers
 from jetray.store.messages import Batch
@@ -61,6 +61,12 @@ class Supply:
         now_ns, held = tenure.clock_ns, tenure.config.ack_policy != "none"
         tenure.record(Deliver(self._source.backlog.take(count), now_ns, held))
         self._replayed = lot.times[count - 1], now_ns
+
+    def skip_ahead(self) -> None:
+        """A client waits, and nothing matches: a later filter applies only from here on."""
+        source, tenure = self._source, self._tenure
+        if not source.backlog.seqs and source.searched > tenure.state.cursor:
+            tenure.record(Skip(source.searched), lazy=True)
 
     def _fresh(self) -> int:
         config, count = self._tenure.config, len(self._source.backlog.seqs)

@@ -87,6 +87,7 @@ class Opened(_Letter):
 class News(_Letter):
     session: int
     position: Position  # every match up to here has now been told
+    searched: int  # and so has every match up to this sequence
     more: bool  # the next poll will be answered at once
     added: bytes
     gone: bytes

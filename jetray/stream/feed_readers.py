@@ -52,7 +52,8 @@ class _Reader:
             self.searched = max(follow.cursor, member.start_seq - 1)
         self.told = unpack(follow.held)  # what the consumer takes to be live, and cares about
         self.shrunk = bool(self.told)
-        self.position = _NOWHERE
+        self.position = _NOWHERE  # as far as the search is complete
+        self.told_position = _NOWHERE
         self.search: tuple[_Search, Position] | None = None
 
 
@@ -138,7 +139,7 @@ class Readers:
 
     def _serve(self, group: str) -> None:
         reader, poll, live = self._readers[group], self._polls[group], self._contents.live
-        owed = poll.prompt or reader.position < poll.position
+        owed = poll.prompt or reader.told_position < poll.position
         if owed and self.position < poll.position:
             self._ahead[group] = None
             if reader.position == _NOWHERE:
@@ -151,12 +152,14 @@ class Readers:
         if not (added or gone or more or (owed and reader.position >= poll.position)):
             return
         reader.told |= added
+        reader.told_position = reader.position
         del self._polls[group]
         self._ahead.pop(group, None)
         batch = None
         if added and poll.room_bytes:
             batch = self._read(list(islice(added, BODY_MESSAGES)), poll.room_bytes)
-        news = News(reader.session, reader.position, more, pack(added), pack(gone), batch)
+        searched = 0 if reader.search else reader.searched
+        news = News(reader.session, reader.position, searched, more, pack(added), pack(gone), batch)
         self._port.tell(reader.address, news)
 
     def _look(self, reader: _Reader) -> tuple[BitMap64, bool]:

@@ -1,0 +1,209 @@
+"""A stream and its consumers on a deterministic cluster, with stand-ins for meta and a gateway."""
+
+import json
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from jetray.consumer.machine import Consumer
+from jetray.protocol import headers as header_blocks
+from jetray.protocol.letters import META_GROUP, Address, Channel, Letter
+from jetray.protocol.roster import Roster, RosterHeld
+from jetray.protocol.traffic import (
+    Acks,
+    Deliveries,
+    Interest,
+    Pulls,
+    Replies,
+    Request,
+    Response,
+    Scattered,
+    Watch,
+)
+from tests.replica.harness import assignment
+from tests.stream import rig as streams
+from tests.support import schemas
+
+SECOND = streams.SECOND
+META = Address("a", META_GROUP)
+
+
+@dataclass
+class Got:
+    """A message or a status, as a client would see it."""
+
+    to: str
+    subject: str
+    reply: str
+    head: bytes
+    data: bytes
+
+    @property
+    def status(self):
+        return self.head.partition(b"\r\n")[0].removeprefix(b"NATS/1.0").strip().decode()
+
+    @property
+    def headers(self):
+        return {name.decode(): value.decode() for name, value in header_blocks.parse(self.head)}
+
+    def _number(self, place):
+        return int(self.reply.split(".")[place])
+
+    deliveries = property(lambda self: self._number(4))
+    seq = property(lambda self: self._number(5))
+    consumer_seq = property(lambda self: self._number(6))
+    left = property(lambda self: self._number(8))
+
+
+def shown(received):
+    """Each message's sequence, and each status."""
+    return [got.status or got.seq for got in received]
+
+
+class Rig(streams.Rig):
+    def __init__(self, replicas=3, **config):
+        super().__init__(replicas, num_replicas=replicas, **config)
+        self.world.machines["consumer"] = Consumer
+        self.world.boxes[META] = self._take_roster
+        self.placed = {}
+        self.roster_version = (0, 0)
+        self.meta_is_up = True
+        self.groups = {}
+
+    def _take_roster(self, letter):
+        if not self.meta_is_up:
+            return
+        roster = msgpack.decode(letter.data, type=Roster)
+        if roster.version > self.roster_version >= (roster.since or (0, 0)):
+            self.roster_version = roster.version
+            wanted = {each.group: each for each in roster.wanted}
+            absent = [group for group in self.placed if group not in wanted]
+            for group in absent if roster.since is None else roster.removed:
+                self.placed.pop(group, None)
+                self.world.delete(group)
+            for group in [group for group in wanted if group not in self.placed]:
+                each = self.placed[group] = wanted[group]
+                spec, replicas = msgpack.encode(each.spec), each.replicas or self.replicas
+                self.world.start(
+                    assignment(group, "consumer", spec, replicas, volatile=each.volatile)
+                )
+        held = msgpack.encode(RosterHeld(self.roster_version))
+        self.world.send(Letter(letter.sender, META, Channel.MACHINE, held))
+
+    # The API.
+
+    def call(self, group, action, names=(), body=None):
+        number = next(self._numbers)
+        data = b"" if body is None else json.dumps(body).encode()
+        self.gateway.send(group, Request(number, f"CONSUMER.{action}", "$G", ["S", *names], data))
+
+        def answers():
+            received = (message for _, message in self.gateway.received)
+            return [each for each in received if isinstance(each, Response) and each.id == number]
+
+        self.world.until(answers)
+        (response,) = answers()
+        self.gateway.take(Response)
+        answer = json.loads(response.body)
+        return answer if "error" in answer else schemas.check(answer)
+
+    def create(self, name="C", action="", durable=True, wait=True, **config):
+        """The error, or the consumer's info."""
+        config = {"ack_policy": "explicit", **({"durable_name": name} if durable else {}), **config}
+        body = {"stream_name": "S", "config": config, "action": action}
+        found = self.call("S", "CREATE", [name], body)
+        if "error" in found:
+            return found
+        self.groups[name] = found["group"]
+        return self.info(name) if wait else found
+
+    def await_leader(self, name="C"):
+        group = self.groups[name]
+
+        def announced():
+            address, _ = self.gateway.routes.get(group, (None, None))
+            return address and address.node == self.world.leader(group) not in self.world.isolated
+
+        self.world.until(announced)
+        return group
+
+    def info(self, name="C"):
+        return self.call(self.await_leader(name), "INFO", [name])
+
+    def counts(self, name="C"):
+        info = self.info(name)
+        return info["num_pending"], info["num_ack_pending"], info["num_redelivered"]
+
+    def delete(self, name="C"):
+        return self.call("S", "DELETE", [name])
+
+    def names(self):
+        return self.call("S", "NAMES")["consumers"]
+
+    def consumer_fails_over(self, name="C"):
+        old = self.world.leader(self.groups[name])
+        self.world.crash(old)
+        self.await_leader(name)
+        self.settle()
+        self.world.restart(old)
+        self.world.run()
+
+    # Messages.
+
+    def fill(self, count, subject="s.a", payload=b"x"):
+        """`subject` may have a `{}` for the message's number."""
+        self.send(*[streams.message(subject.format(n), payload, reply="") for n in range(count)])
+        self.world.run()
+
+    def request(self, name="C", to="inbox", client=1, subscription=1, **wish):
+        """Send a pull. Nothing runs until the world does."""
+        pulls = Pulls([client], [subscription], [to.encode()], [json.dumps(wish).encode()])
+        self.gateway.send(self.groups[name], pulls)
+
+    def pull(self, batch=1, name="C", **wish):
+        self.request(name, batch=batch, **wish)
+        return self.received()
+
+    def received(self, after_s=0):
+        self.world.advance(after_s)
+        received = []
+        for letter in self.gateway.take(Deliveries | Scattered):
+            to = letter.to if isinstance(letter, Scattered) else [letter.to] * len(letter.subjects)
+            columns = to, letter.subjects, letter.replies, letter.headers, letter.payloads
+            for inbox, subject, reply, head, data in zip(*columns, strict=True):
+                received.append(Got(inbox.decode(), subject.decode(), reply.decode(), head, data))
+        return received
+
+    def ack(self, *received, body="+ACK", reply=""):
+        """Returns how many confirmations came."""
+        self.send_ack(*received, body=body, reply=reply)
+        return len(self.answers()) if reply else self.world.run()
+
+    def send_ack(self, *received, body, reply):
+        subjects = [got.reply.encode() for got in received]
+        count, name = len(subjects), received[0].reply.split(".")[3]
+        acks = Acks(subjects, [reply.encode()] * count, [body.encode()] * count)
+        self.gateway.send(self.groups[name], acks)
+
+    def subscribe(self, name="C", subject="out", plain=True, queues=()):
+        self.world.run()
+        assert Watch("$G", subject.encode()) in [message for _, message in self.gateway.received]
+        interest = Interest(subject.encode(), plain, [queue.encode() for queue in queues])
+        self.gateway.send(self.groups[name], interest)
+        return self.received()
+
+    def advisories(self, kind):
+        self.answers()
+        return [event for event in self.events if event["type"].endswith(f".{kind}")]
+
+    def published(self):
+        """What consumers have published with a reply subject: their dead letters."""
+        self.world.run()
+        letters = [letter for letter in self.gateway.take(Replies) if letter.replies]
+        return [
+            Got(subject.decode(), subject.decode(), reply.decode(), head, data)
+            for each in letters
+            for subject, reply, head, data in zip(
+                each.subjects, each.replies, each.headers, each.payloads, strict=True
+            )
+        ]

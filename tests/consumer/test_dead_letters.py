@@ -1,0 +1,110 @@
+import pytest
+
+from tests.consumer.rig import SECOND, Rig, shown
+from tests.stream.rig import ID, LAST, code
+
+STORED = '{"stream":"DEAD","seq":1}'
+
+
+def dead_letter(subject="dead"):
+    return {"metadata": {"jetray.dead_letter": subject}}
+
+
+@pytest.fixture
+def rig():
+    rig = Rig(retention="workqueue")
+    rig.publish("s.a", b"job", {"Colour": "red", ID: "first", LAST: 0})
+    rig.create(max_deliver=2, ack_wait=SECOND, **dead_letter())
+    return rig
+
+
+def test_message_out_of_deliveries_is_copied_and_only_then_removed(rig):
+    rig.pull(2)
+    rig.world.advance(2.1)
+    (copy,) = rig.published()
+    assert (copy.subject, copy.data) == ("dead", b"job")
+    assert copy.headers == {
+        "Colour": "red",
+        ID: f"{rig.groups['C']}:1:1",
+        "Jetray-Stream": "S",
+        "Jetray-Consumer": "C",
+        "Jetray-Subject": "s.a",
+        "Jetray-Sequence": "1",
+        "Jetray-Time": copy.headers["Jetray-Time"],
+        "Jetray-Deliveries": "2",
+        "Jetray-Reason": "max_deliver",
+        "Jetray-Msg-Id": "first",
+    }
+    assert rig.live() == [1]
+    rig.ack(copy, body=STORED)
+    assert (rig.live(), rig.counts()) == ([], (0, 0, 0))
+
+
+def test_term_is_confirmed_once_its_copy_is_stored(rig):
+    rig.send_ack(*rig.pull(), body="+TERM bad\r\nForged: yes", reply="done")
+    (copy,) = rig.published()
+    assert copy.headers["Jetray-Reason"] == "terminated: bad  Forged: yes"
+    rig.ack(copy, body=STORED)
+    assert rig.answers() == [None]
+
+
+def test_copy_is_sent_again_under_the_same_id_by_a_new_leader(rig):
+    rig.ack(*rig.pull(), body="+TERM")
+    (copy,) = rig.published()
+    rig.consumer_fails_over()
+    assert {again.head for again in rig.published()} == {copy.head}
+    assert rig.pull() == []
+    assert rig.received(5) == []
+
+
+def test_copy_waits_for_its_verdict_to_commit(rig):
+    (got,) = rig.pull()
+    rig.world.stalled_disks = {"a", "b", "c"}
+    rig.ack(got, body="+TERM")
+    assert rig.published() == []
+
+
+def test_info_says_why_a_copy_is_not_stored(rig):
+    rig.ack(*rig.pull(), body="+TERM")
+    rig.world.advance(1)
+    assert rig.info()["jetray"]["dead_letter_error"] == "no stream has acknowledged it"
+    copy = rig.published()[-1]
+    rig.ack(copy, body='{"error":{"code":503,"err_code":10077,"description":"it is full"}}')
+    assert rig.info()["jetray"] == {"dead_letters_waiting": 1, "dead_letter_error": "it is full"}
+    rig.world.advance(3)
+    rig.ack(rig.published()[-1], body=STORED)
+    assert "jetray" not in rig.info()
+
+
+def test_many_copies_go_a_window_at_a_time(rig):
+    rig.fill(599)
+    rig.ack(*rig.pull(600), body="+TERM")
+    sizes = []
+    while copies := rig.published():
+        sizes.append(len(copies))
+        rig.ack(*copies, body=STORED)
+    assert sizes == [256, 256, 88]
+    assert rig.live() == []
+
+
+def test_without_the_setting_a_waiting_message_just_stays_in_the_stream(rig):
+    rig.ack(*rig.pull(), body="+TERM")
+    rig.create(max_deliver=2, ack_wait=SECOND)
+    assert (rig.counts(), rig.live(), shown(rig.pull())) == ((0, 0, 0), [1], [])
+
+
+@pytest.mark.parametrize(
+    ("config", "error"),
+    [
+        (dead_letter("s.dead"), 10012),
+        ({**dead_letter("s.dead"), "filter_subject": "s.*"}, 10012),
+        ({**dead_letter("s.dead"), "filter_subject": "s.a"}, None),
+        (dead_letter("dead.*"), 10012),
+        (dead_letter(""), 10012),
+        (dead_letter("$JS.API.STREAM.DELETE.S"), 10012),
+        ({**dead_letter(), "ack_policy": "none"}, 10012),
+        ({"metadata": {"jetray.deadletter": "dead"}}, 10012),
+    ],
+)
+def test_subject_that_would_loop_or_is_no_subject_is_refused(config, error):
+    assert code(Rig().create(**config)) == error

@@ -1,0 +1,118 @@
+import pytest
+
+from jetray.replica.limits import Limits as DriverLimits
+from jetray.store.store import Limits as StoreLimits
+from tests.consumer.rig import SECOND, Rig, shown
+from tests.stream.rig import code
+
+
+@pytest.fixture(params=["log", "checkpoints"])
+def rig(request):
+    store = StoreLimits(checkpoint_entries=2) if request.param == "checkpoints" else StoreLimits()
+    rig = Rig(driver_limits=DriverLimits(store=store))
+    rig.fill(6)
+    return rig
+
+
+def beside(rig):
+    """Whether a letter is between the consumer and the stream on its present leader's node."""
+    group = rig.groups["C"]
+    node = rig.world.leader(group)
+    return lambda letter: (
+        {letter.to.box, letter.sender.box} == {"S", group}
+        and letter.to.node == letter.sender.node == node
+    )
+
+
+def test_delivery_commits_before_it_is_sent(rig):
+    rig.create()
+    rig.world.stalled_disks = {"a", "b", "c"}
+    assert rig.pull() == []
+    rig.world.stalled_disks = set()
+    assert shown(rig.received()) == [1]
+
+
+@pytest.mark.parametrize("fault", [Rig.consumer_fails_over, Rig.restart_all])
+def test_state_survives(rig, fault):
+    rig.create(ack_wait=20 * SECOND)
+    first, second, _ = rig.pull(3)
+    rig.ack(second)
+    rig.ack(first, body="-NAK")
+    rig.pull()
+    before = rig.info()
+    fault(rig)
+    after = rig.info()
+    same = ["delivered", "ack_floor", "num_pending", "num_ack_pending", "num_redelivered"]
+    assert [after[key] for key in same] == [before[key] for key in same]
+    assert shown(rig.pull(5)) == [4, 5, 6]
+    assert {got.seq: got.deliveries for got in rig.received(20 - rig.world.now_s + 1)} == {
+        1: 3,
+        3: 2,
+    }
+
+
+def test_deposed_leader_tells_pulls_whose_messages_never_committed(rig):
+    rig.create()
+    rig.world.isolated = {rig.world.leader(rig.groups["C"])}
+    assert rig.pull() == []
+    assert shown(rig.received(5)) == ["409 Leadership Change"]
+    rig.await_leader()
+    assert [(got.seq, got.deliveries) for got in rig.pull()] == [(1, 1)]
+
+
+def test_step_down_moves_the_leader_and_tells_waiting_pulls(rig):
+    old = rig.create(deliver_policy="new")["cluster"]["leader"]
+    rig.pull()
+    assert rig.call(rig.groups["C"], "LEADER.STEPDOWN", ["C"])["success"]
+    assert shown(rig.received(1)) == ["409 Leadership Change"]
+    assert rig.info()["cluster"]["leader"] != old
+    assert len(rig.advisories("consumer_leader_elected")) == 2
+
+
+def test_leader_moves_away_from_a_stream_replica_that_does_not_answer(rig):
+    old = rig.create()["cluster"]["leader"]
+    rig.world.drop = beside(rig)
+    assert rig.pull() == []
+    assert shown(rig.received(5)) == ["409 Leadership Change"]
+    assert rig.info()["cluster"]["leader"] != old
+    assert shown(rig.pull()) == [1]
+
+
+def test_lost_letters_delay_messages_and_skip_none():
+    rig = Rig(replicas=1)
+    rig.fill(3)
+    rig.create()
+    assert shown(rig.pull()) == [1]
+    rig.world.advance(5)
+    rig.world.drop = beside(rig)
+    rig.fill(2)
+    assert rig.pull(9) == []
+    rig.world.advance(10)
+    rig.world.drop = lambda letter: False
+    assert shown(rig.received(3)) == [2, 3, 4, 5]
+
+
+def test_info_says_so_when_the_stream_has_no_leader(rig):
+    rig.create()
+    rig.world.delete("S", [node for node in "abc" if node != rig.world.leader(rig.groups["C"])])
+    assert code(rig.info()) == 10008
+
+
+def test_memory_stream_that_forgot_everything_has_no_consumers():
+    rig = Rig(storage="memory")
+    rig.fill(3)
+    rig.create()
+    rig.pull(2)
+    rig.restart_all()
+    rig.world.advance(5)
+    assert (rig.names(), rig.placed) == ([], {})
+    rig.fill(1)
+    rig.create()
+    assert shown(rig.pull(5)) == [1]
+
+
+def test_memory_consumer_that_forgot_everything_starts_over(rig):
+    rig.create(mem_storage=True)
+    rig.ack(*rig.pull(2))
+    rig.restart_all()
+    assert rig.counts() == (6, 0, 0)
