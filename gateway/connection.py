@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec import json
 
-from jetray.gateway.index import CLIENT, Index, Parcel, Taker
+from jetray.gateway.index import CLIENT, Index, Node, Parcel, Taker
 from jetray.gateway.limits import LINGER_S, TURN_S, TURN_SUBSCRIPTIONS
 from jetray.gateway.router import PUBLISHED, Round
 from jetray.gateway.spans import in_order
@@ -72,6 +72,7 @@ class Connection(asyncio.Protocol):
         self._index = Index()
         self._subscriptions: dict[bytes, Subscription] = {}
         self._open = False
+        self._connected = False  # it has sent CONNECT
         self._holds = 0
         self._busy_s = 0.0  # since it last gave way to others
         self._parcel: Parcel | None = None  # being routed
@@ -170,21 +171,14 @@ class Connection(asyncio.Protocol):
         while at < len(subjects):
             nodes, prefix, tokens = self._index.match(subjects[at])
             stop = end_of_alike(subjects, at + 1, len(subjects), prefix, tokens)
-            own = (
-                taker
-                for node in nodes
-                for takers in (node.plain, *node.queues.values())
-                for taker in takers
-                if taker.outlet is self
-            )
-            yield cast(Subscription | None, next(own, None)), stop - at
+            yield self._own(nodes), stop - at
             at = stop
 
     def no_responders(self, subject: bytes, reply: bytes) -> None:
         if not reply or not self.options.no_responders:
             return
-        subscription, _ = next(self.subscriptions_for([reply]))
-        if subscription is not None:
+        subscription = self._own(self._index.match(reply)[0])
+        if subscription is not None and not subscription.queue:
             status = headers.status(503, fields=[(b"Nats-Subject", subject)])
             spans = [(0, 1, subscription.sid)]
             self._write(framing.format_messages([reply], [b""], [status], [b""], spans))
@@ -192,6 +186,18 @@ class Connection(asyncio.Protocol):
     def unsubscribe(self, subscription: Subscription) -> None:
         del self._subscriptions[subscription.sid]
         self._end(subscription)
+
+    def _own(self, nodes: list[Node]) -> Subscription | None:
+        """One of its subscriptions there; a plain one, if it has any."""
+        member = None
+        for node in nodes:
+            for takers in (node.plain, *node.queues.values()):
+                for taker in takers:
+                    if isinstance(taker, Subscription) and taker.connection is self:
+                        if not taker.queue:
+                            return taker
+                        member = taker
+        return member
 
     def _work(self) -> None:
         started_s = perf_counter() - self._busy_s
@@ -220,6 +226,10 @@ class Connection(asyncio.Protocol):
 
     def _operate(self, operation: Operation) -> None:
         if isinstance(operation, Connect):
+            # As in nats-server, a second CONNECT starts afresh.
+            for subscription in list(self._subscriptions.values()) if self._connected else ():
+                self.unsubscribe(subscription)
+            self._connected = True
             self._log_in(decode_options(operation.options))
             self._acknowledge()
         elif isinstance(operation, Batch):

@@ -124,7 +124,9 @@ class Rig(Server):
 
     def stream(self, name, *subjects, node="n0", group=None, **fields):
         subjects = tuple(subject.encode() for subject in subjects)
-        return self._replica(node, Route(group or name, "stream", ACCOUNT, name, "", subjects, **fields))
+        return self._replica(
+            node, Route(group or name, "stream", ACCOUNT, name, "", subjects, **fields)
+        )
 
     def consumer(self, stream, name, node="n0"):
         return self._replica(node, Route(f"{stream}-{name}", "consumer", ACCOUNT, stream, name))

@@ -1,0 +1,112 @@
+"""What the gateway does for the API's dispatch."""
+
+import asyncio
+
+import pytest
+
+from jetray.gateway.desk import Unanswered
+from jetray.gateway.limits import API_CALLS_PER_CONNECTION
+from jetray.protocol.letters import Channel, Letter
+from jetray.protocol.traffic import Publishes, Request, Response
+from tests.gateway.rig import ACCOUNT, Rig
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def rig():
+    async with Rig(2) as rig:
+        yield rig
+
+
+def ask(rig, group, **options):
+    return rig.apis[0].desk.ask(group, "STREAM.INFO", ACCOUNT, ["S"], b"", **options)
+
+
+async def test_a_clients_publishes_and_requests_keep_their_order(rig):
+    stream, client = rig.stream("S", "a"), await rig.raw()
+    rig.apis[0].handler = lambda call: ask(rig, "S") and None
+    await client.send(b"PUB a 0\r\n\r\nPUB $JS.API.STREAM.INFO.S r 0\r\n\r\n" * 2)
+    await client.flush()
+    assert [type(each) for each in stream.drain()] == [Publishes, Request] * 2
+
+
+async def test_a_call_is_answered_by_subject(rig):
+    (api, _), stream, client = rig.apis, rig.stream("S"), await rig.raw()
+
+    async def relay(call):
+        api.desk.publish(call.account, call.reply, await ask(rig, "S"))
+
+    api.handler = relay
+    reply = asyncio.create_task(client.request("$JS.API.STREAM.INFO.S", b"?", headers={"A": "b"}))
+    stream.answer(Response((await stream.next()).id, b"!"))
+    assert (await reply).data == b"!"
+    assert (api.calls[0].header, api.calls[0].body) == (b"NATS/1.0\r\nA: b\r\n\r\n", b"?")
+
+
+async def test_pulls_and_events_are_no_calls(rig):
+    client = await rig.raw()
+    subjects = [b"$JS.API.CONSUMER.INFO.S.C.x", b"$JS.API.CONSUMER.MSG.NEXT.S.C"]
+    subjects += [b"$JETRAY.NODE.LIST", b"$JETRAY.EVENT.X"]
+    await client.send(b"".join(b"PUB %b 0\r\n\r\n" % subject for subject in subjects))
+    await client.flush()
+    assert [call.subject for call in rig.apis[0].calls] == subjects[::2]
+
+
+async def test_a_request_ends_when_there_is_no_leader_no_link_or_no_answer(rig):
+    assert await ask(rig, "S") is None
+    stream = rig.stream("S")
+    with pytest.raises(Unanswered, match="no answer"):
+        await ask(rig, "S", timeout_s=0.001)
+    stream.answer(Response((await stream.next()).id, b"too late"))
+    asked = ask(rig, "S")
+    rig.running[0].link_changed(stream.actor, False)
+    with pytest.raises(Unanswered, match="link"):
+        await asked
+
+
+async def test_a_handler_that_fails_is_logged_and_costs_the_client_nothing_more(rig, caplog):
+    client = await rig.raw()
+    rig.apis[0].handler = lambda call: 1 / 0
+    await client.pub("$JS.API.INFO")
+    await client.flush()
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_flood_of_calls_waits_in_its_own_socket(rig):
+    (api, _), flooder, other = rig.apis, await rig.raw(), await rig.raw()
+    done, count = asyncio.Event(), 3 * API_CALLS_PER_CONNECTION
+    api.handler = lambda call: done.wait()
+    await flooder.send(b"PUB $JS.API.INFO 0\r\n\r\n" * count)
+    await eventually(lambda: len(api.calls) >= API_CALLS_PER_CONNECTION)
+    for _ in range(20):
+        await other.flush()
+    assert len(api.calls) < API_CALLS_PER_CONNECTION + 100
+    done.set()
+    await flooder.flush()
+    assert len(api.calls) == count
+
+
+@pytest.mark.parametrize("revision", [5, None])
+async def test_a_route_is_waited_for_on_every_gateway(rig, revision):
+    stream, client = rig.stream("S", revision=5), await rig.raw()
+    before, change = (
+        (stream.withdraw, stream.claim) if revision else (stream.claim, stream.withdraw)
+    )
+    before()
+    waiting = asyncio.create_task(rig.apis[0].desk.everywhere("S", revision, 3600))
+    for node in range(2):
+        await client.sub("a")  # a round trip to the other gateway
+        assert not waiting.done()
+        change([node])
+    assert await waiting
+
+
+async def test_a_route_that_never_comes_is_given_up(rig):
+    rig.stream("S", revision=4)
+    assert not await rig.apis[0].desk.everywhere("S", 5, 0.001)
+
+
+async def test_letters_on_other_channels_go_to_the_api(rig):
+    letter = Letter(rig.addresses[0], rig.addresses[1], Channel.MACHINE, b"x")
+    rig.running[0].deliver(letter)
+    assert rig.apis[0].letters == [letter]
