@@ -70,6 +70,7 @@ class Log:
         self._recent: deque[Entry] = deque()
         self._recent_bytes = 0
         self._replaced: dict[Segment, int] = {}  # by truncations since the last sync began
+        self._unadded: set[int] = set()  # the entries with messages that have not become live
         self._sought: Segment | None = None
 
     @property
@@ -92,13 +93,18 @@ class Log:
         later = [term for term in self.terms if base_index < term[0] <= last_index]
         return [(base_index, self.term_at(base_index)), *later]
 
-    def locate(self, index: int) -> tuple[int, int, int]:
-        """The file, start and end of an entry above the checkpoint."""
+    def claim(self, index: int) -> tuple[int, int, int]:
+        """The file, start and end of an entry above the checkpoint whose fate is now known."""
         if not self.checkpoint_index < index <= self.last_index:
             raise IndexError(f"entry {index} is not in the log above the checkpoint")
+        self._unadded.discard(index)
         segment = self._segment_of(index)
         place = index - segment.known_from
         return segment.file, segment.offsets[place], segment.offsets[place + 1]
+
+    def claim_voided(self, through_index: int) -> list[tuple[int, int, int]]:
+        """The same, for each applied entry whose messages were never added."""
+        return [self.claim(index) for index in sorted(self._unadded) if index <= through_index]
 
     def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
         stop = min(stop, self.last_index + 1)
@@ -193,7 +199,9 @@ class Log:
             self.terms.append((entry.index, entry.term))
         size_bytes = len(entry.data)
         if entry.kind == _MESSAGES:
-            self._load += max(ENTRY_LOAD, count_messages(entry.data))
+            if count := count_messages(entry.data):
+                self._unadded.add(entry.index)
+            self._load += max(ENTRY_LOAD, count)
             self.replay_bytes += size_bytes
         else:
             self._load += ENTRY_LOAD
@@ -220,6 +228,7 @@ class Log:
         self.last_index = from_index - 1
         self.terms = self.terms_between(self.base_index, self.last_index)
         self.members = [entry for entry in self.members if entry.index < from_index]
+        self._unadded = {index for index in self._unadded if index < from_index}
         self._lower_synced(self.last_index)
         self.drop_cache()
         self._begin(segment)
@@ -256,6 +265,7 @@ class Log:
         """Forget every entry, and go on in a segment that a durable checkpoint names."""
         index = segment.first_index - 1
         self._lower_synced(0)
+        self._unadded.clear()
         self.segments, self.members, self.frozen = [], [], False
         self.terms = [(index, segment.header.previous_term)]
         self.last_index = self.synced_index = index

@@ -72,6 +72,7 @@ class Manifest(Struct):
     terms: list[tuple[int, int]]
     erased: dict[int, bytes]
     last_id: int
+    voided: dict[int, list[int]] = {}
 
     def encode(self) -> bytes:
         return msgpack.encode(self)

@@ -6,7 +6,6 @@ recorded it.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 
 from pyroaring import BitMap64
@@ -33,7 +32,7 @@ from jetray.store.messages import Messages
 from jetray.store.patch import Patch
 from jetray.store.reader import read_record
 from jetray.store.records import parse, scan
-from jetray.store.run import RunHead, count_messages, decode_head
+from jetray.store.run import count_messages, decode_head
 from jetray.store.segment import Header, Segment
 from jetray.store.table import Table
 from jetray.store.upkeep import Upkeep
@@ -80,7 +79,7 @@ class Recovery:
         self._files.last_id = max(self._files.last_id, manifest.last_id)
         self.flawed = bool(upkeep.twin.stale)
         parts = {name: file for name, file in manifest.parts.items() if self._check_part(file)}
-        live = BitMap64.deserialize(manifest.live)
+        live, upkeep.voided = BitMap64.deserialize(manifest.live), manifest.voided
         tables = [table for row in manifest.tables if (table := self._load_table(row, live))]
         self._lost = None
         live -= self.dropped
@@ -133,7 +132,8 @@ class Recovery:
             table.live_bytes = row.live_bytes
             return table
         self.flawed = True
-        if not _rebuild(self._disk, table, row) and not self._forced:
+        voided = set(self._upkeep.voided.get(row.file, ()))
+        if not _rebuild(self._disk, table, row, voided) and not self._forced:
             raise Damaged(f"{table.name} and its index are both damaged")
         wanted = live.copy()
         wanted.remove_range(0, row.first_seq)
@@ -268,27 +268,15 @@ def _widen(earlier: Loss | None, loss: Loss) -> Loss:
     )
 
 
-def _rebuild(disk: Disk, table: Table, row: TableRow) -> bool:
+def _rebuild(disk: Disk, table: Table, row: TableRow, voided: set[int]) -> bool:
     """Fill a table from its file. False if any record that it may have had is unreadable."""
-    runs: list[tuple[RunHead, int, int]] = []
     expected, whole = row.first_offset, True
-    for offset, end, head in _heads(disk, table, row):
-        whole &= offset == expected
-        expected = end
-        if head is not None and row.first_seq <= head.seqs[0] <= row.last_seq:
-            # A run whose sequences come again was voided, and never added.
-            while runs and runs[-1][0].seqs[-1] >= head.seqs[0]:
-                runs.pop()
-            runs.append((head, offset, end))
-    for head, offset, end in runs:
-        if head.seqs[-1] <= row.last_seq:
-            table.add(head, offset, end)
-    table.close()
-    return whole and expected > row.last_offset
-
-
-def _heads(disk: Disk, table: Table, row: TableRow) -> Iterator[tuple[int, int, RunHead | None]]:
     for record in scan(table.file, read(disk, table.name)):
         if row.first_offset <= record.offset <= row.last_offset:
+            whole &= record.offset == expected
+            expected = record.end
             has_messages = record.kind == Kind.MESSAGES and count_messages(record.data)
-            yield record.offset, record.end, decode_head(record.data) if has_messages else None
+            if has_messages and record.offset not in voided:
+                table.add(decode_head(record.data), record.offset, record.end)
+    table.close()
+    return whole and expected > row.last_offset

@@ -59,7 +59,7 @@ class Store:
     def _open(self, forced: bool) -> Recovery:
         files = self._files = Files(self._disk, self._failed)
         log = self._log = Log(files, self._limits)
-        self.messages = Messages(files, Reader(self._disk, self._limits.cache_bytes), log.locate)
+        self.messages = Messages(files, Reader(self._disk, self._limits.cache_bytes), log.claim)
         upkeep = self._upkeep = Upkeep(files, log, self.messages, self._limits)
         self._scrubber = Scrubber(files, log, self.messages, upkeep)
         self._saving = 0
@@ -205,6 +205,8 @@ class Store:
             else:
                 files[name] = self._files.new_id()
                 fresh[files[name]] = make()
+        for file, offset, _ in log.claim_voided(checkpoint.index):
+            upkeep.voided.setdefault(file, []).append(offset)
         messages.live.run_optimize()
         anchor, offset = log.anchor_after(checkpoint.index)
         known_bytes = {table.file: table.live_bytes for table in messages.tables}

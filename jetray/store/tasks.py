@@ -16,6 +16,10 @@ Wait = Callable[[Callable[..., None]], None]
 Task = Generator[Wait, Any, T]
 
 
+class Fatal(OSError):
+    """A fault that fails the store even if it is only a lack of space."""
+
+
 class Tasks:
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -25,6 +29,11 @@ class Tasks:
     @property
     def busy(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether another task waits for the one that is running."""
+        return len(self._queue) > 1
 
     def submit(self, task: Task[None], done: Callable[[], None] | None = None) -> None:
         """A task that meets a full disk is given up, and `done`. Other faults fail the store."""
@@ -51,7 +60,7 @@ class Tasks:
         except StopIteration:
             pass
         except OSError as error:
-            if error.errno != errno.ENOSPC:
+            if error.errno != errno.ENOSPC or isinstance(error, Fatal):
                 return self._files.fail(error)
         else:
             return wait(self._resume)

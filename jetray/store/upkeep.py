@@ -25,7 +25,7 @@ from jetray.store.reclaim import Plan
 from jetray.store.records import seal
 from jetray.store.segment import Segment
 from jetray.store.table import Table
-from jetray.store.tasks import Task, Tasks
+from jetray.store.tasks import Fatal, Task, Tasks
 from jetray.store.twin import Twin
 
 
@@ -38,6 +38,7 @@ class Upkeep:
         self.tasks = Tasks(files)
         self.keep_from: int | None = None
         self.waits_for_follower = False
+        self.voided: dict[int, list[int]] = {}  # by file, where runs that never became live are
         self.lost_parts: set[int] = set()
         self._files = files
         self._disk = files.disk
@@ -75,6 +76,7 @@ class Upkeep:
         )
         holding = self._in_use()
         messages.erased = {file: seqs for file, seqs in messages.erased.items() if file in holding}
+        self.voided = {file: offsets for file, offsets in self.voided.items() if file in holding}
 
     def install(
         self, cut: Cut, parts: Mapping[int, bytes], tables: list[Table], segment: Segment
@@ -86,7 +88,7 @@ class Upkeep:
             rows, terms = [_row(segment, segment.end)], [(checkpoint.index, checkpoint.term)]
             yield from self._write(cut, parts, tables, rows, terms, {})
         except OSError as error:
-            raise _fatal(error) from error
+            raise Fatal(*error.args) from error
         messages.set_tables(tables)
         messages.live, messages.last_seq = cut.live.copy(), cut.last_seq
         messages.erased, messages.freed_bytes = {}, 0
@@ -113,9 +115,11 @@ class Upkeep:
         try:
             for group in groups:
                 yield from self._rewrite(group, cut)
+                if self.tasks.wanted and len(groups) < REWRITES_PER_ROUND:
+                    break  # with no backlog here, a checkpoint is more pressing
             yield from self.commit()
         except OSError as error:
-            if error.errno != errno.ENOSPC:
+            if error.errno != errno.ENOSPC or isinstance(error, Fatal):
                 raise
             yield from self.sweep()
         else:
@@ -161,6 +165,7 @@ class Upkeep:
             terms,
             {file: (seqs - cut.live).serialize() for file, seqs in erased.items()},
             self._files.last_id,
+            self.voided,
         )
         encoded = manifest.encode()
         yield self.tasks.job(partial(self.twin.write, self.twin.staged, encoded))
@@ -168,7 +173,7 @@ class Upkeep:
         try:
             self.twin.publish()
         except OSError as error:
-            raise _fatal(error) from error
+            raise Fatal(*error.args) from error
         yield self.tasks.sync([], True)
         self.cut, self.named, self.manifest_bytes = cut, manifest.files(), len(encoded)
 
@@ -252,8 +257,3 @@ class Upkeep:
 
 def _row(segment: Segment, end: int) -> SegmentRow:
     return SegmentRow(segment.file, segment.first_index, end)
-
-
-def _fatal(error: OSError) -> OSError:
-    """The same fault, in a form that is not taken for a passing lack of space."""
-    return OSError(errno.EIO, f"a checkpoint could not be completed: {error}")

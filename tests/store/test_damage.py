@@ -212,16 +212,30 @@ def test_a_damaged_entry_below_the_checkpoint_moves_the_base_past_it():
         assert rig.store.base_index == 7
 
 
-def test_a_rebuilt_index_leaves_out_a_voided_batch():
+def voided_and_unindexed():
     rig = Rig()
-    rig.publish(1)
-    rig.append(encode_run(Run(2, 0, [b"v"] * 3, [b""] * 3, [b"void"] * 3)), Kind.MESSAGES)
-    rig.publish(1)
+    rig.publish(1, each=4)
+    rig.append(encode_run(Run(5, 0, [b"v"] * 2, [b""] * 2, [b"void"] * 2)), Kind.MESSAGES)
+    rig.publish(2)
     rig.save()
+    assert rig.disk.holding(b"void")
     rig.disk.lose(*rig.disk.named(".idx"))
-    assert rig.reopen().loss is None and rig.payloads() == [payload(1), payload(2)]
+    return rig
+
+
+def test_a_rebuilt_index_leaves_out_a_voided_batch():
+    rig = voided_and_unindexed()
+    assert rig.reopen().loss is None
+    assert rig.payloads() == [payload(seq) for seq in range(1, 7)]
     rig.disk.settle()
     assert rig.disk.named(".idx")
+
+
+def test_salvage_never_takes_a_voided_batch_for_the_messages_that_followed_it():
+    rig = voided_and_unindexed()
+    rig.disk.spoil(payload(5))
+    rig.reopen().salvage()
+    assert rig.payloads() == [payload(seq) for seq in (1, 2, 3, 4, 6)]
 
 
 @pytest.mark.parametrize("kind", [".idx", ".part", "checkpoint"])

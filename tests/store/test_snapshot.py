@@ -1,3 +1,5 @@
+import errno
+
 import pytest
 
 from jetray.store.run import Run
@@ -115,3 +117,15 @@ def test_a_loss_is_kept_through_an_install(leader):
     install(leader.store.open_snapshot(), follower)
     assert loss is not None and follower.reopen().loss == loss
     assert follower.payloads() == leader.payloads()
+
+
+def test_an_install_that_finds_no_room_says_so_and_the_store_reopens_as_it_was(leader):
+    follower = Rig()
+    follower.append()
+    sink = follower.store.begin_install()
+    send_snapshot(leader.store.open_snapshot(), sink)
+    sink.finish(pytest.fail)
+    follower.disk.capacity_bytes = 0
+    follower.disk.settle()
+    assert [error.errno for error in follower.failures] == [errno.ENOSPC]
+    assert (follower.reopen().last_index, follower.store.loss) == (1, None)
