@@ -2,10 +2,13 @@
 
 from collections.abc import Awaitable
 
+from jetray.gateway.api.desired import described, with_desired
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.gateway.api.streams import require_empty
-from jetray.protocol import errors
+from jetray.protocol import consumer_api, errors
+from jetray.protocol.letters import META_GROUP
+from jetray.protocol.stream_api import decode_spec
 
 
 def create(groups: Groups, query: Query) -> Awaitable[Fields]:
@@ -16,7 +19,30 @@ def create(groups: Groups, query: Query) -> Awaitable[Fields]:
         asked = Query("CONSUMER.INFO", query.account, [query.names[0], found["name"]])
         return fields_of(await groups.consumer(asked))
 
+    async def once_meta_leads() -> bytes:
+        if not await routes.reaches(META_GROUP, 0, LEADER_WAIT_S):
+            raise errors.CLUSTER_UNAVAILABLE()
+        return await groups.stream(query)
+
+    routes = groups.desk.routes
+    if routes.get(META_GROUP) is None and _needs_placing(groups, query):
+        return started(once_meta_leads())
     return started(groups.stream(query))
+
+
+def _needs_placing(groups: Groups, query: Query) -> bool:
+    """Whether this would make a consumer that cannot start without meta."""
+    stream = groups.catalog.stream(query.account, query.names[0])
+    if stream is None:
+        return False
+    durable_form = query.action == "CONSUMER.DURABLE.CREATE"
+    config = consumer_api.decode_create(query.names, query.body, durable_form).config
+    if config is None:
+        return False
+    if groups.desk.routes.consumer(query.account, stream.name, config.name or config.durable_name):
+        return False
+    retention = decode_spec(stream.assignment.spec).config.retention
+    return bool(config.durable_name) or config.num_replicas > 1 or retention != "limits"
 
 
 def delete(groups: Groups, query: Query) -> Awaitable[Fields]:
@@ -33,7 +59,8 @@ def delete(groups: Groups, query: Query) -> Awaitable[Fields]:
 
 def info(groups: Groups, query: Query) -> Awaitable[bytes]:
     require_empty(query)
-    return groups.consumer(query)
+    route = groups.desk.routes.consumer(query.account, *query.names)
+    return described(groups.catalog, route.group if route else "", groups.consumer(query))
 
 
 async def pause(groups: Groups, query: Query) -> Fields:
@@ -53,5 +80,9 @@ async def listing(groups: Groups, query: Query) -> Fields:
         ]
     )
     missing = [each["name"] for each, info in zip(found, infos, strict=True) if info is None]
-    page["consumers"] = list(filter(None, infos))
+    page["consumers"] = [
+        with_desired(groups.catalog, each["group"], info)
+        for each, info in zip(found, infos, strict=True)
+        if info
+    ]
     return page | {"missing": missing} if missing else page

@@ -42,7 +42,7 @@ JETSTREAM = {
     "STREAM.INFO": Endpoint(streams.info, "stream_info", 1, beside_error=_PAGE),
     "STREAM.NAMES": Endpoint(streams.names, "stream_names", beside_error=_PAGE | {"streams": None}),
     "STREAM.LIST": Endpoint(streams.listing, "stream_list", beside_error=_PAGE | {"streams": []}),
-    "STREAM.PURGE": Endpoint(Groups.stream, "stream_purge", 1),
+    "STREAM.PURGE": Endpoint(Groups.stream, "stream_purge", 1, beside_error={"purged": 0}),
     "STREAM.MSG.GET": Endpoint(Groups.stream, "stream_msg_get", 1),
     "STREAM.MSG.DELETE": Endpoint(Groups.stream, "stream_msg_delete", 1),
     "STREAM.LEADER.STEPDOWN": Endpoint(cluster.stream_step_down, "stream_leader_stepdown", 1),

@@ -2,15 +2,13 @@
 
 from collections.abc import Awaitable
 
-from msgspec import json, to_builtins
 from msgspec.structs import replace
 
 from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.desired import described, with_desired
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
-from jetray.meta.catalog import Catalog
 from jetray.protocol import errors
-from jetray.protocol.cluster_api import CLUSTER_NAME
 
 _PAGING = ("total", "offset", "limit")
 
@@ -45,14 +43,8 @@ async def delete(groups: Groups, query: Query) -> Fields:
 
 
 def info(groups: Groups, query: Query) -> Awaitable[bytes]:
-    async def described(answer: Awaitable[bytes]) -> bytes:
-        body = await answer
-        stream = groups.catalog.stream(query.account, query.names[0])
-        if stream is None or (stream.converged and not stream.blocked):
-            return body
-        return json.encode(_with_desired(groups.catalog, query.account, json.decode(body)))
-
-    return described(groups.stream(query))
+    stream = groups.catalog.stream(query.account, query.names[0])
+    return described(groups.catalog, stream.group if stream else "", groups.stream(query))
 
 
 async def names(groups: Groups, query: Query) -> Fields:
@@ -63,7 +55,7 @@ async def names(groups: Groups, query: Query) -> Fields:
 async def listing(groups: Groups, query: Query) -> Fields:
     page = await groups.meta(query)
     infos = await _infos(groups, query.account, page["streams"])
-    page["streams"] = [_with_desired(groups.catalog, query.account, i) for i in infos.values() if i]
+    page["streams"] = list(filter(None, infos.values()))
     missing = [name for name, info in infos.items() if info is None]
     return page | {"missing": missing} if missing else page
 
@@ -105,39 +97,20 @@ async def _info_once_applied(groups: Groups, query: Query, placed: Fields) -> Fi
         raise errors.CLUSTER_UNAVAILABLE()
     asked = Query("STREAM.INFO", query.account, query.names[:1])
     info = _unpaged(fields_of(await groups.group(placed["group"], asked)))
-    return _with_desired(groups.catalog, query.account, info)
+    return with_desired(groups.catalog, placed["group"], info)
 
 
 async def _infos(groups: Groups, account: str, streams: dict[str, str]) -> dict[str, Fields | None]:
     asked = [(group, Query("STREAM.INFO", account, [name])) for name, group in streams.items()]
     infos = await groups.infos(asked)
-    return {name: info and _unpaged(info) for name, info in zip(streams, infos, strict=True)}
+    return {
+        name: info and with_desired(groups.catalog, group, _unpaged(info))
+        for (name, group), info in zip(streams.items(), infos, strict=True)
+    }
 
 
 def _unpaged(info: Fields) -> Fields:
     return {key: value for key, value in info.items() if key not in _PAGING}
-
-
-def _with_desired(catalog: Catalog, account: str, info: Fields) -> Fields:
-    """Add what only meta knows: where a move began, where it ends, and why it cannot."""
-    stream = catalog.stream(account, info["config"]["name"]) if "config" in info else None
-    if stream is None:
-        return info
-    status = info["cluster"].get("desired", {}).get("status")
-    if status is None and stream.blocked:
-        status = {"description": stream.blocked, "type": "blocked"}
-    elif status is None and stream.assignment.peers.keys() != set(stream.target):
-        status = {"description": "waiting for its consumers to move", "type": "membership"}
-    if status is None:
-        return info
-    peers = sorted((catalog.name_of(node), node) for node in stream.target)
-    replicas = [{"name": name, "peer": node} for name, node in peers]
-    desired = {"name": CLUSTER_NAME, "replicas": replicas, "status": status}
-    if stream.origin is not None:
-        origin = {"replicas": stream.origin.replicas, "placement": stream.origin.placement}
-        desired["origin"] = {key: to_builtins(value) for key, value in origin.items() if value}
-    info["cluster"]["desired"] = desired
-    return info
 
 
 def _advise(groups: Groups, query: Query, event: str, action: str) -> None:

@@ -57,6 +57,7 @@ class Asset(Struct, frozen=True, omit_defaults=True):
     stream: str = ""  # a consumer's stream, by its group id
     leaving: dict[str, int] = {}  # peers no longer wanted, which the group may still need
     origin: Origin | None = None
+    since_ns: int = 0  # when it was last where it should be; 0 if it is
     blocked: str = ""  # why the target is not what it should be
 
     @property

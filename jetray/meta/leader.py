@@ -22,7 +22,7 @@ from jetray.meta.recovery import Recoveries
 from jetray.meta.streams import Streams
 from jetray.protocol import errors
 from jetray.protocol.errors import ApiError
-from jetray.protocol.letters import Address
+from jetray.protocol.letters import META_GROUP, Address
 from jetray.protocol.roster import Roster, RosterHeld
 from jetray.protocol.traffic import Request, Response
 from jetray.replica.machine import Port
@@ -35,8 +35,9 @@ Outcome = Callable[[], None]
 class Leader:
     def __init__(self, port: Port, committed: Catalog, presence: Presence, limits: Limits) -> None:
         self._port = port
+        self._presence = presence
         self._draft = draft = Draft(committed)
-        self.reconciler = Reconciler(draft, presence, limits)
+        self.reconciler = Reconciler(port, draft, presence, limits)
         self._streams = streams = Streams(port, draft, self.reconciler, limits)
         nodes = Nodes(port, draft, presence, self.reconciler, streams)
         self._handlers: dict[str, Handler] = {
@@ -59,6 +60,7 @@ class Leader:
             "CLUSTER.REBALANCE": nodes.rebalance,
         }
         self._waiting: list[tuple[Outcome, Outcome | None]] = []  # if committed, and if unsure
+        self._early: list[tuple[Address, Request]] = []  # came before it knew which nodes work
         self._look_s = port.now.mono_s
 
     def hello(self, hello: Hello) -> None:
@@ -75,6 +77,9 @@ class Leader:
         self._waiting.append((partial(self._port.tell, sender, RosterHeld(held)), None))
 
     def request(self, gateway: Address, request: Request) -> None:
+        if request.action not in QUERIES and not self._informed:
+            self._early.append((gateway, request))
+            return
         edits = self._draft.edits
         try:
             if request.action not in self._handlers:
@@ -91,22 +96,38 @@ class Leader:
 
     def flush(self) -> None:
         port, now_s = self._port, self._port.now.mono_s
-        if now_s >= self._look_s:
-            self._look_s = now_s + HELLO_S
-            self.reconciler.look_at_nodes()
-        self.reconciler.run()
+        if self._informed:
+            self._work(now_s)
+        else:
+            port.wake(self._presence.informed_s)
         update = self._draft.take()
         if update is not None:
             port.propose(encode_update(update))
         waiting, self._waiting = self._waiting, []
         for done, lost in waiting:
             port.read(done, lost)
-        port.wake(now_s if self.reconciler.busy else self._look_s)
 
     def resign(self) -> None:
         for _, lost in self._waiting:
             if lost is not None:
                 lost()
+        for gateway, request in self._early:
+            self._port.answer(gateway, Response(request.id, None))
+
+    @property
+    def _informed(self) -> bool:
+        catalog = self._draft.catalog
+        return self._presence.informed([*catalog.nodes, *catalog.nodes_of(META_GROUP)])
+
+    def _work(self, now_s: float) -> None:
+        early, self._early = self._early, []
+        for gateway, request in early:
+            self.request(gateway, request)
+        if now_s >= self._look_s:
+            self._look_s = now_s + HELLO_S
+            self.reconciler.look_at_nodes()
+        self.reconciler.run()
+        self._port.wake(now_s if self.reconciler.busy else self._look_s)
 
     def _step_down(self, request: Request) -> dict[str, Any]:
         step_down(self._port, request.body)

@@ -1,9 +1,10 @@
 """Which nodes one meta replica hears from. Followers listen too, so a new leader already knows."""
 
+from collections.abc import Iterable
 from math import inf
 from typing import Literal
 
-from jetray.meta.letters import Hello, Load
+from jetray.meta.letters import HELLO_S, Hello, Load
 from jetray.meta.limits import Limits
 from jetray.replica.machine import Port
 
@@ -16,6 +17,7 @@ class Presence:
         self._port = port
         self._limits = limits
         self._since_s = port.now.mono_s
+        self.informed_s = self._since_s + 1.5 * HELLO_S  # by then, every working node has spoken
         self._heard_s: dict[str, float] = {}
         self._cut: set[str] = set()
 
@@ -30,6 +32,10 @@ class Presence:
             self._cut.discard(node)
         else:
             self._cut.add(node)
+
+    def informed(self, nodes: Iterable[str]) -> bool:
+        """False while a node may be silent only because this replica has just started."""
+        return self._port.now.mono_s >= self.informed_s or all(n in self.hellos for n in nodes)
 
     def load(self, node: str) -> Load:
         return self.hellos[node].load if node in self.hellos else Load()

@@ -18,6 +18,7 @@ from jetray.meta.presence import Health, Presence
 from jetray.protocol.letters import META_GROUP
 from jetray.protocol.stream_api import Placement, decode_spec
 from jetray.replica.assignment import Broken, Recovery, Report
+from jetray.replica.machine import Port
 
 
 def placement_of(asset: Asset) -> Placement | None:
@@ -31,9 +32,10 @@ def _shunned(recovery: Recovery, peer: int) -> bool:
 
 
 class Reconciler:
-    def __init__(self, draft: Draft, presence: Presence, limits: Limits) -> None:
+    def __init__(self, port: Port, draft: Draft, presence: Presence, limits: Limits) -> None:
         self.placer = Placer(draft.catalog, presence)
         self.steps: dict[str, str] = {}  # what each moving group last said that it waits for
+        self._port = port
         self._draft = draft
         self._catalog = draft.catalog
         self._presence = presence
@@ -114,11 +116,12 @@ class Reconciler:
             asset = self._aim(asset, unusable)
         nodes = dict.fromkeys([*asset.target, *self._needed_by_consumers(asset)])
         asset = self._draft.with_peers(asset, self._runnable(asset, nodes, unusable))
-        if asset.origin is not None and asset.converged:
-            asset = replace(asset, origin=None)
+        unfinished = asset.blocked or not asset.converged
+        since_ns = (asset.since_ns or self._port.now.wall_ns) if unfinished else 0
+        asset = replace(asset, origin=None if asset.converged else asset.origin, since_ns=since_ns)
         self._draft.put(asset)
 
-        if asset.blocked or not asset.converged:
+        if unfinished:
             self._unfinished[asset.group] = None
         else:
             self._unfinished.pop(asset.group, None)

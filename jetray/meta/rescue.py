@@ -35,6 +35,8 @@ def rescue(port: Port, own: Catalog, presence: Presence, body: bytes) -> dict[st
     known = Catalog()
     known.apply(max(own.whole(), asked.catalog, key=lambda update: update.revision))
     meta = known.assets[META_GROUP]
+    if not presence.informed(known.nodes):
+        raise errors.RESCUE_NOT_APPLIED("this replica has only just started; try again")
     if node not in meta.held:
         raise errors.RESCUE_NOT_APPLIED(f"{known.name_of(node)} is no longer a peer of meta")
     for other, hello in presence.hellos.items():

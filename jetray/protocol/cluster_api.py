@@ -47,8 +47,6 @@ class View(Protocol):
     @property
     def others(self) -> Sequence[_Peer]: ...
     @property
-    def wanted(self) -> Sequence[str]: ...
-    @property
     def step(self) -> _Step | None: ...
 
 
@@ -74,7 +72,10 @@ class PageRequest(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def cluster_info(view: View) -> dict[str, Any]:
-    """A group as its leader shows it. `desired` is there only until the group has converged."""
+    """A group as its leader shows it. `desired` is there only until the group has converged.
+
+    A leader knows only its next step. The gateway adds where the move began and where it ends.
+    """
     info: dict[str, Any] = {"name": CLUSTER_NAME, "leader": view.leader}
     if view.others:
         info["raft_group"] = view.group
@@ -83,7 +84,7 @@ def cluster_info(view: View) -> dict[str, Any]:
     if view.step is not None:
         info["desired"] = {
             "name": CLUSTER_NAME,
-            "replicas": [{"name": name} for name in sorted(view.wanted)],
+            "created": format_time(view.leader_since_ns),
             "status": {"description": view.step.description, "type": view.step.type},
         }
     return info

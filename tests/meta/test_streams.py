@@ -155,6 +155,16 @@ def test_catalog_survives_a_restart_of_every_node():
     assert rig.ask("STREAM.LIST")["streams"] == groups
 
 
+def test_leader_that_has_just_started_waits_to_hear_from_the_nodes():
+    rig = Rig("a", "b", b={"tags": ("x",)})
+    rig.advance(0.1)
+    rig.drop = lambda letter: letter.sender.box == NODE_BOX
+    rig.restart("a")
+    rig.elect(META_GROUP)
+    rig.drop = lambda letter: False
+    assert rig.holders(rig.create(replicas=1, placement={"tags": ["x"]})) == "b"
+
+
 def test_one_change_is_sent_as_one_asset_and_an_idle_meta_sends_nothing():
     rig = Rig()
     stream = rig.create()

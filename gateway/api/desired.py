@@ -1,0 +1,40 @@
+"""Completes `cluster.desired` with what only meta knows: where a move began, and where it ends."""
+
+from collections.abc import Awaitable
+
+from msgspec import json, to_builtins
+
+from jetray.gateway.api.groups import Fields
+from jetray.meta.catalog import Catalog
+from jetray.protocol.api_json import format_time
+from jetray.protocol.cluster_api import CLUSTER_NAME
+
+
+async def described(catalog: Catalog, group: str, answer: Awaitable[bytes]) -> bytes:
+    """A leader's info, which is decoded only while its group is on the move."""
+    body, asset = await answer, catalog.assets.get(group)
+    if asset is None or not asset.since_ns:
+        return body
+    return json.encode(with_desired(catalog, group, json.decode(body)))
+
+
+def with_desired(catalog: Catalog, group: str, info: Fields) -> Fields:
+    asset = catalog.assets.get(group)
+    if asset is None or not asset.since_ns or "cluster" not in info:
+        return info
+    status = info["cluster"].get("desired", {}).get("status")
+    if status is None and asset.converged:
+        status = {"description": asset.blocked, "type": "blocked"}
+    elif status is None and asset.assignment.settled:
+        status = {"description": "waiting for its consumers to move", "type": "blocked"}
+    peers = sorted((catalog.name_of(node), node) for node in asset.target)
+    desired = info["cluster"]["desired"] = {
+        "created": format_time(asset.since_ns),
+        "name": CLUSTER_NAME,
+        "replicas": [{"name": name, "peer": node} for name, node in peers],
+        "status": status or {"description": "waiting for the next step", "type": "meta"},
+    }
+    if asset.origin is not None:
+        origin = {"replicas": asset.origin.replicas, "placement": asset.origin.placement}
+        desired["origin"] = {key: to_builtins(value) for key, value in origin.items() if value}
+    return info

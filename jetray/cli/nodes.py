@@ -1,0 +1,116 @@
+"""`jetray node`."""
+
+import asyncio
+from collections.abc import Sequence
+
+import click
+
+from jetray.cli.tables import plain, print_table
+from jetray.cli.target import Session, Target, with_target
+from jetray.protocol.operator_api import ClusterView, Move, NodeRequest, NodeView
+
+POLL_S = 0.25
+
+
+@click.group()
+def node() -> None:
+    """List, drain and remove nodes. A NODE is a name, or an id from `jetray node list`."""
+
+
+@node.command("list")
+@with_target
+def list_nodes(target: Target) -> None:
+    """Show each node, and the moves that are under way."""
+
+    async def run() -> ClusterView:
+        async with target.connect() as session:
+            return await cluster_view(session)
+
+    view = asyncio.run(run())
+    click.echo(plain(f"Meta is on {', '.join(view.meta)}, and led by {view.leader}."))
+    headings = ["Node", "State", "Health", "Replicas", "Zone", "Tags", "Id"]
+    print_table(headings, map(_row, view.nodes))
+    print_moves(view.moves)
+    if view.moving > len(view.moves):
+        click.echo(f"and {view.moving - len(view.moves)} more")
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@click.option("--no-wait", is_flag=True, help="Start the drain, and do not follow it.")
+@with_target
+def drain(target: Target, name: str, no_wait: bool) -> None:
+    """Move every replica off NODE, and place no more on it.
+
+    The drain goes on if this command is interrupted. `jetray node resume` ends it.
+    """
+
+    async def run() -> None:
+        async with target.connect() as session:
+            draining = await session.request("$JETRAY.NODE.DRAIN", NodeView, NodeRequest(name))
+            click.echo(plain(f"Draining {draining.name}."))
+            if not no_wait:
+                await _follow_drain(session, draining.id)
+
+    asyncio.run(run())
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@with_target
+def resume(target: Target, name: str) -> None:
+    """Let a draining, drained or removed NODE hold replicas again."""
+    click.echo(plain(f"{_change(target, 'RESUME', name).name} takes replicas again."))
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@with_target
+def remove(target: Target, name: str) -> None:
+    """Give up a NODE that will not return, and rebuild its replicas now."""
+    removed = _change(target, "REMOVE", name)
+    click.echo(plain(f"Removed {removed.name}. `jetray node list` shows what is being rebuilt."))
+
+
+async def cluster_view(session: Session) -> ClusterView:
+    return await session.request("$JETRAY.CLUSTER.INFO", ClusterView)
+
+
+def print_moves(moves: Sequence[Move], heading: str = "Moving") -> None:
+    if moves:
+        rows = ([m.asset, ", ".join(m.off), ", ".join(m.onto), m.status] for m in moves)
+        print_table([heading, "From", "To", "Status"], rows)
+
+
+def _change(target: Target, action: str, name: str) -> NodeView:
+    async def run() -> NodeView:
+        async with target.connect() as session:
+            return await session.request(f"$JETRAY.NODE.{action}", NodeView, NodeRequest(name))
+
+    return asyncio.run(run())
+
+
+async def _follow_drain(session: Session, node_id: str) -> None:
+    said = ""
+    while True:
+        view = await cluster_view(session)
+        (watched,) = (each for each in view.nodes if each.id == node_id)
+        if watched.state == "drained":
+            click.echo(plain(f"{watched.name} is empty, and can be stopped."))
+            return
+        if watched.state != "draining":
+            raise click.ClickException(
+                plain(f"the drain was ended: {watched.name} is {watched.state}")
+            )
+        moves = [move for move in view.moves if watched.name in move.off]
+        progress = f"{watched.replicas} left"
+        for move in sorted(moves, key=lambda each: not each.blocked)[:1]:
+            progress += f"; {move.asset}{' is blocked' if move.blocked else ''}: {move.status}"
+        if progress != said:
+            click.echo(plain(said := progress))
+        await asyncio.sleep(POLL_S)
+
+
+def _row(view: NodeView) -> list[str]:
+    tags = ", ".join(view.tags)
+    return [view.name, view.state, view.health, str(view.replicas), view.zone, tags, view.id]
