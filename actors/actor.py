@@ -26,6 +26,7 @@ from jetray.link.directory import ActorKind, ActorRecord, Endpoint, Update
 from jetray.link.post import LinkPost
 from jetray.meta.catalog import Catalog, decode_update
 from jetray.meta.letters import Trouble
+from jetray.protocol.cluster_api import CLUSTER_NAME
 from jetray.protocol.letters import Address, Channel, Letter
 
 _log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ class Actor:
             host=node.client_host,
             port=node.client_port,
             advertise=node.advertise,
-            cluster=node.config.cluster_name,
+            cluster=CLUSTER_NAME,
             token=node.config.token,
             limits=node.config.gateway,
         )

@@ -61,11 +61,11 @@ class Console:
                 return status
         return None
 
-    async def stop(self, node: Endpoint, gently: bool) -> None:
+    async def stop(self, node: Endpoint, gently: bool, again: bool = False) -> None:
         """Returns once the node has ended its actors, or cannot be reached."""
         actor = await self._reach(node)
         if actor is not None:
-            control.tell(self._post, control.Stop(gently), actor)
+            control.tell(self._post, control.Stop(gently, again), actor)
             while self._post.is_up(actor):
                 self._lost.clear()
                 await self._lost.wait()

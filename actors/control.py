@@ -50,6 +50,7 @@ class Stop(_Control):
     """End, having first handed over leaderships and clients if `gently`. Also for a node actor."""
 
     gently: bool = False
+    again: bool = False  # have Ray start the node actor anew
 
 
 # From an actor to its node actor.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jetray.actors import identity
 from jetray.actors.identity import FORMAT, DataError
@@ -29,13 +30,14 @@ class Charter(Struct, frozen=True):
     id: str
     secret: str
     founders: tuple[str, ...] = ()
+    token: str = ""  # for clients, if it listens beyond loopback and the config gives none
 
     def credentials(self, config: Config) -> Credentials:
         return Credentials(self.id, config.link_secret or self.secret)
 
 
-def new_charter() -> Charter:
-    return Charter(FORMAT, secrets.token_hex(8), secrets.token_urlsafe(32))
+def new_charter(token: str = "") -> Charter:
+    return Charter(FORMAT, secrets.token_hex(8), secrets.token_hex(32), token=token)
 
 
 def choose_founders(nodes: Sequence[str]) -> tuple[str, ...]:
@@ -58,7 +60,7 @@ def found(data: Path, nodes: int) -> Charter:
         identity.write_file(path, charter)
     ids = [identity.establish(data / node_name(index), charter.id).id for index in range(nodes)]
     if not charter.founders:
-        charter = Charter(FORMAT, charter.id, charter.secret, choose_founders(ids))
+        charter = replace(charter, founders=choose_founders(ids))
         identity.write_file(path, charter)
     return charter
 

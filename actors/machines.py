@@ -13,12 +13,13 @@ from jetray.replica.machine import Machine, MachineFactory, Port
 from jetray.stream.machine import Stream
 from jetray.stream.tally import Tally, Usage
 
+TALLY_FILE = "tally"
 _ROW_BYTES = 8 * len(Usage)
 
 
 def shared_tally(spec: NodeSpec, row: int) -> Tally:
     """An emptied row of the table in which a node's stream actors count their open batches."""
-    descriptor = os.open(Path(spec.run, "tally"), os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(Path(spec.run, TALLY_FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.ftruncate(descriptor, MOST_OF_A_KIND * _ROW_BYTES)
         rows = max(row + 1, spec.config.actors.stream_actors)

@@ -24,6 +24,7 @@ from jetray.actors.disk import Locked, lock_directory, make_directory
 from jetray.actors.keeper import Keeper
 from jetray.actors.life import Life
 from jetray.actors.limits import ADOPT_S, LOCK_RETRY_S, LOCK_WAIT_S, STATUS_S, STOP_S, TICK_S
+from jetray.actors.machines import TALLY_FILE
 from jetray.actors.mesh import Mesh
 from jetray.actors.records import Records
 from jetray.actors.spec import Launcher, NodeSpec
@@ -42,8 +43,8 @@ _log = logging.getLogger(__name__)
 
 async def run_node(
     spec: NodeSpec, launcher: Launcher, started: Callable[["Node"], None] = lambda _: None
-) -> None:
-    """Returns when the node has been told to stop. Cancelling it is a crash."""
+) -> bool:
+    """Runs until told to stop, and says whether to start again. Cancelling it is a crash."""
     data = Path(spec.data)
     async with AsyncExitStack() as stack:
         make_directory(data / "replicas")
@@ -55,6 +56,7 @@ async def run_node(
         node = Node(spec, own, launcher, stack.enter_context(ThreadPoolExecutor(1, "jetray-node")))
         started(node)
         await node.run()
+    return node.again
 
 
 async def _lock(data: Path) -> int:
@@ -93,6 +95,7 @@ class Node:
         self._staff_changed = asyncio.Event()
         self._working = False
         self._stopping = False
+        self.again = False
 
     async def run(self) -> None:
         spec = self.spec
@@ -177,7 +180,8 @@ class Node:
                 self.life.spawn(self._answer(message, sender))
             case control.Answer():
                 self._asking.answered(message)
-            case control.Stop(gently):
+            case control.Stop(gently, again):
+                self.again = again
                 self.stop(gently)
             case control.Here() if sender.node == self.id:
                 self._welcome(sender, message)
@@ -200,6 +204,8 @@ class Node:
         self._read_nodes()
         self.life.spawn(self.records.keep(self._off_loop, self._applied))
         await self._adopt()
+        if not self.staff.members:
+            Path(self.spec.run, TALLY_FILE).unlink(missing_ok=True)
         actor = self.post.actor.box
         self._mesh.set_actor(actor, ActorRecord(actor, "node", os.getpid(), self.post.endpoint))
         self._mesh.set_box(NODE_BOX, actor)
@@ -351,7 +357,7 @@ class Node:
 
         records = self.post.directory.nodes | {self.id: self._record}
         nodes = await asyncio.gather(*map(ask, records.values()))
-        return summarize(self.spec.config.cluster_name, self.catalog, nodes)
+        return summarize(self.catalog, nodes)
 
     def _known_status(self, record: NodeRecord) -> NodeStatus:
         listed = self.catalog.nodes.get(record.id)

@@ -1,7 +1,10 @@
 """The Ray actors. Ray starts, places and restarts these processes; nothing else calls Ray.
 
-Each runs its loop in one call of `serve` that never returns. That keeps the loop on the main thread,
-which Ray would otherwise wake a hundred times a second, taking the interpreter lock each time.
+Each runs its loop in one call of `serve` that never returns. That keeps the loop on the main
+thread, which Ray would otherwise wake a hundred times a second, for the interpreter lock each time.
+
+A spec holds secrets, so Ray is given only the path of its file. A node actor reads that at each
+start, which is how a restart brings in a new configuration.
 """
 
 import asyncio
@@ -17,12 +20,11 @@ from typing import Any, NoReturn
 
 import ray
 import uvloop
-from msgspec import msgpack
-from ray._raylet import setproctitle
+from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from jetray.actors import actor, logs, node
 from jetray.actors.limits import GC_THRESHOLDS, OPEN_FILES_WANTED, RESTART_PAUSE_S, TICK_S
-from jetray.actors.spec import ActorSpec, NodeSpec
+from jetray.actors.spec import ActorSpec, NodeSpec, load_spec, save_spec
 from jetray.actors.syncer import best_syncer
 from jetray.link.directory import ActorKind
 
@@ -32,8 +34,8 @@ _log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(self, spec: bytes) -> None:
-        self._spec = msgpack.decode(spec, type=NodeSpec)
+    def __init__(self, spec: str) -> None:
+        self._spec = load_spec(Path(spec))
         ray.get_runtime_context().current_actor.serve.remote()
 
     def serve(self) -> None:
@@ -41,19 +43,20 @@ class Node:
 
         async def run(_: Callable[[ActorKind], None]) -> None:
             try:
-                await node.run_node(spec, RayLauncher())
+                again = await node.run_node(spec, RayLauncher())
             except Exception:
                 _log.exception("the node actor has failed")
                 await asyncio.sleep(RESTART_PAUSE_S)
                 os._exit(1)
-            await asyncio.Event().wait()  # Ray would restart it; whoever stopped it ends it
+            if not again:  # Ray would restart it, so whoever stopped it ends it
+                await asyncio.Event().wait()
 
         _serve(spec, "node", run)
 
 
 class Actor:
-    def __init__(self, spec: bytes) -> None:
-        self._spec = msgpack.decode(spec, type=ActorSpec)
+    def __init__(self, actor_id: str, node_id: str, spec: str) -> None:
+        self._spec = ActorSpec(actor_id, node_id, load_spec(Path(spec)))
         ray.get_runtime_context().current_actor.serve.remote()
 
     def serve(self) -> None:
@@ -69,8 +72,8 @@ _Node: Any = ray.remote(num_cpus=0, max_restarts=-1)(Node)
 _Actor: Any = ray.remote(num_cpus=0)(Actor)  # its node replaces it sooner than Ray could
 
 
-def start_node(spec: NodeSpec, name: str, ray_node: str) -> Any:
-    return _Node.options(**_pinned(name, ray_node)).remote(msgpack.encode(spec))
+def start_node(spec: Path, name: str, ray_node: str) -> None:
+    _Node.options(**_pinned(name, ray_node)).remote(str(spec))
 
 
 class RayLauncher:
@@ -79,21 +82,26 @@ class RayLauncher:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "jetray-launch")
         self._ray_node = ray.get_runtime_context().get_node_id()
+        self._saved = False
 
     def launch(self, spec: ActorSpec) -> None:
         self._thread.submit(self._launch, spec)
 
     def _launch(self, spec: ActorSpec) -> None:
         try:
+            path = Path(spec.node.run, "actors.spec")
+            if not self._saved:
+                save_spec(path, spec.node)
+                self._saved = True
             options = _pinned(f"{spec.node.name}/{spec.id}", self._ray_node)
-            _Actor.options(**options).remote(msgpack.encode(spec))
+            _Actor.options(**options).remote(spec.id, spec.node_id, str(path))
         except Exception:
             _log.exception("Ray could not start an actor")
 
 
 def _pinned(name: str, ray_node: str) -> dict[str, Any]:
     return {
-        "name": name,
+        "name": f"{name}@{ray_node}",
         "namespace": NAMESPACE,
         "lifetime": "detached",
         "label_selector": {"ray.io/node-id": ray_node},

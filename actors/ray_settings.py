@@ -31,3 +31,9 @@ PRIVATE = COMMON | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which listens o
 
 # For the hosts of `ray up`, whose actors must outlive the head.
 HOSTS = COMMON | {"RAY_gcs_rpc_server_reconnect_timeout_s": _FOREVER}
+
+HEAD = {
+    "RAY_gcs_storage": "rocksdb",  # so that a restarted head takes over the same actors
+    "RAY_enable_autoscaler_v2": "0",  # which launches no workers from a list of addresses
+    "AUTOSCALER_HEARTBEAT_TIMEOUT_S": "10",  # before Ray is started on a host that has none
+}

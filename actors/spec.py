@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
+from jetray.actors.disk import replace_file
 from jetray.config import Config
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
@@ -35,6 +36,14 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
 
     def replica_directory(self, group: str, peer: int) -> Path:
         return Path(self.data, "replicas", f"{group}.{peer}")
+
+
+def save_spec(path: Path, spec: NodeSpec) -> None:
+    replace_file(path, msgpack.encode(spec))
+
+
+def load_spec(path: Path) -> NodeSpec:
+    return msgpack.decode(path.read_bytes(), type=NodeSpec)
 
 
 class ActorSpec(Struct, frozen=True):

@@ -39,6 +39,7 @@ class PeerStatus(Struct):
     node: str
     running: bool
     lag: int | None  # entries behind the leader
+    whole: bool  # it has lost nothing that it once acknowledged
     problem: str | None
 
 
@@ -60,7 +61,6 @@ class GroupStatus(Struct):
 
 
 class ClusterStatus(Struct, tag_field="type", tag="cluster"):
-    name: str
     nodes: list[NodeStatus]
     meta: GroupStatus | None
     streams: list[GroupStatus]
@@ -76,7 +76,7 @@ class ClusterStatus(Struct, tag_field="type", tag="cluster"):
         return bool(self.meta and self.meta.leader) and all(node.ready for node in self.nodes)
 
 
-def summarize(name: str, catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
+def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
     """Joins what meta wants with what the nodes say that they have."""
     names = {node.id: node.name for node in nodes}
     running: dict[str, dict[str, ReplicaStatus]] = {}
@@ -96,6 +96,7 @@ def summarize(name: str, catalog: Catalog, nodes: Sequence[NodeStatus]) -> Clust
                 max(0, replicas[leader].applied - replicas[node].applied)
                 if leader and node in replicas
                 else None,
+                node in replicas and replicas[node].whole,
                 replicas[node].problem if node in replicas else None,
             )
             for node in asset.held
@@ -116,7 +117,6 @@ def summarize(name: str, catalog: Catalog, nodes: Sequence[NodeStatus]) -> Clust
         group(asset) for asset in catalog.assets.values() if asset.assignment.kind == "stream"
     ]
     return ClusterStatus(
-        name,
         sorted(nodes, key=lambda node: (len(node.name), node.name)),
         group(meta) if meta else None,
         sorted(streams, key=lambda each: (each.account, each.name)),

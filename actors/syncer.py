@@ -46,7 +46,7 @@ class KernelSyncer:
         from caio import linux_aio
 
         self._fdsync: Any = linux_aio.Operation.fdsync
-        self._context: Any = linux_aio.Context(SYNCS_AT_ONCE)  # type: ignore[abstract]
+        self._context: Any = linux_aio.Context(SYNCS_AT_ONCE)
         self._loop = asyncio.get_running_loop()
         self._running = 0
         self._waiting: deque[tuple[int, Done]] = deque()

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from msgspec import Struct, inspect, structs
+from msgspec import Meta, Struct, inspect, structs
 
 from jetray.actors import limits as actor_limits
 from jetray.consumer import limits as consumer_limits
@@ -60,16 +60,24 @@ class NodeConfig(Struct, frozen=True):
     advertise: str = ""  # the host, or host:port, that clients are told of
 
 
+class HostsConfig(Struct, frozen=True):
+    """Under `ray up`."""
+
+    listen: str = "0.0.0.0"  # for clients
+    port: Annotated[int, Meta(ge=1, le=65535)] = 4222
+    link_port: Annotated[int, Meta(ge=1, le=65535)] = 6222  # each node actor's
+
+
 class LogConfig(Struct, frozen=True):
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["text", "json"] = "text"
 
 
 class Config(Struct, frozen=True):
-    cluster_name: str = "jetray"
     token: str = ""  # what clients must present
     link_secret: str = ""  # by default, generated and kept in the data directory
     nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
+    hosts: HostsConfig = HostsConfig()
     log: LogConfig = LogConfig()
     actors: actor_limits.Limits = actor_limits.Limits()
     gateway: gateway_limits.Limits = gateway_limits.Limits()
@@ -91,7 +99,7 @@ class Config(Struct, frozen=True):
             )
 
     def __repr__(self) -> str:
-        return f"Config(cluster_name={self.cluster_name!r})"  # the rest holds secrets
+        return "Config(...)"  # it holds secrets
 
 
 def load(path: Path) -> Config:

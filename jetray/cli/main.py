@@ -2,16 +2,38 @@
 
 import click
 
-from jetray.cli import configuration, status, up
+from jetray.cli import (
+    configuration,
+    down,
+    env,
+    host,
+    nodes,
+    rebalance,
+    recover,
+    restart,
+    status,
+    up,
+)
 from jetray.cli.failures import Commands
 
+COMMANDS = [
+    configuration.config,
+    down.down,
+    env.env,
+    env.wait,
+    host.host,
+    nodes.node,
+    rebalance.rebalance,
+    recover.recover,
+    restart.restart,
+    status.status,
+    up.up,
+]
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(
+    cls=Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="jetray")
 def main() -> None:
     """A message broker that speaks NATS and JetStream and runs on Ray."""
-
-
-main.add_command(up.up)
-main.add_command(status.status)
-main.add_command(configuration.config)

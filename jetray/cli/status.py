@@ -40,7 +40,7 @@ def show(cluster: ClusterStatus, consumers: bool) -> None:
     up = sum(node.up for node in cluster.nodes)
     leader = cluster.meta and cluster.meta.leader
     meta = f"meta is led by {leader}" if leader else "meta has no leader"
-    click.echo(f"Cluster {cluster.name}: {up} of {len(cluster.nodes)} nodes are up; {meta}")
+    click.echo(f"{up} of {len(cluster.nodes)} nodes are up; {meta}")
     print_table(["Node", "State", "Clients connect to", "Tags"], map(_node_row, cluster.nodes))
     actors = ([node.name, *_actor_row(each)] for node in cluster.nodes for each in _actors(node))
     print_table(["Node", "Actor", "PID", "Holds"], actors)

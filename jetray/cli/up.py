@@ -21,7 +21,7 @@ from jetray.actors import identity, layout, logs, private_ray
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
 from jetray.actors.disk import Locked, lock_directory, make_directory
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
-from jetray.actors.spec import NodeSpec
+from jetray.actors.spec import NodeSpec, save_spec
 from jetray.link.directory import Endpoint
 
 MOST_NODES = 32
@@ -105,7 +105,9 @@ def _run_on_ray(
         from jetray.actors.on_ray import start_node
 
         for spec in specs:
-            start_node(spec, spec.name, ray_node)
+            path = Path(spec.run).with_suffix(".spec")
+            save_spec(path, spec)
+            start_node(path, spec.name, ray_node)
         asyncio.run(_serve(specs, access, needs_meta))
         code = 0
     except (KeyboardInterrupt, SystemExit):

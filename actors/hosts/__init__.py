@@ -1,0 +1,1 @@
+"""Running on the hosts of `ray up`: Ray on each, and the supervisor on the head."""

@@ -1,0 +1,119 @@
+"""The supervisor's dealings with Ray. Every call blocks."""
+
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import ray
+from msgspec import Struct
+from ray._private.grpc_utils import init_grpc_channel
+from ray.autoscaler.sdk import request_resources
+from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
+
+from jetray.actors import on_ray
+from jetray.actors.hosts.limits import ERRAND_S, PROBE_S
+
+HOST_RESOURCE = "jetray_host"
+_NODE = "node"
+
+T = TypeVar("T")
+
+
+class RayNode(Struct, frozen=True):
+    id: str
+    address: str
+    state: Literal["up", "gone", "unreachable"]
+
+
+class Fleet:
+    def __init__(self, address: str) -> None:
+        ray.init(address, namespace=on_ray.NAMESPACE, log_to_driver=False)
+        self._address = address
+        self._requested: int | None = None
+
+    def nodes(self) -> list[RayNode]:
+        """The hosts that Ray takes to be alive, and whether they are.
+
+        Ray is told never to give up on one, so it also lists the raylets of earlier boots.
+        """
+        listed = [
+            each
+            for each in ray.nodes()  # type: ignore[no-untyped-call]
+            if each["Alive"] and HOST_RESOURCE in each["Resources"]
+        ]
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(_probe, listed))
+
+    def bury(self, node: RayNode) -> None:
+        """Tell Ray that a raylet is dead. Its autoscaler then starts Ray on that host again."""
+        death = gcs_pb2.NodeDeathInfo(
+            reason=gcs_pb2.NodeDeathInfo.UNEXPECTED_TERMINATION,
+            reason_message=f"jetray found it {node.state}",
+        )
+        request = gcs_service_pb2.UnregisterNodeRequest(
+            node_id=bytes.fromhex(node.id), node_death_info=death
+        )
+        cluster = ray._private.worker.global_worker.node.cluster_id.hex()
+        with init_grpc_channel(self._address) as channel:
+            stub = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel)
+            stub.UnregisterNode(request, timeout=ERRAND_S, metadata=[("ray_cluster_id", cluster)])
+
+    def run(self, ray_node: str, errand: Callable[..., T], *arguments: Any) -> T:
+        options = {"num_cpus": 0, "max_calls": 1, "max_retries": 0}
+        task = ray.remote(label_selector={"ray.io/node-id": ray_node}, **options)(_call)
+        result = task.remote(errand, *arguments)
+        try:
+            outcome: T = ray.get(result, timeout=ERRAND_S)
+        except TimeoutError:
+            ray.cancel(result, force=True)
+            raise
+        return outcome
+
+    def node_actors(self, living: set[str]) -> set[str]:
+        """The Ray nodes that have a node actor. Actors that wait for a dead one are ended."""
+        found = set()
+        for name in ray.util.list_named_actors():
+            role, pinned, ray_node = name.rpartition("@")
+            if pinned and ray_node not in living:
+                _kill(name)
+            elif role == _NODE:
+                found.add(ray_node)
+        return found
+
+    def start_node(self, ray_node: str, spec: Path) -> None:
+        on_ray.start_node(spec, _NODE, ray_node)
+
+    def kill_actors(self, ray_node: str) -> None:
+        names = [name for name in ray.util.list_named_actors() if name.endswith(f"@{ray_node}")]
+        for name in sorted(names, key=lambda name: not name.startswith(f"{_NODE}@")):
+            _kill(name)
+
+    def request(self, hosts: int) -> None:
+        if hosts != self._requested:
+            request_resources(bundles=[{HOST_RESOURCE: 1}] * hosts)
+            self._requested = hosts
+
+
+def _call(errand: Callable[..., T], *arguments: Any) -> T:
+    return errand(*arguments)
+
+
+def _kill(name: str) -> None:
+    try:
+        actor = ray.get_actor(name)
+    except ValueError:  # it has ended since it was listed
+        return
+    ray.kill(actor)
+
+
+def _probe(listed: dict[str, Any]) -> RayNode:
+    node, address = listed["NodeID"], listed["NodeManagerAddress"]
+    try:
+        socket.create_connection((address, listed["NodeManagerPort"]), PROBE_S).close()
+    except ConnectionRefusedError:
+        return RayNode(node, address, "gone")
+    except OSError:
+        return RayNode(node, address, "unreachable")
+    return RayNode(node, address, "up")

@@ -1,0 +1,189 @@
+"""The process that owns Ray on one host, from `jetray host start` to `jetray host stop`.
+
+All of Ray descends from it, so it can end exactly what it started. On the head it also runs the
+supervisor, and starts Ray again if that dies. Elsewhere it ends when Ray does: the autoscaler
+either meant that, or will start it again.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from jetray.actors import descendants, ray_settings
+from jetray.actors.console import Console
+from jetray.actors.disk import Locked, lock_directory, make_directory
+from jetray.actors.hosts.limits import RAY_START_S, RAY_START_TRIES, STEP_S
+from jetray.actors.hosts.site import MARK, Site
+from jetray.actors.limits import STOP_S
+from jetray.actors.spec import load_spec
+from jetray.link.directory import Endpoint
+
+RAY_PORT = 6379
+_PID_FILE = "host.pid"  # written once Ray runs
+
+_log = logging.getLogger(__name__)
+
+
+class RayCommand:
+    """A `ray start ...` command line."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(words)
+        self.is_head = "--head" in words
+
+    def option(self, name: str) -> str | None:
+        for word, following in zip(self.words, [*self.words[1:], None], strict=True):
+            if word == name:
+                return following
+            if word.startswith(f"{name}="):
+                return word.removeprefix(f"{name}=")
+        return None
+
+    def cluster(self) -> dict[str, Any]:
+        """What `ray up` made of the cluster's YAML."""
+        path = self.option("--autoscaling-config")
+        return yaml.safe_load(Path(path).expanduser().read_bytes()) if path else {}
+
+    def address(self) -> str | None:
+        """This host's, as the rest of the cluster knows it."""
+        if given := self.option("--node-ip-address"):
+            return given
+        if self.is_head:
+            head = self.cluster().get("provider", {}).get("head_ip")
+            return head and socket.gethostbyname(head)
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:  # connecting sends nothing
+            probe.connect(((self.option("--address") or "").rpartition(":")[0], RAY_PORT))
+            address: str = probe.getsockname()[0]
+            return address
+
+    def complete(self) -> list[str]:
+        defaults = {
+            "--node-ip-address": self.address(),
+            "--include-log-monitor": "false",
+            "--resources": None if self.is_head else '{"jetray_host": 1}',
+            "--object-store-memory": str(256 << 20),
+        }
+        added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
+        return [sys.executable, "-Pm", "ray.scripts.scripts", *self.words[1:], *added]
+
+
+def is_kept(site: Site) -> bool:
+    try:
+        os.close(lock_directory(site.data))
+    except Locked:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def warden_of(site: Site) -> psutil.Process | None:
+    """The warden, once it has Ray running."""
+    with suppress(FileNotFoundError, ValueError, psutil.Error):
+        process = psutil.Process(int((site.data / _PID_FILE).read_text()))
+        if process.environ().get(MARK) == str(site.data):
+            return process
+    return None
+
+
+def kill_strays(site: Site) -> None:
+    """End every process that was started for this directory, even if their warden was killed."""
+    own = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    strays = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid not in own and process.environ().get(MARK) == str(site.data):
+                strays += [process, *process.children(recursive=True)]
+    for process in strays:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(strays, STOP_S)
+
+
+def keep(site: Site, command: RayCommand, supervisor: Sequence[str]) -> None:
+    """`supervisor` is its command line. SIGHUP restarts it, and SIGTERM ends everything."""
+    lock = lock_directory(site.data)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    descendants.adopt_orphans()
+    kill_strays(site)
+    os.environ.update(ray_settings.HOSTS)
+    if command.is_head:
+        os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(site.ray_state / "gcs"))
+    try:
+        while _start_ray(site, command):
+            (site.data / _PID_FILE).write_text(str(os.getpid()))
+            if not command.is_head:
+                _wait_while({"raylet"})
+                _log.warning("Ray has ended on this host")
+                break
+            _keep_head(supervisor)
+            _log.error("Ray's head has died, and is being started again")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        (site.data / _PID_FILE).unlink(missing_ok=True)
+        if site.spec.exists():
+            asyncio.run(_stop_node(site))
+        descendants.kill_all()
+        os.close(lock)
+
+
+def _start_ray(site: Site, command: RayCommand) -> bool:
+    for _ in range(RAY_START_TRIES):
+        descendants.kill_all()
+        if command.is_head:
+            _keep_provider_state(site, command.cluster())
+        with suppress(subprocess.TimeoutExpired):
+            if subprocess.run(command.complete(), timeout=RAY_START_S).returncode == 0:
+                return True
+    return False
+
+
+def _keep_provider_state(site: Site, cluster: dict[str, Any]) -> None:
+    """Ray notes which listed hosts are in use under /tmp, which a reboot may empty."""
+    make_directory(site.ray_state / "gcs")
+    if cluster.get("provider", {}).get("type") != "local":
+        return
+    from ray.autoscaler._private.local.config import get_state_path
+
+    link, kept = Path(get_state_path(cluster["cluster_name"])), site.ray_state / "hosts.json"
+    try:
+        json.loads(kept.read_bytes())
+    except (FileNotFoundError, ValueError):  # Ray overwrites it in place
+        kept.unlink(missing_ok=True)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(kept)
+
+
+def _wait_while(programs: set[str]) -> None:
+    while programs <= descendants.programs():
+        time.sleep(STEP_S)
+
+
+def _keep_head(command: Sequence[str]) -> None:
+    supervisor = subprocess.Popen(command)
+    signal.signal(signal.SIGHUP, lambda *_: supervisor.kill())
+    while {"raylet", "gcs_server"} <= descendants.programs():
+        if supervisor.poll() is not None:
+            supervisor = subprocess.Popen(command)
+        time.sleep(STEP_S)
+
+
+async def _stop_node(site: Site) -> None:
+    spec = load_spec(site.spec)
+    with Console(spec.credentials) as console, suppress(TimeoutError):
+        async with asyncio.timeout(STOP_S):
+            await console.stop(Endpoint(path=str(spec.node_socket)), gently=False)

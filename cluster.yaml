@@ -1,0 +1,70 @@
+# Runs jetray on your own machines. Fill in the addresses and the login, then, from this directory:
+#
+#   ray up cluster.yaml
+#
+# Each host needs Linux, rsync, and Python 3.11 or later with venv. docs/operations.md has the rest.
+
+cluster_name: jetray
+
+provider:
+  type: local
+  head_ip: 192.0.2.10 # runs Ray's head and the autoscaler; no messages pass through it
+  # Three hold storage nodes at first. Any more are spare, and are taken up as they are needed.
+  worker_ips: [192.0.2.11, 192.0.2.12, 192.0.2.13]
+  # Or a change to `auth` would restart every host at once.
+  disable_launch_config_check: true
+
+auth:
+  ssh_user: YOUR_LOGIN
+  ssh_private_key: ~/.ssh/id_ed25519 # it is copied to the head, which sets up the others
+
+head_node_type: local.cluster.node
+available_node_types:
+  local.cluster.node: {node_config: {}, resources: {}, min_workers: 0, max_workers: 0}
+  host:
+    node_config: {}
+    resources: {CPU: 2, jetray_host: 1} # CPU is what the autoscaler expects of a spare host
+    min_workers: 3 # the number of storage nodes to keep
+    max_workers: 100
+max_workers: 100
+upscaling_speed: 1.0
+idle_timeout_minutes: 1 # before a host with no node and no worker is let go
+
+file_mounts:
+  ~/jetray-source/jetray: ./jetray
+  ~/jetray-source/actors: ./actors
+  ~/jetray-source/gateway: ./gateway
+  ~/jetray-source/pyproject.toml: ./pyproject.toml
+  ~/jetray-source/setup.py: ./setup.py
+  ~/jetray-source/requirements.lock: ./requirements.lock
+  ~/jetray-source/README.md: ./README.md
+  ~/jetray.yaml: ./jetray.yaml
+rsync_exclude: [__pycache__, "*.so"]
+
+# A host whose ~/.bashrc exports JETRAY_VENV uses the jetray in that virtualenv, and installs nothing.
+head_setup_commands: &install
+  - >-
+    test -n "$JETRAY_VENV" || { python3 -m venv ~/jetray-venv &&
+    ~/jetray-venv/bin/pip install --quiet --constraint ~/jetray-source/requirements.lock ~/jetray-source; }
+  - >-
+    grep -q jetray-venv ~/.bashrc ||
+    echo 'export PATH="${JETRAY_VENV:-$HOME/jetray-venv}/bin:$PATH"' >> ~/.bashrc
+worker_setup_commands: *install
+
+# These leave a running Ray alone, so `ray up` can be run again at any time.
+head_start_ray_commands:
+  - >-
+    jetray host start --config ~/jetray.yaml --
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --num-cpus=0 --include-dashboard=false --disable-usage-stats
+  - jetray wait
+worker_start_ray_commands:
+  - jetray host start -- ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+
+# Ray gives no defaults to a file that names its own node types.
+docker: {}
+initialization_commands: []
+setup_commands: []
+cluster_synced_files: []
+file_mounts_sync_continuously: false
+rsync_filter: []

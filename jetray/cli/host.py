@@ -1,0 +1,142 @@
+"""`jetray host`: what cluster.yaml runs on each machine."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import psutil
+
+from jetray import config as config_file
+from jetray.actors import layout, logs, ray_settings
+from jetray.actors.console import ACCESS_FILE
+from jetray.actors.disk import make_directory
+from jetray.actors.hosts import warden
+from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
+from jetray.actors.hosts.site import MARK, Site
+from jetray.actors.hosts.warden import RayCommand
+from jetray.actors.limits import STOP_S
+
+POLL_S = 0.2
+LOG_LINES = 20
+
+_data = click.option(
+    "--data",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=layout.HOST_DATA,
+    envvar="JETRAY_DATA",
+    show_default=True,
+    callback=lambda _, __, path: path.expanduser().absolute(),
+    help="This host's data directory.",
+)
+_config = click.option("--config", "file", type=click.Path(), help="On the head: the settings.")
+_command = click.argument("command", nargs=-1, required=True, metavar="-- ray start ...")
+
+
+@click.group()
+def host() -> None:
+    """Start or stop one machine of a `ray up` cluster."""
+
+
+@host.command()
+@_data
+@_config
+@_command
+def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+    """Start Ray with the settings that jetray needs, unless it runs already.
+
+    On the head it also starts the supervisor, or restarts it, which reads the settings anew.
+    """
+    ray = RayCommand(command)
+    if command[:2] != ("ray", "start") or not (ray.is_head or ray.option("--address")):
+        raise click.UsageError("end with `-- ray start --head ...` or `-- ray start --address=...`")
+    if len(os.fsencode(data / "run" / "A0123456789.sock")) > SOCKET_PATH_BYTES:
+        raise click.ClickException(f"{data} is too long a path for the sockets in it")
+    if file:
+        config_file.load(Path(file))
+    site = Site(data)
+    make_directory(data)
+    process = None
+    if not warden.is_kept(site):
+        with site.log.open("ab") as log:
+            process = subprocess.Popen(
+                _own_command("run", data, file, command),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {MARK: str(data)},
+                cwd=data,
+                start_new_session=True,
+            )
+    while not (running := warden.warden_of(site)):
+        if process.poll() is not None if process else not warden.is_kept(site):
+            tail = site.log.read_text(errors="replace").splitlines()[-LOG_LINES:]
+            raise click.ClickException("\n".join([f"Ray did not start; {site.log} ends:", *tail]))
+        time.sleep(POLL_S)
+    if process is None and ray.is_head:
+        running.send_signal(signal.SIGHUP)
+    click.echo("Ray has started" if process else "Ray was running, and is left as it is")
+
+
+@host.command()
+@_data
+@click.option("--forget-ray", is_flag=True, help="On the head: the other hosts are stopping too.")
+def stop(data: Path, forget_ray: bool) -> None:
+    """Stop jetray and its Ray on this machine, and nothing else. The data stays."""
+    site = Site(data)
+    if running := warden.warden_of(site):
+        with suppress(psutil.NoSuchProcess):
+            running.terminate()
+        psutil.wait_procs([running], 2 * STOP_S)
+    warden.kill_strays(site)
+    if forget_ray:
+        shutil.rmtree(site.ray_state / "gcs", ignore_errors=True)
+        (data / ACCESS_FILE).unlink(missing_ok=True)
+
+
+@host.command(hidden=True)
+@_data
+@_config
+@_command
+def run(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+    _log_to_stderr("host")
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    warden.keep(Site(data), RayCommand(command), _own_command("supervise", data, file, command))
+
+
+@host.command(hidden=True)
+@_data
+@_config
+@_command
+def supervise(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+    _log_to_stderr("supervisor")
+    config = config_file.load(Path(file)) if file else config_file.Config()
+    ray = RayCommand(command)
+    kinds = ray.cluster().get("available_node_types", {}).values()
+    least = sum(kind.get("min_workers", 0) for kind in kinds)
+    os.environ.update(ray_settings.HOSTS)
+    from jetray.actors.hosts.fleet import Fleet
+    from jetray.actors.hosts.supervisor import Supervisor
+
+    fleet = Fleet(f"{ray.address() or layout.LOOPBACK}:{ray.option('--port') or warden.RAY_PORT}")
+    asyncio.run(Supervisor(Site(data), config, least, fleet).run())
+
+
+def _own_command(name: str, data: Path, file: str | None, ray: tuple[str, ...]) -> list[str]:
+    options = ["--data", str(data), *(["--config", os.path.abspath(file)] if file else [])]
+    # -P, or a checkout named jetray in the working directory would hide the installed package.
+    return [sys.executable, "-P", "-m", "jetray.cli", "host", name, *options, "--", *ray]
+
+
+def _log_to_stderr(actor: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logs.Formatter(config_file.LogConfig(), "", actor))
+    logging.getLogger("jetray").addHandler(handler)
+    logging.getLogger("jetray").setLevel(logging.INFO)
