@@ -6,7 +6,9 @@ from msgspec import json
 
 from jetray.protocol.traffic import Publishes
 from tests.sim.history import Read, Removal
+from tests.sim.world import Violation
 
+GUARD = "Nats-Expected-Last-Sequence"
 SUBJECTS = [b"s.%s.%d" % (kind, number) for kind in (b"a", b"b") for number in range(3)]
 
 
@@ -39,10 +41,11 @@ class Client:
 
 
 class Writer(Client):
-    """If `retries`, its writes have ids, and it sends again those that are not acknowledged."""
+    """If it `retries`, it sends again, with the same ids, what is not acknowledged."""
 
-    def __init__(self, gateway, stream, pause_s, retries=False):
+    def __init__(self, gateway, stream, pause_s, with_ids=False, retries=False):
         super().__init__(gateway, stream, pause_s)
+        self._with_ids = with_ids
         self._retries = retries
 
     def act(self):
@@ -50,8 +53,7 @@ class Writer(Client):
             self.send([self.new_write() for _ in range(self.random.choice([1, 1, 2, 6]))])
 
     def new_write(self):
-        fields = {"Nats-Msg-Id": len(self.history.writes)} if self._retries else None
-        header = header_block(fields) if fields else b""
+        header = header_block({"Nats-Msg-Id": len(self.history.writes)}) if self._with_ids else b""
         return self.history.new_write(self.random.choice(SUBJECTS), header)
 
     def send(self, writes):
@@ -119,3 +121,86 @@ class Remover(Client):
 
         if self.gateway.request(self.stream.group, action, [self.stream.name], body, answered):
             self.history.removals.append(removal)
+
+
+class GuardedWriter(Writer):
+    """Each write expects the last sequence that any client has heard of."""
+
+    def act(self):
+        if self.gateway.leader(self.stream.group):
+            header = header_block({GUARD: self.history.last_acked_seq})
+            self.send([self.history.new_write(self.random.choice(SUBJECTS), header)])
+
+
+class BatchWriter(Client):
+    """Sends atomic batches in pieces. One with message ids is sent again until it is answered."""
+
+    def __init__(self, gateway, stream, pause_s, longest, batch_of):
+        super().__init__(gateway, stream, pause_s)
+        self._longest = longest
+        self._batch_of = batch_of
+        self._attempts = 0
+        self._in_flight = 0
+
+    def act(self, plain=False):
+        if not self.gateway.leader(self.stream.group):
+            return
+        size = self.random.choice([self.random.randint(1, self._longest), self._longest])
+        writes = [self.history.new_write(self.random.choice(SUBJECTS)) for _ in range(size)]
+        payloads = [write.payload for write in writes]
+        self._batch_of.update(dict.fromkeys(payloads, payloads))
+        self._attempt(writes, not plain and self.world.chance(0.5), at_once=plain)
+
+    def keep_in_flight(self, batches):
+        self._in_flight = batches
+        for _ in range(batches):
+            self.act(plain=True)
+
+    def _attempt(self, writes, with_ids, at_once=False):
+        self._attempts += 1
+        name = f"{self.gateway.node.id}-{writes[0].number}-{self._attempts}"
+        fields = [{"Nats-Msg-Id": write.number} if with_ids else {} for write in writes]
+        if not at_once and self.world.chance(0.2):
+            fields[0][GUARD] = self.history.last_acked_seq
+        rows = [(write.subject, write.payload) for write in writes]
+        if self.world.chance(0.3):
+            rows.append((rows[0][0], b""))
+            fields.append({"Nats-Batch-Commit": "eob"})
+        else:
+            fields[-1]["Nats-Batch-Commit"] = 1
+        headers = [
+            header_block({"Nats-Batch-Id": name, "Nats-Batch-Sequence": place} | each)
+            for place, each in enumerate(fields, 1)
+        ]
+        replies = [b""] * (len(rows) - 1) + [self.gateway.inbox(partial(self._answered, writes))]
+        for write in writes:
+            write.ways.append((self.gateway, name))
+        columns = [row[0] for row in rows], replies, headers, [row[1] for row in rows]
+        cut = 0 if at_once else self.random.randrange(len(rows))
+        self._send([column[:cut] for column in columns])
+        delay_s = self.world.spread(1e-5, 0.1) if cut else 0
+        self.world.after(delay_s, self._send, [column[cut:] for column in columns])
+        if with_ids:
+            self.world.after(delay_s + self.world.spread(0.005, 2), self._retry, writes)
+
+    def _send(self, columns):
+        if columns[0]:
+            self.gateway.forward(self.stream.group, Publishes(*columns))
+
+    def _retry(self, writes):
+        if writes[0].seq is None and not self.stopped:
+            self._attempt(writes, with_ids=True)
+
+    def _answered(self, writes, subject, reply, header, payload):
+        answer = json.decode(payload) if payload else {"error": header}
+        if self._in_flight:
+            self.act(plain=True)
+        if "error" in answer:
+            for write in writes:
+                write.refusals += 1
+            return
+        self.world.reach("batch repeated" if answer.get("duplicate") else "batch acknowledged")
+        if answer["count"] != len(writes):
+            raise Violation(f"a batch of {len(writes)} is acknowledged with {answer}")
+        for seq, write in enumerate(writes, answer["seq"] - len(writes) + 1):
+            self.history.acked(write, seq)

@@ -171,6 +171,11 @@ class Cluster:
         self.nodes[id_] = Node(self, id_)
         return self.nodes[id_]
 
+    def retire(self, node):
+        """Take a node's power for good."""
+        node.cut_power()
+        self.storage.remove(node)
+
     def actors(self):
         return [actor for node in self.storage for actor in node.actors.values()]
 

@@ -3,8 +3,10 @@
 from functools import partial
 from itertools import permutations
 
+from tests.sim.cluster import Actor
 from tests.sim.network import kind_of
 
+_STRANDED_S = 3
 _AMBUSHES = ("Vote", "AskVote", "TakeOver", "Chunk", "Taken", "Replies", "Ack", "Append", "Report")
 
 
@@ -21,12 +23,15 @@ class Storm:
         self._rotten = list(rotten)
         self._ambush = None
         self._partitions = 0
+        self._stranded_until_s = 0.0
         faults = {
             self.kill: 3,
             self.cut_power: 3,
             self.blackout: 1,
             self.die_while_writing: 3,
             self.lay_ambush: 3,
+            self.blackout_at_an_ack: 2,
+            self.strand_leader: 2,
             self.pause: 2,
             self.jump_clock: 1,
             self.partition: 4,
@@ -78,14 +83,14 @@ class Storm:
         if actor is not None and actor.alive:
             self._world.reach("kill", actor.address)
             actor.node.kill(actor)
-            self._world.after(self._world.spread(0.01, 3), actor.node.revive)
+            self._world.after(self._world.spread(0.01, 3), self.if_raging, actor.node.revive)
 
-    def cut_power(self, node=None):
+    def cut_power(self, node=None, away_s=None):
         node = node or self._pick_node(self._mortal)
         if node is not None and node.powered:
             self._world.reach("power loss", node.id)
             node.cut_power()
-            self._world.after(self._world.spread(0.01, 3), node.power_on)
+            self._world.after(away_s or self._world.spread(0.01, 3), self.if_raging, node.power_on)
 
     def blackout(self):
         self._world.reach("blackout")
@@ -98,18 +103,35 @@ class Storm:
 
     def lay_ambush(self):
         """The next to send a certain kind of letter dies or is cut off, just after."""
-        self._ambush = self._random.choice(_AMBUSHES)
+        self._ambush = self._random.choice(_AMBUSHES), self.waylay
+
+    def blackout_at_an_ack(self):
+        """With some disks slow, all power goes as a client is answered. One side returns late."""
+        slow = self._random.sample(self._mortal, self._random.randint(0, len(self._mortal)))
+        for node in slow:
+            self._upset([node], "slow disk", sync_s=0.1)
+
+        def strike(actor):
+            for node in self._mortal:
+                self.cut_power(node, away_s=0.05 if node in slow else 2.5)
+
+        def arm():
+            self._ambush = "Replies", strike
+
+        self._world.after(0.02, arm)
 
     def _watch_for_victim(self, process, letter):
-        if self._ambush and kind_of(letter) == self._ambush and process in self._cluster.actors():
-            self._ambush = None
-            if process.node in self._mortal and self._world.chance(0.7):
-                strike = self._death_of(process, blackout=0.2)
-            else:
-                strike = partial(self.partition, process.node)
-            self._world.after(self._world.spread(1e-6, 0.003), self._if_raging, strike)
+        if self._ambush and kind_of(letter) == self._ambush[0] and isinstance(process, Actor):
+            strike, self._ambush = partial(self._ambush[1], process), None
+            self._world.after(self._world.spread(1e-6, 0.003), self.if_raging, strike)
 
-    def _if_raging(self, fault):
+    def waylay(self, actor):
+        if actor.node in self._mortal and self._world.chance(0.7):
+            self._death_of(actor, blackout=0.2)()
+        else:
+            self.partition(actor.node)
+
+    def if_raging(self, fault):
         if self.raging:
             fault()
 
@@ -133,7 +155,19 @@ class Storm:
 
     # The network.
 
+    def strand_leader(self):
+        """Cut a leader off, with its node's clients, for long enough that another takes over."""
+        leaders = [node for node in map(self._cluster.leader, self._groups()) if node]
+        if leaders and self._world.now_s >= self._stranded_until_s:
+            node = self._random.choice(leaders)
+            self._world.reach("leader stranded", node.id)
+            out = [(node.id, other) for other in self._cluster.nodes if other != node.id]
+            self._cut(out + [pair[::-1] for pair in out], _STRANDED_S)
+            self._stranded_until_s = self._world.now_s + _STRANDED_S
+
     def partition(self, node=None):
+        if self._world.now_s < self._stranded_until_s:
+            return
         random, nodes = self._random, list(self._cluster.nodes)
         inside = {(node or self._pick_node(self._cluster.storage)).id}
         inside.update(random.sample(nodes, random.choice([0, 0, 1, len(nodes) // 2])))
@@ -144,10 +178,13 @@ class Storm:
             [("both ways", out + back)] * 3 + [("out", out), ("in", back), ("any", scattered)]
         )
         self._world.reach("partition", pairs if shape == "any" else f"{sorted(inside)} {shape}")
+        self._cut(pairs, self._world.spread(0.2, 6))
+
+    def _cut(self, pairs, seconds):
         self._cluster.network.mend()
         self._cluster.network.cut(pairs)
         self._partitions += 1
-        self._world.after(self._world.spread(0.2, 6), self._mend, self._partitions)
+        self._world.after(seconds, self._mend, self._partitions)
 
     def _mend(self, partition):
         if partition == self._partitions and self.raging:

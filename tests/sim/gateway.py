@@ -5,7 +5,18 @@ from itertools import count
 from msgspec import json, msgpack
 
 from jetray.protocol.letters import Address, Channel
-from jetray.protocol.traffic import Deliveries, Replies, Request, Response, Routes, ToGateway
+from jetray.protocol.subjects import matches
+from jetray.protocol.traffic import (
+    Acks,
+    Deliveries,
+    Publishes,
+    Replies,
+    Request,
+    Response,
+    Routes,
+    Scattered,
+    ToGateway,
+)
 from tests.sim.process import GATEWAY_BOX, Process
 
 ACCOUNT = "$G"
@@ -20,7 +31,6 @@ class Gateway(Process):
         super().__init__(node, GATEWAY_BOX)
         node.fixtures[GATEWAY_BOX] = self
         node.publish()
-        self.unclaimed = []  # called with each (subject, header, payload) that no inbox takes
         self._claims = {}  # actor: {group: route}
         self._inboxes = {}
         self._requests = {}
@@ -31,9 +41,6 @@ class Gateway(Process):
             (each[group].term, actor) for actor, each in self._claims.items() if group in each
         ]
         return Address(max(claims)[1].node, group) if claims else None
-
-    def routes(self):
-        return [route for routes in self._claims.values() for route in routes.values()]
 
     def inbox(self, handler):
         """A new reply subject. `handler` gets (subject, reply, header, payload)."""
@@ -47,6 +54,20 @@ class Gateway(Process):
         if to is not None:
             self.mail(to, Channel.TRAFFIC, message)
         return to
+
+    def publish(self, subject, reply, header, payload):
+        """Route a message by its subject: to an inbox, a consumer or a stream."""
+        if subject in self._inboxes:
+            self._inboxes[subject](subject, reply, header, payload)
+            return
+        routes = [route for routes in self._claims.values() for route in routes.values()]
+        for route in sorted(routes, key=lambda route: -route.term):
+            if subject.startswith(f"$JS.ACK.{route.stream}.{route.consumer}.".encode()):
+                self.forward(route.group, Acks([subject], [reply], [payload]))
+                return
+            if any(matches(each, subject) for each in route.subjects):
+                self.forward(route.group, Publishes([subject], [reply], [header], [payload]))
+                return
 
     def request(self, group, action, names, body, answered):
         """`answered` gets the decoded answer, if a leader ever gives one."""
@@ -72,17 +93,13 @@ class Gateway(Process):
             if message.body is not None:
                 answered(json.decode(message.body))
         elif isinstance(message, Replies):
-            headers = message.headers or [b""] * len(message.subjects)
-            for each in zip(message.subjects, headers, message.payloads, strict=True):
-                self._route(*each)
-        elif isinstance(message, Deliveries):
+            blanks = [b""] * len(message.subjects)
+            replies, headers = message.replies or blanks, message.headers or blanks
+            for each in zip(message.subjects, replies, headers, message.payloads, strict=True):
+                self.publish(*each)
+        elif isinstance(message, Deliveries | Scattered):
+            count = len(message.subjects)
+            inboxes = message.to if isinstance(message, Scattered) else [message.to] * count
             columns = message.subjects, message.replies, message.headers, message.payloads
-            for each in zip(*columns, strict=True):
-                self._inboxes[message.to](*each)
-
-    def _route(self, subject, header, payload):
-        if subject in self._inboxes:
-            self._inboxes[subject](subject, b"", header, payload)
-        else:
-            for handler in self.unclaimed:
-                handler(subject, header, payload)
+            for inbox, *each in zip(inboxes, *columns, strict=True):
+                self._inboxes[inbox](*each)

@@ -9,6 +9,7 @@ from tests.sim.world import Violation
 
 @dataclass(eq=False)
 class Write:
+    number: int
     subject: bytes
     header: bytes
     payload: bytes  # no two writes have the same
@@ -19,7 +20,7 @@ class Write:
     refusals: int = 0
 
     def __str__(self):
-        return f"write {self.payload.partition(b' ')[0].decode()} (sequence {self.seq})"
+        return f"write {self.number} (sequence {self.seq})"
 
 
 @dataclass
@@ -46,7 +47,8 @@ class History:
 
     def new_write(self, subject, header=b""):
         filler = b"." * self._world.random.choice([0, 20, 20, 100, 100, 700])
-        write = Write(subject, header, b"%d %s" % (len(self.writes), filler), self._world.now_s)
+        number = len(self.writes)
+        write = Write(number, subject, header, b"%d %s" % (number, filler), self._world.now_s)
         self.writes[write.payload] = write
         return write
 
@@ -56,20 +58,27 @@ class History:
             self._world.reach("write acknowledged")
         self.last_acked_seq = seq
 
-    def check(self, stored, since_s, may_be_gone=lambda write: False):
+    def may_have_removed(self, write):
+        return any(write.seq in removal.seqs for removal in self.removals)
+
+    def check(self, stored, since_s, may_be_gone=lambda write: False, removals=True):
         """`stored` is the stream's messages. What was sent before `since_s` may have been lost."""
         found = self._check_stored(stored)
         acked = [each for each in self.writes.values() if each.seq and each.sent_s >= since_s]
-        tried = {seq for removal in self.removals for seq in removal.seqs}
         for write in acked:
             if write in found and found[write] != write.seq:
                 raise Violation(f"{write} is stored at {found[write]}")
-            if write not in found and write.seq not in tried and not may_be_gone(write):
+            excused = write in found or (removals and self.may_have_removed(write))
+            if not excused and not may_be_gone(write):
                 raise Violation(f"{write} was acknowledged, and is lost")
         for write in acked:
-            if write in found and any(
-                each.confirmed and write.seq in each.seqs and each.sent_s > write.acked_s
-                for each in self.removals
+            if (
+                removals
+                and write in found
+                and any(
+                    each.confirmed and write.seq in each.seqs and each.sent_s > write.acked_s
+                    for each in self.removals
+                )
             ):
                 raise Violation(f"{write} was removed, and is back")
         self._check_order(acked, [read for read in self.reads if read.sent_s >= since_s])

@@ -22,7 +22,7 @@ class GroupRecord:
         self.votes = {}  # (voter, term): candidate
         self.committed = {}  # (epoch, index): (term, checksum)
         self.epochs = {0: 0.0}  # epoch: when it began
-        self.may_lose = False  # the faults of this run can excuse a new epoch
+        self.forced = False  # the survivor of a forced recovery may reuse the others' terms
 
     @property
     def epoch_began_s(self):
@@ -32,6 +32,7 @@ class GroupRecord:
 class Invariants:
     def __init__(self, world, network):
         self.groups = defaultdict(GroupRecord)
+        self.memory_may_be_lost = False  # a majority of a memory group may die in this run
         self.after_apply = []  # called with (machine, port, entry)
         self.after_turn = []  # called with (node, replica)
         self._world = world
@@ -65,7 +66,7 @@ class Invariants:
                 continue
             raft, store = driver.raft, replica.store
             if raft.leader is not None:
-                self._check_leader(group, actor.node, raft)
+                self._check_leader(replica.assignment, actor.node, raft)
             checkpoint = store.checkpoint.index if store.checkpoint else 0
             seen = (driver, store, checkpoint, raft.ballot.whole, raft.members)
             before = self._seen.get((actor.node, group))
@@ -75,17 +76,17 @@ class Invariants:
             for check in self.after_turn:
                 check(actor.node, replica)
 
-    def _check_leader(self, group, node, raft):
+    def _check_leader(self, assignment, node, raft):
+        group = assignment.group
         record, term, epoch = self.groups[group], raft.term, raft.ballot.epoch
-        # A leader of one can die before its ballot is saved, and lead that term again.
-        key = (term, epoch) if record.may_lose and len(raft.members.voters) == 1 else (term, 0)
+        key = (term, epoch if record.forced else 0)
         if key not in record.leaders:
             record.leaders[key] = raft.id
             self._world.reach("election won", f"{group} on {node.id}, term {term}")
         elif record.leaders[key] != raft.id:
             raise Violation(f"two leaders of {group} in term {term}")
         if epoch not in record.epochs:
-            if not record.may_lose:
+            if not (record.forced or (assignment.volatile and self.memory_may_be_lost)):
                 raise Violation(f"{group} gave up committed entries that a majority still had")
             record.epochs[epoch] = self._world.now_s
             self._world.reach("new epoch", f"{group}, {epoch}")

@@ -28,7 +28,7 @@ class Ledger:
 
     def restore(self, state, parts):
         self._last_seq = msgpack.decode(state)
-        if dict(parts) != {self._part_name(): self._part_name().encode()}:
+        if parts and dict(parts) != {self._part_name(): self._part_name().encode()}:
             raise Violation(f"a checkpoint at sequence {self._last_seq} has the parts {parts}")
 
     def apply(self, entry):

@@ -1,8 +1,8 @@
 """Links between processes, which keep the promises of `jetray.protocol.letters`.
 
-A lane is first-in first-out. It stalls while its way is cut, and if that lasts the link breaks: what
-was on it is lost, and both ends are told. Raft's letters, transfers and pulses get worse: any may
-be lost without a word, repeated or overtaken.
+A lane is first-in first-out. It stalls while its way is cut, and if that lasts the link breaks:
+what was on it is lost, and both ends are told. Raft's letters, transfers and pulses get worse: any
+may be lost without a word, repeated or overtaken.
 """
 
 from collections import deque
@@ -128,7 +128,7 @@ class Network:
         if self.is_cut(source.node.id, target.node.id):
             return
         if self._world.trace_letters:
-            content = repr(msgpack.decode(letter.data))[:240]
+            content = repr(msgpack.decode(letter.data))[:600]
             self._world.note(f"{letter.sender.node} > {letter.to.node} {letter.to.box} {content}")
         target.post(partial(target.deliver, letter))
 

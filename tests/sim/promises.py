@@ -1,6 +1,6 @@
 """What must hold of any groups once the faults have stopped."""
 
-from jetray.protocol.letters import Channel
+from jetray.protocol.letters import NODE_BOX, Channel
 from jetray.store.damage import Damaged
 from jetray.store.messages import Batch
 from tests.sim.network import kind_of
@@ -8,6 +8,8 @@ from tests.sim.world import Violation
 
 RECOVERY_S = 8  # from the last fault to an acknowledged write
 CONVERGENCE_S = 40  # and to every replica being where it is wanted, and up to date
+FAILOVER_S = 3  # from the loss of a healthy group's leader to an acknowledged write
+_UPKEEP_S = 120  # for a slow disk to finish rewriting its files
 _CALM_S = 3
 
 
@@ -70,7 +72,7 @@ def unreadable(cluster, group):
     return None
 
 
-def require_rest(cluster, assignments):
+def require_rest(cluster, assignments, within_s=CONVERGENCE_S):
     """`assignments` is a function, as they change until the groups have settled."""
 
     def obstacle():
@@ -79,7 +81,7 @@ def require_rest(cluster, assignments):
         )
         return next(filter(None, reasons), None)
 
-    cluster.world.require("every group settles", obstacle, CONVERGENCE_S)
+    cluster.world.require("every group settles", obstacle, within_s)
 
 
 def check_equal(cluster, group, state_of):
@@ -97,7 +99,7 @@ def require_silence(cluster):
     world, last = cluster.world, {"at_s": cluster.world.now_s, "noise": "", "changes": None}
 
     def tap(process, letter):
-        if letter.channel != Channel.PULSE:
+        if letter.channel != Channel.PULSE and letter.sender.box != NODE_BOX:
             last.update(at_s=world.now_s, noise=f"{letter.sender} sends {kind_of(letter)}")
 
     def obstacle():
@@ -107,5 +109,5 @@ def require_silence(cluster):
         return last["noise"] if world.now_s - last["at_s"] < _CALM_S else None
 
     cluster.network.taps.append(tap)
-    world.require("idle groups fall silent", obstacle, CONVERGENCE_S)
+    world.require("idle groups fall silent", obstacle, _UPKEEP_S)
     cluster.network.taps.remove(tap)

@@ -1,11 +1,13 @@
 """Stands in for meta: decides where groups are wanted, by the rules of `replica/assignment.py`."""
 
 from itertools import count
+from math import inf
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from jetray.protocol.letters import META_GROUP, Channel
+from jetray.protocol.roster import Roster, RosterHeld
 from jetray.replica.assignment import Assignment, Broken, Recovery, Report
 from tests.sim.process import Process
 
@@ -26,7 +28,7 @@ class Steward(Process):
         node.fixtures[META_GROUP] = self
         node.publish()
         self.placements = {}
-        self.mail_handlers = []  # for what machines tell meta
+        self._rosters = {}  # stream: (version, its consumers)
         self._peer_ids = count(1)
 
     def assignments(self):
@@ -57,9 +59,9 @@ class Steward(Process):
         self._revise(placement, recovery=Recovery(revision, survivor, next(self._peer_ids)))
 
     def deliver(self, letter):
-        if letter.channel != Channel.REPORT:
-            for handler in self.mail_handlers:
-                handler(letter)
+        if letter.channel == Channel.MACHINE:
+            held = self._take_roster(letter.sender.box, msgpack.decode(letter.data, type=Roster))
+            self.mail(letter.sender, Channel.MACHINE, RosterHeld(held))
             return
         report = msgpack.decode(letter.data, type=Report | Broken)
         placement = self.placements.get(report.group)
@@ -72,13 +74,32 @@ class Steward(Process):
             placement.broken.add(report.peer)
             self._revise(placement)
 
+    def _take_roster(self, stream, roster):
+        """Each consumer is put beside every replica of its stream, once and for all."""
+        held, groups = self._rosters.get(stream, ((0, 0), []))
+        if stream not in self.placements:
+            return roster.version
+        if roster.version <= held or (roster.since is not None and roster.since > held):
+            return held
+        wanted = {each.group: each for each in roster.wanted}
+        kept = [g for g in groups if g in wanted or (roster.since and g not in roster.removed)]
+        for group in groups:
+            if group not in kept:
+                self.dissolve(group)
+        for group, each in wanted.items():
+            if group not in kept:
+                kept.append(group)
+                nodes = self.placements[stream].target
+                self.found(group, "consumer", msgpack.encode(each.spec), nodes, each.volatile)
+        self._rosters[stream] = roster.version, kept
+        return roster.version
+
     def _take_report(self, placement, report):
         members = {*report.voters.values(), *report.learners.values()}
         for node, peer in list(placement.ids.items()):
-            if placement.dropped.get(peer, report.revision + 1) <= report.revision:
-                if peer not in members:
-                    del placement.ids[node]
-                    self._send_orders(report.group)
+            if placement.dropped.get(peer, inf) <= report.revision and peer not in members:
+                del placement.ids[node]
+                self._send_orders(report.group)
         assignment = placement.assignment
         if self._wanted(placement) != list(assignment.peers):
             self._revise(placement)

@@ -12,6 +12,10 @@ class Violation(AssertionError):
     """The system has broken a promise."""
 
 
+class Overdue(Violation):
+    """What was promised has not happened in time."""
+
+
 class World:
     """Time passes only between events, and events at the same time run in the order given."""
 
@@ -43,7 +47,7 @@ class World:
         start_s = self.now_s
         while reason := obstacle():
             if self.now_s - start_s > within_s:
-                raise Violation(f"{promise} within {within_s} s, but {reason}")
+                raise Overdue(f"{promise} within {within_s} s, but {reason}")
             self.advance(0.1)
         return self.now_s - start_s
 

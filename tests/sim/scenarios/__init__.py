@@ -1,5 +1,19 @@
 """Each scenario is a workload, and the promises that it checks."""
 
+from tests.sim.scenarios.batches import Batches
+from tests.sim.scenarios.consumers import Consumers
+from tests.sim.scenarios.placement import Placement
+from tests.sim.scenarios.queues import Queues
+from tests.sim.scenarios.recovery import Recovery
 from tests.sim.scenarios.replication import Replication
+from tests.sim.scenarios.streams import Streams
 
-SCENARIOS = {"replication": Replication}
+SCENARIOS = {
+    "replication": Replication,
+    "streams": Streams,
+    "batches": Batches,
+    "consumers": Consumers,
+    "queues": Queues,
+    "placement": Placement,
+    "recovery": Recovery,
+}

@@ -59,23 +59,24 @@ class Replication:
       dies, and the promises hold from the start of the last epoch.
     """
 
-    machines = (("stream", Ledger),)
     memory_share = 0.25
+    moving_share = 0.4
 
     def __init__(self, world):
         self.world = world
         self.random = random = world.random
         self.replicas = random.choice([1, 2, 3, 3, 3, 3, 4, 5])
         self.volatile = world.chance(self.memory_share)
-        self.moving = world.chance(0.4)
+        self.moving = world.chance(self.moving_share)
         nodes = self.replicas + (random.choice([1, 2]) if self.moving else 0)
-        self.cluster = cluster = Cluster(world, nodes, dict(self.machines), tiny_limits(random))
+        self.cluster = cluster = Cluster(world, nodes, self.machines(), tiny_limits(random))
         minority = random.sample(cluster.storage, (self.replicas - 1) // 2)
         self.frail = minority if world.chance(0.5) else []
-        self.may_lose = self.volatile and not self.frail
-        self.gateways = [Gateway(node) for node in random.sample(cluster.storage, min(nodes, 2))]
+        self.gateways = [Gateway(node) for node in random.sample(cluster.storage, nodes)]
         self.stream = StreamUnderTest("S", "S", History(world))
+        self.configs = [{}]  # every one that the stream has been given
         self.clients = []
+        self.storm = None
         self.pause_s = world.spread(0.05, 0.4)
         world.note(
             f"{self.replicas} replicas on {nodes} nodes, {'memory' if self.volatile else 'file'},"
@@ -84,10 +85,13 @@ class Replication:
 
     def run(self):
         self.begin()
-        self.make_storm().rage(self.random.uniform(4, 14))
+        self.cluster.invariants.memory_may_be_lost = not self.frail
+        self.storm = self.make_storm()
+        self.storm.rage(self.random.uniform(4, 14))
         for client in self.clients:
             client.stopped = True
         self.require_recovery()
+        self.require_failover()
         self.drain()
         promises.require_rest(self.cluster, self.assignments)
         promises.require_silence(self.cluster)
@@ -98,18 +102,29 @@ class Replication:
 
     # What scenarios vary.
 
+    def machines(self):
+        return {"stream": Ledger}
+
     def begin(self):
-        self.steward = Steward(self.cluster)
-        self.found(self.stream.group, "stream", self.spec(), self.pick_nodes(self.replicas))
+        self.start_placer()
+        self.create_stream(self.stream, ["s.>"], self.configs[-1])
         self.start_clients()
 
-    def spec(self):
+    def start_placer(self):
+        self.steward = Steward(self.cluster)
+
+    def create_stream(self, stream, subjects, fields):
+        spec, nodes = self.spec_of(stream.name, subjects, fields), self.pick_nodes(self.replicas)
+        self.steward.found(stream.group, "stream", spec, nodes, self.volatile)
+
+    def spec_of(self, name, subjects, fields):
         return b""
 
     def start_clients(self):
-        for gateway in self.gateways:
+        for gateway in self.gateways[:2]:
             self.clients.append(Writer(gateway, self.stream, self.pause_s))
-            self.clients.append(Reader(gateway, self.stream, 2 * self.pause_s))
+        for gateway in self.gateways:
+            self.clients.append(Reader(gateway, self.stream, 0.3))
         if self.world.chance(0.7):
             self.clients.append(Remover(self.gateways[0], self.stream, 3 * self.pause_s))
 
@@ -130,10 +145,6 @@ class Replication:
 
     # What they share.
 
-    def found(self, group, kind, spec, nodes):
-        self.cluster.invariants.groups[group].may_lose = self.may_lose
-        self.steward.found(group, kind, spec, nodes, self.volatile)
-
     def pick_nodes(self, count):
         return [node.id for node in self.random.sample(self.cluster.storage, count)]
 
@@ -152,8 +163,44 @@ class Replication:
         return [assignment.group for assignment in self.assignments()]
 
     def require_recovery(self):
-        """Each gateway gets a write acknowledged."""
-        writers = [Writer(gateway, self.stream, 1) for gateway in self.gateways]
+        """Writes resume once the faults stop, even if a minority stays away."""
+        spare = 0 if self.moving or self.frail or self.volatile else (self.replicas - 1) // 2
+        away = self.random.sample(self.cluster.storage, self.random.randint(0, spare))
+        for node in away:
+            self.world.reach("recovery without a node", node.id)
+            node.cut_power()
+        self.require_writes(self.gateways, promises.RECOVERY_S)
+        for node in away:
+            node.power_on()
+
+    def require_failover(self):
+        """However a healthy group's leader goes, another takes over while it is away."""
+        cluster, group = self.cluster, self.stream.group
+        promises.require_rest(cluster, self.assignments)
+        if self.frail or len(cluster.replicas(group)) < 3:
+            return
+        self.world.advance(self.random.choice([0, 2]))
+        node = cluster.leader(group)
+        actor = node.actor_of(group)
+        way = self.random.choice(["kill", "power", "pause", "deaf", "mute"])
+        self.world.reach("failover", f"from {node.id}, by {way}")
+        others = [each for each in cluster.nodes if each != node.id]
+        if way == "kill":
+            node.kill(actor)
+        elif way == "power":
+            node.cut_power()
+        elif way == "pause":
+            actor.paused_until_s = self.world.now_s + promises.FAILOVER_S
+        else:
+            cluster.network.cut((node.id, n) if way == "mute" else (n, node.id) for n in others)
+        # A leader that only cannot hear is obeyed until it has noticed.
+        within_s = promises.FAILOVER_S * (2 if way == "deaf" else 1)
+        self.require_writes([each for each in self.gateways if each.node is not node], within_s)
+        cluster.network.mend()
+        node.power_on()
+
+    def require_writes(self, gateways, within_s):
+        writers = [Writer(gateway, self.stream, 1) for gateway in gateways]
         writes = {writer: [] for writer in writers}
 
         def obstacle():
@@ -168,7 +215,7 @@ class Replication:
 
         for writer in writers:
             writer.stopped = True
-        self.world.require("writes resume", obstacle, promises.RECOVERY_S)
+        self.world.require("writes resume", obstacle, within_s)
 
     def stored(self, stream=None):
         group = (stream or self.stream).group

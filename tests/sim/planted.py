@@ -1,0 +1,92 @@
+"""Bugs to plant, to show that the simulator finds them. Each is a patch that a test applies."""
+
+from dataclasses import dataclass
+from math import inf
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from jetray.raft.ballot import Grant
+from jetray.raft.leader import Leader
+from jetray.raft.peer import Peer
+from jetray.raft.progress import Progress
+from jetray.store.files import Files
+
+LOST = "is lost|committed entry changed|one sequence|is stored at|is stale"
+
+
+@dataclass(frozen=True)
+class Bug:
+    scenario: str
+    symptom: str  # a pattern for the failure
+    owner: object
+    name: str
+    corrupt: object  # given the sound attribute, returns the faulty one
+
+    def planted(self):
+        return patch.object(self.owner, self.name, self.corrupt(getattr(self.owner, self.name)))
+
+
+BUGS = {}
+
+
+def bug(scenario, symptom, owner, name):
+    def register(corrupt):
+        BUGS[corrupt.__name__] = Bug(scenario, symptom, owner, name, corrupt)
+
+    return register
+
+
+@bug("replication", LOST, Peer, "_durable")
+def follower_acks_before_its_sync(sound):
+    return property(lambda peer: peer._matched)
+
+
+@bug("replication", LOST, Leader, "count")
+def leader_counts_itself_before_its_sync(sound):
+    def count(leader):
+        index = leader._agreed(leader._log.last_index, [each.durable for each in leader._voters])
+        if index >= leader.first_index:
+            leader.commit = max(leader.commit, index)
+
+    return count
+
+
+@bug("replication", "voted twice|two leaders", Peer, "_on_ask_vote")
+def peer_votes_twice(sound):
+    def on_ask_vote(peer, ask, now_s):
+        if not ask.pre:
+            peer.ballot = replace(peer.ballot, voted_for=None)
+        sound(peer, ask, now_s)
+
+    return on_ask_vote
+
+
+@bug("replication", LOST, Peer, "_judge")
+def peer_votes_for_a_shorter_log(sound):
+    return lambda peer, ask: sound(peer, ask) or Grant.WHOLE
+
+
+@bug("replication", LOST, Peer, "_judge")
+def peer_that_lost_its_log_vouches(sound):
+    return lambda peer, ask: sound(peer, ask) and Grant.WHOLE
+
+
+@bug("replication", "is stale", Leader, "confirmed_round")
+def leader_reads_without_a_quorum(sound):
+    return property(lambda leader: inf)
+
+
+@bug("replication", "writes resume", Peer, "lose_leader")
+def follower_waits_for_a_dead_leader(sound):
+    return lambda peer, now_s: None
+
+
+@bug("replication", "fall silent", Progress, "settled")
+def idle_leader_keeps_asking(sound):
+    return lambda progress, last_index, commit: False
+
+
+@bug("replication", f"{LOST}|writes resume", Files, "sync")
+def store_does_not_sync_its_directory(sound):
+    return lambda files, names, directory, done: sound(files, names, False, done)

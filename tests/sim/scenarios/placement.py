@@ -1,0 +1,169 @@
+"""The real meta: streams and their consumers are scaled, moved and retargeted, a node down."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from jetray.meta.limits import Limits
+from jetray.meta.machine import Meta
+from jetray.protocol.letters import META_GROUP
+from jetray.raft.entry import Kind
+from tests.sim import promises
+from tests.sim.agent import Agent
+from tests.sim.scenarios.queues import Queues
+from tests.sim.world import Violation
+
+_SETUP_S = 10
+_GRACE_S = 6.0
+_SIDE_STREAMS = ("T", "U")
+
+
+class Placement(Queues):
+    """Every change of members may be the moment of a new order, or of its leader's death."""
+
+    memory_share = 0.1
+    moving_share = 1
+    retentions = ("limits", "workqueue", "interest")
+
+    def machines(self):
+        return super().machines() | {"meta": partial(Meta, limits=Limits(node_grace_s=_GRACE_S))}
+
+    def begin(self):
+        cluster = self.cluster
+        self.frail = self.frail[:1] if self.world.chance(0.5) else []
+        count = 3 if len(cluster.storage) >= 3 and (self.frail or self.world.chance(0.7)) else 1
+        founders = self.pick_nodes(count)
+        self.agents = {node: Agent(node, founders) for node in cluster.storage}
+        self.away = []  # for good
+        self._asked = {}  # stream: its config, as last sent
+        self._side = {}  # stream: whether it exists, or None if that is not known
+        self._side_orders = 0
+        self.world.require("every node joins", self._missing_nodes, _SETUP_S)
+        super().begin()
+        cluster.invariants.after_apply.append(self._interrupt)
+
+    def start_placer(self):
+        """Meta is running already."""
+
+    def create_stream(self, stream, subjects, fields):
+        config = self.config_of(stream.name, subjects, fields) | {"num_replicas": self.replicas}
+        self._asked[stream.name], stream.group = config, None
+
+        def answered(answer):
+            stream.group = answer.get("group")
+
+        def obstacle():
+            if stream.group is None:
+                self.ask_meta("STREAM.CREATE", [stream.name], config, answered)
+                return "it is not"
+            return None
+
+        self.world.require(f"{stream.name} is created", obstacle, _SETUP_S)
+
+    def ask_meta(self, action, names, body, answered=lambda answer: None):
+        def noted(answer):
+            self.world.note(f"meta answers {action} {names}: {answer}")
+            answered(answer)
+
+        self.random.choice(self.gateways).request(META_GROUP, action, names, body, noted)
+
+    def catalog(self):
+        return max((agent.catalog for agent in self.agents.values()), key=lambda c: c.revision)
+
+    def assignments(self):
+        return [
+            asset.assignment if asset.converged else replace(asset.assignment, settled=False)
+            for asset in self.catalog().assets.values()
+        ]
+
+    def make_storm(self):
+        cluster = self.cluster
+        promises.require_rest(cluster, self.assignments)
+        if self.replicas >= 3 and not (self.frail or self.volatile) and self.world.chance(0.6):
+            self.away = [self.random.choice(cluster.storage)]
+            self.world.reach("node gone for good", self.away[0].id)
+            cluster.retire(self.away[0])
+            self.gateways = [each for each in self.gateways if each.node not in self.away]
+        return super().make_storm()
+
+    def extra_faults(self):
+        return super().extra_faults() | {self.move: 8, self.create_or_delete: 2}
+
+    def move(self):
+        random, name = self.random, self.stream.name
+        node = random.choice(list(self.cluster.nodes))
+        most = min(5, len(self.cluster.storage))
+        scaled = self._asked[name] | {"num_replicas": random.randint(2 * len(self.frail) + 1, most)}
+        action, body = random.choice(
+            [
+                ("STREAM.UPDATE", scaled),
+                ("STREAM.UPDATE", scaled),
+                ("STREAM.MOVE", {"server": f"node-{node}"}),
+                ("STREAM.PEER.REMOVE", {"peer": f"node-{node}"}),
+                ("STREAM.CANCEL_MOVE", None),
+            ]
+        )
+        self.ask_meta(action, [name], body, partial(self._count_order, action))
+
+    def create_or_delete(self):
+        name, exists = self.random.choice(_SIDE_STREAMS), self.world.chance(0.6)
+        self._side_orders += 1
+        # What an order did is certain only if no other can have come after it.
+        unanswered = self._side.get(name, False) is None
+        self._side[name], order = None, self._side_orders
+
+        def answered(answer):
+            if order == self._side_orders and not unanswered and "error" not in answer:
+                self._side[name] = exists
+
+        config = self.config_of(name, [name], {"storage": "file", "num_replicas": self.replicas})
+        action, body = ("STREAM.CREATE", config) if exists else ("STREAM.DELETE", None)
+        self.ask_meta(action, [name], body, answered)
+
+    def require_recovery(self):
+        self.require_writes(self.gateways, promises.RECOVERY_S)
+
+    def state_of(self, machine):
+        return machine.catalog.whole() if isinstance(machine, Meta) else super().state_of(machine)
+
+    def check(self):
+        super().check()
+        catalog = self.catalog()
+        for name, exists in self._side.items():
+            if exists is not None and exists != bool(catalog.stream("$G", name)):
+                raise Violation(f"the {'creation' if exists else 'deletion'} of {name} is undone")
+        for node in self.cluster.storage:
+            if strays := node.holdings.keys() - catalog.assets.keys():
+                raise Violation(f"{node.id} keeps {sorted(strays)}, which were deleted")
+        stream = catalog.assets[self.stream.group]
+        if len(stream.target) != stream.replicas and not stream.blocked:
+            raise Violation(
+                f"{stream.replicas} replicas are wanted, and it rests on {stream.target}"
+            )
+        for consumer in catalog.consumers(stream.group):
+            if set(consumer.target) != set(stream.target):
+                raise Violation(f"{consumer.name} is on {consumer.target}, not {stream.target}")
+
+    def _count_order(self, action, answer):
+        if "error" not in answer:
+            self.world.reach(action.lower().replace(".", " ").replace("_", " "))
+
+    def _missing_nodes(self):
+        for agent in self.agents.values():
+            if len(agent.catalog.nodes) < len(self.agents):
+                return f"{agent.node.id} knows only {list(agent.catalog.nodes)}"
+        return None
+
+    def _interrupt(self, machine, port, entry):
+        storm = self.storm
+        if entry.kind != Kind.MEMBERS or not (port.leading and storm and storm.raging):
+            return
+        if self.world.chance(0.15):
+            self.world.reach("step retargeted")
+            self.world.after(0, self.move)
+        if self.world.chance(0.1):
+            self.world.reach("step interrupted")
+            actor = self.cluster.nodes[port.address.node].actor_of(port.address.box)
+            self.world.after(
+                self.world.spread(1e-6, 0.01), storm.if_raging, partial(storm.waylay, actor)
+            )

@@ -1,0 +1,74 @@
+"""More damage than a group can survive, and then an operator's forced recovery."""
+
+from tests.sim import promises
+from tests.sim.faults import Storm
+from tests.sim.scenarios.streams import Streams
+from tests.sim.world import Overdue, Violation
+
+
+class Recovery(Streams):
+    """Any node's files may be damaged.
+
+    A group that comes back by itself must have lost nothing. One that does not is forced to go on
+    from one survivor, under more crashes. It may then lack writes, but none that the survivor had.
+    """
+
+    memory_share = 0.1
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.frail = []
+        self.rotten = self.random.sample(
+            self.cluster.storage, self.random.randint(1, self.replicas)
+        )
+        self.kept = []
+
+    def pick_config(self):
+        return {}
+
+    def make_storm(self):
+        storage = self.cluster.storage
+        return Storm(self.cluster, self.groups, storage, self.rotten, self.extra_faults())
+
+    def require_recovery(self):
+        cluster, group = self.cluster, self.stream.group
+        try:
+            self.require_writes(self.gateways, promises.RECOVERY_S)
+            promises.require_rest(cluster, self.assignments, promises.RECOVERY_S)
+            stuck = False
+        except Overdue:
+            stuck = True
+        if not stuck and self.world.chance(0.5):
+            self.world.reach("survived heavy damage")
+            return
+        members = self.steward.placements[group].assignment.peers
+        able = [n for n, each in cluster.replicas(group).items() if each.driver and n.id in members]
+        if not able:
+            self.world.reach("no peer left to force")
+            self.steward.dissolve(group)
+            return
+        survivor = self.random.choice(able)
+        self.world.reach(
+            "forced recovery", f"from {survivor.id}{promises.describe(cluster, group)}"
+        )
+        if survivor not in self.rotten and not self.volatile:
+            self.kept = promises.stored(survivor.replica(group)).payloads
+        cluster.invariants.groups[group].forced = True
+        self.steward.force_recovery(group, survivor.id)
+        if self.world.chance(0.5):
+            Storm(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))
+        promises.require_rest(cluster, self.assignments)
+        self.require_writes(self.gateways, promises.RECOVERY_S)
+
+    def require_failover(self):
+        pass
+
+    def check(self):
+        if not self.assignments():
+            return
+        self.stream.history.check(self.stored(), self.epoch_began_s())
+        history, stored = self.stream.history, set(self.stored().payloads)
+        for payload in self.kept:
+            write = history.writes[payload]
+            if payload not in stored and write.seq and not history.may_have_removed(write):
+                raise Violation(f"{write} was on the survivor, and is lost")

@@ -1,0 +1,95 @@
+"""Clients of a pull consumer, and the record of what they were handed and how they answered."""
+
+from collections import defaultdict
+from functools import partial
+from math import inf
+
+from msgspec import json
+
+from jetray.protocol.traffic import Pulls
+from tests.sim.clients import Client
+from tests.sim.world import Violation
+
+ACK, NAK, TERM, PROGRESS = b"+ACK", b"-NAK", b"+TERM", b"+WPI"
+
+
+class ConsumerUnderTest:
+    def __init__(self, name, config, trusted):
+        """`trusted()` says that no group has yet gone on after losing entries."""
+        self.name = name
+        self.config = config
+        self.group = None  # until its creation is answered
+        self.trusted = trusted
+        self.handed = {}  # payload: sequence
+        self.finished = set()  # payloads for which an ack or a termination was sent
+        self.acked = set()
+        self.confirmed_s = {}  # payload: when the first of those was confirmed
+        self.on_confirmed = []  # called with (consumer, sequence, payload, answer)
+        self._numbers = set()
+        self._counts = defaultdict(set)
+
+    def delivered(self, reply, payload, pulled_s):
+        """Returns the message's sequence, and how often it has been delivered."""
+        count, seq, number = map(int, reply.split(b".")[4:7])
+        if self.trusted():
+            what = f"{self.name} delivers sequence {seq}"
+            if self.confirmed_s.get(payload, inf) < pulled_s:
+                raise Violation(f"{what} again, after its ack was confirmed")
+            if number in self._numbers or count in self._counts[seq]:
+                raise Violation(f"{what} as delivery {number}, attempt {count}, for a second time")
+            if count > self.config.get("max_deliver", inf):
+                raise Violation(f"{what} {count} times")
+        self._numbers.add(number)
+        self._counts[seq].add(count)
+        self.handed[payload] = seq
+        return seq, count
+
+    def confirmed(self, seq, payload, answer, now_s):
+        self.confirmed_s.setdefault(payload, now_s)
+        for listener in self.on_confirmed:
+            listener(self, seq, payload, answer)
+
+
+class Worker(Client):
+    """Pulls, and then acks, refuses, extends, terminates or forgets each message."""
+
+    def __init__(self, gateway, stream, pause_s, consumer):
+        super().__init__(gateway, stream, pause_s)
+        self.consumer = consumer
+        self.diligent = False  # acks everything, at once
+
+    def act(self):
+        random = self.random
+        wish = {"batch": 50 if self.diligent else random.choice([1, 3, 20])}
+        wish |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
+        inbox = self.gateway.inbox(partial(self._handed, self.world.now_s))
+        self.gateway.forward(self.consumer.group, Pulls([1], [0], [inbox], [json.encode(wish)]))
+
+    def choose_answer(self):
+        return self.random.choices([ACK, NAK, TERM, PROGRESS, None], [12, 2, 1, 1, 2])[0]
+
+    def _handed(self, pulled_s, subject, reply, header, payload):
+        if not reply:
+            return  # a status
+        seq, count = self.consumer.delivered(reply, payload, pulled_s)
+        self.world.reach("delivery" if count == 1 else "redelivery")
+        if self.diligent:
+            self._answer(reply, seq, payload, ACK)
+        elif answer := self.choose_answer():
+            delay_s = self.random.choice([0, 0, self.world.spread(0.001, 2)])
+            self.world.after(delay_s, self._answer, reply, seq, payload, answer)
+
+    def _answer(self, reply, seq, payload, answer):
+        consumer, inbox = self.consumer, b""
+        if answer in (ACK, TERM):
+            consumer.finished.add(payload)
+            if answer == ACK:
+                consumer.acked.add(payload)
+            if self.world.chance(0.7):
+                inbox = self.gateway.inbox(partial(self._confirmed, seq, payload, answer))
+        self.gateway.publish(reply, inbox, b"", answer)
+
+    def _confirmed(self, seq, payload, answer, subject, reply, header, body):
+        if not header:
+            self.world.reach("ack confirmed")
+            self.consumer.confirmed(seq, payload, answer, self.world.now_s)
