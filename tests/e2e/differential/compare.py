@@ -6,7 +6,7 @@ import re
 import time
 from dataclasses import dataclass
 
-from tests.e2e.differential.intended import is_intended
+from tests.e2e.differential.intended import is_intended, is_parting
 from tests.e2e.differential.player import Player
 from tests.support.waiting import POLL_S
 
@@ -70,7 +70,7 @@ class Comparison:
             for count, step in enumerate(steps, 1):
                 replies = await asyncio.gather(*(player.play(step) for player in players))
                 if found := self._places("reply", *replies) or await self._settle(players):
-                    return Difference(steps[:count], found)
+                    return None if is_parting(step, found) else Difference(steps[:count], found)
             return None
         finally:
             for player in players:

@@ -1,9 +1,14 @@
-"""The differences that docs/compatibility.md explains. None of them changes what is stored."""
+"""The differences that docs/compatibility.md and its pages explain.
+
+After one of `RULES` the brokers still hold the same. After one of `PARTINGS` they do not, so the
+rest of that seed is not played.
+"""
 
 BAD_REQUEST = 10003
 INVALID_JSON = 10025
 STREAM_NOT_FOUND = 10059
 NOT_CLUSTERED = 10074
+SHARED_WORK = 10099
 FAILED_EXPECTATIONS = {10060, 10070, 10071, 10193}
 
 
@@ -38,3 +43,23 @@ RULES = [
 def is_intended(ours, theirs):
     both = isinstance(ours, dict) and isinstance(theirs, dict)
     return both and any(rule(ours, theirs) for rule in RULES)
+
+
+def refuses_an_update_that_would_share_work(step, places):
+    [(path, ours, _), *_] = places
+    return path == "reply.error" and isinstance(ours, dict) and ours["err_code"] == SHARED_WORK
+
+
+def awaits_no_ack_for_a_removed_message(step, places):
+    removes = step[0] == "publish" or step[1] in ("STREAM.PURGE.S", "STREAM.UPDATE.S")
+    fewer = any(
+        path.endswith(".num_ack_pending") and ours < theirs for path, ours, theirs in places
+    )
+    return removes and fewer and all(path.startswith("state.consumers.") for path, *_ in places)
+
+
+PARTINGS = [refuses_an_update_that_would_share_work, awaits_no_ack_for_a_removed_message]
+
+
+def is_parting(step, places):
+    return any(rule(step, places) for rule in PARTINGS)

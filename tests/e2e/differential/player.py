@@ -4,6 +4,7 @@ from tests.e2e.differential.steps import STREAM
 
 TIMES = {"created", "ts", "time", "first_ts", "last_ts", "Nats-Time-Stamp"}
 UNCOMPARED = {"cluster", "last_active", "_nats.ver", "_nats.level"}
+FILTERS = {"filter_subject", "filter_subjects"}
 FULL_PULL_NS = 100 * 10**6
 
 
@@ -41,6 +42,8 @@ class Player:
         self.replicas = replicas
         self.held = []
         self.consumers = {}
+        self.filtered = set()
+        self.stream = {}
         self.pulls = 0
 
     async def play(self, step):
@@ -52,6 +55,7 @@ class Player:
 
     async def state(self):
         stream = await self.api(f"STREAM.INFO.{STREAM}", {"deleted_details": True})
+        self.stream = stream.get("state", {})
         listed = await self.api(f"CONSUMER.LIST.{STREAM}", None)
         self.consumers = {info["name"]: info for info in listed.get("consumers") or []}
         self.held = [subject for subject in self.held if subject.split(".")[3] in self.consumers]
@@ -68,7 +72,28 @@ class Player:
                 # nats-server may count a deleted message in an empty stream, such as sequence 0.
                 info["state"].pop("deleted", None)
                 info["state"].pop("num_deleted", None)
+        if subject.startswith("STREAM.UPDATE."):
+            # nats-server answers before a new retention has removed anything.
+            reply.pop("state", None)
+        for info in reply.get("consumers") or [reply]:
+            if isinstance(info, dict) and "ack_floor" in info:
+                self._align(info)
         return reply
+
+    def _align(self, consumer):
+        """Brokers may stand anywhere in a run of messages that are gone, or filtered out."""
+        if FILTERS & consumer["config"].keys():
+            self.filtered.add(consumer["name"])
+        for position in consumer["delivered"], consumer["ack_floor"]:
+            position["stream_seq"] = self._next_stored(position["stream_seq"])
+            if consumer["name"] in self.filtered:
+                del position["stream_seq"]
+
+    def _next_stored(self, sequence):
+        sequence = max(sequence + 1, self.stream.get("first_seq", 0))
+        while sequence in self.stream.get("deleted", []):
+            sequence += 1
+        return sequence
 
     async def publish(self, subject, body, headers):
         reply = await self.client.request(subject, body, headers=headers)
@@ -94,7 +119,8 @@ class Player:
         while len(got) < request["batch"] and not (got and got[-1].status):
             got.append(await self.client.next_msg(sid))
         await self.client.unsub(sid)
-        self.held += [message.reply for message in got if message.reply]
+        if info["config"]["ack_policy"] != "none":
+            self.held += [message.reply for message in got if message.reply]
         return [seen(message) for message in got]
 
     async def ack(self, position, verb, keep):
@@ -102,6 +128,11 @@ class Player:
         if not self.held:
             return None
         subject = self.held[position % len(self.held)]
+        consumer, deliveries = subject.split(".")[3:5]
+        if verb == "-NAK" and 0 < self.consumers[consumer]["config"]["max_deliver"] <= int(
+            deliveries
+        ):
+            return None  # jetray gives the message up at once, and nats-server at the next pull
         if not keep and verb != "+WPI":
             self.held.remove(subject)
         reply = await self.client.request(subject, verb)

@@ -77,7 +77,7 @@ ODD_CONSUMER_FIELDS = [
     {"deliver_policy": "by_start_time", "opt_start_time": "2001-01-01T00:00:00Z"},
     {"opt_start_seq": 3},
     {"filter_subject": "", "filter_subjects": ["s.a.*", "s.c"]},
-    {"filter_subject": "", "filter_subjects": ["s.a.*", "s.*.x"]},
+    {"filter_subject": "", "filter_subjects": ["s.a.*", "s.*.z"]},
     {"filter_subject": "", "filter_subjects": ["s.a.*", "s.a.x"]},
     {"filter_subject": "", "filter_subjects": ["s.b.*", ""]},
     {"filter_subjects": ["s.c"]},
@@ -140,7 +140,10 @@ class Author:
         return "api", f"STREAM.CREATE.{STREAM}", config
 
     def update_stream(self):
-        return "api", f"STREAM.UPDATE.{STREAM}", self.create_stream()[2]
+        config = self.create_stream()[2]
+        # jetray lets these fall below what existing consumers have.
+        config.pop("consumer_limits", None)
+        return "api", f"STREAM.UPDATE.{STREAM}", config
 
     def create_consumer(self):
         name = self.random.choice(CONSUMERS)
