@@ -45,8 +45,10 @@ class Transform:
 
     def apply(self, subject: bytes) -> bytes | None:
         """None if the subject does not pass the source filter."""
-        if not matches(self.source, subject):
-            return None
+        return self.rename(subject) if matches(self.source, subject) else None
+
+    def rename(self, subject: bytes) -> bytes:
+        """For a subject that is known to pass the source filter."""
         tokens = subject.split(b".")
         return b".".join([part(tokens) for part in self._parts])
 

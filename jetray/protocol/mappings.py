@@ -1,0 +1,80 @@
+"""An account's subject mappings, which rename what its clients publish before it is routed."""
+
+import re
+from collections.abc import Sequence
+from random import Random
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from jetray.protocol.subjects import ANY_TAIL, ANY_TOKEN
+from jetray.protocol.transforms import Transform
+
+MAX_MAPPINGS = 1024  # of one account
+_WHOLE = 100
+
+
+class SubjectMapping(Struct, frozen=True):
+    """Mappings with one `src` share its messages by their weights, which are percentages.
+
+    What the weights leave over keeps its subject. If `src` itself is among the destinations, it is
+    dropped instead, which is how NATS users test the loss of messages.
+    """
+
+    src: str = ""
+    dest: str = ""
+    weight: Annotated[int, Meta(ge=0, le=_WHOLE)] = _WHOLE
+
+    def __post_init__(self) -> None:
+        if not (self.src and self.dest):
+            raise ValueError("a mapping needs both src and dest")
+        Transform(self.src, self.dest)
+
+
+class _Source:
+    def __init__(self, mappings: Sequence[SubjectMapping], random: Random) -> None:
+        src = mappings[0].src
+        if len({mapping.dest for mapping in mappings}) < len(mappings):
+            raise ValueError(f"the mappings of {src} name one destination twice")
+        self.draws: list[Transform | None] = []  # by a number below 100
+        for mapping in mappings:
+            self.draws += [Transform(src, mapping.dest, random)] * mapping.weight
+        if len(self.draws) > _WHOLE:
+            raise ValueError(f"the weights of the mappings of {src} add up to more than {_WHOLE}")
+        self.lossy = any(mapping.dest == src for mapping in mappings)
+        self.draws += [None] * (_WHOLE - len(self.draws))
+
+
+class Mappings:
+    """Of the sources that match a subject, the first listed applies. Nothing is mapped twice."""
+
+    def __init__(self, mappings: Sequence[SubjectMapping], random: Random) -> None:
+        """Raises `ValueError` for mappings that do not fit together."""
+        if len(mappings) > MAX_MAPPINGS:
+            raise ValueError(f"an account may have at most {MAX_MAPPINGS} mappings")
+        by_source: dict[str, list[SubjectMapping]] = {}
+        for mapping in mappings:
+            by_source.setdefault(mapping.src, []).append(mapping)
+        self._random = random
+        self._sources = [_Source(each, random) for each in by_source.values()]
+        patterns = (b"(%b)" % _pattern(src.encode()) for src in by_source)
+        self._match = re.compile(b"|".join(patterns) or b"(?!)", re.DOTALL).fullmatch
+
+    def apply(self, subject: bytes) -> bytes | None:
+        """The subject to route by, or None to drop the message.
+
+        A subject that no mapping takes costs one match, in C, however many mappings there are.
+        """
+        match = self._match(subject)
+        if match is None or match.lastindex is None:
+            return subject
+        source = self._sources[match.lastindex - 1]
+        transform = source.draws[int(self._random.random() * _WHOLE)]
+        if transform is None:
+            return None if source.lossy else subject
+        return transform.rename(subject)
+
+
+def _pattern(source: bytes) -> bytes:
+    wildcards = {ANY_TOKEN: rb"[^.]+", ANY_TAIL: rb".+"}
+    return rb"\.".join(wildcards.get(token) or re.escape(token) for token in source.split(b"."))
