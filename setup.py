@@ -11,6 +11,17 @@ compiled = runpy.run_path(str(Path(__file__).parent / "jetray" / "compiled.py"))
 
 
 class BuildUnderDigest(build_ext):
+    def run(self):
+        for module in compiled["MODULES"]:
+            build = compiled["build_of"](module)
+            for root in (Path(), Path(self.build_lib)):
+                for old in (root / build.parent).glob(
+                    f"{build.name.split('.')[0]}.*{build.suffix}"
+                ):
+                    if old.suffixes[0] != build.suffixes[0]:
+                        old.unlink()
+        super().run()
+
     def get_ext_filename(self, fullname):
         # setuptools asks by the whole name or by its last part, for a path of the same form.
         *package, _ = fullname.split(".")

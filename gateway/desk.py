@@ -9,6 +9,7 @@ from msgspec import Struct
 from jetray.gateway.limits import REQUEST_TIMEOUT_S
 from jetray.gateway.routes import RouteTable
 from jetray.protocol.letters import Address, Letter, Post
+from jetray.protocol.traffic import Quota
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -58,6 +59,9 @@ class Desk(Protocol):
 
         True if that came about here in time. Other gateways that answer are waited for as well.
         """
+
+    def quota(self, account: str) -> Quota:
+        """`ask` puts it in every request."""
 
     def publish(self, account: str, subject: bytes, payload: bytes, header: bytes = b"") -> None:
         """Route a reply or an advisory to subscribers and streams. An empty subject is ignored."""

@@ -20,7 +20,7 @@ from jetray.gateway.spans import gather
 from jetray.gateway.window import Window
 from jetray.protocol.framing import Batch, Span
 from jetray.protocol.letters import NODE_BOX, Address, Post
-from jetray.protocol.traffic import Request, Response
+from jetray.protocol.traffic import Quota, Request, Response
 
 _log = logging.getLogger(__name__)
 
@@ -108,6 +108,9 @@ class Reception:
         if others := self._clients.peers.ask(min(timeout_s, PEER_ROUTE_WAIT_S), group, revision):
             await others
         return True
+
+    def quota(self, account: str) -> Quota:
+        return Quota()
 
     def publish(self, account: str, subject: bytes, payload: bytes, header: bytes = b"") -> None:
         if subject:

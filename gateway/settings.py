@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from jetray.gateway.access import Account, Tls
 from jetray.gateway.limits import Limits
 
 
@@ -11,8 +12,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: int = 4222  # 0 takes any that is free
     advertise: str = ""  # the host, or host:port, that clients are told of; by default, `host`
     cluster: str = "jetray"
-    token: str = ""  # what clients must present, if anything
+    token: str = ""  # for the default account; with neither this nor users, anyone may connect
+    accounts: dict[str, Account] = {}
+    tls: Tls = Tls()
     limits: Limits = Limits()
+
+    def __repr__(self) -> str:
+        return f"Settings(name={self.name!r})"  # the rest holds secrets
 
 
 class GatewayStatus(Struct, frozen=True, kw_only=True):

@@ -68,15 +68,15 @@ def walk_publishes(
         if i == first_end:
             replies.append(b"")
         elif _space_before(text, i) == first_end and text[first_end + 1] != ord("$"):
-            replies.append(data[first_end + 1 : i])
+            replies.append(text[first_end + 1 : i])
         else:
             break
 
         if first_end - first != subject_size or not _same(text, first, subject_at, subject_size):
-            subject, subject_at, subject_size = data[first:first_end], first, first_end - first
+            subject, subject_at, subject_size = text[first:first_end], first, first_end - first
         subjects.append(subject)
-        headers.append(data[body : body + head_size] if head_size else b"")
-        payloads.append(data[body + head_size : body + size])
+        headers.append(text[body : body + head_size] if head_size else b"")
+        payloads.append(text[body + head_size : body + size])
         at = body + size + 2
     return at
 

@@ -65,6 +65,15 @@ class Interest(_Traffic):
     queues: list[bytes]
 
 
+class Quota(Struct, frozen=True):
+    """What an account may have, where -1 is no limit."""
+
+    max_streams: int = -1
+    max_consumers: int = -1  # of each stream
+    max_storage: int = -1  # `max_bytes` times replicas, summed over its file streams
+    max_memory: int = -1  # and over its memory streams
+
+
 class Request(_Traffic):
     """An API call. `action` is its subject without prefix and names, such as `STREAM.PURGE`."""
 
@@ -73,6 +82,7 @@ class Request(_Traffic):
     account: str
     names: list[str]  # the rest of the subject: stream, consumer, filter, as far as given
     body: bytes
+    quota: Quota = Quota()  # the account's, as the gateway knows it
 
 
 class Probe(_Traffic):

@@ -1,0 +1,140 @@
+"""Who may connect and what they may do, as the configuration file gives it.
+
+A struct that is not sound raises `ValueError` when it is made. None shows a secret in its `repr`.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jetray.protocol.subjects import is_valid_filter
+from jetray.protocol.traffic import Quota
+
+DEFAULT_ACCOUNT = "$G"
+EVERYTHING = (">",)
+BCRYPT = re.compile(r"\$2[abxy]\$(0[4-9]|1[0-6])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
+
+_ACCOUNT_NAME = re.compile(r"[\w$-]{1,64}", re.ASCII)
+_LIKE_BCRYPT = re.compile(r"\$2[abxy]\$\d")
+
+
+class Rules(Struct, frozen=True):
+    """Filters. One for subscribing may be followed by a space and a filter for the queue group."""
+
+    allow: tuple[str, ...] = EVERYTHING
+    deny: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for rule in self.allow + self.deny:
+            parts = rule.encode().split()
+            if len(parts) not in (1, 2) or not all(map(is_valid_filter, parts)):
+                raise ValueError(f"{rule!r} is not a valid subject")
+
+
+class Responses(Struct, frozen=True):
+    """Leave to publish on the reply subject of a message that was received."""
+
+    max: int = 0  # times for each message
+    expires_s: float = 120.0
+
+
+class Permissions(Struct, frozen=True):
+    publish: Rules = Rules()
+    subscribe: Rules = Rules()
+    responses: Responses = Responses()
+
+    def __post_init__(self) -> None:
+        if any(len(rule.split()) > 1 for rule in self.publish.allow + self.publish.deny):
+            raise ValueError("a rule for publishing cannot name a queue group")
+        if self.responses.max and self.publish == Rules():
+            raise ValueError("responses adds nothing unless publish is limited, as by `allow: []`")
+
+
+class User(Struct, frozen=True):
+    password: str = ""  # plain, or a bcrypt hash
+    token: str = ""
+    nkey: str = ""  # public
+    certificate: str = ""  # an email address, DNS name or URI among a certificate's other names
+    anonymous: bool = False  # clients that present nothing are this user
+    permissions: Permissions = Permissions()
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, self.credentials)) > 1:
+            raise ValueError("takes only one of password, token, nkey, certificate and anonymous")
+        if _LIKE_BCRYPT.match(self.password) and not BCRYPT.fullmatch(self.password):
+            raise ValueError("the password is not a whole bcrypt hash with a cost of 4 to 16")
+        if _LIKE_BCRYPT.match(self.token):
+            raise ValueError("a token cannot be a bcrypt hash; a password can")
+        if self.nkey:
+            # Every actor reads this module, and only a gateway needs the library behind that one.
+            from jetray.protocol import nkeys
+
+            nkeys.public_key(self.nkey)
+
+    @property
+    def credentials(self) -> tuple[str, str, str, str, bool]:
+        return self.password, self.token, self.nkey, self.certificate, self.anonymous
+
+    def __repr__(self) -> str:
+        return "User(...)"
+
+
+class Account(Struct, frozen=True):
+    system: bool = False  # its users may operate the cluster
+    max_connections: int = -1  # to each gateway
+    jetstream: Quota = Quota()
+    users: dict[str, User] = {}
+
+    def __post_init__(self) -> None:
+        for name, user in self.users.items():
+            if not any(user.credentials):
+                raise ValueError(f"{name} needs a password, token, nkey, certificate or anonymous")
+
+
+class Tls(Struct, frozen=True):
+    """For clients. The files are PEM, and each node reads them for itself."""
+
+    cert_file: str = ""
+    key_file: str = ""
+    ca_file: str = ""  # of the client certificates to accept
+    verify: bool = False  # every client must show a certificate
+    handshake_first: bool = False  # before `INFO`
+    timeout_s: float = 2.0
+
+    def __post_init__(self) -> None:
+        if bool(self.cert_file) != bool(self.key_file):
+            raise ValueError("cert_file and key_file go together")
+        if not self.cert_file and (self.ca_file or self.handshake_first):
+            raise ValueError("needs a cert_file and a key_file")
+        if self.verify and not self.ca_file:
+            raise ValueError("verify needs a ca_file")
+
+
+def check_accounts(accounts: Mapping[str, Account], token: str, tls: Tls) -> None:
+    """What no one account can tell by itself."""
+    users = [(name, user) for each in accounts.values() for name, user in each.users.items()]
+    for name in accounts:
+        if not _ACCOUNT_NAME.fullmatch(name):
+            raise ValueError(f"the account name {name!r} is not 1 to 64 letters, digits, _, - or $")
+    for name, times in Counter(name for name, _ in users).items():
+        if times > 1:
+            raise ValueError(f"the user {name} is in more than one account")
+    owners = {User(token=token).credentials: "the cluster's token"} if token else {}
+    for name, user in users:
+        if not user.password and owners.setdefault(user.credentials, name) != name:
+            raise ValueError(f"{name} cannot be told apart from {owners[user.credentials]}")
+        if user.certificate and not tls.ca_file:
+            raise ValueError(f"{name} logs in by certificate, which needs tls.ca_file")
+
+
+def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
+    def hide(user: User) -> User:
+        return replace(user, password=user.password and "***", token=user.token and "***")
+
+    return {
+        name: replace(account, users={key: hide(user) for key, user in account.users.items()})
+        for name, account in accounts.items()
+    }

@@ -1,0 +1,35 @@
+"""TLS for clients."""
+
+import ssl
+
+from jetray.gateway.access import Tls
+
+
+def server_context(tls: Tls) -> ssl.SSLContext | None:
+    """None if TLS is off. Raises `ValueError`, naming the key, for a file that cannot be used."""
+    if not tls.cert_file:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    try:
+        # Given no password, OpenSSL would ask for an encrypted key's at the terminal.
+        context.load_cert_chain(tls.cert_file, tls.key_file, password=b"")
+    except OSError as error:
+        raise ValueError(
+            f"tls.cert_file, tls.key_file: cannot use {tls.cert_file} with {tls.key_file} as a PEM"
+            f" certificate and its unencrypted key: {error.strerror}"
+        ) from None
+    if tls.ca_file:
+        try:
+            context.load_verify_locations(tls.ca_file)
+        except OSError as error:
+            raise ValueError(f"tls.ca_file: cannot use {tls.ca_file}: {error.strerror}") from None
+        context.verify_mode = ssl.CERT_REQUIRED if tls.verify else ssl.CERT_OPTIONAL
+    return context
+
+
+def certified_names(certificate: object) -> list[str]:
+    """The subject's alternative names, from what `getpeercert` gives once it has been verified."""
+    names = certificate.get("subjectAltName", ()) if isinstance(certificate, dict) else ()
+    return [name for kind, name in names if kind in ("email", "DNS", "URI")]
