@@ -50,6 +50,9 @@ bench: install tools ## Measure jetray beside nats-server
 loadtest: install ## Run Locust briefly on three local nodes, and write loadtest-report.html
 	$(BIN)/python -m loadtest $(ARGS)
 
+test-cluster: install ## Run `ray up` on test hosts, under load and faults; needs root, sshd and rsync
+	$(BIN)/python -m tests.deploy $(ARGS)
+
 lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
 		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)

@@ -77,11 +77,14 @@ class Broker:
     def commands(self) -> Sequence[Sequence[str | Path]]:
         raise NotImplementedError
 
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
     def __enter__(self) -> Self:
         """Starts the broker. Entered again after an exit, it finds its data."""
         self.directory.mkdir(parents=True, exist_ok=True)
         try:
-            with self.log.open("ab") as log:
+            with self.log.open("wb") as log:
                 for command in self.commands():
                     self.processes.append(
                         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -105,7 +108,7 @@ class Broker:
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not all(map(serves_jetstream, self.ports)):
+        while not self.is_ready():
             if any(process.poll() is not None for process in self.processes):
                 raise BrokerError(f"the broker exited:\n{self.log.read_text()}")
             if time.monotonic() > deadline:
@@ -127,6 +130,9 @@ class NatsServer(Broker):
 
     def commands(self) -> list[list[str | Path]]:
         return [[TOOLS / "nats-server", "-c", self._configure(n)] for n in range(len(self.ports))]
+
+    def is_ready(self) -> bool:
+        return all(map(serves_jetstream, self.ports))
 
     def _configure(self, node: int) -> Path:
         name = f"n{node + 1}"
@@ -161,3 +167,6 @@ class JetrayUp(Broker):
     def commands(self) -> list[list[str | Path]]:
         shape = ["--nodes", str(len(self.ports)), "--port", str(self.ports[0])]
         return [[JETRAY, "up", *shape, "--data", self.data, *self._options]]
+
+    def is_ready(self) -> bool:
+        return "jetray is ready" in self.log.read_text()

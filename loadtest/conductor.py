@@ -5,6 +5,7 @@ every worker drain, and then judges the ledger. A local runner is its own master
 """
 
 import logging
+import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,14 @@ class Conductor:
             self._runner.register_message("finish", self._finish, concurrent=True)
             self._runner.greenlet.spawn(self._collect)
 
+        gevent.signal_handler(signal.SIGINT, self._interrupt)
+
+    def _interrupt(self) -> None:
+        """Stands in for KeyboardInterrupt, which could end the event loop that the drain needs."""
+        if not self._leads:
+            self._finish()
+        signal.raise_signal(signal.SIGTERM)
+
     def _settings(self) -> traffic.Settings:
         options: Any = self._environment.parsed_options
         return traffic.Settings(
@@ -67,6 +76,7 @@ class Conductor:
     def _start(self, **_: object) -> None:
         if self._leads:
             self._ledger = Ledger()
+            self._finished.clear()
             call(self._replace_streams(create=True))
         if self._works:
             self.session = Session(self._settings(), self._time)
@@ -108,7 +118,6 @@ class Conductor:
         if self._ledger is None:
             return
         processes = self._runner.worker_count if isinstance(self._runner, MasterRunner) else 1
-        self._finished.clear()
         self._runner.send_message("finish")
         with suppress(TimeoutError), gevent.Timeout(FINISH_TIMEOUT_S, TimeoutError):
             while len(self._finished) < processes:

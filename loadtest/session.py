@@ -45,7 +45,7 @@ class Session:
         self._readers: list[Reader] = []
         self._reading: list[asyncio.Task[None]] = []
         self._in_flight: set[asyncio.Task[Any]] = set()
-        self._finishing = False
+        self._finishing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Each process reads its own events, so that their latency is taken on one clock."""
@@ -96,7 +96,10 @@ class Session:
 
     async def finish(self) -> None:
         """Sends no more, lets what was sent arrive, and disconnects."""
-        self._finishing = True
+        self._finishing = self._finishing or asyncio.create_task(self._finish())
+        await self._finishing
+
+    async def _finish(self) -> None:
         await asyncio.gather(*self._in_flight)
         await asyncio.gather(*(reader.drain() for reader in self._readers))
         for task in self._reading:

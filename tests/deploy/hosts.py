@@ -7,6 +7,7 @@ host's /tmp, with its home in it, is its disk, and outlasts a power cut.
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -100,6 +101,15 @@ class Host:
 
     def processes(self):
         return self._init.children(recursive=True)
+
+    def programs(self):
+        """The names of the living processes."""
+        names = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    names.append(process.name())
+        return names
 
     def start(self, command, **options):
         """Starts a shell command as a login would, in the home directory."""

@@ -8,7 +8,7 @@ TIMEOUT_S = 20
 POLL_S = 0.01
 
 
-async def eventually(condition, timeout_s=TIMEOUT_S):
+async def eventually(condition, timeout_s=TIMEOUT_S, poll_s=POLL_S):
     """Calls `condition`, sync or async, until it gives a true value, and returns that value."""
     deadline = time.monotonic() + timeout_s
     while True:
@@ -18,4 +18,4 @@ async def eventually(condition, timeout_s=TIMEOUT_S):
         if value:
             return value
         assert time.monotonic() < deadline, f"still {value!r} after {timeout_s} s"
-        await asyncio.sleep(POLL_S)
+        await asyncio.sleep(poll_s)

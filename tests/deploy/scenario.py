@@ -1,0 +1,152 @@
+"""A cluster's life under load, from `ray up` to `jetray down`. Nothing acked may be lost."""
+
+import asyncio
+import json
+import os
+import subprocess
+import time
+
+from loadtest import traffic
+from loadtest.__main__ import LOCUST
+from loadtest.brokers import ROOT
+from tests.deploy.deployment import Deployment, runs_ray
+from tests.support.waiting import eventually
+
+STEP_TIMEOUT_S = 300
+POLL_S = 0.5
+# Enough to keep every path busy, and to leave two cores time for six hosts.
+LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
+FLOW_MESSAGES = 100
+
+
+async def until(condition):
+    return await eventually(condition, STEP_TIMEOUT_S, POLL_S)
+
+
+class Scenario:
+    def __init__(self, directory, head_outage_s):
+        self.directory = directory
+        self.head_outage_s = head_outage_s
+        self.started = time.monotonic()
+        self.deployment = Deployment(directory)
+        self.client = None
+
+    def say(self, text):
+        print(f"{time.monotonic() - self.started:4.0f} s  {text}", flush=True)
+
+    async def run(self):
+        self.say("ray up")
+        await self.deployment.up()
+        environment = await self.deployment.environment()
+        urls, token = environment["NATS_URL"], environment["NATS_TOKEN"]
+        self.client = await traffic.connect(traffic.Settings(urls.split(","), token, 3, 128, 10))
+
+        audit = self.directory / "audit.json"
+        # A request that is in flight when its host loses power fails, and breaks no promise.
+        options = [f"--host={urls}", f"--audit={audit}", "--exit-code-on-error=0"]
+        locust = subprocess.Popen(
+            [*LOCUST, *LOAD, *options], cwd=ROOT, env=os.environ | environment
+        )
+        await self.traffic_flows()
+        for step in self.grow_and_move, self.drain, self.lose_the_head, self.reboot:
+            await step()
+            await self.traffic_flows()
+
+        locust.terminate()
+        assert await asyncio.to_thread(locust.wait) == 0, "the audit failed"
+        counts = json.loads(audit.read_text())
+        assert counts["received"] >= counts["acked"] > 0, counts
+        await self.client.close()
+
+        self.say("jetray down")
+        await self.deployment.down()
+        await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
+        self.say(f"done: {counts}")
+
+    async def events(self):
+        return await traffic.api(self.client, f"STREAM.INFO.{traffic.EVENTS}")
+
+    async def traffic_flows(self):
+        async def stored():
+            return (await self.events())["state"]["last_seq"]
+
+        async def grown():
+            return await stored() >= goal
+
+        goal = await stored() + FLOW_MESSAGES
+        await until(grown)
+
+    async def settled_peers(self):
+        """The nodes of the events stream, leader first, once all are current and none is moving."""
+
+        async def peers():
+            cluster = (await self.events())["cluster"]
+            others = cluster.get("replicas", [])
+            if "desired" not in cluster and [peer["current"] for peer in others] == [True, True]:
+                return [cluster["leader"], *(peer["name"] for peer in others)]
+            return None
+
+        return await until(peers)
+
+    async def grow_and_move(self):
+        self.say("ask for four replicas on three nodes, so that the autoscaler adds one")
+        before = await self.settled_peers()
+        [spare] = self.deployment.workers.keys() - before
+        assert not runs_ray(self.deployment.workers[spare])
+
+        async def placed():
+            config = json.dumps({"name": "WIDE", "num_replicas": 4}).encode()
+            reply = await self.client.request("$JS.API.STREAM.CREATE.WIDE", config, STEP_TIMEOUT_S)
+            return "error" not in json.loads(reply.data)
+
+        await until(placed)
+        await traffic.api(self.client, "STREAM.DELETE.WIDE")
+
+        self.say(f"move the stream from {before[0]} onto {spare}")
+        evacuate = f"STREAM.PEER.EVACUATE.{traffic.EVENTS}"
+        await traffic.api(self.client, evacuate, {"peer": before[0]})
+
+        async def moved():
+            return set(await self.settled_peers()) == {spare, *before[1:]}
+
+        await until(moved)
+
+    async def drain(self):
+        [leader, *_] = await self.settled_peers()
+        self.say(f"drain {leader}, and wait until its host is released")
+        await self.deployment.jetray("node", "drain", leader)
+        assert leader not in await self.settled_peers()
+        await until(lambda: not runs_ray(self.deployment.workers[leader]))
+
+    async def lose_the_head(self):
+        async def actors():
+            nodes = (await self.deployment.nodes()).values()
+            return {(node["name"], actor["pid"]) for node in nodes for actor in node["actors"]}
+
+        self.say(f"cut the head's power for {self.head_outage_s} s")
+        before = await actors()
+        self.deployment.head.cut_power()
+        back = time.monotonic() + self.head_outage_s
+        while time.monotonic() < back:
+            await self.traffic_flows()
+
+        self.say("ray up again")
+        self.deployment.head.boot()
+        await self.deployment.up()
+        assert before <= await actors(), "actors were restarted with the head"
+
+    async def reboot(self):
+        peers = await self.settled_peers()
+        self.say(f"reboot {peers[0]}, which leads the stream")
+        host = self.deployment.workers[peers[0]]
+        identity = (await self.deployment.nodes())[host.address]["id"]
+        host.cut_power()
+        await self.traffic_flows()
+        host.boot()
+
+        async def rejoined():
+            node = (await self.deployment.nodes()).get(host.address)
+            return runs_ray(host) and node and node["ready"] and node
+
+        assert (await until(rejoined))["id"] == identity
+        assert set(await self.settled_peers()) == set(peers)
