@@ -57,7 +57,7 @@ def plain_acks(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
     if len(tokens) != count * _TOKENS or tokens[1::_TOKENS].count(b"ACK") != count:
         return None
     seqs = tokens[5::_TOKENS]
-    if not b"".join(seqs).isdigit():
+    if not b"".join(seqs + tokens[4::_TOKENS] + tokens[6::_TOKENS]).isdigit():
         return None
     try:
         return BitMap64(list(map(int, seqs)))

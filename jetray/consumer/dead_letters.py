@@ -130,7 +130,7 @@ class DeadLetters:
             return
         self.unsent.discard(batch.seqs)
         prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
-        replies = [b"%b.%d.%d.0.0" % (prefix, seq, tenure.state.starts) for seq in batch.seqs]
+        replies = [b"%b.%d.%d" % (prefix, seq, tenure.state.starts) for seq in batch.seqs]
         self._sent.update(zip(replies, batch.seqs, strict=True))
         self._retry_s = min(self._retry_s, port.now.mono_s + self._pause_s)
         blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))

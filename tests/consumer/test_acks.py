@@ -193,7 +193,7 @@ def test_column_parsing_agrees_with_parsing_each(subjects):
     deliveries = list(map(acks.delivery_of, subjects))
     if all(deliveries):
         assert set(seqs) == {delivery.seq for delivery in deliveries}
-    elif any(subject.count(b".") != 8 for subject in subjects):
+    elif b".." not in b".".join(subjects):
         assert seqs is None
 
 

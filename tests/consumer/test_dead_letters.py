@@ -108,3 +108,10 @@ def test_without_the_setting_a_waiting_message_just_stays_in_the_stream(rig):
 )
 def test_subject_that_would_loop_or_is_no_subject_is_refused(config, error):
     assert code(Rig().create(**config)) == error
+
+
+@pytest.mark.parametrize("answer", ["", "+ACK", "+TERM", "{}", "thanks"])
+def test_nothing_but_a_streams_ack_counts_as_stored(rig, answer):
+    rig.ack(*rig.pull(), body="+TERM")
+    rig.ack(*rig.published(), body=answer)
+    assert rig.live() == [1]
