@@ -218,7 +218,7 @@ class _Reader:
     def _mapping(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
             raise ValueError("expected keys and values")
-        found = {}
+        found: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self._error(name, key, "expected a key")

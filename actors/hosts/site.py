@@ -60,7 +60,7 @@ def survey() -> Survey:
     site = _here()
     own = identity.read(site.node)
     charter = identity.read_file(site.charter, Charter) if own else None
-    return Survey(str(site.data), own and own.id, charter)
+    return Survey(str(site.data), own.id if own else None, charter)
 
 
 def establish(charter: Charter) -> Survey:
