@@ -72,6 +72,8 @@ class Machine:
             if not task.cancelled() and task.exception():
                 logging.error("an actor of %s failed", self.spec.name, exc_info=task.exception())
                 self._cluster.failures.append(task.exception())
+            elif not task.cancelled() and task.result():  # a node actor that asks to start again
+                self.boot()
 
         self.tasks[name] = asyncio.create_task(work)
         self.tasks[name].add_done_callback(ended)

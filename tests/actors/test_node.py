@@ -1,0 +1,220 @@
+"""The node actor, with real actors around it."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import nats.errors
+import nats.js.errors
+import pytest
+
+from jetray.actors import layout
+from jetray.actors.console import Access
+from jetray.cli import restart
+from tests.cluster import Cluster
+from tests.support.servers import Server
+from tests.support.waiting import eventually
+
+QUICK = {"reconnect_time_wait": 0.02, "max_reconnect_attempts": -1}
+
+
+@asynccontextmanager
+async def running(directory, nodes=3, config=""):
+    async with (
+        Cluster(directory, nodes, config) as cluster,
+        Server(cluster, is_jetray=True) as server,
+    ):
+        yield cluster, (await server.connect(error_cb=ignore, **QUICK)).jetstream(timeout=10)
+
+
+async def ignore(_):
+    pass
+
+
+async def publish(js, subject, name):
+    """Tries until it is acked, and returns the sequence."""
+
+    async def attempt():
+        try:
+            return await js.publish(subject, b"x", 1, headers={"Nats-Msg-Id": name})
+        except (nats.errors.Error, nats.js.errors.Error):
+            return None
+
+    return (await eventually(attempt)).seq
+
+
+def loads(cluster, node, kind):
+    return sorted(len(actor.replicas.holdings) for actor in cluster.actors(node, kind))
+
+
+def directories(cluster, node):
+    return sorted(path.name for path in Path(cluster.machines[node].spec.data).glob("replicas/S*"))
+
+
+async def healthy(cluster):
+    async def check():
+        status = await cluster.status()
+        return status.ready and all(group.healthy for group in status.groups)
+
+    await eventually(check)
+
+
+async def test_replicas_get_their_own_actors_up_to_the_budget_and_then_share(tmp_path):
+    async with running(tmp_path, 1, "actors: {stream_actors: 2}") as (cluster, js):
+        seen = []
+        for name in "ABCD":
+            await js.add_stream(name=name)
+            await cluster.ready()
+            seen.append(loads(cluster, 0, "stream"))
+        assert seen == [[1], [1, 1], [1, 2], [2, 2]]
+
+        await cluster.crash(0)
+        await cluster.start(0)
+        assert loads(cluster, 0, "stream") == [2, 2]
+
+
+async def test_an_emptied_actor_is_a_spare_again_and_ends_when_it_is_one_too_many(tmp_path):
+    async with running(tmp_path, 1, "actors: {spares: 1, spare_idle: 1ms}") as (cluster, js):
+        await js.add_stream(name="A")
+        await cluster.ready()
+        assert len(cluster.machines[0].actors) == 4 and directories(cluster, 0)
+        await js.delete_stream("A")
+        await eventually(lambda: not directories(cluster, 0))
+        await eventually(lambda: len(cluster.machines[0].actors) == 3)
+        assert cluster.actors(0, "stream") == []
+        await js.add_stream(name="A")
+        assert await publish(js, "A", "1") == 1
+
+
+async def test_a_node_without_spares_starts_actors_as_it_needs_them(tmp_path):
+    async with running(tmp_path, 1, "actors: {spares: 0}") as (cluster, js):
+        await js.add_stream(name="A")
+        assert await publish(js, "A", "1") == 1
+        assert cluster.actors(0, "spare") == []
+
+
+@pytest.mark.parametrize("kind", ["gateway", "meta", "stream", "consumer"])
+async def test_a_killed_actor_is_replaced(tmp_path, kind):
+    async with running(tmp_path, 1) as (cluster, js):
+        await js.add_stream(name="A")
+        await js.add_consumer("A", durable_name="C")
+        assert await publish(js, "A", "1") == 1
+        await cluster.kill(0, kind)
+        await eventually(lambda: cluster.actors(0, kind))
+        assert await publish(js, "A", "2") == 2
+        await healthy(cluster)
+        assert (await js.consumer_info("A", "C")).num_pending == 2
+
+
+async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them(tmp_path):
+    async with running(tmp_path) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await healthy(cluster)
+        await cluster.ready()
+        before = [set(machine.actors) for machine in cluster.machines]
+        for node in range(3):
+            await cluster.kill(node, "node")
+        assert await publish(js, "A", "1") == 1
+        await cluster.start(0, 1, 2)
+        await healthy(cluster)
+        assert [set(machine.actors) for machine in cluster.machines] == before
+        await js.add_stream(name="B", num_replicas=3)
+
+
+async def test_streams_serve_after_a_restart_without_a_meta_quorum(tmp_path):
+    config = "nodes: {n1: {tags: here}}"
+    async with running(tmp_path, 3, config) as (cluster, js):
+        await js.add_stream(name="A", placement=nats.js.api.Placement(tags=["here"]))
+        assert await publish(js, "A", "1") == 1
+        await cluster.crash(0, 1, 2)
+        await cluster.start(0, wait=False)
+        assert await publish(js, "A", "2") == 2
+        status = await cluster.status()
+        assert [(node.name, node.up) for node in status.nodes] == [
+            ("n1", True),
+            ("n2", False),
+            ("n3", False),
+        ]
+
+
+async def test_a_node_that_was_away_deletes_what_was_ordered_and_nothing_else(tmp_path):
+    async with running(tmp_path) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await healthy(cluster)
+        away = 1 if await cluster.leader_of() == 2 else 2
+        await cluster.crash(away)
+        Path(cluster.machines[away].spec.data, "replicas/S999-0.1").mkdir()
+        await js.delete_stream("A")
+        await cluster.start(away)
+        await eventually(lambda: directories(cluster, away) == ["S999-0.1"])
+
+
+async def test_a_node_that_lost_its_catalog_gets_it_back_and_keeps_its_replicas(tmp_path):
+    async with running(tmp_path) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await publish(js, "A", "1")
+        await healthy(cluster)
+        await cluster.crash(2)
+        before = directories(cluster, 2)
+        for path in Path(cluster.machines[2].spec.data).glob("catalog.*"):
+            path.write_bytes(b"")
+        await cluster.start(2)
+        await healthy(cluster)
+        assert directories(cluster, 2) == before
+
+
+async def test_a_new_node_finds_the_others_and_takes_replicas(tmp_path):
+    async with running(tmp_path, 1) as (cluster, js):
+        await cluster.add_node()
+        await cluster.add_node()
+        await js.add_stream(name="A", num_replicas=3)
+        assert await publish(js, "A", "1") == 1
+
+
+async def test_gateways_share_a_port(tmp_path):
+    async with Cluster(tmp_path, 1, "actors: {gateways: 2}") as cluster:
+        async with Server(cluster, is_jetray=True) as server:
+
+            async def both_used():
+                await server.raw()
+                return all(
+                    each.gateway.status().connections for each in cluster.actors(0, "gateway")
+                )
+
+            await eventually(both_used)
+        assert len(cluster.actors(0, "gateway")) == 2
+
+
+async def test_a_rolling_restart_hands_over_first_and_loses_nothing(tmp_path):
+    config = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
+    async with running(tmp_path, 3, config) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        spec = cluster.machines[-1].spec
+        access = Access(layout.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, "")
+        rolling = asyncio.create_task(restart.roll(access, [], 60, force=False))
+        sent = 0
+        while not rolling.done():
+            sent += 1
+            assert await publish(js, "A", str(sent)) == sent
+        await rolling
+        assert [node.life for node in (await cluster.status()).nodes] == [2, 2, 2]
+
+
+async def test_a_gentle_stop_leaves_every_group_with_a_leader(tmp_path):
+    config = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
+    async with running(tmp_path, 3, config) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await healthy(cluster)
+        leader = await cluster.leader_of("A")
+        [actor] = cluster.actors(leader, "stream")
+        led_at_the_end = []
+        shut_down = actor.replicas.shut_down
+
+        def note():
+            led_at_the_end.extend(each.leading for each in actor.replicas.host.status())
+            shut_down()
+
+        actor.replicas.shut_down = note
+        await cluster.stop(leader, gently=True)
+        assert led_at_the_end == [False]
+        assert await cluster.leader_of("A") != leader
