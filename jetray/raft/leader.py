@@ -64,6 +64,15 @@ class Leader:
     def active(self, peer: int, now_s: float) -> bool:
         return peer == self.peer or self.progress[peer].active(now_s, self._limits.silence_s)
 
+    def has_sent_all(self, peer: int) -> bool:
+        progress = self.progress.get(peer)
+        return (
+            progress is not None
+            and progress.mode is Mode.STREAM
+            and progress.next_index > self._log.last_index
+            and self.deadline_s != inf
+        )
+
     def set_reachable(self, peer: int, reachable: bool, now_s: float) -> None:
         progress = self.progress[peer]
         if progress.reachable != reachable:

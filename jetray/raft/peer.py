@@ -4,7 +4,7 @@ The caller feeds it messages and the time, and after `flush`:
 
 1. saves `ballot` if it has changed, and until then neither sends nor applies anything;
 2. sends `outbox`;
-3. syncs the log, and calls `flush` again when that is done;
+3. syncs the log, and calls `synced` when that is done;
 4. applies entries up to `commit`.
 """
 
@@ -74,6 +74,7 @@ class Peer:
         if log.term_at(log.last_index) > ballot.term:
             self.ballot = replace(ballot, term=log.term_at(log.last_index), voted_for=None)
         self._remember_members()
+        self.synced()
         if list(self.members.voters) == [self.id]:
             self._election_s = now_s
 
@@ -238,15 +239,19 @@ class Peer:
         return not self.outlived
 
     def flush(self, now_s: float) -> None:
-        """Append what was proposed, and act on how far the log is synced."""
-        leader = self.leader
-        if leader is None:
-            if self.leader_id is not None and self._durable > self._acked:
-                self._ack()
-        elif not self._proposed or self._append_proposed(leader, now_s):
-            leader.count()
-            self.commit = leader.commit
-            leader.flush(now_s, self.prompt)
+        """Append what was proposed, and send what is new."""
+        if self.leader is not None and self._proposed:
+            self._append_proposed(self.leader, now_s)
+        if self.leader is not None:
+            self.leader.flush(now_s, self.prompt)
+
+    def synced(self) -> None:
+        """More of the log is on disk."""
+        if self.leader is not None:
+            self.leader.count()
+            self.commit = self.leader.commit
+        elif self.leader_id is not None and self._durable > self._acked:
+            self._ack()
         if not self.ballot.logged and self._log.synced_index > 0:
             self.ballot = replace(self.ballot, logged=True)
 
@@ -283,7 +288,7 @@ class Peer:
         if ballot.membership != self.history.latest:
             self.propose(Kind.MEMBERS, msgpack.encode(self.members))
 
-    def _append_proposed(self, leader: Leader, now_s: float) -> bool:
+    def _append_proposed(self, leader: Leader, now_s: float) -> None:
         entries, self._proposed = self._proposed, []
         before = self.history.latest
         self.history.extend(entries)
@@ -293,9 +298,10 @@ class Peer:
             self.history.truncate(entries[0].index)
             self._follow(None, now_s)
             self._election_s = now_s + self._limits.silence_s
-            return False
-        self._remember_members()
-        return True
+        else:
+            self._remember_members()
+            if self.history.latest is not before:
+                self.synced()  # a smaller quorum may already hold more
 
     def _append(self, entries: list[Entry], now_s: float) -> bool:
         try:

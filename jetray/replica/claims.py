@@ -53,8 +53,7 @@ class Claims:
             self.deadline_s = -inf
 
     def flush(self, now_s: float) -> None:
-        if now_s < self.deadline_s:
-            return
+        """Call at `deadline_s`."""
         self.deadline_s = inf
         routes, changed, self._changed = self._routes, self._changed, {}
         changes = Routes(

@@ -39,7 +39,9 @@ class Owner(Protocol):
     """What outlives a driver."""
 
     def secure(self, ballot: Ballot) -> bool:
-        """Whether this ballot is on disk. If not, it is saved, and a flush follows."""
+        """Like `is_secure`, but has the ballot saved if it is not, and a flush follow."""
+
+    def is_secure(self, ballot: Ballot) -> bool: ...
 
     def install(self, sink: SnapshotSink) -> None:
         """Close the driver, finish the snapshot, and start a new driver from it."""
@@ -80,8 +82,11 @@ class Driver:
         self._sender: Sender | None = None
         self._receiver = Receiver(site, raft, store, self._send_transfer, owner.install)
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
+        self._closed = False
         self._syncing = False
         self._idle_s = inf
+        self._put_off = False  # a follower has stored entries with no flush
+        self._catch_up_s = inf
         self._woken = True
         self.machine = site.machines[assignment.kind](self.port, assignment)
         if checkpoint:
@@ -93,6 +98,7 @@ class Driver:
         return min(
             self.raft.deadline_s,
             self._idle_s,
+            self._catch_up_s,
             port.wake_s,
             port.steering.deadline_s if port.steering else inf,
             self._sender.deadline_s if self._sender else inf,
@@ -113,9 +119,8 @@ class Driver:
         channel = letter.channel
         if channel == Channel.RAFT:
             message = _decode_raft(letter.data)
-            if self._admit(message, letter.sender):
-                self.raft.step(message, self._site.now.mono_s)
-                self._follow_role()
+            if self._admit(message, letter.sender) and self._step(message):
+                return
         elif channel == Channel.TRANSFER:
             transfer = _decode_transfer(letter.data)
             if self._admit(transfer, letter.sender):
@@ -128,9 +133,12 @@ class Driver:
                 self.machine.receive(letter.sender, letter.data)
             elif channel == Channel.REPORT:
                 self.machine.report(letter.sender, _decode_report(letter.data))
+        self._touch()
 
     def flush(self) -> None:
         raft, port, now_s = self.raft, self.port, self._site.now.mono_s
+        self._catch_up_s = now_s + self._site.limits.catch_up_s if self._put_off else inf
+        self._put_off = False
         if now_s >= raft.deadline_s:
             self.ties.stale = True  # a peer that does not answer may be in another actor by now
             self.ties.refresh(now_s)
@@ -152,7 +160,8 @@ class Driver:
         draining = port.steering is not None and port.steering.successor is not None
         self._site.claims.set(self._group, None if draining else port.route)
         if self._owner.secure(raft.ballot):
-            self._send()
+            if raft.outbox:
+                self._send()
             leader = raft.leader
             if (
                 self._woken
@@ -165,10 +174,42 @@ class Driver:
 
     def close(self) -> None:
         """The machine hears no more; if it was leading, it may still say goodbye."""
+        self._closed = True
         self._end_term()
         self._receiver.close()
         self.ties.close()
         self.port.close()
+
+    def _step(self, message: Message) -> bool:
+        """True if no flush need follow.
+
+        That spares the two commonest cases, which lie between a publish and its ack: a follower
+        that only has to store entries, and a leader that hears what changes nothing.
+        """
+        raft, now_s = self.raft, self._site.now.mono_s
+        ballot, leader_id = raft.ballot, raft.leader_id
+        raft.step(message, now_s)
+        if raft.ballot is not ballot or raft.leader_id != leader_id:
+            self._follow_role()
+            return False
+        if raft.outbox:
+            return False
+        if raft.leader is not None:
+            return self._nothing_new() and raft.leader.has_sent_all(message.source)
+        if raft.prompt or not isinstance(message, Append) or raft.outlived:
+            return False
+        self._sync(now_s)
+        self._put_off = True
+        return self._catch_up_s != inf
+
+    def _nothing_new(self) -> bool:
+        port = self.port
+        return (
+            port.applied == self.raft.commit
+            and not port.reads.waiting
+            and port.steering is not None
+            and port.steering.is_done(port.assignment)
+        )
 
     def _replicate(self, now_s: float) -> None:
         raft, port, base_index = self.raft, self.port, self._store.base_index
@@ -290,8 +331,17 @@ class Driver:
             store.idle()
 
     def _synced(self) -> None:
+        raft, store = self.raft, self._store
+        if self._closed:  # a snapshot has taken the place of this log
+            return
         self._syncing = False
-        self._touch()
+        raft.synced()
+        if store.synced_index < store.last_index or not self._owner.is_secure(raft.ballot):
+            self._touch()
+        elif raft.leader is None:
+            self._send()
+        elif not self._nothing_new():
+            self._touch()
 
     def _send(self) -> None:
         outbox, site, address = self.raft.outbox, self._site, self.port.address

@@ -96,8 +96,8 @@ class Host:
     def deliver(self, letter: Letter) -> None:
         if letter.channel == Channel.PULSE:
             self._site.pulses.receive(letter, self._site.now.mono_s)
-        else:
-            self._call(letter.to.box, lambda driver: driver.deliver(letter))
+        elif replica := self.replicas.get(letter.to.box):
+            replica.deliver(letter)
 
     def link_changed(self, actor: Address, up: bool) -> None:
         """Down means that letters to or from the actor may have been lost."""
@@ -124,7 +124,8 @@ class Host:
 
     def flush(self) -> None:
         site, timers, now_s = self._site, self._timers, self._site.now.mono_s
-        site.pulses.tick(now_s)
+        if now_s >= site.pulses.deadline_s:
+            site.pulses.tick(now_s)
         while timers and timers[0][0] <= now_s:
             at_s, group = heapq.heappop(timers)
             if self._timer_s.get(group) == at_s:
@@ -134,15 +135,16 @@ class Host:
             self._scrub(now_s)
         budget = TURN_REPLICAS
         for _ in range(TURN_PASSES):
+            if not site.deferred and not site.due:
+                break
             for _ in range(len(site.deferred)):
                 site.deferred.popleft()()
-            if not site.due:
-                break
             for group in list(islice(site.due, budget)):
                 budget -= 1
                 del site.due[group]
                 self._flush_replica(group)
-        site.claims.flush(now_s)
+        if now_s >= site.claims.deadline_s:
+            site.claims.flush(now_s)
 
     def _flush_replica(self, group: str) -> None:
         replica = self.replicas.get(group)

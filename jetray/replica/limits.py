@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True):
     store: store_module.Limits = store_module.Limits()
     memory_store: store_module.Limits = store_module.MEMORY_LIMITS
     idle_s: float = 1.0  # without a write, before the store lets go of its caches
+    catch_up_s: float = 0.01  # a follower with no readers applies entries this late, in bulk
     pulse_s: float = 0.4  # between two actors that share a group
     pulse_soon_s: float = 0.02  # after a leadership has ended
     report_s: float = 1.0  # between reports to meta that it has not acted on

@@ -104,8 +104,7 @@ class Pulses:
             self._set_alive(neighbour, False)
 
     def tick(self, now_s: float) -> None:
-        if now_s < self.deadline_s:
-            return
+        """Call at `deadline_s`."""
         # While this actor was stalled it could not have heard anyone.
         stalled_s = now_s - self.deadline_s
         for actor, neighbour in list(self._neighbours.items()):

@@ -16,7 +16,7 @@ from math import inf
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from jetray.protocol.letters import Address
+from jetray.protocol.letters import Address, Letter
 from jetray.raft.ballot import Ballot
 from jetray.replica.assignment import Assignment, Broken, GroupKind
 from jetray.replica.driver import Driver, founding
@@ -30,6 +30,8 @@ from jetray.store.store import SnapshotSink, Store
 from jetray.store.votes import VoteFile
 
 log = logging.getLogger(__name__)
+
+_FAULTS = (Damaged, OSError, UnknownFormat)
 
 
 class ReplicaStatus(Struct, frozen=True):
@@ -86,6 +88,13 @@ class Replica:
         self._touch()
         if self.driver is not None:
             self._guard(partial(event, self.driver))
+
+    def deliver(self, letter: Letter) -> None:
+        if self.driver is not None:
+            try:
+                self.driver.deliver(letter)
+            except _FAULTS as error:
+                self._recover(error)
 
     def assign(self, assignment: Assignment) -> None:
         before = self.assignment
@@ -148,6 +157,9 @@ class Replica:
         )
 
     # For the driver.
+
+    def is_secure(self, ballot: Ballot) -> bool:
+        return ballot is self._saved
 
     def secure(self, ballot: Ballot) -> bool:
         if ballot is self._saved:
@@ -281,12 +293,13 @@ class Replica:
     def _guard(self, action: Callable[[], object]) -> None:
         try:
             action()
-        except (Damaged, OSError) as error:
+        except _FAULTS as error:
             self._recover(error)
-        except UnknownFormat as error:
-            self._stop(f"its files are from a newer jetray: {error}")
 
-    def _recover(self, error: Damaged | OSError) -> None:
+    def _recover(self, error: Exception) -> None:
+        if isinstance(error, UnknownFormat):
+            self._stop(f"its files are from a newer jetray: {error}")
+            return
         full = isinstance(error, OSError) and error.errno == errno.ENOSPC
         now_s, limits = self._site.now.mono_s, self._site.limits
         if now_s - self._failed_s > limits.abandon_s:

@@ -29,6 +29,9 @@ class Steering:
     def deadline_s(self) -> float:
         return min(self._report_s, self._drain_s)
 
+    def is_done(self, assignment: Assignment) -> bool:
+        return assignment is self._done and self.successor is None
+
     def hand_over(self, node: str | None) -> bool:
         raft = self._raft
         for peer in raft.successors(self._site.now.mono_s):

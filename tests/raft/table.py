@@ -69,7 +69,8 @@ class Table:
                 peer.flush(self.now_s)
                 if number not in self.slow:
                     self.logs[number].synced_index = self.logs[number].last_index
-                    peer.flush(self.now_s)
+                peer.synced()
+                peer.flush(self.now_s)
             sent = [message for peer in self.peers.values() for message in peer.outbox]
             if not sent:
                 return delivered

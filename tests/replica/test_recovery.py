@@ -24,7 +24,9 @@ def all_hold(world, payloads, nodes="abc"):
 
 def test_every_node_restarts_from_its_checkpoint_and_tail():
     world = journal_world()
-    payloads = write(world, range(100))
+    payloads = write(world, range(95))
+    world.advance(1)
+    payloads += write(world, range(95, 100))
     for node in "abc":
         world.crash(node)
     for node in "abc":
