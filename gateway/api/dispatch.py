@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Coroutine, Mapping
 
 from msgspec import Struct, json
 
+from jetray.gateway.api import backup
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
 from jetray.gateway.api.groups import Fields, Groups, Query
@@ -24,16 +25,6 @@ _FAMILIES = (
     ("$JS.API.", JETSTREAM, "io.nats.jetstream.api.v1"),
     ("$JETRAY.", JETRAY, "io.jetray.api.v1"),
 )
-_NO_LIMITS = {
-    "max_memory": -1,
-    "max_storage": -1,
-    "max_streams": -1,
-    "max_consumers": -1,
-    "max_ack_pending": -1,
-    "memory_max_stream_bytes": -1,
-    "storage_max_stream_bytes": -1,
-    "max_bytes_required": False,
-}
 
 
 class _Outcome(Struct):
@@ -48,6 +39,7 @@ class Dispatch:
         """The caller keeps `catalog` up to date."""
         self._desk = desk
         self._groups = Groups(desk, catalog)
+        self._backups = backup.Backups(self._groups)
         self._in_flight = 0
         self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
 
@@ -55,6 +47,8 @@ class Dispatch:
         subject = call.subject.decode(errors="replace")
         if subject.startswith(_DIRECT_GET):
             return self._direct_get(call, subject.removeprefix(_DIRECT_GET))
+        if subject.startswith(backup.PREFIXES):
+            return self._backups.handle(call)
         for prefix, endpoints, family in _FAMILIES:
             if subject.startswith(prefix) and (found := _find(endpoints, subject[len(prefix) :])):
                 action, names = found
@@ -106,7 +100,7 @@ class Dispatch:
             body = json.encode({"type": kind, **answer, **endpoint.beside_error})
         else:
             if endpoint is JETSTREAM["INFO"]:
-                answer |= {"limits": _NO_LIMITS, "api": {"level": API_LEVEL, **counts}}
+                answer["api"] = {"level": API_LEVEL, **counts}
             body = json.encode({"type": kind, **answer})
         counts["total"] += 1
         self._desk.publish(call.account, call.reply, body)

@@ -22,10 +22,6 @@ class Endpoint(Struct, frozen=True):
     beside_error: Fields = {}  # what its response has even when it fails
 
 
-def _refused(groups: Groups, query: Query) -> Awaitable[Fields]:
-    raise errors.STREAM_GENERAL(f"{query.action} is not supported by jetray")
-
-
 def _no_rescue(groups: Groups, query: Query) -> Awaitable[Fields]:
     raise errors.RESCUE_NOT_APPLIED("jetray does not lower a quorum; use `jetray recover --meta`")
 
@@ -49,8 +45,6 @@ JETSTREAM = {
     "STREAM.CANCEL_MOVE": Endpoint(streams.update, "stream_cancel_move", 1),
     "STREAM.PEER.REMOVE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
     "STREAM.PEER.EVACUATE": Endpoint(streams.remove_peer, "stream_evacuate_peer", 1),
-    "STREAM.SNAPSHOT": Endpoint(_refused, "stream_snapshot", 1),
-    "STREAM.RESTORE": Endpoint(_refused, "stream_restore", 1),
     "CONSUMER.CREATE": Endpoint(consumers.create, "consumer_create", 1, _ANY),
     "CONSUMER.DURABLE.CREATE": Endpoint(consumers.create, "consumer_create", 2),
     "CONSUMER.DELETE": Endpoint(consumers.delete, "consumer_delete", 2),

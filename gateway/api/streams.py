@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.desired import described, with_desired
@@ -11,6 +11,7 @@ from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.protocol import errors
 
 _PAGING = ("total", "offset", "limit")
+_UNLIMITED = ("max_ack_pending", "memory_max_stream_bytes", "storage_max_stream_bytes")
 
 
 async def create(groups: Groups, query: Query) -> Fields:
@@ -84,7 +85,13 @@ async def usage(groups: Groups, account: str) -> Fields:
         totals[kind] += state["bytes"] * config["num_replicas"]
         totals[f"reserved_{kind}"] += max(config["max_bytes"], 0)
         consumers += state["consumer_count"]
-    return totals | {"streams": page["total"], "consumers": consumers}
+    quota = groups.desk.quota(account)
+    limits = {
+        **asdict(quota),
+        **dict.fromkeys(_UNLIMITED, -1),
+        "max_bytes_required": quota.max_memory >= 0 or quota.max_storage >= 0,
+    }
+    return totals | {"streams": page["total"], "consumers": consumers, "limits": limits}
 
 
 def require_empty(query: Query) -> None:

@@ -230,8 +230,10 @@ class Catalog:
 
     def put(self, asset: Asset) -> None:
         group = asset.group
-        if group in self.assets:
-            self._uncount(self.assets[group])
+        if before := self.assets.get(group):
+            self._uncount(before)
+            if before.account != asset.account:
+                self._unname(before)
         self.assets[group] = asset
         self._aimed.update(asset.target)
         for node, peer in asset.held.items():
@@ -255,15 +257,18 @@ class Catalog:
         self._consumers.pop(group, None)
         self._beside.pop(group, None)
         self.rosters.pop(group, None)
-        names = self._streams[asset.account]
-        if names.get(asset.name) == group:  # one update may give the name to a new stream
-            del names[asset.name]
+        self._unname(asset)
 
     def order(self, order: Order) -> None:
         self._orders.setdefault(order.node, []).append(order)
 
     def clear(self, node: str, revision: int) -> None:
         self._orders[node] = [order for order in self.orders(node) if order.revision > revision]
+
+    def _unname(self, stream: Asset) -> None:
+        names = self._streams[stream.account]
+        if names.get(stream.name) == stream.group:  # one update may give the name to a new stream
+            del names[stream.name]
 
     def _uncount(self, asset: Asset) -> None:
         self._aimed.subtract(asset.target)

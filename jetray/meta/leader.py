@@ -19,6 +19,7 @@ from jetray.meta.presence import Presence
 from jetray.meta.queries import QUERIES
 from jetray.meta.reconciler import Reconciler
 from jetray.meta.recovery import Recoveries
+from jetray.meta.restores import Restores
 from jetray.meta.streams import Streams
 from jetray.protocol import errors
 from jetray.protocol.errors import ApiError
@@ -40,8 +41,10 @@ class Leader:
         self.reconciler = Reconciler(port, draft, presence, limits)
         self._streams = streams = Streams(port, draft, self.reconciler, limits)
         nodes = Nodes(port, draft, presence, self.reconciler, streams)
+        self._restores = Restores(port, draft, self.reconciler, streams)
         self._handlers: dict[str, Handler] = {
             **{action: partial(query, draft.catalog) for action, query in QUERIES.items()},
+            **self._restores.handlers,
             "STREAM.CREATE": streams.create,
             "STREAM.UPDATE": streams.update,
             "STREAM.DELETE": streams.delete,
@@ -126,6 +129,7 @@ class Leader:
         if now_s >= self._look_s:
             self._look_s = now_s + HELLO_S
             self.reconciler.look_at_nodes()
+            self._restores.expire()
         self.reconciler.run()
         self._port.wake(now_s if self.reconciler.busy else self._look_s)
 

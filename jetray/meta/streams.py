@@ -1,5 +1,6 @@
 """The leader's decisions on creating, changing, moving and deleting streams."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from jetray.protocol import errors, stream_api
 from jetray.protocol.api_json import decode_request
 from jetray.protocol.cluster_api import MoveRequest, PeerRequest
 from jetray.protocol.stream_api import Placement, StreamConfig, StreamSpec, decode_spec, encode_spec
-from jetray.protocol.traffic import Request
+from jetray.protocol.traffic import Quota, Request
 from jetray.replica.machine import Port
 
 Fields = dict[str, Any]
@@ -31,41 +32,62 @@ class Streams:
         self._placer = reconciler.placer
         self._limits = limits
         self._claims = SubjectClaims()
+        self._reserved: Counter[tuple[str, str]] = Counter()  # bytes, by account and storage
         for asset in self._catalog.assets.values():
             if asset.assignment.kind == "stream":
-                self._claims.add(asset.account, _config(asset).subjects, asset.group)
+                self._enter(asset)
 
     def create(self, request: Request) -> Fields:
         account, name = request.account, request.names[0]
-        config = stream_api.decode_create(name, request.body)
+        config = self._with_origins(account, stream_api.decode_create(name, request.body))
         existing = self._catalog.stream(account, name)
         if existing is not None:
             if _config(existing) != config:
                 raise errors.STREAM_NAME_IN_USE()
             return queries.located(existing)
+        self.admit(account, config, request.quota)
+        asset = self.found(account, StreamSpec(account, config, self._port.now.wall_ns))
+        return queries.located(asset) | {"changed": True}
+
+    def admit(self, account: str, config: StreamConfig, quota: Quota) -> None:
+        """Refuse a new stream that clashes with the account's others, or with its limits."""
         self._check_overlap(account, config, "")
         count = self._catalog.stream_count(account)
-        if count >= self._limits.max_streams:
+        if count >= self._limits.max_streams or 0 <= quota.max_streams <= count:
             raise errors.MAXIMUM_STREAMS()
+        self._check_quota(account, config, quota, None)
+
+    def found(self, account: str, spec: StreamSpec) -> Asset:
+        """Place a new stream, and list it under `account`."""
+        config = spec.config
         nodes = sorted(self._choose([], config.num_replicas, config.placement))
-        turn = count % len(nodes)  # so that leaders spread too
+        turn = self._catalog.stream_count(account) % len(nodes)  # so that leaders spread too
         asset = self._draft.found(
             self._draft.new_stream_group(),
             "stream",
             nodes[turn:] + nodes[:turn],
-            encode_spec(StreamSpec(account, config, self._port.now.wall_ns)),
+            encode_spec(spec),
             config.storage == "memory",
         )
-        self._draft.put(replace(asset, account=account, name=name))
-        self._claims.add(account, config.subjects, asset.group)
-        return queries.located(asset) | {"changed": True}
+        asset = replace(asset, account=account, name=config.name)
+        self._draft.put(asset)
+        self._enter(asset)
+        return asset
+
+    def respecify(self, asset: Asset, spec: StreamSpec) -> Asset:
+        """Give a stream another spec, and list it under that spec's account."""
+        self._leave(asset)
+        asset = replace(self._draft.with_spec(asset, encode_spec(spec)), account=spec.account)
+        self._enter(asset)
+        return self._reconciler.review(asset)
 
     def update(self, request: Request) -> Fields:
         wanted = stream_api.decode_update(request.names[0], request.body)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         old = _config(asset)
-        config = stream_api.updated(old, wanted)
+        config = stream_api.updated(old, self._with_origins(asset.account, wanted))
         self._check_overlap(asset.account, config, asset.group)
+        self._check_quota(asset.account, config, request.quota, old)
         placement, count = config.placement, config.num_replicas
         scaled = count != old.num_replicas
         moved = placement is not None and placement != old.placement
@@ -86,7 +108,7 @@ class Streams:
 
     def delete(self, request: Request) -> Fields:
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
-        self._claims.remove(asset.account, _config(asset).subjects)
+        self._leave(asset)
         self._reconciler.drop(asset)
         return queries.located(asset) | {"changed": True}
 
@@ -153,14 +175,38 @@ class Streams:
 
     def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> Fields:
         spec = decode_spec(asset.assignment.spec)
-        self._claims.remove(asset.account, spec.config.subjects)
-        self._claims.add(asset.account, config.subjects, asset.group)
         origin = asset.origin
         if origin is None and set(nodes) != set(asset.target):
             origin = Origin(asset.target, asset.replicas, spec.config.placement)
-        asset = self._draft.with_spec(asset, encode_spec(replace(spec, config=config)))
         asset = replace(asset, replicas=config.num_replicas, target=tuple(nodes), origin=origin)
-        return queries.located(self._reconciler.review(asset)) | {"changed": True}
+        return queries.located(self.respecify(asset, replace(spec, config=config)))
+
+    def _enter(self, stream: Asset) -> None:
+        config = _config(stream)
+        self._claims.add(stream.account, config.subjects, stream.group)
+        self._reserved[stream.account, config.storage] += _reserves(config)
+
+    def _leave(self, stream: Asset) -> None:
+        config = _config(stream)
+        self._claims.remove(stream.account, config.subjects)
+        self._reserved[stream.account, config.storage] -= _reserves(config)
+
+    def _with_origins(self, account: str, config: StreamConfig) -> StreamConfig:
+        return config
+
+    def _check_quota(
+        self, account: str, config: StreamConfig, quota: Quota, old: StreamConfig | None
+    ) -> None:
+        """An account that is over a lowered limit may still make changes that take no more."""
+        in_memory = config.storage == "memory"
+        most_bytes = quota.max_memory if in_memory else quota.max_storage
+        if most_bytes < 0:
+            return
+        if config.max_bytes <= 0:
+            raise errors.MAX_BYTES_REQUIRED()
+        more_bytes = _reserves(config) - (_reserves(old) if old else 0)
+        if more_bytes > 0 and self._reserved[account, config.storage] + more_bytes > most_bytes:
+            raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()
 
     def _choose(self, nodes: Sequence[str], count: int, placement: Placement | None) -> list[str]:
         chosen = self._placer.grow(nodes, count, self._placer.candidates(placement))
@@ -178,6 +224,10 @@ class Streams:
         for subject in config.subjects:
             if any(other != group for other in self._claims.overlapping(account, subject)):
                 raise errors.STREAM_SUBJECT_OVERLAP()
+
+
+def _reserves(config: StreamConfig) -> int:
+    return max(config.max_bytes, 0) * config.num_replicas
 
 
 def _config(stream: Asset) -> StreamConfig:

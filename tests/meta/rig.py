@@ -12,7 +12,7 @@ from jetray.meta.limits import Limits
 from jetray.meta.machine import Meta
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Address, Channel, Letter
 from jetray.protocol.roster import ConsumerSpec, Roster, Wanted
-from jetray.protocol.traffic import Request, Response
+from jetray.protocol.traffic import Quota, Request, Response
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.memory_disk import MemoryDisk
 from tests.replica.harness import World
@@ -31,6 +31,7 @@ class Rig(World):
         self.catalogs = {}
         self.described = described
         self.full = set()
+        self.quota = Quota()
         self._ids = count(1)
         self._hello_s = 0.0
         for node in founders:
@@ -51,7 +52,7 @@ class Rig(World):
 
     def send_request(self, action, *names, body=None, node=None):
         body = body if isinstance(body, bytes) else json.encode(body or {})
-        request = Request(next(self._ids), action, ACCOUNT, list(names), body)
+        request = Request(next(self._ids), action, ACCOUNT, list(names), body, self.quota)
         self.gateway.send(META_GROUP, request, node or self.leader(META_GROUP))
         return request.id
 

@@ -11,7 +11,7 @@ from jetray.meta.catalog import Catalog, Update, decode_update
 from jetray.meta.subject_claims import SubjectClaims
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Channel
 from jetray.protocol.subjects import overlap
-from jetray.protocol.traffic import Response
+from jetray.protocol.traffic import Quota, Response
 from tests.meta.rig import ACCOUNT, Rig, code
 
 
@@ -57,6 +57,22 @@ def test_update_frees_the_subjects_that_it_drops():
     rig.create("B", subjects=["x.b"])
     assert code(rig.update("B", subjects=["y"])) == 10065
     assert rig.ask("STREAM.NAMES", body={"subject": "x.*"})["streams"] == ["B"]
+
+
+def test_account_keeps_within_its_quota():
+    rig = Rig()
+    rig.quota = Quota(max_streams=2, max_storage=1000, max_memory=10)
+    assert code(rig.configure("CREATE", "A", 3)) == 10113
+    rig.create("A", max_bytes=300)
+    assert code(rig.configure("CREATE", "B", 1, max_bytes=101)) == 10047
+    assert code(rig.configure("CREATE", "B", 1, max_bytes=11, storage="memory")) == 10028
+    rig.create("B", 1, max_bytes=100)
+    assert code(rig.configure("CREATE", "C", 1, max_bytes=1, storage="memory")) == 10027
+    assert code(rig.update("B", 2, max_bytes=100)) == 10047
+    rig.ask("STREAM.DELETE", "A")
+    assert "error" not in rig.update("B", 2, max_bytes=500)
+    rig.quota = Quota(max_storage=1)
+    assert "error" not in rig.update("B", 2, max_bytes=400)
 
 
 def filters():
