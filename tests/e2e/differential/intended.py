@@ -51,14 +51,22 @@ def refuses_an_update_that_would_share_work(step, places):
 
 
 def awaits_no_ack_for_a_removed_message(step, places):
-    removes = step[0] == "publish" or step[1] in ("STREAM.PURGE.S", "STREAM.UPDATE.S")
-    fewer = any(
-        path.endswith(".num_ack_pending") and ours < theirs for path, ours, theirs in places
-    )
-    return removes and fewer and all(path.startswith("state.consumers.") for path, *_ in places)
+    removers = ("STREAM.PURGE.", "STREAM.UPDATE.", "CONSUMER.CREATE.")
+    removes = step[0] == "publish" or (step[0] == "api" and step[1].startswith(removers))
+    fewer = any(at.endswith(".num_ack_pending") and ours < theirs for at, ours, theirs in places)
+    return removes and fewer and not any(at.startswith("state.stream") for at, *_ in places)
 
 
-PARTINGS = [refuses_an_update_that_would_share_work, awaits_no_ack_for_a_removed_message]
+def keeps_the_floor_below_an_unacked_message(step, places):
+    lower = all(".ack_floor." in at and ours < theirs for at, ours, theirs in places)
+    return step[1] == "STREAM.PURGE.S" and lower
+
+
+PARTINGS = [
+    refuses_an_update_that_would_share_work,
+    awaits_no_ack_for_a_removed_message,
+    keeps_the_floor_below_an_unacked_message,
+]
 
 
 def is_parting(step, places):

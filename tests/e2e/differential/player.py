@@ -72,6 +72,7 @@ class Player:
                 # nats-server may count a deleted message in an empty stream, such as sequence 0.
                 info["state"].pop("deleted", None)
                 info["state"].pop("num_deleted", None)
+                info["state"]["first_seq"] = max(info["state"]["first_seq"], 1)
         if subject.startswith("STREAM.UPDATE."):
             # nats-server answers before a new retention has removed anything.
             reply.pop("state", None)

@@ -108,6 +108,10 @@ HEADERS = {
 }
 
 
+def _has_filter(config):
+    return config.get("filter_subject") or config.get("filter_subjects")
+
+
 class Author:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -121,6 +125,8 @@ class Author:
             "duplicate_window": HOUR_NS,
         }
         self.consumers = {}
+        self.filtered = set()
+        self.starts_late = False
 
     def some(self, fields):
         return {
@@ -143,12 +149,21 @@ class Author:
         config = self.create_stream()[2]
         # jetray lets these fall below what existing consumers have.
         config.pop("consumer_limits", None)
+        if self.starts_late:
+            # On a change to interest, only jetray removes what lies before every consumer's start.
+            config["retention"] = self.stream["retention"]
         return "api", f"STREAM.UPDATE.{STREAM}", config
 
     def create_consumer(self):
         name = self.random.choice(CONSUMERS)
         base = {"durable_name": name, "ack_policy": "explicit", "ack_wait": HOUR_NS}
         config = base | self.some(CONSUMER_FIELDS) | self.rarely(ODD_CONSUMER_FIELDS)
+        if name in self.filtered and not _has_filter(config):
+            # nats-server goes on counting and retaining by a filter that an update has removed.
+            config["filter_subject"] = "s.>"
+        if _has_filter(config):
+            self.filtered.add(name)
+        self.starts_late |= "deliver_policy" in config
         self.consumers[name] = config
         action = self.some({"action": (0.2, ["create", "create", "update"])})
         request = {"stream_name": STREAM, "config": config, **action}
