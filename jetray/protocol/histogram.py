@@ -1,0 +1,18 @@
+"""How long something takes, in a form that is cheap to add to and that Prometheus can read."""
+
+from bisect import bisect_left
+
+from msgspec import Struct, field
+
+BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
+
+
+class Histogram(Struct):
+    """`counts` has one cell for each bound, and a last one for all that took longer."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
+    total_s: float = 0.0
+
+    def observe(self, duration_s: float) -> None:
+        self.counts[bisect_left(BOUNDS_S, duration_s)] += 1
+        self.total_s += duration_s
