@@ -10,7 +10,7 @@ import ray
 from msgspec import Struct
 from ray._private.grpc_utils import init_grpc_channel
 from ray.autoscaler.sdk import request_resources
-from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
+from ray.core.generated import common_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
 from jetray.actors import on_ray
 from jetray.actors.hosts.limits import ERRAND_S, PROBE_S
@@ -48,8 +48,8 @@ class Fleet:
 
     def bury(self, node: RayNode) -> None:
         """Tell Ray that a raylet is dead. Its autoscaler then starts Ray on that host again."""
-        death = gcs_pb2.NodeDeathInfo(
-            reason=gcs_pb2.NodeDeathInfo.UNEXPECTED_TERMINATION,
+        death = common_pb2.NodeDeathInfo(
+            reason=common_pb2.NodeDeathInfo.UNEXPECTED_TERMINATION,
             reason_message=f"jetray found it {node.state}",
         )
         request = gcs_service_pb2.UnregisterNodeRequest(

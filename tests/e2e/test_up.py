@@ -1,0 +1,159 @@
+"""`jetray up` on a real Ray: what it starts, what it touches, and what it leaves."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import nats
+import psutil
+import pytest
+
+from loadtest.brokers import JETRAY, JetrayUp, free_ports
+from tests.support import tools
+from tests.support.waiting import eventually
+
+START_S = 150
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def status(*options):
+    return json.loads((await tools.run(JETRAY, "status", "--json", *options)).stdout)
+
+
+async def says_ready(log):
+    await eventually(lambda: "Press Ctrl-C" in log.read_text(), START_S, 0.1)
+
+
+def refusal(*arguments, cwd=None):
+    command = [JETRAY, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=cwd)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1, done
+    return done.stderr
+
+
+@pytest.mark.timeout(400)
+async def test_killed_actors_return_and_a_killed_command_blocks_nothing(tmp_path):
+    broker = JetrayUp(tmp_path, 1)
+
+    async def pids():
+        [node] = (await status("--data", broker.data))["nodes"]
+        return {actor["kind"]: actor["pid"] for actor in node["actors"]} if node["ready"] else {}
+
+    async def stored():
+        client = await nats.connect(broker.urls[0])
+        info = await client.jetstream(timeout=30).stream_info("A")
+        await client.close()
+        return info.state.messages
+
+    with broker:
+        await says_ready(broker.log)
+        client = await nats.connect(broker.urls[0])
+        await client.jetstream().add_stream(name="A")
+        await client.jetstream().publish("A", b"kept")
+        await client.close()
+        assert "in use by another jetray" in refusal("up", "--data", broker.data)
+        assert (await status("--server", broker.urls[0]))["streams"][0]["leader"] == "n1"
+
+        before = await pids()
+        assert len(set(before.values())) == len(before) >= 5
+        os.kill(before["stream"], signal.SIGKILL)
+
+        async def replaced():
+            return (await pids()).get("stream") not in (None, before["stream"])
+
+        await eventually(replaced, START_S)
+        assert await stored() == 1
+
+        before = await pids()
+        await tools.run(JETRAY, "restart", "--data", broker.data)
+        assert not set(before.values()) & set((await pids()).values())
+        assert await stored() == 1
+
+        first = psutil.Process(broker.processes[0].pid).children(recursive=True)
+        first_run = Path(json.loads((broker.data / "access.json").read_text())["run"])
+        broker.processes[0].kill()
+    with broker:
+        assert await stored() == 1
+        await eventually(lambda: not any(map(is_alive, first)))
+        assert not first_run.exists()
+        command = broker.processes[0]
+        second = psutil.Process(command.pid).children(recursive=True)
+    assert command.returncode == 0
+    assert not any(map(is_alive, second))
+
+
+@pytest.mark.timeout(400)
+async def test_it_keeps_to_loopback_and_ctrl_c_leaves_nothing(tmp_path):
+    tools.require_program("strace")
+    home, log, trace, [port] = (
+        tmp_path / "home",
+        tmp_path / "log",
+        tmp_path / "trace",
+        free_ports(1),
+    )
+    home.mkdir()
+    # As if the user had another Ray, which must not be joined.
+    with socket.create_server(("127.0.0.1", 0)) as other, log.open("wb") as output:
+        env = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONDONTWRITEBYTECODE": "1"}
+        env["RAY_ADDRESS"] = f"127.0.0.1:{other.getsockname()[1]}"
+        calls = [
+            "-f",
+            "--seccomp-bpf",
+            "-e",
+            "trace=connect,bind,sendto,sendmmsg",
+            "-s0",
+            "-o",
+            trace,
+        ]
+        up = [JETRAY, "up", "--nodes=1", f"--port={port}", f"--data={tmp_path / 'data'}"]
+        # With -D the tracer stands aside, and the child is jetray itself.
+        command = subprocess.Popen(
+            ["strace", "-DD", *calls, *up], env=env, stdout=output, stderr=output, process_group=0
+        )
+        try:
+            await says_ready(log)
+            started = psutil.Process(command.pid).children(recursive=True)
+            run = Path(json.loads((tmp_path / "data/access.json").read_text())["run"])
+        finally:
+            os.killpg(command.pid, signal.SIGINT)  # as a terminal does
+            await asyncio.to_thread(command.wait)
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+    assert command.returncode == 0
+    assert f"nats://127.0.0.1:{port}" in log.read_text() and "Traceback" not in log.read_text()
+    assert len(started) > 5 and not any(map(is_alive, started))
+    assert not run.exists() and list(home.iterdir()) == []
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert addresses - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+
+
+def test_a_busy_port_is_one_line_and_makes_no_directory(tmp_path):
+    first, second = free_ports(2)
+    with socket.create_server(("127.0.0.1", second)):
+        said = refusal("up", "--nodes", 2, "--port", first, "--data", tmp_path / "data")
+    assert f"port {second} is in use" in said
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_bad_config_is_one_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("gateway:\n  max_payloads: 1\n")
+    assert "c.yaml:2: gateway.max_payloads" in refusal("up", "--config", "c.yaml", cwd=tmp_path)
+
+
+def test_status_says_when_nothing_runs(tmp_path):
+    [port] = free_ports(1)
+    assert "no cluster is running" in refusal("status", "--data", tmp_path)
+    assert "Connection refused" in refusal("status", "--server", f"127.0.0.1:{port}")
