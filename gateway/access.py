@@ -6,10 +6,12 @@ A struct that is not sound raises `ValueError` when it is made. None shows a sec
 import re
 from collections import Counter
 from collections.abc import Mapping
+from random import Random
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jetray.protocol.mappings import Mappings, SubjectMapping
 from jetray.protocol.subjects import is_valid_filter
 from jetray.protocol.traffic import Quota
 
@@ -87,8 +89,12 @@ class Account(Struct, frozen=True):
     max_connections: int = -1  # to each gateway
     jetstream: Quota = Quota()
     users: dict[str, User] = {}
+    mappings: tuple[SubjectMapping, ...] = ()
 
     def __post_init__(self) -> None:
+        Mappings(self.mappings, Random())
+        if "" in self.users:
+            raise ValueError("a user needs a name")
         for name, user in self.users.items():
             if not any(user.credentials):
                 raise ValueError(f"{name} needs a password, token, nkey, certificate or anonymous")

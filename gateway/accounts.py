@@ -1,27 +1,11 @@
 """Accounts. Each has an index of its own, so no message crosses from one to another."""
 
 from collections.abc import Callable
-from hmac import compare_digest
+from itertools import count
 
 from jetray.gateway.index import Index, Taker
-from jetray.protocol.handshake import Options
-
-DEFAULT_ACCOUNT = "$G"
 
 Wish = tuple[str, bytes, bytes]  # account, filter, and queue group or nothing
-
-
-class Logins:
-    """Says which account a client belongs to."""
-
-    def __init__(self, token: str) -> None:
-        self.required = bool(token)
-        self._token = token.encode()
-
-    def account_of(self, options: Options) -> str | None:
-        if self.required and not compare_digest(options.auth_token.encode(), self._token):
-            return None
-        return DEFAULT_ACCOUNT
 
 
 class Accounts:
@@ -30,6 +14,7 @@ class Accounts:
             Wish, int
         ] = {}  # how many subscriptions of this gateway's clients have it
         self.subscriptions = 0
+        self.ids = count(1)  # of subscriptions
         self.standing: list[Taker] = []  # what every account's index starts with
         self.listeners: list[Callable[[Wish], None]] = []  # told when a wish's count changes
         self._indexes: dict[str, Index] = {}
@@ -52,8 +37,8 @@ class Accounts:
 
     def _count(self, wish: Wish, change: int) -> None:
         self.subscriptions += change
-        count = self.wishes[wish] = self.wishes.get(wish, 0) + change
-        if not count:
+        total = self.wishes[wish] = self.wishes.get(wish, 0) + change
+        if not total:
             del self.wishes[wish]
         for listener in self.listeners:
             listener(wish)

@@ -3,30 +3,25 @@
 import asyncio
 import platform
 from base64 import b32encode
+from collections import Counter
+from collections.abc import Callable
 from hashlib import shake_128
 from itertools import count
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from jetray.gateway.accounts import Accounts, Logins
+from jetray.gateway.accounts import Accounts
 from jetray.gateway.connection import Connection
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import TICK_S, TURN_CONNECTIONS
+from jetray.gateway.logins import Logins, Passwords
+from jetray.gateway.outbox import Outbox
 from jetray.gateway.peers import Peers
-from jetray.gateway.settings import Settings
+from jetray.gateway.settings import Settings, Totals
+from jetray.gateway.tls import server_context
 from jetray.protocol.api_json import API_LEVEL, NATS_VERSION
 from jetray.protocol.handshake import Info
 from jetray.protocol.letters import Address
-
-
-class Totals(Struct):
-    total_connections: int = 0
-    slow_consumers: int = 0
-    in_msgs: int = 0
-    in_bytes: int = 0
-    out_msgs: int = 0
-    out_bytes: int = 0
 
 
 class Clients:
@@ -39,15 +34,15 @@ class Clients:
         peers: Peers,
     ) -> None:
         self.limits = settings.limits
-        self.logins = Logins(settings.token)
+        self.passwords = Passwords()
+        self.members: Counter[str] = Counter()  # connections, by account
         self.accounts = accounts
         self.leaders = leaders
         self.peers = peers
         self.full = peers.full
         self.totals = Totals()
         self.connections: dict[int, Connection] = {}
-        self.backlogged: set[Connection] = set()  # those with much waiting to be read
-        self.subscription_ids = count(1)
+        self.backlogged: set[Outbox] = set()  # those with much waiting to be read
         self._ids = count(1)
         self._url = ""
         self._untold: list[Connection] = []
@@ -60,12 +55,20 @@ class Clients:
             host=settings.host,
             port=settings.port,
             headers=True,
-            auth_required=self.logins.required,
             max_payload=self.limits.max_payload,
             jetstream=True,
             cluster=settings.cluster,
             api_lvl=API_LEVEL,
         )
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Take on who may connect and how. On `ValueError`, nothing has changed."""
+        self.tls, self.logins = server_context(settings.tls), Logins(settings, self.passwords)
+        self.tls_s = settings.tls.timeout_s
+        self._info.auth_required = self.logins.required
+        self._info.tls_required, self._info.tls_verify = self.tls is not None, settings.tls.verify
+        _in_slices(list(self.connections.values()), Connection.review)
 
     @property
     def lame_duck(self) -> bool:
@@ -84,17 +87,26 @@ class Clients:
         self.totals.total_connections += 1
         return True
 
+    def join(self, account: str) -> bool:
+        if 0 <= self.logins.account(account).max_connections <= self.members[account]:
+            return False
+        self.members[account] += 1
+        return True
+
     def gone(self, connection: Connection) -> None:
         self.connections.pop(connection.id, None)
-        self.backlogged.discard(connection)
+        self.backlogged.discard(connection.outbox)
 
     def info_for(self, connection: Connection, connect_info: bool) -> bytes:
+        account = connection.identity.account if connect_info and connection.identity else ""
         return replace(
             self._info,
             client_id=connection.id,
             client_ip=connection.ip,
             connect_info=connect_info,
-            remote_account=connection.account if connect_info else "",
+            nonce=connection.nonce,
+            remote_account=account,
+            acc_is_sys=self.logins.account(account).system,
         ).frame()
 
     def urls_changed(self) -> None:
@@ -102,12 +114,13 @@ class Clients:
         others = sorted(self.peers.urls())
         own = [self._url] if others and not self.lame_duck else []
         self._info.connect_urls = tuple(dict.fromkeys(own + others))
-        self._untold = list(self.connections.values())
-        self._tell_some(self._untold)
+        self._untold.clear()
+        self._untold = [each for each in self.connections.values() if each.wants_info]
+        _in_slices(self._untold, Connection.send_info)
 
     def tick(self) -> None:
-        for connection in list(self.backlogged):
-            connection.check_progress()
+        for outbox in list(self.backlogged):
+            outbox.check_deadline()
 
     async def send_away(self, grace_s: float, spread_s: float) -> None:
         """Give notice, wait for clients to leave, and then close the rest a few at a time."""
@@ -124,12 +137,10 @@ class Clients:
             for connection in staying[step::steps]:
                 connection.close()
 
-    def _tell_some(self, untold: list[Connection]) -> None:
-        if untold is not self._untold:
-            return
-        for connection in untold[-TURN_CONNECTIONS:]:
-            if connection.wants_info:
-                connection.send_info()
-        del untold[-TURN_CONNECTIONS:]
-        if untold:
-            asyncio.get_running_loop().call_soon(self._tell_some, untold)
+
+def _in_slices(connections: list[Connection], action: Callable[[Connection], None]) -> None:
+    """Uses the list up."""
+    for _ in range(min(len(connections), TURN_CONNECTIONS)):
+        action(connections.pop())
+    if connections:
+        asyncio.get_running_loop().call_soon(_in_slices, connections, action)

@@ -5,18 +5,23 @@ While anything holds a connection back, its socket is not read, so it keeps at m
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
+import ssl
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import compress
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from msgspec import json
-
-from jetray.gateway.index import CLIENT, Index, Node, Parcel, Taker
-from jetray.gateway.limits import LINGER_S, TURN_S, TURN_SUBSCRIPTIONS
+from jetray.gateway.delegation import SUBSCRIBE
+from jetray.gateway.guard import Guard, reply_violation, violation
+from jetray.gateway.index import CLIENT, Parcel
+from jetray.gateway.limits import LINGER_S, TURN_CHECKS, TURN_S
+from jetray.gateway.logins import Identity
+from jetray.gateway.outbox import Outbox
 from jetray.gateway.router import PUBLISHED, Round
-from jetray.gateway.spans import in_order
+from jetray.gateway.spans import in_order, select
+from jetray.gateway.subscriptions import Subscription, Subscriptions
+from jetray.gateway.tls import certified_names
 from jetray.gateway.window import Window
 from jetray.protocol import framing, headers
 from jetray.protocol.framing import (
@@ -31,7 +36,8 @@ from jetray.protocol.framing import (
     Unsubscribe,
 )
 from jetray.protocol.handshake import Options, decode_options
-from jetray.protocol.subjects import end_of_alike, is_valid_filter, is_valid_literal
+from jetray.protocol.mappings import Mappings
+from jetray.protocol.subjects import is_valid_filter, is_valid_literal
 
 if TYPE_CHECKING:
     from jetray.gateway.clients import Clients
@@ -41,27 +47,17 @@ _log = logging.getLogger(__name__)
 _RESERVED_REPLY = b"$JS."  # or a client could have a stream's answer call the API, or ack
 
 
-class Subscription(Taker):
-    __slots__ = ("connection", "id", "pulled")
-
-    def __init__(self, connection: "Connection", id_: int, request: Subscribe) -> None:
-        super().__init__(connection, request.subject, request.queue, request.sid)
-        self.connection = connection
-        self.id = id_
-        self.pulled: tuple[str, ...] = ()  # the consumers that were asked to deliver to it
-
-    def end(self) -> None:
-        self.connection.unsubscribe(self)
-
-
 class Connection(asyncio.Protocol):
     kind = CLIENT
     window: Window | None = None
+    outbox: Outbox  # once the connection is made
+    subscriptions: Subscriptions  # once it has an identity
 
     def __init__(self, clients: "Clients", id_: int) -> None:
         self.id = id_
         self.ip = ""
-        self.account = ""  # empty until it has logged in
+        self.nonce = clients.logins.new_nonce()
+        self.identity: Identity | None = None
         self.options = Options()
         self.wants_info = False
         self.pulled: set[str] = set()
@@ -69,39 +65,44 @@ class Connection(asyncio.Protocol):
         self._clients = clients
         self._limits = limits = clients.limits
         self._parser = framing.Parser(limits.max_control_line, limits.max_payload)
-        self._index = Index()
-        self._subscriptions: dict[bytes, Subscription] = {}
+        self._guard: Guard | None = None
         self._open = False
         self._connected = False  # it has sent CONNECT
         self._holds = 0
         self._busy_s = 0.0  # since it last gave way to others
+        self._unchecked: list[Batch] = []  # the rest of a long batch, the next part last
         self._parcel: Parcel | None = None  # being routed
         self._routed = 0
         self._unshared = False  # its subscriptions have changed since its last PONG
         self._heard = False
         self._pings_out = 0
-        self._written = 0
-        self._progress = (0, 0.0)  # how much it had read, and when that last grew
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        clients, socket = self._clients, cast(asyncio.Transport, transport)
+        self.outbox = Outbox(socket, self._limits, clients.totals, self._cut_off)
+        self.ip = (transport.get_extra_info("peername") or ("",))[0]
         self._loop = asyncio.get_running_loop()
         self._open = True
-        self.ip = (transport.get_extra_info("peername") or ("",))[0]
         self._timer = self._loop.call_later(self._limits.auth_timeout_s, self._login_timed_out)
-        admitted = self._clients.admit(self)
-        self.send_info()
-        if not admitted:
+        if not clients.admit(self):
+            self.send_info()
             self.close("maximum connections exceeded")
-        elif not self._clients.logins.required:
-            self._log_in(self.options)
+        elif clients.tls is not None and not self._is_secure():
+            self._timer.cancel()
+            self._securing = self._loop.create_task(self._secure(clients.tls))
+        else:
+            self.send_info()
+            self._await_login()
 
     def data_received(self, data: bytes) -> None:
-        if self._open:
-            self._heard = True
-            self._clients.totals.in_bytes += len(data)
-            self._parser.feed(data)
-            self._work()
+        if not self._open:
+            return
+        if self._clients.tls is not None and not self._is_secure():
+            return self.close("Secure Connection - TLS Required")
+        self._heard = True
+        self._clients.totals.in_bytes += len(data)
+        self._parser.feed(data)
+        self._work()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._leave()
@@ -109,11 +110,11 @@ class Connection(asyncio.Protocol):
         self._clients.gone(self)
 
     def pause_writing(self) -> None:
-        self._progress = self._written - self._transport.get_write_buffer_size(), self._loop.time()
-        self._clients.backlogged.add(self)
+        self.outbox.start_deadline()
+        self._clients.backlogged.add(self.outbox)
 
     def resume_writing(self) -> None:
-        self._clients.backlogged.discard(self)
+        self._clients.backlogged.discard(self.outbox)
 
     def close(self, error: str = "") -> None:
         """Say why, and give what was written a moment to be read."""
@@ -121,89 +122,73 @@ class Connection(asyncio.Protocol):
             return
         if error:
             _log.info("Closing client %d at %s: %s", self.id, self.ip, error)
-            self._write(framing.error(error))
+            self._complain(error)
         self._leave()
-        self._timer.cancel()
-        self._timer = self._loop.call_later(LINGER_S, self.abort)
-        # Closing with input unread would reset the connection, and could lose the error.
-        if not self._transport.is_closing():
-            self._transport.resume_reading()
-            with suppress(OSError):
-                self._transport.write_eof()
+        self._restart_timer(LINGER_S, self.abort)
+        self.outbox.finish()
 
     def abort(self) -> None:
         self._leave()
-        self._transport.abort()
+        self.outbox.transport.abort()
 
     def hold(self) -> None:
         self._holds += 1
         if self._open:
-            self._transport.pause_reading()
+            self.outbox.transport.pause_reading()
 
     def release(self) -> None:
         """Takes effect in the next loop turn, so it is safe to call from anywhere."""
         self._loop.call_soon(self._released)
 
     def send_info(self, connect_info: bool = False) -> None:
-        self._write(self._clients.info_for(self, connect_info))
+        self.outbox.write(self._clients.info_for(self, connect_info))
 
-    def check_progress(self) -> None:
-        read, now_s = self._written - self._transport.get_write_buffer_size(), self._loop.time()
-        if read > self._progress[0]:
-            self._progress = read, now_s
-        elif now_s - self._progress[1] >= self._limits.write_deadline_s:
-            self._cut_off(f"it read nothing for {self._limits.write_deadline_s:g} s")
+    def review(self) -> None:
+        """The configuration has changed."""
+        if not self._open or self.identity is None:
+            return
+        identity = self._clients.logins.renew(self.identity)
+        if identity is None:
+            return self.close(framing.UNAUTHORIZED)
+        if self._clients.tls is not None and not self._is_secure():
+            return self.close("Secure Connection - TLS Required")
+        changed = identity.user.permissions != self.identity.user.permissions
+        self._assume(identity)
+        for subscription in list(self.subscriptions.by_sid.values()) if changed else ():
+            if self._may_subscribe(subscription.subject, subscription.queue):
+                self._bar(subscription)
+            else:
+                self.subscriptions.remove(subscription)
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         batch, totals = parcel.batch, self._clients.totals
         if len(spans) > 1:
             spans = in_order(spans)
+        if self._guard is not None:
+            spans = self._guard.show(parcel, spans)
         for start, stop, _ in spans:
             totals.out_msgs += stop - start
         blocks = batch.headers if self.options.headers else _no_headers(len(batch.headers))
-        self._write(
+        self.outbox.write(
             framing.format_messages(batch.subjects, batch.replies, blocks, batch.payloads, spans)
         )
-
-    def subscriptions_for(self, subjects: list[bytes]) -> Iterator[tuple[Subscription | None, int]]:
-        """Run by run: one of its own subscriptions that matches, and for how many subjects."""
-        at = 0
-        while at < len(subjects):
-            nodes, prefix, tokens = self._index.match(subjects[at])
-            stop = end_of_alike(subjects, at + 1, len(subjects), prefix, tokens)
-            yield self._own(nodes), stop - at
-            at = stop
 
     def no_responders(self, subject: bytes, reply: bytes) -> None:
         if not reply or not self.options.no_responders:
             return
-        subscription = self._own(self._index.match(reply)[0])
+        subscription, _ = next(self.subscriptions.matching([reply]))
         if subscription is not None and not subscription.queue:
             status = headers.status(503, fields=[(b"Nats-Subject", subject)])
             spans = [(0, 1, subscription.sid)]
-            self._write(framing.format_messages([reply], [b""], [status], [b""], spans))
-
-    def unsubscribe(self, subscription: Subscription) -> None:
-        del self._subscriptions[subscription.sid]
-        self._end(subscription)
-
-    def _own(self, nodes: list[Node]) -> Subscription | None:
-        """One of its subscriptions there; a plain one, if it has any."""
-        member = None
-        for node in nodes:
-            for takers in (node.plain, *node.queues.values()):
-                for taker in takers:
-                    if isinstance(taker, Subscription) and taker.connection is self:
-                        if not taker.queue:
-                            return taker
-                        member = taker
-        return member
+            self.outbox.write(framing.format_messages([reply], [b""], [status], [b""], spans))
 
     def _work(self) -> None:
         started_s = perf_counter() - self._busy_s
         try:
             while self._open and not self._holds:
-                if self._parcel is None:
+                if self._parcel is None and self._unchecked:
+                    self._check(self._unchecked.pop())
+                elif self._parcel is None:
                     operation = self._parser.next()
                     if operation is None:
                         break
@@ -221,36 +206,55 @@ class Connection(asyncio.Protocol):
     def _released(self) -> None:
         self._holds -= 1
         self._work()
-        if self._open and not self._holds and not self._transport.is_closing():
-            self._transport.resume_reading()
+        if self._open and not self._holds and not self.outbox.transport.is_closing():
+            self.outbox.transport.resume_reading()
 
     def _operate(self, operation: Operation) -> None:
-        if isinstance(operation, Connect):
-            # As in nats-server, a second CONNECT starts afresh.
-            for subscription in list(self._subscriptions.values()) if self._connected else ():
-                self.unsubscribe(subscription)
-            self._connected = True
-            self._log_in(decode_options(operation.options))
-            self._acknowledge()
-        elif isinstance(operation, Batch):
-            self._parcel = Parcel(self.account, operation, operation.subjects, self)
+        if isinstance(operation, Batch):
             self._clients.totals.in_msgs += len(operation.subjects)
+            self._check(operation)
         elif isinstance(operation, Publish):
             self._publish(operation)
         elif isinstance(operation, Subscribe):
             self._subscribe(operation)
         elif isinstance(operation, Unsubscribe):
             self._unsubscribe(operation)
+        elif isinstance(operation, Connect):
+            self._connect(decode_options(operation.options))
         else:
             self._signal(operation)
+
+    def _publish(self, publish: Publish) -> None:
+        if self.options.pedantic and not is_valid_literal(publish.subject):
+            self._complain("Invalid Publish Subject")
+        if publish.reply.startswith(_RESERVED_REPLY) and publish.reply != _RESERVED_REPLY:
+            return self._complain(reply_violation(publish.reply))
+        self._operate(
+            Batch([publish.subject], [publish.reply], [publish.header], [publish.payload])
+        )
+
+    def _check(self, batch: Batch) -> None:
+        """Apply permissions and then mappings, and make what is left the parcel to route."""
+        identity, count = self.identity, len(batch.subjects)
+        assert identity is not None
+        if count > TURN_CHECKS and (self._guard or identity.mappings):
+            starts = reversed(range(0, count, TURN_CHECKS))
+            self._unchecked += [select(batch, [slice(at, at + TURN_CHECKS)]) for at in starts]
+            return
+        if self._guard is not None:
+            batch = self._guard.admit(batch)
+        if identity.mappings is not None:
+            batch = _mapped(batch, identity.mappings)
+        if batch.subjects:
+            self._parcel = Parcel(identity.account, batch, batch.subjects, self)
 
     def _route(self, parcel: Parcel) -> None:
         options, at, count = self.options, self._routed, len(parcel.keys)
         round_ = Round(parcel, PUBLISHED, None if options.echo else self)
         end = at + 1 if options.verbose else count
-        reached = round_.choose(self._index, at, end, None, self._clients.full)
+        reached = round_.choose(self.subscriptions.index, at, end, None, self._clients.full)
         if options.verbose and reached > at:
-            self._write(framing.OK)
+            self.outbox.write(framing.OK)
         self._parcel, self._routed = (parcel, reached) if reached < count else (None, 0)
         round_.hand_over()
         batch = parcel.batch
@@ -262,47 +266,37 @@ class Connection(asyncio.Protocol):
             self.hold()
             round_.blocked.wait(self.release)
 
-    def _log_in(self, options: Options) -> None:
-        account = self._clients.logins.account_of(options)
-        if account is None or self.account not in ("", account):
-            raise ProtocolError(framing.UNAUTHORIZED)
-        self.options = options
-        self._parser.with_headers = options.headers
-        if not self.account:
-            self.account, self._index = account, self._clients.accounts.index(account)
-            self._parser.logged_in = True
-            self._timer.cancel()
-            self._timer = self._loop.call_later(self._limits.ping_interval_s, self._ping)
-
-    def _publish(self, publish: Publish) -> None:
-        if self.options.pedantic and not is_valid_literal(publish.subject):
-            self._write(framing.error("Invalid Publish Subject"))
-        if publish.reply.startswith(_RESERVED_REPLY) and publish.reply != _RESERVED_REPLY:
-            reply = json.encode(publish.reply.decode(errors="replace")).decode()
-            self._write(framing.error(f"Permissions Violation for Publish with Reply of {reply}"))
-            return
-        self._operate(
-            Batch([publish.subject], [publish.reply], [publish.header], [publish.payload])
-        )
-
     def _subscribe(self, request: Subscribe) -> None:
-        if request.sid not in self._subscriptions:
-            if len(self._subscriptions) >= self._limits.max_subscriptions:
-                return self._write(framing.error("maximum subscriptions exceeded"))
+        if not self._may_subscribe(request.subject, request.queue):
+            return
+        if request.sid not in self.subscriptions.by_sid:
+            if len(self.subscriptions.by_sid) >= self._limits.max_subscriptions:
+                return self._complain("maximum subscriptions exceeded")
             if not is_valid_filter(request.subject):
-                return self._write(framing.error("Invalid Subject"))
-            subscription = Subscription(self, next(self._clients.subscription_ids), request)
-            self._subscriptions[request.sid] = subscription
-            self._clients.accounts.subscribe(self.account, subscription)
+                return self._complain("Invalid Subject")
+            subscription = self.subscriptions.add(request)
+            if self._guard is not None:
+                self._bar(subscription)
             self._unshared = True
         self._acknowledge()
 
+    def _may_subscribe(self, subject: bytes, queue: bytes) -> bool:
+        if self._guard is None or self._guard.permit.may_subscribe(subject, queue):
+            return True
+        self._complain(violation(SUBSCRIBE, subject, queue))
+        return False
+
+    def _bar(self, subscription: Subscription) -> None:
+        guard = self._guard
+        hidden = guard.permit.hidden(subscription.subject, subscription.queue) if guard else []
+        self.subscriptions.bar(subscription, hidden)
+
     def _unsubscribe(self, request: Unsubscribe) -> None:
-        subscription = self._subscriptions.get(request.sid)
+        subscription = self.subscriptions.by_sid.get(request.sid)
         if subscription is not None and request.after > subscription.taken:
             subscription.limit = request.after
         elif subscription is not None:
-            self.unsubscribe(subscription)
+            self.subscriptions.remove(subscription)
             self._unshared = True
         self._acknowledge()
 
@@ -313,26 +307,21 @@ class Connection(asyncio.Protocol):
             if shared is None:
                 self._pong()
             else:
-                self.hold()
-                shared.add_done_callback(self._pong_late)
+                self._after(shared, self._pong)
         elif signal.verb == b"PONG":
             self._pings_out = 0
         elif signal.verb == b"-ERR":
             self.close()
 
-    def _pong_late(self, _: object) -> None:
-        self._pong()
-        self.release()
-
     def _pong(self) -> None:
-        self._write(framing.PONG)
+        self.outbox.write(framing.PONG)
         if not self.wants_info and self.options.protocol:
             self.wants_info = True
             self.send_info(connect_info=True)
 
     def _ping(self) -> None:
         """One that is held back cannot be heard, so it is not suspected."""
-        self._timer = self._loop.call_later(self._limits.ping_interval_s, self._ping)
+        self._restart_timer(self._limits.ping_interval_s, self._ping)
         heard, self._heard = self._heard, False
         if heard or self._holds:
             return
@@ -340,24 +329,103 @@ class Connection(asyncio.Protocol):
             self.close("Stale Connection")
         else:
             self._pings_out += 1
-            self._write(framing.PING)
+            self.outbox.write(framing.PING)
+
+    async def _secure(self, context: ssl.SSLContext) -> None:
+        """The client starts its handshake on `INFO`, so nothing may come between the two."""
+        plain = self.outbox.transport
+        try:
+            if not self._open:
+                return
+            self.send_info()
+            self.outbox.open = False
+            self._holds += 1  # what comes with the handshake's end waits for the new transport
+            secured = await self._loop.start_tls(
+                plain, self, context, server_side=True, ssl_handshake_timeout=self._clients.tls_s
+            )
+        except OSError as error:
+            _log.info("The TLS handshake of client %d at %s failed: %s", self.id, self.ip, error)
+            secured = None
+        if secured is None or not self._open:
+            plain.abort()
+            return self.connection_lost(None)
+        self.outbox.transport, self.outbox.open = secured, True
+        self._await_login()
+        self._released()
+
+    def _is_secure(self) -> bool:
+        return (
+            not self.outbox.open or self.outbox.transport.get_extra_info("sslcontext") is not None
+        )
+
+    def _await_login(self) -> None:
+        self._restart_timer(self._limits.auth_timeout_s, self._login_timed_out)
+        if not self._clients.logins.required:
+            self._log_in(self._clients.logins.identify(self.options, "", [])[0])
 
     def _login_timed_out(self) -> None:
         self.close("Authentication Timeout")
 
+    def _connect(self, options: Options) -> None:
+        certified = certified_names(self.outbox.transport.get_extra_info("peercert"))
+        claimed, proof = self._clients.logins.identify(options, self.nonce, certified)
+
+        def conclude() -> None:
+            proved = proof if isinstance(proof, bool) else not proof.cancelled() and proof.result()
+            if not self._log_in(claimed if proved else None):
+                return
+            if self._connected:
+                self.subscriptions.remove_all()
+            self._connected, self._parser.with_headers = True, options.headers
+            self.options = options.without_secrets()
+            self._acknowledge()
+
+        if isinstance(proof, bool):
+            conclude()
+        else:
+            self._after(proof, conclude)
+
+    def _log_in(self, identity: Identity | None) -> bool:
+        clients = self._clients
+        identity = identity and clients.logins.renew(identity)
+        if identity is None or (self.identity and self.identity.name != identity.name):
+            self.close(framing.UNAUTHORIZED)
+        elif self.identity is None and self._open:
+            if not clients.join(identity.account):
+                self.close("maximum account active connections exceeded")
+                return False
+            self.subscriptions = Subscriptions(
+                self, identity.account, clients.accounts, clients.leaders
+            )
+            self._assume(identity)
+            self._parser.logged_in = True
+            self._restart_timer(self._limits.ping_interval_s, self._ping)
+        return self._open
+
+    def _assume(self, identity: Identity) -> None:
+        self.identity, before, self._guard = identity, self._guard, None
+        if identity.permit is not None:
+            named = partial(self._clients.leaders.routes.stream, identity.account)
+            self._guard = Guard(identity.permit, self.subscriptions.index, named, self._complain)
+            if before is not None:
+                self._guard.carry_over(before)
+
+    def _after(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None:
+        """Read no further until the future is done, and then act first."""
+        self.hold()
+        future.add_done_callback(lambda _: self.release())
+        future.add_done_callback(lambda _: action())
+
+    def _restart_timer(self, delay_s: float, action: Callable[[], None]) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.call_later(delay_s, action)
+
     def _acknowledge(self) -> None:
         if self.options.verbose:
-            self._write(framing.OK)
+            self.outbox.write(framing.OK)
 
-    def _write(self, data: bytes | bytearray) -> None:
-        transport = self._transport
-        if not self._open or transport.is_closing():
-            return
-        self._written += len(data)
-        self._clients.totals.out_bytes += len(data)
-        transport.write(data)
-        if transport.get_write_buffer_size() > self._limits.max_pending:
-            self._cut_off(f"over {self._limits.max_pending:,} bytes were waiting for it")
+    def _complain(self, error: str) -> None:
+        self.outbox.write(framing.error(error))
 
     def _cut_off(self, reason: str) -> None:
         if self._open:
@@ -366,20 +434,20 @@ class Connection(asyncio.Protocol):
         self.abort()
 
     def _leave(self) -> None:
-        if self._open:
-            self._open, self._parcel = False, None
+        if not self._open:
+            return
+        self._open = self.outbox.open = False
+        self._parcel = None
+        if self.identity is not None:
+            self._clients.members[self.identity.account] -= 1
             self._clients.leaders.client_left(self.id, self.pulled)
-            self._end_some()
+            self.subscriptions.remove_all()
 
-    def _end_some(self) -> None:
-        for _ in range(min(len(self._subscriptions), TURN_SUBSCRIPTIONS)):
-            self._end(self._subscriptions.popitem()[1])
-        if self._subscriptions:
-            self._loop.call_soon(self._end_some)
 
-    def _end(self, subscription: Subscription) -> None:
-        self._clients.accounts.unsubscribe(self.account, subscription)
-        self._clients.leaders.subscription_ended(subscription.id, subscription.pulled)
+def _mapped(batch: Batch, mappings: Mappings) -> Batch:
+    subjects = list(map(mappings.apply, batch.subjects))
+    rest = batch.replies, batch.headers, batch.payloads
+    return Batch(list(filter(None, subjects)), *(list(compress(each, subjects)) for each in rest))
 
 
 @lru_cache(maxsize=1)

@@ -13,7 +13,7 @@ from jetray.protocol.traffic import Quota
 
 
 class Call(Struct, frozen=True, gc=False):
-    """A client's message on `$JS.API.>` or `$JETRAY.>`. Pulls and events never come this way."""
+    """A client's message on one of `router.CALL_PREFIXES`, but for pulls and events."""
 
     account: str
     client: int
@@ -63,7 +63,12 @@ class Desk(Protocol):
     def quota(self, account: str) -> Quota:
         """`ask` puts it in every request."""
 
-    def publish(self, account: str, subject: bytes, payload: bytes, header: bytes = b"") -> None:
+    def has_subscriber(self, account: str, subject: bytes) -> bool:
+        """Whether a client of any gateway would get a message on this subject."""
+
+    def publish(
+        self, account: str, subject: bytes, payload: bytes, header: bytes = b"", reply: bytes = b""
+    ) -> None:
         """Route a reply or an advisory to subscribers and streams. An empty subject is ignored."""
 
     def no_responders(self, call: Call) -> None:

@@ -25,6 +25,7 @@ from jetray.protocol.framing import Batch
 from jetray.protocol.letters import Address, Channel, Letter, Post
 from jetray.protocol.traffic import (
     Deliveries,
+    Forward,
     Receipt,
     Replies,
     Response,
@@ -53,6 +54,7 @@ class Gateway:
         )
         self._clients = Clients(address, settings, accounts, leaders, self._peers)
         self._reception = Reception(address, post, accounts, self._clients, inflow, api)
+        self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._listed: set[Address] = set()  # actors with claims that the directory has had
@@ -67,12 +69,21 @@ class Gateway:
         host, port = _advertised(settings.advertise or settings.host, self.port)
         self.url = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._clients.listening(host, port, self.url)
-        self._server = await asyncio.get_running_loop().create_server(
-            self._clients.connect, sock=sock, backlog=LISTEN_BACKLOG
-        )
+        self._socket = sock
+        await self._listen(sock)
         self._peers.advertise(self.url)
         self.directory_changed()
         self._tick()
+
+    async def reload(self, settings: Settings) -> None:
+        """Take on the token, accounts, mappings and TLS files; the other settings need a restart.
+
+        Clients that may no longer connect are closed. On `ValueError`, nothing has changed.
+        """
+        self._clients.configure(settings)
+        self._settings = settings
+        if self._socket is not None:
+            await self._listen(self._socket)
 
     async def lame_duck(self, grace_s: float, spread_s: float) -> None:
         """Take no more clients, and send away the present ones. Returns early once all are gone."""
@@ -86,6 +97,7 @@ class Gateway:
             self._timer.cancel()
         self._peers.close()
         self._inflow.close()
+        self._clients.passwords.close()
         for connection in list(self._clients.connections.values()):
             connection.abort()
         await self._reception.close()
@@ -141,6 +153,10 @@ class Gateway:
             self._inflow.after(partial(self._reception.answered, message))
         elif isinstance(message, Receipt):
             self._leaders.receipt(sender, message.mark)
+        elif isinstance(message, Forward):
+            route = self.routes.stream(message.account, message.stream)
+            if route and (to := self.routes.leader(route.group)):
+                self._post.send(Letter(to, sender, Channel.MACHINE, message.data))
         elif isinstance(message, Routes):
             for group in message.withdrawn:
                 self._watches.forget(Address(sender.node, group))
@@ -158,10 +174,27 @@ class Gateway:
     def _urls_changed(self) -> None:
         self._clients.urls_changed()
 
-    def _stop_listening(self) -> None:
+    async def _listen(self, sock: socket.socket) -> None:
+        """A server keeps one TLS context for life, so a reload gives the socket a new server."""
+        tls = self._settings.tls
+        server = await asyncio.get_running_loop().create_server(
+            self._clients.connect,
+            sock=sock.dup(),
+            backlog=LISTEN_BACKLOG,
+            ssl=self._clients.tls if tls.handshake_first else None,
+            ssl_handshake_timeout=tls.timeout_s if tls.handshake_first else None,
+        )
         if self._server is not None:
             self._server.close()
-            self._server = None
+        self._server = server
+        if self._socket is None:
+            server.close()
+
+    def _stop_listening(self) -> None:
+        for listener in (self._server, self._socket):
+            if listener is not None:
+                listener.close()
+        self._server = self._socket = None
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)

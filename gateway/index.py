@@ -47,7 +47,7 @@ class Outlet(Protocol):
 class Taker:
     """An outlet's wish for the messages that pass one filter."""
 
-    __slots__ = ("kind", "limit", "outlet", "queue", "sid", "subject", "taken")
+    __slots__ = ("barred", "kind", "limit", "outlet", "queue", "sid", "subject", "taken")
 
     def __init__(
         self, outlet: Outlet, subject: bytes, queue: bytes = b"", sid: bytes = b""
@@ -59,10 +59,29 @@ class Taker:
         self.sid = sid
         self.taken = 0
         self.limit = 0  # it ends once it has taken this many; 0 for never
+        self.barred: frozenset[Node] | None = None  # it takes nothing that matches one of these
 
     def end(self) -> None:
         """It has reached its limit."""
         raise NotImplementedError
+
+
+class _Nowhere:
+    kind = 0
+    window: Window | None = None
+
+    def take(self, parcel: Parcel, spans: list[Span]) -> None:
+        raise AssertionError("no message may reach an outlet of no kind")
+
+
+class Marker(Taker):
+    """It takes nothing, but no run mixes subjects that pass its filter with others."""
+
+    __slots__ = ("meaning",)
+
+    def __init__(self, subject: bytes, meaning: int = 0) -> None:
+        super().__init__(_Nowhere(), subject)
+        self.meaning = meaning
 
 
 class Node:
@@ -104,7 +123,7 @@ class Index:
         self._root = Node()
         self._cache: dict[bytes, Match] = {}
 
-    def add(self, taker: Taker) -> None:
+    def add(self, taker: Taker) -> Node:
         node = self._root
         for token in taker.subject.split(b"."):
             child = node.child(token)
@@ -120,6 +139,7 @@ class Index:
         else:
             node.queues[taker.queue] = [taker]
             node.cost += _QUEUE_COST
+        return node
 
     def remove(self, taker: Taker) -> None:
         tokens, path = taker.subject.split(b"."), [self._root]

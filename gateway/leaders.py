@@ -155,7 +155,7 @@ class _Pulls(_ToLeader):
             return
         bodies = [body for reply, body in zip(batch.replies, batch.payloads, strict=True) if reply]
         ids: list[int] = []
-        for subscription, count in client.subscriptions_for(replies):
+        for subscription, count in client.subscriptions.matching(replies):
             ids += [subscription.id if subscription else 0] * count
             if subscription and group not in subscription.pulled:
                 routes = self._leader.leaders.routes

@@ -6,10 +6,14 @@ TICK_S = 0.25  # between looks at deadlines that need not be exact
 TURN_S = 0.004  # spent on one connection before the others get their turn
 TURN_DELIVERIES = 16_384  # copies of one client's messages made in one go
 TURN_SUBSCRIPTIONS = 1_000  # ended, or told to another gateway, in one loop turn
-TURN_CONNECTIONS = 250  # sent a new INFO in one loop turn
+TURN_CONNECTIONS = 250  # sent a new INFO, or reviewed, in one loop turn
+TURN_CHECKS = 512  # of one client's messages against its permissions in one go
 CACHED_SUBJECTS = 8_192  # matches remembered per account
 LISTEN_BACKLOG = 4_096
 LINGER_S = 2.0  # for a closing connection's last bytes to be read
+
+PASSWORD_CHECKS = 32  # of bcrypt hashes under way; past it, a login is refused
+OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest go
 
 API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request

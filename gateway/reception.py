@@ -2,22 +2,24 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Coroutine
 from functools import partial
 from itertools import count
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.clients import Clients
 from jetray.gateway.connection import Connection
 from jetray.gateway.desk import ApiFactory, Call, Unanswered
-from jetray.gateway.index import API, Parcel, Taker
+from jetray.gateway.index import API, Marker, Parcel, Taker
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.limits import API_CALLS_PER_CONNECTION, PEER_ROUTE_WAIT_S, REQUEST_TIMEOUT_S
-from jetray.gateway.router import CALL_PREFIXES, NOT_CALL_PREFIXES, REPLIED
+from jetray.gateway.router import CALL_PREFIXES, DELIVERED, NOT_CALL_PREFIXES, REPLIED
 from jetray.gateway.spans import gather
 from jetray.gateway.window import Window
+from jetray.protocol.errors import ErrorBody
 from jetray.protocol.framing import Batch, Span
 from jetray.protocol.letters import NODE_BOX, Address, Post
 from jetray.protocol.traffic import Quota, Request, Response
@@ -25,6 +27,11 @@ from jetray.protocol.traffic import Quota, Request, Response
 _log = logging.getLogger(__name__)
 
 _STATUS = b"$JETRAY.STATUS"
+# Calls that reach beyond the caller's account. A new `$JETRAY.` call is one until it is named here.
+_OPERATION = re.compile(rb"\$JS\.API\.(META|SERVER|ACCOUNT)\.|\$JETRAY\.(?!GROUP\.)")
+_NOT_AN_OPERATOR = json.encode(
+    {"error": ErrorBody(403, 10003, "only the system account may operate the cluster")}
+)
 
 
 class _Asked(Struct, gc=False):
@@ -56,20 +63,21 @@ class Reception:
         self._asked: dict[int, _Asked] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._caller: Connection | None = None  # whose call is being handled
-        for prefix in CALL_PREFIXES + NOT_CALL_PREFIXES:
-            taker = Taker(self, prefix + b">")
-            if prefix in NOT_CALL_PREFIXES:
-                taker.kind = 0  # it takes nothing, but keeps these subjects out of any run of calls
-            accounts.standing.append(taker)
+        accounts.standing += [Taker(self, prefix + b">") for prefix in CALL_PREFIXES]
+        accounts.standing += [Marker(prefix + b">") for prefix in NOT_CALL_PREFIXES]
         self.api = api(self)
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         batch, caller = gather(parcel.batch, spans), parcel.origin
-        assert caller is not None
+        assert caller is not None and caller.identity is not None
+        may_operate = self._clients.logins.may_operate(caller.identity)
         columns = batch.subjects, batch.replies, batch.headers, batch.payloads
         self._caller = caller
         for subject, reply, header, body in zip(*columns, strict=True):
             call = Call(parcel.account, caller.id, subject, reply, header, body)
+            if not may_operate and _OPERATION.match(subject):
+                self.publish(call.account, reply, _NOT_AN_OPERATOR)
+                continue
             try:
                 rest = self._status(call) if subject == _STATUS else self.api.handle(call)
             except Exception:
@@ -99,7 +107,8 @@ class Reception:
         timer = loop.call_later(timeout_s, self._fail, id_, f"no answer in {timeout_s:g} s")
         self._asked[id_] = _Asked(future, timer, actor, self._caller)
         _count_call(self._caller, 1)
-        self._clients.leaders.send(address, Request(id_, action, account, names, body))
+        request = Request(id_, action, account, names, body, self.quota(account))
+        self._clients.leaders.send(address, request)
         return future
 
     async def everywhere(self, group: str, revision: int | None, timeout_s: float) -> bool:
@@ -110,11 +119,19 @@ class Reception:
         return True
 
     def quota(self, account: str) -> Quota:
-        return Quota()
+        return self._clients.logins.account(account).jetstream
 
-    def publish(self, account: str, subject: bytes, payload: bytes, header: bytes = b"") -> None:
+    def has_subscriber(self, account: str, subject: bytes) -> bool:
+        nodes, _, _ = self._clients.accounts.index(account).match(subject)
+        return any(
+            node.queues or any(each.kind & DELIVERED for each in node.plain) for node in nodes
+        )
+
+    def publish(
+        self, account: str, subject: bytes, payload: bytes, header: bytes = b"", reply: bytes = b""
+    ) -> None:
         if subject:
-            batch = Batch([subject], [b""], [header], [payload])
+            batch = Batch([subject], [reply], [header], [payload])
             self._inflow.route(Parcel(account, batch, batch.subjects), REPLIED)
 
     def no_responders(self, call: Call) -> None:

@@ -28,7 +28,7 @@ DELIVERED = CLIENT | PEER
 FORWARDED = CLIENT
 
 PULL_PREFIX = b"$JS.API.CONSUMER.MSG.NEXT."
-CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.")
+CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.")
 NOT_CALL_PREFIXES = (PULL_PREFIX, b"$JETRAY.EVENT.")
 
 _RUN_COST = 8  # of matching one run, in copies for a plain subscriber
@@ -86,6 +86,8 @@ class Round:
                     outlet, until = taker.outlet, stop
                     if not taker.kind & reach or outlet is muted:
                         continue
+                    if taker.barred and not taker.barred.isdisjoint(nodes):
+                        continue
                     if taker.kind == API:
                         if keys[at].startswith(NOT_CALL_PREFIXES):
                             continue
@@ -102,7 +104,7 @@ class Round:
                         served = until
             if grouped and only != b"":
                 for members in _groups(nodes, only):
-                    served = max(served, self._deal(members, at, stop, spent))
+                    served = max(served, self._deal(members, nodes, at, stop, spent))
             for taker in spent:
                 taker.end()
             if served < stop:
@@ -115,13 +117,15 @@ class Round:
         for outlet in sorted(shares, key=_kind) if len(shares) > 1 else shares:
             outlet.take(self._parcel, shares[outlet])
 
-    def _deal(self, members: list[Taker], at: int, stop: int, spent: list[Taker]) -> int:
+    def _deal(
+        self, members: list[Taker], nodes: list[Node], at: int, stop: int, spent: list[Taker]
+    ) -> int:
         """Give each message to a random member, and return how far the members lasted."""
         members_left = members
         while at < stop and members_left:
             member = members_left[int(random() * len(members_left))]
-            if not self._may_take(member):
-                members_left = [each for each in members_left if self._may_take(each)]
+            if not self._may_take(member, nodes):
+                members_left = [each for each in members_left if self._may_take(each, nodes)]
                 continue
             member.taken += 1
             if member.taken == member.limit:
@@ -130,11 +134,12 @@ class Round:
             at += 1
         return at
 
-    def _may_take(self, member: Taker) -> bool:
+    def _may_take(self, member: Taker, nodes: list[Node]) -> bool:
         return (
             member.kind & self._reach != 0
             and member.outlet is not self._muted
             and not 0 < member.limit <= member.taken
+            and (not member.barred or member.barred.isdisjoint(nodes))
         )
 
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from jetray.gateway.access import Account, Tls
 from jetray.gateway.limits import Limits
+from jetray.protocol.mappings import SubjectMapping
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -14,11 +15,21 @@ class Settings(Struct, frozen=True, kw_only=True):
     cluster: str = "jetray"
     token: str = ""  # for the default account; with neither this nor users, anyone may connect
     accounts: dict[str, Account] = {}
+    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
     tls: Tls = Tls()
     limits: Limits = Limits()
 
     def __repr__(self) -> str:
         return f"Settings(name={self.name!r})"  # the rest holds secrets
+
+
+class Totals(Struct):
+    total_connections: int = 0
+    slow_consumers: int = 0
+    in_msgs: int = 0
+    in_bytes: int = 0
+    out_msgs: int = 0
+    out_bytes: int = 0
 
 
 class GatewayStatus(Struct, frozen=True, kw_only=True):

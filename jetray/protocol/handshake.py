@@ -1,6 +1,7 @@
 """The JSON of `INFO` and `CONNECT`."""
 
-from msgspec import DecodeError, Struct, convert, json
+from msgspec import DecodeError, Struct, convert, field, json
+from msgspec.structs import replace
 
 from jetray.protocol.framing import ProtocolError
 
@@ -15,15 +16,19 @@ class Info(Struct, kw_only=True, omit_defaults=True):
     port: int
     headers: bool
     auth_required: bool = False
+    tls_required: bool = False
+    tls_verify: bool = False
     max_payload: int
     jetstream: bool
     client_id: int = 0
     client_ip: str = ""
+    nonce: str = ""
     cluster: str = ""
     connect_urls: tuple[str, ...] = ()
     ldm: bool = False
     connect_info: bool = False
     remote_account: str = ""
+    acc_is_sys: bool = False
     api_lvl: int
 
     def frame(self) -> bytes:
@@ -40,9 +45,16 @@ class Options(Struct, frozen=True, kw_only=True):
     no_responders: bool = False
     protocol: int = 0  # from 1, the client takes `INFO` at any time
     auth_token: str = ""
+    user: str = ""
+    password: str = field(default="", name="pass")
+    nkey: str = ""
+    sig: str = ""
     name: str = ""
     lang: str = ""
     version: str = ""
+
+    def without_secrets(self) -> "Options":
+        return replace(self, auth_token="", password="", sig="")
 
 
 def decode_options(text: bytes) -> Options:

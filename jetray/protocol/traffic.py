@@ -127,6 +127,17 @@ class Scattered(_Traffic):
     payloads: list[bytes]
 
 
+class Forward(_Traffic):
+    """For the leader of a stream that the sender knows only by name. It may be lost.
+
+    The gateway passes `data` on, on `Channel.MACHINE` and in the sender's name.
+    """
+
+    account: str
+    stream: str
+    data: bytes
+
+
 class Response(_Traffic):
     """The JSON answer to a `Request`. None means that it was not acted on: ask the leader."""
 
@@ -163,4 +174,4 @@ class Routes(_Traffic):
 
 ToMachine = Publishes | Acks | Pulls | Departed | Interest | Request
 ToReplica = ToMachine | Probe
-ToGateway = Replies | Deliveries | Scattered | Response | Receipt | Routes | Watch
+ToGateway = Replies | Deliveries | Scattered | Forward | Response | Receipt | Routes | Watch

@@ -76,14 +76,14 @@ class Replica:
 class Rig(Server):
     """It is also the `Post` of all its gateways."""
 
-    def __init__(self, nodes=1, token="", **limits):
+    def __init__(self, nodes=1, token="", config=None, **limits):
         super().__init__(self, is_jetray=True)
         self.addresses = []
         self.running = []
         self.apis = []
         self.unlisted = set()
         self._nodes = nodes
-        self._token = token
+        self._fields = {"token": token, **(config or {})}
         self._limits = Limits(**limits)
         self._replicas = {}
         self._cut = set()
@@ -106,13 +106,17 @@ class Rig(Server):
 
     async def add(self):
         address = Address(f"n{len(self.running)}", "gateway")
-        settings = Settings(name=address.node, port=0, token=self._token, limits=self._limits)
+        settings = Settings(name=address.node, port=0, limits=self._limits, **self._fields)
         gateway = Gateway(address, self, settings, self._api)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.addresses.append(address)
         self.running.append(gateway)
         self.directory_changed()
+
+    async def reload(self, **config):
+        for gateway in self.running:
+            await gateway.reload(Settings(name="", **config))
 
     async def meshed(self):
         others = len(self.running) - 1

@@ -1,0 +1,100 @@
+"""Keeps a user from having JetStream do what its own permissions forbid.
+
+An API call can make the server publish somewhere, listen somewhere, or read a stream. What it would
+publish to must be open to the user, and what it would listen to or read must not be denied.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jetray.gateway.permissions import Permit, lets_answer
+from jetray.protocol.api_json import decode_request
+from jetray.protocol.consumer_api import DEAD_LETTER
+from jetray.protocol.errors import ApiError
+from jetray.protocol.traffic import Route
+
+PUBLISH, SUBSCRIBE = "Publish", "Subscription"
+
+_CALL = re.compile(
+    rb"\$JS\.API\.(STREAM\.(?:CREATE|UPDATE|RESTORE|SNAPSHOT|INFO|MSG\.GET)|DIRECT\.GET"
+    rb"|CONSUMER\.(?:CREATE|DURABLE\.CREATE|MSG\.NEXT))\.([^.]+)|\$JETRAY\.(GROUP)\.[^.]+\.([^.]+)"
+)
+_ONE_TOKEN = re.compile(rb"\$\d+|\{\{ *(wildcard|partition|random) *\([^.]*\) *\}\}", re.IGNORECASE)
+
+
+def violations(
+    permit: Permit, subject: bytes, body: bytes, stream_named: Callable[[str], Route | None]
+) -> Iterator[tuple[str, bytes]]:
+    """Each thing that the call would do against the rules, and to which subject."""
+    call = _CALL.match(subject)
+    if call is None:
+        return
+    action, stream = call[1] or call[3], (call[2] or call[4]).decode(errors="replace")
+    fields = _fields(body) if body and action != b"CONSUMER.MSG.NEXT" else {}
+    read, listened, written = [stream], [], []
+    answered = [_text(fields, "deliver_subject")]
+    if action in (b"STREAM.CREATE", b"STREAM.UPDATE", b"STREAM.RESTORE"):
+        config = _part(fields, "config") if action == b"STREAM.RESTORE" else fields
+        origins = [_part(config, "mirror"), *_items(config, "sources", dict)]
+        read = [stream] if action == b"STREAM.UPDATE" else []
+        read += [_text(origin, "name").decode() for origin in origins if origin]
+        listened = [each.encode() for each in _items(config, "subjects", str)] or [stream.encode()]
+        if config.get("republish") is not None:
+            written.append(_any_result(_text(_part(config, "republish"), "dest") or b">"))
+    elif action.startswith(b"CONSUMER."):
+        config = _part(fields, "config")
+        answered.append(_text(config, "deliver_subject"))
+        written.append(_text(_part(config, "metadata"), DEAD_LETTER))
+    elif action == b"STREAM.INFO" and not fields.get("subjects_filter"):
+        return
+
+    for each in filter(None, written):
+        if not permit.may_publish_all(each):
+            yield PUBLISH, each
+    for each in filter(None, answered):
+        if not lets_answer(permit.judge([each], 0, 1)[0], each):
+            yield PUBLISH, each
+    if permit.hides:
+        for route in map(stream_named, read):
+            # With no leader, nobody here knows what the stream holds.
+            listened += route.subjects if route else [b">"]
+        for each in listened:
+            for rule in permit.hidden(each):
+                yield SUBSCRIBE, rule
+
+
+def _any_result(transform: bytes) -> bytes:
+    """A filter that every result of a subject transform passes."""
+    tokens = []
+    for token in transform.split(b"."):
+        if _ONE_TOKEN.fullmatch(token):
+            tokens.append(b"*")
+        elif b"{{" in token:
+            return b".".join([*tokens, b">"])
+        else:
+            tokens.append(token)
+    return b".".join(tokens)
+
+
+def _fields(body: bytes) -> dict[str, Any]:
+    """Read as the API reads it. What is not of the right type here, the API refuses."""
+    try:
+        return decode_request(body, dict[str, Any])
+    except ApiError:
+        return {}
+
+
+def _part(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    value = fields.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _text(fields: dict[str, Any], key: str) -> bytes:
+    value = fields.get(key)
+    return value.encode() if isinstance(value, str) else b""
+
+
+def _items(fields: dict[str, Any], key: str, kind: type) -> list[Any]:
+    value = fields.get(key)
+    return [each for each in value if isinstance(each, kind)] if isinstance(value, list) else []

@@ -1,0 +1,141 @@
+"""Tells who a client is from what it presents."""
+
+import asyncio
+import hmac
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from random import Random
+
+import bcrypt
+from msgspec import Struct
+
+from jetray.gateway.access import BCRYPT, DEFAULT_ACCOUNT, Account, Permissions, User
+from jetray.gateway.limits import PASSWORD_CHECKS
+from jetray.gateway.permissions import Permit
+from jetray.gateway.settings import Settings
+from jetray.protocol.handshake import Options
+from jetray.protocol.mappings import Mappings
+
+_BCRYPT_BYTES = 72  # it reads no more of a password
+
+
+class Identity(Struct, frozen=True):
+    account: str
+    name: str  # empty for the default account's token, and where anyone may connect
+    user: User
+    permit: Permit | None = None  # None if it may do anything
+    mappings: Mappings | None = None
+
+
+class Passwords:
+    """Checks bcrypt hashes off the loop. A password that was right once is known at once."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "bcrypt")
+        self._key = secrets.token_bytes(32)
+        self._right: set[tuple[str, bytes]] = set()
+        self._checking: dict[tuple[str, bytes], asyncio.Future[bool]] = {}
+
+    def check(self, password: str, hashed: str) -> bool | asyncio.Future[bool]:
+        given = password.encode()[:_BCRYPT_BYTES]
+        key = hashed, hmac.digest(self._key, given, "sha256")
+        if key in self._right:
+            return True
+        if key not in self._checking:
+            if len(self._checking) >= PASSWORD_CHECKS:
+                return False
+            loop = asyncio.get_running_loop()
+            checked = loop.run_in_executor(self._thread, bcrypt.checkpw, given, hashed.encode())
+            checked.add_done_callback(lambda _: self._note(key))
+            self._checking[key] = checked
+        return self._checking[key]
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _note(self, key: tuple[str, bytes]) -> None:
+        checked = self._checking.pop(key)
+        if not checked.cancelled() and checked.result():
+            self._right.add(key)
+
+
+class Logins:
+    """One version of the configuration. A reload makes another."""
+
+    def __init__(self, settings: Settings, passwords: Passwords) -> None:
+        self._accounts = settings.accounts
+        self._passwords = passwords
+        self._by_name: dict[str, Identity] = {}
+        default_mappings = settings.mappings + self.account(DEFAULT_ACCOUNT).mappings
+        for name, account in {DEFAULT_ACCOUNT: Account(), **settings.accounts}.items():
+            rules = default_mappings if name == DEFAULT_ACCOUNT else account.mappings
+            mappings = Mappings(rules, Random()) if rules else None
+            for user_name, user in account.users.items():
+                permit = None if user.permissions == Permissions() else Permit(user.permissions)
+                self._by_name[user_name] = Identity(name, user_name, user, permit, mappings)
+            if name == DEFAULT_ACCOUNT:
+                default = Identity(name, "", User(token=settings.token), None, mappings)
+        self.required = bool(self._by_name or settings.token)
+        if settings.token or not self.required:
+            self._by_name[""] = default
+        everyone = self._by_name.values()
+        self._by_token = {_digest(each.user.token): each for each in everyone if each.user.token}
+        self._by_nkey = {each.user.nkey: each for each in everyone if each.user.nkey}
+        self._certified = {
+            each.user.certificate: each for each in everyone if each.user.certificate
+        }
+        self._anonymous = next((each for each in everyone if each.user.anonymous), None)
+        hashes = (each.user.password for each in everyone if BCRYPT.fullmatch(each.user.password))
+        self._decoy = next(hashes, "")
+
+    def account(self, name: str) -> Account:
+        return self._accounts.get(name) or Account()
+
+    def may_operate(self, identity: Identity) -> bool:
+        """The system account's users may, and whoever needs no user: the token is the owner's."""
+        return not identity.name or self.account(identity.account).system
+
+    def new_nonce(self) -> str:
+        return secrets.token_urlsafe(11) if self._by_nkey else ""
+
+    def identify(
+        self, options: Options, nonce: str, certified: list[str]
+    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
+        """Who the client claims to be, and whether it has proved that."""
+        if not self.required:
+            return self._by_name[""], True
+        if options.nkey:
+            from jetray.protocol import nkeys  # its library is large, and most clusters need none
+
+            proved = bool(nonce) and nkeys.has_signed(options.nkey, nonce, options.sig)
+            return self._by_nkey.get(options.nkey), proved
+        if options.auth_token:
+            return self._by_token.get(_digest(options.auth_token)), True
+        if options.user:
+            return self._by_password(options.user, options.password)
+        known = (self._certified[name] for name in certified if name in self._certified)
+        return next(known, self._anonymous), True
+
+    def renew(self, identity: Identity) -> Identity | None:
+        """The same user now, unless its account or its credentials have changed."""
+        now = self._by_name.get(identity.name)
+        if now is None or now.account != identity.account:
+            return None
+        return now if now.user.credentials == identity.user.credentials else None
+
+    def _by_password(
+        self, name: str, password: str
+    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
+        identity = self._by_name.get(name)
+        if identity is None or not identity.user.password:
+            # An unknown name takes as long to refuse as a wrong password.
+            return None, bool(self._decoy) and self._passwords.check(password, self._decoy)
+        if BCRYPT.fullmatch(identity.user.password):
+            return identity, self._passwords.check(password, identity.user.password)
+        return identity, hmac.compare_digest(_digest(password), _digest(identity.user.password))
+
+
+def _digest(secret: str) -> bytes:
+    """Comparing these takes a time that says nothing about the secret."""
+    return sha256(secret.encode()).digest()

@@ -1,0 +1,58 @@
+"""The writing half of a client's socket, and the limits on a client that does not keep up."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from jetray.gateway.limits import Limits
+from jetray.gateway.settings import Totals
+
+
+class Outbox:
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        limits: Limits,
+        totals: Totals,
+        too_slow: Callable[[str], None],
+    ) -> None:
+        self.transport = transport
+        self.open = True
+        self._limits = limits
+        self._totals = totals
+        self._too_slow = too_slow
+        self._written = 0
+        self._progress = (0, 0.0)  # how much the client had read, and when that last grew
+
+    def write(self, data: bytes | bytearray) -> None:
+        transport = self.transport
+        if not self.open or transport.is_closing():
+            return
+        self._written += len(data)
+        self._totals.out_bytes += len(data)
+        transport.write(data)
+        if transport.get_write_buffer_size() > self._limits.max_pending:
+            self._too_slow(f"over {self._limits.max_pending:,} bytes were waiting for it")
+
+    def start_deadline(self) -> None:
+        self._progress = self._written - self.transport.get_write_buffer_size(), monotonic()
+
+    def check_deadline(self) -> None:
+        read, since_s = self._progress
+        if self._written - self.transport.get_write_buffer_size() > read:
+            self.start_deadline()
+        elif monotonic() - since_s >= self._limits.write_deadline_s:
+            self._too_slow(f"it read nothing for {self._limits.write_deadline_s:g} s")
+
+    def finish(self) -> None:
+        """Closing with input unread would reset the connection, and could lose its last words."""
+        self.open = False
+        if self.transport.is_closing():
+            return
+        self.transport.resume_reading()
+        if self.transport.can_write_eof():
+            with suppress(OSError):
+                self.transport.write_eof()
+        else:
+            self.transport.close()
