@@ -7,6 +7,7 @@ came before it has committed, here and in the stream.
 from functools import partial
 from typing import Any, Protocol
 
+from jetray.consumer.backup import backed_up
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
 from jetray.protocol import errors
@@ -15,6 +16,7 @@ from jetray.protocol.consumer_api import (
     LARGEST_SEQ,
     ResetRequest,
     UnpinRequest,
+    config_json,
     is_valid_priority_group,
 )
 from jetray.protocol.errors import ApiError
@@ -87,6 +89,10 @@ class Requests:
             raise errors.REQUEST_NOT_EMPTY()
         return self._controls.info()
 
+    def _backup(self, body: bytes) -> Fields:
+        config, state = self._tenure.config, self._tenure.state
+        return {"config": config_json(config), "state": backed_up(state, config.max_deliver)}
+
     def _reset(self, body: bytes) -> "_Handler":
         tenure, policy = self._tenure, self._tenure.config.deliver_policy
         seq = decode_request(body, ResetRequest).seq
@@ -130,6 +136,7 @@ def _unavailable(requests: Requests, body: bytes) -> Fields:
 
 _ACTIONS: dict[str, _Handler] = {
     "CONSUMER.INFO": Requests._info,
+    "CONSUMER.BACKUP": Requests._backup,
     "CONSUMER.RESET": Requests._reset,
     "CONSUMER.UNPIN": Requests._unpin,
 }

@@ -14,7 +14,7 @@ from jetray.consumer import limits
 from jetray.consumer.backlog import Backlog
 from jetray.consumer.limits import Limits
 from jetray.consumer.recall import Recall
-from jetray.consumer.steps import Rebase
+from jetray.consumer.steps import Rebase, Restore
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
 from jetray.stream.feed_letters import (
@@ -180,6 +180,9 @@ class Source:
             state.position = (terms.epoch, 0)
             if state.starts:
                 self._tenure.record(Rebase(terms.epoch_seq))
+            self.begin()
+        elif terms.resume is not None and not state.starts:
+            self._tenure.record(Restore(terms.resume, self._tenure.clock_ns))
             self.begin()
         else:
             self._terms, self._retry_s, self._pause_s = terms, inf, limits.FIRST_RETRY_S

@@ -11,6 +11,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import steps
 from jetray.consumer.steps import ACK_WAIT, Step
+from jetray.protocol.backup_api import Resume
 from jetray.stream.feed_letters import Position, above, between
 
 _SPARE_RUNS = 64
@@ -94,6 +95,8 @@ class State(Struct):
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
             case steps.Skip():
                 self.cursor = step.cursor
+            case steps.Restore():
+                self._restore(step.resume, step.at_ns)
             case steps.Start():
                 self._start(step.cursor)
             case steps.Rebase():
@@ -154,6 +157,18 @@ class State(Struct):
         self.starts += 1
         self.cursor = self.floor_seq = cursor
         self.delivery = self.floor_delivery = self.delivered_ns = self.acked_ns = 0
+
+    def _restore(self, resume: Resume, at_ns: int) -> None:
+        self._start(resume.cursor)
+        self.delivery, self.clock_ns = resume.delivery, at_ns
+        self.floor_seq, self.floor_delivery = resume.floor_seq, resume.floor_delivery
+        self.pending, self.retried = BitMap64(resume.pending), BitMap64(resume.pending)
+        self.retries = {seq: Retry(count, at_ns, 0) for seq, count in resume.pending.items()}
+        self.redelivered = BitMap64([seq for seq, count in resume.pending.items() if count > 1])
+        self.exhausted = BitMap64(resume.exhausted)
+        if self.pending:
+            run = Run(resume.floor_delivery + 1, at_ns, self.pending.max(), self.pending.copy())
+            self.runs = [run]
 
     def _rebase(self, last_seq: int) -> None:
         self._finish(above(self.unfinished, last_seq))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
+from jetray.protocol.backup_api import Resume
 from jetray.store.damage import UnknownFormat
 from jetray.stream.feed_letters import Position, pack, unpack
 
@@ -93,8 +94,16 @@ class Skip(_Step, tag=11):
     cursor: int
 
 
+class Restore(_Step, tag=12):
+    """Begin where a backup left off. What was pending is due at once."""
+
+    resume: Resume
+    at_ns: int
+
+
 Step = (
-    Skip
+    Restore
+    | Skip
     | Start
     | Deliver
     | Redeliver

@@ -62,6 +62,11 @@ class Feed:
     def consumer_count(self) -> int:
         return len(self.registry.members)
 
+    @property
+    def writer(self) -> FeedWriter:
+        assert self._leading is not None
+        return self._leading.writer
+
     def restore(self, state: bytes) -> None:
         self.registry.load(state)
         self._port.set_prompt(bool(self.registry.members))
@@ -148,7 +153,8 @@ class Feed:
         self._readers.flush()
         if self._leading is not None:
             self._leading.writer.flush()
-            self._leading.roster.flush()
+            if not getattr(self._contents.spec, "staged", False):
+                self._leading.roster.flush()
 
     def _beside(self, group: str) -> Address:
         return Address(self._port.address.node, group)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
+from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
 from jetray.protocol.roster import RosterHeld
@@ -35,6 +36,7 @@ class Terms(Struct, frozen=True):
     retention: str
     epoch: int
     epoch_seq: int  # the last sequence that came through into this epoch
+    resume: Resume | None = None
 
 
 # From a consumer to the replica beside it.

@@ -11,10 +11,11 @@ from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
 from jetray.protocol.api_json import parse_time
+from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.stream.contents import Contents
 from jetray.stream.feed_index import FilterIndex
-from jetray.stream.feed_letters import Position, Terms, above, between, unpack
+from jetray.stream.feed_letters import Position, Terms, above, between, pack, unpack
 from jetray.stream.feed_limits import FEW_CONSUMERS
 
 
@@ -25,6 +26,7 @@ class Put(Struct, array_like=True, tag=1):
     config: ConsumerConfig
     created_ns: int
     host: str  # the node whose stream actor it lives in, or "" if meta places it
+    resume: Resume | None = None  # from a backup
 
 
 class Drop(Struct, array_like=True, tag=2):
@@ -106,7 +108,13 @@ class Registry:
     def terms(self, member: Member) -> Terms:
         put, start_seq = member.put, member.start_seq
         return Terms(
-            put.config, put.created_ns, start_seq, self.retention, self.epoch, self.epoch_seq
+            put.config,
+            put.created_ns,
+            start_seq,
+            self.retention,
+            self.epoch,
+            self.epoch_seq,
+            put.resume,
         )
 
     def apply(self, change: Change) -> None:
@@ -158,8 +166,7 @@ class Registry:
                 self._drop(self.groups[put.config.name])
             self.created += 1
             self.changes += not put.host
-            start_seq = self._start_of(put.config)
-            self._enter(Member(put, start_seq, 0 if put.config.looks_back else start_seq - 1))
+            self._enter(self._member_of(put))
             return
         old, member.put = member.put.config, put
         self.changes += not put.host and old.num_replicas != put.config.num_replicas
@@ -167,6 +174,13 @@ class Registry:
             self.index.remove(put.group, old.filters)
             self.index.add(put.group, put.config.filters)
             self._sweep_later(0, self._contents.last_seq)
+
+    def _member_of(self, put: Put) -> Member:
+        start_seq, resume = self._start_of(put.config), put.resume
+        if resume is None:
+            return Member(put, start_seq, 0 if put.config.looks_back else start_seq - 1)
+        unfinished = pack(BitMap64([*resume.pending, *resume.exhausted]))
+        return Member(put, min(start_seq, resume.cursor + 1), resume.cursor, unfinished)
 
     def _start_of(self, config: ConsumerConfig) -> int:
         contents = self._contents
