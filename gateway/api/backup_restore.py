@@ -1,0 +1,215 @@
+"""Takes one backup from a client, into a stream that nobody sees until all of it is there."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import accumulate, groupby
+from operator import add
+
+from msgspec import json, msgpack
+from msgspec.structs import asdict
+
+from jetray.backup import limits
+from jetray.backup.archive import ArchiveReader, BadBackup, Consumer, Head
+from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.limits import LEADER_WAIT_S
+from jetray.gateway.desk import Call, Unanswered
+from jetray.protocol import consumer_api, errors, stream_api
+from jetray.protocol.api_json import decode_request, encode_response, format_time
+from jetray.protocol.backup_api import RESTORE_FAILED, RestoreRequest, Resume
+from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import META_GROUP
+from jetray.protocol.stream_api import StreamConfig
+from jetray.store.messages import Batch
+from jetray.store.run import encode_run
+from jetray.stream.backup import Ending
+
+_TRIES = 3  # each waits for a leader
+
+
+class Restore:
+    def __init__(self, groups: Groups, call: Call, stream: str, id_: str) -> None:
+        self.chunks: asyncio.Queue[Call] = asyncio.Queue()
+        self.overrun = False
+        self._groups = groups
+        self._desk = groups.desk
+        self._call = call
+        self._stream = stream
+        self._id = id_
+        self._group = ""
+        self._config = b""
+        self._reader = ArchiveReader()
+        self._ending = Ending(0, [])
+        self._last_seq = 0
+        self._flights: deque[tuple[Query, asyncio.Future[bytes | None]]] = deque()
+        self._renewed_s = time.monotonic()
+
+    async def begin(self) -> Fields:
+        if not self._call.body.strip():
+            raise errors.BAD_REQUEST()
+        config = decode_request(self._call.body, RestoreRequest).config
+        self._config = json.encode(config | {"name": config.get("name") or self._stream})
+        self._group = (await self._groups.meta(self._to_meta("RESTORE.BEGIN")))["group"]
+        self._advise("CREATE", {})
+        return {"deliver_subject": f"$JS.SNAPSHOT.RESTORE.{self._stream}.{self._id}"}
+
+    async def run(self) -> None:
+        account, start, size_bytes = self._call.account, format_time(time.time_ns()), 0
+        reply = b""
+        try:
+            while True:
+                chunk = await asyncio.wait_for(self.chunks.get(), limits.SILENCE_S)
+                reply = chunk.reply
+                if self.overrun:
+                    raise RESTORE_FAILED("chunks were sent without waiting for their answers")
+                if not chunk.body:
+                    break
+                size_bytes += len(chunk.body)
+                await self._take(chunk.body)
+                self._desk.publish(account, reply, b"")
+            answer = await self._finish()
+            self._advise(
+                "COMPLETE",
+                {"start": start, "end": format_time(time.time_ns()), "bytes": size_bytes},
+            )
+        except (TimeoutError, BadBackup, ApiError) as error:
+            await self._abort()
+            if isinstance(error, TimeoutError):
+                return
+            answer = {
+                "error": (error if isinstance(error, ApiError) else RESTORE_FAILED(error)).body
+            }
+        self._desk.publish(account, reply, encode_response("stream_create_response", answer))
+
+    async def _take(self, chunk: bytes) -> None:
+        for batch in self._reader.feed(chunk):
+            if not batch.seqs and self._reader.head is not None:
+                self._ending = _ending(self._reader.head, self._stream_config())
+            for part in _runs(batch):
+                query = Query(
+                    "BACKUP.ADD",
+                    self._call.account,
+                    [str(self._last_seq)],
+                    encode_run(part.as_run()),
+                )
+                self._last_seq = part.seqs[-1]
+                sent = self._desk.ask(
+                    self._group, query.action, query.account, query.names, query.body
+                )
+                self._flights.append((query, sent))
+                await self._land(limits.RUNS_IN_FLIGHT)
+            await asyncio.sleep(0)
+        if time.monotonic() > self._renewed_s + limits.ORPHAN_S / 6:
+            self._renewed_s = time.monotonic()
+            if body := await self._groups.once(META_GROUP, self._to_meta("RESTORE.RENEW"), 1.0):
+                fields_of(body)
+
+    async def _land(self, most: int) -> None:
+        """Wait until at most so many runs are unconfirmed. One that met no leader goes again."""
+        while len(self._flights) > most:
+            query, sent = self._flights.popleft()
+            body = None
+            with suppress(Unanswered):
+                body = await sent
+            fields_of(body) if body else await self._insist(self._group, query)
+
+    async def _insist(self, group: str, query: Query) -> Fields:
+        """For requests that may safely be acted on twice."""
+        for _ in range(_TRIES - 1):
+            try:
+                return fields_of(await self._groups.group(group, query))
+            except ApiError as error:
+                if error.body.err_code != errors.CLUSTER_UNAVAILABLE.err_code:
+                    raise
+        return fields_of(await self._groups.group(group, query))
+
+    async def _finish(self) -> Fields:
+        account, groups, stream = self._call.account, self._groups, self._stream
+        self._reader.finish()
+        await self._land(0)
+        await self._insist(
+            self._group, Query("BACKUP.END", account, [""], msgpack.encode(self._ending))
+        )
+        placed = await self._insist(META_GROUP, self._to_meta("RESTORE.COMMIT"))
+        await self._desk.everywhere(self._group, placed["revision"], LEADER_WAIT_S)
+
+        async def started(name: str) -> None:
+            with suppress(ApiError):
+                found = await groups.stream(Query("CONSUMER.FIND", account, [stream, name]))
+                await self._desk.everywhere(fields_of(found)["group"], 0, LEADER_WAIT_S)
+
+        await for_each(started, [config.name for config, _ in self._ending.consumers])
+        info = await self._insist(self._group, Query("STREAM.INFO", account, [stream]))
+        return {
+            key: value for key, value in info.items() if key not in ("total", "offset", "limit")
+        }
+
+    async def _abort(self) -> None:
+        await self._groups.once(META_GROUP, self._to_meta("RESTORE.ABORT"), LEADER_WAIT_S)
+        await asyncio.gather(*(sent for _, sent in self._flights), return_exceptions=True)
+
+    def _stream_config(self) -> StreamConfig:
+        return stream_api.decode_update(self._stream, self._config)
+
+    def _to_meta(self, action: str) -> Query:
+        return Query(action, self._call.account, [self._stream, self._group], self._config)
+
+    def _advise(self, event: str, fields: Fields) -> None:
+        fields = {"stream": self._stream, "client": {"acc": self._call.account}, **fields}
+        subject, kind = f"STREAM.RESTORE_{event}.{self._stream}", f"restore_{event.lower()}"
+        advise(self._desk, self._call.account, subject, kind, fields)
+
+
+def _runs(batch: Batch) -> Iterator[Batch]:
+    ends = list(accumulate(map(add, map(len, batch.headers), map(len, batch.payloads))))
+    if ends and ends[-1] <= limits.RUN_BYTES:
+        yield batch
+        return
+    for _, group in groupby(range(len(ends)), lambda place: ends[place] // limits.RUN_BYTES):
+        places = list(group)
+        yield Batch(*(column[places[0] : places[-1] + 1] for column in asdict(batch).values()))
+
+
+def _ending(head: Head, stream: StreamConfig) -> Ending:
+    if head.state.jetray_omitted is not None:
+        raise RESTORE_FAILED("it leaves out older messages, and needs the backup that has them")
+    ending = Ending(head.state.last_seq, [])
+    for name, consumer in head.consumers.items():
+        try:
+            config = _consumer_config(name, consumer, stream)
+        except ApiError as error:
+            raise RESTORE_FAILED(f"consumer {name!r}: {error}") from None
+        ending.consumers.append((config, _resume(consumer, head.state.last_seq)))
+    return ending
+
+
+def _consumer_config(name: str, consumer: Consumer, stream: StreamConfig) -> ConsumerConfig:
+    """A consumer cannot have more replicas than its stream, which may now have fewer."""
+    config = dict(consumer.config)
+    if isinstance(count := config.get("num_replicas"), int):
+        config["num_replicas"] = min(count, stream.num_replicas)
+    body = json.encode({"stream_name": stream.name, "config": config})
+    checked = consumer_api.checked(
+        consumer_api.decode_create([stream.name, name], body, False), stream
+    )
+    if not checked.name:
+        raise errors.BAD_REQUEST()
+    return checked
+
+
+def _resume(consumer: Consumer, last_seq: int) -> Resume:
+    state = consumer.state
+    cursor, again = min(state.delivered.stream_seq, last_seq), state.redelivered or {}
+    pending = {
+        seq: again.get(seq, 0) + 1 for seq in sorted(state.pending or ()) if 0 < seq <= cursor
+    }
+    exhausted = [seq for seq in again if 0 < seq <= cursor and seq not in pending]
+    floor_seq = min(state.ack_floor.stream_seq, cursor, *(seq - 1 for seq in list(pending)[:1]))
+    delivery = state.delivered.consumer_seq
+    return Resume(
+        cursor, delivery, floor_seq, min(state.ack_floor.consumer_seq, delivery), pending, exhausted
+    )

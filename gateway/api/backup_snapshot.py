@@ -1,0 +1,169 @@
+"""Sends one stream's backup to a subject, no faster than the subscriber answers."""
+
+import asyncio
+import time
+
+from msgspec import convert, json
+
+from jetray.backup import limits
+from jetray.backup.archive import END, Consumer, Head, StreamState, encode_head
+from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.limits import RETRY_S
+from jetray.gateway.desk import Call
+from jetray.protocol import backup_api, errors, headers
+from jetray.protocol.api_json import decode_request, format_time
+from jetray.protocol.backup_api import SNAPSHOT_FAILED, SnapshotRequest
+from jetray.protocol.errors import ApiError
+from jetray.protocol.subjects import is_valid_literal
+
+_FIRST_LOOK_S = 0.001
+
+
+class Snapshot:
+    def __init__(self, groups: Groups, call: Call, stream: str, id_: str) -> None:
+        self._groups = groups
+        self._desk = groups.desk
+        self._call = call
+        self._stream = stream
+        self._id = id_
+        self._group = ""
+        self._to = b""
+        self._chunk_bytes = limits.CHUNK_BYTES
+        self._buffer = bytearray()
+        self._sent = 0
+        self._unacked = 0
+        self._window = 1
+        self._ack = asyncio.Event()
+
+    async def begin(self) -> Fields:
+        call, groups = self._call, self._groups
+        request = decode_request(call.body, SnapshotRequest)
+        after = headers.lookup(call.header, backup_api.AFTER_SEQUENCE.encode()) or b"0"
+        if not call.body.strip() or not after.isdigit() or len(after) > 19:
+            raise errors.BAD_REQUEST()
+        found = await groups.meta(Query("STREAM.FIND", call.account, [self._stream]))
+        self._group, self._to = found["group"], request.deliver_subject.encode()
+        if not is_valid_literal(self._to):
+            raise backup_api.SNAPSHOT_SUBJECT_INVALID()
+        self._chunk_bytes = _clamp(
+            request.chunk_size or limits.CHUNK_BYTES, limits.LARGEST_CHUNK_BYTES
+        )
+        window_bytes = _clamp(
+            request.window_size or limits.WINDOW_BYTES, limits.LARGEST_WINDOW_BYTES
+        )
+        self._window = max(1, window_bytes // self._chunk_bytes)
+        # Consumers go first, so that none is ahead of the messages.
+        consumers = {} if request.no_consumers else await self._consumers()
+        opened = fields_of(await groups.group(self._group, self._query("BACKUP.OPEN", after)))
+        head = Head(convert(opened["state"], StreamState), consumers)
+        self._buffer += encode_head(head, time.time_ns())
+        opened["state"].pop("jetray_omitted", None)
+        self._advise("CREATE", {"state": opened["state"]})
+        return opened
+
+    async def run(self) -> None:
+        start = time.time_ns()
+        status = headers.status(204)
+        try:
+            if await self._has_subscriber():
+                await self._send_all()
+                self._advise(
+                    "COMPLETE", {"start": format_time(start), "end": format_time(time.time_ns())}
+                )
+            else:
+                status = headers.status(408, b"No Interest")
+        except TimeoutError:
+            status = headers.status(408, b"No Flow Response")
+        except ApiError as error:
+            status = headers.status(500, error.body.description.encode())
+        self._desk.publish(self._call.account, self._to, b"", status)
+        await self._groups.once(self._group, self._query("BACKUP.CLOSE"), limits.INTEREST_S)
+
+    def acked(self) -> None:
+        self._unacked = max(0, self._unacked - 1)
+        self._ack.set()
+
+    async def _consumers(self) -> dict[str, Consumer]:
+        groups, account = self._groups, self._call.account
+        names: dict[str, None] = {}
+        offset = 0
+        while True:
+            body = json.encode({"offset": offset})
+            page = await groups.group(
+                self._group, Query("CONSUMER.NAMES", account, [self._stream], body)
+            )
+            if not (found := fields_of(page)["consumers"]):
+                break
+            names |= dict.fromkeys(found)
+            offset += len(found)
+
+        async def saved(name: str) -> Consumer | None:
+            try:
+                query = Query("CONSUMER.BACKUP", account, [self._stream, name])
+                return json.decode(
+                    json.encode(fields_of(await groups.consumer(query))), type=Consumer
+                )
+            except ApiError as error:
+                if error.body.err_code == errors.CONSUMER_NOT_FOUND.err_code:
+                    return None
+                raise SNAPSHOT_FAILED(f"consumer {name}: {error}") from None
+
+        try:
+            states = await for_each(saved, names)
+        except* ApiError as failures:
+            raise failures.exceptions[0] from None
+        return {name: state for name, state in zip(names, states, strict=True) if state}
+
+    async def _has_subscriber(self) -> bool:
+        """Clients subscribe only once they have the response."""
+        end_s, pause_s = time.monotonic() + limits.INTEREST_S, _FIRST_LOOK_S
+        while not self._desk.has_subscriber(self._call.account, self._to):
+            if time.monotonic() > end_s:
+                return False
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, RETRY_S)
+        return True
+
+    async def _send_all(self) -> None:
+        flag = backup_api.MORE
+        while flag != backup_api.NO_MORE:
+            start_s = time.monotonic()
+            body = await self._groups.once(
+                self._group, self._query("BACKUP.READ"), limits.SILENCE_S
+            )
+            if body is None:
+                raise SNAPSHOT_FAILED("the stream's leader has changed")
+            if body.startswith(b"{"):
+                fields_of(body)
+            flag = body[:1]
+            self._buffer += END if flag == backup_api.NO_MORE else body[1:]
+            if flag == backup_api.MORE_AND_BUSY:
+                await asyncio.sleep(min(limits.BUSY_REST * (time.monotonic() - start_s), RETRY_S))
+            while len(self._buffer) >= self._chunk_bytes:
+                await self._send_chunk()
+        if self._buffer:
+            self._desk.publish(self._call.account, self._to, bytes(self._buffer))
+
+    async def _send_chunk(self) -> None:
+        while self._unacked >= self._window:
+            self._ack.clear()
+            await asyncio.wait_for(self._ack.wait(), limits.SILENCE_S)
+        self._sent += 1
+        self._unacked += 1
+        reply = f"$JS.SNAPSHOT.ACK.{self._stream}.{self._id}.{self._chunk_bytes}.{self._sent}"
+        chunk = bytes(self._buffer[: self._chunk_bytes])
+        del self._buffer[: self._chunk_bytes]
+        self._desk.publish(self._call.account, self._to, chunk, reply=reply.encode())
+
+    def _query(self, action: str, body: bytes = b"") -> Query:
+        return Query(action, self._call.account, [self._id], body)
+
+    def _advise(self, event: str, fields: Fields) -> None:
+        fields = {"stream": self._stream, "client": {"acc": self._call.account}, **fields}
+        subject, kind = f"STREAM.SNAPSHOT_{event}.{self._stream}", f"snapshot_{event.lower()}"
+        advise(self._desk, self._call.account, subject, kind, fields)
+
+
+def _clamp(size_bytes: int, most_bytes: int) -> int:
+    return min(max(size_bytes, limits.SMALLEST_BYTES), most_bytes)

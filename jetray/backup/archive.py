@@ -1,0 +1,187 @@
+"""The inside of a backup: the stream's state, its consumers, its messages, and an end mark."""
+
+from collections.abc import Iterator
+from operator import lt
+from typing import Annotated, Any, TypeVar
+
+from msgspec import DecodeError, Meta, Struct, field, json
+
+from jetray.backup.compression import BadBackup as BadBackup
+from jetray.backup.compression import Expander, compress
+from jetray.backup.limits import ENTRY_BYTES, HEAD_BYTES, LARGEST_SEQ, NAME_BYTES, RUN_MESSAGES
+from jetray.backup.loops import join_entries, walk_entries
+from jetray.protocol.api_json import NO_TIME
+from jetray.protocol.subjects import is_valid_filter
+from jetray.store.messages import Batch
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+END = compress(bytes(5))
+
+_MAGIC = b"NATSARC1"
+_STATE = b"state.json"
+_CONSUMER = b"consumers/"
+_OLD_FORMAT = (
+    "it has the format of nats-server before 2.15: restore it into nats-server 2.15 or later,"
+    " and back the stream up from there"
+)
+
+
+class StreamState(Struct, omit_defaults=True):
+    messages: Count = 0
+    size_bytes: Count = field(default=0, name="bytes")
+    first_seq: Count = 0
+    first_ts: str = NO_TIME
+    last_seq: Count = 0
+    last_ts: str = NO_TIME
+    consumer_count: Count = 0
+    # From a server that was asked to leave out the older messages: a bitmap of the live ones.
+    jetray_omitted: bytes | None = None
+
+
+class Mark(Struct):
+    consumer_seq: Count = 0
+    stream_seq: Count = 0
+
+
+class Pending(Struct, rename="pascal"):
+    sequence: Count = 0
+    timestamp: int = 0
+
+
+class ConsumerState(Struct, omit_defaults=True):
+    delivered: Mark
+    ack_floor: Mark
+    pending: dict[Count, Pending] | None = None
+    redelivered: dict[Count, Count] | None = None  # deliveries after the first
+
+
+class Consumer(Struct):
+    config: dict[str, Any]
+    state: ConsumerState
+
+
+class Head(Struct):
+    """All that comes before the messages."""
+
+    state: StreamState
+    consumers: dict[str, Consumer]
+
+
+def encode_head(head: Head, time_ns: int) -> bytes:
+    head.state.consumer_count = len(head.consumers)
+    names = [_STATE, *(_CONSUMER + name.encode() for name in head.consumers)]
+    bodies = [json.encode(each) for each in (head.state, *head.consumers.values())]
+    count = len(names)
+    entries = join_entries([0] * count, [time_ns] * count, names, [b""] * count, bodies)
+    return compress(_MAGIC + entries)
+
+
+def encode_batch(batch: Batch) -> bytes:
+    columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+    return compress(join_entries(*columns))
+
+
+class ArchiveReader:
+    """Takes a backup's file in chunks. It holds one block or one message at a time."""
+
+    def __init__(self) -> None:
+        self.head: Head | None = None  # set once it is whole
+        self.messages = 0
+        self._expander = Expander()
+        self._pieces: list[bytes] = []
+        self._missing_bytes = len(_MAGIC)
+        self._begun = False
+        self._draft: Head | None = None
+        self._head_bytes = 0
+        self._last_seq = 0
+        self._ended = False
+
+    def feed(self, chunk: bytes) -> Iterator[Batch]:
+        """An empty batch marks the end of the head. Raises `BadBackup`."""
+        for block in self._expander.feed(chunk):
+            self._pieces.append(block)
+            self._missing_bytes -= len(block)
+            if self._missing_bytes <= 0:
+                yield from self._entries(b"".join(self._pieces))
+
+    def finish(self) -> None:
+        if not self._ended or self._expander.unfinished:
+            raise self._fault("it is cut short")
+
+    def _entries(self, data: bytes) -> Iterator[Batch]:
+        at = needed = 0
+        if not self._begun:
+            if not data.startswith(_MAGIC):
+                old = data.startswith(b"meta.")
+                raise BadBackup(_OLD_FORMAT if old else "it is not a JetStream backup")
+            self._begun, at = True, len(_MAGIC)
+        while needed <= len(data):
+            if self._ended and at < len(data):
+                raise self._fault("there is more after its end mark")
+            batch = Batch([], [], [], [], [])
+            columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+            most = RUN_MESSAGES if self.head else 1
+            try:
+                at, needed = walk_entries(data, at, most, NAME_BYTES, ENTRY_BYTES, columns)
+            except ValueError as error:
+                self._last_seq = max([self._last_seq, *batch.seqs])
+                raise self._fault(str(error)) from None
+            if batch.seqs and self.head is None:
+                self._take_head(batch.subjects[0], batch.payloads[0])
+                if self.head is not None:
+                    yield Batch([], [], [], [], [])
+            elif batch.seqs and self.head is not None:
+                if not any(column[-1] for column in columns):
+                    self._ended = True
+                    for column in columns:
+                        column.pop()
+                if batch.seqs:
+                    self._check(batch, self.head.state)
+                    yield batch
+        if self._ended and at < len(data):
+            raise self._fault("there is more after its end mark")
+        self._pieces, self._missing_bytes = [data[at:]], needed - len(data)
+
+    def _take_head(self, name: bytes, body: bytes) -> None:
+        self._head_bytes += len(name) + len(body)
+        if self._head_bytes > HEAD_BYTES:
+            raise self._fault(f"its consumers take over {HEAD_BYTES} bytes")
+        if self._draft is None:
+            if name != _STATE:
+                raise self._fault("it does not begin with the stream's state")
+            state = self._decode(body, StreamState, "the stream's state")
+            if state.last_seq > LARGEST_SEQ or state.first_seq > state.last_seq + 1:
+                raise self._fault("the stream's state has impossible sequences")
+            self._draft = Head(state, {})
+        else:
+            consumer = name.removeprefix(_CONSUMER).decode(errors="replace")
+            if not name.startswith(_CONSUMER) or consumer in self._draft.consumers:
+                raise self._fault("it has fewer consumers than its state says")
+            self._draft.consumers[consumer] = self._decode(body, Consumer, f"consumer {consumer!r}")
+        if len(self._draft.consumers) == self._draft.state.consumer_count:
+            self.head = self._draft
+
+    def _decode(self, body: bytes, kind: type[T], what: str) -> T:
+        try:
+            return json.decode(body, type=kind)
+        except (DecodeError, UnicodeError, RecursionError) as error:
+            raise self._fault(f"{what} is unreadable: {error}") from None
+
+    def _check(self, batch: Batch, state: StreamState) -> None:
+        seqs = batch.seqs
+        if not all(map(lt, [self._last_seq, *seqs], seqs)) or seqs[-1] > state.last_seq:
+            raise self._fault("a sequence is out of order")
+        if min(batch.times) < 0:
+            raise self._fault("a message is dated before 1970")
+        if not all(map(is_valid_filter, set(batch.subjects))):
+            raise self._fault("a message has an invalid subject")
+        if not all(header.startswith(b"NATS/1.0") for header in filter(None, batch.headers)):
+            raise self._fault("a message has invalid headers")
+        self._last_seq = seqs[-1]
+        self.messages += len(seqs)
+
+    def _fault(self, what: str) -> BadBackup:
+        after = f", after sequence {self._last_seq}" if self._last_seq else ""
+        return BadBackup(f"{what}, at byte {self._expander.offset}{after}")

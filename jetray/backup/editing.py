@@ -1,0 +1,111 @@
+"""Makes a new backup out of part of another."""
+
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jetray.backup.archive import END, Consumer, Head, StreamState, encode_batch, encode_head
+from jetray.backup.compression import padding
+from jetray.backup.directory import Backup, Draft, Progress, Summary, select, state_json
+from jetray.backup.obfuscation import Obfuscator
+from jetray.protocol import headers
+from jetray.protocol.api_json import format_time
+from jetray.protocol.subjects import matches
+from jetray.store.messages import Batch
+
+_NO_END = 1 << 64
+_HEAD_ROOM_BYTES = 4096  # the state grows once the messages have been counted
+# What nats-server counts for a message beside its own bytes, and for having headers.
+_OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
+
+
+class Edit(Struct, frozen=True):
+    """Ranges include both ends. Header names match in any letter case."""
+
+    subjects: tuple[bytes, ...] = ()
+    first_seq: int = 0
+    last_seq: int = _NO_END
+    first_ns: int = 0
+    last_ns: int = _NO_END
+    set_headers: tuple[tuple[bytes, bytes], ...] = ()
+    drop_headers: tuple[bytes, ...] = ()
+
+    def apply(self, batch: Batch) -> Batch:
+        passes = {
+            subject: not self.subjects or any(matches(each, subject) for each in self.subjects)
+            for subject in set(batch.subjects)
+        }
+        wanted = [
+            passes[subject]
+            and self.first_seq <= seq <= self.last_seq
+            and self.first_ns <= time_ns <= self.last_ns
+            for seq, time_ns, subject in zip(batch.seqs, batch.times, batch.subjects, strict=True)
+        ]
+        batch = select(batch, wanted)
+        if self.set_headers or self.drop_headers:
+            edited = {block: self._edited(block) for block in set(batch.headers)}
+            batch.headers = list(map(edited.__getitem__, batch.headers))
+        return batch
+
+    def _edited(self, block: bytes) -> bytes:
+        names = {name.lower() for name in (*self.drop_headers, *dict(self.set_headers))}
+        if block:
+            block = headers.without(block, lambda name: name.lower() in names)
+        return headers.extend(block, self.set_headers) if self.set_headers else block
+
+
+async def edit(
+    source: Backup, draft: Draft, wanted: Edit, obfuscate: bool, progress: Progress
+) -> StreamState:
+    """The last sequence is kept whatever is left out, so that no sequence is ever used twice."""
+    old, config, consumers = source.head.state, source.config, source.head.consumers
+    mask = Obfuscator() if obfuscate else None
+    if mask is not None:
+        config = mask.config(config)
+        consumers = {
+            mask.name(name.encode()).decode(): Consumer(mask.config(each.config), each.state)
+            for name, each in consumers.items()
+        }
+    first_seq = old.last_seq + 1 if old.first_seq else 0
+    state = StreamState(first_seq=first_seq, last_seq=old.last_seq, last_ts=old.last_ts)
+    head, now_ns = Head(state, consumers), time.time_ns()
+    room_bytes = len(encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
+    await draft.file.write(bytes(room_bytes))
+    async for batch in source.batches(progress):
+        batch = wanted.apply(batch)
+        if mask is not None:
+            batch = _masked(batch, mask)
+        if batch.seqs:
+            _count(
+                state,
+                batch,
+                *_OVERHEAD_BYTES["memory" if config.get("storage") == "memory" else "file"],
+            )
+            await draft.file.write(encode_batch(batch))
+    await draft.file.write(END)
+    await draft.file.seek(0)
+    encoded = encode_head(head, now_ns)
+    await draft.file.write(encoded + padding(room_bytes - len(encoded)))
+    draft.summary = Summary(config, state_json(state))
+    return state
+
+
+def _masked(batch: Batch, mask: Obfuscator) -> Batch:
+    subjects = {subject: mask.subject(subject) for subject in set(batch.subjects)}
+    return replace(
+        batch,
+        subjects=list(map(subjects.__getitem__, batch.subjects)),
+        headers=[block and mask.headers(block) for block in batch.headers],
+        payloads=list(map(mask.payload, batch.payloads)),
+    )
+
+
+def _count(state: StreamState, batch: Batch, per_message: int, per_header: int) -> None:
+    if not state.messages:
+        state.first_seq, state.first_ts = batch.seqs[0], format_time(batch.times[0])
+    count = len(batch.seqs)
+    state.messages += count
+    state.size_bytes += per_message * count + per_header * (count - batch.headers.count(b""))
+    for column in (batch.subjects, batch.headers, batch.payloads):
+        state.size_bytes += sum(map(len, column))

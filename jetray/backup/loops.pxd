@@ -1,0 +1,30 @@
+# The C types of loops.py.
+cimport cython
+
+ctypedef const unsigned char* Text
+ctypedef unsigned char* Buffer
+ctypedef long long Signed
+ctypedef unsigned long long Unsigned
+
+@cython.locals(
+    text=Text, end=Signed, out=bytearray, filled=Signed, offset=Signed, tag=Signed, kind=Signed,
+    length=Signed, extra=Signed, number=Signed, place=Signed, byte=Signed,
+)
+cpdef bytearray expand_s2(bytes block, Signed at, Signed size)
+
+@cython.locals(
+    seqs=list, times=list, names=list, headers=list, payloads=list, text=Text, end=Signed,
+    numbers=Unsigned[5], start=Signed, field=int, number=Unsigned, shift=int, byte=Unsigned,
+    name_size=Unsigned, header_size=Unsigned, payload_size=Unsigned, header_at=Signed,
+    payload_at=Signed, stop=Signed, half=Signed,
+)
+cpdef tuple walk_entries(
+    bytes data, Signed at, Signed most, Unsigned max_name, Unsigned max_body, tuple columns
+)
+
+@cython.locals(
+    count=Py_ssize_t, pieces=list, scratch=bytearray, out=Buffer, numbers=Unsigned[5],
+    entry=Py_ssize_t, name=bytes, header=bytes, payload=bytes, time=Signed, number=Unsigned,
+    size=Py_ssize_t, field=int,
+)
+cpdef bytes join_entries(list seqs, list times, list names, list headers, list payloads)

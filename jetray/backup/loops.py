@@ -1,0 +1,132 @@
+# cython: annotation_typing=False, boundscheck=False, wraparound=False, cdivision=True
+"""The loops of the backup format that work a byte at a time.
+
+Compiled with the C types of `loops.pxd` they check no index: each read is guarded here. Faults
+are raised as ValueError.
+"""
+
+
+def expand_s2(block: bytes, at: int, size: int) -> bytearray:
+    """Unpack the elements from `at` on, which S2 has as Snappy does, but for its repeats."""
+    text, end = block, len(block)
+    out = bytearray(size)
+    filled, offset = 0, 0
+    while at < end:
+        tag = text[at]
+        kind, length = tag & 3, tag >> 2
+        at += 1
+        if kind == 0:
+            extra = length - 59 if length > 59 else 0
+        elif kind == 1:
+            extra, length = 1, length & 7
+            if at < end and tag < 32 and text[at] == 0 and length > 4:
+                extra = length - 3
+        else:
+            extra = 2 if kind == 2 else 4
+        if at + extra > end:
+            raise ValueError("a compressed block ends early")
+        number = 0
+        for place in range(extra):
+            byte = text[at + place]
+            number |= byte << 8 * place
+        at += extra
+        if kind == 0:
+            length = (number if extra else length) + 1
+        elif kind > 1:
+            offset, length = number, length + 1
+        elif extra > 1:
+            length = (number >> 8) + (8 if extra == 2 else 260 if extra == 3 else 65540)
+        else:
+            offset, length = (tag >> 5 << 8 | number) or offset, length + 4
+        if filled + length > size or (at + length > end if kind == 0 else not 0 < offset <= filled):
+            raise ValueError("a compressed block reaches outside itself")
+        if kind == 0:
+            out[filled : filled + length] = block[at : at + length]
+            at += length
+        elif offset >= length:
+            out[filled : filled + length] = out[filled - offset : filled - offset + length]
+        else:
+            pattern = out[filled - offset : filled] * (length // offset + 1)
+            out[filled : filled + length] = pattern[:length]
+        filled += length
+    if filled != size:
+        raise ValueError("a compressed block is shorter than it says")
+    return out
+
+
+def walk_entries(
+    data: bytes,
+    at: int,
+    most: int,
+    max_name: int,
+    max_body: int,
+    columns: tuple[list[int], list[int], list[bytes], list[bytes], list[bytes]],
+) -> tuple[int, int]:
+    """Append up to `most` whole entries. Returns where they end, and how far the next one does."""
+    seqs, times, names, headers, payloads = columns
+    text, end = data, len(data)
+    numbers = [0, 0, 0, 0, 0]
+    for _ in range(most):
+        start = at
+        for field in range(5):
+            number, shift, byte = 0, 0, 128
+            while byte >= 128:
+                if at >= end:
+                    return start, end + 1
+                byte = text[at]
+                if shift == 63 and byte > 1:
+                    raise ValueError("a number has over 64 bits")
+                number |= (byte & 127) << shift
+                at, shift = at + 1, shift + 7
+            numbers[field] = number
+        name_size, header_size, payload_size = numbers[0], numbers[3], numbers[4]
+        if name_size > max_name or header_size > max_body or payload_size > max_body - header_size:
+            raise ValueError("an entry says that it is larger than any may be")
+        header_at = at + name_size
+        payload_at = header_at + header_size
+        stop = payload_at + payload_size
+        if stop > end:
+            return start, stop
+        half = numbers[1] >> 1
+        times.append(-half - 1 if numbers[1] & 1 else half)
+        seqs.append(numbers[2])
+        names.append(data[at:header_at])
+        headers.append(data[header_at:payload_at])
+        payloads.append(data[payload_at:stop])
+        at = stop
+    return at, at
+
+
+def join_entries(
+    seqs: list[int],
+    times: list[int],
+    names: list[bytes],
+    headers: list[bytes],
+    payloads: list[bytes],
+) -> bytes:
+    count = len(seqs)
+    if not count == len(times) == len(names) == len(headers) == len(payloads):
+        raise ValueError("columns differ in length")
+    pieces = []
+    scratch = bytearray(50)
+    out = scratch
+    numbers = [0, 0, 0, 0, 0]
+    for entry in range(count):
+        name, header, payload, time = names[entry], headers[entry], payloads[entry], times[entry]
+        number = time if time >= 0 else -(time + 1)
+        numbers[0], numbers[1], numbers[2] = len(name), 2 * number + (time < 0), seqs[entry]
+        numbers[3], numbers[4] = len(header), len(payload)
+        size = 0
+        for field in range(5):
+            number = numbers[field]
+            while number >= 128:
+                out[size] = number & 127 | 128
+                number, size = number >> 7, size + 1
+            out[size] = number
+            size += 1
+        pieces.append(bytes(out[:size]))
+        pieces.append(name)
+        if header:
+            pieces.append(header)
+        pieces.append(payload)
+    return b"".join(pieces)

@@ -1,0 +1,47 @@
+"""JetStream's snapshot and restore requests, and what gateways ask of groups to serve them.
+
+A stream is restored under an account that no client has, and takes its place in one step of meta.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from jetray.protocol.errors import Declared
+
+SNAPSHOT_SUBJECT_INVALID = Declared(400, 10015, "deliver subject not valid")
+RESTORE_FAILED = Declared(500, 10062, "restore failed: {}")
+SNAPSHOT_FAILED = Declared(500, 10064, "snapshot failed: {}")
+RESTORE_NAME_IN_USE = Declared(400, 10130, "stream name already in use, cannot restore")
+
+AFTER_SEQUENCE = "Jetray-After-Sequence"  # on a snapshot request: leave out messages up to this one
+
+# The first byte of the answer to `BACKUP.READ`, unless that is an error.
+MORE, MORE_AND_BUSY, NO_MORE = b"\0", b"\1", b"\2"
+
+
+class SnapshotRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    deliver_subject: str = ""
+    no_consumers: bool = False
+    chunk_size: int = 0
+    window_size: int = 0
+    jsck: bool = False  # every message is checked as it is read, whatever this says
+
+
+class RestoreRequest(Struct, frozen=True):
+    config: dict[str, Any] = {}
+
+
+class Resume(Struct, frozen=True, array_like=True):
+    """Where a restored consumer begins."""
+
+    cursor: int
+    delivery: int
+    floor_seq: int
+    floor_delivery: int
+    pending: dict[int, int]  # how often each has been delivered
+    exhausted: list[int]
+
+
+def staging_account(account: str) -> str:
+    return f"{account} (restoring)"

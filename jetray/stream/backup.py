@@ -1,0 +1,171 @@
+"""A stream leader's part in snapshots and restores. The gateway drives both.
+
+A snapshot reads from a pin of the store, so it is one point in time and holds up nothing.
+"""
+
+from functools import partial
+from itertools import compress
+
+from msgspec import Struct, json, msgpack
+
+from jetray.backup.archive import encode_batch
+from jetray.backup.limits import ORPHAN_S, RUN_BYTES, RUN_MESSAGES, TRANSFERS
+from jetray.protocol import backup_api, errors
+from jetray.protocol.backup_api import RESTORE_FAILED, SNAPSHOT_FAILED, Resume
+from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Request, Response
+from jetray.raft.entry import Kind
+from jetray.replica.machine import Port
+from jetray.store.messages import Damaged, Messages
+from jetray.store.run import RunHead, decode_head, decode_run, encode_run
+from jetray.stream import entries, marks
+from jetray.stream.contents import Contents, below
+from jetray.stream.dedupe import single_record
+from jetray.stream.entries import Note, Skip
+from jetray.stream.feed import Feed
+from jetray.stream.feed_registry import Put
+from jetray.stream.info import stream_info
+from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.pending import Pending
+from jetray.stream.writer import Writer
+
+
+class Ending(Struct):
+    """The body of `BACKUP.END`."""
+
+    last_seq: int
+    consumers: list[tuple[ConsumerConfig, Resume]]
+
+
+class _Snapshot(Struct):
+    messages: Messages
+    next_seq: int
+    stream_seq: int  # the stream's last, when this was last read
+    used_s: float
+
+
+class Backups:
+    def __init__(
+        self, port: Port, contents: Contents, feed: Feed, pending: Pending, writer: Writer
+    ) -> None:
+        self._port = port
+        self._contents = contents
+        self._feed = feed
+        self._pending = pending
+        self._writer = writer
+        self._snapshots: dict[str, _Snapshot] = {}
+
+    def take(self, gateway: Address, request: Request) -> Job:
+        """The first name is a snapshot's id, or the sequence that a restored run follows."""
+        port, name, action = self._port, request.names[0], request.action
+        body: bytes | None = b"{}"
+        try:
+            if action == "BACKUP.READ":
+                body = self._read(name)
+            elif action == "BACKUP.OPEN":
+                body = yield from self._open(name, int(request.body))
+            elif action == "BACKUP.CLOSE":
+                self._close(name)
+            elif not self._contents.spec.staged:
+                raise RESTORE_FAILED("the stream is not being restored")
+            elif action == "BACKUP.END":
+                yield from self._end(msgpack.decode(request.body, type=Ending))
+            elif self._add(int(name), request.body):
+                lost = partial(port.answer, gateway, Response(request.id, None))
+                return port.read(partial(port.answer, gateway, Response(request.id, body)), lost)
+            else:
+                body = None
+        except ApiError as error:
+            body = error.response("system_response")
+        port.answer(gateway, Response(request.id, body))
+
+    def tick(self) -> None:
+        for name, snapshot in list(self._snapshots.items()):
+            if snapshot.used_s + ORPHAN_S <= self._port.now.mono_s:
+                self._close(name)
+            else:
+                self._port.wake(snapshot.used_s + ORPHAN_S)
+
+    def resign(self) -> None:
+        for name in list(self._snapshots):
+            self._close(name)
+
+    def _open(self, name: str, after_seq: int) -> Sliced[bytes]:
+        yield Wait.SETTLE
+        port, contents = self._port, self._contents
+        if len(self._snapshots) >= TRANSFERS:
+            raise errors.TOO_MANY_REQUESTS()
+        info = yield from stream_info(port, contents, self._feed.consumer_count, b"")
+        self._close(name)
+        pinned = contents.messages.pin()
+        self._snapshots[name] = _Snapshot(pinned, after_seq + 1, contents.last_seq, port.now.mono_s)
+        self.tick()
+        omitted = below(pinned.live, after_seq + 1)
+        omitted.run_optimize()
+        extra = {"jetray_omitted": omitted.serialize()} if after_seq else {}
+        return json.encode({"config": info["config"], "state": info["state"] | extra})
+
+    def _read(self, name: str) -> bytes:
+        snapshot = self._snapshots.get(name)
+        if snapshot is None:
+            raise SNAPSHOT_FAILED("the stream's leader has changed")
+        messages = snapshot.messages
+        try:
+            batch = messages.read(range(snapshot.next_seq, messages.last_seq + 1), RUN_BYTES)
+        except Damaged as damage:
+            raise SNAPSHOT_FAILED(f"{damage}; try again once they are repaired") from None
+        if not batch.seqs:
+            return backup_api.NO_MORE
+        busy = snapshot.stream_seq != self._contents.last_seq
+        snapshot.next_seq, snapshot.stream_seq = batch.seqs[-1] + 1, self._contents.last_seq
+        snapshot.used_s = self._port.now.mono_s
+        return (backup_api.MORE_AND_BUSY if busy else backup_api.MORE) + encode_batch(batch)
+
+    def _close(self, name: str) -> None:
+        if snapshot := self._snapshots.pop(name, None):
+            snapshot.messages.close()
+
+    def _add(self, after_seq: int, data: bytes) -> bool:
+        """False if a run before it went to an earlier leader, and was lost."""
+        pending = self._pending
+        if after_seq != pending.last_seq:
+            return after_seq < pending.last_seq
+        if self._port.full:
+            raise errors.STORAGE_EXCEEDED()
+        head = decode_head(data)
+        if 1 in head.has_headers:
+            run = decode_run(data)
+            run.note = entries.encode(self._note_for(head, run.headers))
+            data = encode_run(run)
+        self._port.propose(data, Kind.MESSAGES)
+        pending.last_seq = head.seqs[-1]
+        pending.last_time_ns = max(pending.last_time_ns, head.times[-1])
+        return True
+
+    def _note_for(self, head: RunHead, headers: list[bytes]) -> Note:
+        """What the stream would have noted when these messages were published."""
+        note = Note(ids={})
+        oldest_ns = self._port.now.wall_ns - self._contents.config.duplicate_window
+        rows = zip(head.seqs, head.times, headers, strict=True)
+        for seq, time_ns, header in compress(rows, headers):
+            message_id = marks.read_marks(header).get(marks.MESSAGE_ID, b"")
+            if message_id and time_ns >= oldest_ns:
+                note.ids[message_id] = single_record(seq, time_ns)
+            if seq == head.seqs[-1]:
+                note.last_id = message_id
+        return note
+
+    def _end(self, ending: Ending) -> Job:
+        port, consumers = self._port, self._feed.writer
+        if ending.last_seq > self._pending.last_seq:
+            self._writer.command(Skip(ending.last_seq))
+            self._pending.last_seq = ending.last_seq
+        for count, (config, resume) in enumerate(ending.consumers, 1):
+            if config.name not in consumers.puts:
+                group = f"{port.address.box}-c{port.epoch}-{consumers.created + 1}"
+                consumers.put(Put(group, config, port.now.wall_ns, "", resume))
+            if count % RUN_MESSAGES == 0:
+                yield Wait.TURN
+        yield Wait.SETTLE
