@@ -22,6 +22,7 @@ from jetray.actors.asking import Asking
 from jetray.actors.control import Control
 from jetray.actors.disk import Locked, lock_directory, make_directory
 from jetray.actors.keeper import Keeper
+from jetray.actors.layout import LOOPBACK
 from jetray.actors.life import Life
 from jetray.actors.limits import ADOPT_S, LOCK_RETRY_S, LOCK_WAIT_S, STATUS_S, STOP_S, TICK_S
 from jetray.actors.machines import TALLY_FILE
@@ -52,7 +53,10 @@ async def run_node(
         stack.callback(os.close, await _lock(data))
         own = identity.establish(data, spec.credentials.cluster)
         own = replace(own, life=own.life + 1)
-        identity.save(data, own)
+        try:
+            identity.save(data, own)
+        except OSError as error:  # a full disk must still serve reads and deletes
+            _log.error("cannot write to %s: %s", data, error)
         node = Node(spec, own, launcher, stack.enter_context(ThreadPoolExecutor(1, "jetray-node")))
         started(node)
         await node.run()
@@ -80,7 +84,9 @@ class Node:
         self.catalog = self.records.catalog
         endpoint = Endpoint(spec.link_host, spec.link_port)
         self._record = NodeRecord(own.id, spec.name, own.life, spec.tags, endpoint)
-        self._info = NodeInfo(own.id, spec.name, spec.tags, spec.zone, msgpack.encode(endpoint))
+        # A port on loopback lasts one run, and may be anyone's in the next.
+        contact = msgpack.encode(Endpoint() if spec.link_host == LOOPBACK else endpoint)
+        self._info = NodeInfo(own.id, spec.name, spec.tags, spec.zone, contact)
         self._off_loop = partial(asyncio.get_running_loop().run_in_executor, thread)
         self._mesh = mesh = Mesh(post, life, self._record, spec.seeds, self._attached)
         self.staff = Staff(spec, post, launcher, mesh.set_actor)
@@ -325,7 +331,6 @@ class Node:
                 info.id, info.name, 0, info.tags, msgpack.decode(info.contact, type=Endpoint)
             )
             for info in (record.info for record in nodes.values())
-            if info.contact
         )
 
     # Status.
