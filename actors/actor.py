@@ -10,6 +10,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 from jetray.actors import control
 from jetray.actors.control import Control
@@ -27,6 +28,7 @@ from jetray.link.post import LinkPost
 from jetray.meta.catalog import Catalog, decode_update
 from jetray.meta.letters import Trouble
 from jetray.protocol.cluster_api import CLUSTER_NAME
+from jetray.protocol.histogram import Histogram
 from jetray.protocol.letters import Address, Channel, Letter
 
 _log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ class Actor:
         self._became = became
         self._node_actor: Address | None = None
         self._stopping = False
+        self._loop_delay = Histogram()
 
     @property
     def kind(self) -> ActorKind:
@@ -110,7 +113,9 @@ class Actor:
     async def _watch_replicas(self) -> None:
         told: tuple[Address | None, dict[str, Trouble]] = (None, {})
         while True:
+            due_s = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
+            self._loop_delay.observe(max(0, monotonic() - due_s))
             troubles = self.replicas.troubles()
             if told != (self._node_actor, troubles):
                 for group, trouble in troubles.items():
@@ -187,6 +192,5 @@ class Actor:
 
     def _status(self) -> ActorStatus:
         gateway = self.gateway.status() if self.gateway and self._url else None
-        return ActorStatus(
-            self.spec.id, self.kind, os.getpid(), self.replicas.host.status(), gateway
-        )
+        host, timings = self.replicas.host, {"loop_delay": self._loop_delay}
+        return ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)

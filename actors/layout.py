@@ -14,6 +14,7 @@ from jetray.actors import identity
 from jetray.actors.identity import FORMAT, DataError
 from jetray.actors.spec import NodeSpec
 from jetray.config import Config, NodeConfig
+from jetray.link import tls
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 
@@ -31,13 +32,19 @@ class Charter(Struct, frozen=True):
     secret: str
     founders: tuple[str, ...] = ()
     token: str = ""  # for clients, if it listens beyond loopback and the config gives none
+    certificate: str = ""  # for links between hosts
 
     def credentials(self, config: Config) -> Credentials:
-        return Credentials(self.id, config.link_secret or self.secret)
+        certificate = self.certificate if config.hosts.link_tls else ""
+        return Credentials(self.id, config.link_secret or self.secret, certificate)
 
 
-def new_charter(token: str = "") -> Charter:
-    return Charter(FORMAT, secrets.token_hex(8), secrets.token_hex(32), token=token)
+def new_charter(beyond_loopback: bool = False) -> Charter:
+    charter = Charter(FORMAT, secrets.token_hex(8), secrets.token_hex(32))
+    if beyond_loopback:
+        certificate = tls.new_certificate(charter.id)
+        return replace(charter, token=secrets.token_hex(24), certificate=certificate)
+    return charter
 
 
 def choose_founders(nodes: Sequence[str]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from jetray.gateway.settings import GatewayStatus
 from jetray.link.directory import ActorKind
 from jetray.meta.catalog import Asset, Catalog, NodeState
+from jetray.protocol.histogram import Histogram
 from jetray.protocol.letters import META_GROUP
 from jetray.replica.host import ReplicaStatus
 
@@ -17,6 +18,7 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     pid: int
     replicas: list[ReplicaStatus] = []
     gateway: GatewayStatus | None = None
+    timings: dict[str, Histogram] = {}
     silent: bool = False  # it did not answer in time
 
 

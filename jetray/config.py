@@ -66,6 +66,7 @@ class HostsConfig(Struct, frozen=True):
     listen: str = "0.0.0.0"  # for clients
     port: Annotated[int, Meta(ge=1, le=65535)] = 4222
     link_port: Annotated[int, Meta(ge=1, le=65535)] = 6222  # each node actor's
+    link_tls: bool = True
 
 
 class LogConfig(Struct, frozen=True):

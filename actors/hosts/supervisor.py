@@ -5,7 +5,6 @@ It keeps nothing of its own but the charter, and no message waits for it.
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -124,7 +123,7 @@ class Supervisor:
             return self._save(copies[0])
         if len(self._hosts) < self._least:
             return None
-        charter = self._charter or self._save(layout.new_charter(secrets.token_hex(24)))
+        charter = self._charter or self._save(layout.new_charter(beyond_loopback=True))
         first = [self._hosts[address] for address in sorted(self._hosts)[: self._least]]
         for host in first:
             host.survey = self._fleet.run(host.ray_node, errands.establish, charter)

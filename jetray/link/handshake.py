@@ -25,6 +25,7 @@ class LinkError(ConnectionError):
 class Credentials(Struct, frozen=True):
     cluster: str
     secret: str
+    certificate: str = ""  # if given, links over TCP use TLS; see `tls`
 
     def __repr__(self) -> str:
         return f"Credentials(cluster={self.cluster!r})"

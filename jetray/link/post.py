@@ -5,8 +5,9 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from jetray.link import tls
 from jetray.link.connection import Connection
 from jetray.link.directory import Directory, Endpoint, Update
 from jetray.link.handshake import Credentials, LinkError
@@ -65,13 +66,15 @@ class LinkPost:
         self._own: list[Letter] = []
         self._due: list[Lane] = []
         self._overflowed: list[Neighbour] = []
+        self._secure = self._tls_options(listening=False)
         self._breaks = 0
         self._awake = False
         self._closed = False
 
     async def listen(self, host: str, port: int, path: str) -> None:
         """Take links at a TCP port, or at any if it is 0, and at a Unix socket."""
-        self._servers.append(await self._loop.create_server(self._accept, host, port))
+        secure = self._tls_options(listening=True)
+        self._servers.append(await self._loop.create_server(self._accept, host, port, **secure))
         port = self._servers[0].sockets[0].getsockname()[1]
         self._servers.append(await self._loop.create_unix_server(self._accept, path))
         self.endpoint = Endpoint(host, port, path)
@@ -272,6 +275,12 @@ class LinkPost:
         self._release_held()
         self.listener.directory_changed()
 
+    def _tls_options(self, listening: bool) -> dict[str, Any]:
+        if not self.credentials.certificate:
+            return {}
+        context = tls.context(self.credentials.certificate, listening)
+        return {"ssl": context, "ssl_handshake_timeout": self.limits.dial_s}
+
     def _accept(self) -> Connection:
         if len(self._handshakes) >= STRANGERS:
             oldest = next(iter(self._handshakes))
@@ -294,7 +303,9 @@ class LinkPost:
                     await self._loop.create_unix_connection(lambda: connection, endpoint.path)
                 else:
                     host, port = endpoint.host, endpoint.port
-                    await self._loop.create_connection(lambda: connection, host, port)
+                    await self._loop.create_connection(
+                        lambda: connection, host, port, **self._secure
+                    )
                 if error := await outcome:
                     raise error
         finally:

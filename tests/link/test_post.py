@@ -1,12 +1,14 @@
 import asyncio
+import ssl
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from jetray.link import connection, handshake
+from jetray.link import connection, handshake, tls
 from jetray.link.directory import ActorRecord, Directory, Endpoint, NodeRecord, Update
 from jetray.link.handshake import Credentials, LinkError
 from jetray.link.limits import LETTER_BYTES, Limits
@@ -259,6 +261,26 @@ async def test_noise_and_silence_end_only_their_own_connection(make, data):
     assert await reader.read() == b""
     writer.close()
     assert b.links == []
+
+
+async def test_tls_hides_letters_and_admits_only_the_clusters_certificate(make):
+    ours, theirs = (replace(CREDENTIALS, certificate=tls.new_certificate("c")) for _ in range(2))
+    a, b = await make("1", "a", credentials=ours), await make("2", "b", credentials=ours)
+    tap = await make(b)
+    a.learn(b, tap.endpoint)
+    data = b"a private matter" * 100_000
+    a.send(b, data)
+    await eventually(lambda: b.got == [data])
+    assert b"private" not in tap.seen
+
+    endpoint = Endpoint("127.0.0.1", b.post.endpoint.port)
+    plain, other = await make("3", "c"), await make("3", "d", credentials=theirs)
+    credulous = await make("3", "e", credentials=theirs)
+    credulous.post._secure["ssl"].verify_mode = ssl.CERT_NONE
+    for stranger in plain, other, credulous:
+        with pytest.raises(OSError):
+            await stranger.post.meet(endpoint)
+    assert b.links == [("a", True)]
 
 
 def test_another_version_is_named():
