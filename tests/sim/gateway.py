@@ -71,10 +71,14 @@ class Gateway(Process):
 
     def request(self, group, action, names, body, answered):
         """`answered` gets the decoded answer, if a leader ever gives one."""
+        if to := self.leader(group):
+            self.request_at(to, action, names, b"" if body is None else json.encode(body), answered)
+        return to
+
+    def request_at(self, to, action, names, body, answered):
         id_ = next(self._ids)
         self._requests[id_] = answered
-        encoded = b"" if body is None else json.encode(body)
-        return self.forward(group, Request(id_, action, ACCOUNT, names, encoded))
+        self.mail(to, Channel.TRAFFIC, Request(id_, action, ACCOUNT, names, body))
 
     def link_changed(self, actor, up):
         if not up:

@@ -22,7 +22,6 @@ class GroupRecord:
         self.votes = {}  # (voter, term): candidate
         self.committed = {}  # (epoch, index): (term, checksum)
         self.epochs = {0: 0.0}  # epoch: when it began
-        self.forced = False  # the survivor of a forced recovery may reuse the others' terms
 
     @property
     def epoch_began_s(self):
@@ -33,6 +32,7 @@ class Invariants:
     def __init__(self, world, network):
         self.groups = defaultdict(GroupRecord)
         self.memory_may_be_lost = False  # a majority of a memory group may die in this run
+        self.forced = False  # recovery has been, and a survivor may reuse the others' terms
         self.after_apply = []  # called with (machine, port, entry)
         self.after_turn = []  # called with (node, replica)
         self._world = world
@@ -79,14 +79,14 @@ class Invariants:
     def _check_leader(self, assignment, node, raft):
         group = assignment.group
         record, term, epoch = self.groups[group], raft.term, raft.ballot.epoch
-        key = (term, epoch if record.forced else 0)
+        key = (term, epoch if self.forced else 0)
         if key not in record.leaders:
             record.leaders[key] = raft.id
             self._world.reach("election won", f"{group} on {node.id}, term {term}")
         elif record.leaders[key] != raft.id:
             raise Violation(f"two leaders of {group} in term {term}")
         if epoch not in record.epochs:
-            if not (record.forced or (assignment.volatile and self.memory_may_be_lost)):
+            if not (self.forced or (assignment.volatile and self.memory_may_be_lost)):
                 raise Violation(f"{group} gave up committed entries that a majority still had")
             record.epochs[epoch] = self._world.now_s
             self._world.reach("new epoch", f"{group}, {epoch}")

@@ -6,11 +6,18 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from jetray.consumer.dead_letters import DeadLetters
+from jetray.consumer.releases import Releases
+from jetray.consumer.tenure import Tenure
 from jetray.raft.ballot import Grant
 from jetray.raft.leader import Leader
 from jetray.raft.peer import Peer
 from jetray.raft.progress import Progress
+from jetray.replica import steps
+from jetray.replica.machine import Image
 from jetray.store.files import Files
+from jetray.stream.dedupe import MessageIds
+from jetray.stream.machine import Stream
 
 LOST = "is lost|committed entry changed|one sequence|is stored at|is stale"
 
@@ -90,3 +97,50 @@ def idle_leader_keeps_asking(sound):
 @bug("replication", f"{LOST}|writes resume", Files, "sync")
 def store_does_not_sync_its_directory(sound):
     return lambda files, names, directory, done: sound(files, names, False, done)
+
+
+@bug("streams", "is stored twice", MessageIds, "load")
+def stream_forgets_message_ids_on_restart(sound):
+    return lambda ids, part: None
+
+
+@bug("batches", "part of a batch", Stream, "image")
+def checkpoint_falls_within_a_batch(sound):
+    return lambda stream: replace(sound(stream), index=stream._port.applied)
+
+
+@bug("batches", "nonstop batches", Stream, "image")
+def checkpoint_waits_for_a_pause_in_batches(sound):
+    def image(stream):
+        busy = stream._port.leading and stream._port._raft.last_index > stream._port.applied
+        return Image(0, b"") if busy else sound(stream)
+
+    return image
+
+
+@bug("consumers", "for a second time|after its ack was confirmed", Tenure, "flush")
+def consumer_answers_before_the_commit(sound):
+    def flush(tenure):
+        sound(tenure)
+        tenure.applied(inf)
+
+    return flush
+
+
+@bug("consumers", "dead letter twice", DeadLetters, "_headers")
+def dead_letter_has_no_message_id(sound):
+    return lambda *args: sound(*args).replace(b"Nats-Msg-Id", b"Nats-Msg-No")
+
+
+@bug("queues", "still there after its ack was confirmed", Releases, "_remove")
+def ack_is_confirmed_before_the_removal(sound):
+    def remove(releases, seqs):
+        releases._end_round()
+        sound(releases, seqs)
+
+    return remove
+
+
+@bug("placement", "writes resume", steps, "_current")
+def leader_counts_on_a_dead_peer(sound):
+    return lambda raft, peer, now_s: True

@@ -2,6 +2,7 @@
 
 from tests.sim.scenarios.batches import Batches
 from tests.sim.scenarios.consumers import Consumers
+from tests.sim.scenarios.disaster import Disaster
 from tests.sim.scenarios.placement import Placement
 from tests.sim.scenarios.queues import Queues
 from tests.sim.scenarios.recovery import Recovery
@@ -16,4 +17,5 @@ SCENARIOS = {
     "queues": Queues,
     "placement": Placement,
     "recovery": Recovery,
+    "disaster": Disaster,
 }

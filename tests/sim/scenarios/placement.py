@@ -23,6 +23,8 @@ class Placement(Queues):
 
     memory_share = 0.1
     moving_share = 1
+    away_share = 0.6
+    storm_s = (3, 9)
     retentions = ("limits", "workqueue", "interest")
 
     def machines(self):
@@ -34,7 +36,6 @@ class Placement(Queues):
         count = 3 if len(cluster.storage) >= 3 and (self.frail or self.world.chance(0.7)) else 1
         founders = self.pick_nodes(count)
         self.agents = {node: Agent(node, founders) for node in cluster.storage}
-        self.away = []  # for good
         self._asked = {}  # stream: its config, as last sent
         self._side = {}  # stream: whether it exists, or None if that is not known
         self._side_orders = 0
@@ -79,11 +80,14 @@ class Placement(Queues):
     def make_storm(self):
         cluster = self.cluster
         promises.require_rest(cluster, self.assignments)
-        if self.replicas >= 3 and not (self.frail or self.volatile) and self.world.chance(0.6):
-            self.away = [self.random.choice(cluster.storage)]
-            self.world.reach("node gone for good", self.away[0].id)
-            cluster.retire(self.away[0])
-            self.gateways = [each for each in self.gateways if each.node not in self.away]
+        robust = min(len(cluster.replicas(group)) for group in self.groups()) >= 3
+        if robust and not (self.frail or self.volatile) and self.world.chance(self.away_share):
+            node = self.random.choice(cluster.storage)
+            self.world.reach("node gone for good", node.id)
+            cluster.retire(node)
+            self.gateways = [each for each in self.gateways if each.node is not node]
+            for client in self.clients:
+                client.gateway = self.random.choice(self.gateways)
         return super().make_storm()
 
     def extra_faults(self):
@@ -94,6 +98,11 @@ class Placement(Queues):
         node = random.choice(list(self.cluster.nodes))
         most = min(5, len(self.cluster.storage))
         scaled = self._asked[name] | {"num_replicas": random.randint(2 * len(self.frail) + 1, most)}
+        if not self.frail and self.world.chance(0.15):
+            action = random.choice(["NODE.DRAIN", "NODE.RESUME", "CLUSTER.REBALANCE"])
+            body = {"node": f"node-{node}"} if action.startswith("NODE") else {}
+            self.ask_meta(action, [], body, partial(self._count_order, action))
+            return
         action, body = random.choice(
             [
                 ("STREAM.UPDATE", scaled),

@@ -53,7 +53,7 @@ class Recovery(Streams):
         )
         if survivor not in self.rotten and not self.volatile:
             self.kept = promises.stored(survivor.replica(group)).payloads
-        cluster.invariants.groups[group].forced = True
+        cluster.invariants.forced = True
         self.steward.force_recovery(group, survivor.id)
         if self.world.chance(0.5):
             Storm(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))

@@ -59,13 +59,15 @@ class Replication:
       dies, and the promises hold from the start of the last epoch.
     """
 
+    sizes = (1, 2, 3, 3, 3, 3, 4, 5)
+    storm_s = (4, 14)
     memory_share = 0.25
     moving_share = 0.4
 
     def __init__(self, world):
         self.world = world
         self.random = random = world.random
-        self.replicas = random.choice([1, 2, 3, 3, 3, 3, 4, 5])
+        self.replicas = random.choice(self.sizes)
         self.volatile = world.chance(self.memory_share)
         self.moving = world.chance(self.moving_share)
         nodes = self.replicas + (random.choice([1, 2]) if self.moving else 0)
@@ -87,7 +89,7 @@ class Replication:
         self.begin()
         self.cluster.invariants.memory_may_be_lost = not self.frail
         self.storm = self.make_storm()
-        self.storm.rage(self.random.uniform(4, 14))
+        self.storm.rage(self.random.uniform(*self.storm_s))
         for client in self.clients:
             client.stopped = True
         self.require_recovery()

@@ -1,0 +1,103 @@
+"""A stream loses most of its nodes for good, and meta may too. An operator forces recovery."""
+
+from msgspec import json, msgpack
+
+from jetray.meta.rescue import Rescue
+from jetray.protocol.letters import META_GROUP, Address
+from tests.sim import promises
+from tests.sim.clients import Writer
+from tests.sim.scenarios.placement import Placement
+from tests.sim.world import Violation
+
+_RESCUE_S = 30
+
+
+class Disaster(Placement):
+    """All that the survivor had is kept, and the lost nodes do no harm if they come back."""
+
+    memory_share = 0
+    away_share = 0
+    storm_s = (0.5, 4)
+    sizes = (2, 3, 3, 3, 5)
+
+    def require_failover(self):
+        cluster, random = self.cluster, self.random
+        promises.require_rest(cluster, self.assignments)
+        kept = self.stored().payloads if self.retention == "limits" else []
+        spared = [random.choice(list(cluster.replicas(group))) for group in self.groups()]
+        holders = list(cluster.replicas(self.stream.group))
+        lost = [node for node in holders if node not in spared]
+        if not lost:
+            return
+        writer = Writer(self.gateways[0], self.stream, 0.02)
+        self.world.advance(random.uniform(0, 0.3))
+        writer.stopped = True
+        self.world.reach("nodes lost for good", [node.id for node in lost])
+        for node in lost:
+            cluster.retire(node)
+        everyone, self.gateways = self.gateways, [g for g in self.gateways if g.node not in lost]
+        for worker in self.workers:
+            worker.gateway = random.choice(self.gateways)
+        self.world.advance(5)
+        cluster.invariants.forced = True
+        self.world.require("forced recovery brings back every group", self._rescue, _RESCUE_S)
+        self.require_writes(self.gateways, promises.RECOVERY_S)
+        if self.world.chance(0.5):
+            self.world.reach("lost nodes come back")
+            self.world.advance(random.uniform(0, 8))
+            for node in lost:
+                cluster.storage.append(node)
+                node.power_on()
+            self.gateways = everyone
+        else:
+            for node in lost:
+                self._until_answered("NODE.REMOVE", {"node": f"node-{node.id}"})
+        promises.require_rest(cluster, self.assignments)
+        if missing := set(kept) - set(self.stored().payloads):
+            raise Violation(f"{len(missing)} messages that the survivor had are lost")
+
+    def _until_answered(self, action, body):
+        answers = []
+
+        def obstacle():
+            self.ask_meta(action, [], body, answers.append)
+            return None if answers else "it does not"
+
+        self.world.require(f"meta answers {action}", obstacle, promises.RECOVERY_S)
+
+    def _rescue(self):
+        """An operator asks for a plan, and confirms it, for whatever has no leader."""
+        cluster, assets = self.cluster, self.catalog().assets
+        leaderless = [asset for group, asset in assets.items() if cluster.leader(group) is None]
+        if not leaderless:
+            return None
+        if self.world.chance(0.2):
+            asset = leaderless[0]
+            if cluster.leader(META_GROUP) is None:
+                self._rescue_meta(self.random.choice(list(cluster.replicas(META_GROUP))))
+            else:
+                self._rescue_stream(assets.get(asset.stream, asset).name)
+        group = leaderless[0].group
+        return f"{group} has no leader{promises.describe(cluster, group)}"
+
+    def _rescue_stream(self, name, confirm=""):
+        def answered(plan):
+            if plan.get("done"):
+                self.world.reach("stream recovered by force")
+            elif "error" not in plan:
+                self._rescue_stream(name, plan["id"])
+
+        self.ask_meta("STREAM.RECOVER", [name], {"confirm": confirm}, answered)
+
+    def _rescue_meta(self, node, confirm=""):
+        def answered(plan):
+            self.world.note(f"meta on {node.id} answers {plan}")
+            if plan.get("done"):
+                self.world.reach("meta recovered by force")
+            elif "error" not in plan:
+                self._rescue_meta(node, plan["id"])
+
+        gateway = next(each for each in self.gateways if each.node is node)
+        body = Rescue(json.encode({"confirm": confirm}), self.agents[node].catalog.whole())
+        to = Address(node.id, META_GROUP)
+        gateway.request_at(to, "META.RECOVER", [], msgpack.encode(body), answered)
