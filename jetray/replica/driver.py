@@ -84,6 +84,7 @@ class Driver:
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
         self._closed = False
         self._syncing = False
+        self._sync_began_s = 0.0
         self._idle_s = inf
         self._put_off = False  # a follower has stored entries with no flush
         self._catch_up_s = inf
@@ -281,6 +282,7 @@ class Driver:
         if port.leading:
             port.leading, port.steering, port.route = False, None, None
             self._woken = True
+            port.timed_index = 0
             port.reads.lose()
             port.hold_receipts(False)
             self.machine.follow()
@@ -304,6 +306,9 @@ class Driver:
             port.reads.finish_before(entry.index)
         port.applied = entry.index
         self.machine.apply(entry)
+        if entry.index == port.timed_index:
+            port.timed_index = 0
+            self._site.commits.observe(self._site.now.mono_s - port.timed_since_s)
         if entry.kind == Kind.LEADER and self._term_led and entry.term == self._term_led.term:
             port.leading = True
             port.steering = Steering(self._site, port.address, self.raft)
@@ -325,6 +330,7 @@ class Driver:
         if not self._syncing and store.synced_index < store.last_index:
             self._syncing = True
             self._idle_s = now_s + self._site.limits.idle_s
+            self._sync_began_s = now_s
             store.sync(self._synced)
         elif now_s >= self._idle_s:
             self._idle_s = inf
@@ -335,6 +341,7 @@ class Driver:
         if self._closed:  # a snapshot has taken the place of this log
             return
         self._syncing = False
+        self._site.syncs.observe(self._site.now.mono_s - self._sync_began_s)
         raft.synced()
         if store.synced_index < store.last_index or not self._owner.is_secure(raft.ballot):
             self._touch()

@@ -11,6 +11,7 @@ from itertools import islice
 from math import inf
 from random import Random
 
+from jetray.protocol.histogram import Histogram
 from jetray.protocol.letters import Address, Channel, Letter, Post
 from jetray.replica.assignment import Assignment, GroupKind
 from jetray.replica.claims import Claims
@@ -67,6 +68,10 @@ class Host:
         timer_s = self._timers[0][0] if self._timers else inf
         soonest_s = min(timer_s, site.pulses.deadline_s, site.claims.deadline_s, self._scrub_s)
         return max(soonest_s, site.now.mono_s)
+
+    @property
+    def timings(self) -> dict[str, Histogram]:
+        return {"sync": self._site.syncs, "commit": self._site.commits}
 
     def advance(self, now: Now) -> None:
         self._site.now = now

@@ -38,6 +38,8 @@ class DriverPort:
         self.reads = Reads()
         self.route: Route | None = None
         self.wake_s = inf
+        self.timed_index = 0  # one entry at a time is timed until it applies
+        self.timed_since_s = 0.0
         self._site = site
         self._raft = raft
         self._store = store
@@ -70,7 +72,10 @@ class DriverPort:
 
     def propose(self, data: bytes, kind: Kind = Kind.COMMAND) -> int:
         assert self.leading, "only a leader proposes"
-        return self._raft.propose(kind, data)
+        index = self._raft.propose(kind, data)
+        if not self.timed_index:
+            self.timed_index, self.timed_since_s = index, self._site.now.mono_s
+        return index
 
     def read(self, done: Callable[[], None], lost: Callable[[], None] | None = None) -> None:
         leader = self._raft.leader

@@ -7,6 +7,7 @@ from random import Random
 
 from msgspec import Struct, msgpack
 
+from jetray.protocol.histogram import Histogram
 from jetray.protocol.letters import META_GROUP, Address, Channel, Letter, Post
 from jetray.replica.assignment import Assignment, Broken, GroupKind, Report
 from jetray.replica.claims import Claims
@@ -31,6 +32,8 @@ class Site:
     watches: Watches
     spawn: Callable[[Assignment], None]
     despawn: Callable[[str], None]
+    syncs: Histogram = field(default_factory=Histogram)
+    commits: Histogram = field(default_factory=Histogram)  # from proposal to application, sampled
     due: dict[str, None] = field(default_factory=dict)  # groups to flush, in order
     unlocated: dict[str, None] = field(default_factory=dict)  # groups that miss a peer's actor
     deferred: deque[Callable[[], None]] = field(default_factory=deque)  # to run before they are

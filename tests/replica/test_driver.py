@@ -129,3 +129,14 @@ def test_a_gateway_watcher_hears_of_a_new_gateway():
     world.gateways = lambda: [world.gateway.address, Address("b", "gateway")]
     world.hosts["a"].directory_changed()
     assert world.machine("J", "a").links == [True]
+
+
+def test_a_commit_is_timed_from_its_proposal():
+    world = journal_world()
+    world.stalled_disks = {"b", "c"}
+    write(world, [1])
+    world.advance(0.5)
+    world.stalled_disks = set()
+    world.run()
+    assert world.hosts["a"].timings["commit"].total_s == 0.5
+    assert world.hosts["b"].timings["sync"].total_s == 0.5
