@@ -1,14 +1,17 @@
 """`jetray wait` and `jetray env`: when a cluster is ready, and how to connect to it."""
 
 import asyncio
+import os
 import shlex
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from jetray.actors.console import read_access
+from jetray.actors.hosts.site import Site
 from jetray.actors.layout import HOST_DATA, LOCAL_DATA
 from jetray.actors.status import ClusterStatus
 from jetray.cli import status
@@ -41,7 +44,9 @@ def wait(data: Path | None, timeout: float) -> None:
     """Wait until a cluster that is starting is ready, and show it."""
     places = [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
     deadline_s, usable = time.monotonic() + timeout, None
+    news = _follow(Site(places[-1]).log)
     while time.monotonic() < deadline_s:
+        click.echo(next(news), nl=False, err=True)
         cluster = _look(places)
         if cluster and cluster.meta and cluster.meta.leader:
             if usable is None:
@@ -55,6 +60,16 @@ def wait(data: Path | None, timeout: float) -> None:
             f"the cluster is not ready after {timeout:g} s; see the logs in {places[-1]}"
         )
     status.show(usable, consumers=False)
+
+
+def _follow(log: Path) -> Iterator[bytes]:
+    """On a head, what the supervisor has said since the last time."""
+    while not log.exists():
+        yield b""
+    with log.open("rb") as file:
+        file.seek(0, os.SEEK_END)
+        while True:
+            yield file.read()
 
 
 def _look(places: list[Path]) -> ClusterStatus | None:
