@@ -11,7 +11,7 @@ SEGMENT_MESSAGES = 60_000
 ENTRY_LOAD = 4
 
 RECENT_ENTRIES = 256  # the newest entries are served from memory
-SMALL_APPEND_BYTES = 16 * KIB  # appends under this size have zeros written ahead of them
+SMALL_APPEND_BYTES = 64 * KIB  # appends under this size have zeros written ahead of them
 WALK_BYTES = 256 * KIB  # read at a time, when looking for record boundaries
 
 # Replaying a command takes longer than replaying as many bytes of messages.
@@ -40,7 +40,7 @@ class Limits(Struct, frozen=True):
     reserve_bytes: int = 256 * MIB  # with less free space the store is `full`
     keep_log_bytes: int = 64 * MIB  # dead log kept for a follower, or the live bytes if more
     cache_bytes: int = 4 * MIB  # for recent entries, and as much again for runs that were read
-    zero_ahead_bytes: int = 256 * KIB
+    zero_ahead_bytes: int = 1 * MIB
 
 
 MEMORY_LIMITS = Limits(
