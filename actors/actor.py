@@ -48,6 +48,7 @@ class Actor:
         self.gateway: Gateway | None = None
         self._role: Replicas | Gateway = self.replicas
         self._catalog = Catalog()
+        self._admission = node.config.admission
         self._url = ""
         self._became = became
         self._node_actor: Address | None = None
@@ -141,6 +142,10 @@ class Actor:
                 control.tell(self.post, control.Answer(number, self._status()), sender)
             case _ if self._stopping or sender != self._node_actor:
                 pass  # what it asked for is asked again when this actor reports
+            case control.Admit(admission):
+                self._admission = admission
+                if self.gateway is not None:
+                    self.life.spawn(self._reload(self.gateway))
             case control.Serve() if self.gateway is None:
                 self._serve()
             case control.Open():
@@ -163,7 +168,7 @@ class Actor:
             port=node.client_port,
             advertise=node.advertise,
             cluster=CLUSTER_NAME,
-            token=node.config.token,
+            admission=self._admission,
             limits=node.config.gateway,
         )
         self._role = self.gateway = Gateway(
@@ -180,6 +185,12 @@ class Actor:
         self._url = gateway.url
         self._report(control.Listening(self._url))
 
+    async def _reload(self, gateway: Gateway) -> None:
+        try:
+            await gateway.reload(self._admission)
+        except ValueError as error:
+            _log.error("the gateway keeps its users and certificates: %s", error)
+
     async def _stop(self, gently: bool) -> None:
         limits = self.spec.node.config.actors
         if gently and self.gateway is not None:
@@ -192,5 +203,6 @@ class Actor:
 
     def _status(self) -> ActorStatus:
         gateway = self.gateway.status() if self.gateway and self._url else None
-        host, timings = self.replicas.host, {"loop_delay": self._loop_delay}
+        host = self.replicas.host
+        timings = {"loop_delay": self._loop_delay, **host.timings}
         return ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)

@@ -1,10 +1,11 @@
 """Questions about status that wait for their answers."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-from jetray.actors.control import Answer, Ask, tell
+from jetray.actors.control import Answer, Ask, Control, tell
 from jetray.link.post import LinkPost
 from jetray.protocol.letters import Address
 
@@ -20,10 +21,15 @@ class Asking:
     async def ask(
         self, actor: Address, kind: type[T], timeout_s: float, cluster: bool = False
     ) -> T | None:
+        return await self.put(actor, lambda number: Ask(number, cluster), kind, timeout_s)
+
+    async def put(
+        self, actor: Address, question: Callable[[int], Control], kind: type[T], timeout_s: float
+    ) -> T | None:
         """None if the link breaks, or no answer comes in time."""
         number, answer = next(self._ids), asyncio.get_running_loop().create_future()
         self._open[number] = actor, answer
-        tell(self._post, Ask(number, cluster), actor)
+        tell(self._post, question(number), actor)
         try:
             await asyncio.wait([answer], timeout=timeout_s)
         finally:

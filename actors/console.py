@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,7 @@ from jetray.actors import control, identity
 from jetray.actors.asking import Asking
 from jetray.actors.limits import STATUS_S
 from jetray.actors.status import ClusterStatus, NodeStatus
+from jetray.gateway.access import Admission
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 from jetray.link.post import LinkPost
@@ -60,6 +62,12 @@ class Console:
             if status:
                 return status
         return None
+
+    async def reload(self, node: Endpoint, admission: Admission, trial: bool) -> str | None:
+        """Why the node refuses, which is empty if it does not; None if it does not answer."""
+        actor = await self._reach(node)
+        question = partial(control.Reload, admission=admission, trial=trial)
+        return await self._asking.put(actor, question, str, 2 * STATUS_S) if actor else None
 
     async def stop(self, node: Endpoint, gently: bool, again: bool = False) -> None:
         """Returns once the node has ended its actors, or cannot be reached."""

@@ -3,6 +3,7 @@
 from msgspec import Struct, msgpack
 
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
+from jetray.gateway.access import Admission
 from jetray.link.directory import ActorRecord, NodeRecord, Update
 from jetray.link.post import LinkPost
 from jetray.meta.letters import Trouble
@@ -23,6 +24,12 @@ class Forget(_Control):
 
 class Serve(_Control):
     """Become a gateway."""
+
+
+class Admit(_Control):
+    """Whom a gateway admits from now on. It comes before `Serve`."""
+
+    admission: Admission
 
 
 class CatalogNews(_Control):
@@ -110,9 +117,17 @@ class Ask(_Control):
     cluster: bool = False
 
 
+class Reload(_Control):
+    """For a node actor, which answers why it refuses, or with an empty text."""
+
+    id: int
+    admission: Admission
+    trial: bool
+
+
 class Answer(_Control):
     id: int
-    status: ActorStatus | NodeStatus | ClusterStatus
+    status: ActorStatus | NodeStatus | ClusterStatus | str
 
 
 Control = (
@@ -133,6 +148,8 @@ Control = (
     | Known
     | Ask
     | Answer
+    | Admit
+    | Reload
 )
 
 _decode = msgpack.Decoder(Control).decode

@@ -28,6 +28,7 @@ from jetray.actors.limits import ADOPT_S, LOCK_RETRY_S, LOCK_WAIT_S, STATUS_S, S
 from jetray.actors.machines import TALLY_FILE
 from jetray.actors.mesh import Mesh
 from jetray.actors.records import Records
+from jetray.actors.reloading import Reloading
 from jetray.actors.spec import Launcher, NodeSpec
 from jetray.actors.staff import Member, Staff
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus, summarize
@@ -94,6 +95,7 @@ class Node:
             spec, post, life, self.records, self.staff, self._off_loop, mesh.set_box, self._greet
         )
         self._asking = Asking(post)
+        self._reloading = Reloading(spec)
         self._metas: list[Address | None] = []
         self._hello_due = False
         self._full = False
@@ -184,6 +186,13 @@ class Node:
                 self._mesh.learn(nodes)
             case control.Ask():
                 self.life.spawn(self._answer(message, sender))
+            case control.Reload(number, admission, trial):
+                refusal = self._reloading.take(admission, trial)
+                if not (refusal or trial):
+                    _log.info("node %s has reloaded its users and certificates", self.spec.name)
+                    gateways = [each.address for each in self.staff.of("gateway")]
+                    control.tell(self.post, control.Admit(self._reloading.admission), *gateways)
+                control.tell(self.post, control.Answer(number, refusal), sender)
             case control.Answer():
                 self._asking.answered(message)
             case control.Stop(gently, again):
@@ -276,6 +285,7 @@ class Node:
         return [member.address for member in self.staff.members.values() if member.attached]
 
     def _brief_gateway(self, member: Member) -> None:
+        control.tell(self.post, control.Admit(self._reloading.admission), member.address)
         if self.catalog.revision >= 0:
             news = control.CatalogNews(encode_update(self.catalog.whole()))
             control.tell(self.post, news, member.address)

@@ -119,28 +119,47 @@ class Tls(Struct, frozen=True):
             raise ValueError("verify needs a ca_file")
 
 
-def check_accounts(accounts: Mapping[str, Account], token: str, tls: Tls) -> None:
-    """What no one account can tell by itself."""
-    users = [(name, user) for each in accounts.values() for name, user in each.users.items()]
-    for name in accounts:
-        if not _ACCOUNT_NAME.fullmatch(name):
-            raise ValueError(f"the account name {name!r} is not 1 to 64 letters, digits, _, - or $")
-    for name, times in Counter(name for name, _ in users).items():
-        if times > 1:
-            raise ValueError(f"the user {name} is in more than one account")
-    owners = {User(token=token).credentials: "the cluster's token"} if token else {}
-    for name, user in users:
-        if not user.password and owners.setdefault(user.credentials, name) != name:
-            raise ValueError(f"{name} cannot be told apart from {owners[user.credentials]}")
-        if user.certificate and not tls.ca_file:
-            raise ValueError(f"{name} logs in by certificate, which needs tls.ca_file")
+class Admission(Struct, frozen=True):
+    """All that a running gateway can be given anew."""
+
+    token: str = ""  # for the default account; with neither this nor users, anyone may connect
+    accounts: dict[str, Account] = {}
+    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
+    tls: Tls = Tls()
+
+    def __post_init__(self) -> None:
+        Mappings(self.mappings_of(DEFAULT_ACCOUNT), Random())
+        for name in self.accounts:
+            if not _ACCOUNT_NAME.fullmatch(name):
+                raise ValueError(f"accounts: {name!r} is not 1 to 64 letters, digits, _, - or $")
+        users = [entry for each in self.accounts.values() for entry in each.users.items()]
+        for name, times in Counter(name for name, _ in users).items():
+            if times > 1:
+                raise ValueError(f"accounts: the user {name} is in more than one")
+        owners = {User(token=self.token).credentials: "the cluster's token"} if self.token else {}
+        for name, user in users:
+            if not user.password and (other := owners.setdefault(user.credentials, name)) != name:
+                raise ValueError(f"accounts: {name} cannot be told apart from {other}")
+            if user.certificate and not self.tls.ca_file:
+                raise ValueError(f"accounts: {name} has a certificate, which needs tls.ca_file")
+
+    def mappings_of(self, account: str) -> tuple[SubjectMapping, ...]:
+        own = self.accounts[account].mappings if account in self.accounts else ()
+        return self.mappings + own if account == DEFAULT_ACCOUNT else own
+
+    def __repr__(self) -> str:
+        return "Admission(...)"
 
 
 def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
-    def hide(user: User) -> User:
-        return replace(user, password=user.password and "***", token=user.token and "***")
+    def hide(name: str, user: User) -> User:
+        return replace(
+            user,
+            password=user.password and f"(secret of {name})",
+            token=user.token and f"(secret of {name})",
+        )
 
     return {
-        name: replace(account, users={key: hide(user) for key, user in account.users.items()})
+        name: replace(account, users={key: hide(key, user) for key, user in account.users.items()})
         for name, account in accounts.items()
     }

@@ -10,6 +10,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from jetray.gateway.access import Admission
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.connection import Connection
 from jetray.gateway.leaders import Leaders
@@ -46,7 +47,7 @@ class Clients:
         self._ids = count(1)
         self._url = ""
         self._untold: list[Connection] = []
-        self._info = Info(
+        self.info = Info(
             server_id="N" + b32encode(shake_128(repr(address).encode()).digest(35)).decode()[:55],
             server_name=settings.name,
             version=NATS_VERSION,
@@ -60,22 +61,22 @@ class Clients:
             cluster=settings.cluster,
             api_lvl=API_LEVEL,
         )
-        self.configure(settings)
+        self.configure(settings.admission)
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, admission: Admission) -> None:
         """Take on who may connect and how. On `ValueError`, nothing has changed."""
-        self.tls, self.logins = server_context(settings.tls), Logins(settings, self.passwords)
-        self.tls_s = settings.tls.timeout_s
-        self._info.auth_required = self.logins.required
-        self._info.tls_required, self._info.tls_verify = self.tls is not None, settings.tls.verify
+        self.tls, self.logins = server_context(admission.tls), Logins(admission, self.passwords)
+        self.tls_s = admission.tls.timeout_s
+        self.info.auth_required = self.logins.required
+        self.info.tls_required, self.info.tls_verify = self.tls is not None, admission.tls.verify
         _in_slices(list(self.connections.values()), Connection.review)
 
     @property
     def lame_duck(self) -> bool:
-        return self._info.ldm
+        return self.info.ldm
 
     def listening(self, host: str, port: int, url: str) -> None:
-        self._info.host, self._info.port, self._url = host, port, url
+        self.info.host, self.info.port, self._url = host, port, url
 
     def connect(self) -> Connection:
         return Connection(self, next(self._ids))
@@ -100,7 +101,7 @@ class Clients:
     def info_for(self, connection: Connection, connect_info: bool) -> bytes:
         account = connection.identity.account if connect_info and connection.identity else ""
         return replace(
-            self._info,
+            self.info,
             client_id=connection.id,
             client_ip=connection.ip,
             connect_info=connect_info,
@@ -113,7 +114,7 @@ class Clients:
         """Like a lone nats-server, a lone gateway names no URL."""
         others = sorted(self.peers.urls())
         own = [self._url] if others and not self.lame_duck else []
-        self._info.connect_urls = tuple(dict.fromkeys(own + others))
+        self.info.connect_urls = tuple(dict.fromkeys(own + others))
         self._untold.clear()
         self._untold = [each for each in self.connections.values() if each.wants_info]
         _in_slices(self._untold, Connection.send_info)
@@ -124,7 +125,7 @@ class Clients:
 
     async def send_away(self, grace_s: float, spread_s: float) -> None:
         """Give notice, wait for clients to leave, and then close the rest a few at a time."""
-        self._info.ldm = True
+        self.info.ldm = True
         self.urls_changed()
         loop = asyncio.get_running_loop()
         end_s = loop.time() + grace_s

@@ -6,8 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from jetray.gateway.clients import Clients
 from jetray.gateway.limits import REQUEST_TIMEOUT_S
 from jetray.gateway.routes import RouteTable
+from jetray.gateway.settings import GatewayStatus
 from jetray.protocol.letters import Address, Letter, Post
 from jetray.protocol.traffic import Quota
 
@@ -38,6 +40,11 @@ class Desk(Protocol):
 
     @property
     def routes(self) -> RouteTable: ...
+
+    @property
+    def clients(self) -> Clients: ...
+
+    def status(self) -> GatewayStatus: ...
 
     def ask(
         self,

@@ -5,11 +5,12 @@ import socket
 from functools import partial
 
 from msgspec import msgpack
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from jetray.gateway.access import Admission
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.clients import Clients
-from jetray.gateway.desk import ApiFactory
+from jetray.gateway.desk import ApiFactory, Desk
 from jetray.gateway.index import Parcel
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.leaders import Leaders
@@ -53,7 +54,8 @@ class Gateway:
             address, post, accounts, routes, inflow, self._full, settings.limits, self._urls_changed
         )
         self._clients = Clients(address, settings, accounts, leaders, self._peers)
-        self._reception = Reception(address, post, accounts, self._clients, inflow, api)
+        self._reception = Reception(address, post, self._clients, inflow, self.status, api)
+        self.desk: Desk = self._reception
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -75,13 +77,10 @@ class Gateway:
         self.directory_changed()
         self._tick()
 
-    async def reload(self, settings: Settings) -> None:
-        """Take on the token, accounts, mappings and TLS files; the other settings need a restart.
-
-        Clients that may no longer connect are closed. On `ValueError`, nothing has changed.
-        """
-        self._clients.configure(settings)
-        self._settings = settings
+    async def reload(self, admission: Admission) -> None:
+        """Clients that may no longer connect are closed. On `ValueError`, nothing has changed."""
+        self._clients.configure(admission)
+        self._settings = replace(self._settings, admission=admission)
         if self._socket is not None:
             await self._listen(self._socket)
 
@@ -176,7 +175,7 @@ class Gateway:
 
     async def _listen(self, sock: socket.socket) -> None:
         """A server keeps one TLS context for life, so a reload gives the socket a new server."""
-        tls = self._settings.tls
+        tls = self._settings.admission.tls
         server = await asyncio.get_running_loop().create_server(
             self._clients.connect,
             sock=sock.dup(),

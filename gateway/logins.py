@@ -10,10 +10,9 @@ from random import Random
 import bcrypt
 from msgspec import Struct
 
-from jetray.gateway.access import BCRYPT, DEFAULT_ACCOUNT, Account, Permissions, User
+from jetray.gateway.access import BCRYPT, DEFAULT_ACCOUNT, Account, Admission, Permissions, User
 from jetray.gateway.limits import PASSWORD_CHECKS
 from jetray.gateway.permissions import Permit
-from jetray.gateway.settings import Settings
 from jetray.protocol.handshake import Options
 from jetray.protocol.mappings import Mappings
 
@@ -63,21 +62,20 @@ class Passwords:
 class Logins:
     """One version of the configuration. A reload makes another."""
 
-    def __init__(self, settings: Settings, passwords: Passwords) -> None:
-        self._accounts = settings.accounts
+    def __init__(self, admission: Admission, passwords: Passwords) -> None:
+        self._accounts = admission.accounts
         self._passwords = passwords
         self._by_name: dict[str, Identity] = {}
-        default_mappings = settings.mappings + self.account(DEFAULT_ACCOUNT).mappings
-        for name, account in {DEFAULT_ACCOUNT: Account(), **settings.accounts}.items():
-            rules = default_mappings if name == DEFAULT_ACCOUNT else account.mappings
+        for name, account in {DEFAULT_ACCOUNT: Account(), **admission.accounts}.items():
+            rules = admission.mappings_of(name)
             mappings = Mappings(rules, Random()) if rules else None
             for user_name, user in account.users.items():
                 permit = None if user.permissions == Permissions() else Permit(user.permissions)
                 self._by_name[user_name] = Identity(name, user_name, user, permit, mappings)
             if name == DEFAULT_ACCOUNT:
-                default = Identity(name, "", User(token=settings.token), None, mappings)
-        self.required = bool(self._by_name or settings.token)
-        if settings.token or not self.required:
+                default = Identity(name, "", User(token=admission.token), None, mappings)
+        self.required = bool(self._by_name or admission.token)
+        if admission.token or not self.required:
             self._by_name[""] = default
         everyone = self._by_name.values()
         self._by_token = {_digest(each.user.token): each for each in everyone if each.user.token}

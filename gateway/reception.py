@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import re
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import count
 
 from msgspec import Struct, json
 
-from jetray.gateway.accounts import Accounts
 from jetray.gateway.clients import Clients
 from jetray.gateway.connection import Connection
 from jetray.gateway.desk import ApiFactory, Call, Unanswered
@@ -17,6 +16,7 @@ from jetray.gateway.index import API, Marker, Parcel, Taker
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.limits import API_CALLS_PER_CONNECTION, PEER_ROUTE_WAIT_S, REQUEST_TIMEOUT_S
 from jetray.gateway.router import CALL_PREFIXES, DELIVERED, NOT_CALL_PREFIXES, REPLIED
+from jetray.gateway.settings import GatewayStatus
 from jetray.gateway.spans import gather
 from jetray.gateway.window import Window
 from jetray.protocol.errors import ErrorBody
@@ -28,7 +28,9 @@ _log = logging.getLogger(__name__)
 
 _STATUS = b"$JETRAY.STATUS"
 # Calls that reach beyond the caller's account. A new `$JETRAY.` call is one until it is named here.
-_OPERATION = re.compile(rb"\$JS\.API\.(META|SERVER|ACCOUNT)\.|\$JETRAY\.(?!GROUP\.)")
+_OPERATION = re.compile(
+    rb"\$JS\.API\.(META|SERVER|ACCOUNT)\.|\$JETRAY\.(?!GROUP\.)|\$SYS\.(?!REQ\.USER\.INFO\Z)"
+)
 _NOT_AN_OPERATOR = json.encode(
     {"error": ErrorBody(403, 10003, "only the system account may operate the cluster")}
 )
@@ -49,28 +51,29 @@ class Reception:
         self,
         address: Address,
         post: Post,
-        accounts: Accounts,
         clients: Clients,
         inflow: Inflow,
+        status: Callable[[], GatewayStatus],
         api: ApiFactory,
     ) -> None:
         self.address = address
         self.post = post
         self.routes = clients.leaders.routes
-        self._clients = clients
+        self.clients = clients
+        self.status = status
         self._inflow = inflow
         self._ids = count(1)
         self._asked: dict[int, _Asked] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._caller: Connection | None = None  # whose call is being handled
-        accounts.standing += [Taker(self, prefix + b">") for prefix in CALL_PREFIXES]
-        accounts.standing += [Marker(prefix + b">") for prefix in NOT_CALL_PREFIXES]
+        clients.accounts.standing += [Taker(self, prefix + b">") for prefix in CALL_PREFIXES]
+        clients.accounts.standing += [Marker(prefix + b">") for prefix in NOT_CALL_PREFIXES]
         self.api = api(self)
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         batch, caller = gather(parcel.batch, spans), parcel.origin
         assert caller is not None and caller.identity is not None
-        may_operate = self._clients.logins.may_operate(caller.identity)
+        may_operate = self.clients.logins.may_operate(caller.identity)
         columns = batch.subjects, batch.replies, batch.headers, batch.payloads
         self._caller = caller
         for subject, reply, header, body in zip(*columns, strict=True):
@@ -79,7 +82,7 @@ class Reception:
                 self.publish(call.account, reply, _NOT_AN_OPERATOR)
                 continue
             try:
-                rest = self._status(call) if subject == _STATUS else self.api.handle(call)
+                rest = self._cluster_status(call) if subject == _STATUS else self.api.handle(call)
             except Exception:
                 _log.exception("The API call %r failed", subject)
                 continue
@@ -108,21 +111,21 @@ class Reception:
         self._asked[id_] = _Asked(future, timer, actor, self._caller)
         _count_call(self._caller, 1)
         request = Request(id_, action, account, names, body, self.quota(account))
-        self._clients.leaders.send(address, request)
+        self.clients.leaders.send(address, request)
         return future
 
     async def everywhere(self, group: str, revision: int | None, timeout_s: float) -> bool:
         if not await self.routes.reaches(group, revision, timeout_s):
             return False
-        if others := self._clients.peers.ask(min(timeout_s, PEER_ROUTE_WAIT_S), group, revision):
+        if others := self.clients.peers.ask(min(timeout_s, PEER_ROUTE_WAIT_S), group, revision):
             await others
         return True
 
     def quota(self, account: str) -> Quota:
-        return self._clients.logins.account(account).jetstream
+        return self.clients.logins.account(account).jetstream
 
     def has_subscriber(self, account: str, subject: bytes) -> bool:
-        nodes, _, _ = self._clients.accounts.index(account).match(subject)
+        nodes, _, _ = self.clients.accounts.index(account).match(subject)
         return any(
             node.queues or any(each.kind & DELIVERED for each in node.plain) for node in nodes
         )
@@ -135,7 +138,7 @@ class Reception:
             self._inflow.route(Parcel(account, batch, batch.subjects), REPLIED)
 
     def no_responders(self, call: Call) -> None:
-        if caller := self._clients.connections.get(call.client):
+        if caller := self.clients.connections.get(call.client):
             caller.no_responders(call.subject, call.reply)
 
     def answered(self, response: Response) -> None:
@@ -154,7 +157,7 @@ class Reception:
                 future.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _status(self, call: Call) -> None:
+    async def _cluster_status(self, call: Call) -> None:
         node = Address(self.address.node, NODE_BOX)
         try:
             body = await self.ask(node, "STATUS", call.account, [], call.body)

@@ -28,7 +28,7 @@ DELIVERED = CLIENT | PEER
 FORWARDED = CLIENT
 
 PULL_PREFIX = b"$JS.API.CONSUMER.MSG.NEXT."
-CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.")
+CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.", b"$SYS.REQ.")
 NOT_CALL_PREFIXES = (PULL_PREFIX, b"$JETRAY.EVENT.")
 
 _RUN_COST = 8  # of matching one run, in copies for a plain subscriber

@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from jetray.gateway.access import Account, Tls
+from jetray.gateway.access import Admission
 from jetray.gateway.limits import Limits
-from jetray.protocol.mappings import SubjectMapping
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -13,14 +12,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: int = 4222  # 0 takes any that is free
     advertise: str = ""  # the host, or host:port, that clients are told of; by default, `host`
     cluster: str = "jetray"
-    token: str = ""  # for the default account; with neither this nor users, anyone may connect
-    accounts: dict[str, Account] = {}
-    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
-    tls: Tls = Tls()
+    admission: Admission = Admission()
     limits: Limits = Limits()
-
-    def __repr__(self) -> str:
-        return f"Settings(name={self.name!r})"  # the rest holds secrets
 
 
 class Totals(Struct):

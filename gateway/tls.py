@@ -17,14 +17,14 @@ def server_context(tls: Tls) -> ssl.SSLContext | None:
         context.load_cert_chain(tls.cert_file, tls.key_file, password=b"")
     except OSError as error:
         raise ValueError(
-            f"tls.cert_file, tls.key_file: cannot use {tls.cert_file} with {tls.key_file} as a PEM"
+            f"cannot use the cert_file {tls.cert_file} with the key_file {tls.key_file} as a PEM"
             f" certificate and its unencrypted key: {error.strerror}"
         ) from None
     if tls.ca_file:
         try:
             context.load_verify_locations(tls.ca_file)
         except OSError as error:
-            raise ValueError(f"tls.ca_file: cannot use {tls.ca_file}: {error.strerror}") from None
+            raise ValueError(f"cannot use the ca_file {tls.ca_file}: {error.strerror}") from None
         context.verify_mode = ssl.CERT_REQUIRED if tls.verify else ssl.CERT_OPTIONAL
     return context
 

@@ -17,8 +17,11 @@ from msgspec import Meta, Struct, inspect, structs
 from jetray.actors import limits as actor_limits
 from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
+from jetray.gateway.access import Account, Admission, Tls, without_secrets
+from jetray.gateway.tls import server_context
 from jetray.link import limits as link_limits
 from jetray.meta import limits as meta_limits
+from jetray.protocol.mappings import SubjectMapping
 from jetray.replica import limits as replica_limits
 from jetray.stream import limits as stream_limits
 
@@ -46,7 +49,7 @@ _SECONDS = {
     for name in names.split()
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{(?:(\w+)|file:([^}]+))\}")
 
 
 class ConfigError(Exception):
@@ -76,6 +79,9 @@ class LogConfig(Struct, frozen=True):
 
 class Config(Struct, frozen=True):
     token: str = ""  # what clients must present
+    accounts: dict[str, Account] = {}
+    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
+    tls: Tls = Tls()
     link_secret: str = ""  # by default, generated and kept in the data directory
     nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
     hosts: HostsConfig = HostsConfig()
@@ -89,6 +95,7 @@ class Config(Struct, frozen=True):
     link: link_limits.Limits = link_limits.Limits()
 
     def __post_init__(self) -> None:
+        _ = self.admission  # which checks itself
         if self.gateway.max_payload > min(MAX_PAYLOAD_BYTES, self.gateway.max_pending):
             raise ValueError("gateway.max_payload may not be over 64MB or gateway.max_pending")
         if self.replica.pulse_s * 2 > self.replica.raft.silence_s:
@@ -98,6 +105,10 @@ class Config(Struct, frozen=True):
                 "link.queue_bytes must be at least twice gateway.max_payload and"
                 " gateway.window_bytes together"
             )
+
+    @property
+    def admission(self) -> Admission:
+        return Admission(self.token, self.accounts, self.mappings, self.tls)
 
     def __repr__(self) -> str:
         return "Config(...)"  # it holds secrets
@@ -131,7 +142,12 @@ def parse(data: bytes | str, source: str = "config", env: Mapping[str, str] = os
 def dump(config: Config) -> str:
     """YAML that reads back as `config`, but for its secrets."""
     return yaml.safe_dump(
-        _plain(structs.replace(config, token="", link_secret="")), sort_keys=False
+        _plain(
+            structs.replace(
+                config, token="", link_secret="", accounts=without_secrets(config.accounts)
+            )
+        ),
+        sort_keys=False,
     )
 
 
@@ -141,6 +157,8 @@ def _plain(value: Any) -> Any:
             return {key_of(name): _plain(each) for name, each in structs.asdict(value).items()}
         case dict():
             return {name: _plain(each) for name, each in value.items()}
+        case tuple():
+            return [_plain(each) for each in value]
         case float():
             return f"{Decimal(str(value)).normalize():f}s"
         case int() if value >= 1 << 20 and value % (1 << 20) == 0:
@@ -198,13 +216,17 @@ class _Reader:
                     return tuple(self.read(item, kind.item_type, None, key) for item in items)
             if not isinstance(node, yaml.ScalarNode):
                 raise ValueError("expected a single value")
-            return _scalar(_VARIABLE.sub(self._variable, node.value), kind, default, key)
+            text = _VARIABLE.sub(self._variable, node.value)
+            if text and key.startswith("tls.") and key.endswith("_file"):
+                return str(self._path(text))
+            return _scalar(text, kind, default, key)
         except ValueError as error:
             raise self._error(node, key, str(error)) from None
 
     def _struct(self, node: yaml.Node, kind: inspect.StructType, default: Any, key: str) -> Any:
         fields = {key_of(field.name): field for field in kind.fields}
         changes: dict[str, Any] = {}
+        defaults = structs.asdict(default) if default else {f.name: f.default for f in kind.fields}
         for written, (name_node, value) in self._mapping(node, key).items():
             name = written.lower().replace("-", "_")
             inner = f"{key}.{name}".removeprefix(".")
@@ -213,8 +235,11 @@ class _Reader:
             field = fields[name]
             if field.name in changes:
                 raise self._error(name_node, inner, "is given twice")
-            changes[field.name] = self.read(value, field.type, getattr(default, field.name), inner)
-        return kind.cls(**structs.asdict(default) | changes)
+            changes[field.name] = self.read(value, field.type, defaults[field.name], inner)
+        made = kind.cls(**defaults | changes)
+        if isinstance(made, Tls):
+            server_context(made)
+        return made
 
     def _mapping(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
@@ -228,7 +253,12 @@ class _Reader:
             found[name.value] = name, value
         return found
 
+    def _path(self, text: str) -> Path:
+        return (Path(self._source).parent / Path(text).expanduser()).absolute()
+
     def _variable(self, match: re.Match[str]) -> str:
+        if match[2]:
+            return _secret_in(self._path(match[2]))
         if not self._env.get(match[1]):
             raise ValueError(f"the environment variable {match[1]} is not set")
         return self._env[match[1]]
@@ -236,6 +266,19 @@ class _Reader:
     def _error(self, node: yaml.Node, key: str, problem: str) -> ConfigError:
         place = f"{self._source}:{node.start_mark.line + 1}"
         return ConfigError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
+
+
+def _secret_in(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            secret = file.read(FILE_BYTES).strip()
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+    if not secret:
+        raise ValueError(f"{path} is empty")
+    return secret
 
 
 def _unknown(name: str, kind: inspect.StructType) -> str:

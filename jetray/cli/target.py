@@ -11,11 +11,13 @@ import click
 import nats
 import nats.errors
 from msgspec import Struct, json
+from msgspec.structs import replace
 from nats.aio.client import Client
 
 from jetray.actors.console import Access, read_access
 from jetray.actors.layout import HOST_DATA, LOCAL_DATA
 from jetray.config import parse_duration
+from jetray.login import Login
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 
@@ -70,6 +72,7 @@ class Target(Struct, frozen=True):
     token: str | None
     timeout_s: float
     access: Access | None = None  # if it was found through its data directory
+    login: Login = Login()  # but for the token
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
@@ -81,7 +84,7 @@ class Target(Struct, frozen=True):
         try:
             client = await nats.connect(
                 self.urls,
-                token=self.token,
+                **replace(self.login, token=self.token).connect_options(),
                 name="jetray",
                 error_cb=note,
                 max_reconnect_attempts=1,
@@ -104,6 +107,13 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("-s", "--server", metavar="URLS", help="NATS URLs, with commas [env: NATS_URL]")
     @click.option("--token", envvar="NATS_TOKEN", help="The client token [env: NATS_TOKEN]")
+    @click.option("--user", envvar="NATS_USER", help="A user, or a token [env: NATS_USER]")
+    @click.option("--password", envvar="NATS_PASSWORD", help="[env: NATS_PASSWORD]")
+    @click.option("--nkey", envvar="NATS_NKEY", help="A user's NKey seed file [env: NATS_NKEY]")
+    @click.option("--tlsca", envvar="NATS_CA", help="The CA file to trust [env: NATS_CA]")
+    @click.option("--tlscert", envvar="NATS_CERT", help="A client certificate [env: NATS_CERT]")
+    @click.option("--tlskey", envvar="NATS_KEY", help="Its key file [env: NATS_KEY]")
+    @click.option("--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Begin with TLS.")
     @click.option(
         "--data",
         type=click.Path(path_type=Path),
@@ -115,7 +125,8 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     def run(
         server: str | None, token: str | None, data: Path | None, timeout: float, **rest: Any
     ) -> None:
-        command(_find(server, token, data, timeout), **rest)
+        login = Login(**{key: rest.pop(key) for key in Login.__struct_fields__ if key != "token"})
+        command(replace(_find(server, token, data, timeout), login=login), **rest)
 
     return run
 

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 from msgspec import msgpack
 
+from jetray.gateway.access import Admission
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.limits import Limits
 from jetray.gateway.settings import Settings
@@ -83,7 +84,7 @@ class Rig(Server):
         self.apis = []
         self.unlisted = set()
         self._nodes = nodes
-        self._fields = {"token": token, **(config or {})}
+        self._admission = Admission(token, **(config or {}))
         self._limits = Limits(**limits)
         self._replicas = {}
         self._cut = set()
@@ -106,7 +107,9 @@ class Rig(Server):
 
     async def add(self):
         address = Address(f"n{len(self.running)}", "gateway")
-        settings = Settings(name=address.node, port=0, limits=self._limits, **self._fields)
+        settings = Settings(
+            name=address.node, port=0, admission=self._admission, limits=self._limits
+        )
         gateway = Gateway(address, self, settings, self._api)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
@@ -116,7 +119,7 @@ class Rig(Server):
 
     async def reload(self, **config):
         for gateway in self.running:
-            await gateway.reload(Settings(name="", **config))
+            await gateway.reload(Admission(**config))
 
     async def meshed(self):
         others = len(self.running) - 1
