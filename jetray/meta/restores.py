@@ -105,4 +105,6 @@ def _unbounded(config: StreamConfig) -> StreamConfig:
         placement=config.placement,
         duplicate_window=config.duplicate_window,
         compression=config.compression,
+        allow_msg_ttl=config.allow_msg_ttl,
+        allow_msg_schedules=config.allow_msg_schedules,
     )

@@ -192,7 +192,11 @@ class Streams:
         self._reserved[stream.account, config.storage] -= _reserves(config)
 
     def _with_origins(self, account: str, config: StreamConfig) -> StreamConfig:
-        return config
+        def find(name: str) -> StreamConfig | None:
+            asset = self._catalog.stream(account, name)
+            return _config(asset) if asset else None
+
+        return stream_api.with_origins(config, find)
 
     def _check_quota(
         self, account: str, config: StreamConfig, quota: Quota, old: StreamConfig | None

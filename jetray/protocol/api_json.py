@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from random import Random
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import json
+from msgspec import Meta, Struct, json
 
 from jetray.protocol import errors
 
@@ -26,6 +26,14 @@ _NAME = re.compile(r"[^ \t\r\n\f.*>\\/]+")
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`", re.DOTALL)
 _SERVER_METADATA = {"_nats.level": str(API_LEVEL), "_nats.ver": NATS_VERSION}
 
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
+Unsigned = Annotated[int, Meta(ge=0)]
+
+
+class Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
 
 def decode_request(body: bytes, kind: type[T]) -> T:
     """Read a request as nats-server does: no body is an empty object, and `null` is absence."""
@@ -42,7 +50,7 @@ def decode_request(body: bytes, kind: type[T]) -> T:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def encode_response(kind: str, fields: Mapping[str, object]) -> bytes:

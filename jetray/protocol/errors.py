@@ -111,12 +111,56 @@ STORE_FAILED = Declared(503, 10077, "{}")
 HEADERS_TOO_LARGE = Declared(400, 10097, "header size exceeds maximum allowed of 64k")
 ROLLUP_FAILED = Declared(500, 10111, "{}")
 WRONG_LAST_SEQUENCE_IN_BATCH = Declared(400, 10164, "wrong last sequence")
+MESSAGE_TTL_INVALID = Declared(400, 10165, "invalid per-message TTL")
 MESSAGE_TTL_DISABLED = Declared(400, 10166, "per-message TTL is disabled")
-SCHEDULES_DISABLED = Declared(400, 10188, "message schedules is disabled")
 GUARD_WITHOUT_SEQUENCE = Declared(
     400, 10193, "missing sequence for expected last sequence per subject"
 )
 SOURCE_HEADER_NOT_ALLOWED = Declared(400, 10227, "message stream source header is not allowed")
+
+# Sources, mirrors and transforms
+MIRROR_FAILED = Declared(500, 10029, "{}")
+MIRROR_MESSAGE_SIZE = Declared(400, 10030, "stream mirror must have max message size >= source")
+MIRROR_WITH_SOURCES = Declared(400, 10031, "stream mirrors can not also contain other sources")
+MIRROR_WITH_SUBJECTS = Declared(400, 10034, "stream mirrors can not contain subjects")
+SOURCE_FAILED = Declared(500, 10045, "{}")
+SOURCE_MESSAGE_SIZE = Declared(400, 10046, "stream source must have max message size >= target")
+MIRROR_NOT_UPDATABLE = Declared(400, 10055, "stream mirror configuration can not be updated")
+SOURCE_DUPLICATE = Declared(400, 10140, "duplicate source configuration detected")
+SOURCE_NAME_INVALID = Declared(400, 10141, "sourced stream name is invalid")
+MIRROR_NAME_INVALID = Declared(400, 10142, "mirrored stream name is invalid")
+MIRROR_WITH_FIRST_SEQ = Declared(
+    400, 10143, "stream mirrors can not have first sequence configured"
+)
+SOURCE_BOTH_FILTERS = Declared(
+    400, 10144, "source with multiple subject transforms cannot also have a single subject filter"
+)
+SOURCE_FILTER_INVALID = Declared(400, 10145, "source transform source: {}")
+SOURCE_DESTINATION_INVALID = Declared(400, 10146, "source transform: {}")
+SOURCE_FILTERS_OVERLAP = Declared(400, 10147, "source filters can not overlap")
+MIRROR_BOTH_FILTERS = Declared(
+    400, 10150, "mirror with multiple subject transforms cannot also have a single subject filter"
+)
+MIRROR_FILTER_INVALID = Declared(400, 10151, "mirror transform source: {}")
+MIRROR_FILTERS_OVERLAP = Declared(400, 10152, "mirror subject filters can not overlap")
+MIRROR_DESTINATION_INVALID = Declared(400, 10154, "mirror transform: {}")
+TRANSFORM_SOURCE_INVALID = Declared(400, 10155, "stream transform source: {}")
+TRANSFORM_DESTINATION_INVALID = Declared(400, 10156, "stream transform: {}")
+MIRROR_WITH_COUNTERS = Declared(400, 10173, "stream mirrors can not also calculate counters")
+MIRROR_WITH_SCHEDULES = Declared(400, 10186, "stream mirrors can not also schedule messages")
+SOURCE_WITH_SCHEDULES = Declared(400, 10187, "stream source can not also schedule messages")
+MIRROR_WITH_ATOMIC = Declared(400, 10198, "stream mirrors can not also use atomic publishing")
+MIRROR_WITH_FAST = Declared(400, 10209, "stream mirrors can not also use batch publishing")
+
+# Schedules
+SCHEDULES_DISABLED = Declared(400, 10188, "message schedules is disabled")
+SCHEDULE_PATTERN_INVALID = Declared(400, 10189, "message schedules pattern is invalid")
+SCHEDULE_TARGET_INVALID = Declared(400, 10190, "message schedules target is invalid")
+SCHEDULE_TTL_INVALID = Declared(400, 10191, "message schedules invalid per-message TTL")
+SCHEDULE_ROLLUP_INVALID = Declared(400, 10192, "message schedules invalid rollup")
+SCHEDULE_SOURCE_INVALID = Declared(400, 10203, "message schedules source is invalid")
+SCHEDULER_INVALID = Declared(400, 10212, "message schedules invalid scheduler")
+SCHEDULE_ZONE_INVALID = Declared(400, 10223, "message schedules time zone is invalid")
 
 # Counters
 COUNTER_DISABLED = Declared(400, 10168, "message counters is disabled")

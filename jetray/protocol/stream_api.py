@@ -4,13 +4,17 @@ Durations are in nanoseconds, and a limit of -1 is no limit.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct, msgpack, to_builtins
+from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import asdict, replace
 
-from jetray.protocol import api_json, errors
+from jetray.protocol import api_json, errors, stream_sources
+from jetray.protocol.api_json import Int32, Strict
+from jetray.protocol.api_json import Int64 as Int64
+from jetray.protocol.api_json import Unsigned as Unsigned
 from jetray.protocol.errors import STREAM_INVALID_CONFIG as INVALID
+from jetray.protocol.stream_sources import Republish, StreamSource, SubjectTransform
 from jetray.protocol.subjects import covers, is_valid_filter, overlap
 
 MAX_REPLICAS = 5
@@ -19,27 +23,19 @@ SHORTEST_WINDOW_NS = 100_000_000
 DEFAULT_DUPLICATE_WINDOW_NS = 120 * 10**9
 LARGEST_FIRST_SEQ = 2**62
 
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
-Unsigned = Annotated[int, Meta(ge=0)]
 
-
-class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Placement(_Strict, frozen=True, omit_defaults=True):
+class Placement(Strict, frozen=True, omit_defaults=True):
     cluster: str = ""
     tags: tuple[str, ...] = ()
     preferred: str = ""
 
 
-class ConsumerLimits(_Strict, frozen=True, omit_defaults=True):
+class ConsumerLimits(Strict, frozen=True, omit_defaults=True):
     inactive_threshold: Int64 = 0
     max_ack_pending: Int64 = 0
 
 
-class StreamConfig(_Strict, frozen=True):
+class StreamConfig(Strict, frozen=True):
     name: str = ""
     description: str = ""
     subjects: tuple[str, ...] = ()
@@ -56,12 +52,12 @@ class StreamConfig(_Strict, frozen=True):
     no_ack: bool = False
     duplicate_window: Int64 = 0
     placement: Placement | None = None
-    mirror: dict[str, Any] | None = None
-    sources: tuple[Any, ...] = ()
+    mirror: StreamSource | None = None
+    sources: tuple[StreamSource, ...] = ()
     compression: Literal["none", "s2"] = "none"
     first_seq: Unsigned = 0
-    subject_transform: dict[str, Any] | None = None
-    republish: dict[str, Any] | None = None
+    subject_transform: SubjectTransform | None = None
+    republish: Republish | None = None
     allow_direct: bool = False
     mirror_direct: bool = False
     discard_new_per_subject: bool = False
@@ -77,7 +73,12 @@ class StreamConfig(_Strict, frozen=True):
     allow_msg_schedules: bool = False
     persist_mode: Literal["", "default", "async"] = ""
     allow_batched: bool = False
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def origins(self) -> tuple[StreamSource, ...]:
+        """What it mirrors or sources."""
+        return (self.mirror,) if self.mirror else self.sources
 
 
 class _ConfigRequest(StreamConfig, frozen=True):
@@ -90,26 +91,27 @@ class StreamSpec(Struct, frozen=True):
     account: str
     config: StreamConfig
     created_ns: int
+    staged: bool = False  # being restored, and not yet shown to anyone
 
 
-class InfoRequest(_Strict, frozen=True):
+class InfoRequest(Strict, frozen=True):
     offset: Int64 = 0
     deleted_details: bool = False
     subjects_filter: str = ""
 
 
-class PurgeRequest(_Strict, frozen=True):
+class PurgeRequest(Strict, frozen=True):
     seq: Unsigned = 0
     filter: str = ""
     keep: Unsigned = 0
 
 
-class DeleteMessageRequest(_Strict, frozen=True):
+class DeleteMessageRequest(Strict, frozen=True):
     seq: Unsigned = 0
     no_erase: bool = False
 
 
-class GetMessageRequest(_Strict, frozen=True):
+class GetMessageRequest(Strict, frozen=True):
     seq: Unsigned = 0
     last_by_subj: str = ""
     next_by_subj: str = ""
@@ -123,7 +125,7 @@ class GetMessageRequest(_Strict, frozen=True):
     up_to_time: str | None = None
 
 
-class StepDownRequest(_Strict, frozen=True):
+class StepDownRequest(Strict, frozen=True):
     placement: Placement | None = None
 
 
@@ -132,17 +134,7 @@ decode_spec: Callable[[bytes], StreamSpec] = msgpack.Decoder(StreamSpec).decode
 
 _UNSET = StreamConfig()
 _LIMITS = ("max_msgs", "max_msgs_per_subject", "max_bytes", "max_msg_size", "max_consumers")
-_UNSUPPORTED = (
-    "mirror",
-    "sources",
-    "compression",
-    "subject_transform",
-    "republish",
-    "allow_msg_ttl",
-    "subject_delete_marker_ttl",
-    "allow_msg_schedules",
-    "persist_mode",
-)
+_UNSUPPORTED = ("compression",)
 _SHOWN_WHEN_EMPTY = frozenset(
     (
         "max_age",
@@ -156,7 +148,14 @@ _SHOWN_WHEN_EMPTY = frozenset(
         "allow_msg_ttl",
     )
 )
-_API_LEVELS = {"allow_msg_counter": 2, "allow_atomic": 2, "allow_batched": 4}
+_API_LEVELS = {
+    "allow_msg_ttl": 1,
+    "allow_msg_schedules": 2,
+    "persist_mode": 2,
+    "allow_msg_counter": 2,
+    "allow_atomic": 2,
+    "allow_batched": 4,
+}
 
 # Each rule is the test for a fault, and the words for it. The first fault found is the answer.
 _RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
@@ -184,11 +183,19 @@ _RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
         lambda c: 0 < c.max_age < c.duplicate_window,
         "duplicates window can not be larger then max age",
     ),
-    (lambda c: c.duplicate_window < SHORTEST_WINDOW_NS, "duplicates window needs to be >= 100ms"),
+    (
+        lambda c: 0 < c.duplicate_window < SHORTEST_WINDOW_NS,
+        "duplicates window needs to be >= 100ms",
+    ),
     (lambda c: c.deny_purge and c.allow_rollup_hdrs, "roll-ups require the purge permission"),
     (
         lambda c: c.allow_msg_counter and c.discard == "new",
         "counter stream cannot use discard new",
+    ),
+    (lambda c: c.allow_msg_counter and c.allow_msg_ttl, "counter stream cannot use message TTLs"),
+    (
+        lambda c: c.allow_msg_counter and c.allow_msg_schedules,
+        "counter stream cannot use message schedules",
     ),
     (
         lambda c: c.allow_msg_counter and c.retention != "limits",
@@ -201,6 +208,31 @@ _RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
     (
         lambda c: c.discard_new_per_subject and c.max_msgs_per_subject < 0,
         "discard new per subject requires max msgs per subject > 0",
+    ),
+    (lambda c: c.subject_delete_marker_ttl < 0, "subject delete marker TTL must not be negative"),
+    (
+        lambda c: 0 < c.subject_delete_marker_ttl < 10**9,
+        "subject delete marker TTL must be at least 1 second",
+    ),
+    (
+        lambda c: c.allow_msg_schedules and c.discard == "new",
+        "message scheduling cannot use discard new",
+    ),
+    (
+        lambda c: c.persist_mode and c.storage != "file",
+        "async persist mode is only supported on file storage",
+    ),
+    (
+        lambda c: c.persist_mode and c.num_replicas > 1,
+        "async persist mode is not supported on replicated streams",
+    ),
+    (
+        lambda c: c.persist_mode and c.allow_atomic,
+        "async persist mode is not supported with atomic batch publish",
+    ),
+    (
+        lambda c: c.mirror and c.subject_delete_marker_ttl,
+        "subject delete markers forbidden on mirrors",
     ),
     (
         lambda c: c.first_seq > LARGEST_FIRST_SEQ,
@@ -228,6 +260,34 @@ _UPDATE_RULES: tuple[tuple[Callable[[StreamConfig, StreamConfig], bool], str], .
         lambda old, new: old.allow_msg_counter != new.allow_msg_counter,
         "change message counter setting",
     ),
+    (lambda old, new: old.persist_mode != new.persist_mode, "change persist mode"),
+)
+_NOT_FOR_MIRRORS = {
+    "first_seq": errors.MIRROR_WITH_FIRST_SEQ,
+    "subjects": errors.MIRROR_WITH_SUBJECTS,
+    "sources": errors.MIRROR_WITH_SOURCES,
+    "allow_msg_counter": errors.MIRROR_WITH_COUNTERS,
+    "allow_atomic": errors.MIRROR_WITH_ATOMIC,
+    "allow_batched": errors.MIRROR_WITH_FAST,
+    "allow_msg_schedules": errors.MIRROR_WITH_SCHEDULES,
+}
+# A setting, another that it turns on, and what a pedantic request is told instead.
+_IMPLIED = (
+    (
+        "subject_delete_marker_ttl",
+        "allow_msg_ttl",
+        "subject delete marker cannot be set if message TTLs are disabled",
+    ),
+    (
+        "subject_delete_marker_ttl",
+        "allow_rollup_hdrs",
+        "subject delete marker cannot be set if roll-ups are disabled",
+    ),
+    (
+        "allow_msg_schedules",
+        "allow_rollup_hdrs",
+        "message scheduling cannot be set if roll-ups are disabled",
+    ),
 )
 # Subjects that the server answers itself, the part of them that it only publishes, and their name.
 _RESERVED = (
@@ -248,6 +308,8 @@ def decode_create(name: str, body: bytes) -> StreamConfig:
         raise errors.STREAM_NAME_HAS_PATH()
     if request.sealed:
         raise INVALID("stream configuration for create can not be sealed")
+    if request.mirror_direct and not request.mirror:
+        raise INVALID("stream has no mirror but does have mirror direct")
     return _checked(request)
 
 
@@ -264,11 +326,32 @@ def updated(old: StreamConfig, new: StreamConfig) -> StreamConfig:
     for broken, change in _UPDATE_RULES:
         if broken(old, new):
             raise INVALID(f"stream configuration update can not {change}")
+    if new.mirror and new.mirror != old.mirror:
+        raise errors.MIRROR_NOT_UPDATABLE()
+    if old.allow_msg_ttl and not new.allow_msg_ttl:
+        raise INVALID("message TTL status can not be disabled")
+    if old.allow_msg_schedules and not new.allow_msg_schedules:
+        raise INVALID("message schedules can not be disabled")
     if not new.sealed:
         return new
     return replace(
         new, max_age=0, discard="new", deny_delete=True, deny_purge=True, allow_rollup_hdrs=False
     )
+
+
+def with_origins(config: StreamConfig, find: Callable[[str], StreamConfig | None]) -> StreamConfig:
+    """Judge a config against the streams that it copies. A mirror takes its `mirror_direct`."""
+    for source in config.origins:
+        origin = find(source.name)
+        if origin and 0 < config.max_msg_size < origin.max_msg_size:
+            raise errors.MIRROR_MESSAGE_SIZE() if config.mirror else errors.SOURCE_MESSAGE_SIZE()
+        if origin and config.mirror:
+            config = replace(config, mirror_direct=origin.allow_direct)
+    if stream_sources.feeds_itself(
+        config.name, config.origins, lambda name: (find(name) or _UNSET).origins
+    ):
+        raise INVALID("detected cycle")
+    return config
 
 
 def config_json(config: StreamConfig) -> dict[str, Any]:
@@ -282,14 +365,19 @@ def _checked(request: _ConfigRequest) -> StreamConfig:
     for name in _UNSUPPORTED:
         if getattr(config, name) != getattr(_UNSET, name):
             raise INVALID(f"stream configuration field '{name}' is not supported by jetray")
-    if config.mirror_direct:
-        raise INVALID("stream has no mirror but does have mirror direct")
     if config.num_replicas < 0:
         raise errors.REPLICAS_NEGATIVE()
     for broken, problem in _RULES:
         if broken(config):
             raise INVALID(problem)
+    for name, error in _NOT_FOR_MIRRORS.items() if config.mirror else ():
+        if getattr(config, name):
+            raise error()
+    if config.sources and config.allow_msg_schedules:
+        raise errors.SOURCE_WITH_SCHEDULES()
+    stream_sources.check_origins(config.origins, config.mirror is not None)
     _check_subjects(config)
+    stream_sources.check_renaming(config.subjects, config.subject_transform, config.republish)
     return config
 
 
@@ -301,7 +389,16 @@ def _with_defaults(request: _ConfigRequest) -> StreamConfig:
             raise errors.PEDANTIC(f"{name} must be set to -1")
         if fields[name] <= 0:
             fields[name] = -1
-    window_ns = DEFAULT_DUPLICATE_WINDOW_NS
+    for setting, implied, problem in _IMPLIED:
+        if fields[setting] > 0 and not fields[implied]:
+            if pedantic:
+                raise INVALID(problem)
+            fields[implied] = True
+            fields["deny_purge"] &= implied != "allow_rollup_hdrs"
+    if request.persist_mode == "default":
+        fields["persist_mode"] = ""
+    copies = request.mirror is not None or bool(request.sources)
+    window_ns = 0 if copies else DEFAULT_DUPLICATE_WINDOW_NS
     if not request.duplicate_window and SHORTEST_WINDOW_NS <= request.max_age < window_ns:
         if pedantic:
             raise errors.PEDANTIC("duplicate window cannot be bigger than max age")
@@ -309,11 +406,13 @@ def _with_defaults(request: _ConfigRequest) -> StreamConfig:
     level = max((level for name, level in _API_LEVELS.items() if fields[name]), default=0)
     return replace(
         StreamConfig(**fields),
-        subjects=request.subjects or (request.name,),
+        subjects=request.subjects or (() if copies else (request.name,)),
         num_replicas=request.num_replicas or 1,
         duplicate_window=request.duplicate_window or window_ns,
         placement=None if request.placement == Placement() else request.placement,
-        persist_mode="" if request.persist_mode == "default" else request.persist_mode,
+        republish=stream_sources.completed(
+            request.republish, request.subjects, request.subject_transform, pedantic
+        ),
         metadata=api_json.stored_metadata(request.metadata, level),
     )
 

@@ -4,16 +4,19 @@ Every expectation is held against the stream as it will be just before the write
 refused, or put off with `Later`, has changed nothing.
 """
 
-from msgspec import Struct
+from pyroaring import BitMap64
 
 from jetray.protocol import errors
 from jetray.replica.machine import Port
-from jetray.stream import dedupe
+from jetray.store.damage import Damaged
+from jetray.stream import dedupe, lifetimes, schedules
 from jetray.stream import marks as m
-from jetray.stream.counters import Counters, check_increment
+from jetray.stream.counters import Counters, Total, check_increment
 from jetray.stream.guards import Guards
-from jetray.stream.limits import HEADER_BYTES
-from jetray.stream.marks import Marks
+from jetray.stream.jobs import Later
+from jetray.stream.limits import HEADER_BYTES, REPEATING_SCHEDULES
+from jetray.stream.marks import Marks, Write
+from jetray.stream.notes import note_timers
 from jetray.stream.pending import Pending
 from jetray.stream.room import check_room
 from jetray.stream.state import State
@@ -21,21 +24,12 @@ from jetray.stream.writer import Writer
 
 DUPLICATE = b',"duplicate":true'
 
-_NO_TTL = (b"0", b"0s")
 _SCHEDULING = frozenset((m.SCHEDULE, m.SCHEDULE_NEXT, m.SCHEDULER))
 _FORMAL = _SCHEDULING | {m.INCREMENT, m.EXPECTED_STREAM, m.TTL, m.STREAM_SOURCE}
 _EXPECTATIONS = frozenset(
     (m.EXPECTED_LAST_SEQ, m.EXPECTED_LAST_ID, m.EXPECTED_SUBJECT_SEQ, m.EXPECTED_SUBJECT)
 )
 JUDGED = _FORMAL | _EXPECTATIONS | {m.MESSAGE_ID, m.ROLLUP}
-
-
-class Write(Struct, gc=False):
-    subjects: list[bytes]
-    headers: list[bytes]
-    payloads: list[bytes]
-    marked: dict[int, Marks]  # by place, for the messages that have any of `JUDGED`
-    atomic: bool = False
 
 
 class Admission:
@@ -45,8 +39,8 @@ class Admission:
         self._contents = state.contents
         self._pending = pending
         self._writer = writer
-        self._guards = Guards(state.contents, pending)
-        self._counters = Counters(state.contents, self._guards)
+        self.guards = Guards(state.contents, pending)
+        self._counters = Counters(state.contents, self.guards)
 
     def screen(self, header: bytes, payload: bytes) -> None:
         """The checks that a message meets as it arrives, even in a batch."""
@@ -72,11 +66,10 @@ class Admission:
 
     def admit(self, write: Write) -> tuple[int, bytes]:
         """Returns the last sequence, and any further fields of the ack."""
-        config = self._contents.config
         ids: dict[bytes, int] = {}
         for place, marks in write.marked.items():
             if not _FORMAL.isdisjoint(marks):
-                self._check_form(marks, write.payloads[place])
+                self._check_form(write, place)
             if m.MESSAGE_ID in marks and ids.setdefault(marks[m.MESSAGE_ID], place) != place:
                 raise errors.ATOMIC_DUPLICATE()
         if ids and (seq := self._stored_before(write, ids)):
@@ -87,7 +80,16 @@ class Admission:
                 self._check_expectations(marks, write, place)
             if m.ROLLUP in marks:
                 rollups[self._rolled_up(marks[m.ROLLUP], write.subjects, place)] = place
-        totals = self._count(write) if config.allow_msg_counter else None
+        return self._finish(write, ids, rollups)
+
+    def _finish(
+        self, write: Write, ids: dict[bytes, int], rollups: dict[bytes, int]
+    ) -> tuple[int, bytes]:
+        config, totals = self._contents.config, None
+        if config.allow_msg_counter:
+            totals = self._counters.count(write)
+            for header, total in zip(write.headers, totals, strict=True):
+                self.screen(header, total.payload)
         if config.discard == "new":
             size_bytes = 0
             if config.max_bytes > 0:
@@ -97,18 +99,65 @@ class Admission:
             check_room(self._contents, self._pending, write.subjects, size_bytes, rollups)
         return self._stage(write, ids, rollups, totals)
 
-    def _check_form(self, marks: Marks, payload: bytes) -> None:
-        config = self._contents.config
+    def store(self, subject: bytes, header: bytes, payload: bytes) -> None:
+        """Stage a message that the stream itself has made."""
+        marks = m.read_marks(header)
+        rollups = {subject: 0} if m.ROLLUP in marks else {}
+        self._stage(Write([subject], [header], [payload], {0: marks}), {}, rollups, None)
+
+    def admit_copy(self, write: Write) -> None:
+        """Stage a sourced message unless it is a duplicate. Only limits and counters refuse one."""
+        marks = write.marked[0]
+        ids = {marks[m.MESSAGE_ID]: 0} if m.MESSAGE_ID in marks else {}
+        if not (ids and self._stored_before(write, ids)):
+            kind = marks.get(m.ROLLUP, b"").lower()
+            rollups = {write.subjects[0] if kind == b"sub" else b"": 0}
+            self._finish(write, ids, rollups if kind in (b"sub", b"all") else {})
+
+    def _end_schedule(self, subject: bytes, seq: int) -> None:
+        self._writer.note.rollups.append((seq, subject))
+        last_seq = self._pending.last_of(subject) or self._contents.table.last(subject)
+        if last_seq < seq:
+            self._pending.doom(BitMap64([last_seq]))
+
+    def _check_form(self, write: Write, place: int) -> None:
+        config, marks = self._contents.config, write.marked[place]
         if m.INCREMENT in marks:
-            check_increment(marks, payload, config.allow_msg_counter)
+            check_increment(marks, write.payloads[place], config.allow_msg_counter)
         if m.EXPECTED_STREAM in marks and marks[m.EXPECTED_STREAM] != config.name.encode():
             raise errors.WRONG_STREAM()
-        if marks.get(m.TTL, b"0") not in _NO_TTL:
-            raise errors.MESSAGE_TTL_DISABLED()
+        if m.TTL in marks:
+            lifetimes.check_ttl(config, write, place)
         if m.STREAM_SOURCE in marks:
             raise errors.SOURCE_HEADER_NOT_ALLOWED()
         if not _SCHEDULING.isdisjoint(marks):
-            raise errors.SCHEDULES_DISABLED()
+            schedules.check(config, write, place, self._port.now.wall_ns)
+        if m.SCHEDULER in marks:
+            self._check_cancels_a_schedule(marks[m.SCHEDULER], write, place)
+        if (
+            m.SCHEDULE in marks
+            and schedules.repeats(marks)
+            and len(self._state.repeats) >= REPEATING_SCHEDULES
+            and self._contents.table.last(write.subjects[place]) not in self._state.repeats
+        ):
+            raise errors.STORE_FAILED(f"maximum of {REPEATING_SCHEDULES} repeating schedules")
+
+    def _check_cancels_a_schedule(self, subject: bytes, write: Write, place: int) -> None:
+        """Cancelling purges the subject, so it must not reach any other kind of message."""
+        earlier = [at for at in range(place) if write.subjects[at] == subject]
+        if earlier:
+            header = write.headers[earlier[-1]]
+        elif not (seq := self.guards.last_of(subject)):
+            return
+        elif seq > self._contents.last_seq:
+            raise Later
+        else:
+            try:
+                header = self._contents.messages.read([seq], 0).headers[0]
+            except Damaged:
+                raise errors.CLUSTER_UNAVAILABLE() from None
+        if m.SCHEDULE not in m.read_marks(header):
+            raise errors.SCHEDULER_INVALID()
 
     def _stored_before(self, write: Write, ids: dict[bytes, int]) -> int:
         """The last sequence of the same write, if it is being sent again, or else 0."""
@@ -143,7 +192,7 @@ class Admission:
             self._check_last_seq(marks, place)
         if m.EXPECTED_SUBJECT_SEQ in marks:
             text = marks.get(m.EXPECTED_SUBJECT, write.subjects[place])
-            last_seq = self._guards.last_matching(text)
+            last_seq = self.guards.last_matching(text)
             if m.number(marks[m.EXPECTED_SUBJECT_SEQ]) != last_seq:
                 raise errors.WRONG_LAST_SEQUENCE(last_seq)
         elif m.EXPECTED_SUBJECT in marks:
@@ -172,49 +221,42 @@ class Admission:
             raise errors.ROLLUP_FAILED(f"batch rollup {kind} invalid")
         return subjects[place] if kind == "sub" else b""
 
-    def _count(self, write: Write) -> list[int]:
-        running: dict[bytes, int] = {}
-        totals = []
-        for place, subject in enumerate(write.subjects):
-            increment = write.marked.get(place, {}).get(m.INCREMENT)
-            if increment is None:
-                raise errors.COUNTER_INCREMENT_MISSING()
-            before = running[subject] if subject in running else self._counters.total(subject)
-            running[subject] = total = before + int(increment)
-            self.screen(write.headers[place], _counter_payload(total))
-            totals.append(total)
-        return totals
-
     def _stage(
         self,
         write: Write,
         ids: dict[bytes, int],
         rollups: dict[bytes, int],
-        totals: list[int] | None,
+        totals: list[Total] | None,
     ) -> tuple[int, bytes]:
         pending, writer, count = self._pending, self._writer, len(write.subjects)
-        payloads = list(map(_counter_payload, totals)) if totals else write.payloads
+        payloads = [total.payload for total in totals] if totals else write.payloads
         first_seq = writer.stage(write.subjects, write.headers, payloads)
         first_ns = pending.last_time_ns - count + 1
         for message_id, place in ids.items():
             seq, time_ns = first_seq + place, first_ns + place
-            writer.note.ids[message_id] = pending.ids[message_id] = (
+            record = (
                 dedupe.batched_record(seq, time_ns, place, count, len(ids))
                 if write.atomic
                 else dedupe.single_record(seq, time_ns)
             )
+            if self._contents.config.duplicate_window:
+                writer.note.ids[message_id] = pending.ids[message_id] = record
             if place == count - 1:
-                pending.last_id = message_id
+                pending.last_id = writer.note.last_id = message_id
         for subject, place in rollups.items():
             writer.note.rollups.append((first_seq + place, subject))
             if not subject:
                 pending.cut_seq = first_seq
+        config = self._contents.config
+        if config.allow_msg_ttl or config.allow_msg_schedules:
+            for place, marks in write.marked.items():
+                seq, wall_ns = first_seq + place, self._port.now.wall_ns
+                if m.TTL in marks or m.SCHEDULE in marks:
+                    note_timers(writer.note, config, marks, seq, first_ns + place, wall_ns)
+                if config.allow_msg_schedules and marks.get(m.SCHEDULE_NEXT) == schedules.PURGE:
+                    self._end_schedule(marks[m.SCHEDULER], seq)
         if not totals:
             return pending.last_seq, b""
         for place, total in enumerate(totals):
             self._counters.staged(write.subjects[place], first_seq + place, total)
-        return pending.last_seq, b',"val":"%d"' % totals[-1]
-
-
-def _counter_payload(total: int) -> bytes:
-    return b'{"val":"%d"}' % total
+        return pending.last_seq, b',"val":"%d"' % totals[-1].value

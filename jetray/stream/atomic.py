@@ -13,10 +13,11 @@ from jetray.protocol.headers import extend
 from jetray.protocol.traffic import Publishes
 from jetray.replica.machine import Port
 from jetray.stream import marks as m
-from jetray.stream.admission import JUDGED, Admission, Write
+from jetray.stream.admission import JUDGED, Admission
 from jetray.stream.advisories import advise
 from jetray.stream.contents import Contents
 from jetray.stream.limits import BATCH_ID_BYTES, Limits
+from jetray.stream.marks import Write
 from jetray.stream.tally import Tally, Usage
 
 _SEQ_LINE = b"\r\n" + m.BATCH_SEQ + b": %d\r\n"
@@ -79,6 +80,11 @@ class AtomicBatches:
         batch.deadline_s = self._port.now.mono_s + self._limits.batch_idle_s
         self._port.wake(batch.deadline_s)
         return stop, None
+
+    def may_begin(self, batch_id: bytes, count: int) -> bool:
+        limits = self._limits
+        room = len(self._open) < limits.batches_per_stream and count <= limits.batch_messages
+        return room and batch_id not in self._open
 
     def tick(self) -> None:
         for batch in list(self._open.values()):

@@ -22,12 +22,12 @@ from jetray.store.messages import Damaged, Messages
 from jetray.store.run import RunHead, decode_head, decode_run, encode_run
 from jetray.stream import entries, marks
 from jetray.stream.contents import Contents, below
-from jetray.stream.dedupe import single_record
 from jetray.stream.entries import Note, Skip
 from jetray.stream.feed import Feed
 from jetray.stream.feed_registry import Put
 from jetray.stream.info import stream_info
 from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.notes import note_place, note_stored
 from jetray.stream.pending import Pending
 from jetray.stream.writer import Writer
 
@@ -146,15 +146,14 @@ class Backups:
 
     def _note_for(self, head: RunHead, headers: list[bytes]) -> Note:
         """What the stream would have noted when these messages were published."""
-        note = Note(ids={})
-        oldest_ns = self._port.now.wall_ns - self._contents.config.duplicate_window
+        note, config, wall_ns = Note(), self._contents.config, self._port.now.wall_ns
         rows = zip(head.seqs, head.times, headers, strict=True)
         for seq, time_ns, header in compress(rows, headers):
-            message_id = marks.read_marks(header).get(marks.MESSAGE_ID, b"")
-            if message_id and time_ns >= oldest_ns:
-                note.ids[message_id] = single_record(seq, time_ns)
+            found = marks.read_marks(header)
+            note_stored(note, config, found, seq, time_ns, wall_ns)
+            note_place(note, found)
             if seq == head.seqs[-1]:
-                note.last_id = message_id
+                note.last_id = found.get(marks.MESSAGE_ID, b"")
         return note
 
     def _end(self, ending: Ending) -> Job:

@@ -3,11 +3,15 @@
 It takes only frames that admission would accept entirely, and leaves the rest untouched for it.
 """
 
+import re
+
 from jetray.protocol.traffic import Publishes
 from jetray.stream import marks as m
 from jetray.stream.admission import Admission
+from jetray.stream.atomic import AtomicBatches, batch_fields
 from jetray.stream.dedupe import single_record
 from jetray.stream.fast_ingest import SUFFIX
+from jetray.stream.limits import BATCH_ID_BYTES
 from jetray.stream.pending import Pending
 from jetray.stream.state import State
 from jetray.stream.writer import Writer
@@ -15,24 +19,40 @@ from jetray.stream.writer import Writer
 _SCAN_RATIO = 64  # subjects in flight that are worth scanning, for each message of a frame
 
 
+_FIRST = re.compile(
+    rb"(NATS/1\.0\r\n%b: ([!-~]{1,%d})\r\n%b: )1\r\n\r\n"
+    % (m.BATCH_ID, BATCH_ID_BYTES, m.BATCH_SEQ)
+)
+_NUMERALS = [b"%d" % number for number in range(1, 1001)]
+
+
 class Columns:
     def __init__(
-        self, state: State, pending: Pending, admission: Admission, writer: Writer
+        self,
+        state: State,
+        pending: Pending,
+        admission: Admission,
+        atomic: AtomicBatches,
+        writer: Writer,
     ) -> None:
         self._state = state
         self._contents = state.contents
         self._pending = pending
         self._admission = admission
+        self._atomic = atomic
         self._writer = writer
 
     def take(self, frame: Publishes) -> bool:
-        config, ids = self._contents.config, m.sole_ids(frame.headers)
+        config = self._contents.config
+        if config.allow_atomic and (first := _FIRST.fullmatch(frame.headers[0])):
+            return self._take_batch(frame, first[1], first[2])
+        ids = m.sole_ids(frame.headers)
         if (
             ids is None
             or config.allow_msg_counter
             or SUFFIX in b" ".join(frame.replies)
             or not self._admission.all_pass_screen(frame.headers, frame.payloads)
-            or (ids and not self._all_new(ids))
+            or (ids and not (config.duplicate_window and self._all_new(ids)))
             or (config.discard == "new" and not self._all_fit(frame))
         ):
             return False
@@ -40,6 +60,29 @@ class Columns:
         self._writer.ack_each(frame.replies, first_seq)
         if ids:
             self._record(ids, first_seq)
+        return True
+
+    def _take_batch(self, frame: Publishes, stem: bytes, batch_id: bytes) -> bool:
+        """A frame that is one whole batch, with no other marks, needs no staging."""
+        config, headers, count = self._contents.config, frame.headers, len(frame.headers)
+        ending = {m.BATCH_ID: batch_id, m.BATCH_SEQ: b"%d" % count, m.BATCH_COMMIT: b"1"}
+        # No header that passes has a zero byte, so the two sides must also be cut alike.
+        expected = (b"\r\n\r\n\0" + stem).join(_NUMERALS[: count - 1])
+        if (
+            b"\0".join(headers[:-1]) != b"%b%b\r\n\r\n" % (stem, expected)
+            or count > len(_NUMERALS)
+            or m.read_marks(headers[-1]) != ending
+            or not headers[-1].startswith(b"NATS/1.0\r\n")
+            or any(frame.replies[:-1])
+            or frame.replies[-1].endswith(SUFFIX)
+            or config.allow_msg_counter
+            or not self._atomic.may_begin(batch_id, count)
+            or not self._admission.all_pass_screen(headers, frame.payloads)
+            or (config.discard == "new" and not self._all_fit(frame))
+        ):
+            return False
+        first_seq = self._writer.stage(frame.subjects, headers, frame.payloads)
+        self._writer.ack(frame.replies[-1], first_seq + count - 1, batch_fields(batch_id, count))
         return True
 
     def _all_new(self, ids: list[bytes]) -> bool:

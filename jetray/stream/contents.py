@@ -24,7 +24,9 @@ class Contents:
         self.spec = spec
         self.config = spec.config
         self.slice_size = slice_size
-        self.table = SubjectTable()
+        self._table = SubjectTable()
+        self._untabled: list[RunHead] = []
+        self._untabled_count = 0
         self.count = 0
         self.size_bytes = 0
         self.last_seq = 0
@@ -37,6 +39,13 @@ class Contents:
     @property
     def live(self) -> BitMap64:
         return self.messages.live
+
+    @property
+    def table(self) -> SubjectTable:
+        """Runs are entered when it is asked for, or many at a time, so no ack waits for that."""
+        if self._untabled:
+            self._enter_runs()
+        return self._table
 
     @property
     def first_seq(self) -> int:
@@ -65,7 +74,10 @@ class Contents:
         subjects, count = head.subjects, len(head.subjects)
         assert head.first_seq > self.last_seq, "sequences only rise"
         self.messages.add(index, head)
-        self.table.add(subjects, head.seqs)
+        self._untabled.append(head)
+        self._untabled_count += count
+        if self._untabled_count > 2 * self.slice_size:
+            self._enter_runs()
         self.count += count
         self.size_bytes += (
             len(b"".join(subjects))
@@ -142,6 +154,11 @@ class Contents:
             verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
         return BitMap64(list(compress(facts.seqs, map(verdicts.__getitem__, facts.subjects))))
 
+    def _enter_runs(self) -> None:
+        heads, self._untabled, self._untabled_count = self._untabled, [], 0
+        for head in heads:
+            self._table.add(head.subjects, head.seqs)
+
     def _breadth(self, wanted: Sequence[Filter]) -> int:
         return sum(1 if one.literal else self.table.breadth(one.prefix) for one in wanted)
 
@@ -155,7 +172,7 @@ class Contents:
     def _keep_only(self, seqs: BitMap64) -> None:
         self.size_bytes = self.charge_of(seqs)
         self.discarded.append(self.table)
-        self.table = SubjectTable()
+        self._table = SubjectTable()
         kept = self.messages.facts(seqs)
         self.table.add(kept.subjects, kept.seqs)
 

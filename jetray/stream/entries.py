@@ -49,6 +49,14 @@ class Progress(Struct, frozen=True, array_like=True, gc=False):
     last_seq: int
 
 
+class Place(Struct, frozen=True, array_like=True, gc=False):
+    """How far a source or a mirror has come in its origin."""
+
+    seq: int
+    identity: str  # of the origin; empty if it is not known
+    epoch: int
+
+
 class Note(Struct, array_like=True, gc=False):
     """What the leader decided about a write. Most writes need none."""
 
@@ -58,6 +66,11 @@ class Note(Struct, array_like=True, gc=False):
     last_id: bytes = b""  # of the last message
     rollups: list[tuple[int, bytes]] = []  # a sequence, and the subject it replaces, or b"" for all
     flows: dict[bytes, Progress | None] = {}  # None for a batch that has ended
+    lifetimes: list[tuple[int, int]] = []  # a sequence, and when it expires
+    immortal: list[int] = []  # sequences that `max_age` spares
+    delays: list[tuple[int, int]] = []  # a schedule that fires once, and when
+    repeats: dict[int, int | None] = {}  # a repeating schedule: when it next fires, if ever
+    places: dict[str, Place] = {}
 
 
 def removal(seqs: BitMap64, erase: bool = False) -> Remove:

@@ -14,10 +14,11 @@ from jetray.protocol.errors import ApiError
 from jetray.protocol.traffic import Publishes
 from jetray.replica.machine import Port
 from jetray.stream import marks as m
-from jetray.stream.admission import DUPLICATE, Admission, Write
+from jetray.stream.admission import DUPLICATE, Admission
 from jetray.stream.atomic import batch_fields
 from jetray.stream.entries import Progress
 from jetray.stream.limits import BATCH_ID_BYTES, FLOW_MESSAGES, Limits
+from jetray.stream.marks import Write
 from jetray.stream.state import State
 from jetray.stream.tally import Tally, Usage
 from jetray.stream.writer import Writer

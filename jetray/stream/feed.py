@@ -12,6 +12,7 @@ from jetray.store.run import RunHead
 from jetray.stream.advisories import advise
 from jetray.stream.contents import Contents
 from jetray.stream.feed_guests import Guests
+from jetray.stream.feed_holds import Holds
 from jetray.stream.feed_letters import (
     Changed,
     Deleted,
@@ -45,6 +46,7 @@ class _Leading:
     def __init__(self, port: Port, contents: Contents, registry: Registry, limits: Limits) -> None:
         self.writer = FeedWriter(port, contents, registry)
         self.requests = FeedRequests(port, contents, self.writer, limits.default_max_consumers)
+        self.holds = Holds(port, contents, registry, self.writer, self.requests)
         self.roster = RosterReports(port, contents, registry)
 
 
@@ -66,6 +68,11 @@ class Feed:
     def writer(self) -> FeedWriter:
         assert self._leading is not None
         return self._leading.writer
+
+    @property
+    def holds(self) -> Holds:
+        assert self._leading is not None
+        return self._leading.holds
 
     def restore(self, state: bytes) -> None:
         self.registry.load(state)
@@ -153,7 +160,7 @@ class Feed:
         self._readers.flush()
         if self._leading is not None:
             self._leading.writer.flush()
-            if not getattr(self._contents.spec, "staged", False):
+            if not self._contents.spec.staged:
                 self._leading.roster.flush()
 
     def _beside(self, group: str) -> Address:

@@ -46,7 +46,7 @@ class FeedRequests:
             done = partial(self._writer.when_swept, done)
         port.read(done, partial(port.answer, gateway, Response(request.id, None)))
 
-    def _create(self, request: Request) -> bytes:
+    def create(self, request: Request) -> bytes:
         durable_form = request.action == "CONSUMER.DURABLE.CREATE"
         create = consumer_api.decode_create(request.names, request.body, durable_form)
         config = consumer_api.checked(create, self._contents.config)
@@ -155,8 +155,8 @@ def _unknown(requests: FeedRequests, request: Request) -> bytes:
 
 
 _ACTIONS: dict[str, tuple[Callable[[FeedRequests, Request], bytes], str]] = {
-    "CONSUMER.CREATE": (FeedRequests._create, "consumer_create_response"),
-    "CONSUMER.DURABLE.CREATE": (FeedRequests._create, "consumer_create_response"),
+    "CONSUMER.CREATE": (FeedRequests.create, "consumer_create_response"),
+    "CONSUMER.DURABLE.CREATE": (FeedRequests.create, "consumer_create_response"),
     "CONSUMER.FIND": (FeedRequests._find, "consumer_info_response"),
     "CONSUMER.DELETE": (FeedRequests._delete, "consumer_delete_response"),
     "CONSUMER.PAUSE": (FeedRequests._pause, "consumer_pause_response"),

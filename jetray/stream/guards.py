@@ -48,7 +48,7 @@ class Guards:
     def _surviving(self, seq: int) -> int:
         if seq < self._pending.cut_seq:
             return 0
-        if seq and self._pending.subjects and self._may_go(seq):
+        if seq and (seq in self._pending.doomed or (self._pending.subjects and self._may_go(seq))):
             raise Later
         return seq
 

@@ -5,9 +5,13 @@ from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Publishes, Replies, Request
 from jetray.replica.assignment import Assignment
 from jetray.replica.machine import Port
+from jetray.stream.copier import Copier
+from jetray.stream.copy_letters import CopyAsk, CopyEnd, CopyLetter
+from jetray.stream.copying import Copying
 from jetray.stream.feed import Feed
-from jetray.stream.jobs import Intake, Traffic
+from jetray.stream.jobs import Intake, Job, Traffic
 from jetray.stream.limits import Limits
+from jetray.stream.origin import Origin
 from jetray.stream.pending import Pending
 from jetray.stream.publishing import Publishing
 from jetray.stream.requests import Requests
@@ -25,11 +29,25 @@ class Leader:
         self.writer = writer = Writer(port, state.contents, pending, limits)
         self._intake = Intake(port, limits)
         self._publishing = Publishing(port, state, pending, writer, limits, tally)
-        self._requests = Requests(port, state.contents, feed, pending, writer, limits)
-        self.upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
+        copying = Copying(port, state, pending, self._publishing, writer)
+        self._copier = Copier(port, state, copying, writer, self._intake)
+        self._origin = Origin(port, state.contents, feed)
+        self._requests = Requests(port, state.contents, feed, self._copier, pending, writer, limits)
+        self._upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
 
     def adopt(self, assignment: Assignment) -> None:
-        self._intake.submit(self.upkeep.adopt(assignment))
+        self._intake.submit(self._adopt(assignment))
+
+    def receive(self, sender: Address, letter: CopyLetter) -> None:
+        if isinstance(letter, CopyAsk | CopyEnd):
+            self._origin.receive(sender, letter)
+        else:
+            self._copier.receive(letter)
+
+    def flush(self) -> None:
+        self._upkeep.flush()
+        self._copier.flush()
+        self._origin.flush()
 
     def serve(self, gateway: Address, message: Publishes | Request) -> None:
         if self._intake.overloaded:
@@ -42,14 +60,21 @@ class Leader:
     def tick(self) -> None:
         self._intake.tick()
         self._requests.background.tick()
+        self._requests.backups.tick()
         self._publishing.atomic.tick()
-        self.upkeep.tick()
+        self._upkeep.tick()
 
     def resign(self) -> list[Traffic]:
         """Returns the traffic that has had no effect, so may be sent to the next leader."""
         self._publishing.atomic.abandon_all()
         self._publishing.fast.drop_all()
+        self._origin.resign()
+        self._requests.backups.resign()
         return self._intake.untouched() + self._requests.background.unfinished()
+
+    def _adopt(self, assignment: Assignment) -> Job:
+        yield from self._upkeep.adopt(assignment)
+        self._copier.configured()
 
     def _shed(self, gateway: Address, message: Publishes | Request) -> None:
         error = errors.TOO_MANY_REQUESTS()

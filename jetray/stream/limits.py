@@ -15,7 +15,16 @@ FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest ba
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
+ENTRIES_AHEAD = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
+REPEATING_SCHEDULES = 100_000
+DAMAGE_RETRY_NS = 10**9  # before schedules that could not be read or stored are tried again
+COPY_BYTES = 1 << 20  # in one answer to a source or a mirror
+COPY_SLICES = 2  # of messages looked at for one answer
+COPY_WAIT_S = 1.0  # the longest that an origin holds a question when it has nothing new
+COPY_RETRY_S = 0.25
+COPY_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
+FORMER_SOURCES = 1024  # whose places are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
 CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
 
@@ -33,7 +42,7 @@ class Limits(Struct, frozen=True):
     fast_batches_per_node: int = 50_000
     entry_bytes: int = 1 << 20  # a larger write goes as several entries, one a loop turn
     slice_size: int = 1024  # messages or subjects that a long job handles in one loop turn
-    bucket_ids: int = 8192  # message ids that are saved, and forgotten, together
+    bucket_ids: int = 8192  # message ids, or deadlines, that are saved and forgotten together
     held_bytes: int = 64 << 20  # of traffic that waits behind a long job
     long_reads: int = 256  # reads that go on over several loop turns, at one time
     quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from itertools import compress
 from math import inf
 
+from pyroaring import BitMap64
+
 from jetray.protocol.letters import Address
 from jetray.protocol.stream_api import decode_spec
 from jetray.protocol.traffic import Publishes, Replies, Request, Response, ToMachine
@@ -15,6 +17,7 @@ from jetray.store.run import decode_head
 from jetray.stream import entries
 from jetray.stream.advisories import advise
 from jetray.stream.contents import Contents
+from jetray.stream.copy_letters import decode_copy_letter, is_copy_letter
 from jetray.stream.feed import Feed
 from jetray.stream.leader import Leader
 from jetray.stream.limits import Limits
@@ -42,7 +45,7 @@ class Stream:
         self.state = State(self.contents, limits)
         self.feed = Feed(port, self.contents, limits)
         self.state.on_added = self.feed.added
-        self.contents.on_removed = self.feed.removed
+        self.contents.on_removed = self._removed
         self._leader: Leader | None = None
         self._entangled = False  # the feed has changed since an open write began
         self._quorum_check_s = inf
@@ -62,6 +65,8 @@ class Stream:
         if entry.kind == Kind.MESSAGES:
             if not self.state.open_runs:
                 self._entangled = False
+            if self._leader is not None and self.contents.config.republish:
+                self._leader.writer.republish(entry.index)
             self.state.apply_run(entry.index, decode_head(entry.data))
             if self._leader is not None:
                 self._leader.writer.applied(entry.index)
@@ -108,7 +113,10 @@ class Stream:
             self._port.answer(gateway, Replies(account, to, [b""] * len(to), headers))
 
     def receive(self, sender: Address, data: bytes) -> None:
-        self.feed.receive(sender, data)
+        if not is_copy_letter(data):
+            self.feed.receive(sender, data)
+        elif self._leader is not None:
+            self._leader.receive(sender, decode_copy_letter(data))
 
     def report(self, sender: Address, report: Report | Broken) -> None:
         """Only meta is sent these."""
@@ -131,10 +139,15 @@ class Stream:
 
     def flush(self) -> None:
         if self._leader is not None:
-            self._leader.upkeep.flush()
+            self._leader.flush()
         if self.contents.discarded:
             self._port.wake(self._port.now.mono_s)
         self.feed.flush()
+
+    def _removed(self, seqs: BitMap64) -> None:
+        if self.state.repeats:
+            self.state.end_schedules(seqs)
+        self.feed.removed(seqs)
 
     def _apply_command(self, owner: bytes, data: bytes) -> None:
         if owner == entries.FEED:

@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec import Struct
+
 from jetray.protocol import headers
 from jetray.protocol.api_json import API_LEVEL
 
@@ -15,8 +17,15 @@ EXPECTED_SUBJECT_SEQ = b"Nats-Expected-Last-Subject-Sequence"
 EXPECTED_SUBJECT = b"Nats-Expected-Last-Subject-Sequence-Subject"
 ROLLUP = b"Nats-Rollup"
 INCREMENT = b"Nats-Incr"
+COUNTER_SOURCES = b"Nats-Counter-Sources"
 TTL = b"Nats-TTL"
 SCHEDULE = b"Nats-Schedule"
+MARKER_REASON = b"Nats-Marker-Reason"
+SCHEDULE_TARGET = b"Nats-Schedule-Target"
+SCHEDULE_SOURCE = b"Nats-Schedule-Source"
+SCHEDULE_TTL = b"Nats-Schedule-TTL"
+SCHEDULE_ROLLUP = b"Nats-Schedule-Rollup"
+SCHEDULE_ZONE = b"Nats-Schedule-Time-Zone"
 SCHEDULE_NEXT = b"Nats-Schedule-Next"
 SCHEDULER = b"Nats-Scheduler"
 STREAM_SOURCE = b"Nats-Stream-Source"
@@ -28,6 +37,21 @@ BATCH_COMMIT = b"Nats-Batch-Commit"
 _MARK = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
 _ID = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
 _STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
+
+
+class Write(Struct, gc=False):
+    """One message, or an atomic batch."""
+
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+    marked: dict[int, Marks]  # by place, for at least the messages that admission must judge
+    atomic: bool = False
+
+    def mark(self, place: int, name: bytes, value: bytes) -> None:
+        rest = headers.without(self.headers[place], name.__eq__)
+        self.headers[place] = headers.extend(rest, [(name, value)])
+        self.marked[place][name] = value
 
 
 def read_marks(header: bytes) -> Marks:

@@ -3,14 +3,16 @@
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Publishes, Replies
+from jetray.protocol.transforms import Transform
 from jetray.replica.machine import Port
 from jetray.stream import fast_ingest
 from jetray.stream import marks as m
-from jetray.stream.admission import Admission, Write
+from jetray.stream.admission import Admission
 from jetray.stream.atomic import AtomicBatches, batch_fields
 from jetray.stream.columns import Columns
 from jetray.stream.jobs import Job, Later, Wait
 from jetray.stream.limits import Limits
+from jetray.stream.marks import Write
 from jetray.stream.pending import Pending
 from jetray.stream.state import State
 from jetray.stream.tally import Tally
@@ -30,13 +32,31 @@ class Publishing:
         self._port = port
         self._contents = state.contents
         self._writer = writer
+        self._transform: Transform | None = None
         self._slice_size = limits.slice_size
-        self._admission = admission = Admission(port, state, pending, writer)
-        self._columns = Columns(state, pending, admission, writer)
+        self.admission = admission = Admission(port, state, pending, writer)
         self.atomic = AtomicBatches(port, state.contents, admission, limits, tally)
+        self._columns = Columns(state, pending, admission, self.atomic, writer)
         self.fast = fast_ingest.FastIngest(port, state, admission, writer, limits, tally)
 
+    def configured(self) -> None:
+        config = self._contents.config
+        rule = config.subject_transform
+        self._transform = (
+            Transform(rule.src, rule.dest, self._port.random) if rule and rule.dest else None
+        )
+        self._writer.configured()
+        if not config.allow_atomic:
+            self.atomic.abandon_all()
+        if not config.allow_batched:
+            self.fast.drop_all()
+
+    def transformed(self, subjects: list[bytes]) -> list[bytes]:
+        transform = self._transform
+        return [transform.apply(each) or each for each in subjects] if transform else subjects
+
     def take(self, gateway: Address, frame: Publishes) -> Job:
+        frame.subjects = self.transformed(frame.subjects)
         if frame.subjects and self._columns.take(frame):
             yield from self._writer.send(gateway)
         else:
@@ -52,7 +72,7 @@ class Publishing:
                 marks = m.read_marks(header)
             stop = at + 1
             try:
-                self._admission.screen(header, frame.payloads[at])
+                self.admission.screen(header, frame.payloads[at])
                 if reply.endswith(fast_ingest.SUFFIX):
                     stop = self.fast.take(frame, at, marks)
                 elif m.BATCH_ID in marks:
@@ -62,7 +82,7 @@ class Publishing:
                         yield from self._commit(gateway, reply, marks[m.BATCH_ID], batch)
                 else:
                     write = Write([frame.subjects[at]], [header], [frame.payloads[at]], {0: marks})
-                    self._writer.ack(reply, *self._admission.admit(write))
+                    self._writer.ack(reply, *self.admission.admit(write))
             except ApiError as error:
                 self._writer.refuse(reply, error)
             except Later as later:
@@ -79,7 +99,7 @@ class Publishing:
     def _commit(self, gateway: Address, reply: bytes, batch_id: bytes, batch: Write) -> Job:
         while True:
             try:
-                seq, fields = self._admission.admit(batch)
+                seq, fields = self.admission.admit(batch)
             except Later as later:
                 yield from self._send(gateway)
                 yield from later.job

@@ -16,7 +16,9 @@ from jetray.protocol.stream_api import LARGEST_FIRST_SEQ, DeleteMessageRequest, 
 from jetray.protocol.traffic import Replies, Request, Response
 from jetray.replica.machine import Port
 from jetray.stream import gets, search
+from jetray.stream.backup import Backups
 from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.copier import Copier
 from jetray.stream.entries import Skip, removal
 from jetray.stream.feed import Feed
 from jetray.stream.info import stream_info
@@ -45,6 +47,7 @@ class Requests:
         port: Port,
         contents: Contents,
         feed: Feed,
+        copier: Copier,
         pending: Pending,
         writer: Writer,
         limits: Limits,
@@ -52,14 +55,18 @@ class Requests:
         self._port = port
         self._contents = contents
         self._feed = feed
+        self._copier = copier
         self._pending = pending
         self._writer = writer
+        self.backups = Backups(port, contents, feed, pending, writer)
         self.background = Background(port, limits)
 
     def take(self, gateway: Address, request: Request) -> Job:
         action = _ACTIONS.get(request.action)
         if request.action.startswith("CONSUMER."):
             self._feed.request(gateway, request)
+        elif request.action.startswith("BACKUP."):
+            yield from self.backups.take(gateway, request)
         elif request.action == "DIRECT.GET":
             self._read(self._direct_get(gateway, request), gateway, request)
         elif action is None:
@@ -113,7 +120,8 @@ class Requests:
         self._port.answer(gateway, Replies(request.account, to, payloads, headers))
 
     def _info(self, body: bytes) -> Sliced[Fields]:
-        return stream_info(self._port, self._contents, self._feed.consumer_count, body)
+        fields = yield from stream_info(self._port, self._contents, self._feed.consumer_count, body)
+        return fields | self._copier.info()
 
     def _get(self, body: bytes) -> Sliced[Fields]:
         return gets.get_message(self._contents, body)

@@ -39,7 +39,7 @@ def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
 def over_stream_limits(contents: Contents) -> Iterator[BitMap64]:
     """The oldest messages, until the rest fit. Each part must be gone before the next is taken."""
     config = contents.config
-    if config.discard == "new":
+    if config.discard == "new" and not config.mirror:  # a mirror can refuse nothing
         return
     if 0 < config.max_msgs < contents.count:
         yield oldest(contents.live, contents.count - config.max_msgs)

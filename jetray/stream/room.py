@@ -40,7 +40,7 @@ def check_room(
         return
     replacing = config.max_msgs_per_subject > 0 and not config.discard_new_per_subject
     may_free = replacing or config.allow_rollup_hdrs or config.retention == "interest"
-    if (pending.subjects and may_free) or (contents.count and contents.first_seq < pending.cut_seq):
+    if (pending.subjects and may_free) or pending.doomed.intersect(contents.live):
         raise Later
     raise errors.STORE_FAILED(problem)
 

@@ -6,6 +6,7 @@ follows from this state alone, which is the same on every replica.
 """
 
 from collections.abc import Callable, Mapping
+from math import inf
 
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
@@ -21,13 +22,15 @@ from jetray.stream.entries import (
     Configure,
     Forget,
     Note,
+    Place,
     Progress,
     Remove,
     Trimmed,
     decode_note,
 )
-from jetray.stream.limits import Limits
+from jetray.stream.limits import FORMER_SOURCES, Limits
 from jetray.stream.subject_table import union
+from jetray.stream.timers import Timers
 
 _FORMAT = 1
 _NO_NOTE = Note()
@@ -41,8 +44,11 @@ class _Saved(Struct):
     skipped: bool
     last_id: bytes
     ids_from_ns: int
-    id_parts: list[str]
+    parts: list[list[str]]  # the names of the ids', the lifetimes' and the delays'
+    immortal: bytes
+    repeats: dict[int, int]
     flows: dict[bytes, Progress]
+    places: dict[str, Place]
     trim_due: bool
     feed: bytes
 
@@ -55,6 +61,12 @@ class State:
         self.ids_from_ns = 0  # a longer window does not bring back ids older than this
         self.last_id = b""
         self.flows: dict[bytes, Progress] = {}
+        self.places: dict[str, Place] = {}  # by source
+        self.lifetimes = Timers("ttl", limits.bucket_ids)
+        self.immortal = BitMap64()
+        self.delays = Timers("delay", limits.bucket_ids)
+        self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
+        self.next_repeat_ns: float = inf
         self.trim_due = False
         self.open_runs: list[tuple[int, RunHead]] = []
         self.on_added: Callable[[RunHead], None] = lambda head: None
@@ -68,7 +80,10 @@ class State:
         runs, self.open_runs = self.open_runs, []
         if note.flows:
             self._track(note.flows)
+        if note.places:
+            self.places |= note.places
         if not head.subjects:
+            self._set_repeats(note.repeats)
             return
         if len(runs) > 1 or note.first_seq:
             first_seq = note.first_seq or head.first_seq
@@ -82,11 +97,15 @@ class State:
         self.last_id = note.last_id
         if note.ids:
             self.ids.add(note.ids)
+        if note is not _NO_NOTE:
+            self._set_timers(note)
         for seq, subject in note.rollups:
             replaced = union([(subject, contents.table.get(subject))]) if subject else contents.live
             contents.remove(below(replaced, seq))
         config = contents.config
-        if config.max_msgs_per_subject > 0 and not config.discard_new_per_subject:
+        if config.max_msgs_per_subject > 0 and (
+            config.mirror or not config.discard_new_per_subject
+        ):
             for _, head in runs:
                 written = map(contents.table.get, dict.fromkeys(head.subjects))
                 contents.remove(retention.over_subject_limit(written, config.max_msgs_per_subject))
@@ -97,6 +116,7 @@ class State:
     def apply_command(self, command: Command) -> None:
         if isinstance(command, Remove):
             self.contents.remove(BitMap64.deserialize(command.seqs), command.erase)
+            self.lifetimes.tidy(self.contents.live)
         elif isinstance(command, Configure):
             self._configure(command)
         elif isinstance(command, Trimmed):
@@ -108,7 +128,7 @@ class State:
             self.contents.skipped = True
 
     def save(self, feed: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
-        contents, parts = self.contents, self.ids.parts()
+        contents, parts = self.contents, [each.parts() for each in self._in_parts()]
         saved = _Saved(
             self.revision,
             encode_spec(contents.spec) if self.revision else b"",
@@ -117,12 +137,15 @@ class State:
             contents.skipped,
             self.last_id,
             self.ids_from_ns,
-            list(parts),
+            list(map(list, parts)),
+            (self.immortal & contents.live).serialize(),
+            self.repeats,
             self.flows,
+            self.places,
             self.trim_due,
             feed,
         )
-        return bytes([_FORMAT]) + msgpack.encode(saved), parts
+        return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
 
     def load(self, state: bytes, parts: Mapping[str, bytes]) -> bytes:
         """Returns the feed's share."""
@@ -136,10 +159,41 @@ class State:
         contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
         contents.skipped = saved.skipped
         contents.load()
-        for name in saved.id_parts:
-            if name in parts:  # a forced recovery may have lost it
-                self.ids.load(parts[name])
+        self.places = saved.places
+        self.immortal = BitMap64.deserialize(saved.immortal)
+        self._set_repeats(saved.repeats)
+        for holder, names in zip(self._in_parts(), saved.parts, strict=True):
+            for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
+                holder.load(parts[name])
         return saved.feed
+
+    def _in_parts(self) -> tuple[MessageIds | Timers, ...]:
+        return self.ids, self.lifetimes, self.delays
+
+    def _set_timers(self, note: Note) -> None:
+        live = self.contents.live
+        self.lifetimes.add(note.lifetimes, live)
+        self.delays.add(note.delays, live)
+        self._set_repeats(note.repeats)
+        if note.immortal:
+            self.immortal = (self.immortal & live) | BitMap64(note.immortal)
+
+    def _set_repeats(self, changes: Mapping[int, int | None]) -> None:
+        fired = False
+        for seq, due_ns in changes.items():
+            fired |= self.repeats.pop(seq, None) is not None
+            if due_ns is not None:
+                self.repeats[seq] = due_ns
+                self.next_repeat_ns = min(self.next_repeat_ns, due_ns)
+        if fired:
+            self.next_repeat_ns = min(self.repeats.values(), default=inf)
+
+    def end_schedules(self, seqs: BitMap64) -> None:
+        if len(seqs) > len(self.repeats):
+            gone = list(filter(seqs.__contains__, self.repeats))
+        else:
+            gone = list(filter(self.repeats.__contains__, seqs))
+        self._set_repeats(dict.fromkeys(gone))
 
     def _track(self, flows: Mapping[bytes, Progress | None]) -> None:
         for batch_id, progress in flows.items():
@@ -163,4 +217,7 @@ class State:
             self.trim_due |= retention.tightens(old, contents.config)
         if not contents.config.allow_batched:
             self.flows.clear()
+        current = {source.key for source in contents.config.origins}
+        for key in [key for key in self.places if key not in current][:-FORMER_SOURCES]:
+            del self.places[key]
         self.revision = command.revision

@@ -1,4 +1,4 @@
-"""What a leader logs unasked: new configs, and the removal of what has grown too old or too many.
+"""What a leader logs unasked: new configs, and whatever comes with time.
 
 Only the leader reads a clock for this, so replicas never differ.
 """
@@ -7,11 +7,13 @@ from math import inf
 
 from pyroaring import BitMap64
 
+from jetray.protocol.backup_api import staging_account
 from jetray.protocol.traffic import Route
 from jetray.replica.assignment import Assignment
 from jetray.replica.machine import Port
 from jetray.stream import retention
-from jetray.stream.entries import Configure, Forget, Trimmed, removal
+from jetray.stream.clockwork import Clockwork
+from jetray.stream.entries import Configure, Trimmed
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Intake, Job, Wait
 from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S
@@ -38,7 +40,7 @@ class Upkeep:
         self._writer = writer
         self._intake = intake
         self._publishing = publishing
-        self._due_s = inf
+        self._clockwork = Clockwork(port, state, pending, publishing.admission, writer)
         self._rest_until_s = 0.0
         self._sweeping = False
 
@@ -49,76 +51,50 @@ class Upkeep:
             now_ns = self._port.now.wall_ns
             self._writer.command(Configure(assignment.revision, assignment.spec, now_ns))
             yield Wait.SETTLE
-            self._pending.last_seq, self._due_s = contents.last_seq, inf
-            if not contents.config.allow_atomic:
-                self._publishing.atomic.abandon_all()
-            if not contents.config.allow_batched:
-                self._publishing.fast.drop_all()
+            self._pending.settled(state)
+        self._clockwork.look_again()
+        self._publishing.configured()
+        spec, name = contents.spec, contents.config.name
         subjects = tuple(subject.encode() for subject in contents.config.subjects)
-        account, name = contents.spec.account, contents.config.name
+        account = staging_account(spec.account) if spec.staged else spec.account
         self._port.announce(
             Route(self._port.address.box, "stream", account, name, "", subjects, state.revision)
         )
         if state.trim_due:
             yield from self._trim()
-        if contents.config.max_age:
-            yield from self._writer.remove(retention.too_old(contents, self._port.now.wall_ns))
+        if contents.config.max_age and not contents.config.subject_delete_marker_ttl:
+            old = retention.too_old(contents, self._port.now.wall_ns)
+            yield from self._writer.remove(old - state.immortal)
 
     def flush(self) -> None:
-        if self._sweeping:
-            return
-        if self._due_s == inf:
-            self._due_s = self._next_due_s()
-        due_s = min(self._due_s, self._publishing.fast.check_s)
-        if due_s != inf:
-            self._port.wake(due_s)
+        if not self._sweeping and (due_s := self._due_s()) != inf:
+            self._port.wake(min(due_s, self._port.now.mono_s + CLOCK_CHECK_S))
 
     def tick(self) -> None:
-        due_s = min(self._due_s, self._publishing.fast.check_s)
-        if due_s <= self._port.now.mono_s and not self._sweeping:
+        if not self._sweeping and self._due_s() <= self._port.now.mono_s:
             self._sweeping = True
             self._intake.submit(self._sweep())
 
-    def _next_due_s(self) -> float:
-        contents, config = self._contents, self._contents.config
-        due_ns = self._state.ids.oldest_bucket_ns
-        if due_ns is not None:
-            due_ns += config.duplicate_window
-        if config.max_age and contents.count:
-            expiry_ns = contents.messages.time_of(contents.first_seq) + config.max_age
-            due_ns = expiry_ns if due_ns is None else min(due_ns, expiry_ns)
-        if due_ns is None:
-            return inf
+    def _due_s(self) -> float:
+        due_ns, flows_s = self._clockwork.due_ns(), self._publishing.fast.check_s
+        if due_ns == inf or self._contents.spec.staged:
+            return flows_s
         now = self._port.now
-        wait_s = min((due_ns - now.wall_ns) / 1e9 + 0.001, CLOCK_CHECK_S)
-        return max(now.mono_s + wait_s, self._rest_until_s)
+        wait_s = 0 if due_ns <= now.wall_ns else (due_ns - now.wall_ns) / 1e9 + 0.001
+        return min(max(now.mono_s + wait_s, self._rest_until_s), flows_s)
 
     def _sweep(self) -> Job:
-        """One slice of each kind of expiry. Traffic does not wait for it to apply."""
-        contents, now = self._contents, self._port.now
-        self._rest_until_s = now.mono_s + EXPIRY_GAP_S
-        proposed = False
-        if contents.config.max_age and (old := retention.too_old(contents, now.wall_ns)):
-            part = next(contents.slices(old))
-            self._pending.cut_seq = max(self._pending.cut_seq, part.max() + 1)
-            self._writer.command(removal(part))
-            proposed = True
-            if len(part) < len(old):
-                self._rest_until_s = now.mono_s
-        upto_ns = now.wall_ns - contents.config.duplicate_window
-        bucket_ns = self._state.ids.oldest_bucket_ns
-        if bucket_ns is not None and bucket_ns <= upto_ns:
-            self._writer.command(Forget(upto_ns))
-            proposed, self._rest_until_s = True, now.mono_s
+        """Traffic does not wait for it to apply."""
+        began_ns = self._port.now.wall_ns
         self._publishing.fast.expire()
-        yield from self._writer.send(None)
-        if proposed:
-            self._port.read(self._swept)
-        else:
-            self._swept()
+        yield from self._clockwork.run()
+        self._port.read(lambda: self._swept(began_ns))
 
-    def _swept(self) -> None:
-        self._sweeping, self._due_s = False, inf
+    def _swept(self, began_ns: int) -> None:
+        self._sweeping = False
+        self._clockwork.look_again()
+        behind = self._clockwork.due_ns() <= began_ns
+        self._rest_until_s = self._port.now.mono_s + (0 if behind else EXPIRY_GAP_S)
 
     def _trim(self) -> Job:
         contents = self._contents

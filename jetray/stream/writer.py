@@ -23,8 +23,9 @@ from jetray.stream import entries
 from jetray.stream.contents import Contents
 from jetray.stream.entries import Command, Note
 from jetray.stream.jobs import Job, Wait
-from jetray.stream.limits import Limits
+from jetray.stream.limits import ENTRIES_AHEAD, Limits
 from jetray.stream.pending import Pending
+from jetray.stream.republish import Republisher
 
 _MORE = entries.encode(Note(more=True))
 _NO_IDS: dict[bytes, bytes] = {}
@@ -37,6 +38,7 @@ class _Flight(Struct, gc=False):
     ids: dict[bytes, bytes]
     gateway: Address | None
     replies: Replies | None
+    run: Run | None  # kept if it is to be republished
 
 
 class Writer:
@@ -49,6 +51,7 @@ class Writer:
         self._plain_ack = b"{" + self._stream.replace(b"%", b"%%") + b',"seq":%d}'
         self._flights: deque[_Flight] = deque()
         self._run = Run(0, 0, [], [], [])
+        self._republisher: Republisher | None = None
         self._note: Note | None = None
         self._size_bytes = 0
         self._reply_to: list[bytes] = []
@@ -59,6 +62,10 @@ class Writer:
         if self._note is None:
             self._note = Note()
         return self._note
+
+    def configured(self) -> None:
+        spec = self._contents.spec
+        self._republisher = Republisher(spec, self._port.random) if spec.config.republish else None
 
     def stage(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> int:
         """Add messages to the draft, and return the first one's sequence."""
@@ -79,6 +86,21 @@ class Writer:
             self._size_bytes += size_bytes
             pending.size_bytes += size_bytes
         return first_seq
+
+    def stage_numbered(
+        self,
+        seqs: list[int],
+        times: list[int],
+        subjects: list[bytes],
+        headers: list[bytes],
+        payloads: list[bytes],
+    ) -> None:
+        """A whole draft of messages that keep their numbers. No other write may be judged by it."""
+        pending, gapless = self._pending, seqs[-1] - seqs[0] == len(seqs) - 1
+        self._run = Run(
+            seqs[0], times[0], subjects, headers, payloads, b"", None if gapless else seqs, times
+        )
+        pending.last_seq, pending.last_time_ns, pending.last_id = seqs[-1], times[-1], b""
 
     def ack_each(self, replies: list[bytes], first_seq: int) -> None:
         """Plain acks for consecutive sequences, with no Python run per message."""
@@ -104,26 +126,30 @@ class Writer:
         """Propose the draft. A large one goes an entry a turn, so that other work flows."""
         run, note, port = self._run, self._note, self._port
         replies = self._take_replies()
+        if gateway and replies and self._contents.config.persist_mode == "async":
+            port.answer(gateway, replies)
+            replies = None
         if not run.subjects and note is None:
             if gateway and replies:
                 port.read(partial(port.answer, gateway, replies))
             return
-        count, size_bytes = len(run.subjects), self._size_bytes
+        count, size_bytes = 0 if run.times else len(run.subjects), self._size_bytes
+        whole = run if self._republisher else None
         self._run, self._note, self._size_bytes = Run(0, 0, [], [], []), None, 0
-        if sum(map(len, run.payloads)) + sum(map(len, run.headers)) > self._entry_bytes:
+        if count and sum(map(len, run.payloads)) + sum(map(len, run.headers)) > self._entry_bytes:
             note = note or Note()
             note.first_seq = run.first_seq
             *parts, run = self._split(run)
             parts.reverse()
             while parts:
                 port.propose(encode_run(parts.pop()), Kind.MESSAGES)
-                yield Wait.TURN
+                yield Wait.TURN if len(parts) % ENTRIES_AHEAD or not parts else Wait.SETTLE
         if note is not None:
             note.last_id = self._pending.last_id
             run.note = entries.encode(note)
         index = port.propose(encode_run(run), Kind.MESSAGES)
         ids = note.ids if note else _NO_IDS
-        self._flights.append(_Flight(index, count, size_bytes, ids, gateway, replies))
+        self._flights.append(_Flight(index, count, size_bytes, ids, gateway, replies, whole))
 
     def command(self, command: Command) -> None:
         self._port.propose(entries.OWN + entries.encode(command))
@@ -133,6 +159,14 @@ class Writer:
         for part in self._contents.slices(seqs):
             self.command(entries.removal(part))
             yield Wait.SETTLE
+
+    def republish(self, index: int) -> None:
+        """Just before the entry applies."""
+        flight = self._flights[0] if self._flights else None
+        if self._republisher and flight and flight.index == index and flight.run:
+            for gateway in self._port.gateways()[:1]:
+                for messages in self._republisher.messages(flight.run, self._contents):
+                    self._port.answer(gateway, messages)
 
     def applied(self, index: int) -> None:
         if self._flights and self._flights[0].index == index:

@@ -30,15 +30,7 @@ def refusal(name, data, decode=decode_create):
 @pytest.mark.parametrize(
     ("field", "value", "unset"),
     [
-        ("mirror", {"name": "T"}, None),
-        ("sources", [{"name": "T"}], []),
         ("compression", "s2", "none"),
-        ("subject_transform", {"src": "a", "dest": "b"}, None),
-        ("republish", {"dest": "b"}, None),
-        ("allow_msg_ttl", True, False),
-        ("subject_delete_marker_ttl", 10**9, 0),
-        ("allow_msg_schedules", True, False),
-        ("persist_mode", "async", "default"),
     ],
 )
 def test_a_field_that_is_not_implemented_is_refused_by_name_only_when_set(

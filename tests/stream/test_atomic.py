@@ -165,6 +165,28 @@ def test_open_batches_end_with_the_setting_or_the_leadership(cause):
     assert code(end(rig, "open", 4)) == 10176
 
 
+@pytest.mark.parametrize(
+    ("place", "change"),
+    [
+        (2, {}),
+        (2, {"Nats-Batch-Sequence": 4}),
+        (2, {"Nats-Batch-Id": "other"}),
+        (2, {"Nats-Batch-Commit": 1}),
+        (2, {GUARD: 9}),
+        (4, {GUARD: 9}),
+        (4, {"Nats-Batch-Commit": "eob"}),
+        (4, {"Nats-Batch-Sequence": 4}),
+        (4, {"Other": "header"}),
+    ],
+)
+def test_a_batch_in_one_frame_fares_as_it_does_in_many(place, change):
+    parts, whole, apart = batch(*some(5)), atomic(1), atomic(1)
+    parts[place][2].update(change)
+    assert whole.publish_all(*parts) == [each for part in parts for each in apart.publish_all(part)]
+    assert whole.state() == apart.state()
+    assert whole.abandoned() == apart.abandoned()
+
+
 def test_messages_that_look_alike_are_each_checked():
     rig = atomic(max_msg_size=200)
     messages = [message(headers={"Note": "100%d"}) for _ in range(6)]

@@ -79,10 +79,11 @@ def test_a_new_leader_finishes_trimming_to_a_new_limit():
     rig = Rig(limits=Limits(slice_size=4))
     rig.publish_all(*(message(f"s.{number}") for number in range(100)))
     rig.world.drop = lambda letter: rig.world.machine("S", "a").contents.count < 90
-    rig.update(max_msgs=30)
+    rig.update(wait=False, max_msgs=30)
+    rig.world.run()
+    assert rig.machine.contents.count == 88
     rig.world.crash("a")
     rig.world.drop = lambda letter: False
-    assert all(machine.contents.count > 80 for machine in rig.machines())
     rig.settle()
     assert rig.live() == list(range(71, 101))
 

@@ -1,0 +1,193 @@
+"""A leader's following of its sources, or of the stream that it mirrors (ADR-59, ADR-60).
+
+Each one's place is logged with the messages that bring it there, so a new leader goes on exactly
+where the stream is, even if the stream has been emptied.
+"""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+from msgspec import msgpack, to_builtins
+from msgspec.structs import replace
+from xxhash import xxh64_hexdigest
+
+from jetray.protocol import errors
+from jetray.protocol.api_json import parse_time
+from jetray.protocol.errors import ErrorBody
+from jetray.protocol.stream_sources import StreamSource
+from jetray.protocol.traffic import Forward
+from jetray.replica.machine import Port
+from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused, Holder
+from jetray.stream.copying import Copying
+from jetray.stream.entries import Place
+from jetray.stream.jobs import Intake, Job
+from jetray.stream.limits import COPY_BYTES, COPY_RETRY_S, COPY_UNLOGGED, COPY_WAIT_S
+from jetray.stream.state import State
+from jetray.stream.writer import Writer
+
+
+class _Link:
+    def __init__(self, source: StreamSource, holder: Holder, place: Place | None) -> None:
+        self.source = source
+        self.holder = holder
+        self.place = place  # counting what is proposed
+        self.lag = 0
+        self.heard_s = -inf
+        self.error: ErrorBody | None = None
+        self.answering = False  # the last question was answered
+        self.asking = False
+        self.stuck = False  # a mirror whose origin has used its sequences again
+        self.ask_s = 0.0  # when to ask, or to ask again; infinite while an answer is being stored
+        self.unstored = 0  # answers proposed and not committed
+
+
+class Copier:
+    def __init__(
+        self, port: Port, state: State, copying: Copying, writer: Writer, intake: Intake
+    ) -> None:
+        self._port = port
+        self._state = state
+        self._contents = state.contents
+        self._copying = copying
+        self._writer = writer
+        self._intake = intake
+        self._links: dict[str, _Link] = {}
+
+    def configured(self) -> None:
+        """Nothing may be in flight."""
+        wanted = {source.key: source for source in self._contents.config.origins}
+        for key, link in list(self._links.items()):
+            if key not in wanted:
+                del self._links[key]
+                self._send(link, CopyEnd(link.holder))
+        for key, source in wanted.items():
+            if key in self._links:
+                self._links[key].source = source
+                continue
+            place = self._state.places.get(key)
+            if place is None and self._mirrors and self._contents.last_seq:
+                place = Place(self._contents.last_seq, "", 0)
+            self._links[key] = _Link(source, self._holder(key), place)
+
+    def flush(self) -> None:
+        for link in self._links.values():
+            # With a backlog, one answer is fetched while the one before it is replicated.
+            if not link.asking and link.unstored > (link.lag > 0):
+                continue
+            if link.ask_s <= self._port.now.mono_s:
+                self._ask(link)
+            if link.ask_s != inf:
+                self._port.wake(link.ask_s)
+
+    def receive(self, letter: Copies | CopyRefused) -> None:
+        link = self._links.get(letter.key)
+        if link is None or not link.asking:
+            return
+        if isinstance(letter, CopyRefused):
+            self._fail(link, letter.error.description if letter.error else None)
+        elif letter.asked == link.place:
+            link.asking, link.answering, link.ask_s = False, True, inf
+            link.heard_s = self._port.now.mono_s
+            self._intake.submit(self._store(link, letter))
+
+    def info(self) -> dict[str, Any]:
+        shown = list(map(self._describe, self._links.values()))
+        if not shown:
+            return {}
+        return {"mirror": shown[0]} if self._mirrors else {"sources": shown}
+
+    @property
+    def _mirrors(self) -> bool:
+        return self._contents.config.mirror is not None
+
+    def _holder(self, key: str) -> Holder:
+        spec, kind = self._contents.spec, "mirror" if self._mirrors else "src"
+        suffix = xxh64_hexdigest(f"{spec.config.name} {key}".encode())
+        metadata = {f"_nats.{kind}.stream": spec.config.name, f"_nats.{kind}.acc": spec.account}
+        return Holder(f"JS_{kind.upper()}_{suffix}", metadata)
+
+    def _ask(self, link: _Link) -> None:
+        source = link.source
+        if link.asking:
+            self._fail(link, f"stream {source.name} does not exist or has no leader")
+        ask = CopyAsk(
+            source.key,
+            link.place,
+            self._state.places.get(source.key),
+            source.opt_start_seq,
+            parse_time(source.opt_start_time) if source.opt_start_time else None,
+            [text.encode() for text in source.filters],
+            link.holder,
+            link.answering,
+            0 if link.stuck else COPY_BYTES,
+        )
+        link.asking = True
+        link.ask_s = self._port.now.mono_s + 2 * COPY_RETRY_S + COPY_WAIT_S * link.answering
+        self._send(link, ask)
+
+    def _send(self, link: _Link, letter: CopyAsk | CopyEnd) -> None:
+        for gateway in self._port.gateways()[:1]:
+            account, name = self._contents.spec.account, link.source.name
+            self._port.answer(gateway, Forward(account, name, msgpack.encode(letter)))
+
+    def _fail(self, link: _Link, reason: str | None) -> None:
+        link.asking = link.answering = False
+        link.ask_s = self._port.now.mono_s + COPY_RETRY_S
+        if reason:
+            link.error = (errors.MIRROR_FAILED if self._mirrors else errors.SOURCE_FAILED)(
+                reason
+            ).body
+
+    def _store(self, link: _Link, copies: Copies) -> Job:
+        key, start, seqs = copies.key, copies.start, copies.batch.seqs
+        if self._links.get(key) is not link:
+            return
+        link.lag = copies.lag
+        link.stuck = self._mirrors and start.seq < self._copying.last_seq
+        if link.stuck:
+            self._fail(link, None)
+            link.lag, link.ask_s = max(link.lag, 1), self._port.now.mono_s + COPY_WAIT_S
+            link.error = errors.MIRROR_FAILED(
+                f"stream {link.source.name} was recreated or lost messages, and a mirror cannot"
+                " renumber its own: delete the mirror and create it again"
+            ).body
+            return
+        count, error = yield from self._copying.stage(link.source, start.identity, copies.batch)
+        upto = copies.upto if count == len(seqs) else seqs[count] - 1
+        link.place, link.error = replace(start, seq=upto), None
+        link.lag += len(seqs) - count
+        logged = self._state.places.get(key)
+        if (
+            count
+            or logged is None
+            or logged != replace(start, seq=logged.seq)
+            or not 0 <= upto - logged.seq < COPY_UNLOGGED
+        ):
+            self._writer.note.places[key] = link.place
+        yield from self._writer.send(None)
+        link.ask_s = 0
+        if count:
+            link.unstored += 1
+            self._port.read(partial(self._committed, link))
+        if error:
+            self._fail(link, error.body.description)
+
+    def _committed(self, link: _Link) -> None:
+        link.unstored -= 1
+
+    def _describe(self, link: _Link) -> dict[str, Any]:
+        source, stored = link.source, self._state.places.get(link.source.key)
+        silent_s = self._port.now.mono_s - link.heard_s
+        optional = {
+            "seq": stored and stored.seq,
+            "error": link.error,
+            "filter_subject": source.filter_subject,
+            "subject_transforms": to_builtins(source.subject_transforms),
+        }
+        return {
+            "name": source.name,
+            "lag": link.lag,
+            "active": -1 if silent_s == inf else int(silent_s * 1e9),
+            **{name: value for name, value in optional.items() if value},
+        }

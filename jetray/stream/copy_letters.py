@@ -1,0 +1,69 @@
+"""What a stream that sources or mirrors another says to it, and hears back.
+
+The copier asks for what follows a place that it keeps in its own log, so the origin remembers
+nothing, and any letter may be lost or repeated. Questions go through a gateway, which knows the
+origin's leader; answers come directly.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct, msgpack
+
+from jetray.protocol.errors import ErrorBody
+from jetray.store.messages import Batch
+from jetray.stream.entries import Place
+
+
+class _Letter(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Holder(Struct, frozen=True):
+    """The consumer by which a WorkQueue or interest stream keeps messages for a copier."""
+
+    name: str
+    metadata: dict[str, str]
+
+
+class CopyAsk(_Letter):
+    key: str  # which of the copier's sources asks
+    place: Place | None  # None until something has been copied
+    stored: Place | None  # how much of that has committed
+    start_seq: int
+    start_ns: int | None
+    filters: list[bytes]
+    holder: Holder
+    patient: bool  # if there is nothing new, the answer may wait for a while
+    room_bytes: int
+
+
+class CopyEnd(_Letter):
+    """The source has been taken out of the copier's config."""
+
+    holder: Holder
+
+
+class Copies(_Letter):
+    key: str
+    asked: Place | None
+    start: Place  # not the place asked for if the origin has been recreated, or has lost messages
+    upto: int  # the batch has every match up to this sequence
+    lag: int  # messages after that, matching or not
+    batch: Batch
+
+
+class CopyRefused(_Letter):
+    """Without an error, the leadership has ended: ask again."""
+
+    key: str
+    error: ErrorBody | None
+
+
+CopyLetter = CopyAsk | CopyEnd | Copies | CopyRefused
+
+decode_copy_letter: Callable[[bytes], CopyLetter] = msgpack.Decoder(CopyLetter).decode
+_TAGS = tuple(msgpack.encode(kind.__name__) for kind in (CopyAsk, CopyEnd, Copies, CopyRefused))
+
+
+def is_copy_letter(data: bytes) -> bool:
+    return data.startswith(_TAGS, 1)

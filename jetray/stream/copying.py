@@ -1,0 +1,123 @@
+"""Stages messages that come from another stream. Their publishers' expectations no longer count."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from jetray.protocol import errors, headers
+from jetray.protocol.errors import ApiError
+from jetray.protocol.stream_sources import StreamSource
+from jetray.protocol.transforms import Transform
+from jetray.replica.machine import Port
+from jetray.store.messages import Batch
+from jetray.stream import marks as m
+from jetray.stream.jobs import Later, Sliced, Wait
+from jetray.stream.marks import Write
+from jetray.stream.notes import note_stored
+from jetray.stream.pending import Pending
+from jetray.stream.publishing import Publishing
+from jetray.stream.state import State
+from jetray.stream.writer import Writer
+
+_DROPPED = (b"Nats-Expected-", b"Nats-Batch-")
+
+
+class Copying:
+    def __init__(
+        self, port: Port, state: State, pending: Pending, publishing: Publishing, writer: Writer
+    ) -> None:
+        self._port = port
+        self._contents = state.contents
+        self._pending = pending
+        self._publishing = publishing
+        self._admission = publishing.admission
+        self._writer = writer
+
+    @property
+    def last_seq(self) -> int:
+        return self._pending.last_seq
+
+    def stage(
+        self, source: StreamSource, identity: str, batch: Batch
+    ) -> Sliced[tuple[int, ApiError | None]]:
+        """How many of the messages are dealt with, and what stops the next. It leaves a draft."""
+        if not batch.seqs:
+            return 0, None
+        config = self._contents.config
+        if config.sealed or self._port.full:
+            return 0, errors.STREAM_SEALED() if config.sealed else errors.INSUFFICIENT_RESOURCES()
+        subjects = self._publishing.transformed(self._renamed(source, batch.subjects))
+        blocks = batch.headers
+        if marked := b"\nNats-" in b"".join(blocks):
+            unwanted = _DROPPED if config.mirror else (*_DROPPED, m.STREAM_SOURCE)
+            blocks = [_without(block, unwanted) for block in blocks]
+        if config.mirror:
+            self._mirror(batch, subjects, blocks, marked)
+            return len(subjects), None
+        blocks = _with_origin(source, identity, batch, blocks)
+        judged = marked or config.discard == "new" or config.allow_msg_counter
+        if not judged and self._admission.all_pass_screen(blocks, batch.payloads):
+            self._writer.stage(subjects, blocks, batch.payloads)
+            return len(subjects), None
+        return (yield from self._one_by_one(subjects, blocks, batch.payloads))
+
+    def _renamed(self, source: StreamSource, subjects: list[bytes]) -> list[bytes]:
+        rules = [rule for rule in source.subject_transforms if rule.dest]
+        transforms = [Transform(rule.src, rule.dest, self._port.random) for rule in rules]
+
+        def renamed(subject: bytes) -> bytes:
+            return next(filter(None, (each.apply(subject) for each in transforms)), subject)
+
+        return list(map(renamed, subjects)) if transforms else subjects
+
+    def _mirror(
+        self, batch: Batch, subjects: list[bytes], blocks: list[bytes], marked: bool
+    ) -> None:
+        times = batch.times
+        if times[0] < self._pending.last_time_ns:
+            times = list(accumulate(times, max, initial=self._pending.last_time_ns))[1:]
+        self._writer.stage_numbered(batch.seqs, times, subjects, blocks, batch.payloads)
+        config, wall_ns = self._contents.config, self._port.now.wall_ns
+        rows = zip(batch.seqs, times, subjects, blocks, strict=True)
+        for seq, time_ns, subject, block in rows if marked else ():
+            marks, note = m.read_marks(block), self._writer.note
+            note_stored(note, config, marks, seq, time_ns, wall_ns)
+            self._pending.last_id = marks.get(m.MESSAGE_ID, b"")
+            if (kind := marks.get(m.ROLLUP, b"").lower()) in (b"sub", b"all"):
+                note.rollups.append((seq, subject if kind == b"sub" else b""))
+
+    def _one_by_one(
+        self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]
+    ) -> Sliced[tuple[int, ApiError | None]]:
+        at = 0
+        while at < min(len(subjects), self._contents.slice_size):
+            write = Write(
+                [subjects[at]], [blocks[at]], [payloads[at]], {0: m.read_marks(blocks[at])}
+            )
+            try:
+                self._admission.screen(blocks[at], payloads[at])
+                self._admission.admit_copy(write)
+            except ApiError as error:
+                return at, error
+            except Later:
+                if at:
+                    break  # the draft must carry its place, so it cannot be sent from here
+                yield Wait.SETTLE
+            else:
+                at += 1
+        return at, None
+
+
+def _without(block: bytes, prefixes: tuple[bytes, ...]) -> bytes:
+    if not any(b"\n" + prefix in block for prefix in prefixes):
+        return block
+    return headers.without(block, lambda name: name.startswith(prefixes))
+
+
+def _with_origin(
+    source: StreamSource, identity: str, batch: Batch, blocks: Sequence[bytes]
+) -> list[bytes]:
+    name, _, rules = source.key.encode().replace(b"%", b"%%").partition(b" ")
+    line = b"%b: %b %%d %b %%b %b\r\n\r\n" % (m.STREAM_SOURCE, name, rules, identity.encode())
+    template = b"%b\r\n" + line
+    heads = [block.rstrip(b"\r\n") or headers.VERSION for block in blocks]
+    return list(map(template.__mod__, zip(heads, batch.seqs, batch.subjects, strict=True)))

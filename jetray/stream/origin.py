@@ -1,0 +1,119 @@
+"""A leader's answers to the streams that source or mirror its own: only what has applied."""
+
+from itertools import islice
+
+from pyroaring import BitMap64
+from xxhash import xxh32_hexdigest
+
+from jetray.protocol import errors
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Address
+from jetray.replica.machine import Port
+from jetray.store.damage import Damaged
+from jetray.stream.contents import Contents
+from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused
+from jetray.stream.entries import Place
+from jetray.stream.feed import Feed
+from jetray.stream.limits import COPY_SLICES, COPY_WAIT_S
+
+
+class Origin:
+    def __init__(self, port: Port, contents: Contents, feed: Feed) -> None:
+        self._port = port
+        self._contents = contents
+        self._feed = feed
+        self._waiting: dict[tuple[Address, str], tuple[CopyAsk, float]] = {}
+        self._seen = 0  # the index at which those were last looked at
+
+    def receive(self, sender: Address, letter: CopyAsk | CopyEnd) -> None:
+        if isinstance(letter, CopyEnd):
+            self._feed.holds.let_go(letter.holder.name)
+        else:
+            until_s = self._port.now.mono_s + COPY_WAIT_S * letter.patient
+            self._serve(sender, letter, until_s)
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        port, news = self._port, self._seen != self._port.applied
+        self._seen = port.applied
+        for (sender, _), (ask, until_s) in list(self._waiting.items()):
+            if news or until_s <= port.now.mono_s:
+                self._serve(sender, ask, until_s)
+            else:
+                port.wake(until_s)
+
+    def resign(self) -> None:
+        for sender, key in self._waiting:
+            self._port.tell(sender, CopyRefused(key, None))
+
+    def _serve(self, sender: Address, ask: CopyAsk, until_s: float) -> None:
+        self._waiting.pop((sender, ask.key), None)
+        port = self._port
+        try:
+            copies = self._copies(ask, until_s <= port.now.mono_s)
+        except ApiError as error:
+            port.tell(sender, CopyRefused(ask.key, error.body))
+            return
+        if copies is not None:
+            port.tell(sender, copies)
+        elif until_s > port.now.mono_s:
+            self._waiting[sender, ask.key] = ask, until_s
+            port.wake(until_s)
+        else:
+            port.tell(sender, CopyRefused(ask.key, None))
+
+    def _copies(self, ask: CopyAsk, now: bool) -> Copies | None:
+        contents = self._contents
+        if self._feed.registry.epoch != self._port.epoch:
+            return None
+        start = self._start(ask)
+        if contents.config.retention != "limits" and not self._hold(ask, start):
+            return None
+        if start.seq >= contents.last_seq and start == ask.place and not now:
+            return None
+        rest = contents.live.iter_equal_or_larger(start.seq + 1)
+        most = contents.slice_size * (1 if contents.is_broad(ask.filters) else COPY_SLICES)
+        window = list(islice(rest, most if ask.room_bytes else 0))
+        seqs = list(contents.select(ask.filters, BitMap64(window))) if ask.filters else window
+        try:
+            batch = contents.messages.read(seqs, ask.room_bytes)
+        except Damaged:
+            raise errors.STREAM_GENERAL("messages are damaged, and are being repaired") from None
+        upto = batch.seqs[-1] if len(batch.seqs) < len(seqs) else max([start.seq, *window[-1:]])
+        lag = contents.count - contents.live.rank(upto)
+        if not lag:
+            upto = max(upto, contents.last_seq)
+        return Copies(ask.key, ask.place, start, upto, lag, batch)
+
+    def _start(self, ask: CopyAsk) -> Place:
+        contents, registry, place = self._contents, self._feed.registry, ask.place
+        identity = xxh32_hexdigest(b"%d" % contents.spec.created_ns)
+        if place is None:
+            seq = max(ask.start_seq - 1, 0)
+            if not ask.start_seq and ask.start_ns is not None:
+                seq = (contents.messages.seq_at_time(ask.start_ns) or contents.last_seq + 1) - 1
+        elif not place.identity:  # the copier has been restored from a backup
+            seq = place.seq if place.seq <= contents.last_seq else 0
+        elif place.identity != identity:
+            seq = 0
+        else:
+            seq = place.seq if place.epoch == registry.epoch else min(place.seq, registry.epoch_seq)
+        return Place(seq, identity, registry.epoch)
+
+    def _hold(self, ask: CopyAsk, start: Place) -> bool:
+        """A consumer stands for the copier, and is done with what the copier has committed."""
+        if self._contents.config.retention == "workqueue" and (ask.start_seq or ask.start_ns):
+            raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
+        config = {
+            "durable_name": ask.holder.name,
+            "ack_policy": "explicit",
+            "filter_subjects": [text.decode() for text in ask.filters],
+            "metadata": ask.holder.metadata,
+        }
+        if not self._feed.holds.hold(ask.holder.name, config):
+            return False
+        stored = ask.stored
+        if stored and (stored.identity, stored.epoch) == (start.identity, start.epoch):
+            self._feed.holds.release(ask.holder.name, stored.seq)
+        return True

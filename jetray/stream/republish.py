@@ -1,0 +1,56 @@
+"""Publishing stored messages again, to core subscribers (ADR-28). It is at most once."""
+
+from collections.abc import Iterator
+from random import Random
+
+from jetray.protocol.api_json import format_time
+from jetray.protocol.headers import extend
+from jetray.protocol.stream_api import StreamSpec
+from jetray.protocol.traffic import Replies
+from jetray.protocol.transforms import Transform
+from jetray.store.run import Run
+from jetray.stream.contents import Contents
+from jetray.stream.limits import COPY_BYTES
+from jetray.stream.subject_table import last_upto
+
+
+class Republisher:
+    def __init__(self, spec: StreamSpec, random: Random) -> None:
+        wanted = spec.config.republish
+        assert wanted is not None
+        self._spec = spec
+        self._headers_only = wanted.headers_only
+        self._transform = Transform(wanted.src, wanted.dest, random)
+
+    def messages(self, run: Run, contents: Contents) -> Iterator[Replies]:
+        """Just before the run applies, while the messages that it replaces are still there."""
+        out, size_bytes = Replies(self._spec.account, [], [], []), 0
+        name = self._spec.config.name.encode()
+        before: dict[bytes, int] = {}
+        for at, (subject, payload) in enumerate(zip(run.subjects, run.payloads, strict=True)):
+            to = self._transform.apply(subject)
+            if to is None:
+                continue
+            seq = run.seqs[at] if run.seqs else run.first_seq + at
+            time_ns = run.times[at] if run.times else run.time_ns + at
+            last_seq = before.get(subject) or last_upto(contents.table.get(subject), seq)
+            before[subject] = seq
+            fields = [
+                (b"Nats-Stream", name),
+                (b"Nats-Subject", subject),
+                (b"Nats-Sequence", b"%d" % seq),
+                (b"Nats-Time-Stamp", format_time(time_ns).encode()),
+                (b"Nats-Last-Sequence", b"%d" % last_seq),
+            ]
+            if self._headers_only:
+                fields.append((b"Nats-Msg-Size", b"%d" % len(payload)))
+            assert out.headers is not None
+            out.subjects.append(to)
+            out.headers.append(extend(run.headers[at], fields))
+            out.payloads.append(b"" if self._headers_only else payload)
+            size_bytes += len(out.headers[-1]) + len(out.payloads[-1])
+            if size_bytes > COPY_BYTES:
+                yield out
+                out, size_bytes = Replies(self._spec.account, [], [], []), 0
+        if out.subjects:
+            yield out

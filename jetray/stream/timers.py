@@ -1,0 +1,100 @@
+"""Deadlines of single messages, at 16 bytes each. A deadline counts while its message is live.
+
+They lie in buckets that are each sorted, so a checkpoint writes only the buckets that changed.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from itertools import compress
+from math import inf
+
+from msgspec import msgpack
+from pyroaring import BitMap64
+from xxhash import xxh3_64_hexdigest
+
+_COMPACTED = 2  # buckets, at one tidying
+
+
+class _Bucket:
+    def __init__(self, deadlines: Iterable[int] = (), seqs: Iterable[int] = ()) -> None:
+        self.deadlines = array("q", deadlines)
+        self.seqs = array("Q", seqs)
+        self.members = BitMap64(self.seqs)
+        self.digest = ""
+        self.taken = 0  # by this replica as leader; not replicated
+
+    def encode(self) -> bytes:
+        return msgpack.encode((self.deadlines.tolist(), self.seqs.tolist()))
+
+
+class Timers:
+    def __init__(self, name: str, bucket_size: int) -> None:
+        self.soonest_ns: float = inf  # no deadline that is yet to be taken is earlier
+        self._name = name
+        self._bucket_size = bucket_size
+        self._buckets: list[_Bucket] = []
+
+    def __len__(self) -> int:
+        return sum(len(bucket.seqs) for bucket in self._buckets)
+
+    def add(self, timers: Iterable[tuple[int, int]], live: BitMap64) -> None:
+        """Each is a sequence and its deadline."""
+        for seq, deadline_ns in timers:
+            if not self._buckets or len(self._buckets[-1].seqs) >= self._bucket_size:
+                self.tidy(live)
+                self._buckets.append(_Bucket())
+            bucket = self._buckets[-1]
+            at = bisect_right(bucket.deadlines, deadline_ns)
+            bucket.deadlines.insert(at, deadline_ns)
+            bucket.seqs.insert(at, seq)
+            bucket.members.add(seq)
+            bucket.digest, bucket.taken = "", min(bucket.taken, at)
+            self.soonest_ns = min(self.soonest_ns, deadline_ns)
+
+    def tidy(self, live: BitMap64) -> None:
+        """Drop the buckets whose messages are gone, and shrink a few that are mostly dead."""
+        kept, compactions = [], _COMPACTED
+        for bucket in self._buckets:
+            alive = bucket.members.intersection_cardinality(live)
+            if alive and compactions and alive * 4 < len(bucket.seqs):
+                compactions -= 1
+                flags = list(map(live.__contains__, bucket.seqs))
+                bucket = _Bucket(compress(bucket.deadlines, flags), compress(bucket.seqs, flags))
+            if alive:
+                kept.append(bucket)
+        self._buckets = kept
+
+    def rewind(self) -> None:
+        """Make all that was taken due again."""
+        for bucket in self._buckets:
+            bucket.taken = 0
+        self._find_soonest()
+
+    def take_due(self, wall_ns: int, live: BitMap64, most: int) -> BitMap64:
+        """The live ones among up to `most` deadlines that have passed."""
+        due = BitMap64()
+        if self.soonest_ns <= wall_ns:
+            for bucket in self._buckets:
+                stop = min(bisect_right(bucket.deadlines, wall_ns), bucket.taken + most)
+                if stop > bucket.taken:
+                    due.update(bucket.seqs[bucket.taken : stop])
+                    most, bucket.taken = most - (stop - bucket.taken), stop
+            self._find_soonest()
+        return due & live
+
+    def parts(self) -> dict[str, Callable[[], bytes]]:
+        for bucket in self._buckets:
+            if not bucket.digest:
+                bucket.digest = xxh3_64_hexdigest(
+                    bucket.deadlines.tobytes() + bucket.seqs.tobytes()
+                )
+        return {f"{self._name}-{each.digest}": each.encode for each in self._buckets}
+
+    def load(self, part: bytes) -> None:
+        self._buckets.append(_Bucket(*msgpack.decode(part, type=tuple[list[int], list[int]])))
+        self.soonest_ns = min(self.soonest_ns, self._buckets[-1].deadlines[0])
+
+    def _find_soonest(self) -> None:
+        waiting = (each for each in self._buckets if each.taken < len(each.seqs))
+        self.soonest_ns = min((each.deadlines[each.taken] for each in waiting), default=inf)
