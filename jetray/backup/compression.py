@@ -9,7 +9,7 @@ from jetray.backup.limits import BLOCK_BYTES
 from jetray.backup.loops import expand_s2
 
 _IDENTIFIERS = (b"\xff\x06\0\0sNaPpY", b"\xff\x06\0\0S2sTwO")
-_COMPRESSED, _PLAIN, _FIRST_SKIPPABLE = 0, 1, 0x80
+_KINDS = _COMPRESSED, _PLAIN, _INDEX, _PADDING, _IDENTIFIER = 0, 1, 0x99, 0xFE, 0xFF
 _PADDING_BYTES = 1 << 16
 _LENGTH_BYTES = 4  # of the unpacked length of the largest block
 
@@ -47,12 +47,16 @@ class Expander:
             raise BadBackup("it is not a JetStream backup")
         while len(buffer) >= 4:
             kind, size = buffer[0], 4 + int.from_bytes(buffer[1:4], "little")
-            if _PLAIN < kind < _FIRST_SKIPPABLE:
+            if kind not in _KINDS:
                 raise BadBackup(f"there is no block at byte {self.offset}")
             if len(buffer) < size:
                 return
             if kind <= _PLAIN:
                 yield self._unpack(kind, bytes(buffer[4:8]), bytes(buffer[8:size]))
+            elif (kind == _IDENTIFIER and buffer[:size] not in _IDENTIFIERS) or (
+                kind == _PADDING and buffer.count(0, 4, size) != size - 4
+            ):  # these have no checksum, and a wrong length would hide the blocks after them
+                raise BadBackup(f"there is no block at byte {self.offset}")
             del buffer[:size]
             self.offset += size
 

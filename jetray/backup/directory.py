@@ -19,7 +19,8 @@ from jetray.backup.limits import FILE_CHUNK_BYTES, HEAD_BYTES
 from jetray.store.messages import Batch
 
 # An increment has names of its own, so that no other tool takes it for a whole backup.
-_FULL = ("backup.json", "stream.tar.s2")
+_FULL = ("backup.json", "stream.arc.s2")
+_EARLIER_NAME = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
 _INCREMENT = ("increment.json", "increment.s2")
 _PARTIAL = ".partial"
 _FORMAT = 1
@@ -53,6 +54,8 @@ class Layer(Struct):
         summary_name, data_name = _INCREMENT if (path / _INCREMENT[0]).exists() else _FULL
         if not (path / summary_name).is_file():
             raise BadBackup(f"{path} is not a backup: it has no {summary_name}")
+        if not (path / data_name).exists() and (path / _EARLIER_NAME).exists():
+            data_name = _EARLIER_NAME
         if (path / summary_name).stat().st_size > HEAD_BYTES:
             raise BadBackup(f"{path / summary_name} has over {HEAD_BYTES} bytes")
         async with aiofiles.open(
@@ -171,7 +174,7 @@ async def writing(
     """The summary is what makes a directory a backup, and it is put there last."""
     if path.exists() and any(map(path.samefile, sources)):
         raise BadBackup(f"{path} is being read: write to another directory")
-    old = [path / name for name in (*_FULL, *_INCREMENT) if (path / name).exists()]
+    old = [path / name for name in (*_FULL, *_INCREMENT, _EARLIER_NAME) if (path / name).exists()]
     if old and not overwrite:
         raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
     path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import click
 
 from jetray.cli import (
+    backup,
     configuration,
     down,
     env,
@@ -17,6 +18,7 @@ from jetray.cli import (
 from jetray.cli.failures import Commands
 
 COMMANDS = [
+    backup.backup,
     configuration.config,
     down.down,
     env.env,

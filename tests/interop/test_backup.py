@@ -1,0 +1,39 @@
+"""Backups cross between nats-server and jetray, by the `nats` CLI."""
+
+import pytest
+from nats.js.api import ConsumerConfig
+
+from tests.backup.samples import read_backup
+from tests.backup.test_online import fetch, filled
+
+
+@pytest.mark.parametrize("to_jetray", [True, False], ids=["to_jetray", "from_jetray"])
+async def test_a_backup_of_one_server_restores_into_the_other(
+    nats_server, jetray_server, nats_cli, tmp_path, to_jetray
+):
+    source, target = (nats_server, jetray_server) if to_jetray else (jetray_server, nats_server)
+    js = await filled(source, 6000)
+    await js.publish("s.large", bytes(range(256)) * 4000)
+    await js.delete_msg("S", 77)
+    await js.add_consumer("S", ConsumerConfig(durable_name="c"))
+    for message in await fetch(js, 40):
+        await message.ack_sync(30)
+    await nats_cli(source.url, "stream", "backup", "S", str(tmp_path / "a"), "--no-progress")
+    await nats_cli(target.url, "stream", "restore", str(tmp_path / "a"), "--no-progress")
+    await nats_cli(target.url, "stream", "backup", "S", str(tmp_path / "b"))
+    rows = read_backup(tmp_path / "a")
+    assert len(rows) == 6000 and read_backup(tmp_path / "b") == rows
+    restored = (await target.connect()).jetstream(timeout=30)
+    assert (await restored.stream_info("S")).state == (await js.stream_info("S")).state
+    assert (await fetch(restored, 1))[0].metadata.sequence.stream == 41
+
+
+async def test_the_cli_is_told_of_a_damaged_file(jetray_server, nats_cli, tmp_path):
+    js, path = await filled(jetray_server), tmp_path / "a"
+    await nats_cli(jetray_server.url, "stream", "backup", "S", str(path))
+    await js.delete_stream("S")
+    data = bytearray((path / "stream.arc.s2").read_bytes())
+    data[len(data) // 2] ^= 1
+    (path / "stream.arc.s2").write_bytes(data)
+    said = await nats_cli(jetray_server.url, "stream", "restore", str(path), check=False)
+    assert "restore failed" in said and not await js.streams_info()
