@@ -57,11 +57,22 @@ class Console:
     async def cluster_status(self, nodes: Sequence[Endpoint]) -> ClusterStatus | None:
         """As the first of these nodes that answers sees it."""
         for node in nodes:
-            actor = await self._reach(node)
-            status = actor and await self._asking.ask(actor, ClusterStatus, 3 * STATUS_S, True)
-            if status:
+            if (actor := await self._reach(node)) and (
+                status := await self._asking.ask(actor, ClusterStatus, 3 * STATUS_S, True)
+            ):
                 return status
         return None
+
+    async def ask_meta(self, nodes: Sequence[Endpoint], action: str, body: bytes = b"") -> str:
+        """Meta's JSON, by way of the first node that gets any; or nothing."""
+        question = partial(control.AskMeta, action=action, body=body)
+        # Those that are linked first, since one that is down may take seconds to fail.
+        for node in sorted(nodes, key=lambda node: not self._is_linked(node)):
+            if (actor := await self._reach(node)) and (
+                answer := await self._asking.put(actor, question, str, 2 * STATUS_S)
+            ):
+                return answer
+        return ""
 
     async def reload(self, node: Endpoint, admission: Admission, trial: bool) -> str | None:
         """Why the node refuses, which is empty if it does not; None if it does not answer."""
@@ -94,10 +105,13 @@ class Console:
     def flush(self) -> None:
         """It saves nothing up."""
 
+    def _is_linked(self, node: Endpoint) -> bool:
+        return node in self._linked and self._post.is_up(self._linked[node])
+
     async def _reach(self, node: Endpoint) -> Address | None:
-        if node not in self._linked or not self._post.is_up(self._linked[node]):
+        if not self._is_linked(node):
             try:
                 self._linked[node] = await self._post.meet(node)
             except OSError:
                 return None
-        return self._linked[node] if self._post.is_up(self._linked[node]) else None
+        return self._linked[node] if self._is_linked(node) else None

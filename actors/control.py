@@ -125,6 +125,14 @@ class Reload(_Control):
     trial: bool
 
 
+class AskMeta(_Control):
+    """For a node actor, which answers with meta's JSON, or with an empty text."""
+
+    id: int
+    action: str
+    body: bytes
+
+
 class Answer(_Control):
     id: int
     status: ActorStatus | NodeStatus | ClusterStatus | str
@@ -147,6 +155,7 @@ Control = (
     | Troubles
     | Known
     | Ask
+    | AskMeta
     | Answer
     | Admit
     | Reload

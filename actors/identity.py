@@ -27,6 +27,7 @@ class Identity(Struct, frozen=True):
     id: str
     cluster: str
     life: int = 0  # how often its node actor has started
+    joined: bool = False  # it has had a catalog, so having none means that it was lost
 
 
 def read_file(path: Path, kind: type[T]) -> T | None:

@@ -1,7 +1,7 @@
 """How many actors a node runs, and the shells' bounds and timing."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -27,6 +27,7 @@ HAND_OVER_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_S = 10.0  # for actors to end, after any lame-duck time
 SPREAD_S = 2.0  # for new actors to start, before restarted replicas crowd into those there are
 TICK_S = 1.0
+IDLE_WINDOW_S = 0.5  # the least time over which a core must have been idle
 
 RESTART_PAUSE_S = 1.0  # before a node actor that has failed lets Ray restart it
 OPEN_FILES_WANTED = 65_536  # where the system sets no bound
@@ -46,11 +47,23 @@ class Limits(Struct, frozen=True):
     """Per node."""
 
     gateways: _Count = 1
-    stream_actors: _Count = _CORES
-    consumer_actors: _Count = _CORES
+    stream_actors: _Count | Literal["auto"] = "auto"
+    consumer_actors: _Count | Literal["auto"] = "auto"
     streams_per_actor: int = 16  # with more on average, the node's budget counts as spent
     consumers_per_actor: int = 1000
-    spares: Annotated[int, Meta(ge=0, le=64)] = 2
+    spares: Annotated[int, Meta(ge=0, le=64)] | Literal["auto"] = "auto"
+    spare_wait_s: float = 30.0  # for an idle core, before a used spare is replaced anyway
     spare_idle_s: float = 60.0  # before a spare beyond that number ends
     lame_duck_grace_s: float = 2.0  # between telling clients of a restart and closing any
     lame_duck_spread_s: float = 3.0  # over which they are then closed
+
+    def budget(self, kind: str) -> int:
+        """How many actors of a kind to run, on the machine that asks."""
+        given, automatic = {
+            "gateway": (self.gateways, 1),
+            "meta": (1, 1),
+            "stream": (self.stream_actors, _CORES),
+            "consumer": (self.consumer_actors, _CORES),
+            "spare": (self.spares, max(2, _CORES // 4)),
+        }[kind]
+        return given if isinstance(given, int) else automatic

@@ -22,7 +22,7 @@ def shared_tally(spec: NodeSpec, row: int) -> Tally:
     descriptor = os.open(Path(spec.run, TALLY_FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.ftruncate(descriptor, MOST_OF_A_KIND * _ROW_BYTES)
-        rows = max(row + 1, spec.config.actors.stream_actors)
+        rows = max(row + 1, spec.config.actors.budget("stream"))
         return Tally(memoryview(mmap.mmap(descriptor, rows * _ROW_BYTES)).cast("q"), row)
     finally:
         os.close(descriptor)

@@ -28,6 +28,7 @@ from jetray.actors.limits import ADOPT_S, LOCK_RETRY_S, LOCK_WAIT_S, STATUS_S, S
 from jetray.actors.machines import TALLY_FILE
 from jetray.actors.mesh import Mesh
 from jetray.actors.records import Records
+from jetray.actors.relay import Relay
 from jetray.actors.reloading import Reloading
 from jetray.actors.spec import Launcher, NodeSpec
 from jetray.actors.staff import Member, Staff
@@ -54,14 +55,18 @@ async def run_node(
         stack.callback(os.close, await _lock(data))
         own = identity.establish(data, spec.credentials.cluster)
         own = replace(own, life=own.life + 1)
-        try:
-            identity.save(data, own)
-        except OSError as error:  # a full disk must still serve reads and deletes
-            _log.error("cannot write to %s: %s", data, error)
+        _try_to_save(data, own)
         node = Node(spec, own, launcher, stack.enter_context(ThreadPoolExecutor(1, "jetray-node")))
         started(node)
         await node.run()
     return node.again
+
+
+def _try_to_save(data: Path, own: identity.Identity) -> None:
+    try:
+        identity.save(data, own)
+    except OSError as error:  # a full disk must still serve reads and deletes
+        _log.error("cannot write to %s: %s", data, error)
 
 
 async def _lock(data: Path) -> int:
@@ -78,10 +83,11 @@ class Node:
     ) -> None:
         self.spec = spec
         self.id = own.id
+        self._identity = own
         self.life = life = Life(self)
         address = Address(own.id, "N" + secrets.token_hex(5))
         self.post = post = LinkPost(address, spec.credentials, life, spec.config.link)
-        self.records = Records(own.id, Path(spec.data))
+        self.records = Records(own.id, Path(spec.data), own.joined)
         self.catalog = self.records.catalog
         endpoint = Endpoint(spec.link_host, spec.link_port)
         self._record = NodeRecord(own.id, spec.name, own.life, spec.tags, endpoint)
@@ -95,6 +101,7 @@ class Node:
             spec, post, life, self.records, self.staff, self._off_loop, mesh.set_box, self._greet
         )
         self._asking = Asking(post)
+        self._relay = Relay(post)
         self._reloading = Reloading(spec)
         self._metas: list[Address | None] = []
         self._hello_due = False
@@ -146,6 +153,8 @@ class Node:
             message = msgpack.decode(letter.data, type=traffic.ToReplica | traffic.ToGateway)
             if isinstance(message, traffic.Request):
                 self.life.spawn(self._answer_client(message, letter))
+            elif isinstance(message, traffic.Response):
+                self._relay.answered(message)
 
     def link_changed(self, actor: Address, up: bool) -> None:
         self._mesh.link_changed(actor, up)
@@ -186,6 +195,8 @@ class Node:
                 self._mesh.learn(nodes)
             case control.Ask():
                 self.life.spawn(self._answer(message, sender))
+            case control.AskMeta():
+                self.life.spawn(self._ask_meta(message, sender))
             case control.Reload(number, admission, trial):
                 refusal = self._reloading.take(admission, trial)
                 if not (refusal or trial):
@@ -214,8 +225,12 @@ class Node:
     # Its actors.
 
     async def _work(self) -> None:
-        if self.id in self.spec.founders:
-            self.records.accept(founding_update(self.spec.founders))
+        founders = self.spec.founders
+        if self.id in founders:
+            # With its catalog lost, it must not found a rival to a meta group that it has left.
+            meta = self.spec.replica_directory(META_GROUP, founders.index(self.id) + 1)
+            if not self.records.lost or meta.exists():
+                self.records.accept(founding_update(founders))
         self._read_nodes()
         self.life.spawn(self.records.keep(self._off_loop, self._applied))
         await self._adopt()
@@ -311,6 +326,10 @@ class Node:
     def _meta_boxes(self) -> list[Address]:
         return [Address(node, META_GROUP) for node in self.post.nodes_of(META_GROUP)]
 
+    async def _ask_meta(self, ask: control.AskMeta, sender: Address) -> None:
+        answer = await self._relay.request(self._meta_boxes(), ask.action, ask.body)
+        control.tell(self.post, control.Answer(ask.id, answer), sender)
+
     def _greet(self) -> None:
         self._hello_due = True
         self.post.wake()
@@ -329,6 +348,9 @@ class Node:
         gateways = [member.address for member in self.staff.of("gateway")]
         control.tell(self.post, control.CatalogNews(encode_update(update)), *gateways)
         self._keeper.changed(groups)
+        if not self._identity.joined:
+            self._identity = replace(self._identity, joined=True)
+            self._off_loop(_try_to_save, Path(self.spec.data), self._identity)
         if update.nodes:
             self._read_nodes()
         self.post.wake()

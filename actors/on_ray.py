@@ -15,15 +15,24 @@ import resource
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from math import inf
 from pathlib import Path
+from time import monotonic
 from typing import Any, NoReturn
 
+import psutil
 import ray
 import uvloop
 from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from jetray.actors import actor, logs, node
-from jetray.actors.limits import GC_THRESHOLDS, OPEN_FILES_WANTED, RESTART_PAUSE_S, TICK_S
+from jetray.actors.limits import (
+    GC_THRESHOLDS,
+    IDLE_WINDOW_S,
+    OPEN_FILES_WANTED,
+    RESTART_PAUSE_S,
+    TICK_S,
+)
 from jetray.actors.spec import ActorSpec, NodeSpec, load_spec, save_spec
 from jetray.actors.syncer import best_syncer
 from jetray.link.directory import ActorKind
@@ -83,9 +92,18 @@ class RayLauncher:
         self._thread = ThreadPoolExecutor(1, "jetray-launch")
         self._ray_node = ray.get_runtime_context().get_node_id()
         self._saved = False
+        self._sample = (-inf, 0.0)  # a time, and how long all cores had been idle by then
 
     def launch(self, spec: ActorSpec) -> None:
         self._thread.submit(self._launch, spec)
+
+    def has_idle_core(self) -> bool:
+        now_s, (then_s, idle_then_s) = monotonic(), self._sample
+        if now_s - then_s < IDLE_WINDOW_S:
+            return False
+        idle_s = psutil.cpu_times().idle
+        self._sample = now_s, idle_s
+        return now_s - then_s < 2 * TICK_S and idle_s - idle_then_s >= now_s - then_s
 
     def _launch(self, spec: ActorSpec) -> None:
         try:

@@ -16,7 +16,7 @@ OffLoop = Callable[..., Awaitable[Any]]
 
 
 class Records:
-    def __init__(self, node: str, directory: Path) -> None:
+    def __init__(self, node: str, directory: Path, joined: bool) -> None:
         self.catalog = Catalog()
         self._node = node
         self._started: dict[str, int] = {}
@@ -30,6 +30,7 @@ class Records:
             else:
                 self.catalog.apply(record)
         self.accepted = self.catalog.revision  # with what is on its way to the disk
+        self.lost = joined and self.accepted < 0  # until meta has sent the catalog again
 
     def accept(self, update: Update) -> bool:
         """False if it is old, or leaves a gap."""
@@ -58,7 +59,10 @@ class Records:
             await self._write(off_loop, records)
             for record in records:
                 if isinstance(record, Update):
-                    applied(record, self.catalog.apply(record) or [])
+                    groups = self.catalog.apply(record) or []
+                    if self.lost:
+                        self._assume_started()
+                    applied(record, groups)
             if self._failing:
                 asyncio.get_running_loop().call_later(TICK_S, self._work.set)
 
@@ -79,6 +83,12 @@ class Records:
     @property
     def durable(self) -> bool:
         return not self._failing
+
+    def _assume_started(self) -> None:
+        """Any of them may have voted before, so none may start as if it never had."""
+        for group, peer in self.catalog.held_by(self._node).items():
+            self.mark_started(group, peer)
+        self.lost = self.catalog.revision == 0
 
     def _add(self, record: Record) -> None:
         self._queue.append(record)

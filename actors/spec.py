@@ -1,4 +1,4 @@
-"""What a process is told when it starts, and the one thing that nodes ask of Ray."""
+"""What a process is told when it starts, and the little that nodes ask of Ray."""
 
 from pathlib import Path
 from typing import Protocol
@@ -55,3 +55,6 @@ class ActorSpec(Struct, frozen=True):
 class Launcher(Protocol):
     def launch(self, spec: ActorSpec) -> None:
         """Have `Actor(spec)` run on this node. Returns at once; the actor reports by itself."""
+
+    def has_idle_core(self) -> bool:
+        """Whether one has been idle since this was asked a moment ago."""

@@ -52,6 +52,8 @@ class Staff:
         self._launcher = launcher
         self._publish = publish
         self._launched_s: dict[str, float] = {}
+        self._was_warm = False
+        self._lacking_s: float | None = None  # since when
         self._crashes: Counter[ActorKind] = Counter()
         self._paused_until_s: dict[ActorKind, float] = {}
 
@@ -59,21 +61,14 @@ class Staff:
         return [each for each in self.members.values() if each.kind == kind and not each.leaving]
 
     def budget(self, kind: ActorKind) -> int:
-        limits = self._limits
-        budgets = {
-            "gateway": limits.gateways,
-            "meta": 1,
-            "stream": limits.stream_actors,
-            "consumer": limits.consumer_actors,
-        }
-        return budgets[kind]
+        return self._limits.budget(kind)
 
     def vacancies(self, kind: ActorKind) -> int:
         return max(0, self.budget(kind) - len(self.of(kind)))
 
     @property
     def warm(self) -> bool:
-        return len(self.of("spare")) >= self._limits.spares
+        return not self.vacancies("spare")
 
     @property
     def spent(self) -> bool:
@@ -144,20 +139,30 @@ class Staff:
             _log.warning("an actor has not started in %d s", LAUNCH_S)
             del self._launched_s[actor]
         spares = self.of("spare")
-        wanted = needed or self._limits.spares
-        if not self._paused("spare"):
-            for _ in range(wanted - len(spares) - len(self._launched_s)):
+        wanted = needed or self.budget("spare")
+        lacking = wanted - len(spares) - len(self._launched_s)
+        if lacking <= 0:
+            self._lacking_s = None
+            self._was_warm |= self.warm
+        elif not self._paused("spare") and (needed or self._may_start_spares(now_s)):
+            for _ in range(lacking):
                 spec = ActorSpec("A" + secrets.token_hex(5), self._post.actor.node, self._spec)
                 self._launched_s[spec.id] = now_s
                 self._launcher.launch(spec)
-        # Those that have held replicas go first, as they may have grown.
-        for spare in sorted(spares, key=lambda each: each.since_s)[max(wanted, needed) :]:
+        for spare in sorted(spares, key=lambda each: each.since_s)[wanted:]:
             if not needed and now_s - spare.since_s > self._limits.spare_idle_s:
                 self.dismiss(spare, gently=False)
 
     def dismiss(self, member: Member, gently: bool) -> None:
         member.leaving = True
         control.tell(self._post, control.Stop(gently), member.address)
+
+    def _may_start_spares(self, now_s: float) -> bool:
+        """A spare has just been taken for new work, which its successor should not slow down."""
+        if self._lacking_s is None:
+            self._lacking_s = now_s
+        overdue = now_s - self._lacking_s >= self._limits.spare_wait_s
+        return not self._was_warm or overdue or self._launcher.has_idle_core()
 
     def _paused(self, kind: ActorKind) -> bool:
         return monotonic() < self._paused_until_s.get(kind, -inf)

@@ -83,6 +83,7 @@ class Config(Struct, frozen=True):
     mappings: tuple[SubjectMapping, ...] = ()  # of the default account
     tls: Tls = Tls()
     link_secret: str = ""  # by default, generated and kept in the data directory
+    monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000  # from the client port
     nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
     hosts: HostsConfig = HostsConfig()
     log: LogConfig = LogConfig()
@@ -305,6 +306,9 @@ def _scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
             return text.lower()
         case inspect.LiteralType():
             raise ValueError(f"expected one of {', '.join(map(str, kind.values))}")
+        case inspect.UnionType(types=(inspect.IntType() as count, inspect.LiteralType() as words)):
+            chosen = words if text.lower() in words.values else count
+            return _scalar(text, chosen, 1, key)
         case inspect.IntType():
             return _within(parse_size(text.strip()), kind, default)
         case inspect.FloatType():

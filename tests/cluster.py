@@ -21,6 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import uvloop
+from msgspec.structs import replace
 
 from jetray import config as config_file
 from jetray.actors import layout
@@ -41,6 +42,7 @@ class Machine:
     def __init__(self, cluster, spec):
         self.spec = spec
         self.node = None
+        self.idle = True
         self.actors = {}
         self.tasks = {}
         self._cluster = cluster
@@ -52,6 +54,9 @@ class Machine:
     def launch(self, spec):
         actor = self.actors[spec.id] = Actor(spec, self._cluster.syncer)
         self._run(spec.id, actor.run())
+
+    def has_idle_core(self):
+        return self.idle
 
     async def kill(self, names):
         tasks = [self.tasks[name] for name in names]
@@ -84,6 +89,8 @@ class Cluster:
         """`config` is a `Config`, or YAML text. Without a `port`, each node takes any free one."""
         self.directory = Path(directory)
         self.config = config_file.parse(config) if isinstance(config, str) else config
+        if not port:  # the ports beside arbitrary ones may be anyone's
+            self.config = replace(self.config, monitor_port_offset=0)
         self.machines = []
         self.failures = []
         self._count = nodes

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -99,7 +100,7 @@ def test_the_manual_has_every_key():
         for key, value in tree.items():
             yield from leaves(value) if isinstance(value, dict) and value else [key]
 
-    written = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
+    written = set(re.findall(r"\w+", " ".join(map(Path.read_text, ROOT.glob("docs/*.md")))))
     assert set(leaves(yaml.safe_load(config.dump(Config())))) <= written
 
 

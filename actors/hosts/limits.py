@@ -3,7 +3,6 @@
 STEP_S = 2.0  # between the supervisor's looks at the cluster
 PROBE_S = 2.0  # for a raylet's port to answer
 ERRAND_S = 60.0  # for a task on a host
-REQUEST_S = 3.0  # for meta to answer
 RAY_START_S = 180.0
 RAY_START_TRIES = 3  # it gives up on a machine that is starved of CPU
 SOCKET_PATH_BYTES = 107

@@ -10,17 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import nats
-import nats.errors
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
-from nats.aio.client import Client
 
 from jetray.actors import identity, layout
 from jetray.actors.console import ACCESS_FILE, Access, Console
 from jetray.actors.hosts import site as errands
 from jetray.actors.hosts.fleet import Fleet, RayNode
-from jetray.actors.hosts.limits import ERRAND_S, REQUEST_S, STEP_S
+from jetray.actors.hosts.limits import ERRAND_S, STEP_S
 from jetray.actors.hosts.plan import Host, make_plan
 from jetray.actors.hosts.site import Site, Survey
 from jetray.actors.layout import Charter
@@ -49,7 +46,7 @@ class Supervisor:
         self._unreachable_s: dict[str, float] = {}  # since when, by Ray node
         self._view: ClusterView | None = None
         self._access: Access | None = None
-        self._client: Client | None = None
+        self._console: Console | None = None
         self._complaints: dict[str, str] = {}
 
     async def run(self) -> None:
@@ -65,7 +62,13 @@ class Supervisor:
             self._fleet.request(self._least)
             return
         self._publish_access(charter)
-        self._view = await self._ask_meta()
+        console = self._console = self._console or Console(charter.credentials(self._config))
+        endpoints = list(map(self._endpoint, self._storage()))
+        try:
+            answer = await console.ask_meta(endpoints, "CLUSTER.INFO")
+            self._view = json.decode(answer, type=ClusterView)
+        except DecodeError:  # an error, or nothing
+            self._view = None
         hosts = [self._describe(address, running) for address in self._hosts]
         absent = [each.tags for at, each in self._config.nodes.items() if at not in self._hosts]
         plan = make_plan(hosts, self._view, self._least, absent)
@@ -76,12 +79,12 @@ class Supervisor:
                 continue
             with self._attempt(f"look after {host.address}"):
                 if host in plan.release:
-                    await self._release(host, charter)
+                    await self._release(host, console)
                 elif host in plan.start or host.running:
                     self._keep_running(host, charter)
         for node in plan.remove:
             _log.info("removing the node %s, which is drained", node)
-            await self._request("$JETRAY.NODE.REMOVE", json.encode({"node": node}))
+            await console.ask_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
 
     def _look_at_hosts(self) -> tuple[set[str], set[str]]:
         """Returns the Ray nodes that have a node actor, and the addresses that answer."""
@@ -157,12 +160,11 @@ class Supervisor:
             _log.info("starting the node %s on %s", known.survey.node, host.address)
             self._fleet.start_node(known.ray_node, site.spec)
 
-    async def _release(self, host: Host, charter: Charter) -> None:
+    async def _release(self, host: Host, console: Console) -> None:
         known = self._hosts[host.address]
         _log.info("releasing %s, whose node has been removed", host.address)
-        with Console(charter.credentials(self._config)) as console:
-            async with asyncio.timeout(ERRAND_S):
-                await console.stop(self._endpoint(host.address), gently=True)
+        async with asyncio.timeout(ERRAND_S):
+            await console.stop(self._endpoint(host.address), gently=True)
         self._fleet.kill_actors(known.ray_node)
         known.survey = self._fleet.run(known.ray_node, errands.retire, host.node)
         known.equipped = False
@@ -205,34 +207,6 @@ class Supervisor:
             identity.write_file(self._site.data / ACCESS_FILE, access)
             self._access = access
 
-    async def _ask_meta(self) -> ClusterView | None:
-        answer = await self._request("$JETRAY.CLUSTER.INFO", b"")
-        try:
-            return json.decode(answer, type=ClusterView)
-        except DecodeError:  # an error, or nothing
-            return None
-
-    async def _request(self, subject: str, body: bytes) -> bytes:
-        if self._access is None:
-            return b""
-        try:
-            if self._client is None:
-                self._client = await nats.connect(
-                    list(self._access.urls),
-                    token=self._access.token,
-                    name="jetray supervisor",
-                    error_cb=_ignore,
-                    connect_timeout=REQUEST_S,
-                    max_reconnect_attempts=1,
-                    reconnect_time_wait=0,
-                )
-            return (await self._client.request(subject, body, REQUEST_S)).data
-        except (OSError, nats.errors.Error):
-            client, self._client = self._client, None
-            if client is not None:
-                await client.close()
-            return b""
-
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
         """One host's trouble must not stop the care of the others. It is logged once."""
@@ -245,7 +219,3 @@ class Supervisor:
                 _log.error("could not %s, and will try again: %s", what, problem)
         else:
             self._complaints.pop(what, None)
-
-
-async def _ignore(_: Exception) -> None:
-    """A gateway that is down is routine here."""

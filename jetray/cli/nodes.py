@@ -95,7 +95,8 @@ async def _follow_drain(session: Session, node_id: str) -> None:
     while True:
         view = await cluster_view(session)
         (watched,) = (each for each in view.nodes if each.id == node_id)
-        if watched.state == "drained":
+        # Under `ray up`, a node is removed as soon as it is drained.
+        if watched.state == "drained" or (watched.state == "removed" and not watched.replicas):
             click.echo(plain(f"{watched.name} is empty, and can be stopped."))
             return
         if watched.state != "draining":

@@ -1,6 +1,8 @@
 """The node actor, with real actors around it."""
 
 import asyncio
+import json
+import shutil
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -9,7 +11,8 @@ import nats.js.errors
 import pytest
 
 from jetray.actors import layout
-from jetray.actors.console import Access
+from jetray.actors.console import Access, Console
+from jetray.actors.replicas import Replicas
 from jetray.cli import restart
 from tests.cluster import Cluster
 from tests.support.servers import Server
@@ -47,8 +50,10 @@ def loads(cluster, node, kind):
     return sorted(len(actor.replicas.holdings) for actor in cluster.actors(node, kind))
 
 
-def directories(cluster, node):
-    return sorted(path.name for path in Path(cluster.machines[node].spec.data).glob("replicas/S*"))
+def directories(cluster, node, groups="S*"):
+    return sorted(
+        path.name for path in Path(cluster.machines[node].spec.data).glob(f"replicas/{groups}")
+    )
 
 
 async def healthy(cluster):
@@ -218,3 +223,56 @@ async def test_a_gentle_stop_leaves_every_group_with_a_leader(tmp_path):
         await cluster.stop(leader, gently=True)
         assert led_at_the_end == [False]
         assert await cluster.leader_of("A") != leader
+
+
+async def test_a_busy_machine_puts_off_spares_but_not_what_is_needed(tmp_path):
+    async with running(tmp_path, 1, "actors: {spares: 1, spare_wait: 1h}") as (cluster, js):
+        cluster.machines[0].idle = False
+        await js.add_stream(name="A")
+        await js.add_consumer("A", durable_name="C")
+        assert cluster.actors(0, "spare") == []
+        cluster.machines[0].idle = True
+        await eventually(lambda: cluster.actors(0, "spare"))
+
+
+async def test_a_node_left_with_only_its_identity_starts_no_replica_as_new(tmp_path, monkeypatch):
+    async with running(tmp_path) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await healthy(cluster)
+        await cluster.crash(2)
+        data, fresh, real = Path(cluster.machines[2].spec.data), [], Replicas.open
+        shutil.rmtree(data / "replicas")
+        for path in data.glob("catalog.*"):
+            path.unlink()
+        monkeypatch.setattr(Replicas, "open", lambda *a: (fresh.append(a[1].fresh), real(*a)))
+        await cluster.start(2)
+        await healthy(cluster)
+        assert fresh[:2] == [False, False]  # meta then replaces them, under new ids
+
+
+async def test_a_lone_node_rebuilds_its_catalog_from_its_own_meta_replica(tmp_path):
+    async with running(tmp_path, 1) as (cluster, js):
+        await js.add_stream(name="A")
+        await publish(js, "A", "1")
+        await cluster.crash(0)
+        for path in tmp_path.glob("n1/catalog.*"):
+            path.unlink()
+        await cluster.start(0)
+        assert await publish(js, "A", "2") == 2
+
+
+async def test_an_operator_reaches_meta_through_any_node_actor(tmp_path):
+    async with Cluster(tmp_path, 3) as cluster:
+        spec, leader = cluster.machines[-1].spec, await cluster.leader_of()
+        with Console(spec.credentials) as console:
+            for node in spec.seeds:
+                view = json.loads(await console.ask_meta([node], "CLUSTER.INFO"))
+                assert view["leader"] == cluster.names[leader]
+            await console.ask_meta(spec.seeds, "NODE.REMOVE", b'{"node": "n3"}')
+        await eventually(lambda: directories(cluster, 2, "*") == [])
+        await cluster.crash(2)
+
+        async def forgotten():
+            return [node.name for node in (await cluster.status()).nodes] == ["n1", "n2"]
+
+        await eventually(forgotten)

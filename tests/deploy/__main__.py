@@ -15,7 +15,8 @@ from tests.deploy.scenario import Scenario
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--head-outage-s", default=180, help="How long the head stays off.")
-def main(head_outage_s):
+@click.option("--short", is_flag=True, help="Leave out the rolling restart, new disk and return.")
+def main(head_outage_s, short):
     missing = [name for name in PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
     if missing or os.geteuid():
         raise click.ClickException(f"this needs {', '.join(missing or ['root'])}")
@@ -24,7 +25,7 @@ def main(head_outage_s):
 
     directory = Path(tempfile.mkdtemp(prefix="jetray-hosts-"))
     click.echo(f"The hosts' disks are in {directory}, and stay there if a step fails.")
-    scenario = Scenario(directory, head_outage_s)
+    scenario = Scenario(directory, head_outage_s, short)
     asyncio.run(scenario.run())
     for host in scenario.deployment.hosts:
         host.cut_power()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import subprocess
 import time
 
@@ -24,7 +25,8 @@ async def until(condition):
 
 
 class Scenario:
-    def __init__(self, directory, head_outage_s):
+    def __init__(self, directory, head_outage_s, short):
+        self.short = short
         self.directory = directory
         self.head_outage_s = head_outage_s
         self.started = time.monotonic()
@@ -48,7 +50,8 @@ class Scenario:
             [*LOCUST, *LOAD, *options], cwd=ROOT, env=os.environ | environment
         )
         await self.traffic_flows()
-        for step in self.grow_and_move, self.drain, self.lose_the_head, self.reboot:
+        steps = [self.grow_and_move, self.drain, self.lose_the_head, self.reboot]
+        for step in steps if self.short else [*steps, self.restart, self.replace_a_disk]:
             await step()
             await self.traffic_flows()
 
@@ -56,11 +59,14 @@ class Scenario:
         assert await asyncio.to_thread(locust.wait) == 0, "the audit failed"
         counts = json.loads(audit.read_text())
         assert counts["received"] >= counts["acked"] > 0, counts
+        stored = (await self.events())["state"]["last_seq"]
         await self.client.close()
 
         self.say("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
+        if not self.short:
+            await self.come_back(token, stored)
         self.say(f"done: {counts}")
 
     async def events(self):
@@ -150,3 +156,40 @@ class Scenario:
 
         assert (await until(rejoined))["id"] == identity
         assert set(await self.settled_peers()) == set(peers)
+
+    async def restart(self):
+        self.say("ray up on the running cluster, and a rolling restart")
+        before = await self.deployment.nodes()
+        await self.deployment.up()
+        await self.deployment.jetray("restart")
+        lives = {name: node["life"] for name, node in (await self.deployment.nodes()).items()}
+        assert lives == {name: node["life"] + 1 for name, node in before.items()}
+
+    async def replace_a_disk(self):
+        peers = await self.settled_peers()
+        self.say(f"give {peers[0]} an empty disk")
+        host = self.deployment.workers[peers[0]]
+        old = (await self.deployment.nodes())[host.address]["id"]
+        host.cut_power()
+        shutil.rmtree(host.home / "jetray-data")
+        host.boot()
+
+        async def rebuilt():
+            status = json.loads(await self.deployment.jetray("status", "--json"))
+            [gone] = [node for node in status["nodes"] if node["id"] == old]
+            groups = [status["meta"], *status["streams"]]
+            whole = [[peer["whole"] for peer in group["replicas"]] for group in groups]
+            return not gone["up"] and all(each == [True] * 3 for each in whole)
+
+        await until(rebuilt)
+        await self.deployment.jetray("node", "remove", old)
+        assert set(await self.settled_peers()) == set(peers)
+
+    async def come_back(self, token, stored):
+        self.say("ray up after jetray down")
+        await self.deployment.up()
+        urls = (await self.deployment.environment())["NATS_URL"].split(",")
+        self.client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))
+        await self.settled_peers()
+        assert (await self.events())["state"]["last_seq"] >= stored
+        await self.client.close()
