@@ -44,5 +44,5 @@ for extension in extensions:
 setup(
     ext_modules=extensions,
     cmdclass={"build_ext": BuildUnderDigest},
-    package_data={"": ["*.pxd", "py.typed"]},
+    package_data={"": ["*.pxd", "py.typed", "page/*"]},
 )

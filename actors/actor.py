@@ -9,7 +9,8 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from importlib import import_module
 from time import monotonic
 
 from jetray.actors import control
@@ -21,6 +22,7 @@ from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
 from jetray.actors.syncer import Syncer
 from jetray.gateway.api.dispatch import Dispatch
+from jetray.gateway.desk import Desk
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.settings import Settings
 from jetray.link.directory import ActorKind, ActorRecord, Endpoint, Update
@@ -49,7 +51,9 @@ class Actor:
         self._role: Replicas | Gateway = self.replicas
         self._catalog = Catalog()
         self._admission = node.config.admission
+        self.api: Dispatch | None = None
         self._url = ""
+        self._monitor_url = ""
         self._became = became
         self._node_actor: Address | None = None
         self._stopping = False
@@ -171,10 +175,12 @@ class Actor:
             admission=self._admission,
             limits=node.config.gateway,
         )
-        self._role = self.gateway = Gateway(
-            self.post.actor, self.post, settings, lambda desk: Dispatch(desk, self._catalog)
-        )
+        self._role = self.gateway = Gateway(self.post.actor, self.post, settings, self._dispatch)
         self.life.spawn(self._listen(self.gateway))
+
+    def _dispatch(self, desk: Desk) -> Dispatch:
+        self.api = Dispatch(desk, self._catalog, self.spec.node.data)
+        return self.api
 
     async def _listen(self, gateway: Gateway) -> None:
         node = self.spec.node
@@ -182,8 +188,29 @@ class Actor:
         shared = node.config.actors.gateways > 1
         address = (node.client_host, node.client_port)
         await gateway.start(socket.create_server(address, family=family, reuse_port=shared))
-        self._url = gateway.url
-        self._report(control.Listening(self._url))
+        async with AsyncExitStack() as serving:
+            if offset := node.config.monitor_port_offset:
+                await self._monitor(serving, family, node.client_port + offset)
+            self._url = gateway.url
+            self._report(control.Listening(self._url))
+            await asyncio.Future()  # until this actor ends
+
+    async def _monitor(
+        self, serving: AsyncExitStack, family: socket.AddressFamily, port: int
+    ) -> None:
+        """Of a node's gateways, the first to bind the port serves it."""
+        assert self.api is not None
+        try:
+            sock = socket.create_server((self.spec.node.client_host, port), family=family)
+        except (OSError, OverflowError) as error:
+            _log.warning("this gateway serves no monitoring on port %d: %s", port, error)
+            return
+        serving.enter_context(sock)
+        # Its libraries are slow to import, and no other actor needs them.
+        http = await asyncio.to_thread(import_module, "jetray.gateway.monitor.http")
+        monitor = http.Monitor(self.api.readings)
+        serving.push_async_callback(monitor.close)
+        self._monitor_url = await monitor.serve(sock)
 
     async def _reload(self, gateway: Gateway) -> None:
         try:
@@ -205,4 +232,6 @@ class Actor:
         gateway = self.gateway.status() if self.gateway and self._url else None
         host = self.replicas.host
         timings = {"loop_delay": self._loop_delay, **host.timings}
-        return ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
+        status = ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
+        status.monitor_url = self._monitor_url
+        return status

@@ -19,6 +19,7 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     replicas: list[ReplicaStatus] = []
     gateway: GatewayStatus | None = None
     timings: dict[str, Histogram] = {}
+    monitor_url: str = ""
     silent: bool = False  # it did not answer in time
 
 

@@ -11,11 +11,13 @@ from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
 from jetray.gateway.api.groups import Fields, Groups, Query
 from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
 from jetray.gateway.desk import Call, Desk
+from jetray.gateway.monitor import system
+from jetray.gateway.monitor.readings import Readings
 from jetray.meta.catalog import Catalog
 from jetray.protocol import errors, headers
 from jetray.protocol.api_json import API_LEVEL
 from jetray.protocol.errors import ApiError, ErrorBody
-from jetray.protocol.letters import Letter
+from jetray.protocol.letters import Channel, Letter
 
 _DIRECT_GET = "$JS.API.DIRECT.GET."
 _ACTION_TOKENS = 3
@@ -35,13 +37,15 @@ _decode_outcome = json.Decoder(_Outcome).decode
 
 
 class Dispatch:
-    def __init__(self, desk: Desk, catalog: Catalog) -> None:
-        """The caller keeps `catalog` up to date."""
+    def __init__(self, desk: Desk, catalog: Catalog, data: str = ".") -> None:
+        """The caller keeps `catalog` up to date. `data` is the node's directory."""
         self._desk = desk
         self._groups = Groups(desk, catalog)
         self._backups = backup.Backups(self._groups)
         self._in_flight = 0
         self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
+        self.readings = Readings(self._groups, self._counts, data)
+        self._system = system.System(self.readings)
 
     def handle(self, call: Call) -> Coroutine[object, object, None] | None:
         subject = call.subject.decode(errors="replace")
@@ -49,6 +53,9 @@ class Dispatch:
             return self._direct_get(call, subject.removeprefix(_DIRECT_GET))
         if subject.startswith(backup.PREFIXES):
             return self._backups.handle(call)
+        if subject.startswith(system.PREFIX):
+            self._system.handle(call, subject)
+            return None
         for prefix, endpoints, family in _FAMILIES:
             if subject.startswith(prefix) and (found := _find(endpoints, subject[len(prefix) :])):
                 action, names = found
@@ -59,7 +66,8 @@ class Dispatch:
         return None
 
     def deliver(self, letter: Letter) -> None:
-        """The API expects no letters."""
+        if letter.channel == Channel.MACHINE:
+            self._system.deliver(letter)
 
     def link_changed(self, actor: object, up: bool) -> None:
         """The gateway itself fails the requests on a broken link."""

@@ -165,6 +165,10 @@ async def _watch(
     click.echo("jetray is ready. Connect to:")
     for spec, url in zip(specs, access.urls, strict=True):
         click.echo(f"  {url}  ({spec.name})")
+    first = await console.node_status(access.nodes[0])
+    for actor in first.actors if first else ():
+        if actor.monitor_url:
+            click.echo(f"Watch it at {actor.monitor_url}")
     click.echo("Press Ctrl-C to stop.")
     while True:
         await asyncio.sleep(2 * TICK_S)

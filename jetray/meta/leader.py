@@ -22,6 +22,7 @@ from jetray.meta.recovery import Recoveries
 from jetray.meta.restores import Restores
 from jetray.meta.streams import Streams
 from jetray.protocol import errors
+from jetray.protocol.cluster_api import cluster_info
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import META_GROUP, Address
 from jetray.protocol.roster import Roster, RosterHeld
@@ -53,6 +54,7 @@ class Leader:
             "STREAM.MOVE": streams.move,
             "STREAM.RECOVER": Recoveries(draft, presence, self.reconciler).recover,
             "CONSUMER.PEER.REMOVE": streams.remove_consumer_peer,
+            "META.INFO": lambda _: cluster_info(port.view()),
             "META.LEADER.STEPDOWN": self._step_down,
             "SERVER.EVACUATE": partial(nodes.set_server_state, "draining"),
             "SERVER.REMOVE": partial(nodes.set_server_state, "removed"),

@@ -135,7 +135,7 @@ def _is_function(token: str) -> bool:
 
 
 def _reach(tokens: list[str]) -> bytes:
-    reach = []
+    reach: list[str] = []
     for token in tokens:
         call = _CALL.fullmatch(token)
         if call and call[1].lower().startswith(("split", "slice")):

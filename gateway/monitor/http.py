@@ -1,0 +1,146 @@
+"""The monitoring port. It only reads, and beyond loopback only for those who may operate."""
+
+import asyncio
+import base64
+import binascii
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+
+import msgspec
+from aiohttp import web
+from msgspec import json
+
+from jetray.gateway.api.groups import Fields
+from jetray.gateway.monitor.limits import HTTP_IDLE_S, HTTP_REQUESTS_IN_FLIGHT
+from jetray.gateway.monitor.metrics import metrics
+from jetray.gateway.monitor.overview import overview
+from jetray.gateway.monitor.readings import Options, Readings
+from jetray.gateway.tls import certified_names
+from jetray.protocol import handshake
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_Reading = Callable[[Readings, Options], Awaitable[Fields]]
+
+_READINGS: dict[str, _Reading] = {
+    "/healthz": Readings.healthz,
+    "/varz": Readings.varz,
+    "/connz": Readings.connz,
+    "/jsz": Readings.jsz,
+    "/overview": lambda readings, _: overview(readings),
+}
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+class Monitor:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._private = True
+        self._in_flight = 0
+        app = web.Application(middlewares=[self._guard])
+        for path, reading in _READINGS.items():
+            app.router.add_get(path, partial(self._reading, reading))
+        for path, (name, kind) in _FILES.items():
+            app.router.add_get(path, partial(_file, name, kind))
+        app.router.add_get("/metrics", self._metrics)
+        self._runner = web.AppRunner(
+            app, access_log=None, keepalive_timeout=HTTP_IDLE_S, shutdown_timeout=0
+        )
+
+    async def serve(self, sock: socket.socket) -> str:
+        """Serve on a listening socket, with TLS if the gateway has it. Returns the page's URL."""
+        host, port = sock.getsockname()[:2]
+        self._private = _is_loopback(host)
+        await self._runner.setup()
+        site = web.SockSite(self._runner, sock, ssl_context=self._readings.clients.tls)
+        await site.start()
+        host = self._readings.clients.info.host
+        scheme = "https" if self._readings.clients.tls else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+        if request.path == "/healthz":
+            return await handler(request)
+        if self._in_flight >= HTTP_REQUESTS_IN_FLIGHT:
+            raise web.HTTPTooManyRequests()
+        self._in_flight += 1
+        try:
+            await self._admit(request)
+            response = await handler(request)
+        finally:
+            self._in_flight -= 1
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _admit(self, request: web.Request) -> None:
+        if self._private:
+            # Another site could point its own name at 127.0.0.1, and read this from a browser.
+            if not _is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
+                raise web.HTTPForbidden(
+                    text="on loopback, the host must be localhost or an address"
+                )
+            return
+        logins = self._readings.clients.logins
+        certified = certified_names(request.get_extra_info("peercert"))
+        presented = _credentials(request.headers.get("Authorization", ""))
+        identity, proved = logins.identify(presented, "", certified)
+        if not isinstance(proved, bool):
+            proved = await asyncio.shield(proved)
+        if identity is None or not proved or not logins.may_operate(identity):
+            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="jetray"'})
+
+    async def _reading(self, reading: _Reading, request: web.Request) -> web.Response:
+        try:
+            options = msgspec.convert(dict(request.query), Options, strict=False)
+        except msgspec.ValidationError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        fields = await reading(self._readings, options)
+        status = fields.get("status_code", 200)
+        return web.Response(
+            body=json.encode(fields), status=status, content_type="application/json"
+        )
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=await metrics(self._readings), headers=headers)
+
+
+async def _file(name: str, kind: str, request: web.Request) -> web.Response:
+    body = files(__package__).joinpath("page").joinpath(name).read_bytes()
+    return web.Response(body=body, content_type=kind, charset="utf-8")
+
+
+def _credentials(authorization: str) -> handshake.Options:
+    """A bearer token, a user and a password, or a token as the password of no user."""
+    scheme, _, value = authorization.encode(errors="replace").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return handshake.Options(auth_token=value.strip().decode())
+    try:
+        user, _, password = base64.b64decode(value).decode(errors="replace").partition(":")
+    except binascii.Error:
+        return handshake.Options()
+    if not user:
+        return handshake.Options(auth_token=password)
+    return handshake.Options(user=user, password=password)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,12 @@
+"""Bounds on what watching may cost."""
+
+CONNZ_PAGE = 1024  # connections in one answer
+CONNZ_SUBSCRIPTIONS = 10_000  # listed in one answer
+SURVEYS_IN_FLIGHT = 64  # `$SYS` requests that one gateway works on; others go unanswered
+FRESH_S = 1.0  # within this time, all who ask share one set of infos
+META_S = 0.25  # for meta's leader to describe its group
+STATUS_S = 5.0  # for the node actor to hear from every node
+PAGE_STREAMS = 100
+PAGE_CONSUMERS = 200
+HTTP_REQUESTS_IN_FLIGHT = 32
+HTTP_IDLE_S = 30.0

@@ -1,0 +1,141 @@
+"""Prometheus metrics. Each node exports itself and what it leads, so sums count nothing twice.
+
+All are read from state that is kept anyway, so counting costs a message nothing.
+"""
+
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import accumulate
+
+import psutil
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import Metric
+
+from jetray.gateway.api.groups import Fields
+from jetray.gateway.monitor.overview import cluster_status
+from jetray.gateway.monitor.readings import Readings
+from jetray.protocol.histogram import BOUNDS_S
+from jetray.protocol.letters import META_GROUP
+
+Labels = dict[str, str]
+
+# A metric's name, with the path to its value and its help. Those that end in `_total` are counters.
+_GATEWAY = {
+    "connections": ("connections", "Open client connections"),
+    "paused_connections": ("paused_connections", "Connections held back by a slow leader"),
+    "subscriptions": ("subscriptions", "Subscriptions of those connections"),
+    "slow_consumers_total": ("slow_consumers", "Clients cut off for reading too slowly"),
+    "received_messages_total": ("in_msgs", "Messages from clients"),
+    "received_bytes_total": ("in_bytes", "Bytes from clients"),
+    "sent_messages_total": ("out_msgs", "Messages to clients"),
+    "sent_bytes_total": ("out_bytes", "Bytes to clients"),
+}
+_STREAM = {
+    "stream_messages": ("state.messages", "Messages in a stream"),
+    "stream_bytes": ("state.bytes", "Bytes in a stream"),
+    "stream_stored_total": ("state.last_seq", "A stream's last sequence"),
+}
+_CONSUMER = {
+    "consumer_backlog": ("num_pending", "Messages not yet delivered"),
+    "consumer_unacked": ("num_ack_pending", "Messages delivered and not yet acknowledged"),
+    "consumer_redelivered": ("num_redelivered", "Of those, the ones delivered more than once"),
+    "consumer_waiting_pulls": ("num_waiting", "Pull requests that wait for messages"),
+    "consumer_deliveries_total": ("delivered.consumer_seq", "Deliveries"),
+    "consumer_dead_letters_waiting": (
+        "jetray.dead_letters_waiting",
+        "Dead letters that cannot be stored",
+    ),
+}
+_TIMINGS = {
+    "commit": "From proposing an entry to applying it",
+    "sync": "One wait for the disk",
+    "loop_delay": "How late an actor's loop ran a timer",
+}
+
+
+class _Families:
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+    def add(self, name: str, help_: str, labels: Labels, value: float) -> None:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        family = self._family(name.removesuffix("_total"), help_, kind)
+        family.add_sample(f"jetray_{name}", labels, value)
+
+    def add_all(self, table: dict[str, tuple[str, str]], labels: Labels, fields: Fields) -> None:
+        for name, (path, help_) in table.items():
+            *outer, last = path.split(".")
+            inner = fields
+            for key in outer:
+                inner = inner.get(key, {})
+            self.add(name, help_, labels, inner.get(last, 0))
+
+    def add_histogram(self, name: str, labels: Labels, histogram: Fields) -> None:
+        family = self._family(f"{name}_seconds", _TIMINGS[name], "histogram")
+        counts = list(accumulate(histogram["counts"]))
+        for bound, below in zip([*map(str, BOUNDS_S), "+Inf"], counts, strict=True):
+            family.add_sample(f"{family.name}_bucket", labels | {"le": bound}, below)
+        family.add_sample(f"{family.name}_count", labels, counts[-1])
+        family.add_sample(f"{family.name}_sum", labels, histogram["total_s"])
+
+    def _family(self, name: str, help_: str, kind: str) -> Metric:
+        if name not in self._families:
+            self._families[name] = Metric(f"jetray_{name}", help_, kind)
+        return self._families[name]
+
+
+async def metrics(readings: Readings) -> bytes:
+    out, assets, desk = _Families(), readings.assets, readings.groups.desk
+    disk = shutil.disk_usage(readings.data)
+    out.add("disk_free_bytes", "Room on the node's disk", {}, disk.free)
+    out.add("disk_size_bytes", "The size of the node's disk", {}, disk.total)
+    out.add("meta_has_leader", "1 while meta has a leader", {}, bool(desk.routes.get(META_GROUP)))
+    if status := await cluster_status(readings):
+        _add_status(out, status, desk.address.node)
+    for kind, table in (("stream", _STREAM), ("consumer", _CONSUMER)):
+        for route, info in await assets.infos(filter(assets.leads, assets.routes(kind))):
+            out.add_all(table, _labels(route.account, route.stream, route.consumer), info)
+    return generate_latest(out)
+
+
+def _labels(account: str, stream: str, consumer: str) -> Labels:
+    return {"account": account, "stream": stream} | ({"consumer": consumer} if consumer else {})
+
+
+def _add_status(out: _Families, status: Fields, node_id: str) -> None:
+    down = sum(not node["up"] and node["state"] != "removed" for node in status["nodes"])
+    out.add("nodes_down", "Nodes that this one does not hear from", {}, down)
+    (own,) = (node for node in status["nodes"] if node["id"] == node_id)
+    terms: dict[str, int] = {}
+    for actor in own["actors"]:
+        labels = {"actor": actor["id"], "kind": actor["kind"]}
+        out.add("actor_up", "1 if an actor answers", labels, not actor.get("silent"))
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(actor["pid"])
+            out.add("actor_memory_bytes", "Resident memory", labels, process.memory_info().rss)
+            out.add("actor_cpu_seconds_total", "CPU time", labels, sum(process.cpu_times()[:2]))
+        if actor.get("gateway"):
+            out.add_all(_GATEWAY, {"actor": actor["id"]}, actor["gateway"])
+        for name, histogram in actor.get("timings", {}).items():
+            out.add_histogram(name, labels, histogram)
+        terms |= {replica["group"]: replica["term"] for replica in actor.get("replicas", ())}
+
+    groups = [(status["meta"], {"kind": "meta"})] if status["meta"] else []
+    for stream in status["streams"]:
+        account, name = stream["account"], stream["name"]
+        groups.append((stream, {"kind": "stream"} | _labels(account, name, "")))
+        for each in stream["consumers"]:
+            groups.append((each, {"kind": "consumer"} | _labels(account, name, each["name"])))
+    for group, labels in groups:
+        for peer in (peer for peer in group["replicas"] if peer["node"] == own["name"]):
+            well = peer["running"] and not peer["problem"]
+            out.add("replica_up", "1 if this node's replica runs", labels, well)
+            out.add(
+                "replica_has_leader", "1 if its group has a leader", labels, bool(group["leader"])
+            )
+            out.add("replica_lag", "Entries behind its leader", labels, peer["lag"] or 0)
+            out.add("replica_elections_total", "Its Raft term", labels, terms.get(group["id"], 0))

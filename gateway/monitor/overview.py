@@ -1,0 +1,66 @@
+"""The whole cluster at one moment, as the page shows it."""
+
+import time
+
+from msgspec import json
+
+from jetray.gateway.api.groups import Fields, Query, fields_of
+from jetray.gateway.desk import Unanswered
+from jetray.gateway.monitor.limits import META_S, PAGE_CONSUMERS, PAGE_STREAMS, STATUS_S
+from jetray.gateway.monitor.readings import Readings
+from jetray.protocol.letters import META_GROUP, NODE_BOX, Address
+
+
+async def cluster_status(readings: Readings) -> Fields | None:
+    """What `jetray status --json` prints, from this node's node actor."""
+    desk = readings.groups.desk
+    try:
+        body = await desk.ask(Address(desk.address.node, NODE_BOX), "STATUS", "", [], b"", STATUS_S)
+    except Unanswered:
+        return None
+    return json.decode(body, type=Fields) if body else None
+
+
+async def overview(readings: Readings) -> Fields:
+    """Lists are cut short, and what is in trouble comes first."""
+    status = await cluster_status(readings) or {"nodes": [], "meta": None, "streams": []}
+    view = await readings.groups.once(META_GROUP, Query("CLUSTER.INFO", "", []), META_S)
+    assets = readings.assets
+    streams = sorted(status["streams"], key=_is_well)[:PAGE_STREAMS]
+    shown = {stream["id"] for stream in streams}
+    routes = [route for route in assets.routes("stream") if route.group in shown]
+    states = {route.group: info["state"] for route, info in await assets.infos(routes)}
+    consumers = assets.routes("consumer")
+    return {
+        "time_ms": time.time_ns() // 10**6,
+        "meta_leader": status["meta"] and status["meta"]["leader"],
+        "nodes": [_node(node) for node in status["nodes"]],
+        "moves": fields_of(view)["moves"] if view else [],
+        "stream_count": len(status["streams"]),
+        "streams": [
+            stream | {"consumers": len(stream["consumers"]), "state": states.get(stream["id"])}
+            for stream in streams
+        ],
+        "consumer_count": len(consumers),
+        "consumers": [
+            {"account": route.account, "leader": info["cluster"]["leader"]} | info
+            for route, info in await assets.infos(consumers[:PAGE_CONSUMERS])
+        ],
+    }
+
+
+def _is_well(group: Fields) -> bool:
+    peers = group["replicas"]
+    return bool(group["leader"]) and all(peer["running"] and not peer["problem"] for peer in peers)
+
+
+def _node(node: Fields) -> Fields:
+    actors = node["actors"]
+    gateways = {actor["id"]: actor["gateway"] for actor in actors if actor.get("gateway")}
+    replicas = [replica for actor in actors for replica in actor.get("replicas", ())]
+    return {
+        **{key: node[key] for key in ("name", "up", "ready", "state", "url", "tags")},
+        "gateways": gateways,
+        "replicas": len(replicas),
+        "leading": sum(replica["leading"] for replica in replicas),
+    }
