@@ -70,7 +70,8 @@ class Comparison:
             for count, step in enumerate(steps, 1):
                 replies = await asyncio.gather(*(player.play(step) for player in players))
                 if found := self._places("reply", *replies) or await self._settle(players):
-                    return None if is_parting(step, found) else Difference(steps[:count], found)
+                    played = steps[:count]
+                    return None if is_parting(played, found) else Difference(played, found)
             return None
         finally:
             for player in players:

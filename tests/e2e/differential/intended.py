@@ -5,10 +5,12 @@ rest of that seed is not played.
 """
 
 BAD_REQUEST = 10003
+CONSUMER_NOT_CREATED = 10012
 INVALID_JSON = 10025
 STREAM_NOT_FOUND = 10059
 NOT_CLUSTERED = 10074
 SHARED_WORK = 10099
+FILTERS_OVERLAP = 10100
 FAILED_EXPECTATIONS = {10060, 10070, 10071, 10193}
 
 
@@ -32,7 +34,12 @@ def is_always_a_cluster(ours, theirs):
     return _code(ours) and _code(theirs) == NOT_CLUSTERED
 
 
+def finds_a_forbidden_update_before_an_overlap(ours, theirs):
+    return _code(ours) == CONSUMER_NOT_CREATED and _code(theirs) in (SHARED_WORK, FILTERS_OVERLAP)
+
+
 RULES = [
+    finds_a_forbidden_update_before_an_overlap,
     is_always_a_cluster,
     misses_the_stream_before_reading_the_request,
     words_bad_json_its_own_way,
@@ -45,29 +52,36 @@ def is_intended(ours, theirs):
     return both and any(rule(ours, theirs) for rule in RULES)
 
 
-def refuses_an_update_that_would_share_work(step, places):
+def refuses_an_update_that_would_share_work(steps, places):
     [(path, ours, _), *_] = places
     return path == "reply.error" and isinstance(ours, dict) and ours["err_code"] == SHARED_WORK
 
 
-def awaits_no_ack_for_a_removed_message(step, places):
+def awaits_no_ack_for_a_removed_message(steps, places):
+    step = steps[-1]
     removers = ("STREAM.PURGE.", "STREAM.UPDATE.", "CONSUMER.CREATE.")
     removes = step[0] == "publish" or (step[0] == "api" and step[1].startswith(removers))
     fewer = any(at.endswith(".num_ack_pending") and ours < theirs for at, ours, theirs in places)
     return removes and fewer and not any(at.startswith("state.stream") for at, *_ in places)
 
 
-def keeps_the_floor_below_an_unacked_message(step, places):
+def keeps_the_floor_below_an_unacked_message(steps, places):
     lower = all(".ack_floor." in at and ours < theirs for at, ours, theirs in places)
-    return step[1] == "STREAM.PURGE.S" and lower
+    return steps[-1][1] == "STREAM.PURGE.S" and lower
+
+
+def keeps_nothing_for_a_consumer_that_starts_later(steps, places):
+    fewer = any(at.endswith(".state.messages") and ours < theirs for at, ours, theirs in places)
+    return fewer and all(word in str(steps) for word in ["interest", "by_start_sequence"])
 
 
 PARTINGS = [
+    keeps_nothing_for_a_consumer_that_starts_later,
     refuses_an_update_that_would_share_work,
     awaits_no_ack_for_a_removed_message,
     keeps_the_floor_below_an_unacked_message,
 ]
 
 
-def is_parting(step, places):
-    return any(rule(step, places) for rule in PARTINGS)
+def is_parting(steps, places):
+    return any(rule(steps, places) for rule in PARTINGS)

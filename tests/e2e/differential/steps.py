@@ -112,6 +112,14 @@ def _has_filter(config):
     return config.get("filter_subject") or config.get("filter_subjects")
 
 
+def _filters(config):
+    return {key: value for key, value in config.items() if key.startswith("filter_")}
+
+
+def _without_filters(config):
+    return {key: value for key, value in config.items() if not key.startswith("filter_")}
+
+
 class Author:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -127,6 +135,9 @@ class Author:
         self.consumers = {}
         self.filtered = set()
         self.starts_late = False
+        # nats-server's purge by filter loses naks, and moves consumers that later change their
+        # filter. So a seed has either such purges, or naks and changes of filter.
+        self.purges_by_filter = seed % 2
 
     def some(self, fields):
         return {
@@ -158,6 +169,8 @@ class Author:
         name = self.random.choice(CONSUMERS)
         base = {"durable_name": name, "ack_policy": "explicit", "ack_wait": HOUR_NS}
         config = base | self.some(CONSUMER_FIELDS) | self.rarely(ODD_CONSUMER_FIELDS)
+        if self.purges_by_filter and name in self.consumers:
+            config = _without_filters(config) | _filters(self.consumers[name])
         if name in self.filtered and not _has_filter(config):
             # nats-server goes on counting and retaining by a filter that an update has removed.
             config["filter_subject"] = "s.>"
@@ -185,11 +198,16 @@ class Author:
         return "pull", self.consumer(), request
 
     def ack(self):
-        verb = self.random.choice(["+ACK"] * 5 + ["", "-NAK", "-NAK", "+TERM", "+WPI"])
+        naks = [] if self.purges_by_filter else ["-NAK"] * 3
+        verb = self.random.choice(["+ACK"] * 5 + ["", "+TERM", "+WPI", *naks])
         return "ack", self.random.choice([0, 0, 0, 1, 2, 5]), verb, self.random.random() < 0.1
 
     def purge(self):
-        fields = {"filter": (0.6, FILTERS), "seq": (0.3, [self.sequence()]), "keep": (0.3, [1, 3])}
+        fields = {
+            "filter": (0.8 * self.purges_by_filter, FILTERS),
+            "seq": (0.3, [self.sequence()]),
+            "keep": (0.3, [1, 3]),
+        }
         return "api", f"STREAM.PURGE.{STREAM}", self.some(fields) or None
 
     def delete_message(self):
