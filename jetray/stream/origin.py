@@ -27,6 +27,9 @@ class Origin:
 
     def receive(self, sender: Address, letter: CopyAsk | CopyEnd) -> None:
         if isinstance(letter, CopyEnd):
+            self._waiting = {
+                key: held for key, held in self._waiting.items() if held[0].holder != letter.holder
+            }
             self._feed.holds.let_go(letter.holder.name)
         else:
             until_s = self._port.now.mono_s + COPY_WAIT_S * letter.patient

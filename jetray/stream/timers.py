@@ -6,14 +6,13 @@ They lie in buckets that are each sorted, so a checkpoint writes only the bucket
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from itertools import compress
 from math import inf
 
 from msgspec import msgpack
 from pyroaring import BitMap64
 from xxhash import xxh3_64_hexdigest
 
-_COMPACTED = 2  # buckets, at one tidying
+_MERGED = 3  # buckets, at one tidying
 
 
 class _Bucket:
@@ -41,8 +40,9 @@ class Timers:
     def add(self, timers: Iterable[tuple[int, int]], live: BitMap64) -> None:
         """Each is a sequence and its deadline."""
         for seq, deadline_ns in timers:
-            if not self._buckets or len(self._buckets[-1].seqs) >= self._bucket_size:
+            if self._buckets and len(self._buckets[-1].seqs) >= self._bucket_size:
                 self.tidy(live)
+            if not self._buckets or len(self._buckets[-1].seqs) >= self._bucket_size:
                 self._buckets.append(_Bucket())
             bucket = self._buckets[-1]
             at = bisect_right(bucket.deadlines, deadline_ns)
@@ -53,17 +53,21 @@ class Timers:
             self.soonest_ns = min(self.soonest_ns, deadline_ns)
 
     def tidy(self, live: BitMap64) -> None:
-        """Drop the buckets whose messages are gone, and shrink a few that are mostly dead."""
-        kept, compactions = [], _COMPACTED
+        """Drop the buckets whose messages are gone, and merge a few that are mostly dead."""
+        kept: list[_Bucket] = []
+        merged: list[_Bucket] = []
         for bucket in self._buckets:
             alive = bucket.members.intersection_cardinality(live)
-            if alive and compactions and alive * 4 < len(bucket.seqs):
-                compactions -= 1
-                flags = list(map(live.__contains__, bucket.seqs))
-                bucket = _Bucket(compress(bucket.deadlines, flags), compress(bucket.seqs, flags))
+            sparse = alive * 4 < max(len(bucket.seqs), self._bucket_size)
             if alive:
-                kept.append(bucket)
-        self._buckets = kept
+                (merged if sparse and len(merged) < _MERGED else kept).append(bucket)
+        if len(merged) > 1:
+            pairs = (
+                pair for each in merged for pair in zip(each.deadlines, each.seqs, strict=True)
+            )
+            deadlines, seqs = zip(*sorted(pair for pair in pairs if pair[1] in live), strict=True)
+            merged = [_Bucket(deadlines, seqs)]
+        self._buckets = kept + merged
 
     def rewind(self) -> None:
         """Make all that was taken due again."""

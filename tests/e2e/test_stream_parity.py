@@ -52,6 +52,26 @@ def direct(subject="", **body):
     return pub(f"$JS.API.DIRECT.GET.S{subject}", body=json.dumps(body) if body else "")
 
 
+def schedule(pattern="@yearly", **more):
+    marks = {f"Nats-Schedule-{name}": value for name, value in {"Target": "s.out", **more}.items()}
+    return pub("s.plan", {"Nats-Schedule": pattern, **marks})
+
+
+BAD_PATTERNS = ["x", "@at now", "@every 1ms", "* * * * *", "0 0 25 * * *", "0 0 0 30 2 *"]
+BAD_ORIGINS = [
+    {"name": "a.b"},
+    {"filter_subject": "a", "subject_transforms": [{"src": "a", "dest": "b"}]},
+    {"subject_transforms": [{"src": "a..b", "dest": "b"}]},
+    {"subject_transforms": [{"src": "a.*", "dest": "b.{{wildcard(2)}}"}]},
+    {"subject_transforms": [{"src": "a.*", "dest": ""}, {"src": "a.b", "dest": ""}]},
+]
+BAD_MIRRORS = [
+    {"subjects": ["s"]},
+    {"sources": [{"name": "P"}]},
+    {"first_seq": 5},
+    {"subject_delete_marker_ttl": 10**9},
+    *({f"allow_{each}": True} for each in ("msg_counter", "atomic", "batched", "msg_schedules")),
+]
 INFO = api("INFO", subjects_filter=">", deleted_details=True)
 SOME = [pub(f"s.{'abc'[n % 3]}", {"N": n} if n % 2 else None, "x" * n) for n in range(9)]
 BAD_CONFIGS = [
@@ -321,6 +341,68 @@ SCENARIOS = {
         ]
         for gaps in ("ok", "fail")
     },
+    "bad copies": [
+        *(create(subjects=[], mirror={"name": "O"} | more) for more in BAD_ORIGINS),
+        *(create(sources=[{"name": "O"} | more]) for more in BAD_ORIGINS),
+        *(create(**{"subjects": [], "mirror": {"name": "O"}} | more) for more in BAD_MIRRORS),
+        create(sources=[{"name": "O"}, {"name": "O"}]),
+        create(sources=[{"name": "O"}], allow_msg_schedules=True),
+        create(sources=[{"name": "S"}]),
+        create(subject_transform={"src": "a..b", "dest": "x"}),
+        create(subject_transform={"src": "s.>", "dest": "x"}),
+        create(republish={"src": ">", "dest": "s.>"}),
+        create(republish={"src": "s.>", "dest": "x"}),
+        create(republish={"dest": "x.>"}, pedantic=True),
+    ],
+    **{
+        f"renaming, headers only: {bare}": [
+            create(
+                subject_transform={"src": "s.*", "dest": "t.{{partition(2,1)}}.{{wildcard(1)}}"},
+                republish={"src": "t.>", "dest": "in.again.>", "headers_only": bare},
+                max_msgs_per_subject=1,
+            ),
+            *SOME[:5],
+            pub("s.a", {GUARD: 4}),
+            pub("s.x.y"),
+        ]
+        for bare in (False, True)
+    },
+    "lifetimes": [
+        create(subject_delete_marker_ttl=1000),
+        create(subject_delete_marker_ttl=60 * 10**9, pedantic=True),
+        create(allow_msg_ttl=True, allow_msg_counter=True),
+        create(subject_delete_marker_ttl=600 * 10**9, deny_purge=True),
+        *(pub("s.a", {"Nats-TTL": each}) for each in ("0", "x", "10ms", "-5", "never", "1h", 90)),
+        *(api("MSG.GET", seq=seq) for seq in (2, 3)),
+        update(),
+    ],
+    "schedules": [
+        create(allow_msg_schedules=True, discard="new"),
+        create(allow_msg_schedules=True),
+        *(schedule(each) for each in BAD_PATTERNS),
+        *(schedule(Target=each) for each in ("", "t", "s.*", "s.plan")),
+        *(schedule(Source=each) for each in ("t", "s.*", "s.plan", "s.out")),
+        *(schedule(**more) for more in ({"TTL": "x"}, {"TTL": "1h"}, {"Rollup": "all"})),
+        schedule(**{"Time-Zone": "Nowhere/Land"}),
+        schedule("@every 1h", **{"Time-Zone": "UTC"}),
+        schedule(**{"Time-Zone": "Asia/Tokyo"}),
+        schedule("@at 2200-01-01T00:00:00Z"),
+        api("MSG.GET", last_by_subj="s.plan"),
+        pub("s.a", {"Nats-Scheduler": "s.plan"}),
+        *(
+            pub("s.a", {"Nats-Schedule-Next": "purge", "Nats-Scheduler": each})
+            for each in ("s.a", "s.*", "s.plan", "s.plan")
+        ),
+        pub("s.b", {"Nats-Schedule-Next": "purge", "Nats-Scheduler": "s.a"}),
+        update(),
+    ],
+    "async persistence": [
+        create(persist_mode="async", storage="memory"),
+        create(persist_mode="async", allow_atomic=True),
+        create(persist_mode="async"),
+        *SOME,
+        update(),
+    ],
     "fast ingest of one": [
         create(allow_batched=True),
         *(fast(1, 2, headers=headers) for headers in ({LAST: 5}, {ID: 1}, {ID: 1})),
@@ -347,7 +429,7 @@ async def answers(client, step):
     await client.request("s.last", headers={STREAM: "another"})
     return [
         {"head": TIME.sub(b"now", each.head).decode(), "data": plain(each.data)}
-        for each in sorted(await client.received(), key=lambda each: each.sid)
+        for each in sorted(await client.received(), key=lambda each: (each.sid, each.subject))
     ]
 
 

@@ -1,6 +1,7 @@
 """What is jetray's own. tests/e2e/test_stream_parity.py holds the rest equal to nats-server."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -13,6 +14,7 @@ from jetray.protocol.stream_api import (
     decode_spec,
     decode_update,
     encode_spec,
+    with_origins,
 )
 
 
@@ -28,16 +30,41 @@ def refusal(name, data, decode=decode_create):
 
 @pytest.mark.parametrize("decode", [decode_create, decode_update])
 @pytest.mark.parametrize(
-    ("field", "value", "unset"),
+    ("field", "fields"),
     [
-        ("compression", "s2", "none"),
+        ("compression", {"compression": "s2"}),
+        ("external", {"mirror": {"name": "T", "external": {"api": "$JS.far.API"}}}),
+        ("consumer", {"sources": [{"name": "T", "consumer": {"name": "C"}}]}),
     ],
 )
-def test_a_field_that_is_not_implemented_is_refused_by_name_only_when_set(
-    field, value, unset, decode
-):
-    assert f"'{field}' is not supported" in refusal("S", body(**{field: value}), decode).description
-    assert decode("S", body(**{field: unset})) == decode("S", body())
+def test_a_field_that_is_not_implemented_is_refused_by_name(field, fields, decode):
+    assert f"'{field}' is not supported" in refusal("S", body(**fields), decode).description
+
+
+def sourcing(name, *sources):
+    return decode_create(name, body(name=name, sources=sources))
+
+
+def takes(name, src="", dest=""):
+    return {"name": name, "subject_transforms": [{"src": src, "dest": dest}]}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cycle"),
+    [
+        (takes("B"), takes("A"), True),
+        (takes("B"), takes("C"), True),
+        (takes("B", "b.>"), takes("A", "a.>"), False),
+        (takes("B", "b.>"), takes("A", "*.x"), True),
+        (takes("B", "b.>", "a.>"), takes("A", "a.>", "b.>"), True),
+        (takes("B", "b.>", "from.b.>"), takes("A", "a.>", "b.>"), False),
+        (takes("B"), takes("D"), False),
+    ],
+)
+def test_sources_that_would_bring_a_message_back_are_refused(ours, theirs, cycle):
+    others = {"B": sourcing("B", theirs), "C": sourcing("C", takes("A"))}
+    with pytest.raises(ApiError, match="detected cycle") if cycle else nullcontext():
+        with_origins(sourcing("A", ours), others.get)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 
 from jetray.protocol import headers as header_blocks
+from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.stream_api import (
     StreamSpec,
     decode_create,
@@ -12,10 +13,10 @@ from jetray.protocol.stream_api import (
     encode_spec,
     updated,
 )
-from jetray.protocol.traffic import Publishes, Replies, Request, Response
+from jetray.protocol.traffic import Forward, Publishes, Replies, Request, Response
 from jetray.stream.limits import Limits
 from jetray.stream.machine import Stream
-from tests.replica.harness import START_NS, World, assignment
+from tests.replica.harness import World, assignment
 
 SECOND = 10**9
 ID = "Nats-Msg-Id"
@@ -52,9 +53,24 @@ def code(answer):
 
 
 class Rig:
-    def __init__(self, replicas=3, limits=None, tally=None, driver_limits=None, seed=0, **config):
+    def __init__(
+        self,
+        replicas=3,
+        limits=None,
+        tally=None,
+        driver_limits=None,
+        seed=0,
+        beside=None,
+        group=None,
+        **config,
+    ):
+        """With `beside`, it is one more stream in that rig's world."""
         stream = partial(Stream, limits=limits or Limits(), tally=tally)
-        self.world = World({"stream": stream}, seed, driver_limits)
+        self.world = beside.world if beside else World({"stream": stream}, seed, driver_limits)
+        self.name = config.get("name", "S")
+        self.group = group or (self.name if beside else "S")
+        self.created_ns = self.world.now.wall_ns
+        self.world.boxes[self.world.gateway.address] = self._at_gateway
         self.gateway = self.world.gateway
         self.replicas = replicas
         self.fields = {"name": "S", "subjects": ["s.>"], **config}
@@ -65,19 +81,28 @@ class Rig:
         self.assign()
         self.settle()
 
+    def _at_gateway(self, letter):
+        self.gateway.deliver(letter)
+        for forward in self.gateway.take(Forward):
+            for address, route in self.gateway.routes.values():
+                if route.kind == "stream" and route.stream == forward.stream:
+                    self.world.send(Letter(address, letter.sender, Channel.MACHINE, forward.data))
+
     def assign(self):
         self.revision += 1
-        spec = encode_spec(StreamSpec("$G", self.config, START_NS))
+        spec = encode_spec(StreamSpec("$G", self.config, self.created_ns))
         volatile = self.config.storage == "memory"
         self.world.start(
             assignment(
-                "S", "stream", spec, self.replicas, revision=self.revision, volatile=volatile
+                self.group, "stream", spec, self.replicas, revision=self.revision, volatile=volatile
             )
         )
 
     def update(self, wait=True, **changes):
         self.fields |= changes
-        self.config = updated(self.config, decode_update("S", json.dumps(self.fields).encode()))
+        self.config = updated(
+            self.config, decode_update(self.name, json.dumps(self.fields).encode())
+        )
         self.assign()
         if wait:
             self.settle()
@@ -86,14 +111,16 @@ class Rig:
         """Wait for a leader that has announced the newest config."""
 
         def announced():
-            address, route = self.gateway.routes.get("S", (None, None))
+            address, route = self.gateway.routes.get(self.group, (None, None))
             current = route and route.revision == self.revision
-            return current and address.node == self.world.leader("S") not in self.world.isolated
+            return (
+                current and address.node == self.world.leader(self.group) not in self.world.isolated
+            )
 
         self.world.until(announced)
 
     def fail_over(self):
-        old = self.world.leader("S")
+        old = self.world.leader(self.group)
         self.world.crash(old)
         self.settle()
         self.world.restart(old)
@@ -108,10 +135,10 @@ class Rig:
 
     @property
     def machine(self):
-        return self.world.machine("S")
+        return self.world.machine(self.group)
 
     def machines(self):
-        return [self.world.machine("S", node) for node in self.world.hosts]
+        return [self.world.machine(self.group, node) for node in self.world.hosts]
 
     def send(self, *messages, node=None):
         """One frame. Nothing runs until the world does."""
@@ -121,7 +148,7 @@ class Rig:
             frame.replies.append((f"r.{next(self._numbers)}" if reply is None else reply).encode())
             frame.headers.append(headers if isinstance(headers, bytes) else block(headers))
             frame.payloads.append(payload)
-        self.gateway.send("S", frame, node)
+        self.gateway.send(self.group, frame, node)
 
     def answers(self):
         """Each as JSON, or as a status code, or None if it is empty."""
@@ -154,8 +181,8 @@ class Rig:
 
     def ask(self, action, node=None, **fields):
         body = json.dumps(fields).encode() if fields else b""
-        request = Request(next(self._numbers), f"STREAM.{action}", "$G", ["S"], body)
-        self.gateway.send("S", request, node)
+        request = Request(next(self._numbers), f"STREAM.{action}", "$G", [self.name], body)
+        self.gateway.send(self.group, request, node)
 
     def responses(self):
         self.world.run()

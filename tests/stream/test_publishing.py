@@ -1,5 +1,6 @@
 import pytest
 
+from jetray.protocol.traffic import Replies
 from jetray.stream.limits import Limits
 from tests.stream.rig import (
     GUARD,
@@ -38,6 +39,23 @@ def test_no_answer_comes_before_a_majority_has_synced():
     assert rig.answers() == []
     rig.world.stalled_disks = {"c"}
     assert outcomes(rig.answers()) == [1, 1, 10071, 2]
+
+
+def test_with_async_persistence_an_ack_does_not_wait_for_the_disk():
+    rig = Rig(1, persist_mode="async")
+    rig.world.stalled_disks = {"a"}
+    assert outcomes(rig.publish_all(message(), message(headers={LAST: 0}))) == [1, 10071]
+    rig.world.stalled_disks = set()
+    assert rig.state()["messages"] == 1
+
+
+def test_a_message_is_republished_only_once_it_has_committed():
+    rig = Rig(republish={"src": "s.>", "dest": "again.>"})
+    rig.world.stalled_disks = {"b", "c"}
+    assert rig.publish_all(message(reply="")) == []
+    rig.world.stalled_disks = set()
+    rig.world.run()
+    assert [replies.subjects for replies in rig.gateway.take(Replies)] == [[b"again.a"]]
 
 
 def test_a_deposed_leader_refuses_nothing_on_stale_state():
