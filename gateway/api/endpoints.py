@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from jetray.gateway.api import cluster, consumers, streams
+from jetray.gateway.api import cluster, consumers, message_groups, streams
 from jetray.gateway.api.groups import Fields, Groups, Query
 from jetray.protocol import errors
 from jetray.protocol.api_json import NO_TIME
@@ -79,4 +79,10 @@ JETRAY = {
     "NODE.RESUME": Endpoint(Groups.meta, "node"),
     "STREAM.RECOVER": Endpoint(Groups.meta, "recover", 1),
     "META.RECOVER": Endpoint(cluster.recover_meta, "recover"),
+    "GROUP.INFO": Endpoint(message_groups.ask, "group_info", 2),
+    "GROUP.KEYS": Endpoint(message_groups.ask, "group_keys", 2),
+    "GROUP.EVICT": Endpoint(message_groups.ask, "group_evict", 2),
+    "GROUP.RELEASE": Endpoint(message_groups.ask, "group_release", 2),
+    "GROUP.SKIP": Endpoint(message_groups.ask, "group_skip", 2),
+    "GROUP.REPLAY": Endpoint(message_groups.replay, "group_replay", 2),
 }

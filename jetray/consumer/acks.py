@@ -7,8 +7,8 @@ from msgspec import DecodeError, Struct, json
 from pyroaring import BitMap64
 
 from jetray.consumer.durations import parse_duration
+from jetray.protocol.api_json import Int64
 from jetray.protocol.consumer_api import LARGEST_SEQ
-from jetray.protocol.stream_api import Int64
 
 ACK = b"+ACK"
 PLAIN_ACKS = (ACK, b"", b"+OK")
@@ -49,6 +49,27 @@ def delivery_of(subject: bytes) -> Delivery | None:
 
 def plain_acks(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
     """The sequences, if all of these are ordinary acks. No Python runs for each of them."""
+    tokens = _plain_tokens(subjects, payloads)
+    try:
+        return None if tokens is None else BitMap64(list(map(int, tokens[5::_TOKENS])))
+    except (ValueError, OverflowError):
+        return None
+
+
+def plain_columns(
+    subjects: list[bytes], payloads: list[bytes]
+) -> tuple[list[int], list[int]] | None:
+    """Likewise the stream sequences and the consumer sequences."""
+    tokens = _plain_tokens(subjects, payloads)
+    if tokens is None:
+        return None
+    try:
+        return list(map(int, tokens[5::_TOKENS])), list(map(int, tokens[6::_TOKENS]))
+    except ValueError:
+        return None
+
+
+def _plain_tokens(subjects: list[bytes], payloads: list[bytes]) -> list[bytes] | None:
     count = len(subjects)
     acks = payloads.count(ACK)
     if acks != count and acks + payloads.count(b"") != count:
@@ -56,13 +77,8 @@ def plain_acks(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
     tokens = b".".join(subjects).split(b".")
     if len(tokens) != count * _TOKENS or tokens[1::_TOKENS].count(b"ACK") != count:
         return None
-    seqs = tokens[5::_TOKENS]
-    if not b"".join(seqs + tokens[4::_TOKENS] + tokens[6::_TOKENS]).isdigit():
-        return None
-    try:
-        return BitMap64(list(map(int, seqs)))
-    except (ValueError, OverflowError):
-        return None
+    numbers = tokens[4::_TOKENS] + tokens[5::_TOKENS] + tokens[6::_TOKENS]
+    return tokens if b"".join(numbers).isdigit() else None
 
 
 def nak_delay_ns(payload: bytes) -> int:

@@ -1,7 +1,7 @@
 """The messages that a consumer has yet to deliver, and the order in which it will.
 
-This is the one place that chooses the next first delivery: the lowest sequence. The backlog knows
-every waiting sequence, and holds the bodies of the first few.
+First deliveries go by lowest sequence; a message group has `groups.lines` in its place. The backlog
+knows every waiting sequence, and holds the bodies of the first few.
 """
 
 from itertools import compress, islice
@@ -10,6 +10,7 @@ from typing import Any
 from pyroaring import BitMap64
 
 from jetray.store.messages import Batch
+from jetray.stream.feed_letters import Form
 
 
 def _columns(batch: Batch) -> tuple[list[Any], ...]:
@@ -17,22 +18,24 @@ def _columns(batch: Batch) -> tuple[list[Any], ...]:
 
 
 class Backlog:
+    form: Form = "bodies"
+
     def __init__(self) -> None:
         self.seqs = BitMap64()
         self._read = Batch([], [], [], [], [])  # the lowest of `seqs`
 
     @property
-    def read_count(self) -> int:
-        return len(self._read.seqs)
-
-    @property
-    def read_bytes(self) -> int:
-        return sum(map(len, self._read.payloads)) + sum(map(len, self._read.headers))
-
-    @property
     def all_read(self) -> bool:
         read = self._read.seqs
         return read[-1] == self.seqs.max() if read else not self.seqs
+
+    def hunger(self, appetite: int, room_bytes: int) -> int:
+        """How many more to read now, to have about `appetite` in hand."""
+        read = self._read
+        if 2 * len(read.seqs) >= appetite:
+            return 0
+        held_bytes = sum(map(len, read.payloads)) + sum(map(len, read.headers))
+        return appetite - len(read.seqs) if held_bytes < room_bytes else 0
 
     def add(self, seqs: BitMap64) -> None:
         """They are above all that came before."""

@@ -6,10 +6,8 @@ from jetray.consumer.state import State
 
 def backed_up(state: State, max_deliver: int) -> ConsumerState:
     """A message that has used up its deliveries is listed as redelivered, and not as pending."""
-    pending = {}
-    for seq in state.pending:
-        run = state.run_of(seq)
-        pending[seq] = Pending(run.first_delivery + run.seqs.rank(seq) - 1, run.at_ns)
+    pending = {seq: Pending(*state.delivery_of(seq)) for seq in state.pending}
+    pending |= dict.fromkeys(state.holds.skipped, Pending(state.delivery, state.clock_ns))
     again = {seq: retry.deliveries - 1 for seq, retry in state.retries.items()}
     redelivered = {seq: count for seq, count in again.items() if count}
     redelivered |= dict.fromkeys(state.exhausted, max(max_deliver, 1))

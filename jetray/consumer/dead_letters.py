@@ -4,38 +4,24 @@ The verdict commits first. The copy is then published, again and again under one
 a stream acknowledges it. Only then does the original count as acknowledged.
 """
 
-import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 
-from msgspec import DecodeError, Struct, json
 from pyroaring import BitMap64
 
 from jetray.consumer import limits, steps
 from jetray.consumer.recall import Recall
 from jetray.consumer.tenure import Tenure
-from jetray.protocol import headers
+from jetray.protocol import dead_letters
 from jetray.protocol.api_json import format_time
-from jetray.protocol.errors import ErrorBody
+from jetray.protocol.dead_letters import NO_ANSWER
+from jetray.protocol.group_api import quoted
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Replies
 
 MAX_DELIVER = b"max_deliver"
 TERMINATED = b"terminated"
-
-_MESSAGE_ID = b"Nats-Msg-Id"
-# Orders to the stream that a message was first published to, and an earlier death's marks.
-_LEFT_OUT = re.compile(
-    rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup)"
-    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason)"
-)
-_NO_ANSWER = "no stream has acknowledged it"
-
-
-class _PublishAck(Struct):
-    seq: int = 0
-    error: ErrorBody | None = None
 
 
 class DeadLetters:
@@ -57,14 +43,10 @@ class DeadLetters:
         return limits.DEAD_LETTERS_IN_FLIGHT - len(self._sent)
 
     def rebuild(self) -> None:
-        tenure, state = self._tenure, self._tenure.state
+        state = self._tenure.state
         self.unsent, self._sent, self._stored = Recall(), {}, BitMap64()
         self.discard([seq for seq in self._confirmations if seq not in state.dying])
-        if state.dying and not tenure.config.dead_letter:
-            dying = BitMap64(state.dying)
-            tenure.record(steps.Exhaust(dying))
-            self.discard(dying)
-        elif state.dying:
+        if state.dying:
             self._send_after_commit(list(state.dying))
 
     def condemn(self, seqs: BitMap64, reason: bytes) -> None:
@@ -85,13 +67,10 @@ class DeadLetters:
     def answered(self, subject: bytes, payload: bytes) -> None:
         if subject not in self._sent:
             return
-        try:
-            answer = json.decode(payload, type=_PublishAck)
-        except (DecodeError, UnicodeError, RecursionError):
-            return  # a 503, or some subscriber's own reply
-        if answer.error is not None:
-            self.problem, self._refused = answer.error.description, True
-        elif answer.seq:
+        problem = dead_letters.refusal(payload)
+        if problem not in ("", NO_ANSWER):
+            self.problem, self._refused = problem, True
+        elif not problem:
             self._stored.add(self._sent.pop(subject))
             self._pause_s = limits.RETRY_S
             self._retry_s = min(self._retry_s, self._tenure.port.now.mono_s + self._pause_s)
@@ -109,7 +88,7 @@ class DeadLetters:
             self._retry_s = inf
         elif port.now.mono_s >= self._retry_s:
             self.unsent.add(filter(dying.__contains__, self._sent.values()))
-            self.problem = self.problem if self._refused else _NO_ANSWER
+            self.problem = self.problem if self._refused else NO_ANSWER
             self._sent, self._retry_s, self._refused = {}, inf, False
             self._pause_s = min(2 * self._pause_s, limits.LONGEST_RETRY_S)
             self._attempts += 1
@@ -142,7 +121,6 @@ class DeadLetters:
     def _headers(self, seq: int, time_ns: int, subject: bytes, original: bytes) -> bytes:
         tenure, state = self._tenure, self._tenure.state
         fields = [
-            (_MESSAGE_ID, f"{tenure.port.address.box}:{state.starts}:{seq}".encode()),
             (b"Jetray-Stream", tenure.spec.stream.encode()),
             (b"Jetray-Consumer", tenure.spec.name.encode()),
             (b"Jetray-Subject", subject),
@@ -151,8 +129,7 @@ class DeadLetters:
             (b"Jetray-Deliveries", b"%d" % state.deliveries_of(seq)),
             (b"Jetray-Reason", state.dying[seq]),
         ]
-        first_id = headers.lookup(original, _MESSAGE_ID)
-        if first_id is not None and headers.lookup(original, b"Jetray-Reason") is None:
-            fields.append((b"Jetray-Msg-Id", first_id))
-        kept = headers.without(original, lambda name: _LEFT_OUT.fullmatch(name) is not None)
-        return headers.extend(kept, fields)
+        if state.keyed and (key := state.holds.held[seq][0]):
+            fields.append((b"Jetray-Key", quoted(key)))
+        message_id = f"{tenure.port.address.box}:{state.starts}:{seq}".encode()
+        return dead_letters.dead(original, message_id, fields)

@@ -7,7 +7,12 @@ from typing import Any
 from pyroaring import BitMap64
 
 from jetray.consumer import limits, statuses
+from jetray.consumer.backlog import Backlog
 from jetray.consumer.errands import Errands
+from jetray.consumer.groups.grants import Grants
+from jetray.consumer.groups.lines import Lines
+from jetray.consumer.groups.requests import GroupRequests
+from jetray.consumer.groups.verdicts import Verdicts
 from jetray.consumer.info import consumer_info
 from jetray.consumer.lifetime import Lifetime
 from jetray.consumer.limits import Limits
@@ -21,6 +26,7 @@ from jetray.consumer.steps import Start
 from jetray.consumer.supply import Supply
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
+from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Acks, Departed, Interest, Pulls, Request, Route, ToMachine
 from jetray.stream.feed_letters import Changed, Done, Fetched, News, Opened, Position, Sync, Terms
@@ -38,11 +44,12 @@ class Leader:
         self._source = Source(tenure, beside, self, given)
         self._syncs = Syncs(port, self._errands, self._source, given.sync_s)
         self._outcomes = Outcomes(tenure, self._pull_next, self._flow)
-        self._supply = Supply(tenure, self._source, self._outcomes)
+        self._supply: Supply | Grants = Supply(tenure, self._source, self._outcomes)
         self._releases = Releases(tenure, self._errands)
         self._lifetime = Lifetime(tenure, self._errands)
-        self._requests = Requests(tenure, self._syncs, self)
+        self._requests = Requests(tenure, self._syncs, self, 2 * given.sync_s)
         self._outlet: PullOutlet | PushOutlet = PullOutlet(tenure, self._supply, self._syncs)
+        self._acks: dict[Address, Acks] = {}  # of this loop turn, which are taken together
         self._doubting = False
         self._source.begin()
 
@@ -50,7 +57,11 @@ class Leader:
         outlet = self._outlet
         if isinstance(message, Acks):
             self._lifetime.used()
-            self._outcomes.take(gateway, message)
+            earlier = self._acks.setdefault(gateway, message)
+            if earlier is not message:
+                earlier.subjects += message.subjects
+                earlier.replies += message.replies
+                earlier.payloads += message.payloads
         elif isinstance(message, Request):
             self._requests.take(gateway, message)
         elif isinstance(outlet, PushOutlet):
@@ -80,6 +91,8 @@ class Leader:
 
     def flush(self) -> None:
         tenure, source, outcomes = self.tenure, self._source, self._outcomes
+        if self._acks:
+            self._take_acks()
         self._syncs.flush()
         if tenure.settled:
             self._lifetime.tick()
@@ -106,6 +119,18 @@ class Leader:
         self._source.end()
 
     # For the source.
+
+    def backlog_for(self, config: ConsumerConfig) -> Backlog | Lines:
+        if not config.group_key and isinstance(self._supply, Supply):
+            return self._supply.new_backlog()
+        if isinstance(self._outcomes, Verdicts):
+            return self._outcomes.new_lines()
+        tenure, source = self.tenure, self._source
+        self._outcomes = verdicts = Verdicts(tenure, self._pull_next, self._flow)
+        self._supply = Grants(tenure, source, verdicts)
+        self._outlet = PullOutlet(tenure, self._supply, self._syncs)
+        self._requests.actions |= GroupRequests(tenure, source, verdicts, self._outlet).actions
+        return verdicts.lines
 
     def adopt(self, terms: Terms) -> None:
         tenure, state = self.tenure, self.tenure.state
@@ -172,28 +197,14 @@ class Leader:
         if isinstance(self._outlet, PushOutlet):
             self._outlet.flow(subject)
 
+    def _take_acks(self) -> None:
+        acks, self._acks = self._acks, {}
+        for gateway, letter in acks.items():
+            self._outcomes.take(gateway, letter)
+
     def _dispatch(self) -> None:
-        outlet, supply, source = self._outlet, self._supply, self._source
+        outlet, supply = self._outlet, self._supply
         if self._lifetime.held:
             outlet.rest(drained=False)
-            return
-        if not source.current:
-            return
-        budget = limits.TURN_MESSAGES
-        while outlet.in_use and supply.deliverable and (wanted := outlet.wanted()):
-            if self.tenure.congested:
-                return
-            if budget <= 0:
-                self._port.wake(self._port.now.mono_s)
-                return
-            lot = supply.peek(min(wanted, limits.LOT_MESSAGES))
-            if not lot.seqs:
-                source.fetch(self._outcomes.due, limits.LOT_MESSAGES)
-                return
-            taken = outlet.offer(lot)
-            budget -= max(taken, 1)
-            if taken:
-                supply.take(lot, taken)
-        if outlet.demand:
-            supply.skip_ahead()
-            outlet.rest(drained=not supply.count)
+        elif self._source.current:
+            supply.dispatch(outlet)

@@ -21,6 +21,10 @@ PULL_BYTES = 4096  # of one pull request
 REASON_BYTES = 1024  # kept of the reason given for terminating a message
 DEAD_LETTERS_IN_FLIGHT = 256
 
+KEYS_AT_ONCE = 4096  # messages whose keys a group asks for
+TURN_LEASES = 256  # that a group ends, as overdue, in one loop turn
+REMEMBERED_KEYS = 32_768  # at least; for these a group knows which member had the last message
+
 FIRST_FLOW_BYTES = 2 << 20  # a push consumer's window, which doubles with each answer
 MOST_FLOW_BYTES = 32 << 20
 RATE_BURST_BYTES = 1 << 20

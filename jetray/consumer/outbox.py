@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 
 from jetray.consumer.limits import RUN_MESSAGES
+from jetray.protocol.headers import extend
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Deliveries, Replies, Scattered
 from jetray.replica.machine import Port
@@ -20,6 +21,15 @@ class Lot(Struct, gc=False):
     headers: list[bytes]
     payloads: list[bytes]
     fresh: bool  # these are first deliveries
+
+    def drop_payloads(self, start: int = 0) -> None:
+        for at in range(start, len(self.payloads)):
+            size = [(b"Nats-Msg-Size", b"%d" % len(self.payloads[at]))]
+            self.headers[at], self.payloads[at] = extend(self.headers[at], size), b""
+
+    def cut(self, count: int) -> None:
+        for column in (self.seqs, self.subjects, self.replies, self.headers, self.payloads):
+            del column[count:]
 
     def sizes(self, start: int, stop: int) -> Iterator[int]:
         columns = self.subjects, self.replies, self.headers, self.payloads

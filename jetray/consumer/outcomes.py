@@ -35,6 +35,8 @@ class Outcomes:
     def rebuild(self) -> None:
         """Work out afresh, from the state and the config, what is due and when."""
         self.due = Recall()
+        if self._tenure.state.dying and not self._tenure.config.dead_letter:
+            self._exhaust(BitMap64(self._tenure.state.dying))
         self.leases.rebuild()
         self.dead_letters.rebuild()
 
@@ -51,17 +53,9 @@ class Outcomes:
             tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
 
     def forget(self, gone: BitMap64) -> None:
-        tenure, state = self._tenure, self._tenure.state
-        pending = gone & state.pending
-        if len(pending) <= limits.GONE_ADVISORIES:
-            for seq in pending:
-                run = state.run_of(seq)
-                first = run.first_delivery + run.seqs.rank(seq) - 1
-                self._advise_end(Delivery(state.deliveries_of(seq), seq, first), _DROPPED)
-        if lost := pending | (gone & state.exhausted):
-            tenure.record(steps.Forget(lost))
-            self.due.discard(pending)
-            self.dead_letters.discard(pending)
+        state = self._tenure.state
+        self._advise_dropped(gone & state.pending)
+        self._forget((gone & state.pending) | (gone & state.exhausted))
 
     def expire(self) -> None:
         self._fall_due(self.leases.overdue(limits.TURN_MESSAGES))
@@ -129,9 +123,22 @@ class Outcomes:
     def _acknowledge(self, seqs: BitMap64) -> None:
         tenure = self._tenure
         if seqs:
+            self._leave(seqs)
             tenure.record(steps.Ack(seqs, tenure.clock_ns, tenure.terms.retention == "workqueue"))
-            self.due.discard(seqs)
-            self.dead_letters.discard(seqs)
+
+    def _forget(self, seqs: BitMap64) -> None:
+        if seqs:
+            self._leave(seqs & self._tenure.state.pending)
+            self._tenure.record(steps.Forget(seqs))
+
+    def _exhaust(self, seqs: BitMap64) -> None:
+        self._leave(seqs)
+        self._tenure.record(steps.Exhaust(seqs))
+
+    def _leave(self, seqs: BitMap64) -> None:
+        """These are about to be pending no more."""
+        self.due.discard(seqs)
+        self.dead_letters.discard(seqs)
 
     def _terminate(self, delivery: Delivery, payload: bytes) -> bool:
         """Whether the message simply counts as acknowledged."""
@@ -171,13 +178,11 @@ class Outcomes:
         if not spent:
             return
         for seq in spent:
-            fields = {"stream_seq": seq, "deliveries": state.deliveries_of(seq)}
-            tenure.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
+            self._advise_spent(seq)
         if tenure.config.dead_letter:
             self._condemn(spent, MAX_DELIVER)
         else:
-            tenure.record(steps.Exhaust(spent))
-            self.due.discard(spent)
+            self._exhaust(spent)
 
     def _condemn(self, seqs: Iterable[int], reason: bytes) -> None:
         condemned = BitMap64(seqs)
@@ -188,9 +193,20 @@ class Outcomes:
         tenure, state = self._tenure, self._tenure.state
         percent = tenure.config.sample_percent
         if percent and tenure.port.random.randrange(100) < percent:
-            timing = state.retries.get(delivery.seq) or state.run_of(delivery.seq)
-            fields = {**delivery.fields(), "ack_time": tenure.clock_ns - timing.at_ns}
+            retry = state.retries.get(delivery.seq)
+            at_ns = retry.at_ns if retry else state.delivery_of(delivery.seq)[1]
+            fields = {**delivery.fields(), "ack_time": tenure.clock_ns - at_ns}
             tenure.advise("METRIC.CONSUMER.ACK", "metric.v1.consumer_ack", fields)
+
+    def _advise_spent(self, seq: int) -> None:
+        fields = {"stream_seq": seq, "deliveries": self._tenure.state.deliveries_of(seq)}
+        self._tenure.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
+
+    def _advise_dropped(self, seqs: BitMap64) -> None:
+        state = self._tenure.state
+        for seq in seqs if len(seqs) <= limits.GONE_ADVISORIES else ():
+            delivery = Delivery(state.deliveries_of(seq), seq, state.delivery_of(seq)[0])
+            self._advise_end(delivery, _DROPPED)
 
     def _advise_end(self, delivery: Delivery, reason: str) -> None:
         fields = {**delivery.fields(), **({"reason": reason} if reason else {})}

@@ -8,12 +8,12 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from itertools import accumulate
 from math import inf
+from typing import Protocol
 
 from jetray.consumer import statuses
 from jetray.consumer.limits import TURN_MESSAGES, WAITING_SPARE
 from jetray.consumer.outbox import Lot
 from jetray.consumer.priority import POLICIES, Priority
-from jetray.consumer.supply import Supply
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
 from jetray.consumer.waiting import Pull, Waiting
@@ -23,8 +23,17 @@ from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Departed, Pulls
 
 
+class Stock(Protocol):
+    @property
+    def count(self) -> int:
+        """How many messages could be delivered, but for `max_ack_pending`."""
+
+    @property
+    def deliverable(self) -> int: ...
+
+
 class PullOutlet:
-    def __init__(self, tenure: Tenure, supply: Supply, syncs: Syncs) -> None:
+    def __init__(self, tenure: Tenure, supply: Stock, syncs: Syncs) -> None:
         self.waiting = Waiting()
         self.priority = Priority(tenure, self.waiting, self._end)
         self._tenure = tenure
@@ -55,7 +64,7 @@ class PullOutlet:
         if gateway not in self._gateways:
             self._gateways[gateway] = None
             tenure.port.watch(gateway)
-        deliverable = self._supply.deliverable
+        deliverable, keyed = self._supply.deliverable, tenure.config.group_key
         last_body = None
         wish: Wish | bytes = b""
         tier: Hashable = None
@@ -73,6 +82,8 @@ class PullOutlet:
             if isinstance(wish, bytes):
                 tenure.outbox.status(gateway, reply, wish)
                 continue
+            if keyed:
+                tier = wish.jetray_member or f"{gateway.node}/{gateway.box}/{client}"
             wanted = wish.batch, wish.max_bytes
             pull = Pull(gateway, client, subscription, reply, wish, *wanted, expiry_s, beat_s)
             if wish.no_wait and deliverable < self.waiting.demand + pull.left:
@@ -112,7 +123,7 @@ class PullOutlet:
             if count > 1:
                 count = min(count, most, total - at, share)
             limited = pull.left_bytes
-            if limited and not (count := self._fit(pull, lot, at, count)):
+            if limited and not (count := self.fit(pull, lot, at, count)):
                 self._end(pull, statuses.TOO_LARGE)
                 continue
             if priority.header:
@@ -125,6 +136,25 @@ class PullOutlet:
             if limited or pull.left or pull.wish.no_wait:
                 self._follow_up(pull, bool(limited))
         return at
+
+    def fit(self, pull: Pull, lot: Lot, start: int, count: int) -> int:
+        """How many of the messages fit the pull's bytes, which they then use up."""
+        totals = list(accumulate(lot.sizes(start, start + count), initial=0))
+        count = bisect_right(totals, pull.left_bytes) - 1
+        pull.left_bytes -= totals[count]
+        return count
+
+    def hand_out(self, pull: Pull, lot: Lot, too_large: bool) -> None:
+        """Deliver all of a lot that was made for this pull. The next may have been `too_large`."""
+        if lot.seqs:
+            self._tenure.outbox.deliver(pull.gateway, pull.reply, lot, 0, len(lot.seqs))
+            self.waiting.served(pull, len(lot.seqs))
+            self._follow_up(pull, limited=pull.wish.max_bytes > 0)
+        if too_large and pull.turn:
+            self._end(pull, statuses.TOO_LARGE)
+
+    def dismiss(self, member: str) -> None:
+        self._drop(list(self.waiting.tiers.get(member, ())))
 
     def rest(self, drained: bool) -> None:
         """Nothing more can be delivered for now; if `drained`, because there is nothing more."""
@@ -187,16 +217,9 @@ class PullOutlet:
         elif not count and pull.expiry_s == inf:
             status = statuses.NO_MESSAGES
         else:
-            self._admit(pull, self.priority.tier_of(pull.wish), self._supply.deliverable)
+            self._admit(pull, pull.tier, self._supply.deliverable)
             return
         self._tenure.outbox.status(pull.gateway, pull.reply, status)
-
-    def _fit(self, pull: Pull, lot: Lot, start: int, count: int) -> int:
-        """How many of the messages fit the pull's bytes, which they then use up."""
-        totals = list(accumulate(lot.sizes(start, start + count), initial=0))
-        count = bisect_right(totals, pull.left_bytes) - 1
-        pull.left_bytes -= totals[count]
-        return count
 
     def _follow_up(self, pull: Pull, limited: bool) -> None:
         if not pull.left:

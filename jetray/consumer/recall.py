@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from itertools import islice
 
 from jetray.store.messages import Batch
+from jetray.stream.feed_letters import Form
 
 Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
 
 
 class Recall:
+    form: Form = "bodies"
+
     def __init__(self) -> None:
         self._queue: OrderedDict[int, None] = OrderedDict()
         self._bodies: dict[int, Body] = {}  # of the first in the queue
@@ -39,9 +42,6 @@ class Recall:
         bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
         pairs = zip(batch.seqs, bodies, strict=True)
         self._bodies = {seq: body for seq, body in pairs if seq in self._queue}
-
-    def let_go(self) -> None:
-        self._bodies = {}
 
     def peek(self, count: int) -> Batch:
         batch = Batch([], [], [], [], [])

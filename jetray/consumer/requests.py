@@ -5,6 +5,7 @@ came before it has committed, here and in the stream.
 """
 
 from functools import partial
+from math import inf
 from typing import Any, Protocol
 
 from jetray.consumer.backup import backed_up
@@ -20,11 +21,17 @@ from jetray.protocol.consumer_api import (
     is_valid_priority_group,
 )
 from jetray.protocol.errors import ApiError
+from jetray.protocol.group_api import NOT_A_GROUP
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Request, Response
 from jetray.stream.step_down import step_down
 
 Fields = dict[str, Any]
+
+
+class Handler(Protocol):
+    def __call__(self, body: bytes, /) -> "Fields | Handler":
+        """The response's fields, or what gives them once the consumer has caught up again."""
 
 
 class Controls(Protocol):
@@ -37,36 +44,42 @@ class Controls(Protocol):
 
 
 class Requests:
-    def __init__(self, tenure: Tenure, syncs: Syncs, controls: Controls) -> None:
+    def __init__(self, tenure: Tenure, syncs: Syncs, controls: Controls, timeout_s: float) -> None:
         self._tenure = tenure
         self._syncs = syncs
         self._controls = controls
-        self._open: dict[tuple[Address, int], None] = {}
+        self._timeout_s = timeout_s
+        self._open: dict[tuple[Address, int], float] = {}  # with when each must be over
+        self.actions: dict[str, Handler] = {
+            "CONSUMER.INFO": self._info,
+            "CONSUMER.BACKUP": self._backup,
+            "CONSUMER.RESET": self._reset,
+            "CONSUMER.UNPIN": self._unpin,
+        }
 
     def take(self, gateway: Address, request: Request) -> None:
-        self._open[gateway, request.id] = None
+        self._open[gateway, request.id] = self._tenure.port.now.mono_s + self._timeout_s
         if request.action == "CONSUMER.LEADER.STEPDOWN":
-            self._act(gateway, request, Requests._step_down, at_once=True)
-        elif request.action in _ACTIONS:
-            self._after_sync(gateway, request, _ACTIONS[request.action])
+            self._act(gateway, request, self._step_down, at_once=True)
         else:
-            self._answer(gateway, request, errors.BAD_REQUEST().response("system_response"))
+            self._after_sync(gateway, request, self.actions.get(request.action, _no_such_action))
 
     def resign(self) -> None:
         for gateway, number in self._open:
             self._tenure.port.answer(gateway, Response(number, None))
         self._open.clear()
 
-    def _after_sync(self, gateway: Address, request: Request, handler: "_Handler") -> None:
+    def _after_sync(self, gateway: Address, request: Request, handler: Handler) -> None:
         def resume(synced: bool) -> None:
+            synced &= self._tenure.port.now.mono_s <= self._open.get((gateway, request.id), -inf)
             self._act(gateway, request, handler if synced else _unavailable, at_once=not synced)
 
         self._syncs.add(resume)
 
-    def _act(self, gateway: Address, request: Request, handler: "_Handler", at_once: bool) -> None:
+    def _act(self, gateway: Address, request: Request, handler: Handler, at_once: bool) -> None:
         kind = f"{request.action.lower().replace('.', '_')}_response"
         try:
-            result = handler(self, request.body)
+            result = handler(request.body)
         except ApiError as error:
             self._answer(gateway, request, error.response(kind))
             return
@@ -93,7 +106,7 @@ class Requests:
         config, state = self._tenure.config, self._tenure.state
         return {"config": config_json(config), "state": backed_up(state, config.max_deliver)}
 
-    def _reset(self, body: bytes) -> "_Handler":
+    def _reset(self, body: bytes) -> Handler:
         tenure, policy = self._tenure, self._tenure.config.deliver_policy
         seq = decode_request(body, ResetRequest).seq
         if not seq:
@@ -107,7 +120,7 @@ class Requests:
         elif policy not in ("all", "by_start_sequence", "by_start_time"):
             raise errors.CONSUMER_INVALID_RESET("not allowed")
         self._controls.reset(seq)
-        return lambda requests, _: requests._controls.info() | {"reset_seq": seq}
+        return lambda _: self._controls.info() | {"reset_seq": seq}
 
     def _unpin(self, body: bytes) -> Fields:
         group = decode_request(body, UnpinRequest).group
@@ -125,18 +138,9 @@ class Requests:
         return {"success": True}
 
 
-class _Handler(Protocol):
-    def __call__(self, requests: Requests, body: bytes, /) -> "Fields | _Handler":
-        """The response's fields, or what gives them once the consumer has caught up again."""
-
-
-def _unavailable(requests: Requests, body: bytes) -> Fields:
+def _unavailable(body: bytes) -> Fields:
     raise errors.CLUSTER_UNAVAILABLE()
 
 
-_ACTIONS: dict[str, _Handler] = {
-    "CONSUMER.INFO": Requests._info,
-    "CONSUMER.BACKUP": Requests._backup,
-    "CONSUMER.RESET": Requests._reset,
-    "CONSUMER.UNPIN": Requests._unpin,
-}
+def _no_such_action(body: bytes) -> Fields:
+    raise NOT_A_GROUP()

@@ -12,15 +12,19 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.backlog import Backlog
+from jetray.consumer.groups.lines import Lines
 from jetray.consumer.limits import Limits
 from jetray.consumer.recall import Recall
 from jetray.consumer.steps import Rebase, Restore
 from jetray.consumer.tenure import Tenure
+from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
+from jetray.store.messages import Batch
 from jetray.stream.feed_letters import (
     Fetch,
     Fetched,
     Follow,
+    Form,
     News,
     Opened,
     Poll,
@@ -34,7 +38,19 @@ from jetray.stream.feed_letters import (
 _NOWHERE = (-1, 0)
 
 
+class Shelf(Protocol):
+    """Whoever has asked for messages."""
+
+    @property
+    def form(self) -> Form: ...
+
+    def stock(self, batch: Batch) -> None: ...
+
+
 class Listener(Protocol):
+    def backlog_for(self, config: ConsumerConfig) -> Backlog | Lines:
+        """An empty one, for a session that has just opened."""
+
     def adopt(self, terms: Terms) -> None:
         """A session has caught up, under these terms."""
 
@@ -49,7 +65,7 @@ class Listener(Protocol):
 
 class Source:
     def __init__(self, tenure: Tenure, beside: Address, listener: Listener, given: Limits) -> None:
-        self.backlog = Backlog()
+        self.backlog: Backlog | Lines = Backlog()
         self._position = _NOWHERE  # as far as this session's news is complete
         self.searched = 0  # the backlog has every match up to this sequence
         self.current = False  # caught up, and polling ever since
@@ -63,7 +79,7 @@ class Source:
         self._adopted = False  # caught up once
         self._needed = tenure.state.position
         self._polled: Position | None = None
-        self._fetches: deque[tuple[Backlog | Recall, float]] = deque()
+        self._fetches: deque[tuple[Shelf, float]] = deque()
         self._appetite = 0
         self._linger_s = inf
         self._retry_s = inf
@@ -107,8 +123,15 @@ class Source:
             self._fetches.popleft()[0].stock(letter.batch)
 
     def fetch(self, recall: Recall, count: int) -> None:
-        if self._adopted and not self._fetching(recall) and (seqs := recall.unread(count)):
-            self._ask(recall, seqs)
+        if self._adopted and not self.fetching(recall) and (seqs := recall.unread(count)):
+            self.ask(recall, seqs)
+
+    def fetching(self, shelf: Shelf) -> bool:
+        return any(shelf is other for other, _ in self._fetches)
+
+    def ask(self, shelf: Shelf, seqs: list[int]) -> None:
+        self._fetches.append((shelf, self._port.now.mono_s + self._limits.patience_s))
+        self._port.tell(self._beside, Fetch(self._session, seqs, limits.FETCH_BYTES, shelf.form))
 
     def flush(self, demand: int) -> None:
         port, now_s = self._port, self._port.now.mono_s
@@ -140,35 +163,22 @@ class Source:
         backlog, appetite = self.backlog, self._appetite
         behind = self._position < self._needed
         poll = (behind and self._polled != self._needed) or (appetite and self._polled is None)
-        hungry = 2 * backlog.read_count < appetite and not self._fetching(backlog)
-        all_read = backlog.all_read
-        room = (
-            hungry and (poll or not all_read) and backlog.read_bytes < self._limits.read_ahead_bytes
-        )
+        all_read, hunger = backlog.all_read, 0
+        if (poll or not all_read) and not self.fetching(backlog):
+            hunger = backlog.hunger(appetite, self._limits.read_ahead_bytes)
         if poll:
-            self._poll(limits.FETCH_BYTES if room and all_read else 0)
+            self._poll(limits.FETCH_BYTES if hunger and all_read else 0)
         elif self._polled is None:
             self.current = False
-        if room and not all_read and self._adopted:
-            self._ask(backlog, backlog.unread(appetite - backlog.read_count))
+        if hunger and not all_read and self._adopted:
+            self.ask(backlog, backlog.unread(hunger))
 
     def _poll(self, room_bytes: int) -> None:
-        state, prompt = self._tenure.state, not self.current
-        floor = min(
-            state.pending.min() - 1 if state.pending else state.cursor,
-            state.exhausted.min() - 1 if state.exhausted else state.cursor,
-        )
+        floor, prompt = self._tenure.state.oldest_unfinished - 1, not self.current
         self._polled = self._needed
         self._port.tell(self._beside, Poll(self._session, floor, self._needed, prompt, room_bytes))
         if prompt or self._position < self._needed:
             self._owed_s = min(self._owed_s, self._port.now.mono_s + self._limits.patience_s)
-
-    def _fetching(self, shelf: Backlog | Recall) -> bool:
-        return any(shelf is other for other, _ in self._fetches)
-
-    def _ask(self, shelf: Backlog | Recall, seqs: list[int]) -> None:
-        self._fetches.append((shelf, self._port.now.mono_s + self._limits.patience_s))
-        self._port.tell(self._beside, Fetch(self._session, seqs, limits.FETCH_BYTES))
 
     def _open(self, terms: Terms | None) -> None:
         state = self._tenure.state
@@ -182,9 +192,11 @@ class Source:
                 self._tenure.record(Rebase(terms.epoch_seq))
             self.begin()
         elif terms.resume is not None and not state.starts:
-            self._tenure.record(Restore(terms.resume, self._tenure.clock_ns))
+            keyed = bool(terms.config.group_key)
+            self._tenure.record(Restore(terms.resume, self._tenure.clock_ns, keyed))
             self.begin()
         else:
+            self.backlog = self._listener.backlog_for(terms.config)
             self._terms, self._retry_s, self._pause_s = terms, inf, limits.FIRST_RETRY_S
 
     def _hear(self, news: News, terms: Terms) -> None:
@@ -196,7 +208,7 @@ class Source:
             self.backlog.add(added - state.unreleased if state.unreleased else added)
         if news.gone:
             self._lose(unpack(news.gone))
-        if news.batch is not None and not self._fetching(self.backlog):
+        if news.batch is not None and not self.fetching(self.backlog):
             self.backlog.stock(news.batch)
         if news.position >= state.position:
             state.position = news.position

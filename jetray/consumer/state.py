@@ -1,15 +1,18 @@
 """A consumer's replicated state, and how each step changes it.
 
-Every message up to `cursor` is finished unless it is pending or exhausted. Messages that are
+Every message up to `cursor` is finished unless it is pending or exhausted, or a group has
+skipped it for now. Messages that are
 delivered once and acknowledged in time are only ever handled as bitmaps.
 """
 
 from bisect import bisect_left
+from itertools import count, repeat
 
 from msgspec import Struct, field
 from pyroaring import BitMap64
 
 from jetray.consumer import steps
+from jetray.consumer.groups.holds import Holds
 from jetray.consumer.steps import ACK_WAIT, Step
 from jetray.protocol.backup_api import Resume
 from jetray.stream.feed_letters import Position, above, between
@@ -53,10 +56,18 @@ class State(Struct):
     exhausted: BitMap64 = field(default_factory=BitMap64)
     unreleased: BitMap64 = field(default_factory=BitMap64)  # acked, and still in the WorkQueue
     finishes: int = 0  # rises whenever the consumer comes to need less of an interest stream
+    keyed: bool = False  # it is a message group that has made a delivery
+    holds: Holds = field(default_factory=Holds)
 
     @property
     def unfinished(self) -> BitMap64:
-        return self.pending | self.exhausted
+        unfinished = self.pending | self.exhausted
+        return (unfinished | self.holds.skipped) - self.holds.void if self.keyed else unfinished
+
+    @property
+    def oldest_unfinished(self) -> int:
+        sets = filter(None, (self.pending, self.exhausted, self.holds.skipped))
+        return min(map(BitMap64.min, sets), default=self.cursor + 1)
 
     def copy(self) -> "State":
         return steps.decode(steps.encode(self), State)
@@ -65,8 +76,12 @@ class State(Struct):
         retry = self.retries.get(seq)
         return 1 if retry is None else retry.deliveries
 
-    def run_of(self, seq: int) -> Run:
-        return self.runs[bisect_left(self.runs, seq, key=_last_seq)]
+    def delivery_of(self, seq: int) -> tuple[int, int]:
+        """A pending message's consumer sequence and time: of its first delivery, or its lease."""
+        if self.keyed:
+            return self.holds.held[seq][2:]
+        run = self.runs[bisect_left(self.runs, seq, key=_last_seq)]
+        return run.first_delivery + run.seqs.rank(seq) - 1, run.at_ns
 
     def apply(self, step: Step) -> None:
         match step:
@@ -77,6 +92,8 @@ class State(Struct):
                 if step.removes:
                     self.unreleased |= step.seqs
                 self._finish(step.seqs)
+            case steps.Grant():
+                self._grant(step)
             case steps.Released():
                 self.unreleased -= step.seqs
             case steps.Redeliver():
@@ -93,10 +110,14 @@ class State(Struct):
                 self.exhausted |= step.seqs
             case steps.Condemn():
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
+            case steps.Rest() | steps.Void() | steps.Park() | steps.Unpark():
+                self._change_hold(step)
             case steps.Skip():
                 self.cursor = step.cursor
             case steps.Restore():
                 self._restore(step.resume, step.at_ns)
+                if step.keyed:
+                    self._restore_holds(step.resume, step.at_ns)
             case steps.Start():
                 self._start(step.cursor)
             case steps.Rebase():
@@ -112,6 +133,44 @@ class State(Struct):
         if not step.held:
             self.floor_seq, self.floor_delivery = self.cursor, self.delivery
             self.finishes += 1
+
+    def _grant(self, step: steps.Grant) -> None:
+        holds, granted, first = self.holds, BitMap64(step.seqs), self.delivery + 1
+        again, fresh = granted & self.pending, granted - self.pending
+        self.keyed = True
+        if again:
+            holds.resting -= again
+            self.redelivered |= again
+            self._retime(list(again), 1, step.at_ns, ACK_WAIT)
+        if fresh:
+            self.pending |= fresh
+            self.cursor = max(self.cursor, fresh.max())
+            self.runs.append(Run(first, step.at_ns, fresh.max(), fresh))
+            holds.skipped |= step.skipped
+            holds.skipped -= fresh
+        new_holds = zip(step.keys, step.members, count(first), repeat(step.at_ns))
+        holds.held.update(zip(step.seqs, new_holds, strict=True))
+        self.delivery += len(step.seqs)
+        self.delivered_ns = self.clock_ns = step.at_ns
+
+    def _change_hold(self, step: steps.Rest | steps.Void | steps.Park | steps.Unpark) -> None:
+        holds = self.holds
+        if isinstance(step, steps.Rest):
+            holds.resting.update(step.seqs)
+            self._retime(step.seqs, 0, step.at_ns, step.delay_ns)
+            for seq in step.seqs if step.spared else ():
+                holds.spared[seq] = holds.spared.get(seq, 0) + 1
+        elif isinstance(step, steps.Void):
+            holds.void |= step.seqs
+            self.finishes += 1
+            if step.removes:
+                self.unreleased |= step.seqs
+        elif isinstance(step, steps.Park):
+            holds.parked[step.seq] = step.reason
+        else:
+            del holds.parked[step.seq]
+            holds.spared[step.seq] = self.deliveries_of(step.seq)
+            self._retime([step.seq], 0, self.clock_ns, 0)
 
     def _retime(self, seqs: list[int], more: int, at_ns: int, delay_ns: int) -> None:
         self.clock_ns = at_ns
@@ -129,9 +188,12 @@ class State(Struct):
 
     def _unpend(self, seqs: BitMap64) -> None:
         pending = self.pending
-        if not pending:
+        if self.keyed:
+            self.holds.drop(seqs & pending)
+            self.holds.skipped -= seqs
+        elif not pending:
             return
-        lowest = pending.min()
+        lowest = pending.min() if pending else 0
         pending -= seqs
         if self.retried:
             for seq in seqs & self.retried:
@@ -140,7 +202,9 @@ class State(Struct):
         if self.dying:
             for seq in seqs:
                 self.dying.pop(seq, None)
-        if not pending:
+        if self.keyed:
+            self._raise_group_floor()
+        elif not pending:
             self.floor_seq, self.floor_delivery = self.cursor, self.delivery
             self.runs.clear()
         elif lowest in seqs:
@@ -152,8 +216,16 @@ class State(Struct):
         if len(self.runs) > 2 * len(pending) + _SPARE_RUNS:
             self.runs = [run for run in self.runs if run.seqs.intersect(pending)]
 
+    def _raise_group_floor(self) -> None:
+        """A group's runs are in the order of time, not of sequence."""
+        runs, pending = self.runs, self.pending
+        del runs[: next((n for n, run in enumerate(runs) if run.seqs.intersect(pending)), None)]
+        sets = filter(None, (pending, self.holds.skipped))
+        self.floor_seq = min(map(BitMap64.min, sets), default=self.cursor + 1) - 1
+        self.floor_delivery = runs[0].first_delivery - 1 if runs else self.delivery
+
     def _start(self, cursor: int) -> None:
-        self._finish(self.unfinished)
+        self._finish(self.unfinished | self.pending)
         self.starts += 1
         self.cursor = self.floor_seq = cursor
         self.delivery = self.floor_delivery = self.delivered_ns = self.acked_ns = 0
@@ -163,15 +235,26 @@ class State(Struct):
         self.delivery, self.clock_ns = resume.delivery, at_ns
         self.floor_seq, self.floor_delivery = resume.floor_seq, resume.floor_delivery
         self.pending, self.retried = BitMap64(resume.pending), BitMap64(resume.pending)
-        self.retries = {seq: Retry(count, at_ns, 0) for seq, count in resume.pending.items()}
-        self.redelivered = BitMap64([seq for seq, count in resume.pending.items() if count > 1])
+        self.retries = {seq: Retry(made, at_ns, 0) for seq, made in resume.pending.items()}
+        self.redelivered = BitMap64([seq for seq, made in resume.pending.items() if made > 1])
         self.exhausted = BitMap64(resume.exhausted)
         if self.pending:
             run = Run(resume.floor_delivery + 1, at_ns, self.pending.max(), self.pending.copy())
             self.runs = [run]
 
+    def _restore_holds(self, resume: Resume, at_ns: int) -> None:
+        """Only parked messages stay pending. The others go back into their keys' lines."""
+        parked = BitMap64(resume.parked) & self.pending
+        waiting = self.pending - parked
+        self._finish(waiting)
+        self.keyed, self.holds.skipped, self.holds.resting = True, waiting, parked
+        for seq in parked:
+            key, self.holds.parked[seq] = resume.parked[seq]
+            self.holds.held[seq] = key, "", 0, at_ns
+        self._raise_group_floor()
+
     def _rebase(self, last_seq: int) -> None:
-        self._finish(above(self.unfinished, last_seq))
+        self._finish(above(self.unfinished | self.pending, last_seq))
         self.starts += 1
         self.unreleased = between(self.unreleased, 0, last_seq)
         self.cursor, self.floor_seq = min(self.cursor, last_seq), min(self.floor_seq, last_seq)

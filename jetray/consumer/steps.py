@@ -99,10 +99,53 @@ class Restore(_Step, tag=12):
 
     resume: Resume
     at_ns: int
+    keyed: bool
+
+
+class Grant(_Step, tag=13):
+    """A group's deliveries, first and later ones, in the order of their consumer sequences."""
+
+    seqs: list[int]
+    keys: list[bytes]
+    members: list[str]
+    at_ns: int
+    skipped: BitMap64  # passed by the cursor, and still to be delivered
+
+
+class Rest(_Step, tag=14):
+    """These are leased no more, and may be retried after the delay."""
+
+    seqs: list[int]
+    at_ns: int
+    delay_ns: int
+    spared: bool  # their last delivery does not count towards `max_deliver`
+
+
+class Void(_Step, tag=15):
+    """These are acknowledged or gone, but their keys stay shut."""
+
+    seqs: BitMap64
+    removes: bool
+
+
+class Park(_Step, tag=16):
+    seq: int
+    reason: bytes
+
+
+class Unpark(_Step, tag=17):
+    """The message has all of `max_deliver` before it again."""
+
+    seq: int
 
 
 Step = (
-    Restore
+    Grant
+    | Rest
+    | Void
+    | Park
+    | Unpark
+    | Restore
     | Skip
     | Start
     | Deliver

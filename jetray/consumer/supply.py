@@ -3,16 +3,39 @@
 from bisect import bisect_right
 from itertools import count as count_from
 from itertools import repeat
+from typing import Protocol
 
+from jetray.consumer import limits
+from jetray.consumer.backlog import Backlog
 from jetray.consumer.outbox import Lot
 from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Deliver, Skip
 from jetray.consumer.tenure import Tenure
-from jetray.protocol import headers
+from jetray.protocol.roster import ConsumerSpec
 from jetray.store.messages import Batch
 
 _REPLAY_GRAIN_NS = 1_000_000
+
+
+class Outlet(Protocol):
+    """A consumer's side towards its clients."""
+
+    @property
+    def demand(self) -> int: ...
+
+    def wanted(self) -> int:
+        """The most messages that it could take now."""
+
+    def offer(self, lot: Lot) -> int:
+        """Returns how many of the first it has put in the outbox."""
+
+    def rest(self, drained: bool) -> None: ...
+
+
+def reply_format(spec: ConsumerSpec) -> bytes:
+    """The start of a reply subject, for the `%` operator."""
+    return f"$JS.ACK.{spec.stream}.{spec.name}.".encode().replace(b"%", b"%%")
 
 
 class Supply:
@@ -20,8 +43,8 @@ class Supply:
         self._tenure = tenure
         self._source = source
         self._outcomes = outcomes
-        spec = tenure.spec
-        prefix = f"$JS.ACK.{spec.stream}.{spec.name}.".encode().replace(b"%", b"%%")
+        self._backlog = Backlog()
+        prefix = reply_format(tenure.spec)
         self._first_reply = prefix + b"1.%d.%d.%d.%d"
         self._later_reply = prefix + b"%d.%d.%d.%d.%d"
         self._replay_upto: int | None = None  # the last sequence to deliver at its original pace
@@ -29,16 +52,40 @@ class Supply:
 
     @property
     def count(self) -> int:
-        return len(self._outcomes.due) + len(self._source.backlog.seqs)
+        return len(self._outcomes.due) + len(self._backlog.seqs)
 
     @property
     def deliverable(self) -> int:
         """As `count`, within `max_ack_pending`."""
         return len(self._outcomes.due) + self._fresh()
 
-    def peek(self, most: int) -> Lot:
+    def new_backlog(self) -> Backlog:
+        self._backlog = Backlog()
+        return self._backlog
+
+    def dispatch(self, outlet: Outlet) -> None:
+        port, budget = self._tenure.port, limits.TURN_MESSAGES
+        while outlet.demand and self.deliverable and (wanted := outlet.wanted()):
+            if self._tenure.congested:
+                return
+            if budget <= 0:
+                port.wake(port.now.mono_s)
+                return
+            lot = self._peek(min(wanted, limits.LOT_MESSAGES))
+            if not lot.seqs:
+                self._source.fetch(self._outcomes.due, limits.LOT_MESSAGES)
+                return
+            taken = outlet.offer(lot)
+            budget -= max(taken, 1)
+            if taken:
+                self._take(lot, taken)
+        if outlet.demand:
+            self._skip_ahead()
+            outlet.rest(drained=not self.count)
+
+    def _peek(self, most: int) -> Lot:
         """The next messages. There are fewer than `deliverable` while bodies are being read."""
-        state, backlog, due = self._tenure.state, self._source.backlog, self._outcomes.due
+        state, backlog, due = self._tenure.state, self._backlog, self._outcomes.due
         left, deliveries = len(backlog.seqs), count_from(state.delivery + 1)
         if due:
             batch = due.peek(most)
@@ -51,7 +98,7 @@ class Supply:
         firsts = zip(batch.seqs, deliveries, batch.times, count_from(left - 1, -1))
         return self._lot(batch, list(map(self._first_reply.__mod__, firsts)), fresh=True)
 
-    def take(self, lot: Lot, count: int) -> None:
+    def _take(self, lot: Lot, count: int) -> None:
         """The first `count` of the lot have been delivered."""
         tenure = self._tenure
         tenure.outbox.size_bytes += sum(map(len, lot.payloads[:count]))
@@ -59,17 +106,17 @@ class Supply:
             self._outcomes.redelivered(lot.seqs[:count])
             return
         now_ns, held = tenure.clock_ns, tenure.config.ack_policy != "none"
-        tenure.record(Deliver(self._source.backlog.take(count), now_ns, held))
+        tenure.record(Deliver(self._backlog.take(count), now_ns, held))
         self._replayed = lot.times[count - 1], now_ns
 
-    def skip_ahead(self) -> None:
+    def _skip_ahead(self) -> None:
         """A client waits, and nothing matches: a later filter applies only from here on."""
         source, tenure = self._source, self._tenure
-        if not source.backlog.seqs and source.searched > tenure.state.cursor:
+        if not self._backlog.seqs and source.searched > tenure.state.cursor:
             tenure.record(Skip(source.searched), lazy=True)
 
     def _fresh(self) -> int:
-        config, count = self._tenure.config, len(self._source.backlog.seqs)
+        config, count = self._tenure.config, len(self._backlog.seqs)
         if config.max_ack_pending <= 0:
             return count
         return max(min(count, config.max_ack_pending - len(self._tenure.state.pending)), 0)
@@ -80,7 +127,7 @@ class Supply:
         if not batch.seqs:
             return 0
         if self._replay_upto is None:
-            self._replay_upto = self._source.backlog.seqs.max()
+            self._replay_upto = self._backlog.seqs.max()
         if batch.seqs[0] > self._replay_upto:
             return len(batch.seqs)
         time_ns, sent_ns = self._replayed or (batch.times[0], tenure.clock_ns)
@@ -91,11 +138,9 @@ class Supply:
         return bisect_right(batch.times, batch.times[0] + _REPLAY_GRAIN_NS)
 
     def _lot(self, batch: Batch, replies: list[bytes], fresh: bool) -> Lot:
-        blocks, payloads = batch.headers, batch.payloads
+        lot = Lot(
+            batch.seqs, batch.times, batch.subjects, replies, batch.headers, batch.payloads, fresh
+        )
         if self._tenure.config.headers_only:
-            blocks = [
-                headers.extend(block, [(b"Nats-Msg-Size", b"%d" % len(payload))])
-                for block, payload in zip(blocks, payloads, strict=True)
-            ]
-            payloads = [b""] * len(blocks)
-        return Lot(batch.seqs, batch.times, batch.subjects, replies, blocks, payloads, fresh)
+            lot.drop_payloads()
+        return lot

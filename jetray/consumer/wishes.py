@@ -1,17 +1,18 @@
 """Reading the body of a pull request, and judging it against the consumer's config."""
 
 import re
+from typing import Annotated
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Meta, Struct, json
 from msgspec.structs import replace
 
 from jetray.consumer import statuses
 from jetray.consumer.durations import format_duration
 from jetray.consumer.limits import PULL_BYTES
-from jetray.protocol.api_json import decode_request
+from jetray.protocol.api_json import Int64, decode_request
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.errors import ApiError
-from jetray.protocol.stream_api import Int64
+from jetray.protocol.group_api import LONGEST_RUN, MEMBER_CHARACTERS
 
 _NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 _LOWEST_PRIORITY = 9
@@ -28,6 +29,8 @@ class Wish(Struct, frozen=True, gc=False):
     min_ack_pending: Int64 = 0
     id: str = ""
     priority: Int64 = 0
+    jetray_member: Annotated[str, Meta(max_length=MEMBER_CHARACTERS)] = ""
+    jetray_run: Annotated[int, Meta(ge=1, le=LONGEST_RUN)] = 1
 
 
 _decode = json.Decoder(Wish).decode

@@ -41,6 +41,7 @@ class Resume(Struct, frozen=True, array_like=True):
     floor_delivery: int
     pending: dict[int, int]  # how often each has been delivered
     exhausted: list[int]
+    parked: dict[int, tuple[bytes, bytes]] = {}  # of those pending: the key, and the reason
 
 
 def staging_account(account: str) -> str:

@@ -11,9 +11,10 @@ from typing import Any, Literal
 from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, replace
 
-from jetray.protocol import api_json, errors
+from jetray.protocol import api_json, errors, group_api
+from jetray.protocol.api_json import Int64, Unsigned
 from jetray.protocol.errors import ApiError
-from jetray.protocol.stream_api import Int64, StreamConfig, Unsigned
+from jetray.protocol.stream_api import StreamConfig
 from jetray.protocol.subjects import (
     covers,
     has_wildcards,
@@ -98,6 +99,11 @@ class ConsumerConfig(_Strict, frozen=True):
     @property
     def dead_letter(self) -> bytes:
         return self.metadata.get(DEAD_LETTER, "").encode()
+
+    @property
+    def group_key(self) -> str:
+        """Empty unless the consumer is a message group."""
+        return self.metadata.get(group_api.KEY, "")
 
     @property
     def sample_percent(self) -> int:
@@ -250,6 +256,12 @@ _LATER_RULES: tuple[_Rule, ...] = (
         errors.CONSUMER_PINNED_TTL_WITHOUT_POLICY,
     ),
 )
+_GROUP_RULES: tuple[tuple[Callable[[ConsumerConfig], object], str], ...] = (
+    (lambda c: c.deliver_subject, "must be a pull consumer, so that each lease has a holder"),
+    (lambda c: c.ack_policy != "explicit", "needs explicit acks, to know when a key may move on"),
+    (lambda c: c.priority_policy, "chooses its own members, and can not have a priority policy"),
+    (lambda c: c.replay_policy != "instant", "serves keys in turn, and can not replay at a pace"),
+)
 
 
 def decode_create(names: Sequence[str], body: bytes, durable_form: bool) -> CreateRequest:
@@ -310,6 +322,10 @@ def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:
         raise errors.CONSUMER_CREATE("can not update pull consumer to push based")
     if old.deliver_subject and not new.deliver_subject:
         raise errors.CONSUMER_CREATE("can not update push consumer to pull based")
+    if old.group_key != new.group_key:
+        raise errors.CONSUMER_CREATE(
+            f"{group_api.KEY} can not be updated, as messages in flight would lose their order"
+        )
     if old.max_waiting != new.max_waiting:
         raise errors.CONSUMER_CREATE("max waiting can not be updated")
 
@@ -353,8 +369,9 @@ def _with_defaults(config: ConsumerConfig, stream: StreamConfig, pedantic: bool)
     for name, limit in asdict(stream.consumer_limits).items():
         objection = f"{name} must be set if it's configured in stream limits"
         change(name, fields[name] or max(limit, 0), objection)
+    gives_up = config.group_key and config.dead_letter
     defaults = {
-        "max_deliver": -1,
+        "max_deliver": group_api.DEFAULT_MAX_DELIVER if gives_up else -1,
         "max_waiting": _DEFAULT_MAX_WAITING * (not config.deliver_subject),
         "max_ack_pending": _DEFAULT_MAX_ACK_PENDING * acked,
         "inactive_threshold": _DEFAULT_INACTIVE_NS * (not config.durable_name),
@@ -432,8 +449,12 @@ def _check_start(config: ConsumerConfig) -> None:
 
 def _check_extensions(config: ConsumerConfig, stream: StreamConfig) -> None:
     for key in config.metadata:
-        if key.startswith("jetray.") and key != DEAD_LETTER:
+        if key.startswith("jetray.") and key not in (DEAD_LETTER, group_api.KEY, group_api.ON_DEAD):
             raise _unsupported(f"metadata key '{key}'")
+    group_api.check_settings(config.metadata)
+    for broken, need in _GROUP_RULES if config.group_key else ():
+        if broken(config):
+            raise errors.CONSUMER_CREATE(f"a message group {need}")
     if DEAD_LETTER not in config.metadata:
         return
     subject, filters = config.dead_letter, config.filters

@@ -8,6 +8,7 @@ Sets of sequences travel as serialized bitmaps.
 """
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
@@ -19,6 +20,9 @@ from jetray.protocol.roster import RosterHeld
 from jetray.store.messages import Batch
 
 Position = tuple[int, int]  # in a group's log: an epoch and an index
+
+# What a batch holds beside its sequences: all, or keys in place of subjects, or times.
+Form = Literal["bodies", "keys", "times"]
 
 _SHORT_SPAN = 1 << 20
 
@@ -57,13 +61,14 @@ class Poll(_Letter):
     floor: int  # nothing up to this sequence matters any more
     position: Position
     prompt: bool  # answer even if there is nothing to tell
-    room_bytes: int  # for the first of the added messages
+    room_bytes: int  # for the first of the added messages, or for a group, their keys
 
 
 class Fetch(_Letter):
     session: int
     seqs: list[int]
     room_bytes: int
+    form: Form
 
 
 class Unfollow(_Letter):

@@ -8,6 +8,7 @@ from itertools import islice
 
 from pyroaring import BitMap64
 
+from jetray.protocol.group_api import is_in_header, key_reader
 from jetray.protocol.letters import Address
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
@@ -18,6 +19,7 @@ from jetray.stream.feed_letters import (
     Fetch,
     Fetched,
     Follow,
+    Form,
     News,
     Opened,
     Poll,
@@ -45,6 +47,7 @@ class _Reader:
         self.address = address
         self.session = follow.session
         self.filters = member.put.config.filters
+        self.group_key = member.put.config.group_key
         self.policy = member.put.config.deliver_policy
         self.start_seq = member.start_seq
         self.searched = follow.cursor  # the highest sequence that has been looked at
@@ -157,7 +160,8 @@ class Readers:
         self._ahead.pop(group, None)
         batch = None
         if added and poll.room_bytes:
-            batch = self._read(list(islice(added, BODY_MESSAGES)), poll.room_bytes)
+            seqs, keyed = list(islice(added, BODY_MESSAGES)), reader.group_key
+            batch = self._read(reader, seqs, poll.room_bytes, "keys" if keyed else "bodies")
         searched = 0 if reader.search else reader.searched
         news = News(reader.session, reader.position, searched, more, pack(added), pack(gone), batch)
         self._port.tell(reader.address, news)
@@ -217,15 +221,25 @@ class Readers:
             drop_upto(found, found.max() - 1)
 
     def _fetch(self, reader: _Reader, fetch: Fetch) -> None:
-        batch = self._read(fetch.seqs, fetch.room_bytes)
+        batch = self._read(reader, fetch.seqs, fetch.room_bytes, fetch.form)
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)
             gone = [] if whole else list(BitMap64(fetch.seqs) - self._contents.live)
             self._port.tell(reader.address, Fetched(reader.session, batch, gone))
 
-    def _read(self, seqs: list[int], room_bytes: int) -> Batch | None:
+    def _read(self, reader: _Reader, seqs: list[int], room_bytes: int, form: Form) -> Batch | None:
         """None if they are damaged. The consumer's patience then runs out, and it moves."""
+        messages = self._contents.messages
+        if form == "times":
+            live = BitMap64(seqs) & messages.live
+            return Batch(list(live), messages.times(live), [], [], [])
+        if form == "keys" and not is_in_header(reader.group_key):
+            facts = messages.facts(BitMap64(seqs))
+            return Batch(facts.seqs, [], key_reader(reader.group_key)(facts.subjects), [], [])
         try:
-            return self._contents.messages.read(seqs, room_bytes)
+            batch = messages.read(seqs, room_bytes)
         except Damaged:
             return None
+        if form == "keys":
+            return Batch(batch.seqs, [], key_reader(reader.group_key)(batch.headers), [], [])
+        return batch

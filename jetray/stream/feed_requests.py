@@ -56,16 +56,16 @@ class FeedRequests:
         elif create.action == "update":
             raise errors.CONSUMER_DOES_NOT_EXIST()
         else:
-            put = self._new(config)
+            put = self._new(config, request.quota.max_consumers)
         if put != old:
             self._check_exclusive(put.config)
             self._writer.put(put)
         return json.encode(Found(put.group, put.config.name))
 
-    def _new(self, config: ConsumerConfig) -> Put:
+    def _new(self, config: ConsumerConfig, quota: int = -1) -> Put:
         port, puts, stream = self._port, self._writer.puts, self._contents.config
-        most = stream.max_consumers if stream.max_consumers > 0 else self._default_max_consumers
-        if 0 < most <= len(puts):
+        given = [most for most in (stream.max_consumers, quota) if most >= 0]
+        if 0 <= min(given, default=self._default_max_consumers or -1) <= len(puts):
             raise errors.MAXIMUM_CONSUMERS()
         if stream.retention == "workqueue" and config.ack_policy != "explicit":
             raise errors.WORKQUEUE_NEEDS_EXPLICIT_ACK()

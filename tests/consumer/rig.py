@@ -92,10 +92,10 @@ class Rig(streams.Rig):
 
     # The API.
 
-    def call(self, group, action, names=(), body=None):
+    def call(self, group, action, names=(), body=None, family="CONSUMER"):
         number = next(self._numbers)
         data = b"" if body is None else json.dumps(body).encode()
-        self.gateway.send(group, Request(number, f"CONSUMER.{action}", "$G", ["S", *names], data))
+        self.gateway.send(group, Request(number, f"{family}.{action}", "$G", ["S", *names], data))
 
         def answers():
             received = (message for _, message in self.gateway.received)
@@ -105,7 +105,7 @@ class Rig(streams.Rig):
         (response,) = answers()
         self.gateway.take(Response)
         answer = json.loads(response.body)
-        return answer if "error" in answer else schemas.check(answer)
+        return answer if "error" in answer or family == "GROUP" else schemas.check(answer)
 
     def create(self, name="C", action="", durable=True, wait=True, **config):
         """The error, or the consumer's info."""

@@ -1,0 +1,170 @@
+"""`jetray group`: create message groups, look into them, and move stuck keys on."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import Any
+
+import click
+
+from jetray.cli.tables import plain, print_table
+from jetray.cli.target import Duration, Session, Target, with_target
+from jetray.protocol import group_api
+from jetray.protocol.api_json import is_valid_name
+from jetray.protocol.consumer_api import DEAD_LETTER
+from jetray.protocol.group_api import (
+    GroupInfo,
+    KeyRequest,
+    KeysPage,
+    KeysRequest,
+    Replayed,
+    ReplayRequest,
+)
+
+Command = Callable[..., Awaitable[None]]
+
+
+@click.group()
+def group() -> None:
+    """Message groups: each key's messages in order, over any number of members."""
+
+
+def _name(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    if not is_valid_name(value):
+        raise click.BadParameter("a name has no spaces, and none of . * > / \\")
+    return value
+
+
+def _about_a_group(command: Command) -> Callable[..., None]:
+    """Passes the command a session, and the end of the group's subjects: `STREAM.GROUP`."""
+
+    @click.argument("stream", callback=_name)
+    @click.argument("name", metavar="GROUP", callback=_name)
+    @with_target
+    @functools.wraps(command)
+    def run(target: Target, stream: str, name: str, **options: Any) -> None:
+        async def connected() -> None:
+            async with target.connect() as session:
+                await command(session, f"{stream}.{name}", **options)
+
+        asyncio.run(connected())
+
+    return run
+
+
+@group.command()
+@_about_a_group
+@click.option("--key", required=True, help="subject, header:NAME, or such as tokens:2,3.")
+@click.option("--filter", "filters", multiple=True, metavar="SUBJECT", help="Repeatable.")
+@click.option("--dead-letter", metavar="SUBJECT", help="Where failed messages are published.")
+@click.option(
+    "--on-dead",
+    type=click.Choice(["continue", "hold"]),
+    help="Whether a failed message's key goes on, or is parked.  [default: continue]",
+)
+@click.option("--max-deliver", type=int, default=0, help="[default: 5 with --dead-letter, or any]")
+@click.option("--ack-wait", type=Duration(), default="30s", show_default=True, help="Of a lease.")
+@click.option(
+    "--max-leases", type=int, default=1000, show_default=True, help="Messages out at once."
+)
+async def create(
+    session: Session,
+    names: str,
+    key: str,
+    filters: tuple[str, ...],
+    dead_letter: str | None,
+    on_dead: str | None,
+    max_deliver: int,
+    ack_wait: float,
+    max_leases: int,
+) -> None:
+    """Create a group on a stream."""
+    stream, name = names.split(".")
+    settings = {group_api.KEY: key, DEAD_LETTER: dead_letter, group_api.ON_DEAD: on_dead}
+    config = {
+        "durable_name": name,
+        "ack_policy": "explicit",
+        "ack_wait": round(ack_wait * 1e9),
+        "max_deliver": max_deliver,
+        "max_ack_pending": max_leases,
+        "filter_subjects": filters,
+        "metadata": {setting: value for setting, value in settings.items() if value is not None},
+    }
+    request = {"stream_name": stream, "config": config, "action": "create"}
+    info = await session.request(f"$JS.API.CONSUMER.CREATE.{names}", dict[str, Any], request)
+    click.echo(plain(f"Group {name} on {stream} has {info['num_pending']:,} messages waiting."))
+
+
+@group.command()
+@_about_a_group
+async def members(session: Session, names: str) -> None:
+    """List the members that hold leases or are asking for work."""
+    info = await session.request(f"$JETRAY.GROUP.INFO.{names}", GroupInfo)
+    click.echo(
+        f"Keys: {info.ready_keys:,} ready, {info.leased_keys:,} leased, {info.delayed_keys:,}"
+        f" delayed, {info.parked_keys:,} parked. Messages waiting: {info.waiting_messages:,}."
+    )
+    rows = [(each.name, f"{each.leases:,}", f"{each.asking:,}") for each in info.members]
+    print_table(["Member", "Leases", "Asking for"], rows)
+
+
+@group.command()
+@_about_a_group
+@click.option("--key", default="", help="Only this key, written as the list shows it.")
+@click.option("--limit", type=click.IntRange(1, group_api.KEYS_PAGE), default=50, show_default=True)
+@click.option("--offset", type=click.IntRange(min=0), default=0, help="Keys to leave out first.")
+async def keys(session: Session, names: str, key: str, limit: int, offset: int) -> None:
+    """List keys, parked ones first, and why they wait."""
+    request = KeysRequest(key, offset, limit)
+    page = await session.request(f"$JETRAY.GROUP.KEYS.{names}", KeysPage, request)
+    rows = [
+        (
+            each.key or "(none)",
+            each.state.replace("_", " "),
+            f"{each.depth:,}",
+            "" if each.age_ns is None else str(timedelta(seconds=each.age_ns // 10**9)),
+            str(each.sequence),
+            str(each.deliveries),
+            each.holder,
+            each.why,
+        )
+        for each in page.keys
+    ]
+    click.echo(f"{len(rows):,} of {page.total:,} keys")
+    print_table(["Key", "State", "Depth", "Age", "Sequence", "Tries", "Holder", "Why"], rows)
+
+
+@group.command()
+@_about_a_group
+@click.argument("key")
+async def release(session: Session, names: str, key: str) -> None:
+    """Try a parked key's failed message again."""
+    done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], KeyRequest(key))
+    click.echo(plain(f"Released {key} at message {done['sequence']}."))
+
+
+@group.command()
+@_about_a_group
+@click.argument("key")
+async def skip(session: Session, names: str, key: str) -> None:
+    """Give up on a parked key's failed message, and go on with the next."""
+    done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], KeyRequest(key))
+    click.echo(plain(f"Skipped message {done['sequence']} of {key}."))
+
+
+@group.command()
+@_about_a_group
+@click.option("--key", default="", help="Only this key's.")
+async def replay(session: Session, names: str, key: str) -> None:
+    """Send dead letters back to their stream, in order, and delete them."""
+    done, count = Replayed(0, 1, 0), 0
+    try:
+        while done.next_seq:
+            request = ReplayRequest(key, done.next_seq, done.upto_seq)
+            done = await session.request(f"$JETRAY.GROUP.REPLAY.{names}", Replayed, request)
+            count += done.replayed
+    except click.ClickException as error:
+        advice = "Some may have gone back already. Running this again is safe."
+        raise click.ClickException(f"{error.message}\n{advice}") from None
+    click.echo(f"Dead letters sent back: {count:,}.")

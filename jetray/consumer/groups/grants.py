@@ -1,0 +1,215 @@
+"""Leases a group's ready keys to its members, in turn.
+
+A key goes to the member that finished its last message, if that one is asking; a retry goes to
+another than the one that failed; and otherwise members take turns.
+"""
+
+from collections.abc import Hashable
+from itertools import islice
+
+from msgspec import Struct
+from pyroaring import BitMap64
+
+from jetray.consumer import limits, steps
+from jetray.consumer.groups.lines import Key
+from jetray.consumer.groups.verdicts import Verdicts
+from jetray.consumer.outbox import Lot
+from jetray.consumer.pulls import PullOutlet
+from jetray.consumer.recall import Body
+from jetray.consumer.source import Source
+from jetray.consumer.supply import Outlet, reply_format
+from jetray.consumer.tenure import Tenure
+from jetray.consumer.waiting import Pull, Tier
+from jetray.protocol import headers
+from jetray.protocol.group_api import quoted
+from jetray.store.messages import Batch
+from jetray.stream.feed_letters import Form, between
+
+_SAMPLED_MEMBERS = 64
+_OURS = (b"Jetray-Key", b"Jetray-Lease")
+
+
+class _Hand(Struct, gc=False):
+    """What one member's first pull has been dealt so far."""
+
+    pull: Pull
+    lot: Lot
+    room: int
+
+
+class _Bodies:
+    """Those of the staged keys' next messages."""
+
+    form: Form = "bodies"
+
+    def __init__(self) -> None:
+        self.by_seq: dict[int, Body] = {}
+
+    def stock(self, batch: Batch) -> None:
+        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
+        self.by_seq.update(zip(batch.seqs, bodies, strict=True))
+
+
+class Grants:
+    def __init__(self, tenure: Tenure, source: Source, verdicts: Verdicts) -> None:
+        self._tenure = tenure
+        self._source = source
+        self._verdicts = verdicts
+        self._holds = tenure.state.holds
+        self._reply = reply_format(tenure.spec) + b"%d.%d.%d.%d.%d"
+        self._bodies = _Bodies()
+        self._typical_bytes = 0
+        self._dealt = 0  # messages, the last time
+        self._run = 1  # the longest that members have lately asked for
+
+    @property
+    def count(self) -> int:
+        lines = self._verdicts.lines
+        return lines.ready + lines.unindexed
+
+    @property
+    def deliverable(self) -> int:
+        return min(self.count, self._room)
+
+    def dispatch(self, outlet: Outlet) -> None:
+        assert isinstance(outlet, PullOutlet), "a group is a pull consumer"
+        lines = self._verdicts.lines
+        if self._tenure.congested or not outlet.demand:
+            return
+        if self._bodies.by_seq:
+            self._deal(outlet)
+        wanting = outlet.demand or not lines.staged
+        if wanting and self._room and not self._source.fetching(self._bodies):
+            self._stage(outlet)
+        if not self._room or not (lines.staged or lines.queue or lines.unindexed):
+            outlet.rest(drained=bool(self._room))
+
+    @property
+    def _room(self) -> int:
+        most = self._tenure.config.max_ack_pending
+        return max(most - self._holds.leased, 0) if most > 0 else limits.TURN_MESSAGES
+
+    def _stage(self, outlet: PullOutlet) -> None:
+        """Ask for the bodies that the next keys need. Those that are still staged lack theirs."""
+        lines = self._verdicts.lines
+        queue, staged, front = lines.queue, lines.staged, lines.front
+        queue.extendleft(reversed(staged))
+        staged.clear()
+        firsts = (
+            next(iter(tier)) for tier in islice(outlet.waiting.tiers.values(), _SAMPLED_MEMBERS)
+        )
+        self._run = max((pull.wish.jetray_run for pull in firsts), default=self._run)
+        most = min(
+            max(4 * outlet.demand, 4 * self._dealt, limits.LEAST_READ_AHEAD), limits.LOT_MESSAGES
+        )
+        wanted: list[int] = []
+        for _ in range(min(len(queue), most)):
+            key = queue.popleft()
+            if run := front(key, self._run):
+                staged.append(key)
+                wanted += run
+                if len(wanted) >= most:
+                    break
+        self._bodies.by_seq = {}
+        if wanted:
+            # Only if the bodies fit one answer can they be read in the order that is quickest.
+            fit = len(wanted) * self._typical_bytes < limits.FETCH_BYTES // 2
+            self._source.ask(self._bodies, sorted(wanted) if fit else wanted)
+        elif queue:
+            self._tenure.port.wake(self._tenure.port.now.mono_s)
+
+    def _deal(self, outlet: PullOutlet) -> None:
+        tenure, state, lines = self._tenure, self._tenure.state, self._verdicts.lines
+        staged, bodies, tiers = lines.staged, self._bodies.by_seq, outlet.waiting.tiers
+        room, left, delivery = self._room, len(lines.seqs), state.delivery
+        hands: dict[Hashable, _Hand] = {}
+        seqs: list[int] = []
+        keys: list[bytes] = []
+        members: list[str] = []
+        unread: list[Key] = []
+        while staged and tiers and room:
+            key = staged.popleft()
+            run = lines.front(key, self._run)
+            if not run or run[0] not in bodies:
+                unread += [key] * bool(run)
+                continue
+            retry = key in lines.busy
+            member = self._choose(key, run[0], retry, tiers)
+            hand = hands.get(member)
+            if hand is None:
+                pull = next(iter(tiers[member]))
+                hand = hands[member] = _Hand(pull, Lot([], [], [], [], [], [], True), pull.left)
+            lot, pull = hand.lot, hand.pull
+            if len(run) > 1:
+                run = run[: min(pull.wish.jetray_run, hand.room, room)]
+                run = run[: next((n for n, seq in enumerate(run) if seq not in bodies), None)]
+            name = key if isinstance(key, bytes) else b""
+            marks = b"Jetray-Key: %b\r\n" % quoted(name) if name else b""
+            if pull.wish.jetray_run > 1:
+                marks += b"Jetray-Lease: %d\r\n" % (delivery + 1)
+            start = len(lot.seqs)
+            for n, seq in enumerate(run, 1):
+                time_ns, subject, block, payload = bodies[seq]
+                count, rest = (state.deliveries_of(seq) + 1, left) if retry else (1, left - n)
+                lot.seqs.append(seq)
+                lot.subjects.append(subject)
+                lot.replies.append(self._reply % (count, seq, delivery + n, time_ns, rest))
+                lot.headers.append(_marked(block, marks))
+                lot.payloads.append(payload)
+            if tenure.config.headers_only:
+                lot.drop_payloads(start)
+            full = False
+            if pull.wish.max_bytes:
+                fitting = outlet.fit(pull, lot, start, len(run))
+                full, run = fitting < len(run) or not pull.left_bytes, run[:fitting]
+                lot.cut(start + fitting)
+            if run:
+                count = len(run)
+                left -= count * lines.grant(key, run)
+                delivery, room, hand.room = delivery + count, room - count, hand.room - count
+                seqs += run
+                keys += [name] * count
+                members += [str(member)] * count
+            else:
+                staged.appendleft(key)
+            if full or not hand.room:
+                outlet.hand_out(pull, hands.pop(member).lot, too_large=full)
+        staged.extendleft(reversed(unread))
+        for hand in hands.values():
+            outlet.hand_out(hand.pull, hand.lot, too_large=False)
+        if seqs:
+            self._record(seqs, keys, members)
+
+    def _choose(self, key: Key, seq: int, retry: bool, tiers: dict[Hashable, Tier]) -> Hashable:
+        if not retry:
+            last = self._verdicts.lines.last_member(key)
+            if last in tiers:
+                return last
+        turns = iter(tiers)
+        member = next(turns)
+        if retry and member == self._holds.held[seq][1]:
+            member = next(turns, member)
+        if len(tiers) > 1:
+            tiers[member] = tiers.pop(member)
+        return member
+
+    def _record(self, seqs: list[int], keys: list[bytes], members: list[str]) -> None:
+        tenure, state, lines = self._tenure, self._tenure.state, self._verdicts.lines
+        granted, bodies = BitMap64(seqs), self._bodies.by_seq
+        again = list(granted & state.pending)
+        lines.seqs -= granted
+        skipped = between(lines.seqs, state.cursor, granted.max())
+        tenure.record(steps.Grant(seqs, keys, members, tenure.clock_ns, skipped))
+        self._verdicts.leases.retimed(again)
+        size_bytes = sum([len(bodies.pop(seq)[3]) for seq in seqs])
+        tenure.outbox.size_bytes += size_bytes
+        self._typical_bytes, self._dealt = size_bytes // len(seqs), len(seqs)
+
+
+def _marked(block: bytes, marks: bytes) -> bytes:
+    """With the group's headers, which a publisher cannot forge."""
+    if b"Jetray-" in block:
+        block = headers.without(block, _OURS.__contains__)
+    if not marks:
+        return block
+    return b"%b\r\n%b\r\n" % (block.rstrip(b"\r\n") or headers.VERSION, marks)

@@ -1,0 +1,171 @@
+"""A group's backlog: the line of messages behind each key, and the keys whose turn it is.
+
+All of it is derived, from the holds and from the stream, and is built anew with each session.
+A key is *busy* while it has pending messages, which are the front of its line. A key is in the
+queue at most once: while it is in the table and not busy, or is busy and waiting for a retry.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, filterfalse, islice
+
+from pyroaring import BitMap64
+
+from jetray.consumer.groups.table import KeyTable
+from jetray.consumer.limits import KEYS_AT_ONCE, REMEMBERED_KEYS
+from jetray.consumer.tenure import Tenure
+from jetray.store.messages import Batch
+from jetray.stream.feed_letters import Form
+
+Key = bytes | int  # a message without a key is a line of its own, under its sequence
+
+
+class Lines:
+    form: Form = "keys"
+
+    def __init__(self, tenure: Tenure) -> None:
+        self._tenure = tenure
+        self._holds = holds = tenure.state.holds
+        self.seqs = holds.skipped.copy()  # undelivered
+        self.indexed = 0  # the keys are known up to this sequence
+        self.table = KeyTable()
+        self.busy: dict[Key, list[int]] = {}
+        self.queue: deque[Key] = deque()  # their bodies are not asked for yet
+        self.staged: deque[Key] = deque()  # ahead of the queue; their bodies are asked for
+        self._retrying: set[Key] = set()  # the busy keys that are in either
+        self._stale = 0  # sequences in the table that have gone from the stream
+        self._last_members: tuple[dict[Key, str], dict[Key, str]] = {}, {}
+        for seq in tenure.state.pending:
+            self.busy.setdefault(holds.held[seq][0] or seq, []).append(seq)
+
+    @property
+    def ready(self) -> int:
+        return min(len(self.queue) + len(self.staged), len(self.seqs) + len(self._retrying))
+
+    @property
+    def unindexed(self) -> int:
+        return len(self.seqs) - self.seqs.rank(self.indexed)
+
+    @property
+    def retrying(self) -> int:
+        return len(self._retrying)
+
+    def idle_keys(self) -> Iterator[Key]:
+        """The ready keys that are not busy, in their turn."""
+        return filterfalse(self.busy.__contains__, chain(self.staged, self.queue))
+
+    def waiting_behind(self, key: Key) -> BitMap64:
+        if isinstance(key, bytes):
+            return self.table.waiting(key, self.seqs)
+        return BitMap64([key]) & self.seqs
+
+    # For the source.
+
+    @property
+    def all_read(self) -> bool:
+        return not self.seqs or self.seqs.max() <= self.indexed
+
+    def hunger(self, appetite: int, room_bytes: int) -> int:
+        return KEYS_AT_ONCE
+
+    def add(self, seqs: BitMap64) -> None:
+        self.seqs |= seqs
+
+    def discard(self, gone: BitMap64) -> None:
+        """Their places in the table are cleared as their keys come up, or by starting afresh."""
+        gone = gone & self.seqs
+        self.seqs -= gone
+        self._stale += gone.rank(self.indexed)
+        if self._stale > max(len(self.seqs), KEYS_AT_ONCE):
+            self.table, self.indexed, self._stale = KeyTable(), 0, 0
+            self.queue = deque(filter(self._retrying.__contains__, self.busy))
+            self.staged.clear()
+
+    def unread(self, count: int) -> list[int]:
+        return list(islice(self.seqs.iter_equal_or_larger(self.indexed + 1), count))
+
+    def stock(self, batch: Batch) -> None:
+        """Its subjects are the keys."""
+        seqs = batch.seqs
+        first = self.unread(1)
+        if seqs and first and self.indexed < seqs[0] <= first[0]:
+            new = self.table.add(batch.subjects, seqs)
+            self.queue.extend([key for key in new if key not in self.busy])
+            self.indexed = seqs[-1]
+
+    def let_go(self) -> None:
+        """The keys are kept: they are too costly to read again."""
+
+    # For delivery.
+
+    def front(self, key: Key, count: int) -> list[int]:
+        """What a queued key would deliver. If nothing, the caller takes it out of the queue."""
+        line = self.busy.get(key)
+        if line is not None:
+            run = []
+            for seq in line[:count]:
+                if not self._is_due(seq):
+                    break
+                run.append(seq)
+            if not run:
+                self._retrying.discard(key)
+            return run
+        if isinstance(key, bytes):
+            return self.table.first(key, count, self.seqs)
+        return [key] if key in self.seqs else []
+
+    def grant(self, key: Key, run: list[int]) -> bool:
+        """What `front` gave is leased, and the key out of the queue. True for first deliveries."""
+        if key in self.busy:
+            self._retrying.discard(key)
+            return False
+        self.busy[key] = run
+        if isinstance(key, bytes):
+            self.table.take(key, len(run))
+        return True
+
+    def last_member(self, key: Key) -> str | None:
+        newer, older = self._last_members
+        return newer.get(key) or older.get(key)
+
+    # For outcomes.
+
+    def reconsider(self, key: Key) -> None:
+        line = self.busy.get(key)
+        if line and key not in self._retrying and self._is_due(line[0]):
+            self._retrying.add(key)
+            self.queue.append(key)
+
+    def finish(self, seqs: BitMap64) -> None:
+        """These pending messages are about to be pending no more."""
+        held, busy, table, queue = self._holds.held, self.busy, self.table, self.queue
+        retrying, members = self._retrying, self._last_members[0]
+        still_busy = []
+        for seq in seqs:
+            name, member, _, _ = held[seq]
+            key = name or seq
+            line = busy[key]
+            if len(line) > 1:
+                line.remove(seq)
+                still_busy.append(key)
+                continue
+            del busy[key]
+            if retrying and key in retrying:
+                retrying.discard(key)
+                if name:
+                    table.keep(name)
+            elif name:
+                members[name] = member
+                if name in table:
+                    queue.append(name)
+        for key in still_busy if self._holds.resting else ():
+            self.reconsider(key)
+        if len(members) > REMEMBERED_KEYS:
+            self._last_members = {}, members
+
+    def _is_due(self, seq: int) -> bool:
+        state = self._tenure.state
+        if seq not in self._holds.resting or seq in self._holds.parked or seq in state.dying:
+            return False
+        retry = state.retries[seq]
+        return retry.at_ns + retry.delay_ns <= self._tenure.clock_ns

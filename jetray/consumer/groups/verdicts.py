@@ -1,0 +1,184 @@
+"""How a group's leases end, and what that does to their keys.
+
+Only the present delivery may refuse, terminate or extend. An ack from an earlier one completes the
+message, which is then void: it shuts its key until its holder answers or times out.
+"""
+
+from collections.abc import Callable
+
+from pyroaring import BitMap64
+
+from jetray.consumer import acks, limits, steps
+from jetray.consumer.acks import Delivery
+from jetray.consumer.dead_letters import MAX_DELIVER, TERMINATED
+from jetray.consumer.groups.lines import Lines
+from jetray.consumer.outcomes import Outcomes
+from jetray.consumer.tenure import Tenure
+from jetray.protocol.group_api import ON_DEAD
+from jetray.protocol.letters import Address
+from jetray.protocol.traffic import Acks
+
+
+class Verdicts(Outcomes):
+    def __init__(
+        self,
+        tenure: Tenure,
+        pull: Callable[[Address, bytes, bytes], None],
+        flow: Callable[[bytes], None],
+    ) -> None:
+        super().__init__(tenure, pull, flow)
+        self._holds = tenure.state.holds
+        self.lines = Lines(tenure)
+        if leased := list(tenure.state.pending - self._holds.resting):
+            tenure.record(steps.Postpone(leased, tenure.clock_ns, steps.ACK_WAIT), lazy=True)
+
+    def new_lines(self) -> Lines:
+        self.lines = Lines(self._tenure)
+        return self.lines
+
+    def take(self, gateway: Address, letter: Acks) -> None:
+        columns = None
+        if not self._tenure.config.sample_freq:
+            columns = acks.plain_columns(letter.subjects, letter.payloads)
+        if columns is not None:
+            seqs, numbers = columns
+            holds = map(self._holds.held.get, seqs)
+            if [hold and hold[2] for hold in holds] == numbers:
+                self._acknowledge(BitMap64(seqs))
+                if any(letter.replies):
+                    self._tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
+                return
+        self._take_singly(gateway, letter)
+
+    def forget(self, gone: BitMap64) -> None:
+        tenure, state, holds = self._tenure, self._tenure.state, self._holds
+        pending = (gone & state.pending) - holds.void
+        self._advise_dropped(pending)
+        shutting = pending - holds.resting
+        shutting.update([seq for seq in pending if seq in holds.parked])
+        if shutting:
+            tenure.record(steps.Void(shutting, removes=False))
+        self._forget((pending - shutting) | (gone & state.exhausted) | (gone & holds.skipped))
+
+    def expire(self) -> None:
+        holds = self._holds
+        for seq in self.leases.overdue(limits.TURN_LEASES):
+            if seq in holds.resting:
+                self.lines.reconsider(holds.held[seq][0] or seq)
+            elif seq in holds.held:
+                self._end_lease(seq)
+
+    def evict(self, member: str) -> int:
+        """End a member's leases as if they had timed out, and count them."""
+        holds, count = self._holds, 0
+        for seq in self._tenure.state.pending - holds.resting:
+            if seq in holds.held and holds.held[seq][1] == member and seq not in holds.resting:
+                self._end_lease(seq)
+                count += 1
+        return count
+
+    def unpark(self, seq: int, skip: bool) -> None:
+        holds = self._holds
+        key, reason = holds.held[seq][0], holds.parked[seq]
+        self._tenure.record(steps.Unpark(seq))
+        if seq in holds.void:
+            self._forget(BitMap64([seq]))
+        elif not skip:
+            self.lines.reconsider(key)
+        elif self._tenure.config.dead_letter:
+            self._condemn([seq], reason)
+        else:
+            self._acknowledge(BitMap64([seq]))
+
+    def _take_singly(self, gateway: Address, letter: Acks) -> None:
+        tenure, state, holds = self._tenure, self._tenure.state, self._holds
+        acked = BitMap64()
+        for subject, reply, payload in zip(
+            letter.subjects, letter.replies, letter.payloads, strict=True
+        ):
+            delivery = acks.delivery_of(subject)
+            if delivery is None:
+                self.dead_letters.answered(subject, payload)
+                continue
+            seq = delivery.seq
+            if not 0 < seq <= state.cursor or seq in holds.skipped:
+                continue
+            hold = holds.held.get(seq)
+            leased = hold is not None and seq not in holds.resting and seq not in acked
+            present = leased and hold is not None and hold[2] == delivery.consumer_seq
+            if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
+                if present:
+                    self._sample(delivery)
+                if present or not leased:
+                    acked.add(seq)
+                else:
+                    removes = tenure.terms.retention == "workqueue"
+                    tenure.record(steps.Void(BitMap64([seq]), removes))
+                if reply and payload.startswith(acks.NEXT):
+                    self._pull(gateway, reply, payload.removeprefix(acks.NEXT))
+                    continue
+            elif present:
+                self._acknowledge(self._covered(acked))
+                acked = BitMap64()
+                self._answer(delivery, payload)
+            if reply and seq in state.dying and payload.startswith(acks.TERM):
+                self.dead_letters.confirm_later(seq, gateway, reply)
+            elif reply:
+                tenure.outbox.receipts.add(gateway, [reply])
+        self._acknowledge(self._covered(acked))
+
+    def _answer(self, delivery: Delivery, payload: bytes) -> None:
+        tenure, seq = self._tenure, delivery.seq
+        if payload.startswith(acks.NAK):
+            tenure.advise("ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.fields())
+            self._end_lease(seq, acks.nak_delay_ns(payload))
+        elif payload.startswith(acks.TERM):
+            reason = payload.removeprefix(acks.TERM).strip()[: limits.REASON_BYTES]
+            self._advise_end(delivery, reason.decode(errors="replace"))
+            self._end_lease(seq, verdict=b"%b: %b" % (TERMINATED, reason) if reason else TERMINATED)
+        elif payload == acks.PROGRESS:
+            line = self.lines.busy[self._holds.held[seq][0] or seq]
+            leased = [each for each in line if each not in self._holds.resting]
+            tenure.record(steps.Postpone(leased, tenure.clock_ns, steps.ACK_WAIT))
+            self.leases.retimed(leased)
+
+    def _end_lease(self, seq: int, delay_ns: int = 0, verdict: bytes = b"") -> None:
+        """The message failed. Those behind it in its run come back, and are not blamed."""
+        tenure, holds = self._tenure, self._holds
+        key = holds.held[seq][0] or seq
+        line = self.lines.busy[key]
+        behind = [each for each in line[line.index(seq) + 1 :] if each not in holds.resting]
+        if behind:
+            tenure.record(steps.Rest(behind, tenure.clock_ns, 0, spared=True))
+        tenure.record(steps.Rest([seq], tenure.clock_ns, delay_ns, spared=False))
+        deliveries = tenure.state.deliveries_of(seq)
+        needed = seq not in holds.void
+        if needed and verdict:
+            self._give_up(seq, verdict)
+        elif needed and 0 < tenure.config.max_deliver <= deliveries - holds.spared.get(seq, 0):
+            self._advise_spent(seq)
+            self._give_up(seq, MAX_DELIVER)
+        elif delay_ns:
+            self.leases.retimed([seq])
+        if holds.void:
+            self._forget(BitMap64([seq, *behind]) & holds.void)
+        self.lines.reconsider(key)
+
+    def _give_up(self, seq: int, reason: bytes) -> None:
+        config = self._tenure.config
+        if config.metadata.get(ON_DEAD) == "hold" and self._holds.held[seq][0]:
+            self._tenure.record(steps.Park(seq, reason))
+        elif config.dead_letter:
+            self._condemn([seq], reason)
+        elif reason == MAX_DELIVER:
+            self._exhaust(BitMap64([seq]))
+        else:
+            self._acknowledge(BitMap64([seq]))
+
+    def _covered(self, seqs: BitMap64) -> BitMap64:
+        state = self._tenure.state
+        return (seqs & state.pending) | (seqs & state.exhausted)
+
+    def _leave(self, seqs: BitMap64) -> None:
+        super()._leave(seqs)
+        self.lines.finish(seqs & self._tenure.state.pending)

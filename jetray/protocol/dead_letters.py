@@ -1,0 +1,61 @@
+"""The headers of a dead letter, and of one that is sent back to its stream."""
+
+import re
+
+from msgspec import DecodeError, Struct, json
+
+from jetray.protocol import headers
+from jetray.protocol.errors import ErrorBody
+
+SUBJECT = b"Jetray-Subject"
+NO_ANSWER = "no stream has acknowledged it"
+
+_ID = b"Nats-Msg-Id"
+_FIRST_ID = b"Jetray-Msg-Id"
+# Orders to the stream that a message was published to, and an earlier death's marks.
+_LEFT_OUT = re.compile(
+    rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
+    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key)"
+)
+_REVIVED = b"again:"
+
+
+class _PublishAck(Struct):
+    seq: int = 0
+    error: ErrorBody | None = None
+
+
+def dead(original: bytes, message_id: bytes, marks: list[headers.Field]) -> bytes:
+    first_id = headers.lookup(original, _ID)
+    ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REVIVED)
+    kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
+    return headers.extend(_plain(original), [(_ID, message_id), *marks, *kept_id])
+
+
+def revived(block: bytes) -> bytes:
+    """Its id follows from the dead letter's, so that sending it back twice stores it once."""
+    message_id = headers.lookup(block, _ID)
+    return headers.extend(_plain(block), [(_ID, _REVIVED + message_id)] if message_id else [])
+
+
+def is_from(block: bytes, stream: str, consumer: str, key: str) -> bool:
+    """An empty `key` stands for any."""
+    wanted = {b"Jetray-Stream": stream, b"Jetray-Consumer": consumer, b"Jetray-Key": key}
+    return all(
+        headers.lookup(block, name) == text.encode() for name, text in wanted.items() if text
+    )
+
+
+def refusal(answer: bytes) -> str:
+    """Why the answer to a publish does not show it stored, or nothing if it does."""
+    try:
+        ack = json.decode(answer, type=_PublishAck)
+    except (DecodeError, UnicodeError, RecursionError):
+        return NO_ANSWER  # a 503, or some subscriber's own reply
+    if ack.error is not None:
+        return ack.error.description or NO_ANSWER
+    return "" if ack.seq else NO_ANSWER
+
+
+def _plain(block: bytes) -> bytes:
+    return headers.without(block, lambda name: _LEFT_OUT.fullmatch(name) is not None)

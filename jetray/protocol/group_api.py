@@ -1,0 +1,145 @@
+"""Message groups: their settings, how a message's key is found, and `$JETRAY.GROUP.>`."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
+from typing import Annotated, Literal
+from urllib.parse import quote_from_bytes
+
+from msgspec import Meta, Struct
+
+from jetray.protocol import errors, headers
+
+KEY = "jetray.group.key"
+ON_DEAD = "jetray.group.on_dead"
+
+KEY_BYTES = 256  # a longer key is known by its beginning and a digest of the whole
+MEMBER_CHARACTERS = 128
+LONGEST_RUN = 256
+KEYS_PAGE = 1000
+DEFAULT_MAX_DELIVER = 5  # with a dead-letter subject
+
+_DIGEST_BYTES = 16
+_KEY_SETTING = re.compile(r"subject|header:[!-9;-~]{1,256}|tokens:[1-9]\d{0,2}(, ?[1-9]\d{0,2})*")
+_UNQUOTED = bytes(range(48, 58)) + bytes(range(65, 91)) + bytes(range(97, 123)) + b"-._~"
+
+State = Literal["parked", "dead_letter", "delayed", "leased", "ready"]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+NOT_A_GROUP = errors.Declared(400, 10003, f"consumer is not a message group: it has no {KEY}")
+KEY_NOT_PARKED = errors.Declared(400, 10003, "key '{}' is not parked")
+REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be sent back: {}")
+
+
+class _Request(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class KeysRequest(_Request, frozen=True):
+    key: str = ""  # as in `Jetray-Key`; just this one
+    offset: Count = 0
+    limit: Annotated[int, Meta(ge=1, le=KEYS_PAGE)] = 100
+
+
+class KeyRequest(_Request, frozen=True):
+    key: str
+
+
+class EvictRequest(_Request, frozen=True):
+    member: str
+
+
+class ReplayRequest(_Request, frozen=True):
+    key: str = ""  # as in `Jetray-Key`; only its dead letters
+    from_seq: Count = 1  # in the stream that holds the dead letters
+    upto_seq: Count = 0  # or that stream's last
+
+
+class Member(Struct, frozen=True):
+    name: str
+    leases: int
+    asking: int  # for so many messages
+
+
+class GroupInfo(Struct, frozen=True):
+    ready_keys: int  # a message without a key counts as one
+    leased_keys: int
+    delayed_keys: int  # waiting to be retried, or for a dead letter to be stored
+    parked_keys: int
+    waiting_messages: int
+    members: list[Member]
+
+
+class KeyInfo(Struct, omit_defaults=True):
+    key: str
+    state: State
+    depth: int
+    sequence: int  # of its first message
+    deliveries: int = 0
+    holder: str = ""
+    why: str = ""
+    age_ns: int | None = None  # of its first message
+
+
+class KeysPage(Struct, frozen=True):
+    total: int
+    keys: list[KeyInfo]
+
+
+class Replayed(Struct, frozen=True):
+    replayed: int
+    next_seq: int  # where to go on from, or 0 once all is done
+    upto_seq: int
+
+
+def check_settings(metadata: Mapping[str, str]) -> None:
+    if KEY in metadata and not _KEY_SETTING.fullmatch(metadata[KEY]):
+        raise errors.CONSUMER_CREATE(
+            f"{KEY} must be 'subject', 'header:NAME', or such as 'tokens:2,3', counting from 1"
+        )
+    if metadata.get(ON_DEAD, "continue") not in ("continue", "hold"):
+        raise errors.CONSUMER_CREATE(f"{ON_DEAD} must be 'continue' or 'hold'")
+    if ON_DEAD in metadata and KEY not in metadata:
+        raise errors.CONSUMER_CREATE(f"{ON_DEAD} needs {KEY}")
+
+
+def is_in_header(setting: str) -> bool:
+    return setting.startswith("header:")
+
+
+def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
+    """Gives the keys of header blocks or of subjects, as the setting needs; `b""` for none."""
+    kind, _, detail = setting.partition(":")
+    name = detail.encode()
+    places = [int(each) - 1 for each in detail.split(",")] if kind == "tokens" else [0]
+    last, lookup = max(places), headers.lookup
+
+    def read(texts: Sequence[bytes]) -> list[bytes]:
+        if kind == "header":
+            keys = [lookup(block, name) or b"" for block in texts]
+        elif kind == "subject":
+            keys = list(texts)
+        else:
+            found = dict.fromkeys(texts, b"")
+            for subject in found:
+                if len(tokens := subject.split(b".")) > last:
+                    found[subject] = b".".join([tokens[at] for at in places])
+            keys = list(map(found.__getitem__, texts))
+        return keys if max(map(len, keys), default=0) <= KEY_BYTES else list(map(_short, keys))
+
+    return read
+
+
+def quoted(key: bytes) -> bytes:
+    """A key as `Jetray-Key` and the API show it."""
+    return quote_from_bytes(key, safe="").encode() if key.translate(None, _UNQUOTED) else key
+
+
+def _short(key: bytes) -> bytes:
+    if len(key) <= KEY_BYTES:
+        return key
+    return b"%b~%b" % (
+        key[:KEY_BYTES],
+        blake2b(key, digest_size=_DIGEST_BYTES).hexdigest().encode(),
+    )

@@ -1,0 +1,83 @@
+"""Message groups through real gateways, from nats-py and from `jetray group`."""
+
+import asyncio
+
+import pytest
+from click.testing import CliRunner
+
+from jetray.cli.main import main
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def orders(jetray_cluster):
+    """JetStream with two streams, and a function that runs `jetray group` on ORDERS G."""
+    js = (await jetray_cluster.connect()).jetstream()
+    await js.add_stream(name="ORDERS", subjects=["orders.*"], num_replicas=3, retention="workqueue")
+    await js.add_stream(name="DEAD", subjects=["dead.>"], num_replicas=3)
+
+    async def cli(command, *options, exit_code=0):
+        arguments = ["group", command, "ORDERS", "G", *options, "-s", jetray_cluster.urls[1]]
+        result = await asyncio.to_thread(CliRunner().invoke, main, arguments)
+        assert result.exit_code == exit_code, result.output
+        return result.output
+
+    return js, cli
+
+
+async def test_parked_key_is_listed_released_and_skipped(orders):
+    js, cli = orders
+    await cli("create", "--key", "tokens:2", "--on-dead", "hold")
+    for subject, body in [("a", b"a1"), ("a", b"a2"), ("b", b"b1")]:
+        await js.publish(f"orders.{subject}", body)
+    member = await js.pull_subscribe_bind("G", "ORDERS")
+    first, other = await member.fetch(2)
+    assert (first.data, other.data) == (b"a1", b"b1")
+    await first.term()
+    await other.in_progress()
+    await js.consumer_info("ORDERS", "G")
+
+    rows = [line.split() for line in (await cli("keys")).splitlines()[-2:]]
+    assert [row[:3] for row in rows] == [["a", "parked", "2"], ["b", "leased", "1"]]
+    assert "0 ready, 1 leased, 0 delayed, 1 parked" in await cli("members")
+    assert "key 'b' is not parked" in await cli("release", "b", exit_code=1)
+
+    await cli("release", "a")
+    (again,) = await member.fetch(1)
+    assert (again.data, again.metadata.num_delivered) == (b"a1", 2)
+    await again.term()
+    await js.consumer_info("ORDERS", "G")
+    await cli("skip", "a")
+    assert [message.data for message in await member.fetch(1)] == [b"a2"]
+
+
+async def test_dead_letters_go_back_in_order_and_once(orders):
+    js, cli = orders
+    await cli("create", "--key", "subject", "--dead-letter", "dead.orders")
+    await js.publish("dead.orders", b"somebody else's")
+    member = await js.pull_subscribe_bind("G", "ORDERS")
+    for subject, body in [("a", b"a1"), ("b", b"b1"), ("a", b"a2")]:
+        await js.publish(f"orders.{subject}", body, headers={"Nats-Msg-Id": body.decode()})
+        await (await member.fetch(1))[0].term()
+
+    async def all_dead():
+        return (await js.stream_info("ORDERS")).state.messages == 0
+
+    await eventually(all_dead)
+    assert "sent back: 2" in await cli("replay", "--key", "orders.a")
+    assert "sent back: 1" in await cli("replay")
+    assert "sent back: 0" in await cli("replay")
+    assert (await js.stream_info("DEAD")).state.messages == 1
+    back = [await js.get_msg("ORDERS", seq) for seq in (4, 5, 6)]
+    assert [(each.subject, each.headers["Jetray-Msg-Id"]) for each in back] == [
+        ("orders.a", "a1"),
+        ("orders.a", "a2"),
+        ("orders.b", "b1"),
+    ]
+
+
+async def test_plain_consumer_is_not_taken_for_a_group(orders):
+    js, cli = orders
+    await js.add_consumer("ORDERS", durable_name="G")
+    assert "not a message group" in await cli("keys", exit_code=1)
+    assert "no jetray.dead_letter" in await cli("replay", exit_code=1)
