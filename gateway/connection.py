@@ -176,7 +176,7 @@ class Connection(asyncio.Protocol):
     def no_responders(self, subject: bytes, reply: bytes) -> None:
         if not reply or not self.options.no_responders:
             return
-        subscription, _ = next(self.subscriptions.matching([reply]))
+        subscription = self.subscriptions.matching(reply)
         if subscription is not None and not subscription.queue:
             status = headers.status(503, fields=[(b"Nats-Subject", subject)])
             spans = [(0, 1, subscription.sid)]
@@ -202,6 +202,9 @@ class Connection(asyncio.Protocol):
                     self.release()
         except ProtocolError as error:
             self.close(str(error))
+        finally:
+            if self._clients.leaders.unsent:
+                self._clients.leaders.flush()
 
     def _released(self) -> None:
         self._holds -= 1

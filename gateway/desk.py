@@ -71,7 +71,7 @@ class Desk(Protocol):
         """`ask` puts it in every request."""
 
     def has_subscriber(self, account: str, subject: bytes) -> bool:
-        """Whether a client of any gateway would get a message on this subject."""
+        """Whether a client of any gateway has subscribed to this very subject."""
 
     def publish(
         self, account: str, subject: bytes, payload: bytes, header: bytes = b"", reply: bytes = b""

@@ -46,8 +46,8 @@ class Gateway:
         self._settings = settings
         self._full: set[Window] = set()
         self._accounts = accounts = Accounts()
-        self._inflow = inflow = Inflow(accounts)
         self._leaders = leaders = Leaders(address, post, accounts, self._full, settings.limits)
+        self._inflow = inflow = Inflow(accounts, leaders)
         self.routes = routes = leaders.routes
         self._watches = Watches(accounts, leaders.send)
         self._peers = Peers(

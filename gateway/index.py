@@ -1,3 +1,4 @@
+# cython: annotation_typing=False
 """Who takes the messages on a subject: a tree of filters, one token to a level.
 
 A match also says which other subjects would match alike, so a batch is routed run by run. That is
@@ -11,7 +12,6 @@ from msgspec import Struct
 from jetray.gateway.limits import CACHED_SUBJECTS
 from jetray.gateway.window import Window
 from jetray.protocol.framing import Batch, Span
-from jetray.protocol.subjects import ANY_TAIL, ANY_TOKEN
 
 if TYPE_CHECKING:
     from jetray.gateway.connection import Connection
@@ -95,23 +95,24 @@ class Node:
         self.queues: dict[bytes, list[Taker]] = {}  # a member appears once for each share it gets
         self.cost = 0
 
-    def child(self, token: bytes) -> "Node | None":
-        if token == ANY_TOKEN:
+    def _child(self, token: bytes) -> "Node | None":
+        if token == b"*":
             return self.any_token
-        return self.any_tail if token == ANY_TAIL else self.literals.get(token)
+        return self.any_tail if token == b">" else self.literals.get(token)
 
-    def set_child(self, token: bytes, child: "Node | None") -> None:
-        if token == ANY_TOKEN:
+    def _set_child(self, token: bytes, child: "Node | None") -> None:
+        if token == b"*":
             self.any_token = child
-        elif token == ANY_TAIL:
+        elif token == b">":
             self.any_tail = child
         elif child is None:
             del self.literals[token]
         else:
             self.literals[token] = child
 
-    def is_idle(self) -> bool:
-        return not (self.plain or self.queues or self.literals or self.any_token or self.any_tail)
+    def _is_idle(self) -> bool:
+        leaf = self.any_token is None and self.any_tail is None and not self.literals
+        return leaf and not self.plain and not self.queues
 
 
 # The nodes that match; and any subject made of this prefix and this many more tokens has the same.
@@ -120,71 +121,80 @@ Match = tuple[list[Node], bytes, int]
 
 class Index:
     def __init__(self) -> None:
-        self._root = Node()
-        self._cache: dict[bytes, Match] = {}
+        self.root = Node()
+        # It may name nodes that have been emptied and dropped, but never lacks one with takers.
+        self.cache: dict[bytes, Match] = {}
 
     def add(self, taker: Taker) -> Node:
-        node = self._root
-        for token in taker.subject.split(b"."):
-            child = node.child(token)
+        node, subject, queue = self.root, taker.subject, taker.queue
+        for token in subject.split(b"."):
+            child = node._child(token)
             if child is None:
-                node.set_child(token, child := Node())
-                self._cache.clear()
+                child = Node()
+                node._set_child(token, child)
             node = child
-        if not taker.queue:
+            if token == b"*" or token == b">":
+                self.cache.clear()
+        self.cache.pop(subject, None)
+        if not queue:
             node.plain[taker] = None
             node.cost += _COST.get(taker.kind, 1)
-        elif taker.queue in node.queues:
-            node.queues[taker.queue].append(taker)
+        elif queue in node.queues:
+            node.queues[queue].append(taker)
         else:
-            node.queues[taker.queue] = [taker]
+            node.queues[queue] = [taker]
             node.cost += _QUEUE_COST
         return node
 
     def remove(self, taker: Taker) -> None:
-        tokens, path = taker.subject.split(b"."), [self._root]
+        node, tokens, queue = self.root, taker.subject.split(b"."), taker.queue
+        parents = []
         for token in tokens:
-            child = path[-1].child(token)
+            parents.append(node)
+            child = node._child(token)
             assert child is not None
-            path.append(child)
-        node = path[-1]
-        if not taker.queue:
+            node = child
+        if not queue:
             del node.plain[taker]
             node.cost -= _COST.get(taker.kind, 1)
         else:
-            node.queues[taker.queue].remove(taker)
-            if not node.queues[taker.queue]:
-                del node.queues[taker.queue]
+            node.queues[queue].remove(taker)
+            if not node.queues[queue]:
+                del node.queues[queue]
                 node.cost -= _QUEUE_COST
-        while tokens and path.pop().is_idle():
-            path[-1].set_child(tokens.pop(), None)
-            self._cache.clear()
+        while parents and node._is_idle():
+            node = parents.pop()
+            node._set_child(tokens.pop(), None)
 
     def find(self, filter_: bytes) -> Node | None:
         """The node of just this filter."""
-        node: Node | None = self._root
+        node = self.root
         for token in filter_.split(b"."):
-            node = node and node.child(token)
+            child = node._child(token)
+            if child is None:
+                return None
+            node = child
         return node
 
     def match(self, subject: bytes) -> Match:
-        match = self._cache.get(subject)
+        match = self.cache.get(subject)
         if match is not None:
             return match
         tokens = subject.split(b".")
-        if b"" in tokens:
+        if not all(tokens):
             return [], subject, 0
         found: list[Node] = []
-        level = [self._root]
-        size = deciding_size = 0  # of the tokens so far, and up to the last that could matter
-        for token in tokens:
+        level = [self.root]
+        size = 0
+        deciding_size = deciding_depth = 0  # up to the last token whose text could matter
+        for depth, token in enumerate(tokens, 1):
             size += len(token) + 1
             below = []
             for node in level:
                 if node.any_tail is not None:
                     found.append(node.any_tail)
                 if node.literals:
-                    deciding_size = size
+                    deciding_size, deciding_depth = size, depth
                     if token in node.literals:
                         below.append(node.literals[token])
                 if node.any_token is not None:
@@ -193,11 +203,11 @@ class Index:
             if not level:
                 break
         found += level
-        if deciding_size < len(subject):
-            return found, subject[:deciding_size], subject.count(b".", deciding_size) + 1
+        if deciding_depth < len(tokens):
+            return found, subject[:deciding_size], len(tokens) - deciding_depth
         match = found, subject, 0
-        if level:
-            if len(self._cache) >= CACHED_SUBJECTS:
-                self._cache.clear()
-            self._cache[subject] = match
+        if level and not subject.startswith(b"_INBOX"):
+            if len(self.cache) >= CACHED_SUBJECTS:
+                self.cache.clear()
+            self.cache[subject] = match
         return match

@@ -10,6 +10,7 @@ from functools import partial
 
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.index import Parcel
+from jetray.gateway.leaders import Leaders
 from jetray.gateway.router import Round
 
 # A start and a stop, and who is to get them, as `Round.choose` takes it.
@@ -17,7 +18,8 @@ Part = tuple[int, int, bytes | None]
 
 
 class Inflow:
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self, accounts: Accounts, leaders: Leaders) -> None:
+        self._leaders = leaders
         self._accounts = accounts
         self._backlog: deque[Callable[[], object]] = deque()
 
@@ -48,6 +50,8 @@ class Inflow:
                 asyncio.get_running_loop().call_soon(self._go_on)
                 break
         round_.hand_over()
+        if self._leaders.unsent:
+            self._leaders.flush()
 
     def _go_on(self) -> None:
         """Stops at the next job that has put its rest back, since that has asked for a turn."""

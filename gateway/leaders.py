@@ -1,6 +1,7 @@
 """The outlets to the leaders of streams and consumers. They come and go with their routes."""
 
 import asyncio
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -10,9 +11,9 @@ from jetray.gateway.index import ACKS, PULLS, STREAM, Outlet, Parcel, Taker
 from jetray.gateway.limits import PULLED_GROUPS, REPROBE_TICKS, Limits
 from jetray.gateway.router import PULL_PREFIX
 from jetray.gateway.routes import RouteTable
-from jetray.gateway.spans import gather
+from jetray.gateway.spans import gather, joined
 from jetray.gateway.window import Window
-from jetray.protocol.framing import Span
+from jetray.protocol.framing import Batch, Span
 from jetray.protocol.letters import Address, Channel, Letter, Post
 from jetray.protocol.traffic import Acks, Departed, Probe, Publishes, Pulls, Route, ToReplica
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from jetray.gateway.connection import Connection
 
 _encode = msgpack.Encoder().encode
+_kind = attrgetter("kind")
 
 
 class Leaders:
@@ -27,6 +29,7 @@ class Leaders:
         self, address: Address, post: Post, accounts: Accounts, full: set[Window], limits: Limits
     ) -> None:
         self.routes = RouteTable(self._renamed)
+        self.unsent: dict[_ToLeader, None] = {}
         self._address = address
         self._post = post
         self._accounts = accounts
@@ -36,8 +39,17 @@ class Leaders:
         self._by_window: dict[Window, _Leader] = {}
         self._departed: dict[str, Departed] = {}
 
+    def flush(self) -> None:
+        """Whoever routes messages calls this before it gives way."""
+        unsent = sorted(self.unsent, key=_kind)
+        self.unsent.clear()
+        for outlet in unsent:
+            outlet.flush()
+
     def send(self, to: Address, message: ToReplica) -> int:
-        """Returns the letter's size."""
+        """It goes behind all that has been routed. Returns the letter's size."""
+        if self.unsent:
+            self.flush()
         data = _encode(message)
         self._post.send(Letter(to, self._address, Channel.TRAFFIC, data))
         return len(data)
@@ -48,10 +60,9 @@ class Leaders:
             leader.window.receive(mark)
 
     def note_pull(self, client: "Connection", group: str) -> None:
-        if group not in client.pulled:
-            if len(client.pulled) % PULLED_GROUPS == PULLED_GROUPS - 1:
-                client.pulled.intersection_update(self._leaders)
-            client.pulled.add(group)
+        if len(client.pulled) % PULLED_GROUPS == PULLED_GROUPS - 1:
+            client.pulled.intersection_update(self._leaders)
+        client.pulled.add(group)
 
     def client_left(self, client: int, groups: set[str]) -> None:
         for group in groups:
@@ -71,7 +82,9 @@ class Leaders:
     def _departures(self, group: str) -> Departed:
         if not self._departed:
             asyncio.get_running_loop().call_soon(self._send_departures)
-        return self._departed.setdefault(group, Departed([], []))
+        if group not in self._departed:
+            self._departed[group] = Departed([], [])
+        return self._departed[group]
 
     def _send_departures(self) -> None:
         departed, self._departed = self._departed, {}
@@ -122,43 +135,69 @@ class _Leader:
 
 
 class _ToLeader:
+    """Gathers what it takes into one letter, however the client's other operations cut it up."""
+
+    kind: int
+
     def __init__(self, leader: _Leader) -> None:
         self.window: Window | None = leader.window
         self._leader = leader
+        self._unsent = leader.leaders.unsent
+        self._batches: list[Batch] = []
+
+    def take(self, parcel: Parcel, spans: list[Span]) -> None:
+        self._batches.append(gather(parcel.batch, spans))
+        self._unsent[self] = None
+
+    def flush(self) -> None:
+        batch = joined(self._batches)
+        self._batches = []
+        self._leader.send(self._letter(batch), len(batch.subjects))
+
+    def _letter(self, batch: Batch) -> ToReplica:
+        raise NotImplementedError
 
 
 class _Publishes(_ToLeader):
     kind = STREAM
 
-    def take(self, parcel: Parcel, spans: list[Span]) -> None:
-        batch = gather(parcel.batch, spans)
-        message = Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
-        self._leader.send(message, len(batch.subjects))
+    def _letter(self, batch: Batch) -> ToReplica:
+        return Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
 
 
 class _Acks(_ToLeader):
     kind = ACKS
 
-    def take(self, parcel: Parcel, spans: list[Span]) -> None:
-        batch = gather(parcel.batch, spans)
-        self._leader.send(Acks(batch.subjects, batch.replies, batch.payloads), len(batch.subjects))
+    def _letter(self, batch: Batch) -> ToReplica:
+        return Acks(batch.subjects, batch.replies, batch.payloads)
 
 
 class _Pulls(_ToLeader):
     kind = PULLS
 
+    def __init__(self, leader: _Leader) -> None:
+        super().__init__(leader)
+        self._pulls = Pulls([], [], [], [])
+
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
-        client, batch, group = parcel.origin, gather(parcel.batch, spans), self._leader.address.box
+        client, batch, pulls = parcel.origin, parcel.batch, self._pulls
         assert client is not None
-        replies = [reply for reply in batch.replies if reply]
-        if not replies:
-            return
-        bodies = [body for reply, body in zip(batch.replies, batch.payloads, strict=True) if reply]
-        ids: list[int] = []
-        for subscription, count in client.subscriptions.matching(replies):
-            ids += [subscription.id if subscription else 0] * count
-            if subscription and group not in subscription.pulled:
-                routes = self._leader.leaders.routes
-                subscription.pulled = (*filter(routes.get, subscription.pulled), group)
-        self._leader.leaders.note_pull(client, group)
-        self._leader.send(Pulls([client.id] * len(ids), ids, replies, bodies), len(ids))
+        leaders, group = self._leader.leaders, self._leader.address.box
+        for start, stop, _ in spans:
+            for at in range(start, stop):
+                if not (reply := batch.replies[at]):
+                    continue
+                subscription = client.subscriptions.matching(reply)
+                if subscription is not None and group not in subscription.pulled:
+                    subscription.pulled = (*filter(leaders.routes.get, subscription.pulled), group)
+                pulls.clients.append(client.id)
+                pulls.subscriptions.append(subscription.id if subscription else 0)
+                pulls.replies.append(reply)
+                pulls.payloads.append(batch.payloads[at])
+                self._unsent[self] = None
+        if group not in client.pulled:
+            leaders.note_pull(client, group)
+
+    def flush(self) -> None:
+        pulls, self._pulls = self._pulls, Pulls([], [], [], [])
+        self._leader.send(pulls, len(pulls.clients))

@@ -65,12 +65,14 @@ class Peer:
 
     def set_share(self, accounts: Accounts, wish: Wish, share: int) -> None:
         account, subject, queue = wish
-        taker, before = self.wishes.pop(wish, (Taker(self, subject, queue, queue), 0))
-        index = accounts.index(account)
-        for _ in range(before, share):
+        index, known = accounts.index(account), self.wishes.pop(wish, None)
+        taker, held = known or (Taker(self, subject, queue, queue), 0)
+        while held < share:
             index.add(taker)
-        for _ in range(share, before):
+            held += 1
+        while held > share:
             index.remove(taker)
+            held -= 1
         if share:
             self.wishes[wish] = taker, share
 

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Coroutine
 from functools import partial
-from itertools import count
+from itertools import chain, count
 
 from msgspec import Struct, json
 
@@ -125,9 +125,9 @@ class Reception:
         return self.clients.logins.account(account).jetstream
 
     def has_subscriber(self, account: str, subject: bytes) -> bool:
-        nodes, _, _ = self.clients.accounts.index(account).match(subject)
-        return any(
-            node.queues or any(each.kind & DELIVERED for each in node.plain) for node in nodes
+        node = self.clients.accounts.index(account).find(subject)
+        return node is not None and any(
+            each.kind & DELIVERED for each in chain(node.plain, *node.queues.values())
         )
 
     def publish(

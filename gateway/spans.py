@@ -49,8 +49,14 @@ def cut(column: list[bytes], parts: list[slice]) -> list[bytes]:
 
 def gather(batch: Batch, spans: list[Span]) -> Batch:
     """Each message that a span covers, once."""
-    if spans[0][0] == 0 and spans[0][1] == len(batch.subjects):
+    start, stop, _ = spans[0]
+    if stop - start == len(batch.subjects):
         return batch
+    if len(spans) == 1:
+        part = slice(start, stop)
+        return Batch(
+            batch.subjects[part], batch.replies[part], batch.headers[part], batch.payloads[part]
+        )
     parts, _ = merge(spans)
     return select(batch, parts)
 
@@ -62,3 +68,15 @@ def select(batch: Batch, parts: list[slice]) -> Batch:
         cut(batch.headers, parts),
         cut(batch.payloads, parts),
     )
+
+
+def joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    whole = Batch([], [], [], [])
+    for batch in batches:
+        whole.subjects += batch.subjects
+        whole.replies += batch.replies
+        whole.headers += batch.headers
+        whole.payloads += batch.payloads
+    return whole

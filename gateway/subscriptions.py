@@ -1,14 +1,12 @@
 """One connection's subscriptions."""
 
 import asyncio
-from collections.abc import Iterator
 
 from jetray.gateway.accounts import Accounts
-from jetray.gateway.index import Marker, Node, Outlet, Taker
+from jetray.gateway.index import Marker, Outlet, Taker
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import TURN_SUBSCRIPTIONS
 from jetray.protocol.framing import Subscribe
-from jetray.protocol.subjects import end_of_alike
 
 
 class Subscription(Taker):
@@ -60,25 +58,16 @@ class Subscriptions:
             subscription.kind = 0
         self._end_some(ending)
 
-    def matching(self, subjects: list[bytes]) -> Iterator[tuple[Subscription | None, int]]:
-        """Run by run: one that matches, plain if possible, and for how many subjects."""
-        at = 0
-        while at < len(subjects):
-            nodes, prefix, tokens = self.index.match(subjects[at])
-            stop = end_of_alike(subjects, at + 1, len(subjects), prefix, tokens)
-            yield self._own(nodes), stop - at
-            at = stop
-
-    def _own(self, nodes: list[Node]) -> Subscription | None:
-        member = None
+    def matching(self, subject: bytes) -> Subscription | None:
+        """One that would get a message on this subject; a plain one, if possible."""
+        nodes = self.index.match(subject)[0]
         for node in nodes:
-            for takers in (node.plain, *node.queues.values()):
-                for taker in takers:
-                    if isinstance(taker, Subscription) and taker.owner is self and taker.kind:
-                        if not taker.queue:
-                            return taker
-                        member = taker
-        return member
+            for taker in node.plain:
+                if isinstance(taker, Subscription) and taker.owner is self and taker.kind:
+                    return taker
+        members = (each for node in nodes for group in node.queues.values() for each in group)
+        own = (each for each in members if isinstance(each, Subscription) and each.owner is self)
+        return next((each for each in own if each.kind), None)
 
     def _end_some(self, ending: list[Subscription]) -> None:
         for _ in range(min(len(ending), TURN_SUBSCRIPTIONS)):
@@ -90,4 +79,5 @@ class Subscriptions:
         if subscription.markers:
             self.bar(subscription, [])
         self._accounts.unsubscribe(self._account, subscription)
-        self._leaders.subscription_ended(subscription.id, subscription.pulled)
+        if subscription.pulled:
+            self._leaders.subscription_ended(subscription.id, subscription.pulled)

@@ -109,6 +109,13 @@ class Parser:
             return None
         if not self.logged_in and data[at] not in b"Cc":
             raise ProtocolError(UNAUTHORIZED)
+        batch = self._ordinary(data, at) if data[at] in b"PH" else None
+        operation = batch or self._one(data, at)
+        if self._at == len(data):
+            self._data, self._at = b"", 0
+        return operation
+
+    def _ordinary(self, data: bytes, at: int) -> Batch | None:
         subjects: list[bytes] = []
         batch = Batch(subjects, [], [], [])
         self._at = _take_publishes(
@@ -122,10 +129,7 @@ class Parser:
             batch.headers,
             batch.payloads,
         )
-        operation = batch if subjects else self._one(data, at)
-        if self._at == len(data):
-            self._data, self._at = b"", 0
-        return operation
+        return batch if subjects else None
 
     def _one(self, data: bytes, at: int) -> Operation | None:
         spoken = _VERB.match(data, at)

@@ -1,5 +1,7 @@
 """Traffic between clients and the leaders of streams and consumers."""
 
+from unittest.mock import patch
+
 import pytest
 
 from jetray.protocol.traffic import (
@@ -134,6 +136,20 @@ async def test_a_reads_acks_go_before_its_pulls_and_a_pull_names_its_subscriptio
     assert acks == Acks([ACK, b"$JS.FC.S.C.x"], [b"", b""], [b"1", b"1"])
     assert pulls == Pulls([client.info["client_id"]] * 2, [1, 0], [b"in.1", b"lost"], [b"1", b"1"])
     assert rig.apis[0].calls == []
+
+
+async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_letter(rig):
+    consumer, client = rig.consumer("S", "C"), await rig.raw()
+    fetch = b"SUB in.# #\r\nPUB %b in.# 0\r\n\r\nPUB %b 0\r\n\r\n" % (NEXT, ACK)
+    with patch("jetray.gateway.connection.TURN_S", 3600):
+        await client.send(fetch.replace(b"#", b"1") + fetch.replace(b"#", b"2"))
+        await client.flush()
+    acks, pulls = consumer.drain()
+    assert (acks.subjects, pulls.replies, pulls.subscriptions) == (
+        [ACK] * 2,
+        [b"in.1", b"in.2"],
+        [1, 2],
+    )
 
 
 async def test_a_consumer_hears_when_a_puller_unsubscribes_or_leaves(rig):

@@ -106,6 +106,14 @@ async def test_a_route_that_never_comes_is_given_up(rig):
     assert not await rig.apis[0].desk.everywhere("S", 5, 0.001)
 
 
+async def test_only_a_literal_subscription_counts_as_a_subscriber(rig):
+    desk, client = rig.apis[0].desk, await rig.raw(1)
+    await client.sub("in.*")
+    assert not desk.has_subscriber(ACCOUNT, b"in.1")
+    await client.sub("in.1")
+    assert desk.has_subscriber(ACCOUNT, b"in.1")
+
+
 async def test_letters_on_other_channels_go_to_the_api(rig):
     letter = Letter(rig.addresses[0], rig.addresses[1], Channel.MACHINE, b"x")
     rig.running[0].deliver(letter)

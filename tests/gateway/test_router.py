@@ -1,7 +1,7 @@
 """Routing run by run, beside matching each message against each filter."""
 
 from collections import Counter
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -96,7 +96,7 @@ def test_each_message_reaches_every_plain_taker_and_one_member_of_each_group(ste
                 sink.copies.clear()
     for taker in takers.values():
         index.remove(taker)
-    assert index._root.is_idle()
+    assert (index.root.literals, index.root.any_token, index.root.any_tail) == ({}, None, None)
 
 
 def test_inboxes_and_acks_take_one_match_a_batch_and_are_never_cached():
@@ -105,9 +105,9 @@ def test_inboxes_and_acks_take_one_match_a_batch_and_are_never_cached():
         index.add(Taker(sink, filter_))
     column = [b"_INBOX.me.%d" % n for n in range(500)]
     column += [b"$JS.ACK.S.C.1.%d.%d.0.0" % (n, n) for n in range(500)]
-    with patch.object(index, "match", wraps=index.match) as match:
-        route(index, column)
-    assert (len(sink.copies), match.call_count, index._cache) == (1000, 2, {})
+    counted = Mock(wraps=index)
+    route(counted, column)
+    assert (len(sink.copies), counted.match.call_count, index.cache) == (1000, 2, {})
 
 
 @given(span_lists)
