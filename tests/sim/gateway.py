@@ -4,11 +4,13 @@ from itertools import count
 
 from msgspec import json, msgpack
 
-from jetray.protocol.letters import Address, Channel
+from jetray.protocol.letters import Address, Channel, Letter
 from jetray.protocol.subjects import matches
 from jetray.protocol.traffic import (
     Acks,
     Deliveries,
+    Forward,
+    Interest,
     Publishes,
     Replies,
     Request,
@@ -16,6 +18,7 @@ from jetray.protocol.traffic import (
     Routes,
     Scattered,
     ToGateway,
+    Watch,
 )
 from tests.sim.process import GATEWAY_BOX, Process
 
@@ -60,8 +63,7 @@ class Gateway(Process):
         if subject in self._inboxes:
             self._inboxes[subject](subject, reply, header, payload)
             return
-        routes = [route for routes in self._claims.values() for route in routes.values()]
-        for route in sorted(routes, key=lambda route: -route.term):
+        for route in self._routes():
             if subject.startswith(f"$JS.ACK.{route.stream}.{route.consumer}.".encode()):
                 self.forward(route.group, Acks([subject], [reply], [payload]))
                 return
@@ -80,6 +82,9 @@ class Gateway(Process):
         self._requests[id_] = answered
         self.mail(to, Channel.TRAFFIC, Request(id_, action, ACCOUNT, names, body))
 
+    def _routes(self):
+        return [route for routes in self._claims.values() for route in routes.values()]
+
     def link_changed(self, actor, up):
         if not up:
             self._claims.pop(actor, None)
@@ -96,6 +101,15 @@ class Gateway(Process):
             answered = self._requests.pop(message.id)
             if message.body is not None:
                 answered(json.decode(message.body))
+        elif isinstance(message, Watch):
+            if message.on:
+                interest = Interest(message.subject, message.subject in self._inboxes, [])
+                self.mail(letter.sender, Channel.TRAFFIC, interest)
+        elif isinstance(message, Forward):
+            routes = [each for each in self._routes() if each.kind == "stream"]
+            for route in [each for each in routes if each.stream == message.stream][:1]:
+                to = self.leader(route.group)
+                self.send(Letter(to, letter.sender, Channel.MACHINE, message.data))
         elif isinstance(message, Replies):
             blanks = [b""] * len(message.subjects)
             replies, headers = message.replies or blanks, message.headers or blanks

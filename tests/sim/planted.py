@@ -18,6 +18,7 @@ from jetray.replica.machine import Image
 from jetray.store.files import Files
 from jetray.stream.dedupe import MessageIds
 from jetray.stream.machine import Stream
+from jetray.stream.state import State
 
 LOST = "is lost|committed entry changed|one sequence|is stored at|is stale"
 
@@ -99,7 +100,7 @@ def store_does_not_sync_its_directory(sound):
     return lambda files, names, directory, done: sound(files, names, False, done)
 
 
-@bug("streams", "is stored twice", MessageIds, "load")
+@bug("streams", "is stored twice|S differs", MessageIds, "load")
 def stream_forgets_message_ids_on_restart(sound):
     return lambda ids, part: None
 
@@ -139,6 +140,16 @@ def ack_is_confirmed_before_the_removal(sound):
         sound(releases, seqs)
 
     return remove
+
+
+@bug("sources", "the copy has other writes|C differs", State, "load")
+def copy_forgets_its_place_on_restart(sound):
+    def load(state, *image):
+        feed = sound(state, *image)
+        state.places.clear()
+        return feed
+
+    return load
 
 
 @bug("placement", "writes resume", steps, "_current")

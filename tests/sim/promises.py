@@ -72,16 +72,15 @@ def unreadable(cluster, group):
     return None
 
 
+def unrest(cluster, assignments):
+    reasons = (unsettled(cluster, each) or unreadable(cluster, each.group) for each in assignments)
+    return next(filter(None, reasons), None)
+
+
 def require_rest(cluster, assignments, within_s=CONVERGENCE_S):
     """`assignments` is a function, as they change until the groups have settled."""
 
-    def obstacle():
-        reasons = (
-            unsettled(cluster, each) or unreadable(cluster, each.group) for each in assignments()
-        )
-        return next(filter(None, reasons), None)
-
-    cluster.world.require("every group settles", obstacle, within_s)
+    cluster.world.require("every group settles", lambda: unrest(cluster, assignments()), within_s)
 
 
 def check_equal(cluster, group, state_of):
@@ -91,15 +90,15 @@ def check_equal(cluster, group, state_of):
             raise Violation(f"{group} has other messages on {node.id} than on {first.id}")
         ours, theirs = state_of(one.driver.machine), state_of(other.driver.machine)
         if ours != theirs:
-            raise Violation(f"{group} is {ours} on {first.id}, and {theirs} on {node.id}")
+            raise Violation(f"{group} differs: {ours} on {first.id}, {theirs} on {node.id}")
 
 
-def require_silence(cluster):
+def require_silence(cluster, chatter):
     """Idle groups come to send nothing but merged pulses, and to write nothing."""
     world, last = cluster.world, {"at_s": cluster.world.now_s, "noise": "", "changes": None}
 
     def tap(process, letter):
-        if letter.channel != Channel.PULSE and letter.sender.box != NODE_BOX:
+        if letter.channel not in (Channel.PULSE, *chatter) and letter.sender.box != NODE_BOX:
             last.update(at_s=world.now_s, noise=f"{letter.sender} sends {kind_of(letter)}")
 
     def obstacle():

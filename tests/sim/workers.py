@@ -1,4 +1,4 @@
-"""Clients of a pull consumer, and the record of what they were handed and how they answered."""
+"""Clients of a consumer, and the record of what they were handed and how they answered."""
 
 from collections import defaultdict
 from functools import partial
@@ -93,3 +93,47 @@ class Worker(Client):
         if not header:
             self.world.reach("ack confirmed")
             self.consumer.confirmed(seq, payload, answer, self.world.now_s)
+
+
+class Subscriber(Worker):
+    """The same, for a push consumer."""
+
+    def __init__(self, gateway, stream, consumer):
+        super().__init__(gateway, stream, 1, consumer)
+        # Nothing says when a push was decided on, so none counts as coming after a confirmation.
+        self.subject = gateway.inbox(partial(self._handed, 0))
+
+    def act(self):
+        pass
+
+
+class Glance:
+    """Reads for a moment through an ephemeral consumer, and leaves it to expire.
+
+    `check` gets the sequence and payload of each delivery.
+    """
+
+    def __init__(self, gateway, stream, check):
+        self._gateway = gateway
+        self._check = check
+        self._last = (0, 0)  # delivery, sequence
+        config = {"ack_policy": "none", "inactive_threshold": 10**9, "num_replicas": 1}
+        body = {"stream_name": stream.name, "config": config}
+        gateway.request(stream.group, "CONSUMER.CREATE", [stream.name], body, self._created)
+
+    def _created(self, answer):
+        for delay_s in (0.05, 0.5) if "group" in answer else ():
+            self._gateway.world.after(delay_s, self._pull, answer["group"])
+
+    def _pull(self, group):
+        wish = json.encode({"batch": 10, "expires": 3 * 10**8})
+        self._gateway.forward(group, Pulls([2], [0], [self._gateway.inbox(self._handed)], [wish]))
+
+    def _handed(self, subject, reply, header, payload):
+        if reply:
+            self._gateway.world.reach("ephemeral delivery")
+            seq, number = map(int, reply.split(b".")[5:7])
+            if number <= self._last[0] or seq <= self._last[1]:
+                raise Violation(f"an ephemeral consumer delivers {number, seq} after {self._last}")
+            self._last = number, seq
+            self._check(seq, payload)

@@ -7,6 +7,7 @@ from tests.sim.scenarios.placement import Placement
 from tests.sim.scenarios.queues import Queues
 from tests.sim.scenarios.recovery import Recovery
 from tests.sim.scenarios.replication import Replication
+from tests.sim.scenarios.sources import Sources
 from tests.sim.scenarios.streams import Streams
 
 SCENARIOS = {
@@ -15,6 +16,7 @@ SCENARIOS = {
     "batches": Batches,
     "consumers": Consumers,
     "queues": Queues,
+    "sources": Sources,
     "placement": Placement,
     "recovery": Recovery,
     "disaster": Disaster,

@@ -1,4 +1,4 @@
-"""Durable pull consumers beside a stream that keeps its messages, with dead letters or without."""
+"""Consumers beside a stream that keeps its messages, with dead letters or without."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ from tests.sim.history import History
 from tests.sim.scenarios.replication import StreamUnderTest
 from tests.sim.scenarios.streams import Streams
 from tests.sim.transcript import Transcript
-from tests.sim.workers import TERM, ConsumerUnderTest, Worker
+from tests.sim.workers import TERM, ConsumerUnderTest, Glance, Subscriber, Worker
 from tests.sim.world import Violation
 
 _SETUP_S = 10
@@ -53,20 +53,32 @@ class Consumers(Streams):
         ]
         for consumer in self.consumers:
             consumer.on_confirmed.append(self.check_confirmed)
+        self.workers = [worker for each in self.consumers for worker in self.workers_for(each)]
         self.world.require("consumers are created", self._create_consumers, _SETUP_S)
-        self.workers = [
-            self.make_worker(gateway, consumer)
-            for consumer in self.consumers
-            for gateway in self.random.sample(self.gateways, min(2, len(self.gateways)))
-        ]
         self.clients += self.workers
         self.clients.append(self.make_writer(self.gateways[0]))
 
     def make_writer(self, gateway):
         return Writer(gateway, self.stream, self.pause_s, True, True)
 
-    def make_worker(self, gateway, consumer):
-        return Worker(gateway, self.stream, 0.3, consumer)
+    def workers_for(self, consumer):
+        gateways = self.random.sample(self.gateways, min(2, len(self.gateways)))
+        if self.world.chance(0.75):
+            return [Worker(gateway, self.stream, 0.3, consumer) for gateway in gateways]
+        self.world.reach("push consumer")
+        subscriber = Subscriber(gateways[0], self.stream, consumer)
+        consumer.config["deliver_subject"] = subscriber.subject.decode()
+        return [subscriber]
+
+    def extra_faults(self):
+        return super().extra_faults() | ({self.glance: 2} if self.retention == "limits" else {})
+
+    def glance(self):
+        def check(seq, payload):
+            if self.trusted() and self.transcript.message(0, seq)[2] != payload:
+                raise Violation(f"an ephemeral consumer delivers a stranger as sequence {seq}")
+
+        Glance(self.random.choice(self.gateways), self.stream, check)
 
     def pick_consumers(self):
         second = {"filter_subject": "s.b.>"}
@@ -145,6 +157,8 @@ class Consumers(Streams):
 
     def check_kept(self, shown):
         self.stream.history.check(self.stored(), self.epoch_began_s())
+        if self.cluster.machine(self.stream.group).feed.consumer_count != len(self.consumers):
+            raise Violation("an ephemeral consumer has outlived its use")
 
     def wants(self, consumer, subject):
         return matches(consumer.config.get("filter_subject", ">").encode(), subject)

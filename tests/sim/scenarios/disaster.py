@@ -24,9 +24,12 @@ class Disaster(Placement):
         cluster, random = self.cluster, self.random
         promises.require_rest(cluster, self.assignments)
         kept = self.stored().payloads if self.retention == "limits" else []
-        spared = [random.choice(list(cluster.replicas(group))) for group in self.groups()]
-        holders = list(cluster.replicas(self.stream.group))
-        lost = [node for node in holders if node not in spared]
+        spared = []
+        for group in self.groups()[::-1]:
+            if not any(node in spared for node in cluster.replicas(group)):
+                spared.append(random.choice(list(cluster.replicas(group))))
+        exposed = random.choice([cluster.storage, cluster.replicas(self.stream.group)])
+        lost = [node for node in exposed if node not in spared]
         if not lost:
             return
         writer = Writer(self.gateways[0], self.stream, 0.02)
@@ -51,19 +54,10 @@ class Disaster(Placement):
             self.gateways = everyone
         else:
             for node in lost:
-                self._until_answered("NODE.REMOVE", {"node": f"node-{node.id}"})
+                self.insist("NODE.REMOVE", {"node": f"node-{node.id}"})
         promises.require_rest(cluster, self.assignments)
         if missing := set(kept) - set(self.stored().payloads):
             raise Violation(f"{len(missing)} messages that the survivor had are lost")
-
-    def _until_answered(self, action, body):
-        answers = []
-
-        def obstacle():
-            self.ask_meta(action, [], body, answers.append)
-            return None if answers else "it does not"
-
-        self.world.require(f"meta answers {action}", obstacle, promises.RECOVERY_S)
 
     def _rescue(self):
         """An operator asks for a plan, and confirms it, for whatever has no leader."""

@@ -39,6 +39,7 @@ class Placement(Queues):
         self._asked = {}  # stream: its config, as last sent
         self._side = {}  # stream: whether it exists, or None if that is not known
         self._side_orders = 0
+        self._drained = []
         self.world.require("every node joins", self._missing_nodes, _SETUP_S)
         super().begin()
         cluster.invariants.after_apply.append(self._interrupt)
@@ -67,6 +68,17 @@ class Placement(Queues):
             answered(answer)
 
         self.random.choice(self.gateways).request(META_GROUP, action, names, body, noted)
+
+    def insist(self, action, body):
+        answers = []
+
+        def obstacle():
+            if not answers:
+                self.ask_meta(action, [], body, answers.append)
+                return "it does not"
+            return None
+
+        self.world.require(f"meta answers {action}", obstacle, promises.RECOVERY_S)
 
     def catalog(self):
         return max((agent.catalog for agent in self.agents.values()), key=lambda c: c.revision)
@@ -101,6 +113,8 @@ class Placement(Queues):
         if not self.frail and self.world.chance(0.15):
             action = random.choice(["NODE.DRAIN", "NODE.RESUME", "CLUSTER.REBALANCE"])
             body = {"node": f"node-{node}"} if action.startswith("NODE") else {}
+            if action == "NODE.DRAIN":
+                self._drained.append(body["node"])
             self.ask_meta(action, [], body, partial(self._count_order, action))
             return
         action, body = random.choice(
@@ -131,6 +145,8 @@ class Placement(Queues):
 
     def require_recovery(self):
         self.require_writes(self.gateways, promises.RECOVERY_S)
+        for name in self._drained:  # or too few nodes may be left
+            self.insist("NODE.RESUME", {"node": name})
 
     def state_of(self, machine):
         return machine.catalog.whole() if isinstance(machine, Meta) else super().state_of(machine)

@@ -63,6 +63,7 @@ class Replication:
     storm_s = (4, 14)
     memory_share = 0.25
     moving_share = 0.4
+    chatter = ()  # channels that need not fall silent
 
     def __init__(self, world):
         self.world = world
@@ -96,7 +97,7 @@ class Replication:
         self.require_failover()
         self.drain()
         promises.require_rest(self.cluster, self.assignments)
-        promises.require_silence(self.cluster)
+        promises.require_silence(self.cluster, self.chatter)
         promises.require_rest(self.cluster, self.assignments)
         for assignment in self.assignments():
             promises.check_equal(self.cluster, assignment.group, self.state_of)
