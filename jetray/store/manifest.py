@@ -54,6 +54,7 @@ class TableRow(Struct, array_like=True, gc=False):
     last_seq: int
     first_offset: int  # of the first record and of the last, for rebuilding the index
     last_offset: int
+    compressed: bool = False
 
 
 class SegmentRow(Struct, array_like=True, gc=False):

@@ -70,6 +70,7 @@ class Messages:
         self.freed_bytes = 0  # since a checkpoint was last begun
         self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
         self.wants_checkpoint = False
+        self.compress = False  # set it to have closed segments rewritten as compressed ones
         self._files = files
         self._locate = locate
         self._near = Table(0, False)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from cramjam import snappy
+
 from jetray.raft.entry import Kind
 from jetray.store.disk import Disk
 from jetray.store.limits import PACKED_RUN_BYTES, PACKED_RUN_MESSAGES
 from jetray.store.messages import Messages
-from jetray.store.records import frame
+from jetray.store.records import COMPRESSED, frame
 from jetray.store.run import decode_head, encode_run
 from jetray.store.table import Table
 
@@ -24,6 +26,7 @@ def live_runs(messages: Messages) -> Iterator[bytes]:
 
 def pack(disk: Disk, table: Table, run: bytes) -> None:
     """Append an encoded run to a packed table and to its file."""
-    record = frame(table.file, Kind.MESSAGES, 0, 0, run) + run
+    data = min(run, bytes(snappy.compress_raw(run)), key=len) if table.compressed else run
+    record = frame(table.file, Kind.MESSAGES if data is run else COMPRESSED, 0, 0, data) + data
     disk.write(table.name, table.end, record)
     table.add(decode_head(run), table.end, table.end + len(record))

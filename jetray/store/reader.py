@@ -11,7 +11,7 @@ from jetray.store.disk import Disk
 from jetray.store.files import read, read_sealed
 from jetray.store.limits import WALK_BYTES
 from jetray.store.patch import Patch
-from jetray.store.records import RECORD_BYTES, parse, peek
+from jetray.store.records import RECORD_BYTES, expanded, parse, peek
 from jetray.store.run import cut_messages
 from jetray.store.table import Table
 
@@ -83,7 +83,7 @@ class Reader:
             raise Damaged(f"sequences {seqs[0]} to {seqs[-1]} in {table.name} are damaged")
         if table.broken:
             table.broken = table.broken - BitMap64(table.record_seqs(record))
-        return self._keep((table, record), data)
+        return self._keep((table, record), expanded(data))
 
     def _patched(
         self, table: Table, positions: Sequence[int]

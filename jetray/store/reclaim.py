@@ -1,6 +1,7 @@
 """Decides which files are worth dropping or rewriting, from what is live at a checkpoint.
 
 A file is rewritten only when over half of it is dead, so each byte copied pays for one freed.
+Compression adds one rewrite to the life of each message.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,10 @@ class Plan:
         tables: Sequence[Table],
         segments: Sequence[Segment],
         erased: Mapping[int, BitMap64],
+        compress: bool,
         limits: Limits,
     ) -> None:
+        self._compress = compress
         self._cut = cut
         self._erased = erased
         self._limits = limits
@@ -82,7 +85,7 @@ class Plan:
         return not in_log and not table.broken.intersect(self._cut.live)
 
     def _due(self, table: Table, size_bytes: int) -> bool:
-        if self._unwanted(table.file):
+        if self._unwanted(table.file) or (self._compress and not table.compressed):
             return True
         if not table.packed:
             return self._waste(table.file, size_bytes) > 0
@@ -94,7 +97,8 @@ class Plan:
         return file in self._patched or (erased is not None and not erased <= self._cut.live)
 
     def _waste(self, file: int, size_bytes: int) -> int:
-        return waste(size_bytes, self._weights.get(file, 0), self._limits)
+        weight = 0 if self._compress else self._weights.get(file, 0)
+        return waste(size_bytes, weight, self._limits)
 
 
 def waste(size_bytes: int, weight: int, limits: Limits) -> int:

@@ -6,9 +6,11 @@ A record's checksum is seeded with its file's id, so bytes that land in the wron
 import struct
 from collections.abc import Iterator
 
+from cramjam import snappy
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest as _hash
 
+from jetray.raft.entry import Kind
 from jetray.store.damage import Damaged, UnknownFormat
 
 FORMAT = 1
@@ -17,6 +19,8 @@ _RECORD_MARK = b"\xd1\x7e" + bytes([FORMAT])
 _RECORD_HEAD = struct.Struct("<3sBIQQ")  # mark, kind, bytes of data, index, term
 _RECORD = struct.Struct("<3sBIQQQ")  # the same, and the checksum
 RECORD_BYTES = _RECORD.size
+
+COMPRESSED = 128  # the kind of a record that holds a run as one Snappy block
 
 _ENVELOPE_MARK = b"JRAY"
 _ENVELOPE = struct.Struct("<4sHQQ")  # mark, format, bytes of body, checksum
@@ -60,11 +64,23 @@ def parse(file: int, buffer: memoryview, offset: int) -> Record | None:
     return Record(kind, index, term, data, offset, start + size)
 
 
+def expanded(sound: bytes) -> bytes:
+    """Given bytes that begin with a sound record, ones with its plain data at `RECORD_BYTES`."""
+    _, kind, size, _, _ = _RECORD_HEAD.unpack_from(sound)
+    if kind != COMPRESSED:
+        return sound
+    block = memoryview(sound)[RECORD_BYTES : RECORD_BYTES + size]
+    return sound[:RECORD_BYTES] + bytes(snappy.decompress_raw(block))
+
+
 def scan(file: int, buffer: bytes) -> Iterator[Record]:
-    """Every sound record, stepping over whatever lies between them."""
+    """Every sound record, expanded, stepping over whatever lies between them."""
     view, offset = memoryview(buffer), 0
     while (offset := buffer.find(_RECORD_MARK, offset)) >= 0:
         if record := parse(file, view, offset):
+            if record.kind == COMPRESSED:
+                record.kind = Kind.MESSAGES
+                record.data = memoryview(bytes(snappy.decompress_raw(record.data)))
             yield record
         offset = record.end if record else offset + 1
 

@@ -126,6 +126,7 @@ class Recovery:
 
     def _load_table(self, row: TableRow, live: BitMap64) -> Table | None:
         table = Table(row.file, row.packed)
+        table.compressed = row.compressed
         body = read_sealed(self._disk, name_of(row.index_file, INDEX))
         if body is not None and table.load(body):
             table.index_file, table.indexed = row.index_file, len(table)

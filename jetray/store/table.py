@@ -66,6 +66,7 @@ class Table:
     def __init__(self, file: int, packed: bool) -> None:
         self.file = file
         self.packed = packed
+        self.compressed = False
         self.name = name_of(file, PACKED if packed else LOG)
         self.first_seq = 0
         self.last_seq = -1

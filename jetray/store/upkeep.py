@@ -127,7 +127,9 @@ class Upkeep:
 
     def _plan(self, cut: Cut) -> Plan:
         log, messages = self._log, self._messages
-        plan = Plan(cut, messages.tables, log.segments, messages.erased, self._limits)
+        plan = Plan(
+            cut, messages.tables, log.segments, messages.erased, messages.compress, self._limits
+        )
         if not self.full:
             within_reach = self.keep_from is not None and self.keep_from > log.base_index
             plan.hold(self.keep_from if within_reach else None)
@@ -192,11 +194,13 @@ class Upkeep:
             table.seqs[messages - 1],
             table.record_bounds(0)[0],
             table.record_bounds(table.record_at(messages - 1))[0],
+            table.compressed,
         )
 
     def _rewrite(self, group: list[Table], cut: Cut) -> Task[None]:
         """Put one packed table in the place of `group`, in memory. The next commit records it."""
         messages, packed = self._messages, Table(self._files.new_id(), packed=True)
+        packed.compressed = messages.compress
         copied = BitMap64().union(*(table.within(cut.live) for table in group))
         reader = Reader(self._disk, cache_bytes=0)
         source = messages.view(copied, reader)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 from nats.js.api import ConsumerConfig, StreamSource
@@ -38,6 +39,11 @@ async def fetch(js, count, durable="c"):
 async def saved(server, path, stream="S"):
     await online(server, "create", stream, path)
     return read_backup(path)
+
+
+async def has_streams(server, count):
+    """Those being restored count too."""
+    return len((await server.broker.status()).streams) == count
 
 
 async def begin_restore(raw, **config):
@@ -128,7 +134,8 @@ async def test_a_bad_file_fails_the_restore_and_leaves_nothing(jetray_server, da
     answer = await raw.request(to, data)
     answer = answer if answer.data else await raw.request(to)
     assert answer.json()["error"]["err_code"] == 10062
-    assert not (await jetray_server.broker.status()).streams
+    assert (await raw.api("STREAM.INFO.S"))["error"]["err_code"] == 10059
+    await eventually(partial(has_streams, jetray_server, 0))
 
 
 async def test_a_name_taken_during_a_restore_fails_it(jetray_server):
@@ -143,16 +150,9 @@ async def test_a_name_taken_during_a_restore_fails_it(jetray_server):
 async def test_a_restore_whose_gateway_is_gone_is_cleared_away(jetray_server, monkeypatch):
     raw = await jetray_server.raw()
     await begin_restore(raw)
-
-    async def streams():
-        return (await jetray_server.broker.status()).streams
-
-    async def cleared():
-        return not await streams()
-
-    assert await streams()
+    await eventually(partial(has_streams, jetray_server, 1))
     monkeypatch.setattr("jetray.meta.restores.ORPHAN_S", 0)
-    await eventually(cleared)
+    await eventually(partial(has_streams, jetray_server, 0))
 
 
 async def test_a_restore_goes_on_through_the_loss_of_its_leader(jetray_cluster, tmp_path):

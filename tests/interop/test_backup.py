@@ -1,9 +1,11 @@
 """Backups cross between nats-server and jetray, by the `nats` CLI."""
 
+import asyncio
+
 import pytest
 from nats.js.api import ConsumerConfig
 
-from tests.backup.samples import read_backup
+from tests.backup.samples import offline, read_backup
 from tests.backup.test_online import fetch, filled
 
 
@@ -18,9 +20,12 @@ async def test_a_backup_of_one_server_restores_into_the_other(
     await js.add_consumer("S", ConsumerConfig(durable_name="c"))
     for message in await fetch(js, 40):
         await message.ack_sync(30)
-    await nats_cli(source.url, "stream", "backup", "S", str(tmp_path / "a"), "--no-progress")
-    await nats_cli(target.url, "stream", "restore", str(tmp_path / "a"), "--no-progress")
-    await nats_cli(target.url, "stream", "backup", "S", str(tmp_path / "b"))
+    await nats_cli(source.url, "backup", "stream", "S", str(tmp_path / "a"), "--no-progress")
+    await nats_cli(target.url, "backup", "restore", "stream", str(tmp_path / "a"), "--no-progress")
+    await nats_cli(target.url, "backup", "stream", "S", str(tmp_path / "b"))
+    await nats_cli(source.url, "backup", "validate", str(tmp_path / "a"))
+    await asyncio.to_thread(offline, "edit", tmp_path / "a", tmp_path / "edited", "--from-seq", 9)
+    await nats_cli(source.url, "backup", "validate", str(tmp_path / "edited"))
     rows = read_backup(tmp_path / "a")
     assert len(rows) == 6000 and read_backup(tmp_path / "b") == rows
     restored = (await target.connect()).jetstream(timeout=30)
@@ -30,10 +35,10 @@ async def test_a_backup_of_one_server_restores_into_the_other(
 
 async def test_the_cli_is_told_of_a_damaged_file(jetray_server, nats_cli, tmp_path):
     js, path = await filled(jetray_server), tmp_path / "a"
-    await nats_cli(jetray_server.url, "stream", "backup", "S", str(path))
+    await nats_cli(jetray_server.url, "backup", "stream", "S", str(path))
     await js.delete_stream("S")
     data = bytearray((path / "stream.arc.s2").read_bytes())
     data[len(data) // 2] ^= 1
     (path / "stream.arc.s2").write_bytes(data)
-    said = await nats_cli(jetray_server.url, "stream", "restore", str(path), check=False)
+    said = await nats_cli(jetray_server.url, "backup", "restore", "stream", str(path), check=False)
     assert "restore failed" in said and not await js.streams_info()

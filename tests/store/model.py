@@ -191,6 +191,7 @@ class Model:
             self.truncate: 2,
             self.save: 4,
             self.keep: 1,
+            self.compress: 0.3,
             self.pin: 1,
             self.store.idle: 1,
             self.scrub: 1,
@@ -281,6 +282,9 @@ class Model:
 
     def keep(self):
         self.store.keep_from(self.random.choice([None, self.random.randint(0, len(self.log))]))
+
+    def compress(self):
+        self.store.messages.compress ^= True
 
     def scrub(self):
         self.store.scrub(self.random.choice([1, 5000]))

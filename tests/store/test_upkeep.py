@@ -187,3 +187,21 @@ def test_restarts_do_not_pile_up_segments():
         if rig.store.checkpoint_due:
             rig.save()
     assert len(rig.disk.named(".log")) < 20
+
+
+def test_compression_shrinks_closed_segments_once_and_survives_a_lost_index():
+    rig = Rig(segment_bytes=20_000)
+    rig.publish(100, each=10)
+    rig.save()
+    plain_bytes = rig.disk.used_bytes
+    rig.messages.compress = True
+    rig.save()
+    packed = rig.disk.named(".msg")
+    assert rig.disk.used_bytes < 0.6 * plain_bytes
+    rig.reopen().messages.compress = True
+    rig.save()
+    assert rig.disk.named(".msg") == packed
+    for name in rig.disk.named(".idx"):
+        rig.disk.lose(name)
+    assert rig.reopen().loss is None
+    assert rig.payloads() == [payload(seq) for seq in range(1, 1001)]
