@@ -8,7 +8,14 @@ from msgspec import DecodeError, Meta, Struct, field, json
 
 from jetray.backup.compression import BadBackup as BadBackup
 from jetray.backup.compression import Expander, compress
-from jetray.backup.limits import ENTRY_BYTES, HEAD_BYTES, LARGEST_SEQ, NAME_BYTES, RUN_MESSAGES
+from jetray.backup.limits import (
+    ENTRY_BYTES,
+    HEAD_BYTES,
+    LARGEST_SEQ,
+    NAME_BYTES,
+    RUN_BYTES,
+    RUN_MESSAGES,
+)
 from jetray.backup.loops import join_entries, walk_entries
 from jetray.protocol.api_json import NO_TIME
 from jetray.protocol.subjects import is_valid_filter
@@ -96,6 +103,7 @@ class ArchiveReader:
         self._draft: Head | None = None
         self._head_bytes = 0
         self._last_seq = 0
+        self._subjects: set[bytes] = set()  # of the last batch, so already checked
         self._ended = False
 
     def feed(self, chunk: bytes) -> Iterator[Batch]:
@@ -103,8 +111,10 @@ class ArchiveReader:
         for block in self._expander.feed(chunk):
             self._pieces.append(block)
             self._missing_bytes -= len(block)
-            if self._missing_bytes <= 0:
+            if self._missing_bytes <= -RUN_BYTES:  # small blocks would make short runs
                 yield from self._entries(b"".join(self._pieces))
+        if self._missing_bytes <= 0:
+            yield from self._entries(b"".join(self._pieces))
 
     def finish(self) -> None:
         if not self._ended or self._expander.unfinished:
@@ -175,7 +185,8 @@ class ArchiveReader:
             raise self._fault("a sequence is out of order")
         if min(batch.times) < 0:
             raise self._fault("a message is dated before 1970")
-        if not all(map(is_valid_filter, set(batch.subjects))):
+        known, self._subjects = self._subjects, set(batch.subjects)
+        if not all(map(is_valid_filter, self._subjects - known)):
             raise self._fault("a message has an invalid subject")
         if not all(header.startswith(b"NATS/1.0") for header in filter(None, batch.headers)):
             raise self._fault("a message has invalid headers")

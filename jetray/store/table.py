@@ -222,6 +222,10 @@ class Table:
         first, last = (bisect_right(starts, positions[at]) - 1 for at in (0, -1))
         if first == last:
             return map(add, seqs, repeat(self._skews[first]))
+        if starts[last] - starts[first] == last - first == len(positions) - 1 and (
+            positions[0] == starts[first] and positions[-1] == starts[last]
+        ):  # each has a time of its own, as in a restore
+            return map(add, seqs, self._skews[first : last + 1])
         if last - first > len(positions):
             return map(self.time_at, positions)
         cuts = [0, *map(bisect_left, repeat(positions), starts[first + 1 : last + 1]), len(seqs)]
