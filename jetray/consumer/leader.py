@@ -113,10 +113,11 @@ class Leader:
         self._releases.flush()
         self._errands.flush()
 
-    def resign(self, status: bytes) -> None:
-        self._outlet.close(status)
+    def resign(self) -> list[tuple[Address, bytes]]:
+        """Returns the inboxes of the pulls that are cut off."""
         self._requests.resign()
         self._source.end()
+        return self._outlet.close()
 
     # For the source.
 

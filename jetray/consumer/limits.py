@@ -34,6 +34,7 @@ RETRY_S = 0.3
 LONGEST_RETRY_S = 2.0
 LINGER_S = 2.0  # after the last demand, before what was read ahead is let go
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
+FAREWELL_WAIT_S = 2.0  # for a new leader, before cut-off pulls are told all the same
 INACTIVE_GRACE_S = 0.1
 
 

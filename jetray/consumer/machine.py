@@ -10,9 +10,9 @@ from math import inf
 from msgspec import msgpack
 
 from jetray.consumer import statuses, steps
+from jetray.consumer.farewells import Farewells
 from jetray.consumer.leader import Leader
 from jetray.consumer.limits import LONGEST_RETRY_S, Limits
-from jetray.consumer.outbox import Outbox
 from jetray.consumer.state import State
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
@@ -22,7 +22,7 @@ from jetray.raft.entry import Entry, Kind
 from jetray.replica.assignment import Assignment, Broken, Report
 from jetray.replica.machine import Image, PeerView, Port
 from jetray.stream.advisories import advise
-from jetray.stream.feed_letters import AskReady, Deleted, Ready, decode_to_consumer
+from jetray.stream.feed_letters import AskReady, Bequest, Deleted, Ready, decode_to_consumer
 
 _DEFAULTS = Limits()
 
@@ -36,6 +36,7 @@ class Consumer:
         self._beside = Address(port.address.node, self.spec.stream_group)
         self._leader: Leader | None = None
         self._deleted = False
+        self._farewells = Farewells(port, self.spec.account)
         self._ask_ready_s = inf  # while this replica declines to lead
         self._quorum_check_s = inf
         self._peers: list[PeerView] = []
@@ -49,6 +50,7 @@ class Consumer:
     def apply(self, entry: Entry) -> None:
         if entry.kind == Kind.LEADER:
             self._quorum_check_s = inf
+            self._farewells.pass_on()
         elif entry.kind == Kind.COMMAND:
             turn = steps.decode(entry.data, steps.Turn)
             self.state.position = turn.position
@@ -85,10 +87,10 @@ class Consumer:
         elif isinstance(message, Request):
             self._port.answer(gateway, Response(message.id, None))
         elif isinstance(message, Pulls):
-            outbox = Outbox(self.spec.account)
-            for reply in message.replies:
-                outbox.status(gateway, reply, self._farewell)
-            outbox.send(self._port)
+            self._farewells.add((gateway, reply) for reply in message.replies)
+            if self._deleted:
+                self._farewells.send(statuses.DELETED)
+            self._farewells.pass_on()
 
     def receive(self, sender: Address, data: bytes) -> None:
         letter = decode_to_consumer(data)
@@ -96,6 +98,8 @@ class Consumer:
             self._deleted, self._ask_ready_s = True, inf
             self._resign()
             self._port.withdraw()
+        elif isinstance(letter, Bequest):
+            self._farewells.add(letter.inboxes)
         elif isinstance(letter, Ready):
             self._ask_ready_s = inf
             self._port.set_eligible(True)
@@ -118,21 +122,23 @@ class Consumer:
             self._quorum_check_s = inf
             if port.leader is None:
                 self._advise("QUORUM_LOST", {})
-        port.wake(min(self._ask_ready_s, self._quorum_check_s))
+        if now_s >= self._farewells.due_s:
+            self._farewells.send(statuses.LEADERSHIP_CHANGE)
+        port.wake(min(self._ask_ready_s, self._quorum_check_s, self._farewells.due_s))
 
     def flush(self) -> None:
         if self._leader is not None:
             self._leader.flush()
-
-    @property
-    def _farewell(self) -> bytes:
-        return statuses.DELETED if self._deleted else statuses.LEADERSHIP_CHANGE
+            if self._leader.tenure.settled:
+                self._farewells.hasten()
 
     def _resign(self) -> None:
         leader, self._leader = self._leader, None
         if leader is not None:
-            leader.resign(self._farewell)
+            self._farewells.add(leader.resign())
             self._port.unwatch(self._beside)
+        if self._deleted:
+            self._farewells.send(statuses.DELETED)
 
     def _give_way(self) -> None:
         """Hand over, and stand for election no more until the stream replica here is fit."""

@@ -180,14 +180,14 @@ class PullOutlet:
             self.waiting.set_alarm(pull)
         tenure.port.wake(self.waiting.alarm_s)
 
-    def close(self, status: bytes) -> None:
-        """Tell every client that still expects something that it will not come."""
+    def close(self) -> list[tuple[Address, bytes]]:
+        """Returns the inboxes that still expect something."""
         tenure = self._tenure
         inboxes = dict.fromkeys(tenure.unserved())
         inboxes |= {(pull.gateway, pull.reply): None for pull in (*self.waiting, *self._syncing)}
-        tenure.say_last(inboxes, status)
         for gateway in self._gateways:
             tenure.port.unwatch(gateway)
+        return list(inboxes)
 
     def _pressure(self) -> tuple[int, int]:
         return self._supply.count, len(self._tenure.state.pending)

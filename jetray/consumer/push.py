@@ -113,8 +113,9 @@ class PushOutlet:
             self._beat_later()
         self._port.wake(self._heartbeat_s)
 
-    def close(self, status: bytes) -> None:
+    def close(self) -> list[tuple[Address, bytes]]:
         self._watch(on=False)
+        return []
 
     def _watch(self, on: bool) -> None:
         for gateway in self._port.gateways() if self._subject else ():

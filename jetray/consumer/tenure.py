@@ -5,7 +5,7 @@ recorded. Nothing in the outbox leaves before every step recorded so far has com
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_STEPS, UNSENT_BYTES
 from jetray.consumer.outbox import Outbox, Receipts
@@ -98,13 +98,6 @@ class Tenure:
         """The inboxes whose messages are still here."""
         for _, outbox in (*self._in_flight, (0, self.outbox)):
             yield from outbox.inboxes()
-
-    def say_last(self, inboxes: Iterable[tuple[Address, bytes]], status: bytes) -> None:
-        """Send a status at once, as no more entries will commit under this leader."""
-        outbox = Outbox(self.spec.account)
-        for gateway, inbox in inboxes:
-            outbox.status(gateway, inbox, status)
-        outbox.send(self.port)
 
     def _send(self, outbox: Outbox) -> None:
         outbox.send(self.port)

@@ -164,8 +164,14 @@ class Done(_Letter):
     position: Position
 
 
+class Bequest(_Letter):
+    """From a consumer's old leader to its new one: the pulls that were cut off."""
+
+    inboxes: list[tuple[Address, bytes]]
+
+
 ToStream = Follow | Poll | Fetch | Unfollow | AskReady | Errand | RosterHeld
-ToConsumer = Opened | News | Fetched | Ready | Changed | Deleted | Done
+ToConsumer = Opened | News | Fetched | Ready | Changed | Deleted | Done | Bequest
 
 decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
 decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode

@@ -1,5 +1,6 @@
 import pytest
 
+from jetray.protocol.traffic import Scattered
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.store import Limits as StoreLimits
 from tests.consumer.rig import SECOND, Rig, shown
@@ -116,3 +117,20 @@ def test_memory_consumer_that_forgot_everything_starts_over(rig):
     rig.ack(*rig.pull(2))
     rig.restart_all()
     assert rig.counts() == (6, 0, 0)
+
+
+def test_pull_is_told_of_a_new_leader_only_once_that_one_has_a_route(rig):
+    rig.create(deliver_policy="new")
+    group = rig.groups["C"]
+    old, leaders = rig.world.leader(group), []
+    rig.pull()
+
+    def deliver(letter):
+        rig.gateway.deliver(letter)
+        if rig.gateway.take(Scattered):
+            leaders.append(rig.gateway.routes[group][0].node)
+
+    rig.world.boxes[rig.gateway.address] = deliver
+    rig.call(group, "LEADER.STEPDOWN", ["C"])
+    rig.world.advance(0.5)
+    assert leaders == [rig.world.leader(group)] != [old]
