@@ -15,6 +15,7 @@ from jetray.cli import (
     restart,
     status,
     up,
+    worker,
 )
 from jetray.cli.failures import Commands
 
@@ -32,6 +33,7 @@ COMMANDS = [
     restart.restart,
     status.status,
     up.up,
+    worker.worker,
 ]
 
 

@@ -1,0 +1,104 @@
+"""The worker actor: a user's handler, as one member of a message group."""
+
+import asyncio
+import logging
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from jetray.workers import group
+from jetray.workers.member import Member
+from jetray.workers.message import Handler
+from jetray.workers.settings import Settings
+from jetray.workers.supervisor import Ending
+
+
+class Worker:
+    def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
+        logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')} %(message)s")
+        self._handler = handler
+        self._settings = settings
+        self._name = name
+        self._joined = asyncio.Event()
+        self._go = asyncio.Event()
+        self._stop = asyncio.Event()
+
+    async def serve(self) -> None:
+        settings, name = self._settings, self._name
+        async with group.connect(settings, name) as connected:
+            member = Member(self._handler, connected, await connected.terms(), settings, name)
+            self._joined.set()
+            await self._go.wait()
+            await member.run(self._stop)
+
+    async def joined(self) -> str:
+        """Its Ray node."""
+        await self._joined.wait()
+        node: str = ray.get_runtime_context().get_node_id()
+        return node
+
+    async def go(self) -> None:
+        self._go.set()
+
+    async def stop(self) -> None:
+        self._stop.set()
+
+
+_Worker: Any = ray.remote(Worker)
+
+
+class RayWorker:
+    """The pool's side. A worker takes no message until the pool knows that it has started, so one
+    that has not may simply be killed."""
+
+    def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
+        resources = dict(settings.resources)
+        self._actor = _Worker.options(
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            memory=resources.pop("memory", None) or None,
+            resources=resources,
+        ).remote(handler, settings, name)
+        self._node: str | None = None
+        self._killed = False
+
+    @property
+    def started(self) -> bool:
+        return self._node is not None
+
+    def stop(self) -> None:
+        if self.started:
+            self._actor.stop.remote()
+        else:
+            self._kill()
+
+    async def ended(self) -> Ending:
+        serving = asyncio.ensure_future(self._actor.serve.remote())
+        joined = asyncio.ensure_future(self._actor.joined.remote())
+        try:
+            await asyncio.wait([serving, joined], return_when=asyncio.FIRST_COMPLETED)
+            if joined.done() and not joined.exception() and not self._killed:
+                self._node = joined.result()
+                self._actor.go.remote()
+            await serving
+        except RayTaskError as error:  # its threads may outlast the kill for a moment
+            return Ending(False, str(error.cause))
+        except ActorDiedError as error:
+            return Ending(await asyncio.to_thread(self._node_is_alive), str(error))
+        except RayError as error:  # out of reach, and perhaps still at work
+            return Ending(False, str(error))
+        else:
+            return Ending(True)
+        finally:
+            joined.cancel()
+            self._kill()
+
+    def _kill(self) -> None:
+        self._killed = True
+        ray.kill(self._actor)
+
+    def _node_is_alive(self) -> bool:
+        """Ray also gives an actor up for dead when it loses touch with its machine."""
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        return any(node["NodeID"] == self._node and node["Alive"] for node in nodes)

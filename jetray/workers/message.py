@@ -1,0 +1,23 @@
+"""What a handler is given, and how it says that a message can never be handled."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    subject: str
+    data: bytes
+    headers: Mapping[str, str]
+    key: bytes | None
+    time: datetime  # when it was stored
+    sequence: int  # in its stream. With `deliveries`, it is the handler's fencing token.
+    deliveries: int
+
+
+class Reject(Exception):
+    """Raise it to give a message up with no retry. Its text is the dead letter's reason."""
+
+
+Handler = Callable[[Message], object]

@@ -1,0 +1,60 @@
+"""What a pool is asked to do."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jetray.login import Login
+
+MOST_WORKERS = 10_000
+MOST_CONCURRENCY = 10_000
+MOST_RUN = 1_000
+
+_NAME = re.compile(r"[^\s.*>/\\]+")
+
+
+class WorkerError(Exception):
+    """The pool cannot run as it was asked to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    stream: str
+    group: str
+    servers: Sequence[str] = ("nats://127.0.0.1:4222",)
+    login: Login = field(default_factory=Login)  # its files must be on the workers' machines
+    min_workers: int = 0
+    max_workers: int = 10
+    concurrency: int = 16  # keys that one worker handles at once
+    run: int = 1  # messages of one key that a worker may take in one lease
+    handler_timeout_s: float = 300.0
+    retry_s: float = 1.0  # the delay after a first failure; it doubles with each further one
+    max_retry_s: float = 300.0
+    idle_s: float = 30.0  # how long workers must have been surplus before they are stopped
+    resources: Mapping[str, float] = field(default_factory=lambda: {"CPU": 1.0})  # each worker's
+
+    def __post_init__(self) -> None:
+        if isinstance(self.servers, str):
+            object.__setattr__(self, "servers", self.servers.split(","))
+        for name in ("stream", "group"):
+            if not _NAME.fullmatch(getattr(self, name)):
+                raise WorkerError(f"{getattr(self, name)!r} is not a valid {name} name")
+        ranges = {
+            "max_workers": (1, MOST_WORKERS),
+            "min_workers": (0, self.max_workers),
+            "concurrency": (1, MOST_CONCURRENCY),
+            "run": (1, MOST_RUN),
+            "handler_timeout_s": (0.001, 1e9),
+            "retry_s": (0, 1e9),
+            "max_retry_s": (self.retry_s, 1e9),
+            "idle_s": (0, 1e9),
+        }
+        for name, (least, most) in ranges.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                raise WorkerError(f"{name} must be from {least:g} to {most:g}, not {value:g}")
+        for name, amount in self.resources.items():
+            if not amount >= 0:
+                raise WorkerError(f"the resource {name} must be at least 0, not {amount:g}")
+
+    def retry_delay_s(self, deliveries: int) -> float:
+        return min(self.max_retry_s, self.retry_s * 2.0 ** min(deliveries - 1, 60))

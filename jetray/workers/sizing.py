@@ -1,0 +1,23 @@
+"""How many workers a group needs: it grows at once, and shrinks only after a lull."""
+
+from collections import deque
+from math import ceil
+
+from jetray.workers.settings import Settings
+
+
+class Sizing:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._peaks: deque[tuple[float, int]] = deque()  # when, and how many; falling
+
+    def wanted(self, keys: int, now_s: float) -> int:
+        """`keys` are being handled, or could be. A key's backlog adds nothing: it is serial."""
+        settings, peaks = self._settings, self._peaks
+        needed = ceil(keys / settings.concurrency)
+        while peaks and peaks[-1][1] <= needed:
+            peaks.pop()
+        while peaks and now_s - peaks[0][0] >= settings.idle_s:
+            peaks.popleft()
+        peaks.append((now_s, needed))
+        return max(settings.min_workers, min(settings.max_workers, peaks[0][1]))

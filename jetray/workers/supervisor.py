@@ -1,0 +1,103 @@
+"""Starts and stops a pool's workers as its group's keys come and go."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from jetray.workers.group import Group, Unanswered
+from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.sizing import Sizing
+
+POLL_S = 0.25
+FAILED_STARTS = 5  # in a row, before the pool gives up
+EVICT_ATTEMPTS = 20
+
+_log = logging.getLogger(__name__)
+
+
+class Ending(NamedTuple):
+    exited: bool  # its own machine saw it end, so no handler of it can still be running
+    error: str | None = None
+
+
+class Worker(Protocol):
+    @property
+    def started(self) -> bool:
+        """False while it waits for resources, or is starting."""
+
+    def stop(self) -> None:
+        """Have it finish the work in hand, and end."""
+
+    async def ended(self) -> Ending: ...
+
+
+class Supervisor:
+    def __init__(self, group: Group, settings: Settings, launch: Callable[[str], Worker]) -> None:
+        self._group = group
+        self._settings = settings
+        self._launch = launch
+        self._sizing = Sizing(settings)
+        self._workers: dict[str, Worker] = {}  # those not yet told to stop
+        self._failed_starts = 0
+        self._start_s = 0.0
+        self._last_error = ""
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Returns once `stop` is set and every worker has finished."""
+        await self._group.load()  # silence is an error now, and only a wait later
+        async with asyncio.TaskGroup() as watchers:
+            while not stop.is_set() and self._failed_starts < FAILED_STARTS:
+                try:
+                    load = await self._group.load()
+                except Unanswered as error:
+                    _log.debug("%s", error)
+                except WorkerError as error:
+                    self._last_error = str(error)
+                    break
+                else:
+                    keys = load.ready_keys + load.leased_keys
+                    self._resize(self._sizing.wanted(keys, time.monotonic()), watchers)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), POLL_S)
+            failed = not stop.is_set()
+            self._resize(0, watchers)
+        if failed:
+            raise WorkerError(self._last_error)
+
+    def _resize(self, wanted: int, watchers: asyncio.TaskGroup) -> None:
+        workers, before = self._workers, len(self._workers)
+        while len(workers) < wanted and time.monotonic() >= self._start_s:
+            name = f"{self._settings.group}-{secrets.token_hex(6)}"
+            workers[name] = self._launch(name)
+            watchers.create_task(self._watch(name, workers[name]))
+        # The oldest stay, so that the machines that were added last empty first.
+        for name in sorted(workers, key=lambda name: not workers[name].started)[wanted:]:
+            workers.pop(name).stop()
+        if len(workers) != before:
+            _log.info("%d workers", len(workers))
+
+    async def _watch(self, name: str, worker: Worker) -> None:
+        ending = await worker.ended()
+        unasked = self._workers.pop(name, None) is not None
+        if worker.started:
+            self._failed_starts = 0
+        if unasked:
+            _log.error("the worker %s has ended: %s", name, ending.error)
+            if not worker.started and time.monotonic() >= self._start_s:
+                self._failed_starts += 1
+                self._start_s = time.monotonic() + POLL_S * 2**self._failed_starts
+                self._last_error = f"workers cannot start: {ending.error}"
+        if ending.exited:
+            await self._evict(name)
+
+    async def _evict(self, name: str) -> None:
+        """If this fails, its leases run out by themselves."""
+        with suppress(WorkerError):
+            for _ in range(EVICT_ATTEMPTS):
+                with suppress(Unanswered):
+                    return await self._group.evict(name)
+                await asyncio.sleep(POLL_S)
