@@ -51,3 +51,8 @@ groups:
         for: 1m
         annotations:
           summary: "{{ $labels.stream }} > {{ $labels.consumer }} cannot store its dead letters"
+      - alert: JetrayKeysParked
+        expr: jetray_group_parked_keys > 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.stream }} > {{ $labels.consumer }} has keys that wait for an operator"

@@ -1,10 +1,11 @@
 """The infos of streams and consumers, fetched from their leaders no more often than is useful."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jetray.gateway.api.groups import Fields, Groups, Query
 from jetray.gateway.monitor.limits import FRESH_S
+from jetray.protocol import group_api
 from jetray.protocol.traffic import Route
 
 
@@ -38,6 +39,18 @@ class Assets:
             answers = await self._groups.infos(asked)
             self._infos.update(zip((group for group, _ in asked), answers, strict=True))
             return [(each, info) for each in routes if (info := self._infos[each.group])]
+
+    async def of_groups(
+        self, consumers: Sequence[tuple[Route, Fields]], action: str, body: bytes = b""
+    ) -> dict[str, Fields]:
+        """The answers of those consumers that are message groups, by their ids."""
+        asked = [
+            (route.group, Query(action, route.account, [route.stream, route.consumer], body))
+            for route, info in consumers
+            if group_api.KEY in info["config"].get("metadata", {})
+        ]
+        answers = zip(asked, await self._groups.infos(asked), strict=True)
+        return {group: answer for (group, _), answer in answers if answer}
 
 
 def _query(route: Route) -> Query:

@@ -8,5 +8,7 @@ META_S = 0.25  # for meta's leader to describe its group
 STATUS_S = 5.0  # for the node actor to hear from every node
 PAGE_STREAMS = 100
 PAGE_CONSUMERS = 200
+PAGE_KEYS = 10  # of one message group
+PAGE_MEMBERS = 50
 HTTP_REQUESTS_IN_FLIGHT = 32
 HTTP_IDLE_S = 30.0

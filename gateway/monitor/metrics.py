@@ -47,6 +47,12 @@ _CONSUMER = {
         "Dead letters that cannot be stored",
     ),
 }
+_GROUP = {
+    "group_ready_keys": ("ready_keys", "Keys that wait for a member"),
+    "group_leased_keys": ("leased_keys", "Keys that a member works on"),
+    "group_delayed_keys": ("delayed_keys", "Keys that wait for a retry or a dead letter"),
+    "group_parked_keys": ("parked_keys", "Keys that wait for an operator"),
+}
 _TIMINGS = {
     "commit": "From proposing an entry to applying it",
     "sync": "One wait for the disk",
@@ -96,9 +102,16 @@ async def metrics(readings: Readings) -> bytes:
     out.add("meta_has_leader", "1 while meta has a leader", {}, bool(desk.routes.get(META_GROUP)))
     if status := await cluster_status(readings):
         _add_status(out, status, desk.address.node)
-    for kind, table in (("stream", _STREAM), ("consumer", _CONSUMER)):
-        for route, info in await assets.infos(filter(assets.leads, assets.routes(kind))):
-            out.add_all(table, _labels(route.account, route.stream, route.consumer), info)
+    for route, info in await assets.infos(filter(assets.leads, assets.routes("stream"))):
+        out.add_all(_STREAM, _labels(route.account, route.stream, ""), info)
+    consumers = await assets.infos(filter(assets.leads, assets.routes("consumer")))
+    groups = await assets.of_groups(consumers, "GROUP.INFO")
+    for route, info in consumers:
+        labels = _labels(route.account, route.stream, route.consumer)
+        out.add_all(_CONSUMER, labels, info)
+        if group := groups.get(route.group):
+            out.add_all(_GROUP, labels, group)
+            out.add("group_members", "Members that ask or work", labels, len(group["members"]))
     return generate_latest(out)
 
 

@@ -6,9 +6,17 @@ from msgspec import json
 
 from jetray.gateway.api.groups import Fields, Query, fields_of
 from jetray.gateway.desk import Unanswered
-from jetray.gateway.monitor.limits import META_S, PAGE_CONSUMERS, PAGE_STREAMS, STATUS_S
+from jetray.gateway.monitor.limits import (
+    META_S,
+    PAGE_CONSUMERS,
+    PAGE_KEYS,
+    PAGE_MEMBERS,
+    PAGE_STREAMS,
+    STATUS_S,
+)
 from jetray.gateway.monitor.readings import Readings
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Address
+from jetray.protocol.traffic import Route
 
 
 async def cluster_status(readings: Readings) -> Fields | None:
@@ -31,6 +39,9 @@ async def overview(readings: Readings) -> Fields:
     routes = [route for route in assets.routes("stream") if route.group in shown]
     states = {route.group: info["state"] for route, info in await assets.infos(routes)}
     consumers = assets.routes("consumer")
+    infos = await assets.infos(consumers[:PAGE_CONSUMERS])
+    groups = await assets.of_groups(infos, "GROUP.INFO")
+    keys = await assets.of_groups(infos, "GROUP.KEYS", json.encode({"limit": PAGE_KEYS}))
     return {
         "time_ms": time.time_ns() // 10**6,
         "meta_leader": status["meta"] and status["meta"]["leader"],
@@ -44,8 +55,24 @@ async def overview(readings: Readings) -> Fields:
         "consumer_count": len(consumers),
         "consumers": [
             {"account": route.account, "leader": info["cluster"]["leader"]} | info
-            for route, info in await assets.infos(consumers[:PAGE_CONSUMERS])
+            for route, info in infos
         ],
+        "groups": [
+            _group(route, groups[route.group], keys.get(route.group, {}).get("keys", []))
+            for route, _ in infos
+            if route.group in groups
+        ],
+    }
+
+
+def _group(route: Route, info: Fields, keys: list[Fields]) -> Fields:
+    return info | {
+        "account": route.account,
+        "stream_name": route.stream,
+        "name": route.consumer,
+        "member_count": len(info["members"]),
+        "members": info["members"][:PAGE_MEMBERS],
+        "stuck": [key for key in keys if key["state"] not in ("ready", "leased")],
     }
 
 

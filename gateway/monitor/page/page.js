@@ -26,6 +26,7 @@ function shape(tag, attributes, ...children) {
 const bad = (text) => element("span", "bad", text);
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const named = (asset, name) => (asset.account === "$G" ? name : `${asset.account}: ${name}`);
+const title = (consumer) => named(consumer, `${consumer.stream_name} > ${consumer.name}`);
 
 function size(bytes) {
   const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
@@ -146,7 +147,7 @@ function draw(now) {
     "#Consumers": (stream) => stream.state?.consumer_count ?? stream.consumers,
   });
   table("consumers", now.consumers, now.consumer_count, {
-    Consumer: (each) => named(each, `${each.stream_name} > ${each.name}`),
+    Consumer: title,
     Filter: ({ config }) => config.filter_subject || (config.filter_subjects ?? []).join(", "),
     Leader: (each) => each.leader,
     State: (each) => (each.jetray?.dead_letter_error ? bad(each.jetray.dead_letter_error) : each.paused ? "paused" : ""),
@@ -154,6 +155,32 @@ function draw(now) {
     "#Unacknowledged": (each) => each.num_ack_pending,
     "#Redelivered": (each) => each.num_redelivered,
     "#Pulls": (each) => each.num_waiting,
+  });
+  drawGroups(now.groups);
+}
+
+function drawGroups(groups) {
+  document.getElementById("groups").hidden = !groups.length;
+  table("groups", groups, groups.length, {
+    Group: title,
+    "Members, with their leases": ({ members, member_count }) => [
+      members.map((member) => `${member.name} (${member.leases})`).join(", "),
+      member_count > members.length ? ` and ${member_count - members.length} more` : "",
+    ],
+    "#Ready keys": (group) => group.ready_keys,
+    "#Leased": (group) => group.leased_keys,
+    "#Delayed": (group) => group.delayed_keys,
+    "#Parked": (group) => group.parked_keys,
+  });
+  const stuck = groups.flatMap((group) => group.stuck.map((key) => ({ group, ...key })));
+  document.getElementById("stuck").hidden = !stuck.length;
+  table("stuck", stuck, sum(groups, (group) => group.delayed_keys + group.parked_keys), {
+    Group: (key) => title(key.group),
+    Key: (key) => key.key,
+    State: (key) => (key.state === "delayed" ? key.state : bad(key.state.replace("_", " "))),
+    Why: (key) => key.why ?? "",
+    "#Messages": (key) => key.depth,
+    "#Deliveries": (key) => key.deliveries ?? 0,
   });
 }
 

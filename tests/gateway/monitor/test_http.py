@@ -18,6 +18,7 @@ from tests.gateway.monitor.test_system import ACCOUNTS
 from tests.support import tools
 
 HOSTILE = "<img/src=x>"
+GROUP = {**DURABLE["config"], "metadata": {"jetray.group.key": "subject"}}
 ALERTS = Path(__file__).parents[3] / "examples/alerts.yaml"
 
 
@@ -93,7 +94,7 @@ async def test_beyond_loopback_only_operators_get_in(tmp_path):
 async def test_metrics_count_each_asset_once_and_cover_the_alerts(jetray_cluster):
     client, name = await jetray_cluster.raw(), 'a"b'
     await create(client, name, num_replicas=3)
-    await client.api(f"CONSUMER.CREATE.{name}.C", DURABLE | {"stream_name": name})
+    await client.api(f"CONSUMER.CREATE.{name}.C", {"stream_name": name, "config": GROUP})
     for _ in range(3):
         await client.request(name, b"x")
     samples = []
@@ -107,6 +108,7 @@ async def test_metrics_count_each_asset_once_and_cover_the_alerts(jetray_cluster
         return [each.value for each in named if labels.items() <= each.labels.items()]
 
     assert values("stream_messages", stream=name) == values("consumer_backlog", consumer="C") == [3]
+    assert values("group_ready_keys") == [1]
     assert values("replica_up", kind="stream") == [1, 1, 1]
     assert sum(values("sync_seconds_count", kind="stream")) >= 6
     assert sum(values("commit_seconds_count", kind="stream")) >= 1
@@ -137,11 +139,17 @@ async def test_page_shows_the_cluster_and_keeps_names_as_text(tmp_path):
     async with running(tmp_path / "data", 3) as (cluster, server):
         client = await server.raw()
         await create(client, "<script", subjects=[f"{HOSTILE}.*"], num_replicas=3)
-        config = {"durable_name": "&amp;", "filter_subject": f"{HOSTILE}.<b>"}
+        config = GROUP | {"durable_name": "&amp;", "filter_subject": f"{HOSTILE}.<b>"}
         await client.api(
             "CONSUMER.CREATE.<script.&amp;", {"stream_name": "<script", "config": config}
         )
         await client.request(f"{HOSTILE}.<b>", b"x")
+        await client.request(f"{HOSTILE}.<b>", b"y")
+        pull = "$JS.API.CONSUMER.MSG.NEXT.<script.&amp;"
+        delivery = await client.request(pull, {"batch": 1, "jetray_member": "<i>"})
+        await client.request(delivery.reply, b'-NAK {"delay": 3600000000000}')
+        await client.sub("waiting")
+        await client.pub(pull, {"batch": 1, "jetray_member": "<i>"}, reply="waiting")
         await client.request("$JETRAY.NODE.DRAIN", {"node": "n3"})
         async with monitor_of(cluster) as (url, _):
             page = await browse(
@@ -150,5 +158,6 @@ async def test_page_shows_the_cluster_and_keeps_names_as_text(tmp_path):
     assert "3 of 3 nodes are up" in page and "up, draining" in page
     assert "no suitable peers for placement" in page
     assert "&lt;script &gt; &amp;amp;" in page and "&lt;img/src=x&gt;.&lt;b&gt;" in page
-    assert "<img" not in page and "<b>" not in page
+    assert "&lt;i&gt; (0)" in page and ">delayed<" in page
+    assert "<img" not in page and "<b>" not in page and "<i>" not in page
     assert page.count("<polyline") == 4
