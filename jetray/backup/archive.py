@@ -143,7 +143,10 @@ class ArchiveReader:
                 if self.head is not None:
                     yield Batch([], [], [], [], [])
             elif batch.seqs and self.head is not None:
-                if not any(column[-1] for column in columns):
+                last = batch.seqs.index(0) if 0 in batch.seqs else -1
+                if not any(column[last] for column in columns):
+                    if last < len(batch.seqs) - 1:
+                        raise self._fault("there is more after its end mark")
                     self._ended = True
                     for column in columns:
                         column.pop()
