@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from random import Random
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ EVERYTHING = (">",)
 BCRYPT = re.compile(r"\$2[abxy]\$(0[4-9]|1[0-6])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
 
 _ACCOUNT_NAME = re.compile(r"[\w$-]{1,64}", re.ASCII)
+_REMOTE_URL = re.compile(r"(nats|tls)://[^@/\s]+")
 _LIKE_BCRYPT = re.compile(r"\$2[abxy]\$\d")
 
 
@@ -84,15 +86,43 @@ class User(Struct, frozen=True):
         return "User(...)"
 
 
+class Remote(Struct, frozen=True):
+    """Another server, whose streams the account's streams may source or mirror."""
+
+    urls: tuple[str, ...] = ()
+    token: str = ""
+    user: str = ""
+    password: str = ""
+    credentials_file: str = ""
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+
+    def __post_init__(self) -> None:
+        if not all(map(_REMOTE_URL.fullmatch, self.urls)):
+            raise ValueError(
+                "needs urls such as nats://host:4222 or tls://host, with no login in them"
+            )
+        if bool(self.cert_file) != bool(self.key_file):
+            raise ValueError("cert_file and key_file go together")
+
+    def __repr__(self) -> str:
+        return "Remote(...)"
+
+
 class Account(Struct, frozen=True):
     system: bool = False  # its users may operate the cluster
     max_connections: int = -1  # to each gateway
     jetstream: Quota = Quota()
     users: dict[str, User] = {}
+    remotes: dict[str, Remote] = {}
     mappings: tuple[SubjectMapping, ...] = ()
 
     def __post_init__(self) -> None:
         Mappings(self.mappings, Random())
+        for name, remote in self.remotes.items():
+            if not remote.urls:
+                raise ValueError(f"the remote {name} needs urls")
         if "" in self.users:
             raise ValueError("a user needs a name")
         for name, user in self.users.items():
@@ -151,8 +181,11 @@ class Admission(Struct, frozen=True):
         return "Admission(...)"
 
 
+_Login = TypeVar("_Login", User, Remote)
+
+
 def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
-    def hide(name: str, user: User) -> User:
+    def hide(name: str, user: _Login) -> _Login:
         return replace(
             user,
             password=user.password and f"(secret of {name})",
@@ -160,6 +193,10 @@ def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
         )
 
     return {
-        name: replace(account, users={key: hide(key, user) for key, user in account.users.items()})
+        name: replace(
+            account,
+            users={key: hide(key, user) for key, user in account.users.items()},
+            remotes={key: hide(key, remote) for key, remote in account.remotes.items()},
+        )
         for name, account in accounts.items()
     }

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
 
-from jetray.gateway.access import Admission
+from jetray.gateway.access import Admission, Remote
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.clients import Clients
 from jetray.gateway.desk import ApiFactory, Desk
@@ -17,6 +17,7 @@ from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
 from jetray.gateway.peers import Peers
 from jetray.gateway.reception import Reception
+from jetray.gateway.remotes import Remotes
 from jetray.gateway.router import DELIVERED, REPLIED
 from jetray.gateway.settings import GatewayStatus, Settings
 from jetray.gateway.watches import Watches
@@ -50,6 +51,7 @@ class Gateway:
         self._inflow = inflow = Inflow(accounts, leaders)
         self.routes = routes = leaders.routes
         self._watches = Watches(accounts, leaders.send)
+        self._remotes = Remotes(address, post, self._find_remote)
         self._peers = Peers(
             address, post, accounts, routes, inflow, self._full, settings.limits, self._urls_changed
         )
@@ -100,6 +102,7 @@ class Gateway:
         for connection in list(self._clients.connections.values()):
             connection.abort()
         await self._reception.close()
+        await self._remotes.close()
 
     def status(self) -> GatewayStatus:
         clients = self._clients
@@ -152,6 +155,8 @@ class Gateway:
             self._inflow.after(partial(self._reception.answered, message))
         elif isinstance(message, Receipt):
             self._leaders.receipt(sender, message.mark)
+        elif isinstance(message, Forward) and message.remote:
+            self._remotes.take(sender, message)
         elif isinstance(message, Forward):
             route = self.routes.stream(message.account, message.stream)
             if route and (to := self.routes.leader(route.group)):
@@ -164,6 +169,10 @@ class Gateway:
                 self._listed.add(sender)
         else:
             self._watches.set(sender, self._post.locate(sender), message)
+
+    def _find_remote(self, account: str, name: str) -> Remote | None:
+        accounts = self._settings.admission.accounts
+        return accounts[account].remotes.get(name) if account in accounts else None
 
     def _forget(self, actor: Address) -> None:
         self.routes.drop(actor)

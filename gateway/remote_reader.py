@@ -77,7 +77,7 @@ class RemoteReader:
         self._unacked: deque[tuple[int, str]] = deque()
         self._delivered = self._pending = self._pulls = self._owed = 0
         self._pull_ends_s = 0.0
-        self._disrupted = False
+        self._disrupted = self._quiet = False
         self._news = asyncio.Event()
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
 
@@ -105,7 +105,9 @@ class RemoteReader:
                 await self._news.wait()
         batch = self._take(start.seq)
         await self._pull()
-        self._last = Copies(ask.key, place, start, max([start.seq, *batch.seqs[-1:]]), self._pending, batch)
+        self._last = Copies(
+            ask.key, place, start, max([start.seq, *batch.seqs[-1:]]), self._pending, batch
+        )
         return self._last
 
     async def close(self) -> None:
@@ -135,14 +137,20 @@ class RemoteReader:
             first_seq = ask.start_seq if self._durable else start.seq + 1
             config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": first_seq}
         elif ask.start_ns is not None and (self._durable or ask.place is None):
-            config |= {"deliver_policy": "by_start_time", "opt_start_time": format_time(ask.start_ns)}
+            config |= {
+                "deliver_policy": "by_start_time",
+                "opt_start_time": format_time(ask.start_ns),
+            }
         consumer = await call(self.client, subject, {"stream_name": self._stream, "config": config})
         self._consumer = consumer["name"]
         if self._durable:
             consumer = await call(self.client, f"CONSUMER.RESET.{self._stream}.{self._consumer}")
         if ask.place is None:
             start = replace(start, seq=max(start.seq, consumer["delivered"]["stream_seq"]))
-        self._delivered, self._pending = consumer["delivered"]["consumer_seq"], consumer["num_pending"]
+        self._delivered, self._pending = (
+            consumer["delivered"]["consumer_seq"],
+            consumer["num_pending"],
+        )
         self._inbox, self._owed, self._disrupted = self.client.new_inbox(), 0, False
         self._arrived.clear()
         self._unacked.clear()
@@ -157,6 +165,8 @@ class RemoteReader:
         if self._owed and now_s > self._pull_ends_s + REQUEST_S:
             raise Disrupted
         if not self._owed and not self._arrived:
+            if self._quiet:
+                await self._check_none_strayed()
             self._pulls, self._owed = self._pulls + 1, PULL_MESSAGES
             self._pull_ends_s = now_s + COPY_WAIT_S
             pull = {
@@ -167,6 +177,13 @@ class RemoteReader:
             subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
             await self.client.publish(subject, json.encode(pull), f"{self._inbox}.{self._pulls}")
 
+    async def _check_none_strayed(self) -> None:
+        """No gap shows when the last deliveries went elsewhere, as to an earlier leader's pull."""
+        self._quiet = False
+        info = await call(self.client, f"CONSUMER.INFO.{self._stream}.{self._consumer}")
+        if info["delivered"]["consumer_seq"] != self._delivered:
+            raise Disrupted
+
     async def _arrive(self, message: Msg) -> None:
         if message.reply:
             self._arrived.append(message)
@@ -175,7 +192,9 @@ class RemoteReader:
                 self._news.set()
         elif message.subject == f"{self._inbox}.{self._pulls}":
             self._owed = 0
-            self._disrupted |= (message.headers or {}).get("Description") not in _ORDINARY_ENDS
+            reason = (message.headers or {}).get("Description")
+            self._disrupted |= reason not in _ORDINARY_ENDS
+            self._quiet = reason == "Request Timeout"
             self._news.set()
 
     def _take(self, after: int) -> Batch:
@@ -185,7 +204,9 @@ class RemoteReader:
             raise Disrupted
         for message in arrived:
             tokens = message.reply.split(".")
-            seq, delivery, time_ns, self._pending = map(int, tokens[5:] if len(tokens) == 9 else tokens[7:11])
+            seq, delivery, time_ns, self._pending = map(
+                int, tokens[5:] if len(tokens) == 9 else tokens[7:11]
+            )
             self._delivered += 1
             if delivery != self._delivered:
                 raise Disrupted

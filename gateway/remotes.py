@@ -13,7 +13,14 @@ from msgspec import MsgspecError, Struct, msgpack
 from nats.errors import Error as NatsError
 
 from jetray.gateway.access import Remote
-from jetray.gateway.remote_reader import REQUEST_S, Disrupted, RawClient, RemoteError, RemoteReader, call
+from jetray.gateway.remote_reader import (
+    REQUEST_S,
+    Disrupted,
+    RawClient,
+    RemoteError,
+    RemoteReader,
+    call,
+)
 from jetray.protocol import errors
 from jetray.protocol.letters import Address, Channel, Letter, Post
 from jetray.protocol.traffic import Forward
@@ -23,7 +30,16 @@ IDLE_S = 5.0  # without a question, before a connection is closed
 RECONNECT_S = 1.0
 
 # The last three are what an answer of an unexpected shape raises.
-_FAULTS = (RemoteError, NatsError, OSError, TimeoutError, MsgspecError, KeyError, TypeError, ValueError)
+_FAULTS = (
+    RemoteError,
+    NatsError,
+    OSError,
+    TimeoutError,
+    MsgspecError,
+    KeyError,
+    TypeError,
+    ValueError,
+)
 
 _Key = tuple[Address, str]  # the copier, and its holder's name
 
@@ -37,7 +53,9 @@ class _Session:
 
 
 class Remotes:
-    def __init__(self, address: Address, post: Post, find: Callable[[str, str], Remote | None]) -> None:
+    def __init__(
+        self, address: Address, post: Post, find: Callable[[str, str], Remote | None]
+    ) -> None:
         """`find` takes an account and a remote's name."""
         self._address = address
         self._post = post

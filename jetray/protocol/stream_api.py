@@ -134,7 +134,6 @@ decode_spec: Callable[[bytes], StreamSpec] = msgpack.Decoder(StreamSpec).decode
 
 _UNSET = StreamConfig()
 _LIMITS = ("max_msgs", "max_msgs_per_subject", "max_bytes", "max_msg_size", "max_consumers")
-_UNSUPPORTED = ("compression",)
 _SHOWN_WHEN_EMPTY = frozenset(
     (
         "max_age",
@@ -342,7 +341,7 @@ def updated(old: StreamConfig, new: StreamConfig) -> StreamConfig:
 def with_origins(config: StreamConfig, find: Callable[[str], StreamConfig | None]) -> StreamConfig:
     """Judge a config against the streams that it copies. A mirror takes its `mirror_direct`."""
     for source in config.origins:
-        origin = find(source.name)
+        origin = None if source.remote else find(source.name)
         if origin and 0 < config.max_msg_size < origin.max_msg_size:
             raise errors.MIRROR_MESSAGE_SIZE() if config.mirror else errors.SOURCE_MESSAGE_SIZE()
         if origin and config.mirror:
@@ -362,9 +361,6 @@ def config_json(config: StreamConfig) -> dict[str, Any]:
 
 def _checked(request: _ConfigRequest) -> StreamConfig:
     config = _with_defaults(request)
-    for name in _UNSUPPORTED:
-        if getattr(config, name) != getattr(_UNSET, name):
-            raise INVALID(f"stream configuration field '{name}' is not supported by jetray")
     if config.num_replicas < 0:
         raise errors.REPLICAS_NEGATIVE()
     for broken, problem in _RULES:

@@ -1,5 +1,6 @@
 """The parts of a stream's config that copy and rename messages, and their rules."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import permutations
 from typing import Any
@@ -17,6 +18,8 @@ MAX_SOURCES = 4096
 MAX_TRANSFORMS = 256  # of one source
 LARGEST_START_SEQ = 2**62
 
+_REMOTE_API = re.compile(r"\$JS\.([^.*>\s]+)\.API")
+
 
 class SubjectTransform(Strict, frozen=True):
     src: str = ""
@@ -29,13 +32,18 @@ class Republish(Strict, frozen=True, omit_defaults=True):
     headers_only: bool = False
 
 
+class External(Strict, frozen=True):
+    api: str = ""
+    deliver: str = ""
+
+
 class StreamSource(Strict, frozen=True, omit_defaults=True):
     name: str = ""
     opt_start_seq: Unsigned = 0
     opt_start_time: str | None = None
     filter_subject: str = ""
     subject_transforms: tuple[SubjectTransform, ...] = ()
-    external: dict[str, Any] | None = None
+    external: External | None = None
     consumer: dict[str, Any] | None = None
 
     @property
@@ -45,12 +53,19 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
         return [] if "" in texts or ">" in texts else texts
 
     @property
+    def remote(self) -> str:
+        """The server that it is on, named as NATS names a domain. Empty for this cluster."""
+        found = _REMOTE_API.fullmatch(self.external.api) if self.external else None
+        return found[1] if found else ""
+
+    @property
     def key(self) -> str:
         """What tells it from a stream's other sources, in the words of `Nats-Stream-Source`."""
         rules = self.subject_transforms or (SubjectTransform(self.filter_subject),)
         sources = "\f".join(rule.src or ">" for rule in rules)
         destinations = "\f".join(rule.dest or ">" for rule in rules)
-        return f"{self.name} {sources} {destinations}"
+        name = f"{self.name}:{self.remote}" if self.remote else self.name
+        return f"{name} {sources} {destinations}"
 
 
 def check_origins(origins: Sequence[StreamSource], mirror: bool) -> None:
@@ -75,6 +90,8 @@ def feeds_itself(
     seen: set[tuple[str, bytes, bytes]] = set()
     while paths:
         source, wanted, stored = paths.pop()
+        if source.remote:
+            continue
         for rule in source.subject_transforms or (SubjectTransform(source.filter_subject),):
             taken = (rule.src or ">").encode()
             given = Transform(rule.src, rule.dest).reach if rule.dest else taken
@@ -131,9 +148,11 @@ def check_renaming(
 
 def _check_origin(source: StreamSource, mirror: bool) -> None:
     kind, rules = "mirror" if mirror else "source", source.subject_transforms
-    for name in ("external", "consumer"):
-        if getattr(source, name) is not None:
-            raise INVALID(f"stream {kind} field '{name}' is not supported by jetray")
+    if source.consumer is not None or (source.external and source.external.deliver):
+        name = "external.deliver" if source.consumer is None else "consumer"
+        raise INVALID(f"stream {kind} field '{name}' is not supported by jetray")
+    if source.external and not source.remote:
+        raise INVALID(f"stream {kind} field 'external.api' must be $JS.<remote>.API")
     if not is_valid_name(source.name):
         raise errors.MIRROR_NAME_INVALID() if mirror else errors.SOURCE_NAME_INVALID()
     if source.filter_subject and rules:

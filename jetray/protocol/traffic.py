@@ -136,6 +136,7 @@ class Forward(_Traffic):
     account: str
     stream: str
     data: bytes
+    remote: str = ""  # if the stream is on another server, the gateway answers for it
 
 
 class Response(_Traffic):

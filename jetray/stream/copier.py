@@ -55,7 +55,6 @@ class Copier:
         self._links: dict[str, _Link] = {}
 
     def configured(self) -> None:
-        """Nothing may be in flight."""
         wanted = {source.key: source for source in self._contents.config.origins}
         for key, link in list(self._links.items()):
             if key not in wanted:
@@ -110,7 +109,9 @@ class Copier:
     def _ask(self, link: _Link) -> None:
         source = link.source
         if link.asking:
-            self._fail(link, f"stream {source.name} does not exist or has no leader")
+            missing = f"stream {source.name} does not exist or has no leader"
+            slow = "" if link.error else f"remote {source.remote} is slow to answer"
+            self._fail(link, slow if source.remote else missing)
         ask = CopyAsk(
             source.key,
             link.place,
@@ -129,7 +130,9 @@ class Copier:
     def _send(self, link: _Link, letter: CopyAsk | CopyEnd) -> None:
         for gateway in self._port.gateways()[:1]:
             account, name = self._contents.spec.account, link.source.name
-            self._port.answer(gateway, Forward(account, name, msgpack.encode(letter)))
+            self._port.answer(
+                gateway, Forward(account, name, msgpack.encode(letter), link.source.remote)
+            )
 
     def _fail(self, link: _Link, reason: str | None) -> None:
         link.asking = link.answering = False
@@ -181,6 +184,7 @@ class Copier:
         silent_s = self._port.now.mono_s - link.heard_s
         optional = {
             "seq": stored and stored.seq,
+            "external": source.external,
             "error": link.error,
             "filter_subject": source.filter_subject,
             "subject_transforms": to_builtins(source.subject_transforms),

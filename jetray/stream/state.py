@@ -205,6 +205,7 @@ class State:
     def _set_spec(self, spec: bytes) -> None:
         self.contents.spec = decode_spec(spec)
         self.contents.config = self.contents.spec.config
+        self.contents.messages.compress = self.contents.config.compression == "s2"
 
     def _configure(self, command: Configure) -> None:
         contents = self.contents

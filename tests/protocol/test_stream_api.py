@@ -32,8 +32,7 @@ def refusal(name, data, decode=decode_create):
 @pytest.mark.parametrize(
     ("field", "fields"),
     [
-        ("compression", {"compression": "s2"}),
-        ("external", {"mirror": {"name": "T", "external": {"api": "$JS.far.API"}}}),
+        ("external.deliver", {"mirror": {"name": "T", "external": {"deliver": "d"}}}),
         ("consumer", {"sources": [{"name": "T", "consumer": {"name": "C"}}]}),
     ],
 )
@@ -59,6 +58,7 @@ def takes(name, src="", dest=""):
         (takes("B", "b.>", "a.>"), takes("A", "a.>", "b.>"), True),
         (takes("B", "b.>", "from.b.>"), takes("A", "a.>", "b.>"), False),
         (takes("B"), takes("D"), False),
+        (takes("A") | {"external": {"api": "$JS.far.API"}}, takes("D"), False),
     ],
 )
 def test_sources_that_would_bring_a_message_back_are_refused(ours, theirs, cycle):

@@ -1,3 +1,5 @@
+from base64 import b64decode
+
 import pytest
 
 from jetray.replica.limits import Limits as DriverLimits
@@ -48,6 +50,20 @@ def test_a_replica_that_catches_up_by_snapshot_can_lead():
     rig.world.until(lambda: rig.world.leader("S") == "c")
     rig.settle()
     check_filled(rig, before)
+
+
+def test_a_compressed_stream_takes_less_disk_and_reads_the_same():
+    sizes = []
+    for compression in ("none", "s2"):
+        rig = Rig(1, driver_limits=OFTEN, compression=compression)
+        for _ in range(60):
+            rig.publish(payload=b"text " * 400)
+        rig.world.advance(5)
+        rig.restart_all()
+        assert b64decode(rig.api("MSG.GET", seq=2)["message"]["data"]) == b"text " * 400
+        disk = rig.world.disks["a", "S"]
+        sizes.append(sum(map(disk.size, disk.names())))
+    assert sizes[1] < sizes[0] / 2
 
 
 def test_a_memory_stream_that_has_forgotten_starts_again_from_its_assignment():
