@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Coroutine, Mapping
 
 from msgspec import Struct, json
 
-from jetray.gateway.api import backup, message_groups
+from jetray.gateway.api import backup
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
 from jetray.gateway.api.groups import Fields, Groups, Query
@@ -55,9 +55,6 @@ class Dispatch:
             return self._backups.handle(call)
         if subject.startswith(system.PREFIX):
             self._system.handle(call, subject)
-            return None
-        if subject.startswith(message_groups.STORED):
-            message_groups.stored(call)
             return None
         for prefix, endpoints, family in _FAMILIES:
             if subject.startswith(prefix) and (found := _find(endpoints, subject[len(prefix) :])):

@@ -1,14 +1,12 @@
 """`$JETRAY.GROUP.>`. A group answers for itself, but dead letters are sent back from here."""
 
 import asyncio
-import secrets
 from base64 import b64decode
 from collections.abc import Awaitable
 
-from msgspec import json, to_builtins
+from msgspec import json, msgpack, to_builtins
 
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of
-from jetray.gateway.desk import Call
 from jetray.protocol import dead_letters, errors, headers
 from jetray.protocol.api_json import decode_request
 from jetray.protocol.consumer_api import DEAD_LETTER
@@ -16,12 +14,7 @@ from jetray.protocol.errors import ApiError
 from jetray.protocol.group_api import REPLAY_FAILED, Replayed, ReplayRequest
 from jetray.protocol.subjects import is_valid_literal, matches
 
-STORED = "$JETRAY.GROUP.STORED."  # where streams acknowledge what is sent back
-
 _REPLAY_S = 2.0  # of work for one request
-_STORE_S = 5.0
-
-_awaited: dict[tuple[str, bytes], asyncio.Future[bytes]] = {}  # by account and reply subject
 
 
 def ask(groups: Groups, query: Query) -> Awaitable[Fields]:
@@ -29,12 +22,6 @@ def ask(groups: Groups, query: Query) -> Awaitable[Fields]:
         return fields_of(await answer)
 
     return answered(groups.consumer(query))
-
-
-def stored(call: Call) -> None:
-    answer = _awaited.get((call.account, call.subject))
-    if answer is not None and not answer.done():
-        answer.set_result(call.body)
 
 
 async def replay(groups: Groups, query: Query) -> Fields:
@@ -84,14 +71,7 @@ async def _send_back(groups: Groups, query: Query, block: bytes, payload: bytes)
         raise errors.CLUSTER_UNAVAILABLE()
     if not is_valid_literal(subject) or not any(matches(each, subject) for each in route.subjects):
         raise REPLAY_FAILED(f"the stream does not listen to {subject.decode(errors='replace')}")
-    reply = f"{STORED}{secrets.token_hex(16)}".encode()
-    answer = _awaited[query.account, reply] = asyncio.get_running_loop().create_future()
-    try:
-        groups.desk.publish(query.account, subject, payload, dead_letters.revived(block), reply)
-        body = await asyncio.wait_for(answer, _STORE_S)
-    except TimeoutError:
-        body = b""
-    finally:
-        del _awaited[query.account, reply]
+    revival = msgpack.encode(dead_letters.Revival(subject, dead_letters.revived(block), payload))
+    body = await groups.consumer(Query(dead_letters.REVIVE, query.account, query.names, revival))
     if problem := dead_letters.refusal(body):
         raise REPLAY_FAILED(problem)

@@ -21,12 +21,14 @@ from jetray.consumer.pulls import PullOutlet
 from jetray.consumer.push import PushOutlet
 from jetray.consumer.releases import Releases
 from jetray.consumer.requests import Requests
+from jetray.consumer.revivals import Revivals
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Start
 from jetray.consumer.supply import Supply
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.dead_letters import REVIVE
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Acks, Departed, Interest, Pulls, Request, Route, ToMachine
 from jetray.stream.feed_letters import Changed, Done, Fetched, News, Opened, Position, Sync, Terms
@@ -43,9 +45,10 @@ class Leader:
         self._errands = Errands(port, beside)
         self._source = Source(tenure, beside, self, given)
         self._syncs = Syncs(port, self._errands, self._source, given.sync_s)
-        self._outcomes = Outcomes(tenure, self._pull_next, self._flow)
+        self._outcomes = Outcomes(tenure, self._pull_next, self._take_other)
         self._supply: Supply | Grants = Supply(tenure, self._source, self._outcomes)
         self._releases = Releases(tenure, self._errands)
+        self._revivals = Revivals(tenure)
         self._lifetime = Lifetime(tenure, self._errands)
         self._requests = Requests(tenure, self._syncs, self, 2 * given.sync_s)
         self._outlet: PullOutlet | PushOutlet = PullOutlet(tenure, self._supply, self._syncs)
@@ -63,7 +66,7 @@ class Leader:
                 earlier.replies += message.replies
                 earlier.payloads += message.payloads
         elif isinstance(message, Request):
-            self._requests.take(gateway, message)
+            (self._revivals if message.action == REVIVE else self._requests).take(gateway, message)
         elif isinstance(outlet, PushOutlet):
             if isinstance(message, Interest):
                 outlet.interest(gateway, message)
@@ -127,7 +130,7 @@ class Leader:
         if isinstance(self._outcomes, Verdicts):
             return self._outcomes.new_lines()
         tenure, source = self.tenure, self._source
-        self._outcomes = verdicts = Verdicts(tenure, self._pull_next, self._flow)
+        self._outcomes = verdicts = Verdicts(tenure, self._pull_next, self._take_other)
         self._supply = Grants(tenure, source, verdicts)
         self._outlet = PullOutlet(tenure, self._supply, self._syncs)
         self._requests.actions |= GroupRequests(tenure, source, verdicts, self._outlet).actions
@@ -194,7 +197,8 @@ class Leader:
     def _pull_next(self, gateway: Address, reply: bytes, body: bytes) -> None:
         self.serve(gateway, Pulls([0], [0], [reply], [body]))
 
-    def _flow(self, subject: bytes) -> None:
+    def _take_other(self, subject: bytes, payload: bytes) -> None:
+        self._revivals.answered(subject, payload)
         if isinstance(self._outlet, PushOutlet):
             self._outlet.flow(subject)
 

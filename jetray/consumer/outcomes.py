@@ -22,15 +22,15 @@ class Outcomes:
         self,
         tenure: Tenure,
         pull: Callable[[Address, bytes, bytes], None],
-        flow: Callable[[bytes], None],
+        other: Callable[[bytes, bytes], None],
     ) -> None:
-        """`pull` gets the gateway, reply and body of a `+NXT`; `flow` gets flow control answers."""
+        """`pull` gets the gateway, reply and body of a `+NXT`; `other` gets what is no ack."""
         self.due = Recall()  # for redelivery
         self.leases = Leases(tenure)
         self.dead_letters = DeadLetters(tenure, self._acknowledge)
         self._tenure = tenure
         self._pull = pull
-        self._flow = flow
+        self._other = other
 
     def rebuild(self) -> None:
         """Work out afresh, from the state and the config, what is due and when."""
@@ -78,7 +78,7 @@ class Outcomes:
         ):
             delivery = acks.delivery_of(subject)
             if delivery is None:
-                self._flow(subject)
+                self._other(subject, payload)
                 self.dead_letters.answered(subject, payload)
                 continue
             seq = delivery.seq

@@ -8,6 +8,7 @@ from jetray.protocol import headers
 from jetray.protocol.errors import ErrorBody
 
 SUBJECT = b"Jetray-Subject"
+REVIVE = "GROUP.REVIVE"
 NO_ANSWER = "no stream has acknowledged it"
 
 _ID = b"Nats-Msg-Id"
@@ -18,6 +19,14 @@ _LEFT_OUT = re.compile(
     rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key)"
 )
 _REVIVED = b"again:"
+
+
+class Revival(Struct, array_like=True):
+    """The body of a `REVIVE` request, from a gateway to a consumer, in MessagePack."""
+
+    subject: bytes
+    headers: bytes
+    payload: bytes
 
 
 class _PublishAck(Struct):

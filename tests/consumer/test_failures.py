@@ -56,7 +56,7 @@ def test_deposed_leader_tells_pulls_whose_messages_never_committed(rig):
     rig.create()
     rig.world.isolated = {rig.world.leader(rig.groups["C"])}
     assert rig.pull() == []
-    assert shown(rig.received(5)) == ["409 Leadership Change"]
+    assert shown(rig.received(8)) == ["409 Leadership Change"]
     rig.await_leader()
     assert [(got.seq, got.deliveries) for got in rig.pull()] == [(1, 1)]
 

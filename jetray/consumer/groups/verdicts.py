@@ -24,9 +24,9 @@ class Verdicts(Outcomes):
         self,
         tenure: Tenure,
         pull: Callable[[Address, bytes, bytes], None],
-        flow: Callable[[bytes], None],
+        other: Callable[[bytes, bytes], None],
     ) -> None:
-        super().__init__(tenure, pull, flow)
+        super().__init__(tenure, pull, other)
         self._holds = tenure.state.holds
         self.lines = Lines(tenure)
         if leased := list(tenure.state.pending - self._holds.resting):
@@ -98,6 +98,7 @@ class Verdicts(Outcomes):
         ):
             delivery = acks.delivery_of(subject)
             if delivery is None:
+                self._other(subject, payload)
                 self.dead_letters.answered(subject, payload)
                 continue
             seq = delivery.seq
