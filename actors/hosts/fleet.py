@@ -10,7 +10,8 @@ import ray
 from msgspec import Struct
 from ray._private.grpc_utils import init_grpc_channel
 from ray.autoscaler.sdk import request_resources
-from ray.core.generated import common_pb2, gcs_service_pb2, gcs_service_pb2_grpc
+from ray.core.generated import gcs_service_pb2
+from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
 
 from jetray.actors import on_ray
 from jetray.actors.hosts.limits import ERRAND_S, PROBE_S
@@ -31,6 +32,8 @@ class Fleet:
     def __init__(self, address: str) -> None:
         ray.init(address, namespace=on_ray.NAMESPACE, log_to_driver=False)
         self._address = address
+        own: Any = ray._private.worker.global_worker.node
+        self._cluster: str = own.cluster_id.hex()
         self._requested: int | None = None
 
     def nodes(self) -> list[RayNode]:
@@ -48,21 +51,18 @@ class Fleet:
 
     def bury(self, node: RayNode) -> None:
         """Tell Ray that a raylet is dead. Its autoscaler then starts Ray on that host again."""
-        death = common_pb2.NodeDeathInfo(
-            reason=common_pb2.NodeDeathInfo.UNEXPECTED_TERMINATION,
-            reason_message=f"jetray found it {node.state}",
+        cause = {"reason": "UNEXPECTED_TERMINATION", "reason_message": f"it is {node.state}"}
+        request = gcs_service_pb2.UnregisterNodeRequest(  # type: ignore[attr-defined]
+            node_id=bytes.fromhex(node.id), node_death_info=cause
         )
-        request = gcs_service_pb2.UnregisterNodeRequest(
-            node_id=bytes.fromhex(node.id), node_death_info=death
-        )
-        cluster = ray._private.worker.global_worker.node.cluster_id.hex()
         with init_grpc_channel(self._address) as channel:
-            stub = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel)
-            stub.UnregisterNode(request, timeout=ERRAND_S, metadata=[("ray_cluster_id", cluster)])
+            stub = NodeInfoGcsServiceStub(channel)  # type: ignore[no-untyped-call]
+            metadata = [("ray_cluster_id", self._cluster)]
+            stub.UnregisterNode(request, timeout=ERRAND_S, metadata=metadata)
 
     def run(self, ray_node: str, errand: Callable[..., T], *arguments: Any) -> T:
-        options = {"num_cpus": 0, "max_calls": 1, "max_retries": 0}
-        task = ray.remote(label_selector={"ray.io/node-id": ray_node}, **options)(_call)
+        there = {"ray.io/node-id": ray_node}
+        task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_call)
         result = task.remote(errand, *arguments)
         try:
             outcome: T = ray.get(result, timeout=ERRAND_S)
