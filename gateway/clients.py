@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from hashlib import shake_128
 from itertools import count
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -120,8 +121,13 @@ class Clients:
         _in_slices(self._untold, Connection.send_info)
 
     def tick(self) -> None:
-        for outbox in list(self.backlogged):
-            outbox.check_deadline()
+        total_bytes, most = 0, self.limits.max_total_pending
+        for outbox in sorted(self.backlogged, key=attrgetter("pending_bytes")):
+            total_bytes += outbox.pending_bytes
+            if total_bytes > most:
+                outbox.too_slow(f"over {most:,} bytes were waiting for all clients together")
+            else:
+                outbox.check_deadline()
 
     async def send_away(self, grace_s: float, spread_s: float) -> None:
         """Give notice, wait for clients to leave, and then close the rest a few at a time."""

@@ -277,6 +277,8 @@ class Connection(asyncio.Protocol):
                 return self._complain("maximum subscriptions exceeded")
             if not is_valid_filter(request.subject):
                 return self._complain("Invalid Subject")
+            if request.subject.count(b".") >= self._limits.max_subscription_tokens:
+                return self._complain(f"{violation(SUBSCRIBE, request.subject)}, too many tokens")
             subscription = self.subscriptions.add(request)
             if self._guard is not None:
                 self._bar(subscription)

@@ -35,7 +35,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_control_line: int = 4_096
     max_connections: int = 65_536
     max_subscriptions: int = 1_000_000  # of one connection
+    max_subscription_tokens: int = 64
     max_pending: int = 64 << 20  # bytes that wait for one client to read them
+    max_total_pending: int = 1 << 30  # for all clients together; jetray's own
     write_deadline_s: float = 10.0  # for a client with bytes waiting to read any
     ping_interval_s: float = 120.0
     ping_max: int = 2

@@ -21,9 +21,13 @@ class Outbox:
         self.open = True
         self._limits = limits
         self._totals = totals
-        self._too_slow = too_slow
+        self.too_slow = too_slow
         self._written = 0
         self._progress = (0, 0.0)  # how much the client had read, and when that last grew
+
+    @property
+    def pending_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
 
     def write(self, data: bytes | bytearray) -> None:
         transport = self.transport
@@ -33,17 +37,17 @@ class Outbox:
         self._totals.out_bytes += len(data)
         transport.write(data)
         if transport.get_write_buffer_size() > self._limits.max_pending:
-            self._too_slow(f"over {self._limits.max_pending:,} bytes were waiting for it")
+            self.too_slow(f"over {self._limits.max_pending:,} bytes were waiting for it")
 
     def start_deadline(self) -> None:
-        self._progress = self._written - self.transport.get_write_buffer_size(), monotonic()
+        self._progress = self._written - self.pending_bytes, monotonic()
 
     def check_deadline(self) -> None:
         read, since_s = self._progress
-        if self._written - self.transport.get_write_buffer_size() > read:
+        if self._written - self.pending_bytes > read:
             self.start_deadline()
         elif monotonic() - since_s >= self._limits.write_deadline_s:
-            self._too_slow(f"it read nothing for {self._limits.write_deadline_s:g} s")
+            self.too_slow(f"it read nothing for {self._limits.write_deadline_s:g} s")
 
     def finish(self) -> None:
         """Closing with input unread would reset the connection, and could lose its last words."""

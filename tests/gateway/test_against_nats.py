@@ -10,7 +10,7 @@ from tests.gateway.rig import Rig
 from tests.support import tools
 from tests.support.waiting import TIMEOUT_S, eventually
 
-LIMITS = {"max_payload": 1024, "max_subscriptions": 5}
+LIMITS = {"max_payload": 1024, "max_subscriptions": 5, "max_subscription_tokens": 4}
 
 
 def connect(**options):
@@ -69,6 +69,7 @@ SAME = {
     + b"PUB $JS.ACK.S.C.1.1.1.1.1 r 0\r\n\r\n",
     "reserved reply": C + b"SUB a 1\r\nPUB a $JS.API.INFO 0\r\n\r\nPUB a $X 0\r\n\r\n",
     "too many subscriptions": C + b"".join(b"SUB a %d\r\n" % sid for sid in range(6)),
+    "too many tokens": C + b"SUB a.b.c.d 1\r\nSUB a.b.c.d.e 2\r\n",
     "largest payload": C + b"SUB a 1\r\nPUB a 1024\r\n" + b"x" * 1024 + b"\r\n",
     "payload too large": C + b"PUB a 1025\r\n",
     "headers count as payload": C + b"HPUB a 1000 1025\r\n",

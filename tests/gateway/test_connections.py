@@ -119,7 +119,14 @@ async def test_the_error_arrives_though_more_was_sent_behind_the_fault():
         assert await client.line() == b"-ERR 'Maximum Payload Violation'"
 
 
-@pytest.mark.parametrize("limit", [{"max_pending": 1 << 20}, {"write_deadline_s": 0.01}])
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"max_pending": 1 << 20},
+        {"max_total_pending": 1 << 20, "write_deadline_s": 3600},
+        {"write_deadline_s": 0.01},
+    ],
+)
 async def test_a_slow_consumer_is_cut_off_and_stalls_nobody(limit):
     async with Rig(**limit) as rig:
         (gateway,), publisher = rig.running, await rig.raw()
