@@ -18,7 +18,7 @@ PUBLISH, SUBSCRIBE = "Publish", "Subscription"
 
 _CALL = re.compile(
     rb"\$JS\.API\.(STREAM\.(?:CREATE|UPDATE|RESTORE|SNAPSHOT|INFO|MSG\.GET)|DIRECT\.GET"
-    rb"|CONSUMER\.(?:CREATE|DURABLE\.CREATE|MSG\.NEXT))\.([^.]+)|\$JETRAY\.(GROUP)\.[^.]+\.([^.]+)"
+    rb"|CONSUMER\.(?:CREATE|DURABLE\.CREATE|MSG\.NEXT))\.([^.]+)|\$JETRAY\.(GROUP\.[^.]+)\.([^.]+)"
 )
 _ONE_TOKEN = re.compile(rb"\$\d+|\{\{ *(wildcard|partition|random) *\([^.]*\) *\}\}", re.IGNORECASE)
 
@@ -46,6 +46,11 @@ def violations(
         config = _part(fields, "config")
         answered.append(_text(config, "deliver_subject"))
         written.append(_text(_part(config, "metadata"), DEAD_LETTER))
+    elif action == b"GROUP.REPLAY":
+        # It moves messages into the stream from another, which only the consumer can name.
+        route = stream_named(stream)
+        written += route.subjects if route else [b">"]
+        listened.append(b">")
     elif action == b"STREAM.INFO" and not fields.get("subjects_filter"):
         return
 

@@ -230,6 +230,14 @@ async def test_jetstream_does_nothing_for_a_user_that_its_rules_forbid(rig, acti
     assert len(rig.apis[0].calls) == (refusal is None)
 
 
+async def test_a_groups_keys_and_dead_letters_are_bound_too(rig):
+    rig.stream("PLAIN", "plain"), rig.stream("OPEN", "a"), rig.stream("SECRET", "open.secret.*")
+    client = await rig.raw(auth_token="limited")
+    for action in ("KEYS.PLAIN", "KEYS.SECRET", "REPLAY.PLAIN", "REPLAY.OPEN"):
+        await client.pub(f"$JETRAY.GROUP.{action}.C")
+    assert await refusals(client) == [HIDDEN, 'Publish to "plain"', HIDDEN]
+
+
 @pytest.mark.parametrize("subject", ["a", "$JS.API.INFO", "$JS.API.CONSUMER.MSG.NEXT.S.C"])
 async def test_the_server_answers_only_where_the_user_could_publish_or_in_its_inbox(rig, subject):
     rig.stream("S", "a"), rig.consumer("S", "C")
