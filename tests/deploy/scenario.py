@@ -59,14 +59,16 @@ class Scenario:
         assert await asyncio.to_thread(locust.wait) == 0, "the audit failed"
         counts = json.loads(audit.read_text())
         assert counts["received"] >= counts["acked"] > 0, counts
-        stored = (await self.events())["state"]["last_seq"]
+        js = self.client.jetstream(timeout=STEP_TIMEOUT_S)  # Locust has deleted its own streams
+        await js.add_stream(name="KEPT", num_replicas=3)
+        await js.publish("KEPT", b"kept")
         await self.client.close()
 
         self.say("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
         if not self.short:
-            await self.come_back(token, stored)
+            await self.come_back(token)
         self.say(f"done: {counts}")
 
     async def events(self):
@@ -185,11 +187,10 @@ class Scenario:
         await self.deployment.jetray("node", "remove", old)
         assert set(await self.settled_peers()) == set(peers)
 
-    async def come_back(self, token, stored):
+    async def come_back(self, token):
         self.say("ray up after jetray down")
         await self.deployment.up()
         urls = (await self.deployment.environment())["NATS_URL"].split(",")
         self.client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))
-        await self.settled_peers()
-        assert (await self.events())["state"]["last_seq"] >= stored
+        assert (await traffic.api(self.client, "STREAM.INFO.KEPT"))["state"]["messages"] == 1
         await self.client.close()
