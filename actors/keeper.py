@@ -192,18 +192,17 @@ class Keeper:
         self._orders = {order: self._orders[order] for order in orders if order in self._orders}
         free = []
         for order in orders:
-            if order in self._orders:
-                continue
             placed = self._placed.get(order.group)
-            if placed is None or placed.peer != order.peer:
+            if placed is not None and placed.peer == order.peer:  # perhaps adopted since it began
+                if not placed.closing:
+                    placed.closing = True
+                    control.tell(self._post, control.Close(order.group), placed.member.address)
+            elif order not in self._orders:
                 self._orders[order] = False
                 free.append(order)
                 for waiting in self._waiting.values():
                     if waiting.pop(order.group, None):
                         self._unchecked[order.group] = None
-            elif not placed.closing:
-                placed.closing = True
-                control.tell(self._post, control.Close(order.group), placed.member.address)
         if free:
             self._life.spawn(self._delete(free))
 
