@@ -15,7 +15,7 @@ from tests.deploy.scenario import Scenario
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--head-outage-s", default=180, help="How long the head stays off.")
-@click.option("--short", is_flag=True, help="Leave out the rolling restart, new disk and return.")
+@click.option("--short", is_flag=True, help="Leave out the pool, restart, new disk and return.")
 def main(head_outage_s, short):
     missing = [name for name in PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
     if missing or os.geteuid():

@@ -18,6 +18,16 @@ POLL_S = 0.5
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
 FLOW_MESSAGES = 100
+BURST_MESSAGES_PER_KEY = 600
+HANDLER = """
+import asyncio
+from pathlib import Path
+
+
+async def handle(message):
+    (Path.home() / "handled").touch()
+    await asyncio.sleep(1)
+"""
 
 
 async def until(condition):
@@ -51,7 +61,9 @@ class Scenario:
         )
         await self.traffic_flows()
         steps = [self.grow_and_move, self.drain, self.lose_the_head, self.reboot]
-        for step in steps if self.short else [*steps, self.restart, self.replace_a_disk]:
+        for step in (
+            steps if self.short else [*steps, self.burst, self.restart, self.replace_a_disk]
+        ):
             await step()
             await self.traffic_flows()
 
@@ -158,6 +170,40 @@ class Scenario:
 
         assert (await until(rejoined))["id"] == identity
         assert set(await self.settled_peers()) == set(peers)
+
+    async def burst(self):
+        self.say("send a burst that takes a worker on every host, the spare one too")
+        hosts, head = self.deployment.workers.values(), self.deployment.head
+        [spare] = [host for host in hosts if not runs_ray(host)]
+        await traffic.api(
+            self.client, "STREAM.CREATE.BURST", {"name": "BURST", "subjects": ["burst.*"]}
+        )
+        config = {
+            "durable_name": "G",
+            "ack_policy": "explicit",
+            "metadata": {"jetray.group.key": "subject"},
+        }
+        await traffic.api(
+            self.client, "CONSUMER.CREATE.BURST.G", {"stream_name": "BURST", "config": config}
+        )
+        (head.home / "pool").mkdir()
+        (head.home / "pool" / "slow.py").write_text(HANDLER)
+        pool = head.start(
+            "echo $$ > pool.pid && exec jetray worker run slow:handle --stream BURST --group G"
+            f" --max {len(hosts)} --concurrency 1 --resource jetray_host=1 --idle 5s"
+            " --ray auto --working-dir pool"
+        )
+        for number in range(len(hosts) * BURST_MESSAGES_PER_KEY):
+            await self.client.publish(f"burst.{number % len(hosts)}", b"work")
+        await until(lambda: all((host.home / "handled").exists() for host in hosts))
+
+        self.say(f"end the burst, and wait until {spare.address} is released")
+        await traffic.api(self.client, "STREAM.PURGE.BURST")
+        await until(lambda: not runs_ray(spare))
+        assert pool.poll() is None, "the pool has ended"
+        await asyncio.to_thread(head.run, "kill $(cat pool.pid)")
+        assert await asyncio.to_thread(pool.wait) == 0
+        await traffic.api(self.client, "STREAM.DELETE.BURST")
 
     async def restart(self):
         self.say("ray up on the running cluster, and a rolling restart")

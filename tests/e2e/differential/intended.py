@@ -75,7 +75,13 @@ def keeps_nothing_for_a_consumer_that_starts_later(steps, places):
     return fewer and all(word in str(steps) for word in ["interest", "by_start_sequence"])
 
 
+def recounts_pending_after_a_purge_by_filter(steps, places):
+    fewer = all(at.endswith(".num_pending") and ours < theirs for at, ours, theirs in places)
+    return steps[-1][1] == "STREAM.PURGE.S" and "filter" in (steps[-1][2] or {}) and fewer
+
+
 PARTINGS = [
+    recounts_pending_after_a_purge_by_filter,
     keeps_nothing_for_a_consumer_that_starts_later,
     refuses_an_update_that_would_share_work,
     awaits_no_ack_for_a_removed_message,
