@@ -139,14 +139,18 @@ class Leader:
     def adopt(self, terms: Terms) -> None:
         tenure, state = self.tenure, self.tenure.state
         old, first, new = tenure.config, not tenure.settled, not state.starts
+        old_retention = tenure.terms.retention
         tenure.terms, tenure.config = terms, terms.config
         if new:
             backlog = self._source.backlog.seqs
             looked_back = terms.config.looks_back and backlog and backlog.min() < terms.start_seq
-            tenure.record(Start((backlog.min() if looked_back else terms.start_seq) - 1), lazy=True)
+            start = Start((backlog.min() if looked_back else terms.start_seq) - 1)
+            # Until an interest stream hears where such a consumer starts, it keeps all that matches.
+            awaited = terms.config.looks_back and terms.retention == "interest"
+            tenure.record(start, lazy=not awaited)
         if first:
             self._open(new)
-        elif terms.config != old:
+        elif (terms.config, terms.retention) != (old, old_retention):
             tenure.record_position()
         self._outlet.configured()
         self._lifetime.configured(news=new or not first)

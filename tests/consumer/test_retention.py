@@ -210,3 +210,11 @@ def test_change_to_interest_retention_removes_what_was_acked_before():
     rig.ack(*rig.pull(2))
     rig.update(retention="interest")
     assert rig.live() == [3]
+
+
+def test_consumer_that_starts_at_the_last_message_keeps_none_before_it(interest):
+    interest.create("B")
+    interest.fill(2)
+    interest.create("A", deliver_policy="last")
+    interest.ack(*interest.pull(2, "B"))
+    assert interest.live() == [2]

@@ -199,7 +199,7 @@ class Mount:
 
     def sync(self, names, directory, done):
         world, volume = self._world, self._volume
-        files = [volume.files[name] for name in names if name in volume.files]
+        files = [volume.files.get(name) for name in names]
         takes_s = self._drive.sync_s * world.random.uniform(0.3, 2)
         self._synced_s = max(self._synced_s, world.now_s + takes_s)
         world.at(self._synced_s, self._finish_sync, files, directory, volume.changes, done)
@@ -211,7 +211,9 @@ class Mount:
         if not self._process.alive:
             return
         error = None
-        if self._drive.failing_syncs:
+        if None in files:
+            error = _error(errno.ENOENT)
+        elif self._drive.failing_syncs:
             self._drive.failing_syncs -= 1
             self._world.reach("sync failed")
             error = _error(errno.EIO)

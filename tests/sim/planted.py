@@ -7,6 +7,7 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from jetray.consumer.dead_letters import DeadLetters
+from jetray.consumer.groups.verdicts import Verdicts
 from jetray.consumer.releases import Releases
 from jetray.consumer.tenure import Tenure
 from jetray.raft.ballot import Grant
@@ -140,6 +141,16 @@ def ack_is_confirmed_before_the_removal(sound):
         sound(releases, seqs)
 
     return remove
+
+
+@bug("groups", "two live leases|overtakes", Verdicts, "__init__")
+def new_leader_forgets_leases(sound):
+    def init(verdicts, *args):
+        sound(verdicts, *args)
+        for member in ("m0", "m1", "m2"):
+            verdicts.evict(member)
+
+    return init
 
 
 @bug("sources", "the copy has other writes|C differs", State, "load")

@@ -1,16 +1,30 @@
 """Clients of a consumer, and the record of what they were handed and how they answered."""
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
 from msgspec import json
 
+from jetray.protocol.headers import lookup
 from jetray.protocol.traffic import Pulls
 from tests.sim.clients import Client
 from tests.sim.world import Violation
 
 ACK, NAK, TERM, PROGRESS = b"+ACK", b"-NAK", b"+TERM", b"+WPI"
+
+
+@dataclass
+class Delivery:
+    number: int  # the consumer's sequence
+    seq: int
+    attempt: int
+    lease: int  # the number of the first delivery that was leased with it
+    subject: bytes
+    payload: bytes = field(repr=False)
+    pulled_s: float
+    arrived_s: float
+    answered_s: float = inf  # when an ack, a refusal or a termination was sent
 
 
 class ConsumerUnderTest:
@@ -19,35 +33,38 @@ class ConsumerUnderTest:
         self.name = name
         self.config = config
         self.group = None  # until its creation is answered
+        self.keyed = False  # a message group
         self.trusted = trusted
-        self.handed = {}  # payload: sequence
+        self.deliveries = []
         self.finished = set()  # payloads for which an ack or a termination was sent
         self.acked = set()
         self.confirmed_s = {}  # payload: when the first of those was confirmed
+        self.on_delivered = []  # called with (consumer, delivery)
         self.on_confirmed = []  # called with (consumer, sequence, payload, answer)
         self._numbers = set()
-        self._counts = defaultdict(set)
+        self._attempts = set()
 
-    def delivered(self, reply, payload, pulled_s):
-        """Returns the message's sequence, and how often it has been delivered."""
-        count, seq, number = map(int, reply.split(b".")[4:7])
+    def delivered(self, delivery):
+        attempt = delivery.seq, delivery.attempt
         if self.trusted():
-            what = f"{self.name} delivers sequence {seq}"
-            if self.confirmed_s.get(payload, inf) < pulled_s:
-                raise Violation(f"{what} again, after its ack was confirmed")
-            if number in self._numbers or count in self._counts[seq]:
-                raise Violation(f"{what} as delivery {number}, attempt {count}, for a second time")
-            if count > self.config.get("max_deliver", inf):
-                raise Violation(f"{what} {count} times")
-        self._numbers.add(number)
-        self._counts[seq].add(count)
-        self.handed[payload] = seq
-        return seq, count
+            if self.confirmed_s.get(delivery.payload, inf) < delivery.pulled_s:
+                raise Violation(f"{self.name} makes {delivery} after its ack was confirmed")
+            if delivery.number in self._numbers or attempt in self._attempts:
+                raise Violation(f"{self.name} makes {delivery} for a second time")
+            # A group does not blame a message for a failure ahead of it in its run.
+            if delivery.attempt > self.config.get("max_deliver", inf) and not self.keyed:
+                raise Violation(f"{self.name} makes {delivery}, past its limit")
+        self._numbers.add(delivery.number)
+        self._attempts.add(attempt)
+        self.deliveries.append(delivery)
+        for listener in self.on_delivered:
+            listener(self, delivery)
 
-    def confirmed(self, seq, payload, answer, now_s):
-        self.confirmed_s.setdefault(payload, now_s)
+    def confirmed(self, delivery, answer, now_s):
+        if answer == ACK or not self.keyed:
+            self.confirmed_s.setdefault(delivery.payload, now_s)
         for listener in self.on_confirmed:
-            listener(self, seq, payload, answer)
+            listener(self, delivery.seq, delivery.payload, answer)
 
 
 class Worker(Client):
@@ -56,43 +73,47 @@ class Worker(Client):
     def __init__(self, gateway, stream, pause_s, consumer):
         super().__init__(gateway, stream, pause_s)
         self.consumer = consumer
+        self.extras = {}  # for its pull requests
         self.diligent = False  # acks everything, at once
 
     def act(self):
         random = self.random
-        wish = {"batch": 50 if self.diligent else random.choice([1, 3, 20])}
+        wish = {"batch": 50 if self.diligent else random.choice([1, 3, 20])} | self.extras
         wish |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
         inbox = self.gateway.inbox(partial(self._handed, self.world.now_s))
         self.gateway.forward(self.consumer.group, Pulls([1], [0], [inbox], [json.encode(wish)]))
 
-    def choose_answer(self):
-        return self.random.choices([ACK, NAK, TERM, PROGRESS, None], [12, 2, 1, 1, 2])[0]
-
     def _handed(self, pulled_s, subject, reply, header, payload):
         if not reply:
             return  # a status
-        seq, count = self.consumer.delivered(reply, payload, pulled_s)
-        self.world.reach("delivery" if count == 1 else "redelivery")
+        attempt, seq, number = map(int, reply.split(b".")[4:7])
+        lease = int((header and lookup(header, b"Jetray-Lease")) or number)
+        now_s = self.world.now_s
+        delivery = Delivery(number, seq, attempt, lease, subject, payload, pulled_s, now_s)
+        self.consumer.delivered(delivery)
+        self.world.reach("delivery" if attempt == 1 else "redelivery")
         if self.diligent:
-            self._answer(reply, seq, payload, ACK)
-        elif answer := self.choose_answer():
+            self._answer(reply, delivery, ACK)
+        elif answer := self.random.choices([ACK, NAK, TERM, PROGRESS, None], [12, 2, 1, 1, 2])[0]:
             delay_s = self.random.choice([0, 0, self.world.spread(0.001, 2)])
-            self.world.after(delay_s, self._answer, reply, seq, payload, answer)
+            self.world.after(delay_s, self._answer, reply, delivery, answer)
 
-    def _answer(self, reply, seq, payload, answer):
+    def _answer(self, reply, delivery, answer):
         consumer, inbox = self.consumer, b""
+        if answer != PROGRESS:
+            delivery.answered_s = self.world.now_s
         if answer in (ACK, TERM):
-            consumer.finished.add(payload)
+            consumer.finished.add(delivery.payload)
             if answer == ACK:
-                consumer.acked.add(payload)
+                consumer.acked.add(delivery.payload)
             if self.world.chance(0.7):
-                inbox = self.gateway.inbox(partial(self._confirmed, seq, payload, answer))
+                inbox = self.gateway.inbox(partial(self._confirmed, delivery, answer))
         self.gateway.publish(reply, inbox, b"", answer)
 
-    def _confirmed(self, seq, payload, answer, subject, reply, header, body):
+    def _confirmed(self, delivery, answer, subject, reply, header, body):
         if not header:
             self.world.reach("ack confirmed")
-            self.consumer.confirmed(seq, payload, answer, self.world.now_s)
+            self.consumer.confirmed(delivery, answer, self.world.now_s)
 
 
 class Subscriber(Worker):

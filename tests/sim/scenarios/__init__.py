@@ -3,6 +3,7 @@
 from tests.sim.scenarios.batches import Batches
 from tests.sim.scenarios.consumers import Consumers
 from tests.sim.scenarios.disaster import Disaster
+from tests.sim.scenarios.groups import Groups
 from tests.sim.scenarios.placement import Placement
 from tests.sim.scenarios.queues import Queues
 from tests.sim.scenarios.recovery import Recovery
@@ -16,6 +17,7 @@ SCENARIOS = {
     "batches": Batches,
     "consumers": Consumers,
     "queues": Queues,
+    "groups": Groups,
     "sources": Sources,
     "placement": Placement,
     "recovery": Recovery,

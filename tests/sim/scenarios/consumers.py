@@ -146,9 +146,9 @@ class Consumers(Streams):
             if self.trusted():
                 if max(dead.values(), default=0) > 1:
                     raise Violation(f"{consumer.name} stored a dead letter twice")
-                for payload, seq in consumer.handed.items():
-                    if seq_of.get(payload) != seq:
-                        raise Violation(f"{consumer.name} delivered a stranger as sequence {seq}")
+                for delivery in consumer.deliveries:
+                    if seq_of.get(delivery.payload) != delivery.seq:
+                        raise Violation(f"{consumer.name} made {delivery} of another message")
             for write in self.owed(consumer, shown):
                 if write.payload not in consumer.finished and not dead[write.payload]:
                     raise Violation(f"{consumer.name} has skipped {write}")

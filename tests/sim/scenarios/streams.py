@@ -22,6 +22,7 @@ _YEAR_NS = 365 * 86400 * 10**9  # longer than any jump of a clock
 class Streams(Replication):
     def machines(self):
         random = self.random
+        self.compression = "s2" if self.world.chance(0.25) and not self.volatile else "none"
         self.stream_limits = Limits(
             entry_bytes=self.entry_bytes(),
             slice_size=random.choice([2, 8, 1024]),
@@ -64,6 +65,7 @@ class Streams(Replication):
             "subjects": subjects,
             "storage": "memory" if self.volatile else "file",
             "duplicate_window": _YEAR_NS,
+            "compression": self.compression,
         }
         return config | fields
 

@@ -1,0 +1,107 @@
+"""The first seeds of every scenario keep the promises, and between them reach the rare paths."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.sim.run import simulate
+from tests.sim.scenarios import SCENARIOS
+from tests.sim.scenarios.batches import BOUNDARIES
+
+# scenario: (seeds, the paths that they must reach)
+PLAN = {
+    "replication": (
+        120,
+        [
+            "blackout",
+            "broken peer replaced",
+            "checkpoint",
+            "death within a turn",
+            "failover",
+            "file flip",
+            "file remove",
+            "file truncate",
+            "hand-over",
+            "leader stranded",
+            "letter lost",
+            "letter overtaken",
+            "log lost",
+            "log whole again",
+            "members changed",
+            "name change lost",
+            "new epoch",
+            "read answered",
+            "recovery without a node",
+            "repair copies",
+            "restart from checkpoint",
+            "snapshot installed",
+            "sync failed",
+            "vote forgetful",
+            "write lost",
+            "write refused",
+            "write torn",
+        ],
+    ),
+    "streams": (30, ["config updated", "duplicate acknowledged", "guarded write stored"]),
+    "batches": (
+        25,
+        [
+            *(f"batch voided after entry {count}" for count in range(1, BOUNDARIES + 1)),
+            "batch repeated",
+            "disk reclaimed under batches",
+            "snapshot installed",
+        ],
+    ),
+    "consumers": (
+        20,
+        ["ack confirmed", "dead letter", "ephemeral delivery", "push consumer", "redelivery"],
+    ),
+    "queues": (25, ["dead letter", "message gone by its confirmation"]),
+    "groups": (15, ["dead letter", "key leased", "run leased"]),
+    "sources": (15, ["mirrored", "sourced"]),
+    "placement": (
+        20,
+        [
+            "node gone for good",
+            "replica deleted",
+            "step interrupted",
+            "step retargeted",
+            "stream cancel move",
+            "stream move",
+            "stream update",
+        ],
+    ),
+    "recovery": (25, ["forced recovery", "survived heavy damage"]),
+    "disaster": (15, ["meta recovered by force", "stream recovered by force"]),
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_promises_hold_under_faults(scenario):
+    seeds, paths = PLAN[scenario]
+    outcomes = [simulate(scenario, seed) for seed in range(seeds)]
+    failures = [str(outcome) for outcome in outcomes if outcome.failure]
+    assert not failures, "\n".join(failures)
+    reached = sum((outcome.reached for outcome in outcomes), Counter())
+    assert [path for path in paths if not reached[path]] == []
+
+
+def test_a_seed_replays_whatever_the_hash_seed():
+    code = "from tests.sim.run import *; print([simulate(name, 1).digest for name in SCENARIOS])"
+    outputs = {
+        subprocess.check_output(
+            [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}, text=True
+        )
+        for seed in ("1", "2")
+    }
+    assert len(outputs) == 1
+
+
+def test_tracing_changes_nothing_and_seeds_differ():
+    lines = []
+    traced = simulate("streams", 1, lines.append, trace_letters=True)
+    assert any("election won" in line for line in lines)
+    assert traced.digest == simulate("streams", 1).digest != simulate("streams", 2).digest
