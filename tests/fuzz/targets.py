@@ -1,0 +1,228 @@
+"""Each target takes any bytes, and raises only if it has found a fault."""
+
+import asyncio
+import json
+from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
+
+from msgspec import msgpack
+
+from jetray import config
+from jetray.consumer.wishes import read_wish
+from jetray.gateway.gateway import Gateway
+from jetray.gateway.settings import Settings
+from jetray.link import connection as link
+from jetray.link import handshake
+from jetray.link import limits as link_limits
+from jetray.protocol import bytewise, consumer_api, framing, headers, stream_api
+from jetray.protocol.errors import ApiError
+from jetray.protocol.letters import Address, Channel, Letter
+from tests.gateway.rig import Recorder
+from tests.protocol.test_framing import parse, take_nothing
+
+ADDRESS = Address("n1", "gateway")
+CREDENTIALS = handshake.Credentials("cluster", "secret")
+USERS = """
+accounts:
+  A:
+    users:
+      free: {token: the-token-that-no-input-holds}
+      guest:
+        anonymous: true
+        permissions:
+          publish: {allow: [a.>, $JS.>], deny: [a.shut]}
+          subscribe: {deny: [a.secret]}
+          responses: {max: 1}
+"""
+
+
+class Wire:
+    """A transport that keeps what is written."""
+
+    def __init__(self):
+        self.written = b""
+
+    def write(self, data):
+        self.written += data
+
+    def get_extra_info(self, name):
+        return SimpleNamespace(family=link.socket.AF_UNIX) if name == "socket" else None
+
+    def __getattr__(self, name):
+        return lambda: 0
+
+
+@cache
+def _loop():
+    return asyncio.new_event_loop()
+
+
+def in_loop(target):
+    return lambda data: _loop().run_until_complete(target(data))
+
+
+def parser(data):
+    """Every fast path, and a cut between reads, gives what the plain parser does."""
+    expected, cut = parse([data], take_nothing), len(data) // 2
+    for take in (bytewise.walk_publishes, framing.match_publishes):
+        assert parse([data], take) == parse([data[:cut], data[cut:]], take) == expected
+    headers.parse(data), headers.status_of(data), headers.without(data, bytes.islower)
+
+
+@cache
+def _admission():
+    return config.parse(USERS).admission
+
+
+@in_loop
+async def client(data):
+    """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
+    gateway = Gateway(ADDRESS, None, Settings(name="n1", admission=_admission()), Recorder)
+    (other, heard), (guest, told) = [(gateway.desk.clients.connect(), Wire()) for _ in range(2)]
+    other.connection_made(heard), guest.connection_made(told)
+    other.data_received(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
+    other.data_received(b"SUB a.shut 1\r\nSUB b 2\r\n")
+    guest.data_received(data)
+    while guest._holds:
+        await asyncio.sleep(0)
+    assert b"MSG " not in heard.written
+    before = told.written
+    other.data_received(b"PUB a.secret 0\r\n\r\n")
+    assert told.written == before
+    other.connection_lost(None), guest.connection_lost(None)
+    while gateway.status().subscriptions:
+        await asyncio.sleep(0)
+    assert b"a" not in other.subscriptions.index.root.literals
+
+
+def stream_config(data):
+    """What is accepted can be stored and shown, and is accepted again."""
+    for decode in (stream_api.decode_create, stream_api.decode_update):
+        try:
+            accepted = decode("S", data)
+        except ApiError:
+            continue
+        assert msgpack.decode(msgpack.encode(accepted), type=type(accepted)) == accepted
+        json.dumps(stream_api.config_json(accepted), default=repr)
+        with suppress(ApiError):
+            stream_api.updated(_stream(), accepted)
+
+
+@cache
+def _stream():
+    return stream_api.decode_create("S", b'{"name":"S","subjects":["s.>"]}')
+
+
+def consumer_config(data):
+    try:
+        accepted = consumer_api.checked(consumer_api.decode_create(["S"], data, False), _stream())
+    except ApiError:
+        return
+    assert msgpack.decode(msgpack.encode(accepted), type=type(accepted)) == accepted
+    consumer_api.config_json(accepted)
+
+
+def pull(data):
+    wish = read_wish(data, consumer_api.ConsumerConfig())
+    if isinstance(wish, bytes):
+        assert wish.count(b"\r\n") == 2, "a status is one line"
+
+
+class LinkOwner:
+    actor, credentials, limits = ADDRESS, CREDENTIALS, link_limits.Limits()
+
+    def __init__(self):
+        self.events = []
+
+    def breaks_with(self, actor):
+        return 0
+
+    def established(self, connection):
+        self.events.append("established")
+
+    def received(self, letters):
+        self.events.append("received")
+
+    def lost(self, connection, error):
+        pass
+
+
+@in_loop
+async def link_frames(data):
+    """Without the secret nothing is delivered, whichever side dialled; with it, nothing breaks."""
+    for urgent, trusted in ((None, False), (True, False), (None, True)):
+        owner = LinkOwner()
+        connection = link.Connection(owner, urgent)
+        connection.connection_made(Wire())
+        connection.is_established = trusted
+        connection.data_received(data[: len(data) // 2])
+        connection.data_received(data[len(data) // 2 :])
+        connection.abort()
+        assert trusted or not owner.events
+
+
+def _json(*bodies):
+    return [json.dumps(body).encode() for body in bodies]
+
+
+def _framed(body):
+    return len(body).to_bytes(4) + body
+
+
+_PUBLISHES = b"PUB a.b 1\r\nx\r\nHPUB a.c r 12 13\r\nNATS/1.0\r\n\r\nx\r\n"
+_CONNECT = b'CONNECT {"verbose":false,"headers":true,"no_responders":true,"protocol":1}\r\n'
+_CALL = b'{"subjects":["a.*"],"republish":{"dest":"a.$1"},"config":{"deliver_subject":"a.b"}}'
+_GREETING = handshake.encode(handshake.Greeting("cluster", ADDRESS, False, 0, bytes(16)))
+_TRANSFORM = {"src": "s.*.*", "dest": "t.{{partition(3,1)}}.{{split(2,-)}}.$1"}
+_TIME = "2030-01-02T03:04:05.678+01:00"
+
+# Each target, and the inputs that it starts from.
+TARGETS = {
+    "parser": (parser, [_PUBLISHES + b"sub a q 1\nUNSUB 1 2\r\nPING\r\nCONNECT {}\r\n"]),
+    "client": (
+        client,
+        [
+            _CONNECT + b"SUB a.* 1\r\nSUB > q 2\r\nUNSUB 1 1\r\n" + _PUBLISHES + b"PING\r\n",
+            b"CONNECT {}\r\nSUB a.x 1\r\nPUB a.x b 0\r\n\r\nPUB b 0\r\n\r\nPUB a.shut 0\r\n\r\n",
+            _CONNECT + b"PUB $JS.API.STREAM.CREATE.S _INBOX.1 %d\r\n%b\r\n" % (len(_CALL), _CALL),
+            b'CONNECT {"user":"free","pass":"x","nkey":"UAAAA","sig":"AAAA"}\r\n',
+        ],
+    ),
+    "stream_config": (
+        stream_config,
+        _json(
+            {"name": "S", "subjects": ["s.>"], "max_age": 10**10, "duplicate_window": 10**9},
+            {"name": "S", "retention": "workqueue", "discard": "new", "max_msgs_per_subject": 1},
+            {"name": "S", "subjects": ["s.*.*"], "republish": _TRANSFORM, "metadata": {"a": "b"}},
+            {"name": "S", "mirror": {"name": "O", "opt_start_time": _TIME}, "first_seq": 0},
+            {"name": "S", "sources": [{"name": "O", "subject_transforms": [_TRANSFORM]}]},
+            {"name": "S", "placement": {"tags": ["a"]}, "consumer_limits": {"max_ack_pending": 9}},
+        ),
+    ),
+    "consumer_config": (
+        consumer_config,
+        _json(
+            *(
+                {"stream_name": "S", "config": each}
+                for each in (
+                    {"ack_policy": "explicit", "backoff": [10**9, 10**10], "max_deliver": 5},
+                    {"deliver_subject": "d", "flow_control": True, "idle_heartbeat": 10**9},
+                    {"deliver_policy": "by_start_time", "opt_start_time": _TIME},
+                    {"filter_subjects": ["s.a", "s.*.b"], "sample_freq": "50%", "name": "C"},
+                    {"ack_policy": "explicit", "metadata": {"jetray.group.key": "tokens:2,3"}},
+                    {"priority_groups": ["g"], "priority_policy": "overflow", "pause_until": _TIME},
+                )
+            )
+        ),
+    ),
+    "pull": (pull, [b"10", *_json({"batch": 5, "expires": 10**10, "idle_heartbeat": 10**9})]),
+    "link_frames": (
+        link_frames,
+        [
+            _framed(_GREETING) + _framed(bytes(32)),
+            _framed(bytes(32) + _GREETING),
+            bytes(link.frame([Letter(ADDRESS, ADDRESS, Channel.RAFT, b"data")] * 2)),
+        ],
+    ),
+}
