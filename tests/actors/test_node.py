@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -276,3 +278,30 @@ async def test_an_operator_reaches_meta_through_any_node_actor(tmp_path):
             return [node.name for node in (await cluster.status()).nodes] == ["n1", "n2"]
 
         await eventually(forgotten)
+
+
+async def test_an_order_reaches_an_actor_that_reports_late(tmp_path, monkeypatch):
+    monkeypatch.setattr("jetray.actors.node.ADOPT_S", 0)
+    async with running(tmp_path) as (cluster, js):
+        await js.add_stream(name="A", num_replicas=3)
+        await healthy(cluster)
+        [actor], go = cluster.actors(2, "stream"), asyncio.Event()
+        attach = actor._attach
+
+        async def late():
+            await go.wait()
+            await attach()
+
+        actor._attach = late
+        await cluster.kill(2, "node")
+        await js.delete_stream("A")
+        await cluster.start(2, wait=False)
+        await eventually(lambda: cluster.machines[2].node._keeper._orders)
+        go.set()
+        await eventually(lambda: directories(cluster, 2) == [])
+
+
+def test_an_actor_starts_without_the_slow_imports_that_few_need():
+    code = "import sys, jetray.actors.actor, jetray.actors.node; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"aiohttp", "nats", "ray", "rich"} & set(loaded)

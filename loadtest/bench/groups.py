@@ -1,0 +1,63 @@
+"""Order per key, with loadtest/groups: a message group on jetray, partitions on nats-server."""
+
+import functools
+from pathlib import Path
+
+import msgspec
+
+from loadtest.bench.case import Case, Sample, run
+from loadtest.brokers import ROOT, TOOLS, Broker, JetrayUp
+
+# Partitions have one message in flight each, and would take minutes over as many as a group does.
+PARTITION_MESSAGES = 10_000
+POISON_SLOWDOWN = 1.1
+POISON_JOB = ("-keys=200", "-members=8", "-batch=2", "-handler=5ms")
+
+
+class Outcome(msgspec.Struct):
+    messages: int
+    seconds: float
+    reordered: int
+
+    @property
+    def per_s(self) -> float:
+        return self.messages / self.seconds
+
+
+@functools.cache
+def _client() -> Path:
+    program = TOOLS / "groups"
+    run("go", "-C", ROOT / "loadtest" / "groups", "build", "-o", program)
+    return program
+
+
+def _drain(broker: Broker, case: Case, mode: str, *flags: str) -> Outcome:
+    sizes = f"-replicas={case.replicas}", f"-size={case.size_bytes}", f"-messages={case.messages}"
+    output = run(_client(), f"-url={broker.urls[0]}", f"-mode={mode}", *sizes, *flags)
+    return msgspec.json.decode(output, type=Outcome)
+
+
+def _order_faults(outcome: Outcome) -> tuple[str, ...]:
+    return ("a key's messages were out of order",) if outcome.reordered else ()
+
+
+def keyed(broker: Broker, case: Case) -> Sample:
+    if not isinstance(broker, JetrayUp):
+        count = min(case.messages, PARTITION_MESSAGES)
+        outcome = _drain(broker, case, "partitions", f"-messages={count}")
+        return Sample(outcome.per_s, note="8 partitions", faults=_order_faults(outcome))
+    outcome, plain = _drain(broker, case, "group"), _drain(broker, case, "plain")
+    note = f"{outcome.per_s / plain.per_s:.2f} of a plain consumer's {plain.per_s:,.0f}/s"
+    return Sample(outcome.per_s, note=note, faults=_order_faults(outcome))
+
+
+def poisoned(broker: Broker, case: Case) -> Sample:
+    if not isinstance(broker, JetrayUp):
+        outcome = _drain(broker, case, "partitions", *POISON_JOB)
+        return Sample(outcome.per_s, note="8 partitions, and no poison: it would stop one of them")
+    clean = _drain(broker, case, "group", *POISON_JOB)
+    outcome = _drain(broker, case, "group", *POISON_JOB, "-poison")
+    slowdown = outcome.seconds / clean.seconds
+    faults = ("a poisoned key held up the others",) if slowdown > POISON_SLOWDOWN else ()
+    note = f"{slowdown:.2f} of the time without the poisoned key"
+    return Sample(outcome.per_s, note=note, faults=faults + _order_faults(outcome))
