@@ -18,6 +18,7 @@ API_LEVEL = 5
 NAME_BYTES = 255
 DESCRIPTION_BYTES = 4 * 1024
 METADATA_BYTES = 128 * 1024
+JSON_DEPTH = 64  # fixed, so that all who read one request agree on whether it is valid
 NO_TIME = "0001-01-01T00:00:00Z"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -47,10 +48,14 @@ def decode_request(body: bytes, kind: type[T]) -> T:
         raise errors.INVALID_JSON("nested too deeply") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _without_nulls(value: Any, depth: int = 1) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    if depth > JSON_DEPTH:
+        raise errors.INVALID_JSON("nested too deeply")
+    if isinstance(value, list):
+        return [_without_nulls(item, depth + 1) for item in value]
+    return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
 
 
 def encode_response(kind: str, fields: Mapping[str, object]) -> bytes:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetray.protocol.api_json import decode_request, format_time, parse_time
+from jetray.protocol.api_json import JSON_DEPTH, decode_request, format_time, parse_time
 from jetray.protocol.errors import ApiError
 from jetray.protocol.stream_api import PurgeRequest
 
@@ -20,6 +20,16 @@ def test_nothing_and_null_are_absence(body):
 def test_a_malformed_request_is_invalid_json(body):
     with pytest.raises(ApiError, match=r"^invalid JSON: "):
         decode_request(body, PurgeRequest)
+
+
+@pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"a":', b"}")])
+def test_nesting_has_a_fixed_limit(opening, closing):
+    def nested(depth):
+        return b'{"a":' + opening * (depth - 1) + b"1" + closing * (depth - 1) + b"}"
+
+    assert decode_request(nested(JSON_DEPTH), dict)
+    with pytest.raises(ApiError, match="nested too deeply"):
+        decode_request(nested(JSON_DEPTH + 1), dict)
 
 
 @given(st.integers(0, 2**63 - 1))
