@@ -14,7 +14,7 @@ HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
 NODE_MODULES := tests/interop/js/node_modules
 
-.PHONY: help install tools run test lint format sim bench loadtest test-cluster lock clean
+.PHONY: help install tools run test lint format sim fuzz faults bench loadtest test-cluster lock clean
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
@@ -44,6 +44,12 @@ format: install ## Format the code
 sim: install ## Run the simulator over many seeds
 	$(BIN)/python -m tests.sim $(ARGS)
 
+fuzz: .venv/fuzzer ## Fuzz the parsers, guided by coverage; needs Linux on x86-64
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+faults: install tools ## Hit five nodes on test hosts with seeded faults, and check the history; needs root
+	$(BIN)/python -m tests.faults $(ARGS)
+
 bench: install tools ## Measure jetray beside nats-server
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
@@ -71,6 +77,10 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) | $(BIN)/uv
 	$(BIN)/python -m compileall -q jetray jetray/actors/ jetray/gateway/
 	touch $@
 
+.venv/fuzzer: $(INSTALLED)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --only-binary :all: --group fuzz
+	touch $@
+
 .tools/nats-server-$(NATS_SERVER_VERSION):
 	$(GO_INSTALL) github.com/nats-io/nats-server/v2@$(NATS_SERVER_VERSION)
 	touch $@
@@ -80,7 +90,7 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) | $(BIN)/uv
 	touch $@
 
 # The Go clients' libraries and NATS's JSON schemas, so that the tests need no network.
-.tools/modules: tests/interop/go.mod $(wildcard loadtest/*/go.mod)
+.tools/modules: $(wildcard tests/*/go.mod tests/*/*/go.mod loadtest/*/go.mod)
 	for module in $(dir $^); do go -C $$module mod download || exit; done
 	mkdir -p .tools && touch $@
 
