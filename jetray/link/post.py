@@ -126,6 +126,12 @@ class LinkPost:
         if lane.size_bytes > SEAL_BYTES:
             self._write(lane)
 
+    def push(self) -> None:
+        due, self._due = self._due, []
+        for lane in due:
+            if lane.letters:
+                self._write(lane)
+
     def locate(self, address: Address) -> Address | None:
         if address == self.actor or address in self._neighbours:
             return address
@@ -223,10 +229,7 @@ class LinkPost:
             self.received(letters)
         self.listener.flush()
         self._awake = False
-        due, self._due = self._due, []
-        for lane in due:
-            if lane.letters:
-                self._write(lane)
+        self.push()
         while self._overflowed:
             neighbour = self._overflowed.pop()
             _log.warning("breaking the link to %s, which is too far behind", neighbour.actor.box)

@@ -54,6 +54,9 @@ class Post(Protocol):
         Urgent letters have a lane of their own, so they never wait behind data.
         """
 
+    def push(self) -> None:
+        """Start what is queued on its way now, and not at the end of the loop turn."""
+
     def locate(self, address: Address) -> Address | None:
         """The actor that holds a box, as far as this node knows."""
 

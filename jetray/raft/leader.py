@@ -2,16 +2,22 @@
 
 A leader speaks only to peers that it has something to settle with. Its caller tells it who is
 reachable, so an idle group sends nothing and sets no timer.
+
+News goes at once to the followers that have been answering first, as many as a quorum needs. The
+other voters get it a moment later, in bulk, which saves them most of their syncs.
 """
 
 from collections.abc import Callable
 from math import inf
+from operator import attrgetter
 
 from jetray.raft.limits import Limits
 from jetray.raft.log import Log, last_at_or_below
 from jetray.raft.members import Members
 from jetray.raft.messages import Ack, Append, Heartbeat, Message
 from jetray.raft.progress import Mode, Progress
+
+_DURABLE = attrgetter("durable")
 
 
 class Leader:
@@ -31,11 +37,12 @@ class Leader:
         self.first_index = log.last_index + 1
         self.progress: dict[int, Progress] = {}
         self.deadline_s = inf
+        self.linger_s = inf  # when `flush` is next needed, for the voters that it has put off
         self._epoch = epoch
         self._log = log
         self._send = send
         self._limits = limits
-        self._voters: list[Progress] = []
+        self._voters: list[Progress] = []  # the quickest first
         self._quorum = 1
         self._round = 0
         self._round_wanted = False
@@ -69,7 +76,7 @@ class Leader:
         return (
             progress is not None
             and progress.mode is Mode.STREAM
-            and progress.next_index > self._log.last_index
+            and (progress.next_index > self._log.last_index or self.linger_s != inf)
             and self.deadline_s != inf
         )
 
@@ -94,6 +101,7 @@ class Leader:
             progress.next_index = ack.matched + 1
         if self._restored(progress):
             self._heartbeat(ack.source, progress, answer=False)
+        self._voters.sort(key=_DURABLE, reverse=True)
         self.count()
 
     def count(self) -> None:
@@ -104,14 +112,20 @@ class Leader:
 
     def flush(self, now_s: float, prompt: bool) -> None:
         """Send what is new. If `prompt`, a commit is news by itself; else it rides along."""
-        new_round, self._round_wanted = self._round_wanted, False
-        self._round += new_round
+        self._round += self._round_wanted
+        self._round_wanted = False
         last_index = self._log.last_index
+        spared = [] if prompt or now_s >= self.linger_s else self._spare_voters()
+        if not spared:
+            self.linger_s = inf
         for peer, progress in self.progress.items():
             if not progress.reachable:
                 continue
-            if not self._replicate(peer, progress, now_s):
-                if new_round:
+            if progress in spared and progress.life >= 0:
+                if progress.next_index <= last_index or progress.round_sent < self._round:
+                    self.linger_s = min(self.linger_s, now_s + self._limits.linger_s)
+            elif not self._replicate(peer, progress, now_s):
+                if progress.round_sent < self._round:
                     progress.ask(now_s)
                     self._heartbeat(peer, progress)
                 elif prompt and progress.commit_sent < min(self.commit, progress.next_index - 1):
@@ -159,6 +173,13 @@ class Leader:
             progress.probe(self._log.last_index + 1)
             self.contact(peer, now_s)
 
+    def _spare_voters(self) -> list[Progress]:
+        needed = self._quorum - 1
+        for progress in self._voters[:needed]:
+            if not progress.reachable or progress.mode is not Mode.STREAM:
+                return []
+        return self._voters[needed:] if self._limits.linger_s else []
+
     def _agreed(self, own: int, others: list[int]) -> int:
         others.append(own)
         others.sort()
@@ -203,6 +224,7 @@ class Leader:
                 self._probe(peer, progress)
             else:
                 self._append(peer, progress, with_entries=True)
+        progress.abreast = progress.next_index > self._log.last_index
         return sent
 
     def _append(self, peer: int, progress: Progress, with_entries: bool) -> None:
@@ -211,7 +233,7 @@ class Leader:
         if with_entries:
             entries = log.entries(start, log.last_index + 1, self._limits.append_bytes)
             progress.sent(entries[-1].index, sum([len(entry.data) + 32 for entry in entries]))
-        progress.commit_sent = min(self.commit, progress.next_index - 1)
+        progress.told(self.commit, self._round)
         self._send(
             Append(
                 self.peer,
@@ -228,7 +250,7 @@ class Leader:
 
     def _heartbeat(self, peer: int, progress: Progress, answer: bool = True) -> None:
         restores = progress.life if self._restored(progress) else -1
-        progress.commit_sent = min(self.commit, progress.next_index - 1)
+        progress.told(self.commit, self._round)
         self._send(
             Heartbeat(
                 self.peer, peer, self.term, self._epoch, self.commit, self._round, answer, restores

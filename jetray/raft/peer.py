@@ -53,7 +53,7 @@ class Peer:
         self.leader_id: int | None = None
         self.leader: Leader | None = None  # while this peer leads
         self.outbox: list[Message] = []
-        self.prompt = False  # tell followers of each commit at once
+        self.prompt = False  # tell every follower of each entry, and each commit, at once
         self.outlived = False  # the group has gone on without entries that this peer has applied
         self._log = log
         self._volatile = volatile
@@ -166,6 +166,8 @@ class Peer:
 
     def hand_over(self, peer: int, now_s: float) -> None:
         """Stop leading, and ask `peer` to stand. It wins if it has been sent every entry."""
+        assert self.leader is not None
+        self.leader.linger_s = now_s
         self.flush(now_s)
         self.outbox.append(TakeOver(self.id, peer, self.term))
         self._follow(None, now_s)

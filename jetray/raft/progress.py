@@ -20,6 +20,8 @@ class Progress:
         self.commit = 0
         self.commit_sent = 0
         self.round = 0
+        self.round_sent = 0
+        self.abreast = False  # when its turn last came, it was sent every entry
         self.life = -1  # until it first answers
         self.eligible = False
         self.whole_at: int | None = None  # for a peer with a loss: the index that makes it good
@@ -37,6 +39,10 @@ class Progress:
         self.next_index = last_index + 1
         self._in_flight.append((last_index, size_bytes))
         self.in_flight_bytes += size_bytes
+
+    def told(self, commit: int, round_: int) -> None:
+        self.commit_sent = min(commit, self.next_index - 1)
+        self.round_sent = round_
 
     def probe(self, next_index: int) -> None:
         self.mode = Mode.PROBE

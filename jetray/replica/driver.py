@@ -98,6 +98,7 @@ class Driver:
         port = self.port
         return min(
             self.raft.deadline_s,
+            self.raft.leader.linger_s if self.raft.leader else inf,
             self._idle_s,
             self._catch_up_s,
             port.wake_s,
@@ -156,6 +157,9 @@ class Driver:
         self._replicate(now_s)
         self._follow_role()
         self.ties.refresh(now_s)
+        if raft.outbox and self._owner.is_secure(raft.ballot):
+            self._send()
+            self._site.push()  # the followers' disks start no later than this one
         self._flush_transfers(now_s)
         self._sync(now_s)
         draining = port.steering is not None and port.steering.successor is not None
@@ -347,6 +351,7 @@ class Driver:
             self._touch()
         elif raft.leader is None:
             self._send()
+            self._site.push()
         elif not self._nothing_new():
             self._touch()
 

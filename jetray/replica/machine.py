@@ -120,6 +120,9 @@ class Port(Protocol):
 
     def answer(self, gateway: Address, message: ToGateway) -> None: ...
 
+    def push(self) -> None:
+        """Let what has been answered leave now, if it would wait only for this replica's work."""
+
     def nodes_of(self, group: str) -> Sequence[str]: ...
 
     def gateways(self) -> Sequence[Address]:

@@ -104,6 +104,9 @@ class DriverPort:
     def answer(self, gateway: Address, message: ToGateway) -> None:
         self._site.send(self.address, gateway, Channel.TRAFFIC, message)
 
+    def push(self) -> None:
+        self._site.push()
+
     def nodes_of(self, group: str) -> Sequence[str]:
         return self._site.post.nodes_of(group)
 
@@ -182,7 +185,7 @@ class DriverPort:
             active
             and progress.mode is Mode.STREAM
             and progress.whole_at is None
-            and progress.next_index > raft.commit
+            and (progress.abreast or progress.next_index > raft.commit)
         )
         return PeerView(
             node,

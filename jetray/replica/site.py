@@ -43,6 +43,11 @@ class Site:
     ) -> None:
         self.post.send(Letter(to, sender, channel, _encode(message)), urgent)
 
+    def push(self) -> None:
+        """Send now, unless other replicas are about to add to the same frames."""
+        if not self.due:
+            self.post.push()
+
     def report(self, sender: Address, report: Report | Broken) -> None:
         for node in self.post.nodes_of(META_GROUP):
             self.send(sender, Address(node, META_GROUP), Channel.REPORT, report)

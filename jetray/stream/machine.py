@@ -65,11 +65,9 @@ class Stream:
         if entry.kind == Kind.MESSAGES:
             if not self.state.open_runs:
                 self._entangled = False
-            if self._leader is not None and self.contents.config.republish:
-                self._leader.writer.republish(entry.index)
-            self.state.apply_run(entry.index, decode_head(entry.data))
             if self._leader is not None:
-                self._leader.writer.applied(entry.index)
+                self._leader.writer.committed(entry.index)
+            self.state.apply_run(entry.index, decode_head(entry.data))
         elif entry.kind == Kind.COMMAND:
             self._entangled = True
             self._apply_command(entry.data[:1], entry.data[1:])

@@ -160,20 +160,20 @@ class Writer:
             self.command(entries.removal(part))
             yield Wait.SETTLE
 
-    def republish(self, index: int) -> None:
-        """Just before the entry applies."""
-        flight = self._flights[0] if self._flights else None
-        if self._republisher and flight and flight.index == index and flight.run:
-            for gateway in self._port.gateways()[:1]:
+    def committed(self, index: int) -> None:
+        """Just before the entry applies. Its acks need not wait: no request can come between."""
+        if not self._flights or self._flights[0].index != index:
+            return
+        port, flight = self._port, self._flights.popleft()
+        if self._republisher and flight.run:
+            for gateway in port.gateways()[:1]:
                 for messages in self._republisher.messages(flight.run, self._contents):
-                    self._port.answer(gateway, messages)
-
-    def applied(self, index: int) -> None:
-        if self._flights and self._flights[0].index == index:
-            flight = self._flights.popleft()
-            self._pending.retire(flight.count, flight.size_bytes, flight.ids)
-            if flight.gateway and flight.replies:
-                self._port.answer(flight.gateway, flight.replies)
+                    port.answer(gateway, messages)
+        if flight.gateway and flight.replies:
+            port.answer(flight.gateway, flight.replies)
+            if not self._flights:
+                port.push()
+        self._pending.retire(flight.count, flight.size_bytes, flight.ids)
 
     def _take_replies(self) -> Replies | None:
         if not self._reply_to:

@@ -10,7 +10,7 @@ from jetray.raft.limits import Limits
 from jetray.raft.members import History, Members, Membership
 from jetray.raft.peer import Peer
 
-LIMITS = Limits(append_bytes=100, in_flight_bytes=400)
+LIMITS = Limits(linger_s=0, append_bytes=100, in_flight_bytes=400)
 
 
 class ListLog:
@@ -47,7 +47,8 @@ class ListLog:
 
 
 class Table:
-    def __init__(self, voters, others=(), volatile=False):
+    def __init__(self, voters, others=(), volatile=False, limits=LIMITS):
+        self.limits = limits
         self.founding = Membership(0, 0, Members({peer: f"n{peer}" for peer in voters}))
         self.volatile = volatile
         self.now_s = 0.0
@@ -119,7 +120,7 @@ class Table:
         log, history = self.logs[ballot.peer], History(self.founding)
         history.extend(log.all)
         self.peers[ballot.peer] = Peer(
-            ballot, log, history, 0, self.volatile, Random(ballot.peer), LIMITS, self.now_s
+            ballot, log, history, 0, self.volatile, Random(ballot.peer), self.limits, self.now_s
         )
 
 

@@ -228,6 +228,9 @@ class World:
         self.sent += 1
         self._events.append(partial(self._deliver, letter))
 
+    def push(self):
+        """Letters leave as they are sent."""
+
     def locate(self, address):
         if address in self.boxes or address == self.actors.get(address.node):
             return address

@@ -91,6 +91,7 @@ def test_the_last_copy_waits_for_an_operator_and_then_keeps_what_it_can():
 def test_a_forced_survivor_shuns_its_old_peers():
     world = journal_world()
     payloads = write(world, range(3))
+    all_hold(world, payloads)
     world.isolated = {"c"}
     write(world, [9])
     forced = replace(world.assignments["J"], revision=2, peers={"c": 3}, recovery=Recovery(2, 3, 4))

@@ -114,6 +114,9 @@ class Process:
     def mail(self, to, channel, message):
         self.send(Letter(to, self.address, channel, msgpack.encode(message)))
 
+    def push(self):
+        """Letters leave as they are sent."""
+
     def locate(self, address):
         if address in self.cluster.processes:
             return address

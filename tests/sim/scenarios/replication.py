@@ -38,6 +38,7 @@ def tiny_limits(random):
 
     return Limits(
         raft=RaftLimits(
+            linger_s=random.choice([0, 0.004, 0.03]),
             append_bytes=random.choice([1, 1000, 1 << 20]),
             in_flight_bytes=random.choice([2000, 20_000, 8 << 20]),
         ),
