@@ -1,10 +1,11 @@
 """One row of the benchmark, and what a run of it yields."""
 
+import functools
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadtest.brokers import TOOLS, Broker
+from loadtest.brokers import ROOT, TOOLS, Broker
 
 RUN_TIMEOUT_S = 1800
 
@@ -44,6 +45,13 @@ def run(*command: object) -> str:
     if done.returncode:
         raise RunError(done.stderr.strip())
     return done.stdout
+
+
+@functools.cache
+def go_program(name: str) -> Path:
+    """Builds loadtest/<name>."""
+    run("go", "-C", ROOT / "loadtest" / name, "build", "-o", TOOLS / name)
+    return TOOLS / name
 
 
 def nats_command(broker: Broker, *arguments: object) -> list[str]:
