@@ -50,7 +50,8 @@ class Storm:
         self._faults.setdefault(self.hand_over, 1)
         self._pause_s = world.spread(0.15, 1.2)
         cluster.network.taps.append(self._watch_for_victim)
-        cluster.invariants.after_turn.append(self._note_sync)
+        if rotten:
+            cluster.invariants.after_turn.append(self._note_sync)
 
     def rage(self, seconds):
         self.raging = True

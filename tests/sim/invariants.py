@@ -13,6 +13,7 @@ from tests.sim.world import Violation
 
 _decode_vote = msgpack.Decoder(Vote).decode
 
+_WATCHED = (Channel.RAFT, Channel.TRANSFER)
 _RARE_LETTERS = {"Chunk": "snapshot chunk", "Copies": "repair copies", "TakeOver": "hand-over"}
 
 
@@ -67,12 +68,12 @@ class Invariants:
             raft, store = driver.raft, replica.store
             if raft.leader is not None:
                 self._check_leader(replica.assignment, actor.node, raft)
-            checkpoint = store.checkpoint.index if store.checkpoint else 0
-            seen = (driver, store, checkpoint, raft.ballot.whole, raft.members)
+            checkpoint = store.checkpoint
+            seen = (driver, store, checkpoint.index if checkpoint else 0, raft.ballot.whole)
             before = self._seen.get((actor.node, group))
             if seen != before:
                 self._seen[actor.node, group] = seen
-                self._count(f"{group} on {actor.node.id}", before or (None,) * 5, seen)
+                self._count(f"{group} on {actor.node.id}", before or (None,) * 4, seen)
             for check in self.after_turn:
                 check(actor.node, replica)
 
@@ -103,7 +104,7 @@ class Invariants:
             self._world.reach("members changed", f"{port.address.box} {msgpack.decode(entry.data)}")
 
     def _tap(self, process, letter):
-        if letter.channel > Channel.TRANSFER:
+        if letter.channel not in _WATCHED:
             return
         kind = kind_of(letter)
         if kind in _RARE_LETTERS:
@@ -115,7 +116,7 @@ class Invariants:
                 raise Violation(f"{letter.sender} voted twice in term {vote.term}")
 
     def _count(self, who, before, after):
-        driver, store, checkpoint, whole, _ = after
+        driver, store, checkpoint, whole = after
         reach = self._world.reach
         if driver is before[0]:
             if checkpoint != before[2]:

@@ -13,12 +13,13 @@ from msgspec import msgpack
 from jetray.protocol.letters import Channel
 
 _HARDY = (Channel.RAFT, Channel.TRANSFER, Channel.PULSE)
+_TAGGED = (Channel.RAFT, Channel.TRANSFER, Channel.TRAFFIC)
 _RECONNECT_S = 0.2
 
 
 def kind_of(letter):
     """The tag of a letter's struct, without decoding the rest."""
-    if letter.channel in (Channel.RAFT, Channel.TRANSFER, Channel.TRAFFIC):
+    if letter.channel in _TAGGED:
         return letter.data[2 : 2 + (letter.data[1] & 31)].decode()
     return letter.channel.name.title()
 
@@ -83,7 +84,7 @@ class Network:
             return
         local = source.node is target.node
         delay_s = (0.00005 if local else self.delay_s) * world.random.uniform(0.5, 1.5)
-        if letter.channel in _HARDY and not local and (self.loss or self.mischief):
+        if (self.loss or self.mischief) and letter.channel in _HARDY and not local:
             if world.chance(self.mischief):
                 world.reach("letter overtaken")
                 world.after(world.spread(0.001, 3), self._arrive, source, target, letter)
@@ -110,13 +111,11 @@ class Network:
 
     def _link(self, source, target):
         key = (source, target) if source.number < target.number else (target, source)
-        if key not in self._links:
-            self._links[key] = _Link(*key)
-        return self._links[key]
+        return self._links.get(key) or self._links.setdefault(key, _Link(*key))
 
     def _pump(self, lane):
         world, link, letters = self._world, lane.link, lane.letters
-        if letters and self.is_cut(lane.source.node.id, lane.target.node.id):
+        if letters and self._cuts and self.is_cut(lane.source.node.id, lane.target.node.id):
             if not link.stalled:
                 link.stalled = True
                 world.after(world.spread(0.3, 6), self._time_out, link)
@@ -125,7 +124,7 @@ class Network:
             self._arrive(lane.source, lane.target, letters.popleft()[1])
 
     def _arrive(self, source, target, letter):
-        if self.is_cut(source.node.id, target.node.id):
+        if self._cuts and self.is_cut(source.node.id, target.node.id):
             return
         if self._world.trace_letters:
             content = repr(msgpack.decode(letter.data))[:600]

@@ -31,7 +31,6 @@ class Process:
         self._turn_s = inf
         self._busy_turns = 0
         self._origin_s = self.world.random.uniform(0, 1000)
-        self._mono_s = 0.0
         cluster.processes[self.address] = self
 
     # Events.
@@ -57,13 +56,15 @@ class Process:
     @property
     def now(self):
         now_s = self.world.now_s
-        self._mono_s = max(self._mono_s, self._origin_s + now_s)
-        return Now(self._mono_s, START_NS + round((now_s + self.node.clock_error_s) * 1e9))
+        return Now(
+            self._origin_s + now_s, START_NS + round((now_s + self.node.clock_error_s) * 1e9)
+        )
 
     def post(self, event):
         if self.alive:
             self._inbox.append(event)
-            self._wake(self.world.now_s + self.cluster.turn_s)
+            if (at_s := self.world.now_s + self.cluster.turn_s) < self._turn_s:
+                self._wake(at_s)
 
     def risk_death(self):
         """Called before each change to the disk."""

@@ -1,6 +1,8 @@
 """Runs one seed of one scenario."""
 
+import gc
 import logging
+import time
 import traceback
 from collections import Counter
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ class Outcome:
     failure: str | None
     reached: Counter
     digest: int
+    cpu_s: float
 
     def __str__(self):
         replay = f"python -m tests.sim --scenario {self.scenario} --first {self.seed} --seeds 1"
@@ -25,16 +28,27 @@ class Outcome:
 
 def simulate(scenario, seed, trace=None, trace_letters=False):
     world = World(f"{scenario} {seed}", trace, trace_letters)
-    failure = None
+    failure, start_s = None, time.process_time()
     try:
-        with _logging_to(world):
+        with _logging_to(world), _without_gc():
             SCENARIOS[scenario](world).run()
     except Violation as violation:
         failure = f"at {world.now_s:.3f} s, {violation}"
     except Exception as error:  # in a real actor this would end the process
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
         failure = f"at {world.now_s:.3f} s, {error!r}\n{frames.rstrip()}"
-    return Outcome(scenario, seed, failure, world.reached, world.digest)
+    cpu_s = time.process_time() - start_s
+    return Outcome(scenario, seed, failure, world.reached, world.digest, cpu_s)
+
+
+@contextmanager
+def _without_gc():
+    """Nearly all the cycles that a run makes live until it ends."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextmanager

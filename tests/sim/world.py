@@ -1,8 +1,8 @@
 """What every part of one run shares: the clock, the dice and the trace."""
 
-import heapq
 import zlib
 from collections import Counter
+from heapq import heappop, heappush
 from itertools import count
 from math import exp, log
 from random import Random
@@ -30,15 +30,15 @@ class World:
         self._order = count()
 
     def at(self, time_s, event, *args):
-        heapq.heappush(self._events, (time_s, next(self._order), event, args))
+        heappush(self._events, (time_s, next(self._order), event, args))
 
     def after(self, delay_s, event, *args):
-        self.at(self.now_s + delay_s, event, *args)
+        heappush(self._events, (self.now_s + delay_s, next(self._order), event, args))
 
     def advance(self, seconds):
         events, end_s = self._events, self.now_s + seconds
         while events and events[0][0] <= end_s:
-            self.now_s, _, event, args = heapq.heappop(events)
+            self.now_s, _, event, args = heappop(events)
             event(*args)
         self.now_s = end_s
 
