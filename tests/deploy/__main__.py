@@ -1,15 +1,13 @@
 """Runs the real `ray up cluster.yaml` on hosts in network namespaces. It needs root and sshd."""
 
 import asyncio
-import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 import click
 
-from tests.deploy.hosts import ISOLATE, PROGRAMS, SYSTEM_PATH
+from tests.deploy.hosts import isolate
 from tests.deploy.scenario import Scenario
 
 
@@ -17,12 +15,7 @@ from tests.deploy.scenario import Scenario
 @click.option("--head-outage-s", default=180, help="How long the head stays off.")
 @click.option("--short", is_flag=True, help="Leave out the pool, restart, new disk and return.")
 def main(head_outage_s, short):
-    missing = [name for name in PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
-    if missing or os.geteuid():
-        raise click.ClickException(f"this needs {', '.join(missing or ['root'])}")
-    if os.getpid() != 1:
-        os.execvp(ISOLATE[0], [*ISOLATE, sys.executable, "-m", "tests.deploy", *sys.argv[1:]])
-
+    isolate("tests.deploy")
     directory = Path(tempfile.mkdtemp(prefix="jetray-hosts-"))
     click.echo(f"The hosts' disks are in {directory}, and stay there if a step fails.")
     scenario = Scenario(directory, head_outage_s, short)

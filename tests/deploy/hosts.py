@@ -5,6 +5,7 @@ host's /tmp, with its home in it, is its disk, and outlasts a power cut.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -36,6 +37,15 @@ PidFile none
 
 def _run(*command):
     subprocess.run([str(part) for part in command], check=True)
+
+
+def isolate(module, programs=()):
+    """Unless this is process 1 already, runs `python -m module` again under `ISOLATE`."""
+    missing = [name for name in [*PROGRAMS, *programs] if not shutil.which(name, path=SYSTEM_PATH)]
+    if missing or os.geteuid():
+        sys.exit(f"this needs {', '.join(missing or ['root'])}")
+    if os.getpid() != 1:
+        os.execvp(ISOLATE[0], [*ISOLATE, sys.executable, "-m", module, *sys.argv[1:]])
 
 
 class Network:

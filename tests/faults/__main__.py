@@ -1,0 +1,63 @@
+"""Loads five nodes on test hosts, injects faults, and checks the promises. It needs root and Go."""
+
+import asyncio
+import secrets
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import click
+
+from tests.deploy.hosts import Network, isolate
+from tests.faults import programs, systems
+from tests.faults.planted import BUGS
+from tests.faults.scenarios import SCENARIOS
+from tests.faults.trial import Trial
+
+SYSTEMS = {
+    "ray": systems.OnRay,
+    "forked": systems.Forked,
+    "nats": systems.NatsServer,
+    "nats-sync": partial(systems.NatsServer, sync_always=True),
+}
+SHOWN = 3  # findings for each promise
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--system", type=click.Choice(list(SYSTEMS)), default="ray", help="What to run.")
+@click.option("--scenario", "names", type=click.Choice(list(SCENARIOS)), multiple=True)
+@click.option("--faults", "goal", default=100, help="The storm ends at this many in all,")
+@click.option("--storm-s", default=3600, help="or after this long.")
+@click.option("--patience-s", default=90, help="How long a recovery may take.")
+@click.option("--seed", type=int, help="Picks the faults, though not how they interleave.")
+@click.option("--plant", type=click.Choice(list(BUGS)), help="Succeed if this bug is caught.")
+def main(system, names, goal, storm_s, patience_s, seed, plant):
+    isolate("tests.faults", ["mkfs.ext4"])
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    directory = Path(tempfile.mkdtemp(prefix="jetray-faults-"))
+    click.echo(f"Seed {seed}. The logs and the history are in {directory}, until the run passes.")
+
+    network = Network(directory, systems.PROFILE)
+    running = systems.Forked(network, plant) if plant else SYSTEMS[system](network)
+    possible = [name for name, (_, needs) in SCENARIOS.items() if needs in {"", *running.powers}]
+    if impossible := set(names) - set(possible):
+        raise click.UsageError(f"{system} cannot play {', '.join(impossible)}")
+    trial = Trial(running, directory, programs.build(), seed, goal, storm_s, patience_s)
+    wrong = asyncio.run(trial.run(names or ([BUGS[plant].scenario] if plant else possible)))
+
+    click.echo(trial.summary())
+    for promise, findings in wrong.items():
+        click.echo("\n  ".join([f"BROKEN, {len(findings)} times: {promise}", *findings[:SHOWN]]))
+    if plant:
+        passed = BUGS[plant].symptom in wrong
+        click.echo(f"The planted bug was {'caught' if passed else 'MISSED'}.")
+    elif passed := not wrong:
+        click.echo("Every promise held.")
+    if passed:
+        shutil.rmtree(directory)
+    sys.exit(not passed)
+
+
+main()

@@ -1,0 +1,261 @@
+"""The faults. Each is a context manager that strikes on entry, says what it did, and heals on exit.
+
+It is given the trial, a random source of its own, and a host to itself. A fault that finds nothing
+to strike says nothing, and is not counted.
+"""
+
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from tests.faults import disk
+from tests.faults.admin import Failed
+from tests.faults.systems import RESERVE_BYTES
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    strike: object
+    weight: float
+    needs: str  # one of the system's powers
+    destroys: bool  # it may cost a replica, so it waits until no other is missing
+    reboots: bool
+
+
+FAULTS = {}
+
+
+def fault(weight, needs="", destroys=False, reboots=False):
+    def register(strike):
+        name = strike.__name__
+        FAULTS[name] = Fault(name, asynccontextmanager(strike), weight, needs, destroys, reboots)
+        return FAULTS[name]
+
+    return register
+
+
+def _signal(processes, action):
+    for _, process in processes:
+        with suppress(psutil.NoSuchProcess):
+            action(process)
+
+
+def _some(host, random, kinds):
+    """The processes of these kinds; without any, one process or all."""
+    found = host.brokers()
+    if kinds is not None:
+        return [each for each in found if kinds == "all" or each[0] in kinds]
+    working = [each for each in found if each[0] != "spare"]
+    return [random.choice(working)] if working and random.random() < 0.7 else found
+
+
+def _names(processes, host):
+    return processes and f"{', '.join(kind for kind, _ in processes)} on {host}"
+
+
+# Processes
+
+
+@fault(12)
+async def kill(trial, random, host, kinds=None):
+    processes = _some(host, random, kinds)
+    _signal(processes, psutil.Process.kill)
+    yield _names(processes, host)
+
+
+@fault(10)
+async def pause(trial, random, host, kinds=None):
+    processes = _some(host, random, kinds)
+    _signal(processes, psutil.Process.suspend)
+    yield _names(processes, host)
+    _signal(processes, psutil.Process.resume)
+
+
+@fault(6, needs="jetray")
+async def clock_jump(trial, random, host):
+    seconds = random.choice([-1, 1]) * round(10 ** random.uniform(0, 3.5))
+    host.shift_clock(seconds)
+    yield f"{seconds:+} s on {host}"
+    if random.random() < 0.7:
+        host.shift_clock(0)
+
+
+# The network
+
+
+@asynccontextmanager
+async def _dropping(pairs):
+    for sender, receiver in pairs:
+        sender.drop_to(receiver)
+    yield
+    for sender, receiver in pairs:
+        sender.mend_to(receiver)
+
+
+def _both_ways(side, others):
+    return [pair for one in side for other in others for pair in [(one, other), (other, one)]]
+
+
+@fault(10)
+async def partition(trial, random, host):
+    """One or two hosts are cut off. Another may still reach both sides."""
+    others = random.sample([each for each in trial.system.nodes if each is not host], 4)
+    side = [host, *[others.pop() for _ in range(random.randrange(2))]]
+    if random.random() < 0.3:
+        others.pop()
+    async with _dropping(_both_ways(side, others)):
+        yield f"{side} from {others}"
+
+
+@fault(7)
+async def one_way_partition(trial, random, host):
+    others = [each for each in trial.system.nodes if each is not host]
+    others, mute = random.sample(others, random.randint(2, 4)), random.random() < 0.5
+    async with _dropping([(host, other) if mute else (other, host) for other in others]):
+        yield f"{host} to {others}" if mute else f"{others} to {host}"
+
+
+# Power and disks
+
+
+@asynccontextmanager
+async def _off(trial, hosts):
+    for host in hosts:
+        host.unplug()
+    for host in hosts:
+        host.cut_power()
+    yield
+    for host in hosts:
+        host.boot()
+        trial.system.serve(host)
+
+
+@fault(5, reboots=True)
+async def power_loss(trial, random, host):
+    async with _off(trial, [host]):
+        yield host.name
+
+
+@fault(2, reboots=True)
+async def power_loss_on_many(trial, random, host, count=None):
+    hosts = random.sample(trial.system.nodes, count or random.randint(2, 5))
+    async with _off(trial, hosts):
+        yield str(hosts)
+
+
+@asynccontextmanager
+async def _damaging(trial, random, host, damage, files, count):
+    """The broker is restarted afterwards, so that the damage cannot lie in wait for the next."""
+    if stopped := random.random() < 0.5:
+        _signal(host.brokers(), psutil.Process.suspend)
+    paths = trial.system.files(host, files or random.choice(["messages", "snapshots", "any"]))
+    chosen = random.sample(paths, min(len(paths), count or random.randint(1, 8)))
+    done = [what for path in chosen if (what := damage(path, random))]
+    yield done and f"on {host}, {'stopped' if stopped else 'running'}: {'; '.join(done)}"
+    _signal(host.brokers(), psutil.Process.kill)
+
+
+@fault(4, destroys=True)
+async def flip_bits(trial, random, host, files=None, count=None):
+    async with _damaging(trial, random, host, disk.flip_bit, files, count) as done:
+        yield done
+
+
+@fault(4, destroys=True)
+async def truncate_files(trial, random, host, files=None, count=None):
+    async with _damaging(trial, random, host, disk.truncate, files, count) as done:
+        yield done
+
+
+@fault(2, destroys=True, reboots=True)
+async def wipe_disk(trial, random, host):
+    async with _off(trial, [host]):
+        host.data.wipe()
+        yield host.name
+
+
+@fault(2, destroys=True, reboots=True)
+async def failing_sync(trial, random, host):
+    host.data.fail()
+    yield host.name
+    async with _off(trial, [host]):
+        pass
+
+
+@fault(5)
+async def full_disk(trial, random, host):
+    left_bytes = random.choice([0, 0, RESERVE_BYTES // 2])
+    host.data.fill(left_bytes)
+    yield f"{left_bytes} bytes left on {host}"
+    host.data.free()
+
+
+# Ray's head
+
+
+@fault(1.5, needs="head", reboots=True)
+async def head_loss(trial, random, host):
+    async with _off(trial, [trial.system.head]):
+        yield "its power is cut"
+
+
+@fault(3, needs="head")
+async def head_partition(trial, random, host):
+    async with _dropping(_both_ways([trial.system.head], trial.system.nodes)):
+        yield "from every node"
+
+
+# The operator
+
+
+async def _ask(request):
+    """Under other faults a request may fail, and is then no fault."""
+    with suppress(Failed):
+        return await request
+    return None
+
+
+@fault(4)
+async def scale(trial, random, host, stream=None, replicas=None):
+    admin = trial.admin
+    stream = stream or random.choice(admin.streams)
+    replicas = replicas or random.choice([n for n in (3, 4, 5) if n != admin.replicas[stream]])
+    done = await _ask(admin.scale(stream, replicas))
+    yield done and f"{stream} to {replicas}"
+    await trial.patiently(lambda: admin.scale(stream, admin.replicas[stream]))
+
+
+@fault(2, destroys=True)
+async def scale_down(trial, random, host):
+    admin = trial.admin
+    stream, replicas = random.choice(admin.streams), random.randint(1, 2)
+    done = await _ask(admin.scale(stream, replicas))
+    yield done and f"{stream} to {replicas}, and back to 3"
+    await trial.patiently(lambda: admin.scale(stream, 3))
+
+
+@fault(5)
+async def remove_peer(trial, random, host, stream=None):
+    for name in [stream] if stream else random.sample(trial.admin.streams, 3):
+        if await _ask(trial.admin.api(f"STREAM.PEER.REMOVE.{name}", {"peer": host.name})):
+            yield f"{host} from {name}"
+            return
+    yield None
+
+
+@fault(2, needs="jetray")
+async def drain_node(trial, random, host):
+    done = await _ask(trial.admin.request("$JETRAY.NODE.DRAIN", {"node": host.name}))
+    yield done and host.name
+    await trial.patiently(lambda: trial.admin.request("$JETRAY.NODE.RESUME", {"node": host.name}))
+
+
+@fault(1.5, needs="jetray", destroys=True, reboots=True)
+async def remove_node(trial, random, host):
+    """It runs on for a while, and then returns with a new disk."""
+    done = await _ask(trial.admin.request("$JETRAY.NODE.REMOVE", {"node": host.name}))
+    yield done and host.name
+    async with _off(trial, [host]):
+        host.data.wipe()

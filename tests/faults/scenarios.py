@@ -1,0 +1,186 @@
+"""Faults in a set order, and the storm, which draws them from the seed."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, suppress
+from random import Random
+
+from tests.faults import faults
+from tests.faults.admin import Failed
+
+SCENARIOS = {}  # each with the power that it needs of the system
+EVERY_FILE = 10**6
+# On Ray a reboot takes as long as a dozen other faults.
+REBOOTS_ON_RAY = 0.3
+
+
+def scenario(needs=""):
+    def register(play):
+        SCENARIOS[play.__name__] = play, needs
+        return play
+
+    return register
+
+
+async def _damage_a_follower(trial, damages, files):
+    """The damaged replica is then asked to lead."""
+    for damage in damages:
+        await trial.wait_until_whole()
+        host = (await trial.peers("LOG"))[-1]
+        async with trial.fault(damage, host, files=files, count=EVERY_FILE):
+            pass
+        with suppress(Failed):
+            await trial.admin.until(lambda host=host: trial.admin.lead_from(host, "LOG"), 10)
+        await trial.must_serve("recovers", "after damage")
+
+
+@scenario()
+async def damaged_messages(trial):
+    """A flipped bit, then a truncation, in each of a minority's message files."""
+    await _damage_a_follower(trial, [faults.flip_bits, faults.truncate_files], "messages")
+
+
+@scenario()
+async def damaged_snapshots(trial):
+    """The same in every copy of a minority's snapshots, checkpoints and catalog."""
+    # nats-server writes its snapshots as it stops.
+    for host in trial.system.nodes if not trial.admin.is_jetray else []:
+        for _, process in host.brokers():
+            process.terminate()
+            await asyncio.to_thread(process.wait)
+        await trial.wait_until_whole()
+    await _damage_a_follower(trial, [faults.flip_bits, faults.truncate_files], "snapshots")
+
+
+@scenario()
+async def power_loss_everywhere(trial):
+    """Every node loses power at once."""
+    async with trial.fault(faults.power_loss_on_many, None, count=len(trial.system.nodes)):
+        pass
+
+
+@scenario()
+async def power_loss_while_paused(trial):
+    """Two replicas take writes. One loses power, and returns to meet only the third."""
+    leader, witness, behind, *_ = await trial.peers("LOG")
+    async with AsyncExitStack() as paused:
+        await paused.enter_async_context(trial.fault(faults.pause, behind, kinds="all"))
+        await asyncio.sleep(4)
+        async with trial.fault(faults.pause, witness, kinds="all"):
+            async with trial.fault(faults.power_loss, leader):
+                await paused.aclose()
+            with suppress(Failed):
+                await trial.admin.until(lambda: trial.admin.peers("LOG"), 20)
+            await asyncio.sleep(2)
+
+
+@scenario()
+async def peer_removal(trial):
+    """Peers are removed, one after another, during kills and partitions."""
+    for _ in range(2):
+        leader, second, third, *_ = await trial.peers("LOG")
+        async with (
+            trial.fault(faults.partition, third),
+            trial.fault(faults.remove_peer, second, stream="LOG"),
+            trial.fault(faults.kill, leader, kinds="all"),
+            trial.fault(faults.remove_peer, leader, stream="LOG"),
+        ):
+            await asyncio.sleep(2)
+        await trial.must_serve("recovers", "after a peer was removed")
+
+
+@scenario("jetray")
+async def moves_with_a_node_down(trial):
+    """With one replica down, a working one is removed, and the stream is scaled."""
+    leader, down, *_ = await trial.peers("JOBS")
+    async with trial.fault(faults.pause, down, kinds="all"):
+        await trial.must_serve("recovers", "with one node down")
+        async with trial.fault(faults.remove_peer, leader, stream="JOBS"):
+            await asyncio.sleep(1)
+            await trial.must_serve("movable", "as a peer was removed with another down")
+        for replicas in 4, 3:
+            async with trial.fault(faults.scale, None, stream="JOBS", replicas=replicas):
+                await asyncio.sleep(1)
+                await trial.must_serve("movable", "as a stream was scaled with a peer down")
+
+
+@scenario("jetray")
+async def without_meta(trial):
+    """Every meta actor is paused, and a stream's leader is killed."""
+    [leader, *_] = await trial.peers("LOG")
+    async with AsyncExitStack() as paused:
+        for host in trial.system.nodes:
+            await paused.enter_async_context(trial.fault(faults.pause, host, kinds=["meta"]))
+        async with trial.fault(faults.kill, leader, kinds=["stream"]):
+            await trial.must_serve("independent", "without meta")
+
+
+@scenario("head")
+async def without_the_head(trial):
+    """Ray's head loses power, and a stream's leader is killed."""
+    [leader, *_] = await trial.peers("LOG")
+    async with (
+        trial.fault(faults.head_loss, None),
+        trial.fault(faults.kill, leader, kinds=["stream"]),
+    ):
+        await trial.must_serve("independent", "without Ray's head")
+
+
+@scenario()
+async def storm(trial):
+    """Rounds of overlapping faults, each followed by proof that every workload goes on."""
+    while trial.count < trial.goal and time.monotonic() < trial.deadline_s:
+        random = Random(trial.random.random())
+        chosen = _draw(trial.system, random)
+        if any(fault.destroys for fault in chosen):
+            await trial.wait_until_whole()
+        hosts = random.sample(trial.system.nodes, len(trial.system.nodes))
+        stream = random.choice(trial.admin.streams)
+        if random.random() < 0.5:
+            [leader, *_] = await trial.peers(stream)
+            hosts.sort(key=lambda host: host is not leader)
+        async with asyncio.TaskGroup() as tasks:
+            for fault, host in zip(chosen, hosts, strict=False):
+                delay_s, hold_s = random.uniform(0, 1.5), random.uniform(0.2, 4)
+                tasks.create_task(_strike(trial, fault, host, delay_s, hold_s))
+        await trial.must_serve("recovers", "once the faults had healed")
+
+
+def _draw(system, random):
+    """Up to five different faults, of which one at most destroys data or cuts the head's power."""
+    offered = [fault for fault in faults.FAULTS.values() if fault.needs in {"", *system.powers}]
+    rebooting = REBOOTS_ON_RAY if system.head else 1
+    weights = [fault.weight * (rebooting if fault.reboots else 1) for fault in offered]
+    chosen = []
+    for fault in random.choices(offered, weights, k=random.randint(3, 5)):
+        if all(_compatible(fault, other) for other in chosen):
+            chosen.append(fault)
+    return chosen
+
+
+def _compatible(one, other):
+    pair = {one, other}
+    if faults.power_loss_on_many in pair:  # it takes hosts that others have been given
+        return len(pair) == 2 and all(
+            fault is faults.power_loss_on_many or fault in _HOSTLESS for fault in pair
+        )
+    if pair <= {faults.scale, faults.scale_down} or pair == {faults.head_loss}:
+        return False
+    return not (one.destroys and other.destroys)
+
+
+_HOSTLESS = {
+    faults.partition,
+    faults.one_way_partition,
+    faults.clock_jump,
+    faults.head_partition,
+    faults.scale,
+    faults.remove_peer,
+}
+
+
+async def _strike(trial, fault, host, delay_s, hold_s):
+    random = Random(trial.random.random())
+    await asyncio.sleep(delay_s)
+    async with trial.fault(fault, host, random):
+        await asyncio.sleep(hold_s)

@@ -1,0 +1,185 @@
+"""What runs on the hosts: jetray on Ray, jetray's actors without Ray, or nats-server."""
+
+import json
+import secrets
+import sys
+
+import yaml
+from msgspec.structs import replace
+
+from jetray import config as config_file
+from jetray.actors import identity, layout, logs
+from jetray.actors.spec import NodeSpec, save_spec
+from jetray.link.directory import Endpoint
+from loadtest.brokers import ROOT, TOOLS
+from tests.faults.hosts import DATA, SHIFTED_CLOCK, Host
+
+NODES = 5
+PORT = 4222
+TOKEN = "faults"
+RESERVE_BYTES = 8 << 20
+PROFILE = f"""
+export PATH={sys.prefix}/bin:$PATH RAY_AUTH_TOKEN={secrets.token_hex(16)}
+{SHIFTED_CLOCK}
+"""
+
+# Small segments, so that a light load brings checkpoints, reclaiming and snapshots.
+SETTINGS = {
+    "token": TOKEN,
+    "monitor_port_offset": 0,
+    "actors": {"stream_actors": 1, "consumer_actors": 1, "spares": 1, "spare_wait": 1},
+    "replica": {
+        "scrub": 0.25,
+        "store": {
+            "segment_bytes": 256 << 10,
+            "checkpoint_entries": 200,
+            "keep_log_bytes": 32 << 10,
+            "zero_ahead_bytes": 64 << 10,
+            "reserve_bytes": RESERVE_BYTES,
+        },
+    },
+}
+
+
+class System:
+    """`powers` are what faults and scenarios may need of it."""
+
+    powers = frozenset()
+    head = None
+
+    def __init__(self, network):
+        self.nodes = [Host(network, number) for number in range(1, NODES + 1)]
+
+    @property
+    def hosts(self):
+        return [*filter(None, [self.head]), *self.nodes]
+
+    def url(self, host):
+        return f"nats://{TOKEN}@{host.address}:{PORT}"
+
+    def start(self):
+        for host in self.hosts:
+            host.boot()
+        self.prepare()
+        for host in self.hosts:
+            self.serve(host)
+
+    def prepare(self):
+        """Once, when the hosts have booted."""
+
+    def serve(self, host):
+        raise NotImplementedError
+
+    def files(self, host, kind):
+        patterns = self.patterns[kind]
+        found = {path for pattern in patterns for path in host.data.path.glob(pattern)}
+        return sorted(path for path in found if path.is_file())
+
+
+class Jetray(System):
+    powers = frozenset({"jetray"})
+    patterns = {  # noqa: RUF012
+        "messages": ["node/replicas/*/*.log", "node/replicas/*/*.msg"],
+        "snapshots": ["node/replicas/*/checkpoint.*", "node/replicas/*/*.part.*", "node/catalog.*"],
+        "any": ["node/replicas/*/*", "node/catalog.*", "node/node.*"],
+    }
+
+    def __init__(self, network):
+        super().__init__(network)
+        names = {host.address: {"name": host.name} for host in self.nodes}
+        self.settings = yaml.safe_dump(SETTINGS | {"nodes": names})
+
+    def keep_log_aside(self, host):
+        """On the host's own disk, so that the last lines outlast a power cut."""
+        (host.data.path / "node").mkdir(exist_ok=True)
+        for link in host.data.path / "node" / logs.FILE, host.data.path / "host.log":
+            link.unlink(missing_ok=True)
+            link.symlink_to(f"/tmp/{host.log.name}")
+
+
+class OnRay(Jetray):
+    """As `ray up` leaves it. In place of the autoscaler, each host starts Ray by itself."""
+
+    powers = Jetray.powers | {"head"}
+
+    def __init__(self, network):
+        super().__init__(network)
+        self.head = Host(network, NODES + 1)
+
+    def prepare(self):
+        cluster = {"available_node_types": {"host": {"min_workers": NODES}}}
+        (self.head.home / "jetray.yaml").write_text(self.settings)
+        # With this file present, Ray does not look for a cloud metadata service either.
+        (self.head.home / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(cluster))
+
+    def serve(self, host):
+        self.keep_log_aside(host)
+        if host is self.head:
+            start = (
+                "--config jetray.yaml -- ray start --head --port=6379 --num-cpus=0 --no-monitor"
+                " --autoscaling-config=$HOME/ray_bootstrap_config.yaml --include-dashboard=false"
+            )
+        else:
+            start = f"-- ray start --address={self.head.address}:6379"
+        host.serve(
+            f"jetray host start {start} --node-ip-address={host.address} --disable-usage-stats"
+            f" && while test -e {DATA}/host.pid; do sleep 1; done"
+        )
+
+
+class Forked(Jetray):
+    def __init__(self, network, bug=None):
+        super().__init__(network)
+        self._bug = bug
+        self._charter = layout.new_charter(beyond_loopback=True)
+
+    def prepare(self):
+        charter = self._charter
+        ids = [identity.establish(host.data.path / "node", charter.id).id for host in self.nodes]
+        self._charter = replace(charter, founders=layout.choose_founders(ids))
+
+    def serve(self, host):
+        config = config_file.parse(self.settings)
+        spec = NodeSpec(
+            name=host.name,
+            data=f"{DATA}/node",
+            run=f"{DATA}/run",
+            credentials=self._charter.credentials(config),
+            config=config,
+            founders=self._charter.founders,
+            seeds=tuple(Endpoint(each.address, config.hosts.link_port) for each in self.nodes),
+            link_host=host.address,
+            link_port=config.hosts.link_port,
+            client_host=host.address,
+            client_port=PORT,
+        )
+        save_spec(host.disk / "node.spec", spec)
+        self.keep_log_aside(host)
+        host.serve(f"cd {ROOT}; python -m tests.faults.forked /tmp/node.spec {self._bug or ''}")
+
+
+class NatsServer(System):
+    patterns = {  # noqa: RUF012
+        "messages": ["jetstream/$G/streams/*/msgs/*.blk"],
+        "snapshots": ["jetstream/$SYS/_js_/*/snapshots/*"],
+        "any": ["jetstream/**/*"],
+    }
+
+    def __init__(self, network, sync_always=False):
+        super().__init__(network)
+        self._sync = {"sync_interval": "always"} if sync_always else {}
+
+    def serve(self, host):
+        settings = {
+            "server_name": host.name,
+            "listen": f"{host.address}:{PORT}",
+            "authorization": {"token": TOKEN},
+            "jetstream": {"store_dir": DATA, **self._sync},
+            "cluster": {
+                "name": "reference",
+                "listen": f"{host.address}:6222",
+                "routes": [f"nats://{each.address}:6222" for each in self.nodes],
+            },
+        }
+        (host.home / "nats.conf").write_text(json.dumps(settings))
+        host.serve(f"{TOOLS / 'nats-server'} -c nats.conf")

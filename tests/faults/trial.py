@@ -1,0 +1,220 @@
+"""One run: start a system, load it, play scenarios, let it drain, and read every replica."""
+
+import asyncio
+import re
+import signal
+import subprocess
+import time
+from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from random import Random
+
+from msgspec import json
+from msgspec.structs import replace
+
+from tests.faults import checker
+from tests.faults.admin import CONSUMERS, POLL_S, Admin, Failed
+from tests.faults.history import Event, History, parse
+from tests.faults.scenarios import SCENARIOS
+
+WARM_UP_MESSAGES = 300
+_CRASH = re.compile(r"^.* error .*\n    Traceback.*\n(?:    .*\n)+", re.MULTILINE)
+
+
+class Trial:
+    def __init__(self, system, directory, programs, seed, goal, storm_s, patience_s):
+        """The storm ends at `goal` faults or after `storm_s`. A recovery may take `patience_s`."""
+        self.system = system
+        self.admin = Admin(system)
+        self.history = History()
+        self.random = Random(seed)
+        self.goal = goal
+        self.deadline_s = 0
+        self._seed = seed
+        self._storm_s = storm_s
+        self._patience_s = patience_s
+        self._directory = directory
+        self._programs = programs
+        self._started_s = time.monotonic()
+        self._stuck = []
+        self._file = None
+
+    @property
+    def count(self):
+        return len(self.history.of("fault"))
+
+    def say(self, text):
+        clock = time.strftime("%H:%M:%S", time.gmtime())  # as in the brokers' logs
+        print(f"{clock} {time.monotonic() - self._started_s:5.1f} s  {text}", flush=True)
+
+    async def run(self, scenarios):
+        """Returns what is wrong, by promise."""
+        self.system.start()
+        await self.admin.until(self.admin.nodes_serve, 3 * self._patience_s)
+        for name in self.admin.streams:
+            await self.patiently(lambda name=name: self.admin.create(name))
+        async with self._load() as clients:
+            await self._wait(lambda: len(self.history.of("see", "LOG")) > WARM_UP_MESSAGES)
+            try:
+                for name in scenarios:
+                    await self.wait_until_whole()
+                    self.say(f"--- {name}")
+                    self.deadline_s = time.monotonic() + self._storm_s
+                    await SCENARIOS[name][0](self)
+                    await self.must_serve("recovers", f"after {name}")
+                await self.wait_until_whole()
+            except* Failed as failures:
+                self._stuck += map(str, failures.exceptions)
+                self.say(f"stuck: {self._stuck}")
+            self.say("draining")
+            clients.send_signal(signal.SIGUSR1)
+            with suppress(Failed):  # the checker says what is left
+                await self.admin.until(self._is_drained, self._patience_s)
+        self.say("reading the replicas")
+        await asyncio.gather(*map(self._read, self.admin.streams))
+        for host in self.system.hosts:
+            if host.on:
+                host.cut_power()
+        return self._judge()
+
+    # For scenarios.
+
+    @asynccontextmanager
+    async def fault(self, fault, host, random=None, **options):
+        start_s = time.monotonic()
+        async with fault.strike(self, random or self.random, host, **options) as done:
+            if done:
+                self.say(f"{fault.name}: {done}"[:300])
+                self.history.extend([Event("fault", start_s=start_s, key=fault.name, id=done)])
+            yield
+
+    async def must_serve(self, promise, when):
+        start_s, workloads = time.monotonic(), checker.workloads(self.admin.is_jetray)
+        served = await self._wait(
+            lambda: not self.history.idle(workloads, start_s, time.monotonic())
+        )
+        window = Event("must_serve", start_s=start_s, end_s=time.monotonic(), key=promise, id=when)
+        self.history.extend([window])
+        if not served and promise == "recovers":
+            raise Failed(f"it does not serve {when}")
+
+    async def wait_until_whole(self):
+        await self.patiently(self.admin.is_whole)
+
+    async def peers(self, stream, consumer=None):
+        return await self.patiently(lambda: self.admin.peers(stream, consumer))
+
+    async def patiently(self, attempt):
+        return await self.admin.until(attempt, self._patience_s)
+
+    # The clients.
+
+    def _clients(self, *options):
+        urls = ",".join(map(self.system.url, self.system.nodes))
+        jetray = self.admin.is_jetray
+        common = [f"-servers={urls}", f"-groups={jetray}", f"-direct={jetray}"]
+        return [self._programs / "clients", *common, *options]
+
+    @asynccontextmanager
+    async def _load(self):
+        path = self._directory / "clients.jsonl"
+        with path.open("wb") as output, path.open("rb") as self._file:
+            clients = subprocess.Popen(self._clients(f"-seed={self._seed}"), stdout=output)
+            try:
+                yield clients
+            finally:
+                clients.terminate()
+                status = await asyncio.to_thread(clients.wait)
+            assert status == 0, "the clients have failed"
+            self._catch_up()
+
+    def _catch_up(self):
+        lines, newline, rest = self._file.read().rpartition(b"\n")
+        self._file.seek(-len(rest), 1)
+        self.history.extend(parse(lines + newline))
+
+    async def _wait(self, condition):
+        deadline_s = time.monotonic() + self._patience_s
+        while time.monotonic() < deadline_s:
+            self._catch_up()
+            if condition():
+                return True
+            await asyncio.sleep(POLL_S / 2)
+        return False
+
+    async def _is_drained(self):
+        self._catch_up()
+        names = "JOBS", "LOG", "COPY"
+        jobs, log, copy = [(await self.admin.info(name))["state"]["messages"] for name in names]
+        writes = [e for e in self.history if e.op in ("publish", "batch", "swap")]
+        return (
+            time.monotonic() - max(event.end_s for event in writes) > 2.5  # or one is in flight
+            and not jobs
+            and copy >= log
+            and not checker.unfinished_orders(self.history)
+        )
+
+    # The end.
+
+    async def _read(self, stream):
+        """Each replica is made the leader in turn, and read as any client would read it."""
+        consumer = CONSUMERS.get(stream, {}).get("durable_name")
+        for op, read, name in [("replica", self._dump, None), ("position", self._place, consumer)]:
+            if op == "position" and not consumer:
+                continue
+            hosts = [None]
+            with suppress(Failed):
+                hosts = await self.admin.until(lambda n=name: self.admin.peers(stream, n), 15)
+            for host in hosts:
+                event = Event(op, host.name if host else "any node", stream, key=name or "")
+                try:
+                    if host is None:
+                        raise Failed("it has no leader")
+                    events = await self.admin.until(lambda h=host, e=event, r=read: r(h, e), 30)
+                except Failed as error:
+                    events = [replace(event, outcome="unknown", error=str(error))]
+                self.history.extend(events)
+
+    async def _dump(self, host, event):
+        await self.admin.lead_from(host, event.stream)
+        command = self._clients(f"-dump={event.stream}")
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True)
+        if done.returncode:
+            raise Failed(done.stderr.decode()[:200])
+        await self.admin.lead_from(host, event.stream)
+        return [event, *(replace(each, client=host.name) for each in parse(done.stdout))]
+
+    async def _place(self, host, event):
+        await self.admin.lead_from(host, event.stream, event.key)
+        info = await self.admin.info(event.stream, event.key)
+        place = [info["delivered"]["stream_seq"], info["ack_floor"]["stream_seq"]]
+        return [replace(event, id=str([*place, info["num_ack_pending"]]))]
+
+    def _judge(self):
+        events = sorted(self.history, key=lambda event: event.start_s)
+        (self._directory / "history.jsonl").write_bytes(json.Encoder().encode_lines(events))
+        wrong = checker.check(self.history, self._programs / "linearize")
+        if self._stuck:
+            wrong.setdefault("recovers", []).extend(self._stuck)
+        for host in self.system.nodes:
+            for trace in _CRASH.findall(host.log.read_text(errors="replace")):
+                lines = trace.splitlines()
+                wrong.setdefault("no crash", []).append(f"{host}: {lines[0]}: {lines[-1].strip()}")
+        return wrong
+
+    def summary(self):
+        kinds = Counter(event.key for event in self.history.of("fault"))
+        done = Counter(event.op for event in self.history if event.outcome == "ok")
+        waits = sorted(event.end_s - event.start_s for event in self.history.of("must_serve"))
+        operations = ["publish", "batch", "read", "swap", "ack", "see", "replica"]
+        return "\n".join(
+            [
+                f"{self.count} faults: {', '.join(f'{n} {k}' for k, n in sorted(kinds.items()))}",
+                f"succeeded: {', '.join(f'{done[op]} {op}' for op in operations)}",
+                *(
+                    f"every workload served again within {each[len(each) // 2]:.1f} s at the"
+                    f" median, and {each[-1]:.1f} s at most"
+                    for each in filter(None, [waits])
+                ),
+            ]
+        )
