@@ -1,15 +1,20 @@
-"""A node's identity, which lives in its data directory. An empty directory is a new node."""
+"""A node's identity, which lives in its data directory. An empty directory is a new node.
+
+There are two copies, each with a checksum, so damage to one loses nothing.
+"""
 
 import secrets
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from jetray.actors.disk import make_directory, replace_file
 
 FORMAT = 1
-_FILE = "node.json"
+_FILES = ("node.json", "node.copy.json")
 
 T = TypeVar("T")
 
@@ -28,6 +33,7 @@ class Identity(Struct, frozen=True):
     cluster: str
     life: int = 0  # how often its node actor has started
     joined: bool = False  # it has had a catalog, so having none means that it was lost
+    checksum: str = ""  # of the other fields, as they were read
 
 
 def read_file(path: Path, kind: type[T]) -> T | None:
@@ -50,11 +56,29 @@ def write_file(path: Path, content: Struct) -> None:
 
 
 def read(directory: Path) -> Identity | None:
-    return read_file(directory / _FILE, Identity)
+    """The newer sound copy. If there are only damaged ones, it raises the first one's error."""
+    sound, errors = [], []
+    for path in (directory / name for name in _FILES):
+        try:
+            if copy := read_file(path, Identity):
+                if copy.checksum not in ("", _sealed(copy).checksum):
+                    raise DataError(f"{path} is damaged: its checksum is wrong")
+                sound.append(copy)
+        except DataError as error:
+            errors.append(error)
+    if errors and not sound:
+        raise errors[0]
+    return max(sound, key=lambda copy: (copy.life, copy.joined), default=None)
 
 
 def save(directory: Path, identity: Identity) -> None:
-    write_file(directory / _FILE, identity)
+    for name in _FILES:
+        write_file(directory / name, _sealed(identity))
+
+
+def _sealed(identity: Identity) -> Identity:
+    content = json.encode([identity.id, identity.cluster, identity.life, identity.joined])
+    return replace(identity, checksum=xxh3_64_hexdigest(content))
 
 
 def establish(directory: Path, cluster: str) -> Identity:
@@ -63,10 +87,10 @@ def establish(directory: Path, cluster: str) -> Identity:
     if identity is None:
         if any((directory / "replicas").glob("*")):
             raise DataError(
-                f"{directory} has replicas but no {_FILE}; restore that file,"
+                f"{directory} has replicas but no {_FILES[0]}; restore that file,"
                 " or empty the directory to make it a new node"
             )
-        identity = Identity(FORMAT, secrets.token_hex(4), cluster)
+        identity = _sealed(Identity(FORMAT, secrets.token_hex(4), cluster))
         make_directory(directory)
         save(directory, identity)
     elif identity.cluster != cluster:

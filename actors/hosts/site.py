@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -59,7 +60,9 @@ def _here() -> Site:
 def survey() -> Survey:
     site = _here()
     own = identity.read(site.node)
-    charter = identity.read_file(site.charter, Charter) if own else None
+    charter = None
+    with suppress(DataError):  # it is only a copy, which `equip` writes again
+        charter = identity.read_file(site.charter, Charter) if own else None
     return Survey(str(site.data), own.id if own else None, charter)
 
 

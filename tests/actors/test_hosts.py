@@ -88,6 +88,13 @@ def test_retiring_a_node_never_deletes_a_replica(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == [f"removed-{first}"]
 
 
+def test_a_damaged_copy_of_the_charter_does_not_keep_a_node_from_starting(tmp_path, monkeypatch):
+    monkeypatch.setenv(site.MARK, str(tmp_path))
+    node = site.establish(layout.new_charter()).node
+    (tmp_path / layout.CLUSTER_FILE).write_text('{"form')
+    assert site.survey() == site.Survey(str(tmp_path), node, None)
+
+
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
 def test_the_cluster_files_meet_rays_schema(name):
     cluster = yaml.safe_load((ROOT / name).read_text())

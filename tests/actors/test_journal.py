@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from jetray.actors import identity, layout
@@ -41,10 +43,22 @@ def test_a_rewrite_that_reached_one_copy_wins_over_the_longer_old_one(written):
     assert Journal(written).read() == RECORDS[:1]
 
 
+@pytest.mark.parametrize("name", ["node.json", "node.copy.json"])
+def test_no_flipped_bit_or_cut_in_one_copy_changes_a_nodes_identity(tmp_path, name):
+    identity.save(tmp_path, identity.Identity(identity.FORMAT, "0a1b2c3d", "c", 13, True))
+    whole = (tmp_path / name).read_bytes()
+    for at, byte in enumerate(whole):
+        flips = [whole[:at] + bytes([byte ^ bit]) + whole[at + 1 :] for bit in (1, 2, 128)]
+        for damaged in whole[:at], *flips:
+            (tmp_path / name).write_bytes(damaged)
+            own = identity.read(tmp_path)
+            assert (own.id, own.cluster, own.life, own.joined) == ("0a1b2c3d", "c", 13, True)
+
+
 def test_founding_happens_once_and_an_emptied_node_is_not_a_founder(tmp_path):
     charter = layout.found(tmp_path, 3)
     assert charter.founders == tuple(identity.read(tmp_path / f"n{n}").id for n in (1, 2, 3))
-    (tmp_path / "n2/node.json").unlink()
+    shutil.rmtree(tmp_path / "n2")
     assert layout.found(tmp_path, 4) == charter
     assert identity.read(tmp_path / "n2").id not in charter.founders
 
@@ -62,6 +76,7 @@ def test_founding_happens_once_and_an_emptied_node_is_not_a_founder(tmp_path):
 def test_a_directory_that_cannot_be_trusted_is_refused(tmp_path, file, content, words):
     layout.found(tmp_path, 1)
     (tmp_path / "n1/replicas/meta.1").mkdir(parents=True)
+    (tmp_path / "n1/node.copy.json").unlink()
     (tmp_path / file).unlink()
     if content:
         (tmp_path / file).write_bytes(content)

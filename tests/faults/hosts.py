@@ -69,7 +69,7 @@ class Host(hosts.Host):
     def brokers(self):
         """The broker's processes, each with its kind: an actor's, or `nats-server`."""
         found = []
-        for process in self.processes() + self._served():
+        for process in self.processes() + self._served() if self.on else []:
             with suppress(psutil.NoSuchProcess, IndexError):
                 if match := _BROKER.match(process.name()) or _BROKER.match(process.cmdline()[0]):
                     found.append((match[1] or match[2], process))

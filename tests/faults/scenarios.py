@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
+from itertools import count
 from random import Random
 
 from tests.faults import faults
@@ -129,8 +130,10 @@ async def without_the_head(trial):
 @scenario()
 async def storm(trial):
     """Rounds of overlapping faults, each followed by proof that every workload goes on."""
-    while trial.count < trial.goal and time.monotonic() < trial.deadline_s:
-        random = Random(trial.random.random())
+    for round_number in count():
+        if trial.count >= trial.goal or time.monotonic() > trial.deadline_s:
+            return
+        random = Random(f"{trial.seed} {round_number}")
         chosen = _draw(trial.system, random)
         if any(fault.destroys for fault in chosen):
             await trial.wait_until_whole()
@@ -141,8 +144,11 @@ async def storm(trial):
             hosts.sort(key=lambda host: host is not leader)
         async with asyncio.TaskGroup() as tasks:
             for fault, host in zip(chosen, hosts, strict=False):
+                if fault in _SHARING and random.random() < 0.3:
+                    host = hosts[0]
                 delay_s, hold_s = random.uniform(0, 1.5), random.uniform(0.2, 4)
-                tasks.create_task(_strike(trial, fault, host, delay_s, hold_s))
+                own = Random(random.random())
+                tasks.create_task(_strike(trial, fault, host, own, delay_s, hold_s))
         await trial.must_serve("recovers", "once the faults had healed")
 
 
@@ -162,14 +168,16 @@ def _compatible(one, other):
     pair = {one, other}
     if faults.power_loss_on_many in pair:  # it takes hosts that others have been given
         return len(pair) == 2 and all(
-            fault is faults.power_loss_on_many or fault in _HOSTLESS for fault in pair
+            fault is faults.power_loss_on_many or fault in _SHARING for fault in pair
         )
     if pair <= {faults.scale, faults.scale_down} or pair == {faults.head_loss}:
         return False
     return not (one.destroys and other.destroys)
 
 
-_HOSTLESS = {
+# These can strike a host whatever else is being done to it.
+_SHARING = {
+    faults.kill,
     faults.partition,
     faults.one_way_partition,
     faults.clock_jump,
@@ -179,8 +187,7 @@ _HOSTLESS = {
 }
 
 
-async def _strike(trial, fault, host, delay_s, hold_s):
-    random = Random(trial.random.random())
+async def _strike(trial, fault, host, random, delay_s, hold_s):
     await asyncio.sleep(delay_s)
     async with trial.fault(fault, host, random):
         await asyncio.sleep(hold_s)

@@ -81,7 +81,7 @@ class Jetray(System):
     patterns = {  # noqa: RUF012
         "messages": ["node/replicas/*/*.log", "node/replicas/*/*.msg"],
         "snapshots": ["node/replicas/*/checkpoint.*", "node/replicas/*/*.part.*", "node/catalog.*"],
-        "any": ["node/replicas/*/*", "node/catalog.*", "node/node.*"],
+        "any": ["node/replicas/*/*", "node/catalog.*", "node/node.json", "cluster.json"],
     }
 
     def __init__(self, network):

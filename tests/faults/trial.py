@@ -30,7 +30,7 @@ class Trial:
         self.random = Random(seed)
         self.goal = goal
         self.deadline_s = 0
-        self._seed = seed
+        self.seed = seed
         self._storm_s = storm_s
         self._patience_s = patience_s
         self._directory = directory
@@ -119,7 +119,7 @@ class Trial:
     async def _load(self):
         path = self._directory / "clients.jsonl"
         with path.open("wb") as output, path.open("rb") as self._file:
-            clients = subprocess.Popen(self._clients(f"-seed={self._seed}"), stdout=output)
+            clients = subprocess.Popen(self._clients(f"-seed={self.seed}"), stdout=output)
             try:
                 yield clients
             finally:
