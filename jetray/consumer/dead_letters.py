@@ -23,6 +23,8 @@ from jetray.protocol.traffic import Replies
 MAX_DELIVER = b"max_deliver"
 TERMINATED = b"terminated"
 
+_LOOPS = "since an update of the stream, it would loop back to this consumer"
+
 
 class DeadLetters:
     def __init__(self, tenure: Tenure, acknowledge: Callable[[BitMap64], None]) -> None:
@@ -84,6 +86,9 @@ class DeadLetters:
             self._sent.clear()
             self.problem, self._retry_s = "", inf
             return
+        if self._tenure.terms.loops:
+            self.problem = _LOOPS
+            return
         if not self._sent:
             self._retry_s = inf
         elif port.now.mono_s >= self._retry_s:
@@ -109,7 +114,8 @@ class DeadLetters:
             return
         self.unsent.discard(batch.seqs)
         prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
-        replies = [b"%b.%d.%d" % (prefix, seq, tenure.state.starts) for seq in batch.seqs]
+        deaths = zip(batch.seqs, batch.times, strict=True)
+        replies = [b"%b.%d.%d.%d" % (prefix, tenure.state.starts, *each) for each in deaths]
         self._sent.update(zip(replies, batch.seqs, strict=True))
         self._retry_s = min(self._retry_s, port.now.mono_s + self._pause_s)
         blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))
@@ -131,5 +137,6 @@ class DeadLetters:
         ]
         if state.keyed and (key := state.holds.held[seq][0]):
             fields.append((b"Jetray-Key", quoted(key)))
-        message_id = f"{tenure.port.address.box}:{state.starts}:{seq}".encode()
+        # The time tells apart two messages that had one sequence, before and after a recovery.
+        message_id = f"{tenure.port.address.box}:{state.starts}:{seq}:{time_ns}".encode()
         return dead_letters.dead(original, message_id, fields)

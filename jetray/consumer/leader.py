@@ -145,7 +145,7 @@ class Leader:
             backlog = self._source.backlog.seqs
             looked_back = terms.config.looks_back and backlog and backlog.min() < terms.start_seq
             start = Start((backlog.min() if looked_back else terms.start_seq) - 1)
-            # Until an interest stream hears where such a consumer starts, it keeps all that matches.
+            # Until an interest stream hears where such a consumer starts, it keeps every match.
             awaited = terms.config.looks_back and terms.retention == "interest"
             tenure.record(start, lazy=not awaited)
         if first:

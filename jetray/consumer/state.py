@@ -255,7 +255,6 @@ class State(Struct):
 
     def _rebase(self, last_seq: int) -> None:
         self._finish(above(self.unfinished | self.pending, last_seq))
-        self.starts += 1
         self.unreleased = between(self.unreleased, 0, last_seq)
         self.cursor, self.floor_seq = min(self.cursor, last_seq), min(self.floor_seq, last_seq)
         kept = [run for run in self.runs if run.seqs.min() <= last_seq]

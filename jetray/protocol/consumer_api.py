@@ -21,7 +21,9 @@ from jetray.protocol.subjects import (
     is_valid_filter,
     is_valid_literal,
     matches,
+    overlap,
 )
+from jetray.protocol.transforms import Transform
 
 DEAD_LETTER = "jetray.dead_letter"
 
@@ -405,6 +407,21 @@ def _captures(stream: StreamConfig, subject: bytes) -> bool:
     return any(matches(each.encode(), subject) for each in stream.subjects)
 
 
+def dead_letters_loop(config: ConsumerConfig, stream: StreamConfig) -> bool:
+    """Whether the stream would store them where this consumer reads."""
+    subject, rule = config.dead_letter, stream.subject_transform
+    if not subject or not _captures(stream, subject):
+        return False
+    if (
+        rule
+        and rule.dest
+        and matches((transform := Transform(rule.src, rule.dest)).source, subject)
+    ):
+        drawn = "random" in rule.dest.lower()
+        subject = transform.reach if drawn else transform.rename(subject)
+    return any(overlap(each, subject) for each in config.filters or [b">"])
+
+
 def _check_filters(config: ConsumerConfig) -> None:
     filters = config.filters
     if config.filter_subject and config.filter_subjects:
@@ -457,13 +474,13 @@ def _check_extensions(config: ConsumerConfig, stream: StreamConfig) -> None:
             raise errors.CONSUMER_CREATE(f"a message group {need}")
     if DEAD_LETTER not in config.metadata:
         return
-    subject, filters = config.dead_letter, config.filters
+    subject = config.dead_letter
     problem = None
     if not is_valid_literal(subject) or subject.startswith(b"$"):
         problem = "must be a subject without wildcards that does not begin with '$'"
     elif config.ack_policy == "none":
         problem = "needs an ack policy"
-    elif _captures(stream, subject) and any(matches(each, subject) for each in filters or [b">"]):
+    elif dead_letters_loop(config, stream):
         problem = "would loop back to this consumer"
     if problem:
         raise errors.CONSUMER_CREATE(f"{DEAD_LETTER} {problem}")

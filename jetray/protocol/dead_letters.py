@@ -18,6 +18,9 @@ _LEFT_OUT = re.compile(
     rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
     rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key)"
 )
+# Orders that another stream would refuse or obey. They are kept under other names.
+_SET_ASIDE = re.compile(rb"(?<=\n)(?=Nats-(TTL|Incr|Schedule[^:\r\n]*):)")
+_WAS = b"Jetray-Was-"
 _REVIVED = b"again:"
 
 
@@ -38,12 +41,14 @@ def dead(original: bytes, message_id: bytes, marks: list[headers.Field]) -> byte
     first_id = headers.lookup(original, _ID)
     ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REVIVED)
     kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
-    return headers.extend(_plain(original), [(_ID, message_id), *marks, *kept_id])
+    block = _SET_ASIDE.sub(_WAS, _plain(original))
+    return headers.extend(block, [(_ID, message_id), *marks, *kept_id])
 
 
 def revived(block: bytes) -> bytes:
     """Its id follows from the dead letter's, so that sending it back twice stores it once."""
     message_id = headers.lookup(block, _ID)
+    block = block.replace(b"\n%bNats-TTL:" % _WAS, b"\nNats-TTL:")
     return headers.extend(_plain(block), [(_ID, _REVIVED + message_id)] if message_id else [])
 
 

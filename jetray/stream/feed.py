@@ -115,8 +115,7 @@ class Feed:
             self._leading.roster.changed(group)
 
     def configured(self) -> None:
-        if self.registry.configured():
-            self._end_sessions()
+        self._end_sessions(None if self.registry.configured() else self._readers.outdated())
 
     def added(self, head: RunHead) -> None:
         self._readers.added(head.subjects)
@@ -166,8 +165,8 @@ class Feed:
     def _beside(self, group: str) -> Address:
         return Address(self._port.address.node, group)
 
-    def _end_sessions(self) -> None:
-        for group in self.registry.members:
+    def _end_sessions(self, groups: list[str] | None = None) -> None:
+        for group in self.registry.members if groups is None else groups:
             self._readers.end(group)
             self._port.tell(self._beside(group), Changed())
 

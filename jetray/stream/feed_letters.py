@@ -41,6 +41,7 @@ class Terms(Struct, frozen=True):
     epoch: int
     epoch_seq: int  # the last sequence that came through into this epoch
     resume: Resume | None = None
+    loops: bool = False  # its dead letters would come back to it
 
 
 # From a consumer to the replica beside it.

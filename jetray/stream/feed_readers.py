@@ -43,10 +43,12 @@ _Search = Iterator[tuple[BitMap64, bool]]
 
 
 class _Reader:
-    def __init__(self, address: Address, follow: Follow, member: Member) -> None:
+    def __init__(self, address: Address, follow: Follow, member: Member, loops: bool) -> None:
         self.address = address
         self.session = follow.session
         self.filters = member.put.config.filters
+        self.loops = loops
+        self.cursor = follow.cursor
         self.group_key = member.put.config.group_key
         self.policy = member.put.config.deliver_policy
         self.start_seq = member.start_seq
@@ -97,6 +99,15 @@ class Readers:
         for table in (self._readers, self._polls, self._due, self._ahead):
             table.pop(group, None)
 
+    def outdated(self) -> list[str]:
+        """Those whose dead letters have come to loop, or ceased to, by the stream's new config."""
+        registry = self._registry
+        return [
+            group
+            for group, reader in self._readers.items()
+            if reader.loops != registry.terms(registry.members[group]).loops
+        ]
+
     def added(self, subjects: list[bytes]) -> None:
         polls = self._polls
         if len(polls) <= FEW_CONSUMERS:
@@ -129,8 +140,9 @@ class Readers:
         if member is None or not self._port.whole:
             self._port.tell(sender, Opened(follow.session, None))
         else:
-            self._readers[sender.box] = _Reader(sender, follow, member)
-            self._port.tell(sender, Opened(follow.session, self._registry.terms(member)))
+            terms = self._registry.terms(member)
+            self._readers[sender.box] = _Reader(sender, follow, member, terms.loops)
+            self._port.tell(sender, Opened(follow.session, terms))
 
     def _note_removals(self) -> None:
         removed, self._removed = self._removed, BitMap64()
@@ -221,10 +233,15 @@ class Readers:
             drop_upto(found, found.max() - 1)
 
     def _fetch(self, reader: _Reader, fetch: Fetch) -> None:
-        batch = self._read(reader, fetch.seqs, fetch.room_bytes, fetch.form)
+        seqs, wanted = fetch.seqs, self._contents.live
+        if fetch.form == "keys" and reader.filters and seqs and seqs[0] <= reader.cursor:
+            # The group may have skipped these under other filters.
+            wanted = self._contents.select(reader.filters, BitMap64(seqs))
+            seqs = list(wanted)
+        batch = self._read(reader, seqs, fetch.room_bytes, fetch.form)
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)
-            gone = [] if whole else list(BitMap64(fetch.seqs) - self._contents.live)
+            gone = [] if whole else list(BitMap64(fetch.seqs) - wanted)
             self._port.tell(reader.address, Fetched(reader.session, batch, gone))
 
     def _read(self, reader: _Reader, seqs: list[int], room_bytes: int, form: Form) -> Batch | None:

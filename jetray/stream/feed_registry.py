@@ -12,7 +12,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api_json import parse_time
 from jetray.protocol.backup_api import Resume
-from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.consumer_api import ConsumerConfig, dead_letters_loop
 from jetray.stream.contents import Contents
 from jetray.stream.feed_index import FilterIndex
 from jetray.stream.feed_letters import Position, Terms, above, between, pack, unpack
@@ -115,6 +115,7 @@ class Registry:
             self.epoch,
             self.epoch_seq,
             put.resume,
+            dead_letters_loop(put.config, self._contents.config),
         )
 
     def apply(self, change: Change) -> None:
@@ -136,6 +137,9 @@ class Registry:
         if self.retention == self._contents.config.retention:
             return False
         self.retention, self.unswept = self._contents.config.retention, None
+        for member in self.members.values():
+            # What it last reported may predate a reset. It needs everything until it reports again.
+            member.cursor = min(member.cursor, _first_cursor(member.put.config, member.start_seq))
         self._sweep_later(0, self._contents.last_seq)
         return True
 
@@ -178,7 +182,7 @@ class Registry:
     def _member_of(self, put: Put) -> Member:
         start_seq, resume = self._start_of(put.config), put.resume
         if resume is None:
-            return Member(put, start_seq, 0 if put.config.looks_back else start_seq - 1)
+            return Member(put, start_seq, _first_cursor(put.config, start_seq))
         unfinished = pack(BitMap64([*resume.pending, *resume.exhausted]))
         return Member(put, min(start_seq, resume.cursor + 1), resume.cursor, unfinished)
 
@@ -230,3 +234,7 @@ class Registry:
         for member in self.members.values():
             member.start_seq = min(member.start_seq, self.epoch_seq + 1)
             member.cursor = min(member.cursor, self.epoch_seq)
+
+
+def _first_cursor(config: ConsumerConfig, start_seq: int) -> int:
+    return 0 if config.looks_back else start_seq - 1

@@ -8,6 +8,7 @@ from typing import TypeVar
 import nats.errors
 from msgspec import Struct, json
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from jetray.workers.settings import Settings, WorkerError
 
@@ -55,6 +56,15 @@ class Terms(Struct, frozen=True):
     max_expires_s: float
 
 
+class _Client(Client):
+    """nats-py stops reading at a subject that is not UTF-8, which would hold up every other key."""
+
+    def _build_message(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
+    ) -> Msg:
+        return Msg(self, subject.decode(errors="surrogateescape"), reply.decode(), data, headers)
+
+
 class Group:
     def __init__(self, client: Client, settings: Settings) -> None:
         self.client = client
@@ -87,7 +97,7 @@ class Group:
 @asynccontextmanager
 async def connect(settings: Settings, name: str) -> AsyncIterator[Group]:
     """Fails at once if no server can be reached. Later it reconnects for as long as it takes."""
-    client = Client()
+    client = _Client()
     errors: list[Exception] = []
 
     async def note(error: Exception) -> None:

@@ -69,7 +69,10 @@ class Member:
             self._intake.status(delivery)
             return
         self._intake.took()
-        name = (delivery.headers or {}).get("Jetray-Lease", delivery.reply)
+        number = str(delivery.metadata.sequence.consumer)
+        name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
+        if name == number:  # a new lease, though its number may have been used before a reset
+            self._failed.pop(name, None)
         if name in self._failed:
             self._intake.finished(1)
         elif name in self._leases:
@@ -104,7 +107,9 @@ class Member:
             text = " ".join(str(reason).split())[:REASON_CHARACTERS]
             _log.warning("message %d was rejected: %s", message.sequence, text)
             return f"+TERM {text}".rstrip().encode(errors="replace")
-        except Exception:
+        except (Exception, SystemExit, asyncio.CancelledError):
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise  # it is the member that is cancelled, not something within the handler
             delay_s = self._settings.retry_delay_s(message.deliveries)
             _log.exception(
                 "message %d on %r failed in delivery %d; its key waits %g s",
@@ -115,7 +120,7 @@ class Member:
 
     async def _in_thread(self, message: Message, lease: str) -> None:
         """A thread cannot be stopped, so past the timeout its lease is left to run out."""
-        call = asyncio.get_running_loop().run_in_executor(self._threads, self._handler, message)
+        call = asyncio.get_running_loop().run_in_executor(self._threads, self._call, message)
         _, late = await asyncio.wait([call], timeout=self._settings.handler_timeout_s)
         if late:
             _log.error("the handler of message %d has timed out", message.sequence)
@@ -124,6 +129,12 @@ class Member:
         if inspect.isawaitable(result := await call):  # an async function behind a plain one
             async with asyncio.timeout(self._settings.handler_timeout_s):
                 await result
+
+    def _call(self, message: Message) -> object:
+        try:
+            return self._handler(message)
+        except StopIteration as error:  # which no future can carry
+            raise RuntimeError("the handler raised StopIteration") from error
 
     def _fail(self, lease: str) -> None:
         self._failed[lease] = None

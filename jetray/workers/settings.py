@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jetray.login import Login
+from jetray.protocol.group_api import LONGEST_RUN
 
 MOST_WORKERS = 10_000
 MOST_CONCURRENCY = 10_000
-MOST_RUN = 1_000
 
 _NAME = re.compile(r"[^\s.*>/\\]+")
 
@@ -43,7 +43,7 @@ class Settings:
             "max_workers": (1, MOST_WORKERS),
             "min_workers": (0, self.max_workers),
             "concurrency": (1, MOST_CONCURRENCY),
-            "run": (1, MOST_RUN),
+            "run": (1, LONGEST_RUN),
             "handler_timeout_s": (0.001, 1e9),
             "retry_s": (0, 1e9),
             "max_retry_s": (self.retry_s, 1e9),

@@ -15,6 +15,7 @@ from jetray.workers.sizing import Sizing
 POLL_S = 0.25
 FAILED_STARTS = 5  # in a row, before the pool gives up
 EVICT_ATTEMPTS = 20
+NAME_CHARACTERS = 100  # of the group's name, in a member's
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Supervisor:
     def _resize(self, wanted: int, watchers: asyncio.TaskGroup) -> None:
         workers, before = self._workers, len(self._workers)
         while len(workers) < wanted and time.monotonic() >= self._start_s:
-            name = f"{self._settings.group}-{secrets.token_hex(6)}"
+            name = f"{self._settings.group[:NAME_CHARACTERS]}-{secrets.token_hex(6)}"
             workers[name] = self._launch(name)
             watchers.create_task(self._watch(name, workers[name]))
         # The oldest stay, so that the machines that were added last empty first.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import click
 from rich.console import Console
 
-from loadtest.bench import cli_workloads, report, work_queue
+from loadtest.bench import backups, cli_workloads, groups, report, work_queue
 from loadtest.bench.case import Case, RunError, Sample, delete_streams
 from loadtest.brokers import Broker, BrokerError, JetrayUp, NatsServer
 
@@ -33,6 +33,10 @@ WORKLOADS = {
     "consume": Workload(cli_workloads.consume, 200_000),
     "core": Workload(cli_workloads.core, 1_000_000),
     "workqueue": Workload(work_queue.work_queue, 100_000, replicas=(1, 3)),
+    "group": Workload(groups.keyed, 200_000),
+    "poison": Workload(groups.poisoned, 4_000),
+    "backup": Workload(backups.backup, 200_000),
+    "restore": Workload(backups.restore, 200_000),
     "kv-put": Workload(cli_workloads.kv_put, 3_000),
     "kv-get": Workload(cli_workloads.kv_get, 3_000),
 }

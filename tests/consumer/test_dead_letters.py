@@ -1,5 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
+from jetray.protocol import dead_letters, headers
+from jetray.replica.assignment import Recovery
 from tests.consumer.rig import SECOND, Rig, shown
 from tests.stream.rig import ID, LAST, code
 
@@ -25,7 +28,7 @@ def test_message_out_of_deliveries_is_copied_and_only_then_removed(rig):
     assert (copy.subject, copy.data) == ("dead", b"job")
     assert copy.headers == {
         "Colour": "red",
-        ID: f"{rig.groups['C']}:1:1",
+        ID: f"{rig.groups['C']}:1:1:{rig.created_ns}",
         "Jetray-Stream": "S",
         "Jetray-Consumer": "C",
         "Jetray-Subject": "s.a",
@@ -115,3 +118,58 @@ def test_nothing_but_a_streams_ack_counts_as_stored(rig, answer):
     rig.ack(*rig.pull(), body="+TERM")
     rig.ack(*rig.published(), body=answer)
     assert rig.live() == [1]
+
+
+def test_subject_that_a_transform_would_bring_back_is_refused():
+    rig = Rig(subjects=["s.>", "dead"], subject_transform={"src": "dead", "dest": "s.a"})
+    assert code(rig.create(filter_subject="s.a", **dead_letter())) == 10012
+
+
+def test_copies_wait_while_an_update_of_the_stream_would_make_them_loop(rig):
+    rig.update(subjects=["s.>", "dead"])
+    rig.ack(*rig.pull(), body="+TERM")
+    assert rig.published() == []
+    assert "would loop back" in rig.info()["jetray"]["dead_letter_error"]
+    rig.update(subjects=["s.>"])
+    rig.ack(*rig.published(), body=STORED)
+    assert rig.live() == []
+
+
+@pytest.mark.parametrize(
+    ("allowed", "orders"),
+    [
+        ("allow_msg_ttl", {"Nats-TTL": "1h"}),
+        ("allow_msg_counter", {"Nats-Incr": "+1"}),
+        ("allow_msg_schedules", {"Nats-Schedule": "@every 1h", "Nats-Schedule-Target": "s.b"}),
+    ],
+)
+def test_copy_gives_no_orders_to_the_stream_that_keeps_it(allowed, orders):
+    rig = Rig(**{allowed: True})
+    rig.publish("s.a", b"", orders)
+    rig.create(**dead_letter())
+    rig.ack(*rig.pull(), body="+TERM")
+    (copy,) = rig.published()
+    assert code(Rig(1).publish("s.dead", copy.data, copy.headers)) is None
+    assert {f"Jetray-Was-{name}": value for name, value in orders.items()}.items() <= (
+        copy.headers.items()
+    )
+
+
+def test_copy_that_is_sent_back_has_its_ttl_again():
+    copy = dead_letters.dead(headers.build([(b"Nats-TTL", b"1h")]), b"id", [])
+    assert headers.parse(dead_letters.revived(copy)) == [
+        (b"Nats-TTL", b"1h"),
+        (b"Nats-Msg-Id", b"again:id"),
+    ]
+
+
+def test_copy_keeps_its_id_through_a_forced_recovery_of_its_stream(rig):
+    rig.ack(*rig.pull(), body="+TERM")
+    (copy,) = rig.published()
+    node, stream = rig.world.leader(rig.groups["C"]), rig.world.assignments["S"]
+    peer = stream.peers[node]
+    forced = replace(stream, revision=9, peers={node: peer}, recovery=Recovery(9, peer, 4))
+    rig.world.hosts[node].assign(forced)
+    rig.world.advance(5)
+    assert rig.world.machine(rig.groups["C"]).state.position[0] > 0
+    assert {again.head for again in rig.published()} == {copy.head}

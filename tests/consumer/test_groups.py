@@ -404,3 +404,49 @@ def test_order_and_single_leases_hold_under_random_use(seed):
     assert done == published
     assert rig.counts() == (0, 0, 0)
     assert rig.live() == (list(range(1, seq + 1)) if retention == "limits" else [])
+
+
+@pytest.mark.parametrize("body", ["+ACK", "+TERM", "-NAK"])
+@pytest.mark.parametrize("late", [False, True])
+def test_run_cannot_complete_past_a_message_whose_ack_was_lost(body, late):
+    rig = Group("aaa", ack_wait=SECOND, stream={"retention": "workqueue"})
+    _, second, _ = rig.take(3, jetray_run=3)
+    rig.world.advance(1.1 * late)
+    assert rig.ack(second, body=body, reply="done") == 0
+    assert rig.live() == [1, 2, 3]
+    rig.world.advance(1.1)
+    assert shown(rig.take(3, jetray_run=3)) == [1, 2, 3]
+
+
+def test_acks_of_a_run_count_once_those_ahead_have_come():
+    rig = Group("aaaa")
+    first, second, third = rig.take(3, jetray_run=3)
+    assert rig.ack(first, third, reply="done") == 1
+    assert rig.ack(second, third, reply="done") == 2
+    assert shown(rig.take(9)) == [4]
+
+
+def test_purged_message_does_not_hold_up_the_rest_of_its_run():
+    rig = Group("aa")
+    _, second = rig.take(2, jetray_run=2)
+    rig.api("PURGE", seq=2)
+    assert rig.ack(second, reply="done") == 1
+
+
+@pytest.mark.parametrize("key", ["subject", "header:K"])
+def test_narrower_filter_leaves_out_what_the_group_had_skipped(key):
+    rig = Group(key=key, stream={"retention": "workqueue"})
+    rig.publish_all(*[message(f"s.{each}", headers={"K": each}) for each in "aabb"])
+    rig.ack(*rig.take(9))
+    rig.create(**rig.config_of_group, filter_subject="s.b")
+    assert shown(rig.take(9)) == [4]
+    assert (rig.live(), rig.counts()) == ([2, 4], (0, 1, 0))
+
+
+def test_message_too_large_for_every_pull_holds_up_no_other_key():
+    rig = Group()
+    rig.fill(1, "s.large", b"x" * 2000)
+    rig.add("a")
+    assert shown(rig.pull(max_bytes=1000)) == ["409 Message Size Exceeds MaxBytes"]
+    assert shown(rig.pull(max_bytes=1000))[0] == 2
+    assert shown(rig.take()) == [1]

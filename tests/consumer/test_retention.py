@@ -218,3 +218,18 @@ def test_consumer_that_starts_at_the_last_message_keeps_none_before_it(interest)
     interest.create("A", deliver_policy="last")
     interest.ack(*interest.pull(2, "B"))
     assert interest.live() == [2]
+
+
+def test_return_to_interest_retention_keeps_what_a_reset_brought_back(interest):
+    interest.create("A")
+    interest.create("B")
+    interest.fill(3)
+    interest.ack(*interest.pull(3, "A"))
+    interest.update(retention="limits")
+    interest.delete("B")
+    interest.call(interest.groups["A"], "RESET", ["A"], {"seq": 2})
+    interest.world.drop = lambda letter: b"Progress" in letter.data
+    interest.update(retention="interest")
+    interest.world.drop = lambda letter: False
+    interest.world.advance(1)
+    assert interest.live() == [2, 3]

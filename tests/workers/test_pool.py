@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 from collections import defaultdict
 
@@ -141,3 +142,49 @@ async def test_a_missing_group_is_named(jetray_server):
 async def test_a_pool_does_not_start_ray_by_itself():
     with pytest.raises(WorkerError, match=r"ray\.init"):
         await Pool(print, Settings(stream="S", group="G")).serve(asyncio.Event())
+
+
+async def cancelled_inside(message):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize("fail", [cancelled_inside, lambda _: next(iter(())), sys.exit])
+async def test_whatever_a_handler_raises_is_a_failure_like_any_other(jetray_server, fail):
+    rig = await Rig.create(jetray_server, max_deliver=2)
+    await rig.publish("a")
+    async with rig.pool(fail):
+        await eventually(rig.is_drained)
+    assert (await rig.js.get_msg("DEAD", 1)).headers["Jetray-Deliveries"] == "2"
+
+
+async def test_a_key_that_is_not_text_is_handled_like_any_other(jetray_server):
+    rig, seen = await Rig.create(jetray_server), []
+    _, raw = await asyncio.open_connection("127.0.0.1", jetray_server.ports[0])
+    raw.write(b'CONNECT {"verbose":false}\r\nPUB s.\xff 0\r\n\r\n')
+    async with rig.pool(seen.append):
+        await eventually(lambda: seen)
+    raw.close()
+    assert (seen[0].key, seen[0].subject) == (b"\xff", "s.\udcff")
+
+
+async def test_a_group_with_the_longest_name_gets_members(jetray_server):
+    rig, name, seen = await Rig.create(jetray_server), "g" * 255, []
+    await rig.js.add_consumer("S", durable_name=name, metadata={"jetray.group.key": "subject"})
+    await rig.publish("a")
+    async with rig.pool(seen.append, group=name):
+        await eventually(lambda: seen)
+
+
+async def test_a_failed_lease_is_not_confused_with_one_after_a_reset(jetray_server):
+    rig, seen = await Rig.create(jetray_server, ack_wait=3600), []
+    await rig.publish("a")
+
+    async def handler(message):
+        seen.append(message.deliveries)
+        if len(seen) == 1:
+            raise Reject("not yet")
+
+    async with rig.pool(handler, run=2):
+        await eventually(rig.is_drained)
+        await rig.client.request("$JS.API.CONSUMER.RESET.S.G", b'{"seq":1}', 15)
+        await eventually(lambda: seen == [1, 1])

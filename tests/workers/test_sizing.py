@@ -31,6 +31,7 @@ def test_retries_back_off_up_to_a_limit():
     [
         ({"min_workers": 11}, "min_workers must be from 0 to 10, not 11"),
         ({"concurrency": 0}, "concurrency must be from 1"),
+        ({"run": 257}, "run must be from 1 to 256"),
         ({"idle_s": float("nan")}, "idle_s must be"),
         ({"group": "a.b"}, "'a.b' is not a valid group name"),
         ({"resources": {"GPU": -1}}, "GPU must be at least 0"),

@@ -170,8 +170,10 @@ class Grants:
                 seqs += run
                 keys += [name] * count
                 members += [str(member)] * count
-            else:
+            elif pull.left_bytes < pull.wish.max_bytes:
                 staged.appendleft(key)
+            else:
+                lines.queue.append(key)  # it fits no such pull, and must not block those that do
             if full or not hand.room:
                 outlet.hand_out(pull, hands.pop(member).lot, too_large=full)
         staged.extendleft(reversed(unread))

@@ -5,7 +5,7 @@ A key is *busy* while it has pending messages, which are the front of its line. 
 queue at most once: while it is in the table and not busy, or is busy and waiting for a retry.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import chain, filterfalse, islice
 
@@ -129,6 +129,15 @@ class Lines:
         return newer.get(key) or older.get(key)
 
     # For outcomes.
+
+    def are_fronts(self, seqs: list[int]) -> bool:
+        """Whether these pending messages include all that are ahead of them."""
+        held, busy = self._holds.held, self.busy
+        if len(held) == len(busy):
+            return True
+        given = set(seqs)
+        counts = Counter([held[seq][0] or seq for seq in given])
+        return all(given.issuperset(busy[key][:count]) for key, count in counts.items())
 
     def reconsider(self, key: Key) -> None:
         line = self.busy.get(key)

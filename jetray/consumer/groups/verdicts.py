@@ -2,6 +2,9 @@
 
 Only the present delivery may refuse, terminate or extend. An ack from an earlier one completes the
 message, which is then void: it shuts its key until its holder answers or times out.
+
+A run is answered in order. An answer that overtakes, as when the one before it was lost, is itself
+treated as lost, since the earlier message may yet come again.
 """
 
 from collections.abc import Callable
@@ -43,7 +46,7 @@ class Verdicts(Outcomes):
         if columns is not None:
             seqs, numbers = columns
             holds = map(self._holds.held.get, seqs)
-            if [hold and hold[2] for hold in holds] == numbers:
+            if [hold and hold[2] for hold in holds] == numbers and self.lines.are_fronts(seqs):
                 self._acknowledge(BitMap64(seqs))
                 if any(letter.replies):
                     self._tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
@@ -105,6 +108,8 @@ class Verdicts(Outcomes):
             if not 0 < seq <= state.cursor or seq in holds.skipped:
                 continue
             hold = holds.held.get(seq)
+            if hold is not None and payload != acks.PROGRESS and self._overtakes(seq, acked):
+                continue
             leased = hold is not None and seq not in holds.resting and seq not in acked
             present = leased and hold is not None and hold[2] == delivery.consumer_seq
             if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
@@ -127,6 +132,10 @@ class Verdicts(Outcomes):
             elif reply:
                 tenure.outbox.receipts.add(gateway, [reply])
         self._acknowledge(self._covered(acked))
+
+    def _overtakes(self, seq: int, acked: BitMap64) -> bool:
+        line, void = self.lines.busy[self._holds.held[seq][0] or seq], self._holds.void
+        return not all(each in acked or each in void for each in line[: line.index(seq)])
 
     def _answer(self, delivery: Delivery, payload: bytes) -> None:
         tenure, seq = self._tenure, delivery.seq
