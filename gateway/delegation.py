@@ -13,8 +13,12 @@ from jetray.protocol.api_json import decode_request
 from jetray.protocol.consumer_api import DEAD_LETTER
 from jetray.protocol.errors import ApiError
 from jetray.protocol.traffic import Route
+from jetray.stream import marks
 
 PUBLISH, SUBSCRIBE = "Publish", "Subscription"
+SCHEDULING = b"\nNats-Schedule"  # in any header block that `of_schedule` could refuse
+
+Violation = tuple[str, bytes]  # what would be done, and to which subject
 
 _CALL = re.compile(
     rb"\$JS\.API\.(STREAM\.(?:CREATE|UPDATE|RESTORE|SNAPSHOT|INFO|MSG\.GET)|DIRECT\.GET"
@@ -25,27 +29,30 @@ _ONE_TOKEN = re.compile(rb"\$\d+|\{\{ *(wildcard|partition|random) *\([^.]*\) *\
 
 def violations(
     permit: Permit, subject: bytes, body: bytes, stream_named: Callable[[str], Route | None]
-) -> Iterator[tuple[str, bytes]]:
-    """Each thing that the call would do against the rules, and to which subject."""
+) -> Iterator[Violation]:
+    """Each thing that the call would do against the rules."""
     call = _CALL.match(subject)
     if call is None:
         return
     action, stream = call[1] or call[3], (call[2] or call[4]).decode(errors="replace")
     fields = _fields(body) if body and action != b"CONSUMER.MSG.NEXT" else {}
     read, listened, written = [stream], [], []
-    answered = [_text(fields, "deliver_subject")]
     if action in (b"STREAM.CREATE", b"STREAM.UPDATE", b"STREAM.RESTORE"):
         config = _part(fields, "config") if action == b"STREAM.RESTORE" else fields
-        origins = [_part(config, "mirror"), *_items(config, "sources", dict)]
         read = [stream] if action == b"STREAM.UPDATE" else []
-        read += [_text(origin, "name").decode() for origin in origins if origin]
         listened = [each.encode() for each in _items(config, "subjects", str)] or [stream.encode()]
+        for origin in filter(None, [_part(config, "mirror"), *_items(config, "sources", dict)]):
+            # In NATS, a source is a consumer of its origin.
+            api, name = _text(_part(origin, "external"), "api"), _text(origin, "name")
+            written.append(b"%b.CONSUMER.CREATE.%b.>" % (api or b"$JS.API", name))
+            if api:
+                listened.append(b">")
+            else:
+                read.append(name.decode())
         if config.get("republish") is not None:
             written.append(_any_result(_text(_part(config, "republish"), "dest") or b">"))
     elif action.startswith(b"CONSUMER."):
-        config = _part(fields, "config")
-        answered.append(_text(config, "deliver_subject"))
-        written.append(_text(_part(config, "metadata"), DEAD_LETTER))
+        yield from of_consumer(permit, _part(fields, "config"))
     elif action == b"GROUP.REPLAY":
         # It moves messages into the stream from another, which only the consumer can name.
         route = stream_named(stream)
@@ -54,19 +61,49 @@ def violations(
     elif action == b"STREAM.INFO" and not fields.get("subjects_filter"):
         return
 
+    yield from _sent(permit, written, _text(fields, "deliver_subject"))
+    if permit.hides:
+        for each in [*listened, *_held(read, stream_named)]:
+            for rule in permit.hidden(each):
+                yield SUBSCRIBE, rule
+
+
+def of_consumer(permit: Permit, config: dict[str, Any]) -> Iterator[Violation]:
+    dead_letters = _text(_part(config, "metadata"), DEAD_LETTER)
+    return _sent(permit, [dead_letters], _text(config, "deliver_subject"))
+
+
+def of_schedule(permit: Permit, header: bytes) -> Iterator[Violation]:
+    """A schedule publishes on one subject, may copy from another, and may end that of a third."""
+    found = marks.read_marks(header)
+    yield from _sent(
+        permit, [found.get(marks.SCHEDULE_TARGET, b""), found.get(marks.SCHEDULER, b"")]
+    )
+    if source := found.get(marks.SCHEDULE_SOURCE):
+        for rule in permit.hidden(source):
+            yield SUBSCRIBE, rule
+
+
+def _sent(permit: Permit, written: list[bytes], answered: bytes = b"") -> Iterator[Violation]:
     for each in filter(None, written):
         if not permit.may_publish_all(each):
             yield PUBLISH, each
-    for each in filter(None, answered):
-        if not lets_answer(permit.judge([each], 0, 1)[0], each):
-            yield PUBLISH, each
-    if permit.hides:
-        for route in map(stream_named, read):
-            # With no leader, nobody here knows what the stream holds.
-            listened += route.subjects if route else [b">"]
-        for each in listened:
-            for rule in permit.hidden(each):
-                yield SUBSCRIBE, rule
+    if answered and not lets_answer(permit.judge([answered], 0, 1)[0], answered):
+        yield PUBLISH, answered
+
+
+def _held(streams: list[str], stream_named: Callable[[str], Route | None]) -> Iterator[bytes]:
+    """Filters for all that these streams take in, through any chain of sources."""
+    waiting, seen = list(streams), set()
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        if (route := stream_named(name)) is None:
+            yield b">"  # with no leader, nobody here knows what it holds
+        else:
+            yield from route.subjects + route.brings
+            waiting += route.origins
 
 
 def _any_result(transform: bytes) -> bytes:

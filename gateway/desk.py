@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from jetray.gateway.clients import Clients
 from jetray.gateway.limits import REQUEST_TIMEOUT_S
+from jetray.gateway.permissions import Permit
 from jetray.gateway.routes import RouteTable
 from jetray.gateway.settings import GatewayStatus
 from jetray.protocol.letters import Address, Letter, Post
@@ -23,6 +24,7 @@ class Call(Struct, frozen=True, gc=False):
     reply: bytes  # may be empty
     header: bytes
     body: bytes
+    permit: Permit | None = None  # of a user with limited permissions
 
 
 class Unanswered(Exception):
@@ -70,8 +72,8 @@ class Desk(Protocol):
     def quota(self, account: str) -> Quota:
         """`ask` puts it in every request."""
 
-    def has_subscriber(self, account: str, subject: bytes) -> bool:
-        """Whether a client of any gateway has subscribed to this very subject."""
+    def has_subscriber(self, account: str, subject: bytes, wildcards: bool = False) -> bool:
+        """Whether a client of any gateway has subscribed to this very subject, or to a filter."""
 
     def publish(
         self, account: str, subject: bytes, payload: bytes, header: bytes = b"", reply: bytes = b""

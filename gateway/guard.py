@@ -38,9 +38,11 @@ class Guard:
         subjects, replies, judge = batch.subjects, batch.replies, self.permit.judge
         at, end = 0, len(subjects)
         kept: list[slice] = []
+        slow = delegation.SCHEDULING in b"".join(batch.headers)
         while at < end:
             verdict, stop = judge(subjects, at, end)
-            if lets_publish(verdict) and not verdict & CALL and self._all_open(replies, at, stop):
+            plain = lets_publish(verdict) and not verdict & CALL and not slow
+            if plain and self._all_open(replies, at, stop):
                 kept.append(slice(at, stop))
             else:
                 for each in range(at, stop):
@@ -91,6 +93,8 @@ class Guard:
             self.permit.responses.max or self._server_takes(subject)
         ):
             return reply_violation(reply)
+        for found in delegation.of_schedule(self.permit, batch.headers[at]):
+            return violation(*found)
         if verdict & CALL:
             body = batch.payloads[at]
             for found in delegation.violations(self.permit, subject, body, self._stream_named):

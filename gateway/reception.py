@@ -74,10 +74,11 @@ class Reception:
         batch, caller = gather(parcel.batch, spans), parcel.origin
         assert caller is not None and caller.identity is not None
         may_operate = self.clients.logins.may_operate(caller.identity)
+        permit = caller.identity.permit
         columns = batch.subjects, batch.replies, batch.headers, batch.payloads
         self._caller = caller
         for subject, reply, header, body in zip(*columns, strict=True):
-            call = Call(parcel.account, caller.id, subject, reply, header, body)
+            call = Call(parcel.account, caller.id, subject, reply, header, body, permit)
             if not may_operate and _OPERATION.match(subject):
                 self.publish(call.account, reply, _NOT_AN_OPERATOR)
                 continue
@@ -124,11 +125,11 @@ class Reception:
     def quota(self, account: str) -> Quota:
         return self.clients.logins.account(account).jetstream
 
-    def has_subscriber(self, account: str, subject: bytes) -> bool:
-        node = self.clients.accounts.index(account).find(subject)
-        return node is not None and any(
-            each.kind & DELIVERED for each in chain(node.plain, *node.queues.values())
-        )
+    def has_subscriber(self, account: str, subject: bytes, wildcards: bool = False) -> bool:
+        index = self.clients.accounts.index(account)
+        nodes = index.match(subject)[0] if wildcards else filter(None, [index.find(subject)])
+        takers = (each for node in nodes for each in chain(node.plain, *node.queues.values()))
+        return any(each.kind & DELIVERED for each in takers)
 
     def publish(
         self, account: str, subject: bytes, payload: bytes, header: bytes = b"", reply: bytes = b""

@@ -27,6 +27,7 @@ from jetray.stream import limits as stream_limits
 
 FILE_BYTES = 1 << 20
 MAX_PAYLOAD_BYTES = 64 << 20
+LINK_SECRET_CHARACTERS = 16  # at least; guesses can be tried offline against a link's proof
 
 _QUANTITY = re.compile(r"(\d[\d_]*\.?\d*|\.\d+) *([a-zµ]*) *")
 _BYTES = {"": 1, "b": 1} | {
@@ -97,6 +98,8 @@ class Config(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         _ = self.admission  # which checks itself
+        if 0 < len(self.link_secret) < LINK_SECRET_CHARACTERS:
+            raise ValueError(f"link_secret needs at least {LINK_SECRET_CHARACTERS} characters")
         if self.gateway.max_payload > min(MAX_PAYLOAD_BYTES, self.gateway.max_pending):
             raise ValueError("gateway.max_payload may not be over 64MB or gateway.max_pending")
         if self.replica.pulse_s * 2 > self.replica.raft.silence_s:

@@ -79,9 +79,13 @@ def test_an_error_names_its_place_and_cause(text, message):
 
 def test_text_is_taken_as_written_and_may_come_from_the_environment():
     read = config.parse(
-        "token: 0123\nlink_secret: x${A}\nnodes: {n1: {tags: [no, 1.10]}}", env={"A": "y"}
+        "token: 0123\nlink_secret: x${A}\nnodes: {n1: {tags: [no, 1.10]}}", env={"A": "y" * 15}
     )
-    assert (read.token, read.link_secret, read.nodes["n1"].tags) == ("0123", "xy", ("no", "1.10"))
+    assert (read.token, read.link_secret, read.nodes["n1"].tags) == (
+        "0123",
+        "x" + "y" * 15,
+        ("no", "1.10"),
+    )
     assert "0123" not in repr(read) + config.dump(read)
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate, groupby
+from math import inf
 from operator import add
 
 from msgspec import json, msgpack
@@ -13,10 +14,13 @@ from msgspec.structs import asdict
 
 from jetray.backup import limits
 from jetray.backup.archive import ArchiveReader, BadBackup, Consumer, Head
+from jetray.gateway import delegation
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
 from jetray.gateway.api.limits import LEADER_WAIT_S
 from jetray.gateway.desk import Call, Unanswered
+from jetray.gateway.guard import violation
+from jetray.gateway.permissions import Permit
 from jetray.protocol import consumer_api, errors, stream_api
 from jetray.protocol.api_json import decode_request, encode_response, format_time
 from jetray.protocol.backup_api import RESTORE_FAILED, RestoreRequest, Resume
@@ -45,6 +49,7 @@ class Restore:
         self._reader = ArchiveReader()
         self._ending = Ending(0, [])
         self._last_seq = 0
+        self._room_bytes = inf
         self._flights: deque[tuple[Query, asyncio.Future[bytes | None]]] = deque()
         self._renewed_s = time.monotonic()
 
@@ -54,6 +59,9 @@ class Restore:
         config = decode_request(self._call.body, RestoreRequest).config
         self._config = json.encode(config | {"name": config.get("name") or self._stream})
         self._group = (await self._groups.meta(self._to_meta("RESTORE.BEGIN")))["group"]
+        stream, quota = self._stream_config(), self._desk.quota(self._call.account)
+        if (quota.max_memory if stream.storage == "memory" else quota.max_storage) >= 0:
+            self._room_bytes = stream.max_bytes
         self._advise("CREATE", {})
         return {"deliver_subject": f"$JS.SNAPSHOT.RESTORE.{self._stream}.{self._id}"}
 
@@ -88,25 +96,31 @@ class Restore:
     async def _take(self, chunk: bytes) -> None:
         for batch in self._reader.feed(chunk):
             if not batch.seqs and self._reader.head is not None:
-                self._ending = _ending(self._reader.head, self._stream_config())
+                self._ending = _ending(self._reader.head, self._stream_config(), self._call.permit)
             for part in _runs(batch):
-                query = Query(
-                    "BACKUP.ADD",
-                    self._call.account,
-                    [str(self._last_seq)],
-                    encode_run(part.as_run()),
-                )
+                if self._room_bytes < inf:
+                    self._take_room(part)
+                run = encode_run(part.as_run())
+                query = Query("BACKUP.ADD", self._call.account, [str(self._last_seq)], run)
                 self._last_seq = part.seqs[-1]
                 sent = self._desk.ask(
                     self._group, query.action, query.account, query.names, query.body
                 )
                 self._flights.append((query, sent))
-                await self._land(limits.RUNS_IN_FLIGHT)
+                large = len(run) > limits.WINDOW_BYTES // 2
+                await self._land(0 if large else limits.RUNS_IN_FLIGHT)
             await asyncio.sleep(0)
         if time.monotonic() > self._renewed_s + limits.ORPHAN_S / 6:
             self._renewed_s = time.monotonic()
             if body := await self._groups.once(META_GROUP, self._to_meta("RESTORE.RENEW"), 1.0):
                 fields_of(body)
+
+    def _take_room(self, batch: Batch) -> None:
+        """A staged stream has no limits of its own."""
+        for column in (batch.subjects, batch.headers, batch.payloads):
+            self._room_bytes -= sum(map(len, column)) + len(column)
+        if self._room_bytes < 0:
+            raise RESTORE_FAILED("it holds more than max_bytes, which is all the account gives it")
 
     async def _land(self, most: int) -> None:
         """Wait until at most so many runs are unconfirmed. One that met no leader goes again."""
@@ -131,9 +145,8 @@ class Restore:
         account, groups, stream = self._call.account, self._groups, self._stream
         self._reader.finish()
         await self._land(0)
-        await self._insist(
-            self._group, Query("BACKUP.END", account, [""], msgpack.encode(self._ending))
-        )
+        end = Query("BACKUP.END", account, [str(self._last_seq)], msgpack.encode(self._ending))
+        await self._insist(self._group, end)
         placed = await self._insist(META_GROUP, self._to_meta("RESTORE.COMMIT"))
         await self._desk.everywhere(self._group, placed["revision"], LEADER_WAIT_S)
 
@@ -174,15 +187,17 @@ def _runs(batch: Batch) -> Iterator[Batch]:
         yield Batch(*(column[places[0] : places[-1] + 1] for column in asdict(batch).values()))
 
 
-def _ending(head: Head, stream: StreamConfig) -> Ending:
+def _ending(head: Head, stream: StreamConfig, permit: Permit | None) -> Ending:
     if head.state.jetray_omitted is not None:
         raise RESTORE_FAILED("it leaves out older messages, and needs the backup that has them")
-    ending = Ending(head.state.last_seq, [])
+    ending = Ending(head.state.last_seq, [], stream.max_consumers)
     for name, consumer in head.consumers.items():
         try:
             config = _consumer_config(name, consumer, stream)
         except ApiError as error:
             raise RESTORE_FAILED(f"consumer {name!r}: {error}") from None
+        for found in delegation.of_consumer(permit, consumer.config) if permit else ():
+            raise RESTORE_FAILED(f"consumer {name!r}: {violation(*found)}")
         ending.consumers.append((config, _resume(consumer, head.state.last_seq)))
     return ending
 
@@ -205,11 +220,13 @@ def _resume(consumer: Consumer, last_seq: int) -> Resume:
     state = consumer.state
     cursor, again = min(state.delivered.stream_seq, last_seq), state.redelivered or {}
     pending = {
-        seq: again.get(seq, 0) + 1 for seq in sorted(state.pending or ()) if 0 < seq <= cursor
+        seq: min(again.get(seq, 0), limits.LARGEST_SEQ) + 1
+        for seq in sorted(state.pending or ())
+        if 0 < seq <= cursor
     }
     exhausted = [seq for seq in again if 0 < seq <= cursor and seq not in pending]
     floor_seq = min(state.ack_floor.stream_seq, cursor, *(seq - 1 for seq in list(pending)[:1]))
-    delivery = state.delivered.consumer_seq
-    return Resume(
-        cursor, delivery, floor_seq, min(state.ack_floor.consumer_seq, delivery), pending, exhausted
-    )
+    delivery = min(state.delivered.consumer_seq, limits.LARGEST_SEQ)
+    floor_delivery = min(state.ack_floor.consumer_seq, delivery)
+    parked = {seq: (each.key, each.reason) for seq, each in (state.jetray_parked or {}).items()}
+    return Resume(cursor, delivery, floor_seq, floor_delivery, pending, exhausted, parked)

@@ -57,6 +57,7 @@ class Snapshot:
         consumers = {} if request.no_consumers else await self._consumers()
         opened = fields_of(await groups.group(self._group, self._query("BACKUP.OPEN", after)))
         head = Head(convert(opened["state"], StreamState), consumers)
+        head.state.jetray_exact = True
         self._buffer += encode_head(head, time.time_ns())
         opened["state"].pop("jetray_omitted", None)
         self._advise("CREATE", {"state": opened["state"]})
@@ -116,11 +117,11 @@ class Snapshot:
         return {name: state for name, state in zip(names, states, strict=True) if state}
 
     async def _has_subscriber(self) -> bool:
-        """Clients subscribe only once they have the response."""
+        """Clients subscribe only once they have the response, so a filter may be an onlooker's."""
         end_s, pause_s = time.monotonic() + limits.INTEREST_S, _FIRST_LOOK_S
         while not self._desk.has_subscriber(self._call.account, self._to):
             if time.monotonic() > end_s:
-                return False
+                return self._desk.has_subscriber(self._call.account, self._to, wildcards=True)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, RETRY_S)
         return True

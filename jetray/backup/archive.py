@@ -12,6 +12,7 @@ from jetray.backup.limits import (
     ENTRY_BYTES,
     HEAD_BYTES,
     LARGEST_SEQ,
+    LATEST_NS,
     NAME_BYTES,
     RUN_BYTES,
     RUN_MESSAGES,
@@ -20,6 +21,7 @@ from jetray.backup.loops import join_entries, walk_entries
 from jetray.protocol.api_json import NO_TIME
 from jetray.protocol.subjects import is_valid_filter
 from jetray.store.messages import Batch
+from jetray.stream.limits import HEADER_BYTES
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -45,6 +47,7 @@ class StreamState(Struct, omit_defaults=True):
     consumer_count: Count = 0
     # From a server that was asked to leave out the older messages: a bitmap of the live ones.
     jetray_omitted: bytes | None = None
+    jetray_exact: bool = False  # nats-server's count is from before it reads the messages
 
 
 class Mark(Struct):
@@ -57,11 +60,17 @@ class Pending(Struct, rename="pascal"):
     timestamp: int = 0
 
 
+class Parked(Struct):
+    key: bytes
+    reason: bytes
+
+
 class ConsumerState(Struct, omit_defaults=True):
     delivered: Mark
     ack_floor: Mark
     pending: dict[Count, Pending] | None = None
     redelivered: dict[Count, Count] | None = None  # deliveries after the first
+    jetray_parked: dict[Count, Parked] | None = None  # of those pending
 
 
 class Consumer(Struct):
@@ -116,9 +125,13 @@ class ArchiveReader:
         if self._missing_bytes <= 0:
             yield from self._entries(b"".join(self._pieces))
 
-    def finish(self) -> None:
-        if not self._ended or self._expander.unfinished:
+    def finish(self, elsewhere: int = 0) -> None:
+        """`elsewhere` counts the messages that an increment leaves to its base."""
+        if self.head is None or not self._ended or self._expander.unfinished:
             raise self._fault("it is cut short")
+        state, count = self.head.state, self.messages + elsewhere
+        if state.jetray_exact and count != state.messages:
+            raise self._fault(f"it has {count} of its {state.messages} messages")
 
     def _entries(self, data: bytes) -> Iterator[Batch]:
         at = needed = 0
@@ -186,13 +199,15 @@ class ArchiveReader:
         seqs = batch.seqs
         if not all(map(lt, [self._last_seq, *seqs], seqs)) or seqs[-1] > state.last_seq:
             raise self._fault("a sequence is out of order")
-        if min(batch.times) < 0:
-            raise self._fault("a message is dated before 1970")
+        if min(batch.times) < 0 or max(batch.times) > LATEST_NS:
+            raise self._fault("a message is dated before 1970 or after 2116")
         known, self._subjects = self._subjects, set(batch.subjects)
         if not all(map(is_valid_filter, self._subjects - known)):
             raise self._fault("a message has an invalid subject")
         if not all(header.startswith(b"NATS/1.0") for header in filter(None, batch.headers)):
             raise self._fault("a message has invalid headers")
+        if max(map(len, batch.headers)) > HEADER_BYTES:
+            raise self._fault(f"a message has over {HEADER_BYTES} bytes of headers")
         self._last_seq = seqs[-1]
         self.messages += len(seqs)
 

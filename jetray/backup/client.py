@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from msgspec import convert, json
+from msgspec import json
 from nats.aio.client import Client
 from pyroaring import BitMap64
 
@@ -48,24 +48,26 @@ class Server:
         progress: Callable[[int, int], None],
     ) -> None:
         """`progress` is given the messages received and expected."""
-        after_seq = await self._after_seq(stream, base) if base else 0
+        created = await self._created(stream)
+        then = await _state_of_base(base, stream, created) if base else StreamState()
+        after_seq = then.last_seq
         inbox, reader, kept = self._client.new_inbox(), ArchiveReader(), BitMap64()
         subscription = await self._client.subscribe(inbox, pending_bytes_limit=4 * WINDOW_BYTES)
         request = {"deliver_subject": inbox, "no_consumers": not consumers}
         headers = {AFTER_SEQUENCE: str(after_seq)} if base else None
         opened = await self._call(f"STREAM.SNAPSHOT.{stream}", request, headers)
+        if await self._created(stream) != created:
+            raise Refused(f"{stream} was created again just now")
         omitted = 0
         while (chunk := await subscription.next_msg(self._timeout_s)).data:
             for batch in reader.feed(chunk.data):
                 assert reader.head is not None
                 if base and not batch.seqs:
                     state = reader.head.state
+                    _check_follows(state, then, base)
                     if state.jetray_omitted is not None:
-                        kept, state.jetray_omitted = (
-                            BitMap64.deserialize(state.jetray_omitted),
-                            None,
-                        )
-                        omitted = len(kept)
+                        kept = BitMap64.deserialize(state.jetray_omitted)
+                        omitted, state.jetray_omitted = len(kept), None
                     await draft.file.write(encode_head(reader.head, time.time_ns()))
                 elif base:
                     kept.update(seq for seq in batch.seqs if seq <= after_seq)
@@ -80,8 +82,8 @@ class Server:
         status = chunk.headers or {}
         if status.get("Status", "204") != "204":
             raise Refused(status.get("Description") or f"status {status['Status']}")
-        reader.finish()
-        draft.summary = Summary(opened["config"], opened["state"])
+        reader.finish(omitted)
+        draft.summary = Summary(opened["config"], opened["state"], created=created)
         if base:
             await draft.file.write(END)
             draft.summary.increment = base.increment_after(kept, after_seq)
@@ -93,29 +95,12 @@ class Server:
         size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
         async for data in _file_of(backup, progress):
             for start in range(0, len(data), size_bytes):
-                _answer(
-                    (
-                        await self._client.request(
-                            to, data[start : start + size_bytes], self._timeout_s
-                        )
-                    ).data
-                )
+                chunk = data[start : start + size_bytes]
+                _answer((await self._client.request(to, chunk, self._timeout_s)).data)
         return _answer((await self._client.request(to, b"", LAST_ANSWER_S)).data)
 
-    async def _after_seq(self, stream: str, base: Layer) -> int:
-        """An increment is sound only if each older sequence still means the same message."""
-        then, info = (
-            convert(base.summary.state, StreamState),
-            await self._call(f"STREAM.INFO.{stream}", {}),
-        )
-        if base.summary.config.get("name") != stream:
-            raise BadBackup(f"{base.path} is not a backup of {stream}")
-        remade = 0 < parse_time(then.last_ts) < parse_time(info["created"])
-        if remade or info["state"]["last_seq"] < then.last_seq:
-            raise BadBackup(
-                f"{stream} has been created or restored since {base.path}: make a full backup"
-            )
-        return then.last_seq
+    async def _created(self, stream: str) -> str:
+        return str((await self._call(f"STREAM.INFO.{stream}", {}))["created"])
 
     async def _call(
         self, action: str, body: Fields, headers: dict[str, str] | None = None
@@ -124,6 +109,27 @@ class Server:
         return _answer(
             (await self._client.request(subject, data, self._timeout_s, headers=headers)).data
         )
+
+
+async def _state_of_base(base: Layer, stream: str, created: str) -> StreamState:
+    """An increment is sound only if each older sequence still means the same message."""
+    if base.summary.config.get("name") != stream:
+        raise BadBackup(f"{base.path} is not a backup of {stream}")
+    if not base.summary.created:
+        raise BadBackup(f"{base.path} was edited, or made by another tool: make a full backup")
+    if parse_time(base.summary.created) != parse_time(created):
+        raise BadBackup(
+            f"{stream} has been created or restored since {base.path}: make a full backup"
+        )
+    return (await base.head()).state
+
+
+def _check_follows(now: StreamState, then: StreamState, base: Layer) -> None:
+    """A memory stream that has restarted uses its sequences again."""
+    overlaps = now.messages and now.first_seq <= then.last_seq
+    newer = overlaps and parse_time(now.first_ts) > parse_time(then.last_ts)
+    if newer or now.last_seq < then.last_seq:
+        raise BadBackup(f"the stream has started over since {base.path}: make a full backup")
 
 
 def _answer(data: bytes) -> Fields:

@@ -4,14 +4,16 @@ import asyncio
 import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiofiles
 from aiofiles.threadpool.binary import AsyncBufferedIOBase
+from google_crc32c import value as crc32c
 from msgspec import DecodeError, Struct, json, to_builtins
+from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.backup.archive import ArchiveReader, BadBackup, Head, StreamState
@@ -22,9 +24,11 @@ from jetray.store.messages import Batch
 _FULL = ("backup.json", "stream.arc.s2")
 _EARLIER_NAME = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
 _INCREMENT = ("increment.json", "increment.s2")
+_SET = "streams.json"  # no stream's name has a dot
 _PARTIAL = ".partial"
 _FORMAT = 1
 
+T = TypeVar("T")
 Progress = Callable[[int], None]
 
 
@@ -33,12 +37,14 @@ class Increment(Struct):
     base: str  # the id of the backup before it
     after_seq: int
     kept: bytes  # a bitmap of the sequences up to `after_seq` that were still live
+    checksum: int  # of that bitmap
 
 
 class Summary(Struct, omit_defaults=True):
     config: dict[str, Any]
     state: dict[str, Any]
     increment: Increment | None = None
+    created: str = ""  # when the stream was, if an increment can build on this backup
 
 
 class Layer(Struct):
@@ -56,16 +62,7 @@ class Layer(Struct):
             raise BadBackup(f"{path} is not a backup: it has no {summary_name}")
         if not (path / data_name).exists() and (path / _EARLIER_NAME).exists():
             data_name = _EARLIER_NAME
-        if (path / summary_name).stat().st_size > HEAD_BYTES:
-            raise BadBackup(f"{path / summary_name} has over {HEAD_BYTES} bytes")
-        async with aiofiles.open(
-            path / summary_name, encoding="utf-8-sig", errors="replace"
-        ) as file:
-            text = await file.read()
-        try:
-            summary = json.decode(text, type=Summary)
-        except (DecodeError, RecursionError) as error:
-            raise BadBackup(f"{path / summary_name}: {error}") from None
+        summary = await _read_json(path / summary_name, Summary)
         if summary.increment and summary.increment.format != _FORMAT:
             raise BadBackup(f"{path} has format {summary.increment.format}, from a newer jetray")
         identity = json.encode([summary.state, summary.increment], order="sorted")
@@ -89,13 +86,23 @@ class Layer(Struct):
             async for chunk in self.chunks(progress):
                 for batch in reader.feed(chunk):
                     yield batch
-            reader.finish()
+            reader.finish(len(self.kept()))
         except BadBackup as error:
             raise BadBackup(f"{self.data}: {error}") from None
 
     def increment_after(self, kept: BitMap64, after_seq: int) -> Increment:
         kept.run_optimize()
-        return Increment(_FORMAT, self.id, after_seq, kept.serialize())
+        bitmap = kept.serialize()
+        return Increment(_FORMAT, self.id, after_seq, bitmap, crc32c(bitmap))
+
+    def kept(self) -> BitMap64:
+        """The sequences that it leaves to the backups before it."""
+        if (increment := self.summary.increment) is None:
+            return BitMap64()
+        if crc32c(increment.kept) == increment.checksum:
+            with suppress(ValueError, IndexError):
+                return BitMap64.deserialize(increment.kept)
+        raise BadBackup(f"{self.path / _INCREMENT[0]} is damaged")
 
 
 class Backup(Struct):
@@ -126,7 +133,7 @@ class Backup(Struct):
     async def batches(self, progress: Progress) -> AsyncIterator[Batch]:
         """Raises `BadBackup`, perhaps only after the last."""
         *earlier, last = self.layers
-        missing = _kept(last) if earlier else BitMap64()
+        missing = last.kept()
         for layer in earlier:
             async for batch in layer.batches(progress, ArchiveReader()):
                 batch = select(batch, list(map(missing.__contains__, batch.seqs)))
@@ -146,14 +153,6 @@ def select(batch: Batch, wanted: list[bool]) -> Batch:
     return Batch(*kept)
 
 
-def _kept(layer: Layer) -> BitMap64:
-    assert layer.summary.increment is not None
-    try:
-        return BitMap64.deserialize(layer.summary.increment.kept)
-    except (ValueError, IndexError):
-        raise BadBackup(f"{layer.path / _INCREMENT[0]} is damaged") from None
-
-
 class Draft:
     """A backup being written. Set `summary` before the end."""
 
@@ -163,7 +162,9 @@ class Draft:
 
 
 def state_json(state: StreamState) -> dict[str, Any]:
-    fields: dict[str, Any] = to_builtins(state)
+    fields: dict[str, Any] = to_builtins(
+        replace(state, jetray_exact=False)
+    )  # nats-server refuses it
     return {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0} | fields
 
 
@@ -190,6 +191,57 @@ async def writing(
     finally:
         data.unlink(missing_ok=True)
         summary.unlink(missing_ok=True)
+
+
+class _Set(Struct):
+    streams: list[str] | None  # None until all have been saved
+
+
+@asynccontextmanager
+async def writing_set(
+    root: Path, streams: list[str], overwrite: bool, source: Path | None
+) -> AsyncIterator[None]:
+    """Around the backups of many streams, each in the directory of its name."""
+    if source and root.exists() and root.samefile(source):
+        raise BadBackup(f"{root} is being read: write to another directory")
+    if not overwrite and any((root / name).exists() for name in (_SET, *streams)):
+        raise BadBackup(f"{root} already holds backups: pass --force to replace them")
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    await _write_set(root, _Set(None))
+    yield
+    await _write_set(root, _Set(streams))
+
+
+async def members_of_set(root: Path) -> list[Path]:
+    """Without a list of its streams, as when `nats` has made it, each directory is one."""
+    found = sorted(filter(Path.is_dir, root.iterdir()))
+    if not (root / _SET).exists():
+        return found
+    streams = (await _read_json(root / _SET, _Set)).streams
+    if streams is None:
+        raise BadBackup(f"the backup into {root} was not finished: restore its streams one by one")
+    if missing := set(streams) - {path.name for path in found}:
+        raise BadBackup(f"{root} lacks {min(missing)!r}, which was backed up into it")
+    return list(filter(lambda path: path.name in streams, found))
+
+
+async def _write_set(root: Path, listed: _Set) -> None:
+    partial = root / f"{_SET}.{os.getpid()}{_PARTIAL}"
+    async with aiofiles.open(partial, "wb") as file:
+        await file.write(json.encode(listed) + b"\n")
+    await asyncio.to_thread(_publish, root, [], {partial: _SET})
+
+
+async def _read_json(path: Path, kind: type[T]) -> T:
+    if path.stat().st_size > HEAD_BYTES:
+        raise BadBackup(f"{path} has over {HEAD_BYTES} bytes")
+    try:
+        async with aiofiles.open(path, encoding="utf-8-sig") as file:
+            return json.decode(await file.read(), type=kind)
+    except UnicodeError:
+        raise BadBackup(f"{path} is not UTF-8 text") from None
+    except (DecodeError, RecursionError) as error:
+        raise BadBackup(f"{path}: {error}") from None
 
 
 def _publish(path: Path, old: list[Path], new: dict[Path, str]) -> None:

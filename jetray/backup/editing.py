@@ -5,17 +5,26 @@ import time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jetray.backup.archive import END, Consumer, Head, StreamState, encode_batch, encode_head
+from jetray.backup.archive import (
+    END,
+    Consumer,
+    Head,
+    Parked,
+    StreamState,
+    encode_batch,
+    encode_head,
+)
 from jetray.backup.compression import padding
 from jetray.backup.directory import Backup, Draft, Progress, Summary, select, state_json
 from jetray.backup.obfuscation import Obfuscator
-from jetray.protocol import headers
+from jetray.protocol import group_api, headers
 from jetray.protocol.api_json import format_time
 from jetray.protocol.subjects import matches
 from jetray.store.messages import Batch
 
 _NO_END = 1 << 64
 _HEAD_ROOM_BYTES = 4096  # the state grows once the messages have been counted
+_KEY_ROOM_BYTES = 2 * group_api.KEY_BYTES  # and a parked key may grow with its message
 # What nats-server counts for a message beside its own bytes, and for having headers.
 _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
 
@@ -64,18 +73,22 @@ async def edit(
     if mask is not None:
         config = mask.config(config)
         consumers = {
-            mask.name(name.encode()).decode(): Consumer(mask.config(each.config), each.state)
+            mask.name(name.encode()).decode(): _masked_consumer(each, mask)
             for name, each in consumers.items()
         }
     first_seq = old.last_seq + 1 if old.first_seq else 0
     state = StreamState(first_seq=first_seq, last_seq=old.last_seq, last_ts=old.last_ts)
+    state.jetray_exact, parked = True, _parked_by_seq(consumers)
     head, now_ns = Head(state, consumers), time.time_ns()
     room_bytes = len(encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
+    room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
     await draft.file.write(bytes(room_bytes))
     async for batch in source.batches(progress):
         batch = wanted.apply(batch)
         if mask is not None:
             batch = _masked(batch, mask)
+        if parked:
+            _find_keys(batch, parked)
         if batch.seqs:
             _count(
                 state,
@@ -88,7 +101,46 @@ async def edit(
     encoded = encode_head(head, now_ns)
     await draft.file.write(encoded + padding(room_bytes - len(encoded)))
     draft.summary = Summary(config, state_json(state))
+    if wanted == Edit() and not obfuscate:
+        draft.summary.created = source.layers[-1].summary.created
     return state
+
+
+def _key_setting(consumer: Consumer) -> str:
+    """Empty unless it is a message group."""
+    metadata = consumer.config.get("metadata")
+    setting = str(metadata.get(group_api.KEY, "")) if isinstance(metadata, dict) else ""
+    if setting:
+        group_api.check_settings({group_api.KEY: setting})
+    return setting
+
+
+def _parked_by_seq(consumers: dict[str, Consumer]) -> dict[int, list[tuple[str, Parked]]]:
+    found: dict[int, list[tuple[str, Parked]]] = {}
+    for consumer in consumers.values():
+        for seq, parked in (consumer.state.jetray_parked or {}).items():
+            if setting := _key_setting(consumer):
+                found.setdefault(seq, []).append((setting, parked))
+    return found
+
+
+def _find_keys(batch: Batch, parked: dict[int, list[tuple[str, Parked]]]) -> None:
+    """A key stays parked under the name that its message now gives it."""
+    for seq in parked.keys() & batch.seqs:
+        place = batch.seqs.index(seq)
+        for setting, each in parked[seq]:
+            column = batch.headers if group_api.is_in_header(setting) else batch.subjects
+            (each.key,) = group_api.key_reader(setting)([column[place]])
+
+
+def _masked_consumer(consumer: Consumer, mask: Obfuscator) -> Consumer:
+    masked_key = mask.text if group_api.is_in_header(_key_setting(consumer)) else mask.subject
+    parked = {
+        seq: Parked(masked_key(each.key), mask.text(each.reason))
+        for seq, each in (consumer.state.jetray_parked or {}).items()
+    }
+    state = replace(consumer.state, jetray_parked=parked or None)
+    return Consumer(mask.config(consumer.config), state)
 
 
 def _masked(batch: Batch, mask: Obfuscator) -> Batch:

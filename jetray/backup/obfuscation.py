@@ -22,7 +22,9 @@ _ROUNDS = 6
 _TRIES_PER_SIZE = 200
 _REMEMBERED = 1 << 16
 
-_HEADER_LINE = re.compile(rb"(?m)^(?:(NATS/1\.0(?: \d+)?)|([^:\r\n]*):)?([ \t]*)([^\r\n]*)")
+_HEADER_LINE = re.compile(
+    rb"(?m)^(?:\A(NATS/1\.0(?: \d{3})?)|([!-9;-~]*):)?([ \t]*)((?:[^\r\n]+|\r(?!\n))*+)"
+)
 # These steer a server, and say nothing of the data.
 _KEPT_HEADERS = {
     b"KV-Operation",
@@ -33,6 +35,8 @@ _KEPT_HEADERS = {
     b"Nats-Marker-Reason",
     b"Nats-Rollup",
     b"Nats-Schedule",
+    b"Nats-Schedule-Rollup",
+    b"Nats-Schedule-Time-Zone",
     b"Nats-Schedule-TTL",
     b"Nats-TTL",
 }

@@ -20,7 +20,7 @@ from rich.progress import Progress
 from jetray.backup import editing
 from jetray.backup.archive import BadBackup
 from jetray.backup.client import Refused, Server
-from jetray.backup.directory import Backup, Layer, state_json, writing
+from jetray.backup.directory import Backup, Layer, members_of_set, state_json, writing, writing_set
 from jetray.backup.times import parse_moment
 from jetray.cli.target import Target, with_target
 from jetray.protocol import headers
@@ -68,30 +68,31 @@ def create(
         raise click.UsageError("give a STREAM and a DIR, or --all and a DIR")
     root = Path(arguments[-1])
 
+    async def save(server: Server, stream: str, path: Path, earlier: Path | None) -> None:
+        base = await Layer.open(earlier) if earlier else None
+        async with writing(path, force, [base.path] if base else []) as draft:
+            with _bar(f"Backing up {stream}", None) as show:
+                await server.back_up(
+                    stream, draft, base, consumers, lambda n, of: show(completed=n, total=of)
+                )
+        state, what = draft.summary.state, "an increment of " if base else ""
+        click.echo(
+            f"{path}: {what}{stream}, {state['messages']:,} messages,"
+            f" up to sequence {state['last_seq']}"
+        )
+
     async def run() -> None:
         async with _server(target) as server:
-            for stream in await server.stream_names() if every else arguments[:1]:
+            streams = await server.stream_names() if every else [arguments[0]]
+            for stream in streams:
                 if not is_valid_name(stream) or "\0" in stream:
                     raise click.ClickException(f"{stream!r} is not a stream's name")
-                path, earlier = (
-                    (root / stream, since and since / stream) if every else (root, since)
-                )
-                base = await Layer.open(earlier) if earlier and earlier.exists() else None
-                async with writing(path, force, [base.path] if base else []) as draft:
-                    with _bar(f"Backing up {stream}", None) as show:
-                        await server.back_up(
-                            stream,
-                            draft,
-                            base,
-                            consumers,
-                            lambda done, total: show(completed=done, total=total),
-                        )
-                state = draft.summary.state
-                what = "an increment of " if base else ""
-                click.echo(
-                    f"{path}: {what}{stream}, {state['messages']:,} messages,"
-                    f" up to sequence {state['last_seq']}"
-                )
+            if not every:
+                return await save(server, streams[0], root, since)
+            bases = {path.name: path for path in await members_of_set(since)} if since else {}
+            async with writing_set(root, streams, force, since):
+                for stream in streams:
+                    await save(server, stream, root / stream, bases.get(stream))
 
     _run(run())
 
@@ -289,7 +290,7 @@ async def _verify(source: Backup) -> int:
 async def _each_stream(roots: Sequence[Path]) -> list[list[Path]]:
     """For each stream in the last, its directories back to a full backup."""
     chains = []
-    for last in sorted(filter(Path.is_dir, roots[-1].iterdir())):
+    for last in await members_of_set(roots[-1]):
         chain = [last]
         for root in reversed(roots[:-1]):
             if (await Layer.open(chain[0])).summary.increment is not None:
@@ -318,5 +319,10 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
         asyncio.run(work)
     except TimeoutError:
         raise click.ClickException("the server stopped answering") from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise click.ClickException(f"{place}{error.strerror or error}") from None
     except (ApiError, BadBackup, Refused, ValidationError, nats.errors.Error) as error:
         raise click.ClickException(str(error)) from None

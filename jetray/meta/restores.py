@@ -50,6 +50,10 @@ class Restores:
         config, hidden = self._admitted(request), staging_account(request.account)
         if earlier := self._catalog.stream(hidden, config.name):
             self._drop(earlier.group)
+        quota = request.quota
+        limited = max(quota.max_streams, quota.max_storage, quota.max_memory) >= 0
+        if limited and self._catalog.stream_count(hidden):  # which its quota does not count
+            raise RESTORE_FAILED("an account with limits restores one stream at a time")
         spec = StreamSpec(request.account, _unbounded(config), self._port.now.wall_ns, staged=True)
         asset = self._streams.found(hidden, spec)
         self._heard_s[asset.group] = self._port.now.mono_s

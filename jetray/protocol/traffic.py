@@ -163,6 +163,8 @@ class Route(Struct, frozen=True, array_like=True):
     subjects: tuple[bytes, ...] = ()  # what a stream listens to
     revision: int = 0  # of the newest assignment whose config has been applied
     term: int = 0  # filled in by the driver
+    origins: tuple[str, ...] = ()  # the streams of which it copies everything
+    brings: tuple[bytes, ...] = ()  # filters for what else its sources and its transform store
 
 
 class Routes(_Traffic):

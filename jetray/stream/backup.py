@@ -27,6 +27,7 @@ from jetray.stream.feed import Feed
 from jetray.stream.feed_registry import Put
 from jetray.stream.info import stream_info
 from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.limits import Limits
 from jetray.stream.notes import note_place, note_stored
 from jetray.stream.pending import Pending
 from jetray.stream.writer import Writer
@@ -37,6 +38,7 @@ class Ending(Struct):
 
     last_seq: int
     consumers: list[tuple[ConsumerConfig, Resume]]
+    max_consumers: int = -1  # the stream's own
 
 
 class _Snapshot(Struct):
@@ -48,17 +50,24 @@ class _Snapshot(Struct):
 
 class Backups:
     def __init__(
-        self, port: Port, contents: Contents, feed: Feed, pending: Pending, writer: Writer
+        self,
+        port: Port,
+        contents: Contents,
+        feed: Feed,
+        pending: Pending,
+        writer: Writer,
+        limits: Limits,
     ) -> None:
         self._port = port
         self._contents = contents
         self._feed = feed
         self._pending = pending
         self._writer = writer
+        self._limits = limits
         self._snapshots: dict[str, _Snapshot] = {}
 
     def take(self, gateway: Address, request: Request) -> Job:
-        """The first name is a snapshot's id, or the sequence that a restored run follows."""
+        """The first name is a snapshot's id, or the last sequence that was restored before."""
         port, name, action = self._port, request.names[0], request.action
         body: bytes | None = b"{}"
         try:
@@ -71,7 +80,8 @@ class Backups:
             elif not self._contents.spec.staged:
                 raise RESTORE_FAILED("the stream is not being restored")
             elif action == "BACKUP.END":
-                yield from self._end(msgpack.decode(request.body, type=Ending))
+                ending = msgpack.decode(request.body, type=Ending)
+                yield from self._end(int(name), ending, request.quota.max_consumers)
             elif self._add(int(name), request.body):
                 lost = partial(port.answer, gateway, Response(request.id, None))
                 return port.read(partial(port.answer, gateway, Response(request.id, body)), lost)
@@ -156,8 +166,17 @@ class Backups:
                 note.last_id = found.get(marks.MESSAGE_ID, b"")
         return note
 
-    def _end(self, ending: Ending) -> Job:
+    def _end(self, after_seq: int, ending: Ending, quota: int) -> Job:
         port, consumers = self._port, self._feed.writer
+        if self._pending.last_seq < after_seq:
+            raise RESTORE_FAILED("the stream has lost its messages")
+        given = [most for most in (ending.max_consumers, quota) if most >= 0]
+        if (
+            0
+            <= min(given, default=self._limits.default_max_consumers or -1)
+            < len(ending.consumers)
+        ):
+            raise errors.MAXIMUM_CONSUMERS()
         if ending.last_seq > self._pending.last_seq:
             self._writer.command(Skip(ending.last_seq))
             self._pending.last_seq = ending.last_seq

@@ -58,7 +58,7 @@ class Requests:
         self._copier = copier
         self._pending = pending
         self._writer = writer
-        self.backups = Backups(port, contents, feed, pending, writer)
+        self.backups = Backups(port, contents, feed, pending, writer, limits)
         self.background = Background(port, limits)
 
     def take(self, gateway: Address, request: Request) -> Job:

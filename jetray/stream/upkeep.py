@@ -18,6 +18,7 @@ from jetray.stream.filters import Filter
 from jetray.stream.jobs import Intake, Job, Wait
 from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S
 from jetray.stream.pending import Pending
+from jetray.stream.provenance import with_intake
 from jetray.stream.publishing import Publishing
 from jetray.stream.state import State
 from jetray.stream.writer import Writer
@@ -57,9 +58,8 @@ class Upkeep:
         spec, name = contents.spec, contents.config.name
         subjects = tuple(subject.encode() for subject in contents.config.subjects)
         account = staging_account(spec.account) if spec.staged else spec.account
-        self._port.announce(
-            Route(self._port.address.box, "stream", account, name, "", subjects, state.revision)
-        )
+        route = Route(self._port.address.box, "stream", account, name, "", subjects, state.revision)
+        self._port.announce(with_intake(route, contents.config))
         if state.trim_due:
             yield from self._trim()
         if contents.config.max_age and not contents.config.subject_delete_marker_ttl:

@@ -24,7 +24,7 @@ CONSUMERS = {"c": Consumer({"name": "c"}, ConsumerState(Mark(1, 1), Mark()))}
 messages = st.dictionaries(
     st.integers(1, 2**62),
     st.tuples(
-        st.integers(0, 2**63 - 1),
+        st.integers(0, 2**62),
         st.sampled_from([b"a", b"state.json", b"consumers/c", "é.b".encode()]),
         st.sampled_from([b"", b"NATS/1.0\r\nA: b\r\n\r\n"]),
         st.binary() | st.just(bytes(200_000)),
@@ -153,6 +153,8 @@ def test_mutations_inside_sound_blocks_are_refused_or_read_in_little_memory():
         (archive([(1, 1, b"a\r\nPUB b", b"", b"")]), "invalid subject"),
         (archive([(1, 1, b"a", b"junk", b"")]), "invalid headers"),
         (archive([(1, -1, b"a", b"", b"")]), "before 1970"),
+        (archive([(1, 2**63 - 1, b"a", b"", b"")]), "after 2116"),
+        (archive([(1, 1, b"a", b"NATS/1.0" + bytes(65_528), b"")]), "bytes of headers"),
         (archive(ROWS) + compress(b"\1"), "more after its end mark"),
         (archive(ROWS) + END, "more after its end mark"),
     ],

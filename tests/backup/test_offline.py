@@ -206,3 +206,20 @@ def test_a_local_time_that_came_twice_is_refused(monkeypatch):
 def test_the_data_may_have_the_name_that_earlier_clis_gave_it(source):
     (source / "stream.arc.s2").rename(source / "stream.tar.s2")
     assert "sound" in offline("verify", source)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [b"A: a\rsecret", b"A: a\r\n secret: folded", b"secret", b"a secret: b", b"A: a\nNATS/1.0 777"],
+)
+def test_obfuscation_leaves_nothing_of_odd_header_lines(lines):
+    block = b"NATS/1.0\r\n%b\r\n\r\n" % lines
+    masked = Obfuscator().headers(block)
+    assert b"secret" not in masked and b"0 777" not in masked
+    assert masked.startswith(b"NATS/1.0\r\n") and masked.endswith(b"\r\n\r\n")
+    assert len(masked) == len(block)
+
+
+def test_a_missing_file_is_named(source):
+    (source / "stream.arc.s2").unlink()
+    assert "stream.arc.s2: No such file" in offline("verify", source, fails=True)

@@ -2,11 +2,17 @@
 
 import asyncio
 import json
+import shutil
+from base64 import b64encode
 from functools import partial
 
 import pytest
 from nats.js.api import ConsumerConfig, StreamSource
+from pyroaring import BitMap64
 
+from jetray.backup import limits
+from jetray.backup.archive import ArchiveReader, Consumer, ConsumerState, Mark, Pending
+from jetray.backup.client import Server
 from tests.backup.samples import archive, offline, online, read_backup, rows_of, write_backup
 from tests.support.waiting import eventually
 
@@ -190,7 +196,8 @@ async def test_increments_carry_new_messages_and_deletions(server, tmp_path):
     await js.purge_stream("S", subject="s.1")
     await publish(js, range(60, 63))
     await online(server, "create", "S", c, "--since", b)
-    assert [row[0] for row in rows_of((c / "increment.s2").read_bytes())] == [60, 61, 62]
+    added = ArchiveReader().feed((c / "increment.s2").read_bytes())
+    assert [seq for batch in added for seq in batch.seqs] == [60, 61, 62]
     rows = await saved(server, tmp_path / "whole")
     await js.delete_stream("S")
     assert "is an increment" in await online(server, "restore", c, fails=True)
@@ -286,3 +293,137 @@ async def test_a_restored_source_goes_on_from_where_it_was(jetray_server, tmp_pa
 async def test_a_message_in_the_name_of_no_transfer_gets_no_responders(jetray_server):
     raw = await jetray_server.raw()
     assert (await raw.request("$JS.SNAPSHOT.RESTORE.S.nothing", b"x")).status == "503"
+
+
+async def test_a_parked_key_stays_parked(jetray_server, tmp_path):
+    js, raw = await filled(jetray_server, 6), await jetray_server.raw()
+    group = {"jetray.group.key": "subject", "jetray.group.on_dead": "hold"}
+    await js.add_consumer("S", durable_name="c", metadata=group)
+    first, second, _ = await fetch(js, 3)
+    await first.term()
+    await second.ack_sync(30)
+    await online(jetray_server, "create", "S", tmp_path / "a")
+    await asyncio.to_thread(offline, "edit", tmp_path / "a", tmp_path / "b", "--obfuscate")
+    await js.delete_stream("S")
+    for directory in (tmp_path / "b", tmp_path / "a"):
+        await online(jetray_server, "restore", directory)
+        shown = json.loads(await asyncio.to_thread(offline, "inspect", directory))
+        names = f"{shown['config']['name']}.{next(iter(shown['consumers']))}"
+        keys = (await raw.request(f"$JETRAY.GROUP.KEYS.{names}")).json()["keys"]
+        (parked,) = [key for key in keys if key["state"] == "parked"]
+        assert (parked["sequence"], parked["depth"], len(keys)) == (1, 2, 3)
+        assert (parked["key"] == "s.1") == (directory.name == "a")
+    assert sorted(each.metadata.sequence.stream for each in await fetch(js, 2)) == [3, 5]
+    await raw.request("$JETRAY.GROUP.RELEASE.S.c", {"key": "s.1"})
+    assert (await fetch(js, 1))[0].metadata.sequence.stream == 1
+
+
+async def test_a_snapshot_reaches_a_subscriber_with_a_wildcard(server):
+    await filled(server, 5)
+    raw = await server.raw()
+    sid = await raw.sub("to.*")
+    await raw.api("STREAM.SNAPSHOT.S", {"deliver_subject": "to.me"})
+    assert len(rows_of((await raw.next_msg(sid)).data)) == 5
+
+
+async def test_a_backup_that_has_lost_whole_blocks_is_refused(jetray_server, tmp_path):
+    await filled(jetray_server, 3000)
+    await online(jetray_server, "create", "S", tmp_path / "a")
+    file, start = tmp_path / "a" / "stream.arc.s2", b"\xff\x06\0\0sNaPpY"
+    parts = file.read_bytes().split(start)
+    file.write_bytes(start.join(parts[:2] + parts[3:]))
+    said = await asyncio.to_thread(offline, "verify", tmp_path / "a", fails=True)
+    assert "of its 3000 messages" in said
+
+
+async def test_a_damaged_increment_deletes_nothing(server, tmp_path):
+    js, a, b = await filled(server, 9), tmp_path / "a", tmp_path / "b"
+    await online(server, "create", "S", a)
+    await js.delete_msg("S", 1)
+    await online(server, "create", "S", b, "--since", a)
+    summary = json.loads((b / "increment.json").read_text())
+    summary["increment"]["kept"] = b64encode(BitMap64(range(1, 9)).serialize()).decode()
+    (b / "increment.json").write_text(json.dumps(summary))
+    assert "is damaged" in await asyncio.to_thread(offline, "verify", a, b, fails=True)
+
+
+async def test_an_increment_builds_on_any_whole_backup_of_the_same_stream(server, tmp_path):
+    a, b, c, folded, part = (tmp_path / name for name in "abcde")
+    await online(server, "restore", write_backup(tmp_path / "old", ROWS))
+    await online(server, "create", "S", a)
+    await online(server, "create", "S", b, "--since", a)
+    await asyncio.to_thread(offline, "edit", a, b, folded)
+    await online(server, "create", "S", c, "--since", folded)
+    assert "3 messages" in await asyncio.to_thread(offline, "verify", folded, c)
+    await asyncio.to_thread(offline, "edit", a, part, "--from-seq", 4)
+    said = await online(server, "create", "S", tmp_path / "f", "--since", part, fails=True)
+    assert "make a full" in said
+
+
+async def test_an_increment_is_refused_once_sequences_are_used_again(jetray_server, tmp_path):
+    js, cluster = await filled(jetray_server, 3, storage="memory"), jetray_server.broker
+    await online(jetray_server, "create", "S", tmp_path / "a")
+    await cluster.kill(0, "stream")
+    await cluster.leader_of("S")
+    assert (await js.stream_info("S")).state.messages == 0
+    await publish(js, range(11, 15))
+    said = await online(
+        jetray_server, "create", "S", tmp_path / "b", "--since", tmp_path / "a", fails=True
+    )
+    assert "make a full" in said
+
+
+async def test_a_set_of_backups_is_whole_and_has_no_stream_of_an_earlier_one(
+    jetray_server, tmp_path, monkeypatch
+):
+    js, root = await filled(jetray_server, 1), tmp_path / "all"
+    await filled(jetray_server, 1, "T")
+    back_up = Server.back_up
+
+    async def fail_at_t(self, stream, *rest):
+        await back_up(self, stream.replace("T", "X"), *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Server, "back_up", fail_at_t)
+        await online(jetray_server, "create", "--all", root, fails=True)
+    (root / "T").rmdir()
+    assert "not finished" in await online(jetray_server, "restore", "--all", root, fails=True)
+    await online(jetray_server, "create", "--all", root, "--force")
+    assert "--force" in await online(jetray_server, "create", "--all", root, fails=True)
+    await js.delete_stream("T")
+    await online(jetray_server, "create", "--all", root, "--force")
+    await js.delete_stream("S")
+    assert await online(jetray_server, "restore", "--all", root) == "restored S: 1 messages\n"
+    shutil.rmtree(root / "S")
+    assert "lacks 'S'" in await online(jetray_server, "restore", "--all", root, fails=True)
+
+
+async def test_a_memory_stream_that_forgets_during_its_restore_does_not_appear(jetray_server):
+    raw, cluster = await jetray_server.raw(), jetray_server.broker
+    to = await begin_restore(raw, storage="memory")
+    # A message this large is confirmed before its chunk is answered.
+    await raw.request(to, archive([(1, 1, b"s.a", b"", bytes(limits.WINDOW_BYTES))]))
+    await cluster.kill(0, "stream")
+    assert (await raw.request(to)).json()["error"]["err_code"] == 10062
+    assert (await raw.api("STREAM.INFO.S"))["error"]["err_code"] == 10059
+
+
+@pytest.mark.parametrize("retention", ["limits", "interest", "workqueue"])
+async def test_the_widest_gaps_and_latest_times_leave_a_stream_that_works(
+    jetray_server, tmp_path, retention
+):
+    last = limits.LARGEST_SEQ
+    rows = [(1, limits.LATEST_NS, b"s.a", b"", b"first"), (last, 0, b"s.b", b"", b"last")]
+    state = ConsumerState(Mark(2**63 - 1, 5), Mark(0, 0), {1: Pending(), 4: Pending()}, {1: 2**62})
+    consumers = {"c": Consumer({"durable_name": "c", "ack_policy": "explicit"}, state)}
+    config = {"name": "S", "subjects": ["s.>"], "retention": retention}
+    await online(jetray_server, "restore", write_backup(tmp_path / "a", rows, config, consumers))
+    js = (await jetray_server.connect()).jetstream(timeout=30)
+    assert (await js.publish("s.a", b"next")).seq == last + 1
+    info = await (await jetray_server.raw()).api("STREAM.INFO.S", {"deleted_details": True})
+    assert info["state"]["messages"] == 3
+    member, got = await js.pull_subscribe_bind("c", "S"), []
+    for _ in range(3):
+        got += await member.fetch(1, timeout=30)
+        await got[-1].ack_sync(30)
+    assert sorted(each.data for each in got) == [b"first", b"last", b"next"]

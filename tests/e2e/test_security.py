@@ -11,11 +11,14 @@ from click.testing import CliRunner
 from jetray import config
 from jetray.actors import identity
 from jetray.actors.console import ACCESS_FILE, Access
+from jetray.backup.archive import Consumer, ConsumerState, Mark
 from jetray.cli.configuration import reload
 from jetray.cli.nodes import node
+from tests.backup.samples import archive
 from tests.cluster import Cluster
 from tests.gateway.keys import Authority
 from tests.gateway.test_logins import SEED, TLS, USERS
+from tests.gateway.test_permissions import refusals
 from tests.support.servers import Server
 from tests.support.waiting import eventually
 
@@ -26,6 +29,16 @@ TENANTS = """
 accounts:
   A: {users: {a: {token: a}}, jetstream: {max_streams: 1}}
   B: {users: {b: {token: b}}}
+"""
+LIMITED = """
+accounts:
+  A:
+    jetstream: {max_storage: 1MB, max_consumers: 2}
+    users:
+      free: {token: free}
+      limited:
+        token: limited
+        permissions: {publish: {deny: shut}, subscribe: {deny: secret.>}}
 """
 
 
@@ -128,6 +141,81 @@ async def test_a_node_that_is_down_is_named_and_the_others_reload(tmp_path):
         outcome = await run(reload, file, "--data", tmp_path)
         assert outcome.exit_code == 1 and f"{cluster.urls[1]}: no answer" in outcome.output
         await eventually(lambda: admitted(server, "c"))
+
+
+async def restore(client, consumers=(), payload=b"x", name="S"):
+    """The error's description, or None."""
+    config = {"name": name, "max_bytes": 1000}
+    begun = await client.api(f"STREAM.RESTORE.{name}", {"config": config})
+    state = ConsumerState(Mark(), Mark())
+    saved = {f"c{n}": Consumer(each | {"name": f"c{n}"}, state) for n, each in enumerate(consumers)}
+    to = begun["deliver_subject"]
+    answer = await client.request(to, archive([(1, 1, b"a", b"", payload)], saved))
+    answer = answer if answer.data else await client.request(to)
+    return answer.json().get("error", {}).get("description")
+
+
+async def test_a_backups_consumers_are_bound_by_the_rules_of_whoever_restores_it(tmp_path):
+    async with running(tmp_path, LIMITED + PATIENT) as (_, server):
+        client = await server.raw(auth_token="limited")
+        dead = {"ack_policy": "explicit", "metadata": {"jetray.dead_letter": "shut"}}
+        for consumer in (dead, {"deliver_subject": "shut"}):
+            assert 'Publish to "shut"' in await restore(client, [consumer])
+        assert await restore(client, [{"deliver_subject": "open"}]) is None
+
+
+async def test_a_restore_stays_within_its_accounts_limits(tmp_path):
+    async with running(tmp_path, LIMITED + PATIENT) as (_, server):
+        client = await server.raw(auth_token="free")
+        assert "more than max_bytes" in await restore(client, payload=bytes(1001))
+        assert "maximum consumers" in await restore(client, [{}] * 3)
+        assert await restore(client, [{}] * 2) is None
+        begun = [
+            await client.api(f"STREAM.RESTORE.{name}", {"config": {"max_bytes": 1_000_000}})
+            for name in "TTU"
+        ]
+        assert ["error" in each for each in begun] == [False, False, True]
+
+
+async def test_what_is_denied_cannot_be_read_from_a_copy(tmp_path):
+    renamed = {"src": "in.>", "dest": "secret.>"}
+    streams = {
+        "SECRET": {"subjects": ["secret.>", "public.>"]},
+        "MIRROR": {"mirror": {"name": "SECRET"}},
+        "FURTHER": {"sources": [{"name": "MIRROR"}]},
+        "FILTERED": {"sources": [{"name": "SECRET", "filter_subject": "secret.a"}]},
+        "RENAMED": {"subjects": ["in.>"], "subject_transform": renamed},
+        "PUBLIC": {"sources": [{"name": "SECRET", "filter_subject": "public.>"}]},
+    }
+    async with running(tmp_path, LIMITED + PATIENT) as (_, server):
+        free, client = await server.raw(auth_token="free"), await server.raw(auth_token="limited")
+        for name, fields in streams.items():
+            made = await free.api(
+                f"STREAM.CREATE.{name}", fields | {"name": name, "max_bytes": 999}
+            )
+            assert "error" not in made
+            await client.pub(f"$JS.API.STREAM.MSG.GET.{name}", {"seq": 1})
+            assert bool(await refusals(client)) == (name != "PUBLIC"), name
+
+
+async def test_no_secret_reaches_a_log_or_a_status(tmp_path, caplog):
+    caplog.set_level("DEBUG")
+    users = "accounts: {A: {users: {u: {password: sesame-u}}}}\n"
+    text = f"token: sesame-token\nlink_secret: sesame-between-actors\n{users}{PATIENT}"
+    async with running(tmp_path, text) as (cluster, server):
+        owner = await server.raw(auth_token="sesame-token")
+        await server.raw(user="u", **{"pass": "sesame-u"})
+        assert await admitted(server, "sesame-mistyped") is False
+        for line in (b'CONNECT {"pass":"sesame-u",}', b'CONECT {"pass":"sesame-u"}'):
+            client = await server.raw(handshake=False)
+            await client.send(line + b"\r\n")
+            while not (await client.line()).startswith(b"-ERR"):
+                pass
+        asked = ["$JETRAY.STATUS", "$JETRAY.CLUSTER.INFO", "$SYS.REQ.USER.INFO"]
+        asked += [f"$SYS.REQ.SERVER.PING.{name}" for name in ("VARZ", "CONNZ", "JSZ")]
+        shown = [(await owner.request(subject)).json() for subject in asked]
+        shown += [await cluster.status(), cluster.machines[0].spec]
+    assert "Authorization Violation" in caplog.text and "sesame" not in f"{caplog.text} {shown}"
 
 
 def test_the_example_in_the_docs_is_valid(tmp_path):

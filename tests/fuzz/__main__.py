@@ -19,7 +19,12 @@ def fuzz(name, seconds):
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
-    flags = [f"-max_total_time={seconds}", "-timeout=10", f"-artifact_prefix={corpus}-"]
+    flags = [
+        f"-max_total_time={seconds}",
+        "-timeout=10",
+        "-rss_limit_mb=512",
+        f"-artifact_prefix={corpus}-",
+    ]
     atheris.Setup([name, str(corpus), "-verbosity=0", "-print_final_stats=1", *flags], target)
     atheris.Fuzz()
 

@@ -6,9 +6,14 @@ from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
+from cramjam import snappy
 from msgspec import msgpack
 
 from jetray import config
+from jetray.backup.archive import BadBackup, Consumer, ConsumerState, Mark, Parked, Pending
+from jetray.backup.compression import compress, padding
+from jetray.backup.loops import expand_s2
+from jetray.backup.obfuscation import Obfuscator
 from jetray.consumer.wishes import read_wish
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.settings import Settings
@@ -18,6 +23,7 @@ from jetray.link import limits as link_limits
 from jetray.protocol import bytewise, consumer_api, framing, headers, stream_api
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address, Channel, Letter
+from tests.backup.samples import archive, rows_of
 from tests.gateway.rig import Recorder
 from tests.protocol.test_framing import parse, take_nothing
 
@@ -162,6 +168,20 @@ async def link_frames(data):
         assert trusted or not owner.events
 
 
+def backup(data):
+    """As a file, as what sound blocks hold, and as one S2 block. What is read can be written."""
+    for file in (data, compress(data)):
+        try:
+            rows = rows_of(file, 97)
+        except BadBackup:
+            continue
+        assert rows_of(archive(rows)) == rows == rows_of(file)
+        for row in rows:
+            assert Obfuscator().headers(row[3]).count(b"\n") == row[3].count(b"\n")
+    with suppress(ValueError):
+        assert len(expand_s2(data, 1, size := data[0] if data else 0)) == size
+
+
 def _json(*bodies):
     return [json.dumps(body).encode() for body in bodies]
 
@@ -175,6 +195,11 @@ _CONNECT = b'CONNECT {"verbose":false,"headers":true,"no_responders":true,"proto
 _CALL = b'{"subjects":["a.*"],"republish":{"dest":"a.$1"},"config":{"deliver_subject":"a.b"}}'
 _GREETING = handshake.encode(handshake.Greeting("cluster", ADDRESS, False, 0, bytes(16)))
 _TRANSFORM = {"src": "s.*.*", "dest": "t.{{partition(3,1)}}.{{split(2,-)}}.$1"}
+_STATE = ConsumerState(Mark(2, 9), Mark(), {9: Pending(2, 1)}, {9: 1}, {9: Parked(b"k", b"why")})
+_BACKUP = archive(
+    [(1, 1, b"s.a", b"NATS/1.0\r\nA: b\r\n\r\n", b"x" * 40), (9, 2, b"s.b", b"", b"")],
+    {"c": Consumer({"name": "c"}, _STATE)},
+)
 _TIME = "2030-01-02T03:04:05.678+01:00"
 
 # Each target, and the inputs that it starts from.
@@ -217,6 +242,10 @@ TARGETS = {
         ),
     ),
     "pull": (pull, [b"10", *_json({"batch": 5, "expires": 10**10, "idle_heartbeat": 10**9})]),
+    "backup": (
+        backup,
+        [_BACKUP + padding(6), bytes(snappy.decompress(_BACKUP)), b"\x16\x08abc\x01\x03\x15\0\x07"],
+    ),
     "link_frames": (
         link_frames,
         [

@@ -280,3 +280,39 @@ async def test_a_reload_applies_to_subscriptions_that_exist(rig):
         await publisher.pub(subject)
     await publisher.flush()
     assert [each.subject for each in await client.received()] == ["open.secret.x"]
+
+
+@pytest.mark.parametrize(
+    ("source", "refusal"),
+    [
+        ({"name": "OURS"}, None),
+        ({"name": "THEIRS"}, "$JS.API.CONSUMER.CREATE.THEIRS.>"),
+        (
+            {"name": "OURS", "external": {"api": "$JS.far.API"}},
+            "$JS.far.API.CONSUMER.CREATE.OURS.>",
+        ),
+    ],
+)
+async def test_a_source_takes_leave_to_consume_its_origin(source, refusal):
+    rules = {"publish": {"allow": ["$JS.API.>"], "deny": ["$JS.API.*.*.THEIRS.>"]}}
+    async with rig_of(users(rules)) as rig:
+        client = await rig.raw(auth_token="limited")
+        await client.pub("$JS.API.STREAM.CREATE.COPY", {"sources": [source]})
+        await client.pub("$JS.API.STREAM.RESTORE.COPY", {"config": {"mirror": source}})
+        assert await refusals(client) == ([f'Publish to "{refusal}"'] * 2 if refusal else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "refusal"),
+    [
+        ("Nats-Schedule-Target", "open.y", None),
+        ("Nats-Schedule-Target", "open.shut", 'Publish to "open.shut"'),
+        ("Nats-Scheduler", "open.shut", 'Publish to "open.shut"'),
+        ("Nats-Schedule-Source", "open.secret.x", HIDDEN),
+    ],
+)
+async def test_a_schedule_is_bound_like_its_publisher(rig, name, value, refusal):
+    stream, client = rig.stream("S", "open.>"), await rig.raw(auth_token="limited")
+    await client.pub("open.x", headers={name: value})
+    assert await refusals(client) == ([refusal] if refusal else [])
+    assert len(stream.drain()) == (refusal is None)

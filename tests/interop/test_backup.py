@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from nats.js.api import ConsumerConfig
 
-from tests.backup.samples import offline, read_backup
+from tests.backup.samples import offline, online, read_backup
 from tests.backup.test_online import fetch, filled
 
 
@@ -31,6 +31,22 @@ async def test_a_backup_of_one_server_restores_into_the_other(
     restored = (await target.connect()).jetstream(timeout=30)
     assert (await restored.stream_info("S")).state == (await js.stream_info("S")).state
     assert (await fetch(restored, 1))[0].metadata.sequence.stream == 41
+
+
+async def test_nats_takes_what_jetray_adds_to_a_backup(
+    nats_server, jetray_server, nats_cli, tmp_path
+):
+    js, group = (
+        await filled(jetray_server),
+        {"jetray.group.key": "subject", "jetray.group.on_dead": "hold"},
+    )
+    await js.add_consumer("S", durable_name="c", metadata=group)
+    await (await fetch(js, 1))[0].term()
+    await online(jetray_server, "create", "S", tmp_path / "a")
+    assert "jetray_parked" in await asyncio.to_thread(offline, "inspect", tmp_path / "a")
+    await nats_cli(nats_server.url, "backup", "restore", "stream", str(tmp_path / "a"))
+    restored = (await nats_server.connect()).jetstream(timeout=30)
+    assert (await restored.stream_info("S")).state == (await js.stream_info("S")).state
 
 
 async def test_the_cli_is_told_of_a_damaged_file(jetray_server, nats_cli, tmp_path):
