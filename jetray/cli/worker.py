@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
+from unittest import mock
 
 import click
 from msgspec.structs import replace
@@ -100,7 +101,9 @@ def _start_ray(address: str | None, send_directory: bool, stack: ExitStack) -> N
     import ray
 
     if address is not None:
-        ray.init(address, runtime_env={"working_dir": "."} if send_directory else None)
+        # Ray would show this process's command line, with any secret in it, on its dashboard.
+        with mock.patch("ray._private.utils.get_entrypoint_name", return_value="jetray worker run"):
+            ray.init(address, runtime_env={"working_dir": "."} if send_directory else None)
     stack.callback(ray.shutdown)
 
 

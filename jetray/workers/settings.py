@@ -21,7 +21,7 @@ class WorkerError(Exception):
 class Settings:
     stream: str
     group: str
-    servers: Sequence[str] = ("nats://127.0.0.1:4222",)
+    servers: Sequence[str] = field(default=("nats://127.0.0.1:4222",), repr=False)
     login: Login = field(default_factory=Login)  # its files must be on the workers' machines
     min_workers: int = 0
     max_workers: int = 10
