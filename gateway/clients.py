@@ -20,7 +20,7 @@ from jetray.gateway.logins import Logins, Passwords
 from jetray.gateway.outbox import Outbox
 from jetray.gateway.peers import Peers
 from jetray.gateway.settings import Settings, Totals
-from jetray.gateway.tls import server_context
+from jetray.gateway.tls import authorities, server_context
 from jetray.protocol.api_json import API_LEVEL, NATS_VERSION
 from jetray.protocol.handshake import Info
 from jetray.protocol.letters import Address
@@ -45,6 +45,7 @@ class Clients:
         self.totals = Totals()
         self.connections: dict[int, Connection] = {}
         self.backlogged: set[Outbox] = set()  # those with much waiting to be read
+        self.listeners: list[Callable[[], None]] = []  # told of each new configuration
         self._ids = count(1)
         self._url = ""
         self._untold: list[Connection] = []
@@ -66,11 +67,15 @@ class Clients:
 
     def configure(self, admission: Admission) -> None:
         """Take on who may connect and how. On `ValueError`, nothing has changed."""
-        self.tls, self.logins = server_context(admission.tls), Logins(admission, self.passwords)
+        context, trusted = server_context(admission.tls), authorities(admission.tls)
+        self.logins = Logins(admission, self.passwords)
+        self.tls, self.authorities = context, trusted
         self.tls_s = admission.tls.timeout_s
         self.info.auth_required = self.logins.required
         self.info.tls_required, self.info.tls_verify = self.tls is not None, admission.tls.verify
         _in_slices(list(self.connections.values()), Connection.review)
+        for listener in self.listeners:
+            listener()
 
     @property
     def lame_duck(self) -> bool:

@@ -1,8 +1,12 @@
 """TLS for clients."""
 
+import re
 import ssl
+from pathlib import Path
 
 from jetray.gateway.access import Tls
+
+_CERTIFICATE = re.compile(rb"CERTIFICATE-----([^-]+)-----END")
 
 
 def server_context(tls: Tls) -> ssl.SSLContext | None:
@@ -27,6 +31,15 @@ def server_context(tls: Tls) -> ssl.SSLContext | None:
             raise ValueError(f"cannot use the ca_file {tls.ca_file}: {error.strerror}") from None
         context.verify_mode = ssl.CERT_REQUIRED if tls.verify else ssl.CERT_OPTIONAL
     return context
+
+
+def authorities(tls: Tls) -> frozenset[bytes]:
+    """The certificates in `ca_file`, as text. Raises `ValueError`."""
+    try:
+        text = Path(tls.ca_file).read_bytes() if tls.ca_file else b""
+    except OSError as error:
+        raise ValueError(f"cannot use the ca_file {tls.ca_file}: {error.strerror}") from None
+    return frozenset(b"".join(body.split()) for body in _CERTIFICATE.findall(text))
 
 
 def certified_names(certificate: object) -> list[str]:

@@ -48,6 +48,8 @@ class Monitor:
         self._readings = readings
         self._private = True
         self._in_flight = 0
+        self._reloaded = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
         app = web.Application(middlewares=[self._guard])
         for path, reading in _READINGS.items():
             app.router.add_get(path, partial(self._reading, reading))
@@ -63,14 +65,33 @@ class Monitor:
         host, port = sock.getsockname()[:2]
         self._private = _is_loopback(host)
         await self._runner.setup()
-        site = web.SockSite(self._runner, sock, ssl_context=self._readings.clients.tls)
-        await site.start()
+        self._readings.clients.listeners.append(self._reloaded.set)
+        self._following = asyncio.create_task(self._follow_reloads(sock, await self._listen(sock)))
         host = self._readings.clients.info.host
         scheme = "https" if self._readings.clients.tls else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def close(self) -> None:
+        if self._following is not None:
+            self._following.cancel()
+            await asyncio.wait([self._following])
         await self._runner.cleanup()
+
+    async def _listen(self, sock: socket.socket) -> web.SockSite:
+        site = web.SockSite(self._runner, sock.dup(), ssl_context=self._readings.clients.tls)
+        await site.start()
+        return site
+
+    async def _follow_reloads(self, sock: socket.socket, site: web.SockSite) -> None:
+        """A site keeps one TLS context for life, and a connection the certificate it came with."""
+        with sock:
+            while await self._reloaded.wait():
+                self._reloaded.clear()
+                await site.stop()
+                assert self._runner.server is not None
+                for connection in self._runner.server.connections:
+                    connection.force_close()
+                site = await self._listen(sock)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:

@@ -4,18 +4,22 @@ import asyncio
 import os
 import re
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from jetray.gateway.access import Admission, Tls
 from jetray.gateway.monitor.http import Monitor
 from tests.gateway.api.test_cluster import DURABLE, running
 from tests.gateway.api.test_streams import create
+from tests.gateway.keys import Authority
 from tests.gateway.monitor.test_system import ACCOUNTS
 from tests.support import tools
+from tests.support.waiting import eventually
 
 HOSTILE = "<img/src=x>"
 GROUP = {**DURABLE["config"], "metadata": {"jetray.group.key": "subject"}}
@@ -161,3 +165,20 @@ async def test_page_shows_the_cluster_and_keeps_names_as_text(tmp_path):
     assert "&lt;i&gt; (0)" in page and ">delayed<" in page
     assert "<img" not in page and "<b>" not in page and "<i>" not in page
     assert page.count("<polyline") == 4
+
+
+async def test_a_reload_gives_the_port_its_new_certificate(jetray_server, tmp_path):
+    (actor,) = jetray_server.broker.actors(0, "gateway")
+    tls = Tls(str(tmp_path / "server.pem"), str(tmp_path / "server.key"))
+
+    async def answers(url, authority):
+        with suppress(aiohttp.ClientError):
+            async with aiohttp.ClientSession() as session:
+                return await get(session, f"{url}/healthz", ssl=authority.client())
+
+    async with monitor_of(jetray_server.broker) as (url, _):
+        for _ in range(2):
+            authority = Authority(tmp_path)
+            await actor.gateway.reload(Admission(tls=tls))
+            await eventually(partial(answers, url.replace("http", "https"), authority))
+        assert not await answers(url, authority)
