@@ -25,6 +25,7 @@ class Received(msgspec.Struct, tag=True, array_like=True):
     number: int
     batch_size: int
     sequence: int
+    delivery: int = 0  # from a message group, whose key is the producer: the consumer sequence
 
 
 Fact = Acked | Received
@@ -39,6 +40,8 @@ class Verdict(msgspec.Struct):
     doubled: int = 0
     reordered: int = 0
     torn_batches: int = 0
+    # Delivered by a group while an earlier message of its key had a delivery still to come.
+    overtaking: int = 0
 
     def broken_promises(self) -> dict[str, int]:
         counts = {
@@ -46,6 +49,7 @@ class Verdict(msgspec.Struct):
             "doubled": self.doubled,
             "reordered": self.reordered,
             "torn batches": self.torn_batches,
+            "overtaking": self.overtaking,
         }
         return {name: count for name, count in counts.items() if count}
 
@@ -58,9 +62,12 @@ class _Account:
     # By message number; 0 for one that has not been received.
     sequences: "array[int]" = field(default_factory=lambda: array("Q"))
     copies: set[int] = field(default_factory=set)
+    deliveries: list[tuple[int, int]] = field(default_factory=list)  # and the number of each
 
     def receive(self, fact: Received) -> None:
         self.batch_size = fact.batch_size
+        if fact.delivery:
+            self.deliveries.append((fact.delivery, fact.number))
         self.sequences.extend(itertools.repeat(0, fact.number + 1 - len(self.sequences)))
         known = self.sequences[fact.number]
         if known == fact.sequence or fact.sequence in self.copies:
@@ -70,6 +77,10 @@ class _Account:
             self.copies.add(max(known, fact.sequence))
         else:
             self.sequences[fact.number] = fact.sequence
+
+    def overtaking(self) -> int:
+        numbers = (number for _, number in sorted(self.deliveries))
+        return sum(later < first for first, later in itertools.pairwise(numbers))
 
     def torn_batches(self) -> int:
         """Those of which a part is missing, or that are not side by side in the stream."""
@@ -104,4 +115,5 @@ class Ledger:
             verdict.doubled += len(account.copies)
             verdict.reordered += sum(later < first for first, later in itertools.pairwise(got))
             verdict.torn_batches += account.torn_batches()
+            verdict.overtaking += account.overtaking()
         return verdict

@@ -1,6 +1,7 @@
 """Locust users for any NATS server: `locust -f loadtest/locustfile.py -H nats://HOST:4222`."""
 
 import functools
+import itertools
 from typing import Any
 
 from locust import User, events, task
@@ -11,6 +12,8 @@ from loadtest.conductor import Conductor
 from loadtest.session import Session, call
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
+KEYS_PER_USER = 8
+BURST = 2  # messages for one key before the next has its turn
 
 
 @events.init_command_line_parser.add_listener
@@ -83,3 +86,17 @@ class QueueWorker(NatsUser):
     @task
     def submit(self) -> None:
         call(self.session.timed("job", "acked", self.producer.send))
+
+
+class GroupMember(NatsUser):
+    """Publishes under keys of its own, and is a member of one shared message group."""
+
+    def on_start(self) -> None:
+        super().on_start()
+        keys = [self.session.keyed_producer(self.connection) for _ in range(KEYS_PER_USER)]
+        self.turns = itertools.cycle([key for key in keys for _ in range(BURST)])
+        call(self.session.add_member(self.connection))
+
+    @task
+    def publish(self) -> None:
+        call(self.session.timed("keyed", "acked", next(self.turns).send))

@@ -52,9 +52,11 @@ class Session:
         client = await self.connect()
         events = Reader(client, traffic.EVENTS, self._name, self._on_event)
         jobs = Reader(client, traffic.JOBS, traffic.WORKERS, self._on_job)
+        keyed = Reader(client, traffic.KEYED, traffic.WORKERS, self._on_keyed)
         await events.create(f"locust.events.{self._name}.*")
         await jobs.create("locust.jobs.>")
-        self._readers = [events, jobs]
+        await keyed.create("locust.keyed.>")
+        self._readers = [events, jobs, keyed]
         self._reading += [asyncio.create_task(reader.run()) for reader in self._readers]
         await traffic.serve_echoes(client)
 
@@ -73,6 +75,13 @@ class Session:
     async def add_worker(self, client: Client) -> None:
         worker = Reader(client, traffic.JOBS, traffic.WORKERS, self._on_job)
         self._reading.append(asyncio.create_task(worker.run()))
+
+    def keyed_producer(self, client: Client) -> Producer:
+        return Producer(client, "locust.keyed", self.settings.size_bytes)
+
+    async def add_member(self, client: Client) -> None:
+        member = Reader(client, traffic.KEYED, traffic.WORKERS, self._on_keyed)
+        self._reading.append(asyncio.create_task(member.run()))
 
     async def timed(self, kind: str, name: str, act: Callable[[], Awaitable[Fact | None]]) -> None:
         if self._finishing:
@@ -119,3 +128,7 @@ class Session:
     def _on_job(self, fact: Received, age_s: float) -> None:
         self._facts.append(fact)
         self._timing("job", "delivered", age_s, None)
+
+    def _on_keyed(self, fact: Received, age_s: float) -> None:
+        self._facts.append(fact)
+        self._timing("keyed", "delivered", age_s, None)

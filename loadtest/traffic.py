@@ -23,6 +23,7 @@ from loadtest.ledger import Acked, Received
 
 EVENTS = "LOCUST_EVENTS"
 JOBS = "LOCUST_JOBS"
+KEYED = "LOCUST_KEYED"
 WORKERS = "workers"
 ECHO = "locust.echo"
 
@@ -33,6 +34,10 @@ ACK_WAIT_S = 5
 # A consumer whose process has died is removed after this long.
 INACTIVE_S = 3600
 EVENTS_PER_FETCH = 256
+KEYS_PER_FETCH = 8
+# A group's member refuses one message in so many at first, which tempts the next to overtake it.
+REFUSE_EVERY = 5
+REFUSED_S = 0.1
 STREAM_NOT_FOUND = 10059
 # nats-server's answer to a batch that is sent again after it was stored.
 BATCH_HAS_DUPLICATE = 10201
@@ -105,7 +110,7 @@ async def api(client: Client, subject: str, body: object = None, tolerated: int 
 
 
 async def delete_streams(client: Client) -> None:
-    for name in EVENTS, JOBS:
+    for name in EVENTS, JOBS, KEYED:
         await api(client, f"STREAM.DELETE.{name}", tolerated=STREAM_NOT_FOUND)
 
 
@@ -113,6 +118,7 @@ async def create_streams(client: Client, replicas: int) -> None:
     streams: dict[str, dict[str, object]] = {
         EVENTS: {"subjects": ["locust.events.>"], "allow_atomic": True},
         JOBS: {"subjects": ["locust.jobs.>"], "retention": "workqueue"},
+        KEYED: {"subjects": ["locust.keyed.>"], "retention": "workqueue"},
     }
     for name, config in streams.items():
         common = {"name": name, "storage": "file", "num_replicas": replicas}
@@ -179,24 +185,34 @@ class Reader:
             "inactive_threshold": INACTIVE_S * 10**9,
             "max_ack_pending": -1,
             "max_waiting": 100_000,
+            "metadata": {"jetray.group.key": "subject"} if self._stream == KEYED else {},
         }
         request = {"stream_name": self._stream, "config": config}
         await api(self._client, f"CONSUMER.CREATE.{self._stream}.{self._name}", request)
 
     async def run(self) -> None:
-        """A job is taken alone and its ack confirmed. Events come in runs."""
-        jobs = self._stream == JOBS
+        batch = {JOBS: 1, KEYED: KEYS_PER_FETCH, EVENTS: EVENTS_PER_FETCH}[self._stream]
         pulls = await self._client.jetstream().pull_subscribe_bind(self._name, self._stream)
         while True:
             try:
-                for message in await pulls.fetch(1 if jobs else EVENTS_PER_FETCH, ATTEMPT_S):
-                    producer, number, size, sent = STAMP.unpack_from(message.data)
-                    fact = Received(producer.hex(), number, size, message.metadata.sequence.stream)
-                    self._on_message(fact, time.time() - sent)
-                    await (message.ack_sync(ATTEMPT_S) if jobs else message.ack())
+                for message in await pulls.fetch(batch, ATTEMPT_S):
+                    await self._handle(message)
             except (nats.errors.Error, TimeoutError):
                 # Whatever was not acked comes again.
                 await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def _handle(self, message: Msg) -> None:
+        producer, number, size, sent = STAMP.unpack_from(message.data)
+        facts, keyed = message.metadata, self._stream == KEYED
+        delivery = facts.sequence.consumer if keyed else 0
+        fact = Received(producer.hex(), number, size, facts.sequence.stream, delivery)
+        self._on_message(fact, time.time() - sent)
+        if keyed and facts.num_delivered == 1 and number % REFUSE_EVERY == 0:
+            await message.nak(REFUSED_S)
+        elif self._stream == JOBS:
+            await message.ack_sync(ATTEMPT_S)
+        else:
+            await message.ack()
 
     async def drain(self) -> None:
         """Waits until everything is acked. What has not come by the limit will count as lost."""

@@ -32,6 +32,7 @@ RATE_BURST_BYTES = 1 << 20
 FIRST_RETRY_S = 0.1
 RETRY_S = 0.3
 LONGEST_RETRY_S = 2.0
+WATCH_RETRY_S = 0.5  # for a gateway to say whether anyone listens to a push consumer
 LINGER_S = 2.0  # after the last demand, before what was read ahead is let go
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
 FAREWELL_WAIT_S = 2.0  # for a new leader, before cut-off pulls are told all the same

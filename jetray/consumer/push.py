@@ -1,6 +1,7 @@
 """A push consumer's side towards its clients: interest, flow control, heartbeats and rate."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import accumulate
 from math import inf
 
@@ -18,6 +19,8 @@ class PushOutlet:
         self._subject = b""
         self._queue = b""
         self._interested: dict[Address, None] = {}  # the first is used next
+        self._unanswered: dict[Address, None] = {}  # gateways that were asked to watch
+        self._ask_again_s = inf
         self._heartbeat_s = inf
         self._window_bytes = limits.FIRST_FLOW_BYTES
         self._unconfirmed_bytes = 0
@@ -38,14 +41,15 @@ class PushOutlet:
         config = self._tenure.config
         target = config.deliver_subject.encode(), config.deliver_group.encode()
         if target != (self._subject, self._queue):
-            self._watch(on=False)
+            self._unwatch()
             self._subject, self._queue = target
             self._interested.clear()
-            self._watch(on=True)
+            self._ask_to_watch(self._port.gateways())
 
     def interest(self, gateway: Address, interest: Interest) -> None:
         if interest.subject != self._subject:
             return
+        self._unanswered.pop(gateway, None)
         if not (self._queue in interest.queues if self._queue else interest.plain):
             self._interested.pop(gateway, None)
             return
@@ -57,7 +61,7 @@ class PushOutlet:
     def link_changed(self, gateway: Address, up: bool) -> None:
         if not up:
             self._interested.pop(gateway, None)
-        self._port.answer(gateway, Watch(self._tenure.spec.account, self._subject))
+        self._ask_to_watch([gateway])
 
     def flow(self, subject: bytes) -> None:
         if subject == self._asked:
@@ -105,6 +109,11 @@ class PushOutlet:
         """Nobody waits to be told so."""
 
     def tick(self) -> None:
+        if self._unanswered:
+            if self._port.now.mono_s >= self._ask_again_s:
+                unanswered, self._unanswered = self._unanswered, {}
+                self._ask_to_watch([each for each in self._port.gateways() if each in unanswered])
+            self._port.wake(self._ask_again_s if self._unanswered else inf)
         if not self._interested:
             return
         if self._port.now.mono_s >= self._heartbeat_s:
@@ -114,12 +123,19 @@ class PushOutlet:
         self._port.wake(self._heartbeat_s)
 
     def close(self) -> list[tuple[Address, bytes]]:
-        self._watch(on=False)
+        self._unwatch()
         return []
 
-    def _watch(self, on: bool) -> None:
+    def _ask_to_watch(self, gateways: Iterable[Address]) -> None:
+        """Until each answers, since one that has yet to learn where this replica is cannot."""
+        self._ask_again_s = self._port.now.mono_s + limits.WATCH_RETRY_S
+        for gateway in gateways:
+            self._unanswered[gateway] = None
+            self._port.answer(gateway, Watch(self._tenure.spec.account, self._subject))
+
+    def _unwatch(self) -> None:
         for gateway in self._port.gateways() if self._subject else ():
-            self._port.answer(gateway, Watch(self._tenure.spec.account, self._subject, on))
+            self._port.answer(gateway, Watch(self._tenure.spec.account, self._subject, False))
 
     def _next(self) -> Address:
         gateway = next(iter(self._interested))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import click
 from rich.console import Console
 
-from loadtest.bench import backups, cli_workloads, groups, report, work_queue
+from loadtest.bench import backups, cli_workloads, groups, publishers, report, work_queue
 from loadtest.bench.case import Case, RunError, Sample, delete_streams
 from loadtest.brokers import Broker, BrokerError, JetrayUp, NatsServer
 
@@ -30,6 +30,9 @@ WORKLOADS = {
     "async": Workload(cli_workloads.publish_async, 200_000),
     "sync": Workload(cli_workloads.publish_sync, 3_000),
     "atomic": Workload(cli_workloads.publish_atomic, 100_000),
+    "connections": Workload(publishers.connections, 60_000),
+    "streams": Workload(publishers.streams, 100_000),
+    "half-load": Workload(publishers.half_load, 200_000),
     "consume": Workload(cli_workloads.consume, 200_000),
     "core": Workload(cli_workloads.core, 1_000_000),
     "workqueue": Workload(work_queue.work_queue, 100_000, replicas=(1, 3)),

@@ -1,12 +1,9 @@
 """Order per key, with loadtest/groups: a message group on jetray, partitions on nats-server."""
 
-import functools
-from pathlib import Path
-
 import msgspec
 
-from loadtest.bench.case import Case, Sample, run
-from loadtest.brokers import ROOT, TOOLS, Broker, JetrayUp
+from loadtest.bench.case import Case, Sample, go_program, run
+from loadtest.brokers import Broker, JetrayUp
 
 # Partitions have one message in flight each, and would take minutes over as many as a group does.
 PARTITION_MESSAGES = 10_000
@@ -24,16 +21,9 @@ class Outcome(msgspec.Struct):
         return self.messages / self.seconds
 
 
-@functools.cache
-def _client() -> Path:
-    program = TOOLS / "groups"
-    run("go", "-C", ROOT / "loadtest" / "groups", "build", "-o", program)
-    return program
-
-
 def _drain(broker: Broker, case: Case, mode: str, *flags: str) -> Outcome:
     sizes = f"-replicas={case.replicas}", f"-size={case.size_bytes}", f"-messages={case.messages}"
-    output = run(_client(), f"-url={broker.urls[0]}", f"-mode={mode}", *sizes, *flags)
+    output = run(go_program("groups"), f"-url={broker.urls[0]}", f"-mode={mode}", *sizes, *flags)
     return msgspec.json.decode(output, type=Outcome)
 
 

@@ -10,7 +10,7 @@ from loadtest.bench.case import Case, Sample
 
 JETRAY = "jetray"
 # Where a client waits for each answer, latency is what it feels.
-TIMED = {"sync", "atomic", "kv-put", "kv-get"}
+TIMED = {"sync", "atomic", "connections", "half-load", "kv-put", "kv-get"}
 # By broker, then by case. A case that failed has no samples.
 Results = Mapping[str, Mapping[Case, Sequence[Sample]]]
 

@@ -1,6 +1,5 @@
 """The work-queue job of loadtest/workqueue, and the promises that it checks."""
 
-import functools
 import os
 import statistics
 from contextlib import suppress
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.bench.case import Case, Sample, run
-from loadtest.brokers import ROOT, TOOLS, Broker
+from loadtest.bench.case import Case, Sample, go_program, run
+from loadtest.brokers import Broker
 
 JOBS_PER_WORKER = 5
 # The last rounds may take this much longer than the first before that counts as slowing down.
@@ -24,13 +23,6 @@ class Outcome(msgspec.Struct):
     timeouts: int
     remaining: int
     live_bytes: int
-
-
-@functools.cache
-def _client() -> Path:
-    program = TOOLS / "workqueue"
-    run("go", "-C", ROOT / "loadtest" / "workqueue", "build", "-o", program)
-    return program
 
 
 def _disk_bytes(directory: Path) -> int:
@@ -51,7 +43,7 @@ def recycle_jobs(url: str, case: Case) -> Outcome:
         "rounds": case.rounds,
         "size": case.size_bytes,
     }
-    output = run(_client(), *(f"-{name}={value}" for name, value in flags.items()))
+    output = run(go_program("workqueue"), *(f"-{name}={value}" for name, value in flags.items()))
     return msgspec.json.decode(output, type=Outcome)
 
 

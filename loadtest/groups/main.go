@@ -4,7 +4,6 @@
 //	plain       one consumer, and no order
 //	group       a message group
 //	partitions  a consumer for each partition, with one message in flight
-//	backlog     a group whose keys are all refused with a long delay, and then new keys
 package main
 
 import (
@@ -14,7 +13,6 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -27,13 +25,12 @@ import (
 const (
 	partitions = 8
 	fillWindow = 1000
-	probes     = 21
 	poisonKey  = 0
 )
 
 var (
 	url      = flag.String("url", nats.DefaultURL, "the server")
-	mode     = flag.String("mode", "group", "plain, group, partitions or backlog")
+	mode     = flag.String("mode", "group", "plain, group or partitions")
 	replicas = flag.Int("replicas", 3, "replicas of the stream")
 	messages = flag.Int("messages", 200_000, "messages in all")
 	keys     = flag.Int("keys", 10_000, "keys that they are spread over")
@@ -77,7 +74,7 @@ func fill(js jetstream.JetStream) {
 func configs() (all []jetstream.ConsumerConfig) {
 	config := jetstream.ConsumerConfig{Durable: "C", MaxAckPending: 20_000}
 	switch *mode {
-	case "group", "backlog":
+	case "group":
 		config.Metadata = map[string]string{"jetray.group.key": "subject"}
 	case "partitions":
 		for n := range partitions {
@@ -124,33 +121,6 @@ func drain(all []jetstream.ConsumerConfig) map[string]any {
 	return map[string]any{"messages": wanted, "seconds": time.Since(began).Seconds(), "reordered": reordered.Load()}
 }
 
-// probe times new keys from their publish to their delivery, before and after a change of leader.
-func probe(js jetstream.JetStream) map[string]any {
-	arrived := make(chan bool)
-	consume("C", func(message jetstream.Msg) {
-		if len(message.Data()) > 0 {
-			must(0, message.NakWithDelay(time.Hour))
-			return
-		}
-		must(0, message.Ack())
-		arrived <- true
-	})
-	wait := func(n int, began time.Time) float64 {
-		must(js.Publish(ctx, fmt.Sprint("keys.new.", n), nil))
-		<-arrived
-		return time.Since(began).Seconds()
-	}
-	wait(0, time.Now())
-	var waits []float64
-	for n := range probes {
-		waits = append(waits, wait(n+1, time.Now()))
-	}
-	slices.Sort(waits)
-	began := time.Now()
-	must(js.Conn().Request("$JS.API.CONSUMER.LEADER.STEPDOWN.KEYS.C", nil, time.Minute))
-	return map[string]any{"median_s": waits[probes/2], "worst_s": waits[probes-1], "new_leader_s": wait(probes+1, began)}
-}
-
 func main() {
 	flag.Parse()
 	js := connect()
@@ -160,12 +130,7 @@ func main() {
 	for _, config := range all {
 		must(stream.CreateConsumer(ctx, config))
 	}
-	var outcome map[string]any
-	if *mode == "backlog" {
-		outcome = probe(js)
-	} else {
-		outcome = drain(all)
-	}
+	outcome := drain(all)
 	must(0, js.DeleteStream(ctx, "KEYS"))
 	must(0, json.NewEncoder(os.Stdout).Encode(outcome))
 }

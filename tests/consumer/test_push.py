@@ -1,7 +1,7 @@
 import pytest
 
 from jetray.consumer.limits import FIRST_FLOW_BYTES, RATE_BURST_BYTES
-from jetray.protocol.traffic import Deliveries
+from jetray.protocol.traffic import Deliveries, Watch
 from tests.consumer.rig import SECOND, Rig, shown
 
 PAYLOAD = b"x" * 100_000
@@ -93,3 +93,14 @@ def test_ephemeral_consumer_goes_after_its_listener(rig):
     rig.subscribe(plain=False)
     rig.world.advance(5.2)
     assert rig.names() == []
+
+
+def test_gateway_whose_answer_was_lost_is_asked_again(rig):
+    rig.fill(1)
+    rig.create(deliver_subject="out")
+    assert rig.gateway.take(Watch)
+    rig.world.advance(1)
+    assert shown(rig.subscribe()) == [1]
+    rig.gateway.take(Watch)
+    rig.world.advance(2)
+    assert rig.gateway.take(Watch) == []

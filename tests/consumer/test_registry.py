@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from jetray.protocol.traffic import Quota, Request
 from jetray.stream.limits import Limits
 from tests.consumer.rig import SECOND, Rig, shown
 from tests.stream.rig import code, message
@@ -186,3 +189,16 @@ def test_ephemeral_consumer_is_deleted_once_its_host_has_gone(rig, returns):
     rig.settle()
     rig.world.advance(8)
     assert rig.names() == []
+
+
+@pytest.mark.parametrize(
+    ("default", "of_stream", "of_account", "created"),
+    [(-1, -1, -1, 4), (2, 1, -1, 1), (2, -1, 3, 3), (2, -1, 1, 1), (1, 3, 2, 2), (1, 2, 3, 2)],
+)
+def test_lowest_given_limit_replaces_the_default(default, of_stream, of_account, created):
+    rig = Rig(1, limits=Limits(default_max_consumers=default), max_consumers=of_stream)
+    for name in "ABCD":
+        body = json.dumps({"stream_name": "S", "config": {"durable_name": name}}).encode()
+        quota = Quota(max_consumers=of_account)
+        rig.gateway.send("S", Request(0, "CONSUMER.CREATE", "$G", ["S", name], body, quota))
+    assert len(rig.names()) == created

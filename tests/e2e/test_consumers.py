@@ -126,7 +126,7 @@ async def test_ordered_consumer_reads_past_its_flow_control_window(server):
     js = (await server.connect()).jetstream()
     await js.add_stream(name="S", subjects=["s.>"])
     for n in range(100):
-        await js.publish("s.a", b"%065536d" % n)
+        await js.publish("s.a", (b"%d" % n).ljust(65536))
     subscription = await js.subscribe("s.a", ordered_consumer=True)
     assert [int((await subscription.next_msg(10)).data) for _ in range(100)] == list(range(100))
 

@@ -17,6 +17,11 @@ def history(acked, deliveries, batch_size=1):
     return [Acked("p", acked), *received]
 
 
+def from_group(*numbers):
+    """In the order of their deliveries."""
+    return [Received("p", number, 1, number + 1, at) for at, number in enumerate(numbers, 1)]
+
+
 @pytest.mark.parametrize(
     ("facts", "broken"),
     [
@@ -31,6 +36,8 @@ def history(acked, deliveries, batch_size=1):
         (history(2, [(0, 1), (1, 3)], 2), {"torn batches": 1}),
         (history(0, [(0, 1)], 2), {"torn batches": 1}),
         (history(0, [(1, 1)], 2), {"torn batches": 1}),
+        (from_group(0, 0, 1, 1, 2)[::-1], {}),
+        (from_group(0, 1, 0), {"overtaking": 1}),
     ],
 )
 def test_each_broken_promise_is_counted(facts, broken):

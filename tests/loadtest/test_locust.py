@@ -5,11 +5,13 @@ import sys
 from loadtest.brokers import ROOT, free_ports
 from tests.support import tools
 
+KINDS = ["publish", "batch", "request", "job", "keyed"]
+
 
 async def run_locust(server, directory, *options):
     done = await tools.run(
         *(sys.executable, "-m", "loadtest", "--host", ",".join(server.urls)),
-        *("--users=8", "--run-time=3s", f"--replicas={len(server.urls)}"),
+        *("--users=10", "--run-time=3s", f"--replicas={len(server.urls)}"),
         *(f"--html={directory / 'report.html'}", f"--audit={directory / 'audit.json'}", *options),
         check=False,
         cwd=ROOT,
@@ -27,10 +29,10 @@ async def test_distributed_run_accounts_for_every_message(jetray_cluster, tmp_pa
     assert done.returncode == 0, done.stdout + done.stderr
     assert audit["received"] == audit["acked"] > 0
     report = (tmp_path / "report.html").read_text()
-    assert all(f'"method": "{kind}"' in report for kind in ["publish", "batch", "request", "job"])
+    assert all(f'"method": "{kind}"' in report for kind in KINDS)
 
 
-async def test_run_fails_when_a_message_is_stored_twice(server, tmp_path):
+async def test_run_fails_when_a_message_is_stored_twice_or_overtakes(server, tmp_path):
     client = await server.raw()
     client.timeout_s = tools.RUN_TIMEOUT_S
     await client.sub("locust.jobs.>")
@@ -42,3 +44,4 @@ async def test_run_fails_when_a_message_is_stored_twice(server, tmp_path):
     (done, audit), _ = await asyncio.gather(run_locust(server, tmp_path), copy_a_job())
 
     assert (done.returncode, audit["doubled"]) == (1, 1)
+    assert (audit["overtaking"] == 0) == server.is_jetray
