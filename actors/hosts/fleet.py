@@ -1,6 +1,7 @@
 """The supervisor's dealings with Ray. Every call blocks."""
 
 import socket
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,6 +36,7 @@ class Fleet:
         own: Any = ray._private.worker.global_worker.node
         self._cluster: str = own.cluster_id.hex()
         self._requested: int | None = None
+        self._listed: dict[str, dict[str, Any]] = {}
 
     def nodes(self) -> list[RayNode]:
         """The hosts that Ray takes to be alive, and whether they are.
@@ -46,6 +48,7 @@ class Fleet:
             for each in ray.nodes()  # type: ignore[no-untyped-call]
             if each["Alive"] and HOST_RESOURCE in each["Resources"]
         ]
+        self._listed = {each["NodeID"]: each for each in listed}
         with ThreadPoolExecutor(32) as threads:
             return list(threads.map(_probe, listed))
 
@@ -64,11 +67,14 @@ class Fleet:
         there = {"ray.io/node-id": ray_node}
         task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_call)
         result = task.remote(errand, *arguments)
-        try:
-            outcome: T = ray.get(result, timeout=ERRAND_S)
-        except TimeoutError:
-            ray.cancel(result, force=True)
-            raise
+        deadline_s = time.monotonic() + ERRAND_S
+        while not ray.wait([result], timeout=PROBE_S)[0]:
+            # Ray would wait for ever for a host that has gone, and the others need care meanwhile.
+            state = _probe(self._listed[ray_node]).state
+            if state != "up" or time.monotonic() > deadline_s:
+                ray.cancel(result, force=True)
+                raise TimeoutError(f"{errand.__name__} got no answer, and the host is {state}")
+        outcome: T = ray.get(result)
         return outcome
 
     def node_actors(self, living: set[str]) -> set[str]:

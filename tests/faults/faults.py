@@ -13,6 +13,8 @@ from tests.faults import disk
 from tests.faults.admin import Failed
 from tests.faults.systems import RESERVE_BYTES
 
+ASKING_S = 2
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -210,10 +212,10 @@ async def head_partition(trial, random, host):
 # The operator
 
 
-async def _ask(request):
-    """Under other faults a request may fail, and is then no fault."""
+async def _ask(trial, request, *arguments):
+    """Under other faults a request may keep failing, and is then no fault."""
     with suppress(Failed):
-        return await request
+        return await trial.admin.until(lambda: request(*arguments), ASKING_S)
     return None
 
 
@@ -222,40 +224,41 @@ async def scale(trial, random, host, stream=None, replicas=None):
     admin = trial.admin
     stream = stream or random.choice(admin.streams)
     replicas = replicas or random.choice([n for n in (3, 4, 5) if n != admin.replicas[stream]])
-    done = await _ask(admin.scale(stream, replicas))
+    done = await _ask(trial, admin.scale, stream, replicas)
     yield done and f"{stream} to {replicas}"
-    await trial.patiently(lambda: admin.scale(stream, admin.replicas[stream]))
+    await trial.patiently(lambda: admin.scale(stream, admin.replicas[stream] if done else 3))
 
 
 @fault(2, destroys=True)
 async def scale_down(trial, random, host):
     admin = trial.admin
     stream, replicas = random.choice(admin.streams), random.randint(1, 2)
-    done = await _ask(admin.scale(stream, replicas))
+    done = await _ask(trial, admin.scale, stream, replicas)
     yield done and f"{stream} to {replicas}, and back to 3"
     await trial.patiently(lambda: admin.scale(stream, 3))
 
 
-@fault(5)
+@fault(6)
 async def remove_peer(trial, random, host, stream=None):
-    for name in [stream] if stream else random.sample(trial.admin.streams, 3):
-        if await _ask(trial.admin.api(f"STREAM.PEER.REMOVE.{name}", {"peer": host.name})):
-            yield f"{host} from {name}"
-            return
-    yield None
+    async def remove():
+        name = stream or random.choice(trial.admin.streams)
+        await trial.admin.api(f"STREAM.PEER.REMOVE.{name}", {"peer": host.name})
+        return f"{host} from {name}"
+
+    yield await _ask(trial, remove)
 
 
 @fault(2, needs="jetray")
 async def drain_node(trial, random, host):
-    done = await _ask(trial.admin.request("$JETRAY.NODE.DRAIN", {"node": host.name}))
-    yield done and host.name
-    await trial.patiently(lambda: trial.admin.request("$JETRAY.NODE.RESUME", {"node": host.name}))
+    request, node = trial.admin.request, {"node": host.name}
+    yield await _ask(trial, request, "$JETRAY.NODE.DRAIN", node) and host.name
+    await trial.patiently(lambda: request("$JETRAY.NODE.RESUME", node))
 
 
 @fault(1.5, needs="jetray", destroys=True, reboots=True)
 async def remove_node(trial, random, host):
     """It runs on for a while, and then returns with a new disk."""
-    done = await _ask(trial.admin.request("$JETRAY.NODE.REMOVE", {"node": host.name}))
+    done = await _ask(trial, trial.admin.request, "$JETRAY.NODE.REMOVE", {"node": host.name})
     yield done and host.name
     async with _off(trial, [host]):
         host.data.wipe()

@@ -96,13 +96,17 @@ async def moves_with_a_node_down(trial):
     leader, down, *_ = await trial.peers("JOBS")
     async with trial.fault(faults.pause, down, kinds="all"):
         await trial.must_serve("recovers", "with one node down")
-        async with trial.fault(faults.remove_peer, leader, stream="JOBS"):
-            await asyncio.sleep(1)
-            await trial.must_serve("movable", "as a peer was removed with another down")
-        for replicas in 4, 3:
-            async with trial.fault(faults.scale, None, stream="JOBS", replicas=replicas):
-                await asyncio.sleep(1)
-                await trial.must_serve("movable", "as a stream was scaled with a peer down")
+
+        async def move(fault, **options):
+            async with trial.fault(fault, leader, stream="JOBS", **options) as accepted:
+                if accepted:
+                    await asyncio.sleep(1)
+                    await trial.must_serve("movable", f"after {fault.name} with a peer down")
+                return accepted
+
+        await trial.patiently(lambda: move(faults.remove_peer))
+        await trial.patiently(lambda: move(faults.scale, replicas=4))
+        await trial.patiently(lambda: move(faults.scale, replicas=3))
 
 
 @scenario("jetray")

@@ -29,7 +29,7 @@ SETTINGS = {
     "monitor_port_offset": 0,
     "actors": {"stream_actors": 1, "consumer_actors": 1, "spares": 1, "spare_wait": 1},
     "replica": {
-        "scrub": 0.25,
+        "scrub": 1,
         "store": {
             "segment_bytes": 256 << 10,
             "checkpoint_entries": 200,

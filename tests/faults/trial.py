@@ -86,7 +86,7 @@ class Trial:
             if done:
                 self.say(f"{fault.name}: {done}"[:300])
                 self.history.extend([Event("fault", start_s=start_s, key=fault.name, id=done)])
-            yield
+            yield bool(done)
 
     async def must_serve(self, promise, when):
         start_s, workloads = time.monotonic(), checker.workloads(self.admin.is_jetray)
