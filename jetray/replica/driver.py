@@ -86,6 +86,7 @@ class Driver:
         self._syncing = False
         self._sync_began_s = 0.0
         self._idle_s = inf
+        self._release_s = inf
         self._put_off = False  # a follower has stored entries with no flush
         self._catch_up_s = inf
         self._woken = True
@@ -100,6 +101,7 @@ class Driver:
             self.raft.deadline_s,
             self.raft.leader.linger_s if self.raft.leader else inf,
             self._idle_s,
+            self._release_s,
             self._catch_up_s,
             port.wake_s,
             port.steering.deadline_s if port.steering else inf,
@@ -268,6 +270,12 @@ class Driver:
         if now_s >= self._receiver.deadline_s:
             self._receiver.close()
         self._repair.flush(now_s)
+        if now_s >= self._release_s:
+            self._release_s = inf
+            self._store.keep_from(self._sender.needed_from() if self._sender else None)
+        if self._release_s == inf and self._store.waits_for_follower:
+            # No further checkpoint may come, and what is kept may hold an erased message.
+            self._release_s = now_s + self._site.limits.idle_s
 
     def _follow_role(self) -> None:
         leader = self.raft.leader

@@ -143,7 +143,14 @@ class Store:
 
     def keep_from(self, index: int | None) -> None:
         """Keep the log from here, while that costs under `keep_log_bytes` or the live bytes."""
-        self._upkeep.keep_from = index
+        moved, self._upkeep.keep_from = index != self._upkeep.keep_from, index
+        if moved and self.waits_for_follower:
+            self._upkeep.reclaim_soon()
+
+    @property
+    def waits_for_follower(self) -> bool:
+        """Whether dead log is being kept only because of `keep_from`."""
+        return self._upkeep.waits_for_follower
 
     # Checkpoints
 

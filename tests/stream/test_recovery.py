@@ -146,3 +146,15 @@ def test_elections_and_a_lost_quorum_raise_advisories():
     kinds = [event["type"].rpartition(".")[2] for event in rig.events]
     assert kinds == ["stream_leader_elected", "stream_quorum_lost"]
     assert rig.events[0]["leader"] == "node-a"
+
+
+def test_an_erased_message_leaves_the_leader_once_a_slow_follower_has_caught_up():
+    rig, secret = Rig(), b"to be forgotten"
+    rig.world.stalled_disks.add("c")
+    rig.publish_all(message(payload=secret), message())
+    assert rig.api("MSG.DELETE", seq=1)["success"]
+    rig.world.advance(0.5)
+    rig.world.stalled_disks.clear()
+    rig.world.advance(15)
+    for disk in rig.world.disks.values():
+        assert not any(secret in disk.read(name, 0, disk.size(name)) for name in disk.names())
