@@ -17,6 +17,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from xxhash import xxh32_hexdigest
 
+from jetray.protocol import errors
 from jetray.protocol.api_json import format_time
 from jetray.store.messages import Batch
 from jetray.stream.copy_letters import Copies, CopyAsk
@@ -29,6 +30,7 @@ RAW = "raw"
 
 _SECOND_NS = 10**9
 _ENVELOPE_BYTES = 64 << 10  # what a pull counts for a message, beside its payload
+_NO_MESSAGE = errors.NO_MESSAGE_FOUND().body.err_code
 _EPHEMERAL = {
     "ack_policy": "none",
     "num_replicas": 1,
@@ -76,6 +78,7 @@ class RemoteReader:
         self._arrived: list[Msg] = []
         self._unacked: deque[tuple[int, str]] = deque()
         self._delivered = self._pending = self._pulls = self._owed = 0
+        self._tail_seq = 0  # the origin's last, when the consumer was made
         self._pull_ends_s = 0.0
         self._disrupted = self._quiet = False
         self._news = asyncio.Event()
@@ -104,10 +107,11 @@ class RemoteReader:
             async with asyncio.timeout(COPY_WAIT_S if ask.patient else COPY_RETRY_S):
                 await self._news.wait()
         batch = self._take(start.seq)
+        upto = max([start.seq, *batch.seqs[-1:]])
+        if not self._pending:
+            upto = await self._pass_removed_tail(upto)
         await self._pull()
-        self._last = Copies(
-            ask.key, place, start, max([start.seq, *batch.seqs[-1:]]), self._pending, batch
-        )
+        self._last = Copies(ask.key, place, start, upto, self._pending, batch)
         return self._last
 
     async def close(self) -> None:
@@ -120,7 +124,7 @@ class RemoteReader:
 
     async def _open(self, ask: CopyAsk) -> Place:
         await self.close()
-        info = await call(self.client, f"STREAM.INFO.{self._stream}")
+        info = await self._info()
         start = _start(ask, info)
         self._pending = info["state"]["messages"]
         if not ask.room_bytes:
@@ -145,6 +149,8 @@ class RemoteReader:
         self._consumer = consumer["name"]
         if self._durable:
             consumer = await call(self.client, f"CONSUMER.RESET.{self._stream}.{self._consumer}")
+        if (await self._info())["created"] != info["created"]:
+            raise Disrupted  # the consumer may be of the next stream, and placed for the last
         if ask.place is None:
             start = replace(start, seq=max(start.seq, consumer["delivered"]["stream_seq"]))
         self._delivered, self._pending = (
@@ -152,12 +158,21 @@ class RemoteReader:
             consumer["num_pending"],
         )
         self._inbox, self._owed, self._disrupted = self.client.new_inbox(), 0, False
+        self._tail_seq = 0 if ask.filters else info["state"]["last_seq"]
         self._arrived.clear()
         self._unacked.clear()
         self._news.clear()
         subscription = await self.client.subscribe(f"{self._inbox}.*", cb=self._arrive)
         self._unsubscribe = subscription.unsubscribe
         return start
+
+    async def _info(self) -> dict[str, Any]:
+        """Without a leader, a replica that lags may answer, and seem to have lost messages."""
+        info = await call(self.client, f"STREAM.INFO.{self._stream}")
+        cluster = info.get("cluster", {})
+        if cluster.get("replicas") and not cluster.get("leader"):
+            raise RemoteError(f"stream {self._stream} has no leader")
+        return info
 
     async def _pull(self) -> None:
         """One pull is open at a time, and none while an answer's worth is waiting."""
@@ -183,6 +198,18 @@ class RemoteReader:
         info = await call(self.client, f"CONSUMER.INFO.{self._stream}.{self._consumer}")
         if info["delivered"]["consumer_seq"] != self._delivered:
             raise Disrupted
+
+    async def _pass_removed_tail(self, after: int) -> int:
+        """No delivery tells of last messages that are gone, and a mirror must skip them too."""
+        tail_seq, self._tail_seq = self._tail_seq, 0
+        if tail_seq > after:
+            subject = f"$JS.API.STREAM.MSG.GET.{self._stream}"
+            body = json.encode({"seq": after + 1, "next_by_subj": ">"})
+            with suppress(TimeoutError):  # the login may not be allowed to ask
+                reply = await self.client.request(subject, body, REQUEST_S)
+                if json.decode(reply.data).get("error", {}).get("err_code") == _NO_MESSAGE:
+                    return tail_seq
+        return after
 
     async def _arrive(self, message: Msg) -> None:
         if message.reply:

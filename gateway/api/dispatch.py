@@ -1,11 +1,10 @@
 """Takes each API call from the gateway to its endpoint, and its answer back."""
 
-import re
 from collections.abc import Awaitable, Coroutine, Mapping
 
 from msgspec import Struct, json
 
-from jetray.gateway.api import backup
+from jetray.gateway.api import backup, direct_gets
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
 from jetray.gateway.api.groups import Fields, Groups, Query
@@ -14,14 +13,12 @@ from jetray.gateway.desk import Call, Desk
 from jetray.gateway.monitor import system
 from jetray.gateway.monitor.readings import Readings
 from jetray.meta.catalog import Catalog
-from jetray.protocol import errors, headers
-from jetray.protocol.api_json import API_LEVEL
+from jetray.protocol import errors
+from jetray.protocol.api_json import API_LEVEL, level_met
 from jetray.protocol.errors import ApiError, ErrorBody
 from jetray.protocol.letters import Channel, Letter
 
-_DIRECT_GET = "$JS.API.DIRECT.GET."
 _ACTION_TOKENS = 3
-_LEVEL = re.compile(rb"[+-]?\d{1,18}")
 # A prefix, its endpoints, and the start of their responses' types.
 _FAMILIES = (
     ("$JS.API.", JETSTREAM, "io.nats.jetstream.api.v1"),
@@ -42,15 +39,16 @@ class Dispatch:
         self._desk = desk
         self._groups = Groups(desk, catalog)
         self._backups = backup.Backups(self._groups)
+        self._direct_gets = direct_gets.DirectGets(self._groups)
         self._in_flight = 0
         self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
         self.readings = Readings(self._groups, self._counts, data)
         self._system = system.System(self.readings)
 
     def handle(self, call: Call) -> Coroutine[object, object, None] | None:
+        if call.subject.startswith(direct_gets.PREFIX):
+            return self._direct_gets.handle(call)
         subject = call.subject.decode(errors="replace")
-        if subject.startswith(_DIRECT_GET):
-            return self._direct_get(call, subject.removeprefix(_DIRECT_GET))
         if subject.startswith(backup.PREFIXES):
             return self._backups.handle(call)
         if subject.startswith(system.PREFIX):
@@ -78,7 +76,8 @@ class Dispatch:
         try:
             if self._in_flight >= CALLS_IN_FLIGHT:
                 raise errors.TOO_MANY_REQUESTS()
-            _check_level(call.header)
+            if not level_met(call.header):
+                raise errors.REQUIRED_API_LEVEL()
             answer = endpoint.handler(self._groups, query)
         except ApiError as error:
             self._reply(call, endpoint, kind, {"error": error.body})
@@ -129,21 +128,6 @@ class Dispatch:
         }
         advise(desk, call.account, "API", "api_audit", fields)
 
-    def _direct_get(self, call: Call, rest: str) -> Coroutine[object, object, None] | None:
-        """The stream publishes the messages itself. No stream is no responder."""
-
-        async def finish(answer: Awaitable[bytes]) -> None:
-            try:
-                await answer
-            except ApiError:
-                self._desk.no_responders(call)
-
-        if not call.reply:
-            return None
-        stream, _, subject = rest.partition(".")
-        names = [stream, call.reply.decode(errors="replace"), *filter(None, [subject])]
-        return finish(self._groups.stream(Query("DIRECT.GET", call.account, names, call.body)))
-
 
 def _find(endpoints: Mapping[str, Endpoint], subject: str) -> tuple[str, list[str]] | None:
     """A subject's action and names. A last name that is a filter keeps its dots."""
@@ -154,9 +138,3 @@ def _find(endpoints: Mapping[str, Endpoint], subject: str) -> tuple[str, list[st
         if endpoint and 0 <= len(names) - endpoint.names <= endpoint.more_names:
             return action, [*names[:2], ".".join(names[2:])] if len(names) > 3 else names
     return None
-
-
-def _check_level(header: bytes) -> None:
-    level = headers.lookup(header, b"Nats-Required-Api-Level") if header else None
-    if level and (not _LEVEL.fullmatch(level) or int(level) > API_LEVEL):
-        raise errors.REQUIRED_API_LEVEL()

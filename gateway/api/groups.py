@@ -22,7 +22,7 @@ from jetray.protocol.traffic import Request, Route
 Fields = dict[str, Any]
 T = TypeVar("T")
 
-_READS = (".INFO", ".FIND", ".NAMES", ".LIST", ".MSG.GET")
+_READS = (".INFO", ".FIND", ".NAMES", ".LIST", ".MSG.GET", ".LAST")
 
 
 class Query(Struct, frozen=True):

@@ -11,3 +11,4 @@ CALLS_IN_FLIGHT = 10_000  # in one gateway; past it, a call is refused
 AUDITED_BYTES = (
     64 << 10
 )  # of a request or a response in an audit advisory; longer ones are left out
+GATHERED_GETS = 256  # direct gets in one request to a stream

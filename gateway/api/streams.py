@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 
+from msgspec import msgpack
 from msgspec.structs import asdict, replace
 
 from jetray.gateway.api.advisories import advise
@@ -9,6 +10,10 @@ from jetray.gateway.api.desired import described, with_desired
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.protocol import errors
+from jetray.protocol.letters import Channel, Letter
+from jetray.protocol.stream_api import StreamSpec, decode_spec
+from jetray.protocol.traffic import Forward
+from jetray.stream.copy_letters import CopyEnd, holder_for
 
 _PAGING = ("total", "offset", "limit")
 _UNLIMITED = ("max_ack_pending", "memory_max_stream_bytes", "storage_max_stream_bytes")
@@ -39,6 +44,8 @@ async def delete(groups: Groups, query: Query) -> Fields:
     deleted = await groups.meta(query)
     if await groups.desk.everywhere(deleted["group"], None, WITHDRAW_S):
         await for_each(lambda each: groups.desk.everywhere(each, None, WITHDRAW_S), consumers)
+    if known and known.group == deleted["group"]:
+        _let_origins_go(groups, decode_spec(known.assignment.spec))
     _advise(groups, query, "DELETED", "delete")
     return {"success": True}
 
@@ -104,6 +111,8 @@ async def _info_once_applied(groups: Groups, query: Query, placed: Fields) -> Fi
         raise errors.CLUSTER_UNAVAILABLE()
     asked = Query("STREAM.INFO", query.account, query.names[:1])
     info = _unpaged(fields_of(await groups.group(placed["group"], asked)))
+    if len(groups.catalog.nodes) == 1:
+        del info["cluster"]  # as from a lone nats-server, whose infos have it and these replies not
     return with_desired(groups.catalog, placed["group"], info)
 
 
@@ -114,6 +123,15 @@ async def _infos(groups: Groups, account: str, streams: dict[str, str]) -> dict[
         name: info and with_desired(groups.catalog, group, _unpaged(info))
         for (name, group), info in zip(streams.items(), infos, strict=True)
     }
+
+
+def _let_origins_go(groups: Groups, spec: StreamSpec) -> None:
+    """A WorkQueue or interest origin would keep every message for a copy that is gone."""
+    here = groups.desk.address
+    for source in spec.config.origins:
+        end = CopyEnd(holder_for(spec, source, spec.config.mirror is not None))
+        forward = Forward(spec.account, source.name, msgpack.encode(end), source.remote)
+        groups.desk.post.send(Letter(here, here, Channel.TRAFFIC, msgpack.encode(forward)))
 
 
 def _unpaged(info: Fields) -> Fields:

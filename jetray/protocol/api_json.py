@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct, json
 
-from jetray.protocol import errors
+from jetray.protocol import errors, headers
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ NO_TIME = "0001-01-01T00:00:00Z"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _NAME = re.compile(r"[^ \t\r\n\f.*>\\/]+")
+_LEVEL = re.compile(rb"[+-]?\d{1,18}")
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`", re.DOTALL)
 _SERVER_METADATA = {"_nats.level": str(API_LEVEL), "_nats.ver": NATS_VERSION}
 
@@ -56,6 +57,12 @@ def _without_nulls(value: Any, depth: int = 1) -> Any:
     if isinstance(value, list):
         return [_without_nulls(item, depth + 1) for item in value]
     return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
+
+
+def level_met(header: bytes) -> bool:
+    """Whether a request's `Nats-Required-Api-Level`, if it has one, allows jetray to act on it."""
+    level = headers.lookup(header, b"Nats-Required-Api-Level")
+    return not level or (_LEVEL.fullmatch(level) is not None and int(level) <= API_LEVEL)
 
 
 def encode_response(kind: str, fields: Mapping[str, object]) -> bytes:

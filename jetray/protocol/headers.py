@@ -12,7 +12,7 @@ Field = tuple[bytes, bytes]
 
 _CRLF = b"\r\n"
 _BLANKS = b" \t"
-_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
+ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
 def parse(block: bytes) -> list[Field]:
@@ -37,7 +37,7 @@ def build(fields: Iterable[Field]) -> bytes:
 
 def status(code: int, description: bytes = b"", fields: Iterable[Field] = ()) -> bytes:
     """The block of a status message, such as `404 No Messages`."""
-    first = (b"%b %d %b" % (VERSION, code, description.translate(_ON_ONE_LINE))).rstrip()
+    first = (b"%b %d %b" % (VERSION, code, description.translate(ON_ONE_LINE))).rstrip()
     return b"%b\r\n%b\r\n" % (first, _lines(fields))
 
 
@@ -61,4 +61,4 @@ def without(block: bytes, unwanted: Callable[[bytes], bool]) -> bytes:
 
 def _lines(fields: Iterable[Field]) -> bytes:
     """Line breaks in a value become spaces, so that no text can add a field of its own."""
-    return b"".join(b"%b: %b\r\n" % (name, value.translate(_ON_ONE_LINE)) for name, value in fields)
+    return b"".join(b"%b: %b\r\n" % (name, value.translate(ON_ONE_LINE)) for name, value in fields)

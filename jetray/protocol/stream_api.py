@@ -125,6 +125,13 @@ class GetMessageRequest(Strict, frozen=True):
     up_to_time: str | None = None
 
 
+class LastGets(Struct, array_like=True, gc=False):
+    """From a gateway, as `DIRECT.LAST`: direct gets of the last messages of literal subjects."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+
+
 class StepDownRequest(Strict, frozen=True):
     placement: Placement | None = None
 

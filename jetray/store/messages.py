@@ -203,6 +203,14 @@ class Messages:
                 start = stop
         return batch
 
+    def read_one(self, seq: int) -> tuple[int, bytes, bytes]:
+        """A message's time, header and payload, without the work that `read` does for columns."""
+        table, position = self.find(seq)
+        headers: list[bytes] = []
+        payloads: list[bytes] = []
+        self.reader.fetch(table, [position], headers, payloads)
+        return table.time_at(position), headers[0], payloads[0]
+
     def _take(self, batch: Batch, table: Table, seqs: list[int], room_bytes: int) -> int:
         """Add what fits of `seqs` to the batch. Returns the room left: below 0 if it ran out."""
         positions = positions_in(table.seqs, seqs)

@@ -12,9 +12,10 @@ from jetray.store.damage import Damaged
 from jetray.stream import dedupe, lifetimes, schedules
 from jetray.stream import marks as m
 from jetray.stream.counters import Counters, Total, check_increment
+from jetray.stream.filters import Filter
 from jetray.stream.guards import Guards
 from jetray.stream.jobs import Later
-from jetray.stream.limits import HEADER_BYTES, REPEATING_SCHEDULES
+from jetray.stream.limits import HEADER_BYTES, REPEATING_SCHEDULES, SWEPT_SUBJECTS
 from jetray.stream.marks import Marks, Write
 from jetray.stream.notes import note_timers
 from jetray.stream.pending import Pending
@@ -86,6 +87,9 @@ class Admission:
         self, write: Write, ids: dict[bytes, int], rollups: dict[bytes, int]
     ) -> tuple[int, bytes]:
         config, totals = self._contents.config, None
+        sweeps = [(text, place) for text, place in rollups.items() if not Filter(text).literal]
+        if sweeps and self._pending.subjects:
+            raise Later  # what it replaces must all have applied, to be doomed
         if config.allow_msg_counter:
             totals = self._counters.count(write)
             for header, total in zip(write.headers, totals, strict=True):
@@ -97,6 +101,9 @@ class Admission:
                     write.subjects, write.headers, write.payloads
                 )
             check_room(self._contents, self._pending, write.subjects, size_bytes, rollups)
+        for text, place in sweeps:
+            self._writer.note.sweeps.append((self._pending.last_seq + 1 + place, text))
+            self._pending.doom(self._contents.select([text]))
         return self._stage(write, ids, rollups, totals)
 
     def store(self, subject: bytes, header: bytes, payload: bytes) -> None:
@@ -217,8 +224,16 @@ class Admission:
         kind = value.lower().decode(errors="replace")
         if kind not in ("sub", "all"):
             raise errors.ROLLUP_FAILED(f'rollup value invalid: "{kind}"')
-        if place and (kind == "all" or subjects.index(subjects[place]) < place):
+        wanted = Filter(subjects[place])
+        if wanted.literal:
+            repeats = subjects.index(subjects[place]) < place
+        else:
+            repeats = any(map(wanted.matches, subjects[:place]))
+        if repeats or (place and kind == "all"):
             raise errors.ROLLUP_FAILED(f"batch rollup {kind} invalid")
+        wild = kind == "sub" and not wanted.literal
+        if wild and self._contents.table.breadth(wanted.prefix) > SWEPT_SUBJECTS:
+            raise errors.ROLLUP_FAILED("rollup subject has too many matches: use a purge")
         return subjects[place] if kind == "sub" else b""
 
     def _stage(

@@ -10,7 +10,6 @@ from typing import Any
 
 from msgspec import msgpack, to_builtins
 from msgspec.structs import replace
-from xxhash import xxh64_hexdigest
 
 from jetray.protocol import errors
 from jetray.protocol.api_json import parse_time
@@ -18,7 +17,7 @@ from jetray.protocol.errors import ErrorBody
 from jetray.protocol.stream_sources import StreamSource
 from jetray.protocol.traffic import Forward
 from jetray.replica.machine import Port
-from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused, Holder
+from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused, Holder, holder_for
 from jetray.stream.copying import Copying
 from jetray.stream.entries import Place
 from jetray.stream.jobs import Intake, Job
@@ -67,7 +66,8 @@ class Copier:
             place = self._state.places.get(key)
             if place is None and self._mirrors and self._contents.last_seq:
                 place = Place(self._contents.last_seq, "", 0)
-            self._links[key] = _Link(source, self._holder(key), place)
+            holder = holder_for(self._contents.spec, source, key == self._state.mirrored)
+            self._links[key] = _Link(source, holder, place)
 
     def flush(self) -> None:
         for link in self._links.values():
@@ -99,12 +99,6 @@ class Copier:
     @property
     def _mirrors(self) -> bool:
         return self._contents.config.mirror is not None
-
-    def _holder(self, key: str) -> Holder:
-        spec, kind = self._contents.spec, "mirror" if self._mirrors else "src"
-        suffix = xxh64_hexdigest(f"{spec.config.name} {key}".encode())
-        metadata = {f"_nats.{kind}.stream": spec.config.name, f"_nats.{kind}.acc": spec.account}
-        return Holder(f"JS_{kind.upper()}_{suffix}", metadata)
 
     def _ask(self, link: _Link) -> None:
         source = link.source
@@ -161,14 +155,19 @@ class Copier:
         link.place, link.error = replace(start, seq=upto), None
         link.lag += len(seqs) - count
         logged = self._state.places.get(key)
+        # A whole mirror ends where its origin does, so that a promotion reuses no sequence.
+        skips = self._mirrors and not link.source.filters and upto > self._copying.last_seq
         if (
             count
+            or skips
             or logged is None
             or logged != replace(start, seq=logged.seq)
             or not 0 <= upto - logged.seq < COPY_UNLOGGED
         ):
             self._writer.note.places[key] = link.place
         yield from self._writer.send(None)
+        if skips:
+            self._copying.skip(upto)
         link.ask_s = 0
         if count:
             link.unstored += 1

@@ -8,8 +8,11 @@ origin's leader; answers come directly.
 from collections.abc import Callable
 
 from msgspec import Struct, msgpack
+from xxhash import xxh64_hexdigest
 
 from jetray.protocol.errors import ErrorBody
+from jetray.protocol.stream_api import StreamSpec
+from jetray.protocol.stream_sources import StreamSource
 from jetray.store.messages import Batch
 from jetray.stream.entries import Place
 
@@ -25,6 +28,15 @@ class Holder(Struct, frozen=True):
     metadata: dict[str, str]
 
 
+def holder_for(spec: StreamSpec, source: StreamSource, as_mirror: bool) -> Holder:
+    """Streams of one name in several clusters may read one remote, so there each has its own."""
+    kind, name = "mirror" if as_mirror else "src", spec.config.name
+    own = f" {spec.account} {spec.created_ns}" if source.remote else ""
+    suffix = xxh64_hexdigest(f"{name} {source.key}{own}".encode())
+    metadata = {f"_nats.{kind}.stream": name, f"_nats.{kind}.acc": spec.account}
+    return Holder(f"JS_{kind.upper()}_{suffix}", metadata)
+
+
 class CopyAsk(_Letter):
     key: str  # which of the copier's sources asks
     place: Place | None  # None until something has been copied
@@ -38,7 +50,7 @@ class CopyAsk(_Letter):
 
 
 class CopyEnd(_Letter):
-    """The source has been taken out of the copier's config."""
+    """The source has been taken out of the copier's config, or the copier has been deleted."""
 
     holder: Holder
 

@@ -1,6 +1,8 @@
 """Stages messages that come from another stream. Their publishers' expectations no longer count."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 from jetray.protocol import errors, headers
@@ -10,15 +12,20 @@ from jetray.protocol.transforms import Transform
 from jetray.replica.machine import Port
 from jetray.store.messages import Batch
 from jetray.stream import marks as m
+from jetray.stream.entries import Skip
+from jetray.stream.filters import Filter
 from jetray.stream.jobs import Later, Sliced, Wait
 from jetray.stream.marks import Write
 from jetray.stream.notes import note_stored
 from jetray.stream.pending import Pending
 from jetray.stream.publishing import Publishing
+from jetray.stream.room import check_room
 from jetray.stream.state import State
 from jetray.stream.writer import Writer
 
-_DROPPED = (b"Nats-Expected-", b"Nats-Batch-")
+_DROPPED_BY_MIRRORS = re.compile(rb"\r\nNats-(?:Expected-|Batch-)[^\r]*")
+_DROPPED_BY_SOURCES = re.compile(rb"\r\nNats-(?:Expected-|Batch-|Stream-Source)[^\r]*")
+_BLANK = {headers.build([]): b""}  # a block that has nothing left to say is absent
 
 
 class Copying:
@@ -36,6 +43,10 @@ class Copying:
     def last_seq(self) -> int:
         return self._pending.last_seq
 
+    def skip(self, last_seq: int) -> None:
+        self._writer.command(Skip(last_seq))
+        self._pending.last_seq = last_seq
+
     def stage(
         self, source: StreamSource, identity: str, batch: Batch
     ) -> Sliced[tuple[int, ApiError | None]]:
@@ -46,19 +57,41 @@ class Copying:
         if config.sealed or self._port.full:
             return 0, errors.STREAM_SEALED() if config.sealed else errors.INSUFFICIENT_RESOURCES()
         subjects = self._publishing.transformed(self._renamed(source, batch.subjects))
-        blocks = batch.headers
-        if marked := b"\nNats-" in b"".join(blocks):
-            unwanted = _DROPPED if config.mirror else (*_DROPPED, m.STREAM_SOURCE)
-            blocks = [_without(block, unwanted) for block in blocks]
+        blocks, joined = batch.headers, b"".join(batch.headers)
+        unwanted = _DROPPED_BY_MIRRORS if config.mirror else _DROPPED_BY_SOURCES
+        if unwanted.search(joined):
+            blocks = [_BLANK.get(rest, rest) for rest in map(partial(unwanted.sub, b""), blocks)]
+        marked = self._heeds(joined)
         if config.mirror:
             self._mirror(batch, subjects, blocks, marked)
-            return len(subjects), None
-        blocks = _with_origin(source, identity, batch, blocks)
-        judged = marked or config.discard == "new" or config.allow_msg_counter
-        if not judged and self._admission.all_pass_screen(blocks, batch.payloads):
+        else:
+            blocks = _with_origin(source, identity, batch, blocks)
+            if marked or not self._all_pass(subjects, blocks, batch.payloads):
+                return (yield from self._one_by_one(subjects, blocks, batch.payloads))
             self._writer.stage(subjects, blocks, batch.payloads)
-            return len(subjects), None
-        return (yield from self._one_by_one(subjects, blocks, batch.payloads))
+        if last_id := m.read_marks(blocks[-1]).get(m.MESSAGE_ID):
+            self._pending.last_id = self._writer.note.last_id = last_id
+        return len(subjects), None
+
+    def _heeds(self, joined_headers: bytes) -> bool:
+        """Whether any of the headers may mean something to this stream, so each must be read."""
+        config = self._contents.config
+        return bool(
+            config.allow_msg_counter
+            or m.ROLLUP in joined_headers
+            or (config.allow_msg_ttl and m.TTL in joined_headers)
+            or (config.duplicate_window and m.MESSAGE_ID in joined_headers)
+        )
+
+    def _all_pass(self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]) -> bool:
+        contents = self._contents
+        if contents.config.discard == "new":
+            size_bytes = contents.charge_for(subjects, blocks, payloads)
+            try:
+                check_room(contents, self._pending, subjects, size_bytes, ())
+            except (ApiError, Later):
+                return False
+        return self._admission.all_pass_screen(blocks, payloads)
 
     def _renamed(self, source: StreamSource, subjects: list[bytes]) -> list[bytes]:
         rules = [rule for rule in source.subject_transforms if rule.dest]
@@ -73,7 +106,7 @@ class Copying:
         self, batch: Batch, subjects: list[bytes], blocks: list[bytes], marked: bool
     ) -> None:
         times = batch.times
-        if times[0] < self._pending.last_time_ns:
+        if times[0] < self._pending.last_time_ns or times != sorted(times):
             times = list(accumulate(times, max, initial=self._pending.last_time_ns))[1:]
         self._writer.stage_numbered(batch.seqs, times, subjects, blocks, batch.payloads)
         config, wall_ns = self._contents.config, self._port.now.wall_ns
@@ -81,9 +114,9 @@ class Copying:
         for seq, time_ns, subject, block in rows if marked else ():
             marks, note = m.read_marks(block), self._writer.note
             note_stored(note, config, marks, seq, time_ns, wall_ns)
-            self._pending.last_id = marks.get(m.MESSAGE_ID, b"")
             if (kind := marks.get(m.ROLLUP, b"").lower()) in (b"sub", b"all"):
-                note.rollups.append((seq, subject if kind == b"sub" else b""))
+                text = subject if kind == b"sub" else b""
+                (note.rollups if Filter(text).literal else note.sweeps).append((seq, text))
 
     def _one_by_one(
         self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]
@@ -105,12 +138,6 @@ class Copying:
             else:
                 at += 1
         return at, None
-
-
-def _without(block: bytes, prefixes: tuple[bytes, ...]) -> bytes:
-    if not any(b"\n" + prefix in block for prefix in prefixes):
-        return block
-    return headers.without(block, lambda name: name.startswith(prefixes))
 
 
 def _with_origin(

@@ -63,6 +63,7 @@ class Counters:
         """Each message's total. Headers are brought up to date with the counter's sources."""
         running: dict[bytes, Total] = {}
         totals = []
+        changes: list[tuple[int, bytes, bytes]] = []  # made last: a write put off stays as it was
         for place, subject in enumerate(write.subjects):
             marks = write.marked.get(place, {})
             if m.INCREMENT not in marks:
@@ -71,11 +72,15 @@ class Counters:
             sources = before.sources
             if m.STREAM_SOURCE in marks:
                 increment, sources = _copied(sources, marks, write.payloads[place])
-                write.mark(place, m.INCREMENT, b"%d" % increment)
+                changes.append((place, m.INCREMENT, b"%d" % increment))
+            else:
+                increment = int(marks[m.INCREMENT])
             if sources:
-                write.mark(place, m.COUNTER_SOURCES, sources)
-            running[subject] = Total(before.value + int(marks[m.INCREMENT]), sources)
+                changes.append((place, m.COUNTER_SOURCES, sources))
+            running[subject] = Total(before.value + increment, sources)
             totals.append(running[subject])
+        for change in changes:
+            write.mark(*change)
         return totals
 
     def _total(self, subject: bytes) -> Total:

@@ -55,6 +55,7 @@ class Place(Struct, frozen=True, array_like=True, gc=False):
     seq: int
     identity: str  # of the origin; empty if it is not known
     epoch: int
+    born: int = 0  # the origin's first revision, which orders the streams that have had its name
 
 
 class Note(Struct, array_like=True, gc=False):
@@ -71,6 +72,7 @@ class Note(Struct, array_like=True, gc=False):
     delays: list[tuple[int, int]] = []  # a schedule that fires once, and when
     repeats: dict[int, int | None] = {}  # a repeating schedule: when it next fires, if ever
     places: dict[str, Place] = {}
+    sweeps: list[tuple[int, bytes]] = []  # like `rollups`, for subjects that have wildcards
 
 
 def removal(seqs: BitMap64, erase: bool = False) -> Remove:

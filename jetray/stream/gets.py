@@ -1,6 +1,7 @@
 """Reading stored messages on request: `STREAM.MSG.GET`, and direct gets (ADR-31)."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any
 
@@ -9,8 +10,9 @@ from pyroaring import BitMap64
 from jetray.protocol import errors
 from jetray.protocol.api_json import decode_request, format_time, parse_time
 from jetray.protocol.errors import ApiError
-from jetray.protocol.headers import Field, extend, status
-from jetray.protocol.stream_api import GetMessageRequest
+from jetray.protocol.headers import ON_ONE_LINE, VERSION, Field, extend, status
+from jetray.protocol.stream_api import GetMessageRequest, LastGets
+from jetray.protocol.traffic import Replies
 from jetray.store.damage import Damaged
 from jetray.stream import search
 from jetray.stream.contents import Contents, below
@@ -23,6 +25,11 @@ Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads
 _NO_SEQ = 2**63  # above every sequence
 _TURN_BYTES = 1 << 20
 _TURN_MESSAGES = 256
+_NOT_FOUND = status(404, b"Message Not Found")
+_DAMAGED = status(500, b"Message Damaged")
+_DESCRIBED = (
+    b"%b\r\nNats-Stream: %b\r\nNats-Subject: %b\r\nNats-Sequence: %d\r\nNats-Time-Stamp: %b\r\n\r\n"
+)
 
 
 class _Refused(Exception):
@@ -66,7 +73,34 @@ def direct_get(contents: Contents, subject: str, body: bytes, send: Send) -> Job
     except ApiError:
         send([status(408, b"Malformed Request")], [b""])
     except Damaged:
-        send([status(500, b"Message Damaged")], [b""])
+        send([_DAMAGED], [b""])
+
+
+def last_gets(contents: Contents, gets: LastGets, send: Callable[[Replies], None]) -> Job:
+    """What `direct_get` would answer to each, in one letter unless the values are large."""
+    account, name = contents.spec.account, contents.config.name.encode()
+    to: list[bytes] = []
+    headers: list[bytes] = []
+    payloads: list[bytes] = []
+    room_bytes = _TURN_BYTES
+    for subject, reply in zip(gets.subjects, gets.replies, strict=True):
+        if room_bytes <= 0:
+            send(Replies(account, to, payloads, headers))
+            to, headers, payloads, room_bytes = [], [], [], _TURN_BYTES
+            yield Wait.TURN
+        header, payload = _NOT_FOUND, b""
+        if seq := contents.table.last(subject):
+            try:
+                time_ns, header, payload = contents.messages.read_one(seq)
+            except Damaged:
+                header = _DAMAGED
+            else:
+                header = _described(header, name, subject, seq, time_ns)
+        to.append(reply)
+        headers.append(header)
+        payloads.append(payload)
+        room_bytes -= len(header) + len(payload)
+    send(Replies(account, to, payloads, headers))
 
 
 def _names_one(request: GetMessageRequest) -> bool:
@@ -131,15 +165,17 @@ def _batch(contents: Contents, request: GetMessageRequest, send: Send) -> Job:
 
 
 def _last_of_each(contents: Contents, request: GetMessageRequest, send: Send) -> Job:
-    bound = min(request.up_to_seq, _NO_SEQ) or contents.last_seq
+    bound = min(request.up_to_seq, _NO_SEQ) or _NO_SEQ
     if request.up_to_time:
         bound = _seq_at(contents, request.up_to_time) - 1
     filters = [text.encode() for text in request.multi_last]
     if len(filters) > DIRECT_SUBJECTS:
         raise _Refused(413, b"Too Many Results")
     seqs = yield from search.last_of_each(contents, filters, bound, DIRECT_SUBJECTS)
-    if len(seqs) > DIRECT_SUBJECTS:
+    if seqs is None:
         raise _Refused(413, b"Too Many Results")
+    if not (request.up_to_seq or request.up_to_time):
+        bound = contents.last_seq
     seqs -= below(seqs, min(request.seq, _NO_SEQ))
     if not seqs:
         raise _Refused(404, b"No Results")
@@ -150,36 +186,42 @@ def _last_of_each(contents: Contents, request: GetMessageRequest, send: Send) ->
 def _send_messages(
     contents: Contents, request: GetMessageRequest, seqs: BitMap64, send: Send
 ) -> Sliced[list[Field]]:
-    """Returns the header fields that say how far it came."""
+    """Returns the header fields that say how far it came.
+
+    What takes several loop turns is read from a pinned view, so a key that is overwritten
+    meanwhile is not left out.
+    """
     name, several = contents.config.name.encode(), request.batch > 0 or bool(request.multi_last)
-    left, last_seq = len(seqs), 0
-    count = request.batch if request.batch > 0 else left
+    left, last_seq, messages = len(seqs), 0, contents.messages
+    count = min(request.batch, left) if request.batch > 0 else left
     room_bytes = min(request.max_bytes, DIRECT_BYTES) if request.max_bytes > 0 else DIRECT_BYTES
-    while left and count and room_bytes > 0:
-        if last_seq:
-            yield Wait.TURN
-            seqs &= contents.live
-        wanted = islice(seqs.iter_equal_or_larger(last_seq + 1), min(count, _TURN_MESSAGES))
-        read = contents.messages.read(list(wanted), _TURN_BYTES)
-        if not read.seqs:
-            break
-        headers: list[bytes] = []
-        columns = (read.seqs, read.times, read.subjects, read.headers, read.payloads)
-        for seq, time_ns, subject, header, payload in zip(*columns, strict=True):
-            left, count = left - 1, count - 1
-            fields = [
-                (b"Nats-Stream", name),
-                (b"Nats-Subject", subject),
-                (b"Nats-Sequence", b"%d" % seq),
-                (b"Nats-Time-Stamp", format_time(time_ns).encode()),
-                *(_progress(left, last_seq) if several else ()),
-            ]
-            headers.append(b"" if request.no_hdr else extend(header, fields))
-            last_seq, room_bytes = seq, room_bytes - len(subject) - len(header) - len(payload)
-            if room_bytes <= 0:
-                break
-        send(headers, read.payloads[: len(headers)])
+    with ExitStack() as pins:
+        while count and room_bytes > 0:
+            if last_seq:
+                if messages is contents.messages:
+                    messages = pins.enter_context(closing(messages.pin()))
+                yield Wait.TURN
+            wanted = islice(seqs.iter_equal_or_larger(last_seq + 1), min(count, _TURN_MESSAGES))
+            read = messages.read(list(wanted), _TURN_BYTES)
+            headers: list[bytes] = []
+            columns = (read.seqs, read.times, read.subjects, read.headers, read.payloads)
+            for seq, time_ns, subject, header, payload in zip(*columns, strict=True):
+                left, count = left - 1, count - 1
+                header_out = _described(header, name, subject, seq, time_ns)
+                if several:
+                    header_out = extend(header_out, _progress(left, last_seq))
+                headers.append(b"" if request.no_hdr else header_out)
+                last_seq, room_bytes = seq, room_bytes - len(subject) - len(header) - len(payload)
+                if room_bytes <= 0:
+                    break
+            send(headers, read.payloads[: len(headers)])
     return _progress(left, last_seq)
+
+
+def _described(header: bytes, stream: bytes, subject: bytes, seq: int, time_ns: int) -> bytes:
+    """A stored header with the fields that a direct get adds, for less than `extend` costs."""
+    stored, time = header.rstrip(b"\r\n") or VERSION, format_time(time_ns).encode()
+    return _DESCRIBED % (stored, stream, subject.translate(ON_ONE_LINE), seq, time)
 
 
 def _progress(left: int, last_seq: int) -> list[Field]:

@@ -107,6 +107,7 @@ class Background:
         """False if the job is long and there are too many such already."""
         if next(job, None) is not None:
             if len(self._jobs) >= self._limits.long_reads:
+                job.close()
                 return False
             self._jobs.append((job, traffic))
             self._port.wake(self._port.now.mono_s)
@@ -118,7 +119,9 @@ class Background:
         if self._jobs:
             self._port.wake(self._port.now.mono_s)
 
-    def unfinished(self) -> list[Traffic]:
+    def abandon(self) -> list[Traffic]:
+        for job, _ in self._jobs:
+            job.close()
         return [traffic for _, traffic in self._jobs]
 
 

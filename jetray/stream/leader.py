@@ -31,7 +31,7 @@ class Leader:
         self._publishing = Publishing(port, state, pending, writer, limits, tally)
         copying = Copying(port, state, pending, self._publishing, writer)
         self._copier = Copier(port, state, copying, writer, self._intake)
-        self._origin = Origin(port, state.contents, feed)
+        self._origin = Origin(port, state, feed)
         self._requests = Requests(port, state.contents, feed, self._copier, pending, writer, limits)
         self._upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
 
@@ -70,7 +70,7 @@ class Leader:
         self._publishing.fast.drop_all()
         self._origin.resign()
         self._requests.backups.resign()
-        return self._intake.untouched() + self._requests.background.unfinished()
+        return self._intake.untouched() + self._requests.resign()
 
     def _adopt(self, assignment: Assignment) -> Job:
         yield from self._upkeep.adopt(assignment)

@@ -11,6 +11,7 @@ SUBJECT_DETAILS = 100_000  # in one page of stream info
 DELETED_DETAILS = 100_000  # sequences listed in stream info
 DIRECT_SUBJECTS = 1024  # matched by one `multi_last` request
 DIRECT_BYTES = 64 << 20  # sent for one direct get
+SWEPT_SUBJECTS = 16_384  # that a rollup on a subject with wildcards may have to look at
 FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest batches
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too

@@ -10,17 +10,18 @@ from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
-from jetray.stream.contents import Contents
 from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused
 from jetray.stream.entries import Place
 from jetray.stream.feed import Feed
 from jetray.stream.limits import COPY_SLICES, COPY_WAIT_S
+from jetray.stream.state import State
 
 
 class Origin:
-    def __init__(self, port: Port, contents: Contents, feed: Feed) -> None:
+    def __init__(self, port: Port, state: State, feed: Feed) -> None:
         self._port = port
-        self._contents = contents
+        self._state = state
+        self._contents = state.contents
         self._feed = feed
         self._waiting: dict[tuple[Address, str], tuple[CopyAsk, float]] = {}
         self._seen = 0  # the index at which those were last looked at
@@ -71,6 +72,8 @@ class Origin:
         if self._feed.registry.epoch != self._port.epoch:
             return None
         start = self._start(ask)
+        if ask.place and _precedes(start, ask.place):
+            raise errors.STREAM_GENERAL(f"stream {contents.config.name} has no current leader")
         if contents.config.retention != "limits" and not self._hold(ask, start):
             return None
         if start.seq >= contents.last_seq and start == ask.place and not now:
@@ -102,7 +105,7 @@ class Origin:
             seq = 0
         else:
             seq = place.seq if place.epoch == registry.epoch else min(place.seq, registry.epoch_seq)
-        return Place(seq, identity, registry.epoch)
+        return Place(seq, identity, registry.epoch, self._state.born)
 
     def _hold(self, ask: CopyAsk, start: Place) -> bool:
         """A consumer stands for the copier, and is done with what the copier has committed."""
@@ -120,3 +123,11 @@ class Origin:
         if stored and (stored.identity, stored.epoch) == (start.identity, start.epoch):
             self._feed.holds.release(ask.holder.name, stored.seq)
         return True
+
+
+def _precedes(own: Place, asked: Place) -> bool:
+    """Whether the copier has read from a successor of this leader, and must not be sent back.
+
+    A replica that was cut off may lead on, after its stream was deleted or began a new epoch.
+    """
+    return own.epoch < asked.epoch if own.identity == asked.identity else own.born < asked.born

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
 from jetray.protocol import errors
@@ -12,7 +12,12 @@ from jetray.protocol.api_json import decode_request, encode_response
 from jetray.protocol.errors import ApiError
 from jetray.protocol.headers import status
 from jetray.protocol.letters import Address
-from jetray.protocol.stream_api import LARGEST_FIRST_SEQ, DeleteMessageRequest, PurgeRequest
+from jetray.protocol.stream_api import (
+    LARGEST_FIRST_SEQ,
+    DeleteMessageRequest,
+    LastGets,
+    PurgeRequest,
+)
 from jetray.protocol.traffic import Replies, Request, Response
 from jetray.replica.machine import Port
 from jetray.stream import gets, search
@@ -22,13 +27,15 @@ from jetray.stream.copier import Copier
 from jetray.stream.entries import Skip, removal
 from jetray.stream.feed import Feed
 from jetray.stream.info import stream_info
-from jetray.stream.jobs import Background, Job, Sliced, Wait
+from jetray.stream.jobs import Background, Job, Sliced, Traffic, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.pending import Pending
 from jetray.stream.step_down import step_down
 from jetray.stream.writer import Writer
 
 Fields = dict[str, Any]
+
+_decode_last_gets: Callable[[bytes], LastGets] = msgpack.Decoder(LastGets).decode
 
 
 def no_responders(subject: bytes) -> bytes:
@@ -60,10 +67,13 @@ class Requests:
         self._writer = writer
         self.backups = Backups(port, contents, feed, pending, writer, limits)
         self.background = Background(port, limits)
+        self._begun: set[tuple[Address, int]] = set()  # direct gets that have sent a part
 
     def take(self, gateway: Address, request: Request) -> Job:
         action = _ACTIONS.get(request.action)
-        if request.action.startswith("CONSUMER."):
+        if request.action == "DIRECT.LAST":
+            self._read(self._last_gets(gateway, request), gateway, request)
+        elif request.action.startswith("CONSUMER."):
             self._feed.request(gateway, request)
         elif request.action.startswith("BACKUP."):
             yield from self.backups.take(gateway, request)
@@ -86,6 +96,18 @@ class Requests:
             body = error.response(action.response if action else "system_response")
         self._port.answer(gateway, Response(request.id, body))
 
+    def resign(self) -> list[Traffic]:
+        """Returns the long reads that may start over. For the others, that would repeat a part."""
+        begun, again = self._begun.copy(), list[Traffic]()
+        for gateway, request in self.background.abandon():
+            assert isinstance(request, Request)
+            if (gateway, request.id) in begun:
+                self._send_direct(gateway, request, [status(503)], [b""])
+                self._port.answer(gateway, Response(request.id, b""))
+            else:
+                again.append((gateway, request))
+        return again
+
     def _read(self, job: Job, gateway: Address, request: Request) -> None:
         def begin() -> None:
             if not self.background.submit(job, (gateway, request)):
@@ -103,15 +125,30 @@ class Requests:
             self._port.answer(gateway, Response(request.id, body))
 
     def _direct_get(self, gateway: Address, request: Request) -> Job:
-        send = partial(self._send_direct, gateway, request)
-        if self._contents.config.allow_direct:
-            yield from gets.direct_get(
-                self._contents, ".".join(request.names[2:]), request.body, send
-            )
-        else:
-            subject = ".".join(["$JS.API.DIRECT.GET", request.names[0], *request.names[2:]])
-            send([no_responders(subject.encode())], [b""])
+        def send(headers: list[bytes], payloads: list[bytes]) -> None:
+            self._begun.add((gateway, request.id))
+            self._send_direct(gateway, request, headers, payloads)
+
+        try:
+            if self._contents.config.allow_direct:
+                subject = ".".join(request.names[2:])
+                yield from gets.direct_get(self._contents, subject, request.body, send)
+            else:
+                subject = ".".join(["$JS.API.DIRECT.GET", request.names[0], *request.names[2:]])
+                send([no_responders(subject.encode())], [b""])
+        finally:
+            self._begun.discard((gateway, request.id))
         self._port.answer(gateway, Response(request.id, b""))
+
+    def _last_gets(self, gateway: Address, request: Request) -> Job:
+        asked, send = _decode_last_gets(request.body), partial(self._port.answer, gateway)
+        if self._contents.config.allow_direct:
+            yield from gets.last_gets(self._contents, asked, send)
+        else:
+            prefix = f"$JS.API.DIRECT.GET.{request.names[0]}.".encode()
+            headers = [no_responders(prefix + subject) for subject in asked.subjects]
+            send(Replies(request.account, asked.replies, [b""] * len(headers), headers))
+        send(Response(request.id, b""))
 
     def _send_direct(
         self, gateway: Address, request: Request, headers: list[bytes], payloads: list[bytes]
@@ -142,7 +179,8 @@ class Requests:
             seqs = oldest(seqs, len(seqs) - request.keep)
         yield from self._writer.remove(seqs)
         whole = request.filter in ("", ">") and not request.keep and request.seq != 1
-        if whole and (request.seq - 1 > contents.last_seq or not contents.last_seq):
+        skips = request.seq - 1 > contents.last_seq or not contents.last_seq
+        if whole and skips and not contents.config.mirror:  # its origin numbers its messages
             self._writer.command(Skip(max(request.seq - 1, 0)))
             yield Wait.SETTLE
             self._pending.last_seq = contents.last_seq

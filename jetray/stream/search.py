@@ -2,6 +2,9 @@
 
 A narrow filter is quickly answered from the subject table, and a broad one by the first few
 messages looked at. Not knowing which it has, a search for one message tries both by turns.
+
+The stream moves on between slices. Each search also looks at what has arrived meanwhile, so its
+answer holds for one moment, and has all of a batch or none.
 """
 
 from collections.abc import Sequence
@@ -9,12 +12,13 @@ from itertools import count, islice
 
 from pyroaring import BitMap64
 
-from jetray.stream.contents import Contents
+from jetray.stream.contents import Contents, below
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.subject_table import first_from, last_upto, union
 
 _STEPS = 8  # of each way, in one loop turn
+_SCANS = 16  # of different wildcard filters, in one loop turn
 
 
 def last_match(contents: Contents, wanted: Filter) -> Sliced[int]:
@@ -33,18 +37,18 @@ def last_match(contents: Contents, wanted: Filter) -> Sliced[int]:
         if hits := contents.matching([wanted], _window(contents, start, min(rank, effort))):
             return hits.max()
         unseen = start - 1
-        if step % _STEPS == 0:
-            yield Wait.TURN
+        if step % _STEPS == 0 and (arrived := (yield from _next_turn(contents, [wanted]))):
+            return arrived.max()
     return best
 
 
 def next_match(contents: Contents, wanted: Filter, start: int) -> Sliced[int]:
     """The lowest live sequence from `start` on that matches, or 0."""
     effort, best = contents.slice_size // _STEPS + 1, 0
-    unseen = start
+    unseen, bound, arrived = start, contents.last_seq, BitMap64()
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
         for _, seqs in found:
-            if seq := first_from(seqs, start):
+            if 0 < (seq := first_from(seqs, start)) <= bound:
                 best = min(best or seq, seq)
         if not more:
             break
@@ -55,36 +59,46 @@ def next_match(contents: Contents, wanted: Filter, start: int) -> Sliced[int]:
             return hits.min()
         unseen = window.max() + 1
         if step % _STEPS == 0:
-            yield Wait.TURN
-    return best
+            arrived |= yield from _next_turn(contents, [wanted])
+    return best or next((arrived & contents.live).iter_equal_or_larger(start), 0)
 
 
 def all_matches(contents: Contents, text: bytes) -> Sliced[BitMap64]:
     """No filter matches everything."""
     if text in (b"", b">"):
         return contents.live.copy()
-    selected = BitMap64()
-    for found, more in contents.table.scan(Filter(text), contents.slice_size):
+    wanted, selected = Filter(text), BitMap64()
+    for found, more in contents.table.scan(wanted, contents.slice_size):
         selected |= union(found)
         if more:
-            yield Wait.TURN
-    return selected
+            selected |= yield from _next_turn(contents, [wanted])
+    return selected & contents.live
 
 
 def last_of_each(
     contents: Contents, filters: Sequence[bytes], bound: int, most: int
-) -> Sliced[BitMap64]:
-    """Each matching subject's last sequence up to `bound`. It stops once it has over `most`."""
-    selected = BitMap64()
-    for text in filters:
-        for found, more in contents.table.scan(Filter(text), contents.slice_size):
-            selected.update([seq for _, seqs in found if (seq := last_upto(seqs, bound))])
-            if len(selected) > most:
-                return selected
-            if more:
-                yield Wait.TURN
-    return selected
+) -> Sliced[BitMap64 | None]:
+    """Each matching subject's last sequence up to `bound`, or None if there are over `most`."""
+    wanted, subjects, scans = list(map(Filter, filters)), set[bytes](), 0
+    for one in wanted:
+        scans += not one.literal
+        for found, more in contents.table.scan(one, contents.slice_size):
+            subjects.update([subject for subject, seqs in found if last_upto(seqs, bound)])
+            if more or scans > _SCANS:
+                arrived, scans = (yield from _next_turn(contents, wanted)), 0
+                subjects.update(contents.messages.facts(below(arrived, bound + 1)).subjects)
+            if len(subjects) > most:
+                return None
+    lasts = (last_upto(contents.table.get(subject), bound) for subject in subjects)
+    return BitMap64(list(filter(None, lasts)))
 
 
-def _window(contents: Contents, start: int, size: int) -> BitMap64:
+def _next_turn(contents: Contents, wanted: Sequence[Filter]) -> Sliced[BitMap64]:
+    """Give way, and return the matches that have arrived meanwhile."""
+    seen = contents.last_seq
+    yield Wait.TURN
+    return contents.matching(wanted, _window(contents, seen + 1, None))
+
+
+def _window(contents: Contents, start: int, size: int | None) -> BitMap64:
     return BitMap64(list(islice(contents.live.iter_equal_or_larger(start), size)))

@@ -51,12 +51,16 @@ class _Saved(Struct):
     places: dict[str, Place]
     trim_due: bool
     feed: bytes
+    born: int = 0
+    mirrored: str = ""
 
 
 class State:
     def __init__(self, contents: Contents, limits: Limits) -> None:
         self.contents = contents
         self.revision = 0  # of the assignment whose config was last applied
+        self.born = 0  # the first such revision
+        self.mirrored = ""  # the key of the origin that it mirrors, or did until it was promoted
         self.ids = MessageIds(limits.bucket_ids)
         self.ids_from_ns = 0  # a longer window does not bring back ids older than this
         self.last_id = b""
@@ -102,6 +106,8 @@ class State:
         for seq, subject in note.rollups:
             replaced = union([(subject, contents.table.get(subject))]) if subject else contents.live
             contents.remove(below(replaced, seq))
+        for seq, text in note.sweeps:
+            contents.remove(below(contents.select([text]), seq))
         config = contents.config
         if config.max_msgs_per_subject > 0 and (
             config.mirror or not config.discard_new_per_subject
@@ -144,6 +150,8 @@ class State:
             self.places,
             self.trim_due,
             feed,
+            self.born,
+            self.mirrored,
         )
         return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
 
@@ -159,7 +167,7 @@ class State:
         contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
         contents.skipped = saved.skipped
         contents.load()
-        self.places = saved.places
+        self.places, self.born, self.mirrored = saved.places, saved.born, saved.mirrored
         self.immortal = BitMap64.deserialize(saved.immortal)
         self._set_repeats(saved.repeats)
         for holder, names in zip(self._in_parts(), saved.parts, strict=True):
@@ -211,7 +219,10 @@ class State:
         contents = self.contents
         old = contents.config
         self._set_spec(command.spec)
+        if contents.config.mirror:
+            self.mirrored = contents.config.mirror.key
         if not self.revision:
+            self.born = command.revision
             contents.last_seq = max(contents.config.first_seq - 1, contents.last_seq)
         else:
             self.ids_from_ns = max(self.ids_from_ns, command.wall_ns - old.duplicate_window)

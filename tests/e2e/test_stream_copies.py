@@ -43,6 +43,12 @@ async def test_a_mirror_drains_an_origin_through_a_visible_consumer(retention, s
     assert consumer["name"].startswith("JS_MIRROR_")
     assert consumer["config"]["metadata"]["_nats.mirror.stream"] == "COPY"
 
+    async def unclaimed():
+        return not await consumers()
+
+    await streams.delete_stream("COPY")
+    await eventually(unclaimed)
+
 
 async def test_a_cycle_is_refused_and_a_mirror_takes_its_origins_direct_gets(server):
     client = await server.raw()

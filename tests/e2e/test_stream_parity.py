@@ -185,6 +185,9 @@ SCENARIOS = {
         create(allow_rollup_hdrs=True),
         *SOME,
         *(step for each in ("x", "SUB", "all") for step in (pub("s.b", {ROLLUP: each}), INFO)),
+        *SOME,
+        pub("s.a.x"),
+        pub("s.*", {ROLLUP: "sub"}),
     ],
     **{
         f"purge {body}": [create(), *SOME, api("PURGE", **body), INFO, pub()]
@@ -248,6 +251,7 @@ SCENARIOS = {
         direct(seq=2, no_hdr=True),
         direct(seq=2, last_by_subj="s.a"),
         direct(seq="x"),
+        *(pub("$JS.API.DIRECT.GET.S.s.b", {LEVEL: level}) for level in (2, 99)),
         direct(next_by_subj="s.a", seq=2),
         direct(seq=3, batch=3),
         direct(next_by_subj="s.b", batch=9),
@@ -259,6 +263,7 @@ SCENARIOS = {
         direct(multi_last=["t"]),
         update(),
         direct(seq=1),
+        direct(".s.b"),
     ],
     "atomic batches": [
         create(allow_atomic=True),
@@ -434,15 +439,21 @@ async def answers(client, step):
 
 
 async def transcript(server, steps):
-    client = await server.raw()
+    client = await server.raw(pedantic=False)
     await client.sub("in.>")
-    await client.sub("$JS.EVENT.ADVISORY.STREAM.BATCH_ABANDONED.>")
     return [await answers(client, step) for step in steps]
+
+
+async def watch_abandoned(server):
+    watcher = await server.raw()
+    await watcher.sub("$JS.EVENT.ADVISORY.STREAM.BATCH_ABANDONED.>")
+    return watcher
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 async def test_answers_match_those_of_nats_server(name, jetray_server, nats_server):
     steps = [*SCENARIOS[name], INFO]
+    watchers = await watch_abandoned(jetray_server), await watch_abandoned(nats_server)
     ours, theirs = await transcript(jetray_server, steps), await transcript(nats_server, steps)
     differences = [
         f"step {number} {str(step)[:150]}: {where}: jetray {mine!r}, nats-server {other!r}"
@@ -450,3 +461,7 @@ async def test_answers_match_those_of_nats_server(name, jetray_server, nats_serv
         for where, mine, other in places("", *pair)
     ]
     assert not differences, "\n".join(differences)
+    # nats-server's advisories keep their order among themselves, but not among its answers.
+    for advisory in await watchers[0].received():
+        assert plain(advisory.data) == plain((await watchers[1].next_msg()).data)
+    assert not await watchers[1].received()

@@ -128,3 +128,76 @@ async def test_stream_info_says_what_is_wrong_with_a_remote(tmp_path, token, api
         here, source = await near.raw(), {"name": "ORIGIN", "external": {"api": api}}
         await here.api("STREAM.CREATE.COPY", {"name": "COPY", "sources": [source]})
         await complains(here, "COPY", words)
+
+
+async def consumers(client, name, count):
+    async def reached():
+        return (await client.api(f"STREAM.INFO.{name}"))["state"]["consumer_count"] == count
+
+    await eventually(reached)
+
+
+async def test_copies_of_one_name_in_two_clusters_each_hold_an_interest_origin(tmp_path, server):
+    there, config = await server.raw(), {"name": "COPY", "sources": [FAR], "discard": "new"}
+    origin = {"name": "ORIGIN", "subjects": ["o.*"], "retention": "interest"}
+    await there.api("STREAM.CREATE.ORIGIN", origin)
+    async with (
+        jetray_with_remote(tmp_path / "east", server.url) as (_, east),
+        jetray_with_remote(tmp_path / "west", server.url) as (_, west),
+    ):
+        quick, full = await east.raw(), await west.raw()
+        await quick.api("STREAM.CREATE.COPY", config)
+        await full.api("STREAM.CREATE.COPY", config | {"max_msgs": 2})
+        await consumers(there, "ORIGIN", 2)
+        await publish(there, 1, 10)
+        await holds(quick, "COPY", 10)
+        await holds(there, "ORIGIN", 8)
+        await full.api("STREAM.UPDATE.COPY", config)
+        await holds(full, "COPY", 10)
+        await holds(there, "ORIGIN", 0)
+        await quick.api("STREAM.DELETE.COPY")
+        await full.api("STREAM.UPDATE.COPY", {"name": "COPY"})
+        await consumers(there, "ORIGIN", 0)
+
+
+async def test_a_remote_is_filtered_renamed_and_started_by_time(tmp_path, server):
+    there = await server.raw()
+    await there.api("STREAM.CREATE.ORIGIN", {"name": "ORIGIN", "subjects": ["o.*"]})
+    for number in range(1, 10):
+        await there.request(f"o.{'abc'[number % 3]}", str(number))
+    rules = [{"src": "o.a", "dest": "here.a"}, {"src": "o.b", "dest": ""}]
+    since = (await stored(there, "ORIGIN", 4))["time"]
+    async with jetray_with_remote(tmp_path, server.url) as (_, near):
+        here, source = await near.raw(), {"subject_transforms": rules, "opt_start_time": since}
+        await here.api("STREAM.CREATE.COPY", {"name": "COPY", "sources": [FAR | source]})
+        await holds(here, "COPY", 4)
+        copied = [await stored(here, "COPY", seq) for seq in range(1, 5)]
+    assert [(each["subject"], int(b64decode(each["data"]))) for each in copied] == [
+        ("o.b", 4),
+        ("here.a", 6),
+        ("o.b", 7),
+        ("here.a", 9),
+    ]
+    assert b"Nats-Stream-Source: ORIGIN:far 4 " in b64decode(copied[0]["hdrs"])
+
+
+async def test_a_bucket_moves_off_nats_server_with_its_revisions(tmp_path, nats_server):
+    """The steps of docs/migrating.md. The last revision has been removed, and is not used again."""
+    old = (await nats_server.connect()).jetstream()
+    bucket, there = await old.create_key_value(bucket="B", history=2), await nats_server.raw()
+    for key in ("a", "b", "a", "gone"):
+        await bucket.put(key, key.encode())
+    await there.api("STREAM.PURGE.KV_B", {"filter": "$KV.B.gone"})
+    config = (await there.api("STREAM.INFO.KV_B"))["config"]
+    async with jetray_with_remote(tmp_path, nats_server.url) as (_, near):
+        here, mirror = await near.raw(), {"subjects": [], "mirror": FAR | {"name": "KV_B"}}
+        await here.api("STREAM.CREATE.KV_B", config | mirror)
+
+        async def level():
+            return (await here.api("STREAM.INFO.KV_B"))["state"]["last_seq"] == 4
+
+        await eventually(level)
+        assert "error" not in await here.api("STREAM.UPDATE.KV_B", config)
+        moved = await (await near.connect()).jetstream().key_value("B")
+        assert [entry.revision for entry in await moved.history("a")] == [1, 3]
+        assert await moved.update("a", b"new", last=3) == 5

@@ -62,6 +62,7 @@ class Rig:
         seed=0,
         beside=None,
         group=None,
+        revision=0,
         **config,
     ):
         """With `beside`, it is one more stream in that rig's world."""
@@ -75,7 +76,7 @@ class Rig:
         self.replicas = replicas
         self.fields = {"name": "S", "subjects": ["s.>"], **config}
         self.config = decode_create(self.fields["name"], json.dumps(self.fields).encode())
-        self.revision = 0
+        self.revision = revision
         self.events = []
         self._numbers = count(1)
         self.assign()
@@ -84,9 +85,14 @@ class Rig:
     def _at_gateway(self, letter):
         self.gateway.deliver(letter)
         for forward in self.gateway.take(Forward):
-            for address, route in self.gateway.routes.values():
-                if route.kind == "stream" and route.stream == forward.stream:
-                    self.world.send(Letter(address, letter.sender, Channel.MACHINE, forward.data))
+            rivals = [
+                (route.revision, address)
+                for address, route in self.gateway.routes.values()
+                if route.kind == "stream" and route.stream == forward.stream
+            ]
+            if rivals:
+                _, address = max(rivals, key=lambda rival: rival[0])
+                self.world.send(Letter(address, letter.sender, Channel.MACHINE, forward.data))
 
     def assign(self):
         self.revision += 1
@@ -183,6 +189,20 @@ class Rig:
         body = json.dumps(fields).encode() if fields else b""
         request = Request(next(self._numbers), f"STREAM.{action}", "$G", [self.name], body)
         self.gateway.send(self.group, request, node)
+
+    def ask_direct(self, **fields):
+        names, body = [self.name, "inbox"], json.dumps(fields).encode()
+        self.gateway.send(self.group, Request(next(self._numbers), "DIRECT.GET", "$G", names, body))
+
+    def direct_answers(self):
+        """A payload for each message, and a code for each status."""
+        self.world.run()
+        return [
+            (header_blocks.status_of(header) or [payload])[0]
+            for replies in self.gateway.take(Replies)
+            if replies.subjects[0] == b"inbox"
+            for header, payload in zip(replies.headers, replies.payloads, strict=True)
+        ]
 
     def responses(self):
         self.world.run()

@@ -111,3 +111,11 @@ def test_a_step_down_to_no_other_peer_is_refused(preferred):
     assert code(rig.api("LEADER.STEPDOWN", placement={"preferred": preferred})) == 10005
     rig.world.advance(1)
     assert rig.world.leader("S") == "a"
+
+
+def test_a_rollup_on_a_wildcard_over_very_many_subjects_is_refused(monkeypatch):
+    monkeypatch.setattr("jetray.stream.admission.SWEPT_SUBJECTS", 100)
+    rig = Rig(allow_rollup_hdrs=True)
+    rig.publish_all(*spread(200))
+    assert code(rig.publish("s.*.a", headers={"Nats-Rollup": "sub"})) == 10111
+    assert len(rig.live()) == 200

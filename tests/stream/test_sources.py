@@ -2,11 +2,15 @@ from base64 import b64decode
 from random import Random
 
 import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from jetray.protocol import headers
 from jetray.protocol.api_json import format_time
+from jetray.protocol.letters import Address, Channel, Letter
+from jetray.stream.copy_letters import CopyAsk, CopyRefused, Holder, decode_copy_letter
 from jetray.stream.limits import Limits
-from tests.stream.rig import ID, LAST, ROLLUP, SECOND, Rig, batch, message
+from tests.stream.rig import GUARD, ID, LAST, LAST_ID, ROLLUP, SECOND, Rig, batch, code, message
 from tests.stream.test_recovery import OFTEN
 
 
@@ -231,3 +235,188 @@ def test_a_counter_adds_up_its_sources_even_if_it_misses_messages():
     fields = dict(headers.parse(b64decode(last["hdrs"])))
     assert (b64decode(last["data"]), fields[b"Nats-Incr"]) == (b'{"val":"1107"}', b"-3")
     assert fields[b"Nats-Counter-Sources"] == b'{"S":{"s.a":"7"},"T":{"t.a":"100"}}'
+
+
+def test_a_deleted_origin_that_still_leads_somewhere_sends_no_copy_back():
+    old = Rig(replicas=1)
+    copy = copy_of(old)
+    old.publish_all(*numbered(1, 2))
+    assert payloads(copy) == [1, 2]
+    new = Rig(beside=copy, group="S2", revision=5)
+    new.publish_all(*numbered(3, 4))
+    assert payloads(copy) == [1, 2, 3, 4]
+    copy.world.crash("b")
+    copy.world.crash("c")
+    copy.world.advance(5)
+    # The copy is back first, so only the old origin answers it.
+    copy.world.drop = lambda letter: letter.to.box == "S2"
+    copy.world.restart("b")
+    copy.world.advance(5)
+    copy.world.drop = lambda letter: False
+    new.settle()
+    new.publish_all(*numbered(5, 5))
+    assert payloads(copy) == [1, 2, 3, 4, 5]
+
+
+def test_a_leader_of_an_earlier_epoch_sends_no_copy_back():
+    origin = Rig()
+    origin.publish_all(*numbered(1, 3))
+    copy = copy_of(origin)
+    payloads(copy)
+    (place,) = copy.machine.state.places.values()
+    asker, answers = Address("a", "asker"), []
+    origin.world.boxes[asker] = lambda letter: answers.append(decode_copy_letter(letter.data))
+    later = replace(place, epoch=place.epoch + 1)
+    ask = CopyAsk("key", later, later, 0, None, [], Holder("h", {}), False, 1000)
+    leader = origin.gateway.routes["S"][0]
+    origin.world.send(Letter(leader, asker, Channel.MACHINE, msgpack.encode(ask)))
+    origin.world.run()
+    assert [type(answer) for answer in answers] == [CopyRefused]
+
+
+def test_a_promoted_mirror_uses_no_sequence_that_its_origin_has_removed():
+    origin = Rig()
+    origin.publish_all(*numbered(1, 5))
+    origin.api("MSG.DELETE", seq=5)
+    mirror = copy_of(origin, kind="mirror")
+    assert payloads(mirror) == [1, 2, 3, 4]
+    mirror.fail_over()
+    origin.settle()
+    origin.api("PURGE", seq=10)
+    assert payloads(mirror) == [1, 2, 3, 4]
+    assert "error" not in link(mirror)
+    mirror.update(mirror=None, subjects=["t"])
+    assert mirror.publish("t")["seq"] == 10
+
+
+def test_a_purge_past_its_end_does_not_stop_a_mirror():
+    origin = Rig()
+    mirror = copy_of(origin, kind="mirror")
+    origin.publish_all(*numbered(1, 2))
+    payloads(mirror)
+    assert mirror.api("PURGE", seq=100)["purged"] == 2
+    origin.publish_all(*numbered(3, 3))
+    assert payloads(mirror) == [3]
+
+
+def test_a_mirror_that_becomes_a_source_keeps_its_claim_on_a_work_queue():
+    origin = Rig(retention="workqueue", driver_limits=OFTEN)
+    copy = copy_of(origin, kind="mirror")
+    origin.publish_all(*numbered(1, 100))
+    payloads(copy)
+    copy.update(mirror=None, sources=[{"name": "S"}])
+    origin.restart_all()
+    copy.settle()
+    origin.publish_all(*numbered(101, 102))
+    assert payloads(copy) == list(range(1, 103))
+    assert origin.state()["consumer_count"] == 1
+
+
+def test_a_mirror_keeps_its_times_in_order_whatever_the_origins_clock_did():
+    origin = Rig()
+    origin.publish_all(*numbered(1, 3))
+
+    def skew(letter):
+        if letter.channel == Channel.MACHINE and letter.sender.box == "S":
+            copies = decode_copy_letter(letter.data)
+            if copies.batch.seqs == [1, 2, 3] and copies.batch.times != [50, 90, 70]:
+                copies.batch.times[:] = 50, 90, 70
+                origin.world.send(replace(letter, data=msgpack.encode(copies)))
+                return True
+        return False
+
+    origin.world.drop = skew
+    mirror = copy_of(origin, kind="mirror")
+    payloads(mirror)
+    assert stored(mirror).times == [50, 90, 90]
+
+
+@pytest.mark.parametrize("kind", ["sources", "mirror"])
+def test_a_copy_drops_what_spoke_only_to_its_origin(kind):
+    origin = Rig(allow_atomic=True)
+    copy = copy_of(origin, kind=kind)
+    onward = copy_of(copy, "D")
+    origin.publish("s.a", b"1", {LAST: 0})
+    origin.publish_all(*batch(message("s.a", b"2", {"Own": "Nats-Batch-Id: kept", ID: "x"})))
+    assert payloads(onward) == [1, 2]
+    names = [[name.decode() for name, _ in headers.parse(each)] for each in stored(copy).headers]
+    added = ["Nats-Stream-Source"] * (kind == "sources")
+    assert names == [added, ["Own", ID, *added]]
+    assert bool(stored(copy).headers[0]) == bool(added)
+    assert stored(onward).headers[0].startswith(b"NATS/1.0\r\nNats-Stream-Source: C 1 ")
+    copy.update(mirror=None, sources=[], subjects=["t"])
+    assert copy.publish("t", b"3", {LAST_ID: "x"})["seq"] == 3
+
+
+@pytest.mark.parametrize("kind", ["sources", "mirror"])
+@pytest.mark.parametrize(("allowed", "left"), [(True, [3]), (False, [2, 3])])
+def test_rollups_take_effect_in_a_copy_and_ttls_if_it_allows_them(kind, allowed, left):
+    origin = Rig(allow_rollup_hdrs=True, allow_msg_ttl=True)
+    copy = copy_of(origin, kind=kind, allow_msg_ttl=allowed)
+    origin.publish("s.a", b"1")
+    origin.publish("s.b", b"2", {"Nats-TTL": 5})
+    assert payloads(copy) == [1, 2]
+    origin.publish("s.a", b"3", {ROLLUP: "sub"})
+    origin.world.advance(5)
+    assert payloads(copy) == left
+
+
+def test_several_sources_each_keep_their_order_and_their_place():
+    one = Rig()
+    two = Rig(beside=one, name="T", subjects=["t"])
+    sources = [
+        {"name": "S", "filter_subject": "s.a"},
+        {"name": "S", "filter_subject": "s.b"},
+        {"name": "T"},
+    ]
+    copy = Rig(beside=one, name="C", subjects=[], sources=sources)
+    for first in (0, 10, 20):
+        one.publish_all(*numbered(first, first + 9), *numbered(first + 100, first + 109, "s.b"))
+        two.publish_all(*numbered(first + 200, first + 209, "t"))
+        copy.fail_over()
+        one.settle()
+        two.settle()
+    got = payloads(copy)
+    assert sorted(got, key=lambda number: number // 100) == [
+        base + number for base in (0, 100, 200) for number in range(30)
+    ]
+    assert [each["seq"] >= 30 for each in copy.api("INFO")["sources"]] == [True] * 3
+
+
+def test_a_message_too_large_for_a_copy_holds_its_source_back_until_the_limit_is_raised():
+    origin = Rig()
+    copy = copy_of(origin, max_msg_size=100)
+    origin.publish_all(*numbered(1, 1), message("s.a", b"2".zfill(100)), *numbered(3, 3))
+    assert payloads(copy) == [1]
+    assert "exceeds maximum" in link(copy)["error"]["description"]
+    copy.update(max_msg_size=1000)
+    assert payloads(copy) == [1, 2, 3]
+
+
+def test_a_batch_that_must_wait_on_a_counter_with_sources_is_not_refused():
+    origin = Rig(allow_msg_counter=True)
+    config = {"allow_msg_counter": True, "allow_atomic": True, "max_msgs": 2}
+    total = copy_of(origin, subjects=["t"], subject_transform={"src": "t", "dest": "s.a"}, **config)
+    total.update(subjects=["t", "u", "v"])
+    one = {"Nats-Incr": 1}
+    total.publish("u", headers=one)
+    origin.publish("s.a", headers=one)
+    origin.world.advance(1)
+    total.send(message("v", headers=one))
+    total.send(*batch(message("t", headers=one), message("u", headers=one)))
+    assert list(map(code, total.answers())) == [None, None]
+
+
+@pytest.mark.parametrize("kind", ["sources", "mirror"])
+def test_a_rollup_on_a_wildcard_replaces_all_its_matches_in_flight_and_in_a_copy(kind):
+    origin = Rig(allow_rollup_hdrs=True)
+    copy = copy_of(origin, kind=kind)
+    origin.publish("s.k.a", b"1")
+    answers = origin.publish_all(
+        message("s.k.b", b"2"),
+        message("s.other", b"3"),
+        message("s.k.*", b"4", {ROLLUP: "sub"}),
+        message("s.k.b", b"5", {GUARD: 0}),
+    )
+    assert list(map(code, answers)) == [None] * 4
+    assert payloads(origin) == payloads(copy) == [3, 4, 5]

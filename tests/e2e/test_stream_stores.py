@@ -1,0 +1,74 @@
+"""What key-value and object stores rest on, through real gateways and disks."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.waiting import eventually
+
+
+async def test_a_get_after_an_acked_put_is_never_stale_through_any_gateway(jetray_cluster):
+    clients = [await jetray_cluster.connect(node) for node in range(3)]
+    await clients[0].jetstream().create_key_value(bucket="B", replicas=3, direct=True)
+    buckets = [await client.jetstream().key_value("B") for client in clients]
+    for turn in range(90):
+        revision = await buckets[turn % 3].put("key", b"%d" % turn)
+        if turn % 30 == 15:
+            await clients[0].request("$JS.API.STREAM.LEADER.STEPDOWN.KV_B", timeout=10)
+        entries = await asyncio.gather(*(bucket.get("key") for bucket in buckets))
+        assert {(entry.revision, entry.value) for entry in entries} == {(revision, b"%d" % turn)}
+
+
+async def test_a_get_waits_out_the_death_of_its_leader(jetray_cluster):
+    cluster = jetray_cluster.broker
+    streams = (await jetray_cluster.connect()).jetstream()
+    await (await streams.create_key_value(bucket="B", replicas=3, direct=True)).put("key", b"value")
+    leader = await cluster.leader_of("KV_B")
+    client = await jetray_cluster.raw((leader + 1) % 3)
+    await client.sub("in")
+    for _ in range(200):
+        await client.pub("$JS.API.DIRECT.GET.KV_B.$KV.B.key", reply="in")
+    await client.flush()
+    await cluster.kill(leader, "stream")
+    assert [(await client.next_msg()).data for _ in range(200)] == [b"value"] * 200
+
+
+async def test_an_erased_message_leaves_the_disk_of_every_replica(jetray_cluster):
+    client, secret = await jetray_cluster.raw(), os.urandom(32)
+    await client.api("STREAM.CREATE.S", {"name": "S", "num_replicas": 3})
+    for payload in (b"before", secret, b"after"):
+        await client.request("S", payload)
+
+    def holders():
+        found = set()
+        for machine in jetray_cluster.broker.machines:
+            for folder, _, names in os.walk(machine.spec.data):
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        if secret in Path(folder, name).read_bytes():
+                            found.add(machine.spec.name)
+        return found
+
+    await eventually(lambda: len(holders()) == 3, poll_s=0.1)
+    assert (await client.api("STREAM.MSG.DELETE.S", {"seq": 2}))["success"]
+    await eventually(lambda: not holders(), poll_s=0.1)
+    kept = [await client.api("STREAM.MSG.GET.S", {"seq": seq}) for seq in (1, 2, 3)]
+    assert ["message" in each for each in kept] == [True, False, True]
+
+
+async def test_gets_that_go_together_are_each_answered_as_one_alone_is(jetray_server):
+    client, keys = await jetray_server.raw(), [f"s.{number}" for number in range(700)]
+    await client.api("STREAM.CREATE.S", {"name": "S", "subjects": ["s.*"], "allow_direct": True})
+    for number in (0, 1, 2, 3, 300, 699):
+        await client.request(keys[number], bytes(600_000 * (number < 4)), headers={"N": number})
+    await client.sub("in.>")
+    lines = [f"PUB $JS.API.DIRECT.GET.S.{key} in.{key} 0\r\n\r\n" for key in keys]
+    await client.send("".join(lines).encode())
+    replies = [await client.next_msg() for _ in keys]
+    together = {reply.subject: reply for reply in replies}
+    for number in (0, 1, 2, 3, 4, 300, 698, 699):
+        alone = await client.request("$JS.API.DIRECT.GET.S", {"last_by_subj": keys[number]})
+        reply = together[f"in.{keys[number]}"]
+        assert (reply.head, reply.data) == (alone.head, alone.data)
+    assert len(together) == len(keys)
