@@ -18,7 +18,7 @@ from jetray.actors.spec import NodeSpec
 from jetray.actors.syncer import Syncer
 from jetray.link.directory import ActorKind
 from jetray.link.post import LinkPost
-from jetray.meta.letters import Trouble
+from jetray.meta.letters import Trouble, troubles_of
 from jetray.protocol.letters import Address, Letter
 from jetray.replica.assignment import Assignment
 from jetray.replica.host import Host
@@ -86,11 +86,7 @@ class Replicas:
             self.machines.use_row(None)
 
     def troubles(self) -> dict[str, Trouble]:
-        return {
-            status.group: Trouble(status.last_index, status.problem or "")
-            for status in self.host.status()
-            if status.leader is None or status.problem
-        }
+        return troubles_of(self.host.status())
 
     async def hand_over(self) -> None:
         """Returns once this actor leads nothing that another could, or has tried long enough."""

@@ -3,12 +3,13 @@
 Whatever is for meta goes to each of its replicas, and is repeated until it has had its effect.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, msgpack
 
 from jetray.meta.catalog import NodeInfo, Update
 from jetray.protocol.roster import Roster
+from jetray.replica.replica import ReplicaStatus
 
 HELLO_S = 1.0
 
@@ -18,6 +19,15 @@ class Trouble(Struct, frozen=True):
 
     last_index: int
     problem: str = ""
+    last_term: int = 0  # of the entry at `last_index`
+
+
+def troubles_of(statuses: Iterable[ReplicaStatus]) -> dict[str, Trouble]:
+    return {
+        status.group: Trouble(status.last_index, status.problem or "", status.last_term)
+        for status in statuses
+        if status.leader is None or status.problem
+    }
 
 
 class Load(Struct, frozen=True):

@@ -102,7 +102,10 @@ class Nodes:
     def _set_state(self, name: str, state: NodeState) -> NodeView:
         if not name:
             raise errors.BAD_REQUEST()
-        node = queries.find_node(self._catalog, name)
+        # A node with a new disk has the name of the old one, which is the one to give up.
+        silent = [n for n in self._catalog.nodes if not self._presence.online(n)]
+        node = queries.find_node(self._catalog, name, silent) if state == "removed" else None
+        node = node or queries.find_node(self._catalog, name)
         if node is None:
             raise errors.SERVER_NOT_MEMBER()
         others = (record for each, record in self._catalog.nodes.items() if each != node)

@@ -31,6 +31,11 @@ def _shunned(recovery: Recovery, peer: int) -> bool:
     return peer != recovery.survivor and peer < recovery.first_new_peer
 
 
+def _has_quorum_without(asset: Asset, nodes: Sequence[str]) -> bool:
+    """If not, nothing can be rebuilt until they are back, and then nothing needs to be."""
+    return 2 * sum(node in nodes for node in asset.voters) < len(asset.voters)
+
+
 class Reconciler:
     def __init__(self, port: Port, draft: Draft, presence: Presence, limits: Limits) -> None:
         self.placer = Placer(draft.catalog, presence)
@@ -42,7 +47,7 @@ class Reconciler:
         self._limits = limits
         self._due = dict.fromkeys(self._catalog.assets)
         self._unfinished: dict[str, None] = {}
-        self._broken: dict[str, set[int]] = {}
+        self._broken: dict[tuple[str, int], float] = {}  # group and peer: when it last said so
         self._seen: dict[str, tuple[Health, bool]] = {}
 
     @property
@@ -64,6 +69,10 @@ class Reconciler:
             if self._seen.setdefault(node, seen) != seen:
                 self._seen[node] = seen
                 self.node_changed(node)
+        # A broken replica keeps saying so, and may work again after a restart.
+        since_s = self._port.now.mono_s - self._limits.offline_s
+        self.mark(group for (group, _), at_s in self._broken.items() if at_s < since_s)
+        self._broken = {key: at_s for key, at_s in self._broken.items() if at_s >= since_s}
 
     def node_changed(self, node: str) -> None:
         self.mark([META_GROUP, *self._unfinished, *self._catalog.held_by(node)])
@@ -88,7 +97,7 @@ class Reconciler:
     def broke(self, broken: Broken) -> None:
         asset = self._catalog.assets.get(broken.group)
         if asset is not None and broken.peer in asset.held.values():
-            self._broken.setdefault(broken.group, set()).add(broken.peer)
+            self._broken[broken.group, broken.peer] = self._port.now.mono_s
             self.mark([broken.group])
 
     def run(self) -> None:
@@ -98,7 +107,6 @@ class Reconciler:
                 self.review(self._catalog.assets[group])
             else:
                 self._unfinished.pop(group, None)
-                self._broken.pop(group, None)
                 self.steps.pop(group, None)
 
     def drop(self, asset: Asset) -> None:
@@ -136,12 +144,13 @@ class Reconciler:
         """The nodes whose replica can never serve the group again."""
         recovery = asset.assignment.recovery
         shunned = [n for n, peer in asset.held.items() if recovery and _shunned(recovery, peer)]
-        # A group's only voter has nothing to be rebuilt from, and may work after a restart.
-        return shunned + [node for node in self.broken(asset) if asset.voters != (node,)]
+        broken = self.broken(asset)
+        if not _has_quorum_without(asset, broken):
+            broken = [node for node in broken if node not in asset.voters]
+        return shunned + broken
 
     def broken(self, asset: Asset) -> list[str]:
-        peers = self._broken.get(asset.group, ())
-        return [node for node, peer in asset.held.items() if peer in peers]
+        return [node for node, peer in asset.held.items() if (asset.group, peer) in self._broken]
 
     def consumer_target(self, consumer: Asset, first: str = "") -> list[str]:
         """`first` is the node to prefer for a new consumer."""
@@ -163,8 +172,8 @@ class Reconciler:
         placer, placement, nodes = self.placer, placement_of(asset), self._catalog.nodes
         count = self._meta_size(asset) if asset.group == META_GROUP else asset.replicas
         lost = [node for node in asset.target if self.health(node) == "lost"]
-        if 2 * sum(node in lost for node in asset.voters) >= len(asset.voters):
-            lost = []  # without a quorum nothing can be rebuilt: wait for them
+        if not _has_quorum_without(asset, lost):
+            lost = []
         good = [
             node
             for node in asset.target

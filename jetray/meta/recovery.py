@@ -68,6 +68,8 @@ class Recoveries:
             raise errors.RESCUE_NOT_APPLIED(
                 f"no working node has a replica of {stream.name}; bring one back, or delete it"
             )
+        for asset in stranded:
+            self._require_word_from_all(asset)
         survivors = [(asset, self._survivor(asset)) for asset in stranded]
         plan = confirmed([self._casualty(*each, home) for each in survivors], request.body)
         for asset, node in survivors if plan.done else ():
@@ -81,6 +83,14 @@ class Recoveries:
         troubled = all(asset.group in self._presence.load(node).troubles for node in working)
         return troubled or 2 * len(working) <= len(asset.voters)
 
+    def _require_word_from_all(self, asset: Asset) -> None:
+        for node in self._working(asset):
+            if asset.group not in self._presence.load(node).troubles:
+                raise errors.RESCUE_NOT_APPLIED(
+                    f"{self._catalog.name_of(node)} has not yet said how much it has of"
+                    f" {self._catalog.title(asset)}; try again, or stop that node"
+                )
+
     def _working(self, asset: Asset) -> list[str]:
         useless = [*self._reconciler.unusable(asset), *self._reconciler.broken(asset)]
         return [node for node in asset.held if self._presence.online(node) and node not in useless]
@@ -89,9 +99,11 @@ class Recoveries:
         return self._presence.load(node).troubles.get(asset.group, _NOTHING_KNOWN)
 
     def _survivor(self, asset: Asset) -> str | None:
-        def merit(node: str) -> tuple[bool, int, bool]:
+        """By Raft's own order of logs: a deposed leader's may be longer, and lack commits."""
+
+        def merit(node: str) -> tuple[int, int, bool, bool]:
             trouble = self._trouble(asset, node)
-            return node in asset.voters, trouble.last_index, not trouble.problem
+            return trouble.last_term, trouble.last_index, not trouble.problem, node in asset.voters
 
         return max(self._working(asset), key=merit, default=None)
 
@@ -105,6 +117,8 @@ class Recoveries:
             loss = f"{what} that never reached {name_of(node)}"
             if trouble.last_index:
                 loss += f", whose log ends at index {trouble.last_index}"
+            elif not trouble.problem:
+                loss = f"everything: the replica on {name_of(node)} is empty"
             if trouble.problem:
                 loss += f"; it reports: {trouble.problem}"
         abandoned = sorted(name_of(each) for each in asset.held if each != node)

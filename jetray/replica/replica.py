@@ -45,6 +45,7 @@ class ReplicaStatus(Struct, frozen=True):
     applied: int = 0
     whole: bool = False
     problem: str | None = None
+    last_term: int = 0  # of the last stored entry
 
 
 class Replica:
@@ -154,6 +155,7 @@ class Replica:
             applied=port.applied,
             whole=port.whole,
             problem=problem,
+            last_term=self.store.term_at(self.store.last_index),
         )
 
     # For the driver.

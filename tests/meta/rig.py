@@ -7,7 +7,7 @@ from itertools import count
 from msgspec import json, msgpack
 
 from jetray.meta.catalog import Catalog, NodeInfo, decode_update, founding_update
-from jetray.meta.letters import HELLO_S, Hello, Load, Trouble
+from jetray.meta.letters import HELLO_S, Hello, Load, troubles_of
 from jetray.meta.limits import Limits
 from jetray.meta.machine import Meta
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Address, Channel, Letter
@@ -167,11 +167,7 @@ class Rig(World):
         super().run()
 
     def _say_hello(self, node):
-        troubles = {
-            status.group: Trouble(status.last_index, status.problem or "")
-            for status in self.hosts[node].status()
-            if status.leader is None or status.problem
-        }
+        troubles = troubles_of(self.hosts[node].status())
         info = NodeInfo(node, self.name_of(node), **self.described.get(node, {}))
         revision = self.catalogs[node].revision
         data = msgpack.encode(

@@ -1,5 +1,6 @@
 """Scaling, moving, draining and rebuilding."""
 
+import errno
 from random import Random
 
 import pytest
@@ -240,3 +241,33 @@ def test_any_step_can_be_interrupted_and_retargeted_with_a_node_down(seed):
     for group, payloads in acked.items():
         rig.elect(group)
         assert [each for each in rig.machine(group).payloads() if each in payloads] == payloads
+
+
+@pytest.mark.parametrize("spare", ["", "d"])
+def test_a_majority_that_broke_and_works_again_is_not_deleted(spare):
+    rig = Rig("xyz", "abc", **{node: {"tags": ("far",)} for node in "abcd"})
+    stream = rig.create(placement={"tags": ["far"]})
+    for node in spare:
+        rig.join(node)
+    for node in "ab":
+        rig.replica(stream, node).store._files.fail(OSError(errno.EIO, "a sync has failed"))
+    rig.advance(5)
+    for node in "ab":
+        rig.restart(node)
+    rig.advance(10)
+    rig.settle()
+    assert rig.write(stream, b"works")
+    assert sorted(rig.catalog.assets[stream].held.values()) == [1, 2, 3]
+
+
+def test_removing_a_name_that_two_nodes_have_removes_the_silent_one():
+    rig = Rig()
+    stream = rig.create()
+    rig.crash("c")
+    rig.name_of = lambda node: f"node-{'c' if node == 'd' else node}"
+    rig.join("d")
+    rig.advance(5)
+    assert rig.ask("NODE.REMOVE", body={"node": "node-c"})["id"] == "c"
+    assert rig.ask("NODE.REMOVE", body={"node": "node-c"})["id"] == "c"
+    rig.settle()
+    assert rig.holders(stream) == "abd"

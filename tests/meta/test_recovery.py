@@ -3,7 +3,7 @@
 from msgspec import json, msgpack
 
 from jetray.meta.rescue import Rescue
-from jetray.protocol.letters import META_GROUP
+from jetray.protocol.letters import META_GROUP, NODE_BOX, Address, Channel
 from tests.meta.rig import Rig, code
 
 FAR = {node: {"tags": ("far",)} for node in "defgh"}
@@ -15,6 +15,7 @@ def stranded():
     stream = rig.create(placement={"tags": ["far"]})
     rig.add_consumers(stream, C=0, X=1, Y=1, Z=1)
     rig.write(stream, b"kept")
+    rig.advance(0.1)  # for the follower that is sent it late
     rig.crash("f")
     rig.elect(stream)
     assert rig.write(stream, b"lost")
@@ -92,3 +93,57 @@ def test_meta_is_rescued_with_what_any_working_node_knows():
     assert len(rig.holders(stream)) == 1
     assert rig.machine(stream).payloads() == [b"without meta"]
     assert len({catalog.revision for catalog in rig.catalogs.values()}) == 1
+
+
+def test_the_survivor_has_the_newest_log_and_not_the_longest():
+    rig = Rig("abc", "defgh", **FAR)
+    stream = rig.create(replicas=5, placement={"tags": ["far"]})
+    deposed = rig.leader(stream)
+    rig.isolated = {deposed}
+    for _ in range(5):
+        assert not rig.write(stream, b"never committed")
+    leader = rig.elect(stream)
+    assert rig.write(stream, b"acknowledged")
+    for node in set("defgh") - {deposed, leader}:
+        rig.crash(node)
+    rig.advance(8)
+    rig.restart(leader)
+    rig.isolated = set()
+    rig.advance(8)
+    plan = rig.ask("STREAM.RECOVER", "S")
+    rig.ask("STREAM.RECOVER", "S", body={"confirm": plan["id"]})
+    rig.elect(stream)
+    assert rig.machine(stream).payloads() == [b"acknowledged"]
+
+
+def test_no_survivor_is_chosen_before_each_has_said_how_much_it_has():
+    rig = Rig("abc", "defgh", **FAR)
+    stream = rig.create(replicas=5, placement={"tags": ["far"]})
+    leader = rig.leader(stream)
+    behind, *doomed = sorted(set("defgh") - {leader})
+    rig.crash(behind)
+    assert rig.write(stream, b"acknowledged")
+    rig.isolated = {behind}
+    rig.restart(behind)
+    rig.advance(2)
+    for node in doomed:
+        rig.crash(node)
+        rig.machine(META_GROUP).link_changed(Address(node, NODE_BOX), False)
+    rig.isolated = set()
+    rig.drop = lambda letter: letter.to.box == stream and letter.channel == Channel.RAFT
+    rig.advance(1.2)
+    assert rig.leader(stream) == leader  # it has yet to notice
+    assert f"node-{leader} has not" in rig.ask("STREAM.RECOVER", "S")["error"]["description"]
+    rig.advance(8)
+    assert rig.ask("STREAM.RECOVER", "S")["groups"][0]["survivor"] == f"node-{leader}"
+
+
+def test_plan_says_so_if_the_survivor_has_nothing():
+    rig = Rig("abc", "d", **FAR)
+    rig.create(replicas=1, placement={"tags": ["far"]})
+    rig.crash("d")
+    rig.join("e")
+    rig.ask("NODE.REMOVE", body={"node": "node-d"})
+    rig.advance(5)
+    (casualty,) = rig.ask("STREAM.RECOVER", "S")["groups"]
+    assert casualty["may_lose"] == "everything: the replica on node-e is empty"

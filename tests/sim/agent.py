@@ -1,7 +1,7 @@
 """What a node actor does for the real meta: says hello, keeps a catalog, and obeys it."""
 
 from jetray.meta.catalog import Catalog, NodeInfo, founding_update
-from jetray.meta.letters import HELLO_S, Hello, Load, Trouble, decode_to_node
+from jetray.meta.letters import HELLO_S, Hello, Load, decode_to_node, troubles_of
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Address, Channel
 from tests.sim.process import Process
 
@@ -47,11 +47,7 @@ class Agent(Process):
 
     def _say_hello(self):
         statuses = [status for actor in self.node.actors.values() for status in actor.host.status()]
-        troubles = {
-            status.group: Trouble(status.last_index, status.problem or "")
-            for status in statuses
-            if status.leader is None or status.problem
-        }
+        troubles = troubles_of(statuses)
         revision = self.catalog.revision
         hello = Hello(self._info, revision, revision, Load(troubles=troubles))
         for node in self.nodes_of(META_GROUP):
