@@ -14,7 +14,7 @@ HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
 NODE_MODULES := tests/interop/js/node_modules
 
-.PHONY: help install tools run test lint format sim fuzz faults bench loadtest test-cluster lock clean
+.PHONY: help install tools run test lint format sim fuzz faults bench loadtest test-cluster test-install lock clean
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
@@ -58,6 +58,9 @@ loadtest: install ## Run Locust briefly on three local nodes, and write loadtest
 
 test-cluster: install ## Run `ray up` on test hosts, under load and faults; needs root, sshd and rsync
 	$(BIN)/python -m tests.deploy $(ARGS)
+
+test-install: install ## Install from a wheel and a git URL, with a C compiler and without, and run each
+	$(BIN)/python -m tests.install $(ARGS)
 
 lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \

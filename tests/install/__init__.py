@@ -1,0 +1,1 @@
+"""jetray as users install it."""

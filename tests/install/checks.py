@@ -1,0 +1,63 @@
+"""What must be true of each environment. None of this needs a network."""
+
+import re
+from contextlib import chdir
+from pathlib import Path
+
+from jetray.compiled import MODULES
+from loadtest.brokers import ROOT, JetrayUp
+from tests.install.environments import run, source_files
+
+_IMPORT_ALL = """
+import importlib, pkgutil, jetray
+for found in pkgutil.walk_packages(jetray.__path__, "jetray."):
+    if not found.name.endswith("__main__"):
+        print(found.name, importlib.import_module(found.name).__file__)
+"""
+
+
+class _Installed(JetrayUp):
+    def commands(self):
+        ((_, *arguments),) = super().commands()
+        return [["env", "-u", "PYTHONPATH", self.directory / "venv/bin/jetray", *arguments]]
+
+
+def check_files(home, way):
+    """The package is the source, byte for byte, plus a build of each module that is compiled."""
+    (package,) = home.glob("venv/lib/*/site-packages/jetray")
+    wanted = {
+        name.relative_to("jetray") if name.parts[0] == "jetray" else name: (
+            ROOT / name
+        ).read_bytes()
+        for name in source_files()
+        if name.parts[0] in ("jetray", "actors", "gateway") and (ROOT / name).is_file()
+    }
+    found = {
+        path.relative_to(package): path.read_bytes()
+        for path in package.rglob("*")
+        if path.is_file() and path.suffix not in (".pyc", ".so")
+    }
+    differing = sorted({str(name) for name, _ in wanted.items() ^ found.items()})
+    assert not differing, f"{way}: missing, added or changed: {differing}"
+    builds = list(package.rglob("*.so"))
+    assert len(builds) == len(MODULES) * way.compiler, f"{way} has the builds {builds}"
+
+
+def check_imports(home, way):
+    """Every module loads with the declared dependencies alone, compiled where it should be."""
+    lines = run("venv/bin/python", "-c", _IMPORT_ALL, cwd=home).splitlines()
+    files = {name: Path(file) for name, file in (line.split(" ", 1) for line in lines)}
+    assert "jetray.gateway.gateway" in files
+    assert all(file.is_relative_to(home) for file in files.values()), files
+    compiled = {name for name, file in files.items() if file.suffix == ".so"}
+    assert compiled == set(MODULES if way.compiler else ()), f"{way} runs {compiled} compiled"
+
+
+def check_main_job(home, way):
+    """The README's example, on three nodes: publish to three replicas, and consume."""
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "num_replicas=3" in example
+    with chdir(home), _Installed(home) as broker:  # Ray's workers import from where it starts
+        example = example.replace("nats://127.0.0.1:4222", broker.urls[0])
+        output = run("venv/bin/python", "-c", example, cwd=home)
+    assert output == "stored as 1\ngot one tea\n", f"{way} says {output!r}"
