@@ -135,21 +135,30 @@ async def keys(session: Session, names: str, key: str, limit: int, offset: int) 
     print_table(["Key", "State", "Depth", "Age", "Sequence", "Tries", "Holder", "Why"], rows)
 
 
+_only_at = click.option(
+    "--sequence", type=click.IntRange(0), default=0, help="Only if it is parked at this message."
+)
+
+
 @group.command()
 @_about_a_group
 @click.argument("key")
-async def release(session: Session, names: str, key: str) -> None:
+@_only_at
+async def release(session: Session, names: str, key: str, sequence: int) -> None:
     """Try a parked key's failed message again."""
-    done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], KeyRequest(key))
+    request = KeyRequest(key, sequence)
+    done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], request)
     click.echo(plain(f"Released {key} at message {done['sequence']}."))
 
 
 @group.command()
 @_about_a_group
 @click.argument("key")
-async def skip(session: Session, names: str, key: str) -> None:
+@_only_at
+async def skip(session: Session, names: str, key: str, sequence: int) -> None:
     """Give up on a parked key's failed message, and go on with the next."""
-    done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], KeyRequest(key))
+    request = KeyRequest(key, sequence)
+    done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], request)
     click.echo(plain(f"Skipped message {done['sequence']} of {key}."))
 
 

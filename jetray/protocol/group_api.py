@@ -29,6 +29,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 NOT_A_GROUP = errors.Declared(400, 10003, f"consumer is not a message group: it has no {KEY}")
 KEY_NOT_PARKED = errors.Declared(400, 10003, "key '{}' is not parked")
+PARKED_ELSEWHERE = errors.Declared(400, 10003, "the key is parked at another message, {}")
 REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be sent back: {}")
 
 
@@ -44,6 +45,7 @@ class KeysRequest(_Request, frozen=True):
 
 class KeyRequest(_Request, frozen=True):
     key: str
+    sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
 
 
 class EvictRequest(_Request, frozen=True):

@@ -49,6 +49,7 @@ class Member:
         self._leases: dict[str, _Lease] = {}
         self._failed: dict[str, None] = {}
         self._work = asyncio.TaskGroup()
+        self._closed = False  # to deliveries, which are left to come again
 
     async def run(self, stop: asyncio.Event) -> None:
         """Returns once `stop` is set and the work in hand is finished."""
@@ -57,14 +58,19 @@ class Member:
             async with self._work:
                 inbox = await self._group.client.subscribe(self._intake.inbox, cb=self._receive)
                 pulling = chores.create_task(self._intake.run())
-                await stop.wait()
-                pulling.cancel()
-                with suppress(nats.errors.Error):
-                    await inbox.drain()  # type: ignore[no-untyped-call]
+                try:
+                    await stop.wait()
+                    pulling.cancel()
+                    with suppress(nats.errors.Error):
+                        await inbox.drain()  # type: ignore[no-untyped-call]
+                finally:
+                    self._closed = True
             extending.cancel()
         self._threads.shutdown()
 
     async def _receive(self, delivery: Msg) -> None:
+        if self._closed:
+            return
         if not delivery.reply:
             self._intake.status(delivery)
             return

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from jetray.cli.main import main
+from tests.e2e.group_churn import Churn
 from tests.support.waiting import eventually
 
 
@@ -47,7 +48,8 @@ async def test_parked_key_is_listed_released_and_skipped(orders):
     assert (again.data, again.metadata.num_delivered) == (b"a1", 2)
     await again.term()
     await js.consumer_info("ORDERS", "G")
-    await cli("skip", "a")
+    assert "at another message, 1" in await cli("skip", "a", "--sequence", "2", exit_code=1)
+    await cli("skip", "a", "--sequence", "1")
     assert [message.data for message in await member.fetch(1)] == [b"a2"]
 
 
@@ -81,3 +83,12 @@ async def test_plain_consumer_is_not_taken_for_a_group(orders):
     await js.add_consumer("ORDERS", durable_name="G")
     assert "not a message group" in await cli("keys", exit_code=1)
     assert "no jetray.dead_letter" in await cli("replay", exit_code=1)
+
+
+async def test_keys_keep_their_order_while_members_and_leaders_come_and_go(jetray_cluster):
+    cluster = jetray_cluster.broker
+
+    async def kill_leader(kind, node):
+        await cluster.kill(cluster.names.index(node), kind)
+
+    await Churn(await jetray_cluster.connect(), cluster.urls, seed=0).run(kill_leader, changes=4)

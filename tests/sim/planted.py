@@ -153,6 +153,21 @@ def new_leader_forgets_leases(sound):
     return init
 
 
+@bug("groups", "while it is parked", Verdicts, "__init__")
+def new_leader_frees_parked_keys(sound):
+    def init(verdicts, tenure, *args):
+        sound(verdicts, tenure, *args)
+        for seq in list(tenure.state.holds.parked):
+            verdicts.unpark(seq, skip=False)
+
+    return init
+
+
+@bug("groups", "is complete before", Verdicts, "_overtakes")
+def run_is_answered_in_any_order(sound):
+    return lambda *_: False
+
+
 @bug("sources", "the copy has other writes|C differs", State, "load")
 def copy_forgets_its_place_on_restart(sound):
     def load(state, *image):

@@ -60,7 +60,10 @@ PLAN = {
         ["ack confirmed", "dead letter", "ephemeral delivery", "push consumer", "redelivery"],
     ),
     "queues": (25, ["dead letter", "message gone by its confirmation"]),
-    "groups": (15, ["dead letter", "key leased", "run leased"]),
+    "groups": (
+        15,
+        ["dead letter", "key leased", "run leased", "parked key released", "parked key skipped"],
+    ),
     "sources": (15, ["mirrored", "sourced"]),
     "placement": (
         20,

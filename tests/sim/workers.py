@@ -34,6 +34,7 @@ class ConsumerUnderTest:
         self.config = config
         self.group = None  # until its creation is answered
         self.keyed = False  # a message group
+        self.parks = False  # so a termination finishes nothing
         self.trusted = trusted
         self.deliveries = []
         self.finished = set()  # payloads for which an ack or a termination was sent
@@ -103,7 +104,8 @@ class Worker(Client):
         if answer != PROGRESS:
             delivery.answered_s = self.world.now_s
         if answer in (ACK, TERM):
-            consumer.finished.add(delivery.payload)
+            if answer == ACK or not consumer.parks:
+                consumer.finished.add(delivery.payload)
             if answer == ACK:
                 consumer.acked.add(delivery.payload)
             if self.world.chance(0.7):

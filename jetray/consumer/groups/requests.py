@@ -87,10 +87,12 @@ class GroupRequests:
         return {"released": self._verdicts.evict(member)}
 
     def _unpark(self, skip: bool, body: bytes) -> Fields:
-        text = decode_request(body, KeyRequest).key
-        line = self._verdicts.lines.busy.get(unquote_to_bytes(text), [])
+        request = decode_request(body, KeyRequest)
+        line = self._verdicts.lines.busy.get(unquote_to_bytes(request.key), [])
         seq = next(filter(self._tenure.state.holds.parked.__contains__, line), None)
         if seq is None:
-            raise group_api.KEY_NOT_PARKED(text)
+            raise group_api.KEY_NOT_PARKED(request.key)
+        if request.sequence not in (0, seq):
+            raise group_api.PARKED_ELSEWHERE(str(seq))
         self._verdicts.unpark(seq, skip)
         return {"sequence": seq}

@@ -1,7 +1,8 @@
 """Message groups: one key's messages in order, under one lease at a time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import groupby, pairwise
+from math import inf
 from operator import attrgetter
 
 from tests.sim.scenarios.queues import Queues
@@ -11,16 +12,67 @@ from tests.sim.world import Violation
 _ACK_WAIT_S = 1
 
 
+class Operator:
+    """Looks for parked keys, and releases or skips them."""
+
+    def __init__(self, scenario, consumer):
+        self.parkings = set()  # a sequence, and how often it had been delivered
+        self.releases = Counter()  # sent, by sequence
+        self.hasty = self.stopped = False
+        self._scenario = scenario
+        self._consumer = consumer
+        self._look()
+
+    def _look(self):
+        if not self.stopped:
+            self._ask("KEYS", None, self._shown)
+            self._scenario.world.after(0.05 if self.hasty else 0.5, self._look)
+
+    def _ask(self, action, body, answered=lambda answer: None):
+        scenario, consumer = self._scenario, self._consumer
+        gateway, names = (
+            scenario.random.choice(scenario.gateways),
+            [scenario.stream.name, consumer.name],
+        )
+        gateway.request(consumer.group, f"GROUP.{action}", names, body, answered)
+
+    def _shown(self, page):
+        scenario = self._scenario
+        for each in [each for each in page.get("keys", ()) if each["state"] == "parked"]:
+            seq = each["sequence"]
+            self.parkings.add((seq, each["deliveries"]))
+            body = {"key": each["key"], "sequence": seq}
+            if self.hasty or scenario.world.chance(0.2):
+                scenario.world.reach("parked key released")
+                self.releases[seq] += 1
+                self._ask("RELEASE", body)
+            elif scenario.trusted() and scenario.world.chance(0.3):
+                scenario.world.reach("parked key skipped")
+                self._consumer.finished.add(scenario.transcript.message(0, seq)[2])
+                self._ask("SKIP", body)
+
+
 class Groups(Queues):
-    """The subject is the key. Members ack, refuse, stall and leave, and some take runs."""
+    """The subject is the key. Members ack, refuse, stall and leave, and some take runs.
+
+    Some groups park their keys, which then move only by an operator's word or a late ack.
+    """
 
     retentions = ("limits", "limits", "workqueue", "interest")
+
+    def begin(self):
+        self._operators = {}
+        super().begin()
 
     def workers_for(self, consumer):
         config = consumer.config
         config["ack_wait"] = _ACK_WAIT_S * 10**9
         config["metadata"] = config.get("metadata", {}) | {"jetray.group.key": "subject"}
-        consumer.keyed = True
+        consumer.keyed, consumer.parks = True, self.world.chance(0.4)
+        if consumer.parks:
+            config["max_deliver"] = 2
+            config["metadata"]["jetray.group.on_dead"] = "hold"
+            self._operators[consumer] = Operator(self, consumer)
         consumer.on_delivered.append(self._check_turn)
         workers = [
             Worker(self.random.choice(self.gateways), self.stream, 0.1, consumer) for _ in range(3)
@@ -37,6 +89,13 @@ class Groups(Queues):
         consumer.config["description"] = f"as of {self.world.now_s}"
         self.create_consumer(consumer.name, consumer.config, lambda answer: None)
 
+    def drain(self):
+        for operator in self._operators.values():
+            operator.hasty = True
+        super().drain()
+        for operator in self._operators.values():
+            operator.stopped = True
+
     def check_confirmed(self, consumer, seq, payload, answer):
         """A late termination is ignored, and a late ack leaves its key shut for a while."""
         if answer == ACK and self.retention == "workqueue":
@@ -52,6 +111,14 @@ class Groups(Queues):
                 leases = [list(run) for _, run in groupby(deliveries, attrgetter("lease"))]
                 for earlier, later in pairwise(leases):
                     self._check_apart(earlier, later[0])
+            if consumer.parks:
+                self._check_parked(consumer, self._operators[consumer])
+
+    def _check_parked(self, consumer, operator):
+        made = {(delivery.seq, delivery.attempt) for delivery in consumer.deliveries}
+        left = Counter(seq for seq, attempt in operator.parkings if (seq, attempt + 1) in made)
+        for seq in left - operator.releases:
+            raise Violation(f"sequence {seq} is delivered while it is parked")
 
     def _check_apart(self, earlier, later):
         self.world.reach("run leased" if len(earlier) > 1 else "key leased")
@@ -62,6 +129,10 @@ class Groups(Queues):
     def _check_turn(self, consumer, delivery):
         if delivery.lease != delivery.number or not self.trusted():
             return
+        for later in consumer.deliveries:
+            ahead = later.subject == delivery.subject and later.seq > delivery.seq
+            if ahead and consumer.confirmed_s.get(later.payload, inf) < delivery.pulled_s:
+                raise Violation(f"{later} is complete before {delivery}")
         for seq in range(1, delivery.seq):
             subject, _, payload = self.transcript.message(0, seq)
             waiting = subject == delivery.subject and payload not in consumer.finished
