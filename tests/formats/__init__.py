@@ -1,0 +1,1 @@
+"""What each format version has written, and that it still opens."""

@@ -1,0 +1,147 @@
+"""Makes a fixture: a cluster's directory, a backup with an increment, and what clients saw."""
+
+import json
+import shutil
+from pathlib import Path
+
+from jetray.actors import identity, journal
+from jetray.backup import directory
+from jetray.consumer import steps
+from jetray.meta import catalog
+from jetray.store import records, run
+from jetray.stream import state
+from tests.backup.samples import online
+from tests.cluster import Cluster
+from tests.support.servers import Server
+from tests.support.waiting import eventually
+
+FORMATS = {
+    "identity": identity.FORMAT,
+    "journal": journal.FORMAT,
+    "catalog": catalog.FORMAT,
+    "store": records.FORMAT,
+    "run": run._VERSION,
+    "stream": state._FORMAT,
+    "consumer": steps._FORMAT[0],
+    "increment": directory._FORMAT,
+}
+KEPT = sorted(Path(__file__).parent.glob("*.tar.xz"))
+NODES = 3
+# So that every replica has both a checkpoint and a log after it.
+CONFIG = """
+replica:
+  store: {segment_bytes: 2KB, checkpoint_entries: 6, zero_ahead_bytes: 64}
+"""
+_CENTURY_NS = 100 * 365 * 86400 * 10**9
+
+
+async def make(root):
+    async with (
+        Cluster(root / "data", NODES, CONFIG) as cluster,
+        Server(cluster, is_jetray=True) as server,
+    ):
+        client = await server.connect()
+        js = client.jetstream(timeout=30)
+        await _fill_orders(js)
+        await online(server, "create", "ORDERS", root / "backup")
+        await js.publish("orders.a", b"after the backup")
+        await js.delete_msg("ORDERS", 9)
+        await online(server, "create", "ORDERS", root / "increment", "--since", root / "backup")
+        await _fill_others(js, await server.raw())
+        seen = await describe(server)
+    (root / "seen.json").write_text(json.dumps(seen, indent=1))
+    (root / "formats.json").write_text(json.dumps(FORMATS))
+
+
+async def pack(root, archive):
+    await make(root)
+    shutil.make_archive(str(archive).removesuffix(".tar.xz"), "xztar", root)
+
+
+async def _fill_orders(js):
+    await js.add_stream(
+        name="ORDERS", subjects=["orders.*"], num_replicas=3, duplicate_window=_CENTURY_NS / 1e9
+    )
+    for seq in range(1, 31):
+        subject, headers = f"orders.{'abc'[seq % 3]}", {"Nats-Msg-Id": f"id {seq}"}
+        await js.publish(subject, b"order %d " % seq * 8, headers=headers)
+    await js.delete_msg("ORDERS", 20)
+    await js.add_consumer("ORDERS", durable_name="plain", ack_wait=_CENTURY_NS / 1e9)
+    for message in await (await js.pull_subscribe_bind("plain", "ORDERS")).fetch(8, 30):
+        if message.metadata.sequence.stream != 7:
+            await message.ack_sync(30)
+    group = {"jetray.group.key": "subject", "jetray.group.on_dead": "hold"}
+    await js.add_consumer("ORDERS", durable_name="group", metadata=group)
+    parked, *others = await (await js.pull_subscribe_bind("group", "ORDERS")).fetch(3, 30)
+    await parked.term()
+    for message in others:
+        await message.ack_sync(30)
+
+
+async def _fill_others(js, raw):
+    await js.add_stream(name="JOBS", retention="workqueue", num_replicas=3, allow_atomic=True)
+    for place in range(1, 6):
+        headers = {"Nats-Batch-Id": "batch", "Nats-Batch-Sequence": place}
+        await raw.request(
+            "JOBS", b"job", headers=headers | {"Nats-Batch-Commit": 1} if place == 5 else headers
+        )
+    for message in await (await js.pull_subscribe("JOBS", "worker")).fetch(2, 30):
+        await message.ack_sync(30)
+
+    bucket = await js.create_key_value(bucket="settings", history=2, replicas=3)
+    for number in range(12):
+        await bucket.put(f"key.{number % 3}", b"value %d" % number)
+    await bucket.delete("key.0")
+
+    await js.add_stream(name="COPY", mirror={"name": "ORDERS"}, compression="s2")
+    await js.add_stream(name="GONE")
+    await js.delete_stream("GONE")
+
+    async def copied():
+        return (await js.stream_info("COPY")).state.last_seq == 31
+
+    await eventually(copied)
+
+
+async def describe(server):
+    """All that a client can see, but for what passes with time."""
+    raw, seen = await server.raw(), {}
+    for name in (await raw.api("STREAM.NAMES"))["streams"]:
+        info = await _answered(raw, f"STREAM.INFO.{name}")
+        seqs = range(1, info["state"]["last_seq"] + 1)
+        gets = [await raw.api(f"STREAM.MSG.GET.{name}", {"seq": seq}) for seq in seqs]
+        consumers = (await raw.api(f"CONSUMER.NAMES.{name}"))["consumers"]
+        seen[name] = {
+            "config": _config(info),
+            "created": info["created"],
+            "state": info["state"],
+            "messages": [each["message"] for each in gets if "message" in each],
+            "consumers": {each: await _consumer(raw, name, each) for each in consumers},
+        }
+    return seen
+
+
+async def _consumer(raw, stream, name):
+    info = await _answered(raw, f"CONSUMER.INFO.{stream}.{name}")
+    return {
+        "config": _config(info),
+        "counts": [info["num_pending"], info["num_ack_pending"]],
+        "places": [info[each]["stream_seq"] for each in ("delivered", "ack_floor")],
+    }
+
+
+def _config(info):
+    metadata = {k: v for k, v in info["config"]["metadata"].items() if not k.startswith("_nats.")}
+    return info["config"] | {"metadata": metadata}
+
+
+async def _answered(raw, subject):
+    """Asks until the group has a leader."""
+    answers = []
+
+    async def ask():
+        answers.append(await raw.api(subject))
+        return answers[-1].get("error", {}).get("code") != 503
+
+    await eventually(ask)
+    return answers[-1]

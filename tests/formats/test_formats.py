@@ -1,0 +1,102 @@
+"""What any released format wrote opens whole, and all that is written names its format."""
+
+import json
+import shutil
+
+import pytest
+from msgspec import msgpack
+
+from jetray.store.records import FORMAT, unseal
+from tests.backup.samples import online
+from tests.cluster import Cluster
+from tests.formats import fixture
+from tests.support.servers import Server
+from tests.support.waiting import eventually
+
+
+def unpacked(archive, directory):
+    shutil.unpack_archive(archive, directory, filter="data")
+    return directory
+
+
+@pytest.fixture(params=fixture.KEPT, ids=lambda archive: archive.name)
+def kept(request, tmp_path):
+    return unpacked(request.param, tmp_path)
+
+
+def as_it_was(now, then):
+    """`now`, without the fields that answers have gained since."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: as_it_was(now[key], then[key]) for key in then if key in now}
+    return now
+
+
+async def check_orders_go_on(server):
+    client = await server.connect()
+    js = client.jetstream(timeout=30)
+    again = await js.publish("orders.a", b"", headers={"Nats-Msg-Id": "id 3"})
+    assert (again.duplicate, again.seq) == (True, 3)
+    assert (await js.publish("orders.a", b"new")).seq == 32
+    (key, *_) = json.loads((await client.request("$JETRAY.GROUP.KEYS.ORDERS.group", b"", 30)).data)[
+        "keys"
+    ]
+    assert (key["key"], key["state"], key["sequence"]) == ("orders.b", "parked", 1)
+    handed = await (await js.pull_subscribe_bind("group", "ORDERS")).fetch(2, 30)
+    assert sorted(message.metadata.sequence.stream for message in handed) == [5, 6]
+    return js
+
+
+async def test_a_data_directory_opens_whole(kept, caplog):
+    seen = json.loads((kept / "seen.json").read_text())
+    assert [len(seen[name]["messages"]) for name in ("ORDERS", "JOBS", "KV_settings")] == [29, 3, 6]
+    async with (
+        Cluster(kept / "data", fixture.NODES, fixture.CONFIG) as cluster,
+        Server(cluster, is_jetray=True) as server,
+    ):
+        now = await fixture.describe(server)
+        assert now.keys() == seen.keys() and as_it_was(now, seen) == seen
+        js = await check_orders_go_on(server)
+        assert (await (await js.key_value("settings")).get("key.2")).value == b"value 11"
+
+        async def mirror_has_gone_on():
+            return (await js.stream_info("COPY")).state.last_seq == 32
+
+        await eventually(mirror_has_gone_on)
+    # A replica that could not read its files would be mended from its peers, and say so here.
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+async def test_a_backup_restores_whole(kept, jetray_cluster):
+    seen = json.loads((kept / "seen.json").read_text())["ORDERS"]
+    await online(jetray_cluster, "restore", kept / "backup", kept / "increment")
+    now = (await fixture.describe(jetray_cluster))["ORDERS"]
+    for part in "config", "state", "messages":
+        assert as_it_was(now[part], seen[part]) == seen[part]
+    js = await check_orders_go_on(jetray_cluster)
+    handed = await (await js.pull_subscribe_bind("plain", "ORDERS")).fetch(2, 30)
+    assert [message.metadata.sequence.stream for message in handed] == [7, 10]
+
+
+def test_todays_formats_have_a_fixture(tmp_path):
+    newest = json.loads((unpacked(fixture.KEPT[-1], tmp_path) / "formats.json").read_text())
+    assert newest == fixture.FORMATS, "run `python -m tests.formats`, and commit what it writes"
+
+
+def format_of(path):
+    data = path.read_bytes()
+    if path.suffix == ".json":
+        return json.loads(data)["format"]
+    if path.stem == "catalog":
+        return msgpack.decode(data[12 : 12 + int.from_bytes(data[:4])])["format"]
+    if path.suffix == ".msg":
+        return data[2]
+    assert unseal(data) is not None, f"{path} is of no known kind"
+    return FORMAT
+
+
+async def test_every_file_that_a_cluster_writes_names_its_format(tmp_path):
+    await fixture.make(tmp_path)
+    files = [each for each in (tmp_path / "data").rglob("*") if each.is_file()]
+    assert {each.suffix for each in files} >= {".json", ".log", ".idx", ".a", ".b"}
+    # A crash may leave an empty file, and a tail mark is only its name.
+    assert {format_of(each) for each in files if each.stat().st_size} <= {*fixture.FORMATS.values()}
