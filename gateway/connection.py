@@ -66,6 +66,7 @@ class Connection(asyncio.Protocol):
         self._limits = limits = clients.limits
         self._parser = framing.Parser(limits.max_control_line, limits.max_payload)
         self._guard: Guard | None = None
+        self._authorities = clients.authorities  # one of which signed its certificate, if any
         self._open = False
         self._connected = False  # it has sent CONNECT
         self._holds = 0
@@ -147,7 +148,7 @@ class Connection(asyncio.Protocol):
         """The configuration has changed."""
         if not self._open or self.identity is None:
             return
-        identity = self._clients.logins.renew(self.identity)
+        identity = self._renewed(self.identity)
         if identity is None:
             return self.close(framing.UNAUTHORIZED)
         if self._clients.tls is not None and not self._is_secure():
@@ -392,7 +393,7 @@ class Connection(asyncio.Protocol):
 
     def _log_in(self, identity: Identity | None) -> bool:
         clients = self._clients
-        identity = identity and clients.logins.renew(identity)
+        identity = identity and self._renewed(identity)
         if identity is None or (self.identity and self.identity.name != identity.name):
             self.close(framing.UNAUTHORIZED)
         elif self.identity is None and self._open:
@@ -406,6 +407,14 @@ class Connection(asyncio.Protocol):
             self._parser.logged_in = True
             self._restart_timer(self._limits.ping_interval_s, self._ping)
         return self._open
+
+    def _renewed(self, identity: Identity) -> Identity | None:
+        clients = self._clients
+        if clients.tls is not None and (clients.info.tls_verify or identity.user.certificate):
+            certified = self.outbox.transport.get_extra_info("peercert")
+            if not certified or not self._authorities <= clients.authorities:
+                return None
+        return clients.logins.renew(identity)
 
     def _assume(self, identity: Identity) -> None:
         self.identity, before, self._guard = identity, self._guard, None

@@ -16,6 +16,9 @@ PASSWORD_CHECKS = 32  # of bcrypt hashes under way; past it, a login is refused
 OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest go
 
 API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
+API_CALLS_PER_S = 1_000  # of one connection, but for those that carry messages
+API_BURST = 4_096  # calls that it may make at once before that rate applies
+SHORTEST_WAIT_S = 0.001  # uvloop takes a shorter one for none
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 
 PULLED_GROUPS = 1_024  # a client pulls from this many new consumers between sweeps of the old

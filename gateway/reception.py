@@ -14,7 +14,13 @@ from jetray.gateway.connection import Connection
 from jetray.gateway.desk import ApiFactory, Call, Unanswered
 from jetray.gateway.index import API, Marker, Parcel, Taker
 from jetray.gateway.inflow import Inflow
-from jetray.gateway.limits import API_CALLS_PER_CONNECTION, PEER_ROUTE_WAIT_S, REQUEST_TIMEOUT_S
+from jetray.gateway.limits import (
+    API_CALLS_PER_CONNECTION,
+    PEER_ROUTE_WAIT_S,
+    REQUEST_TIMEOUT_S,
+    SHORTEST_WAIT_S,
+)
+from jetray.gateway.pacing import Pacing
 from jetray.gateway.router import CALL_PREFIXES, DELIVERED, NOT_CALL_PREFIXES, REPLIED
 from jetray.gateway.settings import GatewayStatus
 from jetray.gateway.spans import gather
@@ -62,6 +68,7 @@ class Reception:
         self.clients = clients
         self.status = status
         self._inflow = inflow
+        self._pacing = Pacing()
         self._ids = count(1)
         self._asked: dict[int, _Asked] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -73,23 +80,9 @@ class Reception:
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         batch, caller = gather(parcel.batch, spans), parcel.origin
         assert caller is not None and caller.identity is not None
-        may_operate = self.clients.logins.may_operate(caller.identity)
         permit = caller.identity.permit
-        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
-        self._caller = caller
-        for subject, reply, header, body in zip(*columns, strict=True):
-            call = Call(parcel.account, caller.id, subject, reply, header, body, permit)
-            if not may_operate and _OPERATION.match(subject):
-                self.publish(call.account, reply, _NOT_AN_OPERATOR)
-                continue
-            try:
-                rest = self._cluster_status(call) if subject == _STATUS else self.api.handle(call)
-            except Exception:
-                _log.exception("The API call %r failed", subject)
-                continue
-            if rest is not None:
-                self._run(rest, caller, subject)
-        self._caller = None
+        rows = zip(batch.subjects, batch.replies, batch.headers, batch.payloads, strict=True)
+        self._admit(caller, [Call(parcel.account, caller.id, *row, permit) for row in rows])
 
     def ask(
         self,
@@ -157,6 +150,34 @@ class Reception:
             if future := self._settle(id_):
                 future.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _admit(self, caller: Connection, calls: list[Call]) -> None:
+        """While a call waits for its time, so does all that its client sent after it."""
+        for place, call in enumerate(calls):
+            if wait_s := self._pacing.wait_s(caller, call.subject):
+                caller.hold()
+                loop, rest = asyncio.get_running_loop(), calls[place:]
+                loop.call_later(max(wait_s, SHORTEST_WAIT_S), self._go_on, caller, rest)
+                return
+            self._caller = caller
+            try:
+                self._handle(caller, call)
+            except Exception:
+                _log.exception("The API call %r failed", call.subject)
+            self._caller = None
+
+    def _go_on(self, caller: Connection, calls: list[Call]) -> None:
+        if caller.outbox.open:
+            self._admit(caller, calls)
+        caller.release()
+
+    def _handle(self, caller: Connection, call: Call) -> None:
+        assert caller.identity is not None
+        if not self.clients.logins.may_operate(caller.identity) and _OPERATION.match(call.subject):
+            return self.publish(call.account, call.reply, _NOT_AN_OPERATOR)
+        rest = self._cluster_status(call) if call.subject == _STATUS else self.api.handle(call)
+        if rest is not None:
+            self._run(rest, caller, call.subject)
 
     async def _cluster_status(self, call: Call) -> None:
         node = Address(self.address.node, NODE_BOX)

@@ -1,7 +1,7 @@
 """A publisher's latency alone, and then among many idle connections and three that misbehave.
 
-One never reads, one trickles bytes, and one floods the API. Run `python -m loadtest.crowd`
-against a server on this machine.
+One never reads, one trickles bytes, and one floods the API. `python -m loadtest.crowd` starts
+a node of its own for them.
 """
 
 import argparse
@@ -9,10 +9,15 @@ import json
 import multiprocessing
 import resource
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from loadtest.brokers import JetrayUp
+from loadtest.growth import Growth
 
 CONNECT = b'CONNECT {"verbose":false}\r\n'
 STREAM = b'{"name":"CROWD","subjects":["crowd.stored"]}'
@@ -68,17 +73,9 @@ def latency(request: Callable[[bytes, bytes], None], seconds: float) -> dict[str
     return {f"p{rank}_us": int(waits_s[len(waits_s) * rank // 100] * 1e6) for rank in (50, 99)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--port", type=int, default=4222)
-    parser.add_argument("--connections", type=int, default=10_000)
-    parser.add_argument("--seconds", type=float, default=8, help="for each measurement")
-    options = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
+def measure(port: int, pid: int, connections: int, seconds: float) -> None:
     with ExitStack() as stack:
-        client = stack.enter_context(connect(options.port, b"SUB crowd.acks 1\r\n"))
+        client = stack.enter_context(connect(port, b"SUB crowd.acks 1\r\n"))
         lines = client.makefile("rb")
 
         def request(subject: bytes, payload: bytes) -> None:
@@ -90,15 +87,36 @@ def main() -> None:
                 raise SystemExit(error["description"])
 
         request(b"$JS.API.STREAM.CREATE.CROWD", STREAM)
-        stack.callback(request, b"$JS.API.STREAM.DELETE.CROWD", b"")
-        quiet = latency(request, options.seconds)
-        for nuisance in (never_read, trickle, flood):
-            process = multiprocessing.Process(target=nuisance, args=(options.port,))
-            process.start()
-            stack.callback(process.kill)
-        for number in range(options.connections):
-            stack.enter_context(connect(options.port, b"SUB crowd.%d 1\r\n" % number)).recv(4096)
-        print(json.dumps({"quiet": quiet, "crowded": latency(request, options.seconds)}))
+        latency(request, 2)  # while a spare actor starts
+        print("alone:", latency(request, seconds))
+        with Growth(pid) as growth:
+            nuisances = [
+                multiprocessing.Process(target=each, args=(port,))
+                for each in (never_read, trickle, flood)
+            ]
+            for process in nuisances:
+                process.start()
+                stack.callback(process.kill)
+            for number in range(connections):
+                stack.enter_context(connect(port, b"SUB crowd.%d 1\r\n" % number)).recv(4096)
+            for _ in range(2):
+                print("in the crowd:", latency(request, seconds), "MB grown:", growth.by_kind_mb())
+        if not all(process.is_alive() for process in nuisances):
+            raise SystemExit("one of the three stopped early")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--connections", type=int, default=10_000)
+    parser.add_argument("--seconds", type=float, default=10, help="for each measurement")
+    options = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with (
+        tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch,
+        JetrayUp(Path(scratch).resolve(), 1) as broker,
+    ):
+        measure(broker.ports[0], broker.processes[0].pid, options.connections, options.seconds)
 
 
 if __name__ == "__main__":

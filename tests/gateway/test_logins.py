@@ -67,7 +67,12 @@ async def account_of(rig, **options):
         await client.connect(
             rig.url, allow_reconnect=False, connect_timeout=20, error_cb=ignore, **options
         )
-        await client.flush()
+        # If its certificate is refused, nats-py connects, and a flush waits out its whole timeout.
+        flushed = asyncio.create_task(client.flush())
+        await eventually(lambda: flushed.done() or client.is_closed)
+        if flushed.cancel():
+            return None
+        await flushed
     except (nats.errors.Error, OSError):
         return None
     else:
@@ -286,6 +291,7 @@ async def test_a_reload_brings_new_certificates_and_a_bad_one_changes_nothing(tm
         ("accounts: {A: {users: {u: {token: t}}}, B: {users: {u: {token: v}}}}", "more than one"),
         ("token: t\naccounts: {A: {users: {u: {token: t}}}}", "u cannot be told apart"),
         ("accounts: {A: {users: {u: {certificate: c}}}}", "needs tls.ca_file"),
+        ("link_secret: short", "at least 16 characters"),
         ("accounts: {A.B: {}}", "'A.B' is not"),
         ("accounts: {A: {users: {u: {permissions: {publish: {deny: a..b}}}}}}", "valid subject"),
         ("accounts: {A: {users: {u: {permissions: {responses: {max: 1}}}}}}", "adds nothing"),
@@ -307,3 +313,26 @@ def test_secrets_come_from_files_as_editors_save_them_and_are_never_shown(tmp_pa
     loaded = config.load(tmp_path / "c.yaml")
     assert loaded.accounts["A"].users["u"].password == "hunter2"
     assert "hunter2" not in config.dump(loaded) + repr(loaded.accounts) + repr(loaded.admission)
+
+
+@pytest.mark.parametrize("change", ["another authority", "one more authority", "verify"])
+@on_uvloop
+async def test_a_reload_closes_those_whose_certificates_no_longer_count(tmp_path, change):
+    (tmp_path / "other").mkdir()
+    authority, _ = Authority(tmp_path), Authority(tmp_path / "other")
+    users = USERS + "      device: {certificate: device@example.org}\n"
+    text = users + TLS % "ca_file: ca.pem, verify: false, timeout: 20"
+    async with rig_of(text, tmp_path, auth_timeout_s=20) as rig:
+        device = await rig.connect(
+            tls=authority.client("device@example.org"), allow_reconnect=False
+        )
+        bearer = await rig.connect(tls=authority.client(), token="tk", allow_reconnect=False)
+        file, other = tmp_path / "ca.pem", (tmp_path / "other" / "ca.pem").read_text()
+        if change == "verify":
+            text = text.replace("false", "true")
+        else:
+            file.write_text(other if change == "another authority" else other + file.read_text())
+        await rig.reload(**admission(text, tmp_path))
+        revoked = {"verify": bearer, "another authority": device}.get(change)
+        for client in (device, bearer):
+            await (eventually(lambda: revoked.is_closed) if client is revoked else client.flush())

@@ -1,11 +1,12 @@
 """What the gateway does for the API's dispatch."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from jetray.gateway.desk import Unanswered
-from jetray.gateway.limits import API_CALLS_PER_CONNECTION
+from jetray.gateway.limits import API_BURST, API_CALLS_PER_CONNECTION, API_CALLS_PER_S
 from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.traffic import Publishes, Request, Response
 from tests.gateway.rig import ACCOUNT, Rig
@@ -84,6 +85,23 @@ async def test_a_flood_of_calls_waits_in_its_own_socket(rig):
     done.set()
     await flooder.flush()
     assert len(api.calls) == count
+
+
+async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig, monkeypatch):
+    clock = SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr("jetray.gateway.pacing.monotonic", lambda: clock.now_s)
+    (api, _), flooder, other = rig.apis, await rig.raw(), await rig.raw()
+    subjects = [b"$JS.API.DIRECT.GET.S"] * 10
+    subjects += [b"$JS.API.STREAM.INFO.%d" % n for n in range(API_BURST + API_CALLS_PER_S)]
+    await flooder.send(b"".join(b"PUB %b 0\r\n\r\n" % subject for subject in subjects))
+    for clock.now_s, allowed in ((0.0, 0), (0.5, API_CALLS_PER_S // 2)):
+        await eventually(lambda allowed=allowed: len(api.calls) >= 9 + API_BURST + allowed)
+        for _ in range(20):
+            await other.flush()
+        assert abs(len(api.calls) - (10 + API_BURST + allowed)) <= 1
+    clock.now_s = 2.0
+    await flooder.flush()
+    assert [call.subject for call in api.calls] == subjects
 
 
 @pytest.mark.parametrize("revision", [5, None])
