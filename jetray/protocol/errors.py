@@ -44,44 +44,33 @@ class Declared(Struct, frozen=True):
 
 
 # Requests and accounts
-ACCOUNT_RESOURCES_EXCEEDED = Declared(400, 10002, "resource limits exceeded for account")
 BAD_REQUEST = Declared(400, 10003, "bad request")
 INSUFFICIENT_RESOURCES = Declared(503, 10023, "insufficient resources")
 INVALID_JSON = Declared(400, 10025, "invalid JSON: {}")
 MEMORY_EXCEEDED = Declared(500, 10028, "insufficient memory resources available")
-NO_ACCOUNT = Declared(503, 10035, "account not found")
 REQUEST_NOT_EMPTY = Declared(400, 10038, "expected an empty request payload")
-NOT_ENABLED_FOR_ACCOUNT = Declared(503, 10039, "JetStream not enabled for account")
 STORAGE_EXCEEDED = Declared(500, 10047, "insufficient storage resources available")
 PEDANTIC = Declared(400, 10157, "pedantic mode: {}")
 TOO_MANY_REQUESTS = Declared(429, 10167, "too many requests")
 REQUIRED_API_LEVEL = Declared(412, 10185, "JetStream minimum api level required")
 
 # The cluster
-CLUSTER_INCOMPLETE = Declared(503, 10004, "incomplete results")
 CLUSTER_NO_PEERS = Declared(400, 10005, "{}")
 CLUSTER_UNAVAILABLE = Declared(503, 10008, "JetStream system temporarily unavailable")
-CLUSTER_NOT_LEADER = Declared(500, 10009, "JetStream cluster can not handle request")
 CLUSTER_TAGS = Declared(400, 10011, "tags placement not supported for operation")
-CLUSTER_UNSUPPORTED = Declared(503, 10036, "not currently supported in clustered mode")
 PEER_NOT_MEMBER = Declared(400, 10040, "peer not a member")
-RAFT_GENERAL = Declared(500, 10041, "{}")
 SERVER_NOT_MEMBER = Declared(400, 10044, "server is not a member of the cluster")
 PEER_REMAP = Declared(503, 10075, "peer remap failed")
 MOVE_AND_SCALE = Declared(400, 10123, "can not move and scale a stream in a single update")
 MOVE_IN_PROGRESS = Declared(400, 10124, "stream move already in progress")
 RECONFIGURE_NOT_IN_PROGRESS = Declared(400, 10129, "stream reconfiguration not in progress")
 REPLICAS_NEGATIVE = Declared(400, 10133, "replicas count cannot be negative")
-MEMBER_CHANGE_IN_PROGRESS = Declared(400, 10202, "cluster member change is in progress")
 RESCUE_NOT_APPLIED = Declared(400, 10224, "JetStream system rescue not applied: {}")
-RECONFIGURE_IN_PROGRESS = Declared(400, 10226, "stream reconfiguration already in progress")
 
 # Streams
 MAXIMUM_STREAMS = Declared(400, 10027, "maximum number of streams reached")
 NO_MESSAGE_FOUND = Declared(404, 10037, "no message found")
 SEQUENCE_NOT_FOUND = Declared(400, 10043, "sequence {} not found")
-STREAM_CREATE = Declared(500, 10049, "{}")
-STREAM_DELETE = Declared(500, 10050, "{}")
 STREAM_GENERAL = Declared(500, 10051, "{}")
 STREAM_INVALID_CONFIG = Declared(500, 10052, "{}")
 STREAM_NAME_MISMATCH = Declared(400, 10056, "stream name in subject does not match request")
@@ -91,16 +80,10 @@ STREAM_NAME_IN_USE = Declared(
 )
 STREAM_NOT_FOUND = Declared(404, 10059, "stream not found")
 STREAM_SUBJECT_OVERLAP = Declared(400, 10065, "subjects overlap with an existing stream")
-STREAM_UPDATE = Declared(500, 10069, "{}")
 STREAM_SEALED = Declared(400, 10109, "invalid operation on sealed stream")
 PURGE_FAILED = Declared(500, 10110, "{}")
 MAX_BYTES_REQUIRED = Declared(400, 10113, "account requires a stream config to have max bytes set")
-STREAM_OFFLINE = Declared(500, 10118, "stream is offline")
-MAX_STREAM_BYTES_EXCEEDED = Declared(
-    400, 10122, "stream max bytes exceeds account limit max stream bytes"
-)
 STREAM_NAME_HAS_PATH = Declared(400, 10128, "Stream name can not contain path separators")
-STREAM_OFFLINE_BECAUSE = Declared(500, 10194, "stream is offline: {}")
 
 # Publishing
 MESSAGE_TOO_LARGE = Declared(400, 10054, "message size exceeds maximum allowed")
@@ -187,7 +170,6 @@ FAST_TOO_MANY = Declared(429, 10211, "batch publish too many inflight")
 
 # Consumers
 CONSUMER_CREATE = Declared(500, 10012, "{}")
-CONSUMER_NAME_IN_USE = Declared(400, 10013, "consumer name already in use")
 CONSUMER_NOT_FOUND = Declared(404, 10014, "consumer not found")
 CONSUMER_DURABLE_NOT_IN_SUBJECT = Declared(
     400, 10016, "consumer expected to be durable but no durable name set in subject"
@@ -198,14 +180,10 @@ CONSUMER_NAME_MISMATCH = Declared(
 CONSUMER_DURABLE_NOT_SET = Declared(
     400, 10018, "consumer expected to be durable but a durable name was not set"
 )
-CONSUMER_EPHEMERAL_WITH_DURABLE_IN_SUBJECT = Declared(
-    400, 10019, "consumer expected to be ephemeral but detected a durable name set in subject"
-)
 CONSUMER_EPHEMERAL_WITH_DURABLE = Declared(
     400, 10020, "consumer expected to be ephemeral but a durable name was set in request"
 )
 MAXIMUM_CONSUMERS = Declared(400, 10026, "maximum consumers limit reached")
-CONSUMER_CONFIG_REQUIRED = Declared(400, 10078, "consumer config required")
 CONSUMER_DELIVER_WILDCARDS = Declared(400, 10079, "consumer deliver subject has wildcards")
 CONSUMER_PUSH_MAX_WAITING = Declared(400, 10080, "consumer in push mode can not set max waiting")
 CONSUMER_DELIVER_CYCLE = Declared(400, 10081, "consumer deliver subject forms a cycle")
@@ -217,16 +195,11 @@ CONSUMER_PULL_NEEDS_ACKS = Declared(
     400, 10084, "consumer in pull mode requires explicit ack policy on workqueue stream"
 )
 CONSUMER_PULL_RATE_LIMIT = Declared(400, 10086, "consumer in pull mode can not have rate limit set")
-CONSUMER_MAX_WAITING_NEGATIVE = Declared(400, 10087, "consumer max waiting needs to be positive")
 CONSUMER_HEARTBEAT_NEEDS_PUSH = Declared(
     400, 10088, "consumer idle heartbeat requires a push based consumer"
 )
 CONSUMER_FLOW_CONTROL_NEEDS_PUSH = Declared(
     400, 10089, "consumer flow control requires a push based consumer"
-)
-CONSUMER_DIRECT_NEEDS_PUSH = Declared(400, 10090, "consumer direct requires a push based consumer")
-CONSUMER_DIRECT_NEEDS_EPHEMERAL = Declared(
-    400, 10091, "consumer direct requires an ephemeral consumer"
 )
 CONSUMER_INVALID_POLICY = Declared(400, 10094, "{}")
 CONSUMER_INVALID_SAMPLING = Declared(
@@ -243,8 +216,6 @@ WORKQUEUE_NEEDS_DELIVER_ALL = Declared(
     400, 10101, "consumer must be deliver all on workqueue stream"
 )
 CONSUMER_NAME_TOO_LONG = Declared(400, 10102, "consumer name is too long, maximum allowed is {}")
-CONSUMER_BAD_DURABLE_NAME = Declared(400, 10103, "durable name can not contain '.', '*', '>'")
-CONSUMER_STILL_ACTIVE = Declared(400, 10105, "consumer already exists and is still active")
 CONSUMER_DESCRIPTION_TOO_LONG = Declared(
     400, 10107, "consumer description is too long, maximum allowed is {}"
 )
@@ -252,19 +223,14 @@ CONSUMER_FLOW_CONTROL_NEEDS_HEARTBEAT = Declared(
     400, 10108, "consumer with flow control also needs heartbeats"
 )
 CONSUMER_INVALID_DELIVER_SUBJECT = Declared(400, 10112, "invalid push consumer deliver subject")
-CONSUMER_MAX_BATCH_NEGATIVE = Declared(400, 10114, "consumer max request batch needs to be > 0")
 CONSUMER_MAX_EXPIRES_TOO_SMALL = Declared(
     400, 10115, "consumer max request expires needs to be >= 1ms"
 )
 CONSUMER_MAX_DELIVER_BACKOFF = Declared(
     400, 10116, "max deliver is required to be > length of backoff values"
 )
-CONSUMER_OFFLINE = Declared(500, 10119, "consumer is offline")
 CONSUMER_MAX_PENDING_EXCESS = Declared(
     400, 10121, "consumer max ack pending exceeds system limit of {}"
-)
-CONSUMER_MAX_BATCH_EXCESS = Declared(
-    400, 10125, "consumer max request batch exceeds server limit of {}"
 )
 CONSUMER_REPLICAS_EXCEED_STREAM = Declared(
     400, 10126, "consumer config replica count exceeds parent stream"
@@ -272,9 +238,6 @@ CONSUMER_REPLICAS_EXCEED_STREAM = Declared(
 CONSUMER_NAME_HAS_PATH = Declared(400, 10127, "Consumer name can not contain path separators")
 CONSUMER_FILTER_MISMATCH = Declared(
     400, 10131, "Consumer create request did not match filtered subject from create subject"
-)
-CONSUMER_DURABLE_NAME_MISMATCH = Declared(
-    400, 10132, "Consumer Durable and Name have to be equal if both are provided"
 )
 CONSUMER_REPLICAS_MUST_MATCH = Declared(
     400, 10134, "consumer config replicas must match interest retention stream's replicas"
@@ -308,11 +271,8 @@ CONSUMER_INVALID_GROUP_NAME = Declared(
 CONSUMER_PUSH_WITH_PRIORITY = Declared(
     400, 10178, "priority groups can not be used with push consumers"
 )
-CONSUMER_ACK_POLICY_INVALID = Declared(400, 10181, "consumer ack policy invalid")
-CONSUMER_REPLAY_POLICY_INVALID = Declared(400, 10182, "consumer replay policy invalid")
 CONSUMER_ACK_WAIT_NEGATIVE = Declared(400, 10183, "consumer ack wait needs to be positive")
 CONSUMER_BACKOFF_NEGATIVE = Declared(400, 10184, "consumer backoff needs to be positive")
-CONSUMER_OFFLINE_BECAUSE = Declared(500, 10195, "consumer is offline: {}")
 CONSUMER_GROUPS_WITHOUT_POLICY = Declared(
     400, 10196, "consumer can not have priority groups when policy is none"
 )
