@@ -2,11 +2,13 @@
 
 With `jetray up` running, from the checkout:
 
+    source .venv/bin/activate
     python examples/order_pipeline.py
-    jetray worker run examples.order_pipeline:handle --stream ORDERS --group pipeline --max 4
+    jetray worker run examples.order_pipeline:handle --stream PIPELINE --group steps --max 4
 
-The first makes the stream and the group, and publishes 50 orders. One of them has a bad card: its
-key is parked, its payment becomes a dead letter, and no other order waits for it.
+The script makes the stream and the group, and publishes 50 orders. Order 13 has a bad card: its key
+is parked, and no other order waits for it. `jetray group skip PIPELINE steps 13` makes its payment
+a dead letter, and lets it go on.
 """
 
 import asyncio
@@ -31,21 +33,21 @@ async def handle(message: Message) -> None:
 async def place_orders(url: str, orders: int = 50) -> None:
     client = await nats.connect(url)
     js = client.jetstream()
-    await js.add_stream(name="ORDERS", subjects=["orders.*.*"])
-    await js.add_stream(name="FAILED_ORDERS", subjects=["failed.orders"])
+    await js.add_stream(name="PIPELINE", subjects=["pipeline.*.*"])
+    await js.add_stream(name="PIPELINE_FAILED", subjects=["failed.pipeline"])
     await js.add_consumer(
-        "ORDERS",
-        durable_name="pipeline",
+        "PIPELINE",
+        durable_name="steps",
         metadata={
             "jetray.group.key": "tokens:2",
-            "jetray.dead_letter": "failed.orders",
+            "jetray.dead_letter": "failed.pipeline",
             "jetray.group.on_dead": "hold",
         },
     )
     for step in STEPS:
         for order in range(1, orders + 1):
             event = {"card": "stolen" if order == 13 else "good"}
-            await js.publish(f"orders.{order}.{step}", json.dumps(event).encode())
+            await js.publish(f"pipeline.{order}.{step}", json.dumps(event).encode())
     await client.close()
 
 

@@ -2,7 +2,7 @@
 
     python examples/order_service.py [nats://127.0.0.1:4222]
 
-An order is the events on `orders.<id>.*`. A command reads them, decides, and appends its events as
+An order is the events on `shop.<id>.*`. A command reads them, decides, and appends its events as
 one atomic batch: all or none, and only if nobody else has written to that order meanwhile.
 """
 
@@ -19,7 +19,7 @@ from nats.aio.client import Client
 from nats.errors import NoRespondersError
 from nats.js.errors import NotFoundError
 
-STREAM = "ORDERS"
+STREAM = "SHOP"
 ATTEMPTS = 100
 WRONG_LAST_SEQUENCE, BATCH_INCOMPLETE = 10071, 10176
 
@@ -69,7 +69,7 @@ class Orders:
 
     async def create_stream(self, replicas: int = 1) -> None:
         await self._client.jetstream().add_stream(
-            name=STREAM, subjects=["orders.*.*"], num_replicas=replicas, allow_atomic=True
+            name=STREAM, subjects=["shop.*.*"], num_replicas=replicas, allow_atomic=True
         )
 
     async def load(self, order_id: str) -> Order:
@@ -77,7 +77,7 @@ class Orders:
         while True:
             try:
                 event = await stream.get_msg(
-                    STREAM, order.version + 1, f"orders.{order_id}.*", next=True
+                    STREAM, order.version + 1, f"shop.{order_id}.*", next=True
                 )
             except NotFoundError:
                 return order
@@ -114,7 +114,7 @@ class Orders:
         batch_id = uuid.uuid4().hex
         messages = [
             (
-                f"orders.{order_id}.{kind}",
+                f"shop.{order_id}.{kind}",
                 json.dumps(data).encode(),
                 {
                     "Nats-Batch-Id": batch_id,
@@ -125,7 +125,7 @@ class Orders:
             for number, (kind, data) in enumerate(events, 1)
         ]
         messages[0][2]["Nats-Expected-Last-Subject-Sequence"] = str(version)
-        messages[0][2]["Nats-Expected-Last-Subject-Sequence-Subject"] = f"orders.{order_id}.*"
+        messages[0][2]["Nats-Expected-Last-Subject-Sequence-Subject"] = f"shop.{order_id}.*"
         for subject, payload, headers in messages[:-1]:
             await self._client.publish(subject, payload, headers=headers)
         subject, payload, headers = messages[-1]

@@ -57,7 +57,7 @@ async def test_a_killed_worker_is_replaced_and_its_key_goes_on_in_order(jetray_s
 async def test_the_order_pipeline_ships_all_but_the_bad_order(jetray_server, tmp_path):
     await order_pipeline.place_orders(jetray_server.url, orders=20)
     log = tmp_path / "log"
-    arguments = ("examples.order_pipeline:handle", "--stream", "ORDERS", "--group", "pipeline")
+    arguments = ("examples.order_pipeline:handle", "--stream", "PIPELINE", "--group", "steps")
     async with worker_run(jetray_server, log, *arguments, "--max", "1", cwd=ROOT):
         await eventually(lambda: log.read_text().count("shipped") == 19, 120, poll_s=0.2)
     printed = [line.split()[-2:] for line in log.read_text().splitlines() if " order " in line]

@@ -129,6 +129,26 @@ async def test_info_shows_a_move_that_waits_and_where_it_began(tmp_path):
         assert await converged(client, "STREAM.INFO.S", 1) == ["n1"]
 
 
+async def test_the_nats_cli_moves_a_stream_off_a_peer_and_the_api_off_a_node(tmp_path, nats_cli):
+    async with running(tmp_path, 3) as (_, server):
+        client = await server.raw()
+        first = (await create(client, "S"))["cluster"]["leader"]
+        await client.api("CONSUMER.CREATE.S.C", DURABLE)
+        await client.request("S", b"kept")
+        await client.api("STREAM.UPDATE.S", {"name": "S", "num_replicas": 2})
+        await converged(client, "CONSUMER.INFO.S.C", 2)
+        await nats_cli(server.url, "stream", "cluster", "evacuate", "S", first, "--force")
+        second, third = await converged(client, "STREAM.INFO.S", 2)
+        assert first not in (second, third)
+        assert (await client.api("SERVER.EVACUATE", {"peer": second}))["success"]
+
+        async def moved():
+            return await converged(client, "CONSUMER.INFO.S.C", 2) == sorted([first, third])
+
+        await eventually(moved)
+        assert (await client.request("$JS.API.CONSUMER.MSG.NEXT.S.C")).data == b"kept"
+
+
 async def test_streams_serve_without_meta_even_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "LEADER_WAIT_S", 0.3)
     async with running(tmp_path, 3, "nodes: {n1: {tags: [here]}}") as (cluster, server):
