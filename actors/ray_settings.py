@@ -24,6 +24,9 @@ COMMON = {
     "RAY_local_fs_monitor_interval_ms": "10000",
     "RAY_gcs_create_actor_retry_interval_ms": "50",
     "OMP_NUM_THREADS": "1",
+    # Or glibc hands each large frame back to the kernel, and the next one faults its pages in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
 }
 
 # For a Ray that one `jetray up` has to itself.
