@@ -159,15 +159,6 @@ class LinkPost:
         neighbour = self._neighbours.get(actor)
         return actor == self.actor or (neighbour is not None and neighbour.up)
 
-    def unsent_bytes(self, address: Address) -> int:
-        """How much data waits for the actor that holds a box."""
-        neighbour = self._neighbours.get(self.locate(address) or address)
-        if neighbour is None:
-            return 0
-        lane = neighbour.lanes[False]
-        buffered = lane.writer.transport.get_write_buffer_size() if lane.writer else 0
-        return lane.size_bytes + len(lane.frames) + buffered
-
     def update(self, update: Update) -> None:
         self._directory_changed(self.directory.apply(update))
 

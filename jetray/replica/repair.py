@@ -28,8 +28,8 @@ class Repair:
         self._turn = 0
 
     def flush(self, now_s: float) -> None:
-        raft, damaged = self._raft, self._store.damaged
-        if not damaged:
+        raft, store = self._raft, self._store
+        if not store.flawed or not (damaged := store.damaged):
             self.deadline_s = inf
             return
         others = [peer for peer in raft.members.peers if peer != raft.id]

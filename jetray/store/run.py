@@ -12,6 +12,8 @@ from operator import add
 
 from msgspec import Struct, msgpack
 
+from jetray.store.damage import UnknownFormat
+
 _VERSION = 1
 _PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whether any has headers
 
@@ -146,7 +148,7 @@ def _slices(data: bytes, starts: list[int], ends: list[int]) -> list[bytes]:
 def _head_of(data: bytes | memoryview) -> _Head:
     version, count, head_bytes, _ = _PREFIX.unpack_from(data)
     if version != _VERSION:
-        raise ValueError(f"a run has format {version}, and this jetray reads format {_VERSION}")
+        raise UnknownFormat(f"a run has format {version}, and this jetray reads format {_VERSION}")
     head = _decode_head(memoryview(data)[_PREFIX.size : _PREFIX.size + head_bytes])
     if len(head.subjects) != count:
         head.subjects *= count

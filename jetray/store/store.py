@@ -96,10 +96,6 @@ class Store:
         return self._log.base_index
 
     @property
-    def base_term(self) -> int:
-        return self._log.terms[0][1]
-
-    @property
     def last_index(self) -> int:
         return self._log.last_index
 
@@ -308,6 +304,11 @@ class Store:
 
     def _synced(self) -> Task[None]:
         yield self._log.sync
+
+    @property
+    def flawed(self) -> bool:
+        """If not, nothing is `damaged`. This is far quicker to ask."""
+        return bool(self.messages.reader.flawed)
 
     @property
     def damaged(self) -> BitMap64:

@@ -4,7 +4,7 @@ The store, the subject table and the counters change together here, and only wit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, islice
+from itertools import chain, compress, islice
 
 from pyroaring import BitMap64
 
@@ -156,8 +156,8 @@ class Contents:
 
     def _enter_runs(self) -> None:
         heads, self._untabled, self._untabled_count = self._untabled, [], 0
-        for head in heads:
-            self._table.add(head.subjects, head.seqs)
+        subjects = list(chain.from_iterable([head.subjects for head in heads]))
+        self._table.add(subjects, chain.from_iterable([head.seqs for head in heads]))
 
     def _breadth(self, wanted: Sequence[Filter]) -> int:
         return sum(1 if one.literal else self.table.breadth(one.prefix) for one in wanted)

@@ -8,7 +8,7 @@ bitmap when they are many.
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from struct import Struct
@@ -54,6 +54,18 @@ def union(found: Found) -> BitMap64:
     return merged
 
 
+def _packed_by_subject(
+    subjects: Sequence[bytes], seqs: Iterable[int]
+) -> Iterable[tuple[bytes, bytes]]:
+    """A subject may come more than once, where gathering its sequences would not pay."""
+    packed = map(_pack, seqs)
+    if 2 * len(set(subjects)) > len(subjects):
+        return zip(subjects, packed, strict=True)
+    gathered: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    deque(map(list.append, map(gathered.__getitem__, subjects), packed), maxlen=0)
+    return zip(gathered, map(b"".join, gathered.values()), strict=True)
+
+
 def _rank(seqs: Seqs, bound: int) -> int:
     if isinstance(seqs, bytes):
         return bisect_right(memoryview(seqs).cast("Q"), bound)
@@ -84,12 +96,12 @@ class SubjectTable:
         return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
 
     def add(self, subjects: Sequence[bytes], seqs: Iterable[int]) -> None:
-        """Add ascending sequences. If every subject has a bitmap, no Python runs per message."""
+        """Add ascending sequences. Where subjects repeat, no Python runs per message."""
         try:
             bitmaps = list(map(self._bitmaps.__getitem__, subjects))
         except KeyError:
-            for subject, seq in zip(subjects, seqs, strict=True):
-                self._append(subject, _pack(seq))
+            for subject, packed in _packed_by_subject(subjects, seqs):
+                self._append(subject, packed)
         else:
             deque(map(BitMap64.add, bitmaps, seqs), maxlen=0)
 

@@ -186,7 +186,6 @@ async def test_urgent_letters_pass_a_stalled_lane_whose_overflow_breaks_the_link
     a.send(b, bytes(16 << 20))
     a.send(b, b"vote", urgent=True)
     await eventually(lambda: b.got == [b"first", b"vote"])
-    assert a.post.unsent_bytes(b.address) > 0
     a.send(b, bytes(32 << 20))
     await eventually(lambda: a.links == [("b", True), ("b", False), ("b", True)])
     a.send(b, b"again")

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jetray.store.damage import UnknownFormat
 from jetray.store.run import Run, count_messages, decode_head, decode_run, encode_run
 
 rows = st.lists(st.tuples(st.sampled_from([b"a", b"b.c"]), st.binary(max_size=3), st.binary()))
@@ -36,5 +37,5 @@ def test_columns_of_different_lengths_are_refused():
 
 
 def test_a_run_of_another_format_is_refused_by_name():
-    with pytest.raises(ValueError, match="format 9"):
+    with pytest.raises(UnknownFormat, match="format 9"):
         decode_head(b"\x09" + encode_run(Run(1, 0, [], [], []))[1:])

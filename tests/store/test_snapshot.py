@@ -37,7 +37,7 @@ def test_a_snapshot_replaces_everything(leader):
     follower.disk.lose_power()
     for store in (follower.store, follower.reopen()):
         assert store.checkpoint == leader.store.checkpoint
-        assert (store.base_index, store.base_term, store.last_index) == (20, 1, 20)
+        assert (store.base_index, store.term_at(20), store.last_index) == (20, 1, 20)
         assert store.read_parts() == {"part": b"the part"}
     assert follower.payloads() == leader.payloads()
     assert not follower.disk.holding(b"the old life")
