@@ -26,7 +26,7 @@ CHUNK = b"".join(b"PUB long.%d ack 128\r\n%s\r\n" % (n % 100, bytes(128)) for n 
 def actors_of(broker: JetrayUp, node: str) -> list[dict[str, Any]]:
     command = [str(JETRAY), "status", "--json", "--data", str(broker.data)]
     nodes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["nodes"]
-    return next(each["actors"] for each in nodes if each["name"] == node)
+    return [actor for each in nodes if each["name"] == node for actor in each["actors"]]
 
 
 async def cluster_of(client: Client, stream: str) -> Any:

@@ -32,6 +32,10 @@ def publish_atomic(broker: Broker, case: Case) -> Sample:
 
 def consume(broker: Broker, case: Case) -> Sample:
     publish_async(broker, case)
+    return consume_stored(broker, case)
+
+
+def consume_stored(broker: Broker, case: Case) -> Sample:
     return _bench(broker, case, "js", "consume", f"--batch={WINDOW}")
 
 

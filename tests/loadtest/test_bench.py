@@ -22,6 +22,18 @@ async def test_nats_bench_runs_to_its_end(server, tmp_path, name):
     assert sample.per_s > 0
 
 
+@pytest.mark.parametrize(("name", "stored"), [("connections", [401]), ("streams", [5] * 100)])
+async def test_publishers_spread_their_messages(jetray_server, name, stored):
+    """Each stream also takes one message to warm up."""
+    tools.require_program("go")
+
+    sample = await asyncio.to_thread(WORKLOADS[name].run, jetray_server, Case(name, 1, 128, 400))
+
+    streams = (await (await jetray_server.raw()).api("STREAM.LIST"))["streams"]
+    assert [stream["state"]["messages"] for stream in streams] == stored
+    assert 0 < sample.p50_us <= sample.p99_us
+
+
 @pytest.mark.parametrize("replicas", [1, 3])
 async def test_acked_job_can_be_published_again_at_once(jetray_cluster, replicas):
     tools.require_program("go")

@@ -1,0 +1,87 @@
+"""What a broker costs: `python -m loadtest.costs`. It needs the programs of `make tools`.
+
+Prints the idle memory and CPU of both brokers, and each jetray actor's CPU time for a message.
+"""
+
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from loadtest.bench import cli_workloads
+from loadtest.bench.case import Case, Sample, delete_streams
+from loadtest.brokers import Broker, JetrayUp, NatsServer
+
+IDLE_S = 5
+GLANCE_S = 0.25
+TITLE = "ray::jetray."
+WORKLOADS: dict[str, tuple[Callable[[Broker, Case], Sample], int]] = {
+    "sync": (cli_workloads.publish_sync, 3_000),
+    "async": (cli_workloads.publish_async, 400_000),
+    "consume": (cli_workloads.consume_stored, 400_000),
+    "core": (cli_workloads.core, 1_000_000),
+}
+
+
+def processes(broker: Broker) -> list[psutil.Process]:
+    roots = [psutil.Process(each.pid) for each in broker.processes]
+    return [each for root in roots for each in (root, *root.children(recursive=True))]
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+def idle(broker: Broker) -> str:
+    time.sleep(IDLE_S)
+    running = processes(broker)
+    before_s = sum(map(cpu_s, running))
+    time.sleep(IDLE_S)
+    share = (sum(map(cpu_s, running)) - before_s) / IDLE_S
+    size_bytes = sum(each.memory_full_info().pss for each in running)
+    return f"{size_bytes / 1e6:,.0f} MB (PSS) in {len(running)} processes, {share:.0%} of a core"
+
+
+def by_actor(broker: Broker, name: str) -> str:
+    """An actor's kind is noted during the run, since it is a spare before and may be after."""
+    workload, messages = WORKLOADS[name]
+    before_s = {process: cpu_s(process) for process in processes(broker)}
+    kinds: dict[psutil.Process, str] = {}
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(workload, broker, Case(name, 3, 128, messages))
+        while wait([run], GLANCE_S).not_done:
+            for process in before_s:
+                with suppress(psutil.NoSuchProcess, IndexError):
+                    kind = process.cmdline()[0].removeprefix(TITLE).split()[0]
+                    if kind in ("gateway", "stream", "consumer"):
+                        kinds[process] = kind
+    costs_us = defaultdict(list)
+    for process, kind in kinds.items():
+        costs_us[kind].append((cpu_s(process) - before_s[process]) * 1e6 / messages)
+    listed = (
+        f"{kind} {' '.join(f'{cost:.2f}' for cost in sorted(costs, reverse=True))}"
+        for kind, costs in sorted(costs_us.items())
+    )
+    return f"{run.result().per_s:,.0f}/s; µs a message: {', '.join(listed)}"
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch:
+        home = Path(scratch).resolve()
+        with NatsServer(home / "nats", 3) as rival:
+            print("nats-server, idle:", idle(rival))
+        with JetrayUp(home / "jetray", 3) as broker:
+            print("jetray, idle:", idle(broker))
+            for name in WORKLOADS:
+                if name != "consume":  # which reads what `async` has stored
+                    delete_streams(broker)
+                print(f"{name}:", by_actor(broker, name))
+
+
+if __name__ == "__main__":
+    main()
