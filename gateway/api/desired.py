@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from msgspec import json, to_builtins
 
 from jetray.gateway.api.groups import Fields
-from jetray.meta.catalog import Catalog
+from jetray.meta.catalog import HELD_BACK, Catalog
 from jetray.protocol.api_json import format_time
 from jetray.protocol.cluster_api import CLUSTER_NAME
 
@@ -26,7 +26,7 @@ def with_desired(catalog: Catalog, group: str, info: Fields) -> Fields:
     if status is None and asset.converged:
         status = {"description": asset.blocked, "type": "blocked"}
     elif status is None and asset.assignment.settled:
-        status = {"description": "waiting for its consumers to move", "type": "blocked"}
+        status = {"description": HELD_BACK, "type": "blocked"}
     peers = sorted((catalog.name_of(node), node) for node in asset.target)
     desired = info["cluster"]["desired"] = {
         "created": format_time(asset.since_ns),

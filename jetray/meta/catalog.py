@@ -17,6 +17,8 @@ from jetray.protocol.stream_api import Placement
 from jetray.replica.assignment import Assignment
 
 FORMAT = 1
+# Why an asset that has settled on its peers still has some that are not in its target.
+HELD_BACK = "waiting for its consumers to move, or for a repair"
 
 NodeState = Literal["active", "draining", "removed"]
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from jetray.meta import queries
-from jetray.meta.catalog import Asset, NodeRecord, NodeState
+from jetray.meta.catalog import HELD_BACK, Asset, NodeRecord, NodeState
 from jetray.meta.draft import Draft
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
 from jetray.meta.presence import Presence
@@ -130,7 +130,7 @@ class Nodes:
         onto = [node for node in asset.target if node not in asset.voters]
         status = self._reconciler.steps.get(asset.group, "waiting for its leader")
         if asset.assignment.settled:
-            status = asset.blocked or "waiting for its consumers to move"
+            status = asset.blocked or HELD_BACK
         title, blocked = self._catalog.title(asset), asset.converged
         return Move(title, self._names(off), self._names(onto), status, blocked)
 

@@ -48,6 +48,7 @@ class Reconciler:
         self._due = dict.fromkeys(self._catalog.assets)
         self._unfinished: dict[str, None] = {}
         self._broken: dict[tuple[str, int], float] = {}  # group and peer: when it last said so
+        self._repairing: dict[str, None] = {}
         self._seen: dict[str, tuple[Health, bool]] = {}
 
     @property
@@ -69,6 +70,8 @@ class Reconciler:
             if self._seen.setdefault(node, seen) != seen:
                 self._seen[node] = seen
                 self.node_changed(node)
+        self.mark(self._repairing)
+        self._repairing = {}
         # A broken replica keeps saying so, and may work again after a restart.
         since_s = self._port.now.mono_s - self._limits.offline_s
         self.mark(group for (group, _), at_s in self._broken.items() if at_s < since_s)
@@ -122,7 +125,8 @@ class Reconciler:
             asset = replace(asset, target=tuple(self.consumer_target(asset)))
         else:
             asset = self._aim(asset, unusable)
-        nodes = dict.fromkeys([*asset.target, *self._needed_by_consumers(asset)])
+        needed = [*self._needed_by_consumers(asset), *self._needed_for_repair(asset)]
+        nodes = dict.fromkeys([*asset.target, *needed])
         asset = self._draft.with_peers(asset, self._runnable(asset, nodes, unusable))
         unfinished = asset.blocked or not asset.converged
         since_ns = (asset.since_ns or self._port.now.wall_ns) if unfinished else 0
@@ -206,6 +210,17 @@ class Reconciler:
             for node in sorted(nodes)
             if self._presence.online(node) or (node in peers and not self._given_up(node))
         ]
+
+    def _needed_for_repair(self, asset: Asset) -> list[str]:
+        """While a replica that stays is damaged, one that goes may have the only good copy."""
+        online, broken = self._presence.online, self.broken(asset)
+        going = [n for n in asset.assignment.peers if n not in asset.target and online(n)]
+        staying = [node for node in asset.target if online(node) and node not in broken]
+        troubles = (self._presence.load(node).troubles.get(asset.group) for node in staying)
+        if going and any(trouble and trouble.problem for trouble in troubles):
+            self._repairing[asset.group] = None
+            return going
+        return []
 
     def _given_up(self, node: str) -> bool:
         record = self._catalog.nodes.get(node)

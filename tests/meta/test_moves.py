@@ -9,6 +9,7 @@ from msgspec import msgpack
 from jetray.protocol.letters import META_GROUP, Address, Channel, Letter
 from jetray.replica.assignment import Broken
 from tests.meta.rig import GRACE_S, Rig, code
+from tests.replica.test_recovery import flip
 
 TAGGED = {node: {"tags": ("old" if node in "abc" else "new",)} for node in "abcdef"}
 
@@ -271,3 +272,24 @@ def test_removing_a_name_that_two_nodes_have_removes_the_silent_one():
     assert rig.ask("NODE.REMOVE", body={"node": "node-c"})["id"] == "c"
     rig.settle()
     assert rig.holders(stream) == "abd"
+
+
+def test_scaling_down_keeps_the_copies_that_a_repair_needs():
+    rig = Rig()
+    stream = rig.create()
+    payloads = [b"message %03d" % number + bytes(100) for number in range(100)]
+    assert all(rig.write(stream, payload) for payload in payloads)
+    rig.advance(2)
+    rig.drop = lambda letter: letter.channel == Channel.TRANSFER  # a long repair
+    flip(rig.disks["a", stream], payloads[3])
+    rig.restart("a")
+    rig.until(lambda: rig.replica(stream, "a").status().problem, 120)
+    rig.advance(2)
+    rig.ask("STREAM.UPDATE", "S", "a", body={"name": "S", "num_replicas": 1})
+    rig.advance(10)
+    assert rig.holders(stream) == "abc"
+    assert "repair" in rig.ask("CLUSTER.INFO")["moves"][0]["status"]
+    rig.drop = lambda letter: False
+    rig.settle()
+    assert rig.holders(stream) == "a"
+    assert rig.machine(stream).payloads() == payloads
