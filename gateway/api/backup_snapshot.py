@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections import deque
+from contextlib import suppress
 
 from msgspec import convert, json
 
@@ -10,7 +12,7 @@ from jetray.backup.archive import END, Consumer, Head, StreamState, encode_head
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
 from jetray.gateway.api.limits import RETRY_S
-from jetray.gateway.desk import Call
+from jetray.gateway.desk import Call, Unanswered
 from jetray.protocol import backup_api, errors, headers
 from jetray.protocol.api_json import decode_request, format_time
 from jetray.protocol.backup_api import SNAPSHOT_FAILED, SnapshotRequest
@@ -127,22 +129,35 @@ class Snapshot:
         return True
 
     async def _send_all(self) -> None:
-        flag = backup_api.MORE
-        while flag != backup_api.NO_MORE:
-            start_s = time.monotonic()
-            body = await self._groups.once(
-                self._group, self._query("BACKUP.READ"), limits.SILENCE_S
-            )
-            if body is None:
-                raise SNAPSHOT_FAILED("the stream's leader has changed")
-            if body.startswith(b"{"):
-                fields_of(body)
-            flag = body[:1]
-            self._buffer += END if flag == backup_api.NO_MORE else body[1:]
-            if flag == backup_api.MORE_AND_BUSY:
-                await asyncio.sleep(min(limits.BUSY_REST * (time.monotonic() - start_s), RETRY_S))
-            while len(self._buffer) >= self._chunk_bytes:
-                await self._send_chunk()
+        """Reads are answered in the order they were sent, and any that fails ends it."""
+        flag, query = backup_api.MORE_AND_BUSY, self._query("BACKUP.READ")
+        reads: deque[asyncio.Future[bytes | None]] = deque()
+        try:
+            while flag != backup_api.NO_MORE:
+                start_s = time.monotonic()
+                while len(reads) < (limits.READS_IN_FLIGHT if flag == backup_api.MORE else 1):
+                    reads.append(
+                        self._desk.ask(
+                            self._group,
+                            query.action,
+                            query.account,
+                            query.names,
+                            b"",
+                            limits.SILENCE_S,
+                        )
+                    )
+                body = await _read(reads.popleft())
+                flag = body[:1]
+                self._buffer += END if flag == backup_api.NO_MORE else memoryview(body)[1:]
+                if flag == backup_api.MORE_AND_BUSY:
+                    rest_s = limits.BUSY_REST * (time.monotonic() - start_s)
+                    await asyncio.sleep(min(rest_s, RETRY_S))
+                while len(self._buffer) >= self._chunk_bytes:
+                    await self._send_chunk()
+        finally:
+            for read in reads:
+                if not read.cancel() and not read.cancelled():
+                    read.exception()  # or it would be logged
         if self._buffer:
             self._desk.publish(self._call.account, self._to, bytes(self._buffer))
 
@@ -164,6 +179,17 @@ class Snapshot:
         fields = {"stream": self._stream, "client": {"acc": self._call.account}, **fields}
         subject, kind = f"STREAM.SNAPSHOT_{event}.{self._stream}", f"snapshot_{event.lower()}"
         advise(self._desk, self._call.account, subject, kind, fields)
+
+
+async def _read(sent: asyncio.Future[bytes | None]) -> bytes:
+    body = None
+    with suppress(Unanswered):
+        body = await sent
+    if body is None:
+        raise SNAPSHOT_FAILED("the stream's leader has changed")
+    if body.startswith(b"{"):
+        fields_of(body)
+    return body
 
 
 def _clamp(size_bytes: int, most_bytes: int) -> int:

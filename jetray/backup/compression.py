@@ -18,7 +18,7 @@ class BadBackup(Exception):
     """Says what is wrong with a backup, and where."""
 
 
-def compress(data: bytes) -> bytes:
+def compress(data: bytes | bytearray) -> bytes:
     """Results may be joined end to end."""
     return bytes(snappy.compress(data)) if data else b""
 

@@ -6,8 +6,8 @@ ENTRY_BYTES = 64 << 20  # of a message, or of one consumer's state
 HEAD_BYTES = 256 << 20  # of all that comes before the messages
 LARGEST_SEQ = 2**62  # and count of deliveries
 LATEST_NS = 2**62  # in 2116; later messages must have room for later times
-RUN_MESSAGES = 1024
-RUN_BYTES = 256 << 10
+RUN_MESSAGES = 4096
+RUN_BYTES = 512 << 10
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
 LAST_ANSWER_S = 3600.0  # for the end of a restore, when nats-server does most of its work
 
@@ -21,5 +21,6 @@ SILENCE_S = 15.0  # before a client is taken to have abandoned a snapshot or a r
 ORPHAN_S = 60.0  # before a stream or meta takes a gateway to have done so
 TRANSFERS = 64  # snapshots and restores under way in one gateway, and snapshots of one stream
 RUNS_IN_FLIGHT = 16  # of a restore
+READS_IN_FLIGHT = 3  # of a snapshot, while its stream is not being written
 CHUNKS_WAITING = 64  # of a restore, received and not yet answered
 BUSY_REST = 3.0  # a snapshot of a stream that is being written rests this many times its work

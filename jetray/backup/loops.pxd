@@ -6,6 +6,8 @@ ctypedef unsigned char* Buffer
 ctypedef long long Signed
 ctypedef unsigned long long Unsigned
 
+cdef bint _COMPILED
+
 @cython.locals(
     text=Text, end=Signed, out=bytearray, filled=Signed, offset=Signed, tag=Signed, kind=Signed,
     length=Signed, extra=Signed, number=Signed, place=Signed, byte=Signed,
@@ -23,8 +25,8 @@ cpdef tuple walk_entries(
 )
 
 @cython.locals(
-    count=Py_ssize_t, pieces=list, scratch=bytearray, out=Buffer, numbers=Unsigned[5],
+    count=Py_ssize_t, joined=bytearray, out=Buffer, numbers=Unsigned[5],
     entry=Py_ssize_t, name=bytes, header=bytes, payload=bytes, time=Signed, number=Unsigned,
-    size=Py_ssize_t, field=int,
+    size=Py_ssize_t, field=int, piece=bytes, text=Text, length=Py_ssize_t, place=Py_ssize_t,
 )
-cpdef bytes join_entries(list seqs, list times, list names, list headers, list payloads)
+cpdef bytearray join_entries(list seqs, list times, list names, list headers, list payloads)

@@ -5,6 +5,9 @@ Compiled with the C types of `loops.pxd` they check no index: each read is guard
 are raised as ValueError.
 """
 
+_COMPILED = not __file__.endswith(".py")
+_NUMBERS_BYTES = 50  # the most that an entry's five numbers take
+
 
 def expand_s2(block: bytes, at: int, size: int) -> bytearray:
     """Unpack the elements from `at` on, which S2 has as Snappy does, but for its repeats."""
@@ -103,20 +106,22 @@ def join_entries(
     names: list[bytes],
     headers: list[bytes],
     payloads: list[bytes],
-) -> bytes:
+) -> bytearray:
     count = len(seqs)
     if not count == len(times) == len(names) == len(headers) == len(payloads):
         raise ValueError("columns differ in length")
-    pieces = []
-    scratch = bytearray(50)
-    out = scratch
+    size = _NUMBERS_BYTES * count
+    for entry in range(count):
+        name, header, payload = names[entry], headers[entry], payloads[entry]
+        size += len(name) + len(header) + len(payload)
+    joined = bytearray(size)
+    out, size = joined, 0
     numbers = [0, 0, 0, 0, 0]
     for entry in range(count):
         name, header, payload, time = names[entry], headers[entry], payloads[entry], times[entry]
         number = time if time >= 0 else -(time + 1)
         numbers[0], numbers[1], numbers[2] = len(name), 2 * number + (time < 0), seqs[entry]
         numbers[3], numbers[4] = len(header), len(payload)
-        size = 0
         for field in range(5):
             number = numbers[field]
             while number >= 128:
@@ -124,9 +129,16 @@ def join_entries(
                 number, size = number >> 7, size + 1
             out[size] = number
             size += 1
-        pieces.append(bytes(out[:size]))
-        pieces.append(name)
-        if header:
-            pieces.append(header)
-        pieces.append(payload)
-    return b"".join(pieces)
+        for field in range(3):
+            piece = name if field == 0 else header if field == 1 else payload
+            text, length = piece, len(piece)
+            if (
+                _COMPILED
+            ):  # where this loop becomes a copy of memory, and a slice would be an object
+                for place in range(length):
+                    out[size + place] = text[place]
+            else:
+                joined[size : size + length] = piece
+            size += length
+    del joined[size:]
+    return joined

@@ -1,28 +1,48 @@
 """Backing up and restoring a stream with the `nats` CLI, in messages a second."""
 
+import json
 import tempfile
 import time
 
-from loadtest.bench.case import Case, Sample, nats
+from loadtest.bench.case import Case, RunError, Sample, nats
 from loadtest.bench.cli_workloads import STREAM, publish_async
 from loadtest.brokers import Broker
+
+CATCH_UP_S = 300
+POLL_S = 0.02
 
 
 def backup(broker: Broker, case: Case) -> Sample:
     publish_async(broker, case)
+    _wait_for_replicas(broker, case)
     with tempfile.TemporaryDirectory(dir=broker.directory) as path:
-        return _timed(broker, case, "stream", STREAM, path)
+        start_s = time.perf_counter()
+        nats(broker, "backup", "stream", STREAM, path, "--no-progress")
+        return Sample(case.messages / (time.perf_counter() - start_s))
 
 
 def restore(broker: Broker, case: Case) -> Sample:
+    """Until every replica has it. nats-server answers when only one has."""
     publish_async(broker, case)
     with tempfile.TemporaryDirectory(dir=broker.directory) as path:
-        _timed(broker, case, "stream", STREAM, path)
+        nats(broker, "backup", "stream", STREAM, path, "--no-progress")
         nats(broker, "stream", "rm", "--force", STREAM)
-        return _timed(broker, case, "restore", "stream", path)
+        start_s = time.perf_counter()
+        nats(broker, "backup", "restore", "stream", path, "--no-progress")
+        answered_s = time.perf_counter() - start_s
+        _wait_for_replicas(broker, case)
+        note = f"{case.messages / answered_s:,.0f}/s until the answer"
+        return Sample(case.messages / (time.perf_counter() - start_s), note=note)
 
 
-def _timed(broker: Broker, case: Case, *arguments: str) -> Sample:
-    start_s = time.perf_counter()
-    nats(broker, "backup", *arguments, "--no-progress")
-    return Sample(case.messages / (time.perf_counter() - start_s))
+def _wait_for_replicas(broker: Broker, case: Case) -> None:
+    end_s = time.monotonic() + CATCH_UP_S
+    while time.monotonic() < end_s:
+        info = json.loads(nats(broker, "request", "--raw", f"$JS.API.STREAM.INFO.{STREAM}", "{}"))
+        if "state" in info and info["state"]["messages"] != case.messages:
+            raise RunError(f"it has {info['state']['messages']:,} of {case.messages:,} messages")
+        peers = info.get("cluster", {}).get("replicas", [])
+        if sum(peer["current"] and not peer.get("lag") for peer in peers) == case.replicas - 1:
+            return
+        time.sleep(POLL_S)
+    raise RunError("the replicas did not catch up")

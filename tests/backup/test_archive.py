@@ -48,7 +48,7 @@ def test_what_is_written_is_read_however_it_is_cut_into_chunks(messages, chunk_b
 )
 def test_entries_hold_every_64_bit_number(module, rows):
     seqs, times, texts = ([row[column] for row in rows] for column in range(3))
-    data = module.join_entries(seqs, times, texts, texts, texts)
+    data = bytes(module.join_entries(seqs, times, texts, texts, texts))
     assert data == interpreted.join_entries(seqs, times, texts, texts, texts)
     columns = [], [], [], [], []
     assert module.walk_entries(data, 0, len(rows), 1 << 20, 1 << 20, columns)[0] == len(data)

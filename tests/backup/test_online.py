@@ -336,6 +336,21 @@ async def test_a_backup_that_has_lost_whole_blocks_is_refused(jetray_server, tmp
     assert "of its 3000 messages" in said
 
 
+async def test_a_backup_ends_with_an_error_if_its_leader_is_lost(jetray_cluster):
+    await filled(jetray_cluster, 6000, num_replicas=3)
+    raw, cluster = await jetray_cluster.raw(), jetray_cluster.broker
+    sid = await raw.sub("to")
+    await raw.api(
+        "STREAM.SNAPSHOT.S", {"deliver_subject": "to", "chunk_size": 1024, "window_size": 1024}
+    )
+    chunk = await raw.next_msg(sid)
+    await cluster.kill(await cluster.leader_of("S"), "stream")
+    while chunk.data:
+        await raw.pub(chunk.reply)
+        chunk = await raw.next_msg(sid)
+    assert chunk.status.startswith("500")
+
+
 async def test_a_damaged_increment_deletes_nothing(server, tmp_path):
     js, a, b = await filled(server, 9), tmp_path / "a", tmp_path / "b"
     await online(server, "create", "S", a)
