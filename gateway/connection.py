@@ -56,6 +56,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, clients: "Clients", id_: int) -> None:
         self.id = id_
         self.ip = ""
+        self.in_msgs = self.in_bytes = self.out_msgs = self.out_bytes = 0
         self.nonce = clients.logins.new_nonce()
         self.identity: Identity | None = None
         self.options = Options()
@@ -80,7 +81,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         clients, socket = self._clients, cast(asyncio.Transport, transport)
-        self.outbox = Outbox(socket, self._limits, clients.totals, self._cut_off)
+        self.outbox = Outbox(socket, self._limits, self._cut_off)
         self.ip = (transport.get_extra_info("peername") or ("",))[0]
         self._loop = asyncio.get_running_loop()
         self._open = True
@@ -101,7 +102,6 @@ class Connection(asyncio.Protocol):
         if self._clients.tls is not None and not self._is_secure():
             return self.close("Secure Connection - TLS Required")
         self._heard = True
-        self._clients.totals.in_bytes += len(data)
         self._parser.feed(data)
         self._work()
 
@@ -167,9 +167,18 @@ class Connection(asyncio.Protocol):
             spans = in_order(spans)
         if self._guard is not None:
             spans = self._guard.show(parcel, spans)
-        for start, stop, _ in spans:
-            totals.out_msgs += stop - start
         blocks = batch.headers if self.options.headers else _no_headers(len(batch.headers))
+        count = size_bytes = 0
+        for start, stop, _ in spans:
+            count += stop - start
+            if stop - start == 1:
+                size_bytes += len(blocks[start]) + len(batch.payloads[start])
+            else:
+                size_bytes += _size_of(blocks[start:stop], batch.payloads[start:stop])
+        self.out_msgs += count
+        self.out_bytes += size_bytes
+        totals.out_msgs += count
+        totals.out_bytes += size_bytes
         self.outbox.write(
             framing.format_messages(batch.subjects, batch.replies, blocks, batch.payloads, spans)
         )
@@ -215,7 +224,12 @@ class Connection(asyncio.Protocol):
 
     def _operate(self, operation: Operation) -> None:
         if isinstance(operation, Batch):
-            self._clients.totals.in_msgs += len(operation.subjects)
+            count, totals = len(operation.subjects), self._clients.totals
+            size_bytes = _size_of(operation.headers, operation.payloads)
+            self.in_msgs += count
+            self.in_bytes += size_bytes
+            totals.in_msgs += count
+            totals.in_bytes += size_bytes
             self._check(operation)
         elif isinstance(operation, Publish):
             self._publish(operation)
@@ -467,3 +481,8 @@ def _mapped(batch: Batch, mappings: Mappings) -> Batch:
 @lru_cache(maxsize=1)
 def _no_headers(count: int) -> list[bytes]:
     return [b""] * count
+
+
+def _size_of(blocks: list[bytes], payloads: list[bytes]) -> int:
+    """As nats-server counts traffic: headers and payloads, without their framing."""
+    return sum(map(len, payloads)) + (sum(map(len, blocks)) if any(blocks) else 0)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from time import monotonic
 
 from jetray.gateway.limits import Limits
-from jetray.gateway.settings import Totals
 
 
 class Outbox:
@@ -14,13 +13,11 @@ class Outbox:
         self,
         transport: asyncio.Transport,
         limits: Limits,
-        totals: Totals,
         too_slow: Callable[[str], None],
     ) -> None:
         self.transport = transport
         self.open = True
         self._limits = limits
-        self._totals = totals
         self.too_slow = too_slow
         self._written = 0
         self._progress = (0, 0.0)  # how much the client had read, and when that last grew
@@ -34,7 +31,6 @@ class Outbox:
         if not self.open or transport.is_closing():
             return
         self._written += len(data)
-        self._totals.out_bytes += len(data)
         transport.write(data)
         if transport.get_write_buffer_size() > self._limits.max_pending:
             self.too_slow(f"over {self._limits.max_pending:,} bytes were waiting for it")

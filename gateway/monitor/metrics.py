@@ -27,9 +27,9 @@ _GATEWAY = {
     "subscriptions": ("subscriptions", "Subscriptions of those connections"),
     "slow_consumers_total": ("slow_consumers", "Clients cut off for reading too slowly"),
     "received_messages_total": ("in_msgs", "Messages from clients"),
-    "received_bytes_total": ("in_bytes", "Bytes from clients"),
+    "received_bytes_total": ("in_bytes", "Header and payload bytes from clients"),
     "sent_messages_total": ("out_msgs", "Messages to clients"),
-    "sent_bytes_total": ("out_bytes", "Bytes to clients"),
+    "sent_bytes_total": ("out_bytes", "Header and payload bytes to clients"),
 }
 _STREAM = {
     "stream_messages": ("state.messages", "Messages in a stream"),

@@ -9,4 +9,5 @@ import (
 	_ "github.com/nats-io/nats.go"
 	_ "github.com/synadia-io/orbit.go/counters"
 	_ "github.com/synadia-io/orbit.go/jetstreamext"
+	_ "github.com/synadia-io/orbit.go/pcgroups"
 )

@@ -14,6 +14,7 @@ TOURS = {
         *("stale true", "history 2 2", "history 3 3"),
         *("watched jam true", "watched milk true", "watched tea false", "keys jam milk", "get 4"),
     ],
+    "copies": ["sourced tea", "mirrored $KV.shop.tea 1", "expired true"],
     "objects": ["size 5000000", "equal true", "listed small"],
 }
 

@@ -71,3 +71,15 @@ async def test_nats_cli_lists_servers_and_reports(jetray_cluster, nats_cli):
     report = await nats_cli(url, "server", "report", "jetstream", "3")
     assert all(word in report for word in ("n1", "n2", "n3", "RAFT Meta Group"))
     assert "$G" in await nats_cli(url, "account", "info")
+
+
+async def test_traffic_is_counted_in_headers_and_payloads(jetray_server):
+    talker, asker = await jetray_server.raw(name="talker"), await jetray_server.raw()
+    await talker.sub("echo")
+    await talker.pub("echo", b"12345", headers=b"NATS/1.0\r\nA: b\r\n\r\n")
+    await talker.pub("nobody", b"123")
+    await talker.flush()
+    totals = (await asker.request("$SYS.REQ.SERVER.PING.VARZ")).json()["data"]
+    listed = (await asker.request("$SYS.REQ.SERVER.PING.CONNZ")).json()["data"]["connections"]
+    counts = [listed[0][key] for key in ("in_msgs", "in_bytes", "out_msgs", "out_bytes")]
+    assert (counts, totals["in_bytes"], totals["out_bytes"]) == ([2, 26, 1, 23], 26, 23)

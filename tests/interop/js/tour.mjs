@@ -1,12 +1,12 @@
 // Uses one part of JetStream through nats.js, and prints what it sees.
-// Usage: node tour.mjs URL stream|kv|objects REPLICAS
+// Usage: node tour.mjs URL stream|kv|copies|objects REPLICAS
 import { AckPolicy, jetstream, jetstreamManager } from "@nats-io/jetstream";
 import { Kvm } from "@nats-io/kv";
 import { Objm } from "@nats-io/obj";
 import { connect } from "@nats-io/transport-node";
 
-const [url, part, copies] = process.argv.slice(2);
-const replicas = Number(copies);
+const [url, part, count] = process.argv.slice(2);
+const replicas = Number(count);
 const say = (...words) => console.log(words.join(" "));
 
 async function* take(count, items) {
@@ -64,6 +64,28 @@ async function kv(nc) {
   say("get", (await prices.get("jam")).string());
 }
 
+// Sources and mirrors a bucket, one of whose keys expires.
+async function copies(nc) {
+  const buckets = new Kvm(nc);
+  const shop = await buckets.create("shop", { replicas, markerTTL: 60_000 });
+  const subject_transforms = [{ src: "$KV.shop.>", dest: "$KV.all.>" }];
+  const manager = await jetstreamManager(nc);
+  const all = await buckets.create("all", { replicas });
+  await manager.streams.update("KV_all", { sources: [{ name: "KV_shop", subject_transforms }] });
+  await buckets.create("spare", { replicas, mirror: { name: "shop" } });
+  const watcher = await all.watch({ include: "updates" });
+  await shop.put("tea", "1");
+  for await (const entry of take(1, watcher)) say("sourced", entry.key);
+  const message = await (await jetstream(nc).consumers.get("KV_spare")).next();
+  say("mirrored", message.subject, message.seq);
+
+  const expiry = await shop.watch({ key: "offer", include: "updates" });
+  await shop.create("offer", "2", "1s");
+  const operations = [];
+  for await (const entry of take(2, expiry)) operations.push(entry.operation);
+  say("expired", operations[1] === "PURGE");
+}
+
 async function objects(nc) {
   const files = await new Objm(nc).create("files", { replicas });
   const big = Buffer.from("0123456789".repeat(500_000));
@@ -76,5 +98,5 @@ async function objects(nc) {
 }
 
 const nc = await connect({ servers: url });
-await { stream, kv, objects }[part](nc);
+await { stream, kv, copies, objects }[part](nc);
 await nc.close();

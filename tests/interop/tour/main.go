@@ -1,5 +1,5 @@
 // Command tour uses one part of JetStream through nats.go, and prints what it sees.
-// Usage: tour URL stream|kv|objects REPLICAS
+// Usage: tour URL stream|kv|copies|objects REPLICAS
 package main
 
 import (
@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -90,6 +91,30 @@ func kv(js jetstream.JetStream) {
 	fmt.Println("get", string(must(prices.Get(ctx, "jam")).Value()))
 }
 
+// copies sources and mirrors a bucket, one of whose keys expires.
+func copies(js jetstream.JetStream) {
+	bucket := func(config jetstream.KeyValueConfig) jetstream.KeyValue {
+		config.Replicas = replicas
+		return must(js.CreateKeyValue(ctx, config))
+	}
+	shop := bucket(jetstream.KeyValueConfig{Bucket: "shop", LimitMarkerTTL: time.Minute})
+	all := bucket(jetstream.KeyValueConfig{
+		Bucket: "all", Sources: []*jetstream.StreamSource{{Name: "shop"}},
+	})
+	bucket(jetstream.KeyValueConfig{Bucket: "spare", Mirror: &jetstream.StreamSource{Name: "shop"}})
+	watcher := must(all.WatchAll(ctx, jetstream.UpdatesOnly()))
+	mirrored := must(js.OrderedConsumer(ctx, "KV_spare", jetstream.OrderedConsumerConfig{}))
+	must(shop.PutString(ctx, "tea", "1"))
+	fmt.Println("sourced", (<-watcher.Updates()).Key())
+	message := must(mirrored.Next())
+	fmt.Println("mirrored", message.Subject(), must(message.Metadata()).Sequence.Stream)
+
+	expiry := must(shop.Watch(ctx, "offer", jetstream.UpdatesOnly()))
+	must(shop.Create(ctx, "offer", []byte("2"), jetstream.KeyTTL(time.Second)))
+	<-expiry.Updates()
+	fmt.Println("expired", (<-expiry.Updates()).Operation() == jetstream.KeyValuePurge)
+}
+
 func objects(js jetstream.JetStream) {
 	files := must(js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
 		Bucket: "files", Replicas: replicas,
@@ -108,6 +133,8 @@ func objects(js jetstream.JetStream) {
 func main() {
 	nc := must(nats.Connect(os.Args[1]))
 	defer nc.Close()
-	parts := map[string]func(jetstream.JetStream){"stream": stream, "kv": kv, "objects": objects}
+	parts := map[string]func(jetstream.JetStream){
+		"stream": stream, "kv": kv, "copies": copies, "objects": objects,
+	}
 	parts[os.Args[2]](must(jetstream.New(nc)))
 }

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import re
+from random import Random
 
 import pytest
 
@@ -81,3 +82,52 @@ async def test_request_prints_the_reply(nats, clustered_server):
 
 async def test_account_info_counts_the_stream(nats, orders):
     assert re.search(r"Streams: 1\b", await nats("account", "info"))
+
+
+@pytest.fixture
+def nats_on_jetray(jetray_cluster, nats_cli):
+    """A nats-server cluster may answer a get from a replica that lags."""
+    return functools.partial(nats_cli, jetray_cluster.url)
+
+
+async def test_a_bucket_is_written_read_and_compacted(nats_on_jetray):
+    nats = nats_on_jetray
+    await nats("kv", "add", "prices", "--history=3", "--replicas=3")
+    await nats("kv", "create", "prices", "tea", "1")
+    await nats("kv", "update", "prices", "tea", "2", "1")
+    assert "wrong last sequence: 2" in await nats(
+        "kv", "update", "prices", "tea", "9", "1", check=False
+    )
+    await nats("kv", "put", "prices", "jam", "3")
+    await nats("kv", "del", "prices", "jam", "--force")
+
+    assert await nats("kv", "get", "prices", "tea", "--raw") == "2"
+    assert await nats("kv", "get", "prices", "tea", "--raw", "--revision=1") == "1"
+    assert re.search(r"jam +│ +4 +│ DELETE", await nats("kv", "history", "prices", "jam"))
+    assert (await nats("kv", "ls", "prices")).split() == ["tea"]
+    await nats("kv", "purge", "prices", "tea", "--force")
+    assert "Values Stored: 3" in await nats("kv", "info", "prices")
+
+
+async def test_an_object_is_stored_fetched_and_sealed(nats_on_jetray, tmp_path):
+    nats, original, fetched = nats_on_jetray, tmp_path / "original", tmp_path / "fetched"
+    original.write_bytes(Random(0).randbytes(3_000_000))
+    await nats("object", "add", "files", "--replicas=3", "--compress")
+    await nats("object", "put", "files", original, "--name=photo", "--no-progress")
+    await nats("object", "seal", "files", "--force")
+    await nats("object", "get", "files", "photo", f"--output={fetched}", "--no-progress")
+
+    assert fetched.read_bytes() == original.read_bytes()
+    assert "photo" in await nats("object", "ls", "files")
+    assert "sealed" in await nats("object", "del", "files", "photo", "--force", check=False)
+
+
+async def test_stream_info_shows_sources_and_mirrors(nats, orders):
+    await nats("stream", "add", "ALL", "--source=ORDERS", "--defaults")
+    await nats("stream", "add", "COPY", "--mirror=ORDERS", "--defaults")
+
+    async def copied():
+        shown = [await nats("stream", "info", name) for name in ("ALL", "COPY")]
+        return all("Messages: 2" in each and "Stream Name: ORDERS" in each for each in shown)
+
+    await eventually(copied)
