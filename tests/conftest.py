@@ -6,8 +6,10 @@ import os
 import hypothesis
 import pytest
 
+from jetray.gateway.inflow import Inflow
+from jetray.gateway.router import REPLIED
 from loadtest.brokers import NatsServer
-from tests.support import tools
+from tests.support import schemas, tools
 from tests.support.servers import Server
 
 # Every run tries the same examples. `--hypothesis-profile wide` tries many new ones.
@@ -22,6 +24,27 @@ hypothesis.settings.register_profile(
     "wide", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=5000
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _audit():
+    return schemas.Audit()
+
+
+@pytest.fixture(autouse=True)
+def _replies_fit_their_schemas(_audit):
+    """Holds every API reply and ack of this process's gateways to NATS's schemas."""
+    route = Inflow.route
+
+    def audited(self, parcel, reach, parts=None):
+        if reach == REPLIED:
+            _audit.note(parcel.batch.payloads)
+        route(self, parcel, reach, parts)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Inflow, "route", audited)
+        yield
+    _audit.check()
 
 
 @pytest.fixture

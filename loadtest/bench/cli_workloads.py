@@ -48,6 +48,17 @@ def kv_get(broker: Broker, case: Case) -> Sample:
     return _bench(broker, case, "kv", "get")
 
 
+def kv_at_random(broker: Broker, case: Case, verb: str, keys: int) -> Sample:
+    """Puts or gets in a bucket that may already hold the keys."""
+    creating = [f"--replicas={case.replicas}"] if verb == "put" else []
+    return _bench(broker, case, "kv", verb, f"--randomize={keys}", *creating)
+
+
+def publish_to_existing(broker: Broker, case: Case, *options: str) -> Sample:
+    spread = "--multisubject", f"--multisubjectmax={SUBJECTS}", f"--batch={WINDOW}"
+    return _bench(broker, case, "js", "pub", "async", "bench", *spread, *options)
+
+
 def core(broker: Broker, case: Case) -> Sample:
     """The rate at which one subscriber receives what publishers send as fast as they can."""
     results = broker.directory / "subscriber.csv"

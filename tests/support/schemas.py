@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,28 +14,44 @@ from tests.support import tools
 
 PREFIX = "io.nats."
 
+_TYPED = b'{"type":"%bjetstream.api.' % PREFIX.encode()
+_PUB_ACK = (b'{"stream":', b'{"error":')
+_PUB_ACK_TYPE = f"{PREFIX}jetstream.api.v1.pub_ack_response"
+_NUMBER = re.compile(rb"[1-9]\d*")
+
 
 @functools.cache
-def _directory():
+def module():
     if not shutil.which("go") and not os.environ.get("CI"):
         return None
     command = ["go", "mod", "download", "-json", "github.com/nats-io/jsm.go"]
-    module = json.loads(subprocess.check_output(command, cwd=tools.INTEROP))
-    return Path(module["Dir"], "schemas")
+    return Path(json.loads(subprocess.check_output(command, cwd=tools.INTEROP))["Dir"])
+
+
+def load(name):
+    """A schema such as `jetstream.api.v1.stream_configuration`, or None if NATS has none."""
+    path = module() / "schemas" / f"{name.replace('.', '/')}.json"
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 @functools.cache
 def _validator(kind):
-    if _directory() is None:
+    if module() is None:
         return None
-    path = _directory() / f"{kind.removeprefix(PREFIX).replace('.', '/')}.json"
-    assert path.exists(), f"NATS has no schema for {kind}"
-    return jsonschema.Draft7Validator(json.loads(path.read_bytes()))
+    # nats-server has this reply, and jsm.go only its twin for streams.
+    schema = load(kind.removeprefix(PREFIX).replace("consumer_remove_peer", "stream_remove_peer"))
+    assert schema, f"NATS has no schema for {kind}"
+    if "consumer_remove_peer" in kind:
+        schema["properties"]["type"]["const"] = kind
+    if kind.endswith("consumer_unpin_response"):
+        # This schema nests `error` within itself, which no server does.
+        schema["properties"]["error"] = schema["properties"]["error"]["properties"]["error"]
+    return jsonschema.Draft7Validator(schema)
 
 
-def violations(document):
-    """How an API reply or an advisory breaks the schema that its `type` names."""
-    kind = document.get("type", "")
+def violations(document, kind=""):
+    """How an API reply or an advisory breaks the schema that its `type`, or else `kind`, names."""
+    kind = document.get("type", kind)
     validator = _validator(kind) if kind.startswith(PREFIX) else None
     return list(_explain(validator.iter_errors(document), kind)) if validator else []
 
@@ -50,8 +67,30 @@ def _explain(errors, kind):
             yield f"{kind} at {error.json_path}: {error.message[-200:]}"
 
 
-def check(document):
+def check(document, kind=""):
     """Returns `document`, having asserted that it fits its schema."""
-    found = violations(document)
+    found = violations(document, kind)
     assert not found, "\n".join([*found, json.dumps(document)])
     return document
+
+
+class Audit:
+    """Notes the API replies and acks that gateways send, to check one document of each shape."""
+
+    def __init__(self):
+        self._passed = set()
+        self._unchecked = {}
+
+    def note(self, payloads):
+        for payload in payloads[:1] + payloads[1:][-1:]:
+            if payload.startswith((_TYPED, *_PUB_ACK)):
+                shape = hash(_NUMBER.sub(b"1", payload))
+                if shape not in self._passed:
+                    self._unchecked[shape] = payload
+
+    def check(self):
+        unchecked, self._unchecked = self._unchecked, {}
+        for shape, payload in unchecked.items():
+            document = json.loads(payload)
+            check(document, _PUB_ACK_TYPE if "stream" in document else "")
+            self._passed.add(shape)
