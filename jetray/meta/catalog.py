@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct, msgpack
 from sortedcontainers import SortedDict
 
+from jetray.meta.limits import ASSET_BYTES, CATALOG_BYTES
 from jetray.protocol.letters import META_GROUP
 from jetray.protocol.roster import Version
 from jetray.protocol.stream_api import Placement
@@ -71,6 +72,12 @@ class Asset(Struct, frozen=True, omit_defaults=True):
         return self.assignment.settled and self.assignment.peers.keys() == set(self.target)
 
     @property
+    def size_bytes(self) -> int:
+        """What it counts for against `CATALOG_BYTES`."""
+        spec = b"" if self.group == META_GROUP else self.assignment.spec
+        return ASSET_BYTES + len(spec) + len(self.account) + len(self.name)
+
+    @property
     def held(self) -> dict[str, int]:
         """Every replica that should be running, as node: peer id."""
         return self.assignment.peers | self.leaving
@@ -122,6 +129,7 @@ class Catalog:
 
     def _reset(self) -> None:
         self.revision = -1
+        self.room_bytes = CATALOG_BYTES
         self.nodes: dict[str, NodeRecord] = {}
         self.assets: dict[str, Asset] = {}
         self.rosters: dict[str, Version] = {}
@@ -237,6 +245,7 @@ class Catalog:
             if before.account != asset.account:
                 self._unname(before)
         self.assets[group] = asset
+        self.room_bytes -= asset.size_bytes
         self._aimed.update(asset.target)
         for node, peer in asset.held.items():
             self._held.setdefault(node, {})[group] = peer
@@ -273,6 +282,7 @@ class Catalog:
             del names[stream.name]
 
     def _uncount(self, asset: Asset) -> None:
+        self.room_bytes += asset.size_bytes
         self._aimed.subtract(asset.target)
         for node in asset.held:
             del self._held[node][asset.group]

@@ -22,6 +22,9 @@ def take_roster(draft: Draft, reconciler: Reconciler, sender: Address, roster: R
     if roster.since is None:
         kept = {wanted.group for wanted in roster.wanted}
         removed = [each.group for each in catalog.consumers(stream) if each.group not in kept]
+    new = sum(wanted.group not in catalog.assets for wanted in roster.wanted)
+    if catalog.room_bytes <= 0 and new > sum(group in catalog.assets for group in removed):
+        return held  # the stream asks again, until there is room or they are deleted
     for wanted in roster.wanted:
         asset = catalog.assets.get(wanted.group)
         if asset is None:

@@ -5,6 +5,9 @@ from msgspec import Struct
 NAMES_PAGE = 1024
 LIST_PAGE = 256
 TURN_REVIEWS = 64  # assets looked at in one loop turn
+# The whole catalog travels as one letter, and after a rescue it holds a copy of itself.
+CATALOG_BYTES = 56 << 20
+ASSET_BYTES = 512  # counted for each, beside its spec and names
 HISTORY_BYTES = 8 << 20  # of updates kept for nodes that are behind; others get the whole catalog
 HISTORY_UPDATES = 1024
 RESEND_S = 0.5  # before what a node lacks is sent again

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from jetray.meta import queries
@@ -56,6 +57,7 @@ class Streams:
         if count >= self._limits.max_streams or 0 <= quota.max_streams <= count:
             raise errors.MAXIMUM_STREAMS()
         self._check_quota(account, config, quota, None)
+        self._check_room(config, None)
 
     def found(self, account: str, spec: StreamSpec) -> Asset:
         """Place a new stream, and list it under `account`."""
@@ -88,6 +90,7 @@ class Streams:
         config = stream_api.updated(old, self._with_origins(asset.account, wanted))
         self._check_overlap(asset.account, config, asset.group)
         self._check_quota(asset.account, config, request.quota, old)
+        self._check_room(config, old)
         placement, count = config.placement, config.num_replicas
         scaled = count != old.num_replicas
         moved = placement is not None and placement != old.placement
@@ -211,6 +214,11 @@ class Streams:
         more_bytes = _reserves(config) - (_reserves(old) if old else 0)
         if more_bytes > 0 and self._reserved[account, config.storage] + more_bytes > most_bytes:
             raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()
+
+    def _check_room(self, config: StreamConfig, old: StreamConfig | None) -> None:
+        more_bytes = len(msgpack.encode(config)) - len(msgpack.encode(old))
+        if more_bytes > max(0, self._catalog.room_bytes):
+            raise errors.CATALOG_FULL()
 
     def _choose(self, nodes: Sequence[str], count: int, placement: Placement | None) -> list[str]:
         chosen = self._placer.grow(nodes, count, self._placer.candidates(placement))

@@ -44,6 +44,7 @@ class Declared(Struct, frozen=True):
 
 
 # Requests and accounts
+CATALOG_FULL = Declared(400, 10002, "resource limits exceeded: the cluster's catalog is full")
 BAD_REQUEST = Declared(400, 10003, "bad request")
 INSUFFICIENT_RESOURCES = Declared(503, 10023, "insufficient resources")
 INVALID_JSON = Declared(400, 10025, "invalid JSON: {}")

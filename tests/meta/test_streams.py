@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetray.meta import courier
+from jetray.link.limits import LETTER_BYTES
+from jetray.meta import catalog, courier
 from jetray.meta.catalog import Catalog, Update, decode_update
 from jetray.meta.subject_claims import SubjectClaims
 from jetray.protocol.letters import META_GROUP, NODE_BOX, Channel
@@ -209,3 +210,22 @@ def test_change_that_may_still_commit_is_not_offered_for_retry():
 def test_catalog_of_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="newer jetray"):
         Catalog().apply(Update(2, None, 1))
+
+
+def test_the_catalog_always_fits_in_a_letter(monkeypatch):
+    assert 2 * catalog.CATALOG_BYTES + (4 << 20) < LETTER_BYTES
+    monkeypatch.setattr(catalog, "CATALOG_BYTES", 12_000)
+    rig, large = Rig(), {"metadata": {"notes": "n" * 3000}}
+    stream = rig.create(**large)
+    rig.create("T", **large)
+    assert code(rig.configure("CREATE", "U", 3, **large)) == 10002
+    assert code(rig.update(metadata={"notes": "n" * 9000})) == 10002
+    for name in "ABCDEFGHIJ":
+        rig.add_consumers(stream, **{name: 0})
+    placed = rig.catalog.consumer_count(stream)
+    assert 0 < placed < 10
+    assert len(catalog.encode_update(rig.catalog.whole())) < 12_000
+    assert "error" not in rig.update(**large, max_msgs=-1)
+    rig.ask("STREAM.DELETE", "T")
+    rig.add_consumers(stream, J=0)
+    assert rig.catalog.consumer_count(stream) == placed + 1
