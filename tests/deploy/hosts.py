@@ -4,6 +4,7 @@ They hang on a bridge inside a private network namespace, which has no route to 
 host's /tmp, with its home in it, is its disk, and outlasts a power cut.
 """
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -53,6 +54,8 @@ class Network:
         """`profile` is added to each host's ~/.bashrc."""
         connected = any(interface.isup for interface in psutil.net_if_stats().values())
         assert os.getpid() == 1 and not connected, f"run this under {' '.join(ISOLATE)}"
+        for package in "jetray", "actors", "gateway":  # hosts cannot, and would at every start
+            compileall.compile_dir(ROOT / package, quiet=1)
         self.directory = directory
         self.profile = profile
         self.etc = directory / "etc"

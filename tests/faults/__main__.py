@@ -33,11 +33,12 @@ SHOWN = 3  # findings for each promise
 @click.option("--patience-s", default=90, help="How long a recovery may take.")
 @click.option("--seed", type=int, help="Picks the faults, though not how they interleave.")
 @click.option("--plant", type=click.Choice(list(BUGS)), help="Succeed if this bug is caught.")
-def main(system, names, goal, storm_s, patience_s, seed, plant):
+@click.option("--keep", is_flag=True, help="Keep the logs and the history of a run that passes.")
+def main(system, names, goal, storm_s, patience_s, seed, plant, keep):
     isolate("tests.faults", ["mkfs.ext4"])
     seed = secrets.randbelow(10**6) if seed is None else seed
     directory = Path(tempfile.mkdtemp(prefix="jetray-faults-"))
-    click.echo(f"Seed {seed}. The logs and the history are in {directory}, until the run passes.")
+    click.echo(f"Seed {seed}. The logs and the history are in {directory}.")
 
     network = Network(directory, systems.PROFILE)
     running = systems.Forked(network, plant) if plant else SYSTEMS[system](network)
@@ -55,7 +56,7 @@ def main(system, names, goal, storm_s, patience_s, seed, plant):
         click.echo(f"The planted bug was {'caught' if passed else 'MISSED'}.")
     elif passed := not wrong:
         click.echo("Every promise held.")
-    if passed:
+    if passed and not keep:
         shutil.rmtree(directory)
     sys.exit(not passed)
 

@@ -139,17 +139,20 @@ async def storm(trial):
             return
         random = Random(f"{trial.seed} {round_number}")
         chosen = _draw(trial.system, random)
-        if any(fault.destroys for fault in chosen):
-            await trial.wait_until_whole()
+        if any(fault.destroys for fault in chosen) and not await trial.is_whole():
+            chosen = [fault for fault in chosen if not fault.destroys]
         hosts = random.sample(trial.system.nodes, len(trial.system.nodes))
         stream = random.choice(trial.admin.streams)
         if random.random() < 0.5:
             [leader, *_] = await trial.peers(stream)
             hosts.sort(key=lambda host: host is not leader)
         async with asyncio.TaskGroup() as tasks:
-            for fault, host in zip(chosen, hosts, strict=False):
-                if fault in _SHARING and random.random() < 0.3:
-                    host = hosts[0]
+            unused = iter(hosts)
+            for fault in chosen:
+                shared = hosts[0] if random.random() < 0.4 else random.choice(hosts)
+                host = shared if fault in _SHARING else next(unused, None)
+                if host is None:
+                    continue
                 delay_s, hold_s = random.uniform(0, 1.5), random.uniform(0.2, 4)
                 own = Random(random.random())
                 tasks.create_task(_strike(trial, fault, host, own, delay_s, hold_s))
@@ -157,12 +160,14 @@ async def storm(trial):
 
 
 def _draw(system, random):
-    """Up to five different faults, of which one at most destroys data or cuts the head's power."""
+    """Up to eight faults, of which one at most destroys data or cuts the head's power."""
     offered = [fault for fault in faults.FAULTS.values() if fault.needs in {"", *system.powers}]
     rebooting = REBOOTS_ON_RAY if system.head else 1
     weights = [fault.weight * (rebooting if fault.reboots else 1) for fault in offered]
     chosen = []
-    for fault in random.choices(offered, weights, k=random.randint(3, 5)):
+    for fault in random.choices(offered, weights, k=random.randint(3, 8)):
+        if fault is faults.power_loss_on_many and fault not in chosen:  # or it would seldom fit
+            chosen = [other for other in chosen if _compatible(fault, other)]
         if all(_compatible(fault, other) for other in chosen):
             chosen.append(fault)
     return chosen

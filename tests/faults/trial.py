@@ -18,6 +18,8 @@ from tests.faults.history import Event, History, parse
 from tests.faults.scenarios import SCENARIOS
 
 WARM_UP_MESSAGES = 300
+UNWHOLE_ROUNDS = 3
+SLOW_S = 8  # a longer wait is mentioned
 _CRASH = re.compile(r"^.* error .*\n    Traceback.*\n(?:    .*\n)+", re.MULTILINE)
 
 
@@ -37,6 +39,7 @@ class Trial:
         self._programs = programs
         self._started_s = time.monotonic()
         self._stuck = []
+        self._unwhole = 0
         self._file = None
 
     @property
@@ -90,9 +93,16 @@ class Trial:
 
     async def must_serve(self, promise, when):
         start_s, workloads = time.monotonic(), checker.workloads(self.admin.is_jetray)
-        served = await self._wait(
-            lambda: not self.history.idle(workloads, start_s, time.monotonic())
-        )
+        last = []
+
+        def all_serve():
+            idle = self.history.idle(workloads, start_s, time.monotonic())
+            last[:] = idle or last
+            return not idle
+
+        served = await self._wait(all_serve)
+        if (waited_s := time.monotonic() - start_s) > SLOW_S:
+            self.say(f"waited {waited_s:.0f} s for {last}")
         window = Event("must_serve", start_s=start_s, end_s=time.monotonic(), key=promise, id=when)
         self.history.extend([window])
         if not served and promise == "recovers":
@@ -100,6 +110,19 @@ class Trial:
 
     async def wait_until_whole(self):
         await self.patiently(self.admin.is_whole)
+
+    async def is_whole(self):
+        """After several noes in a row, it waits for a yes."""
+        try:
+            await self.admin.is_whole()
+        except Failed as error:
+            self._unwhole += 1
+            if self._unwhole < UNWHOLE_ROUNDS:
+                return False
+            self.say(str(error)[:600])
+            await self.wait_until_whole()
+        self._unwhole = 0
+        return True
 
     async def peers(self, stream, consumer=None):
         return await self.patiently(lambda: self.admin.peers(stream, consumer))
