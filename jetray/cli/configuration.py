@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from jetray import config as config_file
 from jetray.actors import identity
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
-from jetray.actors.layout import HOST_DATA, LOCAL_DATA
+from jetray.cli.target import data_option, data_places
 from jetray.gateway.access import Admission
 
 
@@ -35,19 +35,14 @@ def show(file: Path | None) -> None:
 
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option(
-    "--data",
-    type=click.Path(path_type=Path),
-    envvar="JETRAY_DATA",
-    help="The data directory of a cluster run from this machine [env: JETRAY_DATA]",
-)
+@data_option
 def reload(file: Path, data: Path | None) -> None:
     """Give a running cluster FILE's token, accounts, mappings and tls.
 
     Clients that may no longer connect are closed. Other keys take effect at the next start.
     """
     admission = config_file.load(file).admission
-    places = [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
+    places = data_places(data)
     running = ((place, access) for place in places if (access := read_access(place)))
     place, access = next(running, (places[0], None))
     if access is None:

@@ -12,10 +12,9 @@ import click
 
 from jetray.actors.console import read_access
 from jetray.actors.hosts.site import Site
-from jetray.actors.layout import HOST_DATA, LOCAL_DATA
 from jetray.actors.status import ClusterStatus
 from jetray.cli import status
-from jetray.cli.target import Duration, Target, with_target
+from jetray.cli.target import Duration, Target, data_option, data_places, with_target
 
 POLL_S = 0.5
 STRAGGLERS_S = 30.0  # for the rest of the nodes, once the cluster works without them
@@ -33,16 +32,11 @@ def env(target: Target) -> None:
 
 
 @click.command()
-@click.option(
-    "--data",
-    type=click.Path(path_type=Path),
-    envvar="JETRAY_DATA",
-    help="The data directory of a cluster run from this machine [env: JETRAY_DATA]",
-)
+@data_option
 @click.option("--timeout", type=Duration(), default="15m", show_default=True)
 def wait(data: Path | None, timeout: float) -> None:
     """Wait until a cluster that is starting is ready, and show it."""
-    places = [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
+    places = data_places(data)
     deadline_s, usable = time.monotonic() + timeout, None
     news = _follow(Site(places[-1]).log)
     while time.monotonic() < deadline_s:

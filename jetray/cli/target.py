@@ -102,6 +102,19 @@ class Target(Struct, frozen=True):
             await client.close()
 
 
+data_option = click.option(
+    "--data",
+    type=click.Path(path_type=Path),
+    envvar="JETRAY_DATA",
+    help="The data directory of a cluster run from this machine [env: JETRAY_DATA]",
+)
+
+
+def data_places(data: Path | None) -> list[Path]:
+    """Where to look for a running cluster's directory, in order."""
+    return [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
+
+
 def with_target(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that name a cluster, and passes the command a `Target` first."""
 
@@ -114,12 +127,7 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--tlscert", envvar="NATS_CERT", help="A client certificate [env: NATS_CERT]")
     @click.option("--tlskey", envvar="NATS_KEY", help="Its key file [env: NATS_KEY]")
     @click.option("--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Begin with TLS.")
-    @click.option(
-        "--data",
-        type=click.Path(path_type=Path),
-        envvar="JETRAY_DATA",
-        help="The data directory of a cluster run from this machine [env: JETRAY_DATA]",
-    )
+    @data_option
     @click.option("--timeout", type=Duration(), default="15s", help="For each answer.")
     @functools.wraps(command)
     def run(
@@ -138,7 +146,7 @@ def _find(server: str | None, token: str | None, data: Path | None, timeout_s: f
         if access is None:
             raise click.ClickException(f"no cluster is running on {data}")
     elif not (server := server or os.environ.get("NATS_URL")):
-        access = read_access(LOCAL_DATA) or read_access(HOST_DATA.expanduser())
+        access = next(filter(None, map(read_access, data_places(None))), None)
     if access is not None:
         return Target(access.urls, token or access.token or None, timeout_s, access)
     urls = [url.strip() for url in (server or DEFAULT_URL).split(",")]
