@@ -38,6 +38,8 @@ class Reloading:
             if admission.token not in ("", self.admission.token):
                 return "token: on hosts, it is changed by `ray up`"
             admission = replace(admission, token=self.admission.token)
+        if self.admission.needs_login and not admission.needs_login:
+            return "it has no token and no users, which would let anyone in; that takes a restart"
         try:
             server_context(admission.tls)
             if not trial:

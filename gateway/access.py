@@ -173,6 +173,10 @@ class Admission(Struct, frozen=True):
             if user.certificate and not self.tls.ca_file:
                 raise ValueError(f"accounts: {name} has a certificate, which needs tls.ca_file")
 
+    @property
+    def needs_login(self) -> bool:
+        return bool(self.token or any(account.users for account in self.accounts.values()))
+
     def mappings_of(self, account: str) -> tuple[SubjectMapping, ...]:
         own = self.accounts[account].mappings if account in self.accounts else ()
         return self.mappings + own if account == DEFAULT_ACCOUNT else own

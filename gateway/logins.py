@@ -74,7 +74,7 @@ class Logins:
                 self._by_name[user_name] = Identity(name, user_name, user, permit, mappings)
             if name == DEFAULT_ACCOUNT:
                 default = Identity(name, "", User(token=admission.token), None, mappings)
-        self.required = bool(self._by_name or admission.token)
+        self.required = admission.needs_login
         if admission.token or not self.required:
             self._by_name[""] = default
         everyone = self._by_name.values()

@@ -123,6 +123,8 @@ async def test_a_reload_revokes_on_every_node_and_outlives_their_actors(tmp_path
         file.write_text(TENANTS.replace("token: b", "tokken: c"))
         with pytest.raises(config.ConfigError, match=r"new.yaml:4: accounts.B.users.b.tokken"):
             await run(reload, file, "--data", tmp_path)
+        file.write_text("")
+        assert "would let anyone in" in (await run(reload, file, "--data", tmp_path)).output
         await revoked.flush()
 
         file.write_text(TENANTS.replace("token: b", "token: c"))
