@@ -27,16 +27,8 @@ class Accounts:
                 index.add(taker)
         return index
 
-    def subscribe(self, account: str, subscription: Taker) -> None:
-        self.index(account).add(subscription)
-        self._count((account, subscription.subject, subscription.queue), 1)
-
-    def unsubscribe(self, account: str, subscription: Taker) -> None:
-        self.index(account).remove(subscription)
-        self._count((account, subscription.subject, subscription.queue), -1)
-
-    def _count(self, wish: Wish, change: int) -> None:
-        self.subscriptions += change
+    def count(self, account: str, subscription: Taker, change: int) -> None:
+        wish = account, subscription.subject, subscription.queue
         total = self.wishes[wish] = self.wishes.get(wish, 0) + change
         if not total:
             del self.wishes[wish]

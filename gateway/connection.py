@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from jetray.gateway.delegation import SUBSCRIBE
 from jetray.gateway.guard import Guard, reply_violation, violation
+from jetray.gateway.inboxes import arranged
 from jetray.gateway.index import CLIENT, Parcel
-from jetray.gateway.limits import LINGER_S, TURN_CHECKS, TURN_S
+from jetray.gateway.limits import LINGER_S, TURN_CHECKS, TURN_INBOXES, TURN_S
 from jetray.gateway.logins import Identity
 from jetray.gateway.outbox import Outbox
 from jetray.gateway.router import PUBLISHED, Round
@@ -72,6 +73,7 @@ class Connection(asyncio.Protocol):
         self._connected = False  # it has sent CONNECT
         self._holds = 0
         self._busy_s = 0.0  # since it last gave way to others
+        self._read_ahead: list[Operation] = []  # the next one last
         self._unchecked: list[Batch] = []  # the rest of a long batch, the next part last
         self._parcel: Parcel | None = None  # being routed
         self._routed = 0
@@ -163,6 +165,8 @@ class Connection(asyncio.Protocol):
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         batch, totals = parcel.batch, self._clients.totals
+        if parcel.origin is not None:
+            parcel.origin.subscriptions.share()
         if len(spans) > 1:
             spans = in_order(spans)
         if self._guard is not None:
@@ -198,11 +202,13 @@ class Connection(asyncio.Protocol):
             while self._open and not self._holds:
                 if self._parcel is None and self._unchecked:
                     self._check(self._unchecked.pop())
+                elif self._parcel is None and self._read_ahead:
+                    self._catch_up()
                 elif self._parcel is None:
                     operation = self._parser.next()
                     if operation is None:
                         break
-                    self._operate(operation)
+                    self._take_up(operation)
                 if self._parcel is not None:
                     self._route(self._parcel)
                 self._busy_s = perf_counter() - started_s
@@ -215,6 +221,34 @@ class Connection(asyncio.Protocol):
         finally:
             if self._clients.leaders.unsent:
                 self._clients.leaders.flush()
+
+    def _take_up(self, operation: Operation) -> None:
+        if isinstance(operation, Batch) and self._read_on(operation):
+            return
+        self._operate(operation)
+        if isinstance(operation, Subscribe | Unsubscribe):
+            self._read_on(Batch([], [], [], []))
+
+    def _read_on(self, batch: Batch) -> bool:
+        """Whether the batch has been put among the operations that are read ahead."""
+        assert self.identity is not None
+        if self.options.verbose or self.identity.mappings is not None:
+            return False
+        if changes := self._parser.read_on(batch, TURN_INBOXES):
+            most = self._limits.max_subscriptions
+            self._read_ahead = arranged(batch, changes, self.subscriptions.by_sid, most)[::-1]
+        return bool(changes)
+
+    def _catch_up(self) -> None:
+        ahead = self._read_ahead
+        while ahead and self._open:
+            operation = ahead.pop()
+            if isinstance(operation, Subscribe):
+                self._subscribe(operation)
+            elif isinstance(operation, Unsubscribe):
+                self._unsubscribe(operation)
+            else:
+                return self._operate(operation)
 
     def _released(self) -> None:
         self._holds -= 1
@@ -322,6 +356,7 @@ class Connection(asyncio.Protocol):
 
     def _signal(self, signal: Signal) -> None:
         if signal.verb == b"PING":
+            self.subscriptions.share()
             shared = self._clients.peers.ask(self._limits.pong_wait_s) if self._unshared else None
             self._unshared = False
             if shared is None:

@@ -55,6 +55,8 @@ class Peer:
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
         # Whoever answers one of these must already know of the inbox.
+        if parcel.origin is not None:
+            parcel.origin.subscriptions.share()
         self._peers.tell_changes()
         parts, placed = merge(spans)
         batch = select(parcel.batch, parts)

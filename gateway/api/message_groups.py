@@ -27,6 +27,7 @@ def ask(groups: Groups, query: Query) -> Awaitable[Fields]:
 async def replay(groups: Groups, query: Query) -> Fields:
     """Each dead letter is stored in its old stream, and then deleted, before the next is read."""
     request = decode_request(query.body, ReplayRequest)
+    stream, group = query.names
     subject, holder = await _find_dead_letters(groups, query)
 
     async def ask_holder(action: str, body: Fields) -> Fields:
@@ -44,7 +45,7 @@ async def replay(groups: Groups, query: Query) -> Fields:
                 raise
             found = {"seq": upto_seq + 1}
         seq, block = found["seq"] + 1, b64decode(found.get("hdrs", ""))
-        if found["seq"] <= upto_seq and dead_letters.is_from(block, *query.names, request.key):
+        if found["seq"] <= upto_seq and dead_letters.is_from(block, stream, group, request.key):
             await _send_back(groups, query, block, b64decode(found.get("data", "")))
             await ask_holder("MSG.DELETE", {"seq": found["seq"], "no_erase": True})
             count += 1

@@ -1,6 +1,6 @@
 """What becomes of delivered messages: acks, naks, timeouts, and giving up on them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from pyroaring import BitMap64
 
@@ -68,22 +68,24 @@ class Outcomes:
         self.due.discard(seqs)
         self.leases.retimed(seqs)
 
+    def _answers(self, letter: Acks) -> Iterator[tuple[Delivery, bytes, bytes]]:
+        """Those that are about a delivery, each with its reply subject and its payload."""
+        columns = letter.subjects, letter.replies, letter.payloads
+        for subject, reply, payload in zip(*columns, strict=True):
+            delivery = acks.delivery_of(subject)
+            if delivery is None:
+                self._other(subject, payload)
+                self.dead_letters.answered(subject, payload)
+            elif 0 < delivery.seq <= self._tenure.state.cursor:
+                yield delivery, reply, payload
+
     def _take_singly(self, gateway: Address, letter: Acks) -> None:
         tenure, state = self._tenure, self._tenure.state
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
         pulls: list[tuple[bytes, bytes]] = []
-        for subject, reply, payload in zip(
-            letter.subjects, letter.replies, letter.payloads, strict=True
-        ):
-            delivery = acks.delivery_of(subject)
-            if delivery is None:
-                self._other(subject, payload)
-                self.dead_letters.answered(subject, payload)
-                continue
+        for delivery, reply, payload in self._answers(letter):
             seq = delivery.seq
-            if not 0 < seq <= state.cursor:
-                continue
             leased = seq in state.pending and seq not in state.dying and seq not in acked
             if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
                 if leased:

@@ -64,6 +64,7 @@ class Signal(Struct, frozen=True, gc=False):
 
 
 Operation = Batch | Publish | Subscribe | Unsubscribe | Connect | Signal
+Change = tuple[int, Subscribe | Unsubscribe]  # with how many of a batch's publishes came before it
 
 
 class ProtocolError(Exception):
@@ -80,6 +81,9 @@ _ORDINARY = re.compile(
     rb"(H)?PUB (%b(?:\.%b)*+) (?:([^\x00- $][^\x00- ]*+|) )??(?(1)(\d{1,9}) )(\d{1,9})\r\n"
     % (_TOKEN, _TOKEN)
 )
+_INBOX = rb"_INBOX(?:\.\w++)++"
+_INBOX_CHANGE = re.compile(rb"SUB (%b)  ?(\d++)\r\n|UNSUB (\d++) ?\r\n" % _INBOX)
+is_inbox = re.compile(_INBOX).fullmatch
 
 
 class Parser:
@@ -115,21 +119,37 @@ class Parser:
             self._data, self._at = b"", 0
         return operation
 
+    def read_on(self, batch: Batch, most: int) -> list[Change]:
+        """Take up to `most` plain UNSUBs and inbox SUBs, and into `batch` what follows each."""
+        data, at, match = self._data, self._at, _INBOX_CHANGE.match
+        changes: list[Change] = []
+        while (
+            (line := match(data, at)) and len(changes) < most and line.end() - at <= self._max_line
+        ):
+            subject, sid, ended = line.groups()
+            change = Unsubscribe(ended, 0) if ended else Subscribe(subject, b"", sid)
+            changes.append((len(batch.subjects), change))
+            at = self._extend(batch, data, line.end())
+        self._data, self._at = (data, at) if at < len(data) else (b"", 0)
+        return changes
+
     def _ordinary(self, data: bytes, at: int) -> Batch | None:
-        subjects: list[bytes] = []
-        batch = Batch(subjects, [], [], [])
-        self._at = _take_publishes(
+        batch = Batch([], [], [], [])
+        self._at = self._extend(batch, data, at)
+        return batch if batch.subjects else None
+
+    def _extend(self, batch: Batch, data: bytes, at: int) -> int:
+        return _take_publishes(
             data,
             at,
             self._max_line,
             self._max_payload,
             self.with_headers,
-            subjects,
+            batch.subjects,
             batch.replies,
             batch.headers,
             batch.payloads,
         )
-        return batch if subjects else None
 
     def _one(self, data: bytes, at: int) -> Operation | None:
         spoken = _VERB.match(data, at)

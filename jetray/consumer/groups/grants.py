@@ -35,6 +35,7 @@ class _Hand(Struct, gc=False):
     pull: Pull
     lot: Lot
     room: int
+    member: str
 
 
 class _Bodies:
@@ -58,6 +59,7 @@ class Grants:
         self._holds = tenure.state.holds
         self._reply = reply_format(tenure.spec) + b"%d.%d.%d.%d.%d"
         self._bodies = _Bodies()
+        self._fronts: dict[Key, list[int]] = {}  # of the staged keys, as they were then
         self._typical_bytes = 0
         self._dealt = 0  # messages, the last time
         self._run = 1  # the longest that members have lately asked for
@@ -103,10 +105,12 @@ class Grants:
             max(4 * outlet.demand, 4 * self._dealt, limits.LEAST_READ_AHEAD), limits.LOT_MESSAGES
         )
         wanted: list[int] = []
+        fronts = self._fronts = {}
         for _ in range(min(len(queue), most)):
             key = queue.popleft()
             if run := front(key, self._run):
                 staged.append(key)
+                fronts[key] = run
                 wanted += run
                 if len(wanted) >= most:
                     break
@@ -127,50 +131,56 @@ class Grants:
         keys: list[bytes] = []
         members: list[str] = []
         unread: list[Key] = []
+        fronts, busy, waiting, reply = self._fronts, lines.busy, lines.seqs, self._reply
+        headers_only = tenure.config.headers_only
         while staged and tiers and room:
             key = staged.popleft()
-            run = lines.front(key, self._run)
+            run, retry = fronts.pop(key, None), key in busy
+            if retry or not run or len(run) > 1 or run[0] not in waiting:
+                run = lines.front(key, self._run)
             if not run or run[0] not in bodies:
                 unread += [key] * bool(run)
                 continue
-            retry = key in lines.busy
-            member = self._choose(key, run[0], retry, tiers)
+            member = (
+                self._choose(key, run[0], retry, tiers) if len(tiers) > 1 else next(iter(tiers))
+            )
             hand = hands.get(member)
             if hand is None:
                 pull = next(iter(tiers[member]))
-                hand = hands[member] = _Hand(pull, Lot([], [], [], [], [], [], True), pull.left)
+                lot = Lot([], [], [], [], [], [], True)
+                hand = hands[member] = _Hand(pull, lot, pull.left, str(member))
             lot, pull = hand.lot, hand.pull
+            wish, start, full = pull.wish, len(lot.seqs), False
             if len(run) > 1:
-                run = run[: min(pull.wish.jetray_run, hand.room, room)]
+                run = run[: min(wish.jetray_run, hand.room, room)]
                 run = run[: next((n for n, seq in enumerate(run) if seq not in bodies), None)]
             name = key if isinstance(key, bytes) else b""
             marks = b"Jetray-Key: %b\r\n" % quoted(name) if name else b""
-            if pull.wish.jetray_run > 1:
+            if wish.jetray_run > 1:
                 marks += b"Jetray-Lease: %d\r\n" % (delivery + 1)
-            start = len(lot.seqs)
-            for n, seq in enumerate(run, 1):
+            n = 0
+            for seq in run:
+                n += 1
                 time_ns, subject, block, payload = bodies[seq]
                 count, rest = (state.deliveries_of(seq) + 1, left) if retry else (1, left - n)
                 lot.seqs.append(seq)
                 lot.subjects.append(subject)
-                lot.replies.append(self._reply % (count, seq, delivery + n, time_ns, rest))
+                lot.replies.append(reply % (count, seq, delivery + n, time_ns, rest))
                 lot.headers.append(_marked(block, marks))
                 lot.payloads.append(payload)
-            if tenure.config.headers_only:
+            if headers_only:
                 lot.drop_payloads(start)
-            full = False
-            if pull.wish.max_bytes:
-                fitting = outlet.fit(pull, lot, start, len(run))
-                full, run = fitting < len(run) or not pull.left_bytes, run[:fitting]
-                lot.cut(start + fitting)
-            if run:
-                count = len(run)
-                left -= count * lines.grant(key, run)
-                delivery, room, hand.room = delivery + count, room - count, hand.room - count
+            if wish.max_bytes:
+                n = outlet.fit(pull, lot, start, n)
+                full, run = n < len(run) or not pull.left_bytes, run[:n]
+                lot.cut(start + n)
+            if n:
+                left -= n * lines.grant(key, run)
+                delivery, room, hand.room = delivery + n, room - n, hand.room - n
                 seqs += run
-                keys += [name] * count
-                members += [str(member)] * count
-            elif pull.left_bytes < pull.wish.max_bytes:
+                keys += (name,) * n
+                members += (hand.member,) * n
+            elif pull.left_bytes < wish.max_bytes:
                 staged.appendleft(key)
             else:
                 lines.queue.append(key)  # it fits no such pull, and must not block those that do
@@ -191,8 +201,7 @@ class Grants:
         member = next(turns)
         if retry and member == self._holds.held[seq][1]:
             member = next(turns, member)
-        if len(tiers) > 1:
-            tiers[member] = tiers.pop(member)
+        tiers[member] = tiers.pop(member)
         return member
 
     def _record(self, seqs: list[int], keys: list[bytes], members: list[str]) -> None:
@@ -210,6 +219,8 @@ class Grants:
 
 def _marked(block: bytes, marks: bytes) -> bytes:
     """With the group's headers, which a publisher cannot forge."""
+    if not block:
+        return marks and b"NATS/1.0\r\n%b\r\n" % marks
     if b"Jetray-" in block:
         block = headers.without(block, _OURS.__contains__)
     if not marks:

@@ -4,6 +4,8 @@ Every pending message has a hold, which says whose key it blocks and who had it 
 resting, it is under a live lease.
 """
 
+from collections import deque
+
 from msgspec import Struct, field
 from pyroaring import BitMap64
 
@@ -25,9 +27,7 @@ class Holds(Struct):
 
     def drop(self, seqs: BitMap64) -> None:
         """These were pending."""
-        held = self.held
-        for seq in seqs:
-            del held[seq]
+        deque(map(self.held.pop, seqs), maxlen=0)
         if self.resting:
             self.resting -= seqs
         if self.void:

@@ -52,14 +52,15 @@ class KeyTable:
         """Its next sequences that are still `live`. If there are none, the key leaves the table."""
         shard = self._shards[crc32(key) % _SHARDS]
         waiting = shard.get(key, b"")
-        if not isinstance(waiting, bytes):
-            seqs = list(islice(waiting, count))
-        elif count == 1 and waiting:
-            seqs = list(_SEQ.unpack_from(waiting))
-        else:
-            seqs = array("Q", waiting[: count * _WIDTH]).tolist()
-        if seqs and (seqs[0] in live if count == 1 else all(map(live.__contains__, seqs))):
-            return seqs
+        if count == 1 and waiting:
+            seq = _SEQ.unpack_from(waiting)[0] if isinstance(waiting, bytes) else waiting.min()
+            if seq in live:
+                return [seq]
+        elif waiting:
+            packed = isinstance(waiting, bytes)
+            seqs = list(array("Q", waiting[: count * _WIDTH]) if packed else islice(waiting, count))
+            if all(map(live.__contains__, seqs)):
+                return seqs
         kept = _as_bitmap(waiting) & live
         if not kept:
             shard.pop(key, None)

@@ -96,16 +96,9 @@ class Verdicts(Outcomes):
     def _take_singly(self, gateway: Address, letter: Acks) -> None:
         tenure, state, holds = self._tenure, self._tenure.state, self._holds
         acked = BitMap64()
-        for subject, reply, payload in zip(
-            letter.subjects, letter.replies, letter.payloads, strict=True
-        ):
-            delivery = acks.delivery_of(subject)
-            if delivery is None:
-                self._other(subject, payload)
-                self.dead_letters.answered(subject, payload)
-                continue
+        for delivery, reply, payload in self._answers(letter):
             seq = delivery.seq
-            if not 0 < seq <= state.cursor or seq in holds.skipped:
+            if seq in holds.skipped:
                 continue
             hold = holds.held.get(seq)
             if hold is not None and payload != acks.PROGRESS and self._overtakes(seq, acked):
