@@ -1,4 +1,4 @@
-"""Measures consumers with a backlog: `python -m loadtest.backlogs waiting stuck delayed keys`."""
+"""Measures consumers with a backlog: `python -m loadtest.backlogs keys stuck delayed waiting`."""
 
 import argparse
 import asyncio
@@ -209,7 +209,8 @@ async def keys(bench: Bench) -> None:
     await _time_failover(bench)
 
 
-WORKLOADS = {"waiting": waiting, "stuck": stuck, "delayed": delayed, "keys": keys}
+# In the order that they run. Memory is measured first, in processes that have held nothing else.
+WORKLOADS = {"keys": keys, "stuck": stuck, "delayed": delayed, "waiting": waiting}
 
 
 async def measure(broker: JetrayUp, workload: str, messages: int) -> None:
@@ -224,9 +225,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--messages", type=int, default=1_000_000, help="in a group's backlog")
     options = parser.parse_args()
-    for workload in options.workloads:
-        # Each gets new processes, whose memory has held nothing else.
-        with tempfile.TemporaryDirectory() as scratch, JetrayUp(Path(scratch)) as broker:
+    with tempfile.TemporaryDirectory() as scratch, JetrayUp(Path(scratch)) as broker:
+        for workload in filter(options.workloads.__contains__, WORKLOADS):
             asyncio.run(measure(broker, workload, options.messages))
 
 
