@@ -5,6 +5,7 @@ serves as the gateway, meta, stream and consumer actor, and a spare can stand in
 """
 
 import asyncio
+import errno
 import logging
 import os
 import socket
@@ -185,15 +186,28 @@ class Actor:
     async def _listen(self, gateway: Gateway) -> None:
         node = self.spec.node
         family = socket.AF_INET6 if ":" in node.client_host else socket.AF_INET
-        shared = node.config.actors.gateways > 1
-        address = (node.client_host, node.client_port)
-        await gateway.start(socket.create_server(address, family=family, reuse_port=shared))
+        await gateway.start(await self._bind(family))
         async with AsyncExitStack() as serving:
             if offset := node.config.monitor_port_offset:
                 await self._monitor(serving, family, node.client_port + offset)
             self._url = gateway.url
             self._report(control.Listening(self._url))
             await asyncio.Future()  # until this actor ends
+
+    async def _bind(self, family: socket.AddressFamily) -> socket.socket:
+        """The port may be held by a gateway that is dying, or that its node has not heard from."""
+        node, told = self.spec.node, False
+        address, shared = (node.client_host, node.client_port), node.config.actors.gateways > 1
+        while True:
+            try:
+                return socket.create_server(address, family=family, reuse_port=shared)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            if not told:
+                _log.warning("this gateway waits for port %d, which is in use", node.client_port)
+                told = True
+            await asyncio.sleep(ATTACH_RETRY_S)
 
     async def _monitor(
         self, serving: AsyncExitStack, family: socket.AddressFamily, port: int

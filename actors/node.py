@@ -292,6 +292,10 @@ class Node:
         self._keeper.adopt(member, here.replicas)
         if member.kind == "gateway":
             self._brief_gateway(member)
+            # It may report so late that another has been hired in its place.
+            gateways = sorted(self.staff.of("gateway"), key=lambda each: not each.record.url)
+            for surplus in gateways[self.staff.budget("gateway") :]:
+                self.staff.dismiss(surplus, gently=False)
         if self._stopping or member.leaving:
             self.staff.dismiss(member, gently=False)
         self._staff_changed.set()

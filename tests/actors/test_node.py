@@ -128,6 +128,25 @@ async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them
         await js.add_stream(name="B", num_replicas=3)
 
 
+async def test_a_gateway_that_reports_late_keeps_its_port_and_its_clients(tmp_path, monkeypatch):
+    monkeypatch.setattr("jetray.actors.node.ADOPT_S", 0.05)
+    async with running(tmp_path, 1) as (cluster, js):
+        [gateway], woken = cluster.actors(0, "gateway"), asyncio.Event()
+
+        async def attach_late(attach=gateway._attach):
+            await woken.wait()
+            await attach()
+
+        gateway._attach = attach_late
+        await cluster.kill(0, "node")
+        cluster.machines[0].boot()
+        await eventually(lambda: len(cluster.actors(0, "gateway")) == 2)
+        woken.set()
+        await eventually(lambda: cluster.actors(0, "gateway") == [gateway])
+        await healthy(cluster)
+        await js.add_stream(name="A")
+
+
 async def test_streams_serve_after_a_restart_without_a_meta_quorum(tmp_path):
     config = "nodes: {n1: {tags: here}}"
     async with running(tmp_path, 3, config) as (cluster, js):
