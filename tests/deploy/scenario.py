@@ -13,6 +13,8 @@ from loadtest.brokers import ROOT
 from tests.deploy.deployment import Deployment, runs_ray
 from tests.support.waiting import eventually
 
+SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
+STEPS = [*SHORT_STEPS, "burst", "restart", "replace_a_disk"]
 STEP_TIMEOUT_S = 300
 POLL_S = 0.5
 # Enough to keep every path busy, and to leave two cores time for six hosts.
@@ -35,8 +37,9 @@ async def until(condition):
 
 
 class Scenario:
-    def __init__(self, directory, head_outage_s, short):
-        self.short = short
+    def __init__(self, directory, head_outage_s, steps, comes_back):
+        self.steps = steps
+        self.comes_back = comes_back
         self.directory = directory
         self.head_outage_s = head_outage_s
         self.started = time.monotonic()
@@ -60,11 +63,8 @@ class Scenario:
             [*LOCUST, *LOAD, *options], cwd=ROOT, env=os.environ | environment
         )
         await self.traffic_flows()
-        steps = [self.grow_and_move, self.drain, self.lose_the_head, self.reboot]
-        for step in (
-            steps if self.short else [*steps, self.burst, self.restart, self.replace_a_disk]
-        ):
-            await step()
+        for step in self.steps:
+            await getattr(self, step)()
             await self.traffic_flows()
 
         locust.terminate()
@@ -79,7 +79,7 @@ class Scenario:
         self.say("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
-        if not self.short:
+        if self.comes_back:
             await self.come_back(token)
         self.say(f"done: {counts}")
 

@@ -4,6 +4,7 @@ It is given the trial, a random source of its own, and a host to itself. A fault
 to strike says nothing, and is not counted.
 """
 
+import re
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
@@ -194,7 +195,16 @@ async def full_disk(trial, random, host):
     host.data.free()
 
 
-# Ray's head
+# Ray
+
+
+@fault(2, needs="head", reboots=True)
+async def kill_ray(trial, random, host):
+    """A node's raylet, which takes its actors along, or the head's GCS."""
+    host, name = random.choice([(host, "raylet"), (trial.system.head, "gcs_server")])
+    processes = host.brokers(re.compile(f"({name})"))
+    _signal(processes, psutil.Process.kill)
+    yield _names(processes, host)
 
 
 @fault(1.5, needs="head", reboots=True)

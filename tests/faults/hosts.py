@@ -63,16 +63,19 @@ class Host(hosts.Host):
             self._service.wait()
         self._service = None
 
-    def _served(self):
-        return psutil.Process(self._service.pid).children(recursive=True) if self._service else []
+    def processes(self):
+        if not self.on:
+            return []
+        served = psutil.Process(self._service.pid).children(recursive=True) if self._service else []
+        return super().processes() + served
 
-    def brokers(self):
+    def brokers(self, pattern=_BROKER):
         """The broker's processes, each with its kind: an actor's, or `nats-server`."""
         found = []
-        for process in self.processes() + self._served() if self.on else []:
+        for process in self.processes():
             with suppress(psutil.NoSuchProcess, IndexError):
-                if match := _BROKER.match(process.name()) or _BROKER.match(process.cmdline()[0]):
-                    found.append((match[1] or match[2], process))
+                if match := pattern.match(process.name()) or pattern.match(process.cmdline()[0]):
+                    found.append((match[match.lastindex], process))
         return sorted(found, key=lambda each: (each[0], each[1].pid))
 
     def shift_clock(self, seconds):
