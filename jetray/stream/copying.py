@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 
 from jetray.protocol import errors, headers
@@ -100,7 +100,10 @@ class Copying:
         def renamed(subject: bytes) -> bytes:
             return next(filter(None, (each.apply(subject) for each in transforms)), subject)
 
-        return list(map(renamed, subjects)) if transforms else subjects
+        if not transforms:
+            return subjects
+        by_chance = any("random" in rule.dest.lower() for rule in rules)
+        return list(map(renamed if by_chance else cache(renamed), subjects))
 
     def _mirror(
         self, batch: Batch, subjects: list[bytes], blocks: list[bytes], marked: bool
