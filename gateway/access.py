@@ -156,9 +156,12 @@ class Admission(Struct, frozen=True):
     accounts: dict[str, Account] = {}
     mappings: tuple[SubjectMapping, ...] = ()  # of the default account
     tls: Tls = Tls()
+    domain: str = ""
 
     def __post_init__(self) -> None:
         Mappings(self.mappings_of(DEFAULT_ACCOUNT), Random())
+        if self.domain and not _ACCOUNT_NAME.fullmatch(self.domain):
+            raise ValueError("domain is not 1 to 64 letters, digits, _, - or $")
         for name in self.accounts:
             if not _ACCOUNT_NAME.fullmatch(name):
                 raise ValueError(f"accounts: {name!r} is not 1 to 64 letters, digits, _, - or $")

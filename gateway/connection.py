@@ -293,6 +293,10 @@ class Connection(asyncio.Protocol):
             starts = reversed(range(0, count, TURN_CHECKS))
             self._unchecked += [select(batch, [slice(at, at + TURN_CHECKS)]) for at in starts]
             return
+        if (domain := self._clients.logins.domain) is not None:
+            # Before the permissions, or the other name would be a way round them.
+            subjects = domain.resolved(batch.subjects)
+            batch = Batch(subjects, batch.replies, batch.headers, batch.payloads)
         if self._guard is not None:
             batch = self._guard.admit(batch)
         if identity.mappings is not None:

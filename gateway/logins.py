@@ -11,6 +11,7 @@ import bcrypt
 from msgspec import Struct
 
 from jetray.gateway.access import BCRYPT, DEFAULT_ACCOUNT, Account, Admission, Permissions, User
+from jetray.gateway.domain import Domain
 from jetray.gateway.limits import PASSWORD_CHECKS
 from jetray.gateway.permissions import Permit
 from jetray.protocol.handshake import Options
@@ -65,6 +66,7 @@ class Logins:
     def __init__(self, admission: Admission, passwords: Passwords) -> None:
         self._accounts = admission.accounts
         self._passwords = passwords
+        self.domain = Domain(admission.domain) if admission.domain else None
         self._by_name: dict[str, Identity] = {}
         for name, account in {DEFAULT_ACCOUNT: Account(), **admission.accounts}.items():
             rules = admission.mappings_of(name)

@@ -83,6 +83,7 @@ class Config(Struct, frozen=True):
     accounts: dict[str, Account] = {}
     mappings: tuple[SubjectMapping, ...] = ()  # of the default account
     tls: Tls = Tls()
+    domain: str = ""  # the JetStream domain that clients may name
     link_secret: str = ""  # by default, generated and kept in the data directory
     monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000  # from the client port
     nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
@@ -112,7 +113,7 @@ class Config(Struct, frozen=True):
 
     @property
     def admission(self) -> Admission:
-        return Admission(self.token, self.accounts, self.mappings, self.tls)
+        return Admission(self.token, self.accounts, self.mappings, self.tls, self.domain)
 
     def __repr__(self) -> str:
         return "Config(...)"  # it holds secrets

@@ -16,7 +16,6 @@ from jetray.protocol.traffic import Forward
 from jetray.stream.copy_letters import CopyEnd, holder_for
 
 _PAGING = ("total", "offset", "limit")
-_UNLIMITED = ("max_ack_pending", "memory_max_stream_bytes", "storage_max_stream_bytes")
 
 
 async def create(groups: Groups, query: Query) -> Fields:
@@ -93,12 +92,10 @@ async def usage(groups: Groups, account: str) -> Fields:
         totals[f"reserved_{kind}"] += max(config["max_bytes"], 0)
         consumers += state["consumer_count"]
     quota = groups.desk.quota(account)
-    limits = {
-        **asdict(quota),
-        **dict.fromkeys(_UNLIMITED, -1),
-        "max_bytes_required": quota.max_memory >= 0 or quota.max_storage >= 0,
-    }
-    return totals | {"streams": page["total"], "consumers": consumers, "limits": limits}
+    limits = asdict(quota) | {"max_bytes_required": quota.max_bytes_required}
+    fields = totals | {"streams": page["total"], "consumers": consumers, "limits": limits}
+    domain = groups.desk.clients.logins.domain
+    return fields | {"domain": domain.name} if domain else fields
 
 
 def require_empty(query: Query) -> None:

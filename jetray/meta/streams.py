@@ -207,10 +207,13 @@ class Streams:
         """An account that is over a lowered limit may still make changes that take no more."""
         in_memory = config.storage == "memory"
         most_bytes = quota.max_memory if in_memory else quota.max_storage
+        each_bytes = quota.memory_max_stream_bytes if in_memory else quota.storage_max_stream_bytes
+        if config.max_bytes <= 0 and max(most_bytes, each_bytes) >= 0:
+            raise errors.MAX_BYTES_REQUIRED()
+        if 0 <= each_bytes < config.max_bytes and not (old and config.max_bytes <= old.max_bytes):
+            raise errors.MAX_STREAM_BYTES_EXCEEDED()
         if most_bytes < 0:
             return
-        if config.max_bytes <= 0:
-            raise errors.MAX_BYTES_REQUIRED()
         more_bytes = _reserves(config) - (_reserves(old) if old else 0)
         if more_bytes > 0 and self._reserved[account, config.storage] + more_bytes > most_bytes:
             raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()

@@ -83,6 +83,9 @@ STREAM_NOT_FOUND = Declared(404, 10059, "stream not found")
 STREAM_SUBJECT_OVERLAP = Declared(400, 10065, "subjects overlap with an existing stream")
 STREAM_SEALED = Declared(400, 10109, "invalid operation on sealed stream")
 PURGE_FAILED = Declared(500, 10110, "{}")
+MAX_STREAM_BYTES_EXCEEDED = Declared(
+    400, 10122, "stream max bytes exceeds account limit max stream bytes"
+)
 MAX_BYTES_REQUIRED = Declared(400, 10113, "account requires a stream config to have max bytes set")
 STREAM_NAME_HAS_PATH = Declared(400, 10128, "Stream name can not contain path separators")
 

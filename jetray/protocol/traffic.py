@@ -72,6 +72,14 @@ class Quota(Struct, frozen=True):
     max_consumers: int = -1  # of each stream
     max_storage: int = -1  # `max_bytes` times replicas, summed over its file streams
     max_memory: int = -1  # and over its memory streams
+    max_ack_pending: int = -1  # of each consumer
+    storage_max_stream_bytes: int = -1  # `max_bytes` of each file stream
+    memory_max_stream_bytes: int = -1  # and of each memory stream
+
+    @property
+    def max_bytes_required(self) -> bool:
+        totals = self.max_storage, self.max_memory
+        return max(*totals, self.storage_max_stream_bytes, self.memory_max_stream_bytes) >= 0
 
 
 class Request(_Traffic):

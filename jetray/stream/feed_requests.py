@@ -50,6 +50,10 @@ class FeedRequests:
         durable_form = request.action == "CONSUMER.DURABLE.CREATE"
         create = consumer_api.decode_create(request.names, request.body, durable_form)
         config = consumer_api.checked(create, self._contents.config)
+        if 0 < (most := request.quota.max_ack_pending) < config.max_ack_pending:
+            if create.config.max_ack_pending:
+                raise errors.CONSUMER_MAX_PENDING_EXCESS(most)
+            config = replace(config, max_ack_pending=most)
         old = self._writer.puts.get(config.name)
         if old is not None:
             put = self._updated(old, config, create.action == "create")

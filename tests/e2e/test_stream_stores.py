@@ -5,6 +5,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from tests.gateway.api.test_cluster import running
+from tests.gateway.api.test_streams import code, create
 from tests.support.waiting import eventually
 
 
@@ -72,3 +76,46 @@ async def test_gets_that_go_together_are_each_answered_as_one_alone_is(jetray_se
         reply = together[f"in.{keys[number]}"]
         assert (reply.head, reply.data) == (alone.head, alone.data)
     assert len(together) == len(keys)
+
+
+ACCOUNT = """
+domain: hub
+stream: {batch_messages: 2}
+accounts:
+  A:
+    jetstream: {max_ack_pending: 10, storage_max_stream_bytes: 4KB}
+    users:
+      ann: {anonymous: true, permissions: {publish: {deny: ["$JS.API.STREAM.DELETE.*"]}}}
+"""
+
+
+async def test_a_domain_is_another_name_for_the_api_under_the_same_permissions(tmp_path):
+    async with running(tmp_path, 1, ACCOUNT) as (_, server):
+        client = await server.raw()
+        config = {"name": "KV_B", "subjects": ["$KV.B.>"], "max_bytes": 4096}
+        await client.request("$JS.hub.API.STREAM.CREATE.KV_B", config)
+        assert (await client.request("$JS.hub.API.$KV.B.key", b"value")).json()["seq"] == 1
+        assert (await client.request("$JS.hub.API.INFO")).json()["domain"] == "hub"
+        assert (await client.request("$JS.other.API.INFO")).status == "503"
+        with pytest.raises(ConnectionError, match="Permissions Violation"):
+            await client.request("$JS.hub.API.STREAM.DELETE.KV_B")
+
+
+async def test_configured_limits_bind_streams_consumers_and_batches(tmp_path):
+    async with running(tmp_path, 1, ACCOUNT) as (_, server):
+        client = await server.raw()
+        sized = [
+            await create(client, "S", allow_atomic=True, max_bytes=n) for n in (-1, 4097, 4096)
+        ]
+        assert list(map(code, sized)) == [10113, 10122, None]
+
+        async def consumer(**config):
+            body = {"stream_name": "S", "config": {"ack_policy": "explicit", **config}}
+            return await client.api("CONSUMER.CREATE.S", body)
+
+        assert (await consumer())["config"]["max_ack_pending"] == 10
+        assert code(await consumer(ack_policy="none", deliver_subject="watcher")) is None
+        assert code(await consumer(max_ack_pending=11)) == 10121
+        parts = [{"Nats-Batch-Id": "b", "Nats-Batch-Sequence": seq} for seq in (1, 2, 3)]
+        answers = [await client.request("S", headers=part) for part in parts]
+        assert code(answers[-1].json()) == 10199
