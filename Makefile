@@ -27,7 +27,7 @@ run: install ## Run three local nodes on ports 4222 to 4224, with their data in 
 	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data $(ARGS)
 
 test: install $(if $(HAVE_GO),tools) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go or Node
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: install ## Check style, types and the import contracts
 	$(BIN)/ruff check

@@ -37,7 +37,8 @@ def pinned(name):
 def build_go(name):
     """Builds the program in tests/interop/<name>, and returns its path."""
     require_program("go")
-    program = TOOLS.parent / "interop" / name
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "alone")  # one may build while another runs
+    program = TOOLS.parent / "interop" / worker / name
     built = subprocess.run(
         ["go", "build", "-o", program, f"./{name}"], cwd=INTEROP, capture_output=True, text=True
     )
