@@ -163,6 +163,7 @@ async def test_page_shows_the_cluster_and_keeps_names_as_text(tmp_path):
     assert "no suitable peers for placement" in page
     assert "&lt;script &gt; &amp;amp;" in page and "&lt;img/src=x&gt;.&lt;b&gt;" in page
     assert "&lt;i&gt; (0)" in page and ">delayed<" in page
+    assert ">%3Cimg%2Fsrc%3Dx%3E.%3Cb%3E<" in page  # a key, as `jetray group` takes it
     assert "<img" not in page and "<b>" not in page and "<i>" not in page
     assert page.count("<polyline") == 4
 
