@@ -74,7 +74,7 @@ def measure(broker: Broker, case: Case, runs: int) -> list[Sample]:
 @click.option(
     "--against",
     multiple=True,
-    type=click.Choice(list(RIVALS)),
+    type=click.Choice([*RIVALS, "none"]),
     default=list(RIVALS),
     help="nats-server's sync_interval; repeatable.",
 )
@@ -115,7 +115,7 @@ def main(
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=parent) as scratch:
         home = Path(scratch).resolve()
         brokers: dict[str, Broker] = {report.JETRAY: JetrayUp(home / "jetray", NODES)}
-        for mode in against:
+        for mode in filter(RIVALS.__contains__, against):
             brokers[RIVALS[mode]] = NatsServer(home / mode, NODES, sync_always=mode == "always")
         for name, broker in brokers.items():
             click.echo(name, err=True)

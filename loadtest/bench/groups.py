@@ -8,6 +8,7 @@ from loadtest.brokers import Broker, JetrayUp
 # Partitions have one message in flight each, and would take minutes over as many as a group does.
 PARTITION_MESSAGES = 10_000
 POISON_SLOWDOWN = 1.1
+POISON_TURNS = 3  # with the poisoned key and without it, since one run is short
 POISON_JOB = ("-keys=200", "-members=8", "-batch=2", "-handler=5ms")
 
 
@@ -27,8 +28,13 @@ def _drain(broker: Broker, case: Case, mode: str, *flags: str) -> Outcome:
     return msgspec.json.decode(output, type=Outcome)
 
 
-def _order_faults(outcome: Outcome) -> tuple[str, ...]:
-    return ("a key's messages were out of order",) if outcome.reordered else ()
+def _median(outcomes: list[Outcome]) -> Outcome:
+    return sorted(outcomes, key=lambda each: each.seconds)[len(outcomes) // 2]
+
+
+def _order_faults(*outcomes: Outcome) -> tuple[str, ...]:
+    reordered = any(each.reordered for each in outcomes)
+    return ("a key's messages were out of order",) if reordered else ()
 
 
 def keyed(broker: Broker, case: Case) -> Sample:
@@ -45,9 +51,10 @@ def poisoned(broker: Broker, case: Case) -> Sample:
     if not isinstance(broker, JetrayUp):
         outcome = _drain(broker, case, "partitions", *POISON_JOB)
         return Sample(outcome.per_s, note="8 partitions, and no poison: it would stop one of them")
-    clean = _drain(broker, case, "group", *POISON_JOB)
-    outcome = _drain(broker, case, "group", *POISON_JOB, "-poison")
+    turns = [(), ("-poison",)] * POISON_TURNS
+    outcomes = [_drain(broker, case, "group", *POISON_JOB, *flags) for flags in turns]
+    clean, outcome = _median(outcomes[::2]), _median(outcomes[1::2])
     slowdown = outcome.seconds / clean.seconds
     faults = ("a poisoned key held up the others",) if slowdown > POISON_SLOWDOWN else ()
     note = f"{slowdown:.2f} of the time without the poisoned key"
-    return Sample(outcome.per_s, note=note, faults=faults + _order_faults(outcome))
+    return Sample(outcome.per_s, note=note, faults=faults + _order_faults(*outcomes))

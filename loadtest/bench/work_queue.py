@@ -25,13 +25,13 @@ class Outcome(msgspec.Struct):
     live_bytes: int
 
 
-def _disk_bytes(directory: Path) -> int:
-    total = 0
+def _file_bytes(directory: Path) -> dict[Path, int]:
+    sizes = {}
     for parent, _, names in os.walk(directory):
         for name in names:
             with suppress(FileNotFoundError):
-                total += Path(parent, name).lstat().st_blocks * 512
-    return total
+                sizes[Path(parent, name)] = Path(parent, name).lstat().st_blocks * 512
+    return sizes
 
 
 def recycle_jobs(url: str, case: Case) -> Outcome:
@@ -73,6 +73,9 @@ def judge(case: Case, outcome: Outcome, replica_bytes: int) -> Sample:
 
 
 def work_queue(broker: Broker, case: Case) -> Sample:
-    before = _disk_bytes(broker.directory)
+    before = _file_bytes(broker.directory)
     outcome = recycle_jobs(broker.urls[0], case)
-    return judge(case, outcome, (_disk_bytes(broker.directory) - before) // case.replicas)
+    # File by file, so that an earlier run's files, deleted meanwhile, are no credit to this one.
+    after = _file_bytes(broker.directory)
+    grown_bytes = sum(max(size - before.get(path, 0), 0) for path, size in after.items())
+    return judge(case, outcome, grown_bytes // case.replicas)
