@@ -286,8 +286,16 @@ async def test_a_reload_brings_new_certificates_and_a_bad_one_changes_nothing(tm
     [
         ("accounts:\n  A:\n    users:\n      u: {}", "3: accounts.A: u needs a password"),
         ("accounts: {A: {users: {u: {token: t, password: p}}}}", "users.u: takes only one"),
-        (f"accounts: {{A: {{users: {{u: {{nkey: {SEED}}}}}}}}}", "expected a user's public NKey"),
-        (f"accounts: {{A: {{users: {{u: {{password: {HASH[:-1]}}}}}}}}}", "not a whole bcrypt"),
+        pytest.param(
+            f"accounts: {{A: {{users: {{u: {{nkey: {SEED}}}}}}}}}",
+            "expected a user's public NKey",
+            id="a seed for a key",
+        ),
+        pytest.param(
+            f"accounts: {{A: {{users: {{u: {{password: {HASH[:-1]}}}}}}}}}",
+            "not a whole bcrypt",
+            id="a cut hash",
+        ),
         ("accounts: {A: {users: {u: {token: t}}}, B: {users: {u: {token: v}}}}", "more than one"),
         ("token: t\naccounts: {A: {users: {u: {token: t}}}}", "u cannot be told apart"),
         ("accounts: {A: {users: {u: {certificate: c}}}}", "needs tls.ca_file"),
