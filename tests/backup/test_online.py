@@ -304,15 +304,17 @@ async def test_a_parked_key_stays_parked(jetray_server, tmp_path):
     await second.ack_sync(30)
     await online(jetray_server, "create", "S", tmp_path / "a")
     await asyncio.to_thread(offline, "edit", tmp_path / "a", tmp_path / "b", "--obfuscate")
-    await js.delete_stream("S")
+    stream = "S"
     for directory in (tmp_path / "b", tmp_path / "a"):
+        await js.delete_stream(stream)  # a one-letter name may be obfuscated to itself
         await online(jetray_server, "restore", directory)
         shown = json.loads(await asyncio.to_thread(offline, "inspect", directory))
-        names = f"{shown['config']['name']}.{next(iter(shown['consumers']))}"
+        stream = shown["config"]["name"]
+        names = f"{stream}.{next(iter(shown['consumers']))}"
         keys = (await raw.request(f"$JETRAY.GROUP.KEYS.{names}")).json()["keys"]
         (parked,) = [key for key in keys if key["state"] == "parked"]
         assert (parked["sequence"], parked["depth"], len(keys)) == (1, 2, 3)
-        assert (parked["key"] == "s.1") == (directory.name == "a")
+        assert parked["key"].encode() == read_backup(directory)[0][2]
     assert sorted(each.metadata.sequence.stream for each in await fetch(js, 2)) == [3, 5]
     await raw.request("$JETRAY.GROUP.RELEASE.S.c", {"key": "s.1"})
     assert (await fetch(js, 1))[0].metadata.sequence.stream == 1
