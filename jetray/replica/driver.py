@@ -84,6 +84,7 @@ class Driver:
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
         self._closed = False
         self._syncing = False
+        self._counted_index = store.synced_index  # as Raft last heard it
         self._sync_began_s = 0.0
         self._idle_s = inf
         self._release_s = inf
@@ -339,7 +340,8 @@ class Driver:
 
     def _sync(self, now_s: float) -> None:
         store = self._store
-        if not self._syncing and store.synced_index < store.last_index:
+        # The store also syncs for its own ends, and Raft does not hear of those.
+        if not self._syncing and not self._counted_index == store.synced_index == store.last_index:
             self._syncing = True
             self._idle_s = now_s + self._site.limits.idle_s
             self._sync_began_s = now_s
@@ -354,6 +356,7 @@ class Driver:
             return
         self._syncing = False
         self._site.syncs.observe(self._site.now.mono_s - self._sync_began_s)
+        self._counted_index = store.synced_index
         raft.synced()
         if store.synced_index < store.last_index or not self._owner.is_secure(raft.ballot):
             self._touch()

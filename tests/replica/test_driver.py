@@ -1,3 +1,5 @@
+import pytest
+
 from jetray.protocol.letters import Address, Channel
 from jetray.protocol.traffic import Probe, Receipt
 from tests.replica.harness import World, assignment
@@ -16,6 +18,20 @@ def test_nothing_applies_until_a_majority_has_synced():
     payloads = write(world, [1])
     assert world.machine("J").payloads() == []
     world.stalled_disks = {"c"}
+    world.run()
+    assert world.machine("J").payloads() == payloads
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_entries_that_the_store_syncs_for_its_own_ends_commit_at_once(replicas):
+    world = World({"stream": Journal})
+    world.start(assignment("J", "stream", replicas=replicas))
+    world.elect("J")
+    node = "ab"[replicas - 1]
+    world.stalled_disks = {node}
+    payloads = write(world, [1]) + write(world, [2])  # the second is in no sync yet
+    world.replica("J", node).store.idle()
+    world.stalled_disks = set()
     world.run()
     assert world.machine("J").payloads() == payloads
 
