@@ -194,7 +194,8 @@ class BatchWriter(Client):
     def _answered(self, writes, subject, reply, header, payload):
         answer = json.decode(payload) if payload else {"error": header}
         if self._in_flight:
-            self.act(plain=True)
+            # Batches that are sent together commit together, and leave the log idle in between.
+            self.world.after(self.random.uniform(0, 0.02), self.act, True)
         if "error" in answer:
             for write in writes:
                 write.refusals += 1

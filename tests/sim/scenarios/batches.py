@@ -68,7 +68,7 @@ class Batches(Streams):
 
         writer = self._batch_writer(self.gateways[0], 1)
         writer.stopped = True
-        writer.keep_in_flight(3)
+        writer.keep_in_flight(8)
         self.world.require("nonstop batches leave the disk free", obstacle, _RECLAIM_S)
         writer.keep_in_flight(0)
         self.world.reach("disk reclaimed under batches")
