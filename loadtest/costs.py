@@ -3,6 +3,7 @@
 Prints the idle memory and CPU of both brokers, and each jetray actor's CPU time for a message.
 """
 
+import argparse
 import tempfile
 import time
 from collections import defaultdict
@@ -71,6 +72,7 @@ def by_actor(broker: Broker, name: str) -> str:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch:
         home = Path(scratch).resolve()
         with NatsServer(home / "nats", 3) as rival:
