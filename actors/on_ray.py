@@ -42,10 +42,17 @@ NAMESPACE = "jetray"
 _log = logging.getLogger(__name__)
 
 
+def serve_once_built() -> Any:
+    """For an actor's constructor. Without retries, Ray drops a call to an actor that it counts as
+    restarting, as it does until the constructor returns.
+    """
+    return ray.get_runtime_context().current_actor.serve.options(max_task_retries=-1).remote()
+
+
 class Node:
     def __init__(self, spec: str) -> None:
         self._spec = load_spec(Path(spec))
-        ray.get_runtime_context().current_actor.serve.remote()
+        serve_once_built()
 
     def serve(self) -> None:
         spec = self._spec
@@ -66,7 +73,7 @@ class Node:
 class Actor:
     def __init__(self, actor_id: str, node_id: str, spec: str) -> None:
         self._spec = ActorSpec(actor_id, node_id, load_spec(Path(spec)))
-        ray.get_runtime_context().current_actor.serve.remote()
+        serve_once_built()
 
     def serve(self) -> None:
         async def run(became: Callable[[ActorKind], None]) -> None:

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import nats
@@ -91,6 +92,11 @@ async def test_killed_actors_return_and_a_killed_command_blocks_nothing(tmp_path
         second = psutil.Process(command.pid).children(recursive=True)
     assert command.returncode == 0
     assert not any(map(is_alive, second))
+
+
+async def test_a_restarted_actor_serves_however_long_it_takes_to_build():
+    done = await tools.run(sys.executable, "-m", "tests.e2e.slow_constructor", check=False)
+    assert "serving in life 1" in done.stdout, done.stderr
 
 
 @pytest.mark.timeout(400)
