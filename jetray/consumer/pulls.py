@@ -40,7 +40,8 @@ class PullOutlet:
         self._supply = supply
         self._syncs = syncs
         self._gateways: dict[Address, None] = {}
-        self._syncing = Waiting()  # `no_wait` pulls, until it is known what the stream has
+        # `no_wait` pulls until it is known what the stream has, and those that must not pass them.
+        self._syncing = Waiting()
         self._hasty: dict[Pull, None] = {}  # `no_wait` pulls with no expiry
         self._sated: dict[Pull, None] = {}  # those with one, once they have had a message
 
@@ -86,7 +87,9 @@ class PullOutlet:
                 tier = wish.jetray_member or f"{gateway.node}/{gateway.box}/{client}"
             wanted = wish.batch, wish.max_bytes
             pull = Pull(gateway, client, subscription, reply, wish, *wanted, expiry_s, beat_s)
-            if wish.no_wait and deliverable < self.waiting.demand + pull.left:
+            if (wish.no_wait and deliverable < self.waiting.demand + pull.left) or (
+                self._syncing.count and not wish.no_wait and self._syncing.has_sibling(pull)
+            ):
                 self._syncing.add(pull, tier)
                 self._syncs.add(partial(self._synced, pull))
             else:
@@ -174,6 +177,9 @@ class PullOutlet:
                 self._end(pull, statuses.TIMEOUT)
                 continue
             if now_s >= pull.heartbeat_s:
+                if pull in self._sated:
+                    self._refuse([pull], statuses.NO_MESSAGES)
+                    continue
                 pull.heartbeat_s = now_s + pull.wish.idle_heartbeat / 1e9
                 beat = statuses.heartbeat(tenure.state.delivery, tenure.state.cursor)
                 tenure.outbox.status(pull.gateway, pull.reply, beat)
@@ -209,17 +215,18 @@ class PullOutlet:
         if not pull.turn:
             return
         self._syncing.remove(pull)
-        count = self._supply.count
-        if not synced:
-            status = statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)
-        elif 0 < count < self.waiting.demand:
-            status = statuses.REQUESTS_PENDING
-        elif not count and pull.expiry_s == inf:
-            status = statuses.NO_MESSAGES
+        if pull.wish.no_wait and (status := self._reason_not_to_wait(pull, synced)):
+            self._tenure.outbox.status(pull.gateway, pull.reply, status)
         else:
             self._admit(pull, pull.tier, self._supply.deliverable)
-            return
-        self._tenure.outbox.status(pull.gateway, pull.reply, status)
+
+    def _reason_not_to_wait(self, pull: Pull, synced: bool) -> bytes | None:
+        count = self._supply.count
+        if not synced:
+            return statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)
+        if 0 < count < self.waiting.demand:
+            return statuses.REQUESTS_PENDING
+        return statuses.NO_MESSAGES if not count and pull.expiry_s == inf else None
 
     def _follow_up(self, pull: Pull, limited: bool) -> None:
         if not pull.left:

@@ -87,6 +87,10 @@ class Waiting:
         self._leave(pull)
         self._join(pull, tier)
 
+    def has_sibling(self, pull: Pull) -> bool:
+        """Whether a pull that is answered to the same subscription waits here."""
+        return pull.subscription in self._subscriptions.get(pull.gateway, ())
+
     def of_departed(self, gateway: Address, departed: Departed) -> list[Pull]:
         found: dict[Pull, None] = {}
         for table, ids in (

@@ -90,6 +90,22 @@ def test_no_wait_with_an_expiry_waits_for_the_first_message(rig):
     assert shown(rig.received()) == [1, "404 No Messages"]
 
 
+def test_no_wait_that_has_had_messages_ends_in_place_of_its_next_heartbeat(rig):
+    rig.fill(3)
+    rig.create(max_ack_pending=2)
+    assert shown(rig.pull(5, no_wait=True, expires=SECOND, idle_heartbeat=SECOND // 10)) == [1, 2]
+    assert shown(rig.received(0.15)) == ["404 No Messages"]
+
+
+def test_a_pull_does_not_overtake_the_no_wait_of_its_own_subscription(rig):
+    rig.create()
+    rig.request(batch=5, no_wait=True, expires=SECOND)
+    rig.request(batch=5, expires=SECOND)
+    assert rig.received() == []
+    rig.fill(1)
+    assert shown(rig.received()) == [1, "404 No Messages"]
+
+
 def test_no_wait_sees_what_the_replica_beside_it_has_yet_to_hear(rig):
     rig.create()
     node = rig.world.leader(rig.groups["C"])
