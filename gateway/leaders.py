@@ -188,7 +188,10 @@ class _Pulls(_ToLeader):
                 if not (reply := batch.replies[at]):
                     continue
                 subscription = client.subscriptions.matching(reply)
-                if subscription is not None and group not in subscription.pulled:
+                if subscription is None:
+                    if not client.subscriptions.anyone_takes(reply):
+                        continue  # its messages would use up a delivery, and reach nobody
+                elif group not in subscription.pulled:
                     subscription.pulled = (*filter(leaders.routes.get, subscription.pulled), group)
                 pulls.clients.append(client.id)
                 pulls.subscriptions.append(subscription.id if subscription else 0)

@@ -94,6 +94,11 @@ class Subscriptions:
         own = (each for each in members if isinstance(each, Subscription) and each.owner is self)
         return next((each for each in own if each.kind), None)
 
+    def anyone_takes(self, subject: bytes) -> bool:
+        """In this client's account, on any gateway."""
+        nodes = self.index.match(subject)[0]
+        return any(node.queues or any(taker.kind for taker in node.plain) for node in nodes)
+
     def _share(self, inboxes: list[Subscription]) -> None:
         for inbox in inboxes:
             del self._unshared[inbox.subject]

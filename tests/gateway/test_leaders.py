@@ -129,13 +129,24 @@ async def test_delivered_messages_keep_their_own_subjects(rig):
 async def test_a_reads_acks_go_before_its_pulls_and_a_pull_names_its_subscription(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     await client.sub("in.*")
-    frames = [(NEXT, b"in.1"), (ACK, b""), (NEXT, b""), (NEXT, b"lost"), (b"$JS.FC.S.C.x", b"")]
+    other = await rig.raw()
+    await other.sub("out")
+    await other.flush()
+    frames = [(NEXT, b"in.1"), (ACK, b""), (NEXT, b""), (NEXT, b"out"), (b"$JS.FC.S.C.x", b"")]
     await client.send(b"".join(b"PUB %b %b 1\r\n1\r\n" % frame for frame in frames))
     await client.flush()
     acks, pulls = consumer.drain()
     assert acks == Acks([ACK, b"$JS.FC.S.C.x"], [b"", b""], [b"1", b"1"])
-    assert pulls == Pulls([client.info["client_id"]] * 2, [1, 0], [b"in.1", b"lost"], [b"1", b"1"])
+    assert pulls == Pulls([client.info["client_id"]] * 2, [1, 0], [b"in.1", b"out"], [b"1", b"1"])
     assert rig.apis[0].calls == []
+
+
+async def test_a_pull_whose_messages_nobody_would_get_is_dropped(rig):
+    consumer, client = rig.consumer("S", "C"), await rig.raw()
+    await client.unsub(await client.sub("in"))
+    await client.pub(NEXT.decode(), reply="in")
+    await client.flush()
+    assert consumer.drain() == []
 
 
 async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_letter(rig):
