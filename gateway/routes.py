@@ -110,19 +110,24 @@ class RouteTable:
 
     def _elect(self, group: str) -> bool:
         before, claims = self._held.get(group), self._claims[group]
-        if claims:
-            actor = max(reversed(claims), key=lambda each: claims[each].term)
-            route = claims[actor]
-            if before == (route, actor):
-                return False
-            self._held[group] = (route, actor)
-            self._rivals.setdefault(_name(route), {})[group] = route
-        else:
+        if not claims:
             del self._claims[group]
-            route, _ = self._held.pop(group)
-            del self._rivals[_name(route)][group]
+            self._unname(self._held.pop(group)[0])
+            return True
+        actor = max(reversed(claims), key=lambda each: claims[each].term)
+        route = claims[actor]
+        if before == (route, actor):
+            return False
+        if before is not None and _name(before[0]) != _name(route):
+            self._unname(before[0])  # as when a restored stream leaves its staging account
+        self._held[group] = (route, actor)
+        self._rivals.setdefault(_name(route), {})[group] = route
         self._name_again(_name(route), group)
         return True
+
+    def _unname(self, route: Route) -> None:
+        del self._rivals[_name(route)][route.group]
+        self._name_again(_name(route), route.group)
 
     def _name_again(self, name: _Name, changed_group: str) -> None:
         old, rivals = self._named.get(name), self._rivals[name]
