@@ -73,6 +73,15 @@ async def test_a_restore_keeps_sequences_times_headers_and_dedupe(server, tmp_pa
     assert (await js.publish("s.0", b"")).seq == 101
 
 
+async def test_one_name_is_restored_again_and_again(jetray_cluster, tmp_path):
+    js = await filled(jetray_cluster, num_replicas=3)
+    await online(jetray_cluster, "create", "S", tmp_path / "a")
+    for _ in range(3):
+        await js.delete_stream("S")
+        await online(jetray_cluster, "restore", tmp_path / "a")
+        assert (await js.publish("s.0", b"")).seq == 101
+
+
 async def test_a_consumer_with_fewer_replicas_resumes_where_it_was(jetray_cluster, tmp_path):
     js = await filled(jetray_cluster, num_replicas=3)
     await js.add_consumer("S", ConsumerConfig(durable_name="c", num_replicas=1))
