@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from jetray.actors import descendants, ray_settings
+from jetray.actors import descendants, ray_settings, tether
 from jetray.actors.layout import LOOPBACK
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; no message goes through it
@@ -39,11 +39,19 @@ def private_ray(directory: Path, worker_logs: bool = False) -> Iterator[str]:
 
 def _start(directory: Path, worker_logs: bool) -> str:
     import ray
+    from ray._private import services
 
     unwanted: dict[str, Any] = dict.fromkeys(["start_api_server", "start_monitor"], mock.DEFAULT)
     if not worker_logs:
         unwanted["start_log_monitor"] = mock.DEFAULT
+    tethered: dict[str, Any] = {
+        "_build_python_executable_command_memory_profileable": mock.Mock(  # for agents
+            return_value=[sys.executable, *tether.ARGUMENTS, "-u"]
+        ),
+        "_site_flags": mock.Mock(return_value=tether.ARGUMENTS + services._site_flags()),  # workers
+    }
     with (
+        mock.patch.multiple(services, **tethered),
         mock.patch.multiple("ray._private.node.Node", **unwanted),
         # The dashboard's agent cannot be left out, but this makes it load next to nothing.
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),

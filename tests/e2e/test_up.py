@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -92,6 +93,22 @@ async def test_killed_actors_return_and_a_killed_command_blocks_nothing(tmp_path
         second = psutil.Process(command.pid).children(recursive=True)
     assert command.returncode == 0
     assert not any(map(is_alive, second))
+
+
+async def test_nothing_outlives_a_killed_command(tmp_path):
+    with JetrayUp(tmp_path, 1) as broker:
+        command = psutil.Process(broker.processes[0].pid)
+        run = Path(json.loads((broker.data / "access.json").read_text())["run"])
+        [node] = (await status("--data", broker.data))["nodes"]
+        before = command.children(recursive=True)
+        [node_actor] = (actor for actor in node["actors"] if actor["kind"] == "node")
+        os.kill(node_actor["pid"], signal.SIGKILL)
+        # A worker that is still starting is the slowest to notice.
+        await eventually(lambda: set(command.children(recursive=True)) - set(before))
+        started = command.children(recursive=True)
+        command.kill()
+        await eventually(lambda: not any(map(is_alive, started)))
+        shutil.rmtree(run)
 
 
 async def test_a_restarted_actor_serves_however_long_it_takes_to_build():
