@@ -140,7 +140,6 @@ class BatchWriter(Client):
         self._longest = longest
         self._batch_of = batch_of
         self._attempts = 0
-        self._in_flight = 0
 
     def act(self, plain=False):
         if not self.gateway.leader(self.stream.group):
@@ -150,11 +149,6 @@ class BatchWriter(Client):
         payloads = [write.payload for write in writes]
         self._batch_of.update(dict.fromkeys(payloads, payloads))
         self._attempt(writes, not plain and self.world.chance(0.5), at_once=plain)
-
-    def keep_in_flight(self, batches):
-        self._in_flight = batches
-        for _ in range(batches):
-            self.act(plain=True)
 
     def _attempt(self, writes, with_ids, at_once=False):
         self._attempts += 1
@@ -193,9 +187,6 @@ class BatchWriter(Client):
 
     def _answered(self, writes, subject, reply, header, payload):
         answer = json.decode(payload) if payload else {"error": header}
-        if self._in_flight:
-            # Batches that are sent together commit together, and leave the log idle in between.
-            self.world.after(self.random.uniform(0, 0.02), self.act, True)
         if "error" in answer:
             for write in writes:
                 write.refusals += 1

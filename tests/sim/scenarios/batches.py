@@ -11,7 +11,8 @@ from tests.sim.scenarios.streams import Streams
 from tests.sim.world import Violation
 
 BOUNDARIES = 4  # the longest batch has one more message, and may have an entry for each
-_RECLAIM_S = 20
+_RECLAIM_S = 5
+_NONSTOP_EVERY_S = 0.002
 
 
 class Batches(Streams):
@@ -68,9 +69,17 @@ class Batches(Streams):
 
         writer = self._batch_writer(self.gateways[0], 1)
         writer.stopped = True
-        writer.keep_in_flight(8)
+        nonstop = True
+
+        def send():
+            """By the clock, since batches that wait for acks fall into step and leave pauses."""
+            if nonstop:
+                writer.act(plain=True)
+                self.world.after(_NONSTOP_EVERY_S, send)
+
+        send()
         self.world.require("nonstop batches leave the disk free", obstacle, _RECLAIM_S)
-        writer.keep_in_flight(0)
+        nonstop = False
         self.world.reach("disk reclaimed under batches")
 
     def check(self):
