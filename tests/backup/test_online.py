@@ -5,6 +5,7 @@ import json
 import shutil
 from base64 import b64encode
 from functools import partial
+from urllib.parse import unquote_to_bytes
 
 import pytest
 from nats.js.api import ConsumerConfig, StreamSource
@@ -323,7 +324,7 @@ async def test_a_parked_key_stays_parked(jetray_server, tmp_path):
         keys = (await raw.request(f"$JETRAY.GROUP.KEYS.{names}")).json()["keys"]
         (parked,) = [key for key in keys if key["state"] == "parked"]
         assert (parked["sequence"], parked["depth"], len(keys)) == (1, 2, 3)
-        assert parked["key"].encode() == read_backup(directory)[0][2]
+        assert unquote_to_bytes(parked["key"]) == read_backup(directory)[0][2]
     assert sorted(each.metadata.sequence.stream for each in await fetch(js, 2)) == [3, 5]
     await raw.request("$JETRAY.GROUP.RELEASE.S.c", {"key": "s.1"})
     assert (await fetch(js, 1))[0].metadata.sequence.stream == 1
