@@ -46,11 +46,23 @@ def free_ports(count: int) -> list[int]:
 
 def serves_jetstream(port: int) -> bool:
     """Whether the node on `port` lists streams, which in a cluster takes a meta leader."""
+    return _succeeds(port, "STREAM.NAMES", timeout_s=0.25)
+
+
+def places_replicas(port: int, replicas: int) -> bool:
+    """A new meta leader of nats-server takes a peer for offline until it has heard from it."""
+    config = json.dumps({"name": "READY", "storage": "memory", "num_replicas": replicas})
+    created = _succeeds(port, "STREAM.CREATE.READY", config)
+    return _succeeds(port, "STREAM.DELETE.READY") and created
+
+
+def _succeeds(port: int, request: str, body: str = "", timeout_s: float = 5) -> bool:
     try:
-        with socket.create_connection(("127.0.0.1", port), timeout=0.25) as client:
+        with socket.create_connection(("127.0.0.1", port), timeout=timeout_s) as client:
             client.sendall(
                 b'CONNECT {"verbose":false,"headers":true,"no_responders":true}\r\n'
-                b"SUB _INBOX.ready 1\r\nPUB $JS.API.STREAM.NAMES _INBOX.ready 0\r\n\r\n"
+                b"SUB _INBOX.ready 1\r\n"
+                + f"PUB $JS.API.{request} _INBOX.ready {len(body)}\r\n{body}\r\n".encode()
             )
             with client.makefile("rb") as lines:
                 for line in lines:
@@ -132,7 +144,9 @@ class NatsServer(Broker):
         return [[TOOLS / "nats-server", "-c", self._configure(n)] for n in range(len(self.ports))]
 
     def is_ready(self) -> bool:
-        return all(map(serves_jetstream, self.ports))
+        nodes = len(self.ports)
+        serves = all(map(serves_jetstream, self.ports))
+        return serves and (nodes == 1 or places_replicas(self.ports[0], nodes))
 
     def _configure(self, node: int) -> Path:
         name = f"n{node + 1}"
