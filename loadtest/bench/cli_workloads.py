@@ -63,16 +63,17 @@ def core(broker: Broker, case: Case) -> Sample:
     """The rate at which one subscriber receives what publishers send as fast as they can."""
     results = broker.directory / "subscriber.csv"
     subscribe = nats_command(broker, "bench", "sub", "bench", *_options(case, results))
-    with subprocess.Popen(subscribe, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as sub:
+    with subprocess.Popen(subscribe, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as sub:
         try:
             time.sleep(SUBSCRIBE_S)
             _bench(broker, case, "pub", "bench")
-            if sub.wait(DRAIN_TIMEOUT_S):
-                raise RunError("the subscriber failed")
-        except subprocess.TimeoutExpired:
-            raise RunError("the subscriber did not get every message") from None
+            _, said = sub.communicate(timeout=DRAIN_TIMEOUT_S)
+        except subprocess.TimeoutExpired as late:
+            raise RunError(f"the subscriber did not get every message: {late.stderr!r}") from None
         finally:
             sub.kill()
+    if sub.returncode:
+        raise RunError(f"the subscriber failed: {said!r}")
     return _read(results, case)
 
 
