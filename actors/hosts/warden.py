@@ -77,7 +77,9 @@ class RayCommand:
             "--object-store-memory": str(256 << 20),
         }
         added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
-        return [sys.executable, "-Pm", "ray.scripts.scripts", *self.words[1:], *added]
+        is_lean = self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
+        module = "jetray.actors.hosts.lean_head" if is_lean else "ray.scripts.scripts"
+        return [sys.executable, "-Pm", module, *self.words[1:], *added]
 
 
 def is_kept(site: Site) -> bool:

@@ -154,6 +154,8 @@ class Scenario:
         self.deployment.head.boot()
         await self.deployment.up()
         assert before <= await actors(), "actors were restarted with the head"
+        commands = self.deployment.head.run("cat /proc/[0-9]*/cmdline || true").replace("\0", " ")
+        assert "--minimal" in commands and "ray.util.client.server" not in commands, commands
 
     async def reboot(self):
         peers = await self.settled_peers()
