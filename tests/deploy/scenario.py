@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from loadtest import traffic
 from loadtest.__main__ import LOCUST
@@ -19,6 +21,7 @@ STEP_TIMEOUT_S = 300
 POLL_S = 0.5
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
+LOAD_NICENESS = 12
 FLOW_MESSAGES = 100
 BURST_MESSAGES_PER_KEY = 600
 HANDLER = """
@@ -34,6 +37,22 @@ async def handle(message):
 
 async def until(condition):
     return await eventually(condition, STEP_TIMEOUT_S, POLL_S)
+
+
+def start_load(options, environment):
+    """The load takes the CPU that the hosts leave. They share cores, as real ones do not, and a
+    raylet that is kept from starting for 15 s aborts.
+    """
+    locust = subprocess.Popen(
+        ["nice", f"-n{LOAD_NICENESS}", *LOCUST, *LOAD, *options],
+        cwd=ROOT,
+        env=os.environ | environment,
+        start_new_session=True,
+    )
+    # Where Linux shares the CPU among sessions, a process's niceness counts only within its own.
+    with suppress(FileNotFoundError):
+        Path(f"/proc/{locust.pid}/autogroup").write_text(str(LOAD_NICENESS))
+    return locust
 
 
 class Scenario:
@@ -59,9 +78,7 @@ class Scenario:
         audit = self.directory / "audit.json"
         # A request that is in flight when its host loses power fails, and breaks no promise.
         options = [f"--host={urls}", f"--audit={audit}", "--exit-code-on-error=0"]
-        locust = subprocess.Popen(
-            [*LOCUST, *LOAD, *options], cwd=ROOT, env=os.environ | environment
-        )
+        locust = start_load(options, environment)
         await self.traffic_flows()
         for step in self.steps:
             await getattr(self, step)()
