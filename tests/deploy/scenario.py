@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from loadtest import traffic
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
@@ -22,6 +24,7 @@ POLL_S = 0.5
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
 LOAD_NICENESS = 12
+HEAD_NICENESS = -10
 FLOW_MESSAGES = 100
 BURST_MESSAGES_PER_KEY = 600
 HANDLER = """
@@ -39,20 +42,21 @@ async def until(condition):
     return await eventually(condition, STEP_TIMEOUT_S, POLL_S)
 
 
-def start_load(options, environment):
-    """The load takes the CPU that the hosts leave. They share cores, as real ones do not, and a
-    raylet that is kept from starting for 15 s aborts.
+def set_niceness(pid, niceness):
+    """Test hosts share cores, as real ones do not, and a raylet that is kept from starting for 15 s
+    aborts. Where Linux shares the CPU among sessions, it is the session's niceness that counts.
     """
-    locust = subprocess.Popen(
-        ["nice", f"-n{LOAD_NICENESS}", *LOCUST, *LOAD, *options],
-        cwd=ROOT,
-        env=os.environ | environment,
-        start_new_session=True,
-    )
-    # Where Linux shares the CPU among sessions, a process's niceness counts only within its own.
+    os.setpriority(os.PRIO_PGRP, pid, niceness)
     with suppress(FileNotFoundError):
-        Path(f"/proc/{locust.pid}/autogroup").write_text(str(LOAD_NICENESS))
-    return locust
+        Path(f"/proc/{pid}/autogroup").write_text(str(niceness))
+
+
+def warden_on(host):
+    for process in host.processes():
+        with suppress(psutil.NoSuchProcess):
+            if process.cmdline()[3:6] == ["jetray.cli", "host", "run"]:
+                return process
+    return None
 
 
 class Scenario:
@@ -78,7 +82,13 @@ class Scenario:
         audit = self.directory / "audit.json"
         # A request that is in flight when its host loses power fails, and breaks no promise.
         options = [f"--host={urls}", f"--audit={audit}", "--exit-code-on-error=0"]
-        locust = start_load(options, environment)
+        locust = subprocess.Popen(
+            [*LOCUST, *LOAD, *options],
+            cwd=ROOT,
+            env=os.environ | environment,
+            start_new_session=True,
+        )
+        set_niceness(locust.pid, LOAD_NICENESS)
         await self.traffic_flows()
         for step in self.steps:
             await getattr(self, step)()
@@ -169,7 +179,9 @@ class Scenario:
 
         self.say("ray up again")
         self.deployment.head.boot()
-        await self.deployment.up()
+        coming_up = asyncio.create_task(self.deployment.up())
+        set_niceness((await until(lambda: warden_on(self.deployment.head))).pid, HEAD_NICENESS)
+        await coming_up
         assert before <= await actors(), "actors were restarted with the head"
         commands = self.deployment.head.run("cat /proc/[0-9]*/cmdline || true").replace("\0", " ")
         assert "--minimal" in commands and "ray.util.client.server" not in commands, commands
