@@ -124,6 +124,14 @@ class Host:
                     names.append(process.name())
         return names
 
+    def commands(self):
+        """The command line of each process, by its id."""
+        lines = {}
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                lines[process.pid] = " ".join(process.cmdline())
+        return lines
+
     def start(self, command, **options):
         """Starts a shell command as a login would, in the home directory."""
         enter = ["nsenter", f"--target={self._init.pid}", "--net", "--pid", "--mount", "--uts"]

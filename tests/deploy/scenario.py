@@ -9,8 +9,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from loadtest import traffic
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
@@ -52,11 +50,8 @@ def set_niceness(pid, niceness):
 
 
 def warden_on(host):
-    for process in host.processes():
-        with suppress(psutil.NoSuchProcess):
-            if process.cmdline()[3:6] == ["jetray.cli", "host", "run"]:
-                return process
-    return None
+    wardens = (pid for pid, line in host.commands().items() if "jetray.cli host run" in line)
+    return next(wardens, None)
 
 
 class Scenario:
@@ -180,10 +175,10 @@ class Scenario:
         self.say("ray up again")
         self.deployment.head.boot()
         coming_up = asyncio.create_task(self.deployment.up())
-        set_niceness((await until(lambda: warden_on(self.deployment.head))).pid, HEAD_NICENESS)
+        set_niceness(await until(lambda: warden_on(self.deployment.head)), HEAD_NICENESS)
         await coming_up
         assert before <= await actors(), "actors were restarted with the head"
-        commands = self.deployment.head.run("cat /proc/[0-9]*/cmdline || true").replace("\0", " ")
+        commands = "\n".join(self.deployment.head.commands().values())
         assert "--minimal" in commands and "ray.util.client.server" not in commands, commands
 
     async def reboot(self):
