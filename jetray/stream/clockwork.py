@@ -4,6 +4,7 @@ Its caller waits for all that one slice proposes to apply before it runs the nex
 """
 
 from collections import Counter
+from math import inf
 
 from pyroaring import BitMap64
 
@@ -36,23 +37,25 @@ class Clockwork:
         self._writer = writer
         self._read_size = state.contents.slice_size // _READ_SHARE + 1
         self._paused_until_ns = 0  # schedules, while they cannot be read or their messages stored
-        self._aged_ns: float | None = None
+        self._aged_ns = inf  # kept once it is known, as no later message is too old sooner
         state.lifetimes.rewind()
         state.delays.rewind()
 
     def due_ns(self) -> float:
         """When there may next be work. It is quick, for it is asked in every loop turn."""
-        state = self._state
-        if self._aged_ns is None:
+        state, config = self._state, self._contents.config
+        if config.max_age and self._aged_ns == inf:
             self._aged_ns = self._next_aged_ns()
-        due_ns = state.lifetimes.soonest_ns
-        if not self._contents.config.sealed:
+        due_ns = min(state.lifetimes.soonest_ns, self._aged_ns)
+        if (bucket_ns := state.ids.oldest_bucket_ns) is not None:
+            due_ns = min(due_ns, bucket_ns + config.duplicate_window)
+        if not config.sealed:
             scheduled_ns = min(state.delays.soonest_ns, state.next_repeat_ns)
             due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
-        return due_ns if self._aged_ns is None else min(due_ns, self._aged_ns)
+        return due_ns
 
     def look_again(self) -> None:
-        self._aged_ns = None
+        self._aged_ns = inf
 
     def run(self) -> Job:
         config, wall_ns = self._contents.config, self._port.now.wall_ns
@@ -75,17 +78,11 @@ class Clockwork:
         if bucket_ns is not None and bucket_ns <= upto_ns:
             self._writer.command(Forget(upto_ns))
 
-    def _next_aged_ns(self) -> int | None:
-        """When the oldest message or bucket of ids is too old."""
-        contents, config = self._contents, self._contents.config
-        due_ns = self._state.ids.oldest_bucket_ns
-        if due_ns is not None:
-            due_ns += config.duplicate_window
-        immortal = self._state.immortal
-        if config.max_age and (mortal := contents.live - immortal if immortal else contents.live):
-            expiry_ns = contents.messages.time_of(mortal.min()) + config.max_age
-            due_ns = expiry_ns if due_ns is None else min(due_ns, expiry_ns)
-        return due_ns
+    def _next_aged_ns(self) -> float:
+        """When the oldest message that `max_age` does not spare is too old."""
+        contents, immortal = self._contents, self._state.immortal
+        mortal = contents.live - immortal if immortal else contents.live
+        return contents.messages.time_of(mortal.min()) + contents.config.max_age if mortal else inf
 
     def _expired(self, wall_ns: int) -> BitMap64:
         contents, config = self._contents, self._contents.config

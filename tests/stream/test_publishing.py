@@ -133,6 +133,15 @@ def test_old_ids_leave_the_memory_of_every_replica():
     assert [len(machine.state.ids) for machine in rig.machines()] == [0, 0, 0]
 
 
+def test_old_ids_leave_long_before_the_oldest_message_expires():
+    rig = Rig(duplicate_window=SECOND, max_age=3600 * SECOND)
+    rig.publish()
+    for name in ("first", "after a pause"):
+        rig.publish(headers={ID: name})
+        rig.world.advance(1.5)
+        assert [len(machine.state.ids) for machine in rig.machines()] == [0, 0, 0]
+
+
 def test_an_id_added_while_its_bucket_is_being_forgotten_stays():
     rig = Rig(duplicate_window=SECOND)
     rig.publish(headers={ID: "old"})
