@@ -10,13 +10,13 @@ from msgspec.structs import asdict, replace
 from jetray.gateway.access import Admission, Remote
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.clients import Clients
-from jetray.gateway.desk import ApiFactory, Desk
+from jetray.gateway.desk import Desk
 from jetray.gateway.index import Parcel
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
 from jetray.gateway.peers import Peers
-from jetray.gateway.reception import Reception
+from jetray.gateway.reception import ApiFactory, Reception
 from jetray.gateway.remotes import Remotes
 from jetray.gateway.router import DELIVERED, REPLIED
 from jetray.gateway.settings import GatewayStatus, Settings
@@ -56,8 +56,9 @@ class Gateway:
             address, post, accounts, routes, inflow, self._full, settings.limits, self._urls_changed
         )
         self._clients = Clients(address, settings, accounts, leaders, self._peers)
-        self._reception = Reception(address, post, self._clients, inflow, self.status, api)
-        self.desk: Desk = self._reception
+        self.desk = Desk(address, post, self._clients, inflow)
+        self._api = api(self.desk)
+        self._reception = Reception(self.desk, self._api)
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -124,13 +125,12 @@ class Gateway:
         elif letter.channel == Channel.GATEWAY:
             self._peers.deliver(letter)
         else:
-            self._reception.api.deliver(letter)
+            self._api.deliver(letter)
 
     def link_changed(self, actor: Address, up: bool) -> None:
         if not up:
             self._forget(actor)
         self._peers.link_changed(actor, up)
-        self._reception.api.link_changed(actor, up)
 
     def directory_changed(self) -> None:
         self._peers.directory_changed()
@@ -152,7 +152,7 @@ class Gateway:
         elif isinstance(message, Scattered):
             self._inflow.route(Parcel(message.account, _batch(message), message.to), DELIVERED)
         elif isinstance(message, Response):
-            self._inflow.after(partial(self._reception.answered, message))
+            self._inflow.after(partial(self.desk.answered, message))
         elif isinstance(message, Receipt):
             self._leaders.receipt(sender, message.mark)
         elif isinstance(message, Forward) and message.remote:
@@ -177,7 +177,7 @@ class Gateway:
     def _forget(self, actor: Address) -> None:
         self.routes.drop(actor)
         self._watches.forget_actor(actor)
-        self._reception.link_broke(actor)
+        self.desk.link_broke(actor)
 
     def _urls_changed(self) -> None:
         self._clients.urls_changed()

@@ -4,7 +4,7 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from jetray.gateway.connection import Connection
-from jetray.gateway.limits import API_BURST, API_CALLS_PER_S
+from jetray.gateway.limits import API_BURST, API_CALLS_PER_CONNECTION, API_CALLS_PER_S
 
 # These carry messages, and go as fast as publishes do.
 _UNPACED = (b"$JS.API.DIRECT.GET.", b"$JS.API.STREAM.MSG.", b"$JS.SNAPSHOT.")
@@ -26,3 +26,15 @@ class Pacing:
             return early_s
         self._due_s[caller] = due_s + 1 / API_CALLS_PER_S
         return 0
+
+
+def count_call(caller: Connection | None, change: int) -> None:
+    """A connection is not read while too many of its calls are under way."""
+    if caller is None:
+        return
+    was_over = caller.calls >= API_CALLS_PER_CONNECTION
+    caller.calls += change
+    if caller.calls >= API_CALLS_PER_CONNECTION and not was_over:
+        caller.hold()
+    elif caller.calls < API_CALLS_PER_CONNECTION and was_over:
+        caller.release()

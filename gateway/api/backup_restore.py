@@ -16,9 +16,9 @@ from jetray.backup import limits
 from jetray.backup.archive import ArchiveReader, BadBackup, Consumer, Head
 from jetray.gateway import delegation
 from jetray.gateway.api.advisories import advise
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import LEADER_WAIT_S
-from jetray.gateway.desk import Call, Unanswered
+from jetray.gateway.desk import Call, Query, Unanswered
 from jetray.gateway.guard import violation
 from jetray.gateway.permissions import Permit
 from jetray.protocol import consumer_api, errors, stream_api
@@ -103,16 +103,13 @@ class Restore:
                 run = encode_run(part.as_run())
                 query = Query("BACKUP.ADD", self._call.account, [str(self._last_seq)], run)
                 self._last_seq = part.seqs[-1]
-                sent = self._desk.ask(
-                    self._group, query.action, query.account, query.names, query.body
-                )
-                self._flights.append((query, sent))
+                self._flights.append((query, self._desk.ask(self._group, query)))
                 large = len(run) > limits.WINDOW_BYTES // 2
                 await self._land(0 if large else limits.RUNS_IN_FLIGHT)
             await asyncio.sleep(0)
         if time.monotonic() > self._renewed_s + limits.ORPHAN_S / 6:
             self._renewed_s = time.monotonic()
-            if body := await self._groups.once(META_GROUP, self._to_meta("RESTORE.RENEW"), 1.0):
+            if body := await self._desk.ask_once(META_GROUP, self._to_meta("RESTORE.RENEW"), 1.0):
                 fields_of(body)
 
     def _take_room(self, batch: Batch) -> None:
@@ -162,7 +159,7 @@ class Restore:
         }
 
     async def _abort(self) -> None:
-        await self._groups.once(META_GROUP, self._to_meta("RESTORE.ABORT"), LEADER_WAIT_S)
+        await self._desk.ask_once(META_GROUP, self._to_meta("RESTORE.ABORT"), LEADER_WAIT_S)
         await asyncio.gather(*(sent for _, sent in self._flights), return_exceptions=True)
 
     def _stream_config(self) -> StreamConfig:

@@ -10,9 +10,9 @@ from msgspec import convert, json
 from jetray.backup import limits
 from jetray.backup.archive import END, Consumer, Head, StreamState, encode_head
 from jetray.gateway.api.advisories import advise
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import RETRY_S
-from jetray.gateway.desk import Call, Unanswered
+from jetray.gateway.desk import Call, Query, Unanswered
 from jetray.protocol import backup_api, errors, headers
 from jetray.protocol.api_json import decode_request, format_time
 from jetray.protocol.backup_api import SNAPSHOT_FAILED, SnapshotRequest
@@ -81,7 +81,7 @@ class Snapshot:
         except ApiError as error:
             status = headers.status(500, error.body.description.encode())
         self._desk.publish(self._call.account, self._to, b"", status)
-        await self._groups.once(self._group, self._query("BACKUP.CLOSE"), limits.INTEREST_S)
+        await self._desk.ask_once(self._group, self._query("BACKUP.CLOSE"), limits.INTEREST_S)
 
     def acked(self) -> None:
         self._unacked = max(0, self._unacked - 1)
@@ -136,16 +136,7 @@ class Snapshot:
             while flag != backup_api.NO_MORE:
                 start_s = time.monotonic()
                 while len(reads) < (limits.READS_IN_FLIGHT if flag == backup_api.MORE else 1):
-                    reads.append(
-                        self._desk.ask(
-                            self._group,
-                            query.action,
-                            query.account,
-                            query.names,
-                            b"",
-                            limits.SILENCE_S,
-                        )
-                    )
+                    reads.append(self._desk.ask(self._group, query, limits.SILENCE_S))
                 body = await _read(reads.popleft())
                 flag = body[:1]
                 self._buffer += END if flag == backup_api.NO_MORE else memoryview(body)[1:]

@@ -8,9 +8,9 @@ from msgspec import json, msgpack
 from msgspec.structs import asdict, replace
 
 from jetray.gateway.api import streams
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import HAND_OVER_S, LEADER_WAIT_S, QUERY_S
-from jetray.gateway.desk import Unanswered
+from jetray.gateway.desk import Query
 from jetray.meta.catalog import Asset
 from jetray.meta.rescue import Rescue
 from jetray.protocol import errors
@@ -81,12 +81,10 @@ async def rebalance(groups: Groups, query: Query) -> Fields:
 
 async def recover_meta(groups: Groups, query: Query) -> Fields:
     """The first of meta's replicas that answers is the survivor, this node's if it has one."""
-    desk, body = groups.desk, msgpack.encode(Rescue(query.body, groups.catalog.whole()))
+    desk, rescue = groups.desk, Rescue(query.body, groups.catalog.whole())
+    asked = Query(query.action, "", [], msgpack.encode(rescue))
     for node in sorted(groups.catalog.nodes_of(META_GROUP), key=lambda n: n != desk.address.node):
-        try:
-            answer = await desk.ask(Address(node, META_GROUP), query.action, "", [], body, QUERY_S)
-        except Unanswered:
-            continue
+        answer = await desk.ask_once(Address(node, META_GROUP), asked, QUERY_S)
         if answer is None:
             continue
         plan = fields_of(answer)

@@ -3,9 +3,10 @@
 from collections.abc import Awaitable
 
 from jetray.gateway.api.desired import described, with_desired
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of
+from jetray.gateway.api.groups import Fields, Groups, fields_of
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.gateway.api.streams import require_empty
+from jetray.gateway.desk import Query
 from jetray.protocol import consumer_api, errors
 from jetray.protocol.letters import META_GROUP
 from jetray.protocol.stream_api import decode_spec

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Coroutine
 
 from msgspec import msgpack
 
-from jetray.gateway.api.groups import Groups, Query, fields_of
+from jetray.gateway.api.groups import Groups, fields_of
 from jetray.gateway.api.limits import GATHERED_GETS
-from jetray.gateway.desk import Call
+from jetray.gateway.desk import Call, Query
 from jetray.protocol import errors, headers
 from jetray.protocol.api_json import level_met
 from jetray.protocol.errors import ApiError

@@ -7,9 +7,9 @@ from msgspec import Struct, json
 from jetray.gateway.api import backup, direct_gets
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
-from jetray.gateway.api.groups import Fields, Groups, Query
+from jetray.gateway.api.groups import Fields, Groups
 from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
-from jetray.gateway.desk import Call, Desk
+from jetray.gateway.desk import Call, Desk, Query
 from jetray.gateway.monitor import system
 from jetray.gateway.monitor.readings import Readings
 from jetray.meta.catalog import Catalog
@@ -66,9 +66,6 @@ class Dispatch:
     def deliver(self, letter: Letter) -> None:
         if letter.channel == Channel.MACHINE:
             self._system.deliver(letter)
-
-    def link_changed(self, actor: object, up: bool) -> None:
-        """The gateway itself fails the requests on a broken link."""
 
     def _start(
         self, call: Call, endpoint: Endpoint, query: Query, kind: str

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from msgspec import Struct
 
 from jetray.gateway.api import cluster, consumers, message_groups, streams
-from jetray.gateway.api.groups import Fields, Groups, Query
+from jetray.gateway.api.groups import Fields, Groups
+from jetray.gateway.desk import Query
 from jetray.protocol import errors
 from jetray.protocol.api_json import NO_TIME
 

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, json
+from msgspec import json
 
 from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
-from jetray.gateway.desk import Desk, Unanswered
+from jetray.gateway.desk import Desk, Query, Unanswered
 from jetray.meta.catalog import Catalog
 from jetray.meta.queries import QUERIES
 from jetray.protocol import errors
@@ -23,15 +23,6 @@ Fields = dict[str, Any]
 T = TypeVar("T")
 
 _READS = (".INFO", ".FIND", ".NAMES", ".LIST", ".MSG.GET", ".LAST")
-
-
-class Query(Struct, frozen=True):
-    """A request, before it has an id."""
-
-    action: str
-    account: str
-    names: list[str]
-    body: bytes = b""
 
 
 def fields_of(body: bytes) -> Fields:
@@ -52,7 +43,7 @@ class Groups:
         """Changes need meta's leader. Questions fall back on this gateway's catalog."""
         if query.action not in QUERIES or self.catalog.revision <= 0:
             return fields_of(await self.group(META_GROUP, query))
-        body = await self.once(META_GROUP, query, QUERY_S)
+        body = await self.desk.ask_once(META_GROUP, query, QUERY_S)
         if body is not None:
             return fields_of(body)
         request = Request(0, query.action, query.account, query.names, query.body)
@@ -62,7 +53,7 @@ class Groups:
         async def find() -> str:
             return group
 
-        return self._answer(self._send(group, query), find, query)
+        return self._answer(self.desk.ask(group, query), find, query)
 
     def stream(self, query: Query) -> Awaitable[bytes]:
         """Ask the stream named first. If its leader is known, this sends before it returns."""
@@ -75,7 +66,7 @@ class Groups:
             return str(found["group"])
 
         route = self.stream_route(query.account, query.names[0])
-        return self._answer(self._send(route.group, query) if route else None, find, query)
+        return self._answer(self.desk.ask(route.group, query) if route else None, find, query)
 
     def consumer(self, query: Query) -> Awaitable[bytes]:
         """Likewise for the consumer named second. Only its stream knows if it exists."""
@@ -85,21 +76,12 @@ class Groups:
             return str(fields_of(found)["group"])
 
         route = self.desk.routes.consumer(query.account, *query.names[:2])
-        return self._answer(self._send(route.group, query) if route else None, find, query)
+        return self._answer(self.desk.ask(route.group, query) if route else None, find, query)
 
     def stream_route(self, account: str, name: str) -> Route | None:
         """A replica that was away when its stream was deleted may still claim it."""
         route = self.desk.routes.stream(account, name)
         return None if route is None or self.catalog.is_deleted(route.group) else route
-
-    async def once(self, group: str, query: Query, timeout_s: float) -> bytes | None:
-        """Ask the present leader, if there is one, for something that may go unanswered."""
-        try:
-            return await self.desk.ask(
-                group, query.action, query.account, query.names, query.body, timeout_s
-            )
-        except Unanswered:
-            return None
 
     async def infos(self, asked: Sequence[tuple[str, Query]]) -> list[Fields | None]:
         """Each group's answer, or None where it has no leader or gives an error."""
@@ -108,16 +90,13 @@ class Groups:
 
         async def info(each: tuple[str, Query]) -> Fields | None:
             left_s = deadline_s - loop.time()
-            body = await self.once(*each, left_s) if left_s > 0 else None
+            body = await self.desk.ask_once(*each, left_s) if left_s > 0 else None
             try:
                 return None if body is None else fields_of(body)
             except ApiError:
                 return None
 
         return await for_each(info, asked)
-
-    def _send(self, group: str, query: Query) -> asyncio.Future[bytes | None]:
-        return self.desk.ask(group, query.action, query.account, query.names, query.body)
 
     async def _answer(
         self,
@@ -144,7 +123,7 @@ class Groups:
             group = await find()
             # Look again now and then: what is waited for may have been deleted.
             refused = await routes.reaches(group, 0, min(QUERY_S, deadline_s - loop.time()))
-            sent = self._send(group, query) if refused else None
+            sent = self.desk.ask(group, query) if refused else None
 
 
 async def for_each(work: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:

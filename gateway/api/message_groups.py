@@ -6,7 +6,8 @@ from collections.abc import Awaitable
 
 from msgspec import json, msgpack, to_builtins
 
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of
+from jetray.gateway.api.groups import Fields, Groups, fields_of
+from jetray.gateway.desk import Query
 from jetray.protocol import dead_letters, errors, headers
 from jetray.protocol.api_json import decode_request
 from jetray.protocol.consumer_api import DEAD_LETTER

@@ -7,8 +7,9 @@ from msgspec.structs import asdict, replace
 
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.desired import described, with_desired
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of, for_each
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
+from jetray.gateway.desk import Query
 from jetray.protocol import errors
 from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.stream_api import StreamSpec, decode_spec

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from jetray.gateway.api.groups import Fields, Groups, Query
+from jetray.gateway.api.groups import Fields, Groups
+from jetray.gateway.desk import Query
 from jetray.gateway.monitor.limits import FRESH_S
 from jetray.protocol import group_api
 from jetray.protocol.traffic import Route

@@ -4,8 +4,8 @@ import time
 
 from msgspec import json
 
-from jetray.gateway.api.groups import Fields, Query, fields_of
-from jetray.gateway.desk import Unanswered
+from jetray.gateway.api.groups import Fields, fields_of
+from jetray.gateway.desk import Query
 from jetray.gateway.monitor.limits import (
     META_S,
     PAGE_CONSUMERS,
@@ -21,18 +21,15 @@ from jetray.protocol.traffic import Route
 
 async def cluster_status(readings: Readings) -> Fields | None:
     """What `jetray status --json` prints, from this node's node actor."""
-    desk = readings.groups.desk
-    try:
-        body = await desk.ask(Address(desk.address.node, NODE_BOX), "STATUS", "", [], b"", STATUS_S)
-    except Unanswered:
-        return None
+    desk, query = readings.groups.desk, Query("STATUS", "", [])
+    body = await desk.ask_once(Address(desk.address.node, NODE_BOX), query, STATUS_S)
     return json.decode(body, type=Fields) if body else None
 
 
 async def overview(readings: Readings) -> Fields:
     """Lists are cut short, and what is in trouble comes first."""
     status = await cluster_status(readings) or {"nodes": [], "meta": None, "streams": []}
-    view = await readings.groups.once(META_GROUP, Query("CLUSTER.INFO", "", []), META_S)
+    view = await readings.groups.desk.ask_once(META_GROUP, Query("CLUSTER.INFO", "", []), META_S)
     assets = readings.assets
     streams = sorted(status["streams"], key=_is_well)[:PAGE_STREAMS]
     shown = {stream["id"] for stream in streams}

@@ -11,8 +11,9 @@ import psutil
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
-from jetray.gateway.api.groups import Fields, Groups, Query, fields_of
+from jetray.gateway.api.groups import Fields, Groups, fields_of
 from jetray.gateway.connection import Connection
+from jetray.gateway.desk import Query
 from jetray.gateway.monitor.assets import Assets
 from jetray.gateway.monitor.limits import CONNZ_PAGE, CONNZ_SUBSCRIPTIONS, META_S
 from jetray.protocol.api_json import API_LEVEL, format_time
@@ -220,7 +221,7 @@ class Readings:
         }
 
     async def _meta(self) -> Fields:
-        body = await self.groups.once(META_GROUP, Query("META.INFO", "", []), META_S)
+        body = await self.groups.desk.ask_once(META_GROUP, Query("META.INFO", "", []), META_S)
         size = len(self.groups.catalog.nodes_of(META_GROUP))
         meta = fields_of(body) if body else {"name": CLUSTER_NAME}
         return meta | {"cluster_size": size, "quorum_needed": size // 2 + 1, "pending": 0}

@@ -33,9 +33,6 @@ class Recorder:
     def deliver(self, letter):
         self.letters.append(letter)
 
-    def link_changed(self, actor, up):
-        pass
-
 
 class Replica:
     """A replica in an actor of its own, played by the test."""

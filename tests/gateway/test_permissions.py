@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jetray.gateway.access import Permissions, Rules
+from jetray.gateway.desk import Query
 from jetray.gateway.guard import Guard
 from jetray.gateway.index import Index
 from jetray.gateway.limits import TURN_CHECKS
@@ -133,7 +134,7 @@ async def test_nothing_shows_that_another_account_listens(rig, node):
 
 async def test_a_request_carries_its_accounts_quota(rig):
     stream = rig.stream("S")
-    rig.apis[0].desk.ask("S", "STREAM.CREATE", "OTHER", [], b"")
+    rig.apis[0].desk.ask("S", Query("STREAM.CREATE", "OTHER", []))
     assert (await stream.next()).quota.max_streams == 3
 
 

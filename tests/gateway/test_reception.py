@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jetray.gateway.desk import Unanswered
+from jetray.gateway.desk import Query, Unanswered
 from jetray.gateway.limits import API_BURST, API_CALLS_PER_CONNECTION, API_CALLS_PER_S
 from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.traffic import Publishes, Request, Response
@@ -20,7 +20,7 @@ async def rig():
 
 
 def ask(rig, group, **options):
-    return rig.apis[0].desk.ask(group, "STREAM.INFO", ACCOUNT, ["S"], b"", **options)
+    return rig.apis[0].desk.ask(group, Query("STREAM.INFO", ACCOUNT, ["S"]), **options)
 
 
 async def test_a_clients_publishes_and_requests_keep_their_order(rig):
