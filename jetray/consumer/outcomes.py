@@ -12,7 +12,7 @@ from jetray.consumer.recall import Recall
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Acks
-from jetray.stream.feed_letters import between
+from jetray.stream.bitmaps import between
 
 _DROPPED = "Message deleted by stream limits"
 

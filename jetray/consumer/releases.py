@@ -12,8 +12,8 @@ from jetray.consumer.limits import RELEASE_MESSAGES
 from jetray.consumer.outbox import Receipts
 from jetray.consumer.steps import Released
 from jetray.consumer.tenure import Tenure
-from jetray.stream.contents import oldest
-from jetray.stream.feed_letters import Position, Progress, Remove, pack
+from jetray.stream.bitmaps import oldest, pack
+from jetray.stream.feed_letters import Position, Progress, Remove
 
 
 class Releases:

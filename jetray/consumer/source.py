@@ -20,6 +20,7 @@ from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
 from jetray.store.messages import Batch
+from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.feed_letters import (
     Fetch,
     Fetched,
@@ -31,8 +32,6 @@ from jetray.stream.feed_letters import (
     Position,
     Terms,
     Unfollow,
-    pack,
-    unpack,
 )
 
 _NOWHERE = (-1, 0)

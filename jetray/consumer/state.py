@@ -15,7 +15,8 @@ from jetray.consumer import steps
 from jetray.consumer.groups.holds import Holds
 from jetray.consumer.steps import ACK_WAIT, Step
 from jetray.protocol.backup_api import Resume
-from jetray.stream.feed_letters import Position, above, between
+from jetray.stream.bitmaps import above, between
+from jetray.stream.feed_letters import Position
 
 _SPARE_RUNS = 64
 

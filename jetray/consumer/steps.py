@@ -11,7 +11,8 @@ from pyroaring import BitMap64
 
 from jetray.protocol.backup_api import Resume
 from jetray.store.damage import UnknownFormat
-from jetray.stream.feed_letters import Position, pack, unpack
+from jetray.stream.bitmaps import pack, unpack
+from jetray.stream.feed_letters import Position
 
 T = TypeVar("T")
 

@@ -21,7 +21,8 @@ from jetray.replica.machine import Port
 from jetray.store.messages import Damaged, Messages
 from jetray.store.run import RunHead, decode_head, decode_run, encode_run
 from jetray.stream import entries, marks
-from jetray.stream.contents import Contents, below
+from jetray.stream.bitmaps import below
+from jetray.stream.contents import Contents
 from jetray.stream.entries import Note, Skip
 from jetray.stream.feed import Feed
 from jetray.stream.feed_registry import Put

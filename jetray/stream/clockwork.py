@@ -14,7 +14,7 @@ from jetray.store.damage import Damaged
 from jetray.stream import lifetimes, retention, schedules
 from jetray.stream import marks as m
 from jetray.stream.admission import Admission
-from jetray.stream.contents import oldest
+from jetray.stream.bitmaps import oldest
 from jetray.stream.entries import Forget, removal
 from jetray.stream.jobs import Job, Later
 from jetray.stream.limits import DAMAGE_RETRY_NS

@@ -4,13 +4,14 @@ The store, the subject table and the counters change together here, and only wit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, compress
 
 from pyroaring import BitMap64
 
 from jetray.protocol.stream_api import StreamSpec
 from jetray.store.messages import Messages, Totals
 from jetray.store.run import RunHead
+from jetray.stream.bitmaps import oldest
 from jetray.stream.filters import Filter
 from jetray.stream.subject_table import SubjectTable, union
 
@@ -175,16 +176,3 @@ class Contents:
         self._table = SubjectTable()
         kept = self.messages.facts(seqs)
         self.table.add(kept.subjects, kept.seqs)
-
-
-def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:
-    if count <= 1024 or isinstance(seqs, memoryview):
-        return BitMap64(list(islice(seqs, max(count, 0))))
-    return below(seqs, seqs[count]) if count < len(seqs) else seqs.copy()
-
-
-def below(seqs: BitMap64, bound: int) -> BitMap64:
-    kept = seqs.copy()
-    if kept and bound <= kept.max():
-        kept.remove_range(bound, kept.max() + 1)
-    return kept

@@ -10,6 +10,7 @@ from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
 from jetray.store.run import RunHead
 from jetray.stream.advisories import advise
+from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.contents import Contents
 from jetray.stream.feed_guests import Guests
 from jetray.stream.feed_holds import Holds
@@ -22,8 +23,6 @@ from jetray.stream.feed_letters import (
     Remove,
     Retire,
     decode_to_stream,
-    pack,
-    unpack,
 )
 from jetray.stream.feed_limits import BODY_MESSAGES
 from jetray.stream.feed_readers import Readers

@@ -10,8 +10,8 @@ from msgspec import json
 
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
+from jetray.stream.bitmaps import between, pack
 from jetray.stream.contents import Contents
-from jetray.stream.feed_letters import between, pack
 from jetray.stream.feed_registry import Acked, Advance, Registry
 from jetray.stream.feed_requests import FeedRequests
 from jetray.stream.feed_writer import FeedWriter

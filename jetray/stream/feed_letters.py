@@ -4,14 +4,13 @@ The consumer follows the replica on its own node, in a session: the replica tell
 sequences have come and gone, and the consumer fetches the ones it is about to deliver. A session
 ends when a letter may have been lost. What only the stream's leader can do goes as an `Errand`.
 
-Sets of sequences travel as serialized bitmaps.
+Sets of sequences travel as `bitmaps.pack` makes them.
 """
 
 from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, msgpack
-from pyroaring import BitMap64
 
 from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig
@@ -23,8 +22,6 @@ Position = tuple[int, int]  # in a group's log: an epoch and an index
 
 # What a batch holds beside its sequences: all, or keys in place of subjects, or times.
 Form = Literal["bodies", "keys", "times"]
-
-_SHORT_SPAN = 1 << 20
 
 
 class _Letter(Struct, array_like=True, tag=True, gc=False):
@@ -176,37 +173,3 @@ ToConsumer = Opened | News | Fetched | Ready | Changed | Deleted | Done | Beques
 
 decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
 decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode
-
-
-def pack(seqs: BitMap64) -> bytes:
-    if not seqs:
-        return b""
-    seqs.run_optimize()
-    return seqs.serialize()
-
-
-def unpack(data: bytes) -> BitMap64:
-    return BitMap64.deserialize(data) if data else BitMap64()
-
-
-def between(seqs: BitMap64, low: int, high: int) -> BitMap64:
-    """Those above `low`, up to `high`. A short span is cut out without copying the rest."""
-    if low >= high or not seqs:
-        return BitMap64()
-    if high - low <= _SHORT_SPAN:
-        return BitMap64(range(low + 1, high + 1)) & seqs
-    kept = above(seqs, low)
-    if kept and high < kept.max():
-        kept.remove_range(high + 1, kept.max() + 1)
-    return kept
-
-
-def above(seqs: BitMap64, bound: int) -> BitMap64:
-    kept = seqs.copy()
-    drop_upto(kept, bound)
-    return kept
-
-
-def drop_upto(seqs: BitMap64, bound: int) -> None:
-    if seqs and seqs.min() <= bound:
-        seqs.remove_range(seqs.min(), min(bound, seqs.max()) + 1)

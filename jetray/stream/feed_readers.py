@@ -13,7 +13,8 @@ from jetray.protocol.letters import Address
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
 from jetray.store.messages import Batch
-from jetray.stream.contents import Contents, oldest
+from jetray.stream.bitmaps import between, drop_upto, oldest, pack, unpack
+from jetray.stream.contents import Contents
 from jetray.stream.feed_letters import (
     AskReady,
     Fetch,
@@ -26,10 +27,6 @@ from jetray.stream.feed_letters import (
     Position,
     Ready,
     Unfollow,
-    between,
-    drop_upto,
-    pack,
-    unpack,
 )
 from jetray.stream.feed_limits import BODY_MESSAGES, FEW_CONSUMERS, TURN_READERS
 from jetray.stream.feed_registry import Member, Registry

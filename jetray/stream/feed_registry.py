@@ -13,9 +13,10 @@ from pyroaring import BitMap64
 from jetray.protocol.api_json import parse_time
 from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig, dead_letters_loop
+from jetray.stream.bitmaps import above, between, pack, unpack
 from jetray.stream.contents import Contents
 from jetray.stream.feed_index import FilterIndex
-from jetray.stream.feed_letters import Position, Terms, above, between, pack, unpack
+from jetray.stream.feed_letters import Position, Terms
 from jetray.stream.feed_limits import FEW_CONSUMERS
 
 

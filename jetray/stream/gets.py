@@ -15,7 +15,8 @@ from jetray.protocol.stream_api import GetMessageRequest, LastGets
 from jetray.protocol.traffic import Replies
 from jetray.store.damage import Damaged
 from jetray.stream import search
-from jetray.stream.contents import Contents, below
+from jetray.stream.bitmaps import below
+from jetray.stream.contents import Contents
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Job, Sliced, Wait
 from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS

@@ -22,7 +22,8 @@ from jetray.protocol.traffic import Replies, Request, Response
 from jetray.replica.machine import Port
 from jetray.stream import gets, search
 from jetray.stream.backup import Backups
-from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.bitmaps import below, oldest
+from jetray.stream.contents import Contents
 from jetray.stream.copier import Copier
 from jetray.stream.entries import Skip, removal
 from jetray.stream.feed import Feed

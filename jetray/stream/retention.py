@@ -7,7 +7,8 @@ from itertools import accumulate, islice
 from pyroaring import BitMap64
 
 from jetray.protocol.stream_api import StreamConfig
-from jetray.stream.contents import Contents, below, oldest
+from jetray.stream.bitmaps import below, oldest
+from jetray.stream.contents import Contents
 from jetray.stream.subject_table import Seqs, unpacked
 
 

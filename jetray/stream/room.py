@@ -6,7 +6,8 @@ from collections.abc import Collection
 from pyroaring import BitMap64
 
 from jetray.protocol import errors
-from jetray.stream.contents import Contents, oldest
+from jetray.stream.bitmaps import oldest
+from jetray.stream.contents import Contents
 from jetray.stream.jobs import Later
 from jetray.stream.pending import Pending
 from jetray.stream.subject_table import unpacked

@@ -12,7 +12,8 @@ from itertools import count, islice
 
 from pyroaring import BitMap64
 
-from jetray.stream.contents import Contents, below
+from jetray.stream.bitmaps import below
+from jetray.stream.contents import Contents
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.subject_table import first_from, last_upto, union

@@ -15,7 +15,8 @@ from jetray.protocol.stream_api import decode_spec, encode_spec
 from jetray.store.damage import UnknownFormat
 from jetray.store.run import RunHead
 from jetray.stream import retention
-from jetray.stream.contents import Contents, below
+from jetray.stream.bitmaps import below
+from jetray.stream.contents import Contents
 from jetray.stream.dedupe import MessageIds
 from jetray.stream.entries import (
     Command,

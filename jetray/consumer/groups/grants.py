@@ -23,7 +23,8 @@ from jetray.consumer.waiting import Pull, Tier
 from jetray.protocol import headers
 from jetray.protocol.group_api import quoted
 from jetray.store.messages import Batch
-from jetray.stream.feed_letters import Form, between
+from jetray.stream.bitmaps import between
+from jetray.stream.feed_letters import Form
 
 _SAMPLED_MEMBERS = 64
 _OURS = (b"Jetray-Key", b"Jetray-Lease")

@@ -1,0 +1,54 @@
+"""Sets of sequences: taking a part of one, and packing one for a letter or an entry."""
+
+from itertools import islice
+
+from pyroaring import BitMap64
+
+_SHORT_SPAN = 1 << 20
+
+
+def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:
+    if count <= 1024 or isinstance(seqs, memoryview):
+        return BitMap64(list(islice(seqs, max(count, 0))))
+    return below(seqs, seqs[count]) if count < len(seqs) else seqs.copy()
+
+
+def below(seqs: BitMap64, bound: int) -> BitMap64:
+    kept = seqs.copy()
+    if kept and bound <= kept.max():
+        kept.remove_range(bound, kept.max() + 1)
+    return kept
+
+
+def between(seqs: BitMap64, low: int, high: int) -> BitMap64:
+    """Those above `low`, up to `high`. A short span is cut out without copying the rest."""
+    if low >= high or not seqs:
+        return BitMap64()
+    if high - low <= _SHORT_SPAN:
+        return BitMap64(range(low + 1, high + 1)) & seqs
+    kept = above(seqs, low)
+    if kept and high < kept.max():
+        kept.remove_range(high + 1, kept.max() + 1)
+    return kept
+
+
+def above(seqs: BitMap64, bound: int) -> BitMap64:
+    kept = seqs.copy()
+    drop_upto(kept, bound)
+    return kept
+
+
+def drop_upto(seqs: BitMap64, bound: int) -> None:
+    if seqs and seqs.min() <= bound:
+        seqs.remove_range(seqs.min(), min(bound, seqs.max()) + 1)
+
+
+def pack(seqs: BitMap64) -> bytes:
+    if not seqs:
+        return b""
+    seqs.run_optimize()
+    return seqs.serialize()
+
+
+def unpack(data: bytes) -> BitMap64:
+    return BitMap64.deserialize(data) if data else BitMap64()
