@@ -73,7 +73,7 @@ class Clients:
         self.tls_s = admission.tls.timeout_s
         self.info.auth_required = self.logins.required
         self.info.tls_required, self.info.tls_verify = self.tls is not None, admission.tls.verify
-        _in_slices(list(self.connections.values()), Connection.review)
+        _in_slices(list(self.connections.values()), lambda each: each.entrance.review())
         for listener in self.listeners:
             listener()
 
@@ -111,7 +111,7 @@ class Clients:
             client_id=connection.id,
             client_ip=connection.ip,
             connect_info=connect_info,
-            nonce=connection.nonce,
+            nonce=connection.entrance.nonce,
             remote_account=account,
             acc_is_sys=self.logins.account(account).system,
         ).frame()

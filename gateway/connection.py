@@ -1,11 +1,11 @@
 """One client's socket. Its operations take effect in the order they were sent.
 
-While anything holds a connection back, its socket is not read, so it keeps at most one read.
+While anything holds a connection back, its socket is not read, so it keeps at most one read. Its
+`Entrance` decides whether it is let in, and as whom.
 """
 
 import asyncio
 import logging
-import ssl
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import compress
@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 from jetray.gateway.delegation import SUBSCRIBE
+from jetray.gateway.entrance import TLS_REQUIRED, Entrance
 from jetray.gateway.guard import Guard, reply_violation, violation
 from jetray.gateway.inboxes import arranged
 from jetray.gateway.index import CLIENT, Parcel
@@ -22,7 +23,6 @@ from jetray.gateway.outbox import Outbox
 from jetray.gateway.router import PUBLISHED, Round
 from jetray.gateway.spans import in_order, select
 from jetray.gateway.subscriptions import Subscription, Subscriptions
-from jetray.gateway.tls import certified_names
 from jetray.gateway.window import Window
 from jetray.protocol import framing, headers
 from jetray.protocol.framing import (
@@ -58,7 +58,8 @@ class Connection(asyncio.Protocol):
         self.id = id_
         self.ip = ""
         self.in_msgs = self.in_bytes = self.out_msgs = self.out_bytes = 0
-        self.nonce = clients.logins.new_nonce()
+        self.open = False
+        self.entrance = Entrance(self, clients)
         self.identity: Identity | None = None
         self.options = Options()
         self.wants_info = False
@@ -68,8 +69,7 @@ class Connection(asyncio.Protocol):
         self._limits = limits = clients.limits
         self._parser = framing.Parser(limits.max_control_line, limits.max_payload)
         self._guard: Guard | None = None
-        self._authorities = clients.authorities  # one of which signed its certificate, if any
-        self._open = False
+        self._timer: asyncio.TimerHandle | None = None
         self._connected = False  # it has sent CONNECT
         self._holds = 0
         self._busy_s = 0.0  # since it last gave way to others
@@ -82,34 +82,25 @@ class Connection(asyncio.Protocol):
         self._pings_out = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        clients, socket = self._clients, cast(asyncio.Transport, transport)
-        self.outbox = Outbox(socket, self._limits, self._cut_off)
+        self.outbox = Outbox(cast(asyncio.Transport, transport), self._limits, self._cut_off)
         self.ip = (transport.get_extra_info("peername") or ("",))[0]
         self._loop = asyncio.get_running_loop()
-        self._open = True
-        self._timer = self._loop.call_later(self._limits.auth_timeout_s, self._login_timed_out)
-        if not clients.admit(self):
-            self.send_info()
-            self.close("maximum connections exceeded")
-        elif clients.tls is not None and not self._is_secure():
-            self._timer.cancel()
-            self._securing = self._loop.create_task(self._secure(clients.tls))
-        else:
-            self.send_info()
-            self._await_login()
+        self.open = True
+        self.entrance.begin()
 
     def data_received(self, data: bytes) -> None:
-        if not self._open:
+        if not self.open:
             return
-        if self._clients.tls is not None and not self._is_secure():
-            return self.close("Secure Connection - TLS Required")
+        if self._clients.tls is not None and not self.entrance.is_secure():
+            return self.close(TLS_REQUIRED)
         self._heard = True
         self._parser.feed(data)
         self._work()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._leave()
-        self._timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self._clients.gone(self)
 
     def pause_writing(self) -> None:
@@ -121,13 +112,13 @@ class Connection(asyncio.Protocol):
 
     def close(self, error: str = "") -> None:
         """Say why, and give what was written a moment to be read."""
-        if not self._open:
+        if not self.open:
             return
         if error:
             _log.info("Closing client %d at %s: %s", self.id, self.ip, error)
             self._complain(error)
         self._leave()
-        self._restart_timer(LINGER_S, self.abort)
+        self.set_timer(LINGER_S, self.abort)
         self.outbox.finish()
 
     def abort(self) -> None:
@@ -136,7 +127,7 @@ class Connection(asyncio.Protocol):
 
     def hold(self) -> None:
         self._holds += 1
-        if self._open:
+        if self.open:
             self.outbox.transport.pause_reading()
 
     def release(self) -> None:
@@ -146,15 +137,39 @@ class Connection(asyncio.Protocol):
     def send_info(self, connect_info: bool = False) -> None:
         self.outbox.write(self._clients.info_for(self, connect_info))
 
-    def review(self) -> None:
-        """The configuration has changed."""
-        if not self._open or self.identity is None:
-            return
-        identity = self._renewed(self.identity)
-        if identity is None:
-            return self.close(framing.UNAUTHORIZED)
-        if self._clients.tls is not None and not self._is_secure():
-            return self.close("Secure Connection - TLS Required")
+    def after(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None:
+        """Read no further until the future is done, and then act first."""
+        self.hold()
+        future.add_done_callback(lambda _: self.release())
+        future.add_done_callback(lambda _: action())
+
+    def set_timer(self, delay_s: float, action: Callable[[], None]) -> None:
+        """There is one: for the login, then for each ping, and then for the end of `close`."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay_s, action)
+
+    def welcome(self, identity: Identity) -> None:
+        """It has logged in for the first time."""
+        clients = self._clients
+        self.subscriptions = Subscriptions(
+            self, identity.account, clients.accounts, clients.leaders
+        )
+        self._assume(identity)
+        self._parser.logged_in = True
+        self.set_timer(self._limits.ping_interval_s, self._ping)
+
+    def configure(self, options: Options) -> None:
+        """Its `CONNECT` is accepted. Any but the first ends its subscriptions."""
+        if self._connected:
+            self.subscriptions.remove_all()
+        self._connected, self._parser.with_headers = True, options.headers
+        self.options = options
+        self._acknowledge()
+
+    def renew(self, identity: Identity) -> None:
+        """The same user, as a new configuration has it."""
+        assert self.identity is not None
         changed = identity.user.permissions != self.identity.user.permissions
         self._assume(identity)
         for subscription in list(self.subscriptions.by_sid.values()) if changed else ():
@@ -199,7 +214,7 @@ class Connection(asyncio.Protocol):
     def _work(self) -> None:
         started_s = perf_counter() - self._busy_s
         try:
-            while self._open and not self._holds:
+            while self.open and not self._holds:
                 if self._parcel is None and self._unchecked:
                     self._check(self._unchecked.pop())
                 elif self._parcel is None and self._read_ahead:
@@ -241,7 +256,7 @@ class Connection(asyncio.Protocol):
 
     def _catch_up(self) -> None:
         ahead = self._read_ahead
-        while ahead and self._open:
+        while ahead and self.open:
             operation = ahead.pop()
             if isinstance(operation, Subscribe):
                 self._subscribe(operation)
@@ -253,7 +268,7 @@ class Connection(asyncio.Protocol):
     def _released(self) -> None:
         self._holds -= 1
         self._work()
-        if self._open and not self._holds and not self.outbox.transport.is_closing():
+        if self.open and not self._holds and not self.outbox.transport.is_closing():
             self.outbox.transport.resume_reading()
 
     def _operate(self, operation: Operation) -> None:
@@ -272,7 +287,7 @@ class Connection(asyncio.Protocol):
         elif isinstance(operation, Unsubscribe):
             self._unsubscribe(operation)
         elif isinstance(operation, Connect):
-            self._connect(decode_options(operation.options))
+            self.entrance.connect(decode_options(operation.options))
         else:
             self._signal(operation)
 
@@ -366,7 +381,7 @@ class Connection(asyncio.Protocol):
             if shared is None:
                 self._pong()
             else:
-                self._after(shared, self._pong)
+                self.after(shared, self._pong)
         elif signal.verb == b"PONG":
             self._pings_out = 0
         elif signal.verb == b"-ERR":
@@ -380,7 +395,7 @@ class Connection(asyncio.Protocol):
 
     def _ping(self) -> None:
         """One that is held back cannot be heard, so it is not suspected."""
-        self._restart_timer(self._limits.ping_interval_s, self._ping)
+        self.set_timer(self._limits.ping_interval_s, self._ping)
         heard, self._heard = self._heard, False
         if heard or self._holds:
             return
@@ -390,85 +405,6 @@ class Connection(asyncio.Protocol):
             self._pings_out += 1
             self.outbox.write(framing.PING)
 
-    async def _secure(self, context: ssl.SSLContext) -> None:
-        """The client starts its handshake on `INFO`, so nothing may come between the two."""
-        plain = self.outbox.transport
-        try:
-            if not self._open:
-                return
-            self.send_info()
-            self.outbox.open = False
-            self._holds += 1  # what comes with the handshake's end waits for the new transport
-            secured = await self._loop.start_tls(
-                plain, self, context, server_side=True, ssl_handshake_timeout=self._clients.tls_s
-            )
-        except OSError as error:
-            _log.info("The TLS handshake of client %d at %s failed: %s", self.id, self.ip, error)
-            secured = None
-        if secured is None or not self._open:
-            plain.abort()
-            return self.connection_lost(None)
-        self.outbox.transport, self.outbox.open = secured, True
-        self._await_login()
-        self._released()
-
-    def _is_secure(self) -> bool:
-        return (
-            not self.outbox.open or self.outbox.transport.get_extra_info("sslcontext") is not None
-        )
-
-    def _await_login(self) -> None:
-        self._restart_timer(self._limits.auth_timeout_s, self._login_timed_out)
-        if not self._clients.logins.required:
-            self._log_in(self._clients.logins.identify(self.options, "", [])[0])
-
-    def _login_timed_out(self) -> None:
-        self.close("Authentication Timeout")
-
-    def _connect(self, options: Options) -> None:
-        certified = certified_names(self.outbox.transport.get_extra_info("peercert"))
-        claimed, proof = self._clients.logins.identify(options, self.nonce, certified)
-
-        def conclude() -> None:
-            proved = proof if isinstance(proof, bool) else not proof.cancelled() and proof.result()
-            if not self._log_in(claimed if proved else None):
-                return
-            if self._connected:
-                self.subscriptions.remove_all()
-            self._connected, self._parser.with_headers = True, options.headers
-            self.options = options.without_secrets()
-            self._acknowledge()
-
-        if isinstance(proof, bool):
-            conclude()
-        else:
-            self._after(proof, conclude)
-
-    def _log_in(self, identity: Identity | None) -> bool:
-        clients = self._clients
-        identity = identity and self._renewed(identity)
-        if identity is None or (self.identity and self.identity.name != identity.name):
-            self.close(framing.UNAUTHORIZED)
-        elif self.identity is None and self._open:
-            if not clients.join(identity.account):
-                self.close("maximum account active connections exceeded")
-                return False
-            self.subscriptions = Subscriptions(
-                self, identity.account, clients.accounts, clients.leaders
-            )
-            self._assume(identity)
-            self._parser.logged_in = True
-            self._restart_timer(self._limits.ping_interval_s, self._ping)
-        return self._open
-
-    def _renewed(self, identity: Identity) -> Identity | None:
-        clients = self._clients
-        if clients.tls is not None and (clients.info.tls_verify or identity.user.certificate):
-            certified = self.outbox.transport.get_extra_info("peercert")
-            if not certified or not self._authorities <= clients.authorities:
-                return None
-        return clients.logins.renew(identity)
-
     def _assume(self, identity: Identity) -> None:
         self.identity, before, self._guard = identity, self._guard, None
         if identity.permit is not None:
@@ -476,16 +412,6 @@ class Connection(asyncio.Protocol):
             self._guard = Guard(identity.permit, self.subscriptions.index, named, self._complain)
             if before is not None:
                 self._guard.carry_over(before)
-
-    def _after(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None:
-        """Read no further until the future is done, and then act first."""
-        self.hold()
-        future.add_done_callback(lambda _: self.release())
-        future.add_done_callback(lambda _: action())
-
-    def _restart_timer(self, delay_s: float, action: Callable[[], None]) -> None:
-        self._timer.cancel()
-        self._timer = self._loop.call_later(delay_s, action)
 
     def _acknowledge(self) -> None:
         if self.options.verbose:
@@ -495,15 +421,15 @@ class Connection(asyncio.Protocol):
         self.outbox.write(framing.error(error))
 
     def _cut_off(self, reason: str) -> None:
-        if self._open:
+        if self.open:
             _log.warning("Cut off client %d at %s as a slow consumer: %s", self.id, self.ip, reason)
             self._clients.totals.slow_consumers += 1
         self.abort()
 
     def _leave(self) -> None:
-        if not self._open:
+        if not self.open:
             return
-        self._open = self.outbox.open = False
+        self.open = self.outbox.open = False
         self._parcel = None
         if self.identity is not None:
             self._clients.members[self.identity.account] -= 1
