@@ -102,10 +102,19 @@ async def test_changes_are_announced_and_audited(server):
     await create(client, "A")
     await client.api("STREAM.UPDATE.A", {"name": "A", "max_msgs": 1})
     await client.api("STREAM.DELETE.A")
-    events = [(await client.next_msg(actions)).json() for _ in range(3)]
-    assert [event["action"] for event in events] == ["create", "modify", "delete"]
-    audit = (await client.next_msg(audits)).json()
-    assert (audit["subject"], audit["request"]) == ("$JS.API.STREAM.CREATE.A", '{"name": "A"}')
+    # nats-server answers before it audits, and from several threads, so its order varies.
+    events = [(await client.next_msg(actions)).json()["action"] for _ in range(3)]
+    audited = [(await client.next_msg(audits)).json() for _ in range(3)]
+    requests = [(audit["subject"], audit.get("request", "")) for audit in audited]
+    arrange = list if server.is_jetray else sorted
+    assert arrange(events) == arrange(["create", "modify", "delete"])
+    assert arrange(requests) == arrange(
+        [
+            ("$JS.API.STREAM.CREATE.A", '{"name": "A"}'),
+            ("$JS.API.STREAM.UPDATE.A", '{"name": "A", "max_msgs": 1}'),
+            ("$JS.API.STREAM.DELETE.A", ""),
+        ]
+    )
 
 
 async def test_reply_means_that_every_gateway_sees_the_change(jetray_cluster):
