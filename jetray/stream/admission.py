@@ -160,7 +160,7 @@ class Admission:
             raise Later
         else:
             try:
-                header = self._contents.messages.read([seq], 0).headers[0]
+                _, header, _ = self._contents.messages.read_one(seq)
             except Damaged:
                 raise errors.CLUSTER_UNAVAILABLE() from None
         if m.SCHEDULE not in m.read_marks(header):

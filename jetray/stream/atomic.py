@@ -52,9 +52,8 @@ class AtomicBatches:
         self._tally = tally
         self._open: dict[bytes, _Batch] = {}
         self._staged_bytes = 0
-        self.receipts: list[
-            bytes
-        ] = []  # reply subjects owed an empty message, which promises nothing
+        # Reply subjects that are owed an empty message, which promises nothing.
+        self.receipts: list[bytes] = []
 
     def take(self, frame: Publishes, at: int, marks: m.Marks) -> tuple[int, Write | None]:
         """Stage the message at `at`, and any like it that follow.

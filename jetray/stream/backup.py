@@ -18,7 +18,8 @@ from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Request, Response
 from jetray.raft.entry import Kind
 from jetray.replica.machine import Port
-from jetray.store.messages import Damaged, Messages
+from jetray.store.damage import Damaged
+from jetray.store.messages import Messages
 from jetray.store.run import RunHead, decode_head, decode_run, encode_run
 from jetray.stream import entries, marks
 from jetray.stream.bitmaps import below
@@ -26,6 +27,7 @@ from jetray.stream.contents import Contents
 from jetray.stream.entries import Note, Skip
 from jetray.stream.feed import Feed
 from jetray.stream.feed_registry import Put
+from jetray.stream.feed_requests import check_consumers
 from jetray.stream.info import stream_info
 from jetray.stream.jobs import Job, Sliced, Wait
 from jetray.stream.limits import Limits
@@ -171,20 +173,14 @@ class Backups:
         port, consumers = self._port, self._feed.writer
         if self._pending.last_seq < after_seq:
             raise RESTORE_FAILED("the stream has lost its messages")
-        given = [most for most in (ending.max_consumers, quota) if most >= 0]
-        if (
-            0
-            <= min(given, default=self._limits.default_max_consumers or -1)
-            < len(ending.consumers)
-        ):
-            raise errors.MAXIMUM_CONSUMERS()
+        default = self._limits.default_max_consumers
+        check_consumers(len(ending.consumers), ending.max_consumers, quota, default)
         if ending.last_seq > self._pending.last_seq:
             self._writer.command(Skip(ending.last_seq))
             self._pending.last_seq = ending.last_seq
         for count, (config, resume) in enumerate(ending.consumers, 1):
             if config.name not in consumers.puts:
-                group = f"{port.address.box}-c{port.epoch}-{consumers.created + 1}"
-                consumers.put(Put(group, config, port.now.wall_ns, "", resume))
+                consumers.put(Put(consumers.next_group(), config, port.now.wall_ns, "", resume))
             if count % RUN_MESSAGES == 0:
                 yield Wait.TURN
         yield Wait.SETTLE

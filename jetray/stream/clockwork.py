@@ -104,9 +104,7 @@ class Clockwork:
     def _is_marker(self, seq: int) -> bool:
         messages = self._contents.messages
         try:
-            return messages.facts_of(seq)[2] and lifetimes.is_marker(
-                messages.read([seq], 0).headers[0]
-            )
+            return messages.facts_of(seq)[2] and lifetimes.is_marker(messages.read_one(seq)[1])
         except Damaged:
             return False
 
@@ -130,10 +128,13 @@ class Clockwork:
     def _fire(self, seq: int, due_ns: int, wall_ns: int) -> int | None:
         """Returns when it is next due. Only a subject's last message is a schedule."""
         contents, guards = self._contents, self._admission.guards
-        if seq not in contents.live or guards.last_of(contents.messages.subject_of(seq)) != seq:
+        if seq not in contents.live:
             return None
-        read = contents.messages.read([seq], 0)
-        subject, marks, next_ns = read.subjects[0], m.read_marks(read.headers[0]), None
+        subject = contents.messages.subject_of(seq)
+        if guards.last_of(subject) != seq:
+            return None
+        _, header, payload = contents.messages.read_one(seq)
+        marks, next_ns = m.read_marks(header), None
         if schedules.repeats(marks):
             try:
                 next_ns = schedules.next_due_ns(marks, due_ns, wall_ns)
@@ -142,7 +143,7 @@ class Clockwork:
         if m.SCHEDULE_SOURCE in marks and (sampled := guards.last_of(marks[m.SCHEDULE_SOURCE])):
             if sampled > contents.last_seq:
                 raise Later
-            read = contents.messages.read([sampled], 0)
-        header = schedules.fired(subject, marks, read.headers[0], next_ns)
-        self._admission.store(marks[m.SCHEDULE_TARGET], header, read.payloads[0])
+            _, header, payload = contents.messages.read_one(sampled)
+        header = schedules.fired(subject, marks, header, next_ns)
+        self._admission.store(marks[m.SCHEDULE_TARGET], header, payload)
         return next_ns

@@ -132,9 +132,8 @@ class Copier:
         link.asking = link.answering = False
         link.ask_s = self._port.now.mono_s + COPY_RETRY_S
         if reason:
-            link.error = (errors.MIRROR_FAILED if self._mirrors else errors.SOURCE_FAILED)(
-                reason
-            ).body
+            failed = errors.MIRROR_FAILED if self._mirrors else errors.SOURCE_FAILED
+            link.error = failed(reason).body
 
     def _store(self, link: _Link, copies: Copies) -> Job:
         key, start, seqs = copies.key, copies.start, copies.batch.seqs

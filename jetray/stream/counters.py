@@ -91,11 +91,10 @@ class Counters:
         if known_seq == seq:
             return total
         try:
-            read = self._contents.messages.read([seq], 0)
+            _, header, payload = self._contents.messages.read_one(seq)
         except Damaged:
             raise errors.CLUSTER_UNAVAILABLE() from None
-        sources = m.read_marks(read.headers[0]).get(m.COUNTER_SOURCES, b"")
-        return Total(_value(read.payloads[0]), sources)
+        return Total(_value(payload), m.read_marks(header).get(m.COUNTER_SOURCES, b""))
 
     def staged(self, subject: bytes, seq: int, total: Total) -> None:
         if len(self._known) >= self._room:

@@ -148,9 +148,6 @@ class Feed:
         elif self._leading is not None:
             self._leading.roster.held(letter.version)
 
-    def link_changed(self, address: Address, up: bool) -> None:
-        """The feed watches nobody: it is the consumers that notice, and begin again."""
-
     def tick(self) -> None:
         self._guests.tick()
 

@@ -25,6 +25,13 @@ from jetray.stream.feed_writer import FeedWriter
 _GENERATED_NAME_CHARACTERS = 8
 
 
+def check_consumers(count: int, max_consumers: int, quota: int, default: int) -> None:
+    """Refuse a stream so many. The default holds only if neither it nor its account has a limit."""
+    given = [most for most in (max_consumers, quota) if most >= 0]
+    if 0 <= min(given, default=default or -1) < count:
+        raise errors.MAXIMUM_CONSUMERS()
+
+
 class FeedRequests:
     def __init__(
         self, port: Port, contents: Contents, writer: FeedWriter, default_max_consumers: int
@@ -66,11 +73,9 @@ class FeedRequests:
             self._writer.put(put)
         return json.encode(Found(put.group, put.config.name))
 
-    def _new(self, config: ConsumerConfig, quota: int = -1) -> Put:
+    def _new(self, config: ConsumerConfig, quota: int) -> Put:
         port, puts, stream = self._port, self._writer.puts, self._contents.config
-        given = [most for most in (stream.max_consumers, quota) if most >= 0]
-        if 0 <= min(given, default=self._default_max_consumers or -1) <= len(puts):
-            raise errors.MAXIMUM_CONSUMERS()
+        check_consumers(len(puts) + 1, stream.max_consumers, quota, self._default_max_consumers)
         if stream.retention == "workqueue" and config.ack_policy != "explicit":
             raise errors.WORKQUEUE_NEEDS_EXPLICIT_ACK()
         if stream.retention == "workqueue" and config.deliver_policy != "all":
@@ -79,7 +84,7 @@ class FeedRequests:
             drawn = port.random.choices(ascii_letters + digits, k=_GENERATED_NAME_CHARACTERS)
             config = replace(config, name="".join(drawn))
         guest = stream.retention == "limits" and _is_single_ephemeral(config)
-        group = f"{port.address.box}{'/' if guest else '-'}c{port.epoch}-{self._writer.created + 1}"
+        group = self._writer.next_group(guest)
         return Put(group, config, port.now.wall_ns, port.address.node if guest else "")
 
     def _updated(self, old: Put, config: ConsumerConfig, must_be_new: bool) -> Put:

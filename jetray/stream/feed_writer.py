@@ -33,6 +33,11 @@ class FeedWriter:
             self._unapplied.append((index, done))
         return index
 
+    def next_group(self, guest: bool = False) -> str:
+        """The id for the next new consumer. The epoch keeps it unique if entries are ever lost."""
+        port = self._port
+        return f"{port.address.box}{'/' if guest else '-'}c{port.epoch}-{self.created + 1}"
+
     def put(self, put: Put) -> None:
         self.created += put.config.name not in self.puts
         self.puts[put.config.name] = put

@@ -45,15 +45,15 @@ def get_message(contents: Contents, body: bytes) -> Sliced[dict[str, Any]]:
     if not seq:
         raise errors.NO_MESSAGE_FOUND()
     try:
-        read = contents.messages.read([seq], 0)
+        time_ns, header, payload = contents.messages.read_one(seq)
     except Damaged:
         raise errors.STREAM_GENERAL(f"message {seq} is damaged, and is being repaired") from None
     message = {
-        "subject": read.subjects[0].decode(errors="replace"),
+        "subject": contents.messages.subject_of(seq).decode(errors="replace"),
         "seq": seq,
-        "hdrs": b"" if request.no_hdr else read.headers[0],
-        "data": read.payloads[0],
-        "time": format_time(read.times[0]),
+        "hdrs": b"" if request.no_hdr else header,
+        "data": payload,
+        "time": format_time(time_ns),
     }
     return {"message": {key: value for key, value in message.items() if value}}
 

@@ -120,7 +120,7 @@ class Stream:
         """Only meta is sent these."""
 
     def link_changed(self, address: Address, up: bool) -> None:
-        self.feed.link_changed(address, up)
+        """A stream watches nobody: it is its consumers that notice, and begin again."""
 
     def tick(self) -> None:
         if self._leader is not None:

@@ -1,4 +1,4 @@
-"""Handing a group's leadership over on request. Consumers do it as streams do."""
+"""Handing a group's leadership over on request. Consumers and meta do it as streams do."""
 
 from jetray.protocol import errors
 from jetray.protocol.api_json import decode_request
