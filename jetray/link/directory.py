@@ -54,9 +54,6 @@ class Directory:
         self._boxes: dict[str, dict[str, str]] = {}
         self._holders: dict[str, list[str]] = {}
 
-    def actors_of(self, node: str) -> list[ActorRecord]:
-        return list(self._actors.get(node, {}).values())
-
     def actor(self, address: Address) -> ActorRecord | None:
         return self._actors.get(address.node, {}).get(address.box)
 

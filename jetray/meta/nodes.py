@@ -12,6 +12,7 @@ from jetray.meta.catalog import HELD_BACK, Asset, NodeRecord, NodeState
 from jetray.meta.draft import Draft
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
 from jetray.meta.presence import Presence
+from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler, placement_of
 from jetray.meta.streams import Streams
 from jetray.protocol import errors
@@ -28,8 +29,6 @@ from jetray.protocol.operator_api import (
 )
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
-
-Fields = dict[str, Any]
 
 
 class Nodes:

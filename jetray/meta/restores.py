@@ -4,20 +4,17 @@ Such a stream is *staged*: it is kept under another account, with no subjects an
 one update gives it its own. One whose gateway falls silent is deleted.
 """
 
-from typing import Any
-
 from jetray.backup.limits import ORPHAN_S
 from jetray.meta import queries
 from jetray.meta.catalog import Asset
 from jetray.meta.draft import Draft
+from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler
 from jetray.meta.streams import Streams
 from jetray.protocol.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, staging_account
 from jetray.protocol.stream_api import StreamConfig, StreamSpec, decode_spec, decode_update
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
-
-Fields = dict[str, Any]
 
 
 class Restores:

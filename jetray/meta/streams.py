@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from jetray.meta import queries
 from jetray.meta.catalog import Asset, Origin
 from jetray.meta.draft import Draft
 from jetray.meta.limits import Limits
+from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler
 from jetray.meta.subject_claims import SubjectClaims
 from jetray.protocol import errors, stream_api
@@ -20,12 +20,10 @@ from jetray.protocol.stream_api import Placement, StreamConfig, StreamSpec, deco
 from jetray.protocol.traffic import Quota, Request
 from jetray.replica.machine import Port
 
-Fields = dict[str, Any]
-
 
 class Streams:
     def __init__(self, port: Port, draft: Draft, reconciler: Reconciler, limits: Limits) -> None:
-        self.refused: dict[tuple[str, ...], float] = {}  # tags that no node had room for, and when
+        self.refused: dict[tuple[str, ...], float] = {}  # the last refused placement's tags: when
         self._port = port
         self._draft = draft
         self._catalog = draft.catalog
@@ -125,11 +123,9 @@ class Streams:
 
     def remove_peer(self, request: Request) -> Fields:
         """Removing and evacuating are one thing: a peer goes only once it can be spared."""
-        wanted = decode_request(request.body, PeerRequest)
-        if not (wanted.peer or wanted.peer_id):
-            raise errors.BAD_REQUEST()
+        peer = _peer_named(request)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
-        node = queries.find_node(self._catalog, wanted.peer_id or wanted.peer, among=asset.target)
+        node = queries.find_node(self._catalog, peer, among=asset.target)
         if node is None:
             raise errors.PEER_NOT_MEMBER()
         config = _config(asset)
@@ -139,15 +135,13 @@ class Streams:
         return self._change(asset, config, nodes)
 
     def remove_consumer_peer(self, request: Request) -> Fields:
-        wanted = decode_request(request.body, PeerRequest)
-        if not (wanted.peer or wanted.peer_id):
-            raise errors.BAD_REQUEST()
+        peer = _peer_named(request)
         stream = queries.find_stream(self._catalog, request.account, request.names[0])
         consumers = self._catalog.consumers(stream.group)
         asset = next((each for each in consumers if each.name == request.names[1]), None)
         if asset is None:
             raise errors.CONSUMER_NOT_FOUND()
-        node = queries.find_node(self._catalog, wanted.peer_id or wanted.peer, among=asset.target)
+        node = queries.find_node(self._catalog, peer, among=asset.target)
         if node is None:
             raise errors.PEER_NOT_MEMBER()
         rest = [each for each in asset.target if each != node]
@@ -239,6 +233,13 @@ class Streams:
         for subject in config.subjects:
             if any(other != group for other in self._claims.overlapping(account, subject)):
                 raise errors.STREAM_SUBJECT_OVERLAP()
+
+
+def _peer_named(request: Request) -> str:
+    wanted = decode_request(request.body, PeerRequest)
+    if not (wanted.peer_id or wanted.peer):
+        raise errors.BAD_REQUEST()
+    return wanted.peer_id or wanted.peer
 
 
 def _reserves(config: StreamConfig) -> int:

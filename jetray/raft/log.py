@@ -1,5 +1,6 @@
 """The log as Raft sees it. The store implements it."""
 
+from bisect import bisect_right
 from typing import Protocol
 
 from jetray.raft.entry import Entry
@@ -33,11 +34,5 @@ def last_at_or_below(log: Log, index: int, term: int) -> int:
 
     Two logs cannot agree above it, so a probe skips a whole conflicting term at once.
     """
-    low, high = log.base_index, min(index, log.last_index)
-    while low < high:
-        middle = (low + high + 1) // 2
-        if log.term_at(middle) <= term:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    later = range(log.base_index + 1, min(index, log.last_index) + 1)
+    return log.base_index + bisect_right(later, term, key=log.term_at)

@@ -27,7 +27,8 @@ from jetray.replica.snapshots import Receiver, Sender
 from jetray.replica.steering import Steering
 from jetray.replica.ties import Ties
 from jetray.replica.transfer import AskRepair, Chunk, Taken, Transfer
-from jetray.store.store import Checkpoint, Damaged, SnapshotSink, Store
+from jetray.store.damage import Damaged
+from jetray.store.store import Checkpoint, SnapshotSink, Store
 
 _decode_raft: Callable[[bytes], Message] = msgpack.Decoder(Message).decode
 _decode_traffic: Callable[[bytes], ToReplica] = msgpack.Decoder(ToReplica).decode

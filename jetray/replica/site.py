@@ -36,7 +36,7 @@ class Site:
     commits: Histogram = field(default_factory=Histogram)  # from proposal to application, sampled
     due: dict[str, None] = field(default_factory=dict)  # groups to flush, in order
     unlocated: dict[str, None] = field(default_factory=dict)  # groups that miss a peer's actor
-    deferred: deque[Callable[[], None]] = field(default_factory=deque)  # to run before they are
+    deferred: deque[Callable[[], None]] = field(default_factory=deque)  # run before each flush
 
     def send(
         self, sender: Address, to: Address, channel: Channel, message: Struct, urgent: bool = False

@@ -12,7 +12,6 @@ from operator import add, attrgetter, lt
 from msgspec import Struct
 from pyroaring import BitMap64
 
-from jetray.store.damage import Damaged as Damaged
 from jetray.store.files import Files
 from jetray.store.limits import READ_MESSAGES
 from jetray.store.reader import Reader

@@ -5,7 +5,6 @@ recorded it.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
 from contextlib import suppress
 
 from pyroaring import BitMap64
@@ -190,14 +189,14 @@ class Recovery:
 
     def _follow_chain(self, opened: dict[int, Segment]) -> None:
         log = self._log
-        successors: defaultdict[int, Segment | None] = defaultdict(lambda: None)
+        successors: dict[int, Segment] = {}
         for segment in opened.values():  # in order of id, so that the newest wins
             if segment.header.previous or segment.first_index == 1:
                 successors[segment.header.previous] = segment
-        if not log.segments and (first := successors[0]):
+        if not log.segments and (first := successors.get(0)):
             log.segments.append(first)
         while log.segments:
-            successor = successors[log.segments[-1].file]
+            successor = successors.get(log.segments[-1].file)
             self._read_entries(log.segments[-1], successor.first_index if successor else None)
             if (
                 successor is None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.raft.entry import Entry
-from jetray.store.damage import Damaged, Loss
+from jetray.store.damage import Loss
 from jetray.store.disk import Disk
 from jetray.store.files import Files
 from jetray.store.limits import MEMORY_LIMITS, Limits
@@ -24,16 +24,7 @@ from jetray.store.snapshot import SnapshotSink, SnapshotSource
 from jetray.store.tasks import Task
 from jetray.store.upkeep import Upkeep
 
-__all__ = [
-    "MEMORY_LIMITS",
-    "Checkpoint",
-    "Damaged",
-    "Limits",
-    "Loss",
-    "SnapshotSink",
-    "SnapshotSource",
-    "Store",
-]
+__all__ = ["MEMORY_LIMITS", "Checkpoint", "Limits", "SnapshotSink", "SnapshotSource", "Store"]
 
 Done = Callable[[], None]
 

@@ -6,7 +6,6 @@ while the other is sound and durable, which needs no free space and no sync of t
 
 from collections.abc import Callable, Iterator
 
-from jetray.store.damage import Damaged as Damaged
 from jetray.store.disk import Disk
 from jetray.store.twin import Twin
 

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from jetray.store.store import Damaged, Store
+from jetray.store.damage import Damaged
+from jetray.store.store import Store
 from tests.store.fragile_disk import Died
 from tests.store.model import EVERYTHING, TINY, Model, check_messages, fail, read_log, replay
 

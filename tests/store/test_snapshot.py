@@ -2,8 +2,8 @@ import errno
 
 import pytest
 
+from jetray.store.damage import Damaged
 from jetray.store.run import Run
-from jetray.store.store import Damaged
 from tests.store.model import send_snapshot
 from tests.store.rig import Rig, payload
 

@@ -3,7 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from jetray.store.votes import Damaged, VoteFile
+from jetray.store.damage import Damaged
+from jetray.store.votes import VoteFile
 from tests.store.fragile_disk import Died, FragileDisk
 
 
