@@ -34,7 +34,7 @@ Unsigned = Annotated[int, Meta(ge=0)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A request, or a part of one, in which an unknown field is an error."""
 
 
 def decode_request(body: bytes, kind: type[T]) -> T:

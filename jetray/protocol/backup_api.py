@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from jetray.protocol.api_json import Strict
 from jetray.protocol.errors import Declared
 
 SNAPSHOT_SUBJECT_INVALID = Declared(400, 10015, "deliver subject not valid")
@@ -20,7 +21,7 @@ AFTER_SEQUENCE = "Jetray-After-Sequence"  # on a snapshot request: leave out mes
 MORE, MORE_AND_BUSY, NO_MORE = b"\0", b"\1", b"\2"
 
 
-class SnapshotRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class SnapshotRequest(Strict, frozen=True):
     deliver_subject: str = ""
     no_consumers: bool = False
     chunk_size: int = 0

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from msgspec import Struct
-
-from jetray.protocol.api_json import format_time
+from jetray.protocol.api_json import Strict, format_time
 
 CLUSTER_NAME = "jetray"
 _LONGEST_SILENCE_S = 10**9
@@ -50,14 +48,14 @@ class View(Protocol):
     def step(self) -> _Step | None: ...
 
 
-class PeerRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class PeerRequest(Strict, frozen=True):
     """Names a node. `peer` may be its name or its id."""
 
     peer: str = ""
     peer_id: str = ""
 
 
-class MoveRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class MoveRequest(Strict, frozen=True):
     """Move a stream off `server`, onto a node with these tags."""
 
     server: str = ""
@@ -66,7 +64,7 @@ class MoveRequest(Struct, frozen=True, forbid_unknown_fields=True):
     tags: tuple[str, ...] = ()
 
 
-class PageRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class PageRequest(Strict, frozen=True):
     offset: int = 0
     subject: str = ""
 

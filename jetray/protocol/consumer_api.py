@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct, field, to_builtins
 from msgspec.structs import asdict, replace
 
 from jetray.protocol import api_json, errors, group_api
-from jetray.protocol.api_json import Int64, Unsigned
+from jetray.protocol.api_json import Int64, Strict, Unsigned
 from jetray.protocol.errors import ApiError
 from jetray.protocol.stream_api import StreamConfig
 from jetray.protocol.subjects import (
@@ -45,11 +45,7 @@ _PRIORITY_GROUP = re.compile(r"[a-zA-Z0-9/_=-]{1,16}")
 _PERCENTAGE = re.compile(r"(\+?[0-9]{1,18}%?)?")
 
 
-class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class ConsumerConfig(_Strict, frozen=True):
+class ConsumerConfig(Strict, frozen=True):
     durable_name: str = ""
     name: str = ""
     description: str = ""
@@ -82,7 +78,7 @@ class ConsumerConfig(_Strict, frozen=True):
     mem_storage: bool = False
     direct: bool = False
     sourcing: bool = False
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = field(default_factory=dict)
     pause_until: str | None = None
     priority_groups: tuple[str, ...] = ()
     priority_policy: Literal["", "none", "overflow", "pinned_client", "prioritized"] = ""
@@ -116,18 +112,18 @@ class ConsumerConfig(_Strict, frozen=True):
         return api_json.parse_time(self.pause_until) if self.pause_until else 0
 
 
-class CreateRequest(_Strict, frozen=True):
+class CreateRequest(Strict, frozen=True):
     stream_name: str = ""
     config: ConsumerConfig = ConsumerConfig()
     action: Literal["", "create", "update"] = ""
     pedantic: bool = False
 
 
-class PageRequest(_Strict, frozen=True):
+class PageRequest(Strict, frozen=True):
     offset: Int64 = 0
 
 
-class PauseRequest(_Strict, frozen=True):
+class PauseRequest(Strict, frozen=True):
     pause_until: str | None = None
 
 

@@ -5,11 +5,6 @@ Each is declared once and called to make the exception: `raise WRONG_LAST_SEQUEN
 
 from msgspec import Struct, json
 
-_ZEROS_BESIDE_ERROR = {
-    "stream_info_response": ("total", "offset", "limit"),
-    "stream_purge_response": ("purged",),
-}
-
 
 class ErrorBody(Struct, frozen=True, gc=False):
     """The `error` member of a response."""
@@ -26,12 +21,7 @@ class ApiError(Exception):
 
     def response(self, kind: str) -> bytes:
         """The whole JSON answer to a request. `kind` is such as `stream_info_response`."""
-        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", **self.fields(kind)})
-
-    def fields(self, kind: str) -> dict[str, object]:
-        """The answer but for its type, which may also be given whole."""
-        zeros = _ZEROS_BESIDE_ERROR.get(kind.rpartition(".")[2], ())
-        return {"error": self.body, **dict.fromkeys(zeros, 0)}
+        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body})
 
 
 class Declared(Struct, frozen=True):

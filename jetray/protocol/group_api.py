@@ -9,6 +9,7 @@ from urllib.parse import quote_from_bytes
 from msgspec import Meta, Struct
 
 from jetray.protocol import errors, headers
+from jetray.protocol.api_json import Strict
 
 KEY = "jetray.group.key"
 ON_DEAD = "jetray.group.on_dead"
@@ -33,26 +34,22 @@ PARKED_ELSEWHERE = errors.Declared(400, 10003, "the key is parked at another mes
 REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be sent back: {}")
 
 
-class _Request(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class KeysRequest(_Request, frozen=True):
+class KeysRequest(Strict, frozen=True):
     key: str = ""  # as in `Jetray-Key`; just this one
     offset: Count = 0
     limit: Annotated[int, Meta(ge=1, le=KEYS_PAGE)] = 100
 
 
-class KeyRequest(_Request, frozen=True):
+class KeyRequest(Strict, frozen=True):
     key: str
     sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
 
 
-class EvictRequest(_Request, frozen=True):
+class EvictRequest(Strict, frozen=True):
     member: str
 
 
-class ReplayRequest(_Request, frozen=True):
+class ReplayRequest(Strict, frozen=True):
     key: str = ""  # as in `Jetray-Key`; only its dead letters
     from_seq: Count = 1  # in the stream that holds the dead letters
     upto_seq: Count = 0  # or that stream's last

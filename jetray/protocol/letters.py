@@ -32,7 +32,7 @@ class Channel(IntEnum):
     TRANSFER = 2  # replica: snapshots and repair
     PULSE = 3  # replica: the merged heartbeats of two actors
     TRAFFIC = 4  # protocol.traffic: between gateways and replicas
-    MACHINE = 5  # between state machines, and between meta and nodes; the receiver defines them
+    MACHINE = 5  # defined by the receiver: a state machine, a node actor or a gateway's API
     REPORT = 6  # replica.assignment: Report or Broken, to meta
     GATEWAY = 7  # between gateways
     CONTROL = 8  # between node actors, and between a node actor and its other actors

@@ -4,16 +4,18 @@ from typing import Literal
 
 from msgspec import Struct
 
+from jetray.protocol.api_json import Strict
 
-class NodeRequest(Struct, frozen=True, forbid_unknown_fields=True):
+
+class NodeRequest(Strict, frozen=True):
     node: str = ""  # its name or its id
 
 
-class RebalanceRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class RebalanceRequest(Strict, frozen=True):
     dry_run: bool = False
 
 
-class RecoverRequest(Struct, frozen=True, forbid_unknown_fields=True):
+class RecoverRequest(Strict, frozen=True):
     confirm: str = ""  # the id of the plan to carry out; without it, nothing is done
 
 

@@ -10,9 +10,7 @@ from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import asdict, replace
 
 from jetray.protocol import api_json, errors, stream_sources
-from jetray.protocol.api_json import Int32, Strict
-from jetray.protocol.api_json import Int64 as Int64
-from jetray.protocol.api_json import Unsigned as Unsigned
+from jetray.protocol.api_json import Int32, Int64, Strict, Unsigned
 from jetray.protocol.errors import STREAM_INVALID_CONFIG as INVALID
 from jetray.protocol.stream_sources import Republish, StreamSource, SubjectTransform
 from jetray.protocol.subjects import covers, is_valid_filter, overlap

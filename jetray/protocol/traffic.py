@@ -49,14 +49,6 @@ class Departed(_Traffic):
     subscriptions: list[int]
 
 
-class Watch(_Traffic):
-    """From a consumer: send `Interest` for this subject now and on every change, or stop."""
-
-    account: str
-    subject: bytes
-    on: bool = True
-
-
 class Interest(_Traffic):
     """Whether the gateway's own clients have a literal subscription to a watched subject."""
 
@@ -133,6 +125,14 @@ class Scattered(_Traffic):
     replies: list[bytes]
     headers: list[bytes]
     payloads: list[bytes]
+
+
+class Watch(_Traffic):
+    """From a consumer: send `Interest` for this subject now and on every change, or stop."""
+
+    account: str
+    subject: bytes
+    on: bool = True
 
 
 class Forward(_Traffic):
