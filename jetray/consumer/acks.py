@@ -7,6 +7,7 @@ from msgspec import DecodeError, Struct, json
 from pyroaring import BitMap64
 
 from jetray.consumer.durations import parse_duration
+from jetray.consumer.limits import REASON_BYTES
 from jetray.protocol.api_json import Int64
 from jetray.protocol.consumer_api import LARGEST_SEQ
 
@@ -79,6 +80,10 @@ def _plain_tokens(subjects: list[bytes], payloads: list[bytes]) -> list[bytes] |
         return None
     numbers = tokens[4::_TOKENS] + tokens[5::_TOKENS] + tokens[6::_TOKENS]
     return tokens if b"".join(numbers).isdigit() else None
+
+
+def term_reason(payload: bytes) -> bytes:
+    return payload.removeprefix(TERM).strip()[:REASON_BYTES]
 
 
 def nak_delay_ns(payload: bytes) -> int:

@@ -5,16 +5,12 @@ knows every waiting sequence, and holds the bodies of the first few.
 """
 
 from itertools import compress, islice
-from typing import Any
 
+from msgspec.structs import astuple
 from pyroaring import BitMap64
 
 from jetray.store.messages import Batch
 from jetray.stream.feed_letters import Form
-
-
-def _columns(batch: Batch) -> tuple[list[Any], ...]:
-    return batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
 
 
 class Backlog:
@@ -58,14 +54,14 @@ class Backlog:
             batch = self._still_waiting(batch)
             if batch.seqs != self.unread(len(batch.seqs)):
                 return
-        for held, more in zip(_columns(self._read), _columns(batch), strict=True):
+        for held, more in zip(astuple(self._read), astuple(batch), strict=True):
             held += more
 
     def let_go(self) -> None:
         self._read = Batch([], [], [], [], [])
 
     def peek(self, count: int) -> Batch:
-        return Batch(*[column[:count] for column in _columns(self._read)])
+        return Batch(*[column[:count] for column in astuple(self._read)])
 
     def take(self, count: int) -> BitMap64:
         """The first `count` of what `peek` showed have been delivered."""
@@ -73,10 +69,10 @@ class Backlog:
         first, last = seqs[0], seqs[count - 1]
         taken = BitMap64(range(first, last + 1) if last - first < count else seqs[:count])
         self.seqs.remove_range(first, last + 1)
-        for column in _columns(self._read):
+        for column in astuple(self._read):
             del column[:count]
         return taken
 
     def _still_waiting(self, batch: Batch) -> Batch:
         kept = list(map(self.seqs.__contains__, batch.seqs))
-        return Batch(*[list(compress(column, kept)) for column in _columns(batch)])
+        return Batch(*[list(compress(column, kept)) for column in astuple(batch)])

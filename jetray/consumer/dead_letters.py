@@ -21,9 +21,13 @@ from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Replies
 
 MAX_DELIVER = b"max_deliver"
-TERMINATED = b"terminated"
 
 _LOOPS = "since an update of the stream, it would loop back to this consumer"
+
+
+def terminated(reason: bytes) -> bytes:
+    """The `Jetray-Reason` for a `+TERM`, which may have given one."""
+    return b"terminated: %b" % reason if reason else b"terminated"
 
 
 class DeadLetters:

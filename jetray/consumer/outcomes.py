@@ -6,7 +6,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import acks, limits, steps
 from jetray.consumer.acks import Delivery
-from jetray.consumer.dead_letters import MAX_DELIVER, TERMINATED, DeadLetters
+from jetray.consumer.dead_letters import MAX_DELIVER, DeadLetters, terminated
 from jetray.consumer.leases import Leases
 from jetray.consumer.recall import Recall
 from jetray.consumer.tenure import Tenure
@@ -102,7 +102,7 @@ class Outcomes:
                     continue
             elif leased and payload.startswith(acks.NAK):
                 delays_ns[seq] = acks.nak_delay_ns(payload)
-                tenure.advise("ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.fields())
+                self._advise_nak(delivery)
             elif leased and payload == acks.PROGRESS:
                 delays_ns[seq] = steps.ACK_WAIT
             if reply:
@@ -147,12 +147,12 @@ class Outcomes:
         state, seq = self._tenure.state, delivery.seq
         if seq in state.dying:
             return False
-        reason = payload.removeprefix(acks.TERM).strip()[: limits.REASON_BYTES]
+        reason = acks.term_reason(payload)
         if seq in state.pending or seq in state.exhausted:
             self._advise_end(delivery, reason.decode(errors="replace"))
         if seq not in state.pending or not self._tenure.config.dead_letter:
             return True
-        self._condemn([seq], b"%b: %b" % (TERMINATED, reason) if reason else TERMINATED)
+        self._condemn([seq], terminated(reason))
         return False
 
     def _postpone(self, delays_ns: dict[int, int]) -> None:
@@ -199,6 +199,9 @@ class Outcomes:
             at_ns = retry.at_ns if retry else state.delivery_of(delivery.seq)[1]
             fields = {**delivery.fields(), "ack_time": tenure.clock_ns - at_ns}
             tenure.advise("METRIC.CONSUMER.ACK", "metric.v1.consumer_ack", fields)
+
+    def _advise_nak(self, delivery: Delivery) -> None:
+        self._tenure.advise("ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.fields())
 
     def _advise_spent(self, seq: int) -> None:
         fields = {"stream_seq": seq, "deliveries": self._tenure.state.deliveries_of(seq)}

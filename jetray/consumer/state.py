@@ -1,8 +1,8 @@
 """A consumer's replicated state, and how each step changes it.
 
 Every message up to `cursor` is finished unless it is pending or exhausted, or a group has
-skipped it for now. Messages that are
-delivered once and acknowledged in time are only ever handled as bitmaps.
+skipped it for now. Messages that are delivered once and acknowledged in time are only ever handled
+as bitmaps.
 """
 
 from bisect import bisect_left

@@ -13,7 +13,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import acks, limits, steps
 from jetray.consumer.acks import Delivery
-from jetray.consumer.dead_letters import MAX_DELIVER, TERMINATED
+from jetray.consumer.dead_letters import MAX_DELIVER, terminated
 from jetray.consumer.groups.lines import Lines
 from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.tenure import Tenure
@@ -133,12 +133,12 @@ class Verdicts(Outcomes):
     def _answer(self, delivery: Delivery, payload: bytes) -> None:
         tenure, seq = self._tenure, delivery.seq
         if payload.startswith(acks.NAK):
-            tenure.advise("ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.fields())
+            self._advise_nak(delivery)
             self._end_lease(seq, acks.nak_delay_ns(payload))
         elif payload.startswith(acks.TERM):
-            reason = payload.removeprefix(acks.TERM).strip()[: limits.REASON_BYTES]
+            reason = acks.term_reason(payload)
             self._advise_end(delivery, reason.decode(errors="replace"))
-            self._end_lease(seq, verdict=b"%b: %b" % (TERMINATED, reason) if reason else TERMINATED)
+            self._end_lease(seq, verdict=terminated(reason))
         elif payload == acks.PROGRESS:
             line = self.lines.busy[self._holds.held[seq][0] or seq]
             leased = [each for each in line if each not in self._holds.resting]
