@@ -1,7 +1,6 @@
 """A node's side of `jetray config reload`: who its gateways admit, which may change as it runs."""
 
 from hashlib import sha256
-from ipaddress import ip_address
 from pathlib import Path
 
 from msgspec import Struct, json
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 
 from jetray.actors import identity
 from jetray.actors.spec import NodeSpec
-from jetray.gateway.access import Admission
+from jetray.gateway.access import Admission, is_loopback
 from jetray.gateway.tls import server_context
 
 
@@ -33,7 +32,7 @@ class Reloading:
 
     def take(self, admission: Admission, trial: bool) -> str:
         """Returns why it is refused, or nothing. A trial changes nothing either way."""
-        if not _is_loopback(self._spec.client_host):
+        if not is_loopback(self._spec.client_host):
             # Such a node is never without a token, and the head logs in with it.
             if admission.token not in ("", self.admission.token):
                 return "token: on hosts, it is changed by `ray up`"
@@ -49,10 +48,3 @@ class Reloading:
         except (ValueError, OSError) as error:
             return str(error)
         return ""
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

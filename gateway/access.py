@@ -6,6 +6,7 @@ A struct that is not sound raises `ValueError` when it is made. None shows a sec
 import re
 from collections import Counter
 from collections.abc import Mapping
+from ipaddress import ip_address
 from random import Random
 from typing import TypeVar
 
@@ -207,3 +208,10 @@ def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
         )
         for name, account in accounts.items()
     }
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

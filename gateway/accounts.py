@@ -10,9 +10,7 @@ Wish = tuple[str, bytes, bytes]  # account, filter, and queue group or nothing
 
 class Accounts:
     def __init__(self) -> None:
-        self.wishes: dict[
-            Wish, int
-        ] = {}  # how many subscriptions of this gateway's clients have it
+        self.wishes: dict[Wish, int] = {}  # how many of this gateway's subscriptions have it
         self.subscriptions = 0
         self.ids = count(1)  # of subscriptions
         self.standing: list[Taker] = []  # what every account's index starts with

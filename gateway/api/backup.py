@@ -45,7 +45,7 @@ class Backups:
     async def _run(self, call: Call, stream: str, snapshot: bool) -> None:
         key = call.account, secrets.token_hex(11)
         transfer = (Snapshot if snapshot else Restore)(self._groups, call, stream, key[1])
-        kind = f"io.nats.jetstream.api.v1.stream_{'snapshot' if snapshot else 'restore'}_response"
+        kind = f"io.nats.jetstream.api.v1.stream_{transfer.kind}_response"
         self._transfers[key] = transfer
         try:
             try:

@@ -15,8 +15,8 @@ from msgspec.structs import asdict
 from jetray.backup import limits
 from jetray.backup.archive import ArchiveReader, BadBackup, Consumer, Head
 from jetray.gateway import delegation
-from jetray.gateway.api.advisories import advise
-from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
+from jetray.gateway.api.backup_transfer import Transfer
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each, unpaged
 from jetray.gateway.api.limits import LEADER_WAIT_S
 from jetray.gateway.desk import Call, Query, Unanswered
 from jetray.gateway.guard import violation
@@ -35,16 +35,13 @@ from jetray.stream.backup import Ending
 _TRIES = 3  # each waits for a leader
 
 
-class Restore:
+class Restore(Transfer):
+    kind = "restore"
+
     def __init__(self, groups: Groups, call: Call, stream: str, id_: str) -> None:
+        super().__init__(groups, call, stream, id_)
         self.chunks: asyncio.Queue[Call] = asyncio.Queue()
         self.overrun = False
-        self._groups = groups
-        self._desk = groups.desk
-        self._call = call
-        self._stream = stream
-        self._id = id_
-        self._group = ""
         self._config = b""
         self._reader = ArchiveReader()
         self._ending = Ending(0, [])
@@ -126,7 +123,10 @@ class Restore:
             body = None
             with suppress(Unanswered):
                 body = await sent
-            fields_of(body) if body else await self._insist(self._group, query)
+            if body:
+                fields_of(body)
+            else:
+                await self._insist(self._group, query)
 
     async def _insist(self, group: str, query: Query) -> Fields:
         """For requests that may safely be acted on twice."""
@@ -153,10 +153,7 @@ class Restore:
                 await self._desk.everywhere(fields_of(found)["group"], 0, LEADER_WAIT_S)
 
         await for_each(started, [config.name for config, _ in self._ending.consumers])
-        info = await self._insist(self._group, Query("STREAM.INFO", account, [stream]))
-        return {
-            key: value for key, value in info.items() if key not in ("total", "offset", "limit")
-        }
+        return unpaged(await self._insist(self._group, Query("STREAM.INFO", account, [stream])))
 
     async def _abort(self) -> None:
         await self._desk.ask_once(META_GROUP, self._to_meta("RESTORE.ABORT"), LEADER_WAIT_S)
@@ -167,11 +164,6 @@ class Restore:
 
     def _to_meta(self, action: str) -> Query:
         return Query(action, self._call.account, [self._stream, self._group], self._config)
-
-    def _advise(self, event: str, fields: Fields) -> None:
-        fields = {"stream": self._stream, "client": {"acc": self._call.account}, **fields}
-        subject, kind = f"STREAM.RESTORE_{event}.{self._stream}", f"restore_{event.lower()}"
-        advise(self._desk, self._call.account, subject, kind, fields)
 
 
 def _runs(batch: Batch) -> Iterator[Batch]:

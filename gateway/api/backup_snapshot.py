@@ -9,7 +9,7 @@ from msgspec import convert, json
 
 from jetray.backup import limits
 from jetray.backup.archive import END, Consumer, Head, StreamState, encode_head
-from jetray.gateway.api.advisories import advise
+from jetray.gateway.api.backup_transfer import Transfer
 from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import RETRY_S
 from jetray.gateway.desk import Call, Query, Unanswered
@@ -22,14 +22,11 @@ from jetray.protocol.subjects import is_valid_literal
 _FIRST_LOOK_S = 0.001
 
 
-class Snapshot:
+class Snapshot(Transfer):
+    kind = "snapshot"
+
     def __init__(self, groups: Groups, call: Call, stream: str, id_: str) -> None:
-        self._groups = groups
-        self._desk = groups.desk
-        self._call = call
-        self._stream = stream
-        self._id = id_
-        self._group = ""
+        super().__init__(groups, call, stream, id_)
         self._to = b""
         self._chunk_bytes = limits.CHUNK_BYTES
         self._buffer = bytearray()
@@ -165,11 +162,6 @@ class Snapshot:
 
     def _query(self, action: str, body: bytes = b"") -> Query:
         return Query(action, self._call.account, [self._id], body)
-
-    def _advise(self, event: str, fields: Fields) -> None:
-        fields = {"stream": self._stream, "client": {"acc": self._call.account}, **fields}
-        subject, kind = f"STREAM.SNAPSHOT_{event}.{self._stream}", f"snapshot_{event.lower()}"
-        advise(self._desk, self._call.account, subject, kind, fields)
 
 
 async def _read(sent: asyncio.Future[bytes | None]) -> bytes:

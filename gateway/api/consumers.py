@@ -38,8 +38,6 @@ def _needs_placing(groups: Groups, query: Query) -> bool:
         return False
     durable_form = query.action == "CONSUMER.DURABLE.CREATE"
     config = consumer_api.decode_create(query.names, query.body, durable_form).config
-    if config is None:
-        return False
     if groups.desk.routes.consumer(query.account, stream.name, config.name or config.durable_name):
         return False
     retention = decode_spec(stream.assignment.spec).config.retention

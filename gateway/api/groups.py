@@ -34,6 +34,11 @@ def fields_of(body: bytes) -> Fields:
     return fields
 
 
+def unpaged(info: Fields) -> Fields:
+    """A stream's info as other answers hold it: without the paging of its subjects."""
+    return {key: value for key, value in info.items() if key not in ("total", "offset", "limit")}
+
+
 class Groups:
     def __init__(self, desk: Desk, catalog: Catalog) -> None:
         self.desk = desk

@@ -8,7 +8,5 @@ HAND_OVER_S = 1.0  # for a new leader to be known after a step-down
 GATHER_S = 3.0  # for all the infos of one list; the rest are reported as missing
 GATHER_WIDTH = 64  # requests under way for one list
 CALLS_IN_FLIGHT = 10_000  # in one gateway; past it, a call is refused
-AUDITED_BYTES = (
-    64 << 10
-)  # of a request or a response in an audit advisory; longer ones are left out
+AUDITED_BYTES = 64 << 10  # of a request or a response; an audit advisory leaves longer ones out
 GATHERED_GETS = 256  # direct gets in one request to a stream

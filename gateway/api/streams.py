@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.desired import described, with_desired
-from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
+from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each, unpaged
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.gateway.desk import Query
 from jetray.protocol import errors
@@ -15,8 +15,6 @@ from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.stream_api import StreamSpec, decode_spec
 from jetray.protocol.traffic import Forward
 from jetray.stream.copy_letters import CopyEnd, holder_for
-
-_PAGING = ("total", "offset", "limit")
 
 
 async def create(groups: Groups, query: Query) -> Fields:
@@ -108,7 +106,7 @@ async def _info_once_applied(groups: Groups, query: Query, placed: Fields) -> Fi
     if not await groups.desk.everywhere(placed["group"], placed["revision"], LEADER_WAIT_S):
         raise errors.CLUSTER_UNAVAILABLE()
     asked = Query("STREAM.INFO", query.account, query.names[:1])
-    info = _unpaged(fields_of(await groups.group(placed["group"], asked)))
+    info = unpaged(fields_of(await groups.group(placed["group"], asked)))
     if len(groups.catalog.nodes) == 1:
         del info["cluster"]  # as from a lone nats-server, whose infos have it and these replies not
     return with_desired(groups.catalog, placed["group"], info)
@@ -118,7 +116,7 @@ async def _infos(groups: Groups, account: str, streams: dict[str, str]) -> dict[
     asked = [(group, Query("STREAM.INFO", account, [name])) for name, group in streams.items()]
     infos = await groups.infos(asked)
     return {
-        name: info and with_desired(groups.catalog, group, _unpaged(info))
+        name: info and with_desired(groups.catalog, group, unpaged(info))
         for (name, group), info in zip(streams.items(), infos, strict=True)
     }
 
@@ -130,10 +128,6 @@ def _let_origins_go(groups: Groups, spec: StreamSpec) -> None:
         end = CopyEnd(holder_for(spec, source, spec.config.mirror is not None))
         forward = Forward(spec.account, source.name, msgpack.encode(end), source.remote)
         groups.desk.post.send(Letter(here, here, Channel.TRAFFIC, msgpack.encode(forward)))
-
-
-def _unpaged(info: Fields) -> Fields:
-    return {key: value for key, value in info.items() if key not in _PAGING}
 
 
 def _advise(groups: Groups, query: Query, event: str, action: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import binascii
-import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -13,6 +12,7 @@ import msgspec
 from aiohttp import web
 from msgspec import json
 
+from jetray.gateway.access import is_loopback
 from jetray.gateway.api.groups import Fields
 from jetray.gateway.monitor.limits import HTTP_IDLE_S, HTTP_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.metrics import metrics
@@ -63,7 +63,7 @@ class Monitor:
     async def serve(self, sock: socket.socket) -> str:
         """Serve on a listening socket, with TLS if the gateway has it. Returns the page's URL."""
         host, port = sock.getsockname()[:2]
-        self._private = _is_loopback(host)
+        self._private = is_loopback(host)
         await self._runner.setup()
         self._readings.clients.listeners.append(self._reloaded.set)
         self._following = asyncio.create_task(self._follow_reloads(sock, await self._listen(sock)))
@@ -111,7 +111,7 @@ class Monitor:
     async def _admit(self, request: web.Request) -> None:
         if self._private:
             # Another site could point its own name at 127.0.0.1, and read this from a browser.
-            if not _is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
+            if not is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
                 raise web.HTTPForbidden(
                     text="on loopback, the host must be localhost or an address"
                 )
@@ -158,10 +158,3 @@ def _credentials(authorization: str) -> handshake.Options:
     if not user:
         return handshake.Options(auth_token=password)
     return handshake.Options(user=user, password=password)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -11,7 +11,7 @@ import psutil
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
-from jetray.gateway.api.groups import Fields, Groups, fields_of
+from jetray.gateway.api.groups import Fields, Groups, fields_of, unpaged
 from jetray.gateway.connection import Connection
 from jetray.gateway.desk import Query
 from jetray.gateway.monitor.assets import Assets
@@ -132,10 +132,8 @@ class Readings:
         }
 
     async def connz(self, options: Options) -> Fields:
-        account, limit = (
-            options.acc or options.account,
-            min(options.limit or CONNZ_PAGE, CONNZ_PAGE),
-        )
+        account = options.acc or options.account
+        limit = min(options.limit or CONNZ_PAGE, CONNZ_PAGE)
         known = [
             each
             for each in self.clients.connections.values()
@@ -251,8 +249,7 @@ def _usage(streams: list[Fields]) -> Fields:
 
 
 def _detail(info: Fields, options: Options) -> Fields:
-    hidden = ("total", "offset", "limit", *([] if options.config else ["config"]))
-    return {key: value for key, value in info.items() if key not in hidden}
+    return {key: value for key, value in unpaged(info).items() if options.config or key != "config"}
 
 
 def _connection(connection: Connection, listed: int) -> Fields:
