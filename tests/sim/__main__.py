@@ -21,6 +21,7 @@ def parse(arguments):
     parser.add_argument("--seeds", type=int, default=200, help="how many, of each scenario")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--scenario", choices=SCENARIOS, action="append", help="default: all")
+    parser.add_argument("--brief", action="store_true", help="short runs, dense with faults")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run seeds in")
     parser.add_argument("--record", type=Path, help="note each seed here, and skip those noted")
     parser.add_argument("--seconds", type=float, default=inf, help="stop after about this long")
@@ -32,14 +33,14 @@ def parse(arguments):
 
 def run_one(options, job):
     trace = print if options.trace or options.letters else None
-    return simulate(*job, trace=trace, trace_letters=options.letters)
+    return simulate(*job, trace=trace, trace_letters=options.letters, brief=options.brief)
 
 
 def main(arguments=None):
     options = parse(arguments)
     scenarios = list(dict.fromkeys(options.scenario or SCENARIOS))
     seeds = range(options.first, options.first + options.seeds)
-    record, reached = Record(options.record), defaultdict(Counter)
+    record, reached = Record(options.record, options.brief), defaultdict(Counter)
     jobs = [(name, seed) for seed in seeds for name in scenarios if not record.has(name, seed)]
     end_s = time.monotonic() + options.seconds
     with Pool(options.jobs) if options.jobs > 1 else nullcontext() as pool:

@@ -7,6 +7,7 @@ from tests.sim.cluster import Actor
 from tests.sim.network import kind_of
 
 _STRANDED_S = 3
+_BRIEF_LENGTH, _BRIEF_PAUSE = 0.15, 0.3  # against those of a full storm
 _AMBUSHES = ("Vote", "AskVote", "TakeOver", "Chunk", "Taken", "Replies", "Ack", "Append", "Report")
 
 
@@ -48,7 +49,7 @@ class Storm:
             self._faults |= {self.damage: 6, self.fail_disk: 0.5}
         self._faults |= extra or {}
         self._faults.setdefault(self.hand_over, 1)
-        self._pause_s = world.spread(0.15, 1.2)
+        self._pause_s = world.spread(0.15, 1.2) * (_BRIEF_PAUSE if world.brief else 1)
         cluster.network.taps.append(self._watch_for_victim)
         if rotten:
             cluster.invariants.after_turn.append(self._note_sync)
@@ -56,7 +57,7 @@ class Storm:
     def rage(self, seconds):
         self.raging = True
         self._world.after(self._random.uniform(0, self._pause_s), self._strike)
-        self._world.advance(seconds)
+        self._world.advance(seconds * (_BRIEF_LENGTH if self._world.brief else 1))
         self.raging = False
         self._heal()
 

@@ -10,23 +10,26 @@ class Line(Struct, omit_defaults=True):
     seed: int
     cpu_s: float
     failure: str | None = None
+    brief: bool = False
 
 
 class Record:
-    """One JSON line a run. A seed counts once, by its last run."""
+    """One JSON line a run. A seed counts once, by its last run. Brief runs count apart."""
 
-    def __init__(self, path=None):
+    def __init__(self, path=None, brief=False):
         self._path = path
         self._lines = defaultdict(dict)
         if path is not None and path.exists():
             for line in json.Decoder(Line).decode_lines(path.read_bytes()):
-                self._lines[line.scenario][line.seed] = line
+                if line.brief == brief:
+                    self._lines[line.scenario][line.seed] = line
 
     def has(self, scenario, seed):
         return seed in self._lines[scenario]
 
     def add(self, outcome):
-        line = Line(outcome.scenario, outcome.seed, round(outcome.cpu_s, 3), outcome.failure)
+        cpu_s = round(outcome.cpu_s, 3)
+        line = Line(outcome.scenario, outcome.seed, cpu_s, outcome.failure, outcome.brief)
         self._lines[line.scenario][line.seed] = line
         if self._path is not None:
             with self._path.open("ab", buffering=0) as file:

@@ -20,14 +20,16 @@ class Outcome:
     reached: Counter
     digest: int
     cpu_s: float
+    brief: bool = False
 
     def __str__(self):
         replay = f"python -m tests.sim --scenario {self.scenario} --first {self.seed} --seeds 1"
+        replay += " --brief" * self.brief
         return f"{self.scenario}, seed {self.seed}: {self.failure}\n  replay: {replay} --trace"
 
 
-def simulate(scenario, seed, trace=None, trace_letters=False):
-    world = World(f"{scenario} {seed}", trace, trace_letters)
+def simulate(scenario, seed, trace=None, trace_letters=False, brief=False):
+    world = World(f"{scenario} {seed}" + " brief" * brief, trace, trace_letters, brief)
     failure, start_s = None, time.process_time()
     try:
         with _logging_to(world), _without_gc():
@@ -38,7 +40,7 @@ def simulate(scenario, seed, trace=None, trace_letters=False):
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
         failure = f"at {world.now_s:.3f} s, {error!r}\n{frames.rstrip()}"
     cpu_s = time.process_time() - start_s
-    return Outcome(scenario, seed, failure, world.reached, world.digest, cpu_s)
+    return Outcome(scenario, seed, failure, world.reached, world.digest, cpu_s, brief)
 
 
 @contextmanager

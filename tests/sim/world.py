@@ -19,8 +19,9 @@ class Overdue(Violation):
 class World:
     """Time passes only between events, and events at the same time run in the order given."""
 
-    def __init__(self, seed, trace=None, trace_letters=False):
+    def __init__(self, seed, trace=None, trace_letters=False, brief=False):
         self.random = Random(seed)
+        self.brief = brief  # a short, dense storm, and the slow checks only now and then
         self.now_s = 0.0
         self.reached = Counter()  # how often each rare path was taken
         self.digest = 0  # of every letter and its time: equal in two runs only if they replay
@@ -53,6 +54,10 @@ class World:
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def has_time(self):
+        """Whether this run takes a step that costs as much as a brief storm."""
+        return not self.brief or self.chance(0.15)
 
     def spread(self, low, high):
         """A number between the two, as likely in one decade as in another."""

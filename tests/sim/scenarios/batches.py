@@ -48,7 +48,7 @@ class Batches(Streams):
 
     def drain(self):
         """Under batches that never stop, checkpoints go on and old files are removed."""
-        if self.world.chance(0.7):
+        if self.world.chance(0.7) or not self.world.has_time():
             return
         cluster, group = self.cluster, self.stream.group
         self.configs.append({"allow_atomic": True, "max_msgs": 10})

@@ -98,8 +98,9 @@ class Replication:
         self.require_failover()
         self.drain()
         promises.require_rest(self.cluster, self.assignments)
-        promises.require_silence(self.cluster, self.chatter)
-        promises.require_rest(self.cluster, self.assignments)
+        if self.world.has_time():
+            promises.require_silence(self.cluster, self.chatter)
+            promises.require_rest(self.cluster, self.assignments)
         for assignment in self.assignments():
             promises.check_equal(self.cluster, assignment.group, self.state_of)
         self.check()
@@ -181,7 +182,7 @@ class Replication:
         """However a healthy group's leader goes, another takes over while it is away."""
         cluster, group = self.cluster, self.stream.group
         promises.require_rest(cluster, self.assignments)
-        if self.frail or len(cluster.replicas(group)) < 3:
+        if self.frail or len(cluster.replicas(group)) < 3 or not self.world.has_time():
             return
         self.world.advance(self.random.choice([0, 2]))
         node = cluster.leader(group)

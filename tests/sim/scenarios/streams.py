@@ -99,6 +99,7 @@ class Streams(Replication):
         return stream.image().state, contents.count, contents.size_bytes, subjects
 
     def check(self):
+        self.world.advance(self.configs[-1].get("max_age", 0) * 1.5e-9)
         history, since_s, stored = self.stream.history, self.epoch_began_s(), self.stored()
         shown = self.shown()
         history.check(shown, since_s, removals=False)
