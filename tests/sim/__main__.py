@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from contextlib import nullcontext
 from functools import partial
 from math import inf
-from multiprocessing import Pool
+from multiprocessing import get_context
 from pathlib import Path
 
 from tests.sim.record import Record
@@ -43,7 +43,7 @@ def main(arguments=None):
     record, reached = Record(options.record, options.brief), defaultdict(Counter)
     jobs = [(name, seed) for seed in seeds for name in scenarios if not record.has(name, seed)]
     end_s = time.monotonic() + options.seconds
-    with Pool(options.jobs) if options.jobs > 1 else nullcontext() as pool:
+    with get_context("fork").Pool(options.jobs) if options.jobs > 1 else nullcontext() as pool:
         for outcome in (pool.imap_unordered if pool else map)(partial(run_one, options), jobs):
             record.add(outcome)
             reached[outcome.scenario] += outcome.reached
