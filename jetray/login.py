@@ -1,13 +1,23 @@
-"""How jetray's own clients log in: the `nats` CLI's ways, as options for nats-py."""
+"""How jetray's own clients connect and log in: the `nats` CLI's ways, on nats-py."""
 
+import os
 import re
 import ssl
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import nats.errors
 from msgspec import Struct
+from nats.aio.client import Client
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
 
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
+
+
+class CannotConnect(Exception):
+    """Says to which hosts, and why. It holds no secret of their URLs."""
 
 
 class Login(Struct, frozen=True, kw_only=True):
@@ -25,7 +35,39 @@ class Login(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return "Login(...)"  # it holds secrets
 
-    def connect_options(self) -> dict[str, Any]:
+    async def connect(
+        self,
+        client: Client,
+        urls: Sequence[str],
+        name: str,
+        on_error: Callable[[Exception], None] = lambda error: None,
+    ) -> None:
+        """Fails at once if no server lets it in."""
+        errors: list[Exception] = []
+
+        async def note(error: Exception) -> None:
+            errors[:] = [error]
+            on_error(error)
+
+        try:
+            await client.connect(
+                list(urls),
+                **self._options(),
+                name=name,
+                error_cb=note,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+            )
+        except (OSError, ValueError, nats.errors.Error) as error:
+            cause = errors[0] if errors else error
+            # asyncio's own text would repeat the address. OpenSSL's numbers are not the system's.
+            is_system = isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError)
+            number = getattr(cause, "errno", None) if is_system else None
+            why = os.strerror(number) if number and number > 0 else str(cause) or "no answer"
+            hosts = ", ".join(url.rpartition("@")[2] for url in urls)
+            raise CannotConnect(f"cannot connect to {hosts}: {why}") from None
+
+    def _options(self) -> dict[str, Any]:
         """Raises `ValueError`, naming the file, for one that cannot be used."""
         options: dict[str, Any] = {"tls": self._context(), "tls_handshake_first": self.tlsfirst}
         if self.nkey:

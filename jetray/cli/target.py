@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-import nats
 import nats.errors
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -17,9 +16,8 @@ from nats.aio.client import Client
 from jetray.actors.console import Access, read_access
 from jetray.actors.layout import HOST_DATA, LOCAL_DATA
 from jetray.config import parse_duration
-from jetray.login import Login
-
-DEFAULT_URL = "nats://127.0.0.1:4222"
+from jetray.login import DEFAULT_URL, CannotConnect, Login
+from jetray.protocol.errors import ErrorBody
 
 T = TypeVar("T")
 
@@ -34,12 +32,8 @@ class Duration(click.ParamType[float]):
             self.fail(str(error))
 
 
-class _Problem(Struct):
-    description: str
-
-
 class _Outcome(Struct):
-    error: _Problem | None = None
+    error: ErrorBody | None = None
 
 
 class Refused(click.ClickException):
@@ -76,26 +70,11 @@ class Target(Struct, frozen=True):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
-        errors: list[Exception] = []
-
-        async def note(error: Exception) -> None:
-            errors.append(error)
-
+        client = Client()
         try:
-            client = await nats.connect(
-                self.urls,
-                **replace(self.login, token=self.token).connect_options(),
-                name="jetray",
-                error_cb=note,
-                max_reconnect_attempts=1,
-                reconnect_time_wait=0,
-            )
-        except (OSError, ValueError, nats.errors.Error) as error:
-            cause = errors[-1] if errors else error
-            number = cause.errno if isinstance(cause, OSError) else None
-            why = os.strerror(number) if number and number > 0 else str(cause) or "no answer"
-            hosts = ", ".join(url.rpartition("@")[2] for url in self.urls)
-            raise Refused(f"cannot connect to {hosts}: {why}") from None
+            await replace(self.login, token=self.token).connect(client, self.urls, "jetray")
+        except CannotConnect as error:
+            raise Refused(str(error)) from None
         try:
             yield Session(client, self.timeout_s)
         finally:

@@ -10,6 +10,8 @@ from msgspec import Struct, json
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from jetray.login import CannotConnect
+from jetray.protocol.errors import ErrorBody
 from jetray.workers.settings import Settings, WorkerError
 
 REQUEST_S = 5.0
@@ -39,13 +41,8 @@ class _Info(Struct):
     config: _Config
 
 
-class _Problem(Struct):
-    code: int
-    description: str
-
-
 class _Outcome(Struct):
-    error: _Problem | None = None
+    error: ErrorBody | None = None
 
 
 class Terms(Struct, frozen=True):
@@ -98,25 +95,15 @@ class Group:
 async def connect(settings: Settings, name: str) -> AsyncIterator[Group]:
     """Fails at once if no server can be reached. Later it reconnects for as long as it takes."""
     client = _Client()
-    errors: list[Exception] = []
 
-    async def note(error: Exception) -> None:
-        errors[:] = [error]
+    def note(error: Exception) -> None:
         if client.is_reconnecting:
             _log.warning("%s is reconnecting: %s", name, error)
 
     try:
-        await client.connect(
-            list(settings.servers),
-            name=name,
-            **settings.login.connect_options(),
-            error_cb=note,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-        )
-    except (OSError, ValueError, nats.errors.Error) as error:
-        hosts = ", ".join(url.rpartition("@")[2] for url in settings.servers)
-        raise WorkerError(f"cannot connect to {hosts}: {(errors or [error])[0]}") from None
+        await settings.login.connect(client, settings.servers, name, note)
+    except CannotConnect as error:
+        raise WorkerError(str(error)) from None
     client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.5)
     try:
         yield Group(client, settings)

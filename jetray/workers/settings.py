@@ -1,16 +1,14 @@
 """What a pool is asked to do."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jetray.login import Login
+from jetray.login import DEFAULT_URL, Login
+from jetray.protocol.api_json import is_valid_name
 from jetray.protocol.group_api import LONGEST_RUN
 
 MOST_WORKERS = 10_000
 MOST_CONCURRENCY = 10_000
-
-_NAME = re.compile(r"[^\s.*>/\\]+")
 
 
 class WorkerError(Exception):
@@ -21,7 +19,7 @@ class WorkerError(Exception):
 class Settings:
     stream: str
     group: str
-    servers: Sequence[str] = field(default=("nats://127.0.0.1:4222",), repr=False)
+    servers: Sequence[str] = field(default=(DEFAULT_URL,), repr=False)
     login: Login = field(default_factory=Login)  # its files must be on the workers' machines
     min_workers: int = 0
     max_workers: int = 10
@@ -37,7 +35,7 @@ class Settings:
         if isinstance(self.servers, str):
             object.__setattr__(self, "servers", self.servers.split(","))
         for name in ("stream", "group"):
-            if not _NAME.fullmatch(getattr(self, name)):
+            if not is_valid_name(getattr(self, name)):
                 raise WorkerError(f"{getattr(self, name)!r} is not a valid {name} name")
         ranges = {
             "max_workers": (1, MOST_WORKERS),
