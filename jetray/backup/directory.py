@@ -162,9 +162,8 @@ class Draft:
 
 
 def state_json(state: StreamState) -> dict[str, Any]:
-    fields: dict[str, Any] = to_builtins(
-        replace(state, jetray_exact=False)
-    )  # nats-server refuses it
+    """Without `jetray_exact`, which nats-server would refuse."""
+    fields: dict[str, Any] = to_builtins(replace(state, jetray_exact=False))
     return {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0} | fields
 
 
@@ -178,6 +177,7 @@ async def writing(
     old = [path / name for name in (*_FULL, *_INCREMENT, _EARLIER_NAME) if (path / name).exists()]
     if old and not overwrite:
         raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
+    is_new = not path.exists()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     data, summary = (path / f"{name}.{os.getpid()}{_PARTIAL}" for name in ("data", "summary"))
     try:
@@ -191,6 +191,8 @@ async def writing(
     finally:
         data.unlink(missing_ok=True)
         summary.unlink(missing_ok=True)
+        if is_new and not any(path.iterdir()):
+            path.rmdir()
 
 
 class _Set(Struct):

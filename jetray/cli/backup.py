@@ -22,6 +22,7 @@ from jetray.backup.archive import BadBackup
 from jetray.backup.client import Refused, Server
 from jetray.backup.directory import Backup, Layer, members_of_set, state_json, writing, writing_set
 from jetray.backup.times import parse_moment
+from jetray.cli.tables import counted
 from jetray.cli.target import Target, with_target
 from jetray.protocol import headers
 from jetray.protocol.api_json import format_time, is_valid_name
@@ -77,7 +78,7 @@ def create(
                 )
         state, what = draft.summary.state, "an increment of " if base else ""
         click.echo(
-            f"{path}: {what}{stream}, {state['messages']:,} messages,"
+            f"{path}: {what}{stream}, {counted(state['messages'], 'message')},"
             f" up to sequence {state['last_seq']}"
         )
 
@@ -131,7 +132,8 @@ def restore(
                     raise click.ClickException(f"{config.get('name')!r} is not a stream's name")
                 with _bar(f"Restoring {config['name']}", source.size_bytes) as show:
                     info = await server.restore(source, config, lambda size: show(advance=size))
-                click.echo(f"restored {config['name']}: {info['state']['messages']:,} messages")
+                messages = counted(info["state"]["messages"], "message")
+                click.echo(f"restored {config['name']}: {messages}")
 
     _run(run())
 
@@ -162,8 +164,8 @@ def verify(directories: tuple[Path, ...]) -> None:
 
     async def run() -> None:
         source = await Backup.open(directories)
-        count = await _verify(source)
-        click.echo(f"sound: {count:,} messages, {len(source.head.consumers):,} consumers")
+        messages = counted(await _verify(source), "message")
+        click.echo(f"sound: {messages}, {counted(len(source.head.consumers), 'consumer')}")
 
     _run(run())
 
@@ -252,7 +254,8 @@ def edit(
                 state = await editing.edit(
                     source, draft, wanted, obfuscate, lambda size: show(advance=size)
                 )
-        click.echo(f"{destination}: {state.messages:,} of {source.head.state.messages:,} messages")
+        messages = counted(source.head.state.messages, "message")
+        click.echo(f"{destination}: {state.messages:,} of {messages}")
 
     _run(run())
 
@@ -319,10 +322,5 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
         asyncio.run(work)
     except TimeoutError:
         raise click.ClickException("the server stopped answering") from None
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        raise click.ClickException(f"{place}{error.strerror or error}") from None
     except (ApiError, BadBackup, Refused, ValidationError, nats.errors.Error) as error:
         raise click.ClickException(str(error)) from None

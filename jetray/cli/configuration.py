@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from jetray import config as config_file
 from jetray.actors import identity
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
+from jetray.cli.tables import counted
 from jetray.cli.target import data_option, data_places
 from jetray.gateway.access import Admission
 
@@ -51,7 +52,9 @@ def reload(file: Path, data: Path | None) -> None:
     if len(problems) < len(access.nodes):
         token = admission.token or ("" if access.run else access.token)
         identity.write_file(place / ACCESS_FILE, replace(access, token=token))
-    click.echo(f"Reloaded {len(access.nodes) - len(problems)} of {len(access.nodes)} nodes")
+    click.echo(
+        f"Reloaded {len(access.nodes) - len(problems)} of {counted(len(access.nodes), 'node')}"
+    )
     if problems:
         raise click.ClickException("; ".join(problems))
 

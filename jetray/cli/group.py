@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from jetray.cli.tables import plain, print_table
+from jetray.cli.tables import counted, plain, print_table
 from jetray.cli.target import Duration, Session, Target, with_target
 from jetray.protocol import group_api
 from jetray.protocol.api_json import is_valid_name
@@ -93,7 +93,8 @@ async def create(
     }
     request = {"stream_name": stream, "config": config, "action": "create"}
     info = await session.request(f"$JS.API.CONSUMER.CREATE.{names}", dict[str, Any], request)
-    click.echo(plain(f"Group {name} on {stream} has {info['num_pending']:,} messages waiting."))
+    waiting = counted(info["num_pending"], "message")
+    click.echo(plain(f"Group {name} on {stream} has {waiting} waiting."))
 
 
 @group.command()
@@ -131,7 +132,7 @@ async def keys(session: Session, names: str, key: str, limit: int, offset: int) 
         )
         for each in page.keys
     ]
-    click.echo(f"{len(rows):,} of {page.total:,} keys")
+    click.echo(f"{len(rows):,} of {counted(page.total, 'key')}")
     print_table(["Key", "State", "Depth", "Age", "Sequence", "Tries", "Holder", "Why"], rows)
 
 

@@ -8,7 +8,7 @@ from msgspec import json
 
 from jetray.actors.console import Console
 from jetray.actors.status import ActorStatus, ClusterStatus, GroupStatus, NodeStatus
-from jetray.cli.tables import print_table
+from jetray.cli.tables import counted, print_table
 from jetray.cli.target import Target, with_target
 
 
@@ -78,10 +78,10 @@ def _actor_row(actor: ActorStatus) -> Sequence[str]:
     if actor.silent:
         holds = "does not answer"
     elif actor.gateway:
-        holds = _counted(actor.gateway.connections, "connection")
+        holds = counted(actor.gateway.connections, "connection")
     elif actor.replicas:
         leading = sum(replica.leading for replica in actor.replicas)
-        holds = f"{_counted(len(actor.replicas), 'replica')}, {leading} leading"
+        holds = f"{counted(len(actor.replicas), 'replica')}, {leading} leading"
     return [actor.kind, str(actor.pid), holds]
 
 
@@ -93,7 +93,3 @@ def _group_row(group: GroupStatus) -> Sequence[str]:
         remark = peer.problem or (behind if peer.running else "down")
         peers.append(f"{peer.node} ({remark})" if remark else peer.node)
     return [group.leader or "none", ", ".join(peers) + ("" if group.settled else "; changing")]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""Text and tables for the terminal."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,10 @@ _UNWRAPPED = 10_000
 def plain(text: str) -> str:
     """Names come from clients, and must not reach a terminal as control codes."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -79,7 +79,7 @@ class Supervisor:
         for name in sorted(workers, key=lambda name: not workers[name].started)[wanted:]:
             workers.pop(name).stop()
         if len(workers) != before:
-            _log.info("%d workers", len(workers))
+            _log.info("workers: %d", len(workers))
 
     async def _watch(self, name: str, worker: Worker) -> None:
         ending = await worker.ended()

@@ -42,7 +42,7 @@ def source(tmp_path):
 def test_inspect_verify_and_cat(source):
     shown = json.loads(offline("inspect", source))
     assert (shown["config"]["name"], list(shown["consumers"])) == ("ORDERS", ["billing"])
-    assert offline("verify", source) == "sound: 3 messages, 1 consumers\n"
+    assert offline("verify", source) == "sound: 3 messages, 1 consumer\n"
     first, second = map(json.loads, offline("cat", source, "--to-seq", 2).splitlines())
     assert first == {
         "seq": 1,

@@ -263,7 +263,7 @@ async def test_a_failed_backup_leaves_nothing_that_looks_like_one(jetray_server,
     assert "stream not found" in await online(
         jetray_server, "create", "X", tmp_path / "a", fails=True
     )
-    assert not list((tmp_path / "a").iterdir())
+    assert not (tmp_path / "a").exists()
 
 
 async def test_a_restore_keeps_timers_running_and_a_sealed_stream_sealed(jetray_server, tmp_path):
@@ -413,14 +413,14 @@ async def test_a_set_of_backups_is_whole_and_has_no_stream_of_an_earlier_one(
     with monkeypatch.context() as patch:
         patch.setattr(Server, "back_up", fail_at_t)
         await online(jetray_server, "create", "--all", root, fails=True)
-    (root / "T").rmdir()
+    assert not (root / "T").exists()
     assert "not finished" in await online(jetray_server, "restore", "--all", root, fails=True)
     await online(jetray_server, "create", "--all", root, "--force")
     assert "--force" in await online(jetray_server, "create", "--all", root, fails=True)
     await js.delete_stream("T")
     await online(jetray_server, "create", "--all", root, "--force")
     await js.delete_stream("S")
-    assert await online(jetray_server, "restore", "--all", root) == "restored S: 1 messages\n"
+    assert await online(jetray_server, "restore", "--all", root) == "restored S: 1 message\n"
     shutil.rmtree(root / "S")
     assert "lacks 'S'" in await online(jetray_server, "restore", "--all", root, fails=True)
 
