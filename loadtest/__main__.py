@@ -2,13 +2,11 @@
 
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
 import click
 
-from loadtest.brokers import ROOT, BrokerError, JetrayUp
+from loadtest.brokers import ROOT, BrokerError, JetrayUp, scratch_directory
 
 LOCUST = [sys.executable, "-m", "locust", "--locustfile", str(ROOT / "loadtest" / "locustfile.py")]
 SHORT_RUN = [
@@ -29,9 +27,9 @@ def main(host: str | None, locust_arguments: tuple[str, ...]) -> None:
     """Run 16 Locust users for 20 seconds, unless LOCUST_ARGUMENTS say otherwise."""
     with ExitStack() as started:
         if host is None:
-            scratch = started.enter_context(tempfile.TemporaryDirectory(prefix=".bench-", dir="."))
+            home = started.enter_context(scratch_directory())
             try:
-                host = ",".join(started.enter_context(JetrayUp(Path(scratch).resolve())).urls)
+                host = ",".join(started.enter_context(JetrayUp(home)).urls)
             except BrokerError as error:
                 raise click.ClickException(str(error)) from None
         options = [*SHORT_RUN, f"--host={host}", f"--html={REPORT}", *locust_arguments]

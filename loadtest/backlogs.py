@@ -4,13 +4,10 @@ import argparse
 import asyncio
 import json
 import statistics
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
 
 import nats
 import nats.errors
@@ -18,8 +15,9 @@ import psutil
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from loadtest.brokers import JETRAY, JetrayUp
-from loadtest.traffic import api
+from loadtest.brokers import JetrayUp, scratch_directory
+from loadtest.recovery import actors_of
+from loadtest.traffic import STREAM_NOT_FOUND, api
 
 HOUR_NS = 3600 * 10**9
 FILL_WINDOW = 1000
@@ -49,7 +47,7 @@ class Bench:
         await self.client.subscribe(self._inbox, cb=take)
 
     async def start_over(self, *, keyed: bool) -> None:
-        await api(self.client, "STREAM.DELETE.B", tolerated=10059)
+        await api(self.client, "STREAM.DELETE.B", tolerated=STREAM_NOT_FOUND)
         stream = {"name": "B", "subjects": ["b.>"], "num_replicas": 3}
         await api(self.client, "STREAM.CREATE.B", stream)
         config = {
@@ -106,12 +104,9 @@ class Bench:
     async def leading_actors(self) -> dict[str, psutil.Process]:
         """By kind, those that hold B and C on the node where C leads."""
         leader = (await api(self.client, "CONSUMER.INFO.B.C"))["cluster"]["leader"]
-        command = [str(JETRAY), "status", "--json", "--data", str(self._broker.data)]
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, check=True)
-        [node] = [each for each in json.loads(done.stdout)["nodes"] if each["name"] == leader]
         return {
             actor["kind"]: psutil.Process(actor["pid"])
-            for actor in node["actors"]
+            for actor in await asyncio.to_thread(actors_of, self._broker, leader)
             if actor["kind"] in ("stream", "consumer") and actor.get("replicas")
         }
 
@@ -225,7 +220,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--messages", type=int, default=1_000_000, help="in a group's backlog")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, JetrayUp(Path(scratch)) as broker:
+    with scratch_directory() as home, JetrayUp(home) as broker:
         for workload in filter(options.workloads.__contains__, WORKLOADS):
             asyncio.run(measure(broker, workload, options.messages))
 

@@ -9,9 +9,10 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -42,6 +43,13 @@ def free_ports(count: int) -> list[int]:
             continue
         return ports
     raise BrokerError(f"found no {count} free ports in a row")
+
+
+@contextmanager
+def scratch_directory(parent: str = ".") -> Iterator[Path]:
+    """For a broker's data. It is not under /tmp, which may be memory, where a sync is free."""
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=parent) as scratch:
+        yield Path(scratch).resolve()
 
 
 def serves_jetstream(port: int) -> bool:

@@ -4,23 +4,21 @@ Prints the idle memory and CPU of both brokers, and each jetray actor's CPU time
 """
 
 import argparse
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from loadtest.bench import cli_workloads
 from loadtest.bench.case import Case, Sample, delete_streams
-from loadtest.brokers import Broker, JetrayUp, NatsServer
+from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
+from loadtest.growth import kind_of
 
 IDLE_S = 5
 GLANCE_S = 0.25
-TITLE = "ray::jetray."
 WORKLOADS: dict[str, tuple[Callable[[Broker, Case], Sample], int]] = {
     "sync": (cli_workloads.publish_sync, 3_000),
     "async": (cli_workloads.publish_async, 400_000),
@@ -57,9 +55,8 @@ def by_actor(broker: Broker, name: str) -> str:
         run = thread.submit(workload, broker, Case(name, 3, 128, messages))
         while wait([run], GLANCE_S).not_done:
             for process in before_s:
-                with suppress(psutil.NoSuchProcess, IndexError):
-                    kind = process.cmdline()[0].removeprefix(TITLE).split()[0]
-                    if kind in ("gateway", "stream", "consumer"):
+                with suppress(psutil.NoSuchProcess):
+                    if (kind := kind_of(process)) in ("gateway", "stream", "consumer"):
                         kinds[process] = kind
     costs_us = defaultdict(list)
     for process, kind in kinds.items():
@@ -73,8 +70,7 @@ def by_actor(broker: Broker, name: str) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch:
-        home = Path(scratch).resolve()
+    with scratch_directory() as home:
         with NatsServer(home / "nats", 3) as rival:
             print("nats-server, idle:", idle(rival))
         with JetrayUp(home / "jetray", 3) as broker:

@@ -9,14 +9,12 @@ import json
 import multiprocessing
 import resource
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-from loadtest.brokers import JetrayUp
+from loadtest.brokers import JetrayUp, scratch_directory
 from loadtest.growth import Growth
 
 CONNECT = b'CONNECT {"verbose":false}\r\n'
@@ -113,8 +111,8 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with (
-        tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch,
-        JetrayUp(Path(scratch).resolve(), 1) as broker,
+        scratch_directory() as home,
+        JetrayUp(home, 1) as broker,
     ):
         measure(broker.ports[0], broker.processes[0].pid, options.connections, options.seconds)
 

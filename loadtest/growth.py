@@ -21,7 +21,7 @@ class Growth:
         self._thread = threading.Thread(target=self._sample)
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
-                if kind := _kind_of(process):
+                if kind := kind_of(process):
                     self._first[process], self._names[process] = process.memory_info().rss, kind
 
     def follow(self, pid: int, name: str) -> None:
@@ -45,7 +45,7 @@ class Growth:
         self._thread.join()
         for process in self._first:  # a spare may have become something else
             with suppress(psutil.Error):
-                self._names[process] = _kind_of(process) or self._names[process]
+                self._names[process] = kind_of(process) or self._names[process]
 
     def _sample(self) -> None:
         while not self._done.wait(SAMPLE_S):
@@ -54,5 +54,6 @@ class Growth:
                     self._peak[process] = max(self._peak.get(process, 0), process.memory_info().rss)
 
 
-def _kind_of(process: psutil.Process) -> str:
+def kind_of(process: psutil.Process) -> str:
+    """Which of jetray's actors it is, from its title. Empty for any other process."""
     return " ".join(process.cmdline()).partition("ray::jetray.")[2].partition(" ")[0]

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -15,7 +14,7 @@ import nats
 
 from loadtest.bench.case import Case, nats_command
 from loadtest.bench.cli_workloads import kv_at_random
-from loadtest.brokers import Broker, JetrayUp, NatsServer
+from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
 from loadtest.recovery import actors_of, cluster_of
 
 BUCKET = "benchbucket"
@@ -92,25 +91,26 @@ def peak_mb(actor: dict[str, Any]) -> int:
 @click.option("--nats-server", is_flag=True, help="In jetray's place, with sync_interval: always.")
 def main(sizes: list[int], operations: int, clients: list[int], nats_server: bool) -> None:
     """Time puts and gets of random keys at each size, and then watch the whole bucket."""
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch:
-        home = Path(scratch).resolve()
-        with NatsServer(home, 3, sync_always=True) if nats_server else JetrayUp(home, 3) as broker:
-            rate(broker, "put", 1, 5, 1)  # creates the bucket
-            stored = 0
-            for keys in sorted(sizes):
-                fill(broker, range(stored, keys))
-                stored = keys
-                for count in clients:
-                    total = operations * min(count, 4)
-                    puts, gets = (rate(broker, verb, keys, total, count) for verb in ("put", "get"))
-                    click.echo(
-                        f"{keys:,} keys, {count} at a time: {puts:,.0f} puts/s, {gets:,.0f} gets/s"
-                    )
-            click.echo(asyncio.run(watch_beside_puts(broker, stored)))
-            if isinstance(broker, JetrayUp):
-                actors = [each for node in ("n1", "n2", "n3") for each in actors_of(broker, node)]
-                peaks = [peak_mb(each) for each in actors if each["kind"] == "stream"]
-                click.echo(f"the stream actors' peak memory, in MB: {json.dumps(peaks)}")
+    with (
+        scratch_directory() as home,
+        NatsServer(home, 3, sync_always=True) if nats_server else JetrayUp(home, 3) as broker,
+    ):
+        rate(broker, "put", 1, 5, 1)  # creates the bucket
+        stored = 0
+        for keys in sorted(sizes):
+            fill(broker, range(stored, keys))
+            stored = keys
+            for count in clients:
+                total = operations * min(count, 4)
+                puts, gets = (rate(broker, verb, keys, total, count) for verb in ("put", "get"))
+                click.echo(
+                    f"{keys:,} keys, {count} at a time: {puts:,.0f} puts/s, {gets:,.0f} gets/s"
+                )
+        click.echo(asyncio.run(watch_beside_puts(broker, stored)))
+        if isinstance(broker, JetrayUp):
+            actors = [each for node in ("n1", "n2", "n3") for each in actors_of(broker, node)]
+            peaks = [peak_mb(each) for each in actors if each["kind"] == "stream"]
+            click.echo(f"the stream actors' peak memory, in MB: {json.dumps(peaks)}")
 
 
 if __name__ == "__main__":

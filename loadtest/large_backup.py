@@ -8,13 +8,12 @@ import os
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from loadtest.bench.case import nats
-from loadtest.brokers import JETRAY, JetrayUp
+from loadtest.brokers import JETRAY, JetrayUp, scratch_directory
 from loadtest.crowd import connect, pub
 from loadtest.growth import Growth
 
@@ -111,14 +110,15 @@ def main() -> None:
     parser.add_argument("--dir", default=".", help="where to keep data meanwhile")
     options = parser.parse_args()
     config = {"name": "LARGE", "subjects": ["large.*"], "num_replicas": options.replicas}
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=options.dir) as scratch:
-        home = Path(scratch).resolve()
-        with JetrayUp(home / "jetray", options.replicas) as broker:
-            nats(broker, "request", "$JS.API.STREAM.CREATE.LARGE", json.dumps(config))
-            with connect(broker.ports[0], b"SUB acks 1\r\n") as client:
-                publisher = Publisher(client)
-                publisher.fill(int(options.gigabytes * 1e9), options.size)
-                measure(broker, publisher, home)
+    with (
+        scratch_directory(options.dir) as home,
+        JetrayUp(home / "jetray", options.replicas) as broker,
+    ):
+        nats(broker, "request", "$JS.API.STREAM.CREATE.LARGE", json.dumps(config))
+        with connect(broker.ports[0], b"SUB acks 1\r\n") as client:
+            publisher = Publisher(client)
+            publisher.fill(int(options.gigabytes * 1e9), options.size)
+            measure(broker, publisher, home)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,9 @@ import argparse
 import asyncio
 import json
 import subprocess
-import tempfile
 import time
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import nats
@@ -16,7 +14,7 @@ import nats.errors
 import psutil
 from nats.aio.client import Client
 
-from loadtest.brokers import JETRAY, JetrayUp
+from loadtest.brokers import JETRAY, JetrayUp, scratch_directory
 from loadtest.scaling import RETRY_S, api
 
 MILLION = 1_000_000
@@ -136,11 +134,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     workloads = parser.parse_args().workloads
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_directory() as home:
         start_s = time.monotonic()
-        with JetrayUp(Path(scratch), 3) as broker:
-            while "is ready" not in broker.log.read_text():
-                time.sleep(0.1)
+        with JetrayUp(home, 3) as broker:
             print(f"jetray up is ready in {time.monotonic() - start_s:.1f} s")
             asyncio.run(measure(broker, workloads))
 

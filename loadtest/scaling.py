@@ -4,22 +4,19 @@ import argparse
 import asyncio
 import json
 import statistics
-import tempfile
 import time
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import nats
 import nats.errors
-import psutil
 from nats.aio.client import Client
 
-from loadtest.brokers import Broker, JetrayUp, NatsServer
+from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
+from loadtest.costs import idle
 
 TIMEOUT_S = 30
 RETRY_S = 0.005
-IDLE_S = 5.0
 CREATORS = 16  # consumer creations in flight
 
 
@@ -107,14 +104,7 @@ async def consumers(client: Client, broker: Broker, options: argparse.Namespace)
     inbox = await client.subscribe("inbox.*")
     for name in names:
         await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.M.{name}", b"1", f"inbox.{name}")
-    await asyncio.sleep(IDLE_S)
-    roots = [psutil.Process(process.pid) for process in broker.processes]
-    processes = [each for root in roots for each in (root, *root.children(recursive=True))]
-    before_s = sum(sum(each.cpu_times()[:2]) for each in processes)
-    await asyncio.sleep(IDLE_S)
-    busy = (sum(sum(each.cpu_times()[:2]) for each in processes) - before_s) / IDLE_S
-    size_bytes = sum(each.memory_full_info().pss for each in processes)
-    print(f"idle: {busy:.0%} of a core, {size_bytes / 1e9:.2f} GB in {len(processes)} processes")
+    print("idle:", await asyncio.to_thread(idle, broker))
 
     start_s = time.monotonic()
     await client.request("M", b"hello", TIMEOUT_S)
@@ -140,12 +130,11 @@ def main() -> None:
     parser.add_argument("--creators", type=int, default=CREATORS)
     parser.add_argument("--backlog", type=int, default=100_000, help="messages before scaling")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch)
-        with NatsServer(path, 3, sync_always=True) if options.nats else JetrayUp(path, 3) as broker:
-            while not options.nats and "is ready" not in broker.log.read_text():
-                time.sleep(0.1)
-            asyncio.run(measure(broker, options))
+    with (
+        scratch_directory() as path,
+        NatsServer(path, 3, sync_always=True) if options.nats else JetrayUp(path, 3) as broker,
+    ):
+        asyncio.run(measure(broker, options))
 
 
 if __name__ == "__main__":

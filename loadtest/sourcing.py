@@ -1,10 +1,8 @@
 """Measures how a copy follows a publisher at full speed: `python -m loadtest.sourcing`."""
 
 import asyncio
-import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,7 +11,7 @@ from nats.aio.client import Client
 
 from loadtest.bench.case import Case
 from loadtest.bench.cli_workloads import STREAM, publish_to_existing
-from loadtest.brokers import Broker, JetrayUp, NatsServer
+from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
 from loadtest.scaling import api
 
 SAMPLE_S = 0.05
@@ -76,8 +74,7 @@ def main(kinds: list[str], messages: int) -> None:
     Both have three replicas, but the remote origin is on one nats-server that syncs always.
     """
     with ExitStack() as running:
-        scratch = running.enter_context(tempfile.TemporaryDirectory(prefix=".bench-", dir="."))
-        home = Path(scratch).resolve()
+        home = running.enter_context(scratch_directory())
         far = running.enter_context(NatsServer(home / "far", sync_always=True))
         config = home / "jetray.yaml"
         config.write_text(f"accounts: {{$G: {{remotes: {{far: {{urls: {far.urls}}}}}}}}}")

@@ -3,18 +3,17 @@
 import argparse
 import os
 import statistics
-import tempfile
 from pathlib import Path
 
 import trustme
 
-from loadtest.bench.__main__ import NODES, WORKLOADS, measure
+from loadtest.bench.__main__ import NODES, RUN_BYTES, WORKLOADS, measure
 from loadtest.bench.case import Case
 from loadtest.bench.report import label
-from loadtest.brokers import JetrayUp
+from loadtest.brokers import JetrayUp, scratch_directory
 
 CASES = [
-    Case(name, NODES, size_bytes, min(WORKLOADS[name].messages, (256 << 20) // size_bytes))
+    Case(name, NODES, size_bytes, min(WORKLOADS[name].messages, RUN_BYTES // size_bytes))
     for name, size_bytes in [
         ("async", 128),
         ("sync", 128),
@@ -45,8 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="that each median is taken from")
     runs = parser.parse_args().runs
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as scratch:
-        home = Path(scratch).resolve()
+    with scratch_directory() as home:
         plain = rates(JetrayUp(home / "plain", NODES), runs)
         os.environ["NATS_CA"] = str(home / "ca.pem")
         secure = rates(JetrayUp(home / "tls", NODES, "--config", str(write_config(home))), runs)

@@ -3,9 +3,7 @@
 import itertools
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -13,7 +11,7 @@ from rich.console import Console
 
 from loadtest.bench import backups, cli_workloads, groups, publishers, report, work_queue
 from loadtest.bench.case import Case, RunError, Sample, delete_streams
-from loadtest.brokers import Broker, BrokerError, JetrayUp, NatsServer
+from loadtest.brokers import Broker, BrokerError, JetrayUp, NatsServer, scratch_directory
 
 NODES = 3
 # Runs of large messages get fewer of them.
@@ -112,8 +110,7 @@ def main(
             cases.append(Case(name, copies, size_bytes, count, clients, length, rounds))
 
     results = {}
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=parent) as scratch:
-        home = Path(scratch).resolve()
+    with scratch_directory(parent) as home:
         brokers: dict[str, Broker] = {report.JETRAY: JetrayUp(home / "jetray", NODES)}
         for mode in filter(RIVALS.__contains__, against):
             brokers[RIVALS[mode]] = NatsServer(home / mode, NODES, sync_always=mode == "always")

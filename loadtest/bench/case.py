@@ -48,10 +48,16 @@ def run(*command: object) -> str:
 
 
 @functools.cache
-def go_program(name: str) -> Path:
-    """Builds loadtest/<name>."""
-    run("go", "-C", ROOT / "loadtest" / name, "build", "-o", TOOLS / name)
+def _go_program(name: str) -> Path:
+    """Builds loadtest/clients/<name>."""
+    run("go", "-C", ROOT / "loadtest" / "clients" / name, "build", "-o", TOOLS / name)
     return TOOLS / name
+
+
+def go_client(name: str, url: str, case: Case, **flags: object) -> str:
+    """Runs one of loadtest/clients, and returns its line of JSON."""
+    flags |= {"url": url, "replicas": case.replicas, "size": case.size_bytes}
+    return run(_go_program(name), *(f"-{flag}={value}" for flag, value in flags.items()))
 
 
 def nats_command(broker: Broker, *arguments: object) -> list[str]:

@@ -1,8 +1,8 @@
-"""Workloads that loadtest/publishers drives. Each finds a broker without streams."""
+"""Workloads that loadtest/clients/publishers drives. Each finds a broker without streams."""
 
 import json
 
-from loadtest.bench.case import Case, Sample, delete_streams, go_program, run
+from loadtest.bench.case import Case, Sample, delete_streams, go_client
 from loadtest.brokers import Broker
 
 CONNECTIONS = 200
@@ -27,12 +27,5 @@ def half_load(broker: Broker, case: Case) -> Sample:
 
 
 def _publish(broker: Broker, case: Case, messages: int, **shape: float) -> Sample:
-    flags = {
-        "url": broker.urls[0],
-        "replicas": case.replicas,
-        "size": case.size_bytes,
-        "messages": messages,
-        **shape,
-    }
-    output = run(go_program("publishers"), *(f"-{name}={value}" for name, value in flags.items()))
+    output = go_client("publishers", broker.urls[0], case, messages=messages, **shape)
     return Sample(**json.loads(output))

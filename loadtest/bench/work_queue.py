@@ -1,4 +1,4 @@
-"""The work-queue job of loadtest/workqueue, and the promises that it checks."""
+"""The work-queue job of loadtest/clients/workqueue, and the promises that it checks."""
 
 import os
 import statistics
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.bench.case import Case, Sample, go_program, run
+from loadtest.bench.case import Case, Sample, go_client
 from loadtest.brokers import Broker
 
 JOBS_PER_WORKER = 5
@@ -35,15 +35,10 @@ def _file_bytes(directory: Path) -> dict[Path, int]:
 
 
 def recycle_jobs(url: str, case: Case) -> Outcome:
-    flags = {
-        "url": url,
-        "replicas": case.replicas,
-        "jobs": case.messages,
-        "workers": case.messages // JOBS_PER_WORKER,
-        "rounds": case.rounds,
-        "size": case.size_bytes,
-    }
-    output = run(go_program("workqueue"), *(f"-{name}={value}" for name, value in flags.items()))
+    workers = case.messages // JOBS_PER_WORKER
+    output = go_client(
+        "workqueue", url, case, jobs=case.messages, workers=workers, rounds=case.rounds
+    )
     return msgspec.json.decode(output, type=Outcome)
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from loadtest.bench import report, work_queue
+from loadtest.bench import groups, report, work_queue
 from loadtest.bench.__main__ import WORKLOADS
 from loadtest.bench.case import Case, Sample
 from tests.support import tools
@@ -32,6 +32,14 @@ async def test_publishers_spread_their_messages(jetray_server, name, stored):
     streams = (await (await jetray_server.raw()).api("STREAM.LIST"))["streams"]
     assert [stream["state"]["messages"] for stream in streams] == stored
     assert 0 < sample.p50_us <= sample.p99_us
+
+
+async def test_partitions_keep_each_key_in_order(jetray_server):
+    tools.require_program("go")
+
+    sample = await asyncio.to_thread(groups.keyed, jetray_server, Case("group", 1, 128, 40))
+
+    assert (sample.note, sample.faults) == ("8 partitions", ())
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

@@ -4,11 +4,9 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"flag"
 	"fmt"
 	"log"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,41 +15,33 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"jetray/clients/common"
 )
 
 const timeout = 5 * time.Minute
 
 var (
-	url         = flag.String("url", nats.DefaultURL, "the server")
-	replicas    = flag.Int("replicas", 3, "replicas of each stream")
 	streams     = flag.Int("streams", 1, "streams, which take the messages in turn")
 	connections = flag.Int("connections", 1, "connections")
 	messages    = flag.Int("messages", 100_000, "messages in all")
-	size        = flag.Int("size", 128, "bytes in a message")
 	window      = flag.Int("window", 1000, "unacknowledged messages on each connection")
 	rate        = flag.Float64("rate", 0, "messages a second on each connection; 0 for no limit")
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		log.Fatal(err)
-	}
-	return value
-}
-
 // publish fills in each message's latency. At a set rate that counts from when the message was due,
 // so a stall is charged to all that it held up.
 func publish(nc *nats.Conn, subjects []string, latencies []time.Duration) {
-	inbox, payload, start := nats.NewInbox()+".", make([]byte, *size), time.Now()
+	inbox, payload, start := nats.NewInbox()+".", make([]byte, *common.Size), time.Now()
 	sent, room := make([]time.Duration, len(latencies)), make(chan struct{}, *window)
 	var acked sync.WaitGroup
 	acked.Add(len(latencies))
-	must(nc.Subscribe(inbox+"*", func(ack *nats.Msg) {
+	common.Must(nc.Subscribe(inbox+"*", func(ack *nats.Msg) {
 		if len(ack.Data) == 0 || strings.Contains(string(ack.Data), `"error"`) {
 			log.Fatalf("a publish was refused: %s%v", ack.Data, ack.Header)
 		}
 		<-room
-		number := must(strconv.Atoi(ack.Subject[len(inbox):]))
+		number := common.Must(strconv.Atoi(ack.Subject[len(inbox):]))
 		latencies[number] = time.Since(start) - sent[number]
 		acked.Done()
 	}))
@@ -65,7 +55,7 @@ func publish(nc *nats.Conn, subjects []string, latencies []time.Duration) {
 			sent[number] = time.Since(start)
 		}
 		subject := subjects[number%len(subjects)]
-		must(0, nc.PublishRequest(subject, inbox+strconv.Itoa(number), payload))
+		common.Must(0, nc.PublishRequest(subject, inbox+strconv.Itoa(number), payload))
 	}
 	acked.Wait()
 }
@@ -73,21 +63,21 @@ func publish(nc *nats.Conn, subjects []string, latencies []time.Duration) {
 func main() {
 	flag.Parse()
 	time.AfterFunc(timeout, func() { log.Fatal("the run timed out") })
-	js := must(jetstream.New(must(nats.Connect(*url)), jetstream.WithDefaultTimeout(timeout)))
+	js := common.Must(jetstream.New(common.Connect(), jetstream.WithDefaultTimeout(timeout)))
 	var subjects []string
 	for number := range *streams {
 		name := fmt.Sprintf("SPREAD%d", number)
-		config := jetstream.StreamConfig{Name: name, Replicas: *replicas}
-		must(js.CreateStream(context.Background(), config))
+		config := jetstream.StreamConfig{Name: name, Replicas: *common.Replicas}
+		common.Must(js.CreateStream(context.Background(), config))
 		subjects = append(subjects, name)
 	}
 	var clients []*nats.Conn
 	for range *connections {
-		clients = append(clients, must(nats.Connect(*url)))
+		clients = append(clients, common.Connect())
 	}
 	// Until a stream has answered once, its leader may not be known everywhere.
 	for _, subject := range subjects {
-		must(js.Publish(context.Background(), subject, nil))
+		common.Must(js.Publish(context.Background(), subject, nil))
 	}
 
 	each := *messages / *connections
@@ -100,9 +90,9 @@ func main() {
 	running.Wait()
 	seconds := time.Since(start).Seconds()
 	slices.Sort(latencies)
-	must(0, json.NewEncoder(os.Stdout).Encode(map[string]any{
+	common.Report(map[string]any{
 		"per_s":  float64(len(latencies)) / seconds,
 		"p50_us": latencies[len(latencies)/2].Microseconds(),
 		"p99_us": latencies[len(latencies)*99/100].Microseconds(),
-	}))
+	})
 }

@@ -1,4 +1,4 @@
-module jetray/publishers
+module jetray/clients
 
 go 1.26.0
 

@@ -5,59 +5,29 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
 	"log"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"jetray/clients/common"
 )
 
-const (
-	timeout    = 60 * time.Second
-	fillWindow = 1000
-)
+const timeout = 60 * time.Second
 
 var (
-	url      = flag.String("url", nats.DefaultURL, "the server")
-	replicas = flag.Int("replicas", 3, "replicas of the stream")
-	jobs     = flag.Int("jobs", 100_000, "jobs in the stream")
-	workers  = flag.Int("workers", 20_000, "jobs handled at once in a round")
-	rounds   = flag.Int("rounds", 7, "rounds")
-	size     = flag.Int("size", 128, "bytes in a job")
+	jobs    = flag.Int("jobs", 100_000, "jobs in the stream")
+	workers = flag.Int("workers", 20_000, "jobs handled at once in a round")
+	rounds  = flag.Int("rounds", 7, "rounds")
 
 	refused, timeouts atomic.Int64
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		log.Fatal(err)
-	}
-	return value
-}
-
-func fill(js jetstream.JetStream) {
-	payload := make([]byte, *size)
-	for first := 0; first < *jobs; first += fillWindow {
-		var acks []jetstream.PubAckFuture
-		for job := first; job < min(first+fillWindow, *jobs); job++ {
-			acks = append(acks, must(js.PublishAsync(fmt.Sprintf("jobs.%d", job), payload)))
-		}
-		for _, ack := range acks {
-			select {
-			case <-ack.Ok():
-			case err := <-ack.Err():
-				log.Fatal("filling the stream: ", err)
-			}
-		}
-	}
-}
 
 func recycle(js jetstream.JetStream, consumer jetstream.Consumer) error {
 	job, err := consumer.Next(jetstream.FetchMaxWait(timeout))
@@ -90,20 +60,21 @@ func count(err error) {
 func main() {
 	flag.Parse()
 	ctx := context.Background()
-	nc := must(nats.Connect(*url))
+	nc := common.Connect()
 	defer nc.Close()
-	js := must(jetstream.New(nc, jetstream.WithPublishAsyncTimeout(timeout)))
-	stream := must(js.CreateStream(ctx, jetstream.StreamConfig{
+	js := common.Must(jetstream.New(nc, jetstream.WithPublishAsyncTimeout(timeout)))
+	stream := common.Must(js.CreateStream(ctx, jetstream.StreamConfig{
 		Name:                 "JOBS",
 		Subjects:             []string{"jobs.*"},
-		Replicas:             *replicas,
+		Replicas:             *common.Replicas,
 		Retention:            jetstream.WorkQueuePolicy,
 		Discard:              jetstream.DiscardNew,
 		MaxMsgsPerSubject:    1,
 		DiscardNewPerSubject: true,
 	}))
-	fill(js)
-	consumer := must(stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
+	payload := make([]byte, *common.Size)
+	common.Fill(js, *jobs, func(job int) (string, []byte) { return fmt.Sprintf("jobs.%d", job), payload })
+	consumer := common.Must(stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
 		Durable:       "workers",
 		AckPolicy:     jetstream.AckExplicitPolicy,
 		AckWait:       2 * timeout,
@@ -122,12 +93,12 @@ func main() {
 		seconds = append(seconds, time.Since(start).Seconds())
 	}
 
-	state := must(stream.Info(ctx)).State
-	must(0, json.NewEncoder(os.Stdout).Encode(map[string]any{
+	state := common.Must(stream.Info(ctx)).State
+	common.Report(map[string]any{
 		"rounds_s":   seconds,
 		"refused":    refused.Load(),
 		"timeouts":   timeouts.Load(),
 		"remaining":  state.Msgs,
 		"live_bytes": state.Bytes,
-	}))
+	})
 }
