@@ -1,12 +1,14 @@
 """The docs' examples. Those for a running cluster are run, and the others are held to the code."""
 
 import asyncio
+import json
 import os
 import re
 import shlex
 import sys
 from contextlib import chdir
 from importlib.util import find_spec
+from unittest import mock
 
 import click
 import pytest
@@ -14,8 +16,14 @@ from click.testing import CliRunner
 
 from jetray import config
 from jetray.cli.main import main
+from jetray.login import DEFAULT_URL
+from jetray.workers import Pool
 from loadtest.brokers import ROOT
+from tests.cluster import Cluster
 from tests.support import tools
+from tests.support.servers import Server
+from tests.support.waiting import eventually
+from tests.workers.rig import Rig
 
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
@@ -24,13 +32,17 @@ PAGES = {
 # In this order, on one cluster: the start of a command on the page, and what it must print. One
 # that begins with + is not on the page, which takes it for granted.
 TOUR = {
+    "../README": [
+        ("python hello.py", "stored as 1\ngot one tea"),
+        ("jetray status", "nodes are up"),
+    ],
     "streams": [
         ("nats stream add ORDERS", "Stream ORDERS was created"),
         ("nats request orders.1.opened", '"seq":1'),
         ("nats stream get ORDERS", "Nats-Msg-Id: first"),
     ],
     "consumers": [
-        ("+nats stream add JOBS --subjects 'jobs.>' --defaults", "was created"),
+        ("nats stream add JOBS", "was created"),
         ("nats stream add DEAD", "was created"),
         ("nats consumer add JOBS", "dead.jobs"),
     ],
@@ -39,7 +51,7 @@ TOUR = {
         ("nats consumer next", "Jetray-Key: 1"),
     ],
     "batches": [
-        ("+nats stream add HITS --subjects 'hits.>' --allow-counter --defaults", "was created"),
+        ("nats stream add HITS", "was created"),
         ("python examples/order_service.py", "paid: cup, jam, tea for 2030 cents"),
         ("nats request hits.home", '{"stream":"HITS","seq":1,"val":"2"}'),
     ],
@@ -51,8 +63,7 @@ TOUR = {
     "backup": [
         ("jetray backup create ORDERS monday", "1 message"),
         ("jetray backup create ORDERS tuesday", "an increment of ORDERS"),
-        ("+nats stream rm ORDERS --force", ""),
-        ("jetray backup restore", "restored ORDERS: 1"),
+        ("jetray backup restore", "restored RESTORED: 1 message"),
         ("jetray backup edit", "0 of 1 "),
     ],
     "scaling": [
@@ -65,17 +76,33 @@ TOUR = {
         ("jetray node remove", "Removed n2"),
     ],
 }
+# The other commands of the shell blocks, and the tests that run them.
+NOT_ON_THE_TOUR = {
+    "nats request '$JS.API.STREAM.": "test_the_migration_moves_a_stream_off_nats_server",
+    "jetray up": "tests/e2e/test_readme.py",
+    "jetray worker run": "tests/workers/test_on_ray.py",
+    "jetray recover": "tests/cli/test_cluster_commands.py",
+    "jetray config reload": "tests/e2e/test_security.py",
+}
 
 
 def blocks(text, language):
     return re.findall(rf"^ *```{language}\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
 
 
+def shell_lines(text):
+    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    return [line.strip().removeprefix(".venv/bin/") for line in lines]
+
+
 def commands(text):
     """Those of its shell blocks, and those within its sentences and tables."""
-    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
-    lines += re.findall(r"(?<!`)`((?:\.venv/bin/)?(?:jetray|make|nats|python) [^`]+)`", text)
-    return [line.strip().removeprefix(".venv/bin/") for line in lines]
+    inline = re.findall(r"(?<!`)`(?:\.venv/bin/)?((?:jetray|make|nats|python) [^`]+)`", text)
+    return shell_lines(text) + inline
+
+
+def page_text(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
 
 
 def every(program):
@@ -91,24 +118,112 @@ async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path)
 
     async def run(program, *arguments):
         if program == "python":
-            script, *rest = (each.replace("nats://127.0.0.1:4222", url) for each in arguments)
+            script, *rest = (each.replace(DEFAULT_URL, url) for each in arguments)
+            script = script if script == "hello.py" else ROOT / script
             env = os.environ | {"NATS_URL": url}
-            return (await tools.run(sys.executable, ROOT / script, *rest, env=env)).stdout
+            return (await tools.run(sys.executable, script, *rest, env=env)).stdout
         if program == "nats":
             return await nats_cli(url, *arguments, *["--force"] * ("edit" in arguments))
         result = await asyncio.to_thread(CliRunner().invoke, main, arguments, env={"NATS_URL": url})
         assert result.exit_code == 0, (arguments, result.output)
         return result.output
 
+    [hello] = blocks(PAGES["README.md"], "python")
+    (tmp_path / "hello.py").write_text(hello.replace(DEFAULT_URL, url))
     with chdir(tmp_path):
         for page, steps in TOUR.items():
-            written = commands(PAGES[f"docs/{page}.md"])
+            written = commands(page_text(page))
             for start, expected in steps:
                 lines = (
                     [start[1:]] if start[0] == "+" else [c for c in written if c.startswith(start)]
                 )
                 assert lines, f"docs/{page}.md no longer has {start}"
                 assert expected in await run(*shlex.split(lines[0], comments=True)), lines[0]
+
+
+def test_every_nats_or_jetray_line_of_a_shell_block_is_run():
+    run = (*(start for steps in TOUR.values() for start, _ in steps), *NOT_ON_THE_TOUR)
+    lines = [line for text in PAGES.values() for line in shell_lines(text)]
+    ours = [line for line in lines if line.startswith(("nats ", "jetray "))]
+    assert [line for line in ours if not line.startswith(run)] == []
+
+
+async def test_the_migration_moves_a_stream_off_nats_server(nats_server, nats_cli, tmp_path):
+    old, page = (await nats_server.connect()).jetstream(timeout=30), page_text("migrating")
+    await old.add_stream(name="ORDERS", subjects=["orders.>"])
+    await old.publish("orders.1", b"before")
+    [settings] = blocks(page, "yaml")
+    settings = settings.replace("nats://old.internal:4222", nats_server.url)
+    mirror, promote = (shlex.split(line)[1:] for line in shell_lines(page))
+
+    async with Cluster(tmp_path, 3, settings) as cluster, Server(cluster, is_jetray=True) as new:
+        client = await new.raw()
+
+        async def level():
+            return (await client.api("STREAM.INFO.ORDERS")).get("state", {}).get("last_seq") == 1
+
+        assert '"did_create":true' in await nats_cli(new.url, *mirror)
+        await eventually(level)
+        assert '"subjects":["orders.>"]' in await nats_cli(new.url, *promote)
+        assert (await client.request("orders.2", b"after")).json()["seq"] == 2
+
+
+async def test_the_mirror_of_a_remote_copies_its_stream(nats_server, tmp_path):
+    edge, page = (await nats_server.connect()).jetstream(timeout=30), page_text("sources")
+    await edge.add_stream(name="ORDERS")
+    await edge.publish("ORDERS", b"far")
+    [settings], [stream] = blocks(page, "yaml"), blocks(page, "json")
+    settings = settings.replace("nats://10.0.0.7:4222", nats_server.url)
+    settings = config.parse(settings, env={"EDGE_TOKEN": "unchecked"})
+
+    async with Cluster(tmp_path, 1, settings) as cluster, Server(cluster, is_jetray=True) as server:
+        client = await server.raw()
+
+        async def copied():
+            return (await client.api("STREAM.INFO.ORDERS")).get("state", {}).get("messages") == 1
+
+        await client.api("STREAM.CREATE.ORDERS", json.loads(stream))
+        await eventually(copied)
+
+
+async def test_the_mappings_rename_what_is_published(tmp_path):
+    [settings] = blocks(page_text("mappings"), "yaml")
+    async with Cluster(tmp_path, 1, settings) as cluster, Server(cluster, is_jetray=True) as server:
+        client = await server.raw()
+        await client.sub("orders.>")
+        await client.sub("prices.>")
+        for subject, renamed in ("orders.tea", r"orders\.[0-7]\.tea"), ("prices", r"prices\.v[12]"):
+            await client.pub(subject, "")
+            assert re.fullmatch(renamed, (await client.next_msg()).subject)
+
+
+async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server, monkeypatch):
+    handler, from_python = blocks(page_text("workers"), "python")
+    names = {"url": jetray_server.url}
+    exec(handler, names)
+    rig = await Rig.create(jetray_server)
+    for data in b"event", b"":
+        await rig.js.publish("s.a", data)
+    async with rig.pool(names["handle"]):
+        await eventually(rig.is_drained)
+    dead = await rig.js.get_msg("DEAD", 1)
+    assert dead.headers["Jetray-Reason"] == "terminated: empty event"
+
+    # Pools on a real Ray are in tests/workers/test_on_ray.py.
+    monkeypatch.setitem(sys.modules, "ray", mock.Mock())
+    with mock.patch.object(Pool, "run") as run:
+        exec(from_python, names)
+    run.assert_called_once_with()
+
+
+async def test_the_measurements_of_a_group_keep_each_key_in_order(jetray_server):
+    tools.require_program("go")
+    lines = [line for line in shell_lines(page_text("groups")) if line.startswith("go ")]
+    small = f"-url={jetray_server.url}", "-replicas=1", "-keys=4", "-messages=40"
+    assert lines
+    for line in lines:
+        done = await tools.run(*shlex.split(line, comments=True), *small, cwd=ROOT)
+        assert json.loads(done.stdout)["reordered"] == 0
 
 
 def test_every_jetray_command_and_option_exists():
