@@ -9,20 +9,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jetray.actors.files import lock_directory
 from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS, OPEN_FILES
-from jetray.actors.syncer import Done, Syncer, sync_now
+from jetray.actors.syncer import Done, Syncer
 
 T = TypeVar("T")
 Runner = Callable[[Callable[[Any], None], Any], None]
-
-
-class Locked(OSError):
-    """Another process, or another replica in this one, has the directory."""
 
 
 class _File:
@@ -36,44 +32,6 @@ class _File:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
-
-
-def lock_directory(path: Path) -> int:
-    """Returns a descriptor of the directory, which holds the lock until it is closed."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise Locked(f"{path} is in use by another jetray") from None
-    return descriptor
-
-
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        sync_now(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_directory(path: Path) -> None:
-    """Create a private directory, and any above it, durably."""
-    if not path.is_dir():
-        make_directory(path.parent)
-        path.mkdir(0o700, exist_ok=True)
-        sync_directory(path.parent)
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Write a private file durably: whole, or not at all."""
-    staged = path.with_name(path.name + ".new")
-    with open(staged, "wb", opener=partial(os.open, mode=0o600)) as file:
-        file.write(data)
-        file.flush()
-        sync_now(file.fileno())
-    staged.replace(path)
-    sync_directory(path.parent)
 
 
 class Disks:

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from jetray.actors.disk import make_directory, replace_file
+from jetray.actors.files import make_directory, replace_file
 
 FORMAT = 1
 _FILES = ("node.json", "node.copy.json")

@@ -12,10 +12,9 @@ from struct import Struct as Layout
 from msgspec import Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
-from jetray.actors.disk import replace_file
+from jetray.actors.files import replace_file, sync_now
 from jetray.actors.identity import DataError
 from jetray.actors.limits import JOURNAL_SLACK_BYTES
-from jetray.actors.syncer import sync_now
 from jetray.meta.catalog import Update
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 
 from jetray.actors import control
-from jetray.actors.disk import Locked, lock_directory, sync_directory
+from jetray.actors.files import Locked, lock_directory, sync_directory
 from jetray.actors.life import Life
 from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_S
 from jetray.actors.records import OffLoop, Records

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from jetray.actors import control, identity, logs
 from jetray.actors.asking import Asking
 from jetray.actors.control import Control
-from jetray.actors.disk import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.keeper import Keeper
 from jetray.actors.layout import LOOPBACK
 from jetray.actors.life import Life

@@ -1,4 +1,4 @@
-"""The Ray actors. Ray starts, places and restarts these processes; nothing else calls Ray.
+"""A node's Ray actors. Ray starts, places and restarts them; no other part of a node calls Ray.
 
 Each runs its loop in one call of `serve` that never returns. That keeps the loop on the main
 thread, which Ray would otherwise wake a hundred times a second, for the interpreter lock each time.

@@ -10,7 +10,8 @@ from time import monotonic, time_ns
 from typing import Any
 
 from jetray.actors.control import Closed, Control, Holding, Open, Opened, Ready
-from jetray.actors.disk import Disks, Locked, RealDisk
+from jetray.actors.disk import Disks, RealDisk
+from jetray.actors.files import Locked
 from jetray.actors.life import Life
 from jetray.actors.limits import HAND_OVER_S, LOCK_RETRY_S, OPEN_RETRY_S, OPENS_PER_TURN
 from jetray.actors.machines import Machines

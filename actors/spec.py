@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct, msgpack
 
-from jetray.actors.disk import replace_file
+from jetray.actors.files import replace_file
 from jetray.config import Config
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials

@@ -5,7 +5,6 @@ once to report, and a busy loop gives that up only every few milliseconds.
 """
 
 import asyncio
-import fcntl
 import os
 import sys
 from collections import deque
@@ -15,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+from jetray.actors.files import sync_now
 from jetray.actors.limits import SYNCS_AT_ONCE
 
 Done = Callable[[OSError | None], None]
@@ -32,13 +32,6 @@ def best_syncer() -> Syncer:
         with suppress(ImportError, OSError, SystemError):  # a sandbox may forbid it
             return KernelSyncer()
     return ThreadSyncer()
-
-
-def sync_now(descriptor: int) -> None:
-    if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # plain fsync stops at the drive's cache
-    else:
-        os.fdatasync(descriptor)
 
 
 class KernelSyncer:

@@ -16,8 +16,8 @@ from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
 
 from jetray.actors import on_ray
 from jetray.actors.hosts.limits import ERRAND_S, PROBE_S
+from jetray.actors.hosts.site import HOST_RESOURCE
 
-HOST_RESOURCE = "jetray_host"
 _NODE = "node"
 
 T = TypeVar("T")

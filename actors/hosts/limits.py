@@ -1,4 +1,4 @@
-"""The timing of a deployment."""
+"""A deployment's timing and bounds."""
 
 STEP_S = 2.0  # between the supervisor's looks at the cluster
 PROBE_S = 2.0  # for a raylet's port to answer

@@ -8,13 +8,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from jetray.actors import identity
-from jetray.actors.disk import lock_directory, make_directory
+from jetray.actors.files import lock_directory, make_directory
 from jetray.actors.identity import DataError
 from jetray.actors.layout import CLUSTER_FILE, Charter
 from jetray.actors.spec import NodeSpec, save_spec
 
 # Set for every process that `jetray host start` brings about, to its data directory.
 MARK = "JETRAY_HOST_DATA"
+HOST_RESOURCE = "jetray_host"  # Ray has one of these on each host that may hold a storage node
 
 
 class Site(Struct, frozen=True):

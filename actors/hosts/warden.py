@@ -24,9 +24,9 @@ import yaml
 
 from jetray.actors import descendants, ray_settings
 from jetray.actors.console import Console
-from jetray.actors.disk import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.hosts.limits import RAY_START_S, RAY_START_TRIES, STEP_S
-from jetray.actors.hosts.site import MARK, Site
+from jetray.actors.hosts.site import HOST_RESOURCE, MARK, Site
 from jetray.actors.limits import STOP_S
 from jetray.actors.spec import load_spec
 from jetray.link.directory import Endpoint
@@ -73,7 +73,7 @@ class RayCommand:
         defaults = {
             "--node-ip-address": self.address(),
             "--include-log-monitor": "false",
-            "--resources": None if self.is_head else '{"jetray_host": 1}',
+            "--resources": None if self.is_head else json.dumps({HOST_RESOURCE: 1}),
             "--object-store-memory": str(256 << 20),
         }
         added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]

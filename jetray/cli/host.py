@@ -17,7 +17,7 @@ import psutil
 from jetray import config as config_file
 from jetray.actors import layout, logs, ray_settings
 from jetray.actors.console import ACCESS_FILE
-from jetray.actors.disk import make_directory
+from jetray.actors.files import make_directory
 from jetray.actors.hosts import warden
 from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.hosts.site import MARK, Site

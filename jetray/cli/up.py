@@ -19,7 +19,7 @@ import click
 from jetray import config as config_file
 from jetray.actors import identity, layout, logs, private_ray
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
-from jetray.actors.disk import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.link.directory import Endpoint

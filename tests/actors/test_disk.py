@@ -6,7 +6,8 @@ import threading
 import psutil
 import pytest
 
-from jetray.actors.disk import Disks, Locked
+from jetray.actors.disk import Disks
+from jetray.actors.files import Locked
 from jetray.actors.limits import SYNCS_AT_ONCE
 from jetray.actors.syncer import ThreadSyncer, best_syncer
 from tests.support.waiting import eventually

@@ -1,0 +1,56 @@
+"""Locking directories, and making files and directories durable. Every function blocks."""
+
+import fcntl
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+
+class Locked(OSError):
+    """Another process, or another replica in this one, has the directory."""
+
+
+def lock_directory(path: Path) -> int:
+    """Returns a descriptor of the directory, which holds the lock until it is closed."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise Locked(f"{path} is in use by another jetray") from None
+    return descriptor
+
+
+def sync_now(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # plain fsync stops at the drive's cache
+    else:
+        os.fdatasync(descriptor)
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        sync_now(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    """Create a private directory, and any above it, durably."""
+    if not path.is_dir():
+        make_directory(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        sync_directory(path.parent)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a private file durably: whole, or not at all."""
+    staged = path.with_name(path.name + ".new")
+    with open(staged, "wb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(data)
+        file.flush()
+        sync_now(file.fileno())
+    staged.replace(path)
+    sync_directory(path.parent)
