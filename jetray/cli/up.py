@@ -22,11 +22,13 @@ from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
 from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
 from jetray.actors.spec import NodeSpec, save_spec
+from jetray.cli.tables import counted
 from jetray.link.directory import Endpoint
 
 MOST_NODES = 32
 START_S = 180.0
 POLL_S = 0.1
+RAY_LOG = "ray.log"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RUN_PREFIX = "jetray-"
 _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's path may have 103
@@ -88,7 +90,7 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         access = Access(identity.FORMAT, credentials, endpoints, urls, config.token, str(run))
         identity.write_file(data / ACCESS_FILE, access)
         stack.callback((data / ACCESS_FILE).unlink, missing_ok=True)
-        click.echo(f"Starting {nodes} node{'s' * (nodes > 1)} with data in {data}")
+        click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
         if nodes < known:
             click.echo(f"It holds {known}; streams that need the others will be unavailable.")
         _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
@@ -98,8 +100,10 @@ def _run_on_ray(
     specs: Sequence[NodeSpec], access: Access, run: Path, stack: ExitStack, needs_meta: bool
 ) -> NoReturn:
     """Ends the process itself: Ray's exit hooks would wait for processes that are gone."""
-    code = 1
+    code, data = 1, Path(specs[0].data).parent
     try:
+        # Ray prints its warnings to its driver's standard output, whatever `log_to_driver` says.
+        sys.stdout = (data / RAY_LOG).open("w", buffering=1, encoding="utf-8")
         ray_node = stack.enter_context(private_ray.private_ray(run / "ray"))
         signal.signal(signal.SIGTERM, _interrupt)  # Ray has put its own in place
         from jetray.actors.on_ray import start_node
@@ -120,13 +124,11 @@ def _run_on_ray(
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         if code and (run / "ray/session_latest/logs").is_dir():
-            kept = Path(specs[0].data).with_name("ray-logs")
+            kept = data / "ray-logs"
             with suppress(OSError):
                 shutil.copytree(run / "ray/session_latest/logs", kept, dirs_exist_ok=True)
                 click.echo(f"Ray's logs are in {kept}", err=True)
         stack.close()
-        with suppress(OSError):
-            sys.stdout.flush()
         os._exit(code)
 
 
@@ -162,14 +164,14 @@ async def _watch(
             log = Path(specs[0].data).parent / "n*" / logs.FILE
             raise click.ClickException(f"the nodes are not ready after {START_S:g} s; see {log}")
         await asyncio.sleep(POLL_S)
-    click.echo("jetray is ready. Connect to:")
+    _say("jetray is ready. Connect to:")
     for spec, url in zip(specs, access.urls, strict=True):
-        click.echo(f"  {url}  ({spec.name})")
+        _say(f"  {url}  ({spec.name})")
     first = await console.node_status(access.nodes[0])
     for actor in first.actors if first else ():
         if actor.monitor_url:
-            click.echo(f"Watch it at {actor.monitor_url}")
-    click.echo("Press Ctrl-C to stop.")
+            _say(f"Watch it at {actor.monitor_url}")
+    _say("Press Ctrl-C to stop.")
     while True:
         await asyncio.sleep(2 * TICK_S)
         _check_ray()
@@ -187,6 +189,11 @@ async def _is_ready(console: Console, nodes: Sequence[Endpoint], needs_meta: boo
         if replica.kind == "meta"
     ]
     return not needs_meta or (any(leaders) and all(node and node.ready for node in statuses))
+
+
+def _say(line: str) -> None:
+    """To the user, while `sys.stdout` is Ray's."""
+    click.echo(line, sys.__stdout__)
 
 
 def _check_ray() -> None:

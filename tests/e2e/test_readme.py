@@ -18,6 +18,7 @@ async def test_example_runs_and_its_stream_outlives_a_restart(tmp_path):
         with broker:
             done = await tools.run(sys.executable, "-c", example)
         assert done.stdout == f"stored as {sequence}\ngot one tea\n"
+        assert "raylet" not in broker.log.read_text()
 
 
 def test_every_page_is_linked_and_every_link_leads_somewhere():
