@@ -6,10 +6,10 @@ The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer 
 from msgspec import DecodeError, Struct, json
 from pyroaring import BitMap64
 
-from jetray.consumer.durations import parse_duration
 from jetray.consumer.limits import REASON_BYTES
 from jetray.protocol.api_json import Int64
 from jetray.protocol.consumer_api import LARGEST_SEQ
+from jetray.protocol.durations import parse_duration
 
 ACK = b"+ACK"
 PLAIN_ACKS = (ACK, b"", b"+OK")

@@ -7,10 +7,10 @@ from msgspec import DecodeError, Meta, Struct, json
 from msgspec.structs import replace
 
 from jetray.consumer import statuses
-from jetray.consumer.durations import format_duration
 from jetray.consumer.limits import PULL_BYTES
 from jetray.protocol.api_json import Int64, decode_request
 from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.durations import format_duration
 from jetray.protocol.errors import ApiError
 from jetray.protocol.group_api import LONGEST_RUN, MEMBER_CHARACTERS
 

@@ -1,9 +1,7 @@
 """Per-message TTLs and delete markers (ADR-43), and the durations in which headers give them."""
 
-import re
-from decimal import Decimal
-
 from jetray.protocol import errors, headers
+from jetray.protocol.durations import parse_duration
 from jetray.protocol.stream_api import StreamConfig
 from jetray.stream import marks as m
 
@@ -11,25 +9,11 @@ SECOND_NS = 10**9
 NEVER = -1
 LATEST_NS = 2**63 - 1
 
-_UNIT_NS = {
-    "ns": 1,
-    **dict.fromkeys(("us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), 10**3),
-    "ms": 10**6,
-    "s": SECOND_NS,
-    "m": 60 * SECOND_NS,
-    "h": 3600 * SECOND_NS,
-}
-_TERM = re.compile(rf"([0-9]+\.?[0-9]*|\.[0-9]+)({'|'.join(_UNIT_NS)})")
-_DURATION_BYTES = 64
-
 
 def duration_ns(text: bytes) -> int:
     """A duration as Go writes it, such as `1h30m`. 0 if it is none."""
-    words = text.removeprefix(b"+").decode(errors="replace")
-    if len(text) > _DURATION_BYTES or _TERM.sub("", words):
-        return 0
-    total_ns = int(sum(Decimal(amount) * _UNIT_NS[unit] for amount, unit in _TERM.findall(words)))
-    return total_ns if total_ns <= LATEST_NS else 0
+    total_ns = parse_duration(text.decode(errors="replace")) or 0
+    return total_ns if 0 < total_ns <= LATEST_NS else 0
 
 
 def ttl_s(text: bytes) -> int:

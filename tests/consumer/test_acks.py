@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jetray.consumer import acks
-from jetray.consumer.durations import format_duration, parse_duration
+from jetray.protocol.durations import format_duration, parse_duration
 from jetray.protocol.traffic import Acks
 from tests.consumer.rig import SECOND, Rig, shown
 
