@@ -37,9 +37,17 @@ class Formatter(logging.Formatter):
         return "\n    ".join([line, *trace.splitlines()]) if trace else line
 
 
+class _Handler(WatchedFileHandler):
+    """Drops what a failed or full disk does not take, where the standard one would raise."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+
 def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatter:
     formatter = Formatter(config, node, actor)
-    handler = WatchedFileHandler(directory / FILE, encoding="utf-8", errors="backslashreplace")
+    handler = _Handler(directory / FILE, encoding="utf-8", delay=True, errors="backslashreplace")
     handler.setFormatter(formatter)
     for name in ("jetray", "asyncio"):
         logger = logging.getLogger(name)
@@ -51,6 +59,6 @@ def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatte
 def rotate(directory: Path) -> None:
     """Set a long log aside. Each writer notices, and opens a new one."""
     path = directory / FILE
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         if path.stat().st_size > LOG_BYTES:
             path.replace(directory / f"{FILE}.1")

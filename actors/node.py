@@ -243,7 +243,10 @@ class Node:
         _log.info("node %s has started, with %d actors", self.spec.name, len(self.staff.members))
         while True:
             reserve_bytes = self.spec.config.replica.store.reserve_bytes
-            self._full = shutil.disk_usage(self.spec.data).free < reserve_bytes
+            try:
+                self._full = shutil.disk_usage(self.spec.data).free < reserve_bytes
+            except OSError:  # a failed disk has no room either
+                self._full = True
             logs.rotate(Path(self.spec.data))
             self._mesh.seek()
             self._greet()

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from jetray.actors import identity
-from jetray.actors.files import lock_directory, make_directory
+from jetray.actors.files import lock_directory
 from jetray.actors.identity import DataError
 from jetray.actors.layout import CLUSTER_FILE, Charter
 from jetray.actors.spec import NodeSpec, save_spec
@@ -24,10 +24,6 @@ class Site(Struct, frozen=True):
     @property
     def node(self) -> Path:
         return self.data / "node"
-
-    @property
-    def run(self) -> Path:
-        return self.data / "run"
 
     @property
     def spec(self) -> Path:
@@ -50,8 +46,14 @@ class Site(Struct, frozen=True):
 
 class Survey(Struct, frozen=True):
     data: str
+    run: str  # holds a directory for the node's sockets
     node: str | None  # the id of the storage node on its disk
     charter: Charter | None
+
+
+def run_root() -> Path:
+    """Not on the data disk, since actors must start and be found after that has failed."""
+    return Path.home() / ".jetray"
 
 
 def _here() -> Site:
@@ -64,7 +66,7 @@ def survey() -> Survey:
     charter = None
     with suppress(DataError):  # it is only a copy, which `equip` writes again
         charter = identity.read_file(site.charter, Charter) if own else None
-    return Survey(str(site.data), own.id if own else None, charter)
+    return Survey(str(site.data), str(run_root()), own.id if own else None, charter)
 
 
 def establish(charter: Charter) -> Survey:
@@ -76,7 +78,6 @@ def establish(charter: Charter) -> Survey:
 def equip(charter: Charter, spec: NodeSpec) -> None:
     site = _here()
     identity.establish(site.node, charter.id)
-    make_directory(site.run)
     identity.write_file(site.charter, charter)
     save_spec(site.spec, spec)
 
@@ -91,6 +92,7 @@ def retire(node: str) -> Survey:
     aside = site.node.rename(site.data / f"removed-{node}")
     if not any(aside.glob("replicas/*")):
         shutil.rmtree(aside)
+    shutil.rmtree(run_root() / node, ignore_errors=True)
     site.spec.unlink(missing_ok=True)
     site.charter.unlink(missing_ok=True)
     return survey()

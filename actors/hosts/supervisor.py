@@ -153,7 +153,7 @@ class Supervisor:
             known.survey = self._fleet.run(known.ray_node, errands.establish, charter)
         site = Site(Path(known.survey.data))
         if not known.equipped:
-            spec = self._spec(host.address, site, charter)
+            spec = self._spec(host.address, known.survey, charter)
             self._fleet.run(known.ray_node, errands.equip, charter, spec)
             known.equipped = True
         if not host.running:
@@ -169,12 +169,12 @@ class Supervisor:
         known.survey = self._fleet.run(known.ray_node, errands.retire, host.node)
         known.equipped = False
 
-    def _spec(self, address: str, site: Site, charter: Charter) -> NodeSpec:
+    def _spec(self, address: str, survey: errands.Survey, charter: Charter) -> NodeSpec:
         config, own = self._config, self._own(address)
         return NodeSpec(
             name=own.name,
-            data=str(site.node),
-            run=str(site.run),
+            data=str(Site(Path(survey.data)).node),
+            run=f"{survey.run}/{survey.node}",
             credentials=charter.credentials(config),
             config=replace(config, token=config.token or charter.token),
             founders=charter.founders,

@@ -20,7 +20,7 @@ from jetray.actors.console import ACCESS_FILE
 from jetray.actors.files import make_directory
 from jetray.actors.hosts import warden
 from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
-from jetray.actors.hosts.site import MARK, Site
+from jetray.actors.hosts.site import MARK, Site, run_root
 from jetray.actors.hosts.warden import RayCommand
 from jetray.actors.limits import STOP_S
 
@@ -57,8 +57,8 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
     ray = RayCommand(command)
     if command[:2] != ("ray", "start") or not (ray.is_head or ray.option("--address")):
         raise click.UsageError("end with `-- ray start --head ...` or `-- ray start --address=...`")
-    if len(os.fsencode(data / "run" / "A0123456789.sock")) > SOCKET_PATH_BYTES:
-        raise click.ClickException(f"{data} is too long a path for the sockets in it")
+    if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
+        raise click.ClickException(f"{run_root()} is too long a path for the sockets in it")
     if file:
         config_file.load(Path(file))
     site = Site(data)

@@ -92,7 +92,13 @@ def test_a_damaged_copy_of_the_charter_does_not_keep_a_node_from_starting(tmp_pa
     monkeypatch.setenv(site.MARK, str(tmp_path))
     node = site.establish(layout.new_charter()).node
     (tmp_path / layout.CLUSTER_FILE).write_text('{"form')
-    assert site.survey() == site.Survey(str(tmp_path), node, None)
+    assert (site.survey().node, site.survey().charter) == (node, None)
+
+
+def test_a_hosts_sockets_are_not_on_its_data_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv(site.MARK, str(tmp_path / "disk"))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert site.survey().run == str(tmp_path / "home/.jetray")
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])

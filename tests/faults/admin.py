@@ -43,8 +43,8 @@ class Admin:
         self.streams = [name for name in STREAMS if self.is_jetray or name != "ORDERS"]
         self.replicas = dict.fromkeys(self.streams, _COMMON["num_replicas"])
 
-    async def request(self, subject, body=None):
-        host = next(self._hosts)
+    async def request(self, subject, body=None, host=None):
+        host = host or next(self._hosts)
         while not host.on and any(each.on for each in self._system.nodes):
             host = next(self._hosts)
         client = nats.NATS()

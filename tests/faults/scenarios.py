@@ -110,6 +110,17 @@ async def moves_with_a_node_down(trial):
 
 
 @scenario("jetray")
+async def deaths_on_a_failed_disk(trial):
+    """A host's disk fails, and then its gateway and spares die. It must take clients again."""
+    await trial.wait_until_whole()
+    [host, *_] = await trial.peers("LOG")
+    async with trial.fault(faults.failing_sync, host):
+        await trial.must_serve("recovers", "with a failed disk")
+        async with trial.fault(faults.kill, host, kinds=["gateway", "spare"]):
+            await trial.patiently(lambda: trial.admin.request("$JS.API.STREAM.INFO.LOG", host=host))
+
+
+@scenario("jetray")
 async def without_meta(trial):
     """Every meta actor is paused, and a stream's leader is killed."""
     [leader, *_] = await trial.peers("LOG")

@@ -12,6 +12,7 @@ from jetray.actors import identity, layout, logs
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.link.directory import Endpoint
 from loadtest.brokers import ROOT, TOOLS
+from tests.deploy.hosts import HOME
 from tests.faults.hosts import DATA, SHIFTED_CLOCK, Host
 
 NODES = 5
@@ -143,7 +144,7 @@ class Forked(Jetray):
         spec = NodeSpec(
             name=host.name,
             data=f"{DATA}/node",
-            run=f"{DATA}/run",
+            run=f"{HOME}/.jetray/node",
             credentials=self._charter.credentials(config),
             config=config,
             founders=self._charter.founders,
