@@ -134,7 +134,7 @@ class Leader:
                 self._wake(now_s)
 
     def tick(self, now_s: float) -> bool:
-        """Ask again of those who owe an answer. False once a quorum has been gone too long."""
+        """Ask again of those who make no headway. False once a quorum has been gone too long."""
         limits = self._limits
         self.deadline_s = inf
         active = 1 + sum(each.active(now_s, limits.silence_s) for each in self._voters)
@@ -148,7 +148,7 @@ class Leader:
             self._wake(now_s)
         for peer, progress in self.progress.items():
             if progress.reachable and not progress.settled(self._log.last_index, self.commit):
-                if now_s - progress.heard_s >= limits.heartbeat_s / 2:
+                if now_s - progress.gained_s >= limits.heartbeat_s / 2:
                     self.contact(peer, now_s)
                 answering = progress.active(now_s, limits.silence_s)
                 pause_s = limits.heartbeat_s if answering else limits.silence_s / 3

@@ -27,6 +27,7 @@ class Progress:
         self.whole_at: int | None = None  # for a peer with a loss: the index that makes it good
         self.reachable = True
         self.heard_s = now_s
+        self.gained_s = now_s  # when `durable` last grew; reads get answers from a stuck peer too
         self.owing_since_s: float | None = None
         self.in_flight_bytes = 0
         self._in_flight: deque[tuple[int, int]] = deque()
@@ -63,7 +64,8 @@ class Progress:
         self.eligible = ack.eligible
         self.commit = ack.commit  # a restart takes it back to the checkpoint
         self.round = max(self.round, ack.round)
-        self.durable = max(self.durable, ack.durable)
+        if ack.durable > self.durable:
+            self.durable, self.gained_s = ack.durable, now_s
         while self._in_flight and self._in_flight[0][0] <= self.durable:
             self.in_flight_bytes -= self._in_flight.popleft()[1]
 

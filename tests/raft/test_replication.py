@@ -100,3 +100,17 @@ def test_a_membership_goes_with_its_entry():
     table.cut = set()
     table.heartbeat(2)
     assert list(table[1].members.voters) == [1, 2, 3]
+
+
+def test_a_lost_entry_is_sent_again_though_reads_keep_its_follower_answering():
+    table = led_by_1()
+    table.cut = {2, 3}
+    table.write(1, "x")
+    table.cut = set()
+    for _ in range(12):
+        table.now_s += LIMITS.heartbeat_s / 4
+        table[1].leader.next_round()
+        table.settle()
+        table[1].tick(table.now_s)
+        table.settle()
+    assert table.committed(1) == ["x"]
