@@ -96,6 +96,15 @@ def idle_leader_keeps_asking(sound):
     return lambda progress, last_index, commit: False
 
 
+@bug("replication", "is behind", Progress, "hear")
+def leader_takes_any_answer_for_headway(sound):
+    def hear(progress, ack, last_index, now_s):
+        sound(progress, ack, last_index, now_s)
+        progress.gained_s = now_s
+
+    return hear
+
+
 @bug("replication", f"{LOST}|writes resume", Files, "sync")
 def store_does_not_sync_its_directory(sound):
     return lambda files, names, directory, done: sound(files, names, False, done)

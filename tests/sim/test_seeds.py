@@ -37,6 +37,7 @@ PLAN = {
             "recovery without a node",
             "repair copies",
             "restart from checkpoint",
+            "settled under reads",
             "snapshot installed",
             "sync failed",
             "vote forgetful",

@@ -14,6 +14,8 @@ from tests.sim.history import History
 from tests.sim.ledger import Ledger
 from tests.sim.steward import Steward
 
+_NONSTOP_READS_S = 0.015
+
 
 @dataclass
 class StreamUnderTest:
@@ -64,6 +66,7 @@ class Replication:
     storm_s = (4, 14)
     memory_share = 0.25
     moving_share = 0.4
+    reading_share = 0.15
     chatter = ()  # channels that need not fall silent
 
     def __init__(self, world):
@@ -94,6 +97,7 @@ class Replication:
         self.storm.rage(self.random.uniform(*self.storm_s))
         for client in self.clients:
             client.stopped = True
+        self.require_rest_under_reads()
         self.require_recovery()
         self.require_failover()
         self.drain()
@@ -166,6 +170,23 @@ class Replication:
 
     def groups(self):
         return [assignment.group for assignment in self.assignments()]
+
+    def require_rest_under_reads(self):
+        """Reads that never pause keep every peer answering, and must not hide one that lags."""
+        if not self.reading_share or not self.world.chance(self.reading_share):
+            return
+        reader, nonstop = Reader(self.gateways[0], self.stream, 1), True
+        reader.stopped = True
+
+        def read():
+            if nonstop:
+                reader.act()
+                self.world.after(_NONSTOP_READS_S, read)
+
+        read()
+        promises.require_rest(self.cluster, self.assignments)
+        nonstop = False
+        self.world.reach("settled under reads")
 
     def require_recovery(self):
         """Writes resume once the faults stop, even if a minority stays away."""

@@ -20,6 +20,8 @@ _YEAR_NS = 365 * 86400 * 10**9  # longer than any jump of a clock
 
 
 class Streams(Replication):
+    reading_share = 0  # it concerns Raft alone
+
     def machines(self):
         random = self.random
         self.compression = "s2" if self.world.chance(0.25) and not self.volatile else "none"
