@@ -27,7 +27,9 @@ HAND_OVER_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_S = 10.0  # for actors to end, after any lame-duck time
 SPREAD_S = 2.0  # for new actors to start, before restarted replicas crowd into those there are
 TICK_S = 1.0
-IDLE_WINDOW_S = 0.5  # the least time over which a core must have been idle
+# How long a core must have been idle for a spare to start. The lull between making a stream and
+# loading it is shorter, and a start would then take half of a small machine from that load.
+IDLE_WINDOW_S = 3.0
 
 RESTART_PAUSE_S = 1.0  # before a node actor that has failed lets Ray restart it
 OPEN_FILES_WANTED = 65_536  # where the system sets no bound

@@ -110,7 +110,8 @@ class RayLauncher:
             return False
         idle_s = psutil.cpu_times().idle
         self._sample = now_s, idle_s
-        return now_s - then_s < 2 * TICK_S and idle_s - idle_then_s >= now_s - then_s
+        window_s = now_s - then_s
+        return window_s < IDLE_WINDOW_S + 2 * TICK_S and idle_s - idle_then_s >= window_s
 
     def _launch(self, spec: ActorSpec) -> None:
         try:
