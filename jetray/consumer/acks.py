@@ -10,6 +10,7 @@ from jetray.consumer.limits import REASON_BYTES
 from jetray.protocol.api_json import Int64
 from jetray.protocol.consumer_api import LARGEST_SEQ
 from jetray.protocol.durations import parse_duration
+from jetray.protocol.numerals import ACK_DIGITS, ACK_TOKENS, ack_numbers
 
 ACK = b"+ACK"
 PLAIN_ACKS = (ACK, b"", b"+OK")
@@ -17,9 +18,6 @@ NAK = b"-NAK"
 NEXT = b"+NXT"
 PROGRESS = b"+WPI"
 TERM = b"+TERM"
-
-_TOKENS = 9
-_DIGITS = 19
 
 
 class Delivery(Struct, gc=False):
@@ -43,43 +41,24 @@ class _NakOptions(Struct):
 def delivery_of(subject: bytes) -> Delivery | None:
     tokens = subject.split(b".")
     numbers = tokens[4:7]
-    if len(tokens) != _TOKENS or not all(n.isdigit() and len(n) <= _DIGITS for n in numbers):
+    if len(tokens) != ACK_TOKENS or not all(n.isdigit() and len(n) <= ACK_DIGITS for n in numbers):
         return None
     return Delivery(*map(int, numbers))
 
 
 def plain_acks(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
     """The sequences, if all of these are ordinary acks. No Python runs for each of them."""
-    tokens = _plain_tokens(subjects, payloads)
-    try:
-        return None if tokens is None else BitMap64(list(map(int, tokens[5::_TOKENS])))
-    except (ValueError, OverflowError):
-        return None
+    columns = plain_columns(subjects, payloads)
+    return None if columns is None else BitMap64(columns[0])
 
 
 def plain_columns(
     subjects: list[bytes], payloads: list[bytes]
 ) -> tuple[list[int], list[int]] | None:
     """Likewise the stream sequences and the consumer sequences."""
-    tokens = _plain_tokens(subjects, payloads)
-    if tokens is None:
-        return None
-    try:
-        return list(map(int, tokens[5::_TOKENS])), list(map(int, tokens[6::_TOKENS]))
-    except ValueError:
-        return None
-
-
-def _plain_tokens(subjects: list[bytes], payloads: list[bytes]) -> list[bytes] | None:
-    count = len(subjects)
-    acks = payloads.count(ACK)
-    if acks != count and acks + payloads.count(b"") != count:
-        return None
-    tokens = b".".join(subjects).split(b".")
-    if len(tokens) != count * _TOKENS or tokens[1::_TOKENS].count(b"ACK") != count:
-        return None
-    numbers = tokens[4::_TOKENS] + tokens[5::_TOKENS] + tokens[6::_TOKENS]
-    return tokens if b"".join(numbers).isdigit() else None
+    count, acks = len(subjects), payloads.count(ACK)
+    plain = acks == count or acks + payloads.count(b"") == count
+    return ack_numbers(subjects) if plain else None
 
 
 def term_reason(payload: bytes) -> bytes:

@@ -46,6 +46,8 @@ class Backlog:
     def unread(self, count: int) -> list[int]:
         """The next sequences whose bodies are needed."""
         first = self._read.seqs[-1] + 1 if self._read.seqs else 0
+        if first and count > 0 and self.seqs.range_cardinality(first, first + count) == count:
+            return list(range(first, first + count))
         return list(islice(self.seqs.iter_equal_or_larger(first), count))
 
     def stock(self, batch: Batch) -> None:

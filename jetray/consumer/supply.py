@@ -1,8 +1,6 @@
 """What a consumer can deliver now: messages that are due again, and then its backlog."""
 
 from bisect import bisect_right
-from itertools import count as count_from
-from itertools import repeat
 from typing import Protocol
 
 from jetray.consumer import limits
@@ -12,6 +10,7 @@ from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Deliver, Skip
 from jetray.consumer.tenure import Tenure
+from jetray.protocol.numerals import rows
 from jetray.protocol.roster import ConsumerSpec
 from jetray.store.messages import Batch
 
@@ -33,9 +32,8 @@ class Outlet(Protocol):
     def rest(self, drained: bool) -> None: ...
 
 
-def reply_format(spec: ConsumerSpec) -> bytes:
-    """The start of a reply subject, for the `%` operator."""
-    return f"$JS.ACK.{spec.stream}.{spec.name}.".encode().replace(b"%", b"%%")
+def reply_prefix(spec: ConsumerSpec) -> bytes:
+    return f"$JS.ACK.{spec.stream}.{spec.name}.".encode()
 
 
 class Supply:
@@ -44,9 +42,7 @@ class Supply:
         self._source = source
         self._outcomes = outcomes
         self._backlog = Backlog()
-        prefix = reply_format(tenure.spec)
-        self._first_reply = prefix + b"1.%d.%d.%d.%d"
-        self._later_reply = prefix + b"%d.%d.%d.%d.%d"
+        self._prefix = reply_prefix(tenure.spec)
         self._replay_upto: int | None = None  # the last sequence to deliver at its original pace
         self._replayed: tuple[int, int] | None = None  # the last one's time, and when it went
 
@@ -86,17 +82,20 @@ class Supply:
     def _peek(self, most: int) -> Lot:
         """The next messages. There are fewer than `deliverable` while bodies are being read."""
         state, backlog, due = self._tenure.state, self._backlog, self._outcomes.due
-        left, deliveries = len(backlog.seqs), count_from(state.delivery + 1)
+        left, first = len(backlog.seqs), state.delivery + 1
         if due:
             batch = due.peek(most)
             counts = [state.deliveries_of(seq) + 1 for seq in batch.seqs]
-            numbers = zip(counts, batch.seqs, deliveries, batch.times, repeat(left))
-            return self._lot(batch, list(map(self._later_reply.__mod__, numbers)), fresh=False)
+            deliveries = list(range(first, first + len(counts)))
+            numbers = [counts, batch.seqs, deliveries, batch.times, [left] * len(counts)]
+            return self._lot(batch, rows(self._prefix, numbers), fresh=False)
         batch = backlog.peek(min(most, self._fresh()))
         if self._tenure.config.replay_policy == "original":
             batch = backlog.peek(self._paced(batch))
-        firsts = zip(batch.seqs, deliveries, batch.times, count_from(left - 1, -1))
-        return self._lot(batch, list(map(self._first_reply.__mod__, firsts)), fresh=True)
+        count = len(batch.seqs)
+        deliveries, lefts = range(first, first + count), range(left - 1, left - 1 - count, -1)
+        numbers = [batch.seqs, list(deliveries), batch.times, list(lefts)]
+        return self._lot(batch, rows(self._prefix + b"1.", numbers), fresh=True)
 
     def _take(self, lot: Lot, count: int) -> None:
         """The first `count` of the lot have been delivered."""

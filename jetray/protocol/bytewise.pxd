@@ -36,6 +36,18 @@ cpdef Py_ssize_t walk_alike(
 )
 cpdef bytearray write_messages(list subjects, list replies, list headers, list payloads, list spans)
 
+@cython.locals(
+    count=Py_ssize_t, row=bytearray, out=Buffer, rows=list, start=Py_ssize_t, i=Py_ssize_t,
+    at=Py_ssize_t, column=list, number=Py_ssize_t,
+)
+cpdef list write_rows(bytes prefix, list columns, bytes suffix)
+
+@cython.locals(
+    seqs=list, consumer_seqs=list, subject=bytes, text=Text, size=Py_ssize_t, token=Py_ssize_t,
+    digits=int, number=cython.ulonglong, i=Py_ssize_t,
+)
+cpdef tuple walk_ack_numbers(list subjects)
+
 @cython.locals(i=Py_ssize_t)
 cdef Py_ssize_t _put(Buffer out, Py_ssize_t at, Text text, Py_ssize_t size) noexcept
 

@@ -2,8 +2,8 @@
 """Fast paths that work a byte at a time, and so avoid every call and object but their results.
 
 Compiled with the C types of `bytewise.pxd` they are several times faster than their twins in
-`framing` and `subjects`. Interpreted they are far slower, so the twins are used instead. The
-compiled code checks no index: each read of a buffer is guarded here.
+`framing`, `subjects` and `numerals`. Interpreted they are far slower, so the twins are used
+instead. The compiled code checks no index: each read of a buffer is guarded here.
 """
 
 COMPILED = not __file__.endswith(".py")
@@ -170,6 +170,47 @@ def write_messages(
             at = _put(out, _put(out, at, payload, len(payload)), b"\r\n", 2)
     del frames[at:]
     return frames
+
+
+def write_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[bytes]:
+    """Raises `OverflowError` for a number that is negative, or too large for C."""
+    count = min(map(len, columns))
+    row = bytearray(len(prefix) + 20 * len(columns) + len(suffix))
+    out, rows = row, []
+    start = _put(out, 0, prefix, len(prefix))
+    for i in range(count):
+        at = start
+        for column in columns:
+            number = column[i]
+            if number < 0:
+                raise OverflowError("a negative number")
+            at = _put(out, _put_number(out, at, number), b".", 1)
+        rows.append(bytes(out[: _put(out, at - 1, suffix, len(suffix))]))
+    return rows
+
+
+def walk_ack_numbers(subjects: list[bytes]) -> tuple[list[int], list[int]] | None:
+    seqs, consumer_seqs = [], []
+    for subject in subjects:
+        text, size = subject, len(subject)
+        token = digits = 0
+        number = 0
+        for i in range(size):
+            if text[i] == ord("."):
+                if 4 <= token <= 6 and not digits:
+                    return None
+                if token == 5:
+                    seqs.append(number)
+                elif token == 6:
+                    consumer_seqs.append(number)
+                token, digits, number = token + 1, 0, 0
+            elif 4 <= token <= 6:
+                if digits == 19 or not ord("0") <= text[i] <= ord("9"):
+                    return None
+                digits, number = digits + 1, number * 10 + text[i] - ord("0")
+        if token != 8:
+            return None
+    return seqs, consumer_seqs
 
 
 def _put(out: bytearray, at: int, text: bytes, size: int) -> int:

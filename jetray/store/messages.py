@@ -185,14 +185,15 @@ class Messages:
         Subjects, headers and payloads count. Raises `Damaged` if one of them is unreadable.
         """
         batch = Batch([], [], [], [], [])
-        if isinstance(seqs, range) and seqs.step == 1:
-            source: Iterator[int] = takewhile(
-                seqs.stop.__gt__, self.live.iter_equal_or_larger(max(seqs.start, 0))
-            )
+        gapless = isinstance(seqs, list) and self._all_live_in_a_row(seqs)
+        if gapless:
+            source: Iterator[int] = iter(seqs)
+        elif isinstance(seqs, range) and seqs.step == 1:
+            source = takewhile(seqs.stop.__gt__, self.live.iter_equal_or_larger(max(seqs.start, 0)))
         else:
             source = filter(self.live.__contains__, seqs)
         while wanted := list(islice(source, READ_MESSAGES)):
-            ascending, start = _ascend(wanted), 0
+            ascending, start = gapless or _ascend(wanted), 0
             while start < len(wanted):
                 table, _ = self.find(wanted[start])
                 stop = bisect_right(wanted, table.last_seq, start) if ascending else start + 1
@@ -209,6 +210,15 @@ class Messages:
         payloads: list[bytes] = []
         self.reader.fetch(table, [position], headers, payloads)
         return table.time_at(position), headers[0], payloads[0]
+
+    def _all_live_in_a_row(self, seqs: list[int]) -> bool:
+        """What a consumer mostly asks for. It avoids a look at the bitmap for each."""
+        if not seqs or seqs[-1] - seqs[0] != len(seqs) - 1:
+            return False
+        start, stop = seqs[0], seqs[-1] + 1
+        # pyroaring's `contains_range` overlooks a whole missing block of 65,536.
+        whole = self.live.range_cardinality(start, stop) == len(seqs)
+        return whole and seqs == list(range(start, stop))
 
     def _take(self, batch: Batch, table: Table, seqs: list[int], room_bytes: int) -> int:
         """Add what fits of `seqs` to the batch. Returns the room left: below 0 if it ran out."""

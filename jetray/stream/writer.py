@@ -15,6 +15,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
+from jetray.protocol.numerals import rows
 from jetray.protocol.traffic import Replies
 from jetray.raft.entry import Kind
 from jetray.replica.machine import Port
@@ -48,7 +49,7 @@ class Writer:
         self._pending = pending
         self._entry_bytes = limits.entry_bytes
         self._stream = b'"stream":' + json.encode(contents.config.name)
-        self._plain_ack = b"{" + self._stream.replace(b"%", b"%%") + b',"seq":%d}'
+        self._ack_prefix = b'{%s,"seq":' % self._stream
         self._flights: deque[_Flight] = deque()
         self._run = Run(0, 0, [], [], [])
         self._republisher: Republisher | None = None
@@ -106,7 +107,7 @@ class Writer:
         """Plain acks for consecutive sequences, with no Python run per message."""
         seqs = range(first_seq, first_seq + len(replies))
         self._reply_to += filter(None, replies)
-        self._replies += map(self._plain_ack.__mod__, compress(seqs, replies))
+        self._replies += rows(self._ack_prefix, [list(compress(seqs, replies))], b"}")
 
     def ack(self, reply: bytes, seq: int, more_fields: bytes) -> None:
         self.reply(reply, b'{%s,"seq":%d%s}' % (self._stream, seq, more_fields))

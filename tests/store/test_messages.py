@@ -26,6 +26,15 @@ def test_a_read_keeps_the_order_asked_for_and_skips_what_is_not_live():
     assert batch.payloads == [payload(seq) for seq in (9, 1, 1, 3)]
 
 
+def test_a_read_of_a_row_skips_its_gaps_at_the_end_of_a_bitmaps_block():
+    rig = Rig()
+    for first in (65_534, 140_000):
+        rig.add(Run(first, first, [b"s"] * 2, [b""] * 2, [b"x"] * 2))
+    for asked, found in [([4, 5], [4, 5]), ([4, 5, 6, 7], [4, 5]), ([4, 4, 6], [4, 4])]:
+        batch = rig.messages.read([65_530 + each for each in asked], EVERYTHING)
+        assert batch.seqs == [65_530 + each for each in found]
+
+
 def test_a_removed_message_has_no_facts_and_may_be_removed_again():
     rig = Rig()
     rig.publish(2)

@@ -17,7 +17,7 @@ from jetray.consumer.outbox import Lot
 from jetray.consumer.pulls import PullOutlet
 from jetray.consumer.recall import Body
 from jetray.consumer.source import Source
-from jetray.consumer.supply import Outlet, reply_format
+from jetray.consumer.supply import Outlet, reply_prefix
 from jetray.consumer.tenure import Tenure
 from jetray.consumer.waiting import Pull, Tier
 from jetray.protocol import headers
@@ -58,7 +58,7 @@ class Grants:
         self._source = source
         self._verdicts = verdicts
         self._holds = tenure.state.holds
-        self._reply = reply_format(tenure.spec) + b"%d.%d.%d.%d.%d"
+        self._reply = reply_prefix(tenure.spec).replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
         self._bodies = _Bodies()
         self._fronts: dict[Key, list[int]] = {}  # of the staged keys, as they were then
         self._typical_bytes = 0
