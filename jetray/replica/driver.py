@@ -225,7 +225,8 @@ class Driver:
         try:
             if port.steering is not None:
                 quiet = port.applied == raft.last_index and not port.reads.waiting
-                port.steering.flush(port.assignment, quiet, now_s)
+                secure = self._owner.is_secure(raft.ballot)
+                port.steering.flush(port.assignment, quiet, secure, now_s)
             self.ties.refresh(now_s)
             raft.flush(now_s)
         except Damaged:

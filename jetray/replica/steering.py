@@ -40,12 +40,17 @@ class Steering:
                 return True
         return False
 
-    def flush(self, assignment: Assignment, quiet: bool, now_s: float) -> None:
-        """`quiet` says that nothing is waiting to be applied or answered."""
+    def flush(self, assignment: Assignment, quiet: bool, secure: bool, now_s: float) -> None:
+        """`quiet` says that nothing is waiting to be applied or answered.
+
+        `secure` says that the ballot is saved. Only then may its members be reported: meta deletes
+        the peers that are left out, and a memory group has no other record that they are.
+        """
         if self.successor is not None:
             self._finish_hand_over(self.successor, quiet, now_s)
         if (
-            self.successor is None
+            secure
+            and self.successor is None
             and assignment is not self._done
             and self._raft.may_change_members
         ):

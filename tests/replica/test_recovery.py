@@ -114,6 +114,27 @@ def test_a_memory_group_keeps_its_epoch_until_a_majority_forgets():
     assert world.machine("J").port.epoch > 0
 
 
+def test_a_memory_group_that_shrinks_to_one_reports_it_only_once_that_is_on_disk():
+    world, reports = journal_world(replicas=2, volatile=True), []
+    world.boxes[Address("a", META_GROUP)] = reports.append
+    before, node = world.assignments["J"], world.leader("J")
+    raft = world.replica("J", node).driver.raft
+    change = raft.change_members
+
+    def stall_at_the_last_step(members):
+        world.stalled_disks = {node} if len(members.voters) == 1 else set()
+        change(members)
+
+    raft.change_members = stall_at_the_last_step
+    world.start(replace(before, revision=2, peers={node: before.peers[node]}, settled=False))
+    world.advance(1)
+    assert len(raft.members.voters) == 1
+    assert not reports
+    world.stalled_disks = set()
+    world.advance(1)
+    assert list(msgpack.decode(reports[-1].data)["voters"]) == [node]
+
+
 def test_a_replica_without_its_ballot_never_runs_again():
     world, reports = journal_world(), []
     world.boxes[Address("a", META_GROUP)] = reports.append

@@ -8,9 +8,11 @@ from msgspec import msgpack
 from jetray.protocol.letters import Channel
 from jetray.raft.entry import Kind
 from jetray.raft.messages import Vote
+from jetray.replica.assignment import Broken, Report
 from tests.sim.network import kind_of
 from tests.sim.world import Violation
 
+_decode_report = msgpack.Decoder(Report | Broken).decode
 _decode_vote = msgpack.Decoder(Vote).decode
 
 _WATCHED = (Channel.RAFT, Channel.TRANSFER)
@@ -103,7 +105,15 @@ class Invariants:
         if first is content and entry.kind == Kind.MEMBERS:
             self._world.reach("members changed", f"{port.address.box} {msgpack.decode(entry.data)}")
 
+    @staticmethod
+    def _check_report(actor, report):
+        replica = isinstance(report, Report) and actor.host.replicas[report.group]
+        if replica and not replica.is_secure(replica.driver.raft.ballot):
+            raise Violation(f"{actor.address} reports members that it has not saved")
+
     def _tap(self, process, letter):
+        if letter.channel == Channel.REPORT:
+            self._check_report(process, _decode_report(letter.data))
         if letter.channel not in _WATCHED:
             return
         kind = kind_of(letter)

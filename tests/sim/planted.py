@@ -16,6 +16,7 @@ from jetray.raft.peer import Peer
 from jetray.raft.progress import Progress
 from jetray.replica import steps
 from jetray.replica.machine import Image
+from jetray.replica.steering import Steering
 from jetray.store.files import Files
 from jetray.stream.dedupe import MessageIds
 from jetray.stream.machine import Stream
@@ -103,6 +104,11 @@ def leader_takes_any_answer_for_headway(sound):
         progress.gained_s = now_s
 
     return hear
+
+
+@bug("replication", "has not saved", Steering, "flush")
+def leader_reports_before_its_ballot_is_saved(sound):
+    return lambda steering, wanted, quiet, _, now_s: sound(steering, wanted, quiet, True, now_s)
 
 
 @bug("replication", f"{LOST}|writes resume", Files, "sync")
