@@ -47,6 +47,7 @@ class _Link:
 class Network:
     def __init__(self, world):
         self.taps = []  # called with (process, letter) for all that is sent
+        self.stragglers_until_s = 0.0  # when the last letter that was overtaken arrives
         self._world = world
         self._links = {}
         self._cuts = set()  # (from node, to node)
@@ -87,7 +88,9 @@ class Network:
         if (self.loss or self.mischief) and letter.channel in _HARDY and not local:
             if world.chance(self.mischief):
                 world.reach("letter overtaken")
-                world.after(world.spread(0.001, 3), self._arrive, source, target, letter)
+                late_s = world.now_s + world.spread(0.001, 3)
+                self.stragglers_until_s = max(self.stragglers_until_s, late_s)
+                world.at(late_s, self._arrive, source, target, letter)
                 if world.chance(0.5):
                     return
             if world.chance(self.loss):

@@ -60,6 +60,8 @@ class Sources(Streams):
             wanted, copied = self._wanted(), self.stored(self.copy).payloads
             if len(copied) < len(wanted):
                 return f"it has {len(copied)} of {len(wanted)}"
+            if self.retention != "limits" and (kept := wanted.keys() & set(self.stored().seqs)):
+                return f"the origin keeps {sorted(kept)}, which the copy has"
             return None
 
         self.world.require("the copy catches up", obstacle, _CATCH_UP_S)
@@ -78,8 +80,6 @@ class Sources(Streams):
             )
         if self.mirrors and copied.seqs != list(wanted):
             raise Violation(f"the mirror has sequences {copied.seqs}, not {list(wanted)}")
-        if self.retention != "limits" and (kept := wanted.keys() & set(self.stored().seqs)):
-            raise Violation(f"the origin keeps {sorted(kept)}, which the copy has")
 
     def _wanted(self):
         shown = self.shown()
