@@ -4,7 +4,6 @@ While clients want messages, one poll is always outstanding. Soon after they sto
 and what was read ahead is let go, so an idle consumer costs its stream nothing.
 """
 
-from collections import deque
 from math import inf
 from typing import Protocol
 
@@ -78,7 +77,8 @@ class Source:
         self._adopted = False  # caught up once
         self._needed = tenure.state.position
         self._polled: Position | None = None
-        self._fetches: deque[tuple[Shelf, float]] = deque()
+        self._fetches: dict[int, tuple[Shelf, float]] = {}  # by number, with when each is overdue
+        self._asked = 0
         self._appetite = 0
         self._linger_s = inf
         self._retry_s = inf
@@ -117,20 +117,22 @@ class Source:
             return  # the answer to `Follow` was lost
         elif isinstance(letter, News):
             self._hear(letter, self._terms)
-        elif self._fetches:
+        elif letter.number in self._fetches:
             self._lose(BitMap64(letter.gone))
-            self._fetches.popleft()[0].stock(letter.batch)
+            self._fetches.pop(letter.number)[0].stock(letter.batch)
 
     def fetch(self, recall: Recall, count: int) -> None:
         if self._adopted and not self.fetching(recall) and (seqs := recall.unread(count)):
             self.ask(recall, seqs)
 
     def fetching(self, shelf: Shelf) -> bool:
-        return any(shelf is other for other, _ in self._fetches)
+        return any(shelf is other for other, _ in self._fetches.values())
 
     def ask(self, shelf: Shelf, seqs: list[int]) -> None:
-        self._fetches.append((shelf, self._port.now.mono_s + self._limits.patience_s))
-        self._port.tell(self._beside, Fetch(self._session, seqs, limits.FETCH_BYTES, shelf.form))
+        self._asked += 1
+        self._fetches[self._asked] = shelf, self._port.now.mono_s + self._limits.patience_s
+        fetch = Fetch(self._session, self._asked, seqs, limits.FETCH_BYTES, shelf.form)
+        self._port.tell(self._beside, fetch)
 
     def flush(self, demand: int) -> None:
         port, now_s = self._port, self._port.now.mono_s
@@ -156,7 +158,7 @@ class Source:
 
     @property
     def _overdue_s(self) -> float:
-        return min(self._owed_s, self._fetches[0][1]) if self._fetches else self._owed_s
+        return min([self._owed_s, *(overdue_s for _, overdue_s in self._fetches.values())])
 
     def _keep_up(self) -> None:
         backlog, appetite = self.backlog, self._appetite

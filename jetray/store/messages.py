@@ -283,6 +283,7 @@ class Messages:
         while rest:
             table, _ = self.find(rest.min())
             part = table.within(rest)
+            assert part, "a live message is in no table"
             rest.remove_range(table.first_seq, table.last_seq + 1)
             yield table, part
 

@@ -64,6 +64,7 @@ class Poll(_Letter):
 
 class Fetch(_Letter):
     session: int
+    number: int
     seqs: list[int]
     room_bytes: int
     form: Form
@@ -100,7 +101,10 @@ class News(_Letter):
 
 
 class Fetched(_Letter):
+    """A fetch that meets damage gets no answer, while later ones may."""
+
     session: int
+    number: int
     batch: Batch
     gone: list[int]
 

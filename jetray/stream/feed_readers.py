@@ -239,7 +239,7 @@ class Readers:
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)
             gone = [] if whole else list(BitMap64(fetch.seqs) - wanted)
-            self._port.tell(reader.address, Fetched(reader.session, batch, gone))
+            self._port.tell(reader.address, Fetched(reader.session, fetch.number, batch, gone))
 
     def _read(self, reader: _Reader, seqs: list[int], room_bytes: int, form: Form) -> Batch | None:
         """None if they are damaged. The consumer's patience then runs out, and it moves."""

@@ -3,6 +3,7 @@ import pytest
 from jetray.protocol.traffic import Scattered
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.store import Limits as StoreLimits
+from jetray.stream.feed_letters import Fetch, decode_to_stream
 from tests.consumer.rig import SECOND, Rig, shown
 from tests.stream.rig import code
 
@@ -77,6 +78,27 @@ def test_leader_moves_away_from_a_stream_replica_that_does_not_answer(rig):
     assert shown(rig.received(5)) == ["409 Leadership Change"]
     assert rig.info()["cluster"]["leader"] != old
     assert shown(rig.pull()) == [1]
+
+
+def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
+    old = rig.create()["cluster"]["leader"]
+    rig.ack(*rig.pull(), body="-NAK")
+    rig.world.advance(5)  # what was read ahead is let go
+    is_beside, fetches = beside(rig), []
+
+    def first_message_is_damaged(letter):
+        fetch = is_beside(letter) and letter.to.box == "S" and decode_to_stream(letter.data)
+        if isinstance(fetch, Fetch):
+            fetches.append(fetch.seqs)
+        return isinstance(fetch, Fetch) and 1 in fetch.seqs
+
+    rig.world.drop = first_message_is_damaged
+    rig.pull(6)
+    assert fetches == [[1], [2, 3, 4, 5, 6]]
+    rig.world.advance(5)
+    assert rig.info()["cluster"]["leader"] != old
+    rig.received(30)
+    assert shown(rig.pull(6)) == [1, 2, 3, 4, 5, 6]
 
 
 def test_lost_letters_delay_messages_and_skip_none():
