@@ -93,8 +93,8 @@ class Supply:
         if self._tenure.config.replay_policy == "original":
             batch = backlog.peek(self._paced(batch))
         count = len(batch.seqs)
-        deliveries, lefts = range(first, first + count), range(left - 1, left - 1 - count, -1)
-        numbers = [batch.seqs, list(deliveries), batch.times, list(lefts)]
+        deliveries = list(range(first, first + count))
+        numbers = [batch.seqs, deliveries, batch.times, list(range(left - 1, left - 1 - count, -1))]
         return self._lot(batch, rows(self._prefix + b"1.", numbers), fresh=True)
 
     def _take(self, lot: Lot, count: int) -> None:

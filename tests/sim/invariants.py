@@ -7,6 +7,7 @@ from msgspec import msgpack
 
 from jetray.protocol.letters import Channel
 from jetray.raft.entry import Kind
+from jetray.raft.members import Members
 from jetray.raft.messages import Vote
 from jetray.replica.assignment import Broken, Report
 from tests.sim.network import kind_of
@@ -24,6 +25,8 @@ class GroupRecord:
         self.leaders = {}  # term: peer
         self.votes = {}  # (voter, term): candidate
         self.committed = {}  # (epoch, index): (term, checksum)
+        self.started = set()  # peers
+        self.learners = set()  # those that have ever been
         self.epochs = {0: 0.0}  # epoch: when it began
 
     @property
@@ -75,6 +78,7 @@ class Invariants:
             before = self._seen.get((actor.node, group))
             if seen != before:
                 self._seen[actor.node, group] = seen
+                self.groups[group].started.add(raft.id)
                 self._count(f"{group} on {actor.node.id}", before or (None,) * 4, seen)
             for check in self.after_turn:
                 check(actor.node, replica)
@@ -104,6 +108,10 @@ class Invariants:
             )
         if first is content and entry.kind == Kind.MEMBERS:
             self._world.reach("members changed", f"{port.address.box} {msgpack.decode(entry.data)}")
+            members = msgpack.decode(entry.data, type=Members)
+            record.learners.update(members.learners)
+            if absent := (record.learners & members.voters.keys()) - record.started:
+                raise Violation(f"{port.address.box} promotes {absent}, which never started")
 
     @staticmethod
     def _check_report(actor, report):

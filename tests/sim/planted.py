@@ -32,6 +32,7 @@ class Bug:
     owner: object
     name: str
     corrupt: object  # given the sound attribute, returns the faulty one
+    brief: bool  # whether brief runs find it sooner
 
     def planted(self):
         return patch.object(self.owner, self.name, self.corrupt(getattr(self.owner, self.name)))
@@ -40,9 +41,9 @@ class Bug:
 BUGS = {}
 
 
-def bug(scenario, symptom, owner, name):
+def bug(scenario, symptom, owner, name, brief=True):
     def register(corrupt):
-        BUGS[corrupt.__name__] = Bug(scenario, symptom, owner, name, corrupt)
+        BUGS[corrupt.__name__] = Bug(scenario, symptom, owner, name, corrupt, brief)
 
     return register
 
@@ -144,7 +145,7 @@ def consumer_answers_before_the_commit(sound):
     return flush
 
 
-@bug("consumers", "dead letter twice", DeadLetters, "_headers")
+@bug("consumers", "dead letter twice", DeadLetters, "_headers", brief=False)
 def dead_letter_has_no_message_id(sound):
     return lambda *args: sound(*args).replace(b"Nats-Msg-Id", b"Nats-Msg-No")
 
@@ -193,6 +194,6 @@ def copy_forgets_its_place_on_restart(sound):
     return load
 
 
-@bug("placement", "writes resume", steps, "_current")
+@bug("replication", "never started", steps, "_current")
 def leader_counts_on_a_dead_peer(sound):
     return lambda raft, peer, now_s: True

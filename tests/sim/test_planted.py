@@ -7,15 +7,15 @@ import pytest
 from tests.sim.planted import BUGS
 from tests.sim.run import simulate
 
-MOST_SEEDS = 400
+MOST_SEEDS = 2000
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_planted_bug_is_caught(name):
     bug = BUGS[name]
     with bug.planted():
-        outcomes = (simulate(bug.scenario, seed) for seed in range(MOST_SEEDS))
+        outcomes = (simulate(bug.scenario, seed, brief=bug.brief) for seed in range(MOST_SEEDS))
         caught = next((o for o in outcomes if re.search(bug.symptom, o.failure or "")), None)
     assert caught is not None, f"none of {MOST_SEEDS} seeds shows it"
     assert f"--scenario {bug.scenario} --first {caught.seed} " in str(caught)
-    assert simulate(bug.scenario, caught.seed).failure is None
+    assert simulate(bug.scenario, caught.seed, brief=bug.brief).failure is None

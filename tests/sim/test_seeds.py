@@ -65,7 +65,7 @@ PLAN = {
         15,
         ["dead letter", "key leased", "run leased", "parked key released", "parked key skipped"],
     ),
-    "sources": (15, ["mirrored", "sourced"]),
+    "sources": (15, ["mirrored", "restart at rest", "sourced"]),
     "placement": (
         20,
         [
@@ -93,8 +93,15 @@ def test_promises_hold_under_faults(scenario):
     assert [path for path in paths if not reached[path]] == []
 
 
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_promises_hold_in_brief_runs(scenario):
+    outcomes = [simulate(scenario, seed, brief=True) for seed in range(20)]
+    assert [str(outcome) for outcome in outcomes if outcome.failure] == []
+
+
 def test_a_seed_replays_whatever_the_hash_seed():
-    code = "from tests.sim.run import *; print([simulate(name, 1).digest for name in SCENARIOS])"
+    digests = "[simulate(name, 1, brief=True).digest for name in SCENARIOS]"
+    code = f"from tests.sim.run import *; print({digests})"
     outputs = {
         subprocess.check_output(
             [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}, text=True

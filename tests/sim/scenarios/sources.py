@@ -65,6 +65,14 @@ class Sources(Streams):
             return None
 
         self.world.require("the copy catches up", obstacle, _CATCH_UP_S)
+        if self.world.chance(0.3):
+            self.world.reach("restart at rest")
+            self.world.advance(2)
+            for node in self.cluster.storage:
+                node.cut_power()
+                node.power_on()
+            self.require_writes(self.gateways, promises.RECOVERY_S)
+            self.world.require("the copy catches up", obstacle, _CATCH_UP_S)
 
     def state_of(self, machine):
         return machine.state if isinstance(machine, Consumer) else super().state_of(machine)
