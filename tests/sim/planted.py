@@ -32,7 +32,7 @@ class Bug:
     owner: object
     name: str
     corrupt: object  # given the sound attribute, returns the faulty one
-    brief: bool  # whether brief runs find it sooner
+    brief: bool = True  # whether brief runs find it sooner
 
     def planted(self):
         return patch.object(self.owner, self.name, self.corrupt(getattr(self.owner, self.name)))
