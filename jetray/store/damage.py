@@ -22,7 +22,7 @@ class Loss(Struct, frozen=True, array_like=True):
     last_index: int
     first_seq: int
     last_seq: int
-    checkpoint: bool = False  # the checkpoint is lost too
+    checkpoint: bool = False  # the checkpoint, or a part of it, is lost too
 
     def __str__(self) -> str:
         entries = _span("entries", self.first_index, self.last_index)

@@ -41,13 +41,14 @@ class Recovery:
     """Fills a new log, messages and upkeep.
 
     With `forced`, a checkpoint is used even if some of what it names is gone, which `dropped`
-    then lists.
+    and `parts_dropped` then say.
     """
 
     def __init__(
         self, files: Files, log: Log, messages: Messages, upkeep: Upkeep, forced: bool = False
     ) -> None:
         self.dropped = BitMap64()
+        self.parts_dropped = False
         self.flawed = False  # the manifest, an index or a part should be written again
         self._files = files
         self._disk = files.disk
@@ -119,6 +120,7 @@ class Recovery:
         except Damaged:
             if not self._forced:
                 raise
+            self.parts_dropped = True
             return False
         self.flawed |= bool(twin.stale)
         return True

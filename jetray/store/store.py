@@ -256,16 +256,22 @@ class Store:
         Call it before replaying the log. `checkpoint` and `messages` may change, so any machine
         must be made anew. All is durable when `done` runs, or that of a later `sync`.
         """
-        loss, dropped = self.loss, BitMap64()
+        loss, dropped, parts_dropped = self.loss, BitMap64(), False
         if loss is not None and loss.checkpoint and self.checkpoint is None:
             self.close()
-            dropped = self._open(forced=True).dropped
-            loss = self.loss
+            recovery = self._open(forced=True)
+            loss, dropped, parts_dropped = self.loss, recovery.dropped, recovery.parts_dropped
         log, messages, upkeep = self._log, self.messages, self._upkeep
         lost = loss and Salvage(self._disk, log, loss, upkeep.cut is not None).run()
         damaged = unreadable(self._disk, messages)
         messages.remove_many(damaged)
         dropped |= damaged
+        if dropped or parts_dropped:
+            # A peer that replayed the older entries would get what the checkpoint no longer has.
+            log.trim(log.checkpoint_index)
+        if parts_dropped:
+            lost = lost or Loss(log.last_index + 1, 0, messages.last_seq + 1, 0)
+            lost = replace(lost, checkpoint=True)
         self._salvaging = True
 
         def salvaged() -> None:

@@ -147,6 +147,32 @@ def test_losing_a_segment_with_its_index_loses_the_checkpoint_but_salvage_keeps_
     assert rig.payloads() == [payload(seq) for seq in range(1, 31) if seq != 2]
 
 
+def test_salvage_reports_a_lost_part_of_the_checkpoint():
+    rig = synced(checkpoint_at=20)
+    for name in rig.disk.named(".part"):
+        rig.disk.lose(name)
+    assert rig.reopen().salvage().checkpoint
+    rig.sync()
+    assert (rig.reopen().loss, rig.store.read_parts()) == (None, {})
+    assert rig.payloads() == [payload(seq) for seq in range(1, 21)]
+
+
+@pytest.mark.parametrize("lost", ["part", "message"])
+def test_a_new_peer_cannot_replay_what_salvage_has_dropped_from_the_checkpoint(lost):
+    rig = synced(checkpoint_at=20)
+    later = read_log(rig.store)[20:]
+    assert rig.store.base_index == 0
+    if lost == "part":
+        for name in rig.disk.named(".part"):
+            rig.disk.lose(name)
+    else:
+        rig.disk.spoil(payload(7))
+    rig.reopen().salvage()
+    rig.sync()
+    rig.disk.lose_power()
+    assert (rig.reopen().base_index, read_log(rig.store)) == (20, later)
+
+
 def test_salvage_without_any_checkpoint_puts_the_messages_back_in_the_log():
     rig = synced(60)
     rig.remove(seq for seq in range(30) if seq % 5)
