@@ -72,7 +72,7 @@ class Invariants:
                 continue
             raft, store = driver.raft, replica.store
             if raft.leader is not None:
-                self._check_leader(replica.assignment, actor.node, raft)
+                self._check_leader(replica, actor.node, raft)
             checkpoint = store.checkpoint
             seen = (driver, store, checkpoint.index if checkpoint else 0, raft.ballot.whole)
             before = self._seen.get((actor.node, group))
@@ -83,14 +83,16 @@ class Invariants:
             for check in self.after_turn:
                 check(actor.node, replica)
 
-    def _check_leader(self, assignment, node, raft):
-        group = assignment.group
+    def _check_leader(self, replica, node, raft):
+        assignment, group = replica.assignment, replica.assignment.group
         record, term, epoch = self.groups[group], raft.term, raft.ballot.epoch
         key = (term, epoch if self.forced else 0)
-        if key not in record.leaders:
+        # A lone voter wins before its ballot is saved, but can neither send nor apply until then.
+        tentative = len(raft.members.voters) == 1 and not replica.is_secure(raft.ballot)
+        if key not in record.leaders and not tentative:
             record.leaders[key] = raft.id
             self._world.reach("election won", f"{group} on {node.id}, term {term}")
-        elif record.leaders[key] != raft.id:
+        elif record.leaders.get(key, raft.id) != raft.id:
             raise Violation(f"two leaders of {group} in term {term}")
         if epoch not in record.epochs:
             if not (self.forced or (assignment.volatile and self.memory_may_be_lost)):

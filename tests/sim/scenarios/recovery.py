@@ -1,5 +1,6 @@
 """More damage than a group can survive, and then an operator's forced recovery."""
 
+from jetray.store.manifest import part_twin
 from tests.sim import promises
 from tests.sim.faults import Storm
 from tests.sim.scenarios.streams import Streams
@@ -53,12 +54,35 @@ class Recovery(Streams):
         )
         if survivor not in self.rotten and not self.volatile:
             self.kept = promises.stored(survivor.replica(group)).payloads
+            self.await_sync(survivor, group)
+        elif not self.volatile and self.world.chance(0.5):
+            self.spoil_a_part(survivor, group)
         cluster.invariants.forced = True
         self.steward.force_recovery(group, survivor.id)
         if self.world.chance(0.5):
             Storm(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))
         promises.require_rest(cluster, self.assignments)
         self.require_writes(self.gateways, promises.RECOVERY_S)
+
+    def await_sync(self, survivor, group):
+        """A replica may apply what only the others have on disk so far."""
+        applied = survivor.replica(group).driver.port.applied
+
+        def obstacle():
+            synced = survivor.replica(group).store.synced_index
+            return None if synced >= applied else f"it has synced {synced} of {applied}"
+
+        self.world.require("the survivor syncs", obstacle, promises.RECOVERY_S)
+
+    def spoil_a_part(self, survivor, group):
+        """Both copies of it, which a storm seldom hits."""
+        cut, volume = survivor.replica(group).store._upkeep.cut, survivor.holdings[group].volume
+        if cut and cut.parts:
+            part = self.random.choice(sorted(cut.parts))
+            self.world.reach("part of a checkpoint lost", part)
+            for name in part_twin(None, cut.parts[part]).names:
+                if name in volume.files and volume.files[name].data:
+                    volume.damage(name)
 
     def require_failover(self):
         pass
