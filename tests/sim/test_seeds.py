@@ -78,7 +78,7 @@ PLAN = {
             "stream update",
         ],
     ),
-    "recovery": (25, ["forced recovery", "part of a checkpoint lost", "survived heavy damage"]),
+    "recovery": (40, ["forced recovery", "part of a checkpoint lost", "survived heavy damage"]),
     "disaster": (15, ["meta recovered by force", "stream recovered by force"]),
 }
 
