@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.actors import control, identity
 from jetray.actors.asking import Asking
@@ -25,12 +25,13 @@ ACCESS_FILE = "access.json"
 class Access(Struct, frozen=True):
     """How to reach a running cluster. Whatever runs it keeps this in its data directory."""
 
-    format: int
-    credentials: Credentials
-    nodes: list[Endpoint]
-    urls: list[str]
-    token: str
-    run: str = ""  # a temporary directory, which a `jetray up` that was killed leaves behind
+    format: int = field(name="format")
+    credentials: Credentials = field(name="credentials")
+    nodes: list[Endpoint] = field(name="nodes")
+    urls: list[str] = field(name="urls")
+    token: str = field(name="token")
+    # A temporary directory, which a `jetray up` that was killed leaves behind.
+    run: str = field(name="run", default="")
 
 
 def read_access(data: Path) -> Access | None:

@@ -11,49 +11,49 @@ from jetray.protocol.letters import Address, Channel, Letter
 from jetray.replica.assignment import Assignment
 
 
-class _Control(Struct, tag=True):
+class _Control(Struct):
     pass
 
 
 # From a node actor to its actors, beside the directory's `Update`.
 
 
-class Forget(_Control):
+class Forget(_Control, tag="Forget"):
     node: str
 
 
-class Serve(_Control):
+class Serve(_Control, tag="Serve"):
     """Become a gateway."""
 
 
-class Admit(_Control):
+class Admit(_Control, tag="Admit"):
     """Whom a gateway admits from now on. It comes before `Serve`."""
 
     admission: Admission
 
 
-class CatalogNews(_Control):
+class CatalogNews(_Control, tag="CatalogNews"):
     update: bytes
 
 
-class Open(_Control):
+class Open(_Control, tag="Open"):
     assignment: Assignment
     peer: int
     fresh: bool
     row: int  # the actor's, in the tally that the node's streams share
 
 
-class Assign(_Control):
+class Assign(_Control, tag="Assign"):
     assignment: Assignment
 
 
-class Close(_Control):
+class Close(_Control, tag="Close"):
     """The replica is to be deleted."""
 
     group: str
 
 
-class Stop(_Control):
+class Stop(_Control, tag="Stop"):
     """End, having first handed over leaderships and clients if `gently`. Also for a node actor."""
 
     gently: bool = False
@@ -69,7 +69,7 @@ class Holding(Struct):
     ready: bool = False  # its identity is on disk
 
 
-class Here(_Control):
+class Here(_Control, tag="Here"):
     """All that an actor is and has. It opens every link to a node actor."""
 
     record: ActorRecord
@@ -77,24 +77,24 @@ class Here(_Control):
     row: int | None
 
 
-class Listening(_Control):
+class Listening(_Control, tag="Listening"):
     url: str
 
 
-class Opened(_Control):
+class Opened(_Control, tag="Opened"):
     group: str
 
 
-class Ready(_Control):
+class Ready(_Control, tag="Ready"):
     group: str
     peer: int
 
 
-class Closed(_Control):
+class Closed(_Control, tag="Closed"):
     group: str
 
 
-class Troubles(_Control):
+class Troubles(_Control, tag="Troubles"):
     """All the actor's replicas that lack a leader or have a problem, whenever that changes."""
 
     groups: dict[str, Trouble]
@@ -103,21 +103,21 @@ class Troubles(_Control):
 # Between node actors, beside the directory's `Update`.
 
 
-class Known(_Control):
+class Known(_Control, tag="Known"):
     nodes: list[NodeRecord]
 
 
 # From anyone.
 
 
-class Ask(_Control):
+class Ask(_Control, tag="Ask"):
     """For the status of the receiver, or of the whole cluster."""
 
     id: int
     cluster: bool = False
 
 
-class Reload(_Control):
+class Reload(_Control, tag="Reload"):
     """For a node actor, which answers why it refuses, or with an empty text."""
 
     id: int
@@ -125,7 +125,7 @@ class Reload(_Control):
     trial: bool
 
 
-class AskMeta(_Control):
+class AskMeta(_Control, tag="AskMeta"):
     """For a node actor, which answers with meta's JSON, or with an empty text."""
 
     id: int
@@ -133,7 +133,7 @@ class AskMeta(_Control):
     body: bytes
 
 
-class Answer(_Control):
+class Answer(_Control, tag="Answer"):
     id: int
     status: ActorStatus | NodeStatus | ClusterStatus | str
 

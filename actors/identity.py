@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
@@ -24,16 +24,17 @@ class DataError(Exception):
 
 
 class _Versioned(Struct):
-    format: int
+    format: int = field(name="format")
 
 
 class Identity(Struct, frozen=True):
-    format: int
-    id: str
-    cluster: str
-    life: int = 0  # how often its node actor has started
-    joined: bool = False  # it has had a catalog, so having none means that it was lost
-    checksum: str = ""  # of the other fields, as they were read
+    format: int = field(name="format")
+    id: str = field(name="id")
+    cluster: str = field(name="cluster")
+    life: int = field(name="life", default=0)  # how often its node actor has started
+    # It has had a catalog, so having none means that it was lost.
+    joined: bool = field(name="joined", default=False)
+    checksum: str = field(name="checksum", default="")  # of the other fields, as they were read
 
 
 def read_file(path: Path, kind: type[T]) -> T | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from struct import Struct as Layout
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from xxhash import xxh3_64_intdigest
 
 from jetray.actors.files import replace_file, sync_now
@@ -22,15 +22,15 @@ _FILES = ("catalog.a", "catalog.b")
 _HEAD = Layout(">IQ")  # the body's length and checksum
 
 
-class _Start(Struct, tag=True):
-    format: int
-    generation: int
+class _Start(Struct, tag="_Start"):
+    format: int = field(name="format")
+    generation: int = field(name="generation")
 
 
-class Started(Struct, tag=True):
+class Started(Struct, tag="Started"):
     """These replicas have had their identities on disk, as group: peer id."""
 
-    peers: dict[str, int]
+    peers: dict[str, int] = field(name="peers")
 
 
 Record = Update | Started

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from jetray.actors import identity
@@ -27,12 +27,13 @@ CLUSTER_FILE = "cluster.json"
 class Charter(Struct, frozen=True):
     """What is settled when a cluster is founded."""
 
-    format: int
-    id: str
-    secret: str
-    founders: tuple[str, ...] = ()
-    token: str = ""  # for clients, if it listens beyond loopback and the config gives none
-    certificate: str = ""  # for links between hosts
+    format: int = field(name="format")
+    id: str = field(name="id")
+    secret: str = field(name="secret")
+    founders: tuple[str, ...] = field(name="founders", default=())
+    # For clients, if it listens beyond loopback and the config gives none.
+    token: str = field(name="token", default="")
+    certificate: str = field(name="certificate", default="")  # for links between hosts
 
     def credentials(self, config: Config) -> Credentials:
         certificate = self.certificate if config.hosts.link_tls else ""

@@ -7,21 +7,21 @@ from jetray.protocol.framing import Span
 from jetray.protocol.traffic import Probe, Receipt
 
 
-class _PeerLetter(Struct, array_like=True, tag=True, gc=False):
+class _PeerLetter(Struct, array_like=True, gc=False):
     pass
 
 
-class Hello(_PeerLetter):
+class Hello(_PeerLetter, tag="Hello"):
     """Asks for all of the receiver's wishes and, unless it is an answer, for a `Hello` back."""
 
     answer: bool
 
 
-class Presence(_PeerLetter):
+class Presence(_PeerLetter, tag="Presence"):
     url: str  # where clients reach the sender; empty once it is a lame duck
 
 
-class Wishes(_PeerLetter):
+class Wishes(_PeerLetter, tag="Wishes"):
     """The present shares of these wishes, where 0 ends one.
 
     A full account runs from a `first` letter to a `last`. What it never mentions has ended.
@@ -32,7 +32,7 @@ class Wishes(_PeerLetter):
     last: bool = False
 
 
-class Forwarded(_PeerLetter):
+class Forwarded(_PeerLetter, tag="Forwarded"):
     """Messages for the receiver's own clients.
 
     In place of a sid, each span names the queue group that is to get it, or nothing for plain
@@ -48,7 +48,7 @@ class Forwarded(_PeerLetter):
     payloads: list[bytes]
 
 
-class Ask(_PeerLetter):
+class Ask(_PeerLetter, tag="Ask"):
     """Asks for `Done` once earlier letters are in force, and a group's route if one is named."""
 
     id: int
@@ -56,7 +56,7 @@ class Ask(_PeerLetter):
     revision: int | None = None  # as for `RouteTable.reaches`
 
 
-class Done(_PeerLetter):
+class Done(_PeerLetter, tag="Done"):
     id: int
 
 

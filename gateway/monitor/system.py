@@ -27,7 +27,7 @@ READINGS: dict[str, Callable[[Readings, Options], Awaitable[Fields]]] = {
 }
 
 
-class _Survey(Struct, frozen=True, tag=True):
+class _Survey(Struct, frozen=True, tag="_Survey"):
     reading: str
     server: str  # an id, or `PING` for all
     options: Options
@@ -35,7 +35,7 @@ class _Survey(Struct, frozen=True, tag=True):
     reply: bytes
 
 
-class _Finding(Struct, frozen=True, tag=True):
+class _Finding(Struct, frozen=True, tag="_Finding"):
     account: str
     reply: bytes
     body: bytes

@@ -38,44 +38,47 @@ _OLD_FORMAT = (
 
 
 class StreamState(Struct, omit_defaults=True):
-    messages: Count = 0
+    messages: Count = field(name="messages", default=0)
     size_bytes: Count = field(default=0, name="bytes")
-    first_seq: Count = 0
-    first_ts: str = NO_TIME
-    last_seq: Count = 0
-    last_ts: str = NO_TIME
-    consumer_count: Count = 0
+    first_seq: Count = field(name="first_seq", default=0)
+    first_ts: str = field(name="first_ts", default=NO_TIME)
+    last_seq: Count = field(name="last_seq", default=0)
+    last_ts: str = field(name="last_ts", default=NO_TIME)
+    consumer_count: Count = field(name="consumer_count", default=0)
     # From a server that was asked to leave out the older messages: a bitmap of the live ones.
-    jetray_omitted: bytes | None = None
-    jetray_exact: bool = False  # nats-server's count is from before it reads the messages
+    jetray_omitted: bytes | None = field(name="jetray_omitted", default=None)
+    # Nats-server's count is from before it reads the messages.
+    jetray_exact: bool = field(name="jetray_exact", default=False)
 
 
 class Mark(Struct):
-    consumer_seq: Count = 0
-    stream_seq: Count = 0
+    consumer_seq: Count = field(name="consumer_seq", default=0)
+    stream_seq: Count = field(name="stream_seq", default=0)
 
 
-class Pending(Struct, rename="pascal"):
-    sequence: Count = 0
-    timestamp: int = 0
+class Pending(Struct):
+    sequence: Count = field(name="Sequence", default=0)
+    timestamp: int = field(name="Timestamp", default=0)
 
 
 class Parked(Struct):
-    key: bytes
-    reason: bytes
+    key: bytes = field(name="key")
+    reason: bytes = field(name="reason")
 
 
 class ConsumerState(Struct, omit_defaults=True):
-    delivered: Mark
-    ack_floor: Mark
-    pending: dict[Count, Pending] | None = None
-    redelivered: dict[Count, Count] | None = None  # deliveries after the first
-    jetray_parked: dict[Count, Parked] | None = None  # of those pending
+    delivered: Mark = field(name="delivered")
+    ack_floor: Mark = field(name="ack_floor")
+    pending: dict[Count, Pending] | None = field(name="pending", default=None)
+    # Deliveries after the first.
+    redelivered: dict[Count, Count] | None = field(name="redelivered", default=None)
+    # Of those pending.
+    jetray_parked: dict[Count, Parked] | None = field(name="jetray_parked", default=None)
 
 
 class Consumer(Struct):
-    config: dict[str, Any]
-    state: ConsumerState
+    config: dict[str, Any] = field(name="config")
+    state: ConsumerState = field(name="state")
 
 
 class Head(Struct):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import aiofiles
 from aiofiles.threadpool.binary import AsyncBufferedIOBase
 from google_crc32c import value as crc32c
-from msgspec import DecodeError, Struct, json, to_builtins
+from msgspec import DecodeError, Struct, field, json, to_builtins
 from msgspec.structs import replace
 from pyroaring import BitMap64
 
@@ -33,18 +33,20 @@ Progress = Callable[[int], None]
 
 
 class Increment(Struct):
-    format: int
-    base: str  # the id of the backup before it
-    after_seq: int
-    kept: bytes  # a bitmap of the sequences up to `after_seq` that were still live
-    checksum: int  # of that bitmap
+    format: int = field(name="format")
+    base: str = field(name="base")  # the id of the backup before it
+    after_seq: int = field(name="after_seq")
+    # A bitmap of the sequences up to `after_seq` that were still live.
+    kept: bytes = field(name="kept")
+    checksum: int = field(name="checksum")  # of that bitmap
 
 
 class Summary(Struct, omit_defaults=True):
-    config: dict[str, Any]
-    state: dict[str, Any]
-    increment: Increment | None = None
-    created: str = ""  # when the stream was, if an increment can build on this backup
+    config: dict[str, Any] = field(name="config")
+    state: dict[str, Any] = field(name="state")
+    increment: Increment | None = field(name="increment", default=None)
+    # When the stream was, if an increment can build on this backup.
+    created: str = field(name="created", default="")
 
 
 class Layer(Struct):
@@ -196,7 +198,7 @@ async def writing(
 
 
 class _Set(Struct):
-    streams: list[str] | None  # None until all have been saved
+    streams: list[str] | None = field(name="streams")  # None until all have been saved
 
 
 @asynccontextmanager

@@ -39,26 +39,31 @@ class Retry(Struct, frozen=True, order=True, array_like=True, gc=False):
 
 
 class State(Struct):
-    position: Position = (0, 0)
-    starts: int = 0
-    cursor: int = 0
-    delivery: int = 0  # the last consumer sequence
-    floor_seq: int = 0
-    floor_delivery: int = 0
-    delivered_ns: int = 0
-    acked_ns: int = 0
-    clock_ns: int = 0
-    pending: BitMap64 = field(default_factory=BitMap64)
-    runs: list[Run] = []  # ascending; every pending message is in one
-    retries: dict[int, Retry] = {}
-    retried: BitMap64 = field(default_factory=BitMap64)  # the keys of `retries`
-    redelivered: BitMap64 = field(default_factory=BitMap64)
-    dying: dict[int, bytes] = {}  # pending, to become dead letters for these reasons
-    exhausted: BitMap64 = field(default_factory=BitMap64)
-    unreleased: BitMap64 = field(default_factory=BitMap64)  # acked, and still in the WorkQueue
-    finishes: int = 0  # rises whenever the consumer comes to need less of an interest stream
-    keyed: bool = False  # it is a message group that has made a delivery
-    holds: Holds = field(default_factory=Holds)
+    position: Position = field(name="position", default=(0, 0))
+    starts: int = field(name="starts", default=0)
+    cursor: int = field(name="cursor", default=0)
+    delivery: int = field(name="delivery", default=0)  # the last consumer sequence
+    floor_seq: int = field(name="floor_seq", default=0)
+    floor_delivery: int = field(name="floor_delivery", default=0)
+    delivered_ns: int = field(name="delivered_ns", default=0)
+    acked_ns: int = field(name="acked_ns", default=0)
+    clock_ns: int = field(name="clock_ns", default=0)
+    pending: BitMap64 = field(name="pending", default_factory=BitMap64)
+    # Ascending; every pending message is in one.
+    runs: list[Run] = field(name="runs", default_factory=list)
+    retries: dict[int, Retry] = field(name="retries", default_factory=dict)
+    retried: BitMap64 = field(name="retried", default_factory=BitMap64)  # the keys of `retries`
+    redelivered: BitMap64 = field(name="redelivered", default_factory=BitMap64)
+    # Pending, to become dead letters for these reasons.
+    dying: dict[int, bytes] = field(name="dying", default_factory=dict)
+    exhausted: BitMap64 = field(name="exhausted", default_factory=BitMap64)
+    # Acked, and still in the WorkQueue.
+    unreleased: BitMap64 = field(name="unreleased", default_factory=BitMap64)
+    # Rises whenever the consumer comes to need less of an interest stream.
+    finishes: int = field(name="finishes", default=0)
+    # It is a message group that has made a delivery.
+    keyed: bool = field(name="keyed", default=False)
+    holds: Holds = field(name="holds", default_factory=Holds)
 
     @property
     def unfinished(self) -> BitMap64:

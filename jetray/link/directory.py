@@ -37,7 +37,7 @@ class NodeRecord(Struct, frozen=True):
     endpoint: Endpoint = Endpoint()  # its node actor's, which outlasts restarts
 
 
-class Update(Struct, tag=True):
+class Update(Struct, tag="Update"):
     """A change to one node's part. None removes. If `complete`, the node has nothing else."""
 
     node: NodeRecord

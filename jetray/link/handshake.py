@@ -8,7 +8,7 @@ never travels, and a recorded proof is of no use on another connection or in the
 import hmac
 from typing import Literal
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, field, msgpack
 
 from jetray.link.limits import VERSION
 from jetray.protocol.letters import Address
@@ -23,9 +23,10 @@ class LinkError(ConnectionError):
 
 
 class Credentials(Struct, frozen=True):
-    cluster: str
-    secret: str
-    certificate: str = ""  # if given, links over TCP use TLS; see `tls`
+    cluster: str = field(name="cluster")
+    secret: str = field(name="secret")
+    # If given, links over TCP use TLS; see `tls`.
+    certificate: str = field(name="certificate", default="")
 
     def __repr__(self) -> str:
         return f"Credentials(cluster={self.cluster!r})"

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from sortedcontainers import SortedDict
 
 from jetray.meta.limits import ASSET_BYTES, CATALOG_BYTES
@@ -27,41 +27,45 @@ NodeState = Literal["active", "draining", "removed"]
 class NodeInfo(Struct, frozen=True):
     """What a node says of itself."""
 
-    id: str
-    name: str
-    tags: tuple[str, ...] = ()
-    zone: str = ""
-    contact: bytes = b""  # how to reach it; only nodes read this
+    id: str = field(name="id")
+    name: str = field(name="name")
+    tags: tuple[str, ...] = field(name="tags", default=())
+    zone: str = field(name="zone", default="")
+    contact: bytes = field(name="contact", default=b"")  # how to reach it; only nodes read this
 
 
 class NodeRecord(Struct, frozen=True):
-    info: NodeInfo
-    state: NodeState = "active"
+    info: NodeInfo = field(name="info")
+    state: NodeState = field(name="state", default="active")
 
 
 class Origin(Struct, frozen=True):
     """Where a stream was before the change that is under way."""
 
-    nodes: tuple[str, ...]
-    replicas: int
-    placement: Placement | None
+    nodes: tuple[str, ...] = field(name="nodes")
+    replicas: int = field(name="replicas")
+    placement: Placement | None = field(name="placement")
 
 
 class Asset(Struct, frozen=True, omit_defaults=True):
     """A stream, a consumer or meta itself."""
 
-    assignment: Assignment
-    next_peer: int
-    replicas: int  # how many it should have; 0 for a consumer that has as many as its stream
-    target: tuple[str, ...]  # the nodes it should end up on; its peers may include others till then
-    voters: tuple[str, ...]  # as last reported
-    account: str = ""
-    name: str = ""
-    stream: str = ""  # a consumer's stream, by its group id
-    leaving: dict[str, int] = {}  # peers no longer wanted, which the group may still need
-    origin: Origin | None = None
-    since_ns: int = 0  # when it was last where it should be; 0 if it is
-    blocked: str = ""  # why the target is not what it should be
+    assignment: Assignment = field(name="assignment")
+    next_peer: int = field(name="next_peer")
+    # How many it should have; 0 for a consumer that has as many as its stream.
+    replicas: int = field(name="replicas")
+    # The nodes it should end up on; its peers may include others till then.
+    target: tuple[str, ...] = field(name="target")
+    voters: tuple[str, ...] = field(name="voters")  # as last reported
+    account: str = field(name="account", default="")
+    name: str = field(name="name", default="")
+    stream: str = field(name="stream", default="")  # a consumer's stream, by its group id
+    # Peers no longer wanted, which the group may still need.
+    leaving: dict[str, int] = field(name="leaving", default_factory=dict)
+    origin: Origin | None = field(name="origin", default=None)
+    # When it was last where it should be; 0 if it is.
+    since_ns: int = field(name="since_ns", default=0)
+    blocked: str = field(name="blocked", default="")  # why the target is not what it should be
 
     @property
     def group(self) -> str:
@@ -92,18 +96,20 @@ class Order(Struct, frozen=True, array_like=True):
     revision: int
 
 
-class Update(Struct, frozen=True, tag=True, omit_defaults=True):
+class Update(Struct, frozen=True, tag="Update", omit_defaults=True):
     """Takes a catalog from `base` to `revision`. With no base, it is a whole catalog."""
 
-    format: int
-    base: int | None
-    revision: int
-    nodes: list[NodeRecord] = []
-    assets: list[Asset] = []
-    dropped: list[str] = []
-    orders: list[Order] = []
-    cleared: dict[str, int] = {}  # node: the revision up to which it has carried out its orders
-    rosters: dict[str, Version] = {}  # stream: how much of its log its consumers reflect
+    format: int = field(name="format")
+    base: int | None = field(name="base")
+    revision: int = field(name="revision")
+    nodes: list[NodeRecord] = field(name="nodes", default_factory=list)
+    assets: list[Asset] = field(name="assets", default_factory=list)
+    dropped: list[str] = field(name="dropped", default_factory=list)
+    orders: list[Order] = field(name="orders", default_factory=list)
+    # Node: the revision up to which it has carried out its orders.
+    cleared: dict[str, int] = field(name="cleared", default_factory=dict)
+    # Stream: how much of its log its consumers reflect.
+    rosters: dict[str, Version] = field(name="rosters", default_factory=dict)
 
 
 encode_update: Callable[[Update], bytes] = msgpack.Encoder().encode

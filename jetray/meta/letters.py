@@ -36,7 +36,7 @@ class Load(Struct, frozen=True):
     troubles: dict[str, Trouble] = {}  # by group
 
 
-class Hello(Struct, frozen=True, tag=True):
+class Hello(Struct, frozen=True, tag="Hello"):
     """From a node: every `HELLO_S`, when it finds a meta replica, and after a gap or a deletion."""
 
     node: NodeInfo

@@ -46,43 +46,47 @@ _PERCENTAGE = re.compile(r"(\+?[0-9]{1,18}%?)?")
 
 
 class ConsumerConfig(Strict, frozen=True):
-    durable_name: str = ""
-    name: str = ""
-    description: str = ""
+    durable_name: str = field(name="durable_name", default="")
+    name: str = field(name="name", default="")
+    description: str = field(name="description", default="")
     deliver_policy: Literal[
         "all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject"
-    ] = "all"
-    opt_start_seq: Unsigned = 0
-    opt_start_time: str | None = None
-    ack_policy: Literal["none", "all", "explicit", "flow_control"] = "none"
-    ack_wait: Int64 = 0
-    max_deliver: Int64 = 0
-    backoff: tuple[Int64, ...] = ()
-    filter_subject: str = ""
-    filter_subjects: tuple[str, ...] = ()
-    replay_policy: Literal["instant", "original"] = "instant"
-    rate_limit_bps: Unsigned = 0
-    sample_freq: str = ""
-    max_waiting: Int64 = 0
-    max_ack_pending: Int64 = 0
-    flow_control: bool = False
-    headers_only: bool = False
-    max_batch: Int64 = 0
-    max_expires: Int64 = 0
-    max_bytes: Int64 = 0
-    deliver_subject: str = ""
-    deliver_group: str = ""
-    idle_heartbeat: Int64 = 0
-    inactive_threshold: Int64 = 0
-    num_replicas: Int64 = 0
-    mem_storage: bool = False
-    direct: bool = False
-    sourcing: bool = False
-    metadata: dict[str, str] = field(default_factory=dict)
-    pause_until: str | None = None
-    priority_groups: tuple[str, ...] = ()
-    priority_policy: Literal["", "none", "overflow", "pinned_client", "prioritized"] = ""
-    priority_timeout: Int64 = 0
+    ] = field(name="deliver_policy", default="all")
+    opt_start_seq: Unsigned = field(name="opt_start_seq", default=0)
+    opt_start_time: str | None = field(name="opt_start_time", default=None)
+    ack_policy: Literal["none", "all", "explicit", "flow_control"] = field(
+        name="ack_policy", default="none"
+    )
+    ack_wait: Int64 = field(name="ack_wait", default=0)
+    max_deliver: Int64 = field(name="max_deliver", default=0)
+    backoff: tuple[Int64, ...] = field(name="backoff", default=())
+    filter_subject: str = field(name="filter_subject", default="")
+    filter_subjects: tuple[str, ...] = field(name="filter_subjects", default=())
+    replay_policy: Literal["instant", "original"] = field(name="replay_policy", default="instant")
+    rate_limit_bps: Unsigned = field(name="rate_limit_bps", default=0)
+    sample_freq: str = field(name="sample_freq", default="")
+    max_waiting: Int64 = field(name="max_waiting", default=0)
+    max_ack_pending: Int64 = field(name="max_ack_pending", default=0)
+    flow_control: bool = field(name="flow_control", default=False)
+    headers_only: bool = field(name="headers_only", default=False)
+    max_batch: Int64 = field(name="max_batch", default=0)
+    max_expires: Int64 = field(name="max_expires", default=0)
+    max_bytes: Int64 = field(name="max_bytes", default=0)
+    deliver_subject: str = field(name="deliver_subject", default="")
+    deliver_group: str = field(name="deliver_group", default="")
+    idle_heartbeat: Int64 = field(name="idle_heartbeat", default=0)
+    inactive_threshold: Int64 = field(name="inactive_threshold", default=0)
+    num_replicas: Int64 = field(name="num_replicas", default=0)
+    mem_storage: bool = field(name="mem_storage", default=False)
+    direct: bool = field(name="direct", default=False)
+    sourcing: bool = field(name="sourcing", default=False)
+    metadata: dict[str, str] = field(name="metadata", default_factory=dict)
+    pause_until: str | None = field(name="pause_until", default=None)
+    priority_groups: tuple[str, ...] = field(name="priority_groups", default=())
+    priority_policy: Literal["", "none", "overflow", "pinned_client", "prioritized"] = field(
+        name="priority_policy", default=""
+    )
+    priority_timeout: Int64 = field(name="priority_timeout", default=0)
 
     @property
     def filters(self) -> list[bytes]:

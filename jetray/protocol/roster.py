@@ -5,7 +5,7 @@ until meta's leader answers with a `RosterHeld` of that version. Versions are `(
 compared as tuples, and meta keeps one for each stream, starting from `(0, 0)`.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Version = tuple[int, int]
 
@@ -13,10 +13,10 @@ Version = tuple[int, int]
 class ConsumerSpec(Struct, frozen=True):
     """A consumer's `Assignment.spec`. It never changes: the config comes from the stream."""
 
-    account: str
-    stream: str
-    stream_group: str
-    name: str
+    account: str = field(name="account")
+    stream: str = field(name="stream")
+    stream_group: str = field(name="stream_group")
+    name: str = field(name="name")
 
 
 class Wanted(Struct, frozen=True):
@@ -26,7 +26,7 @@ class Wanted(Struct, frozen=True):
     volatile: bool
 
 
-class Roster(Struct, frozen=True, tag=True):
+class Roster(Struct, frozen=True, tag="Roster"):
     """From a stream's leader. Meta acts on it if `version` is above the one it holds, and that one
     is at least `since`. With no `since` it is complete, and the stream has no other consumers.
     """
@@ -37,7 +37,7 @@ class Roster(Struct, frozen=True, tag=True):
     removed: list[str]  # groups
 
 
-class RosterHeld(Struct, frozen=True, tag=True, array_like=True):
+class RosterHeld(Struct, frozen=True, tag="RosterHeld", array_like=True):
     """Meta's answer to every `Roster`, acted on or not: the version that it has committed."""
 
     version: Version

@@ -23,55 +23,57 @@ LARGEST_FIRST_SEQ = 2**62
 
 
 class Placement(Strict, frozen=True, omit_defaults=True):
-    cluster: str = ""
-    tags: tuple[str, ...] = ()
-    preferred: str = ""
+    cluster: str = field(name="cluster", default="")
+    tags: tuple[str, ...] = field(name="tags", default=())
+    preferred: str = field(name="preferred", default="")
 
 
 class ConsumerLimits(Strict, frozen=True, omit_defaults=True):
-    inactive_threshold: Int64 = 0
-    max_ack_pending: Int64 = 0
+    inactive_threshold: Int64 = field(name="inactive_threshold", default=0)
+    max_ack_pending: Int64 = field(name="max_ack_pending", default=0)
 
 
 class StreamConfig(Strict, frozen=True):
-    name: str = ""
-    description: str = ""
-    subjects: tuple[str, ...] = ()
-    retention: Literal["limits", "interest", "workqueue"] = "limits"
-    max_consumers: Int64 = -1
-    max_msgs: Int64 = -1
-    max_bytes: Int64 = -1
-    max_age: Int64 = 0
-    max_msgs_per_subject: Int64 = -1
-    max_msg_size: Int32 = -1
-    discard: Literal["old", "new"] = "old"
-    storage: Literal["file", "memory"] = "file"
-    num_replicas: Int64 = 1
-    no_ack: bool = False
-    duplicate_window: Int64 = 0
-    placement: Placement | None = None
-    mirror: StreamSource | None = None
-    sources: tuple[StreamSource, ...] = ()
-    compression: Literal["none", "s2"] = "none"
-    first_seq: Unsigned = 0
-    subject_transform: SubjectTransform | None = None
-    republish: Republish | None = None
-    allow_direct: bool = False
-    mirror_direct: bool = False
-    discard_new_per_subject: bool = False
-    sealed: bool = False
-    deny_delete: bool = False
-    deny_purge: bool = False
-    allow_rollup_hdrs: bool = False
-    consumer_limits: ConsumerLimits = ConsumerLimits()
-    allow_msg_ttl: bool = False
-    subject_delete_marker_ttl: Int64 = 0
-    allow_msg_counter: bool = False
-    allow_atomic: bool = False
-    allow_msg_schedules: bool = False
-    persist_mode: Literal["", "default", "async"] = ""
-    allow_batched: bool = False
-    metadata: dict[str, str] = field(default_factory=dict)
+    name: str = field(name="name", default="")
+    description: str = field(name="description", default="")
+    subjects: tuple[str, ...] = field(name="subjects", default=())
+    retention: Literal["limits", "interest", "workqueue"] = field(
+        name="retention", default="limits"
+    )
+    max_consumers: Int64 = field(name="max_consumers", default=-1)
+    max_msgs: Int64 = field(name="max_msgs", default=-1)
+    max_bytes: Int64 = field(name="max_bytes", default=-1)
+    max_age: Int64 = field(name="max_age", default=0)
+    max_msgs_per_subject: Int64 = field(name="max_msgs_per_subject", default=-1)
+    max_msg_size: Int32 = field(name="max_msg_size", default=-1)
+    discard: Literal["old", "new"] = field(name="discard", default="old")
+    storage: Literal["file", "memory"] = field(name="storage", default="file")
+    num_replicas: Int64 = field(name="num_replicas", default=1)
+    no_ack: bool = field(name="no_ack", default=False)
+    duplicate_window: Int64 = field(name="duplicate_window", default=0)
+    placement: Placement | None = field(name="placement", default=None)
+    mirror: StreamSource | None = field(name="mirror", default=None)
+    sources: tuple[StreamSource, ...] = field(name="sources", default=())
+    compression: Literal["none", "s2"] = field(name="compression", default="none")
+    first_seq: Unsigned = field(name="first_seq", default=0)
+    subject_transform: SubjectTransform | None = field(name="subject_transform", default=None)
+    republish: Republish | None = field(name="republish", default=None)
+    allow_direct: bool = field(name="allow_direct", default=False)
+    mirror_direct: bool = field(name="mirror_direct", default=False)
+    discard_new_per_subject: bool = field(name="discard_new_per_subject", default=False)
+    sealed: bool = field(name="sealed", default=False)
+    deny_delete: bool = field(name="deny_delete", default=False)
+    deny_purge: bool = field(name="deny_purge", default=False)
+    allow_rollup_hdrs: bool = field(name="allow_rollup_hdrs", default=False)
+    consumer_limits: ConsumerLimits = field(name="consumer_limits", default=ConsumerLimits())
+    allow_msg_ttl: bool = field(name="allow_msg_ttl", default=False)
+    subject_delete_marker_ttl: Int64 = field(name="subject_delete_marker_ttl", default=0)
+    allow_msg_counter: bool = field(name="allow_msg_counter", default=False)
+    allow_atomic: bool = field(name="allow_atomic", default=False)
+    allow_msg_schedules: bool = field(name="allow_msg_schedules", default=False)
+    persist_mode: Literal["", "default", "async"] = field(name="persist_mode", default="")
+    allow_batched: bool = field(name="allow_batched", default=False)
+    metadata: dict[str, str] = field(name="metadata", default_factory=dict)
 
     @property
     def origins(self) -> tuple[StreamSource, ...]:
@@ -86,10 +88,11 @@ class _ConfigRequest(StreamConfig, frozen=True):
 class StreamSpec(Struct, frozen=True):
     """A stream's `Assignment.spec`."""
 
-    account: str
-    config: StreamConfig
-    created_ns: int
-    staged: bool = False  # being restored, and not yet shown to anyone
+    account: str = field(name="account")
+    config: StreamConfig = field(name="config")
+    created_ns: int = field(name="created_ns")
+    # Being restored, and not yet shown to anyone.
+    staged: bool = field(name="staged", default=False)
 
 
 class InfoRequest(Strict, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import permutations
 from typing import Any
 
+from msgspec import field
 from msgspec.structs import replace
 
 from jetray.protocol import errors
@@ -22,29 +23,29 @@ _REMOTE_API = re.compile(r"\$JS\.([^.*>\s]+)\.API")
 
 
 class SubjectTransform(Strict, frozen=True):
-    src: str = ""
-    dest: str = ""
+    src: str = field(name="src", default="")
+    dest: str = field(name="dest", default="")
 
 
 class Republish(Strict, frozen=True, omit_defaults=True):
-    src: str = ""
-    dest: str = ""
-    headers_only: bool = False
+    src: str = field(name="src", default="")
+    dest: str = field(name="dest", default="")
+    headers_only: bool = field(name="headers_only", default=False)
 
 
 class External(Strict, frozen=True):
-    api: str = ""
-    deliver: str = ""
+    api: str = field(name="api", default="")
+    deliver: str = field(name="deliver", default="")
 
 
 class StreamSource(Strict, frozen=True, omit_defaults=True):
-    name: str = ""
-    opt_start_seq: Unsigned = 0
-    opt_start_time: str | None = None
-    filter_subject: str = ""
-    subject_transforms: tuple[SubjectTransform, ...] = ()
-    external: External | None = None
-    consumer: dict[str, Any] | None = None
+    name: str = field(name="name", default="")
+    opt_start_seq: Unsigned = field(name="opt_start_seq", default=0)
+    opt_start_time: str | None = field(name="opt_start_time", default=None)
+    filter_subject: str = field(name="filter_subject", default="")
+    subject_transforms: tuple[SubjectTransform, ...] = field(name="subject_transforms", default=())
+    external: External | None = field(name="external", default=None)
+    consumer: dict[str, Any] | None = field(name="consumer", default=None)
 
     @property
     def filters(self) -> list[str]:

@@ -9,14 +9,14 @@ from typing import Literal
 from msgspec import Struct
 
 
-class _Traffic(Struct, array_like=True, tag=True, gc=False):
+class _Traffic(Struct, array_like=True, gc=False):
     pass
 
 
 # From a gateway to a replica.
 
 
-class Publishes(_Traffic):
+class Publishes(_Traffic, tag="Publishes"):
     """Messages for a stream, in the order their clients sent them."""
 
     subjects: list[bytes]
@@ -25,7 +25,7 @@ class Publishes(_Traffic):
     payloads: list[bytes]
 
 
-class Acks(_Traffic):
+class Acks(_Traffic, tag="Acks"):
     """Messages for a consumer on its `$JS.ACK.` and `$JS.FC.` subjects."""
 
     subjects: list[bytes]
@@ -33,7 +33,7 @@ class Acks(_Traffic):
     payloads: list[bytes]
 
 
-class Pulls(_Traffic):
+class Pulls(_Traffic, tag="Pulls"):
     """Pull requests. Client and subscription ids are unique within the sending gateway."""
 
     clients: list[int]
@@ -42,14 +42,14 @@ class Pulls(_Traffic):
     payloads: list[bytes]
 
 
-class Departed(_Traffic):
+class Departed(_Traffic, tag="Departed"):
     """Clients that have left, and subscriptions that have ended, after pulling from a consumer."""
 
     clients: list[int]
     subscriptions: list[int]
 
 
-class Interest(_Traffic):
+class Interest(_Traffic, tag="Interest"):
     """Whether the gateway's own clients have a literal subscription to a watched subject."""
 
     subject: bytes
@@ -74,7 +74,7 @@ class Quota(Struct, frozen=True):
         return max(*totals, self.storage_max_stream_bytes, self.memory_max_stream_bytes) >= 0
 
 
-class Request(_Traffic):
+class Request(_Traffic, tag="Request"):
     """An API call. `action` is its subject without prefix and names, such as `STREAM.PURGE`."""
 
     id: int
@@ -85,7 +85,7 @@ class Request(_Traffic):
     quota: Quota = Quota()  # the account's, as the gateway knows it
 
 
-class Probe(_Traffic):
+class Probe(_Traffic, tag="Probe"):
     """Asks for a `Receipt` once all that was sent before has been applied or given up."""
 
     mark: int
@@ -94,7 +94,7 @@ class Probe(_Traffic):
 # From a replica to a gateway.
 
 
-class Replies(_Traffic):
+class Replies(_Traffic, tag="Replies"):
     """Messages for the gateway to route by subject, like any that a client publishes."""
 
     account: str
@@ -104,7 +104,7 @@ class Replies(_Traffic):
     replies: list[bytes] | None = None
 
 
-class Deliveries(_Traffic):
+class Deliveries(_Traffic, tag="Deliveries"):
     """Messages for the subscribers of `to`, which are shown with their own subjects."""
 
     account: str
@@ -116,7 +116,7 @@ class Deliveries(_Traffic):
     queue: bytes = b""  # if set, only members of this queue group receive them
 
 
-class Scattered(_Traffic):
+class Scattered(_Traffic, tag="Scattered"):
     """Like `Deliveries`, with a `to` for each message."""
 
     account: str
@@ -127,7 +127,7 @@ class Scattered(_Traffic):
     payloads: list[bytes]
 
 
-class Watch(_Traffic):
+class Watch(_Traffic, tag="Watch"):
     """From a consumer: send `Interest` for this subject now and on every change, or stop."""
 
     account: str
@@ -135,7 +135,7 @@ class Watch(_Traffic):
     on: bool = True
 
 
-class Forward(_Traffic):
+class Forward(_Traffic, tag="Forward"):
     """For the leader of a stream that the sender knows only by name. It may be lost.
 
     The gateway passes `data` on, on `Channel.MACHINE` and in the sender's name.
@@ -147,14 +147,14 @@ class Forward(_Traffic):
     remote: str = ""  # if the stream is on another server, the gateway answers for it
 
 
-class Response(_Traffic):
+class Response(_Traffic, tag="Response"):
     """The JSON answer to a `Request`. None means that it was not acted on: ask the leader."""
 
     id: int
     body: bytes | None
 
 
-class Receipt(_Traffic):
+class Receipt(_Traffic, tag="Receipt"):
     """It stands for all earlier marks too."""
 
     mark: int
@@ -175,7 +175,7 @@ class Route(Struct, frozen=True, array_like=True):
     brings: tuple[bytes, ...] = ()  # filters for what else its sources and its transform store
 
 
-class Routes(_Traffic):
+class Routes(_Traffic, tag="Routes"):
     """Changes to the claims of the sending actor. If `complete`, it has no others."""
 
     claimed: list[Route]

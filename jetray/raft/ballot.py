@@ -8,7 +8,7 @@ has lost entries still does the first job, but not the second.
 from collections.abc import Mapping
 from enum import IntEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.raft.members import Members, Membership
 
@@ -16,14 +16,18 @@ from jetray.raft.members import Members, Membership
 class Ballot(Struct, frozen=True):
     """Kept on disk, for memory groups too. No message leaves a peer until its ballot is saved."""
 
-    peer: int
-    membership: Membership  # the newest it has held, in case the log loses it
-    term: int = 0
-    voted_for: int | None = None
-    epoch: int = 0  # the term in which the group last went on after losing committed entries
-    life: int = 0  # rises with each loss of the log, so that older acks are known as void
-    whole: bool = True
-    logged: bool = False  # its log has held an entry, so an empty one is a lost one
+    peer: int = field(name="peer")
+    # The newest it has held, in case the log loses it.
+    membership: Membership = field(name="membership")
+    term: int = field(name="term", default=0)
+    voted_for: int | None = field(name="voted_for", default=None)
+    # The term in which the group last went on after losing committed entries.
+    epoch: int = field(name="epoch", default=0)
+    # Rises with each loss of the log, so that older acks are known as void.
+    life: int = field(name="life", default=0)
+    whole: bool = field(name="whole", default=True)
+    # Its log has held an entry, so an empty one is a lost one.
+    logged: bool = field(name="logged", default=False)
 
 
 class Grant(IntEnum):

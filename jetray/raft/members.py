@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from jetray.raft.entry import Entry, Kind
 
 
 class Members(Struct, frozen=True):
-    voters: dict[int, str]  # peer id: node
-    learners: dict[int, str] = {}
-    revision: int = 0  # of the assignment that asked for it; older ones are no longer acted on
+    voters: dict[int, str] = field(name="voters")  # peer id: node
+    learners: dict[int, str] = field(name="learners", default_factory=dict)
+    # Of the assignment that asked for it; older ones are no longer acted on.
+    revision: int = field(name="revision", default=0)
 
     @property
     def quorum(self) -> int:
@@ -24,9 +25,9 @@ class Members(Struct, frozen=True):
 class Membership(Struct, frozen=True):
     """Members, and the position of the entry that made them so."""
 
-    term: int
-    index: int
-    members: Members
+    term: int = field(name="term")
+    index: int = field(name="index")
+    members: Members = field(name="members")
 
     @property
     def position(self) -> tuple[int, int]:

@@ -6,13 +6,13 @@ from jetray.raft.ballot import Grant
 from jetray.raft.entry import Entry
 
 
-class Addressed(Struct, array_like=True, tag=True, gc=False):
+class Addressed(Struct, array_like=True, gc=False):
     source: int
     target: int
     term: int
 
 
-class AskVote(Addressed):
+class AskVote(Addressed, tag="AskVote"):
     """If `pre`, asks whether the peer would vote in `term`, and changes nobody's state."""
 
     pre: bool
@@ -21,12 +21,12 @@ class AskVote(Addressed):
     handed_over: bool = False  # the leader asked for this election
 
 
-class Vote(Addressed):
+class Vote(Addressed, tag="Vote"):
     pre: bool
     grant: Grant
 
 
-class Append(Addressed):
+class Append(Addressed, tag="Append"):
     """With entries, it is answered once they are on disk. With none it is a probe."""
 
     epoch: int
@@ -37,7 +37,7 @@ class Append(Addressed):
     entries: list[Entry]
 
 
-class Heartbeat(Addressed):
+class Heartbeat(Addressed, tag="Heartbeat"):
     epoch: int
     commit: int
     round: int
@@ -45,7 +45,7 @@ class Heartbeat(Addressed):
     restores: int = -1  # the life in which the peer now holds again all that it had lost
 
 
-class Ack(Addressed):
+class Ack(Addressed, tag="Ack"):
     """A follower's whole state, so that any later one makes up for a lost one."""
 
     matched: int  # its log equals the leader's up to here
@@ -60,11 +60,11 @@ class Ack(Addressed):
     hint_term: int = 0
 
 
-class TakeOver(Addressed):
+class TakeOver(Addressed, tag="TakeOver"):
     """Stand for election now. It follows the leader's last entries."""
 
 
-class Seek(Addressed):
+class Seek(Addressed, tag="Seek"):
     """From a peer that knows no leader and cannot stand itself."""
 
 

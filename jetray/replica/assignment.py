@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 GroupKind = Literal["meta", "stream", "consumer"]
 
@@ -10,23 +10,27 @@ GroupKind = Literal["meta", "stream", "consumer"]
 class Recovery(Struct, frozen=True):
     """An operator's order that one peer go on alone, with whatever it has, under a new epoch."""
 
-    revision: int  # of the assignment that first carried it
-    survivor: int
-    first_new_peer: int  # the survivor shuns every lower id, and all its fellows get new ones
+    revision: int = field(name="revision")  # of the assignment that first carried it
+    survivor: int = field(name="survivor")
+    # The survivor shuns every lower id, and all its fellows get new ones.
+    first_new_peer: int = field(name="first_new_peer")
 
 
 class Assignment(Struct, frozen=True):
     """A group's desired state. Its leader gets there one safe step at a time."""
 
-    group: str  # never reused
-    kind: GroupKind
-    revision: int  # rises with every change
-    peers: dict[str, int]  # node: peer id. A node keeps its id until that replica is deleted.
-    founders: dict[str, int]  # the first `peers`; the first of them stands for election at once
-    spec: bytes  # for the state machine: account, names, config
-    volatile: bool = False  # keep the log in memory
-    settled: bool = False  # meta has heard that this revision was reached, so needs no reports
-    recovery: Recovery | None = None  # the last one, kept for good
+    group: str = field(name="group")  # never reused
+    kind: GroupKind = field(name="kind")
+    revision: int = field(name="revision")  # rises with every change
+    # Node: peer id. A node keeps its id until that replica is deleted..
+    peers: dict[str, int] = field(name="peers")
+    # The first `peers`; the first of them stands for election at once.
+    founders: dict[str, int] = field(name="founders")
+    spec: bytes = field(name="spec")  # for the state machine: account, names, config
+    volatile: bool = field(name="volatile", default=False)  # keep the log in memory
+    # Meta has heard that this revision was reached, so needs no reports.
+    settled: bool = field(name="settled", default=False)
+    recovery: Recovery | None = field(name="recovery", default=None)  # the last one, kept for good
 
 
 class Step(Struct, frozen=True):
@@ -36,7 +40,7 @@ class Step(Struct, frozen=True):
     description: str
 
 
-class Report(Struct, frozen=True, tag=True):
+class Report(Struct, frozen=True, tag="Report"):
     """From a leader to every meta replica, repeated until the assignment is settled."""
 
     group: str
@@ -47,7 +51,7 @@ class Report(Struct, frozen=True, tag=True):
     step: Step | None  # None once that revision's peers are the only members
 
 
-class Broken(Struct, frozen=True, tag=True):
+class Broken(Struct, frozen=True, tag="Broken"):
     """From a replica that has stopped for good, to every meta replica, repeatedly."""
 
     group: str

@@ -3,7 +3,7 @@
 from jetray.raft.messages import Addressed
 
 
-class Chunk(Addressed):
+class Chunk(Addressed, tag="Chunk"):
     """A piece of a snapshot. One is on its way at a time, and is repeated until it is `Taken`."""
 
     epoch: int
@@ -13,18 +13,18 @@ class Chunk(Addressed):
     data: bytes | None  # None after the last
 
 
-class Taken(Addressed):
+class Taken(Addressed, tag="Taken"):
     transfer: int
     number: int
     more: bool  # false once the snapshot is installed, or is not wanted
 
 
-class AskRepair(Addressed):
+class AskRepair(Addressed, tag="AskRepair"):
     epoch: int
     sequences: bytes  # a serialized bitmap
 
 
-class Copies(Addressed):
+class Copies(Addressed, tag="Copies"):
     epoch: int
     data: bytes
 

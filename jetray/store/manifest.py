@@ -14,10 +14,10 @@ MANIFEST = "checkpoint"
 
 
 class Checkpoint(Struct, frozen=True):
-    index: int
-    term: int
-    members: bytes
-    state: bytes
+    index: int = field(name="index")
+    term: int = field(name="term")
+    members: bytes = field(name="members")
+    state: bytes = field(name="state")
 
 
 class Cut(Struct):
@@ -64,16 +64,17 @@ class SegmentRow(Struct, array_like=True, gc=False):
 
 
 class Manifest(Struct):
-    checkpoint: Checkpoint
-    live: bytes
-    last_seq: int
-    parts: dict[str, int]
-    tables: list[TableRow]
-    segments: list[SegmentRow]  # from the base to the checkpoint; the log goes on at the last's end
-    terms: list[tuple[int, int]]
-    erased: dict[int, bytes]
-    last_id: int
-    voided: dict[int, list[int]] = {}
+    checkpoint: Checkpoint = field(name="checkpoint")
+    live: bytes = field(name="live")
+    last_seq: int = field(name="last_seq")
+    parts: dict[str, int] = field(name="parts")
+    tables: list[TableRow] = field(name="tables")
+    # From the base to the checkpoint; the log goes on at the last's end.
+    segments: list[SegmentRow] = field(name="segments")
+    terms: list[tuple[int, int]] = field(name="terms")
+    erased: dict[int, bytes] = field(name="erased")
+    last_id: int = field(name="last_id")
+    voided: dict[int, list[int]] = field(name="voided", default_factory=dict)
 
     def encode(self) -> bytes:
         return msgpack.encode(self)

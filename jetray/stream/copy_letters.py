@@ -17,7 +17,7 @@ from jetray.store.messages import Batch
 from jetray.stream.entries import Place
 
 
-class _Letter(Struct, array_like=True, tag=True, gc=False):
+class _Letter(Struct, array_like=True, gc=False):
     pass
 
 
@@ -37,7 +37,7 @@ def holder_for(spec: StreamSpec, source: StreamSource, as_mirror: bool) -> Holde
     return Holder(f"JS_{kind.upper()}_{suffix}", metadata)
 
 
-class CopyAsk(_Letter):
+class CopyAsk(_Letter, tag="CopyAsk"):
     key: str  # which of the copier's sources asks
     place: Place | None  # None until something has been copied
     stored: Place | None  # how much of that has committed
@@ -49,13 +49,13 @@ class CopyAsk(_Letter):
     room_bytes: int
 
 
-class CopyEnd(_Letter):
+class CopyEnd(_Letter, tag="CopyEnd"):
     """The source has been taken out of the copier's config, or the copier has been deleted."""
 
     holder: Holder
 
 
-class Copies(_Letter):
+class Copies(_Letter, tag="Copies"):
     key: str
     asked: Place | None
     start: Place  # not the place asked for if the origin has been recreated, or has lost messages
@@ -64,7 +64,7 @@ class Copies(_Letter):
     batch: Batch
 
 
-class CopyRefused(_Letter):
+class CopyRefused(_Letter, tag="CopyRefused"):
     """Without an error, the leadership has ended: ask again."""
 
     key: str
@@ -74,7 +74,9 @@ class CopyRefused(_Letter):
 CopyLetter = CopyAsk | CopyEnd | Copies | CopyRefused
 
 decode_copy_letter: Callable[[bytes], CopyLetter] = msgpack.Decoder(CopyLetter).decode
-_TAGS = tuple(msgpack.encode(kind.__name__) for kind in (CopyAsk, CopyEnd, Copies, CopyRefused))
+_TAGS = tuple(
+    msgpack.encode(kind.__struct_config__.tag) for kind in (CopyAsk, CopyEnd, Copies, CopyRefused)
+)
 
 
 def is_copy_letter(data: bytes) -> bool:

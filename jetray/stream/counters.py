@@ -2,7 +2,7 @@
 
 import re
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
 
 from jetray.protocol import errors
 from jetray.store.damage import Damaged
@@ -26,7 +26,7 @@ _CONFLICTS = frozenset(
 
 
 class _Value(Struct):
-    val: str
+    val: str = field(name="val")
 
 
 def check_increment(marks: m.Marks, payload: bytes, allowed: bool) -> None:

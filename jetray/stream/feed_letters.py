@@ -24,7 +24,7 @@ Position = tuple[int, int]  # in a group's log: an epoch and an index
 Form = Literal["bodies", "keys", "times"]
 
 
-class _Letter(Struct, array_like=True, tag=True, gc=False):
+class _Letter(Struct, array_like=True, gc=False):
     pass
 
 
@@ -44,7 +44,7 @@ class Terms(Struct, frozen=True):
 # From a consumer to the replica beside it.
 
 
-class Follow(_Letter):
+class Follow(_Letter, tag="Follow"):
     """Begin a session for the sequences above `cursor`, and for the fate of those `held`."""
 
     session: int
@@ -52,7 +52,7 @@ class Follow(_Letter):
     held: bytes
 
 
-class Poll(_Letter):
+class Poll(_Letter, tag="Poll"):
     """Asks for one `News`, as soon as there is any, or the replica has reached `position`."""
 
     session: int
@@ -62,7 +62,7 @@ class Poll(_Letter):
     room_bytes: int  # for the first of the added messages, or for a group, their keys
 
 
-class Fetch(_Letter):
+class Fetch(_Letter, tag="Fetch"):
     session: int
     number: int
     seqs: list[int]
@@ -70,11 +70,11 @@ class Fetch(_Letter):
     form: Form
 
 
-class Unfollow(_Letter):
+class Unfollow(_Letter, tag="Unfollow"):
     session: int
 
 
-class AskReady(_Letter):
+class AskReady(_Letter, tag="AskReady"):
     """Asks for `Ready`, if the replica is whole and has reached `position`."""
 
     position: Position
@@ -83,14 +83,14 @@ class AskReady(_Letter):
 # From that replica.
 
 
-class Opened(_Letter):
+class Opened(_Letter, tag="Opened"):
     """The answer to `Follow`. There are no terms if the replica does not know the consumer."""
 
     session: int
     terms: Terms | None
 
 
-class News(_Letter):
+class News(_Letter, tag="News"):
     session: int
     position: Position  # every match up to here has now been told
     searched: int  # and so has every match up to this sequence
@@ -100,7 +100,7 @@ class News(_Letter):
     batch: Batch | None
 
 
-class Fetched(_Letter):
+class Fetched(_Letter, tag="Fetched"):
     """A fetch that meets damage gets no answer, while later ones may."""
 
     session: int
@@ -109,33 +109,33 @@ class Fetched(_Letter):
     gone: list[int]
 
 
-class Ready(_Letter):
+class Ready(_Letter, tag="Ready"):
     pass
 
 
-class Changed(_Letter):
+class Changed(_Letter, tag="Changed"):
     """The session is over, as the terms have changed or the replica has restarted."""
 
 
-class Deleted(_Letter):
+class Deleted(_Letter, tag="Deleted"):
     """The consumer's deletion is committed."""
 
 
 # From a consumer to the stream's leader.
 
 
-class Sync(_Letter):
+class Sync(_Letter, tag="Sync"):
     """Asks for the stream's read index."""
 
 
-class Remove(_Letter):
+class Remove(_Letter, tag="Remove"):
     """A WorkQueue consumer has committed acks for these."""
 
     epoch: int
     seqs: bytes
 
 
-class Progress(_Letter):
+class Progress(_Letter, tag="Progress"):
     """An interest consumer needs no more than `unfinished` and what matches above `cursor`."""
 
     epoch: int
@@ -144,14 +144,14 @@ class Progress(_Letter):
     unfinished: bytes
 
 
-class Retire(_Letter):
+class Retire(_Letter, tag="Retire"):
     """Delete the consumer."""
 
 
 Task = Sync | Remove | Progress | Retire
 
 
-class Errand(_Letter):
+class Errand(_Letter, tag="Errand"):
     """A replica that does not lead passes this on to the one that does, once."""
 
     consumer: Address
@@ -159,14 +159,14 @@ class Errand(_Letter):
     task: Task
 
 
-class Done(_Letter):
+class Done(_Letter, tag="Done"):
     """An errand's effect is committed, at or before `position`."""
 
     number: int
     position: Position
 
 
-class Bequest(_Letter):
+class Bequest(_Letter, tag="Bequest"):
     """From a consumer's old leader to its new one: the pulls that were cut off."""
 
     inboxes: list[tuple[Address, bytes]]

@@ -7,7 +7,7 @@ once, the leader sweeps them out, a slice an entry.
 
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
 
 from jetray.protocol.api_json import parse_time
@@ -63,21 +63,22 @@ decode_change: Callable[[bytes], Change] = msgpack.Decoder(Change).decode
 
 
 class Member(Struct):
-    put: Put
-    start_seq: int  # for the policies that look back, the first after the consumer's creation
-    cursor: int
-    unfinished: bytes = b""
-    version: Position = (0, 0)
+    put: Put = field(name="put")
+    # For the policies that look back, the first after the consumer's creation.
+    start_seq: int = field(name="start_seq")
+    cursor: int = field(name="cursor")
+    unfinished: bytes = field(name="unfinished", default=b"")
+    version: Position = field(name="version", default=(0, 0))
 
 
 class _Saved(Struct):
-    members: list[Member] = []
-    created: int = 0
-    changes: int = 0
-    epoch: int = 0
-    epoch_seq: int = 0
-    retention: str = "limits"
-    unswept: tuple[int, int] | None = None
+    members: list[Member] = field(name="members", default_factory=list)
+    created: int = field(name="created", default=0)
+    changes: int = field(name="changes", default=0)
+    epoch: int = field(name="epoch", default=0)
+    epoch_seq: int = field(name="epoch_seq", default=0)
+    retention: str = field(name="retention", default="limits")
+    unswept: tuple[int, int] | None = field(name="unswept", default=None)
 
 
 class Registry:

@@ -8,7 +8,7 @@ follows from this state alone, which is the same on every replica.
 from collections.abc import Callable, Mapping
 from math import inf
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
 
 from jetray.protocol.stream_api import decode_spec, encode_spec
@@ -38,22 +38,23 @@ _NO_NOTE = Note()
 
 
 class _Saved(Struct):
-    revision: int
-    spec: bytes
-    last_seq: int
-    last_time_ns: int
-    skipped: bool
-    last_id: bytes
-    ids_from_ns: int
-    parts: list[list[str]]  # the names of the ids', the lifetimes' and the delays'
-    immortal: bytes
-    repeats: dict[int, int]
-    flows: dict[bytes, Progress]
-    places: dict[str, Place]
-    trim_due: bool
-    feed: bytes
-    born: int = 0
-    mirrored: str = ""
+    revision: int = field(name="revision")
+    spec: bytes = field(name="spec")
+    last_seq: int = field(name="last_seq")
+    last_time_ns: int = field(name="last_time_ns")
+    skipped: bool = field(name="skipped")
+    last_id: bytes = field(name="last_id")
+    ids_from_ns: int = field(name="ids_from_ns")
+    # The names of the ids', the lifetimes' and the delays'.
+    parts: list[list[str]] = field(name="parts")
+    immortal: bytes = field(name="immortal")
+    repeats: dict[int, int] = field(name="repeats")
+    flows: dict[bytes, Progress] = field(name="flows")
+    places: dict[str, Place] = field(name="places")
+    trim_due: bool = field(name="trim_due")
+    feed: bytes = field(name="feed")
+    born: int = field(name="born", default=0)
+    mirrored: str = field(name="mirrored", default="")
 
 
 class State:

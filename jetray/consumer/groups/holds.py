@@ -14,12 +14,15 @@ Hold = tuple[bytes, str, int, int]
 
 
 class Holds(Struct):
-    held: dict[int, Hold] = {}
-    skipped: BitMap64 = field(default_factory=BitMap64)  # below the cursor, and yet to be delivered
-    resting: BitMap64 = field(default_factory=BitMap64)
-    void: BitMap64 = field(default_factory=BitMap64)  # done or gone, but still shutting their keys
-    spared: dict[int, int] = {}  # deliveries that do not count towards `max_deliver`
-    parked: dict[int, bytes] = {}  # with the reason
+    held: dict[int, Hold] = field(name="held", default_factory=dict)
+    # Below the cursor, and yet to be delivered.
+    skipped: BitMap64 = field(name="skipped", default_factory=BitMap64)
+    resting: BitMap64 = field(name="resting", default_factory=BitMap64)
+    # Done or gone, but still shutting their keys.
+    void: BitMap64 = field(name="void", default_factory=BitMap64)
+    # Deliveries that do not count towards `max_deliver`.
+    spared: dict[int, int] = field(name="spared", default_factory=dict)
+    parked: dict[int, bytes] = field(name="parked", default_factory=dict)  # with the reason
 
     @property
     def leased(self) -> int:
