@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-VERSION = 1  # of the handshake, the framing and every letter
+VERSION = 2  # of the handshake, the framing and every letter
 GREETING_BYTES = 4096  # the largest frame from a peer that has not proved the secret
 FRAME_BYTES = 128 << 20
 SEAL_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
