@@ -1,18 +1,17 @@
 """One log for each node, in its data directory. All its actors append to it."""
 
+import json
 import logging
 import time
 from contextlib import suppress
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
-from msgspec import json
-
 from jetray.actors.limits import LOG_BYTES
 from jetray.config import LogConfig
+from jetray.terminal import indent_traceback, plain, plain_json
 
 FILE = "jetray.log"
-_ESCAPES = {code: f"\\x{code:02x}" for code in [*range(32), 127]}
 
 
 class Formatter(logging.Formatter):
@@ -30,11 +29,17 @@ class Formatter(logging.Formatter):
         at, level, message = self.formatTime(record), record.levelname.lower(), record.getMessage()
         trace = self.formatException(record.exc_info) if record.exc_info else None
         if self._as_json:
-            fields = {"time": at, "level": level, "node": self._node, "actor": self.actor}
+            fields: dict[str, object] = {
+                "time": at,
+                "level": level,
+                "node": self._node,
+                "actor": self.actor,
+            }
             extra = {"pid": record.process, "message": message, "trace": trace}
-            return json.encode(fields | {k: v for k, v in extra.items() if v}).decode()
-        line = f"{at} {level:7} {self.actor}[{record.process}] {message.translate(_ESCAPES)}"
-        return "\n    ".join([line, *trace.splitlines()]) if trace else line
+            fields |= {key: value for key, value in extra.items() if value}
+            return plain_json(json.dumps(fields, ensure_ascii=False, separators=(",", ":")))
+        line = f"{at} {level:7} {self.actor}[{record.process}] {plain(message)}"
+        return indent_traceback(line, trace) if trace else line
 
 
 class _Handler(WatchedFileHandler):

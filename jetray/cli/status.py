@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Iterable, Sequence
 
 import click
-from msgspec import json
 
 from jetray.actors.console import Console
 from jetray.actors.status import ActorStatus, ClusterStatus, GroupStatus, NodeStatus
-from jetray.cli.tables import counted, print_table
+from jetray.cli.tables import counted, print_json, print_table
 from jetray.cli.target import Target, with_target
 
 
@@ -20,7 +19,7 @@ def status(target: Target, as_json: bool, consumers: bool) -> None:
     """Show nodes, actors, streams and leaders."""
     cluster = asyncio.run(fetch(target))
     if as_json:
-        click.echo(json.format(json.encode(cluster)))
+        print_json(cluster)
     else:
         show(cluster, consumers)
 
