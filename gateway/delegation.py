@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jetray.gateway.permissions import Permit, lets_answer
-from jetray.protocol.api_json import decode_request
-from jetray.protocol.consumer_api import DEAD_LETTER
+from jetray.protocol import go_json
+from jetray.protocol.api_json import request_fields
+from jetray.protocol.backup_api import RestoreRequest, SnapshotRequest
+from jetray.protocol.consumer_api import DEAD_LETTER, ConsumerConfig, CreateRequest
 from jetray.protocol.errors import ApiError
+from jetray.protocol.group_api import ReplayRequest
+from jetray.protocol.stream_api import InfoRequest, StreamConfig
 from jetray.protocol.traffic import Route
 from jetray.stream import marks
 
@@ -24,6 +28,17 @@ _CALL = re.compile(
     rb"\$JS\.API\.(STREAM\.(?:CREATE|UPDATE|RESTORE|SNAPSHOT|INFO|MSG\.GET)|DIRECT\.GET"
     rb"|CONSUMER\.(?:CREATE|DURABLE\.CREATE|MSG\.NEXT))\.([^.]+)|\$JETRAY\.(GROUP\.[^.]+)\.([^.]+)"
 )
+# The calls whose bodies matter here, and what their handlers read them as.
+_REQUESTS: dict[bytes, type] = {
+    b"STREAM.CREATE": StreamConfig,
+    b"STREAM.UPDATE": StreamConfig,
+    b"STREAM.RESTORE": RestoreRequest,
+    b"STREAM.SNAPSHOT": SnapshotRequest,
+    b"STREAM.INFO": InfoRequest,
+    b"CONSUMER.CREATE": CreateRequest,
+    b"CONSUMER.DURABLE.CREATE": CreateRequest,
+    b"GROUP.REPLAY": ReplayRequest,
+}
 _ONE_TOKEN = re.compile(rb"\$\d+|\{\{ *(wildcard|partition|random) *\([^.]*\) *\}\}", re.IGNORECASE)
 
 
@@ -35,7 +50,7 @@ def violations(
     if call is None:
         return
     action, stream = call[1] or call[3], (call[2] or call[4]).decode(errors="replace")
-    fields = _fields(body) if body and action != b"CONSUMER.MSG.NEXT" else {}
+    fields = _fields(body, _REQUESTS[action]) if action in _REQUESTS else {}
     read, listened, written = [stream], [], []
     if action in (b"STREAM.CREATE", b"STREAM.UPDATE", b"STREAM.RESTORE"):
         config = _part(fields, "config") if action == b"STREAM.RESTORE" else fields
@@ -69,6 +84,7 @@ def violations(
 
 
 def of_consumer(permit: Permit, config: dict[str, Any]) -> Iterator[Violation]:
+    config = go_json.canonical(config, ConsumerConfig)
     dead_letters = _text(_part(config, "metadata"), DEAD_LETTER)
     return _sent(permit, [dead_letters], _text(config, "deliver_subject"))
 
@@ -119,12 +135,13 @@ def _any_result(transform: bytes) -> bytes:
     return b".".join(tokens)
 
 
-def _fields(body: bytes) -> dict[str, Any]:
+def _fields(body: bytes, kind: type) -> dict[str, Any]:
     """Read as the API reads it. What is not of the right type here, the API refuses."""
     try:
-        return decode_request(body, dict[str, Any])
+        fields = request_fields(body, kind)
     except ApiError:
         return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def _part(fields: dict[str, Any], key: str) -> dict[str, Any]:

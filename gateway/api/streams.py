@@ -11,6 +11,7 @@ from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each, unpag
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
 from jetray.gateway.desk import Query
 from jetray.protocol import errors
+from jetray.protocol.api_json import is_empty_request
 from jetray.protocol.letters import Channel, Letter
 from jetray.protocol.stream_api import StreamSpec, decode_spec
 from jetray.protocol.traffic import Forward
@@ -98,7 +99,7 @@ async def usage(groups: Groups, account: str) -> Fields:
 
 
 def require_empty(query: Query) -> None:
-    if query.body.strip() not in (b"", b"{}", b"null"):
+    if not is_empty_request(query.body):
         raise errors.REQUEST_NOT_EMPTY()
 
 

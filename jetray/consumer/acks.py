@@ -3,13 +3,14 @@
 The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer seq>.<time>.<left>`.
 """
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct
 from pyroaring import BitMap64
 
 from jetray.consumer.limits import REASON_BYTES
-from jetray.protocol.api_json import Int64
+from jetray.protocol.api_json import Int64, decode_request
 from jetray.protocol.consumer_api import LARGEST_SEQ
 from jetray.protocol.durations import parse_duration
+from jetray.protocol.errors import ApiError
 from jetray.protocol.numerals import ACK_DIGITS, ACK_TOKENS, ack_numbers
 
 ACK = b"+ACK"
@@ -72,7 +73,7 @@ def nak_delay_ns(payload: bytes) -> int:
         delay_ns = parse_duration(text.decode(errors="replace")) or 0
     else:
         try:
-            delay_ns = json.decode(text, type=_NakOptions).delay
-        except (DecodeError, UnicodeError, RecursionError):
+            delay_ns = decode_request(text, _NakOptions).delay
+        except ApiError:
             delay_ns = 0
     return min(max(delay_ns, 0), LARGEST_SEQ)

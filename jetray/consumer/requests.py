@@ -12,7 +12,7 @@ from jetray.consumer.backup import backed_up
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
 from jetray.protocol import errors
-from jetray.protocol.api_json import decode_request, encode_response
+from jetray.protocol.api_json import decode_request, encode_response, is_empty_request
 from jetray.protocol.consumer_api import (
     LARGEST_SEQ,
     ResetRequest,
@@ -98,7 +98,7 @@ class Requests:
             self._tenure.port.answer(gateway, Response(request.id, body))
 
     def _info(self, body: bytes) -> Fields:
-        if body.strip(b"{} \t\r\n"):
+        if not is_empty_request(body):
             raise errors.REQUEST_NOT_EMPTY()
         return self._controls.info()
 

@@ -3,12 +3,12 @@
 import re
 from typing import Annotated
 
-from msgspec import DecodeError, Meta, Struct, json
+from msgspec import DecodeError, Meta, json
 from msgspec.structs import replace
 
 from jetray.consumer import statuses
 from jetray.consumer.limits import PULL_BYTES
-from jetray.protocol.api_json import Int64, decode_request
+from jetray.protocol.api_json import Int64, Strict, decode_request
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.durations import format_duration
 from jetray.protocol.errors import ApiError
@@ -18,7 +18,7 @@ _NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 _LOWEST_PRIORITY = 9
 
 
-class Wish(Struct, frozen=True, gc=False):
+class Wish(Strict, frozen=True, gc=False):
     batch: Int64 = 1
     max_bytes: Int64 = 0
     expires: Int64 = 0
@@ -57,7 +57,8 @@ def _parse(body: bytes) -> Wish:
     try:
         return _decode(body)
     except (DecodeError, UnicodeError, RecursionError):
-        return decode_request(body, Wish)  # slower; it allows nulls, and words the fault
+        # Slower, but it takes every spelling, and words the fault.
+        return decode_request(body, Wish, ignore_unknown=True)
 
 
 def _objection(wish: Wish, config: ConsumerConfig) -> bytes | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct, json
 
-from jetray.protocol import errors, headers
+from jetray.protocol import errors, go_json, headers
 
 T = TypeVar("T")
 
@@ -18,12 +18,12 @@ API_LEVEL = 5
 NAME_BYTES = 255
 DESCRIPTION_BYTES = 4 * 1024
 METADATA_BYTES = 128 * 1024
-JSON_DEPTH = 64  # fixed, so that all who read one request agree on whether it is valid
 NO_TIME = "0001-01-01T00:00:00Z"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _NAME = re.compile(r"[^ \t\r\n\f.*>\\/]+")
+_EMPTY = re.compile(rb"|null|\{\s*\}")
 _LEVEL = re.compile(rb"[+-]?\d{1,18}")
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`", re.DOTALL)
 _SERVER_METADATA = {"_nats.level": str(API_LEVEL), "_nats.ver": NATS_VERSION}
@@ -37,26 +37,30 @@ class Strict(Struct, frozen=True, forbid_unknown_fields=True):
     """A request, or a part of one, in which an unknown field is an error."""
 
 
-def decode_request(body: bytes, kind: type[T]) -> T:
-    """Read a request as nats-server does: no body is an empty object, and `null` is absence."""
+def decode_request(body: bytes, kind: type[T], *, ignore_unknown: bool = False) -> T:
+    """Read a request as nats-server does. `ignore_unknown` relaxes a `Strict` one."""
+    fields = request_fields(body, kind)
+    if ignore_unknown and isinstance(fields, dict) and issubclass(kind, Struct):
+        fields = {name: fields[name] for name in kind.__struct_encode_fields__ if name in fields}
     try:
-        return msgspec.convert(_without_nulls(json.decode(body.strip() or b"{}")), kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
         unknown = _UNKNOWN_FIELD.match(str(error))
         reason = f'json: unknown field "{unknown[1]}"' if unknown else error
         raise errors.INVALID_JSON(reason) from None
-    except RecursionError:
-        raise errors.INVALID_JSON("nested too deeply") from None
 
 
-def _without_nulls(value: Any, depth: int = 1) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    if depth > JSON_DEPTH:
-        raise errors.INVALID_JSON("nested too deeply")
-    if isinstance(value, list):
-        return [_without_nulls(item, depth + 1) for item in value]
-    return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
+def request_fields(body: bytes, kind: type) -> Any:
+    """A request as plain values, spelled as `kind` declares them, with their types unchecked."""
+    try:
+        return go_json.loads(body.strip() or b"{}", kind)
+    except ValueError as error:
+        raise errors.INVALID_JSON(error) from None
+
+
+def is_empty_request(body: bytes) -> bool:
+    """Whether a body is blank, `null`, or an object without members."""
+    return _EMPTY.fullmatch(body.strip()) is not None
 
 
 def level_met(header: bytes) -> bool:

@@ -3,12 +3,14 @@
 A stream is restored under an account that no client has, and takes its place in one step of meta.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct
 
+from jetray.protocol import go_json
 from jetray.protocol.api_json import Strict
 from jetray.protocol.errors import Declared
+from jetray.protocol.stream_api import StreamConfig
 
 SNAPSHOT_SUBJECT_INVALID = Declared(400, 10015, "deliver subject not valid")
 RESTORE_FAILED = Declared(500, 10062, "restore failed: {}")
@@ -30,7 +32,10 @@ class SnapshotRequest(Strict, frozen=True):
 
 
 class RestoreRequest(Struct, frozen=True):
-    config: dict[str, Any] = {}
+    # Plain values, since meta judges it later.
+    config: Annotated[
+        dict[str, Any], go_json.respelled(lambda config: go_json.canonical(config, StreamConfig))
+    ] = {}
 
 
 class Resume(Struct, frozen=True, array_like=True):

@@ -6,12 +6,12 @@ Durations are in nanoseconds, and a limit of -1 is no limit.
 import re
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field, to_builtins
 from msgspec.structs import asdict, replace
 
-from jetray.protocol import api_json, errors, group_api
+from jetray.protocol import api_json, errors, go_json, group_api
 from jetray.protocol.api_json import Int64, Strict, Unsigned
 from jetray.protocol.errors import ApiError
 from jetray.protocol.stream_api import StreamConfig
@@ -44,14 +44,17 @@ _SHORTEST_EXPIRY_NS = 1_000_000
 _PRIORITY_GROUP = re.compile(r"[a-zA-Z0-9/_=-]{1,16}")
 _PERCENTAGE = re.compile(r"(\+?[0-9]{1,18}%?)?")
 
+_DeliverPolicy = Annotated[
+    Literal["all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject"],
+    go_json.respelled(lambda policy: "all" if policy == "undefined" else policy),
+]
+
 
 class ConsumerConfig(Strict, frozen=True):
     durable_name: str = field(name="durable_name", default="")
     name: str = field(name="name", default="")
     description: str = field(name="description", default="")
-    deliver_policy: Literal[
-        "all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject"
-    ] = field(name="deliver_policy", default="all")
+    deliver_policy: _DeliverPolicy = field(name="deliver_policy", default="all")
     opt_start_seq: Unsigned = field(name="opt_start_seq", default=0)
     opt_start_time: str | None = field(name="opt_start_time", default=None)
     ack_policy: Literal["none", "all", "explicit", "flow_control"] = field(

@@ -1,8 +1,9 @@
 """The JSON of `INFO` and `CONNECT`."""
 
-from msgspec import DecodeError, Struct, convert, field, json
+from msgspec import Struct, convert, field, json
 from msgspec.structs import replace
 
+from jetray.protocol import go_json
 from jetray.protocol.framing import ProtocolError
 
 
@@ -58,12 +59,10 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 def decode_options(text: bytes) -> Options:
-    """As in nats-server, letter case in keys does not matter, and null means the default."""
+    """Read the JSON of a `CONNECT`."""
     try:
-        fields = json.decode(text.decode(errors="replace"), type=dict[str, object])
-        given = {key.lower(): value for key, value in fields.items() if value is not None}
-        options = convert(given, Options)
-    except (DecodeError, RecursionError) as fault:
+        options = convert(go_json.loads(text, Options), Options)
+    except ValueError as fault:
         raise ProtocolError(f"Parser Error: CONNECT: {fault}") from None
     if options.protocol not in (0, 1):
         raise ProtocolError("invalid client protocol")

@@ -4,12 +4,12 @@ Durations are in nanoseconds, and a limit of -1 is no limit.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import asdict, replace
 
-from jetray.protocol import api_json, errors, stream_sources
+from jetray.protocol import api_json, errors, go_json, stream_sources
 from jetray.protocol.api_json import Int32, Int64, Strict, Unsigned
 from jetray.protocol.errors import STREAM_INVALID_CONFIG as INVALID
 from jetray.protocol.stream_sources import Republish, StreamSource, SubjectTransform
@@ -20,6 +20,11 @@ MAX_SUBJECTS = 1024  # in one config; each is compared with every other
 SHORTEST_WINDOW_NS = 100_000_000
 DEFAULT_DUPLICATE_WINDOW_NS = 120 * 10**9
 LARGEST_FIRST_SEQ = 2**62
+
+# The one policy that nats-server takes in any letter case.
+_Discard = Annotated[
+    Literal["old", "new"], go_json.respelled(lambda v: v.lower() if isinstance(v, str) else v)
+]
 
 
 class Placement(Strict, frozen=True, omit_defaults=True):
@@ -46,7 +51,7 @@ class StreamConfig(Strict, frozen=True):
     max_age: Int64 = field(name="max_age", default=0)
     max_msgs_per_subject: Int64 = field(name="max_msgs_per_subject", default=-1)
     max_msg_size: Int32 = field(name="max_msg_size", default=-1)
-    discard: Literal["old", "new"] = field(name="discard", default="old")
+    discard: _Discard = field(name="discard", default="old")
     storage: Literal["file", "memory"] = field(name="storage", default="file")
     num_replicas: Int64 = field(name="num_replicas", default=1)
     no_ack: bool = field(name="no_ack", default=False)

@@ -11,7 +11,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from jetray.protocol import consumer_api, errors
-from jetray.protocol.api_json import NO_TIME, decode_request, encode_response
+from jetray.protocol.api_json import NO_TIME, decode_request, encode_response, is_empty_request
 from jetray.protocol.consumer_api import ConsumerConfig, Found, FoundPage, PageRequest, PauseRequest
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
@@ -122,7 +122,7 @@ class FeedRequests:
         return json.encode(Found(put.group, put.config.name))
 
     def _delete(self, request: Request) -> bytes:
-        if request.body.strip(b"{} \t\r\n"):
+        if not is_empty_request(request.body):
             raise errors.REQUEST_NOT_EMPTY()
         self._writer.drop(self._named(request).config.name)
         return encode_response("consumer_delete_response", {"success": True})

@@ -115,7 +115,7 @@ def _clashes(request: GetMessageRequest) -> bool:
 
 
 def _direct_request(subject: str, body: bytes) -> GetMessageRequest:
-    request = decode_request(body, GetMessageRequest)
+    request = decode_request(body, GetMessageRequest, ignore_unknown=True)
     if subject:
         if request != GetMessageRequest(no_hdr=request.no_hdr, max_bytes=request.max_bytes):
             raise _Refused(408, b"Bad Request")

@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
 from jetray.protocol import errors
-from jetray.protocol.api_json import decode_request, encode_response
+from jetray.protocol.api_json import decode_request, encode_response, is_empty_request
 from jetray.protocol.errors import ApiError
 from jetray.protocol.headers import status
 from jetray.protocol.letters import Address
@@ -189,7 +189,7 @@ class Requests:
 
     def _delete(self, body: bytes) -> Sliced[Fields]:
         request, contents = decode_request(body, DeleteMessageRequest), self._contents
-        if not body.strip(b"{} \t\r\n"):
+        if is_empty_request(body):
             raise errors.BAD_REQUEST()
         yield Wait.SETTLE
         if contents.config.sealed:
