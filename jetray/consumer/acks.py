@@ -11,6 +11,7 @@ from jetray.protocol.api_json import Int64, decode_request
 from jetray.protocol.consumer_api import LARGEST_SEQ
 from jetray.protocol.durations import parse_duration
 from jetray.protocol.errors import ApiError
+from jetray.protocol.group_api import Renewal
 from jetray.protocol.numerals import ACK_DIGITS, ACK_TOKENS, ack_numbers
 
 ACK = b"+ACK"
@@ -18,6 +19,7 @@ PLAIN_ACKS = (ACK, b"", b"+OK")
 NAK = b"-NAK"
 NEXT = b"+NXT"
 PROGRESS = b"+WPI"
+RENEWAL = b"+WPI {"
 TERM = b"+TERM"
 
 
@@ -37,6 +39,7 @@ class Delivery(Struct, gc=False):
 
 class _NakOptions(Struct):
     delay: Int64 = 0
+    jetray_spare: bool = False
 
 
 def delivery_of(subject: bytes) -> Delivery | None:
@@ -64,6 +67,18 @@ def plain_columns(
 
 def term_reason(payload: bytes) -> bytes:
     return payload.removeprefix(TERM).strip()[:REASON_BYTES]
+
+
+def renewal_of(payload: bytes) -> Renewal:
+    return decode_request(payload.removeprefix(PROGRESS), Renewal)
+
+
+def nak_spares(payload: bytes) -> bool:
+    """Whether a nak asks that its delivery not count towards a group's `max_deliver`."""
+    try:
+        return decode_request(payload.removeprefix(NAK), _NakOptions).jetray_spare
+    except ApiError:
+        return False
 
 
 def nak_delay_ns(payload: bytes) -> int:

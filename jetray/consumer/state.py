@@ -118,6 +118,12 @@ class State(Struct):
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
             case steps.Rest() | steps.Void() | steps.Park() | steps.Unpark():
                 self._change_hold(step)
+            case steps.Supervise():
+                self.holds.supervised |= step.seqs
+            case steps.Suspect():
+                self.holds.suspects |= step.seqs
+            case steps.Blame():
+                self.holds.blamed[step.seq] = step.delay_ns
             case steps.Skip():
                 self.cursor = step.cursor
             case steps.Restore():
@@ -163,6 +169,7 @@ class State(Struct):
         holds = self.holds
         if isinstance(step, steps.Rest):
             holds.resting.update(step.seqs)
+            holds.end_supervision(BitMap64(step.seqs))
             self._retime(step.seqs, 0, step.at_ns, step.delay_ns)
             for seq in step.seqs if step.spared else ():
                 holds.spared[seq] = holds.spared.get(seq, 0) + 1

@@ -10,6 +10,8 @@ DELETED = status(409, b"Consumer Deleted")
 LEADERSHIP_CHANGE = status(409, b"Leadership Change")
 PIN_MISMATCH = status(423, b"Nats-Pin-Id mismatch")
 FLOW_CONTROL = status(100, b"FlowControl Request")
+LEASE_RENEWED = status(200, b"Lease Renewed")
+LEASE_ENDED = status(409, b"Lease Ended")
 
 # These end a pull with `unfulfilled`.
 TIMEOUT = b"408 Request Timeout"

@@ -140,8 +140,30 @@ class Unpark(_Step, tag=17):
     seq: int
 
 
+class Supervise(_Step, tag=30):
+    """These have just been leased to supervised members."""
+
+    seqs: BitMap64
+
+
+class Suspect(_Step, tag=31):
+    """These were leased to a supervised member when it crashed, and are to be retried alone."""
+
+    seqs: BitMap64
+
+
+class Blame(_Step, tag=32):
+    """If this lease ends with no answer, the delivery counts and the retry has this delay."""
+
+    seq: int
+    delay_ns: int
+
+
 Step = (
     Grant
+    | Supervise
+    | Suspect
+    | Blame
     | Rest
     | Void
     | Park

@@ -31,6 +31,7 @@ class Wish(Strict, frozen=True, gc=False):
     priority: Int64 = 0
     jetray_member: Annotated[str, Meta(max_length=MEMBER_CHARACTERS)] = ""
     jetray_run: Annotated[int, Meta(ge=1, le=LONGEST_RUN)] = 1
+    jetray_supervised: bool = False
 
 
 _decode = json.Decoder(Wish).decode

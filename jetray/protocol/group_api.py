@@ -19,6 +19,7 @@ MEMBER_CHARACTERS = 128
 LONGEST_RUN = 256
 KEYS_PAGE = 1000
 DEFAULT_MAX_DELIVER = 5  # with a dead-letter subject
+MIN_SUPERVISED_LEASE_S = 10.0  # whatever `ack_wait` is, so that it outlasts an election
 
 _DIGEST_BYTES = 16
 _KEY_SETTING = re.compile(r"subject|header:[!-9;-~]{1,256}|tokens:[1-9]\d{0,2}(, ?[1-9]\d{0,2})*")
@@ -47,6 +48,13 @@ class KeyRequest(Strict, frozen=True):
 
 class EvictRequest(Strict, frozen=True):
     member: str
+
+
+class Renewal(Struct, frozen=True, omit_defaults=True):
+    """What may follow `+WPI`. Then the reply says whether the lease stands."""
+
+    blame: bool = False  # if the lease ends with no answer, the delivery counts
+    delay: Count = 0  # before the retry that follows such an end
 
 
 class ReplayRequest(Strict, frozen=True):

@@ -27,7 +27,7 @@ from jetray.stream.bitmaps import between
 from jetray.stream.feed_letters import Form
 
 _SAMPLED_MEMBERS = 64
-_OURS = (b"Jetray-Key", b"Jetray-Lease")
+_OURS = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect")
 
 
 class _Hand(Struct, gc=False):
@@ -131,6 +131,7 @@ class Grants:
         seqs: list[int] = []
         keys: list[bytes] = []
         members: list[str] = []
+        supervised: list[int] = []
         unread: list[Key] = []
         fronts, busy, waiting, reply = self._fronts, lines.busy, lines.seqs, self._reply
         headers_only = tenure.config.headers_only
@@ -159,6 +160,8 @@ class Grants:
             marks = b"Jetray-Key: %b\r\n" % quoted(name) if name else b""
             if wish.jetray_run > 1:
                 marks += b"Jetray-Lease: %d\r\n" % (delivery + 1)
+            if retry and run[0] in self._holds.suspects:
+                run, marks = run[:1], marks + b"Jetray-Suspect: true\r\n"
             n = 0
             for seq in run:
                 n += 1
@@ -179,6 +182,8 @@ class Grants:
                 left -= n * lines.grant(key, run)
                 delivery, room, hand.room = delivery + n, room - n, hand.room - n
                 seqs += run
+                if wish.jetray_supervised:
+                    supervised += run
                 keys += (name,) * n
                 members += (hand.member,) * n
             elif pull.left_bytes < wish.max_bytes:
@@ -192,6 +197,8 @@ class Grants:
             outlet.hand_out(hand.pull, hand.lot, too_large=False)
         if seqs:
             self._record(seqs, keys, members)
+        if supervised:
+            tenure.record(steps.Supervise(BitMap64(supervised)))
 
     def _choose(self, key: Key, seq: int, retry: bool, tiers: dict[Hashable, Tier]) -> Hashable:
         if not retry:

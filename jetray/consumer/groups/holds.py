@@ -23,6 +23,11 @@ class Holds(Struct):
     # Deliveries that do not count towards `max_deliver`.
     spared: dict[int, int] = field(name="spared", default_factory=dict)
     parked: dict[int, bytes] = field(name="parked", default_factory=dict)  # with the reason
+    # Leased to supervised members; see `supervised.py`.
+    supervised: BitMap64 = field(name="supervised", default_factory=BitMap64)
+    suspects: BitMap64 = field(name="suspects", default_factory=BitMap64)  # to be handled alone
+    # Supervised leases that count even if they end with no answer, with the delay of the retry.
+    blamed: dict[int, int] = field(name="blamed", default_factory=dict)
 
     @property
     def leased(self) -> int:
@@ -39,3 +44,13 @@ class Holds(Struct):
             for seq in seqs:
                 self.spared.pop(seq, None)
                 self.parked.pop(seq, None)
+        self.end_supervision(seqs)
+
+    def end_supervision(self, seqs: BitMap64) -> None:
+        """The leases of these have ended."""
+        if self.supervised:
+            self.supervised -= seqs
+        if self.suspects:
+            self.suspects -= seqs
+        for seq in seqs if self.blamed else ():
+            self.blamed.pop(seq, None)

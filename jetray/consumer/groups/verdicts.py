@@ -11,12 +11,14 @@ from collections.abc import Callable
 
 from pyroaring import BitMap64
 
-from jetray.consumer import acks, limits, steps
+from jetray.consumer import acks, limits, statuses, steps
 from jetray.consumer.acks import Delivery
 from jetray.consumer.dead_letters import MAX_DELIVER, terminated
+from jetray.consumer.groups import supervised
 from jetray.consumer.groups.lines import Lines
 from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.tenure import Tenure
+from jetray.protocol.errors import ApiError
 from jetray.protocol.group_api import ON_DEAD
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Acks
@@ -64,21 +66,22 @@ class Verdicts(Outcomes):
         self._forget((pending - shutting) | (gone & state.exhausted) | (gone & holds.skipped))
 
     def expire(self) -> None:
-        holds = self._holds
+        holds, ended = self._holds, []
         for seq in self.leases.overdue(limits.TURN_LEASES):
             if seq in holds.resting:
                 self.lines.reconsider(holds.held[seq][0] or seq)
-            elif seq in holds.held:
-                self._end_lease(seq)
+            elif supervised.extend_to_minimum(self._tenure, seq):
+                self.leases.retimed([seq])
+            else:
+                ended.append(seq)
+        if ended:
+            supervised.end_unanswered(self._tenure, ended, self._end_lease)
 
     def evict(self, member: str) -> int:
         """End a member's leases as if they had timed out, and count them."""
-        holds, count = self._holds, 0
-        for seq in self._tenure.state.pending - holds.resting:
-            if seq in holds.held and holds.held[seq][1] == member and seq not in holds.resting:
-                self._end_lease(seq)
-                count += 1
-        return count
+        held, leased = self._holds.held, self._tenure.state.pending - self._holds.resting
+        seqs = [seq for seq in leased if held[seq][1] == member]
+        return supervised.end_unanswered(self._tenure, seqs, self._end_lease)
 
     def unpark(self, seq: int, skip: bool) -> None:
         holds = self._holds
@@ -98,6 +101,13 @@ class Verdicts(Outcomes):
         acked = BitMap64()
         for delivery, reply, payload in self._answers(letter):
             seq = delivery.seq
+            if payload.startswith(acks.RENEWAL):
+                self._acknowledge(self._covered(acked))
+                acked = BitMap64()
+                status = self._renew(delivery, payload)
+                if reply:
+                    tenure.outbox.status(gateway, reply, status)
+                continue
             if seq in holds.skipped:
                 continue
             hold = holds.held.get(seq)
@@ -126,6 +136,20 @@ class Verdicts(Outcomes):
                 tenure.outbox.receipts.add(gateway, [reply])
         self._acknowledge(self._covered(acked))
 
+    def _renew(self, delivery: Delivery, payload: bytes) -> bytes:
+        """Extend the delivery's lease if it stands, and return the status that says so."""
+        try:
+            renewal = acks.renewal_of(payload)
+        except ApiError as error:
+            return statuses.bad_request(error.body.description)
+        hold = self._holds.held.get(delivery.seq)
+        if hold is None or hold[2] != delivery.consumer_seq or delivery.seq in self._holds.resting:
+            return statuses.LEASE_ENDED
+        self._answer(delivery, acks.PROGRESS)
+        if renewal.blame:
+            self._tenure.record(steps.Blame(delivery.seq, renewal.delay))
+        return statuses.LEASE_RENEWED
+
     def _overtakes(self, seq: int, acked: BitMap64) -> bool:
         line, void = self.lines.busy[self._holds.held[seq][0] or seq], self._holds.void
         return not all(each in acked or each in void for each in line[: line.index(seq)])
@@ -134,7 +158,7 @@ class Verdicts(Outcomes):
         tenure, seq = self._tenure, delivery.seq
         if payload.startswith(acks.NAK):
             self._advise_nak(delivery)
-            self._end_lease(seq, acks.nak_delay_ns(payload))
+            self._end_lease(seq, acks.nak_delay_ns(payload), spared=acks.nak_spares(payload))
         elif payload.startswith(acks.TERM):
             reason = acks.term_reason(payload)
             self._advise_end(delivery, reason.decode(errors="replace"))
@@ -145,7 +169,9 @@ class Verdicts(Outcomes):
             tenure.record(steps.Postpone(leased, tenure.clock_ns, steps.ACK_WAIT))
             self.leases.retimed(leased)
 
-    def _end_lease(self, seq: int, delay_ns: int = 0, verdict: bytes = b"") -> None:
+    def _end_lease(
+        self, seq: int, delay_ns: int = 0, verdict: bytes = b"", spared: bool = False
+    ) -> None:
         """The message failed. Those behind it in its run come back, and are not blamed."""
         tenure, holds = self._tenure, self._holds
         key = holds.held[seq][0] or seq
@@ -153,7 +179,7 @@ class Verdicts(Outcomes):
         behind = [each for each in line[line.index(seq) + 1 :] if each not in holds.resting]
         if behind:
             tenure.record(steps.Rest(behind, tenure.clock_ns, 0, spared=True))
-        tenure.record(steps.Rest([seq], tenure.clock_ns, delay_ns, spared=False))
+        tenure.record(steps.Rest([seq], tenure.clock_ns, delay_ns, spared))
         deliveries = tenure.state.deliveries_of(seq)
         needed = seq not in holds.void
         if needed and verdict:
