@@ -61,7 +61,8 @@ def _about_a_group(command: Command) -> Callable[..., None]:
 @click.option(
     "--on-dead",
     type=click.Choice(["continue", "hold"]),
-    help="Whether a failed message's key goes on, or is parked.  [default: continue]",
+    help="Whether a failed message's key goes on, or is parked."
+    "  [default: continue with --dead-letter, or hold]",
 )
 @click.option("--max-deliver", type=int, default=0, help="[default: 5 with --dead-letter, or any]")
 @click.option("--ack-wait", type=Duration(), default="30s", show_default=True, help="Of a lease.")
@@ -106,6 +107,8 @@ async def members(session: Session, names: str) -> None:
         f"Keys: {info.ready_keys:,} ready, {info.leased_keys:,} leased, {info.delayed_keys:,}"
         f" delayed, {info.parked_keys:,} parked. Messages waiting: {info.waiting_messages:,}."
     )
+    if info.keyless_messages:
+        click.echo(f"Messages with no key, which run in no order: {info.keyless_messages:,}.")
     rows = [(each.name, f"{each.leases:,}", f"{each.asking:,}") for each in info.members]
     print_table(["Member", "Leases", "Asking for"], rows)
 
@@ -137,30 +140,39 @@ async def keys(session: Session, names: str, key: str, limit: int, offset: int) 
 
 
 _only_at = click.option(
-    "--sequence", type=click.IntRange(0), default=0, help="Only if it is parked at this message."
+    "--sequence",
+    type=click.IntRange(0),
+    default=0,
+    help="Only if it is parked at this message. With no KEY: this message, which has no key.",
 )
 
 
+def _parked(key: str, sequence: int) -> KeyRequest:
+    if not key and not sequence:
+        raise click.UsageError("Give a KEY, or --sequence for a message that has no key.")
+    return KeyRequest(key, sequence)
+
+
 @group.command()
 @_about_a_group
-@click.argument("key")
+@click.argument("key", default="")
 @_only_at
 async def release(session: Session, names: str, key: str, sequence: int) -> None:
     """Try a parked key's failed message again."""
-    request = KeyRequest(key, sequence)
+    request = _parked(key, sequence)
     done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], request)
-    click.echo(plain(f"Released {key} at message {done['sequence']}."))
+    click.echo(plain(f"Released {key or '(none)'} at message {done['sequence']}."))
 
 
 @group.command()
 @_about_a_group
-@click.argument("key")
+@click.argument("key", default="")
 @_only_at
 async def skip(session: Session, names: str, key: str, sequence: int) -> None:
     """Give up on a parked key's failed message, and go on with the next."""
-    request = KeyRequest(key, sequence)
+    request = _parked(key, sequence)
     done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], request)
-    click.echo(plain(f"Skipped message {done['sequence']} of {key}."))
+    click.echo(plain(f"Skipped message {done['sequence']} of {key or '(none)'}."))
 
 
 @group.command()

@@ -21,6 +21,7 @@ from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Replies
 
 MAX_DELIVER = b"max_deliver"
+TOO_MANY_HOPS = b"it has been a dead letter %d times, so there is a loop" % dead_letters.MOST_HOPS
 
 _LOOPS = "since an update of the stream, it would loop back to this consumer"
 
@@ -31,11 +32,18 @@ def terminated(reason: bytes) -> bytes:
 
 
 class DeadLetters:
-    def __init__(self, tenure: Tenure, acknowledge: Callable[[BitMap64], None]) -> None:
+    def __init__(
+        self,
+        tenure: Tenure,
+        acknowledge: Callable[[BitMap64], None],
+        end_loop: Callable[[BitMap64], None],
+    ) -> None:
+        """`acknowledge` gets those that are stored, and `end_loop` those with too many hops."""
         self.unsent = Recall()
         self.problem = ""  # why the last one was not stored
         self._tenure = tenure
         self._acknowledge = acknowledge
+        self._end_loop = end_loop
         self._sent: dict[bytes, int] = {}  # reply subject: sequence
         self._stored = BitMap64()
         self._confirmations: dict[int, tuple[Address, bytes]] = {}
@@ -115,6 +123,11 @@ class DeadLetters:
         tenure, port, spec = self._tenure, self._tenure.port, self._tenure.spec
         batch = self.unsent.peek(self.room)
         if not batch.seqs:
+            return
+        hops = zip(batch.seqs, map(dead_letters.hops, batch.headers), strict=True)
+        if looping := BitMap64([seq for seq, count in hops if count >= dead_letters.MOST_HOPS]):
+            self._end_loop(looping)
+            port.wake(port.now.mono_s)
             return
         self.unsent.discard(batch.seqs)
         prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()

@@ -6,7 +6,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import acks, limits, steps
 from jetray.consumer.acks import Delivery
-from jetray.consumer.dead_letters import MAX_DELIVER, DeadLetters, terminated
+from jetray.consumer.dead_letters import MAX_DELIVER, TOO_MANY_HOPS, DeadLetters, terminated
 from jetray.consumer.leases import Leases
 from jetray.consumer.recall import Recall
 from jetray.consumer.tenure import Tenure
@@ -27,7 +27,7 @@ class Outcomes:
         """`pull` gets the gateway, reply and body of a `+NXT`; `other` gets what is no ack."""
         self.due = Recall()  # for redelivery
         self.leases = Leases(tenure)
-        self.dead_letters = DeadLetters(tenure, self._acknowledge)
+        self.dead_letters = DeadLetters(tenure, self._acknowledge, self._end_loop)
         self._tenure = tenure
         self._pull = pull
         self._other = other
@@ -36,7 +36,7 @@ class Outcomes:
         """Work out afresh, from the state and the config, what is due and when."""
         self.due = Recall()
         if self._tenure.state.dying and not self._tenure.config.dead_letter:
-            self._exhaust(BitMap64(self._tenure.state.dying))
+            self._keep(dict(self._tenure.state.dying))
         self.leases.rebuild()
         self.dead_letters.rebuild()
 
@@ -54,7 +54,7 @@ class Outcomes:
 
     def forget(self, gone: BitMap64) -> None:
         state = self._tenure.state
-        self._advise_dropped(gone & state.pending)
+        self._advise_ended(gone & state.pending)
         self._forget((gone & state.pending) | (gone & state.exhausted))
 
     def expire(self) -> None:
@@ -137,6 +137,14 @@ class Outcomes:
         self._leave(seqs)
         self._tenure.record(steps.Exhaust(seqs))
 
+    def _keep(self, reasons: dict[int, bytes]) -> None:
+        """These were to become dead letters and cannot, so they stay in the stream."""
+        self._exhaust(BitMap64(reasons))
+
+    def _end_loop(self, seqs: BitMap64) -> None:
+        self._advise_ended(seqs, TOO_MANY_HOPS.decode())
+        self._keep(dict.fromkeys(seqs, TOO_MANY_HOPS))
+
     def _leave(self, seqs: BitMap64) -> None:
         """These are about to be pending no more."""
         self.due.discard(seqs)
@@ -207,11 +215,11 @@ class Outcomes:
         fields = {"stream_seq": seq, "deliveries": self._tenure.state.deliveries_of(seq)}
         self._tenure.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
 
-    def _advise_dropped(self, seqs: BitMap64) -> None:
+    def _advise_ended(self, seqs: BitMap64, reason: str = _DROPPED) -> None:
         state = self._tenure.state
         for seq in seqs if len(seqs) <= limits.GONE_ADVISORIES else ():
             delivery = Delivery(state.deliveries_of(seq), seq, state.delivery_of(seq)[0])
-            self._advise_end(delivery, _DROPPED)
+            self._advise_end(delivery, reason)
 
     def _advise_end(self, delivery: Delivery, reason: str) -> None:
         fields = {**delivery.fields(), **({"reason": reason} if reason else {})}

@@ -118,6 +118,8 @@ class State(Struct):
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
             case steps.Rest() | steps.Void() | steps.Park() | steps.Unpark():
                 self._change_hold(step)
+            case steps.Rekey():
+                self.holds.rekey(step.keys)
             case steps.Supervise():
                 self.holds.supervised |= step.seqs
             case steps.Suspect():
@@ -150,6 +152,7 @@ class State(Struct):
         holds, granted, first = self.holds, BitMap64(step.seqs), self.delivery + 1
         again, fresh = granted & self.pending, granted - self.pending
         self.keyed = True
+        holds.keyless += step.keyless
         if again:
             holds.resting -= again
             self.redelivered |= again
@@ -180,6 +183,7 @@ class State(Struct):
                 self.unreleased |= step.seqs
         elif isinstance(step, steps.Park):
             holds.parked[step.seq] = step.reason
+            self.dying.pop(step.seq, None)
         else:
             del holds.parked[step.seq]
             holds.spared[step.seq] = self.deliveries_of(step.seq)
@@ -240,6 +244,7 @@ class State(Struct):
     def _start(self, cursor: int) -> None:
         self._finish(self.unfinished | self.pending)
         self.starts += 1
+        self.holds.keyless = 0
         self.cursor = self.floor_seq = cursor
         self.delivery = self.floor_delivery = self.delivered_ns = self.acked_ns = 0
 

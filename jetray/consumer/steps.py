@@ -111,6 +111,7 @@ class Grant(_Step, tag=13):
     members: list[str]
     at_ns: int
     skipped: BitMap64  # passed by the cursor, and still to be delivered
+    keyless: int = 0  # of the first deliveries, how many have no key
 
 
 class Rest(_Step, tag=14):
@@ -140,6 +141,12 @@ class Unpark(_Step, tag=17):
     seq: int
 
 
+class Rekey(_Step, tag=18):
+    """These pending messages had no key, and have one now that headers match in any case."""
+
+    keys: dict[int, bytes]
+
+
 class Supervise(_Step, tag=30):
     """These have just been leased to supervised members."""
 
@@ -161,6 +168,7 @@ class Blame(_Step, tag=32):
 
 Step = (
     Grant
+    | Rekey
     | Supervise
     | Suspect
     | Blame

@@ -10,13 +10,15 @@ from jetray.protocol.errors import ErrorBody
 SUBJECT = b"Jetray-Subject"
 REVIVE = "GROUP.REVIVE"
 NO_ANSWER = "no stream has acknowledged it"
+MOST_HOPS = 8  # times that a message is copied as a dead letter, with no replay between
 
+_HOPS = b"Jetray-Hops"
 _ID = b"Nats-Msg-Id"
 _FIRST_ID = b"Jetray-Msg-Id"
 # Orders to the stream that a message was published to, and an earlier death's marks.
 _LEFT_OUT = re.compile(
     rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
-    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key)"
+    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key|Hops)"
 )
 # Orders that another stream would refuse or obey. They are kept under other names.
 _SET_ASIDE = re.compile(rb"(?<=\n)(?=Nats-(TTL|Incr|Schedule[^:\r\n]*):)")
@@ -42,7 +44,14 @@ def dead(original: bytes, message_id: bytes, marks: list[headers.Field]) -> byte
     ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REVIVED)
     kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
     block = _SET_ASIDE.sub(_WAS, _plain(original))
-    return headers.extend(block, [(_ID, message_id), *marks, *kept_id])
+    count = (_HOPS, b"%d" % (hops(original) + 1))
+    return headers.extend(block, [(_ID, message_id), *marks, count, *kept_id])
+
+
+def hops(block: bytes) -> int:
+    """How often the message has been copied as a dead letter. In a loop, it keeps rising."""
+    count = headers.lookup(block, _HOPS) or b""
+    return int(count) if len(count) == 1 and count.isdigit() else 0
 
 
 def revived(block: bytes) -> bytes:

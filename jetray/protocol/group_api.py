@@ -31,6 +31,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 NOT_A_GROUP = errors.Declared(400, 10003, f"consumer is not a message group: it has no {KEY}")
 KEY_NOT_PARKED = errors.Declared(400, 10003, "key '{}' is not parked")
+MESSAGE_NOT_PARKED = errors.Declared(400, 10003, "no message without a key is parked at {}")
 PARKED_ELSEWHERE = errors.Declared(400, 10003, "the key is parked at another message, {}")
 REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be sent back: {}")
 
@@ -42,7 +43,7 @@ class KeysRequest(Strict, frozen=True):
 
 
 class KeyRequest(Strict, frozen=True):
-    key: str
+    key: str = ""  # or none, for the message at `sequence`, which has no key
     sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
 
 
@@ -76,6 +77,7 @@ class GroupInfo(Struct, frozen=True):
     parked_keys: int
     waiting_messages: int
     members: list[Member]
+    keyless_messages: int  # waiting, or delivered since the group was created or reset
 
 
 class KeyInfo(Struct, omit_defaults=True):
@@ -111,6 +113,20 @@ def check_settings(metadata: Mapping[str, str]) -> None:
         raise errors.CONSUMER_CREATE(f"{ON_DEAD} needs {KEY}")
 
 
+def parks(metadata: Mapping[str, str], has_dead_letters: bool) -> bool:
+    """Whether a message that fails for good parks its key.
+
+    The default is never stored, so it follows an update that adds or removes dead letters.
+    """
+    return metadata.get(ON_DEAD, "continue" if has_dead_letters else "hold") == "hold"
+
+
+def token_numbers(setting: str) -> list[int]:
+    """The subject tokens that make the key, counted from 1. Empty for other kinds of key."""
+    kind, _, detail = setting.partition(":")
+    return [int(each) for each in detail.split(",")] if kind == "tokens" else []
+
+
 def is_in_header(setting: str) -> bool:
     return setting.startswith("header:")
 
@@ -119,12 +135,12 @@ def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
     """Gives the keys of header blocks or of subjects, as the setting needs; `b""` for none."""
     kind, _, detail = setting.partition(":")
     name = detail.encode()
-    places = [int(each) - 1 for each in detail.split(",")] if kind == "tokens" else [0]
-    last, lookup = max(places), headers.lookup
+    places = [number - 1 for number in token_numbers(setting)]
+    last, lookup = max(places, default=0), headers.lookup
 
     def read(texts: Sequence[bytes]) -> list[bytes]:
         if kind == "header":
-            keys = [lookup(block, name) or b"" for block in texts]
+            keys = [lookup(block, name) or _lookup_in_any_case(block, name) for block in texts]
         elif kind == "subject":
             keys = list(texts)
         else:
@@ -141,6 +157,13 @@ def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
 def quoted(key: bytes) -> bytes:
     """A key as `Jetray-Key` and the API show it."""
     return quote_from_bytes(key, safe="").encode() if key.translate(None, _UNQUOTED) else key
+
+
+def _lookup_in_any_case(block: bytes, name: bytes) -> bytes:
+    start = block.lower().find(b"\r\n%b:" % name.lower())
+    if start < 0:
+        return b""
+    return headers.lookup(block, block[start + 2 : start + 2 + len(name)]) or b""
 
 
 def _short(key: bytes) -> bytes:

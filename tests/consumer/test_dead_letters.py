@@ -36,6 +36,7 @@ def test_message_out_of_deliveries_is_copied_and_only_then_removed(rig):
         "Jetray-Time": copy.headers["Jetray-Time"],
         "Jetray-Deliveries": "2",
         "Jetray-Reason": "max_deliver",
+        "Jetray-Hops": "1",
         "Jetray-Msg-Id": "first",
     }
     assert rig.live() == [1]
@@ -118,6 +119,24 @@ def test_nothing_but_a_streams_ack_counts_as_stored(rig, answer):
     rig.ack(*rig.pull(), body="+TERM")
     rig.ack(*rig.published(), body=answer)
     assert rig.live() == [1]
+
+
+@pytest.mark.parametrize("group", [{}, {"jetray.group.key": "subject"}])
+def test_loop_through_other_streams_ends_and_the_message_stays(group):
+    rig = Rig(1, retention="workqueue")
+    rig.create(metadata={"jetray.dead_letter": "dead", **group})
+    rig.publish("s.a", b"poison")
+    for _ in range(dead_letters.MOST_HOPS):
+        rig.ack(*rig.pull(), body="+TERM")
+        (copy,) = rig.published()
+        rig.ack(copy, body=STORED)
+        rig.publish("s.a", copy.data, copy.headers)
+    rig.ack(*rig.pull(), body="+TERM")
+    assert "there is a loop" in rig.advisories("terminated")[-1]["reason"]
+    assert (rig.published(), rig.pull(), rig.live()) == ([], [], [9])
+    if group:
+        rig.call(rig.groups["C"], "SKIP", ["C"], {"key": "s.a"}, family="GROUP")
+        assert (rig.published(), rig.live()) == ([], [])
 
 
 def test_subject_that_a_transform_would_bring_back_is_refused():

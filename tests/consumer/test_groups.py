@@ -1,3 +1,4 @@
+from collections import Counter
 from random import Random
 
 import pytest
@@ -10,6 +11,8 @@ from tests.stream.rig import code, message
 KEY = "jetray.group.key"
 DEAD = {"jetray.dead_letter": "dead"}
 HOLD = {"jetray.group.on_dead": "hold"}
+CONTINUE = {"jetray.group.on_dead": "continue"}
+WORK_QUEUE = {"retention": "workqueue"}
 STORED = '{"stream":"DEAD","seq":1}'
 
 
@@ -126,6 +129,32 @@ def test_members_take_turns_at_new_keys():
     assert sorted(got.to for got in rig.received()) == ["c1", "c1", "c2", "c2"]
 
 
+@pytest.mark.parametrize(("keys", "leases"), [(10, [2, 2, 3, 3]), (6, [1, 1, 2, 2])])
+@pytest.mark.parametrize("together", [False, True])
+def test_members_that_join_later_get_their_share_of_the_keys(keys, leases, together):
+    rig = Group([str(n % keys) for n in range(400)], stream={"replicas": 1})
+    held = rig.pull(500, to="first", jetray_member="first")
+    for member in "xyz":
+        rig.request(to=member, batch=500, jetray_member=member)
+    for _ in range(3 if together else 3 * keys):
+        count = keys if together else 1
+        rig.ack(*held[:count])
+        held = held[count:] + rig.received()
+    assert sorted(Counter(got.to for got in held).values()) == leases
+
+
+def test_keys_stay_with_members_that_have_even_shares():
+    rig = Group([str(n % 6) for n in range(60)], stream={"replicas": 1})
+    for member in "xyz":
+        rig.request(to=member, batch=500, jetray_member=member)
+    held, owners = rig.received(), set()
+    for count in [1, 6, 2, 3, 6, 1, 1, 6]:
+        owners |= {(got.subject, got.to) for got in held}
+        rig.ack(*held[:count])
+        held = held[count:] + rig.received()
+    assert len(owners) == 6
+
+
 def test_only_the_present_delivery_may_refuse_terminate_or_extend():
     rig = Group("aa", ack_wait=SECOND)
     (old,) = rig.take()
@@ -203,10 +232,49 @@ def test_key_moves_on_only_after_its_dead_letter_is_stored():
 
 
 @pytest.mark.parametrize("body", ["-NAK", "+TERM"])
-def test_key_goes_on_past_a_dead_message_by_default(body):
-    rig = Group("aa", max_deliver=1)
+def test_key_goes_on_past_a_dead_message_if_it_is_told_to(body):
+    rig = Group("aa", more=CONTINUE, max_deliver=1)
     rig.ack(*rig.take(), body=body)
     assert shown(rig.take()) == [2]
+
+
+@pytest.mark.parametrize("body", ["-NAK", "+TERM"])
+def test_key_is_parked_by_default_if_there_is_no_dead_letter_subject(body):
+    rig = Group(["1.paid", "1.shipped"], "tokens:2", max_deliver=1, stream=WORK_QUEUE)
+    rig.ack(*rig.take(), body=body)
+    assert (rig.take(), rig.live(), rig.keys()["1"]["state"]) == ([], [1, 2], "parked")
+    # Nothing is stored for the default, so groups from before it get it too.
+    assert "jetray.group.on_dead" not in rig.info()["config"]["metadata"]
+
+
+def test_removing_the_dead_letter_subject_parks_what_waited_and_what_fails_later():
+    rig = Group("aabb", more=DEAD, stream=WORK_QUEUE)
+    a, b = rig.take(9)
+    rig.ack(a, body="+TERM early")
+    rig.create(metadata={KEY: "subject"})
+    rig.ack(b, body="+TERM late")
+    rig.consumer_fails_over()
+    assert [each["why"] for each in rig.keys().values()] == [
+        "terminated: early",
+        "terminated: late",
+    ]
+    assert (rig.take(9), rig.live()) == ([], [1, 2, 3, 4])
+    rig.control("RELEASE", key="s.a")
+    assert shown(rig.take(9)) == [1]
+
+
+def test_message_without_a_key_is_parked_by_itself():
+    rig = Group("aaaa", key="header:Order", stream=WORK_QUEUE)
+    rig.ack(*rig.take(3), body="+TERM")
+    assert (shown(rig.take(9)), rig.live()) == ([4], [1, 2, 3, 4])
+    listed = [(each["sequence"], each["state"]) for each in rig.control("KEYS")["keys"]]
+    assert listed == [(1, "parked"), (2, "parked"), (3, "parked"), (4, "leased")]
+    assert "no message without a key" in rig.control("SKIP", sequence=4)["error"]["description"]
+    rig.control("RELEASE", sequence=2)
+    rig.control("SKIP", sequence=3)
+    assert (shown(rig.take(9)), rig.live()) == ([2], [1, 2, 4])
+    rig.api("PURGE", seq=2)
+    assert rig.control("INFO")["parked_keys"] == 0
 
 
 def test_held_key_is_parked_until_it_is_released_or_skipped():
@@ -242,7 +310,7 @@ def test_parked_key_outlives_its_message():
 
 
 def test_failure_in_a_run_returns_the_rest_in_order_and_unblamed():
-    rig = Group("aaaa", max_deliver=2)
+    rig = Group("aaaa", more=CONTINUE, max_deliver=2)
     run = rig.take(9, jetray_run=3)
     assert [(got.seq, got.headers["Jetray-Lease"]) for got in run] == [(1, "1"), (2, "1"), (3, "1")]
     rig.ack(run[0])

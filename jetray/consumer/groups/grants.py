@@ -1,7 +1,7 @@
 """Leases a group's ready keys to its members, in turn.
 
-A key goes to the member that finished its last message, if that one is asking; a retry goes to
-another than the one that failed; and otherwise members take turns.
+A key goes to the member that finished its last message, if that one is asking and has less than
+its share; a retry goes to another than the one that failed; and otherwise members take turns.
 """
 
 from collections.abc import Hashable
@@ -12,6 +12,8 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits, steps
 from jetray.consumer.groups.lines import Key
+from jetray.consumer.groups.loads import next_in_turn
+from jetray.consumer.groups.rekeying import Rekeying
 from jetray.consumer.groups.verdicts import Verdicts
 from jetray.consumer.outbox import Lot
 from jetray.consumer.pulls import PullOutlet
@@ -19,7 +21,7 @@ from jetray.consumer.recall import Body
 from jetray.consumer.source import Source
 from jetray.consumer.supply import Outlet, reply_prefix
 from jetray.consumer.tenure import Tenure
-from jetray.consumer.waiting import Pull, Tier
+from jetray.consumer.waiting import Pull
 from jetray.protocol import headers
 from jetray.protocol.group_api import quoted
 from jetray.store.messages import Batch
@@ -59,6 +61,7 @@ class Grants:
         self._verdicts = verdicts
         self._holds = tenure.state.holds
         self._reply = reply_prefix(tenure.spec).replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
+        self._rekeying = Rekeying(tenure, source, verdicts)
         self._bodies = _Bodies()
         self._fronts: dict[Key, list[int]] = {}  # of the staged keys, as they were then
         self._typical_bytes = 0
@@ -78,6 +81,8 @@ class Grants:
         assert isinstance(outlet, PullOutlet), "a group is a pull consumer"
         lines = self._verdicts.lines
         if self._tenure.congested or not outlet.demand:
+            return
+        if not self._holds.rekeyed and not self._rekeying.advance():
             return
         if self._bodies.by_seq:
             self._deal(outlet)
@@ -135,6 +140,8 @@ class Grants:
         unread: list[Key] = []
         fronts, busy, waiting, reply = self._fronts, lines.busy, lines.seqs, self._reply
         headers_only = tenure.config.headers_only
+        loads, counts = self._verdicts.loads, self._verdicts.loads.counts
+        share = max((self._holds.leased + min(len(staged), room)) // len(tiers), 1)
         while staged and tiers and room:
             key = staged.popleft()
             run, retry = fronts.pop(key, None), key in busy
@@ -143,9 +150,12 @@ class Grants:
             if not run or run[0] not in bodies:
                 unread += [key] * bool(run)
                 continue
-            member = (
-                self._choose(key, run[0], retry, tiers) if len(tiers) > 1 else next(iter(tiers))
-            )
+            if len(tiers) == 1:
+                member = next(iter(tiers))
+            elif retry:
+                member = next_in_turn(tiers, self._holds.held[run[0]][1])
+            else:
+                member = loads.choose(tiers, lines.last_member(key), share)
             hand = hands.get(member)
             if hand is None:
                 pull = next(iter(tiers[member]))
@@ -181,6 +191,7 @@ class Grants:
             if n:
                 left -= n * lines.grant(key, run)
                 delivery, room, hand.room = delivery + n, room - n, hand.room - n
+                counts[hand.member] = counts.get(hand.member, 0) + n
                 seqs += run
                 if wish.jetray_supervised:
                     supervised += run
@@ -200,25 +211,16 @@ class Grants:
         if supervised:
             tenure.record(steps.Supervise(BitMap64(supervised)))
 
-    def _choose(self, key: Key, seq: int, retry: bool, tiers: dict[Hashable, Tier]) -> Hashable:
-        if not retry:
-            last = self._verdicts.lines.last_member(key)
-            if last in tiers:
-                return last
-        turns = iter(tiers)
-        member = next(turns)
-        if retry and member == self._holds.held[seq][1]:
-            member = next(turns, member)
-        tiers[member] = tiers.pop(member)
-        return member
-
     def _record(self, seqs: list[int], keys: list[bytes], members: list[str]) -> None:
         tenure, state, lines = self._tenure, self._tenure.state, self._verdicts.lines
         granted, bodies = BitMap64(seqs), self._bodies.by_seq
         again = list(granted & state.pending)
         lines.seqs -= granted
         skipped = between(lines.seqs, state.cursor, granted.max())
-        tenure.record(steps.Grant(seqs, keys, members, tenure.clock_ns, skipped))
+        keyless = keys.count(b"")
+        if keyless:
+            keyless -= sum(not self._holds.held[seq][0] for seq in again)
+        tenure.record(steps.Grant(seqs, keys, members, tenure.clock_ns, skipped, keyless))
         self._verdicts.leases.retimed(again)
         size_bytes = sum([len(bodies.pop(seq)[3]) for seq in seqs])
         tenure.outbox.size_bytes += size_bytes

@@ -28,10 +28,19 @@ class Holds(Struct):
     suspects: BitMap64 = field(name="suspects", default_factory=BitMap64)  # to be handled alone
     # Supervised leases that count even if they end with no answer, with the delay of the retry.
     blamed: dict[int, int] = field(name="blamed", default_factory=dict)
+    # How many messages without a key have been delivered.
+    keyless: int = field(name="keyless", default=0)
+    # The keys in `held` were read from headers in any letter case; see `rekeying.py`.
+    rekeyed: bool = field(name="rekeyed", default=False)
 
     @property
     def leased(self) -> int:
         return len(self.held) - len(self.resting)
+
+    def rekey(self, keys: dict[int, bytes]) -> None:
+        self.rekeyed = True
+        for seq, key in keys.items():
+            self.held[seq] = key, *self.held[seq][1:]
 
     def drop(self, seqs: BitMap64) -> None:
         """These were pending."""

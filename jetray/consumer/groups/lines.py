@@ -29,6 +29,7 @@ class Lines:
         self.seqs = holds.skipped.copy()  # undelivered
         self.indexed = 0  # the keys are known up to this sequence
         self.table = KeyTable()
+        self._keyless = BitMap64()  # those that were found to have no key, some since delivered
         self.busy: dict[Key, list[int]] = {}
         self.queue: deque[Key] = deque()  # their bodies are not asked for yet
         self.staged: deque[Key] = deque()  # ahead of the queue; their bodies are asked for
@@ -49,6 +50,11 @@ class Lines:
     @property
     def retrying(self) -> int:
         return len(self._retrying)
+
+    @property
+    def keyless(self) -> int:
+        """How many undelivered messages have no key."""
+        return self._keyless.intersection_cardinality(self.seqs)
 
     def idle_keys(self) -> Iterator[Key]:
         """The ready keys that are not busy, in their turn."""
@@ -92,6 +98,9 @@ class Lines:
             new = self.table.add(batch.subjects, seqs)
             self.queue.extend([key for key in new if key not in self.busy])
             self.indexed = seqs[-1]
+            if b"" in batch.subjects:
+                self._keyless &= self.seqs
+                self._keyless.update([key for key in new if isinstance(key, int)])
 
     def let_go(self) -> None:
         """The keys are kept: they are too costly to read again."""

@@ -88,8 +88,10 @@ class GroupRequests:
 
     def _unpark(self, skip: bool, body: bytes) -> Fields:
         request = decode_request(body, KeyRequest)
-        line = self._verdicts.lines.busy.get(unquote_to_bytes(request.key), [])
+        line = self._verdicts.lines.busy.get(unquote_to_bytes(request.key) or request.sequence, [])
         seq = next(filter(self._tenure.state.holds.parked.__contains__, line), None)
+        if seq is None and not request.key:
+            raise group_api.MESSAGE_NOT_PARKED(f"sequence {request.sequence}")
         if seq is None:
             raise group_api.KEY_NOT_PARKED(request.key)
         if request.sequence not in (0, seq):

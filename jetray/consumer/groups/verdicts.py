@@ -13,13 +13,14 @@ from pyroaring import BitMap64
 
 from jetray.consumer import acks, limits, statuses, steps
 from jetray.consumer.acks import Delivery
-from jetray.consumer.dead_letters import MAX_DELIVER, terminated
+from jetray.consumer.dead_letters import MAX_DELIVER, TOO_MANY_HOPS, terminated
 from jetray.consumer.groups import supervised
 from jetray.consumer.groups.lines import Lines
+from jetray.consumer.groups.loads import Loads
 from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.errors import ApiError
-from jetray.protocol.group_api import ON_DEAD
+from jetray.protocol.group_api import parks
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Acks
 
@@ -34,12 +35,17 @@ class Verdicts(Outcomes):
         super().__init__(tenure, pull, other)
         self._holds = tenure.state.holds
         self.lines = Lines(tenure)
+        self.loads = Loads(tenure.state)
         if leased := list(tenure.state.pending - self._holds.resting):
             tenure.record(steps.Postpone(leased, tenure.clock_ns, steps.ACK_WAIT), lazy=True)
 
     def new_lines(self) -> Lines:
         self.lines = Lines(self._tenure)
         return self.lines
+
+    def rebuild(self) -> None:
+        self.loads = Loads(self._tenure.state)
+        super().rebuild()
 
     def take(self, gateway: Address, letter: Acks) -> None:
         columns = None
@@ -58,9 +64,9 @@ class Verdicts(Outcomes):
     def forget(self, gone: BitMap64) -> None:
         tenure, state, holds = self._tenure, self._tenure.state, self._holds
         pending = (gone & state.pending) - holds.void
-        self._advise_dropped(pending)
+        self._advise_ended(pending)
         shutting = pending - holds.resting
-        shutting.update([seq for seq in pending if seq in holds.parked])
+        shutting.update([seq for seq in pending if seq in holds.parked and holds.held[seq][0]])
         if shutting:
             tenure.record(steps.Void(shutting, removes=False))
         self._forget((pending - shutting) | (gone & state.exhausted) | (gone & holds.skipped))
@@ -90,8 +96,8 @@ class Verdicts(Outcomes):
         if seq in holds.void:
             self._forget(BitMap64([seq]))
         elif not skip:
-            self.lines.reconsider(key)
-        elif self._tenure.config.dead_letter:
+            self.lines.reconsider(key or seq)
+        elif self._tenure.config.dead_letter and reason != TOO_MANY_HOPS:
             self._condemn([seq], reason)
         else:
             self._acknowledge(BitMap64([seq]))
@@ -177,6 +183,7 @@ class Verdicts(Outcomes):
         key = holds.held[seq][0] or seq
         line = self.lines.busy[key]
         behind = [each for each in line[line.index(seq) + 1 :] if each not in holds.resting]
+        self.loads.release([seq, *behind])
         if behind:
             tenure.record(steps.Rest(behind, tenure.clock_ns, 0, spared=True))
         tenure.record(steps.Rest([seq], tenure.clock_ns, delay_ns, spared))
@@ -195,7 +202,7 @@ class Verdicts(Outcomes):
 
     def _give_up(self, seq: int, reason: bytes) -> None:
         config = self._tenure.config
-        if config.metadata.get(ON_DEAD) == "hold" and self._holds.held[seq][0]:
+        if parks(config.metadata, bool(config.dead_letter)):
             self._tenure.record(steps.Park(seq, reason))
         elif config.dead_letter:
             self._condemn([seq], reason)
@@ -204,10 +211,20 @@ class Verdicts(Outcomes):
         else:
             self._acknowledge(BitMap64([seq]))
 
+    def _keep(self, reasons: dict[int, bytes]) -> None:
+        if not parks(self._tenure.config.metadata, has_dead_letters=False):
+            super()._keep(reasons)
+            return
+        self.dead_letters.discard(BitMap64(reasons))
+        for seq, reason in reasons.items():
+            self._tenure.record(steps.Park(seq, reason))
+
     def _covered(self, seqs: BitMap64) -> BitMap64:
         state = self._tenure.state
         return (seqs & state.pending) | (seqs & state.exhausted)
 
     def _leave(self, seqs: BitMap64) -> None:
         super()._leave(seqs)
-        self.lines.finish(seqs & self._tenure.state.pending)
+        pending = seqs & self._tenure.state.pending
+        self.loads.release(pending - self._holds.resting)
+        self.lines.finish(pending)

@@ -20,9 +20,8 @@ def group_info(tenure: Tenure, lines: Lines, waiting: Waiting) -> GroupInfo:
         Member(name, leases[name], asking.get(name, 0)) for name in sorted({*leases, *asking})
     ]
     delayed = max(len(lines.busy) - len(holders) - len(holds.parked) - lines.retrying, 0)
-    return GroupInfo(
-        lines.ready, len(holders), delayed, len(holds.parked), len(lines.seqs), members
-    )
+    keys = lines.ready, len(holders), delayed, len(holds.parked)
+    return GroupInfo(*keys, len(lines.seqs), members, holds.keyless + lines.keyless)
 
 
 def key_count(lines: Lines) -> int:
@@ -32,7 +31,7 @@ def key_count(lines: Lines) -> int:
 def keys_in_order(tenure: Tenure, lines: Lines, offset: int, limit: int) -> Iterator[Key]:
     """Parked keys, then the others that are busy, oldest first, and then the rest in their turn."""
     holds = tenure.state.holds
-    parked = dict.fromkeys(holds.held[seq][0] for seq in holds.parked)
+    parked = dict.fromkeys(holds.held[seq][0] or seq for seq in holds.parked)
     busy = chain(parked, (key for key in lines.busy if key not in parked))
     yield from islice(busy, offset, offset + limit)
     start = max(offset - len(lines.busy), 0)

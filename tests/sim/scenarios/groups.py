@@ -71,8 +71,9 @@ class Groups(Queues):
         consumer.keyed, consumer.parks = True, self.world.chance(0.4)
         if consumer.parks:
             config["max_deliver"] = 2
-            config["metadata"]["jetray.group.on_dead"] = "hold"
             self._operators[consumer] = Operator(self, consumer)
+        if consumer.parks == bool(self.graveyard):  # else the default is right
+            config["metadata"]["jetray.group.on_dead"] = "hold" if consumer.parks else "continue"
         consumer.on_delivered.append(self._check_turn)
         workers = [
             Worker(self.random.choice(self.gateways), self.stream, 0.1, consumer) for _ in range(3)
