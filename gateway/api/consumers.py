@@ -40,8 +40,7 @@ def _needs_placing(groups: Groups, query: Query) -> bool:
     config = consumer_api.decode_create(query.names, query.body, durable_form).config
     if groups.desk.routes.consumer(query.account, stream.name, config.name or config.durable_name):
         return False
-    retention = decode_spec(stream.assignment.spec).config.retention
-    return bool(config.durable_name) or config.num_replicas > 1 or retention != "limits"
+    return not consumer_api.runs_in_stream_actor(config, decode_spec(stream.assignment.spec).config)
 
 
 def delete(groups: Groups, query: Query) -> Awaitable[Fields]:

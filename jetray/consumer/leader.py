@@ -106,8 +106,7 @@ class Leader:
             self._dispatch()
             outcomes.leases.set_alarm()
             if tenure.config.inactive_threshold:
-                leased_s = inf if tenure.state.dying else outcomes.leases.end_s
-                self._lifetime.check_use(self._outlet.in_use, leased_s)
+                self._lifetime.check_use(self._outlet.in_use, self._kept_until_s())
         source.flush(0 if self._lifetime.held else self._outlet.demand)
         congested = tenure.congested
         tenure.flush()
@@ -190,10 +189,23 @@ class Leader:
         tenure, spec = self.tenure, self.tenure.spec
         group = self._port.address.box
         self._port.announce(Route(group, "consumer", spec.account, spec.stream, spec.name))
+        if new:
+            self._lifetime.keep_until_shown()
         if tenure.config.deliver_subject:
             self._outlet = PushOutlet(tenure)
             if new:
                 self._lifetime.hold_until_shown()
+
+    def _kept_until_s(self) -> float:
+        """Until when the consumer does not count as unused, though it knows of no client.
+
+        A client that pulls is silent while it works on a message. One that is pushed to is not.
+        """
+        if self.tenure.state.dying:
+            return inf
+        if isinstance(self._outlet, PushOutlet):
+            return self._outlet.unsure_until_s
+        return self._outcomes.leases.end_s
 
     def _reassured(self, position: Position) -> None:
         self._doubting = False

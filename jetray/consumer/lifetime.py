@@ -20,6 +20,7 @@ class Lifetime:
         self._paused = False
         self._shown_by_s = -inf
         self._used_s = tenure.port.now.mono_s
+        self._creator_waits_s = -inf  # until when its creator may be waiting for its first info
         self._in_use = False
         self._retirement = 0
 
@@ -40,8 +41,14 @@ class Lifetime:
         """Clients take the counts in the answer to a create or a reset to be the starting ones."""
         self._shown_by_s = self._port.now.mono_s + FIRST_INFO_WAIT_S
 
+    def keep_until_shown(self) -> None:
+        """Keep a new consumer, however short its threshold, until its create is answered."""
+        self._creator_waits_s = self._port.now.mono_s + FIRST_INFO_WAIT_S
+
     def shown(self) -> None:
-        self._shown_by_s = -inf
+        if self._port.now.mono_s < self._creator_waits_s:
+            self.used()
+        self._shown_by_s = self._creator_waits_s = -inf
 
     def used(self) -> None:
         self._used_s = self._port.now.mono_s
@@ -62,16 +69,18 @@ class Lifetime:
                 self._paused = False
                 self._advise()
 
-    def check_use(self, in_use: bool, leased_until_s: float) -> None:
+    def check_use(self, in_use: bool, kept_until_s: float) -> None:
+        """Have the consumer deleted once unused for its threshold, counted from `kept_until_s`."""
         if in_use or self._in_use:
             self.used()
         self._in_use = in_use
         if in_use or self._paused or self._retirement:
             return
-        threshold_s = self._tenure.config.inactive_threshold / 1e9
-        end_s = max(self._used_s, leased_until_s) + threshold_s + INACTIVE_GRACE_S
+        threshold_ns = self._tenure.config.inactive_threshold
+        since_s = max(self._used_s, self._creator_waits_s, kept_until_s)
+        end_s = since_s + threshold_ns / 1e9 + INACTIVE_GRACE_S
         if self._port.now.mono_s >= end_s:
-            self._retirement = self._errands.send(Retire(), lambda position: None)
+            self._retirement = self._errands.send(Retire(threshold_ns), lambda position: None)
         else:
             self._port.wake(end_s)
 

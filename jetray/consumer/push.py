@@ -11,6 +11,8 @@ from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Interest, Watch
 
+_ANSWERS_WAIT_S = 4 * limits.WATCH_RETRY_S  # for gateways, before a consumer counts as unused
+
 
 class PushOutlet:
     def __init__(self, tenure: Tenure) -> None:
@@ -21,6 +23,7 @@ class PushOutlet:
         self._interested: dict[Address, None] = {}  # the first is used next
         self._unanswered: dict[Address, None] = {}  # gateways that were asked to watch
         self._ask_again_s = inf
+        self._answers_due_s = -inf
         self._heartbeat_s = inf
         self._window_bytes = limits.FIRST_FLOW_BYTES
         self._unconfirmed_bytes = 0
@@ -34,6 +37,11 @@ class PushOutlet:
         return bool(self._interested)
 
     @property
+    def unsure_until_s(self) -> float:
+        """Until when a gateway that has yet to answer may turn out to have a subscriber."""
+        return self._answers_due_s if self._unanswered else -inf
+
+    @property
     def demand(self) -> int:
         return limits.LOT_MESSAGES if self._interested else 0
 
@@ -44,6 +52,7 @@ class PushOutlet:
             self._unwatch()
             self._subject, self._queue = target
             self._interested.clear()
+            self._answers_due_s = self._port.now.mono_s + _ANSWERS_WAIT_S
             self._ask_to_watch(self._port.gateways())
 
     def interest(self, gateway: Address, interest: Interest) -> None:
@@ -59,8 +68,9 @@ class PushOutlet:
         self._interested[gateway] = None
 
     def link_changed(self, gateway: Address, up: bool) -> None:
-        if not up:
-            self._interested.pop(gateway, None)
+        if not up and gateway in self._interested:
+            del self._interested[gateway]
+            self._answers_due_s = self._port.now.mono_s + _ANSWERS_WAIT_S
         self._ask_to_watch([gateway])
 
     def flow(self, subject: bytes) -> None:

@@ -35,6 +35,7 @@ LIST_PAGE = 256
 
 _DEFAULT_ACK_WAIT_NS = 30 * 10**9
 _DEFAULT_INACTIVE_NS = 5 * 10**9
+_ORDERED_INACTIVE_NS = 300 * 10**9  # the longest that a client library gives an ordered consumer
 _DEFAULT_PIN_NS = 120 * 10**9
 _DEFAULT_MAX_WAITING = 512
 _DEFAULT_MAX_ACK_PENDING = 1000
@@ -317,6 +318,23 @@ def checked(request: CreateRequest, stream: StreamConfig) -> ConsumerConfig:
     _apply(_LATER_RULES, config, stream)
     _check_extensions(config, stream)
     return config
+
+
+def runs_in_stream_actor(config: ConsumerConfig, stream: StreamConfig) -> bool:
+    """Whether a new consumer is kept in its stream's actor, and lost with it, instead of placed.
+
+    That is for ordered consumers, which include KV watches: their clients keep the position, and
+    create them again. No field marks them, so they are known by what client libraries send.
+    """
+    threshold_ns = config.inactive_threshold or stream.consumer_limits.inactive_threshold
+    return (
+        stream.retention == "limits"
+        and not config.durable_name
+        and config.ack_policy == "none"
+        and config.num_replicas == 1
+        and (config.mem_storage or config.max_deliver == 1)  # nats.js sets only the second
+        and threshold_ns <= _ORDERED_INACTIVE_NS
+    )
 
 
 def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:

@@ -167,7 +167,8 @@ class Feed:
             self._port.tell(self._beside(group), Changed())
 
     def _retire(self, consumer: Address) -> None:
-        self._take(Errand(consumer, 0, Retire()), may_pass_on=True)
+        threshold_ns = self.registry.members[consumer.box].put.config.inactive_threshold
+        self._take(Errand(consumer, 0, Retire(threshold_ns)), may_pass_on=True)
 
     def _take(self, errand: Errand, may_pass_on: bool) -> None:
         port, task, group = self._port, errand.task, errand.consumer.box
@@ -190,7 +191,7 @@ class Feed:
             writer.propose(advance, done)
         else:
             put = writer.puts.get(member.put.config.name)
-            if isinstance(task, Retire) and put is not None and put.group == group:
+            if put and put.group == group and task == Retire(put.config.inactive_threshold):
                 writer.drop(put.config.name)
             port.read(done)
 

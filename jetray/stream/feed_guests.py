@@ -1,4 +1,4 @@
-"""Ephemeral consumers that live inside a stream's actor, and end with it.
+"""Ordered consumers, which live inside a stream's actor and end with it.
 
 Only the leader that creates one starts it. A replica that finds itself named as the host of one
 that it does not run has restarted, and has it deleted; so does a leader whose host has gone silent.

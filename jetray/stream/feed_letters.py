@@ -145,7 +145,9 @@ class Progress(_Letter, tag="Progress"):
 
 
 class Retire(_Letter, tag="Retire"):
-    """Delete the consumer."""
+    """Delete the consumer, unless an update has changed the threshold that it has outlived."""
+
+    inactive_threshold: int
 
 
 Task = Sync | Remove | Progress | Retire

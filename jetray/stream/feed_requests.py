@@ -56,12 +56,15 @@ class FeedRequests:
     def create(self, request: Request) -> bytes:
         durable_form = request.action == "CONSUMER.DURABLE.CREATE"
         create = consumer_api.decode_create(request.names, request.body, durable_form)
+        old = self._writer.puts.get(create.config.name)
+        if old is not None and old.config.durable_name and create.action != "create":
+            # Without its durable name it would get an inactive threshold, and be deleted.
+            create = replace(create, config=replace(create.config, durable_name=old.config.name))
         config = consumer_api.checked(create, self._contents.config)
         if 0 < (most := request.quota.max_ack_pending) < config.max_ack_pending:
             if create.config.max_ack_pending:
                 raise errors.CONSUMER_MAX_PENDING_EXCESS(most)
             config = replace(config, max_ack_pending=most)
-        old = self._writer.puts.get(config.name)
         if old is not None:
             put = self._updated(old, config, create.action == "create")
         elif create.action == "update":
@@ -83,7 +86,7 @@ class FeedRequests:
         while not config.name or config.name in puts:
             drawn = port.random.choices(ascii_letters + digits, k=_GENERATED_NAME_CHARACTERS)
             config = replace(config, name="".join(drawn))
-        guest = stream.retention == "limits" and _is_single_ephemeral(config)
+        guest = consumer_api.runs_in_stream_actor(config, stream)
         group = self._writer.next_group(guest)
         return Put(group, config, port.now.wall_ns, port.address.node if guest else "")
 
@@ -92,9 +95,9 @@ class FeedRequests:
         if must_be_new and config != old.config:
             raise errors.CONSUMER_EXISTS()
         consumer_api.check_update(old.config, config)
-        if old.host and not _is_single_ephemeral(config):
+        if old.host and (config.durable_name or config.num_replicas > 1):
             raise errors.CONSUMER_CREATE(
-                "an ephemeral consumer with one replica can not be made durable or replicated"
+                "an ordered consumer can not be made durable or replicated"
             )
         return replace(old, config=config)
 
@@ -153,10 +156,6 @@ class FeedRequests:
             "consumer_names_response",
             {"total": page.total, "offset": page.offset, "limit": page.limit, "consumers": names},
         )
-
-
-def _is_single_ephemeral(config: ConsumerConfig) -> bool:
-    return not config.durable_name and config.num_replicas <= 1
 
 
 def _unknown(requests: FeedRequests, request: Request) -> bytes:

@@ -95,6 +95,24 @@ def test_ephemeral_consumer_goes_after_its_listener(rig):
     assert rig.names() == []
 
 
+def test_unacknowledged_message_does_not_keep_a_consumer_without_a_listener(rig):
+    rig.fill(1)
+    rig.create(deliver_subject="out", inactive_threshold=SECOND // 20, ack_wait=3 * SECOND)
+    assert shown(rig.subscribe()) == [1]
+    rig.subscribe(plain=False)
+    rig.world.advance(0.2)
+    assert rig.names() == []
+
+
+def test_short_threshold_waits_for_a_slow_gateway_but_not_for_ever(rig):
+    for name in "CD":
+        rig.create(name, deliver_subject="out", inactive_threshold=SECOND // 20)
+    rig.world.advance(1)
+    rig.subscribe("C")
+    rig.world.advance(2)
+    assert rig.names() == ["C"]
+
+
 def test_gateway_whose_answer_was_lost_is_asked_again(rig):
     rig.fill(1)
     rig.create(deliver_subject="out")

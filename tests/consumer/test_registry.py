@@ -7,6 +7,8 @@ from jetray.stream.limits import Limits
 from tests.consumer.rig import SECOND, Rig, shown
 from tests.stream.rig import code, message
 
+ORDERED = {"durable": False, "ack_policy": "none", "num_replicas": 1, "mem_storage": True}
+
 
 @pytest.fixture
 def rig():
@@ -167,9 +169,9 @@ def test_consumer_survives_while_a_message_is_being_worked_on(rig):
     assert rig.names() == []
 
 
-def test_ephemeral_consumer_needs_no_meta_and_stays_when_the_leader_moves(rig):
+def test_ordered_consumer_needs_no_meta_and_stays_when_the_leader_moves(rig):
     rig.meta_is_up = False
-    rig.create(durable=False)
+    rig.create(**ORDERED)
     host = rig.world.leader("S")
     rig.pull(2)
     rig.api("LEADER.STEPDOWN")
@@ -178,16 +180,61 @@ def test_ephemeral_consumer_needs_no_meta_and_stays_when_the_leader_moves(rig):
     rig.fill(1)
     assert shown(rig.received(20)) == [1]
     assert rig.info()["cluster"]["leader"] == f"node-{host}"
-    assert code(rig.create(durable=False, num_replicas=3)) == 10012
+    assert code(rig.create(**ORDERED | {"num_replicas": 3})) == 10012
 
 
 @pytest.mark.parametrize("returns", [True, False])
-def test_ephemeral_consumer_is_deleted_once_its_host_has_gone(rig, returns):
-    rig.create(durable=False, inactive_threshold=(600 if returns else 5) * SECOND)
+def test_ordered_consumer_is_deleted_once_its_host_has_gone(rig, returns):
+    rig.create(**ORDERED, inactive_threshold=(300 if returns else 5) * SECOND)
     host = rig.world.leader("S")
     (rig.world.restart if returns else rig.world.crash)(host)
     rig.settle()
     rig.world.advance(8)
+    assert rig.names() == []
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"durable": False},
+        {"durable": False, "num_replicas": 1},
+        {"durable": False, "num_replicas": 1, "ack_policy": "none"},
+    ],
+)
+def test_other_ephemeral_consumer_keeps_its_place_when_every_node_restarts(rig, config):
+    rig.fill(2)
+    rig.create(**config)
+    rig.ack(*rig.pull())
+    for node in "abc":
+        rig.world.restart(node)
+    rig.settle()
+    rig.await_leader()
+    assert shown(rig.pull()) == [2]
+
+
+def test_consumer_like_an_ordered_one_but_for_a_long_threshold_is_placed(rig):
+    rig.create(**ORDERED, inactive_threshold=3600 * SECOND)
+    assert list(rig.placed) == [rig.groups["C"]]
+
+
+def test_update_that_overtakes_the_deletion_of_an_unused_consumer_keeps_it(rig):
+    rig.create(durable=False)
+    delayed = []
+    rig.world.drop = lambda letter: b"Retire" in letter.data and not delayed.append(letter)
+    rig.world.until(lambda: delayed)
+    rig.create(durable=True)
+    rig.world.drop = lambda letter: False
+    rig.world.send(delayed[0])
+    rig.world.advance(60)
+    assert rig.names() == ["C"]
+
+
+def test_shortest_threshold_runs_from_the_answer_to_the_create(rig):
+    rig.create(inactive_threshold=1, wait=False)
+    rig.await_leader()
+    rig.world.advance(0.5)
+    assert rig.info()["name"] == "C"
+    rig.world.advance(0.2)
     assert rig.names() == []
 
 

@@ -131,7 +131,7 @@ class Subscriber(Worker):
 
 
 class Glance:
-    """Reads for a moment through an ephemeral consumer, and leaves it to expire.
+    """Reads for a moment through an ordered consumer, and leaves it to expire.
 
     `check` gets the sequence and payload of each delivery.
     """
@@ -141,6 +141,7 @@ class Glance:
         self._check = check
         self._last = (0, 0)  # delivery, sequence
         config = {"ack_policy": "none", "inactive_threshold": 10**9, "num_replicas": 1}
+        config["mem_storage"] = True
         body = {"stream_name": stream.name, "config": config}
         gateway.request(stream.group, "CONSUMER.CREATE", [stream.name], body, self._created)
 
