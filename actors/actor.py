@@ -22,6 +22,7 @@ from jetray.actors.replicas import Replicas
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
 from jetray.actors.syncer import Syncer
+from jetray.gateway.account_tokens import SigningKey
 from jetray.gateway.api.dispatch import Dispatch
 from jetray.gateway.desk import Desk
 from jetray.gateway.gateway import Gateway
@@ -175,6 +176,7 @@ class Actor:
             cluster=CLUSTER_NAME,
             admission=self._admission,
             limits=node.config.gateway,
+            account_tokens=SigningKey(node.credentials.secret),
         )
         self._role = self.gateway = Gateway(self.post.actor, self.post, settings, self._dispatch)
         self.life.spawn(self._listen(self.gateway))

@@ -37,6 +37,7 @@ class Clients:
     ) -> None:
         self.limits = settings.limits
         self.passwords = Passwords()
+        self._account_tokens = settings.account_tokens
         self.members: Counter[str] = Counter()  # connections, by account
         self.accounts = accounts
         self.leaders = leaders
@@ -68,7 +69,7 @@ class Clients:
     def configure(self, admission: Admission) -> None:
         """Take on who may connect and how. On `ValueError`, nothing has changed."""
         context, trusted = server_context(admission.tls), authorities(admission.tls)
-        self.logins = Logins(admission, self.passwords)
+        self.logins = Logins(admission, self.passwords, self._account_tokens)
         self.tls, self.authorities = context, trusted
         self.tls_s = admission.tls.timeout_s
         self.info.auth_required = self.logins.required

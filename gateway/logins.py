@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from random import Random
@@ -11,6 +12,7 @@ import bcrypt
 from msgspec import Struct
 
 from jetray.gateway.access import BCRYPT, DEFAULT_ACCOUNT, Account, Admission, Permissions, User
+from jetray.gateway.account_tokens import SigningKey, is_account_token
 from jetray.gateway.domain import Domain
 from jetray.gateway.limits import PASSWORD_CHECKS
 from jetray.gateway.permissions import Permit
@@ -18,6 +20,7 @@ from jetray.protocol.handshake import Options
 from jetray.protocol.mappings import Mappings
 
 _BCRYPT_BYTES = 72  # it reads no more of a password
+_OWNER = "(cluster directory)"  # the user that an account token logs in as
 
 
 class Identity(Struct, frozen=True):
@@ -26,6 +29,7 @@ class Identity(Struct, frozen=True):
     user: User
     permit: Permit | None = None  # None if it may do anything
     mappings: Mappings | None = None
+    by_account_token: bool = False
 
 
 class Passwords:
@@ -63,7 +67,9 @@ class Passwords:
 class Logins:
     """One version of the configuration. A reload makes another."""
 
-    def __init__(self, admission: Admission, passwords: Passwords) -> None:
+    def __init__(self, admission: Admission, passwords: Passwords, key: SigningKey) -> None:
+        self.account_names = list(admission.accounts)
+        self._key = key
         self._accounts = admission.accounts
         self._passwords = passwords
         self.domain = Domain(admission.domain) if admission.domain else None
@@ -94,7 +100,8 @@ class Logins:
 
     def may_operate(self, identity: Identity) -> bool:
         """The system account's users may, and whoever needs no user: the token is the owner's."""
-        return not identity.name or self.account(identity.account).system
+        owner = not identity.name or identity.by_account_token
+        return owner or self.account(identity.account).system
 
     def new_nonce(self) -> str:
         return secrets.token_urlsafe(11) if self._by_nkey else ""
@@ -103,6 +110,10 @@ class Logins:
         self, options: Options, nonce: str, certified: list[str]
     ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
         """Who the client claims to be, and whether it has proved that."""
+        if is_account_token(options.auth_token):
+            account = self._key.account_of(options.auth_token, time.time())
+            identity = Identity(account or "", _OWNER, User(), by_account_token=True)
+            return identity if account else None, True
         if not self.required:
             return self._by_name[""], True
         if options.nkey:
@@ -119,6 +130,8 @@ class Logins:
 
     def renew(self, identity: Identity) -> Identity | None:
         """The same user now, unless its account or its credentials have changed."""
+        if identity.by_account_token:
+            return identity
         now = self._by_name.get(identity.name)
         if now is None or now.account != identity.account:
             return None

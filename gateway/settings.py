@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from jetray.gateway.access import Admission
+from jetray.gateway.account_tokens import SigningKey
 from jetray.gateway.limits import Limits
 
 
@@ -14,6 +15,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     cluster: str = "jetray"
     admission: Admission = Admission()
     limits: Limits = Limits()
+    account_tokens: SigningKey = SigningKey()
 
 
 class Totals(Struct):

@@ -4,16 +4,18 @@ A client's acks and chunks must come through the gateway that took its request.
 """
 
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 
 from msgspec import json
 
 from jetray.backup.limits import CHUNKS_WAITING, TRANSFERS
+from jetray.gateway.access import DEFAULT_ACCOUNT
 from jetray.gateway.api.backup_restore import Restore
 from jetray.gateway.api.backup_snapshot import Snapshot
-from jetray.gateway.api.groups import Groups
-from jetray.gateway.desk import Call
-from jetray.protocol import errors
+from jetray.gateway.api.groups import Fields, Groups
+from jetray.gateway.desk import Call, Query
+from jetray.protocol import errors, headers
+from jetray.protocol.backup_api import LIST_ACCOUNTS
 from jetray.protocol.errors import ApiError
 
 _SNAPSHOT, _RESTORE = "$JS.API.STREAM.SNAPSHOT.", "$JS.API.STREAM.RESTORE."
@@ -41,6 +43,19 @@ class Backups:
         else:
             self._desk.no_responders(call)
         return None
+
+    async def with_accounts(self, call: Call, names: Awaitable[Fields | bytes]) -> Fields | bytes:
+        """The answer to `STREAM.NAMES`, with the accounts if the request has `LIST_ACCOUNTS`."""
+        page, clients = await names, self._desk.clients
+        if isinstance(page, bytes) or not headers.lookup(call.header, LIST_ACCOUNTS.encode()):
+            return page
+        page["jetray_account"] = call.account
+        caller = clients.connections.get(call.client)
+        if caller and caller.identity and clients.logins.may_operate(caller.identity):
+            counts = (await self._groups.meta(Query("ACCOUNT.NAMES", "", [])))["accounts"]
+            configured = [DEFAULT_ACCOUNT, *clients.logins.account_names]
+            page["jetray_accounts"] = dict.fromkeys(configured, 0) | counts
+        return page
 
     async def _run(self, call: Call, stream: str, snapshot: bool) -> None:
         key = call.account, secrets.token_hex(11)

@@ -79,6 +79,8 @@ class Dispatch:
         except ApiError as error:
             self._reply(call, endpoint, kind, {"error": error.body})
             return None
+        if endpoint is JETSTREAM["STREAM.NAMES"] and call.header:
+            answer = self._backups.with_accounts(call, answer)
         return self._finish(call, endpoint, kind, answer)
 
     async def _finish(

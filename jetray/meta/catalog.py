@@ -224,6 +224,10 @@ class Catalog:
         group = self._streams[account].get(name) if account in self._streams else None
         return self.assets[group] if group else None
 
+    def accounts(self) -> list[str]:
+        """Those that have streams."""
+        return [account for account, streams in self._streams.items() if streams]
+
     def stream_count(self, account: str) -> int:
         return len(self._streams.get(account, ()))
 

@@ -7,6 +7,7 @@ from jetray.meta.catalog import Asset, Catalog
 from jetray.meta.limits import LIST_PAGE, NAMES_PAGE
 from jetray.protocol import errors
 from jetray.protocol.api_json import decode_request
+from jetray.protocol.backup_api import is_staging_account
 from jetray.protocol.cluster_api import PageRequest
 from jetray.protocol.stream_api import decode_spec
 from jetray.protocol.subjects import overlap
@@ -50,6 +51,12 @@ def _list(catalog: Catalog, request: Request) -> Fields:
     return page | {"streams": {stream.name: stream.group for stream in streams}}
 
 
+def _accounts(catalog: Catalog, request: Request) -> Fields:
+    """How many streams each account has."""
+    names = [name for name in catalog.accounts() if not is_staging_account(name)]
+    return {"accounts": {name: catalog.stream_count(name) for name in names}}
+
+
 def _page(catalog: Catalog, request: Request, limit: int) -> tuple[Fields, list[Asset]]:
     wanted, account = decode_request(request.body, PageRequest), request.account
     if wanted.subject:
@@ -74,4 +81,5 @@ QUERIES: dict[str, Callable[[Catalog, Request], Fields]] = {
     "STREAM.FIND": _find,
     "STREAM.NAMES": _names,
     "STREAM.LIST": _list,
+    "ACCOUNT.NAMES": _accounts,
 }

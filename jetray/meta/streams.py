@@ -57,6 +57,10 @@ class Streams:
         self._check_quota(account, config, quota, None)
         self._check_room(config, None)
 
+    def check_placement(self, config: StreamConfig) -> None:
+        """Refuse a new stream for which there are too few suitable nodes."""
+        self._choose([], config.num_replicas, config.placement)
+
     def found(self, account: str, spec: StreamSpec) -> Asset:
         """Place a new stream, and list it under `account`."""
         config = spec.config

@@ -10,7 +10,7 @@ from msgspec import Struct
 from jetray.protocol import go_json
 from jetray.protocol.api_json import Strict
 from jetray.protocol.errors import Declared
-from jetray.protocol.stream_api import StreamConfig
+from jetray.protocol.stream_api import Predecessor, StreamConfig
 
 SNAPSHOT_SUBJECT_INVALID = Declared(400, 10015, "deliver subject not valid")
 RESTORE_FAILED = Declared(500, 10062, "restore failed: {}")
@@ -18,9 +18,17 @@ SNAPSHOT_FAILED = Declared(500, 10064, "snapshot failed: {}")
 RESTORE_NAME_IN_USE = Declared(400, 10130, "stream name already in use, cannot restore")
 
 AFTER_SEQUENCE = "Jetray-After-Sequence"  # on a snapshot request: leave out messages up to this one
+# On a restore request, with a backup's fingerprint: only say whether it would be accepted.
+DRY_RUN = "Jetray-Dry-Run"
+# On `STREAM.NAMES`: also name the caller's account and, for an operator, all accounts.
+LIST_ACCOUNTS = "Jetray-List-Accounts"
+# In the metadata of a consumer that nats-server made for a source, until jetray's replaces it.
+FROM_NATS_SERVER = "_nats.restored"
 
 # The first byte of the answer to `BACKUP.READ`, unless that is an error.
 MORE, MORE_AND_BUSY, NO_MORE = b"\0", b"\1", b"\2"
+
+_STAGING = " (restoring)"
 
 
 class SnapshotRequest(Strict, frozen=True):
@@ -38,6 +46,14 @@ class RestoreRequest(Struct, frozen=True):
     ] = {}
 
 
+class Commit(Struct, frozen=True):
+    """The body of `RESTORE.COMMIT`, in MessagePack."""
+
+    config: bytes
+    fingerprint: str
+    predecessors: tuple[Predecessor, ...]
+
+
 class Resume(Struct, frozen=True, array_like=True):
     """Where a restored consumer begins."""
 
@@ -51,4 +67,8 @@ class Resume(Struct, frozen=True, array_like=True):
 
 
 def staging_account(account: str) -> str:
-    return f"{account} (restoring)"
+    return account + _STAGING
+
+
+def is_staging_account(account: str) -> bool:
+    return account.endswith(_STAGING)

@@ -90,6 +90,14 @@ class _ConfigRequest(StreamConfig, frozen=True):
     pedantic: bool = False
 
 
+class Predecessor(Struct, frozen=True):
+    """A stream whose backup another was restored from. They agree up to `last_seq`."""
+
+    created_ns: Int64 = field(name="created_ns")
+    last_seq: Int64 = field(name="last_seq")
+    epoch: Int64 = field(name="epoch")
+
+
 class StreamSpec(Struct, frozen=True):
     """A stream's `Assignment.spec`."""
 
@@ -98,6 +106,9 @@ class StreamSpec(Struct, frozen=True):
     created_ns: int = field(name="created_ns")
     # Being restored, and not yet shown to anyone.
     staged: bool = field(name="staged", default=False)
+    # If it was restored: the backup's fingerprint, and the streams that it continues, oldest first.
+    restored_from: str = field(name="restored_from", default="")
+    predecessors: tuple[Predecessor, ...] = field(name="predecessors", default=())
 
 
 class InfoRequest(Strict, frozen=True):

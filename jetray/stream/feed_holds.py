@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from msgspec import json
 
+from jetray.protocol.backup_api import FROM_NATS_SERVER
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
 from jetray.stream.bitmaps import between, pack
@@ -17,6 +18,7 @@ from jetray.stream.feed_requests import FeedRequests
 from jetray.stream.feed_writer import FeedWriter
 
 _ABOVE_ANY_EPOCH = 1 << 62  # so that the idle consumer's own reports never count
+_COPY_NAMES = ("_nats.src.stream", "_nats.mirror.stream")
 
 
 class Holds:
@@ -42,6 +44,7 @@ class Holds:
             body = json.encode({"stream_name": spec.config.name, "config": config})
             names = [spec.config.name, name]
             self._requests.create(Request(0, "CONSUMER.CREATE", spec.account, names, body))
+            self._drop_restored(name)
         return self._writer.puts[name].group in self._registry.members
 
     def release(self, name: str, upto: int) -> None:
@@ -64,3 +67,14 @@ class Holds:
         self._released.pop(name, None)
         if name in self._writer.puts:
             self._writer.drop(name)
+
+    def _drop_restored(self, name: str) -> None:
+        """Delete the consumer from nats-server's backup that stood for the same copy."""
+        own = self._writer.puts[name].config
+        for other in [put.config for put in self._writer.puts.values()]:
+            if (
+                FROM_NATS_SERVER in other.metadata
+                and set(other.filters) - {b">"} == set(own.filters)
+                and all(other.metadata.get(key) == own.metadata.get(key) for key in _COPY_NAMES)
+            ):
+                self._writer.drop(other.name)
