@@ -1,12 +1,32 @@
-"""python -m tests.formats: keeps a fixture of the formats that this checkout writes."""
+"""Records the formats that this checkout writes."""
 
 import asyncio
 import tempfile
 from pathlib import Path
 
-from tests.formats.fixture import KEPT, pack
+import click
 
-archive = Path(__file__).with_name(f"{len(KEPT) + 1:02}.tar.xz")
-with tempfile.TemporaryDirectory() as root:
-    asyncio.run(pack(Path(root), archive))
-print(f"wrote {archive}")
+from tests.formats import fixture, schemas
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command("schemas")
+def write_schemas():
+    """Rewrite the snapshot of the schemas."""
+    schemas.SNAPSHOT.write_text(schemas.render())
+
+
+@main.command("fixture")
+def add_fixture():
+    """Add a fixture. One that a release wrote is never changed."""
+    archive = Path(__file__).with_name(f"{len(fixture.KEPT) + 1:02}.tar.xz")
+    with tempfile.TemporaryDirectory() as root:
+        asyncio.run(fixture.pack(Path(root), archive))
+    click.echo(f"wrote {archive}")
+
+
+main()

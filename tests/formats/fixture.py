@@ -1,8 +1,10 @@
-"""Makes a fixture: a cluster's directory, a backup with an increment, and what clients saw."""
+"""Makes a fixture: a cluster's directory, backups, what clients saw, and each schema's record."""
 
 import json
 import shutil
 from pathlib import Path
+
+from msgspec import msgpack
 
 from jetray.actors import identity, journal
 from jetray.backup import directory
@@ -12,6 +14,9 @@ from jetray.store import records, run
 from jetray.stream import state
 from tests.backup.samples import online
 from tests.cluster import Cluster
+from tests.formats import features
+from tests.formats import records as sample_records
+from tests.formats.features import CENTURY_NS
 from tests.support.servers import Server
 from tests.support.waiting import eventually
 
@@ -29,10 +34,12 @@ KEPT = sorted(Path(__file__).parent.glob("*.tar.xz"))
 NODES = 3
 # So that every replica has both a checkpoint and a log after it.
 CONFIG = """
+nodes: {n1: {tags: [ssd], zone: east}, n2: {tags: [ssd], zone: west}, n3: {tags: [ssd]}}
 replica:
   store: {segment_bytes: 2KB, checkpoint_entries: 6, zero_ahead_bytes: 64}
 """
-_CENTURY_NS = 100 * 365 * 86400 * 10**9
+# Their messages expire or appear once the fixture has been made.
+CHANGING = ("DUE", "AGED")
 
 
 async def make(root):
@@ -48,8 +55,12 @@ async def make(root):
         await js.delete_msg("ORDERS", 9)
         await online(server, "create", "ORDERS", root / "increment", "--since", root / "backup")
         await _fill_others(js, await server.raw())
+        await features.fill(await server.raw())
+        await _move(cluster, await server.raw())
+        await online(server, "create", "--all", root / "set")
         seen = await describe(server)
     (root / "seen.json").write_text(json.dumps(seen, indent=1))
+    (root / "records.msgpack").write_bytes(msgpack.encode(sample_records.make()))
     (root / "formats.json").write_text(json.dumps(FORMATS))
 
 
@@ -60,13 +71,13 @@ async def pack(root, archive):
 
 async def _fill_orders(js):
     await js.add_stream(
-        name="ORDERS", subjects=["orders.*"], num_replicas=3, duplicate_window=_CENTURY_NS / 1e9
+        name="ORDERS", subjects=["orders.*"], num_replicas=3, duplicate_window=CENTURY_NS / 1e9
     )
     for seq in range(1, 31):
         subject, headers = f"orders.{'abc'[seq % 3]}", {"Nats-Msg-Id": f"id {seq}"}
         await js.publish(subject, b"order %d " % seq * 8, headers=headers)
     await js.delete_msg("ORDERS", 20)
-    await js.add_consumer("ORDERS", durable_name="plain", ack_wait=_CENTURY_NS / 1e9)
+    await js.add_consumer("ORDERS", durable_name="plain", ack_wait=CENTURY_NS / 1e9)
     for message in await (await js.pull_subscribe_bind("plain", "ORDERS")).fetch(8, 30):
         if message.metadata.sequence.stream != 7:
             await message.ack_sync(30)
@@ -103,10 +114,25 @@ async def _fill_others(js, raw):
     await eventually(copied)
 
 
+async def _move(cluster, raw):
+    """Leaves a move's steps in the catalog, and a replica that was made from a snapshot."""
+    for count in 3, 2:
+        config = {"name": "TIMED", **features.STREAMS["TIMED"], "num_replicas": count}
+        assert "error" not in await raw.api("STREAM.UPDATE.TIMED", config)
+
+        async def settled(count=count):
+            (timed,) = [each for each in (await cluster.status()).streams if each.name == "TIMED"]
+            return [peer.lag for peer in timed.replicas] == [0] * count
+
+        await eventually(settled)
+
+
 async def describe(server):
     """All that a client can see, but for what passes with time."""
     raw, seen = await server.raw(), {}
     for name in (await raw.api("STREAM.NAMES"))["streams"]:
+        if name in CHANGING:
+            continue
         info = await _answered(raw, f"STREAM.INFO.{name}")
         seqs = range(1, info["state"]["last_seq"] + 1)
         gets = [await raw.api(f"STREAM.MSG.GET.{name}", {"seq": seq}) for seq in seqs]
@@ -125,7 +151,7 @@ async def _consumer(raw, stream, name):
     info = await _answered(raw, f"CONSUMER.INFO.{stream}.{name}")
     return {
         "config": _config(info),
-        "counts": [info["num_pending"], info["num_ack_pending"]],
+        "counts": [info["num_pending"], info["num_ack_pending"], info["num_redelivered"]],
         "places": [info[each]["stream_seq"] for each in ("delivered", "ack_floor")],
     }
 

@@ -9,9 +9,11 @@ from msgspec import msgpack
 from jetray.store.records import FORMAT, unseal
 from tests.backup.samples import online
 from tests.cluster import Cluster
-from tests.formats import fixture
+from tests.formats import fixture, records
 from tests.support.servers import Server
 from tests.support.waiting import eventually
+
+ADD_A_FIXTURE = "run `python -m tests.formats fixture`, and commit what it writes"
 
 
 def unpacked(archive, directory):
@@ -24,10 +26,12 @@ def kept(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
 
-def as_it_was(now, then):
-    """`now`, without the fields that answers have gained since."""
+def as_it_was(now, then, arrays_grow=False):
+    """`now`, without the fields that it has gained since."""
     if isinstance(now, dict) and isinstance(then, dict):
-        return {key: as_it_was(now[key], then[key]) for key in then if key in now}
+        return {key: as_it_was(now[key], then[key], arrays_grow) for key in then if key in now}
+    if arrays_grow and isinstance(now, list) and isinstance(then, list):
+        return [as_it_was(*pair, arrays_grow) for pair in zip(now, then, strict=False)]
     return now
 
 
@@ -46,6 +50,39 @@ async def check_orders_go_on(server):
     return js
 
 
+async def check_features_go_on(server):
+    """Follows `check_orders_go_on`, whose new order GATHERED must take, and nothing twice."""
+    raw = await server.raw()
+
+    async def holds(stream, subjects):
+        async def has_them():
+            info = await raw.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"})
+            return info["state"].get("subjects") == subjects
+
+        await eventually(has_them)
+
+    await raw.request("tasks.a", b"new", headers={"Key": "key 0"})
+    await raw.request("INBOUND", b"new")
+    await holds("GATHERED", {"orders.a": 4, "copied.a": 7, "copied.b": 6, "INBOUND": 3})
+    await holds("AGED", {"AGED": 1})
+    assert (await raw.request("counts.a", headers={"Nats-Incr": "+1"})).json()["val"] == "4"
+
+    async def timers_have_fired():
+        info = await raw.api("STREAM.INFO.DUE", {"subjects_filter": ">"})
+        return info["state"]["subjects"].keys() == {
+            f"due.{name}" for name in ("stays", "often", "fired", "repeated")
+        }
+
+    await eventually(timers_have_fired)
+    keys = (await raw.request("$JETRAY.GROUP.KEYS.TASKS.keyed")).json()["keys"]
+    assert {key["key"]: key["state"] for key in keys} == {
+        "key%200": "ready",
+        "key%201": "dead_letter",
+        "key%202": "delayed",
+        "key%203": "leased",
+    }
+
+
 async def test_a_data_directory_opens_whole(kept, caplog):
     seen = json.loads((kept / "seen.json").read_text())
     assert [len(seen[name]["messages"]) for name in ("ORDERS", "JOBS", "KV_settings")] == [29, 3, 6]
@@ -62,6 +99,7 @@ async def test_a_data_directory_opens_whole(kept, caplog):
             return (await js.stream_info("COPY")).state.last_seq == 32
 
         await eventually(mirror_has_gone_on)
+        await check_features_go_on(server)
     # A replica that could not read its files would be mended from its peers, and say so here.
     assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
 
@@ -77,9 +115,38 @@ async def test_a_backup_restores_whole(kept, jetray_cluster):
     assert [message.metadata.sequence.stream for message in handed] == [7, 10]
 
 
+async def test_a_set_of_backups_restores_whole(kept, tmp_path_factory):
+    seen = json.loads((kept / "seen.json").read_text())
+    async with (
+        Cluster(tmp_path_factory.mktemp("empty"), fixture.NODES, fixture.CONFIG) as cluster,
+        Server(cluster, is_jetray=True) as server,
+    ):
+        await online(server, "restore", "--all", kept / "set")
+        now = await fixture.describe(server)
+    assert now.keys() == seen.keys()
+    for name, then in seen.items():
+        assert (now[name]["messages"], now[name]["consumers"].keys()) == (
+            then["messages"],
+            then["consumers"].keys(),
+        )
+        assert as_it_was(now[name]["config"], then["config"]) == then["config"]
+
+
+def test_every_stored_field_is_read(kept):
+    for label, data in msgpack.decode((kept / "records.msgpack").read_bytes()).items():
+        then = msgpack.decode(data)
+        now = msgpack.decode(records.encode(records.decode(data, label)))
+        assert as_it_was(now, then, arrays_grow=True) == then, label
+
+
+def test_every_stored_field_is_set_in_the_newest_fixture(tmp_path):
+    newest = msgpack.decode((unpacked(fixture.KEPT[-1], tmp_path) / "records.msgpack").read_bytes())
+    assert newest == records.make(), ADD_A_FIXTURE
+
+
 def test_todays_formats_have_a_fixture(tmp_path):
     newest = json.loads((unpacked(fixture.KEPT[-1], tmp_path) / "formats.json").read_text())
-    assert newest == fixture.FORMATS, "run `python -m tests.formats`, and commit what it writes"
+    assert newest == fixture.FORMATS, ADD_A_FIXTURE
 
 
 def format_of(path):
