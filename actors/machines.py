@@ -4,10 +4,14 @@ import mmap
 import os
 from pathlib import Path
 
+from msgspec import msgpack
+
 from jetray.actors.limits import MOST_OF_A_KIND
 from jetray.actors.spec import NodeSpec
 from jetray.consumer.machine import Consumer
 from jetray.meta.machine import Meta
+from jetray.protocol.roster import ConsumerSpec
+from jetray.protocol.stream_api import decode_spec
 from jetray.replica.assignment import Assignment, GroupKind
 from jetray.replica.machine import Machine, MachineFactory, Port
 from jetray.stream.machine import Stream
@@ -26,6 +30,19 @@ def shared_tally(spec: NodeSpec, row: int) -> Tally:
         return Tally(memoryview(mmap.mmap(descriptor, rows * _ROW_BYTES)).cast("q"), row)
     finally:
         os.close(descriptor)
+
+
+def title_of(assignment: Assignment) -> str:
+    """A group's name in logs, with its account and the id that its directory is named for."""
+    if assignment.kind == "stream":
+        stream = decode_spec(assignment.spec)
+        name, account = stream.config.name, stream.account
+    elif assignment.kind == "consumer":
+        consumer = msgpack.decode(assignment.spec, type=ConsumerSpec)
+        name, account = f"{consumer.stream} > {consumer.name}", consumer.account
+    else:
+        return "meta"
+    return f"{assignment.kind} {name} (account {account}, id {assignment.group})"
 
 
 class Machines:

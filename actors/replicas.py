@@ -14,7 +14,7 @@ from jetray.actors.disk import Disks, RealDisk
 from jetray.actors.files import Locked
 from jetray.actors.life import Life
 from jetray.actors.limits import HAND_OVER_S, LOCK_RETRY_S, OPEN_RETRY_S, OPENS_PER_TURN
-from jetray.actors.machines import Machines
+from jetray.actors.machines import Machines, title_of
 from jetray.actors.spec import NodeSpec
 from jetray.actors.syncer import Syncer
 from jetray.link.directory import ActorKind
@@ -41,7 +41,7 @@ class Replicas:
         self.holdings: dict[str, Holding] = {}
         now = Now(monotonic(), time_ns())
         factories, limits = self.machines.factories, spec.config.replica
-        self.host = Host(post.actor, post, factories, Random(), now, limits)
+        self.host = Host(post.actor, post, factories, Random(), now, limits, title_of)
         self._spec = spec
         self._post = post
         self._life = life

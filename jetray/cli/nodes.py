@@ -7,7 +7,7 @@ import click
 
 from jetray.cli.tables import plain, print_table
 from jetray.cli.target import Session, Target, with_target
-from jetray.protocol.operator_api import ClusterView, Move, NodeRequest, NodeView
+from jetray.protocol.operator_api import ClusterView, Move, NodeRequest, NodeView, RemoveNodeRequest
 
 POLL_S = 0.25
 
@@ -60,15 +60,20 @@ def drain(target: Target, name: str, no_wait: bool) -> None:
 @with_target
 def resume(target: Target, name: str) -> None:
     """Let a draining, drained or removed NODE hold replicas again."""
-    click.echo(plain(f"{_change(target, 'RESUME', name).name} takes replicas again."))
+    click.echo(plain(f"{_change(target, 'RESUME', NodeRequest(name)).name} takes replicas again."))
 
 
 @node.command()
 @click.argument("name", metavar="NODE")
+@click.option("--force", is_flag=True, help="Even if a stream or consumer depends on it.")
 @with_target
-def remove(target: Target, name: str) -> None:
-    """Give up a NODE that will not return, and rebuild its replicas now."""
-    removed = _change(target, "REMOVE", name)
+def remove(target: Target, name: str, force: bool) -> None:
+    """Give up a NODE that will not return, and rebuild its replicas now.
+
+    It is refused if the node has the last copy of anything, is needed for a quorum, or would leave
+    a stream to acknowledge writes on fewer nodes than its replica count promises.
+    """
+    removed = _change(target, "REMOVE", RemoveNodeRequest(name, force))
     click.echo(plain(f"Removed {removed.name}. `jetray node list` shows what is being rebuilt."))
 
 
@@ -82,10 +87,10 @@ def print_moves(moves: Sequence[Move], heading: str = "Moving") -> None:
         print_table([heading, "From", "To", "Status"], rows)
 
 
-def _change(target: Target, action: str, name: str) -> NodeView:
+def _change(target: Target, action: str, request: NodeRequest) -> NodeView:
     async def run() -> NodeView:
         async with target.connect() as session:
-            return await session.request(f"$JETRAY.NODE.{action}", NodeView, NodeRequest(name))
+            return await session.request(f"$JETRAY.NODE.{action}", NodeView, request)
 
     return asyncio.run(run())
 

@@ -20,13 +20,14 @@ class Trouble(Struct, frozen=True):
     last_index: int
     problem: str = ""
     last_term: int = 0  # of the entry at `last_index`
+    whole: bool = True  # it has lost nothing that it once acknowledged
 
 
 def troubles_of(statuses: Iterable[ReplicaStatus]) -> dict[str, Trouble]:
     return {
-        status.group: Trouble(status.last_index, status.problem or "", status.last_term)
-        for status in statuses
-        if status.leader is None or status.problem
+        each.group: Trouble(each.last_index, each.problem or "", each.last_term, each.whole)
+        for each in statuses
+        if each.leader is None or each.problem
     }
 
 

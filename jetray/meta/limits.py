@@ -13,6 +13,7 @@ HISTORY_UPDATES = 1024
 RESEND_S = 0.5  # before what a node lacks is sent again
 SHORTAGE_S = 120.0  # a refused placement asks for another node this long
 LISTED_MOVES = 1024  # in one answer about the cluster
+NAMED_ASSETS = 10  # in one refusal; the rest are counted
 REBALANCE_MOVES = 16  # started by one request
 RESCUE_REVISIONS = 1 << 32  # more than a lost majority of meta can have used unseen
 RESCUE_PEERS = 1 << 16

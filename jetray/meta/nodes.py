@@ -11,6 +11,8 @@ from jetray.meta import queries
 from jetray.meta.catalog import HELD_BACK, Asset, NodeRecord, NodeState
 from jetray.meta.draft import Draft
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
+from jetray.meta.memory_moves import MemoryMoves
+from jetray.meta.node_removal import NodeRemoval
 from jetray.meta.presence import Presence
 from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler, placement_of
@@ -22,10 +24,12 @@ from jetray.protocol.letters import META_GROUP
 from jetray.protocol.operator_api import (
     ClusterView,
     Move,
+    MoveMemoryRequest,
     NodeRequest,
     NodeView,
     Rebalanced,
     RebalanceRequest,
+    RemoveNodeRequest,
 )
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
@@ -41,6 +45,8 @@ class Nodes:
         self._presence = presence
         self._reconciler = reconciler
         self._streams = streams
+        self._removal = NodeRemoval(draft.catalog, presence, reconciler)
+        self._memory_moves = MemoryMoves(draft.catalog, reconciler, streams)
 
     def view(self, request: Request) -> Fields:
         catalog, unfinished = self._catalog, self._reconciler.unfinished
@@ -57,8 +63,20 @@ class Nodes:
     def set_state(self, state: NodeState, request: Request) -> Fields:
         return asdict(self._set_state(decode_request(request.body, NodeRequest).node, state))
 
+    def remove(self, request: Request) -> Fields:
+        wanted = decode_request(request.body, RemoveNodeRequest)
+        return asdict(self._set_state(wanted.node, "removed", wanted.force))
+
+    def move_memory(self, request: Request) -> Fields:
+        """Start moving whatever has its only replica in a node's memory, before a restart."""
+        wanted = decode_request(request.body, MoveMemoryRequest)
+        node = queries.find_node(self._catalog, wanted.node)
+        if node is None:
+            raise errors.SERVER_NOT_MEMBER()
+        return {"moves": self._memory_moves.start(node, wanted.dry_run)}
+
     def set_server_state(self, state: NodeState, request: Request) -> Fields:
-        """The same, as JetStream's API asks for it."""
+        """Drain or remove a node as JetStream's API asks for it, which cannot force."""
         wanted = decode_request(request.body, PeerRequest)
         self._set_state(wanted.peer_id or wanted.peer, state)
         return {"success": True}
@@ -98,7 +116,7 @@ class Nodes:
                     best, best_gain = (off, onto, weight), gain
         return best
 
-    def _set_state(self, name: str, state: NodeState) -> NodeView:
+    def _set_state(self, name: str, state: NodeState, force: bool = False) -> NodeView:
         if not name:
             raise errors.BAD_REQUEST()
         # A node with a new disk has the name of the old one, which is the one to give up.
@@ -110,6 +128,9 @@ class Nodes:
         others = (record for each, record in self._catalog.nodes.items() if each != node)
         if state != "active" and not any(record.state == "active" for record in others):
             raise errors.CLUSTER_NO_PEERS(f"{name} is the last active node")
+        is_removal = state == "removed" and self._catalog.nodes[node].state != "removed"
+        if is_removal and not force and (refusal := self._removal.refusal(node)):
+            raise errors.CLUSTER_NO_PEERS(refusal)
         record = replace(self._catalog.nodes[node], state=state)
         self._draft.put_node(record)
         self._reconciler.node_changed(node)
@@ -121,7 +142,8 @@ class Nodes:
         if health == "online":
             replicas += len(self._catalog.orders(info.id))
         state: Any = "drained" if record.state == "draining" and not replicas else record.state
-        return NodeView(info.id, info.name, state, health, info.tags, info.zone, replicas)
+        last = health != "online" and self._removal.may_have_last_copy_in_memory(info.id)
+        return NodeView(info.id, info.name, state, health, info.tags, info.zone, replicas, last)
 
     def _move(self, asset: Asset) -> Move:
         suits, placement = self._reconciler.placer.suits, placement_of(asset)

@@ -52,8 +52,11 @@ class Presence:
         """A silent node is lost after the grace period, or once another has taken its name."""
         if self.online(node):
             return "online"
-        silent_s = self.silent_s(node)
-        replaced = silent_s >= self._limits.offline_s and any(
+        overdue = self.silent_s(node) >= self._limits.node_grace_s
+        return "lost" if overdue or self.replaced(node, name) else "offline"
+
+    def replaced(self, node: str, name: str) -> bool:
+        """Whether it is silent, and a working node has its name: its host has a new disk."""
+        return self.silent_s(node) >= self._limits.offline_s and any(
             hello.node.name == name and self.online(other) for other, hello in self.hellos.items()
         )
-        return "lost" if replaced or silent_s >= self._limits.node_grace_s else "offline"

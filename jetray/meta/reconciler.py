@@ -128,6 +128,9 @@ class Reconciler:
         needed = [*self._needed_by_consumers(asset), *self._needed_for_repair(asset)]
         nodes = dict.fromkeys([*asset.target, *needed])
         asset = self._draft.with_peers(asset, self._runnable(asset, nodes, unusable))
+        if asset.assignment.volatile:
+            assignment = replace(asset.assignment, given_up=self._without_memory(asset))
+            asset = replace(asset, assignment=assignment)
         unfinished = asset.blocked or not asset.converged
         since_ns = (asset.since_ns or self._port.now.wall_ns) if unfinished else 0
         asset = replace(asset, origin=None if asset.converged else asset.origin, since_ns=since_ns)
@@ -221,6 +224,17 @@ class Reconciler:
             self._repairing[asset.group] = None
             return going
         return []
+
+    def _without_memory(self, asset: Asset) -> tuple[int, ...]:
+        """The peers that a memory group need not wait for. Silence alone never makes one."""
+        presence, nodes, broken = self._presence, self._catalog.nodes, self.broken(asset)
+
+        def is_gone(node: str) -> bool:
+            if presence.online(node) or node not in nodes:
+                return False
+            return nodes[node].state == "removed" or presence.replaced(node, nodes[node].info.name)
+
+        return tuple(sorted(p for node, p in asset.held.items() if node in broken or is_gone(node)))
 
     def _given_up(self, node: str) -> bool:
         record = self._catalog.nodes.get(node)

@@ -117,7 +117,7 @@ class Recoveries:
             loss = f"{what} that never reached {name_of(node)}"
             if trouble.last_index:
                 loss += f", whose log ends at index {trouble.last_index}"
-            elif not trouble.problem:
+            elif asset.assignment.volatile or not trouble.problem:
                 loss = f"everything: the replica on {name_of(node)} is empty"
             if trouble.problem:
                 loss += f"; it reports: {trouble.problem}"

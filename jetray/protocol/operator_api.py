@@ -11,6 +11,14 @@ class NodeRequest(Strict, frozen=True):
     node: str = ""  # its name or its id
 
 
+class RemoveNodeRequest(NodeRequest, frozen=True):
+    force: bool = False  # even if a stream, a consumer or meta depends on it
+
+
+class MoveMemoryRequest(NodeRequest, frozen=True):
+    dry_run: bool = False
+
+
 class RebalanceRequest(Strict, frozen=True):
     dry_run: bool = False
 
@@ -27,6 +35,7 @@ class NodeView(Struct, frozen=True):
     tags: tuple[str, ...]
     zone: str
     replicas: int  # on its disk, as far as meta knows
+    last_copy_in_memory: bool = False  # it is silent, and may have that of a stream or consumer
 
 
 class Move(Struct, frozen=True):

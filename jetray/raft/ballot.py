@@ -5,7 +5,7 @@ that the candidate holds all that the voter ever acknowledged, which needs a who
 has lost entries still does the first job, but not the second.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import IntEnum
 
 from msgspec import Struct, field
@@ -44,8 +44,16 @@ class Outcome(IntEnum):
     WON_WITH_LOSS = 2  # no candidate can be shown to hold every committed entry
 
 
-def count(members: Members, committed: Members | None, grants: Mapping[int, Grant]) -> Outcome:
-    """`committed` is the newest membership that the candidate knows to be committed, if any."""
+def count(
+    members: Members,
+    committed: Members | None,
+    grants: Mapping[int, Grant],
+    given_up: Collection[int] = (),
+) -> Outcome:
+    """`committed` is the newest membership that the candidate knows to be committed, if any.
+
+    A win with loss needs every voter that is not `given_up`, since any may have the last copy.
+    """
     given = [grants.get(voter, Grant.REFUSED) for voter in members.voters]
     whole = sum(grant >= Grant.WHOLE for grant in given)
     forgetful = given.count(Grant.FORGETFUL)
@@ -59,7 +67,8 @@ def count(members: Members, committed: Members | None, grants: Mapping[int, Gran
         and _meets_every_quorum(committed, grants)
     ):
         return Outcome.WON
-    if forgetful >= members.quorum or Grant.REFUSED not in given:
+    missing = [voter for voter in members.voters if not grants.get(voter)]
+    if len(given) - len(missing) >= members.quorum and all(each in given_up for each in missing):
         return Outcome.WON_WITH_LOSS
     return Outcome.OPEN
 

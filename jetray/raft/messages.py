@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from jetray.raft.ballot import Grant
 from jetray.raft.entry import Entry
+from jetray.raft.members import Membership
 
 
 class Addressed(Struct, array_like=True, gc=False):
@@ -24,6 +25,16 @@ class AskVote(Addressed, tag="AskVote"):
 class Vote(Addressed, tag="Vote"):
     pre: bool
     grant: Grant
+    last: tuple[int, int] = (0, 0)  # the voter's: term, index
+
+
+class Defer(Addressed, tag="Defer"):
+    """From a candidate of a memory group to a voter with a newer log and an older membership.
+
+    The voter takes this membership, which lets it stand in the candidate's place.
+    """
+
+    membership: Membership
 
 
 class Append(Addressed, tag="Append"):
@@ -68,4 +79,4 @@ class Seek(Addressed, tag="Seek"):
     """From a peer that knows no leader and cannot stand itself."""
 
 
-Message = AskVote | Vote | Append | Heartbeat | Ack | TakeOver | Seek
+Message = AskVote | Vote | Defer | Append | Heartbeat | Ack | TakeOver | Seek

@@ -22,7 +22,17 @@ from jetray.raft.leader import Leader
 from jetray.raft.limits import Limits
 from jetray.raft.log import Log, last_at_or_below
 from jetray.raft.members import History, Members, Membership
-from jetray.raft.messages import Ack, Append, AskVote, Heartbeat, Message, Seek, TakeOver, Vote
+from jetray.raft.messages import (
+    Ack,
+    Append,
+    AskVote,
+    Defer,
+    Heartbeat,
+    Message,
+    Seek,
+    TakeOver,
+    Vote,
+)
 from jetray.raft.progress import Mode
 
 
@@ -55,6 +65,8 @@ class Peer:
         self.outbox: list[Message] = []
         self.prompt = False  # tell every follower of each entry, and each commit, at once
         self.outlived = False  # the group has gone on without entries that this peer has applied
+        self.given_up: tuple[int, ...] = ()  # peers that a memory group does not wait for
+        self.awaited: list[int] = []  # peers that it waits for, having a majority without them
         self._log = log
         self._volatile = volatile
         self._random = random
@@ -66,6 +78,7 @@ class Peer:
         self._pause_s = limits.campaign_s
         self._election_s = now_s + self._jitter(limits.campaign_s)
         self._grants: dict[int, Grant] = {}
+        self._voters_last: dict[int, tuple[int, int]] = {}
         self._proposed: list[Entry] = []
         self._matched = commit
         self._acked = 0
@@ -191,6 +204,7 @@ class Peer:
             if not self.leader.tick(now_s):
                 self._follow(None, now_s)
         elif self._may_stand(now_s):
+            self.awaited = self._missing_voters(now_s)
             self._campaign(Role.PRE_CANDIDATE, now_s)
         else:
             self._follow(None, now_s)
@@ -216,6 +230,8 @@ class Peer:
             self._on_ask_vote(message, now_s)
         elif isinstance(message, Vote):
             self._on_vote(message, now_s)
+        elif isinstance(message, Defer):
+            self._on_defer(message, now_s)
         elif isinstance(message, Seek):
             self._on_seek(message.source, now_s)
         elif message.term == self.term and self.leader is None and self._may_stand(now_s):
@@ -232,6 +248,7 @@ class Peer:
         if self.leader_id != source:
             assert self.leader is None, f"two leaders in term {term}"
             self._follow(source, now_s)
+            self.awaited = []
         self._heard_s = now_s
         self._pause_s = self._limits.campaign_s
         self._election_s = now_s + self._limits.silence_s + self._random.random() * self._pause_s
@@ -281,6 +298,7 @@ class Peer:
         self.ballot = replace(ballot, epoch=epoch, whole=True)
         self.role = Role.LEADER
         self.leader_id = self.id
+        self.awaited = []
         self._pause_s = self._limits.campaign_s
         self.leader = Leader(
             self.id, ballot.term, epoch, self.commit, self._log, self.outbox.append, self._limits
@@ -333,7 +351,7 @@ class Peer:
 
     def _may_stand(self, now_s: float) -> bool:
         voters = self.members.voters
-        # Whole peers get a head start, so that a memory group keeps what a survivor has.
+        # Whole peers get a head start: among themselves they may need no new epoch.
         waited = len(voters) == 1 or now_s - self._started_s >= self._limits.silence_s
         return self._eligible and self.id in voters and (self.ballot.whole or waited)
 
@@ -353,6 +371,7 @@ class Peer:
         self.role = role
         self._back_off(now_s)
         self._grants = {self.id: Grant.INFORMED if self.ballot.whole else Grant.FORGETFUL}
+        self._voters_last = {self.id: self._last()}
         position = self.ballot.membership.position
         for peer in self.members.voters:
             if peer != self.id:
@@ -366,12 +385,50 @@ class Peer:
         if self.ballot.membership == latest:
             # A membership is proposed only once the one before it has committed.
             committed = self.history.at(max(self.commit, latest.index - 1)).members
-        outcome = count(self.members, committed, self._grants)
-        if outcome is Outcome.WON or (outcome is Outcome.WON_WITH_LOSS and self._volatile):
-            if self.role is Role.PRE_CANDIDATE:
-                self._campaign(Role.CANDIDATE, now_s)
-            else:
-                self._lead(outcome, now_s)
+        outcome = count(self.members, committed, self._grants, self.given_up)
+        if outcome is Outcome.OPEN or (outcome is Outcome.WON_WITH_LOSS and not self._volatile):
+            return
+        newest = max(self._voters_last, key=self._voters_last.__getitem__)
+        if outcome is Outcome.WON_WITH_LOSS and newest != self.id:
+            self.outbox.append(Defer(self.id, newest, self.term, self.ballot.membership))
+        elif self.role is Role.PRE_CANDIDATE:
+            self._campaign(Role.CANDIDATE, now_s)
+        else:
+            self._lead(outcome, now_s)
+
+    def _missing_voters(self, now_s: float) -> list[int]:
+        """The voters that did not answer a memory group's last campaign, if a majority did."""
+        if (
+            not self._volatile
+            or self.role is not Role.PRE_CANDIDATE
+            or len(self._grants) < self.members.quorum
+            or now_s - self._started_s < 2 * self._limits.silence_s  # they may be starting too
+        ):
+            return []
+        heard = {*self._grants, *self.given_up}
+        return [voter for voter in self.members.voters if voter not in heard]
+
+    def _on_defer(self, defer: Defer, now_s: float) -> None:
+        if (
+            defer.term < self.term
+            or self._is_led(defer.source, now_s)
+            or defer.membership.position <= self.ballot.membership.position
+        ):
+            return
+        if defer.term > self.term:
+            self._enter(defer.term, now_s)
+        self._follow(None, now_s)
+        # Its log lacks the entry of that membership, so it is no longer whole.
+        life = self.ballot.life + 1
+        self.ballot = replace(self.ballot, membership=defer.membership, whole=False, life=life)
+        self._election_s = now_s
+
+    def _is_led(self, candidate: int, now_s: float) -> bool:
+        """Whether a leader other than the candidate is known to be at work."""
+        return self.leader is not None or (
+            self.leader_id not in (None, candidate)
+            and (self._vouched or now_s - self._heard_s < self._limits.silence_s)
+        )
 
     def _on_seek(self, source: int, now_s: float) -> None:
         if self.leader is not None:
@@ -382,11 +439,7 @@ class Peer:
             self._election_s = min(self._election_s, soon_s)
 
     def _on_ask_vote(self, ask: AskVote, now_s: float) -> None:
-        led = self.leader is not None or (
-            self.leader_id not in (None, ask.source)
-            and (self._vouched or now_s - self._heard_s < self._limits.silence_s)
-        )
-        if led and not ask.handed_over:
+        if self._is_led(ask.source, now_s) and not ask.handed_over:
             self._on_seek(ask.source, now_s)
             return
         if ask.term > self.term and not ask.pre:
@@ -399,7 +452,7 @@ class Peer:
             self.ballot = replace(self.ballot, voted_for=ask.source)
             self._election_s = now_s + self._jitter(3 * self._limits.campaign_s)
         term = ask.term if grant else self.term
-        self.outbox.append(Vote(self.id, ask.source, term, ask.pre, grant))
+        self.outbox.append(Vote(self.id, ask.source, term, ask.pre, grant, self._last()))
 
     def _judge(self, ask: AskVote) -> Grant:
         membership = self.ballot.membership.position
@@ -418,6 +471,7 @@ class Peer:
         role = Role.PRE_CANDIDATE if vote.pre else Role.CANDIDATE
         if self.role is role and vote.term == self.term + vote.pre:
             self._grants[vote.source] = vote.grant
+            self._voters_last[vote.source] = vote.last
             self._count_votes(now_s)
 
     # Following.

@@ -31,6 +31,8 @@ class Assignment(Struct, frozen=True):
     # Meta has heard that this revision was reached, so needs no reports.
     settled: bool = field(name="settled", default=False)
     recovery: Recovery | None = field(name="recovery", default=None)  # the last one, kept for good
+    # Peers whose memory is not waited for: their node was removed or replaced, or they are broken.
+    given_up: tuple[int, ...] = field(name="given_up", default=())
 
 
 class Step(Struct, frozen=True):

@@ -20,6 +20,7 @@ from jetray.raft.messages import Append, Heartbeat, Message, TakeOver
 from jetray.raft.peer import Peer
 from jetray.replica.assignment import Assignment, Broken, Report
 from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, HELD_MESSAGES
+from jetray.replica.memory_loss import MemoryLoss
 from jetray.replica.port import DriverPort
 from jetray.replica.repair import Repair
 from jetray.replica.site import Site
@@ -73,6 +74,8 @@ class Driver:
             site.limits.raft,
             site.now.mono_s,
         )
+        raft.given_up = assignment.given_up
+        self.memory_loss = MemoryLoss(site, assignment, raft)
         self.ties = Ties(site, group, raft)
         self.port = DriverPort(site, assignment, raft, store, self.ties)
         self._site = site
@@ -114,6 +117,7 @@ class Driver:
 
     def assign(self, assignment: Assignment) -> None:
         self.port.assignment = assignment
+        self.raft.given_up = assignment.given_up
         self._woken = True
         self.machine.assign(assignment)
 
@@ -149,6 +153,7 @@ class Driver:
             self.ties.stale = True  # a peer that does not answer may be in another actor by now
             self.ties.refresh(now_s)
             raft.tick(now_s)
+            self.memory_loss.log_waiting()
             self._follow_role()
         if self._owner.secure(raft.ballot):
             self._apply()
@@ -288,6 +293,8 @@ class Driver:
         self._term_led = leader
         if leader is not None:
             self._sender = Sender(self._site, self.raft, leader, self._store, self._send_transfer)
+            if self.port.assignment.volatile and self.raft.ballot.epoch == leader.term:
+                self.memory_loss.log_new_epoch(empty=leader.first_index == 1)
 
     def _end_term(self) -> None:
         port = self.port

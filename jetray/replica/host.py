@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from itertools import islice
 from math import inf
+from operator import attrgetter
 from random import Random
 
 from jetray.protocol.histogram import Histogram
@@ -28,6 +29,7 @@ from jetray.store.memory_disk import MemoryDisk
 __all__ = ["Host", "ReplicaStatus"]
 
 _DEFAULT_LIMITS = Limits()
+_GROUP_ID = attrgetter("group")
 
 
 class Host:
@@ -39,6 +41,7 @@ class Host:
         random: Random,
         now: Now,
         limits: Limits = _DEFAULT_LIMITS,
+        title_of: Callable[[Assignment], str] = _GROUP_ID,
     ) -> None:
         """`actor` must be new for each process, as its neighbours remember its last pulse."""
         self.replicas: dict[str, Replica] = {}
@@ -54,6 +57,7 @@ class Host:
             Watches(post, self._watched_changed),
             self._spawn,
             self.close,
+            title_of,
         )
         self._timers: list[tuple[float, str]] = []
         self._timer_s: dict[str, float] = {}  # the one entry of `_timers` that counts, by group

@@ -64,6 +64,7 @@ class Replica:
         self._site = site
         self._peer = peer
         self._disk = disk
+        self._memory: MemoryDisk | None = None  # a memory group's log, which outlasts a reopening
         self._fresh = fresh
         self._ready: Callable[[], None] | None = ready
         self._votes: VoteFile | None = None
@@ -130,6 +131,7 @@ class Replica:
             self.driver.port.removed = removed
         self._ready = None
         self._close_store()
+        self._memory = None
         if self._votes is not None:
             self._votes.close()
 
@@ -138,7 +140,7 @@ class Replica:
         if self.driver is None or self.store is None:
             return replace(status, problem=self._problem)
         raft, port, damaged = self.driver.raft, self.driver.port, self.store.damaged
-        problem = None
+        problem = self.driver.memory_loss.problem
         if self.store.loss is not None:
             problem = f"waiting for a peer or a forced recovery: {self.store.loss}"
         elif damaged:
@@ -178,6 +180,10 @@ class Replica:
 
     # Opening and closing.
 
+    @property
+    def _title(self) -> str:
+        return self._site.title_of(self.assignment)
+
     def _touch(self) -> None:
         self._site.due[self.assignment.group] = None
 
@@ -191,17 +197,19 @@ class Replica:
             store = self._open_store(self._disk, limits.store)
             lost = store.loss is not None or (ballot.logged and store.last_index == 0)
         else:
-            store = self._open_store(MemoryDisk(self._site.deferred.append), limits.memory_store)
-            lost = not self._fresh
+            lost = self._memory is None and not self._fresh
+            self._memory = self._memory or MemoryDisk(self._site.deferred.append)
+            store = self._open_store(self._memory, limits.memory_store)
+            lost |= store.loss is not None
         if lost:
             ballot = replace(ballot, whole=False, life=ballot.life + 1)
             if not volatile:
-                log.error("%s has lost entries: %s", self.assignment.group, store.loss or "all")
+                log.error("%s has lost entries: %s", self._title, store.loss or "all")
         self._ballot = ballot
         salvaged, self._salvaged = self._salvaged, False
         if self._must_seize(ballot) and not volatile and not salvaged:
             loss = store.salvage(self._open_salvaged)
-            log.error("%s is forced to go on alone; lost: %s", self.assignment.group, loss)
+            log.error("%s is forced to go on alone; lost: %s", self._title, loss)
         elif lost and not volatile:
             # New entries must not reach the disk before the news that old ones are gone.
             self._start_when_saved = True
@@ -281,6 +289,9 @@ class Replica:
         driver, self.driver = self.driver, None
         if driver is not None:
             self._ballot = driver.raft.ballot
+            if driver.raft.outlived:
+                driver.memory_loss.log_outlived(len(driver.port.messages.live))
+                self._memory = None
             driver.close()
 
     def _close_store(self) -> None:
@@ -311,7 +322,7 @@ class Replica:
         if self._failures >= REOPEN_ATTEMPTS:
             self._stop(f"its disk keeps failing: {error}")
             return
-        log.error("%s opens its files again after: %s", self.assignment.group, error)
+        log.error("%s opens its files again after: %s", self._title, error)
         self._problem, self._saving = str(error), None
         self._restart(now_s + limits.retry_s)
 
@@ -327,8 +338,8 @@ class Replica:
             self._stop(f"its disk failed: {error}")
 
     def _stop(self, reason: str) -> None:
-        log.error("%s has stopped, as %s", self.assignment.group, reason)
-        self._stopped, self._problem = True, reason
+        log.error("%s has stopped, as %s", self._title, reason)
+        self._stopped, self._problem, self._memory = True, reason, None
         self._restart(self._site.now.mono_s)
 
     def _report_broken(self) -> None:

@@ -32,6 +32,7 @@ class Site:
     watches: Watches
     spawn: Callable[[Assignment], None]
     despawn: Callable[[str], None]
+    title_of: Callable[[Assignment], str]  # a group's name in logs
     syncs: Histogram = field(default_factory=Histogram)
     commits: Histogram = field(default_factory=Histogram)  # from proposal to application, sampled
     due: dict[str, None] = field(default_factory=dict)  # groups to flush, in order

@@ -81,18 +81,18 @@ class Rig(World):
         body = {"name": name, "num_replicas": replicas, **config}
         return self.ask(f"STREAM.{verb}", name, body=body)
 
-    def roster(self, stream, since, version, wanted=(), removed=()):
+    def roster(self, stream, since, version, wanted=(), removed=(), volatile=False):
         """`wanted` has each consumer's group and its replica count."""
         name = self.catalog.assets[stream].name
-        puts = [Wanted(g, ConsumerSpec(ACCOUNT, name, stream, g), n, False) for g, n in wanted]
+        puts = [Wanted(g, ConsumerSpec(ACCOUNT, name, stream, g), n, volatile) for g, n in wanted]
         data = msgpack.encode(Roster(since, version, puts, list(removed)))
         to = Address(self.elect(META_GROUP), META_GROUP)
         self.send(Letter(to, Address(self.elect(stream), stream), Channel.MACHINE, data))
         self.run()
 
-    def add_consumers(self, stream, **replicas):
+    def add_consumers(self, stream, volatile=False, **replicas):
         held = self.catalog.rosters.get(stream, (0, 0))
-        self.roster(stream, held, (0, held[1] + 1), replicas.items())
+        self.roster(stream, held, (0, held[1] + 1), replicas.items(), volatile=volatile)
 
     def write(self, group, payload):
         """True if the group's leader commits it."""

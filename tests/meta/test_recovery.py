@@ -143,7 +143,7 @@ def test_plan_says_so_if_the_survivor_has_nothing():
     rig.create(replicas=1, placement={"tags": ["far"]})
     rig.crash("d")
     rig.join("e")
-    rig.ask("NODE.REMOVE", body={"node": "node-d"})
+    rig.ask("NODE.REMOVE", body={"node": "node-d", "force": True})
     rig.advance(5)
     (casualty,) = rig.ask("STREAM.RECOVER", "S")["groups"]
     assert casualty["may_lose"] == "everything: the replica on node-e is empty"

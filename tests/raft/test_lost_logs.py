@@ -78,13 +78,46 @@ def test_a_memory_group_goes_on_under_a_new_epoch():
     assert {table[peer].ballot.epoch for peer in (1, 2, 3)} == {table[3].term}
 
 
-def test_a_survivor_that_missed_the_new_epoch_must_forget():
+def test_an_empty_majority_waits_for_the_peer_that_may_have_survived():
+    table = led_by_1(volatile=True)
+    table.write(1, "x")
+    table.forget(1)
+    table.forget(2)
+    table.cut = {3}
+    assert not any(table.campaign(peer) for peer in (1, 2, 1, 2))
+    assert table[1].awaited == [3]
+    table.cut = set()
+    assert not table.campaign(1)
+    assert table.campaign(3)
+    table.heartbeat(3)
+    assert table.committed(1) == ["x"]
+    assert table[1].awaited == []
+
+
+def test_a_survivor_that_missed_a_change_of_members_still_leads():
+    table = led_by_1(others=[4], volatile=True)
+    table.write(1, "x")
+    table.cut = {3, 4}
+    table.change(1, [1, 2, 3], [4])
+    table.forget(1)
+    table.forget(2)
+    table.cut = {4}
+    assert not table.campaign(3)
+    assert not table.campaign(1)
+    assert table.campaign(3)
+    table.heartbeat(3)
+    assert table.committed(1) == ["x"]
+    assert list(table[3].members.learners) == [4]
+
+
+def test_a_survivor_that_was_given_up_and_missed_the_new_epoch_must_forget():
     table = led_by_1(volatile=True)
     table.write(1, "x")
     table.heartbeat(1)
     table.forget(1)
     table.forget(2)
     table.cut = {3}
+    table[1].given_up = (3,)
     assert table.campaign(1)
     table.cut = set()
     table.heartbeat(1)
@@ -104,7 +137,7 @@ def test_every_win_without_loss_has_a_whole_voter_in_every_quorum(size):
     assert wins
 
 
-def test_forgetful_peers_elect_the_one_with_the_newest_membership():
+def test_forgetful_peers_elect_the_newest_log_under_the_newest_membership():
     table = led_by_1(2, others=[3], volatile=True)
     table.cut = {2}
     table.change(1, [1, 2], [3])
@@ -113,7 +146,9 @@ def test_forgetful_peers_elect_the_one_with_the_newest_membership():
     table.forget(2)
     table.logs[2].append(kept)
     table.cut = set()
-    assert table.campaign(1)
+    assert not table.campaign(1)
+    assert table.campaign(2)
+    assert list(table[2].members.learners) == [3]
 
 
 def test_half_of_an_uncommitted_membership_is_not_enough():

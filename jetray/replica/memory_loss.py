@@ -1,0 +1,60 @@
+"""Tells the operator when a group that is kept in memory has lost entries, or waits not to."""
+
+import logging
+
+from jetray.raft.peer import Peer
+from jetray.replica.assignment import Assignment
+from jetray.replica.site import Site
+
+log = logging.getLogger(__name__)
+
+
+class MemoryLoss:
+    def __init__(self, site: Site, assignment: Assignment, raft: Peer) -> None:
+        self._site = site
+        self._assignment = assignment
+        self._raft = raft
+        self._logged_problem: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        """Why the group has no leader, if it waits for a replica that may have its entries."""
+        raft = self._raft
+        if not raft.awaited:
+            return None
+        nodes = [node for peer, node in raft.members.voters.items() if peer in raft.awaited]
+        names = ", ".join(sorted(map(self._site.post.name_of, nodes)))
+        return f"waiting for {names}, which may still have in memory what the others lost"
+
+    def log_waiting(self) -> None:
+        problem = self.problem
+        if problem is not None and problem != self._logged_problem:
+            log.warning(
+                "%s is %s. If a node is gone for good, run `jetray node remove --force` on it",
+                self._title,
+                problem,
+            )
+        self._logged_problem = problem
+
+    def log_new_epoch(self, empty: bool) -> None:
+        if empty:
+            log.error("%s has lost all that it kept in memory, and starts empty", self._title)
+        else:
+            log.error(
+                "%s has lost the memory of too many replicas, and goes on from the one on %s;"
+                " any write that had not reached that replica is lost",
+                self._title,
+                self._site.post.name_of(self._site.node),
+            )
+
+    def log_outlived(self, messages: int) -> None:
+        log.warning(
+            "%s has begun a new epoch, so this replica drops its state and its %d messages,"
+            " and copies the leader's",
+            self._title,
+            messages,
+        )
+
+    @property
+    def _title(self) -> str:
+        return self._site.title_of(self._assignment)
