@@ -21,6 +21,7 @@ from jetray.replica.machine import Port
 from jetray.stream.contents import Contents
 from jetray.stream.feed_registry import Put
 from jetray.stream.feed_writer import FeedWriter
+from jetray.stream.group_keys import check_key
 
 _GENERATED_NAME_CHARACTERS = 8
 
@@ -83,6 +84,7 @@ class FeedRequests:
             raise errors.WORKQUEUE_NEEDS_EXPLICIT_ACK()
         if stream.retention == "workqueue" and config.deliver_policy != "all":
             raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
+        check_key(config, stream)
         while not config.name or config.name in puts:
             drawn = port.random.choices(ascii_letters + digits, k=_GENERATED_NAME_CHARACTERS)
             config = replace(config, name="".join(drawn))
