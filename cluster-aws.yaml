@@ -56,8 +56,9 @@ file_mounts:
   ~/jetray-source/setup.py: ./setup.py
   ~/jetray-source/requirements.lock: ./requirements.lock
   ~/jetray-source/README.md: ./README.md
-  ~/jetray.yaml: ./jetray.yaml
-rsync_exclude: [__pycache__, "*.so"]
+  ~/jetray.yaml.head-only: ./jetray.yaml
+# The head copies its mounts to every other host, but for those whose names end in .head-only there.
+rsync_exclude: [__pycache__, "*.so", "*.head-only"]
 
 setup_commands:
   - >-
@@ -68,7 +69,11 @@ setup_commands:
     ~/jetray-venv/bin/pip install --quiet --constraint ~/jetray-source/requirements.lock
     ~/jetray-source boto3
   - grep -q jetray-venv ~/.bashrc || echo 'export PATH="$HOME/jetray-venv/bin:$PATH"' >> ~/.bashrc
-head_setup_commands: []
+  - >- # so that `ray` and your own programs on a host find the certificates of Ray's TLS
+    grep -q .jetray/tls- ~/.bashrc ||
+    echo 'test ! -f ~/.jetray/tls-$(uname -n)/env || . ~/.jetray/tls-$(uname -n)/env' >> ~/.bashrc
+head_setup_commands:
+  - chmod 600 ~/jetray.yaml.head-only && ln -sf jetray.yaml.head-only ~/jetray.yaml
 worker_setup_commands: []
 
 # These leave a running Ray alone, so `ray up` can be run again at any time.

@@ -38,18 +38,26 @@ file_mounts:
   ~/jetray-source/setup.py: ./setup.py
   ~/jetray-source/requirements.lock: ./requirements.lock
   ~/jetray-source/README.md: ./README.md
-  ~/jetray.yaml: ./jetray.yaml
-rsync_exclude: [__pycache__, "*.so"]
+  ~/jetray.yaml.head-only: ./jetray.yaml
+# The head copies its mounts to every other host, but for those whose names end in .head-only there.
+rsync_exclude: [__pycache__, "*.so", "*.head-only"]
 
 # A host whose ~/.bashrc exports JETRAY_VENV uses the jetray in that virtualenv, and installs nothing.
-head_setup_commands: &install
-  - >-
+worker_setup_commands:
+  - &install >-
     test -n "$JETRAY_VENV" || { python3 -m venv ~/jetray-venv &&
     ~/jetray-venv/bin/pip install --quiet --constraint ~/jetray-source/requirements.lock ~/jetray-source; }
-  - >-
+  - &path >-
     grep -q jetray-venv ~/.bashrc ||
     echo 'export PATH="${JETRAY_VENV:-$HOME/jetray-venv}/bin:$PATH"' >> ~/.bashrc
-worker_setup_commands: *install
+  - &tls >- # so that `ray` and your own programs on a host find the certificates of Ray's TLS
+    grep -q .jetray/tls- ~/.bashrc ||
+    echo 'test ! -f ~/.jetray/tls-$(uname -n)/env || . ~/.jetray/tls-$(uname -n)/env' >> ~/.bashrc
+head_setup_commands:
+  - *install
+  - *path
+  - *tls
+  - chmod 600 ~/jetray.yaml.head-only && ln -sf jetray.yaml.head-only ~/jetray.yaml
 
 # These leave a running Ray alone, so `ray up` can be run again at any time.
 head_start_ray_commands:

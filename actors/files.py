@@ -2,8 +2,8 @@
 
 import fcntl
 import os
+import stat
 import sys
-from functools import partial
 from pathlib import Path
 
 
@@ -45,10 +45,26 @@ def make_directory(path: Path) -> None:
         sync_directory(path.parent)
 
 
+def make_private_directory(path: Path) -> None:
+    """`make_directory` for one that is jetray's alone. If it exists, it is closed to others."""
+    make_directory(path)
+    if path.stat().st_mode & 0o077:
+        path.chmod(0o700)
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """An `opener` for `open`. Only its owner may use the file, even one that existed."""
+    descriptor = os.open(path, flags, 0o600)
+    status = os.fstat(descriptor)
+    if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():
+        os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
 def replace_file(path: Path, data: bytes) -> None:
     """Write a private file durably: whole, or not at all."""
     staged = path.with_name(path.name + ".new")
-    with open(staged, "wb", opener=partial(os.open, mode=0o600)) as file:
+    with open(staged, "wb", opener=open_private) as file:
         file.write(data)
         file.flush()
         sync_now(file.fileno())

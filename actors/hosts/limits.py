@@ -6,3 +6,4 @@ ERRAND_S = 60.0  # for a task on a host
 RAY_START_S = 180.0
 RAY_START_TRIES = 3  # it gives up on a machine that is starved of CPU
 SOCKET_PATH_BYTES = 107
+RAY_TOKEN_CHARACTERS = 32  # at least; guesses can be tried offline against a certificate

@@ -24,7 +24,7 @@ import yaml
 
 from jetray.actors import descendants, ray_settings
 from jetray.actors.console import Console
-from jetray.actors.files import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_private_directory, open_private
 from jetray.actors.hosts.limits import RAY_START_S, RAY_START_TRIES, STEP_S
 from jetray.actors.hosts.site import HOST_RESOURCE, MARK, Site
 from jetray.actors.limits import STOP_S
@@ -118,6 +118,7 @@ def kill_strays(site: Site) -> None:
 def keep(site: Site, command: RayCommand, supervisor: Sequence[str]) -> None:
     """`supervisor` is its command line. SIGHUP restarts it, and SIGTERM ends everything."""
     lock = lock_directory(site.data)
+    os.umask(0o077)  # Ray opens the directories of its logs and sockets to every user
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     descendants.adopt_orphans()
     kill_strays(site)
@@ -126,7 +127,8 @@ def keep(site: Site, command: RayCommand, supervisor: Sequence[str]) -> None:
         os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(site.ray_state / "gcs"))
     try:
         while _start_ray(site, command):
-            (site.data / _PID_FILE).write_text(str(os.getpid()))
+            with open(site.data / _PID_FILE, "w", opener=open_private) as file:
+                file.write(str(os.getpid()))
             if not command.is_head:
                 _wait_while({"raylet"})
                 _log.warning("Ray has ended on this host")
@@ -155,7 +157,8 @@ def _start_ray(site: Site, command: RayCommand) -> bool:
 
 def _keep_provider_state(site: Site, cluster: dict[str, Any]) -> None:
     """Ray notes which listed hosts are in use under /tmp, which a reboot may empty."""
-    make_directory(site.ray_state / "gcs")
+    make_private_directory(site.ray_state)
+    make_private_directory(site.ray_state / "gcs")
     if cluster.get("provider", {}).get("type") != "local":
         return
     from ray.autoscaler._private.local.config import get_state_path

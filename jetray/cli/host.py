@@ -17,8 +17,8 @@ import psutil
 from jetray import config as config_file
 from jetray.actors import layout, logs, ray_settings
 from jetray.actors.console import ACCESS_FILE
-from jetray.actors.files import make_directory
-from jetray.actors.hosts import warden
+from jetray.actors.files import make_directory, open_private
+from jetray.actors.hosts import ray_tls, warden
 from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.hosts.site import MARK, Site, run_root
 from jetray.actors.hosts.warden import RayCommand
@@ -65,13 +65,15 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
     make_directory(data)
     process = None
     if not warden.is_kept(site):
-        with site.log.open("ab") as log:
+        environment = os.environ | {MARK: str(data)}  # as it is before Ray is imported
+        environment |= ray_tls.set_up(ray.address())
+        with open(site.log, "ab", opener=open_private) as log:
             process = subprocess.Popen(
                 _own_command("run", data, file, command),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {MARK: str(data)},
+                env=environment,
                 cwd=data,
                 start_new_session=True,
             )
@@ -81,6 +83,10 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
             raise click.ClickException("\n".join([f"Ray did not start; {site.log} ends:", *tail]))
         time.sleep(POLL_S)
     if process is None and ray.is_head:
+        if not ray_tls.is_on(running.environ()):
+            raise click.ClickException(
+                "an older jetray started Ray here without TLS; run `jetray down`, then `ray up`"
+            )
         running.send_signal(signal.SIGHUP)
     click.echo("Ray has started" if process else "Ray was running, and is left as it is")
 
@@ -96,6 +102,7 @@ def stop(data: Path, forget_ray: bool) -> None:
             running.terminate()
         psutil.wait_procs([running], 2 * STOP_S)
     warden.kill_strays(site)
+    ray_tls.remove()
     if forget_ray:
         shutil.rmtree(site.ray_state / "gcs", ignore_errors=True)
         (data / ACCESS_FILE).unlink(missing_ok=True)

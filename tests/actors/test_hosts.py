@@ -1,6 +1,9 @@
 """The parts of a deployment that need no hosts. `make test-cluster` runs the whole."""
 
 import shlex
+import ssl
+import subprocess
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -8,11 +11,12 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from jetray import config
 from jetray.actors import identity, layout
-from jetray.actors.hosts import site
+from jetray.actors.hosts import ray_tls, site
 from jetray.actors.hosts.plan import Host, Plan, make_plan
 from jetray.actors.hosts.warden import RayCommand
 from jetray.protocol.operator_api import ClusterView, NodeView
 from loadtest.brokers import ROOT
+from tests.support import tools
 
 THREE = [Host(name, name, node=name, running=True) for name in "abc"]
 BLANK = Host("d", "d")
@@ -109,6 +113,68 @@ def test_the_cluster_files_meet_rays_schema(name):
     words = shlex.split(cluster["head_start_ray_commands"][0])
     command = RayCommand(words[words.index("--") + 1 :])
     assert command.is_head and command.option("--port") == "6379"
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
+def test_only_the_head_gets_the_settings(name, tmp_path):
+    tools.require_program("rsync")
+    cluster = prepare_config(yaml.safe_load((ROOT / name).read_text()))
+    [remote] = [at for at, local in cluster["file_mounts"].items() if local == "./jetray.yaml"]
+    head, worker = (tmp_path / host / remote.removeprefix("~/") for host in ("head", "worker"))
+    # As Ray copies a mount: from the launcher to the head, and on under the name it has there.
+    excludes = [f"--exclude={pattern}" for pattern in cluster["rsync_exclude"]]
+    for source, target in (ROOT / "jetray.yaml", head), (head, worker):
+        target.parent.mkdir()
+        subprocess.run(["rsync", "-a", *excludes, source, target], check=True)
+    last_step = cluster["head_setup_commands"][-1]
+    subprocess.run(["sh", "-c", f"HOME={head.parent}; {last_step}"], check=True)
+    settings = head.with_name("jetray.yaml")
+    assert settings.read_text() == (ROOT / "jetray.yaml").read_text()
+    assert settings.stat().st_mode & 0o777 == 0o600 and not any(worker.parent.iterdir())
+
+
+def shake_hands(directory, server_token, client_token, dialled):
+    """Mutual TLS in memory, between two hosts that each made their own certificates."""
+    ends, pipes = [], [ssl.MemoryBIO(), ssl.MemoryBIO()]
+    for is_server, token in (True, server_token), (False, client_token):
+        authority, *own = ray_tls.issue(token, ["10.0.0.1", "host1"])
+        (directory / "own.pem").write_bytes(b"".join(own))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=authority.decode())
+        context.load_cert_chain(directory / "own.pem")
+        ends.append(context.wrap_bio(*pipes, is_server, None if is_server else dialled))
+        pipes.reverse()
+    for end in ends * 3:
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    return all(end.getpeercert() for end in ends)
+
+
+def test_hosts_trust_each_other_only_if_they_have_the_same_ray_token(tmp_path):
+    assert shake_hands(tmp_path, "same", "same", "10.0.0.1")
+    assert shake_hands(tmp_path, "same", "same", "host1")
+    for token, dialled in ("other", "10.0.0.1"), ("same", "10.0.0.2"):
+        with pytest.raises(ssl.SSLCertVerificationError):
+            shake_hands(tmp_path, "same", token, dialled)
+
+
+def test_a_host_needs_a_long_ray_token_unless_it_has_certificates(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS":
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(identity.DataError, match="needs Ray's token"):
+        ray_tls.set_up(None)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "short")
+    with pytest.raises(identity.DataError, match="at least 32 characters"):
+        ray_tls.set_up(None)
+    assert ray_tls.for_driver() == {}
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "long" * 8)
+    variables = ray_tls.set_up("10.0.0.1")
+    assert ray_tls.is_on(variables) and ray_tls.for_driver() == variables
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    monkeypatch.setenv("RAY_TLS_CA_CERT", "/the/operators.pem")
+    assert ray_tls.set_up("10.0.0.1") == {}
 
 
 def test_aws_volumes_outlive_their_instances():

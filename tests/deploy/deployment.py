@@ -12,6 +12,11 @@ from tests.deploy.hosts import HOME, KEY, USER, Host, Network
 
 WORKERS = 4
 IDLE_TIMEOUT_MINUTES = 0.1
+PASSWORD, LINK_SECRET = "planted-password", "planted-link-secret"
+SETTINGS = {
+    "link_secret": LINK_SECRET,
+    "accounts": {"PLANTED": {"users": {"planted": {"password": PASSWORD}}}},
+}
 PROFILE = f"export JETRAY_VENV={sys.prefix} PATH={sys.prefix}/bin:$PATH"
 
 
@@ -30,7 +35,16 @@ class Deployment:
         cluster["provider"] |= {"head_ip": self.head.address, "worker_ips": list(self.workers)}
         cluster["auth"] |= {"ssh_user": USER, "ssh_private_key": KEY}
         cluster["idle_timeout_minutes"] = IDLE_TIMEOUT_MINUTES
+        cluster["file_mounts"] = {
+            remote: f"{HOME}/jetray.yaml" if local == "./jetray.yaml" else local
+            for remote, local in cluster["file_mounts"].items()
+        }
         (self.launcher.home / "cluster.yaml").write_text(yaml.safe_dump(cluster))
+        self.configure(SETTINGS)
+
+    def configure(self, settings):
+        """Writes the jetray.yaml that the next `ray up` takes."""
+        (self.launcher.home / "jetray.yaml").write_text(yaml.safe_dump(settings))
 
     async def _launch(self, command):
         line = f"cd {shlex.quote(str(ROOT))} && {command} {HOME}/cluster.yaml"

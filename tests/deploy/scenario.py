@@ -12,13 +12,15 @@ from pathlib import Path
 from loadtest import traffic
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
-from tests.deploy.deployment import Deployment, runs_ray
+from tests.deploy.deployment import LINK_SECRET, PASSWORD, Deployment, runs_ray
+from tests.deploy.wiretap import Wiretap
 from tests.support.waiting import eventually
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
 STEPS = [*SHORT_STEPS, "burst", "restart", "replace_a_disk"]
 STEP_TIMEOUT_S = 300
 POLL_S = 0.5
+SSH_PORT, CLIENT_PORT, LINK_PORT, RAY_PORT = 22, 4222, 6222, 6379
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
 LOAD_NICENESS = 12
@@ -54,6 +56,12 @@ def warden_on(host):
     return next(wardens, None)
 
 
+def is_open_to_others(path):
+    with suppress(FileNotFoundError):  # the hosts are running
+        return path.stat().st_mode & 0o077
+    return False
+
+
 class Scenario:
     def __init__(self, directory, head_outage_s, steps, comes_back):
         self.steps = steps
@@ -69,6 +77,7 @@ class Scenario:
 
     async def run(self):
         self.say("ray up")
+        wiretap = Wiretap()
         await self.deployment.up()
         environment = await self.deployment.environment()
         urls, token = environment["NATS_URL"], environment["NATS_TOKEN"]
@@ -98,12 +107,36 @@ class Scenario:
         await js.publish("KEPT", b"kept")
         await self.client.close()
 
+        await self.check_secrets(wiretap, token)
+
         self.say("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
         if self.comes_back:
             await self.come_back(token)
         self.say(f"done: {counts}")
+
+    async def check_secrets(self, wiretap, token):
+        self.say("look for secrets on the wire, in processes' arguments and in the hosts' files")
+        head, workers = self.deployment.head, self.deployment.workers.values()
+        assert "Active:" in await asyncio.to_thread(head.run, "ray status")
+        wiretap.stop()
+        charter = json.loads((head.home / "jetray-data/cluster.json").read_text())
+        secrets = [PASSWORD, LINK_SECRET, charter["secret"], charter["certificate"].split("\n")[2]]
+        secrets.append((head.home / ".ray/auth_token").read_text().strip())
+        assert [wiretap.ports_with(secret) for secret in secrets] == [set()] * len(secrets)
+        # These clients send their token themselves, since the settings have no `tls`.
+        assert wiretap.ports_with(token) == {CLIENT_PORT}
+        assert wiretap.ports(with_tls=False) == {SSH_PORT, CLIENT_PORT}
+        assert wiretap.ports(with_tls=True) >= {LINK_PORT, RAY_PORT}
+
+        assert not any(path for host in workers for path in host.home.glob("jetray.yaml*"))
+        for host in [head, *workers]:
+            commands = " ".join(host.commands().values())
+            assert not any(secret in commands for secret in [*secrets, token]), host.name
+            places = ["jetray.yaml", ".jetray/**/*", "jetray-data/**/*", "../ray/*/logs/*.err"]
+            paths = [path for place in places for path in host.home.glob(place)]
+            assert paths and not list(filter(is_open_to_others, paths))
 
     async def events(self):
         return await traffic.api(self.client, f"STREAM.INFO.{traffic.EVENTS}")
