@@ -1,14 +1,14 @@
 """The worker actor: a user's handler, as one member of a message group."""
 
 import asyncio
-import logging
 from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from jetray.workers import group
-from jetray.workers.member import Member
+from jetray.workers.handler import UnusableHandler
+from jetray.workers.logs import log_as
+from jetray.workers.member import join
 from jetray.workers.message import Handler
 from jetray.workers.settings import Settings
 from jetray.workers.supervisor import Ending
@@ -16,7 +16,7 @@ from jetray.workers.supervisor import Ending
 
 class Worker:
     def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
-        logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')} %(message)s")
+        log_as(name)
         self._handler = handler
         self._settings = settings
         self._name = name
@@ -25,9 +25,7 @@ class Worker:
         self._stop = asyncio.Event()
 
     async def serve(self) -> None:
-        settings, name = self._settings, self._name
-        async with group.connect(settings, name) as connected:
-            member = Member(self._handler, connected, await connected.terms(), settings, name)
+        async with join(self._handler, self._settings, self._name) as member:
             self._joined.set()
             await self._go.wait()
             await member.run(self._stop)
@@ -82,10 +80,13 @@ class RayWorker:
                 self._node = joined.result()
                 self._actor.go.remote()
             await serving
-        except RayTaskError as error:  # its threads may outlast the kill for a moment
-            return Ending(False, str(error.cause))
+        except RayTaskError as error:
+            # After any other error, its handlers' threads may outlast the kill for a moment.
+            unusable = isinstance(error.cause, UnusableHandler)
+            return Ending(unusable, str(error.cause), fatal=unusable)
         except ActorDiedError as error:
-            return Ending(await asyncio.to_thread(self._node_is_alive), str(error))
+            exited = await asyncio.to_thread(self._node_is_alive)
+            return Ending(exited, " ".join(str(error).split()))
         except RayError as error:  # out of reach, and perhaps still at work
             return Ending(False, str(error))
         else:

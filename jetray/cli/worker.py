@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from jetray.actors.private_ray import private_ray
 from jetray.cli.target import Duration, Target, with_target
+from jetray.terminal import log_to_stderr
 from jetray.workers import Pool, Settings, WorkerError
 from jetray.workers.message import Handler
 
@@ -39,7 +40,7 @@ def _duration(flag: str, field: str, text: str) -> Callable[[F], F]:
 
 
 @worker.command()
-@click.argument("handler", metavar="MODULE:FUNCTION")
+@click.argument("handler", metavar="MODULE:HANDLER")
 @click.option("--stream", required=True)
 @click.option("--group", required=True)
 @_count("--min", "min_workers", "Workers to keep when there is no work.")
@@ -77,9 +78,9 @@ def run(
     working_dir: Path | None,
     **options: Any,
 ) -> None:
-    """Run MODULE:FUNCTION on a group's messages, until Ctrl-C."""
+    """Run MODULE:HANDLER, a function or a class, on a group's messages, until Ctrl-C."""
     amounts = {"CPU": 1.0} | dict(map(_resource, resources))
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    log_to_stderr("%(asctime)s %(message)s")
     logging.getLogger("jetray").setLevel(logging.INFO)
     if working_dir:
         os.chdir(working_dir)  # Ray has workers look for modules where their driver runs
@@ -87,6 +88,7 @@ def run(
     try:
         login = replace(target.login, token=target.token)
         settings = Settings(servers=target.urls, login=login, resources=amounts, **options)
+        os.environ["RAY_COLOR_PREFIX"] = "0"  # its colour codes would be shown escaped
         with ExitStack() as stack:
             _start_ray(address, working_dir is not None, stack)
             Pool(_load(handler), settings).run()
@@ -117,7 +119,7 @@ def _resource(text: str) -> tuple[str, float]:
 
 def _load(name: str) -> Handler:
     if ":" not in name:
-        raise WorkerError(f"name the handler as module:function, not {name!r}")
+        raise WorkerError(f"name the handler as module:function or module:Class, not {name!r}")
     try:
         handler: Handler = pkgutil.resolve_name(name.replace(".py:", ":").replace("/", "."))
     except (ModuleNotFoundError, AttributeError, ValueError) as error:

@@ -1,6 +1,8 @@
 """A pool's connection to its group, and the requests that it makes of it."""
 
+import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -11,10 +13,15 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from jetray.login import CannotConnect
+from jetray.protocol import group_api
 from jetray.protocol.errors import ErrorBody
+from jetray.protocol.headers import parse, status_of
+from jetray.terminal import plain
 from jetray.workers.settings import Settings, WorkerError
 
 REQUEST_S = 5.0
+ANSWER_S = 1.0  # for the reply to an answer or a renewal, before it is sent again
+PAUSE_S = 0.25  # after a request is refused, or finds no leader
 
 T = TypeVar("T")
 
@@ -48,13 +55,36 @@ class _Outcome(Struct):
 class Terms(Struct, frozen=True):
     """What the group's config asks of a member."""
 
-    ack_wait_s: float  # the shortest that any delivery gets
+    lease_s: float  # the shortest that any delivery gets
     max_batch: int  # 0 if there is no limit
     max_expires_s: float
 
+    @property
+    def renew_s(self) -> float:
+        """The age at which a lease is renewed. It holds even if `ack_wait` is lowered later."""
+        return group_api.MIN_SUPERVISED_LEASE_S / 4
+
+    @property
+    def fresh_s(self) -> float:
+        """The age up to which a handler may start without a renewal."""
+        return group_api.MIN_SUPERVISED_LEASE_S / 3
+
 
 class _Client(Client):
-    """nats-py stops reading at a subject that is not UTF-8, which would hold up every other key."""
+    """nats-py stops reading at a subject or a status line that is not UTF-8, and would hold up
+    every other key."""
+
+    async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
+        if not headers:
+            return None
+        block = bytes(headers)
+        fields = parse(block)
+        if status := status_of(block):
+            fields += [(b"Status", b"%d" % status[0]), (b"Description", status[1])]
+        return {
+            name.decode(errors="replace").strip(): value.decode(errors="replace")
+            for name, value in fields
+        }
 
     def _build_message(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
@@ -74,11 +104,37 @@ class Group:
     async def terms(self) -> Terms:
         config = (await self._ask("$JS.API.CONSUMER.INFO", _Info)).config
         ack_wait_s = min([config.ack_wait, *config.backoff]) / 1e9
-        return Terms(ack_wait_s, config.max_batch, config.max_expires / 1e9)
+        lease_s = max(ack_wait_s, group_api.MIN_SUPERVISED_LEASE_S)
+        return Terms(lease_s, config.max_batch, config.max_expires / 1e9)
 
     async def evict(self, member: str) -> None:
         """End the leases of a member whose handlers are known to have stopped."""
         await self._ask("$JETRAY.GROUP.EVICT", _Outcome, json.encode({"member": member}))
+
+    async def answer(self, reply: str, answer: bytes, within_s: float) -> None:
+        """Send a delivery's answer until it is confirmed. Raises `TimeoutError`."""
+        await self._repeat(reply, answer, within_s)
+
+    async def renew(self, reply: str, renewal: group_api.Renewal, within_s: float) -> float | None:
+        """Returns when the renewal was sent, or None if the lease has ended.
+
+        Raises `TimeoutError` if the server says neither.
+        """
+        sent_s, response = await self._repeat(reply, b"+WPI " + json.encode(renewal), within_s)
+        return sent_s if (response.headers or {}).get("Status") == "200" else None
+
+    async def _repeat(self, subject: str, body: bytes, within_s: float) -> tuple[float, Msg]:
+        """The first response, and when its request was sent. Each try waits longer."""
+        wait_s = ANSWER_S
+        end_s = time.monotonic() + within_s
+        while (sent_s := time.monotonic()) < end_s:
+            try:
+                return sent_s, await self.client.request(subject, body, wait_s)
+            except nats.errors.TimeoutError:
+                wait_s = min(2 * wait_s, REQUEST_S)
+            except nats.errors.Error:
+                await asyncio.sleep(PAUSE_S)
+        raise TimeoutError
 
     async def _ask(self, prefix: str, kind: type[T], body: bytes = b"") -> T:
         try:
@@ -98,7 +154,7 @@ async def connect(settings: Settings, name: str) -> AsyncIterator[Group]:
 
     def note(error: Exception) -> None:
         if client.is_reconnecting:
-            _log.warning("%s is reconnecting: %s", name, error)
+            _log.warning("%s is reconnecting: %s", plain(name), error)
 
     try:
         await settings.login.connect(client, settings.servers, name, note)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -10,11 +12,11 @@ import nats.errors
 from msgspec import json
 from nats.aio.msg import Msg
 
-from jetray.workers.group import Group, Terms
+from jetray.workers.group import PAUSE_S, Group, Terms
 from jetray.workers.settings import Settings
 
-PULL_S = 5.0
-PAUSE_S = 0.25  # after a pull is refused, or finds no leader
+PULL_S = 2.5  # less than `Terms.fresh_s`, so that a delivery can start without a renewal
+LATE_S = 1.0  # after its expiry, a pull that has had no answer counts as lost
 
 _log = logging.getLogger(__name__)
 
@@ -30,16 +32,29 @@ class Intake:
             "expires": int(self._expires_s * 1e9),
             "jetray_member": member,
             "jetray_run": settings.run,
+            "jetray_supervised": True,
         }
         self._asked = 0
+        self._pulls: deque[tuple[float, int]] = deque()  # when sent, and how many of `_asked`
+        self._doubtful = 0  # so many deliveries may yet come for pulls that were given up
         self._held = 0
         self._lapses_s = 0.0  # by when every pull will have been answered, unless it was lost
         self._refused = False
         self._changed = asyncio.Event()
 
-    def took(self) -> None:
-        self._asked = max(0, self._asked - 1)
+    def took(self) -> float:
+        """Count a delivery, and return a time before which its lease cannot have begun.
+
+        A delivery may have lain in the socket for long, while the process was blocked or paused.
+        """
+        asked_s = self._pulls[0][0] if self._pulls and not self._doubtful else 0.0
+        self._doubtful = max(0, self._doubtful - 1)
+        self._answered(1)
         self._held += 1
+        return asked_s
+
+    def wake(self) -> None:
+        self._changed.set()
 
     def finished(self, count: int) -> None:
         self._held -= count
@@ -48,23 +63,25 @@ class Intake:
     def status(self, status: Msg) -> None:
         headers = status.headers or {}
         if "Nats-Pending-Messages" in headers:
-            self._asked = max(0, self._asked - int(headers["Nats-Pending-Messages"]))
+            self._answered(int(headers["Nats-Pending-Messages"]))
         else:
             if headers.get("Status") != "503":
                 _log.warning("a pull was refused: %s", headers.get("Description"))
-            self._asked, self._refused = 0, True
+            self._give_up()
+            self._refused = True
         self._changed.set()
 
-    async def run(self) -> NoReturn:
+    async def run(self, may_pull: Callable[[], bool]) -> NoReturn:
+        """Call `wake` when `may_pull` becomes true."""
         while True:
             if self._refused:
                 await asyncio.sleep(PAUSE_S)
                 self._refused = False
             self._changed.clear()
             if time.monotonic() >= self._lapses_s:
-                self._asked = 0
+                self._give_up()
             room = self._capacity - self._held - self._asked
-            if room > 0 and (not self._asked or 4 * room >= self._capacity):
+            if room > 0 and may_pull() and (not self._asked or 4 * room >= self._capacity):
                 await self._pull(min(room, self._max_batch))
                 continue
             with suppress(TimeoutError):
@@ -73,9 +90,24 @@ class Intake:
 
     async def _pull(self, batch: int) -> None:
         self._asked += batch
-        self._lapses_s = time.monotonic() + 1.2 * self._expires_s
+        self._pulls.append((time.monotonic(), batch))
+        self._lapses_s = time.monotonic() + self._expires_s + LATE_S
         body = json.encode({"batch": batch, **self._fields})
         try:
             await self._group.client.publish(self._group.pull_subject, body, self.inbox)
         except nats.errors.OutboundBufferLimitError:
-            self._asked, self._refused = 0, True
+            self._give_up()
+            self._refused = True
+
+    def _answered(self, count: int) -> None:
+        """So many of the messages that were asked for have come, or will not."""
+        self._asked = max(0, self._asked - count)
+        while count > 0 and self._pulls:
+            sent_s, left = self._pulls.popleft()
+            if left > count:
+                self._pulls.appendleft((sent_s, left - count))
+            count -= left
+
+    def _give_up(self) -> None:
+        self._doubtful = min(self._doubtful + self._asked, 2 * self._capacity)
+        self._answered(self._asked)

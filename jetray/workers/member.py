@@ -1,72 +1,104 @@
 """One member of a group: it takes leases, and runs the handler on each lease's messages in turn.
 
-A lease ends at its first failure. Its later messages come back in order, so none is handled here.
+A handler starts only under a lease that is known to stand, and the watchdog then keeps that lease
+until the handler has ended or the process is gone. A lease ends at its first failure. Its later
+messages come back in order, so none is handled here.
 """
 
 import asyncio
-import inspect
 import logging
+import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import unquote_to_bytes
 
 import nats.errors
 from msgspec import json
 from nats.aio.msg import Msg
 
-from jetray.workers.group import Group, Terms
-from jetray.workers.intake import PAUSE_S, Intake
+from jetray.protocol.group_api import Renewal
+from jetray.terminal import plain
+from jetray.workers.gate import Gate
+from jetray.workers.group import Group, Terms, connect
+from jetray.workers.handler import HandlerRunner, UnusableHandler, being_cancelled
+from jetray.workers.intake import Intake
+from jetray.workers.logs import escape_traceback
 from jetray.workers.message import Handler, Message, Reject
-from jetray.workers.settings import Settings
+from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.watchdog import LeaseReport
+from jetray.workers.watchdog_process import WatchdogProcess, WatchdogSettings, start_watchdog
 
 FAILED_LEASES = 100_000  # remembered, in case more of their messages are still on the way
 REASON_CHARACTERS = 1_000
-ANSWER_S = 1.0
+GRACE_S = 5.0  # after its timeout, for a handler to end before its worker is replaced
+
+_ACK = b"+ACK"
+_HAND_BACK = b'-NAK {"delay":1000000000,"jetray_spare":true}'
 
 _log = logging.getLogger(__name__)
+_log.addFilter(escape_traceback)
 
 
 class _Lease:
-    def __init__(self, first: Msg) -> None:
+    def __init__(self, name: str, first: Msg, renewed_s: float) -> None:
+        self.name = name
         self.waiting = deque([first])
-        self.extended: Msg | None = first  # the delivery that in-progress is sent for
+        self.renewed_s = renewed_s  # the server granted or renewed it at this time or later
 
 
 class Member:
     def __init__(
-        self, handler: Handler, group: Group, terms: Terms, settings: Settings, name: str
+        self,
+        handler: HandlerRunner,
+        group: Group,
+        terms: Terms,
+        settings: Settings,
+        name: str,
+        watchdog: WatchdogProcess,
     ) -> None:
         self._handler = handler
-        self._is_async = any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
         self._group = group
         self._terms = terms
         self._settings = settings
+        self._watchdog = watchdog
         self._intake = Intake(group, terms, settings, name)
+        self._gate = Gate(self._intake.wake)
         self._slots = asyncio.Semaphore(settings.concurrency)
-        self._threads = ThreadPoolExecutor(settings.concurrency, "jetray-handler")
         self._leases: dict[str, _Lease] = {}
         self._failed: dict[str, None] = {}
         self._work = asyncio.TaskGroup()
+        self._stop = asyncio.Event()
         self._closed = False  # to deliveries, which are left to come again
+        self._unusable: UnusableHandler | None = None
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Returns once `stop` is set and the work in hand is finished."""
-        async with asyncio.TaskGroup() as chores:
-            extending = chores.create_task(self._extend())
-            async with self._work:
-                inbox = await self._group.client.subscribe(self._intake.inbox, cb=self._receive)
-                pulling = chores.create_task(self._intake.run())
-                try:
-                    await stop.wait()
-                    pulling.cancel()
-                    with suppress(nats.errors.Error):
-                        await inbox.drain()  # type: ignore[no-untyped-call]
-                finally:
-                    self._closed = True
-            extending.cancel()
-        self._threads.shutdown()
+        """Returns once `stop` is set and the work in hand is finished.
+
+        A handler that proves unusable sets `stop`, and the error is raised in the end.
+        """
+        self._stop = stop
+        try:
+            async with asyncio.TaskGroup() as background:
+                watching = background.create_task(self._watchdog.watch())
+                async with self._work:
+                    await self._take_leases(background)
+                watching.cancel()
+        except* WorkerError as errors:
+            raise errors.exceptions[0] from None
+        if self._unusable:
+            raise self._unusable
+
+    async def _take_leases(self, background: asyncio.TaskGroup) -> None:
+        inbox = await self._group.client.subscribe(self._intake.inbox, cb=self._receive)
+        pulling = background.create_task(self._intake.run(lambda: self._gate.is_open))
+        try:
+            await self._stop.wait()
+            pulling.cancel()
+            with suppress(nats.errors.Error):
+                await inbox.drain()  # type: ignore[no-untyped-call]
+        finally:
+            self._closed = True
 
     async def _receive(self, delivery: Msg) -> None:
         if self._closed:
@@ -74,7 +106,7 @@ class Member:
         if not delivery.reply:
             self._intake.status(delivery)
             return
-        self._intake.took()
+        asked_s = self._intake.took()
         number = str(delivery.metadata.sequence.consumer)
         name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
         if name == number:  # a new lease, though its number may have been used before a reset
@@ -84,63 +116,122 @@ class Member:
         elif name in self._leases:
             self._leases[name].waiting.append(delivery)
         else:
-            self._leases[name] = _Lease(delivery)
-            self._work.create_task(self._serve(name))
+            lease = self._leases[name] = _Lease(name, delivery, asked_s)
+            self._report(lease, delivery)
+            self._work.create_task(self._serve(lease))
 
-    async def _serve(self, name: str) -> None:
-        lease, taken = self._leases[name], 0
+    async def _serve(self, lease: _Lease) -> None:
+        name, taken = lease.name, 0
         async with asyncio.TaskGroup() as answers:
             async with self._slots:
                 while lease.waiting and name not in self._failed:
-                    delivery = lease.extended = lease.waiting.popleft()
                     taken += 1
-                    answer = await self._handle(delivery, name)
-                    if answer != b"+ACK":
+                    if not await self._serve_next(lease, answers):
                         self._fail(name)
-                    answers.create_task(self._answer(delivery, answer))
             del self._leases[name]
+        if name not in self._leases:  # more of its run may have come meanwhile
+            self._watchdog.report(LeaseReport(name))
         self._intake.finished(taken + len(lease.waiting))
 
-    async def _handle(self, delivery: Msg, lease: str) -> bytes:
+    async def _serve_next(self, lease: _Lease, answers: asyncio.TaskGroup) -> bool:
+        """Handle and answer the lease's next message. Returns whether the lease goes on."""
+        delivery = lease.waiting.popleft()
+        alone = "Jetray-Suspect" in (delivery.headers or {})
+        await self._gate.enter(alone)
+        try:
+            if alone:
+                _log.warning(
+                    "message %d is handled alone, since a worker that held it was lost",
+                    delivery.metadata.sequence.stream,
+                )
+            fresh = not alone and self._is_fresh(lease)
+            if not fresh and not await self._confirm(lease, delivery, blame=alone):
+                return False
+            answer = await self._handle(lease, delivery)
+            answering = answers.create_task(self._answer(delivery, answer))
+            if alone:  # or the next suspect's crash could still be blamed on this one
+                await answering
+            return answer == _ACK
+        finally:
+            self._gate.leave()
+
+    def _is_fresh(self, lease: _Lease) -> bool:
+        return time.monotonic() - lease.renewed_s < self._terms.fresh_s
+
+    async def _confirm(self, lease: _Lease, delivery: Msg, blame: bool) -> bool:
+        """Renew a lease that may have ended while its message waited. Returns whether it stands."""
+        while (renewed_s := await self._renew(delivery, blame)) is not None:
+            lease.renewed_s = renewed_s
+            if self._is_fresh(lease):
+                return True
+        _log.warning(
+            "message %d was not started, since its lease has ended",
+            delivery.metadata.sequence.stream,
+        )
+        return False
+
+    async def _renew(self, delivery: Msg, blame: bool) -> float | None:
+        delay_s = self._settings.retry_delay_s(delivery.metadata.num_delivered) if blame else 0
+        renewal = Renewal(blame, int(delay_s * 1e9))
+        with suppress(TimeoutError):
+            return await self._group.renew(delivery.reply, renewal, self._terms.lease_s)
+        return None
+
+    async def _handle(self, lease: _Lease, delivery: Msg) -> bytes:
         message = _message_of(delivery)
         try:
-            if self._is_async:
-                async with asyncio.timeout(self._settings.handler_timeout_s):
-                    await self._handler(message)  # type: ignore[misc]
-            else:
-                await self._in_thread(message, lease)
+            await self._run_watched(lease, delivery, message)
         except Reject as reason:
             text = " ".join(str(reason).split())[:REASON_CHARACTERS]
-            _log.warning("message %d was rejected: %s", message.sequence, text)
+            _log.warning("message %d was rejected: %s", message.sequence, plain(text))
             return f"+TERM {text}".rstrip().encode(errors="replace")
-        except (Exception, SystemExit, asyncio.CancelledError):
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise  # it is the member that is cancelled, not something within the handler
+        except UnusableHandler as error:
+            self._unusable = error
+            self._stop.set()
+            return _HAND_BACK
+        except BaseException:
+            if being_cancelled():
+                raise
             delay_s = self._settings.retry_delay_s(message.deliveries)
             _log.exception(
                 "message %d on %r failed in delivery %d; its key waits %g s",
                 *(message.sequence, message.subject, message.deliveries, delay_s),
             )
             return b"-NAK " + json.encode({"delay": int(delay_s * 1e9)})
-        return b"+ACK"
+        return _ACK
 
-    async def _in_thread(self, message: Message, lease: str) -> None:
-        """A thread cannot be stopped, so past the timeout its lease is left to run out."""
-        call = asyncio.get_running_loop().run_in_executor(self._threads, self._call, message)
-        _, late = await asyncio.wait([call], timeout=self._settings.handler_timeout_s)
-        if late:
-            _log.error("the handler of message %d has timed out", message.sequence)
-            self._leases[lease].extended = None
-            self._fail(lease)
-        if inspect.isawaitable(result := await call):  # an async function behind a plain one
-            async with asyncio.timeout(self._settings.handler_timeout_s):
-                await result
-
-    def _call(self, message: Message) -> object:
+    async def _run_watched(self, lease: _Lease, delivery: Msg, message: Message) -> None:
+        """Run the handler, with the watchdog told of its start and its end."""
+        timeout_s, ended = self._settings.handler_timeout_s, asyncio.Event()
+        timer = asyncio.get_running_loop().call_later(
+            timeout_s, lambda: self._work.create_task(self._timed_out(delivery, ended))
+        )
+        self._report(lease, delivery, time.monotonic() + timeout_s + GRACE_S)
+        self._watchdog.flush()
         try:
-            return self._handler(message)
-        except StopIteration as error:  # which no future can carry
-            raise RuntimeError("the handler raised StopIteration") from error
+            await self._handler.run(message, timeout_s)
+        finally:
+            timer.cancel()
+            ended.set()
+            self._report(lease, delivery)
+            self._watchdog.flush()
+
+    async def _timed_out(self, delivery: Msg, ended: asyncio.Event) -> None:
+        """If the handler goes on, start no others, so that the watchdog can kill this process."""
+        _log.error("the handler of message %d has timed out", delivery.metadata.sequence.stream)
+        blaming = self._work.create_task(self._renew(delivery, blame=True))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GRACE_S):
+                await ended.wait()
+        self._gate.pause()
+        await ended.wait()
+        self._gate.resume()
+        blaming.cancel()
+
+    def _report(self, lease: _Lease, delivery: Msg, deadline_s: float = 0.0) -> None:
+        sequence = delivery.metadata.sequence.stream
+        report = LeaseReport(lease.name, delivery.reply, sequence, lease.renewed_s, deadline_s)
+        self._watchdog.report(report)
 
     def _fail(self, lease: str) -> None:
         self._failed[lease] = None
@@ -148,27 +239,35 @@ class Member:
             del self._failed[next(iter(self._failed))]
 
     async def _answer(self, delivery: Msg, answer: bytes) -> None:
-        """Repeat it until it is confirmed, or until the lease has run out anyway."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(self._terms.ack_wait_s, ANSWER_S)):
-                while True:
-                    try:
-                        await self._group.client.request(delivery.reply, answer, ANSWER_S)
-                    except nats.errors.Error:
-                        await asyncio.sleep(PAUSE_S)
-                    else:
-                        return
-        _log.warning(
-            "the answer to message %d was not confirmed", delivery.metadata.sequence.stream
-        )
+        try:
+            await self._group.answer(delivery.reply, answer, self._terms.lease_s)
+        except TimeoutError:
+            _log.warning(
+                "the answer to message %d was not confirmed", delivery.metadata.sequence.stream
+            )
 
-    async def _extend(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(self._terms.ack_wait_s / 3)
-            for lease in list(self._leases.values()):
-                if lease.extended is not None:
-                    with suppress(nats.errors.Error):
-                        await self._group.client.publish(lease.extended.reply, b"+WPI")
+
+@asynccontextmanager
+async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator[Member]:
+    """A member that is ready to run, with its handler, its connection and its watchdog."""
+    try:
+        runner = HandlerRunner(handler, settings.concurrency)
+    except UnusableHandler:
+        raise
+    except Exception as error:
+        _log.exception("the handler's class cannot be instantiated")
+        raise WorkerError(f"the handler's class raised {error!r}") from None
+    try:
+        async with connect(settings, name) as group:
+            terms = await group.terms()
+            watched = WatchdogSettings(
+                *(settings.stream, settings.group, list(settings.servers), settings.login),
+                *(name, terms.lease_s, terms.renew_s),
+            )
+            async with start_watchdog(watched) as watchdog:
+                yield Member(runner, group, terms, settings, name, watchdog)
+    finally:
+        runner.close()
 
 
 def _message_of(delivery: Msg) -> Message:
@@ -182,4 +281,5 @@ def _message_of(delivery: Msg) -> Message:
         facts.timestamp,
         facts.sequence.stream,
         facts.num_delivered,
+        "Jetray-Replay" in headers,
     )

@@ -14,10 +14,12 @@ class Message:
     time: datetime  # when it was stored
     sequence: int  # in its stream. With `deliveries`, it is the handler's fencing token.
     deliveries: int
+    replay: bool = False  # it was a dead letter, so its key may have had later messages already
 
 
 class Reject(Exception):
     """Raise it to give a message up with no retry. Its text is the dead letter's reason."""
 
 
-Handler = Callable[[Message], object]
+# A function of one message, or a class whose instances are such functions.
+Handler = Callable[[Message], object] | Callable[[], Callable[[Message], object]]

@@ -7,6 +7,7 @@ import threading
 from functools import partial
 
 from jetray.workers import group
+from jetray.workers.handler import check
 from jetray.workers.message import Handler
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.supervisor import Supervisor
@@ -15,13 +16,13 @@ from jetray.workers.supervisor import Supervisor
 class Pool:
     """Runs `handler` on a group's messages, in Ray actors that end with this process.
 
-    The handler is a plain or async function of one `Message`. Returning acks the message, raising
-    `Reject` gives it up, and raising anything else retries it. Call `ray.init` first.
+    The handler is a plain or async function of one `Message`, or a class with such a `__call__`,
+    of which each worker makes one instance. Returning acks the message, raising `Reject` gives it
+    up, and raising anything else retries it. Call `ray.init` first.
     """
 
     def __init__(self, handler: Handler, settings: Settings) -> None:
-        if not callable(handler):
-            raise WorkerError(f"the handler must be a function, not {type(handler).__name__}")
+        check(handler)
         self._handler = handler
         self._settings = settings
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from jetray.terminal import plain
 from jetray.workers.group import Group, Unanswered
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.sizing import Sizing
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 class Ending(NamedTuple):
     exited: bool  # its own machine saw it end, so no handler of it can still be running
     error: str | None = None
+    fatal: bool = False  # the handler is unusable, so no other worker would do better
 
 
 class Worker(Protocol):
@@ -46,12 +48,15 @@ class Supervisor:
         self._failed_starts = 0
         self._start_s = 0.0
         self._last_error = ""
+        self._fatal_error = ""
 
     async def run(self, stop: asyncio.Event) -> None:
         """Returns once `stop` is set and every worker has finished."""
         await self._group.load()  # silence is an error now, and only a wait later
         async with asyncio.TaskGroup() as watchers:
-            while not stop.is_set() and self._failed_starts < FAILED_STARTS:
+            while (
+                not stop.is_set() and self._failed_starts < FAILED_STARTS and not self._fatal_error
+            ):
                 try:
                     load = await self._group.load()
                 except Unanswered as error:
@@ -66,8 +71,8 @@ class Supervisor:
                     await asyncio.wait_for(stop.wait(), POLL_S)
             failed = not stop.is_set()
             self._resize(0, watchers)
-        if failed:
-            raise WorkerError(self._last_error)
+        if failed or self._fatal_error:
+            raise WorkerError(self._fatal_error or self._last_error)
 
     def _resize(self, wanted: int, watchers: asyncio.TaskGroup) -> None:
         workers, before = self._workers, len(self._workers)
@@ -86,12 +91,15 @@ class Supervisor:
         unasked = self._workers.pop(name, None) is not None
         if worker.started:
             self._failed_starts = 0
-        if unasked:
-            _log.error("the worker %s has ended: %s", name, ending.error)
+        error = plain(str(ending.error))
+        if ending.fatal:
+            self._fatal_error = error
+        elif unasked:
+            _log.error("the worker %s has ended: %s", plain(name), error)
             if not worker.started and time.monotonic() >= self._start_s:
                 self._failed_starts += 1
                 self._start_s = time.monotonic() + POLL_S * 2**self._failed_starts
-                self._last_error = f"workers cannot start: {ending.error}"
+                self._last_error = f"workers cannot start: {error}"
         if ending.exited:
             await self._evict(name)
 

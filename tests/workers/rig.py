@@ -1,16 +1,32 @@
-"""Real members and a real supervisor on the in-process cluster, with tasks in place of actors."""
+"""Real members and a real supervisor on the in-process cluster. Tasks or processes replace Ray."""
 
 import asyncio
+import os
+import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
+import psutil
 from msgspec import json
 
 from jetray.workers import Settings, group
+from jetray.workers.handler import HandlerRunner, UnusableHandler
 from jetray.workers.member import Member
 from jetray.workers.supervisor import Ending, Supervisor
+from jetray.workers.watchdog import Watchdog
+from jetray.workers.watchdog_process import WatchdogProcess
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class TaskWorker:
+    """Its watchdog is a task too, which cancels it in place of a kill."""
+
     def __init__(self, handler, settings, name):
         self.started = False
         self._stop = asyncio.Event()
@@ -21,13 +37,54 @@ class TaskWorker:
 
     async def ended(self):
         await asyncio.wait([self.task])
-        return Ending(True, "killed" if self.task.cancelled() else self.task.exception())
+        error = "killed" if self.task.cancelled() else self.task.exception()
+        return Ending(True, error, fatal=isinstance(error, UnusableHandler))
 
     async def _serve(self, handler, settings, name):
-        async with group.connect(settings, name) as connected:
-            member = Member(handler, connected, await connected.terms(), settings, name)
-            self.started = True
-            await member.run(self._stop)
+        runner, (reading, writing) = HandlerRunner(handler, settings.concurrency), os.pipe()
+        with open(reading, "rb"), open(writing, "wb") as reports:
+            async with group.connect(settings, name) as connected:
+                terms = await connected.terms()
+                watchdog = Watchdog(connected, reading, terms.lease_s, terms.renew_s)
+                watching = asyncio.create_task(watchdog.run(lambda: True))
+                watching.add_done_callback(lambda _: watching.cancelled() or self.task.cancel())
+                link = WatchdogProcess(reports, asyncio.StreamReader())
+                self.started = True
+                try:
+                    await Member(runner, connected, terms, settings, name, link).run(self._stop)
+                finally:
+                    watching.cancel()
+                    await asyncio.wait([watching])
+
+
+class ProcessWorker:
+    """`tests/workers/process.py`, with its real watchdog. `handler` names one of its functions."""
+
+    started = True
+
+    def __init__(self, handler, settings, name):
+        self.process = None
+        self._stop = asyncio.Event()
+        self.task = asyncio.create_task(self._serve(handler, json.encode(settings), name))
+
+    def stop(self):
+        self._stop.set()
+
+    async def ended(self):
+        return Ending(True, f"exit code {await self.task}")
+
+    async def _serve(self, *arguments):
+        self.process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "tests.workers.process", *arguments),
+            cwd=Path(__file__).parents[2],
+            stdin=asyncio.subprocess.PIPE,
+        )
+        stopping = asyncio.create_task(self._stop.wait())
+        stopping.add_done_callback(lambda _: self.process.stdin.close())
+        try:
+            return await self.process.wait()
+        finally:
+            stopping.cancel()
 
 
 class Rig:
@@ -65,7 +122,8 @@ class Rig:
         settings, stop = Settings(**(defaults | fields)), asyncio.Event()
 
         def launch(name):
-            self.workers.append(TaskWorker(handler, settings, name))
+            kind = ProcessWorker if isinstance(handler, str) else TaskWorker
+            self.workers.append(kind(handler, settings, name))
             return self.workers[-1]
 
         async with group.connect(settings, "pool") as connected:

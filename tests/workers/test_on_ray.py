@@ -11,17 +11,23 @@ from click.testing import CliRunner
 from examples import order_pipeline
 from jetray.cli.main import main
 from tests.support.waiting import eventually
-from tests.workers.rig import Rig
+from tests.workers.rig import Rig, is_gone
 
 ROOT = Path(__file__).parents[2]
 CRASHER = """
-import os, signal
+import os, pathlib, signal, subprocess
 
-def handle(message):
-    with open("seen", "a") as seen:
-        print(message.data.decode(), message.deliveries, os.getpid(), file=seen)
-    if (message.data, message.deliveries) == (b"1", 1):
-        os.kill(os.getpid(), signal.SIGKILL)
+class Crasher:
+    def __init__(self, path="seen"):
+        self.seen = open(path, "a", buffering=1)
+
+    def __call__(self, message):
+        print(message.data.decode(), message.deliveries, os.getpid(), file=self.seen)
+        if (message.data, message.deliveries) == (b"1", 1):
+            pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            os.kill(os.getpid(), signal.SIGKILL)
+        if (message.data, message.deliveries) == (b"2", 1):
+            raise ValueError("bad payload: " + chr(27) + "[2J")
 """
 
 
@@ -46,11 +52,13 @@ async def test_a_killed_worker_is_replaced_and_its_key_goes_on_in_order(jetray_s
     rig = await Rig.create(jetray_server, ack_wait=3600)
     await rig.publish("a", count=3)
     (tmp_path / "crasher.py").write_text(CRASHER)
-    arguments = ("crasher:handle", "--stream", "S", "--group", "G")
+    arguments = ("crasher:Crasher", "--stream", "S", "--group", "G")
     async with worker_run(jetray_server, tmp_path / "log", *arguments, cwd=tmp_path):
         await eventually(rig.is_drained, timeout_s=120, poll_s=0.2)
+        assert is_gone(int((tmp_path / "child").read_text()))
+        await eventually(lambda: r"bad payload: \x1b[2J" in (tmp_path / "log").read_text())
     seen = [line.split() for line in (tmp_path / "seen").read_text().splitlines()]
-    assert [each[:2] for each in seen[-3:]] == [["1", "1"], ["1", "2"], ["2", "1"]]
+    assert [each[:2] for each in seen[-4:]] == [["1", "1"], ["1", "2"], ["2", "1"], ["2", "2"]]
     assert len({each[2] for each in seen}) == 2
 
 

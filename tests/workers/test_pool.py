@@ -1,10 +1,12 @@
 import asyncio
+import logging
 import sys
 import threading
 from collections import defaultdict
 
 import pytest
 
+from jetray.protocol import group_api
 from jetray.workers import Pool, Reject, Settings, WorkerError
 from tests.support.waiting import eventually
 from tests.workers.rig import Rig
@@ -52,7 +54,8 @@ async def test_a_failure_is_logged_and_a_rejection_is_a_dead_letter(jetray_serve
     assert "no such card" in str((await rig.js.get_msg("DEAD", 1)).headers)
 
 
-async def test_a_slow_handler_keeps_its_lease_until_the_timeout(jetray_server):
+async def test_a_slow_handler_keeps_its_lease_until_the_timeout(jetray_server, monkeypatch):
+    monkeypatch.setattr(group_api, "MIN_SUPERVISED_LEASE_S", 1.5)
     rig, events = await Rig.create(jetray_server, ack_wait=1.5), []
     await rig.publish("a")
 
@@ -67,18 +70,6 @@ async def test_a_slow_handler_keeps_its_lease_until_the_timeout(jetray_server):
     async with rig.pool(handler, handler_timeout_s=3.5):
         await eventually(rig.is_drained)
     assert events == [1, "ended", 2, "ended"]
-
-
-async def test_a_plain_handler_past_its_timeout_loses_its_lease(jetray_server):
-    rig, retried = await Rig.create(jetray_server, ack_wait=0.3), threading.Event()
-    await rig.publish("a")
-
-    def handler(message):
-        retried.wait(15) if message.deliveries == 1 else retried.set()
-
-    async with rig.pool(handler, handler_timeout_s=0.1):
-        await eventually(retried.is_set)
-        await eventually(rig.is_drained)
 
 
 async def test_the_pool_follows_keys_and_not_messages(jetray_server):
@@ -165,6 +156,32 @@ async def test_a_key_that_is_not_text_is_handled_like_any_other(jetray_server):
         await eventually(lambda: seen)
     raw.close()
     assert (seen[0].key, seen[0].subject) == (b"\xff", "s.\udcff")
+
+
+async def test_a_status_line_that_is_not_text_hides_no_header(jetray_server):
+    rig, seen = await Rig.create(jetray_server), []
+    _, raw = await asyncio.open_connection("127.0.0.1", jetray_server.ports[0])
+    block = b"NATS/1.0 \xff\r\nA: b\r\n\r\n"
+    raw.write(b'CONNECT {"verbose":false,"headers":true}\r\n')
+    raw.write(b"HPUB s.a %d %d\r\n%b\r\n" % (len(block), len(block), block))
+    async with rig.pool(seen.append):
+        await eventually(lambda: seen)
+    raw.close()
+    assert seen[0].headers == {"A": "b", "Jetray-Key": "a"}
+
+
+async def test_what_a_handler_quotes_is_escaped_whatever_formats_the_log(jetray_server, caplog):
+    rig = await Rig.create(jetray_server)
+    await rig.js.publish("s.\x1b[2J", "\x1b]0;title\x07\x9b\nforged".encode())
+
+    def handler(message):
+        raise (Reject if message.deliveries > 1 else ValueError)(message.data.decode())
+
+    async with rig.pool(handler):
+        await eventually(rig.is_drained)
+    log = "\n".join(map(logging.Formatter().format, caplog.records))
+    assert log.count(r"\x1b]0;title\x07\x9b") == 2 and r"s.\x1b[2J" in log
+    assert log.replace("\n", "").isprintable() and "\nforged" not in log
 
 
 async def test_a_group_with_the_longest_name_gets_members(jetray_server):
