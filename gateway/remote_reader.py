@@ -13,62 +13,44 @@ from typing import Any
 
 from msgspec import json
 from msgspec.structs import astuple, replace
-from nats.aio.client import Client
 from nats.aio.msg import Msg
-from xxhash import xxh32_hexdigest
 
+from jetray.gateway.remote_client import (
+    REQUEST_S,
+    NoAnswer,
+    RawClient,
+    RemoteError,
+    call,
+    header_of,
+    subject_of,
+)
+from jetray.gateway.remote_consumer import delete_durable, open_consumer
+from jetray.gateway.remote_start import find_start, with_time
 from jetray.protocol import errors
-from jetray.protocol.api_json import format_time
+from jetray.protocol.headers import status_of
+from jetray.protocol.subjects import matches
 from jetray.store.messages import Batch
-from jetray.stream.copy_letters import Copies, CopyAsk
+from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd
 from jetray.stream.entries import Place
 from jetray.stream.limits import COPY_RETRY_S, COPY_WAIT_S
+from jetray.stream.marks import without_status
 
-REQUEST_S = 5.0
 PULL_MESSAGES = 2048
-RAW = "raw"
 
 _SECOND_NS = 10**9
 _ENVELOPE_BYTES = 64 << 10  # what a pull counts for a message, beside its payload
-_NO_MESSAGE = errors.NO_MESSAGE_FOUND().body.err_code
-_EPHEMERAL = {
-    "ack_policy": "none",
-    "num_replicas": 1,
-    "mem_storage": True,
-    "inactive_threshold": 30 * _SECOND_NS,
-}
-_DURABLE = {"ack_policy": "explicit", "ack_wait": 3600 * _SECOND_NS, "max_ack_pending": -1}
-_ORDINARY_ENDS = ("Request Timeout", "Batch Completed", "Message Size Exceeds MaxBytes")
-
-
-class RemoteError(Exception):
-    """The message is for stream info."""
+_TIMED_OUT = b"Request Timeout"
+_TOO_LARGE = b"Message Size Exceeds MaxBytes"
+_ORDINARY_ENDS = (_TIMED_OUT, _TOO_LARGE, b"Batch Completed")
+_REFUSALS = (b"Exceeded", b"Bad Request", b"Consumer is push based")
 
 
 class Disrupted(Exception):
     """The consumer must be opened again."""
 
 
-class RawClient(Client):
-    """Keeps a header block whole. As a dict it would lose repeated names and their order."""
-
-    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
-        if not headers or headers.startswith(b"NATS/1.0 "):
-            return await super()._process_headers(headers)
-        return {RAW: headers.decode("latin-1")}
-
-
-async def call(client: Client, subject: str, body: object = None) -> dict[str, Any]:
-    data = b"" if body is None else json.encode(body)
-    reply = await client.request(f"$JS.API.{subject}", data, REQUEST_S)
-    answer = json.decode(reply.data, type=dict[str, Any])
-    if "error" in answer:
-        raise RemoteError(answer["error"]["description"])
-    return answer
-
-
 class RemoteReader:
-    def __init__(self, client: Client, stream: str) -> None:
+    def __init__(self, client: RawClient, stream: str) -> None:
         self.client = client
         self._stream = stream
         self._consumer = ""
@@ -80,7 +62,11 @@ class RemoteReader:
         self._delivered = self._pending = self._pulls = self._owed = 0
         self._tail_seq = 0  # the origin's last, when the consumer was made
         self._pull_ends_s = 0.0
-        self._disrupted = self._quiet = False
+        self._pull_size = PULL_MESSAGES
+        self._own_filters: list[bytes] = []  # applied here, if the consumer could not have them
+        self._read_seq = self._read_ns = 0  # of the last new message delivered, wanted or not
+        self._fault: Exception | None = None  # what a pull's status calls for
+        self._quiet = self._oversized = False
         self._news = asyncio.Event()
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
 
@@ -89,7 +75,7 @@ class RemoteReader:
         if (
             last is None
             or place is None
-            or replace(place, seq=last.start.seq) != last.start
+            or not place.same_stream(last.start)
             or not last.start.seq <= place.seq <= last.upto
         ):
             start = await self._open(ask)
@@ -106,12 +92,12 @@ class RemoteReader:
         with suppress(TimeoutError):
             async with asyncio.timeout(COPY_WAIT_S if ask.patient else COPY_RETRY_S):
                 await self._news.wait()
-        batch = self._take(start.seq)
-        upto = max([start.seq, *batch.seqs[-1:]])
+        batch = await self._take(start.seq)
+        upto = max(start.seq, self._read_seq)
         if not self._pending:
             upto = await self._pass_removed_tail(upto)
         await self._pull()
-        self._last = Copies(ask.key, place, start, upto, self._pending, batch)
+        self._last = Copies(ask.key, place, start, upto, self._pending, batch, self._read_ns)
         return self._last
 
     async def close(self) -> None:
@@ -122,43 +108,46 @@ class RemoteReader:
                 await self.client.publish(subject, reply=self._inbox)
         self._unsubscribe = self._last = None
 
+    async def end(self, end: CopyEnd) -> bool:
+        """Delete a removed source's consumer. False if that must wait for its successor's."""
+        last = self._last
+        if last and self._unacked:
+            await self._ack(end.stored, last.start, confirmed=True)
+        await self.close()
+        if end.replaced:
+            request = f"STREAM.INFO.{self._stream}"
+            info = await call(self.client, request, absent=[errors.STREAM_NOT_FOUND])
+            if info and info["config"]["retention"] == "interest":
+                return False
+        await delete_durable(self.client, self._stream, end.holder.name)
+        return True
+
     async def _open(self, ask: CopyAsk) -> Place:
         await self.close()
         info = await self._info()
-        start = _start(ask, info)
+        start = await find_start(self.client, ask, info)
         self._pending = info["state"]["messages"]
         if not ask.room_bytes:
             return start
         self._durable = info["config"]["retention"] != "limits"
-        config: dict[str, object] = {"filter_subjects": [text.decode() for text in ask.filters]}
-        subject = f"CONSUMER.CREATE.{self._stream}"
-        if self._durable:
-            config |= _DURABLE | {"durable_name": ask.holder.name, "metadata": ask.holder.metadata}
-            subject += f".{ask.holder.name}"
-        else:
-            config |= _EPHEMERAL
-        if ask.start_seq or (start.seq and not self._durable):
-            first_seq = ask.start_seq if self._durable else start.seq + 1
-            config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": first_seq}
-        elif ask.start_ns is not None and (self._durable or ask.place is None):
-            config |= {
-                "deliver_policy": "by_start_time",
-                "opt_start_time": format_time(ask.start_ns),
-            }
-        consumer = await call(self.client, subject, {"stream_name": self._stream, "config": config})
+        consumer = await open_consumer(self.client, info["config"], ask, start.seq)
         self._consumer = consumer["name"]
-        if self._durable:
-            consumer = await call(self.client, f"CONSUMER.RESET.{self._stream}.{self._consumer}")
-        if (await self._info())["created"] != info["created"]:
-            raise Disrupted  # the consumer may be of the next stream, and placed for the last
         if ask.place is None:
             start = replace(start, seq=max(start.seq, consumer["delivered"]["stream_seq"]))
+        start = await with_time(self.client, start, info)
+        if (await self._info())["created"] != info["created"]:
+            raise Disrupted  # the consumer may be of the next stream, and placed for the last
         self._delivered, self._pending = (
             consumer["delivered"]["consumer_seq"],
             consumer["num_pending"],
         )
-        self._inbox, self._owed, self._disrupted = self.client.new_inbox(), 0, False
+        config = consumer["config"]
+        self._pull_size = min(config.get("max_batch") or PULL_MESSAGES, PULL_MESSAGES)
+        filtered = config.get("filter_subject") or config.get("filter_subjects")
+        self._own_filters = [] if filtered else ask.filters
+        self._inbox, self._owed, self._fault = self.client.new_inbox(), 0, None
         self._tail_seq = 0 if ask.filters else info["state"]["last_seq"]
+        self._read_seq = self._read_ns = 0
         self._arrived.clear()
         self._unacked.clear()
         self._news.clear()
@@ -177,19 +166,18 @@ class RemoteReader:
     async def _pull(self) -> None:
         """One pull is open at a time, and none while an answer's worth is waiting."""
         now_s = asyncio.get_running_loop().time()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
         if self._owed and now_s > self._pull_ends_s + REQUEST_S:
-            raise Disrupted
+            raise NoAnswer(subject)
         if not self._owed and not self._arrived:
             if self._quiet:
                 await self._check_none_strayed()
-            self._pulls, self._owed = self._pulls + 1, PULL_MESSAGES
+            pull = {"batch": 1, "expires": int(COPY_WAIT_S * _SECOND_NS)}
+            if not self._oversized:
+                pull["batch"] = self._pull_size
+                pull["max_bytes"] = self.client.max_payload + _ENVELOPE_BYTES
+            self._pulls, self._owed, self._oversized = self._pulls + 1, pull["batch"], False
             self._pull_ends_s = now_s + COPY_WAIT_S
-            pull = {
-                "batch": PULL_MESSAGES,
-                "max_bytes": self.client.max_payload + _ENVELOPE_BYTES,
-                "expires": int(COPY_WAIT_S * _SECOND_NS),
-            }
-            subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
             await self.client.publish(subject, json.encode(pull), f"{self._inbox}.{self._pulls}")
 
     async def _check_none_strayed(self) -> None:
@@ -203,11 +191,12 @@ class RemoteReader:
         """No delivery tells of last messages that are gone, and a mirror must skip them too."""
         tail_seq, self._tail_seq = self._tail_seq, 0
         if tail_seq > after:
-            subject = f"$JS.API.STREAM.MSG.GET.{self._stream}"
-            body = json.encode({"seq": after + 1, "next_by_subj": ">"})
-            with suppress(TimeoutError):  # the login may not be allowed to ask
-                reply = await self.client.request(subject, body, REQUEST_S)
-                if json.decode(reply.data).get("error", {}).get("err_code") == _NO_MESSAGE:
+            request, body = (
+                f"STREAM.MSG.GET.{self._stream}",
+                {"seq": after + 1, "next_by_subj": ">"},
+            )
+            with suppress(NoAnswer):  # the login may not be allowed to ask
+                if not await call(self.client, request, body, [errors.NO_MESSAGE_FOUND]):
                     return tail_seq
         return after
 
@@ -218,55 +207,59 @@ class RemoteReader:
             if not self._owed or message.reply.endswith(".0"):  # none is pending
                 self._news.set()
         elif message.subject == f"{self._inbox}.{self._pulls}":
-            self._owed = 0
-            reason = (message.headers or {}).get("Description")
-            self._disrupted |= reason not in _ORDINARY_ENDS
-            self._quiet = reason == "Request Timeout"
+            _, reason = status_of(header_of(message)) or (0, b"")
+            if reason.startswith(_REFUSALS):
+                self._fault = RemoteError(f"a pull was refused: {reason.decode(errors='replace')}")
+            elif reason not in _ORDINARY_ENDS:
+                self._fault = Disrupted()
+            # A message that was stored under a higher `max_payload` fits no pull with a limit.
+            self._oversized = reason == _TOO_LARGE and self._owed == self._pull_size
+            self._owed, self._quiet = 0, reason == _TIMED_OUT
             self._news.set()
 
-    def _take(self, after: int) -> Batch:
+    async def _take(self, after: int) -> Batch:
         arrived, self._arrived, batch = self._arrived, [], _empty()
+        filters, unwanted = self._own_filters, []
         self._news.clear()
-        if self._disrupted:
-            raise Disrupted
+        if self._fault:
+            raise self._fault
         for message in arrived:
-            tokens = message.reply.split(".")
+            tokens, subject = message.reply.split("."), subject_of(message)
             seq, delivery, time_ns, self._pending = map(
                 int, tokens[5:] if len(tokens) == 9 else tokens[7:11]
             )
             self._delivered += 1
             if delivery != self._delivered:
                 raise Disrupted
-            if self._durable:
+            wanted = not filters or any(matches(text, subject) for text in filters)
+            if self._durable and wanted:
                 self._unacked.append((seq, message.reply))
-            if seq > after:
-                after = seq
+            elif self._durable:
+                unwanted.append(message.reply)
+            if seq <= after:
+                continue
+            self._read_seq, self._read_ns = seq, time_ns
+            after = seq
+            if wanted:
                 batch.seqs.append(seq)
                 batch.times.append(time_ns)
-                batch.subjects.append(message.subject.encode())
-                batch.headers.append((message.headers or {}).get(RAW, "").encode("latin-1"))
+                batch.subjects.append(subject)
+                batch.headers.append(without_status(header_of(message)))
                 batch.payloads.append(message.data)
+        for reply in unwanted:  # only an interest origin's, since a WorkQueue always filters
+            await self.client.publish(reply)
         return batch
 
-    async def _ack(self, stored: Place | None, place: Place) -> None:
-        if stored and replace(stored, seq=place.seq) == place:
-            while self._unacked and self._unacked[0][0] <= stored.seq:
-                await self.client.publish(self._unacked.popleft()[1])
+    async def _ack(self, stored: Place | None, place: Place, confirmed: bool = False) -> None:
+        """Acknowledge what the copy has committed. If `confirmed`, the last ack is awaited."""
+        unacked = self._unacked
+        while stored and stored.same_stream(place) and unacked and unacked[0][0] <= stored.seq:
+            _, reply = unacked.popleft()
+            if confirmed and not (unacked and unacked[0][0] <= stored.seq):
+                await self.client.request(reply, timeout=REQUEST_S)
+            else:
+                await self.client.publish(reply)
 
 
 def _empty() -> Batch:
     return Batch([], [], [], [], [])
-
-
-def _start(ask: CopyAsk, info: dict[str, Any]) -> Place:
-    identity, last_seq = xxh32_hexdigest(info["created"].encode()), info["state"]["last_seq"]
-    place = ask.place
-    if place is None:
-        return Place(max(ask.start_seq - 1, 0), identity, 0)
-    if place.identity not in ("", identity):
-        return Place(0, identity, 0)
-    if place.seq <= max(last_seq, ask.start_seq):
-        return replace(place, identity=identity)
-    # The origin has lost messages, and will use their sequences again.
-    forgot = info["config"]["storage"] == "memory" or not place.identity
-    return Place(0 if forgot else last_seq, identity, place.epoch + 1)

@@ -10,25 +10,21 @@ from msgspec import MsgspecError, Struct
 from nats.errors import Error as NatsError
 
 from jetray.gateway.access import Remote
-from jetray.gateway.remote_reader import (
-    REQUEST_S,
-    Disrupted,
-    RawClient,
-    RemoteError,
-    RemoteReader,
-    call,
-)
+from jetray.gateway.remote_client import REQUEST_S, RawClient, RemoteError
+from jetray.gateway.remote_reader import Disrupted, RemoteReader
 from jetray.protocol import errors
-from jetray.stream.copy_letters import CopyAsk, CopyEnd, CopyRefused
+from jetray.protocol.errors import ApiError
+from jetray.stream.copy_letters import CopyAsk, CopyEnd, CopyEnded, CopyRefused
 
 RECONNECT_S = 1.0
 
-# The last three are what an answer of an unexpected shape raises.
+# The last five are what an answer of an unexpected shape raises.
 _FAULTS = (
     RemoteError,
     NatsError,
     OSError,
     TimeoutError,
+    ApiError,
     MsgspecError,
     KeyError,
     TypeError,
@@ -49,8 +45,8 @@ class RemoteSession:
         try:
             reader = await self._connected(remote)
             if isinstance(letter, CopyEnd):
-                await reader.close()
-                await call(reader.client, f"CONSUMER.DELETE.{self._stream}.{letter.holder.name}")
+                if await reader.end(letter) and letter.key:
+                    self._send(CopyEnded(letter.key))
                 return
             try:
                 self._send(await reader.answer(letter))

@@ -126,9 +126,11 @@ def _let_origins_go(groups: Groups, spec: StreamSpec) -> None:
     """A WorkQueue or interest origin would keep every message for a copy that is gone."""
     here = groups.desk.address
     for source in spec.config.origins:
-        end = CopyEnd(holder_for(spec, source, spec.config.mirror is not None))
-        forward = Forward(spec.account, source.name, msgpack.encode(end), source.remote)
-        groups.desk.post.send(Letter(here, here, Channel.TRAFFIC, msgpack.encode(forward)))
+        # A source that was once the stream's mirror has kept the mirror's consumer.
+        for as_mirror in (True,) if spec.config.mirror else (False, True):
+            end = msgpack.encode(CopyEnd(holder_for(spec, source, as_mirror)))
+            forward = Forward(spec.account, source.name, end, source.remote)
+            groups.desk.post.send(Letter(here, here, Channel.TRAFFIC, msgpack.encode(forward)))
 
 
 def _advise(groups: Groups, query: Query, event: str, action: str) -> None:

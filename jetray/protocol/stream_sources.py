@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import permutations
 from typing import Any
 
 from msgspec import field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from jetray.protocol import errors
-from jetray.protocol.api_json import Strict, Unsigned, is_valid_name, parse_time
+from jetray.protocol.api_json import Strict, Unsigned, format_time, is_valid_name, parse_time
 from jetray.protocol.errors import STREAM_INVALID_CONFIG as INVALID
-from jetray.protocol.errors import Declared
+from jetray.protocol.errors import ApiError, Declared
 from jetray.protocol.subjects import covers, is_valid_filter, overlap
 from jetray.protocol.transforms import Transform, TransformError
 
@@ -47,6 +48,12 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
     external: External | None = field(name="external", default=None)
     consumer: dict[str, Any] | None = field(name="consumer", default=None)
 
+    def __post_init__(self) -> None:
+        """Spell the start time in one way, so that equal times compare equal, stored ones too."""
+        if self.opt_start_time is not None:
+            with suppress(ApiError, OverflowError):  # `check_origins` refuses such a time
+                force_setattr(self, "opt_start_time", format_time(parse_time(self.opt_start_time)))
+
     @property
     def filters(self) -> list[str]:
         """Empty if it takes every message."""
@@ -60,13 +67,17 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
         return found[1] if found else ""
 
     @property
+    def origin(self) -> str:
+        """The stream's name, with that of its remote if it has one."""
+        return f"{self.name}:{self.remote}" if self.remote else self.name
+
+    @property
     def key(self) -> str:
         """What tells it from a stream's other sources, in the words of `Nats-Stream-Source`."""
         rules = self.subject_transforms or (SubjectTransform(self.filter_subject),)
         sources = "\f".join(rule.src or ">" for rule in rules)
         destinations = "\f".join(rule.dest or ">" for rule in rules)
-        name = f"{self.name}:{self.remote}" if self.remote else self.name
-        return f"{name} {sources} {destinations}"
+        return f"{self.origin} {sources} {destinations}"
 
 
 def check_origins(origins: Sequence[StreamSource], mirror: bool) -> None:

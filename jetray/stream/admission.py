@@ -4,9 +4,13 @@ Every expectation is held against the stream as it will be just before the write
 refused, or put off with `Later`, has changed nothing.
 """
 
+from contextlib import suppress
+
 from pyroaring import BitMap64
 
 from jetray.protocol import errors
+from jetray.protocol.errors import ApiError
+from jetray.protocol.transforms import Transform
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
 from jetray.stream import dedupe, lifetimes, schedules
@@ -42,6 +46,18 @@ class Admission:
         self._writer = writer
         self.guards = Guards(state.contents, pending)
         self._counters = Counters(state.contents, self.guards)
+        self._transform: Transform | None = None
+
+    def configured(self) -> None:
+        rule = self._contents.config.subject_transform
+        self._transform = (
+            Transform(rule.src, rule.dest, self._port.random) if rule and rule.dest else None
+        )
+
+    def transformed(self, subjects: list[bytes]) -> list[bytes]:
+        """Apply the stream's `subject_transform`, once, to subjects that come from outside it."""
+        transform = self._transform
+        return [transform.apply(each) or each for each in subjects] if transform else subjects
 
     def screen(self, header: bytes, payload: bytes) -> None:
         """The checks that a message meets as it arrives, even in a batch."""
@@ -107,19 +123,45 @@ class Admission:
         return self._stage(write, ids, rollups, totals)
 
     def store(self, subject: bytes, header: bytes, payload: bytes) -> None:
-        """Stage a message that the stream itself has made."""
+        """Stage a delete marker, under a subject that the stream has already transformed."""
         marks = m.read_marks(header)
         rollups = {subject: 0} if m.ROLLUP in marks else {}
         self._stage(Write([subject], [header], [payload], {0: marks}), {}, rollups, None)
 
+    def store_scheduled(self, target: bytes, header: bytes, payload: bytes) -> None:
+        """Stage what a schedule publishes. Its target is transformed like a published subject."""
+        marks = m.read_marks(header)
+        write = Write(self.transformed([target]), [header], [payload], {0: marks})
+        self._raise_ttl(write)
+        self._stage(write, {}, {write.subjects[0]: 0} if m.ROLLUP in marks else {}, None)
+
     def admit_copy(self, write: Write) -> None:
         """Stage a sourced message unless it is a duplicate. Only limits and counters refuse one."""
-        marks = write.marked[0]
-        ids = {marks[m.MESSAGE_ID]: 0} if m.MESSAGE_ID in marks else {}
-        if not (ids and self._stored_before(write, ids)):
-            kind = marks.get(m.ROLLUP, b"").lower()
-            rollups = {write.subjects[0] if kind == b"sub" else b"": 0}
-            self._finish(write, ids, rollups if kind in (b"sub", b"all") else {})
+        if not self.is_duplicate_copy(write):
+            marks = write.marked[0]
+            ids = {marks[m.MESSAGE_ID]: 0} if m.MESSAGE_ID in marks else {}
+            self._raise_ttl(write)
+            self._finish(write, ids, self.copied_rollups(write.subjects[0], marks))
+
+    def is_duplicate_copy(self, write: Write) -> bool:
+        message_id = write.marked[0].get(m.MESSAGE_ID)
+        return message_id is not None and self._stored_before(write, {message_id: 0}) > 0
+
+    def copied_rollups(self, subject: bytes, marks: Marks) -> dict[bytes, int]:
+        """What a copied message replaces: its subject, `b""` for all, or nothing.
+
+        A stream that does not allow rollups stores the message, and removes nothing.
+        """
+        kind = marks.get(m.ROLLUP, b"").lower()
+        if kind not in (b"sub", b"all") or not self._contents.config.allow_rollup_hdrs:
+            return {}
+        return {subject if kind == b"sub" else b"": 0}
+
+    def _raise_ttl(self, write: Write) -> None:
+        """Raise a TTL to that of delete markers. One that a publish could not have is ignored."""
+        if m.TTL in write.marked[0]:
+            with suppress(ApiError):
+                lifetimes.check_ttl(self._contents.config, write, 0)
 
     def _end_schedule(self, subject: bytes, seq: int) -> None:
         self._writer.note.rollups.append((seq, subject))
@@ -139,6 +181,10 @@ class Admission:
             raise errors.SOURCE_HEADER_NOT_ALLOWED()
         if not _SCHEDULING.isdisjoint(marks):
             schedules.check(config, write, place, self._port.now.wall_ns)
+        if m.SCHEDULE in marks and write.subjects[place] in self.transformed(
+            [marks[m.SCHEDULE_TARGET]]
+        ):
+            raise errors.SCHEDULE_TARGET_INVALID()  # its first message would replace it
         if m.SCHEDULER in marks:
             self._check_cancels_a_schedule(marks[m.SCHEDULER], write, place)
         if (

@@ -145,5 +145,5 @@ class Clockwork:
                 raise Later
             _, header, payload = contents.messages.read_one(sampled)
         header = schedules.fired(subject, marks, header, next_ns)
-        self._admission.store(marks[m.SCHEDULE_TARGET], header, payload)
+        self._admission.store_scheduled(marks[m.SCHEDULE_TARGET], header, payload)
         return next_ns

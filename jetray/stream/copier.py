@@ -5,6 +5,7 @@ where the stream is, even if the stream has been emptied.
 """
 
 from functools import partial
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -17,9 +18,19 @@ from jetray.protocol.errors import ErrorBody
 from jetray.protocol.stream_sources import StreamSource
 from jetray.protocol.traffic import Forward
 from jetray.replica.machine import Port
-from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused, Holder, holder_for
+from jetray.stream.copy_letters import (
+    Copies,
+    CopyAsk,
+    CopyEnd,
+    CopyEnded,
+    CopyRefused,
+    Holder,
+    holder_for,
+)
 from jetray.stream.copying import Copying
 from jetray.stream.entries import Place
+from jetray.stream.former_sources import Former, former_sources
+from jetray.stream.holder_removals import HolderRemovals
 from jetray.stream.jobs import Intake, Job
 from jetray.stream.limits import COPY_BYTES, COPY_RETRY_S, COPY_UNLOGGED, COPY_WAIT_S
 from jetray.stream.state import State
@@ -52,24 +63,30 @@ class Copier:
         self._writer = writer
         self._intake = intake
         self._links: dict[str, _Link] = {}
+        self._formers: dict[str, list[Former]] = {}  # by origin
+        self._removals = HolderRemovals(port, state, self._send, self._is_starting)
 
     def configured(self) -> None:
         wanted = {source.key: source for source in self._contents.config.origins}
         for key, link in list(self._links.items()):
             if key not in wanted:
                 del self._links[key]
-                self._send(link, CopyEnd(link.holder))
+                self._removals.add(link.source, link.holder)
+        self._formers = former_sources(self._contents.config.sources, self._state.places)
+        for source, _ in chain.from_iterable(self._formers.values()):
+            self._removals.add(source, self._holder(source))  # an earlier leader may not have
         for key, source in wanted.items():
+            self._removals.discard(key)
             if key in self._links:
                 self._links[key].source = source
                 continue
             place = self._state.places.get(key)
             if place is None and self._mirrors and self._contents.last_seq:
                 place = Place(self._contents.last_seq, "", 0)
-            holder = holder_for(self._contents.spec, source, key == self._state.mirrored)
-            self._links[key] = _Link(source, holder, place)
+            self._links[key] = _Link(source, self._holder(source), place)
 
     def flush(self) -> None:
+        self._removals.flush()
         for link in self._links.values():
             # With a backlog, one answer is fetched while the one before it is replicated.
             if not link.asking and link.unstored > (link.lag > 0):
@@ -79,7 +96,10 @@ class Copier:
             if link.ask_s != inf:
                 self._port.wake(link.ask_s)
 
-    def receive(self, letter: Copies | CopyRefused) -> None:
+    def receive(self, letter: Copies | CopyRefused | CopyEnded) -> None:
+        if isinstance(letter, CopyEnded):
+            self._removals.discard(letter.key)
+            return
         link = self._links.get(letter.key)
         if link is None or not link.asking:
             return
@@ -100,6 +120,13 @@ class Copier:
     def _mirrors(self) -> bool:
         return self._contents.config.mirror is not None
 
+    def _holder(self, source: StreamSource) -> Holder:
+        return holder_for(self._contents.spec, source, source.key == self._state.mirrored)
+
+    def _is_starting(self, origin: str) -> bool:
+        links = self._links.values()
+        return any(link.heard_s == -inf and link.source.origin == origin for link in links)
+
     def _ask(self, link: _Link) -> None:
         source = link.source
         if link.asking:
@@ -119,14 +146,12 @@ class Copier:
         )
         link.asking = True
         link.ask_s = self._port.now.mono_s + 2 * COPY_RETRY_S + COPY_WAIT_S * link.answering
-        self._send(link, ask)
+        self._send(source, ask)
 
-    def _send(self, link: _Link, letter: CopyAsk | CopyEnd) -> None:
+    def _send(self, source: StreamSource, letter: CopyAsk | CopyEnd) -> None:
         for gateway in self._port.gateways()[:1]:
-            account, name = self._contents.spec.account, link.source.name
-            self._port.answer(
-                gateway, Forward(account, name, msgpack.encode(letter), link.source.remote)
-            )
+            account, data = self._contents.spec.account, msgpack.encode(letter)
+            self._port.answer(gateway, Forward(account, source.name, data, source.remote))
 
     def _fail(self, link: _Link, reason: str | None) -> None:
         link.asking = link.answering = False
@@ -149,18 +174,19 @@ class Copier:
                 " renumber its own: delete the mirror and create it again"
             ).body
             return
-        count, error = yield from self._copying.stage(link.source, start.identity, copies.batch)
-        upto = copies.upto if count == len(seqs) else seqs[count] - 1
-        link.place, link.error = replace(start, seq=upto), None
+        formers = self._formers.get(link.source.origin, ())
+        count, error = yield from self._copying.stage(link.source, start, copies.batch, formers)
+        link.place, link.error = _advanced(link.source, copies, count), None
         link.lag += len(seqs) - count
-        logged = self._state.places.get(key)
+        logged, upto = self._state.places.get(key), link.place.seq
         # A whole mirror ends where its origin does, so that a promotion reuses no sequence.
         skips = self._mirrors and not link.source.filters and upto > self._copying.last_seq
         if (
             count
             or skips
             or logged is None
-            or logged != replace(start, seq=logged.seq)
+            or logged != replace(link.place, seq=logged.seq, time_ns=logged.time_ns)
+            or (link.place.time_ns and not logged.time_ns)
             or not 0 <= upto - logged.seq < COPY_UNLOGGED
         ):
             self._writer.note.places[key] = link.place
@@ -181,7 +207,7 @@ class Copier:
         source, stored = link.source, self._state.places.get(link.source.key)
         silent_s = self._port.now.mono_s - link.heard_s
         optional = {
-            "seq": stored and stored.seq,
+            "seq": not self._mirrors and stored and stored.seq,
             "external": source.external,
             "error": link.error,
             "filter_subject": source.filter_subject,
@@ -193,3 +219,22 @@ class Copier:
             "active": -1 if silent_s == inf else int(silent_s * 1e9),
             **{name: value for name, value in optional.items() if value},
         }
+
+
+def _advanced(source: StreamSource, copies: Copies, count: int) -> Place:
+    """The source's place once the first `count` messages of the answer are stored."""
+    start, asked, batch = copies.start, copies.asked, copies.batch
+    if asked is None:
+        since = start.seq
+    elif asked.since is not None:
+        since = min(asked.since, start.seq)
+    elif source.opt_start_time:
+        since = start.seq  # where that time was is not known, but it was no later than this
+    else:
+        since = max(source.opt_start_seq - 1, 0)
+    if count == len(batch.seqs):
+        return replace(start, since=since, seq=copies.upto, time_ns=copies.upto_ns or start.time_ns)
+    if not count:
+        return replace(start, since=since)
+    time_ns = batch.times[count - 1] if source.remote else 0
+    return replace(start, since=since, seq=batch.seqs[count - 1], time_ns=time_ns)

@@ -6,6 +6,7 @@ origin's leader; answers come directly.
 """
 
 from collections.abc import Callable
+from typing import get_args
 
 from msgspec import Struct, msgpack
 from xxhash import xxh64_hexdigest
@@ -53,6 +54,15 @@ class CopyEnd(_Letter, tag="CopyEnd"):
     """The source has been taken out of the copier's config, or the copier has been deleted."""
 
     holder: Holder
+    key: str = ""  # of the source; empty if no answer is wanted
+    stored: Place | None = None  # what the copier has committed, and may not have reported
+    replaced: bool = False  # an interest origin must wait: a new source has no consumer there yet
+
+
+class CopyEnded(_Letter, tag="CopyEnded"):
+    """The origin has no consumer for this source any more."""
+
+    key: str
 
 
 class Copies(_Letter, tag="Copies"):
@@ -62,6 +72,7 @@ class Copies(_Letter, tag="Copies"):
     upto: int  # the batch has every match up to this sequence
     lag: int  # messages after that, matching or not
     batch: Batch
+    upto_ns: int = 0  # from a remote: the time of the last message read, matching or not
 
 
 class CopyRefused(_Letter, tag="CopyRefused"):
@@ -71,12 +82,10 @@ class CopyRefused(_Letter, tag="CopyRefused"):
     error: ErrorBody | None
 
 
-CopyLetter = CopyAsk | CopyEnd | Copies | CopyRefused
+CopyLetter = CopyAsk | CopyEnd | CopyEnded | Copies | CopyRefused
 
 decode_copy_letter: Callable[[bytes], CopyLetter] = msgpack.Decoder(CopyLetter).decode
-_TAGS = tuple(
-    msgpack.encode(kind.__struct_config__.tag) for kind in (CopyAsk, CopyEnd, Copies, CopyRefused)
-)
+_TAGS = tuple(msgpack.encode(kind.__struct_config__.tag) for kind in get_args(CopyLetter))
 
 
 def is_copy_letter(data: bytes) -> bool:

@@ -56,6 +56,12 @@ class Place(Struct, frozen=True, array_like=True, gc=False):
     identity: str  # of the origin; empty if it is not known
     epoch: int
     born: int = 0  # the origin's first revision, which orders the streams that have had its name
+    since: int | None = None  # the origin's sequence after which copying began, if it is known
+    time_ns: int = 0  # of the last message read from a remote origin; 0 if it is not known
+
+    def same_stream(self, other: "Place") -> bool:
+        """Whether a sequence means the same message in both."""
+        return (self.identity, self.epoch) == (other.identity, other.epoch)
 
 
 class Note(Struct, array_like=True, gc=False):

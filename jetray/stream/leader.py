@@ -26,10 +26,10 @@ class Leader:
         self._port = port
         self._contents = state.contents
         pending = Pending(state)
-        self.writer = writer = Writer(port, state.contents, pending, limits)
+        self.writer = writer = Writer(port, state.contents, feed.registry, pending, limits)
         self._intake = Intake(port, limits)
         self._publishing = Publishing(port, state, pending, writer, limits, tally)
-        copying = Copying(port, state, pending, self._publishing, writer)
+        copying = Copying(port, state, pending, self._publishing.admission, writer)
         self._copier = Copier(port, state, copying, writer, self._intake)
         self._origin = Origin(port, state, feed)
         self._requests = Requests(port, state.contents, feed, self._copier, pending, writer, limits)

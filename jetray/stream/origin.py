@@ -1,5 +1,6 @@
 """A leader's answers to the streams that source or mirror its own: only what has applied."""
 
+from functools import partial
 from itertools import islice
 
 from pyroaring import BitMap64
@@ -10,7 +11,7 @@ from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
-from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyRefused
+from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyEnded, CopyRefused
 from jetray.stream.entries import Place
 from jetray.stream.feed import Feed
 from jetray.stream.limits import COPY_SLICES, COPY_WAIT_S
@@ -28,10 +29,7 @@ class Origin:
 
     def receive(self, sender: Address, letter: CopyAsk | CopyEnd) -> None:
         if isinstance(letter, CopyEnd):
-            self._waiting = {
-                key: held for key, held in self._waiting.items() if held[0].holder != letter.holder
-            }
-            self._feed.holds.let_go(letter.holder.name)
+            self._end(sender, letter)
         else:
             until_s = self._port.now.mono_s + COPY_WAIT_S * letter.patient
             self._serve(sender, letter, until_s)
@@ -50,6 +48,26 @@ class Origin:
     def resign(self) -> None:
         for sender, key in self._waiting:
             self._port.tell(sender, CopyRefused(key, None))
+
+    def _end(self, sender: Address, end: CopyEnd) -> None:
+        """Delete a removed source's consumer, and from a WorkQueue what it has copied."""
+        name, retention = end.holder.name, self._contents.config.retention
+        self._waiting = {
+            key: held for key, held in self._waiting.items() if held[0].holder != end.holder
+        }
+        if name in self._feed.writer.puts:
+            if retention == "interest" and end.replaced:
+                return
+            own = Place(0, self._identity, self._feed.registry.epoch)
+            if retention == "workqueue" and end.stored and end.stored.same_stream(own):
+                self._feed.holds.release(name, end.stored.seq)
+            self._feed.holds.let_go(name)
+        if end.key:
+            self._port.read(partial(self._port.tell, sender, CopyEnded(end.key)))
+
+    @property
+    def _identity(self) -> str:
+        return xxh32_hexdigest(b"%d" % self._contents.spec.created_ns)
 
     def _serve(self, sender: Address, ask: CopyAsk, until_s: float) -> None:
         self._waiting.pop((sender, ask.key), None)
@@ -76,7 +94,8 @@ class Origin:
             raise errors.STREAM_GENERAL(f"stream {contents.config.name} has no current leader")
         if contents.config.retention != "limits" and not self._hold(ask, start):
             return None
-        if start.seq >= contents.last_seq and start == ask.place and not now:
+        unmoved = ask.place and ask.place.seq == start.seq and ask.place.same_stream(start)
+        if start.seq >= contents.last_seq and unmoved and not now:
             return None
         rest = contents.live.iter_equal_or_larger(start.seq + 1)
         most = contents.slice_size * (1 if contents.is_broad(ask.filters) else COPY_SLICES)
@@ -94,7 +113,7 @@ class Origin:
 
     def _start(self, ask: CopyAsk) -> Place:
         contents, registry, place = self._contents, self._feed.registry, ask.place
-        identity = xxh32_hexdigest(b"%d" % contents.spec.created_ns)
+        identity = self._identity
         if place is None:
             seq = max(ask.start_seq - 1, 0)
             if not ask.start_seq and ask.start_ns is not None:
@@ -120,7 +139,7 @@ class Origin:
         if not self._feed.holds.hold(ask.holder.name, config):
             return False
         stored = ask.stored
-        if stored and (stored.identity, stored.epoch) == (start.identity, start.epoch):
+        if stored and stored.same_stream(start):
             self._feed.holds.release(ask.holder.name, stored.seq)
         return True
 

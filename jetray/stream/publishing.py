@@ -3,7 +3,6 @@
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Publishes, Replies
-from jetray.protocol.transforms import Transform
 from jetray.replica.machine import Port
 from jetray.stream import fast_ingest
 from jetray.stream import marks as m
@@ -32,7 +31,6 @@ class Publishing:
         self._port = port
         self._contents = state.contents
         self._writer = writer
-        self._transform: Transform | None = None
         self._slice_size = limits.slice_size
         self.admission = admission = Admission(port, state, pending, writer)
         self.atomic = AtomicBatches(port, state.contents, admission, limits, tally)
@@ -41,22 +39,15 @@ class Publishing:
 
     def configured(self) -> None:
         config = self._contents.config
-        rule = config.subject_transform
-        self._transform = (
-            Transform(rule.src, rule.dest, self._port.random) if rule and rule.dest else None
-        )
+        self.admission.configured()
         self._writer.configured()
         if not config.allow_atomic:
             self.atomic.abandon_all()
         if not config.allow_batched:
             self.fast.drop_all()
 
-    def transformed(self, subjects: list[bytes]) -> list[bytes]:
-        transform = self._transform
-        return [transform.apply(each) or each for each in subjects] if transform else subjects
-
     def take(self, gateway: Address, frame: Publishes) -> Job:
-        frame.subjects = self.transformed(frame.subjects)
+        frame.subjects = self.admission.transformed(frame.subjects)
         if frame.subjects and self._columns.take(frame):
             yield from self._writer.send(gateway)
         else:

@@ -1,24 +1,32 @@
 """Publishing stored messages again, to core subscribers (ADR-28). It is at most once."""
 
+import re
 from collections.abc import Iterator
+from functools import cache
 from random import Random
 
 from jetray.protocol.api_json import format_time
 from jetray.protocol.headers import extend
 from jetray.protocol.stream_api import StreamSpec
+from jetray.protocol.subjects import matches
 from jetray.protocol.traffic import Replies
 from jetray.protocol.transforms import Transform
 from jetray.store.run import Run
 from jetray.stream.contents import Contents
+from jetray.stream.feed_registry import Registry
 from jetray.stream.limits import COPY_BYTES
 from jetray.stream.subject_table import last_upto
 
+# A stored message must not pass for an ack, a request or an advisory.
+_RESERVED = re.compile(rb"\$JS\.(?:API|ACK|FC|SNAPSHOT|EVENT|[^.]+\.API)(?:\.|\Z)|\$JETRAY\.")
+
 
 class Republisher:
-    def __init__(self, spec: StreamSpec, random: Random) -> None:
+    def __init__(self, spec: StreamSpec, registry: Registry, random: Random) -> None:
         wanted = spec.config.republish
         assert wanted is not None
         self._spec = spec
+        self._registry = registry
         self._headers_only = wanted.headers_only
         self._transform = Transform(wanted.src, wanted.dest, random)
 
@@ -27,9 +35,12 @@ class Republisher:
         out, size_bytes = Replies(self._spec.account, [], [], []), 0
         name = self._spec.config.name.encode()
         before: dict[bytes, int] = {}
+        is_kept = cache(self._has_consumer) if self._registry.retention == "interest" else None
         for at, (subject, payload) in enumerate(zip(run.subjects, run.payloads, strict=True)):
             to = self._transform.apply(subject)
-            if to is None:
+            if to is None or (to.startswith(b"$J") and _RESERVED.match(to)):
+                continue
+            if is_kept and not is_kept(subject):
                 continue
             seq = run.seqs[at] if run.seqs else run.first_seq + at
             time_ns = run.times[at] if run.times else run.time_ns + at
@@ -54,3 +65,12 @@ class Republisher:
                 out, size_bytes = Replies(self._spec.account, [], [], []), 0
         if out.subjects:
             yield out
+
+    def _has_consumer(self, subject: bytes) -> bool:
+        """Whether an interest stream stores a message on this subject."""
+        registry = self._registry
+        return any(
+            matches(text, subject)
+            for group in registry.index.candidates([subject])
+            for text in registry.members[group].put.config.filters or [b">"]
+        )

@@ -105,7 +105,8 @@ class Upkeep:
                 excess |= retention.over_subject_limit((seqs for _, seqs in found), limit)
                 yield Wait.TURN
             yield from self._writer.remove(excess)
-        for seqs in retention.over_stream_limits(contents):
-            yield from self._writer.remove(seqs)
+        if contents.config.discard == "old":
+            for seqs in retention.over_stream_limits(contents):
+                yield from self._writer.remove(seqs)
         self._writer.command(Trimmed())
         yield Wait.SETTLE

@@ -23,6 +23,7 @@ from jetray.store.run import Run, encode_run
 from jetray.stream import entries
 from jetray.stream.contents import Contents
 from jetray.stream.entries import Command, Note
+from jetray.stream.feed_registry import Registry
 from jetray.stream.jobs import Job, Wait
 from jetray.stream.limits import ENTRIES_AHEAD, Limits
 from jetray.stream.pending import Pending
@@ -43,9 +44,12 @@ class _Flight(Struct, gc=False):
 
 
 class Writer:
-    def __init__(self, port: Port, contents: Contents, pending: Pending, limits: Limits) -> None:
+    def __init__(
+        self, port: Port, contents: Contents, registry: Registry, pending: Pending, limits: Limits
+    ) -> None:
         self._port = port
         self._contents = contents
+        self._registry = registry
         self._pending = pending
         self._entry_bytes = limits.entry_bytes
         self._stream = b'"stream":' + json.encode(contents.config.name)
@@ -66,7 +70,9 @@ class Writer:
 
     def configured(self) -> None:
         spec = self._contents.spec
-        self._republisher = Republisher(spec, self._port.random) if spec.config.republish else None
+        self._republisher = (
+            Republisher(spec, self._registry, self._port.random) if spec.config.republish else None
+        )
 
     def stage(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> int:
         """Add messages to the draft, and return the first one's sequence."""

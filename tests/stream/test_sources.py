@@ -60,7 +60,7 @@ def test_a_mirror_keeps_sequences_times_and_gaps_and_can_be_promoted():
     origin.publish_all(*numbered(1, 5), *numbered(6, 7, "s.b"))
     origin.api("MSG.DELETE", seq=1)
     origin.api("MSG.DELETE", seq=3)
-    mirror = copy_of(origin, kind="mirror", duplicate_window=60 * SECOND)
+    mirror = copy_of(origin, kind="mirror", duplicate_window=60 * SECOND, allow_rollup_hdrs=True)
     origin.world.advance(1)
     origin.publish("s.b", b"8", {ROLLUP: "sub", ID: "x"})
     assert payloads(mirror) == [2, 4, 5, 8]
@@ -70,13 +70,6 @@ def test_a_mirror_keeps_sequences_times_and_gaps_and_can_be_promoted():
     assert mirror.publish("t", b"0", {ID: "x"}) == {"stream": "C", "seq": 8, "duplicate": True}
     assert mirror.publish("t", b"0")["seq"] == 9
     assert payloads(mirror) == [2, 4, 5, 8, 0]
-
-
-def test_a_mirror_that_discards_new_messages_still_keeps_to_its_limits():
-    origin = Rig()
-    mirror = copy_of(origin, kind="mirror", discard="new", max_msgs=2)
-    origin.publish_all(*numbered(1, 5))
-    assert payloads(mirror) == [4, 5]
 
 
 @pytest.mark.parametrize("kind", ["sources", "mirror"])
@@ -177,9 +170,10 @@ def test_a_memory_origin_that_has_forgotten_is_sourced_from_its_start():
     assert payloads(copy) == [1, 2, 3, 4, 5, 6, 7]
 
 
-def test_a_full_stream_holds_its_source_back_and_says_so():
+@pytest.mark.parametrize("kind", ["sources", "mirror"])
+def test_a_full_stream_holds_its_source_back_and_says_so(kind):
     origin = Rig(retention="workqueue")
-    copy = copy_of(origin, discard="new", max_msgs=3)
+    copy = copy_of(origin, kind=kind, discard="new", max_msgs=3)
     origin.publish_all(*numbered(1, 5))
     assert payloads(copy) == [1, 2, 3]
     assert (link(copy)["lag"], link(copy)["error"]["description"]) == (
@@ -187,6 +181,8 @@ def test_a_full_stream_holds_its_source_back_and_says_so():
         "maximum messages exceeded",
     )
     assert origin.live() == [4, 5]
+    copy.update(max_msgs=2)
+    assert payloads(copy) == [1, 2, 3]
     copy.api("PURGE")
     assert payloads(copy) == [4, 5]
 
@@ -349,10 +345,10 @@ def test_a_copy_drops_what_spoke_only_to_its_origin(kind):
 
 
 @pytest.mark.parametrize("kind", ["sources", "mirror"])
-@pytest.mark.parametrize(("allowed", "left"), [(True, [3]), (False, [2, 3])])
-def test_rollups_take_effect_in_a_copy_and_ttls_if_it_allows_them(kind, allowed, left):
+@pytest.mark.parametrize(("allowed", "left"), [(True, [3]), (False, [1, 2, 3])])
+def test_rollups_and_ttls_take_effect_in_a_copy_that_allows_them(kind, allowed, left):
     origin = Rig(allow_rollup_hdrs=True, allow_msg_ttl=True)
-    copy = copy_of(origin, kind=kind, allow_msg_ttl=allowed)
+    copy = copy_of(origin, kind=kind, allow_msg_ttl=allowed, allow_rollup_hdrs=allowed)
     origin.publish("s.a", b"1")
     origin.publish("s.b", b"2", {"Nats-TTL": 5})
     assert payloads(copy) == [1, 2]
@@ -383,10 +379,11 @@ def test_several_sources_each_keep_their_order_and_their_place():
     assert [each["seq"] >= 30 for each in copy.api("INFO")["sources"]] == [True] * 3
 
 
-def test_a_message_too_large_for_a_copy_holds_its_source_back_until_the_limit_is_raised():
+@pytest.mark.parametrize("kind", ["sources", "mirror"])
+def test_a_message_too_large_for_a_copy_holds_its_source_back_until_the_limit_is_raised(kind):
     origin = Rig()
-    copy = copy_of(origin, max_msg_size=100)
-    origin.publish_all(*numbered(1, 1), message("s.a", b"2".zfill(100)), *numbered(3, 3))
+    copy = copy_of(origin, kind=kind, max_msg_size=100)
+    origin.publish_all(*numbered(1, 1), message("s.a", b"2".zfill(101)), *numbered(3, 3))
     assert payloads(copy) == [1]
     assert "exceeds maximum" in link(copy)["error"]["description"]
     copy.update(max_msg_size=1000)
@@ -410,7 +407,7 @@ def test_a_batch_that_must_wait_on_a_counter_with_sources_is_not_refused():
 @pytest.mark.parametrize("kind", ["sources", "mirror"])
 def test_a_rollup_on_a_wildcard_replaces_all_its_matches_in_flight_and_in_a_copy(kind):
     origin = Rig(allow_rollup_hdrs=True)
-    copy = copy_of(origin, kind=kind)
+    copy = copy_of(origin, kind=kind, allow_rollup_hdrs=True)
     origin.publish("s.k.a", b"1")
     answers = origin.publish_all(
         message("s.k.b", b"2"),

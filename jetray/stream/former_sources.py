@@ -1,0 +1,68 @@
+"""What a stream's removed sources have copied, so that a source with new filters doubles nothing.
+
+A source is known by its filters and destinations, so changing them makes a new source, which
+reads the origin from its start. It passes over each message that a former source of that origin
+has stored under the same subject.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from random import Random
+
+from msgspec.structs import replace
+
+from jetray.protocol.stream_sources import StreamSource, SubjectTransform
+from jetray.protocol.subjects import matches
+from jetray.protocol.transforms import Transform
+from jetray.store.messages import Batch
+from jetray.stream.entries import Place
+
+Former = tuple[StreamSource, Place]
+
+
+def former_sources(
+    current: Sequence[StreamSource], places: Mapping[str, Place]
+) -> dict[str, list[Former]]:
+    """The removed sources of the origins that are still sourced, by `StreamSource.origin`."""
+    by_origin, keys = {each.origin: each for each in current}, {each.key for each in current}
+    found: dict[str, list[Former]] = {}
+    for key, place in places.items():
+        origin, filters, destinations = key.split(" ", 2)
+        if key not in keys and origin in by_origin:
+            pairs = zip(filters.split("\f"), destinations.split("\f"), strict=False)
+            rules = tuple(SubjectTransform(src, "" if dest == ">" else dest) for src, dest in pairs)
+            source = replace(by_origin[origin], filter_subject="", subject_transforms=rules)
+            found.setdefault(origin, []).append((source, place))
+    return found
+
+
+def renamer(source: StreamSource, random: Random) -> Callable[[bytes], bytes] | None:
+    """A function that applies the source's transforms, or None if it has none."""
+    rules = [rule for rule in source.subject_transforms if rule.dest]
+    transforms = [Transform(rule.src, rule.dest, random) for rule in rules]
+
+    def renamed(subject: bytes) -> bytes:
+        return next(filter(None, (each.apply(subject) for each in transforms)), subject)
+
+    if not transforms:
+        return None
+    return renamed if any("random" in rule.dest.lower() for rule in rules) else cache(renamed)
+
+
+def already_copied(
+    formers: Sequence[Former], start: Place, batch: Batch, subjects: list[bytes], random: Random
+) -> set[int]:
+    """The positions in the batch that a former source has stored, under these `subjects`."""
+    copied = set()
+    for source, place in formers:
+        if place.since is None or place.seq <= start.seq or not place.same_stream(start):
+            continue
+        filters, renamed = [text.encode() for text in source.filters], renamer(source, random)
+        for at, (seq, subject) in enumerate(zip(batch.seqs, batch.subjects, strict=True)):
+            if (
+                place.since < seq <= place.seq
+                and (not filters or any(matches(text, subject) for text in filters))
+                and subjects[at] == (renamed(subject) if renamed else subject)
+            ):
+                copied.add(at)
+    return copied
