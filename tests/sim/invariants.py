@@ -17,7 +17,12 @@ _decode_report = msgpack.Decoder(Report | Broken).decode
 _decode_vote = msgpack.Decoder(Vote).decode
 
 _WATCHED = (Channel.RAFT, Channel.TRANSFER)
-_RARE_LETTERS = {"Chunk": "snapshot chunk", "Copies": "repair copies", "TakeOver": "hand-over"}
+_RARE_LETTERS = {
+    "Defer": "election deferred",
+    "Chunk": "snapshot chunk",
+    "Copies": "repair copies",
+    "TakeOver": "hand-over",
+}
 
 
 class GroupRecord:

@@ -10,6 +10,7 @@ from jetray.consumer.dead_letters import DeadLetters
 from jetray.consumer.groups.verdicts import Verdicts
 from jetray.consumer.releases import Releases
 from jetray.consumer.tenure import Tenure
+from jetray.raft import peer as peer_module
 from jetray.raft.ballot import Grant
 from jetray.raft.leader import Leader
 from jetray.raft.peer import Peer
@@ -81,6 +82,16 @@ def peer_votes_for_a_shorter_log(sound):
 @bug("replication", LOST, Peer, "_judge")
 def peer_that_lost_its_log_vouches(sound):
     return lambda peer, ask: sound(peer, ask) and Grant.WHOLE
+
+
+@bug("survivor", "without its survivor", peer_module, "count")
+def emptied_majority_waits_for_nobody(sound):
+    return lambda members, committed, grants, _: sound(members, committed, grants, members.voters)
+
+
+@bug("survivor", "was on the survivor", Peer, "_on_vote")
+def emptied_candidate_ignores_a_newer_log(sound):
+    return lambda peer, vote, now_s: sound(peer, replace(vote, last=(0, 0)), now_s)
 
 
 @bug("replication", "is stale", Leader, "confirmed_round")

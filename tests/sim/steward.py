@@ -51,6 +51,11 @@ class Steward(Process):
         del self.placements[group]
         self._send_orders(group)
 
+    def give_up(self, group, node):
+        placement = self.placements[group]
+        placement.assignment = replace(placement.assignment, given_up=(placement.ids[node],))
+        self._issue(placement)
+
     def force_recovery(self, group, node):
         placement = self.placements[group]
         survivor, revision = placement.ids[node], placement.assignment.revision + 1

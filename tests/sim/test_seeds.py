@@ -80,6 +80,16 @@ PLAN = {
     ),
     "recovery": (40, ["forced recovery", "part of a checkpoint lost", "survived heavy damage"]),
     "disaster": (15, ["meta recovered by force", "stream recovered by force"]),
+    "survivor": (
+        8,
+        [
+            "election deferred",
+            "survivor cut off",
+            "survivor given up",
+            "survivor paused",
+            "survivor's messages kept",
+        ],
+    ),
 }
 
 

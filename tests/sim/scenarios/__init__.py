@@ -10,6 +10,7 @@ from tests.sim.scenarios.recovery import Recovery
 from tests.sim.scenarios.replication import Replication
 from tests.sim.scenarios.sources import Sources
 from tests.sim.scenarios.streams import Streams
+from tests.sim.scenarios.survivor import Survivor
 
 SCENARIOS = {
     "replication": Replication,
@@ -22,4 +23,5 @@ SCENARIOS = {
     "placement": Placement,
     "recovery": Recovery,
     "disaster": Disaster,
+    "survivor": Survivor,
 }

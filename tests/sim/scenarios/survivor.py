@@ -1,0 +1,95 @@
+"""A memory stream loses every replica but one, which is silent for a while or for good."""
+
+from tests.sim import promises
+from tests.sim.clients import Writer
+from tests.sim.faults import Storm
+from tests.sim.scenarios.streams import Streams
+from tests.sim.world import Violation
+
+
+class Survivor(Streams):
+    """The emptied replicas wait for the survivor, and keep all that it had.
+
+    They go on without it only once they are told to give it up.
+    """
+
+    memory_share = 1
+    storm_s = (0.5, 4)
+    sizes = (2, 3, 3, 3, 4, 5)
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.frail = []
+
+    def pick_config(self):
+        return {}
+
+    def require_failover(self):
+        cluster, group = self.cluster, self.stream.group
+        promises.require_rest(cluster, self.assignments)
+        others = list(cluster.replicas(group))
+        self.random.shuffle(others)
+        survivor = others.pop()
+        if not others:
+            return
+        writer = Writer(self.gateways[0], self.stream, 0.05)
+        self.world.advance(self.random.uniform(0, 0.5))
+        kept = promises.stored(survivor.replica(group)).payloads
+        epochs = len(cluster.invariants.groups[group].epochs)
+        self.silence(survivor)
+        if self.world.chance(0.4):  # the others log a membership that the survivor misses
+            self.update()
+            self.world.advance(self.random.uniform(0, 3))
+        for node in others:
+            self.restart(node)
+        self.world.advance(self.world.spread(0.5, 8))
+        writer.stopped = True
+        if len(cluster.invariants.groups[group].epochs) > epochs:
+            raise Violation(f"{group} went on without its survivor, {survivor.id}")
+        if len(others) > 1 and self.world.chance(0.2):
+            self.give_up(survivor)
+        else:
+            self.bring_back(survivor, kept)
+
+    def silence(self, node):
+        if self.world.chance(0.5):
+            self.world.reach("survivor paused", node.id)
+            node.actor_of(self.stream.group).paused_until_s = self.world.now_s + 60
+        else:
+            self.world.reach("survivor cut off", node.id)
+            out = [(node.id, other) for other in self.cluster.nodes if other != node.id]
+            self.cluster.network.cut(out + [pair[::-1] for pair in out])
+
+    def restart(self, node):
+        if self.world.chance(0.5):
+            node.kill(node.actor_of(self.stream.group))
+        else:
+            node.cut_power()
+        self.world.after(self.world.spread(0.01, 0.4), node.power_on)
+        self.world.advance(self.random.choice([0, 0, self.world.spread(0.01, 2)]))
+
+    def give_up(self, survivor):
+        self.world.reach("survivor given up", survivor.id)
+        self.steward.give_up(self.stream.group, survivor.id)
+        near = [gateway for gateway in self.gateways if gateway.node is not survivor]
+        self.require_writes(near, promises.RECOVERY_S)
+        self.end_silence(survivor)
+
+    def bring_back(self, survivor, kept):
+        self.end_silence(survivor)
+        if self.world.chance(0.5):
+            Storm(self.cluster, self.groups, mortal=[]).rage(self.random.uniform(0, 4))
+        self.require_writes(self.gateways, promises.RECOVERY_S)
+        promises.require_rest(self.cluster, self.assignments)
+        history, stored = self.stream.history, set(self.stored().payloads)
+        for write in map(history.writes.get, kept):
+            if write.payload not in stored and not history.may_have_removed(write):
+                raise Violation(f"{write} was on the survivor, and is lost")
+        if kept:
+            self.world.reach("survivor's messages kept")
+
+    def end_silence(self, node):
+        self.cluster.network.mend()
+        actor = node.actor_of(self.stream.group)
+        actor.paused_until_s = 0.0
+        actor.post(lambda: None)
