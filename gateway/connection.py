@@ -63,7 +63,6 @@ class Connection(asyncio.Protocol):
         self.identity: Identity | None = None
         self.options = Options()
         self.wants_info = False
-        self.pulled: set[str] = set()
         self.calls = 0  # to the API, under way
         self._clients = clients
         self._limits = limits = clients.limits
@@ -433,7 +432,6 @@ class Connection(asyncio.Protocol):
         self._parcel = None
         if self.identity is not None:
             self._clients.members[self.identity.account] -= 1
-            self._clients.leaders.client_left(self.id, self.pulled)
             self.subscriptions.remove_all()
 
 

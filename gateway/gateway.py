@@ -28,6 +28,7 @@ from jetray.protocol.letters import Address, Channel, Letter, Post
 from jetray.protocol.traffic import (
     Deliveries,
     Forward,
+    InboxesInUse,
     Receipt,
     Replies,
     Response,
@@ -49,11 +50,18 @@ class Gateway:
         self._accounts = accounts = Accounts()
         self._leaders = leaders = Leaders(address, post, accounts, self._full, settings.limits)
         self._inflow = inflow = Inflow(accounts, leaders)
-        self.routes = routes = leaders.routes
+        self.routes = leaders.routes
         self._watches = Watches(accounts, leaders.send)
         self._remotes = Remotes(address, post, self._find_remote)
         self._peers = Peers(
-            address, post, accounts, routes, inflow, self._full, settings.limits, self._urls_changed
+            address,
+            post,
+            accounts,
+            leaders,
+            inflow,
+            self._full,
+            settings.limits,
+            self._urls_changed,
         )
         self._clients = Clients(address, settings, accounts, leaders, self._peers)
         self.desk = Desk(address, post, self._clients, inflow)
@@ -146,15 +154,16 @@ class Gateway:
             batch = Batch(message.subjects, replies, headers, message.payloads)
             self._inflow.route(Parcel(message.account, batch, batch.subjects), REPLIED)
         elif isinstance(message, Deliveries):
-            count = len(message.subjects)
-            parcel = Parcel(message.account, _batch(message), [message.to] * count)
-            self._inflow.route(parcel, DELIVERED, [(0, count, message.queue or None)])
+            inboxes = [message.to] * len(message.subjects)
+            self._inflow.route(Parcel(message.account, _batch(message), inboxes), DELIVERED)
         elif isinstance(message, Scattered):
             self._inflow.route(Parcel(message.account, _batch(message), message.to), DELIVERED)
         elif isinstance(message, Response):
             self._inflow.after(partial(self.desk.answered, message))
         elif isinstance(message, Receipt):
             self._leaders.receipt(sender, message.mark)
+        elif isinstance(message, InboxesInUse):
+            self._leaders.pull_inboxes.keep_only(sender, message)
         elif isinstance(message, Forward) and message.remote:
             self._remotes.take(sender, message)
         elif isinstance(message, Forward):

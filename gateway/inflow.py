@@ -11,7 +11,7 @@ from functools import partial
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.index import Parcel
 from jetray.gateway.leaders import Leaders
-from jetray.gateway.router import Round
+from jetray.gateway.router import DELIVERED, Round
 
 # A start and a stop, and who is to get them, as `Round.choose` takes it.
 Part = tuple[int, int, bytes | None]
@@ -50,6 +50,8 @@ class Inflow:
                 asyncio.get_running_loop().call_soon(self._go_on)
                 break
         round_.hand_over()
+        if round_.missed and reach == DELIVERED:
+            self._leaders.undelivered(parcel, round_.missed)
         if self._leaders.unsent:
             self._leaders.flush()
 

@@ -1,6 +1,6 @@
 """The outlets to the leaders of streams and consumers. They come and go with their routes."""
 
-import asyncio
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -8,18 +8,29 @@ from msgspec import msgpack
 
 from jetray.gateway.accounts import Accounts
 from jetray.gateway.index import ACKS, PULLS, STREAM, Outlet, Parcel, Taker
-from jetray.gateway.limits import PULLED_GROUPS, REPROBE_TICKS, Limits
+from jetray.gateway.limits import REPROBE_TICKS, Limits
+from jetray.gateway.pull_inboxes import PullInboxes, subscriber_of
 from jetray.gateway.router import PULL_PREFIX
 from jetray.gateway.routes import RouteTable
 from jetray.gateway.spans import gather, joined
 from jetray.gateway.window import Window
 from jetray.protocol.framing import Batch, Span
 from jetray.protocol.letters import Address, Channel, Letter, Post
-from jetray.protocol.traffic import Acks, Departed, Probe, Publishes, Pulls, Route, ToReplica
+from jetray.protocol.traffic import (
+    NEXT,
+    Acks,
+    Probe,
+    Publishes,
+    Pulls,
+    Route,
+    ToReplica,
+    Undelivered,
+)
 
 if TYPE_CHECKING:
     from jetray.gateway.connection import Connection
 
+_ACK_PREFIX = b"$JS.ACK."
 _encode = msgpack.Encoder().encode
 _kind = attrgetter("kind")
 
@@ -29,6 +40,7 @@ class Leaders:
         self, address: Address, post: Post, accounts: Accounts, full: set[Window], limits: Limits
     ) -> None:
         self.routes = RouteTable(self._renamed)
+        self.pull_inboxes = PullInboxes(accounts, self.routes, self.send)
         self.unsent: dict[_ToLeader, None] = {}
         self._address = address
         self._post = post
@@ -37,7 +49,6 @@ class Leaders:
         self._limits = limits
         self._leaders: dict[str, _Leader] = {}
         self._by_window: dict[Window, _Leader] = {}
-        self._departed: dict[str, Departed] = {}
 
     def flush(self) -> None:
         """Whoever routes messages calls this before it gives way."""
@@ -59,18 +70,17 @@ class Leaders:
         if leader is not None and leader.address == sender:
             leader.window.receive(mark)
 
-    def note_pull(self, client: "Connection", group: str) -> None:
-        if len(client.pulled) % PULLED_GROUPS == PULLED_GROUPS - 1:
-            client.pulled.intersection_update(self._leaders)
-        client.pulled.add(group)
-
-    def client_left(self, client: int, groups: set[str]) -> None:
-        for group in groups:
-            self._departures(group).clients.append(client)
-
-    def subscription_ended(self, subscription: int, groups: tuple[str, ...]) -> None:
-        for group in groups:
-            self._departures(group).subscriptions.append(subscription)
+    def undelivered(self, parcel: Parcel, missed: list[range]) -> None:
+        """Give a consumer back those of its deliveries that nobody took."""
+        replies = parcel.batch.replies
+        places = [at for at in chain(*missed) if replies[at].startswith(_ACK_PREFIX)]
+        if not places:
+            return
+        _, _, stream, name, _ = replies[places[0]].decode().split(".", 4)
+        route = self.routes.consumer(parcel.account, stream, name)
+        if route is not None and (to := self.routes.leader(route.group)):
+            inboxes = list(dict.fromkeys(parcel.keys[at] for at in places))
+            self.send(to, Undelivered(inboxes, [replies[at] for at in places]))
 
     def tick(self) -> None:
         """A replica that restarts within its actor loses a probe without breaking a link."""
@@ -79,19 +89,6 @@ class Leaders:
             if window.stalled_ticks % REPROBE_TICKS == 0:
                 window.probe()
 
-    def _departures(self, group: str) -> Departed:
-        if not self._departed:
-            asyncio.get_running_loop().call_soon(self._send_departures)
-        if group not in self._departed:
-            self._departed[group] = Departed([], [])
-        return self._departed[group]
-
-    def _send_departures(self) -> None:
-        departed, self._departed = self._departed, {}
-        for group, departures in departed.items():
-            if to := self.routes.leader(group):
-                self.send(to, departures)
-
     def _renamed(self, old: Route | None, new: Route | None) -> None:
         if old is not None:
             leader = self._leaders.pop(old.group)
@@ -99,6 +96,7 @@ class Leaders:
                 self._accounts.index(old.account).remove(taker)
             del self._by_window[leader.window]
             leader.window.reset()
+            self.pull_inboxes.forget(old.group)
         if new is not None:
             to = self.routes.leader(new.group)
             assert to is not None
@@ -120,11 +118,12 @@ class _Leader:
             publishes: Outlet = _Publishes(self)
             self.takers = [Taker(publishes, subject) for subject in route.subjects]
         elif route.kind == "consumer":
-            names, acks = f"{route.stream}.{route.consumer}".encode(), _Acks(self)
+            names, pulls = f"{route.stream}.{route.consumer}".encode(), _Pulls(self)
+            acks = _Acks(self, pulls)
             self.takers = [
                 Taker(acks, b"$JS.ACK.%b.>" % names),
                 Taker(acks, b"$JS.FC.%b.>" % names),
-                Taker(_Pulls(self), PULL_PREFIX + names),
+                Taker(pulls, PULL_PREFIX + names),
             ]
 
     def send(self, message: ToReplica, messages: int) -> None:
@@ -168,6 +167,26 @@ class _Publishes(_ToLeader):
 class _Acks(_ToLeader):
     kind = ACKS
 
+    def __init__(self, leader: _Leader, pulls: "_Pulls") -> None:
+        super().__init__(leader)
+        self._pulls = pulls
+
+    def take(self, parcel: Parcel, spans: list[Span]) -> None:
+        batch = gather(parcel.batch, spans)
+        if any(batch.replies) and NEXT in b"".join(batch.payloads):
+            batch = self._without_pulls(batch, parcel.origin)
+        self._batches.append(batch)
+        self._unsent[self] = None
+
+    def _without_pulls(self, batch: Batch, client: "Connection | None") -> Batch:
+        """Make each `+NXT` an ack with no reply subject, and a pull like any other."""
+        replies = list(batch.replies)
+        for at, payload in enumerate(batch.payloads):
+            if client is not None and replies[at] and payload.startswith(NEXT):
+                self._pulls.add(client, replies[at], payload.removeprefix(NEXT))
+                replies[at] = b""
+        return Batch(batch.subjects, replies, batch.headers, batch.payloads)
+
     def _letter(self, batch: Batch) -> ToReplica:
         return Acks(batch.subjects, batch.replies, batch.payloads)
 
@@ -178,29 +197,32 @@ class _Pulls(_ToLeader):
     def __init__(self, leader: _Leader) -> None:
         super().__init__(leader)
         self._pulls = Pulls([], [], [], [])
+        self._inboxes = leader.leaders.pull_inboxes
+        self._group = leader.address.box
 
     def take(self, parcel: Parcel, spans: list[Span]) -> None:
-        client, batch, pulls = parcel.origin, parcel.batch, self._pulls
+        client, batch = parcel.origin, parcel.batch
         assert client is not None
-        leaders, group = self._leader.leaders, self._leader.address.box
         for start, stop, _ in spans:
             for at in range(start, stop):
-                if not (reply := batch.replies[at]):
-                    continue
-                subscription = client.subscriptions.matching(reply)
-                if subscription is None:
-                    if not client.subscriptions.anyone_takes(reply):
-                        continue  # its messages would use up a delivery, and reach nobody
-                elif group not in subscription.pulled:
-                    subscription.pulled = (*filter(leaders.routes.get, subscription.pulled), group)
-                pulls.clients.append(client.id)
-                pulls.subscriptions.append(subscription.id if subscription else 0)
-                pulls.replies.append(reply)
-                pulls.payloads.append(batch.payloads[at])
-                self._unsent[self] = None
-        if group not in client.pulled:
-            leaders.note_pull(client, group)
+                if reply := batch.replies[at]:
+                    self.add(client, reply, batch.payloads[at])
+
+    def add(self, client: "Connection", inbox: bytes, body: bytes) -> None:
+        """Take one pull, unless its messages would reach nobody."""
+        own, pulls = client.subscriptions.matching(inbox), self._pulls
+        subscriber = own or subscriber_of(client.subscriptions.index, inbox)
+        if subscriber is None:
+            return
+        if inbox != subscriber.subject or self._group not in subscriber.pulled:
+            self._inboxes.tie(self._group, inbox, subscriber)
+        pulls.clients.append(client.id)
+        pulls.subscriptions.append(own.id if own else 0)
+        pulls.replies.append(inbox)
+        pulls.payloads.append(body)
+        self._unsent[self] = None
 
     def flush(self) -> None:
         pulls, self._pulls = self._pulls, Pulls([], [], [], [])
         self._leader.send(pulls, len(pulls.clients))
+        self._inboxes.ask_if_many(self._leader.address)

@@ -24,7 +24,7 @@ API_BURST = 4_096  # calls that it may make at once before that rate applies
 SHORTEST_WAIT_S = 0.001  # uvloop takes a shorter one for none
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 
-PULLED_GROUPS = 1_024  # a client pulls from this many new consumers between sweeps of the old
+SPARE_INBOXES = 1_024  # listed for a consumer, before it is asked which its pulls still use
 REPROBE_TICKS = 4  # between probes of a leader whose window is full
 
 GREET_TICKS = 4  # between attempts to reach another gateway

@@ -14,11 +14,12 @@ from msgspec import msgpack
 
 from jetray.gateway import limits as fixed
 from jetray.gateway.accounts import Accounts, Wish
-from jetray.gateway.index import PEER, Parcel, Taker
+from jetray.gateway.index import PEER, Parcel
 from jetray.gateway.inflow import Inflow
+from jetray.gateway.leaders import Leaders
 from jetray.gateway.peer_letters import Ask, Done, Forwarded, Hello, PeerLetter, Presence, Wishes
+from jetray.gateway.pull_inboxes import Subscriber
 from jetray.gateway.router import FORWARDED
-from jetray.gateway.routes import RouteTable
 from jetray.gateway.spans import cut, merge, select
 from jetray.gateway.window import Window
 from jetray.protocol.framing import Batch, Span
@@ -47,7 +48,7 @@ class Peer:
         self.window: Window | None = self.flow
         self.untold: list[Wish] = []  # the rest of a full account that it is being given
         self.unheard: set[Wish] = set()  # not yet mentioned in the full account that it gives
-        self.wishes: dict[Wish, tuple[Taker, int]] = {}
+        self.wishes: dict[Wish, tuple[Subscriber, int]] = {}
         self._peers = peers
 
     def send(self, message: PeerLetter) -> int:
@@ -68,7 +69,7 @@ class Peer:
     def set_share(self, accounts: Accounts, wish: Wish, share: int) -> None:
         account, subject, queue = wish
         index, known = accounts.index(account), self.wishes.pop(wish, None)
-        taker, held = known or (Taker(self, subject, queue, queue), 0)
+        taker, held = known or (Subscriber(self, subject, queue, queue), 0)
         while held < share:
             index.add(taker)
             held += 1
@@ -77,6 +78,8 @@ class Peer:
             held -= 1
         if share:
             self.wishes[wish] = taker, share
+        else:
+            self._peers.pull_inboxes.ended(taker)
 
     def _probe(self, mark: int) -> None:
         self.send(Probe(mark))
@@ -88,17 +91,18 @@ class Peers:
         address: Address,
         post: Post,
         accounts: Accounts,
-        routes: RouteTable,
+        leaders: Leaders,
         inflow: Inflow,
         full: set[Window],
         limits: fixed.Limits,
         urls_changed: Callable[[], None],
     ) -> None:
         self.full = full
+        self.pull_inboxes = leaders.pull_inboxes
         self._address = address
         self._post = post
         self._accounts = accounts
-        self._routes = routes
+        self._routes = leaders.routes
         self._inflow = inflow
         self._limits = limits
         self._urls_changed = urls_changed

@@ -9,14 +9,15 @@ import asyncio
 from itertools import islice
 
 from jetray.gateway.accounts import Accounts
-from jetray.gateway.index import Marker, Outlet, Taker
+from jetray.gateway.index import Marker, Outlet
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import CROWD_INBOXES, TURN_SUBSCRIPTIONS, UNSHARED_S
+from jetray.gateway.pull_inboxes import Subscriber
 from jetray.protocol.framing import Subscribe, is_inbox
 
 
-class Subscription(Taker):
-    __slots__ = ("id", "is_inbox", "markers", "owner", "pulled")
+class Subscription(Subscriber):
+    __slots__ = ("id", "is_inbox", "markers", "owner")
 
     def __init__(
         self, owner: "Subscriptions", outlet: Outlet, id_: int, request: Subscribe
@@ -25,7 +26,6 @@ class Subscription(Taker):
         self.owner = owner
         self.id = id_
         self.is_inbox = not request.queue and is_inbox(request.subject) is not None
-        self.pulled: tuple[str, ...] = ()  # the consumers that were asked to deliver to it
         self.markers: tuple[Marker, ...] = ()  # they keep the nodes of `barred` in the index
 
     def end(self) -> None:
@@ -88,16 +88,11 @@ class Subscriptions:
         nodes = self.index.match(subject)[0]
         for node in nodes:
             for taker in node.plain:
-                if isinstance(taker, Subscription) and taker.owner is self and taker.kind:
+                if isinstance(taker, Subscription) and taker.owner is self and taker.gets(nodes):
                     return taker
         members = (each for node in nodes for group in node.queues.values() for each in group)
         own = (each for each in members if isinstance(each, Subscription) and each.owner is self)
-        return next((each for each in own if each.kind), None)
-
-    def anyone_takes(self, subject: bytes) -> bool:
-        """In this client's account, on any gateway."""
-        nodes = self.index.match(subject)[0]
-        return any(node.queues or any(taker.kind for taker in node.plain) for node in nodes)
+        return next((each for each in own if each.gets(nodes)), None)
 
     def _share(self, inboxes: list[Subscription]) -> None:
         for inbox in inboxes:
@@ -137,4 +132,4 @@ class Subscriptions:
         else:
             self._accounts.count(self._account, subscription, -1)
         if subscription.pulled:
-            self._leaders.subscription_ended(subscription.id, subscription.pulled)
+            self._leaders.pull_inboxes.ended(subscription)

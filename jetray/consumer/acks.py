@@ -17,7 +17,6 @@ from jetray.protocol.numerals import ACK_DIGITS, ACK_TOKENS, ack_numbers
 ACK = b"+ACK"
 PLAIN_ACKS = (ACK, b"", b"+OK")
 NAK = b"-NAK"
-NEXT = b"+NXT"
 PROGRESS = b"+WPI"
 RENEWAL = b"+WPI {"
 TERM = b"+TERM"

@@ -14,7 +14,7 @@ def backed_up(state: State, max_deliver: int) -> ConsumerState:
         if seq not in parked:
             pending.pop(seq, None)
     again = {seq: retry.deliveries - 1 for seq, retry in state.retries.items() if seq in pending}
-    redelivered = {seq: count for seq, count in again.items() if count}
+    redelivered = {seq: count for seq, count in again.items() if count > 0}
     redelivered |= dict.fromkeys(state.exhausted, max(max_deliver, 1))
     delivered, floor = (
         Mark(state.delivery, state.cursor),

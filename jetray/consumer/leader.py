@@ -30,7 +30,18 @@ from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.dead_letters import REVIVE
 from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Acks, Departed, Interest, Pulls, Request, Route, ToMachine
+from jetray.protocol.traffic import (
+    Acks,
+    Departed,
+    InboxesInUse,
+    Interest,
+    ListInboxes,
+    Pulls,
+    Request,
+    Route,
+    ToMachine,
+    Undelivered,
+)
 from jetray.stream.feed_letters import Changed, Done, Fetched, News, Opened, Position, Sync, Terms
 
 
@@ -45,7 +56,7 @@ class Leader:
         self._errands = Errands(port, beside)
         self._source = Source(tenure, beside, self, given)
         self._syncs = Syncs(port, self._errands, self._source, given.sync_s)
-        self._outcomes = Outcomes(tenure, self._pull_next, self._take_other)
+        self._outcomes = Outcomes(tenure, self._take_other)
         self._supply: Supply | Grants = Supply(tenure, self._source, self._outcomes)
         self._releases = Releases(tenure, self._errands)
         self._revivals = Revivals(tenure)
@@ -67,6 +78,13 @@ class Leader:
                 earlier.payloads += message.payloads
         elif isinstance(message, Request):
             (self._revivals if message.action == REVIVE else self._requests).take(gateway, message)
+        elif isinstance(message, Undelivered):
+            if isinstance(outlet, PullOutlet):
+                outlet.depart(gateway, message.inboxes)
+            self._outcomes.take_back(message.replies)
+        elif isinstance(message, ListInboxes):
+            inboxes = outlet.inboxes(gateway) if isinstance(outlet, PullOutlet) else []
+            self._port.answer(gateway, InboxesInUse(message.number, inboxes))
         elif isinstance(outlet, PushOutlet):
             if isinstance(message, Interest):
                 outlet.interest(gateway, message)
@@ -76,7 +94,7 @@ class Leader:
             self._lifetime.used()
             outlet.take(gateway, message)
         elif isinstance(message, Departed):
-            outlet.depart(gateway, message)
+            outlet.depart(gateway, message.inboxes)
 
     def receive(self, sender: Address, letter: Opened | News | Fetched | Changed | Done) -> None:
         if isinstance(letter, Done):
@@ -129,7 +147,7 @@ class Leader:
         if isinstance(self._outcomes, Verdicts):
             return self._outcomes.new_lines()
         tenure, source = self.tenure, self._source
-        self._outcomes = verdicts = Verdicts(tenure, self._pull_next, self._take_other)
+        self._outcomes = verdicts = Verdicts(tenure, self._take_other)
         self._supply = Grants(tenure, source, verdicts)
         self._outlet = PullOutlet(tenure, self._supply, self._syncs)
         self._requests.actions |= GroupRequests(tenure, source, verdicts, self._outlet).actions
@@ -209,9 +227,6 @@ class Leader:
 
     def _reassured(self, position: Position) -> None:
         self._doubting = False
-
-    def _pull_next(self, gateway: Address, reply: bytes, body: bytes) -> None:
-        self.serve(gateway, Pulls([0], [0], [reply], [body]))
 
     def _take_other(self, subject: bytes, payload: bytes) -> None:
         self._revivals.answered(subject, payload)

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 
 from jetray.consumer.limits import RUN_MESSAGES
+from jetray.consumer.waiting import Pull
 from jetray.protocol.headers import extend
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Deliveries, Replies, Scattered
 from jetray.replica.machine import Port
+
+Carrier = Deliveries | Scattered
 
 
 class Lot(Struct, gc=False):
@@ -21,6 +24,7 @@ class Lot(Struct, gc=False):
     headers: list[bytes]
     payloads: list[bytes]
     fresh: bool  # these are first deliveries
+    continued: bool = False  # the next message can be delivered as soon as it has been read
 
     def drop_payloads(self, start: int = 0) -> None:
         for at in range(start, len(self.payloads)):
@@ -65,9 +69,10 @@ class Outbox:
     """Messages for one inbox keep their order."""
 
     def __init__(self, account: str) -> None:
-        self.letters: list[tuple[Address, Deliveries | Scattered | Replies]] = []
+        self.letters: list[tuple[Address, Carrier | Replies]] = []
         self.receipts = Receipts()
         self.size_bytes = 0
+        self.last_letters: dict[Pull, Carrier] = {}  # of the pulls that a status may yet end
         self._account = account
         self._open: dict[Address, Scattered] = {}
         self._events: Replies | None = None
@@ -75,15 +80,15 @@ class Outbox:
     def __bool__(self) -> bool:
         return bool(self.letters or self.receipts)
 
-    def deliver(
-        self, gateway: Address, to: bytes, lot: Lot, start: int, stop: int, queue: bytes = b""
-    ) -> None:
-        if stop - start >= RUN_MESSAGES or queue:
+    def deliver(self, gateway: Address, to: bytes, lot: Lot, start: int, stop: int) -> Carrier:
+        """Add some of a lot's messages for one inbox, and return the letter that holds them."""
+        if stop - start >= RUN_MESSAGES:
             part = slice(start, stop)
             columns = lot.subjects[part], lot.replies[part], lot.headers[part], lot.payloads[part]
+            run = Deliveries(self._account, to, *columns)
             self._open.pop(gateway, None)
-            self.letters.append((gateway, Deliveries(self._account, to, *columns, queue)))
-            return
+            self.letters.append((gateway, run))
+            return run
         letter = self._open.get(gateway) or self._begin(gateway)
         for at in range(start, stop):
             letter.to.append(to)
@@ -91,11 +96,20 @@ class Outbox:
             letter.replies.append(lot.replies[at])
             letter.headers.append(lot.headers[at])
             letter.payloads.append(lot.payloads[at])
+        return letter
 
-    def status(
-        self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"", queue: bytes = b""
-    ) -> None:
-        self.deliver(gateway, to, Lot([], [], [to], [reply], [header], [b""], False), 0, 1, queue)
+    def status(self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"") -> None:
+        _add_status(self._open.get(gateway) or self._begin(gateway), to, header, reply)
+
+    def end_pull(self, pull: Pull, header: bytes) -> None:
+        """Add the status that ends a pull, to the letter of its last messages if that is here.
+
+        A gateway writes one letter to a client at once. nats.js stalls if the two come apart.
+        """
+        if letter := self.last_letters.pop(pull, None):
+            _add_status(letter, pull.reply, header, b"")
+        else:
+            self.status(pull.gateway, pull.reply, header)
 
     def publish(self, gateway: Address, subject: bytes, payload: bytes) -> None:
         if self._events is None:
@@ -124,3 +138,12 @@ class Outbox:
         letter = self._open[gateway] = Scattered(self._account, [], [], [], [], [])
         self.letters.append((gateway, letter))
         return letter
+
+
+def _add_status(letter: Carrier, to: bytes, header: bytes, reply: bytes) -> None:
+    if isinstance(letter, Scattered):
+        letter.to.append(to)
+    letter.subjects.append(to)
+    letter.replies.append(reply)
+    letter.headers.append(header)
+    letter.payloads.append(b"")

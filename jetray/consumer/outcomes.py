@@ -11,25 +11,19 @@ from jetray.consumer.leases import Leases
 from jetray.consumer.recall import Recall
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Acks
+from jetray.protocol.traffic import NEXT, Acks
 from jetray.stream.bitmaps import between
 
 _DROPPED = "Message deleted by stream limits"
 
 
 class Outcomes:
-    def __init__(
-        self,
-        tenure: Tenure,
-        pull: Callable[[Address, bytes, bytes], None],
-        other: Callable[[bytes, bytes], None],
-    ) -> None:
-        """`pull` gets the gateway, reply and body of a `+NXT`; `other` gets what is no ack."""
+    def __init__(self, tenure: Tenure, other: Callable[[bytes, bytes], None]) -> None:
+        """`other` gets what is no ack."""
         self.due = Recall()  # for redelivery
         self.leases = Leases(tenure)
         self.dead_letters = DeadLetters(tenure, self._acknowledge, self._end_loop)
         self._tenure = tenure
-        self._pull = pull
         self._other = other
 
     def rebuild(self) -> None:
@@ -51,6 +45,20 @@ class Outcomes:
         self._acknowledge(self._covered(seqs))
         if any(letter.replies):
             tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
+
+    def take_back(self, replies: list[bytes]) -> None:
+        """Make the messages with these ack subjects due again. They reached nobody."""
+        tenure, state = self._tenure, self._tenure.state
+        seqs = [
+            each.seq
+            for each in filter(None, map(acks.delivery_of, replies))
+            if each.seq in state.pending
+            and each.seq not in state.dying
+            and each.deliveries == state.deliveries_of(each.seq)
+        ]
+        if seqs:
+            tenure.record(steps.Undeliver(seqs, tenure.clock_ns))
+            self.due.add(seqs)
 
     def forget(self, gone: BitMap64) -> None:
         state = self._tenure.state
@@ -83,17 +91,13 @@ class Outcomes:
         tenure, state = self._tenure, self._tenure.state
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
-        pulls: list[tuple[bytes, bytes]] = []
         for delivery, reply, payload in self._answers(letter):
             seq = delivery.seq
             leased = seq in state.pending and seq not in state.dying and seq not in acked
-            if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
+            if payload in acks.PLAIN_ACKS or payload.startswith(NEXT):
                 if leased:
                     self._sample(delivery)
                 acked.add(seq)
-                if reply and payload.startswith(acks.NEXT):
-                    pulls.append((reply, payload.removeprefix(acks.NEXT)))
-                    continue
             elif payload.startswith(acks.TERM):
                 if seq not in acked and self._terminate(delivery, payload):
                     acked.add(seq)
@@ -110,8 +114,6 @@ class Outcomes:
         if acked:
             self._acknowledge(self._covered(acked))
         self._postpone(delays_ns)
-        for reply, body in pulls:
-            self._pull(gateway, reply, body)
 
     def _covered(self, seqs: BitMap64) -> BitMap64:
         """The unfinished messages that acks of these settle."""

@@ -19,6 +19,7 @@ _STANDBY = ""
 class Priority:
     """No policy: all pulls are equal."""
 
+    pins = False
     header = b""  # the value of `Nats-Pin-Id` on deliveries
 
     def __init__(self, tenure: Tenure, waiting: Waiting, end: Callable[[Pull, bytes], None]):
@@ -39,6 +40,9 @@ class Priority:
     def choose(self, backlog: int, unacked: int) -> Choice:
         tier = self._waiting.tiers.get(None)
         return None if tier is None else (tier, LOT_MESSAGES)
+
+    def pin(self, pull: Pull) -> None:
+        """Pin the pull's client, unless one is pinned. It is about to get a message."""
 
     def unpin(self, reason: str) -> None:
         pass
@@ -80,6 +84,7 @@ class Overflow(Priority):
 
 
 class Pinned(Priority):
+    pins = True
     _pin = ""
     _group = ""
     _since_ns = 0
@@ -103,10 +108,7 @@ class Pinned(Priority):
         if not self._pin:
             for pull in [pull for key, tier in tiers.items() if key != _STANDBY for pull in tier]:
                 self._end(pull, statuses.WRONG_PIN)
-            if _STANDBY not in tiers:
-                return None
-            self._pin_to(next(iter(tiers[_STANDBY])))
-        tier = tiers.get(self._pin)
+        tier = tiers.get(self._pin or _STANDBY)
         return None if tier is None else (tier, LOT_MESSAGES)
 
     def unpin(self, reason: str) -> None:
@@ -125,7 +127,9 @@ class Pinned(Priority):
         pin = {"pinned_client_id": self._pin, "pinned_ts": format_time(self._since_ns)}
         return super().shown() | (pin if self._pin else {})
 
-    def _pin_to(self, pull: Pull) -> None:
+    def pin(self, pull: Pull) -> None:
+        if self._pin:
+            return
         tenure = self._tenure
         self._pin = f"{tenure.port.random.getrandbits(88):022X}"
         self.header, self._group = self._pin.encode(), pull.wish.group

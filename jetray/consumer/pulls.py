@@ -1,6 +1,6 @@
 """A pull consumer's side towards its clients: takes their requests, and shares messages out.
 
-Every pull ends with its last message or with a status, unless its client has gone.
+Every pull ends with its last message or with a status, unless its inbox has no subscriber.
 """
 
 from bisect import bisect_right
@@ -20,7 +20,7 @@ from jetray.consumer.waiting import Pull, Waiting
 from jetray.consumer.wishes import Wish, read_wish
 from jetray.protocol import headers
 from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Departed, Pulls
+from jetray.protocol.traffic import Pulls
 
 
 class Stock(Protocol):
@@ -86,7 +86,7 @@ class PullOutlet:
             if keyed:
                 tier = wish.jetray_member or f"{gateway.node}/{gateway.box}/{client}"
             wanted = wish.batch, wish.max_bytes
-            pull = Pull(gateway, client, subscription, reply, wish, *wanted, expiry_s, beat_s)
+            pull = Pull(gateway, subscription, reply, wish, *wanted, expiry_s, beat_s)
             if (wish.no_wait and deliverable < self.waiting.demand + pull.left) or (
                 self._syncing.count and not wish.no_wait and self._syncing.has_sibling(pull)
             ):
@@ -95,15 +95,28 @@ class PullOutlet:
             else:
                 self._admit(pull, tier, deliverable)
 
-    def depart(self, gateway: Address, departed: Departed) -> None:
-        for pull in self._syncing.of_departed(gateway, departed):
+    def depart(self, gateway: Address, inboxes: list[bytes]) -> None:
+        """End the pulls to these inboxes, which have no subscriber."""
+        for pull in self._syncing.of_inboxes(gateway, inboxes):
             self._syncing.remove(pull)
-        self._drop(self.waiting.of_departed(gateway, departed))
+        self._drop(self.waiting.of_inboxes(gateway, inboxes))
+
+    def inboxes(self, gateway: Address) -> list[bytes]:
+        """Those of the unfinished pulls that came through this gateway."""
+        return self.waiting.inboxes(gateway) + self._syncing.inboxes(gateway)
 
     def link_changed(self, gateway: Address, up: bool) -> None:
         """Word of departures may have been lost, so clients that are still there must ask again."""
-        if not up:
-            self._refuse(self.waiting.of_gateway(gateway), statuses.LEADERSHIP_CHANGE)
+        if up:
+            return
+        inboxes, outbox = self.inboxes(gateway), self._tenure.outbox
+        # Another connection's inbox may be on any gateway, and this one may be gone for good.
+        other = next((each for each in self._tenure.port.gateways() if each != gateway), gateway)
+        for table in (self.waiting, self._syncing):
+            for pull in table.of_inboxes(gateway, inboxes):
+                via = gateway if pull.subscription else other
+                outbox.status(via, pull.reply, statuses.LEADERSHIP_CHANGE)
+        self.depart(gateway, inboxes)
 
     def wanted(self) -> int:
         if self.waiting.count and self.priority.is_open(*self._pressure()):
@@ -129,14 +142,20 @@ class PullOutlet:
             if limited and not (count := self.fit(pull, lot, at, count)):
                 self._end(pull, statuses.TOO_LARGE)
                 continue
-            if priority.header:
+            if limited and lot.continued and at + count == total:
+                count = self._keep_last(pull, lot, count)
+                if not count:
+                    break
+            if priority.pins:
+                priority.pin(pull)
                 pin = [(b"Nats-Pin-Id", priority.header)]
                 blocks = lot.headers[at : at + count]
                 lot.headers[at : at + count] = [headers.extend(block, pin) for block in blocks]
-            outbox.deliver(pull.gateway, pull.reply, lot, at, at + count)
+            letter = outbox.deliver(pull.gateway, pull.reply, lot, at, at + count)
             at += count
             waiting.served(pull, count)
             if limited or pull.left or pull.wish.no_wait:
+                outbox.last_letters[pull] = letter
                 self._follow_up(pull, bool(limited))
         return at
 
@@ -150,7 +169,9 @@ class PullOutlet:
     def hand_out(self, pull: Pull, lot: Lot, too_large: bool) -> None:
         """Deliver all of a lot that was made for this pull. The next may have been `too_large`."""
         if lot.seqs:
-            self._tenure.outbox.deliver(pull.gateway, pull.reply, lot, 0, len(lot.seqs))
+            outbox = self._tenure.outbox
+            letter = outbox.deliver(pull.gateway, pull.reply, lot, 0, len(lot.seqs))
+            outbox.last_letters[pull] = letter
             self.waiting.served(pull, len(lot.seqs))
             self._follow_up(pull, limited=pull.wish.max_bytes > 0)
         if too_large and pull.turn:
@@ -228,13 +249,23 @@ class PullOutlet:
             return statuses.REQUESTS_PENDING
         return statuses.NO_MESSAGES if not count and pull.expiry_s == inf else None
 
+    def _keep_last(self, pull: Pull, lot: Lot, count: int) -> int:
+        """How many to deliver now, of the `count` that fit the pull and end a continued lot.
+
+        The next message may not fit. So the last waits for it, to go out with that status.
+        """
+        if count == pull.left or not pull.left_bytes:
+            return count
+        pull.left_bytes += next(lot.sizes(len(lot.seqs) - 1, len(lot.seqs)))
+        return count - 1
+
     def _follow_up(self, pull: Pull, limited: bool) -> None:
         if not pull.left:
             self._hasty.pop(pull, None)
             self._sated.pop(pull, None)
             if pull.left_bytes:
                 status = statuses.unfulfilled(statuses.BATCH_COMPLETED, 0, pull.left_bytes)
-                self._tenure.outbox.status(pull.gateway, pull.reply, status)
+                self._tenure.outbox.end_pull(pull, status)
         elif limited and not pull.left_bytes:
             self._drop([pull])
         else:
@@ -248,7 +279,7 @@ class PullOutlet:
 
     def _refuse(self, pulls: list[Pull], status: bytes) -> None:
         for pull in pulls:
-            self._tenure.outbox.status(pull.gateway, pull.reply, status)
+            self._tenure.outbox.end_pull(pull, status)
         self._drop(pulls)
 
     def _drop(self, pulls: Iterable[Pull]) -> None:

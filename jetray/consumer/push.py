@@ -106,11 +106,11 @@ class PushOutlet:
                 self._rested_s = max(self._rested_s, now_s) + totals[count - 1] / rate
             if config.flow_control:
                 self._unconfirmed_bytes += totals[count - 1]
-        # A queue group's members may be on several gateways, and each gets its share.
+        # Each gateway with a member of the queue group routes a share, to all who subscribe.
         share = -(-count // len(self._interested)) if self._queue else count
         for start in range(0, count, share):
             stop = min(start + share, count)
-            self._tenure.outbox.deliver(self._next(), self._subject, lot, start, stop, self._queue)
+            self._tenure.outbox.deliver(self._next(), self._subject, lot, start, stop)
         self._beat_later()
         self._ask_if_due()
         return count
@@ -154,7 +154,7 @@ class PushOutlet:
         return gateway
 
     def _status(self, header: bytes, reply: bytes = b"") -> None:
-        self._tenure.outbox.status(self._next(), self._subject, header, reply, self._queue)
+        self._tenure.outbox.status(self._next(), self._subject, header, reply)
 
     def _beat_later(self) -> None:
         interval_ns = self._tenure.config.idle_heartbeat

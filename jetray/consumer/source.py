@@ -105,6 +105,11 @@ class Source:
     def has_reached(self, position: Position) -> bool:
         return self._adopted and self._position >= position
 
+    @property
+    def reads_on(self) -> bool:
+        """Whether more of the backlog will be read while clients wait, with nothing delivered."""
+        return self.backlog.hunger(limits.LEAST_READ_AHEAD, self._limits.read_ahead_bytes) > 0
+
     def need(self, position: Position) -> None:
         self._needed = max(self._needed, position)
 

@@ -105,8 +105,11 @@ class State(Struct):
             case steps.Redeliver():
                 self.delivery += len(step.seqs)
                 self.delivered_ns = step.at_ns
-                self.redelivered.update(step.seqs)
+                self.redelivered.update(filter(self.deliveries_of, step.seqs))
                 self._retime(step.seqs, 1, step.at_ns, ACK_WAIT)
+            case steps.Undeliver():
+                self._retime(step.seqs, -1, step.at_ns, 0)
+                self.redelivered -= BitMap64([s for s in step.seqs if self.deliveries_of(s) < 2])
             case steps.Postpone():
                 self._retime(step.seqs, 0, step.at_ns, step.delay_ns)
             case steps.Forget():

@@ -166,6 +166,13 @@ class Blame(_Step, tag=32):
     delay_ns: int
 
 
+class Undeliver(_Step, tag=40):
+    """The last delivery of each reached nobody. It does not count, and they are due at once."""
+
+    seqs: list[int]
+    at_ns: int
+
+
 Step = (
     Grant
     | Rekey
@@ -181,6 +188,7 @@ Step = (
     | Start
     | Deliver
     | Redeliver
+    | Undeliver
     | Postpone
     | Ack
     | Forget

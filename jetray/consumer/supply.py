@@ -75,6 +75,8 @@ class Supply:
             budget -= max(taken, 1)
             if taken:
                 self._take(lot, taken)
+            elif lot.continued and len(lot.seqs) == 1:
+                return  # until the next message has been read
         if outlet.demand:
             self._skip_ahead()
             outlet.rest(drained=not self.count)
@@ -89,13 +91,17 @@ class Supply:
             deliveries = list(range(first, first + len(counts)))
             numbers = [counts, batch.seqs, deliveries, batch.times, [left] * len(counts)]
             return self._lot(batch, rows(self._prefix, numbers), fresh=False)
-        batch = backlog.peek(min(most, self._fresh()))
-        if self._tenure.config.replay_policy == "original":
+        fresh, paced = self._fresh(), self._tenure.config.replay_policy == "original"
+        batch = backlog.peek(min(most, fresh))
+        if paced:
             batch = backlog.peek(self._paced(batch))
         count = len(batch.seqs)
         deliveries = list(range(first, first + count))
         numbers = [batch.seqs, deliveries, batch.times, list(range(left - 1, left - 1 - count, -1))]
-        return self._lot(batch, rows(self._prefix + b"1.", numbers), fresh=True)
+        lot = self._lot(batch, rows(self._prefix + b"1.", numbers), fresh=True)
+        if count < fresh and not paced:
+            lot.continued = count > 1 or (most > 1 and self._source.reads_on)
+        return lot
 
     def _take(self, lot: Lot, count: int) -> None:
         """The first `count` of the lot have been delivered."""

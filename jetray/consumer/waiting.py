@@ -4,20 +4,21 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from math import inf
+from typing import TypeVar
 
 from msgspec import Struct
 
 from jetray.consumer.wishes import Wish
 from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Departed
 
 _SPARE_TIMERS = 1024
+
+K = TypeVar("K")
 
 
 class Pull(Struct, eq=False, gc=False):
     gateway: Address
-    client: int
-    subscription: int
+    subscription: int  # the pulling client's own that gets its messages, or 0
     reply: bytes
     wish: Wish
     left: int  # messages
@@ -38,7 +39,7 @@ class Waiting:
         self.tiers: dict[Hashable, Tier] = {}  # none is empty
         self.count = 0
         self.demand = 0  # messages
-        self._clients: dict[Address, dict[int, dict[Pull, None]]] = {}
+        self._inboxes: dict[Address, dict[bytes, dict[Pull, None]]] = {}
         self._subscriptions: dict[Address, dict[int, dict[Pull, None]]] = {}
         self._timers: list[tuple[float, int, Pull]] = []
         self._turns = 0
@@ -55,9 +56,9 @@ class Waiting:
         self.count += 1
         self.demand += pull.left
         self._join(pull, tier)
-        if gateway not in self._clients:
-            self._clients[gateway], self._subscriptions[gateway] = {}, {}
-        self._clients[gateway].setdefault(pull.client, {})[pull] = None
+        if gateway not in self._inboxes:
+            self._inboxes[gateway], self._subscriptions[gateway] = {}, {}
+        self._inboxes[gateway].setdefault(pull.reply, {})[pull] = None
         self._subscriptions[gateway].setdefault(pull.subscription, {})[pull] = None
         self.set_alarm(pull)
 
@@ -66,7 +67,7 @@ class Waiting:
         self.count -= 1
         self.demand -= pull.left
         pull.turn = 0
-        _unlist(self._clients[pull.gateway], pull.client, pull)
+        _unlist(self._inboxes[pull.gateway], pull.reply, pull)
         _unlist(self._subscriptions[pull.gateway], pull.subscription, pull)
         if not self.count:
             self._timers.clear()
@@ -91,18 +92,12 @@ class Waiting:
         """Whether a pull that is answered to the same subscription waits here."""
         return pull.subscription in self._subscriptions.get(pull.gateway, ())
 
-    def of_departed(self, gateway: Address, departed: Departed) -> list[Pull]:
-        found: dict[Pull, None] = {}
-        for table, ids in (
-            (self._clients.get(gateway, {}), departed.clients),
-            (self._subscriptions.get(gateway, {}), departed.subscriptions),
-        ):
-            for pulls in filter(None, map(table.get, ids)):
-                found |= pulls
-        return list(found)
+    def of_inboxes(self, gateway: Address, inboxes: list[bytes]) -> list[Pull]:
+        table = self._inboxes.get(gateway, {})
+        return [pull for inbox in dict.fromkeys(inboxes) for pull in table.get(inbox, ())]
 
-    def of_gateway(self, gateway: Address) -> list[Pull]:
-        return [pull for pulls in self._clients.get(gateway, {}).values() for pull in pulls]
+    def inboxes(self, gateway: Address) -> list[bytes]:
+        return list(self._inboxes.get(gateway, ()))
 
     def set_alarm(self, pull: Pull) -> None:
         at_s = min(pull.expiry_s, pull.heartbeat_s)
@@ -133,7 +128,7 @@ class Waiting:
             del self.tiers[pull.tier]
 
 
-def _unlist(table: dict[int, dict[Pull, None]], key: int, pull: Pull) -> None:
+def _unlist(table: dict[K, dict[Pull, None]], key: K, pull: Pull) -> None:
     pulls = table[key]
     if len(pulls) == 1:
         del table[key]

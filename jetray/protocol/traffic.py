@@ -8,6 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+NEXT = b"+NXT"  # begins an ack that is also a pull
+
 
 class _Traffic(Struct, array_like=True, gc=False):
     pass
@@ -34,7 +36,7 @@ class Acks(_Traffic, tag="Acks"):
 
 
 class Pulls(_Traffic, tag="Pulls"):
-    """Pull requests. Client and subscription ids are unique within the sending gateway."""
+    """Pull requests, and those of `+NXT` acks. The ids are unique within the sending gateway."""
 
     clients: list[int]
     subscriptions: list[int]  # the client's own that matches the reply subject, or 0 if none does
@@ -43,10 +45,22 @@ class Pulls(_Traffic, tag="Pulls"):
 
 
 class Departed(_Traffic, tag="Departed"):
-    """Clients that have left, and subscriptions that have ended, after pulling from a consumer."""
+    """Inboxes of earlier pulls that have lost their last subscriber."""
 
-    clients: list[int]
-    subscriptions: list[int]
+    inboxes: list[bytes]
+
+
+class Undelivered(_Traffic, tag="Undelivered"):
+    """Deliveries that reached nobody, since their inboxes have no subscriber."""
+
+    inboxes: list[bytes]  # each once
+    replies: list[bytes]  # the deliveries' ack subjects
+
+
+class ListInboxes(_Traffic, tag="ListInboxes"):
+    """Asks a consumer for `InboxesInUse`."""
+
+    number: int
 
 
 class Interest(_Traffic, tag="Interest"):
@@ -113,7 +127,6 @@ class Deliveries(_Traffic, tag="Deliveries"):
     replies: list[bytes]
     headers: list[bytes]
     payloads: list[bytes]
-    queue: bytes = b""  # if set, only members of this queue group receive them
 
 
 class Scattered(_Traffic, tag="Scattered"):
@@ -133,6 +146,13 @@ class Watch(_Traffic, tag="Watch"):
     account: str
     subject: bytes
     on: bool = True
+
+
+class InboxesInUse(_Traffic, tag="InboxesInUse"):
+    """The inboxes of a consumer's unfinished pulls that came through this gateway."""
+
+    number: int  # of the `ListInboxes`
+    inboxes: list[bytes]
 
 
 class Forward(_Traffic, tag="Forward"):
@@ -183,6 +203,8 @@ class Routes(_Traffic, tag="Routes"):
     complete: bool = False
 
 
-ToMachine = Publishes | Acks | Pulls | Departed | Interest | Request
+ToMachine = Publishes | Acks | Pulls | Departed | Undelivered | ListInboxes | Interest | Request
 ToReplica = ToMachine | Probe
-ToGateway = Replies | Deliveries | Scattered | Forward | Response | Receipt | Routes | Watch
+ToGateway = (
+    Replies | Deliveries | Scattered | Forward | Response | Receipt | Routes | Watch | InboxesInUse
+)

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from jetray.protocol.group_api import KEY_BYTES
-from jetray.protocol.traffic import Departed
+from jetray.protocol.traffic import Departed, Undelivered
 from tests.consumer.rig import SECOND, Rig, shown
 from tests.stream.rig import code, message
 
@@ -192,11 +192,23 @@ def test_lease_outlives_its_purged_message():
     assert shown(rig.take(9)) == [4]
 
 
+@pytest.mark.parametrize("reached", [0, 1])
+def test_delivery_that_reached_nobody_ends_its_lease_and_does_not_count(reached):
+    rig = Group("aa", max_deliver=1)
+    run = rig.take(2, member="gone", jetray_run=2)
+    missed = [got.reply.encode() for got in run[reached:]]
+    rig.gateway.send(rig.groups["C"], Undelivered([b"inbox"], missed))
+    if reached:
+        assert rig.take(9) == []
+        rig.ack(run[0])
+    assert shown(rig.take(9, jetray_run=2)) == [1, 2][reached:]
+
+
 def test_disconnect_keeps_a_lease_and_eviction_ends_it():
     rig = Group("ab")
     rig.take(member="gone")
     rig.take(member="here")
-    rig.gateway.send(rig.groups["C"], Departed([1], [1]))
+    rig.gateway.send(rig.groups["C"], Departed([b"inbox"]))
     assert rig.take(9) == []
     rig.request(to="dead", jetray_member="gone")
     assert rig.control("EVICT", member="gone")["released"] == 1

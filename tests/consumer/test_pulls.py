@@ -2,7 +2,16 @@ from collections import Counter
 
 import pytest
 
-from jetray.protocol.traffic import Departed, Pulls
+from jetray.consumer.limits import Limits
+from jetray.protocol.traffic import (
+    Deliveries,
+    Departed,
+    InboxesInUse,
+    ListInboxes,
+    Pulls,
+    Scattered,
+    Undelivered,
+)
 from tests.consumer.rig import SECOND, Rig, shown
 
 
@@ -202,14 +211,92 @@ def test_pull_body_may_be_empty_a_number_or_json(rig, body, count):
     assert len(rig.received()) == count
 
 
-@pytest.mark.parametrize("departed", [Departed([7], []), Departed([], [70])])
-def test_departed_clients_pulls_are_cancelled(rig, departed):
+def test_pulls_to_a_departed_inbox_are_cancelled(rig):
     rig.create()
     rig.request(to="gone", client=7, subscription=70)
     rig.request(to="here", client=8, subscription=80)
-    rig.gateway.send(rig.groups["C"], departed)
+    rig.gateway.send(rig.groups["C"], Departed([b"gone"]))
     rig.fill(2)
     assert [(got.to, got.seq) for got in rig.received()] == [("here", 1)]
+
+
+def test_consumer_lists_the_inboxes_of_its_unfinished_pulls(rig):
+    rig.fill(1)
+    rig.create()
+    rig.pull(to="served")
+    rig.request(to="waiting")
+    rig.request(to="syncing", no_wait=True)
+    rig.gateway.send(rig.groups["C"], ListInboxes(7))
+    rig.world.run()
+    assert rig.gateway.take(InboxesInUse) == [InboxesInUse(7, [b"waiting", b"syncing"])]
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+def test_delivery_that_reached_nobody_is_made_again_and_does_not_count(rig, fails_over):
+    rig.fill(1)
+    rig.create(max_deliver=1)
+    (lost,) = rig.pull(2, to="gone")
+    rig.gateway.send(rig.groups["C"], Undelivered([b"gone"], [lost.reply.encode()]))
+    assert rig.info()["num_waiting"] == 0
+    if fails_over:
+        rig.consumer_fails_over()
+    assert [(got.to, got.seq, got.deliveries) for got in rig.pull()] == [("inbox", 1, 1)]
+    assert rig.counts() == (0, 1, 0)
+
+
+def last_letter(rig, to):
+    """The statuses in the last letter for an inbox, with an empty one for each message."""
+    rig.world.run()
+    for letter in reversed(rig.gateway.take(Deliveries | Scattered)):
+        inboxes = letter.to if isinstance(letter, Scattered) else [letter.to] * len(letter.headers)
+        if to in inboxes:
+            heads = zip(inboxes, letter.headers, strict=True)
+            return [head.split(b"\r")[0][9:12].decode() for inbox, head in heads if inbox == to]
+    return []
+
+
+@pytest.mark.parametrize("metadata", [{}, {"jetray.group.key": "subject"}])
+@pytest.mark.parametrize("count", [2, 20])
+@pytest.mark.parametrize("ending", ["too large", "batch completed", "no messages"])
+def test_status_that_ends_a_pull_is_in_the_letter_of_its_messages(rig, metadata, count, ending):
+    rig.fill(count, "s.{}")
+    if ending != "no messages":
+        rig.fill(1, "s.large", bytes(9000))
+    rig.create(metadata=metadata)
+    wish, status = {
+        "too large": ({"batch": 99, "max_bytes": 5000}, "409"),
+        "batch completed": ({"batch": count, "max_bytes": 5000}, "409"),
+        "no messages": ({"batch": 99, "no_wait": True}, "404"),
+    }[ending]
+    rig.request(**wish)
+    assert last_letter(rig, b"inbox") == [""] * count + [status]
+
+
+def test_status_joins_its_messages_though_another_pull_was_served_between(rig):
+    rig.create()
+    rig.request(to="short", batch=99, no_wait=True, expires=SECOND)
+    rig.request(to="other", batch=10)
+    rig.world.run()
+    rig.fill(20)
+    assert last_letter(rig, b"short") == [""] * 10 + ["404"]
+
+
+@pytest.mark.parametrize("size_bytes", [300_000, 1_000_000])
+def test_last_message_waits_for_the_next_to_be_read_which_may_end_the_pull(rig, size_bytes):
+    for _ in range(9):
+        rig.fill(1, payload=bytes(size_bytes))
+    for fitting in range(1, 9):
+        rig.create(f"C{fitting}")
+        rig.request(f"C{fitting}", batch=99, max_bytes=fitting * size_bytes + 1000)
+        assert last_letter(rig, b"inbox")[-2:] == ["", "409"]
+        assert rig.counts(f"C{fitting}") == (9 - fitting, fitting, 0)
+
+
+def test_message_that_fills_the_read_ahead_does_not_wait_for_the_next(rig):
+    for _ in range(2):
+        rig.fill(1, payload=bytes(Limits().read_ahead_bytes))
+    rig.create()
+    assert shown(rig.pull(99, max_bytes=1 << 30)) == [1, 2]
 
 
 def test_purged_messages_are_not_delivered_from_the_read_ahead(rig):

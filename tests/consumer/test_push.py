@@ -1,7 +1,7 @@
 import pytest
 
 from jetray.consumer.limits import FIRST_FLOW_BYTES, RATE_BURST_BYTES
-from jetray.protocol.traffic import Deliveries, Watch
+from jetray.protocol.traffic import Undelivered, Watch
 from tests.consumer.rig import SECOND, Rig, shown
 
 PAYLOAD = b"x" * 100_000
@@ -36,13 +36,17 @@ def test_deliver_group_needs_a_member_of_that_group(rig):
     rig.fill(1)
     rig.create(deliver_subject="out", deliver_group="workers")
     assert rig.subscribe(queues=["others"]) == []
-    queues = []
-    rig.world.boxes[rig.gateway.address] = lambda letter: (
-        rig.gateway.deliver(letter),
-        queues.extend(m.queue for _, m in rig.gateway.received if isinstance(m, Deliveries)),
-    )
     assert shown(rig.subscribe(plain=False, queues=["workers"])) == [1]
-    assert set(queues) == {b"workers"}
+
+
+def test_delivery_that_reached_nobody_goes_first_to_the_next_listener(rig):
+    rig.fill(1)
+    rig.create(deliver_subject="out")
+    (lost,) = rig.subscribe()
+    rig.subscribe(plain=False)
+    rig.gateway.send(rig.groups["C"], Undelivered([b"out"], [lost.reply.encode()]))
+    rig.fill(1)
+    assert [(got.seq, got.deliveries) for got in rig.subscribe()] == [(1, 1), (2, 1)]
 
 
 def test_pull_is_refused(rig):

@@ -4,11 +4,14 @@ from unittest.mock import patch
 
 import pytest
 
+from jetray.gateway import pull_inboxes
 from jetray.protocol.traffic import (
     Acks,
     Deliveries,
     Departed,
+    InboxesInUse,
     Interest,
+    ListInboxes,
     Probe,
     Publishes,
     Pulls,
@@ -16,6 +19,7 @@ from jetray.protocol.traffic import (
     Replies,
     Routes,
     Scattered,
+    Undelivered,
     Watch,
 )
 from tests.gateway.rig import ACCOUNT, Rig
@@ -163,16 +167,53 @@ async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_letter(rig):
     )
 
 
-async def test_a_consumer_hears_when_a_puller_unsubscribes_or_leaves(rig):
-    consumer, idle, client = rig.consumer("S", "C"), rig.consumer("S", "D"), await rig.raw()
-    sid = await client.sub("in")
-    await client.pub(NEXT.decode(), reply="in")
-    pulls = await consumer.next()
-    await client.unsub(sid)
-    assert await consumer.next() == Departed([], pulls.subscriptions)
-    await client.close()
-    assert await consumer.next() == Departed(pulls.clients, [])
+async def test_a_consumer_hears_when_an_inbox_loses_its_last_subscriber(rig):
+    consumer, idle = rig.consumer("S", "C"), rig.consumer("S", "D")
+    client, other = await rig.raw(), await rig.raw()
+    sids = [await client.sub(subject) for subject in ("in.1", "in.2")]
+    await other.sub("in.1")
+    for inbox in ("in.1", "in.2"):
+        await client.pub(NEXT.decode(), reply=inbox)
+        await consumer.next()
+    for sid in sids:
+        await client.unsub(sid)
+    assert await consumer.next() == Departed([b"in.2"])
+    await other.close()
+    assert await consumer.next() == Departed([b"in.1"])
     assert idle.drain() == []
+
+
+async def test_an_inbox_that_is_opened_again_at_once_has_not_departed(rig):
+    consumer, client = rig.consumer("S", "C"), await rig.raw()
+    pull = b"PUB %b in 0\r\n\r\n" % NEXT
+    with patch("jetray.gateway.connection.TURN_S", 3600):
+        await client.send(b"SUB in 1\r\n%bUNSUB 1\r\nSUB in 2\r\n%b" % (pull, pull))
+        await client.flush()
+    await client.flush()
+    assert {type(each) for each in consumer.drain()} == {Pulls}
+
+
+async def test_a_wildcards_inboxes_are_forgotten_once_their_pulls_have_ended(rig, monkeypatch):
+    monkeypatch.setattr(pull_inboxes, "SPARE_INBOXES", 3)
+    consumer, client = rig.consumer("S", "C"), await rig.raw()
+    sid = await client.sub("in.*")
+    for inbox in ("in.ended", "in.waiting", "in.again", "in.again"):
+        await client.pub(NEXT.decode(), reply=inbox)
+        await client.flush()
+    (question,) = [each for each in consumer.drain() if isinstance(each, ListInboxes)]
+    consumer.answer(InboxesInUse(question.number, [b"in.waiting"]))
+    await client.flush()
+    await client.unsub(sid)
+    assert sorted((await consumer.next()).inboxes) == [b"in.*", b"in.again", b"in.waiting"]
+
+
+async def test_deliveries_that_nobody_takes_go_back_to_their_consumer(rig):
+    consumer, client = rig.consumer("S", "C"), await rig.raw()
+    await client.send(b"SUB in 1\r\nUNSUB 1 1\r\n")
+    await client.flush()
+    replies, absent = [ACK, ACK + b"2", b""], [b""] * 3
+    consumer.answer(Deliveries(ACCOUNT, b"in", [b"a"] * 3, replies, absent, absent))
+    assert await consumer.next() == Undelivered([b"in"], [ACK + b"2"])
 
 
 async def test_a_watch_reports_literal_subscriptions_until_it_ends(rig):

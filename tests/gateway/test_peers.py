@@ -172,11 +172,10 @@ async def test_a_gateway_that_stalls_is_cut_off_until_it_answers():
 async def test_replies_and_deliveries_reach_clients_of_other_gateways():
     async with Rig(2) as rig:
         replica, client = rig.consumer("S", "C"), await rig.raw(1)
-        plain, member = await client.sub("to"), await client.sub("to", "group")
-        await client.sub("to", "others")
-        replica.answer(Deliveries(ACCOUNT, b"to", [b"a"], [b"ack"], [b""], [b"1"], b"group"))
+        sids = [await client.sub("to", queue) for queue in ("", "group", "others")]
+        replica.answer(Deliveries(ACCOUNT, b"to", [b"a"], [b"ack"], [b""], [b"1"]))
         replica.answer(Replies(ACCOUNT, [b"to"], [b"2"]))
-        first = await client.next_msg()
-        assert (first.sid, first.subject, first.reply, first.data) == (member, "a", "ack", b"1")
-        assert (await client.next_msg(plain)).data == b"2"
-        assert [each.data for each in await client.received()] == [b"2", b"2"]
+        for sid in sids:
+            first = await client.next_msg(sid)
+            assert (first.subject, first.reply, first.data) == ("a", "ack", b"1")
+            assert (await client.next_msg(sid)).data == b"2"

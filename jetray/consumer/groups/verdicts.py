@@ -22,17 +22,12 @@ from jetray.consumer.tenure import Tenure
 from jetray.protocol.errors import ApiError
 from jetray.protocol.group_api import parks
 from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Acks
+from jetray.protocol.traffic import NEXT, Acks
 
 
 class Verdicts(Outcomes):
-    def __init__(
-        self,
-        tenure: Tenure,
-        pull: Callable[[Address, bytes, bytes], None],
-        other: Callable[[bytes, bytes], None],
-    ) -> None:
-        super().__init__(tenure, pull, other)
+    def __init__(self, tenure: Tenure, other: Callable[[bytes, bytes], None]) -> None:
+        super().__init__(tenure, other)
         self._holds = tenure.state.holds
         self.lines = Lines(tenure)
         self.loads = Loads(tenure.state)
@@ -60,6 +55,16 @@ class Verdicts(Outcomes):
                     self._tenure.outbox.receipts.add(gateway, list(filter(None, letter.replies)))
                 return
         self._take_singly(gateway, letter)
+
+    def take_back(self, replies: list[bytes]) -> None:
+        holds = self._holds
+        for delivery in filter(None, map(acks.delivery_of, replies)):
+            seq, hold = delivery.seq, holds.held.get(delivery.seq)
+            if hold is not None and hold[2] == delivery.consumer_seq and seq not in holds.resting:
+                suspect = seq in holds.suspects
+                self._end_lease(seq, spared=True)
+                if suspect and seq in holds.held:
+                    self._tenure.record(steps.Suspect(BitMap64([seq])))
 
     def forget(self, gone: BitMap64) -> None:
         tenure, state, holds = self._tenure, self._tenure.state, self._holds
@@ -121,7 +126,7 @@ class Verdicts(Outcomes):
                 continue
             leased = hold is not None and seq not in holds.resting and seq not in acked
             present = leased and hold is not None and hold[2] == delivery.consumer_seq
-            if payload in acks.PLAIN_ACKS or payload.startswith(acks.NEXT):
+            if payload in acks.PLAIN_ACKS or payload.startswith(NEXT):
                 if present:
                     self._sample(delivery)
                 if present or not leased:
@@ -129,9 +134,6 @@ class Verdicts(Outcomes):
                 else:
                     removes = tenure.terms.retention == "workqueue"
                     tenure.record(steps.Void(BitMap64([seq]), removes))
-                if reply and payload.startswith(acks.NEXT):
-                    self._pull(gateway, reply, payload.removeprefix(acks.NEXT))
-                    continue
             elif present:
                 self._acknowledge(self._covered(acked))
                 acked = BitMap64()
