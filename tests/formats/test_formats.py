@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 from msgspec import msgpack
 
+from jetray.protocol.api_json import parse_time
+from jetray.protocol.errors import ApiError
 from jetray.store.records import FORMAT, unseal
 from tests.backup.samples import online
 from tests.cluster import Cluster
@@ -27,11 +30,16 @@ def kept(request, tmp_path):
 
 
 def as_it_was(now, then, arrays_grow=False):
-    """`now`, without the fields that it has gained since."""
+    """`now`, without the fields that it has gained since, and with its times spelled as then."""
+    with suppress(ApiError, TypeError):
+        if parse_time(now) == parse_time(then):
+            return then
     if isinstance(now, dict) and isinstance(then, dict):
         return {key: as_it_was(now[key], then[key], arrays_grow) for key in then if key in now}
     if arrays_grow and isinstance(now, list) and isinstance(then, list):
         return [as_it_was(*pair, arrays_grow) for pair in zip(now, then, strict=False)]
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(as_it_was, now, then))
     return now
 
 
