@@ -64,10 +64,11 @@ class ReplayRequest(Strict, frozen=True):
     upto_seq: Count = 0  # or that stream's last
 
 
-class Member(Struct, frozen=True):
+class Member(Struct, frozen=True, omit_defaults=True):
     name: str
     leases: int
     asking: int  # for so many messages
+    isolating: bool = False  # it holds a suspect or a blamed message, so it starts no other work
 
 
 class GroupInfo(Struct, frozen=True):

@@ -35,6 +35,12 @@ class Unanswered(WorkerError):
 class Load(Struct):
     ready_keys: int
     leased_keys: int
+    members: list[group_api.Member]
+
+    def keys(self, concurrency: int) -> int:
+        """How many keys the pool needs room for. A member that is isolating has none to spare."""
+        unusable = sum(concurrency - each.leases for each in self.members if each.isolating)
+        return self.ready_keys + self.leased_keys + unusable
 
 
 class _Config(Struct):

@@ -65,7 +65,7 @@ class Supervisor:
                     self._last_error = str(error)
                     break
                 else:
-                    keys = load.ready_keys + load.leased_keys
+                    keys = load.keys(self._settings.concurrency)
                     self._resize(self._sizing.wanted(keys, time.monotonic()), watchers)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), POLL_S)

@@ -123,6 +123,26 @@ async def test_a_crashed_worker_frees_its_keys_long_before_ack_wait(jetray_serve
     assert deliveries == [1, 2]
 
 
+async def test_other_keys_get_another_worker_while_a_suspect_runs_alone(jetray_server):
+    rig, seen, gate = await Rig.create(jetray_server), [], asyncio.Event()
+    await rig.publish("a")
+
+    async def handler(message):
+        seen.append((message.key, message.deliveries))
+        if seen == [(b"a", 1)]:
+            rig.workers[0].task.cancel()
+        if message.key == b"a":
+            await gate.wait()
+
+    async with rig.pool(handler, concurrency=2):
+        try:
+            await eventually(lambda: (b"a", 2) in seen)
+            await rig.publish("bcd")
+            await eventually(lambda: {b"c", b"d"} <= dict(seen).keys())
+        finally:
+            gate.set()
+
+
 async def test_a_missing_group_is_named(jetray_server):
     rig = await Rig.create(jetray_server)
     with pytest.raises(WorkerError, match=r"S\.nope.*not found"):

@@ -16,8 +16,10 @@ def group_info(tenure: Tenure, lines: Lines, waiting: Waiting) -> GroupInfo:
     holders = {holds.held[seq][0] or seq: holds.held[seq][1] for seq in leased}
     leases = Counter(holders.values())
     asking = {str(name): sum(pull.left for pull in tier) for name, tier in waiting.tiers.items()}
+    isolating = {holds.held[seq][1] for seq in chain(holds.suspects & leased, holds.blamed)}
     members = [
-        Member(name, leases[name], asking.get(name, 0)) for name in sorted({*leases, *asking})
+        Member(name, leases[name], asking.get(name, 0), name in isolating)
+        for name in sorted({*leases, *asking})
     ]
     delayed = max(len(lines.busy) - len(holders) - len(holds.parked) - lines.retrying, 0)
     keys = lines.ready, len(holders), delayed, len(holds.parked)
