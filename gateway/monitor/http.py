@@ -1,4 +1,4 @@
-"""The monitoring port. It only reads, and beyond loopback only for those who may operate."""
+"""The monitoring port. It only reads. Where clients need a login, it needs an operator's."""
 
 import asyncio
 import base64
@@ -46,7 +46,7 @@ _HEADERS = {
 class Monitor:
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
-        self._private = True
+        self._on_loopback = True
         self._in_flight = 0
         self._reloaded = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
@@ -63,7 +63,7 @@ class Monitor:
     async def serve(self, sock: socket.socket) -> str:
         """Serve on a listening socket, with TLS if the gateway has it. Returns the page's URL."""
         host, port = sock.getsockname()[:2]
-        self._private = is_loopback(host)
+        self._on_loopback = is_loopback(host)
         await self._runner.setup()
         self._readings.clients.listeners.append(self._reloaded.set)
         self._following = asyncio.create_task(self._follow_reloads(sock, await self._listen(sock)))
@@ -109,13 +109,6 @@ class Monitor:
         return response
 
     async def _admit(self, request: web.Request) -> None:
-        if self._private:
-            # Another site could point its own name at 127.0.0.1, and read this from a browser.
-            if not is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
-                raise web.HTTPForbidden(
-                    text="on loopback, the host must be localhost or an address"
-                )
-            return
         logins = self._readings.clients.logins
         certified = certified_names(request.get_extra_info("peercert"))
         presented = _credentials(request.headers.get("Authorization", ""))
@@ -124,6 +117,10 @@ class Monitor:
             proved = await asyncio.shield(proved)
         if identity is None or not proved or not logins.may_operate(identity):
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="jetray"'})
+        # Another site could point its own name at 127.0.0.1, and read this from a browser.
+        host = request.host.rpartition(":")[0].strip("[]") or request.host
+        if self._on_loopback and not is_loopback(host):
+            raise web.HTTPForbidden(text="on loopback, the host must be localhost or an address")
 
     async def _reading(self, reading: _Reading, request: web.Request) -> web.Response:
         try:

@@ -12,7 +12,7 @@ import aiohttp
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from jetray.gateway.access import Admission, Tls
+from jetray.gateway.access import Account, Admission, Tls, User
 from jetray.gateway.monitor.http import Monitor
 from tests.gateway.api.test_cluster import DURABLE, running
 from tests.gateway.api.test_streams import create
@@ -27,12 +27,11 @@ ALERTS = Path(__file__).parents[3] / "examples/alerts.yaml"
 
 
 @asynccontextmanager
-async def monitor_of(cluster, node=0, public=False):
-    """A session for a node's monitor. It listens on loopback even when told that it is public."""
+async def monitor_of(cluster, node=0):
+    """A session for a node's monitor, on loopback."""
     (gateway,) = cluster.actors(node, "gateway")
     monitor = Monitor(gateway.api.readings)
     url = await monitor.serve(socket.create_server(("127.0.0.1", 0)))
-    monitor._private = not public
     try:
         async with aiohttp.ClientSession(url) as session:
             yield url, session
@@ -72,10 +71,10 @@ async def test_node_that_is_stopping_is_live_but_not_ready(jetray_server):
         assert (await get(session, "/healthz?js-enabled-only=true"))[0] == 200
 
 
-async def test_beyond_loopback_only_operators_get_in(tmp_path):
+async def test_where_clients_need_a_login_only_operators_get_in(tmp_path):
     async with (
         running(tmp_path, 1, f"token: sesame\n{ACCOUNTS}") as (cluster, _),
-        monitor_of(cluster, public=True) as (_, session),
+        monitor_of(cluster) as (_, session),
     ):
         logins = {
             "": 401,
@@ -93,6 +92,21 @@ async def test_beyond_loopback_only_operators_get_in(tmp_path):
                 assert answer[0] == status, (path, login)
                 assert "sesame" not in str(answer) and "secret" not in str(answer)
         assert (await get(session, "/healthz"))[0] == 200
+
+
+async def test_a_reload_that_brings_the_first_user_closes_the_port_to_others(jetray_server):
+    (actor,) = jetray_server.broker.actors(0, "gateway")
+    accounts = {"A": Account(users={"guest": User(anonymous=True)})}
+
+    async def status(url):
+        with suppress(aiohttp.ClientError):  # the port closes its connections at a reload
+            async with aiohttp.ClientSession(url) as session:
+                return (await get(session, "/connz?subs=1"))[0]
+
+    async with monitor_of(jetray_server.broker) as (url, _):
+        assert await status(url) == 200
+        await actor.gateway.reload(Admission(accounts=accounts))
+        assert await eventually(partial(status, url)) == 401
 
 
 async def test_metrics_count_each_asset_once_and_cover_the_alerts(jetray_cluster):
