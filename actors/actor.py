@@ -18,6 +18,7 @@ from jetray.actors import control
 from jetray.actors.control import Control
 from jetray.actors.life import Life
 from jetray.actors.limits import ATTACH_RETRY_MAX_S, ATTACH_RETRY_S, TICK_S
+from jetray.actors.reloading import reconcile
 from jetray.actors.replicas import Replicas
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
@@ -52,7 +53,8 @@ class Actor:
         self.gateway: Gateway | None = None
         self._role: Replicas | Gateway = self.replicas
         self._catalog = Catalog()
-        self._admission = node.config.admission
+        self._logins = control.Admit(node.config.admission, node.logins_revision)
+        self._applied_revision = 0  # of the logins, by the gateway
         self.api: Dispatch | None = None
         self._url = ""
         self._monitor_url = ""
@@ -146,12 +148,12 @@ class Actor:
                 self._catalog.apply(decode_update(update))
             case control.Ask(number):
                 control.tell(self.post, control.Answer(number, self._status()), sender)
+            case control.HasLogins():
+                reconcile(self.post, self._logins, message, sender)
+            case control.Admit():
+                self._take_logins(message, sender)
             case _ if self._stopping or sender != self._node_actor:
                 pass  # what it asked for is asked again when this actor reports
-            case control.Admit(admission):
-                self._admission = admission
-                if self.gateway is not None:
-                    self.life.spawn(self._reload(self.gateway))
             case control.Serve() if self.gateway is None:
                 self._serve()
             case control.Open():
@@ -174,11 +176,12 @@ class Actor:
             port=node.client_port,
             advertise=node.advertise,
             cluster=CLUSTER_NAME,
-            admission=self._admission,
+            admission=self._logins.admission,
             limits=node.config.gateway,
             account_tokens=SigningKey(node.credentials.secret),
         )
         self._role = self.gateway = Gateway(self.post.actor, self.post, settings, self._dispatch)
+        self._applied_revision = self._logins.revision
         self.life.spawn(self._listen(self.gateway))
 
     def _dispatch(self, desk: Desk) -> Dispatch:
@@ -228,11 +231,23 @@ class Actor:
         serving.push_async_callback(monitor.close)
         self._monitor_url = await monitor.serve(sock)
 
+    def _take_logins(self, logins: control.Admit, sender: Address) -> None:
+        """From any node actor, since this node's may be down."""
+        if logins.revision < self._logins.revision:
+            control.tell(self.post, self._logins, sender)
+        elif logins.revision > self._logins.revision:
+            self._logins = logins
+            if self.gateway is not None:
+                self.life.spawn(self._reload(self.gateway))
+
     async def _reload(self, gateway: Gateway) -> None:
+        logins = self._logins
         try:
-            await gateway.reload(self._admission)
+            await gateway.reload(logins.admission)
+            self._applied_revision = logins.revision
         except ValueError as error:
-            _log.error("the gateway keeps its users and certificates: %s", error)
+            _log.error("the gateway takes the new users, but keeps its old certificates: %s", error)
+            gateway.reload_users(logins.admission)
 
     async def _stop(self, gently: bool) -> None:
         limits = self.spec.node.config.actors
@@ -249,5 +264,5 @@ class Actor:
         host = self.replicas.host
         timings = {"loop_delay": self._loop_delay, **host.timings}
         status = ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
-        status.monitor_url = self._monitor_url
+        status.monitor_url, status.logins_revision = self._monitor_url, self._applied_revision
         return status

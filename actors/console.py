@@ -13,7 +13,7 @@ from jetray.actors import control, identity
 from jetray.actors.asking import Asking
 from jetray.actors.limits import STATUS_S
 from jetray.actors.status import ClusterStatus, NodeStatus
-from jetray.gateway.access import Admission
+from jetray.config import Config
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 from jetray.link.post import LinkPost
@@ -32,6 +32,9 @@ class Access(Struct, frozen=True):
     token: str = field(name="token")
     # A temporary directory, which a `jetray up` that was killed leaves behind.
     run: str = field(name="run", default="")
+
+    def __repr__(self) -> str:
+        return f"Access(urls={self.urls!r})"  # the rest holds secrets
 
 
 def read_access(data: Path) -> Access | None:
@@ -75,11 +78,15 @@ class Console:
                 return answer
         return ""
 
-    async def reload(self, node: Endpoint, admission: Admission, trial: bool) -> str | None:
-        """Why the node refuses, which is empty if it does not; None if it does not answer."""
-        actor = await self._reach(node)
-        question = partial(control.Reload, admission=admission, trial=trial)
-        return await self._asking.put(actor, question, str, 2 * STATUS_S) if actor else None
+    async def reload(
+        self, node: Endpoint, config: Config, revision: int, trial: bool
+    ) -> control.ReloadAnswer | None:
+        """None if the node does not answer."""
+        if (actor := await self._reach(node)) is None:
+            return None
+        config = config.with_hashed_link_secret()
+        question = partial(control.Reload, config=config, revision=revision, trial=trial)
+        return await self._asking.put(actor, question, control.ReloadAnswer, 2 * STATUS_S)
 
     async def stop(self, node: Endpoint, gently: bool, again: bool = False) -> None:
         """Returns once the node has ended its actors, or cannot be reached."""

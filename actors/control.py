@@ -3,6 +3,7 @@
 from msgspec import Struct, msgpack
 
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
+from jetray.config import Config
 from jetray.gateway.access import Admission
 from jetray.link.directory import ActorRecord, NodeRecord, Update
 from jetray.link.post import LinkPost
@@ -27,9 +28,13 @@ class Serve(_Control, tag="Serve"):
 
 
 class Admit(_Control, tag="Admit"):
-    """Whom a gateway admits from now on. It comes before `Serve`."""
+    """Whom a gateway admits from now on. It comes before `Serve`.
+
+    It is also the answer to a `HasLogins` with a lower revision.
+    """
 
     admission: Admission
+    revision: int
 
 
 class CatalogNews(_Control, tag="CatalogNews"):
@@ -118,11 +123,24 @@ class Ask(_Control, tag="Ask"):
 
 
 class Reload(_Control, tag="Reload"):
-    """For a node actor, which answers why it refuses, or with an empty text."""
+    """Has a node actor take the logins of `config`. A trial only asks whether it would."""
 
     id: int
-    admission: Admission
+    config: Config  # with a hash in place of its link secret
+    revision: int
     trial: bool
+
+
+class ReloadAnswer(Struct, tag_field="type", tag="reload"):
+    refusal: str  # empty if there is none
+    revision: int  # of the logins that the node has
+    unapplied: list[str]  # the other keys, where they differ from those that the node runs with
+
+
+class HasLogins(_Control, tag="HasLogins"):
+    """The revision of the sender's logins. For a node actor or a gateway."""
+
+    revision: int
 
 
 class AskMeta(_Control, tag="AskMeta"):
@@ -135,7 +153,7 @@ class AskMeta(_Control, tag="AskMeta"):
 
 class Answer(_Control, tag="Answer"):
     id: int
-    status: ActorStatus | NodeStatus | ClusterStatus | str
+    status: ActorStatus | NodeStatus | ClusterStatus | ReloadAnswer | str
 
 
 Control = (
@@ -159,6 +177,7 @@ Control = (
     | Answer
     | Admit
     | Reload
+    | HasLogins
 )
 
 _decode = msgpack.Decoder(Control).decode

@@ -35,6 +35,9 @@ class Charter(Struct, frozen=True):
     token: str = field(name="token", default="")
     certificate: str = field(name="certificate", default="")  # for links between hosts
 
+    def __repr__(self) -> str:
+        return f"Charter(id={self.id!r})"  # the rest holds secrets
+
     def credentials(self, config: Config) -> Credentials:
         certificate = self.certificate if config.hosts.link_tls else ""
         return Credentials(self.id, config.link_secret or self.secret, certificate)

@@ -17,6 +17,7 @@ LOCK_WAIT_S = 5.0  # for the processes of a killed cluster to let go of its dire
 ATTACH_RETRY_S = 0.05  # between an actor's tries to reach its node actor; it doubles
 ATTACH_RETRY_MAX_S = 1.0
 ADOPT_S = 2.0  # for the actors that outlived a node actor to report to the next
+LOGINS_WAIT_S = 3.0  # for other nodes to say whether they have later logins, before gateways start
 LAUNCH_S = 60.0  # for a process to start, before another is asked for
 YOUNG_S = 10.0  # an actor that dies sooner counts towards a crash loop
 CRASH_LOOP = 3  # so many of those in a row, and restarts of that kind are spaced out

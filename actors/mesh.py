@@ -20,6 +20,7 @@ class Mesh:
         own: NodeRecord,
         seeds: Sequence[Endpoint],
         actors: Callable[[], list[Address]],
+        greeted: Callable[[Address], None],
     ) -> None:
         self.peers: dict[str, Address] = {}  # the node actors that have our whole part, by node
         self.removed: set[str] = set()
@@ -28,9 +29,15 @@ class Mesh:
         self._own = own
         self._seeds = seeds
         self._actors = actors
+        self._greeted = greeted
         self._changes = Update(own, complete=True)
         self._published = False
         self._dialling: dict[Endpoint, asyncio.Task[None]] = {}
+
+    @property
+    def searching(self) -> bool:
+        """Whether a node that is not linked may yet answer a dial."""
+        return not self._published or bool(self._dialling)
 
     def set_actor(self, actor: str, record: ActorRecord | None) -> None:
         self._changes.actors[actor] = record
@@ -106,6 +113,7 @@ class Mesh:
             directory = self._post.directory
             control.tell(self._post, directory.part(self._own.id), actor)
             control.tell(self._post, control.Known(list(directory.nodes.values())), actor)
+            self._greeted(actor)
 
     def _apply(self, update: Update) -> None:
         self._post.update(update)

@@ -24,7 +24,15 @@ from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.keeper import Keeper
 from jetray.actors.layout import LOOPBACK
 from jetray.actors.life import Life
-from jetray.actors.limits import ADOPT_S, LOCK_RETRY_S, LOCK_WAIT_S, STATUS_S, STOP_S, TICK_S
+from jetray.actors.limits import (
+    ADOPT_S,
+    LOCK_RETRY_S,
+    LOCK_WAIT_S,
+    LOGINS_WAIT_S,
+    STATUS_S,
+    STOP_S,
+    TICK_S,
+)
 from jetray.actors.machines import TALLY_FILE
 from jetray.actors.mesh import Mesh
 from jetray.actors.records import Records
@@ -95,20 +103,23 @@ class Node:
         contact = msgpack.encode(Endpoint() if spec.link_host == LOOPBACK else endpoint)
         self._info = NodeInfo(own.id, spec.name, spec.tags, spec.zone, contact)
         self._off_loop = partial(asyncio.get_running_loop().run_in_executor, thread)
-        self._mesh = mesh = Mesh(post, life, self._record, spec.seeds, self._attached)
+        self._reloading = Reloading(spec, post, self._spread_logins)
+        self._mesh = mesh = Mesh(
+            post, life, self._record, spec.seeds, self._attached, self._reloading.announce
+        )
         self.staff = Staff(spec, post, launcher, mesh.set_actor)
         self._keeper = Keeper(
             spec, post, life, self.records, self.staff, self._off_loop, mesh.set_box, self._greet
         )
         self._asking = Asking(post)
         self._relay = Relay(post)
-        self._reloading = Reloading(spec)
         self._metas: list[Address | None] = []
         self._hello_due = False
         self._full = False
         self._cleared = -1
         self._staff_changed = asyncio.Event()
         self._working = False
+        self._logins_compared = False
         self._stopping = False
         self.again = False
 
@@ -162,6 +173,7 @@ class Node:
             self._hello_due |= actor in self._metas
             return
         self._asking.link_lost(actor)
+        self._reloading.compared.discard(actor)
         member = self.staff.members.get(actor.box)
         if member is not None and member.attached:
             member.attached = False
@@ -177,7 +189,7 @@ class Node:
         if not self._working:
             return
         if not self._stopping:
-            while gateway := self.staff.hire("gateway"):
+            while self._logins_compared and (gateway := self.staff.hire("gateway")):
                 self._brief_gateway(gateway)
                 control.tell(self.post, control.Serve(), gateway.address)
             self.staff.recruit(self.staff.vacancies("gateway") + self._keeper.step())
@@ -197,13 +209,11 @@ class Node:
                 self.life.spawn(self._answer(message, sender))
             case control.AskMeta():
                 self.life.spawn(self._ask_meta(message, sender))
-            case control.Reload(number, admission, trial):
-                refusal = self._reloading.take(admission, trial)
-                if not (refusal or trial):
-                    _log.info("node %s has reloaded its users and certificates", self.spec.name)
-                    gateways = [each.address for each in self.staff.of("gateway")]
-                    control.tell(self.post, control.Admit(self._reloading.admission), *gateways)
-                control.tell(self.post, control.Answer(number, refusal), sender)
+            case control.Reload(number):
+                answer = self._reloading.take(message)
+                control.tell(self.post, control.Answer(number, answer), sender)
+            case control.HasLogins() | control.Admit():
+                self._reloading.hear(message, sender)
             case control.Answer():
                 self._asking.answered(message)
             case control.Stop(gently, again):
@@ -240,6 +250,7 @@ class Node:
         self._mesh.set_actor(actor, ActorRecord(actor, "node", os.getpid(), self.post.endpoint))
         self._mesh.set_box(NODE_BOX, actor)
         self._working = True
+        self.life.spawn(self._compare_logins())
         _log.info("node %s has started, with %d actors", self.spec.name, len(self.staff.members))
         while True:
             reserve_bytes = self.spec.config.replica.store.reserve_bytes
@@ -249,6 +260,9 @@ class Node:
                 self._full = True
             logs.rotate(Path(self.spec.data))
             self._mesh.seek()
+            # A gateway whose node actor is down hears of a reload from no one else.
+            linked, gateways = {self.id, *self._mesh.peers}, self.post.gateways()
+            self._reloading.announce(*(each for each in gateways if each.node not in linked))
             self._greet()
             await asyncio.sleep(min(TICK_S, letters.HELLO_S))
 
@@ -307,7 +321,7 @@ class Node:
         return [member.address for member in self.staff.members.values() if member.attached]
 
     def _brief_gateway(self, member: Member) -> None:
-        control.tell(self.post, control.Admit(self._reloading.admission), member.address)
+        control.tell(self.post, self._reloading.logins, member.address)
         if self.catalog.revision >= 0:
             news = control.CatalogNews(encode_update(self.catalog.whole()))
             control.tell(self.post, news, member.address)
@@ -327,6 +341,26 @@ class Node:
                         await self._staff_change()
         await self.post.drain()
         self.life.end()
+
+    # Logins.
+
+    async def _compare_logins(self) -> None:
+        """Let gateways start once this node has any reload that it missed while it was down."""
+        mesh = self._mesh
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LOGINS_WAIT_S):
+                while mesh.searching or not self._reloading.compared.issuperset(
+                    mesh.peers.values()
+                ):
+                    await asyncio.sleep(LOCK_RETRY_S)
+        self._logins_compared = True
+        self.post.wake()
+
+    def _spread_logins(self) -> None:
+        own = [member.address for member in self.staff.of("gateway")]
+        control.tell(self.post, self._reloading.logins, *own)
+        others = [each for each in self.post.gateways() if each.node != self.id]
+        self._reloading.announce(*self._mesh.peers.values(), *others)
 
     # Meta.
 
@@ -383,6 +417,7 @@ class Node:
         actors = await asyncio.gather(*map(ask, self.staff.members.values()))
         return replace(
             self._known_status(self._record),
+            logins_revision=self._reloading.logins.revision,
             up=True,
             ready=self.ready,
             warm=self.staff.warm,

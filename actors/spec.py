@@ -26,6 +26,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     advertise: str = ""
     tags: tuple[str, ...] = ()
     zone: str = ""
+    logins_revision: int = 0  # of those in `config`; see `reloading`
 
     @property
     def node_socket(self) -> Path:

@@ -20,6 +20,7 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     gateway: GatewayStatus | None = None
     timings: dict[str, Histogram] = {}
     monitor_url: str = ""
+    logins_revision: int = 0  # that a gateway has applied
     silent: bool = False  # it did not answer in time
 
 
@@ -35,6 +36,8 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
     spent: bool = False  # its actors hold as many replicas as they should
     life: int = 0  # how often its node actor has started
     url: str = ""
+    logins_revision: int = 0
+    logins_behind: bool = False  # it, or a gateway of it, has not applied the latest logins
     actors: list[ActorStatus] = []
 
 
@@ -83,7 +86,10 @@ def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
     """Joins what meta wants with what the nodes say that they have."""
     names = {node.id: node.name for node in nodes}
     running: dict[str, dict[str, ReplicaStatus]] = {}
+    latest = max((node.logins_revision for node in nodes), default=0)
     for node in nodes:
+        applied = [actor.logins_revision for actor in node.actors if actor.gateway]
+        node.logins_behind = node.up and min([node.logins_revision, *applied]) < latest
         for actor in node.actors:
             for replica in actor.replicas:
                 running.setdefault(replica.group, {})[node.id] = replica

@@ -69,11 +69,15 @@ class Clients:
     def configure(self, admission: Admission) -> None:
         """Take on who may connect and how. On `ValueError`, nothing has changed."""
         context, trusted = server_context(admission.tls), authorities(admission.tls)
-        self.logins = Logins(admission, self.passwords, self._account_tokens)
         self.tls, self.authorities = context, trusted
         self.tls_s = admission.tls.timeout_s
-        self.info.auth_required = self.logins.required
         self.info.tls_required, self.info.tls_verify = self.tls is not None, admission.tls.verify
+        self.configure_users(admission)
+
+    def configure_users(self, admission: Admission) -> None:
+        """Take on all of `admission` but its `tls`."""
+        self.logins = Logins(admission, self.passwords, self._account_tokens)
+        self.info.auth_required = self.logins.required
         _in_slices(list(self.connections.values()), lambda each: each.entrance.review())
         for listener in self.listeners:
             listener()

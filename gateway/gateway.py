@@ -95,6 +95,10 @@ class Gateway:
         if self._socket is not None:
             await self._listen(self._socket)
 
+    def reload_users(self, admission: Admission) -> None:
+        """`reload`, but TLS stays as it is. For a gateway that cannot use the new certificates."""
+        self._clients.configure_users(admission)
+
     async def lame_duck(self, grace_s: float, spread_s: float) -> None:
         """Take no more clients, and send away the present ones. Returns early once all are gone."""
         self._stop_listening()
@@ -180,8 +184,7 @@ class Gateway:
             self._watches.set(sender, self._post.locate(sender), message)
 
     def _find_remote(self, account: str, name: str) -> Remote | None:
-        accounts = self._settings.admission.accounts
-        return accounts[account].remotes.get(name) if account in accounts else None
+        return self._clients.logins.account(account).remotes.get(name)
 
     def _forget(self, actor: Address) -> None:
         self.routes.drop(actor)

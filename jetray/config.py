@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -115,6 +116,13 @@ class Config(Struct, frozen=True):
     def admission(self) -> Admission:
         return Admission(self.token, self.accounts, self.mappings, self.tls, self.domain)
 
+    def with_admission(self, admission: Admission) -> "Config":
+        return structs.replace(self, **structs.asdict(admission))
+
+    def with_hashed_link_secret(self) -> "Config":
+        """For comparing over a link, which the secret itself never crosses."""
+        return structs.replace(self, link_secret=sha256(self.link_secret.encode()).hexdigest())
+
     def __repr__(self) -> str:
         return "Config(...)"  # it holds secrets
 
@@ -168,6 +176,34 @@ def _plain(value: Any) -> Any:
             return f"{Decimal(str(value)).normalize():f}s"
         case int() if value >= 1 << 20 and value % (1 << 20) == 0:
             return f"{value >> 20}MB"
+    return value
+
+
+def changed_keys(old: Any, new: Any, key: str = "") -> list[str]:
+    """The keys at which two configurations differ, such as `gateway.max_payload`."""
+    if old == new:
+        return []
+    if isinstance(old, Struct) and isinstance(new, Struct):
+        old, new = ({key_of(k): v for k, v in structs.asdict(x).items()} for x in (old, new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [key]
+    return [
+        changed
+        for name in old | new
+        for changed in changed_keys(old.get(name), new.get(name), f"{key}.{name}".removeprefix("."))
+    ]
+
+
+def non_defaults(value: Any) -> Any:
+    """Part of a configuration as plain data, without the keys that have their default values."""
+    match value:
+        case Struct():
+            given = ((each, getattr(value, each.name)) for each in structs.fields(value))
+            return {each.name: non_defaults(v) for each, v in given if v not in (each.default, {})}
+        case dict():
+            return {name: non_defaults(each) for name, each in value.items()}
+        case tuple():
+            return [non_defaults(each) for each in value]
     return value
 
 

@@ -1,6 +1,6 @@
 """The supervisor, on the head: it founds the cluster, and keeps a node actor on each storage host.
 
-It keeps nothing of its own but the charter, and no message waits for it.
+It keeps nothing of its own but the charter and the record of logins, and no message waits for it.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from jetray.actors import identity, layout
+from jetray.actors import identity, layout, logins_record
 from jetray.actors.console import ACCESS_FILE, Access, Console
 from jetray.actors.hosts import site as errands
 from jetray.actors.hosts.fleet import Fleet, RayNode
@@ -32,13 +32,17 @@ _log = logging.getLogger(__name__)
 class _Known(Struct):
     ray_node: str
     survey: Survey
-    equipped: bool = False  # it has this supervisor's spec
+    # The revision of the logins in the spec that this supervisor gave it, and in its node actor.
+    equipped: int | None = None
+    reloaded: int | None = None
 
 
 class Supervisor:
     def __init__(self, site: Site, config: Config, least: int, fleet: Fleet) -> None:
         self._site = site
-        self._config = config
+        self._logins = logins_record.note_start(site.data, config, None)
+        self._file_config = config
+        self._config = self._logins.applied_to(config)
         self._least = max(least, 1)
         self._fleet = fleet
         self._charter = identity.read_file(site.charter, Charter)
@@ -50,6 +54,8 @@ class Supervisor:
         self._complaints: dict[str, str] = {}
 
     async def run(self) -> None:
+        for line in logins_record.explain(self._site.data, self._logins):
+            _log.warning("%s", line)
         while True:
             with self._attempt("look after the cluster"):
                 await self._step()
@@ -61,6 +67,7 @@ class Supervisor:
         if charter is None:
             self._fleet.request(self._least)
             return
+        self._follow_reloads()
         self._publish_access(charter)
         console = self._console = self._console or Console(charter.credentials(self._config))
         endpoints = list(map(self._endpoint, self._storage()))
@@ -77,6 +84,9 @@ class Supervisor:
         for host in hosts:
             if host.address not in reachable:
                 continue
+            if host.running:
+                with self._attempt(f"give {host.address} its logins"):
+                    await self._give_logins(host.address, charter, console)
             with self._attempt(f"look after {host.address}"):
                 if host in plan.release:
                     await self._release(host, console)
@@ -85,6 +95,27 @@ class Supervisor:
         for node in plan.remove:
             _log.info("removing the node %s, which is drained", node)
             await console.ask_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
+
+    def _follow_reloads(self) -> None:
+        with self._attempt("read the record of logins"):
+            logins = logins_record.read(self._site.data)
+            if logins.revision > self._logins.revision:
+                self._logins, self._config = logins, logins.applied_to(self._file_config)
+
+    async def _give_logins(self, address: str, charter: Charter, console: Console) -> None:
+        known, revision = self._hosts[address], self._logins.revision
+        if known.reloaded != revision:
+            config = self._node_config(charter)
+            if answer := await console.reload(self._endpoint(address), config, revision, False):
+                if answer.refusal:
+                    raise ValueError(answer.refusal)
+                if answer.unapplied:
+                    keys = ", ".join(answer.unapplied)
+                    _log.warning("%s needs `jetray restart` to apply %s", address, keys)
+                known.reloaded = revision
+
+    def _node_config(self, charter: Charter) -> Config:
+        return replace(self._config, token=self._config.token or charter.token)
 
     def _look_at_hosts(self) -> tuple[set[str], set[str]]:
         """Returns the Ray nodes that have a node actor, and the addresses that answer."""
@@ -152,10 +183,10 @@ class Supervisor:
         if host.node is None:
             known.survey = self._fleet.run(known.ray_node, errands.establish, charter)
         site = Site(Path(known.survey.data))
-        if not known.equipped:
+        if known.equipped != self._logins.revision:
             spec = self._spec(host.address, known.survey, charter)
             self._fleet.run(known.ray_node, errands.equip, charter, spec)
-            known.equipped = True
+            known.equipped = self._logins.revision
         if not host.running:
             _log.info("starting the node %s on %s", known.survey.node, host.address)
             self._fleet.start_node(known.ray_node, site.spec)
@@ -167,7 +198,7 @@ class Supervisor:
             await console.stop(self._endpoint(host.address), gently=True)
         self._fleet.kill_actors(known.ray_node)
         known.survey = self._fleet.run(known.ray_node, errands.retire, host.node)
-        known.equipped = False
+        known.equipped = None
 
     def _spec(self, address: str, survey: errands.Survey, charter: Charter) -> NodeSpec:
         config, own = self._config, self._own(address)
@@ -176,7 +207,7 @@ class Supervisor:
             data=str(Site(Path(survey.data)).node),
             run=f"{survey.run}/{survey.node}",
             credentials=charter.credentials(config),
-            config=replace(config, token=config.token or charter.token),
+            config=self._node_config(charter),
             founders=charter.founders,
             seeds=tuple(map(self._endpoint, self._storage())),
             link_host=address,
@@ -186,6 +217,7 @@ class Supervisor:
             advertise=own.advertise,
             tags=own.tags,
             zone=own.zone,
+            logins_revision=self._logins.revision,
         )
 
     def _storage(self) -> list[str]:

@@ -7,11 +7,11 @@ import click
 from msgspec.structs import replace
 
 from jetray import config as config_file
-from jetray.actors import identity
+from jetray.actors import identity, logins_record
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
-from jetray.cli.tables import counted
+from jetray.actors.control import ReloadAnswer
+from jetray.cli.tables import counted, plain
 from jetray.cli.target import data_option, data_places
-from jetray.gateway.access import Admission
 
 
 @click.group()
@@ -38,37 +38,57 @@ def show(file: Path | None) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @data_option
 def reload(file: Path, data: Path | None) -> None:
-    """Give a running cluster FILE's token, accounts, mappings and tls.
+    """Give a running cluster FILE's token, accounts, mappings, domain and tls.
 
-    Clients that may no longer connect are closed. Other keys take effect at the next start.
+    Clients that may no longer connect are closed. Other keys that have changed are named.
     """
-    admission = config_file.load(file).admission
+    settings = config_file.load(file)
     places = data_places(data)
     running = ((place, access) for place in places if (access := read_access(place)))
     place, access = next(running, (places[0], None))
     if access is None:
         raise click.ClickException(f"no cluster is running on {place}")
-    problems = asyncio.run(_reload(access, admission))
-    if len(problems) < len(access.nodes):
-        token = admission.token or ("" if access.run else access.token)
-        identity.write_file(place / ACCESS_FILE, replace(access, token=token))
-    click.echo(
-        f"Reloaded {len(access.nodes) - len(problems)} of {counted(len(access.nodes), 'node')}"
-    )
+    if not (access.run or settings.token):  # hosts are never without one
+        settings = replace(settings, token=access.token)
+    revision, answers = asyncio.run(_reload(access, settings, logins_record.read(place).revision))
+    taken = [answer for answer in answers if answer and not answer.refusal]
+    click.echo(f"Reloaded {len(taken)} of {counted(len(answers), 'node')}")
+    if unapplied := sorted({key for answer in taken for key in answer.unapplied}):
+        how = "`jetray up` again" if access.run else "`ray up`, and then `jetray restart`"
+        click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
+    if taken:
+        logins_record.note_reload(place, settings.admission, revision, file)
+        identity.write_file(place / ACCESS_FILE, replace(access, token=settings.token))
+    silence = "no answer; it gets the reload from the others" if taken else "no answer"
+    problems = [
+        f"{url}: {answer.refusal if answer else silence}"
+        for url, answer in zip(access.urls, answers, strict=True)
+        if answer is None or answer.refusal
+    ]
     if problems:
         raise click.ClickException("; ".join(problems))
 
 
-async def _reload(access: Access, admission: Admission) -> list[str]:
-    """All try it first. A node that is down does not keep a user from being revoked on the rest."""
+async def _reload(
+    access: Access, settings: config_file.Config, last_revision: int
+) -> tuple[int, list[ReloadAnswer | None]]:
+    """The new revision, and each node's answer.
+
+    All try it first. A node that is down does not keep a user from being revoked on the rest.
+    """
     with Console(access.credentials) as console:
 
-        async def ask_all(trial: bool) -> list[tuple[str, str | None]]:
-            asked = (console.reload(node, admission, trial) for node in access.nodes)
-            return list(zip(access.urls, await asyncio.gather(*asked), strict=True))
+        async def ask_all(revision: int, trial: bool) -> list[ReloadAnswer | None]:
+            asked = (console.reload(node, settings, revision, trial) for node in access.nodes)
+            return await asyncio.gather(*asked)
 
-        for url, refusal in await ask_all(trial=True):
-            if refusal:
-                raise click.ClickException(f"nothing was changed, since {url} refuses: {refusal}")
-        answers = await ask_all(trial=False)
-    return [f"{url}: {refusal or 'no answer'}" for url, refusal in answers if refusal != ""]
+        trials = await ask_all(0, trial=True)
+        for url, answer in zip(access.urls, trials, strict=True):
+            if answer and answer.refusal:
+                why = f"{url} refuses: {answer.refusal}"
+                raise click.ClickException(f"nothing was changed, since {why}")
+        if not any(trials):
+            raise click.ClickException("nothing was changed, since no node answers")
+        known = [answer.revision for answer in trials if answer]
+        revision = logins_record.next_revision(last_revision, *known)
+        return revision, await ask_all(revision, trial=False)

@@ -64,6 +64,8 @@ def _node_row(node: NodeStatus) -> Sequence[str]:
     state = "down" if not node.up else "up" if node.ready else "starting"
     if node.state in ("draining", "removed"):
         state += f", {node.state}"
+    if node.logins_behind:
+        state += ", has not applied the last reload"
     return [node.name, state, node.url and f"nats://{node.url}", ", ".join(node.tags)]
 
 

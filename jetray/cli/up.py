@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 import click
+from msgspec.structs import replace
 
 from jetray import config as config_file
-from jetray.actors import identity, layout, logs, private_ray
+from jetray.actors import identity, layout, logins_record, logs, private_ray
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
 from jetray.actors.files import Locked, lock_directory, make_directory
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
@@ -78,12 +79,16 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
             make_directory(data)
             _lock(data, nodes, stack)
         charter = layout.found(data, nodes)
+        logins = logins_record.note_start(data, config, file)
+        logins_record.check_certificates(data, logins)
+        config = logins.applied_to(config)
         run = stack.enter_context(_run_directory())
         links = [stack.enter_context(layout.reserve_port()).getsockname()[1] for _ in range(nodes)]
         specs = [
             layout.local_spec(index, data, run, charter, config, port + index, links)
             for index in range(nodes)
         ]
+        specs = [replace(spec, logins_revision=logins.revision) for spec in specs]
         urls = [f"nats://{spec.client_host}:{spec.client_port}" for spec in specs]
         credentials = charter.credentials(config)
         endpoints = list(specs[0].seeds)
@@ -93,6 +98,8 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
         if nodes < known:
             click.echo(f"It holds {known}; streams that need the others will be unavailable.")
+        for line in logins_record.explain(data, logins):
+            click.echo(line)
         _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
 
 

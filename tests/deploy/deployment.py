@@ -13,11 +13,13 @@ from tests.deploy.hosts import HOME, KEY, USER, Host, Network
 WORKERS = 4
 IDLE_TIMEOUT_MINUTES = 0.1
 PASSWORD, LINK_SECRET = "planted-password", "planted-link-secret"
-SETTINGS = {
-    "link_secret": LINK_SECRET,
-    "accounts": {"PLANTED": {"users": {"planted": {"password": PASSWORD}}}},
-}
+TOKENS = ["first", "second", "third"]  # of users that steps revoke
 PROFILE = f"export JETRAY_VENV={sys.prefix} PATH={sys.prefix}/bin:$PATH"
+
+
+def settings(tokens):
+    users = {"planted": {"password": PASSWORD}} | {each: {"token": each} for each in tokens}
+    return yaml.safe_dump({"link_secret": LINK_SECRET, "accounts": {"A": {"users": users}}})
 
 
 class Deployment:
@@ -40,11 +42,20 @@ class Deployment:
             for remote, local in cluster["file_mounts"].items()
         }
         (self.launcher.home / "cluster.yaml").write_text(yaml.safe_dump(cluster))
-        self.configure(SETTINGS)
+        self.tokens = list(TOKENS)  # that are not revoked
+        (self.launcher.home / "jetray.yaml").write_text(settings(self.tokens))
 
-    def configure(self, settings):
-        """Writes the jetray.yaml that the next `ray up` takes."""
-        (self.launcher.home / "jetray.yaml").write_text(yaml.safe_dump(settings))
+    async def revoke_by_reload(self):
+        """Returns what the command says, which fails if a node is down."""
+        self.tokens.pop()
+        (self.head.home / "new.yaml").write_text(settings(self.tokens))
+        return await asyncio.to_thread(self.head.run, "jetray config reload new.yaml 2>&1; true")
+
+    def revoke_in_the_file(self):
+        """For the next `ray up`. Returns the token."""
+        revoked = self.tokens.pop()
+        (self.launcher.home / "jetray.yaml").write_text(settings(self.tokens))
+        return revoked
 
     async def _launch(self, command):
         line = f"cd {shlex.quote(str(ROOT))} && {command} {HOME}/cluster.yaml"

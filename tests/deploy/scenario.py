@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -12,7 +13,7 @@ from pathlib import Path
 from loadtest import traffic
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
-from tests.deploy.deployment import LINK_SECRET, PASSWORD, Deployment, runs_ray
+from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.wiretap import Wiretap
 from tests.support.waiting import eventually
 
@@ -56,6 +57,14 @@ def warden_on(host):
     return next(wardens, None)
 
 
+def admits(address, token):
+    with socket.create_connection((address, CLIENT_PORT), STEP_TIMEOUT_S) as connection:
+        connect = json.dumps({"auth_token": token, "verbose": False})
+        connection.sendall(f"CONNECT {connect}\r\nPING\r\n".encode())
+        with connection.makefile("rb") as lines:
+            return next(line for line in lines if not line.startswith(b"INFO")) == b"PONG\r\n"
+
+
 def is_open_to_others(path):
     with suppress(FileNotFoundError):  # the hosts are running
         return path.stat().st_mode & 0o077
@@ -97,6 +106,7 @@ class Scenario:
         for step in self.steps:
             await getattr(self, step)()
             await self.traffic_flows()
+            await self.check_logins()
 
         locust.terminate()
         assert await asyncio.to_thread(locust.wait) == 0, "the audit failed"
@@ -138,6 +148,13 @@ class Scenario:
             paths = [path for place in places for path in host.home.glob(place)]
             assert paths and not list(filter(is_open_to_others, paths))
 
+    async def check_logins(self):
+        nodes = await self.deployment.nodes()
+        for address in (address for address, node in nodes.items() if node["up"]):
+            admitted = [each for each in TOKENS if await asyncio.to_thread(admits, address, each)]
+            assert admitted == self.deployment.tokens, (address, admitted)
+            assert not nodes[address]["logins_behind"]
+
     async def events(self):
         return await traffic.api(self.client, f"STREAM.INFO.{traffic.EVENTS}")
 
@@ -165,6 +182,7 @@ class Scenario:
 
     async def grow_and_move(self):
         self.say("ask for four replicas on three nodes, so that the autoscaler adds one")
+        assert await self.deployment.revoke_by_reload() == "Reloaded 3 of 3 nodes\n"
         before = await self.settled_peers()
         [spare] = self.deployment.workers.keys() - before
         assert not runs_ray(self.deployment.workers[spare])
@@ -220,6 +238,7 @@ class Scenario:
         host = self.deployment.workers[peers[0]]
         identity = (await self.deployment.nodes())[host.address]["id"]
         host.cut_power()
+        assert "Reloaded 2 of" in await self.deployment.revoke_by_reload()
         await self.traffic_flows()
         host.boot()
 
@@ -267,7 +286,9 @@ class Scenario:
     async def restart(self):
         self.say("ray up on the running cluster, and a rolling restart")
         before = await self.deployment.nodes()
+        revoked = self.deployment.revoke_in_the_file()
         await self.deployment.up()
+        await until(lambda: not any(admits(at, revoked) for at in before if before[at]["up"]))
         await self.deployment.jetray("restart")
         lives = {name: node["life"] for name, node in (await self.deployment.nodes()).items()}
         assert lives == {name: node["life"] + 1 for name, node in before.items()}
@@ -298,4 +319,5 @@ class Scenario:
         urls = (await self.deployment.environment())["NATS_URL"].split(",")
         self.client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))
         assert (await traffic.api(self.client, "STREAM.INFO.KEPT"))["state"]["messages"] == 1
+        await self.check_logins()
         await self.client.close()

@@ -23,6 +23,7 @@ from tests.support.servers import Server
 from tests.support.waiting import eventually
 
 PATIENT = "gateway: {auth_timeout: 20}\n"
+UNMONITORED = "monitor_port_offset: 0\n"  # as `Cluster` runs
 EVERY_METHOD = USERS.replace("max_connections: 2", "system: true")
 EVERY_METHOD += "      device: {certificate: device@example.org}\n" + PATIENT
 TENANTS = """
@@ -127,7 +128,7 @@ async def test_a_reload_revokes_on_every_node_and_outlives_their_actors(tmp_path
         assert "would let anyone in" in (await run(reload, file, "--data", tmp_path)).output
         await revoked.flush()
 
-        file.write_text(TENANTS.replace("token: b", "token: c"))
+        file.write_text(TENANTS.replace("token: b", "token: c") + PATIENT + UNMONITORED)
         assert (await run(reload, file, "--data", tmp_path)).output == "Reloaded 2 of 2 nodes\n"
         assert await revoked.line() == b"-ERR 'Authorization Violation'"
         await cluster.crash(1)
