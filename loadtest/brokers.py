@@ -140,16 +140,23 @@ class NatsServer(Broker):
     """The pinned nats-server, alone or as a cluster. `config` is added to each node's file."""
 
     def __init__(
-        self, directory: Path, nodes: int = 1, *, sync_always: bool = False, config: str = ""
+        self,
+        directory: Path,
+        nodes: int = 1,
+        *,
+        sync_always: bool = False,
+        config: str = "",
+        program: Path = TOOLS / "nats-server",
     ) -> None:
         ports = free_ports(2 * nodes)
         super().__init__(directory, ports[:nodes])
         self._route_ports = ports[nodes:]
         self._sync_always = sync_always
         self._config = config
+        self._program = program
 
     def commands(self) -> list[list[str | Path]]:
-        return [[TOOLS / "nats-server", "-c", self._configure(n)] for n in range(len(self.ports))]
+        return [[self._program, "-c", self._configure(n)] for n in range(len(self.ports))]
 
     def is_ready(self) -> bool:
         nodes = len(self.ports)

@@ -7,6 +7,7 @@ it which are done.
 from collections.abc import Mapping
 
 from msgspec import json
+from msgspec.structs import replace
 
 from jetray.protocol.backup_api import FROM_NATS_SERVER
 from jetray.protocol.traffic import Request
@@ -45,7 +46,11 @@ class Holds:
             names = [spec.config.name, name]
             self._requests.create(Request(0, "CONSUMER.CREATE", spec.account, names, body))
             self._drop_restored(name)
-        return self._writer.puts[name].group in self._registry.members
+        put = self._writer.puts[name]
+        if put.config.inactive_threshold:
+            # It came from the stream's `consumer_limits`, and this consumer is never active.
+            self._writer.put(replace(put, config=replace(put.config, inactive_threshold=0)))
+        return put.group in self._registry.members
 
     def release(self, name: str, upto: int) -> None:
         """All that the consumer matches up to this sequence is done."""

@@ -73,3 +73,45 @@ async def test_a_key_expires_and_watchers_get_a_marker_once_an_update_allows_it(
         "Nats-TTL": "1m0s",
         "Nats-Rollup": "sub",
     }
+
+
+async def test_an_origins_limit_on_inactivity_spares_the_consumer_of_a_copy(jetray_server):
+    client, limits = await jetray_server.raw(), {"inactive_threshold": 2 * 10**8}
+    origin = {"name": "O", "retention": "interest", "consumer_limits": limits}
+    await client.api("STREAM.CREATE.O", origin)
+    config = {"name": "C", "sources": [{"name": "O"}], "discard": "new", "max_msgs": 1}
+    await client.api("STREAM.CREATE.C", config)
+
+    async def names():
+        return (await client.api("CONSUMER.NAMES.O"))["consumers"]
+
+    await eventually(names)
+    for _ in range(3):
+        await client.request("O")
+    for name in ("idle", "later"):  # each lasts as long as the copy's consumer would
+        consumer = {"durable_name": name, "ack_policy": "explicit", "deliver_policy": "new"}
+        await client.api(f"CONSUMER.CREATE.O.{name}", {"stream_name": "O", "config": consumer})
+
+        async def has_expired(name=name):
+            return name not in await names()
+
+        await eventually(has_expired)
+    await client.api("STREAM.UPDATE.C", config | {"max_msgs": 10})
+    await holds((await jetray_server.connect()).jetstream(), "C", 3)
+
+
+async def test_deleting_a_source_that_was_a_mirror_frees_its_work_queue(jetray_server):
+    client = await jetray_server.raw()
+    await client.api("STREAM.CREATE.O", {"name": "O", "retention": "workqueue"})
+    await client.api("STREAM.CREATE.C", {"name": "C", "mirror": {"name": "O"}})
+
+    async def names():
+        return (await client.api("CONSUMER.NAMES.O"))["consumers"]
+
+    async def is_free():
+        return not await names()
+
+    await eventually(names)
+    await client.api("STREAM.UPDATE.C", {"name": "C", "sources": [{"name": "O"}]})
+    await client.api("STREAM.DELETE.C")
+    await eventually(is_free)

@@ -11,6 +11,7 @@ import pytest
 from loadtest.brokers import ROOT, TOOLS
 
 INTEROP = ROOT / "tests" / "interop"
+OLD_NATS_SERVER = TOOLS.parent / "debian" / "usr" / "sbin" / "nats-server"
 RUN_TIMEOUT_S = 120
 
 
@@ -31,6 +32,12 @@ def pinned(name):
     """The path of nats-server or the nats CLI."""
     require((TOOLS / name).exists(), f"{name}, which `make tools` builds with Go")
     return TOOLS / name
+
+
+def old_nats_server():
+    """The path of Debian 12's nats-server 2.9.10, which is unpacked and on no PATH."""
+    require(OLD_NATS_SERVER.exists(), "Debian's nats-server, which `.ci/old-nats-server` unpacks")
+    return OLD_NATS_SERVER
 
 
 @functools.cache
