@@ -76,13 +76,14 @@ class Driver:
         )
         raft.given_up = assignment.given_up
         self.memory_loss = MemoryLoss(site, assignment, raft)
-        self.ties = Ties(site, group, raft)
+        self.ties = Ties(site, group, raft, self._time_changed)
         self.port = DriverPort(site, assignment, raft, store, self.ties)
         self._site = site
         self._owner = owner
         self._group = group
         self._store = store
         self._term_led: Leader | None = None
+        self._lead_due = False  # the machine leads as soon as the group's time is known
         self._sender: Sender | None = None
         self._receiver = Receiver(site, raft, store, self._send_transfer, owner.install)
         self._repair = Repair(raft, store, self._send_transfer, site.limits)
@@ -239,6 +240,10 @@ class Driver:
                 raise
             self._touch()  # the entry was below the checkpoint, so a snapshot takes its place
 
+    def _time_changed(self) -> None:
+        self._woken = True
+        self._touch()
+
     def _touch(self) -> None:
         self._site.due[self._group] = None
 
@@ -297,7 +302,7 @@ class Driver:
                 self.memory_loss.log_new_epoch(empty=leader.first_index == 1)
 
     def _end_term(self) -> None:
-        port = self.port
+        port, self._lead_due = self.port, False
         if self._sender is not None:
             self._sender.close()
             self._sender = None
@@ -316,6 +321,8 @@ class Driver:
             stop = min(raft.commit, port.applied + APPLY_ENTRIES) + 1
             for entry in self._store.entries(port.applied + 1, stop, APPLY_BYTES):
                 self._apply_entry(entry)
+        if self._lead_due and port.time_known:
+            self._lead()
         if raft.leader and port.reads.ready(raft.leader, port.applied):
             self._woken = True
             port.reads.finish_confirmed(raft.leader, port.applied)
@@ -332,9 +339,13 @@ class Driver:
             port.timed_index = 0
             self._site.commits.observe(self._site.now.mono_s - port.timed_since_s)
         if entry.kind == Kind.LEADER and self._term_led and entry.term == self._term_led.term:
-            port.leading = True
-            port.steering = Steering(self._site, port.address, self.raft)
-            self.machine.lead()
+            self._lead_due = True
+
+    def _lead(self) -> None:
+        port = self.port
+        port.leading, self._lead_due, self._woken = True, False, True
+        port.steering = Steering(self._site, port.address, self.raft, port.now.wall_ns)
+        self.machine.lead()
 
     def _checkpoint(self) -> None:
         store, history = self._store, self.raft.history

@@ -22,6 +22,7 @@ from jetray.replica.machine import MachineFactory, Now
 from jetray.replica.pulses import Pulses
 from jetray.replica.replica import Replica, ReplicaStatus
 from jetray.replica.site import Site
+from jetray.replica.steady_clock import SteadyClock
 from jetray.replica.watches import Watches
 from jetray.store.disk import Disk
 from jetray.store.memory_disk import MemoryDisk
@@ -45,14 +46,17 @@ class Host:
     ) -> None:
         """`actor` must be new for each process, as its neighbours remember its last pulse."""
         self.replicas: dict[str, Replica] = {}
+        self._clock = clock = SteadyClock(now, limits.clock_hold_s)
+        self._offset_s = clock.offset_s
         self._site = Site(
             actor.node,
             post,
             machines,
             random,
             limits,
+            clock,
             now,
-            Pulses(actor, post, self._retie, limits),
+            Pulses(actor, post, clock, self._retie, limits),
             Claims(actor, post, limits.pulse_s),
             Watches(post, self._watched_changed),
             self._spawn,
@@ -71,14 +75,18 @@ class Host:
             return site.now.mono_s
         timer_s = self._timers[0][0] if self._timers else inf
         soonest_s = min(timer_s, site.pulses.deadline_s, site.claims.deadline_s, self._scrub_s)
-        return max(soonest_s, site.now.mono_s)
+        return max(min(soonest_s, self._clock.deadline_s), site.now.mono_s)
 
     @property
     def timings(self) -> dict[str, Histogram]:
         return {"sync": self._site.syncs, "commit": self._site.commits}
 
     def advance(self, now: Now) -> None:
-        self._site.now = now
+        self._site.now = self._clock.read(now)
+        if self._clock.offset_s != self._offset_s:
+            self._offset_s = self._clock.offset_s
+            for replica in self.replicas.values():
+                replica.call(_update_time)
 
     def open(
         self, assignment: Assignment, peer: int, disk: Disk, fresh: bool, ready: Callable[[], None]
@@ -193,6 +201,10 @@ class Host:
 
 def _mark_stale(driver: Driver) -> None:
     driver.ties.stale = True
+
+
+def _update_time(driver: Driver) -> None:
+    driver.ties.update_time()
 
 
 def _step_down(driver: Driver) -> None:

@@ -11,6 +11,11 @@ TURN_PASSES = 4  # how often one loop turn goes over replicas that keep making w
 TURN_REPLICAS = 64  # flushed in one loop turn; the rest wait for the next
 HELD_MESSAGES = 1024  # kept while a ballot is being saved; the oldest are dropped
 REOPEN_ATTEMPTS = 5  # after so many disk errors in a row, a replica stops for good
+CLOCK_DRIFT_S = 0.05  # a smaller change of a clock is not passed on to groups
+CLOCK_TOLERANCE_S = 0.25  # clocks that are this close agree, and a smaller jump is followed at once
+CLOCK_STEP_S = 1.0  # a larger difference is logged, and a larger change is a `ClockStep`
+CLOCK_CHECK_S = 1.0  # between looks at a clock that has jumped
+CLOCK_ROUND_TRIP_S = 0.5  # pulses that take longer are not used to compare clocks, if others come
 
 
 class Limits(Struct, frozen=True):
@@ -21,6 +26,7 @@ class Limits(Struct, frozen=True):
     catch_up_s: float = 0.01  # a follower with no readers applies entries this late, in bulk
     pulse_s: float = 0.4  # between two actors that share a group
     pulse_soon_s: float = 0.02  # after a leadership has ended
+    clock_hold_s: float = 60.0  # how long a jump of the wall clock must last to be followed
     report_s: float = 1.0  # between reports to meta that it has not acted on
     drain_s: float = 0.01  # before a hand-over, for traffic already on its way
     drain_max_s: float = 0.25

@@ -20,7 +20,17 @@ from jetray.store.messages import Messages
 
 class Now(Struct, frozen=True, gc=False):
     mono_s: float  # for timers; means nothing in another process
-    wall_ns: int  # for what users see; may jump
+    wall_ns: int  # a machine gets its group's time, which a majority's clocks have reached
+    doubt_ns: int = 0  # how much later it may be, while no majority's clocks agree
+
+
+class ClockStep(Struct, frozen=True):
+    """A jump of a group's time, after its clocks were corrected."""
+
+    mono_s: float  # when it happened
+    since_ns: int  # from about this time on, the correction was seen and not yet followed
+    from_ns: int
+    to_ns: int
 
 
 class Image(Struct, frozen=True):
@@ -64,6 +74,18 @@ class Port(Protocol):
 
     @property
     def now(self) -> Now: ...
+
+    @property
+    def time_known(self) -> bool:
+        """Whether `now` is the group's time yet, and not just this actor's. True while leading."""
+
+    @property
+    def clock_step(self) -> ClockStep | None:
+        """The last that this replica has seen. `Machine.flush` is called after each."""
+
+    @property
+    def clock_hold_s(self) -> float:
+        """How long a jump of the wall clock must last to be followed."""
 
     @property
     def random(self) -> Random: ...

@@ -14,7 +14,7 @@ from jetray.raft.entry import Kind
 from jetray.raft.peer import Peer
 from jetray.raft.progress import Mode
 from jetray.replica.assignment import Assignment
-from jetray.replica.machine import GroupView, Now, PeerView
+from jetray.replica.machine import ClockStep, GroupView, Now, PeerView
 from jetray.replica.reads import Reads
 from jetray.replica.site import Site
 from jetray.replica.steering import Steering
@@ -44,6 +44,7 @@ class DriverPort:
         self._raft = raft
         self._store = store
         self._ties = ties
+        self._time = ties.time
         self._holding = False
         self._held: dict[Address, int] = {}
         self._watched: dict[Address, None] = {}
@@ -51,7 +52,19 @@ class DriverPort:
 
     @property
     def now(self) -> Now:
-        return self._site.now
+        return self._site.now if self._time.is_own else self._time.now()
+
+    @property
+    def time_known(self) -> bool:
+        return self._time.known
+
+    @property
+    def clock_step(self) -> ClockStep | None:
+        return self._time.step
+
+    @property
+    def clock_hold_s(self) -> float:
+        return self._site.limits.clock_hold_s
 
     @property
     def leader(self) -> str | None:

@@ -1,9 +1,11 @@
 """Heartbeats, merged: one pulse between two actors stands for every group that they share.
 
 A pulse says that the actor is alive, and which groups it leads, in which terms. The list is sent
-only until the other side has it, so a thousand idle groups cost what one does.
+only until the other side has it, so a thousand idle groups cost what one does. It also tells
+the time, so that each group can find the time of its majority.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from itertools import count
 from math import inf
@@ -11,7 +13,11 @@ from math import inf
 from msgspec import Struct, msgpack
 
 from jetray.protocol.letters import Address, Channel, Letter, Post
-from jetray.replica.limits import Limits
+from jetray.replica.limits import CLOCK_STEP_S, CLOCK_TOLERANCE_S, Limits
+from jetray.replica.peer_clock import ClockReading, GroupOffset, PeerClock
+from jetray.replica.steady_clock import SteadyClock
+
+log = logging.getLogger(__name__)
 
 
 class Pulse(Struct, array_like=True):
@@ -20,6 +26,8 @@ class Pulse(Struct, array_like=True):
     version: int
     leads: dict[str, int] | None  # group: term
     held: int  # the version of the receiver's list that the sender has
+    clock: ClockReading
+    answer: bool  # the sender wants a pulse back at once, to compare clocks
 
 
 _decode = msgpack.Decoder(Pulse).decode
@@ -37,16 +45,26 @@ class _Neighbour:
         self.version_they_hold = 0
         self.their_leads: dict[str, int] = {}
         self.their_version = 0
+        self.clock = PeerClock()
+        self.asked_time = False
+        self.skewed = False
 
 
 class Pulses:
     def __init__(
-        self, actor: Address, post: Post, changed: Callable[[str], None], limits: Limits
+        self,
+        actor: Address,
+        post: Post,
+        clock: SteadyClock,
+        changed: Callable[[str], None],
+        limits: Limits,
     ) -> None:
-        """`changed` gets each group for which `alive` or `leads` may now answer differently."""
+        """`changed` gets each group for which `alive`, `leads` or `clock` may have changed."""
         self.deadline_s = inf
         self._actor = actor
         self._post = post
+        self._clock = clock
+        self._times: dict[str, GroupOffset | None] = {}
         self._changed = changed
         self._limits = limits
         self._neighbours: dict[Address, _Neighbour] = {}
@@ -77,6 +95,27 @@ class Pulses:
         neighbour = self._neighbours[actor]
         return neighbour.alive and neighbour.their_leads.get(group) == term
 
+    def clock(self, actor: Address) -> PeerClock:
+        return self._neighbours[actor].clock
+
+    def ask_time(self, actor: Address, now_s: float) -> None:
+        """Exchange pulses at once with an actor whose clock has not been measured yet."""
+        neighbour = self._neighbours[actor]
+        if neighbour.clock.offset_s is None and not neighbour.asked_time:
+            neighbour.asked_time = True
+            self._send(actor, neighbour, now_s, answer=True)
+
+    def set_time(self, group: str, offset: GroupOffset | None, now_s: float) -> None:
+        """Tell followers that a group is led by another time than this actor's, or by none yet."""
+        if self._times.get(group, ()) != offset:
+            self._times[group] = offset
+            self._hurry(now_s)
+
+    def drop_time(self, group: str, now_s: float) -> None:
+        if group in self._times:
+            del self._times[group]
+            self._hurry(now_s)
+
     def receive(self, letter: Letter, now_s: float) -> None:
         pulse = _decode(letter.data)
         neighbour = self._meet(letter.sender, now_s)
@@ -93,6 +132,12 @@ class Pulses:
                 if before.get(group) != pulse.leads.get(group):
                     self._changed(group)
         self._set_alive(neighbour, True)
+        if neighbour.clock.take(pulse.clock, now_s, self._clock.offset_s):
+            for group in neighbour.groups:
+                self._changed(group)
+        self._log_skew(letter.sender, neighbour)
+        if pulse.answer:
+            self._send(letter.sender, neighbour, now_s)
 
     def link_changed(self, actor: Address, up: bool, now_s: float) -> None:
         neighbour = self._neighbours.get(actor)
@@ -113,9 +158,12 @@ class Pulses:
                 neighbour.needs_us = False
                 self._set_alive(neighbour, False)
             if neighbour.groups or neighbour.needs_us:
-                self._send(actor, neighbour)
+                self._send(actor, neighbour, now_s)
             else:
                 del self._neighbours[actor]
+        for group, offset in self._times.items():
+            if offset is None:  # its leader waits for its voters' clocks, but not for ever
+                self._changed(group)
         self.deadline_s = now_s + self._limits.pulse_s if self._neighbours else inf
 
     def _meet(self, actor: Address, now_s: float) -> _Neighbour:
@@ -144,14 +192,38 @@ class Pulses:
             for group in neighbour.groups:
                 self._changed(group)
 
-    def _send(self, actor: Address, neighbour: _Neighbour) -> None:
+    def _log_skew(self, actor: Address, neighbour: _Neighbour) -> None:
+        """Log once for a node when its clock parts from this one's, and when they agree again."""
+        if (offset_s := neighbour.clock.offset_s) is None:
+            return
+        skew_s = offset_s - self._clock.offset_s
+        skewed = abs(skew_s) > (CLOCK_TOLERANCE_S if neighbour.skewed else CLOCK_STEP_S)
+        if skewed == neighbour.skewed:
+            return
+        neighbour.skewed = skewed
+        others = (each for at, each in self._neighbours.items() if at.node == actor.node)
+        if any(each.skewed and each.alive and each is not neighbour for each in others):
+            return
+        name = self._post.name_of(actor.node)
+        if skewed:
+            side = "ahead of" if skew_s > 0 else "behind"
+            log.warning("the clock of %s is %.1f s %s this host's", name, abs(skew_s), side)
+        else:
+            log.warning("the clock of %s agrees with this host's again", name)
+
+    def _send(
+        self, actor: Address, neighbour: _Neighbour, now_s: float, answer: bool = False
+    ) -> None:
         version = neighbour.our_version
+        times = {group: time for group, time in self._times.items() if group in neighbour.our_leads}
         pulse = Pulse(
             next(self._serials),
             bool(neighbour.groups),
             version,
             None if neighbour.version_they_hold == version else neighbour.our_leads,
             neighbour.their_version,
+            ClockReading(now_s, self._clock.offset_s, neighbour.clock.echo_s, times),
+            answer,
         )
         letter = Letter(actor, self._actor, Channel.PULSE, msgpack.encode(pulse))
         self._post.send(letter, urgent=True)

@@ -14,6 +14,7 @@ from jetray.replica.claims import Claims
 from jetray.replica.limits import Limits
 from jetray.replica.machine import MachineFactory, Now
 from jetray.replica.pulses import Pulses
+from jetray.replica.steady_clock import SteadyClock
 from jetray.replica.watches import Watches
 
 _encode = msgpack.Encoder().encode
@@ -26,7 +27,8 @@ class Site:
     machines: Mapping[GroupKind, MachineFactory]
     random: Random
     limits: Limits
-    now: Now
+    clock: SteadyClock
+    now: Now  # by that clock
     pulses: Pulses
     claims: Claims
     watches: Watches

@@ -12,9 +12,9 @@ from jetray.replica.steps import plan
 class Steering:
     """Lives for one term of leadership."""
 
-    def __init__(self, site: Site, address: Address, raft: Peer) -> None:
+    def __init__(self, site: Site, address: Address, raft: Peer, since_ns: int) -> None:
         self.step: Step | None = None
-        self.since_ns = site.now.wall_ns
+        self.since_ns = since_ns
         self.successor: int | None = None  # set while traffic drains before a hand-over
         self._site = site
         self._address = address

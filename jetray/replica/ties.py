@@ -1,14 +1,20 @@
 """Where a replica's peers are, and whether their actors are alive: Raft's failure detector."""
 
+from collections.abc import Callable
+
 from jetray.protocol.letters import Address
 from jetray.raft.members import Members
 from jetray.raft.peer import Peer
+from jetray.replica.group_time import GroupTime
 from jetray.replica.site import Site
 
 
 class Ties:
-    def __init__(self, site: Site, group: str, raft: Peer) -> None:
+    def __init__(
+        self, site: Site, group: str, raft: Peer, time_changed: Callable[[], None]
+    ) -> None:
         self.stale = True  # the pulses or the directory have changed
+        self.time = GroupTime(site, group, raft, time_changed)
         self._site = site
         self._group = group
         self._raft = raft
@@ -58,7 +64,12 @@ class Ties:
             else:
                 vouched = actor is not None and site.pulses.leads(actor, group, raft.term)
                 raft.set_vouched(vouched, now_s)
+        self.update_time()
+
+    def update_time(self) -> None:
+        self.time.update(self._actors)
 
     def close(self) -> None:
         self._site.pulses.tie(self._group, (), None, self._site.now.mono_s)
+        self._site.pulses.drop_time(self._group, self._site.now.mono_s)
         self._site.unlocated.pop(self._group, None)

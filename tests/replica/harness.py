@@ -108,10 +108,15 @@ class World:
         self._disk_events = {node: deque() for node in NODES}
         self.stalled_disks = set()  # nodes whose syncs do not finish
         self._lives = 0
+        self._clock_errors_s = {}
 
     @property
     def now(self):
         return Now(self.now_s, START_NS + round(self.now_s * 1e9))
+
+    def now_on(self, node):
+        error_ns = round(self._clock_errors_s.get(node, 0) * 1e9)
+        return Now(self.now_s, self.now.wall_ns + error_ns)
 
     # Replicas.
 
@@ -177,12 +182,24 @@ class World:
         self.actors[node] = Address(node, f"actor{self._lives}")
         random = Random(self.random.random())
         self.hosts[node] = Host(
-            self.actors[node], self, self.machines, random, self.now, self.limits
+            self.actors[node], self, self.machines, random, self.now_on(node), self.limits
         )
         for place, group in self.disks:
             if place == node:
                 self._open(node, group)
         self._directory_changed()
+
+    def finish_syncs(self, node):
+        """Let a stalled disk finish what it has been asked so far."""
+        queue = self._disk_events[node]
+        for _ in range(len(queue)):
+            queue.popleft()()
+        self.run()
+
+    def set_clock(self, error_s, *nodes):
+        """Put these nodes' wall clocks, or all, so far ahead of the true time."""
+        self._clock_errors_s |= dict.fromkeys(nodes or NODES, error_s)
+        self._read_clocks()
 
     # Time.
 
@@ -215,9 +232,12 @@ class World:
 
     def _step(self, end_s):
         self.now_s = min(self._next_s(), end_s)
-        for host in self.hosts.values():
-            host.advance(self.now)
+        self._read_clocks()
         self.run()
+
+    def _read_clocks(self):
+        for node, host in self.hosts.items():
+            host.advance(self.now_on(node))
 
     def _next_s(self):
         return min((host.deadline_s for host in self.hosts.values()), default=float("inf"))
