@@ -6,6 +6,7 @@ from msgspec import json, to_builtins
 
 from jetray.gateway.api.groups import Fields
 from jetray.meta.catalog import HELD_BACK, Catalog
+from jetray.meta.placement import node_count
 from jetray.protocol.api_json import format_time
 from jetray.protocol.cluster_api import CLUSTER_NAME
 
@@ -22,6 +23,8 @@ def with_desired(catalog: Catalog, group: str, info: Fields) -> Fields:
     asset = catalog.assets.get(group)
     if asset is None or not asset.since_ns or "cluster" not in info:
         return info
+    if asset.converged and asset.replicas == 1 and node_count(catalog) == 1:
+        return info  # a standalone server ignores a placement
     status = info["cluster"].get("desired", {}).get("status")
     if status is None and asset.converged:
         status = {"description": asset.blocked, "type": "blocked"}

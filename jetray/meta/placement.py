@@ -6,7 +6,14 @@ from collections.abc import Collection, Sequence
 from jetray.meta.catalog import Catalog
 from jetray.meta.presence import Presence
 from jetray.protocol.cluster_api import CLUSTER_NAME
+from jetray.protocol.letters import META_GROUP
 from jetray.protocol.stream_api import Placement
+
+
+def node_count(catalog: Catalog) -> int:
+    """How many nodes the cluster has, working or not. A founder counts before it has joined."""
+    removed = {node for node, record in catalog.nodes.items() if record.state == "removed"}
+    return len({*catalog.nodes, *catalog.assets[META_GROUP].target} - removed)
 
 
 class Placer:

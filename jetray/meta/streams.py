@@ -10,6 +10,7 @@ from jetray.meta import queries
 from jetray.meta.catalog import Asset, Origin
 from jetray.meta.draft import Draft
 from jetray.meta.limits import Limits
+from jetray.meta.placement import node_count
 from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler
 from jetray.meta.subject_claims import SubjectClaims
@@ -222,11 +223,20 @@ class Streams:
             raise errors.CATALOG_FULL()
 
     def _choose(self, nodes: Sequence[str], count: int, placement: Placement | None) -> list[str]:
-        chosen = self._placer.grow(nodes, count, self._placer.candidates(placement))
-        if len(chosen) < count:
-            self.refused = {placement.tags if placement else (): self._port.now.mono_s}
-            raise errors.CLUSTER_NO_PEERS(self._placer.why_not(placement, chosen))
-        return chosen
+        """A lone node takes any placement. The stream moves once a node that matches has joined."""
+        available = node_count(self._catalog)
+        required = None if available == 1 else placement
+        chosen = self._placer.grow(nodes, count, self._placer.candidates(required))
+        if len(chosen) >= count:
+            return chosen
+        self.refused = {placement.tags if placement else (): self._port.now.mono_s}
+        why = self._placer.why_not(required, chosen)
+        if count <= available:
+            raise errors.CLUSTER_NO_PEERS(why)
+        shortage = f"{count} replicas need {count} nodes, and this cluster has {available}"
+        if available == 1:
+            raise errors.REPLICAS_NEED_CLUSTER(shortage)
+        raise errors.CLUSTER_NO_PEERS(f"{why}, {shortage}")
 
     def _without(self, asset: Asset, node: str, placement: Placement | None) -> list[str] | None:
         rest = [each for each in asset.target if each != node]

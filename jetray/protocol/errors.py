@@ -51,6 +51,7 @@ CLUSTER_UNAVAILABLE = Declared(503, 10008, "JetStream system temporarily unavail
 CLUSTER_TAGS = Declared(400, 10011, "tags placement not supported for operation")
 PEER_NOT_MEMBER = Declared(400, 10040, "peer not a member")
 SERVER_NOT_MEMBER = Declared(400, 10044, "server is not a member of the cluster")
+REPLICAS_NEED_CLUSTER = Declared(500, 10074, "replicas > 1 not supported in non-clustered mode: {}")
 PEER_REMAP = Declared(503, 10075, "peer remap failed")
 MOVE_AND_SCALE = Declared(400, 10123, "can not move and scale a stream in a single update")
 MOVE_IN_PROGRESS = Declared(400, 10124, "stream move already in progress")
