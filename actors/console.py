@@ -15,7 +15,8 @@ from jetray.actors.limits import STATUS_S
 from jetray.actors.status import ClusterStatus, NodeStatus
 from jetray.config import Config
 from jetray.link.directory import Endpoint
-from jetray.link.handshake import Credentials
+from jetray.link.handshake import Credentials, GreetingRefused
+from jetray.link.limits import VERSION
 from jetray.link.post import LinkPost
 from jetray.protocol.letters import Address, Letter
 
@@ -41,6 +42,10 @@ def read_access(data: Path) -> Access | None:
     return identity.read_file(data / ACCESS_FILE, Access)
 
 
+class OtherLinkVersion(ConnectionError):
+    """The running nodes cannot talk to this version of jetray."""
+
+
 class Console:
     def __init__(self, credentials: Credentials) -> None:
         self._post = LinkPost(Address("", "C" + secrets.token_hex(5)), credentials, self)
@@ -53,6 +58,22 @@ class Console:
 
     def __exit__(self, *_: object) -> None:
         self._post.close()
+
+    async def require_same_version(self, access: Access) -> None:
+        """Raises `OtherLinkVersion`, with what to do about it, if any node speaks another."""
+        refusals = await asyncio.gather(*map(self._refuses_greetings, access.nodes))
+        if urls := [url for url, refused in zip(access.urls, refusals, strict=True) if refused]:
+            step = (
+                "Stop `jetray up` and start it again"
+                if access.run
+                else "Run `jetray down` and then `ray up`"
+            )
+            raise OtherLinkVersion(
+                f"the nodes at {', '.join(urls)} refuse link version {VERSION}, so they run a"
+                " version of jetray that cannot talk to this one, nor be restarted node by node."
+                f" {step}. That empties memory streams, so back them up first."
+                " Nothing has been stopped or changed."
+            )
 
     async def node_status(self, node: Endpoint) -> NodeStatus | None:
         actor = await self._reach(node)
@@ -112,6 +133,17 @@ class Console:
 
     def flush(self) -> None:
         """It saves nothing up."""
+
+    async def _refuses_greetings(self, node: Endpoint) -> bool:
+        for _ in range(2):  # a node that is ending may hang up once
+            try:
+                self._linked[node] = await self._post.meet(node)
+            except GreetingRefused:
+                continue
+            except OSError:
+                return False
+            return False
+        return True
 
     def _is_linked(self, node: Endpoint) -> bool:
         return node in self._linked and self._post.is_up(self._linked[node])

@@ -11,6 +11,8 @@ from jetray.protocol.histogram import Histogram
 from jetray.protocol.letters import META_GROUP
 from jetray.replica.host import ReplicaStatus
 
+CURRENT_ENTRIES = 100  # a replica under load is always a few behind
+
 
 class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     id: str
@@ -58,6 +60,20 @@ class GroupStatus(Struct):
     replicas: list[PeerStatus]
     settled: bool  # no change of peers is under way
     consumers: "list[GroupStatus]" = []
+    memory: bool = False  # its replicas are kept in memory, and not on disk
+
+    @property
+    def current(self) -> list[str]:
+        """The nodes whose replica has lost nothing, and keeps up with a leader."""
+        return [
+            peer.node
+            for peer in self.replicas
+            if peer.whole and peer.lag is not None and peer.lag <= CURRENT_ENTRIES
+        ]
+
+    def has_copy_beside(self, node: str) -> bool:
+        """While its peers change, another replica may be one that does not count yet."""
+        return self.settled and any(other != node for other in self.current)
 
     @property
     def healthy(self) -> bool:
@@ -119,6 +135,7 @@ def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
             sorted(peers, key=lambda peer: peer.node),
             asset.assignment.settled,
             sorted(map(group, catalog.consumers(asset.group)), key=lambda each: each.name),
+            asset.assignment.volatile,
         )
 
     meta = catalog.assets.get(META_GROUP)

@@ -38,10 +38,9 @@ def make_plan(
     for host in (host for host in hosts if host.node):
         node = nodes.get(host.node or "")
         joining += node is None
-        if node and node.state == "removed":
-            if not host.running or not node.replicas:
-                plan.release.append(host)
-        elif not host.running:
+        if node and node.state == "removed" and not node.replicas:
+            plan.release.append(host)
+        elif not host.running:  # a removed node too, while a group still needs its replica
             plan.start.append(host)
     kept = [node for node in nodes.values() if node.state != "removed" and node.health != "lost"]
     plan.hosts = len(kept) + joining

@@ -138,7 +138,10 @@ class Supervisor:
         return self._fleet.node_actors(living), reachable
 
     def _is_dead(self, node: RayNode) -> bool:
-        """A host that only the head cannot reach is still serving, and is left alone."""
+        """A host that only the head cannot reach is still serving, and is left alone.
+
+        So is one that may have a memory stream's last copy, which its return to Ray would end.
+        """
         if node.state != "unreachable":
             self._unreachable_s.pop(node.id, None)
             return node.state == "gone"
@@ -147,7 +150,9 @@ class Supervisor:
             return False
         name = self._own(node.address).name
         return self._view is not None and all(
-            each.health == "lost" for each in self._view.nodes if each.name == name
+            each.health == "lost" and (each.state == "removed" or not each.last_copy_in_memory)
+            for each in self._view.nodes
+            if each.name == name
         )
 
     def _found(self) -> Charter | None:

@@ -1,6 +1,7 @@
 """`jetray host`: what cluster.yaml runs on each machine."""
 
 import asyncio
+import json
 import logging
 import os
 import shutil
@@ -18,11 +19,13 @@ from jetray import config as config_file
 from jetray.actors import layout, logs, ray_settings
 from jetray.actors.console import ACCESS_FILE
 from jetray.actors.files import make_directory, open_private
-from jetray.actors.hosts import ray_tls, warden
+from jetray.actors.hosts import memory, ray_tls, warden
 from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.hosts.site import MARK, Site, run_root
 from jetray.actors.hosts.warden import RayCommand
 from jetray.actors.limits import STOP_S
+from jetray.cli.tables import plain
+from jetray.meta.node_removal import summary
 
 POLL_S = 0.2
 LOG_LINES = 20
@@ -94,9 +97,20 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
 @host.command()
 @_data
 @click.option("--forget-ray", is_flag=True, help="On the head: the other hosts are stopping too.")
-def stop(data: Path, forget_ray: bool) -> None:
-    """Stop jetray and its Ray on this machine, and nothing else. The data stays."""
+@click.option(
+    "--force",
+    is_flag=True,
+    envvar=memory.FORCE_VARIABLE,
+    help="Even if this host has the last copy of a memory stream or consumer.",
+)
+def stop(data: Path, forget_ray: bool, force: bool) -> None:
+    """Stop jetray and its Ray on this machine, and nothing else. The data on disk stays."""
     site = Site(data)
+    if not force and (doomed := asyncio.run(memory.last_copies(site))):
+        raise click.ClickException(
+            plain(f"this host's memory may have the last copy of {summary(doomed)}.")
+            + " Move them first, with `jetray node drain`; or pass --force to lose them"
+        )
     if running := warden.warden_of(site):
         with suppress(psutil.NoSuchProcess):
             running.terminate()
@@ -106,6 +120,13 @@ def stop(data: Path, forget_ray: bool) -> None:
     if forget_ray:
         shutil.rmtree(site.ray_state / "gcs", ignore_errors=True)
         (data / ACCESS_FILE).unlink(missing_ok=True)
+
+
+@host.command("memory", hidden=True)
+@_data
+def list_memory(data: Path) -> None:
+    """For `jetray down`: what this host keeps in memory, as one line of JSON."""
+    click.echo(json.dumps(sorted(memory.kept_in_memory(Site(data)).values())))
 
 
 @host.command(hidden=True)

@@ -6,24 +6,29 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import click
+from msgspec import Struct, json
 
 from jetray.actors.console import Access, Console
 from jetray.actors.status import ClusterStatus, GroupStatus, NodeStatus
 from jetray.cli.tables import plain
 from jetray.cli.target import Duration, Target, with_target
+from jetray.meta.node_removal import summary
+from jetray.protocol import errors
+from jetray.protocol.errors import ErrorBody
+from jetray.protocol.operator_api import Move, MoveMemoryRequest
 
 POLL_S = 0.5
-CURRENT_ENTRIES = 100  # a replica under load is always a few behind
 
 
 @click.command()
 @click.argument("nodes", nargs=-1)
 @click.option("--wait", type=Duration(), default="10m", help="For each node to catch up.")
-@click.option("--force", is_flag=True, help="Go on even if a stream would lose its quorum.")
+@click.option("--force", is_flag=True, help="Even if a quorum or a memory stream is lost.")
 @with_target
 def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) -> None:
     """Restart NODES, or all, in turn: clients and leaderships move away first.
 
+    So does any stream or consumer whose only replica is in the node's memory.
     The new processes run the code that is installed now. Run it on the head, or beside `jetray up`.
     """
     if target.access is None:
@@ -33,18 +38,7 @@ def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) ->
 
 async def roll(access: Access, names: Sequence[str], wait_s: float, force: bool) -> None:
     with Console(access.credentials) as console:
-
-        async def until(obstacle: Callable[[ClusterStatus], str | None]) -> ClusterStatus:
-            deadline_s = time.monotonic() + wait_s
-            while True:
-                cluster = await console.cluster_status(access.nodes)
-                why = obstacle(cluster) if cluster else "no node answers"
-                if cluster and not why:
-                    return cluster
-                if time.monotonic() > deadline_s:
-                    raise click.ClickException(plain(f"gave up after {wait_s:g} s: {why}"))
-                await asyncio.sleep(POLL_S)
-
+        await console.require_same_version(access)
         cluster = await console.cluster_status(access.nodes)
         if cluster is None:
             raise click.ClickException("no node of the cluster answers; is it running?")
@@ -55,22 +49,73 @@ async def roll(access: Access, names: Sequence[str], wait_s: float, force: bool)
         up = [node for node in cluster.nodes if node.id in endpoints]
         if unknown := [name for name in names if not any(name in (n.name, n.id) for n in up)]:
             raise click.ClickException(f"no node named {unknown[0]} is up")
-        for node in [each for each in up if not names or {each.name, each.id} & set(names)]:
+        chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
+        checks = _Checks(console, access, wait_s)
+        for node in () if force else chosen:  # any refusal comes before anything is stopped
+            if _alone_in_memory(node, cluster):
+                await checks.move_memory(node, dry_run=True)
+        for node in chosen:
             click.echo(f"Restarting {plain(node.name)}")
             if not force:
-                await until(partial(needed_by, node))
+                await checks.until(partial(needed_by, node), moving_off=node)
+            elif doomed := _last_in_memory(node, await checks.until(lambda _: None)):
+                click.echo(plain(f"This empties {summary(doomed)}"))
             await console.stop(endpoints[node.id], gently=True, again=True)
-            await until(partial(not_back, node, force))
+            await checks.until(partial(not_back, node, force))
         click.echo("Done")
 
 
+class _Moves(Struct):
+    """Meta's answer to `NODE.MOVE_MEMORY`."""
+
+    moves: list[Move] = []
+    error: ErrorBody | None = None
+
+
+class _Checks:
+    def __init__(self, console: Console, access: Access, wait_s: float) -> None:
+        self._console = console
+        self._nodes = access.nodes
+        self._wait_s = wait_s
+
+    async def until(
+        self, obstacle: Callable[[ClusterStatus], str | None], moving_off: NodeStatus | None = None
+    ) -> ClusterStatus:
+        """Meanwhile, whatever only the memory of `moving_off` holds is moved to other nodes."""
+        deadline_s = time.monotonic() + self._wait_s
+        while True:
+            cluster = await self._console.cluster_status(self._nodes)
+            why = obstacle(cluster) if cluster else "no node answers"
+            if cluster and not why:
+                return cluster
+            if time.monotonic() > deadline_s:
+                raise click.ClickException(plain(f"gave up after {self._wait_s:g} s: {why}"))
+            if cluster and moving_off and _alone_in_memory(moving_off, cluster):
+                await self.move_memory(moving_off, dry_run=False)
+            await asyncio.sleep(POLL_S)
+
+    async def move_memory(self, node: NodeStatus, dry_run: bool) -> None:
+        """If meta does not answer, nothing moves, and `until` asks again."""
+        body = json.encode(MoveMemoryRequest(node.id, dry_run))
+        text = await self._console.ask_meta(self._nodes, "NODE.MOVE_MEMORY", body)
+        answer = json.decode(text, type=_Moves) if text else _Moves()
+        if answer.error and answer.error.err_code == errors.CLUSTER_NO_PEERS.err_code:
+            raise click.ClickException(
+                plain(f"{node.name} was not restarted, since {answer.error.description}.")
+                + " Add a node or a replica, or pass --force to lose them"
+            )
+        for move in () if dry_run else answer.moves:
+            click.echo(plain(f"Moving {move.asset}, which is in memory, to {move.onto[0]}"))
+
+
 def needed_by(node: NodeStatus, cluster: ClusterStatus) -> str | None:
-    """Why a node cannot be spared. Groups of one or two never can, so waiting would not help."""
-    for group in cluster.groups:
-        if len(group.replicas) > 2 and any(peer.node == node.name for peer in group.replicas):
-            others = [name for name in _current(group) if name != node.name]
-            if 2 * len(others) <= len(group.replicas):
-                return f"{group.name} would lose its quorum without {node.name}"
+    """Why a node cannot be spared. A group of one or two on disk never can, so it just pauses."""
+    if doomed := _last_in_memory(node, cluster):
+        return f"the memory of {node.name} may have the last copy of {summary(doomed)}"
+    for title, group in _held_by(node, cluster):
+        others = [name for name in group.current if name != node.name]
+        if len(group.replicas) > 2 and 2 * len(others) <= len(group.replicas):
+            return f"{title} would lose its quorum without {node.name}"
     return None
 
 
@@ -78,15 +123,25 @@ def not_back(node: NodeStatus, force: bool, cluster: ClusterStatus) -> str | Non
     now = next((each for each in cluster.nodes if each.id == node.id), None)
     if now is None or now.life <= node.life or not (now.ready and now.warm):
         return f"{node.name} has not started again"
-    for group in () if force else cluster.groups:
-        if now.name in {peer.node for peer in group.replicas}.difference(_current(group)):
-            return f"{group.name} has not caught up on {now.name}"
+    for title, group in () if force else _held_by(now, cluster):
+        if now.name not in group.current:
+            return f"{title} has not caught up on {now.name}"
     return None
 
 
-def _current(group: GroupStatus) -> list[str]:
-    return [
-        peer.node
-        for peer in group.replicas
-        if peer.whole and peer.lag is not None and peer.lag <= CURRENT_ENTRIES
-    ]
+def _last_in_memory(node: NodeStatus, cluster: ClusterStatus) -> list[str]:
+    held = _held_by(node, cluster)
+    return [title for title, group in held if group.memory and not group.has_copy_beside(node.name)]
+
+
+def _alone_in_memory(node: NodeStatus, cluster: ClusterStatus) -> bool:
+    return any(group.memory and len(group.replicas) == 1 for _, group in _held_by(node, cluster))
+
+
+def _held_by(node: NodeStatus, cluster: ClusterStatus) -> list[tuple[str, GroupStatus]]:
+    """The groups that have a replica on the node, each with its name for the operator."""
+    groups = [("meta", cluster.meta)] if cluster.meta else []
+    for stream in cluster.streams:
+        groups.append((f"stream {stream.name}", stream))
+        groups += [(f"consumer {stream.name} > {each.name}", each) for each in stream.consumers]
+    return [each for each in groups if any(peer.node == node.name for peer in each[1].replicas)]

@@ -30,6 +30,8 @@ async def fetch(target: Target) -> ClusterStatus:
             return await session.request("$JETRAY.STATUS", ClusterStatus)
     with Console(target.access.credentials) as console:
         cluster = await console.cluster_status(target.access.nodes)
+        if cluster is None:
+            await console.require_same_version(target.access)
     if cluster is None:
         raise click.ClickException("no node of the cluster answers; is it running?")
     return cluster

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 from msgspec import DecodeError, msgpack
 
 from jetray.link import handshake
-from jetray.link.handshake import PROOF_BYTES, Credentials, Greeting, LinkError
+from jetray.link.handshake import PROOF_BYTES, Credentials, Greeting, GreetingRefused, LinkError
 from jetray.link.limits import FRAME_BYTES, GREETING_BYTES, Limits
 from jetray.protocol.letters import Address, Letter
 
@@ -110,7 +110,10 @@ class Connection(asyncio.Protocol):
             self._owner.received(letters)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._fail(error or ConnectionResetError("it closed the link"))
+        if self.dialled and not self.is_established:
+            self._fail(GreetingRefused("it closed the link instead of answering the greeting"))
+        else:
+            self._fail(error or ConnectionResetError("it closed the link"))
 
     def abort(self) -> None:
         if not self.closed:

@@ -22,6 +22,10 @@ class LinkError(ConnectionError):
     """The other side is not one to talk to, or broke the rules."""
 
 
+class GreetingRefused(ConnectionResetError):
+    """The listener hung up on the dialler's greeting, as one of another link version does."""
+
+
 class Credentials(Struct, frozen=True):
     cluster: str = field(name="cluster")
     secret: str = field(name="secret")

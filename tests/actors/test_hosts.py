@@ -79,6 +79,12 @@ def test_a_host_is_let_go_only_when_drained_replaced_and_empty():
     )
 
 
+def test_a_removed_node_that_a_stream_still_needs_is_started_and_not_released():
+    hosts, active = [Host("a", "a", node="a"), *THREE[1:], FOURTH], ("active", "online", 1)
+    assert plan(hosts, view(a=("removed", "offline", 1), d=active)) == Plan(hosts[:1], hosts=3)
+    assert plan(hosts, view(a=("removed", "offline", 0), d=active)).release == hosts[:1]
+
+
 def test_retiring_a_node_never_deletes_a_replica(tmp_path, monkeypatch):
     monkeypatch.setenv(site.MARK, str(tmp_path))
     charter = layout.new_charter()
