@@ -48,7 +48,8 @@ def make_directory(path: Path) -> None:
 def make_private_directory(path: Path) -> None:
     """`make_directory` for one that is jetray's alone. If it exists, it is closed to others."""
     make_directory(path)
-    if path.stat().st_mode & 0o077:
+    status = path.stat()
+    if status.st_mode & 0o077 and status.st_uid == os.geteuid():
         path.chmod(0o700)
 
 

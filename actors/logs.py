@@ -4,9 +4,11 @@ import json
 import logging
 import time
 from contextlib import suppress
+from io import TextIOWrapper
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
+from jetray.actors.files import open_private
 from jetray.actors.limits import LOG_BYTES
 from jetray.config import LogConfig
 from jetray.terminal import indent_traceback, plain, plain_json
@@ -45,6 +47,9 @@ class Formatter(logging.Formatter):
 class _Handler(WatchedFileHandler):
     """Drops what a failed or full disk does not take, where the standard one would raise."""
 
+    def _open(self) -> TextIOWrapper:
+        return open(self.baseFilename, "a", encoding="utf-8", opener=open_private)
+
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):
             super().emit(record)
@@ -52,7 +57,7 @@ class _Handler(WatchedFileHandler):
 
 def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatter:
     formatter = Formatter(config, node, actor)
-    handler = _Handler(directory / FILE, encoding="utf-8", delay=True, errors="backslashreplace")
+    handler = _Handler(directory / FILE, delay=True)
     handler.setFormatter(formatter)
     for name in ("jetray", "asyncio"):
         logger = logging.getLogger(name)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from jetray.actors import control, identity, logs
 from jetray.actors.asking import Asking
 from jetray.actors.control import Control
-from jetray.actors.files import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_private_directory
 from jetray.actors.keeper import Keeper
 from jetray.actors.layout import LOOPBACK
 from jetray.actors.life import Life
@@ -58,8 +58,8 @@ async def run_node(
     """Runs until told to stop, and says whether to start again. Cancelling it is a crash."""
     data = Path(spec.data)
     async with AsyncExitStack() as stack:
-        make_directory(data / "replicas")
-        Path(spec.run).mkdir(0o700, parents=True, exist_ok=True)
+        for directory_path in data, data / "replicas", Path(spec.run):
+            make_private_directory(directory_path)
         stack.callback(os.close, await _lock(data))
         own = identity.establish(data, spec.credentials.cluster)
         own = replace(own, life=own.life + 1)

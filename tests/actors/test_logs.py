@@ -46,3 +46,15 @@ def test_a_long_log_stays_where_it_is_on_a_read_only_disk(tmp_path, monkeypatch)
     assert [path.name for path in tmp_path.iterdir()] == [logs.FILE]
     logs.rotate(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [f"{logs.FILE}.1"]
+
+
+def test_only_its_owner_may_read_a_log_even_one_that_was_there(tmp_path, log):
+    path = tmp_path / logs.FILE
+    path.touch()
+    path.chmod(0o644)
+    logs.start(tmp_path, LogConfig(), "n1", "gateway")
+    log.error("in the old file")
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.unlink()
+    log.error("in a new one")
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -15,6 +15,7 @@ from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.wiretap import Wiretap
+from tests.support.modes import is_open_to_others
 from tests.support.waiting import eventually
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
@@ -63,12 +64,6 @@ def admits(address, token):
         connection.sendall(f"CONNECT {connect}\r\nPING\r\n".encode())
         with connection.makefile("rb") as lines:
             return next(line for line in lines if not line.startswith(b"INFO")) == b"PONG\r\n"
-
-
-def is_open_to_others(path):
-    with suppress(FileNotFoundError):  # the hosts are running
-        return path.stat().st_mode & 0o077
-    return False
 
 
 class Scenario:
