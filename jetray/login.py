@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import nats.errors
 from msgspec import Struct
@@ -44,6 +45,12 @@ class Login(Struct, frozen=True, kw_only=True):
     ) -> None:
         """Fails at once if no server lets it in."""
         errors: list[Exception] = []
+        if not all(map(_is_well_formed, urls)):
+            # It is not quoted, since which part of it is a password cannot be told.
+            raise CannotConnect(
+                "a server's URL is malformed: it needs a number for its port, and a login in it"
+                " may have none of , / ? # [ ]"
+            )
 
         async def note(error: Exception) -> None:
             errors[:] = [error]
@@ -87,6 +94,15 @@ class Login(Struct, frozen=True, kw_only=True):
         except OSError as error:
             raise ValueError(f"cannot use {file}: {error.strerror}") from None
         return context
+
+
+def _is_well_formed(url: str) -> bool:
+    try:
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        _ = parts.port  # which checks it
+    except ValueError:
+        return False
+    return "@" not in parts.path + parts.query + parts.fragment
 
 
 def _seed(file: str) -> str:

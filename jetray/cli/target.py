@@ -68,6 +68,9 @@ class Target(Struct, frozen=True):
     access: Access | None = None  # if it was found through its data directory
     login: Login = Login()  # but for the token
 
+    def __repr__(self) -> str:
+        return "Target(...)"  # its token and its URLs hold secrets
+
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         client = Client()

@@ -6,7 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from jetray import config
+from jetray.actors.console import Access
+from jetray.actors.layout import Charter
 from jetray.cli.main import main
+from jetray.cli.target import Target
+from jetray.config import Config
 from jetray.workers import Login, Settings, WorkerError, group
 from tests.cluster import Cluster
 from tests.gateway.keys import Authority
@@ -27,3 +31,17 @@ async def test_an_untrusted_certificate_is_named_as_the_cause(tmp_path):
         with pytest.raises(WorkerError, match="certificate verify failed"):
             async with group.connect(settings, "pool"):
                 pass
+
+
+@pytest.mark.parametrize("password", ["open/sesame", "sesame,open", "1#sesame", "[sesame]"])
+def test_an_error_repeats_no_part_of_a_password_in_a_url(password):
+    url = f"nats://127.0.0.1:{password}@127.0.0.1:1"
+    outcome = CliRunner().invoke(main, ["status", "--server", url], catch_exceptions=False)
+    assert "URL is malformed" in outcome.output and "sesame" not in outcome.output
+
+
+def test_nothing_that_holds_a_secret_shows_it_in_its_repr():
+    charter = Charter(1, "id", "sesame", token="sesame", certificate="sesame")
+    access = Access(1, charter.credentials(Config()), [], [], "sesame")
+    target = Target(["nats://u:sesame@h"], "sesame", 1, access)
+    assert "sesame" not in repr([charter, access, target])
