@@ -23,8 +23,8 @@ install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies
 
 tools: $(TOOLS) ## Build the pinned nats-server and nats CLI into .tools/bin
 
-run: install ## Run three local nodes on ports 4222 to 4224, with their data in ./data
-	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data $(ARGS)
+run: install ## Run three local nodes on ports 4222 to 4224, with jetray.yaml and their data in ./data
+	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data --config jetray.yaml $(ARGS)
 
 test: install $(if $(HAVE_GO),tools) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go or Node
 	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal $(ARGS)

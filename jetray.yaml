@@ -1,10 +1,11 @@
-# jetray's settings. `ray up` copies this file to the head; `jetray up --config jetray.yaml` reads it
-# too. docs/configuration.md explains the keys, and `jetray config show` lists them with defaults.
+# jetray's settings. `make run` reads this file, and `ray up` copies it to the head.
+# docs/configuration.md explains the keys, and `jetray config show` lists them with defaults.
 
 # token: ${JETRAY_TOKEN} # for clients; under `ray up` one is generated if you give none
 
 # nodes:
-#   192.0.2.11: {name: east-1, zone: east, tags: [ssd]}
+#   n1: {zone: east} # under `make run`
+#   192.0.2.11: {name: east-1, zone: east, tags: [ssd]} # under `ray up`
 
 # gateway:
 #   max_payload: 8MB

@@ -5,13 +5,10 @@ A struct that is not sound raises `ValueError` when it is made. None shows a sec
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from ipaddress import ip_address
 from random import Random
-from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from jetray.protocol.mappings import Mappings, SubjectMapping
 from jetray.protocol.subjects import is_valid_filter
@@ -187,27 +184,6 @@ class Admission(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return "Admission(...)"
-
-
-_Login = TypeVar("_Login", User, Remote)
-
-
-def without_secrets(accounts: Mapping[str, Account]) -> dict[str, Account]:
-    def hide(name: str, user: _Login) -> _Login:
-        return replace(
-            user,
-            password=user.password and f"(secret of {name})",
-            token=user.token and f"(secret of {name})",
-        )
-
-    return {
-        name: replace(
-            account,
-            users={key: hide(key, user) for key, user in account.users.items()},
-            remotes={key: hide(key, remote) for key, remote in account.remotes.items()},
-        )
-        for name, account in accounts.items()
-    }
 
 
 def is_loopback(host: str) -> bool:

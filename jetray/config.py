@@ -18,7 +18,7 @@ from msgspec import Meta, Struct, inspect, structs
 from jetray.actors import limits as actor_limits
 from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
-from jetray.gateway.access import Account, Admission, Tls, without_secrets
+from jetray.gateway.access import Account, Admission, Tls
 from jetray.gateway.tls import server_context
 from jetray.link import limits as link_limits
 from jetray.meta import limits as meta_limits
@@ -52,6 +52,12 @@ _SECONDS = {
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$\{(?:(\w+)|file:([^}]+))\}")
+
+_SECRETS = ("token", "link_secret", "password")  # these keys, at any depth
+_OLD_MASK = re.compile(r"\(secret of .*\)", re.DOTALL)  # from earlier releases' `config show`
+_OTHER_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}")  # as a shell or nats-server has them
+_YAML_TAGS = "tag:yaml.org,2002:"
+_MASK = ("hidden",)  # a list, which no release takes for a secret
 
 
 class ConfigError(Exception):
@@ -128,6 +134,11 @@ class Config(Struct, frozen=True):
 
 
 def load(path: Path) -> Config:
+    return load_with_keys(path)[0]
+
+
+def load_with_keys(path: Path) -> tuple[Config, list[str]]:
+    """Also the keys that the file gives a value, such as `hosts.port`."""
     try:
         with path.open("rb") as file:
             data = file.read(FILE_BYTES + 1)
@@ -135,39 +146,63 @@ def load(path: Path) -> Config:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(data) > FILE_BYTES:
         raise ConfigError(f"{path}: a configuration file may have at most {FILE_BYTES} bytes")
-    return parse(data, str(path))
+    reader = _Reader(str(path), os.environ)
+    return _parse(data, str(path), reader), reader.keys
 
 
 def parse(data: bytes | str, source: str = "config", env: Mapping[str, str] = os.environ) -> Config:
+    return _parse(data, source, _Reader(source, env))
+
+
+def _parse(data: bytes | str, source: str, reader: "_Reader") -> Config:
     try:
         root = yaml.compose(data, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{source}:{line}: not YAML: {error.problem}") from None
+        problem = error.problem
+        if problem and problem.startswith("found undefined"):  # it goes on to quote the value
+            problem = "a value that starts with * or ! needs quotes"
+        raise ConfigError(f"{source}:{line}: not YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{source}: not YAML: {str(error).splitlines()[0]}") from None
     config = Config()
     if root is not None:
-        config = _Reader(source, env).read(root, inspect.type_info(Config), config, "")
+        config = reader.read(root, inspect.type_info(Config), config, "")
     return config
 
 
 def dump(config: Config) -> str:
-    """YAML that reads back as `config`, but for its secrets."""
-    return yaml.safe_dump(
-        _plain(
-            structs.replace(
-                config, token="", link_secret="", accounts=without_secrets(config.accounts)
-            )
-        ),
-        sort_keys=False,
-    )
+    """YAML that reads back as `config`. With a secret, it fails to until that is filled in."""
+    tree = _plain(config)
+    unset = [key for key in _SECRETS if tree.get(key) == ""]
+    tree = {key: value for key, value in tree.items() if key not in unset}
+    comments = "".join(f"# {key}: is not set\n" for key in unset)
+    return comments + yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_mask(self, mask: tuple[str]) -> yaml.Node:
+        return self.represent_sequence(f"{_YAML_TAGS}seq", mask, flow_style=True)
+
+    def represent_text(self, text: str) -> yaml.Node:
+        """Only in double quotes is every control code escaped."""
+        return self.represent_scalar(f"{_YAML_TAGS}str", text, None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(tuple, _Dumper.represent_mask)
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _plain(value: Any) -> Any:
     match value:
         case Struct():
-            return {key_of(name): _plain(each) for name, each in structs.asdict(value).items()}
+            return {
+                key_of(name): _MASK if name in _SECRETS and each else _plain(each)
+                for name, each in structs.asdict(value).items()
+            }
         case dict():
             return {name: _plain(each) for name, each in value.items()}
         case tuple():
@@ -237,9 +272,12 @@ class _Reader:
     def __init__(self, source: str, env: Mapping[str, str]) -> None:
         self._source = source
         self._env = env
+        self.keys: list[str] = []  # that have been given a value
 
     def read(self, node: yaml.Node, kind: inspect.Type, default: Any, key: str) -> Any:
         try:
+            if not node.tag.startswith(_YAML_TAGS):
+                raise ValueError("a value that starts with ! needs quotes")
             if node.tag.endswith(":null"):
                 if isinstance(kind, inspect.StructType | inspect.DictType):
                     return default
@@ -255,10 +293,13 @@ class _Reader:
                 case inspect.VarTupleType():
                     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
                     return tuple(self.read(item, kind.item_type, None, key) for item in items)
+            if key.rpartition(".")[2] in _SECRETS:
+                _check_secret(node, key)
             if not isinstance(node, yaml.ScalarNode):
                 raise ValueError("expected a single value")
+            self.keys.append(key)
             text = _VARIABLE.sub(self._variable, node.value)
-            if text and key.startswith("tls.") and key.endswith("_file"):
+            if text and key.endswith("_file"):
                 return str(self._path(text))
             return _scalar(text, kind, default, key)
         except ValueError as error:
@@ -268,9 +309,14 @@ class _Reader:
         fields = {key_of(field.name): field for field in kind.fields}
         changes: dict[str, Any] = {}
         defaults = structs.asdict(default) if default else {f.name: f.default for f in kind.fields}
+        in_braces = isinstance(node, yaml.MappingNode) and node.flow_style
         for written, (name_node, value) in self._mapping(node, key).items():
             name = written.lower().replace("-", "_")
             inner = f"{key}.{name}".removeprefix(".")
+            if name not in fields and in_braces and value.value == "":
+                # It is not quoted, since it may be part of a secret.
+                advice = "put a space after each colon, and quotes around a value with a comma"
+                raise self._error(name_node, key, f"has an unknown key with no value; {advice}")
             if name not in fields:
                 raise self._error(name_node, inner, _unknown(name, kind))
             field = fields[name]
@@ -307,6 +353,25 @@ class _Reader:
     def _error(self, node: yaml.Node, key: str, problem: str) -> ConfigError:
         place = f"{self._source}:{node.start_mark.line + 1}"
         return ConfigError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
+
+
+def _check_secret(node: yaml.Node, key: str) -> None:
+    """Refuse what stands in for a secret, since anyone could log in with it."""
+    if isinstance(node, yaml.SequenceNode):
+        is_masked = tuple(item.value for item in node.value) == _MASK
+    else:
+        is_masked = isinstance(node, yaml.ScalarNode) and bool(_OLD_MASK.fullmatch(node.value))
+    if is_masked:
+        raise ValueError("`jetray config show` has hidden this secret; write the real one")
+    if not isinstance(node, yaml.ScalarNode):
+        return
+    if key in _SECRETS and not node.value:
+        raise ValueError(
+            "is empty, as an earlier `jetray config show` left a secret;"
+            " write the real one, or remove the line to have none"
+        )
+    if _OTHER_VARIABLE.fullmatch(node.value) and not _VARIABLE.search(node.value):
+        raise ValueError("looks like a variable; write it as ${NAME} or ${file:PATH}")
 
 
 def _secret_in(path: Path) -> str:

@@ -7,6 +7,7 @@ import click
 from msgspec.structs import replace
 
 from jetray import config as config_file
+from jetray import unused_settings
 from jetray.actors import identity, logins_record
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
 from jetray.actors.control import ReloadAnswer
@@ -23,14 +24,15 @@ def config() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def check(file: Path) -> None:
     """Check a file without running anything."""
-    config_file.load(file)
-    click.echo(f"{file} is valid")
+    unused = unused_settings.anywhere(config_file.load(file))
+    for line in [f"{file} is valid", *unused]:
+        click.echo(plain(line))
 
 
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path), required=False)
 def show(file: Path | None) -> None:
-    """Print every key with its value: from FILE, or else the default. Secrets are left out."""
+    """Print every key with its value: from FILE, or else the default. Secrets are hidden."""
     click.echo(config_file.dump(config_file.load(file) if file else config_file.Config()), nl=False)
 
 
@@ -56,6 +58,8 @@ def reload(file: Path, data: Path | None) -> None:
     if unapplied := sorted({key for answer in taken for key in answer.unapplied}):
         how = "`jetray up` again" if access.run else "`ray up`, and then `jetray restart`"
         click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
+    for line in unused_settings.anywhere(settings):
+        click.echo(plain(line))
     if taken:
         logins_record.note_reload(place, settings.admission, revision, file)
         identity.write_file(place / ACCESS_FILE, replace(access, token=settings.token))

@@ -18,17 +18,19 @@ import click
 from msgspec.structs import replace
 
 from jetray import config as config_file
+from jetray import unused_settings
 from jetray.actors import identity, layout, logins_record, logs, private_ray
 from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
-from jetray.actors.files import Locked, lock_directory, make_directory
+from jetray.actors.files import Locked, lock_directory, make_directory, open_private
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_S, TICK_S
 from jetray.actors.spec import NodeSpec, save_spec
-from jetray.cli.tables import counted
+from jetray.cli.tables import counted, plain
 from jetray.link.directory import Endpoint
 
 MOST_NODES = 32
 START_S = 180.0
 POLL_S = 0.1
+USUAL_CONFIG = "jetray.yaml"
 RAY_LOG = "ray.log"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RUN_PREFIX = "jetray-"
@@ -59,13 +61,15 @@ _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's pa
 @click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file of settings.")
 def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
     """Run a cluster on this machine, until Ctrl-C."""
-    config = config_file.load(file) if file else config_file.Config()
+    config, keys = config_file.load_with_keys(file) if file else (config_file.Config(), [])
     data = data.expanduser().absolute()
     known = len(list(data.glob("n*/node.json")))
     nodes = nodes or known or 3
     if port + nodes - 1 > 65535:
         raise click.ClickException(f"{nodes} nodes from port {port} would go past port 65535")
-    _check_node_names(config, max(nodes, known))
+    names = list(map(layout.node_name, range(nodes)))
+    notes = [_origin_of_settings(file), *unused_settings.on_one_machine(config, keys, names)]
+    os.umask(0o077)  # for the files and sockets of Ray and of the actors
     for number in _SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
             signal.signal(number, _interrupt)
@@ -98,8 +102,8 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
         if nodes < known:
             click.echo(f"It holds {known}; streams that need the others will be unavailable.")
-        for line in logins_record.explain(data, logins):
-            click.echo(line)
+        for line in notes + logins_record.explain(data, logins):
+            click.echo(plain(line))
         _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
 
 
@@ -110,7 +114,7 @@ def _run_on_ray(
     code, data = 1, Path(specs[0].data).parent
     try:
         # Ray prints its warnings to its driver's standard output, whatever `log_to_driver` says.
-        sys.stdout = (data / RAY_LOG).open("w", buffering=1, encoding="utf-8")
+        sys.stdout = open(data / RAY_LOG, "w", 1, "utf-8", opener=open_private)  # noqa: SIM115
         ray_node = stack.enter_context(private_ray.private_ray(run / "ray"))
         signal.signal(signal.SIGTERM, _interrupt)  # Ray has put its own in place
         from jetray.actors.on_ray import start_node
@@ -133,6 +137,7 @@ def _run_on_ray(
         if code and (run / "ray/session_latest/logs").is_dir():
             kept = data / "ray-logs"
             with suppress(OSError):
+                (run / "ray/session_latest/logs").chmod(0o700)  # the copy gets its mode
                 shutil.copytree(run / "ray/session_latest/logs", kept, dirs_exist_ok=True)
                 click.echo(f"Ray's logs are in {kept}", err=True)
         stack.close()
@@ -212,12 +217,12 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _check_node_names(config: config_file.Config, nodes: int) -> None:
-    names = [layout.node_name(index) for index in range(nodes)]
-    if unknown := sorted(config.nodes.keys() - {*map(layout.node_name, range(MOST_NODES))}):
-        raise click.ClickException(
-            f"the config has a node {unknown[0]}; these are {', '.join(names)}"
-        )
+def _origin_of_settings(file: Path | None) -> str:
+    if file:
+        return f"Settings are from {file.absolute()}"
+    if Path(USUAL_CONFIG).exists():
+        return f"Settings are the defaults; {USUAL_CONFIG} is read only with --config"
+    return "Settings are the defaults"
 
 
 def _lock(data: Path, nodes: int, stack: ExitStack) -> None:

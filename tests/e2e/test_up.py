@@ -15,8 +15,11 @@ import nats
 import psutil
 import pytest
 
-from loadtest.brokers import JETRAY, JetrayUp, free_ports
+from jetray import config
+from jetray.actors import logins_record
+from loadtest.brokers import JETRAY, ROOT, JetrayUp, free_ports
 from tests.support import tools
+from tests.support.modes import is_open_to_others
 from tests.support.waiting import eventually
 
 START_S = 150
@@ -93,6 +96,45 @@ async def test_killed_actors_return_and_a_killed_command_blocks_nothing(tmp_path
         second = psutil.Process(command.pid).children(recursive=True)
     assert command.returncode == 0
     assert not any(map(is_alive, second))
+
+
+@pytest.mark.timeout(400)
+async def test_make_run_reads_the_settings_keeps_a_reload_and_shares_no_file(tmp_path):
+    [port], data, log = free_ports(1), tmp_path / "data", tmp_path / "log"
+    recipe = re.search(r"\$\(BIN\)/jetray (up .*) \$\(ARGS\)", (ROOT / "Makefile").read_text())[1]
+    (tmp_path / "jetray.yaml").write_text("token: revoked\nhosts: {listen: 0.0.0.0}\n")
+    # As a run with a reload would leave it, in directories that others may read.
+    (data / "n1").mkdir(parents=True)
+    for path in data / "ray.log", data / "n1/jetray.log", data / "cluster.json.new":
+        path.touch()
+    subprocess.run(["chmod", "-R", "go+rX", data], check=True)
+    record = logins_record.note_start(data, config.load(tmp_path / "jetray.yaml"), None)
+    reloaded = config.parse("token: sesame").admission
+    logins_record.note_reload(data, reloaded, record.revision + 1, tmp_path / "new.yaml")
+
+    with log.open("wb") as output:
+        up = [JETRAY, *recipe.split(), "--nodes=1", f"--port={port}"]
+        command = subprocess.Popen(up, cwd=tmp_path, stdout=output, stderr=output, umask=0)
+    try:
+        await says_ready(log)
+        client = await nats.connect(f"nats://127.0.0.1:{port}", token="sesame")
+        await client.jetstream(timeout=30).add_stream(name="A")
+        await client.jetstream(timeout=30).publish("A", b"private")
+        await client.close()
+        run = Path(json.loads((data / "access.json").read_text())["run"])
+        paths = [*data.rglob("*"), run, *run.glob("n1*"), *run.glob("n1/*")]
+        shared = [path for path in paths if is_open_to_others(path)]
+        processes = psutil.Process(command.pid).children(recursive=True)
+        arguments = " ".join(" ".join(each.cmdline()) for each in filter(is_alive, processes))
+    finally:
+        command.terminate()
+        await asyncio.to_thread(command.wait)
+
+    _, origin, unused, kept, *_ = log.read_text().splitlines()
+    assert origin == f"Settings are from {tmp_path}/jetray.yaml"
+    assert unused.startswith("hosts.listen has no effect") and f"{tmp_path}/new.yaml" in kept
+    assert {".sock", ".log", ".json"} <= {path.suffix for path in paths} and shared == []
+    assert "raylet" in arguments and "sesame" not in arguments + log.read_text()
 
 
 async def test_nothing_outlives_a_killed_command(tmp_path):
