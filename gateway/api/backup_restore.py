@@ -10,10 +10,11 @@ from math import inf
 from operator import add
 
 from msgspec import json, msgpack
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from jetray.backup import limits
-from jetray.backup.archive import ArchiveReader, BadBackup, Consumer, Head
+from jetray.backup.archive import ArchiveReader, BadBackup, Head
+from jetray.backup.consumers import restored_consumers
 from jetray.gateway import delegation
 from jetray.gateway.api.backup_transfer import Transfer
 from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each, unpaged
@@ -21,10 +22,10 @@ from jetray.gateway.api.limits import LEADER_WAIT_S
 from jetray.gateway.desk import Call, Query, Unanswered
 from jetray.gateway.guard import violation
 from jetray.gateway.permissions import Permit
-from jetray.protocol import consumer_api, errors, stream_api
+from jetray.protocol import errors, headers, stream_api
 from jetray.protocol.api_json import decode_request, encode_response, format_time
-from jetray.protocol.backup_api import RESTORE_FAILED, RestoreRequest, Resume
-from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.backup_api import DRY_RUN, RESTORE_FAILED, Commit, RestoreRequest
+from jetray.protocol.consumer_api import config_json
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import META_GROUP
 from jetray.protocol.stream_api import StreamConfig
@@ -43,6 +44,7 @@ class Restore(Transfer):
         self.chunks: asyncio.Queue[Call] = asyncio.Queue()
         self.overrun = False
         self._config = b""
+        self._dry_run = headers.lookup(call.header, DRY_RUN.encode())
         self._reader = ArchiveReader()
         self._ending = Ending(0, [])
         self._last_seq = 0
@@ -55,14 +57,21 @@ class Restore(Transfer):
             raise errors.BAD_REQUEST()
         config = decode_request(self._call.body, RestoreRequest).config
         self._config = json.encode(config | {"name": config.get("name") or self._stream})
+        to = {"deliver_subject": f"$JS.SNAPSHOT.RESTORE.{self._stream}.{self._id}"}
+        if self._dry_run:
+            names = [self._stream, self._dry_run.decode(errors="replace")]
+            check = Query("RESTORE.CHECK", self._call.account, names, self._config)
+            return to | await self._insist(META_GROUP, check)
         self._group = (await self._groups.meta(self._to_meta("RESTORE.BEGIN")))["group"]
         stream, quota = self._stream_config(), self._desk.quota(self._call.account)
         if (quota.max_memory if stream.storage == "memory" else quota.max_storage) >= 0:
             self._room_bytes = stream.max_bytes
         self._advise("CREATE", {})
-        return {"deliver_subject": f"$JS.SNAPSHOT.RESTORE.{self._stream}.{self._id}"}
+        return to
 
     async def run(self) -> None:
+        if self._dry_run:
+            return
         account, start, size_bytes = self._call.account, format_time(time.time_ns()), 0
         reply = b""
         try:
@@ -144,7 +153,11 @@ class Restore(Transfer):
         await self._land(0)
         end = Query("BACKUP.END", account, [str(self._last_seq)], msgpack.encode(self._ending))
         await self._insist(self._group, end)
-        placed = await self._insist(META_GROUP, self._to_meta("RESTORE.COMMIT"))
+        assert self._reader.head is not None
+        state = self._reader.head.state
+        predecessors = state.jetray_predecessors[-limits.PREDECESSORS :]
+        body = msgpack.encode(Commit(self._config, state.fingerprint, predecessors))
+        placed = await self._insist(META_GROUP, replace(self._to_meta("RESTORE.COMMIT"), body=body))
         await self._desk.everywhere(self._group, placed["revision"], LEADER_WAIT_S)
 
         async def started(name: str) -> None:
@@ -179,43 +192,8 @@ def _runs(batch: Batch) -> Iterator[Batch]:
 def _ending(head: Head, stream: StreamConfig, permit: Permit | None) -> Ending:
     if head.state.jetray_omitted is not None:
         raise RESTORE_FAILED("it leaves out older messages, and needs the backup that has them")
-    ending = Ending(head.state.last_seq, [], stream.max_consumers)
-    for name, consumer in head.consumers.items():
-        try:
-            config = _consumer_config(name, consumer, stream)
-        except ApiError as error:
-            raise RESTORE_FAILED(f"consumer {name!r}: {error}") from None
-        for found in delegation.of_consumer(permit, consumer.config) if permit else ():
-            raise RESTORE_FAILED(f"consumer {name!r}: {violation(*found)}")
-        ending.consumers.append((config, _resume(consumer, head.state.last_seq)))
-    return ending
-
-
-def _consumer_config(name: str, consumer: Consumer, stream: StreamConfig) -> ConsumerConfig:
-    """A consumer cannot have more replicas than its stream, which may now have fewer."""
-    config = dict(consumer.config)
-    if isinstance(count := config.get("num_replicas"), int):
-        config["num_replicas"] = min(count, stream.num_replicas)
-    body = json.encode({"stream_name": stream.name, "config": config})
-    checked = consumer_api.checked(
-        consumer_api.decode_create([stream.name, name], body, False), stream
-    )
-    if not checked.name:
-        raise errors.BAD_REQUEST()
-    return checked
-
-
-def _resume(consumer: Consumer, last_seq: int) -> Resume:
-    state = consumer.state
-    cursor, again = min(state.delivered.stream_seq, last_seq), state.redelivered or {}
-    pending = {
-        seq: min(again.get(seq, 0), limits.LARGEST_SEQ) + 1
-        for seq in sorted(state.pending or ())
-        if 0 < seq <= cursor
-    }
-    exhausted = [seq for seq in again if 0 < seq <= cursor and seq not in pending]
-    floor_seq = min(state.ack_floor.stream_seq, cursor, *(seq - 1 for seq in list(pending)[:1]))
-    delivery = min(state.delivered.consumer_seq, limits.LARGEST_SEQ)
-    floor_delivery = min(state.ack_floor.consumer_seq, delivery)
-    parked = {seq: (each.key, each.reason) for seq, each in (state.jetray_parked or {}).items()}
-    return Resume(cursor, delivery, floor_seq, floor_delivery, pending, exhausted, parked)
+    consumers = restored_consumers(head, stream)
+    for config, _ in consumers:
+        for found in delegation.of_consumer(permit, config_json(config)) if permit else ():
+            raise RESTORE_FAILED(f"consumer {config.name!r}: {violation(*found)}")
+    return Ending(head.state.last_seq, consumers, stream.max_consumers, head.state.jetray_places)

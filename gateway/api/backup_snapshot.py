@@ -9,6 +9,7 @@ from msgspec import convert, json
 
 from jetray.backup import limits
 from jetray.backup.archive import END, Consumer, Head, StreamState, encode_head
+from jetray.backup.paging import all_names
 from jetray.gateway.api.backup_transfer import Transfer
 from jetray.gateway.api.groups import Fields, Groups, fields_of, for_each
 from jetray.gateway.api.limits import RETRY_S
@@ -58,7 +59,9 @@ class Snapshot(Transfer):
         head = Head(convert(opened["state"], StreamState), consumers)
         head.state.jetray_exact = True
         self._buffer += encode_head(head, time.time_ns())
-        opened["state"].pop("jetray_omitted", None)
+        # Clients send this state back with a restore, where nats-server refuses unknown fields.
+        shown = opened["state"].items()
+        opened["state"] = {key: value for key, value in shown if not key.startswith("jetray_")}
         self._advise("CREATE", {"state": opened["state"]})
         return opened
 
@@ -86,17 +89,13 @@ class Snapshot(Transfer):
 
     async def _consumers(self) -> dict[str, Consumer]:
         groups, account = self._groups, self._call.account
-        names: dict[str, None] = {}
-        offset = 0
-        while True:
+
+        async def page_at(offset: int) -> Fields:
             body = json.encode({"offset": offset})
-            page = await groups.group(
-                self._group, Query("CONSUMER.NAMES", account, [self._stream], body)
-            )
-            if not (found := fields_of(page)["consumers"]):
-                break
-            names |= dict.fromkeys(found)
-            offset += len(found)
+            query = Query("CONSUMER.NAMES", account, [self._stream], body)
+            return fields_of(await groups.group(self._group, query))
+
+        names = await all_names(page_at, "consumers")
 
         async def saved(name: str) -> Consumer | None:
             try:

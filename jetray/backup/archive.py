@@ -1,10 +1,12 @@
 """The inside of a backup: the stream's state, its consumers, its messages, and an end mark."""
 
+import hashlib
 from collections.abc import Iterator
 from operator import lt
 from typing import Annotated, Any, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, field, json
+from msgspec.structs import astuple
 
 from jetray.backup.compression import BadBackup as BadBackup
 from jetray.backup.compression import Expander, compress
@@ -19,8 +21,10 @@ from jetray.backup.limits import (
 )
 from jetray.backup.loops import join_entries, walk_entries
 from jetray.protocol.api_json import NO_TIME
+from jetray.protocol.stream_api import Predecessor
 from jetray.protocol.subjects import is_valid_filter
 from jetray.store.messages import Batch
+from jetray.stream.entries import Place
 from jetray.stream.limits import HEADER_BYTES
 
 T = TypeVar("T")
@@ -49,6 +53,16 @@ class StreamState(Struct, omit_defaults=True):
     jetray_omitted: bytes | None = field(name="jetray_omitted", default=None)
     # Nats-server's count is from before it reads the messages.
     jetray_exact: bool = field(name="jetray_exact", default=False)
+    # How far each source had come. Messages show that only while they remain.
+    jetray_places: dict[str, Place] = field(name="jetray_places", default_factory=dict)
+    # The streams that a restore of this backup continues: any earlier ones, and then its own.
+    jetray_predecessors: tuple[Predecessor, ...] = field(name="jetray_predecessors", default=())
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this backup from those of other streams, and of other moments."""
+        extent = self.messages, self.first_seq, self.first_ts, self.last_seq, self.last_ts
+        return hashlib.sha256(json.encode([extent, self.jetray_predecessors])).hexdigest()[:32]
 
 
 class Mark(Struct):
@@ -100,6 +114,16 @@ def encode_head(head: Head, time_ns: int) -> bytes:
 def encode_batch(batch: Batch) -> bytes:
     columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
     return compress(join_entries(*columns))
+
+
+def _positions_are_possible(state: StreamState) -> bool:
+    places = state.jetray_places.values()
+    counts = [number for place in places for number in (place.seq, place.epoch)]
+    counts += [each.last_seq for each in state.jetray_predecessors]
+    others = [each for place in places for each in astuple(place) if isinstance(each, int)]
+    return all(0 <= each <= LARGEST_SEQ for each in counts) and all(
+        -(2**63) <= each < 2**64 for each in others
+    )
 
 
 class ArchiveReader:
@@ -183,6 +207,8 @@ class ArchiveReader:
             state = self._decode(body, StreamState, "the stream's state")
             if state.last_seq > LARGEST_SEQ or state.first_seq > state.last_seq + 1:
                 raise self._fault("the stream's state has impossible sequences")
+            if not _positions_are_possible(state):
+                raise self._fault("the stream's state has an impossible position in a stream")
             self._draft = Head(state, {})
         else:
             consumer = name.removeprefix(_CONSUMER).decode(errors="replace")

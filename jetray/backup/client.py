@@ -1,11 +1,12 @@
 """Backing up and restoring over JetStream's API, so against nats-server as well as jetray."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import json
 from nats.aio.client import Client
+from nats.aio.subscription import Subscription
 from pyroaring import BitMap64
 
 from jetray.backup.archive import (
@@ -16,10 +17,14 @@ from jetray.backup.archive import (
     encode_batch,
     encode_head,
 )
-from jetray.backup.directory import Backup, Draft, Layer, Progress, Summary, select
+from jetray.backup.directory import Layer, Progress, Summary, select
 from jetray.backup.limits import FILE_CHUNK_BYTES, LAST_ANSWER_S, WINDOW_BYTES
+from jetray.backup.paging import all_names
+from jetray.backup.replacing import has_started_over
+from jetray.backup.restoring import Restoration
+from jetray.backup.writing import Draft
 from jetray.protocol.api_json import parse_time
-from jetray.protocol.backup_api import AFTER_SEQUENCE
+from jetray.protocol.backup_api import AFTER_SEQUENCE, DRY_RUN, LIST_ACCOUNTS
 
 Fields = dict[str, Any]
 
@@ -27,17 +32,44 @@ Fields = dict[str, Any]
 class Refused(Exception):
     """The server answered with an error."""
 
+    def __init__(self, description: str, code: int = 0) -> None:
+        super().__init__(description)
+        self.code = code
+
+
+class BadBase(BadBackup):
+    """No increment can build on the earlier backup."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}: make a full backup")
+        self.reason = reason
+
 
 class Server:
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client = client
         self._timeout_s = timeout_s
 
-    async def stream_names(self) -> list[str]:
-        names: list[str] = []
-        while page := (await self._call("STREAM.NAMES", {"offset": len(names)}))["streams"]:
-            names += page
-        return list(dict.fromkeys(names))
+    async def stream_names(self, subject: str = "") -> list[str]:
+        """All the account's streams, or those whose subjects overlap with this one."""
+        search = {"subject": subject} if subject else {}
+        return await all_names(
+            lambda offset: self._call("STREAM.NAMES", search | {"offset": offset}), "streams"
+        )
+
+    async def accounts(self) -> tuple[str, dict[str, int] | None]:
+        """The login's account and, for an operator, how many streams each account has.
+
+        nats-server tells neither, and the name is then empty.
+        """
+        page = await self._call("STREAM.NAMES", {}, {LIST_ACCOUNTS: "true"})
+        return page.get("jetray_account", ""), page.get("jetray_accounts")
+
+    async def info(self, stream: str) -> Fields:
+        return await self._call(f"STREAM.INFO.{stream}", {})
+
+    async def usage(self) -> Fields:
+        return await self._call("INFO", {})
 
     async def back_up(
         self,
@@ -48,23 +80,52 @@ class Server:
         progress: Callable[[int, int], None],
     ) -> None:
         """`progress` is given the messages received and expected."""
-        created = await self._created(stream)
+        created = (await self.info(stream))["created"]
         then = await _state_of_base(base, stream, created) if base else StreamState()
-        after_seq = then.last_seq
-        inbox, reader, kept = self._client.new_inbox(), ArchiveReader(), BitMap64()
+        inbox = self._client.new_inbox()
         subscription = await self._client.subscribe(inbox, pending_bytes_limit=4 * WINDOW_BYTES)
-        request = {"deliver_subject": inbox, "no_consumers": not consumers}
-        headers = {AFTER_SEQUENCE: str(after_seq)} if base else None
-        opened = await self._call(f"STREAM.SNAPSHOT.{stream}", request, headers)
-        if await self._created(stream) != created:
-            raise Refused(f"{stream} was created again just now")
-        omitted = 0
+        try:
+            request = {"deliver_subject": inbox, "no_consumers": not consumers}
+            headers = {AFTER_SEQUENCE: str(then.last_seq)} if base else None
+            opened = await self._call(f"STREAM.SNAPSHOT.{stream}", request, headers)
+            if (await self.info(stream))["created"] != created:
+                raise Refused(f"{stream} was created again just now")
+            draft.summary = Summary(opened["config"], opened["state"], created=created)
+            await self._receive(subscription, draft, base, then, progress)
+        finally:
+            if self._client.is_connected:
+                await subscription.unsubscribe()
+
+    async def dry_run(self, wanted: Restoration) -> bool:
+        """Whether jetray has restored this already. Raises `Refused` if it would not."""
+        answer = await self._begin_restore(wanted, {DRY_RUN: wanted.head.state.fingerprint})
+        return bool(answer["jetray_restored"])
+
+    async def restore(self, wanted: Restoration, progress: Progress) -> Fields:
+        """Returns the new stream's info."""
+        to = (await self._begin_restore(wanted))["deliver_subject"]
+        size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
+        async for data in wanted.file(progress):
+            for start in range(0, len(data), size_bytes):
+                await self._request(to, data[start : start + size_bytes], self._timeout_s)
+        return await self._request(to, b"", LAST_ANSWER_S)
+
+    async def _receive(
+        self,
+        subscription: Subscription,
+        draft: Draft,
+        base: Layer | None,
+        then: StreamState,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        reader, kept, after_seq, omitted = ArchiveReader(), BitMap64(), then.last_seq, 0
         while (chunk := await subscription.next_msg(self._timeout_s)).data:
             for batch in reader.feed(chunk.data):
                 assert reader.head is not None
                 if base and not batch.seqs:
                     state = reader.head.state
-                    _check_follows(state, then, base)
+                    if has_started_over(then, state):
+                        raise BadBase(f"the stream has started over since {base.path}")
                     if state.jetray_omitted is not None:
                         kept = BitMap64.deserialize(state.jetray_omitted)
                         omitted, state.jetray_omitted = len(kept), None
@@ -77,59 +138,56 @@ class Server:
                 await draft.file.write(chunk.data)
             if chunk.reply:
                 await chunk.respond(b"")
-            progress(reader.messages, opened["state"]["messages"] - omitted)
-        await subscription.unsubscribe()
+            progress(reader.messages, draft.summary.state["messages"] - omitted)
         status = chunk.headers or {}
         if status.get("Status", "204") != "204":
             raise Refused(status.get("Description") or f"status {status['Status']}")
         reader.finish(omitted)
-        draft.summary = Summary(opened["config"], opened["state"], created=created)
         if base:
             await draft.file.write(END)
             draft.summary.increment = base.increment_after(kept, after_seq)
+            draft.summary.bases = base.lineage
 
-    async def restore(self, backup: Backup, config: Fields, progress: Progress) -> Fields:
-        """Returns the new stream's info."""
-        request = {"config": config, "state": backup.layers[-1].summary.state}
-        to = (await self._call(f"STREAM.RESTORE.{config.get('name')}", request))["deliver_subject"]
-        size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
-        async for data in _file_of(backup, progress):
-            for start in range(0, len(data), size_bytes):
-                chunk = data[start : start + size_bytes]
-                _answer((await self._client.request(to, chunk, self._timeout_s)).data)
-        return _answer((await self._client.request(to, b"", LAST_ANSWER_S)).data)
-
-    async def _created(self, stream: str) -> str:
-        return str((await self._call(f"STREAM.INFO.{stream}", {}))["created"])
+    async def _begin_restore(
+        self, wanted: Restoration, headers: dict[str, str] | None = None
+    ) -> Fields:
+        request = {"config": wanted.config, "state": wanted.backup.layers[-1].summary.state}
+        return await self._call(f"STREAM.RESTORE.{wanted.outline.name}", request, headers)
 
     async def _call(
         self, action: str, body: Fields, headers: dict[str, str] | None = None
     ) -> Fields:
-        subject, data = f"$JS.API.{action}", json.encode(body)
-        return _answer(
-            (await self._client.request(subject, data, self._timeout_s, headers=headers)).data
-        )
+        return await self._request(f"$JS.API.{action}", json.encode(body), self._timeout_s, headers)
+
+    async def _request(
+        self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
+    ) -> Fields:
+        earlier = self._client.last_error
+        try:
+            return _answer(
+                (await self._client.request(subject, data, timeout_s, headers=headers)).data
+            )
+        except TimeoutError:
+            # A server reports a permissions violation to the connection, and answers nothing.
+            if (error := self._client.last_error) not in (None, earlier):
+                raise Refused(str(error)) from None
+            raise Refused(f"no answer to {subject} in {timeout_s:g} s") from None
 
 
 async def _state_of_base(base: Layer, stream: str, created: str) -> StreamState:
-    """An increment is sound only if each older sequence still means the same message."""
+    """An increment is sound only if its base is, and each older sequence means the same message."""
     if base.summary.config.get("name") != stream:
-        raise BadBackup(f"{base.path} is not a backup of {stream}")
+        raise BadBase(f"{base.path} is not a backup of {stream}")
     if not base.summary.created:
-        raise BadBackup(f"{base.path} was edited, or made by another tool: make a full backup")
+        raise BadBase(f"{base.path} was edited, or made by another tool")
     if parse_time(base.summary.created) != parse_time(created):
-        raise BadBackup(
-            f"{stream} has been created or restored since {base.path}: make a full backup"
-        )
-    return (await base.head()).state
-
-
-def _check_follows(now: StreamState, then: StreamState, base: Layer) -> None:
-    """A memory stream that has restarted uses its sequences again."""
-    overlaps = now.messages and now.first_seq <= then.last_seq
-    newer = overlaps and parse_time(now.first_ts) > parse_time(then.last_ts)
-    if newer or now.last_seq < then.last_seq:
-        raise BadBackup(f"the stream has started over since {base.path}: make a full backup")
+        raise BadBase(f"{stream} has been created or restored since {base.path}")
+    try:
+        async for _ in base.batches(lambda size_bytes: None, ArchiveReader()):
+            pass
+        return (await base.head()).state
+    except (BadBackup, FileNotFoundError) as error:
+        raise BadBase(str(error)) from None
 
 
 def _answer(data: bytes) -> Fields:
@@ -137,19 +195,5 @@ def _answer(data: bytes) -> Fields:
         raise Refused(data.decode(errors="replace"))
     fields: Fields = json.decode(data or b"{}")
     if "error" in fields:
-        raise Refused(fields["error"]["description"])
+        raise Refused(fields["error"]["description"], fields["error"].get("err_code", 0))
     return fields
-
-
-async def _file_of(backup: Backup, progress: Progress) -> AsyncIterator[bytes]:
-    if len(backup.layers) == 1:
-        async for chunk in backup.layers[0].chunks(progress):
-            yield chunk
-        return
-    pending = bytearray(encode_head(backup.head, time.time_ns()))
-    async for batch in backup.batches(progress):
-        pending += encode_batch(batch)
-        if len(pending) >= FILE_CHUNK_BYTES:
-            yield bytes(pending)
-            pending.clear()
-    yield bytes(pending + END)

@@ -1,19 +1,15 @@
-"""A backup's directory: reading one with its increments, and writing one whole or not at all."""
+"""A backup's directory: its files, and reading one with its increments."""
 
-import asyncio
 import hashlib
-import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import aiofiles
-from aiofiles.threadpool.binary import AsyncBufferedIOBase
 from google_crc32c import value as crc32c
 from msgspec import DecodeError, Struct, field, json, to_builtins
-from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.backup.archive import ArchiveReader, BadBackup, Head, StreamState
@@ -21,11 +17,13 @@ from jetray.backup.limits import FILE_CHUNK_BYTES, HEAD_BYTES
 from jetray.store.messages import Batch
 
 # An increment has names of its own, so that no other tool takes it for a whole backup.
-_FULL = ("backup.json", "stream.arc.s2")
-_EARLIER_NAME = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
-_INCREMENT = ("increment.json", "increment.s2")
-_SET = "streams.json"  # no stream's name has a dot
-_PARTIAL = ".partial"
+FULL = ("backup.json", "stream.arc.s2")
+EARLIER_DATA = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
+INCREMENT = ("increment.json", "increment.s2")
+LISTING = "streams.json"  # of a set; no stream's name has a dot
+NEW_DATA = "data.partial"
+PENDING = ".new"  # ends the name of a summary whose data may still be `NEW_DATA`
+REPLACED = "replaced.d"  # a backup that was replaced, and is still needed
 _FORMAT = 1
 
 T = TypeVar("T")
@@ -47,6 +45,9 @@ class Summary(Struct, omit_defaults=True):
     increment: Increment | None = field(name="increment", default=None)
     # When the stream was, if an increment can build on this backup.
     created: str = field(name="created", default="")
+    account: str = field(name="account", default="")  # if it was known
+    # Of an increment: the ids of the backups that it builds on, as far back as they are known.
+    bases: list[str] = field(name="bases", default_factory=list)
 
 
 class Layer(Struct):
@@ -59,16 +60,27 @@ class Layer(Struct):
 
     @classmethod
     async def open(cls, path: Path) -> "Layer":
-        summary_name, data_name = _INCREMENT if (path / _INCREMENT[0]).exists() else _FULL
-        if not (path / summary_name).is_file():
-            raise BadBackup(f"{path} is not a backup: it has no {summary_name}")
-        if not (path / data_name).exists() and (path / _EARLIER_NAME).exists():
-            data_name = _EARLIER_NAME
-        summary = await _read_json(path / summary_name, Summary)
+        if (found := _files_of(path)) is None:
+            raise BadBackup(f"{path} is not a backup: it has no {FULL[0]}")
+        summary = await read_json(found[0], Summary)
         if summary.increment and summary.increment.format != _FORMAT:
             raise BadBackup(f"{path} has format {summary.increment.format}, from a newer jetray")
         identity = json.encode([summary.state, summary.increment], order="sorted")
-        return cls(path, path / data_name, summary, hashlib.sha256(identity).hexdigest())
+        return cls(path, found[1], summary, hashlib.sha256(identity).hexdigest())
+
+    @property
+    def lineage(self) -> list[str]:
+        """Its id, after those of the backups that it builds on."""
+        increment = self.summary.increment
+        return [*(self.summary.bases or ([increment.base] if increment else [])), self.id]
+
+    async def base_in(self, path: Path) -> "Layer":
+        """The backup that this increment follows, which a newer one there may have replaced."""
+        for each in (path, path / REPLACED) if is_backup(path / REPLACED) else (path,):
+            base = await Layer.open(each)
+            if self.summary.increment and self.summary.increment.base == base.id:
+                return base
+        raise BadBackup(f"{self.path} is not an increment of {path}")
 
     async def chunks(self, progress: Progress) -> AsyncIterator[bytes]:
         async with aiofiles.open(self.data, "rb") as file:
@@ -81,6 +93,9 @@ class Layer(Struct):
         async for _ in self.batches(lambda size_bytes: None, reader):
             break
         assert reader.head is not None
+        last_seq = reader.head.state.last_seq
+        if self.summary.state.get("last_seq", last_seq) != last_seq:
+            raise BadBackup(f"{self.data} and the summary beside it are of different backups")
         return reader.head
 
     async def batches(self, progress: Progress, reader: ArchiveReader) -> AsyncIterator[Batch]:
@@ -104,7 +119,7 @@ class Layer(Struct):
         if crc32c(increment.kept) == increment.checksum:
             with suppress(ValueError, IndexError):
                 return BitMap64.deserialize(increment.kept)
-        raise BadBackup(f"{self.path / _INCREMENT[0]} is damaged")
+        raise BadBackup(f"{self.path / INCREMENT[0]} is damaged")
 
 
 class Backup(Struct):
@@ -114,14 +129,15 @@ class Backup(Struct):
     head: Head
 
     @classmethod
-    async def open(cls, paths: Sequence[Path]) -> "Backup":
-        layers = [await Layer.open(path) for path in paths]
-        for before, layer in zip([None, *layers], layers, strict=False):
-            increment = layer.summary.increment
-            if before is None and increment is not None:
-                raise BadBackup(f"{layer.path} is an increment: name the backups before it first")
-            if before is not None and (increment is None or increment.base != before.id):
-                raise BadBackup(f"{layer.path} is not an increment of {before.path}")
+    async def open(cls, paths: Sequence[Path], may_skip_earlier: bool = False) -> "Backup":
+        """With `may_skip_earlier`, the paths before the last full backup are not read."""
+        layers = [await Layer.open(paths[-1])]
+        for path in reversed(paths[:-1]):
+            if may_skip_earlier and layers[0].summary.increment is None:
+                break
+            layers.insert(0, await layers[0].base_in(path))
+        if layers[0].summary.increment is not None:
+            raise BadBackup(f"{layers[0].path} is an increment: name the backups before it first")
         return cls(layers, await layers[-1].head())
 
     @property
@@ -155,88 +171,18 @@ def select(batch: Batch, wanted: list[bool]) -> Batch:
     return Batch(*kept)
 
 
-class Draft:
-    """A backup being written. Set `summary` before the end."""
-
-    def __init__(self, file: AsyncBufferedIOBase) -> None:
-        self.file = file
-        self.summary = Summary({}, {})
-
-
 def state_json(state: StreamState) -> dict[str, Any]:
-    """Without `jetray_exact`, which nats-server would refuse."""
-    fields: dict[str, Any] = to_builtins(replace(state, jetray_exact=False))
-    return {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0} | fields
+    """Without jetray's own fields, which nats-server would refuse."""
+    zeros = {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0}
+    fields = to_builtins(state).items()
+    return zeros | {key: value for key, value in fields if not key.startswith("jetray_")}
 
 
-@asynccontextmanager
-async def writing(
-    path: Path, overwrite: bool, sources: Sequence[Path] = ()
-) -> AsyncIterator[Draft]:
-    """The summary is what makes a directory a backup, and it is put there last."""
-    if path.exists() and any(map(path.samefile, sources)):
-        raise BadBackup(f"{path} is being read: write to another directory")
-    old = [path / name for name in (*_FULL, *_INCREMENT, _EARLIER_NAME) if (path / name).exists()]
-    if old and not overwrite:
-        raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
-    is_new = not path.exists()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    data, summary = (path / f"{name}.{os.getpid()}{_PARTIAL}" for name in ("data", "summary"))
-    try:
-        async with aiofiles.open(data, "wb") as file:
-            draft = Draft(file)
-            yield draft
-        async with aiofiles.open(summary, "wb") as file:
-            await file.write(json.format(json.encode(draft.summary)) + b"\n")
-        names = _INCREMENT if draft.summary.increment else _FULL
-        await asyncio.to_thread(_publish, path, old, {data: names[1], summary: names[0]})
-    finally:
-        data.unlink(missing_ok=True)
-        summary.unlink(missing_ok=True)
-        if is_new and not any(path.iterdir()):
-            path.rmdir()
+def is_backup(path: Path) -> bool:
+    return _files_of(path) is not None
 
 
-class _Set(Struct):
-    streams: list[str] | None = field(name="streams")  # None until all have been saved
-
-
-@asynccontextmanager
-async def writing_set(
-    root: Path, streams: list[str], overwrite: bool, source: Path | None
-) -> AsyncIterator[None]:
-    """Around the backups of many streams, each in the directory of its name."""
-    if source and root.exists() and root.samefile(source):
-        raise BadBackup(f"{root} is being read: write to another directory")
-    if not overwrite and any((root / name).exists() for name in (_SET, *streams)):
-        raise BadBackup(f"{root} already holds backups: pass --force to replace them")
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    await _write_set(root, _Set(None))
-    yield
-    await _write_set(root, _Set(streams))
-
-
-async def members_of_set(root: Path) -> list[Path]:
-    """Without a list of its streams, as when `nats` has made it, each directory is one."""
-    found = sorted(filter(Path.is_dir, root.iterdir()))
-    if not (root / _SET).exists():
-        return found
-    streams = (await _read_json(root / _SET, _Set)).streams
-    if streams is None:
-        raise BadBackup(f"the backup into {root} was not finished: restore its streams one by one")
-    if missing := set(streams) - {path.name for path in found}:
-        raise BadBackup(f"{root} lacks {min(missing)!r}, which was backed up into it")
-    return list(filter(lambda path: path.name in streams, found))
-
-
-async def _write_set(root: Path, listed: _Set) -> None:
-    partial = root / f"{_SET}.{os.getpid()}{_PARTIAL}"
-    async with aiofiles.open(partial, "wb") as file:
-        await file.write(json.encode(listed) + b"\n")
-    await asyncio.to_thread(_publish, root, [], {partial: _SET})
-
-
-async def _read_json(path: Path, kind: type[T]) -> T:
+async def read_json(path: Path, kind: type[T]) -> T:
     if path.stat().st_size > HEAD_BYTES:
         raise BadBackup(f"{path} has over {HEAD_BYTES} bytes")
     try:
@@ -248,21 +194,16 @@ async def _read_json(path: Path, kind: type[T]) -> T:
         raise BadBackup(f"{path}: {error}") from None
 
 
-def _publish(path: Path, old: list[Path], new: dict[Path, str]) -> None:
-    for partial in new:
-        _sync(partial)
-    for file in old:
-        file.unlink()
-    for partial, name in new.items():
-        _sync(path)
-        partial.replace(path / name)
-    _sync(path)
-    _sync(path.absolute().parent)
+def _files_of(path: Path) -> tuple[Path, Path] | None:
+    """A backup's summary and data, also while it is taking the place of an older one."""
+    for summary, data in (INCREMENT, FULL):
+        if (path / (summary + PENDING)).is_file():
+            return path / (summary + PENDING), path / _present(path, NEW_DATA, data)
+    for summary, data in (INCREMENT, FULL):
+        if (path / summary).is_file():
+            return path / summary, path / _present(path, data, EARLIER_DATA)
+    return None
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _present(path: Path, name: str, other: str) -> str:
+    return other if not (path / name).exists() and (path / other).exists() else name

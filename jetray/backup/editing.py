@@ -1,12 +1,14 @@
 """Makes a new backup out of part of another."""
 
 import time
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from jetray.backup.archive import (
     END,
+    BadBackup,
     Consumer,
     Head,
     Parked,
@@ -15,12 +17,14 @@ from jetray.backup.archive import (
     encode_head,
 )
 from jetray.backup.compression import padding
-from jetray.backup.directory import Backup, Draft, Progress, Summary, select, state_json
+from jetray.backup.directory import Backup, Progress, Summary, select, state_json
 from jetray.backup.obfuscation import Obfuscator
+from jetray.backup.writing import Draft
 from jetray.protocol import group_api, headers
 from jetray.protocol.api_json import format_time
 from jetray.protocol.subjects import matches
 from jetray.store.messages import Batch
+from jetray.stream.limits import HEADER_BYTES
 
 _NO_END = 1 << 64
 _HEAD_ROOM_BYTES = 4096  # the state grows once the messages have been counted
@@ -40,7 +44,7 @@ class Edit(Struct, frozen=True):
     set_headers: tuple[tuple[bytes, bytes], ...] = ()
     drop_headers: tuple[bytes, ...] = ()
 
-    def apply(self, batch: Batch) -> Batch:
+    def select(self, batch: Batch) -> Batch:
         passes = {
             subject: not self.subjects or any(matches(each, subject) for each in self.subjects)
             for subject in set(batch.subjects)
@@ -51,22 +55,29 @@ class Edit(Struct, frozen=True):
             and self.first_ns <= time_ns <= self.last_ns
             for seq, time_ns, subject in zip(batch.seqs, batch.times, batch.subjects, strict=True)
         ]
-        batch = select(batch, wanted)
+        return select(batch, wanted)
+
+    def with_headers(self, batch: Batch) -> Batch:
         if self.set_headers or self.drop_headers:
             edited = {block: self._edited(block) for block in set(batch.headers)}
-            batch.headers = list(map(edited.__getitem__, batch.headers))
+            return replace(batch, headers=list(map(edited.__getitem__, batch.headers)))
         return batch
 
     def _edited(self, block: bytes) -> bytes:
         names = {name.lower() for name in (*self.drop_headers, *dict(self.set_headers))}
         if block:
-            block = headers.without(block, lambda name: name.lower() in names)
+            block = headers.without(block, lambda name: name.strip().lower() in names)
         return headers.extend(block, self.set_headers) if self.set_headers else block
+
+
+class Edited(Struct):
+    messages: int
+    absent_headers: list[bytes]  # of those to drop, the ones that no message had
 
 
 async def edit(
     source: Backup, draft: Draft, wanted: Edit, obfuscate: bool, progress: Progress
-) -> StreamState:
+) -> Edited:
     """The last sequence is kept whatever is left out, so that no sequence is ever used twice."""
     old, config, consumers = source.head.state, source.config, source.head.consumers
     mask = Obfuscator() if obfuscate else None
@@ -77,19 +88,35 @@ async def edit(
             for name, each in consumers.items()
         }
     first_seq = old.last_seq + 1 if old.first_seq else 0
-    state = StreamState(first_seq=first_seq, last_seq=old.last_seq, last_ts=old.last_ts)
+    state = StreamState(first_seq=first_seq, last_seq=old.last_seq)
     state.jetray_exact, parked = True, _parked_by_seq(consumers)
+    is_whole = wanted == Edit() and not obfuscate
+    if is_whole:
+        state.last_ts = old.last_ts
+    if not obfuscate:
+        state.jetray_predecessors = old.jetray_predecessors
+        state.jetray_places = old.jetray_places
     head, now_ns = Head(state, consumers), time.time_ns()
+    unseen, absent = _unfinished_seqs(consumers), list(wanted.drop_headers)
     room_bytes = len(encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
     room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
     await draft.file.write(bytes(room_bytes))
     async for batch in source.batches(progress):
-        batch = wanted.apply(batch)
+        batch = wanted.select(batch)
+        if absent:
+            joined = b"".join(batch.headers).lower()
+            absent = [name for name in absent if b"\n%b:" % name.lower() not in joined]
+        batch = wanted.with_headers(batch)
         if mask is not None:
             batch = _masked(batch, mask)
         if parked:
             _find_keys(batch, parked)
         if batch.seqs:
+            if max(map(len, batch.headers)) > HEADER_BYTES:
+                raise BadBackup(f"a message would have over {HEADER_BYTES} bytes of headers")
+            unseen.difference_update(batch.seqs)
+            if not is_whole:
+                state.last_ts = format_time(batch.times[-1])
             _count(
                 state,
                 batch,
@@ -97,13 +124,34 @@ async def edit(
             )
             await draft.file.write(encode_batch(batch))
     await draft.file.write(END)
+    if wanted != Edit():
+        _forget(consumers, unseen)
     await draft.file.seek(0)
     encoded = encode_head(head, now_ns)
     await draft.file.write(encoded + padding(room_bytes - len(encoded)))
     draft.summary = Summary(config, state_json(state))
-    if wanted == Edit() and not obfuscate:
-        draft.summary.created = source.layers[-1].summary.created
-    return state
+    summary = source.layers[-1].summary
+    draft.summary.account = "" if obfuscate else summary.account
+    draft.summary.created = summary.created if is_whole else ""
+    return Edited(state.messages, absent)
+
+
+def _unfinished_seqs(consumers: dict[str, Consumer]) -> set[int]:
+    return {seq for each in consumers.values() for table in _tables(each) for seq in table}
+
+
+def _forget(consumers: dict[str, Consumer], seqs: set[int]) -> None:
+    """Removes what consumers know of messages that are left out, such as a parked key."""
+    for consumer in consumers.values():
+        for table in _tables(consumer):
+            for seq in table.keys() & seqs:
+                del table[seq]
+
+
+def _tables(consumer: Consumer) -> list[dict[int, Any]]:
+    """All that its state holds by sequence."""
+    state = consumer.state
+    return [state.pending or {}, state.redelivered or {}, state.jetray_parked or {}]
 
 
 def _key_setting(consumer: Consumer) -> str:

@@ -6,6 +6,7 @@ ENTRY_BYTES = 64 << 20  # of a message, or of one consumer's state
 HEAD_BYTES = 256 << 20  # of all that comes before the messages
 LARGEST_SEQ = 2**62  # and count of deliveries
 LATEST_NS = 2**62  # in 2116; later messages must have room for later times
+PREDECESSORS = 16  # how many restores back a stream's copies are still recognized
 RUN_MESSAGES = 4096
 RUN_BYTES = 512 << 10
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time

@@ -4,6 +4,9 @@ Such a stream is *staged*: it is kept under another account, with no subjects an
 one update gives it its own. One whose gateway falls silent is deleted.
 """
 
+from msgspec import msgpack
+from msgspec.structs import replace
+
 from jetray.backup.limits import ORPHAN_S
 from jetray.meta import queries
 from jetray.meta.catalog import Asset
@@ -11,14 +14,15 @@ from jetray.meta.draft import Draft
 from jetray.meta.queries import Fields
 from jetray.meta.reconciler import Reconciler
 from jetray.meta.streams import Streams
-from jetray.protocol.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, staging_account
+from jetray.protocol.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, Commit, staging_account
 from jetray.protocol.stream_api import StreamConfig, StreamSpec, decode_spec, decode_update
+from jetray.protocol.stream_sources import StreamSource, feeds_itself
 from jetray.protocol.traffic import Request
 from jetray.replica.machine import Port
 
 
 class Restores:
-    """Requests name the stream and, but for the first, its group."""
+    """Requests name the stream and then its group, or for a dry run the backup's fingerprint."""
 
     def __init__(self, port: Port, draft: Draft, reconciler: Reconciler, streams: Streams) -> None:
         self._port = port
@@ -31,6 +35,7 @@ class Restores:
             if _staged(asset)
         }
         self.handlers = {
+            "RESTORE.CHECK": self._check,
             "RESTORE.BEGIN": self._begin,
             "RESTORE.RENEW": self._renew,
             "RESTORE.COMMIT": self._commit,
@@ -41,6 +46,14 @@ class Restores:
         for group, heard_s in list(self._heard_s.items()):
             if heard_s + ORPHAN_S <= self._port.now.mono_s:
                 self._drop(group)
+
+    def _check(self, request: Request) -> Fields:
+        name, fingerprint = request.names
+        existing = self._catalog.stream(request.account, name)
+        if existing and decode_spec(existing.assignment.spec).restored_from == fingerprint:
+            return {"jetray_restored": True}
+        self._streams.check_placement(self._admitted(request))
+        return {"jetray_restored": False}
 
     def _begin(self, request: Request) -> Fields:
         """It ends any earlier attempt, which its client may have abandoned."""
@@ -64,9 +77,16 @@ class Restores:
         done = self._catalog.stream(request.account, request.names[0])
         if done is not None and done.group == request.names[1]:
             return queries.located(done)
-        asset, config = self._own(request), self._admitted(request)
+        commit = msgpack.decode(request.body, type=Commit)
+        asset, config = self._own(request), self._admitted(replace(request, body=commit.config))
         del self._heard_s[asset.group]
-        spec = StreamSpec(request.account, config, decode_spec(asset.assignment.spec).created_ns)
+        spec = replace(
+            decode_spec(asset.assignment.spec),
+            config=config,
+            staged=False,
+            restored_from=commit.fingerprint,
+            predecessors=commit.predecessors,
+        )
         return queries.located(self._streams.respecify(asset, spec))
 
     def _abort(self, request: Request) -> Fields:
@@ -78,6 +98,13 @@ class Restores:
         config = decode_update(request.names[0], request.body)
         if self._catalog.stream(request.account, config.name) is not None:
             raise RESTORE_NAME_IN_USE()
+
+        def origins_of(name: str) -> tuple[StreamSource, ...]:
+            asset = self._catalog.stream(request.account, name)
+            return decode_spec(asset.assignment.spec).config.origins if asset else ()
+
+        if feeds_itself(config.name, config.origins, origins_of):
+            raise RESTORE_FAILED("its sources would form a cycle with those of another stream")
         self._streams.admit(request.account, config, request.quota)
         return config
 

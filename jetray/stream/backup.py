@@ -7,6 +7,7 @@ from functools import partial
 from itertools import compress
 
 from msgspec import Struct, json, msgpack
+from msgspec.structs import replace
 
 from jetray.backup.archive import encode_batch
 from jetray.backup.limits import ORPHAN_S, RUN_BYTES, RUN_MESSAGES, TRANSFERS
@@ -15,6 +16,7 @@ from jetray.protocol.backup_api import RESTORE_FAILED, SNAPSHOT_FAILED, Resume
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
+from jetray.protocol.stream_api import Predecessor
 from jetray.protocol.traffic import Request, Response
 from jetray.raft.entry import Kind
 from jetray.replica.machine import Port
@@ -23,8 +25,7 @@ from jetray.store.messages import Messages
 from jetray.store.run import RunHead, decode_head, decode_run, encode_run
 from jetray.stream import entries, marks
 from jetray.stream.bitmaps import below
-from jetray.stream.contents import Contents
-from jetray.stream.entries import Note, Skip
+from jetray.stream.entries import Note, Place, Skip
 from jetray.stream.feed import Feed
 from jetray.stream.feed_registry import Put
 from jetray.stream.feed_requests import check_consumers
@@ -33,6 +34,7 @@ from jetray.stream.jobs import Job, Sliced, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.notes import note_place, note_stored
 from jetray.stream.pending import Pending
+from jetray.stream.state import State
 from jetray.stream.writer import Writer
 
 
@@ -42,6 +44,7 @@ class Ending(Struct):
     last_seq: int
     consumers: list[tuple[ConsumerConfig, Resume]]
     max_consumers: int = -1  # the stream's own
+    places: dict[str, Place] = {}  # of its sources
 
 
 class _Snapshot(Struct):
@@ -55,14 +58,15 @@ class Backups:
     def __init__(
         self,
         port: Port,
-        contents: Contents,
+        state: State,
         feed: Feed,
         pending: Pending,
         writer: Writer,
         limits: Limits,
     ) -> None:
         self._port = port
-        self._contents = contents
+        self._state = state
+        self._contents = state.contents
         self._feed = feed
         self._pending = pending
         self._writer = writer
@@ -117,7 +121,13 @@ class Backups:
         self.tick()
         omitted = below(pinned.live, after_seq + 1)
         omitted.run_optimize()
-        extra = {"jetray_omitted": omitted.serialize()} if after_seq else {}
+        spec = contents.spec
+        itself = Predecessor(spec.created_ns, contents.last_seq, self._feed.registry.epoch)
+        extra = {
+            "jetray_omitted": omitted.serialize() if after_seq else None,
+            "jetray_places": self._state.places,
+            "jetray_predecessors": [*spec.predecessors, itself],
+        }
         return json.encode({"config": info["config"], "state": info["state"] | extra})
 
     def _read(self, name: str) -> bytes:
@@ -178,6 +188,11 @@ class Backups:
         if ending.last_seq > self._pending.last_seq:
             self._writer.command(Skip(ending.last_seq))
             self._pending.last_seq = ending.last_seq
+        if ending.places:
+            # `born` orders streams within one cluster, and this may be another.
+            places = {key: replace(place, born=0) for key, place in ending.places.items()}
+            self._writer.note.places = places
+            yield from self._writer.send(None)
         for count, (config, resume) in enumerate(ending.consumers, 1):
             if config.name not in consumers.puts:
                 consumers.put(Put(consumers.next_group(), config, port.now.wall_ns, "", resume))

@@ -32,7 +32,7 @@ class Leader:
         copying = Copying(port, state, pending, self._publishing.admission, writer)
         self._copier = Copier(port, state, copying, writer, self._intake)
         self._origin = Origin(port, state, feed)
-        self._requests = Requests(port, state.contents, feed, self._copier, pending, writer, limits)
+        self._requests = Requests(port, state, feed, self._copier, pending, writer, limits)
         self._upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
 
     def adopt(self, assignment: Assignment) -> None:

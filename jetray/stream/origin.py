@@ -1,5 +1,6 @@
 """A leader's answers to the streams that source or mirror its own: only what has applied."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
@@ -9,6 +10,7 @@ from xxhash import xxh32_hexdigest
 from jetray.protocol import errors
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
+from jetray.protocol.stream_api import Predecessor
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
 from jetray.stream.copy_letters import Copies, CopyAsk, CopyEnd, CopyEnded, CopyRefused
@@ -67,7 +69,7 @@ class Origin:
 
     @property
     def _identity(self) -> str:
-        return xxh32_hexdigest(b"%d" % self._contents.spec.created_ns)
+        return _identity_of(self._contents.spec.created_ns)
 
     def _serve(self, sender: Address, ask: CopyAsk, until_s: float) -> None:
         self._waiting.pop((sender, ask.key), None)
@@ -121,7 +123,7 @@ class Origin:
         elif not place.identity:  # the copier has been restored from a backup
             seq = place.seq if place.seq <= contents.last_seq else 0
         elif place.identity != identity:
-            seq = 0
+            seq = _agreed_seq(place, contents.spec.predecessors)
         else:
             seq = place.seq if place.epoch == registry.epoch else min(place.seq, registry.epoch_seq)
         return Place(seq, identity, registry.epoch, self._state.born)
@@ -142,6 +144,18 @@ class Origin:
         if stored and stored.same_stream(start):
             self._feed.holds.release(ask.holder.name, stored.seq)
         return True
+
+
+def _identity_of(created_ns: int) -> str:
+    return xxh32_hexdigest(b"%d" % created_ns)
+
+
+def _agreed_seq(place: Place, predecessors: Sequence[Predecessor]) -> int:
+    """Where a copier of an earlier stream goes on: at 0, unless this one was restored from that."""
+    for count, earlier in enumerate(predecessors):
+        if place.identity == _identity_of(earlier.created_ns) and place.epoch >= earlier.epoch:
+            return min(place.seq, *(each.last_seq for each in predecessors[count:]))
+    return 0
 
 
 def _precedes(own: Place, asked: Place) -> bool:

@@ -23,7 +23,6 @@ from jetray.replica.machine import Port
 from jetray.stream import gets, search
 from jetray.stream.backup import Backups
 from jetray.stream.bitmaps import below, oldest
-from jetray.stream.contents import Contents
 from jetray.stream.copier import Copier
 from jetray.stream.entries import Skip, removal
 from jetray.stream.feed import Feed
@@ -31,6 +30,7 @@ from jetray.stream.info import stream_info
 from jetray.stream.jobs import Background, Job, Sliced, Traffic, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.pending import Pending
+from jetray.stream.state import State
 from jetray.stream.step_down import step_down
 from jetray.stream.writer import Writer
 
@@ -53,7 +53,7 @@ class Requests:
     def __init__(
         self,
         port: Port,
-        contents: Contents,
+        state: State,
         feed: Feed,
         copier: Copier,
         pending: Pending,
@@ -61,12 +61,12 @@ class Requests:
         limits: Limits,
     ) -> None:
         self._port = port
-        self._contents = contents
+        self._contents = state.contents
         self._feed = feed
         self._copier = copier
         self._pending = pending
         self._writer = writer
-        self.backups = Backups(port, contents, feed, pending, writer, limits)
+        self.backups = Backups(port, state, feed, pending, writer, limits)
         self.background = Background(port, limits)
         self._begun: set[tuple[Address, int]] = set()  # direct gets that have sent a part
 

@@ -73,7 +73,7 @@ def test_a_summary_saved_by_an_editor_reads_the_same(source):
     ],
 )
 def test_edit_keeps_what_is_selected_and_the_last_sequence(source, tmp_path, options, seqs):
-    offline("edit", source, tmp_path / "new", *options)
+    offline("edit", source, tmp_path / "new", *options, *["--allow-empty"] * (not seqs))
     assert read_backup(tmp_path / "new") == [row for row in ROWS if row[0] in seqs]
     state = json.loads(offline("inspect", tmp_path / "new"))["state"]
     assert (state["messages"], state["first_seq"], state["last_seq"]) == (
@@ -130,7 +130,7 @@ def test_obfuscation_hides_the_words_and_keeps_the_shape(source, tmp_path):
     for name in "ab":
         offline("edit", source, tmp_path / name, "--obfuscate")
     rows, shown = read_backup(tmp_path / "a"), offline("inspect", tmp_path / "a")
-    for word in ("secret", "alice", "orders", "ORDERS", "billing"):
+    for word in ("secret", "alice", "orders", "ORDERS", "billing", "ustomer"):
         assert word not in f"{rows} {shown}"
     assert [[*row[:2], *map(len, row[2:])] for row in rows] == [
         [*row[:2], *map(len, row[2:])] for row in ROWS
@@ -139,14 +139,14 @@ def test_obfuscation_hides_the_words_and_keeps_the_shape(source, tmp_path):
     ((name, consumer),) = json.loads(shown)["consumers"].items()
     config = consumer["config"]
     assert (config["durable_name"], config["ack_policy"]) == (name, "explicit")
-    assert config["metadata"]["jetray.group.key"] == "header:Customer"
+    key_header = config["metadata"]["jetray.group.key"].removeprefix("header:").encode()
     assert [matches(config["filter_subject"].encode(), row[2]) for row in rows] == [
         True,
         False,
         True,
     ]
     assert headers.parse(rows[0][3]) == [
-        (b"Customer", rows[0][2].split(b".")[1]),
+        (key_header, rows[0][2].split(b".")[1]),
         (b"Nats-TTL", b"5s"),
     ]
 

@@ -64,7 +64,7 @@ TOUR = {
         ("jetray backup create ORDERS monday", "1 message"),
         ("jetray backup create ORDERS tuesday", "an increment of ORDERS"),
         ("jetray backup restore", "restored RESTORED: 1 message"),
-        ("jetray backup edit", "0 of 1 "),
+        ("jetray backup edit", "1 of 1 "),
     ],
     "scaling": [
         ("+nats stream add S --subjects s --defaults", "was created"),

@@ -1,0 +1,19 @@
+"""`jetray backup`: make and restore backups, and work on them with no server."""
+
+import click
+
+from jetray.cli.backup import creating, editing, reading, restoring
+
+
+@click.group(
+    commands=[
+        creating.create,
+        restoring.restore,
+        reading.inspect,
+        reading.verify,
+        reading.cat,
+        editing.edit,
+    ]
+)
+def backup() -> None:
+    """Back streams up, restore them, and look into or edit backups."""

@@ -1,0 +1,81 @@
+"""Which accounts a backup command can reach, and a connection to each."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jetray.backup.client import Server
+from jetray.cli.backup.output import failure
+from jetray.cli.target import Refused, Target
+from jetray.gateway.access import DEFAULT_ACCOUNT
+from jetray.gateway.account_tokens import SigningKey
+
+HOW_TO_REACH = (
+    "Run this where the cluster was started, without --server and with --data if need be, or log"
+    " in as a user of each account"
+)
+
+
+class Accounts(Struct, frozen=True):
+    target: Target
+    own: str = ""  # the login's; empty if it was not asked for, or the server is not jetray
+    stream_counts: dict[str, int] = {}  # of every account; empty for a user of just one
+    has_login: bool = True  # or the cluster's directory is the only way in
+
+    @classmethod
+    async def find(cls, target: Target) -> "Accounts":
+        try:
+            own, counts = await _ask(target)
+        except Refused:
+            if not is_owner(target):
+                raise
+            own, counts = await _ask(_logged_in_to(target, DEFAULT_ACCOUNT))
+            return cls(target, own, counts or {}, has_login=False)
+        if counts is None and is_owner(target):  # it was let in as the anonymous user
+            _, counts = await _ask(_logged_in_to(target, DEFAULT_ACCOUNT))
+        return cls(target, own, counts or {})
+
+    def check(self, accounts: list[str]) -> None:
+        """Raises an error that names those that cannot be reached, or do not exist."""
+        others = [name for name in accounts if name != self.own]
+        if others and not (self.target.access and self.stream_counts):
+            raise failure(f"this login cannot reach {_listed(others)}. {HOW_TO_REACH}")
+        if unknown := [name for name in others if name not in self.stream_counts]:
+            raise failure(f"the cluster's configuration lacks {_listed(unknown)}")
+
+    @asynccontextmanager
+    async def connect(self, account: str) -> AsyncIterator[Server]:
+        by_login = account == self.own and self.has_login
+        target = self.target if by_login else _logged_in_to(self.target, account)
+        async with target.connect() as session:
+            yield Server(session.client, target.timeout_s)
+
+    def title(self, account: str, stream: str) -> str:
+        return stream if account == self.own else f"{stream} in account {account}"
+
+
+def is_owner(target: Target) -> bool:
+    """Whether the cluster was found through its directory, and no particular user was named."""
+    login = target.login
+    if target.access is None or login.user or login.nkey:
+        return False
+    return target.token == target.access.token if target.token else not login.tlscert
+
+
+async def _ask(target: Target) -> tuple[str, dict[str, int] | None]:
+    async with target.connect() as session:
+        return await Server(session.client, target.timeout_s).accounts()
+
+
+def _logged_in_to(target: Target, account: str) -> Target:
+    assert target.access is not None
+    token = SigningKey(target.access.credentials.secret).token(account, time.time())
+    login = replace(target.login, user=None, password=None, nkey=None)
+    return replace(target, token=token, login=login)
+
+
+def _listed(accounts: list[str]) -> str:
+    return f"account{'s' * (len(accounts) > 1)} {', '.join(accounts)}"

@@ -1,0 +1,215 @@
+"""`jetray backup create`."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import click
+from msgspec import Struct
+
+from jetray.backup.archive import BadBackup
+from jetray.backup.client import BadBase, Refused, Server
+from jetray.backup.directory import REPLACED, Layer, is_backup
+from jetray.backup.outline import Outline, in_backup_order
+from jetray.backup.replacing import why_still_needed
+from jetray.backup.sets import Listing, account_directory, is_set, writing_set
+from jetray.backup.writing import writing
+from jetray.cli.backup import options
+from jetray.cli.backup.accounts import HOW_TO_REACH, Accounts
+from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
+from jetray.cli.tables import counted
+from jetray.cli.target import Target, with_target
+from jetray.protocol.api_json import is_valid_name
+from jetray.protocol.errors import STREAM_NOT_FOUND
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, required=True, metavar="STREAM DIR")
+@click.option("--all", "every", is_flag=True, help="Every stream, each into DIR/STREAM.")
+@click.option("--account", help="Of this account only.")
+@click.option(
+    "--since",
+    metavar="EARLIER_DIR",
+    type=options.Directory(exists=True),
+    help="Only what has changed since that backup or increment.",
+)
+@click.option("--consumers/--no-consumers", default=True, help="Include consumers.")
+@options.force
+@with_target
+def create(
+    target: Target,
+    arguments: tuple[str, ...],
+    every: bool,
+    account: str | None,
+    since: Path | None,
+    consumers: bool,
+    force: bool,
+) -> None:
+    """Back a stream up, as of one moment, while it goes on serving."""
+    if len(arguments) != (1 if every else 2):
+        raise click.UsageError("give a STREAM and a DIR, or --all and a DIR")
+    path = options.Directory(exists=False).convert(arguments[-1], None, None)
+
+    async def work() -> None:
+        accounts = await Accounts.find(target) if every or account else Accounts(target)
+        chosen = account or accounts.own
+        accounts.check([chosen])
+        saver = _Saver(accounts, consumers, force)
+        if every:
+            others = [] if account else _other_accounts(accounts)
+            return await saver.save_all(chosen, others, path, since)
+        if since and is_set(since):
+            raise BadBackup(f"{since} is a set of backups: pass --since {since / arguments[0]}")
+        async with accounts.connect(chosen) as server:
+            base = await Layer.open(since) if since else None
+            await saver.save(server, chosen, arguments[0], path, base)
+
+    run(work())
+
+
+def _other_accounts(accounts: Accounts) -> list[str]:
+    """Those with streams, beside the login's. It fails if they would be left out."""
+    counts = accounts.stream_counts
+    others = sorted(name for name, count in counts.items() if count and name != accounts.own)
+    if others and accounts.target.access is None:
+        raise failure(
+            f"nothing was saved, since this login cannot read every account. {HOW_TO_REACH}."
+            f" To save only its own, pass --account '{accounts.own}'. These would be left out:",
+            [f"{name}: {counted(counts[name], 'stream')}" for name in others],
+        )
+    return others
+
+
+class _Saver(Struct):
+    accounts: Accounts
+    consumers: bool
+    force: bool
+    saved: set[tuple[int, int]] = set()  # the directories, by device and inode
+    failures: list[str] = []
+
+    async def save(
+        self, server: Server, account: str, stream: str, path: Path, base: Layer | None
+    ) -> None:
+        if not is_valid_name(stream):
+            raise BadBackup(f"{stream!r} is not a stream's name")
+        async with writing(path, self.force, [base.path] if base else []) as draft:
+            if base and draft.old and draft.old.id in base.lineage:
+                raise BadBackup(f"{base.path} builds on {path}: write to another directory")
+            with bar(f"Backing up {stream}", None) as show:
+                await server.back_up(
+                    stream, draft, base, self.consumers, lambda n, of: show(completed=n, total=of)
+                )
+            draft.summary.account = account
+            reason = await why_still_needed(draft.old, draft.summary) if draft.old else ""
+            draft.keeps_old = bool(reason)
+        state, what = draft.summary.state, "an increment of " if base else ""
+        say(
+            f"{path}: {what}{stream}, {counted(state['messages'], 'message')},"
+            f" up to sequence {state['last_seq']}"
+        )
+        if reason:
+            note(f"the earlier backup is kept in {path / REPLACED}, because {reason}")
+
+    async def save_all(self, first: str, others: list[str], root: Path, since: Path | None) -> None:
+        """The first account's streams go in `root`, and each other's in a set within it."""
+        if since and not is_set(since):
+            raise BadBackup(f"{since} is not a set of backups, as `create --all` makes")
+        if since and root.exists() and root.samefile(since):
+            raise BadBackup(f"{root} is being read: write to another directory")
+        places = {first: Path()} | {name: Path(account_directory(name)) for name in others}
+        streams = {}
+        for account in places:
+            async with self.accounts.connect(account) as server:
+                streams[account] = await server.stream_names()
+        if not any(streams.values()):
+            whose = f"account {first}" if first else "this login's account"
+            raise BadBackup(f"nothing was saved, since {whose} has no streams")
+        async with AsyncExitStack() as sets:
+            for account, place in places.items():
+                listing = await sets.enter_async_context(
+                    writing_set(root / place, streams[account], self.force)
+                )
+                listing.accounts = others if account == first else []
+                async with self.accounts.connect(account) as server:
+                    await self._save_account(
+                        server,
+                        account,
+                        streams[account],
+                        root / place,
+                        since and since / place,
+                        listing,
+                    )
+        if self.failures:
+            count = counted(len(self.failures), "stream")
+            raise failure(f"{count} could not be saved; all others were", self.failures)
+
+    async def _save_account(
+        self,
+        server: Server,
+        account: str,
+        streams: list[str],
+        root: Path,
+        since: Path | None,
+        listing: Listing,
+    ) -> None:
+        listed: list[str] = []
+
+        def failed(stream: str, error: Exception) -> None:
+            title = self.accounts.title(account, stream)
+            if isinstance(error, Refused) and error.code == STREAM_NOT_FOUND.err_code:
+                return note(f"{title} has been deleted meanwhile")
+            has_earlier = (
+                _fits(stream) and is_backup(root / stream) and not self._has(root / stream)
+            )
+            (listed if has_earlier else listing.missing).append(stream)
+            earlier = "; its earlier backup stays" if has_earlier else ""
+            self.failures.append(f"{title}: {described(error)}{earlier}")
+
+        outlines = []
+        for stream in streams:
+            try:
+                outlines.append(Outline.of((await server.info(stream))["config"]))
+            except FAILURES as error:
+                failed(stream, error)
+        for stream in in_backup_order(outlines):
+            try:
+                await self._save_member(server, account, stream, root, since)
+                listed.append(stream)
+            except FAILURES as error:
+                failed(stream, error)
+        listing.streams = sorted(listed)
+
+    async def _save_member(
+        self, server: Server, account: str, stream: str, root: Path, since: Path | None
+    ) -> None:
+        """An increment if the earlier set allows one, and otherwise a full backup."""
+        if not _fits(stream):
+            raise BadBackup("no directory can have its name: back it up by itself")
+        path = root / stream
+        if self._has(path):  # as where file names ignore letter case
+            raise BadBackup(f"{path} is also another stream's directory: back it up by itself")
+        try:
+            await self.save(server, account, stream, path, since and await _base(since / stream))
+        except BadBase as error:
+            note(f"a full backup of {stream} follows, because {error.reason}")
+            await self.save(server, account, stream, path, None)
+        self.saved.add(_identity(path))
+
+    def _has(self, path: Path) -> bool:
+        return path.exists() and _identity(path) in self.saved
+
+
+async def _base(path: Path) -> Layer:
+    try:
+        return await Layer.open(path)
+    except BadBackup as error:
+        raise BadBase(str(error) if path.exists() else f"there is no {path}") from None
+
+
+def _fits(stream: str) -> bool:
+    """Whether the name is one that a directory within a set can have."""
+    return is_valid_name(stream) and "\0" not in stream
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

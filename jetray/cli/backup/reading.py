@@ -1,0 +1,143 @@
+"""`jetray backup inspect`, `verify` and `cat`."""
+
+import base64
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec import Struct, json
+
+from jetray.backup.archive import BadBackup
+from jetray.backup.directory import Backup, Layer, state_json
+from jetray.backup.outline import Outline
+from jetray.backup.sets import BackupSet, is_set, open_member
+from jetray.cli.backup import options
+from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
+from jetray.cli.tables import counted, print_json
+from jetray.protocol import headers
+from jetray.protocol.api_json import format_time
+from jetray.terminal import plain_json
+
+
+class Contents(Struct):
+    messages: int = 0
+    newest_ns: int = 0
+
+
+@click.command()
+@click.argument("directory", type=options.Directory(exists=True))
+def inspect(directory: Path) -> None:
+    """Show a backup's config, state and consumers, as JSON; or those of each in a set."""
+
+    async def work() -> None:
+        if not is_set(directory):
+            return print_json(await _inspected(directory))
+        found = await BackupSet.open(directory)
+        streams = {str(each): await _inspected(directory / each) for each in found.members}
+        print_json({"streams": streams, "missing": list(map(str, found.missing))})
+
+    run(work())
+
+
+@click.command()
+@options.sources
+@click.option("--all", "every", is_flag=True, help="It must be a set; otherwise it may be.")
+def verify(directories: tuple[Path, ...], every: bool) -> None:
+    """Read all of a backup, or of a set of them, and check it."""
+
+    async def verdict(backup: Backup) -> str:
+        messages = counted((await check(backup)).messages, "message")
+        return f"sound: {messages}, {counted(len(backup.head.consumers), 'consumer')}"
+
+    async def work() -> None:
+        if not (every or is_set(directories[-1])):
+            return say(await verdict(await Backup.open(directories)))
+        found = await BackupSet.open(directories[-1])
+        faults = [f"{each}: it could not be saved" for each in found.missing]
+        for member in found.members:
+            try:
+                say(f"{member}: {await verdict(await open_member(directories, member))}")
+            except FAILURES as error:
+                faults.append(f"{member}: {described(error)}")
+        if faults:
+            raise failure(
+                f"the set has no sound backup of {counted(len(faults), 'stream')}", faults
+            )
+        say(f"sound: {counted(len(found.members), 'stream')}")
+
+    run(work())
+
+
+@click.command()
+@options.sources
+@options.selecting
+def cat(directories: tuple[Path, ...], **selection: Any) -> None:
+    """Print a backup's messages, one JSON object a line."""
+    wanted = options.edit_of(selection)
+
+    async def work() -> None:
+        backup, count = await open_one(directories), 0
+        async for batch in backup.batches(lambda size: None):
+            batch = wanted.select(batch)
+            columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+            lines = json.Encoder().encode_lines(map(_shown, *columns))
+            if not lines.isascii() or b"\x7f" in lines:  # JSON escapes the other control codes
+                lines = plain_json(lines.decode()).encode()
+            sys.stdout.buffer.write(lines)
+            count += len(batch.seqs)
+        if not count:
+            note(f"selected none of {counted(backup.head.state.messages, 'message')}")
+
+    run(work())
+
+
+async def open_one(paths: Sequence[Path], otherwise: str = "") -> Backup:
+    """For commands that take the backup of one stream. `otherwise` ends the advice for a set."""
+    for path in filter(is_set, paths):
+        raise BadBackup(f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}")
+    return await Backup.open(paths)
+
+
+async def check(backup: Backup) -> Contents:
+    """Reads all of it. Raises `BadBackup`."""
+    Outline.of(backup.config)
+    found = Contents()
+    with bar(f"Checking {backup.layers[-1].path}", backup.size_bytes) as show:
+        async for batch in backup.batches(lambda size: show(advance=size)):
+            found.messages += len(batch.seqs)
+            found.newest_ns = max(found.newest_ns, *batch.times)
+    return found
+
+
+async def _inspected(path: Path) -> dict[str, Any]:
+    layer = await Layer.open(path)
+    head, summary = await layer.head(), layer.summary
+    shown = {"config": summary.config, "state": state_json(head.state), "consumers": head.consumers}
+    if summary.account:
+        shown["account"] = summary.account
+    if places := head.state.jetray_places:
+        shown["source_seqs"] = {key: place.seq for key, place in places.items()}
+    if summary.increment:
+        shown["increment_after_seq"] = summary.increment.after_seq
+    return shown
+
+
+def _shown(seq: int, time_ns: int, subject: bytes, block: bytes, payload: bytes) -> dict[str, Any]:
+    shown: dict[str, Any] = {"seq": seq, "time": format_time(time_ns), **_text("subject", subject)}
+    try:
+        fields: dict[str, list[str]] = {}
+        for name, value in headers.parse(block) if block else ():
+            fields.setdefault(name.decode(), []).append(value.decode())
+        shown |= {"headers": fields} if fields else {}
+    except UnicodeDecodeError:
+        shown |= _text("headers", block)
+    return shown | _text("payload", payload)
+
+
+def _text(name: str, value: bytes) -> dict[str, str]:
+    try:
+        return {name: value.decode()}
+    except UnicodeDecodeError:
+        return {f"{name}_base64": base64.b64encode(value).decode()}
