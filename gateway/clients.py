@@ -132,7 +132,9 @@ class Clients:
 
     def tick(self) -> None:
         total_bytes, most = 0, self.limits.max_total_pending
+        share_bytes = min(self.limits.max_pending, most // max(len(self.backlogged), 1))
         for outbox in sorted(self.backlogged, key=attrgetter("pending_bytes")):
+            outbox.stall_bytes = share_bytes // 2
             total_bytes += outbox.pending_bytes
             if total_bytes > most:
                 outbox.too_slow(f"over {most:,} bytes were waiting for all clients together")

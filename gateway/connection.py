@@ -22,6 +22,7 @@ from jetray.gateway.logins import Identity
 from jetray.gateway.outbox import Outbox
 from jetray.gateway.router import PUBLISHED, Round
 from jetray.gateway.spans import in_order, select
+from jetray.gateway.stalls import PublisherStalls, SubscriberStalls
 from jetray.gateway.subscriptions import Subscription, Subscriptions
 from jetray.gateway.window import Window
 from jetray.protocol import framing, headers
@@ -64,6 +65,7 @@ class Connection(asyncio.Protocol):
         self.options = Options()
         self.wants_info = False
         self.calls = 0  # to the API, under way
+        self.stalls = PublisherStalls(self.hold, self.release)
         self._clients = clients
         self._limits = limits = clients.limits
         self._parser = framing.Parser(limits.max_control_line, limits.max_payload)
@@ -82,6 +84,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.outbox = Outbox(cast(asyncio.Transport, transport), self._limits, self._cut_off)
+        self._imposed_stalls = SubscriberStalls(self.id, self.outbox, self._limits.max_stall_s)
         self.ip = (transport.get_extra_info("peername") or ("",))[0]
         self._loop = asyncio.get_running_loop()
         self.open = True
@@ -108,6 +111,7 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._clients.backlogged.discard(self.outbox)
+        self.outbox.stall_bytes = self._limits.max_pending // 2
 
     def close(self, error: str = "") -> None:
         """Say why, and give what was written a moment to be read."""
@@ -197,9 +201,11 @@ class Connection(asyncio.Protocol):
         self.out_bytes += size_bytes
         totals.out_msgs += count
         totals.out_bytes += size_bytes
-        self.outbox.write(
-            framing.format_messages(batch.subjects, batch.replies, blocks, batch.payloads, spans)
-        )
+        data = framing.format_messages(batch.subjects, batch.replies, blocks, batch.payloads, spans)
+        if self.outbox.write(data):
+            publisher = parcel.origin.stalls if parcel.origin else parcel.remote_origin
+            if publisher is not None:
+                self._imposed_stalls.wrote(len(data), publisher)
 
     def no_responders(self, subject: bytes, reply: bytes) -> None:
         if not reply or not self.options.no_responders:

@@ -15,6 +15,7 @@ from jetray.gateway.index import Parcel
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
+from jetray.gateway.peer_letters import Stall
 from jetray.gateway.peers import Peers
 from jetray.gateway.reception import ApiFactory, Reception
 from jetray.gateway.remotes import Remotes
@@ -62,6 +63,7 @@ class Gateway:
             self._full,
             settings.limits,
             self._urls_changed,
+            self._stall,
         )
         self._clients = Clients(address, settings, accounts, leaders, self._peers)
         self.desk = Desk(address, post, self._clients, inflow)
@@ -119,11 +121,12 @@ class Gateway:
 
     def status(self) -> GatewayStatus:
         clients = self._clients
+        stalled = sum(each.stalls.active for each in clients.connections.values())
         return GatewayStatus(
             url=self.url,
             connections=len(clients.connections),
             subscriptions=self._accounts.subscriptions,
-            paused_connections=sum(window.waiting for window in self._full),
+            paused_connections=sum(window.waiting for window in self._full) + stalled,
             peers=self._peers.known(),
             routes=len(self.routes.all()),
             lame_duck=clients.lame_duck,
@@ -190,6 +193,10 @@ class Gateway:
         self.routes.drop(actor)
         self._watches.forget_actor(actor)
         self.desk.link_broke(actor)
+
+    def _stall(self, gateway: Address, stall: Stall) -> None:
+        if publisher := self._clients.connections.get(stall.client):
+            publisher.stalls.stall((gateway, stall.subscriber), stall.seconds)
 
     def _urls_changed(self) -> None:
         self._clients.urls_changed()

@@ -15,6 +15,7 @@ from jetray.protocol.framing import Batch, Span
 
 if TYPE_CHECKING:
     from jetray.gateway.connection import Connection
+    from jetray.gateway.stalls import RemotePublisher
 
 # The kinds of outlet, as bits. Within one read they are served in this order, so a pull sees the
 # acks before it, and an API call all that came before it.
@@ -32,6 +33,7 @@ class Parcel(Struct, gc=False):
     batch: Batch
     keys: list[bytes]  # what it is routed by; mostly the very list of its subjects
     origin: "Connection | None" = None
+    remote_origin: "RemotePublisher | None" = None
 
 
 class Outlet(Protocol):

@@ -1,6 +1,8 @@
 """The gateway's limits. Where nats-server has the same one, the name and default are its own."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 TICK_S = 0.25  # between looks at deadlines that need not be exact
 TURN_S = 0.004  # spent on one connection before the others get their turn
@@ -14,6 +16,9 @@ TURN_CHECKS = 512  # of one client's messages against its permissions in one go
 CACHED_SUBJECTS = 8_192  # matches remembered per account
 LISTEN_BACKLOG = 4_096
 LINGER_S = 2.0  # for a closing connection's last bytes to be read
+
+STALL_BYTES_PER_S = 4 << 20  # the least that a subscriber's publishers are slowed to, together
+STALL_POLL_S = 0.005  # between looks at whether it has caught up
 
 PASSWORD_CHECKS = 32  # of bcrypt hashes under way; past it, a login is refused
 OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest go
@@ -45,6 +50,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_pending: int = 64 << 20  # bytes that wait for one client to read them
     max_total_pending: int = 1 << 30  # for all clients together; jetray's own
     write_deadline_s: float = 10.0  # for a client with bytes waiting to read any
+    # That publishers wait for a subscriber that reads nothing; jetray's own.
+    max_stall_s: Annotated[float, Meta(ge=0)] = 2.0
     ping_interval_s: float = 120.0
     ping_max: int = 2
     auth_timeout_s: float = 2.0

@@ -19,6 +19,7 @@ class Outbox:
         self.open = True
         self._limits = limits
         self.too_slow = too_slow
+        self.stall_bytes = limits.max_pending // 2  # with more waiting, publishers are stalled
         self._written = 0
         self._progress = (0, 0.0)  # how much the client had read, and when that last grew
 
@@ -26,14 +27,26 @@ class Outbox:
     def pending_bytes(self) -> int:
         return self.transport.get_write_buffer_size()
 
-    def write(self, data: bytes | bytearray) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return self.open and self.pending_bytes > self.stall_bytes
+
+    @property
+    def unread_for_s(self) -> float:
+        """How long the client has read nothing of its backlog."""
+        return monotonic() - self._progress[1]
+
+    def write(self, data: bytes | bytearray) -> bool:
+        """Returns whether the client is now behind."""
         transport = self.transport
         if not self.open or transport.is_closing():
-            return
+            return False
         self._written += len(data)
         transport.write(data)
-        if transport.get_write_buffer_size() > self._limits.max_pending:
+        pending_bytes = transport.get_write_buffer_size()
+        if pending_bytes > self._limits.max_pending:
             self.too_slow(f"over {self._limits.max_pending:,} bytes were waiting for it")
+        return pending_bytes > self.stall_bytes
 
     def start_deadline(self) -> None:
         self._progress = self._written - self.pending_bytes, monotonic()

@@ -46,6 +46,15 @@ class Forwarded(_PeerLetter, tag="Forwarded"):
     replies: list[bytes]
     headers: list[bytes]
     payloads: list[bytes]
+    client: int = 0  # the sender's connection that published them, if one did
+
+
+class Stall(_PeerLetter, tag="Stall"):
+    """Read nothing from a client for this long, since the sender's subscriber is behind."""
+
+    client: int
+    subscriber: int
+    seconds: float  # 0 ends the stall
 
 
 class Ask(_PeerLetter, tag="Ask"):
@@ -60,4 +69,4 @@ class Done(_PeerLetter, tag="Done"):
     id: int
 
 
-PeerLetter = Hello | Presence | Wishes | Forwarded | Ask | Done | Probe | Receipt
+PeerLetter = Hello | Presence | Wishes | Forwarded | Stall | Ask | Done | Probe | Receipt

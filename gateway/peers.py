@@ -17,10 +17,20 @@ from jetray.gateway.accounts import Accounts, Wish
 from jetray.gateway.index import PEER, Parcel
 from jetray.gateway.inflow import Inflow
 from jetray.gateway.leaders import Leaders
-from jetray.gateway.peer_letters import Ask, Done, Forwarded, Hello, PeerLetter, Presence, Wishes
+from jetray.gateway.peer_letters import (
+    Ask,
+    Done,
+    Forwarded,
+    Hello,
+    PeerLetter,
+    Presence,
+    Stall,
+    Wishes,
+)
 from jetray.gateway.pull_inboxes import Subscriber
 from jetray.gateway.router import FORWARDED
 from jetray.gateway.spans import cut, merge, select
+from jetray.gateway.stalls import RemotePublisher
 from jetray.gateway.window import Window
 from jetray.protocol.framing import Batch, Span
 from jetray.protocol.letters import Address, Channel, Letter, Post
@@ -63,7 +73,8 @@ class Peer:
         batch = select(parcel.batch, parts)
         to = None if parcel.keys is parcel.batch.subjects else cut(parcel.keys, parts)
         columns = batch.subjects, batch.replies, batch.headers, batch.payloads
-        size_bytes = self.send(Forwarded(parcel.account, placed, to, *columns))
+        client = parcel.origin.id if parcel.origin is not None else 0
+        size_bytes = self.send(Forwarded(parcel.account, placed, to, *columns, client))
         self.flow.spend(size_bytes, len(batch.subjects))
 
     def set_share(self, accounts: Accounts, wish: Wish, share: int) -> None:
@@ -96,6 +107,7 @@ class Peers:
         full: set[Window],
         limits: fixed.Limits,
         urls_changed: Callable[[], None],
+        stall: Callable[[Address, Stall], None],
     ) -> None:
         self.full = full
         self.pull_inboxes = leaders.pull_inboxes
@@ -106,6 +118,7 @@ class Peers:
         self._inflow = inflow
         self._limits = limits
         self._urls_changed = urls_changed
+        self._stall = stall
         self._url = ""
         self._peers: dict[Address, Peer] = {}
         self._changed: dict[Wish, None] = {}
@@ -194,11 +207,13 @@ class Peers:
         if not peer.up:
             self._greet(peer)
         match _decode(letter.data):
-            case Forwarded(account, spans, to, subjects, replies, headers, payloads):
-                parcel = Parcel(
-                    account, Batch(subjects, replies, headers, payloads), to or subjects
-                )
+            case Forwarded(account, spans, to, subjects, replies, headers, payloads, client):
+                batch = Batch(subjects, replies, headers, payloads)
+                publisher = RemotePublisher(peer.send, client) if client else None
+                parcel = Parcel(account, batch, to or subjects, None, publisher)
                 self._inflow.route(parcel, FORWARDED, [*spans])
+            case Stall() as stall:
+                self._stall(peer.address, stall)
             case Wishes() as wishes:
                 self._hear(peer, wishes)
             case Ask(id_, group, revision) if group:

@@ -35,7 +35,7 @@ class GatewayStatus(Struct, frozen=True, kw_only=True):
     total_connections: int
     subscriptions: int
     slow_consumers: int
-    paused_connections: int  # not read, because a leader or another gateway is behind
+    paused_connections: int  # not read, because a leader, a gateway or a subscriber is behind
     in_msgs: int
     in_bytes: int
     out_msgs: int

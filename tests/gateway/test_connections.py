@@ -127,7 +127,7 @@ async def test_the_error_arrives_though_more_was_sent_behind_the_fault():
         {"write_deadline_s": 0.01},
     ],
 )
-async def test_a_slow_consumer_is_cut_off_and_stalls_nobody(limit):
+async def test_a_slow_consumer_is_cut_off_and_its_publisher_goes_on(limit):
     async with Rig(**limit) as rig:
         (gateway,), publisher = rig.running, await rig.raw()
         with never_reading(rig.port, b"big"):
