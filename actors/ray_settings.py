@@ -6,6 +6,7 @@ COMMON = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or workers would start through `uv run`
     "RAY_COLOR_PREFIX": "0",  # commands escape control codes, and so would show Ray's colours
+    "RAY_DEDUP_LOGS": "0",  # or Ray would hide a worker's lines that differ only in their numbers
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # Ray must not pick a replica to kill
     # A late answer to a health check must not cost a node its actors. jetray judges by its links.

@@ -15,6 +15,7 @@ from unittest import mock
 import click
 from msgspec.structs import replace
 
+from jetray.actors import ray_settings
 from jetray.actors.private_ray import private_ray
 from jetray.cli.target import Duration, Target, with_target
 from jetray.terminal import log_to_stderr
@@ -88,7 +89,8 @@ def run(
     try:
         login = replace(target.login, token=target.token)
         settings = Settings(servers=target.urls, login=login, resources=amounts, **options)
-        os.environ["RAY_COLOR_PREFIX"] = "0"  # its colour codes would be shown escaped
+        for name in ("RAY_COLOR_PREFIX", "RAY_DEDUP_LOGS"):  # how Ray shows the workers' logs
+            os.environ[name] = ray_settings.COMMON[name]
         with ExitStack() as stack:
             _start_ray(address, working_dir is not None, stack)
             Pool(_load(handler), settings).run()
