@@ -178,15 +178,26 @@ async def skip(session: Session, names: str, key: str, sequence: int) -> None:
 @group.command()
 @_about_a_group
 @click.option("--key", default="", help="Only this key's.")
-async def replay(session: Session, names: str, key: str) -> None:
-    """Send dead letters back to their stream, in order, and delete them."""
-    done, count = Replayed(0, 1, 0), 0
+@click.option(
+    "--republish",
+    is_flag=True,
+    help="Store them in the stream as new messages, which every consumer gets.",
+)
+async def replay(session: Session, names: str, key: str, republish: bool) -> None:
+    """Deliver a consumer's dead letters to it again. Each is deleted once it is acked."""
+    done, count, skipped = Replayed(0, 1, 0), 0, 0
     try:
         while done.next_seq:
-            request = ReplayRequest(key, done.next_seq, done.upto_seq)
+            request = ReplayRequest(key, done.next_seq, done.upto_seq, republish)
             done = await session.request(f"$JETRAY.GROUP.REPLAY.{names}", Replayed, request)
-            count += done.replayed
+            count, skipped = count + done.replayed, skipped + done.skipped
     except click.ClickException as error:
-        advice = "Some may have gone back already. Running this again is safe."
+        advice = "Some may have been replayed already. Running this again is safe."
         raise click.ClickException(f"{error.message}\n{advice}") from None
-    click.echo(f"Dead letters sent back: {count:,}.")
+    click.echo(f"Dead letters {'republished' if republish else 'queued for delivery'}: {count:,}.")
+    if skipped:
+        raise click.ClickException(
+            f"Dead letters left in their stream: {skipped:,}. Either the consumer has their"
+            " messages unfinished, or their sequences are not from this stream as it is now."
+            " Try again later, or use --republish."
+        )

@@ -5,10 +5,13 @@ from jetray.consumer.state import State
 
 
 def backed_up(state: State, max_deliver: int) -> ConsumerState:
-    """A message that has used up its deliveries is listed as redelivered, and not as pending."""
+    """A message that has used up its deliveries is listed as redelivered, and not as pending.
+
+    Replays are left out. Their dead letters are still in their stream, and can be replayed again.
+    """
     holds = state.holds
     parked = {seq: Parked(holds.held[seq][0], reason) for seq, reason in holds.parked.items()}
-    pending = {seq: Pending(*state.delivery_of(seq)) for seq in state.pending}
+    pending = {seq: Pending(*state.delivery_of(seq)) for seq in state.pending_originals}
     pending |= dict.fromkeys(holds.skipped, Pending(state.delivery, state.clock_ns))
     for seq in holds.void:  # acked or gone, and kept only to shut its key
         if seq not in parked:

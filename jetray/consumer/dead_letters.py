@@ -11,7 +11,7 @@ from math import inf
 from pyroaring import BitMap64
 
 from jetray.consumer import limits, steps
-from jetray.consumer.recall import Recall
+from jetray.consumer.recall import Recall, Recalls
 from jetray.consumer.tenure import Tenure
 from jetray.protocol import dead_letters
 from jetray.protocol.api_json import format_time
@@ -39,7 +39,7 @@ class DeadLetters:
         end_loop: Callable[[BitMap64], None],
     ) -> None:
         """`acknowledge` gets those that are stored, and `end_loop` those with too many hops."""
-        self.unsent = Recall()
+        self.unsent = Recalls(tenure.state.replays.seqs)
         self.problem = ""  # why the last one was not stored
         self._tenure = tenure
         self._acknowledge = acknowledge
@@ -58,7 +58,7 @@ class DeadLetters:
 
     def rebuild(self) -> None:
         state = self._tenure.state
-        self.unsent, self._sent, self._stored = Recall(), {}, BitMap64()
+        self.unsent, self._sent, self._stored = Recalls(state.replays.seqs), {}, BitMap64()
         self.discard([seq for seq in self._confirmations if seq not in state.dying])
         if state.dying:
             self._send_after_commit(list(state.dying))
@@ -109,7 +109,8 @@ class DeadLetters:
             self._sent, self._retry_s, self._refused = {}, inf, False
             self._pause_s = min(2 * self._pause_s, limits.LONGEST_RETRY_S)
             self._attempts += 1
-        self._publish()
+        self._publish(self.unsent.originals)
+        self._publish(self.unsent.replays)
         port.wake(self._retry_s)
 
     def _send_after_commit(self, seqs: list[int]) -> None:
@@ -119,9 +120,9 @@ class DeadLetters:
         self.unsent.add(filter(self._tenure.state.dying.__contains__, seqs))
         self._tenure.port.wake(self._tenure.port.now.mono_s)
 
-    def _publish(self) -> None:
+    def _publish(self, unsent: Recall) -> None:
         tenure, port, spec = self._tenure, self._tenure.port, self._tenure.spec
-        batch = self.unsent.peek(self.room)
+        batch = unsent.peek(self.room)
         if not batch.seqs:
             return
         hops = zip(batch.seqs, map(dead_letters.hops, batch.headers), strict=True)
@@ -129,10 +130,10 @@ class DeadLetters:
             self._end_loop(looping)
             port.wake(port.now.mono_s)
             return
-        self.unsent.discard(batch.seqs)
+        unsent.discard(batch.seqs)
         prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
         deaths = zip(batch.seqs, batch.times, strict=True)
-        replies = [b"%b.%d.%d.%d" % (prefix, tenure.state.starts, *each) for each in deaths]
+        replies = [b"%b.%b" % (prefix, self._death(*each, b".")) for each in deaths]
         self._sent.update(zip(replies, batch.seqs, strict=True))
         self._retry_s = min(self._retry_s, port.now.mono_s + self._pause_s)
         blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))
@@ -154,6 +155,15 @@ class DeadLetters:
         ]
         if state.keyed and (key := state.holds.held[seq][0]):
             fields.append((b"Jetray-Key", quoted(key)))
-        # The time tells apart two messages that had one sequence, before and after a recovery.
-        message_id = f"{tenure.port.address.box}:{state.starts}:{seq}:{time_ns}".encode()
+        message_id = b"%b:%b" % (tenure.port.address.box.encode(), self._death(seq, time_ns, b":"))
         return dead_letters.dead(original, message_id, fields)
+
+    def _death(self, seq: int, time_ns: int, separator: bytes) -> bytes:
+        """Names this failure of a message, which may fail again after a reset or a replay.
+
+        The time tells apart two messages that had one sequence, before and after a recovery.
+        """
+        state = self._tenure.state
+        name = separator.join([b"%d" % state.starts, b"%d" % seq, b"%d" % time_ns])
+        earlier = state.replays.earlier_deliveries(seq)
+        return b"%b-%d" % (name, earlier) if earlier else name

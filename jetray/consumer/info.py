@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.pulls import PullOutlet
 from jetray.consumer.push import PushOutlet
 from jetray.consumer.tenure import Tenure
@@ -11,7 +12,7 @@ from jetray.protocol.consumer_api import LARGEST_SEQ, config_json
 
 
 def consumer_info(
-    tenure: Tenure, outlet: PullOutlet | PushOutlet, backlog: int, dead_letter_problem: str
+    tenure: Tenure, outlet: PullOutlet | PushOutlet, backlog: int, outcomes: Outcomes
 ) -> dict[str, Any]:
     port, state, config = tenure.port, tenure.state, tenure.config
     info: dict[str, Any] = {
@@ -24,7 +25,7 @@ def consumer_info(
         "num_ack_pending": len(state.pending),
         "num_redelivered": len(state.redelivered),
         "num_waiting": outlet.waiting.count if isinstance(outlet, PullOutlet) else 0,
-        "num_pending": backlog,
+        "num_pending": backlog + len(state.waiting_replays),
         "cluster": cluster_info(port.view()),
         "ts": format_time(port.now.wall_ns),
     }
@@ -35,11 +36,14 @@ def consumer_info(
         info["priority_groups"] = [outlet.priority.shown()]
     if (left_ns := config.pause_until_ns - port.now.wall_ns) > 0:
         info |= {"paused": True, "pause_remaining": min(left_ns, LARGEST_SEQ)}
-    if dead_letter_problem:
-        info["jetray"] = {
-            "dead_letters_waiting": len(state.dying),
-            "dead_letter_error": dead_letter_problem,
-        }
+    ours = {
+        "dead_letters_waiting": len(state.dying) if outcomes.dead_letters.problem else 0,
+        "dead_letter_error": outcomes.dead_letters.problem,
+        "replays": len(state.replays.seqs),
+        "replay_error": outcomes.replay_source.problem,
+    }
+    if shown := {name: value for name, value in ours.items() if value}:
+        info["jetray"] = shown
     return info
 
 

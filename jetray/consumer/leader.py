@@ -20,15 +20,15 @@ from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.pulls import PullOutlet
 from jetray.consumer.push import PushOutlet
 from jetray.consumer.releases import Releases
+from jetray.consumer.replay_requests import queue_replays
 from jetray.consumer.requests import Requests
-from jetray.consumer.revivals import Revivals
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Start
 from jetray.consumer.supply import Supply
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
-from jetray.protocol.dead_letters import REVIVE
+from jetray.protocol.dead_letters import QUEUE
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import (
     Acks,
@@ -42,7 +42,17 @@ from jetray.protocol.traffic import (
     ToMachine,
     Undelivered,
 )
-from jetray.stream.feed_letters import Changed, Done, Fetched, News, Opened, Position, Sync, Terms
+from jetray.stream.feed_letters import (
+    Changed,
+    DeadLettersDone,
+    Done,
+    Fetched,
+    News,
+    Opened,
+    Position,
+    Sync,
+    Terms,
+)
 
 
 class Leader:
@@ -59,9 +69,9 @@ class Leader:
         self._outcomes = Outcomes(tenure, self._take_other)
         self._supply: Supply | Grants = Supply(tenure, self._source, self._outcomes)
         self._releases = Releases(tenure, self._errands)
-        self._revivals = Revivals(tenure)
         self._lifetime = Lifetime(tenure, self._errands)
         self._requests = Requests(tenure, self._syncs, self, 2 * given.sync_s)
+        self._requests.actions[QUEUE] = self._queue_replays
         self._outlet: PullOutlet | PushOutlet = PullOutlet(tenure, self._supply, self._syncs)
         self._acks: dict[Address, Acks] = {}  # of this loop turn, which are taken together
         self._doubting = False
@@ -77,7 +87,7 @@ class Leader:
                 earlier.replies += message.replies
                 earlier.payloads += message.payloads
         elif isinstance(message, Request):
-            (self._revivals if message.action == REVIVE else self._requests).take(gateway, message)
+            self._requests.take(gateway, message)
         elif isinstance(message, Undelivered):
             if isinstance(outlet, PullOutlet):
                 outlet.depart(gateway, message.inboxes)
@@ -96,9 +106,13 @@ class Leader:
         elif isinstance(message, Departed):
             outlet.depart(gateway, message.inboxes)
 
-    def receive(self, sender: Address, letter: Opened | News | Fetched | Changed | Done) -> None:
+    def receive(
+        self, sender: Address, letter: Opened | News | Fetched | Changed | Done | DeadLettersDone
+    ) -> None:
         if isinstance(letter, Done):
             self._errands.finish(sender, letter)
+        elif isinstance(letter, DeadLettersDone):
+            self._outcomes.replay_source.receive(letter)
         elif isinstance(letter, Changed):
             self._source.begin()
         else:
@@ -120,8 +134,11 @@ class Leader:
             self._outlet.tick()
             outcomes.expire()
             outcomes.dead_letters.flush()
-            source.fetch(outcomes.dead_letters.unsent, limits.DEAD_LETTERS_IN_FLIGHT)
+            unsent, replay_source = outcomes.dead_letters.unsent, outcomes.replay_source
+            source.fetch(unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
+            replay_source.fetch(unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
             self._dispatch()
+            replay_source.flush()
             outcomes.leases.set_alarm()
             if tenure.config.inactive_threshold:
                 self._lifetime.check_use(self._outlet.in_use, self._kept_until_s())
@@ -173,6 +190,8 @@ class Leader:
         self._lifetime.configured(news=new or not first)
         self._releases.start_over()
         self._outcomes.rebuild()
+        matching = state.replays.seqs & self._source.backlog.seqs
+        self._outcomes.cancel_replays(matching, "A new filter matches its original")
         if not first and terms.config.deliver_subject != old.deliver_subject:
             self._outcomes.expire_all()
 
@@ -190,8 +209,8 @@ class Leader:
     def info(self) -> dict[str, Any]:
         self._lifetime.shown()
         self._outcomes.expire()
-        backlog, problem = len(self._source.backlog.seqs), self._outcomes.dead_letters.problem
-        return consumer_info(self.tenure, self._outlet, backlog, problem)
+        backlog = len(self._source.backlog.seqs)
+        return consumer_info(self.tenure, self._outlet, backlog, self._outcomes)
 
     def reset(self, seq: int) -> None:
         self.tenure.record(Start(seq - 1))
@@ -228,8 +247,10 @@ class Leader:
     def _reassured(self, position: Position) -> None:
         self._doubting = False
 
+    def _queue_replays(self, body: bytes) -> dict[str, Any]:
+        return queue_replays(self.tenure, self._source, self._outcomes, body)
+
     def _take_other(self, subject: bytes, payload: bytes) -> None:
-        self._revivals.answered(subject, payload)
         if isinstance(self._outlet, PushOutlet):
             self._outlet.flow(subject)
 

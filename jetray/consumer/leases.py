@@ -29,7 +29,8 @@ class Leases:
         state = self._tenure.state
         if not state.pending:
             return -inf
-        return self._tenure.mono_s(max(self._latest_ns, self._run_due_ns(state.runs[-1])))
+        run_ns = self._run_due_ns(state.runs[-1]) if state.runs else 0  # a replay is in no run
+        return self._tenure.mono_s(max(self._latest_ns, run_ns))
 
     def rebuild(self) -> None:
         self._passed, self._timers, self._latest_ns = 0, [], 0

@@ -20,6 +20,7 @@ SYNC_WAITERS = 65_536  # requests that wait for the stream's read index
 PULL_BYTES = 4096  # of one pull request
 REASON_BYTES = 1024  # kept of the reason given for terminating a message
 DEAD_LETTERS_IN_FLIGHT = 256
+MOST_REPLAYS = 65_536  # unfinished, for one consumer
 
 KEYS_AT_ONCE = 4096  # messages whose keys a group asks for
 TURN_LEASES = 256  # that a group ends, as overdue, in one loop turn
@@ -32,6 +33,7 @@ RATE_BURST_BYTES = 1 << 20
 FIRST_RETRY_S = 0.1
 RETRY_S = 0.3
 LONGEST_RETRY_S = 2.0
+REPLAY_STALL_S = 1.0  # that other messages wait for a replay's dead letter to be read
 WATCH_RETRY_S = 0.5  # for a gateway to say whether anyone listens to a push consumer
 LINGER_S = 2.0  # after the last demand, before what was read ahead is let go
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused

@@ -8,19 +8,25 @@ from jetray.consumer import acks, limits, steps
 from jetray.consumer.acks import Delivery
 from jetray.consumer.dead_letters import MAX_DELIVER, TOO_MANY_HOPS, DeadLetters, terminated
 from jetray.consumer.leases import Leases
-from jetray.consumer.recall import Recall
+from jetray.consumer.recall import Recall, Recalls
+from jetray.consumer.replay_source import ReplaySource
+from jetray.consumer.replays import Replay
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import NEXT, Acks
 from jetray.stream.bitmaps import between
 
-_DROPPED = "Message deleted by stream limits"
+DROPPED = "Message deleted by stream limits"
+_DEAD_LETTER_GONE = "Its dead letter was deleted before the replay was finished"
 
 
 class Outcomes:
     def __init__(self, tenure: Tenure, other: Callable[[bytes, bytes], None]) -> None:
         """`other` gets what is no ack."""
-        self.due = Recall()  # for redelivery
+        self._replays = tenure.state.replays
+        self.due = Recalls(self._replays.seqs)  # for redelivery
+        self.waiting_replays = Recall()  # outside a group
+        self.replay_source = ReplaySource(tenure, self._lose_replays)
         self.leases = Leases(tenure)
         self.dead_letters = DeadLetters(tenure, self._acknowledge, self._end_loop)
         self._tenure = tenure
@@ -28,7 +34,13 @@ class Outcomes:
 
     def rebuild(self) -> None:
         """Work out afresh, from the state and the config, what is due and when."""
-        self.due = Recall()
+        self.due, self.waiting_replays = Recalls(self._replays.seqs), Recall()
+        self.replay_source.start_over()
+        if not self._tenure.config.dead_letter:
+            self.cancel_replays(self._replays.seqs.copy(), "The consumer has no dead letters")
+        if not self._tenure.config.group_key:
+            pending = self._tenure.state.pending
+            self.waiting_replays.add(seq for seq in self._replays.by_seq if seq not in pending)
         if self._tenure.state.dying and not self._tenure.config.dead_letter:
             self._keep(dict(self._tenure.state.dying))
         self.leases.rebuild()
@@ -37,7 +49,7 @@ class Outcomes:
     def take(self, gateway: Address, letter: Acks) -> None:
         tenure = self._tenure
         seqs = None
-        if not tenure.config.sample_freq:
+        if not tenure.config.sample_freq and not self._replays.seqs:
             seqs = acks.plain_acks(letter.subjects, letter.payloads)
         if not seqs or 0 in seqs or seqs.max() > tenure.state.cursor:
             self._take_singly(gateway, letter)
@@ -60,9 +72,25 @@ class Outcomes:
             tenure.record(steps.Undeliver(seqs, tenure.clock_ns))
             self.due.add(seqs)
 
-    def forget(self, gone: BitMap64) -> None:
+    def add_replays(self, replays: dict[int, Replay]) -> None:
+        new = [seq for seq in replays if seq not in self._replays.by_seq]
+        self._tenure.record(steps.QueueReplays(replays))
+        self._enqueue_replays(new)
+
+    def cancel_replays(self, seqs: BitMap64, reason: str) -> None:
+        """End these replays, and leave their dead letters where they are."""
+        if not seqs:
+            return
+        waiting = seqs - self._tenure.state.pending
+        self.forget(seqs - waiting, reason)
+        if waiting:
+            self._advise_ended(waiting, reason)
+            self._dequeue_replays(waiting)
+            self._tenure.record(steps.Forget(waiting))
+
+    def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
         state = self._tenure.state
-        self._advise_ended(gone & state.pending)
+        self._advise_ended(gone & state.pending, reason)
         self._forget((gone & state.pending) | (gone & state.exhausted))
 
     def expire(self) -> None:
@@ -76,6 +104,24 @@ class Outcomes:
         self.due.discard(seqs)
         self.leases.retimed(seqs)
 
+    def replays_delivered(self, seqs: list[int]) -> None:
+        self._tenure.record(steps.DeliverReplays(seqs, self._tenure.clock_ns))
+        self.waiting_replays.discard(seqs)
+        self.leases.retimed(seqs)
+
+    def _enqueue_replays(self, seqs: list[int]) -> None:
+        self.waiting_replays.add(seqs)
+
+    def _dequeue_replays(self, seqs: BitMap64) -> None:
+        self.waiting_replays.discard(seqs)
+
+    def _lose_replays(self, seqs: BitMap64) -> None:
+        self.cancel_replays(seqs, _DEAD_LETTER_GONE)
+
+    def _finish_replays(self, seqs: BitMap64) -> None:
+        if self._replays.seqs and (finished := seqs & self._replays.seqs):
+            self._tenure.record(steps.FinishReplays(finished))
+
     def _answers(self, letter: Acks) -> Iterator[tuple[Delivery, bytes, bytes]]:
         """Those that are about a delivery, each with its reply subject and its payload."""
         columns = letter.subjects, letter.replies, letter.payloads
@@ -84,6 +130,10 @@ class Outcomes:
             if delivery is None:
                 self._other(subject, payload)
                 self.dead_letters.answered(subject, payload)
+            elif replay := self._replays.by_seq.get(delivery.seq):
+                if delivery.deliveries <= replay.deliveries:
+                    delivery.seq = 0  # it answers a delivery from before the dead letter
+                yield delivery, reply, payload
             elif 0 < delivery.seq <= self._tenure.state.cursor:
                 yield delivery, reply, payload
 
@@ -91,6 +141,7 @@ class Outcomes:
         tenure, state = self._tenure, self._tenure.state
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
+        last_acked = 0  # a consumer sequence
         for delivery, reply, payload in self._answers(letter):
             seq = delivery.seq
             leased = seq in state.pending and seq not in state.dying and seq not in acked
@@ -98,6 +149,7 @@ class Outcomes:
                 if leased:
                     self._sample(delivery)
                 acked.add(seq)
+                last_acked = max(last_acked, delivery.consumer_seq if seq else 0)
             elif payload.startswith(acks.TERM):
                 if seq not in acked and self._terminate(delivery, payload):
                     acked.add(seq)
@@ -112,22 +164,39 @@ class Outcomes:
             if reply:
                 tenure.outbox.receipts.add(gateway, [reply])
         if acked:
-            self._acknowledge(self._covered(acked))
+            self._acknowledge(self._covered(acked) | self._replays_covered(last_acked))
         self._postpone(delays_ns)
 
     def _covered(self, seqs: BitMap64) -> BitMap64:
         """The unfinished messages that acks of these settle."""
         state = self._tenure.state
-        unfinished = state.unfinished if state.exhausted else state.pending
+        unfinished = state.pending | state.exhausted if state.exhausted else state.pending
         if self._tenure.config.ack_policy != "all":
             return seqs & unfinished
-        covered = between(unfinished, 0, seqs.max())
+        if replays := self._replays.seqs:
+            last_seq = max(seqs - replays, default=0)
+            covered = (between(unfinished, 0, last_seq) - replays) | (seqs & unfinished)
+        else:
+            covered = between(unfinished, 0, seqs.max())
         return covered - (BitMap64(state.dying) - seqs) if state.dying else covered
+
+    def _replays_covered(self, consumer_seq: int) -> BitMap64:
+        """With `ack_policy: all`, an ack settles the replays that were delivered before it."""
+        state = self._tenure.state
+        pending = self._replays.seqs & state.pending
+        return BitMap64(
+            [
+                seq
+                for seq in (pending if self._tenure.config.ack_policy == "all" else ())
+                if state.delivery_of(seq)[0] <= consumer_seq and seq not in state.dying
+            ]
+        )
 
     def _acknowledge(self, seqs: BitMap64) -> None:
         tenure = self._tenure
         if seqs:
             self._leave(seqs)
+            self._finish_replays(seqs)
             tenure.record(steps.Ack(seqs, tenure.clock_ns, tenure.terms.retention == "workqueue"))
 
     def _forget(self, seqs: BitMap64) -> None:
@@ -185,7 +254,8 @@ class Outcomes:
         tenure, state = self._tenure, self._tenure.state
         most = tenure.config.max_deliver
         seqs = [seq for seq in seqs if seq not in state.dying]
-        spent = BitMap64([seq for seq in seqs if 0 < most <= state.deliveries_of(seq)])
+        made, earlier = state.deliveries_of, self._replays.earlier_deliveries
+        spent = BitMap64([seq for seq in seqs if 0 < most <= made(seq) - earlier(seq)])
         self.due.add(seq for seq in seqs if seq not in spent)
         if not spent:
             return
@@ -217,11 +287,11 @@ class Outcomes:
         fields = {"stream_seq": seq, "deliveries": self._tenure.state.deliveries_of(seq)}
         self._tenure.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
 
-    def _advise_ended(self, seqs: BitMap64, reason: str = _DROPPED) -> None:
+    def _advise_ended(self, seqs: BitMap64, reason: str) -> None:
         state = self._tenure.state
         for seq in seqs if len(seqs) <= limits.GONE_ADVISORIES else ():
-            delivery = Delivery(state.deliveries_of(seq), seq, state.delivery_of(seq)[0])
-            self._advise_end(delivery, reason)
+            number = state.delivery_of(seq)[0] if seq in state.pending else 0
+            self._advise_end(Delivery(state.next_delivery_count(seq) - 1, seq, number), reason)
 
     def _advise_end(self, delivery: Delivery, reason: str) -> None:
         fields = {**delivery.fields(), **({"reason": reason} if reason else {})}

@@ -3,11 +3,23 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import islice
+from typing import Protocol
+
+from pyroaring import BitMap64
 
 from jetray.store.messages import Batch
 from jetray.stream.feed_letters import Form
 
 Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
+
+
+class Shelf(Protocol):
+    """Whoever has asked for messages."""
+
+    @property
+    def form(self) -> Form: ...
+
+    def stock(self, batch: Batch) -> None: ...
 
 
 class Recall:
@@ -55,3 +67,24 @@ class Recall:
             batch.headers.append(headers)
             batch.payloads.append(payload)
         return batch
+
+
+class Recalls:
+    """Keeps replays in a queue of their own, since their bodies come from another stream."""
+
+    def __init__(self, replaying: BitMap64) -> None:
+        self.originals = Recall()
+        self.replays = Recall()
+        self._replaying = replaying
+
+    def add(self, seqs: Iterable[int]) -> None:
+        if not self._replaying:
+            self.originals.add(seqs)
+            return
+        for seq in seqs:
+            (self.replays if seq in self._replaying else self.originals).add([seq])
+
+    def discard(self, seqs: Iterable[int]) -> None:
+        self.originals.discard(seqs)
+        if self._replaying:
+            self.replays.discard(seqs)

@@ -13,18 +13,16 @@ from jetray.consumer import limits
 from jetray.consumer.backlog import Backlog
 from jetray.consumer.groups.lines import Lines
 from jetray.consumer.limits import Limits
-from jetray.consumer.recall import Recall
+from jetray.consumer.recall import Recall, Shelf
 from jetray.consumer.steps import Rebase, Restore
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
-from jetray.store.messages import Batch
 from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.feed_letters import (
     Fetch,
     Fetched,
     Follow,
-    Form,
     News,
     Opened,
     Poll,
@@ -34,15 +32,6 @@ from jetray.stream.feed_letters import (
 )
 
 _NOWHERE = (-1, 0)
-
-
-class Shelf(Protocol):
-    """Whoever has asked for messages."""
-
-    @property
-    def form(self) -> Form: ...
-
-    def stock(self, batch: Batch) -> None: ...
 
 
 class Listener(Protocol):
@@ -228,4 +217,4 @@ class Source:
     def _lose(self, gone: BitMap64) -> None:
         if gone:
             self.backlog.discard(gone)
-            self._listener.forget(gone)
+            self._listener.forget(gone - self._tenure.state.replays.seqs)

@@ -2,17 +2,20 @@
 
 Every message up to `cursor` is finished unless it is pending or exhausted, or a group has
 skipped it for now. Messages that are delivered once and acknowledged in time are only ever handled
-as bitmaps.
+as bitmaps. A replay is pending like any other message, but moves no floor and is nothing to the
+stream.
 """
 
 from bisect import bisect_left
 from itertools import count, repeat
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.consumer import steps
 from jetray.consumer.groups.holds import Holds
+from jetray.consumer.replays import Replays
 from jetray.consumer.steps import ACK_WAIT, Step
 from jetray.protocol.backup_api import Resume
 from jetray.stream.bitmaps import above, between
@@ -64,10 +67,20 @@ class State(Struct):
     # It is a message group that has made a delivery.
     keyed: bool = field(name="keyed", default=False)
     holds: Holds = field(name="holds", default_factory=Holds)
+    replays: Replays = field(name="replays", default_factory=Replays)
+
+    @property
+    def pending_originals(self) -> BitMap64:
+        """The pending messages that are not replays. It may be `pending` itself."""
+        return self.pending - self.replays.seqs if self.replays.seqs else self.pending
+
+    @property
+    def waiting_replays(self) -> BitMap64:
+        return self.replays.seqs - self.pending
 
     @property
     def unfinished(self) -> BitMap64:
-        unfinished = self.pending | self.exhausted
+        unfinished = self.pending_originals | self.exhausted
         return (unfinished | self.holds.skipped) - self.holds.void if self.keyed else unfinished
 
     @property
@@ -82,10 +95,17 @@ class State(Struct):
         retry = self.retries.get(seq)
         return 1 if retry is None else retry.deliveries
 
+    def next_delivery_count(self, seq: int) -> int:
+        """For a pending message, or a replay."""
+        made = self.deliveries_of if seq in self.pending else self.replays.earlier_deliveries
+        return made(seq) + 1
+
     def delivery_of(self, seq: int) -> tuple[int, int]:
         """A pending message's consumer sequence and time: of its first delivery, or its lease."""
         if self.keyed:
             return self.holds.held[seq][2:]
+        if seq in self.replays.by_seq:
+            return self.replays.by_seq[seq].first_delivery
         run = self.runs[bisect_left(self.runs, seq, key=_last_seq)]
         return run.first_delivery + run.seqs.rank(seq) - 1, run.at_ns
 
@@ -96,7 +116,7 @@ class State(Struct):
             case steps.Ack():
                 self.acked_ns = self.clock_ns = step.at_ns
                 if step.removes:
-                    self.unreleased |= step.seqs
+                    self._release(step.seqs)
                 self._finish(step.seqs)
             case steps.Grant():
                 self._grant(step)
@@ -121,6 +141,14 @@ class State(Struct):
                 self.dying |= dict.fromkeys(step.seqs, step.reason)
             case steps.Rest() | steps.Void() | steps.Park() | steps.Unpark():
                 self._change_hold(step)
+            case steps.QueueReplays():
+                self.replays.add(step.replays)
+            case steps.DeliverReplays():
+                self._deliver_replays(step)
+            case steps.FinishReplays():
+                self.replays.finish(step.seqs)
+            case steps.DeadLettersDeleted():
+                self.replays.deleted(step.stream, step.copies)
             case steps.Rekey():
                 self.holds.rekey(step.keys)
             case steps.Supervise():
@@ -151,6 +179,28 @@ class State(Struct):
             self.floor_seq, self.floor_delivery = self.cursor, self.delivery
             self.finishes += 1
 
+    def _deliver_replays(self, step: steps.DeliverReplays) -> None:
+        by_seq = self.replays.by_seq
+        for number, seq in enumerate(step.seqs, self.delivery + 1):
+            by_seq[seq] = replace(by_seq[seq], first_delivery=(number, step.at_ns))
+        self.pending.update(step.seqs)
+        self._time_replays(BitMap64(step.seqs), step.at_ns)
+        self.delivery += len(step.seqs)
+        self.delivered_ns = self.clock_ns = step.at_ns
+
+    def _time_replays(self, seqs: BitMap64, at_ns: int) -> None:
+        """Their delivery counts go on from their dead letters'."""
+        self.retried |= seqs
+        self.redelivered |= seqs
+        for seq in seqs:
+            earlier = self.replays.earlier_deliveries(seq)
+            self.retries[seq] = Retry(earlier + 1, at_ns, ACK_WAIT)
+            if self.keyed:
+                self.holds.spared[seq] = earlier
+
+    def _release(self, seqs: BitMap64) -> None:
+        self.unreleased |= seqs - self.replays.seqs if self.replays.seqs else seqs
+
     def _grant(self, step: steps.Grant) -> None:
         holds, granted, first = self.holds, BitMap64(step.seqs), self.delivery + 1
         again, fresh = granted & self.pending, granted - self.pending
@@ -166,6 +216,8 @@ class State(Struct):
             self.runs.append(Run(first, step.at_ns, fresh.max(), fresh))
             holds.skipped |= step.skipped
             holds.skipped -= fresh
+            if self.replays.seqs:
+                self._time_replays(fresh & self.replays.seqs, step.at_ns)
         new_holds = zip(step.keys, step.members, count(first), repeat(step.at_ns))
         holds.held.update(zip(step.seqs, new_holds, strict=True))
         self.delivery += len(step.seqs)
@@ -183,7 +235,7 @@ class State(Struct):
             holds.void |= step.seqs
             self.finishes += 1
             if step.removes:
-                self.unreleased |= step.seqs
+                self._release(step.seqs)
         elif isinstance(step, steps.Park):
             holds.parked[step.seq] = step.reason
             self.dying.pop(step.seq, None)
@@ -205,6 +257,8 @@ class State(Struct):
         if self.redelivered:
             self.redelivered -= seqs
         self._unpend(seqs)
+        if self.replays.seqs:
+            self.replays.drop(seqs)
 
     def _unpend(self, seqs: BitMap64) -> None:
         pending = self.pending
@@ -213,8 +267,11 @@ class State(Struct):
             self.holds.skipped -= seqs
         elif not pending:
             return
-        lowest = pending.min() if pending else 0
+        originals = self.pending_originals
+        lowest = originals.min() if originals else 0
         pending -= seqs
+        if originals is not pending:
+            originals -= seqs
         if self.retried:
             for seq in seqs & self.retried:
                 del self.retries[seq]
@@ -224,11 +281,11 @@ class State(Struct):
                 self.dying.pop(seq, None)
         if self.keyed:
             self._raise_group_floor()
-        elif not pending:
+        elif not originals:
             self.floor_seq, self.floor_delivery = self.cursor, self.delivery
             self.runs.clear()
         elif lowest in seqs:
-            lowest = pending.min()
+            lowest = originals.min()
             del self.runs[: bisect_left(self.runs, lowest, key=_last_seq)]
             run = self.runs[0]
             self.floor_seq = lowest - 1
@@ -240,12 +297,12 @@ class State(Struct):
         """A group's runs are in the order of time, not of sequence."""
         runs, pending = self.runs, self.pending
         del runs[: next((n for n, run in enumerate(runs) if run.seqs.intersect(pending)), None)]
-        sets = filter(None, (pending, self.holds.skipped))
+        sets = filter(None, (self.pending_originals, self.holds.skipped))
         self.floor_seq = min(map(BitMap64.min, sets), default=self.cursor + 1) - 1
         self.floor_delivery = runs[0].first_delivery - 1 if runs else self.delivery
 
     def _start(self, cursor: int) -> None:
-        self._finish(self.unfinished | self.pending)
+        self._finish(self.unfinished | self.pending | self.replays.seqs)
         self.starts += 1
         self.holds.keyless = 0
         self.cursor = self.floor_seq = cursor
@@ -275,7 +332,7 @@ class State(Struct):
         self._raise_group_floor()
 
     def _rebase(self, last_seq: int) -> None:
-        self._finish(above(self.unfinished | self.pending, last_seq))
+        self._finish(above(self.unfinished | self.pending | self.replays.seqs, last_seq))
         self.unreleased = between(self.unreleased, 0, last_seq)
         self.cursor, self.floor_seq = min(self.cursor, last_seq), min(self.floor_seq, last_seq)
         kept = [run for run in self.runs if run.seqs.min() <= last_seq]

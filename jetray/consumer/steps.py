@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
+from jetray.consumer.replays import Replay
 from jetray.protocol.backup_api import Resume
+from jetray.protocol.dead_letters import Reference
 from jetray.store.damage import UnknownFormat
 from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.feed_letters import Position
@@ -147,6 +149,30 @@ class Rekey(_Step, tag=18):
     keys: dict[int, bytes]
 
 
+class QueueReplays(_Step, tag=19):
+    """These dead letters are to be delivered again, under their originals' sequences."""
+
+    replays: dict[int, Replay]
+
+
+class DeliverReplays(_Step, tag=20):
+    """First deliveries of replays, outside a group."""
+
+    seqs: list[int]
+    at_ns: int
+
+
+class FinishReplays(_Step, tag=21):
+    """These replays are acknowledged, or are new dead letters, so the old ones may be deleted."""
+
+    seqs: BitMap64
+
+
+class DeadLettersDeleted(_Step, tag=22):
+    stream: str
+    copies: list[Reference]
+
+
 class Supervise(_Step, tag=30):
     """These have just been leased to supervised members."""
 
@@ -176,6 +202,10 @@ class Undeliver(_Step, tag=40):
 Step = (
     Grant
     | Rekey
+    | QueueReplays
+    | DeliverReplays
+    | FinishReplays
+    | DeadLettersDeleted
     | Supervise
     | Suspect
     | Blame

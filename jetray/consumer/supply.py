@@ -1,4 +1,4 @@
-"""What a consumer can deliver now: messages that are due again, and then its backlog."""
+"""What a consumer can deliver now: messages that are due again, replays, and then its backlog."""
 
 from bisect import bisect_right
 from typing import Protocol
@@ -7,6 +7,7 @@ from jetray.consumer import limits
 from jetray.consumer.backlog import Backlog
 from jetray.consumer.outbox import Lot
 from jetray.consumer.outcomes import Outcomes
+from jetray.consumer.recall import Recall
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Deliver, Skip
 from jetray.consumer.tenure import Tenure
@@ -42,18 +43,22 @@ class Supply:
         self._source = source
         self._outcomes = outcomes
         self._backlog = Backlog()
+        self._replaying = tenure.state.replays.seqs
         self._prefix = reply_prefix(tenure.spec)
         self._replay_upto: int | None = None  # the last sequence to deliver at its original pace
         self._replayed: tuple[int, int] | None = None  # the last one's time, and when it went
 
     @property
     def count(self) -> int:
-        return len(self._outcomes.due) + len(self._backlog.seqs)
+        count = len(self._outcomes.due.originals) + len(self._backlog.seqs)
+        return count + sum(self._replay_counts()) if self._replaying else count
 
     @property
     def deliverable(self) -> int:
         """As `count`, within `max_ack_pending`."""
-        return len(self._outcomes.due) + self._fresh()
+        due, waiting = self._replay_counts() if self._replaying else (0, 0)
+        due += len(self._outcomes.due.originals)
+        return due + self._fitting(waiting + len(self._backlog.seqs))
 
     def new_backlog(self) -> Backlog:
         self._backlog = Backlog()
@@ -67,9 +72,13 @@ class Supply:
             if budget <= 0:
                 port.wake(port.now.mono_s)
                 return
-            lot = self._peek(min(wanted, limits.LOT_MESSAGES))
+            recall = self._next_recall()
+            lot = self._peek(recall, min(wanted, limits.LOT_MESSAGES))
             if not lot.seqs:
-                self._source.fetch(self._outcomes.due, limits.LOT_MESSAGES)
+                if recall is self._outcomes.due.originals:
+                    self._source.fetch(recall, limits.LOT_MESSAGES)
+                elif recall is not None:
+                    self._outcomes.replay_source.fetch(recall, limits.LOT_MESSAGES)
                 return
             taken = outlet.offer(lot)
             budget -= max(taken, 1)
@@ -81,17 +90,34 @@ class Supply:
             self._skip_ahead()
             outlet.rest(drained=not self.count)
 
-    def _peek(self, most: int) -> Lot:
+    def _replay_counts(self) -> tuple[int, int]:
+        """How many are due again, and how many are undelivered; none while they cannot be read."""
+        outcomes = self._outcomes
+        if outcomes.replay_source.problem:
+            return 0, 0
+        return len(outcomes.due.replays), len(outcomes.waiting_replays)
+
+    def _next_recall(self) -> Recall | None:
+        """The queue that goes ahead of the backlog, if any does."""
+        outcomes = self._outcomes
+        if outcomes.due.originals:
+            return outcomes.due.originals
+        due, waiting = self._replay_counts() if self._replaying else (0, 0)
+        return outcomes.due.replays if due else outcomes.waiting_replays if waiting else None
+
+    def _peek(self, recall: Recall | None, most: int) -> Lot:
         """The next messages. There are fewer than `deliverable` while bodies are being read."""
-        state, backlog, due = self._tenure.state, self._backlog, self._outcomes.due
+        state, backlog, waiting = self._tenure.state, self._backlog, self._outcomes.waiting_replays
         left, first = len(backlog.seqs), state.delivery + 1
-        if due:
-            batch = due.peek(most)
-            counts = [state.deliveries_of(seq) + 1 for seq in batch.seqs]
+        if recall is not None:
+            batch = recall.peek(self._fitting(most) if recall is waiting else most)
+            counts = list(map(state.next_delivery_count, batch.seqs))
             deliveries = list(range(first, first + len(counts)))
-            numbers = [counts, batch.seqs, deliveries, batch.times, [left] * len(counts)]
+            left += len(waiting)
+            lefts = [left - (n + 1) * (recall is waiting) for n in range(len(counts))]
+            numbers = [counts, batch.seqs, deliveries, batch.times, lefts]
             return self._lot(batch, rows(self._prefix, numbers), fresh=False)
-        fresh, paced = self._fresh(), self._tenure.config.replay_policy == "original"
+        fresh, paced = self._fitting(left), self._tenure.config.replay_policy == "original"
         batch = backlog.peek(min(most, fresh))
         if paced:
             batch = backlog.peek(self._paced(batch))
@@ -108,7 +134,10 @@ class Supply:
         tenure = self._tenure
         tenure.outbox.size_bytes += sum(map(len, lot.payloads[:count]))
         if not lot.fresh:
-            self._outcomes.redelivered(lot.seqs[:count])
+            if lot.seqs[0] in tenure.state.pending:
+                self._outcomes.redelivered(lot.seqs[:count])
+            else:
+                self._outcomes.replays_delivered(lot.seqs[:count])
             return
         now_ns, held = tenure.clock_ns, tenure.config.ack_policy != "none"
         tenure.record(Deliver(self._backlog.take(count), now_ns, held))
@@ -120,8 +149,9 @@ class Supply:
         if not self._backlog.seqs and source.searched > tenure.state.cursor:
             tenure.record(Skip(source.searched), lazy=True)
 
-    def _fresh(self) -> int:
-        config, count = self._tenure.config, len(self._backlog.seqs)
+    def _fitting(self, count: int) -> int:
+        """How many of so many first deliveries `max_ack_pending` has room for."""
+        config = self._tenure.config
         if config.max_ack_pending <= 0:
             return count
         return max(min(count, config.max_ack_pending - len(self._tenure.state.pending)), 0)

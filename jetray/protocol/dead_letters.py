@@ -1,14 +1,19 @@
-"""The headers of a dead letter, and of one that is sent back to its stream."""
+"""The headers of a dead letter, and of one that is replayed or published anew."""
 
 import re
+from urllib.parse import unquote_to_bytes
 
 from msgspec import DecodeError, Struct, json
 
 from jetray.protocol import headers
-from jetray.protocol.errors import ErrorBody
+from jetray.protocol.api_json import parse_time
+from jetray.protocol.errors import ApiError, ErrorBody
+from jetray.protocol.subjects import is_valid_filter
 
 SUBJECT = b"Jetray-Subject"
-REVIVE = "GROUP.REVIVE"
+REPLAY = b"Jetray-Replay"
+QUEUE = "GROUP.REPLAY.QUEUE"
+REPUBLISH = "GROUP.REPLAY.REPUBLISH"
 NO_ANSWER = "no stream has acknowledged it"
 MOST_HOPS = 8  # times that a message is copied as a dead letter, with no replay between
 
@@ -18,16 +23,42 @@ _FIRST_ID = b"Jetray-Msg-Id"
 # Orders to the stream that a message was published to, and an earlier death's marks.
 _LEFT_OUT = re.compile(
     rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
-    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key|Hops)"
+    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key|Hops|Replay)"
 )
 # Orders that another stream would refuse or obey. They are kept under other names.
 _SET_ASIDE = re.compile(rb"(?<=\n)(?=Nats-(TTL|Incr|Schedule[^:\r\n]*):)")
 _WAS = b"Jetray-Was-"
-_REVIVED = b"again:"
+_REPUBLISHED = b"again:"
+_SEQUENCE = re.compile(rb"[1-9][0-9]{0,18}")
+_DELIVERIES = re.compile(rb"[1-9][0-9]{0,8}")
+
+Reference = tuple[int, int]  # a dead letter's sequence and time in the stream that holds it
 
 
-class Revival(Struct, array_like=True):
-    """The body of a `REVIVE` request, from a gateway to a consumer, in MessagePack."""
+class Origin(Struct, frozen=True):
+    """What a dead letter's headers say of its original."""
+
+    subject: bytes
+    seq: int
+    time_ns: int
+    deliveries: int
+    key: bytes
+
+
+class QueueRequest(Struct, frozen=True):
+    """The body of a `QUEUE` request, from a gateway to a consumer."""
+
+    stream: str  # that holds the dead letters
+    letters: list[tuple[int, int, bytes]]  # the sequence, the time and the headers of each
+
+
+class Queued(Struct, frozen=True):
+    replayed: int
+    skipped: int
+
+
+class Republication(Struct, array_like=True):
+    """The body of a `REPUBLISH` request, from a gateway to a stream, in MessagePack."""
 
     subject: bytes
     headers: bytes
@@ -41,7 +72,7 @@ class _PublishAck(Struct):
 
 def dead(original: bytes, message_id: bytes, marks: list[headers.Field]) -> bytes:
     first_id = headers.lookup(original, _ID)
-    ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REVIVED)
+    ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REPUBLISHED)
     kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
     block = _SET_ASIDE.sub(_WAS, _plain(original))
     count = (_HOPS, b"%d" % (hops(original) + 1))
@@ -54,11 +85,34 @@ def hops(block: bytes) -> int:
     return int(count) if len(count) == 1 and count.isdigit() else 0
 
 
-def revived(block: bytes) -> bytes:
-    """Its id follows from the dead letter's, so that sending it back twice stores it once."""
+def origin_of(block: bytes) -> Origin | None:
+    """None unless the headers are well formed: anyone may publish to a dead-letter subject."""
+    names = b"Subject", b"Sequence", b"Time", b"Deliveries", b"Key"
+    subject, seq, time, deliveries, key = (
+        headers.lookup(block, b"Jetray-" + name) or b"" for name in names
+    )
+    try:
+        time_ns = parse_time(time.decode(errors="replace"))
+    except ApiError:
+        return None
+    numbers = _SEQUENCE.fullmatch(seq) and _DELIVERIES.fullmatch(deliveries)
+    if not (numbers and is_valid_filter(subject) and 0 <= time_ns < 2**63):
+        return None
+    return Origin(subject, int(seq), time_ns, int(deliveries), unquote_to_bytes(key))
+
+
+def replayed(block: bytes) -> bytes:
+    """The headers that the original had, and the mark of a replay."""
+    block = _plain(block).replace(b"\n%bNats-" % _WAS, b"\nNats-")
+    block = block.replace(b"\n%b:" % _FIRST_ID, b"\n%b:" % _ID)
+    return headers.extend(block, [(REPLAY, b"true")])
+
+
+def republished(block: bytes) -> bytes:
+    """Its id follows from the dead letter's, so that publishing it twice stores it once."""
     message_id = headers.lookup(block, _ID)
     block = block.replace(b"\n%bNats-TTL:" % _WAS, b"\nNats-TTL:")
-    return headers.extend(_plain(block), [(_ID, _REVIVED + message_id)] if message_id else [])
+    return headers.extend(_plain(block), [(_ID, _REPUBLISHED + message_id)] if message_id else [])
 
 
 def is_from(block: bytes, stream: str, consumer: str, key: str) -> bool:

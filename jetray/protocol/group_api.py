@@ -33,7 +33,7 @@ NOT_A_GROUP = errors.Declared(400, 10003, f"consumer is not a message group: it 
 KEY_NOT_PARKED = errors.Declared(400, 10003, "key '{}' is not parked")
 MESSAGE_NOT_PARKED = errors.Declared(400, 10003, "no message without a key is parked at {}")
 PARKED_ELSEWHERE = errors.Declared(400, 10003, "the key is parked at another message, {}")
-REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be sent back: {}")
+REPLAY_FAILED = errors.Declared(500, 10051, "dead letters can not be replayed: {}")
 
 
 class KeysRequest(Strict, frozen=True):
@@ -62,6 +62,7 @@ class ReplayRequest(Strict, frozen=True):
     key: str = ""  # as in `Jetray-Key`; only its dead letters
     from_seq: Count = 1  # in the stream that holds the dead letters
     upto_seq: Count = 0  # or that stream's last
+    republish: bool = False  # store them in their stream as new messages, for every consumer
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -101,6 +102,7 @@ class Replayed(Struct, frozen=True):
     replayed: int
     next_seq: int  # where to go on from, or 0 once all is done
     upto_seq: int
+    skipped: int = 0  # dead letters that the consumer can not take; they stay in their stream
 
 
 def check_settings(metadata: Mapping[str, str]) -> None:

@@ -17,9 +17,11 @@ from jetray.stream.feed_holds import Holds
 from jetray.stream.feed_letters import (
     Changed,
     Deleted,
+    DeleteDeadLetters,
     Done,
     Errand,
     Progress,
+    ReadDeadLetters,
     Remove,
     Retire,
     decode_to_stream,
@@ -39,6 +41,7 @@ from jetray.stream.feed_requests import FeedRequests
 from jetray.stream.feed_roster import RosterReports
 from jetray.stream.feed_writer import FeedWriter
 from jetray.stream.limits import Limits
+from jetray.stream.replays import serve_dead_letters
 
 
 class _Leading:
@@ -143,6 +146,10 @@ class Feed:
         letter = decode_to_stream(data)
         if isinstance(letter, Errand):
             self._take(letter, may_pass_on=sender == letter.consumer)
+        elif isinstance(letter, ReadDeadLetters | DeleteDeadLetters):
+            if self._leading is not None:
+                parts = self._port, self._contents, self._leading.writer
+                self._port.read(partial(serve_dead_letters, *parts, sender, letter))
         elif not isinstance(letter, RosterHeld):
             self._readers.receive(sender, letter)
         elif self._leading is not None:

@@ -14,6 +14,7 @@ from msgspec import Struct, msgpack
 
 from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig
+from jetray.protocol.dead_letters import Reference
 from jetray.protocol.letters import Address
 from jetray.protocol.roster import RosterHeld
 from jetray.store.messages import Batch
@@ -174,8 +175,40 @@ class Bequest(_Letter, tag="Bequest"):
     inboxes: list[tuple[Address, bytes]]
 
 
-ToStream = Follow | Poll | Fetch | Unfollow | AskReady | Errand | RosterHeld
-ToConsumer = Opened | News | Fetched | Ready | Changed | Deleted | Done | Bequest
+# Between a consumer and the leader of the stream that holds its dead letters.
+
+
+class ReadDeadLetters(_Letter, tag="ReadDeadLetters"):
+    number: int
+    copies: list[Reference]
+    room_bytes: int
+
+
+class DeleteDeadLetters(_Letter, tag="DeleteDeadLetters"):
+    number: int
+    copies: list[Reference]
+
+
+class DeadLettersDone(_Letter, tag="DeadLettersDone"):
+    """The answer to either. For a read, it has the first that fit, and all that are gone."""
+
+    number: int
+    batch: Batch
+    gone: list[int]
+
+
+ToStream = (
+    ReadDeadLetters
+    | DeleteDeadLetters
+    | Follow
+    | Poll
+    | Fetch
+    | Unfollow
+    | AskReady
+    | Errand
+    | RosterHeld
+)
+ToConsumer = DeadLettersDone | Opened | News | Fetched | Ready | Changed | Deleted | Done | Bequest
 
 decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
 decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode

@@ -35,7 +35,7 @@ class Drop(Struct, array_like=True, tag=2):
 
 
 class Acked(Struct, array_like=True, tag=3):
-    """Remove messages from a WorkQueue."""
+    """Remove messages from a WorkQueue, or the dead letters of finished replays."""
 
     seqs: bytes
 

@@ -1,6 +1,7 @@
 """All that a stream's replica keeps only while it leads."""
 
 from jetray.protocol import errors
+from jetray.protocol.dead_letters import REPUBLISH
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Publishes, Replies, Request
 from jetray.replica.assignment import Assignment
@@ -14,6 +15,7 @@ from jetray.stream.limits import Limits
 from jetray.stream.origin import Origin
 from jetray.stream.pending import Pending
 from jetray.stream.publishing import Publishing
+from jetray.stream.replays import republish
 from jetray.stream.requests import Requests
 from jetray.stream.state import State
 from jetray.stream.tally import Tally
@@ -54,6 +56,9 @@ class Leader:
             self._shed(gateway, message)
         elif isinstance(message, Publishes):
             self._intake.submit(self._publishing.take(gateway, message), (gateway, message))
+        elif message.action == REPUBLISH:
+            parts = self._port, self._contents, self._publishing.admission, self.writer
+            self._intake.submit(republish(*parts, gateway, message), (gateway, message))
         else:
             self._intake.submit(self._requests.take(gateway, message), (gateway, message))
 

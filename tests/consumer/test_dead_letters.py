@@ -174,12 +174,18 @@ def test_copy_gives_no_orders_to_the_stream_that_keeps_it(allowed, orders):
     )
 
 
-def test_copy_that_is_sent_back_has_its_ttl_again():
+def test_copy_that_is_republished_has_its_ttl_again():
     copy = dead_letters.dead(headers.build([(b"Nats-TTL", b"1h")]), b"id", [])
-    assert headers.parse(dead_letters.revived(copy)) == [
+    assert headers.parse(dead_letters.republished(copy)) == [
         (b"Nats-TTL", b"1h"),
         (b"Nats-Msg-Id", b"again:id"),
     ]
+
+
+def test_copy_that_is_replayed_has_all_its_orders_and_its_id_again():
+    fields = [(b"Nats-TTL", b"1h"), (b"Nats-Incr", b"+1"), (b"Nats-Msg-Id", b"first")]
+    copy = dead_letters.dead(headers.build(fields), b"id", [(b"Jetray-Reason", b"terminated")])
+    assert headers.parse(dead_letters.replayed(copy)) == [*fields, (b"Jetray-Replay", b"true")]
 
 
 def test_copy_keeps_its_id_through_a_forced_recovery_of_its_stream(rig):

@@ -26,6 +26,12 @@ async def orders(jetray_cluster):
     return js, cli
 
 
+async def terminate(member):
+    """Its next message. The server confirms once it is parked, or stored as a dead letter."""
+    (message,) = await member.fetch(1)
+    await message._client.request(message.reply, b"+TERM", 15)
+
+
 async def test_parked_key_is_listed_released_and_skipped(orders):
     js, cli = orders
     await cli("create", "--key", "tokens:2", "--on-dead", "hold")
@@ -53,7 +59,7 @@ async def test_parked_key_is_listed_released_and_skipped(orders):
     assert [message.data for message in await member.fetch(1)] == [b"a2"]
 
 
-async def test_dead_letters_go_back_in_order_and_once(orders):
+async def test_dead_letters_are_republished_in_order_and_once(orders):
     js, cli = orders
     await cli("create", "--key", "subject", "--dead-letter", "dead.orders")
     await js.publish("dead.orders", b"somebody else's")
@@ -66,9 +72,9 @@ async def test_dead_letters_go_back_in_order_and_once(orders):
         return (await js.stream_info("ORDERS")).state.messages == 0
 
     await eventually(all_dead)
-    assert "sent back: 2" in await cli("replay", "--key", "orders.a")
-    assert "sent back: 1" in await cli("replay")
-    assert "sent back: 0" in await cli("replay")
+    assert "republished: 2" in await cli("replay", "--republish", "--key", "orders.a")
+    assert "republished: 1" in await cli("replay", "--republish")
+    assert "republished: 0" in await cli("replay", "--republish")
     assert (await js.stream_info("DEAD")).state.messages == 1
     back = [await js.get_msg("ORDERS", seq) for seq in (4, 5, 6)]
     assert [(each.subject, each.headers["Jetray-Msg-Id"]) for each in back] == [
@@ -76,6 +82,18 @@ async def test_dead_letters_go_back_in_order_and_once(orders):
         ("orders.a", "a2"),
         ("orders.b", "b1"),
     ]
+
+
+async def test_parked_message_without_a_key_is_released_by_its_sequence(orders):
+    js, cli = orders
+    await cli("create", "--key", "header:Order-Id")
+    await js.publish("orders.a", b"no key")
+    member = await js.pull_subscribe_bind("G", "ORDERS")
+    await terminate(member)
+    assert "with no key, which run in no order: 1" in await cli("members")
+    assert "Give a KEY" in await cli("release", exit_code=2)
+    await cli("release", "--sequence", "1")
+    assert [message.data for message in await member.fetch(1)] == [b"no key"]
 
 
 async def test_plain_consumer_is_not_taken_for_a_group(orders):

@@ -5,9 +5,11 @@ from math import inf
 from unittest.mock import patch
 
 from msgspec.structs import replace
+from pyroaring import BitMap64
 
 from jetray.consumer.dead_letters import DeadLetters
 from jetray.consumer.groups.verdicts import Verdicts
+from jetray.consumer.outcomes import Outcomes
 from jetray.consumer.releases import Releases
 from jetray.consumer.tenure import Tenure
 from jetray.raft import peer as peer_module
@@ -193,6 +195,15 @@ def new_leader_frees_parked_keys(sound):
 @bug("groups", "is complete before", Verdicts, "_overtakes")
 def run_is_answered_in_any_order(sound):
     return lambda *_: False
+
+
+@bug("replays", "deleted before its replay is safe", Outcomes, "replays_delivered")
+def dead_letter_goes_once_its_replay_is_delivered(sound):
+    def replays_delivered(outcomes, seqs):
+        sound(outcomes, seqs)
+        outcomes._finish_replays(BitMap64(seqs))
+
+    return replays_delivered
 
 
 @bug("sources", "the copy has other writes|C differs", State, "load")

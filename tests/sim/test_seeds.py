@@ -65,6 +65,7 @@ PLAN = {
         15,
         ["dead letter", "key leased", "run leased", "parked key released", "parked key skipped"],
     ),
+    "replays": (5, ["replay acked", "replay acked in a group", "replay failed again"]),
     "sources": (15, ["mirrored", "restart at rest", "sourced"]),
     "placement": (
         20,

@@ -23,13 +23,14 @@ from jetray.consumer.supply import Outlet, reply_prefix
 from jetray.consumer.tenure import Tenure
 from jetray.consumer.waiting import Pull
 from jetray.protocol import headers
+from jetray.protocol.dead_letters import REPLAY
 from jetray.protocol.group_api import quoted
 from jetray.store.messages import Batch
 from jetray.stream.bitmaps import between
 from jetray.stream.feed_letters import Form
 
 _SAMPLED_MEMBERS = 64
-_OURS = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect")
+_OURS = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect", REPLAY)
 
 
 class _Hand(Struct, gc=False):
@@ -61,6 +62,7 @@ class Grants:
         self._verdicts = verdicts
         self._holds = tenure.state.holds
         self._reply = reply_prefix(tenure.spec).replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
+        self._replaying = tenure.state.replays.seqs
         self._rekeying = Rekeying(tenure, source, verdicts)
         self._bodies = _Bodies()
         self._fronts: dict[Key, list[int]] = {}  # of the staged keys, as they were then
@@ -86,7 +88,10 @@ class Grants:
             return
         if self._bodies.by_seq:
             self._deal(outlet)
+        replay_source = self._verdicts.replay_source
         wanting = outlet.demand or not lines.staged
+        if self._replaying and replay_source.fetching(self._bodies) and not replay_source.problem:
+            wanting = False
         if wanting and self._room and not self._source.fetching(self._bodies):
             self._stage(outlet)
         if not self._room or not (lines.staged or lines.queue or lines.unindexed):
@@ -112,15 +117,24 @@ class Grants:
         )
         wanted: list[int] = []
         fronts = self._fronts = {}
+        unreadable = self._replaying if self._verdicts.replay_source.problem else ()
         for _ in range(min(len(queue), most)):
             key = queue.popleft()
-            if run := front(key, self._run):
+            run = front(key, self._run)
+            if unreadable and run and run[0] in unreadable:
+                lines.deferred.append(key)
+            elif run:
                 staged.append(key)
                 fronts[key] = run
                 wanted += run
                 if len(wanted) >= most:
                     break
         self._bodies.by_seq = {}
+        if self._replaying and (replays := list(filter(self._replaying.__contains__, wanted))):
+            self._verdicts.replay_source.ask(self._bodies, replays)
+            wanted = [seq for seq in wanted if seq not in self._replaying]
+            if not wanted:
+                return
         if wanted:
             # Only if the bodies fit one answer can they be read in the order that is quickest.
             fit = len(wanted) * self._typical_bytes < limits.FETCH_BYTES // 2
@@ -131,7 +145,7 @@ class Grants:
     def _deal(self, outlet: PullOutlet) -> None:
         tenure, state, lines = self._tenure, self._tenure.state, self._verdicts.lines
         staged, bodies, tiers = lines.staged, self._bodies.by_seq, outlet.waiting.tiers
-        room, left, delivery = self._room, len(lines.seqs), state.delivery
+        room, left, delivery = self._room, len(lines.seqs) + lines.replay_count, state.delivery
         hands: dict[Hashable, _Hand] = {}
         seqs: list[int] = []
         keys: list[bytes] = []
@@ -139,13 +153,13 @@ class Grants:
         supervised: list[int] = []
         unread: list[Key] = []
         fronts, busy, waiting, reply = self._fronts, lines.busy, lines.seqs, self._reply
-        headers_only = tenure.config.headers_only
+        headers_only, replaying = tenure.config.headers_only, bool(self._replaying)
         loads, counts = self._verdicts.loads, self._verdicts.loads.counts
         share = max((self._holds.leased + min(len(staged), room)) // len(tiers), 1)
         while staged and tiers and room:
             key = staged.popleft()
             run, retry = fronts.pop(key, None), key in busy
-            if retry or not run or len(run) > 1 or run[0] not in waiting:
+            if retry or replaying or not run or len(run) > 1 or run[0] not in waiting:
                 run = lines.front(key, self._run)
             if not run or run[0] not in bodies:
                 unread += [key] * bool(run)
@@ -172,11 +186,15 @@ class Grants:
                 marks += b"Jetray-Lease: %d\r\n" % (delivery + 1)
             if retry and run[0] in self._holds.suspects:
                 run, marks = run[:1], marks + b"Jetray-Suspect: true\r\n"
+            replay = replaying and run[0] in self._replaying
+            if replay:
+                marks += b"%b: true\r\n" % REPLAY
             n = 0
             for seq in run:
                 n += 1
                 time_ns, subject, block, payload = bodies[seq]
-                count, rest = (state.deliveries_of(seq) + 1, left) if retry else (1, left - n)
+                count = state.next_delivery_count(seq) if retry or replay else 1
+                rest = left if retry else left - n
                 lot.seqs.append(seq)
                 lot.subjects.append(subject)
                 lot.replies.append(reply % (count, seq, delivery + n, time_ns, rest))
@@ -214,12 +232,12 @@ class Grants:
     def _record(self, seqs: list[int], keys: list[bytes], members: list[str]) -> None:
         tenure, state, lines = self._tenure, self._tenure.state, self._verdicts.lines
         granted, bodies = BitMap64(seqs), self._bodies.by_seq
-        again = list(granted & state.pending)
+        again = granted & (state.pending | self._replaying if self._replaying else state.pending)
         lines.seqs -= granted
         skipped = between(lines.seqs, state.cursor, granted.max())
         keyless = keys.count(b"")
-        if keyless:
-            keyless -= sum(not self._holds.held[seq][0] for seq in again)
+        if keyless and again:
+            keyless = sum(not key and seq not in again for seq, key in zip(seqs, keys, strict=True))
         tenure.record(steps.Grant(seqs, keys, members, tenure.clock_ns, skipped, keyless))
         self._verdicts.leases.retimed(again)
         size_bytes = sum([len(bodies.pop(seq)[3]) for seq in seqs])

@@ -3,10 +3,12 @@
 All of it is derived, from the holds and from the stream, and is built anew with each session.
 A key is *busy* while it has pending messages, which are the front of its line. A key is in the
 queue at most once: while it is in the table and not busy, or is busy and waiting for a retry.
+A key's replays come after its pending messages, and before the rest of its line.
 """
 
+from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, filterfalse, islice
 
 from pyroaring import BitMap64
@@ -33,15 +35,20 @@ class Lines:
         self.busy: dict[Key, list[int]] = {}
         self.queue: deque[Key] = deque()  # their bodies are not asked for yet
         self.staged: deque[Key] = deque()  # ahead of the queue; their bodies are asked for
-        self._retrying: set[Key] = set()  # the busy keys that are in either
+        self.deferred: list[Key] = []  # out of the queue until their dead letters can be read
+        self._retrying: set[Key] = set()  # the busy keys that are in any of those three
+        self._replays: dict[Key, list[int]] = {}  # undelivered, in ascending order
+        self.replay_count = 0
         self._stale = 0  # sequences in the table that have gone from the stream
         self._last_members: tuple[dict[Key, str], dict[Key, str]] = {}, {}
         for seq in tenure.state.pending:
             self.busy.setdefault(holds.held[seq][0] or seq, []).append(seq)
+        self.add_replays(tenure.state.waiting_replays)
 
     @property
     def ready(self) -> int:
-        return min(len(self.queue) + len(self.staged), len(self.seqs) + len(self._retrying))
+        most = len(self.seqs) + self.replay_count + len(self._retrying)
+        return min(len(self.queue) + len(self.staged), most)
 
     @property
     def unindexed(self) -> int:
@@ -58,12 +65,27 @@ class Lines:
 
     def idle_keys(self) -> Iterator[Key]:
         """The ready keys that are not busy, in their turn."""
-        return filterfalse(self.busy.__contains__, chain(self.staged, self.queue))
+        return filterfalse(self.busy.__contains__, chain(self.staged, self.queue, self.deferred))
 
     def waiting_behind(self, key: Key) -> BitMap64:
+        replays = BitMap64(self._replays.get(key, ()))
         if isinstance(key, bytes):
-            return self.table.waiting(key, self.seqs)
-        return BitMap64([key]) & self.seqs
+            return self.table.waiting(key, self.seqs) | replays
+        return (BitMap64([key]) & self.seqs) | replays
+
+    def add_replays(self, seqs: Iterable[int]) -> None:
+        for seq in seqs:
+            key = self._tenure.state.replays.by_seq[seq].key or seq
+            insort(self._replays.setdefault(key, []), seq)
+            self.replay_count += 1
+            self._enter(key)
+
+    def discard_replays(self, seqs: BitMap64) -> None:
+        by_seq = self._tenure.state.replays.by_seq
+        for key in dict.fromkeys(by_seq[seq].key or seq for seq in seqs):
+            if left := [seq for seq in self._replays.pop(key) if seq not in seqs]:
+                self._replays[key] = left
+        self.replay_count -= len(seqs)
 
     # For the source.
 
@@ -86,6 +108,9 @@ class Lines:
             self.table, self.indexed, self._stale = KeyTable(), 0, 0
             self.queue = deque(filter(self._retrying.__contains__, self.busy))
             self.staged.clear()
+            self.deferred.clear()
+            for key in self._replays:
+                self._enter(key)
 
     def unread(self, count: int) -> list[int]:
         return list(islice(self.seqs.iter_equal_or_larger(self.indexed + 1), count))
@@ -119,6 +144,8 @@ class Lines:
             if not run:
                 self._retrying.discard(key)
             return run
+        if self._replays and key in self._replays:
+            return self._replays[key][:count]
         if isinstance(key, bytes):
             return self.table.first(key, count, self.seqs)
         return [key] if key in self.seqs else []
@@ -129,7 +156,12 @@ class Lines:
             self._retrying.discard(key)
             return False
         self.busy[key] = run
-        if isinstance(key, bytes):
+        if self._replays and key in self._replays:
+            del self._replays[key][: len(run)]
+            self.replay_count -= len(run)
+            if not self._replays[key]:
+                del self._replays[key]
+        elif isinstance(key, bytes):
             self.table.take(key, len(run))
         return True
 
@@ -180,6 +212,13 @@ class Lines:
             self.reconsider(key)
         if len(members) > REMEMBERED_KEYS:
             self._last_members = {}, members
+
+    def _enter(self, key: Key) -> None:
+        """Put a key that has replays in the table, and in the queue unless it is busy or there."""
+        if key not in self.busy and (isinstance(key, int) or key not in self.table):
+            self.queue.append(key)
+        if isinstance(key, bytes):
+            self.table.keep(key)
 
     def _is_due(self, seq: int) -> bool:
         state = self._tenure.state

@@ -17,7 +17,7 @@ from jetray.consumer.dead_letters import MAX_DELIVER, TOO_MANY_HOPS, terminated
 from jetray.consumer.groups import supervised
 from jetray.consumer.groups.lines import Lines
 from jetray.consumer.groups.loads import Loads
-from jetray.consumer.outcomes import Outcomes
+from jetray.consumer.outcomes import DROPPED, Outcomes
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.errors import ApiError
 from jetray.protocol.group_api import parks
@@ -66,10 +66,10 @@ class Verdicts(Outcomes):
                 if suspect and seq in holds.held:
                     self._tenure.record(steps.Suspect(BitMap64([seq])))
 
-    def forget(self, gone: BitMap64) -> None:
+    def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
         tenure, state, holds = self._tenure, self._tenure.state, self._holds
         pending = (gone & state.pending) - holds.void
-        self._advise_ended(pending)
+        self._advise_ended(pending, reason)
         shutting = pending - holds.resting
         shutting.update([seq for seq in pending if seq in holds.parked and holds.held[seq][0]])
         if shutting:
@@ -78,6 +78,9 @@ class Verdicts(Outcomes):
 
     def expire(self) -> None:
         holds, ended = self._holds, []
+        if self.lines.deferred and not self.replay_source.problem:
+            self.lines.queue.extendleft(reversed(self.lines.deferred))
+            self.lines.deferred.clear()
         for seq in self.leases.overdue(limits.TURN_LEASES):
             if seq in holds.resting:
                 self.lines.reconsider(holds.held[seq][0] or seq)
@@ -132,6 +135,7 @@ class Verdicts(Outcomes):
                 if present or not leased:
                     acked.add(seq)
                 else:
+                    self._finish_replays(BitMap64([seq]))
                     removes = tenure.terms.retention == "workqueue"
                     tenure.record(steps.Void(BitMap64([seq]), removes))
             elif present:
@@ -204,7 +208,7 @@ class Verdicts(Outcomes):
 
     def _give_up(self, seq: int, reason: bytes) -> None:
         config = self._tenure.config
-        if parks(config.metadata, bool(config.dead_letter)):
+        if parks(config.metadata, bool(config.dead_letter)) and seq not in self._replays.seqs:
             self._tenure.record(steps.Park(seq, reason))
         elif config.dead_letter:
             self._condemn([seq], reason)
@@ -212,6 +216,12 @@ class Verdicts(Outcomes):
             self._exhaust(BitMap64([seq]))
         else:
             self._acknowledge(BitMap64([seq]))
+
+    def _enqueue_replays(self, seqs: list[int]) -> None:
+        self.lines.add_replays(seqs)
+
+    def _dequeue_replays(self, seqs: BitMap64) -> None:
+        self.lines.discard_replays(seqs)
 
     def _keep(self, reasons: dict[int, bytes]) -> None:
         if not parks(self._tenure.config.metadata, has_dead_letters=False):

@@ -23,11 +23,12 @@ def group_info(tenure: Tenure, lines: Lines, waiting: Waiting) -> GroupInfo:
     ]
     delayed = max(len(lines.busy) - len(holders) - len(holds.parked) - lines.retrying, 0)
     keys = lines.ready, len(holders), delayed, len(holds.parked)
-    return GroupInfo(*keys, len(lines.seqs), members, holds.keyless + lines.keyless)
+    waiting_messages = len(lines.seqs) + lines.replay_count
+    return GroupInfo(*keys, waiting_messages, members, holds.keyless + lines.keyless)
 
 
 def key_count(lines: Lines) -> int:
-    return len(lines.busy) + lines.ready - lines.retrying
+    return len(lines.busy) + lines.ready + len(lines.deferred) - lines.retrying
 
 
 def keys_in_order(tenure: Tenure, lines: Lines, offset: int, limit: int) -> Iterator[Key]:

@@ -7,6 +7,7 @@ from tests.sim.scenarios.groups import Groups
 from tests.sim.scenarios.placement import Placement
 from tests.sim.scenarios.queues import Queues
 from tests.sim.scenarios.recovery import Recovery
+from tests.sim.scenarios.replays import Replays
 from tests.sim.scenarios.replication import Replication
 from tests.sim.scenarios.sources import Sources
 from tests.sim.scenarios.streams import Streams
@@ -19,6 +20,7 @@ SCENARIOS = {
     "consumers": Consumers,
     "queues": Queues,
     "groups": Groups,
+    "replays": Replays,
     "sources": Sources,
     "placement": Placement,
     "recovery": Recovery,

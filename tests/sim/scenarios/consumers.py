@@ -26,6 +26,7 @@ class Consumers(Streams):
 
     moving_share = 0  # consumers follow their stream only under the real meta
     retentions = ("limits",)
+    graveyard_share = 0.5  # of the runs, in which consumers have dead letters
 
     def machines(self):
         return super().machines() | {"consumer": Consumer}
@@ -42,7 +43,7 @@ class Consumers(Streams):
         self.forgets_ids = False
         config = {"ack_policy": "explicit", "ack_wait": self.random.choice([3, 10]) * 10**8}
         config["max_ack_pending"] = self.random.choice([3, 1000, 1000])
-        if self.world.chance(0.5):
+        if self.world.chance(self.graveyard_share):
             self.graveyard = StreamUnderTest("D", "D", History(self.world))
             self.create_stream(self.graveyard, ["dead.>"], {})
             self.dead = Transcript(self.cluster, self.graveyard)

@@ -59,6 +59,7 @@ class Groups(Queues):
     """
 
     retentions = ("limits", "limits", "workqueue", "interest")
+    worker_class = Worker
 
     def begin(self):
         self._operators = {}
@@ -76,7 +77,8 @@ class Groups(Queues):
             config["metadata"]["jetray.group.on_dead"] = "hold" if consumer.parks else "continue"
         consumer.on_delivered.append(self._check_turn)
         workers = [
-            Worker(self.random.choice(self.gateways), self.stream, 0.1, consumer) for _ in range(3)
+            self.worker_class(self.random.choice(self.gateways), self.stream, 0.1, consumer)
+            for _ in range(3)
         ]
         for number, worker in enumerate(workers):
             worker.extras = {
