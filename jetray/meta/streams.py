@@ -45,6 +45,7 @@ class Streams:
             if _config(existing) != config:
                 raise errors.STREAM_NAME_IN_USE()
             return queries.located(existing)
+        stream_api.check_metadata(config, None)
         self.admit(account, config, request.quota)
         asset = self.found(account, StreamSpec(account, config, self._port.now.wall_ns))
         return queries.located(asset) | {"changed": True}

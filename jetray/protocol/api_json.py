@@ -119,5 +119,13 @@ def stored_metadata(metadata: Mapping[str, str], required_level: int) -> dict[st
     return dict(sorted({**kept, "_nats.req.level": str(required_level)}.items()))
 
 
+def added_jetray_keys(metadata: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
+    """The keys in jetray's own namespace, in any letter case, that a request would add.
+
+    Those that an asset has already are never refused, so that it can still be updated.
+    """
+    return [key for key in metadata if key.lower().startswith("jetray.") and key not in before]
+
+
 def shown_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     return {**metadata, **_SERVER_METADATA}

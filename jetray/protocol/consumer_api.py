@@ -420,6 +420,13 @@ def _apply(rules: Sequence[_Rule], config: ConsumerConfig, stream: StreamConfig)
             raise error()
 
 
+def check_metadata_case(config: ConsumerConfig, old: ConsumerConfig | None) -> None:
+    """Refuse a key such as `Jetray.Group.Key`, which does nothing. A restore is exempt."""
+    for key in api_json.added_jetray_keys(config.metadata, old.metadata if old else {}):
+        if key != key.lower():
+            raise _unsupported(f"metadata key '{key}'")
+
+
 def _unsupported(what: str) -> ApiError:
     return errors.CONSUMER_CREATE(f"consumer configuration {what} is not supported by jetray")
 

@@ -344,8 +344,15 @@ def decode_update(name: str, body: bytes) -> StreamConfig:
     return config
 
 
+def check_metadata(config: StreamConfig, old: StreamConfig | None) -> None:
+    """Refuse a `jetray.*` key, of which streams have none. A restore is exempt."""
+    for key in api_json.added_jetray_keys(config.metadata, old.metadata if old else {}):
+        raise INVALID(f"stream configuration metadata key '{key}' is not supported by jetray")
+
+
 def updated(old: StreamConfig, new: StreamConfig) -> StreamConfig:
     """The config to store when `new` is asked for in place of `old`."""
+    check_metadata(new, old)
     for broken, change in _UPDATE_RULES:
         if broken(old, new):
             raise INVALID(f"stream configuration update can not {change}")

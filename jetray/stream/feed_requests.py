@@ -62,6 +62,7 @@ class FeedRequests:
             # Without its durable name it would get an inactive threshold, and be deleted.
             create = replace(create, config=replace(create.config, durable_name=old.config.name))
         config = consumer_api.checked(create, self._contents.config)
+        consumer_api.check_metadata_case(config, old.config if old else None)
         if 0 < (most := request.quota.max_ack_pending) < config.max_ack_pending:
             if create.config.max_ack_pending:
                 raise errors.CONSUMER_MAX_PENDING_EXCESS(most)
