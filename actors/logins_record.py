@@ -41,14 +41,17 @@ def next_revision(*known: int) -> int:
     return max(time.time_ns() // 10**6, max(known) + 1)
 
 
-def note_start(data: Path, config: Config, file: Path | None) -> LoginsRecord:
+def for_start(data: Path, config: Config) -> LoginsRecord:
     """The record for a cluster that starts with `config`."""
     old, digest = read(data), _digest(config.admission)
-    record = old
-    if digest != old.digest:
-        record = LoginsRecord(revision=next_revision(old.revision), digest=digest)
-    record = replace(record, file=str(file.resolve()) if file else "")
-    if record != old:
+    if digest == old.digest:
+        return old
+    return LoginsRecord(revision=next_revision(old.revision), digest=digest)
+
+
+def note_start(data: Path, config: Config, file: Path | None) -> LoginsRecord:
+    record = replace(for_start(data, config), file=str(file.resolve()) if file else "")
+    if record != read(data):
         identity.write_file(data / FILE, record)
     return record
 

@@ -162,6 +162,8 @@ def _parse(data: bytes | str, source: str, reader: "_Reader") -> Config:
         problem = error.problem
         if problem and problem.startswith("found undefined"):  # it goes on to quote the value
             problem = "a value that starts with * or ! needs quotes"
+        if ":\xa0".encode() in (data if isinstance(data, bytes) else data.encode()):
+            problem = f"{problem}; a colon is followed by a non-breaking space"
         raise ConfigError(f"{source}:{line}: not YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{source}: not YAML: {str(error).splitlines()[0]}") from None

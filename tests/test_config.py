@@ -66,6 +66,7 @@ def test_durations(text, seconds):
         ("token: a\nToken: b", "f:2: token: is given twice"),
         ("token: ${UNSET}", "UNSET is not set"),
         ("a: 1\n\tb: 2", "f:2: not YAML"),
+        ("token:\xa0a\nlog: {}", "a colon is followed by a non-breaking space"),
         ("[" * 5000, "not YAML"),
         (b"token: \xff", "not YAML"),
         ("nodes: {n1: {tags: &a [*a]}}", "expected a single value"),

@@ -69,6 +69,11 @@ class RayCommand:
             address: str = probe.getsockname()[0]
             return address
 
+    def worker_addresses(self) -> list[str] | None:
+        """Those of the listed hosts, as Ray resolves them. None where a cloud chooses them."""
+        listed = self.cluster().get("provider", {}).get("worker_ips")
+        return None if listed is None else list(map(_resolved, listed))
+
     def complete(self) -> list[str]:
         defaults = {
             "--node-ip-address": self.address(),
@@ -80,6 +85,13 @@ class RayCommand:
         is_lean = self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
         module = "jetray.actors.hosts.lean_head" if is_lean else "ray.scripts.scripts"
         return [sys.executable, "-Pm", module, *self.words[1:], *added]
+
+
+def _resolved(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except OSError:  # a spare host may not exist yet
+        return name
 
 
 def is_kept(site: Site) -> bool:

@@ -16,7 +16,8 @@ import click
 import psutil
 
 from jetray import config as config_file
-from jetray.actors import layout, logs, ray_settings
+from jetray import unused_settings
+from jetray.actors import layout, logins_record, logs, ray_settings
 from jetray.actors.console import ACCESS_FILE
 from jetray.actors.files import make_directory, open_private
 from jetray.actors.hosts import memory, ray_tls, warden
@@ -62,8 +63,14 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
         raise click.UsageError("end with `-- ray start --head ...` or `-- ray start --address=...`")
     if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
         raise click.ClickException(f"{run_root()} is too long a path for the sockets in it")
-    if file:
-        config_file.load(Path(file))
+    config = config_file.load(Path(file)) if file else config_file.Config()
+    if ray.is_head:
+        notes = [*unused_settings.on_hosts(config, ray.worker_addresses())]
+        notes += logins_record.explain(data, logins_record.for_start(data, config))
+    else:
+        notes = ["--config has no effect: every host gets its settings from the head"] * bool(file)
+    for line in notes:
+        click.echo(plain(line))
     site = Site(data)
     make_directory(data)
     process = None
@@ -82,7 +89,7 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
             )
     while not (running := warden.warden_of(site)):
         if process.poll() is not None if process else not warden.is_kept(site):
-            tail = site.log.read_text(errors="replace").splitlines()[-LOG_LINES:]
+            tail = click.unstyle(site.log.read_text(errors="replace")).splitlines()[-LOG_LINES:]
             raise click.ClickException("\n".join([f"Ray did not start; {site.log} ends:", *tail]))
         time.sleep(POLL_S)
     if process is None and ray.is_head:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 import yaml
+from click.testing import CliRunner
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from jetray import config
@@ -14,6 +15,7 @@ from jetray.actors import identity, layout
 from jetray.actors.hosts import ray_tls, site
 from jetray.actors.hosts.plan import Host, Plan, make_plan
 from jetray.actors.hosts.warden import RayCommand
+from jetray.cli import host
 from jetray.protocol.operator_api import ClusterView, NodeView
 from loadtest.brokers import ROOT
 from tests.support import tools
@@ -126,7 +128,7 @@ def test_only_the_head_gets_the_settings(name, tmp_path):
     tools.require_program("rsync")
     cluster = prepare_config(yaml.safe_load((ROOT / name).read_text()))
     [remote] = [at for at, local in cluster["file_mounts"].items() if local == "./jetray.yaml"]
-    head, worker = (tmp_path / host / remote.removeprefix("~/") for host in ("head", "worker"))
+    head, worker = (tmp_path / each / remote.removeprefix("~/") for each in ("head", "worker"))
     # As Ray copies a mount: from the launcher to the head, and on under the name it has there.
     excludes = [f"--exclude={pattern}" for pattern in cluster["rsync_exclude"]]
     for source, target in (ROOT / "jetray.yaml", head), (head, worker):
@@ -181,6 +183,19 @@ def test_a_host_needs_a_long_ray_token_unless_it_has_certificates(tmp_path, monk
     monkeypatch.setenv("RAY_USE_TLS", "1")
     monkeypatch.setenv("RAY_TLS_CA_CERT", "/the/operators.pem")
     assert ray_tls.set_up("10.0.0.1") == {}
+
+
+def test_starting_the_head_names_a_node_that_is_no_listed_host(tmp_path, monkeypatch):
+    cluster = {"provider": {"head_ip": "127.0.0.1", "worker_ips": ["localhost", "127.0.0.2"]}}
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(cluster))
+    (tmp_path / "jetray.yaml").write_text("nodes: {127.0.0.1: {zone: a}, localhost: {zone: b}}")
+    monkeypatch.chdir(tmp_path)
+    ray = ["--", "ray", "start", "--head", "--autoscaling-config=cluster.yaml"]
+    environment = {"HOME": "/nonexistent", "RAY_AUTH_TOKEN": "too short to start Ray"}
+    arguments = ["--data=data", "--config=jetray.yaml", *ray]
+    outcome = CliRunner(env=environment | {"RAY_USE_TLS": None}).invoke(host.start, arguments)
+    assert outcome.stdout == "nodes.localhost has no effect: the nodes are 127.0.0.1, 127.0.0.2\n"
+    assert "at least 32 characters" in str(outcome.exception)
 
 
 def test_aws_volumes_outlive_their_instances():
