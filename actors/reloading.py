@@ -22,7 +22,7 @@ from jetray.protocol.letters import Address
 _log = logging.getLogger(__name__)
 
 
-class _Saved(Struct):
+class _Reloaded(Struct):
     format: int = field(name="format")
     admission: Admission = field(name="admission")
     revision: int = field(name="revision", default=0)
@@ -47,7 +47,7 @@ class Reloading:
         self._adopted = adopted
         self._file = Path(spec.run, "reloaded.json")
         try:
-            saved = identity.read_file(self._file, _Saved)
+            saved = identity.read_file(self._file, _Reloaded)
         except identity.DataError as error:
             _log.error("the logins of the last reload must come from another node: %s", error)
         else:
@@ -87,7 +87,7 @@ class Reloading:
         self.logins = logins
         _log.info("node %s has reloaded its users and certificates", self._spec.name)
         try:
-            saved = _Saved(identity.FORMAT, logins.admission, logins.revision)
+            saved = _Reloaded(identity.FORMAT, logins.admission, logins.revision)
             identity.write_file(self._file, saved)
         except OSError as error:  # a full disk must not keep a revoked user in
             _log.error("cannot save the logins for this node's next start: %s", error)

@@ -16,6 +16,7 @@ import click
 from msgspec.structs import replace
 
 from jetray.actors import ray_settings
+from jetray.actors.hosts import ray_tls
 from jetray.actors.private_ray import private_ray
 from jetray.cli.target import Duration, Target, with_target
 from jetray.terminal import log_to_stderr
@@ -102,6 +103,8 @@ def _start_ray(address: str | None, send_directory: bool, stack: ExitStack) -> N
     if address is None:
         directory = stack.enter_context(TemporaryDirectory(prefix="jetray-", dir="/tmp"))
         stack.enter_context(private_ray(Path(directory), worker_logs=True))
+    elif address == "auto":
+        os.environ.update(ray_tls.for_driver())
     import ray
 
     if address is not None:
