@@ -19,6 +19,7 @@ from jetray.raft.members import History, Members, Membership
 from jetray.raft.messages import Append, Heartbeat, Message, TakeOver
 from jetray.raft.peer import Peer
 from jetray.replica.assignment import Assignment, Broken, Report
+from jetray.replica.erasure import Erasure
 from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, HELD_MESSAGES
 from jetray.replica.memory_loss import MemoryLoss
 from jetray.replica.port import DriverPort
@@ -27,7 +28,7 @@ from jetray.replica.site import Site
 from jetray.replica.snapshots import Receiver, Sender
 from jetray.replica.steering import Steering
 from jetray.replica.ties import Ties
-from jetray.replica.transfer import AskRepair, Chunk, Taken, Transfer
+from jetray.replica.transfer import AskErased, AskRepair, Chunk, Erased, Taken, Transfer
 from jetray.store.damage import Damaged
 from jetray.store.store import Checkpoint, SnapshotSink, Store
 
@@ -77,7 +78,8 @@ class Driver:
         raft.given_up = assignment.given_up
         self.memory_loss = MemoryLoss(site, assignment, raft)
         self.ties = Ties(site, group, raft, self._time_changed)
-        self.port = DriverPort(site, assignment, raft, store, self.ties)
+        self._erasure = Erasure(site, raft, store, self._send_transfer, self._release_log)
+        self.port = DriverPort(site, assignment, raft, store, self.ties, self._erasure)
         self._site = site
         self._owner = owner
         self._group = group
@@ -114,6 +116,7 @@ class Driver:
             self._sender.deadline_s if self._sender else inf,
             self._receiver.deadline_s,
             self._repair.deadline_s,
+            self._erasure.deadline_s,
         )
 
     def assign(self, assignment: Assignment) -> None:
@@ -244,6 +247,11 @@ class Driver:
         self._woken = True
         self._touch()
 
+    def _release_log(self) -> None:
+        """Look again at how much log the followers need, and at whether a checkpoint is due."""
+        self._release_s = self._site.now.mono_s
+        self._touch()
+
     def _touch(self) -> None:
         self._site.due[self._group] = None
 
@@ -274,6 +282,8 @@ class Driver:
                 self._sender.taken(transfer, now_s)
         elif isinstance(transfer, AskRepair):
             self._repair.asked(transfer)
+        elif isinstance(transfer, AskErased | Erased):
+            self._erasure.take(transfer)
         else:
             self._repair.take(transfer, now_s)
 
@@ -283,6 +293,7 @@ class Driver:
         if now_s >= self._receiver.deadline_s:
             self._receiver.close()
         self._repair.flush(now_s)
+        self._erasure.flush(now_s)
         if now_s >= self._release_s:
             self._release_s = inf
             self._store.keep_from(self._sender.needed_from() if self._sender else None)
@@ -311,6 +322,7 @@ class Driver:
             self._woken = True
             port.timed_index = 0
             port.reads.lose()
+            self._erasure.end_term()
             port.hold_receipts(False)
             self.machine.follow()
 
@@ -369,6 +381,7 @@ class Driver:
         elif now_s >= self._idle_s:
             self._idle_s = inf
             store.idle()
+            self._touch()  # a checkpoint may have become due
 
     def _synced(self) -> None:
         raft, store = self.raft, self._store

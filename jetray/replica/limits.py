@@ -36,3 +36,7 @@ class Limits(Struct, frozen=True):
     abandon_s: float = 10.0  # without progress, before a snapshot is given up
     scrub_s: float = 2.0  # between slices of checking cold data, in one actor
     scrub_bytes: int = 1 << 20
+    erase_wait_s: float = 8.0  # for an erased message to leave the files, before the answer says so
+    purge_s: float = 1.0  # before files with purged messages are rewritten; it doubles each round
+    purge_max_s: float = 60.0  # up to this, and starts over after so long without one
+    purge_bytes_per_s: int = 4 << 20  # copied by those rounds, on average

@@ -134,6 +134,13 @@ class Port(Protocol):
         Reads finish in order. If the leadership ends first, `lost` is called instead.
         """
 
+    def await_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
+        """Call `done` once an erased message has left the files of every reachable replica.
+
+        If that takes too long or the leadership ends, it gets the names of the nodes that remain.
+        Only while leading. `done` may only answer.
+        """
+
     def hold_receipts(self, on: bool) -> None:
         """While on, no `Probe` is answered: the machine has queued traffic that came before it."""
 

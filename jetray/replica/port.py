@@ -14,6 +14,7 @@ from jetray.raft.entry import Kind
 from jetray.raft.peer import Peer
 from jetray.raft.progress import Mode
 from jetray.replica.assignment import Assignment
+from jetray.replica.erasure import Erasure
 from jetray.replica.machine import ClockStep, GroupView, Now, PeerView
 from jetray.replica.reads import Reads
 from jetray.replica.site import Site
@@ -25,7 +26,13 @@ from jetray.store.store import Store
 
 class DriverPort:
     def __init__(
-        self, site: Site, assignment: Assignment, raft: Peer, store: Store, ties: Ties
+        self,
+        site: Site,
+        assignment: Assignment,
+        raft: Peer,
+        store: Store,
+        ties: Ties,
+        erasure: Erasure,
     ) -> None:
         self.assignment = assignment
         self.address = Address(site.node, assignment.group)
@@ -44,6 +51,7 @@ class DriverPort:
         self._raft = raft
         self._store = store
         self._ties = ties
+        self._erasure = erasure
         self._time = ties.time
         self._holding = False
         self._held: dict[Address, int] = {}
@@ -94,6 +102,9 @@ class DriverPort:
         leader = self._raft.leader
         assert self.leading and leader is not None, "only a leader reads"
         self.reads.add(leader, self._raft.last_index, done, lost)
+
+    def await_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
+        self._erasure.wait(seq, done)
 
     def hold_receipts(self, on: bool) -> None:
         self._holding = on

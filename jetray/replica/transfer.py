@@ -29,4 +29,14 @@ class Copies(Addressed, tag="Copies"):
     data: bytes
 
 
-Transfer = Chunk | Taken | AskRepair | Copies
+class AskErased(Addressed, tag="AskErased"):
+    """From a leader, until the peer has answered that these erased messages have left its files."""
+
+    sequences: bytes  # a serialized bitmap
+
+
+class Erased(Addressed, tag="Erased"):
+    sequences: bytes
+
+
+Transfer = Chunk | Taken | AskRepair | Copies | AskErased | Erased

@@ -75,6 +75,8 @@ class Manifest(Struct):
     erased: dict[int, bytes] = field(name="erased")
     last_id: int = field(name="last_id")
     voided: dict[int, list[int]] = field(name="voided", default_factory=dict)
+    purged: dict[int, bytes] = field(name="purged", default_factory=dict)
+    strays: dict[int, tuple[int, int]] = field(name="strays", default_factory=dict)
 
     def encode(self) -> bytes:
         return msgpack.encode(self)

@@ -68,6 +68,9 @@ class Messages:
         self.reader = reader
         self.freed_bytes = 0  # since a checkpoint was last begun
         self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
+        self.purged: dict[int, BitMap64] = {}  # the same, for those that can wait for a round
+        # Files that may hold ids or copies of other files' messages: the first and last sequence.
+        self.strays: dict[int, tuple[int, int]] = {}
         self.wants_checkpoint = False
         self.compress = False  # set it to have closed segments rewritten as compressed ones
         self._files = files
@@ -117,6 +120,17 @@ class Messages:
             self.erased.setdefault(self.find(seq)[0].file, BitMap64()).add(seq)
             self.wants_checkpoint = True
             self.remove(seq)
+
+    def mark_purged(self, seqs: BitMap64) -> None:
+        """Call before removing these, to have their files replaced by `Store.erase_purged`."""
+        for table, part in self.split(seqs):
+            self.purged.setdefault(table.file, BitMap64()).update(part)
+
+    def mark_shared_note(self, first_seq: int) -> None:
+        """The run that was added last has a note about all the messages from `first_seq` on."""
+        table = self.tables[-1]
+        if first_seq < table.first_seq:
+            self.strays.setdefault(table.file, (first_seq, self.last_seq))
 
     def subject_of(self, seq: int) -> bytes:
         table, position = self.find(seq)

@@ -89,9 +89,8 @@ class Recovery:
         messages.set_tables(tables)
         messages.live = live.copy()
         messages.last_seq = self._last_seq = manifest.last_seq
-        messages.erased = {
-            file: BitMap64.deserialize(seqs) for file, seqs in manifest.erased.items()
-        }
+        messages.erased, messages.purged = _marks(manifest.erased), _marks(manifest.purged)
+        messages.strays = manifest.strays
         index, rows = manifest.checkpoint.index, manifest.segments
         ends = [row.first_index for row in rows[1:]] + [index + 1]
         log.segments = [
@@ -252,6 +251,10 @@ class Recovery:
                 break
         first_index, first_seq = self._log.last_index + 1, self._last_seq + 1
         return Loss(first_index, last_index, first_seq, last_seq, checkpoint_lost)
+
+
+def _marks(stored: dict[int, bytes]) -> dict[int, BitMap64]:
+    return {file: seqs for file, data in stored.items() if (seqs := BitMap64.deserialize(data))}
 
 
 def _follows_checkpoint(segment: Segment) -> bool:

@@ -10,6 +10,7 @@ from pyroaring import BitMap64
 from jetray.raft.entry import Entry
 from jetray.store.damage import Loss
 from jetray.store.disk import Disk
+from jetray.store.erasure import erased_among, mark_strays, needs_checkpoint
 from jetray.store.files import Files
 from jetray.store.limits import MEMORY_LIMITS, Limits
 from jetray.store.log import Log
@@ -201,6 +202,7 @@ class Store:
                 fresh[files[name]] = make()
         for file, offset, _ in log.claim_voided(checkpoint.index):
             upkeep.voided.setdefault(file, []).append(offset)
+        mark_strays(log, messages, upkeep)
         messages.live.run_optimize()
         anchor, offset = log.anchor_after(checkpoint.index)
         known_bytes = {table.file: table.live_bytes for table in messages.tables}
@@ -234,6 +236,30 @@ class Store:
         """Nobody repairs a removed message, but a snapshot needs all that a checkpoint has."""
         cut = self._upkeep.cut
         return cut is not None and not self.messages.broken() & cut.live <= self.messages.live
+
+    # Erasure
+
+    def erase_purged(self) -> int:
+        """Begin to replace each file that holds a purged message. Returns the bytes to copy."""
+        messages = self.messages
+        purged, messages.purged = messages.purged, {}
+        for file, seqs in purged.items():
+            messages.erased.setdefault(file, BitMap64()).update(seqs)
+        messages.wants_checkpoint = True
+        return sum(table.live_bytes for table in messages.tables if table.file in purged)
+
+    def continue_erasing(self) -> None:
+        """Call now and then while `messages.erased` is not empty. A checkpoint may become due."""
+        if self._upkeep.tasks.busy or self._log.loss is not None:
+            return
+        if needs_checkpoint(self._log, self.messages, self._upkeep):
+            self.messages.wants_checkpoint = True
+        else:
+            self._upkeep.reclaim_soon()
+
+    def erased_among(self, seqs: BitMap64) -> BitMap64:
+        """Of messages that were erased, those of which nothing is left in any file."""
+        return erased_among(seqs, self.messages, self._upkeep)
 
     # Damage
 

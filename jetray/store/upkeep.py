@@ -9,7 +9,7 @@ import errno
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from pyroaring import BitMap64
 
@@ -40,6 +40,7 @@ class Upkeep:
         self.waits_for_follower = False
         self.voided: dict[int, list[int]] = {}  # by file, where runs that never became live are
         self.lost_parts: set[int] = set()
+        self.swept: Cut | None = None  # the newest for which no file of an older one was left
         self._files = files
         self._disk = files.disk
         self._log = log
@@ -67,7 +68,7 @@ class Upkeep:
             _row(log.segments[len(passed)], cut.anchor_offset),
         ]
         terms = log.terms_between(base_index, cut.checkpoint.index)
-        yield from self._write(cut, parts, plan.tables, segments, terms, messages.erased)
+        yield from self._write(cut, parts, plan.tables, segments, terms, marks=True)
         log.checkpointed(cut.checkpoint.index, cut.anchor)
         log.trim(base_index)
         kept = set(plan.tables)
@@ -75,7 +76,6 @@ class Upkeep:
             [table for table in messages.tables if table in kept or table.last_seq > cut.last_seq]
         )
         holding = self._in_use()
-        messages.erased = {file: seqs for file, seqs in messages.erased.items() if file in holding}
         self.voided = {file: offsets for file, offsets in self.voided.items() if file in holding}
 
     def install(
@@ -86,12 +86,13 @@ class Upkeep:
         try:
             yield self.tasks.sync([segment.name], True)
             rows, terms = [_row(segment, segment.end)], [(checkpoint.index, checkpoint.term)]
-            yield from self._write(cut, parts, tables, rows, terms, {})
+            yield from self._write(cut, parts, tables, rows, terms, marks=False)
         except OSError as error:
             raise Fatal(*error.args) from error
         messages.set_tables(tables)
         messages.live, messages.last_seq = cut.live.copy(), cut.last_seq
-        messages.erased, messages.freed_bytes = {}, 0
+        messages.erased, messages.purged, messages.strays = {}, {}, {}
+        messages.freed_bytes, self.swept = 0, None
         messages.reader.drop_cache()
         log.restart_at(segment)
         log.checkpointed(checkpoint.index, cut.anchor)
@@ -143,8 +144,9 @@ class Upkeep:
         tables: Sequence[Table],
         segments: list[SegmentRow],
         terms: list[tuple[int, int]],
-        erased: Mapping[int, BitMap64],
+        marks: bool,
     ) -> Task[None]:
+        """`marks` says whether to record which files hold messages that must leave the disk."""
         fresh: list[str] = []
         for file, data in parts.items():
             twin = part_twin(self._disk, file)
@@ -157,6 +159,7 @@ class Upkeep:
                 fresh.append(name_of(table.index_file, INDEX))
             if table.packed and table.file not in self.named:
                 fresh.append(table.name)
+        messages = self._messages
         manifest = Manifest(
             cut.checkpoint,
             cut.live.serialize(),
@@ -165,9 +168,11 @@ class Upkeep:
             rows,
             segments,
             terms,
-            {file: (seqs - cut.live).serialize() for file, seqs in erased.items()},
+            _dead_at(cut, messages.erased) if marks else {},
             self._files.last_id,
             self.voided,
+            _dead_at(cut, messages.purged) if marks else {},
+            messages.strays if marks else {},
         )
         encoded = manifest.encode()
         yield self.tasks.job(partial(self.twin.write, self.twin.staged, encoded))
@@ -215,9 +220,13 @@ class Upkeep:
         packed.close()
         cut.known_bytes[packed.file] = packed.total_bytes
         packed.live_bytes = sum(table.live_bytes for table in group)
-        for table in group:
-            if erased := messages.erased.get(table.file, BitMap64()) & copied:
-                messages.erased.setdefault(packed.file, BitMap64()).update(erased)
+        for table, marks in product(group, (messages.erased, messages.purged)):
+            if seqs := marks.get(table.file, BitMap64()) & copied:
+                marks.setdefault(packed.file, BitMap64()).update(seqs)
+        # Were these segments kept for a follower, they would hold copies that no erasure finds.
+        files = {table.file for table in group}
+        ends = [segment.last_index for segment in self._log.segments if segment.file in files]
+        self._log.trim(max(ends, default=0))
         first, last = messages.tables.index(group[0]), messages.tables.index(group[-1])
         messages.set_tables([*messages.tables[:first], packed, *messages.tables[last + 1 :]])
 
@@ -231,13 +240,28 @@ class Upkeep:
         """Remove the files that nothing names. After a loss they are kept for `salvage`."""
         if self._log.loss is not None:
             return
-        needed = self._in_use().union(self.named, *self._files.pins.values())
+        messages, cut = self._messages, self.cut
+        current = self._in_use().union(cut.parts.values() if cut else ())
+        needed = current.union(self.named, *self._files.pins.values())
         garbage = [name for name in self._disk.names() if self._is_garbage(name, needed)]
+        gone = {*messages.erased, *messages.purged, *messages.strays} - needed
         if garbage:
             yield self._log.sync
             yield self.tasks.job(partial(self._remove, garbage))
+        for file in gone:
+            messages.erased.pop(file, None)
+            messages.purged.pop(file, None)
+            messages.strays.pop(file, None)
+        if needed == current:
+            self.swept = cut
         if any(name in garbage for name in self.twin.names):
             yield self.tasks.sync([], True)  # an unreadable manifest that came back would be a loss
+
+    @property
+    def names_unused_files(self) -> bool:
+        """Whether the durable manifest holds on to files that the next would let go."""
+        parts = self.cut.parts.values() if self.cut else ()
+        return not self.named <= self._in_use().union(parts)
 
     def _in_use(self) -> set[int]:
         tables = self._messages.tables
@@ -257,6 +281,10 @@ class Upkeep:
         for name in names:
             with suppress(FileNotFoundError):
                 self._disk.remove(name)
+
+
+def _dead_at(cut: Cut, marks: Mapping[int, BitMap64]) -> dict[int, bytes]:
+    return {file: (seqs - cut.live).serialize() for file, seqs in marks.items()}
 
 
 def _row(segment: Segment, end: int) -> SegmentRow:

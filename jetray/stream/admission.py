@@ -252,8 +252,10 @@ class Admission:
             raise errors.GUARD_WITHOUT_SEQUENCE()
         if not write.atomic:
             self._check_last_seq(marks, place)
-        if marks.get(m.EXPECTED_LAST_ID, last_id) != last_id:
-            raise errors.WRONG_LAST_MESSAGE_ID(last_id.decode(errors="replace"))
+        expected_id = marks.get(m.EXPECTED_LAST_ID, last_id)
+        if expected_id != last_id and dedupe.digest(expected_id) != last_id:
+            shown = b"(erased)" if dedupe.is_digest(last_id) else last_id
+            raise errors.WRONG_LAST_MESSAGE_ID(shown.decode(errors="replace"))
 
     def _check_last_seq(self, marks: Marks, place: int) -> None:
         if m.EXPECTED_LAST_SEQ in marks:

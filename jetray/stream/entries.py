@@ -20,7 +20,7 @@ class Configure(Struct, array_like=True, tag=1):
 
 class Remove(Struct, array_like=True, tag=2):
     seqs: bytes  # a serialized bitmap
-    erase: bool = False
+    erase: bool = False  # only in older logs: like `Erase`, but the ids are kept as they are
 
 
 class Trimmed(Struct, array_like=True, tag=3):
@@ -39,7 +39,13 @@ class Skip(Struct, array_like=True, tag=5):
     last_seq: int
 
 
-Command = Configure | Remove | Trimmed | Forget | Skip
+class Erase(Struct, array_like=True, tag=7):
+    """Remove a message, and leave nothing of it or of its id in any file."""
+
+    seq: int
+
+
+Command = Configure | Remove | Erase | Trimmed | Forget | Skip
 
 
 class Progress(Struct, frozen=True, array_like=True, gc=False):
@@ -81,9 +87,9 @@ class Note(Struct, array_like=True, gc=False):
     sweeps: list[tuple[int, bytes]] = []  # like `rollups`, for subjects that have wildcards
 
 
-def removal(seqs: BitMap64, erase: bool = False) -> Remove:
+def removal(seqs: BitMap64) -> Remove:
     seqs.run_optimize()
-    return Remove(seqs.serialize(), erase)
+    return Remove(seqs.serialize())
 
 
 encode: Callable[[Note | Command], bytes] = msgpack.Encoder().encode

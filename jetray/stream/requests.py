@@ -24,7 +24,7 @@ from jetray.stream import gets, search
 from jetray.stream.backup import Backups
 from jetray.stream.bitmaps import below, oldest
 from jetray.stream.copier import Copier
-from jetray.stream.entries import Skip, removal
+from jetray.stream.entries import Erase, Skip, removal
 from jetray.stream.feed import Feed
 from jetray.stream.info import stream_info
 from jetray.stream.jobs import Background, Job, Sliced, Traffic, Wait
@@ -44,7 +44,7 @@ def no_responders(subject: bytes) -> bytes:
 
 
 class _Action(Struct, frozen=True):
-    handler: Callable[["Requests", bytes], Sliced[Fields]]
+    handler: Callable[["Requests", bytes], Sliced[Fields | Erase]]
     response: str
     reads: bool = False  # runs beside later traffic, instead of holding it up
 
@@ -121,8 +121,20 @@ class Requests:
             fields = yield from action.handler(self, request.body)
         except ApiError as error:
             self.refuse(gateway, request, error)
+            return
+        if isinstance(fields, Erase):  # later traffic does not wait for the disks
+            erased = partial(self._answer_erased, gateway, request, fields.seq)
+            self._port.await_erasure(fields.seq, erased)
         else:
             body = encode_response(action.response, fields)
+            self._port.answer(gateway, Response(request.id, body))
+
+    def _answer_erased(self, gateway: Address, request: Request, seq: int, late: list[str]) -> None:
+        if late:
+            why = f"message {seq} is deleted, and is still being erased on {', '.join(late)}"
+            self.refuse(gateway, request, errors.MESSAGE_DELETE_FAILED(why))
+        else:
+            body = encode_response(_ACTIONS[request.action].response, {"success": True})
             self._port.answer(gateway, Response(request.id, body))
 
     def _direct_get(self, gateway: Address, request: Request) -> Job:
@@ -187,7 +199,8 @@ class Requests:
             self._pending.last_seq = contents.last_seq
         return {"success": True, "purged": len(seqs)}
 
-    def _delete(self, body: bytes) -> Sliced[Fields]:
+    def _delete(self, body: bytes) -> Sliced[Fields | Erase]:
+        """Returns the erasure, if the answer must wait for the message to leave the files."""
         request, contents = decode_request(body, DeleteMessageRequest), self._contents
         if is_empty_request(body):
             raise errors.BAD_REQUEST()
@@ -202,9 +215,10 @@ class Requests:
             raise errors.MESSAGE_DELETE_FAILED("stream store EOF" if late else "no message found")
         if not within or request.seq not in contents.live:
             raise errors.SEQUENCE_NOT_FOUND(request.seq)
-        self._writer.command(removal(BitMap64([request.seq]), erase=not request.no_erase))
+        erase = None if request.no_erase else Erase(request.seq)
+        self._writer.command(erase or removal(BitMap64([request.seq])))
         yield Wait.SETTLE
-        return {"success": True}
+        return erase if erase and contents.config.storage == "file" else {"success": True}
 
     def _step_down(self, body: bytes) -> Sliced[Fields]:
         yield Wait.SETTLE

@@ -17,10 +17,11 @@ from jetray.store.run import RunHead
 from jetray.stream import retention
 from jetray.stream.bitmaps import below
 from jetray.stream.contents import Contents
-from jetray.stream.dedupe import MessageIds
+from jetray.stream.dedupe import MessageIds, digest
 from jetray.stream.entries import (
     Command,
     Configure,
+    Erase,
     Forget,
     Note,
     Place,
@@ -65,7 +66,8 @@ class State:
         self.mirrored = ""  # the key of the origin that it mirrors, or did until it was promoted
         self.ids = MessageIds(limits.bucket_ids)
         self.ids_from_ns = 0  # a longer window does not bring back ids older than this
-        self.last_id = b""
+        self.last_id = b""  # or its digest, if it was erased before the checkpoint that was loaded
+        self._erased_at_seq = 0  # the last message, if it has been erased since
         self.flows: dict[bytes, Progress] = {}
         self.places: dict[str, Place] = {}  # by source
         self.lifetimes = Timers("ttl", limits.bucket_ids)
@@ -100,6 +102,8 @@ class State:
         for index, head in runs:
             contents.add(index, head)
             self.on_added(head)
+        if len(runs) > 1 and (note.ids or note.last_id):
+            contents.messages.mark_shared_note(runs[0][1].first_seq)
         self.last_id = note.last_id
         if note.ids:
             self.ids.add(note.ids)
@@ -107,9 +111,9 @@ class State:
             self._set_timers(note)
         for seq, subject in note.rollups:
             replaced = union([(subject, contents.table.get(subject))]) if subject else contents.live
-            contents.remove(below(replaced, seq))
+            self._purge(below(replaced, seq))
         for seq, text in note.sweeps:
-            contents.remove(below(contents.select([text]), seq))
+            self._purge(below(contents.select([text]), seq))
         config = contents.config
         if config.max_msgs_per_subject > 0 and (
             config.mirror or not config.discard_new_per_subject
@@ -123,8 +127,10 @@ class State:
 
     def apply_command(self, command: Command) -> None:
         if isinstance(command, Remove):
-            self.contents.remove(BitMap64.deserialize(command.seqs), command.erase)
+            self._purge(BitMap64.deserialize(command.seqs), command.erase)
             self.lifetimes.tidy(self.contents.live)
+        elif isinstance(command, Erase):
+            self._erase(command.seq)
         elif isinstance(command, Configure):
             self._configure(command)
         elif isinstance(command, Trimmed):
@@ -137,13 +143,14 @@ class State:
 
     def save(self, feed: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
         contents, parts = self.contents, [each.parts() for each in self._in_parts()]
+        is_erased = self.last_id and self._erased_at_seq == contents.messages.last_seq
         saved = _Saved(
             self.revision,
             encode_spec(contents.spec) if self.revision else b"",
             contents.last_seq,
             contents.last_time_ns,
             contents.skipped,
-            self.last_id,
+            digest(self.last_id) if is_erased else self.last_id,
             self.ids_from_ns,
             list(map(list, parts)),
             (self.immortal & contents.live).serialize(),
@@ -176,6 +183,21 @@ class State:
             for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
                 holder.load(parts[name])
         return saved.feed
+
+    def _purge(self, seqs: BitMap64, erase: bool = False) -> None:
+        """Remove messages, and have them leave the disk soon, however little room that frees."""
+        if seqs and not erase and self.contents.config.storage == "file":
+            self.contents.messages.mark_purged(seqs)
+        self.contents.remove(seqs, erase)
+
+    def _erase(self, seq: int) -> None:
+        contents = self.contents
+        if seq in contents.live:
+            self.ids.erase(seq)
+            if seq == contents.messages.last_seq:
+                self._erased_at_seq = seq
+            contents.remove(BitMap64([seq]), erase=True)
+            self.lifetimes.tidy(contents.live)
 
     def _in_parts(self) -> tuple[MessageIds | Timers, ...]:
         return self.ids, self.lifetimes, self.delays

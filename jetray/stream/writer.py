@@ -152,7 +152,7 @@ class Writer:
                 port.propose(encode_run(parts.pop()), Kind.MESSAGES)
                 yield Wait.TURN if len(parts) % ENTRIES_AHEAD or not parts else Wait.SETTLE
         if note is not None:
-            note.last_id = self._pending.last_id
+            note.last_id = self._pending.last_id if run.subjects else b""
             run.note = entries.encode(note)
         index = port.propose(encode_run(run), Kind.MESSAGES)
         ids = note.ids if note else _NO_IDS

@@ -38,27 +38,55 @@ async def test_a_get_waits_out_the_death_of_its_leader(jetray_cluster):
     assert [(await client.next_msg()).data for _ in range(200)] == [b"value"] * 200
 
 
-async def test_an_erased_message_leaves_the_disk_of_every_replica(jetray_cluster):
-    client, secret = await jetray_cluster.raw(), os.urandom(32)
+def holders(server, secret):
+    """The nodes that have these bytes in any file."""
+    found = set()
+    for machine in server.broker.machines:
+        for folder, _, names in os.walk(machine.spec.data):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    if secret in Path(folder, name).read_bytes():
+                        found.add(machine.spec.name)
+    return found
+
+
+async def test_an_erased_message_has_left_every_disk_at_the_answer(jetray_cluster):
+    client, secret = await jetray_cluster.raw(), os.urandom(16).hex()
     await client.api("STREAM.CREATE.S", {"name": "S", "num_replicas": 3})
-    for payload in (b"before", secret, b"after"):
-        await client.request("S", payload)
-
-    def holders():
-        found = set()
-        for machine in jetray_cluster.broker.machines:
-            for folder, _, names in os.walk(machine.spec.data):
-                for name in names:
-                    with suppress(FileNotFoundError):
-                        if secret in Path(folder, name).read_bytes():
-                            found.add(machine.spec.name)
-        return found
-
-    await eventually(lambda: len(holders()) == 3, poll_s=0.1)
+    for payload in ("before", secret, "after"):
+        await client.request("S", payload.encode(), headers={"Nats-Msg-Id": payload})
+    await eventually(lambda: len(holders(jetray_cluster, secret.encode())) == 3, poll_s=0.1)
     assert (await client.api("STREAM.MSG.DELETE.S", {"seq": 2}))["success"]
-    await eventually(lambda: not holders(), poll_s=0.1)
+    assert not holders(jetray_cluster, secret.encode())
     kept = [await client.api("STREAM.MSG.GET.S", {"seq": seq}) for seq in (1, 2, 3)]
     assert ["message" in each for each in kept] == [True, False, True]
+
+
+async def test_a_retry_of_an_erased_message_is_a_duplicate(server):
+    client, headers = await server.raw(), {"Nats-Msg-Id": "once"}
+    await client.api("STREAM.CREATE.S", {"name": "S"})
+    await client.request("S", b"erased", headers=headers)
+    assert (await client.api("STREAM.MSG.DELETE.S", {"seq": 1}))["success"]
+    assert (await client.request("S", b"erased", headers=headers)).json()["duplicate"]
+    guarded = await client.request("S", b"next", headers={"Nats-Expected-Last-Msg-Id": "once"})
+    assert guarded.json()["seq"] == 2
+
+
+async def test_purged_keys_and_deleted_streams_leave_every_disk(jetray_cluster):
+    streams, secret = (await jetray_cluster.connect()).jetstream(), os.urandom(32)
+    bucket = await streams.create_key_value(bucket="B", replicas=3)
+    await streams.add_stream(name="PURGED", num_replicas=3)
+    await streams.add_stream(name="DELETED", num_replicas=3)
+    await bucket.put("kept", b"value")
+    await bucket.put("key", secret)
+    for name in ("PURGED", "DELETED"):
+        await streams.publish(name, secret * 16_000)
+    await eventually(lambda: len(holders(jetray_cluster, secret)) == 3, poll_s=0.1)
+    await bucket.purge("key")
+    await streams.purge_stream("PURGED")
+    await streams.delete_stream("DELETED")
+    await eventually(lambda: not holders(jetray_cluster, secret), poll_s=0.1)
+    assert (await bucket.get("kept")).value == b"value"
 
 
 async def test_gets_that_go_together_are_each_answered_as_one_alone_is(jetray_server):

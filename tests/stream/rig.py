@@ -210,6 +210,8 @@ class Rig:
 
     def api(self, action, **fields):
         self.ask(action, **fields)
+        if action == "MSG.DELETE":  # an erasure takes time
+            self.world.until(lambda: any(isinstance(m, Response) for _, m in self.gateway.received))
         (response,) = self.responses()
         return response
 

@@ -64,6 +64,6 @@ def test_every_request_is_answered(asked):
         rig.gateway.send(
             "S", Request(number, action, "$G", ["S", "r"], json.dumps(fields).encode())
         )
-        rig.world.run()
+        rig.world.until(lambda: any(isinstance(m, Response) for _, m in rig.gateway.received))
         assert [response.id for response in rig.gateway.take(Response)] == [number]
         rig.gateway.take()

@@ -152,9 +152,10 @@ def test_an_erased_message_leaves_the_leader_once_a_slow_follower_has_caught_up(
     rig, secret = Rig(), b"to be forgotten"
     rig.world.stalled_disks.add("c")
     rig.publish_all(message(payload=secret), message())
-    assert rig.api("MSG.DELETE", seq=1)["success"]
+    rig.ask("MSG.DELETE", seq=1)
     rig.world.advance(0.5)
     rig.world.stalled_disks.clear()
-    rig.world.advance(15)
+    rig.world.advance(1)
+    assert rig.responses()[0]["success"]
     for disk in rig.world.disks.values():
         assert not any(secret in disk.read(name, 0, disk.size(name)) for name in disk.names())

@@ -1,0 +1,142 @@
+"""Gets removed messages out of a replica's files, and tells a leader when all replicas have.
+
+An erased message's file is rewritten at once. Purged messages are gathered into rounds, which
+come less often on a stream that removes messages all the time.
+"""
+
+from collections.abc import Callable
+from math import inf
+
+from msgspec import Struct
+from pyroaring import BitMap64
+
+from jetray.raft.peer import Peer
+from jetray.replica.site import Site
+from jetray.replica.transfer import AskErased, Erased, Transfer
+from jetray.store.store import Store
+
+_POLL_S = 0.02
+
+
+class _Wait(Struct):
+    seq: int
+    until_s: float
+    done: Callable[[list[str]], None]
+    confirmed: set[int]  # peers
+
+
+class Erasure:
+    def __init__(
+        self,
+        site: Site,
+        raft: Peer,
+        store: Store,
+        send: Callable[[Transfer], None],
+        flush_soon: Callable[[], None],
+    ) -> None:
+        self.deadline_s = inf
+        self._site = site
+        self._limits = site.limits
+        self._raft = raft
+        self._store = store
+        self._send = send
+        self._flush_soon = flush_soon
+        self._waits: list[_Wait] = []
+        self._seen = (False, False)  # whether files had erased messages, and purged ones
+        self._round_s = inf
+        self._last_round_s = -inf
+        self._rested_s = -inf  # until then, another round would copy too many bytes a second
+        self._delay_s = site.limits.purge_s
+        self._erasing_since_s = inf
+        self._retry_s = inf
+        self._poll_s = inf
+
+    def wait(self, seq: int, done: Callable[[list[str]], None]) -> None:
+        """See `Port.await_erasure`."""
+        leader, now_s = self._raft.leader, self._site.now.mono_s
+        assert leader is not None, "only a leader waits for an erasure"
+        self._waits.append(_Wait(seq, now_s + self._limits.erase_wait_s, done, set()))
+        self._poll_s = min(self._poll_s, now_s + _POLL_S)
+        self.deadline_s = min(self.deadline_s, self._poll_s)
+        for peer in leader.progress:
+            if leader.active(peer, now_s):
+                leader.contact(peer, now_s)  # so that it hears of the commit now
+
+    def end_term(self) -> None:
+        waits, self._waits, self._poll_s = self._waits, [], inf
+        for wait in waits:
+            self._finish(wait, list(self._raft.members.peers))
+
+    def take(self, message: AskErased | Erased) -> None:
+        raft, seqs = self._raft, BitMap64.deserialize(message.sequences)
+        if isinstance(message, Erased):
+            for wait in self._waits if message.term == raft.term else ():
+                if wait.seq in seqs:
+                    wait.confirmed.add(message.source)
+        elif message.term == raft.term and (gone := self._store.erased_among(seqs)):
+            self._send(Erased(raft.id, message.source, raft.term, gone.serialize()))
+
+    def flush(self, now_s: float) -> None:
+        messages = self._store.messages
+        seen = bool(messages.erased), bool(messages.purged)
+        if now_s < self.deadline_s and seen == self._seen:
+            return
+        self._plan_round(now_s)
+        self._retry(now_s)
+        if now_s >= self._poll_s:
+            self._poll(now_s)
+        self._seen = bool(messages.erased), bool(messages.purged)
+        self.deadline_s = min(self._round_s, self._retry_s, self._poll_s)
+
+    def _plan_round(self, now_s: float) -> None:
+        limits, leader = self._limits, self._raft.leader
+        if not self._store.messages.purged:
+            self._round_s = inf
+        elif self._round_s == inf:
+            again = now_s - self._last_round_s < limits.purge_max_s
+            self._delay_s = min(2 * self._delay_s, limits.purge_max_s) if again else limits.purge_s
+            # A rewrite shortens the log, so a follower that is restarting would need a snapshot.
+            away = leader and not all(leader.active(peer, now_s) for peer in leader.progress)
+            delay_s = limits.purge_max_s if away else self._delay_s
+            self._round_s = max(now_s + delay_s, self._rested_s)
+        elif now_s >= self._round_s:
+            self._round_s, self._last_round_s = inf, now_s
+            self._rested_s = now_s + self._store.erase_purged() / limits.purge_bytes_per_s
+            self._flush_soon()
+
+    def _retry(self, now_s: float) -> None:
+        """A first checkpoint may not be enough, so try again, less and less often."""
+        if not self._store.messages.erased:
+            self._erasing_since_s = self._retry_s = inf
+            return
+        if now_s >= self._retry_s:
+            self._store.continue_erasing()
+            self._flush_soon()
+        elif self._retry_s != inf:
+            return
+        self._erasing_since_s = min(self._erasing_since_s, now_s)
+        pause_s = min((now_s - self._erasing_since_s) / 4, self._limits.retry_s)
+        self._retry_s = now_s + max(pause_s, _POLL_S)
+
+    def _poll(self, now_s: float) -> None:
+        raft, leader = self._raft, self._raft.leader
+        assert leader is not None
+        reachable = [peer for peer in raft.members.peers if leader.active(peer, now_s)]
+        gone = self._store.erased_among(BitMap64(wait.seq for wait in self._waits))
+        waits, self._waits = self._waits, []
+        for wait in waits:
+            if wait.seq in gone:
+                wait.confirmed.add(raft.id)
+            if now_s >= wait.until_s or wait.confirmed.issuperset(reachable):
+                self._finish(wait, reachable)
+            else:
+                self._waits.append(wait)
+        for peer in reachable:
+            seqs = BitMap64(wait.seq for wait in self._waits if peer not in wait.confirmed)
+            if seqs and peer != raft.id:
+                self._send(AskErased(raft.id, peer, raft.term, seqs.serialize()))
+        self._poll_s = now_s + _POLL_S if self._waits else inf
+
+    def _finish(self, wait: _Wait, needed: list[int]) -> None:
+        nodes, name_of = self._raft.members.peers, self._site.post.name_of
+        wait.done(sorted(name_of(nodes[peer]) for peer in needed if peer not in wait.confirmed))
