@@ -92,6 +92,7 @@ async def _reload(
                 why = f"{url} refuses: {answer.refusal}"
                 raise click.ClickException(f"nothing was changed, since {why}")
         if not any(trials):
+            await console.require_same_version(access)
             raise click.ClickException("nothing was changed, since no node answers")
         known = [answer.revision for answer in trials if answer]
         revision = logins_record.next_revision(last_revision, *known)
