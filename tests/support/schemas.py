@@ -13,6 +13,16 @@ import jsonschema
 from tests.support import tools
 
 PREFIX = "io.nats."
+# Fields that nats-server sends, though the schema of the reply lacks them.
+BEYOND_THE_SCHEMAS = {
+    "consumer_list_response": [".missing"],
+    "stream_names_response": [".streams"],
+    "stream_list_response": [".streams[].sources[].seq"],
+    **{
+        f"stream_{action}_response": [".sources[].seq"]
+        for action in ("create", "update", "info", "cancel_move")
+    },
+}
 
 _TYPED = b'{"type":"%bjetstream.api.' % PREFIX.encode()
 _PUB_ACK = (b'{"stream":', b'{"error":')
@@ -53,7 +63,44 @@ def violations(document, kind=""):
     """How an API reply or an advisory breaks the schema that its `type`, or else `kind`, names."""
     kind = document.get("type", kind)
     validator = _validator(kind) if kind.startswith(PREFIX) else None
-    return list(_explain(validator.iter_errors(document), kind)) if validator else []
+    if validator is None:
+        return []
+    name = kind.rpartition(".")[2]
+    found = [path for path in strays(document, [validator.schema]) if not _is_known(name, path)]
+    stray = [f"{kind} at ${path}: NATS has no such field" for path in found]
+    return [*_explain(validator.iter_errors(document), kind), *stray]
+
+
+def strays(value, schemas, path=""):
+    """The paths of the fields that none of the schemas, or of their alternatives, defines.
+
+    Most of NATS's schemas allow any other field, but strict clients do not.
+    """
+    parts = list(_with_alternatives(schemas))
+    if isinstance(value, list):
+        items = [part["items"] for part in parts if "items" in part]
+        for item in value:
+            yield from strays(item, items, f"{path}[]")
+    elif isinstance(value, dict) and any("properties" in part for part in parts):
+        for name, inner in value.items():
+            defined = [p["properties"][name] for p in parts if name in p.get("properties", ())]
+            if defined:
+                yield from strays(inner, defined, f"{path}.{name}")
+            else:
+                yield f"{path}.{name}"
+
+
+def _with_alternatives(schemas):
+    for schema in schemas:
+        yield schema
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            yield from _with_alternatives(schema.get(keyword, ()))
+
+
+def _is_known(reply, path):
+    """Whether it is one of jetray's own fields, or one that nats-server sends too."""
+    own = path.rpartition(".")[2].startswith("jetray")
+    return own or path in BEYOND_THE_SCHEMAS.get(reply, ())
 
 
 def _explain(errors, kind):
