@@ -49,7 +49,7 @@ class Clockwork:
         due_ns = min(state.lifetimes.soonest_ns, self._aged_ns)
         if (bucket_ns := state.ids.oldest_bucket_ns) is not None:
             due_ns = min(due_ns, bucket_ns + config.duplicate_window)
-        if not config.sealed:
+        if config.allow_msg_schedules and not config.sealed:
             scheduled_ns = min(state.delays.soonest_ns, state.next_repeat_ns)
             due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
         return due_ns
@@ -61,7 +61,7 @@ class Clockwork:
         config, wall_ns = self._contents.config, self._port.now.wall_ns
         if self._port.full:
             self._paused_until_ns = wall_ns + DAMAGE_RETRY_NS
-        if not config.sealed and wall_ns >= self._paused_until_ns:
+        if config.allow_msg_schedules and not config.sealed and wall_ns >= self._paused_until_ns:
             try:
                 yield from self._fire_due(wall_ns)
             except Damaged:

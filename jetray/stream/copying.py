@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from jetray.protocol import errors, headers
 from jetray.protocol.api_json import format_time
@@ -21,6 +21,7 @@ from jetray.stream.filters import Filter
 from jetray.stream.former_sources import Former, already_copied, renamer
 from jetray.stream.jobs import Job, Later, Sliced, Wait
 from jetray.stream.marks import Write
+from jetray.stream.mirrored_schedules import note_schedules
 from jetray.stream.notes import note_stored
 from jetray.stream.pending import Pending
 from jetray.stream.room import check_room
@@ -40,6 +41,7 @@ class Copying:
         self, port: Port, state: State, pending: Pending, admission: Admission, writer: Writer
     ) -> None:
         self._port = port
+        self._state = state
         self._contents = state.contents
         self._pending = pending
         self._admission = admission
@@ -88,8 +90,11 @@ class Copying:
             blocks = _without(_DROPPED_BY_MIRRORS, blocks, joined)
             count, error = yield from self._mirror_room(subjects, blocks, batch.payloads)
             if count:
-                columns = batch.seqs, batch.times, subjects, blocks, batch.payloads
-                self._mirror(Batch(*(column[:count] for column in columns)), self._heeds(joined))
+                columns = astuple(replace(batch, subjects=subjects, headers=blocks))
+                fitting = Batch(*(column[:count] for column in columns))
+                self._mirror(fitting, self._heeds(joined))
+                if m.SCHEDULE in joined:  # which also begins the names of a firing's headers
+                    note_schedules(self._writer.note, self._state, fitting, self._port.now.wall_ns)
             return count, error
         if m.STREAM_SOURCE in joined:
             blocks = list(map(source_header.keep_remote_hop, blocks))

@@ -12,6 +12,7 @@ from jetray.stream.copy_letters import CopyAsk, CopyRefused, Holder, decode_copy
 from jetray.stream.limits import Limits
 from tests.stream.rig import GUARD, ID, LAST, LAST_ID, ROLLUP, SECOND, Rig, batch, code, message
 from tests.stream.test_recovery import OFTEN
+from tests.stream.test_schedules import at, counts, plan
 
 
 def copy_of(origin, name="C", kind="sources", source=None, **config):
@@ -417,3 +418,24 @@ def test_a_rollup_on_a_wildcard_replaces_all_its_matches_in_flight_and_in_a_copy
     )
     assert list(map(code, answers)) == [None] * 4
     assert payloads(origin) == payloads(copy) == [3, 4, 5]
+
+
+def test_a_mirror_fires_no_schedule_until_it_is_promoted_and_then_none_twice():
+    origin = Rig(allow_msg_schedules=True)
+    mirror = copy_of(origin, kind="mirror", allow_rollup_hdrs=True)
+    origin.publish_all(
+        plan(at(origin, 1), "s.fired", b"1"),
+        plan("@every 10s", "s.often", b"2", Target="s.tick"),
+        plan(at(origin, 16), "s.later", b"3"),
+    )
+    origin.world.advance(12)
+    assert counts(mirror) == counts(origin) == {"s.often": 1, "s.later": 1, "s.out": 1, "s.tick": 1}
+    origin.world.delete("S")
+    origin.world.advance(5)
+    mirror.fail_over()
+    assert counts(mirror)["s.out"] == 1
+    mirror.update(mirror=None, subjects=["s.>"], allow_msg_schedules=True)
+    mirror.world.advance(0.5)
+    assert counts(mirror) == {"s.often": 1, "s.out": 2, "s.tick": 1}
+    mirror.world.advance(5)
+    assert counts(mirror)["s.tick"] == 2
