@@ -7,6 +7,8 @@ from base64 import b64decode
 
 import pytest
 
+from tests.backup.samples import online
+from tests.gateway.api.test_cluster import running
 from tests.support.waiting import eventually
 
 # A second application of it would show.
@@ -109,6 +111,63 @@ async def test_a_delete_marker_keeps_the_subject_that_expired(jetray_server):
     await client.next_msg(out)
     marker = await client.next_msg(out)
     assert (marker.subject, marker.headers["Nats-Marker-Reason"]) == ("out.eu.k", "MaxAge")
+
+
+async def test_a_dead_letter_is_transformed_once_and_rolls_nothing_up(jetray_server):
+    client = await jetray_server.raw()
+    await create(client, "S", subjects=["a.>"], subject_transform=INTO_EU, allow_rollup_hdrs=True)
+    await create(client, "O", allow_rollup_hdrs=True)
+    config = {"ack_policy": "explicit", "metadata": {"jetray.dead_letter": "a.k"}}
+    await client.api("CONSUMER.CREATE.O.c", {"stream_name": "O", "config": config | {"name": "c"}})
+    await client.request("a.k")
+    await client.request("O", headers={"Nats-Rollup": "all"})
+    await client.pub((await client.request("$JS.API.CONSUMER.MSG.NEXT.O.c")).reply, "+TERM")
+    assert (await state_at(client, "S", 2))["subjects"] == {"a.eu.k": 2}
+
+
+async def test_a_restore_neither_transforms_nor_republishes_again(server, tmp_path):
+    client, republish = await server.raw(), {"src": "a.>", "dest": "out.>"}
+    await create(client, "S", subjects=["a.>"], subject_transform=INTO_EU, republish=republish)
+    await client.request("a.k")
+    await online(server, "create", "S", tmp_path / "backup")
+    await client.api("STREAM.DELETE.S")
+    out = await client.sub("out.>")
+    await online(server, "restore", tmp_path / "backup")
+    await client.request("a.new")
+    assert (await client.next_msg(out)).subject == "out.eu.new"
+    assert (await state_at(client, "S", 2))["subjects"] == {"a.eu.k": 1, "a.eu.new": 1}
+
+
+async def test_a_mapping_applies_to_a_publish_and_not_to_what_is_republished(tmp_path):
+    async with running(tmp_path, 1, "mappings: [{src: a.>, dest: a.m.>}]") as (_, server):
+        client = await server.raw()
+        await create(client, "S", subjects=["a.>"], subject_transform=INTO_EU)
+        await client.request("a.k")
+        await by_republish(client)
+        assert (await state_at(client, "S", 2))["subjects"] == {"a.eu.m.k": 1, "a.eu.k": 1}
+
+
+@pytest.mark.parametrize(
+    ("setting", "last"),
+    [
+        ({"max_msg_size": 1}, b"large"),
+        ({"discard": "new", "max_msgs": 1}, b""),
+        ({"sealed": True}, b""),
+    ],
+)
+async def test_no_kind_of_publish_passes_a_streams_limits(server, setting, last):
+    client = await server.raw()
+    config = {"name": "S", "subjects": ["a.>"], "allow_atomic": True, "allow_batched": True}
+    await client.api("STREAM.CREATE.S", config)
+    await client.request("a.first")
+    await client.api("STREAM.UPDATE.S", config | setting)
+    batch = {"Nats-Batch-Id": "b", "Nats-Batch-Sequence": 1, "Nats-Batch-Commit": 1}
+    for headers in (None, {"Nats-Expected-Stream": "S"}, batch):
+        assert "error" in (await client.request("a.k", last, headers=headers)).json()
+    answers = await client.sub("in.>")
+    await client.pub("a.k", last, reply="in.f.10.fail.1.2.$FI")
+    assert "error" in (await client.next_msg(answers)).json()
+    assert (await state_at(client, "S", 1))["subjects"] == {"a.first": 1}
 
 
 async def test_a_schedule_may_not_publish_onto_itself_through_the_transform(jetray_server):
