@@ -16,7 +16,7 @@ from jetray.gateway.accounts import Accounts
 from jetray.gateway.connection import Connection
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import TICK_S, TURN_CONNECTIONS
-from jetray.gateway.logins import Logins, Passwords
+from jetray.gateway.logins import Identity, Logins, Passwords
 from jetray.gateway.outbox import Outbox
 from jetray.gateway.peers import Peers
 from jetray.gateway.settings import Settings, Totals
@@ -99,8 +99,11 @@ class Clients:
         self.totals.total_connections += 1
         return True
 
-    def join(self, account: str) -> bool:
-        if 0 <= self.logins.account(account).max_connections <= self.members[account]:
+    def join(self, identity: Identity) -> bool:
+        """An account that has used up its connections can still be backed up."""
+        account = identity.account
+        is_full = 0 <= self.logins.account(account).max_connections <= self.members[account]
+        if is_full and not identity.by_account_token:
             return False
         self.members[account] += 1
         return True

@@ -111,7 +111,7 @@ class Entrance:
         if identity is None or (before and before.name != identity.name):
             connection.close(UNAUTHORIZED)
         elif before is None and connection.open:
-            if self._clients.join(identity.account):
+            if self._clients.join(identity):
                 connection.welcome(identity)
             else:
                 connection.close("maximum account active connections exceeded")

@@ -70,7 +70,7 @@ _KEPT_NAMES = {name.lower() for name in (*_KEPT_VALUES, *_SUBJECT_HEADERS, _ZONE
         for name in b"schedule-next sequence stream stream-source time-stamp".split()
     ),
     *(b"jetray-" + name for name in b"consumer deliveries hops key msg-id reason".split()),
-    *(b"jetray-" + name for name in b"sequence stream subject time".split()),
+    *(b"jetray-" + name for name in b"replay sequence stream subject time".split()),
 }
 _KEPT_FIELDS = {
     "ack_policy",

@@ -2,10 +2,10 @@
 
 from msgspec import Struct, convert, json
 
-from jetray.backup.archive import StreamState
+from jetray.backup.archive import BadBackup, StreamState
 from jetray.backup.client import Refused, Server
 from jetray.backup.consumers import restored_consumers
-from jetray.backup.outline import depths
+from jetray.backup.outline import Outline, depths
 from jetray.backup.restoring import Restoration
 from jetray.meta.subject_claims import SubjectClaims
 from jetray.protocol.api_json import parse_time
@@ -33,6 +33,7 @@ async def plan(server: Server, wanted: list[Restoration], is_jetray: bool) -> Pl
                 is_restored = await _is_restored(server, each, is_jetray)
                 (found.restored if is_restored else found.taken).append(name)
                 continue
+            each.check_messages_stay()
             for subject in subjects:
                 others = [*claims.overlapping("", subject), *await server.stream_names(subject)]
                 if others:
@@ -40,7 +41,7 @@ async def plan(server: Server, wanted: list[Restoration], is_jetray: bool) -> Pl
             if is_jetray:
                 await server.dry_run(each)
                 restored_consumers(each.head, decode_update(name, json.encode(each.config)))
-        except (Refused, ApiError) as error:
+        except (Refused, ApiError, BadBackup) as error:
             found.problems.append(f"{name}: {error}")
         else:
             claims.add("", subjects, name)
@@ -58,8 +59,10 @@ async def _is_restored(server: Server, wanted: Restoration, is_jetray: bool) -> 
     except Refused as error:
         if error.code != RESTORE_NAME_IN_USE.err_code:
             raise
-    then = wanted.head.state
-    now = convert((await server.info(wanted.outline.name))["state"], StreamState)
+    info = await server.info(wanted.outline.name)
+    then, now = wanted.head.state, convert(info["state"], StreamState)
+    if Outline.of(info["config"]).subjects != wanted.outline.subjects:
+        return False
     if (now.messages, now.last_seq) != (then.messages, then.last_seq):
         return False
     same_start = not then.messages or parse_time(now.first_ts) == parse_time(then.first_ts)

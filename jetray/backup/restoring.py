@@ -38,7 +38,6 @@ class Restoration(Struct):
 
     @classmethod
     def of(cls, backup: Backup, changes: Changes) -> "Restoration":
-        """Raises `BadBackup` if the stream would lose its messages as it appeared."""
         old = Outline.of(backup.config)
         config = backup.config | _changed_fields(old, changes)
         new, bucket, notes = Outline.of(config), None, []
@@ -53,11 +52,6 @@ class Restoration(Struct):
             if bucket := renaming.BucketRename.between(old.name, new.name):
                 config = bucket.config(config)
                 consumers = {name: bucket.consumer(each) for name, each in consumers.items()}
-        if new.retention == "interest" and backup.head.state.messages and not consumers:
-            raise BadBackup(
-                "an interest stream with no consumers would delete all its messages: pass"
-                " --retention limits, and change that back once the consumers exist"
-            )
         return cls(backup, config, _head(backup, consumers), bucket, notes)
 
     @property
@@ -73,6 +67,15 @@ class Restoration(Struct):
             for each in configs
             if each.get("durable_name")
         )
+
+    def check_messages_stay(self) -> None:
+        """Raises `BadBackup` if the stream would delete them for want of consumers."""
+        head = self.head
+        if self.outline.retention == "interest" and head.state.messages and not head.consumers:
+            raise BadBackup(
+                "an interest stream with no consumers would delete all its messages: restore it by"
+                " itself with --retention limits, and change that back once the consumers exist"
+            )
 
     async def file(self, progress: Progress) -> AsyncIterator[bytes]:
         """The one full backup that the server gets, in chunks."""

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import stat
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
@@ -108,7 +108,7 @@ def test_two_commands_cannot_write_one_directory(tmp_path):
 async def test_an_increment_never_replaces_a_backup_that_it_builds_on(server, tmp_path):
     js, chain = await filled(server, 1), [tmp_path / name / "day" for name in "abcd"]
     await online(server, "create", "S", chain[0])
-    for number, (base, path) in enumerate(zip(chain, chain[1:], strict=False), 2):
+    for number, (base, path) in enumerate(pairwise(chain), 2):
         await publish(js, [number])
         await online(server, "create", "S", path, "--since", base)
     for path in chain:

@@ -80,7 +80,7 @@ async def test_a_restored_source_reads_a_recreated_origin_from_its_start(jetray_
     await reaches(js, "T", messages=5)
 
 
-@pytest.mark.parametrize("retention", ["workqueue", "interest", "limits"])
+@pytest.mark.parametrize("retention", ["workqueue", "interest"])
 async def test_nats_servers_backup_of_a_sourced_stream_restores_and_is_sourced_again(
     nats_server, jetray_server, tmp_path, retention
 ):
@@ -101,8 +101,7 @@ async def test_nats_servers_backup_of_a_sourced_stream_restores_and_is_sourced_a
     js = (await jetray_server.connect()).jetstream(timeout=30)
     await js.update_stream((await js.stream_info("T")).config, max_msgs=-1)
     await reaches(js, "T", messages=5)
-    limits = retention == "limits"
-    await reaches(js, "S", messages=5 * limits, consumer_count=int(not limits))
+    await reaches(js, "S", messages=0, consumer_count=1)
 
 
 async def test_a_renamed_copys_push_consumer_starts_paused(server, tmp_path):

@@ -260,7 +260,7 @@ async def test_no_command_prints_a_names_control_codes(jetray_server, tmp_path):
 ACCOUNTS = """
 accounts:
   ORDERS: {users: {shop: {token: shop}}}
-  BILLS: {users: {clerk: {token: clerk}}}
+  BILLS: {users: {clerk: {token: clerk}}, max_connections: 1}
   OPS: {system: true, users: {admin: {token: admin}}}
 """
 
@@ -274,6 +274,17 @@ async def fill_accounts(server, *tokens):
 
 async def first_message(server, token):
     return (await (await server.connect(token=token)).jetstream(timeout=30).get_msg("S", 1)).data
+
+
+async def test_a_missing_permission_is_named(tmp_path):
+    user = "{token: t, permissions: {publish: {deny: $JS.API.STREAM.INFO.S}}}"
+    async with running(tmp_path, f"accounts: {{A: {{users: {{u: {user}}}}}}}\n" + PATIENT) as (
+        _,
+        server,
+    ):
+        login = "--token", "t", "--timeout", "1s"
+        said = await online(server, "create", "S", tmp_path / "a", *login, fails=True)
+        assert "permissions violation for publish" in said
 
 
 async def test_the_owner_saves_and_restores_every_account(tmp_path):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -50,7 +50,11 @@ class Accounts(Struct, frozen=True):
     async def connect(self, account: str) -> AsyncIterator[Server]:
         by_login = account == self.own and self.has_login
         target = self.target if by_login else _logged_in_to(self.target, account)
-        async with target.connect() as session:
+        async with AsyncExitStack() as stack:
+            try:
+                session = await stack.enter_async_context(target.connect())
+            except Refused as error:
+                raise error if by_login else failure(f"account {account}: {error}") from None
             yield Server(session.client, target.timeout_s)
 
     def title(self, account: str, stream: str) -> str:

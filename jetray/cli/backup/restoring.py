@@ -66,6 +66,7 @@ async def _restore_one(
 ) -> None:
     backup = await open_one(paths, ", or pass --all")
     contents, wanted = await check(backup), Restoration.of(backup, changes)
+    wanted.check_messages_stay()
     if changes.max_age_ns is None and _has_expired(wanted, contents):
         raise BadBackup(
             "every message is older than the stream's max_age, and would be deleted at once:"
