@@ -40,7 +40,7 @@ class Restoration(Struct):
     def of(cls, backup: Backup, changes: Changes) -> "Restoration":
         old = Outline.of(backup.config)
         config = backup.config | _changed_fields(old, changes)
-        new, bucket, notes = Outline.of(config), None, []
+        new, bucket, notes = Outline.of(config), None, list[str]()
         consumers = {
             name: replace(each, config=with_replicas(each.config, new.num_replicas, new.retention))
             for name, each in backup.head.consumers.items()

@@ -188,7 +188,8 @@ class _Saver(Struct):
         if self._has(path):  # as where file names ignore letter case
             raise BadBackup(f"{path} is also another stream's directory: back it up by itself")
         try:
-            await self.save(server, account, stream, path, since and await _base(since / stream))
+            base = await _base(since / stream) if since else None
+            await self.save(server, account, stream, path, base)
         except BadBase as error:
             note(f"a full backup of {stream} follows, because {error.reason}")
             await self.save(server, account, stream, path, None)

@@ -114,7 +114,11 @@ async def check(backup: Backup) -> Contents:
 async def _inspected(path: Path) -> dict[str, Any]:
     layer = await Layer.open(path)
     head, summary = await layer.head(), layer.summary
-    shown = {"config": summary.config, "state": state_json(head.state), "consumers": head.consumers}
+    shown: dict[str, Any] = {
+        "config": summary.config,
+        "state": state_json(head.state),
+        "consumers": head.consumers,
+    }
     if summary.account:
         shown["account"] = summary.account
     if places := head.state.jetray_places:
