@@ -214,7 +214,10 @@ class _Pulls(_ToLeader):
         subscriber = own or subscriber_of(client.subscriptions.index, inbox)
         if subscriber is None:
             return
-        if inbox != subscriber.subject or self._group not in subscriber.pulled:
+        literal = inbox == subscriber.subject
+        if literal and not subscriber.pulled:  # what `tie` would do, for a new inbox
+            subscriber.pulled = (self._group,)
+        elif not literal or self._group not in subscriber.pulled:
             self._inboxes.tie(self._group, inbox, subscriber)
         pulls.clients.append(client.id)
         pulls.subscriptions.append(own.id if own else 0)

@@ -7,6 +7,7 @@ shortens a long list by asking the consumer which inboxes it still uses.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 
@@ -63,7 +64,7 @@ class PullInboxes:
         self._routes = routes
         self._send = send
         self._listed: dict[str, _WildcardInboxes] = {}  # by the consumer's group
-        self._ended: dict[str, set[Subscriber]] = {}  # in this loop turn; likewise
+        self._ended = defaultdict[str, set[Subscriber]](set)  # in this loop turn; likewise
 
     def tie(self, group: str, inbox: bytes, subscriber: Subscriber) -> None:
         """Check the inbox of this consumer's pull when the subscriber ends."""
@@ -78,7 +79,7 @@ class PullInboxes:
         if subscriber.pulled and not self._ended:
             asyncio.get_running_loop().call_soon(self._check_ended)
         for group in subscriber.pulled:
-            self._ended.setdefault(group, set()).add(subscriber)
+            self._ended[group].add(subscriber)
 
     def ask_if_many(self, consumer: Address) -> None:
         """Ask which inboxes are in use, if many are listed. Their pulls must have been sent."""
@@ -101,7 +102,7 @@ class PullInboxes:
         self._listed.pop(group, None)
 
     def _check_ended(self) -> None:
-        ended, self._ended = self._ended, {}
+        ended, self._ended = self._ended, defaultdict(set)
         for group, subscribers in ended.items():
             route, consumer = self._routes.get(group), self._routes.leader(group)
             if route is None or consumer is None:

@@ -16,7 +16,7 @@ from jetray.consumer.outbox import Lot
 from jetray.consumer.priority import POLICIES, Priority
 from jetray.consumer.syncs import Syncs
 from jetray.consumer.tenure import Tenure
-from jetray.consumer.waiting import Pull, Waiting
+from jetray.consumer.waiting import Pull, Syncing, Waiting
 from jetray.consumer.wishes import Wish, read_wish
 from jetray.protocol import headers
 from jetray.protocol.letters import Address
@@ -41,7 +41,7 @@ class PullOutlet:
         self._syncs = syncs
         self._gateways: dict[Address, None] = {}
         # `no_wait` pulls until it is known what the stream has, and those that must not pass them.
-        self._syncing = Waiting()
+        self._syncing = Syncing()
         self._hasty: dict[Pull, None] = {}  # `no_wait` pulls with no expiry
         self._sated: dict[Pull, None] = {}  # those with one, once they have had a message
 

@@ -1,10 +1,9 @@
 """The pulls that wait for messages. Nothing here costs more for there being many."""
 
 import heapq
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from math import inf
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,8 +11,6 @@ from jetray.consumer.wishes import Wish
 from jetray.protocol.letters import Address
 
 _SPARE_TIMERS = 1024
-
-K = TypeVar("K")
 
 
 class Pull(Struct, eq=False, gc=False):
@@ -40,7 +37,6 @@ class Waiting:
         self.count = 0
         self.demand = 0  # messages
         self._inboxes: dict[Address, dict[bytes, dict[Pull, None]]] = {}
-        self._subscriptions: dict[Address, dict[int, dict[Pull, None]]] = {}
         self._timers: list[tuple[float, int, Pull]] = []
         self._turns = 0
 
@@ -57,9 +53,8 @@ class Waiting:
         self.demand += pull.left
         self._join(pull, tier)
         if gateway not in self._inboxes:
-            self._inboxes[gateway], self._subscriptions[gateway] = {}, {}
+            self._inboxes[gateway] = {}
         self._inboxes[gateway].setdefault(pull.reply, {})[pull] = None
-        self._subscriptions[gateway].setdefault(pull.subscription, {})[pull] = None
         self.set_alarm(pull)
 
     def remove(self, pull: Pull) -> None:
@@ -67,8 +62,11 @@ class Waiting:
         self.count -= 1
         self.demand -= pull.left
         pull.turn = 0
-        _unlist(self._inboxes[pull.gateway], pull.reply, pull)
-        _unlist(self._subscriptions[pull.gateway], pull.subscription, pull)
+        inboxes = self._inboxes[pull.gateway]
+        if len(pulls := inboxes[pull.reply]) == 1:
+            del inboxes[pull.reply]
+        else:
+            del pulls[pull]
         if not self.count:
             self._timers.clear()
         elif len(self._timers) > 2 * self.count + _SPARE_TIMERS:
@@ -87,10 +85,6 @@ class Waiting:
         """To the back of a tier."""
         self._leave(pull)
         self._join(pull, tier)
-
-    def has_sibling(self, pull: Pull) -> bool:
-        """Whether a pull that is answered to the same subscription waits here."""
-        return pull.subscription in self._subscriptions.get(pull.gateway, ())
 
     def of_inboxes(self, gateway: Address, inboxes: list[bytes]) -> list[Pull]:
         table = self._inboxes.get(gateway, {})
@@ -128,9 +122,23 @@ class Waiting:
             del self.tiers[pull.tier]
 
 
-def _unlist(table: dict[K, dict[Pull, None]], key: K, pull: Pull) -> None:
-    pulls = table[key]
-    if len(pulls) == 1:
-        del table[key]
-    else:
-        del pulls[pull]
+class Syncing(Waiting):
+    """Pulls that wait to hear what the stream has. Later ones must not overtake their siblings."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._subscriptions: Counter[tuple[Address, int]] = Counter()
+
+    def add(self, pull: Pull, tier: Hashable) -> None:
+        super().add(pull, tier)
+        self._subscriptions[pull.gateway, pull.subscription] += 1
+
+    def remove(self, pull: Pull) -> None:
+        super().remove(pull)
+        key = pull.gateway, pull.subscription
+        if left := self._subscriptions.pop(key) - 1:
+            self._subscriptions[key] = left
+
+    def has_sibling(self, pull: Pull) -> bool:
+        """Whether a pull that is answered to the same subscription waits here."""
+        return (pull.gateway, pull.subscription) in self._subscriptions
