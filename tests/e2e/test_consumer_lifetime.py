@@ -14,7 +14,12 @@ NAMED = {"durable_name": "", "inactive_threshold": 3600 * SECOND}
 
 async def next_seq(client, name):
     """Pulls a message, and acknowledges it."""
-    message = await client.request(f"$JS.API.CONSUMER.MSG.NEXT.S.{name}")
+
+    async def answered():  # in a nats-server cluster, a new consumer is not reachable at once
+        answer = await client.request(f"$JS.API.CONSUMER.MSG.NEXT.S.{name}")
+        return answer.status != "503" and answer
+
+    message = await eventually(answered)
     assert not message.status
     await client.request(message.reply)
     return int(message.reply.split(".")[5])
