@@ -82,7 +82,7 @@ class Worker(Client):
         wish = {"batch": 50 if self.diligent else random.choice([1, 3, 20])} | self.extras
         wish |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
         inbox = self.gateway.inbox(partial(self._handed, self.world.now_s))
-        self.gateway.forward(self.consumer.group, Pulls([1], [0], [inbox], [json.encode(wish)]))
+        self.gateway.forward(self.consumer.group, Pulls([1], [1], [inbox], [json.encode(wish)]))
 
     def _handed(self, pulled_s, subject, reply, header, payload):
         if not reply:
@@ -151,7 +151,7 @@ class Glance:
 
     def _pull(self, group):
         wish = json.encode({"batch": 10, "expires": 3 * 10**8})
-        self._gateway.forward(group, Pulls([2], [0], [self._gateway.inbox(self._handed)], [wish]))
+        self._gateway.forward(group, Pulls([2], [2], [self._gateway.inbox(self._handed)], [wish]))
 
     def _handed(self, subject, reply, header, payload):
         if reply:
