@@ -52,6 +52,7 @@ _GROUP = {
     "group_leased_keys": ("leased_keys", "Keys that a member works on"),
     "group_delayed_keys": ("delayed_keys", "Keys that wait for a retry or a dead letter"),
     "group_parked_keys": ("parked_keys", "Keys that wait for an operator"),
+    "group_keyless_messages": ("keyless_messages", "Messages with no key, waiting or delivered"),
 }
 _TIMINGS = {
     "commit": "From proposing an entry to applying it",
