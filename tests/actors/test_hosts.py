@@ -13,7 +13,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from jetray import config
 from jetray.actors import identity, layout
 from jetray.actors.hosts import ray_tls, site
+from jetray.actors.hosts.fleet import RayNode
 from jetray.actors.hosts.plan import Host, Plan, make_plan
+from jetray.actors.hosts.supervisor import Supervisor
 from jetray.actors.hosts.warden import RayCommand
 from jetray.cli import host
 from jetray.protocol.operator_api import ClusterView, NodeView
@@ -85,6 +87,20 @@ def test_a_removed_node_that_a_stream_still_needs_is_started_and_not_released():
     hosts, active = [Host("a", "a", node="a"), *THREE[1:], FOURTH], ("active", "online", 1)
     assert plan(hosts, view(a=("removed", "offline", 1), d=active)) == Plan(hosts[:1], hosts=3)
     assert plan(hosts, view(a=("removed", "offline", 0), d=active)).release == hosts[:1]
+
+
+@pytest.mark.parametrize(
+    ("state", "last_copy", "dead"),
+    [("active", False, True), ("active", True, False), ("removed", True, True)],
+)
+def test_a_lost_host_is_not_declared_dead_while_it_may_have_a_last_copy_in_memory(
+    tmp_path, state, last_copy, dead
+):
+    supervisor = Supervisor(site.Site(tmp_path), config.Config(), 1, None)
+    node = NodeView("a", "a", state, "lost", (), "", 1, last_copy)
+    supervisor._view = ClusterView("b", [], [node], 0, [], [])
+    supervisor._unreachable_s["raylet"] = float("-inf")
+    assert supervisor._is_dead(RayNode("raylet", "a", "unreachable")) == dead
 
 
 def test_retiring_a_node_never_deletes_a_replica(tmp_path, monkeypatch):

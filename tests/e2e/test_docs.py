@@ -71,9 +71,9 @@ TOUR = {
         ("nats stream edit S --replicas", "Replicas: 3"),
         ("jetray node list", "n4"),
         ("jetray node drain", "n2 is empty"),
+        ("jetray node remove", "Removed n2"),
         ("jetray node resume", "n2 takes replicas again"),
         ("jetray rebalance", "as even as they can be"),
-        ("jetray node remove", "Removed n2"),
     ],
 }
 # The other commands of the shell blocks, and the tests that run them.

@@ -159,3 +159,18 @@ def test_an_erased_message_leaves_the_leader_once_a_slow_follower_has_caught_up(
     assert rig.responses()[0]["success"]
     for disk in rig.world.disks.values():
         assert not any(secret in disk.read(name, 0, disk.size(name)) for name in disk.names())
+
+
+def test_a_memory_stream_keeps_what_its_paused_replica_has_when_the_others_restart(caplog):
+    rig = Rig(storage="memory")
+    rig.publish_all(*[message()] * 100)
+    rig.world.advance(0.1)
+    rig.world.isolated = {"c"}
+    rig.world.restart("a")
+    rig.world.restart("b")
+    rig.world.advance(6)
+    assert "S is waiting for node-c" in caplog.text
+    rig.world.isolated = set()
+    rig.settle()
+    assert len(rig.live()) == 100
+    assert "S has lost the memory of too many replicas" in caplog.text
