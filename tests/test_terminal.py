@@ -11,8 +11,8 @@ from jetray.actors import logs
 from jetray.config import LogConfig
 from jetray.terminal import PlainFormatter, plain, plain_json
 
-TITLE = "Köln\x1b]0;title\x07\x9b2J\x7f\r"
-ESCAPED = r"Köln\x1b]0;title\x07\x9b2J\x7f\r"
+TITLE = "Köln\x1b[2J\x1b]0;title\x07\x9b2J\x7f\r"
+ESCAPED = r"Köln\x1b[2J\x1b]0;title\x07\x9b2J\x7f\r"
 COMMAND = f"""
 import click
 from jetray.cli.main import main

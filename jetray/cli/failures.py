@@ -6,23 +6,20 @@ import click
 
 from jetray.actors.identity import DataError
 from jetray.config import ConfigError
-from jetray.terminal import escape_standard_streams, plain
+from jetray.terminal import escape_standard_streams
 
 
 class Commands(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Run a command, with the control codes in all that it prints escaped."""
         escape_standard_streams()
-        return super().main(*arguments, **options)
+        # Without `color`, click drops some codes where there is no terminal, and misquotes a name.
+        return super().main(*arguments, **options | {"color": True})
 
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except BrokenPipeError:
-            raise
-        except click.ClickException as error:
-            # Where stderr is no terminal, click would drop a name's codes and so misquote it.
-            error.message = "\n".join(map(plain, error.message.split("\n")))
             raise
         except (ConfigError, DataError) as error:
             raise click.ClickException(str(error)) from None
