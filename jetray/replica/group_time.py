@@ -94,7 +94,7 @@ class GroupTime:
         moved_s = abs(offset_s - self._offset_s)
         if self.known and moved_s > CLOCK_STEP_S:
             self.step = self._step_to(offset_s)
-        if not self.known or moved_s > CLOCK_DRIFT_S:
+        if not self.known or moved_s + abs(doubt_s - self._doubt_s) > CLOCK_DRIFT_S:
             self._changed()
         self.known, self._offset_s, self._doubt_s = True, offset_s, doubt_s
 

@@ -6,7 +6,7 @@ work from memory, so they give the same answers on every replica, whatever its d
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, islice, pairwise, takewhile
 from operator import add, attrgetter, lt
 
 from msgspec import Struct
@@ -73,6 +73,8 @@ class Messages:
         self.strays: dict[int, tuple[int, int]] = {}
         self.wants_checkpoint = False
         self.compress = False  # set it to have closed segments rewritten as compressed ones
+        # The sequences at which times go back. Not empty once they have, even if all that is gone.
+        self.time_breaks: list[int] = []
         self._files = files
         self._locate = locate
         self._near = Table(0, False)
@@ -177,13 +179,29 @@ class Messages:
         return totals
 
     def seq_at_time(self, time_ns: int) -> int | None:
-        """The first live sequence stored at or after a time, given that times never go back."""
+        """The first live sequence stored at or after a time."""
+        for start, stop in pairwise([0, *self.time_breaks, self.last_seq + 1]):
+            if (seq := self.seq_at_time_within(time_ns, start, stop)) < stop:
+                return seq
+        return None
+
+    def seq_at_time_within(self, time_ns: int, start: int, stop: int) -> int:
+        """Like `seq_at_time`, in a range with no break inside it. It is `stop` if there is none."""
+        live = self.live
+        if not self.time_breaks:
+            first = self._stored_seq_at(time_ns) or stop
+            return min(next(live.iter_equal_or_larger(max(first, start)), stop), stop)
+        ranks = range(live.rank(start - 1) if start else 0, live.rank(stop - 1))
+        place = bisect_left(ranks, time_ns, key=lambda rank: self.time_of(live[rank]))
+        return live[ranks[place]] if place < len(ranks) else stop
+
+    def _stored_seq_at(self, time_ns: int) -> int | None:
+        """The first sequence at or after a time, live or not, given that times never go back."""
         place = bisect_left(self.tables, time_ns, key=lambda table: table.time_at(len(table) - 1))
         if place == len(self.tables):
             return None
         table = self.tables[place]
-        seq = table.seqs[bisect_left(range(len(table)), time_ns, key=table.time_at)]
-        return next(self.live.iter_equal_or_larger(seq), None)
+        return table.seqs[bisect_left(range(len(table)), time_ns, key=table.time_at)]
 
     def by_subject(self) -> Iterator[tuple[bytes, int | BitMap64]]:
         """Each subject's live sequences, oldest file first: a subject comes once for each file.

@@ -122,12 +122,6 @@ class Admission:
             self._pending.doom(self._contents.select([text]))
         return self._stage(write, ids, rollups, totals)
 
-    def store(self, subject: bytes, header: bytes, payload: bytes) -> None:
-        """Stage a delete marker, under a subject that the stream has already transformed."""
-        marks = m.read_marks(header)
-        rollups = {subject: 0} if m.ROLLUP in marks else {}
-        self._stage(Write([subject], [header], [payload], {0: marks}), {}, rollups, None)
-
     def store_scheduled(self, target: bytes, header: bytes, payload: bytes) -> None:
         """Stage what a schedule publishes. Its target is transformed like a published subject."""
         marks = m.read_marks(header)
@@ -216,12 +210,12 @@ class Admission:
         """The last sequence of the same write, if it is being sent again, or else 0."""
         state, in_flight = self._state, self._pending.ids
         window_ns = self._contents.config.duplicate_window
-        since_ns = max(self._port.now.wall_ns - window_ns, state.ids_from_ns)
+        since_ns = max(state.clock_changes.now_ns(self._port) - window_ns, state.ids_from_ns)
         seen: list[tuple[int, int, bytes]] = []
         for message_id, place in ids.items():
             if record := in_flight.get(message_id) or state.ids.get(message_id):
                 seq, time_ns = dedupe.seq_and_time(record)
-                if time_ns > since_ns:
+                if state.clock_changes.id_time_ns(seq, time_ns) > since_ns:
                     seen.append((seq - place, place, record))
         if not seen:
             return 0

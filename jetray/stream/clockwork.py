@@ -3,7 +3,7 @@
 Its caller waits for all that one slice proposes to apply before it runs the next.
 """
 
-from collections import Counter
+from contextlib import suppress
 from math import inf
 
 from pyroaring import BitMap64
@@ -11,13 +11,14 @@ from pyroaring import BitMap64
 from jetray.protocol.errors import ApiError
 from jetray.replica.machine import Port
 from jetray.store.damage import Damaged
-from jetray.stream import lifetimes, retention, schedules
 from jetray.stream import marks as m
+from jetray.stream import schedules
 from jetray.stream.admission import Admission
-from jetray.stream.bitmaps import oldest
 from jetray.stream.entries import Forget, removal
-from jetray.stream.jobs import Job, Later
-from jetray.stream.limits import DAMAGE_RETRY_NS
+from jetray.stream.expiry import Expiry
+from jetray.stream.jobs import Job, Later, Wait
+from jetray.stream.limits import DAMAGE_RETRY_NS, MARKER_SLICES
+from jetray.stream.markers import Markers
 from jetray.stream.pending import Pending
 from jetray.stream.state import State
 from jetray.stream.writer import Writer
@@ -27,35 +28,34 @@ _READ_SHARE = 8  # a slice whose messages must be read is this much smaller
 
 class Clockwork:
     def __init__(
-        self, port: Port, state: State, pending: Pending, admission: Admission, writer: Writer
+        self,
+        port: Port,
+        state: State,
+        expiry: Expiry,
+        pending: Pending,
+        admission: Admission,
+        writer: Writer,
     ) -> None:
         self._port = port
         self._state = state
         self._contents = state.contents
+        self._expiry = expiry
         self._pending = pending
+        self._markers = Markers(state.contents, pending, writer)
         self._admission = admission
         self._writer = writer
         self._read_size = state.contents.slice_size // _READ_SHARE + 1
         self._paused_until_ns = 0  # schedules, while they cannot be read or their messages stored
-        self._aged_ns = inf  # kept once it is known, as no later message is too old sooner
-        state.lifetimes.rewind()
+        self._left_over = False  # the last run did not get through all that had expired
         state.delays.rewind()
 
     def due_ns(self) -> float:
         """When there may next be work. It is quick, for it is asked in every loop turn."""
-        state, config = self._state, self._contents.config
-        if config.max_age and self._aged_ns == inf:
-            self._aged_ns = self._next_aged_ns()
-        due_ns = min(state.lifetimes.soonest_ns, self._aged_ns)
-        if (bucket_ns := state.ids.oldest_bucket_ns) is not None:
-            due_ns = min(due_ns, bucket_ns + config.duplicate_window)
-        if config.allow_msg_schedules and not config.sealed:
-            scheduled_ns = min(state.delays.soonest_ns, state.next_repeat_ns)
-            due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
-        return due_ns
+        return min(self._expiry.due_ns(), self._other_due_ns())
 
-    def look_again(self) -> None:
-        self._aged_ns = inf
+    def is_behind(self, began_ns: int) -> bool:
+        """Whether the run that began then has left work that was already due."""
+        return self._left_over or self._other_due_ns() <= began_ns
 
     def run(self) -> Job:
         config, wall_ns = self._contents.config, self._port.now.wall_ns
@@ -67,46 +67,63 @@ class Clockwork:
             except Damaged:
                 self._paused_until_ns = wall_ns + DAMAGE_RETRY_NS
                 self._state.delays.rewind()
-        expired = self._expired(wall_ns)
-        if expired and config.subject_delete_marker_ttl and not config.sealed:
-            self._leave_markers(expired)
+        yield from self._remove_expired()
+        end = self._state.ids.oldest_bucket_end
+        if end and self._forget_ns() <= self._expiry.now_ns():
+            self._writer.command(Forget(end[1]))
+
+    def retime_schedules(self) -> Job:
+        """After the clock has gone back, bring forward the repeating schedules that lie too far."""
+        for count, (seq, due_ns) in enumerate(list(self._state.repeats.items()), 1):
+            with suppress(ApiError, Damaged):
+                if seq in self._contents.live:
+                    marks = m.read_marks(self._contents.messages.read_one(seq)[1])
+                    wall_ns = self._port.now.wall_ns
+                    next_ns = schedules.next_due_ns(marks, wall_ns, wall_ns)
+                    self._writer.note.repeats[seq] = min(due_ns, next_ns)
+            if count % self._read_size == 0:
+                yield from self._writer.send(None)
+                yield Wait.TURN
         yield from self._writer.send(None)
-        if expired:
-            self._pending.doom(expired)
-            self._writer.command(removal(expired))
-        upto_ns, bucket_ns = wall_ns - config.duplicate_window, self._state.ids.oldest_bucket_ns
-        if bucket_ns is not None and bucket_ns <= upto_ns:
-            self._writer.command(Forget(upto_ns))
+        yield Wait.SETTLE
+        self._paused_until_ns = 0
 
-    def _next_aged_ns(self) -> float:
-        """When the oldest message that `max_age` does not spare is too old."""
-        contents, immortal = self._contents, self._state.immortal
-        mortal = contents.live - immortal if immortal else contents.live
-        return contents.messages.time_of(mortal.min()) + contents.config.max_age if mortal else inf
+    def _other_due_ns(self) -> float:
+        """When a schedule next fires, or message ids can be forgotten."""
+        state, config, due_ns = self._state, self._contents.config, self._forget_ns()
+        if config.allow_msg_schedules and not config.sealed:
+            scheduled_ns = min(state.delays.soonest_ns, state.next_repeat_ns)
+            due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
+        return due_ns
 
-    def _expired(self, wall_ns: int) -> BitMap64:
-        contents, config = self._contents, self._contents.config
-        most = self._read_size if config.subject_delete_marker_ttl else contents.slice_size
-        expired = self._state.lifetimes.take_due(wall_ns, contents.live, most)
-        if config.max_age and (old := retention.too_old(contents, wall_ns) - self._state.immortal):
-            plain = not expired and not config.subject_delete_marker_ttl
-            expired |= next(contents.slices(old)) if plain else oldest(old, most)
-        return expired
+    def _forget_ns(self) -> float:
+        state = self._state
+        if (end := state.ids.oldest_bucket_end) is None:
+            return inf
+        return state.clock_changes.id_time_ns(*end) + self._contents.config.duplicate_window
 
-    def _leave_markers(self, expired: BitMap64) -> None:
-        contents, header = self._contents, lifetimes.marker(self._contents.config)
-        for subject, count in Counter(contents.messages.facts(expired).subjects).items():
-            if count == contents.table.count(subject) and not self._pending.count_of(subject):
-                last_seq = contents.table.last(subject)
-                if last_seq >= self._pending.cut_seq and not self._is_marker(last_seq):
-                    self._admission.store(subject, header, b"")
-
-    def _is_marker(self, seq: int) -> bool:
-        messages = self._contents.messages
-        try:
-            return messages.facts_of(seq)[2] and lifetimes.is_marker(messages.read_one(seq)[1])
-        except Damaged:
-            return False
+    def _remove_expired(self) -> Job:
+        """Also sends the draft, which has the scheduled messages."""
+        contents, config, writer = self._contents, self._contents.config, self._writer
+        marking = config.subject_delete_marker_ttl and not config.sealed
+        rest, going = self._expiry.seqs(), BitMap64()
+        yield from writer.send(None)
+        for number in range(MARKER_SLICES if marking else 1):
+            if number and rest:
+                yield Wait.TURN
+            if not (rest := rest & contents.live):
+                break
+            if marking:
+                part = self._markers.next_slice(rest)
+                going |= part
+                self._markers.stage(part, going)
+                yield from writer.send(None)
+            else:
+                part = next(contents.slices(rest))
+            rest = rest - part
+            self._pending.doom(part)
+            writer.command(removal(part))
+        self._left_over = bool(rest)
 
     def _fire_due(self, wall_ns: int) -> Job:
         state, contents = self._state, self._contents

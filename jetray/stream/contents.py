@@ -4,7 +4,7 @@ The store, the subject table and the counters change together here, and only wit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, pairwise
 
 from pyroaring import BitMap64
 
@@ -13,6 +13,7 @@ from jetray.store.messages import Messages, Totals
 from jetray.store.run import RunHead
 from jetray.stream.bitmaps import oldest
 from jetray.stream.filters import Filter
+from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
 from jetray.stream.subject_table import SubjectTable, union
 
 # What nats-server counts for a message beside its own bytes, and for having headers.
@@ -34,6 +35,8 @@ class Contents:
         self.last_time_ns = 0
         self.skipped = False  # then it has a first sequence, even if it has had no message
         self.on_removed: Callable[[BitMap64], None] = lambda seqs: None
+        # The live messages that are past their time, which no read may return. Never for `apply`.
+        self.expired: Callable[[], BitMap64] = BitMap64
         self.discarded: list[SubjectTable] = []  # freed little by little
         self._per_message, self._per_header = _OVERHEAD_BYTES[spec.config.storage]
 
@@ -51,6 +54,15 @@ class Contents:
     @property
     def first_seq(self) -> int:
         return self.live.min() if self.count else self.last_seq + 1
+
+    def has(self, seq: int) -> bool:
+        """Whether a read may return the message."""
+        return seq in self.live and seq not in self.expired()
+
+    def unexpired(self) -> BitMap64:
+        """The messages that a read may return. The caller must not change the bitmap."""
+        expired = self.expired()
+        return self.live - expired if expired else self.live
 
     def charge(self, subject: bytes, size_bytes: int, has_headers: int) -> int:
         """What one message counts for against `max_bytes`."""
@@ -86,7 +98,19 @@ class Contents:
             + self._per_message * count
             + self._per_header * head.has_headers.count(1)
         )
-        self.last_seq, self.last_time_ns = head.seqs[-1], head.times[-1]
+        seqs, times = head.seqs, head.times
+        if times[0] < self.last_time_ns:
+            self._add_time_break(seqs[0])
+        if isinstance(times, list) and times != sorted(times):
+            for seq, (before_ns, time_ns) in zip(seqs[1:], pairwise(times), strict=True):
+                if time_ns < before_ns - CLOCK_STEP_NS:
+                    self._add_time_break(seq)
+        self.last_seq, self.last_time_ns = seqs[-1], times[-1]
+
+    def live_time_breaks(self) -> list[int]:
+        """The sequences at which times go back, and which have live messages before them."""
+        first_seq = self.first_seq
+        return [seq for seq in self.messages.time_breaks if seq > first_seq]
 
     def remove(self, seqs: BitMap64, erase: bool = False) -> None:
         """Remove those that are live. It is quick for any one of `slices`."""
@@ -154,6 +178,10 @@ class Contents:
         for one in wanted:
             verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
         return BitMap64(list(compress(facts.seqs, map(verdicts.__getitem__, facts.subjects))))
+
+    def _add_time_break(self, seq: int) -> None:
+        if len(breaks := self.live_time_breaks()) < TIME_BREAKS:
+            self.messages.time_breaks = [*breaks, seq]
 
     def _enter_runs(self) -> None:
         heads, self._untabled, self._untabled_count = self._untabled, [], 0

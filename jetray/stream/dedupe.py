@@ -104,13 +104,13 @@ class MessageIds:
             shards[hash(message_id) % _SHARDS][message_id] = record
 
     @property
-    def oldest_bucket_ns(self) -> int | None:
-        """The time of the newest id in the oldest bucket."""
-        return seq_and_time(self._buckets[0].records[-1])[1] if self._buckets else None
+    def oldest_bucket_end(self) -> tuple[int, int] | None:
+        """The sequence and the time of the newest id in the oldest bucket."""
+        return seq_and_time(self._buckets[0].records[-1]) if self._buckets else None
 
     def forget_oldest_bucket(self, upto_ns: int) -> None:
-        newest_ns = self.oldest_bucket_ns
-        if newest_ns is None or newest_ns > upto_ns:
+        end = self.oldest_bucket_end
+        if end is None or end[1] > upto_ns:
             return
         bucket = self._buckets.popleft()
         self._digests -= bucket.digests

@@ -45,7 +45,23 @@ class Erase(Struct, array_like=True, tag=7):
     seq: int
 
 
-Command = Configure | Remove | Erase | Trimmed | Forget | Skip
+class ClockChange(Struct, array_like=True, tag=20):
+    """The group's clocks have been corrected, and it is now `time_ns`.
+
+    It concerns the messages above `after_seq` whose times are above `since_ns`, up to `until_ns`.
+    Their ids count as stored now. So do they themselves, if that makes them expire later.
+    """
+
+    time_ns: int
+    since_ns: int
+    until_ns: int
+    after_seq: int
+
+    def covers(self, time_ns: int) -> bool:
+        return self.since_ns < time_ns <= self.until_ns
+
+
+Command = Configure | Remove | Erase | Trimmed | Forget | Skip | ClockChange
 
 
 class Progress(Struct, frozen=True, array_like=True, gc=False):

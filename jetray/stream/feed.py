@@ -12,6 +12,7 @@ from jetray.store.run import RunHead
 from jetray.stream.advisories import advise
 from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.contents import Contents
+from jetray.stream.expiry import Expiry
 from jetray.stream.feed_guests import Guests
 from jetray.stream.feed_holds import Holds
 from jetray.stream.feed_letters import (
@@ -53,12 +54,12 @@ class _Leading:
 
 
 class Feed:
-    def __init__(self, port: Port, contents: Contents, limits: Limits) -> None:
+    def __init__(self, port: Port, contents: Contents, expiry: Expiry, limits: Limits) -> None:
         self.registry = Registry(contents)
         self._port = port
         self._contents = contents
         self._limits = limits
-        self._readers = Readers(port, contents, self.registry)
+        self._readers = Readers(port, contents, expiry, self.registry)
         self._guests = Guests(port, contents, self._retire)
         self._leading: _Leading | None = None
 

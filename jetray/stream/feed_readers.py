@@ -1,10 +1,12 @@
 """The sessions of the consumers that follow this replica. None of it is replicated.
 
-A session costs nothing until its consumer polls, and each poll does at most a slice of work.
+A session costs nothing until its consumer polls, and each poll does at most a slice of work. An
+expired message is told of as gone, without waiting for its removal.
 """
 
 from collections.abc import Iterator
 from itertools import islice
+from math import inf
 
 from pyroaring import BitMap64
 
@@ -15,6 +17,7 @@ from jetray.store.damage import Damaged
 from jetray.store.messages import Batch
 from jetray.stream.bitmaps import between, drop_upto, oldest, pack, unpack
 from jetray.stream.contents import Contents
+from jetray.stream.expiry import Expiry
 from jetray.stream.feed_letters import (
     AskReady,
     Fetch,
@@ -31,7 +34,8 @@ from jetray.stream.feed_letters import (
 from jetray.stream.feed_limits import BODY_MESSAGES, FEW_CONSUMERS, TURN_READERS
 from jetray.stream.feed_registry import Member, Registry
 from jetray.stream.filters import Filter
-from jetray.stream.subject_table import last_upto, union
+from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_NEWS_GAP_S
+from jetray.stream.subject_table import last_kept, union
 
 _NOWHERE = (-1, 0)
 
@@ -60,15 +64,19 @@ class _Reader:
 
 
 class Readers:
-    def __init__(self, port: Port, contents: Contents, registry: Registry) -> None:
+    def __init__(self, port: Port, contents: Contents, expiry: Expiry, registry: Registry) -> None:
         self._port = port
         self._contents = contents
+        self._expiry = expiry
         self._registry = registry
         self._readers: dict[str, _Reader] = {}
         self._polls: dict[str, Poll] = {}
         self._due: dict[str, None] = {}
         self._ahead: dict[str, None] = {}  # their polls name a position that is still to come
         self._removed = BitMap64()
+        self._max_age_ns = contents.config.max_age
+        self._expired = BitMap64()  # as last noted
+        self._expiry_look_s = -inf  # the earliest time to note more
 
     @property
     def position(self) -> Position:
@@ -97,8 +105,14 @@ class Readers:
             table.pop(group, None)
 
     def outdated(self) -> list[str]:
-        """Those whose dead letters have come to loop, or ceased to, by the stream's new config."""
-        registry = self._registry
+        """Those whose dead letters have come to loop, or ceased to, by the stream's new config.
+
+        After a new `max_age` it is all: a message that they passed as expired may count again.
+        """
+        registry, max_age_ns = self._registry, self._contents.config.max_age
+        if max_age_ns != self._max_age_ns:
+            self._max_age_ns = max_age_ns
+            return list(self._readers)
         return [
             group
             for group, reader in self._readers.items()
@@ -118,12 +132,14 @@ class Readers:
             self._removed |= seqs
 
     def flush(self) -> None:
+        if self._polls:
+            self._note_expiries()
         if self._removed:
             self._note_removals()
         if self._ahead:
             self._due |= self._ahead
             self._ahead.clear()
-        if not self._due:
+        if not self._due or not (self._port.time_known or self._never_expires()):
             return
         for group in list(islice(self._due, TURN_READERS)):
             del self._due[group]
@@ -133,6 +149,7 @@ class Readers:
 
     def _open(self, sender: Address, follow: Follow) -> None:
         self.end(sender.box)
+        self._max_age_ns = self._contents.config.max_age
         member = self._registry.members.get(sender.box)
         if member is None or not self._port.whole:
             self._port.tell(sender, Opened(follow.session, None))
@@ -140,6 +157,24 @@ class Readers:
             terms = self._registry.terms(member)
             self._readers[sender.box] = _Reader(sender, follow, member, terms.loops)
             self._port.tell(sender, Opened(follow.session, terms))
+
+    def _never_expires(self) -> bool:
+        return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
+
+    def _note_expiries(self) -> None:
+        """Consumers read ahead, so those that are polling must hear of an expiry as it happens."""
+        expiry, port = self._expiry, self._port
+        if expiry.due_ns() == inf or not port.time_known:
+            return
+        now_s = port.now.mono_s
+        if now_s >= self._expiry_look_s and (expired := expiry.seqs()) is not self._expired:
+            self._removed |= expired - self._expired
+            self._expired, self._expiry_look_s = expired, now_s + EXPIRY_NEWS_GAP_S
+        wait_s = min((expiry.next_ns() - expiry.now_ns()) / 1e9 + 1e-6, CLOCK_CHECK_S)
+        if now_s < self._expiry_look_s:
+            port.wake(self._expiry_look_s)
+        else:
+            port.wake(now_s + (wait_s if wait_s > 0 else EXPIRY_NEWS_GAP_S))
 
     def _note_removals(self) -> None:
         removed, self._removed = self._removed, BitMap64()
@@ -157,9 +192,11 @@ class Readers:
             if reader.position == _NOWHERE:
                 return
         added, more = self._look(reader)
-        gone = BitMap64()
-        if reader.shrunk:
-            reader.shrunk, gone = False, reader.told - live
+        gone, expired = BitMap64(), self._expiry.seqs()
+        if expired:
+            added -= expired
+        if reader.shrunk or reader.told.intersect(expired):
+            reader.shrunk, gone = False, (reader.told - live) | (reader.told & expired)
             reader.told -= gone
         if not (added or gone or more or (owed and reader.position >= poll.position)):
             return
@@ -219,11 +256,12 @@ class Readers:
         """Gather the last messages as of the consumer's creation, pausing after each slice."""
         contents, bound = self._contents, reader.start_seq - 1
         if not reader.filters and reader.policy == "last":
-            found.add(last_upto(contents.live, bound))
+            found.add(last_kept(contents.live, bound, contents.expired()))
             return
         for text in reader.filters or [b">"]:
             for matches, more in contents.table.scan(Filter(text), contents.slice_size):
-                found.update([last_upto(seqs, bound) for _, seqs in matches])
+                expired = contents.expired()
+                found.update([last_kept(seqs, bound, expired) for _, seqs in matches])
                 if more:
                     yield
         if found and reader.policy == "last":
@@ -235,6 +273,9 @@ class Readers:
             # The group may have skipped these under other filters.
             wanted = self._contents.select(reader.filters, BitMap64(seqs))
             seqs = list(wanted)
+        if expired := self._expiry.seqs():
+            wanted = (BitMap64(seqs) & wanted) - expired
+            seqs = list(filter(wanted.__contains__, seqs))
         batch = self._read(reader, seqs, fetch.room_bytes, fetch.form)
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)

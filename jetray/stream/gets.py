@@ -83,14 +83,15 @@ def last_gets(contents: Contents, gets: LastGets, send: Callable[[Replies], None
     to: list[bytes] = []
     headers: list[bytes] = []
     payloads: list[bytes] = []
-    room_bytes = _TURN_BYTES
+    room_bytes, expired = _TURN_BYTES, contents.expired()
     for subject, reply in zip(gets.subjects, gets.replies, strict=True):
         if room_bytes <= 0:
             send(Replies(account, to, payloads, headers))
             to, headers, payloads, room_bytes = [], [], [], _TURN_BYTES
             yield Wait.TURN
+            expired = contents.expired()
         header, payload = _NOT_FOUND, b""
-        if seq := contents.table.last(subject):
+        if seq := contents.table.last_except(subject, expired):
             try:
                 time_ns, header, payload = contents.messages.read_one(seq)
             except Damaged:
@@ -142,7 +143,7 @@ def _start(contents: Contents, request: GetMessageRequest) -> int:
 
 
 def _find(contents: Contents, request: GetMessageRequest) -> Sliced[int]:
-    """A live sequence, or 0. A long search starts over if what it found has gone meanwhile."""
+    """An unexpired sequence, or 0. A long search starts over if what it found has since gone."""
     while True:
         if request.last_by_subj:
             seq = yield from search.last_match(contents, Filter(request.last_by_subj.encode()))
@@ -151,14 +152,16 @@ def _find(contents: Contents, request: GetMessageRequest) -> Sliced[int]:
             seq = yield from search.next_match(contents, wanted, _start(contents, request))
         else:
             seq = _start(contents, request)
-            return seq if seq in contents.live else 0
-        if not seq or seq in contents.live:
+            if request.start_time and seq in contents.expired():
+                seq = next(contents.unexpired().iter_equal_or_larger(seq), 0)
+            return seq if contents.has(seq) else 0
+        if not seq or contents.has(seq):
             return seq
 
 
 def _batch(contents: Contents, request: GetMessageRequest, send: Send) -> Job:
     seqs = yield from search.all_matches(contents, request.next_by_subj.encode())
-    seqs -= below(seqs, _start(contents, request))
+    seqs -= below(seqs, _start(contents, request)) | contents.expired()
     if not seqs:
         raise _Refused(404, b"Message Not Found")
     progress = yield from _send_messages(contents, request, seqs, send)

@@ -1,6 +1,7 @@
 """The last sequence of a subject or a filter, as it will be once the writes in flight apply.
 
 Where an eviction in flight could change the answer, the message waits for it instead of guessing.
+An expired message counts as gone.
 """
 
 from jetray.stream.contents import Contents
@@ -19,7 +20,8 @@ class Guards:
         self._searched: dict[bytes, tuple[int, int]] = {}  # filter: the answer, and as of when
 
     def last_of(self, subject: bytes) -> int:
-        return self._surviving(self._pending.last_of(subject) or self._contents.table.last(subject))
+        contents, in_flight = self._contents, self._pending.last_of(subject)
+        return self._surviving(in_flight or contents.table.last_except(subject, contents.expired()))
 
     def last_matching(self, text: bytes) -> int:
         if b"*" not in text and b">" not in text:
@@ -29,7 +31,7 @@ class Guards:
 
     def _search(self, text: bytes, wanted: Filter) -> int:
         seq, as_of = self._searched.get(text, (0, -1))
-        if as_of == self._pending.last_seq and (not seq or seq in self._contents.live):
+        if as_of == self._pending.last_seq and (not seq or self._contents.has(seq)):
             return seq
         search = last_match(self._contents, wanted)
         try:

@@ -9,6 +9,7 @@ from jetray.replica.machine import Port
 from jetray.stream.copier import Copier
 from jetray.stream.copy_letters import CopyAsk, CopyEnd, CopyLetter
 from jetray.stream.copying import Copying
+from jetray.stream.expiry import Expiry
 from jetray.stream.feed import Feed
 from jetray.stream.jobs import Intake, Job, Traffic
 from jetray.stream.limits import Limits
@@ -24,7 +25,9 @@ from jetray.stream.writer import Writer
 
 
 class Leader:
-    def __init__(self, port: Port, state: State, feed: Feed, limits: Limits, tally: Tally) -> None:
+    def __init__(
+        self, port: Port, state: State, expiry: Expiry, feed: Feed, limits: Limits, tally: Tally
+    ) -> None:
         self._port = port
         self._contents = state.contents
         pending = Pending(state)
@@ -35,7 +38,7 @@ class Leader:
         self._copier = Copier(port, state, copying, writer, self._intake)
         self._origin = Origin(port, state, feed)
         self._requests = Requests(port, state, feed, self._copier, pending, writer, limits)
-        self._upkeep = Upkeep(port, state, pending, writer, self._intake, self._publishing)
+        self._upkeep = Upkeep(port, state, expiry, pending, writer, self._intake, self._publishing)
 
     def adopt(self, assignment: Assignment) -> None:
         self._intake.submit(self._adopt(assignment))

@@ -29,7 +29,13 @@ COPY_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them 
 COPY_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
 FORMER_SOURCES = 1024  # whose places are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
+EXPIRY_NEWS_GAP_S = 0.01  # between letters that tell a consumer of expired messages
 CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
+CLOCK_STEP_NS = 10**9  # message times may be this far ahead of the clock, and never go back for it
+CLOCK_CHANGES = 16  # corrections of the clock that a stream remembers
+TIME_BREAKS = 64  # places among its live messages at which times may go back
+MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
+MARKER_READ_BYTES = 4 << 20  # read for one such slice, to tell markers from other messages
 
 
 class Limits(Struct, frozen=True):

@@ -18,6 +18,7 @@ from jetray.stream import entries
 from jetray.stream.advisories import advise
 from jetray.stream.contents import Contents
 from jetray.stream.copy_letters import decode_copy_letter, is_copy_letter
+from jetray.stream.expiry import Expiry
 from jetray.stream.feed import Feed
 from jetray.stream.leader import Leader
 from jetray.stream.limits import Limits
@@ -43,9 +44,11 @@ class Stream:
         self._tally = tally or Tally()
         self.contents = Contents(port.messages, decode_spec(assignment.spec), limits.slice_size)
         self.state = State(self.contents, limits)
-        self.feed = Feed(port, self.contents, limits)
+        self.expiry = Expiry(port, self.state)
+        self.feed = Feed(port, self.contents, self.expiry, limits)
         self.state.on_added = self.feed.added
         self.contents.on_removed = self._removed
+        self.contents.expired = self.expiry.seqs
         self._leader: Leader | None = None
         self._entangled = False  # the feed has changed since an open write began
         self._quorum_check_s = inf
@@ -81,7 +84,9 @@ class Stream:
             self._leader.adopt(assignment)
 
     def lead(self) -> None:
-        self._leader = Leader(self._port, self.state, self.feed, self._limits, self._tally)
+        self._leader = Leader(
+            self._port, self.state, self.expiry, self.feed, self._limits, self._tally
+        )
         self.feed.lead()
         self._leader.adopt(self._assignment)
         view = self._port.view()
@@ -145,6 +150,7 @@ class Stream:
     def _removed(self, seqs: BitMap64) -> None:
         if self.state.repeats:
             self.state.end_schedules(seqs)
+        self.expiry.removed(seqs)
         self.feed.removed(seqs)
 
     def _apply_command(self, owner: bytes, data: bytes) -> None:
@@ -153,6 +159,8 @@ class Stream:
         elif owner == entries.OWN:
             command = entries.decode_command(data)
             self.state.apply_command(command)
+            if isinstance(command, entries.Configure | entries.ClockChange):
+                self.expiry.reset()
             if isinstance(command, entries.Configure):
                 self.feed.configured()
         else:

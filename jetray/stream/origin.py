@@ -99,7 +99,8 @@ class Origin:
         unmoved = ask.place and ask.place.seq == start.seq and ask.place.same_stream(start)
         if start.seq >= contents.last_seq and unmoved and not now:
             return None
-        rest = contents.live.iter_equal_or_larger(start.seq + 1)
+        live = contents.unexpired()
+        rest = live.iter_equal_or_larger(start.seq + 1)
         most = contents.slice_size * (1 if contents.is_broad(ask.filters) else COPY_SLICES)
         window = list(islice(rest, most if ask.room_bytes else 0))
         seqs = list(contents.select(ask.filters, BitMap64(window))) if ask.filters else window
@@ -108,7 +109,7 @@ class Origin:
         except Damaged:
             raise errors.STREAM_GENERAL("messages are damaged, and are being repaired") from None
         upto = batch.seqs[-1] if len(batch.seqs) < len(seqs) else max([start.seq, *window[-1:]])
-        lag = contents.count - contents.live.rank(upto)
+        lag = len(live) - live.rank(upto)
         if not lag:
             upto = max(upto, contents.last_seq)
         return Copies(ask.key, ask.place, start, upto, lag, batch)

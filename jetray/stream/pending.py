@@ -13,7 +13,7 @@ from jetray.stream.subject_table import SubjectTable, last_upto
 class Pending:
     def __init__(self, state: State) -> None:
         self.last_seq = state.contents.last_seq
-        self.last_time_ns = state.contents.last_time_ns
+        self.last_time_ns = state.last_time_ns
         self.last_id = state.last_id
         self.ids: dict[bytes, bytes] = {}
         self.subjects: list[bytes] = []  # of the sequences that end with `last_seq`
@@ -27,7 +27,7 @@ class Pending:
     def settled(self, state: State) -> None:
         """Nothing is in flight, and the state may have changed other than by a write."""
         self.last_seq, self.last_id = state.contents.last_seq, state.last_id
-        self.last_time_ns = state.contents.last_time_ns
+        self.last_time_ns = state.last_time_ns
 
     def count_of(self, subject: bytes) -> int:
         return self._filled().count(subject) if self.subjects else 0

@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 from pyroaring import BitMap64
 
 from jetray.protocol.stream_api import StreamConfig
-from jetray.stream.bitmaps import below, oldest
+from jetray.stream.bitmaps import oldest
 from jetray.stream.contents import Contents
 from jetray.stream.subject_table import Seqs, unpacked
 
@@ -50,8 +50,3 @@ def over_stream_limits(contents: Contents) -> Iterator[BitMap64]:
         facts = contents.messages.facts(oldest(contents.live, min(likely, contents.slice_size)))
         charges = map(contents.charge, facts.subjects, facts.sizes, facts.has_headers)
         yield BitMap64(facts.seqs[: bisect_left(list(accumulate(charges)), excess_bytes) + 1])
-
-
-def too_old(contents: Contents, wall_ns: int) -> BitMap64:
-    kept = contents.messages.seq_at_time(wall_ns - contents.config.max_age + 1)
-    return below(contents.live, contents.last_seq + 1 if kept is None else kept)

@@ -10,7 +10,7 @@ from jetray.stream.bitmaps import oldest
 from jetray.stream.contents import Contents
 from jetray.stream.jobs import Later
 from jetray.stream.pending import Pending
-from jetray.stream.subject_table import unpacked
+from jetray.stream.subject_table import unpacked, without
 
 
 def check_room(
@@ -34,7 +34,7 @@ def check_room(
         written = Counter(subjects).items() if len(subjects) > 1 else ((subjects[0], 1),)
         for subject, count in written:
             if subject not in rolled_up:
-                count += contents.table.count(subject) + pending.count_of(subject)
+                count += _unexpired_count(contents, subject) + pending.count_of(subject)
             if count > config.max_msgs_per_subject:
                 problem = "maximum messages per subject exceeded"
     if not problem:
@@ -44,6 +44,12 @@ def check_room(
     if (pending.subjects and may_free) or pending.doomed.intersect(contents.live):
         raise Later
     raise errors.STORE_FAILED(problem)
+
+
+def _unexpired_count(contents: Contents, subject: bytes) -> int:
+    if expired := contents.expired():
+        return len(without(contents.table.get(subject), expired))
+    return contents.table.count(subject)
 
 
 def _stream_problem(contents: Contents, pending: Pending, count: int, size_bytes: int) -> str:

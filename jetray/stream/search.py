@@ -4,7 +4,8 @@ A narrow filter is quickly answered from the subject table, and a broad one by t
 messages looked at. Not knowing which it has, a search for one message tries both by turns.
 
 The stream moves on between slices. Each search also looks at what has arrived meanwhile, so its
-answer holds for one moment, and has all of a batch or none.
+answer holds for one moment, and has all of a batch or none. Only `all_matches` finds expired
+messages.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from jetray.stream.bitmaps import below
 from jetray.stream.contents import Contents
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Sliced, Wait
-from jetray.stream.subject_table import first_from, last_upto, union
+from jetray.stream.subject_table import first_from, last_kept, union, without
 
 _STEPS = 8  # of each way, in one loop turn
 _SCANS = 16  # of different wildcard filters, in one loop turn
@@ -27,15 +28,18 @@ def last_match(contents: Contents, wanted: Filter) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     bound = unseen = contents.last_seq
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
+        expired = contents.expired()
         for _, seqs in found:
-            best = max(best, last_upto(seqs, bound))
+            best = max(best, last_kept(seqs, bound, expired))
         if not more:
             break
         rank = contents.live.rank(unseen)
         if not rank:
             return 0
         start = contents.live[max(rank - effort, 0)]
-        if hits := contents.matching([wanted], _window(contents, start, min(rank, effort))):
+        if hits := contents.matching(
+            [wanted], _window(contents, start, min(rank, effort)) - expired
+        ):
             return hits.max()
         unseen = start - 1
         if step % _STEPS == 0 and (arrived := (yield from _next_turn(contents, [wanted]))):
@@ -48,15 +52,18 @@ def next_match(contents: Contents, wanted: Filter, start: int) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     unseen, bound, arrived = start, contents.last_seq, BitMap64()
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
+        expired = contents.expired()
         for _, seqs in found:
-            if 0 < (seq := first_from(seqs, start)) <= bound:
+            if (seq := first_from(seqs, start)) in expired:
+                seq = first_from(without(seqs, expired), start)
+            if 0 < seq <= bound:
                 best = min(best or seq, seq)
         if not more:
             break
         window = _window(contents, unseen, effort)
         if not window:
             return 0
-        if hits := contents.matching([wanted], window):
+        if hits := contents.matching([wanted], window - expired):
             return hits.min()
         unseen = window.max() + 1
         if step % _STEPS == 0:
@@ -84,13 +91,15 @@ def last_of_each(
     for one in wanted:
         scans += not one.literal
         for found, more in contents.table.scan(one, contents.slice_size):
-            subjects.update([subject for subject, seqs in found if last_upto(seqs, bound)])
+            expired = contents.expired()
+            subjects.update([subject for subject, seqs in found if last_kept(seqs, bound, expired)])
             if more or scans > _SCANS:
                 arrived, scans = (yield from _next_turn(contents, wanted)), 0
                 subjects.update(contents.messages.facts(below(arrived, bound + 1)).subjects)
             if len(subjects) > most:
                 return None
-    lasts = (last_upto(contents.table.get(subject), bound) for subject in subjects)
+    expired = contents.expired()
+    lasts = (last_kept(contents.table.get(subject), bound, expired) for subject in subjects)
     return BitMap64(list(filter(None, lasts)))
 
 

@@ -6,6 +6,7 @@ follows from this state alone, which is the same on every replica.
 """
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from math import inf
 
 from msgspec import Struct, field, msgpack
@@ -15,10 +16,12 @@ from jetray.protocol.stream_api import decode_spec, encode_spec
 from jetray.store.damage import UnknownFormat
 from jetray.store.run import RunHead
 from jetray.stream import retention
-from jetray.stream.bitmaps import below
+from jetray.stream.bitmaps import below, between
+from jetray.stream.clock_changes import ClockChanges, LoggedChange
 from jetray.stream.contents import Contents
 from jetray.stream.dedupe import MessageIds, digest
 from jetray.stream.entries import (
+    ClockChange,
     Command,
     Configure,
     Erase,
@@ -31,7 +34,7 @@ from jetray.stream.entries import (
     decode_note,
 )
 from jetray.stream.limits import FORMER_SOURCES, Limits
-from jetray.stream.subject_table import union
+from jetray.stream.subject_table import unpacked
 from jetray.stream.timers import Timers
 
 _FORMAT = 1
@@ -56,6 +59,8 @@ class _Saved(Struct):
     feed: bytes = field(name="feed")
     born: int = field(name="born", default=0)
     mirrored: str = field(name="mirrored", default="")
+    clock_changes: list[LoggedChange] = field(name="clock_changes", default_factory=list)
+    time_breaks: list[int] = field(name="time_breaks", default_factory=list)
 
 
 class State:
@@ -75,9 +80,18 @@ class State:
         self.delays = Timers("delay", limits.bucket_ids)
         self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
         self.next_repeat_ns: float = inf
+        self.clock_changes = ClockChanges()
         self.trim_due = False
         self.open_runs: list[tuple[int, RunHead]] = []
         self.on_added: Callable[[RunHead], None] = lambda head: None
+
+    @property
+    def last_time_ns(self) -> int:
+        """The time after which the next message comes: the last one's, unless clocks went back."""
+        contents, logged = self.contents, self.clock_changes.logged
+        if logged and logged[-1].last_time_ns == contents.last_time_ns:
+            return min(contents.last_time_ns, self.clock_changes.last_ns)
+        return contents.last_time_ns
 
     def apply_run(self, index: int, head: RunHead) -> None:
         note = decode_note(head.note) if head.note else _NO_NOTE
@@ -109,9 +123,8 @@ class State:
             self.ids.add(note.ids)
         if note is not _NO_NOTE:
             self._set_timers(note)
-        for seq, subject in note.rollups:
-            replaced = union([(subject, contents.table.get(subject))]) if subject else contents.live
-            self._purge(below(replaced, seq))
+        if note.rollups:
+            self._roll_up(note.rollups)
         for seq, text in note.sweeps:
             self._purge(below(contents.select([text]), seq))
         config = contents.config
@@ -137,6 +150,8 @@ class State:
             self.trim_due = False
         elif isinstance(command, Forget):
             self.ids.forget_oldest_bucket(command.upto_ns)
+        elif isinstance(command, ClockChange):
+            self._change_clock(command)
         else:
             self.contents.last_seq = max(self.contents.last_seq, command.last_seq)
             self.contents.skipped = True
@@ -161,6 +176,8 @@ class State:
             feed,
             self.born,
             self.mirrored,
+            clock_changes=self.clock_changes.logged,
+            time_breaks=contents.messages.time_breaks,
         )
         return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
 
@@ -175,6 +192,8 @@ class State:
         self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
         contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
         contents.skipped = saved.skipped
+        self.clock_changes.logged = saved.clock_changes
+        contents.messages.time_breaks = saved.time_breaks
         contents.load()
         self.places, self.born, self.mirrored = saved.places, saved.born, saved.mirrored
         self.immortal = BitMap64.deserialize(saved.immortal)
@@ -201,6 +220,32 @@ class State:
 
     def _in_parts(self) -> tuple[MessageIds | Timers, ...]:
         return self.ids, self.lifetimes, self.delays
+
+    def _roll_up(self, rollups: list[tuple[int, bytes]]) -> None:
+        """Remove what each replaces, all at once."""
+        contents, replaced = self.contents, BitMap64()
+        for seq, subject in rollups:
+            seqs = contents.table.get(subject) if subject else contents.live
+            if isinstance(seqs, bytes):
+                replaced.update([older for older in unpacked(seqs) if older < seq])
+            else:
+                replaced |= below(seqs, seq)
+        self._purge(replaced)
+
+    def _change_clock(self, change: ClockChange) -> None:
+        contents, messages, renewed = self.contents, self.contents.messages, BitMap64()
+        if change.since_ns < change.time_ns:
+            breaks = [seq for seq in messages.time_breaks if seq > change.after_seq]
+            for start, stop in pairwise([change.after_seq + 1, *breaks, messages.last_seq + 1]):
+                first = messages.seq_at_time_within(change.since_ns + 1, start, stop)
+                end = messages.seq_at_time_within(change.until_ns + 1, start, stop)
+                renewed |= between(contents.live, first - 1, end - 1)
+        self.lifetimes.postpone(renewed, lambda seq: max(change.time_ns - messages.time_of(seq), 0))
+        bounds = (renewed.min(), renewed.max()) if renewed else (0, 0)
+        logged = LoggedChange(change, contents.last_seq, contents.last_time_ns, *bounds)
+        self.clock_changes.add(logged)
+        if self.ids_from_ns > change.time_ns:
+            self.ids_from_ns = change.time_ns - contents.config.duplicate_window
 
     def _set_timers(self, note: Note) -> None:
         live = self.contents.live

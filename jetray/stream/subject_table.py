@@ -39,6 +39,16 @@ def last_upto(seqs: Seqs, bound: int) -> int:
     return unpacked(seqs)[count - 1] if count else 0
 
 
+def last_kept(seqs: Seqs, bound: int, skipped: BitMap64) -> int:
+    """Like `last_upto`, for the sequences that are not among `skipped`."""
+    last = last_upto(seqs, bound)
+    return last_upto(without(seqs, skipped), bound) if last in skipped else last
+
+
+def without(seqs: Seqs, skipped: BitMap64) -> BitMap64:
+    return (BitMap64(array("Q", seqs)) if isinstance(seqs, bytes) else seqs) - skipped
+
+
 def first_from(seqs: Seqs, bound: int) -> int:
     """The lowest sequence that is not below `bound`, or 0."""
     view, count = unpacked(seqs), _rank(seqs, max(bound - 1, 0))
@@ -94,6 +104,10 @@ class SubjectTable:
         if not isinstance(seqs, bytes):
             return seqs.max()
         return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
+
+    def last_except(self, subject: bytes, skipped: BitMap64) -> int:
+        last = self.last(subject)
+        return last_kept(self.get(subject), last, skipped) if last in skipped else last
 
     def add(self, subjects: Sequence[bytes], seqs: Iterable[int]) -> None:
         """Add ascending sequences. Where subjects repeat, no Python runs per message."""

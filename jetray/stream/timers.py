@@ -12,6 +12,8 @@ from msgspec import msgpack
 from pyroaring import BitMap64
 from xxhash import xxh3_64_hexdigest
 
+from jetray.stream.lifetimes import LATEST_NS
+
 _MERGED = 3  # buckets, at one tidying
 
 
@@ -68,6 +70,16 @@ class Timers:
             deadlines, seqs = zip(*sorted(pair for pair in pairs if pair[1] in live), strict=True)
             merged = [_Bucket(deadlines, seqs)]
         self._buckets = kept + merged
+
+    def postpone(self, seqs: BitMap64, delay_ns: Callable[[int], int]) -> None:
+        """Make the deadline of each of `seqs` later, by what `delay_ns` gives for it."""
+        for at, bucket in enumerate(self._buckets):
+            if bucket.members.intersect(seqs):
+                pairs = sorted(
+                    (min(due_ns + delay_ns(seq), LATEST_NS) if seq in seqs else due_ns, seq)
+                    for due_ns, seq in zip(bucket.deadlines, bucket.seqs, strict=True)
+                )
+                self._buckets[at] = _Bucket(*zip(*pairs, strict=True))
 
     def rewind(self) -> None:
         """Make all that was taken due again."""

@@ -1,6 +1,6 @@
 """What a leader logs unasked: new configs, and whatever comes with time.
 
-Only the leader reads a clock for this, so replicas never differ.
+Only the leader decides these, so replicas never differ.
 """
 
 from math import inf
@@ -12,8 +12,10 @@ from jetray.protocol.traffic import Route
 from jetray.replica.assignment import Assignment
 from jetray.replica.machine import Port
 from jetray.stream import retention
+from jetray.stream.clock_watch import ClockWatch
 from jetray.stream.clockwork import Clockwork
 from jetray.stream.entries import Configure, Trimmed
+from jetray.stream.expiry import Expiry
 from jetray.stream.filters import Filter
 from jetray.stream.jobs import Intake, Job, Wait
 from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S
@@ -29,6 +31,7 @@ class Upkeep:
         self,
         port: Port,
         state: State,
+        expiry: Expiry,
         pending: Pending,
         writer: Writer,
         intake: Intake,
@@ -41,7 +44,8 @@ class Upkeep:
         self._writer = writer
         self._intake = intake
         self._publishing = publishing
-        self._clockwork = Clockwork(port, state, pending, publishing.admission, writer)
+        self._clockwork = Clockwork(port, state, expiry, pending, publishing.admission, writer)
+        self._clock_watch = ClockWatch(port, state, pending, writer)
         self._rest_until_s = 0.0
         self._sweeping = False
 
@@ -53,7 +57,6 @@ class Upkeep:
             self._writer.command(Configure(assignment.revision, assignment.spec, now_ns))
             yield Wait.SETTLE
             self._pending.settled(state)
-        self._clockwork.look_again()
         self._publishing.configured()
         spec, name = contents.spec, contents.config.name
         subjects = tuple(subject.encode() for subject in contents.config.subjects)
@@ -63,8 +66,7 @@ class Upkeep:
         if state.trim_due:
             yield from self._trim()
         if contents.config.max_age and not contents.config.subject_delete_marker_ttl:
-            old = retention.too_old(contents, self._port.now.wall_ns)
-            yield from self._writer.remove(old - state.immortal)
+            yield from self._writer.remove(contents.expired())
 
     def flush(self) -> None:
         if not self._sweeping and (due_s := self._due_s()) != inf:
@@ -76,15 +78,22 @@ class Upkeep:
             self._intake.submit(self._sweep())
 
     def _due_s(self) -> float:
-        due_ns, flows_s = self._clockwork.due_ns(), self._publishing.fast.check_s
-        if due_ns == inf or self._contents.spec.staged:
-            return flows_s
+        if self._contents.spec.staged:
+            return inf
+        due_ns = self._clockwork.due_ns()
+        others_s = min(self._publishing.fast.check_s, self._clock_watch.due_s())
+        if due_ns == inf:
+            return others_s
         now = self._port.now
         wait_s = 0 if due_ns <= now.wall_ns else (due_ns - now.wall_ns) / 1e9 + 0.001
-        return min(max(now.mono_s + wait_s, self._rest_until_s), flows_s)
+        return min(max(now.mono_s + wait_s, self._rest_until_s), others_s)
 
     def _sweep(self) -> Job:
         """Traffic does not wait for it to apply."""
+        if self._clock_watch.due_s() <= self._port.now.mono_s:
+            went_back = yield from self._clock_watch.run()
+            if went_back:
+                yield from self._clockwork.retime_schedules()
         began_ns = self._port.now.wall_ns
         self._publishing.fast.expire()
         yield from self._clockwork.run()
@@ -92,8 +101,7 @@ class Upkeep:
 
     def _swept(self, began_ns: int) -> None:
         self._sweeping = False
-        self._clockwork.look_again()
-        behind = self._clockwork.due_ns() <= began_ns
+        behind = self._clockwork.is_behind(began_ns)
         self._rest_until_s = self._port.now.mono_s + (0 if behind else EXPIRY_GAP_S)
 
     def _trim(self) -> Job:

@@ -80,7 +80,8 @@ class Writer:
         first_seq = pending.last_seq + 1
         if not run.subjects:
             run.first_seq = first_seq
-            run.time_ns = max(self._port.now.wall_ns, pending.last_time_ns + 1)
+            now = self._port.now  # in doubt the later time, so that nothing expires early
+            run.time_ns = max(now.wall_ns + now.doubt_ns, pending.last_time_ns + 1)
         run.subjects += subjects
         run.headers += headers
         run.payloads += payloads

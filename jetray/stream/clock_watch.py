@@ -1,0 +1,79 @@
+"""Makes a stream's leader follow lasting corrections of its group's clocks, by logging each."""
+
+import logging
+from math import inf
+
+from jetray.replica.machine import ClockStep, Port
+from jetray.stream.entries import ClockChange
+from jetray.stream.jobs import Sliced, Wait
+from jetray.stream.lifetimes import LATEST_NS
+from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
+from jetray.stream.pending import Pending
+from jetray.stream.state import State
+from jetray.stream.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class ClockWatch:
+    def __init__(self, port: Port, state: State, pending: Pending, writer: Writer) -> None:
+        self._port = port
+        self._state = state
+        self._pending = pending
+        self._writer = writer
+        self._rewind_s = inf  # when message times go back, if they are still ahead of the clock
+        self._rewinds = 0
+        self._step: ClockStep | None = None  # the last step back that was acted on
+        self._ahead: tuple[int, int] | None = None  # the last sequence and time, when first ahead
+        self.due_s()
+
+    def due_s(self) -> float:
+        """When there is next a change to log."""
+        port, now, state = self._port, self._port.now, self._state
+        if port.clock_step and state.clock_changes.unlogged_step(port):
+            return now.mono_s
+        latest_ns = max(self._pending.last_time_ns, state.ids_from_ns, state.clock_changes.last_ns)
+        if latest_ns <= now.wall_ns + now.doubt_ns + CLOCK_STEP_NS:
+            self._rewind_s = inf
+        elif self._rewind_s == inf:
+            self._plan_rewind(latest_ns)
+        return self._rewind_s
+
+    def run(self) -> Sliced[bool]:
+        """Log the change that is due. Returns whether the time has gone back."""
+        port, state = self._port, self._state
+        now_ns = port.now.wall_ns + port.now.doubt_ns
+        if step := state.clock_changes.unlogged_step(port):
+            change = self._forward(step, now_ns)
+        else:
+            change = ClockChange(now_ns, now_ns, LATEST_NS, 0)
+            self._rewind_s, self._rewinds = inf, self._rewinds + 1
+            log.warning(
+                "the times in stream %s are ahead of the clock; new messages get the clock's time",
+                state.contents.config.name,
+            )
+        self._writer.command(change)
+        yield Wait.SETTLE
+        self._pending.settled(state)
+        return step is None
+
+    def _plan_rewind(self, latest_ns: int) -> None:
+        """Wait, unless the clock has just stepped back: it may be the clock that is wrong.
+
+        The wait doubles each time, since a mirror's origin may keep sending later times.
+        """
+        port, step = self._port, self._port.clock_step
+        if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:
+            return
+        self._ahead = self._pending.last_seq, latest_ns
+        self._rewind_s = port.now.mono_s
+        if step is None or step is self._step or step.to_ns > step.from_ns:
+            self._rewind_s += port.clock_hold_s * 2**self._rewinds
+        self._step = step
+
+    def _forward(self, step: ClockStep, now_ns: int) -> ClockChange:
+        ahead, self._ahead = self._ahead, None
+        if ahead and step.from_ns < ahead[1] <= step.to_ns + CLOCK_STEP_NS:
+            # The clock was behind the stream's own messages, so all stored since bear a wrong time.
+            return ClockChange(now_ns, 0, ahead[1] + CLOCK_STEP_NS, ahead[0])
+        return ClockChange(now_ns, step.since_ns, step.from_ns + CLOCK_STEP_NS, 0)

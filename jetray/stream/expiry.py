@@ -1,0 +1,83 @@
+"""Which of a stream's messages are past `max_age` or their TTL, and not removed yet.
+
+Every read leaves these out, so it is right however far removal lags. None of this is replicated:
+each replica works it out from the replicated state and its group's time.
+"""
+
+from math import inf
+from sys import maxsize
+
+from pyroaring import BitMap64
+
+from jetray.replica.machine import Port
+from jetray.stream.bitmaps import between
+from jetray.stream.state import State
+
+
+class Expiry:
+    def __init__(self, port: Port, state: State) -> None:
+        self._port = port
+        self._state = state
+        self._contents = state.contents
+        self._expired = BitMap64()
+        self._aged_ns = inf  # when `max_age` next ends a message
+        self._aged_upto: float = -1  # that holds while the last sequence is not above this
+
+    def now_ns(self) -> int:
+        return self._state.clock_changes.now_ns(self._port)
+
+    def seqs(self) -> BitMap64:
+        """The expired messages. The caller may keep the bitmap, and must not change it."""
+        if (next_ns := self.next_ns()) != inf and next_ns <= self.now_ns():
+            self._look()
+        return self._expired
+
+    def next_ns(self) -> float:
+        """When `seqs` may next grow. It is quick, for it is asked in every loop turn."""
+        if self._contents.last_seq > self._aged_upto:
+            self._look()
+        return min(self._state.lifetimes.soonest_ns, self._aged_ns)
+
+    def due_ns(self) -> float:
+        """When there may next be something to remove."""
+        next_ns = self.next_ns()
+        return 0 if self._expired else next_ns
+
+    def removed(self, seqs: BitMap64) -> None:
+        if self._expired:
+            self._expired = self._expired - seqs
+
+    def reset(self) -> None:
+        """Judge every message anew, after a change of the config or of the clock."""
+        self._expired, self._aged_ns, self._aged_upto = BitMap64(), inf, -1
+        self._state.lifetimes.rewind()
+
+    def _look(self) -> None:
+        contents = self._contents
+        if not self._port.time_known or contents.spec.staged:
+            return
+        now_ns = self.now_ns()
+        found = self._state.lifetimes.take_due(now_ns, contents.live, maxsize)
+        self._aged_ns, self._aged_upto = inf, inf
+        if contents.config.max_age:
+            found |= self._too_old(now_ns)
+        if found:
+            self._expired = self._expired | found
+
+    def _too_old(self, now_ns: int) -> BitMap64:
+        """Also notes when the next message will be."""
+        contents, immortal = self._contents, self._state.immortal
+        messages, max_age_ns = contents.messages, contents.config.max_age
+        old, limit_ns, kept_ns = BitMap64(), now_ns - max_age_ns, inf
+        mortal = contents.live - immortal if immortal else contents.live
+        for start, stop, earliest_ns in self._state.clock_changes.spans(messages):
+            if mortal and earliest_ns <= limit_ns:
+                young = messages.seq_at_time_within(limit_ns + 1, start, stop)
+                old |= between(mortal, max(start, mortal.min()) - 1, young - 1)
+                start = young
+            seq = next(mortal.iter_equal_or_larger(start), stop)
+            kept_ns = max(messages.time_of(seq), earliest_ns) if seq < stop else inf
+            self._aged_ns = min(self._aged_ns, kept_ns + max_age_ns)
+        if kept_ns > now_ns:  # so the next message to come may be the first to go
+            self._aged_upto = contents.last_seq
+        return old
