@@ -15,13 +15,14 @@ def consumer_info(
     tenure: Tenure, outlet: PullOutlet | PushOutlet, backlog: int, outcomes: Outcomes
 ) -> dict[str, Any]:
     port, state, config = tenure.port, tenure.state, tenure.config
+    offset_ns = state.clock_offset_ns
     info: dict[str, Any] = {
         "stream_name": tenure.spec.stream,
         "name": tenure.spec.name,
         "created": format_time(tenure.terms.created_ns),
         "config": config_json(config),
-        "delivered": _mark(state.delivery, state.cursor, state.delivered_ns),
-        "ack_floor": _mark(state.floor_delivery, state.floor_seq, state.acked_ns),
+        "delivered": _mark(state.delivery, state.cursor, state.delivered_ns, offset_ns),
+        "ack_floor": _mark(state.floor_delivery, state.floor_seq, state.acked_ns, offset_ns),
         "num_ack_pending": len(state.pending),
         "num_redelivered": len(state.redelivered),
         "num_waiting": outlet.waiting.count if isinstance(outlet, PullOutlet) else 0,
@@ -47,8 +48,8 @@ def consumer_info(
     return info
 
 
-def _mark(consumer_seq: int, stream_seq: int, active_ns: int) -> dict[str, object]:
+def _mark(consumer_seq: int, stream_seq: int, active_ns: int, offset_ns: int) -> dict[str, object]:
     mark: dict[str, object] = {"consumer_seq": consumer_seq, "stream_seq": stream_seq}
     if active_ns:
-        mark["last_active"] = format_time(active_ns)
+        mark["last_active"] = format_time(active_ns - offset_ns)
     return mark

@@ -68,6 +68,8 @@ class State(Struct):
     keyed: bool = field(name="keyed", default=False)
     holds: Holds = field(name="holds", default_factory=Holds)
     replays: Replays = field(name="replays", default_factory=Replays)
+    # How far the consumer's clock is ahead of the wall clock, after corrections of that.
+    clock_offset_ns: int = field(name="clock_offset_ns", default=0)
 
     @property
     def pending_originals(self) -> BitMap64:
@@ -157,6 +159,8 @@ class State(Struct):
                 self.holds.suspects |= step.seqs
             case steps.Blame():
                 self.holds.blamed[step.seq] = step.delay_ns
+            case steps.SetClockOffset():
+                self.clock_offset_ns = step.offset_ns
             case steps.Skip():
                 self.cursor = step.cursor
             case steps.Restore():

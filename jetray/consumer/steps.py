@@ -1,7 +1,7 @@
 """What a consumer writes in its log: the steps of one loop turn make one entry.
 
 A step says all that it does, so applying it needs neither the config nor the stream. Times are on
-the consumer's own clock, which is near the wall clock and never goes back.
+the consumer's own clock, which starts at the wall clock, and never jumps or goes back.
 """
 
 from typing import Any, TypeVar
@@ -199,8 +199,15 @@ class Undeliver(_Step, tag=40):
     at_ns: int
 
 
+class SetClockOffset(_Step, tag=60):
+    """The wall clock has been corrected, and the consumer's clock is now this far ahead of it."""
+
+    offset_ns: int
+
+
 Step = (
-    Grant
+    SetClockOffset
+    | Grant
     | Rekey
     | QueueReplays
     | DeliverReplays

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_STEPS, UNSENT_BYTES
 from jetray.consumer.outbox import Outbox, Receipts
 from jetray.consumer.state import State
-from jetray.consumer.steps import Step, Turn, encode
+from jetray.consumer.steps import SetClockOffset, Step, Turn, encode
 from jetray.protocol.api_json import encode_event
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
@@ -35,7 +35,8 @@ class Tenure:
         self._entry_due = False
         self._in_flight: deque[tuple[int, Outbox]] = deque()
         self._began_s = port.now.mono_s
-        self._began_ns = max(port.now.wall_ns, committed.clock_ns)
+        self._began_ns = max(port.now.wall_ns + committed.clock_offset_ns, committed.clock_ns)
+        self._clock_step = port.clock_step
 
     @property
     def settled(self) -> bool:
@@ -75,6 +76,10 @@ class Tenure:
 
     def flush(self) -> None:
         outbox, in_flight = self.outbox, self._in_flight
+        if self.port.clock_step is not self._clock_step:
+            # Or the next leader would take the step for time that has passed, and end every wait.
+            self._clock_step = self.port.clock_step
+            self.record(SetClockOffset(self.clock_ns - self.port.now.wall_ns))
         if self._entry_due:
             # Steps that nobody waits for are not worth a second entry in flight.
             if len(in_flight) >= (ENTRIES_IN_FLIGHT if outbox else 1):
