@@ -14,7 +14,7 @@ _AMBUSHES = ("Vote", "AskVote", "TakeOver", "Chunk", "Taken", "Replies", "Ack", 
 class Storm:
     """`mortal` nodes may die. `rotten` ones may also have their files damaged."""
 
-    def __init__(self, cluster, groups, mortal, rotten=(), extra=None):
+    def __init__(self, cluster, groups, mortal, rotten=(), extra=None, sets_clocks=True):
         self.raging = False
         self._cluster = cluster
         self._world = world = cluster.world
@@ -42,6 +42,8 @@ class Storm:
             self.fill_disk: 1,
             self.hand_over: 2,
         }
+        if not sets_clocks:
+            del faults[self.jump_clock]
         # A run with a few kinds of fault goes deeper into each than a run with all of them.
         share = self._random.uniform(0.2, 1)
         self._faults = {fault: weight for fault, weight in faults.items() if world.chance(share)}

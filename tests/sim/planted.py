@@ -18,7 +18,9 @@ from jetray.raft.leader import Leader
 from jetray.raft.peer import Peer
 from jetray.raft.progress import Progress
 from jetray.replica import steps
+from jetray.replica.group_time import GroupTime
 from jetray.replica.machine import Image
+from jetray.replica.steady_clock import SteadyClock
 from jetray.replica.steering import Steering
 from jetray.store.files import Files
 from jetray.stream.dedupe import MessageIds
@@ -133,6 +135,16 @@ def store_does_not_sync_its_directory(sound):
 @bug("streams", "is stored twice|S differs", MessageIds, "load")
 def stream_forgets_message_ids_on_restart(sound):
     return lambda ids, part: None
+
+
+@bug("clocks", "has expired early", SteadyClock, "_has_lasted")
+def clock_jump_is_followed_at_once(sound):
+    return lambda clock, offset_s, now_s: True
+
+
+@bug("clocks", "has expired early", GroupTime, "_compare_voters")
+def leader_trusts_its_own_clock(sound):
+    return lambda time: time._set(time._site.clock.offset_s, 0.0)
 
 
 @bug("batches", "part of a batch", Stream, "image")

@@ -26,6 +26,7 @@ class Process:
         self.address = Address(node.id, box)
         self.alive = True
         self.paused_until_s = 0.0
+        self.clock_jump_s = 0.0  # of its wall clock, beside its node's error
         self.last_words = None  # (changes to the disk that it still makes, how it then dies)
         self._inbox = deque()
         self._turn_s = inf
@@ -55,10 +56,8 @@ class Process:
 
     @property
     def now(self):
-        now_s = self.world.now_s
-        return Now(
-            self._origin_s + now_s, START_NS + round((now_s + self.node.clock_error_s) * 1e9)
-        )
+        now_s, error_s = self.world.now_s, self.node.clock_error_s + self.clock_jump_s
+        return Now(self._origin_s + now_s, START_NS + round((now_s + error_s) * 1e9))
 
     def post(self, event):
         if self.alive:

@@ -47,6 +47,16 @@ PLAN = {
         ],
     ),
     "streams": (30, ["config updated", "duplicate acknowledged", "guarded write stored"]),
+    "clocks": (
+        20,
+        [
+            "clock set on a leader",
+            "clocks corrected back",
+            "clocks corrected forward",
+            "leader's clock jump",
+            "message expired",
+        ],
+    ),
     "batches": (
         25,
         [

@@ -1,6 +1,7 @@
 """Each scenario is a workload, and the promises that it checks."""
 
 from tests.sim.scenarios.batches import Batches
+from tests.sim.scenarios.clocks import Clocks
 from tests.sim.scenarios.consumers import Consumers
 from tests.sim.scenarios.disaster import Disaster
 from tests.sim.scenarios.groups import Groups
@@ -16,6 +17,7 @@ from tests.sim.scenarios.survivor import Survivor
 SCENARIOS = {
     "replication": Replication,
     "streams": Streams,
+    "clocks": Clocks,
     "batches": Batches,
     "consumers": Consumers,
     "queues": Queues,

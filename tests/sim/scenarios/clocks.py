@@ -1,0 +1,137 @@
+"""A stream with `max_age`, on clocks that jump, start wrong and are corrected."""
+
+from msgspec.structs import replace
+
+from jetray.stream.limits import CLOCK_STEP_NS
+from tests.sim import promises
+from tests.sim.clients import Remover
+from tests.sim.faults import Storm
+from tests.sim.process import START_NS
+from tests.sim.scenarios.streams import Streams
+from tests.sim.world import Violation
+
+_MAX_AGE_S = 6
+_HOLD_S = 3
+_SLACK_S = 2.5  # how far off a time may be that was compared over a foul network
+
+
+class Clocks(Streams):
+    """Nothing expires early, and messages bear the true time.
+
+    The faults stay within what the design must survive:
+
+    - A fixed minority of clocks, or one of two, may be wrong for any time, from the start too.
+    - Any running process, and above all the leader, may see its clock jump for less than the hold.
+    - In some runs the true time itself is corrected on all clocks. Until that has been followed,
+      nothing is promised.
+    """
+
+    memory_share = 0
+    moving_share = 0
+
+    def begin(self):
+        cluster = self.cluster
+        cluster.limits = replace(cluster.limits, clock_hold_s=_HOLD_S)
+        count = 1 if self.replicas == 2 else (self.replicas - 1) // 2
+        self.unreliable = self.random.sample(cluster.storage, count)
+        self.correction_s = 0.0
+        self.trusted_from_s = 0.0  # the promises hold for what is sent from then on
+        self.corrects = self.world.chance(0.25)
+        for node in self.unreliable:
+            node.clock_error_s = self._pick_error_s() * self.world.chance(0.5)
+        super().begin()
+        cluster.invariants.after_turn.append(self._check_expired)
+
+    def start_clients(self):
+        super().start_clients()
+        for client in self.clients:
+            client.stopped = isinstance(client, Remover)  # only time removes messages
+
+    def pick_config(self):
+        markers = {"subject_delete_marker_ttl": 10**9} if self.world.chance(0.3) else {}
+        return {"max_age": _MAX_AGE_S * 10**9, "duplicate_window": 10**9, **markers}
+
+    def make_storm(self):
+        faults = {self.jump_leaders_clock: 6, self.jump_every_clock: 2, self.set_clock: 4}
+        faults |= {self.correct_clocks: 3} if self.corrects else {}
+        nodes = self.cluster.storage
+        return Storm(self.cluster, self.groups, nodes, self.frail, faults, sets_clocks=False)
+
+    def jump_leaders_clock(self):
+        if node := self.cluster.leader(self.stream.group):
+            self.world.reach("leader's clock jump", node.id)
+            self._jump([node.actor_of(self.stream.group)])
+
+    def jump_every_clock(self):
+        self.world.reach("every clock jumps")
+        self._jump(self.cluster.actors())
+
+    def set_clock(self):
+        if self.unreliable:
+            node = self.random.choice(self.unreliable)
+            node.clock_error_s = self.correction_s + self._pick_error_s() * self.world.chance(0.7)
+            leads = node is self.cluster.leader(self.stream.group)
+            self.world.reach(f"clock set on a {'leader' if leads else 'follower'}", node.id)
+
+    def correct_clocks(self):
+        if not self.correction_s:
+            self.correction_s, self.trusted_from_s = self._pick_error_s(), float("inf")
+            way = "forward" if self.correction_s > 0 else "back"
+            self.world.reach(f"clocks corrected {way}", f"by {self.correction_s:+.1f} s")
+            for node in self.cluster.storage:
+                node.clock_error_s += self.correction_s
+
+    def drain(self):
+        """Once the clocks agree, new messages bear the true time, and go at theirs."""
+        world, group = self.world, self.stream.group
+        if self.correction_s or self.replicas == 2:
+            for node in self.unreliable:
+                node.clock_error_s = self.correction_s
+            for actor in self.cluster.actors():
+                actor.post(lambda: None)
+            world.advance(4 * _HOLD_S)
+            self.trusted_from_s = min(self.trusted_from_s, world.now_s)
+        began_s = world.now_s
+        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
+        contents = self.cluster.machine(group).contents
+        last_seq, time_s = contents.last_seq, (contents.last_time_ns - START_NS) / 1e9
+        slack_s = CLOCK_STEP_NS / 1e9
+        if not began_s - slack_s <= time_s - self.correction_s <= world.now_s + slack_s:
+            raise Violation(
+                f"a message is stamped {time_s - self.correction_s - began_s:+.1f} s off"
+            )
+        world.advance(_MAX_AGE_S + 2 * slack_s)
+        if last_seq in self.cluster.machine(group).contents.live:
+            raise Violation(f"sequence {last_seq} has outlived max_age")
+        world.advance(2 * slack_s)  # for its marker
+
+    def check(self):
+        self.check_guards(self.shown())
+
+    def _pick_error_s(self):
+        return self.random.choice([-1, 1]) * self.world.spread(10, 1_000_000)
+
+    def _jump(self, actors):
+        jump_s = self._pick_error_s()
+        for actor in actors:
+            actor.clock_jump_s = jump_s
+            actor.post(lambda: None)
+        self.world.after(self.world.spread(0.01, _HOLD_S / 2), self._end_jump, actors, jump_s)
+
+    def _end_jump(self, actors, jump_s):
+        for actor in actors:
+            if actor.clock_jump_s == jump_s:
+                actor.clock_jump_s = 0.0
+
+    def _check_expired(self, node, replica):
+        """No replica has removed, or hides from readers, a message that was sent too lately."""
+        contents, now_s = replica.driver.machine.contents, self.world.now_s
+        since_s = max(now_s - _MAX_AGE_S + _SLACK_S, self.trusted_from_s)
+        for write in reversed(self.stream.history.writes.values()):
+            if write.sent_s < since_s:
+                break
+            if write.seq and write.seq <= contents.last_seq and not contents.has(write.seq):
+                age_s = now_s - write.sent_s
+                raise Violation(f"{write} has expired early on {node.id}, after {age_s:.1f} s")
+        if contents.first_seq > 1:
+            self.world.reach("message expired")
