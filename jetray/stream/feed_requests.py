@@ -58,7 +58,7 @@ class FeedRequests:
         durable_form = request.action == "CONSUMER.DURABLE.CREATE"
         create = consumer_api.decode_create(request.names, request.body, durable_form)
         old = self._writer.puts.get(create.config.name)
-        if old is not None and old.config.durable_name and create.action != "create":
+        if old is not None and old.config.durable_name:
             # Without its durable name it would get an inactive threshold, and be deleted.
             create = replace(create, config=replace(create.config, durable_name=old.config.name))
         config = consumer_api.checked(create, self._contents.config)

@@ -24,7 +24,7 @@ class Difference:
     @property
     def kind(self):
         """The same for differences that are likely to have one cause."""
-        verb, subject = self.steps[-1][:2]
+        verb, subject, *_ = self.steps[-1]
         path, ours, theirs = self.places[0]
         detail = re.sub(r"\b\d{1,2}\b", "N", f" {ours} {theirs}")[:90] if ".error" in path else ""
         where = re.sub(r"\.(\d+|[A-C])\b", ".*", path)
@@ -62,20 +62,14 @@ class Comparison:
         return [place for place in places(path, ours, theirs) if not self.ignore.search(place[0])]
 
     async def first_difference(self, steps):
-        players = []
-        try:
-            for server, replicas in zip(self.servers, self.replicas, strict=True):
-                await server.delete_streams()
-                players.append(Player(await server.raw(), replicas))
+        ours, theirs = map(Player, self.servers, self.replicas)
+        async with ours, theirs:
             for count, step in enumerate(steps, 1):
-                replies = await asyncio.gather(*(player.play(step) for player in players))
-                if found := self._places("reply", *replies) or await self._settle(players):
+                replies = await asyncio.gather(ours.play(step), theirs.play(step))
+                if found := self._places("reply", *replies) or await self._settle([ours, theirs]):
                     played = steps[:count]
                     return None if is_parting(played, found) else Difference(played, found)
             return None
-        finally:
-            for player in players:
-                await player.client.close()
 
     async def _settle(self, players):
         deadline = time.monotonic() + self.settle_s
@@ -111,7 +105,18 @@ class Comparison:
 
 
 def _optional_fields(value, path=()):
-    needed = {"name", "subjects", "stream_name", "config", "durable_name", "ack_wait", "batch"}
+    needed = {
+        "name",
+        "subjects",
+        "stream_name",
+        "config",
+        "durable_name",
+        "ack_wait",
+        "batch",
+        "inactive_threshold",
+        "sources",
+        "mirror",
+    }
     if isinstance(value, dict):
         for key, item in value.items():
             if key not in needed:

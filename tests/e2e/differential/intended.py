@@ -9,6 +9,7 @@ CONSUMER_NOT_CREATED = 10012
 INVALID_JSON = 10025
 STREAM_NOT_FOUND = 10059
 NOT_CLUSTERED = 10074
+STREAM_FULL = 10077
 SHARED_WORK = 10099
 FILTERS_OVERLAP = 10100
 FAILED_EXPECTATIONS = {10060, 10070, 10071, 10193}
@@ -16,6 +17,10 @@ FAILED_EXPECTATIONS = {10060, 10070, 10071, 10193}
 
 def _code(reply):
     return reply.get("error", {}).get("err_code")
+
+
+def _is_rollup(step):
+    return step[0] == "publish" and "Nats-Rollup" in step[3]
 
 
 def words_bad_json_its_own_way(ours, theirs):
@@ -59,7 +64,7 @@ def refuses_an_update_that_would_share_work(steps, places):
 
 def awaits_no_ack_for_a_removed_message(steps, places):
     step = steps[-1]
-    removers = ("STREAM.PURGE.", "STREAM.UPDATE.", "CONSUMER.CREATE.")
+    removers = ("STREAM.PURGE.", "STREAM.UPDATE.", "CONSUMER.CREATE.", "CONSUMER.DELETE.")
     removes = step[0] == "publish" or (step[0] == "api" and step[1].startswith(removers))
     fewer = any(at.endswith(".num_ack_pending") and ours < theirs for at, ours, theirs in places)
     return removes and fewer and not any(at.startswith("state.stream") for at, *_ in places)
@@ -67,7 +72,7 @@ def awaits_no_ack_for_a_removed_message(steps, places):
 
 def keeps_the_floor_below_an_unacked_message(steps, places):
     lower = all(".ack_floor." in at and ours < theirs for at, ours, theirs in places)
-    return steps[-1][1] == "STREAM.PURGE.S" and lower
+    return (steps[-1][1] == "STREAM.PURGE.S" or _is_rollup(steps[-1])) and lower
 
 
 def keeps_nothing_for_a_consumer_that_starts_later(steps, places):
@@ -80,7 +85,40 @@ def recounts_pending_after_a_purge_by_filter(steps, places):
     return steps[-1][1] == "STREAM.PURGE.S" and "filter" in (steps[-1][2] or {}) and fewer
 
 
+def recounts_pending_after_a_rollup(steps, places):
+    fewer = all(at.endswith(".num_pending") and ours < theirs for at, ours, theirs in places)
+    return _is_rollup(steps[-1]) and fewer
+
+
+def rolls_up_before_it_evicts(steps, places):
+    limited = any(
+        step[2].get(limit, 0) > 0
+        for step in steps
+        if ".CREATE." in str(step[1]) or ".UPDATE." in str(step[1])
+        for limit in ("max_msgs", "max_bytes")
+    )
+    older = any(at.endswith(".first_seq") and ours < theirs for at, ours, theirs in places)
+    return _is_rollup(steps[-1]) and limited and older
+
+
+def counts_a_given_up_message_as_redelivered(steps, places):
+    more = all(at.endswith(".num_redelivered") and ours > theirs for at, ours, theirs in places)
+    return (
+        more and "CONSUMER.CREATE." in str(steps[-1][1]) and "max_deliver" in steps[-1][2]["config"]
+    )
+
+
+def refuses_what_a_full_interest_stream_would_drop(steps, places):
+    [(path, ours, theirs), *_] = places
+    full = path == "reply.error" and isinstance(ours, dict) and ours["err_code"] == STREAM_FULL
+    return full and not isinstance(theirs, dict) and steps[0][2].get("retention") == "interest"
+
+
 PARTINGS = [
+    refuses_what_a_full_interest_stream_would_drop,
+    counts_a_given_up_message_as_redelivered,
+    rolls_up_before_it_evicts,
+    recounts_pending_after_a_rollup,
     recounts_pending_after_a_purge_by_filter,
     keeps_nothing_for_a_consumer_that_starts_later,
     refuses_an_update_that_would_share_work,

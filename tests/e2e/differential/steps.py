@@ -6,11 +6,29 @@ Names and numbers come from small sets, so that they collide. No timer is short 
 
 import random
 
+from tests.e2e.differential.spellings import SPELLINGS
+
 HOUR_NS = 3600 * 10**9
 STREAM = "S"
+OTHER = "T"  # a second origin
+COPY = "COPY"  # a mirror of STREAM, or a stream that sources both
 SUBJECTS = ["s.a.x", "s.a.y", "s.b.x", "s.b.y", "s.c"]
 FILTERS = ["s.a.*", "s.b.*", "s.c", "s.*.x", "s.a.x", "s.b.y", "s.>"]
 CONSUMERS = ["A", "B", "C"]
+ONE_TIME = ["2001-01-01T00:00:00Z", "2001-01-01T00:00:00.000Z", "2001-01-01T01:00:00+01:00"]
+TRANSFORMS = [
+    {"src": "s.a.*", "dest": "s.b.{{wildcard(1)}}"},
+    {"src": "s.*.*", "dest": "s.$2.$1"},
+    {"src": "s.>", "dest": "s.t.>"},
+    {"dest": "s.t.>"},
+    {"src": "", "dest": ""},
+]
+REPUBLISHES = [
+    {"src": "s.>", "dest": "r.>"},
+    {"src": "s.b.*", "dest": "r.$1"},
+    {"dest": "r.>", "headers_only": True},
+    {"src": "s.>", "dest": "s.r.>"},
+]
 
 # Each field with the chance that it is set, and the values to choose from.
 STREAM_FIELDS = {
@@ -25,7 +43,16 @@ STREAM_FIELDS = {
     "allow_direct": (0.5, [True, False]),
     "description": (0.1, ["one", "two"]),
     "metadata": (0.05, [{"owner": "me"}]),
+    "subject_transform": (0.2, TRANSFORMS),
+    "republish": (0.25, REPUBLISHES),
 }
+COPY_FIELDS = {
+    "max_msgs": (0.15, [4]),
+    "max_msgs_per_subject": (0.15, [2]),
+    "subject_transform": (0.2, TRANSFORMS),
+    "republish": (0.2, [{"src": "s.>", "dest": "c.>"}]),
+}
+COPY_REMOVALS = [{}, {"deny_purge": True}, {"allow_rollup_hdrs": True}]
 ODD_STREAM_FIELDS = [
     {"discard_new_per_subject": True},
     {"discard_new_per_subject": True, "discard": "new", "max_msgs_per_subject": 1},
@@ -74,7 +101,7 @@ ODD_CONSUMER_FIELDS = [
     {"deliver_policy": "by_start_sequence", "opt_start_seq": 3},
     {"deliver_policy": "by_start_sequence", "opt_start_seq": 12},
     {"deliver_policy": "by_start_sequence"},
-    {"deliver_policy": "by_start_time", "opt_start_time": "2001-01-01T00:00:00Z"},
+    *({"deliver_policy": "by_start_time", "opt_start_time": time} for time in ONE_TIME),
     {"opt_start_seq": 3},
     {"filter_subject": "", "filter_subjects": ["s.a.*", "s.c"]},
     {"filter_subject": "", "filter_subjects": ["s.a.*", "s.*.z"]},
@@ -120,6 +147,10 @@ def _without_filters(config):
     return {key: value for key, value in config.items() if not key.startswith("filter_")}
 
 
+def _without_durable(config):
+    return {key: value for key, value in config.items() if key != "durable_name"}
+
+
 class Author:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -138,6 +169,19 @@ class Author:
         # nats-server's purge by filter loses naks, and moves consumers that later change their
         # filter. So a seed has either such purges, or naks and changes of filter.
         self.purges_by_filter = seed % 2
+        # In a repeated create, nats-server tells an empty list from none. So a seed keeps to one.
+        self.sends_empty_lists = self.random.random() < 0.3
+        self.renamed = set()  # consumers that were asked for both with a durable name and without
+        self.names_consumers = self.random.random() < 0.3
+        # On other retentions a copy has a consumer on its origin, and the brokers' differ.
+        self.copy = (
+            self.random.choice([None, "mirror", "sources", "sources"]) if not seed % 3 else None
+        )
+        self.purges_by_filter |= bool(self.copy)  # a subject's rollup is such a purge
+        self.copy_config = self.some(COPY_FIELDS) | self.random.choice(COPY_REMOVALS)
+        self.source = self.some({"subject_transforms": (0.3, [[{"src": "s.>", "dest": "s.m.>"}]])})
+        self.has_two_origins = self.copy == "sources" and self.random.random() < 0.6
+        self.copies_from_a_time = self.random.random() < 0.5
 
     def some(self, fields):
         return {
@@ -149,17 +193,51 @@ class Author:
     def rarely(self, oddities):
         return self.random.choice(oddities) if self.random.random() < 0.3 else {}
 
+    def empty(self, *names):
+        return {name: [] for name in names if self.sends_empty_lists}
+
     def sequence(self):
         return self.random.randint(0, self.published + 1)
 
     def create_stream(self):
-        config = self.stream | self.some(STREAM_FIELDS) | self.rarely(ODD_STREAM_FIELDS)
+        config = (
+            self.stream
+            | self.empty("sources")
+            | self.some(STREAM_FIELDS)
+            | self.rarely(ODD_STREAM_FIELDS)
+        )
+        if self.copy:
+            config |= {"retention": "limits", "allow_rollup_hdrs": True, "deny_purge": False}
+            config.pop("consumer_limits", None)  # they would refuse nats-server's own consumer
         return "api", f"STREAM.CREATE.{STREAM}", config
+
+    def create_other(self):
+        config = {"name": OTHER, "subjects": ["t.*"], "num_replicas": 1, "allow_rollup_hdrs": True}
+        return "api", f"STREAM.CREATE.{OTHER}", config
+
+    def create_copy(self, action="CREATE"):
+        source = {"name": STREAM, **self.empty("subject_transforms"), **self.source}
+        if self.copies_from_a_time:
+            # nats-server takes a mirror's time in another zone for another time.
+            times = ONE_TIME[:2] if self.copy == "mirror" else ONE_TIME
+            source["opt_start_time"] = self.random.choice(times)
+        origins = (
+            source if self.copy == "mirror" else [source, *[{"name": OTHER}] * self.has_two_origins]
+        )
+        config = {"name": COPY, "num_replicas": 1, self.copy: origins, **self.copy_config}
+        return "api", f"STREAM.{action}.{COPY}", config
+
+    def update_copy(self):
+        """It changes nothing but how a time is spelled."""
+        return self.create_copy("UPDATE") if self.copy else self.look()
 
     def update_stream(self):
         config = self.create_stream()[2]
         # jetray lets these fall below what existing consumers have.
         config.pop("consumer_limits", None)
+        if config["storage"] == "memory" and {"max_msgs", "max_bytes"} & config.keys():
+            # There, nats-server trims the stream before its subjects, and so may keep less.
+            config.pop("max_msgs_per_subject", None)
         if self.starts_late:
             # On a change to interest, only jetray removes what lies before every consumer's start.
             config["retention"] = self.stream["retention"]
@@ -168,6 +246,10 @@ class Author:
     def create_consumer(self):
         name = self.random.choice(CONSUMERS)
         base = {"durable_name": name, "ack_policy": "explicit", "ack_wait": HOUR_NS}
+        if self.names_consumers:
+            named = {"name": name, "inactive_threshold": HOUR_NS}
+            base = base | named if self.random.random() < 0.3 else _without_durable(base) | named
+        base |= self.empty("filter_subjects", "backoff", "priority_groups")
         config = base | self.some(CONSUMER_FIELDS) | self.rarely(ODD_CONSUMER_FIELDS)
         if self.purges_by_filter and name in self.consumers:
             config = _without_filters(config) | _filters(self.consumers[name])
@@ -177,10 +259,20 @@ class Author:
         if _has_filter(config):
             self.filtered.add(name)
         self.starts_late |= "deliver_policy" in config
+        if ("durable_name" in config) != ("durable_name" in self.consumers.get(name, config)):
+            self.renamed.add(name)
         self.consumers[name] = config
-        action = self.some({"action": (0.2, ["create", "create", "update"])})
+        # To jetray a durable is the same consumer without its durable name; to nats-server, not.
+        actions = ["update"] if name in self.renamed else ["create", "create", "update"]
+        action = self.some({"action": (0.2, actions)})
         request = {"stream_name": STREAM, "config": config, **action}
         return "api", f"CONSUMER.CREATE.{STREAM}.{name}", request
+
+    def pulled_consumer(self):
+        """A pull moves a filtered consumer past other messages, as a later start would."""
+        name = self.consumer()
+        self.starts_late |= name in self.filtered
+        return name
 
     def consumer(self):
         return self.random.choice(list(self.consumers) or CONSUMERS)
@@ -191,11 +283,33 @@ class Author:
     def publish(self):
         self.published += 1
         body = str(self.published).ljust(self.random.choice([1, 1, 10, 60]), ".")
-        return "publish", self.random.choice(SUBJECTS), body, self.some(HEADERS)
+        headers = self.some(HEADERS)
+        if not self.purges_by_filter and headers.get("Nats-Rollup") == "sub":
+            headers["Nats-Rollup"] = "all"
+        if self.copy:
+            headers |= self.some({"Nats-Rollup": (0.12, ["sub", "sub", "all"])})
+        rolls_up_all = (
+            headers.get("Nats-Rollup") == "all" and "allow_rollup_hdrs" in self.copy_config
+        )
+        if self.has_two_origins and rolls_up_all:
+            headers["Nats-Rollup"] = "sub"  # nats-server would erase the other source's messages
+        if self.has_two_origins and self.random.random() < 0.25:
+            return "publish", "t.x", body, headers
+        return "publish", self.random.choice(SUBJECTS), body, headers
 
     def pull(self):
         request = {"batch": self.random.choice([1, 1, 2, 3, 10])}
-        return "pull", self.consumer(), request
+        sender = self.random.choice(["subscriber", "subscriber", "another connection"])
+        return "pull", self.pulled_consumer(), request, sender
+
+    def wait(self):
+        """A nak's redelivery to a waiting pull cannot be awaited, so no seed has both."""
+        if not self.purges_by_filter:
+            return self.pull()
+        return "wait", self.pulled_consumer(), self.random.choice(["literal", "wildcard", "queue"])
+
+    def stop_waiting(self):
+        return "stop_waiting", self.random.choice(["unsubscribe", "disconnect"])
 
     def ack(self):
         naks = [] if self.purges_by_filter else ["-NAK"] * 3
@@ -220,7 +334,8 @@ class Author:
             "last_by_subj": (0.3, FILTERS),
             "next_by_subj": (0.3, FILTERS),
         }
-        if self.random.random() < 0.3:
+        # A mirror may answer nats-server's direct gets.
+        if self.random.random() < 0.3 and self.copy != "mirror":
             return "direct", self.some(fields)
         return "api", f"STREAM.MSG.GET.{STREAM}", self.some(fields)
 
@@ -236,6 +351,12 @@ class Author:
             ]
         )
 
+    def spell(self, step):
+        """The step, with a spelling for its request if it has one."""
+        if step[0] not in ("api", "direct", "pull") or self.random.random() < 0.6:
+            return step
+        return *step, self.random.choice(SPELLINGS)
+
 
 WEIGHTS = {
     Author.publish: 36,
@@ -246,6 +367,9 @@ WEIGHTS = {
     Author.delete_message: 4,
     Author.update_stream: 4,
     Author.look: 3,
+    Author.wait: 5,
+    Author.stop_waiting: 2,
+    Author.update_copy: 1,
     Author.purge: 2,
     Author.delete_consumer: 2,
     Author.create_stream: 1,
@@ -256,5 +380,7 @@ def steps_of(seed, count=80):
     author = Author(seed)
     # The second create stands in for a first that was refused.
     opening = [Author.create_stream, Author.create_stream, Author.create_consumer]
+    if author.copy:
+        opening += [Author.create_other, Author.create_copy]
     rest = author.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
-    return [write(author) for write in opening + rest]
+    return [author.spell(write(author)) for write in opening + rest]
