@@ -9,7 +9,7 @@ import asyncio
 from itertools import islice
 
 from jetray.gateway.accounts import Accounts
-from jetray.gateway.index import Marker, Outlet
+from jetray.gateway.index import Marker, Outlet, Taker
 from jetray.gateway.leaders import Leaders
 from jetray.gateway.limits import CROWD_INBOXES, TURN_SUBSCRIPTIONS, UNSHARED_S
 from jetray.gateway.pull_inboxes import Subscriber
@@ -22,7 +22,9 @@ class Subscription(Subscriber):
     def __init__(
         self, owner: "Subscriptions", outlet: Outlet, id_: int, request: Subscribe
     ) -> None:
-        super().__init__(outlet, request.subject, request.queue, request.sid)
+        # Not through `Subscriber`, which saves a call: some clients subscribe for every pull.
+        Taker.__init__(self, outlet, request.subject, request.queue, request.sid)
+        self.pulled = ()
         self.owner = owner
         self.id = id_
         self.is_inbox = not request.queue and is_inbox(request.subject) is not None
@@ -88,7 +90,11 @@ class Subscriptions:
         nodes = self.index.match(subject)[0]
         for node in nodes:
             for taker in node.plain:
-                if isinstance(taker, Subscription) and taker.owner is self and taker.gets(nodes):
+                if (
+                    isinstance(taker, Subscription)
+                    and taker.owner is self
+                    and (taker.gets(nodes) if taker.barred else taker.kind)
+                ):
                     return taker
         members = (each for node in nodes for group in node.queues.values() for each in group)
         own = (each for each in members if isinstance(each, Subscription) and each.owner is self)

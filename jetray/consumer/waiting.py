@@ -88,7 +88,8 @@ class Waiting:
 
     def of_inboxes(self, gateway: Address, inboxes: list[bytes]) -> list[Pull]:
         table = self._inboxes.get(gateway, {})
-        return [pull for inbox in dict.fromkeys(inboxes) for pull in table.get(inbox, ())]
+        found = filter(None, map(table.get, dict.fromkeys(inboxes)))
+        return [pull for pulls in found for pull in pulls]
 
     def inboxes(self, gateway: Address) -> list[bytes]:
         return list(self._inboxes.get(gateway, ()))
