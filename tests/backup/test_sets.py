@@ -138,7 +138,7 @@ async def test_a_restore_of_a_set_resumes(server, tmp_path):
     if server.is_jetray:  # which knows a restored stream even once it has changed
         await publish(js, [3], "B")
     said = await online(server, "restore", "--all", aside)
-    assert said.count("has been restored already") == 3 and "restored D: 2 messages" in said
+    assert said.count("is there already") == 3 and "restored D: 2 messages" in said
     assert await counts(server) == dict.fromkeys("ACDE", 2) | {"B": 2 + server.is_jetray}
 
 
@@ -302,7 +302,7 @@ async def test_the_owner_saves_and_restores_every_account(tmp_path):
         assert "cannot reach account BILLS" in said
         await online(server, "restore", "--all", a, b, "--token", "shop", "--account", "ORDERS")
         said = await local("restore", "--all", a, b, *data)
-        assert "restored S in account BILLS" in said and "ORDERS has been restored already" in said
+        assert "restored S in account BILLS" in said and "ORDERS is there already" in said
         assert [await first_message(server, each) for each in ("shop", "clerk")] == [
             b"shop",
             b"clerk",

@@ -122,7 +122,7 @@ async def _restore_set(
 
     for into, plan in plans.items():
         for name in plan.restored:
-            say(f"{accounts.title(into, name)} has been restored already")
+            say(f"{accounts.title(into, name)} is there already")
         for name in plan.taken:
             say(f"skipped {accounts.title(into, name)}, which exists")
         async with accounts.connect(into) as server:
