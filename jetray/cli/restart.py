@@ -18,6 +18,7 @@ from jetray.protocol.errors import ErrorBody
 from jetray.protocol.operator_api import Move, MoveMemoryRequest
 
 POLL_S = 0.5
+EXPLAIN_S = 15.0  # between lines that say what is being waited for
 
 
 @click.command()
@@ -83,6 +84,7 @@ class _Checks:
     ) -> ClusterStatus:
         """Meanwhile, whatever only the memory of `moving_off` holds is moved to other nodes."""
         deadline_s = time.monotonic() + self._wait_s
+        explain_s = time.monotonic() + EXPLAIN_S
         while True:
             cluster = await self._console.cluster_status(self._nodes)
             why = obstacle(cluster) if cluster else "no node answers"
@@ -90,6 +92,9 @@ class _Checks:
                 return cluster
             if time.monotonic() > deadline_s:
                 raise click.ClickException(plain(f"gave up after {self._wait_s:g} s: {why}"))
+            if time.monotonic() > explain_s:
+                explain_s += EXPLAIN_S
+                click.echo(plain(f"Waiting, since {why}"))
             if cluster and moving_off and _alone_in_memory(moving_off, cluster):
                 await self.move_memory(moving_off, dry_run=False)
             await asyncio.sleep(POLL_S)
