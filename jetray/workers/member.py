@@ -213,8 +213,7 @@ class Member:
         finally:
             timer.cancel()
             ended.set()
-            self._report(lease, delivery)
-            self._watchdog.flush()
+            self._report(lease, delivery)  # it is flushed before the answer's task first runs
 
     async def _timed_out(self, delivery: Msg, ended: asyncio.Event) -> None:
         """If the handler goes on, start no others, so that the watchdog can kill this process."""

@@ -52,12 +52,15 @@ class WatchdogProcess:
         self._reports.write(_encode(report) + b"\n")
         if not self._flush_due:
             self._flush_due = True
-            asyncio.get_running_loop().call_soon(self.flush)
+            asyncio.get_running_loop().call_soon(self._flush_when_due)
 
     def flush(self) -> None:
-        self._flush_due = False
         if not self._reports.closed:
             self._reports.flush()
+
+    def _flush_when_due(self) -> None:
+        self._flush_due = False
+        self.flush()
 
     async def watch(self) -> NoReturn:
         """Raises `WorkerError` if the watchdog ends."""
