@@ -94,6 +94,9 @@ async def check_features_go_on(server):
 async def test_a_data_directory_opens_whole(kept, caplog):
     seen = json.loads((kept / "seen.json").read_text())
     assert [len(seen[name]["messages"]) for name in ("ORDERS", "JOBS", "KV_settings")] == [29, 3, 6]
+    for name, consumer in seen["LIMITED"]["consumers"].items():
+        if name.startswith("JS_MIRROR_"):  # it loses this when its mirror next asks
+            consumer["config"].pop("inactive_threshold", None)
     async with (
         Cluster(kept / "data", fixture.NODES, fixture.CONFIG) as cluster,
         Server(cluster, is_jetray=True) as server,
