@@ -198,7 +198,7 @@ async def test_the_mappings_rename_what_is_published(tmp_path):
 
 
 async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server, monkeypatch):
-    handler, from_python = blocks(page_text("workers"), "python")
+    handler, as_class, from_python = blocks(page_text("workers"), "python")
     names = {"url": jetray_server.url}
     exec(handler, names)
     rig = await Rig.create(jetray_server)
@@ -208,6 +208,12 @@ async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server,
         await eventually(rig.is_drained)
     dead = await rig.js.get_msg("DEAD", 1)
     assert dead.headers["Jetray-Reason"] == "terminated: empty event"
+
+    exec(as_class, names)
+    await rig.publish("b")
+    async with rig.pool(names["Model"]):
+        await eventually(rig.is_drained)
+    assert (await rig.js.stream_info("DEAD")).state.messages == 1
 
     # Pools on a real Ray are in tests/workers/test_on_ray.py.
     monkeypatch.setitem(sys.modules, "ray", mock.Mock())
