@@ -8,7 +8,7 @@ from collections import Counter
 from ipaddress import ip_address
 from random import Random
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.protocol.mappings import Mappings, SubjectMapping
 from jetray.protocol.subjects import is_valid_filter
@@ -26,8 +26,8 @@ _LIKE_BCRYPT = re.compile(r"\$2[abxy]\$\d")
 class Rules(Struct, frozen=True):
     """Filters. One for subscribing may be followed by a space and a filter for the queue group."""
 
-    allow: tuple[str, ...] = EVERYTHING
-    deny: tuple[str, ...] = ()
+    allow: tuple[str, ...] = field(name="allow", default=EVERYTHING)
+    deny: tuple[str, ...] = field(name="deny", default=())
 
     def __post_init__(self) -> None:
         for rule in self.allow + self.deny:
@@ -39,14 +39,14 @@ class Rules(Struct, frozen=True):
 class Responses(Struct, frozen=True):
     """Leave to publish on the reply subject of a message that was received."""
 
-    max: int = 0  # times for each message
-    expires_s: float = 120.0
+    max: int = field(name="max", default=0)  # times for each message
+    expires_s: float = field(name="expires_s", default=120.0)
 
 
 class Permissions(Struct, frozen=True):
-    publish: Rules = Rules()
-    subscribe: Rules = Rules()
-    responses: Responses = Responses()
+    publish: Rules = field(name="publish", default=Rules())
+    subscribe: Rules = field(name="subscribe", default=Rules())
+    responses: Responses = field(name="responses", default=Responses())
 
     def __post_init__(self) -> None:
         if any(len(rule.split()) > 1 for rule in self.publish.allow + self.publish.deny):
@@ -56,12 +56,14 @@ class Permissions(Struct, frozen=True):
 
 
 class User(Struct, frozen=True):
-    password: str = ""  # plain, or a bcrypt hash
-    token: str = ""
-    nkey: str = ""  # public
-    certificate: str = ""  # an email address, DNS name or URI among a certificate's other names
-    anonymous: bool = False  # clients that present nothing are this user
-    permissions: Permissions = Permissions()
+    password: str = field(name="password", default="")  # plain, or a bcrypt hash
+    token: str = field(name="token", default="")
+    nkey: str = field(name="nkey", default="")  # public
+    # An email address, DNS name or URI among a certificate's other names.
+    certificate: str = field(name="certificate", default="")
+    # Clients that present nothing are this user.
+    anonymous: bool = field(name="anonymous", default=False)
+    permissions: Permissions = field(name="permissions", default=Permissions())
 
     def __post_init__(self) -> None:
         if sum(map(bool, self.credentials)) > 1:
@@ -87,14 +89,14 @@ class User(Struct, frozen=True):
 class Remote(Struct, frozen=True):
     """Another server, whose streams the account's streams may source or mirror."""
 
-    urls: tuple[str, ...] = ()
-    token: str = ""
-    user: str = ""
-    password: str = ""
-    credentials_file: str = ""
-    ca_file: str = ""
-    cert_file: str = ""
-    key_file: str = ""
+    urls: tuple[str, ...] = field(name="urls", default=())
+    token: str = field(name="token", default="")
+    user: str = field(name="user", default="")
+    password: str = field(name="password", default="")
+    credentials_file: str = field(name="credentials_file", default="")
+    ca_file: str = field(name="ca_file", default="")
+    cert_file: str = field(name="cert_file", default="")
+    key_file: str = field(name="key_file", default="")
 
     def __post_init__(self) -> None:
         if not all(map(_REMOTE_URL.fullmatch, self.urls)):
@@ -109,12 +111,12 @@ class Remote(Struct, frozen=True):
 
 
 class Account(Struct, frozen=True):
-    system: bool = False  # its users may operate the cluster
-    max_connections: int = -1  # to each gateway
-    jetstream: Quota = Quota()
-    users: dict[str, User] = {}
-    remotes: dict[str, Remote] = {}
-    mappings: tuple[SubjectMapping, ...] = ()
+    system: bool = field(name="system", default=False)  # its users may operate the cluster
+    max_connections: int = field(name="max_connections", default=-1)  # to each gateway
+    jetstream: Quota = field(name="jetstream", default=Quota())
+    users: dict[str, User] = field(name="users", default_factory=dict)
+    remotes: dict[str, Remote] = field(name="remotes", default_factory=dict)
+    mappings: tuple[SubjectMapping, ...] = field(name="mappings", default=())
 
     def __post_init__(self) -> None:
         Mappings(self.mappings, Random())
@@ -131,12 +133,12 @@ class Account(Struct, frozen=True):
 class Tls(Struct, frozen=True):
     """For clients. The files are PEM, and each node reads them for itself."""
 
-    cert_file: str = ""
-    key_file: str = ""
-    ca_file: str = ""  # of the client certificates to accept
-    verify: bool = False  # every client must show a certificate
-    handshake_first: bool = False  # before `INFO`
-    timeout_s: float = 2.0
+    cert_file: str = field(name="cert_file", default="")
+    key_file: str = field(name="key_file", default="")
+    ca_file: str = field(name="ca_file", default="")  # of the client certificates to accept
+    verify: bool = field(name="verify", default=False)  # every client must show a certificate
+    handshake_first: bool = field(name="handshake_first", default=False)  # before `INFO`
+    timeout_s: float = field(name="timeout_s", default=2.0)
 
     def __post_init__(self) -> None:
         if bool(self.cert_file) != bool(self.key_file):
@@ -150,11 +152,13 @@ class Tls(Struct, frozen=True):
 class Admission(Struct, frozen=True):
     """All that a running gateway can be given anew."""
 
-    token: str = ""  # for the default account; with neither this nor users, anyone may connect
-    accounts: dict[str, Account] = {}
-    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
-    tls: Tls = Tls()
-    domain: str = ""
+    # For the default account; with neither this nor users, anyone may connect.
+    token: str = field(name="token", default="")
+    accounts: dict[str, Account] = field(name="accounts", default_factory=dict)
+    # Of the default account.
+    mappings: tuple[SubjectMapping, ...] = field(name="mappings", default=())
+    tls: Tls = field(name="tls", default=Tls())
+    domain: str = field(name="domain", default="")
 
     def __post_init__(self) -> None:
         Mappings(self.mappings_of(DEFAULT_ACCOUNT), Random())

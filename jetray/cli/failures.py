@@ -14,7 +14,8 @@ class Commands(click.Group):
         """Run a command, with the control codes in all that it prints escaped."""
         escape_standard_streams()
         # Without `color`, click drops some codes where there is no terminal, and misquotes a name.
-        return super().main(*arguments, **options | {"color": True})
+        options["color"] = True
+        return super().main(*arguments, **options)
 
     def invoke(self, context: click.Context) -> Any:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from random import Random
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from jetray.protocol.subjects import ANY_TAIL, ANY_TOKEN
 from jetray.protocol.transforms import Transform
@@ -21,9 +21,9 @@ class SubjectMapping(Struct, frozen=True):
     dropped instead, which is how NATS users test the loss of messages.
     """
 
-    src: str = ""
-    dest: str = ""
-    weight: Annotated[int, Meta(ge=0, le=_WHOLE)] = _WHOLE
+    src: str = field(name="src", default="")
+    dest: str = field(name="dest", default="")
+    weight: Annotated[int, Meta(ge=0, le=_WHOLE)] = field(name="weight", default=_WHOLE)
 
     def __post_init__(self) -> None:
         if not (self.src and self.dest):

@@ -6,7 +6,7 @@ A header block is raw, from `NATS/1.0` to its empty line.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 NEXT = b"+NXT"  # begins an ack that is also a pull
 
@@ -74,13 +74,16 @@ class Interest(_Traffic, tag="Interest"):
 class Quota(Struct, frozen=True):
     """What an account may have, where -1 is no limit."""
 
-    max_streams: int = -1
-    max_consumers: int = -1  # of each stream
-    max_storage: int = -1  # `max_bytes` times replicas, summed over its file streams
-    max_memory: int = -1  # and over its memory streams
-    max_ack_pending: int = -1  # of each consumer
-    storage_max_stream_bytes: int = -1  # `max_bytes` of each file stream
-    memory_max_stream_bytes: int = -1  # and of each memory stream
+    max_streams: int = field(name="max_streams", default=-1)
+    max_consumers: int = field(name="max_consumers", default=-1)  # of each stream
+    # `max_bytes` times replicas, summed over its file streams.
+    max_storage: int = field(name="max_storage", default=-1)
+    max_memory: int = field(name="max_memory", default=-1)  # and over its memory streams
+    max_ack_pending: int = field(name="max_ack_pending", default=-1)  # of each consumer
+    # `max_bytes` of each file stream.
+    storage_max_stream_bytes: int = field(name="storage_max_stream_bytes", default=-1)
+    # And of each memory stream.
+    memory_max_stream_bytes: int = field(name="memory_max_stream_bytes", default=-1)
 
     @property
     def max_bytes_required(self) -> bool:

@@ -49,6 +49,7 @@ STREAMS = {
     "SEALED": {},
     "INBOUND": {"retention": "workqueue"},
     "TASKS": {"subjects": ["tasks.*"], "num_replicas": 3},
+    "DEAD": {},
     "DIRECT": {"mirror": {"name": "LIMITED", "opt_start_time": "2001-02-03T04:05:06.000Z"}},
     "GATHERED": {
         "sources": [
@@ -106,6 +107,7 @@ CONSUMERS = {
         "priority_timeout": 30 * 10**9,
     },
     "TASKS.retried": {"max_deliver": 2},
+    "TASKS.replayed": {"metadata": {"jetray.dead_letter": "DEAD"}},
     "TASKS.keyed": {"metadata": _GROUP | {"jetray.group.on_dead": "continue"}},
 }
 
@@ -123,6 +125,7 @@ async def fill(raw):
     )
     await _publish(raw)
     await _consume(raw)
+    await _replay(raw)
     await _ok(raw, "STREAM.UPDATE.SEALED", {"name": "SEALED", "sealed": True})
     await _ok(raw, "STREAM.PURGE.TIMED", {"filter": "timed.purged"})
 
@@ -183,6 +186,20 @@ async def _consume(raw):
             message = await raw.request(f"$JS.API.CONSUMER.MSG.NEXT.{path}", {"batch": 1})
             # A dead letter that no stream stores is never confirmed.
             await (raw.pub if verb.startswith("+TERM") else raw.request)(message.reply, verb)
+
+
+async def _replay(raw):
+    """Leaves one replay delivered, and one waiting."""
+    pull = "$JS.API.CONSUMER.MSG.NEXT.TASKS.replayed"
+    for _ in range(2):
+        await raw.request((await raw.request(pull)).reply, "+TERM")
+
+    async def stored():
+        return (await raw.api("STREAM.INFO.DEAD"))["state"]["messages"] == 2
+
+    await eventually(stored)
+    assert (await raw.request("$JETRAY.GROUP.REPLAY.TASKS.replayed")).json()["replayed"] == 2
+    assert (await raw.request(pull)).headers["Jetray-Replay"] == "true"
 
 
 def _schedule(when, target):

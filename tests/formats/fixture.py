@@ -152,6 +152,7 @@ async def _consumer(raw, stream, name):
     return {
         "config": _config(info),
         "counts": [info["num_pending"], info["num_ack_pending"], info["num_redelivered"]],
+        "replays": info.get("jetray", {}).get("replays"),
         "places": [info[each]["stream_seq"] for each in ("delivered", "ack_floor")],
     }
 

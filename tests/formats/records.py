@@ -6,10 +6,63 @@ cover them, so that a field that a later release fails to read cannot pass for o
 
 import itertools
 
-from msgspec import inspect, msgpack
+from msgspec import Struct, convert, inspect, msgpack, structs
 from pyroaring import BitMap64
 
+from jetray.gateway.access import Admission
 from tests.formats.schemas import STORED, declared, default_of
+
+_RULES = {"allow": ["open.>"], "deny": ["open.shut"]}
+_MAPPINGS = [{"src": "old", "dest": "new", "weight": 50}]
+_QUOTAS = [
+    "max_streams",
+    "max_consumers",
+    "max_storage",
+    "max_memory",
+    "max_ack_pending",
+    "storage_max_stream_bytes",
+    "memory_max_stream_bytes",
+]
+_FILES = {"cert_file": "cert.pem", "key_file": "key.pem", "ca_file": "ca.pem"}
+# Logins are checked as they are read, so made-up values will not do.
+_LOGINS = {
+    "token": "the owner's",
+    "domain": "hub",
+    "mappings": _MAPPINGS,
+    "tls": _FILES | {"verify": True, "handshake_first": True, "timeout_s": 3.0},
+    "accounts": {
+        "ORDERS": {
+            "system": True,
+            "max_connections": 5,
+            "jetstream": {name: 10 + at for at, name in enumerate(_QUOTAS)},
+            "mappings": _MAPPINGS,
+            "users": {
+                "by password": {
+                    "password": "a password",
+                    "permissions": {
+                        "publish": _RULES,
+                        "subscribe": _RULES,
+                        "responses": {"max": 2, "expires_s": 4.0},
+                    },
+                },
+                "by token": {"token": "a token"},
+                "by nkey": {"nkey": "UA5WUJ54Z23KILLCUOUNAKTPBVZWKMQVO4O6EQ5GHLAERIMLLHNCTYM5"},
+                "by certificate": {"certificate": "user@example.org"},
+                "nobody": {"anonymous": True},
+            },
+            "remotes": {
+                "edge": _FILES
+                | {
+                    "urls": ["nats://edge:4222"],
+                    "token": "t",
+                    "user": "u",
+                    "password": "p",
+                    "credentials_file": "edge.creds",
+                }
+            },
+        }
+    },
+}
 
 
 def encode(value):
@@ -19,6 +72,18 @@ def encode(value):
 def decode(data, label):
     kind = list[declared(STORED[label])]
     return msgpack.decode(data, type=kind, dec_hook=lambda _, raw: BitMap64.deserialize(raw))
+
+
+def fields_set_in(value):
+    """Each struct and field that is not at its default somewhere in `value`."""
+    if isinstance(value, Struct):
+        for field in structs.fields(value):
+            if (item := getattr(value, field.name)) != default_of(field):
+                yield type(value), field.name
+                yield from fields_set_in(item)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from fields_set_in(item)
 
 
 def make():
@@ -37,6 +102,8 @@ def _samples(info, numbers):
             return _samples(info.type, numbers)
         case inspect.UnionType():
             return [value for each in info.types for value in _samples(each, numbers)]
+        case inspect.StructType(cls=cls) if cls is Admission:
+            return [convert(_LOGINS, Admission)]
         case inspect.StructType():
             return [info.cls(**{each.name: _not_default(each, numbers) for each in info.fields})]
         case inspect.CollectionType():

@@ -41,7 +41,9 @@ STORED = {
     "backup stream state": "backup.archive:StreamState",
     "backup consumer": "backup.archive:Consumer",
     "backup summary": "backup.directory:Summary",
-    "backup set": "backup.directory:_Set",
+    "backup set": "backup.sets:Listing",
+    "logins": "gateway.access:Admission",
+    "logins file": "actors.logins_record:LoginsRecord",
 }
 BETWEEN_ACTORS = {
     "link greeting": "link.handshake:Greeting",
@@ -63,11 +65,13 @@ BETWEEN_ACTORS = {
     "source and origin": "stream.copy_letters:CopyLetter",
     "direct gets": "protocol.stream_api:LastGets",
     "end of a restore": "stream.backup:Ending",
-    "dead letter replay": "protocol.dead_letters:Revival",
+    "dead letter replay": "protocol.dead_letters:QueueRequest,Queued,Republication",
+    "commit of a restore": "protocol.backup_api:Commit",
     "node control": "actors.control:Control",
     "node spec": "actors.spec:NodeSpec",
     "reloaded logins": "actors.reloading:_Reloaded",
-    "logins": "gateway.access:Admission",
+    "worker watchdog": "workers.watchdog:LeaseReport",
+    "worker watchdog settings": "workers.watchdog_process:WatchdogSettings",
 }
 PUBLIC = {
     "config file": "config:Config",
@@ -78,6 +82,7 @@ PUBLIC = {
     "INFO": "protocol.handshake:Info",
     "CONNECT": "protocol.handshake:Options",
     "pull request": "consumer.wishes:Wish",
+    "lease renewal": "protocol.group_api:Renewal",
     "nak options": "consumer.acks:_NakOptions",
     "monitoring options": "gateway.monitor.readings:Options",
     "stream config request": "protocol.stream_api:_ConfigRequest",
@@ -89,7 +94,8 @@ PUBLIC = {
     "backup requests": "protocol.backup_api:SnapshotRequest,RestoreRequest",
     "group requests": "protocol.group_api:KeysRequest,KeyRequest,EvictRequest,ReplayRequest",
     "group responses": "protocol.group_api:GroupInfo,KeysPage,Replayed",
-    "operator requests": "protocol.operator_api:NodeRequest,RebalanceRequest,RecoverRequest",
+    "operator requests": "protocol.operator_api:NodeRequest,RemoveNodeRequest,"
+    "MoveMemoryRequest,RebalanceRequest,RecoverRequest",
     "operator responses": "protocol.operator_api:ClusterView,Rebalanced,RecoveryPlan",
 }
 SECTIONS = {"Stored": STORED, "Between actors": BETWEEN_ACTORS, "Public": PUBLIC}

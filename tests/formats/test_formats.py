@@ -1,6 +1,7 @@
 """What any released format wrote opens whole, and all that is written names its format."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ from jetray.protocol.errors import ApiError
 from jetray.store.records import FORMAT, unseal
 from tests.backup.samples import online
 from tests.cluster import Cluster
-from tests.formats import fixture, records
+from tests.formats import fixture, records, schemas
 from tests.support.servers import Server
 from tests.support.waiting import eventually
 
@@ -112,7 +113,9 @@ async def test_a_data_directory_opens_whole(kept, caplog):
         await eventually(mirror_has_gone_on)
         await check_features_go_on(server)
     # A replica that could not read its files would be mended from its peers, and say so here.
-    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+    errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    in_memory = re.compile(r".*(MEMORY|pinned).* has lost all that it kept in memory.*")
+    assert [each for each in errors if not in_memory.fullmatch(each)] == []
 
 
 async def test_a_backup_restores_whole(kept, jetray_cluster):
@@ -153,6 +156,10 @@ def test_every_stored_field_is_read(kept):
 def test_every_stored_field_is_set_in_the_newest_fixture(tmp_path):
     newest = msgpack.decode((unpacked(fixture.KEPT[-1], tmp_path) / "records.msgpack").read_bytes())
     assert newest == records.make(), ADD_A_FIXTURE
+    for label, data in newest.items():
+        held = schemas.structs_in(schemas.declared(schemas.STORED[label]))
+        fields = {(cls, field.name) for cls, info in held.items() for field in info.fields}
+        assert set(records.fields_set_in(records.decode(data, label))) == fields
 
 
 def test_todays_formats_have_a_fixture(tmp_path):
