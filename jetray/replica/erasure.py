@@ -1,7 +1,6 @@
 """Gets removed messages out of a replica's files, and tells a leader when all replicas have.
 
-An erased message's file is rewritten at once. Purged messages are gathered into rounds, which
-come less often on a stream that removes messages all the time.
+An erased message's file is rewritten at once. Purged messages wait for `PurgeRounds`.
 """
 
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from msgspec import Struct
 from pyroaring import BitMap64
 
 from jetray.raft.peer import Peer
+from jetray.replica.purge_rounds import PurgeRounds
 from jetray.replica.site import Site
 from jetray.replica.transfer import AskErased, Erased, Transfer
 from jetray.store.store import Store
@@ -42,11 +42,8 @@ class Erasure:
         self._send = send
         self._flush_soon = flush_soon
         self._waits: list[_Wait] = []
-        self._seen = (False, False)  # whether files had erased messages, and purged ones
-        self._round_s = inf
-        self._last_round_s = -inf
-        self._rested_s = -inf  # until then, another round would copy too many bytes a second
-        self._delay_s = site.limits.purge_s
+        self._rounds = PurgeRounds(site.limits, raft, store)
+        self._seen = (False, False, False)
         self._erasing_since_s = inf
         self._retry_s = inf
         self._poll_s = inf
@@ -77,32 +74,19 @@ class Erasure:
             self._send(Erased(raft.id, message.source, raft.term, gone.serialize()))
 
     def flush(self, now_s: float) -> None:
-        messages = self._store.messages
-        seen = bool(messages.erased), bool(messages.purged)
-        if now_s < self.deadline_s and seen == self._seen:
+        if now_s < self.deadline_s and self._marks() == self._seen:
             return
-        self._plan_round(now_s)
+        if self._rounds.run(now_s):
+            self._flush_soon()
         self._retry(now_s)
         if now_s >= self._poll_s:
             self._poll(now_s)
-        self._seen = bool(messages.erased), bool(messages.purged)
-        self.deadline_s = min(self._round_s, self._retry_s, self._poll_s)
+        self._seen = self._marks()
+        self.deadline_s = min(self._rounds.due_s, self._retry_s, self._poll_s)
 
-    def _plan_round(self, now_s: float) -> None:
-        limits, leader = self._limits, self._raft.leader
-        if not self._store.messages.purged:
-            self._round_s = inf
-        elif self._round_s == inf:
-            again = now_s - self._last_round_s < limits.purge_max_s
-            self._delay_s = min(2 * self._delay_s, limits.purge_max_s) if again else limits.purge_s
-            # A rewrite shortens the log, so a follower that is restarting would need a snapshot.
-            away = leader and not all(leader.active(peer, now_s) for peer in leader.progress)
-            delay_s = limits.purge_max_s if away else self._delay_s
-            self._round_s = max(now_s + delay_s, self._rested_s)
-        elif now_s >= self._round_s:
-            self._round_s, self._last_round_s = inf, now_s
-            self._rested_s = now_s + self._store.erase_purged() / limits.purge_bytes_per_s
-            self._flush_soon()
+    def _marks(self) -> tuple[bool, bool, bool]:
+        messages = self._store.messages
+        return bool(messages.erased), bool(messages.purged), messages.only_expired
 
     def _retry(self, now_s: float) -> None:
         """A first checkpoint may not be enough, so try again, less and less often."""

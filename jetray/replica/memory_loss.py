@@ -24,16 +24,15 @@ class MemoryLoss:
             return None
         nodes = [node for peer, node in raft.members.voters.items() if peer in raft.awaited]
         names = ", ".join(sorted(map(self._site.post.name_of, nodes)))
-        return f"waiting for {names}, which may still have in memory what the others lost"
+        return (
+            f"waiting for {names}, which may still have in memory what the others lost;"
+            " if a node is gone for good, run `jetray node remove --force` on it"
+        )
 
     def log_waiting(self) -> None:
         problem = self.problem
         if problem is not None and problem != self._logged_problem:
-            log.warning(
-                "%s is %s. If a node is gone for good, run `jetray node remove --force` on it",
-                self._title,
-                problem,
-            )
+            log.warning("%s is %s", self._title, problem)
         self._logged_problem = problem
 
     def log_new_epoch(self, empty: bool) -> None:

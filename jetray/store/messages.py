@@ -69,6 +69,7 @@ class Messages:
         self.freed_bytes = 0  # since a checkpoint was last begun
         self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
         self.purged: dict[int, BitMap64] = {}  # the same, for those that can wait for a round
+        self.only_expired = False  # all of `purged` is known to have expired
         # Files that may hold ids or copies of other files' messages: the first and last sequence.
         self.strays: dict[int, tuple[int, int]] = {}
         self.wants_checkpoint = False
@@ -123,8 +124,9 @@ class Messages:
             self.wants_checkpoint = True
             self.remove(seq)
 
-    def mark_purged(self, seqs: BitMap64) -> None:
+    def mark_purged(self, seqs: BitMap64, expired: bool) -> None:
         """Call before removing these, to have their files replaced by `Store.erase_purged`."""
+        self.only_expired = expired and (self.only_expired or not self.purged)
         for table, part in self.split(seqs):
             self.purged.setdefault(table.file, BitMap64()).update(part)
 

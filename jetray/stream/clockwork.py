@@ -122,7 +122,7 @@ class Clockwork:
                 part = next(contents.slices(rest))
             rest = rest - part
             self._pending.doom(part)
-            writer.command(removal(part))
+            writer.command(removal(part, expired=True))
         self._left_over = bool(rest)
 
     def _fire_due(self, wall_ns: int) -> Job:

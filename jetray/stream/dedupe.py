@@ -70,10 +70,12 @@ class MessageIds:
 
     def get(self, message_id: bytes) -> bytes | None:
         record = self._shards[hash(message_id) % _SHARDS].get(message_id)
-        if self._digests and record is None:
-            key = digest(message_id)
-            return self._shards[hash(key) % _SHARDS].get(key)
-        return record
+        if not self._digests:
+            return record
+        key = digest(message_id)
+        erased = self._shards[hash(key) % _SHARDS].get(key)
+        # An id may be used again after the window, and then only its newest message counts.
+        return max(record, erased, key=seq_and_time) if record and erased else record or erased
 
     def erase(self, seq: int) -> None:
         """Replace a message's id, if it is still kept, by its digest."""

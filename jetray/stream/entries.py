@@ -21,6 +21,7 @@ class Configure(Struct, array_like=True, tag=1):
 class Remove(Struct, array_like=True, tag=2):
     seqs: bytes  # a serialized bitmap
     erase: bool = False  # only in older logs: like `Erase`, but the ids are kept as they are
+    expired: bool = False  # nobody asked for it, so their files can wait longer for a rewrite
 
 
 class Trimmed(Struct, array_like=True, tag=3):
@@ -103,9 +104,9 @@ class Note(Struct, array_like=True, gc=False):
     sweeps: list[tuple[int, bytes]] = []  # like `rollups`, for subjects that have wildcards
 
 
-def removal(seqs: BitMap64) -> Remove:
+def removal(seqs: BitMap64, expired: bool = False) -> Remove:
     seqs.run_optimize()
-    return Remove(seqs.serialize())
+    return Remove(seqs.serialize(), expired=expired)
 
 
 encode: Callable[[Note | Command], bytes] = msgpack.Encoder().encode

@@ -140,7 +140,7 @@ class State:
 
     def apply_command(self, command: Command) -> None:
         if isinstance(command, Remove):
-            self._purge(BitMap64.deserialize(command.seqs), command.erase)
+            self._purge(BitMap64.deserialize(command.seqs), command.erase, command.expired)
             self.lifetimes.tidy(self.contents.live)
         elif isinstance(command, Erase):
             self._erase(command.seq)
@@ -203,10 +203,10 @@ class State:
                 holder.load(parts[name])
         return saved.feed
 
-    def _purge(self, seqs: BitMap64, erase: bool = False) -> None:
+    def _purge(self, seqs: BitMap64, erase: bool = False, expired: bool = False) -> None:
         """Remove messages, and have them leave the disk soon, however little room that frees."""
         if seqs and not erase and self.contents.config.storage == "file":
-            self.contents.messages.mark_purged(seqs)
+            self.contents.messages.mark_purged(seqs, expired)
         self.contents.remove(seqs, erase)
 
     def _erase(self, seq: int) -> None:

@@ -39,7 +39,8 @@ def test_a_memory_group_waits_for_its_survivor_past_the_node_grace(spare):
     rig, stream = survivor_is_silent(spare)
     rig.advance(GRACE_S + 5)
     assert rig.leader(stream) is rig.leader("C") is None
-    assert "waiting for node-f" in rig.replica(stream, "d").status().problem
+    problem = rig.replica(stream, "d").status().problem
+    assert "waiting for node-f" in problem and "`jetray node remove --force`" in problem
     nodes = rig.ask("CLUSTER.INFO")["nodes"]
     assert [node["id"] for node in nodes if node["last_copy_in_memory"]] == ["f"]
     rig.isolated = set()
@@ -60,12 +61,32 @@ def test_only_a_forced_removal_gives_up_the_survivor():
     assert rig.machine(stream).payloads() == [b"new"]
 
 
-def test_a_survivor_whose_host_has_a_new_disk_is_not_waited_for():
+@pytest.mark.parametrize("after_s", [0, GRACE_S + 5])
+def test_a_survivor_whose_host_has_a_new_disk_is_not_waited_for(after_s):
     rig, stream = survivor_is_silent()
+    rig.advance(after_s)
     rig.name_of = lambda node: f"node-{'f' if node == 'g' else node}"
     rig.join("g")
     rig.settle()
     assert rig.holders(stream).replace("f", "") == "deg"
+
+
+@pytest.mark.parametrize("late_s", [0, 10])
+def test_a_memory_group_comes_back_by_itself_after_the_whole_cluster_restarts(late_s):
+    rig = Rig()
+    stream = rig.create(storage="memory")
+    rig.add_consumers(stream, volatile=True, C=0)
+    rig.elect("C")
+    assert rig.write(stream, b"old")
+    for node in "abc":
+        rig.crash(node)
+    rig.restart("a")
+    rig.restart("b")
+    rig.advance(late_s)
+    rig.restart("c")
+    rig.elect(stream), rig.elect("C")
+    assert rig.write(stream, b"new")
+    assert rig.machine(stream).payloads() == [b"new"]
 
 
 def test_a_replica_that_has_stopped_for_good_is_not_waited_for():

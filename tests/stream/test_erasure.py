@@ -3,9 +3,10 @@
 import pytest
 
 from jetray.replica.limits import Limits as DriverLimits
+from jetray.store.memory_disk import MemoryDisk
 from jetray.store.store import Limits as StoreLimits
 from jetray.stream.limits import Limits
-from tests.stream.rig import Rig, code, message
+from tests.stream.rig import SECOND, Rig, code, message
 
 SECRET, SECRET_ID = b"<card 4111>", "order-of-alice"
 SMALL = DriverLimits(store=StoreLimits(segment_bytes=4096, checkpoint_bytes=8192))
@@ -57,6 +58,18 @@ def test_an_erased_id_still_counts_as_a_duplicate_and_as_the_last_id():
     assert wrong["error"]["description"] == "wrong last msg ID: (erased)"
     assert holders(rig) == ""
     assert rig.publish(headers={"Nats-Expected-Last-Msg-Id": SECRET_ID})["seq"] == 2
+
+
+def test_an_erased_id_is_a_duplicate_though_an_older_message_had_it_too():
+    rig = Rig(1, duplicate_window=10 * SECOND)
+    rig.publish_all(secret())
+    for number in range(2):  # these keep the first message's bucket of ids
+        rig.world.advance(6)
+        fill(rig, 1, number)
+    seq = rig.publish_all(secret())[0]["seq"]
+    assert rig.api("MSG.DELETE", seq=seq)["success"]
+    rig.restart_all()
+    assert rig.publish_all(secret()) == [{"stream": "S", "seq": seq, "duplicate": True}]
 
 
 def test_the_id_leaves_the_later_file_that_holds_the_note_of_its_batch():
@@ -162,3 +175,61 @@ def test_a_stream_that_removes_all_the_time_rewrites_its_files_less_and_less_oft
         checkpoints.add(store.checkpoint and store.checkpoint.index)
     assert len(checkpoints) < 12
     assert holders(rig, b"<value 175>") == ""
+
+
+@pytest.fixture
+def packed_bytes(monkeypatch):
+    """The sizes of the writes that rewriting makes."""
+    sizes, write = [], MemoryDisk.write
+
+    def counted(disk, name, offset, data):
+        if name.endswith(".msg"):
+            sizes.append(len(data))
+        write(disk, name, offset, data)
+
+    monkeypatch.setattr(MemoryDisk, "write", counted)
+    return sizes
+
+
+def test_steady_expiry_does_not_copy_a_file_every_minute_nor_hold_up_a_purge(packed_bytes):
+    rig = Rig(1, allow_msg_ttl=True)
+    for number in range(10):
+        rig.publish(headers={"Nats-TTL": f"{5 + 60 * number}s"})
+    rig.publish_all(secret(), *[message("s.old", bytes(1_000_000))] * 4)
+    rig.world.advance(600)
+    assert sum(packed_bytes) < 5_000_000
+    rig.api("PURGE", filter="s.secret")
+    rig.world.advance(3)
+    assert holders(rig, SECRET) == ""
+
+
+def test_expired_messages_leave_the_disk_once_the_steady_rate_allows():
+    rig = Rig(1, allow_msg_ttl=True)
+    rig.publish("s.old", bytes(1_000_000))
+    rig.publish_all(message(headers={"Nats-TTL": "1s"}), secret(**{"Nats-TTL": "10s"}))
+    rig.world.advance(200)
+    assert holders(rig, SECRET) == "a"
+    rig.world.advance(50)
+    assert holders(rig, SECRET) == ""
+
+
+def test_steady_purges_begin_at_once_and_then_copy_at_the_steady_rate(packed_bytes):
+    rig = Rig(1, driver_limits=DriverLimits(purge_steady_bytes_per_s=10))
+    rig.publish_all(*[message(payload=bytes(1000))] * 100)
+    for seq in range(1, 21):
+        rig.api("MSG.DELETE", seq=seq, no_erase=True)
+        rig.world.advance(70)
+    assert 450_000 < sum(packed_bytes) < 550_000  # five rounds
+
+
+def test_a_round_waits_for_a_follower_that_left_after_it_was_planned():
+    rig = Rig()
+    rig.publish_all(secret(), message(payload=bytes(100_000)))
+    rig.api("PURGE", filter="s.secret")
+    rig.world.advance(0.5)
+    rig.world.crash("c")
+    rig.publish()
+    rig.world.advance(10)
+    assert rig.world.replica("S", "a").store.base_index == 0
+    rig.world.advance(55)
+    assert holders(rig, SECRET) == "c"
