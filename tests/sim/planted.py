@@ -137,12 +137,12 @@ def stream_forgets_message_ids_on_restart(sound):
     return lambda ids, part: None
 
 
-@bug("clocks", "has expired early", SteadyClock, "_has_lasted")
+@bug("clocks", "has expired early|s ahead", SteadyClock, "_has_lasted")
 def clock_jump_is_followed_at_once(sound):
     return lambda clock, offset_s, now_s: True
 
 
-@bug("clocks", "has expired early", GroupTime, "_compare_voters")
+@bug("clocks", "has expired early|s ahead", GroupTime, "_compare_voters")
 def leader_trusts_its_own_clock(sound):
     return lambda time: time._set(time._site.clock.offset_s, 0.0)
 

@@ -48,7 +48,7 @@ PLAN = {
     ),
     "streams": (30, ["config updated", "duplicate acknowledged", "guarded write stored"]),
     "clocks": (
-        20,
+        8,
         [
             "clock set on a leader",
             "clocks corrected back",

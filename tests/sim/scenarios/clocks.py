@@ -24,8 +24,11 @@ class Clocks(Streams):
     - Any running process, and above all the leader, may see its clock jump for less than the hold.
     - In some runs the true time itself is corrected on all clocks. Until that has been followed,
       nothing is promised.
+
+    A group that starts with no majority of clocks that agree may stamp messages too late.
     """
 
+    storm_s = (4, 8)
     memory_share = 0
     moving_share = 0
 
@@ -34,18 +37,25 @@ class Clocks(Streams):
         cluster.limits = replace(cluster.limits, clock_hold_s=_HOLD_S)
         count = 1 if self.replicas == 2 else (self.replicas - 1) // 2
         self.unreliable = self.random.sample(cluster.storage, count)
+        self.pause_s = max(self.pause_s, 0.2)
         self.correction_s = 0.0
         self.trusted_from_s = 0.0  # the promises hold for what is sent from then on
-        self.corrects = self.world.chance(0.25)
+        self._gone = {}  # by node: how many messages had expired at the last check
+        self.doubted = False  # a group has started with no majority of clocks that agree
+        self.corrects = self.world.chance(0.4)
         for node in self.unreliable:
             node.clock_error_s = self._pick_error_s() * self.world.chance(0.5)
         super().begin()
         cluster.invariants.after_turn.append(self._check_expired)
+        cluster.invariants.after_apply.append(self._check_stamp)
 
     def start_clients(self):
         super().start_clients()
         for client in self.clients:
             client.stopped = isinstance(client, Remover)  # only time removes messages
+
+    def entry_bytes(self):
+        return 1 << 20
 
     def pick_config(self):
         markers = {"subject_delete_marker_ttl": 10**9} if self.world.chance(0.3) else {}
@@ -84,7 +94,7 @@ class Clocks(Streams):
     def drain(self):
         """Once the clocks agree, new messages bear the true time, and go at theirs."""
         world, group = self.world, self.stream.group
-        if self.correction_s or self.replicas == 2:
+        if self.correction_s or self.doubted:
             for node in self.unreliable:
                 node.clock_error_s = self.correction_s
             for actor in self.cluster.actors():
@@ -123,9 +133,21 @@ class Clocks(Streams):
             if actor.clock_jump_s == jump_s:
                 actor.clock_jump_s = 0.0
 
+    def _check_stamp(self, machine, port, entry):
+        ahead_s = (machine.contents.last_time_ns - START_NS) / 1e9 - self.world.now_s
+        if ahead_s > _SLACK_S and not self.doubted and not self.correction_s:
+            raise Violation(f"a message is stamped {ahead_s:.1f} s ahead")
+
     def _check_expired(self, node, replica):
         """No replica has removed, or hides from readers, a message that was sent too lately."""
         contents, now_s = replica.driver.machine.contents, self.world.now_s
+        if replica.driver.port.now.doubt_ns and not self.doubted:
+            self.doubted = True
+            self.world.reach("time in doubt", node.id)
+        gone = contents.last_seq - contents.count + len(contents.expired())
+        if gone == self._gone.get(node.id):
+            return
+        self._gone[node.id] = gone
         since_s = max(now_s - _MAX_AGE_S + _SLACK_S, self.trusted_from_s)
         for write in reversed(self.stream.history.writes.values()):
             if write.sent_s < since_s:
@@ -133,5 +155,5 @@ class Clocks(Streams):
             if write.seq and write.seq <= contents.last_seq and not contents.has(write.seq):
                 age_s = now_s - write.sent_s
                 raise Violation(f"{write} has expired early on {node.id}, after {age_s:.1f} s")
-        if contents.first_seq > 1:
+        if gone:
             self.world.reach("message expired")
