@@ -11,6 +11,8 @@ from pyroaring import BitMap64
 
 from jetray.replica.machine import Port
 from jetray.stream.bitmaps import between
+from jetray.stream.entries import ClockChange
+from jetray.stream.limits import CLOCK_STEP_NS
 from jetray.stream.state import State
 
 
@@ -22,9 +24,16 @@ class Expiry:
         self._expired = BitMap64()
         self._aged_ns = inf  # when `max_age` next ends a message
         self._aged_upto: float = -1  # that holds while the last sequence is not above this
+        self._step = port.clock_step
+        # On a follower that has yet to hear of a step back: its size, and until when to assume it.
+        self._unheard: tuple[int, float] | None = None
 
     def now_ns(self) -> int:
-        return self._state.clock_changes.now_ns(self._port)
+        port = self._port
+        now_ns = self._state.clock_changes.now_ns(port)
+        if self._unheard and port.now.mono_s < self._unheard[1] and not port.leading:
+            return now_ns - self._unheard[0]
+        return now_ns
 
     def seqs(self) -> BitMap64:
         """The expired messages. The caller may keep the bitmap, and must not change it."""
@@ -34,6 +43,9 @@ class Expiry:
 
     def next_ns(self) -> float:
         """When `seqs` may next grow. It is quick, for it is asked in every loop turn."""
+        if self._port.clock_step is not self._step:
+            self._step, self._unheard = self._port.clock_step, None
+            self.reset()
         if self._contents.last_seq > self._aged_upto:
             self._look()
         return min(self._state.lifetimes.soonest_ns, self._aged_ns)
@@ -46,6 +58,15 @@ class Expiry:
     def removed(self, seqs: BitMap64) -> None:
         if self._expired:
             self._expired = self._expired - seqs
+
+    def clock_changed(self, change: ClockChange) -> None:
+        """A change has applied, perhaps before a pulse has brought this follower the new time."""
+        port, now = self._port, self._port.now
+        old_ns = max(self._contents.last_time_ns - CLOCK_STEP_NS, change.time_ns + CLOCK_STEP_NS)
+        self._step, self._unheard = port.clock_step, None
+        if change.since_ns == change.time_ns and now.wall_ns > old_ns:
+            self._unheard = now.wall_ns - change.time_ns, now.mono_s + port.clock_hold_s
+        self.reset()
 
     def reset(self) -> None:
         """Judge every message anew, after a change of the config or of the clock."""

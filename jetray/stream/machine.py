@@ -159,9 +159,10 @@ class Stream:
         elif owner == entries.OWN:
             command = entries.decode_command(data)
             self.state.apply_command(command)
-            if isinstance(command, entries.Configure | entries.ClockChange):
+            if isinstance(command, entries.ClockChange):
+                self.expiry.clock_changed(command)
+            elif isinstance(command, entries.Configure):
                 self.expiry.reset()
-            if isinstance(command, entries.Configure):
                 self.feed.configured()
         else:
             raise UnknownFormat(f"a stream's command has format {owner.hex()}")

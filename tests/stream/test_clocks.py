@@ -227,6 +227,25 @@ def test_a_lasting_step_back_is_followed_by_new_messages(stream, replicas, resta
     assert rig.api("MSG.GET", start_time=began)["message"]["seq"] == 5
 
 
+def test_a_follower_that_hears_late_of_a_step_back_hides_no_new_message(stream):
+    rig = stream(dict.fromkeys("abc", WRONG), max_age=20 * SECOND)
+    rig.publish()
+    rig.world.set_clock(0)
+    rig.world.advance(HOLD - 0.5)
+    rig.world.drop = lambda letter: letter.channel == Channel.PULSE and letter.to.node == "b"
+    rig.world.until(lambda: rig.machine.state.clock_changes.logged)
+    rig.publish()
+    rig.world.advance(0.2)
+    follower = rig.world.machine("S", "b").contents
+    assert (list(follower.live), list(follower.expired())) == ([1, 2], [])
+    assert rig.world.replica("S", "b").driver.port.clock_step is None
+    rig.world.drop = lambda letter: False
+    rig.world.advance(1)
+    rig.api("LEADER.STEPDOWN", placement={"preferred": "node-b"})
+    rig.world.advance(21)
+    assert (rig.world.leader("S"), rig.live()) == ("b", [1])
+
+
 @pytest.mark.parametrize("wrong_for_s", [1, 6 * HOLD])
 def test_a_lone_replica_that_boots_with_a_clock_far_behind_loses_nothing(stream, wrong_for_s):
     rig = stream({}, 1)
