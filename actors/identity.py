@@ -13,7 +13,9 @@ from xxhash import xxh3_64_hexdigest
 
 from jetray.actors.files import make_directory, replace_file
 
-FORMAT = 1
+# It also stands for the kinds of entry that the node's logs may hold. A node saves its identity
+# before it opens a log, so an earlier release refuses the directory before it can misread one.
+FORMAT = 2
 _FILES = ("node.json", "node.copy.json")
 
 T = TypeVar("T")
@@ -45,8 +47,8 @@ def read_file(path: Path, kind: type[T]) -> T | None:
         return None
     try:
         version = json.decode(data, type=_Versioned).format
-        if version != FORMAT:
-            raise DataError(f"{path} has format {version}, and this jetray reads format {FORMAT}")
+        if not 1 <= version <= FORMAT:
+            raise DataError(f"{path} has format {version}, and this jetray reads up to {FORMAT}")
         return json.decode(data, type=kind)
     except (DecodeError, UnicodeDecodeError) as error:
         raise DataError(f"{path} is damaged: {error}") from None
@@ -74,7 +76,7 @@ def read(directory: Path) -> Identity | None:
 
 def save(directory: Path, identity: Identity) -> None:
     for name in _FILES:
-        write_file(directory / name, _sealed(identity))
+        write_file(directory / name, _sealed(replace(identity, format=FORMAT)))
 
 
 def _sealed(identity: Identity) -> Identity:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 from msgspec import msgpack
 
+from jetray.actors import identity
 from jetray.protocol.api_json import parse_time
 from jetray.protocol.errors import ApiError
 from jetray.store.records import FORMAT, unseal
@@ -112,6 +113,8 @@ async def test_a_data_directory_opens_whole(kept, caplog):
 
         await eventually(mirror_has_gone_on)
         await check_features_go_on(server)
+    # So that the release which wrote it refuses it, now that it may have newer kinds of entry.
+    assert identity.read(kept / "data" / "n1").format == identity.FORMAT
     # A replica that could not read its files would be mended from its peers, and say so here.
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     in_memory = re.compile(r".*(MEMORY|pinned).* has lost all that it kept in memory.*")
@@ -160,6 +163,14 @@ def test_every_stored_field_is_set_in_the_newest_fixture(tmp_path):
         held = schemas.structs_in(schemas.declared(schemas.STORED[label]))
         fields = {(cls, field.name) for cls, info in held.items() for field in info.fields}
         assert set(records.fields_set_in(records.decode(data, label))) == fields
+
+
+def test_a_directory_of_a_later_release_is_refused(tmp_path):
+    identity.establish(tmp_path, "cluster")
+    for copy in tmp_path.glob("*.json"):
+        copy.write_text(json.dumps(json.loads(copy.read_text()) | {"format": identity.FORMAT + 1}))
+    with pytest.raises(identity.DataError, match=f"has format {identity.FORMAT + 1}, and this"):
+        identity.establish(tmp_path, "cluster")
 
 
 def test_todays_formats_have_a_fixture(tmp_path):
