@@ -69,9 +69,8 @@ def violations(
     elif action.startswith(b"CONSUMER."):
         yield from of_consumer(permit, _part(fields, "config"))
     elif action == b"GROUP.REPLAY":
-        # It moves messages into the stream from another, which only the consumer can name.
-        route = stream_named(stream)
-        written += route.subjects if route else [b">"]
+        # It delivers messages as this stream's, from another that only the consumer can name.
+        written += _held([stream], stream_named)
         listened.append(b">")
     elif action == b"STREAM.INFO" and not fields.get("subjects_filter"):
         return

@@ -1,5 +1,6 @@
 """Holds one connection to its user's permissions, a run of subjects at a time."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
@@ -10,11 +11,14 @@ from jetray.gateway import delegation
 from jetray.gateway.index import ACKS, API, PULLS, STREAM, Index, Parcel
 from jetray.gateway.limits import OPEN_RESPONSES
 from jetray.gateway.permissions import CALL, SUBSCRIBE_DENIED, Permit, lets_answer, lets_publish
+from jetray.gateway.router import PULL_PREFIX
 from jetray.gateway.spans import select
 from jetray.protocol.framing import Batch, Span
-from jetray.protocol.traffic import Route
+from jetray.protocol.traffic import NEXT, Route
 
 _SERVER = STREAM | ACKS | PULLS | API
+_ACK_PREFIXES = (b"$JS.ACK.", b"$JS.FC.")  # a consumer takes `+NXT` under either
+_ACK = re.compile(rb"\$JS\.(?:ACK|FC)\.([^.]+\.[^.]+)\.")
 
 
 class Guard:
@@ -42,6 +46,8 @@ class Guard:
         while at < end:
             verdict, stop = judge(subjects, at, end)
             plain = lets_publish(verdict) and not verdict & CALL and not slow
+            if plain and subjects[at].startswith(_ACK_PREFIXES):
+                plain = NEXT not in b"".join(batch.payloads[at:stop])
             if plain and self._all_open(replies, at, stop):
                 kept.append(slice(at, stop))
             else:
@@ -95,6 +101,11 @@ class Guard:
             return reply_violation(reply)
         for found in delegation.of_schedule(self.permit, batch.headers[at]):
             return violation(*found)
+        if reply and batch.payloads[at].startswith(NEXT) and (ack := _ACK.match(subject)):
+            subject = PULL_PREFIX + ack[1]  # it is a pull as well, and is judged as one
+            verdict = self.permit.judge([subject], 0, 1)[0]
+            if not lets_publish(verdict):
+                return violation(delegation.PUBLISH, subject)
         if verdict & CALL:
             body = batch.payloads[at]
             for found in delegation.violations(self.permit, subject, body, self._stream_named):

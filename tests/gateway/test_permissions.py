@@ -246,6 +246,27 @@ async def test_a_groups_keys_and_dead_letters_are_bound_too(rig):
     assert await refusals(client) == [HIDDEN, 'Publish to "plain"', HIDDEN]
 
 
+async def test_replay_to_a_copy_is_held_to_the_subjects_of_its_origins(rig):
+    rig.stream("PLAIN", "plain"), rig.stream("COPY", origins=("PLAIN",))
+    rig.stream("PART", "a", brings=(b"part",))
+    client = await rig.raw(auth_token="limited")
+    for stream in ("COPY", "PART"):
+        await client.pub(f"$JETRAY.GROUP.REPLAY.{stream}.C")
+    assert await refusals(client) == ['Publish to "plain"', 'Publish to "part"']
+
+
+@pytest.mark.parametrize("prefix", ["$JS.ACK", "$JS.FC"])
+async def test_an_ack_that_asks_for_more_is_held_to_the_rules_for_a_pull(prefix):
+    shut = "$JS.API.CONSUMER.MSG.NEXT.OPEN.SHUT"
+    async with rig_of(users(RULES | {"publish": {"deny": [shut]}})) as rig:
+        rig.stream("OPEN", "a"), rig.stream("SECRET", "open.secret.*")
+        client = await rig.raw(auth_token="limited")
+        for names in ("OPEN.C", "OPEN.SHUT", "SECRET.C"):
+            for body in (b"+ACK", b"+NXT 5"):
+                await client.pub(f"{prefix}.{names}.1.1.1.1.0", body, reply="_INBOX.1")
+        assert await refusals(client) == [f'Publish to "{shut}"', HIDDEN]
+
+
 @pytest.mark.parametrize("subject", ["a", "$JS.API.INFO", "$JS.API.CONSUMER.MSG.NEXT.S.C"])
 async def test_the_server_answers_only_where_the_user_could_publish_or_in_its_inbox(rig, subject):
     rig.stream("S", "a"), rig.consumer("S", "C")
