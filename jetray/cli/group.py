@@ -197,7 +197,7 @@ async def replay(session: Session, names: str, key: str, republish: bool) -> Non
     click.echo(f"Dead letters {'republished' if republish else 'queued for delivery'}: {count:,}.")
     if skipped:
         raise click.ClickException(
-            f"Dead letters left in their stream: {skipped:,}. Either the consumer has their"
-            " messages unfinished, or their sequences are not from this stream as it is now."
-            " Try again later, or use --republish."
+            f"Dead letters left in their stream: {skipped:,}. The consumer has their messages"
+            " unfinished, or its filter leaves them out, or their sequences are not from this"
+            " stream as it is now. Try again later, or use --republish."
         )

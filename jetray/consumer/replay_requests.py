@@ -14,6 +14,7 @@ from jetray.protocol.api_json import decode_request
 from jetray.protocol.consumer_api import DEAD_LETTER
 from jetray.protocol.dead_letters import Origin, Queued, QueueRequest
 from jetray.protocol.group_api import REPLAY_FAILED, is_in_header, key_reader
+from jetray.protocol.subjects import matches
 
 
 def queue_replays(tenure: Tenure, source: Source, outcomes: Outcomes, body: bytes) -> Fields:
@@ -23,14 +24,19 @@ def queue_replays(tenure: Tenure, source: Source, outcomes: Outcomes, body: byte
         raise REPLAY_FAILED(f"the consumer has no {DEAD_LETTER}")
     finished = set(state.replays.finished.get(request.stream, ()))
     unfinished = state.unfinished | state.pending_originals | source.backlog.seqs
-    last_seq = max(state.cursor, source.searched)
+    last_seq, filters = max(state.cursor, source.searched), tenure.config.filters or [b">"]
     added: dict[int, Replay] = {}
     replayed = skipped = 0
     for seq, time_ns, block in request.letters:
         copy, origin = (seq, time_ns), dead_letters.origin_of(block)
         if copy in finished:
             continue
-        if origin is None or origin.seq > last_seq or origin.seq in unfinished:
+        if (
+            origin is None
+            or origin.seq > last_seq
+            or origin.seq in unfinished
+            or not any(matches(each, origin.subject) for each in filters)
+        ):
             skipped += 1
             continue
         replay = added.get(origin.seq) or state.replays.by_seq.get(origin.seq)

@@ -11,6 +11,7 @@ from jetray.consumer.recall import Recall
 from jetray.consumer.source import Source
 from jetray.consumer.steps import Deliver, Skip
 from jetray.consumer.tenure import Tenure
+from jetray.protocol.dead_letters import without_replay_marks
 from jetray.protocol.numerals import rows
 from jetray.protocol.roster import ConsumerSpec
 from jetray.store.messages import Batch
@@ -173,9 +174,9 @@ class Supply:
         return bisect_right(batch.times, batch.times[0] + _REPLAY_GRAIN_NS)
 
     def _lot(self, batch: Batch, replies: list[bytes], fresh: bool) -> Lot:
-        lot = Lot(
-            batch.seqs, batch.times, batch.subjects, replies, batch.headers, batch.payloads, fresh
-        )
+        replays = not fresh and batch.seqs and batch.seqs[0] in self._replaying
+        blocks = batch.headers if replays else without_replay_marks(batch.headers)
+        lot = Lot(batch.seqs, batch.times, batch.subjects, replies, blocks, batch.payloads, fresh)
         if self._tenure.config.headers_only:
             lot.drop_payloads()
         return lot

@@ -14,6 +14,8 @@ SUBJECT = b"Jetray-Subject"
 REPLAY = b"Jetray-Replay"
 QUEUE = "GROUP.REPLAY.QUEUE"
 REPUBLISH = "GROUP.REPLAY.REPUBLISH"
+# Begins a dead letter's reply subject. No other message to a stream has such a one.
+REPLY_PREFIX = b"$JS.ACK."
 NO_ANSWER = "no stream has acknowledged it"
 MOST_HOPS = 8  # times that a message is copied as a dead letter, with no replay between
 
@@ -106,6 +108,13 @@ def replayed(block: bytes) -> bytes:
     block = _plain(block).replace(b"\n%bNats-" % _WAS, b"\nNats-")
     block = block.replace(b"\n%b:" % _FIRST_ID, b"\n%b:" % _ID)
     return headers.extend(block, [(REPLAY, b"true")])
+
+
+def without_replay_marks(blocks: list[bytes]) -> list[bytes]:
+    """A stream's headers, less any `Jetray-Replay` that a publisher has set or passed on."""
+    if not any(blocks) or REPLAY not in b"".join(blocks):
+        return blocks
+    return [headers.without(each, REPLAY.__eq__) if REPLAY in each else each for each in blocks]
 
 
 def republished(block: bytes) -> bytes:

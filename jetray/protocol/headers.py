@@ -4,6 +4,7 @@ Blocks come from clients unchecked, so no reader here fails on any bytes. Names 
 case, and `b""` is the absent block.
 """
 
+import re
 from collections.abc import Callable, Iterable
 
 VERSION = b"NATS/1.0"
@@ -12,6 +13,7 @@ Field = tuple[bytes, bytes]
 
 _CRLF = b"\r\n"
 _BLANKS = b" \t"
+_LINE_END = re.compile(rb"\r?\n")
 ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -53,9 +55,12 @@ def extend(block: bytes, fields: Iterable[Field]) -> bytes:
 
 
 def without(block: bytes, unwanted: Callable[[bytes], bool]) -> bytes:
-    """The block less the fields with unwanted names; absent if that leaves nothing to say."""
-    first, *lines = block.split(_CRLF)
-    kept = [line for line in lines if line and not unwanted(line.partition(b":")[0])]
+    """The block less the fields with unwanted names; absent if that leaves nothing to say.
+
+    Some clients end a line at a bare LF, or trim a name, so no field may hide behind either.
+    """
+    first, *lines = _LINE_END.split(block)
+    kept = [line for line in lines if line and not unwanted(line.partition(b":")[0].strip())]
     return _CRLF.join([first, *kept, _CRLF]) if kept or first not in (VERSION, b"") else b""
 
 

@@ -16,6 +16,7 @@ from jetray.store.damage import Damaged
 from jetray.stream import dedupe, lifetimes, schedules
 from jetray.stream import marks as m
 from jetray.stream.counters import Counters, Total, check_increment
+from jetray.stream.feed_registry import Registry
 from jetray.stream.filters import Filter
 from jetray.stream.guards import Guards
 from jetray.stream.jobs import Later
@@ -38,8 +39,11 @@ JUDGED = _FORMAL | _EXPECTATIONS | {m.MESSAGE_ID, m.ROLLUP}
 
 
 class Admission:
-    def __init__(self, port: Port, state: State, pending: Pending, writer: Writer) -> None:
+    def __init__(
+        self, port: Port, state: State, registry: Registry, pending: Pending, writer: Writer
+    ) -> None:
         self._port = port
+        self._registry = registry
         self._state = state
         self._contents = state.contents
         self._pending = pending
@@ -80,6 +84,25 @@ class Admission:
         return header_bytes <= HEADER_BYTES and (
             config.max_msg_size < 0 or header_bytes + max(map(len, payloads)) <= config.max_msg_size
         )
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether the stream could acknowledge a message and remove it at once."""
+        config = self._contents.config
+        return config.retention == "interest" or config.max_bytes > 0
+
+    def check_kept(self, subject: bytes, header: bytes, payload: bytes) -> None:
+        """Refuse a message that would be removed at once. It is for one that has no other copy."""
+        config = self._contents.config
+        if config.retention == "interest" and not self._registry.has_consumer(subject):
+            raise errors.STORE_FAILED(
+                f"stream {config.name} has interest retention and no consumer for"
+                f" {subject.decode(errors='replace')}, so it would drop the message"
+            )
+        if 0 < config.max_bytes < self._contents.charge_for([subject], [header], [payload]):
+            raise errors.STORE_FAILED(
+                f"the message is larger than the max_bytes of stream {config.name}"
+            )
 
     def admit(self, write: Write) -> tuple[int, bytes]:
         """Returns the last sequence, and any further fields of the ack."""

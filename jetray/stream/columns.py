@@ -5,6 +5,7 @@ It takes only frames that admission would accept entirely, and leaves the rest u
 
 import re
 
+from jetray.protocol import dead_letters
 from jetray.protocol.traffic import Publishes
 from jetray.stream import marks as m
 from jetray.stream.admission import Admission
@@ -46,11 +47,12 @@ class Columns:
         config = self._contents.config
         if config.allow_atomic and (first := _FIRST.fullmatch(frame.headers[0])):
             return self._take_batch(frame, first[1], first[2])
-        ids = m.sole_ids(frame.headers)
+        ids, replies = m.sole_ids(frame.headers), b" ".join(frame.replies)
         if (
             ids is None
             or config.allow_msg_counter
-            or SUFFIX in b" ".join(frame.replies)
+            or SUFFIX in replies
+            or (self._admission.may_drop and dead_letters.REPLY_PREFIX in replies)
             or not self._admission.all_pass_screen(frame.headers, frame.payloads)
             or (ids and not (config.duplicate_window and self._all_new(ids)))
             or (config.discard == "new" and not self._all_fit(frame))

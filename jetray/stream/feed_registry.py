@@ -13,6 +13,7 @@ from pyroaring import BitMap64
 from jetray.protocol.api_json import parse_time
 from jetray.protocol.backup_api import Resume
 from jetray.protocol.consumer_api import ConsumerConfig, dead_letters_loop
+from jetray.protocol.subjects import matches
 from jetray.stream.bitmaps import above, between, pack, unpack
 from jetray.stream.contents import Contents
 from jetray.stream.feed_index import FilterIndex
@@ -144,6 +145,14 @@ class Registry:
             member.cursor = min(member.cursor, _first_cursor(member.put.config, member.start_seq))
         self._sweep_later(0, self._contents.last_seq)
         return True
+
+    def has_consumer(self, subject: bytes) -> bool:
+        """Whether an interest stream stores a message on this subject."""
+        return any(
+            matches(text, subject)
+            for group in self.index.candidates([subject])
+            for text in self.members[group].put.config.filters or [b">"]
+        )
 
     def release(self, seqs: BitMap64) -> None:
         """Remove those that no consumer of an interest stream needs."""

@@ -33,7 +33,7 @@ class Leader:
         pending = Pending(state)
         self.writer = writer = Writer(port, state.contents, feed.registry, pending, limits)
         self._intake = Intake(port, limits)
-        self._publishing = Publishing(port, state, pending, writer, limits, tally)
+        self._publishing = Publishing(port, state, feed.registry, pending, writer, limits, tally)
         copying = Copying(port, state, pending, self._publishing.admission, writer)
         self._copier = Copier(port, state, copying, writer, self._intake)
         self._origin = Origin(port, state, feed)

@@ -1,5 +1,6 @@
 """Takes a frame of published messages through admission, as one write."""
 
+from jetray.protocol import dead_letters
 from jetray.protocol.errors import ApiError
 from jetray.protocol.letters import Address
 from jetray.protocol.traffic import Publishes, Replies
@@ -9,6 +10,7 @@ from jetray.stream import marks as m
 from jetray.stream.admission import Admission
 from jetray.stream.atomic import AtomicBatches, batch_fields
 from jetray.stream.columns import Columns
+from jetray.stream.feed_registry import Registry
 from jetray.stream.jobs import Job, Later, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.marks import Write
@@ -23,6 +25,7 @@ class Publishing:
         self,
         port: Port,
         state: State,
+        registry: Registry,
         pending: Pending,
         writer: Writer,
         limits: Limits,
@@ -32,7 +35,7 @@ class Publishing:
         self._contents = state.contents
         self._writer = writer
         self._slice_size = limits.slice_size
-        self.admission = admission = Admission(port, state, pending, writer)
+        self.admission = admission = Admission(port, state, registry, pending, writer)
         self.atomic = AtomicBatches(port, state.contents, admission, limits, tally)
         self._columns = Columns(state, pending, admission, self.atomic, writer)
         self.fast = fast_ingest.FastIngest(port, state, admission, writer, limits, tally)
@@ -64,6 +67,8 @@ class Publishing:
             stop = at + 1
             try:
                 self.admission.screen(header, frame.payloads[at])
+                if reply.startswith(dead_letters.REPLY_PREFIX):
+                    self.admission.check_kept(frame.subjects[at], header, frame.payloads[at])
                 if reply.endswith(fast_ingest.SUFFIX):
                     stop = self.fast.take(frame, at, marks)
                 elif m.BATCH_ID in marks:

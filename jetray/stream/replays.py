@@ -72,6 +72,7 @@ def republish(
         try:
             _check_subject(contents.config, message.subject)
             admission.screen(header, message.payload)
+            admission.check_kept(message.subject, header, message.payload)
             admission.admit(write)
         except Later as later:
             yield from later.job

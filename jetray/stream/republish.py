@@ -8,7 +8,6 @@ from random import Random
 from jetray.protocol.api_json import format_time
 from jetray.protocol.headers import extend
 from jetray.protocol.stream_api import StreamSpec
-from jetray.protocol.subjects import matches
 from jetray.protocol.traffic import Replies
 from jetray.protocol.transforms import Transform
 from jetray.store.run import Run
@@ -35,7 +34,8 @@ class Republisher:
         out, size_bytes = Replies(self._spec.account, [], [], []), 0
         name = self._spec.config.name.encode()
         before: dict[bytes, int] = {}
-        is_kept = cache(self._has_consumer) if self._registry.retention == "interest" else None
+        registry = self._registry
+        is_kept = cache(registry.has_consumer) if registry.retention == "interest" else None
         for at, (subject, payload) in enumerate(zip(run.subjects, run.payloads, strict=True)):
             to = self._transform.apply(subject)
             if to is None or (to.startswith(b"$J") and _RESERVED.match(to)):
@@ -65,12 +65,3 @@ class Republisher:
                 out, size_bytes = Replies(self._spec.account, [], [], []), 0
         if out.subjects:
             yield out
-
-    def _has_consumer(self, subject: bytes) -> bool:
-        """Whether an interest stream stores a message on this subject."""
-        registry = self._registry
-        return any(
-            matches(text, subject)
-            for group in registry.index.candidates([subject])
-            for text in registry.members[group].put.config.filters or [b">"]
-        )

@@ -300,3 +300,15 @@ def test_large_dead_letters_all_come(metadata):
     rig.fail(*rig.take())
     rig.replay()
     assert shown(rig.take()) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("metadata", [{}, PLAIN, GROUP], ids=["no dead letters", "plain", "group"])
+@pytest.mark.parametrize("before", [b"\r\n", b"\n", b"\r\n "])
+def test_publisher_cannot_mark_its_message_as_a_replay(metadata, before):
+    rig = Replaying(metadata, "")
+    rig.publish("s.a", b"job", b"NATS/1.0\r\nColour: red%bJetray-Replay: true\r\n\r\n" % before)
+    (first,) = rig.take()
+    rig.ack(first, body="-NAK")
+    (second,) = rig.take()
+    for got in (first, second):
+        assert (got.headers["Colour"], b"Jetray-Replay" in got.head) == ("red", False)

@@ -45,6 +45,15 @@ async def no_dead_letters(js):
     await eventually(none)
 
 
+async def dead_letter_error(js):
+    async def shown():
+        info = await js._api_request("$JS.API.CONSUMER.INFO.S.G")
+        return info.get("jetray", {}).get("dead_letter_error")
+
+    await eventually(shown)
+    return await shown()
+
+
 @pytest.mark.parametrize("key", [None, "subject"])
 async def test_replay_leaves_an_aggregates_events_as_they_were(broker, key):
     js, cli = broker
@@ -151,3 +160,45 @@ async def test_replays_in_flight_at_a_backup_are_still_dead_letters(broker, tmp_
         assert again.data == body
         await again.ack_sync()
     await no_dead_letters(js)
+
+
+async def test_message_is_kept_until_its_dead_letter_would_be(broker):
+    js, _ = broker
+    await js.update_stream(name="DEAD", subjects=["dead.>"], retention="interest")
+    await js.add_consumer("DEAD", durable_name="OTHER", filter_subject="dead.other")
+    await js.add_stream(name="S", subjects=["s"], retention="workqueue")
+    await js.publish("s", b"job")
+    await (await (await member_of(js)).fetch(1))[0].term()
+    assert "no consumer for dead.s" in await dead_letter_error(js)
+    assert (await count_of(js, "S"), await count_of(js, "DEAD")) == (1, 0)
+
+    async def moved():
+        return (await count_of(js, "S"), await count_of(js, "DEAD")) == (0, 1)
+
+    await js.add_consumer("DEAD", durable_name="AUDIT")
+    await eventually(moved)
+
+
+async def test_message_is_kept_if_its_dead_letter_alone_is_over_max_bytes(broker):
+    js, _ = broker
+    await js.update_stream(name="DEAD", subjects=["dead.>"], max_bytes=1000)
+    await js.add_stream(name="S", subjects=["s"], retention="workqueue")
+    member = await member_of(js)
+    await js.publish("s", b"small")
+    await terminate(member)
+    await js.publish("s", bytes(900))
+    await (await member.fetch(1))[0].term()
+    assert "larger than the max_bytes of stream DEAD" in await dead_letter_error(js)
+    assert (await count_of(js, "S"), await count_of(js, "DEAD")) == (1, 1)
+
+
+async def test_dead_letter_is_not_republished_to_a_stream_that_would_drop_it(broker):
+    js, cli = broker
+    await js.add_stream(name="S", subjects=["s.*"], retention="interest")
+    member = await member_of(js)
+    await js.publish("s.a", b"job")
+    await terminate(member)
+    await js.add_consumer("S", durable_name="G", metadata=DEAD_LETTER, filter_subject="s.b")
+    assert "no consumer for s.a" in await cli("group replay S G --republish", exit_code=1)
+    assert "left in their stream: 1" in await cli("group replay S G", exit_code=1)
+    assert await count_of(js, "DEAD") == 1
