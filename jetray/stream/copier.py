@@ -223,7 +223,8 @@ class Copier:
 
 def _advanced(source: StreamSource, copies: Copies, count: int) -> Place:
     """The source's place once the first `count` messages of the answer are stored."""
-    start, asked, batch = copies.start, copies.asked, copies.batch
+    stripping = tuple(at for at, rule in enumerate(source.subject_transforms) if rule.dest == ">")
+    start, asked, batch = replace(copies.start, stripping=stripping), copies.asked, copies.batch
     if asked is None:
         since = start.seq
     elif asked.since is not None:

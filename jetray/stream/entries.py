@@ -81,6 +81,9 @@ class Place(Struct, frozen=True, array_like=True, gc=False):
     born: int = 0  # the origin's first revision, which orders the streams that have had its name
     since: int | None = None  # the origin's sequence after which copying began, if it is known
     time_ns: int = 0  # of the last message read from a remote origin; 0 if it is not known
+    # Which of the source's transforms have the destination `>`, and so remove a prefix. In a
+    # source's key, `>` also stands for no destination.
+    stripping: tuple[int, ...] = ()
 
     def same_stream(self, other: "Place") -> bool:
         """Whether a sequence means the same message in both."""

@@ -6,12 +6,14 @@ has stored under the same subject.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from random import Random
 
 from msgspec.structs import replace
 
-from jetray.protocol.stream_sources import StreamSource, SubjectTransform
+from jetray.protocol.errors import ApiError
+from jetray.protocol.stream_sources import StreamSource, SubjectTransform, check_origins
 from jetray.protocol.subjects import matches
 from jetray.protocol.transforms import Transform
 from jetray.store.messages import Batch
@@ -27,13 +29,25 @@ def former_sources(
     by_origin, keys = {each.origin: each for each in current}, {each.key for each in current}
     found: dict[str, list[Former]] = {}
     for key, place in places.items():
-        origin, filters, destinations = key.split(" ", 2)
+        origin, _, text = key.partition(" ")
         if key not in keys and origin in by_origin:
-            pairs = zip(filters.split("\f"), destinations.split("\f"), strict=False)
-            rules = tuple(SubjectTransform(src, "" if dest == ">" else dest) for src, dest in pairs)
+            rules = _rules(text, place)
             source = replace(by_origin[origin], filter_subject="", subject_transforms=rules)
-            found.setdefault(origin, []).append((source, place))
+            with suppress(ApiError):  # a restored backup may have a place under any key
+                check_origins([source], mirror=False)
+                if source.key == key:
+                    found.setdefault(origin, []).append((source, place))
     return found
+
+
+def _rules(text: str, place: Place) -> tuple[SubjectTransform, ...]:
+    """A source's transforms, from the part of its key that follows the origin."""
+    filters, _, destinations = text.partition(" ")
+    pairs = zip(filters.split("\f"), destinations.split("\f"), strict=False)
+    return tuple(
+        SubjectTransform(src, dest if dest != ">" or at in place.stripping else "")
+        for at, (src, dest) in enumerate(pairs)
+    )
 
 
 def renamer(source: StreamSource, random: Random) -> Callable[[bytes], bytes] | None:

@@ -152,3 +152,17 @@ def test_a_start_time_stored_in_another_spelling_is_the_same_mirror():
     mirror.config = decode_spec(msgpack.encode(spec)).config
     mirror.update(max_msgs=10)
     assert payloads(mirror) == [1, 2]
+
+
+def test_a_changed_source_knows_that_the_old_one_removed_a_prefix():
+    origin = Rig()
+    origin.publish_all(message("s.eu.x", b"1"), message("s.us.y", b"2"))
+    eu, us = ({"src": f"s.{region}.>", "dest": ">"} for region in ("eu", "us"))
+    sources = [{"name": "S", "subject_transforms": [eu]}]
+    copy = Rig(beside=origin, name="C", subjects=[], sources=sources)
+    assert payloads(copy) == [1]
+    copy.update(sources=[{"name": "S", "subject_transforms": [eu, us]}])
+    assert payloads(copy) == [1, 2]
+    copy.update(sources=[{"name": "S"}])
+    assert payloads(copy) == [1, 2, 1, 2]
+    assert stored(copy).subjects == [b"x", b"y", b"s.eu.x", b"s.us.y"]
