@@ -3,12 +3,13 @@
 from msgspec import Struct, convert, json
 
 from jetray.backup.archive import BadBackup, StreamState
-from jetray.backup.client import Refused, Server
+from jetray.backup.client import Fields, Refused, Server
 from jetray.backup.consumers import restored_consumers
 from jetray.backup.outline import Outline, depths
+from jetray.backup.replacing import has_started_over
 from jetray.backup.restoring import Restoration
 from jetray.meta.subject_claims import SubjectClaims
-from jetray.protocol.api_json import parse_time
+from jetray.protocol.api_json import NO_TIME, parse_time
 from jetray.protocol.backup_api import RESTORE_NAME_IN_USE
 from jetray.protocol.errors import ApiError
 from jetray.protocol.stream_api import decode_update
@@ -18,7 +19,7 @@ class Plan(Struct):
     """Streams are given by name."""
 
     to_restore: list[Restoration] = []  # origins before their copies
-    restored: list[str] = []  # there already, with what the backup holds
+    restored: dict[str, int] = {}  # there already from this backup, now with so many messages
     taken: list[str] = []  # there already, with something else
     problems: list[str] = []
 
@@ -30,8 +31,11 @@ async def plan(server: Server, wanted: list[Restoration], is_jetray: bool) -> Pl
         name, subjects = each.outline.name, each.outline.subjects or []
         try:
             if name in existing:
-                is_restored = await _is_restored(server, each, is_jetray)
-                (found.restored if is_restored else found.taken).append(name)
+                info = await server.info(name)
+                if await _is_restored(server, each, info, is_jetray):
+                    found.restored[name] = info["state"]["messages"]
+                else:
+                    found.taken.append(name)
                 continue
             each.check_messages_stay()
             for subject in subjects:
@@ -51,16 +55,17 @@ async def plan(server: Server, wanted: list[Restoration], is_jetray: bool) -> Pl
     return found
 
 
-async def _is_restored(server: Server, wanted: Restoration, is_jetray: bool) -> bool:
+async def _is_restored(server: Server, wanted: Restoration, info: Fields, is_jetray: bool) -> bool:
     """jetray knows which backup a stream came from. Otherwise its state must be the backup's."""
+    then, now = wanted.head.state, convert(info["state"], StreamState)
     try:
         if is_jetray and await server.dry_run(wanted):
-            return True
+            if then.last_ts == NO_TIME:
+                return now.last_seq >= then.last_seq
+            return not has_started_over(then, now)
     except Refused as error:
         if error.code != RESTORE_NAME_IN_USE.err_code:
             raise
-    info = await server.info(wanted.outline.name)
-    then, now = wanted.head.state, convert(info["state"], StreamState)
     if Outline.of(info["config"]).subjects != wanted.outline.subjects:
         return False
     if (now.messages, now.last_seq) != (then.messages, then.last_seq):

@@ -1,6 +1,7 @@
 """A set of backups: a directory for each stream, a set for each other account, and their list."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -27,9 +28,17 @@ class BackupSet(Struct):
 
     members: list[Path]
     missing: list[Path]
+    unlisted: list[Path]  # backups from earlier runs, of streams or accounts that the last lacked
 
     @classmethod
     async def open(cls, root: Path) -> "BackupSet":
+        found = await cls._read(root)
+        if not found.members and not found.missing:
+            raise BadBackup(f"{root} has no directory for any stream")
+        return found
+
+    @classmethod
+    async def _read(cls, root: Path) -> "BackupSet":
         """Without a list of its streams, as when `nats` has made it, each directory is one."""
         if is_backup(root):
             raise BadBackup(f"{root} is the backup of one stream: leave out --all")
@@ -45,13 +54,14 @@ class BackupSet(Struct):
         if absent := {*listing.streams, *accounts} - found:
             raise BadBackup(f"{root} lacks {min(absent)!r}, which was backed up into it")
         members, missing = list(map(Path, listing.streams)), list(map(Path, listing.missing))
+        others = sorted(found - {*listing.streams, *accounts})
+        unlisted = [Path(name) for name in others if _holds_backups(root / name)]
         for name in accounts:
-            inner = await cls.open(root / name)
+            inner = await cls._read(root / name)
             members += [name / each for each in inner.members]
             missing += [name / each for each in inner.missing]
-        if not members and not missing:
-            raise BadBackup(f"{root} has no directory for any stream")
-        return cls(members, missing)
+            unlisted += [name / each for each in inner.unlisted]
+        return cls(members, missing, unlisted)
 
     @property
     def has_other_accounts(self) -> bool:
@@ -89,6 +99,11 @@ async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncI
         listing = Listing([])
         yield listing
         await _write(root, listing)
+
+
+def _holds_backups(path: Path) -> bool:
+    """False for a directory that this user cannot enter, such as `lost+found`."""
+    return os.access(path, os.X_OK) and (is_backup(path) or (path / LISTING).exists())
 
 
 async def _write(root: Path, listing: Listing) -> None:

@@ -1,12 +1,14 @@
 """A restored stream works as it did, and a renamed one acts on nothing else."""
 
 import asyncio
+import json
 import time
 
 import pytest
 from nats.js.api import ConsumerConfig, RePublish, StreamSource
 
-from jetray.backup.archive import Consumer, ConsumerState, Mark
+from jetray.backup.archive import END, Consumer, ConsumerState, Head, Mark, StreamState, encode_head
+from jetray.backup.directory import Backup
 from tests.backup.samples import offline, online, write_backup
 from tests.backup.test_online import ROWS, filled, publish
 from tests.support.waiting import eventually
@@ -252,3 +254,32 @@ async def test_a_restore_cannot_close_a_cycle_of_sources(jetray_server, tmp_path
     await js.add_stream(name="T", sources=[StreamSource("S")])
     path = write_backup(tmp_path / "a", ROWS, {"name": "S", "sources": [{"name": "T"}]})
     assert "cycle" in await online(jetray_server, "restore", path, fails=True)
+
+
+@pytest.mark.parametrize("key", ["S", "S s.* {{nonsense}}"])
+async def test_a_place_that_names_no_possible_source_is_ignored(jetray_server, tmp_path, key):
+    js, path = await filled(jetray_server, 1), tmp_path / "a"
+    await js.add_stream(name="T", sources=[StreamSource("S")])
+    await reaches(js, "T", messages=1)
+    await online(jetray_server, "create", "T", path)
+    await js.delete_stream("T")
+    state = (await Backup.open([path])).head.state
+    (place,) = state.jetray_places.values()
+    state = StreamState(jetray_places={key: place})
+    (path / "stream.arc.s2").write_bytes(encode_head(Head(state, {}), 1) + END)
+    config = {"name": "T", "sources": [{"name": "S"}]}
+    (path / "backup.json").write_text(json.dumps({"config": config, "state": {}}))
+    await online(jetray_server, "restore", path)
+    await reaches(js, "T", messages=1)
+
+
+async def test_a_mistyped_consumer_to_skip_is_refused(jetray_server, tmp_path):
+    js = await filled(jetray_server, 1)
+    await js.add_consumer("S", durable_name="mailer")
+    await online(jetray_server, "create", "S", tmp_path / "a")
+    await online(jetray_server, "create", "--all", tmp_path / "set")
+    await js.delete_stream("S")
+    for source in [tmp_path / "a"], ["--all", tmp_path / "set"]:
+        arguments = "restore", *source, "--skip-consumer", "maler"
+        assert "no consumer maler" in await online(jetray_server, *arguments, fails=True)
+    assert not await js.streams_info()

@@ -331,3 +331,39 @@ async def test_an_operator_without_the_directory_is_told_what_would_be_left_out(
 
         said = await online(server, "create", "--all", tmp_path / "b", "--token", "shop")
         assert "BILLS" not in said and read_backup(tmp_path / "b" / "S")[0][4] == b"shop"
+
+
+async def test_a_restored_stream_that_a_restart_emptied_is_not_taken_for_restored(tmp_path):
+    root = write_set(tmp_path / "set", A={"storage": "memory"}, B={"storage": "file"})
+    async with running(tmp_path, "") as (cluster, server):
+        await online(server, "restore", "--all", root)
+        await cluster.crash(0)
+        await cluster.start(0)
+        await cluster.leader_of("A")
+        await cluster.leader_of("B")
+        await (await server.connect()).jetstream(timeout=30).purge_stream("B")
+        said = await online(server, "restore", "--all", root, fails=True)
+        assert "A: it exists" in said and "B: " not in said
+        said = await online(server, "restore", "--all", root, "--skip-existing")
+        assert "B is there already, with 0 messages; the backup has 3" in said
+
+
+async def test_the_backup_of_a_stream_that_is_gone_is_pointed_out(jetray_server, tmp_path):
+    server, root = jetray_server, tmp_path / "nightly"
+    await filled(server, 1, "A")
+    js = await filled(server, 2, "LOST")
+    await online(server, "create", "--all", root)
+    await js.delete_stream("LOST")
+    outputs = [await online(server, "create", "--all", root, "--force")]
+    await js.delete_stream("A")
+    outputs += [await local("verify", root), await online(server, "restore", "--all", root)]
+    assert all(f"{root / 'LOST'} is not part of the set" in said for said in outputs)
+    assert await counts(server) == {"A": 1}
+    assert "2 messages" in await online(server, "restore", root / "LOST")
+
+
+def test_an_account_whose_streams_were_deleted_during_the_backup_spoils_no_set(tmp_path):
+    root = write_set(tmp_path / "set", A={})
+    (root / "streams.json").write_text('{"streams": ["A"], "accounts": ["X"]}')
+    (write_set(root / "account.X") / "streams.json").write_text('{"streams": []}')
+    assert offline("verify", root).endswith("sound: 1 stream\n")

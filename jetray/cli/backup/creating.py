@@ -16,6 +16,7 @@ from jetray.backup.writing import writing
 from jetray.cli.backup import options
 from jetray.cli.backup.accounts import HOW_TO_REACH, Accounts
 from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
+from jetray.cli.backup.reading import open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Target, with_target
 from jetray.protocol.api_json import is_valid_name
@@ -138,6 +139,7 @@ class _Saver(Struct):
                         since and since / place,
                         listing,
                     )
+        await open_set(root)  # which names the backups of streams that are gone
         if self.failures:
             count = counted(len(self.failures), "stream")
             raise failure(f"{count} could not be saved; all others were", self.failures)

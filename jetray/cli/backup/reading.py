@@ -54,7 +54,7 @@ def verify(directories: tuple[Path, ...], every: bool) -> None:
     async def work() -> None:
         if not (every or is_set(directories[-1])):
             return say(await verdict(await Backup.open(directories)))
-        found = await BackupSet.open(directories[-1])
+        found = await open_set(directories[-1])
         faults = [f"{each}: it could not be saved" for each in found.missing]
         for member in found.members:
             try:
@@ -98,6 +98,17 @@ async def open_one(paths: Sequence[Path], otherwise: str = "") -> Backup:
     for path in filter(is_set, paths):
         raise BadBackup(f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}")
     return await Backup.open(paths)
+
+
+async def open_set(root: Path) -> BackupSet:
+    """Opens a set, and tells the user of each backup in its directory that it leaves out."""
+    found = await BackupSet.open(root)
+    for each in found.unlisted:
+        note(
+            f"{root / each} is not part of the set, since the last `create --all` did not find it"
+            " in the cluster: restore it by itself, or delete it"
+        )
+    return found
 
 
 async def check(backup: Backup) -> Contents:

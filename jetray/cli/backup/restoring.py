@@ -11,11 +11,11 @@ from jetray.backup.archive import BadBackup
 from jetray.backup.client import Refused, Server
 from jetray.backup.directory import Backup
 from jetray.backup.restoring import Changes, Restoration
-from jetray.backup.sets import BackupSet, open_member
+from jetray.backup.sets import open_member
 from jetray.cli.backup import options
 from jetray.cli.backup.accounts import Accounts, is_owner
 from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
-from jetray.cli.backup.reading import Contents, check, open_one
+from jetray.cli.backup.reading import Contents, check, open_one, open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Duration, Target, with_target
 from jetray.protocol.errors import STREAM_SUBJECT_OVERLAP
@@ -67,6 +67,7 @@ async def _restore_one(
     backup = await open_one(paths, ", or pass --all")
     contents, wanted = await check(backup), Restoration.of(backup, changes)
     wanted.check_messages_stay()
+    _check_skipped(changes, [wanted])
     if changes.max_age_ns is None and _has_expired(wanted, contents):
         raise BadBackup(
             "every message is older than the stream's max_age, and would be deleted at once:"
@@ -88,7 +89,7 @@ async def _restore_set(
     target: Target, roots: Sequence[Path], account: str | None, changes: Changes, skip_taken: bool
 ) -> None:
     """Checks every stream, and only then restores those that are not there yet."""
-    found, accounts = await BackupSet.open(roots[-1]), await Accounts.find(target)
+    found, accounts = await open_set(roots[-1]), await Accounts.find(target)
     wanted: dict[str, list[Restoration]] = {}
     contents: dict[tuple[str, str], Contents] = {}
     problems = []
@@ -108,6 +109,8 @@ async def _restore_set(
             wanted.setdefault(into, []).append(restoration)
     if not wanted and not problems and not found.missing:
         raise BadBackup(f"{roots[-1]} has no stream of account {account}")
+    if not problems:
+        _check_skipped(changes, [each for some in wanted.values() for each in some])
     accounts.check(sorted(wanted))
 
     plans = {}
@@ -121,8 +124,12 @@ async def _restore_set(
         raise failure("nothing was restored", problems)
 
     for into, plan in plans.items():
-        for name in plan.restored:
-            say(f"{accounts.title(into, name)} is there already")
+        for name, messages in plan.restored.items():
+            saved = contents[into, name].messages
+            say(
+                f"{accounts.title(into, name)} is there already, with"
+                f" {counted(messages, 'message')}; the backup has {saved:,}"
+            )
         for name in plan.taken:
             say(f"skipped {accounts.title(into, name)}, which exists")
         async with accounts.connect(into) as server:
@@ -152,6 +159,13 @@ async def _restore(server: Server, wanted: Restoration, contents: Contents, titl
         note(f"{title}: its age limits or its retention policy have already removed {gone}")
     for line in wanted.notes:
         note(f"{title}: {line}")
+
+
+def _check_skipped(changes: Changes, wanted: list[Restoration]) -> None:
+    """A mistyped name would let the consumer run that was meant to be left out."""
+    for name in changes.skipped_consumers:
+        if not any(name in each.backup.head.consumers for each in wanted):
+            raise BadBackup(f"the backup has no consumer {name} to skip")
 
 
 def _has_expired(wanted: Restoration, contents: Contents) -> bool:
