@@ -284,7 +284,12 @@ class Upkeep:
 
 
 def _dead_at(cut: Cut, marks: Mapping[int, BitMap64]) -> dict[int, bytes]:
-    return {file: (seqs - cut.live).serialize() for file, seqs in marks.items()}
+    """Replay marks later messages again. If their entries are lost, others get their sequences."""
+    dead = {file: seqs - cut.live for file, seqs in marks.items()}
+    for seqs in dead.values():
+        if seqs and seqs.max() > cut.last_seq:
+            seqs.remove_range(cut.last_seq + 1, seqs.max() + 1)
+    return {file: seqs.serialize() for file, seqs in dead.items()}
 
 
 def _row(segment: Segment, end: int) -> SegmentRow:

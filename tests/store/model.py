@@ -44,6 +44,7 @@ class Machine:
         self.rows = {}
         self.batch = []
         self.last_seq = 0
+        self.must_leave = set()  # the payloads that were erased or purged
 
     def apply(self, entry, messages=None):
         if entry.kind != Kind.MESSAGES:
@@ -61,11 +62,15 @@ class Machine:
                 self.batch = []
 
     def _remove(self, how, seqs, messages):
+        if messages and how == "purge":
+            messages.mark_purged(BitMap64(seqs), expired=False)
         for seq in seqs:
-            self.rows.pop(seq, None)
-            if messages and how != "many":
+            row = self.rows.pop(seq, None)
+            if row and row[3] and how in ("erase", "purge"):
+                self.must_leave.add(row[3])
+            if messages and how in ("remove", "erase"):
                 getattr(messages, how)(seq)
-        if messages and how == "many":
+        if messages and how in ("many", "purge"):
             messages.remove_many(BitMap64(seqs))
 
     @property
@@ -194,6 +199,8 @@ class Model:
             self.compress: 0.3,
             self.pin: 1,
             self.store.idle: 1,
+            self.store.erase_purged: 1,
+            self.store.continue_erasing: 1,
             self.scrub: 1,
             self.install: 0.4 * install,
         }
@@ -216,7 +223,7 @@ class Model:
         elif roll < 0.9:
             share = random.choice([0.05, 0.3, 0.9])
             seqs = [seq for seq in self.tip.rows if random.random() < share]
-            how = random.choices(["many", "remove", "erase"], [5, 5, 1])[0]
+            how = random.choices(["many", "remove", "erase", "purge"], [5, 5, 1, 2])[0]
             kind, data = Kind.COMMAND, msgpack.encode((how, seqs))
         else:
             self.term += random.randint(0, 1)
@@ -233,7 +240,7 @@ class Model:
             first * 1000,
             [b"s.%d" % random.randrange(subjects) for _ in range(count)],
             [random.choice([b"", b"", b"", b"NATS/1.0"]) for _ in range(count)],
-            [b"%d/%d;" % (index, self.term) * random.randrange(12) for _ in range(count)],
+            [b"<%d/%d/%d>" % (index, self.term, n) * random.randrange(8) for n in range(count)],
             random.choice([b"", b"", b"", b"open"]),
         )
         if random.random() < 0.15:

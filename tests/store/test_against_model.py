@@ -27,6 +27,31 @@ def test_crashes_lose_nothing_that_was_promised(seed):
         model.reopen()
 
 
+@pytest.mark.parametrize("seed", sorted({*SEEDS[::5], 179}))  # 179 loses a marked entry
+def test_what_was_erased_or_purged_leaves_the_files_whenever_a_crash_comes(seed):
+    model = Model(seed)
+    random, disk = model.random, model.disk
+    for _ in range(5):
+        disk.dies_at = disk.changes + random.randrange(200)
+        with pytest.raises(Died):
+            while True:
+                model.act()
+        random.choice([disk.kill, disk.lose_power])()
+        model.reopen()
+    while model.applied < len(model.log) or model.machine.batch:
+        if model.applied == len(model.log):
+            model.append()
+        model.apply()
+    model.store.erase_purged()
+    for _ in range(5):
+        model.apply()
+        disk.settle()
+        model.store.continue_erasing()
+    assert not model.store.messages.erased
+    files = [disk.read(name, 0, disk.size(name)) for name in disk.names()]
+    assert [each for each in model.machine.must_leave if any(each in data for data in files)] == []
+
+
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 12])
 def test_power_may_fail_at_every_single_change(seed):
     for dies_at in range(200):
