@@ -112,7 +112,7 @@ def replayed(block: bytes) -> bytes:
 
 def without_replay_marks(blocks: list[bytes]) -> list[bytes]:
     """A stream's headers, less any `Jetray-Replay` that a publisher has set or passed on."""
-    if not any(blocks) or REPLAY not in b"".join(blocks):
+    if not any(blocks) or b"".join(blocks).find(REPLAY) < 0:  # quicker than `in`
         return blocks
     return [headers.without(each, REPLAY.__eq__) if REPLAY in each else each for each in blocks]
 
