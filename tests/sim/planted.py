@@ -139,7 +139,11 @@ def stream_forgets_message_ids_on_restart(sound):
 
 @bug("clocks", "has expired early|s ahead", SteadyClock, "_has_lasted")
 def clock_jump_is_followed_at_once(sound):
-    return lambda clock, offset_s, now_s: True
+    def has_lasted(clock, jump_s, now_s):
+        clock._jump_s = jump_s
+        return True
+
+    return has_lasted
 
 
 @bug("clocks", "has expired early|s ahead", GroupTime, "_compare_voters")

@@ -7,6 +7,7 @@ import pytest
 from jetray.protocol.api_json import format_time
 from jetray.protocol.letters import Channel
 from jetray.replica.limits import Limits
+from tests.consumer import rig as consumers
 from tests.replica.harness import World
 from tests.stream import rig as rigs
 from tests.stream.rig import ID, SECOND, Rig, message
@@ -187,6 +188,46 @@ def test_a_lasting_step_forward_is_followed_and_spares_what_came_meanwhile(strea
     rig.world.advance(40)
     assert rig.live() == []
     assert "duplicate" not in rig.publish(headers={ID: "once"})
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_clock_that_keeps_stepping_after_a_night_asleep_is_followed(stream, replicas):
+    rig = stream({}, replicas, max_age=HOUR * SECOND)
+    fill(rig)
+    rig.world.advance(2 * HOLD)
+    for step_s in range(8):
+        rig.world.set_clock(8 * HOUR + step_s)
+        rig.world.advance(HOLD / 2)
+    assert rig.live() == []
+    assert stamp_error_s(rig) >= 8 * HOUR + 2
+    rig.world.advance(3 * HOLD)
+    assert (stamp_error_s(rig), rig.live()) == (8 * HOUR + 7, [101, 102])
+
+
+def test_a_short_jump_at_the_end_of_a_lasting_one_is_ignored(stream):
+    rig = stream({}, 1)
+    fill(rig)
+    rig.world.set_clock(2)
+    rig.publish()
+    rig.world.advance(HOLD - 1)
+    rig.world.set_clock(WRONG)
+    rig.world.advance(HOLD - 1)
+    rig.world.set_clock(2)
+    rig.world.advance(2 * HOLD)
+    assert (stamp_error_s(rig), len(rig.live())) == (2, 102)
+
+
+@pytest.mark.parametrize("headers", [{}, {TTL: 20}])
+def test_a_consumer_gets_what_was_stored_while_a_step_was_held(monkeypatch, headers):
+    limits = Limits(clock_hold_s=HOLD)
+    monkeypatch.setattr(rigs, "World", lambda machines, seed, _: World(machines, seed, limits))
+    rig = consumers.Rig(max_age=60 * SECOND, allow_msg_ttl=True)
+    rig.create()
+    rig.world.set_clock(WRONG)
+    rig.publish(headers=headers)
+    rig.world.advance(HOLD + 2)
+    assert stamp_error_s(rig) == WRONG
+    assert consumers.shown(rig.pull(5)) == [1, 2]
 
 
 def test_a_step_forward_is_logged_by_a_leader_elected_just_as_it_is_followed(stream):
