@@ -132,6 +132,7 @@ class Leader:
         if tenure.settled:
             self._lifetime.tick()
             self._outlet.tick()
+            source.drop_expired()
             outcomes.expire()
             outcomes.dead_letters.flush()
             unsent, replay_source = outcomes.dead_letters.unsent, outcomes.replay_source

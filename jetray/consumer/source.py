@@ -11,6 +11,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.backlog import Backlog
+from jetray.consumer.deadlines import Deadlines
 from jetray.consumer.groups.lines import Lines
 from jetray.consumer.limits import Limits
 from jetray.consumer.recall import Recall, Shelf
@@ -18,6 +19,7 @@ from jetray.consumer.steps import Rebase, Restore
 from jetray.consumer.tenure import Tenure
 from jetray.protocol.consumer_api import ConsumerConfig
 from jetray.protocol.letters import Address
+from jetray.store.messages import Batch
 from jetray.stream.bitmaps import pack, unpack
 from jetray.stream.feed_letters import (
     Fetch,
@@ -67,6 +69,7 @@ class Source:
         self._needed = tenure.state.position
         self._polled: Position | None = None
         self._fetches: dict[int, tuple[Shelf, float]] = {}  # by number, with when each is overdue
+        self._deadlines = Deadlines()
         self._asked = 0
         self._appetite = 0
         self._linger_s = inf
@@ -83,6 +86,7 @@ class Source:
         self._terms, self._adopted, self._polled = None, False, None
         self._needed = max(self._needed, state.position)
         self._fetches.clear()
+        self._deadlines = Deadlines()
         self._retry_s = now_s + self._pause_s
         self._owed_s = min(self._owed_s, now_s + self._limits.patience_s)
         self._port.tell(self._beside, Follow(self._session, state.cursor, pack(state.unfinished)))
@@ -113,7 +117,12 @@ class Source:
             self._hear(letter, self._terms)
         elif letter.number in self._fetches:
             self._lose(BitMap64(letter.gone))
-            self._fetches.pop(letter.number)[0].stock(letter.batch)
+            self._stock(self._fetches.pop(letter.number)[0], letter.batch, letter.deadlines_s)
+
+    def drop_expired(self) -> None:
+        """Take the messages that have expired since they were read as gone."""
+        if expired := self._deadlines.take_expired(self._port.now.mono_s):
+            self._lose(expired)
 
     def fetch(self, recall: Recall, count: int) -> None:
         if self._adopted and not self.fetching(recall) and (seqs := recall.unread(count)):
@@ -137,6 +146,7 @@ class Source:
         elif now_s >= self._linger_s:
             self._linger_s, self._appetite = inf, 0
             self.backlog.let_go()
+            self._deadlines.forget(self.backlog)
         elif self._appetite:
             self._linger_s = min(self._linger_s, now_s + limits.LINGER_S)
         if now_s >= self._overdue_s:
@@ -204,7 +214,7 @@ class Source:
         if news.gone:
             self._lose(unpack(news.gone))
         if news.batch is not None and not self.fetching(self.backlog):
-            self.backlog.stock(news.batch)
+            self._stock(self.backlog, news.batch, news.deadlines_s)
         if news.position >= state.position:
             state.position = news.position
             self.current = True
@@ -213,6 +223,16 @@ class Source:
                 self._listener.adopt(terms)
         if news.more:
             self._poll(0)
+
+    def _stock(self, shelf: Shelf, batch: Batch, deadlines_s: list[float]) -> None:
+        """The backlog adds a batch to what it holds. Any other shelf holds only its last one."""
+        if shelf is not self.backlog:
+            self._deadlines.forget(shelf)
+        elif deadlines_s and self.backlog.seqs:
+            self._deadlines.forget_below(shelf, self.backlog.seqs.min())
+        if deadlines_s:
+            self._deadlines.add(shelf, batch.seqs, deadlines_s)
+        shelf.stock(batch)
 
     def _lose(self, gone: BitMap64) -> None:
         if gone:

@@ -19,7 +19,7 @@ from jetray.store.messages import Messages
 
 
 class Now(Struct, frozen=True, gc=False):
-    mono_s: float  # for timers; means nothing in another process
+    mono_s: float  # for timers; means nothing on another node
     wall_ns: int  # a machine gets its group's time, which a majority's clocks have reached
     doubt_ns: int = 0  # how much later it may be, while no majority's clocks agree
 

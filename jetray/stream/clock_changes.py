@@ -10,7 +10,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from jetray.replica.machine import ClockStep, Port
-from jetray.store.messages import Messages
+from jetray.store.messages import Batch, Messages
 from jetray.stream.entries import ClockChange
 from jetray.stream.limits import CLOCK_CHANGES
 
@@ -45,6 +45,16 @@ class ClockChanges:
             if change.after_seq < seq <= each.last_seq and change.covers(time_ns):
                 return change.time_ns
         return time_ns
+
+    def age_from_ns(self, batch: Batch) -> list[int]:
+        """The time from which each message's age counts."""
+        times = batch.times
+        for each in self.logged:
+            first, last, least_ns = each.first_renewed, each.last_renewed, each.change.time_ns
+            if first and first <= max(batch.seqs) and min(batch.seqs) <= last:
+                pairs = zip(batch.seqs, times, strict=True)
+                times = [max(ns, least_ns) if first <= seq <= last else ns for seq, ns in pairs]
+        return times
 
     def spans(self, messages: Messages) -> Iterator[tuple[int, int, int]]:
         """Ranges of sequences that age in order: a start, a stop, and a least time to age from."""

@@ -9,10 +9,14 @@ from sys import maxsize
 
 from pyroaring import BitMap64
 
+from jetray.protocol.headers import lookup
 from jetray.replica.machine import Port
+from jetray.store.messages import Batch
 from jetray.stream.bitmaps import between
 from jetray.stream.entries import ClockChange
+from jetray.stream.lifetimes import SECOND_NS, ttl_s
 from jetray.stream.limits import CLOCK_STEP_NS
+from jetray.stream.marks import TTL
 from jetray.stream.state import State
 
 
@@ -54,6 +58,25 @@ class Expiry:
         """When there may next be something to remove."""
         next_ns = self.next_ns()
         return 0 if self._expired else next_ns
+
+    def deadlines_s(self, batch: Batch) -> list[float]:
+        """When each message expires, by the monotonic clock. Empty if none of them does."""
+        state, max_age_ns = self._state, self._contents.config.max_age
+        by_ttl = state.lifetimes.look_up(_stated_deadlines(batch)) if state.lifetimes else None
+        if not batch.seqs or not (max_age_ns or by_ttl):
+            return []
+        zero_ns = self.now_ns() - round(self._port.now.mono_s * 1e9)
+        if max_age_ns:
+            shift_ns = max_age_ns - zero_ns
+            deadlines_s = [(ns + shift_ns) / 1e9 for ns in state.clock_changes.age_from_ns(batch)]
+        else:
+            deadlines_s = [inf] * len(batch.seqs)
+        for at, seq in enumerate(batch.seqs if by_ttl or state.immortal else ()):
+            if by_ttl and seq in by_ttl:
+                deadlines_s[at] = min(deadlines_s[at], (by_ttl[seq] - zero_ns) / 1e9)
+            elif seq in state.immortal:
+                deadlines_s[at] = inf
+        return deadlines_s
 
     def removed(self, seqs: BitMap64) -> None:
         if self._expired:
@@ -102,3 +125,14 @@ class Expiry:
         if kept_ns > now_ns:  # so the next message to come may be the first to go
             self._aged_upto = contents.last_seq
         return old
+
+
+def _stated_deadlines(batch: Batch) -> dict[int, int]:
+    """By sequence, going by the TTLs in the headers. A correction of the clocks makes one later."""
+    texts = [lookup(header, TTL) if header else None for header in batch.headers]
+    seconds = {text: ttl_s(text) for text in set(texts) if text}
+    return {
+        seq: time_ns + seconds[text] * SECOND_NS
+        for seq, time_ns, text in zip(batch.seqs, batch.times, texts, strict=True)
+        if text and seconds[text] > 0
+    }

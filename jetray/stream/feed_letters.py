@@ -99,6 +99,7 @@ class News(_Letter, tag="News"):
     added: bytes
     gone: bytes
     batch: Batch | None
+    deadlines_s: list[float]  # as in `Fetched`
 
 
 class Fetched(_Letter, tag="Fetched"):
@@ -108,6 +109,8 @@ class Fetched(_Letter, tag="Fetched"):
     number: int
     batch: Batch
     gone: list[int]
+    # When each of the bodies expires, by the node's monotonic clock. Empty if none does.
+    deadlines_s: list[float]
 
 
 class Ready(_Letter, tag="Ready"):

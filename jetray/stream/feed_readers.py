@@ -162,7 +162,7 @@ class Readers:
         return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
 
     def _note_expiries(self) -> None:
-        """Consumers read ahead, so those that are polling must hear of an expiry as it happens."""
+        """Tell polling consumers of an expiry as it happens, since they count what is pending."""
         expiry, port = self._expiry, self._port
         if expiry.due_ns() == inf or not port.time_known:
             return
@@ -204,12 +204,15 @@ class Readers:
         reader.told_position = reader.position
         del self._polls[group]
         self._ahead.pop(group, None)
-        batch = None
+        batch, deadlines_s = None, []
         if added and poll.room_bytes:
             seqs, keyed = list(islice(added, BODY_MESSAGES)), reader.group_key
             batch = self._read(reader, seqs, poll.room_bytes, "keys" if keyed else "bodies")
+            if batch is not None and not keyed:
+                deadlines_s = self._expiry.deadlines_s(batch)
         searched = 0 if reader.search else reader.searched
-        news = News(reader.session, reader.position, searched, more, pack(added), pack(gone), batch)
+        changes = pack(added), pack(gone)
+        news = News(reader.session, reader.position, searched, more, *changes, batch, deadlines_s)
         self._port.tell(reader.address, news)
 
     def _look(self, reader: _Reader) -> tuple[BitMap64, bool]:
@@ -280,7 +283,9 @@ class Readers:
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)
             gone = [] if whole else list(BitMap64(fetch.seqs) - wanted)
-            self._port.tell(reader.address, Fetched(reader.session, fetch.number, batch, gone))
+            deadlines_s = self._expiry.deadlines_s(batch) if fetch.form == "bodies" else []
+            fetched = Fetched(reader.session, fetch.number, batch, gone, deadlines_s)
+            self._port.tell(reader.address, fetched)
 
     def _read(self, reader: _Reader, seqs: list[int], room_bytes: int, form: Form) -> Batch | None:
         """None if they are damaged. The consumer's patience then runs out, and it moves."""

@@ -4,8 +4,8 @@ They lie in buckets that are each sorted, so a checkpoint writes only the bucket
 """
 
 from array import array
-from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
 from msgspec import msgpack
@@ -38,6 +38,9 @@ class Timers:
 
     def __len__(self) -> int:
         return sum(len(bucket.seqs) for bucket in self._buckets)
+
+    def __bool__(self) -> bool:
+        return bool(self._buckets)
 
     def add(self, timers: Iterable[tuple[int, int]], live: BitMap64) -> None:
         """Each is a sequence and its deadline."""
@@ -80,6 +83,24 @@ class Timers:
                     for due_ns, seq in zip(bucket.deadlines, bucket.seqs, strict=True)
                 )
                 self._buckets[at] = _Bucket(*zip(*pairs, strict=True))
+
+    def look_up(self, guesses: Mapping[int, int]) -> dict[int, int]:
+        """The deadline of each sequence that has one. It is quick where the guess is right."""
+        found: dict[int, int] = {}
+        wanted = BitMap64(guesses)
+        for bucket in reversed(self._buckets):
+            if not wanted:
+                break
+            here = bucket.members & wanted
+            wanted -= here
+            for seq in here:
+                at = bisect_left(bucket.deadlines, guesses[seq], hi=len(bucket.seqs) - 1)
+                if bucket.seqs[at] != seq:
+                    pairs = zip(bucket.seqs, bucket.deadlines, strict=True)
+                    found.update(pair for pair in pairs if pair[0] in guesses)
+                    break
+                found[seq] = bucket.deadlines[at]
+        return found
 
     def rewind(self) -> None:
         """Make all that was taken due again."""

@@ -155,6 +155,7 @@ class Node:
 
 class Cluster:
     def __init__(self, world, nodes, machines, limits):
+        self.monotonic_origins_s = {}  # by node: its processes share one monotonic clock
         self.world = world
         self.limits = limits
         self.network = Network(world)

@@ -31,7 +31,8 @@ class Process:
         self._inbox = deque()
         self._turn_s = inf
         self._busy_turns = 0
-        self._origin_s = self.world.random.uniform(0, 1000)
+        origin_s = self.world.random.uniform(0, 1000)
+        self._origin_s = cluster.monotonic_origins_s.setdefault(node.id, origin_s)
         cluster.processes[self.address] = self
 
     # Events.

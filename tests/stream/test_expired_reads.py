@@ -4,6 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from jetray.protocol.headers import status_of
+from jetray.protocol.letters import Channel
 from jetray.protocol.stream_api import LastGets
 from jetray.protocol.traffic import Replies, Request
 from jetray.stream import upkeep
@@ -172,6 +173,65 @@ def test_what_expires_after_it_was_read_ahead_or_delivered_is_not_sent(lagging, 
     rig.ack(second, body="-NAK")
     assert shown(rig.received()) == [fresh]
     assert rig.live() == [*seqs, fresh]
+
+
+def stop_news(rig):
+    """The consumer hears no more from its stream, as if that one's process had stalled."""
+    group = rig.groups["C"]
+    rig.world.drop = lambda letter: letter.channel == Channel.MACHINE and letter.to.box == group
+
+
+@pytest.mark.parametrize("config", [{}, {"metadata": {"jetray.group.key": "subject"}}])
+def test_a_consumer_drops_what_it_read_ahead_without_being_told(lagging, config):
+    rig = lagging.stream()
+    rig.create(**config)
+    first, *_ = [lagging.put(f"s.{n}")["seq"] for n in range(3)]
+    rig.world.advance(0.002)
+    fresh = lagging.put("s.fresh")["seq"]
+    rig.world.advance(1.5)
+    assert shown(rig.pull(1)) == [first]
+    stop_news(rig)
+    rig.world.advance(0.499)
+    assert shown(rig.pull(5)) == [fresh]
+
+
+def test_a_consumer_drops_a_redelivery_that_it_read_ahead(lagging):
+    rig = lagging.stream()
+    rig.create()
+    first, _ = [lagging.put("s.a")["seq"] for _ in range(2)]
+    rig.world.advance(0.002)
+    fresh = lagging.put("s.a")["seq"]
+    rig.world.advance(1.5)
+    rig.ack(*rig.pull(3), body="-NAK")
+    assert shown(rig.pull(1)) == [first]
+    stop_news(rig)
+    rig.world.advance(0.499)
+    assert shown(rig.pull(5)) == [fresh]
+
+
+def test_each_message_that_was_read_ahead_goes_by_its_own_lifetime():
+    rig = Rig(max_age=3 * SECOND, allow_msg_ttl=True)
+    rig.create()
+    for ttl in (60, 2, 60, "never", "2s", None):
+        rig.publish(headers={"Nats-TTL": ttl} if ttl else {})
+    rig.world.advance(1.9)
+    assert shown(rig.pull(1)) == [1]
+    stop_news(rig)
+    rig.world.advance(0.2)
+    assert shown(rig.pull(1)) == [3]
+    rig.world.advance(1)
+    assert shown(rig.pull(5)) == [4]
+
+
+def test_a_longer_max_age_keeps_what_a_consumer_has_read_ahead():
+    rig = Rig(max_age=2 * SECOND)
+    rig.create()
+    rig.fill(3)
+    rig.world.advance(1.5)
+    assert shown(rig.pull(1)) == [1]
+    rig.update(max_age=60 * SECOND)
+    rig.world.advance(1)
+    assert (shown(rig.pull(5)), rig.counts()) == ([2, 3], (0, 3, 0))
 
 
 def test_nothing_that_expired_during_an_outage_is_delivered():
