@@ -52,7 +52,14 @@ def reload(file: Path, data: Path | None) -> None:
         raise click.ClickException(f"no cluster is running on {place}")
     if not (access.run or settings.token):  # hosts are never without one
         settings = replace(settings, token=access.token)
-    revision, answers = asyncio.run(_reload(access, settings, logins_record.read(place).revision))
+    known = asyncio.run(_try_reload(access, settings))
+    revision, problems = logins_record.next_revision(logins_record.read(place).revision, *known), []
+    try:  # first, so that no node has logins that a restart or this directory's token would lack
+        logins_record.note_reload(place, settings.admission, revision, file)
+        identity.write_file(place / ACCESS_FILE, replace(access, token=settings.token))
+    except OSError as error:  # a full disk must not keep a revoked user in
+        problems.append(f"the reload is not saved, so a restart may undo it: {error}")
+    answers = asyncio.run(_reload(access, settings, revision))
     taken = [answer for answer in answers if answer and not answer.refusal]
     click.echo(f"Reloaded {len(taken)} of {counted(len(answers), 'node')}")
     if unapplied := sorted({key for answer in taken for key in answer.unapplied}):
@@ -60,11 +67,8 @@ def reload(file: Path, data: Path | None) -> None:
         click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
     for line in unused_settings.anywhere(settings):
         click.echo(plain(line))
-    if taken:
-        logins_record.note_reload(place, settings.admission, revision, file)
-        identity.write_file(place / ACCESS_FILE, replace(access, token=settings.token))
     silence = "no answer; it gets the reload from the others" if taken else "no answer"
-    problems = [
+    problems += [
         f"{url}: {answer.refusal if answer else silence}"
         for url, answer in zip(access.urls, answers, strict=True)
         if answer is None or answer.refusal
@@ -73,27 +77,27 @@ def reload(file: Path, data: Path | None) -> None:
         raise click.ClickException("; ".join(problems))
 
 
-async def _reload(
-    access: Access, settings: config_file.Config, last_revision: int
-) -> tuple[int, list[ReloadAnswer | None]]:
-    """The new revision, and each node's answer.
+async def _try_reload(access: Access, settings: config_file.Config) -> list[int]:
+    """Fail unless every node that answers would take the logins. Returns those nodes' revisions.
 
-    All try it first. A node that is down does not keep a user from being revoked on the rest.
+    A node that is down does not keep a user from being revoked on the rest.
     """
     with Console(access.credentials) as console:
-
-        async def ask_all(revision: int, trial: bool) -> list[ReloadAnswer | None]:
-            asked = (console.reload(node, settings, revision, trial) for node in access.nodes)
-            return await asyncio.gather(*asked)
-
-        trials = await ask_all(0, trial=True)
-        for url, answer in zip(access.urls, trials, strict=True):
+        asked = (console.reload(node, settings, 0, trial=True) for node in access.nodes)
+        answers = await asyncio.gather(*asked)
+        for url, answer in zip(access.urls, answers, strict=True):
             if answer and answer.refusal:
                 why = f"{url} refuses: {answer.refusal}"
                 raise click.ClickException(f"nothing was changed, since {why}")
-        if not any(trials):
+        if not any(answers):
             await console.require_same_version(access)
             raise click.ClickException("nothing was changed, since no node answers")
-        known = [answer.revision for answer in trials if answer]
-        revision = logins_record.next_revision(last_revision, *known)
-        return revision, await ask_all(revision, trial=False)
+        return [answer.revision for answer in answers if answer]
+
+
+async def _reload(
+    access: Access, settings: config_file.Config, revision: int
+) -> list[ReloadAnswer | None]:
+    with Console(access.credentials) as console:
+        asked = (console.reload(node, settings, revision, trial=False) for node in access.nodes)
+        return await asyncio.gather(*asked)

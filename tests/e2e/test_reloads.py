@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+import click
 import pytest
 from msgspec.structs import replace
 
 from jetray import config
 from jetray.actors import identity, logins_record
-from jetray.actors.console import ACCESS_FILE, read_access
+from jetray.actors.console import ACCESS_FILE, Console, read_access
 from jetray.cli.configuration import reload
 from jetray.cli.status import status
 from jetray.gateway.clients import Clients
@@ -125,6 +126,33 @@ async def test_on_hosts_a_file_without_a_token_keeps_the_one_in_use(tmp_path):
         await reload_with(tmp_path, "token: second\n" + AFTER)
         await eventually(lambda: admitted(server, "second"))
         assert read_access(tmp_path).token == "second" and not await admitted(server, "first")
+
+
+async def test_a_reload_that_is_interrupted_outlasts_a_restart_too(tmp_path, monkeypatch):
+    ask = Console.reload
+
+    async def interrupted(console, node, settings, revision, trial):
+        answer = await ask(console, node, settings, revision, trial)
+        if not trial:
+            raise click.Abort
+        return answer
+
+    monkeypatch.setattr(Console, "reload", interrupted)
+    async with running(tmp_path, "token: first\n" + BEFORE) as (_, server):
+        logins_record.note_start(tmp_path, config.parse(BEFORE), None)
+        assert (await reload_with(tmp_path, "token: second\n" + AFTER)).exit_code == 1
+        await eventually(lambda: is_revoked(server, 0))
+    assert read_access(tmp_path).token == "second"
+    restarted = logins_record.for_start(tmp_path, config.parse(BEFORE))
+    assert restarted.reloaded.accounts["B"].users["b"].token == "c"
+
+
+async def test_a_reload_that_cannot_be_saved_revokes_and_says_so(tmp_path):
+    async with running(tmp_path, BEFORE) as (_, server):
+        (tmp_path / f"{logins_record.FILE}.new").mkdir()
+        outcome = await reload_with(tmp_path)
+        assert outcome.exit_code == 1 and "a restart may undo it" in outcome.output
+        await eventually(lambda: is_revoked(server, 0))
 
 
 class Starts:
