@@ -1,4 +1,8 @@
-"""Keeps a member asking for as many messages as it has room for, and no more."""
+"""Keeps a member asking for as many messages as it has room for, and no more.
+
+A new member takes one message at a time until it gets one that is no suspect. So a message whose
+mere receipt kills a worker ends up as a worker's only lease, and the group can blame it.
+"""
 
 import asyncio
 import logging
@@ -40,9 +44,10 @@ class Intake:
         self._held = 0
         self._lapses_s = 0.0  # by when every pull will have been answered, unless it was lost
         self._refused = False
+        self._one_at_a_time = True
         self._changed = asyncio.Event()
 
-    def took(self) -> float:
+    def took(self, suspect: bool) -> float:
         """Count a delivery, and return a time before which its lease cannot have begun.
 
         A delivery may have lain in the socket for long, while the process was blocked or paused.
@@ -51,6 +56,9 @@ class Intake:
         self._doubtful = max(0, self._doubtful - 1)
         self._answered(1)
         self._held += 1
+        if self._one_at_a_time and not suspect:
+            self._one_at_a_time = False
+            self._changed.set()
         return asked_s
 
     def wake(self) -> None:
@@ -80,7 +88,7 @@ class Intake:
             self._changed.clear()
             if time.monotonic() >= self._lapses_s:
                 self._give_up()
-            room = self._capacity - self._held - self._asked
+            room = (1 if self._one_at_a_time else self._capacity) - self._held - self._asked
             if room > 0 and may_pull() and (not self._asked or 4 * room >= self._capacity):
                 await self._pull(min(room, self._max_batch))
                 continue

@@ -106,7 +106,7 @@ class Member:
         if not delivery.reply:
             self._intake.status(delivery)
             return
-        asked_s = self._intake.took()
+        asked_s = self._intake.took(_is_suspect(delivery))
         number = str(delivery.metadata.sequence.consumer)
         name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
         if name == number:  # a new lease, though its number may have been used before a reset
@@ -136,7 +136,7 @@ class Member:
     async def _serve_next(self, lease: _Lease, answers: asyncio.TaskGroup) -> bool:
         """Handle and answer the lease's next message. Returns whether the lease goes on."""
         delivery = lease.waiting.popleft()
-        alone = "Jetray-Suspect" in (delivery.headers or {})
+        alone = _is_suspect(delivery)
         await self._gate.enter(alone)
         try:
             if alone:
@@ -267,6 +267,10 @@ async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator
                 yield Member(runner, group, terms, settings, name, watchdog)
     finally:
         runner.close()
+
+
+def _is_suspect(delivery: Msg) -> bool:
+    return "Jetray-Suspect" in (delivery.headers or {})
 
 
 def _message_of(delivery: Msg) -> Message:

@@ -45,6 +45,26 @@ def test_a_crash_counts_only_against_the_message_that_is_blamed(how):
     assert rig.keys()["s.b"]["state"] == "parked"
 
 
+@pytest.mark.parametrize("how", ["evicted", "timed out"])
+def test_a_suspect_that_kills_members_before_they_blame_it_is_blamed_once_it_is_alone(how):
+    rig = Supervised("ab", more=HOLD, max_deliver=1)
+    for _ in range(5):
+        assert len(rig.take(2)) == 2
+        rig.lose(how)
+    (alone,) = rig.take(1)
+    rig.lose(how)
+    assert rig.keys()[f"s.{'ab'[alone.seq - 1]}"]["state"] == "parked"
+    assert suspects(rig.take()) == {3 - alone.seq: True}
+
+
+def test_a_message_is_spared_three_lost_members_that_held_only_it():
+    rig = Supervised("a", more=HOLD, max_deliver=1)
+    for _ in range(4):
+        assert rig.take(1)
+        rig.lose("evicted")
+    assert rig.keys()["s.a"]["state"] == "parked"
+
+
 def test_a_blamed_message_waits_out_its_delay_and_an_answer_clears_it():
     rig = Supervised("a")
     rig.take()

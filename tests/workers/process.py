@@ -14,12 +14,11 @@ from pathlib import Path
 from msgspec import json
 
 from jetray.protocol import group_api
-from jetray.workers import Settings, member
+from jetray.workers import Settings, group, intake, member
 from jetray.workers.logs import log_as
 
-LEASE_S = 2.0
-SLOW_S = 1.5 * LEASE_S
-FOREVER_S = 60
+SHORTEST_LEASE_S = 0.6  # so renewals are frequent, however long `ack_wait` makes a lease
+FOREVER_S = 300
 
 
 def write(message):
@@ -31,13 +30,25 @@ def is_first(message):
     return message.sequence == message.deliveries == 1
 
 
+def file_named(name):
+    return Path(os.environ["WRITES"]).with_name(name)
+
+
+def block_until_released(system):
+    """A single call into C, which returns when the test opens the named pipe."""
+    file_named("blocked").touch()
+    system.open(os.fsencode(file_named("release")), os.O_RDONLY)
+
+
 async def blocks_its_loop(message):
-    time.sleep(SLOW_S * is_first(message))
+    if is_first(message):
+        block_until_released(ctypes.CDLL(None))
     write(message)
 
 
 def holds_the_gil(message):
-    ctypes.PyDLL(None).sleep(int(SLOW_S) * is_first(message))
+    if is_first(message):
+        block_until_released(ctypes.PyDLL(None))
     write(message)
 
 
@@ -51,31 +62,43 @@ async def blocks_its_loop_for_good(message):
 
 
 async def hangs_in_a_thread(message):
-    await asyncio.to_thread(hangs, message)
+    await asyncio.shield(asyncio.to_thread(hangs, message))  # it starts, however soon it times out
 
 
 def hangs_in_a_child(message):
     if is_first(message):
         child = subprocess.Popen(["sleep", str(FOREVER_S)], start_new_session=True)
-        Path(os.environ["WRITES"]).with_name("child").write_text(str(child.pid))
+        file_named("child").write_text(str(child.pid))
         child.wait()
     write(message)
 
 
 def starts_and_hangs(message):
     write(message)
-    time.sleep(FOREVER_S * is_first(message))
+    time.sleep(FOREVER_S)
 
 
 async def one_key_crashes(message):
-    await asyncio.sleep(0.05 if message.key == b"x" else 0.1)
+    """The other keys are still running at the first crash."""
     if message.key == b"x":
+        file_named("crashed").touch()
         os._exit(1)
+    if not file_named("crashed").exists():
+        await asyncio.sleep(FOREVER_S)
     write(message)
 
 
+def die_on_receipt(client, sid, subject, *rest, build=group._Client._build_message):
+    """As a worker does that runs out of memory."""
+    if subject == b"s.fatal":
+        os._exit(1)
+    return build(client, sid, subject, *rest)
+
+
 async def main(handler, settings, name):
-    group_api.MIN_SUPERVISED_LEASE_S, member.GRACE_S = LEASE_S, 0.5
+    group_api.MIN_SUPERVISED_LEASE_S, member.GRACE_S = SHORTEST_LEASE_S, 0.05
+    group._Client._build_message = die_on_receipt
+    intake.PULL_S = FOREVER_S  # so that a pull outlasts any pause
     log_as(name)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_reader(sys.stdin, stop.set)

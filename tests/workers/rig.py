@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -117,13 +118,15 @@ class Rig:
         return info.ack_floor.stream_seq == (await self.js.stream_info("S")).state.last_seq
 
     @asynccontextmanager
-    async def pool(self, handler, **fields):
+    async def pool(self, handler, first=(), **fields):
+        """`first` has settings for the first worker alone."""
         defaults = {"stream": "S", "group": "G", "servers": self.server.urls, "retry_s": 0}
         settings, stop = Settings(**(defaults | fields)), asyncio.Event()
 
         def launch(name):
             kind = ProcessWorker if isinstance(handler, str) else TaskWorker
-            self.workers.append(kind(handler, settings, name))
+            own = settings if self.workers else replace(settings, **dict(first))
+            self.workers.append(kind(handler, own, name))
             return self.workers[-1]
 
         async with group.connect(settings, "pool") as connected:

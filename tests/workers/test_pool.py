@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import pytest
 
-from jetray.protocol import group_api
 from jetray.workers import Pool, Reject, Settings, WorkerError
 from tests.support.waiting import eventually
 from tests.workers.rig import Rig
@@ -54,9 +53,8 @@ async def test_a_failure_is_logged_and_a_rejection_is_a_dead_letter(jetray_serve
     assert "no such card" in str((await rig.js.get_msg("DEAD", 1)).headers)
 
 
-async def test_a_slow_handler_keeps_its_lease_until_the_timeout(jetray_server, monkeypatch):
-    monkeypatch.setattr(group_api, "MIN_SUPERVISED_LEASE_S", 1.5)
-    rig, events = await Rig.create(jetray_server, ack_wait=1.5), []
+async def test_a_slow_handler_is_cancelled_at_the_timeout_and_then_retried(jetray_server):
+    rig, events = await Rig.create(jetray_server, ack_wait=3600), []
     await rig.publish("a")
 
     async def handler(message):
@@ -67,7 +65,7 @@ async def test_a_slow_handler_keeps_its_lease_until_the_timeout(jetray_server, m
         finally:
             events.append("ended")
 
-    async with rig.pool(handler, handler_timeout_s=3.5):
+    async with rig.pool(handler, handler_timeout_s=0.1):
         await eventually(rig.is_drained)
     assert events == [1, "ended", 2, "ended"]
 
