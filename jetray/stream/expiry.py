@@ -4,6 +4,7 @@ Every read leaves these out, so it is right however far removal lags. None of th
 each replica works it out from the replicated state and its group's time.
 """
 
+from itertools import compress, count
 from math import inf
 from sys import maxsize
 
@@ -14,7 +15,7 @@ from jetray.replica.machine import Port
 from jetray.store.messages import Batch
 from jetray.stream.bitmaps import between
 from jetray.stream.entries import ClockChange
-from jetray.stream.lifetimes import SECOND_NS, ttl_s
+from jetray.stream.lifetimes import LATEST_NS, SECOND_NS, ttl_s
 from jetray.stream.limits import CLOCK_STEP_NS
 from jetray.stream.marks import TTL
 from jetray.stream.state import State
@@ -62,21 +63,21 @@ class Expiry:
     def deadlines_s(self, batch: Batch) -> list[float]:
         """When each message expires, by the monotonic clock. Empty if none of them does."""
         state, max_age_ns = self._state, self._contents.config.max_age
-        by_ttl = state.lifetimes.look_up(_stated_deadlines(batch)) if state.lifetimes else None
+        by_ttl = self._ttl_deadlines_ns(batch) if state.lifetimes else {}
         if not batch.seqs or not (max_age_ns or by_ttl):
             return []
         zero_ns = self.now_ns() - round(self._port.now.mono_s * 1e9)
         if max_age_ns:
-            shift_ns = max_age_ns - zero_ns
-            deadlines_s = [(ns + shift_ns) / 1e9 for ns in state.clock_changes.age_from_ns(batch)]
+            ends_ns = [ns + max_age_ns for ns in state.clock_changes.age_from_ns(batch)]
+            if by_ttl or state.immortal:
+                pairs = zip(batch.seqs, ends_ns, strict=True)
+                ends_ns = [
+                    LATEST_NS if seq in state.immortal else min(ns, by_ttl.get(seq, ns))
+                    for seq, ns in pairs
+                ]
         else:
-            deadlines_s = [inf] * len(batch.seqs)
-        for at, seq in enumerate(batch.seqs if by_ttl or state.immortal else ()):
-            if by_ttl and seq in by_ttl:
-                deadlines_s[at] = min(deadlines_s[at], (by_ttl[seq] - zero_ns) / 1e9)
-            elif seq in state.immortal:
-                deadlines_s[at] = inf
-        return deadlines_s
+            ends_ns = [by_ttl.get(seq, LATEST_NS) for seq in batch.seqs]
+        return [(ns - zero_ns) / 1e9 for ns in ends_ns]
 
     def removed(self, seqs: BitMap64) -> None:
         if self._expired:
@@ -95,6 +96,16 @@ class Expiry:
         """Judge every message anew, after a change of the config or of the clock."""
         self._expired, self._aged_ns, self._aged_upto = BitMap64(), inf, -1
         self._state.lifetimes.rewind()
+
+    def _ttl_deadlines_ns(self, batch: Batch) -> dict[int, int]:
+        places = dict(zip(batch.seqs, count(), strict=False))
+
+        def stated_ns(seq: int) -> int:
+            """A correction of the clocks may have made the real deadline later."""
+            at = places[seq]
+            return batch.times[at] + ttl_s(lookup(batch.headers[at], TTL) or b"") * SECOND_NS
+
+        return self._state.lifetimes.look_up(compress(batch.seqs, batch.headers), stated_ns)
 
     def _look(self) -> None:
         contents = self._contents
@@ -125,14 +136,3 @@ class Expiry:
         if kept_ns > now_ns:  # so the next message to come may be the first to go
             self._aged_upto = contents.last_seq
         return old
-
-
-def _stated_deadlines(batch: Batch) -> dict[int, int]:
-    """By sequence, going by the TTLs in the headers. A correction of the clocks makes one later."""
-    texts = [lookup(header, TTL) if header else None for header in batch.headers]
-    seconds = {text: ttl_s(text) for text in set(texts) if text}
-    return {
-        seq: time_ns + seconds[text] * SECOND_NS
-        for seq, time_ns, text in zip(batch.seqs, batch.times, texts, strict=True)
-        if text and seconds[text] > 0
-    }

@@ -5,7 +5,7 @@ They lie in buckets that are each sorted, so a checkpoint writes only the bucket
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from math import inf
 
 from msgspec import msgpack
@@ -27,6 +27,18 @@ class _Bucket:
 
     def encode(self) -> bytes:
         return msgpack.encode((self.deadlines.tolist(), self.seqs.tolist()))
+
+    def look_up(self, seqs: BitMap64, guess_ns: Callable[[int], int]) -> Iterable[tuple[int, int]]:
+        """Each of these members with its deadline. Those with equal lifetimes lie side by side."""
+        start = self.members.rank(seqs.min()) - 1
+        part = slice(start, start + len(seqs))
+        if self.seqs[part] == seqs.to_array():
+            return zip(self.seqs[part], self.deadlines[part], strict=True)
+        last = len(self.seqs) - 1
+        places = [bisect_left(self.deadlines, guess_ns(seq), hi=last) for seq in seqs]
+        if [self.seqs[at] for at in places] != list(seqs):
+            places = [at for at, seq in enumerate(self.seqs) if seq in seqs]
+        return [(self.seqs[at], self.deadlines[at]) for at in places]
 
 
 class Timers:
@@ -84,22 +96,16 @@ class Timers:
                 )
                 self._buckets[at] = _Bucket(*zip(*pairs, strict=True))
 
-    def look_up(self, guesses: Mapping[int, int]) -> dict[int, int]:
-        """The deadline of each sequence that has one. It is quick where the guess is right."""
+    def look_up(self, seqs: Iterable[int], guess_ns: Callable[[int], int]) -> dict[int, int]:
+        """The deadline of each of `seqs` that has one. A right guess saves a search."""
         found: dict[int, int] = {}
-        wanted = BitMap64(guesses)
+        wanted = BitMap64(seqs)
         for bucket in reversed(self._buckets):
             if not wanted:
                 break
-            here = bucket.members & wanted
-            wanted -= here
-            for seq in here:
-                at = bisect_left(bucket.deadlines, guesses[seq], hi=len(bucket.seqs) - 1)
-                if bucket.seqs[at] != seq:
-                    pairs = zip(bucket.seqs, bucket.deadlines, strict=True)
-                    found.update(pair for pair in pairs if pair[0] in guesses)
-                    break
-                found[seq] = bucket.deadlines[at]
+            if here := bucket.members & wanted:
+                wanted -= here
+                found.update(bucket.look_up(here, guess_ns))
         return found
 
     def rewind(self) -> None:
