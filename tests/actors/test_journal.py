@@ -66,7 +66,7 @@ def test_founding_happens_once_and_an_emptied_node_is_not_a_founder(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "words"),
     [
-        ("n1/node.json", b'{"format": 2}', "has format 2"),
+        ("n1/node.json", b'{"format": 3}', "has format 3"),
         ("n1/node.json", b"\xff{", "is damaged"),
         ("n1/node.json", b'{"format": 1, "id": "x", "cluster": "y"}', "another cluster"),
         ("n1/node.json", None, "has replicas but no node.json"),

@@ -409,7 +409,9 @@ async def test_a_set_of_backups_is_whole_and_has_no_stream_of_an_earlier_one(
     await js.delete_stream("T")
     await online(jetray_server, "create", "--all", root, "--force")
     await js.delete_stream("S")
-    assert await online(jetray_server, "restore", "--all", root) == "restored S: 1 message\n"
+    left_out, restored = (await online(jetray_server, "restore", "--all", root)).splitlines()
+    assert left_out.startswith(f"{root / 'T'} is not part of the set")
+    assert restored == "restored S: 1 message"
     shutil.rmtree(root / "S")
     assert "lacks 'S'" in await online(jetray_server, "restore", "--all", root, fails=True)
 

@@ -92,6 +92,7 @@ async def test_a_node_without_the_new_certificate_revokes_and_is_shown_as_behind
         await reload_with(tmp_path, AFTER + tls)
         await eventually(lambda: is_revoked(server, 1))
         await cluster.start(1)
+        await eventually(lambda: behind(cluster))  # once the first node is linked to it again
         shown = (await run(status, "--data", tmp_path)).output
         assert await behind(cluster) == ["n2"]
         assert shown.count("up, has not applied the last reload") == 1

@@ -165,14 +165,6 @@ def test_every_stored_field_is_set_in_the_newest_fixture(tmp_path):
         assert set(records.fields_set_in(records.decode(data, label))) == fields
 
 
-def test_a_directory_of_a_later_release_is_refused(tmp_path):
-    identity.establish(tmp_path, "cluster")
-    for copy in tmp_path.glob("*.json"):
-        copy.write_text(json.dumps(json.loads(copy.read_text()) | {"format": identity.FORMAT + 1}))
-    with pytest.raises(identity.DataError, match=f"has format {identity.FORMAT + 1}, and this"):
-        identity.establish(tmp_path, "cluster")
-
-
 def test_todays_formats_have_a_fixture(tmp_path):
     newest = json.loads((unpacked(fixture.KEPT[-1], tmp_path) / "formats.json").read_text())
     assert newest == fixture.FORMATS, ADD_A_FIXTURE
