@@ -25,6 +25,7 @@ class ClockWatch:
         self._rewinds = 0
         self._step: ClockStep | None = None  # the last step back that was acted on
         self._ahead: tuple[int, int] | None = None  # the last sequence and time, when first ahead
+        self._doubt_ns = 0  # as last seen
         self.due_s()
 
     def due_s(self) -> float:
@@ -32,11 +33,13 @@ class ClockWatch:
         port, now, state = self._port, self._port.now, self._state
         if port.clock_step and state.clock_changes.unlogged_step(port):
             return now.mono_s
+        less_doubt = now.doubt_ns < self._doubt_ns - CLOCK_STEP_NS
+        self._doubt_ns = now.doubt_ns
         latest_ns = max(self._pending.last_time_ns, state.ids_from_ns, state.clock_changes.last_ns)
         if latest_ns <= now.wall_ns + now.doubt_ns + CLOCK_STEP_NS:
             self._rewind_s = inf
         elif self._rewind_s == inf:
-            self._plan_rewind(latest_ns)
+            self._plan_rewind(latest_ns, less_doubt)
         return self._rewind_s
 
     def run(self) -> Sliced[bool]:
@@ -57,17 +60,19 @@ class ClockWatch:
         self._pending.settled(state)
         return step is None
 
-    def _plan_rewind(self, latest_ns: int) -> None:
+    def _plan_rewind(self, latest_ns: int, less_doubt: bool) -> None:
         """Wait, unless the clock has just stepped back: it may be the clock that is wrong.
 
-        The wait doubles each time, since a mirror's origin may keep sending later times.
+        The wait doubles each time, since a mirror's origin may keep sending later times. Messages
+        are stamped by the latest time that is in doubt, so `less_doubt` is a step back too.
         """
         port, step = self._port, self._port.clock_step
         if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:
             return
         self._ahead = self._pending.last_seq, latest_ns
         self._rewind_s = port.now.mono_s
-        if step is None or step is self._step or step.to_ns > step.from_ns:
+        stepped_back = step is not None and step is not self._step and step.to_ns <= step.from_ns
+        if not (stepped_back or less_doubt):
             self._rewind_s += port.clock_hold_s * 2**self._rewinds
         self._step = step
 

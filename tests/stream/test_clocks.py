@@ -139,6 +139,16 @@ def test_two_clocks_that_start_apart_stamp_by_the_later_and_expire_by_the_earlie
     assert (stamp_error_s(rig), len(rig.live())) == (0, 102)
 
 
+def test_stamps_are_true_as_soon_as_two_clocks_that_started_apart_agree(stream):
+    rig = stream({}, 2)
+    rig.world.set_clock(WRONG, "a")
+    rig.restart_all()
+    assert stamp_error_s(rig) == WRONG
+    rig.world.set_clock(0)
+    rig.world.advance(1.8 * HOLD)
+    assert stamp_error_s(rig) == 0
+
+
 def test_slow_pulses_do_not_look_like_skew(stream, caplog):
     rig, late = stream({}), []
     rig.world.advance(1)
