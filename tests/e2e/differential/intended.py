@@ -4,7 +4,10 @@ After one of `RULES` the brokers still hold the same. After one of `PARTINGS` th
 rest of that seed is not played.
 """
 
+import re
+
 BAD_REQUEST = 10003
+NAME_MISMATCH = 10017
 CONSUMER_NOT_CREATED = 10012
 INVALID_JSON = 10025
 STREAM_NOT_FOUND = 10059
@@ -23,6 +26,11 @@ def _is_rollup(step):
     return step[0] == "publish" and "Nats-Rollup" in step[3]
 
 
+def _changes_a_filter(steps):
+    configs = [(step[1], step[2]["config"]) for step in steps if "CONSUMER.CREATE." in str(step[1])]
+    return len({(name, each.get("filter_subject")) for name, each in configs}) > len(dict(configs))
+
+
 def words_bad_json_its_own_way(ours, theirs):
     return _code(ours) == _code(theirs) == INVALID_JSON
 
@@ -32,7 +40,7 @@ def finds_a_duplicate_before_judging_expectations(ours, theirs):
 
 
 def misses_the_stream_before_reading_the_request(ours, theirs):
-    return (_code(ours), _code(theirs)) == (STREAM_NOT_FOUND, BAD_REQUEST)
+    return _code(ours) == STREAM_NOT_FOUND and _code(theirs) in (BAD_REQUEST, NAME_MISMATCH)
 
 
 def is_always_a_cluster(ours, theirs):
@@ -63,9 +71,11 @@ def refuses_an_update_that_would_share_work(steps, places):
 
 
 def awaits_no_ack_for_a_removed_message(steps, places):
-    step = steps[-1]
+    verb, subject, *_ = steps[-1]
     removers = ("STREAM.PURGE.", "STREAM.UPDATE.", "CONSUMER.CREATE.", "CONSUMER.DELETE.")
-    removes = step[0] == "publish" or (step[0] == "api" and step[1].startswith(removers))
+    # After a change of filter, nats-server also misses a delete and another consumer's ack.
+    missed = (verb == "ack" or subject == "STREAM.MSG.DELETE.S") and _changes_a_filter(steps)
+    removes = missed or verb == "publish" or (verb == "api" and subject.startswith(removers))
     fewer = any(at.endswith(".num_ack_pending") and ours < theirs for at, ours, theirs in places)
     return removes and fewer and not any(at.startswith("state.stream") for at, *_ in places)
 
@@ -73,6 +83,12 @@ def awaits_no_ack_for_a_removed_message(steps, places):
 def keeps_the_floor_below_an_unacked_message(steps, places):
     lower = all(".ack_floor." in at and ours < theirs for at, ours, theirs in places)
     return (steps[-1][1] == "STREAM.PURGE.S" or _is_rollup(steps[-1])) and lower
+
+
+def raises_the_floor_past_a_purged_redelivery(steps, places):
+    [(path, ours, theirs), *others] = places
+    higher = path.endswith(".ack_floor.consumer_seq") and ours > theirs and not others
+    return steps[-1][1] == "STREAM.PURGE.S" and "-NAK" in str(steps) and higher
 
 
 def keeps_nothing_for_a_consumer_that_starts_later(steps, places):
@@ -91,12 +107,7 @@ def recounts_pending_after_a_rollup(steps, places):
 
 
 def rolls_up_before_it_evicts(steps, places):
-    limited = any(
-        step[2].get(limit, 0) > 0
-        for step in steps
-        if ".CREATE." in str(step[1]) or ".UPDATE." in str(step[1])
-        for limit in ("max_msgs", "max_bytes")
-    )
+    limited = re.search(r"'max_(msgs|bytes)': [1-9]", str(steps))
     older = any(at.endswith(".first_seq") and ours < theirs for at, ours, theirs in places)
     return _is_rollup(steps[-1]) and limited and older
 
@@ -114,7 +125,36 @@ def refuses_what_a_full_interest_stream_would_drop(steps, places):
     return full and not isinstance(theirs, dict) and steps[0][2].get("retention") == "interest"
 
 
+def keeps_nothing_that_a_filter_has_passed(steps, places):
+    fewer = any(at.endswith(".state.messages") and ours < theirs for at, ours, theirs in places)
+    to_interest = steps[-1][1] == "STREAM.UPDATE.S" and steps[-1][2].get("retention") == "interest"
+    return fewer and to_interest and "'limits'" in str(steps) and "filter_subject" in str(steps)
+
+
+def trims_subjects_before_the_stream(steps, places):
+    more = any(at.endswith(".state.messages") and ours > theirs for at, ours, theirs in places)
+    limits = steps[-1][2].keys() if steps[-1][1] == "STREAM.UPDATE.S" else ()
+    return more and "max_msgs_per_subject" in limits and limits & {"max_msgs", "max_bytes"}
+
+
+def counts_the_room_that_a_replaced_message_frees(steps, places):
+    [(path, ours, theirs), *_] = places
+    full = path == "reply.error" and "maximum bytes exceeded" in str(theirs)
+    return full and not isinstance(ours, dict) and "max_msgs_per_subject" in str(steps)
+
+
+def moves_the_first_sequence_of_an_emptied_stream(steps, places):
+    [(path, ours, theirs), *others] = places
+    later = path == "state.stream.state.first_seq" and ours > theirs and not others
+    return later and steps[-1][1] == "STREAM.PURGE.S" and "interest" in str(steps)
+
+
 PARTINGS = [
+    keeps_nothing_that_a_filter_has_passed,
+    trims_subjects_before_the_stream,
+    counts_the_room_that_a_replaced_message_frees,
+    moves_the_first_sequence_of_an_emptied_stream,
+    raises_the_floor_past_a_purged_redelivery,
     refuses_what_a_full_interest_stream_would_drop,
     counts_a_given_up_message_as_redelivered,
     rolls_up_before_it_evicts,

@@ -112,6 +112,8 @@ class Player:
         return state | {"bytes": None, "last": [message.get(key) for key in ("subject", "data")]}
 
     async def api(self, subject, request, spelling=None):
+        if subject == f"STREAM.CREATE.{COPY}" and not self.stream:
+            return None  # nats-server would look for the origin again only after many seconds
         if subject.startswith("STREAM.") and (request or {}).get("num_replicas") == 1:
             request = request | {"num_replicas": self.replicas}
         reply = steady(await self.client.api(subject, spelled(subject, request, spelling)))
