@@ -149,7 +149,29 @@ def moves_the_first_sequence_of_an_emptied_stream(steps, places):
     return later and steps[-1][1] == "STREAM.PURGE.S" and "interest" in str(steps)
 
 
+def refuses_a_replacement_while_over_a_lowered_limit(steps, places):
+    [(path, ours, theirs), *_] = places
+    full = path == "reply.error" and "maximum messages exceeded" in str(ours)
+    updates = [step[2] for step in steps if step[1] == "STREAM.UPDATE.S"]
+    lowered = any({"max_msgs", "max_msgs_per_subject"} <= each.keys() for each in updates)
+    return full and not isinstance(theirs, dict) and lowered
+
+
+def keeps_a_nak_through_a_purge(steps, places):
+    again = any(re.match(r"\$JS\.ACK\.S\.\w\.[2-9]", str(ours)) for _, ours, _ in places)
+    after_a_nak = str(steps).partition("-NAK")[2]
+    return again and "STREAM.PURGE.S" in after_a_nak and "filter_subject" in str(steps)
+
+
+def takes_no_delete_for_an_ack_of_all(steps, places):
+    more = any(at.endswith(".num_ack_pending") and ours > theirs for at, ours, theirs in places)
+    return more and steps[-1][1] == "STREAM.MSG.DELETE.S" and "'ack_policy': 'all'" in str(steps)
+
+
 PARTINGS = [
+    refuses_a_replacement_while_over_a_lowered_limit,
+    keeps_a_nak_through_a_purge,
+    takes_no_delete_for_an_ack_of_all,
     keeps_nothing_that_a_filter_has_passed,
     trims_subjects_before_the_stream,
     counts_the_room_that_a_replaced_message_frees,
