@@ -47,6 +47,9 @@ def _unsettled(cluster, assignment):
         status = replica.status()
         if status.problem or not status.whole or status.applied != last_index:
             return f"is behind on {node.id}"
+        # A log of an earlier epoch may be just as long by chance.
+        if replica.driver.raft.term != replicas[leader].driver.raft.term:
+            return f"is in another term on {node.id}"
     return None
 
 
