@@ -26,6 +26,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests of real servers spend much of their time waiting."""
+    return os.cpu_count() + 1
+
+
 @pytest.fixture(scope="session")
 def _audit():
     return schemas.Audit()
