@@ -168,7 +168,23 @@ def takes_no_delete_for_an_ack_of_all(steps, places):
     return more and steps[-1][1] == "STREAM.MSG.DELETE.S" and "'ack_policy': 'all'" in str(steps)
 
 
+def counts_later_messages_after_the_last_per_subject(steps, places):
+    more = all(at.endswith(".num_pending") and ours > theirs for at, ours, theirs in places)
+    return more and steps[-1][1] == "STREAM.PURGE.S" and "last_per_subject" in str(steps)
+
+
+def finishes_a_job_that_was_delivered_under_an_earlier_filter(steps, places):
+    fewer = any(
+        at.endswith(".state.messages") and ours == theirs - 1 for at, ours, theirs in places
+    )
+    return (
+        fewer and steps[-1][0] == "ack" and "workqueue" in str(steps) and _changes_a_filter(steps)
+    )
+
+
 PARTINGS = [
+    counts_later_messages_after_the_last_per_subject,
+    finishes_a_job_that_was_delivered_under_an_earlier_filter,
     refuses_a_replacement_while_over_a_lowered_limit,
     keeps_a_nak_through_a_purge,
     takes_no_delete_for_an_ack_of_all,
