@@ -62,6 +62,9 @@ class Consumer:
     def assign(self, assignment: Assignment) -> None:
         """Only the peers change."""
 
+    def expires(self) -> bool:
+        return False
+
     def lead(self) -> None:
         if self._deleted:
             return

@@ -56,6 +56,9 @@ class Meta:
     def assign(self, assignment: Assignment) -> None:
         self._assignment = assignment
 
+    def expires(self) -> bool:
+        return False
+
     def lead(self) -> None:
         start = self.catalog
         if update := rescued(self.catalog, self._assignment):

@@ -356,8 +356,13 @@ class Driver:
     def _lead(self) -> None:
         port = self.port
         port.leading, self._lead_due, self._woken = True, False, True
-        port.steering = Steering(self._site, port.address, self.raft, port.now.wall_ns)
+        port.steering = Steering(
+            self._site, port.address, self.raft, self._clocks_ahead, port.now.wall_ns
+        )
         self.machine.lead()
+
+    def _clocks_ahead(self) -> dict[int, bool] | None:
+        return self.ties.time.clocks_ahead() if self.machine.expires() else None
 
     def _checkpoint(self) -> None:
         store, history = self._store, self.raft.history

@@ -32,12 +32,20 @@ class GroupTime:
     def now(self) -> Now:
         return at_offset(self._site.now.mono_s, self._offset_s, self._doubt_s)
 
+    def clocks_ahead(self) -> dict[int, bool]:
+        """Whether each peer's clock is far ahead of the group's time, if it has been measured."""
+        offsets_s = self._peers_s | {self._raft.id: self._site.clock.offset_s}
+        latest_s = self._offset_s + self._site.limits.clock_ahead_s
+        return {peer: offset_s > latest_s for peer, offset_s in offsets_s.items()}
+
     def update(self, actors: Mapping[int, Address | None]) -> None:
         """`actors` are those of a leader's peers, or of a follower's leader."""
         raft, pulses, now_s = self._raft, self._site.pulses, self._site.now.mono_s
         located = {peer: actor for peer, actor in actors.items() if actor is not None}
         for peer, actor in located.items():
             if (offset_s := pulses.clock(actor).offset_s) is not None:
+                if raft.leader is not None and peer not in self._peers_s:
+                    self._changed()  # the removal of a voter may be waiting for it
                 self._peers_s[peer] = offset_s
         if raft.leader is not None:
             self._compare_voters()

@@ -30,6 +30,7 @@ class Limits(Struct, frozen=True):
     pulse_s: float = 0.4  # between two actors that share a group
     pulse_soon_s: float = 0.02  # after a leadership has ended
     clock_hold_s: float = 60.0  # how long a jump of the wall clock must last to be followed
+    clock_ahead_s: float = 60.0  # the most that removing a voter may move a group's time forward
     report_s: float = 1.0  # between reports to meta that it has not acted on
     drain_s: float = 0.01  # before a hand-over, for traffic already on its way
     drain_max_s: float = 0.25

@@ -212,6 +212,9 @@ class Machine(Protocol):
     def assign(self, assignment: Assignment) -> None:
         """A newer assignment than the one the machine was made with. On followers too."""
 
+    def expires(self) -> bool:
+        """Whether a step forward of the group's time could remove or release data early."""
+
     def lead(self) -> None:
         """This replica leads, and has applied every entry of earlier leaders."""
 

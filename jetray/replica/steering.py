@@ -1,24 +1,33 @@
 """A leader's duties beyond its log: changing members, handing over, and reporting to meta."""
 
+from collections.abc import Callable
 from math import inf
 
 from jetray.protocol.letters import Address
 from jetray.raft.peer import Peer
 from jetray.replica.assignment import Assignment, Report, Step
 from jetray.replica.site import Site
-from jetray.replica.steps import plan
+from jetray.replica.steps import ClocksAhead, plan
 
 
 class Steering:
     """Lives for one term of leadership."""
 
-    def __init__(self, site: Site, address: Address, raft: Peer, since_ns: int) -> None:
+    def __init__(
+        self,
+        site: Site,
+        address: Address,
+        raft: Peer,
+        clocks_ahead: Callable[[], ClocksAhead],
+        since_ns: int,
+    ) -> None:
         self.step: Step | None = None
         self.since_ns = since_ns
         self.successor: int | None = None  # set while traffic drains before a hand-over
         self._site = site
         self._address = address
         self._raft = raft
+        self._clocks_ahead = clocks_ahead
         self._done: Assignment | None = None
         self._reported: Report | None = None
         self._report_s = inf
@@ -60,7 +69,7 @@ class Steering:
 
     def _converge(self, assignment: Assignment, now_s: float) -> None:
         raft = self._raft
-        move = plan(raft, assignment, self._site.post.name_of, now_s)
+        move = plan(raft, assignment, self._clocks_ahead(), self._site.post.name_of, now_s)
         self.step = move.step
         if move.step is None and assignment.settled:
             self._done, self._report_s = assignment, inf

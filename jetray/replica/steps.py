@@ -1,10 +1,11 @@
 """The next safe step from a group's members towards its assignment.
 
 Peers join as learners and vote only once they have caught up. A voter leaves only when the group
-is larger than wanted, and those who stay have just shown that they make a quorum.
+is larger than wanted, and those who stay have just shown that they make a quorum. In a group whose
+data expires, their clocks must not be far ahead either, since the group's time will be theirs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -13,6 +14,9 @@ from jetray.raft.peer import Peer
 from jetray.raft.progress import Mode
 from jetray.replica.assignment import Assignment, Step
 
+# By peer: whether its clock is far ahead of the group's time. None if its data never expires.
+ClocksAhead = Mapping[int, bool] | None
+
 
 class Plan(Struct, frozen=True):
     step: Step | None  # None when there is nothing left to do
@@ -20,7 +24,13 @@ class Plan(Struct, frozen=True):
     successor: int | None = None  # to hand over to
 
 
-def plan(raft: Peer, assignment: Assignment, name_of: Callable[[str], str], now_s: float) -> Plan:
+def plan(
+    raft: Peer,
+    assignment: Assignment,
+    ahead: ClocksAhead,
+    name_of: Callable[[str], str],
+    now_s: float,
+) -> Plan:
     """For a leader whose present membership has committed."""
     members, revision = raft.members, assignment.revision
     voters, learners = members.voters, members.learners
@@ -39,7 +49,7 @@ def plan(raft: Peer, assignment: Assignment, name_of: Callable[[str], str], now_
     waiting = None
     leaving = [peer for peer in voters if peer not in wanted]
     if leaving and len(voters) > len(wanted):
-        removal = _remove_one(raft, leaving, name_of, now_s)
+        removal = _remove_one(raft, leaving, ahead, name_of, now_s)
         if removal.members is not None or removal.successor is not None:
             return removal
         waiting = removal
@@ -52,7 +62,7 @@ def plan(raft: Peer, assignment: Assignment, name_of: Callable[[str], str], now_
 
 
 def _remove_one(
-    raft: Peer, leaving: list[int], name_of: Callable[[str], str], now_s: float
+    raft: Peer, leaving: list[int], ahead: ClocksAhead, name_of: Callable[[str], str], now_s: float
 ) -> Plan:
     members = raft.members
     current = [peer for peer in members.voters if _current(raft, peer, now_s)]
@@ -69,6 +79,14 @@ def _remove_one(
     after = Members(voters, members.learners, members.revision)
     if sum(each != peer for each in current) < after.quorum:
         return Plan(Step("quorum", f"removing {name} would leave too few working peers"))
+    if ahead is not None:
+        fast = [name_of(node) for each, node in voters.items() if ahead.get(each)]
+        if len(fast) >= after.quorum:
+            cause = f"the clock is ahead on {', '.join(fast)}"
+            return Plan(Step("blocked", f"removing {name} would expire messages early: {cause}"))
+        unmeasured = [each for each in current if each != peer and each not in ahead]
+        if len(fast) + len(unmeasured) >= after.quorum:
+            return Plan(Step("membership", "comparing clocks"))
     if peer != raft.id:
         return Plan(Step("membership", f"removing {name}"), after)
     successor = next((each for each in raft.successors(now_s) if each in current), None)

@@ -83,6 +83,10 @@ class Stream:
         if self._leader is not None:
             self._leader.adopt(assignment)
 
+    def expires(self) -> bool:
+        config = self.contents.config
+        return bool(config.max_age or config.allow_msg_ttl or config.allow_msg_schedules)
+
     def lead(self) -> None:
         self._leader = Leader(
             self._port, self.state, self.expiry, self.feed, self._limits, self._tally

@@ -47,6 +47,9 @@ class Journal:
             for seq in [seq for seq in messages.live if seq < msgpack.decode(entry.data)]:
                 messages.remove(seq)
 
+    def expires(self):
+        return False
+
     def lead(self):
         self.proposed_seq = self.last_seq
         self.port.announce(Route(self.port.address.box, "stream"))

@@ -47,6 +47,9 @@ class Ledger:
         for answer in self._answers.pop(entry.index, ()):
             answer()
 
+    def expires(self):
+        return False
+
     def lead(self):
         self._proposed_seq = self._last_seq
         self._port.announce(Route(self._port.address.box, "stream"))

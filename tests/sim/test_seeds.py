@@ -55,6 +55,7 @@ PLAN = {
             "clocks corrected forward",
             "leader's clock jump",
             "message expired",
+            "shrunk to a corrected clock",
         ],
     ),
     "batches": (

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from jetray.protocol.api_json import format_time
 from jetray.protocol.letters import Channel
@@ -320,3 +321,50 @@ def test_a_wrong_clock_adds_no_letters_to_idle_groups(stream):
         rig.world.advance(4)
         counts.append(rig.world.sent - before)
     assert counts[0] == counts[1]
+
+
+def move(rig, nodes):
+    """Assign the stream to these nodes, and return its voters and what it then waits for."""
+    before = rig.world.assignments["S"]
+    peers = {node: "abcde".index(node) + 1 for node in nodes}
+    rig.world.start(replace(before, revision=before.revision + 1, peers=peers, settled=False))
+    rig.world.advance(0.9)
+    return placement(rig)
+
+
+def placement(rig):
+    driver = rig.world.replica("S", rig.world.leader("S")).driver
+    return "".join(sorted(driver.raft.members.voters.values())), driver.port.steering.step
+
+
+@pytest.mark.parametrize(
+    ("replicas", "wrong", "wanted", "meanwhile"),
+    [(1, "b", "b", "ab"), (3, "a", "a", "ab"), (3, "b", "b", "ab"), (5, "ab", "abc", "abce")],
+)
+@pytest.mark.parametrize("by_ttl", [False, True])
+def test_a_stream_is_not_left_to_clocks_that_are_ahead(
+    stream, by_ttl, replicas, wrong, wanted, meanwhile
+):
+    config = {"max_age": 0, "allow_msg_ttl": True} if by_ttl else {}
+    rig = stream(dict.fromkeys(wrong, WRONG), replicas, **config)
+    fill(rig, headers={TTL: 24 * HOUR} if by_ttl else {})
+    move(rig, wanted)
+    rig.world.advance(3 * HOLD)
+    voters, step = placement(rig)
+    assert (voters, step.type) == (meanwhile, "blocked")
+    assert step.description.endswith("ahead on " + ", ".join(f"node-{node}" for node in wrong))
+    assert (stamp_error_s(rig), rig.state()["messages"]) == (0, 101)
+    rig.world.set_clock(0)
+    rig.world.advance(3 * HOLD)
+    assert placement(rig) == (wanted, None)
+    assert (stamp_error_s(rig), rig.state()["messages"]) == (0, 102)
+
+
+@pytest.mark.parametrize(
+    ("error_s", "max_age"), [(0, DAY_NS), (50, DAY_NS), (-WRONG, DAY_NS), (WRONG, 0)]
+)
+def test_a_move_that_expires_nothing_early_waits_for_no_clock(stream, error_s, max_age):
+    rig = stream({"b": error_s}, 1, max_age=max_age)
+    fill(rig)
+    assert move(rig, "b") == ("b", None)
+    assert rig.state()["messages"] == 100

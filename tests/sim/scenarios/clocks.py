@@ -22,6 +22,7 @@ class Clocks(Streams):
 
     - A fixed minority of clocks, or one of two, may be wrong for any time, from the start too.
     - Any running process, and above all the leader, may see its clock jump for less than the hold.
+    - After the storm, the stream may be moved to one node whose clock is ahead.
     - In some runs the true time itself is corrected on all clocks. Until that has been followed,
       nothing is promised.
 
@@ -34,7 +35,7 @@ class Clocks(Streams):
 
     def begin(self):
         cluster = self.cluster
-        cluster.limits = replace(cluster.limits, clock_hold_s=_HOLD_S)
+        cluster.limits = replace(cluster.limits, clock_hold_s=_HOLD_S, clock_ahead_s=_SLACK_S)
         count = 1 if self.replicas == 2 else (self.replicas - 1) // 2
         self.unreliable = self.random.sample(cluster.storage, count)
         self.pause_s = max(self.pause_s, 0.2)
@@ -114,6 +115,25 @@ class Clocks(Streams):
         if last_seq in self.cluster.machine(group).contents.live:
             raise Violation(f"sequence {last_seq} has outlived max_age")
         world.advance(2 * slack_s)  # for its marker
+        if self.unreliable and not self.frail and world.chance(0.5):
+            self._shrink_to_a_wrong_clock(self.unreliable[0])
+
+    def _shrink_to_a_wrong_clock(self, node):
+        """The move waits until the clock has been corrected, and then ends."""
+        world, group = self.world, self.stream.group
+        self._set_clock(node, self.correction_s + abs(self._pick_error_s()))
+        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
+        self.steward.move(group, [node.id])
+        world.advance(_HOLD_S)
+        self._set_clock(node, self.correction_s)
+        promises.require_rest(self.cluster, self.assignments)
+        world.advance(_MAX_AGE_S)  # for the markers
+        world.reach("shrunk to a corrected clock", node.id)
+
+    def _set_clock(self, node, error_s):
+        node.clock_error_s = error_s
+        node.actor_of(self.stream.group).post(lambda: None)
+        self.world.advance(2 * _HOLD_S)
 
     def check(self):
         self.check_guards(self.shown())
