@@ -12,6 +12,7 @@ from tests.sim.world import Violation
 
 _MAX_AGE_S = 6
 _HOLD_S = 3
+_STEP_S = CLOCK_STEP_NS / 1e9
 _SLACK_S = 2.5  # how far off a time may be that was compared over a foul network
 
 
@@ -102,29 +103,31 @@ class Clocks(Streams):
                 actor.post(lambda: None)
             world.advance(4 * _HOLD_S)
             self.trusted_from_s = min(self.trusted_from_s, world.now_s)
-        began_s = world.now_s
-        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
-        contents = self.cluster.machine(group).contents
-        last_seq, time_s = contents.last_seq, (contents.last_time_ns - START_NS) / 1e9
-        slack_s = CLOCK_STEP_NS / 1e9
-        if not began_s - slack_s <= time_s - self.correction_s <= world.now_s + slack_s:
-            raise Violation(
-                f"a message is stamped {time_s - self.correction_s - began_s:+.1f} s off"
-            )
-        world.advance(_MAX_AGE_S + 2 * slack_s)
+        last_seq = self._write_at_the_true_time()
+        world.advance(_MAX_AGE_S + 2 * _STEP_S)
         if last_seq in self.cluster.machine(group).contents.live:
             raise Violation(f"sequence {last_seq} has outlived max_age")
-        world.advance(2 * slack_s)  # for its marker
+        world.advance(2 * _STEP_S)  # for its marker
         if self.unreliable and not self.frail and world.chance(0.5):
             self._shrink_to_a_wrong_clock(self.unreliable[0])
+
+    def _write_at_the_true_time(self):
+        """Store a message, check its time, and return its sequence."""
+        began_s = self.world.now_s
+        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
+        contents = self.cluster.machine(self.stream.group).contents
+        time_s = (contents.last_time_ns - START_NS) / 1e9 - self.correction_s
+        if not began_s - _STEP_S <= time_s <= self.world.now_s + _STEP_S:
+            raise Violation(f"a message is stamped {time_s - began_s:+.1f} s off")
+        return contents.last_seq
 
     def _shrink_to_a_wrong_clock(self, node):
         """The move waits until the clock has been corrected, and then ends."""
         world, group = self.world, self.stream.group
         self._set_clock(node, self.correction_s + abs(self._pick_error_s()))
-        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
         self.steward.move(group, [node.id])
         world.advance(_HOLD_S)
+        self._write_at_the_true_time()
         self._set_clock(node, self.correction_s)
         promises.require_rest(self.cluster, self.assignments)
         world.advance(_MAX_AGE_S)  # for the markers
