@@ -21,6 +21,7 @@ COMMAND_COST = 8
 PACKED_RUN_BYTES = 64 * KIB
 PACKED_RUN_MESSAGES = 512
 RUNS_PER_JOB = 8
+INDEX_BYTES_PER_JOB = 256 * KIB
 REWRITES_PER_ROUND = 4  # files written before the ones they replace are removed
 MERGE_FILES = 4  # this many small neighbours are merged even if all their messages are live
 

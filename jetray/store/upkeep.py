@@ -6,6 +6,7 @@ whatever made it needless is durable.
 """
 
 import errno
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ from pyroaring import BitMap64
 
 from jetray.store.damage import Damaged
 from jetray.store.files import INDEX, TAIL, Files, name_of, parse_name
-from jetray.store.limits import REWRITES_PER_ROUND, RUNS_PER_JOB, Limits
+from jetray.store.limits import INDEX_BYTES_PER_JOB, REWRITES_PER_ROUND, RUNS_PER_JOB, Limits
 from jetray.store.log import Log
 from jetray.store.manifest import MANIFEST, Cut, Manifest, SegmentRow, TableRow, part_twin
 from jetray.store.messages import Messages
@@ -152,9 +153,8 @@ class Upkeep:
             twin = part_twin(self._disk, file)
             yield self.tasks.job(partial(twin.write, twin.names, data))
             fresh += twin.names
-        rows = []
+        yield from self._write_indexes(tables, cut)
         for table in tables:
-            rows.append((yield from self._index(table, cut)))
             if table.index_file not in self.named:
                 fresh.append(name_of(table.index_file, INDEX))
             if table.packed and table.file not in self.named:
@@ -165,7 +165,7 @@ class Upkeep:
             cut.live.serialize(),
             cut.last_seq,
             cut.parts,
-            rows,
+            [_table_row(table, cut) for table in tables],
             segments,
             terms,
             _dead_at(cut, messages.erased) if marks else {},
@@ -184,23 +184,24 @@ class Upkeep:
         yield self.tasks.sync([], True)
         self.cut, self.named, self.manifest_bytes = cut, manifest.files(), len(encoded)
 
-    def _index(self, table: Table, cut: Cut) -> Task[TableRow]:
-        messages = cut.messages_in(table)
-        if table.indexed != messages:
-            file, body = self._files.new_id(), table.dump(messages)
-            yield self.tasks.job(lambda: self._disk.write(name_of(file, INDEX), 0, seal(body)))
-            table.index_file, table.indexed = file, messages
-        return TableRow(
-            table.file,
-            table.packed,
-            table.index_file,
-            cut.live_bytes(table),
-            table.first_seq,
-            table.seqs[messages - 1],
-            table.record_bounds(0)[0],
-            table.record_bounds(table.record_at(messages - 1))[0],
-            table.compressed,
-        )
+    def _write_indexes(self, tables: Sequence[Table], cut: Cut) -> Task[None]:
+        """Write the indexes that are out of date. Small ones share a job."""
+        stale = deque(table for table in tables if table.indexed != cut.messages_in(table))
+        while stale:
+            batch: dict[int, Table] = {}
+            bodies: dict[int, bytes] = {}
+            size_bytes = 0
+            while stale and size_bytes < INDEX_BYTES_PER_JOB:
+                file, table = self._files.new_id(), stale.popleft()
+                batch[file], bodies[file] = table, table.dump(cut.messages_in(table))
+                size_bytes += len(bodies[file])
+            yield self.tasks.job(partial(self._store_indexes, bodies))
+            for file, table in batch.items():
+                table.index_file, table.indexed = file, cut.messages_in(table)
+
+    def _store_indexes(self, bodies: Mapping[int, bytes]) -> None:
+        for file, body in bodies.items():
+            self._disk.write(name_of(file, INDEX), 0, seal(body))
 
     def _rewrite(self, group: list[Table], cut: Cut) -> Task[None]:
         """Put one packed table in the place of `group`, in memory. The next commit records it."""
@@ -290,6 +291,21 @@ def _dead_at(cut: Cut, marks: Mapping[int, BitMap64]) -> dict[int, bytes]:
         if seqs and seqs.max() > cut.last_seq:
             seqs.remove_range(cut.last_seq + 1, seqs.max() + 1)
     return {file: seqs.serialize() for file, seqs in dead.items()}
+
+
+def _table_row(table: Table, cut: Cut) -> TableRow:
+    last = cut.messages_in(table) - 1
+    return TableRow(
+        table.file,
+        table.packed,
+        table.index_file,
+        cut.live_bytes(table),
+        table.first_seq,
+        table.seqs[last],
+        table.record_bounds(0)[0],
+        table.record_bounds(table.record_at(last))[0],
+        table.compressed,
+    )
 
 
 def _row(segment: Segment, end: int) -> SegmentRow:

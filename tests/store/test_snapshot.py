@@ -129,3 +129,19 @@ def test_an_install_that_finds_no_room_says_so_and_the_store_reopens_as_it_was(l
     follower.disk.settle()
     assert [error.errno for error in follower.failures] == [errno.ENOSPC]
     assert (follower.reopen().last_index, follower.store.loss) == (1, None)
+
+
+def test_an_install_of_many_small_files_waits_for_the_disk_no_more_often_than_one_of_few():
+    waits = []
+    for entries in (20, 200):
+        leader, follower = Rig(), Rig()
+        leader.publish(entries, each=3)
+        leader.save()
+        sink = follower.store.begin_install()
+        send_snapshot(leader.store.open_snapshot(), sink)
+        follower.disk.settle()
+        sink.finish(lambda: None)
+        waits.append(sum(iter(follower.disk.step, False)))
+        follower.reopen()
+        assert follower.payloads() == leader.payloads()
+    assert waits[0] == waits[1]
