@@ -9,6 +9,7 @@ from tests.sim.world import Violation
 RECOVERY_S = 8  # from the last fault to an acknowledged write
 CONVERGENCE_S = 40  # and to every replica being where it is wanted, and up to date
 FAILOVER_S = 3  # from the loss of a healthy group's leader to an acknowledged write
+COMPARE_CLOCKS_S = 2  # more, if the clocks that answer a new leader disagree
 _UPKEEP_S = 120  # for a slow disk to finish rewriting its files
 _CALM_S = 3
 

@@ -221,6 +221,8 @@ class Replication:
             cluster.network.cut((node.id, n) if way == "mute" else (n, node.id) for n in others)
         # A leader that only cannot hear is obeyed until it has noticed.
         within_s = promises.FAILOVER_S * (2 if way == "deaf" else 1)
+        if any(each.clock_error_s for each in cluster.storage):
+            within_s += promises.COMPARE_CLOCKS_S
         # And any leader while the letters that the storm held up still arrive.
         within_s += max(0, cluster.network.stragglers_until_s - self.world.now_s)
         self.require_writes([each for each in self.gateways if each.node is not node], within_s)
