@@ -46,6 +46,8 @@ class Conductor:
             self._runner.greenlet.spawn(self._collect)
 
         gevent.signal_handler(signal.SIGINT, self._interrupt)
+        # gevent's clock has stood still during the imports, and --run-time would count from then.
+        gevent.get_hub().loop.update_now()
 
     def _interrupt(self) -> None:
         """Stands in for KeyboardInterrupt, which could end the event loop that the drain needs."""

@@ -45,3 +45,18 @@ async def test_run_fails_when_a_message_is_stored_twice_or_overtakes(server, tmp
 
     assert (done.returncode, audit["doubled"]) == (1, 1)
     assert (audit["overtaking"] == 0) == server.is_jetray
+
+
+async def test_slow_start_does_not_use_up_the_run_time(jetray_server, tmp_path):
+    slow = tmp_path / "slow.py"
+    slow.write_text(
+        "from gevent import get_hub, monkey\n"
+        "from loadtest.locustfile import Publisher\n"
+        "get_hub()\n"
+        "monkey.get_original('time', 'sleep')(3)\n"
+    )
+
+    done, audit = await run_locust(jetray_server, tmp_path, f"--locustfile={slow}")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert audit["acked"] > 0
