@@ -31,6 +31,13 @@ def test_floor_rises_to_just_below_the_oldest_unacknowledged(rig):
     assert floor(rig) == (3, 5)
 
 
+def test_purge_raises_the_floor_past_a_delivery_that_was_acknowledged_out_of_order(rig):
+    rig.create()
+    rig.ack(rig.pull(5)[3])
+    rig.api("PURGE", seq=5)
+    assert floor(rig) == (4, 4)
+
+
 def test_ack_all_settles_everything_before(rig):
     rig.create(ack_policy="all")
     rig.ack(rig.pull(5)[3])

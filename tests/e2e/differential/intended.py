@@ -85,10 +85,11 @@ def keeps_the_floor_below_an_unacked_message(steps, places):
     return (steps[-1][1] == "STREAM.PURGE.S" or _is_rollup(steps[-1])) and lower
 
 
-def raises_the_floor_past_a_purged_redelivery(steps, places):
+def raises_the_floor_past_every_purged_delivery(steps, places):
     [(path, ours, theirs), *others] = places
     higher = path.endswith(".ack_floor.consumer_seq") and ours > theirs and not others
-    return steps[-1][1] == "STREAM.PURGE.S" and "-NAK" in str(steps) and higher
+    answered = any(step[0] == "ack" for step in steps)
+    return steps[-1][1] == "STREAM.PURGE.S" and answered and higher
 
 
 def keeps_nothing_for_a_consumer_that_starts_later(steps, places):
@@ -192,7 +193,7 @@ PARTINGS = [
     trims_subjects_before_the_stream,
     counts_the_room_that_a_replaced_message_frees,
     moves_the_first_sequence_of_an_emptied_stream,
-    raises_the_floor_past_a_purged_redelivery,
+    raises_the_floor_past_every_purged_delivery,
     refuses_what_a_full_interest_stream_would_drop,
     counts_a_given_up_message_as_redelivered,
     rolls_up_before_it_evicts,
