@@ -1,5 +1,7 @@
 """A stream with `max_age`, on clocks that jump, start wrong and are corrected."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from jetray.stream.limits import CLOCK_STEP_NS
@@ -43,6 +45,7 @@ class Clocks(Streams):
         self.correction_s = 0.0
         self.trusted_from_s = 0.0  # the promises hold for what is sent from then on
         self._gone = {}  # by node: how many messages had expired at the last check
+        self._jumped_s = {}  # by actor: the first jump since it last saw its clock right
         self.doubted = False  # a group has started with no majority of clocks that agree
         self.corrects = self.world.chance(0.4)
         for node in self.unreliable:
@@ -145,7 +148,9 @@ class Clocks(Streams):
         return self.random.choice([-1, 1]) * self.world.spread(10, 1_000_000)
 
     def _jump(self, actors):
-        jump_s = self._pick_error_s()
+        """Jumps may follow one another, but not so that together they last for the hold."""
+        jump_s, now_s = self._pick_error_s(), self.world.now_s
+        actors = [a for a in actors if now_s - self._jumped_s.setdefault(a, now_s) < _HOLD_S / 3]
         for actor in actors:
             actor.clock_jump_s = jump_s
             actor.post(lambda: None)
@@ -155,6 +160,11 @@ class Clocks(Streams):
         for actor in actors:
             if actor.clock_jump_s == jump_s:
                 actor.clock_jump_s = 0.0
+                actor.post(partial(self._note_right_clock, actor))
+
+    def _note_right_clock(self, actor):
+        if not actor.clock_jump_s:
+            self._jumped_s.pop(actor, None)
 
     def _check_stamp(self, machine, port, entry):
         ahead_s = (machine.contents.last_time_ns - START_NS) / 1e9 - self.world.now_s
