@@ -7,7 +7,7 @@ NATS_CLI_VERSION := v0.5.1
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-COMPILED := jetray/compiled.py $(foreach pxd,$(wildcard jetray/*/*.pxd),$(pxd) $(pxd:.pxd=.py))
+COMPILED := jetray/compiled.py $(foreach pxd,$(wildcard jetray/*/*.pxd jetray/*/*/*.pxd),$(pxd) $(pxd:.pxd=.py))
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)

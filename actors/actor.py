@@ -15,26 +15,26 @@ from importlib import import_module
 from time import monotonic
 
 from jetray.actors import control
+from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
-from jetray.actors.life import Life
-from jetray.actors.limits import ATTACH_RETRY_MAX_S, ATTACH_RETRY_S, TICK_S
-from jetray.actors.reloading import reconcile
-from jetray.actors.replicas import Replicas
+from jetray.actors.limits import REGISTER_RETRY_MAX_S, REGISTER_RETRY_S, TICK_S
+from jetray.actors.replica.runner import ReplicaRunner
+from jetray.actors.replica.syncer import Syncer
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
-from jetray.actors.syncer import Syncer
-from jetray.gateway.account_tokens import SigningKey
-from jetray.gateway.api.dispatch import Dispatch
-from jetray.gateway.desk import Desk
+from jetray.actors.task_scope import TaskScope
+from jetray.gateway.api.context import ApiContext
+from jetray.gateway.api.dispatch import ApiDispatcher
+from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.gateway.gateway import Gateway
-from jetray.gateway.settings import Settings
-from jetray.link.directory import ActorKind, ActorRecord, Endpoint, Update
-from jetray.link.post import LinkPost
-from jetray.meta.catalog import Catalog, decode_update
-from jetray.meta.letters import Trouble
-from jetray.protocol.cluster_api import CLUSTER_NAME
-from jetray.protocol.histogram import Histogram
-from jetray.protocol.letters import Address, Channel, Letter
+from jetray.gateway.settings import GatewaySettings
+from jetray.link.directory import ActorKind, ActorRecord, DirectoryUpdate, Endpoint
+from jetray.link.transport import LinkTransport
+from jetray.meta.catalog.catalog import Catalog, decode_catalog_update
+from jetray.meta.wire import UnhealthyReplica
+from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.wire.envelope import Address, Channel, Envelope
+from jetray.wire.histogram import Histogram
 
 _log = logging.getLogger(__name__)
 _CONTROL = Channel.CONTROL
@@ -42,23 +42,26 @@ _CONTROL = Channel.CONTROL
 
 class Actor:
     def __init__(
-        self, spec: ActorSpec, syncer: Syncer, became: Callable[[ActorKind], None] = lambda _: None
+        self,
+        spec: ActorSpec,
+        syncer: Syncer,
+        on_kind_changed: Callable[[ActorKind], None] = lambda _: None,
     ) -> None:
         self.spec = spec
-        self.life = Life(self)
+        self.scope = TaskScope(self)
         node = spec.node
         address = Address(spec.node_id, spec.id)
-        self.post = LinkPost(address, node.credentials, self.life, node.config.link)
-        self.replicas = Replicas(node, self.post, self.life, syncer, self._report)
+        self.transport = LinkTransport(address, node.credentials, self.scope, node.config.link)
+        self.replicas = ReplicaRunner(node, self.transport, self.scope, syncer, self._send_to_node)
         self.gateway: Gateway | None = None
-        self._role: Replicas | Gateway = self.replicas
+        self._role: ReplicaRunner | Gateway = self.replicas
         self._catalog = Catalog()
-        self._logins = control.Admit(node.config.admission, node.logins_revision)
-        self._applied_revision = 0  # of the logins, by the gateway
-        self.api: Dispatch | None = None
+        self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
+        self._applied_auth_revision = 0  # of the logins, by the gateway
+        self.api: ApiDispatcher | None = None
         self._url = ""
         self._monitor_url = ""
-        self._became = became
+        self._on_kind_changed = on_kind_changed
         self._node_actor: Address | None = None
         self._stopping = False
         self._loop_delay = Histogram()
@@ -71,132 +74,140 @@ class Actor:
         """Returns when told to stop. Cancelling it is a crash."""
         node = self.spec.node
         try:
-            await self.post.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
-            self.life.spawn(self._attach())
-            self.life.spawn(self._watch_replicas())
-            await self.life.wait()
+            await self.transport.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
+            self.scope.spawn(self._register())
+            self.scope.spawn(self._report_health())
+            await self.scope.wait()
         finally:
-            self.life.end()
-            self.post.close()
+            self.scope.end()
+            self.transport.close()
             self.replicas.close()
             if self.gateway is not None:
                 await self.gateway.close()
 
-    def deliver(self, letter: Letter) -> None:
-        if letter.channel is _CONTROL:
-            self._obey(control.read(letter), letter.sender)
-        elif self.gateway is None or letter.channel is not Channel.PULSE:
-            self._role.deliver(letter)
+    def deliver(self, envelope: Envelope) -> None:
+        if envelope.channel is _CONTROL:
+            self._on_control(control.decode(envelope), envelope.sender)
+        elif self.gateway is None or envelope.channel is not Channel.HEARTBEAT:
+            self._role.deliver(envelope)
 
-    def link_changed(self, actor: Address, up: bool) -> None:
+    def on_link_changed(self, actor: Address, up: bool) -> None:
         if actor == self._node_actor and not up:
             self._node_actor = None
-            self.life.spawn(self._attach())
-        self._role.link_changed(actor, up)
+            self.scope.spawn(self._register())
+        self._role.on_link_changed(actor, up)
 
-    def directory_changed(self) -> None:
-        self._role.directory_changed()
+    def on_directory_changed(self) -> None:
+        self._role.on_directory_changed()
 
     def flush(self) -> None:
         if self.gateway is None:
             self.replicas.flush()
 
-    async def _attach(self) -> None:
+    async def _register(self) -> None:
         """Report to the node actor, or to the next one. Until then, go on with what is known."""
-        endpoint, pause_s = Endpoint(path=str(self.spec.node.node_socket)), ATTACH_RETRY_S
+        endpoint, pause_s = Endpoint(path=str(self.spec.node.node_socket)), REGISTER_RETRY_S
         while True:
             with suppress(OSError):
-                actor = await self.post.meet(endpoint)
+                actor = await self.transport.connect(endpoint)
                 if actor.node != self.spec.node_id:
                     _log.warning("ending, since another node has taken this one's place")
-                    self.life.end()
+                    self.scope.end()
                     return
-                if self.post.is_up(actor):
+                if self.transport.is_up(actor):
                     break
             await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, ATTACH_RETRY_MAX_S)
+            pause_s = min(2 * pause_s, REGISTER_RETRY_MAX_S)
         self._node_actor = actor
-        record = ActorRecord(self.spec.id, self.kind, os.getpid(), self.post.endpoint, self._url)
-        self._report(control.Here(record, self.replicas.holdings, self.replicas.machines.row))
+        record = ActorRecord(
+            self.spec.id, self.kind, os.getpid(), self.transport.endpoint, self._url
+        )
+        self._send_to_node(
+            control.Register(record, self.replicas.hosted, self.replicas.state_machines.usage_row)
+        )
 
-    async def _watch_replicas(self) -> None:
-        told: tuple[Address | None, dict[str, Trouble]] = (None, {})
+    async def _report_health(self) -> None:
+        told: tuple[Address | None, dict[str, UnhealthyReplica]] = (None, {})
         while True:
             due_s = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
             self._loop_delay.observe(max(0, monotonic() - due_s))
-            troubles = self.replicas.troubles()
+            troubles = self.replicas.health()
             if told != (self._node_actor, troubles):
                 for group, trouble in troubles.items():
-                    if trouble.problem not in ("", told[1].get(group, Trouble(0)).problem):
+                    if trouble.problem not in ("", told[1].get(group, UnhealthyReplica(0)).problem):
                         _log.error("the replica %s: %s", group, trouble.problem)
                 told = self._node_actor, troubles
-                self._report(control.Troubles(troubles))
+                self._send_to_node(control.HealthReport(troubles))
 
-    def _report(self, message: Control) -> None:
+    def _send_to_node(self, message: Control) -> None:
         if self._node_actor is not None:
-            control.tell(self.post, message, self._node_actor)
+            control.send(self.transport, message, self._node_actor)
 
-    def _obey(self, message: Control, sender: Address) -> None:
+    def _on_control(self, message: Control, sender: Address) -> None:
         kind = self.kind
         match message:
-            case Update():
-                self.post.update(message)
-            case control.Forget(node):
-                self.post.forget(node)
-            case control.CatalogNews(update):
-                self._catalog.apply(decode_update(update))
-            case control.Ask(number):
-                control.tell(self.post, control.Answer(number, self._status()), sender)
-            case control.HasLogins():
-                reconcile(self.post, self._logins, message, sender)
-            case control.Admit():
-                self._take_logins(message, sender)
+            case DirectoryUpdate():
+                self.transport.update_directory(message)
+            case control.ForgetNode(node):
+                self.transport.remove_node(node)
+            case control.CatalogChanged(update):
+                self._catalog.apply(decode_catalog_update(update))
+            case control.StatusRequest(number):
+                control.send(
+                    self.transport, control.ControlResponse(number, self._status()), sender
+                )
+            case control.AuthRevision():
+                exchange_auth(self.transport, self._auth, message, sender)
+            case control.AuthUpdate():
+                self._on_auth_update(message, sender)
             case _ if self._stopping or sender != self._node_actor:
                 pass  # what it asked for is asked again when this actor reports
-            case control.Serve() if self.gateway is None:
-                self._serve()
-            case control.Open():
+            case control.BecomeGateway() if self.gateway is None:
+                self._become_gateway()
+            case control.OpenReplica():
                 self.replicas.open(message)
-            case control.Assign(assignment):
+            case control.UpdateAssignment(assignment):
                 self.replicas.assign(assignment)
-            case control.Close(group):
+            case control.CloseReplica(group):
                 self.replicas.remove(group)
-            case control.Stop(gently):
+            case control.Stop(graceful):
                 self._stopping = True
-                self.life.spawn(self._stop(gently))
+                self.scope.spawn(self._stop(graceful))
         if self.kind != kind:
-            self._became(self.kind)
+            self._on_kind_changed(self.kind)
 
-    def _serve(self) -> None:
+    def _become_gateway(self) -> None:
         node = self.spec.node
-        settings = Settings(
+        settings = GatewaySettings(
             name=node.name,
             host=node.client_host,
             port=node.client_port,
             advertise=node.advertise,
             cluster=CLUSTER_NAME,
-            admission=self._logins.admission,
+            auth=self._auth.auth,
             limits=node.config.gateway,
             account_tokens=SigningKey(node.credentials.secret),
         )
-        self._role = self.gateway = Gateway(self.post.actor, self.post, settings, self._dispatch)
-        self._applied_revision = self._logins.revision
-        self.life.spawn(self._listen(self.gateway))
+        self._role = self.gateway = Gateway(
+            self.transport.actor, self.transport, settings, self._create_api
+        )
+        self._applied_auth_revision = self._auth.revision
+        self.scope.spawn(self._run_gateway(self.gateway))
 
-    def _dispatch(self, desk: Desk) -> Dispatch:
-        self.api = Dispatch(desk, self._catalog, self.spec.node.data)
+    def _create_api(self, desk: ApiContext) -> ApiDispatcher:
+        self.api = ApiDispatcher(desk, self._catalog, self.spec.node.data_dir)
         return self.api
 
-    async def _listen(self, gateway: Gateway) -> None:
+    async def _run_gateway(self, gateway: Gateway) -> None:
         node = self.spec.node
         family = socket.AF_INET6 if ":" in node.client_host else socket.AF_INET
         await gateway.start(await self._bind(family))
         async with AsyncExitStack() as serving:
             if offset := node.config.monitor_port_offset:
-                await self._monitor(serving, family, node.client_port + offset)
+                await self._serve_monitoring(serving, family, node.client_port + offset)
             self._url = gateway.url
-            self._report(control.Listening(self._url))
+            self._send_to_node(control.GatewayListening(self._url))
             await asyncio.Future()  # until this actor ends
 
     async def _bind(self, family: socket.AddressFamily) -> socket.socket:
@@ -212,9 +223,9 @@ class Actor:
             if not told:
                 _log.warning("this gateway waits for port %d, which is in use", node.client_port)
                 told = True
-            await asyncio.sleep(ATTACH_RETRY_S)
+            await asyncio.sleep(REGISTER_RETRY_S)
 
-    async def _monitor(
+    async def _serve_monitoring(
         self, serving: AsyncExitStack, family: socket.AddressFamily, port: int
     ) -> None:
         """Of a node's gateways, the first to bind the port serves it."""
@@ -231,38 +242,38 @@ class Actor:
         serving.push_async_callback(monitor.close)
         self._monitor_url = await monitor.serve(sock)
 
-    def _take_logins(self, logins: control.Admit, sender: Address) -> None:
+    def _on_auth_update(self, logins: control.AuthUpdate, sender: Address) -> None:
         """From any node actor, since this node's may be down."""
-        if logins.revision < self._logins.revision:
-            control.tell(self.post, self._logins, sender)
-        elif logins.revision > self._logins.revision:
-            self._logins = logins
+        if logins.revision < self._auth.revision:
+            control.send(self.transport, self._auth, sender)
+        elif logins.revision > self._auth.revision:
+            self._auth = logins
             if self.gateway is not None:
-                self.life.spawn(self._reload(self.gateway))
+                self.scope.spawn(self._reload_gateway(self.gateway))
 
-    async def _reload(self, gateway: Gateway) -> None:
-        logins = self._logins
+    async def _reload_gateway(self, gateway: Gateway) -> None:
+        logins = self._auth
         try:
-            await gateway.reload(logins.admission)
-            self._applied_revision = logins.revision
+            await gateway.reload(logins.auth)
+            self._applied_auth_revision = logins.revision
         except ValueError as error:
             _log.error("the gateway takes the new users, but keeps its old certificates: %s", error)
-            gateway.reload_users(logins.admission)
+            gateway.reload_users(logins.auth)
 
-    async def _stop(self, gently: bool) -> None:
+    async def _stop(self, graceful: bool) -> None:
         limits = self.spec.node.config.actors
-        if gently and self.gateway is not None:
+        if graceful and self.gateway is not None:
             await self.gateway.lame_duck(limits.lame_duck_grace_s, limits.lame_duck_spread_s)
-        elif gently:
-            await self.replicas.hand_over()
+        elif graceful:
+            await self.replicas.transfer_leaderships()
         self.replicas.shut_down()
-        await self.post.drain()
-        self.life.end()
+        await self.transport.drain()
+        self.scope.end()
 
     def _status(self) -> ActorStatus:
         gateway = self.gateway.status() if self.gateway and self._url else None
         host = self.replicas.host
         timings = {"loop_delay": self._loop_delay, **host.timings}
         status = ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
-        status.monitor_url, status.logins_revision = self._monitor_url, self._applied_revision
+        status.monitor_url, status.auth_revision = self._monitor_url, self._applied_auth_revision
         return status

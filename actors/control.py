@@ -1,15 +1,15 @@
 """The letters of `Channel.CONTROL`: between node actors, and between one and its other actors."""
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
-from jetray.config import Config
-from jetray.gateway.access import Admission
-from jetray.link.directory import ActorRecord, NodeRecord, Update
-from jetray.link.post import LinkPost
-from jetray.meta.letters import Trouble
-from jetray.protocol.letters import Address, Channel, Letter
+from jetray.config.schema import Config
+from jetray.gateway.auth.config import AuthConfig
+from jetray.link.directory import ActorRecord, DirectoryUpdate, NodeRecord
+from jetray.link.transport import LinkTransport
+from jetray.meta.wire import UnhealthyReplica
 from jetray.replica.assignment import Assignment
+from jetray.wire.envelope import Address, Channel, Envelope
 
 
 class _Control(Struct):
@@ -19,40 +19,40 @@ class _Control(Struct):
 # From a node actor to its actors, beside the directory's `Update`.
 
 
-class Forget(_Control, tag="Forget"):
+class ForgetNode(_Control, tag="Forget"):
     node: str
 
 
-class Serve(_Control, tag="Serve"):
+class BecomeGateway(_Control, tag="Serve"):
     """Become a gateway."""
 
 
-class Admit(_Control, tag="Admit"):
-    """Whom a gateway admits from now on. It comes before `Serve`.
+class AuthUpdate(_Control, tag="Admit"):
+    """Whom a gateway admits from now on. It comes before `BecomeGateway`.
 
-    It is also the answer to a `HasLogins` with a lower revision.
+    It is also the answer to a `AuthRevision` with a lower revision.
     """
 
-    admission: Admission
+    auth: AuthConfig = field(name="admission")
     revision: int
 
 
-class CatalogNews(_Control, tag="CatalogNews"):
+class CatalogChanged(_Control, tag="CatalogNews"):
     update: bytes
 
 
-class Open(_Control, tag="Open"):
+class OpenReplica(_Control, tag="Open"):
     assignment: Assignment
     peer: int
     fresh: bool
-    row: int  # the actor's, in the tally that the node's streams share
+    usage_row: int = field(name="row")  # the actor's, in the tally that the node's streams share
 
 
-class Assign(_Control, tag="Assign"):
+class UpdateAssignment(_Control, tag="Assign"):
     assignment: Assignment
 
 
-class Close(_Control, tag="Close"):
+class CloseReplica(_Control, tag="Close"):
     """The replica is to be deleted."""
 
     group: str
@@ -61,89 +61,89 @@ class Close(_Control, tag="Close"):
 class Stop(_Control, tag="Stop"):
     """End, having first handed over leaderships and clients if `gently`. Also for a node actor."""
 
-    gently: bool = False
-    again: bool = False  # have Ray start the node actor anew
+    graceful: bool = field(name="gently", default=False)
+    restart: bool = field(name="again", default=False)  # have Ray start the node actor anew
 
 
 # From an actor to its node actor.
 
 
-class Holding(Struct):
+class HostedReplica(Struct):
     peer: int
     opened: bool = False
     ready: bool = False  # its identity is on disk
 
 
-class Here(_Control, tag="Here"):
+class Register(_Control, tag="Here"):
     """All that an actor is and has. It opens every link to a node actor."""
 
     record: ActorRecord
-    replicas: dict[str, Holding]
-    row: int | None
+    replicas: dict[str, HostedReplica]
+    usage_row: int | None = field(name="row")
 
 
-class Listening(_Control, tag="Listening"):
+class GatewayListening(_Control, tag="Listening"):
     url: str
 
 
-class Opened(_Control, tag="Opened"):
+class ReplicaOpened(_Control, tag="Opened"):
     group: str
 
 
-class Ready(_Control, tag="Ready"):
+class ReplicaReady(_Control, tag="Ready"):
     group: str
     peer: int
 
 
-class Closed(_Control, tag="Closed"):
+class ReplicaClosed(_Control, tag="Closed"):
     group: str
 
 
-class Troubles(_Control, tag="Troubles"):
+class HealthReport(_Control, tag="Troubles"):
     """All the actor's replicas that lack a leader or have a problem, whenever that changes."""
 
-    groups: dict[str, Trouble]
+    groups: dict[str, UnhealthyReplica]
 
 
 # Between node actors, beside the directory's `Update`.
 
 
-class Known(_Control, tag="Known"):
+class NodeList(_Control, tag="Known"):
     nodes: list[NodeRecord]
 
 
 # From anyone.
 
 
-class Ask(_Control, tag="Ask"):
+class StatusRequest(_Control, tag="Ask"):
     """For the status of the receiver, or of the whole cluster."""
 
     id: int
     cluster: bool = False
 
 
-class Reload(_Control, tag="Reload"):
+class ReloadRequest(_Control, tag="Reload"):
     """Has a node actor take the logins of `config`. A trial only asks whether it would."""
 
     id: int
     config: Config  # with a hash in place of its link secret
     revision: int
-    trial: bool
+    dry_run: bool = field(name="trial")
 
 
-class ReloadAnswer(Struct, tag_field="type", tag="reload"):
+class ReloadResult(Struct, tag_field="type", tag="reload"):
     refusal: str  # empty if there is none
     revision: int  # of the logins that the node has
     unapplied: list[str]  # the other keys, where they differ from those that the node runs with
 
 
-class HasLogins(_Control, tag="HasLogins"):
+class AuthRevision(_Control, tag="HasLogins"):
     """The revision of the sender's logins. For a node actor or a gateway."""
 
     revision: int
 
 
-class AskMeta(_Control, tag="AskMeta"):
+class MetaRequest(_Control, tag="AskMeta"):
     """For a node actor, which answers with meta's JSON, or with an empty text."""
 
     id: int
@@ -151,45 +151,45 @@ class AskMeta(_Control, tag="AskMeta"):
     body: bytes
 
 
-class Answer(_Control, tag="Answer"):
+class ControlResponse(_Control, tag="Answer"):
     id: int
-    status: ActorStatus | NodeStatus | ClusterStatus | ReloadAnswer | str
+    result: ActorStatus | NodeStatus | ClusterStatus | ReloadResult | str = field(name="status")
 
 
 Control = (
-    Update
-    | Forget
-    | Serve
-    | CatalogNews
-    | Open
-    | Assign
-    | Close
+    DirectoryUpdate
+    | ForgetNode
+    | BecomeGateway
+    | CatalogChanged
+    | OpenReplica
+    | UpdateAssignment
+    | CloseReplica
     | Stop
-    | Here
-    | Listening
-    | Opened
-    | Ready
-    | Closed
-    | Troubles
-    | Known
-    | Ask
-    | AskMeta
-    | Answer
-    | Admit
-    | Reload
-    | HasLogins
+    | Register
+    | GatewayListening
+    | ReplicaOpened
+    | ReplicaReady
+    | ReplicaClosed
+    | HealthReport
+    | NodeList
+    | StatusRequest
+    | MetaRequest
+    | ControlResponse
+    | AuthUpdate
+    | ReloadRequest
+    | AuthRevision
 )
 
 _decode = msgpack.Decoder(Control).decode
 _encode = msgpack.Encoder().encode
 
 
-def read(letter: Letter) -> Control:
-    message: Control = _decode(letter.data)
+def decode(envelope: Envelope) -> Control:
+    message: Control = _decode(envelope.data)
     return message
 
 
-def tell(post: LinkPost, message: Control, *receivers: Address) -> None:
+def send(transport: LinkTransport, message: Control, *receivers: Address) -> None:
     data = _encode(message)
     for receiver in receivers:
-        post.send(Letter(receiver, post.actor, Channel.CONTROL, data))
+        transport.send(Envelope(receiver, transport.actor, Channel.CONTROL, data))

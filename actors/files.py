@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 
-class Locked(OSError):
+class DirectoryLocked(OSError):
     """Another process, or another replica in this one, has the directory."""
 
 
@@ -18,7 +18,7 @@ def lock_directory(path: Path) -> int:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
-        raise Locked(f"{path} is in use by another jetray") from None
+        raise DirectoryLocked(f"{path} is in use by another jetray") from None
     return descriptor
 
 

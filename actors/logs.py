@@ -9,8 +9,8 @@ from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 from jetray.actors.files import open_private
-from jetray.actors.limits import LOG_BYTES
-from jetray.config import LogConfig
+from jetray.actors.limits import MAX_LOG_BYTES
+from jetray.config.schema import LogConfig
 from jetray.terminal import indent_traceback, plain, plain_json
 
 FILE = "jetray.log"
@@ -70,5 +70,5 @@ def rotate(directory: Path) -> None:
     """Set a long log aside. Each writer notices, and opens a new one."""
     path = directory / FILE
     with suppress(OSError):
-        if path.stat().st_size > LOG_BYTES:
+        if path.stat().st_size > MAX_LOG_BYTES:
             path.replace(directory / f"{FILE}.1")

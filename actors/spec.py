@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from jetray.actors.files import replace_file
-from jetray.config import Config
+from jetray.config.schema import Config
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 
 
 class NodeSpec(Struct, frozen=True, kw_only=True):
     name: str
-    data: str  # its data directory
-    run: str  # a directory with a short path, for its sockets
+    data_dir: str = field(name="data")  # its data directory
+    run_dir: str = field(name="run")  # a directory with a short path, for its sockets
     credentials: Credentials
     config: Config
     founders: tuple[str, ...]  # the ids of the nodes that found, or once founded, the cluster
@@ -26,17 +26,19 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     advertise: str = ""
     tags: tuple[str, ...] = ()
     zone: str = ""
-    logins_revision: int = 0  # of those in `config`; see `reloading`
+    auth_revision: int = field(
+        name="logins_revision", default=0
+    )  # of those in `config`; see `reloading`
 
     @property
     def node_socket(self) -> Path:
-        return Path(self.run, "node.sock")
+        return Path(self.run_dir, "node.sock")
 
     def actor_socket(self, actor: str) -> Path:
-        return Path(self.run, f"{actor}.sock")
+        return Path(self.run_dir, f"{actor}.sock")
 
     def replica_directory(self, group: str, peer: int) -> Path:
-        return Path(self.data, "replicas", f"{group}.{peer}")
+        return Path(self.data_dir, "replicas", f"{group}.{peer}")
 
 
 def save_spec(path: Path, spec: NodeSpec) -> None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.gateway.settings import GatewayStatus
 from jetray.link.directory import ActorKind
-from jetray.meta.catalog import Asset, Catalog, NodeState
-from jetray.protocol.histogram import Histogram
-from jetray.protocol.letters import META_GROUP
-from jetray.replica.host import ReplicaStatus
+from jetray.meta.catalog.catalog import Asset, Catalog, NodeState
+from jetray.replica.replica import ReplicaStatus
+from jetray.wire.envelope import META_GROUP
+from jetray.wire.histogram import Histogram
 
-CURRENT_ENTRIES = 100  # a replica under load is always a few behind
+MAX_CURRENT_LAG = 100  # a replica under load is always a few behind
 
 
 class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
@@ -22,8 +22,8 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     gateway: GatewayStatus | None = None
     timings: dict[str, Histogram] = {}
     monitor_url: str = ""
-    logins_revision: int = 0  # that a gateway has applied
-    silent: bool = False  # it did not answer in time
+    auth_revision: int = field(name="logins_revision", default=0)  # that a gateway has applied
+    unresponsive: bool = field(name="silent", default=False)  # it did not answer in time
 
 
 class NodeStatus(Struct, tag_field="type", tag="node"):
@@ -34,12 +34,16 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
     state: NodeState | None = None  # None until meta has taken it in
     up: bool = False
     ready: bool = False  # its gateways listen, and its replicas run
-    warm: bool = False  # its spares have started
-    spent: bool = False  # its actors hold as many replicas as they should
-    life: int = 0  # how often its node actor has started
+    spares_ready: bool = field(name="warm", default=False)  # its spares have started
+    at_capacity: bool = field(
+        name="spent", default=False
+    )  # its actors hold as many replicas as they should
+    incarnation: int = field(name="life", default=0)  # how often its node actor has started
     url: str = ""
-    logins_revision: int = 0
-    logins_behind: bool = False  # it, or a gateway of it, has not applied the latest logins
+    auth_revision: int = field(name="logins_revision", default=0)
+    auth_behind: bool = field(
+        name="logins_behind", default=False
+    )  # it, or a gateway of it, has not applied the latest logins
     actors: list[ActorStatus] = []
 
 
@@ -47,33 +51,33 @@ class PeerStatus(Struct):
     node: str
     running: bool
     lag: int | None  # entries behind the leader
-    whole: bool  # it has lost nothing that it once acknowledged
+    log_intact: bool = field(name="whole")  # it has lost nothing that it once acknowledged
     problem: str | None
 
 
-class GroupStatus(Struct):
+class RaftGroupStatus(Struct):
     name: str
     id: str
     account: str
     leader: str | None
-    wanted: int  # replicas
+    desired_replicas: int = field(name="wanted")  # replicas
     replicas: list[PeerStatus]
-    settled: bool  # no change of peers is under way
-    consumers: "list[GroupStatus]" = []
+    membership_stable: bool = field(name="settled")  # no change of peers is under way
+    consumers: "list[RaftGroupStatus]" = []
     memory: bool = False  # its replicas are kept in memory, and not on disk
 
     @property
-    def current(self) -> list[str]:
+    def current_nodes(self) -> list[str]:
         """The nodes whose replica has lost nothing, and keeps up with a leader."""
         return [
             peer.node
             for peer in self.replicas
-            if peer.whole and peer.lag is not None and peer.lag <= CURRENT_ENTRIES
+            if peer.log_intact and peer.lag is not None and peer.lag <= MAX_CURRENT_LAG
         ]
 
-    def has_copy_beside(self, node: str) -> bool:
+    def has_copy_outside(self, node: str) -> bool:
         """While its peers change, another replica may be one that does not count yet."""
-        return self.settled and any(other != node for other in self.current)
+        return self.membership_stable and any(other != node for other in self.current_nodes)
 
     @property
     def healthy(self) -> bool:
@@ -84,11 +88,11 @@ class GroupStatus(Struct):
 
 class ClusterStatus(Struct, tag_field="type", tag="cluster"):
     nodes: list[NodeStatus]
-    meta: GroupStatus | None
-    streams: list[GroupStatus]
+    meta: RaftGroupStatus | None
+    streams: list[RaftGroupStatus]
 
     @property
-    def groups(self) -> list[GroupStatus]:
+    def raft_groups(self) -> list[RaftGroupStatus]:
         consumers = [consumer for stream in self.streams for consumer in stream.consumers]
         return [*filter(None, [self.meta]), *self.streams, *consumers]
 
@@ -102,40 +106,40 @@ def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
     """Joins what meta wants with what the nodes say that they have."""
     names = {node.id: node.name for node in nodes}
     running: dict[str, dict[str, ReplicaStatus]] = {}
-    latest = max((node.logins_revision for node in nodes), default=0)
+    latest = max((node.auth_revision for node in nodes), default=0)
     for node in nodes:
-        applied = [actor.logins_revision for actor in node.actors if actor.gateway]
-        node.logins_behind = node.up and min([node.logins_revision, *applied]) < latest
+        applied = [actor.auth_revision for actor in node.actors if actor.gateway]
+        node.auth_behind = node.up and min([node.auth_revision, *applied]) < latest
         for actor in node.actors:
             for replica in actor.replicas:
-                running.setdefault(replica.group, {})[node.id] = replica
+                running.setdefault(replica.raft_group, {})[node.id] = replica
 
-    def group(asset: Asset) -> GroupStatus:
-        replicas = running.get(asset.group, {})
-        leaders = [(each.term, node) for node, each in replicas.items() if each.leading]
+    def group(asset: Asset) -> RaftGroupStatus:
+        replicas = running.get(asset.raft_group, {})
+        leaders = [(each.term, node) for node, each in replicas.items() if each.is_leader]
         leader = max(leaders)[1] if leaders else None
         peers = [
             PeerStatus(
                 names.get(node) or catalog.name_of(node),
                 node in replicas,
-                max(0, replicas[leader].applied - replicas[node].applied)
+                max(0, replicas[leader].applied_index - replicas[node].applied_index)
                 if leader and node in replicas
                 else None,
-                node in replicas and replicas[node].whole,
+                node in replicas and replicas[node].log_intact,
                 replicas[node].problem if node in replicas else None,
             )
-            for node in asset.held
+            for node in asset.all_peers
         ]
-        return GroupStatus(
-            asset.name or asset.group,
-            asset.group,
+        return RaftGroupStatus(
+            asset.name or asset.raft_group,
+            asset.raft_group,
             asset.account,
             leader and names[leader],
             asset.replicas,
             sorted(peers, key=lambda peer: peer.node),
-            asset.assignment.settled,
-            sorted(map(group, catalog.consumers(asset.group)), key=lambda each: each.name),
-            asset.assignment.volatile,
+            asset.assignment.converged,
+            sorted(map(group, catalog.consumers(asset.raft_group)), key=lambda each: each.name),
+            asset.assignment.in_memory,
         )
 
     meta = catalog.assets.get(META_GROUP)

@@ -7,34 +7,34 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
 
-from jetray.gateway.access import Admission, Remote
-from jetray.gateway.accounts import Accounts
-from jetray.gateway.clients import Clients
-from jetray.gateway.desk import Desk
-from jetray.gateway.index import Parcel
-from jetray.gateway.inflow import Inflow
-from jetray.gateway.leaders import Leaders
+from jetray.gateway.api.context import ApiContext
+from jetray.gateway.api.ingress import ApiFactory, ApiIngress
+from jetray.gateway.auth.config import AuthConfig, RemoteServer
+from jetray.gateway.client.registry import ClientRegistry
+from jetray.gateway.cluster.inbound import InboundQueue
+from jetray.gateway.cluster.leader_sinks import LeaderSinks
+from jetray.gateway.cluster.peers import PeerGateways
+from jetray.gateway.cluster.push_interest import PushInterestTracker
+from jetray.gateway.cluster.wire import StallPublisher
 from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
-from jetray.gateway.peer_letters import Stall
-from jetray.gateway.peers import Peers
-from jetray.gateway.reception import ApiFactory, Reception
-from jetray.gateway.remotes import Remotes
-from jetray.gateway.router import DELIVERED, REPLIED
-from jetray.gateway.settings import GatewayStatus, Settings
-from jetray.gateway.watches import Watches
-from jetray.gateway.window import Window
-from jetray.protocol import bytewise
-from jetray.protocol.framing import Batch
-from jetray.protocol.letters import Address, Channel, Letter, Post
-from jetray.protocol.traffic import (
+from jetray.gateway.remote.sources import RemoteSources
+from jetray.gateway.routing.accounts import Accounts
+from jetray.gateway.routing.flow_window import FlowWindow
+from jetray.gateway.routing.router import DELIVERED, REPLIED
+from jetray.gateway.routing.sublist import RoutedBatch
+from jetray.gateway.settings import GatewaySettings, GatewayStatus
+from jetray.protocol import speedups
+from jetray.protocol.framing import MessageBatch
+from jetray.wire.envelope import Address, Channel, Envelope, Transport
+from jetray.wire.gateway import (
+    ApiResponse,
     Deliveries,
-    Forward,
+    FlowAck,
+    ForwardToStream,
     InboxesInUse,
-    Receipt,
+    LeaderClaims,
+    MultiDeliveries,
     Replies,
-    Response,
-    Routes,
-    Scattered,
     ToGateway,
 )
 
@@ -42,33 +42,37 @@ _decode = msgpack.Decoder(ToGateway).decode
 
 
 class Gateway:
-    def __init__(self, address: Address, post: Post, settings: Settings, api: ApiFactory) -> None:
+    def __init__(
+        self, address: Address, transport: Transport, settings: GatewaySettings, api: ApiFactory
+    ) -> None:
         self.port = settings.port
         self.url = ""  # as clients are told it: host:port
-        self._post = post
+        self._transport = transport
         self._settings = settings
-        self._full: set[Window] = set()
+        self._full: set[FlowWindow] = set()
         self._accounts = accounts = Accounts()
-        self._leaders = leaders = Leaders(address, post, accounts, self._full, settings.limits)
-        self._inflow = inflow = Inflow(accounts, leaders)
-        self.routes = leaders.routes
-        self._watches = Watches(accounts, leaders.send)
-        self._remotes = Remotes(address, post, self._find_remote)
-        self._peers = Peers(
+        self._leaders = leaders = LeaderSinks(
+            address, transport, accounts, self._full, settings.limits
+        )
+        self._inbound = inbound = InboundQueue(accounts, leaders)
+        self.leader_table = leaders.leader_table
+        self._push_interest = PushInterestTracker(accounts, leaders.send)
+        self._remote_sources = RemoteSources(address, transport, self._find_remote)
+        self._peers = PeerGateways(
             address,
-            post,
+            transport,
             accounts,
             leaders,
-            inflow,
+            inbound,
             self._full,
             settings.limits,
             self._urls_changed,
-            self._stall,
+            self._on_stall,
         )
-        self._clients = Clients(address, settings, accounts, leaders, self._peers)
-        self.desk = Desk(address, post, self._clients, inflow)
+        self._clients = ClientRegistry(address, settings, accounts, leaders, self._peers)
+        self.desk = ApiContext(address, transport, self._clients, inbound)
         self._api = api(self.desk)
-        self._reception = Reception(self.desk, self._api)
+        self._reception = ApiIngress(self.desk, self._api)
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -81,43 +85,43 @@ class Gateway:
             family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
             sock = socket.create_server((settings.host, settings.port), family=family)
         self.port = sock.getsockname()[1]
-        host, port = _advertised(settings.advertise or settings.host, self.port)
+        host, port = _parse_advertised(settings.advertise or settings.host, self.port)
         self.url = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._clients.listening(host, port, self.url)
         self._socket = sock
         await self._listen(sock)
-        self._peers.advertise(self.url)
-        self.directory_changed()
+        self._peers.advertise_url(self.url)
+        self.on_directory_changed()
         self._tick()
 
-    async def reload(self, admission: Admission) -> None:
+    async def reload(self, auth_config: AuthConfig) -> None:
         """Clients that may no longer connect are closed. On `ValueError`, nothing has changed."""
-        self._clients.configure(admission)
-        self._settings = replace(self._settings, admission=admission)
+        self._clients.configure(auth_config)
+        self._settings = replace(self._settings, auth=auth_config)
         if self._socket is not None:
             await self._listen(self._socket)
 
-    def reload_users(self, admission: Admission) -> None:
+    def reload_users(self, auth_config: AuthConfig) -> None:
         """`reload`, but TLS stays as it is. For a gateway that cannot use the new certificates."""
-        self._clients.configure_users(admission)
+        self._clients.configure_users(auth_config)
 
     async def lame_duck(self, grace_s: float, spread_s: float) -> None:
         """Take no more clients, and send away the present ones. Returns early once all are gone."""
         self._stop_listening()
-        self._peers.advertise("")
-        await self._clients.send_away(grace_s, spread_s)
+        self._peers.advertise_url("")
+        await self._clients.drain(grace_s, spread_s)
 
     async def close(self) -> None:
         self._stop_listening()
         if self._timer is not None:
             self._timer.cancel()
         self._peers.close()
-        self._inflow.close()
+        self._inbound.close()
         self._clients.passwords.close()
         for connection in list(self._clients.connections.values()):
             connection.abort()
         await self._reception.close()
-        await self._remotes.close()
+        await self._remote_sources.close()
 
     def status(self) -> GatewayStatus:
         clients = self._clients
@@ -125,76 +129,82 @@ class Gateway:
         return GatewayStatus(
             url=self.url,
             connections=len(clients.connections),
-            subscriptions=self._accounts.subscriptions,
-            paused_connections=sum(window.waiting for window in self._full) + stalled,
-            peers=self._peers.known(),
-            routes=len(self.routes.all()),
+            subscriptions=self._accounts.subscription_count,
+            paused_connections=sum(window.waiter_count for window in self._full) + stalled,
+            peers=self._peers.synced_count(),
+            routes=len(self.leader_table.all()),
             lame_duck=clients.lame_duck,
-            compiled=bytewise.COMPILED,
+            compiled=speedups.COMPILED,
             **asdict(clients.totals),
         )
 
-    def deliver(self, letter: Letter) -> None:
-        if letter.channel == Channel.TRAFFIC:
-            self._traffic(letter.sender, _decode(letter.data))
-        elif letter.channel == Channel.GATEWAY:
-            self._peers.deliver(letter)
+    def deliver(self, envelope: Envelope) -> None:
+        if envelope.channel == Channel.CLIENT:
+            self._on_replica_message(envelope.sender, _decode(envelope.data))
+        elif envelope.channel == Channel.GATEWAY:
+            self._peers.on_envelope(envelope)
         else:
-            self._api.deliver(letter)
+            self._api.deliver(envelope)
 
-    def link_changed(self, actor: Address, up: bool) -> None:
+    def on_link_changed(self, actor: Address, up: bool) -> None:
         if not up:
-            self._forget(actor)
-        self._peers.link_changed(actor, up)
+            self._drop_actor(actor)
+        self._peers.on_link_changed(actor, up)
 
-    def directory_changed(self) -> None:
-        self._peers.directory_changed()
-        listed = {actor for actor in self.routes.actors() if self._post.locate(actor) is not None}
-        for actor in self._listed.intersection(self.routes.actors()) - listed:
-            self._forget(actor)
+    def on_directory_changed(self) -> None:
+        self._peers.on_directory_changed()
+        listed = {
+            actor
+            for actor in self.leader_table.actors()
+            if self._transport.locate(actor) is not None
+        }
+        for actor in self._listed.intersection(self.leader_table.actors()) - listed:
+            self._drop_actor(actor)
         self._listed = listed
 
-    def _traffic(self, sender: Address, message: ToGateway) -> None:
+    def _on_replica_message(self, sender: Address, message: ToGateway) -> None:
         if isinstance(message, Replies):
             absent = [b""] * len(message.subjects)
             replies, headers = message.replies or absent, message.headers or absent
-            batch = Batch(message.subjects, replies, headers, message.payloads)
-            self._inflow.route(Parcel(message.account, batch, batch.subjects), REPLIED)
+            batch = MessageBatch(message.subjects, replies, headers, message.payloads)
+            self._inbound.route(RoutedBatch(message.account, batch, batch.subjects), REPLIED)
         elif isinstance(message, Deliveries):
             inboxes = [message.to] * len(message.subjects)
-            self._inflow.route(Parcel(message.account, _batch(message), inboxes), DELIVERED)
-        elif isinstance(message, Scattered):
-            self._inflow.route(Parcel(message.account, _batch(message), message.to), DELIVERED)
-        elif isinstance(message, Response):
-            self._inflow.after(partial(self.desk.answered, message))
-        elif isinstance(message, Receipt):
-            self._leaders.receipt(sender, message.mark)
+            self._inbound.route(RoutedBatch(message.account, _batch(message), inboxes), DELIVERED)
+        elif isinstance(message, MultiDeliveries):
+            self._inbound.route(
+                RoutedBatch(message.account, _batch(message), message.to), DELIVERED
+            )
+        elif isinstance(message, ApiResponse):
+            self._inbound.call_in_order(partial(self.desk.on_response, message))
+        elif isinstance(message, FlowAck):
+            self._leaders.on_flow_ack(sender, message.mark)
         elif isinstance(message, InboxesInUse):
-            self._leaders.pull_inboxes.keep_only(sender, message)
-        elif isinstance(message, Forward) and message.remote:
-            self._remotes.take(sender, message)
-        elif isinstance(message, Forward):
-            route = self.routes.stream(message.account, message.stream)
-            if route and (to := self.routes.leader(route.group)):
-                self._post.send(Letter(to, sender, Channel.MACHINE, message.data))
-        elif isinstance(message, Routes):
+            self._leaders.pull_inboxes.on_inboxes_in_use(sender, message)
+        elif isinstance(message, ForwardToStream) and message.remote:
+            self._remote_sources.on_request(sender, message)
+        elif isinstance(message, ForwardToStream):
+            claim = self.leader_table.stream(message.account, message.stream)
+            if claim and (to := self.leader_table.leader(claim.raft_group)):
+                self._transport.send(Envelope(to, sender, Channel.MACHINE, message.data))
+        elif isinstance(message, LeaderClaims):
             for group in message.withdrawn:
-                self._watches.forget(Address(sender.node, group))
-            self.routes.update(sender, message)
-            if self._post.locate(sender) is not None:
+                self._push_interest.drop_consumer(Address(sender.node, group))
+            self.leader_table.update(sender, message)
+            if self._transport.locate(sender) is not None:
                 self._listed.add(sender)
         else:
-            self._watches.set(sender, self._post.locate(sender), message)
+            self._push_interest.on_watch(sender, self._transport.locate(sender), message)
 
-    def _find_remote(self, account: str, name: str) -> Remote | None:
-        return self._clients.logins.account(account).remotes.get(name)
+    def _find_remote(self, account: str, name: str) -> RemoteServer | None:
+        return self._clients.authenticator.account(account).remotes.get(name)
 
-    def _forget(self, actor: Address) -> None:
-        self.routes.drop(actor)
-        self._watches.forget_actor(actor)
-        self.desk.link_broke(actor)
+    def _drop_actor(self, actor: Address) -> None:
+        self.leader_table.drop_actor(actor)
+        self._push_interest.drop_actor(actor)
+        self.desk.on_link_lost(actor)
 
-    def _stall(self, gateway: Address, stall: Stall) -> None:
+    def _on_stall(self, gateway: Address, stall: StallPublisher) -> None:
         if publisher := self._clients.connections.get(stall.client):
             publisher.stalls.stall((gateway, stall.subscriber), stall.seconds)
 
@@ -203,7 +213,7 @@ class Gateway:
 
     async def _listen(self, sock: socket.socket) -> None:
         """A server keeps one TLS context for life, so a reload gives the socket a new server."""
-        tls = self._settings.admission.tls
+        tls = self._settings.auth.tls
         server = await asyncio.get_running_loop().create_server(
             self._clients.connect,
             sock=sock.dup(),
@@ -230,11 +240,11 @@ class Gateway:
         self._peers.tick()
 
 
-def _batch(message: Deliveries | Scattered) -> Batch:
-    return Batch(message.subjects, message.replies, message.headers, message.payloads)
+def _batch(message: Deliveries | MultiDeliveries) -> MessageBatch:
+    return MessageBatch(message.subjects, message.replies, message.headers, message.payloads)
 
 
-def _advertised(address: str, port: int) -> tuple[str, int]:
+def _parse_advertised(address: str, port: int) -> tuple[str, int]:
     """Reads a host, `host:port`, an IPv6 address, or `[address]:port`."""
     host, _, given = address.rpartition(":")
     if host and given.isdigit() and (":" not in host or host.endswith("]")):

@@ -9,8 +9,10 @@ TURN_S = 0.004  # spent on one connection before the others get their turn
 TURN_DELIVERIES = 16_384  # copies of one client's messages made in one go
 TURN_SUBSCRIPTIONS = 1_000  # ended, or told to another gateway, in one loop turn
 TURN_INBOXES = 256  # opened or closed around one batch of publishes
-CROWD_INBOXES = 128  # new ones of a client, from which other gateways hear only of those that last
-UNSHARED_S = 3.0  # for this long, or up to twice as long
+MANY_NEW_INBOXES = (
+    128  # new ones of a client, from which other gateways hear only of those that last
+)
+INBOX_ADVERTISE_DELAY_S = 3.0  # for this long, or up to twice as long
 TURN_CONNECTIONS = 250  # sent a new INFO, or reviewed, in one loop turn
 TURN_CHECKS = 512  # of one client's messages against its permissions in one go
 CACHED_SUBJECTS = 8_192  # matches remembered per account
@@ -32,9 +34,9 @@ REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 SPARE_INBOXES = 1_024  # listed for a consumer, before it is asked which its pulls still use
 REPROBE_TICKS = 4  # between probes of a leader whose window is full
 
-GREET_TICKS = 4  # between attempts to reach another gateway
+HELLO_TICKS = 4  # between attempts to reach another gateway
 PEER_STALL_TICKS = 8  # publishers wait this long for another gateway, which is then cut off
-PEER_ROUTE_WAIT_S = 1.0  # for another gateway to learn of a route that this one has
+PEER_CLAIM_WAIT_S = 1.0  # for another gateway to learn of a route that this one has
 
 # What a message adds to a window beside its bytes, since the cost of small ones is their number.
 MESSAGE_WEIGHT_BYTES = 128

@@ -2,23 +2,23 @@
 
 from msgspec import Struct
 
-from jetray.gateway.access import Admission
-from jetray.gateway.account_tokens import SigningKey
+from jetray.gateway.auth.account_tokens import SigningKey
+from jetray.gateway.auth.config import AuthConfig
 from jetray.gateway.limits import Limits
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class GatewaySettings(Struct, frozen=True, kw_only=True):
     name: str  # the node's, as users see it
     host: str = "127.0.0.1"
     port: int = 4222  # 0 takes any that is free
     advertise: str = ""  # the host, or host:port, that clients are told of; by default, `host`
     cluster: str = "jetray"
-    admission: Admission = Admission()
+    auth: AuthConfig = AuthConfig()
     limits: Limits = Limits()
     account_tokens: SigningKey = SigningKey()
 
 
-class Totals(Struct):
+class TrafficTotals(Struct):
     total_connections: int = 0
     slow_consumers: int = 0
     in_msgs: int = 0

@@ -12,7 +12,11 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 
 # Cython compiles each from its Python source, with the C types of the `.pxd` beside it, if any.
-MODULES = ("jetray.gateway.index", "jetray.protocol.bytewise", "jetray.backup.loops")
+MODULES = (
+    "jetray.gateway.routing.sublist",
+    "jetray.protocol.speedups",
+    "jetray.backup.format.loops",
+)
 
 _ROOT = Path(__file__).parent.parent
 

@@ -7,9 +7,9 @@ from typing import Any
 from locust import User, events, task
 from locust.env import Environment
 
-from loadtest import traffic
-from loadtest.conductor import Conductor
-from loadtest.session import Session, call
+from loadtest.scenarios import traffic
+from loadtest.scenarios.coordinator import Coordinator
+from loadtest.scenarios.session import Session, call
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 KEYS_PER_USER = 8
@@ -29,22 +29,22 @@ def add_options(parser: Any) -> None:
 
 
 @events.init.add_listener
-def conduct(environment: Environment, **_: object) -> None:
-    NatsUser.conductor = Conductor(environment)
+def start_coordinator(environment: Environment, **_: object) -> None:
+    NatsUser.coordinator = Coordinator(environment)
 
 
 class NatsUser(User):
     """Has a connection of its own."""
 
     abstract = True
-    conductor: Conductor
+    coordinator: Coordinator
 
     def wait_time(self) -> float:
         return float(self.environment.parsed_options.pause)
 
     def on_start(self) -> None:
-        assert self.conductor.session is not None, "the run did not start"
-        self.session: Session = self.conductor.session
+        assert self.coordinator.session is not None, "the run did not start"
+        self.session: Session = self.coordinator.session
         self.connection = call(self.session.connect())
 
 
@@ -71,7 +71,9 @@ class BatchPublisher(NatsUser):
 class Requester(NatsUser):
     @task
     def request(self) -> None:
-        ask = functools.partial(traffic.ask_echo, self.connection, self.session.settings.size_bytes)
+        ask = functools.partial(
+            traffic.request_echo, self.connection, self.session.settings.size_bytes
+        )
         call(self.session.timed("request", "answered", ask))
 
 

@@ -23,11 +23,11 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
-from jetray import config as config_file
-from jetray.actors import layout
 from jetray.actors.actor import Actor
-from jetray.actors.node import run_node
-from jetray.actors.syncer import best_syncer
+from jetray.actors.data_dir import bootstrap
+from jetray.actors.node.node import run_node
+from jetray.actors.replica.syncer import best_syncer
+from jetray.config import config_file
 from loadtest.brokers import JetrayUp
 
 __all__ = ["Cluster", "JetrayUp"]
@@ -62,7 +62,7 @@ class Machine:
         tasks = [self.tasks[name] for name in names]
         for process in [self.node if name == "node" else self.actors[name] for name in names]:
             if process is not None:
-                process.life.over = True  # so that none sees another go
+                process.scope.ended = True  # so that none sees another go
         for task in tasks:
             task.cancel()
         if tasks:
@@ -119,7 +119,7 @@ class Cluster:
         self.syncer = best_syncer()
         self._run = Path(tempfile.mkdtemp(prefix="jetray-"))
         try:
-            self._charter = layout.found(self.directory, self._count)
+            self._charter = bootstrap.load_or_create_cluster(self.directory, self._count)
             for _ in range(self._count):
                 self._add_machine().boot()
             await self.ready()
@@ -202,7 +202,7 @@ class Cluster:
         index = len(self.machines)
         client_port = self._reserve(self._first_port and self._first_port + index)
         self._link_ports.append(self._reserve(0))
-        spec = layout.local_spec(
+        spec = bootstrap.local_spec(
             index,
             self.directory,
             self._run,
@@ -215,15 +215,15 @@ class Cluster:
         return self.machines[-1]
 
     def _reserve(self, port):
-        self._reserved.append(layout.reserve_port(port))
+        self._reserved.append(bootstrap.reserve_port(port))
         return self._reserved[-1].getsockname()[1]
 
     def _listens(self, machine):
-        gateways = machine.node.staff.of("gateway") if machine.node else []
+        gateways = machine.node.pool.of_kind("gateway") if machine.node else []
         return gateways and all(member.record.url for member in gateways)
 
     def _is_ready(self, machine):
-        if not (machine.node and machine.node.ready and machine.node.staff.warm):
+        if not (machine.node and machine.node.ready and machine.node.pool.spares_ready):
             return False
         gateways = [actor.gateway.status() for actor in machine.actors.values() if actor.gateway]
         others = len(self.running) * self.config.actors.gateways - 1

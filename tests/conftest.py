@@ -6,8 +6,8 @@ import os
 import hypothesis
 import pytest
 
-from jetray.gateway.inflow import Inflow
-from jetray.gateway.router import REPLIED
+from jetray.gateway.cluster.inbound import InboundQueue
+from jetray.gateway.routing.router import REPLIED
 from loadtest.brokers import NatsServer
 from tests.support import schemas, tools
 from tests.support.servers import Server
@@ -39,7 +39,7 @@ def _audit():
 @pytest.fixture(autouse=True)
 def _replies_fit_their_schemas(_audit):
     """Holds every API reply and ack of this process's gateways to NATS's schemas."""
-    route = Inflow.route
+    route = InboundQueue.route
 
     def audited(self, parcel, reach, parts=None):
         if reach == REPLIED:
@@ -47,7 +47,7 @@ def _replies_fit_their_schemas(_audit):
         route(self, parcel, reach, parts)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Inflow, "route", audited)
+        patch.setattr(InboundQueue, "route", audited)
         yield
     _audit.check()
 

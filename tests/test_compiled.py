@@ -29,7 +29,7 @@ def python(directory, *arguments, **env):
 
 
 def is_compiled(directory, **env):
-    asking = "from jetray.protocol import bytewise as m; print(m.COMPILED, m.__file__)"
+    asking = "from jetray.protocol import speedups as m; print(m.COMPILED, m.__file__)"
     compiled, file = python(directory, "-c", asking, **env).split(maxsplit=1)
     assert Path(file).is_relative_to(directory)
     return compiled == "True"
@@ -40,7 +40,7 @@ def test_a_build_is_used_only_while_its_source_is_unchanged(copy):
     python(copy, "setup.py", "build_ext", "--inplace")
     assert is_compiled(copy)
     assert not is_compiled(copy, JETRAY_COMPILED="0")
-    for name in ("bytewise.py", "bytewise.pxd"):
+    for name in ("speedups.py", "speedups.pxd"):
         source = copy / "jetray" / "protocol" / name
         text = source.read_text()
         source.write_text(text + "# edited\n")

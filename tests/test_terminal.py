@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jetray.actors import logs
-from jetray.config import LogConfig
+from jetray.config.schema import LogConfig
 from jetray.terminal import PlainFormatter, plain, plain_json
 
 TITLE = "Köln\x1b[2J\x1b]0;title\x07\x9b2J\x7f\r"

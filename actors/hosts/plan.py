@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from jetray.protocol.operator_api import ClusterView
+from jetray.protocol.api.operator_api import ClusterView
 
 
-class Host(Struct, frozen=True):
+class HostView(Struct, frozen=True):
     address: str
     name: str  # that a node on it has, or would have
     tags: tuple[str, ...] = ()
@@ -19,20 +19,23 @@ class Host(Struct, frozen=True):
     running: bool = False  # Ray has a node actor for it
 
 
-class Plan(Struct):
-    start: list[Host] = []  # a node actor, on a new node if the disk has none
+class HostPlan(Struct):
+    start: list[HostView] = []  # a node actor, on a new node if the disk has none
     remove: list[str] = []  # drained nodes, from meta
-    release: list[Host] = []  # stop and clear away its node
+    release: list[HostView] = []  # stop and clear away its node
     hosts: int = 0  # to ask of Ray's autoscaler
 
 
 def make_plan(
-    hosts: Sequence[Host], view: ClusterView | None, least: int, absent: Sequence[tuple[str, ...]]
-) -> Plan:
+    hosts: Sequence[HostView],
+    view: ClusterView | None,
+    min_nodes: int,
+    absent: Sequence[tuple[str, ...]],
+) -> HostPlan:
     """`view` is None while meta does not answer. `least` is the number of nodes to keep active.
     `absent` has the tags that the config gives to hosts that are not running.
     """
-    plan = Plan()
+    plan = HostPlan()
     nodes = {node.id: node for node in view.nodes} if view else {}
     joining = 0
     for host in (host for host in hosts if host.node):
@@ -51,7 +54,7 @@ def make_plan(
     online = {node.name for node in nodes.values() if node.health == "online"}
     missed = {node.name for node in nodes.values() if node.state == "active"} - online
     active = sum(node.state == "active" for node in kept)
-    wanted = [set(tags) for tags in view.wanted_nodes] + [set()] * (active < least)
+    wanted = [set(tags) for tags in view.wanted_nodes] + [set()] * (active < min_nodes)
     new_disks = [host for host in blank if host.name in missed]
     fitting = [host for host in blank if any(tags <= set(host.tags) for tags in wanted)]
     if new_disks or fitting:
@@ -59,6 +62,6 @@ def make_plan(
         plan.hosts += not new_disks
     elif any(tags <= set(offered) for tags in wanted for offered in [(), *absent]):
         plan.hosts = max(plan.hosts, len(hosts)) + 1
-    elif active >= least:
+    elif active >= min_nodes:
         plan.remove = [node.id for node in kept if node.state == "drained"]
     return plan

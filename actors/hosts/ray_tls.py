@@ -15,10 +15,10 @@ from pathlib import Path
 
 import psutil
 
+from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.files import make_private_directory, replace_file
+from jetray.actors.hosts.host_dir import run_root
 from jetray.actors.hosts.limits import RAY_TOKEN_CHARACTERS
-from jetray.actors.hosts.site import run_root
-from jetray.actors.identity import DataError
 
 _FILES = {
     "RAY_TLS_CA_CERT": "ca.pem",
@@ -131,9 +131,9 @@ def _ray_token() -> str:
     try:
         token = load_local_token()
     except AuthenticationError as error:
-        raise DataError(f"Ray's TLS needs Ray's token: {error.args[0]}; {advice}") from None
+        raise DataDirError(f"Ray's TLS needs Ray's token: {error.args[0]}; {advice}") from None
     if len(token) < RAY_TOKEN_CHARACTERS:
-        raise DataError(
+        raise DataDirError(
             f"Ray's token needs at least {RAY_TOKEN_CHARACTERS} characters, since the keys of its"
             f" TLS derive from it; {advice}"
         )

@@ -13,129 +13,129 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from jetray.actors import identity, layout, logins_record
-from jetray.actors.console import ACCESS_FILE, Access, Console
-from jetray.actors.hosts import site as errands
-from jetray.actors.hosts.fleet import Fleet, RayNode
-from jetray.actors.hosts.limits import ERRAND_S, STEP_S
-from jetray.actors.hosts.plan import Host, make_plan
-from jetray.actors.hosts.site import Site, Survey
-from jetray.actors.layout import Charter
+from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess
+from jetray.actors.data_dir import auth_record, bootstrap, identity
+from jetray.actors.data_dir.bootstrap import ClusterIdentity
+from jetray.actors.hosts import host_dir as errands
+from jetray.actors.hosts.host_dir import HostDir, HostProbe
+from jetray.actors.hosts.limits import HOST_TASK_TIMEOUT_S, POLL_S
+from jetray.actors.hosts.plan import HostView, make_plan
+from jetray.actors.hosts.ray_client import RayClient, RayNode
 from jetray.actors.spec import NodeSpec
-from jetray.config import Config, NodeConfig
+from jetray.config.schema import Config, NodeConfig
 from jetray.link.directory import Endpoint
-from jetray.protocol.operator_api import ClusterView
+from jetray.protocol.api.operator_api import ClusterView
 
 _log = logging.getLogger(__name__)
 
 
-class _Known(Struct):
+class _KnownHost(Struct):
     ray_node: str
-    survey: Survey
+    probe: HostProbe
     # The revision of the logins in the spec that this supervisor gave it, and in its node actor.
-    equipped: int | None = None
-    reloaded: int | None = None
+    spec_revision: int | None = None
+    reloaded_revision: int | None = None
 
 
 class Supervisor:
-    def __init__(self, site: Site, config: Config, least: int, fleet: Fleet) -> None:
-        self._site = site
-        self._logins = logins_record.note_start(site.data, config, None)
+    def __init__(self, directory: HostDir, config: Config, min_nodes: int, ray: RayClient) -> None:
+        self._directory = directory
+        self._auth = auth_record.record_start(directory.data, config, None)
         self._file_config = config
-        self._config = self._logins.applied_to(config)
-        self._least = max(least, 1)
-        self._fleet = fleet
-        self._charter = identity.read_file(site.charter, Charter)
-        self._hosts: dict[str, _Known] = {}  # by address
+        self._config = self._auth.applied_to(config)
+        self._min_nodes = max(min_nodes, 1)
+        self._ray = ray
+        self._cluster = identity.read_json(directory.cluster_file, ClusterIdentity)
+        self._hosts: dict[str, _KnownHost] = {}  # by address
         self._unreachable_s: dict[str, float] = {}  # since when, by Ray node
         self._view: ClusterView | None = None
-        self._access: Access | None = None
-        self._console: Console | None = None
-        self._complaints: dict[str, str] = {}
+        self._access: ClusterAccess | None = None
+        self._admin: AdminClient | None = None
+        self._last_errors: dict[str, str] = {}
 
     async def run(self) -> None:
-        for line in logins_record.explain(self._site.data, self._logins):
+        for line in auth_record.explain(self._directory.data, self._auth):
             _log.warning("%s", line)
         while True:
-            with self._attempt("look after the cluster"):
+            with self._logging_errors("look after the cluster"):
                 await self._step()
-            await asyncio.sleep(STEP_S)
+            await asyncio.sleep(POLL_S)
 
     async def _step(self) -> None:
-        running, reachable = self._look_at_hosts()
-        charter = self._charter if self._charter and self._charter.founders else self._found()
-        if charter is None:
-            self._fleet.request(self._least)
+        running, reachable = self._poll_hosts()
+        cluster = self._cluster if self._cluster and self._cluster.founders else self._bootstrap()
+        if cluster is None:
+            self._ray.request_hosts(self._min_nodes)
             return
         self._follow_reloads()
-        self._publish_access(charter)
-        console = self._console = self._console or Console(charter.credentials(self._config))
-        endpoints = list(map(self._endpoint, self._storage()))
+        self._publish_access(cluster)
+        admin = self._admin = self._admin or AdminClient(cluster.credentials(self._config))
+        endpoints = list(map(self._endpoint, self._storage_addresses()))
         try:
-            answer = await console.ask_meta(endpoints, "CLUSTER.INFO")
+            answer = await admin.request_meta(endpoints, "CLUSTER.INFO")
             self._view = json.decode(answer, type=ClusterView)
         except DecodeError:  # an error, or nothing
             self._view = None
         hosts = [self._describe(address, running) for address in self._hosts]
         absent = [each.tags for at, each in self._config.nodes.items() if at not in self._hosts]
-        plan = make_plan(hosts, self._view, self._least, absent)
-        if self._view is not None or plan.hosts >= self._least:
-            self._fleet.request(plan.hosts)
+        plan = make_plan(hosts, self._view, self._min_nodes, absent)
+        if self._view is not None or plan.hosts >= self._min_nodes:
+            self._ray.request_hosts(plan.hosts)
         for host in hosts:
             if host.address not in reachable:
                 continue
             if host.running:
-                with self._attempt(f"give {host.address} its logins"):
-                    await self._give_logins(host.address, charter, console)
-            with self._attempt(f"look after {host.address}"):
+                with self._logging_errors(f"give {host.address} its logins"):
+                    await self._send_auth(host.address, cluster, admin)
+            with self._logging_errors(f"look after {host.address}"):
                 if host in plan.release:
-                    await self._release(host, console)
+                    await self._release(host, admin)
                 elif host in plan.start or host.running:
-                    self._keep_running(host, charter)
+                    self._keep_running(host, cluster)
         for node in plan.remove:
             _log.info("removing the node %s, which is drained", node)
-            await console.ask_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
+            await admin.request_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
 
     def _follow_reloads(self) -> None:
-        with self._attempt("read the record of logins"):
-            logins = logins_record.read(self._site.data)
-            if logins.revision > self._logins.revision:
-                self._logins, self._config = logins, logins.applied_to(self._file_config)
+        with self._logging_errors("read the record of logins"):
+            logins = auth_record.read(self._directory.data)
+            if logins.revision > self._auth.revision:
+                self._auth, self._config = logins, logins.applied_to(self._file_config)
 
-    async def _give_logins(self, address: str, charter: Charter, console: Console) -> None:
-        known, revision = self._hosts[address], self._logins.revision
-        if known.reloaded != revision:
-            config = self._node_config(charter)
-            if answer := await console.reload(self._endpoint(address), config, revision, False):
+    async def _send_auth(self, address: str, cluster: ClusterIdentity, admin: AdminClient) -> None:
+        known, revision = self._hosts[address], self._auth.revision
+        if known.reloaded_revision != revision:
+            config = self._node_config(cluster)
+            if answer := await admin.reload(self._endpoint(address), config, revision, False):
                 if answer.refusal:
                     raise ValueError(answer.refusal)
                 if answer.unapplied:
                     keys = ", ".join(answer.unapplied)
                     _log.warning("%s needs `jetray restart` to apply %s", address, keys)
-                known.reloaded = revision
+                known.reloaded_revision = revision
 
-    def _node_config(self, charter: Charter) -> Config:
-        return replace(self._config, token=self._config.token or charter.token)
+    def _node_config(self, cluster: ClusterIdentity) -> Config:
+        return replace(self._config, token=self._config.token or cluster.token)
 
-    def _look_at_hosts(self) -> tuple[set[str], set[str]]:
+    def _poll_hosts(self) -> tuple[set[str], set[str]]:
         """Returns the Ray nodes that have a node actor, and the addresses that answer."""
         nodes = []
-        for node in self._fleet.nodes():
+        for node in self._ray.nodes():
             if self._is_dead(node):
                 _log.warning("Ray on %s is %s", node.address, node.state)
-                self._fleet.bury(node)
+                self._ray.mark_dead(node)
             else:
                 nodes.append(node)
         living = {node.id for node in nodes}
         self._hosts = {at: each for at, each in self._hosts.items() if each.ray_node in living}
         for node in nodes:
             if node.state == "up" and node.address not in self._hosts:
-                with self._attempt(f"read the disk of {node.address}"):
-                    survey = self._fleet.run(node.id, errands.survey)
-                    self._hosts[node.address] = _Known(node.id, survey)
+                with self._logging_errors(f"read the disk of {node.address}"):
+                    survey = self._ray.run_on_host(node.id, errands.probe)
+                    self._hosts[node.address] = _KnownHost(node.id, survey)
                     _log.info("%s has joined Ray, with the node %s", node.address, survey.node)
         reachable = {node.address for node in nodes if node.state == "up"}
-        return self._fleet.node_actors(living), reachable
+        return self._ray.node_actors(living), reachable
 
     def _is_dead(self, node: RayNode) -> bool:
         """A host that only the head cannot reach is still serving, and is left alone.
@@ -148,73 +148,73 @@ class Supervisor:
         now_s = time.monotonic()
         if now_s - self._unreachable_s.setdefault(node.id, now_s) < self._config.meta.node_grace_s:
             return False
-        name = self._own(node.address).name
+        name = self._host_config(node.address).name
         return self._view is not None and all(
             each.health == "lost" and (each.state == "removed" or not each.last_copy_in_memory)
             for each in self._view.nodes
             if each.name == name
         )
 
-    def _found(self) -> Charter | None:
+    def _bootstrap(self) -> ClusterIdentity | None:
         """Found a cluster once enough hosts are there, unless their disks show that one exists."""
-        copies = [each.survey.charter for each in self._hosts.values() if each.survey.charter]
+        copies = [each.probe.cluster for each in self._hosts.values() if each.probe.cluster]
         if copies:
             return self._save(copies[0])
-        if len(self._hosts) < self._least:
+        if len(self._hosts) < self._min_nodes:
             return None
-        charter = self._charter or self._save(layout.new_charter(beyond_loopback=True))
-        first = [self._hosts[address] for address in sorted(self._hosts)[: self._least]]
+        cluster = self._cluster or self._save(bootstrap.new_cluster_identity(beyond_loopback=True))
+        first = [self._hosts[address] for address in sorted(self._hosts)[: self._min_nodes]]
         for host in first:
-            host.survey = self._fleet.run(host.ray_node, errands.establish, charter)
+            host.probe = self._ray.run_on_host(host.ray_node, errands.create_node, cluster)
         _log.info("founding a cluster of %d nodes", len(first))
-        founders = layout.choose_founders([host.survey.node or "" for host in first])
-        return self._save(replace(charter, founders=founders))
+        founders = bootstrap.choose_founders([host.probe.node or "" for host in first])
+        return self._save(replace(cluster, founders=founders))
 
-    def _save(self, charter: Charter) -> Charter:
-        identity.write_file(self._site.charter, charter)
-        self._charter = charter
-        return charter
+    def _save(self, cluster: ClusterIdentity) -> ClusterIdentity:
+        identity.write_json(self._directory.cluster_file, cluster)
+        self._cluster = cluster
+        return cluster
 
-    def _own(self, address: str) -> NodeConfig:
+    def _host_config(self, address: str) -> NodeConfig:
         own = self._config.nodes.get(address, NodeConfig())
         return replace(own, name=own.name or address, advertise=own.advertise or address)
 
-    def _describe(self, address: str, running: set[str]) -> Host:
-        own, known = self._own(address), self._hosts[address]
-        return Host(address, own.name, own.tags, known.survey.node, known.ray_node in running)
+    def _describe(self, address: str, running: set[str]) -> HostView:
+        own, known = self._host_config(address), self._hosts[address]
+        return HostView(address, own.name, own.tags, known.probe.node, known.ray_node in running)
 
-    def _keep_running(self, host: Host, charter: Charter) -> None:
+    def _keep_running(self, host: HostView, cluster: ClusterIdentity) -> None:
         known = self._hosts[host.address]
         if host.node is None:
-            known.survey = self._fleet.run(known.ray_node, errands.establish, charter)
-        site = Site(Path(known.survey.data))
-        if known.equipped != self._logins.revision:
-            spec = self._spec(host.address, known.survey, charter)
-            self._fleet.run(known.ray_node, errands.equip, charter, spec)
-            known.equipped = self._logins.revision
+            known.probe = self._ray.run_on_host(known.ray_node, errands.create_node, cluster)
+        directory = HostDir(Path(known.probe.data_dir))
+        if known.spec_revision != self._auth.revision:
+            spec = self._spec(host.address, known.probe, cluster)
+            self._ray.run_on_host(known.ray_node, errands.write_node_spec, cluster, spec)
+            known.spec_revision = self._auth.revision
         if not host.running:
-            _log.info("starting the node %s on %s", known.survey.node, host.address)
-            self._fleet.start_node(known.ray_node, site.spec)
+            _log.info("starting the node %s on %s", known.probe.node, host.address)
+            self._ray.start_node(known.ray_node, directory.spec)
 
-    async def _release(self, host: Host, console: Console) -> None:
+    async def _release(self, host: HostView, admin: AdminClient) -> None:
         known = self._hosts[host.address]
         _log.info("releasing %s, whose node has been removed", host.address)
-        async with asyncio.timeout(ERRAND_S):
-            await console.stop(self._endpoint(host.address), gently=True)
-        self._fleet.kill_actors(known.ray_node)
-        known.survey = self._fleet.run(known.ray_node, errands.retire, host.node)
-        known.equipped = None
+        async with asyncio.timeout(HOST_TASK_TIMEOUT_S):
+            await admin.stop(self._endpoint(host.address), graceful=True)
+        self._ray.kill_actors(known.ray_node)
+        known.probe = self._ray.run_on_host(known.ray_node, errands.remove_node, host.node)
+        known.spec_revision = None
 
-    def _spec(self, address: str, survey: errands.Survey, charter: Charter) -> NodeSpec:
-        config, own = self._config, self._own(address)
+    def _spec(self, address: str, survey: errands.HostProbe, cluster: ClusterIdentity) -> NodeSpec:
+        config, own = self._config, self._host_config(address)
         return NodeSpec(
             name=own.name,
-            data=str(Site(Path(survey.data)).node),
-            run=f"{survey.run}/{survey.node}",
-            credentials=charter.credentials(config),
-            config=self._node_config(charter),
-            founders=charter.founders,
-            seeds=tuple(map(self._endpoint, self._storage())),
+            data_dir=str(HostDir(Path(survey.data_dir)).node),
+            run_dir=f"{survey.run_root}/{survey.node}",
+            credentials=cluster.credentials(config),
+            config=self._node_config(cluster),
+            founders=cluster.founders,
+            seeds=tuple(map(self._endpoint, self._storage_addresses())),
             link_host=address,
             link_port=config.hosts.link_port,
             client_host=config.hosts.listen,
@@ -222,37 +222,37 @@ class Supervisor:
             advertise=own.advertise,
             tags=own.tags,
             zone=own.zone,
-            logins_revision=self._logins.revision,
+            auth_revision=self._auth.revision,
         )
 
-    def _storage(self) -> list[str]:
-        return sorted(address for address, each in self._hosts.items() if each.survey.node)
+    def _storage_addresses(self) -> list[str]:
+        return sorted(address for address, each in self._hosts.items() if each.probe.node)
 
     def _endpoint(self, address: str) -> Endpoint:
         return Endpoint(address, self._config.hosts.link_port)
 
-    def _publish_access(self, charter: Charter) -> None:
-        config, addresses = self._config, self._storage()
-        access = Access(
+    def _publish_access(self, cluster: ClusterIdentity) -> None:
+        config, addresses = self._config, self._storage_addresses()
+        access = ClusterAccess(
             identity.FORMAT,
-            charter.credentials(config),
+            cluster.credentials(config),
             list(map(self._endpoint, addresses)),
             [f"nats://{address}:{config.hosts.port}" for address in addresses],
-            config.token or charter.token,
+            config.token or cluster.token,
         )
         if addresses and access != self._access:
-            identity.write_file(self._site.data / ACCESS_FILE, access)
+            identity.write_json(self._directory.data / ACCESS_FILE, access)
             self._access = access
 
     @contextmanager
-    def _attempt(self, what: str) -> Iterator[None]:
+    def _logging_errors(self, what: str) -> Iterator[None]:
         """One host's trouble must not stop the care of the others. It is logged once."""
         try:
             yield
         except Exception as error:
             problem = repr(getattr(error, "cause", None) or error)
-            if self._complaints.get(what) != problem:
-                self._complaints[what] = problem
+            if self._last_errors.get(what) != problem:
+                self._last_errors[what] = problem
                 _log.error("could not %s, and will try again: %s", what, problem)
         else:
-            self._complaints.pop(what, None)
+            self._last_errors.pop(what, None)

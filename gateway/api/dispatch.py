@@ -4,19 +4,20 @@ from collections.abc import Awaitable, Coroutine, Mapping
 
 from msgspec import Struct, json
 
-from jetray.gateway.api import backup, direct_gets
 from jetray.gateway.api.advisories import advise
-from jetray.gateway.api.endpoints import JETRAY, JETSTREAM, Endpoint
-from jetray.gateway.api.groups import Fields, Groups
+from jetray.gateway.api.backup import handler
+from jetray.gateway.api.call_table import JETRAY, JETSTREAM, Endpoint
+from jetray.gateway.api.calls import direct_gets
+from jetray.gateway.api.context import ApiContext, ClientCall, Query
+from jetray.gateway.api.leader_client import Fields, LeaderClient
 from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
-from jetray.gateway.desk import Call, Desk, Query
 from jetray.gateway.monitor import system
-from jetray.gateway.monitor.readings import Readings
-from jetray.meta.catalog import Catalog
-from jetray.protocol import errors
-from jetray.protocol.api_json import API_LEVEL, level_met
-from jetray.protocol.errors import ApiError, ErrorBody
-from jetray.protocol.letters import Channel, Letter
+from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.meta.catalog.catalog import Catalog
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import API_LEVEL, api_level_met
+from jetray.protocol.api.errors import ApiError, ErrorBody
+from jetray.wire.envelope import Channel, Envelope
 
 _ACTION_TOKENS = 3
 # A prefix, its endpoints, and the start of their responses' types.
@@ -33,23 +34,23 @@ class _Outcome(Struct):
 _decode_outcome = json.Decoder(_Outcome).decode
 
 
-class Dispatch:
-    def __init__(self, desk: Desk, catalog: Catalog, data: str = ".") -> None:
+class ApiDispatcher:
+    def __init__(self, context: ApiContext, catalog: Catalog, data: str = ".") -> None:
         """The caller keeps `catalog` up to date. `data` is the node's directory."""
-        self._desk = desk
-        self._groups = Groups(desk, catalog)
-        self._backups = backup.Backups(self._groups)
-        self._direct_gets = direct_gets.DirectGets(self._groups)
+        self._context = context
+        self._leaders = LeaderClient(context, catalog)
+        self._backups = handler.BackupTransfers(self._leaders)
+        self._direct_gets = direct_gets.DirectGets(self._leaders)
         self._in_flight = 0
         self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
-        self.readings = Readings(self._groups, self._counts, data)
-        self._system = system.System(self.readings)
+        self.readings = ServerStats(self._leaders, self._counts, data)
+        self._system = system.SystemRequests(self.readings)
 
-    def handle(self, call: Call) -> Coroutine[object, object, None] | None:
+    def handle(self, call: ClientCall) -> Coroutine[object, object, None] | None:
         if call.subject.startswith(direct_gets.PREFIX):
             return self._direct_gets.handle(call)
         subject = call.subject.decode(errors="replace")
-        if subject.startswith(backup.PREFIXES):
+        if subject.startswith(handler.PREFIXES):
             return self._backups.handle(call)
         if subject.startswith(system.PREFIX):
             self._system.handle(call, subject)
@@ -60,22 +61,22 @@ class Dispatch:
                 endpoint = endpoints[action]
                 query = Query(action, call.account, names, call.body)
                 return self._start(call, endpoint, query, f"{family}.{endpoint.response}_response")
-        self._desk.no_responders(call)
+        self._context.send_no_responders(call)
         return None
 
-    def deliver(self, letter: Letter) -> None:
-        if letter.channel == Channel.MACHINE:
-            self._system.deliver(letter)
+    def deliver(self, envelope: Envelope) -> None:
+        if envelope.channel == Channel.MACHINE:
+            self._system.deliver(envelope)
 
     def _start(
-        self, call: Call, endpoint: Endpoint, query: Query, kind: str
+        self, call: ClientCall, endpoint: Endpoint, query: Query, kind: str
     ) -> Coroutine[object, object, None] | None:
         try:
             if self._in_flight >= CALLS_IN_FLIGHT:
                 raise errors.TOO_MANY_REQUESTS()
-            if not level_met(call.header):
+            if not api_level_met(call.header):
                 raise errors.REQUIRED_API_LEVEL()
-            answer = endpoint.handler(self._groups, query)
+            answer = endpoint.handler(self._leaders, query)
         except ApiError as error:
             self._reply(call, endpoint, kind, {"error": error.body})
             return None
@@ -84,7 +85,7 @@ class Dispatch:
         return self._finish(call, endpoint, kind, answer)
 
     async def _finish(
-        self, call: Call, endpoint: Endpoint, kind: str, answer: Awaitable[Fields | bytes]
+        self, call: ClientCall, endpoint: Endpoint, kind: str, answer: Awaitable[Fields | bytes]
     ) -> None:
         self._in_flight += 1
         try:
@@ -94,7 +95,9 @@ class Dispatch:
         finally:
             self._in_flight -= 1
 
-    def _reply(self, call: Call, endpoint: Endpoint, kind: str, answer: Fields | bytes) -> None:
+    def _reply(
+        self, call: ClientCall, endpoint: Endpoint, kind: str, answer: Fields | bytes
+    ) -> None:
         """A leader's own JSON goes on as it is, unless it is an error."""
         counts = self._counts.setdefault(call.account, {"total": 0, "errors": 0})
         if isinstance(answer, bytes) and _decode_outcome(answer).error:
@@ -109,13 +112,13 @@ class Dispatch:
                 answer["api"] = {"level": API_LEVEL, **counts}
             body = json.encode({"type": kind, **answer})
         counts["total"] += 1
-        self._desk.publish(call.account, call.reply, body)
+        self._context.publish(call.account, call.reply, body)
         if endpoint is not JETSTREAM["STREAM.MSG.GET"]:
             self._audit(call, body)
 
-    def _audit(self, call: Call, response: bytes) -> None:
-        desk = self._desk
-        server = desk.post.name_of(desk.address.node)
+    def _audit(self, call: ClientCall, response: bytes) -> None:
+        context = self._context
+        server = context.transport.node_name(context.address.node)
         texts = {"subject": call.subject, "request": call.body, "response": response}
         fields = {
             "server": server,
@@ -125,7 +128,7 @@ class Dispatch:
                 for key, text in texts.items()
             },
         }
-        advise(desk, call.account, "API", "api_audit", fields)
+        advise(context, call.account, "API", "api_audit", fields)
 
 
 def _find(endpoints: Mapping[str, Endpoint], subject: str) -> tuple[str, list[str]] | None:

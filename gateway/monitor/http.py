@@ -12,24 +12,24 @@ import msgspec
 from aiohttp import web
 from msgspec import json
 
-from jetray.gateway.access import is_loopback
-from jetray.gateway.api.groups import Fields
+from jetray.gateway.api.leader_client import Fields
+from jetray.gateway.auth.config import is_loopback
+from jetray.gateway.auth.tls import certificate_names
 from jetray.gateway.monitor.limits import HTTP_IDLE_S, HTTP_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.metrics import metrics
 from jetray.gateway.monitor.overview import overview
-from jetray.gateway.monitor.readings import Options, Readings
-from jetray.gateway.tls import certified_names
+from jetray.gateway.monitor.server_stats import MonitorOptions, ServerStats
 from jetray.protocol import handshake
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_Reading = Callable[[Readings, Options], Awaitable[Fields]]
+_Endpoint = Callable[[ServerStats, MonitorOptions], Awaitable[Fields]]
 
-_READINGS: dict[str, _Reading] = {
-    "/healthz": Readings.healthz,
-    "/varz": Readings.varz,
-    "/connz": Readings.connz,
-    "/jsz": Readings.jsz,
-    "/overview": lambda readings, _: overview(readings),
+_ENDPOINTS: dict[str, _Endpoint] = {
+    "/healthz": ServerStats.healthz,
+    "/varz": ServerStats.varz,
+    "/connz": ServerStats.connz,
+    "/jsz": ServerStats.jsz,
+    "/overview": lambda stats, _: overview(stats),
 }
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -43,19 +43,19 @@ _HEADERS = {
 }
 
 
-class Monitor:
-    def __init__(self, readings: Readings) -> None:
-        self._readings = readings
+class HttpMonitor:
+    def __init__(self, stats: ServerStats) -> None:
+        self._stats = stats
         self._on_loopback = True
         self._in_flight = 0
         self._reloaded = asyncio.Event()
-        self._following: asyncio.Task[None] | None = None
-        app = web.Application(middlewares=[self._guard])
-        for path, reading in _READINGS.items():
-            app.router.add_get(path, partial(self._reading, reading))
+        self._reload_task: asyncio.Task[None] | None = None
+        app = web.Application(middlewares=[self._middleware])
+        for path, reading in _ENDPOINTS.items():
+            app.router.add_get(path, partial(self._handle_endpoint, reading))
         for path, (name, kind) in _FILES.items():
-            app.router.add_get(path, partial(_file, name, kind))
-        app.router.add_get("/metrics", self._metrics)
+            app.router.add_get(path, partial(_handle_file, name, kind))
+        app.router.add_get("/metrics", self._handle_metrics)
         self._runner = web.AppRunner(
             app, access_log=None, keepalive_timeout=HTTP_IDLE_S, shutdown_timeout=0
         )
@@ -65,20 +65,22 @@ class Monitor:
         host, port = sock.getsockname()[:2]
         self._on_loopback = is_loopback(host)
         await self._runner.setup()
-        self._readings.clients.listeners.append(self._reloaded.set)
-        self._following = asyncio.create_task(self._follow_reloads(sock, await self._listen(sock)))
-        host = self._readings.clients.info.host
-        scheme = "https" if self._readings.clients.tls else "http"
+        self._stats.clients.listeners.append(self._reloaded.set)
+        self._reload_task = asyncio.create_task(
+            self._follow_reloads(sock, await self._listen(sock))
+        )
+        host = self._stats.clients.info.host
+        scheme = "https" if self._stats.clients.tls else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def close(self) -> None:
-        if self._following is not None:
-            self._following.cancel()
-            await asyncio.wait([self._following])
+        if self._reload_task is not None:
+            self._reload_task.cancel()
+            await asyncio.wait([self._reload_task])
         await self._runner.cleanup()
 
     async def _listen(self, sock: socket.socket) -> web.SockSite:
-        site = web.SockSite(self._runner, sock.dup(), ssl_context=self._readings.clients.tls)
+        site = web.SockSite(self._runner, sock.dup(), ssl_context=self._stats.clients.tls)
         await site.start()
         return site
 
@@ -94,64 +96,64 @@ class Monitor:
                 site = await self._listen(sock)
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         if request.path == "/healthz":
             return await handler(request)
         if self._in_flight >= HTTP_REQUESTS_IN_FLIGHT:
             raise web.HTTPTooManyRequests()
         self._in_flight += 1
         try:
-            await self._admit(request)
+            await self._authorize(request)
             response = await handler(request)
         finally:
             self._in_flight -= 1
         response.headers.update(_HEADERS)
         return response
 
-    async def _admit(self, request: web.Request) -> None:
-        logins = self._readings.clients.logins
-        certified = certified_names(request.get_extra_info("peercert"))
+    async def _authorize(self, request: web.Request) -> None:
+        logins = self._stats.clients.authenticator
+        certified = certificate_names(request.get_extra_info("peercert"))
         presented = _credentials(request.headers.get("Authorization", ""))
         identity, proved = logins.identify(presented, "", certified)
         if not isinstance(proved, bool):
             proved = await asyncio.shield(proved)
-        if identity is None or not proved or not logins.may_operate(identity):
+        if identity is None or not proved or not logins.is_operator(identity):
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="jetray"'})
         # Another site could point its own name at 127.0.0.1, and read this from a browser.
         host = request.host.rpartition(":")[0].strip("[]") or request.host
         if self._on_loopback and not is_loopback(host):
             raise web.HTTPForbidden(text="on loopback, the host must be localhost or an address")
 
-    async def _reading(self, reading: _Reading, request: web.Request) -> web.Response:
+    async def _handle_endpoint(self, reading: _Endpoint, request: web.Request) -> web.Response:
         try:
-            options = msgspec.convert(dict(request.query), Options, strict=False)
+            options = msgspec.convert(dict(request.query), MonitorOptions, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
-        fields = await reading(self._readings, options)
+        fields = await reading(self._stats, options)
         status = fields.get("status_code", 200)
         return web.Response(
             body=json.encode(fields), status=status, content_type="application/json"
         )
 
-    async def _metrics(self, request: web.Request) -> web.Response:
+    async def _handle_metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=await metrics(self._readings), headers=headers)
+        return web.Response(body=await metrics(self._stats), headers=headers)
 
 
-async def _file(name: str, kind: str, request: web.Request) -> web.Response:
+async def _handle_file(name: str, kind: str, request: web.Request) -> web.Response:
     body = files(__package__).joinpath("page").joinpath(name).read_bytes()
     return web.Response(body=body, content_type=kind, charset="utf-8")
 
 
-def _credentials(authorization: str) -> handshake.Options:
+def _credentials(authorization: str) -> handshake.ConnectOptions:
     """A bearer token, a user and a password, or a token as the password of no user."""
     scheme, _, value = authorization.encode(errors="replace").partition(b" ")
     if scheme.lower() == b"bearer":
-        return handshake.Options(auth_token=value.strip().decode())
+        return handshake.ConnectOptions(auth_token=value.strip().decode())
     try:
         user, _, password = base64.b64decode(value).decode(errors="replace").partition(":")
     except binascii.Error:
-        return handshake.Options()
+        return handshake.ConnectOptions()
     if not user:
-        return handshake.Options(auth_token=password)
-    return handshake.Options(user=user, password=password)
+        return handshake.ConnectOptions(auth_token=password)
+    return handshake.ConnectOptions(user=user, password=password)

@@ -2,10 +2,10 @@
 
 CONNZ_PAGE = 1024  # connections in one answer
 CONNZ_SUBSCRIPTIONS = 10_000  # listed in one answer
-SURVEYS_IN_FLIGHT = 64  # `$SYS` requests that one gateway works on; others go unanswered
-FRESH_S = 1.0  # within this time, all who ask share one set of infos
-META_S = 0.25  # for meta's leader to describe its group
-STATUS_S = 5.0  # for the node actor to hear from every node
+SYS_REQUESTS_IN_FLIGHT = 64  # `$SYS` requests that one gateway works on; others go unanswered
+INFO_CACHE_S = 1.0  # within this time, all who ask share one set of infos
+META_TIMEOUT_S = 0.25  # for meta's leader to describe its group
+STATUS_TIMEOUT_S = 5.0  # for the node actor to hear from every node
 PAGE_STREAMS = 100
 PAGE_CONSUMERS = 200
 PAGE_KEYS = 10  # of one message group

@@ -12,11 +12,11 @@ import psutil
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
-from jetray.gateway.api.groups import Fields
+from jetray.gateway.api.leader_client import Fields
 from jetray.gateway.monitor.overview import cluster_status
-from jetray.gateway.monitor.readings import Readings
-from jetray.protocol.histogram import BOUNDS_S
-from jetray.protocol.letters import META_GROUP
+from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.wire.envelope import META_GROUP
+from jetray.wire.histogram import BOUNDS_S
 
 Labels = dict[str, str]
 
@@ -95,22 +95,28 @@ class _Families:
         return self._families[name]
 
 
-async def metrics(readings: Readings) -> bytes:
-    out, assets, desk = _Families(), readings.assets, readings.groups.desk
-    disk = shutil.disk_usage(readings.data)
+async def metrics(stats: ServerStats) -> bytes:
+    out, info_cache, context = _Families(), stats.info_cache, stats.groups.context
+    disk = shutil.disk_usage(stats.data_dir)
     out.add("disk_free_bytes", "Room on the node's disk", {}, disk.free)
     out.add("disk_size_bytes", "The size of the node's disk", {}, disk.total)
-    out.add("meta_has_leader", "1 while meta has a leader", {}, bool(desk.routes.get(META_GROUP)))
-    if status := await cluster_status(readings):
-        _add_status(out, status, desk.address.node)
-    for route, info in await assets.infos(filter(assets.leads, assets.routes("stream"))):
-        out.add_all(_STREAM, _labels(route.account, route.stream, ""), info)
-    consumers = await assets.infos(filter(assets.leads, assets.routes("consumer")))
-    groups = await assets.of_groups(consumers, "GROUP.INFO")
-    for route, info in consumers:
-        labels = _labels(route.account, route.stream, route.consumer)
+    out.add(
+        "meta_has_leader", "1 while meta has a leader", {}, bool(context.routes.get(META_GROUP))
+    )
+    if status := await cluster_status(stats):
+        _add_status(out, status, context.address.node)
+    for claim, info in await info_cache.infos(
+        filter(info_cache.is_led_here, info_cache.claims("stream"))
+    ):
+        out.add_all(_STREAM, _labels(claim.account, claim.stream, ""), info)
+    consumers = await info_cache.infos(
+        filter(info_cache.is_led_here, info_cache.claims("consumer"))
+    )
+    groups = await info_cache.query_message_groups(consumers, "GROUP.INFO")
+    for claim, info in consumers:
+        labels = _labels(claim.account, claim.stream, claim.consumer)
         out.add_all(_CONSUMER, labels, info)
-        if group := groups.get(route.group):
+        if group := groups.get(claim.raft_group):
             out.add_all(_GROUP, labels, group)
             out.add("group_members", "Members that ask or work", labels, len(group["members"]))
     return generate_latest(out)

@@ -4,46 +4,52 @@ import time
 
 from msgspec import json
 
-from jetray.gateway.api.groups import Fields, fields_of
-from jetray.gateway.desk import Query
+from jetray.gateway.api.context import Query
+from jetray.gateway.api.leader_client import Fields, response_fields
 from jetray.gateway.monitor.limits import (
-    META_S,
+    META_TIMEOUT_S,
     PAGE_CONSUMERS,
     PAGE_KEYS,
     PAGE_MEMBERS,
     PAGE_STREAMS,
-    STATUS_S,
+    STATUS_TIMEOUT_S,
 )
-from jetray.gateway.monitor.readings import Readings
-from jetray.protocol.letters import META_GROUP, NODE_BOX, Address
-from jetray.protocol.traffic import Route
+from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
+from jetray.wire.gateway import LeaderClaim
 
 
-async def cluster_status(readings: Readings) -> Fields | None:
+async def cluster_status(stats: ServerStats) -> Fields | None:
     """What `jetray status --json` prints, from this node's node actor."""
-    desk, query = readings.groups.desk, Query("STATUS", "", [])
-    body = await desk.ask_once(Address(desk.address.node, NODE_BOX), query, STATUS_S)
+    context, query = stats.groups.context, Query("STATUS", "", [])
+    body = await context.try_request(
+        Address(context.address.node, NODE_MAILBOX), query, STATUS_TIMEOUT_S
+    )
     return json.decode(body, type=Fields) if body else None
 
 
-async def overview(readings: Readings) -> Fields:
+async def overview(stats: ServerStats) -> Fields:
     """Lists are cut short, and what is in trouble comes first."""
-    status = await cluster_status(readings) or {"nodes": [], "meta": None, "streams": []}
-    view = await readings.groups.desk.ask_once(META_GROUP, Query("CLUSTER.INFO", "", []), META_S)
-    assets = readings.assets
-    streams = sorted(status["streams"], key=_is_well)[:PAGE_STREAMS]
+    status = await cluster_status(stats) or {"nodes": [], "meta": None, "streams": []}
+    view = await stats.groups.context.try_request(
+        META_GROUP, Query("CLUSTER.INFO", "", []), META_TIMEOUT_S
+    )
+    info_cache = stats.info_cache
+    streams = sorted(status["streams"], key=_is_healthy)[:PAGE_STREAMS]
     shown = {stream["id"] for stream in streams}
-    routes = [route for route in assets.routes("stream") if route.group in shown]
-    states = {route.group: info["state"] for route, info in await assets.infos(routes)}
-    consumers = assets.routes("consumer")
-    infos = await assets.infos(consumers[:PAGE_CONSUMERS])
-    groups = await assets.of_groups(infos, "GROUP.INFO")
-    keys = await assets.of_groups(infos, "GROUP.KEYS", json.encode({"limit": PAGE_KEYS}))
+    claims = [claim for claim in info_cache.claims("stream") if claim.raft_group in shown]
+    states = {claim.raft_group: info["state"] for claim, info in await info_cache.infos(claims)}
+    consumers = info_cache.claims("consumer")
+    infos = await info_cache.infos(consumers[:PAGE_CONSUMERS])
+    groups = await info_cache.query_message_groups(infos, "GROUP.INFO")
+    keys = await info_cache.query_message_groups(
+        infos, "GROUP.KEYS", json.encode({"limit": PAGE_KEYS})
+    )
     return {
         "time_ms": time.time_ns() // 10**6,
         "meta_leader": status["meta"] and status["meta"]["leader"],
         "nodes": [_node(node) for node in status["nodes"]],
-        "moves": fields_of(view)["moves"] if view else [],
+        "moves": response_fields(view)["moves"] if view else [],
         "stream_count": len(status["streams"]),
         "streams": [
             stream | {"consumers": len(stream["consumers"]), "state": states.get(stream["id"])}
@@ -51,29 +57,29 @@ async def overview(readings: Readings) -> Fields:
         ],
         "consumer_count": len(consumers),
         "consumers": [
-            {"account": route.account, "leader": info["cluster"]["leader"]} | info
-            for route, info in infos
+            {"account": claim.account, "leader": info["cluster"]["leader"]} | info
+            for claim, info in infos
         ],
         "groups": [
-            _group(route, groups[route.group], keys.get(route.group, {}).get("keys", []))
-            for route, _ in infos
-            if route.group in groups
+            _group(claim, groups[claim.raft_group], keys.get(claim.raft_group, {}).get("keys", []))
+            for claim, _ in infos
+            if claim.raft_group in groups
         ],
     }
 
 
-def _group(route: Route, info: Fields, keys: list[Fields]) -> Fields:
+def _group(claim: LeaderClaim, info: Fields, keys: list[Fields]) -> Fields:
     return info | {
-        "account": route.account,
-        "stream_name": route.stream,
-        "name": route.consumer,
+        "account": claim.account,
+        "stream_name": claim.stream,
+        "name": claim.consumer,
         "member_count": len(info["members"]),
         "members": info["members"][:PAGE_MEMBERS],
         "stuck": [key for key in keys if key["state"] not in ("ready", "leased")],
     }
 
 
-def _is_well(group: Fields) -> bool:
+def _is_healthy(group: Fields) -> bool:
     peers = group["replicas"]
     return bool(group["leader"]) and all(peer["running"] and not peer["problem"] for peer in peers)
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from jetray import config as config_file
-from jetray import unused_settings
-from jetray.actors import identity, logins_record
-from jetray.actors.console import ACCESS_FILE, Access, Console, read_access
-from jetray.actors.control import ReloadAnswer
-from jetray.cli.tables import counted, plain
-from jetray.cli.target import data_option, data_places
+from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
+from jetray.actors.control import ReloadResult
+from jetray.actors.data_dir import auth_record, identity
+from jetray.cli.tables import counted
+from jetray.cli.target import data_directories, data_option
+from jetray.config import config_file, unused_settings
+from jetray.config.schema import Config
+from jetray.terminal import plain
 
 
 @click.group()
@@ -33,7 +34,7 @@ def check(file: Path) -> None:
 @click.argument("file", type=click.Path(path_type=Path), required=False)
 def show(file: Path | None) -> None:
     """Print every key with its value: from FILE, or else the default. Secrets are hidden."""
-    click.echo(config_file.dump(config_file.load(file) if file else config_file.Config()), nl=False)
+    click.echo(config_file.dump(config_file.load(file) if file else Config()), nl=False)
 
 
 @config.command()
@@ -45,25 +46,25 @@ def reload(file: Path, data: Path | None) -> None:
     Clients that may no longer connect are closed. Other keys that have changed are named.
     """
     settings = config_file.load(file)
-    places = data_places(data)
+    places = data_directories(data)
     running = ((place, access) for place in places if (access := read_access(place)))
     place, access = next(running, (places[0], None))
     if access is None:
         raise click.ClickException(f"no cluster is running on {place}")
-    if not (access.run or settings.token):  # hosts are never without one
+    if not (access.run_dir or settings.token):  # hosts are never without one
         settings = replace(settings, token=access.token)
     known = asyncio.run(_try_reload(access, settings))
-    revision, problems = logins_record.next_revision(logins_record.read(place).revision, *known), []
+    revision, problems = auth_record.next_revision(auth_record.read(place).revision, *known), []
     try:  # first, so that no node has logins that a restart or this directory's token would lack
-        logins_record.note_reload(place, settings.admission, revision, file)
-        identity.write_file(place / ACCESS_FILE, replace(access, token=settings.token))
+        auth_record.record_reload(place, settings.auth, revision, file)
+        identity.write_json(place / ACCESS_FILE, replace(access, token=settings.token))
     except OSError as error:  # a full disk must not keep a revoked user in
         problems.append(f"the reload is not saved, so a restart may undo it: {error}")
     answers = asyncio.run(_reload(access, settings, revision))
     taken = [answer for answer in answers if answer and not answer.refusal]
     click.echo(f"Reloaded {len(taken)} of {counted(len(answers), 'node')}")
     if unapplied := sorted({key for answer in taken for key in answer.unapplied}):
-        how = "`jetray up` again" if access.run else "`ray up`, and then `jetray restart`"
+        how = "`jetray up` again" if access.run_dir else "`ray up`, and then `jetray restart`"
         click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
     for line in unused_settings.anywhere(settings):
         click.echo(plain(line))
@@ -77,27 +78,27 @@ def reload(file: Path, data: Path | None) -> None:
         raise click.ClickException("; ".join(problems))
 
 
-async def _try_reload(access: Access, settings: config_file.Config) -> list[int]:
+async def _try_reload(access: ClusterAccess, settings: Config) -> list[int]:
     """Fail unless every node that answers would take the logins. Returns those nodes' revisions.
 
     A node that is down does not keep a user from being revoked on the rest.
     """
-    with Console(access.credentials) as console:
-        asked = (console.reload(node, settings, 0, trial=True) for node in access.nodes)
+    with AdminClient(access.credentials) as admin:
+        asked = (admin.reload(node, settings, 0, dry_run=True) for node in access.nodes)
         answers = await asyncio.gather(*asked)
         for url, answer in zip(access.urls, answers, strict=True):
             if answer and answer.refusal:
                 why = f"{url} refuses: {answer.refusal}"
                 raise click.ClickException(f"nothing was changed, since {why}")
         if not any(answers):
-            await console.require_same_version(access)
+            await admin.require_same_version(access)
             raise click.ClickException("nothing was changed, since no node answers")
         return [answer.revision for answer in answers if answer]
 
 
 async def _reload(
-    access: Access, settings: config_file.Config, revision: int
-) -> list[ReloadAnswer | None]:
-    with Console(access.credentials) as console:
-        asked = (console.reload(node, settings, revision, trial=False) for node in access.nodes)
+    access: ClusterAccess, settings: Config, revision: int
+) -> list[ReloadResult | None]:
+    with AdminClient(access.credentials) as admin:
+        asked = (admin.reload(node, settings, revision, dry_run=False) for node in access.nodes)
         return await asyncio.gather(*asked)

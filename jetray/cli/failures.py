@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from jetray.actors.identity import DataError
-from jetray.config import ConfigError
+from jetray.actors.data_dir.identity import DataDirError
+from jetray.config.config_file import ConfigError
 from jetray.terminal import escape_standard_streams
 
 
-class Commands(click.Group):
+class RootCommand(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Run a command, with the control codes in all that it prints escaped."""
         escape_standard_streams()
@@ -22,7 +22,7 @@ class Commands(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise
-        except (ConfigError, DataError) as error:
+        except (ConfigError, DataDirError) as error:
             raise click.ClickException(str(error)) from None
         except OSError as error:
             named = error.filename and error.strerror

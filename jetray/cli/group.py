@@ -8,19 +8,20 @@ from typing import Any
 
 import click
 
-from jetray.cli.tables import counted, plain, print_table
-from jetray.cli.target import Duration, Session, Target, with_target
-from jetray.protocol import group_api
-from jetray.protocol.api_json import is_valid_name
-from jetray.protocol.consumer_api import DEAD_LETTER
-from jetray.protocol.group_api import (
+from jetray.cli.tables import counted, print_table
+from jetray.cli.target import ApiSession, Duration, Target, with_target
+from jetray.protocol.api import group_api
+from jetray.protocol.api.api_json import is_valid_name
+from jetray.protocol.api.consumer_api import DEAD_LETTER
+from jetray.protocol.api.group_api import (
     GroupInfo,
     KeyRequest,
     KeysPage,
     KeysRequest,
-    Replayed,
     ReplayRequest,
+    ReplayResponse,
 )
+from jetray.terminal import plain
 
 Command = Callable[..., Awaitable[None]]
 
@@ -36,7 +37,7 @@ def _name(context: click.Context, parameter: click.Parameter, value: str) -> str
     return value
 
 
-def _about_a_group(command: Command) -> Callable[..., None]:
+def _with_group_session(command: Command) -> Callable[..., None]:
     """Passes the command a session, and the end of the group's subjects: `STREAM.GROUP`."""
 
     @click.argument("stream", callback=_name)
@@ -54,7 +55,7 @@ def _about_a_group(command: Command) -> Callable[..., None]:
 
 
 @group.command()
-@_about_a_group
+@_with_group_session
 @click.option("--key", required=True, help="subject, header:NAME, or such as tokens:2,3.")
 @click.option("--filter", "filters", multiple=True, metavar="SUBJECT", help="Repeatable.")
 @click.option("--dead-letter", metavar="SUBJECT", help="Where failed messages are published.")
@@ -70,7 +71,7 @@ def _about_a_group(command: Command) -> Callable[..., None]:
     "--max-leases", type=int, default=1000, show_default=True, help="Messages out at once."
 )
 async def create(
-    session: Session,
+    session: ApiSession,
     names: str,
     key: str,
     filters: tuple[str, ...],
@@ -99,8 +100,8 @@ async def create(
 
 
 @group.command()
-@_about_a_group
-async def members(session: Session, names: str) -> None:
+@_with_group_session
+async def members(session: ApiSession, names: str) -> None:
     """List the members that hold leases or are asking for work."""
     info = await session.request(f"$JETRAY.GROUP.INFO.{names}", GroupInfo)
     click.echo(
@@ -109,16 +110,18 @@ async def members(session: Session, names: str) -> None:
     )
     if info.keyless_messages:
         click.echo(f"Messages with no key, which run in no order: {info.keyless_messages:,}.")
-    rows = [(each.name, f"{each.leases:,}", f"{each.asking:,}") for each in info.members]
+    rows = [
+        (each.name, f"{each.leases:,}", f"{each.requested_messages:,}") for each in info.members
+    ]
     print_table(["Member", "Leases", "Asking for"], rows)
 
 
 @group.command()
-@_about_a_group
+@_with_group_session
 @click.option("--key", default="", help="Only this key, written as the list shows it.")
 @click.option("--limit", type=click.IntRange(1, group_api.KEYS_PAGE), default=50, show_default=True)
 @click.option("--offset", type=click.IntRange(min=0), default=0, help="Keys to leave out first.")
-async def keys(session: Session, names: str, key: str, limit: int, offset: int) -> None:
+async def keys(session: ApiSession, names: str, key: str, limit: int, offset: int) -> None:
     """List keys, parked ones first, and why they wait."""
     request = KeysRequest(key, offset, limit)
     page = await session.request(f"$JETRAY.GROUP.KEYS.{names}", KeysPage, request)
@@ -131,7 +134,7 @@ async def keys(session: Session, names: str, key: str, limit: int, offset: int) 
             str(each.sequence),
             str(each.deliveries),
             each.holder,
-            each.why,
+            each.reason,
         )
         for each in page.keys
     ]
@@ -154,10 +157,10 @@ def _parked(key: str, sequence: int) -> KeyRequest:
 
 
 @group.command()
-@_about_a_group
+@_with_group_session
 @click.argument("key", default="")
 @_only_at
-async def release(session: Session, names: str, key: str, sequence: int) -> None:
+async def release(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Try a parked key's failed message again."""
     request = _parked(key, sequence)
     done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], request)
@@ -165,10 +168,10 @@ async def release(session: Session, names: str, key: str, sequence: int) -> None
 
 
 @group.command()
-@_about_a_group
+@_with_group_session
 @click.argument("key", default="")
 @_only_at
-async def skip(session: Session, names: str, key: str, sequence: int) -> None:
+async def skip(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Give up on a parked key's failed message, and go on with the next."""
     request = _parked(key, sequence)
     done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], request)
@@ -176,20 +179,20 @@ async def skip(session: Session, names: str, key: str, sequence: int) -> None:
 
 
 @group.command()
-@_about_a_group
+@_with_group_session
 @click.option("--key", default="", help="Only this key's.")
 @click.option(
     "--republish",
     is_flag=True,
     help="Store them in the stream as new messages, which every consumer gets.",
 )
-async def replay(session: Session, names: str, key: str, republish: bool) -> None:
+async def replay(session: ApiSession, names: str, key: str, republish: bool) -> None:
     """Deliver a consumer's dead letters to it again. Each is deleted once it is acked."""
-    done, count, skipped = Replayed(0, 1, 0), 0, 0
+    done, count, skipped = ReplayResponse(0, 1, 0), 0, 0
     try:
         while done.next_seq:
             request = ReplayRequest(key, done.next_seq, done.upto_seq, republish)
-            done = await session.request(f"$JETRAY.GROUP.REPLAY.{names}", Replayed, request)
+            done = await session.request(f"$JETRAY.GROUP.REPLAY.{names}", ReplayResponse, request)
             count, skipped = count + done.replayed, skipped + done.skipped
     except click.ClickException as error:
         advice = "Some may have been replayed already. Running this again is safe."

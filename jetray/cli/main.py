@@ -2,22 +2,10 @@
 
 import click
 
-from jetray.cli import (
-    backup,
-    configuration,
-    down,
-    env,
-    group,
-    host,
-    nodes,
-    rebalance,
-    recover,
-    restart,
-    status,
-    up,
-    worker,
-)
-from jetray.cli.failures import Commands
+from jetray.cli import backup, configuration, group, worker
+from jetray.cli.cluster import env, nodes, rebalance, recover, restart, status
+from jetray.cli.deploy import down, host, up
+from jetray.cli.failures import RootCommand
 
 COMMANDS = [
     backup.backup,
@@ -38,7 +26,7 @@ COMMANDS = [
 
 
 @click.group(
-    cls=Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=RootCommand, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="jetray")
 def main() -> None:

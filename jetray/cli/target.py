@@ -13,11 +13,11 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from jetray.actors.console import Access, read_access
-from jetray.actors.layout import HOST_DATA, LOCAL_DATA
-from jetray.config import parse_duration
+from jetray.actors.admin_client import ClusterAccess, read_access
+from jetray.actors.data_dir.bootstrap import HOST_DATA, LOCAL_DATA
+from jetray.config.config_file import parse_duration
 from jetray.login import DEFAULT_URL, CannotConnect, Login
-from jetray.protocol.errors import ErrorBody
+from jetray.protocol.api.errors import ErrorBody
 
 T = TypeVar("T")
 
@@ -36,11 +36,11 @@ class _Outcome(Struct):
     error: ErrorBody | None = None
 
 
-class Refused(click.ClickException):
+class RequestFailed(click.ClickException):
     """The cluster answered with an error, or not at all."""
 
 
-class Session:
+class ApiSession:
     def __init__(self, client: Client, timeout_s: float) -> None:
         self.client = client
         self._timeout_s = timeout_s
@@ -51,13 +51,13 @@ class Session:
         try:
             reply = await self.client.request(subject, data, self._timeout_s)
         except nats.errors.NoRespondersError:
-            raise Refused(f"nothing answers {subject}: is that server jetray?") from None
+            raise RequestFailed(f"nothing answers {subject}: is that server jetray?") from None
         except TimeoutError:
-            raise Refused(f"no answer to {subject} in {self._timeout_s:g} s") from None
+            raise RequestFailed(f"no answer to {subject} in {self._timeout_s:g} s") from None
         except nats.errors.Error as error:
-            raise Refused(f"{subject}: {error}") from None
+            raise RequestFailed(f"{subject}: {error}") from None
         if problem := json.decode(reply.data, type=_Outcome).error:
-            raise Refused(problem.description)
+            raise RequestFailed(problem.description)
         return json.decode(reply.data, type=kind)
 
 
@@ -65,21 +65,21 @@ class Target(Struct, frozen=True):
     urls: list[str]
     token: str | None
     timeout_s: float
-    access: Access | None = None  # if it was found through its data directory
+    access: ClusterAccess | None = None  # if it was found through its data directory
     login: Login = Login()  # but for the token
 
     def __repr__(self) -> str:
         return "Target(...)"  # its token and its URLs hold secrets
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
+    async def connect(self) -> AsyncIterator[ApiSession]:
         client = Client()
         try:
             await replace(self.login, token=self.token).connect(client, self.urls, "jetray")
         except CannotConnect as error:
-            raise Refused(str(error)) from None
+            raise RequestFailed(str(error)) from None
         try:
-            yield Session(client, self.timeout_s)
+            yield ApiSession(client, self.timeout_s)
         finally:
             await client.close()
 
@@ -92,7 +92,7 @@ data_option = click.option(
 )
 
 
-def data_places(data: Path | None) -> list[Path]:
+def data_directories(data: Path | None) -> list[Path]:
     """Where to look for a running cluster's directory, in order."""
     return [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
 
@@ -128,7 +128,7 @@ def _find(server: str | None, token: str | None, data: Path | None, timeout_s: f
         if access is None:
             raise click.ClickException(f"no cluster is running on {data}")
     elif not (server := server or os.environ.get("NATS_URL")):
-        access = next(filter(None, map(read_access, data_places(None))), None)
+        access = next(filter(None, map(read_access, data_directories(None))), None)
     if access is not None:
         return Target(access.urls, token or access.token or None, timeout_s, access)
     urls = [url.strip() for url in (server or DEFAULT_URL).split(",")]

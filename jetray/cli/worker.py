@@ -15,9 +15,9 @@ from unittest import mock
 import click
 from msgspec.structs import replace
 
-from jetray.actors import ray_settings
 from jetray.actors.hosts import ray_tls
-from jetray.actors.private_ray import private_ray
+from jetray.actors.ray import ray_settings
+from jetray.actors.ray.local_ray import start_local_ray
 from jetray.cli.target import Duration, Target, with_target
 from jetray.terminal import log_to_stderr
 from jetray.workers import Pool, Settings, WorkerError
@@ -102,7 +102,7 @@ def run(
 def _start_ray(address: str | None, send_directory: bool, stack: ExitStack) -> None:
     if address is None:
         directory = stack.enter_context(TemporaryDirectory(prefix="jetray-", dir="/tmp"))
-        stack.enter_context(private_ray(Path(directory), worker_logs=True))
+        stack.enter_context(start_local_ray(Path(directory), worker_logs=True))
     elif address == "auto":
         os.environ.update(ray_tls.for_driver())
     import ray

@@ -7,262 +7,285 @@ from typing import Any
 from pyroaring import BitMap64
 
 from jetray.consumer import limits, statuses
-from jetray.consumer.backlog import Backlog
-from jetray.consumer.errands import Errands
-from jetray.consumer.groups.grants import Grants
-from jetray.consumer.groups.lines import Lines
-from jetray.consumer.groups.requests import GroupRequests
-from jetray.consumer.groups.verdicts import Verdicts
-from jetray.consumer.info import consumer_info
-from jetray.consumer.lifetime import Lifetime
+from jetray.consumer.acks.forwarder import AckForwarder
+from jetray.consumer.acks.handler import AckHandler
+from jetray.consumer.activity import Activity
+from jetray.consumer.api.group_requests import GroupRequests
+from jetray.consumer.api.info import consumer_info
+from jetray.consumer.api.replay_requests import queue_replays
+from jetray.consumer.api.requests import ConsumerRequests
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.dispatcher import Dispatcher
+from jetray.consumer.delivery.pull import PullSink
+from jetray.consumer.delivery.push import PushSink
+from jetray.consumer.feed.backlog import SequenceBacklog
+from jetray.consumer.feed.read_barrier import ReadBarrier
+from jetray.consumer.feed.session import StreamSession
+from jetray.consumer.feed.stream_rpc import StreamRpc
+from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.consumer.groups.dispatcher import GroupDispatcher
+from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.limits import Limits
-from jetray.consumer.outcomes import Outcomes
-from jetray.consumer.pulls import PullOutlet
-from jetray.consumer.push import PushOutlet
-from jetray.consumer.releases import Releases
-from jetray.consumer.replay_requests import queue_replays
-from jetray.consumer.requests import Requests
-from jetray.consumer.source import Source
-from jetray.consumer.steps import Start
-from jetray.consumer.supply import Supply
-from jetray.consumer.syncs import Syncs
-from jetray.consumer.tenure import Tenure
-from jetray.protocol.consumer_api import ConsumerConfig
-from jetray.protocol.dead_letters import QUEUE
-from jetray.protocol.letters import Address
-from jetray.protocol.traffic import (
+from jetray.consumer.state.commands import Start
+from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.protocol.api.dead_letters import QUEUE
+from jetray.wire.consumer_feed import (
+    ConsumerDefinition,
+    DeadLettersDone,
+    FetchResult,
+    GetReadIndex,
+    LeaderReply,
+    LogPosition,
+    PollResult,
+    SessionEnded,
+    SessionOpened,
+)
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import (
     Acks,
-    Departed,
+    ApiRequest,
+    CancelPulls,
     InboxesInUse,
-    Interest,
+    LeaderClaim,
     ListInboxes,
     Pulls,
-    Request,
-    Route,
+    PushInterestUpdate,
     ToMachine,
     Undelivered,
 )
-from jetray.stream.feed_letters import (
-    Changed,
-    DeadLettersDone,
-    Done,
-    Fetched,
-    News,
-    Opened,
-    Position,
-    Sync,
-    Terms,
-)
 
 
-class Leader:
+class ConsumerLeader:
     def __init__(
-        self, tenure: Tenure, beside: Address, given: Limits, give_way: Callable[[], None]
+        self,
+        context: LeaderContext,
+        local_stream: Address,
+        settings: Limits,
+        give_way: Callable[[], None],
     ) -> None:
-        self.tenure = tenure
-        self.give_way = give_way
-        self._port = port = tenure.port
-        self._beside = beside
-        self._errands = Errands(port, beside)
-        self._source = Source(tenure, beside, self, given)
-        self._syncs = Syncs(port, self._errands, self._source, given.sync_s)
-        self._outcomes = Outcomes(tenure, self._take_other)
-        self._supply: Supply | Grants = Supply(tenure, self._source, self._outcomes)
-        self._releases = Releases(tenure, self._errands)
-        self._lifetime = Lifetime(tenure, self._errands)
-        self._requests = Requests(tenure, self._syncs, self, 2 * given.sync_s)
+        self.context = context
+        self.on_session_timeout = give_way
+        self._replica = replica = context.replica
+        self._local_stream = local_stream
+        self._rpc = StreamRpc(replica, local_stream)
+        self._session = StreamSession(context, local_stream, self, settings)
+        self._barrier = ReadBarrier(
+            replica, self._rpc, self._session, settings.read_index_timeout_s
+        )
+        self._ack_handler = AckHandler(context, self._on_flow_reply)
+        self._dispatcher: Dispatcher | GroupDispatcher = Dispatcher(
+            context, self._session, self._ack_handler
+        )
+        self._ack_forwarder = AckForwarder(context, self._rpc)
+        self._activity = Activity(context, self._rpc)
+        self._requests = ConsumerRequests(
+            context, self._barrier, self, 2 * settings.read_index_timeout_s
+        )
         self._requests.actions[QUEUE] = self._queue_replays
-        self._outlet: PullOutlet | PushOutlet = PullOutlet(tenure, self._supply, self._syncs)
-        self._acks: dict[Address, Acks] = {}  # of this loop turn, which are taken together
-        self._doubting = False
-        self._source.begin()
+        self._sink: PullSink | PushSink = PullSink(context, self._dispatcher, self._barrier)
+        self._queued_acks: dict[Address, Acks] = {}  # of this loop turn, which are taken together
+        self._verifying_exists = False
+        self._session.restart()
 
     def serve(self, gateway: Address, message: ToMachine) -> None:
-        outlet = self._outlet
+        sink = self._sink
         if isinstance(message, Acks):
-            self._lifetime.used()
-            earlier = self._acks.setdefault(gateway, message)
+            self._activity.mark_active()
+            earlier = self._queued_acks.setdefault(gateway, message)
             if earlier is not message:
                 earlier.subjects += message.subjects
                 earlier.replies += message.replies
                 earlier.payloads += message.payloads
-        elif isinstance(message, Request):
-            self._requests.take(gateway, message)
+        elif isinstance(message, ApiRequest):
+            self._requests.handle(gateway, message)
         elif isinstance(message, Undelivered):
-            if isinstance(outlet, PullOutlet):
-                outlet.depart(gateway, message.inboxes)
-            self._outcomes.take_back(message.replies)
+            if isinstance(sink, PullSink):
+                sink.cancel_pulls(gateway, message.inboxes)
+            self._ack_handler.on_undelivered(message.replies)
         elif isinstance(message, ListInboxes):
-            inboxes = outlet.inboxes(gateway) if isinstance(outlet, PullOutlet) else []
-            self._port.answer(gateway, InboxesInUse(message.number, inboxes))
-        elif isinstance(outlet, PushOutlet):
-            if isinstance(message, Interest):
-                outlet.interest(gateway, message)
+            inboxes = sink.inboxes(gateway) if isinstance(sink, PullSink) else []
+            self._replica.send_to_gateway(gateway, InboxesInUse(message.number, inboxes))
+        elif isinstance(sink, PushSink):
+            if isinstance(message, PushInterestUpdate):
+                sink.on_interest(gateway, message)
             for reply in message.replies if isinstance(message, Pulls) else ():
-                self.tenure.outbox.status(gateway, reply, statuses.PUSH_BASED)
+                self.context.outbox.add_status(gateway, reply, statuses.PUSH_BASED)
         elif isinstance(message, Pulls):
-            self._lifetime.used()
-            outlet.take(gateway, message)
-        elif isinstance(message, Departed):
-            outlet.depart(gateway, message.inboxes)
+            self._activity.mark_active()
+            sink.on_pulls(gateway, message)
+        elif isinstance(message, CancelPulls):
+            sink.cancel_pulls(gateway, message.inboxes)
 
     def receive(
-        self, sender: Address, letter: Opened | News | Fetched | Changed | Done | DeadLettersDone
+        self,
+        sender: Address,
+        envelope: SessionOpened
+        | PollResult
+        | FetchResult
+        | SessionEnded
+        | LeaderReply
+        | DeadLettersDone,
     ) -> None:
-        if isinstance(letter, Done):
-            self._errands.finish(sender, letter)
-        elif isinstance(letter, DeadLettersDone):
-            self._outcomes.replay_source.receive(letter)
-        elif isinstance(letter, Changed):
-            self._source.begin()
+        if isinstance(envelope, LeaderReply):
+            self._rpc.on_reply(sender, envelope)
+        elif isinstance(envelope, DeadLettersDone):
+            self._ack_handler.replay_reader.on_reply(envelope)
+        elif isinstance(envelope, SessionEnded):
+            self._session.restart()
         else:
-            self._source.receive(letter)
+            self._session.on_reply(envelope)
 
     def link_changed(self, address: Address, up: bool) -> None:
-        if address == self._beside:
-            self._source.begin()
+        if address == self._local_stream:
+            self._session.restart()
         else:
-            self._outlet.link_changed(address, up)
+            self._sink.on_link_changed(address, up)
 
     def flush(self) -> None:
-        tenure, source, outcomes = self.tenure, self._source, self._outcomes
-        if self._acks:
-            self._take_acks()
-        self._syncs.flush()
-        if tenure.settled:
-            self._lifetime.tick()
-            self._outlet.tick()
-            source.drop_expired()
-            outcomes.expire()
-            outcomes.dead_letters.flush()
-            unsent, replay_source = outcomes.dead_letters.unsent, outcomes.replay_source
-            source.fetch(unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
-            replay_source.fetch(unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
+        context, session, ack_handler = self.context, self._session, self._ack_handler
+        if self._queued_acks:
+            self._handle_queued_acks()
+        self._barrier.flush()
+        if context.configured:
+            self._activity.tick()
+            self._sink.tick()
+            session.drop_expired()
+            ack_handler.expire()
+            ack_handler.dead_letters.flush()
+            unsent, replay_reader = ack_handler.dead_letters.unsent, ack_handler.replay_reader
+            session.refill(unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
+            replay_reader.refill(unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
             self._dispatch()
-            replay_source.flush()
-            outcomes.leases.set_alarm()
-            if tenure.config.inactive_threshold:
-                self._lifetime.check_use(self._outlet.in_use, self._kept_until_s())
-        source.flush(0 if self._lifetime.held else self._outlet.demand)
-        congested = tenure.congested
-        tenure.flush()
-        if congested and not tenure.congested:
-            self._port.wake(self._port.now.mono_s)
-        self._releases.flush()
-        self._errands.flush()
+            replay_reader.flush()
+            ack_handler.timers.schedule_wake()
+            if context.config.inactive_threshold:
+                self._activity.delete_if_inactive(self._sink.in_use, self._kept_until_s())
+        session.flush(0 if self._activity.suspended else self._sink.demand)
+        congested = context.congested
+        context.flush()
+        if congested and not context.congested:
+            self._replica.schedule_tick(self._replica.now.mono_s)
+        self._ack_forwarder.flush()
+        self._rpc.flush()
 
     def resign(self) -> list[tuple[Address, bytes]]:
         """Returns the inboxes of the pulls that are cut off."""
         self._requests.resign()
-        self._source.end()
-        return self._outlet.close()
+        self._session.close()
+        return self._sink.close()
 
     # For the source.
 
-    def backlog_for(self, config: ConsumerConfig) -> Backlog | Lines:
-        if not config.group_key and isinstance(self._supply, Supply):
-            return self._supply.new_backlog()
-        if isinstance(self._outcomes, Verdicts):
-            return self._outcomes.new_lines()
-        tenure, source = self.tenure, self._source
-        self._outcomes = verdicts = Verdicts(tenure, self._take_other)
-        self._supply = Grants(tenure, source, verdicts)
-        self._outlet = PullOutlet(tenure, self._supply, self._syncs)
-        self._requests.actions |= GroupRequests(tenure, source, verdicts, self._outlet).actions
-        return verdicts.lines
+    def on_session_opened(self, config: ConsumerConfig) -> SequenceBacklog | KeyQueues:
+        if not config.group_key and isinstance(self._dispatcher, Dispatcher):
+            return self._dispatcher.new_backlog()
+        if isinstance(self._ack_handler, GroupAckHandler):
+            return self._ack_handler.new_queues()
+        context, session = self.context, self._session
+        self._ack_handler = ack_handler = GroupAckHandler(context, self._on_flow_reply)
+        self._dispatcher = GroupDispatcher(context, session, ack_handler)
+        self._sink = PullSink(context, self._dispatcher, self._barrier)
+        self._requests.actions |= GroupRequests(context, session, ack_handler, self._sink).actions
+        return ack_handler.queues
 
-    def adopt(self, terms: Terms) -> None:
-        tenure, state = self.tenure, self.tenure.state
-        old, first, new = tenure.config, not tenure.settled, not state.starts
-        old_retention = tenure.terms.retention
-        tenure.terms, tenure.config = terms, terms.config
+    def on_caught_up(self, definition: ConsumerDefinition) -> None:
+        context, state = self.context, self.context.state
+        old, first, new = context.config, not context.configured, not state.start_count
+        old_retention = context.definition.retention
+        context.definition, context.config = definition, definition.config
         if new:
-            backlog = self._source.backlog.seqs
-            looked_back = terms.config.looks_back and backlog and backlog.min() < terms.start_seq
-            start = Start((backlog.min() if looked_back else terms.start_seq) - 1)
+            backlog = self._session.backlog.seqs
+            looked_back = (
+                definition.config.starts_with_last
+                and backlog
+                and backlog.min() < definition.start_seq
+            )
+            start = Start((backlog.min() if looked_back else definition.start_seq) - 1)
             # Until an interest stream hears where such a consumer starts, it keeps every match.
-            awaited = terms.config.looks_back and terms.retention == "interest"
-            tenure.record(start, lazy=not awaited)
+            awaited = definition.config.starts_with_last and definition.retention == "interest"
+            context.propose(start, lazy=not awaited)
         if first:
-            self._open(new)
-        elif (terms.config, terms.retention) != (old, old_retention):
-            tenure.record_position()
-        self._outlet.configured()
-        self._lifetime.configured(news=new or not first)
-        self._releases.start_over()
-        self._outcomes.rebuild()
-        matching = state.replays.seqs & self._source.backlog.seqs
-        self._outcomes.cancel_replays(matching, "A new filter matches its original")
-        if not first and terms.config.deliver_subject != old.deliver_subject:
-            self._outcomes.expire_all()
+            self._start_serving(new)
+        elif (definition.config, definition.retention) != (old, old_retention):
+            context.propose_position()
+        self._sink.on_configured()
+        self._activity.on_configured(news=new or not first)
+        self._ack_forwarder.reset()
+        self._ack_handler.rebuild()
+        matching = state.replays.seqs & self._session.backlog.seqs
+        self._ack_handler.cancel_replays(matching, "A new filter matches its original")
+        if not first and definition.config.deliver_subject != old.deliver_subject:
+            self._ack_handler.expire_all()
 
-    def forget(self, gone: BitMap64) -> None:
-        self._outcomes.forget(gone)
+    def on_messages_gone(self, gone: BitMap64) -> None:
+        self._ack_handler.forget(gone)
 
-    def doubt(self) -> None:
+    def on_consumer_unknown(self) -> None:
         """If the consumer is deleted, the stream's leader will say so."""
-        if not self._doubting:
-            self._doubting = True
-            self._errands.send(Sync(), self._reassured)
+        if not self._verifying_exists:
+            self._verifying_exists = True
+            self._rpc.send(GetReadIndex(), self._on_exists)
 
     # For requests.
 
     def info(self) -> dict[str, Any]:
-        self._lifetime.shown()
-        self._outcomes.expire()
-        backlog = len(self._source.backlog.seqs)
-        return consumer_info(self.tenure, self._outlet, backlog, self._outcomes)
+        self._activity.on_info()
+        self._ack_handler.expire()
+        backlog = len(self._session.backlog.seqs)
+        return consumer_info(self.context, self._sink, backlog, self._ack_handler)
 
     def reset(self, seq: int) -> None:
-        self.tenure.record(Start(seq - 1))
-        self._outcomes.rebuild()
-        self._lifetime.hold_until_shown()
-        self._source.begin()
+        self.context.propose(Start(seq - 1))
+        self._ack_handler.rebuild()
+        self._activity.suspend_until_info()
+        self._session.restart()
 
     def unpin(self) -> None:
-        if isinstance(self._outlet, PullOutlet):
-            self._outlet.priority.unpin("admin")
+        if isinstance(self._sink, PullSink):
+            self._sink.priority.unpin("admin")
 
-    def _open(self, new: bool) -> None:
-        tenure, spec = self.tenure, self.tenure.spec
-        group = self._port.address.box
-        self._port.announce(Route(group, "consumer", spec.account, spec.stream, spec.name))
+    def _start_serving(self, new: bool) -> None:
+        context, spec = self.context, self.context.spec
+        group = self._replica.address.mailbox
+        self._replica.announce_claim(
+            LeaderClaim(group, "consumer", spec.account, spec.stream, spec.name)
+        )
         if new:
-            self._lifetime.keep_until_shown()
-        if tenure.config.deliver_subject:
-            self._outlet = PushOutlet(tenure)
+            self._activity.keep_until_info()
+        if context.config.deliver_subject:
+            self._sink = PushSink(context)
             if new:
-                self._lifetime.hold_until_shown()
+                self._activity.suspend_until_info()
 
     def _kept_until_s(self) -> float:
         """Until when the consumer does not count as unused, though it knows of no client.
 
         A client that pulls is silent while it works on a message. One that is pushed to is not.
         """
-        if self.tenure.state.dying:
+        if self.context.state.dead_lettering:
             return inf
-        if isinstance(self._outlet, PushOutlet):
-            return self._outlet.unsure_until_s
-        return self._outcomes.leases.end_s
+        if isinstance(self._sink, PushSink):
+            return self._sink.unsure_until_s
+        return self._ack_handler.timers.last_deadline_s
 
-    def _reassured(self, position: Position) -> None:
-        self._doubting = False
+    def _on_exists(self, position: LogPosition) -> None:
+        self._verifying_exists = False
 
     def _queue_replays(self, body: bytes) -> dict[str, Any]:
-        return queue_replays(self.tenure, self._source, self._outcomes, body)
+        return queue_replays(self.context, self._session, self._ack_handler, body)
 
-    def _take_other(self, subject: bytes, payload: bytes) -> None:
-        if isinstance(self._outlet, PushOutlet):
-            self._outlet.flow(subject)
+    def _on_flow_reply(self, subject: bytes, payload: bytes) -> None:
+        if isinstance(self._sink, PushSink):
+            self._sink.on_flow_reply(subject)
 
-    def _take_acks(self) -> None:
-        acks, self._acks = self._acks, {}
-        for gateway, letter in acks.items():
-            self._outcomes.take(gateway, letter)
+    def _handle_queued_acks(self) -> None:
+        acks, self._queued_acks = self._queued_acks, {}
+        for gateway, envelope in acks.items():
+            self._ack_handler.handle_acks(gateway, envelope)
 
     def _dispatch(self) -> None:
-        outlet, supply = self._outlet, self._supply
-        if self._lifetime.held:
-            outlet.rest(drained=False)
-        elif self._source.current:
-            supply.dispatch(outlet)
+        sink, dispatcher = self._sink, self._dispatcher
+        if self._activity.suspended:
+            sink.on_idle(drained=False)
+        elif self._session.current:
+            dispatcher.dispatch(sink)

@@ -1,48 +1,52 @@
 """A consumer's sizes and timing."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-LOT_MESSAGES = 1024  # made ready for delivery at one time
+BATCH_MESSAGES = 1024  # made ready for delivery at one time
 TURN_MESSAGES = 4096  # delivered, or found overdue, in one loop turn
 RUN_MESSAGES = 8  # for one inbox, from which they are worth a letter of their own
 ENTRIES_IN_FLIGHT = 2  # while this many await their commit, the next one grows
 UNSENT_BYTES = 4 << 20  # of deliveries in one entry
-LAZY_STEPS = 256  # that may wait for an entry that something else calls for
+LAZY_COMMANDS = 256  # that may wait for an entry that something else calls for
 
 FETCH_BYTES = 1 << 20
-LEAST_READ_AHEAD = 64  # messages
-MOST_READ_AHEAD = 4096
-RELEASE_MESSAGES = 4096  # that the stream is asked to remove at one time
+MIN_READ_AHEAD = 64  # messages
+MAX_READ_AHEAD = 4096
+REMOVE_MESSAGES = 4096  # that the stream is asked to remove at one time
 GONE_ADVISORIES = 1024  # at one time, for unacknowledged messages that the stream has dropped
 
-WAITING_SPARE = 65_536  # pulls past `max_waiting`, for messages that are on their way
-SYNC_WAITERS = 65_536  # requests that wait for the stream's read index
+EXTRA_WAITING_PULLS = 65_536  # pulls past `max_waiting`, for messages that are on their way
+BARRIER_WAITERS = 65_536  # requests that wait for the stream's read index
 PULL_BYTES = 4096  # of one pull request
 REASON_BYTES = 1024  # kept of the reason given for terminating a message
 DEAD_LETTERS_IN_FLIGHT = 256
-MOST_REPLAYS = 65_536  # unfinished, for one consumer
+MAX_REPLAYS = 65_536  # unfinished, for one consumer
 
 KEYS_AT_ONCE = 4096  # messages whose keys a group asks for
 TURN_LEASES = 256  # that a group ends, as overdue, in one loop turn
 REMEMBERED_KEYS = 32_768  # at least; for these a group knows which member had the last message
 
-FIRST_FLOW_BYTES = 2 << 20  # a push consumer's window, which doubles with each answer
-MOST_FLOW_BYTES = 32 << 20
+INITIAL_FLOW_BYTES = 2 << 20  # a push consumer's window, which doubles with each answer
+MAX_FLOW_BYTES = 32 << 20
 RATE_BURST_BYTES = 1 << 20
 
 FIRST_RETRY_S = 0.1
 RETRY_S = 0.3
-LONGEST_RETRY_S = 2.0
+MAX_RETRY_S = 2.0
 REPLAY_STALL_S = 1.0  # that other messages wait for a replay's dead letter to be read
 WATCH_RETRY_S = 0.5  # for a gateway to say whether anyone listens to a push consumer
 LINGER_S = 2.0  # after the last demand, before what was read ahead is let go
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
-FAREWELL_WAIT_S = 2.0  # for a new leader, before cut-off pulls are told all the same
+ORPHANED_PULL_WAIT_S = 2.0  # for a new leader, before cut-off pulls are told all the same
 INACTIVE_GRACE_S = 0.1
 
 
 class Limits(Struct, frozen=True):
     read_ahead_bytes: int = 4 << 20
-    patience_s: float = 3.0  # with the stream replica beside it, before a leader moves away
-    sync_s: float = 4.0  # that info and `no_wait` pulls wait for the stream's leader
+    stream_replica_timeout_s: float = field(
+        name="patience_s", default=3.0
+    )  # with the stream replica beside it, before a leader moves away
+    read_index_timeout_s: float = field(
+        name="sync_s", default=4.0
+    )  # that info and `no_wait` pulls wait for the stream's leader
     quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory

@@ -1,7 +1,7 @@
 """The state machine of one consumer.
 
 A follower only applies steps: it has no timers, and no dealings with the stream. Everything else
-belongs to the `Leader`, and goes with it.
+belongs to the `ConsumerLeader`, and goes with it.
 """
 
 from collections.abc import Mapping
@@ -9,146 +9,157 @@ from math import inf
 
 from msgspec import msgpack
 
-from jetray.consumer import statuses, steps
-from jetray.consumer.farewells import Farewells
-from jetray.consumer.leader import Leader
-from jetray.consumer.limits import LONGEST_RETRY_S, Limits
-from jetray.consumer.state import State
-from jetray.consumer.tenure import Tenure
-from jetray.protocol.letters import Address
-from jetray.protocol.roster import ConsumerSpec
-from jetray.protocol.traffic import Pulls, Request, Response, ToMachine
-from jetray.raft.entry import Entry, Kind
-from jetray.replica.assignment import Assignment, Broken, Report
-from jetray.replica.machine import Image, PeerView, Port
-from jetray.stream.advisories import advise
-from jetray.stream.feed_letters import AskReady, Bequest, Deleted, Ready, decode_to_consumer
+from jetray.consumer import statuses
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.orphaned_pulls import OrphanedPullNotifier
+from jetray.consumer.leader import ConsumerLeader
+from jetray.consumer.limits import MAX_RETRY_S, Limits
+from jetray.consumer.state import commands
+from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.raft.entry import Entry, EntryKind
+from jetray.replica.advisories import send_advisory
+from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
+from jetray.replica.machine import PeerView, ReplicaContext, Snapshot
+from jetray.wire.consumer_feed import (
+    CheckReady,
+    ConsumerDeleted,
+    OrphanedPulls,
+    ReplicaReady,
+    decode_to_consumer,
+)
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import ApiRequest, ApiResponse, Pulls, ToMachine
+from jetray.wire.placement import ConsumerSpec
 
 _DEFAULTS = Limits()
 
 
 class Consumer:
-    def __init__(self, port: Port, assignment: Assignment, limits: Limits = _DEFAULTS) -> None:
+    def __init__(
+        self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
+    ) -> None:
         self.spec = msgpack.decode(assignment.spec, type=ConsumerSpec)
-        self.state = State()
-        self._port = port
+        self.state = DeliveryState()
+        self._replica = replica
         self._limits = limits
-        self._beside = Address(port.address.node, self.spec.stream_group)
-        self._leader: Leader | None = None
+        self._local_stream = Address(replica.address.node, self.spec.stream_group)
+        self._leader: ConsumerLeader | None = None
         self._deleted = False
-        self._farewells = Farewells(port, self.spec.account)
-        self._ask_ready_s = inf  # while this replica declines to lead
+        self._orphaned_pulls = OrphanedPullNotifier(replica, self.spec.account)
+        self._check_ready_s = inf  # while this replica declines to lead
         self._quorum_check_s = inf
         self._peers: list[PeerView] = []
 
     def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
-        self.state = steps.decode(state, State)
+        self.state = commands.decode(state, DeliveryState)
 
-    def image(self) -> Image:
-        return Image(self._port.applied, steps.encode(self.state))
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._replica.applied_index, commands.encode(self.state))
 
     def apply(self, entry: Entry) -> None:
-        if entry.kind == Kind.LEADER:
+        if entry.kind == EntryKind.NOOP:
             self._quorum_check_s = inf
-            self._farewells.pass_on()
-        elif entry.kind == Kind.COMMAND:
-            turn = steps.decode(entry.data, steps.Turn)
-            self.state.position = turn.position
-            for step in turn.steps:
-                self.state.apply(step)
+            self._orphaned_pulls.forward_to_leader()
+        elif entry.kind == EntryKind.COMMAND:
+            turn = commands.decode(entry.data, commands.CommandBatch)
+            self.state.stream_position = turn.position
+            for command in turn.commands:
+                self.state.apply(command)
             if self._leader is not None:
-                self._leader.tenure.applied(entry.index)
+                self._leader.context.on_applied(entry.index)
 
-    def assign(self, assignment: Assignment) -> None:
+    def on_assignment(self, assignment: Assignment) -> None:
         """Only the peers change."""
 
-    def expires(self) -> bool:
+    def has_expiring_data(self) -> bool:
         return False
 
-    def lead(self) -> None:
+    def on_leader_start(self) -> None:
         if self._deleted:
             return
-        port = self._port
-        port.watch(self._beside)
-        tenure = Tenure(port, self.spec, self.state)
-        self._leader = Leader(tenure, self._beside, self._limits, self._give_way)
-        view = port.view()
-        self._peers = view.others
-        if view.others:
+        replica = self._replica
+        replica.watch_link(self._local_stream)
+        context = LeaderContext(replica, self.spec, self.state)
+        self._leader = ConsumerLeader(context, self._local_stream, self._limits, self._step_aside)
+        view = replica.raft_group_view()
+        self._peers = view.followers
+        if view.followers:
             self._advise("LEADER_ELECTED", {"leader": view.leader})
 
-    def follow(self) -> None:
-        self._deleted |= self._port.removed
+    def on_leader_stop(self) -> None:
+        self._deleted |= self._replica.is_removed
         self._resign()
         if self._peers and not self._deleted:
-            self._quorum_check_s = self._port.now.mono_s + self._limits.quorum_lost_s
-            self._port.wake(self._quorum_check_s)
+            self._quorum_check_s = self._replica.now.mono_s + self._limits.quorum_lost_s
+            self._replica.schedule_tick(self._quorum_check_s)
 
-    def serve(self, gateway: Address, message: ToMachine) -> None:
-        if self._leader is not None and self._leader.tenure.settled:
+    def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
+        if self._leader is not None and self._leader.context.configured:
             self._leader.serve(gateway, message)
-        elif isinstance(message, Request):
-            self._port.answer(gateway, Response(message.id, None))
+        elif isinstance(message, ApiRequest):
+            self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
         elif isinstance(message, Pulls):
-            self._farewells.add((gateway, reply) for reply in message.replies)
+            self._orphaned_pulls.add((gateway, reply) for reply in message.replies)
             if self._deleted:
-                self._farewells.send(statuses.DELETED)
-            self._farewells.pass_on()
+                self._orphaned_pulls.send(statuses.DELETED)
+            self._orphaned_pulls.forward_to_leader()
 
-    def receive(self, sender: Address, data: bytes) -> None:
-        letter = decode_to_consumer(data)
-        if isinstance(letter, Deleted):
-            self._deleted, self._ask_ready_s = True, inf
+    def on_machine_message(self, sender: Address, data: bytes) -> None:
+        envelope = decode_to_consumer(data)
+        if isinstance(envelope, ConsumerDeleted):
+            self._deleted, self._check_ready_s = True, inf
             self._resign()
-            self._port.withdraw()
-        elif isinstance(letter, Bequest):
-            self._farewells.add(letter.inboxes)
-        elif isinstance(letter, Ready):
-            self._ask_ready_s = inf
-            self._port.set_eligible(True)
+            self._replica.withdraw_claim()
+        elif isinstance(envelope, OrphanedPulls):
+            self._orphaned_pulls.add(envelope.inboxes)
+        elif isinstance(envelope, ReplicaReady):
+            self._check_ready_s = inf
+            self._replica.set_electable(True)
         elif self._leader is not None:
-            self._leader.receive(sender, letter)
+            self._leader.receive(sender, envelope)
 
-    def report(self, sender: Address, report: Report | Broken) -> None:
+    def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
         """Only meta is sent these."""
 
-    def link_changed(self, address: Address, up: bool) -> None:
+    def on_link_changed(self, address: Address, up: bool) -> None:
         if self._leader is not None:
             self._leader.link_changed(address, up)
 
     def tick(self) -> None:
-        port, now_s = self._port, self._port.now.mono_s
-        if now_s >= self._ask_ready_s:
-            self._ask_ready_s = now_s + LONGEST_RETRY_S
-            port.tell(self._beside, AskReady(self.state.position))
+        replica, now_s = self._replica, self._replica.now.mono_s
+        if now_s >= self._check_ready_s:
+            self._check_ready_s = now_s + MAX_RETRY_S
+            replica.send_to_machine(self._local_stream, CheckReady(self.state.stream_position))
         if now_s >= self._quorum_check_s:
             self._quorum_check_s = inf
-            if port.leader is None:
+            if replica.leader_node is None:
                 self._advise("QUORUM_LOST", {})
-        if now_s >= self._farewells.due_s:
-            self._farewells.send(statuses.LEADERSHIP_CHANGE)
-        port.wake(min(self._ask_ready_s, self._quorum_check_s, self._farewells.due_s))
+        if now_s >= self._orphaned_pulls.due_s:
+            self._orphaned_pulls.send(statuses.LEADERSHIP_CHANGE)
+        replica.schedule_tick(
+            min(self._check_ready_s, self._quorum_check_s, self._orphaned_pulls.due_s)
+        )
 
     def flush(self) -> None:
         if self._leader is not None:
             self._leader.flush()
-            if self._leader.tenure.settled:
-                self._farewells.hasten()
+            if self._leader.context.configured:
+                self._orphaned_pulls.send_next_turn()
 
     def _resign(self) -> None:
         leader, self._leader = self._leader, None
         if leader is not None:
-            self._farewells.add(leader.resign())
-            self._port.unwatch(self._beside)
+            self._orphaned_pulls.add(leader.resign())
+            self._replica.unwatch_link(self._local_stream)
         if self._deleted:
-            self._farewells.send(statuses.DELETED)
+            self._orphaned_pulls.send(statuses.DELETED)
 
-    def _give_way(self) -> None:
+    def _step_aside(self) -> None:
         """Hand over, and stand for election no more until the stream replica here is fit."""
-        if self._port.step_down():
-            self._port.set_eligible(False)
-            self._ask_ready_s = self._port.now.mono_s + LONGEST_RETRY_S
-            self._port.wake(self._ask_ready_s)
+        if self._replica.step_down():
+            self._replica.set_electable(False)
+            self._check_ready_s = self._replica.now.mono_s + MAX_RETRY_S
+            self._replica.schedule_tick(self._check_ready_s)
 
     def _advise(self, event: str, fields: Mapping[str, object]) -> None:
         spec, elected = self.spec, event == "LEADER_ELECTED"
@@ -156,8 +167,8 @@ class Consumer:
             {"name": peer.name, "current": elected and peer.current, "active": 0}
             for peer in self._peers
         ]
-        advise(
-            self._port,
+        send_advisory(
+            self._replica,
             spec.account,
             f"$JS.EVENT.ADVISORY.CONSUMER.{event}.{spec.stream}.{spec.name}",
             f"advisory.v1.consumer_{event.lower()}",

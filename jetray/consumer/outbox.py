@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from jetray.consumer.delivery.waiting import WaitingPull
 from jetray.consumer.limits import RUN_MESSAGES
-from jetray.consumer.waiting import Pull
 from jetray.protocol.headers import extend
-from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Deliveries, Replies, Scattered
-from jetray.replica.machine import Port
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import Deliveries, MultiDeliveries, Replies
 
-Carrier = Deliveries | Scattered
+DeliveryStruct = Deliveries | MultiDeliveries
 
 
-class Lot(Struct, gc=False):
+class DeliveryBatch(Struct, gc=False):
     """Messages as a client will get them."""
 
     seqs: list[int]
@@ -31,7 +31,7 @@ class Lot(Struct, gc=False):
             size = [(b"Nats-Msg-Size", b"%d" % len(self.payloads[at]))]
             self.headers[at], self.payloads[at] = extend(self.headers[at], size), b""
 
-    def cut(self, count: int) -> None:
+    def truncate(self, count: int) -> None:
         for column in (self.seqs, self.subjects, self.replies, self.headers, self.payloads):
             del column[count:]
 
@@ -40,28 +40,28 @@ class Lot(Struct, gc=False):
         return map(sum, zip(*(map(len, column[start:stop]) for column in columns), strict=True))
 
 
-class Receipts:
+class Confirmations:
     """Answers that also wait until the stream has acted on the acks before them."""
 
     def __init__(self) -> None:
         self.replies: dict[Address, list[bytes]] = {}  # each gets an empty message
-        self.calls: list[Callable[[], None]] = []
+        self.callbacks: list[Callable[[], None]] = []
 
     def __bool__(self) -> bool:
-        return bool(self.replies or self.calls)
+        return bool(self.replies or self.callbacks)
 
     def add(self, gateway: Address, replies: list[bytes]) -> None:
         self.replies.setdefault(gateway, []).extend(replies)
 
-    def absorb(self, other: "Receipts") -> None:
+    def merge(self, other: "Confirmations") -> None:
         for gateway, replies in other.replies.items():
             self.add(gateway, replies)
-        self.calls += other.calls
+        self.callbacks += other.callbacks
 
-    def send(self, port: Port, account: str) -> None:
+    def send(self, replica: ReplicaContext, account: str) -> None:
         for gateway, replies in self.replies.items():
-            port.answer(gateway, Replies(account, replies, [b""] * len(replies)))
-        for call in self.calls:
+            replica.send_to_gateway(gateway, Replies(account, replies, [b""] * len(replies)))
+        for call in self.callbacks:
             call()
 
 
@@ -69,81 +69,90 @@ class Outbox:
     """Messages for one inbox keep their order."""
 
     def __init__(self, account: str) -> None:
-        self.letters: list[tuple[Address, Carrier | Replies]] = []
-        self.receipts = Receipts()
+        self.envelopes: list[tuple[Address, DeliveryStruct | Replies]] = []
+        self.confirmations = Confirmations()
         self.size_bytes = 0
-        self.last_letters: dict[Pull, Carrier] = {}  # of the pulls that a status may yet end
+        self.last_letters: dict[
+            WaitingPull, DeliveryStruct
+        ] = {}  # of the pulls that a status may yet end
         self._account = account
-        self._open: dict[Address, Scattered] = {}
-        self._events: Replies | None = None
+        self._open: dict[Address, MultiDeliveries] = {}
+        self._advisories: Replies | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.letters or self.receipts)
+        return bool(self.envelopes or self.confirmations)
 
-    def deliver(self, gateway: Address, to: bytes, lot: Lot, start: int, stop: int) -> Carrier:
+    def add_deliveries(
+        self, gateway: Address, to: bytes, batch: DeliveryBatch, start: int, stop: int
+    ) -> DeliveryStruct:
         """Add some of a lot's messages for one inbox, and return the letter that holds them."""
         if stop - start >= RUN_MESSAGES:
             part = slice(start, stop)
-            columns = lot.subjects[part], lot.replies[part], lot.headers[part], lot.payloads[part]
+            columns = (
+                batch.subjects[part],
+                batch.replies[part],
+                batch.headers[part],
+                batch.payloads[part],
+            )
             run = Deliveries(self._account, to, *columns)
             self._open.pop(gateway, None)
-            self.letters.append((gateway, run))
+            self.envelopes.append((gateway, run))
             return run
-        letter = self._open.get(gateway) or self._begin(gateway)
+        envelope = self._open.get(gateway) or self._begin(gateway)
         for at in range(start, stop):
-            letter.to.append(to)
-            letter.subjects.append(lot.subjects[at])
-            letter.replies.append(lot.replies[at])
-            letter.headers.append(lot.headers[at])
-            letter.payloads.append(lot.payloads[at])
-        return letter
+            envelope.to.append(to)
+            envelope.subjects.append(batch.subjects[at])
+            envelope.replies.append(batch.replies[at])
+            envelope.headers.append(batch.headers[at])
+            envelope.payloads.append(batch.payloads[at])
+        return envelope
 
-    def status(self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"") -> None:
-        _add_status(self._open.get(gateway) or self._begin(gateway), to, header, reply)
+    def add_status(self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"") -> None:
+        _append_status(self._open.get(gateway) or self._begin(gateway), to, header, reply)
 
-    def end_pull(self, pull: Pull, header: bytes) -> None:
+    def end_pull(self, pull: WaitingPull, header: bytes) -> None:
         """Add the status that ends a pull, to the letter of its last messages if that is here.
 
         A gateway writes one letter to a client at once. nats.js stalls if the two come apart.
         """
-        if letter := self.last_letters.pop(pull, None):
-            _add_status(letter, pull.reply, header, b"")
+        if envelope := self.last_letters.pop(pull, None):
+            _append_status(envelope, pull.reply, header, b"")
         else:
-            self.status(pull.gateway, pull.reply, header)
+            self.add_status(pull.gateway, pull.reply, header)
 
-    def publish(self, gateway: Address, subject: bytes, payload: bytes) -> None:
-        if self._events is None:
-            self._events = Replies(self._account, [], [])
-            self.letters.append((gateway, self._events))
-        self._events.subjects.append(subject)
-        self._events.payloads.append(payload)
+    def add_advisory(self, gateway: Address, subject: bytes, payload: bytes) -> None:
+        if self._advisories is None:
+            self._advisories = Replies(self._account, [], [])
+            self.envelopes.append((gateway, self._advisories))
+        self._advisories.subjects.append(subject)
+        self._advisories.payloads.append(payload)
 
-    def absorb(self, other: "Outbox") -> None:
-        self.letters += other.letters
-        self.receipts.absorb(other.receipts)
+    def merge(self, other: "Outbox") -> None:
+        self.envelopes += other.envelopes
+        self.confirmations.merge(other.confirmations)
 
     def inboxes(self) -> Iterator[tuple[Address, bytes]]:
-        for gateway, letter in self.letters:
-            if isinstance(letter, Deliveries):
-                yield gateway, letter.to
-            elif isinstance(letter, Scattered):
-                yield from ((gateway, to) for to in letter.to)
+        for gateway, envelope in self.envelopes:
+            if isinstance(envelope, Deliveries):
+                yield gateway, envelope.to
+            elif isinstance(envelope, MultiDeliveries):
+                yield from ((gateway, to) for to in envelope.to)
 
-    def send(self, port: Port) -> None:
+    def send(self, replica: ReplicaContext) -> None:
         """All but the receipts."""
-        for gateway, letter in self.letters:
-            port.answer(gateway, letter)
+        for gateway, envelope in self.envelopes:
+            replica.send_to_gateway(gateway, envelope)
 
-    def _begin(self, gateway: Address) -> Scattered:
-        letter = self._open[gateway] = Scattered(self._account, [], [], [], [], [])
-        self.letters.append((gateway, letter))
-        return letter
+    def _begin(self, gateway: Address) -> MultiDeliveries:
+        envelope = self._open[gateway] = MultiDeliveries(self._account, [], [], [], [], [])
+        self.envelopes.append((gateway, envelope))
+        return envelope
 
 
-def _add_status(letter: Carrier, to: bytes, header: bytes, reply: bytes) -> None:
-    if isinstance(letter, Scattered):
-        letter.to.append(to)
-    letter.subjects.append(to)
-    letter.replies.append(reply)
-    letter.headers.append(header)
-    letter.payloads.append(b"")
+def _append_status(envelope: DeliveryStruct, to: bytes, header: bytes, reply: bytes) -> None:
+    if isinstance(envelope, MultiDeliveries):
+        envelope.to.append(to)
+    envelope.subjects.append(to)
+    envelope.replies.append(reply)
+    envelope.headers.append(header)
+    envelope.payloads.append(b"")

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from jetray.protocol.letters import Address
+from jetray.wire.envelope import Address
 
 ActorKind = Literal["node", "gateway", "meta", "stream", "consumer", "spare"]
 
@@ -32,17 +32,17 @@ class ActorRecord(Struct, frozen=True):
 class NodeRecord(Struct, frozen=True):
     id: str
     name: str
-    life: int = 0  # how often its node actor has started
+    incarnation: int = field(name="life", default=0)  # how often its node actor has started
     tags: tuple[str, ...] = ()
     endpoint: Endpoint = Endpoint()  # its node actor's, which outlasts restarts
 
 
-class Update(Struct, tag="Update"):
+class DirectoryUpdate(Struct, tag="Update"):
     """A change to one node's part. None removes. If `complete`, the node has nothing else."""
 
     node: NodeRecord
     actors: dict[str, ActorRecord | None] = field(default_factory=dict)
-    boxes: dict[str, str | None] = field(default_factory=dict)  # box: actor id
+    mailboxes: dict[str, str | None] = field(name="boxes", default_factory=dict)  # box: actor id
     complete: bool = False
 
 
@@ -51,40 +51,42 @@ class Directory:
         self.nodes: dict[str, NodeRecord] = {}
         self.gateways: list[Address] = []
         self._actors: dict[str, dict[str, ActorRecord]] = {}
-        self._boxes: dict[str, dict[str, str]] = {}
-        self._holders: dict[str, list[str]] = {}
+        self._mailboxes: dict[str, dict[str, str]] = {}
+        self._nodes_by_mailbox: dict[str, list[str]] = {}
 
     def actor(self, address: Address) -> ActorRecord | None:
-        return self._actors.get(address.node, {}).get(address.box)
+        return self._actors.get(address.node, {}).get(address.mailbox)
 
     def locate(self, address: Address) -> Address | None:
         actors = self._actors.get(address.node)
         if actors is None:
             return None
-        box = address.box.partition("/")[0]
-        holder = self._boxes[address.node].get(box, box)
+        mailbox = address.mailbox.partition("/")[0]
+        holder = self._mailboxes[address.node].get(mailbox, mailbox)
         return Address(address.node, holder) if holder in actors else None
 
-    def nodes_of(self, box: str) -> list[str]:
-        return self._holders.get(box, [])
+    def nodes_of(self, mailbox: str) -> list[str]:
+        return self._nodes_by_mailbox.get(mailbox, [])
 
-    def part(self, node: str) -> Update:
+    def full_update(self, node: str) -> DirectoryUpdate:
         """All that is known of a node."""
-        return Update(self.nodes[node], {**self._actors[node]}, {**self._boxes[node]}, True)
+        return DirectoryUpdate(
+            self.nodes[node], {**self._actors[node]}, {**self._mailboxes[node]}, True
+        )
 
-    def apply(self, update: Update) -> list[Address]:
+    def apply(self, update: DirectoryUpdate) -> list[Address]:
         """Returns the actors that have ended. An update from an earlier life changes nothing."""
         node = update.node.id
-        if node in self.nodes and update.node.life < self.nodes[node].life:
+        if node in self.nodes and update.node.incarnation < self.nodes[node].incarnation:
             return []
         self.nodes[node] = update.node
-        actors, boxes = self._actors.setdefault(node, {}), self._boxes.setdefault(node, {})
-        new_actors, new_boxes = update.actors, update.boxes
+        actors, mailboxes = self._actors.setdefault(node, {}), self._mailboxes.setdefault(node, {})
+        new_actors, new_boxes = update.actors, update.mailboxes
         if update.complete:
             new_actors = dict.fromkeys(actors) | new_actors
-            new_boxes = dict.fromkeys(boxes) | new_boxes
-        for box, holder in new_boxes.items():
-            self._move(node, box, holder)
+            new_boxes = dict.fromkeys(mailboxes) | new_boxes
+        for mailbox, holder in new_boxes.items():
+            self._set_owner(node, mailbox, holder)
         ended = []
         for actor, record in new_actors.items():
             if record is not None:
@@ -100,21 +102,23 @@ class Directory:
             )
         return ended
 
-    def forget(self, node: str) -> list[Address]:
+    def remove_node(self, node: str) -> list[Address]:
         """Drop a node that has left the cluster. Returns its actors."""
         if node not in self.nodes:
             return []
-        ended = self.apply(Update(self.nodes[node], complete=True))
-        del self.nodes[node], self._actors[node], self._boxes[node]
+        ended = self.apply(DirectoryUpdate(self.nodes[node], complete=True))
+        del self.nodes[node], self._actors[node], self._mailboxes[node]
         return ended
 
-    def _move(self, node: str, box: str, holder: str | None) -> None:
-        boxes = self._boxes[node]
+    def _set_owner(self, node: str, mailbox: str, holder: str | None) -> None:
+        mailboxes = self._mailboxes[node]
         if holder is not None:
-            if box not in boxes:
-                self._holders[box] = sorted([*self.nodes_of(box), node])
-            boxes[box] = holder
-        elif boxes.pop(box, None):
-            self._holders[box] = [each for each in self._holders[box] if each != node]
-            if not self._holders[box]:
-                del self._holders[box]
+            if mailbox not in mailboxes:
+                self._nodes_by_mailbox[mailbox] = sorted([*self.nodes_of(mailbox), node])
+            mailboxes[mailbox] = holder
+        elif mailboxes.pop(mailbox, None):
+            self._nodes_by_mailbox[mailbox] = [
+                each for each in self._nodes_by_mailbox[mailbox] if each != node
+            ]
+            if not self._nodes_by_mailbox[mailbox]:
+                del self._nodes_by_mailbox[mailbox]

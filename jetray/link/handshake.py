@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import DecodeError, Struct, field, msgpack
 
 from jetray.link.limits import VERSION
-from jetray.protocol.letters import Address
+from jetray.wire.envelope import Address
 
 _MAGIC = b"jetray"
 _PREFIX = _MAGIC + VERSION.to_bytes(2)
@@ -40,7 +40,9 @@ class Greeting(Struct, frozen=True):
     cluster: str
     actor: Address
     urgent: bool  # which lane this is
-    breaks: int  # names the sender's latest loss of a link; see `Neighbour`
+    generation: int = field(
+        name="breaks"
+    )  # names the sender's latest loss of a link; see `Neighbour`
     nonce: bytes
 
 
@@ -63,8 +65,10 @@ def decode(data: bytes, credentials: Credentials) -> Greeting:
     return greeting
 
 
-def proof(credentials: Credentials, role: Literal["dialler", "listener"], said: bytes) -> bytes:
-    return hmac.digest(credentials.secret.encode(), role.encode() + said, "sha256")
+def proof(
+    credentials: Credentials, role: Literal["dialler", "listener"], transcript: bytes
+) -> bytes:
+    return hmac.digest(credentials.secret.encode(), role.encode() + transcript, "sha256")
 
 
 def check(given: bytes, expected: bytes) -> None:

@@ -1,14 +1,14 @@
 """The bounds and timing of links."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 VERSION = 2  # of the handshake, the framing and every letter
 GREETING_BYTES = 4096  # the largest frame from a peer that has not proved the secret
 FRAME_BYTES = 128 << 20
-SEAL_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
-LETTER_BYTES = FRAME_BYTES - 2 * SEAL_BYTES
-LETTER_OVERHEAD_BYTES = 256  # counted for a letter's addresses
-STRANGERS = 1024  # connections that have yet to finish the handshake; the oldest makes room
+FRAME_TARGET_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
+ENVELOPE_BYTES = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
+ENVELOPE_OVERHEAD_BYTES = 256  # counted for a letter's addresses
+MAX_HANDSHAKES = 1024  # connections that have yet to finish the handshake; the oldest makes room
 REDIAL_MIN_S = 0.02
 
 
@@ -18,4 +18,6 @@ class Limits(Struct, frozen=True):
     hold_s: float = 1.0
     dial_s: float = 3.0  # to connect and shake hands
     redial_max_s: float = 1.0
-    silence_s: float = 10.0  # without a TCP acknowledgement, before a link is broken
+    tcp_user_timeout_s: float = field(
+        name="silence_s", default=10.0
+    )  # without a TCP acknowledgement, before a link is broken

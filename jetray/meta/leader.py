@@ -9,42 +9,44 @@ from typing import Any
 
 from msgspec import json
 
-from jetray.meta.catalog import Catalog, NodeRecord, encode_update
-from jetray.meta.consumers import take_roster
-from jetray.meta.draft import Draft
-from jetray.meta.letters import HELLO_S, Hello
+from jetray.meta.api.nodes import NodeApi
+from jetray.meta.api.restores import RestoreApi
+from jetray.meta.api.stream_recovery import StreamRecovery
+from jetray.meta.api.streams import StreamApi
+from jetray.meta.catalog.catalog import Catalog, NodeRecord, encode_catalog_update
+from jetray.meta.catalog.proposed import ProposedCatalog
+from jetray.meta.catalog.queries import QUERIES
 from jetray.meta.limits import Limits
-from jetray.meta.nodes import Nodes
-from jetray.meta.presence import Presence
-from jetray.meta.queries import QUERIES
-from jetray.meta.reconciler import Reconciler
-from jetray.meta.recovery import Recoveries
-from jetray.meta.restores import Restores
-from jetray.meta.streams import Streams
-from jetray.protocol import errors
-from jetray.protocol.cluster_api import cluster_info
-from jetray.protocol.errors import ApiError
-from jetray.protocol.letters import META_GROUP, Address
-from jetray.protocol.roster import Roster, RosterHeld
-from jetray.protocol.traffic import Request, Response
-from jetray.replica.machine import Port
-from jetray.stream.step_down import step_down
+from jetray.meta.placement.consumers import apply_placement_update
+from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.placement.reconciler import PlacementReconciler
+from jetray.meta.wire import NODE_HEARTBEAT_S, NodeHeartbeat
+from jetray.protocol.api import errors
+from jetray.protocol.api.cluster_api import cluster_info
+from jetray.protocol.api.errors import ApiError
+from jetray.replica.machine import ReplicaContext
+from jetray.replica.step_down import step_down
+from jetray.wire.envelope import META_GROUP, Address
+from jetray.wire.gateway import ApiRequest, ApiResponse
+from jetray.wire.placement import PlacementAck, PlacementUpdate
 
-Handler = Callable[[Request], dict[str, Any]]
+Handler = Callable[[ApiRequest], dict[str, Any]]
 Outcome = Callable[[], None]
 
 
-class Leader:
-    def __init__(self, port: Port, committed: Catalog, presence: Presence, limits: Limits) -> None:
-        self._port = port
-        self._presence = presence
-        self._draft = draft = Draft(committed)
-        self.reconciler = Reconciler(port, draft, presence, limits)
-        self._streams = streams = Streams(port, draft, self.reconciler, limits)
-        nodes = Nodes(port, draft, presence, self.reconciler, streams)
-        self._restores = Restores(port, draft, self.reconciler, streams)
+class MetaLeader:
+    def __init__(
+        self, replica: ReplicaContext, committed: Catalog, liveness: NodeLiveness, limits: Limits
+    ) -> None:
+        self._replica = replica
+        self._liveness = liveness
+        self._proposed = proposed = ProposedCatalog(committed)
+        self.reconciler = PlacementReconciler(replica, proposed, liveness, limits)
+        self._streams = streams = StreamApi(replica, proposed, self.reconciler, limits)
+        nodes = NodeApi(replica, proposed, liveness, self.reconciler, streams)
+        self._restores = RestoreApi(replica, proposed, self.reconciler, streams)
         self._handlers: dict[str, Handler] = {
-            **{action: partial(query, draft.catalog) for action, query in QUERIES.items()},
+            **{action: partial(query, proposed.catalog) for action, query in QUERIES.items()},
             **self._restores.handlers,
             "STREAM.CREATE": streams.create,
             "STREAM.UPDATE": streams.update,
@@ -52,9 +54,9 @@ class Leader:
             "STREAM.CANCEL_MOVE": streams.cancel_move,
             "STREAM.PEER.REMOVE": streams.remove_peer,
             "STREAM.MOVE": streams.move,
-            "STREAM.RECOVER": Recoveries(draft, presence, self.reconciler).recover,
+            "STREAM.RECOVER": StreamRecovery(proposed, liveness, self.reconciler).recover,
             "CONSUMER.PEER.REMOVE": streams.remove_consumer_peer,
-            "META.INFO": lambda _: cluster_info(port.view()),
+            "META.INFO": lambda _: cluster_info(replica.raft_group_view()),
             "META.LEADER.STEPDOWN": self._step_down,
             "SERVER.EVACUATE": partial(nodes.set_server_state, "draining"),
             "SERVER.REMOVE": partial(nodes.set_server_state, "removed"),
@@ -66,27 +68,29 @@ class Leader:
             "CLUSTER.REBALANCE": nodes.rebalance,
         }
         self._waiting: list[tuple[Outcome, Outcome | None]] = []  # if committed, and if unsure
-        self._early: list[tuple[Address, Request]] = []  # came before it knew which nodes work
-        self._look_s = port.now.mono_s
+        self._early: list[tuple[Address, ApiRequest]] = []  # came before it knew which nodes work
+        self._next_node_check_s = replica.now.mono_s
 
-    def hello(self, hello: Hello) -> None:
-        node, draft = hello.node, self._draft
-        known = draft.catalog.nodes.get(node.id)
+    def on_hello(self, heartbeat: NodeHeartbeat) -> None:
+        node, proposed = heartbeat.node, self._proposed
+        known = proposed.catalog.nodes.get(node.id)
         if known is None or known.info != node:
-            draft.put_node(NodeRecord(node, known.state if known else "active"))
-            self.reconciler.node_changed(node.id)
-            self._streams.refused.clear()
-        draft.clear(node.id, hello.cleared)
+            proposed.put_node(NodeRecord(node, known.state if known else "active"))
+            self.reconciler.on_node_changed(node.id)
+            self._streams.refused_placements.clear()
+        proposed.clear_tombstones(node.id, heartbeat.deleted_through)
 
-    def roster(self, sender: Address, roster: Roster) -> None:
-        held = take_roster(self._draft, self.reconciler, sender, roster)
-        self._waiting.append((partial(self._port.tell, sender, RosterHeld(held)), None))
+    def on_placement_report(self, sender: Address, roster: PlacementUpdate) -> None:
+        held = apply_placement_update(self._proposed, self.reconciler, sender, roster)
+        self._waiting.append(
+            (partial(self._replica.send_to_machine, sender, PlacementAck(held)), None)
+        )
 
-    def request(self, gateway: Address, request: Request) -> None:
-        if request.action not in QUERIES and not self._informed:
+    def handle_request(self, gateway: Address, request: ApiRequest) -> None:
+        if request.action not in QUERIES and not self._knows_live_nodes:
             self._early.append((gateway, request))
             return
-        edits = self._draft.edits
+        edits = self._proposed.edits
         try:
             if request.action not in self._handlers:
                 raise errors.BAD_REQUEST()
@@ -95,47 +99,47 @@ class Leader:
             fields = {"error": error.body}
         # A change that may yet commit must not be asked of the next leader as well.
         unsure = json.encode({"error": errors.CLUSTER_UNAVAILABLE().body})
-        lost = Response(request.id, unsure if self._draft.edits > edits else None)
-        answer = partial(self._port.answer, gateway)
-        done = Response(request.id, json.encode(fields))
+        lost = ApiResponse(request.id, unsure if self._proposed.edits > edits else None)
+        answer = partial(self._replica.send_to_gateway, gateway)
+        done = ApiResponse(request.id, json.encode(fields))
         self._waiting.append((partial(answer, done), partial(answer, lost)))
 
     def flush(self) -> None:
-        port, now_s = self._port, self._port.now.mono_s
-        if self._informed:
-            self._work(now_s)
+        replica, now_s = self._replica, self._replica.now.mono_s
+        if self._knows_live_nodes:
+            self._reconcile(now_s)
         else:
-            port.wake(self._presence.informed_s)
-        update = self._draft.take()
+            replica.schedule_tick(self._liveness.warmed_up_s)
+        update = self._proposed.pop_update()
         if update is not None:
-            port.propose(encode_update(update))
+            replica.propose(encode_catalog_update(update))
         waiting, self._waiting = self._waiting, []
         for done, lost in waiting:
-            port.read(done, lost)
+            replica.read_index(done, lost)
 
     def resign(self) -> None:
         for _, lost in self._waiting:
             if lost is not None:
                 lost()
         for gateway, request in self._early:
-            self._port.answer(gateway, Response(request.id, None))
+            self._replica.send_to_gateway(gateway, ApiResponse(request.id, None))
 
     @property
-    def _informed(self) -> bool:
-        catalog = self._draft.catalog
-        return self._presence.informed([*catalog.nodes, *catalog.nodes_of(META_GROUP)])
+    def _knows_live_nodes(self) -> bool:
+        catalog = self._proposed.catalog
+        return self._liveness.is_warmed_up([*catalog.nodes, *catalog.nodes_of(META_GROUP)])
 
-    def _work(self, now_s: float) -> None:
+    def _reconcile(self, now_s: float) -> None:
         early, self._early = self._early, []
         for gateway, request in early:
-            self.request(gateway, request)
-        if now_s >= self._look_s:
-            self._look_s = now_s + HELLO_S
-            self.reconciler.look_at_nodes()
+            self.handle_request(gateway, request)
+        if now_s >= self._next_node_check_s:
+            self._next_node_check_s = now_s + NODE_HEARTBEAT_S
+            self.reconciler.check_nodes()
             self._restores.expire()
         self.reconciler.run()
-        self._port.wake(now_s if self.reconciler.busy else self._look_s)
+        self._replica.schedule_tick(now_s if self.reconciler.busy else self._next_node_check_s)
 
-    def _step_down(self, request: Request) -> dict[str, Any]:
-        step_down(self._port, request.body)
+    def _step_down(self, request: ApiRequest) -> dict[str, Any]:
+        step_down(self._replica, request.body)
         return {"success": True}

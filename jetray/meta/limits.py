@@ -4,7 +4,7 @@ from msgspec import Struct
 
 NAMES_PAGE = 1024
 LIST_PAGE = 256
-TURN_REVIEWS = 64  # assets looked at in one loop turn
+ASSETS_PER_TURN = 64  # assets looked at in one loop turn
 # The whole catalog travels as one letter, and after a rescue it holds a copy of itself.
 CATALOG_BYTES = 56 << 20
 ASSET_BYTES = 512  # counted for each, beside its spec and names
@@ -15,8 +15,8 @@ SHORTAGE_S = 120.0  # a refused placement asks for another node this long
 LISTED_MOVES = 1024  # in one answer about the cluster
 NAMED_ASSETS = 10  # in one refusal; the rest are counted
 REBALANCE_MOVES = 16  # started by one request
-RESCUE_REVISIONS = 1 << 32  # more than a lost majority of meta can have used unseen
-RESCUE_PEERS = 1 << 16
+RECOVERY_REVISION_GAP = 1 << 32  # more than a lost majority of meta can have used unseen
+RECOVERY_PEER_GAP = 1 << 16
 
 
 class Limits(Struct, frozen=True):

@@ -4,110 +4,116 @@ from collections.abc import Mapping
 
 from msgspec import json
 
-from jetray.meta.catalog import (
+from jetray.meta.api.meta_recovery import first_update_after_recovery, recover_meta
+from jetray.meta.catalog.catalog import (
     FORMAT,
     Catalog,
-    Update,
-    decode_update,
-    encode_update,
+    CatalogUpdate,
+    decode_catalog_update,
+    encode_catalog_update,
     founding_update,
 )
-from jetray.meta.courier import Courier
-from jetray.meta.leader import Leader
-from jetray.meta.letters import Hello, decode_to_meta
+from jetray.meta.catalog.sync import CatalogSync
+from jetray.meta.leader import MetaLeader
 from jetray.meta.limits import Limits
-from jetray.meta.presence import Presence
-from jetray.meta.rescue import rescue, rescued
-from jetray.protocol.errors import ApiError
-from jetray.protocol.letters import META_GROUP, NODE_BOX, Address
-from jetray.protocol.traffic import Request, Response, Route, ToMachine
-from jetray.raft.entry import Entry, Kind
-from jetray.replica.assignment import Assignment, Broken, Report
-from jetray.replica.machine import Image, Port
-from jetray.store.damage import UnknownFormat
+from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.wire import NodeHeartbeat, decode_to_meta
+from jetray.protocol.api.errors import ApiError
+from jetray.raft.entry import Entry, EntryKind
+from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
+from jetray.replica.machine import ReplicaContext, Snapshot
+from jetray.store.errors import UnknownFormat
+from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
+from jetray.wire.gateway import ApiRequest, ApiResponse, LeaderClaim, ToMachine
 
 _DEFAULTS = Limits()
 
 
-class Meta:
-    def __init__(self, port: Port, assignment: Assignment, limits: Limits = _DEFAULTS) -> None:
+class MetaMachine:
+    def __init__(
+        self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
+    ) -> None:
         self.catalog = Catalog()
-        self.catalog.apply(founding_update(list(assignment.founders)))
-        self._port = port
+        self.catalog.apply(founding_update(list(assignment.initial_peers)))
+        self._replica = replica
         self._assignment = assignment
         self._limits = limits
-        self._presence = Presence(port, limits)
-        self._courier = Courier(port, self.catalog)
-        self._leader: Leader | None = None
+        self._liveness = NodeLiveness(replica, limits)
+        self._catalog_sync = CatalogSync(replica, self.catalog)
+        self._leader: MetaLeader | None = None
 
     def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
-        self.catalog.apply(_read(state))
+        self.catalog.apply(_decode_stored(state))
 
-    def image(self) -> Image:
-        return Image(self._port.applied, encode_update(self.catalog.whole()))
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            self._replica.applied_index, encode_catalog_update(self.catalog.full_update())
+        )
 
     def apply(self, entry: Entry) -> None:
-        if entry.kind == Kind.COMMAND:
-            update = _read(entry.data)
+        if entry.kind == EntryKind.COMMAND:
+            update = _decode_stored(entry.data)
             # A salvaged log has gaps. The catalog stays as it was before the first, until a rescue.
             if self.catalog.apply(update) is not None:
-                self._courier.committed(update, len(entry.data))
+                self._catalog_sync.on_committed(update, len(entry.data))
 
-    def assign(self, assignment: Assignment) -> None:
+    def on_assignment(self, assignment: Assignment) -> None:
         self._assignment = assignment
 
-    def expires(self) -> bool:
+    def has_expiring_data(self) -> bool:
         return False
 
-    def lead(self) -> None:
+    def on_leader_start(self) -> None:
         start = self.catalog
-        if update := rescued(self.catalog, self._assignment):
-            self._port.propose(encode_update(update))
+        if update := first_update_after_recovery(self.catalog, self._assignment):
+            self._replica.propose(encode_catalog_update(update))
             start = Catalog()
             start.apply(update)
-        self._leader = Leader(self._port, start, self._presence, self._limits)
-        self._port.announce(Route(META_GROUP, "meta"))
-        for node, hello in self._presence.hellos.items():
-            if self._presence.online(node):
-                self._greet(self._leader, hello)
+        self._leader = MetaLeader(self._replica, start, self._liveness, self._limits)
+        self._replica.announce_claim(LeaderClaim(META_GROUP, "meta"))
+        for node, heartbeat in self._liveness.heartbeats.items():
+            if self._liveness.online(node):
+                self._on_heartbeat(self._leader, heartbeat)
 
-    def follow(self) -> None:
+    def on_leader_stop(self) -> None:
         leader, self._leader = self._leader, None
         assert leader is not None
         leader.resign()
-        self._courier.stop()
+        self._catalog_sync.stop()
 
-    def serve(self, gateway: Address, message: ToMachine) -> None:
-        if not isinstance(message, Request):
+    def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
+        if not isinstance(message, ApiRequest):
             return
         if message.action == "META.RECOVER":
-            self._port.answer(gateway, Response(message.id, self._rescue(message)))
+            self._replica.send_to_gateway(
+                gateway, ApiResponse(message.id, self._handle_recover(message))
+            )
         elif self._leader is None:
-            self._port.answer(gateway, Response(message.id, None))
+            self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
         else:
-            self._leader.request(gateway, message)
+            self._leader.handle_request(gateway, message)
 
-    def receive(self, sender: Address, data: bytes) -> None:
-        letter = decode_to_meta(data)
-        if isinstance(letter, Hello):
-            if letter.node.id not in self._presence.hellos:
-                self._port.watch(Address(letter.node.id, NODE_BOX))
-            self._presence.heard(letter)
+    def on_machine_message(self, sender: Address, data: bytes) -> None:
+        envelope = decode_to_meta(data)
+        if isinstance(envelope, NodeHeartbeat):
+            if envelope.node.id not in self._liveness.heartbeats:
+                self._replica.watch_link(Address(envelope.node.id, NODE_MAILBOX))
+            self._liveness.on_heartbeat(envelope)
             if self._leader is not None:
-                self._greet(self._leader, letter)
+                self._on_heartbeat(self._leader, envelope)
         elif self._leader is not None:
-            self._leader.roster(sender, letter)
+            self._leader.on_placement_report(sender, envelope)
 
-    def report(self, sender: Address, report: Report | Broken) -> None:
+    def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
         if self._leader is None:
             return
-        if isinstance(report, Report):
-            self._leader.reconciler.reported(report)
+        if isinstance(report, MembershipReport):
+            self._leader.reconciler.on_report(report)
         else:
-            self._leader.reconciler.broke(report)
+            self._leader.reconciler.on_broken(report)
 
-    def link_changed(self, address: Address, up: bool) -> None:
-        self._presence.link_changed(address.node, up)
+    def on_link_changed(self, address: Address, up: bool) -> None:
+        self._liveness.on_link_changed(address.node, up)
 
     def tick(self) -> None:
         """All timed work is in `flush`, which follows."""
@@ -116,19 +122,21 @@ class Meta:
         if self._leader is not None:
             self._leader.flush()
 
-    def _rescue(self, request: Request) -> bytes:
+    def _handle_recover(self, request: ApiRequest) -> bytes:
         try:
-            return json.encode(rescue(self._port, self.catalog, self._presence, request.body))
+            return json.encode(
+                recover_meta(self._replica, self.catalog, self._liveness, request.body)
+            )
         except ApiError as error:
             return json.encode({"error": error.body})
 
-    def _greet(self, leader: Leader, hello: Hello) -> None:
-        leader.hello(hello)
-        self._courier.catch_up(hello.node.id, hello.revision)
+    def _on_heartbeat(self, leader: MetaLeader, heartbeat: NodeHeartbeat) -> None:
+        leader.on_hello(heartbeat)
+        self._catalog_sync.catch_up(heartbeat.node.id, heartbeat.revision)
 
 
-def _read(data: bytes) -> Update:
-    update = decode_update(data)
+def _decode_stored(data: bytes) -> CatalogUpdate:
+    update = decode_catalog_update(data)
     if update.format != FORMAT:
         raise UnknownFormat(f"meta's catalog has format {update.format}")
     return update

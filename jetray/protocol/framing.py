@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from jetray.protocol import bytewise
+from jetray.protocol import speedups
 
 PING = b"PING\r\n"
 PONG = b"PONG\r\n"
@@ -20,7 +20,7 @@ UNKNOWN_OPERATION = "Unknown Protocol Operation"
 Span = tuple[int, int, bytes]  # a start and a stop in a batch, and the sid that they are sent under
 
 
-class Batch(Struct, gc=False):
+class MessageBatch(Struct, gc=False):
     """Messages in columns, with `b""` for an absent reply or header block."""
 
     subjects: list[bytes]
@@ -50,7 +50,7 @@ class Subscribe(Struct, frozen=True, gc=False):
 
 class Unsubscribe(Struct, frozen=True, gc=False):
     sid: bytes
-    after: int  # messages in all; 0 for now
+    max_messages: int  # messages in all; 0 for now
 
 
 class Connect(Struct, frozen=True, gc=False):
@@ -63,8 +63,10 @@ class Signal(Struct, frozen=True, gc=False):
     verb: bytes
 
 
-Operation = Batch | Publish | Subscribe | Unsubscribe | Connect | Signal
-Change = tuple[int, Subscribe | Unsubscribe]  # with how many of a batch's publishes came before it
+Operation = MessageBatch | Publish | Subscribe | Unsubscribe | Connect | Signal
+InboxChange = tuple[
+    int, Subscribe | Unsubscribe
+]  # with how many of a batch's publishes came before it
 
 
 class ProtocolError(Exception):
@@ -107,22 +109,22 @@ class Parser:
             self._data, self._at = self._data[self._at :] + data, 0
 
     def next(self) -> Operation | None:
-        """The next operation, or None until more is fed. A `Batch` is of ordinary publishes."""
+        """The next operation, or None until more is fed. A `MessageBatch` is of ordinary publishes."""
         data, at = self._data, self._at
         if not data:
             return None
         if not self.logged_in and data[at] not in b"Cc":
             raise ProtocolError(UNAUTHORIZED)
-        batch = self._ordinary(data, at) if data[at] in b"PH" else None
-        operation = batch or self._one(data, at)
+        batch = self._parse_batch(data, at) if data[at] in b"PH" else None
+        operation = batch or self._parse_one(data, at)
         if self._at == len(data):
             self._data, self._at = b"", 0
         return operation
 
-    def read_on(self, batch: Batch, most: int) -> list[Change]:
+    def read_inbox_changes(self, batch: MessageBatch, most: int) -> list[InboxChange]:
         """Take up to `most` plain UNSUBs and inbox SUBs, and into `batch` what follows each."""
         data, at, match = self._data, self._at, _INBOX_CHANGE.match
-        changes: list[Change] = []
+        changes: list[InboxChange] = []
         while (
             (line := match(data, at)) and len(changes) < most and line.end() - at <= self._max_line
         ):
@@ -133,13 +135,13 @@ class Parser:
         self._data, self._at = (data, at) if at < len(data) else (b"", 0)
         return changes
 
-    def _ordinary(self, data: bytes, at: int) -> Batch | None:
-        batch = Batch([], [], [], [])
+    def _parse_batch(self, data: bytes, at: int) -> MessageBatch | None:
+        batch = MessageBatch([], [], [], [])
         self._at = self._extend(batch, data, at)
         return batch if batch.subjects else None
 
-    def _extend(self, batch: Batch, data: bytes, at: int) -> int:
-        return _take_publishes(
+    def _extend(self, batch: MessageBatch, data: bytes, at: int) -> int:
+        return _parse_publishes(
             data,
             at,
             self._max_line,
@@ -151,22 +153,22 @@ class Parser:
             batch.payloads,
         )
 
-    def _one(self, data: bytes, at: int) -> Operation | None:
+    def _parse_one(self, data: bytes, at: int) -> Operation | None:
         spoken = _VERB.match(data, at)
         if spoken is None:
             start = data[at : at + 8].upper()
             if not any(verb.startswith(start) for verb in _VERBS):
                 raise ProtocolError(UNKNOWN_OPERATION)
-            return self._wait(len(start) + 1)
+            return self._wait_for_bytes(len(start) + 1)
         line_end = data.find(b"\n", spoken.end())
         line = data[spoken.end() : line_end if line_end >= 0 else None].removesuffix(b"\r")
         if len(line) > self._max_line or spoken.end() - at > self._max_line:
             raise ProtocolError("maximum control line exceeded")
         if line_end < 0:
-            return self._wait(len(data) - at + 1)
+            return self._wait_for_bytes(len(data) - at + 1)
         verb = (spoken[1] or spoken[2]).upper()
         if verb.endswith(b"PUB"):
-            return self._publish(verb == b"HPUB", _ARGUMENT.findall(line), line_end + 1)
+            return self._parse_publish(verb == b"HPUB", _ARGUMENT.findall(line), line_end + 1)
         self._at = line_end + 1
         if verb == b"SUB":
             return _subscribe(_ARGUMENT.findall(line))
@@ -174,7 +176,7 @@ class Parser:
             return _unsubscribe(_ARGUMENT.findall(line))
         return Connect(line) if verb == b"CONNECT" else Signal(verb)
 
-    def _publish(self, headed: bool, arguments: list[bytes], body: int) -> Publish | None:
+    def _parse_publish(self, headed: bool, arguments: list[bytes], body: int) -> Publish | None:
         if headed and not self.with_headers:
             raise ProtocolError("message headers not supported")
         names, sizes = arguments[: -1 - headed], arguments[-1 - headed :]
@@ -191,12 +193,12 @@ class Parser:
         if not b"\r\n".startswith(data[end : end + 2]):
             raise ProtocolError(UNKNOWN_OPERATION)
         if len(data) < end + 2:
-            return self._wait(max(end, len(data)) + 1 - self._at)
+            return self._wait_for_bytes(max(end, len(data)) + 1 - self._at)
         self._at = end + 2
         reply = names[1] if len(names) == 2 else b""
         return Publish(names[0], reply, data[body : body + head_size], data[body + head_size : end])
 
-    def _wait(self, wanted: int) -> Publish | None:
+    def _wait_for_bytes(self, wanted: int) -> Publish | None:
         """Set the rest aside, so that a frame which trickles in is not parsed again each time."""
         self._partial += memoryview(self._data)[self._at :]
         self._data, self._at, self._wanted = b"", 0, wanted
@@ -280,7 +282,7 @@ def error(text: str) -> bytes:
 
 
 _Column = list[bytes]
-_take_publishes = bytewise.walk_publishes if bytewise.COMPILED else match_publishes
+_parse_publishes = speedups.walk_publishes if speedups.COMPILED else match_publishes
 format_messages: Callable[[_Column, _Column, _Column, _Column, list[Span]], bytes | bytearray] = (
-    bytewise.write_messages if bytewise.COMPILED else join_messages
+    speedups.write_messages if speedups.COMPILED else join_messages
 )

@@ -3,11 +3,11 @@
 from msgspec import Struct, convert, field, json
 from msgspec.structs import replace
 
-from jetray.protocol import go_json
+from jetray.protocol.api import go_json
 from jetray.protocol.framing import ProtocolError
 
 
-class Info(Struct, kw_only=True, omit_defaults=True):
+class ServerInfo(Struct, kw_only=True, omit_defaults=True):
     server_id: str
     server_name: str
     version: str
@@ -36,7 +36,7 @@ class Info(Struct, kw_only=True, omit_defaults=True):
         return b"INFO %b \r\n" % json.encode(self)
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class ConnectOptions(Struct, frozen=True, kw_only=True):
     """What a client asks for. The defaults also hold for one that has sent no `CONNECT`."""
 
     verbose: bool = True
@@ -54,14 +54,14 @@ class Options(Struct, frozen=True, kw_only=True):
     lang: str = ""
     version: str = ""
 
-    def without_secrets(self) -> "Options":
+    def without_secrets(self) -> "ConnectOptions":
         return replace(self, auth_token="", password="", sig="")
 
 
-def decode_options(text: bytes) -> Options:
+def decode_options(text: bytes) -> ConnectOptions:
     """Read the JSON of a `CONNECT`."""
     try:
-        options = convert(go_json.loads(text, Options), Options)
+        options = convert(go_json.loads(text, ConnectOptions), ConnectOptions)
     except ValueError as fault:
         raise ProtocolError(f"Parser Error: CONNECT: {fault}") from None
     if options.protocol not in (0, 1):

@@ -11,7 +11,7 @@ from jetray.protocol.subjects import ANY_TAIL, ANY_TOKEN
 from jetray.protocol.transforms import Transform
 
 MAX_MAPPINGS = 1024  # of one account
-_WHOLE = 100
+_TOTAL_WEIGHT = 100
 
 
 class SubjectMapping(Struct, frozen=True):
@@ -23,7 +23,9 @@ class SubjectMapping(Struct, frozen=True):
 
     src: str = field(name="src", default="")
     dest: str = field(name="dest", default="")
-    weight: Annotated[int, Meta(ge=0, le=_WHOLE)] = field(name="weight", default=_WHOLE)
+    weight: Annotated[int, Meta(ge=0, le=_TOTAL_WEIGHT)] = field(
+        name="weight", default=_TOTAL_WEIGHT
+    )
 
     def __post_init__(self) -> None:
         if not (self.src and self.dest):
@@ -31,7 +33,7 @@ class SubjectMapping(Struct, frozen=True):
         Transform(self.src, self.dest)
 
 
-class _Source:
+class _WeightedSource:
     def __init__(self, mappings: Sequence[SubjectMapping], random: Random) -> None:
         src = mappings[0].src
         if len({mapping.dest for mapping in mappings}) < len(mappings):
@@ -39,10 +41,12 @@ class _Source:
         self.draws: list[Transform | None] = []  # by a number below 100
         for mapping in mappings:
             self.draws += [Transform(src, mapping.dest, random)] * mapping.weight
-        if len(self.draws) > _WHOLE:
-            raise ValueError(f"the weights of the mappings of {src} add up to more than {_WHOLE}")
+        if len(self.draws) > _TOTAL_WEIGHT:
+            raise ValueError(
+                f"the weights of the mappings of {src} add up to more than {_TOTAL_WEIGHT}"
+            )
         self.lossy = any(mapping.dest == src for mapping in mappings)
-        self.draws += [None] * (_WHOLE - len(self.draws))
+        self.draws += [None] * (_TOTAL_WEIGHT - len(self.draws))
 
 
 class Mappings:
@@ -56,7 +60,7 @@ class Mappings:
         for mapping in mappings:
             by_source.setdefault(mapping.src, []).append(mapping)
         self._random = random
-        self._sources = [_Source(each, random) for each in by_source.values()]
+        self._sources = [_WeightedSource(each, random) for each in by_source.values()]
         patterns = (b"(%b)" % _pattern(src.encode()) for src in by_source)
         self._match = re.compile(b"|".join(patterns) or b"(?!)", re.DOTALL).fullmatch
 
@@ -69,7 +73,7 @@ class Mappings:
         if match is None or match.lastindex is None:
             return subject
         source = self._sources[match.lastindex - 1]
-        transform = source.draws[int(self._random.random() * _WHOLE)]
+        transform = source.draws[int(self._random.random() * _TOTAL_WEIGHT)]
         if transform is None:
             return None if source.lossy else subject
         return transform.rename(subject)

@@ -6,7 +6,7 @@ token `>` for one or more. Inside a longer token, both are ordinary characters.
 
 import re
 
-from jetray.protocol import bytewise
+from jetray.protocol import speedups
 
 ANY_TOKEN = b"*"
 ANY_TAIL = b">"
@@ -63,7 +63,7 @@ def covers(wide: bytes, narrow: bytes) -> bool:
     return len(outers) == len(inners)
 
 
-def scan_alike(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
+def scan_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
     """Where the subjects from `start` on cease to be `prefix` and this many more tokens."""
     size = len(prefix)
     for at in range(start, stop):
@@ -74,4 +74,4 @@ def scan_alike(subjects: list[bytes], start: int, stop: int, prefix: bytes, toke
     return stop
 
 
-end_of_alike = bytewise.walk_alike if bytewise.COMPILED else scan_alike
+end_of_run = speedups.walk_run if speedups.COMPILED else scan_run

@@ -41,7 +41,7 @@ class Transform:
             or (sources[-1] == ANY_TAIL) != (shape[-1] == ANY_TAIL)
         ):
             raise TransformError("invalid subject")
-        self.reach = _reach(tokens)
+        self.result_filter = _result_filter(tokens)
 
     def apply(self, subject: bytes) -> bytes | None:
         """None if the subject does not pass the source filter."""
@@ -56,7 +56,7 @@ class Transform:
         if token == ">":
             return lambda tokens: b".".join(tokens[tail:])
         if legacy := _LEGACY.fullmatch(token):
-            return itemgetter(self._place(legacy[1], token))
+            return itemgetter(self._wildcard_position(legacy[1], token))
         if not _is_function(token):
             literal = token.encode()
             return lambda _: literal
@@ -77,11 +77,11 @@ class Transform:
             return lambda _: b"%d" % self._draw(count)
         if name == "partition":
             count = _number(arguments[0], token)
-            places = [self._place(argument, token) for argument in arguments[1:]]
+            places = [self._wildcard_position(argument, token) for argument in arguments[1:]]
             if not places:
                 return lambda tokens: partition(b".".join(tokens), count)
             return lambda tokens: partition(b"".join([tokens[each] for each in places]), count)
-        place = self._place(arguments[0], token)
+        place = self._wildcard_position(arguments[0], token)
         if name == "wildcard":
             return itemgetter(place)
         if name == "split":
@@ -96,7 +96,7 @@ class Transform:
             b".".join(cut(tokens[place], size)) if 0 < size < len(tokens[place]) else tokens[place]
         )
 
-    def _place(self, argument: str, token: str) -> int:
+    def _wildcard_position(self, argument: str, token: str) -> int:
         number = _number(argument, token)
         if not 1 <= number <= len(self._wildcards):
             raise _invalid("wildcard index out of range", f"{token}: [{number}]")
@@ -134,7 +134,7 @@ def _is_function(token: str) -> bool:
     return len(token) > 4 and token.startswith("{{") and token.endswith("}}")
 
 
-def _reach(tokens: list[str]) -> bytes:
+def _result_filter(tokens: list[str]) -> bytes:
     reach: list[str] = []
     for token in tokens:
         call = _CALL.fullmatch(token)

@@ -5,8 +5,8 @@ from enum import IntEnum
 from msgspec import Struct
 
 
-class Kind(IntEnum):
-    LEADER = 1  # a leader's first entry, with no data
+class EntryKind(IntEnum):
+    NOOP = 1  # a leader's first entry, with no data
     MEMBERS = 2  # a new membership
     COMMAND = 3  # opaque to all but the state machine
     MESSAGES = 4  # an encoded `store.run.Run`, which the store keeps while any of it is live
@@ -15,5 +15,5 @@ class Kind(IntEnum):
 class Entry(Struct, array_like=True, gc=False):
     index: int
     term: int
-    kind: Kind
+    kind: EntryKind
     data: bytes

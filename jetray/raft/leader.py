@@ -12,71 +12,73 @@ from math import inf
 from operator import attrgetter
 
 from jetray.raft.limits import Limits
-from jetray.raft.log import Log, last_at_or_below
+from jetray.raft.log import RaftLog, find_conflict_by_term
 from jetray.raft.members import Members
-from jetray.raft.messages import Ack, Append, Heartbeat, Message
-from jetray.raft.progress import Mode, Progress
+from jetray.raft.messages import AppendEntries, AppendResponse, Heartbeat, RaftMessage
+from jetray.raft.progress import Progress, ProgressState
 
-_DURABLE = attrgetter("durable")
+_MATCH_INDEX = attrgetter("match_index")
 
 
-class Leader:
+class RaftLeader:
     def __init__(
         self,
         peer: int,
         term: int,
         epoch: int,
-        commit: int,
-        log: Log,
-        send: Callable[[Message], None],
+        commit_index: int,
+        log: RaftLog,
+        send: Callable[[RaftMessage], None],
         limits: Limits,
     ) -> None:
-        self.peer = peer
+        self.id = peer
         self.term = term
-        self.commit = commit
+        self.commit_index = commit_index
         self.first_index = log.last_index + 1
         self.progress: dict[int, Progress] = {}
         self.deadline_s = inf
-        self.linger_s = inf  # when `flush` is next needed, for the voters that it has put off
+        self.linger_until_s = inf  # when `flush` is next needed, for the voters that it has put off
         self._epoch = epoch
         self._log = log
         self._send = send
         self._limits = limits
         self._voters: list[Progress] = []  # the quickest first
         self._quorum = 1
-        self._round = 0
-        self._round_wanted = False
-        self._short_since_s: float | None = None
+        self._read_round = 0
+        self._read_round_requested = False
+        self._no_quorum_since_s: float | None = None
 
     def set_members(self, members: Members, now_s: float) -> None:
         """Call before the entries that bring a new peer in are appended."""
-        assert self.peer in members.voters, "a leader hands over before it is removed"
+        assert self.id in members.voters, "a leader hands over before it is removed"
         self.progress = {
             peer: self.progress.get(peer) or Progress(self._log.last_index + 1, now_s)
             for peer in members.peers
-            if peer != self.peer
+            if peer != self.id
         }
         self._voters = [each for peer, each in self.progress.items() if peer in members.voters]
         self._quorum = members.quorum
 
-    def next_round(self) -> int:
+    def request_read_round(self) -> int:
         """A round that starts after now. Once it is confirmed, so is the leadership as of now."""
-        self._round_wanted = True
-        return self._round + 1
+        self._read_round_requested = True
+        return self._read_round + 1
 
     @property
-    def confirmed_round(self) -> int:
-        return self._agreed(self._round, [each.round for each in self._voters])
+    def confirmed_read_round(self) -> int:
+        return self._quorum_value(self._read_round, [each.read_round for each in self._voters])
 
-    def active(self, peer: int, now_s: float) -> bool:
-        return peer == self.peer or self.progress[peer].active(now_s, self._limits.silence_s)
+    def is_active(self, peer: int, now_s: float) -> bool:
+        return peer == self.id or self.progress[peer].is_active(
+            now_s, self._limits.election_timeout_s
+        )
 
     def has_sent_all(self, peer: int) -> bool:
         progress = self.progress.get(peer)
         return (
             progress is not None
-            and progress.mode is Mode.STREAM
-            and (progress.next_index > self._log.last_index or self.linger_s != inf)
+            and progress.state is ProgressState.REPLICATE
+            and (progress.next_index > self._log.last_index or self.linger_until_s != inf)
             and self.deadline_s != inf
         )
 
@@ -84,175 +86,202 @@ class Leader:
         progress = self.progress[peer]
         if progress.reachable != reachable:
             progress.reachable = reachable
-            self._wake(now_s)
+            self._schedule_tick(now_s)
             if reachable:
-                progress.owing_since_s = None
-                self.contact(peer, now_s)
+                progress.awaiting_since_s = None
+                self.probe_peer(peer, now_s)
 
-    def hear(self, ack: Ack, now_s: float) -> None:
-        progress = self.progress.get(ack.source)
-        if progress is None or ack.life < progress.life:
+    def on_append_response(self, response: AppendResponse, now_s: float) -> None:
+        progress = self.progress.get(response.source)
+        if progress is None or response.incarnation < progress.incarnation:
             return
-        progress.hear(ack, self._log.last_index, now_s)
-        if ack.rejected >= 0:
-            self._back_up(ack, progress, now_s)
-        elif progress.mode is not Mode.STREAM and ack.matched >= progress.next_index - 1:
-            progress.mode = Mode.STREAM
-            progress.next_index = ack.matched + 1
-        if self._restored(progress):
-            self._heartbeat(ack.source, progress, answer=False)
-        self._voters.sort(key=_DURABLE, reverse=True)
-        self.count()
+        progress.on_response(response, self._log.last_index, now_s)
+        if response.rejected_index >= 0:
+            self._on_rejection(response, progress, now_s)
+        elif (
+            progress.state is not ProgressState.REPLICATE
+            and response.appended_index >= progress.next_index - 1
+        ):
+            progress.state = ProgressState.REPLICATE
+            progress.next_index = response.appended_index + 1
+        if self._has_regained_log(progress):
+            self._send_heartbeat(response.source, progress, answer=False)
+        self._voters.sort(key=_MATCH_INDEX, reverse=True)
+        self.maybe_commit()
 
-    def count(self) -> None:
+    def maybe_commit(self) -> None:
         """Commit what a quorum has on disk. Older terms' entries commit only under a new one."""
-        index = self._agreed(self._log.synced_index, [each.durable for each in self._voters])
-        if index > self.commit and index >= self.first_index:
-            self.commit = index
+        index = self._quorum_value(
+            self._log.synced_index, [each.match_index for each in self._voters]
+        )
+        if index > self.commit_index and index >= self.first_index:
+            self.commit_index = index
 
-    def flush(self, now_s: float, prompt: bool) -> None:
+    def flush(self, now_s: float, eager_commit: bool) -> None:
         """Send what is new. If `prompt`, a commit is news by itself; else it rides along."""
-        self._round += self._round_wanted
-        self._round_wanted = False
+        self._read_round += self._read_round_requested
+        self._read_round_requested = False
         last_index = self._log.last_index
-        spared = [] if prompt or now_s >= self.linger_s else self._spare_voters()
+        spared = (
+            [] if eager_commit or now_s >= self.linger_until_s else self._voters_beyond_quorum()
+        )
         if not spared:
-            self.linger_s = inf
+            self.linger_until_s = inf
         for peer, progress in self.progress.items():
             if not progress.reachable:
                 continue
-            if progress in spared and progress.life >= 0:
-                if progress.next_index <= last_index or progress.round_sent < self._round:
-                    self.linger_s = min(self.linger_s, now_s + self._limits.linger_s)
+            if progress in spared and progress.incarnation >= 0:
+                if progress.next_index <= last_index or progress.sent_read_round < self._read_round:
+                    self.linger_until_s = min(self.linger_until_s, now_s + self._limits.linger_s)
             elif not self._replicate(peer, progress, now_s):
-                if progress.round_sent < self._round:
-                    progress.ask(now_s)
-                    self._heartbeat(peer, progress)
-                elif prompt and progress.commit_sent < min(self.commit, progress.next_index - 1):
-                    self._heartbeat(peer, progress, answer=False)
-            if self.deadline_s == inf and not progress.settled(last_index, self.commit):
-                self._wake(now_s)
+                if progress.sent_read_round < self._read_round:
+                    progress.expect_response(now_s)
+                    self._send_heartbeat(peer, progress)
+                elif eager_commit and progress.sent_commit_index < min(
+                    self.commit_index, progress.next_index - 1
+                ):
+                    self._send_heartbeat(peer, progress, answer=False)
+            if self.deadline_s == inf and not progress.is_idle(last_index, self.commit_index):
+                self._schedule_tick(now_s)
 
     def tick(self, now_s: float) -> bool:
         """Ask again of those who make no headway. False once a quorum has been gone too long."""
         limits = self._limits
         self.deadline_s = inf
-        active = 1 + sum(each.active(now_s, limits.silence_s) for each in self._voters)
+        active = 1 + sum(each.is_active(now_s, limits.election_timeout_s) for each in self._voters)
         if active >= self._quorum:
-            self._short_since_s = None
-        elif self._short_since_s is None:
-            self._short_since_s = now_s
-        elif now_s - self._short_since_s >= limits.silence_s:
+            self._no_quorum_since_s = None
+        elif self._no_quorum_since_s is None:
+            self._no_quorum_since_s = now_s
+        elif now_s - self._no_quorum_since_s >= limits.election_timeout_s:
             return False
-        if self._short_since_s is not None:
-            self._wake(now_s)
+        if self._no_quorum_since_s is not None:
+            self._schedule_tick(now_s)
         for peer, progress in self.progress.items():
-            if progress.reachable and not progress.settled(self._log.last_index, self.commit):
-                if now_s - progress.gained_s >= limits.heartbeat_s / 2:
-                    self.contact(peer, now_s)
-                answering = progress.active(now_s, limits.silence_s)
-                pause_s = limits.heartbeat_s if answering else limits.silence_s / 3
+            if progress.reachable and not progress.is_idle(self._log.last_index, self.commit_index):
+                if now_s - progress.last_advance_s >= limits.retry_interval_s / 2:
+                    self.probe_peer(peer, now_s)
+                answering = progress.is_active(now_s, limits.election_timeout_s)
+                pause_s = limits.retry_interval_s if answering else limits.election_timeout_s / 3
                 self.deadline_s = min(self.deadline_s, now_s + pause_s)
-            elif progress.reachable and progress.round < self._round:
-                self.contact(peer, now_s)
+            elif progress.reachable and progress.read_round < self._read_round:
+                self.probe_peer(peer, now_s)
         return True
 
-    def contact(self, peer: int, now_s: float) -> None:
+    def probe_peer(self, peer: int, now_s: float) -> None:
         """Find out where a peer stands. The probe queues behind any entries still on their way."""
         progress = self.progress[peer]
-        progress.ask(now_s)
-        self._heartbeat(peer, progress)
-        if progress.mode is not Mode.SNAPSHOT:
-            self._probe(peer, progress)
-        self._wake(now_s)
+        progress.expect_response(now_s)
+        self._send_heartbeat(peer, progress)
+        if progress.state is not ProgressState.SNAPSHOT:
+            self._send_probe(peer, progress)
+        self._schedule_tick(now_s)
 
-    def snapshot_ended(self, peer: int, now_s: float) -> None:
+    def on_snapshot_ended(self, peer: int, now_s: float) -> None:
         """The driver has finished sending a checkpoint, or has given up."""
         progress = self.progress.get(peer)
-        if progress is not None and progress.mode is Mode.SNAPSHOT:
-            progress.probe(self._log.last_index + 1)
-            self.contact(peer, now_s)
+        if progress is not None and progress.state is ProgressState.SNAPSHOT:
+            progress.become_probe(self._log.last_index + 1)
+            self.probe_peer(peer, now_s)
 
-    def _spare_voters(self) -> list[Progress]:
+    def _voters_beyond_quorum(self) -> list[Progress]:
         needed = self._quorum - 1
         for progress in self._voters[:needed]:
-            if not progress.reachable or progress.mode is not Mode.STREAM:
+            if not progress.reachable or progress.state is not ProgressState.REPLICATE:
                 return []
         return self._voters[needed:] if self._limits.linger_s else []
 
-    def _agreed(self, own: int, others: list[int]) -> int:
+    def _quorum_value(self, own: int, others: list[int]) -> int:
         others.append(own)
         others.sort()
         return others[-self._quorum]
 
-    def _wake(self, now_s: float) -> None:
-        self.deadline_s = min(self.deadline_s, now_s + self._limits.heartbeat_s)
+    def _schedule_tick(self, now_s: float) -> None:
+        self.deadline_s = min(self.deadline_s, now_s + self._limits.retry_interval_s)
 
-    def _restored(self, progress: Progress) -> bool:
-        return progress.whole_at is not None and progress.durable >= progress.whole_at
+    def _has_regained_log(self, progress: Progress) -> bool:
+        return (
+            progress.intact_at_index is not None
+            and progress.match_index >= progress.intact_at_index
+        )
 
-    def _back_up(self, ack: Ack, progress: Progress, now_s: float) -> None:
-        if progress.mode is Mode.SNAPSHOT or ack.rejected <= progress.durable:
+    def _on_rejection(self, response: AppendResponse, progress: Progress, now_s: float) -> None:
+        if (
+            progress.state is ProgressState.SNAPSHOT
+            or response.rejected_index <= progress.match_index
+        ):
             return
-        if progress.mode is Mode.PROBE and ack.rejected != progress.next_index - 1:
+        if (
+            progress.state is ProgressState.PROBE
+            and response.rejected_index != progress.next_index - 1
+        ):
             return
         log = self._log
-        shared = last_at_or_below(log, ack.hint_index, ack.hint_term)
-        if ack.hint_index < shared or log.term_at(shared) > ack.hint_term:
-            progress.probe(shared + 1)
-            progress.mode = Mode.SNAPSHOT
+        shared = find_conflict_by_term(log, response.hint_index, response.hint_term)
+        if response.hint_index < shared or log.term_at(shared) > response.hint_term:
+            progress.become_probe(shared + 1)
+            progress.state = ProgressState.SNAPSHOT
         else:
-            progress.probe(max(shared, progress.durable) + 1)
-            progress.ask(now_s)
-            self._probe(ack.source, progress)
+            progress.become_probe(max(shared, progress.match_index) + 1)
+            progress.expect_response(now_s)
+            self._send_probe(response.source, progress)
 
-    def _probe(self, peer: int, progress: Progress) -> None:
+    def _send_probe(self, peer: int, progress: Progress) -> None:
         if progress.next_index <= self._log.base_index:
-            progress.probe(self._log.base_index + 1)
-        self._append(peer, progress, with_entries=False)
+            progress.become_probe(self._log.base_index + 1)
+        self._send_append(peer, progress, with_entries=False)
 
     def _replicate(self, peer: int, progress: Progress, now_s: float) -> bool:
         sent = False
         while (
-            progress.mode is Mode.STREAM
+            progress.state is ProgressState.REPLICATE
             and progress.next_index <= self._log.last_index
             and progress.in_flight_bytes < self._limits.in_flight_bytes
         ):
             sent = True
-            progress.ask(now_s)
+            progress.expect_response(now_s)
             if progress.next_index <= self._log.base_index:
-                self._probe(peer, progress)
+                self._send_probe(peer, progress)
             else:
-                self._append(peer, progress, with_entries=True)
-        progress.abreast = progress.next_index > self._log.last_index
+                self._send_append(peer, progress, with_entries=True)
+        progress.sent_all = progress.next_index > self._log.last_index
         return sent
 
-    def _append(self, peer: int, progress: Progress, with_entries: bool) -> None:
+    def _send_append(self, peer: int, progress: Progress, with_entries: bool) -> None:
         log, start = self._log, progress.next_index
         entries = []
         if with_entries:
             entries = log.entries(start, log.last_index + 1, self._limits.append_bytes)
-            progress.sent(entries[-1].index, sum([len(entry.data) + 32 for entry in entries]))
-        progress.told(self.commit, self._round)
+            progress.on_entries_sent(
+                entries[-1].index, sum([len(entry.data) + 32 for entry in entries])
+            )
+        progress.on_commit_sent(self.commit_index, self._read_round)
         self._send(
-            Append(
-                self.peer,
+            AppendEntries(
+                self.id,
                 peer,
                 self.term,
                 self._epoch,
-                self.commit,
-                self._round,
+                self.commit_index,
+                self._read_round,
                 start - 1,
                 log.term_at(start - 1),
                 entries,
             )
         )
 
-    def _heartbeat(self, peer: int, progress: Progress, answer: bool = True) -> None:
-        restores = progress.life if self._restored(progress) else -1
-        progress.told(self.commit, self._round)
+    def _send_heartbeat(self, peer: int, progress: Progress, answer: bool = True) -> None:
+        restores = progress.incarnation if self._has_regained_log(progress) else -1
+        progress.on_commit_sent(self.commit_index, self._read_round)
         self._send(
             Heartbeat(
-                self.peer, peer, self.term, self._epoch, self.commit, self._round, answer, restores
+                self.id,
+                peer,
+                self.term,
+                self._epoch,
+                self.commit_index,
+                self._read_round,
+                answer,
+                restores,
             )
         )

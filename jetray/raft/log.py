@@ -6,7 +6,7 @@ from typing import Protocol
 from jetray.raft.entry import Entry
 
 
-class Log(Protocol):
+class RaftLog(Protocol):
     @property
     def base_index(self) -> int:
         """Entries after this one can be read. All up to it are committed."""
@@ -29,7 +29,7 @@ class Log(Protocol):
     def truncate(self, from_index: int) -> None: ...
 
 
-def last_at_or_below(log: Log, index: int, term: int) -> int:
+def find_conflict_by_term(log: RaftLog, index: int, term: int) -> int:
     """The highest index up to `index` whose term is at most `term`, or the base if none is.
 
     Two logs cannot agree above it, so a probe skips a whole conflicting term at once.

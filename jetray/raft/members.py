@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field, msgpack
 
-from jetray.raft.entry import Entry, Kind
+from jetray.raft.entry import Entry, EntryKind
 
 
 class Members(Struct, frozen=True):
@@ -34,28 +34,28 @@ class Membership(Struct, frozen=True):
         return self.term, self.index
 
 
-class History:
+class MembershipHistory:
     """The memberships in a log, from the checkpoint's on."""
 
     def __init__(self, first: Membership) -> None:
-        self._all = [first]
+        self._memberships = [first]
 
     @property
     def latest(self) -> Membership:
-        return self._all[-1]
+        return self._memberships[-1]
 
     def at(self, index: int) -> Membership:
-        return next(each for each in reversed(self._all) if each.index <= index)
+        return next(each for each in reversed(self._memberships) if each.index <= index)
 
     def extend(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if entry.kind == Kind.MEMBERS:
+            if entry.kind == EntryKind.MEMBERS:
                 members = msgpack.decode(entry.data, type=Members)
-                self._all.append(Membership(entry.term, entry.index, members))
+                self._memberships.append(Membership(entry.term, entry.index, members))
 
     def truncate(self, from_index: int) -> None:
-        self._all = [each for each in self._all if each.index < from_index]
+        self._memberships = [each for each in self._memberships if each.index < from_index]
 
     def compact(self, index: int) -> None:
         """Forget what no longer holds at or after `index`."""
-        del self._all[: self._all.index(self.at(index))]
+        del self._memberships[: self._memberships.index(self.at(index))]

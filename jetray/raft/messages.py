@@ -1,34 +1,36 @@
 """What the peers of one group send one another. Any may be lost, repeated or reordered."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from jetray.raft.ballot import Grant
 from jetray.raft.entry import Entry
 from jetray.raft.members import Membership
+from jetray.raft.votes import VoteGrant
 
 
-class Addressed(Struct, array_like=True, gc=False):
+class PeerMessage(Struct, array_like=True, gc=False):
     source: int
     target: int
     term: int
 
 
-class AskVote(Addressed, tag="AskVote"):
+class RequestVote(PeerMessage, tag="AskVote"):
     """If `pre`, asks whether the peer would vote in `term`, and changes nobody's state."""
 
-    pre: bool
-    last: tuple[int, int]  # term, index
+    pre_vote: bool = field(name="pre")
+    last_entry: tuple[int, int] = field(name="last")  # term, index
     membership: tuple[int, int]
-    handed_over: bool = False  # the leader asked for this election
+    leader_transfer: bool = field(
+        name="handed_over", default=False
+    )  # the leader asked for this election
 
 
-class Vote(Addressed, tag="Vote"):
-    pre: bool
-    grant: Grant
-    last: tuple[int, int] = (0, 0)  # the voter's: term, index
+class RequestVoteResponse(PeerMessage, tag="Vote"):
+    pre_vote: bool = field(name="pre")
+    grant: VoteGrant
+    last_entry: tuple[int, int] = field(name="last", default=(0, 0))  # the voter's: term, index
 
 
-class Defer(Addressed, tag="Defer"):
+class YieldCandidacy(PeerMessage, tag="Defer"):
     """From a candidate of a memory group to a voter with a newer log and an older membership.
 
     The voter takes this membership, which lets it stand in the candidate's place.
@@ -37,46 +39,59 @@ class Defer(Addressed, tag="Defer"):
     membership: Membership
 
 
-class Append(Addressed, tag="Append"):
+class AppendEntries(PeerMessage, tag="Append"):
     """With entries, it is answered once they are on disk. With none it is a probe."""
 
     epoch: int
-    commit: int
-    round: int
+    commit_index: int = field(name="commit")
+    read_round: int = field(name="round")
     prev_index: int
     prev_term: int
     entries: list[Entry]
 
 
-class Heartbeat(Addressed, tag="Heartbeat"):
+class Heartbeat(PeerMessage, tag="Heartbeat"):
     epoch: int
-    commit: int
-    round: int
-    answer: bool = True
-    restores: int = -1  # the life in which the peer now holds again all that it had lost
+    commit_index: int = field(name="commit")
+    read_round: int = field(name="round")
+    wants_response: bool = field(name="answer", default=True)
+    restored_incarnation: int = field(
+        name="restores", default=-1
+    )  # the life in which the peer now holds again all that it had lost
 
 
-class Ack(Addressed, tag="Ack"):
+class AppendResponse(PeerMessage, tag="Ack"):
     """A follower's whole state, so that any later one makes up for a lost one."""
 
-    matched: int  # its log equals the leader's up to here
-    durable: int  # and is on disk up to here
-    commit: int
-    round: int
-    life: int
-    whole: bool
-    eligible: bool
-    rejected: int = -1  # the `prev_index` that it does not hold
+    appended_index: int = field(name="matched")  # its log equals the leader's up to here
+    match_index: int = field(name="durable")  # and is on disk up to here
+    commit_index: int = field(name="commit")
+    read_round: int = field(name="round")
+    incarnation: int = field(name="life")
+    log_intact: bool = field(name="whole")
+    electable: bool = field(name="eligible")
+    rejected_index: int = field(
+        name="rejected", default=-1
+    )  # the `prev_index` that it does not hold
     hint_index: int = 0
     hint_term: int = 0
 
 
-class TakeOver(Addressed, tag="TakeOver"):
+class TimeoutNow(PeerMessage, tag="TakeOver"):
     """Stand for election now. It follows the leader's last entries."""
 
 
-class Seek(Addressed, tag="Seek"):
+class FindLeader(PeerMessage, tag="Seek"):
     """From a peer that knows no leader and cannot stand itself."""
 
 
-Message = AskVote | Vote | Defer | Append | Heartbeat | Ack | TakeOver | Seek
+RaftMessage = (
+    RequestVote
+    | RequestVoteResponse
+    | YieldCandidacy
+    | AppendEntries
+    | Heartbeat
+    | AppendResponse
+    | TimeoutNow
+    | FindLeader
+)

@@ -16,24 +16,25 @@ from random import Random
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from jetray.raft.ballot import Ballot, Grant, Outcome, count
-from jetray.raft.entry import Entry, Kind
-from jetray.raft.leader import Leader
+from jetray.raft.entry import Entry, EntryKind
+from jetray.raft.hard_state import HardState
+from jetray.raft.leader import RaftLeader
 from jetray.raft.limits import Limits
-from jetray.raft.log import Log, last_at_or_below
-from jetray.raft.members import History, Members, Membership
+from jetray.raft.log import RaftLog, find_conflict_by_term
+from jetray.raft.members import Members, Membership, MembershipHistory
 from jetray.raft.messages import (
-    Ack,
-    Append,
-    AskVote,
-    Defer,
+    AppendEntries,
+    AppendResponse,
+    FindLeader,
     Heartbeat,
-    Message,
-    Seek,
-    TakeOver,
-    Vote,
+    RaftMessage,
+    RequestVote,
+    RequestVoteResponse,
+    TimeoutNow,
+    YieldCandidacy,
 )
-from jetray.raft.progress import Mode
+from jetray.raft.progress import ProgressState
+from jetray.raft.votes import VoteGrant, VoteResult, tally_votes
 
 
 class Role(Enum):
@@ -43,61 +44,63 @@ class Role(Enum):
     LEADER = auto()
 
 
-class Peer:
+class RaftPeer:
     def __init__(
         self,
-        ballot: Ballot,
-        log: Log,
-        history: History,
-        commit: int,
-        volatile: bool,
+        hard_state: HardState,
+        log: RaftLog,
+        history: MembershipHistory,
+        commit_index: int,
+        in_memory: bool,
         random: Random,
         limits: Limits,
         now_s: float,
     ) -> None:
-        self.id = ballot.peer
-        self.ballot = ballot
+        self.id = hard_state.peer
+        self.hard_state = hard_state
         self.history = history
-        self.commit = commit
+        self.commit_index = commit_index
         self.role = Role.FOLLOWER
         self.leader_id: int | None = None
-        self.leader: Leader | None = None  # while this peer leads
-        self.outbox: list[Message] = []
-        self.prompt = False  # tell every follower of each entry, and each commit, at once
-        self.outlived = False  # the group has gone on without entries that this peer has applied
-        self.given_up: tuple[int, ...] = ()  # peers that a memory group does not wait for
-        self.awaited: list[int] = []  # peers that it waits for, having a majority without them
+        self.leader: RaftLeader | None = None  # while this peer leads
+        self.outbox: list[RaftMessage] = []
+        self.eager_commit = False  # tell every follower of each entry, and each commit, at once
+        self.diverged = False  # the group has gone on without entries that this peer has applied
+        self.abandoned_peers: tuple[int, ...] = ()  # peers that a memory group does not wait for
+        self.awaited_peers: list[
+            int
+        ] = []  # peers that it waits for, having a majority without them
         self._log = log
-        self._volatile = volatile
+        self._in_memory = in_memory
         self._random = random
         self._limits = limits
-        self._eligible = True
-        self._vouched = False
-        self._heard_s = -inf
+        self._electable = True
+        self._leader_alive = False
+        self._leader_contact_s = -inf
         self._started_s = now_s
-        self._pause_s = limits.campaign_s
-        self._election_s = now_s + self._jitter(limits.campaign_s)
-        self._grants: dict[int, Grant] = {}
-        self._voters_last: dict[int, tuple[int, int]] = {}
+        self._backoff_s = limits.election_backoff_s
+        self._election_deadline_s = now_s + self._jitter(limits.election_backoff_s)
+        self._votes: dict[int, VoteGrant] = {}
+        self._voters_last_entry: dict[int, tuple[int, int]] = {}
         self._proposed: list[Entry] = []
-        self._matched = commit
-        self._acked = 0
-        self._round = 0
-        self._full_until_s = -inf
-        if log.term_at(log.last_index) > ballot.term:
-            self.ballot = replace(ballot, term=log.term_at(log.last_index), voted_for=None)
-        self._remember_members()
-        self.synced()
+        self._appended_index = commit_index
+        self._acked_index = 0
+        self._read_round = 0
+        self._disk_full_until_s = -inf
+        if log.term_at(log.last_index) > hard_state.term:
+            self.hard_state = replace(hard_state, term=log.term_at(log.last_index), voted_for=None)
+        self._record_membership()
+        self.on_synced()
         if list(self.members.voters) == [self.id]:
-            self._election_s = now_s
+            self._election_deadline_s = now_s
 
     @property
     def term(self) -> int:
-        return self.ballot.term
+        return self.hard_state.term
 
     @property
     def members(self) -> Members:
-        return self.ballot.membership.members
+        return self.hard_state.membership.members
 
     @property
     def last_index(self) -> int:
@@ -109,42 +112,46 @@ class Peer:
         """When `tick` is next needed."""
         if self.leader is not None:
             return self.leader.deadline_s
-        return inf if self._vouched else self._election_s
+        return inf if self._leader_alive else self._election_deadline_s
 
     # What the caller knows.
 
-    def hurry(self, now_s: float) -> None:
+    def campaign_now(self, now_s: float) -> None:
         """Stand for election at once, and again soon: for the first founder of a new group."""
-        self._election_s = now_s
-        self._pause_s = self._limits.campaign_s / 16
+        self._election_deadline_s = now_s
+        self._backoff_s = self._limits.election_backoff_s / 16
 
-    def set_eligible(self, eligible: bool, now_s: float) -> None:
-        if eligible != self._eligible:
-            self._eligible = eligible
+    def set_electable(self, electable: bool, now_s: float) -> None:
+        if electable != self._electable:
+            self._electable = electable
             if self.leader_id is None:
-                self._election_s = min(self._election_s, now_s + self._jitter(self._pause_s / 8))
+                self._election_deadline_s = min(
+                    self._election_deadline_s, now_s + self._jitter(self._backoff_s / 8)
+                )
             elif self.leader is None:
-                self._ack()
+                self._send_append_response()
 
-    def set_vouched(self, vouched: bool, now_s: float) -> None:
+    def set_leader_alive(self, leader_alive: bool, now_s: float) -> None:
         """Say whether the leader is known, by other means, to be alive and leading this term."""
-        if self._vouched and not vouched:
-            self.lose_leader(now_s)
-        self._vouched = vouched and self.leader_id is not None
+        if self._leader_alive and not leader_alive:
+            self.suspect_leader(now_s)
+        self._leader_alive = leader_alive and self.leader_id is not None
 
-    def lose_leader(self, now_s: float) -> None:
+    def suspect_leader(self, now_s: float) -> None:
         """The leader is probably gone: do not wait out its silence."""
-        soon_s = now_s + self._random.uniform(0.1, 1) * self._limits.campaign_s
-        self._election_s = soon_s if self._vouched else min(self._election_s, soon_s)
-        self._vouched = False
-        self._heard_s = -inf
+        soon_s = now_s + self._random.uniform(0.1, 1) * self._limits.election_backoff_s
+        self._election_deadline_s = (
+            soon_s if self._leader_alive else min(self._election_deadline_s, soon_s)
+        )
+        self._leader_alive = False
+        self._leader_contact_s = -inf
 
     # Leading.
 
-    def propose(self, kind: Kind, data: bytes) -> int:
+    def propose(self, kind: EntryKind, data: bytes) -> int:
         assert self.leader is not None, "only a leader proposes"
         index = self.last_index + 1
-        self._proposed.append(Entry(index, self.ballot.term, kind, data))
+        self._proposed.append(Entry(index, self.hard_state.term, kind, data))
         return index
 
     @property
@@ -152,16 +159,16 @@ class Peer:
         """One change at a time, and none before the leader's first entry has committed."""
         return (
             self.leader is not None
-            and self.commit >= max(self.leader.first_index, self.history.latest.index)
-            and all(entry.kind != Kind.MEMBERS for entry in self._proposed)
+            and self.commit_index >= max(self.leader.first_index, self.history.latest.index)
+            and all(entry.kind != EntryKind.MEMBERS for entry in self._proposed)
         )
 
     def change_members(self, members: Members) -> None:
         assert self.may_change_members
         assert len(members.voters.keys() ^ self.members.voters.keys()) <= 1
-        self.propose(Kind.MEMBERS, msgpack.encode(members))
+        self.propose(EntryKind.MEMBERS, msgpack.encode(members))
 
-    def successors(self, now_s: float) -> list[int]:
+    def transfer_targets(self, now_s: float) -> list[int]:
         """The voters that could take over now, the most up to date first."""
         leader = self.leader
         if leader is None:
@@ -170,30 +177,32 @@ class Peer:
             peer
             for peer, progress in leader.progress.items()
             if peer in self.members.voters
-            and leader.active(peer, now_s)
-            and progress.mode is Mode.STREAM
-            and progress.eligible
-            and progress.whole_at is None
+            and leader.is_active(peer, now_s)
+            and progress.state is ProgressState.REPLICATE
+            and progress.electable
+            and progress.intact_at_index is None
         ]
-        return sorted(able, key=lambda peer: -leader.progress[peer].durable)
+        return sorted(able, key=lambda peer: -leader.progress[peer].match_index)
 
-    def hand_over(self, peer: int, now_s: float) -> None:
+    def transfer_leadership(self, peer: int, now_s: float) -> None:
         """Stop leading, and ask `peer` to stand. It wins if it has been sent every entry."""
         assert self.leader is not None
-        self.leader.linger_s = now_s
+        self.leader.linger_until_s = now_s
         self.flush(now_s)
-        self.outbox.append(TakeOver(self.id, peer, self.term))
-        self._follow(None, now_s)
-        self._election_s = now_s + self._jitter(3 * self._limits.campaign_s)
+        self.outbox.append(TimeoutNow(self.id, peer, self.term))
+        self._become_follower(None, now_s)
+        self._election_deadline_s = now_s + self._jitter(3 * self._limits.election_backoff_s)
 
-    def seize(self, node: str, revision: int, now_s: float) -> None:
+    def force_new_cluster(self, node: str, revision: int, now_s: float) -> None:
         """Go on alone under a new epoch, whatever the others had committed."""
         alone = Membership(
             self.term + 1, self._log.last_index, Members({self.id: node}, {}, revision)
         )
-        self._follow(None, now_s)
-        self.ballot = replace(self.ballot, term=alone.term, voted_for=self.id, membership=alone)
-        self._lead(Outcome.WON_WITH_LOSS, now_s)
+        self._become_follower(None, now_s)
+        self.hard_state = replace(
+            self.hard_state, term=alone.term, voted_for=self.id, membership=alone
+        )
+        self._become_leader(VoteResult.WON_WITH_LOSS, now_s)
 
     # Events.
 
@@ -202,113 +211,123 @@ class Peer:
             return
         if self.leader is not None:
             if not self.leader.tick(now_s):
-                self._follow(None, now_s)
-        elif self._may_stand(now_s):
-            self.awaited = self._missing_voters(now_s)
+                self._become_follower(None, now_s)
+        elif self._may_campaign(now_s):
+            self.awaited_peers = self._missing_voters(now_s)
             self._campaign(Role.PRE_CANDIDATE, now_s)
         else:
-            self._follow(None, now_s)
+            self._become_follower(None, now_s)
             self._back_off(now_s)
             for peer in self.members.voters:
                 if peer != self.id:
-                    self.outbox.append(Seek(self.id, peer, self.term))
+                    self.outbox.append(FindLeader(self.id, peer, self.term))
 
-    def step(self, message: Message, now_s: float) -> None:
-        if isinstance(message, Ack):
+    def step(self, message: RaftMessage, now_s: float) -> None:
+        if isinstance(message, AppendResponse):
             if message.term > self.term:
-                self._enter(message.term, now_s)
+                self._enter_term(message.term, now_s)
             elif message.term == self.term and self.leader is not None:
-                self.leader.hear(message, now_s)
-                self.commit = self.leader.commit
-        elif isinstance(message, Append):
+                self.leader.on_append_response(message, now_s)
+                self.commit_index = self.leader.commit_index
+        elif isinstance(message, AppendEntries):
             if self.accept_leader(message.source, message.term, message.epoch, now_s):
-                self._on_append(message, now_s)
+                self._on_append_entries(message, now_s)
         elif isinstance(message, Heartbeat):
             if self.accept_leader(message.source, message.term, message.epoch, now_s):
                 self._on_heartbeat(message)
-        elif isinstance(message, AskVote):
-            self._on_ask_vote(message, now_s)
-        elif isinstance(message, Vote):
-            self._on_vote(message, now_s)
-        elif isinstance(message, Defer):
-            self._on_defer(message, now_s)
-        elif isinstance(message, Seek):
-            self._on_seek(message.source, now_s)
-        elif message.term == self.term and self.leader is None and self._may_stand(now_s):
-            self._campaign(Role.CANDIDATE, now_s, handed_over=True)
+        elif isinstance(message, RequestVote):
+            self._on_request_vote(message, now_s)
+        elif isinstance(message, RequestVoteResponse):
+            self._on_vote_response(message, now_s)
+        elif isinstance(message, YieldCandidacy):
+            self._on_yield_candidacy(message, now_s)
+        elif isinstance(message, FindLeader):
+            self._on_find_leader(message.source, now_s)
+        elif message.term == self.term and self.leader is None and self._may_campaign(now_s):
+            self._campaign(Role.CANDIDATE, now_s, leader_transfer=True)
 
     def accept_leader(self, source: int, term: int, epoch: int, now_s: float) -> bool:
         """Take note of a word from a leader. False if it is not to be acted on."""
-        ballot = self.ballot
-        if term < ballot.term:
-            self.outbox.append(Ack(self.id, source, ballot.term, 0, 0, 0, 0, -2, False, False))
+        hard_state = self.hard_state
+        if term < hard_state.term:
+            self.outbox.append(
+                AppendResponse(self.id, source, hard_state.term, 0, 0, 0, 0, -2, False, False)
+            )
             return False
-        if term > ballot.term:
-            self._enter(term, now_s)
+        if term > hard_state.term:
+            self._enter_term(term, now_s)
         if self.leader_id != source:
             assert self.leader is None, f"two leaders in term {term}"
-            self._follow(source, now_s)
-            self.awaited = []
-        self._heard_s = now_s
-        self._pause_s = self._limits.campaign_s
-        self._election_s = now_s + self._limits.silence_s + self._random.random() * self._pause_s
-        if epoch != ballot.epoch:
-            self.outlived = self._volatile and self.commit > 0
-            self.ballot = replace(self.ballot, epoch=epoch)
-        return not self.outlived
+            self._become_follower(source, now_s)
+            self.awaited_peers = []
+        self._leader_contact_s = now_s
+        self._backoff_s = self._limits.election_backoff_s
+        self._election_deadline_s = (
+            now_s + self._limits.election_timeout_s + self._random.random() * self._backoff_s
+        )
+        if epoch != hard_state.epoch:
+            self.diverged = self._in_memory and self.commit_index > 0
+            self.hard_state = replace(self.hard_state, epoch=epoch)
+        return not self.diverged
 
     def flush(self, now_s: float) -> None:
         """Append what was proposed, and send what is new."""
         if self.leader is not None and self._proposed:
             self._append_proposed(self.leader, now_s)
         if self.leader is not None:
-            self.leader.flush(now_s, self.prompt)
+            self.leader.flush(now_s, self.eager_commit)
 
-    def synced(self) -> None:
+    def on_synced(self) -> None:
         """More of the log is on disk."""
         if self.leader is not None:
-            self.leader.count()
-            self.commit = self.leader.commit
-        elif self.leader_id is not None and self._durable > self._acked:
-            self._ack()
-        if not self.ballot.logged and self._log.synced_index > 0:
-            self.ballot = replace(self.ballot, logged=True)
+            self.leader.maybe_commit()
+            self.commit_index = self.leader.commit_index
+        elif self.leader_id is not None and self._match_index > self._acked_index:
+            self._send_append_response()
+        if not self.hard_state.has_logged and self._log.synced_index > 0:
+            self.hard_state = replace(self.hard_state, has_logged=True)
 
     # Roles.
 
-    def _enter(self, term: int, now_s: float) -> None:
-        self.ballot = replace(self.ballot, term=term, voted_for=None)
-        self._matched = self.commit
-        self._round = 0
-        self._follow(None, now_s)
+    def _enter_term(self, term: int, now_s: float) -> None:
+        self.hard_state = replace(self.hard_state, term=term, voted_for=None)
+        self._appended_index = self.commit_index
+        self._read_round = 0
+        self._become_follower(None, now_s)
 
-    def _follow(self, leader_id: int | None, now_s: float) -> None:
-        if self.leader is not None or self._vouched:
-            self._election_s = now_s + self._jitter(self._limits.campaign_s)
+    def _become_follower(self, leader_id: int | None, now_s: float) -> None:
+        if self.leader is not None or self._leader_alive:
+            self._election_deadline_s = now_s + self._jitter(self._limits.election_backoff_s)
         self.role = Role.FOLLOWER
         self.leader_id = leader_id
         self.leader = None
-        self._vouched = False
-        self._acked = 0
+        self._leader_alive = False
+        self._acked_index = 0
         self._proposed.clear()
 
-    def _lead(self, outcome: Outcome, now_s: float) -> None:
-        ballot = self.ballot
-        epoch = ballot.term if outcome is Outcome.WON_WITH_LOSS else ballot.epoch
-        self.ballot = replace(ballot, epoch=epoch, whole=True)
+    def _become_leader(self, outcome: VoteResult, now_s: float) -> None:
+        hard_state = self.hard_state
+        epoch = hard_state.term if outcome is VoteResult.WON_WITH_LOSS else hard_state.epoch
+        self.hard_state = replace(hard_state, epoch=epoch, log_intact=True)
         self.role = Role.LEADER
         self.leader_id = self.id
-        self.awaited = []
-        self._pause_s = self._limits.campaign_s
-        self.leader = Leader(
-            self.id, ballot.term, epoch, self.commit, self._log, self.outbox.append, self._limits
+        self.awaited_peers = []
+        self._backoff_s = self._limits.election_backoff_s
+        self.leader = RaftLeader(
+            self.id,
+            hard_state.term,
+            epoch,
+            self.commit_index,
+            self._log,
+            self.outbox.append,
+            self._limits,
         )
         self.leader.set_members(self.members, now_s)
-        self.propose(Kind.LEADER, b"")
-        if ballot.membership != self.history.latest:
-            self.propose(Kind.MEMBERS, msgpack.encode(self.members))
+        self.propose(EntryKind.NOOP, b"")
+        if hard_state.membership != self.history.latest:
+            self.propose(EntryKind.MEMBERS, msgpack.encode(self.members))
 
-    def _append_proposed(self, leader: Leader, now_s: float) -> None:
+    def _append_proposed(self, leader: RaftLeader, now_s: float) -> None:
         entries, self._proposed = self._proposed, []
         before = self.history.latest
         self.history.extend(entries)
@@ -316,12 +335,12 @@ class Peer:
             leader.set_members(self.history.latest.members, now_s)
         if not self._append(entries, now_s):
             self.history.truncate(entries[0].index)
-            self._follow(None, now_s)
-            self._election_s = now_s + self._limits.silence_s
+            self._become_follower(None, now_s)
+            self._election_deadline_s = now_s + self._limits.election_timeout_s
         else:
-            self._remember_members()
+            self._record_membership()
             if self.history.latest is not before:
-                self.synced()  # a smaller quorum may already hold more
+                self.on_synced()  # a smaller quorum may already hold more
 
     def _append(self, entries: list[Entry], now_s: float) -> bool:
         try:
@@ -329,16 +348,16 @@ class Peer:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            self._full_until_s = now_s + self._limits.heartbeat_s
+            self._disk_full_until_s = now_s + self._limits.retry_interval_s
             return False
         return True
 
-    def _remember_members(self) -> None:
-        latest, ballot = self.history.latest, self.ballot
-        if latest is not ballot.membership and (
-            ballot.whole or latest.position > ballot.membership.position
+    def _record_membership(self) -> None:
+        latest, hard_state = self.history.latest, self.hard_state
+        if latest is not hard_state.membership and (
+            hard_state.log_intact or latest.position > hard_state.membership.position
         ):
-            self.ballot = replace(ballot, membership=latest)
+            self.hard_state = replace(hard_state, membership=latest)
 
     # Elections.
 
@@ -346,206 +365,239 @@ class Peer:
         return self._random.uniform(1, 2) * pause_s
 
     def _back_off(self, now_s: float) -> None:
-        self._election_s = now_s + self._jitter(self._pause_s)
-        self._pause_s = min(2 * self._pause_s, self._limits.silence_s / 2)
+        self._election_deadline_s = now_s + self._jitter(self._backoff_s)
+        self._backoff_s = min(2 * self._backoff_s, self._limits.election_timeout_s / 2)
 
-    def _may_stand(self, now_s: float) -> bool:
+    def _may_campaign(self, now_s: float) -> bool:
         voters = self.members.voters
         # Whole peers get a head start: among themselves they may need no new epoch.
-        waited = len(voters) == 1 or now_s - self._started_s >= self._limits.silence_s
-        return self._eligible and self.id in voters and (self.ballot.whole or waited)
+        waited = len(voters) == 1 or now_s - self._started_s >= self._limits.election_timeout_s
+        return self._electable and self.id in voters and (self.hard_state.log_intact or waited)
 
-    def _last(self) -> tuple[int, int]:
+    def _last_entry(self) -> tuple[int, int]:
         return self._log.term_at(self._log.last_index), self._log.last_index
 
-    def _campaign(self, role: Role, now_s: float, handed_over: bool = False) -> None:
-        pre = role is Role.PRE_CANDIDATE
+    def _campaign(self, role: Role, now_s: float, leader_transfer: bool = False) -> None:
+        pre_vote = role is Role.PRE_CANDIDATE
         term = self.term + 1
-        if pre:
-            self._follow(None, now_s)
+        if pre_vote:
+            self._become_follower(None, now_s)
         else:
-            self._enter(term, now_s)
-            self.ballot = replace(self.ballot, voted_for=self.id)
+            self._enter_term(term, now_s)
+            self.hard_state = replace(self.hard_state, voted_for=self.id)
             # Votes wait for disks, so a real campaign gets longer than a poll.
-            self._pause_s = max(self._pause_s, self._limits.campaign_s)
+            self._backoff_s = max(self._backoff_s, self._limits.election_backoff_s)
         self.role = role
         self._back_off(now_s)
-        self._grants = {self.id: Grant.INFORMED if self.ballot.whole else Grant.FORGETFUL}
-        self._voters_last = {self.id: self._last()}
-        position = self.ballot.membership.position
+        self._votes = {
+            self.id: VoteGrant.SAME_MEMBERSHIP if self.hard_state.log_intact else VoteGrant.LOG_LOST
+        }
+        self._voters_last_entry = {self.id: self._last_entry()}
+        position = self.hard_state.membership.position
         for peer in self.members.voters:
             if peer != self.id:
                 self.outbox.append(
-                    AskVote(self.id, peer, term, pre, self._last(), position, handed_over)
+                    RequestVote(
+                        self.id, peer, term, pre_vote, self._last_entry(), position, leader_transfer
+                    )
                 )
-        self._count_votes(now_s)
+        self._tally_votes(now_s)
 
-    def _count_votes(self, now_s: float) -> None:
+    def _tally_votes(self, now_s: float) -> None:
         latest, committed = self.history.latest, None
-        if self.ballot.membership == latest:
+        if self.hard_state.membership == latest:
             # A membership is proposed only once the one before it has committed.
-            committed = self.history.at(max(self.commit, latest.index - 1)).members
-        outcome = count(self.members, committed, self._grants, self.given_up)
-        if outcome is Outcome.OPEN or (outcome is Outcome.WON_WITH_LOSS and not self._volatile):
+            committed = self.history.at(max(self.commit_index, latest.index - 1)).members
+        outcome = tally_votes(self.members, committed, self._votes, self.abandoned_peers)
+        if outcome is VoteResult.PENDING or (
+            outcome is VoteResult.WON_WITH_LOSS and not self._in_memory
+        ):
             return
-        newest = max(self._voters_last, key=self._voters_last.__getitem__)
-        if outcome is Outcome.WON_WITH_LOSS and newest != self.id:
-            self.outbox.append(Defer(self.id, newest, self.term, self.ballot.membership))
+        newest = max(self._voters_last_entry, key=self._voters_last_entry.__getitem__)
+        if outcome is VoteResult.WON_WITH_LOSS and newest != self.id:
+            self.outbox.append(
+                YieldCandidacy(self.id, newest, self.term, self.hard_state.membership)
+            )
         elif self.role is Role.PRE_CANDIDATE:
             self._campaign(Role.CANDIDATE, now_s)
         else:
-            self._lead(outcome, now_s)
+            self._become_leader(outcome, now_s)
 
     def _missing_voters(self, now_s: float) -> list[int]:
         """The voters that did not answer a memory group's last campaign, if a majority did."""
         if (
-            not self._volatile
+            not self._in_memory
             or self.role is not Role.PRE_CANDIDATE
-            or len(self._grants) < self.members.quorum
-            or now_s - self._started_s < 2 * self._limits.silence_s  # they may be starting too
+            or len(self._votes) < self.members.quorum
+            or now_s - self._started_s
+            < 2 * self._limits.election_timeout_s  # they may be starting too
         ):
             return []
-        heard = {*self._grants, *self.given_up}
+        heard = {*self._votes, *self.abandoned_peers}
         return [voter for voter in self.members.voters if voter not in heard]
 
-    def _on_defer(self, defer: Defer, now_s: float) -> None:
+    def _on_yield_candidacy(self, defer: YieldCandidacy, now_s: float) -> None:
         if (
             defer.term < self.term
-            or self._is_led(defer.source, now_s)
-            or defer.membership.position <= self.ballot.membership.position
+            or self._has_live_leader(defer.source, now_s)
+            or defer.membership.position <= self.hard_state.membership.position
         ):
             return
         if defer.term > self.term:
-            self._enter(defer.term, now_s)
-        self._follow(None, now_s)
+            self._enter_term(defer.term, now_s)
+        self._become_follower(None, now_s)
         # Its log lacks the entry of that membership, so it is no longer whole.
-        life = self.ballot.life + 1
-        self.ballot = replace(self.ballot, membership=defer.membership, whole=False, life=life)
-        self._election_s = now_s
+        life = self.hard_state.incarnation + 1
+        self.hard_state = replace(
+            self.hard_state, membership=defer.membership, log_intact=False, incarnation=life
+        )
+        self._election_deadline_s = now_s
 
-    def _is_led(self, candidate: int, now_s: float) -> bool:
+    def _has_live_leader(self, candidate: int, now_s: float) -> bool:
         """Whether a leader other than the candidate is known to be at work."""
         return self.leader is not None or (
             self.leader_id not in (None, candidate)
-            and (self._vouched or now_s - self._heard_s < self._limits.silence_s)
+            and (
+                self._leader_alive
+                or now_s - self._leader_contact_s < self._limits.election_timeout_s
+            )
         )
 
-    def _on_seek(self, source: int, now_s: float) -> None:
+    def _on_find_leader(self, source: int, now_s: float) -> None:
         if self.leader is not None:
             if source in self.leader.progress:
-                self.leader.contact(source, now_s)
-        elif self.leader_id is None and self.ballot.whole and self._eligible:
-            soon_s = now_s + self._jitter(self._limits.campaign_s)
-            self._election_s = min(self._election_s, soon_s)
+                self.leader.probe_peer(source, now_s)
+        elif self.leader_id is None and self.hard_state.log_intact and self._electable:
+            soon_s = now_s + self._jitter(self._limits.election_backoff_s)
+            self._election_deadline_s = min(self._election_deadline_s, soon_s)
 
-    def _on_ask_vote(self, ask: AskVote, now_s: float) -> None:
-        if self._is_led(ask.source, now_s) and not ask.handed_over:
-            self._on_seek(ask.source, now_s)
+    def _on_request_vote(self, request: RequestVote, now_s: float) -> None:
+        if self._has_live_leader(request.source, now_s) and not request.leader_transfer:
+            self._on_find_leader(request.source, now_s)
             return
-        if ask.term > self.term and not ask.pre:
-            self._enter(ask.term, now_s)
-        free = ask.term > self.term or (
-            ask.term == self.term and not ask.pre and self.ballot.voted_for in (None, ask.source)
+        if request.term > self.term and not request.pre_vote:
+            self._enter_term(request.term, now_s)
+        free = request.term > self.term or (
+            request.term == self.term
+            and not request.pre_vote
+            and self.hard_state.voted_for in (None, request.source)
         )
-        grant = self._judge(ask) if free else Grant.REFUSED
-        if grant and not ask.pre:
-            self.ballot = replace(self.ballot, voted_for=ask.source)
-            self._election_s = now_s + self._jitter(3 * self._limits.campaign_s)
-        term = ask.term if grant else self.term
-        self.outbox.append(Vote(self.id, ask.source, term, ask.pre, grant, self._last()))
+        grant = self._grant_for(request) if free else VoteGrant.REFUSED
+        if grant and not request.pre_vote:
+            self.hard_state = replace(self.hard_state, voted_for=request.source)
+            self._election_deadline_s = now_s + self._jitter(3 * self._limits.election_backoff_s)
+        term = request.term if grant else self.term
+        self.outbox.append(
+            RequestVoteResponse(
+                self.id, request.source, term, request.pre_vote, grant, self._last_entry()
+            )
+        )
 
-    def _judge(self, ask: AskVote) -> Grant:
-        membership = self.ballot.membership.position
-        if not self.ballot.whole:
-            ahead = (ask.membership, ask.last) >= (membership, self._last())
-            return Grant.FORGETFUL if ahead else Grant.REFUSED
-        if ask.last >= self._last():
-            return Grant.INFORMED if membership == ask.membership else Grant.WHOLE
-        return Grant.CONSENT if self._volatile and ask.membership > membership else Grant.REFUSED
+    def _grant_for(self, request: RequestVote) -> VoteGrant:
+        membership = self.hard_state.membership.position
+        if not self.hard_state.log_intact:
+            ahead = (request.membership, request.last_entry) >= (membership, self._last_entry())
+            return VoteGrant.LOG_LOST if ahead else VoteGrant.REFUSED
+        if request.last_entry >= self._last_entry():
+            return (
+                VoteGrant.SAME_MEMBERSHIP
+                if membership == request.membership
+                else VoteGrant.LOG_INTACT
+            )
+        return (
+            VoteGrant.LOG_AHEAD
+            if self._in_memory and request.membership > membership
+            else VoteGrant.REFUSED
+        )
 
-    def _on_vote(self, vote: Vote, now_s: float) -> None:
+    def _on_vote_response(self, vote: RequestVoteResponse, now_s: float) -> None:
         if not vote.grant:
             if vote.term > self.term:
-                self._enter(vote.term, now_s)
+                self._enter_term(vote.term, now_s)
             return
-        role = Role.PRE_CANDIDATE if vote.pre else Role.CANDIDATE
-        if self.role is role and vote.term == self.term + vote.pre:
-            self._grants[vote.source] = vote.grant
-            self._voters_last[vote.source] = vote.last
-            self._count_votes(now_s)
+        role = Role.PRE_CANDIDATE if vote.pre_vote else Role.CANDIDATE
+        if self.role is role and vote.term == self.term + vote.pre_vote:
+            self._votes[vote.source] = vote.grant
+            self._voters_last_entry[vote.source] = vote.last_entry
+            self._tally_votes(now_s)
 
     # Following.
 
     @property
-    def _durable(self) -> int:
-        return min(self._matched, self._log.synced_index)
+    def _match_index(self) -> int:
+        return min(self._appended_index, self._log.synced_index)
 
-    def _ack(self, rejected: int = -1, hint_index: int = 0) -> None:
+    def _send_append_response(self, rejected: int = -1, hint_index: int = 0) -> None:
         assert self.leader_id is not None
-        ballot = self.ballot
-        self._acked = self._durable
+        hard_state = self.hard_state
+        self._acked_index = self._match_index
         self.outbox.append(
-            Ack(
+            AppendResponse(
                 self.id,
                 self.leader_id,
-                ballot.term,
-                self._matched,
-                self._acked,
-                self.commit,
-                self._round,
-                ballot.life,
-                ballot.whole,
-                self._eligible,
+                hard_state.term,
+                self._appended_index,
+                self._acked_index,
+                self.commit_index,
+                self._read_round,
+                hard_state.incarnation,
+                hard_state.log_intact,
+                self._electable,
                 rejected,
                 hint_index,
                 self._log.term_at(hint_index) if rejected >= 0 else 0,
             )
         )
 
-    def _learn(self, commit: int, round_: int) -> None:
-        self.commit = max(self.commit, min(commit, self._matched))
-        self._round = max(self._round, round_)
+    def _follow_commit(self, commit_index: int, read_round: int) -> None:
+        self.commit_index = max(self.commit_index, min(commit_index, self._appended_index))
+        self._read_round = max(self._read_round, read_round)
 
     def _on_heartbeat(self, beat: Heartbeat) -> None:
-        self._learn(beat.commit, beat.round)
-        restored = not self.ballot.whole and beat.restores == self.ballot.life
+        self._follow_commit(beat.commit_index, beat.read_round)
+        restored = (
+            not self.hard_state.log_intact
+            and beat.restored_incarnation == self.hard_state.incarnation
+        )
         if restored:
-            self.ballot = replace(self.ballot, whole=True)
-            self._remember_members()
-        if beat.answer or restored:
-            self._ack()
+            self.hard_state = replace(self.hard_state, log_intact=True)
+            self._record_membership()
+        if beat.wants_response or restored:
+            self._send_append_response()
 
-    def _on_append(self, append: Append, now_s: float) -> None:
+    def _on_append_entries(self, append: AppendEntries, now_s: float) -> None:
         log, prev_index = self._log, append.prev_index
-        if now_s < self._full_until_s:
+        if now_s < self._disk_full_until_s:
             return
-        if prev_index > self.commit and (
+        if prev_index > self.commit_index and (
             prev_index > log.last_index or log.term_at(prev_index) != append.prev_term
         ):
-            self._ack(prev_index, last_at_or_below(log, prev_index, append.prev_term))
+            self._send_append_response(
+                prev_index, find_conflict_by_term(log, prev_index, append.prev_term)
+            )
             return
         entries = append.entries
         if entries and prev_index < log.last_index:
-            entries = self._drop_held(entries)
+            entries = self._truncate_conflicts(entries)
         if entries:
             if not self._append(entries, now_s):
                 return
             self.history.extend(entries)
-            self._remember_members()
-        self._matched = max(self._matched, prev_index + len(append.entries))
-        self._learn(append.commit, append.round)
+            self._record_membership()
+        self._appended_index = max(self._appended_index, prev_index + len(append.entries))
+        self._follow_commit(append.commit_index, append.read_round)
         if not entries:
-            self._ack()
+            self._send_append_response()
 
-    def _drop_held(self, entries: list[Entry]) -> list[Entry]:
+    def _truncate_conflicts(self, entries: list[Entry]) -> list[Entry]:
         """The entries that the log lacks, once any that conflict with them are cut."""
         log = self._log
         for position, entry in enumerate(entries):
             if entry.index > log.last_index:
                 return entries[position:]
-            if entry.index > self.commit and log.term_at(entry.index) != entry.term:
+            if entry.index > self.commit_index and log.term_at(entry.index) != entry.term:
                 log.truncate(entry.index)
                 self.history.truncate(entry.index)
-                self._remember_members()
+                self._record_membership()
                 return entries[position:]
         return []

@@ -3,81 +3,85 @@
 from collections import deque
 from enum import Enum, auto
 
-from jetray.raft.messages import Ack
+from jetray.raft.messages import AppendResponse
 
 
-class Mode(Enum):
-    STREAM = auto()  # entries are sent without waiting for answers
+class ProgressState(Enum):
+    REPLICATE = auto()  # entries are sent without waiting for answers
     PROBE = auto()  # looking for the last entry that both logs share
     SNAPSHOT = auto()  # the log no longer reaches back far enough; the driver sends a checkpoint
 
 
 class Progress:
     def __init__(self, next_index: int, now_s: float) -> None:
-        self.mode = Mode.STREAM
+        self.state = ProgressState.REPLICATE
         self.next_index = next_index
-        self.durable = 0
-        self.commit = 0
-        self.commit_sent = 0
-        self.round = 0
-        self.round_sent = 0
-        self.abreast = False  # when its turn last came, it was sent every entry
-        self.life = -1  # until it first answers
-        self.eligible = False
-        self.whole_at: int | None = None  # for a peer with a loss: the index that makes it good
+        self.match_index = 0
+        self.commit_index = 0
+        self.sent_commit_index = 0
+        self.read_round = 0
+        self.sent_read_round = 0
+        self.sent_all = False  # when its turn last came, it was sent every entry
+        self.incarnation = -1  # until it first answers
+        self.electable = False
+        self.intact_at_index: int | None = (
+            None  # for a peer with a loss: the index that makes it good
+        )
         self.reachable = True
-        self.heard_s = now_s
-        self.gained_s = now_s  # when `durable` last grew; reads get answers from a stuck peer too
-        self.owing_since_s: float | None = None
+        self.last_response_s = now_s
+        self.last_advance_s = (
+            now_s  # when `durable` last grew; reads get answers from a stuck peer too
+        )
+        self.awaiting_since_s: float | None = None
         self.in_flight_bytes = 0
         self._in_flight: deque[tuple[int, int]] = deque()
 
-    def ask(self, now_s: float) -> None:
-        if self.owing_since_s is None:
-            self.owing_since_s = now_s
+    def expect_response(self, now_s: float) -> None:
+        if self.awaiting_since_s is None:
+            self.awaiting_since_s = now_s
 
-    def sent(self, last_index: int, size_bytes: int) -> None:
+    def on_entries_sent(self, last_index: int, size_bytes: int) -> None:
         self.next_index = last_index + 1
         self._in_flight.append((last_index, size_bytes))
         self.in_flight_bytes += size_bytes
 
-    def told(self, commit: int, round_: int) -> None:
-        self.commit_sent = min(commit, self.next_index - 1)
-        self.round_sent = round_
+    def on_commit_sent(self, commit_index: int, read_round: int) -> None:
+        self.sent_commit_index = min(commit_index, self.next_index - 1)
+        self.sent_read_round = read_round
 
-    def probe(self, next_index: int) -> None:
-        self.mode = Mode.PROBE
+    def become_probe(self, next_index: int) -> None:
+        self.state = ProgressState.PROBE
         self.next_index = next_index
         self._in_flight.clear()
         self.in_flight_bytes = 0
 
-    def hear(self, ack: Ack, last_index: int, now_s: float) -> None:
+    def on_response(self, response: AppendResponse, last_index: int, now_s: float) -> None:
         """Take in an ack of the peer's present life, or of a newer one."""
-        if ack.life > self.life:
-            self.life = ack.life
-            self.durable = 0
-            self.whole_at = None if ack.whole else last_index
-        elif ack.whole:
-            self.whole_at = None
-        self.heard_s = now_s
-        self.owing_since_s = None
-        self.eligible = ack.eligible
-        self.commit = ack.commit  # a restart takes it back to the checkpoint
-        self.round = max(self.round, ack.round)
-        if ack.durable > self.durable:
-            self.durable, self.gained_s = ack.durable, now_s
-        while self._in_flight and self._in_flight[0][0] <= self.durable:
+        if response.incarnation > self.incarnation:
+            self.incarnation = response.incarnation
+            self.match_index = 0
+            self.intact_at_index = None if response.log_intact else last_index
+        elif response.log_intact:
+            self.intact_at_index = None
+        self.last_response_s = now_s
+        self.awaiting_since_s = None
+        self.electable = response.electable
+        self.commit_index = response.commit_index  # a restart takes it back to the checkpoint
+        self.read_round = max(self.read_round, response.read_round)
+        if response.match_index > self.match_index:
+            self.match_index, self.last_advance_s = response.match_index, now_s
+        while self._in_flight and self._in_flight[0][0] <= self.match_index:
             self.in_flight_bytes -= self._in_flight.popleft()[1]
 
-    def active(self, now_s: float, silence_s: float) -> bool:
-        owing_s = self.owing_since_s
+    def is_active(self, now_s: float, silence_s: float) -> bool:
+        owing_s = self.awaiting_since_s
         return self.reachable and (owing_s is None or now_s - owing_s < silence_s)
 
-    def settled(self, last_index: int, commit: int) -> bool:
+    def is_idle(self, last_index: int, commit_index: int) -> bool:
         """Whether there is nothing to tell it and nothing to hear from it."""
         return (
-            self.durable == last_index
-            and self.commit >= commit
-            and self.owing_since_s is None
-            and self.whole_at is None
+            self.match_index == last_index
+            and self.commit_index >= commit_index
+            and self.awaiting_since_s is None
+            and self.intact_at_index is None
         )

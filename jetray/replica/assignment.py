@@ -4,10 +4,10 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-GroupKind = Literal["meta", "stream", "consumer"]
+RaftGroupKind = Literal["meta", "stream", "consumer"]
 
 
-class Recovery(Struct, frozen=True):
+class ForcedRecovery(Struct, frozen=True):
     """An operator's order that one peer go on alone, with whatever it has, under a new epoch."""
 
     revision: int = field(name="revision")  # of the assignment that first carried it
@@ -19,43 +19,47 @@ class Recovery(Struct, frozen=True):
 class Assignment(Struct, frozen=True):
     """A group's desired state. Its leader gets there one safe step at a time."""
 
-    group: str = field(name="group")  # never reused
-    kind: GroupKind = field(name="kind")
+    raft_group: str = field(name="group")  # never reused
+    kind: RaftGroupKind = field(name="kind")
     revision: int = field(name="revision")  # rises with every change
     # Node: peer id. A node keeps its id until that replica is deleted..
     peers: dict[str, int] = field(name="peers")
     # The first `peers`; the first of them stands for election at once.
-    founders: dict[str, int] = field(name="founders")
+    initial_peers: dict[str, int] = field(name="founders")
     spec: bytes = field(name="spec")  # for the state machine: account, names, config
-    volatile: bool = field(name="volatile", default=False)  # keep the log in memory
+    in_memory: bool = field(name="volatile", default=False)  # keep the log in memory
     # Meta has heard that this revision was reached, so needs no reports.
-    settled: bool = field(name="settled", default=False)
-    recovery: Recovery | None = field(name="recovery", default=None)  # the last one, kept for good
+    converged: bool = field(name="settled", default=False)
+    recovery: ForcedRecovery | None = field(
+        name="recovery", default=None
+    )  # the last one, kept for good
     # Peers whose memory is not waited for: their node was removed or replaced, or they are broken.
-    given_up: tuple[int, ...] = field(name="given_up", default=())
+    abandoned_peers: tuple[int, ...] = field(name="given_up", default=())
 
 
-class Step(Struct, frozen=True):
+class PendingStep(Struct, frozen=True):
     """What stands between a group and its assignment, in the words of `cluster.desired`."""
 
     type: Literal["meta", "membership", "quorum", "blocked", "snapshot", "catchup", "unavailable"]
     description: str
 
 
-class Report(Struct, frozen=True, tag="Report"):
+class MembershipReport(Struct, frozen=True, tag="Report"):
     """From a leader to every meta replica, repeated until the assignment is settled."""
 
-    group: str
+    raft_group: str = field(name="group")
     revision: int  # committed: no leader will act on an older assignment again
     term: int
     voters: dict[str, int]  # committed membership
     learners: dict[str, int]
-    step: Step | None  # None once that revision's peers are the only members
+    pending_step: PendingStep | None = field(
+        name="step"
+    )  # None once that revision's peers are the only members
 
 
-class Broken(Struct, frozen=True, tag="Broken"):
+class FailureReport(Struct, frozen=True, tag="Broken"):
     """From a replica that has stopped for good, to every meta replica, repeatedly."""
 
-    group: str
+    raft_group: str = field(name="group")
     peer: int
     reason: str

@@ -12,33 +12,33 @@ from math import inf
 from operator import attrgetter
 from random import Random
 
-from jetray.protocol.histogram import Histogram
-from jetray.protocol.letters import Address, Channel, Letter, Post
-from jetray.replica.assignment import Assignment, GroupKind
-from jetray.replica.claims import Claims
+from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.replica.driver import Driver
+from jetray.replica.hosting.context import HostContext
+from jetray.replica.hosting.heartbeats import Heartbeats
+from jetray.replica.hosting.leader_announcer import LeaderAnnouncer
+from jetray.replica.hosting.link_watches import LinkWatches
+from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.limits import TURN_PASSES, TURN_REPLICAS, Limits
-from jetray.replica.machine import MachineFactory, Now
-from jetray.replica.pulses import Pulses
+from jetray.replica.machine import Now, StateMachineFactory
 from jetray.replica.replica import Replica, ReplicaStatus
-from jetray.replica.site import Site
-from jetray.replica.steady_clock import SteadyClock
-from jetray.replica.watches import Watches
-from jetray.store.disk import Disk
-from jetray.store.memory_disk import MemoryDisk
+from jetray.store.disk.interface import Disk
+from jetray.store.disk.memory import MemoryDisk
+from jetray.wire.envelope import Address, Channel, Envelope, Transport
+from jetray.wire.histogram import Histogram
 
-__all__ = ["Host", "ReplicaStatus"]
+__all__ = ["ReplicaHost", "ReplicaStatus"]
 
 _DEFAULT_LIMITS = Limits()
-_GROUP_ID = attrgetter("group")
+_GROUP_ID = attrgetter("raft_group")
 
 
-class Host:
+class ReplicaHost:
     def __init__(
         self,
         actor: Address,
-        post: Post,
-        machines: Mapping[GroupKind, MachineFactory],
+        transport: Transport,
+        machines: Mapping[RaftGroupKind, StateMachineFactory],
         random: Random,
         now: Now,
         limits: Limits = _DEFAULT_LIMITS,
@@ -48,41 +48,49 @@ class Host:
         self.replicas: dict[str, Replica] = {}
         self._clock = clock = SteadyClock(now, limits.clock_hold_s)
         self._offset_s = clock.offset_s
-        self._site = Site(
+        self._host_context = HostContext(
             actor.node,
-            post,
+            transport,
             machines,
             random,
             limits,
             clock,
             now,
-            Pulses(actor, post, clock, self._retie, limits),
-            Claims(actor, post, limits.pulse_s),
-            Watches(post, self._watched_changed),
-            self._spawn,
+            Heartbeats(actor, transport, clock, self._on_peers_changed, limits),
+            LeaderAnnouncer(actor, transport, limits.heartbeat_interval_s),
+            LinkWatches(transport, self._on_watched_link_changed),
+            self._open_child,
             self.close,
             title_of,
         )
         self._timers: list[tuple[float, str]] = []
         self._timer_s: dict[str, float] = {}  # the one entry of `_timers` that counts, by group
         self._scrub_s = inf
-        self._unscrubbed: deque[str] = deque()
+        self._scrub_queue: deque[str] = deque()
 
     @property
     def deadline_s(self) -> float:
-        site = self._site
-        if site.due or site.deferred:
-            return site.now.mono_s
+        host_context = self._host_context
+        if host_context.dirty or host_context.deferred:
+            return host_context.now.mono_s
         timer_s = self._timers[0][0] if self._timers else inf
-        soonest_s = min(timer_s, site.pulses.deadline_s, site.claims.deadline_s, self._scrub_s)
-        return max(min(soonest_s, self._clock.deadline_s), site.now.mono_s)
+        soonest_s = min(
+            timer_s,
+            host_context.heartbeats.deadline_s,
+            host_context.announcer.deadline_s,
+            self._scrub_s,
+        )
+        return max(min(soonest_s, self._clock.deadline_s), host_context.now.mono_s)
 
     @property
     def timings(self) -> dict[str, Histogram]:
-        return {"sync": self._site.syncs, "commit": self._site.commits}
+        return {
+            "sync": self._host_context.sync_latency,
+            "commit": self._host_context.commit_latency,
+        }
 
-    def advance(self, now: Now) -> None:
-        self._site.now = self._clock.read(now)
+    def set_time(self, now: Now) -> None:
+        self._host_context.now = self._clock.read(now)
         if self._clock.offset_s != self._offset_s:
             self._offset_s = self._clock.offset_s
             for replica in self.replicas.values():
@@ -95,13 +103,15 @@ class Host:
 
         `ready` is called once its ballot is on disk. From then on it is not fresh.
         """
-        site = self._site
-        assert assignment.group not in self.replicas
-        self.replicas[assignment.group] = Replica(site, assignment, peer, disk, fresh, ready)
-        self._scrub_s = min(self._scrub_s, site.now.mono_s + site.limits.scrub_s)
+        host_context = self._host_context
+        assert assignment.raft_group not in self.replicas
+        self.replicas[assignment.raft_group] = Replica(
+            host_context, assignment, peer, disk, fresh, ready
+        )
+        self._scrub_s = min(self._scrub_s, host_context.now.mono_s + host_context.limits.scrub_s)
 
     def assign(self, assignment: Assignment) -> None:
-        self.replicas[assignment.group].assign(assignment)
+        self.replicas[assignment.raft_group].assign(assignment)
 
     def close(self, group: str, removed: bool = True) -> None:
         """Stop a replica: for good, or only until the next start if not `removed`."""
@@ -110,28 +120,28 @@ class Host:
             replica.close(removed)
             self._timer_s.pop(group, None)
 
-    def deliver(self, letter: Letter) -> None:
-        if letter.channel == Channel.PULSE:
-            self._site.pulses.receive(letter, self._site.now.mono_s)
-        elif replica := self.replicas.get(letter.to.box):
-            replica.deliver(letter)
+    def deliver(self, envelope: Envelope) -> None:
+        if envelope.channel == Channel.HEARTBEAT:
+            self._host_context.heartbeats.on_heartbeat(envelope, self._host_context.now.mono_s)
+        elif replica := self.replicas.get(envelope.to.mailbox):
+            replica.deliver(envelope)
 
-    def link_changed(self, actor: Address, up: bool) -> None:
+    def on_link_changed(self, actor: Address, up: bool) -> None:
         """Down means that letters to or from the actor may have been lost."""
-        site = self._site
-        site.pulses.link_changed(actor, up, site.now.mono_s)
-        site.claims.link_changed(actor, up, site.now.mono_s)
-        site.watches.link_changed(actor, up)
+        host_context = self._host_context
+        host_context.heartbeats.on_link_changed(actor, up, host_context.now.mono_s)
+        host_context.announcer.on_link_changed(actor, up, host_context.now.mono_s)
+        host_context.link_watches.on_link_changed(actor, up)
 
-    def directory_changed(self) -> None:
-        site = self._site
-        unlocated, site.unlocated = site.unlocated, {}
+    def on_directory_changed(self) -> None:
+        host_context = self._host_context
+        unlocated, host_context.unlocated = host_context.unlocated, {}
         for group in unlocated:
-            self._retie(group)
-        site.claims.directory_changed()
-        site.watches.directory_changed()
+            self._on_peers_changed(group)
+        host_context.announcer.on_directory_changed()
+        host_context.link_watches.on_directory_changed()
 
-    def hand_over(self) -> None:
+    def transfer_leaderships(self) -> None:
         """Start handing over every leadership that another voter can take."""
         for replica in self.replicas.values():
             replica.call(_step_down)
@@ -140,28 +150,32 @@ class Host:
         return [replica.status() for replica in self.replicas.values()]
 
     def flush(self) -> None:
-        site, timers, now_s = self._site, self._timers, self._site.now.mono_s
-        if now_s >= site.pulses.deadline_s:
-            site.pulses.tick(now_s)
+        host_context, timers, now_s = (
+            self._host_context,
+            self._timers,
+            self._host_context.now.mono_s,
+        )
+        if now_s >= host_context.heartbeats.deadline_s:
+            host_context.heartbeats.tick(now_s)
         while timers and timers[0][0] <= now_s:
             at_s, group = heapq.heappop(timers)
             if self._timer_s.get(group) == at_s:
                 del self._timer_s[group]
-                site.due[group] = None
+                host_context.dirty[group] = None
         if now_s >= self._scrub_s:
             self._scrub(now_s)
         budget = TURN_REPLICAS
         for _ in range(TURN_PASSES):
-            if not site.deferred and not site.due:
+            if not host_context.deferred and not host_context.dirty:
                 break
-            for _ in range(len(site.deferred)):
-                site.deferred.popleft()()
-            for group in list(islice(site.due, budget)):
+            for _ in range(len(host_context.deferred)):
+                host_context.deferred.popleft()()
+            for group in list(islice(host_context.dirty, budget)):
                 budget -= 1
-                del site.due[group]
+                del host_context.dirty[group]
                 self._flush_replica(group)
-        if now_s >= site.claims.deadline_s:
-            site.claims.flush(now_s)
+        if now_s >= host_context.announcer.deadline_s:
+            host_context.announcer.flush(now_s)
 
     def _flush_replica(self, group: str) -> None:
         replica = self.replicas.get(group)
@@ -174,10 +188,10 @@ class Host:
             heapq.heappush(self._timers, (deadline_s, group))
 
     def _scrub(self, now_s: float) -> None:
-        if not self._unscrubbed:
-            self._unscrubbed.extend(self.replicas)
-        self._scrub_s = now_s + self._site.limits.scrub_s if self.replicas else inf
-        if self._unscrubbed and (replica := self.replicas.get(self._unscrubbed.popleft())):
+        if not self._scrub_queue:
+            self._scrub_queue.extend(self.replicas)
+        self._scrub_s = now_s + self._host_context.limits.scrub_s if self.replicas else inf
+        if self._scrub_queue and (replica := self.replicas.get(self._scrub_queue.popleft())):
             replica.scrub()
 
     def _call(self, group: str, event: Callable[[Driver], None]) -> None:
@@ -185,27 +199,29 @@ class Host:
         if replica is not None:
             replica.call(event)
 
-    def _retie(self, group: str) -> None:
+    def _on_peers_changed(self, group: str) -> None:
         self._call(group, _mark_stale)
 
-    def _watched_changed(self, group: str, address: Address, up: bool) -> None:
-        self._call(group, lambda driver: driver.link_changed(address, up))
+    def _on_watched_link_changed(self, group: str, address: Address, up: bool) -> None:
+        self._call(group, lambda driver: driver.on_link_changed(address, up))
 
-    def _spawn(self, assignment: Assignment) -> None:
-        if assignment.group in self.replicas:
+    def _open_child(self, assignment: Assignment) -> None:
+        if assignment.raft_group in self.replicas:
             self.assign(assignment)
         else:
-            (peer,) = assignment.founders.values()
-            self.open(assignment, peer, MemoryDisk(self._site.deferred.append), True, lambda: None)
+            (peer,) = assignment.initial_peers.values()
+            self.open(
+                assignment, peer, MemoryDisk(self._host_context.deferred.append), True, lambda: None
+            )
 
 
 def _mark_stale(driver: Driver) -> None:
-    driver.ties.stale = True
+    driver.detector.stale = True
 
 
 def _update_time(driver: Driver) -> None:
-    driver.ties.update_time()
+    driver.detector.update_time()
 
 
 def _step_down(driver: Driver) -> None:
-    driver.port.step_down()
+    driver.context.step_down()

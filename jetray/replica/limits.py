@@ -1,6 +1,6 @@
 """The driver's timing and sizes."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.raft import limits as raft_limits
 from jetray.store import store as store_module
@@ -9,7 +9,7 @@ APPLY_BYTES = 1 << 20  # applied by one replica in one loop turn
 APPLY_ENTRIES = 512
 TURN_PASSES = 4  # how often one loop turn goes over replicas that keep making work
 TURN_REPLICAS = 64  # flushed in one loop turn; the rest wait for the next
-HELD_MESSAGES = 1024  # kept while a ballot is being saved; the oldest are dropped
+MAX_UNSENT_MESSAGES = 1024  # kept while a ballot is being saved; the oldest are dropped
 REOPEN_ATTEMPTS = 5  # after so many disk errors in a row, a replica stops for good
 PURGE_PAUSE_MAX_S = 3600.0  # the most that `purge_steady_bytes_per_s` holds up a purge's round
 EXPIRY_PAUSE_MAX_S = 86400.0  # and one for expired messages alone
@@ -26,9 +26,15 @@ class Limits(Struct, frozen=True):
     store: store_module.Limits = store_module.Limits()
     memory_store: store_module.Limits = store_module.MEMORY_LIMITS
     idle_s: float = 1.0  # without a write, before the store lets go of its caches
-    catch_up_s: float = 0.01  # a follower with no readers applies entries this late, in bulk
-    pulse_s: float = 0.4  # between two actors that share a group
-    pulse_soon_s: float = 0.02  # after a leadership has ended
+    follower_apply_delay_s: float = field(
+        name="catch_up_s", default=0.01
+    )  # a follower with no readers applies entries this late, in bulk
+    heartbeat_interval_s: float = field(
+        name="pulse_s", default=0.4
+    )  # between two actors that share a group
+    heartbeat_fast_interval_s: float = field(
+        name="pulse_soon_s", default=0.02
+    )  # after a leadership has ended
     clock_hold_s: float = 60.0  # how long a jump of the wall clock must last to be followed
     clock_ahead_s: float = 60.0  # the most that removing a voter may move a group's time forward
     report_s: float = 1.0  # between reports to meta that it has not acted on
@@ -37,7 +43,9 @@ class Limits(Struct, frozen=True):
     chunk_bytes: int = 1 << 20  # of a snapshot or a repair
     transfer_bytes_per_s: int = 64 << 20  # to one peer
     retry_s: float = 0.5  # before a chunk or a repair is asked for again
-    abandon_s: float = 10.0  # without progress, before a snapshot is given up
+    snapshot_timeout_s: float = field(
+        name="abandon_s", default=10.0
+    )  # without progress, before a snapshot is given up
     scrub_s: float = 2.0  # between slices of checking cold data, in one actor
     scrub_bytes: int = 1 << 20
     erase_wait_s: float = 8.0  # for an erased message to leave the files, before the answer says so

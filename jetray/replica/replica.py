@@ -13,21 +13,22 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
-from jetray.protocol.letters import Address, Letter
-from jetray.raft.ballot import Ballot
-from jetray.replica.assignment import Assignment, Broken, GroupKind
-from jetray.replica.driver import Driver, founding
+from jetray.raft.hard_state import HardState
+from jetray.replica.assignment import Assignment, FailureReport, RaftGroupKind
+from jetray.replica.driver import Driver, initial_membership
+from jetray.replica.hosting.context import HostContext
 from jetray.replica.limits import REOPEN_ATTEMPTS
-from jetray.replica.site import Site
-from jetray.store.damage import Damaged, UnknownFormat
-from jetray.store.disk import Disk
-from jetray.store.memory_disk import MemoryDisk
-from jetray.store.store import Limits as StoreLimits
-from jetray.store.store import SnapshotSink, Store
-from jetray.store.votes import VoteFile
+from jetray.store.checkpoint.snapshot import SnapshotInstaller
+from jetray.store.disk.interface import Disk
+from jetray.store.disk.memory import MemoryDisk
+from jetray.store.errors import Damaged, UnknownFormat
+from jetray.store.hard_state_file import HardStateFile
+from jetray.store.limits import Limits as StoreLimits
+from jetray.store.store import Store
+from jetray.wire.envelope import Address, Envelope
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,15 @@ _FAULTS = (Damaged, OSError, UnknownFormat)
 
 
 class ReplicaStatus(Struct, frozen=True):
-    group: str
-    kind: GroupKind
+    raft_group: str = field(name="group")
+    kind: RaftGroupKind
     peer: int
-    leading: bool = False
-    leader: str | None = None  # its node
+    is_leader: bool = field(name="leading", default=False)
+    leader_node: str | None = field(name="leader", default=None)  # its node
     term: int = 0
     last_index: int = 0
-    applied: int = 0
-    whole: bool = False
+    applied_index: int = field(name="applied", default=0)
+    log_intact: bool = field(name="whole", default=False)
     problem: str | None = None
     last_term: int = 0  # of the last stored entry
 
@@ -51,7 +52,7 @@ class ReplicaStatus(Struct, frozen=True):
 class Replica:
     def __init__(
         self,
-        site: Site,
+        host_context: HostContext,
         assignment: Assignment,
         peer: int,
         disk: Disk,
@@ -61,16 +62,16 @@ class Replica:
         self.assignment = assignment
         self.driver: Driver | None = None
         self.store: Store | None = None
-        self._site = site
+        self._host_context = host_context
         self._peer = peer
         self._disk = disk
         self._memory: MemoryDisk | None = None  # a memory group's log, which outlasts a reopening
         self._fresh = fresh
         self._ready: Callable[[], None] | None = ready
-        self._votes: VoteFile | None = None
-        self._ballot: Ballot | None = None  # the newest
-        self._saving: Ballot | None = None
-        self._saved: Ballot | None = None
+        self._votes: HardStateFile | None = None
+        self._hard_state: HardState | None = None  # the newest
+        self._saving: HardState | None = None
+        self._saved: HardState | None = None
         self._start_when_saved = False
         self._salvaged = False
         self._resave_s = inf
@@ -87,14 +88,14 @@ class Replica:
 
     def call(self, event: Callable[[Driver], None]) -> None:
         """Pass an event to the driver, if there is one, and see that a flush follows."""
-        self._touch()
+        self._schedule_flush()
         if self.driver is not None:
             self._guard(partial(event, self.driver))
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, envelope: Envelope) -> None:
         if self.driver is not None:
             try:
-                self.driver.deliver(letter)
+                self.driver.deliver(envelope)
             except _FAULTS as error:
                 self._recover(error)
 
@@ -103,32 +104,32 @@ class Replica:
         if assignment.revision < before.revision or assignment == before:
             return
         self.assignment = assignment
-        self.call(lambda driver: driver.assign(assignment))
-        if self.driver is not None and self._must_seize(self.driver.raft.ballot):
-            self._restart(self._site.now.mono_s)
+        self.call(lambda driver: driver.on_assignment(assignment))
+        if self.driver is not None and self._must_force_recovery(self.driver.raft.hard_state):
+            self._restart(self._host_context.now.mono_s)
 
     def flush(self) -> None:
-        now_s = self._site.now.mono_s
+        now_s = self._host_context.now.mono_s
         if now_s >= self._resave_s:
             self._resave_s, self._saving = inf, None
-            if self._ballot is not None and not self._stopped:
-                self._guard(partial(self.secure, self._ballot))
+            if self._hard_state is not None and not self._stopped:
+                self._guard(partial(self.persist, self._hard_state))
         if self.driver is None:
             if now_s >= self._retry_s:
-                self._guard(self._report_broken if self._stopped else self._open)
-        elif self.driver.raft.outlived:
+                self._guard(self._send_failure_report if self._stopped else self._open)
+        elif self.driver.raft.diverged:
             self._restart(now_s)
         else:
             self._guard(self.driver.flush)
 
     def scrub(self) -> None:
-        if self.driver and self.store and not self.assignment.volatile:
-            self._guard(partial(self.store.scrub, self._site.limits.scrub_bytes))
-            self._touch()
+        if self.driver and self.store and not self.assignment.in_memory:
+            self._guard(partial(self.store.scrub, self._host_context.limits.scrub_bytes))
+            self._schedule_flush()
 
     def close(self, removed: bool) -> None:
         if self.driver is not None:
-            self.driver.port.removed = removed
+            self.driver.context.is_removed = removed
         self._ready = None
         self._close_store()
         self._memory = None
@@ -136,10 +137,10 @@ class Replica:
             self._votes.close()
 
     def status(self) -> ReplicaStatus:
-        status = ReplicaStatus(self.assignment.group, self.assignment.kind, self._peer)
+        status = ReplicaStatus(self.assignment.raft_group, self.assignment.kind, self._peer)
         if self.driver is None or self.store is None:
             return replace(status, problem=self._problem)
-        raft, port, damaged = self.driver.raft, self.driver.port, self.store.damaged
+        raft, context, damaged = self.driver.raft, self.driver.context, self.store.damaged
         problem = self.driver.memory_loss.problem
         if self.store.loss is not None:
             problem = f"waiting for a peer or a forced recovery: {self.store.loss}"
@@ -150,31 +151,33 @@ class Replica:
             )
         return replace(
             status,
-            leading=port.leading,
-            leader=port.leader,
+            is_leader=context.is_leader,
+            leader_node=context.leader_node,
             term=raft.term,
             last_index=raft.last_index,
-            applied=port.applied,
-            whole=port.whole,
+            applied_index=context.applied_index,
+            log_intact=context.log_intact,
             problem=problem,
             last_term=self.store.term_at(self.store.last_index),
         )
 
     # For the driver.
 
-    def is_secure(self, ballot: Ballot) -> bool:
-        return ballot is self._saved
+    def is_persisted(self, hard_state: HardState) -> bool:
+        return hard_state is self._saved
 
-    def secure(self, ballot: Ballot) -> bool:
-        if ballot is self._saved:
+    def persist(self, hard_state: HardState) -> bool:
+        if hard_state is self._saved:
             return True
-        if ballot is not self._saving:
+        if hard_state is not self._saving:
             assert self._votes is not None
-            self._ballot = self._saving = ballot
-            self._votes.save(msgpack.encode(ballot), partial(self._ballot_saved, ballot))
+            self._hard_state = self._saving = hard_state
+            self._votes.save(
+                msgpack.encode(hard_state), partial(self._on_hard_state_saved, hard_state)
+            )
         return False
 
-    def install(self, sink: SnapshotSink) -> None:
+    def install_snapshot(self, sink: SnapshotInstaller) -> None:
         self._close_driver()
         sink.finish(partial(self._guard, self._start))
 
@@ -182,115 +185,126 @@ class Replica:
 
     @property
     def _title(self) -> str:
-        return self._site.title_of(self.assignment)
+        return self._host_context.title_of(self.assignment)
 
-    def _touch(self) -> None:
-        self._site.due[self.assignment.group] = None
+    def _schedule_flush(self) -> None:
+        self._host_context.dirty[self.assignment.raft_group] = None
 
     def _open(self) -> None:
         self._retry_s = inf
-        ballot = self._ballot or self._first_ballot()
-        if ballot is None:
+        hard_state = self._hard_state or self._load_hard_state()
+        if hard_state is None:
             return
-        volatile, limits = self.assignment.volatile, self._site.limits
-        if not volatile:
+        in_memory, limits = self.assignment.in_memory, self._host_context.limits
+        if not in_memory:
             store = self._open_store(self._disk, limits.store)
-            lost = store.loss is not None or (ballot.logged and store.last_index == 0)
+            lost = store.loss is not None or (hard_state.has_logged and store.last_index == 0)
         else:
             lost = self._memory is None and not self._fresh
-            self._memory = self._memory or MemoryDisk(self._site.deferred.append)
+            self._memory = self._memory or MemoryDisk(self._host_context.deferred.append)
             store = self._open_store(self._memory, limits.memory_store)
             lost |= store.loss is not None
         if lost:
-            ballot = replace(ballot, whole=False, life=ballot.life + 1)
-            if not volatile:
+            hard_state = replace(
+                hard_state, log_intact=False, incarnation=hard_state.incarnation + 1
+            )
+            if not in_memory:
                 log.error("%s has lost entries: %s", self._title, store.loss or "all")
-        self._ballot = ballot
+        self._hard_state = hard_state
         salvaged, self._salvaged = self._salvaged, False
-        if self._must_seize(ballot) and not volatile and not salvaged:
-            loss = store.salvage(self._open_salvaged)
+        if self._must_force_recovery(hard_state) and not in_memory and not salvaged:
+            loss = store.salvage(self._on_salvaged)
             log.error("%s is forced to go on alone; lost: %s", self._title, loss)
-        elif lost and not volatile:
+        elif lost and not in_memory:
             # New entries must not reach the disk before the news that old ones are gone.
             self._start_when_saved = True
-            self.secure(ballot)
+            self.persist(hard_state)
         else:
             self._start()
 
-    def _open_salvaged(self) -> None:
+    def _on_salvaged(self) -> None:
         self._salvaged = True
-        self._restart(self._site.now.mono_s)
+        self._restart(self._host_context.now.mono_s)
 
     def _open_store(self, disk: Disk, limits: StoreLimits) -> Store:
-        self.store = Store(disk, self._store_failed, limits)
+        self.store = Store(disk, self._on_store_failed, limits)
         return self.store
 
-    def _first_ballot(self) -> Ballot | None:
+    def _load_hard_state(self) -> HardState | None:
         """Without its ballot a peer could vote twice in a term, so it may never run again."""
         try:
-            self._votes = VoteFile(self._disk)
+            self._votes = HardStateFile(self._disk)
             data = self._votes.data
         except Damaged as error:
             self._stop(f"its ballot is damaged: {error}")
             return None
         if data is None:
             if self._fresh:
-                return Ballot(self._peer, founding(self.assignment))
+                return HardState(self._peer, initial_membership(self.assignment))
             self._stop("its ballot is missing")
             return None
         self._fresh = False
-        ballot = msgpack.decode(data, type=Ballot)
-        if ballot.peer != self._peer:
-            self._stop(f"its directory belongs to peer {ballot.peer}")
+        hard_state = msgpack.decode(data, type=HardState)
+        if hard_state.peer != self._peer:
+            self._stop(f"its directory belongs to peer {hard_state.peer}")
             return None
-        return ballot
+        return hard_state
 
     def _start(self) -> None:
-        assert self._ballot is not None and self.store is not None
-        site, assignment, now_s = self._site, self.assignment, self._site.now.mono_s
-        self.driver = Driver(site, self, assignment, self._ballot, self.store)
+        assert self._hard_state is not None and self.store is not None
+        host_context, assignment, now_s = (
+            self._host_context,
+            self.assignment,
+            self._host_context.now.mono_s,
+        )
+        self.driver = Driver(host_context, self, assignment, self._hard_state, self.store)
         raft = self.driver.raft
-        if self._must_seize(raft.ballot):
+        if self._must_force_recovery(raft.hard_state):
             assert assignment.recovery is not None
-            raft.seize(site.node, assignment.recovery.revision, now_s)
-        elif self._fresh and next(iter(assignment.founders.values())) == self._peer:
-            raft.hurry(now_s)
+            raft.force_new_cluster(host_context.node, assignment.recovery.revision, now_s)
+        elif self._fresh and next(iter(assignment.initial_peers.values())) == self._peer:
+            raft.campaign_now(now_s)
         self._fresh, self._problem = False, None
-        self._touch()
+        self._schedule_flush()
 
-    def _must_seize(self, ballot: Ballot) -> bool:
+    def _must_force_recovery(self, hard_state: HardState) -> bool:
         recovery = self.assignment.recovery
         if recovery is None or recovery.survivor != self._peer:
             return False
-        members = ballot.membership.members
+        members = hard_state.membership.members
         return members.revision < recovery.revision
 
-    def _ballot_saved(self, ballot: Ballot, error: OSError | None) -> None:
+    def _on_hard_state_saved(self, hard_state: HardState, error: OSError | None) -> None:
         if error is not None:
             if error.errno == errno.ENOSPC:  # the replica is silent until there is room
-                self._resave_s = self._site.now.mono_s + self._site.limits.retry_s
-                self._touch()
+                self._resave_s = self._host_context.now.mono_s + self._host_context.limits.retry_s
+                self._schedule_flush()
             else:
-                self._store_failed(error)
+                self._on_store_failed(error)
             return
-        self._saved = ballot
-        self._touch()
+        self._saved = hard_state
+        self._schedule_flush()
         if self._ready is not None:
             ready, self._ready = self._ready, None
             ready()
-        if self._start_when_saved and ballot is self._ballot:
+        if self._start_when_saved and hard_state is self._hard_state:
             self._start_when_saved = False
             self._guard(self._start)
         store = self.store
-        if ballot.whole and ballot is self._ballot and store and store.loss is not None:
+        if (
+            hard_state.log_intact
+            and hard_state is self._hard_state
+            and store
+            and store.loss is not None
+        ):
             self._guard(store.clear_loss)
 
     def _close_driver(self) -> None:
         driver, self.driver = self.driver, None
         if driver is not None:
-            self._ballot = driver.raft.ballot
-            if driver.raft.outlived:
-                driver.memory_loss.log_outlived(len(driver.port.messages.live))
+            self._hard_state = driver.raft.hard_state
+            if driver.raft.diverged:
+                driver.memory_loss.log_diverged(len(driver.context.messages.live))
                 self._memory = None
             driver.close()
 
@@ -314,8 +328,8 @@ class Replica:
             self._stop(f"its files are from a newer jetray: {error}")
             return
         full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-        now_s, limits = self._site.now.mono_s, self._site.limits
-        if now_s - self._failed_s > limits.abandon_s:
+        now_s, limits = self._host_context.now.mono_s, self._host_context.limits
+        if now_s - self._failed_s > limits.snapshot_timeout_s:
             self._failures = 0
         self._failed_s = now_s
         self._failures += isinstance(error, OSError) and not full
@@ -329,9 +343,9 @@ class Replica:
     def _restart(self, at_s: float) -> None:
         self._close_store()
         self._retry_s = at_s
-        self._touch()
+        self._schedule_flush()
 
-    def _store_failed(self, error: OSError) -> None:
+    def _on_store_failed(self, error: OSError) -> None:
         if error.errno == errno.ENOSPC:
             self._recover(error)
         else:
@@ -340,9 +354,11 @@ class Replica:
     def _stop(self, reason: str) -> None:
         log.error("%s has stopped, as %s", self._title, reason)
         self._stopped, self._problem, self._memory = True, reason, None
-        self._restart(self._site.now.mono_s)
+        self._restart(self._host_context.now.mono_s)
 
-    def _report_broken(self) -> None:
-        site, group = self._site, self.assignment.group
-        site.report(Address(site.node, group), Broken(group, self._peer, self._problem or ""))
-        self._retry_s = site.now.mono_s + site.limits.report_s
+    def _send_failure_report(self) -> None:
+        host_context, group = self._host_context, self.assignment.raft_group
+        host_context.send_report(
+            Address(host_context.node, group), FailureReport(group, self._peer, self._problem or "")
+        )
+        self._retry_s = host_context.now.mono_s + host_context.limits.report_s

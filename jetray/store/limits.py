@@ -8,14 +8,14 @@ MIB = 1024 * KIB
 # A segment is closed at this many messages, which bounds all work that is done per segment. An
 # entry counts as at least ENTRY_LOAD messages.
 SEGMENT_MESSAGES = 60_000
-ENTRY_LOAD = 4
+MIN_MESSAGES_PER_ENTRY = 4
 
 RECENT_ENTRIES = 256  # the newest entries are served from memory
 SMALL_APPEND_BYTES = 64 * KIB  # appends under this size have zeros written ahead of them
-WALK_BYTES = 256 * KIB  # read at a time, when looking for record boundaries
+SCAN_BYTES = 256 * KIB  # read at a time, when looking for record boundaries
 
 # Replaying a command takes longer than replaying as many bytes of messages.
-COMMAND_COST = 8
+COMMAND_REPLAY_COST = 8
 
 # A run that the store makes itself is short, since reading one message reads its whole run.
 PACKED_RUN_BYTES = 64 * KIB

@@ -8,24 +8,24 @@ from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.raft.entry import Entry
-from jetray.store.damage import Loss
-from jetray.store.disk import Disk
-from jetray.store.erasure import erased_among, mark_strays, needs_checkpoint
-from jetray.store.files import Files
+from jetray.store.checkpoint.checkpointer import Checkpointer
+from jetray.store.checkpoint.compaction import reclaimable_bytes
+from jetray.store.checkpoint.erasure import fully_erased, mark_stray_copies, needs_checkpoint
+from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, read_part
+from jetray.store.checkpoint.snapshot import SnapshotInstaller, SnapshotReader
+from jetray.store.disk.files import StoreFiles
+from jetray.store.disk.interface import Disk
+from jetray.store.disk.tasks import Task
+from jetray.store.errors import DataLoss
 from jetray.store.limits import MEMORY_LIMITS, Limits
-from jetray.store.log import Log
-from jetray.store.manifest import Checkpoint, Cut, read_part
-from jetray.store.messages import Messages
-from jetray.store.reader import Reader
-from jetray.store.reclaim import waste
-from jetray.store.recovery import Recovery
-from jetray.store.repair import Scrubber, export, repair
-from jetray.store.salvage import Salvage, unreadable
-from jetray.store.snapshot import SnapshotSink, SnapshotSource
-from jetray.store.tasks import Task
-from jetray.store.upkeep import Upkeep
+from jetray.store.log.raft_log import RaftLog
+from jetray.store.messages.live import LiveMessages
+from jetray.store.messages.reader import RunReader
+from jetray.store.recovery.loader import StoreLoader
+from jetray.store.recovery.repair import Scrubber, apply_copies, export_copies
+from jetray.store.recovery.salvage import Salvage, find_unreadable
 
-__all__ = ["MEMORY_LIMITS", "Checkpoint", "Limits", "SnapshotSink", "SnapshotSource", "Store"]
+__all__ = ["MEMORY_LIMITS", "Checkpoint", "Limits", "SnapshotInstaller", "SnapshotReader", "Store"]
 
 Done = Callable[[], None]
 
@@ -48,37 +48,44 @@ class Store:
         self._limits = limits
         self._open(forced=False)
 
-    def _open(self, forced: bool) -> Recovery:
-        files = self._files = Files(self._disk, self._failed)
-        log = self._log = Log(files, self._limits)
-        self.messages = Messages(files, Reader(self._disk, self._limits.cache_bytes), log.claim)
-        upkeep = self._upkeep = Upkeep(files, log, self.messages, self._limits)
-        self._scrubber = Scrubber(files, log, self.messages, upkeep)
+    def _open(self, forced: bool) -> StoreLoader:
+        files = self._files = StoreFiles(self._disk, self._failed)
+        log = self._log = RaftLog(files, self._limits)
+        self.messages = LiveMessages(
+            files, RunReader(self._disk, self._limits.cache_bytes), log.mark_applied
+        )
+        checkpointer = self._checkpointer = Checkpointer(files, log, self.messages, self._limits)
+        self._scrubber = Scrubber(files, log, self.messages, checkpointer)
         self._saving = 0
         self._salvaging = False
-        self._unfinished = False  # the last checkpoint stopped inside a segment that should go
-        recovery = Recovery(files, log, self.messages, upkeep, forced)
+        self._needs_another_checkpoint = (
+            False  # the last checkpoint stopped inside a segment that should go
+        )
+        recovery = StoreLoader(files, log, self.messages, checkpointer, forced)
         recovery.run()
-        if recovery.flawed and upkeep.cut is not None and not forced:
-            upkeep.tasks.submit(upkeep.commit())
-            upkeep.tasks.submit(self._scrubber.check_checkpoint())
+        if recovery.needs_rewrite and checkpointer.durable is not None and not forced:
+            checkpointer.tasks.submit(checkpointer.commit())
+            checkpointer.tasks.submit(self._scrubber.check_checkpoint())
         if files.last_id and not forced:
-            upkeep.reclaim_soon()
+            checkpointer.schedule_compaction()
         return recovery
 
     def close(self) -> None:
         self._files.closed = True
 
-    def idle(self) -> None:
+    def on_idle(self) -> None:
         """Call when writes have paused: frees memory, and finishes what was put off."""
         self._log.drop_cache()
         self.messages.reader.drop_cache()
-        if not self._log.clean:
+        if not self._log.is_synced:
             self._log.sync(lambda: None)
-        if self._upkeep.waits_for_follower:
-            self._upkeep.reclaim_soon()
-        if self._unfinished or self.messages.freed_bytes > self._limits.segment_bytes // 16:
-            self._unfinished, self.messages.wants_checkpoint = False, True
+        if self._checkpointer.waits_for_follower:
+            self._checkpointer.schedule_compaction()
+        if (
+            self._needs_another_checkpoint
+            or self.messages.freed_bytes > self._limits.segment_bytes // 16
+        ):
+            self._needs_another_checkpoint, self.messages.wants_checkpoint = False, True
 
     # The log
 
@@ -99,7 +106,7 @@ class Store:
     @property
     def full(self) -> bool:
         """True while the space that is left should go only to deletes and to reclaiming."""
-        return self._upkeep.full
+        return self._checkpointer.full
 
     def term_at(self, index: int) -> int:
         return self._log.term_at(index)
@@ -111,9 +118,9 @@ class Store:
         """
         return self._log.entries(start, stop, max_bytes)
 
-    def members_entries(self) -> list[Entry]:
+    def membership_entries(self) -> list[Entry]:
         """Those above the checkpoint."""
-        return list(self._log.members)
+        return list(self._log.membership_entries)
 
     def append(self, entries: Sequence[Entry]) -> None:
         """After an `OSError` nothing is appended, but the entries may be there after a crash."""
@@ -125,117 +132,126 @@ class Store:
 
     def sync(self, done: Done) -> None:
         if self._salvaging:
-            self._upkeep.tasks.submit(self._synced(), done)
+            self._checkpointer.tasks.submit(self._synced(), done)
         else:
             self._log.sync(done)
 
-    def keep_from(self, index: int | None) -> None:
+    def keep_log_from(self, index: int | None) -> None:
         """Keep the log from here, while that costs under `keep_log_bytes` or the live bytes."""
-        moved, self._upkeep.keep_from = index != self._upkeep.keep_from, index
+        moved, self._checkpointer.keep_log_from = index != self._checkpointer.keep_log_from, index
         if moved and self.waits_for_follower:
-            self._upkeep.reclaim_soon()
+            self._checkpointer.schedule_compaction()
 
     @property
     def waits_for_follower(self) -> bool:
         """Whether dead log is being kept only because of `keep_from`."""
-        return self._upkeep.waits_for_follower
+        return self._checkpointer.waits_for_follower
 
     # Checkpoints
 
     @property
     def checkpoint(self) -> Checkpoint | None:
         """The durable one."""
-        return self._upkeep.cut.checkpoint if self._upkeep.cut else None
+        return self._checkpointer.durable.checkpoint if self._checkpointer.durable else None
 
     def read_parts(self) -> dict[str, bytes]:
-        parts = self._upkeep.cut.parts if self._upkeep.cut else {}
+        parts = self._checkpointer.durable.parts if self._checkpointer.durable else {}
         return {name: read_part(self._disk, file) for name, file in parts.items()}
 
     @property
     def checkpoint_due(self) -> bool:
-        log, limits, messages, upkeep = self._log, self._limits, self.messages, self._upkeep
+        log, limits, messages, checkpointer = (
+            self._log,
+            self._limits,
+            self.messages,
+            self._checkpointer,
+        )
         if self._saving or log.frozen:
             return False
-        cost_bytes, freed_bytes = upkeep.manifest_bytes, messages.freed_bytes
-        segments, anchor = log.segments, upkeep.cut.anchor if upkeep.cut else 0
+        cost_bytes, freed_bytes = checkpointer.manifest_bytes, messages.freed_bytes
+        segments, anchor = log.segments, checkpointer.durable.anchor if checkpointer.durable else 0
         return (
             messages.wants_checkpoint
             or log.replay_bytes >= max(limits.checkpoint_bytes, 4 * cost_bytes)
             or log.replay_entries
             >= max(limits.checkpoint_entries, cost_bytes // _MANIFEST_BYTES_PER_ENTRY)
             or freed_bytes >= max(limits.segment_bytes, 4 * cost_bytes)
-            or (freed_bytes > limits.segment_bytes // 256 and upkeep.full)
+            or (freed_bytes > limits.segment_bytes // 256 and checkpointer.full)
             or (
                 log.replay_entries > 0
                 and len(segments) > _SEGMENTS_PER_CHECKPOINT
                 and segments[-_SEGMENTS_PER_CHECKPOINT].file > anchor
             )
-            or (freed_bytes > 0 and bool(messages.reader.flawed) and self._holds_dead_damage())
+            or (
+                freed_bytes > 0
+                and bool(messages.reader.damaged_tables)
+                and self._holds_dead_damage()
+            )
         )
 
     def save_checkpoint(
         self, checkpoint: Checkpoint, parts: Mapping[str, Callable[[], bytes]], done: Done
     ) -> None:
         """`messages` must be as at its index. If the disk is full, `done` finds it not saved."""
-        log, messages, upkeep = self._log, self.messages, self._upkeep
+        log, messages, checkpointer = self._log, self.messages, self._checkpointer
         if log.frozen or not log.checkpoint_index <= checkpoint.index <= log.last_index:
             raise ValueError(f"a checkpoint cannot be saved at entry {checkpoint.index}")
         log.replay_bytes = log.replay_entries = messages.freed_bytes = 0
         messages.wants_checkpoint = False
         try:
             log.record_loss()
-            if self._should_go(log.segments[-1].file, log.segments[-1].end):
-                with _unless_full():
+            if self._is_reclaimable(log.segments[-1].file, log.segments[-1].end):
+                with _ignoring_full_disk():
                     log.roll()
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            return upkeep.tasks.submit(self._synced(), done)
+            return checkpointer.tasks.submit(self._synced(), done)
         # A save in flight may drop any part of the durable checkpoint.
-        known = upkeep.cut.parts if upkeep.cut and not self._saving else {}
+        known = checkpointer.durable.parts if checkpointer.durable and not self._saving else {}
         files, fresh = {}, {}
         for name, make in parts.items():
-            if name in known and known[name] not in upkeep.lost_parts:
+            if name in known and known[name] not in checkpointer.lost_parts:
                 files[name] = known[name]
             else:
                 files[name] = self._files.new_id()
                 fresh[files[name]] = make()
-        for file, offset, _ in log.claim_voided(checkpoint.index):
-            upkeep.voided.setdefault(file, []).append(offset)
-        mark_strays(log, messages, upkeep)
+        for file, offset, _ in log.pop_void_entries(checkpoint.index):
+            checkpointer.void_runs.setdefault(file, []).append(offset)
+        mark_stray_copies(log, messages, checkpointer)
         messages.live.run_optimize()
         anchor, offset = log.anchor_after(checkpoint.index)
         known_bytes = {table.file: table.live_bytes for table in messages.tables}
-        cut = Cut(
+        cut = CheckpointState(
             checkpoint, messages.live.copy(), messages.last_seq, files, anchor, offset, known_bytes
         )
         advanced = checkpoint.index > log.checkpoint_index
-        self._unfinished = advanced and self._should_go(anchor, offset)
+        self._needs_another_checkpoint = advanced and self._is_reclaimable(anchor, offset)
         self._saving += 1
 
         def saved() -> None:
             self._saving -= 1
-            upkeep.reclaim_soon()
+            checkpointer.schedule_compaction()
             done()
 
-        upkeep.tasks.submit(upkeep.commit(cut, fresh), saved)
+        checkpointer.tasks.submit(checkpointer.commit(cut, fresh), saved)
 
-    def _should_go(self, file: int, size_bytes: int) -> bool:
+    def _is_reclaimable(self, file: int, size_bytes: int) -> bool:
         """Whether one of the newest segments would be reclaimed once a checkpoint had passed it."""
         messages, weight = self.messages, 0
         if messages.tables and (table := messages.tables[-1]).file == file:
-            if table.patches or table.broken:
+            if table.patches or table.damaged:
                 return True
-            weight = table.weight(table.count_in(messages.live), table.live_bytes)
+            weight = table.disk_bytes(table.count_in(messages.live), table.live_bytes)
         worth_bytes = max(self._limits.segment_bytes // 256, 256)
         return file in messages.erased or (
-            size_bytes > worth_bytes and waste(size_bytes, weight, self._limits) > 0
+            size_bytes > worth_bytes and reclaimable_bytes(size_bytes, weight, self._limits) > 0
         )
 
     def _holds_dead_damage(self) -> bool:
         """Nobody repairs a removed message, but a snapshot needs all that a checkpoint has."""
-        cut = self._upkeep.cut
-        return cut is not None and not self.messages.broken() & cut.live <= self.messages.live
+        cut = self._checkpointer.durable
+        return cut is not None and not self.messages.all_damaged() & cut.live <= self.messages.live
 
     # Erasure
 
@@ -250,21 +266,21 @@ class Store:
 
     def continue_erasing(self) -> None:
         """Call now and then while `messages.erased` is not empty. A checkpoint may become due."""
-        if self._upkeep.tasks.busy or self._log.loss is not None:
+        if self._checkpointer.tasks.busy or self._log.loss is not None:
             return
-        if needs_checkpoint(self._log, self.messages, self._upkeep):
+        if needs_checkpoint(self._log, self.messages, self._checkpointer):
             self.messages.wants_checkpoint = True
         else:
-            self._upkeep.reclaim_soon()
+            self._checkpointer.schedule_compaction()
 
-    def erased_among(self, seqs: BitMap64) -> BitMap64:
+    def fully_erased(self, seqs: BitMap64) -> BitMap64:
         """Of messages that were erased, those of which nothing is left in any file."""
-        return erased_among(seqs, self.messages, self._upkeep)
+        return fully_erased(seqs, self.messages, self._checkpointer)
 
     # Damage
 
     @property
-    def loss(self) -> Loss | None:
+    def loss(self) -> DataLoss | None:
         """What was lost of the checkpoint or above it. It is durable until cleared."""
         return self._log.loss
 
@@ -272,11 +288,11 @@ class Store:
         """Durable with the next sync, after which the files that were kept aside are removed."""
         if self._log.loss is not None:
             self._log.set_loss(None)
-            with _unless_full():
+            with _ignoring_full_disk():
                 self._log.record_loss()
-            self._upkeep.reclaim_soon()
+            self._checkpointer.schedule_compaction()
 
-    def salvage(self, done: Done | None = None) -> Loss | None:
+    def salvage(self, done: Done | None = None) -> DataLoss | None:
         """Go on with whatever is readable, and return what is lost for good, if anything.
 
         Call it before replaying the log. `checkpoint` and `messages` may change, so any machine
@@ -287,16 +303,16 @@ class Store:
             self.close()
             recovery = self._open(forced=True)
             loss, dropped, parts_dropped = self.loss, recovery.dropped, recovery.parts_dropped
-        log, messages, upkeep = self._log, self.messages, self._upkeep
-        lost = loss and Salvage(self._disk, log, loss, upkeep.cut is not None).run()
-        damaged = unreadable(self._disk, messages)
+        log, messages, checkpointer = self._log, self.messages, self._checkpointer
+        lost = loss and Salvage(self._disk, log, loss, checkpointer.durable is not None).run()
+        damaged = find_unreadable(self._disk, messages)
         messages.remove_many(damaged)
         dropped |= damaged
         if dropped or parts_dropped:
             # A peer that replayed the older entries would get what the checkpoint no longer has.
             log.trim(log.checkpoint_index)
         if parts_dropped:
-            lost = lost or Loss(log.last_index + 1, 0, messages.last_seq + 1, 0)
+            lost = lost or DataLoss(log.last_index + 1, 0, messages.last_seq + 1, 0)
             lost = replace(lost, checkpoint=True)
         self._salvaging = True
 
@@ -305,64 +321,66 @@ class Store:
             if done is not None:
                 done()
 
-        upkeep.tasks.submit(self._drop(dropped), salvaged)
+        checkpointer.tasks.submit(self._drop_from_checkpoint(dropped), salvaged)
         self.clear_loss()
         if not dropped:
             return lost
-        lost = lost or Loss(log.last_index + 1, 0, dropped.min(), dropped.max())
+        lost = lost or DataLoss(log.last_index + 1, 0, dropped.min(), dropped.max())
         open_ended = lost.last_seq < lost.first_seq
         last_seq = 0 if open_ended else max(lost.last_seq, dropped.max())
         return replace(lost, first_seq=min(lost.first_seq, dropped.min()), last_seq=last_seq)
 
-    def _drop(self, seqs: BitMap64) -> Task[None]:
-        if (cut := self._upkeep.cut) is not None:
-            known_bytes = dict(cut.known_bytes)
+    def _drop_from_checkpoint(self, seqs: BitMap64) -> Task[None]:
+        if (cut := self._checkpointer.durable) is not None:
+            known_bytes = dict(cut.live_bytes_by_file)
             for table in self.messages.tables:
                 if table.count_in(seqs):
                     known_bytes.pop(table.file, None)
-            smaller = replace(cut, live=cut.live - seqs, known_bytes=known_bytes)
-            yield from self._upkeep.commit(smaller)
+            smaller = replace(cut, live=cut.live - seqs, live_bytes_by_file=known_bytes)
+            yield from self._checkpointer.commit(smaller)
         yield from self._synced()
-        yield from self._upkeep.sweep()
+        yield from self._checkpointer.remove_garbage()
 
     def _synced(self) -> Task[None]:
         yield self._log.sync
 
     @property
-    def flawed(self) -> bool:
+    def may_have_damage(self) -> bool:
         """If not, nothing is `damaged`. This is far quicker to ask."""
-        return bool(self.messages.reader.flawed)
+        return bool(self.messages.reader.damaged_tables)
 
     @property
     def damaged(self) -> BitMap64:
         """The live sequences that need `repair`, as far as reads and `scrub` have found them."""
         return self.messages.damaged
 
-    def export(self, seqs: BitMap64, max_bytes: int) -> bytes:
+    def export_copies(self, seqs: BitMap64, max_bytes: int) -> bytes:
         """Good copies of the first of `seqs` that this replica has, for a peer's `repair`."""
-        return export(self.messages, seqs, max_bytes)
+        return export_copies(self.messages, seqs, max_bytes)
 
     def repair(self, data: bytes) -> None:
-        repair(self._files, self.messages, self._upkeep, data)
+        apply_copies(self._files, self.messages, self._checkpointer, data)
 
     def scrub(self, max_bytes: int) -> None:
         """Check the next slice of what is stored, unless there is other work in hand."""
-        if self._log.segments and not self._upkeep.tasks.busy:
-            self._upkeep.tasks.submit(self._scrubber.step(max_bytes))
+        if self._log.segments and not self._checkpointer.tasks.busy:
+            self._checkpointer.tasks.submit(self._scrubber.step(max_bytes))
 
     # Snapshots
 
-    def open_snapshot(self) -> SnapshotSource:
-        if self._upkeep.cut is None:
+    def open_snapshot(self) -> SnapshotReader:
+        if self._checkpointer.durable is None:
             raise ValueError("there is no checkpoint to send")
-        return SnapshotSource(self._files, self.messages, self._upkeep, self._upkeep.cut)
+        return SnapshotReader(
+            self._files, self.messages, self._checkpointer, self._checkpointer.durable
+        )
 
-    def begin_install(self) -> SnapshotSink:
-        return SnapshotSink(self._files, self._log, self._upkeep, self._limits)
+    def begin_install(self) -> SnapshotInstaller:
+        return SnapshotInstaller(self._files, self._log, self._checkpointer, self._limits)
 
 
 @contextmanager
-def _unless_full() -> Iterator[None]:
+def _ignoring_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

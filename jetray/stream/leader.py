@@ -1,94 +1,112 @@
 """All that a stream's replica keeps only while it leads."""
 
-from jetray.protocol import errors
-from jetray.protocol.dead_letters import REPUBLISH
-from jetray.protocol.letters import Address
-from jetray.protocol.traffic import Publishes, Replies, Request
+from jetray.protocol.api import errors
+from jetray.protocol.api.dead_letters import REPUBLISH
 from jetray.replica.assignment import Assignment
-from jetray.replica.machine import Port
-from jetray.stream.copier import Copier
-from jetray.stream.copy_letters import CopyAsk, CopyEnd, CopyLetter
-from jetray.stream.copying import Copying
-from jetray.stream.expiry import Expiry
-from jetray.stream.feed import Feed
-from jetray.stream.jobs import Intake, Job, Traffic
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.api.requests import StreamRequests
+from jetray.stream.consumers.stream_consumers import StreamConsumers
+from jetray.stream.jobs import ClientTraffic, Job, JobQueue
 from jetray.stream.limits import Limits
-from jetray.stream.origin import Origin
-from jetray.stream.pending import Pending
-from jetray.stream.publishing import Publishing
-from jetray.stream.replays import republish
-from jetray.stream.requests import Requests
-from jetray.stream.state import State
-from jetray.stream.tally import Tally
-from jetray.stream.upkeep import Upkeep
-from jetray.stream.writer import Writer
+from jetray.stream.publish.batch_usage import BatchUsage
+from jetray.stream.publish.handler import PublishHandler
+from jetray.stream.publish.replays import handle_republish
+from jetray.stream.sources.fetcher import SourceFetcher
+from jetray.stream.sources.ingest import SourceIngest
+from jetray.stream.sources.server import SourceServer
+from jetray.stream.state.expiry import Expiry
+from jetray.stream.state.state import StreamState
+from jetray.stream.timed.maintenance import Maintenance
+from jetray.stream.write.pending import PendingWrites
+from jetray.stream.write.writer import StreamWriter
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import ApiRequest, Publishes, Replies
+from jetray.wire.sources import EndSource, SourceFetch, SourceWire
 
 
-class Leader:
+class StreamLeader:
     def __init__(
-        self, port: Port, state: State, expiry: Expiry, feed: Feed, limits: Limits, tally: Tally
+        self,
+        replica: ReplicaContext,
+        state: StreamState,
+        expiry: Expiry,
+        consumers: StreamConsumers,
+        limits: Limits,
+        usage: BatchUsage,
     ) -> None:
-        self._port = port
+        self._replica = replica
         self._contents = state.contents
-        pending = Pending(state)
-        self.writer = writer = Writer(port, state.contents, feed.registry, pending, limits)
-        self._intake = Intake(port, limits)
-        self._publishing = Publishing(port, state, feed.registry, pending, writer, limits, tally)
-        copying = Copying(port, state, pending, self._publishing.admission, writer)
-        self._copier = Copier(port, state, copying, writer, self._intake)
-        self._origin = Origin(port, state, feed)
-        self._requests = Requests(port, state, feed, self._copier, pending, writer, limits)
-        self._upkeep = Upkeep(port, state, expiry, pending, writer, self._intake, self._publishing)
+        pending = PendingWrites(state)
+        self.writer = writer = StreamWriter(
+            replica, state.contents, consumers.registry, pending, limits
+        )
+        self._jobs = JobQueue(replica, limits)
+        self._publishing = PublishHandler(
+            replica, state, consumers.registry, pending, writer, limits, usage
+        )
+        ingest = SourceIngest(replica, state, pending, self._publishing.admission, writer)
+        self._fetcher = SourceFetcher(replica, state, ingest, writer, self._jobs)
+        self._source_server = SourceServer(replica, state, consumers)
+        self._requests = StreamRequests(
+            replica, state, consumers, self._fetcher, pending, writer, limits
+        )
+        self._maintenance = Maintenance(
+            replica, state, expiry, pending, writer, self._jobs, self._publishing
+        )
 
-    def adopt(self, assignment: Assignment) -> None:
-        self._intake.submit(self._adopt(assignment))
+    def assign(self, assignment: Assignment) -> None:
+        self._jobs.submit(self._apply_assignment(assignment))
 
-    def receive(self, sender: Address, letter: CopyLetter) -> None:
-        if isinstance(letter, CopyAsk | CopyEnd):
-            self._origin.receive(sender, letter)
+    def receive(self, sender: Address, envelope: SourceWire) -> None:
+        if isinstance(envelope, SourceFetch | EndSource):
+            self._source_server.receive(sender, envelope)
         else:
-            self._copier.receive(letter)
+            self._fetcher.receive(envelope)
 
     def flush(self) -> None:
-        self._upkeep.flush()
-        self._copier.flush()
-        self._origin.flush()
+        self._maintenance.flush()
+        self._fetcher.flush()
+        self._source_server.flush()
 
-    def serve(self, gateway: Address, message: Publishes | Request) -> None:
-        if self._intake.overloaded:
-            self._shed(gateway, message)
+    def serve(self, gateway: Address, message: Publishes | ApiRequest) -> None:
+        if self._jobs.overloaded:
+            self._refuse_overload(gateway, message)
         elif isinstance(message, Publishes):
-            self._intake.submit(self._publishing.take(gateway, message), (gateway, message))
+            self._jobs.submit(
+                self._publishing.handle_publishes(gateway, message), (gateway, message)
+            )
         elif message.action == REPUBLISH:
-            parts = self._port, self._contents, self._publishing.admission, self.writer
-            self._intake.submit(republish(*parts, gateway, message), (gateway, message))
+            parts = self._replica, self._contents, self._publishing.admission, self.writer
+            self._jobs.submit(handle_republish(*parts, gateway, message), (gateway, message))
         else:
-            self._intake.submit(self._requests.take(gateway, message), (gateway, message))
+            self._jobs.submit(self._requests.handle(gateway, message), (gateway, message))
 
     def tick(self) -> None:
-        self._intake.tick()
+        self._jobs.tick()
         self._requests.background.tick()
         self._requests.backups.tick()
         self._publishing.atomic.tick()
-        self._upkeep.tick()
+        self._maintenance.tick()
 
-    def resign(self) -> list[Traffic]:
+    def resign(self) -> list[ClientTraffic]:
         """Returns the traffic that has had no effect, so may be sent to the next leader."""
         self._publishing.atomic.abandon_all()
-        self._publishing.fast.drop_all()
-        self._origin.resign()
+        self._publishing.fast_ingest.drop_all()
+        self._source_server.resign()
         self._requests.backups.resign()
-        return self._intake.untouched() + self._requests.resign()
+        return self._jobs.unstarted() + self._requests.resign()
 
-    def _adopt(self, assignment: Assignment) -> Job:
-        yield from self._upkeep.adopt(assignment)
-        self._copier.configured()
+    def _apply_assignment(self, assignment: Assignment) -> Job:
+        yield from self._maintenance.apply_assignment(assignment)
+        self._fetcher.on_configured()
 
-    def _shed(self, gateway: Address, message: Publishes | Request) -> None:
+    def _refuse_overload(self, gateway: Address, message: Publishes | ApiRequest) -> None:
         error = errors.TOO_MANY_REQUESTS()
-        if isinstance(message, Request):
+        if isinstance(message, ApiRequest):
             self._requests.refuse(gateway, message, error)
         elif not self._contents.config.no_ack:
             to = list(filter(None, message.replies))
             refusals = [self.writer.refusal(error)] * len(to)
-            self._port.answer(gateway, Replies(self._contents.spec.account, to, refusals))
+            self._replica.send_to_gateway(
+                gateway, Replies(self._contents.spec.account, to, refusals)
+            )

@@ -2,16 +2,15 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-HEADER_BYTES = 65_535  # of one message
 BATCH_ID_BYTES = 64
 INCREMENT_DIGITS = 1000
 SUBJECT_DETAILS = 100_000  # in one page of stream info
 DELETED_DETAILS = 100_000  # sequences listed in stream info
 DIRECT_SUBJECTS = 1024  # matched by one `multi_last` request
 DIRECT_BYTES = 64 << 20  # sent for one direct get
-SWEPT_SUBJECTS = 16_384  # that a rollup on a subject with wildcards may have to look at
+WILDCARD_ROLLUP_SUBJECTS = 16_384  # that a rollup on a subject with wildcards may have to look at
 FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest batches
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
@@ -20,16 +19,16 @@ ENTRIES_AHEAD = 3  # of one large write, proposed and not applied: they fit the 
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
 REPEATING_SCHEDULES = 100_000
 DAMAGE_RETRY_NS = 10**9  # before schedules that could not be read or stored are tried again
-COPY_BYTES = 1 << 20  # in one answer to a source or a mirror, or one letter that republishes
-COPY_SLICES = 2  # of messages looked at for one answer
-COPY_WAIT_S = 1.0  # the longest that an origin holds a question when it has nothing new
-COPY_RETRY_S = 0.25
-COPY_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
-COPY_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
-COPY_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
+SOURCE_BATCH_BYTES = (
+    1 << 20
+)  # in one answer to a source or a mirror, or one letter that republishes
+SOURCE_SLICES = 2  # of messages looked at for one answer
+SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
+SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
+SOURCE_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
 FORMER_SOURCES = 1024  # whose places are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
-EXPIRY_NEWS_GAP_S = 0.01  # between letters that tell a consumer of expired messages
+EXPIRY_NOTICE_GAP_S = 0.01  # between letters that tell a consumer of expired messages
 CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
 CLOCK_STEP_NS = 10**9  # message times may be this far ahead of the clock, and never go back for it
 CLOCK_CHANGES = 16  # corrections of the clock that a stream remembers
@@ -52,6 +51,10 @@ class Limits(Struct, frozen=True):
     entry_bytes: int = 1 << 20  # a larger write goes as several entries, one a loop turn
     slice_size: int = 1024  # messages or subjects that a long job handles in one loop turn
     bucket_ids: int = 8192  # message ids, or deadlines, that are saved and forgotten together
-    held_bytes: int = 64 << 20  # of traffic that waits behind a long job
-    long_reads: int = 256  # reads that go on over several loop turns, at one time
+    max_queued_bytes: int = field(
+        name="held_bytes", default=64 << 20
+    )  # of traffic that waits behind a long job
+    max_background_reads: int = field(
+        name="long_reads", default=256
+    )  # reads that go on over several loop turns, at one time
     quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory

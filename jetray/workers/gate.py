@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Gate:
+class HandlerGate:
     """A first-come, first-served readers-writer lock that can also be paused."""
 
     def __init__(self, reopened: Callable[[], None]) -> None:

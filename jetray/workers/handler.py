@@ -37,7 +37,7 @@ class UnusableHandler(WorkerError):
     """Calling the handler would not handle a message."""
 
 
-def check(handler: Handler) -> None:
+def check_handler(handler: Handler) -> None:
     """Raise `UnusableHandler` for whatever can be seen to be wrong without a call."""
     if not callable(handler):
         raise UnusableHandler(
@@ -61,12 +61,12 @@ class HandlerRunner:
 
     def __init__(self, handler: Handler, concurrency: int) -> None:
         """A class is instantiated here, once."""
-        check(handler)
+        check_handler(handler)
         asyncio.get_running_loop().set_default_executor(_JobTrackingExecutor())
         function: Any = handler
         if inspect.isclass(_without_partials(handler)):
             function = function()
-            check(function)
+            check_handler(function)
         self._function: Callable[[Message], object] = function
         target = _without_partials(function)
         self._is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))

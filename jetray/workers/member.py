@@ -17,14 +17,14 @@ import nats.errors
 from msgspec import json
 from nats.aio.msg import Msg
 
-from jetray.protocol.group_api import Renewal
+from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.terminal import plain
-from jetray.workers.gate import Gate
-from jetray.workers.group import Group, Terms, connect
+from jetray.workers.gate import HandlerGate
+from jetray.workers.group_client import GroupClient, GroupConfig, connect
 from jetray.workers.handler import HandlerRunner, UnusableHandler, being_cancelled
-from jetray.workers.intake import Intake
 from jetray.workers.logs import escape_traceback
 from jetray.workers.message import Handler, Message, Reject
+from jetray.workers.puller import Puller
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.watchdog import LeaseReport
 from jetray.workers.watchdog_process import WatchdogProcess, WatchdogSettings, start_watchdog
@@ -34,7 +34,7 @@ REASON_CHARACTERS = 1_000
 GRACE_S = 5.0  # after its timeout, for a handler to end before its worker is replaced
 
 _ACK = b"+ACK"
-_HAND_BACK = b'-NAK {"delay":1000000000,"jetray_spare":true}'
+_UNCOUNTED_NAK = b'-NAK {"delay":1000000000,"jetray_spare":true}'
 
 _log = logging.getLogger(__name__)
 _log.addFilter(escape_traceback)
@@ -47,23 +47,23 @@ class _Lease:
         self.renewed_s = renewed_s  # the server granted or renewed it at this time or later
 
 
-class Member:
+class GroupMember:
     def __init__(
         self,
         handler: HandlerRunner,
-        group: Group,
-        terms: Terms,
+        group: GroupClient,
+        config: GroupConfig,
         settings: Settings,
         name: str,
         watchdog: WatchdogProcess,
     ) -> None:
         self._handler = handler
         self._group = group
-        self._terms = terms
+        self._config = config
         self._settings = settings
         self._watchdog = watchdog
-        self._intake = Intake(group, terms, settings, name)
-        self._gate = Gate(self._intake.wake)
+        self._puller = Puller(group, config, settings, name)
+        self._gate = HandlerGate(self._puller.wake)
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._leases: dict[str, _Lease] = {}
         self._failed: dict[str, None] = {}
@@ -82,16 +82,16 @@ class Member:
             async with asyncio.TaskGroup() as background:
                 watching = background.create_task(self._watchdog.watch())
                 async with self._work:
-                    await self._take_leases(background)
+                    await self._pull_until_stopped(background)
                 watching.cancel()
         except* WorkerError as errors:
             raise errors.exceptions[0] from None
         if self._unusable:
             raise self._unusable
 
-    async def _take_leases(self, background: asyncio.TaskGroup) -> None:
-        inbox = await self._group.client.subscribe(self._intake.inbox, cb=self._receive)
-        pulling = background.create_task(self._intake.run(lambda: self._gate.is_open))
+    async def _pull_until_stopped(self, background: asyncio.TaskGroup) -> None:
+        inbox = await self._group.client.subscribe(self._puller.inbox, cb=self._on_delivery)
+        pulling = background.create_task(self._puller.run(lambda: self._gate.is_open))
         try:
             await self._stop.wait()
             pulling.cancel()
@@ -100,19 +100,19 @@ class Member:
         finally:
             self._closed = True
 
-    async def _receive(self, delivery: Msg) -> None:
+    async def _on_delivery(self, delivery: Msg) -> None:
         if self._closed:
             return
         if not delivery.reply:
-            self._intake.status(delivery)
+            self._puller.on_status(delivery)
             return
-        asked_s = self._intake.took(_is_suspect(delivery))
+        asked_s = self._puller.on_delivery(_is_suspect(delivery))
         number = str(delivery.metadata.sequence.consumer)
         name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
         if name == number:  # a new lease, though its number may have been used before a reset
             self._failed.pop(name, None)
         if name in self._failed:
-            self._intake.finished(1)
+            self._puller.on_finished(1)
         elif name in self._leases:
             self._leases[name].waiting.append(delivery)
         else:
@@ -131,7 +131,7 @@ class Member:
             del self._leases[name]
         if name not in self._leases:  # more of its run may have come meanwhile
             self._watchdog.report(LeaseReport(name))
-        self._intake.finished(taken + len(lease.waiting))
+        self._puller.on_finished(taken + len(lease.waiting))
 
     async def _serve_next(self, lease: _Lease, answers: asyncio.TaskGroup) -> bool:
         """Handle and answer the lease's next message. Returns whether the lease goes on."""
@@ -156,7 +156,7 @@ class Member:
             self._gate.leave()
 
     def _is_fresh(self, lease: _Lease) -> bool:
-        return time.monotonic() - lease.renewed_s < self._terms.fresh_s
+        return time.monotonic() - lease.renewed_s < self._config.fresh_s
 
     async def _confirm(self, lease: _Lease, delivery: Msg, blame: bool) -> bool:
         """Renew a lease that may have ended while its message waited. Returns whether it stands."""
@@ -172,9 +172,9 @@ class Member:
 
     async def _renew(self, delivery: Msg, blame: bool) -> float | None:
         delay_s = self._settings.retry_delay_s(delivery.metadata.num_delivered) if blame else 0
-        renewal = Renewal(blame, int(delay_s * 1e9))
+        renewal = LeaseRenewal(blame, int(delay_s * 1e9))
         with suppress(TimeoutError):
-            return await self._group.renew(delivery.reply, renewal, self._terms.lease_s)
+            return await self._group.renew(delivery.reply, renewal, self._config.lease_s)
         return None
 
     async def _handle(self, lease: _Lease, delivery: Msg) -> bytes:
@@ -188,7 +188,7 @@ class Member:
         except UnusableHandler as error:
             self._unusable = error
             self._stop.set()
-            return _HAND_BACK
+            return _UNCOUNTED_NAK
         except BaseException:
             if being_cancelled():
                 raise
@@ -204,7 +204,7 @@ class Member:
         """Run the handler, with the watchdog told of its start and its end."""
         timeout_s, ended = self._settings.handler_timeout_s, asyncio.Event()
         timer = asyncio.get_running_loop().call_later(
-            timeout_s, lambda: self._work.create_task(self._timed_out(delivery, ended))
+            timeout_s, lambda: self._work.create_task(self._on_handler_timeout(delivery, ended))
         )
         self._report(lease, delivery, time.monotonic() + timeout_s + GRACE_S)
         self._watchdog.flush()
@@ -215,7 +215,7 @@ class Member:
             ended.set()
             self._report(lease, delivery)  # it is flushed before the answer's task first runs
 
-    async def _timed_out(self, delivery: Msg, ended: asyncio.Event) -> None:
+    async def _on_handler_timeout(self, delivery: Msg, ended: asyncio.Event) -> None:
         """If the handler goes on, start no others, so that the watchdog can kill this process."""
         _log.error("the handler of message %d has timed out", delivery.metadata.sequence.stream)
         blaming = self._work.create_task(self._renew(delivery, blame=True))
@@ -239,7 +239,7 @@ class Member:
 
     async def _answer(self, delivery: Msg, answer: bytes) -> None:
         try:
-            await self._group.answer(delivery.reply, answer, self._terms.lease_s)
+            await self._group.answer(delivery.reply, answer, self._config.lease_s)
         except TimeoutError:
             _log.warning(
                 "the answer to message %d was not confirmed", delivery.metadata.sequence.stream
@@ -247,7 +247,7 @@ class Member:
 
 
 @asynccontextmanager
-async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator[Member]:
+async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator[GroupMember]:
     """A member that is ready to run, with its handler, its connection and its watchdog."""
     try:
         runner = HandlerRunner(handler, settings.concurrency)
@@ -258,13 +258,13 @@ async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator
         raise WorkerError(f"the handler's class raised {error!r}") from None
     try:
         async with connect(settings, name) as group:
-            terms = await group.terms()
+            config = await group.config()
             watched = WatchdogSettings(
                 *(settings.stream, settings.group, list(settings.servers), settings.login),
-                *(name, terms.lease_s, terms.renew_s),
+                *(name, config.lease_s, config.renew_s),
             )
             async with start_watchdog(watched) as watchdog:
-                yield Member(runner, group, terms, settings, name, watchdog)
+                yield GroupMember(runner, group, config, settings, name, watchdog)
     finally:
         runner.close()
 

@@ -6,11 +6,11 @@ import sys
 import threading
 from functools import partial
 
-from jetray.workers import group
-from jetray.workers.handler import check
+from jetray.workers import group_client
+from jetray.workers.handler import check_handler
 from jetray.workers.message import Handler
 from jetray.workers.settings import Settings, WorkerError
-from jetray.workers.supervisor import Supervisor
+from jetray.workers.supervisor import PoolSupervisor
 
 
 class Pool:
@@ -22,7 +22,7 @@ class Pool:
     """
 
     def __init__(self, handler: Handler, settings: Settings) -> None:
-        check(handler)
+        check_handler(handler)
         self._handler = handler
         self._settings = settings
 
@@ -35,11 +35,13 @@ class Pool:
         # Left to itself, Ray would start a head that looks for a cloud's metadata service.
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
             raise WorkerError("call ray.init() before running a pool")
-        from jetray.actors.worker import RayWorker
+        from jetray.workers.actor import RayWorkerHandle
 
-        launch = partial(RayWorker, self._handler, self._settings)
-        async with group.connect(self._settings, f"{self._settings.group}-pool") as connected:
-            await Supervisor(connected, self._settings, launch).run(stop)
+        launch = partial(RayWorkerHandle, self._handler, self._settings)
+        async with group_client.connect(
+            self._settings, f"{self._settings.group}-pool"
+        ) as connected:
+            await PoolSupervisor(connected, self._settings, launch).run(stop)
 
     async def _serve_until_signalled(self) -> None:
         stop = asyncio.Event()

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jetray.login import DEFAULT_URL, Login
-from jetray.protocol.api_json import is_valid_name
-from jetray.protocol.group_api import LONGEST_RUN
+from jetray.protocol.api.api_json import is_valid_name
+from jetray.protocol.api.group_api import MAX_LEASE_BATCH
 
-MOST_WORKERS = 10_000
-MOST_CONCURRENCY = 10_000
+MAX_WORKERS = 10_000
+MAX_CONCURRENCY = 10_000
 
 
 class WorkerError(Exception):
@@ -38,10 +38,10 @@ class Settings:
             if not is_valid_name(getattr(self, name)):
                 raise WorkerError(f"{getattr(self, name)!r} is not a valid {name} name")
         ranges = {
-            "max_workers": (1, MOST_WORKERS),
+            "max_workers": (1, MAX_WORKERS),
             "min_workers": (0, self.max_workers),
-            "concurrency": (1, MOST_CONCURRENCY),
-            "run": (1, LONGEST_RUN),
+            "concurrency": (1, MAX_CONCURRENCY),
+            "run": (1, MAX_LEASE_BATCH),
             "handler_timeout_s": (0.001, 1e9),
             "retry_s": (0, 1e9),
             "max_retry_s": (self.retry_s, 1e9),

@@ -6,12 +6,12 @@ from math import ceil
 from jetray.workers.settings import Settings
 
 
-class Sizing:
+class PoolSizer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._peaks: deque[tuple[float, int]] = deque()  # when, and how many; falling
 
-    def wanted(self, keys: int, now_s: float) -> int:
+    def desired_workers(self, keys: int, now_s: float) -> int:
         """`keys` are being handled, or could be. A key's backlog adds nothing: it is serial."""
         settings, peaks = self._settings, self._peaks
         needed = ceil(keys / settings.concurrency)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from jetray.terminal import plain
-from jetray.workers.group import Group, Unanswered
+from jetray.workers.group_client import GroupClient, GroupUnavailable
 from jetray.workers.settings import Settings, WorkerError
-from jetray.workers.sizing import Sizing
+from jetray.workers.sizing import PoolSizer
 
 POLL_S = 0.25
 FAILED_STARTS = 5  # in a row, before the pool gives up
@@ -21,13 +21,13 @@ NAME_CHARACTERS = 100  # of the group's name, in a member's
 _log = logging.getLogger(__name__)
 
 
-class Ending(NamedTuple):
+class WorkerExit(NamedTuple):
     exited: bool  # its own machine saw it end, so no handler of it can still be running
     error: str | None = None
     fatal: bool = False  # the handler is unusable, so no other worker would do better
 
 
-class Worker(Protocol):
+class WorkerHandle(Protocol):
     @property
     def started(self) -> bool:
         """False while it waits for resources, or is starting."""
@@ -35,16 +35,18 @@ class Worker(Protocol):
     def stop(self) -> None:
         """Have it finish the work in hand, and end."""
 
-    async def ended(self) -> Ending: ...
+    async def ended(self) -> WorkerExit: ...
 
 
-class Supervisor:
-    def __init__(self, group: Group, settings: Settings, launch: Callable[[str], Worker]) -> None:
+class PoolSupervisor:
+    def __init__(
+        self, group: GroupClient, settings: Settings, launch: Callable[[str], WorkerHandle]
+    ) -> None:
         self._group = group
         self._settings = settings
         self._launch = launch
-        self._sizing = Sizing(settings)
-        self._workers: dict[str, Worker] = {}  # those not yet told to stop
+        self._sizer = PoolSizer(settings)
+        self._workers: dict[str, WorkerHandle] = {}  # those not yet told to stop
         self._failed_starts = 0
         self._start_s = 0.0
         self._last_error = ""
@@ -59,14 +61,14 @@ class Supervisor:
             ):
                 try:
                     load = await self._group.load()
-                except Unanswered as error:
+                except GroupUnavailable as error:
                     _log.debug("%s", error)
                 except WorkerError as error:
                     self._last_error = str(error)
                     break
                 else:
-                    keys = load.keys(self._settings.concurrency)
-                    self._resize(self._sizing.wanted(keys, time.monotonic()), watchers)
+                    keys = load.keys_to_serve(self._settings.concurrency)
+                    self._resize(self._sizer.desired_workers(keys, time.monotonic()), watchers)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), POLL_S)
             failed = not stop.is_set()
@@ -86,7 +88,7 @@ class Supervisor:
         if len(workers) != before:
             _log.info("workers: %d", len(workers))
 
-    async def _watch(self, name: str, worker: Worker) -> None:
+    async def _watch(self, name: str, worker: WorkerHandle) -> None:
         ending = await worker.ended()
         unasked = self._workers.pop(name, None) is not None
         if worker.started:
@@ -107,6 +109,6 @@ class Supervisor:
         """If this fails, its leases run out by themselves."""
         with suppress(WorkerError):
             for _ in range(EVICT_ATTEMPTS):
-                with suppress(Unanswered):
+                with suppress(GroupUnavailable):
                     return await self._group.evict(name)
                 await asyncio.sleep(POLL_S)

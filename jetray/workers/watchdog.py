@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from msgspec import Struct, json
 
-from jetray.protocol.group_api import Renewal
-from jetray.workers.group import Group
+from jetray.protocol.api.group_api import LeaseRenewal
+from jetray.workers.group_client import GroupClient
 
 CHECK_S = 0.1  # between checks of the deadlines
 GATHER_S = 0.01  # after a report, so that a busy worker does not cost a wake-up for each
@@ -37,7 +37,7 @@ _decoder = json.Decoder(LeaseReport)
 
 
 class Watchdog:
-    def __init__(self, group: Group, pipe: int, lease_s: float, renew_s: float) -> None:
+    def __init__(self, group: GroupClient, pipe: int, lease_s: float, renew_s: float) -> None:
         """`pipe` has a `LeaseReport` on each line. Leases are renewed when `renew_s` old."""
         os.set_blocking(pipe, False)
         self._group = group
@@ -86,12 +86,12 @@ class Watchdog:
             while data := os.read(self._pipe, READ_BYTES):
                 lines, _, self._unread = (self._unread + data).rpartition(b"\n")
                 for report in _decoder.decode_lines(lines):
-                    self._take(report)
+                    self._on_report(report)
                 if len(data) < READ_BYTES:
                     return
             self._pipe_closed = True
 
-    def _take(self, report: LeaseReport) -> None:
+    def _on_report(self, report: LeaseReport) -> None:
         self._last_report_s = time.monotonic()
         if before := self._leases.pop(report.name, None):
             report.renewed_s = max(report.renewed_s, before.renewed_s)
@@ -125,7 +125,7 @@ class Watchdog:
 
     async def _renew(self, name: str, reply: str) -> None:
         try:
-            renewed_s = await self._group.renew(reply, Renewal(), self._lease_s)
+            renewed_s = await self._group.renew(reply, LeaseRenewal(), self._lease_s)
         except TimeoutError:
             return
         finally:

@@ -20,7 +20,7 @@ from msgspec import Struct, json
 
 from jetray.login import Login
 from jetray.terminal import plain
-from jetray.workers import group
+from jetray.workers import group_client
 from jetray.workers.logs import log_as
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.watchdog import LeaseReport, Watchdog
@@ -108,7 +108,7 @@ async def _watch(settings: WatchdogSettings, worker: psutil.Process) -> None:
     pool = Settings(
         stream=settings.stream, group=settings.group, servers=settings.servers, login=settings.login
     )
-    async with group.connect(pool, f"{settings.worker}-watchdog") as connected:
+    async with group_client.connect(pool, f"{settings.worker}-watchdog") as connected:
         print(flush=True)
         watchdog = Watchdog(connected, sys.stdin.fileno(), settings.lease_s, settings.renew_s)
         # The pipe alone would not do: a process that a handler has forked keeps it open.

@@ -3,61 +3,18 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import click
 from rich.console import Console
 
-from loadtest.bench import backups, cli_workloads, groups, publishers, report, work_queue
-from loadtest.bench.case import Case, RunError, Sample, delete_streams
+from loadtest.bench import report
+from loadtest.bench.case import Case
+from loadtest.bench.workloads import NODES, RUN_BYTES, WORKLOADS, measure
 from loadtest.brokers import Broker, BrokerError, JetrayUp, NatsServer, scratch_directory
 
-NODES = 3
-# Runs of large messages get fewer of them.
-RUN_BYTES = 256 << 20
-
-
-class Workload(NamedTuple):
-    run: Callable[[Broker, Case], Sample]
-    messages: int
-    replicas: tuple[int, ...] = (3,)
-
-
-WORKLOADS = {
-    "async": Workload(cli_workloads.publish_async, 200_000),
-    "sync": Workload(cli_workloads.publish_sync, 3_000),
-    "atomic": Workload(cli_workloads.publish_atomic, 100_000),
-    "connections": Workload(publishers.connections, 60_000),
-    "streams": Workload(publishers.streams, 100_000),
-    "half-load": Workload(publishers.half_load, 200_000),
-    "consume": Workload(cli_workloads.consume, 200_000),
-    "core": Workload(cli_workloads.core, 1_000_000),
-    "workqueue": Workload(work_queue.work_queue, 100_000, replicas=(1, 3)),
-    "group": Workload(groups.keyed, 200_000),
-    "poison": Workload(groups.poisoned, 4_000),
-    "backup": Workload(backups.backup, 200_000),
-    "restore": Workload(backups.restore, 200_000),
-    "kv-put": Workload(cli_workloads.kv_put, 3_000),
-    "kv-get": Workload(cli_workloads.kv_get, 3_000),
-}
-RIVALS = {"always": "nats-server, sync always", "default": "nats-server, default"}
+BASELINES = {"always": "nats-server, sync always", "default": "nats-server, default"}
 COUNT = click.IntRange(min=1)
-
-
-def measure(broker: Broker, case: Case, runs: int) -> list[Sample]:
-    samples = []
-    try:
-        for _ in range(runs):
-            delete_streams(broker)
-            sample = WORKLOADS[case.workload].run(broker, case)
-            samples.append(sample)
-            remarks = "".join(f"; {remark}" for remark in [sample.note, *sample.faults] if remark)
-            click.echo(f"  {report.label(case)}: {sample.per_s:,.0f}/s{remarks}", err=True)
-    except RunError as error:
-        click.echo(f"  {report.label(case)} failed: {error}", err=True)
-        return []
-    return samples
 
 
 @click.command(context_settings={"show_default": True})
@@ -72,8 +29,8 @@ def measure(broker: Broker, case: Case, runs: int) -> list[Sample]:
 @click.option(
     "--against",
     multiple=True,
-    type=click.Choice([*RIVALS, "none"]),
-    default=list(RIVALS),
+    type=click.Choice([*BASELINES, "none"]),
+    default=list(BASELINES),
     help="nats-server's sync_interval; repeatable.",
 )
 @click.option(
@@ -112,8 +69,8 @@ def main(
     results = {}
     with scratch_directory(parent) as home:
         brokers: dict[str, Broker] = {report.JETRAY: JetrayUp(home / "jetray", NODES)}
-        for mode in filter(RIVALS.__contains__, against):
-            brokers[RIVALS[mode]] = NatsServer(home / mode, NODES, sync_always=mode == "always")
+        for mode in filter(BASELINES.__contains__, against):
+            brokers[BASELINES[mode]] = NatsServer(home / mode, NODES, sync_always=mode == "always")
         for name, broker in brokers.items():
             click.echo(name, err=True)
             try:

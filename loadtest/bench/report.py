@@ -42,13 +42,13 @@ def _figure(value: float | None) -> str:
 
 def rows(results: Results) -> Iterator[list[str]]:
     """Each ratio is jetray's median over the rival's."""
-    rivals = [name for name in results if name != JETRAY]
+    baselines = [name for name in results if name != JETRAY]
     for case, samples in results[JETRAY].items():
         for measure in MEASURES if case.workload in TIMED else ["msgs/s"]:
             ours = _median(samples, measure)
             row = [label(case), measure, _figure(ours)]
-            for rival in rivals:
-                theirs = _median(results[rival][case], measure)
+            for baseline in baselines:
+                theirs = _median(results[baseline][case], measure)
                 row += [_figure(theirs), f"{ours / theirs:.2f}" if ours and theirs else ""]
             yield row
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jetray.actors import logs
-from jetray.config import LogConfig
+from jetray.config.schema import LogConfig
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_long_log_stays_where_it_is_on_a_read_only_disk(tmp_path, monkeypatch)
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(logs, "LOG_BYTES", 1)
+    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 1)
     (tmp_path / logs.FILE).write_text("long")
     with monkeypatch.context() as read_only:
         read_only.setattr(Path, "replace", refuse)

@@ -5,17 +5,24 @@ import json
 
 from click.testing import CliRunner
 
-from jetray.backup.archive import END, ArchiveReader, Head, StreamState, encode_batch, encode_head
+from jetray.backup.format.archive import (
+    END_MARK,
+    ArchivedStreamState,
+    ArchiveHead,
+    ArchiveReader,
+    encode_batch,
+    encode_head,
+)
 from jetray.cli.main import main
-from jetray.store.messages import Batch
+from jetray.wire.batch import StoredBatch
 
 
 def archive(rows, consumers=None, last_seq=None):
     """Rows are sequence, time, subject, header and payload."""
-    state = StreamState(len(rows), 0, rows[0][0] if rows else 0)
+    state = ArchivedStreamState(len(rows), 0, rows[0][0] if rows else 0)
     state.last_seq = last_seq or max((row[0] for row in rows), default=0)
-    batch = Batch(*([row[column] for row in rows] for column in range(5)))
-    return encode_head(Head(state, consumers or {}), 1) + encode_batch(batch) + END
+    batch = StoredBatch(*([row[column] for row in rows] for column in range(5)))
+    return encode_head(ArchiveHead(state, consumers or {}), 1) + encode_batch(batch) + END_MARK
 
 
 def rows_of(data, chunk_bytes=1 << 20):

@@ -5,8 +5,8 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from jetray import config, unused_settings
 from jetray.cli.main import main
+from jetray.config import config_file, unused_settings
 
 
 def run(action, file, text):
@@ -47,14 +47,16 @@ def test_what_is_shown_loads_only_once_its_secret_is_put_back(tmp_path, key):
     assert code == 0 and "sesame" not in shown
     code, said = run("check", tmp_path / "b.yaml", shown)
     assert code == 1 and f"{key}: `jetray config show` has hidden this secret" in said
-    assert config.parse(shown.replace("[hidden]", "sesame-of-some-length")) == config.parse(text)
+    assert config_file.parse(
+        shown.replace("[hidden]", "sesame-of-some-length")
+    ) == config_file.parse(text)
 
 
 @pytest.mark.parametrize("key", SECRETS)
 def test_what_an_earlier_release_showed_for_a_secret_fails_to_load(key):
     mask = "(secret of u)" if "." in key else "''"
-    with pytest.raises(config.ConfigError, match=re.escape(key) + ": .*config show"):
-        config.parse(SECRETS[key] % mask)
+    with pytest.raises(config_file.ConfigError, match=re.escape(key) + ": .*config show"):
+        config_file.parse(SECRETS[key] % mask)
 
 
 @pytest.mark.parametrize(
@@ -80,12 +82,12 @@ def test_text_is_shown_as_it_was_written_but_for_control_codes(tmp_path):
     text = 'nodes: {Köln: {name: 東京 🚀, zone: "a\\e[2J\\x85\\x9b"}}'
     _, shown = run("show", tmp_path / "jetray.yaml", text)
     assert "  Köln:\n    name: 東京 🚀\n" in shown and shown.replace("\n", "").isprintable()
-    assert config.parse(shown) == config.parse(text)
+    assert config_file.parse(shown) == config_file.parse(text)
 
 
 def test_a_remotes_files_are_relative_to_the_configuration_file(tmp_path):
     text = "accounts: {$G: {remotes: {r: {urls: tls://h, credentials_file: r.creds}}}}"
-    remote = config.parse(text, str(tmp_path / "jetray.yaml")).accounts["$G"].remotes["r"]
+    remote = config_file.parse(text, str(tmp_path / "jetray.yaml")).accounts["$G"].remotes["r"]
     assert remote.credentials_file == str(tmp_path / "r.creds")
 
 
@@ -118,7 +120,7 @@ def test_each_setting_without_effect_is_named(tmp_path):
     ]
     code, said = run("check", tmp_path / "jetray.yaml", UNUSED)
     assert (code, keys(said.splitlines()[1:])) == (0, always)
-    settings, written = config.load_with_keys(tmp_path / "jetray.yaml")
+    settings, written = config_file.load_with_keys(tmp_path / "jetray.yaml")
     local = unused_settings.on_one_machine(settings, written, ["n1", "n2", "n3"])
     assert keys(local) == [*always, "hosts.listen", "nodes.n4", "nodes.10.0.0.1", "mappings"]
     on_hosts = unused_settings.on_hosts(settings, ["10.0.0.1"])

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 from click.testing import CliRunner
 
-from jetray import config
-from jetray.actors.console import Access
-from jetray.actors.layout import Charter
+from jetray.actors.admin_client import ClusterAccess
+from jetray.actors.data_dir.bootstrap import ClusterIdentity
 from jetray.cli.main import main
 from jetray.cli.target import Target
-from jetray.config import Config
-from jetray.workers import Login, Settings, WorkerError, group
+from jetray.config import config_file
+from jetray.config.schema import Config
+from jetray.workers import Login, Settings, WorkerError, group_client
 from tests.cluster import Cluster
 from tests.gateway.keys import Authority
 
@@ -21,7 +21,9 @@ async def test_an_untrusted_certificate_is_named_as_the_cause(tmp_path):
     Authority(tmp_path)
     Authority(other)
     text = "tls: {cert_file: server.pem, key_file: server.key}"
-    async with Cluster(tmp_path / "data", 1, config.parse(text, str(tmp_path / "c"))) as cluster:
+    async with Cluster(
+        tmp_path / "data", 1, config_file.parse(text, str(tmp_path / "c"))
+    ) as cluster:
         [url], wrong = cluster.urls, str(other / "ca.pem")
         arguments = ["status", "--server", url, "--tlsca", wrong]
         outcome = await asyncio.to_thread(CliRunner().invoke, main, arguments)
@@ -29,7 +31,7 @@ async def test_an_untrusted_certificate_is_named_as_the_cause(tmp_path):
 
         settings = Settings(stream="S", group="G", servers=[url], login=Login(tlsca=wrong))
         with pytest.raises(WorkerError, match="certificate verify failed"):
-            async with group.connect(settings, "pool"):
+            async with group_client.connect(settings, "pool"):
                 pass
 
 
@@ -41,7 +43,7 @@ def test_an_error_repeats_no_part_of_a_password_in_a_url(password):
 
 
 def test_nothing_that_holds_a_secret_shows_it_in_its_repr():
-    charter = Charter(1, "id", "sesame", token="sesame", certificate="sesame")
-    access = Access(1, charter.credentials(Config()), [], [], "sesame")
+    charter = ClusterIdentity(1, "id", "sesame", token="sesame", certificate="sesame")
+    access = ClusterAccess(1, charter.credentials(Config()), [], [], "sesame")
     target = Target(["nats://u:sesame@h"], "sesame", 1, access)
     assert "sesame" not in repr([charter, access, target])

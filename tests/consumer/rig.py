@@ -7,19 +7,19 @@ from msgspec import msgpack
 
 from jetray.consumer.machine import Consumer
 from jetray.protocol import headers as header_blocks
-from jetray.protocol.letters import META_GROUP, Address, Channel, Letter
-from jetray.protocol.roster import Roster, RosterHeld
-from jetray.protocol.traffic import (
+from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
+from jetray.wire.gateway import (
     Acks,
+    ApiRequest,
+    ApiResponse,
     Deliveries,
-    Interest,
+    MultiDeliveries,
     Pulls,
+    PushInterestUpdate,
     Replies,
-    Request,
-    Response,
-    Scattered,
-    Watch,
+    WatchPushInterest,
 )
+from jetray.wire.placement import PlacementAck, PlacementUpdate
 from tests.replica.harness import assignment
 from tests.stream import rig as streams
 from tests.support import schemas
@@ -29,7 +29,7 @@ META = Address("a", META_GROUP)
 
 
 @dataclass
-class Got:
+class Received:
     """A message or a status, as a client would see it."""
 
     to: str
@@ -55,28 +55,28 @@ class Got:
     left = property(lambda self: self._number(8))
 
 
-def shown(received):
+def summary(received):
     """Each message's sequence, and each status."""
     return [got.status or got.seq for got in received]
 
 
-class Rig(streams.Rig):
+class Rig(streams.StreamRig):
     def __init__(self, replicas=3, **config):
         super().__init__(replicas, num_replicas=replicas, **config)
         self.world.machines["consumer"] = Consumer
-        self.world.boxes[META] = self._take_roster
+        self.world.mailboxes[META] = self._on_placements
         self.placed = {}
         self.roster_version = (0, 0)
         self.meta_is_up = True
         self.groups = {}
 
-    def _take_roster(self, letter):
+    def _on_placements(self, envelope):
         if not self.meta_is_up:
             return
-        roster = msgpack.decode(letter.data, type=Roster)
+        roster = msgpack.decode(envelope.data, type=PlacementUpdate)
         if roster.version > self.roster_version >= (roster.since or (0, 0)):
             self.roster_version = roster.version
-            wanted = {each.group: each for each in roster.wanted}
+            wanted = {each.raft_group: each for each in roster.desired}
             absent = [group for group in self.placed if group not in wanted]
             for group in absent if roster.since is None else roster.removed:
                 self.placed.pop(group, None)
@@ -85,25 +85,29 @@ class Rig(streams.Rig):
                 each = self.placed[group] = wanted[group]
                 spec, replicas = msgpack.encode(each.spec), each.replicas or self.replicas
                 self.world.start(
-                    assignment(group, "consumer", spec, replicas, volatile=each.volatile)
+                    assignment(group, "consumer", spec, replicas, in_memory=each.in_memory)
                 )
-        held = msgpack.encode(RosterHeld(self.roster_version))
-        self.world.send(Letter(letter.sender, META, Channel.MACHINE, held))
+        held = msgpack.encode(PlacementAck(self.roster_version))
+        self.world.send(Envelope(envelope.sender, META, Channel.MACHINE, held))
 
     # The API.
 
     def call(self, group, action, names=(), body=None, family="CONSUMER"):
         number = next(self._numbers)
         data = b"" if body is None else json.dumps(body).encode()
-        self.gateway.send(group, Request(number, f"{family}.{action}", "$G", ["S", *names], data))
+        self.gateway.send(
+            group, ApiRequest(number, f"{family}.{action}", "$G", ["S", *names], data)
+        )
 
         def answers():
             received = (message for _, message in self.gateway.received)
-            return [each for each in received if isinstance(each, Response) and each.id == number]
+            return [
+                each for each in received if isinstance(each, ApiResponse) and each.id == number
+            ]
 
         self.world.until(answers)
         (response,) = answers()
-        self.gateway.take(Response)
+        self.gateway.take(ApiResponse)
         answer = json.loads(response.body)
         return answer if "error" in answer or family == "GROUP" else schemas.check(answer)
 
@@ -144,7 +148,7 @@ class Rig(streams.Rig):
         old = self.world.leader(self.groups[name])
         self.world.crash(old)
         self.await_leader(name)
-        self.settle()
+        self.wait_for_leader()
         self.world.restart(old)
         self.world.run()
 
@@ -167,11 +171,17 @@ class Rig(streams.Rig):
     def received(self, after_s=0):
         self.world.advance(after_s)
         received = []
-        for letter in self.gateway.take(Deliveries | Scattered):
-            to = letter.to if isinstance(letter, Scattered) else [letter.to] * len(letter.subjects)
-            columns = to, letter.subjects, letter.replies, letter.headers, letter.payloads
+        for envelope in self.gateway.take(Deliveries | MultiDeliveries):
+            to = (
+                envelope.to
+                if isinstance(envelope, MultiDeliveries)
+                else [envelope.to] * len(envelope.subjects)
+            )
+            columns = to, envelope.subjects, envelope.replies, envelope.headers, envelope.payloads
             for inbox, subject, reply, head, data in zip(*columns, strict=True):
-                received.append(Got(inbox.decode(), subject.decode(), reply.decode(), head, data))
+                received.append(
+                    Received(inbox.decode(), subject.decode(), reply.decode(), head, data)
+                )
         return received
 
     def ack(self, *received, body="+ACK", reply=""):
@@ -187,8 +197,10 @@ class Rig(streams.Rig):
 
     def subscribe(self, name="C", subject="out", plain=True, queues=()):
         self.world.run()
-        assert Watch("$G", subject.encode()) in [message for _, message in self.gateway.received]
-        interest = Interest(subject.encode(), plain, [queue.encode() for queue in queues])
+        assert WatchPushInterest("$G", subject.encode()) in [
+            message for _, message in self.gateway.received
+        ]
+        interest = PushInterestUpdate(subject.encode(), plain, [queue.encode() for queue in queues])
         self.gateway.send(self.groups[name], interest)
         return self.received()
 
@@ -199,10 +211,10 @@ class Rig(streams.Rig):
     def published(self):
         """What consumers have published with a reply subject: their dead letters."""
         self.world.run()
-        letters = [letter for letter in self.gateway.take(Replies) if letter.replies]
+        envelopes = [envelope for envelope in self.gateway.take(Replies) if envelope.replies]
         return [
-            Got(subject.decode(), subject.decode(), reply.decode(), head, data)
-            for each in letters
+            Received(subject.decode(), subject.decode(), reply.decode(), head, data)
+            for each in envelopes
             for subject, reply, head, data in zip(
                 each.subjects, each.replies, each.headers, each.payloads, strict=True
             )

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jetray.protocol.api_json import format_time, parse_time
-from tests.consumer.rig import SECOND, Rig, shown
+from jetray.protocol.api.api_json import format_time, parse_time
+from tests.consumer.rig import SECOND, Rig, summary
 
 WRONG = 48 * 3600
 LASTING_S = 65
@@ -23,7 +23,7 @@ def rig_with_a_wrong_successor(error_s, **config):
     leader = rig.world.leader(rig.groups["C"])
     wrong, other = (node for node in "abc" if node != leader)
     rig.world.set_clock(error_s, wrong)
-    rig.world.replica(rig.groups["C"], other).driver.port.set_eligible(False)
+    rig.world.replica(rig.groups["C"], other).driver.context.set_electable(False)
     return rig, wrong
 
 
@@ -42,7 +42,7 @@ def test_a_redelivery_comes_on_time_under_a_leader_with_a_wrong_clock(wait, erro
     assert rig.world.leader(rig.groups["C"]) == wrong
     rig.request(batch=1)
     assert rig.received(began_s + 29.9 - rig.world.now_s) == []
-    assert shown(rig.received(0.2)) == [1]
+    assert summary(rig.received(0.2)) == [1]
 
 
 def test_a_pause_and_an_inactive_threshold_outlast_a_leader_with_a_wrong_clock():
@@ -54,7 +54,7 @@ def test_a_pause_and_an_inactive_threshold_outlast_a_leader_with_a_wrong_clock()
     hand_over(rig)
     assert rig.world.leader(rig.groups["C"]) == wrong
     assert rig.pull() == []
-    assert shown(rig.received(40)) == [1]
+    assert summary(rig.received(40)) == [1]
 
 
 @pytest.mark.parametrize("error_s", [WRONG, -WRONG])
@@ -71,4 +71,4 @@ def test_a_lease_keeps_its_length_across_leaders_after_all_clocks_were_corrected
     assert abs(parse_time(rig.info()["delivered"]["last_active"]) - began_ns) < SECOND
     rig.request(batch=1)
     assert rig.received(began_s + 29.9 - rig.world.now_s) == []
-    assert shown(rig.received(0.2)) == [1]
+    assert summary(rig.received(0.2)) == [1]

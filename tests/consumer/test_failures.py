@@ -1,10 +1,10 @@
 import pytest
 
-from jetray.protocol.traffic import Scattered
 from jetray.replica.limits import Limits as DriverLimits
-from jetray.store.store import Limits as StoreLimits
-from jetray.stream.feed_letters import Fetch, decode_to_stream
-from tests.consumer.rig import SECOND, Rig, shown
+from jetray.store.limits import Limits as StoreLimits
+from jetray.wire.consumer_feed import Fetch, decode_to_stream
+from jetray.wire.gateway import MultiDeliveries
+from tests.consumer.rig import SECOND, Rig, summary
 from tests.stream.rig import code
 
 
@@ -20,9 +20,9 @@ def beside(rig):
     """Whether a letter is between the consumer and the stream on its present leader's node."""
     group = rig.groups["C"]
     node = rig.world.leader(group)
-    return lambda letter: (
-        {letter.to.box, letter.sender.box} == {"S", group}
-        and letter.to.node == letter.sender.node == node
+    return lambda envelope: (
+        {envelope.to.mailbox, envelope.sender.mailbox} == {"S", group}
+        and envelope.to.node == envelope.sender.node == node
     )
 
 
@@ -31,7 +31,7 @@ def test_delivery_commits_before_it_is_sent(rig):
     rig.world.stalled_disks = {"a", "b", "c"}
     assert rig.pull() == []
     rig.world.stalled_disks = set()
-    assert shown(rig.received()) == [1]
+    assert summary(rig.received()) == [1]
 
 
 @pytest.mark.parametrize("fault", [Rig.consumer_fails_over, Rig.restart_all])
@@ -46,7 +46,7 @@ def test_state_survives(rig, fault):
     after = rig.info()
     same = ["delivered", "ack_floor", "num_pending", "num_ack_pending", "num_redelivered"]
     assert [after[key] for key in same] == [before[key] for key in same]
-    assert shown(rig.pull(5)) == [4, 5, 6]
+    assert summary(rig.pull(5)) == [4, 5, 6]
     assert {got.seq: got.deliveries for got in rig.received(20 - rig.world.now_s + 1)} == {
         1: 3,
         3: 2,
@@ -57,7 +57,7 @@ def test_deposed_leader_tells_pulls_whose_messages_never_committed(rig):
     rig.create()
     rig.world.isolated = {rig.world.leader(rig.groups["C"])}
     assert rig.pull() == []
-    assert shown(rig.received(8)) == ["409 Leadership Change"]
+    assert summary(rig.received(8)) == ["409 Leadership Change"]
     rig.await_leader()
     assert [(got.seq, got.deliveries) for got in rig.pull()] == [(1, 1)]
 
@@ -66,7 +66,7 @@ def test_step_down_moves_the_leader_and_tells_waiting_pulls(rig):
     old = rig.create(deliver_policy="new")["cluster"]["leader"]
     rig.pull()
     assert rig.call(rig.groups["C"], "LEADER.STEPDOWN", ["C"])["success"]
-    assert shown(rig.received(1)) == ["409 Leadership Change"]
+    assert summary(rig.received(1)) == ["409 Leadership Change"]
     assert rig.info()["cluster"]["leader"] != old
     assert len(rig.advisories("consumer_leader_elected")) == 2
 
@@ -75,9 +75,9 @@ def test_leader_moves_away_from_a_stream_replica_that_does_not_answer(rig):
     old = rig.create()["cluster"]["leader"]
     rig.world.drop = beside(rig)
     assert rig.pull() == []
-    assert shown(rig.received(5)) == ["409 Leadership Change"]
+    assert summary(rig.received(5)) == ["409 Leadership Change"]
     assert rig.info()["cluster"]["leader"] != old
-    assert shown(rig.pull()) == [1]
+    assert summary(rig.pull()) == [1]
 
 
 def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
@@ -86,8 +86,10 @@ def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
     rig.world.advance(5)  # what was read ahead is let go
     is_beside, fetches = beside(rig), []
 
-    def first_message_is_damaged(letter):
-        fetch = is_beside(letter) and letter.to.box == "S" and decode_to_stream(letter.data)
+    def first_message_is_damaged(envelope):
+        fetch = (
+            is_beside(envelope) and envelope.to.mailbox == "S" and decode_to_stream(envelope.data)
+        )
         if isinstance(fetch, Fetch):
             fetches.append(fetch.seqs)
         return isinstance(fetch, Fetch) and 1 in fetch.seqs
@@ -98,21 +100,21 @@ def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
     rig.world.advance(5)
     assert rig.info()["cluster"]["leader"] != old
     rig.received(30)
-    assert shown(rig.pull(6)) == [1, 2, 3, 4, 5, 6]
+    assert summary(rig.pull(6)) == [1, 2, 3, 4, 5, 6]
 
 
 def test_lost_letters_delay_messages_and_skip_none():
     rig = Rig(replicas=1)
     rig.fill(3)
     rig.create()
-    assert shown(rig.pull()) == [1]
+    assert summary(rig.pull()) == [1]
     rig.world.advance(5)
     rig.world.drop = beside(rig)
     rig.fill(2)
     assert rig.pull(9) == []
     rig.world.advance(10)
-    rig.world.drop = lambda letter: False
-    assert shown(rig.received(3)) == [2, 3, 4, 5]
+    rig.world.drop = lambda envelope: False
+    assert summary(rig.received(3)) == [2, 3, 4, 5]
 
 
 def test_info_says_so_when_the_stream_has_no_leader(rig):
@@ -131,7 +133,7 @@ def test_memory_stream_that_forgot_everything_has_no_consumers():
     assert (rig.names(), rig.placed) == ([], {})
     rig.fill(1)
     rig.create()
-    assert shown(rig.pull(5)) == [1]
+    assert summary(rig.pull(5)) == [1]
 
 
 def test_memory_consumer_that_forgot_everything_starts_over(rig):
@@ -147,12 +149,12 @@ def test_pull_is_told_of_a_new_leader_only_once_that_one_has_a_route(rig):
     old, leaders = rig.world.leader(group), []
     rig.pull()
 
-    def deliver(letter):
-        rig.gateway.deliver(letter)
-        if rig.gateway.take(Scattered):
+    def deliver(envelope):
+        rig.gateway.deliver(envelope)
+        if rig.gateway.take(MultiDeliveries):
             leaders.append(rig.gateway.routes[group][0].node)
 
-    rig.world.boxes[rig.gateway.address] = deliver
+    rig.world.mailboxes[rig.gateway.address] = deliver
     rig.call(group, "LEADER.STEPDOWN", ["C"])
     rig.world.advance(0.5)
     assert leaders == [rig.world.leader(group)] != [old]

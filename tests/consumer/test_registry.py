@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from jetray.protocol.traffic import Quota, Request
 from jetray.stream.limits import Limits
-from tests.consumer.rig import SECOND, Rig, shown
+from jetray.wire.gateway import ApiRequest, Quota
+from tests.consumer.rig import SECOND, Rig, summary
 from tests.stream.rig import code, message
 
 ORDERED = {"durable": False, "ack_policy": "none", "num_replicas": 1, "mem_storage": True}
@@ -39,7 +39,7 @@ def test_start_is_fixed_when_the_consumer_is_created(rig, config, seqs):
     rig.create(**config)
     rig.publish_all(message("s.a"), message("s.b"))
     rig.consumer_fails_over()
-    assert shown(rig.pull(9)) == seqs
+    assert summary(rig.pull(9)) == seqs
 
 
 @pytest.mark.parametrize("repeats", [1, 3])
@@ -90,7 +90,7 @@ def test_deletion_ends_waiting_pulls_and_the_name_starts_afresh(rig):
     old = rig.groups["C"]
     rig.pull(2)
     assert rig.delete()["success"]
-    assert shown(rig.received()) == ["409 Consumer Deleted"]
+    assert summary(rig.received()) == ["409 Consumer Deleted"]
     assert (rig.names(), rig.placed, code(rig.delete())) == ([], {}, 10014)
     assert rig.create()["num_pending"] == 1
     assert rig.groups["C"] != old
@@ -124,7 +124,7 @@ def test_pause_holds_messages_until_its_time(rig):
     assert rig.create(description="an update keeps the pause")["paused"]
     assert rig.pull() == []
     assert rig.received(59.9 - rig.world.now_s) == []
-    assert shown(rig.received(0.2)) == [1]
+    assert summary(rig.received(0.2)) == [1]
     assert [event["paused"] for event in rig.advisories("consumer_pause")] == [True, False]
 
 
@@ -133,7 +133,7 @@ def test_pause_without_a_time_resumes(rig):
     rig.create(pause_until="2030-01-01T00:00:00Z")
     assert rig.pull() == []
     assert not rig.call("S", "PAUSE", ["C"])["paused"]
-    assert shown(rig.received()) == [1]
+    assert summary(rig.received()) == [1]
 
 
 def test_reset_starts_again_from_the_floor_or_a_sequence(rig):
@@ -145,7 +145,7 @@ def test_reset_starts_again_from_the_floor_or_a_sequence(rig):
     assert [(got.seq, got.consumer_seq, got.deliveries) for got in rig.pull()] == [(3, 1, 1)]
     assert code(rig.call(rig.groups["C"], "RESET", ["C"], {"seq": 1})) == 10204
     rig.call(rig.groups["C"], "RESET", ["C"], {"seq": 2})
-    assert shown(rig.pull()) == [2]
+    assert summary(rig.pull()) == [2]
 
 
 @pytest.mark.parametrize("durable", [True, False])
@@ -176,9 +176,9 @@ def test_ordered_consumer_needs_no_meta_and_stays_when_the_leader_moves(rig):
     rig.pull(2)
     rig.api("LEADER.STEPDOWN")
     rig.world.until(lambda: rig.world.leader("S") not in (None, host))
-    rig.settle()
+    rig.wait_for_leader()
     rig.fill(1)
-    assert shown(rig.received(20)) == [1]
+    assert summary(rig.received(20)) == [1]
     assert rig.info()["cluster"]["leader"] == f"node-{host}"
     assert code(rig.create(**ORDERED | {"num_replicas": 3})) == 10012
 
@@ -188,7 +188,7 @@ def test_ordered_consumer_is_deleted_once_its_host_has_gone(rig, returns):
     rig.create(**ORDERED, inactive_threshold=(300 if returns else 5) * SECOND)
     host = rig.world.leader("S")
     (rig.world.restart if returns else rig.world.crash)(host)
-    rig.settle()
+    rig.wait_for_leader()
     rig.world.advance(8)
     assert rig.names() == []
 
@@ -207,9 +207,9 @@ def test_other_ephemeral_consumer_keeps_its_place_when_every_node_restarts(rig, 
     rig.ack(*rig.pull())
     for node in "abc":
         rig.world.restart(node)
-    rig.settle()
+    rig.wait_for_leader()
     rig.await_leader()
-    assert shown(rig.pull()) == [2]
+    assert summary(rig.pull()) == [2]
 
 
 def test_consumer_like_an_ordered_one_but_for_a_long_threshold_is_placed(rig):
@@ -220,10 +220,10 @@ def test_consumer_like_an_ordered_one_but_for_a_long_threshold_is_placed(rig):
 def test_update_that_overtakes_the_deletion_of_an_unused_consumer_keeps_it(rig):
     rig.create(durable=False)
     delayed = []
-    rig.world.drop = lambda letter: b"Retire" in letter.data and not delayed.append(letter)
+    rig.world.drop = lambda envelope: b"Retire" in envelope.data and not delayed.append(envelope)
     rig.world.until(lambda: delayed)
     rig.create(durable=True)
-    rig.world.drop = lambda letter: False
+    rig.world.drop = lambda envelope: False
     rig.world.send(delayed[0])
     rig.world.advance(60)
     assert rig.names() == ["C"]
@@ -247,5 +247,5 @@ def test_lowest_given_limit_replaces_the_default(default, of_stream, of_account,
     for name in "ABCD":
         body = json.dumps({"stream_name": "S", "config": {"durable_name": name}}).encode()
         quota = Quota(max_consumers=of_account)
-        rig.gateway.send("S", Request(0, "CONSUMER.CREATE", "$G", ["S", name], body, quota))
+        rig.gateway.send("S", ApiRequest(0, "CONSUMER.CREATE", "$G", ["S", name], body, quota))
     assert len(rig.names()) == created

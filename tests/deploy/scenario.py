@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from loadtest import traffic
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
+from loadtest.scenarios import traffic
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.wiretap import Wiretap
 from tests.support.modes import is_open_to_others

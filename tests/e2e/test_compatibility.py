@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from jetray.gateway.api.endpoints import JETSTREAM
+from jetray.gateway.api.call_table import JETSTREAM
 from loadtest.brokers import ROOT
 from tests.support import schemas, tools
 

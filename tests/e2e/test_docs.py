@@ -14,8 +14,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from jetray import config
 from jetray.cli.main import main
+from jetray.config import config_file
 from jetray.login import DEFAULT_URL
 from jetray.workers import Pool
 from loadtest.brokers import ROOT
@@ -81,8 +81,8 @@ NOT_ON_THE_TOUR = {
     "nats request '$JS.API.STREAM.": "test_the_migration_moves_a_stream_off_nats_server",
     "jetray up": "tests/e2e/test_readme.py",
     "jetray worker run": "tests/workers/test_on_ray.py",
-    "jetray recover": "tests/cli/test_cluster_commands.py",
-    "jetray config reload": "tests/e2e/test_security.py",
+    "jetray recover": "tests/cli/cluster/test_commands.py",
+    "jetray config reload": "tests/e2e/cluster/test_security.py",
 }
 
 
@@ -174,7 +174,7 @@ async def test_the_mirror_of_a_remote_copies_its_stream(nats_server, tmp_path):
     await edge.publish("ORDERS", b"far")
     [settings], [stream] = blocks(page, "yaml"), blocks(page, "json")
     settings = settings.replace("nats://10.0.0.7:4222", nats_server.url)
-    settings = config.parse(settings, env={"EDGE_TOKEN": "unchecked"})
+    settings = config_file.parse(settings, env={"EDGE_TOKEN": "unchecked"})
 
     async with Cluster(tmp_path, 1, settings) as cluster, Server(cluster, is_jetray=True) as server:
         client = await server.raw()
@@ -260,7 +260,9 @@ def test_every_make_target_and_python_program_exists():
 def test_settings_are_valid(page):
     for block in blocks(PAGES[page], "yaml"):
         if "_file" not in block:  # test_security.py makes the files that those name
-            config.parse(block, page, dict.fromkeys(re.findall(r"\$\{(\w+)\}", block), "secret"))
+            config_file.parse(
+                block, page, dict.fromkeys(re.findall(r"\$\{(\w+)\}", block), "secret")
+            )
 
 
 def test_every_link_to_a_heading_finds_it():

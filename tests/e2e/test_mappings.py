@@ -2,7 +2,7 @@
 
 import pytest
 
-from jetray import config
+from jetray.config import config_file
 from tests.gateway.api.test_cluster import running
 from tests.gateway.api.test_streams import create
 
@@ -35,5 +35,5 @@ async def test_streams_and_subscribers_on_any_node_see_the_mapped_subject(tmp_pa
 
 
 def test_bad_mapping_is_named_by_its_line():
-    with pytest.raises(config.ConfigError, match=r"config:3: .*wildcard index out of range"):
-        config.parse("mappings:\n  - {src: a, dest: b}\n  - {src: a.*, dest: b.$2}\n")
+    with pytest.raises(config_file.ConfigError, match=r"config:3: .*wildcard index out of range"):
+        config_file.parse("mappings:\n  - {src: a, dest: b}\n  - {src: a.*, dest: b.$2}\n")

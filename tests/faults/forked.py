@@ -14,10 +14,11 @@ from pathlib import Path
 
 import uvloop
 
-from jetray.actors import actor, logs, node
+from jetray.actors import actor, logs
 from jetray.actors.limits import RESTART_PAUSE_S
+from jetray.actors.node import node
+from jetray.actors.replica.syncer import best_syncer
 from jetray.actors.spec import ActorSpec, load_spec
-from jetray.actors.syncer import best_syncer
 from tests.faults.planted import BUGS
 
 _log = logging.getLogger("jetray.forked")
@@ -59,7 +60,7 @@ def fork(spec, kind, run):
 
 async def run_actor(spec, became):
     process = actor.Actor(spec, best_syncer(), became)
-    process.life.on_failure = die
+    process.scope.on_failure = die
     await process.run()
 
 

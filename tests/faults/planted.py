@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jetray.actors.disk import RealDisk
+from jetray.actors.replica.disk import RealDisk
 from tests.sim.planted import BUGS as SIMULATED
 from tests.sim.planted import Bug
 

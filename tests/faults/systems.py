@@ -7,9 +7,10 @@ import sys
 import yaml
 from msgspec.structs import replace
 
-from jetray import config as config_file
-from jetray.actors import identity, layout, logs
+from jetray.actors import logs
+from jetray.actors.data_dir import bootstrap, identity
 from jetray.actors.spec import NodeSpec, save_spec
+from jetray.config import config_file
 from jetray.link.directory import Endpoint
 from loadtest.brokers import ROOT, TOOLS
 from tests.deploy.hosts import HOME
@@ -132,19 +133,21 @@ class Forked(Jetray):
     def __init__(self, network, bug=None):
         super().__init__(network)
         self._bug = bug
-        self._charter = layout.new_charter(beyond_loopback=True)
+        self._charter = bootstrap.new_cluster_identity(beyond_loopback=True)
 
     def prepare(self):
         charter = self._charter
-        ids = [identity.establish(host.data.path / "node", charter.id).id for host in self.nodes]
-        self._charter = replace(charter, founders=layout.choose_founders(ids))
+        ids = [
+            identity.load_or_create(host.data.path / "node", charter.id).id for host in self.nodes
+        ]
+        self._charter = replace(charter, founders=bootstrap.choose_founders(ids))
 
     def serve(self, host):
         config = config_file.parse(self.settings)
         spec = NodeSpec(
             name=host.name,
-            data=f"{DATA}/node",
-            run=f"{HOME}/.jetray/node",
+            data_dir=f"{DATA}/node",
+            run_dir=f"{HOME}/.jetray/node",
             credentials=self._charter.credentials(config),
             config=config,
             founders=self._charter.founders,

@@ -2,7 +2,7 @@
 
 import time
 
-from jetray.protocol.api_json import format_time
+from jetray.protocol.api.api_json import format_time
 from tests.support.waiting import eventually
 
 CENTURY_NS = 100 * 365 * 86400 * 10**9

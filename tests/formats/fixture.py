@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from jetray.actors import identity, journal
-from jetray.backup import directory
-from jetray.consumer import steps
-from jetray.meta import catalog
-from jetray.store import records, run
-from jetray.stream import state
+from jetray.actors.data_dir import identity, journal
+from jetray.backup.storage import directory
+from jetray.consumer.state import commands
+from jetray.meta.catalog import catalog
+from jetray.store.format import records, run
+from jetray.stream.state import state
 from tests.backup.samples import online
 from tests.cluster import Cluster
 from tests.formats import features
@@ -27,7 +27,7 @@ FORMATS = {
     "store": records.FORMAT,
     "run": run._VERSION,
     "stream": state._FORMAT,
-    "consumer": steps._FORMAT[0],
+    "consumer": commands._FORMAT[0],
     "increment": directory._FORMAT,
 }
 KEPT = sorted(Path(__file__).parent.glob("*.tar.xz"))

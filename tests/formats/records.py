@@ -9,7 +9,7 @@ import itertools
 from msgspec import Struct, convert, inspect, msgpack, structs
 from pyroaring import BitMap64
 
-from jetray.gateway.access import Admission
+from jetray.gateway.auth.config import AuthConfig
 from tests.formats.schemas import STORED, declared, default_of
 
 _RULES = {"allow": ["open.>"], "deny": ["open.shut"]}
@@ -102,8 +102,8 @@ def _samples(info, numbers):
             return _samples(info.type, numbers)
         case inspect.UnionType():
             return [value for each in info.types for value in _samples(each, numbers)]
-        case inspect.StructType(cls=cls) if cls is Admission:
-            return [convert(_LOGINS, Admission)]
+        case inspect.StructType(cls=cls) if cls is AuthConfig:
+            return [convert(_LOGINS, AuthConfig)]
         case inspect.StructType():
             return [info.cls(**{each.name: _not_default(each, numbers) for each in info.fields})]
         case inspect.CollectionType():

@@ -8,10 +8,10 @@ from contextlib import suppress
 import pytest
 from msgspec import msgpack
 
-from jetray.actors import identity
-from jetray.protocol.api_json import parse_time
-from jetray.protocol.errors import ApiError
-from jetray.store.records import FORMAT, unseal
+from jetray.actors.data_dir import identity
+from jetray.protocol.api.api_json import parse_time
+from jetray.protocol.api.errors import ApiError
+from jetray.store.format.records import FORMAT, unseal
 from tests.backup.samples import online
 from tests.cluster import Cluster
 from tests.formats import fixture, records, schemas

@@ -9,22 +9,29 @@ from types import SimpleNamespace
 from cramjam import snappy
 from msgspec import msgpack
 
-from jetray import config
-from jetray.backup.archive import BadBackup, Consumer, ConsumerState, Mark, Parked, Pending
-from jetray.backup.compression import compress, padding
-from jetray.backup.loops import expand_s2
-from jetray.backup.obfuscation import Obfuscator
-from jetray.consumer.wishes import read_wish
+from jetray.backup.edit.obfuscation import Obfuscator
+from jetray.backup.format.archive import (
+    ArchivedConsumer,
+    ArchivedConsumerState,
+    ParkedKey,
+    PendingDelivery,
+    SequencePair,
+)
+from jetray.backup.format.compression import BadBackup, compress, padding
+from jetray.backup.format.loops import expand_s2
+from jetray.config import config_file
+from jetray.consumer.delivery.pull_request import parse_pull_request
 from jetray.gateway.gateway import Gateway
-from jetray.gateway.settings import Settings
+from jetray.gateway.settings import GatewaySettings
 from jetray.link import connection as link
 from jetray.link import handshake
 from jetray.link import limits as link_limits
-from jetray.protocol import bytewise, consumer_api, framing, headers, stream_api
-from jetray.protocol.errors import ApiError
-from jetray.protocol.letters import Address, Channel, Letter
+from jetray.protocol import framing, headers, speedups
+from jetray.protocol.api import consumer_api, stream_api
+from jetray.protocol.api.errors import ApiError
+from jetray.wire.envelope import Address, Channel, Envelope
 from tests.backup.samples import archive, rows_of
-from tests.gateway.rig import Recorder
+from tests.gateway.rig import RecordingApi
 from tests.protocol.test_framing import parse, take_nothing
 
 ADDRESS = Address("n1", "gateway")
@@ -71,20 +78,20 @@ def in_loop(target):
 def parser(data):
     """Every fast path, and a cut between reads, gives what the plain parser does."""
     expected, cut = parse([data], take_nothing), len(data) // 2
-    for take in (bytewise.walk_publishes, framing.match_publishes):
+    for take in (speedups.walk_publishes, framing.match_publishes):
         assert parse([data], take) == parse([data[:cut], data[cut:]], take) == expected
     headers.parse(data), headers.status_of(data), headers.without(data, bytes.islower)
 
 
 @cache
 def _admission():
-    return config.parse(USERS).admission
+    return config_file.parse(USERS).auth
 
 
 @in_loop
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
-    gateway = Gateway(ADDRESS, None, Settings(name="n1", admission=_admission()), Recorder)
+    gateway = Gateway(ADDRESS, None, GatewaySettings(name="n1", auth=_admission()), RecordingApi)
     (other, heard), (guest, told) = [(gateway.desk.clients.connect(), Wire()) for _ in range(2)]
     other.connection_made(heard), guest.connection_made(told)
     other.data_received(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
@@ -99,7 +106,7 @@ async def client(data):
     other.connection_lost(None), guest.connection_lost(None)
     while gateway.status().subscriptions:
         await asyncio.sleep(0)
-    assert b"a" not in other.subscriptions.index.root.literals
+    assert b"a" not in other.subscriptions.sublist.root.literals
 
 
 def stream_config(data):
@@ -112,7 +119,7 @@ def stream_config(data):
         assert msgpack.decode(msgpack.encode(accepted), type=type(accepted)) == accepted
         json.dumps(stream_api.config_json(accepted), default=repr)
         with suppress(ApiError):
-            stream_api.updated(_stream(), accepted)
+            stream_api.validated_update(_stream(), accepted)
 
 
 @cache
@@ -122,7 +129,9 @@ def _stream():
 
 def consumer_config(data):
     try:
-        accepted = consumer_api.checked(consumer_api.decode_create(["S"], data, False), _stream())
+        accepted = consumer_api.validated_config(
+            consumer_api.decode_create(["S"], data, False), _stream()
+        )
     except ApiError:
         return
     assert msgpack.decode(msgpack.encode(accepted), type=type(accepted)) == accepted
@@ -130,7 +139,7 @@ def consumer_config(data):
 
 
 def pull(data):
-    wish = read_wish(data, consumer_api.ConsumerConfig())
+    wish = parse_pull_request(data, consumer_api.ConsumerConfig())
     if isinstance(wish, bytes):
         assert wish.count(b"\r\n") == 2, "a status is one line"
 
@@ -141,16 +150,16 @@ class LinkOwner:
     def __init__(self):
         self.events = []
 
-    def breaks_with(self, actor):
+    def generation_for(self, actor):
         return 0
 
-    def established(self, connection):
+    def on_established(self, connection):
         self.events.append("established")
 
-    def received(self, letters):
+    def on_received(self, envelopes):
         self.events.append("received")
 
-    def lost(self, connection, error):
+    def on_lost(self, connection, error):
         pass
 
 
@@ -159,7 +168,7 @@ async def link_frames(data):
     """Without the secret nothing is delivered, whichever side dialled; with it, nothing breaks."""
     for urgent, trusted in ((None, False), (True, False), (None, True)):
         owner = LinkOwner()
-        connection = link.Connection(owner, urgent)
+        connection = link.LinkConnection(owner, urgent)
         connection.connection_made(Wire())
         connection.is_established = trusted
         connection.data_received(data[: len(data) // 2])
@@ -195,10 +204,16 @@ _CONNECT = b'CONNECT {"verbose":false,"headers":true,"no_responders":true,"proto
 _CALL = b'{"subjects":["a.*"],"republish":{"dest":"a.$1"},"config":{"deliver_subject":"a.b"}}'
 _GREETING = handshake.encode(handshake.Greeting("cluster", ADDRESS, False, 0, bytes(16)))
 _TRANSFORM = {"src": "s.*.*", "dest": "t.{{partition(3,1)}}.{{split(2,-)}}.$1"}
-_STATE = ConsumerState(Mark(2, 9), Mark(), {9: Pending(2, 1)}, {9: 1}, {9: Parked(b"k", b"why")})
+_STATE = ArchivedConsumerState(
+    SequencePair(2, 9),
+    SequencePair(),
+    {9: PendingDelivery(2, 1)},
+    {9: 1},
+    {9: ParkedKey(b"k", b"why")},
+)
 _BACKUP = archive(
     [(1, 1, b"s.a", b"NATS/1.0\r\nA: b\r\n\r\n", b"x" * 40), (9, 2, b"s.b", b"", b"")],
-    {"c": Consumer({"name": "c"}, _STATE)},
+    {"c": ArchivedConsumer({"name": "c"}, _STATE)},
 )
 _TIME = "2030-01-02T03:04:05.678+01:00"
 
@@ -251,7 +266,7 @@ TARGETS = {
         [
             _framed(_GREETING) + _framed(bytes(32)),
             _framed(bytes(32) + _GREETING),
-            bytes(link.frame([Letter(ADDRESS, ADDRESS, Channel.RAFT, b"data")] * 2)),
+            bytes(link.encode_frame([Envelope(ADDRESS, ADDRESS, Channel.RAFT, b"data")] * 2)),
         ],
     ),
 }

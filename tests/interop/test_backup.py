@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from nats.js.api import ConsumerConfig
 
+from tests.backup.client.test_online import fetch, filled
 from tests.backup.samples import offline, online, read_backup
-from tests.backup.test_online import fetch, filled
 
 
 @pytest.mark.parametrize("to_jetray", [True, False], ids=["to_jetray", "from_jetray"])

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from loadtest import backlogs
+from loadtest.measure import backlogs
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ async def test_workload_builds_its_backlog(jetray_server, monkeypatch, capsys, w
         return await api(client, subject, body, **options)
 
     api = backlogs.api
-    monkeypatch.setattr(backlogs.Bench, "leading_actors", leading_actors)
+    monkeypatch.setattr(backlogs.Backlog, "leading_actors", leading_actors)
     for name, value in {"api": one_replica, "STEPS": 2, "MANY": 50, "PROBES": 3}.items():
         monkeypatch.setattr(backlogs, name, value)
     await backlogs.measure(jetray_server, workload, 300)

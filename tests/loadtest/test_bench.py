@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from loadtest.bench import groups, report, work_queue
-from loadtest.bench.__main__ import WORKLOADS
 from loadtest.bench.case import Case, Sample
+from loadtest.bench.workloads import WORKLOADS
 from tests.support import tools
 
 JOB = Case("workqueue", replicas=3, size_bytes=128, messages=1000, rounds=6)

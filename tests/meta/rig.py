@@ -6,17 +6,17 @@ from itertools import count
 
 from msgspec import json, msgpack
 
-from jetray.meta.catalog import Catalog, NodeInfo, decode_update, founding_update
-from jetray.meta.letters import HELLO_S, Hello, Load, troubles_of
+from jetray.meta.catalog.catalog import Catalog, NodeInfo, decode_catalog_update, founding_update
 from jetray.meta.limits import Limits
-from jetray.meta.machine import Meta
-from jetray.protocol.letters import META_GROUP, NODE_BOX, Address, Channel, Letter
-from jetray.protocol.roster import ConsumerSpec, Roster, Wanted
-from jetray.protocol.traffic import Quota, Request, Response
+from jetray.meta.machine import MetaMachine
+from jetray.meta.wire import NODE_HEARTBEAT_S, NodeHeartbeat, NodeLoad, unhealthy_replicas
 from jetray.replica.limits import Limits as DriverLimits
-from jetray.store.memory_disk import MemoryDisk
+from jetray.store.disk.memory import MemoryDisk
+from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address, Channel, Envelope
+from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
+from jetray.wire.placement import ConsumerSpec, DesiredConsumer, PlacementUpdate
 from tests.replica.harness import World
-from tests.replica.journal import TINY, Journal
+from tests.replica.toy_machine import TINY, ToyMachine
 
 GRACE_S = 20.0
 ACCOUNT = "$G"
@@ -25,15 +25,15 @@ ACCOUNT = "$G"
 class Rig(World):
     def __init__(self, founders="abc", others="", seed=0, **described):
         """`described` gives a node's tags or zone: `a={"zone": "east"}`."""
-        meta = partial(Meta, limits=Limits(node_grace_s=GRACE_S))
+        meta = partial(MetaMachine, limits=Limits(node_grace_s=GRACE_S))
         limits = DriverLimits(store=TINY, memory_store=TINY, chunk_bytes=2048)
-        super().__init__({"meta": meta, "stream": Journal, "consumer": Journal}, seed, limits)
+        super().__init__({"meta": meta, "stream": ToyMachine, "consumer": ToyMachine}, seed, limits)
         self.catalogs = {}
         self.described = described
         self.full = set()
         self.quota = Quota()
         self._ids = count(1)
-        self._hello_s = 0.0
+        self._heartbeat_s = 0.0
         for node in founders:
             self.join(node, founding_update(founders))
         for node in others:
@@ -43,31 +43,31 @@ class Rig(World):
     def join(self, node, founding=None):
         self.catalogs[node] = Catalog()
         self._disk_events.setdefault(node, deque())
-        self.boxes[Address(node, NODE_BOX)] = self._on_update
+        self.mailboxes[Address(node, NODE_MAILBOX)] = self._on_update
         self.restart(node)
         if founding:
-            self._keep(node, self.catalogs[node].apply(founding))
+            self._reconcile(node, self.catalogs[node].apply(founding))
 
     # Asking.
 
     def send_request(self, action, *names, body=None, node=None):
         body = body if isinstance(body, bytes) else json.encode(body or {})
-        request = Request(next(self._ids), action, ACCOUNT, list(names), body, self.quota)
+        request = ApiRequest(next(self._ids), action, ACCOUNT, list(names), body, self.quota)
         self.gateway.send(META_GROUP, request, node or self.leader(META_GROUP))
         return request.id
 
-    def ask(self, action, *names, body=None, node=None):
+    def request(self, action, *names, body=None, node=None):
         if node is None:
             self.elect(META_GROUP)
         request = self.send_request(action, *names, body=body, node=node)
         self.until(lambda: any(self._answers(request)))
         (answer,) = self._answers(request)
-        self.gateway.take(Response)
+        self.gateway.take(ApiResponse)
         return answer.body and json.decode(answer.body)
 
     def _answers(self, request):
         answers = (message for _, message in self.gateway.received)
-        return [each for each in answers if isinstance(each, Response) and each.id == request]
+        return [each for each in answers if isinstance(each, ApiResponse) and each.id == request]
 
     def create(self, name="S", replicas=3, **config):
         answer = self.configure("CREATE", name, replicas, **config)
@@ -79,20 +79,25 @@ class Rig(World):
 
     def configure(self, verb, name, replicas, **config):
         body = {"name": name, "num_replicas": replicas, **config}
-        return self.ask(f"STREAM.{verb}", name, body=body)
+        return self.request(f"STREAM.{verb}", name, body=body)
 
-    def roster(self, stream, since, version, wanted=(), removed=(), volatile=False):
+    def send_placement_update(self, stream, since, version, wanted=(), removed=(), volatile=False):
         """`wanted` has each consumer's group and its replica count."""
         name = self.catalog.assets[stream].name
-        puts = [Wanted(g, ConsumerSpec(ACCOUNT, name, stream, g), n, volatile) for g, n in wanted]
-        data = msgpack.encode(Roster(since, version, puts, list(removed)))
+        puts = [
+            DesiredConsumer(g, ConsumerSpec(ACCOUNT, name, stream, g), n, volatile)
+            for g, n in wanted
+        ]
+        data = msgpack.encode(PlacementUpdate(since, version, puts, list(removed)))
         to = Address(self.elect(META_GROUP), META_GROUP)
-        self.send(Letter(to, Address(self.elect(stream), stream), Channel.MACHINE, data))
+        self.send(Envelope(to, Address(self.elect(stream), stream), Channel.MACHINE, data))
         self.run()
 
     def add_consumers(self, stream, volatile=False, **replicas):
-        held = self.catalog.rosters.get(stream, (0, 0))
-        self.roster(stream, held, (0, held[1] + 1), replicas.items(), volatile=volatile)
+        held = self.catalog.placement_versions.get(stream, (0, 0))
+        self.send_placement_update(
+            stream, held, (0, held[1] + 1), replicas.items(), volatile=volatile
+        )
 
     def write(self, group, payload):
         """True if the group's leader commits it."""
@@ -117,28 +122,28 @@ class Rig(World):
     def target(self, group):
         return "".join(sorted(self.catalog.assets[group].target))
 
-    def settle(self, timeout_s=60):
+    def converge(self, timeout_s=60):
         def settled():
             return all(asset.converged for asset in self.catalog.assets.values())
 
         self.until(settled, timeout_s)
-        self.advance(2 * HELLO_S)
+        self.advance(2 * NODE_HEARTBEAT_S)
         self.until(settled, timeout_s)
 
     # What a node does.
 
-    def _on_update(self, letter):
-        node = letter.to.node
-        if node in self.hosts and not self._cut(node, letter.sender.node):
-            self._keep(node, self.catalogs[node].apply(decode_update(letter.data)))
+    def _on_update(self, envelope):
+        node = envelope.to.node
+        if node in self.hosts and not self._cut(node, envelope.sender.node):
+            self._reconcile(node, self.catalogs[node].apply(decode_catalog_update(envelope.data)))
 
-    def _keep(self, node, changed):
+    def _reconcile(self, node, changed):
         catalog, host = self.catalogs[node], self.hosts[node]
-        for order in catalog.orders(node):
-            if self._peers.get((node, order.group)) == order.peer:
-                self.delete(order.group, [node])
+        for order in catalog.tombstones(node):
+            if self._peers.get((node, order.raft_group)) == order.peer:
+                self.delete(order.raft_group, [node])
         for group in changed or ():
-            peer = catalog.held_by(node).get(group)
+            peer = catalog.replicas_on(node).get(group)
             if peer is not None and (node, group) in self.disks:
                 assert self._peers[node, group] == peer, "the old replica was never ordered away"
                 host.assign(catalog.assignment(group))
@@ -147,7 +152,7 @@ class Rig(World):
                 self.disks[node, group] = MemoryDisk(self._disk_events[node].append)
                 self._peers[node, group] = peer
                 self._open(node, group)
-        self._directory_changed()
+        self._on_directory_changed()
 
     def _open(self, node, group):
         self.assignments[group] = self.catalogs[node].assignment(group)
@@ -157,26 +162,26 @@ class Rig(World):
         return one != other and {one, other} & self.isolated
 
     def _next_s(self):
-        return min(super()._next_s(), self._hello_s)
+        return min(super()._next_s(), self._heartbeat_s)
 
     def run(self):
-        if self.now_s >= self._hello_s:
-            self._hello_s = self.now_s + HELLO_S
+        if self.now_s >= self._heartbeat_s:
+            self._heartbeat_s = self.now_s + NODE_HEARTBEAT_S
             for node in self.hosts:
-                self._say_hello(node)
+                self._send_heartbeat(node)
         super().run()
 
-    def _say_hello(self, node):
-        troubles = troubles_of(self.hosts[node].status())
-        info = NodeInfo(node, self.name_of(node), **self.described.get(node, {}))
+    def _send_heartbeat(self, node):
+        troubles = unhealthy_replicas(self.hosts[node].status())
+        info = NodeInfo(node, self.node_name(node), **self.described.get(node, {}))
         revision = self.catalogs[node].revision
         data = msgpack.encode(
-            Hello(info, revision, revision, Load(node in self.full, False, troubles))
+            NodeHeartbeat(info, revision, revision, NodeLoad(node in self.full, False, troubles))
         )
         for meta in self.nodes_of(META_GROUP):
             if not self._cut(node, meta):
-                sender = Address(node, NODE_BOX)
-                self.send(Letter(Address(meta, META_GROUP), sender, Channel.MACHINE, data))
+                sender = Address(node, NODE_MAILBOX)
+                self.send(Envelope(Address(meta, META_GROUP), sender, Channel.MACHINE, data))
 
 
 def code(answer):

@@ -1,7 +1,7 @@
 """Meta's decisions and times do not follow a wrong clock."""
 
-from jetray.protocol.letters import META_GROUP
-from jetray.protocol.stream_api import decode_spec
+from jetray.wire.envelope import META_GROUP
+from jetray.wire.stream_spec import decode_spec
 from tests.meta.rig import GRACE_S, Rig
 
 

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetray.protocol.api_json import decode_request, format_time, is_empty_request, parse_time
-from jetray.protocol.errors import ApiError
-from jetray.protocol.go_json import MAX_DEPTH
-from jetray.protocol.group_api import KeysRequest
-from jetray.protocol.stream_api import Placement, PurgeRequest, StreamConfig
-from jetray.protocol.stream_sources import StreamSource
+from jetray.protocol.api.api_json import decode_request, format_time, is_empty_request, parse_time
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.go_json import MAX_DEPTH
+from jetray.protocol.api.group_api import KeysRequest
+from jetray.protocol.api.stream_api import Placement, PurgeRequest, StreamConfig
+from jetray.protocol.api.stream_sources import StreamSource
 
 
 @pytest.mark.parametrize("body", [b"", b" \r\n", b"{}", b"null", b'{"seq": null, "gone": null}'])

@@ -10,15 +10,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetray.protocol import bytewise, framing, subjects
-from jetray.protocol.framing import Batch, Parser, ProtocolError, Publish, Subscribe, Unsubscribe
+from jetray.protocol import framing, speedups, subjects
+from jetray.protocol.framing import (
+    MessageBatch,
+    Parser,
+    ProtocolError,
+    Publish,
+    Subscribe,
+    Unsubscribe,
+)
 
 MAX_LINE, MAX_PAYLOAD = 24, 30
 
 interpreted = SimpleNamespace(
-    **runpy.run_path(str(Path(framing.__file__).with_name("bytewise.py")))
+    **runpy.run_path(str(Path(framing.__file__).with_name("speedups.py")))
 )
-walkers = pytest.mark.parametrize("walker", [bytewise, interpreted], ids=["installed", "source"])
+walkers = pytest.mark.parametrize("walker", [speedups, interpreted], ids=["installed", "source"])
 
 
 def glued(*pieces, max_size):
@@ -58,12 +65,12 @@ def parse(reads, take=None, with_headers=True):
     """Every operation, with batches taken apart, and last the error if there is one."""
     parser, found = Parser(MAX_LINE, MAX_PAYLOAD), []
     parser.logged_in, parser.with_headers = True, with_headers
-    with patch.object(framing, "_take_publishes", take or framing._take_publishes):
+    with patch.object(framing, "_parse_publishes", take or framing._parse_publishes):
         try:
             for read in reads:
                 parser.feed(read)
                 for operation in iter(parser.next, None):
-                    if isinstance(operation, Batch):
+                    if isinstance(operation, MessageBatch):
                         found += map(Publish, *columns(operation))
                     else:
                         found.append(operation)
@@ -106,7 +113,7 @@ def test_a_bad_frame_is_refused_without_waiting_for_its_end(data, error):
 
 @pytest.mark.parametrize(
     "take",
-    [bytewise.walk_publishes, interpreted.walk_publishes, framing.match_publishes],
+    [speedups.walk_publishes, interpreted.walk_publishes, framing.match_publishes],
     ids=["installed", "source", "regex"],
 )
 @settings(max_examples=300)
@@ -135,7 +142,7 @@ def test_ordinary_publishes_come_as_one_batch():
     parser.logged_in = parser.with_headers = True
     parser.feed(b"PUB a 1\r\nx\r\nHPUB $JS.b 7 1 2\r\nhy\r\nPUB a r 0\r\n\r\n")
     expected = [b"a", b"$JS.b", b"a"], [b"", b"7", b"r"], [b"", b"h", b""], [b"x", b"y", b""]
-    assert parser.next() == Batch(*expected)
+    assert parser.next() == MessageBatch(*expected)
 
 
 @walkers
@@ -157,7 +164,7 @@ def test_messages_are_written_as_they_would_be_joined(walker, rows, data):
 def test_runs_of_subjects_end_where_a_scan_says(walker, column, prefix, tokens):
     for start in range(len(column) + 1):
         arguments = column, start, len(column), prefix, tokens
-        assert walker.walk_alike(*arguments) == subjects.scan_alike(*arguments)
+        assert walker.walk_alike(*arguments) == subjects.scan_run(*arguments)
 
 
 @walkers

@@ -1,21 +1,19 @@
-"""What is jetray's own. tests/e2e/test_stream_parity.py holds the rest equal to nats-server."""
+"""What is jetray's own. tests/e2e/streams/test_parity.py holds the rest equal to nats-server."""
 
 import json
 from contextlib import nullcontext
 
 import pytest
 
-from jetray.protocol import errors
-from jetray.protocol.errors import ApiError, Declared
-from jetray.protocol.stream_api import (
-    StreamSpec,
+from jetray.protocol.api import errors
+from jetray.protocol.api.errors import ApiError, ErrorType
+from jetray.protocol.api.stream_api import (
+    checked_against_origins,
     config_json,
     decode_create,
-    decode_spec,
     decode_update,
-    encode_spec,
-    with_origins,
 )
+from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
 
 
 def body(**fields):
@@ -64,7 +62,7 @@ def takes(name, src="", dest=""):
 def test_sources_that_would_bring_a_message_back_are_refused(ours, theirs, cycle):
     others = {"B": sourcing("B", theirs), "C": sourcing("C", takes("A"))}
     with pytest.raises(ApiError, match="detected cycle") if cycle else nullcontext():
-        with_origins(sourcing("A", ours), others.get)
+        checked_against_origins(sourcing("A", ours), others.get)
 
 
 @pytest.mark.parametrize(
@@ -94,5 +92,5 @@ def test_a_config_survives_being_stored_and_being_shown():
 
 
 def test_each_error_is_declared_once():
-    codes = [each.err_code for each in vars(errors).values() if isinstance(each, Declared)]
+    codes = [each.err_code for each in vars(errors).values() if isinstance(each, ErrorType)]
     assert len(codes) == len(set(codes)) > 100

@@ -81,7 +81,7 @@ async def test_what_nats_server_refuses_is_refused(nats_server):
 def test_result_is_a_subject_within_the_reach(dest, tokens):
     transform = Transform("*.*", dest, Random(0))
     result = transform.apply(".".join(tokens).encode())
-    assert is_valid_literal(result) and matches(transform.reach, result)
+    assert is_valid_literal(result) and matches(transform.result_filter, result)
 
 
 def test_subject_outside_the_source_is_not_transformed():

@@ -19,13 +19,13 @@ from random import Random
 
 from msgspec import msgpack
 
-from jetray.protocol.letters import Address, Channel, Letter
-from jetray.protocol.traffic import Routes, ToGateway
 from jetray.replica.assignment import Assignment
-from jetray.replica.host import Host
+from jetray.replica.host import ReplicaHost
 from jetray.replica.limits import Limits
 from jetray.replica.machine import Now
-from jetray.store.memory_disk import MemoryDisk
+from jetray.store.disk.memory import MemoryDisk
+from jetray.wire.envelope import Address, Channel, Envelope
+from jetray.wire.gateway import LeaderClaims, ToGateway
 
 NODES = ("a", "b", "c", "d", "e")
 START_NS = 1_800_000_000 * 10**9
@@ -33,8 +33,8 @@ START_NS = 1_800_000_000 * 10**9
 
 def assignment(group, kind, spec=b"", replicas=3, **fields):
     peers = {node: number for number, node in enumerate(NODES[:replicas], 1)}
-    defaults = {"revision": 1, "peers": peers, "founders": peers, "settled": True}
-    return Assignment(group=group, kind=kind, spec=spec, **(defaults | fields))
+    defaults = {"revision": 1, "peers": peers, "initial_peers": peers, "converged": True}
+    return Assignment(raft_group=group, kind=kind, spec=spec, **(defaults | fields))
 
 
 class Gateway:
@@ -54,12 +54,12 @@ class Gateway:
             for actor, routes in self._claims.items()
             for group, route in routes.items()
         ]
-        return {address.box: (address, route) for address, route in sorted(claims, key=_term)}
+        return {address.mailbox: (address, route) for address, route in sorted(claims, key=_term)}
 
     def send(self, group, message, node=None):
         """To the group's leader, or to its replica on `node`."""
         to = Address(node, group) if node else self.routes[group][0]
-        self.world.send(Letter(to, self.address, Channel.TRAFFIC, msgpack.encode(message)))
+        self.world.send(Envelope(to, self.address, Channel.CLIENT, msgpack.encode(message)))
 
     def take(self, kind=object):
         """Remove and return the messages of one type."""
@@ -70,15 +70,15 @@ class Gateway:
     def forget(self, actor):
         self._claims.pop(actor, None)
 
-    def deliver(self, letter):
-        message = msgpack.decode(letter.data, type=ToGateway)
-        if not isinstance(message, Routes):
-            self.received.append((letter.sender, message))
+    def deliver(self, envelope):
+        message = msgpack.decode(envelope.data, type=ToGateway)
+        if not isinstance(message, LeaderClaims):
+            self.received.append((envelope.sender, message))
             return
         if message.complete:
-            self.forget(letter.sender)
-        routes = self._claims.setdefault(letter.sender, {})
-        routes.update({route.group: route for route in message.claimed})
+            self.forget(envelope.sender)
+        routes = self._claims.setdefault(envelope.sender, {})
+        routes.update({route.raft_group: route for route in message.claimed})
         for group in message.withdrawn:
             routes.pop(group, None)
 
@@ -98,8 +98,10 @@ class World:
         self.disks = {}  # (node, group): disk
         self.assignments = {}
         self.gateway = Gateway(self, Address("a", "gateway"))
-        self.boxes = {self.gateway.address: self.gateway.deliver}  # add your own: address: handler
-        self.drop = lambda letter: False
+        self.mailboxes = {
+            self.gateway.address: self.gateway.deliver
+        }  # add your own: address: handler
+        self.drop = lambda envelope: False
         self.isolated = set()  # nodes cut off from other nodes' replicas, not from the gateway
         self.sent = 0
         self._peers = {}
@@ -107,7 +109,7 @@ class World:
         self._events = deque()
         self._disk_events = {node: deque() for node in NODES}
         self.stalled_disks = set()  # nodes whose syncs do not finish
-        self._lives = 0
+        self._actor_count = 0
         self._clock_errors_s = {}
 
     @property
@@ -122,7 +124,7 @@ class World:
 
     def start(self, assignment):
         """Give an assignment to the replicas that exist, and start those that do not."""
-        group = assignment.group
+        group = assignment.raft_group
         self.assignments[group] = assignment
         for node, host in self.hosts.items():
             if (node, group) in self.disks:
@@ -135,13 +137,13 @@ class World:
                     self._open(node, group)
                 elif node not in self.actors:
                     self.restart(node)
-        self._directory_changed()
+        self._on_directory_changed()
 
     def delete(self, group, nodes=NODES):
         for node in nodes:
             if self.disks.pop((node, group), None) and node in self.hosts:
                 self.hosts[node].close(group)
-        self._directory_changed()
+        self._on_directory_changed()
 
     def replica(self, group, node):
         return self.hosts[node].replicas[group]
@@ -156,7 +158,7 @@ class World:
             for node, host in self.hosts.items()
             if group in host.replicas
         ]
-        leaders = [(status.term, node) for status, node in statuses if status.leading]
+        leaders = [(status.term, node) for status, node in statuses if status.is_leader]
         return max(leaders)[1] if leaders else None
 
     def elect(self, group):
@@ -173,21 +175,21 @@ class World:
         self._disk_events[node].clear()
         self.gateway.forget(self.actors[node])
         for host in self.hosts.values():
-            host.link_changed(self.actors[node], False)
+            host.on_link_changed(self.actors[node], False)
 
     def restart(self, node):
         if node in self.hosts:
             self.crash(node)
-        self._lives += 1
-        self.actors[node] = Address(node, f"actor{self._lives}")
+        self._actor_count += 1
+        self.actors[node] = Address(node, f"actor{self._actor_count}")
         random = Random(self.random.random())
-        self.hosts[node] = Host(
+        self.hosts[node] = ReplicaHost(
             self.actors[node], self, self.machines, random, self.now_on(node), self.limits
         )
         for place, group in self.disks:
             if place == node:
                 self._open(node, group)
-        self._directory_changed()
+        self._on_directory_changed()
 
     def finish_syncs(self, node):
         """Let a stalled disk finish what it has been asked so far."""
@@ -237,45 +239,45 @@ class World:
 
     def _read_clocks(self):
         for node, host in self.hosts.items():
-            host.advance(self.now_on(node))
+            host.set_time(self.now_on(node))
 
     def _next_s(self):
         return min((host.deadline_s for host in self.hosts.values()), default=float("inf"))
 
     # The post.
 
-    def send(self, letter, urgent=False):
+    def send(self, envelope, urgent=False):
         self.sent += 1
-        self._events.append(partial(self._deliver, letter))
+        self._events.append(partial(self._deliver, envelope))
 
-    def push(self):
+    def send_queued(self):
         """Letters leave as they are sent."""
 
     def locate(self, address):
-        if address in self.boxes or address == self.actors.get(address.node):
+        if address in self.mailboxes or address == self.actors.get(address.node):
             return address
-        held = (address.node, address.box.partition("/")[0]) in self.disks
+        held = (address.node, address.mailbox.partition("/")[0]) in self.disks
         return self.actors.get(address.node) if held else None
 
-    def nodes_of(self, box):
-        nodes = [node for node, group in self.disks if group == box]
-        return nodes + [address.node for address in self.boxes if address.box == box]
+    def nodes_of(self, mailbox):
+        nodes = [node for node, group in self.disks if group == mailbox]
+        return nodes + [address.node for address in self.mailboxes if address.mailbox == mailbox]
 
     def gateways(self):
         return [self.gateway.address]
 
-    def name_of(self, node):
+    def node_name(self, node):
         return f"node-{node}"
 
-    def _deliver(self, letter):
-        ends = {letter.to.node, letter.sender.node}
-        outside = letter.to in self.boxes or letter.sender in self.boxes
-        if self.drop(letter) or (len(ends) > 1 and ends & self.isolated and not outside):
+    def _deliver(self, envelope):
+        ends = {envelope.to.node, envelope.sender.node}
+        outside = envelope.to in self.mailboxes or envelope.sender in self.mailboxes
+        if self.drop(envelope) or (len(ends) > 1 and ends & self.isolated and not outside):
             return
-        if letter.to in self.boxes:
-            self.boxes[letter.to](letter)
-        elif letter.to.node in self.hosts and self.locate(letter.to) is not None:
-            self.hosts[letter.to.node].deliver(letter)
+        if envelope.to in self.mailboxes:
+            self.mailboxes[envelope.to](envelope)
+        elif envelope.to.node in self.hosts and self.locate(envelope.to) is not None:
+            self.hosts[envelope.to.node].deliver(envelope)
 
     def _open(self, node, group):
         key = (node, group, self._peers[node, group])
@@ -284,6 +286,6 @@ class World:
             self.assignments[group], key[2], self.disks[node, group], fresh, ready
         )
 
-    def _directory_changed(self):
+    def _on_directory_changed(self):
         for host in self.hosts.values():
-            host.directory_changed()
+            host.on_directory_changed()

@@ -1,19 +1,19 @@
 import pytest
 
-from jetray.protocol.letters import Address, Channel
-from jetray.protocol.traffic import Probe, Receipt
+from jetray.wire.envelope import Address, Channel
+from jetray.wire.gateway import FlowAck, FlowProbe
 from tests.replica.harness import World, assignment
-from tests.replica.journal import Journal, act, journal_world, write
+from tests.replica.toy_machine import ToyMachine, act, toy_world, write
 
 
 def test_a_new_group_has_a_leader_and_a_route_without_waiting():
-    world = journal_world()
+    world = toy_world()
     assert world.now_s == 0
     assert world.gateway.routes["J"][0] == Address("a", "J")
 
 
 def test_nothing_applies_until_a_majority_has_synced():
-    world = journal_world()
+    world = toy_world()
     world.stalled_disks = {"b", "c"}
     payloads = write(world, [1])
     assert world.machine("J").payloads() == []
@@ -24,53 +24,56 @@ def test_nothing_applies_until_a_majority_has_synced():
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_entries_that_the_store_syncs_for_its_own_ends_commit_at_once(replicas):
-    world = World({"stream": Journal})
+    world = World({"stream": ToyMachine})
     world.start(assignment("J", "stream", replicas=replicas))
     world.elect("J")
     node = "ab"[replicas - 1]
     world.stalled_disks = {node}
     payloads = write(world, [1]) + write(world, [2])  # the second is in no sync yet
-    world.replica("J", node).store.idle()
+    world.replica("J", node).store.on_idle()
     world.stalled_disks = set()
     world.run()
     assert world.machine("J").payloads() == payloads
 
 
 def test_a_read_finishes_between_the_writes_around_it():
-    world, seen = journal_world(), []
+    world, seen = toy_world(), []
 
-    def write_read_write(journal):
-        journal.write(b"before")
-        journal.port.read(lambda: seen.append(journal.payloads()))
-        journal.write(b"after")
+    def write_read_write(machine):
+        machine.write(b"before")
+        machine.replica.read_index(lambda: seen.append(machine.payloads()))
+        machine.write(b"after")
 
     act(world, write_read_write)
     assert seen == [[b"before"]]
 
 
 def test_a_cut_off_leader_answers_no_read():
-    world, seen = journal_world(), []
+    world, seen = toy_world(), []
     world.isolated = {"a"}
-    act(world, lambda j: j.port.read(lambda: seen.append("done"), lambda: seen.append("lost")))
+    act(
+        world,
+        lambda j: j.replica.read_index(lambda: seen.append("done"), lambda: seen.append("lost")),
+    )
     world.advance(5)
     assert seen == ["lost"]
     assert world.leader("J") in {"b", "c"}
 
 
 def test_a_receipt_waits_for_what_was_proposed():
-    world = journal_world()
+    world = toy_world()
     world.stalled_disks = {"b", "c"}
     write(world, [1])
-    world.gateway.send("J", Probe(7))
+    world.gateway.send("J", FlowProbe(7))
     world.run()
-    assert world.gateway.take(Receipt) == []
+    assert world.gateway.take(FlowAck) == []
     world.stalled_disks = set()
     world.run()
-    assert world.gateway.take(Receipt) == [Receipt(7)]
+    assert world.gateway.take(FlowAck) == [FlowAck(7)]
 
 
 def test_a_killed_leader_is_replaced_well_before_its_silence_would_tell():
-    world = journal_world()
+    world = toy_world()
     payloads = write(world, range(5))
     world.advance(5)
     world.crash("a")
@@ -79,7 +82,7 @@ def test_a_killed_leader_is_replaced_well_before_its_silence_would_tell():
 
 
 def test_a_silent_idle_leader_is_replaced_within_three_seconds():
-    world = journal_world()
+    world = toy_world()
     world.advance(5)
     world.isolated = {"a"}
     world.until(lambda: world.leader("J") not in {"a", None}, timeout_s=3)
@@ -87,27 +90,27 @@ def test_a_silent_idle_leader_is_replaced_within_three_seconds():
 
 def test_idle_groups_send_no_more_than_one_does():
     def idle_letters(groups):
-        world = World({"stream": Journal})
+        world = World({"stream": ToyMachine})
         for number in range(groups):
             world.start(assignment(f"G{number}", "stream"))
         world.advance(5)
-        letters = []
-        world.drop = letters.append
+        envelopes = []
+        world.drop = envelopes.append
         world.advance(10)
         assert len(world.gateway.routes) == groups
-        assert {letter.channel for letter in letters} == {Channel.PULSE}
-        return len(letters), max(len(letter.data) for letter in letters) < 100
+        assert {envelope.channel for envelope in envelopes} == {Channel.HEARTBEAT}
+        return len(envelopes), max(len(envelope.data) for envelope in envelopes) < 100
 
     assert idle_letters(100) == idle_letters(1)
 
 
 def test_a_step_down_finishes_the_writes_in_hand():
-    world, applied = journal_world(), []
+    world, applied = toy_world(), []
 
-    def write_and_leave(journal):
-        journal.write(b"x")
-        journal.port.read(lambda: applied.append(journal.last_seq))
-        assert journal.port.step_down("c")
+    def write_and_leave(machine):
+        machine.write(b"x")
+        machine.replica.read_index(lambda: applied.append(machine.last_seq))
+        assert machine.replica.step_down("c")
 
     act(world, write_and_leave)
     assert "J" not in world.gateway.routes
@@ -116,23 +119,23 @@ def test_a_step_down_finishes_the_writes_in_hand():
 
 
 def test_a_step_down_to_a_dead_peer_is_refused():
-    world = journal_world()
+    world = toy_world()
     world.crash("c")
     world.run()
-    assert not world.machine("J").port.step_down("c")
+    assert not world.machine("J").replica.step_down("c")
 
 
 def test_a_watcher_hears_of_a_restart():
-    world = journal_world()
-    world.machine("J", "a").port.watch(Address("b", "J"))
+    world = toy_world()
+    world.machine("J", "a").replica.watch_link(Address("b", "J"))
     world.restart("b")
     assert world.machine("J", "a").links == [False, False, True]
 
 
 def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
-    world = journal_world()
-    child = assignment("J/x", "stream", replicas=1, volatile=True)
-    act(world, lambda journal: journal.port.spawn(child))
+    world = toy_world()
+    child = assignment("J/x", "stream", replicas=1, in_memory=True)
+    act(world, lambda machine: machine.replica.open_child(child))
     assert set(world.gateway.routes) == {"J", "J/x"}
     world.delete("J")
     world.run()
@@ -140,15 +143,15 @@ def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
 
 
 def test_a_gateway_watcher_hears_of_a_new_gateway():
-    world = journal_world()
-    world.machine("J", "a").port.watch_gateways()
+    world = toy_world()
+    world.machine("J", "a").replica.watch_gateway_links()
     world.gateways = lambda: [world.gateway.address, Address("b", "gateway")]
-    world.hosts["a"].directory_changed()
+    world.hosts["a"].on_directory_changed()
     assert world.machine("J", "a").links == [True]
 
 
 def test_a_commit_is_timed_from_its_proposal():
-    world = journal_world()
+    world = toy_world()
     world.stalled_disks = {"b", "c"}
     write(world, [1])
     world.advance(0.5)

@@ -8,8 +8,8 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tests.sim.fakes.world import Violation, World
 from tests.sim.scenarios import SCENARIOS
-from tests.sim.world import Violation, World
 
 
 @dataclass

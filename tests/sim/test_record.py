@@ -1,6 +1,6 @@
 from tests.sim import __main__ as command
+from tests.sim.fakes.world import World
 from tests.sim.run import Outcome
-from tests.sim.world import World
 
 
 def test_a_long_run_goes_on_where_it_stopped_and_remembers_failures(tmp_path, monkeypatch, capsys):

@@ -15,9 +15,10 @@ from random import Random
 
 from pyroaring import BitMap64
 
-from jetray.raft.entry import Entry, Kind
-from jetray.store.run import Run, decode_head, encode_run
-from jetray.store.store import Checkpoint, Store
+from jetray.raft.entry import Entry, EntryKind
+from jetray.store.checkpoint.manifest import Checkpoint
+from jetray.store.format.run import MessageRun, decode_head, encode_run
+from jetray.store.store import Store
 
 RUN_MESSAGES = 250
 
@@ -93,7 +94,7 @@ class Writer:
     def publish(self, count):
         first = self.store.messages.last_seq + 1
         subjects = [b"orders.%d" % (seq % self.subjects) for seq in range(first, first + count)]
-        run = Run(first, time.time_ns(), subjects, [b""] * count, [bytes(128)] * count)
+        run = MessageRun(first, time.time_ns(), subjects, [b""] * count, [bytes(128)] * count)
         start_s = time.process_time()
         self.disk.turn(self._commit, run)
         if self.store.last_index % 16 == 0 or self.store.checkpoint_due:
@@ -102,7 +103,7 @@ class Writer:
         self.cpu_s += time.process_time() - start_s
 
     def _commit(self, run):
-        entry = Entry(self.store.last_index + 1, 1, Kind.MESSAGES, encode_run(run))
+        entry = Entry(self.store.last_index + 1, 1, EntryKind.MESSAGES, encode_run(run))
         self.store.append([entry])
         self.store.messages.add(entry.index, decode_head(entry.data))
 

@@ -105,7 +105,7 @@ class FragileDisk:
             return False
         return True
 
-    def settle(self):
+    def run_pending(self):
         for _ in range(100_000):
             if not self.step():
                 return
@@ -149,7 +149,7 @@ class FragileDisk:
         del self.files[name]
         self._durable.pop(name, None)
 
-    def spoil(self, text):
+    def corrupt(self, text):
         """Flip a bit of `text`, in the one file that has it."""
         (name,) = self.holding(text)
         self.flip(name, self.files[name].data.index(text))

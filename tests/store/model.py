@@ -5,9 +5,11 @@ from random import Random
 from msgspec import msgpack
 from pyroaring import BitMap64
 
-from jetray.raft.entry import Entry, Kind
-from jetray.store.run import Run, decode_head, decode_run, encode_run
-from jetray.store.store import Checkpoint, Limits, Store
+from jetray.raft.entry import Entry, EntryKind
+from jetray.store.checkpoint.manifest import Checkpoint
+from jetray.store.format.run import MessageRun, decode_head, decode_run, encode_run
+from jetray.store.limits import Limits
+from jetray.store.store import Store
 from tests.store.fragile_disk import FragileDisk
 
 TINY = Limits(
@@ -47,13 +49,13 @@ class Machine:
         self.must_leave = set()  # the payloads that were erased or purged
 
     def apply(self, entry, messages=None):
-        if entry.kind != Kind.MESSAGES:
+        if entry.kind != EntryKind.MESSAGES:
             self.batch = []
-        if entry.kind == Kind.COMMAND:
+        if entry.kind == EntryKind.COMMAND:
             self._remove(*msgpack.decode(entry.data), messages)
-        elif entry.kind == Kind.MESSAGES:
+        elif entry.kind == EntryKind.MESSAGES:
             self.batch.append(entry)
-            if decode_head(entry.data).note != b"open":
+            if decode_head(entry.data).metadata != b"open":
                 for member in self.batch:
                     self.rows |= rows_of(member.data)
                     self.last_seq = decode_head(member.data).seqs[-1]
@@ -93,12 +95,12 @@ def check_messages(messages, expected, random, readable=True):
     assert list(messages.live) == sorted(expected)
     sizes = {seq: len(row[2]) + len(row[3]) for seq, row in expected.items()}
     for seq, (time_ns, subject, header, _) in expected.items():
-        assert messages.facts_of(seq) == (subject, sizes[seq], bool(header))
+        assert messages.meta_of(seq) == (subject, sizes[seq], bool(header))
         assert messages.time_of(seq) == time_ns
     top = max(expected, default=0) + 2
     asked = BitMap64(seq for seq in range(top) if random.random() < 0.6)
     some = [seq for seq in asked if seq in expected]
-    facts, totals = messages.facts(asked), messages.totals(asked)
+    facts, totals = messages.meta(asked), messages.totals(asked)
     assert (facts.seqs, facts.sizes) == (some, [sizes[seq] for seq in some])
     assert facts.subjects == [expected[seq][1] for seq in some]
     assert list(facts.has_headers) == [bool(expected[seq][2]) for seq in some]
@@ -184,7 +186,9 @@ class Model:
         for entry in self.log[max(0, store.base_index - 1) :]:
             assert store.term_at(entry.index) == entry.term
         above = self.log[store.checkpoint.index if store.checkpoint else 0 :]
-        assert store.members_entries() == [entry for entry in above if entry.kind == Kind.MEMBERS]
+        assert store.membership_entries() == [
+            entry for entry in above if entry.kind == EntryKind.MEMBERS
+        ]
         assert not store.damaged
 
     def act(self, install=True):
@@ -198,7 +202,7 @@ class Model:
             self.keep: 1,
             self.compress: 0.3,
             self.pin: 1,
-            self.store.idle: 1,
+            self.store.on_idle: 1,
             self.store.erase_purged: 1,
             self.store.continue_erasing: 1,
             self.scrub: 1,
@@ -219,15 +223,15 @@ class Model:
     def new_entry(self, index):
         random, roll = self.random, self.random.random()
         if roll < 0.6:
-            kind, data = Kind.MESSAGES, encode_run(self.new_run(index))
+            kind, data = EntryKind.MESSAGES, encode_run(self.new_run(index))
         elif roll < 0.9:
             share = random.choice([0.05, 0.3, 0.9])
             seqs = [seq for seq in self.tip.rows if random.random() < share]
             how = random.choices(["many", "remove", "erase", "purge"], [5, 5, 1, 2])[0]
-            kind, data = Kind.COMMAND, msgpack.encode((how, seqs))
+            kind, data = EntryKind.COMMAND, msgpack.encode((how, seqs))
         else:
             self.term += random.randint(0, 1)
-            kind, data = random.choice([(Kind.LEADER, b""), (Kind.MEMBERS, b"members")])
+            kind, data = random.choice([(EntryKind.NOOP, b""), (EntryKind.MEMBERS, b"members")])
         entry = Entry(index, self.term, kind, data)
         self.tip.apply(entry)
         return entry
@@ -235,7 +239,7 @@ class Model:
     def new_run(self, index):
         random, first = self.random, self.tip.next_seq
         count, subjects = random.randint(1, 6), random.choice([1, 1, 3, 1000])
-        run = Run(
+        run = MessageRun(
             first,
             first * 1000,
             [b"s.%d" % random.randrange(subjects) for _ in range(count)],
@@ -288,7 +292,7 @@ class Model:
         store.save_checkpoint(Checkpoint(index, term, b"", b"state %d" % index), parts, done)
 
     def keep(self):
-        self.store.keep_from(self.random.choice([None, self.random.randint(0, len(self.log))]))
+        self.store.keep_log_from(self.random.choice([None, self.random.randint(0, len(self.log))]))
 
     def compress(self):
         self.store.messages.compress ^= True
@@ -314,7 +318,7 @@ class Model:
             peer.append()
             peer.apply()
         peer.save()
-        peer.disk.settle()
+        peer.disk.run_pending()
         log, finished = peer.log[: peer.store.checkpoint.index], []
         sink = self.store.begin_install()
         send_snapshot(peer.store.open_snapshot(), sink)
@@ -336,6 +340,6 @@ class Model:
             view.close()
         self.views = []
         self.sync()
-        self.disk.settle()
-        self.store.idle()
-        self.disk.settle()
+        self.disk.run_pending()
+        self.store.on_idle()
+        self.disk.run_pending()

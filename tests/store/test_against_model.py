@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from jetray.store.damage import Damaged
+from jetray.store.errors import Damaged
 from jetray.store.store import Store
 from tests.store.fragile_disk import Died
 from tests.store.model import EVERYTHING, TINY, Model, check_messages, fail, read_log, replay
@@ -45,7 +45,7 @@ def test_what_was_erased_or_purged_leaves_the_files_whenever_a_crash_comes(seed)
     model.store.erase_purged()
     for _ in range(5):
         model.apply()
-        disk.settle()
+        disk.run_pending()
         model.store.continue_erasing()
     assert not model.store.messages.erased
     files = [disk.read(name, 0, disk.size(name)) for name in disk.names()]
@@ -90,11 +90,11 @@ def damage(disk, name, random):
 def mend(store, disk, peer):
     for _ in range(2 * len(disk.files) + 5):
         store.scrub(EVERYTHING)
-        disk.settle()
+        disk.run_pending()
     while damaged := store.damaged:
-        store.repair(peer.export(damaged, 100))
+        store.repair(peer.export_copies(damaged, 100))
         assert store.damaged < damaged
-    disk.settle()
+    disk.run_pending()
 
 
 def worked_model(seed):
@@ -149,7 +149,7 @@ def test_salvage_after_any_damage_leaves_a_sound_store_of_true_messages(seed):
         store = Store(disk, fail, TINY)
         store.salvage()
         assert store.loss is None
-        disk.settle()
+        disk.run_pending()
         disk.lose_power()
         store = Store(disk, fail, TINY)
         assert store.loss is None and not store.damaged

@@ -3,9 +3,9 @@
 from pathlib import Path
 from zipfile import ZipFile
 
-from jetray.raft.entry import Entry, Kind
-from jetray.store.store import Checkpoint
-from jetray.store.votes import VoteFile
+from jetray.raft.entry import Entry, EntryKind
+from jetray.store.checkpoint.manifest import Checkpoint
+from jetray.store.hard_state_file import HardStateFile
 from tests.store.fragile_disk import FragileDisk
 from tests.store.model import EVERYTHING, rows
 from tests.store.rig import Rig, payload
@@ -25,5 +25,5 @@ def test_a_directory_of_format_1_opens_whole():
     assert (store.loss, store.checkpoint) == (None, Checkpoint(21, 1, b"members", b"state"))
     assert store.read_parts() == {"part": b"the part"}
     assert rows(store.messages.read(store.messages.live, EVERYTHING)) == expected
-    assert store.entries(22, 99, EVERYTHING) == [Entry(22, 2, Kind.COMMAND, b"kept")]
-    assert VoteFile(disk).data == b"ballot"
+    assert store.entries(22, 99, EVERYTHING) == [Entry(22, 2, EntryKind.COMMAND, b"kept")]
+    assert HardStateFile(disk).data == b"ballot"

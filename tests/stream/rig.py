@@ -5,25 +5,20 @@ from functools import partial
 from itertools import count
 
 from jetray.protocol import headers as header_blocks
-from jetray.protocol.letters import Channel, Letter
-from jetray.protocol.stream_api import (
-    StreamSpec,
-    decode_create,
-    decode_update,
-    encode_spec,
-    updated,
-)
-from jetray.protocol.traffic import Forward, Publishes, Replies, Request, Response
+from jetray.protocol.api.stream_api import decode_create, decode_update, validated_update
 from jetray.stream.limits import Limits
 from jetray.stream.machine import Stream
+from jetray.wire.envelope import Channel, Envelope
+from jetray.wire.gateway import ApiRequest, ApiResponse, ForwardToStream, Publishes, Replies
+from jetray.wire.stream_spec import StreamSpec, encode_spec
 from tests.replica.harness import World, assignment
 
 SECOND = 10**9
 ID = "Nats-Msg-Id"
 LAST = "Nats-Expected-Last-Sequence"
 LAST_ID = "Nats-Expected-Last-Msg-Id"
-GUARD = "Nats-Expected-Last-Subject-Sequence"
-GUARDED = "Nats-Expected-Last-Subject-Sequence-Subject"
+LAST_SUBJECT_SEQ = "Nats-Expected-Last-Subject-Sequence"
+LAST_SUBJECT = "Nats-Expected-Last-Subject-Sequence-Subject"
 ROLLUP = "Nats-Rollup"
 
 
@@ -52,12 +47,12 @@ def code(answer):
     return answer["error"]["err_code"] if "error" in answer else None
 
 
-class Rig:
+class StreamRig:
     def __init__(
         self,
         replicas=3,
         limits=None,
-        tally=None,
+        usage=None,
         driver_limits=None,
         seed=0,
         beside=None,
@@ -66,12 +61,12 @@ class Rig:
         **config,
     ):
         """With `beside`, it is one more stream in that rig's world."""
-        stream = partial(Stream, limits=limits or Limits(), tally=tally)
+        stream = partial(Stream, limits=limits or Limits(), usage=usage)
         self.world = beside.world if beside else World({"stream": stream}, seed, driver_limits)
         self.name = config.get("name", "S")
         self.group = group or (self.name if beside else "S")
         self.created_ns = self.world.now.wall_ns
-        self.world.boxes[self.world.gateway.address] = self._at_gateway
+        self.world.mailboxes[self.world.gateway.address] = self._on_gateway_envelope
         self.gateway = self.world.gateway
         self.replicas = replicas
         self.fields = {"name": "S", "subjects": ["s.>"], **config}
@@ -80,11 +75,11 @@ class Rig:
         self.events = []
         self._numbers = count(1)
         self.assign()
-        self.settle()
+        self.wait_for_leader()
 
-    def _at_gateway(self, letter):
-        self.gateway.deliver(letter)
-        for forward in self.gateway.take(Forward):
+    def _on_gateway_envelope(self, envelope):
+        self.gateway.deliver(envelope)
+        for forward in self.gateway.take(ForwardToStream):
             rivals = [
                 (route.revision, address)
                 for address, route in self.gateway.routes.values()
@@ -92,28 +87,28 @@ class Rig:
             ]
             if rivals:
                 _, address = max(rivals, key=lambda rival: rival[0])
-                self.world.send(Letter(address, letter.sender, Channel.MACHINE, forward.data))
+                self.world.send(Envelope(address, envelope.sender, Channel.MACHINE, forward.data))
 
     def assign(self):
         self.revision += 1
         spec = encode_spec(StreamSpec("$G", self.config, self.created_ns))
-        volatile = self.config.storage == "memory"
+        in_memory = self.config.storage == "memory"
         self.world.start(
             assignment(
-                self.group, "stream", spec, self.replicas, revision=self.revision, volatile=volatile
+                self.group, "stream", spec, self.replicas, revision=self.revision, in_memory=in_memory
             )
         )
 
     def update(self, wait=True, **changes):
         self.fields |= changes
-        self.config = updated(
+        self.config = validated_update(
             self.config, decode_update(self.name, json.dumps(self.fields).encode())
         )
         self.assign()
         if wait:
-            self.settle()
+            self.wait_for_leader()
 
-    def settle(self):
+    def wait_for_leader(self):
         """Wait for a leader that has announced the newest config."""
 
         def announced():
@@ -128,7 +123,7 @@ class Rig:
     def fail_over(self):
         old = self.world.leader(self.group)
         self.world.crash(old)
-        self.settle()
+        self.wait_for_leader()
         self.world.restart(old)
         self.world.run()
 
@@ -137,7 +132,7 @@ class Rig:
             self.world.crash(node)
         for node in list(self.world.actors):
             self.world.restart(node)
-        self.settle()
+        self.wait_for_leader()
 
     @property
     def machine(self):
@@ -185,14 +180,16 @@ class Rig:
         (answer,) = self.publish_all(*batch(*messages, **fields))
         return answer
 
-    def ask(self, action, node=None, **fields):
+    def send_request(self, action, node=None, **fields):
         body = json.dumps(fields).encode() if fields else b""
-        request = Request(next(self._numbers), f"STREAM.{action}", "$G", [self.name], body)
+        request = ApiRequest(next(self._numbers), f"STREAM.{action}", "$G", [self.name], body)
         self.gateway.send(self.group, request, node)
 
-    def ask_direct(self, **fields):
+    def send_direct_get(self, **fields):
         names, body = [self.name, "inbox"], json.dumps(fields).encode()
-        self.gateway.send(self.group, Request(next(self._numbers), "DIRECT.GET", "$G", names, body))
+        self.gateway.send(
+            self.group, ApiRequest(next(self._numbers), "DIRECT.GET", "$G", names, body)
+        )
 
     def direct_answers(self):
         """A payload for each message, and a code for each status."""
@@ -206,12 +203,14 @@ class Rig:
 
     def responses(self):
         self.world.run()
-        return [each.body and json.loads(each.body) for each in self.gateway.take(Response)]
+        return [each.body and json.loads(each.body) for each in self.gateway.take(ApiResponse)]
 
     def api(self, action, **fields):
-        self.ask(action, **fields)
+        self.send_request(action, **fields)
         if action == "MSG.DELETE":  # an erasure takes time
-            self.world.until(lambda: any(isinstance(m, Response) for _, m in self.gateway.received))
+            self.world.until(
+                lambda: any(isinstance(m, ApiResponse) for _, m in self.gateway.received)
+            )
         (response,) = self.responses()
         return response
 

@@ -7,13 +7,13 @@ import pytest
 from jetray.protocol.subjects import matches
 from jetray.stream.limits import Limits
 from tests.stream.rig import (
-    GUARD,
-    GUARDED,
     ID,
     LAST,
     LAST_ID,
+    LAST_SUBJECT,
+    LAST_SUBJECT_SEQ,
     ROLLUP,
-    Rig,
+    StreamRig,
     batch,
     block,
     code,
@@ -45,8 +45,11 @@ class Model:
         for subject, _, headers, _ in messages:
             if headers.get(ID) in self.ids:
                 return self.ids[headers[ID]]
-            last = max(self.matching(headers.get(GUARDED, subject)), default=0)
-            if headers.get(LAST, self.last) != self.last or headers.get(GUARD, last) != last:
+            last = max(self.matching(headers.get(LAST_SUBJECT, subject)), default=0)
+            if (
+                headers.get(LAST, self.last) != self.last
+                or headers.get(LAST_SUBJECT_SEQ, last) != last
+            ):
                 return 10071
             if headers.get(LAST_ID, self.last_id) != self.last_id:
                 return 10070
@@ -108,8 +111,10 @@ def some_message(random, model, plain, alone):
     if plain == "ids":
         headers = {"Other": 1, ID: str(random.randrange(300))}
     if not plain and random.random() < 0.4:
-        headers[GUARDED] = random.choice(FILTERS)
-        headers[GUARD] = max(model.matching(headers[GUARDED]), default=0) + (random.random() < 0.1)
+        headers[LAST_SUBJECT] = random.choice(FILTERS)
+        headers[LAST_SUBJECT_SEQ] = max(model.matching(headers[LAST_SUBJECT]), default=0) + (
+            random.random() < 0.1
+        )
     if not plain and alone:
         for name, value in (
             (ID, str(random.randrange(30))),
@@ -146,7 +151,7 @@ def send_frame(random, rig, model):
 def send_purge(random, rig, model):
     text, keep = random.choice([*FILTERS, ">"]), random.choice([0, 0, 2])
     seq = 0 if keep else random.choice([0, random.randint(1, model.last + 1)])
-    rig.ask("PURGE", filter=text, keep=keep, seq=seq)
+    rig.send_request("PURGE", filter=text, keep=keep, seq=seq)
     return model.remove([s for s in model.matching(text)[: -keep or None] if not seq or s < seq])
 
 
@@ -155,7 +160,7 @@ def test_a_stream_does_what_one_message_at_a_time_would(seed, monkeypatch):
     monkeypatch.setattr("jetray.stream.subject_table.PACKED_SEQS", 2)
     monkeypatch.setattr("jetray.stream.subject_table.SUBJECT_CHUNK", 4)
     random = Random(seed)
-    rig = Rig(
+    rig = StreamRig(
         random.choice([1, 3]),
         Limits(slice_size=random.choice([3, 12, 1024]), entry_bytes=300, bucket_ids=3),
         driver_limits=OFTEN,

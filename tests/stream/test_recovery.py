@@ -6,7 +6,7 @@ from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.limits import Limits as StoreLimits
 from jetray.store.store import Store
 from jetray.stream.limits import Limits
-from tests.stream.rig import GUARD, ID, LAST_ID, SECOND, Rig, message
+from tests.stream.rig import ID, LAST_ID, LAST_SUBJECT_SEQ, SECOND, StreamRig, message
 
 OFTEN = DriverLimits(
     store=StoreLimits(
@@ -26,12 +26,12 @@ def check_filled(rig, before):
     assert rig.api("INFO")["config"]["description"] == "changed"
     assert rig.state(subjects_filter=">", deleted_details=True) == before
     assert rig.publish(headers={ID: 0}) == {"stream": "S", "seq": 1, "duplicate": True}
-    assert rig.publish("s.0", headers={GUARD: 57, LAST_ID: 59})["seq"] == 61
+    assert rig.publish("s.0", headers={LAST_SUBJECT_SEQ: 57, LAST_ID: 59})["seq"] == 61
 
 
 @pytest.mark.parametrize("driver_limits", [None, OFTEN], ids=["log", "checkpoint"])
 def test_a_restart_keeps_everything(driver_limits):
-    rig = Rig(limits=Limits(bucket_ids=8), driver_limits=driver_limits, max_msgs=40)
+    rig = StreamRig(limits=Limits(bucket_ids=8), driver_limits=driver_limits, max_msgs=40)
     fill(rig)
     before = rig.state(subjects_filter=">", deleted_details=True)
     rig.restart_all()
@@ -39,7 +39,7 @@ def test_a_restart_keeps_everything(driver_limits):
 
 
 def test_a_replica_that_catches_up_by_snapshot_can_lead():
-    rig = Rig(limits=Limits(bucket_ids=8), driver_limits=OFTEN, max_msgs=40)
+    rig = StreamRig(limits=Limits(bucket_ids=8), driver_limits=OFTEN, max_msgs=40)
     rig.world.crash("c")
     rig.world.advance(3)
     fill(rig)
@@ -48,14 +48,14 @@ def test_a_replica_that_catches_up_by_snapshot_can_lead():
     rig.world.advance(2)
     assert rig.api("LEADER.STEPDOWN", placement={"preferred": "node-c"})["success"]
     rig.world.until(lambda: rig.world.leader("S") == "c")
-    rig.settle()
+    rig.wait_for_leader()
     check_filled(rig, before)
 
 
 def test_a_compressed_stream_takes_less_disk_and_reads_the_same():
     sizes = []
     for compression in ("none", "s2"):
-        rig = Rig(1, driver_limits=OFTEN, compression=compression)
+        rig = StreamRig(1, driver_limits=OFTEN, compression=compression)
         for _ in range(60):
             rig.publish(payload=b"text " * 400)
         rig.world.advance(5)
@@ -67,7 +67,7 @@ def test_a_compressed_stream_takes_less_disk_and_reads_the_same():
 
 
 def test_a_memory_stream_that_has_forgotten_starts_again_from_its_assignment():
-    rig = Rig(storage="memory", first_seq=100)
+    rig = StreamRig(storage="memory", first_seq=100)
     rig.update(max_msgs=1)
     rig.publish_all(message(), message())
     rig.restart_all()
@@ -76,7 +76,7 @@ def test_a_memory_stream_that_has_forgotten_starts_again_from_its_assignment():
 
 
 def test_a_stream_that_lost_its_first_config_entry_reuses_no_sequence():
-    rig = Rig(1)
+    rig = StreamRig(1)
     rig.publish_all(message(), message())
     rig.machine.state.revision = 0
     rig.update()
@@ -84,7 +84,7 @@ def test_a_stream_that_lost_its_first_config_entry_reuses_no_sequence():
 
 
 def test_a_stream_opens_without_message_ids_that_are_lost_for_good(monkeypatch):
-    rig = Rig(1, driver_limits=OFTEN)
+    rig = StreamRig(1, driver_limits=OFTEN)
     fill(rig)
     monkeypatch.setattr(Store, "read_parts", lambda store: {})
     rig.restart_all()
@@ -92,20 +92,20 @@ def test_a_stream_opens_without_message_ids_that_are_lost_for_good(monkeypatch):
 
 
 def test_a_new_leader_finishes_trimming_to_a_new_limit():
-    rig = Rig(limits=Limits(slice_size=4))
+    rig = StreamRig(limits=Limits(slice_size=4))
     rig.publish_all(*(message(f"s.{number}") for number in range(100)))
-    rig.world.drop = lambda letter: rig.world.machine("S", "a").contents.count < 90
+    rig.world.drop = lambda envelope: rig.world.machine("S", "a").contents.count < 90
     rig.update(wait=False, max_msgs=30)
     rig.world.run()
     assert rig.machine.contents.count == 88
     rig.world.crash("a")
-    rig.world.drop = lambda letter: False
-    rig.settle()
+    rig.world.drop = lambda envelope: False
+    rig.wait_for_leader()
     assert rig.live() == list(range(71, 101))
 
 
 def test_messages_expire_on_time_under_any_leader():
-    rig = Rig(max_age=10 * SECOND)
+    rig = StreamRig(max_age=10 * SECOND)
     start_s = rig.world.now_s
     rig.publish()
     rig.world.advance(5)
@@ -121,7 +121,7 @@ def test_messages_expire_on_time_under_any_leader():
 
 
 def test_a_shorter_age_applies_before_the_next_request():
-    rig = Rig(limits=Limits(slice_size=4))
+    rig = StreamRig(limits=Limits(slice_size=4))
     rig.publish_all(*(message(f"s.{number}") for number in range(50)))
     rig.world.advance(2)
     rig.publish_all(*(message(f"s.{number}") for number in range(10)))
@@ -130,14 +130,14 @@ def test_a_shorter_age_applies_before_the_next_request():
 
 
 def test_an_idle_stream_sets_no_timer():
-    rig = Rig(max_age=SECOND)
+    rig = StreamRig(max_age=SECOND)
     rig.publish(headers={ID: 1})
     rig.world.advance(40)
-    assert rig.world.replica("S", "a").driver.port.wake_s == float("inf")
+    assert rig.world.replica("S", "a").driver.context.tick_s == float("inf")
 
 
 def test_elections_and_a_lost_quorum_raise_advisories():
-    rig = Rig()
+    rig = StreamRig()
     rig.world.crash("b")
     rig.world.crash("c")
     rig.publish_all(message())
@@ -149,10 +149,10 @@ def test_elections_and_a_lost_quorum_raise_advisories():
 
 
 def test_an_erased_message_leaves_the_leader_once_a_slow_follower_has_caught_up():
-    rig, secret = Rig(), b"to be forgotten"
+    rig, secret = StreamRig(), b"to be forgotten"
     rig.world.stalled_disks.add("c")
     rig.publish_all(message(payload=secret), message())
-    rig.ask("MSG.DELETE", seq=1)
+    rig.send_request("MSG.DELETE", seq=1)
     rig.world.advance(0.5)
     rig.world.stalled_disks.clear()
     rig.world.advance(1)
@@ -162,7 +162,7 @@ def test_an_erased_message_leaves_the_leader_once_a_slow_follower_has_caught_up(
 
 
 def test_a_memory_stream_keeps_what_its_paused_replica_has_when_the_others_restart(caplog):
-    rig = Rig(storage="memory")
+    rig = StreamRig(storage="memory")
     rig.publish_all(*[message()] * 100)
     rig.world.advance(0.1)
     rig.world.isolated = {"c"}
@@ -171,6 +171,6 @@ def test_a_memory_stream_keeps_what_its_paused_replica_has_when_the_others_resta
     rig.world.advance(6)
     assert "S is waiting for node-c" in caplog.text
     rig.world.isolated = set()
-    rig.settle()
+    rig.wait_for_leader()
     assert len(rig.live()) == 100
     assert "S has lost the memory of too many replicas" in caplog.text

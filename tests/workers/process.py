@@ -13,8 +13,8 @@ from pathlib import Path
 
 from msgspec import json
 
-from jetray.protocol import group_api
-from jetray.workers import Settings, group, intake, member
+from jetray.protocol.api import group_api
+from jetray.workers import Settings, group_client, member, puller
 from jetray.workers.logs import log_as
 
 SHORTEST_LEASE_S = 0.6  # so renewals are frequent, however long `ack_wait` makes a lease
@@ -88,7 +88,7 @@ async def one_key_crashes(message):
     write(message)
 
 
-def die_on_receipt(client, sid, subject, *rest, build=group._Client._build_message):
+def die_on_receipt(client, sid, subject, *rest, build=group_client._Client._build_message):
     """As a worker does that runs out of memory."""
     if subject == b"s.fatal":
         os._exit(1)
@@ -97,8 +97,8 @@ def die_on_receipt(client, sid, subject, *rest, build=group._Client._build_messa
 
 async def main(handler, settings, name):
     group_api.MIN_SUPERVISED_LEASE_S, member.GRACE_S = SHORTEST_LEASE_S, 0.05
-    group._Client._build_message = die_on_receipt
-    intake.PULL_S = FOREVER_S  # so that a pull outlasts any pause
+    group_client._Client._build_message = die_on_receipt
+    puller.PULL_S = FOREVER_S  # so that a pull outlasts any pause
     log_as(name)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_reader(sys.stdin, stop.set)

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 from msgspec import json
 
-from jetray.workers import Settings, group
+from jetray.workers import Settings, group_client
 from jetray.workers.handler import HandlerRunner, UnusableHandler
-from jetray.workers.member import Member
-from jetray.workers.supervisor import Ending, Supervisor
+from jetray.workers.member import GroupMember
+from jetray.workers.supervisor import PoolSupervisor, WorkerExit
 from jetray.workers.watchdog import Watchdog
 from jetray.workers.watchdog_process import WatchdogProcess
 
@@ -39,20 +39,22 @@ class TaskWorker:
     async def ended(self):
         await asyncio.wait([self.task])
         error = "killed" if self.task.cancelled() else self.task.exception()
-        return Ending(True, error, fatal=isinstance(error, UnusableHandler))
+        return WorkerExit(True, error, fatal=isinstance(error, UnusableHandler))
 
     async def _serve(self, handler, settings, name):
         runner, (reading, writing) = HandlerRunner(handler, settings.concurrency), os.pipe()
         with open(reading, "rb"), open(writing, "wb") as reports:
-            async with group.connect(settings, name) as connected:
-                terms = await connected.terms()
-                watchdog = Watchdog(connected, reading, terms.lease_s, terms.renew_s)
+            async with group_client.connect(settings, name) as connected:
+                group_config = await connected.config()
+                watchdog = Watchdog(connected, reading, group_config.lease_s, group_config.renew_s)
                 watching = asyncio.create_task(watchdog.run(lambda: True))
                 watching.add_done_callback(lambda _: watching.cancelled() or self.task.cancel())
                 link = WatchdogProcess(reports, asyncio.StreamReader())
                 self.started = True
                 try:
-                    await Member(runner, connected, terms, settings, name, link).run(self._stop)
+                    await GroupMember(runner, connected, group_config, settings, name, link).run(
+                        self._stop
+                    )
                 finally:
                     watching.cancel()
                     await asyncio.wait([watching])
@@ -72,7 +74,7 @@ class ProcessWorker:
         self._stop.set()
 
     async def ended(self):
-        return Ending(True, f"exit code {await self.task}")
+        return WorkerExit(True, f"exit code {await self.task}")
 
     async def _serve(self, *arguments):
         self.process = await asyncio.create_subprocess_exec(
@@ -129,8 +131,8 @@ class Rig:
             self.workers.append(kind(handler, own, name))
             return self.workers[-1]
 
-        async with group.connect(settings, "pool") as connected:
-            running = asyncio.create_task(Supervisor(connected, settings, launch).run(stop))
+        async with group_client.connect(settings, "pool") as connected:
+            running = asyncio.create_task(PoolSupervisor(connected, settings, launch).run(stop))
             try:
                 yield stop, running
             finally:

@@ -66,7 +66,7 @@ async def test_a_key_that_crashes_its_worker_costs_one_dead_letter(jetray_server
 async def test_a_message_that_kills_on_receipt_costs_one_dead_letter(
     jetray_server, writes, monkeypatch
 ):
-    monkeypatch.setattr("jetray.consumer.groups.supervised.SPARED_DELIVERIES", 1)
+    monkeypatch.setattr("jetray.consumer.groups.supervised.UNCOUNTED_DELIVERIES", 1)
     rig = await Rig.create(jetray_server, max_deliver=1, ack_wait=LEASE_S)
     await rig.publish(["a", "fatal", "b"])
     async with rig.pool("write", max_workers=1):

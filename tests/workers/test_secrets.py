@@ -3,9 +3,9 @@
 import ssl
 import sys
 
-from tests.e2e.test_security import PATIENT, running
+from tests.e2e.cluster.test_security import PATIENT, running
+from tests.gateway.auth.test_authentication import TLS
 from tests.gateway.keys import Authority
-from tests.gateway.test_logins import TLS
 from tests.support import tools
 
 HANDLER = """
@@ -18,7 +18,7 @@ def handle(message):
 RAY = """
 import signal, subprocess, sys, tempfile, time
 from pathlib import Path
-from jetray.actors.private_ray import private_ray
+from jetray.actors.ray.local_ray import private_ray
 
 done = Path(sys.argv[1])
 with tempfile.TemporaryDirectory(dir="/tmp") as directory, private_ray(Path(directory)):

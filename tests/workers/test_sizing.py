@@ -1,7 +1,7 @@
 import pytest
 
 from jetray.workers import Settings, WorkerError
-from jetray.workers.sizing import Sizing
+from jetray.workers.sizing import PoolSizer
 
 
 def settings(**fields):
@@ -10,15 +10,26 @@ def settings(**fields):
 
 def test_the_pool_follows_keys_within_its_bounds():
     def wanted(keys):
-        return Sizing(settings(min_workers=1, max_workers=5, concurrency=10)).wanted(keys, 0)
+        return PoolSizer(settings(min_workers=1, max_workers=5, concurrency=10)).desired_workers(
+            keys, 0
+        )
 
     assert [wanted(keys) for keys in (0, 1, 10, 11, 50, 10**6)] == [1, 1, 1, 2, 5, 5]
 
 
 def test_the_pool_grows_at_once_and_shrinks_after_a_lull():
-    sizing = Sizing(settings(concurrency=1, idle_s=30))
+    sizing = PoolSizer(settings(concurrency=1, idle_s=30))
     history = [(0, 2), (1, 8), (2, 0), (20, 3), (30, 0), (31, 0), (49, 0), (50, 0)]
-    assert [sizing.wanted(keys, at_s) for at_s, keys in history] == [2, 8, 8, 8, 8, 3, 3, 0]
+    assert [sizing.desired_workers(keys, at_s) for at_s, keys in history] == [
+        2,
+        8,
+        8,
+        8,
+        8,
+        3,
+        3,
+        0,
+    ]
 
 
 def test_retries_back_off_up_to_a_limit():

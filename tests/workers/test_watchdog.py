@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from msgspec import json
 
-from jetray.protocol.group_api import MIN_SUPERVISED_LEASE_S
-from jetray.workers import Settings, group, watchdog
+from jetray.protocol.api.group_api import MIN_SUPERVISED_LEASE_S
+from jetray.workers import Settings, group_client, watchdog
 from jetray.workers.watchdog import LeaseReport, Watchdog
 from tests.workers.rig import Rig
 
@@ -63,5 +63,5 @@ async def test_a_worker_that_is_cut_off_is_killed_just_before_its_lease_ends(mon
 async def test_a_worker_counts_on_the_lease_that_its_group_gives(jetray_server, ack_wait, lease_s):
     await Rig.create(jetray_server, ack_wait=ack_wait)
     settings = Settings(stream="S", group="G", servers=jetray_server.urls)
-    async with group.connect(settings, "w") as connected:
-        assert (await connected.terms()).lease_s == lease_s
+    async with group_client.connect(settings, "w") as connected:
+        assert (await connected.config()).lease_s == lease_s

@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jetray.backup.client import Server
+from jetray.backup.client.client import BackupClient
 from jetray.cli.backup.output import failure
-from jetray.cli.target import Refused, Target
-from jetray.gateway.access import DEFAULT_ACCOUNT
-from jetray.gateway.account_tokens import SigningKey
+from jetray.cli.target import RequestFailed, Target
+from jetray.gateway.auth.account_tokens import SigningKey
+from jetray.gateway.auth.config import DEFAULT_ACCOUNT
 
 HOW_TO_REACH = (
     "Run this where the cluster was started, without --server and with --data if need be, or log"
@@ -19,23 +19,23 @@ HOW_TO_REACH = (
 )
 
 
-class Accounts(Struct, frozen=True):
+class ReachableAccounts(Struct, frozen=True):
     target: Target
     own: str = ""  # the login's; empty if it was not asked for, or the server is not jetray
     stream_counts: dict[str, int] = {}  # of every account; empty for a user of just one
     has_login: bool = True  # or the cluster's directory is the only way in
 
     @classmethod
-    async def find(cls, target: Target) -> "Accounts":
+    async def find(cls, target: Target) -> "ReachableAccounts":
         try:
-            own, counts = await _ask(target)
-        except Refused:
+            own, counts = await _list_accounts(target)
+        except RequestFailed:
             if not is_owner(target):
                 raise
-            own, counts = await _ask(_logged_in_to(target, DEFAULT_ACCOUNT))
+            own, counts = await _list_accounts(_logged_in_to(target, DEFAULT_ACCOUNT))
             return cls(target, own, counts or {}, has_login=False)
         if counts is None and is_owner(target):  # it was let in as the anonymous user
-            _, counts = await _ask(_logged_in_to(target, DEFAULT_ACCOUNT))
+            _, counts = await _list_accounts(_logged_in_to(target, DEFAULT_ACCOUNT))
         return cls(target, own, counts or {})
 
     def check(self, accounts: list[str]) -> None:
@@ -47,15 +47,15 @@ class Accounts(Struct, frozen=True):
             raise failure(f"the cluster's configuration lacks {_listed(unknown)}")
 
     @asynccontextmanager
-    async def connect(self, account: str) -> AsyncIterator[Server]:
+    async def connect(self, account: str) -> AsyncIterator[BackupClient]:
         by_login = account == self.own and self.has_login
         target = self.target if by_login else _logged_in_to(self.target, account)
         async with AsyncExitStack() as stack:
             try:
                 session = await stack.enter_async_context(target.connect())
-            except Refused as error:
+            except RequestFailed as error:
                 raise error if by_login else failure(f"account {account}: {error}") from None
-            yield Server(session.client, target.timeout_s)
+            yield BackupClient(session.client, target.timeout_s)
 
     def title(self, account: str, stream: str) -> str:
         return stream if account == self.own else f"{stream} in account {account}"
@@ -69,14 +69,14 @@ def is_owner(target: Target) -> bool:
     return target.token == target.access.token if target.token else not login.tlscert
 
 
-async def _ask(target: Target) -> tuple[str, dict[str, int] | None]:
+async def _list_accounts(target: Target) -> tuple[str, dict[str, int] | None]:
     async with target.connect() as session:
-        return await Server(session.client, target.timeout_s).accounts()
+        return await BackupClient(session.client, target.timeout_s).accounts()
 
 
 def _logged_in_to(target: Target, account: str) -> Target:
     assert target.access is not None
-    token = SigningKey(target.access.credentials.secret).token(account, time.time())
+    token = SigningKey(target.access.credentials.secret).make_token(account, time.time())
     login = replace(target.login, user=None, password=None, nkey=None)
     return replace(target, token=token, login=login)
 

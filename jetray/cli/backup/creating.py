@@ -6,21 +6,21 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
-from jetray.backup.archive import BadBackup
-from jetray.backup.client import BadBase, Refused, Server
-from jetray.backup.directory import REPLACED, Layer, is_backup
-from jetray.backup.outline import Outline, in_backup_order
-from jetray.backup.replacing import why_still_needed
-from jetray.backup.sets import Listing, account_directory, is_set, writing_set
-from jetray.backup.writing import writing
+from jetray.backup.client.client import BackupClient, BadBase, ServerRefused
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.restore.outline import StreamOutline, in_backup_order
+from jetray.backup.storage.directory import REPLACED_DIR, BackupDirectory, is_backup
+from jetray.backup.storage.replacing import why_still_needed
+from jetray.backup.storage.sets import SetListing, account_directory, is_set, writing_set
+from jetray.backup.storage.writing import writing
 from jetray.cli.backup import options
-from jetray.cli.backup.accounts import HOW_TO_REACH, Accounts
-from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
+from jetray.cli.backup.accounts import HOW_TO_REACH, ReachableAccounts
+from jetray.cli.backup.output import FAILURES, describe_error, failure, progress_bar, run, say, warn
 from jetray.cli.backup.reading import open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Target, with_target
-from jetray.protocol.api_json import is_valid_name
-from jetray.protocol.errors import STREAM_NOT_FOUND
+from jetray.protocol.api.api_json import is_valid_name
+from jetray.protocol.api.errors import STREAM_NOT_FOUND
 
 
 @click.command()
@@ -30,7 +30,7 @@ from jetray.protocol.errors import STREAM_NOT_FOUND
 @click.option(
     "--since",
     metavar="EARLIER_DIR",
-    type=options.Directory(exists=True),
+    type=options.LocalDirectory(exists=True),
     help="Only what has changed since that backup or increment.",
 )
 @click.option("--consumers/--no-consumers", default=True, help="Include consumers.")
@@ -48,10 +48,12 @@ def create(
     """Back a stream up, as of one moment, while it goes on serving."""
     if len(arguments) != (1 if every else 2):
         raise click.UsageError("give a STREAM and a DIR, or --all and a DIR")
-    path = options.Directory(exists=False).convert(arguments[-1], None, None)
+    path = options.LocalDirectory(exists=False).convert(arguments[-1], None, None)
 
     async def work() -> None:
-        accounts = await Accounts.find(target) if every or account else Accounts(target)
+        accounts = (
+            await ReachableAccounts.find(target) if every or account else ReachableAccounts(target)
+        )
         chosen = account or accounts.own
         accounts.check([chosen])
         saver = _Saver(accounts, consumers, force)
@@ -61,13 +63,13 @@ def create(
         if since and is_set(since):
             raise BadBackup(f"{since} is a set of backups: pass --since {since / arguments[0]}")
         async with accounts.connect(chosen) as server:
-            base = await Layer.open(since) if since else None
+            base = await BackupDirectory.open(since) if since else None
             await saver.save(server, chosen, arguments[0], path, base)
 
     run(work())
 
 
-def _other_accounts(accounts: Accounts) -> list[str]:
+def _other_accounts(accounts: ReachableAccounts) -> list[str]:
     """Those with streams, beside the login's. It fails if they would be left out."""
     counts = accounts.stream_counts
     others = sorted(name for name, count in counts.items() if count and name != accounts.own)
@@ -81,21 +83,26 @@ def _other_accounts(accounts: Accounts) -> list[str]:
 
 
 class _Saver(Struct):
-    accounts: Accounts
+    accounts: ReachableAccounts
     consumers: bool
     force: bool
     saved: set[tuple[int, int]] = set()  # the directories, by device and inode
     failures: list[str] = []
 
     async def save(
-        self, server: Server, account: str, stream: str, path: Path, base: Layer | None
+        self,
+        server: BackupClient,
+        account: str,
+        stream: str,
+        path: Path,
+        base: BackupDirectory | None,
     ) -> None:
         if not is_valid_name(stream):
             raise BadBackup(f"{stream!r} is not a stream's name")
         async with writing(path, self.force, [base.path] if base else []) as draft:
             if base and draft.old and draft.old.id in base.lineage:
                 raise BadBackup(f"{base.path} builds on {path}: write to another directory")
-            with bar(f"Backing up {stream}", None) as show:
+            with progress_bar(f"Backing up {stream}", None) as show:
                 await server.back_up(
                     stream, draft, base, self.consumers, lambda n, of: show(completed=n, total=of)
                 )
@@ -108,7 +115,7 @@ class _Saver(Struct):
             f" up to sequence {state['last_seq']}"
         )
         if reason:
-            note(f"the earlier backup is kept in {path / REPLACED}, because {reason}")
+            warn(f"the earlier backup is kept in {path / REPLACED_DIR}, because {reason}")
 
     async def save_all(self, first: str, others: list[str], root: Path, since: Path | None) -> None:
         """The first account's streams go in `root`, and each other's in a set within it."""
@@ -146,30 +153,30 @@ class _Saver(Struct):
 
     async def _save_account(
         self,
-        server: Server,
+        server: BackupClient,
         account: str,
         streams: list[str],
         root: Path,
         since: Path | None,
-        listing: Listing,
+        listing: SetListing,
     ) -> None:
         listed: list[str] = []
 
         def failed(stream: str, error: Exception) -> None:
             title = self.accounts.title(account, stream)
-            if isinstance(error, Refused) and error.code == STREAM_NOT_FOUND.err_code:
-                return note(f"{title} has been deleted meanwhile")
+            if isinstance(error, ServerRefused) and error.code == STREAM_NOT_FOUND.err_code:
+                return warn(f"{title} has been deleted meanwhile")
             has_earlier = (
                 _fits(stream) and is_backup(root / stream) and not self._has(root / stream)
             )
             (listed if has_earlier else listing.missing).append(stream)
             earlier = "; its earlier backup stays" if has_earlier else ""
-            self.failures.append(f"{title}: {described(error)}{earlier}")
+            self.failures.append(f"{title}: {describe_error(error)}{earlier}")
 
         outlines = []
         for stream in streams:
             try:
-                outlines.append(Outline.of((await server.info(stream))["config"]))
+                outlines.append(StreamOutline.of((await server.info(stream))["config"]))
             except FAILURES as error:
                 failed(stream, error)
         for stream in in_backup_order(outlines):
@@ -181,7 +188,7 @@ class _Saver(Struct):
         listing.streams = sorted(listed)
 
     async def _save_member(
-        self, server: Server, account: str, stream: str, root: Path, since: Path | None
+        self, server: BackupClient, account: str, stream: str, root: Path, since: Path | None
     ) -> None:
         """An increment if the earlier set allows one, and otherwise a full backup."""
         if not _fits(stream):
@@ -193,7 +200,7 @@ class _Saver(Struct):
             base = await _base(since / stream) if since else None
             await self.save(server, account, stream, path, base)
         except BadBase as error:
-            note(f"a full backup of {stream} follows, because {error.reason}")
+            warn(f"a full backup of {stream} follows, because {error.reason}")
             await self.save(server, account, stream, path, None)
         self.saved.add(_identity(path))
 
@@ -201,9 +208,9 @@ class _Saver(Struct):
         return path.exists() and _identity(path) in self.saved
 
 
-async def _base(path: Path) -> Layer:
+async def _base(path: Path) -> BackupDirectory:
     try:
-        return await Layer.open(path)
+        return await BackupDirectory.open(path)
     except BadBackup as error:
         raise BadBase(str(error) if path.exists() else f"there is no {path}") from None
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from jetray.backup import editing
-from jetray.backup.archive import BadBackup
-from jetray.backup.directory import REPLACED
-from jetray.backup.replacing import increment_of
-from jetray.backup.writing import writing
+from jetray.backup.edit import editing
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.storage.directory import REPLACED_DIR
+from jetray.backup.storage.replacing import increment_of
+from jetray.backup.storage.writing import writing
 from jetray.cli.backup import options
-from jetray.cli.backup.output import bar, note, run, say
+from jetray.cli.backup.output import progress_bar, run, say, warn
 from jetray.cli.backup.reading import open_one
 from jetray.cli.tables import counted
 
@@ -38,7 +38,7 @@ def _names(
 
 @click.command()
 @options.sources
-@click.argument("destination", metavar="NEW_DIR", type=options.Directory(exists=False))
+@click.argument("destination", metavar="NEW_DIR", type=options.LocalDirectory(exists=False))
 @options.selecting
 @click.option(
     "--set-header", "set_headers", multiple=True, callback=_fields, metavar='"NAME: VALUE"'
@@ -61,12 +61,12 @@ def edit(
     async def work() -> None:
         source = await open_one(directories)
         messages = counted(source.head.state.messages, "message")
-        if (destination / REPLACED).exists():  # it would be shared along with the result
-            raise BadBackup(f"{destination / REPLACED} is an unedited backup: write elsewhere")
-        async with writing(destination, force, [each.path for each in source.layers]) as draft:
+        if (destination / REPLACED_DIR).exists():  # it would be shared along with the result
+            raise BadBackup(f"{destination / REPLACED_DIR} is an unedited backup: write elsewhere")
+        async with writing(destination, force, [each.path for each in source.directories]) as draft:
             if draft.old and (dependent := await increment_of(draft.old)):
                 raise BadBackup(f"{dependent} builds on {destination}: write to another directory")
-            with bar("Editing", source.size_bytes) as show:
+            with progress_bar("Editing", source.size_bytes) as show:
                 edited = await editing.edit(
                     source, draft, wanted, obfuscate, lambda size: show(advance=size)
                 )
@@ -76,6 +76,6 @@ def edit(
                 )
         say(f"{destination}: {edited.messages:,} of {messages}")
         for name in edited.absent_headers:
-            note(f"no selected message had the header {name.decode()}")
+            warn(f"no selected message had the header {name.decode()}")
 
     run(work())

@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
-from jetray.backup.editing import Edit
-from jetray.backup.times import parse_moment
+from jetray.backup.edit.editing import Edit
+from jetray.backup.edit.times import parse_user_time
 from jetray.protocol.subjects import is_valid_filter
 
 _REMOTE = re.compile(r"[A-Za-z][\w+.-]*:/|[\w.-]+@[\w.-]+:")  # a URL, or a path for scp
 
 
-class Directory(click.Path):
+class LocalDirectory(click.Path):
     """A directory on this machine."""
 
     def __init__(self, exists: bool) -> None:
@@ -39,7 +39,7 @@ class Directory(click.Path):
 
 
 sources = click.argument(
-    "directories", nargs=-1, required=True, metavar="DIR [INCREMENT]...", type=Directory(True)
+    "directories", nargs=-1, required=True, metavar="DIR [INCREMENT]...", type=LocalDirectory(True)
 )
 force = click.option("--force", is_flag=True, help="Replace a backup that is there already.")
 
@@ -47,9 +47,9 @@ force = click.option("--force", is_flag=True, help="Replace a backup that is the
 def selecting(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that choose messages. Their values are for `edit_of`."""
     for option in (
-        click.option("--to-time", "last_ns", callback=_moment, help='Such as "2h ago".'),
+        click.option("--to-time", "last_ns", callback=_time, help='Such as "2h ago".'),
         click.option(
-            "--from-time", "first_ns", callback=_moment, help='Such as "2026-01-31 14:00 UTC".'
+            "--from-time", "first_ns", callback=_time, help='Such as "2026-01-31 14:00 UTC".'
         ),
         click.option("--to-seq", "last_seq", type=click.IntRange(0), help="The last sequence."),
         click.option("--from-seq", "first_seq", type=click.IntRange(0), help="The first sequence."),
@@ -66,9 +66,9 @@ def edit_of(values: dict[str, Any]) -> Edit:
     return wanted
 
 
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def _time(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     try:
-        return None if text is None else parse_moment(text, time.time_ns())
+        return None if text is None else parse_user_time(text, time.time_ns())
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 

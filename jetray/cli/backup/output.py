@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from jetray.backup.archive import BadBackup
-from jetray.backup.client import Refused
-from jetray.protocol.errors import ApiError
+from jetray.backup.client.client import ServerRefused
+from jetray.backup.format.compression import BadBackup
+from jetray.protocol.api.errors import ApiError
 from jetray.terminal import plain, unescaped
 
 # What can go wrong with one stream or one backup, and need not stop the others.
-FAILURES = (ApiError, BadBackup, Refused, ValidationError, nats.errors.Error, OSError)
+FAILURES = (ApiError, BadBackup, ServerRefused, ValidationError, nats.errors.Error, OSError)
 
 
 def run(work: Coroutine[Any, Any, None]) -> None:
@@ -29,10 +29,10 @@ def run(work: Coroutine[Any, Any, None]) -> None:
     except BrokenPipeError:
         raise
     except FAILURES as error:
-        raise failure(described(error)) from None
+        raise failure(describe_error(error)) from None
 
 
-def described(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "the server stopped answering"
     if isinstance(error, OSError) and error.filename and error.strerror:
@@ -48,12 +48,12 @@ def say(line: str) -> None:
     click.echo(plain(line))
 
 
-def note(line: str) -> None:
+def warn(line: str) -> None:
     click.echo(plain(line), err=True)
 
 
 @contextmanager
-def bar(title: str, total: int | None) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[..., None]]:
     console = Console(file=unescaped(sys.stderr))
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         yield partial(progress.update, progress.add_task(escape(plain(title)), total=total))

@@ -9,25 +9,25 @@ from typing import Any
 import click
 from msgspec import Struct, json
 
-from jetray.backup.archive import BadBackup
-from jetray.backup.directory import Backup, Layer, state_json
-from jetray.backup.outline import Outline
-from jetray.backup.sets import BackupSet, is_set, open_member
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.restore.outline import StreamOutline
+from jetray.backup.storage.directory import BackupChain, BackupDirectory, state_json
+from jetray.backup.storage.sets import BackupSet, is_set, open_member
 from jetray.cli.backup import options
-from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
+from jetray.cli.backup.output import FAILURES, describe_error, failure, progress_bar, run, say, warn
 from jetray.cli.tables import counted, print_json
 from jetray.protocol import headers
-from jetray.protocol.api_json import format_time
+from jetray.protocol.api.api_json import format_time
 from jetray.terminal import plain_json
 
 
-class Contents(Struct):
+class BackupContents(Struct):
     messages: int = 0
     newest_ns: int = 0
 
 
 @click.command()
-@click.argument("directory", type=options.Directory(exists=True))
+@click.argument("directory", type=options.LocalDirectory(exists=True))
 def inspect(directory: Path) -> None:
     """Show a backup's config, state and consumers, as JSON; or those of each in a set."""
 
@@ -47,20 +47,20 @@ def inspect(directory: Path) -> None:
 def verify(directories: tuple[Path, ...], every: bool) -> None:
     """Read all of a backup, or of a set of them, and check it."""
 
-    async def verdict(backup: Backup) -> str:
+    async def verdict(backup: BackupChain) -> str:
         messages = counted((await check(backup)).messages, "message")
         return f"sound: {messages}, {counted(len(backup.head.consumers), 'consumer')}"
 
     async def work() -> None:
         if not (every or is_set(directories[-1])):
-            return say(await verdict(await Backup.open(directories)))
+            return say(await verdict(await BackupChain.open(directories)))
         found = await open_set(directories[-1])
         faults = [f"{each}: it could not be saved" for each in found.missing]
         for member in found.members:
             try:
                 say(f"{member}: {await verdict(await open_member(directories, member))}")
             except FAILURES as error:
-                faults.append(f"{member}: {described(error)}")
+                faults.append(f"{member}: {describe_error(error)}")
         if faults:
             raise failure(
                 f"the set has no sound backup of {counted(len(faults), 'stream')}", faults
@@ -88,34 +88,34 @@ def cat(directories: tuple[Path, ...], **selection: Any) -> None:
             sys.stdout.buffer.write(lines)
             count += len(batch.seqs)
         if not count:
-            note(f"selected none of {counted(backup.head.state.messages, 'message')}")
+            warn(f"selected none of {counted(backup.head.state.messages, 'message')}")
 
     run(work())
 
 
-async def open_one(paths: Sequence[Path], otherwise: str = "") -> Backup:
+async def open_one(paths: Sequence[Path], otherwise: str = "") -> BackupChain:
     """For commands that take the backup of one stream. `otherwise` ends the advice for a set."""
     for path in filter(is_set, paths):
         raise BadBackup(f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}")
-    return await Backup.open(paths)
+    return await BackupChain.open(paths)
 
 
 async def open_set(root: Path) -> BackupSet:
     """Opens a set, and tells the user of each backup in its directory that it leaves out."""
     found = await BackupSet.open(root)
     for each in found.unlisted:
-        note(
+        warn(
             f"{root / each} is not part of the set, since the last `create --all` did not find it"
             " in the cluster: restore it by itself, or delete it"
         )
     return found
 
 
-async def check(backup: Backup) -> Contents:
+async def check(backup: BackupChain) -> BackupContents:
     """Reads all of it. Raises `BadBackup`."""
-    Outline.of(backup.config)
-    found = Contents()
-    with bar(f"Checking {backup.layers[-1].path}", backup.size_bytes) as show:
+    StreamOutline.of(backup.config)
+    found = BackupContents()
+    with progress_bar(f"Checking {backup.directories[-1].path}", backup.size_bytes) as show:
         async for batch in backup.batches(lambda size: show(advance=size)):
             found.messages += len(batch.seqs)
             found.newest_ns = max(found.newest_ns, *batch.times)
@@ -123,7 +123,7 @@ async def check(backup: Backup) -> Contents:
 
 
 async def _inspected(path: Path) -> dict[str, Any]:
-    layer = await Layer.open(path)
+    layer = await BackupDirectory.open(path)
     head, summary = await layer.head(), layer.summary
     shown: dict[str, Any] = {
         "config": summary.config,
@@ -132,7 +132,7 @@ async def _inspected(path: Path) -> dict[str, Any]:
     }
     if summary.account:
         shown["account"] = summary.account
-    if places := head.state.jetray_places:
+    if places := head.state.jetray_source_cursors:
         shown["source_seqs"] = {key: place.seq for key, place in places.items()}
     if summary.increment:
         shown["increment_after_seq"] = summary.increment.after_seq

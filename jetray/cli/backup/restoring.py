@@ -6,19 +6,19 @@ from pathlib import Path
 
 import click
 
-from jetray.backup import preflight
-from jetray.backup.archive import BadBackup
-from jetray.backup.client import Refused, Server
-from jetray.backup.directory import Backup
-from jetray.backup.restoring import Changes, Restoration
-from jetray.backup.sets import open_member
+from jetray.backup.client import preflight
+from jetray.backup.client.client import BackupClient, ServerRefused
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.restore.source import RestoreOptions, RestoreSource
+from jetray.backup.storage.directory import BackupChain
+from jetray.backup.storage.sets import open_member
 from jetray.cli.backup import options
-from jetray.cli.backup.accounts import Accounts, is_owner
-from jetray.cli.backup.output import FAILURES, bar, described, failure, note, run, say
-from jetray.cli.backup.reading import Contents, check, open_one, open_set
+from jetray.cli.backup.accounts import ReachableAccounts, is_owner
+from jetray.cli.backup.output import FAILURES, describe_error, failure, progress_bar, run, say, warn
+from jetray.cli.backup.reading import BackupContents, check, open_one, open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Duration, Target, with_target
-from jetray.protocol.errors import STREAM_SUBJECT_OVERLAP
+from jetray.protocol.api.errors import STREAM_SUBJECT_OVERLAP
 
 
 @click.command()
@@ -54,7 +54,7 @@ def restore(
     if skip_existing and not every:
         raise click.UsageError("--skip-existing is for --all")
     max_age_ns = None if max_age is None else round(max_age * 1e9)
-    changes = Changes(name, subjects, replicas, retention, max_age_ns, skipped, active)
+    changes = RestoreOptions(name, subjects, replicas, retention, max_age_ns, skipped, active)
     if every:
         run(_restore_set(target, directories, account, changes, skip_existing))
     else:
@@ -62,10 +62,10 @@ def restore(
 
 
 async def _restore_one(
-    target: Target, paths: Sequence[Path], account: str | None, changes: Changes
+    target: Target, paths: Sequence[Path], account: str | None, changes: RestoreOptions
 ) -> None:
     backup = await open_one(paths, ", or pass --all")
-    contents, wanted = await check(backup), Restoration.of(backup, changes)
+    contents, wanted = await check(backup), RestoreSource.of(backup, changes)
     wanted.check_messages_stay()
     _check_skipped(changes, [wanted])
     if changes.max_age_ns is None and _has_expired(wanted, contents):
@@ -74,24 +74,28 @@ async def _restore_one(
             " pass --max-age, with 0 for no limit"
         )
     account = account or (_account_of(backup) if is_owner(target) else "")
-    accounts = await Accounts.find(target) if account else Accounts(target)
+    accounts = await ReachableAccounts.find(target) if account else ReachableAccounts(target)
     accounts.check([account])
     title = accounts.title(account, wanted.outline.name)
     try:
         async with accounts.connect(account) as server:
             await _restore(server, wanted, contents, title)
-    except Refused as error:
+    except ServerRefused as error:
         advice = ": pass --subject" if error.code == STREAM_SUBJECT_OVERLAP.err_code else ""
         raise failure(f"{title}: {error}{advice}") from None
 
 
 async def _restore_set(
-    target: Target, roots: Sequence[Path], account: str | None, changes: Changes, skip_taken: bool
+    target: Target,
+    roots: Sequence[Path],
+    account: str | None,
+    changes: RestoreOptions,
+    skip_taken: bool,
 ) -> None:
     """Checks every stream, and only then restores those that are not there yet."""
-    found, accounts = await open_set(roots[-1]), await Accounts.find(target)
-    wanted: dict[str, list[Restoration]] = {}
-    contents: dict[tuple[str, str], Contents] = {}
+    found, accounts = await open_set(roots[-1]), await ReachableAccounts.find(target)
+    wanted: dict[str, list[RestoreSource]] = {}
+    contents: dict[tuple[str, str], BackupContents] = {}
     problems = []
     for member in found.members:
         try:
@@ -101,9 +105,9 @@ async def _restore_set(
                 continue
             goes_back = found.has_other_accounts or is_owner(target)
             into = account or (saved_from if goes_back else "") or accounts.own
-            read, restoration = await check(backup), Restoration.of(backup, changes)
+            read, restoration = await check(backup), RestoreSource.of(backup, changes)
         except FAILURES as error:
-            problems.append(f"{member}: {described(error)}")
+            problems.append(f"{member}: {describe_error(error)}")
         else:
             contents[into, restoration.outline.name] = read
             wanted.setdefault(into, []).append(restoration)
@@ -118,7 +122,7 @@ async def _restore_set(
         async with accounts.connect(into) as server:
             plan = plans[into] = await preflight.plan(server, restorations, bool(accounts.own))
         taken = "it exists, and is not this backup's. Delete it, or pass --skip-existing"
-        own = plan.problems + [f"{name}: {taken}" for name in plan.taken if not skip_taken]
+        own = plan.problems + [f"{name}: {taken}" for name in plan.conflicting if not skip_taken]
         problems += [line if into == accounts.own else f"account {into}: {line}" for line in own]
     if problems:
         raise failure("nothing was restored", problems)
@@ -130,7 +134,7 @@ async def _restore_set(
                 f"{accounts.title(into, name)} is there already, with"
                 f" {counted(messages, 'message')}; the backup has {saved:,}"
             )
-        for name in plan.taken:
+        for name in plan.conflicting:
             say(f"skipped {accounts.title(into, name)}, which exists")
         async with accounts.connect(into) as server:
             for each in plan.to_restore:
@@ -138,7 +142,7 @@ async def _restore_set(
                 try:
                     await _restore(server, each, contents[into, each.outline.name], title)
                 except FAILURES as error:
-                    problems.append(f"{title}: {described(error)}")
+                    problems.append(f"{title}: {describe_error(error)}")
     again = ". Run this again to resume" if problems else ""
     problems += [f"{each}: it could not be saved, so the set lacks it" for each in found.missing]
     if problems:
@@ -146,29 +150,33 @@ async def _restore_set(
         raise failure(f"{count} could not be restored; all others were{again}", problems)
 
 
-async def _restore(server: Server, wanted: Restoration, contents: Contents, title: str) -> None:
-    with bar(f"Restoring {title}", wanted.backup.size_bytes) as show:
+async def _restore(
+    server: BackupClient, wanted: RestoreSource, contents: BackupContents, title: str
+) -> None:
+    with progress_bar(f"Restoring {title}", wanted.backup.size_bytes) as show:
         state = (await server.restore(wanted, lambda size: show(advance=size)))["state"]
     messages, consumers = state["messages"], state["consumer_count"]
-    if consumers < wanted.lasting_consumers:
-        raise Refused(f"it exists, but with {consumers} of {wanted.lasting_consumers} consumers")
+    if consumers < wanted.required_consumers:
+        raise ServerRefused(
+            f"it exists, but with {consumers} of {wanted.required_consumers} consumers"
+        )
     parts = [counted(messages, "message"), *[counted(consumers, "consumer")] * bool(consumers)]
     say(f"restored {title}: {', '.join(parts)}")
     if messages < contents.messages:
         gone = counted(contents.messages - messages, "message")
-        note(f"{title}: its age limits or its retention policy have already removed {gone}")
+        warn(f"{title}: its age limits or its retention policy have already removed {gone}")
     for line in wanted.notes:
-        note(f"{title}: {line}")
+        warn(f"{title}: {line}")
 
 
-def _check_skipped(changes: Changes, wanted: list[Restoration]) -> None:
+def _check_skipped(changes: RestoreOptions, wanted: list[RestoreSource]) -> None:
     """A mistyped name would let the consumer run that was meant to be left out."""
     for name in changes.skipped_consumers:
         if not any(name in each.backup.head.consumers for each in wanted):
             raise BadBackup(f"the backup has no consumer {name} to skip")
 
 
-def _has_expired(wanted: Restoration, contents: Contents) -> bool:
+def _has_expired(wanted: RestoreSource, contents: BackupContents) -> bool:
     """Whether `max_age` would empty the stream. A message with a TTL of its own may outlive it."""
     stream = wanted.outline
     if not contents.messages or not stream.max_age or stream.allow_msg_ttl:
@@ -176,5 +184,5 @@ def _has_expired(wanted: Restoration, contents: Contents) -> bool:
     return contents.newest_ns + stream.max_age < time.time_ns()
 
 
-def _account_of(backup: Backup) -> str:
-    return backup.layers[-1].summary.account
+def _account_of(backup: BackupChain) -> str:
+    return backup.directories[-1].summary.account

@@ -9,43 +9,46 @@ from itertools import islice
 
 from pyroaring import BitMap64
 
-from jetray.consumer import limits, steps
-from jetray.consumer.groups.verdicts import Verdicts
-from jetray.consumer.source import Source
-from jetray.consumer.tenure import Tenure
-from jetray.protocol.group_api import is_in_header, key_reader
-from jetray.store.messages import Batch
-from jetray.stream.feed_letters import Form
+from jetray.consumer import limits
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.session import StreamSession
+from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.consumer.state import commands
+from jetray.protocol.api.group_api import is_in_header, key_reader
+from jetray.wire.batch import StoredBatch
+from jetray.wire.consumer_feed import BatchForm
 
 
 class Rekeying:
-    form: Form = "bodies"
+    form: BatchForm = "bodies"
 
-    def __init__(self, tenure: Tenure, source: Source, verdicts: Verdicts) -> None:
-        self._tenure = tenure
-        self._source = source
-        self._verdicts = verdicts
+    def __init__(
+        self, context: LeaderContext, session: StreamSession, ack_handler: GroupAckHandler
+    ) -> None:
+        self._context = context
+        self._session = session
+        self._ack_handler = ack_handler
         self._keys: dict[int, bytes] = {}
 
     def advance(self) -> bool:
         """Take the next step. True if deliveries may begin."""
-        tenure, state, source = self._tenure, self._tenure.state, self._source
-        if source.fetching(self):
+        context, state, session = self._context, self._context.state, self._session
+        if session.is_fetching(self):
             return False
-        held = state.holds.held
-        unread = state.pending - state.holds.void - BitMap64(self._keys)
-        if is_in_header(tenure.config.group_key) and (
-            seqs := list(islice((seq for seq in unread if not held[seq][0]), limits.KEYS_AT_ONCE))
+        leases = state.group.leases
+        unread = state.pending - state.group.obsolete - BitMap64(self._keys)
+        if is_in_header(context.config.group_key) and (
+            seqs := list(islice((seq for seq in unread if not leases[seq][0]), limits.KEYS_AT_ONCE))
         ):
-            source.ask(self, seqs)
+            session.fetch(self, seqs)
             return False
-        found = {seq: key for seq, key in self._keys.items() if key and seq in held}
-        tenure.record(steps.Rekey(found), lazy=not found)
+        found = {seq: key for seq, key in self._keys.items() if key and seq in leases}
+        context.propose(commands.Rekey(found), lazy=not found)
         if found:
-            self._verdicts.new_lines()
-            source.begin()
+            self._ack_handler.new_queues()
+            session.restart()
         return not found
 
-    def stock(self, batch: Batch) -> None:
-        keys = key_reader(self._tenure.config.group_key)(batch.headers)
+    def on_fetched(self, batch: StoredBatch) -> None:
+        keys = key_reader(self._context.config.group_key)(batch.headers)
         self._keys.update(zip(batch.seqs, keys, strict=True))

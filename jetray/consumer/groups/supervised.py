@@ -12,50 +12,50 @@ from collections.abc import Callable
 
 from pyroaring import BitMap64
 
-from jetray.consumer import steps
-from jetray.consumer.tenure import Tenure
-from jetray.protocol import group_api
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.state import commands
+from jetray.protocol.api import group_api
 
-SPARED_DELIVERIES = 3  # of a suspect, before a lost member that held nothing else is its fault
+UNCOUNTED_DELIVERIES = 3  # of a suspect, before a lost member that held nothing else is its fault
 
 
-def extend_to_minimum(tenure: Tenure, seq: int) -> bool:
+def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
     """Extend a lease whose `ack_wait` has passed, if that was shorter than the minimum."""
-    state = tenure.state
+    state = context.state
     retry = state.retries.get(seq)
-    if seq not in state.holds.supervised or (retry and retry.delay_ns != steps.ACK_WAIT):
+    if seq not in state.group.supervised or (retry and retry.delay_ns != commands.ACK_WAIT):
         return False
-    renewed_ns = retry.at_ns if retry else state.holds.held[seq][3]
-    left_ns = renewed_ns + round(group_api.MIN_SUPERVISED_LEASE_S * 1e9) - tenure.clock_ns
+    renewed_ns = retry.at_ns if retry else state.group.leases[seq][3]
+    left_ns = renewed_ns + round(group_api.MIN_SUPERVISED_LEASE_S * 1e9) - context.clock_ns
     if left_ns > 0:
-        tenure.record(steps.Postpone([seq], tenure.clock_ns, left_ns), lazy=True)
+        context.propose(commands.Postpone([seq], context.clock_ns, left_ns), lazy=True)
     return left_ns > 0
 
 
-def end_unanswered(tenure: Tenure, seqs: list[int], end_lease: Callable[..., None]) -> int:
+def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[..., None]) -> int:
     """End the leases of these messages, which timed out or were evicted, and count them."""
-    holds, ended, suspects = tenure.state.holds, 0, BitMap64()
-    explained = {holds.held[seq][1] for seq in holds.blamed}  # members whose crash has a cause
-    culprits = _culprits(tenure, seqs)
+    group, ended, suspects = context.state.group, 0, BitMap64()
+    explained = {group.leases[seq][1] for seq in group.blamed}  # members whose crash has a cause
+    culprits = _culprits(context, seqs)
     for seq in seqs:
-        if seq not in holds.held or seq in holds.resting:
+        if seq not in group.leases or seq in group.unleased:
             continue  # its lease ended with that of a message ahead of it in its run
         ended += 1
-        spared = seq in holds.supervised and seq not in holds.blamed and seq not in culprits
-        if seq in holds.suspects or (spared and holds.held[seq][1] not in explained):
+        uncounted = seq in group.supervised and seq not in group.blamed and seq not in culprits
+        if seq in group.suspects or (uncounted and group.leases[seq][1] not in explained):
             suspects.add(seq)
-        end_lease(seq, holds.blamed.get(seq, 0), spared=spared)
-    if suspects := suspects & tenure.state.pending:
-        tenure.record(steps.Suspect(suspects))
+        end_lease(seq, group.blamed.get(seq, 0), spared=uncounted)
+    if suspects := suspects & context.state.pending:
+        context.propose(commands.Suspect(suspects))
     return ended
 
 
-def _culprits(tenure: Tenure, seqs: list[int]) -> set[int]:
+def _culprits(context: LeaderContext, seqs: list[int]) -> set[int]:
     """The suspects among these that were spared often enough, and are a member's only lease."""
-    holds = tenure.state.holds
-    suspects = [seq for seq in seqs if seq in holds.suspects]
-    repeated = [seq for seq in suspects if holds.spared.get(seq, 0) >= SPARED_DELIVERIES]
+    group = context.state.group
+    suspects = [seq for seq in seqs if seq in group.suspects]
+    repeated = [seq for seq in suspects if group.uncounted.get(seq, 0) >= UNCOUNTED_DELIVERIES]
     if not repeated:
         return set()
-    leases = Counter(hold[1] for seq, hold in holds.held.items() if seq not in holds.resting)
-    return {seq for seq in repeated if leases[holds.held[seq][1]] == 1}
+    leases = Counter(lease[1] for seq, lease in group.leases.items() if seq not in group.unleased)
+    return {seq for seq in repeated if leases[group.leases[seq][1]] == 1}

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from tests.e2e.differential.intended import is_intended, is_parting
-from tests.e2e.differential.player import Player
+from tests.e2e.differential.runner import Runner
 from tests.support.waiting import POLL_S
 
 # nats-server answers some requests before their effect shows.
@@ -62,7 +62,7 @@ class Comparison:
         return [place for place in places(path, ours, theirs) if not self.ignore.search(place[0])]
 
     async def first_difference(self, steps):
-        ours, theirs = map(Player, self.servers, self.replicas)
+        ours, theirs = map(Runner, self.servers, self.replicas)
         async with ours, theirs:
             for count, step in enumerate(steps, 1):
                 replies = await asyncio.gather(ours.play(step), theirs.play(step))
@@ -74,7 +74,7 @@ class Comparison:
     async def _settle(self, players):
         deadline = time.monotonic() + self.settle_s
         while True:
-            states = await asyncio.gather(*(player.state() for player in players))
+            states = await asyncio.gather(*(runner.state() for runner in players))
             found = self._places("state", *states)
             if not found or time.monotonic() > deadline:
                 return found

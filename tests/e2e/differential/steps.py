@@ -151,7 +151,7 @@ def _without_durable(config):
     return {key: value for key, value in config.items() if key != "durable_name"}
 
 
-class Author:
+class StepGenerator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.published = 0
@@ -359,28 +359,32 @@ class Author:
 
 
 WEIGHTS = {
-    Author.publish: 36,
-    Author.pull: 16,
-    Author.ack: 18,
-    Author.create_consumer: 8,
-    Author.get: 6,
-    Author.delete_message: 4,
-    Author.update_stream: 4,
-    Author.look: 3,
-    Author.wait: 5,
-    Author.stop_waiting: 2,
-    Author.update_copy: 1,
-    Author.purge: 2,
-    Author.delete_consumer: 2,
-    Author.create_stream: 1,
+    StepGenerator.publish: 36,
+    StepGenerator.pull: 16,
+    StepGenerator.ack: 18,
+    StepGenerator.create_consumer: 8,
+    StepGenerator.get: 6,
+    StepGenerator.delete_message: 4,
+    StepGenerator.update_stream: 4,
+    StepGenerator.look: 3,
+    StepGenerator.wait: 5,
+    StepGenerator.stop_waiting: 2,
+    StepGenerator.update_copy: 1,
+    StepGenerator.purge: 2,
+    StepGenerator.delete_consumer: 2,
+    StepGenerator.create_stream: 1,
 }
 
 
 def steps_of(seed, count=80):
-    author = Author(seed)
+    generator = StepGenerator(seed)
     # The second create stands in for a first that was refused.
-    opening = [Author.create_stream, Author.create_stream, Author.create_consumer]
-    if author.copy:
-        opening += [Author.create_other, Author.create_copy]
-    rest = author.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
-    return [author.spell(write(author)) for write in opening + rest]
+    opening = [
+        StepGenerator.create_stream,
+        StepGenerator.create_stream,
+        StepGenerator.create_consumer,
+    ]
+    if generator.copy:
+        opening += [StepGenerator.create_other, StepGenerator.create_copy]
+    rest = generator.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
+    return [generator.spell(write(generator)) for write in opening + rest]

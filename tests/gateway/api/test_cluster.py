@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager
 
-from jetray.gateway.api import groups
+from jetray.gateway.api import leader_client
 from tests.cluster import Cluster
 from tests.gateway.api.test_streams import code, create
 from tests.support.servers import Server
@@ -150,7 +150,7 @@ async def test_the_nats_cli_moves_a_stream_off_a_peer_and_the_api_off_a_node(tmp
 
 
 async def test_streams_serve_without_meta_even_after_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "LEADER_WAIT_S", 0.3)
+    monkeypatch.setattr(leader_client, "LEADER_WAIT_S", 0.3)
     async with running(tmp_path, 3, "nodes: {n1: {tags: [here]}}") as (cluster, server):
         client = await server.raw()
         await create(client, "S", placement={"tags": ["here"]})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jetray.backup.archive import Consumer, ConsumerState, Mark
+from jetray.backup.format.archive import ArchivedConsumer, ArchivedConsumerState, SequencePair
 from tests.backup.samples import archive
 from tests.gateway.api.test_streams import code, create
 
@@ -27,7 +27,9 @@ async def test_what_has_such_a_key_already_is_restored_declared_again_and_update
     client, metadata = await jetray_server.raw(), {"JETRAY.owner": "ann"}
     config = {"name": "S", "metadata": metadata}
     saved = {"durable_name": "C", "name": "C", "ack_policy": "explicit", "metadata": metadata}
-    backup = archive([], {"C": Consumer(saved, ConsumerState(Mark(), Mark()))})
+    backup = archive(
+        [], {"C": ArchivedConsumer(saved, ArchivedConsumerState(SequencePair(), SequencePair()))}
+    )
     to = (await client.api("STREAM.RESTORE.S", {"config": config}))["deliver_subject"]
     await client.request(to, backup)
     assert code((await client.request(to)).json()) is None

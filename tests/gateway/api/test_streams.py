@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from jetray.gateway.api import dispatch
-from jetray.meta import queries
+from jetray.meta.catalog import queries
 
 
 def code(answer):

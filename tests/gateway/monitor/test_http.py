@@ -12,8 +12,8 @@ import aiohttp
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from jetray.gateway.access import Account, Admission, Tls, User
-from jetray.gateway.monitor.http import Monitor
+from jetray.gateway.auth.config import Account, AuthConfig, TlsConfig, User
+from jetray.gateway.monitor.http import HttpMonitor
 from tests.gateway.api.test_cluster import DURABLE, running
 from tests.gateway.api.test_streams import create
 from tests.gateway.keys import Authority
@@ -30,7 +30,7 @@ ALERTS = Path(__file__).parents[3] / "examples/alerts.yaml"
 async def monitor_of(cluster, node=0):
     """A session for a node's monitor, on loopback."""
     (gateway,) = cluster.actors(node, "gateway")
-    monitor = Monitor(gateway.api.readings)
+    monitor = HttpMonitor(gateway.api.readings)
     url = await monitor.serve(socket.create_server(("127.0.0.1", 0)))
     try:
         async with aiohttp.ClientSession(url) as session:
@@ -105,7 +105,7 @@ async def test_a_reload_that_brings_the_first_user_closes_the_port_to_others(jet
 
     async with monitor_of(jetray_server.broker) as (url, _):
         assert await status(url) == 200
-        await actor.gateway.reload(Admission(accounts=accounts))
+        await actor.gateway.reload(AuthConfig(accounts=accounts))
         assert await eventually(partial(status, url)) == 401
 
 
@@ -184,7 +184,7 @@ async def test_page_shows_the_cluster_and_keeps_names_as_text(tmp_path):
 
 async def test_a_reload_gives_the_port_its_new_certificate(jetray_server, tmp_path):
     (actor,) = jetray_server.broker.actors(0, "gateway")
-    tls = Tls(str(tmp_path / "server.pem"), str(tmp_path / "server.key"))
+    tls = TlsConfig(str(tmp_path / "server.pem"), str(tmp_path / "server.key"))
 
     async def answers(url, authority):
         with suppress(aiohttp.ClientError):
@@ -194,6 +194,6 @@ async def test_a_reload_gives_the_port_its_new_certificate(jetray_server, tmp_pa
     async with monitor_of(jetray_server.broker) as (url, _):
         for _ in range(2):
             authority = Authority(tmp_path)
-            await actor.gateway.reload(Admission(tls=tls))
+            await actor.gateway.reload(AuthConfig(tls=tls))
             await eventually(partial(answers, url.replace("http", "https"), authority))
         assert not await answers(url, authority)

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from jetray.raft.entry import Kind
-from jetray.store.run import decode_head
-from jetray.stream.entries import decode_note
-from tests.sim import promises
-from tests.sim.clients import BatchWriter, Reader, Writer
+from jetray.raft.entry import EntryKind
+from jetray.store.format.run import decode_head
+from jetray.stream.state.entries import decode_write_meta
+from tests.sim.checks import convergence
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.streams import Streams
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import BatchWriter, Reader, Writer
 
 BOUNDARIES = 4  # the longest batch has one more message, and may have an entry for each
 _RECLAIM_S = 5
@@ -53,7 +53,7 @@ class Batches(Streams):
         cluster, group = self.cluster, self.stream.group
         self.configs.append({"allow_atomic": True, "max_msgs": 10})
         self.steward.configure(group, self.spec())
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         start = cluster.leader(group).replica(group).status().last_index
         files = {
             node: {name for name in node.holdings[group].volume.files if name.endswith(".log")}
@@ -63,7 +63,7 @@ class Batches(Streams):
         def obstacle():
             for node, replica in cluster.replicas(group).items():
                 if replica.store is None or replica.store.base_index < start + 20:
-                    return f"{node.id} still has its log{promises.describe(cluster, group)}"
+                    return f"{node.id} still has its log{convergence.describe(cluster, group)}"
                 if kept := files[node] & set(node.holdings[group].volume.files):
                     return f"{node.id} keeps {sorted(kept)}"
 
@@ -106,14 +106,16 @@ class Batches(Streams):
     def _watch_leader(self, node, replica):
         """Stop a leader dead as it sends the chosen entry, so that its peers get no later one."""
         store = replica.store
-        if not (self._cut_after and self.storm.raging and replica.driver.port.leading):
+        if not (self._cut_after and self.storm.raging and replica.driver.context.is_leader):
             return
         seen, count = self._open_entries.get(node, (0, 0))
-        if seen == store.last_index or store.last_index <= replica.driver.port.applied:
+        if seen == store.last_index or store.last_index <= replica.driver.context.applied_index:
             return
         (entry,) = store.entries(store.last_index, store.last_index + 1, 1)
-        note = entry.kind == Kind.MESSAGES and decode_head(entry.data).note
-        count = count * (seen == entry.index - 1) + 1 if note and decode_note(note).more else 0
+        note = entry.kind == EntryKind.MESSAGES and decode_head(entry.data).metadata
+        count = (
+            count * (seen == entry.index - 1) + 1 if note and decode_write_meta(note).more else 0
+        )
         self._open_entries[node] = entry.index, count
         if count == self._cut_after:
             self._cut_after = None

@@ -5,12 +5,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from jetray.stream.limits import CLOCK_STEP_NS
-from tests.sim import promises
-from tests.sim.clients import Remover
-from tests.sim.faults import Storm
-from tests.sim.process import START_NS
+from tests.sim.checks import convergence
+from tests.sim.fakes.process import START_NS
+from tests.sim.fakes.world import Violation
+from tests.sim.nemesis import Nemesis
 from tests.sim.scenarios.streams import Streams
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import Remover
 
 _MAX_AGE_S = 6
 _HOLD_S = 3
@@ -70,7 +70,7 @@ class Clocks(Streams):
         faults = {self.jump_leaders_clock: 6, self.jump_every_clock: 2, self.set_clock: 4}
         faults |= {self.correct_clocks: 3} if self.corrects else {}
         nodes = self.cluster.storage
-        return Storm(self.cluster, self.groups, nodes, self.frail, faults, sets_clocks=False)
+        return Nemesis(self.cluster, self.groups, nodes, self.frail, faults, sets_clocks=False)
 
     def jump_leaders_clock(self):
         if node := self.cluster.leader(self.stream.group):
@@ -103,7 +103,7 @@ class Clocks(Streams):
             for node in self.unreliable:
                 node.clock_error_s = self.correction_s
             for actor in self.cluster.actors():
-                actor.post(lambda: None)
+                actor.call_soon(lambda: None)
             world.advance(4 * _HOLD_S)
             self.trusted_from_s = min(self.trusted_from_s, world.now_s)
         last_seq = self._write_at_the_true_time()
@@ -117,7 +117,7 @@ class Clocks(Streams):
     def _write_at_the_true_time(self):
         """Store a message, check its time, and return its sequence."""
         began_s = self.world.now_s
-        self.require_writes(self.gateways[:1], promises.RECOVERY_S)
+        self.require_writes(self.gateways[:1], convergence.RECOVERY_S)
         contents = self.cluster.machine(self.stream.group).contents
         time_s = (contents.last_time_ns - START_NS) / 1e9 - self.correction_s
         if not began_s - _STEP_S <= time_s <= self.world.now_s + _STEP_S:
@@ -132,13 +132,13 @@ class Clocks(Streams):
         world.advance(_HOLD_S)
         self._write_at_the_true_time()
         self._set_clock(node, self.correction_s)
-        promises.require_rest(self.cluster, self.assignments)
+        convergence.require_rest(self.cluster, self.assignments)
         world.advance(_MAX_AGE_S)  # for the markers
         world.reach("shrunk to a corrected clock", node.id)
 
     def _set_clock(self, node, error_s):
         node.clock_error_s = error_s
-        node.actor_of(self.stream.group).post(lambda: None)
+        node.actor_of(self.stream.group).call_soon(lambda: None)
         self.world.advance(2 * _HOLD_S)
 
     def check(self):
@@ -153,20 +153,20 @@ class Clocks(Streams):
         actors = [a for a in actors if now_s - self._jumped_s.setdefault(a, now_s) < _HOLD_S / 3]
         for actor in actors:
             actor.clock_jump_s = jump_s
-            actor.post(lambda: None)
+            actor.call_soon(lambda: None)
         self.world.after(self.world.spread(0.01, _HOLD_S / 2), self._end_jump, actors, jump_s)
 
     def _end_jump(self, actors, jump_s):
         for actor in actors:
             if actor.clock_jump_s == jump_s:
                 actor.clock_jump_s = 0.0
-                actor.post(partial(self._note_right_clock, actor))
+                actor.call_soon(partial(self._note_right_clock, actor))
 
     def _note_right_clock(self, actor):
         if not actor.clock_jump_s:
             self._jumped_s.pop(actor, None)
 
-    def _check_stamp(self, machine, port, entry):
+    def _check_stamp(self, machine, replica, entry):
         ahead_s = (machine.contents.last_time_ns - START_NS) / 1e9 - self.world.now_s
         if ahead_s > _SLACK_S and not self.doubted and not self.correction_s:
             raise Violation(f"a message is stamped {ahead_s:.1f} s ahead")
@@ -174,7 +174,7 @@ class Clocks(Streams):
     def _check_expired(self, node, replica):
         """No replica has removed, or hides from readers, a message that was sent too lately."""
         contents, now_s = replica.driver.machine.contents, self.world.now_s
-        if replica.driver.port.now.doubt_ns and not self.doubted:
+        if replica.driver.context.now.uncertainty_ns and not self.doubted:
             self.doubted = True
             self.world.reach("time in doubt", node.id)
         gone = contents.last_seq - contents.count + len(contents.expired())

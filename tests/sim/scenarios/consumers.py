@@ -5,14 +5,20 @@ from collections import Counter
 from jetray.consumer.machine import Consumer
 from jetray.protocol.headers import lookup
 from jetray.protocol.subjects import matches
-from tests.sim import promises
-from tests.sim.clients import Writer
-from tests.sim.history import History
+from tests.sim.checks import convergence
+from tests.sim.checks.history import History
+from tests.sim.checks.transcript import Transcript
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.replication import StreamUnderTest
 from tests.sim.scenarios.streams import Streams
-from tests.sim.transcript import Transcript
-from tests.sim.workers import TERM, ConsumerUnderTest, Glance, Subscriber, Worker
-from tests.sim.world import Violation
+from tests.sim.workload.consumer_clients import (
+    TERM,
+    ConsumerUnderTest,
+    EphemeralReader,
+    Subscriber,
+    Worker,
+)
+from tests.sim.workload.stream_clients import Writer
 
 _SETUP_S = 10
 _DRAIN_S = 30
@@ -79,7 +85,7 @@ class Consumers(Streams):
             if self.trusted() and self.transcript.message(0, seq)[2] != payload:
                 raise Violation(f"an ephemeral consumer delivers a stranger as sequence {seq}")
 
-        Glance(self.random.choice(self.gateways), self.stream, check)
+        EphemeralReader(self.random.choice(self.gateways), self.stream, check)
 
     def pick_consumers(self):
         second = {"filter_subject": "s.b.>"}
@@ -104,9 +110,9 @@ class Consumers(Streams):
             for consumer in self.consumers:
                 consumer.group = None
             self.world.require("consumers are created", self._create_consumers, _SETUP_S)
-            promises.require_rest(self.cluster, self.assignments)
+            convergence.require_rest(self.cluster, self.assignments)
             self.drained_from_s = self.world.now_s
-            self.require_writes(self.gateways, promises.RECOVERY_S)
+            self.require_writes(self.gateways, convergence.RECOVERY_S)
         for worker in self.workers:
             worker.diligent = True
         infos = {}
@@ -119,7 +125,7 @@ class Consumers(Streams):
             for consumer in self.consumers:
                 info = infos.get(consumer.name, {})
                 if (info.get("num_pending"), info.get("num_ack_pending")) != (0, 0):
-                    state = promises.describe(self.cluster, consumer.group)
+                    state = convergence.describe(self.cluster, consumer.group)
                     return f"{consumer.name} has {info}{state}"
 
         def keep(info):
@@ -158,7 +164,7 @@ class Consumers(Streams):
 
     def check_kept(self, shown):
         self.stream.history.check(self.stored(), self.epoch_began_s())
-        if self.cluster.machine(self.stream.group).feed.consumer_count != len(self.consumers):
+        if self.cluster.machine(self.stream.group).consumers.consumer_count != len(self.consumers):
             raise Violation("an ephemeral consumer has outlived its use")
 
     def wants(self, consumer, subject):

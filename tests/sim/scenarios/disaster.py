@@ -2,12 +2,12 @@
 
 from msgspec import json, msgpack
 
-from jetray.meta.rescue import Rescue
-from jetray.protocol.letters import META_GROUP, Address
-from tests.sim import promises
-from tests.sim.clients import Writer
+from jetray.meta.api.meta_recovery import MetaRecoveryRequest
+from jetray.wire.envelope import META_GROUP, Address
+from tests.sim.checks import convergence
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.placement import Placement
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import Writer
 
 _RESCUE_S = 30
 
@@ -22,7 +22,7 @@ class Disaster(Placement):
 
     def require_failover(self):
         cluster, random = self.cluster, self.random
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         kept = self.stored().payloads if self.retention == "limits" else []
         spared = []
         for group in self.groups()[::-1]:
@@ -44,7 +44,7 @@ class Disaster(Placement):
         self.world.advance(5)
         cluster.invariants.forced = True
         self.world.require("forced recovery brings back every group", self._rescue, _RESCUE_S)
-        self.require_writes(self.gateways, promises.RECOVERY_S)
+        self.require_writes(self.gateways, convergence.RECOVERY_S)
         if self.world.chance(0.5):
             self.world.reach("lost nodes come back")
             self.world.advance(random.uniform(0, 8))
@@ -55,7 +55,7 @@ class Disaster(Placement):
         else:
             for node in lost:
                 self.insist("NODE.REMOVE", {"node": f"node-{node.id}"})
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         if missing := set(kept) - set(self.stored().payloads):
             raise Violation(f"{len(missing)} messages that the survivor had are lost")
 
@@ -71,8 +71,8 @@ class Disaster(Placement):
                 self._rescue_meta(self.random.choice(list(cluster.replicas(META_GROUP))))
             else:
                 self._rescue_stream(assets.get(asset.stream, asset).name)
-        group = leaderless[0].group
-        return f"{group} has no leader{promises.describe(cluster, group)}"
+        group = leaderless[0].raft_group
+        return f"{group} has no leader{convergence.describe(cluster, group)}"
 
     def _rescue_stream(self, name, confirm=""):
         def answered(plan):
@@ -92,6 +92,8 @@ class Disaster(Placement):
                 self._rescue_meta(node, plan["id"])
 
         gateway = next(each for each in self.gateways if each.node is node)
-        body = Rescue(json.encode({"confirm": confirm}), self.agents[node].catalog.whole())
+        body = MetaRecoveryRequest(
+            json.encode({"confirm": confirm}), self.agents[node].catalog.full_update()
+        )
         to = Address(node.id, META_GROUP)
         gateway.request_at(to, "META.RECOVER", [], msgpack.encode(body), answered)

@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 from math import inf
 from operator import attrgetter
 
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.queues import Queues
-from tests.sim.workers import ACK, Worker
-from tests.sim.world import Violation
+from tests.sim.workload.consumer_clients import ACK, Worker
 
 _ACK_WAIT_S = 1
 

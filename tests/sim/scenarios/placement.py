@@ -5,13 +5,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from jetray.meta.limits import Limits
-from jetray.meta.machine import Meta
-from jetray.protocol.letters import META_GROUP
-from jetray.raft.entry import Kind
-from tests.sim import promises
-from tests.sim.agent import Agent
+from jetray.meta.machine import MetaMachine
+from jetray.raft.entry import EntryKind
+from jetray.wire.envelope import META_GROUP
+from tests.sim.checks import convergence
+from tests.sim.fakes.node_actor import FakeNodeActor
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.queues import Queues
-from tests.sim.world import Violation
 
 _SETUP_S = 10
 _GRACE_S = 6.0
@@ -28,14 +28,16 @@ class Placement(Queues):
     retentions = ("limits", "workqueue", "interest")
 
     def machines(self):
-        return super().machines() | {"meta": partial(Meta, limits=Limits(node_grace_s=_GRACE_S))}
+        return super().machines() | {
+            "meta": partial(MetaMachine, limits=Limits(node_grace_s=_GRACE_S))
+        }
 
     def begin(self):
         cluster = self.cluster
         self.frail = self.frail[:1] if self.world.chance(0.5) else []
         count = 3 if len(cluster.storage) >= 3 and (self.frail or self.world.chance(0.7)) else 1
         founders = self.pick_nodes(count)
-        self.agents = {node: Agent(node, founders) for node in cluster.storage}
+        self.agents = {node: FakeNodeActor(node, founders) for node in cluster.storage}
         self._asked = {}  # stream: its config, as last sent
         self._side = {}  # stream: whether it exists, or None if that is not known
         self._side_orders = 0
@@ -78,22 +80,22 @@ class Placement(Queues):
                 return "it does not"
             return None
 
-        self.world.require(f"meta answers {action}", obstacle, promises.RECOVERY_S)
+        self.world.require(f"meta answers {action}", obstacle, convergence.RECOVERY_S)
 
     def catalog(self):
         return max((agent.catalog for agent in self.agents.values()), key=lambda c: c.revision)
 
     def assignments(self):
         return [
-            asset.assignment if asset.converged else replace(asset.assignment, settled=False)
+            asset.assignment if asset.converged else replace(asset.assignment, converged=False)
             for asset in self.catalog().assets.values()
         ]
 
     def make_storm(self):
         cluster = self.cluster
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         robust = min(len(cluster.replicas(group)) for group in self.groups()) >= 3
-        if robust and not (self.frail or self.volatile) and self.world.chance(self.away_share):
+        if robust and not (self.frail or self.in_memory) and self.world.chance(self.away_share):
             node = self.random.choice(cluster.storage)
             self.world.reach("node gone for good", node.id)
             cluster.retire(node)
@@ -144,12 +146,16 @@ class Placement(Queues):
         self.ask_meta(action, [name], body, answered)
 
     def require_recovery(self):
-        self.require_writes(self.gateways, promises.RECOVERY_S)
+        self.require_writes(self.gateways, convergence.RECOVERY_S)
         for name in self._drained:  # or too few nodes may be left
             self.insist("NODE.RESUME", {"node": name})
 
     def state_of(self, machine):
-        return machine.catalog.whole() if isinstance(machine, Meta) else super().state_of(machine)
+        return (
+            machine.catalog.full_update()
+            if isinstance(machine, MetaMachine)
+            else super().state_of(machine)
+        )
 
     def check(self):
         super().check()
@@ -165,7 +171,7 @@ class Placement(Queues):
             raise Violation(
                 f"{stream.replicas} replicas are wanted, and it rests on {stream.target}"
             )
-        for consumer in catalog.consumers(stream.group):
+        for consumer in catalog.consumers(stream.raft_group):
             if set(consumer.target) != set(stream.target):
                 raise Violation(f"{consumer.name} is on {consumer.target}, not {stream.target}")
 
@@ -179,16 +185,16 @@ class Placement(Queues):
                 return f"{agent.node.id} knows only {list(agent.catalog.nodes)}"
         return None
 
-    def _interrupt(self, machine, port, entry):
+    def _interrupt(self, machine, replica, entry):
         storm = self.storm
-        if entry.kind != Kind.MEMBERS or not (port.leading and storm and storm.raging):
+        if entry.kind != EntryKind.MEMBERS or not (replica.is_leader and storm and storm.raging):
             return
         if self.world.chance(0.15):
             self.world.reach("step retargeted")
             self.world.after(0, self.move)
         if self.world.chance(0.1):
             self.world.reach("step interrupted")
-            actor = self.cluster.nodes[port.address.node].actor_of(port.address.box)
+            actor = self.cluster.nodes[replica.address.node].actor_of(replica.address.mailbox)
             self.world.after(
                 self.world.spread(1e-6, 0.01), storm.if_raging, partial(storm.waylay, actor)
             )

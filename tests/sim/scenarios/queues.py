@@ -4,8 +4,8 @@ from weakref import WeakKeyDictionary
 
 from pyroaring import BitMap64
 
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.consumers import Consumers
-from tests.sim.world import Violation
 
 _IDLER = "X"
 
@@ -82,8 +82,8 @@ class Queues(Consumers):
         names = [self.stream.name, _IDLER]
         self.gateways[0].request(self.stream.group, "CONSUMER.DELETE", names, None, answered)
 
-    def _applied(self, machine, port, entry):
-        if port.address.box != self.stream.group or not self.trusted():
+    def _applied(self, machine, replica, entry):
+        if replica.address.mailbox != self.stream.group or not self.trusted():
             return
         contents = machine.contents
         live, last_seq = self._live.get(machine, (BitMap64(), contents.last_seq))
@@ -91,7 +91,7 @@ class Queues(Consumers):
         self._live[machine] = contents.live.copy(), contents.last_seq
         for seq in live - contents.live - self._removed:
             self._removed.add(seq)
-            subject, _, payload = self.transcript.message(port.epoch, seq)
+            subject, _, payload = self.transcript.message(replica.epoch, seq)
             for consumer in self._wanting(subject):
                 if payload not in consumer.finished and not self.dead_letters(consumer)[payload]:
                     raise Violation(f"sequence {seq} is removed before {consumer.name} acked it")

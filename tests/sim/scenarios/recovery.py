@@ -1,10 +1,10 @@
 """More damage than a group can survive, and then an operator's forced recovery."""
 
-from jetray.store.manifest import part_twin
-from tests.sim import promises
-from tests.sim.faults import Storm
+from jetray.store.checkpoint.manifest import part_file
+from tests.sim.checks import convergence
+from tests.sim.fakes.world import Overdue, Violation
+from tests.sim.nemesis import Nemesis
 from tests.sim.scenarios.streams import Streams
-from tests.sim.world import Overdue, Violation
 
 
 class Recovery(Streams):
@@ -29,13 +29,13 @@ class Recovery(Streams):
 
     def make_storm(self):
         storage = self.cluster.storage
-        return Storm(self.cluster, self.groups, storage, self.rotten, self.extra_faults())
+        return Nemesis(self.cluster, self.groups, storage, self.rotten, self.extra_faults())
 
     def require_recovery(self):
         cluster, group = self.cluster, self.stream.group
         try:
-            self.require_writes(self.gateways, promises.RECOVERY_S)
-            promises.require_rest(cluster, self.assignments, promises.RECOVERY_S)
+            self.require_writes(self.gateways, convergence.RECOVERY_S)
+            convergence.require_rest(cluster, self.assignments, convergence.RECOVERY_S)
             stuck = False
         except Overdue:
             stuck = True
@@ -50,37 +50,40 @@ class Recovery(Streams):
             return
         survivor = self.random.choice(able)
         self.world.reach(
-            "forced recovery", f"from {survivor.id}{promises.describe(cluster, group)}"
+            "forced recovery", f"from {survivor.id}{convergence.describe(cluster, group)}"
         )
-        if survivor not in self.rotten and not self.volatile:
-            self.kept = promises.stored(survivor.replica(group)).payloads
+        if survivor not in self.rotten and not self.in_memory:
+            self.kept = convergence.stored(survivor.replica(group)).payloads
             self.await_sync(survivor, group)
-        elif not self.volatile and self.world.chance(0.5):
+        elif not self.in_memory and self.world.chance(0.5):
             self.spoil_a_part(survivor, group)
         cluster.invariants.forced = True
         self.steward.force_recovery(group, survivor.id)
         if self.world.chance(0.5):
-            Storm(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))
-        promises.require_rest(cluster, self.assignments)
-        self.require_writes(self.gateways, promises.RECOVERY_S)
+            Nemesis(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))
+        convergence.require_rest(cluster, self.assignments)
+        self.require_writes(self.gateways, convergence.RECOVERY_S)
 
     def await_sync(self, survivor, group):
         """A replica may apply what only the others have on disk so far."""
-        applied = survivor.replica(group).driver.port.applied
+        applied = survivor.replica(group).driver.context.applied_index
 
         def obstacle():
             synced = survivor.replica(group).store.synced_index
             return None if synced >= applied else f"it has synced {synced} of {applied}"
 
-        self.world.require("the survivor syncs", obstacle, promises.RECOVERY_S)
+        self.world.require("the survivor syncs", obstacle, convergence.RECOVERY_S)
 
     def spoil_a_part(self, survivor, group):
         """Both copies of it, which a storm seldom hits."""
-        cut, volume = survivor.replica(group).store._upkeep.cut, survivor.holdings[group].volume
+        cut, volume = (
+            survivor.replica(group).store._checkpointer.durable,
+            survivor.holdings[group].volume,
+        )
         if cut and cut.parts:
             part = self.random.choice(sorted(cut.parts))
             self.world.reach("part of a checkpoint lost", part)
-            for name in part_twin(None, cut.parts[part]).names:
+            for name in part_file(None, cut.parts[part]).names:
                 if name in volume.files and volume.files[name].data:
                     volume.damage(name)
 

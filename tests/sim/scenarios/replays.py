@@ -9,12 +9,13 @@ from typing import NamedTuple
 from msgspec import to_builtins
 from pyroaring import BitMap64
 
-from jetray.protocol.dead_letters import QUEUE, REPLAY, QueueRequest
+from jetray.protocol.api.dead_letters import QUEUE, REPLAY
 from jetray.protocol.headers import lookup
+from jetray.wire.api_bodies import QueueReplaysRequest
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.groups import Groups
 from tests.sim.scenarios.queues import Queues
-from tests.sim.workers import ACK, NAK, PROGRESS, TERM, Delivery, Worker
-from tests.sim.world import Violation
+from tests.sim.workload.consumer_clients import ACK, NAK, PROGRESS, TERM, Delivery, Worker
 
 _DRAIN_S = 30
 
@@ -71,7 +72,7 @@ class Replays(Groups):
 
     def begin(self):
         self._keyed = self.world.chance(0.5)
-        self._letters = {}  # by sequence: all that were ever stored
+        self._dead_letters = {}  # by sequence: all that were ever stored
         self._deleted = set()
         self._asked = set()
         self._promised = set()
@@ -117,8 +118,8 @@ class Replays(Groups):
 
         def replay_the_rest():
             for consumer in self.consumers:
-                self._replay(consumer, sorted(self._letters.keys() - self._deleted))
-            return left(self._letters.keys())
+                self._replay(consumer, sorted(self._dead_letters.keys() - self._deleted))
+            return left(self._dead_letters.keys())
 
         self.world.require("confirmed replays finish", partial(left, self._promised), _DRAIN_S)
         self.world.require("every dead letter is replayed", replay_the_rest, _DRAIN_S)
@@ -131,13 +132,13 @@ class Replays(Groups):
             for delivery, at_s in consumer.confirmed_replays:
                 confirmed_s.setdefault(self._letter_of(consumer, delivery), at_s)
             for delivery in consumer.replays:
-                letter = self._letter_of(consumer, delivery)
+                dead_letter = self._letter_of(consumer, delivery)
                 subject, _, payload = self.transcript.message(0, delivery.seq)
-                if letter not in self._asked:
+                if dead_letter not in self._asked:
                     raise Violation(f"{consumer.name} replays {delivery}, which nobody asked for")
                 if (subject, payload) != (delivery.subject, delivery.payload):
                     raise Violation(f"{consumer.name} replays {delivery} as another message")
-                if confirmed_s.get(letter, delivery.pulled_s) < delivery.pulled_s:
+                if confirmed_s.get(dead_letter, delivery.pulled_s) < delivery.pulled_s:
                     raise Violation(f"{consumer.name} replays {delivery} after a confirmed ack")
             if self._keyed:
                 self._check_leases(consumer)
@@ -155,8 +156,9 @@ class Replays(Groups):
         """The sequence of the dead letter that a delivery replays."""
         earlier = (
             seq
-            for seq, letter in self._letters.items()
-            if letter[:2] == (consumer.name, delivery.seq) and letter.deliveries < delivery.attempt
+            for seq, dead_letter in self._dead_letters.items()
+            if dead_letter[:2] == (consumer.name, delivery.seq)
+            and dead_letter.deliveries < delivery.attempt
         )
         return max(earlier, default=None)
 
@@ -165,14 +167,14 @@ class Replays(Groups):
         if self._replaying:
             seqs = [
                 seq
-                for seq in self._letters
+                for seq in self._dead_letters
                 if self.world.chance(0.1 if seq in self._deleted else 0.7)
             ]
             self._replay(self.random.choice(self.consumers), seqs)
             self.world.after(self.world.spread(0.05, 1), self._replay_some)
 
     def _replay(self, consumer, seqs):
-        seqs = [seq for seq in seqs if self._letters[seq].consumer == consumer.name]
+        seqs = [seq for seq in seqs if self._dead_letters[seq].consumer == consumer.name]
         if not seqs:
             return
 
@@ -181,16 +183,18 @@ class Replays(Groups):
                 self._promised.update(seqs)
 
         self._asked.update(seqs)
-        letters = [(seq, self._letters[seq].time_ns, self._letters[seq].header) for seq in seqs]
-        body = to_builtins(QueueRequest(self.graveyard.name, letters))
+        dead_letters = [
+            (seq, self._dead_letters[seq].time_ns, self._dead_letters[seq].header) for seq in seqs
+        ]
+        body = to_builtins(QueueReplaysRequest(self.graveyard.name, dead_letters))
         gateway, names = self.random.choice(self.gateways), [self.stream.name, consumer.name]
         gateway.request(consumer.group, QUEUE, names, body, answered)
 
-    def _watch_dead_letters(self, machine, port, entry):
-        if port.address.box != self.graveyard.group or not self.trusted():
+    def _watch_dead_letters(self, machine, replica, entry):
+        if replica.address.mailbox != self.graveyard.group or not self.trusted():
             return
         contents = machine.contents
-        new = contents.live - BitMap64(self._letters)
+        new = contents.live - BitMap64(self._dead_letters)
         for seq, time_ns in zip(new, contents.messages.times(new), strict=True):
             _, header, _ = self.dead.message(0, seq)
             name, original, deliveries = (
@@ -198,15 +202,18 @@ class Replays(Groups):
                 for each in (b"Consumer", b"Sequence", b"Deliveries")
             )
             fields = name.decode(), int(original), int(deliveries), time_ns, header
-            self._letters[seq] = DeadLetter(*fields)
-        for seq in sorted(self._letters.keys() - self._deleted):
+            self._dead_letters[seq] = DeadLetter(*fields)
+        for seq in sorted(self._dead_letters.keys() - self._deleted):
             if seq <= contents.last_seq and seq not in contents.live:
                 self._deleted.add(seq)
-                self._check_deleted(seq, self._letters[seq])
+                self._check_deleted(seq, self._dead_letters[seq])
 
-    def _check_deleted(self, seq, letter):
-        (consumer,) = [each for each in self.consumers if each.name == letter.consumer]
-        if any(later > seq and each[:2] == letter[:2] for later, each in self._letters.items()):
+    def _check_deleted(self, seq, dead_letter):
+        (consumer,) = [each for each in self.consumers if each.name == dead_letter.consumer]
+        if any(
+            later > seq and each[:2] == dead_letter[:2]
+            for later, each in self._dead_letters.items()
+        ):
             self.world.reach("replay failed again")
         elif any(self._letter_of(consumer, each) == seq for each in consumer.acked_replays):
             self.world.reach("replay acked in a group" if self._keyed else "replay acked")

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from jetray.raft.limits import Limits as RaftLimits
 from jetray.replica.limits import Limits
-from jetray.store.store import Limits as StoreLimits
-from tests.sim import promises
-from tests.sim.clients import Reader, Remover, Writer
-from tests.sim.cluster import Cluster
-from tests.sim.faults import Storm
-from tests.sim.gateway import Gateway
-from tests.sim.history import History
-from tests.sim.ledger import Ledger
-from tests.sim.steward import Steward
+from jetray.store.limits import Limits as StoreLimits
+from tests.sim.checks import convergence
+from tests.sim.checks.history import History
+from tests.sim.fakes.cluster import Cluster
+from tests.sim.fakes.gateway import Gateway
+from tests.sim.fakes.meta import FakeMeta
+from tests.sim.fakes.stream import FakeStream
+from tests.sim.nemesis import Nemesis
+from tests.sim.workload.stream_clients import Reader, Remover, Writer
 
 _NONSTOP_READS_S = 0.015
 
@@ -73,7 +73,7 @@ class Replication:
         self.world = world
         self.random = random = world.random
         self.replicas = random.choice(self.sizes)
-        self.volatile = world.chance(self.memory_share)
+        self.in_memory = world.chance(self.memory_share)
         self.moving = world.chance(self.moving_share)
         nodes = self.replicas + (random.choice([1, 2]) if self.moving else 0)
         self.cluster = cluster = Cluster(world, nodes, self.machines(), tiny_limits(random))
@@ -86,7 +86,7 @@ class Replication:
         self.storm = None
         self.pause_s = world.spread(0.05, 0.4)
         world.note(
-            f"{self.replicas} replicas on {nodes} nodes, {'memory' if self.volatile else 'file'},"
+            f"{self.replicas} replicas on {nodes} nodes, {'memory' if self.in_memory else 'file'},"
             f" frail {[node.id for node in self.frail]}, {cluster.limits}"
         )
 
@@ -101,18 +101,18 @@ class Replication:
         self.require_recovery()
         self.require_failover()
         self.drain()
-        promises.require_rest(self.cluster, self.assignments)
+        convergence.require_rest(self.cluster, self.assignments)
         if self.world.has_time():
-            promises.require_silence(self.cluster, self.chatter)
-            promises.require_rest(self.cluster, self.assignments)
+            convergence.require_silence(self.cluster, self.chatter)
+            convergence.require_rest(self.cluster, self.assignments)
         for assignment in self.assignments():
-            promises.check_equal(self.cluster, assignment.group, self.state_of)
+            convergence.check_equal(self.cluster, assignment.raft_group, self.state_of)
         self.check()
 
     # What scenarios vary.
 
     def machines(self):
-        return {"stream": Ledger}
+        return {"stream": FakeStream}
 
     def begin(self):
         self.start_placer()
@@ -120,11 +120,11 @@ class Replication:
         self.start_clients()
 
     def start_placer(self):
-        self.steward = Steward(self.cluster)
+        self.steward = FakeMeta(self.cluster)
 
     def create_stream(self, stream, subjects, fields):
         spec, nodes = self.spec_of(stream.name, subjects, fields), self.pick_nodes(self.replicas)
-        self.steward.found(stream.group, "stream", spec, nodes, self.volatile)
+        self.steward.found(stream.group, "stream", spec, nodes, self.in_memory)
 
     def spec_of(self, name, subjects, fields):
         return b""
@@ -147,7 +147,7 @@ class Replication:
         """Finish the work that the storm left undone."""
 
     def state_of(self, machine):
-        return machine.image().state
+        return machine.snapshot().state
 
     def check(self):
         self.stream.history.check(self.stored(), self.epoch_began_s())
@@ -165,11 +165,11 @@ class Replication:
         self.steward.move(self.stream.group, self.pick_nodes(self.pick_size()))
 
     def make_storm(self):
-        mortal = self.frail if self.volatile and self.frail else self.cluster.storage
-        return Storm(self.cluster, self.groups, mortal, self.frail, self.extra_faults())
+        mortal = self.frail if self.in_memory and self.frail else self.cluster.storage
+        return Nemesis(self.cluster, self.groups, mortal, self.frail, self.extra_faults())
 
     def groups(self):
-        return [assignment.group for assignment in self.assignments()]
+        return [assignment.raft_group for assignment in self.assignments()]
 
     def require_rest_under_reads(self):
         """Reads that never pause keep every peer answering, and must not hide one that lags."""
@@ -184,25 +184,25 @@ class Replication:
                 self.world.after(_NONSTOP_READS_S, read)
 
         read()
-        promises.require_rest(self.cluster, self.assignments)
+        convergence.require_rest(self.cluster, self.assignments)
         nonstop = False
         self.world.reach("settled under reads")
 
     def require_recovery(self):
         """Writes resume once the faults stop, even if a minority stays away."""
-        spare = 0 if self.moving or self.frail or self.volatile else (self.replicas - 1) // 2
+        spare = 0 if self.moving or self.frail or self.in_memory else (self.replicas - 1) // 2
         away = self.random.sample(self.cluster.storage, self.random.randint(0, spare))
         for node in away:
             self.world.reach("recovery without a node", node.id)
             node.cut_power()
-        self.require_writes(self.gateways, promises.RECOVERY_S)
+        self.require_writes(self.gateways, convergence.RECOVERY_S)
         for node in away:
             node.power_on()
 
     def require_failover(self):
         """However a healthy group's leader goes, another takes over while it is away."""
         cluster, group = self.cluster, self.stream.group
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         if self.frail or len(cluster.replicas(group)) < 3 or not self.world.has_time():
             return
         self.world.advance(self.random.choice([0, 2]))
@@ -216,13 +216,13 @@ class Replication:
         elif way == "power":
             node.cut_power()
         elif way == "pause":
-            actor.paused_until_s = self.world.now_s + promises.FAILOVER_S
+            actor.paused_until_s = self.world.now_s + convergence.FAILOVER_S
         else:
             cluster.network.cut((node.id, n) if way == "mute" else (n, node.id) for n in others)
         # A leader that only cannot hear is obeyed until it has noticed.
-        within_s = promises.FAILOVER_S * (2 if way == "deaf" else 1)
+        within_s = convergence.FAILOVER_S * (2 if way == "deaf" else 1)
         if any(each.clock_error_s for each in cluster.storage):
-            within_s += promises.COMPARE_CLOCKS_S
+            within_s += convergence.COMPARE_CLOCKS_S
         # And any leader while the letters that the storm held up still arrive.
         within_s += max(0, cluster.network.stragglers_until_s - self.world.now_s)
         self.require_writes([each for each in self.gateways if each.node is not node], within_s)
@@ -240,7 +240,7 @@ class Replication:
                     writes[writer].append(writer.new_write())
                     writer.send(writes[writer][-1:])
             if waiting:
-                state = promises.describe(self.cluster, self.stream.group)
+                state = convergence.describe(self.cluster, self.stream.group)
                 return f"none is acknowledged through {waiting[0].gateway.node.id}{state}"
 
         for writer in writers:
@@ -249,7 +249,7 @@ class Replication:
 
     def stored(self, stream=None):
         group = (stream or self.stream).group
-        return promises.stored(self.cluster.leader(group).replica(group))
+        return convergence.stored(self.cluster.leader(group).replica(group))
 
     def epoch_began_s(self):
         return self.cluster.invariants.groups[self.stream.group].epoch_began_s

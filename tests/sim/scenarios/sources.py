@@ -1,14 +1,14 @@
 """Streams that mirror or source another, while both lose leaders, logs and links."""
 
 from jetray.consumer.machine import Consumer
-from jetray.protocol.letters import Channel
 from jetray.protocol.subjects import matches
-from tests.sim import promises
-from tests.sim.clients import Writer
-from tests.sim.history import History
+from jetray.wire.envelope import Channel
+from tests.sim.checks import convergence
+from tests.sim.checks.history import History
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.replication import StreamUnderTest
 from tests.sim.scenarios.streams import Streams
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import Writer
 
 _CATCH_UP_S = 30
 
@@ -20,7 +20,7 @@ class Sources(Streams):
     """
 
     memory_share = 0
-    chatter = (Channel.TRAFFIC, Channel.MACHINE)  # a copy always has a question waiting
+    chatter = (Channel.CLIENT, Channel.MACHINE)  # a copy always has a question waiting
 
     def machines(self):
         return super().machines() | {"consumer": Consumer}
@@ -55,7 +55,7 @@ class Sources(Streams):
 
     def drain(self):
         def obstacle():
-            if reason := promises.unrest(self.cluster, self.assignments()):
+            if reason := convergence.unrest(self.cluster, self.assignments()):
                 return reason
             wanted, copied = self._wanted(), self.stored(self.copy).payloads
             if len(copied) < len(wanted):
@@ -71,7 +71,7 @@ class Sources(Streams):
             for node in self.cluster.storage:
                 node.cut_power()
                 node.power_on()
-            self.require_writes(self.gateways, promises.RECOVERY_S)
+            self.require_writes(self.gateways, convergence.RECOVERY_S)
             self.world.require("the copy catches up", obstacle, _CATCH_UP_S)
 
     def state_of(self, machine):
@@ -96,5 +96,5 @@ class Sources(Streams):
 
     def _unheld(self):
         group = self.stream.group
-        held = self.cluster.leader(group) and self.cluster.machine(group).feed.consumer_count
+        held = self.cluster.leader(group) and self.cluster.machine(group).consumers.consumer_count
         return None if held else "nothing holds the origin's messages"

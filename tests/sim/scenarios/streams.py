@@ -5,16 +5,17 @@ from functools import partial
 
 from msgspec import json
 
+from jetray.protocol.api.stream_api import decode_create
 from jetray.protocol.headers import lookup
-from jetray.protocol.stream_api import StreamSpec, decode_create, encode_spec
 from jetray.stream.limits import Limits
 from jetray.stream.machine import Stream
-from tests.sim.clients import GUARD, GuardedWriter, Writer
-from tests.sim.gateway import ACCOUNT
-from tests.sim.process import START_NS
+from jetray.wire.stream_spec import StreamSpec, encode_spec
+from tests.sim.checks.transcript import Transcript
+from tests.sim.fakes.gateway import ACCOUNT
+from tests.sim.fakes.process import START_NS
+from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.replication import Replication
-from tests.sim.transcript import Transcript
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import GUARD, GuardedWriter, Writer
 
 _YEAR_NS = 365 * 86400 * 10**9  # longer than any jump of a clock
 
@@ -24,7 +25,7 @@ class Streams(Replication):
 
     def machines(self):
         random = self.random
-        self.compression = "s2" if self.world.chance(0.25) and not self.volatile else "none"
+        self.compression = "s2" if self.world.chance(0.25) and not self.in_memory else "none"
         self.stream_limits = Limits(
             entry_bytes=self.entry_bytes(),
             slice_size=random.choice([2, 8, 1024]),
@@ -65,7 +66,7 @@ class Streams(Replication):
         config = {
             "name": name,
             "subjects": subjects,
-            "storage": "memory" if self.volatile else "file",
+            "storage": "memory" if self.in_memory else "file",
             "duplicate_window": _YEAR_NS,
             "compression": self.compression,
         }
@@ -98,7 +99,7 @@ class Streams(Replication):
     def state_of(self, stream):
         contents = stream.contents
         subjects = {subject: contents.table.count(subject) for subject in self._subjects()}
-        return stream.image().state, contents.count, contents.size_bytes, subjects
+        return stream.snapshot().state, contents.count, contents.size_bytes, subjects
 
     def check(self):
         self.world.advance(self.configs[-1].get("max_age", 0) * 1.5e-9)
@@ -117,7 +118,9 @@ class Streams(Replication):
 
     def shown(self):
         group = self.stream.group
-        return self.transcript.messages(self.cluster.leader(group).replica(group).driver.port.epoch)
+        return self.transcript.messages(
+            self.cluster.leader(group).replica(group).driver.context.epoch
+        )
 
     def may_be_gone(self, shown):
         """Whether some config of this run could have pushed a write out."""

@@ -1,10 +1,10 @@
 """A memory stream loses every replica but one, which is silent for a while or for good."""
 
-from tests.sim import promises
-from tests.sim.clients import Writer
-from tests.sim.faults import Storm
+from tests.sim.checks import convergence
+from tests.sim.fakes.world import Violation
+from tests.sim.nemesis import Nemesis
 from tests.sim.scenarios.streams import Streams
-from tests.sim.world import Violation
+from tests.sim.workload.stream_clients import Writer
 
 
 class Survivor(Streams):
@@ -26,7 +26,7 @@ class Survivor(Streams):
 
     def require_failover(self):
         cluster, group = self.cluster, self.stream.group
-        promises.require_rest(cluster, self.assignments)
+        convergence.require_rest(cluster, self.assignments)
         others = list(cluster.replicas(group))
         self.random.shuffle(others)
         survivor = others.pop()
@@ -34,7 +34,7 @@ class Survivor(Streams):
             return
         writer = Writer(self.gateways[0], self.stream, 0.05)
         self.world.advance(self.random.uniform(0, 0.5))
-        kept = promises.stored(survivor.replica(group)).payloads
+        kept = convergence.stored(survivor.replica(group)).payloads
         epochs = len(cluster.invariants.groups[group].epochs)
         self.silence(survivor)
         if self.world.chance(0.4):  # the others log a membership that the survivor misses
@@ -72,15 +72,15 @@ class Survivor(Streams):
         self.world.reach("survivor given up", survivor.id)
         self.steward.give_up(self.stream.group, survivor.id)
         near = [gateway for gateway in self.gateways if gateway.node is not survivor]
-        self.require_writes(near, promises.RECOVERY_S)
+        self.require_writes(near, convergence.RECOVERY_S)
         self.end_silence(survivor)
 
     def bring_back(self, survivor, kept):
         self.end_silence(survivor)
         if self.world.chance(0.5):
-            Storm(self.cluster, self.groups, mortal=[]).rage(self.random.uniform(0, 4))
-        self.require_writes(self.gateways, promises.RECOVERY_S)
-        promises.require_rest(self.cluster, self.assignments)
+            Nemesis(self.cluster, self.groups, mortal=[]).rage(self.random.uniform(0, 4))
+        self.require_writes(self.gateways, convergence.RECOVERY_S)
+        convergence.require_rest(self.cluster, self.assignments)
         history, stored = self.stream.history, set(self.stored().payloads)
         for write in map(history.writes.get, kept):
             if write.payload not in stored and not history.may_have_removed(write):
@@ -92,4 +92,4 @@ class Survivor(Streams):
         self.cluster.network.mend()
         actor = node.actor_of(self.stream.group)
         actor.paused_until_s = 0.0
-        actor.post(lambda: None)
+        actor.call_soon(lambda: None)

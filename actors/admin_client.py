@@ -1,0 +1,164 @@
+"""An operator's way in: a link to a node actor, which works whether or not its gateway does."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct, field
+
+from jetray.actors import control
+from jetray.actors.data_dir import identity
+from jetray.actors.limits import STATUS_TIMEOUT_S
+from jetray.actors.rpc import ControlRpc
+from jetray.actors.status import ClusterStatus, NodeStatus
+from jetray.config.schema import Config
+from jetray.link.directory import Endpoint
+from jetray.link.handshake import Credentials, GreetingRefused
+from jetray.link.limits import VERSION
+from jetray.link.transport import LinkTransport
+from jetray.wire.envelope import Address, Envelope
+
+ACCESS_FILE = "access.json"
+
+
+class ClusterAccess(Struct, frozen=True):
+    """How to reach a running cluster. Whatever runs it keeps this in its data directory."""
+
+    format: int = field(name="format")
+    credentials: Credentials = field(name="credentials")
+    nodes: list[Endpoint] = field(name="nodes")
+    urls: list[str] = field(name="urls")
+    token: str = field(name="token")
+    # A temporary directory, which a `jetray up` that was killed leaves behind.
+    run_dir: str = field(name="run", default="")
+
+    def __repr__(self) -> str:
+        return f"Access(urls={self.urls!r})"  # the rest holds secrets
+
+
+def read_access(data: Path) -> ClusterAccess | None:
+    return identity.read_json(data / ACCESS_FILE, ClusterAccess)
+
+
+class LinkVersionMismatch(ConnectionError):
+    """The running nodes cannot talk to this version of jetray."""
+
+
+class AdminClient:
+    def __init__(self, credentials: Credentials) -> None:
+        self._transport = LinkTransport(Address("", "C" + secrets.token_hex(5)), credentials, self)
+        self._rpc = ControlRpc(self._transport)
+        self._linked: dict[Endpoint, Address] = {}
+        self._link_down = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._transport.close()
+
+    async def require_same_version(self, access: ClusterAccess) -> None:
+        """Raises `LinkVersionMismatch`, with what to do about it, if any node speaks another."""
+        refusals = await asyncio.gather(*map(self._refuses_handshake, access.nodes))
+        if urls := [url for url, refused in zip(access.urls, refusals, strict=True) if refused]:
+            step = (
+                "Stop `jetray up` and start it again"
+                if access.run_dir
+                else "Run `jetray down` and then `ray up`"
+            )
+            raise LinkVersionMismatch(
+                f"the nodes at {', '.join(urls)} refuse link version {VERSION}, so they run a"
+                " version of jetray that cannot talk to this one, nor be restarted node by node."
+                f" {step}. That empties memory streams, so back them up first."
+                " Nothing has been stopped or changed."
+            )
+
+    async def node_status(self, node: Endpoint) -> NodeStatus | None:
+        actor = await self._connect(node)
+        return (
+            await self._rpc.request_status(actor, NodeStatus, 2 * STATUS_TIMEOUT_S)
+            if actor
+            else None
+        )
+
+    async def cluster_status(self, nodes: Sequence[Endpoint]) -> ClusterStatus | None:
+        """As the first of these nodes that answers sees it."""
+        for node in nodes:
+            if (actor := await self._connect(node)) and (
+                status := await self._rpc.request_status(
+                    actor, ClusterStatus, 3 * STATUS_TIMEOUT_S, True
+                )
+            ):
+                return status
+        return None
+
+    async def request_meta(self, nodes: Sequence[Endpoint], action: str, body: bytes = b"") -> str:
+        """Meta's JSON, by way of the first node that gets any; or nothing."""
+        question = partial(control.MetaRequest, action=action, body=body)
+        # Those that are linked first, since one that is down may take seconds to fail.
+        for node in sorted(nodes, key=lambda node: not self._is_linked(node)):
+            if (actor := await self._connect(node)) and (
+                answer := await self._rpc.request(actor, question, str, 2 * STATUS_TIMEOUT_S)
+            ):
+                return answer
+        return ""
+
+    async def reload(
+        self, node: Endpoint, config: Config, revision: int, dry_run: bool
+    ) -> control.ReloadResult | None:
+        """None if the node does not answer."""
+        if (actor := await self._connect(node)) is None:
+            return None
+        config = config.with_hashed_link_secret()
+        question = partial(control.ReloadRequest, config=config, revision=revision, dry_run=dry_run)
+        return await self._rpc.request(actor, question, control.ReloadResult, 2 * STATUS_TIMEOUT_S)
+
+    async def stop(self, node: Endpoint, graceful: bool, restart: bool = False) -> None:
+        """Returns once the node has ended its actors, or cannot be reached."""
+        actor = await self._connect(node)
+        if actor is not None:
+            control.send(self._transport, control.Stop(graceful, restart), actor)
+            while self._transport.is_up(actor):
+                self._link_down.clear()
+                await self._link_down.wait()
+
+    def deliver(self, envelope: Envelope) -> None:
+        message = control.decode(envelope)
+        if isinstance(message, control.ControlResponse):
+            self._rpc.on_response(message)
+
+    def on_link_changed(self, actor: Address, up: bool) -> None:
+        if not up:
+            self._rpc.on_link_down(actor)
+            self._link_down.set()
+
+    def on_directory_changed(self) -> None:
+        """It is sent no directory."""
+
+    def flush(self) -> None:
+        """It saves nothing up."""
+
+    async def _refuses_handshake(self, node: Endpoint) -> bool:
+        for _ in range(2):  # a node that is ending may hang up once
+            try:
+                self._linked[node] = await self._transport.connect(node)
+            except GreetingRefused:
+                continue
+            except OSError:
+                return False
+            return False
+        return True
+
+    def _is_linked(self, node: Endpoint) -> bool:
+        return node in self._linked and self._transport.is_up(self._linked[node])
+
+    async def _connect(self, node: Endpoint) -> Address | None:
+        if not self._is_linked(node):
+            try:
+                self._linked[node] = await self._transport.connect(node)
+            except OSError:
+                return None
+        return self._linked[node] if self._is_linked(node) else None

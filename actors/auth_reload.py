@@ -1,0 +1,99 @@
+"""Keeps every gateway on the latest logins: the token, accounts, mappings, domain and certificates.
+
+Each version of them has a revision. Two actors that find their revisions to differ both end up
+with the higher one, so a reload that reached one node reaches all that are or will be linked to it.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from jetray.actors import control
+from jetray.actors.control import AuthRevision, AuthUpdate, ReloadRequest, ReloadResult
+from jetray.actors.data_dir import identity
+from jetray.actors.spec import NodeSpec
+from jetray.config.schema import changed_keys
+from jetray.gateway.auth.config import AuthConfig
+from jetray.gateway.auth.tls import server_context
+from jetray.link.transport import LinkTransport
+from jetray.wire.envelope import Address
+
+_log = logging.getLogger(__name__)
+
+
+class _SavedAuth(Struct):
+    format: int = field(name="format")
+    auth: AuthConfig = field(name="admission")
+    revision: int = field(name="revision", default=0)
+
+
+def exchange_auth(
+    transport: LinkTransport, own: AuthUpdate, theirs: AuthRevision, sender: Address
+) -> None:
+    """Send later logins to an actor that lacks them, or ask for them from one that has them."""
+    if theirs.revision < own.revision:
+        control.send(transport, own, sender)
+    elif theirs.revision > own.revision:
+        control.send(transport, AuthRevision(own.revision), sender)
+
+
+class AuthReloader:
+    """A node actor's part. It saves the logins for the next node actor, which may be alone."""
+
+    def __init__(
+        self, spec: NodeSpec, transport: LinkTransport, on_changed: Callable[[], None]
+    ) -> None:
+        self.current = AuthUpdate(spec.config.auth, spec.auth_revision)
+        self.compared: set[Address] = set()  # actors that had no later logins than these
+        self._spec = spec
+        self._transport = transport
+        self._on_changed = on_changed
+        self._file = Path(spec.run_dir, "reloaded.json")
+        try:
+            saved = identity.read_json(self._file, _SavedAuth)
+        except identity.DataDirError as error:
+            _log.error("the logins of the last reload must come from another node: %s", error)
+        else:
+            if saved is not None and saved.revision > self.current.revision:
+                self.current = AuthUpdate(saved.auth, saved.revision)
+
+    def announce(self, *actors: Address) -> None:
+        control.send(self._transport, AuthRevision(self.current.revision), *actors)
+
+    def on_message(self, message: AuthRevision | AuthUpdate, sender: Address) -> None:
+        if isinstance(message, AuthRevision):
+            exchange_auth(self._transport, self.current, message, sender)
+        elif message.revision > self.current.revision:
+            self._apply(message)
+        if message.revision <= self.current.revision:
+            self.compared.add(sender)
+
+    def handle_reload(self, reload: ReloadRequest) -> ReloadResult:
+        auth = reload.config.auth
+        refusal = self._refusal(auth)
+        if not (refusal or reload.dry_run) and reload.revision > self.current.revision:
+            self._apply(AuthUpdate(auth, reload.revision))
+        running = self._spec.config.with_hashed_link_secret().with_auth(auth)
+        unapplied = changed_keys(running, reload.config)
+        return ReloadResult(refusal, self.current.revision, unapplied)
+
+    def _refusal(self, auth: AuthConfig) -> str:
+        if self.current.auth.auth_required and not auth.auth_required:
+            return "it has no token and no users, which would let anyone in; that takes a restart"
+        try:
+            server_context(auth.tls)
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    def _apply(self, logins: AuthUpdate) -> None:
+        self.current = logins
+        _log.info("node %s has reloaded its users and certificates", self._spec.name)
+        try:
+            saved = _SavedAuth(identity.FORMAT, logins.auth, logins.revision)
+            identity.write_json(self._file, saved)
+        except OSError as error:  # a full disk must not keep a revoked user in
+            _log.error("cannot save the logins for this node's next start: %s", error)
+        self._on_changed()

@@ -1,0 +1,91 @@
+"""Which logins a cluster starts with: its configuration file's, or those of a later reload.
+
+`jetray up` and the head keep this record in their data directory. A reload stays in force until
+the logins in the configuration file change, so that a restart does not bring a revoked user back.
+"""
+
+import time
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import Struct, field, json
+from msgspec.structs import replace
+
+from jetray.actors.data_dir import identity
+from jetray.config.schema import Config, non_defaults
+from jetray.gateway.auth.config import AuthConfig
+from jetray.gateway.auth.tls import server_context
+
+FILE = "logins.json"
+
+
+class AuthRecord(Struct, frozen=True):
+    format: int = field(name="format", default=identity.FORMAT)
+    revision: int = field(name="revision", default=0)
+    # The configuration file of `jetray up`. A head has none, since `ray up` overwrites its copy.
+    file: str = field(name="file", default="")
+    digest: str = field(name="digest", default="")  # of the logins that the file last had
+    reloaded: AuthConfig | None = field(name="reloaded", default=None)  # in place of those
+    reloaded_from: str = field(name="reloaded_from", default="")
+
+    def applied_to(self, config: Config) -> Config:
+        return config.with_auth(self.reloaded) if self.reloaded else config
+
+
+def read(data: Path) -> AuthRecord:
+    return identity.read_json(data / FILE, AuthRecord) or AuthRecord()
+
+
+def next_revision(*known: int) -> int:
+    """It follows the clock, so that a head that has lost its record still overtakes the nodes."""
+    return max(time.time_ns() // 10**6, max(known) + 1)
+
+
+def for_start(data: Path, config: Config) -> AuthRecord:
+    """The record for a cluster that starts with `config`."""
+    old, digest = read(data), _digest(config.auth)
+    if digest == old.digest:
+        return old
+    return AuthRecord(revision=next_revision(old.revision), digest=digest)
+
+
+def record_start(data: Path, config: Config, file: Path | None) -> AuthRecord:
+    record = replace(for_start(data, config), file=str(file.resolve()) if file else "")
+    if record != read(data):
+        identity.write_json(data / FILE, record)
+    return record
+
+
+def record_reload(data: Path, auth: AuthConfig, revision: int, file: Path) -> None:
+    record, path = read(data), str(file.resolve())
+    if revision <= record.revision:
+        return
+    if path == record.file:
+        record = AuthRecord(revision=revision, file=path, digest=_digest(auth))
+    else:
+        record = replace(record, revision=revision, reloaded=auth, reloaded_from=path)
+    identity.write_json(data / FILE, record)
+
+
+def explain(data: Path, record: AuthRecord) -> list[str]:
+    """What to tell whoever starts a cluster whose logins are not its configuration file's."""
+    if record.reloaded is None:
+        return []
+    return [
+        f"The logins and certificates are still those reloaded from {record.reloaded_from}."
+        f" To drop them, reload another file, or delete {data / FILE} and start again."
+    ]
+
+
+def check_certificates(data: Path, record: AuthRecord) -> None:
+    """Raises `DataDirError` if the certificates of the reload that is in force have gone."""
+    try:
+        if record.reloaded is not None:
+            server_context(record.reloaded.tls)
+    except ValueError as error:
+        raise identity.DataDirError(" ".join([f"{error}.", *explain(data, record)])) from None
+
+
+def _digest(auth: AuthConfig) -> str:
+    """Defaults are left out, so that a key that a later release adds does not change it."""
+    return sha256(json.encode(non_defaults(auth), order="sorted")).hexdigest()

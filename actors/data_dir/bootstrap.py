@@ -1,0 +1,128 @@
+"""A cluster whose nodes share one machine: what its directory holds, and each node's spec."""
+
+import errno
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from jetray.actors.data_dir import identity
+from jetray.actors.data_dir.identity import FORMAT, DataDirError
+from jetray.actors.spec import NodeSpec
+from jetray.config.schema import Config, NodeConfig
+from jetray.link import tls
+from jetray.link.directory import Endpoint
+from jetray.link.handshake import Credentials
+
+LOOPBACK = "127.0.0.1"
+LOCAL_DATA = Path("data")  # the default for `jetray up`
+HOST_DATA = Path("~/jetray-data")  # and for the hosts of `ray up`
+CLUSTER_FILE = "cluster.json"
+
+
+class ClusterIdentity(Struct, frozen=True):
+    """What is settled when a cluster is founded."""
+
+    format: int = field(name="format")
+    id: str = field(name="id")
+    secret: str = field(name="secret")
+    founders: tuple[str, ...] = field(name="founders", default=())
+    # For clients, if it listens beyond loopback and the config gives none.
+    token: str = field(name="token", default="")
+    certificate: str = field(name="certificate", default="")  # for links between hosts
+
+    def __repr__(self) -> str:
+        return f"Charter(id={self.id!r})"  # the rest holds secrets
+
+    def credentials(self, config: Config) -> Credentials:
+        certificate = self.certificate if config.hosts.link_tls else ""
+        return Credentials(self.id, config.link_secret or self.secret, certificate)
+
+
+def new_cluster_identity(beyond_loopback: bool = False) -> ClusterIdentity:
+    cluster = ClusterIdentity(FORMAT, secrets.token_hex(8), secrets.token_hex(32))
+    if beyond_loopback:
+        certificate = tls.new_certificate(cluster.id)
+        return replace(cluster, token=secrets.token_hex(24), certificate=certificate)
+    return cluster
+
+
+def choose_founders(nodes: Sequence[str]) -> tuple[str, ...]:
+    """Three, or one: two would stop when either did."""
+    return tuple(nodes[:3] if len(nodes) >= 3 else nodes[:1])
+
+
+def node_name(index: int) -> str:
+    return f"n{index + 1}"
+
+
+def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
+    """Read the charter in `data`, or found a cluster there. It can be cut short and run again."""
+    path = data / CLUSTER_FILE
+    cluster = identity.read_json(path, ClusterIdentity)
+    if cluster is None:
+        if any(data.glob("n*/node.json")):
+            raise DataDirError(f"{data} has nodes but no {CLUSTER_FILE}; restore that file")
+        cluster = new_cluster_identity()
+        identity.write_json(path, cluster)
+    ids = [
+        identity.load_or_create(data / node_name(index), cluster.id).id for index in range(nodes)
+    ]
+    if not cluster.founders:
+        cluster = replace(cluster, founders=choose_founders(ids))
+        identity.write_json(path, cluster)
+    return cluster
+
+
+def reserve_port(port: int = 0) -> socket.socket:
+    """Bind without listening. The kernel then gives the port to no one who does not name it."""
+    holder = socket.socket()
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, port))
+        if os.uname().sysname != "Linux":  # elsewhere, a bound socket would shut the node out too
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
+def is_listening(path: Path) -> bool:
+    """Whether a process listens at a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) in (0, errno.EAGAIN)
+
+
+def local_spec(
+    index: int,
+    data: Path,
+    run: Path,
+    cluster: ClusterIdentity,
+    config: Config,
+    client_port: int,
+    link_ports: Sequence[int],
+) -> NodeSpec:
+    name = node_name(index)
+    own = config.nodes.get(name, NodeConfig())
+    return NodeSpec(
+        name=own.name or name,
+        data_dir=str(data / name),
+        run_dir=str(run / name),
+        credentials=cluster.credentials(config),
+        config=config,
+        founders=cluster.founders,
+        seeds=tuple(Endpoint(LOOPBACK, port) for port in link_ports),
+        link_host=LOOPBACK,
+        link_port=link_ports[index],
+        client_host=LOOPBACK,
+        client_port=client_port,
+        advertise=own.advertise,
+        tags=own.tags,
+        zone=own.zone,
+    )

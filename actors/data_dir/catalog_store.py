@@ -1,0 +1,107 @@
+"""What a node knows for good. An update counts, and is acted on, only once it is on disk."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from jetray.actors.data_dir.journal import CatalogJournal, JournalRecord, StartedReplicas
+from jetray.actors.limits import TICK_S
+from jetray.meta.catalog.catalog import Catalog, CatalogUpdate
+
+_log = logging.getLogger(__name__)
+
+RunInThread = Callable[..., Awaitable[Any]]
+
+
+class CatalogStore:
+    def __init__(self, node: str, directory: Path, joined: bool) -> None:
+        self.catalog = Catalog()
+        self._node = node
+        self._started: dict[str, int] = {}
+        self._journal = CatalogJournal(directory)
+        self._queue: list[JournalRecord] = []
+        self._wakeup = asyncio.Event()
+        self._failing = False
+        for record in self._journal.read():
+            if isinstance(record, StartedReplicas):
+                self._started |= record.peers
+            else:
+                self.catalog.apply(record)
+        self.accepted_revision = self.catalog.revision  # with what is on its way to the disk
+        self.lost = joined and self.accepted_revision < 0  # until meta has sent the catalog again
+
+    def accept(self, update: CatalogUpdate) -> bool:
+        """False if it is old, or leaves a gap."""
+        if update.revision <= self.accepted_revision or update.base not in (
+            None,
+            self.accepted_revision,
+        ):
+            return False
+        self.accepted_revision = update.revision
+        self._add(update)
+        return True
+
+    def has_started(self, group: str, peer: int) -> bool:
+        return self._started.get(group) == peer
+
+    def mark_started(self, group: str, peer: int) -> None:
+        if not self.has_started(group, peer):
+            self._started[group] = peer
+            self._add(StartedReplicas({group: peer}))
+
+    async def run(
+        self, in_thread: RunInThread, applied: Callable[[CatalogUpdate, list[str]], None]
+    ) -> None:
+        """Write what comes, for ever. `applied` gets each update, and the groups it touched."""
+        if self.catalog.revision >= 0:
+            self._wakeup.set()  # to mend a damaged copy
+        while True:
+            await self._wakeup.wait()
+            self._wakeup.clear()
+            records, self._queue = self._queue, []
+            await self._write(in_thread, records)
+            for record in records:
+                if isinstance(record, CatalogUpdate):
+                    groups = self.catalog.apply(record) or []
+                    if self.lost:
+                        self._assume_started()
+                    applied(record, groups)
+            if self._failing:
+                asyncio.get_running_loop().call_later(TICK_S, self._wakeup.set)
+
+    async def _write(self, in_thread: RunInThread, records: list[JournalRecord]) -> None:
+        try:
+            if self._journal.needs_rewrite:
+                await in_thread(self._journal.rewrite, self._snapshot() + records)
+            elif records:
+                await in_thread(self._journal.append, records)
+        except OSError as error:
+            # Go on all the same: the order that would make room on a full disk is an update too.
+            if not self._failing:
+                _log.error("cannot write the catalog, and will keep trying: %s", error)
+            self._failing = True
+        else:
+            self._failing = False
+
+    @property
+    def durable(self) -> bool:
+        return not self._failing
+
+    def _assume_started(self) -> None:
+        """Any of them may have voted before, so none may start as if it never had."""
+        for group, peer in self.catalog.replicas_on(self._node).items():
+            self.mark_started(group, peer)
+        self.lost = self.catalog.revision == 0
+
+    def _add(self, record: JournalRecord) -> None:
+        self._queue.append(record)
+        self._wakeup.set()
+
+    def _snapshot(self) -> list[JournalRecord]:
+        if self.catalog.revision < 0:
+            return []
+        held = self.catalog.replicas_on(self._node)
+        self._started = {group: peer for group, peer in self._started.items() if group in held}
+        return [self.catalog.full_update(), StartedReplicas(dict(self._started))]

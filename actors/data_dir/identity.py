@@ -1,0 +1,101 @@
+"""A node's identity, which lives in its data directory. An empty directory is a new node.
+
+There are two copies, each with a checksum, so damage to one loses nothing.
+"""
+
+import secrets
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import DecodeError, Struct, field, json
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from jetray.actors.files import make_directory, replace_file
+
+# It also stands for the kinds of entry that the node's logs may hold. A node saves its identity
+# before it opens a log, so an earlier release refuses the directory before it can misread one.
+FORMAT = 2
+_FILES = ("node.json", "node.copy.json")
+
+T = TypeVar("T")
+
+
+class DataDirError(Exception):
+    """A data directory cannot be used. The message is for the operator."""
+
+
+class _Versioned(Struct):
+    format: int = field(name="format")
+
+
+class NodeIdentity(Struct, frozen=True):
+    format: int = field(name="format")
+    id: str = field(name="id")
+    cluster: str = field(name="cluster")
+    incarnation: int = field(name="life", default=0)  # how often its node actor has started
+    # It has had a catalog, so having none means that it was lost.
+    joined: bool = field(name="joined", default=False)
+    checksum: str = field(name="checksum", default="")  # of the other fields, as they were read
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """A JSON file with a format version, or None if there is none."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    try:
+        version = json.decode(data, type=_Versioned).format
+        if not 1 <= version <= FORMAT:
+            raise DataDirError(f"{path} has format {version}, and this jetray reads up to {FORMAT}")
+        return json.decode(data, type=kind)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise DataDirError(f"{path} is damaged: {error}") from None
+
+
+def write_json(path: Path, content: Struct) -> None:
+    replace_file(path, json.format(json.encode(content)) + b"\n")
+
+
+def read(directory: Path) -> NodeIdentity | None:
+    """The newer sound copy. If there are only damaged ones, it raises the first one's error."""
+    sound, errors = [], []
+    for path in (directory / name for name in _FILES):
+        try:
+            if copy := read_json(path, NodeIdentity):
+                if copy.checksum not in ("", _sealed(copy).checksum):
+                    raise DataDirError(f"{path} is damaged: its checksum is wrong")
+                sound.append(copy)
+        except DataDirError as error:
+            errors.append(error)
+    if errors and not sound:
+        raise errors[0]
+    return max(sound, key=lambda copy: (copy.incarnation, copy.joined), default=None)
+
+
+def save(directory: Path, identity: NodeIdentity) -> None:
+    for name in _FILES:
+        write_json(directory / name, _sealed(replace(identity, format=FORMAT)))
+
+
+def _sealed(identity: NodeIdentity) -> NodeIdentity:
+    content = json.encode([identity.id, identity.cluster, identity.incarnation, identity.joined])
+    return replace(identity, checksum=xxh3_64_hexdigest(content))
+
+
+def load_or_create(directory: Path, cluster: str) -> NodeIdentity:
+    """The node in this directory, which is made if there is none."""
+    identity = read(directory)
+    if identity is None:
+        if any((directory / "replicas").glob("*")):
+            raise DataDirError(
+                f"{directory} has replicas but no {_FILES[0]}; restore that file,"
+                " or empty the directory to make it a new node"
+            )
+        identity = _sealed(NodeIdentity(FORMAT, secrets.token_hex(4), cluster))
+        make_directory(directory)
+        save(directory, identity)
+    elif identity.cluster != cluster:
+        raise DataDirError(f"{directory} belongs to another cluster")
+    return identity

@@ -1,0 +1,104 @@
+"""A node's copy of the catalog on disk, and which replicas it has ever started.
+
+There are two files with the same records, so damage to one loses nothing. Each opens with a
+snapshot, and the reader takes whichever gets further. Every method blocks.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from struct import Struct as Layout
+
+from msgspec import Struct, field, msgpack
+from xxhash import xxh3_64_intdigest
+
+from jetray.actors.data_dir.identity import DataDirError
+from jetray.actors.files import replace_file, sync_now
+from jetray.actors.limits import JOURNAL_SLACK_BYTES
+from jetray.meta.catalog.catalog import CatalogUpdate
+
+FORMAT = 1
+_FILES = ("catalog.a", "catalog.b")
+_HEAD = Layout(">IQ")  # the body's length and checksum
+
+
+class _Start(Struct, tag="_Start"):
+    format: int = field(name="format")
+    generation: int = field(name="generation")
+
+
+class StartedReplicas(Struct, tag="Started"):
+    """These replicas have had their identities on disk, as group: peer id."""
+
+    peers: dict[str, int] = field(name="peers")
+
+
+JournalRecord = CatalogUpdate | StartedReplicas
+_decode = msgpack.Decoder(_Start | CatalogUpdate | StartedReplicas).decode
+
+
+class CatalogJournal:
+    def __init__(self, directory: Path) -> None:
+        self._paths = [directory / name for name in _FILES]
+        self._generation = 0
+        self._size_bytes = 0
+        self._rewrite_at_bytes = -1
+
+    @property
+    def needs_rewrite(self) -> bool:
+        """True at first, and after a failed write, since then a file may end in a torn record."""
+        return self._size_bytes > self._rewrite_at_bytes
+
+    def read(self) -> list[JournalRecord]:
+        copies = [_read(path) for path in self._paths]
+        self._generation, records = max(copies, key=lambda copy: (copy[0], len(copy[1])))
+        return records
+
+    def append(self, records: Sequence[JournalRecord]) -> None:
+        data = b"".join(map(_seal, records))
+        rewrite_at_bytes, self._rewrite_at_bytes = self._rewrite_at_bytes, -1
+        for path in self._paths:
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
+                file.write(data)
+                file.flush()
+                sync_now(file.fileno())
+        self._size_bytes += len(data)
+        self._rewrite_at_bytes = rewrite_at_bytes
+
+    def rewrite(self, records: Sequence[JournalRecord]) -> None:
+        self._generation += 1
+        data = b"".join(map(_seal, [_Start(FORMAT, self._generation), *records]))
+        for path in self._paths:
+            replace_file(path, data)
+        self._size_bytes = len(data)
+        self._rewrite_at_bytes = 2 * len(data) + JOURNAL_SLACK_BYTES
+
+
+def _seal(record: JournalRecord | _Start) -> bytes:
+    body = msgpack.encode(record)
+    return _HEAD.pack(len(body), xxh3_64_intdigest(body)) + body
+
+
+def _read(path: Path) -> tuple[int, list[JournalRecord]]:
+    bodies = _bodies(path.read_bytes() if path.exists() else b"")
+    first = next(bodies, None)
+    if first is None:
+        return 0, []
+    start = _decode(first)
+    if start.format != FORMAT:
+        raise DataDirError(
+            f"{path} has format {start.format}, and this jetray reads format {FORMAT}"
+        )
+    records = [_decode(body) for body in bodies]
+    return (start.generation if records else 0), records
+
+
+def _bodies(data: bytes) -> Iterator[bytes]:
+    offset = 0
+    while offset + _HEAD.size <= len(data):
+        length, checksum = _HEAD.unpack_from(data, offset)
+        offset += _HEAD.size + length
+        body = data[offset - length : offset]
+        if xxh3_64_intdigest(body) != checksum:
+            return
+        yield body

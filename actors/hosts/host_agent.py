@@ -1,0 +1,213 @@
+"""The process that owns Ray on one host, from `jetray host start` to `jetray host stop`.
+
+All of Ray descends from it, so it can end exactly what it started. On the head it also runs the
+supervisor, and starts Ray again if that dies. Elsewhere it ends when Ray does: the autoscaler
+either meant that, or will start it again.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from jetray.actors.admin_client import AdminClient
+from jetray.actors.files import (
+    DirectoryLocked,
+    lock_directory,
+    make_private_directory,
+    open_private,
+)
+from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir
+from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
+from jetray.actors.limits import STOP_TIMEOUT_S
+from jetray.actors.ray import process_tree, ray_settings
+from jetray.actors.spec import load_spec
+from jetray.link.directory import Endpoint
+
+RAY_PORT = 6379
+_PID_FILE = "host.pid"  # written once Ray runs
+
+_log = logging.getLogger(__name__)
+
+
+class RayCommand:
+    """A `ray start ...` command line."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(words)
+        self.is_head = "--head" in words
+
+    def option(self, name: str) -> str | None:
+        for word, following in zip(self.words, [*self.words[1:], None], strict=True):
+            if word == name:
+                return following
+            if word.startswith(f"{name}="):
+                return word.removeprefix(f"{name}=")
+        return None
+
+    def cluster(self) -> dict[str, Any]:
+        """What `ray up` made of the cluster's YAML."""
+        path = self.option("--autoscaling-config")
+        return yaml.safe_load(Path(path).expanduser().read_bytes()) if path else {}
+
+    def address(self) -> str | None:
+        """This host's, as the rest of the cluster knows it."""
+        if given := self.option("--node-ip-address"):
+            return given
+        if self.is_head:
+            head = self.cluster().get("provider", {}).get("head_ip")
+            return head and socket.gethostbyname(head)
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:  # connecting sends nothing
+            probe.connect(((self.option("--address") or "").rpartition(":")[0], RAY_PORT))
+            address: str = probe.getsockname()[0]
+            return address
+
+    def worker_addresses(self) -> list[str] | None:
+        """Those of the listed hosts, as Ray resolves them. None where a cloud chooses them."""
+        listed = self.cluster().get("provider", {}).get("worker_ips")
+        return None if listed is None else list(map(_resolved, listed))
+
+    def with_defaults(self) -> list[str]:
+        defaults = {
+            "--node-ip-address": self.address(),
+            "--include-log-monitor": "false",
+            "--resources": None if self.is_head else json.dumps({HOST_RESOURCE: 1}),
+            "--object-store-memory": str(256 << 20),
+        }
+        added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
+        is_lean = self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
+        module = "jetray.actors.hosts.ray_head" if is_lean else "ray.scripts.scripts"
+        return [sys.executable, "-Pm", module, *self.words[1:], *added]
+
+
+def _resolved(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except OSError:  # a spare host may not exist yet
+        return name
+
+
+def is_running(host: HostDir) -> bool:
+    try:
+        os.close(lock_directory(host.data))
+    except DirectoryLocked:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def find_process(host: HostDir) -> psutil.Process | None:
+    """The warden, once it has Ray running."""
+    with suppress(FileNotFoundError, ValueError, psutil.Error):
+        process = psutil.Process(int((host.data / _PID_FILE).read_text()))
+        if process.environ().get(DATA_DIR_VARIABLE) == str(host.data):
+            return process
+    return None
+
+
+def kill_strays(host: HostDir) -> None:
+    """End every process that was started for this directory, even if their warden was killed."""
+    own = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    strays = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid not in own and process.environ().get(DATA_DIR_VARIABLE) == str(
+                host.data
+            ):
+                strays += [process, *process.children(recursive=True)]
+    for process in strays:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(strays, STOP_TIMEOUT_S)
+
+
+def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
+    """`supervisor` is its command line. SIGHUP restarts it, and SIGTERM ends everything."""
+    lock = lock_directory(host.data)
+    os.umask(0o077)  # Ray opens the directories of its logs and sockets to every user
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    process_tree.become_subreaper()
+    kill_strays(host)
+    os.environ.update(ray_settings.HOSTS)
+    if command.is_head:
+        os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(host.ray_state / "gcs"))
+    try:
+        while _start_ray(host, command):
+            with open(host.data / _PID_FILE, "w", opener=open_private) as file:
+                file.write(str(os.getpid()))
+            if not command.is_head:
+                _wait_while({"raylet"})
+                _log.warning("Ray has ended on this host")
+                break
+            _supervise_head(supervisor)
+            _log.error("Ray's head has died, and is being started again")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        (host.data / _PID_FILE).unlink(missing_ok=True)
+        if host.spec.exists():
+            asyncio.run(_stop_node(host))
+        process_tree.kill_descendants()
+        os.close(lock)
+
+
+def _start_ray(host: HostDir, command: RayCommand) -> bool:
+    for _ in range(RAY_START_TRIES):
+        process_tree.kill_descendants()
+        if command.is_head:
+            _persist_provider_state(host, command.cluster())
+        with suppress(subprocess.TimeoutExpired):
+            if subprocess.run(command.with_defaults(), timeout=RAY_START_TIMEOUT_S).returncode == 0:
+                return True
+    return False
+
+
+def _persist_provider_state(host: HostDir, cluster: dict[str, Any]) -> None:
+    """Ray notes which listed hosts are in use under /tmp, which a reboot may empty."""
+    make_private_directory(host.ray_state)
+    make_private_directory(host.ray_state / "gcs")
+    if cluster.get("provider", {}).get("type") != "local":
+        return
+    from ray.autoscaler._private.local.config import get_state_path
+
+    link, kept = Path(get_state_path(cluster["cluster_name"])), host.ray_state / "hosts.json"
+    try:
+        json.loads(kept.read_bytes())
+    except (FileNotFoundError, ValueError):  # Ray overwrites it in place
+        kept.unlink(missing_ok=True)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(kept)
+
+
+def _wait_while(programs: set[str]) -> None:
+    while programs <= process_tree.child_names():
+        time.sleep(POLL_S)
+
+
+def _supervise_head(command: Sequence[str]) -> None:
+    supervisor = subprocess.Popen(command)
+    signal.signal(signal.SIGHUP, lambda *_: supervisor.kill())
+    while {"raylet", "gcs_server"} <= process_tree.child_names():
+        if supervisor.poll() is not None:
+            supervisor = subprocess.Popen(command)
+        time.sleep(POLL_S)
+
+
+async def _stop_node(host: HostDir) -> None:
+    spec = load_spec(host.spec)
+    with AdminClient(spec.credentials) as admin, suppress(TimeoutError):
+        async with asyncio.timeout(STOP_TIMEOUT_S):
+            await admin.stop(Endpoint(path=str(spec.node_socket)), graceful=False)

@@ -1,0 +1,98 @@
+"""One host's data directory, and the errands that the supervisor runs there."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from jetray.actors.data_dir import identity
+from jetray.actors.data_dir.bootstrap import CLUSTER_FILE, ClusterIdentity
+from jetray.actors.data_dir.identity import DataDirError
+from jetray.actors.files import lock_directory
+from jetray.actors.spec import NodeSpec, save_spec
+
+# Set for every process that `jetray host start` brings about, to its data directory.
+DATA_DIR_VARIABLE = "JETRAY_HOST_DATA"
+HOST_RESOURCE = "jetray_host"  # Ray has one of these on each host that may hold a storage node
+
+
+class HostDir(Struct, frozen=True):
+    data: Path
+
+    @property
+    def node(self) -> Path:
+        return self.data / "node"
+
+    @property
+    def spec(self) -> Path:
+        return self.data / "node.spec"
+
+    @property
+    def cluster_file(self) -> Path:
+        """The head's, or a storage host's copy, from which a new head takes it."""
+        return self.data / CLUSTER_FILE
+
+    @property
+    def ray_state(self) -> Path:
+        """On the head: what Ray must remember to take over the same actors after a restart."""
+        return self.data / "ray-state"
+
+    @property
+    def log(self) -> Path:
+        return self.data / "host.log"
+
+
+class HostProbe(Struct, frozen=True):
+    data_dir: str
+    run_root: str  # holds a directory for the node's sockets
+    node: str | None  # the id of the storage node on its disk
+    cluster: ClusterIdentity | None
+
+
+def run_root() -> Path:
+    """Not on the data disk, since actors must start and be found after that has failed."""
+    return Path.home() / ".jetray"
+
+
+def _own_dir() -> HostDir:
+    return HostDir(Path(os.environ[DATA_DIR_VARIABLE]))
+
+
+def probe() -> HostProbe:
+    directory = _own_dir()
+    own = identity.read(directory.node)
+    cluster = None
+    with suppress(DataDirError):  # it is only a copy, which `equip` writes again
+        cluster = identity.read_json(directory.cluster_file, ClusterIdentity) if own else None
+    return HostProbe(str(directory.data), str(run_root()), own.id if own else None, cluster)
+
+
+def create_node(cluster: ClusterIdentity) -> HostProbe:
+    """Make this host a storage node, if it is not one."""
+    identity.load_or_create(_own_dir().node, cluster.id)
+    return probe()
+
+
+def write_node_spec(cluster: ClusterIdentity, spec: NodeSpec) -> None:
+    directory = _own_dir()
+    identity.load_or_create(directory.node, cluster.id)
+    identity.write_json(directory.cluster_file, cluster)
+    save_spec(directory.spec, spec)
+
+
+def remove_node(node: str) -> HostProbe:
+    """Clear away a node that has been removed. If it still has replicas, they are set aside."""
+    directory = _own_dir()
+    own = identity.read(directory.node)
+    if own is None or own.id != node:
+        raise DataDirError(f"{directory.node} no longer holds the node {node}")
+    os.close(lock_directory(directory.node))
+    aside = directory.node.rename(directory.data / f"removed-{node}")
+    if not any(aside.glob("replicas/*")):
+        shutil.rmtree(aside)
+    shutil.rmtree(run_root() / node, ignore_errors=True)
+    directory.spec.unlink(missing_ok=True)
+    directory.cluster_file.unlink(missing_ok=True)
+    return probe()

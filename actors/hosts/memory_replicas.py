@@ -1,0 +1,36 @@
+"""Which streams and consumers a host keeps in memory, and so forgets when it is stopped."""
+
+from jetray.actors.admin_client import AdminClient
+from jetray.actors.data_dir import bootstrap, identity
+from jetray.actors.data_dir.catalog_store import CatalogStore
+from jetray.actors.hosts.host_dir import HostDir, run_root
+from jetray.actors.spec import load_spec
+from jetray.link.directory import Endpoint
+
+FORCE_VARIABLE = "JETRAY_FORCE_STOP"  # for `jetray down`, whose hosts may not know `--force`
+
+
+def kept_in_memory(host: HostDir) -> dict[str, str]:
+    """The name of each, by group id. It reads the node's files, so works with any link version."""
+    own = identity.read(host.node)
+    if own is None or not any(map(bootstrap.is_listening, (run_root() / own.id).glob("*.sock"))):
+        return {}
+    catalog = CatalogStore(own.id, host.node, own.joined).catalog
+    held = (catalog.assets[group] for group in catalog.replicas_on(own.id))
+    return {asset.raft_group: catalog.title(asset) for asset in held if asset.assignment.in_memory}
+
+
+async def last_copies(host: HostDir) -> list[str]:
+    """The names of those for which no other node is known to have a good copy."""
+    names = kept_in_memory(host)
+    if not names:
+        return []
+    spec = load_spec(host.spec)
+    with AdminClient(spec.credentials) as admin:
+        cluster = await admin.cluster_status([Endpoint(path=str(spec.node_socket))])
+    safe = (
+        {each.id for each in cluster.raft_groups if each.has_copy_outside(spec.name)}
+        if cluster
+        else ()
+    )
+    return sorted(name for group, name in names.items() if group not in safe)

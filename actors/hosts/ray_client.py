@@ -1,0 +1,125 @@
+"""The supervisor's dealings with Ray. Every call blocks."""
+
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import ray
+from msgspec import Struct
+from ray._private.grpc_utils import init_grpc_channel
+from ray.autoscaler.sdk import request_resources
+from ray.core.generated import gcs_service_pb2
+from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
+
+from jetray.actors.hosts.host_dir import HOST_RESOURCE
+from jetray.actors.hosts.limits import HOST_TASK_TIMEOUT_S, PROBE_TIMEOUT_S
+from jetray.actors.ray import ray_actors
+
+_NODE = "node"
+
+T = TypeVar("T")
+
+
+class RayNode(Struct, frozen=True):
+    id: str
+    address: str
+    state: Literal["up", "gone", "unreachable"]
+
+
+class RayClient:
+    def __init__(self, address: str) -> None:
+        ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
+        self._address = address
+        own: Any = ray._private.worker.global_worker.node
+        self._cluster: str = own.cluster_id.hex()
+        self._requested: int | None = None
+        self._listed: dict[str, dict[str, Any]] = {}
+
+    def nodes(self) -> list[RayNode]:
+        """The hosts that Ray takes to be alive, and whether they are.
+
+        Ray is told never to give up on one, so it also lists the raylets of earlier boots.
+        """
+        listed = [
+            each
+            for each in ray.nodes()  # type: ignore[no-untyped-call]
+            if each["Alive"] and HOST_RESOURCE in each["Resources"]
+        ]
+        self._listed = {each["NodeID"]: each for each in listed}
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(_probe, listed))
+
+    def mark_dead(self, node: RayNode) -> None:
+        """Tell Ray that a raylet is dead. Its autoscaler then starts Ray on that host again."""
+        cause = {"reason": "UNEXPECTED_TERMINATION", "reason_message": f"it is {node.state}"}
+        request = gcs_service_pb2.UnregisterNodeRequest(  # type: ignore[attr-defined]
+            node_id=bytes.fromhex(node.id), node_death_info=cause
+        )
+        with init_grpc_channel(self._address) as channel:
+            stub = NodeInfoGcsServiceStub(channel)  # type: ignore[no-untyped-call]
+            metadata = [("ray_cluster_id", self._cluster)]
+            stub.UnregisterNode(request, timeout=HOST_TASK_TIMEOUT_S, metadata=metadata)
+
+    def run_on_host(self, ray_node: str, function: Callable[..., T], *arguments: Any) -> T:
+        there = {"ray.io/node-id": ray_node}
+        task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_call)
+        result = task.remote(function, *arguments)
+        deadline_s = time.monotonic() + HOST_TASK_TIMEOUT_S
+        while not ray.wait([result], timeout=PROBE_TIMEOUT_S)[0]:
+            # Ray would wait for ever for a host that has gone, and the others need care meanwhile.
+            state = _probe(self._listed[ray_node]).state
+            if state != "up" or time.monotonic() > deadline_s:
+                ray.cancel(result, force=True)
+                raise TimeoutError(f"{function.__name__} got no answer, and the host is {state}")
+        outcome: T = ray.get(result)
+        return outcome
+
+    def node_actors(self, living: set[str]) -> set[str]:
+        """The Ray nodes that have a node actor. Actors that wait for a dead one are ended."""
+        found = set()
+        for name in ray.util.list_named_actors():
+            role, pinned, ray_node = name.rpartition("@")
+            if pinned and ray_node not in living:
+                _kill(name)
+            elif role == _NODE:
+                found.add(ray_node)
+        return found
+
+    def start_node(self, ray_node: str, spec: Path) -> None:
+        ray_actors.start_node(spec, _NODE, ray_node)
+
+    def kill_actors(self, ray_node: str) -> None:
+        names = [name for name in ray.util.list_named_actors() if name.endswith(f"@{ray_node}")]
+        for name in sorted(names, key=lambda name: not name.startswith(f"{_NODE}@")):
+            _kill(name)
+
+    def request_hosts(self, hosts: int) -> None:
+        if hosts != self._requested:
+            request_resources(bundles=[{HOST_RESOURCE: 1}] * hosts)
+            self._requested = hosts
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def _kill(name: str) -> None:
+    try:
+        actor = ray.get_actor(name)
+    except ValueError:  # it has ended since it was listed
+        return
+    ray.kill(actor)
+
+
+def _probe(listed: dict[str, Any]) -> RayNode:
+    node, address = listed["NodeID"], listed["NodeManagerAddress"]
+    try:
+        socket.create_connection((address, listed["NodeManagerPort"]), PROBE_TIMEOUT_S).close()
+    except ConnectionRefusedError:
+        return RayNode(node, address, "gone")
+    except OSError:
+        return RayNode(node, address, "unreachable")
+    return RayNode(node, address, "up")

@@ -1,0 +1,226 @@
+"""The real `Disk`: a locked directory. An actor's disks share open files, threads and a syncer."""
+
+import asyncio
+import errno
+import fcntl
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import inf
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jetray.actors.files import lock_directory
+from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS, MAX_OPEN_FILES
+from jetray.actors.replica.syncer import Done, Syncer
+
+T = TypeVar("T")
+Runner = Callable[[Callable[[Any], None], Any], None]
+
+
+class _File:
+    """A descriptor that stays open while anyone holds it, so eviction cannot pull it from under a
+    job or a sync."""
+
+    __slots__ = ("descriptor",)
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
+
+
+class DiskPool:
+    def __init__(self, syncer: Syncer, run: Runner, open_files: int = MAX_OPEN_FILES) -> None:
+        """Every `done` is called as `run(done, outcome)`."""
+        self.syncer = syncer
+        self.run = run
+        self.loop = asyncio.get_running_loop()
+        self.threads = ThreadPoolExecutor(JOB_THREADS, "jetray-job")
+        self.lock = threading.Lock()  # held to open, rename or remove a file, as jobs do too
+        self.opened: dict[tuple[RealDisk, str], None] = {}  # oldest first
+        self.open_files = open_files
+        self.disks: dict[RealDisk, None] = {}
+        self._free: tuple[float, int] = (-inf, 0)
+
+    def open(self, path: Path) -> "RealDisk":
+        """The directory must exist. Raises `DirectoryLocked` if it is taken."""
+        return RealDisk(self, path)
+
+    def close(self) -> None:
+        """When this returns, nothing more is written and every lock is free."""
+        self.threads.shutdown(cancel_futures=True)
+        for disk in list(self.disks):
+            disk.abandon()
+
+    def free_bytes(self, directory: int) -> int:
+        now_s = time.monotonic()
+        if now_s - self._free[0] > FREE_BYTES_AGE_S:
+            facts = os.fstatvfs(directory)
+            self._free = now_s, facts.f_bavail * facts.f_frsize
+        return self._free[1]
+
+
+class _Sync:
+    __slots__ = ("directory", "done", "error", "files", "remaining")
+
+    def __init__(self, files: list[_File], directory: bool, done: Done) -> None:
+        self.files = files
+        self.directory = directory
+        self.done = done
+        self.error: OSError | None = None
+        self.remaining = 0
+
+
+class RealDisk:
+    def __init__(self, shared: DiskPool, path: Path) -> None:
+        self._shared = shared
+        self._directory = lock_directory(path)
+        self._files: dict[str, _File] = {}
+        self._syncs: deque[_Sync] = deque()  # the first is under way
+        self._jobs = 0
+        self._closed = False
+        self._released: Callable[[], None] | None = None
+        shared.disks[self] = None
+
+    def names(self) -> list[str]:
+        with self._shared.lock:  # listings of one descriptor share its position
+            return sorted(os.listdir(self._directory))
+
+    def size(self, name: str) -> int:
+        return os.stat(name, dir_fd=self._directory).st_size
+
+    def read(self, name: str, offset: int, size_bytes: int) -> bytes:
+        file = self._files.get(name) or self._open(name, 0)
+        data = os.pread(file.descriptor, size_bytes, offset)
+        while len(data) < size_bytes:
+            more = os.pread(file.descriptor, size_bytes - len(data), offset + len(data))
+            if not more:
+                break
+            data += more
+        return data
+
+    def write(self, name: str, offset: int, data: bytes) -> None:
+        file = self._files.get(name) or self._open(name, os.O_CREAT)
+        written = os.pwrite(file.descriptor, data, offset)
+        while written < len(data):
+            written += os.pwrite(file.descriptor, memoryview(data)[written:], offset + written)
+
+    def truncate(self, name: str, size_bytes: int) -> None:
+        file = self._files.get(name) or self._open(name, 0)
+        os.ftruncate(file.descriptor, size_bytes)
+
+    def rename(self, old: str, new: str) -> None:
+        with self._shared.lock:
+            os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
+            files = self._evict(old), self._evict(new)
+        del files  # the last close of a file frees its blocks, which is slow: not under the lock
+
+    def remove(self, name: str) -> None:
+        file = self._files.get(name) or self._open(name, 0)
+        with self._shared.lock:
+            os.unlink(name, dir_fd=self._directory)
+            self._evict(name)
+        del file
+
+    def free_bytes(self) -> int:
+        return self._shared.free_bytes(self._directory)
+
+    def sync(self, names: Sequence[str], directory: bool, done: Done) -> None:
+        sync = _Sync([], directory, done)
+        try:
+            sync.files = [self._files.get(name) or self._open(name, 0) for name in names]
+        except OSError as error:
+            sync.error = error
+        self._syncs.append(sync)
+        if len(self._syncs) == 1:
+            self._start(sync)
+
+    def run(self, job: Callable[[], T], done: Callable[[T | OSError], None]) -> None:
+        def report(future: Future[T]) -> None:
+            self._shared.loop.call_soon_threadsafe(self._job_ended, future, done)
+
+        self._jobs += 1
+        self._shared.threads.submit(job).add_done_callback(report)
+
+    def close(self, released: Callable[[], None]) -> None:
+        """No `done` runs after this. The lock is kept until the last job and sync have ended."""
+        self._closed, self._released = True, released
+        self._release_if_idle()
+
+    def abandon(self) -> None:
+        self._closed, self._released = True, None
+        with self._shared.lock:
+            for name in list(self._files):
+                self._evict(name)
+        if self._directory >= 0:
+            del self._shared.disks[self]
+            fcntl.flock(self._directory, fcntl.LOCK_UN)  # a sync under way would keep it
+            os.close(self._directory)
+            self._directory = -1
+
+    def _open(self, name: str, flags: int) -> _File:
+        shared = self._shared
+        with shared.lock:
+            if self._directory < 0:
+                raise OSError(errno.EBADF, "the disk is closed")
+            if name not in self._files:
+                if len(shared.opened) >= shared.open_files:
+                    disk, oldest = next(iter(shared.opened))
+                    disk._evict(oldest)
+                descriptor = os.open(name, os.O_RDWR | flags, 0o600, dir_fd=self._directory)
+                self._files[name] = _File(descriptor)
+                shared.opened[self, name] = None
+            return self._files[name]
+
+    def _evict(self, name: str) -> _File | None:
+        self._shared.opened.pop((self, name), None)
+        return self._files.pop(name, None)
+
+    def _start(self, sync: _Sync) -> None:
+        if sync.files:
+            sync.remaining = len(sync.files)
+            for file in sync.files:
+                self._shared.syncer.sync(file.descriptor, self._synced)
+        else:
+            sync.remaining = 1
+            self._shared.loop.call_soon(self._synced, None)
+
+    def _synced(self, error: OSError | None) -> None:
+        sync = self._syncs[0]
+        sync.error = sync.error or error
+        sync.remaining -= 1
+        if sync.remaining:
+            return
+        if self._closed:
+            self._syncs.clear()
+            self._release_if_idle()
+        elif sync.directory and sync.error is None:
+            sync.directory, sync.remaining = False, 1
+            self._shared.syncer.sync(self._directory, self._synced)
+        else:
+            self._syncs.popleft()
+            if self._syncs:
+                self._start(self._syncs[0])
+            self._shared.run(sync.done, sync.error)
+
+    def _job_ended(self, future: Future[T], done: Callable[[T | OSError], None]) -> None:
+        def finish(_: None) -> None:
+            error = future.exception()
+            done(error if isinstance(error, OSError) else future.result())
+
+        self._jobs -= 1
+        if self._closed:
+            self._release_if_idle()
+        else:
+            self._shared.run(finish, None)
+
+    def _release_if_idle(self) -> None:
+        released = self._released
+        if released is not None and not self._jobs and not self._syncs:
+            self.abandon()
+            released()

@@ -1,0 +1,201 @@
+"""The replicas in a meta, stream or consumer actor: a `ReplicaHost`, with real disks and a real clock."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from random import Random
+from time import monotonic, time_ns
+from typing import Any
+
+from jetray.actors.control import (
+    Control,
+    HostedReplica,
+    OpenReplica,
+    ReplicaClosed,
+    ReplicaOpened,
+    ReplicaReady,
+)
+from jetray.actors.files import DirectoryLocked
+from jetray.actors.limits import (
+    LEADER_TRANSFER_TIMEOUT_S,
+    LOCK_RETRY_S,
+    OPEN_RETRY_S,
+    OPENS_PER_TURN,
+)
+from jetray.actors.replica.disk import DiskPool, RealDisk
+from jetray.actors.replica.state_machines import StateMachineFactories, display_name
+from jetray.actors.replica.syncer import Syncer
+from jetray.actors.spec import NodeSpec
+from jetray.actors.task_scope import TaskScope
+from jetray.link.directory import ActorKind
+from jetray.link.transport import LinkTransport
+from jetray.meta.wire import UnhealthyReplica, unhealthy_replicas
+from jetray.replica.assignment import Assignment
+from jetray.replica.host import ReplicaHost
+from jetray.replica.machine import Now
+from jetray.wire.envelope import Address, Envelope
+
+_log = logging.getLogger(__name__)
+
+
+class ReplicaRunner:
+    def __init__(
+        self,
+        spec: NodeSpec,
+        transport: LinkTransport,
+        scope: TaskScope,
+        syncer: Syncer,
+        report: Callable[[Control], None],
+    ) -> None:
+        self.state_machines = StateMachineFactories(spec)
+        self.hosted: dict[str, HostedReplica] = {}
+        now = Now(monotonic(), time_ns())
+        factories, limits = self.state_machines.factories, spec.config.replica
+        self.host = ReplicaHost(
+            transport.actor, transport, factories, Random(), now, limits, display_name
+        )
+        self._spec = spec
+        self._transport = transport
+        self._scope = scope
+        self._report = report
+        self._disks = DiskPool(syncer, self._on_disk_done)
+        self._open_requests: dict[str, OpenReplica] = {}  # with the newest assignment
+        self._open_disks: dict[str, RealDisk] = {}
+        self._unopened: dict[str, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = inf
+
+    @property
+    def kind(self) -> ActorKind:
+        return next((request.assignment.kind for request in self._open_requests.values()), "spare")
+
+    def open(self, request: OpenReplica) -> None:
+        group = request.assignment.raft_group
+        if group not in self.hosted:
+            self.state_machines.set_usage_row(
+                request.usage_row if request.assignment.kind == "stream" else None
+            )
+            self._open_requests[group] = request
+            self.hosted[group] = HostedReplica(request.peer)
+            self._unopened[group] = None
+
+    def assign(self, assignment: Assignment) -> None:
+        if assignment.raft_group in self._open_requests:
+            self._open_requests[assignment.raft_group].assignment = assignment
+        if assignment.raft_group in self._open_disks:
+            self._advance()
+            self.host.assign(assignment)
+
+    def remove(self, group: str) -> None:
+        self._unopened.pop(group, None)
+        self._open_requests.pop(group, None)
+        self.hosted.pop(group, None)
+        disk = self._open_disks.pop(group, None)
+        if disk is None:
+            self._report(ReplicaClosed(group))
+        else:
+            self._advance()
+            self.host.close(group)
+            disk.close(partial(self._report, ReplicaClosed(group)))
+        if not self.hosted:
+            self.state_machines.set_usage_row(None)
+
+    def health(self) -> dict[str, UnhealthyReplica]:
+        return unhealthy_replicas(self.host.status())
+
+    async def transfer_leaderships(self) -> None:
+        """Returns once this actor leads nothing that another could, or has tried long enough."""
+        deadline_s = monotonic() + LEADER_TRANSFER_TIMEOUT_S
+        while monotonic() < deadline_s and any(
+            status.is_leader and len(self._open_requests[status.raft_group].assignment.peers) > 1
+            for status in self.host.status()
+            if status.raft_group in self._open_requests
+        ):
+            self._advance()
+            self.host.transfer_leaderships()
+            self._transport.schedule_flush()
+            await asyncio.sleep(self._spec.config.replica.raft.retry_interval_s)
+
+    def shut_down(self) -> None:
+        self._advance()
+        self._unopened.clear()
+        for group in self._open_disks:
+            self.host.close(group, removed=False)
+        for disk in self._open_disks.values():
+            disk.close(lambda: None)
+        self._open_disks.clear()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._disks.close()
+
+    def deliver(self, envelope: Envelope) -> None:
+        host = self.host
+        host.set_time(Now(monotonic(), time_ns()))
+        host.deliver(envelope)
+
+    def on_link_changed(self, actor: Address, up: bool) -> None:
+        self._advance()
+        self.host.on_link_changed(actor, up)
+
+    def on_directory_changed(self) -> None:
+        self._advance()
+        self.host.on_directory_changed()
+
+    def flush(self) -> None:
+        host, now_s = self.host, monotonic()
+        host.set_time(Now(now_s, time_ns()))
+        if self._unopened:
+            self._open_some()
+        host.flush()
+        deadline_s = now_s if self._unopened else host.deadline_s
+        if deadline_s < self._timer_s:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_s = deadline_s
+            # The loop's timers count whole milliseconds, and one that came early would spin.
+            delay_s = 0 if deadline_s <= now_s else deadline_s - now_s + 0.001
+            self._timer = self._scope.call_later(delay_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_s = None, inf
+        self._transport.schedule_flush()
+
+    def _advance(self) -> None:
+        self.host.set_time(Now(monotonic(), time_ns()))
+
+    def _on_disk_done(self, done: Callable[[Any], None], outcome: Any) -> None:
+        self.host.set_time(Now(monotonic(), time_ns()))
+        self._transport.schedule_flush()
+        self._scope.call(done, outcome)
+
+    def _open_some(self) -> None:
+        for group in list(self._unopened)[:OPENS_PER_TURN]:
+            del self._unopened[group]
+            request = self._open_requests[group]
+            try:
+                disk = self._disks.open(self._spec.replica_directory(group, request.peer))
+            except DirectoryLocked:  # by a process that is still dying
+                self._scope.call_later(LOCK_RETRY_S, self._retry_open, group)
+                continue
+            except OSError as error:
+                _log.error("cannot open the replica %s: %s", group, error)
+                self._scope.call_later(OPEN_RETRY_S, self._retry_open, group)
+                continue
+            self._open_disks[group] = disk
+            self.hosted[group].opened = True
+            ready = partial(self._on_ready, group)
+            self.host.open(request.assignment, request.peer, disk, request.fresh, ready)
+            self._report(ReplicaOpened(group))
+
+    def _retry_open(self, group: str) -> None:
+        if group in self._open_requests and group not in self._open_disks:
+            self._unopened[group] = None
+            self._transport.schedule_flush()
+
+    def _on_ready(self, group: str) -> None:
+        self.hosted[group].ready = True
+        self._report(ReplicaReady(group, self.hosted[group].peer))

@@ -1,0 +1,71 @@
+"""What makes an actor a meta, stream or consumer actor: the state machines that it can run."""
+
+import mmap
+import os
+from pathlib import Path
+
+from msgspec import msgpack
+
+from jetray.actors.spec import NodeSpec
+from jetray.config.actor_limits import MAX_ACTORS_PER_KIND
+from jetray.consumer.machine import Consumer
+from jetray.meta.machine import MetaMachine
+from jetray.replica.assignment import Assignment, RaftGroupKind
+from jetray.replica.machine import ReplicaContext, StateMachine, StateMachineFactory
+from jetray.stream.machine import Stream
+from jetray.stream.publish.batch_usage import BatchUsage, Usage
+from jetray.wire.placement import ConsumerSpec
+from jetray.wire.stream_spec import decode_spec
+
+BATCH_USAGE_FILE = "tally"
+_ROW_BYTES = 8 * len(Usage)
+
+
+def map_batch_usage(spec: NodeSpec, row: int) -> BatchUsage:
+    """An emptied row of the table in which a node's stream actors count their open batches."""
+    descriptor = os.open(Path(spec.run_dir, BATCH_USAGE_FILE), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.ftruncate(descriptor, MAX_ACTORS_PER_KIND * _ROW_BYTES)
+        rows = max(row + 1, spec.config.actors.budget("stream"))
+        return BatchUsage(memoryview(mmap.mmap(descriptor, rows * _ROW_BYTES)).cast("q"), row)
+    finally:
+        os.close(descriptor)
+
+
+def display_name(assignment: Assignment) -> str:
+    """A group's name in logs, with its account and the id that its directory is named for."""
+    if assignment.kind == "stream":
+        stream = decode_spec(assignment.spec)
+        name, account = stream.config.name, stream.account
+    elif assignment.kind == "consumer":
+        consumer = msgpack.decode(assignment.spec, type=ConsumerSpec)
+        name, account = f"{consumer.stream} > {consumer.name}", consumer.account
+    else:
+        return "meta"
+    return f"{assignment.kind} {name} (account {account}, id {assignment.raft_group})"
+
+
+class StateMachineFactories:
+    def __init__(self, spec: NodeSpec) -> None:
+        self.usage_row: int | None = None
+        self.factories: dict[RaftGroupKind, StateMachineFactory] = {
+            "meta": self._meta,
+            "stream": self._stream,
+            "consumer": self._consumer,
+        }
+        self._spec = spec
+        self._batch_usage: BatchUsage | None = None
+
+    def set_usage_row(self, row: int | None) -> None:
+        if row != self.usage_row:
+            self.usage_row = row
+            self._batch_usage = None if row is None else map_batch_usage(self._spec, row)
+
+    def _meta(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
+        return MetaMachine(replica, assignment, self._spec.config.meta)
+
+    def _stream(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
+        return Stream(replica, assignment, self._spec.config.stream, self._batch_usage)
+
+    def _consumer(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
+        return Consumer(replica, assignment, self._spec.config.consumer)

@@ -1,0 +1,96 @@
+"""Waiting for the disk without holding up the loop.
+
+On Linux the kernel does the waiting. A thread would need the interpreter lock once to start and
+once to report, and a busy loop gives that up only every few milliseconds.
+"""
+
+import asyncio
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from jetray.actors.files import sync_now
+from jetray.actors.limits import MAX_CONCURRENT_SYNCS
+
+Done = Callable[[OSError | None], None]
+
+
+class Syncer(Protocol):
+    def sync(self, descriptor: int, done: Done) -> None:
+        """Make a file's bytes, or a directory's names, durable. `done` runs later, on the loop."""
+
+    def close(self) -> None: ...
+
+
+def best_syncer() -> Syncer:
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, SystemError):  # a sandbox may forbid it
+            return KernelSyncer()
+    return ThreadSyncer()
+
+
+class KernelSyncer:
+    def __init__(self) -> None:
+        from caio import linux_aio
+
+        self._fdsync: Any = linux_aio.Operation.fdsync
+        self._context: Any = linux_aio.Context(MAX_CONCURRENT_SYNCS)
+        self._loop = asyncio.get_running_loop()
+        self._running = 0
+        self._waiting: deque[tuple[int, Done]] = deque()
+        self._finished: list[tuple[Done, int]] = []
+        self._loop.add_reader(self._context.fileno, self._collect)
+
+    def sync(self, descriptor: int, done: Done) -> None:
+        if self._running >= MAX_CONCURRENT_SYNCS:
+            self._waiting.append((descriptor, done))
+            return
+        operation = self._fdsync(descriptor)
+        operation.set_callback(lambda result: self._finished.append((done, result)))
+        try:
+            self._context.submit(operation)
+        except (OSError, SystemError, ValueError, OverflowError) as error:
+            self._loop.call_soon(done, OSError(f"could not start a sync: {error}"))
+        else:
+            self._running += 1
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._context.fileno)
+
+    def _collect(self) -> None:
+        try:
+            os.eventfd_read(self._context.fileno)
+        except BlockingIOError:
+            return
+        self._context.process_events(MAX_CONCURRENT_SYNCS)
+        finished, self._finished = self._finished, []
+        self._running -= len(finished)
+        while self._waiting and self._running < MAX_CONCURRENT_SYNCS:
+            self.sync(*self._waiting.popleft())
+        for done, result in finished:
+            done(OSError(-result, os.strerror(-result)) if result < 0 else None)
+
+
+class ThreadSyncer:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(MAX_CONCURRENT_SYNCS // 4, "jetray-sync")
+
+    def sync(self, descriptor: int, done: Done) -> None:
+        self._threads.submit(partial(self._sync, descriptor, done))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _sync(self, descriptor: int, done: Done) -> None:
+        try:
+            sync_now(descriptor)
+        except OSError as error:
+            self._loop.call_soon_threadsafe(done, error)
+        else:
+            self._loop.call_soon_threadsafe(done, None)

@@ -1,0 +1,81 @@
+"""One actor's lifetime. Any exception in its work ends it, since its state is then unknown."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from jetray.link.transport import TransportListener
+from jetray.wire.envelope import Address, Envelope
+
+
+class TaskScope:
+    """Owns an actor's tasks, and stands between its post and its listener."""
+
+    def __init__(self, listener: TransportListener) -> None:
+        self.ended = False
+        self.on_failure: Callable[[BaseException], None] = lambda _: None  # before any tidying up
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._outcome: asyncio.Future[None] = self._loop.create_future()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def wait(self) -> None:
+        """Returns after `end`, or raises what ended it."""
+        await self._outcome
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.ended = True
+        for task in self._tasks:
+            task.cancel()
+        if self._outcome.done():
+            return
+        if error is None:
+            self._outcome.set_result(None)
+        else:
+            self.on_failure(error)
+            self._outcome.set_exception(error)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        if self.ended:
+            task.cancel()
+        return task
+
+    def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        if not self.ended:
+            try:
+                function(*arguments)
+            except Exception as error:
+                self.end(error)
+
+    def call_later(
+        self, delay_s: float, function: Callable[..., None], *arguments: Any
+    ) -> asyncio.TimerHandle:
+        return self._loop.call_later(delay_s, self.call, function, *arguments)
+
+    def deliver(self, envelope: Envelope) -> None:
+        if not self.ended:
+            try:
+                self._listener.deliver(envelope)
+            except Exception as error:
+                self.end(error)
+
+    def flush(self) -> None:
+        if not self.ended:
+            try:
+                self._listener.flush()
+            except Exception as error:
+                self.end(error)
+
+    def on_link_changed(self, actor: Address, up: bool) -> None:
+        self.call(self._listener.on_link_changed, actor, up)
+
+    def on_directory_changed(self) -> None:
+        self.call(self._listener.on_directory_changed)
+
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            self.end(task.exception())

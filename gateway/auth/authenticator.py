@@ -1,0 +1,167 @@
+"""Tells who a client is from what it presents."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from random import Random
+
+import bcrypt
+from msgspec import Struct
+
+from jetray.gateway.auth.account_tokens import SigningKey, is_account_token
+from jetray.gateway.auth.config import (
+    BCRYPT,
+    DEFAULT_ACCOUNT,
+    Account,
+    AuthConfig,
+    Permissions,
+    User,
+)
+from jetray.gateway.auth.permissions import PermissionSet
+from jetray.gateway.limits import PASSWORD_CHECKS
+from jetray.gateway.routing.domain import Domain
+from jetray.protocol.handshake import ConnectOptions
+from jetray.protocol.mappings import Mappings
+
+_BCRYPT_BYTES = 72  # it reads no more of a password
+_OWNER = "(cluster directory)"  # the user that an account token logs in as
+
+
+class Identity(Struct, frozen=True):
+    account: str
+    name: str  # empty for the default account's token, and where anyone may connect
+    user: User
+    permissions: PermissionSet | None = None  # None if it may do anything
+    mappings: Mappings | None = None
+    by_account_token: bool = False
+
+
+class PasswordChecker:
+    """Checks bcrypt hashes off the loop. A password that was right once is known at once."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "bcrypt")
+        self._key = secrets.token_bytes(32)
+        self._verified: set[tuple[str, bytes]] = set()
+        self._checking: dict[tuple[str, bytes], asyncio.Future[bool]] = {}
+
+    def check(self, password: str, hashed: str) -> bool | asyncio.Future[bool]:
+        given = password.encode()[:_BCRYPT_BYTES]
+        key = hashed, hmac.digest(self._key, given, "sha256")
+        if key in self._verified:
+            return True
+        if key not in self._checking:
+            if len(self._checking) >= PASSWORD_CHECKS:
+                return False
+            loop = asyncio.get_running_loop()
+            checked = loop.run_in_executor(self._thread, bcrypt.checkpw, given, hashed.encode())
+            checked.add_done_callback(lambda _: self._on_checked(key))
+            self._checking[key] = checked
+        return self._checking[key]
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _on_checked(self, key: tuple[str, bytes]) -> None:
+        checked = self._checking.pop(key)
+        if not checked.cancelled() and checked.result():
+            self._verified.add(key)
+
+
+class Authenticator:
+    """One version of the configuration. A reload makes another."""
+
+    def __init__(
+        self, auth_config: AuthConfig, passwords: PasswordChecker, key: SigningKey
+    ) -> None:
+        self.account_names = list(auth_config.accounts)
+        self._key = key
+        self._accounts = auth_config.accounts
+        self._passwords = passwords
+        self.domain = Domain(auth_config.domain) if auth_config.domain else None
+        self._by_name: dict[str, Identity] = {}
+        for name, account in {DEFAULT_ACCOUNT: Account(), **auth_config.accounts}.items():
+            rules = auth_config.mappings_of(name)
+            mappings = Mappings(rules, Random()) if rules else None
+            for user_name, user in account.users.items():
+                permissions = (
+                    None if user.permissions == Permissions() else PermissionSet(user.permissions)
+                )
+                self._by_name[user_name] = Identity(name, user_name, user, permissions, mappings)
+            if name == DEFAULT_ACCOUNT:
+                default = Identity(name, "", User(token=auth_config.token), None, mappings)
+        self.auth_required = auth_config.auth_required
+        if auth_config.token or not self.auth_required:
+            self._by_name[""] = default
+        everyone = self._by_name.values()
+        self._by_token = {_digest(each.user.token): each for each in everyone if each.user.token}
+        self._by_nkey = {each.user.nkey: each for each in everyone if each.user.nkey}
+        self._by_certificate = {
+            each.user.certificate: each for each in everyone if each.user.certificate
+        }
+        self._anonymous = next((each for each in everyone if each.user.anonymous), None)
+        hashes = (each.user.password for each in everyone if BCRYPT.fullmatch(each.user.password))
+        self._decoy_hash = next(hashes, "")
+
+    def account(self, name: str) -> Account:
+        return self._accounts.get(name) or Account()
+
+    def is_operator(self, identity: Identity) -> bool:
+        """The system account's users may, and whoever needs no user: the token is the owner's."""
+        owner = not identity.name or identity.by_account_token
+        return owner or self.account(identity.account).system
+
+    def new_nonce(self) -> str:
+        return secrets.token_urlsafe(11) if self._by_nkey else ""
+
+    def identify(
+        self, options: ConnectOptions, nonce: str, certified: list[str]
+    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
+        """Who the client claims to be, and whether it has proved that."""
+        if is_account_token(options.auth_token):
+            account = self._key.account_of(options.auth_token, time.time())
+            identity = Identity(account or "", _OWNER, User(), by_account_token=True)
+            return identity if account else None, True
+        if not self.auth_required:
+            return self._by_name[""], True
+        if options.nkey:
+            from jetray.protocol import nkeys  # its library is large, and most clusters need none
+
+            proved = bool(nonce) and nkeys.has_signed(options.nkey, nonce, options.sig)
+            return self._by_nkey.get(options.nkey), proved
+        if options.auth_token:
+            return self._by_token.get(_digest(options.auth_token)), True
+        if options.user:
+            return self._identify_by_password(options.user, options.password)
+        known = (self._by_certificate[name] for name in certified if name in self._by_certificate)
+        return next(known, self._anonymous), True
+
+    def revalidate(self, identity: Identity) -> Identity | None:
+        """The same user now, unless its account or its credentials have changed."""
+        if identity.by_account_token:
+            return identity
+        now = self._by_name.get(identity.name)
+        if now is None or now.account != identity.account:
+            return None
+        return now if now.user.credentials == identity.user.credentials else None
+
+    def _identify_by_password(
+        self, name: str, password: str
+    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
+        identity = self._by_name.get(name)
+        if identity is None or not identity.user.password:
+            # An unknown name takes as long to refuse as a wrong password.
+            return None, bool(self._decoy_hash) and self._passwords.check(
+                password, self._decoy_hash
+            )
+        if BCRYPT.fullmatch(identity.user.password):
+            return identity, self._passwords.check(password, identity.user.password)
+        return identity, hmac.compare_digest(_digest(password), _digest(identity.user.password))
+
+
+def _digest(secret: str) -> bytes:
+    """Comparing these takes a time that says nothing about the secret."""
+    return sha256(secret.encode()).digest()

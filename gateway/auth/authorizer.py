@@ -1,0 +1,156 @@
+"""Holds one connection to its user's permissions, a run of subjects at a time."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
+
+from msgspec import json
+
+from jetray.gateway.auth import api_permissions
+from jetray.gateway.auth.permissions import (
+    API_CALL,
+    SUBSCRIBE_DENIED,
+    PermissionSet,
+    allows_publish,
+    allows_reply,
+)
+from jetray.gateway.limits import OPEN_RESPONSES
+from jetray.gateway.routing.router import PULL_PREFIX
+from jetray.gateway.routing.spans import select
+from jetray.gateway.routing.sublist import ACKS, API, PULLS, STREAM, RoutedBatch, Sublist
+from jetray.protocol.framing import MessageBatch, Span
+from jetray.wire.gateway import ACK_NEXT, LeaderClaim
+
+_SERVER_SINKS = STREAM | ACKS | PULLS | API
+_ACK_PREFIXES = (b"$JS.ACK.", b"$JS.FC.")  # a consumer takes `+NXT` under either
+_ACK = re.compile(rb"\$JS\.(?:ACK|FC)\.([^.]+\.[^.]+)\.")
+
+
+class Authorizer:
+    def __init__(
+        self,
+        permissions: PermissionSet,
+        index: Sublist,
+        stream_named: Callable[[str], LeaderClaim | None],
+        refuse: Callable[[str], None],
+    ) -> None:
+        """`index` is the account's. `refuse` gets the text of each violation."""
+        self.permissions = permissions
+        self._sublist = index
+        self._stream_named = stream_named
+        self._on_violation = refuse
+        # By reply subject, oldest first: how many responses are left, and until when.
+        self._open_responses: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
+
+    def filter_publishes(self, batch: MessageBatch) -> MessageBatch:
+        """The messages that may be published."""
+        subjects, replies, judge = batch.subjects, batch.replies, self.permissions.match_run
+        at, end = 0, len(subjects)
+        kept: list[slice] = []
+        slow = api_permissions.SCHEDULE_HEADER_PREFIX in b"".join(batch.headers)
+        while at < end:
+            verdict, stop = judge(subjects, at, end)
+            plain = allows_publish(verdict) and not verdict & API_CALL and not slow
+            if plain and subjects[at].startswith(_ACK_PREFIXES):
+                plain = ACK_NEXT not in b"".join(batch.payloads[at:stop])
+            if plain and self._replies_allowed(replies, at, stop):
+                kept.append(slice(at, stop))
+            else:
+                for each in range(at, stop):
+                    if violation := self._violation(batch, each, verdict):
+                        self._on_violation(violation)
+                    else:
+                        kept.append(slice(each, each + 1))
+            at = stop
+        return batch if kept == [slice(0, end)] else select(batch, kept)
+
+    def filter_deliveries(self, routed: RoutedBatch, spans: list[Span]) -> list[Span]:
+        """What the client may see of its share. It may then respond to those messages."""
+        batch, responses = routed.batch, self.permissions.responses
+        if self.permissions.has_subscribe_denies and routed.keys is not batch.subjects:
+            spans = self._without_denied(batch.subjects, spans)
+        if responses.max:
+            owed, now_s = self._open_responses, monotonic()
+            for start, stop, _ in spans:
+                for reply in filter(None, batch.replies[start:stop]):
+                    owed[reply] = responses.max, now_s + responses.expires_s
+                    owed.move_to_end(reply)
+            while owed and (len(owed) > OPEN_RESPONSES or next(iter(owed.values()))[1] < now_s):
+                owed.popitem(last=False)
+        return spans
+
+    def inherit_responses(self, before: "Authorizer") -> None:
+        if self.permissions.responses.max:
+            self._open_responses = before._open_responses
+
+    def _replies_allowed(self, replies: list[bytes], at: int, end: int) -> bool:
+        while at < end:
+            if replies[at]:
+                verdict, stop = self.permissions.match_run(replies, at, end)
+                if not allows_reply(verdict, replies[at]):
+                    return False
+                at = stop
+            else:
+                at += 1
+        return True
+
+    def _violation(self, batch: MessageBatch, at: int, verdict: int) -> str:
+        subject, reply = batch.subjects[at], batch.replies[at]
+        if not allows_publish(verdict) and not self._use_response(subject):
+            return violation_text(api_permissions.PUBLISH, subject)
+        # Other clients answer with their own permissions, but the server has none, and a user who
+        # may respond could send itself a message with any reply subject.
+        if not self._replies_allowed(batch.replies, at, at + 1) and (
+            self.permissions.responses.max or self._is_server_subject(subject)
+        ):
+            return reply_violation_text(reply)
+        for found in api_permissions.schedule_violations(self.permissions, batch.headers[at]):
+            return violation_text(*found)
+        if reply and batch.payloads[at].startswith(ACK_NEXT) and (ack := _ACK.match(subject)):
+            subject = PULL_PREFIX + ack[1]  # it is a pull as well, and is judged as one
+            verdict = self.permissions.match_run([subject], 0, 1)[0]
+            if not allows_publish(verdict):
+                return violation_text(api_permissions.PUBLISH, subject)
+        if verdict & API_CALL:
+            body = batch.payloads[at]
+            for found in api_permissions.call_violations(
+                self.permissions, subject, body, self._stream_named
+            ):
+                return violation_text(*found)
+        return ""
+
+    def _use_response(self, subject: bytes) -> bool:
+        left, until_s = self._open_responses.get(subject, (0, 0.0))
+        if left > 1:
+            self._open_responses[subject] = left - 1, until_s
+        elif left:
+            del self._open_responses[subject]
+        return left > 0 and monotonic() <= until_s
+
+    def _is_server_subject(self, subject: bytes) -> bool:
+        nodes, _, _ = self._sublist.match(subject)
+        return any(subscriber.kind & _SERVER_SINKS for node in nodes for subscriber in node.plain)
+
+    def _without_denied(self, subjects: list[bytes], spans: list[Span]) -> list[Span]:
+        shown = []
+        for at, end, sid in spans:
+            while at < end:
+                verdict, stop = self.permissions.match_run(subjects, at, end)
+                if not verdict & SUBSCRIBE_DENIED:
+                    shown.append((at, stop, sid))
+                at = stop
+        return shown
+
+
+def violation_text(act: str, subject: bytes, queue: bytes = b"") -> str:
+    using = f" using queue {_quoted(queue)}" if queue else ""
+    return f"Permissions Violation for {act} to {_quoted(subject)}{using}"
+
+
+def reply_violation_text(reply: bytes) -> str:
+    return f"Permissions Violation for Publish with Reply of {_quoted(reply)}"
+
+
+def _quoted(text: bytes) -> str:
+    return json.encode(text.decode(errors="replace")).decode()

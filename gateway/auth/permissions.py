@@ -1,0 +1,85 @@
+"""What a user may publish to and subscribe to. A deny rule wins over an allow rule."""
+
+from jetray.gateway.auth.config import Permissions
+from jetray.gateway.routing.sublist import Boundary, Sublist
+from jetray.protocol.subjects import covers, end_of_run, matches, overlap
+
+# What the rules say of a subject, as bits.
+_PUBLISH_ALLOWED, _PUBLISH_DENIED, _SUBSCRIBE_ALLOWED, SUBSCRIBE_DENIED, API_CALL = 1, 2, 4, 8, 16
+
+_INBOX = b"_INBOX"
+
+_Rule = tuple[bytes, bytes]  # a filter, and one for the queue group or nothing
+
+
+class PermissionSet:
+    def __init__(self, permissions: Permissions) -> None:
+        self.responses = permissions.responses
+        self._publish_allow = _parse_rules(permissions.publish.allow)
+        self._publish_deny = _parse_rules(permissions.publish.deny)
+        self._subscribe_allow = _parse_rules(permissions.subscribe.allow)
+        self._subscribe_deny = _parse_rules(permissions.subscribe.deny)
+        self.has_subscribe_denies = bool(self._subscribe_deny)
+        self._sublist = Sublist()
+        for meaning, rules in (
+            (_PUBLISH_ALLOWED, self._publish_allow),
+            (_PUBLISH_DENIED, self._publish_deny),
+            (_SUBSCRIBE_ALLOWED, self._subscribe_allow),
+            (SUBSCRIBE_DENIED, self._subscribe_deny),
+            # With this one here, all the subjects of a run have the same first token.
+            (API_CALL, _parse_rules(("$JS.API.>", "$JETRAY.>"))),
+        ):
+            for subject, queue in rules:
+                if not queue:
+                    self._sublist.add(Boundary(subject, meaning))
+
+    def match_run(self, subjects: list[bytes], at: int, end: int) -> tuple[int, int]:
+        """What the rules say of the subject at `at`, and how far on they say the same."""
+        nodes, prefix, tokens = self._sublist.match(subjects[at])
+        verdict = 0
+        for node in nodes:
+            for boundary in node.plain:
+                assert isinstance(boundary, Boundary)
+                verdict |= boundary.flags
+        return verdict, end_of_run(subjects, at + 1, end, prefix, tokens)
+
+    def may_publish_all(self, filter_: bytes) -> bool:
+        return any(covers(rule, filter_) for rule, _ in self._publish_allow) and not any(
+            overlap(rule, filter_) for rule, _ in self._publish_deny
+        )
+
+    def may_subscribe(self, filter_: bytes, queue: bytes) -> bool:
+        """A filter that is denied only in part is taken, and `hidden` from it are those parts."""
+        allowed, denied = (
+            _filters_for_queue(queue, self._subscribe_allow),
+            _filters_for_queue(queue, self._subscribe_deny),
+        )
+        return any(covers(rule, filter_) for rule in allowed) and not any(
+            covers(rule, filter_) for rule in denied
+        )
+
+    def denied_within(self, filter_: bytes, queue: bytes = b"") -> list[bytes]:
+        return [
+            rule
+            for rule in _filters_for_queue(queue, self._subscribe_deny)
+            if overlap(rule, filter_)
+        ]
+
+
+def allows_publish(verdict: int) -> bool:
+    return verdict & (_PUBLISH_ALLOWED | _PUBLISH_DENIED) == _PUBLISH_ALLOWED
+
+
+def allows_reply(verdict: int, subject: bytes) -> bool:
+    """Whether the user may have the server send there: it could itself, or it is its inbox."""
+    rules = verdict & (_SUBSCRIBE_ALLOWED | SUBSCRIBE_DENIED)
+    return allows_publish(verdict) or (rules == _SUBSCRIBE_ALLOWED and subject.startswith(_INBOX))
+
+
+def _parse_rules(texts: tuple[str, ...]) -> list[_Rule]:
+    parts = (text.encode().split() for text in texts)
+    return [(subject, b"".join(queue)) for subject, *queue in parts]
+
+
+def _filters_for_queue(queue: bytes, rules: list[_Rule]) -> list[bytes]:
+    return [rule for rule, only in rules if not only or (queue and matches(only, queue))]

@@ -1,0 +1,97 @@
+"""Stalls publishers whose subscriber is behind, so that a burst does not get it cut off.
+
+After each write to such a subscriber, the publisher is not read until the subscriber has caught up,
+or for as long as those bytes take at `STALL_BYTES_PER_S`. So a subscriber that reads faster than
+that gets everything, and a slower one still falls behind until it is cut off.
+"""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import Protocol
+
+from msgspec import Struct
+
+from jetray.gateway.client.writer import ClientWriter
+from jetray.gateway.cluster.wire import PeerMessage, StallPublisher
+from jetray.gateway.limits import STALL_BYTES_PER_S, STALL_POLL_S
+
+
+class Stallable(Protocol):
+    def stall(self, subscriber: int, seconds: float) -> None:
+        """Read nothing from it for this long, in place of any earlier stall for this subscriber."""
+
+
+class PublisherStalls:
+    """The stalls of one connection, one for each subscriber that it waits for."""
+
+    def __init__(self, hold: Callable[[], None], release: Callable[[], None]) -> None:
+        self._hold = hold
+        self._release = release
+        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
+
+    @property
+    def active(self) -> bool:
+        return bool(self._timers)
+
+    def stall(self, subscriber: Hashable, seconds: float) -> None:
+        if subscriber in self._timers:
+            self._timers[subscriber].cancel()
+        elif seconds:
+            self._hold()
+        else:
+            return
+        loop = asyncio.get_running_loop()
+        self._timers[subscriber] = loop.call_later(seconds, self._end, subscriber)
+
+    def _end(self, subscriber: Hashable) -> None:
+        del self._timers[subscriber]
+        self._release()
+
+
+class RemotePublisher(Struct, frozen=True, gc=False):
+    """A client of another gateway."""
+
+    send: Callable[[PeerMessage], object]
+    client: int
+
+    def stall(self, subscriber: int, seconds: float) -> None:
+        self.send(StallPublisher(self.client, subscriber, seconds))
+
+
+class SubscriberStalls:
+    """The stalls that one subscriber imposes on its publishers."""
+
+    def __init__(self, subscriber: int, writer: ClientWriter, max_stall_s: float) -> None:
+        self._subscriber = subscriber
+        self._writer = writer
+        self._max_stall_s = max_stall_s
+        self._until_s = 0.0  # when all that was written would have been read, at the lowest rate
+        self._stalled: set[Stallable] = set()
+
+    def on_write(self, size_bytes: int, publisher: Stallable) -> None:
+        """The publisher's bytes have been written, and the subscriber is behind."""
+        if not self._is_catching_up():
+            return
+        now_s = monotonic()
+        seconds = max(self._until_s - now_s, 0) + size_bytes / STALL_BYTES_PER_S
+        seconds = min(seconds, self._max_stall_s)
+        self._until_s = now_s + seconds
+        if seconds < STALL_POLL_S:
+            return
+        if not self._stalled:
+            asyncio.get_running_loop().call_later(STALL_POLL_S, self._poll)
+        self._stalled.add(publisher)
+        publisher.stall(self._subscriber, seconds)
+
+    def _is_catching_up(self) -> bool:
+        return self._writer.is_behind and self._writer.unread_for_s < self._max_stall_s
+
+    def _poll(self) -> None:
+        """A transport reports only one low-water mark, and that is taken for `write_deadline`."""
+        if self._is_catching_up() and monotonic() < self._until_s:
+            asyncio.get_running_loop().call_later(STALL_POLL_S, self._poll)
+            return
+        self._until_s = 0.0
+        while self._stalled:
+            self._stalled.pop().stall(self._subscriber, 0)

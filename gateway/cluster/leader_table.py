@@ -1,0 +1,152 @@
+"""Which replica leads each group, as the leaders themselves claim.
+
+Of two claims to a group, the one with the higher term holds. Of two groups with one name, as when
+a deleted stream's replica has yet to hear of it, the one with the higher revision holds.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import LeaderClaim, LeaderClaims
+
+_Name = tuple[str, str, str]  # account, stream, consumer; empty where the kind has none
+
+
+class LeaderTable:
+    def __init__(self, renamed: Callable[[LeaderClaim | None, LeaderClaim | None], None]) -> None:
+        """`renamed` gets the old and the new route whenever a name's route or leader changes."""
+        self._on_changed = renamed
+        self._claims: dict[str, dict[Address, LeaderClaim]] = {}  # by group, then by actor
+        self._raft_groups_of: dict[Address, set[str]] = {}
+        self._winners: dict[
+            str, tuple[LeaderClaim, Address]
+        ] = {}  # the winning claim and its actor
+        self._candidates: dict[_Name, dict[str, LeaderClaim]] = {}
+        self._by_name: dict[_Name, LeaderClaim] = {}
+        self._waiters: dict[str | None, dict[asyncio.Future[bool], Callable[[], object]]] = {}
+
+    def get(self, raft_group: str) -> LeaderClaim | None:
+        held = self._winners.get(raft_group)
+        return held[0] if held else None
+
+    def leader(self, raft_group: str) -> Address | None:
+        """The box of the group's leading replica."""
+        held = self._winners.get(raft_group)
+        return Address(held[1].node, raft_group) if held else None
+
+    def actor(self, raft_group: str) -> Address | None:
+        """The actor that holds the group's leading replica."""
+        held = self._winners.get(raft_group)
+        return held[1] if held else None
+
+    def stream(self, account: str, name: str) -> LeaderClaim | None:
+        return self._by_name.get((account, name, "")) if name else None
+
+    def consumer(self, account: str, stream: str, name: str) -> LeaderClaim | None:
+        return self._by_name.get((account, stream, name)) if name else None
+
+    def all(self) -> list[LeaderClaim]:
+        return list(self._by_name.values())
+
+    def wait_until(
+        self, condition: Callable[[], object], timeout_s: float, raft_group: str | None = None
+    ) -> asyncio.Future[bool]:
+        """Whether the condition came true in time. With `group`, only its changes are looked at."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[bool] = loop.create_future()
+        if condition():
+            future.set_result(True)
+            return future
+
+        def forget(_: object) -> None:
+            timer.cancel()
+            del self._waiters[raft_group][future]
+            if not self._waiters[raft_group]:
+                del self._waiters[raft_group]
+
+        def give_up() -> None:
+            if not future.done():
+                future.set_result(False)
+
+        timer = loop.call_later(timeout_s, give_up)
+        self._waiters.setdefault(raft_group, {})[future] = condition
+        future.add_done_callback(forget)
+        return future
+
+    def wait_for_revision(
+        self, raft_group: str, revision: int | None, timeout_s: float
+    ) -> asyncio.Future[bool]:
+        """Whether in time the group's route had at least this revision; for None, was gone."""
+
+        def reached() -> bool:
+            claim = self.get(raft_group)
+            if revision is None:
+                return claim is None
+            return claim is not None and claim.revision >= revision
+
+        return self.wait_until(reached, timeout_s, raft_group)
+
+    def update(self, actor: Address, routes: LeaderClaims) -> None:
+        raft_groups = self._raft_groups_of.setdefault(actor, set())
+        gone = set(raft_groups) if routes.complete else raft_groups.intersection(routes.withdrawn)
+        claimed = [claim.raft_group for claim in routes.claimed]
+        for raft_group in gone:
+            del self._claims[raft_group][actor]
+        for claim in routes.claimed:
+            self._claims.setdefault(claim.raft_group, {})[actor] = claim
+        raft_groups -= gone
+        raft_groups.update(claimed)
+        if not raft_groups:
+            del self._raft_groups_of[actor]
+        changed = [
+            raft_group
+            for raft_group in dict.fromkeys([*claimed, *gone])
+            if self._choose_winner(raft_group)
+        ]
+        for key in [*changed, None] if changed else []:
+            for future, condition in self._waiters.get(key, {}).items():
+                if not future.done() and condition():
+                    future.set_result(True)
+
+    def drop_actor(self, actor: Address) -> None:
+        self.update(actor, LeaderClaims([], [], complete=True))
+
+    def actors(self) -> list[Address]:
+        """Those that have claims."""
+        return list(self._raft_groups_of)
+
+    def _choose_winner(self, raft_group: str) -> bool:
+        before, claims = self._winners.get(raft_group), self._claims[raft_group]
+        if not claims:
+            del self._claims[raft_group]
+            self._remove_name(self._winners.pop(raft_group)[0])
+            return True
+        actor = max(reversed(claims), key=lambda each: claims[each].term)
+        claim = claims[actor]
+        if before == (claim, actor):
+            return False
+        if before is not None and _name(before[0]) != _name(claim):
+            self._remove_name(before[0])  # as when a restored stream leaves its staging account
+        self._winners[raft_group] = (claim, actor)
+        self._candidates.setdefault(_name(claim), {})[raft_group] = claim
+        self._resolve_name(_name(claim), raft_group)
+        return True
+
+    def _remove_name(self, claim: LeaderClaim) -> None:
+        del self._candidates[_name(claim)][claim.raft_group]
+        self._resolve_name(_name(claim), claim.raft_group)
+
+    def _resolve_name(self, name: _Name, changed_group: str) -> None:
+        old, rivals = self._by_name.get(name), self._candidates[name]
+        new = max(reversed(rivals.values()), key=lambda claim: claim.revision, default=None)
+        if new is None:
+            del self._by_name[name], self._candidates[name]
+        else:
+            self._by_name[name] = new
+        if old != new or (new is not None and new.raft_group == changed_group):
+            self._on_changed(old, new)
+
+
+def _name(claim: LeaderClaim) -> _Name:
+    return claim.account, claim.stream, claim.consumer

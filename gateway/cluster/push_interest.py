@@ -1,0 +1,65 @@
+"""Tells push consumers whether this gateway's clients listen on their deliver subjects."""
+
+from collections.abc import Callable
+
+from jetray.gateway.routing.accounts import Accounts, Interest
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import PushInterestUpdate, WatchPushInterest
+
+_Watched = tuple[str, bytes]  # account, subject
+
+
+class PushInterestTracker:
+    def __init__(
+        self, accounts: Accounts, send: Callable[[Address, PushInterestUpdate], object]
+    ) -> None:
+        self._accounts = accounts
+        self._send = send
+        self._watchers: dict[_Watched, set[Address]] = {}
+        self._last_sent: dict[_Watched, PushInterestUpdate] = {}
+        self._watched_by: dict[Address, set[_Watched]] = {}
+        self._actors: dict[Address, Address | None] = {}
+        accounts.interest_listeners.append(self._on_interest_changed)
+
+    def on_watch(self, watcher: Address, actor: Address | None, watch: WatchPushInterest) -> None:
+        watched = watch.account, watch.subject
+        if watch.on:
+            self._watchers.setdefault(watched, set()).add(watcher)
+            self._watched_by.setdefault(watcher, set()).add(watched)
+            self._actors[watcher] = actor
+            self._last_sent[watched] = self._interest(watched)
+            self._send(watcher, self._last_sent[watched])
+        elif watched in self._watched_by.get(watcher, ()):
+            self._unwatch(watcher, watched)
+
+    def drop_consumer(self, watcher: Address) -> None:
+        for watched in list(self._watched_by.get(watcher, ())):
+            self._unwatch(watcher, watched)
+
+    def drop_actor(self, actor: Address) -> None:
+        for watcher in [each for each, holder in self._actors.items() if holder == actor]:
+            self.drop_consumer(watcher)
+
+    def _unwatch(self, watcher: Address, watched: _Watched) -> None:
+        self._watchers[watched].remove(watcher)
+        if not self._watchers[watched]:
+            del self._watchers[watched], self._last_sent[watched]
+        self._watched_by[watcher].remove(watched)
+        if not self._watched_by[watcher]:
+            del self._watched_by[watcher], self._actors[watcher]
+
+    def _on_interest_changed(self, wish: Interest) -> None:
+        watched = wish[:2]
+        if (
+            watched in self._watchers
+            and (interest := self._interest(watched)) != self._last_sent[watched]
+        ):
+            self._last_sent[watched] = interest
+            for watcher in self._watchers[watched]:
+                self._send(watcher, interest)
+
+    def _interest(self, watched: _Watched) -> PushInterestUpdate:
+        (account, subject), wishes = watched, self._accounts.interest
+        node = self._accounts.sublist(account).find(subject)
+        queues = [name for name in (node.queues if node else ()) if (*watched, name) in wishes]
+        return PushInterestUpdate(subject, (*watched, b"") in wishes, sorted(queues))

@@ -1,0 +1,64 @@
+"""The infos of streams and consumers, fetched from their leaders no more often than is useful."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+from jetray.gateway.api.context import Query
+from jetray.gateway.api.leader_client import Fields, LeaderClient
+from jetray.gateway.monitor.limits import INFO_CACHE_S
+from jetray.protocol.api import group_api
+from jetray.wire.gateway import LeaderClaim
+
+
+class InfoCache:
+    def __init__(self, groups: LeaderClient) -> None:
+        self._groups = groups
+        self._fetching = asyncio.Lock()
+        self._infos: dict[str, Fields | None] = {}
+        self._stale_s = 0.0
+
+    def claims(self, kind: str) -> list[LeaderClaim]:
+        """Every stream or consumer that has a leader, in the order of their names."""
+        claims = (claim for claim in self._groups.context.routes.all() if claim.kind == kind)
+        return sorted(claims, key=lambda claim: (claim.account, claim.stream, claim.consumer))
+
+    def is_led_here(self, claim: LeaderClaim) -> bool:
+        leader = self._groups.context.routes.leader(claim.raft_group)
+        return leader is not None and leader.node == self._groups.context.address.node
+
+    def has_replica_here(self, claim: LeaderClaim) -> bool:
+        held = self._groups.catalog.replicas_on(self._groups.context.address.node)
+        return claim.raft_group in held or self.is_led_here(claim)
+
+    async def infos(self, claims: Iterable[LeaderClaim]) -> list[tuple[LeaderClaim, Fields]]:
+        """Those that answer in time, each with its info."""
+        claims, loop = list(claims), asyncio.get_running_loop()
+        async with self._fetching:
+            if loop.time() >= self._stale_s:
+                self._infos, self._stale_s = {}, loop.time() + INFO_CACHE_S
+            asked = [
+                (each.raft_group, _query(each))
+                for each in claims
+                if each.raft_group not in self._infos
+            ]
+            answers = await self._groups.gather(asked)
+            self._infos.update(zip((group for group, _ in asked), answers, strict=True))
+            return [(each, info) for each in claims if (info := self._infos[each.raft_group])]
+
+    async def query_message_groups(
+        self, consumers: Sequence[tuple[LeaderClaim, Fields]], action: str, body: bytes = b""
+    ) -> dict[str, Fields]:
+        """The answers of those consumers that are message groups, by their ids."""
+        asked = [
+            (claim.raft_group, Query(action, claim.account, [claim.stream, claim.consumer], body))
+            for claim, info in consumers
+            if group_api.KEY in info["config"].get("metadata", {})
+        ]
+        answers = zip(asked, await self._groups.gather(asked), strict=True)
+        return {group: answer for (group, _), answer in answers if answer}
+
+
+def _query(claim: LeaderClaim) -> Query:
+    if claim.consumer:
+        return Query("CONSUMER.INFO", claim.account, [claim.stream, claim.consumer])
+    return Query("STREAM.INFO", claim.account, [claim.stream])

@@ -1,0 +1,294 @@
+"""What one gateway says of itself and its node, in the shapes of nats-server's monitoring."""
+
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from itertools import count, islice
+from typing import Annotated
+
+import psutil
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
+
+from jetray.gateway.api.context import Query
+from jetray.gateway.api.leader_client import Fields, LeaderClient, response_fields, without_paging
+from jetray.gateway.client.connection import Connection
+from jetray.gateway.monitor.info_cache import InfoCache
+from jetray.gateway.monitor.limits import CONNZ_PAGE, CONNZ_SUBSCRIPTIONS, META_TIMEOUT_S
+from jetray.protocol.api.api_json import API_LEVEL, format_time
+from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.wire.envelope import META_GROUP, Address
+
+_Count = Annotated[int, Meta(ge=0, le=2**31)]
+_JETSTREAM_FLAGS = 7  # enabled, with binary snapshots and per-account Raft traffic
+
+
+class MonitorOptions(Struct, frozen=True):
+    """Of any reading, from a request's JSON or a URL's query. Each takes the ones it knows."""
+
+    server_name: str = ""
+    cluster: str = ""
+    tags: tuple[str, ...] = ()
+    exact_match: bool = False
+    offset: _Count = 0
+    limit: _Count = 0
+    account: str = ""
+    acc: str = ""
+    subscriptions: bool = False
+    subs: bool = False
+    accounts: bool = False
+    streams: bool = False
+    consumer: bool = False
+    consumers: bool = False
+    config: bool = False
+    leader_only: bool = False
+    js_enabled_only: bool = field(default=False, name="js-enabled-only")
+    js_server_only: bool = field(default=False, name="js-server-only")
+
+
+class ServerStats:
+    def __init__(
+        self, groups: LeaderClient, calls: Mapping[str, Mapping[str, int]], data: str
+    ) -> None:
+        """`calls` counts the API's calls by account, and `data` is the node's directory."""
+        self.groups = groups
+        self.info_cache = InfoCache(groups)
+        self.clients = groups.context.clients
+        self.data_dir = data
+        self._node = groups.context.address.node
+        self._calls = calls
+        self._start_ns = time.time_ns()
+        self._process = psutil.Process()
+        self._sent = count(1)
+        self._started = False
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        record = self.groups.catalog.nodes.get(self._node)
+        return record.info.tags if record else ()
+
+    def server(self) -> Fields:
+        """Says who answers a `$SYS` request."""
+        info = self.clients.info
+        return {
+            "name": info.server_name,
+            "host": info.host,
+            "id": info.server_id,
+            "cluster": info.cluster,
+            "ver": info.version,
+            "tags": self.tags,
+            "jetstream": True,
+            "flags": _JETSTREAM_FLAGS,
+            "seq": next(self._sent),
+            "time": _now(),
+        }
+
+    async def healthz(self, options: MonitorOptions) -> Fields:
+        """Ready means that it takes clients, and its node has started the replicas it had.
+
+        Meta's quorum is no part of it: streams work without one.
+        """
+        catalog, locate = self.groups.catalog, self.groups.context.transport.locate
+        self._started = self._started or (
+            self._node in catalog.nodes
+            and all(locate(Address(self._node, group)) for group in catalog.replicas_on(self._node))
+        )
+        live_only = options.js_enabled_only or options.js_server_only
+        if live_only or (self._started and not self.clients.lame_duck):
+            return {"status": "ok", "status_code": 200}
+        problem = "the node is stopping" if self.clients.lame_duck else "the node is starting"
+        return {"status": "unavailable", "status_code": 503, "error": problem}
+
+    async def varz(self, options: MonitorOptions) -> Fields:
+        info, limits = self.clients.info, self.clients.limits
+        return {
+            **{key: getattr(info, key) for key in _FROM_INFO},
+            "tags": self.tags,
+            "cluster": {"name": info.cluster},
+            "max_connections": limits.max_connections,
+            "max_control_line": limits.max_control_line,
+            "max_pending": limits.max_pending,
+            "ping_interval": round(limits.ping_interval_s * 1e9),
+            "ping_max": limits.ping_max,
+            "auth_timeout": limits.auth_timeout_s,
+            "write_deadline": round(limits.write_deadline_s * 1e9),
+            "now": _now(),
+            "uptime": f"{(time.time_ns() - self._start_ns) // 10**9}s",
+            "routes": len(self._other_nodes()),
+            **asdict(self.clients.totals),
+            **await self._common_stats(),
+        }
+
+    async def statsz(self, options: MonitorOptions) -> Fields:
+        totals, others = self.clients.totals, self._other_nodes()
+        return {
+            "total_connections": totals.total_connections,
+            "active_accounts": len(+self.clients.account_connections),
+            "sent": {"msgs": totals.out_msgs, "bytes": totals.out_bytes},
+            "received": {"msgs": totals.in_msgs, "bytes": totals.in_bytes},
+            "slow_consumers": totals.slow_consumers,
+            "routes": [{"rid": rid, "name": name} for rid, name in enumerate(others, 1)],
+            "active_servers": self.clients.peers.synced_count() + 1,
+            **await self._common_stats(),
+        }
+
+    async def connz(self, options: MonitorOptions) -> Fields:
+        account = options.acc or options.account
+        limit = min(options.limit or CONNZ_PAGE, CONNZ_PAGE)
+        known = [
+            each
+            for each in self.clients.connections.values()
+            if each.identity and account in ("", each.identity.account)
+        ]
+        page = known[options.offset : options.offset + limit]
+        listed = (options.subs or options.subscriptions) * CONNZ_SUBSCRIPTIONS // (len(page) or 1)
+        return {
+            "server_id": self.clients.info.server_id,
+            "now": _now(),
+            "num_connections": len(page),
+            "total": len(known),
+            "offset": options.offset,
+            "limit": limit,
+            "connections": [_connection(each, listed) for each in page],
+        }
+
+    async def jsz(self, options: MonitorOptions) -> Fields:
+        """The streams that have a replica on this node, as their leaders describe them."""
+        info_cache, account = self.info_cache, options.acc or options.account
+        streams = await info_cache.infos(
+            filter(info_cache.has_replica_here, info_cache.claims("stream"))
+        )
+        consumers = list(filter(info_cache.has_replica_here, info_cache.claims("consumer")))
+        by_account: dict[str, list[Fields]] = {}
+        for claim, info in streams:
+            by_account.setdefault(claim.account, []).append(info)
+        infos, catalog = [info for _, info in streams], self.groups.catalog
+        held = [catalog.assets[group] for group in catalog.replicas_on(self._node)]
+        calls = {
+            key: sum(each[key] for each in self._calls.values()) for key in ("total", "errors")
+        }
+        jsz = {
+            **_usage(infos),
+            "accounts": len(by_account),
+            "ha_assets": sum(len(asset.target) > 1 for asset in held),
+            "api": {"level": API_LEVEL, **calls},
+            "server_id": self.clients.info.server_id,
+            "now": _now(),
+            "config": {
+                "max_memory": psutil.virtual_memory().total,
+                "max_storage": shutil.disk_usage(self.data_dir).total,
+                "store_dir": self.data_dir,
+                "sync_always": True,
+            },
+            "streams": len(streams),
+            "consumers": len(consumers),
+            "messages": sum(info["state"]["messages"] for info in infos),
+            "bytes": sum(info["state"]["bytes"] for info in infos),
+            "meta_cluster": await self._meta(),
+            "total": len(by_account),
+        }
+        with_consumers = options.consumer or options.consumers
+        if not (options.accounts or options.streams or with_consumers or account):
+            return jsz
+        names = [name for name in by_account if account in ("", name)][options.offset :]
+        names = names[: options.limit or len(names)]
+        beside: dict[tuple[str, str], list[Fields]] = {}
+        asked = [claim for claim in consumers if with_consumers and claim.account in names]
+        for claim, info in await info_cache.infos(asked):
+            beside.setdefault((claim.account, claim.stream), []).append(_detail(info, options))
+        details = [{"name": name, "id": name, **_usage(by_account[name])} for name in names]
+        for detail in details if options.streams or with_consumers else ():
+            detail["stream_detail"] = [
+                {
+                    "name": info["config"]["name"],
+                    **_detail(info, options),
+                    "consumer_detail": beside.get((detail["name"], info["config"]["name"]), []),
+                }
+                for info in by_account[detail["name"]]
+            ]
+        return jsz | {"account_details": details}
+
+    async def _common_stats(self) -> Fields:
+        jsz = await self.jsz(MonitorOptions())
+        stats = {key: jsz[key] for key in (*_usage([]), "accounts", "ha_assets", "api")}
+        return {
+            "start": format_time(self._start_ns),
+            "mem": self._process.memory_info().rss,
+            "cores": os.cpu_count() or 1,
+            "cpu": self._process.cpu_percent(),
+            "connections": len(self.clients.connections),
+            "subscriptions": self.clients.accounts.subscription_count,
+            "jetstream": {"config": jsz["config"], "stats": stats, "meta": jsz["meta_cluster"]},
+        }
+
+    async def _meta(self) -> Fields:
+        body = await self.groups.context.try_request(
+            META_GROUP, Query("META.INFO", "", []), META_TIMEOUT_S
+        )
+        size = len(self.groups.catalog.nodes_of(META_GROUP))
+        meta = response_fields(body) if body else {"name": CLUSTER_NAME}
+        return meta | {"cluster_size": size, "quorum_needed": size // 2 + 1, "pending": 0}
+
+    def _other_nodes(self) -> list[str]:
+        transport = self.groups.context.transport
+        return sorted(
+            map(transport.node_name, {each.node for each in transport.gateways()} - {self._node})
+        )
+
+
+_FROM_INFO = (
+    *("server_id", "server_name", "version", "proto", "go", "host", "port", "max_payload"),
+    *("auth_required", "tls_required", "tls_verify", "connect_urls"),
+)
+
+
+def _now() -> str:
+    return format_time(time.time_ns())
+
+
+def _usage(streams: list[Fields]) -> Fields:
+    usage = dict.fromkeys(("memory", "storage", "reserved_memory", "reserved_storage"), 0)
+    for info in streams:
+        kind = "memory" if info["config"]["storage"] == "memory" else "storage"
+        usage[kind] += info["state"]["bytes"]
+        usage[f"reserved_{kind}"] += max(info["config"]["max_bytes"], 0)
+    return usage
+
+
+def _detail(info: Fields, options: MonitorOptions) -> Fields:
+    return {
+        key: value
+        for key, value in without_paging(info).items()
+        if options.config or key != "config"
+    }
+
+
+def _connection(connection: Connection, listed: int) -> Fields:
+    assert connection.identity is not None
+    options, transport = connection.options, connection.writer.transport
+    subscriptions = connection.subscriptions.by_sid.values()
+    if_set = {
+        "name": options.name,
+        "lang": options.lang,
+        "version": options.version,
+        "authorized_user": connection.identity.name,
+        "subscriptions_list": [
+            each.subject.decode(errors="replace") for each in islice(subscriptions, listed)
+        ],
+    }
+    return {
+        "cid": connection.id,
+        "kind": "Client",
+        "type": "nats",
+        "ip": connection.ip,
+        "port": (transport.get_extra_info("peername") or ("", 0))[1],
+        "pending_bytes": 0 if transport.is_closing() else transport.get_write_buffer_size(),
+        "in_msgs": connection.in_msgs,
+        "in_bytes": connection.in_bytes,
+        "out_msgs": connection.out_msgs,
+        "out_bytes": connection.out_bytes,
+        "subscriptions": len(subscriptions),
+        "account": connection.identity.account,
+        **{key: value for key, value in if_set.items() if value},
+    }

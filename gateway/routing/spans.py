@@ -1,0 +1,82 @@
+"""Turns the spans that the router chose into what an outlet sends."""
+
+from itertools import chain
+from operator import itemgetter
+
+from jetray.protocol.framing import MessageBatch, Span
+
+_start = itemgetter(0)
+
+
+def in_message_order(spans: list[Span]) -> list[Span]:
+    """The same copies, such that none comes before a copy of an earlier message."""
+    last = 0
+    for start, stop, _ in spans:
+        if start < last:
+            singles = [(at, at + 1, sid) for first, end, sid in spans for at in range(first, end)]
+            return sorted(singles, key=_start)
+        last = stop - 1
+    return spans
+
+
+def merge_spans(spans: list[Span]) -> tuple[list[slice], list[Span]]:
+    """The parts of the batch that the spans cover, and each span's place among just those."""
+    if len(spans) == 1:
+        start, stop, sid = spans[0]
+        return [slice(start, stop)], [(0, stop - start, sid)]
+    parts: list[slice] = []
+    placed: list[Span] = []
+    covered = skipped = 0
+    for start, stop, sid in sorted(dict.fromkeys(spans), key=_start):
+        if start > covered or not parts:
+            skipped += start - covered
+            parts.append(slice(start, stop))
+        elif stop > covered:
+            parts[-1] = slice(parts[-1].start, stop)
+        covered = parts[-1].stop
+        start, stop = start - skipped, stop - skipped
+        if placed and placed[-1][1:] == (start, sid):
+            start = placed.pop()[0]
+        placed.append((start, stop, sid))
+    return parts, placed
+
+
+def select_column(column: list[bytes], parts: list[slice]) -> list[bytes]:
+    if len(parts) == 1:
+        return column[parts[0]]
+    return list(chain.from_iterable(map(column.__getitem__, parts)))
+
+
+def gather(batch: MessageBatch, spans: list[Span]) -> MessageBatch:
+    """Each message that a span covers, once."""
+    start, stop, _ = spans[0]
+    if stop - start == len(batch.subjects):
+        return batch
+    if len(spans) == 1:
+        part = slice(start, stop)
+        return MessageBatch(
+            batch.subjects[part], batch.replies[part], batch.headers[part], batch.payloads[part]
+        )
+    parts, _ = merge_spans(spans)
+    return select(batch, parts)
+
+
+def select(batch: MessageBatch, parts: list[slice]) -> MessageBatch:
+    return MessageBatch(
+        select_column(batch.subjects, parts),
+        select_column(batch.replies, parts),
+        select_column(batch.headers, parts),
+        select_column(batch.payloads, parts),
+    )
+
+
+def concatenate(batches: list[MessageBatch]) -> MessageBatch:
+    if len(batches) == 1:
+        return batches[0]
+    whole = MessageBatch([], [], [], [])
+    for batch in batches:
+        whole.subjects += batch.subjects
+        whole.replies += batch.replies
+        whole.headers += batch.headers
+        whole.payloads += batch.payloads
+    return whole

@@ -1,0 +1,199 @@
+"""Backing up and restoring over JetStream's API, so against nats-server as well as jetray."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import json
+from nats.aio.client import Client
+from nats.aio.subscription import Subscription
+from pyroaring import BitMap64
+
+from jetray.backup.client.paging import all_names
+from jetray.backup.format.archive import (
+    END_MARK,
+    ArchivedStreamState,
+    ArchiveReader,
+    encode_batch,
+    encode_head,
+)
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.limits import FILE_CHUNK_BYTES, RESTORE_FINISH_TIMEOUT_S, WINDOW_BYTES
+from jetray.backup.restore.source import RestoreSource
+from jetray.backup.storage.directory import BackupDirectory, BackupSummary, OnProgress, select
+from jetray.backup.storage.replacing import has_started_over
+from jetray.backup.storage.writing import BackupDraft
+from jetray.protocol.api.api_json import parse_time
+from jetray.protocol.api.backup_api import AFTER_SEQUENCE, DRY_RUN, LIST_ACCOUNTS
+
+Fields = dict[str, Any]
+
+
+class ServerRefused(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, description: str, code: int = 0) -> None:
+        super().__init__(description)
+        self.code = code
+
+
+class BadBase(BadBackup):
+    """No increment can build on the earlier backup."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}: make a full backup")
+        self.reason = reason
+
+
+class BackupClient:
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self._client = client
+        self._timeout_s = timeout_s
+
+    async def stream_names(self, subject: str = "") -> list[str]:
+        """All the account's streams, or those whose subjects overlap with this one."""
+        search = {"subject": subject} if subject else {}
+        return await all_names(
+            lambda offset: self._call("STREAM.NAMES", search | {"offset": offset}), "streams"
+        )
+
+    async def accounts(self) -> tuple[str, dict[str, int] | None]:
+        """The login's account and, for an operator, how many streams each account has.
+
+        nats-server tells neither, and the name is then empty.
+        """
+        page = await self._call("STREAM.NAMES", {}, {LIST_ACCOUNTS: "true"})
+        return page.get("jetray_account", ""), page.get("jetray_accounts")
+
+    async def info(self, stream: str) -> Fields:
+        return await self._call(f"STREAM.INFO.{stream}", {})
+
+    async def usage(self) -> Fields:
+        return await self._call("INFO", {})
+
+    async def back_up(
+        self,
+        stream: str,
+        draft: BackupDraft,
+        base: BackupDirectory | None,
+        consumers: bool,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        """`progress` is given the messages received and expected."""
+        created = (await self.info(stream))["created"]
+        then = await _state_of_base(base, stream, created) if base else ArchivedStreamState()
+        inbox = self._client.new_inbox()
+        subscription = await self._client.subscribe(inbox, pending_bytes_limit=4 * WINDOW_BYTES)
+        try:
+            request = {"deliver_subject": inbox, "no_consumers": not consumers}
+            headers = {AFTER_SEQUENCE: str(then.last_seq)} if base else None
+            opened = await self._call(f"STREAM.SNAPSHOT.{stream}", request, headers)
+            if (await self.info(stream))["created"] != created:
+                raise ServerRefused(f"{stream} was created again just now")
+            draft.summary = BackupSummary(opened["config"], opened["state"], created=created)
+            await self._receive(subscription, draft, base, then, progress)
+        finally:
+            if self._client.is_connected:
+                await subscription.unsubscribe()
+
+    async def dry_run(self, wanted: RestoreSource) -> bool:
+        """Whether jetray has restored this already. Raises `ServerRefused` if it would not."""
+        answer = await self._begin_restore(wanted, {DRY_RUN: wanted.head.state.fingerprint})
+        return bool(answer["jetray_restored"])
+
+    async def restore(self, wanted: RestoreSource, progress: OnProgress) -> Fields:
+        """Returns the new stream's info."""
+        to = (await self._begin_restore(wanted))["deliver_subject"]
+        size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
+        async for data in wanted.chunks(progress):
+            for start in range(0, len(data), size_bytes):
+                await self._request(to, data[start : start + size_bytes], self._timeout_s)
+        return await self._request(to, b"", RESTORE_FINISH_TIMEOUT_S)
+
+    async def _receive(
+        self,
+        subscription: Subscription,
+        draft: BackupDraft,
+        base: BackupDirectory | None,
+        then: ArchivedStreamState,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        reader, kept, after_seq, omitted = ArchiveReader(), BitMap64(), then.last_seq, 0
+        while (chunk := await subscription.next_msg(self._timeout_s)).data:
+            for batch in reader.feed(chunk.data):
+                assert reader.head is not None
+                if base and not batch.seqs:
+                    state = reader.head.state
+                    if has_started_over(then, state):
+                        raise BadBase(f"the stream has started over since {base.path}")
+                    if state.jetray_omitted is not None:
+                        kept = BitMap64.deserialize(state.jetray_omitted)
+                        omitted, state.jetray_omitted = len(kept), None
+                    await draft.file.write(encode_head(reader.head, time.time_ns()))
+                elif base:
+                    kept.update(seq for seq in batch.seqs if seq <= after_seq)
+                    newer = select(batch, [seq > after_seq for seq in batch.seqs])
+                    await draft.file.write(encode_batch(newer))
+            if not base:
+                await draft.file.write(chunk.data)
+            if chunk.reply:
+                await chunk.respond(b"")
+            progress(reader.messages, draft.summary.state["messages"] - omitted)
+        status = chunk.headers or {}
+        if status.get("Status", "204") != "204":
+            raise ServerRefused(status.get("Description") or f"status {status['Status']}")
+        reader.finish(omitted)
+        if base:
+            await draft.file.write(END_MARK)
+            draft.summary.increment = base.increment_after(kept, after_seq)
+            draft.summary.bases = base.lineage
+
+    async def _begin_restore(
+        self, wanted: RestoreSource, headers: dict[str, str] | None = None
+    ) -> Fields:
+        request = {"config": wanted.config, "state": wanted.backup.directories[-1].summary.state}
+        return await self._call(f"STREAM.RESTORE.{wanted.outline.name}", request, headers)
+
+    async def _call(
+        self, action: str, body: Fields, headers: dict[str, str] | None = None
+    ) -> Fields:
+        return await self._request(f"$JS.API.{action}", json.encode(body), self._timeout_s, headers)
+
+    async def _request(
+        self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
+    ) -> Fields:
+        earlier = self._client.last_error
+        try:
+            return _answer(
+                (await self._client.request(subject, data, timeout_s, headers=headers)).data
+            )
+        except TimeoutError:
+            # A server reports a permissions violation to the connection, and answers nothing.
+            if (error := self._client.last_error) not in (None, earlier):
+                raise ServerRefused(str(error)) from None
+            raise ServerRefused(f"no answer to {subject} in {timeout_s:g} s") from None
+
+
+async def _state_of_base(base: BackupDirectory, stream: str, created: str) -> ArchivedStreamState:
+    """An increment is sound only if its base is, and each older sequence means the same message."""
+    if base.summary.config.get("name") != stream:
+        raise BadBase(f"{base.path} is not a backup of {stream}")
+    if not base.summary.created:
+        raise BadBase(f"{base.path} was edited, or made by another tool")
+    if parse_time(base.summary.created) != parse_time(created):
+        raise BadBase(f"{stream} has been created or restored since {base.path}")
+    try:
+        async for _ in base.batches(lambda size_bytes: None, ArchiveReader()):
+            pass
+        return (await base.head()).state
+    except (BadBackup, FileNotFoundError) as error:
+        raise BadBase(str(error)) from None
+
+
+def _answer(data: bytes) -> Fields:
+    if data and not data.startswith(b"{"):
+        raise ServerRefused(data.decode(errors="replace"))
+    fields: Fields = json.decode(data or b"{}")
+    if "error" in fields:
+        raise ServerRefused(fields["error"]["description"], fields["error"].get("err_code", 0))
+    return fields

@@ -1,0 +1,97 @@
+"""Finds what would stop the restore of many streams into one account, before any is begun."""
+
+from msgspec import Struct, convert, json
+
+from jetray.backup.client.client import BackupClient, Fields, ServerRefused
+from jetray.backup.format.archive import ArchivedStreamState
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.restore.consumers import restored_consumers
+from jetray.backup.restore.outline import StreamOutline, depths
+from jetray.backup.restore.source import RestoreSource
+from jetray.backup.storage.replacing import has_started_over
+from jetray.meta.api.subject_owners import SubjectOwners
+from jetray.protocol.api.api_json import NO_TIME, parse_time
+from jetray.protocol.api.backup_api import RESTORE_NAME_IN_USE
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.stream_api import decode_update
+
+
+class RestorePlan(Struct):
+    """Streams are given by name."""
+
+    to_restore: list[RestoreSource] = []  # origins before their copies
+    restored: dict[str, int] = {}  # there already from this backup, now with so many messages
+    conflicting: list[str] = []  # there already, with something else
+    problems: list[str] = []
+
+
+async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: bool) -> RestorePlan:
+    found, existing, claims = RestorePlan(), set(await server.stream_names()), SubjectOwners()
+    depth = depths(each.outline for each in wanted)
+    for each in sorted(wanted, key=lambda each: depth[each.outline.name]):
+        name, subjects = each.outline.name, each.outline.subjects or []
+        try:
+            if name in existing:
+                info = await server.info(name)
+                if await _is_restored(server, each, info, is_jetray):
+                    found.restored[name] = info["state"]["messages"]
+                else:
+                    found.conflicting.append(name)
+                continue
+            each.check_messages_stay()
+            for subject in subjects:
+                others = [*claims.overlapping("", subject), *await server.stream_names(subject)]
+                if others:
+                    raise ServerRefused(f"its subject {subject} overlaps with one of {others[0]}")
+            if is_jetray:
+                await server.dry_run(each)
+                restored_consumers(each.head, decode_update(name, json.encode(each.config)))
+        except (ServerRefused, ApiError, BadBackup) as error:
+            found.problems.append(f"{name}: {error}")
+        else:
+            claims.add("", subjects, name)
+            found.to_restore.append(each)
+    if found.to_restore:
+        found.problems += await _over_limits(server, found.to_restore)
+    return found
+
+
+async def _is_restored(
+    server: BackupClient, wanted: RestoreSource, info: Fields, is_jetray: bool
+) -> bool:
+    """jetray knows which backup a stream came from. Otherwise its state must be the backup's."""
+    then, now = wanted.head.state, convert(info["state"], ArchivedStreamState)
+    try:
+        if is_jetray and await server.dry_run(wanted):
+            if then.last_ts == NO_TIME:
+                return now.last_seq >= then.last_seq
+            return not has_started_over(then, now)
+    except ServerRefused as error:
+        if error.code != RESTORE_NAME_IN_USE.err_code:
+            raise
+    if StreamOutline.of(info["config"]).subjects != wanted.outline.subjects:
+        return False
+    if (now.messages, now.last_seq) != (then.messages, then.last_seq):
+        return False
+    same_start = not then.messages or parse_time(now.first_ts) == parse_time(then.first_ts)
+    return same_start and now.consumer_count >= wanted.required_consumers
+
+
+async def _over_limits(server: BackupClient, wanted: list[RestoreSource]) -> list[str]:
+    """The account's limits that these streams pass together."""
+    usage, outlines = await server.usage(), [each.outline for each in wanted]
+    limits, problems = usage["limits"], []
+    if 0 < limits["max_streams"] < (count := usage["streams"] + len(wanted)):
+        problems.append(f"the account may have {limits['max_streams']} streams, and needs {count}")
+    for storage, kind in ("file", "storage"), ("memory", "memory"):
+        more_bytes = sum(
+            max(each.max_bytes, 0) * each.num_replicas
+            for each in outlines
+            if each.storage == storage
+        )
+        most_bytes, needed_bytes = limits[f"max_{kind}"], usage[f"reserved_{kind}"] + more_bytes
+        if more_bytes and 0 < most_bytes < needed_bytes:
+            problems.append(
+                f"the account's max_{kind} is {most_bytes:,} bytes, and it needs {needed_bytes:,}"
+            )
+    return problems

@@ -1,0 +1,221 @@
+"""Makes a new backup out of part of another."""
+
+import time
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jetray.backup.edit.obfuscation import Obfuscator
+from jetray.backup.format.archive import (
+    END_MARK,
+    ArchivedConsumer,
+    ArchivedStreamState,
+    ArchiveHead,
+    ParkedKey,
+    encode_batch,
+    encode_head,
+)
+from jetray.backup.format.compression import BadBackup, padding
+from jetray.backup.storage.directory import (
+    BackupChain,
+    BackupSummary,
+    OnProgress,
+    select,
+    state_json,
+)
+from jetray.backup.storage.writing import BackupDraft
+from jetray.protocol import headers
+from jetray.protocol.api import group_api
+from jetray.protocol.api.api_json import format_time
+from jetray.protocol.publish_headers import MAX_HEADER_BYTES
+from jetray.protocol.subjects import matches
+from jetray.wire.batch import StoredBatch
+
+_NO_END = 1 << 64
+_HEAD_ROOM_BYTES = 4096  # the state grows once the messages have been counted
+_KEY_ROOM_BYTES = 2 * group_api.KEY_BYTES  # and a parked key may grow with its message
+# What nats-server counts for a message beside its own bytes, and for having headers.
+_OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
+
+
+class Edit(Struct, frozen=True):
+    """Ranges include both ends. Header names match in any letter case."""
+
+    subjects: tuple[bytes, ...] = ()
+    first_seq: int = 0
+    last_seq: int = _NO_END
+    first_ns: int = 0
+    last_ns: int = _NO_END
+    set_headers: tuple[tuple[bytes, bytes], ...] = ()
+    drop_headers: tuple[bytes, ...] = ()
+
+    def select(self, batch: StoredBatch) -> StoredBatch:
+        passes = {
+            subject: not self.subjects or any(matches(each, subject) for each in self.subjects)
+            for subject in set(batch.subjects)
+        }
+        wanted = [
+            passes[subject]
+            and self.first_seq <= seq <= self.last_seq
+            and self.first_ns <= time_ns <= self.last_ns
+            for seq, time_ns, subject in zip(batch.seqs, batch.times, batch.subjects, strict=True)
+        ]
+        return select(batch, wanted)
+
+    def with_headers(self, batch: StoredBatch) -> StoredBatch:
+        if self.set_headers or self.drop_headers:
+            edited = {block: self._edited(block) for block in set(batch.headers)}
+            return replace(batch, headers=list(map(edited.__getitem__, batch.headers)))
+        return batch
+
+    def _edited(self, block: bytes) -> bytes:
+        names = {name.lower() for name in (*self.drop_headers, *dict(self.set_headers))}
+        if block:
+            block = headers.without(block, lambda name: name.strip().lower() in names)
+        return headers.extend(block, self.set_headers) if self.set_headers else block
+
+
+class EditResult(Struct):
+    messages: int
+    absent_headers: list[bytes]  # of those to drop, the ones that no message had
+
+
+async def edit(
+    source: BackupChain, draft: BackupDraft, wanted: Edit, obfuscate: bool, progress: OnProgress
+) -> EditResult:
+    """The last sequence is kept whatever is left out, so that no sequence is ever used twice."""
+    old, config, consumers = source.head.state, source.config, source.head.consumers
+    mask = Obfuscator() if obfuscate else None
+    if mask is not None:
+        config = mask.config(config)
+        consumers = {
+            mask.name(name.encode()).decode(): _masked_consumer(each, mask)
+            for name, each in consumers.items()
+        }
+    first_seq = old.last_seq + 1 if old.first_seq else 0
+    state = ArchivedStreamState(first_seq=first_seq, last_seq=old.last_seq)
+    state.jetray_exact, parked = True, _parked_by_seq(consumers)
+    is_whole = wanted == Edit() and not obfuscate
+    if is_whole:
+        state.last_ts = old.last_ts
+    if not obfuscate:
+        state.jetray_predecessors = old.jetray_predecessors
+        state.jetray_source_cursors = old.jetray_source_cursors
+    head, now_ns = ArchiveHead(state, consumers), time.time_ns()
+    unseen, absent = _unfinished_seqs(consumers), list(wanted.drop_headers)
+    room_bytes = len(encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
+    room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
+    await draft.file.write(bytes(room_bytes))
+    async for batch in source.batches(progress):
+        batch = wanted.select(batch)
+        if absent:
+            joined = b"".join(batch.headers).lower()
+            absent = [name for name in absent if b"\n%b:" % name.lower() not in joined]
+        batch = wanted.with_headers(batch)
+        if mask is not None:
+            batch = _masked(batch, mask)
+        if parked:
+            _find_keys(batch, parked)
+        if batch.seqs:
+            if max(map(len, batch.headers)) > MAX_HEADER_BYTES:
+                raise BadBackup(f"a message would have over {MAX_HEADER_BYTES} bytes of headers")
+            unseen.difference_update(batch.seqs)
+            if not is_whole:
+                state.last_ts = format_time(batch.times[-1])
+            _count(
+                state,
+                batch,
+                *_OVERHEAD_BYTES["memory" if config.get("storage") == "memory" else "file"],
+            )
+            await draft.file.write(encode_batch(batch))
+    await draft.file.write(END_MARK)
+    if wanted != Edit():
+        _forget(consumers, unseen)
+    await draft.file.seek(0)
+    encoded = encode_head(head, now_ns)
+    await draft.file.write(encoded + padding(room_bytes - len(encoded)))
+    draft.summary = BackupSummary(config, state_json(state))
+    summary = source.directories[-1].summary
+    draft.summary.account = "" if obfuscate else summary.account
+    draft.summary.created = summary.created if is_whole else ""
+    return EditResult(state.messages, absent)
+
+
+def _unfinished_seqs(consumers: dict[str, ArchivedConsumer]) -> set[int]:
+    return {seq for each in consumers.values() for table in _tables(each) for seq in table}
+
+
+def _forget(consumers: dict[str, ArchivedConsumer], seqs: set[int]) -> None:
+    """Removes what consumers know of messages that are left out, such as a parked key."""
+    for consumer in consumers.values():
+        for table in _tables(consumer):
+            for seq in table.keys() & seqs:
+                del table[seq]
+
+
+def _tables(consumer: ArchivedConsumer) -> list[dict[int, Any]]:
+    """All that its state holds by sequence."""
+    state = consumer.state
+    return [state.pending or {}, state.redelivered or {}, state.jetray_parked or {}]
+
+
+def _key_setting(consumer: ArchivedConsumer) -> str:
+    """Empty unless it is a message group."""
+    metadata = consumer.config.get("metadata")
+    setting = str(metadata.get(group_api.KEY, "")) if isinstance(metadata, dict) else ""
+    if setting:
+        group_api.check_settings({group_api.KEY: setting})
+    return setting
+
+
+def _parked_by_seq(
+    consumers: dict[str, ArchivedConsumer],
+) -> dict[int, list[tuple[str, ParkedKey]]]:
+    found: dict[int, list[tuple[str, ParkedKey]]] = {}
+    for consumer in consumers.values():
+        for seq, parked in (consumer.state.jetray_parked or {}).items():
+            if setting := _key_setting(consumer):
+                found.setdefault(seq, []).append((setting, parked))
+    return found
+
+
+def _find_keys(batch: StoredBatch, parked: dict[int, list[tuple[str, ParkedKey]]]) -> None:
+    """A key stays parked under the name that its message now gives it."""
+    for seq in parked.keys() & batch.seqs:
+        place = batch.seqs.index(seq)
+        for setting, each in parked[seq]:
+            column = batch.headers if group_api.is_in_header(setting) else batch.subjects
+            (each.key,) = group_api.key_reader(setting)([column[place]])
+
+
+def _masked_consumer(consumer: ArchivedConsumer, mask: Obfuscator) -> ArchivedConsumer:
+    masked_key = mask.text if group_api.is_in_header(_key_setting(consumer)) else mask.subject
+    parked = {
+        seq: ParkedKey(masked_key(each.key), mask.text(each.reason))
+        for seq, each in (consumer.state.jetray_parked or {}).items()
+    }
+    state = replace(consumer.state, jetray_parked=parked or None)
+    return ArchivedConsumer(mask.config(consumer.config), state)
+
+
+def _masked(batch: StoredBatch, mask: Obfuscator) -> StoredBatch:
+    subjects = {subject: mask.subject(subject) for subject in set(batch.subjects)}
+    return replace(
+        batch,
+        subjects=list(map(subjects.__getitem__, batch.subjects)),
+        headers=[block and mask.headers(block) for block in batch.headers],
+        payloads=list(map(mask.payload, batch.payloads)),
+    )
+
+
+def _count(
+    state: ArchivedStreamState, batch: StoredBatch, per_message: int, per_header: int
+) -> None:
+    if not state.messages:
+        state.first_seq, state.first_ts = batch.seqs[0], format_time(batch.times[0])
+    count = len(batch.seqs)
+    state.messages += count
+    state.size_bytes += per_message * count + per_header * (count - batch.headers.count(b""))
+    for column in (batch.subjects, batch.headers, batch.payloads):
+        state.size_bytes += sum(map(len, column))

@@ -1,0 +1,248 @@
+"""The inside of a backup: the stream's state, its consumers, its messages, and an end mark."""
+
+import hashlib
+from collections.abc import Iterator
+from operator import lt
+from typing import Annotated, Any, TypeVar
+
+from msgspec import DecodeError, Meta, Struct, field, json
+from msgspec.structs import astuple
+
+from jetray.backup.format.compression import BadBackup, Decompressor, compress
+from jetray.backup.format.limits import (
+    ENTRY_BYTES,
+    HEAD_BYTES,
+    LARGEST_SEQ,
+    LATEST_NS,
+    NAME_BYTES,
+    RUN_BYTES,
+    RUN_MESSAGES,
+)
+from jetray.backup.format.loops import join_entries, walk_entries
+from jetray.protocol.api.api_json import NO_TIME
+from jetray.protocol.api.stream_api import Predecessor
+from jetray.protocol.publish_headers import MAX_HEADER_BYTES
+from jetray.protocol.subjects import is_valid_filter
+from jetray.wire.batch import StoredBatch
+from jetray.wire.sources import SourceCursor
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+END_MARK = compress(bytes(5))
+
+_MAGIC = b"NATSARC1"
+_STATE = b"state.json"
+_CONSUMER = b"consumers/"
+_OLD_FORMAT = (
+    "it has the format of nats-server before 2.15: restore it into nats-server 2.15 or later,"
+    " and back the stream up from there"
+)
+
+
+class ArchivedStreamState(Struct, omit_defaults=True):
+    messages: Count = field(name="messages", default=0)
+    size_bytes: Count = field(default=0, name="bytes")
+    first_seq: Count = field(name="first_seq", default=0)
+    first_ts: str = field(name="first_ts", default=NO_TIME)
+    last_seq: Count = field(name="last_seq", default=0)
+    last_ts: str = field(name="last_ts", default=NO_TIME)
+    consumer_count: Count = field(name="consumer_count", default=0)
+    # From a server that was asked to leave out the older messages: a bitmap of the live ones.
+    jetray_omitted: bytes | None = field(name="jetray_omitted", default=None)
+    # Nats-server's count is from before it reads the messages.
+    jetray_exact: bool = field(name="jetray_exact", default=False)
+    # How far each source had come. Messages show that only while they remain.
+    jetray_source_cursors: dict[str, SourceCursor] = field(
+        name="jetray_places", default_factory=dict
+    )
+    # The streams that a restore of this backup continues: any earlier ones, and then its own.
+    jetray_predecessors: tuple[Predecessor, ...] = field(name="jetray_predecessors", default=())
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this backup from those of other streams, and of other moments."""
+        extent = self.messages, self.first_seq, self.first_ts, self.last_seq, self.last_ts
+        return hashlib.sha256(json.encode([extent, self.jetray_predecessors])).hexdigest()[:32]
+
+
+class SequencePair(Struct):
+    consumer_seq: Count = field(name="consumer_seq", default=0)
+    stream_seq: Count = field(name="stream_seq", default=0)
+
+
+class PendingDelivery(Struct):
+    sequence: Count = field(name="Sequence", default=0)
+    timestamp: int = field(name="Timestamp", default=0)
+
+
+class ParkedKey(Struct):
+    key: bytes = field(name="key")
+    reason: bytes = field(name="reason")
+
+
+class ArchivedConsumerState(Struct, omit_defaults=True):
+    delivered: SequencePair = field(name="delivered")
+    ack_floor: SequencePair = field(name="ack_floor")
+    pending: dict[Count, PendingDelivery] | None = field(name="pending", default=None)
+    # Deliveries after the first.
+    redelivered: dict[Count, Count] | None = field(name="redelivered", default=None)
+    # Of those pending.
+    jetray_parked: dict[Count, ParkedKey] | None = field(name="jetray_parked", default=None)
+
+
+class ArchivedConsumer(Struct):
+    config: dict[str, Any] = field(name="config")
+    state: ArchivedConsumerState = field(name="state")
+
+
+class ArchiveHead(Struct):
+    """All that comes before the messages."""
+
+    state: ArchivedStreamState
+    consumers: dict[str, ArchivedConsumer]
+
+
+def encode_head(head: ArchiveHead, time_ns: int) -> bytes:
+    head.state.consumer_count = len(head.consumers)
+    names = [_STATE, *(_CONSUMER + name.encode() for name in head.consumers)]
+    bodies = [json.encode(each) for each in (head.state, *head.consumers.values())]
+    count = len(names)
+    entries = join_entries([0] * count, [time_ns] * count, names, [b""] * count, bodies)
+    return compress(_MAGIC + entries)
+
+
+def encode_batch(batch: StoredBatch) -> bytes:
+    columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+    return compress(join_entries(*columns))
+
+
+def _positions_are_possible(state: ArchivedStreamState) -> bool:
+    places = state.jetray_source_cursors.values()
+    counts = [number for place in places for number in (place.seq, place.epoch)]
+    counts += [each.last_seq for each in state.jetray_predecessors]
+    others = [each for place in places for each in astuple(place) if isinstance(each, int)]
+    return all(0 <= each <= LARGEST_SEQ for each in counts) and all(
+        -(2**63) <= each < 2**64 for each in others
+    )
+
+
+class ArchiveReader:
+    """Takes a backup's file in chunks. It holds one block or one message at a time."""
+
+    def __init__(self) -> None:
+        self.head: ArchiveHead | None = None  # set once it is whole
+        self.messages = 0
+        self._decompressor = Decompressor()
+        self._pieces: list[bytes] = []
+        self._missing_bytes = len(_MAGIC)
+        self._begun = False
+        self._partial_head: ArchiveHead | None = None
+        self._head_bytes = 0
+        self._last_seq = 0
+        self._subjects: set[bytes] = set()  # of the last batch, so already checked
+        self._ended = False
+
+    def feed(self, chunk: bytes) -> Iterator[StoredBatch]:
+        """An empty batch marks the end of the head. Raises `BadBackup`."""
+        for block in self._decompressor.feed(chunk):
+            self._pieces.append(block)
+            self._missing_bytes -= len(block)
+            if self._missing_bytes <= -RUN_BYTES:  # small blocks would make short runs
+                yield from self._entries(b"".join(self._pieces))
+        if self._missing_bytes <= 0:
+            yield from self._entries(b"".join(self._pieces))
+
+    def finish(self, elsewhere: int = 0) -> None:
+        """`elsewhere` counts the messages that an increment leaves to its base."""
+        if self.head is None or not self._ended or self._decompressor.unfinished:
+            raise self._error("it is cut short")
+        state, count = self.head.state, self.messages + elsewhere
+        if state.jetray_exact and count != state.messages:
+            raise self._error(f"it has {count} of its {state.messages} messages")
+
+    def _entries(self, data: bytes) -> Iterator[StoredBatch]:
+        at = needed = 0
+        if not self._begun:
+            if not data.startswith(_MAGIC):
+                old = data.startswith(b"meta.")
+                raise BadBackup(_OLD_FORMAT if old else "it is not a JetStream backup")
+            self._begun, at = True, len(_MAGIC)
+        while needed <= len(data):
+            if self._ended and at < len(data):
+                raise self._error("there is more after its end mark")
+            batch = StoredBatch([], [], [], [], [])
+            columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+            most = RUN_MESSAGES if self.head else 1
+            try:
+                at, needed = walk_entries(data, at, most, NAME_BYTES, ENTRY_BYTES, columns)
+            except ValueError as error:
+                self._last_seq = max([self._last_seq, *batch.seqs])
+                raise self._error(str(error)) from None
+            if batch.seqs and self.head is None:
+                self._add_head_entry(batch.subjects[0], batch.payloads[0])
+                if self.head is not None:
+                    yield StoredBatch([], [], [], [], [])
+            elif batch.seqs and self.head is not None:
+                last = batch.seqs.index(0) if 0 in batch.seqs else -1
+                if not any(column[last] for column in columns):
+                    if last < len(batch.seqs) - 1:
+                        raise self._error("there is more after its end mark")
+                    self._ended = True
+                    for column in columns:
+                        column.pop()
+                if batch.seqs:
+                    self._check(batch, self.head.state)
+                    yield batch
+        if self._ended and at < len(data):
+            raise self._error("there is more after its end mark")
+        self._pieces, self._missing_bytes = [data[at:]], needed - len(data)
+
+    def _add_head_entry(self, name: bytes, body: bytes) -> None:
+        self._head_bytes += len(name) + len(body)
+        if self._head_bytes > HEAD_BYTES:
+            raise self._error(f"its consumers take over {HEAD_BYTES} bytes")
+        if self._partial_head is None:
+            if name != _STATE:
+                raise self._error("it does not begin with the stream's state")
+            state = self._decode(body, ArchivedStreamState, "the stream's state")
+            if state.last_seq > LARGEST_SEQ or state.first_seq > state.last_seq + 1:
+                raise self._error("the stream's state has impossible sequences")
+            if not _positions_are_possible(state):
+                raise self._error("the stream's state has an impossible position in a stream")
+            self._partial_head = ArchiveHead(state, {})
+        else:
+            consumer = name.removeprefix(_CONSUMER).decode(errors="replace")
+            if not name.startswith(_CONSUMER) or consumer in self._partial_head.consumers:
+                raise self._error("it has fewer consumers than its state says")
+            self._partial_head.consumers[consumer] = self._decode(
+                body, ArchivedConsumer, f"consumer {consumer!r}"
+            )
+        if len(self._partial_head.consumers) == self._partial_head.state.consumer_count:
+            self.head = self._partial_head
+
+    def _decode(self, body: bytes, kind: type[T], what: str) -> T:
+        try:
+            return json.decode(body, type=kind)
+        except (DecodeError, UnicodeError, RecursionError) as error:
+            raise self._error(f"{what} is unreadable: {error}") from None
+
+    def _check(self, batch: StoredBatch, state: ArchivedStreamState) -> None:
+        seqs = batch.seqs
+        if not all(map(lt, [self._last_seq, *seqs], seqs)) or seqs[-1] > state.last_seq:
+            raise self._error("a sequence is out of order")
+        if min(batch.times) < 0 or max(batch.times) > LATEST_NS:
+            raise self._error("a message is dated before 1970 or after 2116")
+        known, self._subjects = self._subjects, set(batch.subjects)
+        if not all(map(is_valid_filter, self._subjects - known)):
+            raise self._error("a message has an invalid subject")
+        if not all(header.startswith(b"NATS/1.0") for header in filter(None, batch.headers)):
+            raise self._error("a message has invalid headers")
+        if max(map(len, batch.headers)) > MAX_HEADER_BYTES:
+            raise self._error(f"a message has over {MAX_HEADER_BYTES} bytes of headers")
+        self._last_seq = seqs[-1]
+        self.messages += len(seqs)
+
+    def _error(self, what: str) -> BadBackup:
+        after = f", after sequence {self._last_seq}" if self._last_seq else ""
+        return BadBackup(f"{what}, at byte {self._decompressor.offset}{after}")

@@ -1,0 +1,31 @@
+"""The bounds of a backup, and of making and restoring one."""
+
+BLOCK_BYTES = 4 << 20  # of one compressed block, unpacked: the most that S2 allows
+NAME_BYTES = 64 << 10  # of a subject
+ENTRY_BYTES = 64 << 20  # of a message, or of one consumer's state
+HEAD_BYTES = 256 << 20  # of all that comes before the messages
+LARGEST_SEQ = 2**62  # and count of deliveries
+LATEST_NS = 2**62  # in 2116; later messages must have room for later times
+MAX_PREDECESSORS = 16  # how many restores back a stream's copies are still recognized
+RUN_MESSAGES = 4096
+RUN_BYTES = 512 << 10
+FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
+RESTORE_FINISH_TIMEOUT_S = (
+    3600.0  # for the end of a restore, when nats-server does most of its work
+)
+
+CHUNK_BYTES = 128 << 10  # of a snapshot, unless the request says otherwise
+LARGEST_CHUNK_BYTES = 1 << 20
+WINDOW_BYTES = 8 << 20  # sent and not yet answered
+LARGEST_WINDOW_BYTES = 32 << 20
+SMALLEST_BYTES = 1024  # of a chunk and of a window
+SUBSCRIBER_TIMEOUT_S = 2.0  # for a subscriber to a snapshot's subject
+CLIENT_TIMEOUT_S = 15.0  # before a client is taken to have abandoned a snapshot or a restore
+GATEWAY_TIMEOUT_S = 60.0  # before a stream or meta takes a gateway to have done so
+MAX_TRANSFERS = 64  # snapshots and restores under way in one gateway, and snapshots of one stream
+RUNS_IN_FLIGHT = 16  # of a restore
+READS_IN_FLIGHT = 3  # of a snapshot, while its stream is not being written
+CHUNKS_WAITING = 64  # of a restore, received and not yet answered
+BUSY_PAUSE_FACTOR = (
+    3.0  # a snapshot of a stream that is being written rests this many times its work
+)

@@ -1,0 +1,74 @@
+"""The few fields of a stream's config that backup commands act on, from either kind of server."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct, ValidationError, convert
+
+from jetray.backup.format.compression import BadBackup
+from jetray.protocol.api.api_json import is_valid_name
+
+
+class _Origin(Struct):
+    name: str = ""
+    external: dict[str, Any] | None = None
+
+
+class StreamOutline(Struct):
+    name: str = ""
+    subjects: list[str] | None = None
+    retention: str = "limits"
+    storage: str = "file"
+    num_replicas: int = 1
+    max_age: int = 0
+    max_bytes: int = -1
+    duplicate_window: int = 0
+    allow_msg_ttl: bool = False
+    mirror: _Origin | None = None
+    sources: list[_Origin] | None = None
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "StreamOutline":
+        """Raises `BadBackup` if no server would take the config."""
+        try:
+            outline = convert(config, cls)
+        except ValidationError as error:
+            raise BadBackup(f"the stream's config is invalid: {error}") from None
+        if not is_valid_name(outline.name):
+            raise BadBackup(f"{outline.name!r} is not a stream's name")
+        return outline
+
+    @property
+    def origins(self) -> list[str]:
+        """The streams of its own account that it sources or mirrors."""
+        origins = [self.mirror] if self.mirror else self.sources or []
+        return [each.name for each in origins if not each.external]
+
+
+def depths(streams: Iterable[StreamOutline]) -> dict[str, int]:
+    """For each stream, the length of the longest chain of origins behind it, among these."""
+    waiting = {each.name: each.origins for each in streams}
+    found: dict[str, int] = {}
+    depth = 0
+    while waiting:
+        ready = [name for name, origins in waiting.items() if waiting.keys().isdisjoint(origins)]
+        for name in ready or list(waiting):  # filtered sources may form a cycle
+            found[name] = depth
+            del waiting[name]
+        depth += 1
+    return found
+
+
+def in_backup_order(streams: list[StreamOutline]) -> list[str]:
+    """An order in which a message that moves meanwhile is in at least one of the backups.
+
+    WorkQueue and interest streams delete what a copy or a dead-letter stream has taken, so they go
+    first, origins before copies. Other origins go after their copies, so that no mirror is ahead.
+    """
+    depth = depths(streams)
+
+    def rank(stream: StreamOutline) -> tuple[bool, int]:
+        keeps = stream.retention == "limits"
+        return keeps, -depth[stream.name] if keeps else depth[stream.name]
+
+    return [stream.name for stream in sorted(streams, key=rank)]

@@ -1,0 +1,121 @@
+"""What a restore sends to the server: a backup, with the changes that its user asked for."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jetray.backup.format.archive import (
+    END_MARK,
+    ArchivedConsumer,
+    ArchiveHead,
+    encode_batch,
+    encode_head,
+)
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.limits import FILE_CHUNK_BYTES
+from jetray.backup.restore import renaming
+from jetray.backup.restore.consumers import is_source_consumer, with_replicas
+from jetray.backup.restore.outline import StreamOutline
+from jetray.backup.storage.directory import BackupChain, OnProgress
+from jetray.protocol.api.api_json import parse_time
+from jetray.protocol.api.stream_api import Predecessor
+
+
+class RestoreOptions(Struct, frozen=True):
+    """None, or nothing, keeps what the backup has."""
+
+    name: str | None = None
+    subjects: tuple[str, ...] = ()
+    replicas: int | None = None
+    retention: str | None = None
+    max_age_ns: int | None = None
+    skipped_consumers: tuple[str, ...] = ()
+    active: bool = False  # under a new name, it still acts on other streams and on subscribers
+
+
+class RestoreSource(Struct):
+    backup: BackupChain
+    config: dict[str, Any]
+    head: ArchiveHead
+    bucket: renaming.BucketRename | None
+    notes: list[str]  # what was changed unasked, for the user
+
+    @classmethod
+    def of(cls, backup: BackupChain, changes: RestoreOptions) -> "RestoreSource":
+        old = StreamOutline.of(backup.config)
+        config = backup.config | _changed_fields(old, changes)
+        new, bucket, notes = StreamOutline.of(config), None, list[str]()
+        consumers = {
+            name: replace(each, config=with_replicas(each.config, new.num_replicas, new.retention))
+            for name, each in backup.head.consumers.items()
+            if name not in changes.skipped_consumers
+        }
+        if new.name != old.name:
+            if not changes.active:
+                config, consumers, notes = renaming.isolated(config, consumers)
+            if bucket := renaming.BucketRename.between(old.name, new.name):
+                config = bucket.config(config)
+                consumers = {name: bucket.consumer(each) for name, each in consumers.items()}
+        return cls(backup, config, _head(backup, consumers), bucket, notes)
+
+    @property
+    def outline(self) -> StreamOutline:
+        return StreamOutline.of(self.config)
+
+    @property
+    def required_consumers(self) -> int:
+        """How many the stream must have once it is restored. Others may expire, or be left out."""
+        configs = [each.config for each in self.head.consumers.values()]
+        return sum(
+            not each.get("inactive_threshold") and not is_source_consumer(each)
+            for each in configs
+            if each.get("durable_name")
+        )
+
+    def check_messages_stay(self) -> None:
+        """Raises `BadBackup` if the stream would delete them for want of consumers."""
+        head = self.head
+        if self.outline.retention == "interest" and head.state.messages and not head.consumers:
+            raise BadBackup(
+                "an interest stream with no consumers would delete all its messages: restore it by"
+                " itself with --retention limits, and change that back once the consumers exist"
+            )
+
+    async def chunks(self, progress: OnProgress) -> AsyncIterator[bytes]:
+        """The one full backup that the server gets, in chunks."""
+        backup = self.backup
+        if len(backup.directories) == 1 and self.head == backup.head and not self.bucket:
+            async for chunk in backup.directories[0].chunks(progress):
+                yield chunk
+            return
+        pending = bytearray(encode_head(self.head, time.time_ns()))
+        async for batch in backup.batches(progress):
+            pending += encode_batch(self.bucket.messages(batch) if self.bucket else batch)
+            if len(pending) >= FILE_CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
+        yield bytes(pending + END_MARK)
+
+
+def _changed_fields(old: StreamOutline, changes: RestoreOptions) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "name": changes.name,
+        "subjects": list(changes.subjects) or None,
+        "num_replicas": changes.replicas,
+        "retention": changes.retention,
+        "max_age": changes.max_age_ns,
+    }
+    if changes.max_age_ns:
+        fields["duplicate_window"] = min(old.duplicate_window, changes.max_age_ns)
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _head(backup: BackupChain, consumers: dict[str, ArchivedConsumer]) -> ArchiveHead:
+    """An older jetray, or nats-server, did not say within the data which stream it was."""
+    state, created = replace(backup.head.state), backup.directories[-1].summary.created
+    if created and not state.jetray_predecessors:
+        state.jetray_predecessors = (Predecessor(parse_time(created), state.last_seq, 0),)
+    return ArchiveHead(state, consumers)

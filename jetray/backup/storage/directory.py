@@ -1,0 +1,212 @@
+"""A backup's directory: its files, and reading one with its increments."""
+
+import hashlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from itertools import compress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiofiles
+from google_crc32c import value as crc32c
+from msgspec import DecodeError, Struct, field, json, to_builtins
+from pyroaring import BitMap64
+
+from jetray.backup.format.archive import ArchivedStreamState, ArchiveHead, ArchiveReader
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.limits import FILE_CHUNK_BYTES, HEAD_BYTES
+from jetray.wire.batch import StoredBatch
+
+# An increment has names of its own, so that no other tool takes it for a whole backup.
+FULL_FILES = ("backup.json", "stream.arc.s2")
+EARLIER_DATA = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
+INCREMENT_FILES = ("increment.json", "increment.s2")
+LISTING_FILE = "streams.json"  # of a set; no stream's name has a dot
+NEW_DATA = "data.partial"
+PENDING_SUFFIX = ".new"  # ends the name of a summary whose data may still be `NEW_DATA`
+REPLACED_DIR = "replaced.d"  # a backup that was replaced, and is still needed
+_FORMAT = 1
+
+T = TypeVar("T")
+OnProgress = Callable[[int], None]
+
+
+class Increment(Struct):
+    format: int = field(name="format")
+    base: str = field(name="base")  # the id of the backup before it
+    after_seq: int = field(name="after_seq")
+    # A bitmap of the sequences up to `after_seq` that were still live.
+    kept: bytes = field(name="kept")
+    checksum: int = field(name="checksum")  # of that bitmap
+
+
+class BackupSummary(Struct, omit_defaults=True):
+    config: dict[str, Any] = field(name="config")
+    state: dict[str, Any] = field(name="state")
+    increment: Increment | None = field(name="increment", default=None)
+    # When the stream was, if an increment can build on this backup.
+    created: str = field(name="created", default="")
+    account: str = field(name="account", default="")  # if it was known
+    # Of an increment: the ids of the backups that it builds on, as far back as they are known.
+    bases: list[str] = field(name="bases", default_factory=list)
+
+
+class BackupDirectory(Struct):
+    """One directory."""
+
+    path: Path
+    data: Path
+    summary: BackupSummary
+    id: str
+
+    @classmethod
+    async def open(cls, path: Path) -> "BackupDirectory":
+        if (found := _files_of(path)) is None:
+            raise BadBackup(f"{path} is not a backup: it has no {FULL_FILES[0]}")
+        summary = await read_json(found[0], BackupSummary)
+        if summary.increment and summary.increment.format != _FORMAT:
+            raise BadBackup(f"{path} has format {summary.increment.format}, from a newer jetray")
+        identity = json.encode([summary.state, summary.increment], order="sorted")
+        return cls(path, found[1], summary, hashlib.sha256(identity).hexdigest())
+
+    @property
+    def lineage(self) -> list[str]:
+        """Its id, after those of the backups that it builds on."""
+        increment = self.summary.increment
+        return [*(self.summary.bases or ([increment.base] if increment else [])), self.id]
+
+    async def base_in(self, path: Path) -> "BackupDirectory":
+        """The backup that this increment follows, which a newer one there may have replaced."""
+        for each in (path, path / REPLACED_DIR) if is_backup(path / REPLACED_DIR) else (path,):
+            base = await BackupDirectory.open(each)
+            if self.summary.increment and self.summary.increment.base == base.id:
+                return base
+        raise BadBackup(f"{self.path} is not an increment of {path}")
+
+    async def chunks(self, progress: OnProgress) -> AsyncIterator[bytes]:
+        async with aiofiles.open(self.data, "rb") as file:
+            while chunk := await file.read(FILE_CHUNK_BYTES):
+                yield chunk
+                progress(len(chunk))
+
+    async def head(self) -> ArchiveHead:
+        reader = ArchiveReader()
+        async for _ in self.batches(lambda size_bytes: None, reader):
+            break
+        assert reader.head is not None
+        last_seq = reader.head.state.last_seq
+        if self.summary.state.get("last_seq", last_seq) != last_seq:
+            raise BadBackup(f"{self.data} and the summary beside it are of different backups")
+        return reader.head
+
+    async def batches(
+        self, progress: OnProgress, reader: ArchiveReader
+    ) -> AsyncIterator[StoredBatch]:
+        try:
+            async for chunk in self.chunks(progress):
+                for batch in reader.feed(chunk):
+                    yield batch
+            reader.finish(len(self.kept()))
+        except BadBackup as error:
+            raise BadBackup(f"{self.data}: {error}") from None
+
+    def increment_after(self, kept: BitMap64, after_seq: int) -> Increment:
+        kept.run_optimize()
+        bitmap = kept.serialize()
+        return Increment(_FORMAT, self.id, after_seq, bitmap, crc32c(bitmap))
+
+    def kept(self) -> BitMap64:
+        """The sequences that it leaves to the backups before it."""
+        if (increment := self.summary.increment) is None:
+            return BitMap64()
+        if crc32c(increment.kept) == increment.checksum:
+            with suppress(ValueError, IndexError):
+                return BitMap64.deserialize(increment.kept)
+        raise BadBackup(f"{self.path / INCREMENT_FILES[0]} is damaged")
+
+
+class BackupChain(Struct):
+    """A full backup and any increments on top of it, as the stream was at the last of them."""
+
+    directories: list[BackupDirectory]
+    head: ArchiveHead
+
+    @classmethod
+    async def open(cls, paths: Sequence[Path], may_skip_earlier: bool = False) -> "BackupChain":
+        """With `may_skip_earlier`, the paths before the last full backup are not read."""
+        layers = [await BackupDirectory.open(paths[-1])]
+        for path in reversed(paths[:-1]):
+            if may_skip_earlier and layers[0].summary.increment is None:
+                break
+            layers.insert(0, await layers[0].base_in(path))
+        if layers[0].summary.increment is not None:
+            raise BadBackup(f"{layers[0].path} is an increment: name the backups before it first")
+        return cls(layers, await layers[-1].head())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.directories[-1].summary.config
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(layer.data.stat().st_size for layer in self.directories)
+
+    async def batches(self, progress: OnProgress) -> AsyncIterator[StoredBatch]:
+        """Raises `BadBackup`, perhaps only after the last."""
+        *earlier, last = self.directories
+        missing = last.kept()
+        for layer in earlier:
+            async for batch in layer.batches(progress, ArchiveReader()):
+                batch = select(batch, list(map(missing.__contains__, batch.seqs)))
+                if batch.seqs:
+                    missing -= BitMap64(batch.seqs)
+                    yield batch
+        if missing:
+            raise BadBackup(f"{last.path} needs sequence {missing.min()}, which its base lacks")
+        async for batch in last.batches(progress, ArchiveReader()):
+            if batch.seqs:
+                yield batch
+
+
+def select(batch: StoredBatch, wanted: list[bool]) -> StoredBatch:
+    columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
+    kept: list[list[Any]] = [list(compress(column, wanted)) for column in columns]
+    return StoredBatch(*kept)
+
+
+def state_json(state: ArchivedStreamState) -> dict[str, Any]:
+    """Without jetray's own fields, which nats-server would refuse."""
+    zeros = {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0}
+    fields = to_builtins(state).items()
+    return zeros | {key: value for key, value in fields if not key.startswith("jetray_")}
+
+
+def is_backup(path: Path) -> bool:
+    return _files_of(path) is not None
+
+
+async def read_json(path: Path, kind: type[T]) -> T:
+    if path.stat().st_size > HEAD_BYTES:
+        raise BadBackup(f"{path} has over {HEAD_BYTES} bytes")
+    try:
+        async with aiofiles.open(path, encoding="utf-8-sig") as file:
+            return json.decode(await file.read(), type=kind)
+    except UnicodeError:
+        raise BadBackup(f"{path} is not UTF-8 text") from None
+    except (DecodeError, RecursionError) as error:
+        raise BadBackup(f"{path}: {error}") from None
+
+
+def _files_of(path: Path) -> tuple[Path, Path] | None:
+    """A backup's summary and data, also while it is taking the place of an older one."""
+    for summary, data in (INCREMENT_FILES, FULL_FILES):
+        if (path / (summary + PENDING_SUFFIX)).is_file():
+            return path / (summary + PENDING_SUFFIX), path / _present(path, NEW_DATA, data)
+    for summary, data in (INCREMENT_FILES, FULL_FILES):
+        if (path / summary).is_file():
+            return path / summary, path / _present(path, data, EARLIER_DATA)
+    return None
+
+
+def _present(path: Path, name: str, other: str) -> str:
+    return other if not (path / name).exists() and (path / other).exists() else name

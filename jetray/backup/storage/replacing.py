@@ -1,0 +1,57 @@
+"""Decides whether a backup that `--force` replaces is still needed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import convert
+
+from jetray.backup.format.archive import ArchivedStreamState
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.storage.directory import (
+    INCREMENT_FILES,
+    LISTING_FILE,
+    BackupDirectory,
+    BackupSummary,
+)
+from jetray.protocol.api.api_json import parse_time
+
+
+def has_started_over(then: ArchivedStreamState, now: ArchivedStreamState) -> bool:
+    """Whether a stream uses sequences again, as a memory stream does after a restart."""
+    overlaps = now.messages and now.first_seq <= then.last_seq
+    newer = overlaps and parse_time(now.first_ts) > parse_time(then.last_ts)
+    return bool(newer) or now.last_seq < then.last_seq
+
+
+async def why_still_needed(old: BackupDirectory, new: BackupSummary) -> str:
+    """Why the new backup cannot take the old one's place. Empty if it can."""
+    then, now = (convert(each.state, ArchivedStreamState) for each in (old.summary, new))
+    if old.summary.config.get("name") != new.config.get("name"):
+        return "it is of another stream"
+    if then.messages:
+        if old.summary.created and parse_time(old.summary.created) != parse_time(new.created):
+            return "the stream has been created or restored since"
+        if has_started_over(then, now):
+            return "the stream has started over since"
+    if new.increment and not old.summary.increment:
+        return "it is a full backup, and the new one is not"
+    dependent = await increment_of(old)
+    return f"{dependent} is an increment of it" if dependent else ""
+
+
+async def increment_of(base: BackupDirectory) -> Path | None:
+    """An increment of this backup in a directory beside it, or in a set beside its set."""
+    top = path = base.path.resolve()
+    while top != top.parent and (top.parent / LISTING_FILE).exists():
+        top = top.parent
+    neighbours: list[Path] = []
+    with suppress(PermissionError):
+        neighbours = sorted(top.parent.iterdir())
+    for neighbour in neighbours:
+        other = neighbour / path.relative_to(top)
+        with suppress(BadBackup, OSError):  # most are no backups, and some are other users'
+            if (other / INCREMENT_FILES[0]).is_file():
+                increment = (await BackupDirectory.open(other)).summary.increment
+                if increment and increment.base == base.id:
+                    return other
+    return None

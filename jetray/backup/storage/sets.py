@@ -1,0 +1,110 @@
+"""A set of backups: a directory for each stream, a set for each other account, and their list."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec import Struct, field, json
+
+from jetray.actors.files import replace_file
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.storage.directory import LISTING_FILE, BackupChain, is_backup, read_json
+from jetray.backup.storage.writing import locked_directory
+
+_ACCOUNT = "account."  # no stream's name has a dot
+
+
+class SetListing(Struct, omit_defaults=True):
+    streams: list[str] | None = field(name="streams")  # None until the first run has ended
+    accounts: list[str] = field(name="accounts", default_factory=list)
+    # Streams that could not be saved, and of which the set has no earlier backup.
+    missing: list[str] = field(name="missing", default_factory=list)
+
+
+class BackupSet(Struct):
+    """Paths are relative to the set."""
+
+    members: list[Path]
+    missing: list[Path]
+    unlisted: list[Path]  # backups from earlier runs, of streams or accounts that the last lacked
+
+    @classmethod
+    async def open(cls, root: Path) -> "BackupSet":
+        found = await cls._read(root)
+        if not found.members and not found.missing:
+            raise BadBackup(f"{root} has no directory for any stream")
+        return found
+
+    @classmethod
+    async def _read(cls, root: Path) -> "BackupSet":
+        """Without a list of its streams, as when `nats` has made it, each directory is one."""
+        if is_backup(root):
+            raise BadBackup(f"{root} is the backup of one stream: leave out --all")
+        found = {path.name for path in root.iterdir() if path.is_dir()}
+        listing = SetListing(sorted(found))
+        if (root / LISTING_FILE).exists():
+            listing = await read_json(root / LISTING_FILE, SetListing)
+        if listing.streams is None:
+            raise BadBackup(
+                f"the backup into {root} was not finished: restore its streams one by one"
+            )
+        accounts = [account_directory(name) for name in listing.accounts]
+        if absent := {*listing.streams, *accounts} - found:
+            raise BadBackup(f"{root} lacks {min(absent)!r}, which was backed up into it")
+        members, missing = list(map(Path, listing.streams)), list(map(Path, listing.missing))
+        others = sorted(found - {*listing.streams, *accounts})
+        unlisted = [Path(name) for name in others if _holds_backups(root / name)]
+        for name in accounts:
+            inner = await cls._read(root / name)
+            members += [name / each for each in inner.members]
+            missing += [name / each for each in inner.missing]
+            unlisted += [name / each for each in inner.unlisted]
+        return cls(members, missing, unlisted)
+
+    @property
+    def has_other_accounts(self) -> bool:
+        return any(len(member.parts) > 1 for member in self.members)
+
+
+def account_directory(account: str) -> str:
+    return _ACCOUNT + account
+
+
+def is_set(path: Path) -> bool:
+    return not is_backup(path) and (
+        (path / LISTING_FILE).exists() or any(map(is_backup, path.iterdir()))
+    )
+
+
+async def open_member(roots: Sequence[Path], member: Path) -> BackupChain:
+    """A stream's backup in the last of these sets, with its bases back to a full backup."""
+    return await BackupChain.open([root / member for root in roots], may_skip_earlier=True)
+
+
+@asynccontextmanager
+async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncIterator[SetListing]:
+    """Locks the set, and at the end saves the listing that the block has filled in.
+
+    An earlier listing stays until then. It remains true, since each backup is replaced whole.
+    """
+    if is_backup(root):
+        raise BadBackup(f"{root} holds the backup of one stream: write to another directory")
+    with locked_directory(root):
+        if not overwrite and any((root / name).exists() for name in (LISTING_FILE, *streams)):
+            raise BadBackup(f"{root} already holds backups: pass --force to replace them")
+        if not (overwrite and is_set(root)):
+            await _write(root, SetListing(None))
+        listing = SetListing([])
+        yield listing
+        await _write(root, listing)
+
+
+def _holds_backups(path: Path) -> bool:
+    """False for a directory that this user cannot enter, such as `lost+found`."""
+    return os.access(path, os.X_OK) and (is_backup(path) or (path / LISTING_FILE).exists())
+
+
+async def _write(root: Path, listing: SetListing) -> None:
+    await asyncio.to_thread(replace_file, root / LISTING_FILE, json.encode(listing) + b"\n")

@@ -1,0 +1,135 @@
+"""Writes a backup's directory: whole or not at all, and readable only by its owner.
+
+A backup that is being replaced stays whole until the new one is. The step between the two is one
+rename, which gives the new summary its `PENDING` name; readers prefer that name.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import aiofiles
+from aiofiles.threadpool.binary import AsyncBufferedIOBase
+from msgspec import json
+
+from jetray.actors import files
+from jetray.backup.format.compression import BadBackup
+from jetray.backup.storage.directory import (
+    EARLIER_DATA,
+    FULL_FILES,
+    INCREMENT_FILES,
+    LISTING_FILE,
+    NEW_DATA,
+    PENDING_SUFFIX,
+    REPLACED_DIR,
+    BackupDirectory,
+    BackupSummary,
+    is_backup,
+)
+
+_NAMES = (
+    FULL_FILES[0],
+    INCREMENT_FILES[0],
+    FULL_FILES[1],
+    INCREMENT_FILES[1],
+    EARLIER_DATA,
+)  # summaries first
+_NEW_SUMMARY = "summary.partial"
+_LEFTOVERS = ("data*.partial", "summary*.partial")  # of a command that was killed
+
+_private = partial(os.open, mode=0o600)
+
+
+class BackupDraft:
+    """A backup being written. Set `summary` before the end."""
+
+    def __init__(self, file: AsyncBufferedIOBase, old: BackupDirectory | None) -> None:
+        self.file = file
+        self.summary = BackupSummary({}, {})
+        self.old = old  # the backup that it will replace, if there is a readable one
+        self.keeps_old = False  # move that to `REPLACED`, instead of deleting it
+
+
+@asynccontextmanager
+async def writing(
+    path: Path, overwrite: bool, sources: Sequence[Path] = ()
+) -> AsyncIterator[BackupDraft]:
+    """Puts the draft in the directory if the block ends without an error."""
+    if path.exists() and any(map(path.samefile, sources)):
+        raise BadBackup(f"{path} is being read: write to another directory")
+    if (path / LISTING_FILE).exists():
+        raise BadBackup(f"{path} holds a set of backups: write to another directory")
+    with locked_directory(path):
+        if not overwrite and (is_backup(path) or any((path / name).exists() for name in _NAMES)):
+            raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
+        _finish_or_discard(path)
+        old = None
+        with suppress(BadBackup):
+            old = await BackupDirectory.open(path)
+        try:
+            async with aiofiles.open(path / NEW_DATA, "wb", opener=_private) as file:
+                draft = BackupDraft(file, old)
+                yield draft
+            async with aiofiles.open(path / _NEW_SUMMARY, "wb", opener=_private) as file:
+                await file.write(json.format(json.encode(draft.summary)) + b"\n")
+            await asyncio.to_thread(_sync, path / NEW_DATA)
+            _commit(path, draft)  # not in a thread, where an interrupt would leave it running
+        finally:
+            _finish_or_discard(path)
+
+
+@contextmanager
+def locked_directory(path: Path) -> Iterator[None]:
+    """Creates the directory and locks it. One that was created, and is still empty, is removed."""
+    is_new = not path.exists()
+    files.make_directory(path.absolute())
+    lock = files.lock_directory(path)
+    try:
+        yield
+    finally:
+        if is_new and not any(path.iterdir()):
+            path.rmdir()
+        os.close(lock)
+
+
+def _commit(path: Path, draft: BackupDraft) -> None:
+    kept = path / REPLACED_DIR
+    if draft.keeps_old:
+        files.make_directory(kept)
+    _sync(path / _NEW_SUMMARY)
+    files.sync_directory(path)
+    summary_name, _ = INCREMENT_FILES if draft.summary.increment else FULL_FILES
+    (path / _NEW_SUMMARY).replace(path / (summary_name + PENDING_SUFFIX))
+    files.sync_directory(path)
+    if draft.keeps_old:
+        for name in _NAMES:
+            (kept / name).unlink(missing_ok=True)
+        for name in reversed(_NAMES):
+            if (path / name).exists():
+                (path / name).replace(kept / name)
+        files.sync_directory(kept)
+
+
+def _finish_or_discard(path: Path) -> None:
+    """Gives a committed backup its final names, and deletes the files of an uncommitted one."""
+    for summary_name, data_name in (FULL_FILES, INCREMENT_FILES):
+        if (pending := path / (summary_name + PENDING_SUFFIX)).exists():
+            if (path / NEW_DATA).exists():
+                for name in _NAMES:
+                    (path / name).unlink(missing_ok=True)
+                files.sync_directory(path)
+                (path / NEW_DATA).replace(path / data_name)
+                files.sync_directory(path)
+            pending.replace(path / summary_name)
+            files.sync_directory(path)
+    for pattern in _LEFTOVERS:
+        for leftover in path.glob(pattern):
+            leftover.unlink()
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        files.sync_now(file.fileno())

@@ -1,0 +1,129 @@
+"""`jetray node`."""
+
+import asyncio
+from collections.abc import Sequence
+
+import click
+
+from jetray.cli.tables import print_table
+from jetray.cli.target import ApiSession, Target, with_target
+from jetray.protocol.api.operator_api import (
+    ClusterView,
+    Move,
+    NodeRequest,
+    NodeView,
+    RemoveNodeRequest,
+)
+from jetray.terminal import plain
+
+POLL_S = 0.25
+
+
+@click.group()
+def node() -> None:
+    """List, drain and remove nodes. A NODE is a name, or an id from `jetray node list`."""
+
+
+@node.command("list")
+@with_target
+def list_nodes(target: Target) -> None:
+    """Show each node, and the moves that are under way."""
+
+    async def run() -> ClusterView:
+        async with target.connect() as session:
+            return await cluster_view(session)
+
+    view = asyncio.run(run())
+    click.echo(plain(f"Meta is on {', '.join(view.meta)}, and led by {view.leader}."))
+    headings = ["Node", "State", "Health", "Replicas", "Zone", "Tags", "Id"]
+    print_table(headings, map(_row, view.nodes))
+    print_moves(view.moves)
+    if view.moving > len(view.moves):
+        click.echo(f"and {view.moving - len(view.moves)} more")
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@click.option("--no-wait", is_flag=True, help="Start the drain, and do not follow it.")
+@with_target
+def drain(target: Target, name: str, no_wait: bool) -> None:
+    """Move every replica off NODE, and place no more on it.
+
+    The drain goes on if this command is interrupted. `jetray node resume` ends it.
+    """
+
+    async def run() -> None:
+        async with target.connect() as session:
+            draining = await session.request("$JETRAY.NODE.DRAIN", NodeView, NodeRequest(name))
+            click.echo(plain(f"Draining {draining.name}."))
+            if not no_wait:
+                await _follow_drain(session, draining.id)
+
+    asyncio.run(run())
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@with_target
+def resume(target: Target, name: str) -> None:
+    """Let a draining, drained or removed NODE hold replicas again."""
+    click.echo(plain(f"{_change(target, 'RESUME', NodeRequest(name)).name} takes replicas again."))
+
+
+@node.command()
+@click.argument("name", metavar="NODE")
+@click.option("--force", is_flag=True, help="Even if a stream or consumer depends on it.")
+@with_target
+def remove(target: Target, name: str, force: bool) -> None:
+    """Give up a NODE that will not return, and rebuild its replicas now.
+
+    It is refused if the node has the last copy of anything, is needed for a quorum, or would leave
+    a stream to acknowledge writes on fewer nodes than its replica count promises.
+    """
+    removed = _change(target, "REMOVE", RemoveNodeRequest(name, force))
+    click.echo(plain(f"Removed {removed.name}. `jetray node list` shows what is being rebuilt."))
+
+
+async def cluster_view(session: ApiSession) -> ClusterView:
+    return await session.request("$JETRAY.CLUSTER.INFO", ClusterView)
+
+
+def print_moves(moves: Sequence[Move], heading: str = "Moving") -> None:
+    if moves:
+        rows = ([m.asset, ", ".join(m.off), ", ".join(m.onto), m.status] for m in moves)
+        print_table([heading, "From", "To", "Status"], rows)
+
+
+def _change(target: Target, action: str, request: NodeRequest) -> NodeView:
+    async def run() -> NodeView:
+        async with target.connect() as session:
+            return await session.request(f"$JETRAY.NODE.{action}", NodeView, request)
+
+    return asyncio.run(run())
+
+
+async def _follow_drain(session: ApiSession, node_id: str) -> None:
+    said = ""
+    while True:
+        view = await cluster_view(session)
+        (watched,) = (each for each in view.nodes if each.id == node_id)
+        # Under `ray up`, a node is removed as soon as it is drained.
+        if watched.state == "drained" or (watched.state == "removed" and not watched.replicas):
+            click.echo(plain(f"{watched.name} is empty, and can be stopped."))
+            return
+        if watched.state != "draining":
+            raise click.ClickException(
+                plain(f"the drain was ended: {watched.name} is {watched.state}")
+            )
+        moves = [move for move in view.moves if watched.name in move.off]
+        progress = f"{watched.replicas} left"
+        for move in sorted(moves, key=lambda each: not each.blocked)[:1]:
+            progress += f"; {move.asset}{' is blocked' if move.blocked else ''}: {move.status}"
+        if progress != said:
+            click.echo(plain(said := progress))
+        await asyncio.sleep(POLL_S)
+
+
+def _row(view: NodeView) -> list[str]:
+    tags = ", ".join(view.tags)
+    return [view.name, view.state, view.health, str(view.replicas), view.zone, tags, view.id]

@@ -1,0 +1,158 @@
+"""`jetray restart`: one node at a time, and only while the others can carry on without it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import click
+from msgspec import Struct, json
+
+from jetray.actors.admin_client import AdminClient, ClusterAccess
+from jetray.actors.status import ClusterStatus, NodeStatus, RaftGroupStatus
+from jetray.cli.target import Duration, Target, with_target
+from jetray.meta.api.node_removal import summarize_reasons
+from jetray.protocol.api import errors
+from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.operator_api import Move, MoveMemoryRequest
+from jetray.terminal import plain
+
+POLL_S = 0.5
+EXPLAIN_S = 15.0  # between lines that say what is being waited for
+
+
+@click.command()
+@click.argument("nodes", nargs=-1)
+@click.option("--wait", type=Duration(), default="10m", help="For each node to catch up.")
+@click.option("--force", is_flag=True, help="Even if a quorum or a memory stream is lost.")
+@with_target
+def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) -> None:
+    """Restart NODES, or all, in turn: clients and leaderships move away first.
+
+    So does any stream or consumer whose only replica is in the node's memory.
+    The new processes run the code that is installed now. Run it on the head, or beside `jetray up`.
+    """
+    if target.access is None:
+        raise click.ClickException("run this on the cluster's head, or name its --data directory")
+    asyncio.run(rolling_restart(target.access, nodes, wait, force))
+
+
+async def rolling_restart(
+    access: ClusterAccess, names: Sequence[str], wait_s: float, force: bool
+) -> None:
+    with AdminClient(access.credentials) as admin:
+        await admin.require_same_version(access)
+        cluster = await admin.cluster_status(access.nodes)
+        if cluster is None:
+            raise click.ClickException("no node of the cluster answers; is it running?")
+        endpoints = {}
+        for endpoint in access.nodes:
+            if found := await admin.node_status(endpoint):
+                endpoints[found.id] = endpoint
+        up = [node for node in cluster.nodes if node.id in endpoints]
+        if unknown := [name for name in names if not any(name in (n.name, n.id) for n in up)]:
+            raise click.ClickException(f"no node named {unknown[0]} is up")
+        chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
+        checks = _ClusterWaiter(admin, access, wait_s)
+        for node in () if force else chosen:  # any refusal comes before anything is stopped
+            if _alone_in_memory(node, cluster):
+                await checks.move_memory(node, dry_run=True)
+        for node in chosen:
+            click.echo(f"Restarting {plain(node.name)}")
+            if not force:
+                await checks.until(partial(why_needed, node), moving_off=node)
+            elif last_copies := _last_in_memory(node, await checks.until(lambda _: None)):
+                click.echo(plain(f"This empties {summarize_reasons(last_copies)}"))
+            await admin.stop(endpoints[node.id], graceful=True, restart=True)
+            await checks.until(partial(why_not_back, node, force))
+        click.echo("Done")
+
+
+class _Moves(Struct):
+    """Meta's answer to `NODE.MOVE_MEMORY`."""
+
+    moves: list[Move] = []
+    error: ErrorBody | None = None
+
+
+class _ClusterWaiter:
+    def __init__(self, admin: AdminClient, access: ClusterAccess, wait_s: float) -> None:
+        self._admin = admin
+        self._nodes = access.nodes
+        self._wait_s = wait_s
+
+    async def until(
+        self, obstacle: Callable[[ClusterStatus], str | None], moving_off: NodeStatus | None = None
+    ) -> ClusterStatus:
+        """Meanwhile, whatever only the memory of `moving_off` holds is moved to other nodes."""
+        deadline_s = time.monotonic() + self._wait_s
+        explain_s = time.monotonic() + EXPLAIN_S
+        while True:
+            cluster = await self._admin.cluster_status(self._nodes)
+            why = obstacle(cluster) if cluster else "no node answers"
+            if cluster and not why:
+                return cluster
+            if time.monotonic() > deadline_s:
+                raise click.ClickException(plain(f"gave up after {self._wait_s:g} s: {why}"))
+            if time.monotonic() > explain_s:
+                explain_s += EXPLAIN_S
+                click.echo(plain(f"Waiting, since {why}"))
+            if cluster and moving_off and _alone_in_memory(moving_off, cluster):
+                await self.move_memory(moving_off, dry_run=False)
+            await asyncio.sleep(POLL_S)
+
+    async def move_memory(self, node: NodeStatus, dry_run: bool) -> None:
+        """If meta does not answer, nothing moves, and `until` asks again."""
+        body = json.encode(MoveMemoryRequest(node.id, dry_run))
+        text = await self._admin.request_meta(self._nodes, "NODE.MOVE_MEMORY", body)
+        answer = json.decode(text, type=_Moves) if text else _Moves()
+        if answer.error and answer.error.err_code == errors.CLUSTER_NO_PEERS.err_code:
+            raise click.ClickException(
+                plain(f"{node.name} was not restarted, since {answer.error.description}.")
+                + " Add a node or a replica, or pass --force to lose them"
+            )
+        for move in () if dry_run else answer.moves:
+            click.echo(plain(f"Moving {move.asset}, which is in memory, to {move.onto[0]}"))
+
+
+def why_needed(node: NodeStatus, cluster: ClusterStatus) -> str | None:
+    """Why a node cannot be spared. A group of one or two on disk never can, so it just pauses."""
+    if last_copies := _last_in_memory(node, cluster):
+        return (
+            f"the memory of {node.name} may have the last copy of {summarize_reasons(last_copies)}"
+        )
+    for title, group in _held_by(node, cluster):
+        others = [name for name in group.current_nodes if name != node.name]
+        if len(group.replicas) > 2 and 2 * len(others) <= len(group.replicas):
+            return f"{title} would lose its quorum without {node.name}"
+    return None
+
+
+def why_not_back(node: NodeStatus, force: bool, cluster: ClusterStatus) -> str | None:
+    now = next((each for each in cluster.nodes if each.id == node.id), None)
+    if now is None or now.incarnation <= node.incarnation or not (now.ready and now.spares_ready):
+        return f"{node.name} has not started again"
+    for title, group in () if force else _held_by(now, cluster):
+        if now.name not in group.current_nodes:
+            return f"{title} has not caught up on {now.name}"
+    return None
+
+
+def _last_in_memory(node: NodeStatus, cluster: ClusterStatus) -> list[str]:
+    held = _held_by(node, cluster)
+    return [
+        title for title, group in held if group.memory and not group.has_copy_outside(node.name)
+    ]
+
+
+def _alone_in_memory(node: NodeStatus, cluster: ClusterStatus) -> bool:
+    return any(group.memory and len(group.replicas) == 1 for _, group in _held_by(node, cluster))
+
+
+def _held_by(node: NodeStatus, cluster: ClusterStatus) -> list[tuple[str, RaftGroupStatus]]:
+    """The groups that have a replica on the node, each with its name for the operator."""
+    groups = [("meta", cluster.meta)] if cluster.meta else []
+    for stream in cluster.streams:
+        groups.append((f"stream {stream.name}", stream))
+        groups += [(f"consumer {stream.name} > {each.name}", each) for each in stream.consumers]
+    return [each for each in groups if any(peer.node == node.name for peer in each[1].replicas)]

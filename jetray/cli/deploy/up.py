@@ -1,0 +1,287 @@
+"""`jetray up`: a cluster on this machine, on a Ray of its own."""
+
+import asyncio
+import errno
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import click
+from msgspec.structs import replace
+
+from jetray.actors import logs
+from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
+from jetray.actors.data_dir import auth_record, bootstrap, identity
+from jetray.actors.files import DirectoryLocked, lock_directory, make_directory, open_private
+from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK_S
+from jetray.actors.ray import local_ray
+from jetray.actors.spec import NodeSpec, save_spec
+from jetray.cli.tables import counted
+from jetray.config import config_file, unused_settings
+from jetray.config.schema import Config
+from jetray.link.directory import Endpoint
+from jetray.terminal import plain
+
+MAX_NODES = 32
+START_TIMEOUT_S = 180.0
+POLL_S = 0.1
+USUAL_CONFIG = "jetray.yaml"
+RAY_LOG = "ray.log"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RUN_PREFIX = "jetray-"
+_TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's path may have 103
+
+
+@click.command()
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, MAX_NODES),
+    help="How many nodes to run.  [default: as many as the directory has, or 3]",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    default=4222,
+    show_default=True,
+    help="The first node's port for clients. The others follow it.",
+)
+@click.option(
+    "--data",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=bootstrap.LOCAL_DATA,
+    envvar="JETRAY_DATA",
+    show_default=True,
+    help="Where the nodes keep their data.",
+)
+@click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file of settings.")
+def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
+    """Run a cluster on this machine, until Ctrl-C."""
+    config, keys = config_file.load_with_keys(file) if file else (Config(), [])
+    data = data.expanduser().absolute()
+    known = len(list(data.glob("n*/node.json")))
+    nodes = nodes or known or 3
+    if port + nodes - 1 > 65535:
+        raise click.ClickException(f"{nodes} nodes from port {port} would go past port 65535")
+    names = list(map(bootstrap.node_name, range(nodes)))
+    notes = [_origin_of_settings(file), *unused_settings.on_one_machine(config, keys, names)]
+    os.umask(0o077)  # for the files and sockets of Ray and of the actors
+    for number in _SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            signal.signal(number, _interrupt)
+
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if data.exists():
+            _lock(data, nodes, stack)
+        for each in range(port, port + nodes):
+            stack.enter_context(_client_port(each))
+        if not data.exists():
+            make_directory(data)
+            _lock(data, nodes, stack)
+        cluster = bootstrap.load_or_create_cluster(data, nodes)
+        logins = auth_record.record_start(data, config, file)
+        auth_record.check_certificates(data, logins)
+        config = logins.applied_to(config)
+        run = stack.enter_context(_run_directory())
+        links = [
+            stack.enter_context(bootstrap.reserve_port()).getsockname()[1] for _ in range(nodes)
+        ]
+        specs = [
+            bootstrap.local_spec(index, data, run, cluster, config, port + index, links)
+            for index in range(nodes)
+        ]
+        specs = [replace(spec, auth_revision=logins.revision) for spec in specs]
+        urls = [f"nats://{spec.client_host}:{spec.client_port}" for spec in specs]
+        credentials = cluster.credentials(config)
+        endpoints = list(specs[0].seeds)
+        access = ClusterAccess(
+            identity.FORMAT, credentials, endpoints, urls, config.token, str(run)
+        )
+        identity.write_json(data / ACCESS_FILE, access)
+        stack.callback((data / ACCESS_FILE).unlink, missing_ok=True)
+        click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
+        if nodes < known:
+            click.echo(f"It holds {known}; streams that need the others will be unavailable.")
+        for line in notes + auth_record.explain(data, logins):
+            click.echo(plain(line))
+        _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
+
+
+def _run_on_ray(
+    specs: Sequence[NodeSpec], access: ClusterAccess, run: Path, stack: ExitStack, needs_meta: bool
+) -> NoReturn:
+    """Ends the process itself: Ray's exit hooks would wait for processes that are gone."""
+    code, data = 1, Path(specs[0].data_dir).parent
+    try:
+        # Ray prints its warnings to its driver's standard output, whatever `log_to_driver` says.
+        sys.stdout = open(data / RAY_LOG, "w", 1, "utf-8", opener=open_private)  # noqa: SIM115
+        ray_node = stack.enter_context(local_ray.start_local_ray(run / "ray"))
+        signal.signal(signal.SIGTERM, _interrupt)  # Ray has put its own in place
+        from jetray.actors.ray.ray_actors import start_node
+
+        for spec in specs:
+            path = Path(spec.run_dir).with_suffix(".spec")
+            save_spec(path, spec)
+            start_node(path, spec.name, ray_node)
+        asyncio.run(_serve(specs, access, needs_meta))
+        code = 0
+    except (KeyboardInterrupt, SystemExit):
+        code = 0
+    except click.ClickException as error:
+        error.show()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        if code and (run / "ray/session_latest/logs").is_dir():
+            kept = data / "ray-logs"
+            with suppress(OSError):
+                (run / "ray/session_latest/logs").chmod(0o700)  # the copy gets its mode
+                shutil.copytree(run / "ray/session_latest/logs", kept, dirs_exist_ok=True)
+                click.echo(f"Ray's logs are in {kept}", err=True)
+        stack.close()
+        os._exit(code)
+
+
+async def _serve(specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: bool) -> None:
+    stop = asyncio.Event()
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with AdminClient(access.credentials) as admin:
+        watch = asyncio.create_task(_watch(admin, specs, access, needs_meta))
+        watch.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        if watch.done():
+            watch.result()
+        watch.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STOP_TIMEOUT_S):
+                await asyncio.gather(*(admin.stop(node, False) for node in access.nodes))
+    # Closing the loop would put back the default handlers, and a second Ctrl-C must not cut the
+    # cleaning up short.
+    for number in _SIGNALS:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
+
+
+async def _watch(
+    admin: AdminClient, specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: bool
+) -> None:
+    deadline_s = time.monotonic() + START_TIMEOUT_S
+    while not await _is_ready(admin, access.nodes, needs_meta):
+        _check_ray()
+        if time.monotonic() > deadline_s:
+            log = Path(specs[0].data_dir).parent / "n*" / logs.FILE
+            raise click.ClickException(
+                f"the nodes are not ready after {START_TIMEOUT_S:g} s; see {log}"
+            )
+        await asyncio.sleep(POLL_S)
+    _echo("jetray is ready. Connect to:")
+    for spec, url in zip(specs, access.urls, strict=True):
+        _echo(f"  {url}  ({spec.name})")
+    first = await admin.node_status(access.nodes[0])
+    for actor in first.actors if first else ():
+        if actor.monitor_url:
+            _echo(f"Watch it at {actor.monitor_url}")
+    _echo("Press Ctrl-C to stop.")
+    while True:
+        await asyncio.sleep(2 * TICK_S)
+        _check_ray()
+
+
+async def _is_ready(admin: AdminClient, nodes: Sequence[Endpoint], needs_meta: bool) -> bool:
+    statuses = await asyncio.gather(*map(admin.node_status, nodes))
+    if not all(node and node.spares_ready and node.url for node in statuses):
+        return False
+    leaders = [
+        replica.leader_node
+        for node in filter(None, statuses)
+        for actor in node.actors
+        for replica in actor.replicas
+        if replica.kind == "meta"
+    ]
+    return not needs_meta or (any(leaders) and all(node and node.ready for node in statuses))
+
+
+def _echo(line: str) -> None:
+    """To the user, while `sys.stdout` is Ray's."""
+    click.echo(line, sys.__stdout__)
+
+
+def _check_ray() -> None:
+    if not local_ray.is_running():
+        raise click.ClickException("Ray has died, so the nodes are being stopped")
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _origin_of_settings(file: Path | None) -> str:
+    if file:
+        return f"Settings are from {file.absolute()}"
+    if Path(USUAL_CONFIG).exists():
+        return f"Settings are the defaults; {USUAL_CONFIG} is read only with --config"
+    return "Settings are the defaults"
+
+
+def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
+    """Take the directory, and wait for the actors of a `jetray up` that was killed to leave it."""
+    stack.callback(os.close, lock_directory(data))
+    deadline_s = time.monotonic() + LOCK_WAIT_S
+    for directory in (data / bootstrap.node_name(index) for index in range(nodes)):
+        while directory.exists():
+            try:
+                os.close(lock_directory(directory))
+                break
+            except DirectoryLocked:
+                if time.monotonic() > deadline_s:
+                    raise
+                time.sleep(LOCK_RETRY_S)
+    with suppress(identity.DataDirError):
+        if left := read_access(data):
+            _clear_leftovers(Path(left.run_dir), deadline_s)
+
+
+def _clear_leftovers(run: Path, deadline_s: float) -> None:
+    if not run.name.startswith(_RUN_PREFIX):
+        return
+    with suppress(OSError):
+        os.close(lock_directory(run))  # fails if this is a copy of a running cluster's directory
+        while time.monotonic() < deadline_s and any(
+            map(bootstrap.is_listening, run.glob("n*/*.sock"))
+        ):
+            time.sleep(LOCK_RETRY_S)
+        shutil.rmtree(run)
+
+
+@contextmanager
+def _client_port(port: int) -> Iterator[None]:
+    try:
+        holder = bootstrap.reserve_port(port)
+    except OSError as error:
+        busy = error.errno == errno.EADDRINUSE
+        why = "is in use; choose another with --port" if busy else f"is refused: {error.strerror}"
+        raise click.ClickException(f"port {port} {why}") from None
+    with holder:
+        yield
+
+
+@contextmanager
+def _run_directory() -> Iterator[Path]:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _TEMP_PATH_BYTES
+    with tempfile.TemporaryDirectory(prefix=_RUN_PREFIX, dir=None if short else "/tmp") as run:
+        lock = lock_directory(Path(run))
+        try:
+            yield Path(run)
+        finally:
+            os.close(lock)

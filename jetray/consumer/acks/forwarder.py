@@ -1,0 +1,79 @@
+"""Passes committed acks on to a WorkQueue or an interest stream, and only then answers them.
+
+One round is under way at a time, and takes all that committed during the one before.
+"""
+
+from functools import partial
+
+from pyroaring import BitMap64
+
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.stream_rpc import StreamRpc
+from jetray.consumer.limits import REMOVE_MESSAGES
+from jetray.consumer.outbox import Confirmations
+from jetray.consumer.state.commands import Removed
+from jetray.wire.bitmaps import oldest, pack
+from jetray.wire.consumer_feed import InterestProgress, LogPosition, RemoveAcked
+
+
+class AckForwarder:
+    def __init__(self, context: LeaderContext, rpc: StreamRpc) -> None:
+        self._context = context
+        self._rpc = rpc
+        self._call = 0
+        self._confirmations = Confirmations()  # of the round under way
+        self._reported_finish_count = -1  # as of the last progress that the stream has
+
+    def reset(self) -> None:
+        """The stream's retention or its epoch may have changed."""
+        self._rpc.cancel(self._call)
+        self._call, self._reported_finish_count = 0, -1
+
+    def flush(self) -> None:
+        context, committed = self._context, self._context.committed
+        if self._call or not context.configured:
+            return
+        if committed.start_count and committed.stream_position[0] != context.definition.epoch:
+            return
+        if context.confirmations:
+            self._confirmations.merge(context.confirmations)
+            context.confirmations = Confirmations()
+        if committed.unremoved:
+            self._send_remove(committed.unremoved & context.state.unremoved)
+        elif (
+            context.definition.retention == "interest"
+            and committed.start_count
+            and committed.finish_count != self._reported_finish_count
+        ):
+            version = context.replica.epoch, context.replica.applied_index
+            unfinished = pack(committed.unfinished)
+            progress = InterestProgress(
+                context.definition.epoch, version, committed.cursor, unfinished
+            )
+            self._call = self._rpc.send(
+                progress, partial(self._on_progress_stored, committed.finish_count)
+            )
+        else:
+            self._end_round()
+
+    def _send_remove(self, seqs: BitMap64) -> None:
+        if not seqs:
+            self._end_round()
+            return
+        part = seqs if len(seqs) <= REMOVE_MESSAGES else oldest(seqs, REMOVE_MESSAGES)
+        remove = RemoveAcked(self._context.definition.epoch, pack(part))
+        self._call = self._rpc.send(remove, partial(self._on_removed, part, seqs - part))
+
+    def _on_removed(self, part: BitMap64, rest: BitMap64, position: LogPosition) -> None:
+        self._context.propose(Removed(part), lazy=True)
+        self._send_remove(rest)
+
+    def _on_progress_stored(self, finishes: int, position: LogPosition) -> None:
+        self._reported_finish_count = finishes
+        self._end_round()
+
+    def _end_round(self) -> None:
+        self._call = 0
+        if self._confirmations:
+            confirmations, self._confirmations = self._confirmations, Confirmations()
+            confirmations.send(self._context.replica, self._context.spec.account)

@@ -1,0 +1,90 @@
+"""When a consumer holds its messages back, and when it has been unused for too long."""
+
+from math import inf
+
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.stream_rpc import StreamRpc
+from jetray.consumer.limits import FIRST_INFO_WAIT_S, INACTIVE_GRACE_S
+from jetray.protocol.api.api_json import NO_TIME
+from jetray.wire.consumer_feed import DeleteInactive
+
+_CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
+
+
+class Activity:
+    def __init__(self, context: LeaderContext, rpc: StreamRpc) -> None:
+        self._context = context
+        self._replica = context.replica
+        self._rpc = rpc
+        self._pause_until_ns = 0
+        self._paused = False
+        self._suspended_until_s = -inf
+        self._active_s = context.replica.now.mono_s
+        self._creator_waits_s = -inf  # until when its creator may be waiting for its first info
+        self._in_use = False
+        self._delete_call = 0
+
+    @property
+    def suspended(self) -> bool:
+        return self._paused or self._replica.now.mono_s < self._suspended_until_s
+
+    def on_configured(self, news: bool) -> None:
+        """Without `news`, a former leader has told of the pause that the config has."""
+        until_ns = self._context.config.pause_until_ns
+        changed, self._pause_until_ns = until_ns != self._pause_until_ns, until_ns
+        self._paused = until_ns > self._replica.now.wall_ns
+        if changed and news:
+            self._advise()
+        self.mark_active()
+
+    def suspend_until_info(self) -> None:
+        """Clients take the counts in the answer to a create or a reset to be the starting ones."""
+        self._suspended_until_s = self._replica.now.mono_s + FIRST_INFO_WAIT_S
+
+    def keep_until_info(self) -> None:
+        """Keep a new consumer, however short its threshold, until its create is answered."""
+        self._creator_waits_s = self._replica.now.mono_s + FIRST_INFO_WAIT_S
+
+    def on_info(self) -> None:
+        if self._replica.now.mono_s < self._creator_waits_s:
+            self.mark_active()
+        self._suspended_until_s = self._creator_waits_s = -inf
+
+    def mark_active(self) -> None:
+        self._active_s = self._replica.now.mono_s
+        if self._delete_call:
+            self._rpc.cancel(self._delete_call)
+            self._delete_call = 0
+
+    def tick(self) -> None:
+        replica = self._replica
+        if replica.now.mono_s < self._suspended_until_s:
+            replica.schedule_tick(self._suspended_until_s)
+        if self._paused:
+            self.mark_active()
+            left_s = (self._pause_until_ns - replica.now.wall_ns) / 1e9
+            if left_s > 0:
+                replica.schedule_tick(replica.now.mono_s + min(left_s + 1e-6, _CLOCK_CHECK_S))
+            else:
+                self._paused = False
+                self._advise()
+
+    def delete_if_inactive(self, in_use: bool, kept_until_s: float) -> None:
+        """Have the consumer deleted once unused for its threshold, counted from `kept_until_s`."""
+        if in_use or self._in_use:
+            self.mark_active()
+        self._in_use = in_use
+        if in_use or self._paused or self._delete_call:
+            return
+        threshold_ns = self._context.config.inactive_threshold
+        since_s = max(self._active_s, self._creator_waits_s, kept_until_s)
+        end_s = since_s + threshold_ns / 1e9 + INACTIVE_GRACE_S
+        if self._replica.now.mono_s >= end_s:
+            self._delete_call = self._rpc.send(DeleteInactive(threshold_ns), lambda position: None)
+        else:
+            self._replica.schedule_tick(end_s)
+
+    def _advise(self) -> None:
+        until = self._context.config.pause_until or NO_TIME
+        fields = {"paused": self._paused, "pause_until": until}
+        self._context.advise("ADVISORY.CONSUMER.PAUSE", "advisory.v1.consumer_pause", fields)

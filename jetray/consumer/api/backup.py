@@ -1,0 +1,35 @@
+"""A consumer's state as a backup has it."""
+
+from jetray.backup.format.archive import (
+    ArchivedConsumerState,
+    ParkedKey,
+    PendingDelivery,
+    SequencePair,
+)
+from jetray.consumer.state.delivery_state import DeliveryState
+
+
+def backup_state(state: DeliveryState, max_deliver: int) -> ArchivedConsumerState:
+    """A message that has used up its deliveries is listed as redelivered, and not as pending.
+
+    Replays are left out. Their dead letters are still in their stream, and can be replayed again.
+    """
+    group = state.group
+    parked = {seq: ParkedKey(group.leases[seq][0], reason) for seq, reason in group.parked.items()}
+    pending = {
+        seq: PendingDelivery(*state.consumer_seq_and_time(seq)) for seq in state.pending_originals
+    }
+    pending |= dict.fromkeys(group.skipped, PendingDelivery(state.consumer_seq, state.clock_ns))
+    for seq in group.obsolete:  # acked or gone, and kept only to shut its key
+        if seq not in parked:
+            pending.pop(seq, None)
+    again = {seq: retry.deliveries - 1 for seq, retry in state.retries.items() if seq in pending}
+    redelivered = {seq: count for seq, count in again.items() if count > 0}
+    redelivered |= dict.fromkeys(state.exhausted, max(max_deliver, 1))
+    delivered, floor = (
+        SequencePair(state.consumer_seq, state.cursor),
+        SequencePair(state.floor_consumer_seq, state.ack_floor_seq),
+    )
+    return ArchivedConsumerState(
+        delivered, floor, pending or None, redelivered or None, parked or None
+    )

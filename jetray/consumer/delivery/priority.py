@@ -1,0 +1,166 @@
+"""Priority groups (ADR-42): which tier of waiting pulls is served next, and how far."""
+
+from collections.abc import Callable, Hashable
+from math import inf
+
+from jetray.consumer import statuses
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.pull_request import PullRequest
+from jetray.consumer.delivery.waiting import Tier, WaitingPull, WaitingPulls
+from jetray.consumer.limits import BATCH_MESSAGES
+from jetray.protocol.api.api_json import NO_TIME, format_time
+
+# A tier, and the most messages that it may have before the choice is made again.
+Choice = tuple[Tier, int] | None
+
+_STANDBY = ""
+
+
+class PriorityPolicy:
+    """No policy: all pulls are equal."""
+
+    pins = False
+    pin_header = b""  # the value of `Nats-Pin-Id` on deliveries
+
+    def __init__(
+        self,
+        context: LeaderContext,
+        waiting: WaitingPulls,
+        end: Callable[[WaitingPull, bytes], None],
+    ):
+        self._context = context
+        self._waiting = waiting
+        self._end = end
+
+    def refusal(self, request: PullRequest) -> bytes | None:
+        return None
+
+    def tier_of(self, request: PullRequest) -> Hashable:
+        return None
+
+    def can_serve(self, backlog: int, unacked: int) -> bool:
+        """Whether any of the waiting pulls could be served."""
+        return self.choose(backlog, unacked) is not None
+
+    def choose(self, backlog: int, unacked: int) -> Choice:
+        tier = self._waiting.tiers.get(None)
+        return None if tier is None else (tier, BATCH_MESSAGES)
+
+    def pin(self, pull: WaitingPull) -> None:
+        """Pin the pull's client, unless one is pinned. It is about to get a message."""
+
+    def unpin(self, reason: str) -> None:
+        pass
+
+    def tick(self) -> None:
+        pass
+
+    def info(self) -> dict[str, str]:
+        return {"group": self._context.config.priority_groups[0], "pinned_ts": NO_TIME}
+
+
+class Prioritized(PriorityPolicy):
+    def tier_of(self, request: PullRequest) -> Hashable:
+        return request.priority
+
+    def choose(self, backlog: int, unacked: int) -> Choice:
+        tiers = self._waiting.tiers.values()
+        return (min(tiers, key=_priority), BATCH_MESSAGES) if tiers else None
+
+
+class Overflow(PriorityPolicy):
+    def tier_of(self, request: PullRequest) -> Hashable:
+        return request.min_pending, request.min_ack_pending
+
+    def choose(self, backlog: int, unacked: int) -> Choice:
+        choices = []
+        for tier in self._waiting.tiers.values():
+            request = next(iter(tier)).request
+            if (
+                0 < request.min_ack_pending <= unacked
+                or max(request.min_pending, request.min_ack_pending) < 1
+            ):
+                choices.append((tier, BATCH_MESSAGES))
+            elif 0 < request.min_pending <= backlog:
+                choices.append((tier, backlog - request.min_pending + 1))
+        if len(choices) > 1:
+            return min((tier for tier, _ in choices), key=_turn), 1
+        return choices[0] if choices else None
+
+
+class Pinned(PriorityPolicy):
+    pins = True
+    _pin = ""
+    _group = ""
+    _since_ns = 0
+    _expiry_s = inf
+
+    def refusal(self, request: PullRequest) -> bytes | None:
+        if self._pin and request.id == self._pin:
+            self._extend()
+        elif self._pin and request.id:
+            return statuses.PIN_MISMATCH
+        return None
+
+    def tier_of(self, request: PullRequest) -> Hashable:
+        return request.id
+
+    def can_serve(self, backlog: int, unacked: int) -> bool:
+        return not self._pin or self._pin in self._waiting.tiers
+
+    def choose(self, backlog: int, unacked: int) -> Choice:
+        tiers = self._waiting.tiers
+        if not self._pin:
+            for pull in [pull for key, tier in tiers.items() if key != _STANDBY for pull in tier]:
+                self._end(pull, statuses.WRONG_PIN)
+        tier = tiers.get(self._pin or _STANDBY)
+        return None if tier is None else (tier, BATCH_MESSAGES)
+
+    def unpin(self, reason: str) -> None:
+        context = self._context
+        group = self._group or context.config.priority_groups[0]
+        self._pin, self.pin_header, self._expiry_s = "", b"", inf
+        fields = {"account": context.spec.account, "group": group, "reason": reason}
+        context.advise("ADVISORY.CONSUMER.UNPINNED", "advisory.v1.consumer_group_unpinned", fields)
+
+    def tick(self) -> None:
+        if self._context.replica.now.mono_s >= self._expiry_s:
+            self.unpin("timeout")
+        self._context.replica.schedule_tick(self._expiry_s)
+
+    def info(self) -> dict[str, str]:
+        pin = {"pinned_client_id": self._pin, "pinned_ts": format_time(self._since_ns)}
+        return super().info() | (pin if self._pin else {})
+
+    def pin(self, pull: WaitingPull) -> None:
+        if self._pin:
+            return
+        context = self._context
+        self._pin = f"{context.replica.random.getrandbits(88):022X}"
+        self.pin_header, self._group = self._pin.encode(), pull.request.group
+        self._since_ns = context.replica.now.wall_ns
+        self._extend()
+        self._waiting.move_to_back(pull, self._pin)
+        fields = {"account": context.spec.account, "group": self._group, "pinned_id": self._pin}
+        context.advise("ADVISORY.CONSUMER.PINNED", "advisory.v1.consumer_group_pinned", fields)
+
+    def _extend(self) -> None:
+        replica = self._context.replica
+        self._expiry_s = replica.now.mono_s + self._context.config.priority_timeout / 1e9
+        replica.schedule_tick(self._expiry_s)
+
+
+def _priority(tier: Tier) -> int:
+    return next(iter(tier)).request.priority
+
+
+def _turn(tier: Tier) -> int:
+    return next(iter(tier)).turn
+
+
+POLICIES: dict[str, type[PriorityPolicy]] = {
+    "": PriorityPolicy,
+    "prioritized": Prioritized,
+    "overflow": Overflow,
+    "pinned_client": Pinned,
+}

@@ -1,0 +1,305 @@
+"""A pull consumer's side towards its clients: takes their requests, and shares messages out.
+
+Every pull ends with its last message or with a status, unless its inbox has no subscriber.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable
+from functools import partial
+from itertools import accumulate
+from math import inf
+from typing import Protocol
+
+from jetray.consumer import statuses
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.priority import POLICIES, PriorityPolicy
+from jetray.consumer.delivery.pull_request import PullRequest, parse_pull_request
+from jetray.consumer.delivery.waiting import PullsAtBarrier, WaitingPull, WaitingPulls
+from jetray.consumer.feed.read_barrier import ReadBarrier
+from jetray.consumer.limits import EXTRA_WAITING_PULLS, TURN_MESSAGES
+from jetray.consumer.outbox import DeliveryBatch
+from jetray.protocol import headers
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import Pulls
+
+
+class Availability(Protocol):
+    @property
+    def count(self) -> int:
+        """How many messages could be delivered, but for `max_ack_pending`."""
+
+    @property
+    def deliverable(self) -> int: ...
+
+
+class PullSink:
+    def __init__(
+        self, context: LeaderContext, dispatcher: Availability, barrier: ReadBarrier
+    ) -> None:
+        self.waiting = WaitingPulls()
+        self.priority = PriorityPolicy(context, self.waiting, self._end_unfulfilled)
+        self._context = context
+        self._dispatcher = dispatcher
+        self._barrier = barrier
+        self._gateways: dict[Address, None] = {}
+        # `no_wait` pulls until it is known what the stream has, and those that must not pass them.
+        self._at_barrier = PullsAtBarrier()
+        self._no_wait: dict[WaitingPull, None] = {}  # `no_wait` pulls with no expiry
+        self._no_wait_served: dict[
+            WaitingPull, None
+        ] = {}  # those with one, once they have had a message
+
+    @property
+    def in_use(self) -> bool:
+        return self.waiting.count + self._at_barrier.count > 0
+
+    @property
+    def demand(self) -> int:
+        return self.waiting.demand
+
+    def on_configured(self) -> None:
+        policy = POLICIES[self._context.config.priority_policy]
+        if type(self.priority) is not policy:
+            self.priority = policy(self._context, self.waiting, self._end_unfulfilled)
+            for pull in self.waiting:
+                self.waiting.move_to_back(pull, self.priority.tier_of(pull.request))
+
+    def on_pulls(self, gateway: Address, envelope: Pulls) -> None:
+        context, now_s = self._context, self._context.replica.now.mono_s
+        if gateway not in self._gateways:
+            self._gateways[gateway] = None
+            context.replica.watch_link(gateway)
+        deliverable, is_group = self._dispatcher.deliverable, context.config.group_key
+        last_body = None
+        request: PullRequest | bytes = b""
+        tier: Hashable = None
+        expiry_s = beat_s = inf
+        for client, subscription, reply, body in zip(
+            envelope.clients,
+            envelope.subscriptions,
+            envelope.replies,
+            envelope.payloads,
+            strict=True,
+        ):
+            if body != last_body:
+                last_body, request = body, parse_pull_request(body, context.config)
+                if isinstance(request, PullRequest):
+                    tier = self.priority.tier_of(request)
+                    expiry_s = now_s + request.expires / 1e9 if request.expires else inf
+                    beat_s = (
+                        now_s + request.idle_heartbeat / 1e9 if request.idle_heartbeat > 0 else inf
+                    )
+                    request = self.priority.refusal(request) or request
+            if isinstance(request, bytes):
+                context.outbox.add_status(gateway, reply, request)
+                continue
+            if is_group:
+                tier = request.jetray_member or f"{gateway.node}/{gateway.mailbox}/{client}"
+            wanted = request.batch, request.max_bytes
+            pull = WaitingPull(gateway, subscription, reply, request, *wanted, expiry_s, beat_s)
+            if (request.no_wait and deliverable < self.waiting.demand + pull.left) or (
+                self._at_barrier.count
+                and not request.no_wait
+                and self._at_barrier.has_same_subscription(pull)
+            ):
+                self._at_barrier.add(pull, tier)
+                self._barrier.wait(partial(self._on_barrier_passed, pull))
+            else:
+                self._admit(pull, tier, deliverable)
+
+    def cancel_pulls(self, gateway: Address, inboxes: list[bytes]) -> None:
+        """End the pulls to these inboxes, which have no subscriber."""
+        for pull in self._at_barrier.of_inboxes(gateway, inboxes):
+            self._at_barrier.remove(pull)
+        self._drop(self.waiting.of_inboxes(gateway, inboxes))
+
+    def inboxes(self, gateway: Address) -> list[bytes]:
+        """Those of the unfinished pulls that came through this gateway."""
+        return self.waiting.inboxes(gateway) + self._at_barrier.inboxes(gateway)
+
+    def on_link_changed(self, gateway: Address, up: bool) -> None:
+        """Word of departures may have been lost, so clients that are still there must ask again."""
+        if up:
+            return
+        inboxes, outbox = self.inboxes(gateway), self._context.outbox
+        # Another connection's inbox may be on any gateway, and this one may be gone for good.
+        other = next(
+            (each for each in self._context.replica.gateways() if each != gateway), gateway
+        )
+        for table in (self.waiting, self._at_barrier):
+            for pull in table.of_inboxes(gateway, inboxes):
+                via = gateway if pull.subscription else other
+                outbox.add_status(via, pull.reply, statuses.LEADERSHIP_CHANGE)
+        self.cancel_pulls(gateway, inboxes)
+
+    def capacity(self) -> int:
+        if self.waiting.count and self.priority.can_serve(*self._backlog_and_unacked()):
+            return self.waiting.demand
+        return 0
+
+    def offer(self, batch: DeliveryBatch) -> int:
+        waiting, priority, outbox = self.waiting, self.priority, self._context.outbox
+        total, at, deliverable = len(batch.seqs), 0, self._dispatcher.deliverable
+        backlog, unacked = self._backlog_and_unacked()
+        share = max(deliverable // waiting.count, 1)
+        while at < total:
+            moved = at * batch.fresh
+            choice = priority.choose(backlog - moved, unacked + moved)
+            if choice is None:
+                break
+            tier, most = choice
+            pull = next(iter(tier))
+            count = pull.left
+            if count > 1:
+                count = min(count, most, total - at, share)
+            limited = pull.left_bytes
+            if limited and not (count := self.reserve_bytes(pull, batch, at, count)):
+                self._end_unfulfilled(pull, statuses.TOO_LARGE)
+                continue
+            if limited and batch.continued and at + count == total:
+                count = self._keep_last(pull, batch, count)
+                if not count:
+                    break
+            if priority.pins:
+                priority.pin(pull)
+                pin = [(b"Nats-Pin-Id", priority.pin_header)]
+                blocks = batch.headers[at : at + count]
+                batch.headers[at : at + count] = [headers.extend(block, pin) for block in blocks]
+            envelope = outbox.add_deliveries(pull.gateway, pull.reply, batch, at, at + count)
+            at += count
+            waiting.on_served(pull, count)
+            if limited or pull.left or pull.request.no_wait:
+                outbox.last_letters[pull] = envelope
+                self._after_delivery(pull, bool(limited))
+        return at
+
+    def reserve_bytes(self, pull: WaitingPull, batch: DeliveryBatch, start: int, count: int) -> int:
+        """How many of the messages fit the pull's bytes, which they then use up."""
+        totals = list(accumulate(batch.sizes(start, start + count), initial=0))
+        count = bisect_right(totals, pull.left_bytes) - 1
+        pull.left_bytes -= totals[count]
+        return count
+
+    def deliver(self, pull: WaitingPull, batch: DeliveryBatch, too_large: bool) -> None:
+        """Deliver all of a lot that was made for this pull. The next may have been `too_large`."""
+        if batch.seqs:
+            outbox = self._context.outbox
+            envelope = outbox.add_deliveries(pull.gateway, pull.reply, batch, 0, len(batch.seqs))
+            outbox.last_letters[pull] = envelope
+            self.waiting.on_served(pull, len(batch.seqs))
+            self._after_delivery(pull, limited=pull.request.max_bytes > 0)
+        if too_large and pull.turn:
+            self._end_unfulfilled(pull, statuses.TOO_LARGE)
+
+    def cancel_member_pulls(self, member: str) -> None:
+        self._drop(list(self.waiting.tiers.get(member, ())))
+
+    def on_idle(self, drained: bool) -> None:
+        """Nothing more can be delivered for now; if `drained`, because there is nothing more."""
+        if self._no_wait:
+            self._end_with_status(list(self._no_wait), statuses.NO_MESSAGES)
+        if drained and self._no_wait_served:
+            self._end_with_status(list(self._no_wait_served), statuses.NO_MESSAGES)
+
+    def tick(self) -> None:
+        context, now_s = self._context, self._context.replica.now.mono_s
+        self.priority.tick()
+        for _ in range(TURN_MESSAGES):
+            pull = self.waiting.pop_due(now_s)
+            if pull is None:
+                break
+            if now_s >= pull.expiry_s:
+                self._end_unfulfilled(pull, statuses.TIMEOUT)
+                continue
+            if now_s >= pull.heartbeat_s:
+                if pull in self._no_wait_served:
+                    self._end_with_status([pull], statuses.NO_MESSAGES)
+                    continue
+                pull.heartbeat_s = now_s + pull.request.idle_heartbeat / 1e9
+                beat = statuses.heartbeat(context.state.consumer_seq, context.state.cursor)
+                context.outbox.add_status(pull.gateway, pull.reply, beat)
+            self.waiting.set_timer(pull)
+        context.replica.schedule_tick(self.waiting.next_timer_s)
+
+    def close(self) -> list[tuple[Address, bytes]]:
+        """Returns the inboxes that still expect something."""
+        context = self._context
+        inboxes = dict.fromkeys(context.unsent_inboxes())
+        inboxes |= {(pull.gateway, pull.reply): None for pull in (*self.waiting, *self._at_barrier)}
+        for gateway in self._gateways:
+            context.replica.unwatch_link(gateway)
+        return list(inboxes)
+
+    def _backlog_and_unacked(self) -> tuple[int, int]:
+        return self._dispatcher.count, len(self._context.state.pending)
+
+    def _admit(self, pull: WaitingPull, tier: Hashable, deliverable: int) -> None:
+        waiting, most = self.waiting, self._context.config.max_waiting
+        if waiting.count >= most and (
+            waiting.demand >= deliverable or waiting.count >= most + EXTRA_WAITING_PULLS
+        ):
+            # A client that expects heartbeats would ask again at once, and for ever.
+            if pull.heartbeat_s == inf:
+                self._context.outbox.add_status(pull.gateway, pull.reply, statuses.TOO_MANY_WAITING)
+            return
+        waiting.add(pull, tier)
+        if pull.request.no_wait and pull.expiry_s == inf:
+            self._no_wait[pull] = None
+
+    def _on_barrier_passed(self, pull: WaitingPull, synced: bool) -> None:
+        if not pull.turn:
+            return
+        self._at_barrier.remove(pull)
+        if pull.request.no_wait and (status := self._reason_not_to_wait(pull, synced)):
+            self._context.outbox.add_status(pull.gateway, pull.reply, status)
+        else:
+            self._admit(pull, pull.tier, self._dispatcher.deliverable)
+
+    def _reason_not_to_wait(self, pull: WaitingPull, synced: bool) -> bytes | None:
+        count = self._dispatcher.count
+        if not synced:
+            return statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)
+        if 0 < count < self.waiting.demand:
+            return statuses.REQUESTS_PENDING
+        return statuses.NO_MESSAGES if not count and pull.expiry_s == inf else None
+
+    def _keep_last(self, pull: WaitingPull, batch: DeliveryBatch, count: int) -> int:
+        """How many to deliver now, of the `count` that fit the pull and end a continued lot.
+
+        The next message may not fit. So the last waits for it, to go out with that status.
+        """
+        if count == pull.left or not pull.left_bytes:
+            return count
+        pull.left_bytes += next(batch.sizes(len(batch.seqs) - 1, len(batch.seqs)))
+        return count - 1
+
+    def _after_delivery(self, pull: WaitingPull, limited: bool) -> None:
+        if not pull.left:
+            self._no_wait.pop(pull, None)
+            self._no_wait_served.pop(pull, None)
+            if pull.left_bytes:
+                status = statuses.unfulfilled(statuses.BATCH_COMPLETED, 0, pull.left_bytes)
+                self._context.outbox.end_pull(pull, status)
+        elif limited and not pull.left_bytes:
+            self._drop([pull])
+        else:
+            if pull.heartbeat_s < inf:
+                pull.heartbeat_s = (
+                    self._context.replica.now.mono_s + pull.request.idle_heartbeat / 1e9
+                )
+            if pull.request.no_wait and pull.expiry_s < inf:
+                self._no_wait_served[pull] = None
+
+    def _end_unfulfilled(self, pull: WaitingPull, ending: bytes) -> None:
+        self._end_with_status([pull], statuses.unfulfilled(ending, pull.left, pull.left_bytes))
+
+    def _end_with_status(self, pulls: list[WaitingPull], status: bytes) -> None:
+        for pull in pulls:
+            self._context.outbox.end_pull(pull, status)
+        self._drop(pulls)
+
+    def _drop(self, pulls: Iterable[WaitingPull]) -> None:
+        for pull in pulls:
+            self.waiting.remove(pull)
+            self._no_wait.pop(pull, None)
+            self._no_wait_served.pop(pull, None)

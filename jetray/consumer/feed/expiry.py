@@ -1,0 +1,45 @@
+"""When the messages that a consumer has read ahead expire.
+
+The stream tells of each expiry too, but its letter may come after the message has been delivered.
+"""
+
+from collections import deque
+from itertools import chain, compress
+from math import inf
+
+from pyroaring import BitMap64
+
+from jetray.consumer.feed.redelivery_queue import FetchTarget
+
+_Batch = tuple[list[int], list[float]]  # sequences, and when each expires
+
+
+class PrefetchExpiry:
+    def __init__(self) -> None:
+        self._soonest_s = inf  # none is earlier
+        self._batches: dict[FetchTarget, deque[_Batch]] = {}
+
+    def add(self, target: FetchTarget, seqs: list[int], deadlines_s: list[float]) -> None:
+        self._batches.setdefault(target, deque()).append((seqs.copy(), deadlines_s))
+        self._soonest_s = min(self._soonest_s, min(deadlines_s))
+
+    def discard(self, target: FetchTarget) -> None:
+        self._batches.pop(target, None)
+
+    def discard_below(self, target: FetchTarget, seq: int) -> None:
+        """For a shelf that reads in order of sequence."""
+        batches = self._batches.get(target)
+        while batches and (not batches[0][0] or batches[0][0][-1] < seq):
+            batches.popleft()
+
+    def pop_expired(self, now_s: float) -> BitMap64 | None:
+        if now_s < self._soonest_s:
+            return None
+        expired, self._soonest_s = BitMap64(), inf
+        for seqs, deadlines_s in chain.from_iterable(self._batches.values()):
+            kept = [deadline_s > now_s for deadline_s in deadlines_s]
+            if not all(kept):
+                expired.update([seq for seq, keep in zip(seqs, kept, strict=True) if not keep])
+                seqs[:], deadlines_s[:] = compress(seqs, kept), compress(deadlines_s, kept)
+            self._soonest_s = min(self._soonest_s, min(deadlines_s, default=inf))
+        return expired

@@ -1,0 +1,56 @@
+"""Waits until the consumer has heard of all that its stream had committed when it was asked."""
+
+from collections import deque
+from collections.abc import Callable
+
+from jetray.consumer.feed.session import StreamSession
+from jetray.consumer.feed.stream_rpc import StreamRpc
+from jetray.consumer.limits import BARRIER_WAITERS
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.consumer_feed import GetReadIndex, LogPosition
+
+Waiter = Callable[[bool], None]  # told whether the wait succeeded
+
+
+class ReadBarrier:
+    """One question to the stream's leader is out at a time, for all who waited before it left."""
+
+    def __init__(
+        self, replica: ReplicaContext, rpc: StreamRpc, session: StreamSession, timeout_s: float
+    ) -> None:
+        self._replica = replica
+        self._rpc = rpc
+        self._session = session
+        self._timeout_s = timeout_s
+        self._waiters: deque[tuple[float, Waiter]] = deque()
+        self._covered = 0  # so many of the first waiters
+        self._call = 0
+        self._position: LogPosition | None = None
+
+    def wait(self, waiter: Waiter) -> None:
+        if len(self._waiters) >= BARRIER_WAITERS:
+            waiter(False)
+        else:
+            self._waiters.append((self._replica.now.mono_s + self._timeout_s, waiter))
+
+    def flush(self) -> None:
+        waiters, session = self._waiters, self._session
+        if not waiters:
+            return
+        while self._covered and self._position and session.has_reached(self._position):
+            self._covered -= 1
+            waiters.popleft()[1](True)
+        while waiters and waiters[0][0] <= self._replica.now.mono_s:
+            self._covered = max(self._covered - 1, 0)
+            waiters.popleft()[1](False)
+        if not self._covered:
+            self._rpc.cancel(self._call)
+            self._position, self._covered = None, len(waiters)
+            if waiters:
+                self._call = self._rpc.send(GetReadIndex(), self._on_read_index)
+        if waiters:
+            self._replica.schedule_tick(waiters[0][0])
+
+    def _on_read_index(self, position: LogPosition) -> None:
+        self._position = position
+        self._session.catch_up_to(position)

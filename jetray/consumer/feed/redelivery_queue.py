@@ -1,0 +1,90 @@
+"""A queue of messages that were delivered before, and whose bodies are needed again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import islice
+from typing import Protocol
+
+from pyroaring import BitMap64
+
+from jetray.wire.batch import StoredBatch
+from jetray.wire.consumer_feed import BatchForm
+
+Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
+
+
+class FetchTarget(Protocol):
+    """Whoever has asked for messages."""
+
+    @property
+    def form(self) -> BatchForm: ...
+
+    def on_fetched(self, batch: StoredBatch) -> None: ...
+
+
+class RedeliveryQueue:
+    form: BatchForm = "bodies"
+
+    def __init__(self) -> None:
+        self._queue: OrderedDict[int, None] = OrderedDict()
+        self._bodies: dict[int, Body] = {}  # of the first in the queue
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def __contains__(self, seq: int) -> bool:
+        return seq in self._queue
+
+    def add(self, seqs: Iterable[int]) -> None:
+        self._queue.update(dict.fromkeys(seqs))
+
+    def discard(self, seqs: Iterable[int]) -> None:
+        if self._queue:
+            for seq in seqs:
+                self._queue.pop(seq, None)
+                self._bodies.pop(seq, None)
+
+    def unfetched(self, count: int) -> list[int]:
+        """The next sequences to fetch, once the last ones have been used."""
+        if not self._queue or next(iter(self._queue)) in self._bodies:
+            return []
+        return list(islice(self._queue, count))
+
+    def on_fetched(self, batch: StoredBatch) -> None:
+        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
+        pairs = zip(batch.seqs, bodies, strict=True)
+        self._bodies = {seq: body for seq, body in pairs if seq in self._queue}
+
+    def peek(self, count: int) -> StoredBatch:
+        batch = StoredBatch([], [], [], [], [])
+        for seq in islice(self._queue, count):
+            if seq not in self._bodies:
+                break
+            time_ns, subject, headers, payload = self._bodies[seq]
+            batch.seqs.append(seq)
+            batch.times.append(time_ns)
+            batch.subjects.append(subject)
+            batch.headers.append(headers)
+            batch.payloads.append(payload)
+        return batch
+
+
+class RedeliveryQueues:
+    """Keeps replays in a queue of their own, since their bodies come from another stream."""
+
+    def __init__(self, replaying: BitMap64) -> None:
+        self.originals = RedeliveryQueue()
+        self.replays = RedeliveryQueue()
+        self._replaying = replaying
+
+    def add(self, seqs: Iterable[int]) -> None:
+        if not self._replaying:
+            self.originals.add(seqs)
+            return
+        for seq in seqs:
+            (self.replays if seq in self._replaying else self.originals).add([seq])
+
+    def discard(self, seqs: Iterable[int]) -> None:
+        self.originals.discard(seqs)
+        if self._replaying:
+            self.replays.discard(seqs)

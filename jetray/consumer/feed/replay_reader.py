@@ -1,0 +1,149 @@
+"""Reads the bodies of a consumer's replays from their dead letters, and deletes finished ones.
+
+Each request goes through a gateway to the leader of the stream that holds the dead letters, and
+is repeated until it is answered.
+"""
+
+from collections.abc import Callable
+from itertools import takewhile
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.consumer import limits
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.redelivery_queue import FetchTarget, RedeliveryQueue
+from jetray.consumer.state import commands
+from jetray.protocol import headers
+from jetray.protocol.api import dead_letters
+from jetray.wire.batch import StoredBatch
+from jetray.wire.consumer_feed import DeadLettersDone, DeleteDeadLetters, ReadDeadLetters
+from jetray.wire.gateway import ForwardToStream
+
+
+class _Request(Struct):
+    stream: str
+    envelope: ReadDeadLetters | DeleteDeadLetters
+    began_s: float
+    target: FetchTarget | None = None  # of a read
+    originals: dict[int, int] = {}  # of a read: the sequences, by those of their dead letters
+    retry_s: float = 0.0
+    attempts: int = 0
+
+
+class ReplayReader:
+    def __init__(self, context: LeaderContext, lose: Callable[[BitMap64], None]) -> None:
+        """`lose` gets the replays whose dead letters are gone."""
+        self._context = context
+        self._replica = context.replica
+        self._replays = context.state.replays
+        self._on_gone = lose
+        self._requests: dict[int, _Request] = {}
+        self._number = 0
+
+    @property
+    def problem(self) -> str:
+        """Why replays cannot be read. While there is one, other messages go ahead of them."""
+        for request in self._requests.values():
+            if request.target is not None and self._replica.now.mono_s >= _stalled_s(request):
+                return f"stream {request.stream}, which holds the dead letters, does not answer"
+        return ""
+
+    def reset(self) -> None:
+        self._requests.clear()
+
+    def refill(self, queue: RedeliveryQueue, count: int) -> None:
+        if (seqs := queue.unfetched(count)) and not self.is_fetching(queue):
+            self.fetch(queue, seqs)
+
+    def is_fetching(self, target: FetchTarget) -> bool:
+        return any(request.target is target for request in self._requests.values())
+
+    def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
+        """The shelf gets the first of them, as many as fit one answer."""
+        by_seq = self._replays.by_seq
+        stream = by_seq[seqs[0]].stream
+        seqs = list(takewhile(lambda seq: by_seq[seq].stream == stream, seqs))
+        copies = [by_seq[seq].copies[0] for seq in seqs]
+        envelope = ReadDeadLetters(self._next_number(), copies, limits.FETCH_BYTES)
+        originals = {copy[0]: seq for copy, seq in zip(copies, seqs, strict=True)}
+        self._requests[envelope.request_id] = _Request(
+            stream, envelope, self._now_s, target, originals
+        )
+
+    def on_reply(self, done: DeadLettersDone) -> None:
+        request = self._requests.pop(done.request_id, None)
+        if request is None:
+            return
+        if request.target is None:
+            self._context.propose(
+                commands.DeadLettersDeleted(request.stream, request.envelope.copies)
+            )
+            return
+        originals = self._still_wanted(request)
+        self._on_gone(BitMap64([originals[seq] for seq in done.removed if seq in originals]))
+        found, batch = done.batch, StoredBatch([], [], [], [], [])
+        for seq, block, payload in zip(found.seqs, found.headers, found.payloads, strict=True):
+            if seq in originals:
+                batch.seqs.append(originals[seq])
+                batch.times.append(self._replays.by_seq[originals[seq]].time_ns)
+                batch.subjects.append(headers.lookup(block, dead_letters.SUBJECT) or b"")
+                batch.headers.append(dead_letters.replay_headers(block))
+                batch.payloads.append(payload)
+        request.target.on_fetched(batch)
+
+    def flush(self) -> None:
+        if self._replays.finished:
+            self._delete_finished()
+        for number, request in list(self._requests.items()) if self._requests else ():
+            if self._now_s >= request.retry_s:
+                if request.target is not None and not self._still_wanted(request):
+                    del self._requests[number]
+                    self._replica.schedule_tick(self._now_s)
+                    continue
+                self._send(request)
+            self._replica.schedule_tick(request.retry_s)
+            if self._now_s < _stalled_s(request):
+                self._replica.schedule_tick(_stalled_s(request))
+
+    @property
+    def _now_s(self) -> float:
+        return self._replica.now.mono_s
+
+    def _next_number(self) -> int:
+        """They start at random, so that no answer to an earlier leader's request is taken."""
+        self._number = (self._number or self._replica.random.getrandbits(48)) + 1
+        return self._number
+
+    def _still_wanted(self, request: _Request) -> dict[int, int]:
+        by_seq = self._replays.by_seq
+        return {
+            copy[0]: seq
+            for copy in request.envelope.copies
+            if (seq := request.originals[copy[0]]) in by_seq and copy in by_seq[seq].copies
+        }
+
+    def _delete_finished(self) -> None:
+        """Only those whose end has committed: a new leader would need the others again."""
+        busy = {request.stream for request in self._requests.values() if request.target is None}
+        for stream, copies in self._replays.finished.items():
+            if stream in busy:
+                continue
+            committed = set(self._context.committed.replays.finished.get(stream, ()))
+            first = copies[: limits.DEAD_LETTERS_IN_FLIGHT]
+            if ready := list(filter(committed.__contains__, first)):
+                envelope = DeleteDeadLetters(self._next_number(), ready)
+                self._requests[envelope.request_id] = _Request(stream, envelope, self._now_s)
+
+    def _send(self, request: _Request) -> None:
+        if gateways := self._replica.gateways():
+            data = msgpack.encode(request.envelope)
+            forward = ForwardToStream(self._context.spec.account, request.stream, data)
+            self._replica.send_to_gateway(gateways[request.attempts % len(gateways)], forward)
+        request.attempts += 1
+        pause_s = min(limits.RETRY_S * request.attempts, limits.MAX_RETRY_S)
+        request.retry_s = self._now_s + pause_s
+
+
+def _stalled_s(request: _Request) -> float:
+    return request.began_s + limits.REPLAY_STALL_S

@@ -1,0 +1,267 @@
+"""A leader's session with the stream replica on its node, which keeps the backlog true.
+
+While clients want messages, one poll is always outstanding. Soon after they stop, the polls lapse
+and what was read ahead is let go, so an idle consumer costs its stream nothing.
+"""
+
+from math import inf
+from typing import Protocol
+
+from pyroaring import BitMap64
+
+from jetray.consumer import limits
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.backlog import SequenceBacklog
+from jetray.consumer.feed.expiry import PrefetchExpiry
+from jetray.consumer.feed.redelivery_queue import FetchTarget, RedeliveryQueue
+from jetray.consumer.groups.key_queues import KeyQueues
+from jetray.consumer.limits import Limits
+from jetray.consumer.state.commands import Rebase, Restore
+from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.wire.batch import StoredBatch
+from jetray.wire.bitmaps import pack, unpack
+from jetray.wire.consumer_feed import (
+    CloseSession,
+    ConsumerDefinition,
+    Fetch,
+    FetchResult,
+    LogPosition,
+    OpenSession,
+    Poll,
+    PollResult,
+    SessionOpened,
+)
+from jetray.wire.envelope import Address
+
+_NO_POSITION = (-1, 0)
+
+
+class SessionListener(Protocol):
+    def on_session_opened(self, config: ConsumerConfig) -> SequenceBacklog | KeyQueues:
+        """An empty one, for a session that has just opened."""
+
+    def on_caught_up(self, definition: ConsumerDefinition) -> None:
+        """A session has caught up, under these terms."""
+
+    def on_messages_gone(self, gone: BitMap64) -> None: ...
+
+    def on_consumer_unknown(self) -> None:
+        """The replica does not know this consumer."""
+
+    def on_session_timeout(self) -> None:
+        """The replica is not serving, so another node should lead."""
+
+
+class StreamSession:
+    def __init__(
+        self,
+        context: LeaderContext,
+        local_stream: Address,
+        listener: SessionListener,
+        settings: Limits,
+    ) -> None:
+        self.backlog: SequenceBacklog | KeyQueues = SequenceBacklog()
+        self._position = _NO_POSITION  # as far as this session's news is complete
+        self.searched_seq = 0  # the backlog has every match up to this sequence
+        self.current = False  # caught up, and polling ever since
+        self._context = context
+        self._replica = context.replica
+        self._local_stream = local_stream
+        self._listener = listener
+        self._limits = settings
+        self._id = context.replica.random.getrandbits(48)
+        self._definition: ConsumerDefinition | None = None
+        self._caught_up = False  # caught up once
+        self._needed = context.state.stream_position
+        self._polled: LogPosition | None = None
+        self._fetches: dict[
+            int, tuple[FetchTarget, float]
+        ] = {}  # by number, with when each is overdue
+        self._expiry = PrefetchExpiry()
+        self._last_fetch = 0
+        self._prefetch_target = 0
+        self._linger_s = inf
+        self._retry_s = inf
+        self._retry_delay_s = limits.FIRST_RETRY_S
+        self._reply_due_s = inf  # when an answer that should come at once is overdue
+
+    def restart(self) -> None:
+        """Start a new session, forgetting all that the last one told."""
+        state, now_s = self._context.state, self._replica.now.mono_s
+        self.backlog, self._position, self.current = SequenceBacklog(), _NO_POSITION, False
+        self.searched_seq = 0
+        self._id += 1
+        self._definition, self._caught_up, self._polled = None, False, None
+        self._needed = max(self._needed, state.stream_position)
+        self._fetches.clear()
+        self._expiry = PrefetchExpiry()
+        self._retry_s = now_s + self._retry_delay_s
+        self._reply_due_s = min(self._reply_due_s, now_s + self._limits.stream_replica_timeout_s)
+        self._replica.send_to_machine(
+            self._local_stream, OpenSession(self._id, state.cursor, pack(state.unfinished))
+        )
+        self._poll(0)
+
+    def close(self) -> None:
+        self._replica.send_to_machine(self._local_stream, CloseSession(self._id))
+
+    def has_reached(self, position: LogPosition) -> bool:
+        return self._caught_up and self._position >= position
+
+    @property
+    def can_prefetch(self) -> bool:
+        """Whether more of the backlog will be read while clients wait, with nothing delivered."""
+        return self.backlog.prefetch_count(limits.MIN_READ_AHEAD, self._limits.read_ahead_bytes) > 0
+
+    def catch_up_to(self, position: LogPosition) -> None:
+        self._needed = max(self._needed, position)
+
+    def on_reply(self, envelope: SessionOpened | PollResult | FetchResult) -> None:
+        if envelope.session != self._id:
+            return
+        if isinstance(envelope, SessionOpened):
+            self._on_opened(envelope.definition)
+        elif self._definition is None:
+            return  # the answer to `Follow` was lost
+        elif isinstance(envelope, PollResult):
+            self._on_poll_result(envelope, self._definition)
+        elif envelope.request_id in self._fetches:
+            self._drop_gone(BitMap64(envelope.removed))
+            self._on_fetched(
+                self._fetches.pop(envelope.request_id)[0], envelope.batch, envelope.deadlines_s
+            )
+
+    def drop_expired(self) -> None:
+        """Take the messages that have expired since they were read as gone."""
+        if expired := self._expiry.pop_expired(self._replica.now.mono_s):
+            self._drop_gone(expired)
+
+    def refill(self, queue: RedeliveryQueue, count: int) -> None:
+        if self._caught_up and not self.is_fetching(queue) and (seqs := queue.unfetched(count)):
+            self.fetch(queue, seqs)
+
+    def is_fetching(self, target: FetchTarget) -> bool:
+        return any(target is other for other, _ in self._fetches.values())
+
+    def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
+        self._last_fetch += 1
+        self._fetches[self._last_fetch] = (
+            target,
+            self._replica.now.mono_s + self._limits.stream_replica_timeout_s,
+        )
+        fetch = Fetch(self._id, self._last_fetch, seqs, limits.FETCH_BYTES, target.form)
+        self._replica.send_to_machine(self._local_stream, fetch)
+
+    def flush(self, demand: int) -> None:
+        replica, now_s = self._replica, self._replica.now.mono_s
+        if demand:
+            self._linger_s = inf
+            wish = min(max(4 * demand, limits.MIN_READ_AHEAD), limits.MAX_READ_AHEAD)
+            self._prefetch_target = max(self._prefetch_target, wish)
+        elif now_s >= self._linger_s:
+            self._linger_s, self._prefetch_target = inf, 0
+            self.backlog.drop_prefetched()
+            self._expiry.discard(self.backlog)
+        elif self._prefetch_target:
+            self._linger_s = min(self._linger_s, now_s + limits.LINGER_S)
+        if now_s >= self._overdue_s:
+            self._reply_due_s = inf
+            self._listener.on_session_timeout()
+            self.restart()
+        elif now_s >= self._retry_s:
+            self._retry_delay_s = min(2 * self._retry_delay_s, limits.MAX_RETRY_S)
+            self.restart()
+        if self._definition is not None:
+            self._poll_and_prefetch()
+        replica.schedule_tick(min(self._linger_s, self._retry_s, self._overdue_s))
+
+    @property
+    def _overdue_s(self) -> float:
+        return min([self._reply_due_s, *(overdue_s for _, overdue_s in self._fetches.values())])
+
+    def _poll_and_prefetch(self) -> None:
+        backlog, prefetch_target = self.backlog, self._prefetch_target
+        behind = self._position < self._needed
+        poll = (behind and self._polled != self._needed) or (
+            prefetch_target and self._polled is None
+        )
+        all_read, prefetch_count = backlog.all_fetched, 0
+        if (poll or not all_read) and not self.is_fetching(backlog):
+            prefetch_count = backlog.prefetch_count(prefetch_target, self._limits.read_ahead_bytes)
+        if poll:
+            self._poll(limits.FETCH_BYTES if prefetch_count and all_read else 0)
+        elif self._polled is None:
+            self.current = False
+        if prefetch_count and not all_read and self._caught_up:
+            self.fetch(backlog, backlog.unfetched(prefetch_count))
+
+    def _poll(self, room_bytes: int) -> None:
+        floor, prompt = self._context.state.oldest_unfinished - 1, not self.current
+        self._polled = self._needed
+        self._replica.send_to_machine(
+            self._local_stream, Poll(self._id, floor, self._needed, prompt, room_bytes)
+        )
+        if prompt or self._position < self._needed:
+            self._reply_due_s = min(
+                self._reply_due_s, self._replica.now.mono_s + self._limits.stream_replica_timeout_s
+            )
+
+    def _on_opened(self, definition: ConsumerDefinition | None) -> None:
+        state = self._context.state
+        if definition is None:
+            self._listener.on_consumer_unknown()
+            if self._definition is not None:
+                self.restart()
+        elif definition.epoch > state.stream_position[0]:
+            state.stream_position = (definition.epoch, 0)
+            if state.start_count:
+                self._context.propose(Rebase(definition.epoch_seq))
+            self.restart()
+        elif definition.resume is not None and not state.start_count:
+            is_group = bool(definition.config.group_key)
+            self._context.propose(Restore(definition.resume, self._context.clock_ns, is_group))
+            self.restart()
+        else:
+            self.backlog = self._listener.on_session_opened(definition.config)
+            self._definition, self._retry_s, self._retry_delay_s = (
+                definition,
+                inf,
+                limits.FIRST_RETRY_S,
+            )
+
+    def _on_poll_result(self, result: PollResult, definition: ConsumerDefinition) -> None:
+        state = self._context.state
+        self._polled, self._position, self._reply_due_s = None, result.position, inf
+        self.searched_seq = result.searched
+        if result.added:
+            added = unpack(result.added)
+            self.backlog.add(added - state.unremoved if state.unremoved else added)
+        if result.removed:
+            self._drop_gone(unpack(result.removed))
+        if result.batch is not None and not self.is_fetching(self.backlog):
+            self._on_fetched(self.backlog, result.batch, result.deadlines_s)
+        if result.position >= state.stream_position:
+            state.stream_position = result.position
+            self.current = True
+            if not self._caught_up:
+                self._caught_up = True
+                self._listener.on_caught_up(definition)
+        if result.more:
+            self._poll(0)
+
+    def _on_fetched(
+        self, target: FetchTarget, batch: StoredBatch, deadlines_s: list[float]
+    ) -> None:
+        """The backlog adds a batch to what it holds. Any other shelf holds only its last one."""
+        if target is not self.backlog:
+            self._expiry.discard(target)
+        elif deadlines_s and self.backlog.seqs:
+            self._expiry.discard_below(target, self.backlog.seqs.min())
+        if deadlines_s:
+            self._expiry.add(target, batch.seqs, deadlines_s)
+        target.on_fetched(batch)
+
+    def _drop_gone(self, gone: BitMap64) -> None:
+        if gone:
+            self.backlog.discard(gone)
+            self._listener.on_messages_gone(gone - self._context.state.replays.seqs)

@@ -1,0 +1,270 @@
+"""How a group's leases end, and what that does to their keys.
+
+Only the present delivery may refuse, terminate or extend. An ack from an earlier one completes the
+message, which is then void: it shuts its key until its holder answers or times out.
+
+A run is answered in order. An answer that overtakes, as when the one before it was lost, is itself
+treated as lost, since the earlier message may yet come again.
+"""
+
+from collections.abc import Callable
+
+from pyroaring import BitMap64
+
+from jetray.consumer import limits, statuses
+from jetray.consumer.acks import ack_format
+from jetray.consumer.acks.ack_format import DeliveryId
+from jetray.consumer.acks.dead_letter_publisher import MAX_DELIVER, TOO_MANY_HOPS, terminated_reason
+from jetray.consumer.acks.handler import DROPPED, AckHandler
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.groups import supervised
+from jetray.consumer.groups.key_queues import KeyQueues
+from jetray.consumer.groups.member_loads import MemberLoads
+from jetray.consumer.state import commands
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.group_api import parks_on_failure
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import ACK_NEXT, Acks
+
+
+class GroupAckHandler(AckHandler):
+    def __init__(self, context: LeaderContext, other: Callable[[bytes, bytes], None]) -> None:
+        super().__init__(context, other)
+        self._group = context.state.group
+        self.queues = KeyQueues(context)
+        self.loads = MemberLoads(context.state)
+        if leased := list(context.state.pending - self._group.unleased):
+            context.propose(
+                commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT), lazy=True
+            )
+
+    def new_queues(self) -> KeyQueues:
+        self.queues = KeyQueues(self._context)
+        return self.queues
+
+    def rebuild(self) -> None:
+        self.loads = MemberLoads(self._context.state)
+        super().rebuild()
+
+    def handle_acks(self, gateway: Address, envelope: Acks) -> None:
+        columns = None
+        if not self._context.config.sample_freq:
+            columns = ack_format.plain_ack_columns(envelope.subjects, envelope.payloads)
+        if columns is not None:
+            seqs, numbers = columns
+            group = map(self._group.leases.get, seqs)
+            if [lease and lease[2] for lease in group] == numbers and self.queues.are_fronts(seqs):
+                self._acknowledge(BitMap64(seqs))
+                if any(envelope.replies):
+                    self._context.outbox.confirmations.add(
+                        gateway, list(filter(None, envelope.replies))
+                    )
+                return
+        self._handle_one_by_one(gateway, envelope)
+
+    def on_undelivered(self, replies: list[bytes]) -> None:
+        group = self._group
+        for delivery in filter(None, map(ack_format.parse_subject, replies)):
+            seq, lease = delivery.seq, group.leases.get(delivery.seq)
+            if (
+                lease is not None
+                and lease[2] == delivery.consumer_seq
+                and seq not in group.unleased
+            ):
+                suspect = seq in group.suspects
+                self._end_lease(seq, uncounted=True)
+                if suspect and seq in group.leases:
+                    self._context.propose(commands.Suspect(BitMap64([seq])))
+
+    def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
+        context, state, group = self._context, self._context.state, self._group
+        pending = (gone & state.pending) - group.obsolete
+        self._advise_all_terminated(pending, reason)
+        shutting = pending - group.unleased
+        shutting.update([seq for seq in pending if seq in group.parked and group.leases[seq][0]])
+        if shutting:
+            context.propose(commands.MarkObsolete(shutting, removes=False))
+        self._forget((pending - shutting) | (gone & state.exhausted) | (gone & group.skipped))
+
+    def expire(self) -> None:
+        group, ended = self._group, []
+        if self.queues.deferred_keys and not self.replay_reader.problem:
+            self.queues.ready_keys.extendleft(reversed(self.queues.deferred_keys))
+            self.queues.deferred_keys.clear()
+        for seq in self.timers.pop_overdue(limits.TURN_LEASES):
+            if seq in group.unleased:
+                self.queues.queue_retry_if_due(group.leases[seq][0] or seq)
+            elif supervised.extend_to_minimum(self._context, seq):
+                self.timers.restart([seq])
+            else:
+                ended.append(seq)
+        if ended:
+            supervised.end_unanswered(self._context, ended, self._end_lease)
+
+    def evict(self, member: str) -> int:
+        """End a member's leases as if they had timed out, and count them."""
+        leases, leased = self._group.leases, self._context.state.pending - self._group.unleased
+        seqs = [seq for seq in leased if leases[seq][1] == member]
+        return supervised.end_unanswered(self._context, seqs, self._end_lease)
+
+    def unpark(self, seq: int, skip: bool) -> None:
+        group = self._group
+        key, reason = group.leases[seq][0], group.parked[seq]
+        self._context.propose(commands.Unpark(seq))
+        if seq in group.obsolete:
+            self._forget(BitMap64([seq]))
+        elif not skip:
+            self.queues.queue_retry_if_due(key or seq)
+        elif self._context.config.dead_letter and reason != TOO_MANY_HOPS:
+            self._dead_letter([seq], reason)
+        else:
+            self._acknowledge(BitMap64([seq]))
+
+    def _handle_one_by_one(self, gateway: Address, envelope: Acks) -> None:
+        context, state, group = self._context, self._context.state, self._group
+        acked = BitMap64()
+        for delivery, reply, payload in self._parse(envelope):
+            seq = delivery.seq
+            if payload.startswith(ack_format.RENEWAL):
+                self._acknowledge(self._covered(acked))
+                acked = BitMap64()
+                status = self._renew(delivery, payload)
+                if reply:
+                    context.outbox.add_status(gateway, reply, status)
+                continue
+            if seq in group.skipped:
+                continue
+            lease = group.leases.get(seq)
+            if lease is not None and payload != ack_format.PROGRESS and self._overtakes(seq, acked):
+                continue
+            leased = lease is not None and seq not in group.unleased and seq not in acked
+            present = leased and lease is not None and lease[2] == delivery.consumer_seq
+            if payload in ack_format.PLAIN_ACKS or payload.startswith(ACK_NEXT):
+                if present:
+                    self._sample(delivery)
+                if present or not leased:
+                    acked.add(seq)
+                else:
+                    self._finish_replays(BitMap64([seq]))
+                    removes = context.definition.retention == "workqueue"
+                    context.propose(commands.MarkObsolete(BitMap64([seq]), removes))
+            elif present:
+                self._acknowledge(self._covered(acked))
+                acked = BitMap64()
+                self._handle_from_holder(delivery, payload)
+            if reply and seq in state.dead_lettering and payload.startswith(ack_format.TERM):
+                self.dead_letters.confirm_when_stored(seq, gateway, reply)
+            elif reply:
+                context.outbox.confirmations.add(gateway, [reply])
+        self._acknowledge(self._covered(acked))
+
+    def _renew(self, delivery: DeliveryId, payload: bytes) -> bytes:
+        """Extend the delivery's lease if it stands, and return the status that says so."""
+        try:
+            renewal = ack_format.parse_renewal(payload)
+        except ApiError as error:
+            return statuses.bad_request(error.body.description)
+        lease = self._group.leases.get(delivery.seq)
+        if (
+            lease is None
+            or lease[2] != delivery.consumer_seq
+            or delivery.seq in self._group.unleased
+        ):
+            return statuses.LEASE_ENDED
+        self._handle_from_holder(delivery, ack_format.PROGRESS)
+        if renewal.blame:
+            self._context.propose(commands.Blame(delivery.seq, renewal.delay))
+        return statuses.LEASE_RENEWED
+
+    def _overtakes(self, seq: int, acked: BitMap64) -> bool:
+        key_pending, void = (
+            self.queues.busy_keys[self._group.leases[seq][0] or seq],
+            self._group.obsolete,
+        )
+        return not all(
+            each in acked or each in void for each in key_pending[: key_pending.index(seq)]
+        )
+
+    def _handle_from_holder(self, delivery: DeliveryId, payload: bytes) -> None:
+        context, seq = self._context, delivery.seq
+        if payload.startswith(ack_format.NAK):
+            self._advise_nak(delivery)
+            self._end_lease(
+                seq,
+                ack_format.nak_delay_ns(payload),
+                uncounted=ack_format.is_uncounted_nak(payload),
+            )
+        elif payload.startswith(ack_format.TERM):
+            reason = ack_format.term_reason(payload)
+            self._advise_terminated(delivery, reason.decode(errors="replace"))
+            self._end_lease(seq, term_reason=terminated_reason(reason))
+        elif payload == ack_format.PROGRESS:
+            key_pending = self.queues.busy_keys[self._group.leases[seq][0] or seq]
+            leased = [each for each in key_pending if each not in self._group.unleased]
+            context.propose(commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT))
+            self.timers.restart(leased)
+
+    def _end_lease(
+        self, seq: int, delay_ns: int = 0, term_reason: bytes = b"", uncounted: bool = False
+    ) -> None:
+        """The message failed. Those behind it in its run come back, and are not blamed."""
+        context, group = self._context, self._group
+        key = group.leases[seq][0] or seq
+        key_pending = self.queues.busy_keys[key]
+        behind = [
+            each for each in key_pending[key_pending.index(seq) + 1 :] if each not in group.unleased
+        ]
+        self.loads.release([seq, *behind])
+        if behind:
+            context.propose(commands.EndLease(behind, context.clock_ns, 0, uncounted=True))
+        context.propose(commands.EndLease([seq], context.clock_ns, delay_ns, uncounted))
+        deliveries = context.state.delivery_count(seq)
+        needed = seq not in group.obsolete
+        if needed and term_reason:
+            self._give_up(seq, term_reason)
+        elif needed and 0 < context.config.max_deliver <= deliveries - group.uncounted.get(seq, 0):
+            self._advise_max_deliveries(seq)
+            self._give_up(seq, MAX_DELIVER)
+        elif delay_ns:
+            self.timers.restart([seq])
+        if group.obsolete:
+            self._forget(BitMap64([seq, *behind]) & group.obsolete)
+        self.queues.queue_retry_if_due(key)
+
+    def _give_up(self, seq: int, reason: bytes) -> None:
+        config = self._context.config
+        if (
+            parks_on_failure(config.metadata, bool(config.dead_letter))
+            and seq not in self._replays.seqs
+        ):
+            self._context.propose(commands.Park(seq, reason))
+        elif config.dead_letter:
+            self._dead_letter([seq], reason)
+        elif reason == MAX_DELIVER:
+            self._exhaust(BitMap64([seq]))
+        else:
+            self._acknowledge(BitMap64([seq]))
+
+    def _enqueue_replays(self, seqs: list[int]) -> None:
+        self.queues.add_replays(seqs)
+
+    def _dequeue_replays(self, seqs: BitMap64) -> None:
+        self.queues.discard_replays(seqs)
+
+    def _cancel_dead_letters(self, reasons: dict[int, bytes]) -> None:
+        if not parks_on_failure(self._context.config.metadata, has_dead_letters=False):
+            super()._cancel_dead_letters(reasons)
+            return
+        self.dead_letters.discard(BitMap64(reasons))
+        for seq, reason in reasons.items():
+            self._context.propose(commands.Park(seq, reason))
+
+    def _covered(self, seqs: BitMap64) -> BitMap64:
+        state = self._context.state
+        return (seqs & state.pending) | (seqs & state.exhausted)
+
+    def _untrack(self, seqs: BitMap64) -> None:
+        super()._untrack(seqs)
+        pending = seqs & self._context.state.pending
+        self.loads.release(pending - self._group.unleased)
+        self.queues.finish(pending)

@@ -1,0 +1,87 @@
+"""The undelivered sequences of each key, at a few bytes a message.
+
+A key's sequences are packed into bytes while they are few, and move to a bitmap when they are many.
+Keys are spread over shards, so that no dict resizes for long.
+"""
+
+from array import array
+from collections.abc import Iterable
+from itertools import islice
+from struct import Struct
+from zlib import crc32
+
+from pyroaring import BitMap64
+
+_SEQ = Struct("Q")
+_WIDTH = _SEQ.size
+_PACKED_BYTES = 256 * _WIDTH
+_SHARDS = 64
+
+
+class KeyTable:
+    def __init__(self) -> None:
+        self._shards: list[dict[bytes, bytes | BitMap64]] = [{} for _ in range(_SHARDS)]
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._shards[crc32(key) % _SHARDS]
+
+    def add(self, keys: Iterable[bytes], seqs: Iterable[int]) -> list[bytes | int]:
+        """Add ascending sequences. Returns the keys that are new, and each keyless sequence."""
+        shards, pack = self._shards, _SEQ.pack
+        new: list[bytes | int] = []
+        for key, seq in zip(keys, seqs, strict=True):
+            shard = shards[crc32(key) % _SHARDS]
+            waiting = shard.get(key)
+            if waiting is None:
+                new.append(key or seq)
+                if key:
+                    shard[key] = pack(seq)
+            elif not isinstance(waiting, bytes):
+                waiting.add(seq)
+            elif len(waiting) < _PACKED_BYTES:
+                shard[key] = waiting + pack(seq)
+            else:
+                shard[key] = BitMap64(array("Q", waiting + pack(seq)))
+        return new
+
+    def ensure(self, key: bytes) -> None:
+        """Have the key in the table, even with no sequences."""
+        self._shards[crc32(key) % _SHARDS].setdefault(key, b"")
+
+    def peek(self, key: bytes, count: int, live: BitMap64) -> list[int]:
+        """Its next sequences that are still `live`. If there are none, the key leaves the table."""
+        shard = self._shards[crc32(key) % _SHARDS]
+        waiting = shard.get(key, b"")
+        if count == 1 and waiting:
+            seq = _SEQ.unpack_from(waiting)[0] if isinstance(waiting, bytes) else waiting.min()
+            if seq in live:
+                return [seq]
+        elif waiting:
+            packed = isinstance(waiting, bytes)
+            seqs = list(array("Q", waiting[: count * _WIDTH]) if packed else islice(waiting, count))
+            if all(map(live.__contains__, seqs)):
+                return seqs
+        kept = _as_bitmap(waiting) & live
+        if not kept:
+            shard.pop(key, None)
+            return []
+        shard[key] = array("Q", kept).tobytes() if isinstance(waiting, bytes) else kept
+        return list(islice(kept, count))
+
+    def pop(self, key: bytes, count: int) -> None:
+        """Remove what `first` gave."""
+        shard = self._shards[crc32(key) % _SHARDS]
+        waiting = shard[key]
+        if isinstance(waiting, bytes):
+            waiting = shard[key] = waiting[count * _WIDTH :]
+        else:
+            waiting.remove_range(waiting.min(), waiting[count - 1] + 1)
+        if not waiting:
+            del shard[key]
+
+    def waiting(self, key: bytes, live: BitMap64) -> BitMap64:
+        return _as_bitmap(self._shards[crc32(key) % _SHARDS].get(key, b"")) & live
+
+
+def _as_bitmap(waiting: bytes | BitMap64) -> BitMap64:
+    return BitMap64(array("Q", waiting)) if isinstance(waiting, bytes) else waiting

@@ -1,0 +1,352 @@
+"""An actor's post office: letters in and out over sockets, a loop turn at a time."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from jetray.link import tls
+from jetray.link.connection import LinkConnection
+from jetray.link.directory import Directory, DirectoryUpdate, Endpoint
+from jetray.link.handshake import Credentials, LinkError
+from jetray.link.limits import (
+    ENVELOPE_BYTES,
+    ENVELOPE_OVERHEAD_BYTES,
+    FRAME_TARGET_BYTES,
+    MAX_HANDSHAKES,
+    REDIAL_MIN_S,
+    Limits,
+)
+from jetray.link.peer_link import Lane, PeerLink
+from jetray.link.unroutable_queue import UnroutableQueue
+from jetray.wire.envelope import Address, Envelope
+
+_log = logging.getLogger(__name__)
+_DEFAULT_LIMITS = Limits()
+
+
+class TransportListener(Protocol):
+    """What an actor gives its post. None of these is ever called from within `send`."""
+
+    def deliver(self, envelope: Envelope) -> None: ...
+
+    def on_link_changed(self, actor: Address, up: bool) -> None:
+        """Down means that letters to or from the actor may have been lost. It may repeat."""
+
+    def on_directory_changed(self) -> None: ...
+
+    def flush(self) -> None:
+        """Ends each loop turn that had any of the above, a `send` or a `wake`."""
+
+
+class LinkTransport:
+    """A `Transport` over sockets. It must be made, and used, on a running loop."""
+
+    def __init__(
+        self,
+        actor: Address,
+        credentials: Credentials,
+        listener: TransportListener,
+        limits: Limits = _DEFAULT_LIMITS,
+    ) -> None:
+        self.actor = actor
+        self.credentials = credentials
+        self.limits = limits
+        self.listener = listener
+        self.directory = Directory()
+        self.endpoint = Endpoint()
+        self._loop = asyncio.get_running_loop()
+        self._servers: list[asyncio.Server] = []
+        self._links: dict[Address, PeerLink] = {}
+        self._link_cache: dict[Address, PeerLink] = {}  # a cache, emptied by any change
+        self._handshakes: dict[LinkConnection, asyncio.Future[Exception | None] | None] = {}
+        self._unroutable = UnroutableQueue(limits)
+        self._loopback: list[Envelope] = []
+        self._dirty_lanes: list[Lane] = []
+        self._overflowed: list[PeerLink] = []
+        self._dial_tls = self._tls_options(listening=False)
+        self._generation = 0
+        self._flush_scheduled = False
+        self._closed = False
+
+    async def listen(self, host: str, port: int, path: str) -> None:
+        """Take links at a TCP port, or at any if it is 0, and at a Unix socket."""
+        secure = self._tls_options(listening=True)
+        self._servers.append(await self._loop.create_server(self._accept, host, port, **secure))
+        port = self._servers[0].sockets[0].getsockname()[1]
+        self._servers.append(await self._loop.create_unix_server(self._accept, path))
+        self.endpoint = Endpoint(host, port, path)
+
+    async def connect(self, endpoint: Endpoint) -> Address:
+        """Link to whichever actor listens there, by its path if it has one. Raises `OSError`."""
+        connection = LinkConnection(self, False)
+        await self._connect(connection, endpoint, by_path=bool(endpoint.path))
+        return connection.peer_greeting.actor
+
+    async def drain(self) -> None:
+        """Returns once this turn's letters have been offered to their sockets."""
+        self.schedule_flush()
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # uvloop writes after the turn's last callback
+
+    def close(self) -> None:
+        """Drop every link at once. The listener hears nothing more."""
+        if self._closed:
+            return
+        self._closed = True
+        for server in self._servers:
+            server.close()
+        if self.endpoint.path:
+            Path(self.endpoint.path).unlink(missing_ok=True)
+        for connection in list(self._handshakes):
+            connection.abort()
+            self._finish_handshake(connection, ConnectionAbortedError("the post is closed"))
+        for link in self._links.values():
+            link.disconnect()
+        self._unroutable.clear()
+
+    # Post
+
+    def send(self, envelope: Envelope, urgent: bool = False) -> None:
+        size_bytes = len(envelope.data)
+        if size_bytes > ENVELOPE_BYTES:
+            raise ValueError(
+                f"a letter of {size_bytes} bytes is over the limit of {ENVELOPE_BYTES}"
+            )
+        if not self._flush_scheduled:
+            self.schedule_flush()
+        link = self._link_cache.get(envelope.to) or self._route(envelope, urgent)
+        if link is None:
+            return
+        lane = link.lanes[urgent]
+        if not lane.envelopes:
+            self._dirty_lanes.append(lane)
+        lane.envelopes.append(envelope)
+        lane.size_bytes += size_bytes + ENVELOPE_OVERHEAD_BYTES
+        if lane.size_bytes > FRAME_TARGET_BYTES:
+            self._write(lane)
+
+    def send_queued(self) -> None:
+        due, self._dirty_lanes = self._dirty_lanes, []
+        for lane in due:
+            if lane.envelopes:
+                self._write(lane)
+
+    def locate(self, address: Address) -> Address | None:
+        if address == self.actor or address in self._links:
+            return address
+        return self.directory.locate(address)
+
+    def nodes_of(self, mailbox: str) -> Sequence[str]:
+        return self.directory.nodes_of(mailbox)
+
+    def gateways(self) -> Sequence[Address]:
+        return self.directory.gateways
+
+    def node_name(self, node: str) -> str:
+        record = self.directory.nodes.get(node)
+        return node if record is None else record.name
+
+    # For shells
+
+    def schedule_flush(self) -> None:
+        """Have the listener, and then the sockets, flushed at the end of this loop turn."""
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
+            self._loop.call_soon(self._end_turn)
+
+    def is_up(self, actor: Address) -> bool:
+        link = self._links.get(actor)
+        return actor == self.actor or (link is not None and link.up)
+
+    def update_directory(self, update: DirectoryUpdate) -> None:
+        self._directory_changed(self.directory.apply(update))
+
+    def remove_node(self, node: str) -> None:
+        self._directory_changed(self.directory.remove_node(node))
+
+    # For connections
+
+    def generation_for(self, actor: Address | None) -> int:
+        link = self._links.get(actor) if actor else None
+        return self._generation if link is None else link.generation
+
+    def on_established(self, connection: LinkConnection) -> None:
+        self._finish_handshake(connection, None)
+        actor, generation = connection.peer_greeting.actor, connection.peer_greeting.generation
+        if actor == self.actor:
+            connection.abort()
+            return
+        link = self._link_to(actor)
+        if any(each.peer_greeting.generation > generation for each in link.connections):
+            connection.abort()
+            self._break_link(link)
+            return
+        was_up, lost = link.up, link.drop_older(generation)
+        link.connections.append(connection)
+        link.lanes[connection.urgent].attach(connection)
+        link.up, link.redial_s = True, REDIAL_MIN_S
+        link.cancel_redial()
+        for lane in link.lanes:
+            if lane.frames:
+                self._dial(lane)
+        self._send_routable()
+        self.schedule_flush()
+        if lost:
+            self.listener.on_link_changed(actor, False)
+        if lost or not was_up:
+            self.listener.on_link_changed(actor, True)
+
+    def on_received(self, envelopes: list[Envelope]) -> None:
+        if not self._flush_scheduled:
+            self.schedule_flush()
+        for envelope in envelopes:
+            self.listener.deliver(envelope)
+
+    def on_lost(self, connection: LinkConnection, error: Exception) -> None:
+        if isinstance(error, LinkError) and connection.expected_actor is None:
+            source = connection.transport.get_extra_info("peername")
+            _log.warning("refused a link with %s: %s", source or "a local process", error)
+        if connection.is_established:
+            self._break_link(self._links[connection.peer_greeting.actor])
+        else:
+            self._finish_handshake(connection, error)
+
+    def _end_turn(self) -> None:
+        if self._closed:
+            return
+        if self._loopback:
+            envelopes, self._loopback = self._loopback, []
+            self.on_received(envelopes)
+        self.listener.flush()
+        self._flush_scheduled = False
+        self.send_queued()
+        while self._overflowed:
+            link = self._overflowed.pop()
+            _log.warning("breaking the link to %s, which is too far behind", link.actor.mailbox)
+            self._break_link(link)
+        if self._loopback:
+            self.schedule_flush()
+
+    def _write(self, lane: Lane) -> None:
+        if self._closed:
+            return
+        if lane.write() > self.limits.queue_bytes and lane.link not in self._overflowed:
+            self._overflowed.append(lane.link)
+        elif lane.writer is None and lane.link.redial is None:
+            self._dial(lane)
+
+    def _route(self, envelope: Envelope, urgent: bool) -> PeerLink | None:
+        actor = self.locate(envelope.to)
+        if actor is None:
+            self._unroutable.add(envelope, urgent)
+            return None
+        if actor == self.actor:
+            self._loopback.append(envelope)
+            return None
+        link = self._link_to(actor)
+        if "/" not in envelope.to.mailbox:  # there is no bound on those
+            self._link_cache[envelope.to] = link
+        return link
+
+    def _link_to(self, actor: Address) -> PeerLink:
+        if actor not in self._links:
+            self._links[actor] = PeerLink(actor)
+            self._links[actor].generation = self._generation
+        return self._links[actor]
+
+    def _send_routable(self) -> None:
+        for envelope, urgent in self._unroutable.pop_routable(self.locate):
+            self.send(envelope, urgent)
+
+    def _directory_changed(self, ended: list[Address]) -> None:
+        self._link_cache.clear()
+        self.schedule_flush()
+        # One that is still linked may have last words on their way. Its link will break by itself.
+        for actor in ended:
+            if actor in self._links and not self._links[actor].up:
+                self._break_link(self._links[actor])
+        self._send_routable()
+        self.listener.on_directory_changed()
+
+    def _tls_options(self, listening: bool) -> dict[str, Any]:
+        if not self.credentials.certificate:
+            return {}
+        context = tls.context(self.credentials.certificate, listening)
+        return {"ssl": context, "ssl_handshake_timeout": self.limits.dial_s}
+
+    def _accept(self) -> LinkConnection:
+        if len(self._handshakes) >= MAX_HANDSHAKES:
+            oldest = next(iter(self._handshakes))
+            oldest.abort()
+            self._finish_handshake(oldest, ConnectionAbortedError("too many handshakes at once"))
+        connection = LinkConnection(self)
+        self._handshakes[connection] = None
+        return connection
+
+    def _finish_handshake(self, connection: LinkConnection, error: Exception | None) -> None:
+        outcome = self._handshakes.pop(connection, None)
+        if outcome is not None and not outcome.done():
+            outcome.set_result(error)
+
+    async def _connect(self, connection: LinkConnection, endpoint: Endpoint, by_path: bool) -> None:
+        outcome = self._handshakes[connection] = self._loop.create_future()
+        try:
+            async with asyncio.timeout(self.limits.dial_s):
+                if by_path:
+                    await self._loop.create_unix_connection(lambda: connection, endpoint.path)
+                else:
+                    host, port = endpoint.host, endpoint.port
+                    await self._loop.create_connection(
+                        lambda: connection, host, port, **self._dial_tls
+                    )
+                if error := await outcome:
+                    raise error
+        finally:
+            if not connection.is_established:
+                connection.abort()
+                self._handshakes.pop(connection, None)
+
+    def _dial(self, lane: Lane) -> None:
+        if lane.dial is None:
+            lane.dial = self._loop.create_task(self._connect_lane(lane))
+
+    async def _connect_lane(self, lane: Lane) -> None:
+        actor = lane.link.actor
+        record = self.directory.actor(actor)
+        if record is not None:
+            with suppress(OSError):
+                connection = LinkConnection(self, lane.urgent, actor)
+                await self._connect(connection, record.endpoint, actor.node == self.actor.node)
+        lane.dial = None
+        if lane.writer is not None or self._closed:
+            return
+        if record is None and lane.link.up:
+            self._share_lane(lane)
+        else:
+            self._break_link(lane.link)
+
+    def _share_lane(self, lane: Lane) -> None:
+        """It dialled this actor, and the directory does not say how to dial back."""
+        lane.attach(lane.link.connections[0])
+
+    def _break_link(self, link: PeerLink) -> None:
+        actor = link.actor
+        link.disconnect()
+        self._generation = link.generation = self._generation + 1
+        if self.directory.actor(actor) is None:
+            self._links.pop(actor, None)
+            self._link_cache.clear()
+        else:
+            link.redial = self._loop.call_later(link.redial_s, self._redial, link)
+            link.redial_s = min(2 * link.redial_s, self.limits.redial_max_s)
+        self.schedule_flush()
+        self.listener.on_link_changed(actor, False)
+
+    def _redial(self, link: PeerLink) -> None:
+        link.redial = None
+        for lane in link.lanes:
+            if lane.frames or not lane.urgent:
+                self._dial(lane)

@@ -1,0 +1,89 @@
+"""Decides whether a node can be removed without endangering a stream, a consumer or meta.
+
+A removed node may be switched off at once, so no group may depend on it even for a moment.
+"""
+
+from jetray.meta.catalog.catalog import Asset, Catalog
+from jetray.meta.limits import NAMED_ASSETS
+from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.placement.reconciler import PlacementReconciler, placement_of
+
+
+def summarize_reasons(reasons: list[str]) -> str:
+    """The first few reasons, and how many more there are."""
+    more = len(reasons) - NAMED_ASSETS
+    return "; ".join(reasons[:NAMED_ASSETS]) + (f"; and {more} more" if more > 0 else "")
+
+
+class NodeRemovalCheck:
+    def __init__(
+        self, catalog: Catalog, liveness: NodeLiveness, reconciler: PlacementReconciler
+    ) -> None:
+        self._catalog = catalog
+        self._liveness = liveness
+        self._reconciler = reconciler
+
+    def refusal(self, node: str) -> str | None:
+        """Why the node must not be removed, and what to do instead."""
+        catalog, name = self._catalog, self._catalog.name_of(node)
+        assets = [catalog.assets[group] for group in catalog.replicas_on(node)]
+        assets.sort(key=lambda asset: (asset.assignment.kind != "stream", catalog.title(asset)))
+        reasons = [
+            f"{catalog.title(each)} {why}" for each in assets if (why := self._risk(each, node))
+        ]
+        if not reasons:
+            return None
+        instead = (
+            f"Move its replicas first, with `jetray node drain {name}`"
+            if self._liveness.online(node)
+            else "Bring it back, or see `jetray recover`"
+        )
+        return (
+            f"{name} cannot be spared: {summarize_reasons(reasons)}. {instead}."
+            f" `jetray node remove --force {name}` removes it anyway"
+        )
+
+    def may_have_last_copy_in_memory(self, node: str) -> bool:
+        assets = (self._catalog.assets[group] for group in self._catalog.replicas_on(node))
+        return any(
+            asset.assignment.in_memory
+            and node in asset.voters
+            and not self._other_working_voters(asset, node)
+            for asset in assets
+        )
+
+    def _risk(self, asset: Asset, node: str) -> str | None:
+        if node in asset.voters:
+            others = self._other_working_voters(asset, node)
+            if len(asset.voters) == 1:
+                return "has its only copy there"
+            if not others:
+                return "may have its last copy there"
+            if 2 * len(others) <= len(asset.voters):
+                return "has no quorum without it"
+        if asset.assignment.kind == "stream" and node in asset.target:
+            staying = [each for each in asset.target if each != node and not self._removed(each)]
+            spare = self._reconciler.placer.candidates(placement_of(asset), avoid=asset.target)
+            left = min(asset.replicas, len(staying) + len(spare))
+            if left // 2 < asset.replicas // 2:  # a majority of them is fewer than was asked for
+                return f"would be left with {left} of its {asset.replicas} replicas"
+        return None
+
+    def _other_working_voters(self, asset: Asset, node: str) -> list[str]:
+        """The other voters that work, and have lost nothing."""
+        broken = self._reconciler.broken_nodes(asset)
+
+        def works(voter: str) -> bool:
+            status = self._liveness.load(voter).unhealthy.get(asset.raft_group)
+            return (
+                self._liveness.online(voter)
+                and not self._removed(voter)
+                and voter not in broken
+                and (status is None or (status.log_intact and not status.problem))
+            )
+
+        return [voter for voter in asset.voters if voter != node and works(voter)]
+
+    def _removed(self, node: str) -> bool:
+        record = self._catalog.nodes.get(node)
+        return record is not None and record.state == "removed"

@@ -1,0 +1,180 @@
+"""The leader's answers to operators: the state of the cluster, draining, and evening it out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from jetray.meta.api.memory_moves import MemoryMoves
+from jetray.meta.api.node_removal import NodeRemovalCheck
+from jetray.meta.api.streams import StreamApi
+from jetray.meta.catalog import queries
+from jetray.meta.catalog.catalog import HELD_BACK, Asset, NodeRecord, NodeState
+from jetray.meta.catalog.proposed import ProposedCatalog
+from jetray.meta.catalog.queries import Fields
+from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
+from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.placement.reconciler import PlacementReconciler, placement_of
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import decode_request
+from jetray.protocol.api.cluster_api import PeerRequest
+from jetray.protocol.api.operator_api import (
+    ClusterView,
+    Move,
+    MoveMemoryRequest,
+    NodeRequest,
+    NodeView,
+    RebalanceRequest,
+    RebalanceResponse,
+    RemoveNodeRequest,
+)
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.envelope import META_GROUP
+from jetray.wire.gateway import ApiRequest
+
+
+class NodeApi:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        proposed: ProposedCatalog,
+        liveness: NodeLiveness,
+        reconciler: PlacementReconciler,
+        streams: StreamApi,
+    ) -> None:
+        self._replica = replica
+        self._proposed = proposed
+        self._catalog = proposed.catalog
+        self._liveness = liveness
+        self._reconciler = reconciler
+        self._streams = streams
+        self._removal = NodeRemovalCheck(proposed.catalog, liveness, reconciler)
+        self._memory_moves = MemoryMoves(proposed.catalog, reconciler, streams)
+
+    def view(self, request: ApiRequest) -> Fields:
+        catalog, unfinished = self._catalog, self._reconciler.unfinished
+        view = ClusterView(
+            catalog.name_of(self._replica.address.node),
+            self._names(catalog.assets[META_GROUP].voters),
+            sorted(map(self._node_view, catalog.nodes.values()), key=lambda node: node.name),
+            len(unfinished),
+            [self._move_view(asset) for asset in islice(unfinished, LISTED_MOVES)],
+            self._wanted_nodes(unfinished),
+        )
+        return asdict(view)
+
+    def set_state(self, state: NodeState, request: ApiRequest) -> Fields:
+        return asdict(self._set_state(decode_request(request.body, NodeRequest).node, state))
+
+    def remove(self, request: ApiRequest) -> Fields:
+        wanted = decode_request(request.body, RemoveNodeRequest)
+        return asdict(self._set_state(wanted.node, "removed", wanted.force))
+
+    def move_memory(self, request: ApiRequest) -> Fields:
+        """Start moving whatever has its only replica in a node's memory, before a restart."""
+        wanted = decode_request(request.body, MoveMemoryRequest)
+        node = queries.find_node(self._catalog, wanted.node)
+        if node is None:
+            raise errors.SERVER_NOT_MEMBER()
+        return {"moves": self._memory_moves.start(node, wanted.dry_run)}
+
+    def set_server_state(self, state: NodeState, request: ApiRequest) -> Fields:
+        """Drain or remove a node as JetStream's API asks for it, which cannot force."""
+        wanted = decode_request(request.body, PeerRequest)
+        self._set_state(wanted.peer_id or wanted.peer, state)
+        return {"success": True}
+
+    def rebalance(self, request: ApiRequest) -> Fields:
+        """Start a few moves, each of which spreads a stream over more zones or evens the load."""
+        dry_run = decode_request(request.body, RebalanceRequest).dry_run
+        catalog, moves = self._catalog, list[Move]()
+        moving = sum(not asset.converged for asset in self._reconciler.unfinished)
+        loads = {node: catalog.target_load(node) for node in catalog.nodes}
+        for stream in () if moving else list(catalog.assets.values()):
+            better = stream.assignment.kind == "stream" and self._better_node(stream, loads)
+            if not better:
+                continue
+            off, onto, weight = better
+            loads[off] -= weight
+            loads[onto] += weight
+            moves.append(Move(catalog.title(stream), self._names([off]), self._names([onto])))
+            if not dry_run:
+                self._streams.retarget(stream, [onto if n == off else n for n in stream.target])
+            if len(moves) == REBALANCE_MOVES:
+                break
+        return asdict(RebalanceResponse(moving, moves))
+
+    def _better_node(self, stream: Asset, loads: dict[str, int]) -> tuple[str, str, int] | None:
+        placer = self._reconciler.placer
+        if not all(map(self._liveness.online, stream.target)):
+            return None
+        zones, beside = (
+            Counter(map(placer.zone, stream.target)),
+            self._catalog.consumer_nodes(stream.raft_group),
+        )
+        best, best_gain = None, (0, 0)
+        for onto in placer.candidates(placement_of(stream), avoid=stream.target):
+            for off in stream.target:
+                old, new, weight = placer.zone(off), placer.zone(onto), 1 + beside.get(off, 0)
+                spread = 0 if old == new else zones[old] - zones[new] - 1
+                gain = spread, loads[off] - loads[onto] - weight
+                if gain > best_gain:
+                    best, best_gain = (off, onto, weight), gain
+        return best
+
+    def _set_state(self, name: str, state: NodeState, force: bool = False) -> NodeView:
+        if not name:
+            raise errors.BAD_REQUEST()
+        # A node with a new disk has the name of the old one, which is the one to give up.
+        silent = [n for n in self._catalog.nodes if not self._liveness.online(n)]
+        node = queries.find_node(self._catalog, name, silent) if state == "removed" else None
+        node = node or queries.find_node(self._catalog, name)
+        if node is None:
+            raise errors.SERVER_NOT_MEMBER()
+        others = (record for each, record in self._catalog.nodes.items() if each != node)
+        if state != "active" and not any(record.state == "active" for record in others):
+            raise errors.CLUSTER_NO_PEERS(f"{name} is the last active node")
+        is_removal = state == "removed" and self._catalog.nodes[node].state != "removed"
+        if is_removal and not force and (refusal := self._removal.refusal(node)):
+            raise errors.CLUSTER_NO_PEERS(refusal)
+        record = replace(self._catalog.nodes[node], state=state)
+        self._proposed.put_node(record)
+        self._reconciler.on_node_changed(node)
+        return self._node_view(record)
+
+    def _node_view(self, record: NodeRecord) -> NodeView:
+        info, health = record.info, self._reconciler.health(record.info.id)
+        replicas = len(self._catalog.replicas_on(info.id))
+        if health == "online":
+            replicas += len(self._catalog.tombstones(info.id))
+        state: Any = "drained" if record.state == "draining" and not replicas else record.state
+        last = health != "online" and self._removal.may_have_last_copy_in_memory(info.id)
+        return NodeView(info.id, info.name, state, health, info.tags, info.zone, replicas, last)
+
+    def _move_view(self, asset: Asset) -> Move:
+        suits, placement = self._reconciler.placer.suits, placement_of(asset)
+        off = [n for n in asset.all_peers if n not in asset.target or not suits(n, placement)]
+        onto = [node for node in asset.target if node not in asset.voters]
+        status = self._reconciler.move_status.get(asset.raft_group, "waiting for its leader")
+        if asset.assignment.converged:
+            status = asset.blocked or HELD_BACK
+        title, blocked = self._catalog.title(asset), asset.converged
+        return Move(title, self._names(off), self._names(onto), status, blocked)
+
+    def _wanted_nodes(self, unfinished: Iterable[Asset]) -> list[tuple[str, ...]]:
+        since_s = self._replica.now.mono_s - SHORTAGE_S
+        wanted = {tags for tags, at_s in self._streams.refused_placements.items() if at_s > since_s}
+        for asset in unfinished:
+            if asset.blocked:
+                placement = placement_of(asset)
+                wanted.add(placement.tags if placement else ())
+        if all(
+            self._liveness.load(n).at_capacity for n in self._reconciler.placer.candidates(None)
+        ):
+            wanted.add(())
+        return sorted(wanted)
+
+    def _names(self, nodes: Iterable[str]) -> list[str]:
+        return sorted(map(self._catalog.name_of, nodes))

@@ -1,0 +1,151 @@
+"""The leader's decisions on streams that are being restored.
+
+Such a stream is *staged*: it is kept under another account, with no subjects and no limits, until
+one update gives it its own. One whose gateway falls silent is deleted.
+"""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from jetray.backup.format.limits import GATEWAY_TIMEOUT_S
+from jetray.meta.api.streams import StreamApi
+from jetray.meta.catalog import queries
+from jetray.meta.catalog.catalog import Asset
+from jetray.meta.catalog.proposed import ProposedCatalog
+from jetray.meta.catalog.queries import Fields
+from jetray.meta.placement.reconciler import PlacementReconciler
+from jetray.protocol.api.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, staging_account
+from jetray.protocol.api.stream_api import StreamConfig, decode_update
+from jetray.protocol.api.stream_sources import StreamSource, sources_form_cycle
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.api_bodies import RestoreCommit
+from jetray.wire.gateway import ApiRequest
+from jetray.wire.stream_spec import StreamSpec, decode_spec
+
+
+class RestoreApi:
+    """Requests name the stream and then its group, or for a dry run the backup's fingerprint."""
+
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        proposed: ProposedCatalog,
+        reconciler: PlacementReconciler,
+        streams: StreamApi,
+    ) -> None:
+        self._replica = replica
+        self._catalog = proposed.catalog
+        self._reconciler = reconciler
+        self._streams = streams
+        self._renewed_s = {
+            group: replica.now.mono_s
+            for group, asset in proposed.catalog.assets.items()
+            if _staged(asset)
+        }
+        self.handlers = {
+            "RESTORE.CHECK": self._check,
+            "RESTORE.BEGIN": self._begin,
+            "RESTORE.RENEW": self._renew,
+            "RESTORE.COMMIT": self._commit,
+            "RESTORE.ABORT": self._abort,
+        }
+
+    def expire(self) -> None:
+        for group, heard_s in list(self._renewed_s.items()):
+            if heard_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
+                self._drop(group)
+
+    def _check(self, request: ApiRequest) -> Fields:
+        name, fingerprint = request.names
+        existing = self._catalog.stream(request.account, name)
+        if existing and decode_spec(existing.assignment.spec).restored_from == fingerprint:
+            return {"jetray_restored": True}
+        self._streams.check_placement(self._admitted_config(request))
+        return {"jetray_restored": False}
+
+    def _begin(self, request: ApiRequest) -> Fields:
+        """It ends any earlier attempt, which its client may have abandoned."""
+        config, hidden = self._admitted_config(request), staging_account(request.account)
+        if earlier := self._catalog.stream(hidden, config.name):
+            self._drop(earlier.raft_group)
+        quota = request.quota
+        limited = max(quota.max_streams, quota.max_storage, quota.max_memory) >= 0
+        if limited and self._catalog.stream_count(hidden):  # which its quota does not count
+            raise RESTORE_FAILED("an account with limits restores one stream at a time")
+        spec = StreamSpec(
+            request.account, _unbounded(config), self._replica.now.wall_ns, staged=True
+        )
+        asset = self._streams.place_new(hidden, spec)
+        self._renewed_s[asset.raft_group] = self._replica.now.mono_s
+        return queries.location_of(asset)
+
+    def _renew(self, request: ApiRequest) -> Fields:
+        self._renewed_s[self._staged_stream(request).raft_group] = self._replica.now.mono_s
+        return {}
+
+    def _commit(self, request: ApiRequest) -> Fields:
+        done = self._catalog.stream(request.account, request.names[0])
+        if done is not None and done.raft_group == request.names[1]:
+            return queries.location_of(done)
+        commit = msgpack.decode(request.body, type=RestoreCommit)
+        asset, config = (
+            self._staged_stream(request),
+            self._admitted_config(replace(request, body=commit.config)),
+        )
+        del self._renewed_s[asset.raft_group]
+        spec = replace(
+            decode_spec(asset.assignment.spec),
+            config=config,
+            staged=False,
+            restored_from=commit.fingerprint,
+            predecessors=commit.predecessors,
+        )
+        return queries.location_of(self._streams.set_spec(asset, spec))
+
+    def _abort(self, request: ApiRequest) -> Fields:
+        if request.names[1] in self._renewed_s:
+            self._drop(request.names[1])
+        return {}
+
+    def _admitted_config(self, request: ApiRequest) -> StreamConfig:
+        config = decode_update(request.names[0], request.body)
+        if self._catalog.stream(request.account, config.name) is not None:
+            raise RESTORE_NAME_IN_USE()
+
+        def origins_of(name: str) -> tuple[StreamSource, ...]:
+            asset = self._catalog.stream(request.account, name)
+            return decode_spec(asset.assignment.spec).config.origins if asset else ()
+
+        if sources_form_cycle(config.name, config.origins, origins_of):
+            raise RESTORE_FAILED("its sources would form a cycle with those of another stream")
+        self._streams.admit(request.account, config, request.quota)
+        return config
+
+    def _staged_stream(self, request: ApiRequest) -> Asset:
+        asset = self._catalog.stream(staging_account(request.account), request.names[0])
+        if asset is None or asset.raft_group != request.names[1]:
+            raise RESTORE_FAILED("another restore of this stream has begun, or this one timed out")
+        return asset
+
+    def _drop(self, group: str) -> None:
+        del self._renewed_s[group]
+        if group in self._catalog.assets:
+            self._reconciler.drop(self._catalog.assets[group])
+
+
+def _staged(asset: Asset) -> bool:
+    return asset.assignment.kind == "stream" and decode_spec(asset.assignment.spec).staged
+
+
+def _unbounded(config: StreamConfig) -> StreamConfig:
+    """Keeps only what decides how and where messages are stored."""
+    return StreamConfig(
+        name=config.name,
+        storage=config.storage,
+        num_replicas=config.num_replicas,
+        placement=config.placement,
+        duplicate_window=config.duplicate_window,
+        compression=config.compression,
+        allow_msg_ttl=config.allow_msg_ttl,
+        allow_msg_schedules=config.allow_msg_schedules,
+    )

@@ -1,0 +1,278 @@
+"""The leader's decisions on creating, changing, moving and deleting streams."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from jetray.meta.api.subject_owners import SubjectOwners
+from jetray.meta.catalog import queries
+from jetray.meta.catalog.catalog import Asset, MoveOrigin
+from jetray.meta.catalog.proposed import ProposedCatalog
+from jetray.meta.catalog.queries import Fields
+from jetray.meta.limits import Limits
+from jetray.meta.placement.placer import node_count
+from jetray.meta.placement.reconciler import PlacementReconciler
+from jetray.protocol.api import errors, stream_api
+from jetray.protocol.api.api_json import decode_request
+from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
+from jetray.protocol.api.stream_api import Placement, StreamConfig
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.gateway import ApiRequest, Quota
+from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
+
+
+class StreamApi:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        proposed: ProposedCatalog,
+        reconciler: PlacementReconciler,
+        limits: Limits,
+    ) -> None:
+        self.refused_placements: dict[
+            tuple[str, ...], float
+        ] = {}  # the last refused placement's tags: when
+        self._replica = replica
+        self._proposed = proposed
+        self._catalog = proposed.catalog
+        self._reconciler = reconciler
+        self._placer = reconciler.placer
+        self._limits = limits
+        self._subject_owners = SubjectOwners()
+        self._reserved: Counter[tuple[str, str]] = Counter()  # bytes, by account and storage
+        for asset in self._catalog.assets.values():
+            if asset.assignment.kind == "stream":
+                self._reserve(asset)
+
+    def create(self, request: ApiRequest) -> Fields:
+        account, name = request.account, request.names[0]
+        config = self._with_origins(account, stream_api.decode_create(name, request.body))
+        existing = self._catalog.stream(account, name)
+        if existing is not None:
+            if _config(existing) != config:
+                raise errors.STREAM_NAME_IN_USE()
+            return queries.location_of(existing)
+        stream_api.check_metadata(config, None)
+        self.admit(account, config, request.quota)
+        asset = self.place_new(account, StreamSpec(account, config, self._replica.now.wall_ns))
+        return queries.location_of(asset) | {"changed": True}
+
+    def admit(self, account: str, config: StreamConfig, quota: Quota) -> None:
+        """Refuse a new stream that clashes with the account's others, or with its limits."""
+        self._check_overlap(account, config, "")
+        count = self._catalog.stream_count(account)
+        if count >= self._limits.max_streams or 0 <= quota.max_streams <= count:
+            raise errors.MAXIMUM_STREAMS()
+        self._check_quota(account, config, quota, None)
+        self._check_catalog_space(config, None)
+
+    def check_placement(self, config: StreamConfig) -> None:
+        """Refuse a new stream for which there are too few suitable nodes."""
+        self._choose_nodes([], config.num_replicas, config.placement)
+
+    def place_new(self, account: str, spec: StreamSpec) -> Asset:
+        """Place a new stream, and list it under `account`."""
+        config = spec.config
+        nodes = sorted(self._choose_nodes([], config.num_replicas, config.placement))
+        turn = self._catalog.stream_count(account) % len(nodes)  # so that leaders spread too
+        asset = self._proposed.new_asset(
+            self._proposed.new_stream_group(),
+            "stream",
+            nodes[turn:] + nodes[:turn],
+            encode_spec(spec),
+            config.storage == "memory",
+        )
+        asset = replace(asset, account=account, name=config.name)
+        self._proposed.put(asset)
+        self._reserve(asset)
+        return asset
+
+    def set_spec(self, asset: Asset, spec: StreamSpec) -> Asset:
+        """Give a stream another spec, and list it under that spec's account."""
+        self._release(asset)
+        asset = replace(self._proposed.with_spec(asset, encode_spec(spec)), account=spec.account)
+        self._reserve(asset)
+        return self._reconciler.reconcile(asset)
+
+    def update(self, request: ApiRequest) -> Fields:
+        wanted = stream_api.decode_update(request.names[0], request.body)
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        old = _config(asset)
+        config = stream_api.validated_update(old, self._with_origins(asset.account, wanted))
+        self._check_overlap(asset.account, config, asset.raft_group)
+        self._check_quota(asset.account, config, request.quota, old)
+        self._check_catalog_space(config, old)
+        placement, count = config.placement, config.num_replicas
+        scaled = count != old.num_replicas
+        moved = placement is not None and placement != old.placement
+        if scaled and moved:
+            raise errors.MOVE_AND_SCALE()
+        if scaled and asset.moved_from is not None and asset.moved_from.replicas == asset.replicas:
+            raise errors.MOVE_IN_PROGRESS()
+        nodes: Sequence[str] = asset.target
+        if moved:
+            staying = [node for node in nodes if self._placer.suits(node, placement)]
+            nodes = self._choose_nodes(staying, count, placement)
+        elif count > old.num_replicas:
+            nodes = self._choose_nodes(nodes, count, placement)
+        elif scaled:
+            # The gateway names the leader's node, which is best left where it is.
+            nodes = self._placer.shrink(nodes, count, [*request.names[1:], *asset.voters])
+        return self._change(asset, config, nodes)
+
+    def delete(self, request: ApiRequest) -> Fields:
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        self._release(asset)
+        self._reconciler.drop(asset)
+        return queries.location_of(asset) | {"changed": True}
+
+    def cancel_move(self, request: ApiRequest) -> Fields:
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        origin = asset.moved_from
+        if origin is None:
+            raise errors.RECONFIGURE_NOT_IN_PROGRESS()
+        config = replace(_config(asset), num_replicas=origin.replicas, placement=origin.placement)
+        return self._change(asset, config, origin.nodes)
+
+    def remove_peer(self, request: ApiRequest) -> Fields:
+        """Removing and evacuating are one thing: a peer goes only once it can be spared."""
+        peer = _peer_named(request)
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        node = queries.find_node(self._catalog, peer, among=asset.target)
+        if node is None:
+            raise errors.PEER_NOT_MEMBER()
+        config = _config(asset)
+        nodes = self._target_without(asset, node, config.placement)
+        if nodes is None:
+            raise errors.PEER_REMAP()
+        return self._change(asset, config, nodes)
+
+    def remove_consumer_peer(self, request: ApiRequest) -> Fields:
+        peer = _peer_named(request)
+        stream = queries.find_stream(self._catalog, request.account, request.names[0])
+        consumers = self._catalog.consumers(stream.raft_group)
+        asset = next((each for each in consumers if each.name == request.names[1]), None)
+        if asset is None:
+            raise errors.CONSUMER_NOT_FOUND()
+        node = queries.find_node(self._catalog, peer, among=asset.target)
+        if node is None:
+            raise errors.PEER_NOT_MEMBER()
+        rest = [each for each in asset.target if each != node]
+        spare = self._placer.candidates(None, avoid=asset.target)
+        spare = [each for each in spare if each in stream.target and each in stream.voters]
+        if not spare:
+            raise errors.PEER_REMAP()
+        target = tuple(self._placer.grow(rest, len(asset.target), spare))
+        return queries.location_of(self._reconciler.reconcile(replace(asset, target=target)))
+
+    def move(self, request: ApiRequest) -> Fields:
+        wanted = decode_request(request.body, MoveRequest)
+        asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        node = queries.find_node(self._catalog, wanted.server, among=asset.target)
+        if node is None:
+            known = queries.find_node(self._catalog, wanted.server)
+            raise errors.PEER_NOT_MEMBER() if known else errors.SERVER_NOT_MEMBER()
+        config = _config(asset)
+        tags = config.placement.tags if config.placement else ()
+        placement = Placement(wanted.cluster, (*tags, *wanted.tags))
+        nodes = self._target_without(asset, node, placement)
+        if nodes is None:
+            raise errors.CLUSTER_NO_PEERS(self._placer.explain_shortage(placement, asset.target))
+        return self._change(asset, config, nodes)
+
+    def retarget(self, asset: Asset, nodes: Sequence[str]) -> None:
+        self._change(asset, _config(asset), nodes)
+
+    def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> Fields:
+        spec = decode_spec(asset.assignment.spec)
+        origin = asset.moved_from
+        if origin is None and set(nodes) != set(asset.target):
+            origin = MoveOrigin(asset.target, asset.replicas, spec.config.placement)
+        asset = replace(asset, replicas=config.num_replicas, target=tuple(nodes), moved_from=origin)
+        return queries.location_of(self.set_spec(asset, replace(spec, config=config)))
+
+    def _reserve(self, stream: Asset) -> None:
+        config = _config(stream)
+        self._subject_owners.add(stream.account, config.subjects, stream.raft_group)
+        self._reserved[stream.account, config.storage] += _reserved_bytes(config)
+
+    def _release(self, stream: Asset) -> None:
+        config = _config(stream)
+        self._subject_owners.remove(stream.account, config.subjects)
+        self._reserved[stream.account, config.storage] -= _reserved_bytes(config)
+
+    def _with_origins(self, account: str, config: StreamConfig) -> StreamConfig:
+        def find(name: str) -> StreamConfig | None:
+            asset = self._catalog.stream(account, name)
+            return _config(asset) if asset else None
+
+        return stream_api.checked_against_origins(config, find)
+
+    def _check_quota(
+        self, account: str, config: StreamConfig, quota: Quota, old: StreamConfig | None
+    ) -> None:
+        """An account that is over a lowered limit may still make changes that take no more."""
+        in_memory = config.storage == "memory"
+        most_bytes = quota.max_memory if in_memory else quota.max_storage
+        each_bytes = quota.memory_max_stream_bytes if in_memory else quota.storage_max_stream_bytes
+        if config.max_bytes <= 0 and max(most_bytes, each_bytes) >= 0:
+            raise errors.MAX_BYTES_REQUIRED()
+        if 0 <= each_bytes < config.max_bytes and not (old and config.max_bytes <= old.max_bytes):
+            raise errors.MAX_STREAM_BYTES_EXCEEDED()
+        if most_bytes < 0:
+            return
+        more_bytes = _reserved_bytes(config) - (_reserved_bytes(old) if old else 0)
+        if more_bytes > 0 and self._reserved[account, config.storage] + more_bytes > most_bytes:
+            raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()
+
+    def _check_catalog_space(self, config: StreamConfig, old: StreamConfig | None) -> None:
+        more_bytes = len(msgpack.encode(config)) - len(msgpack.encode(old))
+        if more_bytes > max(0, self._catalog.free_bytes):
+            raise errors.CATALOG_FULL()
+
+    def _choose_nodes(
+        self, nodes: Sequence[str], count: int, placement: Placement | None
+    ) -> list[str]:
+        """A lone node takes any placement. The stream moves once a node that matches has joined."""
+        available = node_count(self._catalog)
+        required = None if available == 1 else placement
+        chosen = self._placer.grow(nodes, count, self._placer.candidates(required))
+        if len(chosen) >= count:
+            return chosen
+        self.refused_placements = {placement.tags if placement else (): self._replica.now.mono_s}
+        why = self._placer.explain_shortage(required, chosen)
+        if count <= available:
+            raise errors.CLUSTER_NO_PEERS(why)
+        shortage = f"{count} replicas need {count} nodes, and this cluster has {available}"
+        if available == 1:
+            raise errors.REPLICAS_NEED_CLUSTER(shortage)
+        raise errors.CLUSTER_NO_PEERS(f"{why}, {shortage}")
+
+    def _target_without(
+        self, asset: Asset, node: str, placement: Placement | None
+    ) -> list[str] | None:
+        rest = [each for each in asset.target if each != node]
+        spare = self._placer.candidates(placement, avoid=asset.target)
+        return self._placer.grow(rest, len(asset.target), spare) if spare else None
+
+    def _check_overlap(self, account: str, config: StreamConfig, group: str) -> None:
+        for subject in config.subjects:
+            if any(other != group for other in self._subject_owners.overlapping(account, subject)):
+                raise errors.STREAM_SUBJECT_OVERLAP()
+
+
+def _peer_named(request: ApiRequest) -> str:
+    wanted = decode_request(request.body, PeerRequest)
+    if not (wanted.peer_id or wanted.peer):
+        raise errors.BAD_REQUEST()
+    return wanted.peer_id or wanted.peer
+
+
+def _reserved_bytes(config: StreamConfig) -> int:
+    return max(config.max_bytes, 0) * config.num_replicas
+
+
+def _config(stream: Asset) -> StreamConfig:
+    return decode_spec(stream.assignment.spec).config

@@ -1,0 +1,55 @@
+"""Which stream listens to which subjects, as a tree of tokens, for finding overlaps."""
+
+from collections.abc import Iterable, Iterator
+
+
+class _Branch:
+    __slots__ = ("children", "group")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Branch] = {}
+        self.group = ""
+
+
+class SubjectOwners:
+    """No two streams of one account overlap, so a subject has one owner."""
+
+    def __init__(self) -> None:
+        self._root = _Branch()
+
+    def add(self, account: str, subjects: Iterable[str], group: str) -> None:
+        for subject in subjects:
+            branch = self._root
+            for token in (account, *subject.split(".")):
+                branch = branch.children.setdefault(token, _Branch())
+            branch.group = group
+
+    def remove(self, account: str, subjects: Iterable[str]) -> None:
+        for subject in subjects:
+            tokens, path = (account, *subject.split(".")), [self._root]
+            for token in tokens:
+                path.append(path[-1].children[token])
+            path[-1].group = ""
+            for token in reversed(tokens):
+                branch = path.pop()
+                if not branch.group and not branch.children:
+                    del path[-1].children[token]
+
+    def overlapping(self, account: str, subject: str) -> Iterator[str]:
+        """The streams that share a subject with this filter, some more than once."""
+        tokens, top = subject.split("."), self._root.children.get(account)
+        stack = [(top, 0)] if top else []
+        while stack:
+            branch, depth = stack.pop()
+            if depth >= len(tokens):
+                if branch.group:
+                    yield branch.group
+                if tokens[-1] == ">":
+                    stack.extend((child, depth) for child in branch.children.values())
+                continue
+            token, children = tokens[depth], branch.children
+            for key in children if token in ("*", ">") else (token, "*", ">"):
+                if key == ">" and key in children:
+                    yield children[key].group
+                elif key in children:
+                    stack.append((children[key], depth + 1))

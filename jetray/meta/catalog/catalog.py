@@ -1,0 +1,304 @@
+"""All that meta has decided. Meta's replicas, every node and every gateway keep a copy.
+
+A catalog changes only by updates, which are also the entries of meta's log, so two catalogs at
+one revision are equal. A node deletes a replica only when `orders` names its peer id.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct, field, msgpack
+from sortedcontainers import SortedDict
+
+from jetray.meta.limits import ASSET_BYTES, CATALOG_BYTES
+from jetray.protocol.api.stream_api import Placement
+from jetray.replica.assignment import Assignment
+from jetray.wire.envelope import META_GROUP
+from jetray.wire.placement import PlacementVersion
+
+FORMAT = 1
+# Why an asset that has settled on its peers still has some that are not in its target.
+HELD_BACK = "waiting for its consumers to move, or for a repair"
+
+NodeState = Literal["active", "draining", "removed"]
+
+
+class NodeInfo(Struct, frozen=True):
+    """What a node says of itself."""
+
+    id: str = field(name="id")
+    name: str = field(name="name")
+    tags: tuple[str, ...] = field(name="tags", default=())
+    zone: str = field(name="zone", default="")
+    contact: bytes = field(name="contact", default=b"")  # how to reach it; only nodes read this
+
+
+class NodeRecord(Struct, frozen=True):
+    info: NodeInfo = field(name="info")
+    state: NodeState = field(name="state", default="active")
+
+
+class MoveOrigin(Struct, frozen=True):
+    """Where a stream was before the change that is under way."""
+
+    nodes: tuple[str, ...] = field(name="nodes")
+    replicas: int = field(name="replicas")
+    placement: Placement | None = field(name="placement")
+
+
+class Asset(Struct, frozen=True, omit_defaults=True):
+    """A stream, a consumer or meta itself."""
+
+    assignment: Assignment = field(name="assignment")
+    next_peer: int = field(name="next_peer")
+    # How many it should have; 0 for a consumer that has as many as its stream.
+    replicas: int = field(name="replicas")
+    # The nodes it should end up on; its peers may include others till then.
+    target: tuple[str, ...] = field(name="target")
+    voters: tuple[str, ...] = field(name="voters")  # as last reported
+    account: str = field(name="account", default="")
+    name: str = field(name="name", default="")
+    stream: str = field(name="stream", default="")  # a consumer's stream, by its group id
+    # Peers no longer wanted, which the group may still need.
+    leaving: dict[str, int] = field(name="leaving", default_factory=dict)
+    moved_from: MoveOrigin | None = field(name="origin", default=None)
+    # When it was last where it should be; 0 if it is.
+    unconverged_since_ns: int = field(name="since_ns", default=0)
+    blocked: str = field(name="blocked", default="")  # why the target is not what it should be
+
+    @property
+    def raft_group(self) -> str:
+        return self.assignment.raft_group
+
+    @property
+    def converged(self) -> bool:
+        return self.assignment.converged and self.assignment.peers.keys() == set(self.target)
+
+    @property
+    def size_bytes(self) -> int:
+        """What it counts for against `CATALOG_BYTES`."""
+        spec = b"" if self.raft_group == META_GROUP else self.assignment.spec
+        return ASSET_BYTES + len(spec) + len(self.account) + len(self.name)
+
+    @property
+    def all_peers(self) -> dict[str, int]:
+        """Every replica that should be running, as node: peer id."""
+        return self.assignment.peers | self.leaving
+
+
+class Tombstone(Struct, frozen=True, array_like=True):
+    """Delete this replica."""
+
+    node: str
+    raft_group: str = field(name="group")
+    peer: int
+    revision: int
+
+
+class CatalogUpdate(Struct, frozen=True, tag="Update", omit_defaults=True):
+    """Takes a catalog from `base` to `revision`. With no base, it is a whole catalog."""
+
+    format: int = field(name="format")
+    base: int | None = field(name="base")
+    revision: int = field(name="revision")
+    nodes: list[NodeRecord] = field(name="nodes", default_factory=list)
+    assets: list[Asset] = field(name="assets", default_factory=list)
+    dropped: list[str] = field(name="dropped", default_factory=list)
+    tombstones: list[Tombstone] = field(name="orders", default_factory=list)
+    # Node: the revision up to which it has carried out its orders.
+    deleted_through: dict[str, int] = field(name="cleared", default_factory=dict)
+    # Stream: how much of its log its consumers reflect.
+    placement_versions: dict[str, PlacementVersion] = field(name="rosters", default_factory=dict)
+
+
+encode_catalog_update: Callable[[CatalogUpdate], bytes] = msgpack.Encoder().encode
+decode_catalog_update: Callable[[bytes], CatalogUpdate] = msgpack.Decoder(CatalogUpdate).decode
+
+
+def founding_update(founders: Sequence[str]) -> CatalogUpdate:
+    """The first catalog of the nodes that found a cluster. All must list them in one order."""
+    peers = {node: peer for peer, node in enumerate(founders, 1)}
+    assignment = Assignment(META_GROUP, "meta", 0, peers, peers, b"", converged=True)
+    asset = Asset(assignment, len(peers) + 1, len(peers), tuple(peers), tuple(peers))
+    return CatalogUpdate(FORMAT, None, 0, assets=[asset])
+
+
+def stream_group_id(revision: int, number: int) -> str:
+    """The id of the `number`th stream that one revision creates."""
+    return f"S{revision}-{number}"
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self.revision = -1
+        self.free_bytes = CATALOG_BYTES
+        self.nodes: dict[str, NodeRecord] = {}
+        self.assets: dict[str, Asset] = {}
+        self.placement_versions: dict[str, PlacementVersion] = {}
+        self._tombstones: dict[str, list[Tombstone]] = {}
+        self._streams: dict[str, SortedDict[str, str]] = {}
+        self._consumers: dict[str, dict[str, None]] = {}
+        self._replicas_on: dict[str, dict[str, int]] = {}
+        self._target_load: Counter[str] = Counter()
+        self._consumer_nodes: dict[str, Counter[str]] = {}
+
+    def apply(self, update: CatalogUpdate) -> list[str] | None:
+        """Return the groups that may have changed, streams before their consumers.
+
+        None means that the update is old or leaves a gap, and changed nothing.
+        """
+        if update.format != FORMAT:
+            raise ValueError(f"the catalog has format {update.format}, from a newer jetray")
+        if update.revision <= self.revision or update.base not in (None, self.revision):
+            return None
+        gone = list(self.assets) if update.base is None else update.dropped
+        if update.base is None:
+            self._reset()
+        self.revision = update.revision
+        self.nodes.update((record.info.id, record) for record in update.nodes)
+        for asset in update.assets:
+            self.put(asset)
+        for group in update.dropped:
+            self.drop(group)
+        for node, revision in update.deleted_through.items():
+            self.clear_tombstones(node, revision)
+        for order in update.tombstones:
+            self.add_tombstone(order)
+        self.placement_versions.update(update.placement_versions)
+        changed = sorted(update.assets, key=lambda asset: bool(asset.stream))
+        return list(dict.fromkeys([*(asset.raft_group for asset in changed), *gone]))
+
+    def full_update(self) -> CatalogUpdate:
+        """The update that brings any older catalog to this one."""
+        return CatalogUpdate(
+            FORMAT,
+            None,
+            self.revision,
+            list(self.nodes.values()),
+            list(self.assets.values()),
+            tombstones=[order for orders in self._tombstones.values() for order in orders],
+            placement_versions=dict(self.placement_versions),
+        )
+
+    # Reading.
+
+    def assignment(self, group: str) -> Assignment | None:
+        asset = self.assets.get(group)
+        return asset.assignment if asset else None
+
+    def replicas_on(self, node: str) -> dict[str, int]:
+        """The replicas that a node should run, as group: peer id. Not a copy."""
+        return self._replicas_on.get(node, {})
+
+    def target_load(self, node: str) -> int:
+        """How many replicas a node will have when every move has ended."""
+        return self._target_load[node]
+
+    def consumer_nodes(self, stream: str) -> Mapping[str, int]:
+        """How many replicas of a stream's consumers each node holds."""
+        return +self._consumer_nodes.get(stream, Counter())
+
+    def tombstones(self, node: str) -> Sequence[Tombstone]:
+        """The replicas that a node must delete, if it has them, oldest first."""
+        return self._tombstones.get(node, ())
+
+    def nodes_of(self, group: str) -> list[str]:
+        asset = self.assets.get(group)
+        return list(asset.all_peers) if asset else []
+
+    def name_of(self, node: str) -> str:
+        record = self.nodes.get(node)
+        return record.info.name if record else node
+
+    def title(self, asset: Asset) -> str:
+        """An asset as operators are told of it."""
+        if asset.stream:
+            return f"consumer {self.assets[asset.stream].name} > {asset.name}"
+        return f"stream {asset.name}" if asset.name else "meta"
+
+    def stream(self, account: str, name: str) -> Asset | None:
+        group = self._streams[account].get(name) if account in self._streams else None
+        return self.assets[group] if group else None
+
+    def accounts(self) -> list[str]:
+        """Those that have streams."""
+        return [account for account, streams in self._streams.items() if streams]
+
+    def stream_count(self, account: str) -> int:
+        return len(self._streams.get(account, ()))
+
+    def streams(self, account: str, start: int = 0, stop: int | None = None) -> Iterable[Asset]:
+        """An account's streams, in the order of their names."""
+        groups = self._streams.get(account) or SortedDict()
+        return (self.assets[groups[name]] for name in groups.islice(start, stop))
+
+    def consumers(self, stream: str) -> list[Asset]:
+        return [self.assets[group] for group in self._consumers.get(stream, ())]
+
+    def consumer_count(self, stream: str) -> int:
+        return len(self._consumers.get(stream, ()))
+
+    def is_deleted(self, stream: str) -> bool:
+        """Whether a stream's group id is of one that is gone, not of one too new to be here."""
+        return stream not in self.assets and int(stream[1:].partition("-")[0]) <= self.revision
+
+    # The steps of an update, which meta's leader also takes on its own copy.
+
+    def put(self, asset: Asset) -> None:
+        group = asset.raft_group
+        if before := self.assets.get(group):
+            self._uncount(before)
+            if before.account != asset.account:
+                self._release_name(before)
+        self.assets[group] = asset
+        self.free_bytes -= asset.size_bytes
+        self._target_load.update(asset.target)
+        for node, peer in asset.all_peers.items():
+            self._replicas_on.setdefault(node, {})[group] = peer
+        if asset.stream:
+            self._consumers.setdefault(asset.stream, {})[group] = None
+            self._consumer_nodes.setdefault(asset.stream, Counter()).update(asset.all_peers.keys())
+        elif group != META_GROUP:
+            if asset.account not in self._streams:
+                self._streams[asset.account] = SortedDict()
+            self._streams[asset.account][asset.name] = group
+
+    def drop(self, group: str) -> None:
+        asset = self.assets.pop(group, None)
+        if asset is None:
+            return
+        self._uncount(asset)
+        if asset.stream:
+            self._consumers.get(asset.stream, {}).pop(group, None)
+            return
+        self._consumers.pop(group, None)
+        self._consumer_nodes.pop(group, None)
+        self.placement_versions.pop(group, None)
+        self._release_name(asset)
+
+    def add_tombstone(self, order: Tombstone) -> None:
+        self._tombstones.setdefault(order.node, []).append(order)
+
+    def clear_tombstones(self, node: str, revision: int) -> None:
+        self._tombstones[node] = [
+            order for order in self.tombstones(node) if order.revision > revision
+        ]
+
+    def _release_name(self, stream: Asset) -> None:
+        names = self._streams[stream.account]
+        if (
+            names.get(stream.name) == stream.raft_group
+        ):  # one update may give the name to a new stream
+            del names[stream.name]
+
+    def _uncount(self, asset: Asset) -> None:
+        self.free_bytes += asset.size_bytes
+        self._target_load.subtract(asset.target)
+        for node in asset.all_peers:
+            del self._replicas_on[node][asset.raft_group]
+        if asset.stream in self._consumer_nodes:
+            self._consumer_nodes[asset.stream].subtract(asset.all_peers.keys())

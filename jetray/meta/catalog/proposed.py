@@ -1,0 +1,117 @@
+"""The leader's catalog: what is committed, what it has proposed, and what it is about to.
+
+Requests are judged against this, so they need not wait for one another's commits.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from jetray.meta.catalog.catalog import (
+    FORMAT,
+    Asset,
+    Catalog,
+    CatalogUpdate,
+    NodeRecord,
+    Tombstone,
+    stream_group_id,
+)
+from jetray.replica.assignment import Assignment, RaftGroupKind
+from jetray.wire.placement import PlacementVersion
+
+
+class ProposedCatalog:
+    def __init__(self, committed: Catalog) -> None:
+        self.catalog = Catalog()
+        self.catalog.apply(committed.full_update())
+        self.edits = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self.revision = self.catalog.revision + 1  # of the next update
+        self._update = CatalogUpdate(FORMAT, self.catalog.revision, self.revision)
+        self._changed: dict[str, None] = {}
+        self._edits_proposed = self.edits
+
+    def pop_update(self) -> CatalogUpdate | None:
+        """All that has changed since the last call, as one update."""
+        if self.edits == self._edits_proposed:
+            return None
+        assets = [self.catalog.assets[group] for group in self._changed]
+        update = replace(self._update, assets=assets, revision=self.revision)
+        self.catalog.revision = self.revision
+        self._begin()
+        return update
+
+    def new_stream_group(self) -> str:
+        return stream_group_id(self.revision, self.edits - self._edits_proposed)
+
+    def new_asset(
+        self, group: str, kind: RaftGroupKind, nodes: Sequence[str], spec: bytes, in_memory: bool
+    ) -> Asset:
+        """A new asset, for the caller to complete and `put`. The first node leads at first."""
+        peers = {node: peer for peer, node in enumerate(nodes, 1)}
+        assignment = Assignment(group, kind, self.revision, peers, peers, spec, in_memory, True)
+        return Asset(assignment, len(peers) + 1, len(peers), tuple(nodes), tuple(nodes))
+
+    def with_peers(self, asset: Asset, nodes: Sequence[str]) -> Asset:
+        """A node keeps its peer id for as long as it holds the replica."""
+        if asset.assignment.peers.keys() == set(nodes):
+            return asset
+        held, next_peer = asset.all_peers, asset.next_peer
+        for node in nodes:
+            if node not in held:
+                held[node], next_peer = next_peer, next_peer + 1
+        peers = {node: held.pop(node) for node in nodes}
+        assignment = replace(asset.assignment, revision=self.revision, peers=peers, converged=False)
+        return replace(asset, assignment=assignment, next_peer=next_peer, leaving=held)
+
+    def with_spec(self, asset: Asset, spec: bytes) -> Asset:
+        if spec == asset.assignment.spec:
+            return asset
+        assignment = replace(asset.assignment, revision=self.revision, spec=spec)
+        return replace(asset, assignment=assignment)
+
+    def put(self, asset: Asset) -> None:
+        """Store an asset, and order the deletion of each replica that it no longer holds."""
+        before = self.catalog.assets.get(asset.raft_group)
+        if asset == before:
+            return
+        if before is not None:
+            self._add_tombstones(before, kept=asset.all_peers)
+        self.catalog.put(asset)
+        self._changed[asset.raft_group] = None
+        self.edits += 1
+
+    def drop(self, asset: Asset) -> None:
+        for each in [*self.catalog.consumers(asset.raft_group), asset]:
+            self._add_tombstones(each, kept={})
+            self.catalog.drop(each.raft_group)
+            self._changed.pop(each.raft_group, None)
+            self._update.placement_versions.pop(each.raft_group, None)
+            self._update.dropped.append(each.raft_group)
+        self.edits += 1
+
+    def put_node(self, record: NodeRecord) -> None:
+        if self.catalog.nodes.get(record.info.id) != record:
+            self.catalog.nodes[record.info.id] = record
+            self._update.nodes.append(record)
+            self.edits += 1
+
+    def put_placement_version(self, stream: str, version: PlacementVersion) -> None:
+        self.catalog.placement_versions[stream] = self._update.placement_versions[stream] = version
+        self.edits += 1
+
+    def clear_tombstones(self, node: str, revision: int) -> None:
+        orders = self.catalog.tombstones(node)
+        if orders and orders[0].revision <= revision < self.revision:
+            self.catalog.clear_tombstones(node, revision)
+            self._update.deleted_through[node] = revision
+            self.edits += 1
+
+    def _add_tombstones(self, asset: Asset, kept: dict[str, int]) -> None:
+        for node, peer in asset.all_peers.items():
+            if kept.get(node) != peer:
+                order = Tombstone(node, asset.raft_group, peer, self.revision)
+                self.catalog.add_tombstone(order)
+                self._update.tombstones.append(order)

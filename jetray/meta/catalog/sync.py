@@ -1,0 +1,52 @@
+"""Brings each node's catalog up to the committed one."""
+
+from collections import deque
+from math import inf
+
+from jetray.meta.catalog.catalog import Catalog, CatalogUpdate
+from jetray.meta.limits import HISTORY_BYTES, HISTORY_UPDATES, RESEND_S
+from jetray.replica.machine import ReplicaContext
+from jetray.wire.envelope import NODE_MAILBOX, Address
+
+
+class CatalogSync:
+    def __init__(self, replica: ReplicaContext, catalog: Catalog) -> None:
+        self._replica = replica
+        self._catalog = catalog
+        self._history: deque[tuple[CatalogUpdate, int]] = deque()
+        self._history_bytes = 0
+        self._sent: dict[str, int] = {}  # the revision that a node has, if no letter was lost
+        self._resent: dict[str, tuple[int, float]] = {}
+
+    def on_committed(self, update: CatalogUpdate, size_bytes: int) -> None:
+        self._history.append((update, size_bytes))
+        self._history_bytes += size_bytes
+        while self._history_bytes > HISTORY_BYTES or len(self._history) > HISTORY_UPDATES:
+            self._history_bytes -= self._history.popleft()[1]
+        for node, revision in self._sent.items():
+            if revision == update.base:
+                self._send(node, update)
+
+    def catch_up(self, node: str, revision: int) -> None:
+        """A node has said that it has this revision. Only while leading."""
+        now_s = self._replica.now.mono_s
+        if revision >= self._catalog.revision:
+            self._sent[node] = revision
+            return
+        last_revision, last_s = self._resent.get(node, (-1, -inf))
+        if revision == last_revision and now_s < last_s + RESEND_S:
+            return
+        self._resent[node] = revision, now_s
+        missing = [update for update, _ in self._history if update.revision > revision]
+        if not missing or missing[0].base != revision:
+            missing = [self._catalog.full_update()]
+        for update in missing:
+            self._send(node, update)
+
+    def stop(self) -> None:
+        self._sent.clear()
+        self._resent.clear()
+
+    def _send(self, node: str, update: CatalogUpdate) -> None:
+        self._sent[node] = update.revision
+        self._replica.send_to_machine(Address(node, NODE_MAILBOX), update)

@@ -1,0 +1,93 @@
+"""Choosing nodes: over as many zones as there are, and then by load."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from jetray.meta.catalog.catalog import Catalog
+from jetray.meta.placement.liveness import NodeLiveness
+from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.protocol.api.stream_api import Placement
+from jetray.wire.envelope import META_GROUP
+
+
+def node_count(catalog: Catalog) -> int:
+    """How many nodes the cluster has, working or not. A founder counts before it has joined."""
+    removed = {node for node, record in catalog.nodes.items() if record.state == "removed"}
+    return len({*catalog.nodes, *catalog.assets[META_GROUP].target} - removed)
+
+
+class Placer:
+    def __init__(self, catalog: Catalog, liveness: NodeLiveness) -> None:
+        self._catalog = catalog
+        self._liveness = liveness
+
+    def suits(self, node: str, placement: Placement | None) -> bool:
+        """Whether a replica that is on this node may stay."""
+        record = self._catalog.nodes.get(node)
+        if record is None:  # a founder that has not said hello yet
+            return True
+        return record.state == "active" and not self._unmatched(node, placement)
+
+    def candidates(self, placement: Placement | None, avoid: Collection[str] = ()) -> list[str]:
+        """The nodes that can take a new replica now."""
+        nodes = (node for node in self._catalog.nodes if node not in avoid)
+        return [node for node in nodes if not self._objection(node, placement)]
+
+    def grow(self, nodes: Sequence[str], count: int, candidates: Sequence[str]) -> list[str]:
+        """`nodes`, and enough candidates to make `count`, or as many as there are."""
+        chosen = list(nodes)
+        rest = [node for node in candidates if node not in chosen]
+        while rest and len(chosen) < count:
+            zones = Counter(map(self.zone, chosen))
+            chosen.append(min(rest, key=lambda node: (zones[self.zone(node)], *self._cost(node))))
+            rest.remove(chosen[-1])
+        return chosen
+
+    def shrink(self, nodes: Sequence[str], count: int, favoured: Sequence[str]) -> list[str]:
+        """The `count` nodes to keep: working ones, and the first of them that is `favoured`."""
+        online = [node for node in nodes if self._liveness.online(node)]
+        first = [node for node in favoured if node in online][:1]
+        return self.grow(self.grow(first, count, online), count, nodes)
+
+    def explain_shortage(self, placement: Placement | None, taken: Collection[str] = ()) -> str:
+        """What is wrong with the nodes that were passed over, in nats-server's words."""
+        nodes = [node for node in self._catalog.nodes if node not in taken]
+        objections = sorted({self._objection(node, placement) for node in nodes} - {""})
+        return ", ".join(["no suitable peers for placement", *objections])
+
+    def zone(self, node: str) -> str:
+        record = self._catalog.nodes.get(node)
+        return record.info.zone if record else ""
+
+    def _cost(self, node: str) -> tuple[bool, int, str]:
+        catalog = self._catalog
+        return (
+            self._liveness.load(node).at_capacity,
+            catalog.target_load(node),
+            catalog.name_of(node),
+        )
+
+    def _objection(self, node: str, placement: Placement | None) -> str:
+        state = self._catalog.nodes[node].state
+        if state != "active":
+            return f"peer {state}"
+        if not self._liveness.online(node):
+            return "peer offline"
+        if self._liveness.load(node).disk_full:
+            return "insufficient storage"
+        return self._unmatched(node, placement)
+
+    def _unmatched(self, node: str, placement: Placement | None) -> str:
+        """Tags match in any letter case. One that starts with `!` must be absent."""
+        if placement is None:
+            return ""
+        if placement.cluster not in ("", CLUSTER_NAME):
+            return f"cluster not matched ['{placement.cluster}']"
+        has = {tag.lower() for tag in self._catalog.nodes[node].info.tags}
+        for tag in placement.tags:
+            if tag.startswith("!"):
+                if tag[1:].lower() in has:
+                    return f"tags excluded ['{tag[1:]}']"
+            elif tag.lower() not in has:
+                return f"tags not matched ['{tag}']"
+        return ""

@@ -1,0 +1,61 @@
+"""What nodes tell meta, and what it tells them, on `Channel.MACHINE`.
+
+Whatever is for meta goes to each of its replicas, and is repeated until it has had its effect.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct, field, msgpack
+
+from jetray.meta.catalog.catalog import CatalogUpdate, NodeInfo
+from jetray.replica.replica import ReplicaStatus
+from jetray.wire.placement import PlacementUpdate
+
+NODE_HEARTBEAT_S = 1.0
+
+
+class UnhealthyReplica(Struct, frozen=True):
+    """A replica that knows of no leader, or has a problem."""
+
+    last_index: int
+    problem: str = ""
+    last_term: int = 0  # of the entry at `last_index`
+    log_intact: bool = field(
+        name="whole", default=True
+    )  # it has lost nothing that it once acknowledged
+
+
+def unhealthy_replicas(statuses: Iterable[ReplicaStatus]) -> dict[str, UnhealthyReplica]:
+    return {
+        each.raft_group: UnhealthyReplica(
+            each.last_index, each.problem or "", each.last_term, each.log_intact
+        )
+        for each in statuses
+        if each.leader_node is None or each.problem
+    }
+
+
+class NodeLoad(Struct, frozen=True):
+    disk_full: bool = field(name="full", default=False)  # its disk has no room for new replicas
+    at_capacity: bool = field(
+        name="spent", default=False
+    )  # it has started as many actors as it may
+    unhealthy: dict[str, UnhealthyReplica] = field(name="troubles", default={})  # by group
+
+
+class NodeHeartbeat(Struct, frozen=True, tag="Hello"):
+    """From a node: every `HELLO_S`, when it finds a meta replica, and after a gap or a deletion."""
+
+    node: NodeInfo
+    revision: int  # of its catalog
+    deleted_through: int = field(
+        name="cleared"
+    )  # its catalog is on disk up to this revision, and those orders are carried out
+    load: NodeLoad = NodeLoad()
+
+
+ToMeta = NodeHeartbeat | PlacementUpdate
+ToNode = CatalogUpdate
+
+decode_to_meta: Callable[[bytes], ToMeta] = msgpack.Decoder(ToMeta).decode
+decode_to_node: Callable[[bytes], ToNode] = msgpack.Decoder(ToNode).decode

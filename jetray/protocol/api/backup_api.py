@@ -1,0 +1,66 @@
+"""JetStream's snapshot and restore requests, and what gateways ask of groups to serve them.
+
+A stream is restored under an account that no client has, and takes its place in one step of meta.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Struct
+
+from jetray.protocol.api import go_json
+from jetray.protocol.api.api_json import Strict
+from jetray.protocol.api.errors import ErrorType
+from jetray.protocol.api.stream_api import StreamConfig
+
+SNAPSHOT_SUBJECT_INVALID = ErrorType(400, 10015, "deliver subject not valid")
+RESTORE_FAILED = ErrorType(500, 10062, "restore failed: {}")
+SNAPSHOT_FAILED = ErrorType(500, 10064, "snapshot failed: {}")
+RESTORE_NAME_IN_USE = ErrorType(400, 10130, "stream name already in use, cannot restore")
+
+AFTER_SEQUENCE = "Jetray-After-Sequence"  # on a snapshot request: leave out messages up to this one
+# On a restore request, with a backup's fingerprint: only say whether it would be accepted.
+DRY_RUN = "Jetray-Dry-Run"
+# On `STREAM.NAMES`: also name the caller's account and, for an operator, all accounts.
+LIST_ACCOUNTS = "Jetray-List-Accounts"
+# In the metadata of a consumer that nats-server made for a source, until jetray's replaces it.
+FROM_NATS_SERVER = "_nats.restored"
+
+# The first byte of the answer to `BACKUP.READ`, unless that is an error.
+MORE, MORE_AND_BUSY, NO_MORE = b"\0", b"\1", b"\2"
+
+_STAGING = " (restoring)"
+
+
+class SnapshotRequest(Strict, frozen=True):
+    deliver_subject: str = ""
+    no_consumers: bool = False
+    chunk_size: int = 0
+    window_size: int = 0
+    jsck: bool = False  # every message is checked as it is read, whatever this says
+
+
+class RestoreRequest(Struct, frozen=True):
+    # Plain values, since meta judges it later.
+    config: Annotated[
+        dict[str, Any], go_json.respelled(lambda config: go_json.canonical(config, StreamConfig))
+    ] = {}
+
+
+class RestoredConsumerState(Struct, frozen=True, array_like=True):
+    """Where a restored consumer begins."""
+
+    cursor: int
+    delivery: int
+    floor_seq: int
+    floor_delivery: int
+    pending: dict[int, int]  # how often each has been delivered
+    exhausted: list[int]
+    parked: dict[int, tuple[bytes, bytes]] = {}  # of those pending: the key, and the reason
+
+
+def staging_account(account: str) -> str:
+    return account + _STAGING
+
+
+def is_staging_account(account: str) -> bool:
+    return account.endswith(_STAGING)

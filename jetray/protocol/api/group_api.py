@@ -1,0 +1,179 @@
+"""Message groups: their settings, how a message's key is found, and `$JETRAY.GROUP.>`."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
+from typing import Annotated, Literal
+from urllib.parse import quote_from_bytes
+
+from msgspec import Meta, Struct, field
+
+from jetray.protocol import headers
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import Strict
+
+KEY = "jetray.group.key"
+ON_DEAD = "jetray.group.on_dead"
+
+KEY_BYTES = 256  # a longer key is known by its beginning and a digest of the whole
+MEMBER_CHARACTERS = 128
+MAX_LEASE_BATCH = 256
+KEYS_PAGE = 1000
+DEFAULT_MAX_DELIVER = 5  # with a dead-letter subject
+MIN_SUPERVISED_LEASE_S = 10.0  # whatever `ack_wait` is, so that it outlasts an election
+
+_DIGEST_BYTES = 16
+_KEY_SETTING = re.compile(r"subject|header:[!-9;-~]{1,256}|tokens:[1-9]\d{0,2}(, ?[1-9]\d{0,2})*")
+_UNQUOTED = bytes(range(48, 58)) + bytes(range(65, 91)) + bytes(range(97, 123)) + b"-._~"
+
+KeyState = Literal["parked", "dead_letter", "delayed", "leased", "ready"]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+NOT_A_GROUP = errors.ErrorType(400, 10003, f"consumer is not a message group: it has no {KEY}")
+KEY_NOT_PARKED = errors.ErrorType(400, 10003, "key '{}' is not parked")
+MESSAGE_NOT_PARKED = errors.ErrorType(400, 10003, "no message without a key is parked at {}")
+PARKED_ELSEWHERE = errors.ErrorType(400, 10003, "the key is parked at another message, {}")
+REPLAY_FAILED = errors.ErrorType(500, 10051, "dead letters can not be replayed: {}")
+
+
+class KeysRequest(Strict, frozen=True):
+    key: str = ""  # as in `Jetray-Key`; just this one
+    offset: Count = 0
+    limit: Annotated[int, Meta(ge=1, le=KEYS_PAGE)] = 100
+
+
+class KeyRequest(Strict, frozen=True):
+    key: str = ""  # or none, for the message at `sequence`, which has no key
+    sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
+
+
+class EvictRequest(Strict, frozen=True):
+    member: str
+
+
+class LeaseRenewal(Struct, frozen=True, omit_defaults=True):
+    """What may follow `+WPI`. Then the reply says whether the lease stands."""
+
+    blame: bool = False  # if the lease ends with no answer, the delivery counts
+    delay: Count = 0  # before the retry that follows such an end
+
+
+class ReplayRequest(Strict, frozen=True):
+    key: str = ""  # as in `Jetray-Key`; only its dead letters
+    from_seq: Count = 1  # in the stream that holds the dead letters
+    upto_seq: Count = 0  # or that stream's last
+    republish: bool = False  # store them in their stream as new messages, for every consumer
+
+
+class MemberInfo(Struct, frozen=True, omit_defaults=True):
+    name: str
+    leases: int
+    requested_messages: int = field(name="asking")  # for so many messages
+    isolating: bool = False  # it holds a suspect or a blamed message, so it starts no other work
+
+
+class GroupInfo(Struct, frozen=True):
+    ready_keys: int  # a message without a key counts as one
+    leased_keys: int
+    delayed_keys: int  # waiting to be retried, or for a dead letter to be stored
+    parked_keys: int
+    waiting_messages: int
+    members: list[MemberInfo]
+    keyless_messages: int  # waiting, or delivered since the group was created or reset
+
+
+class KeyInfo(Struct, omit_defaults=True):
+    key: str
+    state: KeyState
+    depth: int
+    sequence: int  # of its first message
+    deliveries: int = 0
+    holder: str = ""
+    reason: str = field(name="why", default="")
+    age_ns: int | None = None  # of its first message
+
+
+class KeysPage(Struct, frozen=True):
+    total: int
+    keys: list[KeyInfo]
+
+
+class ReplayResponse(Struct, frozen=True):
+    replayed: int
+    next_seq: int  # where to go on from, or 0 once all is done
+    upto_seq: int
+    skipped: int = 0  # dead letters that the consumer can not take; they stay in their stream
+
+
+def check_settings(metadata: Mapping[str, str]) -> None:
+    if KEY in metadata and not _KEY_SETTING.fullmatch(metadata[KEY]):
+        raise errors.CONSUMER_CREATE(
+            f"{KEY} must be 'subject', 'header:NAME', or such as 'tokens:2,3', counting from 1"
+        )
+    if metadata.get(ON_DEAD, "continue") not in ("continue", "hold"):
+        raise errors.CONSUMER_CREATE(f"{ON_DEAD} must be 'continue' or 'hold'")
+    if ON_DEAD in metadata and KEY not in metadata:
+        raise errors.CONSUMER_CREATE(f"{ON_DEAD} needs {KEY}")
+
+
+def parks_on_failure(metadata: Mapping[str, str], has_dead_letters: bool) -> bool:
+    """Whether a message that fails for good parks its key.
+
+    The default is never stored, so it follows an update that adds or removes dead letters.
+    """
+    return metadata.get(ON_DEAD, "continue" if has_dead_letters else "hold") == "hold"
+
+
+def token_numbers(setting: str) -> list[int]:
+    """The subject tokens that make the key, counted from 1. Empty for other kinds of key."""
+    kind, _, detail = setting.partition(":")
+    return [int(each) for each in detail.split(",")] if kind == "tokens" else []
+
+
+def is_in_header(setting: str) -> bool:
+    return setting.startswith("header:")
+
+
+def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
+    """Gives the keys of header blocks or of subjects, as the setting needs; `b""` for none."""
+    kind, _, detail = setting.partition(":")
+    name = detail.encode()
+    places = [number - 1 for number in token_numbers(setting)]
+    last, lookup = max(places, default=0), headers.lookup
+
+    def read(texts: Sequence[bytes]) -> list[bytes]:
+        if kind == "header":
+            keys = [lookup(block, name) or _lookup_in_any_case(block, name) for block in texts]
+        elif kind == "subject":
+            keys = list(texts)
+        else:
+            found = dict.fromkeys(texts, b"")
+            for subject in found:
+                if len(tokens := subject.split(b".")) > last:
+                    found[subject] = b".".join([tokens[at] for at in places])
+            keys = list(map(found.__getitem__, texts))
+        return keys if max(map(len, keys), default=0) <= KEY_BYTES else list(map(_short, keys))
+
+    return read
+
+
+def quote_key(key: bytes) -> bytes:
+    """A key as `Jetray-Key` and the API show it."""
+    return quote_from_bytes(key, safe="").encode() if key.translate(None, _UNQUOTED) else key
+
+
+def _lookup_in_any_case(block: bytes, name: bytes) -> bytes:
+    start = block.lower().find(b"\r\n%b:" % name.lower())
+    if start < 0:
+        return b""
+    return headers.lookup(block, block[start + 2 : start + 2 + len(name)]) or b""
+
+
+def _short(key: bytes) -> bytes:
+    if len(key) <= KEY_BYTES:
+        return key
+    return b"%b~%b" % (
+        key[:KEY_BYTES],
+        blake2b(key, digest_size=_DIGEST_BYTES).hexdigest().encode(),
+    )

@@ -1,0 +1,37 @@
+"""Columns of numbers, written into and read from text with no Python run for each row."""
+
+from contextlib import suppress
+
+from jetray.protocol import speedups
+
+ACK_TOKENS = 9
+ACK_DIGITS = 19
+
+
+def format_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[bytes]:
+    form = b".".join([b"%d"] * len(columns))
+    whole = prefix.replace(b"%", b"%%") + form + suffix.replace(b"%", b"%%")
+    return list(map(whole.__mod__, zip(*columns, strict=False)))
+
+
+def rows(prefix: bytes, columns: list[list[int]], suffix: bytes = b"") -> list[bytes]:
+    """Each row's numbers, with dots between them, inside the prefix and the suffix."""
+    if speedups.COMPILED:
+        with suppress(OverflowError):
+            return speedups.write_rows(prefix, columns, suffix)
+    return format_rows(prefix, columns, suffix)
+
+
+def split_ack_numbers(subjects: list[bytes]) -> tuple[list[int], list[int]] | None:
+    """The stream and the consumer sequences, if every subject is a delivery's reply subject."""
+    # A line end is in no subject, so it shows whether each has as many tokens as it should.
+    tokens, step = b".\n.".join([*subjects, b""]).split(b"."), ACK_TOKENS + 1
+    if tokens[ACK_TOKENS::step] != [b"\n"] * len(subjects) or len(tokens) % step != 1:
+        return None
+    numbers = tokens[4::step] + tokens[5::step] + tokens[6::step]
+    if not all(map(bytes.isdigit, numbers)) or max(map(len, numbers), default=0) > ACK_DIGITS:
+        return None
+    return list(map(int, tokens[5::step])), list(map(int, tokens[6::step]))
+
+
+ack_numbers = speedups.walk_ack_numbers if speedups.COMPILED else split_ack_numbers

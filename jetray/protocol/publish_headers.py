@@ -1,0 +1,80 @@
+"""The `Nats-*` headers by which a publisher instructs a stream. Their letter case matters."""
+
+import re
+
+from jetray.protocol import headers
+from jetray.protocol.api.api_json import API_LEVEL
+
+NatsHeaders = dict[bytes, bytes]
+
+MESSAGE_ID = b"Nats-Msg-Id"
+EXPECTED_STREAM = b"Nats-Expected-Stream"
+EXPECTED_LAST_SEQ = b"Nats-Expected-Last-Sequence"
+EXPECTED_LAST_ID = b"Nats-Expected-Last-Msg-Id"
+EXPECTED_SUBJECT_SEQ = b"Nats-Expected-Last-Subject-Sequence"
+EXPECTED_SUBJECT = b"Nats-Expected-Last-Subject-Sequence-Subject"
+ROLLUP = b"Nats-Rollup"
+INCREMENT = b"Nats-Incr"
+COUNTER_SOURCES = b"Nats-Counter-Sources"
+TTL = b"Nats-TTL"
+SCHEDULE = b"Nats-Schedule"
+MARKER_REASON = b"Nats-Marker-Reason"
+SCHEDULE_TARGET = b"Nats-Schedule-Target"
+SCHEDULE_SOURCE = b"Nats-Schedule-Source"
+SCHEDULE_TTL = b"Nats-Schedule-TTL"
+SCHEDULE_ROLLUP = b"Nats-Schedule-Rollup"
+SCHEDULE_ZONE = b"Nats-Schedule-Time-Zone"
+SCHEDULE_NEXT = b"Nats-Schedule-Next"
+SCHEDULER = b"Nats-Scheduler"
+STREAM_SOURCE = b"Nats-Stream-Source"
+REQUIRED_LEVEL = b"Nats-Required-Api-Level"
+BATCH_ID = b"Nats-Batch-Id"
+BATCH_SEQ = b"Nats-Batch-Sequence"
+BATCH_COMMIT = b"Nats-Batch-Commit"
+
+_NATS_HEADER = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
+_ID = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
+_STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
+
+
+def parse_nats_headers(header: bytes) -> NatsHeaders:
+    """The first value of each name. An empty value counts as none."""
+    return dict(reversed(_NATS_HEADER.findall(header)))
+
+
+def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
+    """Empty if no header has a mark, and the ids if each has that mark alone. Otherwise None."""
+    joined = b"".join(blocks)
+    if not joined:
+        return []
+    if b"NATS/1.0 " in joined:
+        return None
+    count = joined.count(b"\nNats-")
+    if count != len(blocks):
+        return None if count else []
+    ids = [found[1] for found in map(_ID.search, blocks) if found]
+    return ids if len(ids) == count else None
+
+
+def parse_number(value: bytes) -> int:
+    """-1, which equals no sequence, for anything but an unsigned integer."""
+    return int(value) if value.isdigit() and len(value) <= 20 else -1
+
+
+def level_met(hdrs: NatsHeaders) -> bool:
+    return 0 <= parse_number(hdrs.get(REQUIRED_LEVEL, b"0")) <= API_LEVEL
+
+
+def without_status(header: bytes) -> bytes:
+    """A stored status would make clients take the message for one of the server's."""
+    if not header.startswith(b"NATS/1.0 "):
+        return header
+    stripped = _STATUS.sub(headers.VERSION, header)
+    return stripped if headers.parse(stripped) else b""
+
+
+def without_level(header: bytes) -> bytes:
+    return headers.without(header, REQUIRED_LEVEL.__eq__)
+
+
+MAX_HEADER_BYTES = 65_535  # of one message

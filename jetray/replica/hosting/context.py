@@ -1,0 +1,58 @@
+"""What the replicas in one actor share."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from random import Random
+
+from msgspec import Struct, msgpack
+
+from jetray.replica.assignment import Assignment, FailureReport, MembershipReport, RaftGroupKind
+from jetray.replica.hosting.heartbeats import Heartbeats
+from jetray.replica.hosting.leader_announcer import LeaderAnnouncer
+from jetray.replica.hosting.link_watches import LinkWatches
+from jetray.replica.hosting.steady_clock import SteadyClock
+from jetray.replica.limits import Limits
+from jetray.replica.machine import Now, StateMachineFactory
+from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope, Transport
+from jetray.wire.histogram import Histogram
+
+_encode = msgpack.Encoder().encode
+
+
+@dataclass
+class HostContext:
+    node: str
+    transport: Transport
+    machines: Mapping[RaftGroupKind, StateMachineFactory]
+    random: Random
+    limits: Limits
+    clock: SteadyClock
+    now: Now  # by that clock
+    heartbeats: Heartbeats
+    announcer: LeaderAnnouncer
+    link_watches: LinkWatches
+    open_child: Callable[[Assignment], None]
+    close_child: Callable[[str], None]
+    title_of: Callable[[Assignment], str]  # a group's name in logs
+    sync_latency: Histogram = field(default_factory=Histogram)
+    commit_latency: Histogram = field(
+        default_factory=Histogram
+    )  # from proposal to application, sampled
+    dirty: dict[str, None] = field(default_factory=dict)  # groups to flush, in order
+    unlocated: dict[str, None] = field(default_factory=dict)  # groups that miss a peer's actor
+    deferred: deque[Callable[[], None]] = field(default_factory=deque)  # run before each flush
+
+    def send(
+        self, sender: Address, to: Address, channel: Channel, message: Struct, urgent: bool = False
+    ) -> None:
+        self.transport.send(Envelope(to, sender, channel, _encode(message)), urgent)
+
+    def send_queued(self) -> None:
+        """Send now, unless other replicas are about to add to the same frames."""
+        if not self.dirty:
+            self.transport.send_queued()
+
+    def send_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
+        for node in self.transport.nodes_of(META_GROUP):
+            self.send(sender, Address(node, META_GROUP), Channel.REPORT, report)

@@ -1,0 +1,114 @@
+"""A leader's duties beyond its log: changing members, handing over, and reporting to meta."""
+
+from collections.abc import Callable
+from math import inf
+
+from jetray.raft.peer import RaftPeer
+from jetray.replica.assignment import Assignment, MembershipReport, PendingStep
+from jetray.replica.hosting.context import HostContext
+from jetray.replica.peers.membership_plan import ClocksAhead, plan_next_step
+from jetray.wire.envelope import Address
+
+
+class Reconfigurer:
+    """Lives for one term of leadership."""
+
+    def __init__(
+        self,
+        host_context: HostContext,
+        address: Address,
+        raft: RaftPeer,
+        clocks_ahead: Callable[[], ClocksAhead],
+        since_ns: int,
+    ) -> None:
+        self.pending_step: PendingStep | None = None
+        self.leader_since_ns = since_ns
+        self.successor: int | None = None  # set while traffic drains before a hand-over
+        self._host_context = host_context
+        self._address = address
+        self._raft = raft
+        self._clocks_ahead = clocks_ahead
+        self._converged: Assignment | None = None
+        self._reported: MembershipReport | None = None
+        self._report_s = inf
+        self._draining_since_s = 0.0
+        self._drain_s = inf
+
+    @property
+    def deadline_s(self) -> float:
+        return min(self._report_s, self._drain_s)
+
+    def is_converged(self, assignment: Assignment) -> bool:
+        return assignment is self._converged and self.successor is None
+
+    def start_transfer(self, node: str | None) -> bool:
+        raft = self._raft
+        for peer in raft.transfer_targets(self._host_context.now.mono_s):
+            if node in (None, raft.members.voters[peer]):
+                self._drain(peer)
+                return True
+        return False
+
+    def flush(self, assignment: Assignment, quiet: bool, persisted: bool, now_s: float) -> None:
+        """`quiet` says that nothing is waiting to be applied or answered.
+
+        `secure` says that the ballot is saved. Only then may its members be reported: meta deletes
+        the peers that are left out, and a memory group has no other record that they are.
+        """
+        if self.successor is not None:
+            self._finish_transfer(self.successor, quiet, now_s)
+        if (
+            persisted
+            and self.successor is None
+            and assignment is not self._converged
+            and self._raft.may_change_members
+        ):
+            self._converge(assignment, now_s)
+        if now_s >= self._report_s:  # a step is under way, and its end is reported
+            self._reported, self._report_s = None, inf
+
+    def _converge(self, assignment: Assignment, now_s: float) -> None:
+        raft = self._raft
+        move = plan_next_step(
+            raft, assignment, self._clocks_ahead(), self._host_context.transport.node_name, now_s
+        )
+        self.pending_step = move.step
+        if move.step is None and assignment.converged:
+            self._converged, self._report_s = assignment, inf
+            return
+        members = raft.members
+        report = MembershipReport(
+            assignment.raft_group,
+            members.revision,
+            raft.term,
+            {node: peer for peer, node in members.voters.items()},
+            {node: peer for peer, node in members.learners.items()},
+            move.step,
+        )
+        if move.members is not None:
+            raft.change_members(move.members)
+        elif move.successor is not None:
+            self._drain(move.successor)
+        elif report != self._reported or now_s >= self._report_s:
+            self._reported, self._report_s = report, now_s + self._host_context.limits.report_s
+            self._host_context.send_report(self._address, report)
+
+    def _drain(self, successor: int) -> None:
+        if self.successor is None:
+            self._draining_since_s = self._host_context.now.mono_s
+            self._drain_s = self._draining_since_s + self._host_context.limits.drain_s
+        self.successor = successor
+
+    def _finish_transfer(self, successor: int, quiet: bool, now_s: float) -> None:
+        limits, raft = self._host_context.limits, self._raft
+        assert raft.leader is not None
+        waited_s = now_s - self._draining_since_s
+        self._drain_s = now_s + limits.drain_s
+        if successor not in raft.transfer_targets(now_s):
+            self.successor, self._drain_s = None, inf
+        elif waited_s >= limits.drain_max_s or (
+            waited_s >= limits.drain_s
+            and quiet
+            and raft.leader.progress[successor].match_index == raft.last_index
+        ):
+            raft.transfer_leadership(successor, now_s)

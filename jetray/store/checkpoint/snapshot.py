@@ -1,0 +1,194 @@
+"""A checkpoint and its live messages, as a stream of bytes from one replica to another.
+
+The stream is a series of records, cut into chunks anywhere: a head, each part, and then runs of
+messages. Their indexes count from 0, so that none can be missed or repeated unnoticed.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from msgspec import Struct, msgpack
+from pyroaring import BitMap64
+
+from jetray.store.checkpoint.checkpointer import Checkpointer
+from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, read_part
+from jetray.store.disk.files import StoreFiles
+from jetray.store.errors import Damaged
+from jetray.store.format.records import (
+    RECORD_HEADER_BYTES,
+    parse_record,
+    peek_record,
+    record_header,
+)
+from jetray.store.limits import MAX_FRAME_BYTES, SEGMENT_MESSAGES, Limits
+from jetray.store.log.raft_log import RaftLog
+from jetray.store.messages.live import LiveMessages
+from jetray.store.messages.packing import append_run, live_runs
+from jetray.store.messages.table import MessageTable
+
+
+class _Head(Struct):
+    checkpoint: Checkpoint
+    last_seq: int
+    parts: list[str]
+    messages: int
+
+
+class SnapshotReader:
+    """The files that it reads are kept until `close`."""
+
+    def __init__(
+        self,
+        files: StoreFiles,
+        messages: LiveMessages,
+        checkpointer: Checkpointer,
+        cut: CheckpointState,
+    ) -> None:
+        self.checkpoint = cut.checkpoint
+        self._files = files
+        self._checkpointer = checkpointer
+        self._messages = messages
+        self._view = messages.view(cut.live, messages.reader)
+        files.pins[self._view].update(cut.parts.values())
+        head = _Head(cut.checkpoint, cut.last_seq, list(cut.parts), len(cut.live))
+        parts = map(self._read_part, cut.parts.values())
+        self._bodies: Iterator[tuple[int, bytes]] = enumerate(
+            chain([msgpack.encode(head)], parts, live_runs(self._view))
+        )
+        self._buffer = bytearray()
+        self._damage: Damaged | None = None
+
+    def next_chunk(self, max_bytes: int) -> bytes | None:
+        """None after the last. Once it has raised `Damaged`, the source is of no more use."""
+        if self._damage is not None:
+            raise self._damage
+        try:
+            while len(self._buffer) < max_bytes and (following := next(self._bodies, None)):
+                number, body = following
+                self._buffer += record_header(0, 0, number, 0, body)
+                self._buffer += body
+        except Damaged as damage:
+            self._damage = damage
+            raise
+        chunk = bytes(self._buffer[:max_bytes])
+        del self._buffer[:max_bytes]
+        return chunk or None
+
+    def close(self) -> None:
+        self._view.close()
+
+    def _read_part(self, file: int) -> bytes:
+        try:
+            return read_part(self._files.disk, file)
+        except Damaged:
+            self._checkpointer.lost_parts.add(file)
+            self._messages.wants_checkpoint = True
+            raise
+
+
+class SnapshotInstaller:
+    """Changes nothing in the store before `finish`. After any error, `abort` it."""
+
+    def __init__(
+        self, files: StoreFiles, log: RaftLog, checkpointer: Checkpointer, limits: Limits
+    ) -> None:
+        self._files = files
+        self._log = log
+        self._checkpointer = checkpointer
+        self._limits = limits
+        self._buffer = bytearray()
+        self._received = 0
+        self._head: _Head | None = None
+        self._parts: list[bytes] = []
+        self._tables: list[MessageTable] = []
+        self._live = BitMap64()
+        self._open = True
+        files.pins[self] = set()
+
+    def write(self, chunk: bytes) -> None:
+        """Raises `Damaged` if the stream is not as it was sent, and `OSError` from the disk."""
+        self._check_open()
+        buffer = self._buffer
+        buffer += chunk
+        while len(buffer) >= RECORD_HEADER_BYTES:
+            number, size_bytes = peek_record(buffer, 0)
+            if number != self._received or size_bytes > MAX_FRAME_BYTES:
+                raise Damaged(f"piece {self._received} of a snapshot is missing")
+            if len(buffer) < size_bytes:
+                return
+            record = parse_record(0, memoryview(buffer[:size_bytes]), 0)
+            if record is None:
+                raise Damaged(f"piece {number} of a snapshot is damaged")
+            del buffer[:size_bytes]
+            self._received += 1
+            self._add_piece(bytes(record.data))
+
+    def abort(self) -> None:
+        """Does nothing after `finish`."""
+        if self._open:
+            self._open = False
+            self._files.unpin(self)
+
+    def finish(self, done: Callable[[], None]) -> None:
+        """Raises `Damaged`, having changed nothing, if the snapshot is not all there."""
+        self._check_open()
+        files, head, tables = self._files, self._head, self._tables
+        if (
+            head is None
+            or self._buffer
+            or (len(self._parts), len(self._live)) != (len(head.parts), head.messages)
+        ):
+            raise Damaged("a snapshot ended early")
+        segment = self._log.create_segment(head.checkpoint.index + 1, 0, head.checkpoint.term)
+        files.pins[self].add(segment.file)
+        self._open = False
+        self._log.freeze()
+        if tables:
+            tables[-1].close()
+        parts = {files.new_id(): data for data in self._parts}
+        self._live.run_optimize()
+        cut = CheckpointState(
+            head.checkpoint,
+            self._live,
+            head.last_seq,
+            dict(zip(head.parts, parts, strict=True)),
+            segment.file,
+            segment.end,
+            {table.file: table.live_bytes for table in tables},
+        )
+
+        def installed() -> None:
+            files.unpin(self)
+            done()
+
+        self._checkpointer.tasks.submit(
+            self._checkpointer.install(cut, parts, tables, segment), installed
+        )
+
+    def _add_piece(self, body: bytes) -> None:
+        if self._head is None:
+            self._head = msgpack.decode(body, type=_Head)
+        elif len(self._parts) < len(self._head.parts):
+            self._parts.append(body)
+        else:
+            table = self._open_table()
+            before = len(table)
+            append_run(self._files.disk, table, body)
+            self._live.update(table.seqs[before:])
+
+    def _open_table(self) -> MessageTable:
+        if self._tables:
+            table = self._tables[-1]
+            if table.end < self._limits.segment_bytes and len(table) < SEGMENT_MESSAGES:
+                return table
+            table.close()
+            # Syncing as it goes spares the disk one long wait at the end.
+            self._files.sync([table.name], False, lambda: None)
+        table = MessageTable(self._files.new_id(), packed=True)
+        self._files.pins[self].add(table.file)
+        self._tables.append(table)
+        return table
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise ValueError("this snapshot has been finished or aborted")

@@ -1,0 +1,109 @@
+"""A store's files: their names, their ids, and who still needs them.
+
+Every file but the checkpoint is named for an id that no other has had. Whatever belongs to an id
+is kept or removed together. Once the store has closed or failed, no callback runs.
+"""
+
+import errno
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from jetray.store.disk.interface import Disk
+from jetray.store.errors import Damaged
+from jetray.store.format.records import unseal
+
+T = TypeVar("T")
+
+LOG = "log"
+PACKED = "msg"
+INDEX = "idx"
+PART = "part"
+PATCH = "fix"
+TAIL = "tail"
+
+_NAME = re.compile(rf"(\d{{10,}})\.({LOG}|{PACKED}|{INDEX}|{PART}|{PATCH}|{TAIL})(?:\.(\w+))?")
+_UNREADABLE = {errno.ENOENT, errno.EIO, errno.EBADMSG}
+
+
+def name_of(file: int, kind: str) -> str:
+    return f"{file:010}.{kind}"
+
+
+def parse_name(name: str) -> tuple[int, str] | None:
+    """The id and kind of a numbered file."""
+    match = _NAME.fullmatch(name)
+    return (int(match[1]), match[2]) if match else None
+
+
+def ids_of(names: Iterable[str], kind: str) -> list[int]:
+    return sorted(parsed[0] for parsed in map(parse_name, names) if parsed and parsed[1] == kind)
+
+
+def size_of(disk: Disk, name: str) -> int:
+    """A missing file is empty."""
+    try:
+        return disk.size(name)
+    except FileNotFoundError:
+        return 0
+
+
+def read(disk: Disk, name: str, offset: int = 0, size_bytes: int | None = None) -> bytes:
+    """What the medium has lost reads as nothing, and so fails its checksum."""
+    try:
+        if size_bytes is None:
+            size_bytes = disk.size(name) - offset
+        return disk.read(name, offset, size_bytes) if size_bytes > 0 else b""
+    except OSError as error:
+        if error.errno in _UNREADABLE:
+            return b""
+        raise
+
+
+def read_sealed(disk: Disk, name: str) -> bytes | None:
+    return unseal(read(disk, name))
+
+
+class StoreFiles:
+    def __init__(self, disk: Disk, failed: Callable[[OSError], None]) -> None:
+        self.disk = disk
+        self.closed = False
+        self.last_id = 0
+        self.pins: dict[object, set[int]] = {}
+        self.on_unpin: Callable[[], None] = lambda: None
+        self._failed = failed
+
+    def new_id(self) -> int:
+        self.last_id += 1
+        return self.last_id
+
+    def unpin(self, holder: object) -> None:
+        if self.pins.pop(holder, None):
+            self.on_unpin()
+
+    def sync(self, names: Sequence[str], directory: bool, done: Callable[[], None]) -> None:
+        def finished(error: OSError | None) -> None:
+            if error is not None:
+                self.fail(error)
+            elif not self.closed:
+                done()
+
+        self.disk.sync(names, directory, finished)
+
+    def run(self, job: Callable[[], T], done: Callable[[T | Exception | None], None]) -> None:
+        def work() -> T | Damaged | None:
+            try:
+                return None if self.closed else job()
+            except Damaged as damage:
+                return damage
+
+        def finished(result: T | Exception | None) -> None:
+            if not self.closed:
+                done(result)
+
+        self.disk.run(work, finished)
+
+    def fail(self, error: OSError) -> None:
+        if not self.closed:
+            self.closed = True
+            self._failed(error)

@@ -1,0 +1,169 @@
+"""A run of messages, encoded column by column: the data of a `EntryKind.MESSAGES` entry.
+
+The head comes first and apart, so that a replica can apply a run without touching its payloads.
+Then come the sizes of the headers, if there are any, and each message's header and payload.
+"""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import add
+
+from msgspec import Struct, field, msgpack
+
+from jetray.store.errors import UnknownFormat
+
+_VERSION = 1
+_PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whether any has headers
+
+
+class MessageRun(Struct, gc=False):
+    """Message `i` has `first_seq + i` and `time_ns + i`, unless `seqs` or `times` say otherwise.
+
+    `headers` has `b""` for a message without any. `note` means nothing to the store, and is kept
+    only as long as the entry is part of the log. A run may hold a note and no messages.
+    """
+
+    first_seq: int
+    time_ns: int
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+    metadata: bytes = b""
+    seqs: list[int] | None = None
+    times: list[int] | None = None
+
+
+class RunHead(Struct, gc=False):
+    """All of a run but its headers and payloads. `seqs` and `times` are ranges unless explicit."""
+
+    first_seq: int
+    time_ns: int
+    subjects: list[bytes]
+    sizes: list[int]  # header bytes plus payload bytes
+    has_headers: bytes  # 1 or 0 for each message
+    metadata: bytes
+    seqs: Sequence[int]
+    times: Sequence[int]
+
+
+class _Head(Struct, array_like=True, gc=False):
+    first_seq: int
+    time_ns: int
+    subjects: list[bytes]  # just one if all are the same
+    sizes: list[int]
+    has_headers: bytes  # empty if none has
+    metadata: bytes = field(name="note")
+    seqs: list[int] | None
+    times: list[int] | None
+
+
+_encode = msgpack.Encoder().encode
+_decode_head = msgpack.Decoder(_Head).decode
+
+
+def encode_run(run: MessageRun) -> bytes:
+    subjects, headers, payloads = run.subjects, run.headers, run.payloads
+    count = len(subjects)
+    for column in (headers, payloads, run.seqs, run.times):
+        if column is not None and len(column) != count:
+            raise ValueError(f"a run of {count} subjects has a column of {len(column)}")
+    if any(headers):
+        header_sizes = list(map(len, headers))
+        sizes = list(map(add, header_sizes, map(len, payloads)))
+        has_headers = bytes(map(bool, header_sizes))
+        body = [array("I", header_sizes).tobytes(), *headers, *payloads]
+        body[1::2], body[2::2] = headers, payloads
+    else:
+        sizes, has_headers, body = list(map(len, payloads)), b"", payloads
+    if count > 1 and subjects[0] == subjects[-1] and subjects.count(subjects[0]) == count:
+        subjects = subjects[:1]
+    head = _encode(
+        _Head(
+            run.first_seq,
+            run.time_ns,
+            subjects,
+            sizes,
+            has_headers,
+            run.metadata,
+            run.seqs,
+            run.times,
+        )
+    )
+    return b"".join([_PREFIX.pack(_VERSION, count, len(head), bool(has_headers)), head, *body])
+
+
+def count_messages(data: bytes | memoryview) -> int:
+    return int.from_bytes(data[1:5], "little")
+
+
+def decode_head(data: bytes | memoryview) -> RunHead:
+    head = _head_of(data)
+    count = len(head.sizes)
+    seqs = head.seqs or range(head.first_seq, head.first_seq + count)
+    times = head.times or range(head.time_ns, head.time_ns + count)
+    has_headers = head.has_headers or bytes(count)
+    return RunHead(
+        head.first_seq,
+        head.time_ns,
+        head.subjects,
+        head.sizes,
+        has_headers,
+        head.metadata,
+        seqs,
+        times,
+    )
+
+
+def decode_run(data: bytes) -> MessageRun:
+    head = _head_of(data)
+    headers, payloads = slice_bodies(data, 0, head.sizes, range(len(head.sizes)))
+    return MessageRun(
+        head.first_seq,
+        head.time_ns,
+        head.subjects,
+        headers,
+        payloads,
+        head.metadata,
+        head.seqs,
+        head.times,
+    )
+
+
+def slice_bodies(
+    data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]
+) -> tuple[list[bytes], list[bytes]]:
+    """Some headers and payloads of the run at `offset`, whose sizes are known.
+
+    It decodes nothing, and makes no object for a message that is not asked for.
+    """
+    _, count, head_bytes, has_headers = _PREFIX.unpack_from(data, offset)
+    column = offset + _PREFIX.size + head_bytes
+    body = column + 4 * count * has_headers
+    if isinstance(places, range):
+        first = body + sum(sizes[: places.start])
+        starts = list(accumulate(sizes[places.start : places.stop], initial=first))
+        ends = starts[1:]
+    else:
+        bounds = list(accumulate(sizes[: places[-1] + 1], initial=body))
+        starts, ends = [bounds[at] for at in places], [bounds[at + 1] for at in places]
+    if not has_headers:
+        return [b""] * len(ends), _slices(data, starts, ends)
+    header_sizes = array("I", data[column:body])
+    middles = list(map(add, starts, map(header_sizes.__getitem__, places)))
+    return _slices(data, starts, middles), _slices(data, middles, ends)
+
+
+def _slices(data: bytes, starts: list[int], ends: list[int]) -> list[bytes]:
+    return [data[start:end] for start, end in zip(starts, ends, strict=False)]
+
+
+def _head_of(data: bytes | memoryview) -> _Head:
+    version, count, head_bytes, _ = _PREFIX.unpack_from(data)
+    if version != _VERSION:
+        raise UnknownFormat(f"a run has format {version}, and this jetray reads format {_VERSION}")
+    head = _decode_head(memoryview(data)[_PREFIX.size : _PREFIX.size + head_bytes])
+    if len(head.subjects) != count:
+        head.subjects *= count
+    return head

@@ -1,0 +1,321 @@
+"""The live messages of a stream, by sequence.
+
+Every live sequence is in exactly one table, and tables are in order of sequence. All but `read`
+work from memory, so they give the same answers on every replica, whatever its disk has done.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, islice, pairwise, takewhile
+from operator import add, attrgetter, lt
+
+from msgspec import Struct
+from pyroaring import BitMap64
+
+from jetray.store.disk.files import StoreFiles
+from jetray.store.format.run import RunHead
+from jetray.store.limits import READ_MESSAGES
+from jetray.store.messages.reader import RunReader
+from jetray.store.messages.table import MessageTable, pick, positions_in
+from jetray.wire.batch import StoredBatch
+
+Locate = Callable[[int], tuple[int, int, int]]
+
+_LAST_SEQ = attrgetter("last_seq")
+
+
+class MessageMeta(Struct, gc=False):
+    seqs: list[int]
+    subjects: list[bytes]
+    sizes: list[int]
+    has_headers: bytearray
+
+
+class MessageTotals(Struct, gc=False):
+    count: int = 0
+    subject_bytes: int = 0
+    size_bytes: int = 0
+    with_headers: int = 0
+
+
+class LiveMessages:
+    """Single lookups raise KeyError unless the sequence is live; bulk ones skip it.
+
+    A size is header bytes plus payload bytes. `live` is for reading only.
+    """
+
+    def __init__(self, files: StoreFiles, reader: RunReader, locate: Locate) -> None:
+        self.live = BitMap64()
+        self.last_seq = 0  # the highest ever added
+        self.tables: list[MessageTable] = []
+        self.reader = reader
+        self.freed_bytes = 0  # since a checkpoint was last begun
+        self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
+        self.purged: dict[int, BitMap64] = {}  # the same, for those that can wait for a round
+        self.only_expired = False  # all of `purged` is known to have expired
+        # Files that may hold ids or copies of other files' messages: the first and last sequence.
+        self.stray_copies: dict[int, tuple[int, int]] = {}
+        self.wants_checkpoint = False
+        self.compress = False  # set it to have closed segments rewritten as compressed ones
+        # The sequences at which times go back. Not empty once they have, even if all that is gone.
+        self.time_breaks: list[int] = []
+        self._files = files
+        self._locate = locate
+        self._last_table = MessageTable(0, False)
+
+    def add(self, index: int, head: RunHead) -> None:
+        """Make the messages of the entry at `index` live."""
+        seqs = head.seqs
+        if not seqs:
+            return
+        if seqs[0] <= self.last_seq or not (isinstance(seqs, range) or _is_ascending(seqs)):
+            raise ValueError(f"the sequences of entry {index} do not ascend from {self.last_seq}")
+        file, offset, end = self._locate(index)
+        tables = self.tables
+        if not tables or tables[-1].file != file:
+            if tables:
+                tables[-1].close()
+            tables.append(MessageTable(file, packed=False))
+        tables[-1].add(head, offset, end)
+        self.last_seq = seqs[-1]
+        if isinstance(seqs, range):
+            self.live.add_range(seqs.start, seqs.stop)
+        else:
+            self.live.update(seqs)
+
+    def remove(self, seq: int) -> None:
+        """Does nothing unless the sequence is live."""
+        if seq in self.live:
+            table, position = self.find(seq)
+            self.live.remove(seq)
+            size_bytes = table.sizes[position]
+            table.live_bytes -= size_bytes
+            self.freed_bytes += size_bytes + 1
+
+    def remove_many(self, seqs: BitMap64) -> None:
+        for table, part in self.by_table(seqs):
+            whole = len(part) == table.count_in(self.live)
+            size_bytes = table.live_bytes if whole else table.bytes_of(part)
+            table.live_bytes -= size_bytes
+            self.freed_bytes += size_bytes + len(part)
+            self.live -= part
+
+    def erase(self, seq: int) -> None:
+        """Remove a message, and have its file replaced soon by one that lacks it."""
+        if seq in self.live:
+            self.erased.setdefault(self.find(seq)[0].file, BitMap64()).add(seq)
+            self.wants_checkpoint = True
+            self.remove(seq)
+
+    def mark_purged(self, seqs: BitMap64, expired: bool) -> None:
+        """Call before removing these, to have their files replaced by `Store.erase_purged`."""
+        self.only_expired = expired and (self.only_expired or not self.purged)
+        for table, part in self.by_table(seqs):
+            self.purged.setdefault(table.file, BitMap64()).update(part)
+
+    def mark_shared_metadata(self, first_seq: int) -> None:
+        """The run that was added last has a note about all the messages from `first_seq` on."""
+        table = self.tables[-1]
+        if first_seq < table.first_seq:
+            self.stray_copies.setdefault(table.file, (first_seq, self.last_seq))
+
+    def subject_of(self, seq: int) -> bytes:
+        table, position = self.find(seq)
+        return table.subject_at(position)
+
+    def size_of(self, seq: int) -> int:
+        table, position = self.find(seq)
+        return table.sizes[position]
+
+    def time_of(self, seq: int) -> int:
+        table, position = self.find(seq)
+        return table.time_at(position)
+
+    def meta_of(self, seq: int) -> tuple[bytes, int, bool]:
+        """A message's subject, its size, and whether it has headers."""
+        table, position = self.find(seq)
+        return table.subject_at(position), table.sizes[position], table.has_headers_at(position)
+
+    def meta(self, seqs: BitMap64) -> MessageMeta:
+        facts = MessageMeta([], [], [], bytearray())
+        for table, part in self.by_table(seqs):
+            positions = table.positions(part)
+            facts.seqs.extend(pick(table.seqs, positions))
+            facts.subjects.extend(table.subjects_at(positions))
+            facts.sizes.extend(pick(table.sizes, positions))
+            facts.has_headers.extend(table.header_flags_at(positions))
+        return facts
+
+    def times(self, seqs: BitMap64) -> list[int]:
+        times: list[int] = []
+        for table, part in self.by_table(seqs):
+            times += table.times_at(table.positions(part))
+        return times
+
+    def totals(self, seqs: BitMap64) -> MessageTotals:
+        totals = MessageTotals()
+        for table, part in self.by_table(seqs):
+            positions = table.positions(part)
+            whole = len(part) == table.count_in(self.live)
+            totals.count += len(part)
+            totals.subject_bytes += table.subject_bytes_at(positions)
+            totals.size_bytes += table.live_bytes if whole else sum(pick(table.sizes, positions))
+            totals.with_headers += table.header_flags_at(positions).count(1)
+        return totals
+
+    def seq_at_time(self, time_ns: int) -> int | None:
+        """The first live sequence stored at or after a time."""
+        for start, stop in pairwise([0, *self.time_breaks, self.last_seq + 1]):
+            if (seq := self.seq_at_time_within(time_ns, start, stop)) < stop:
+                return seq
+        return None
+
+    def seq_at_time_within(self, time_ns: int, start: int, stop: int) -> int:
+        """Like `seq_at_time`, in a range with no break inside it. It is `stop` if there is none."""
+        live = self.live
+        if not self.time_breaks:
+            first = self._stored_seq_at(time_ns) or stop
+            return min(next(live.iter_equal_or_larger(max(first, start)), stop), stop)
+        ranks = range(live.rank(start - 1) if start else 0, live.rank(stop - 1))
+        place = bisect_left(ranks, time_ns, key=lambda rank: self.time_of(live[rank]))
+        return live[ranks[place]] if place < len(ranks) else stop
+
+    def _stored_seq_at(self, time_ns: int) -> int | None:
+        """The first sequence at or after a time, live or not, given that times never go back."""
+        place = bisect_left(self.tables, time_ns, key=lambda table: table.time_at(len(table) - 1))
+        if place == len(self.tables):
+            return None
+        table = self.tables[place]
+        return table.seqs[bisect_left(range(len(table)), time_ns, key=table.time_at)]
+
+    def by_subject(self) -> Iterator[tuple[bytes, int | BitMap64]]:
+        """Each subject's live sequences, oldest file first: a subject comes once for each file.
+
+        A lone sequence comes as a number. The bitmaps are the caller's to keep.
+        """
+        for table, part in self.by_table(self.live):
+            yield from table.by_subject(part)
+
+    def read(self, seqs: Iterable[int], max_bytes: int) -> StoredBatch:
+        """The live ones of `seqs`, in that order, as far as they fit, and always at least one.
+
+        Subjects, headers and payloads count. Raises `Damaged` if one of them is unreadable.
+        """
+        batch = StoredBatch([], [], [], [], [])
+        gapless = isinstance(seqs, list) and self._are_live_and_consecutive(seqs)
+        if gapless:
+            source: Iterator[int] = iter(seqs)
+        elif isinstance(seqs, range) and seqs.step == 1:
+            source = takewhile(seqs.stop.__gt__, self.live.iter_equal_or_larger(max(seqs.start, 0)))
+        else:
+            source = filter(self.live.__contains__, seqs)
+        while wanted := list(islice(source, READ_MESSAGES)):
+            ascending, start = gapless or _is_ascending(wanted), 0
+            while start < len(wanted):
+                table, _ = self.find(wanted[start])
+                stop = bisect_right(wanted, table.last_seq, start) if ascending else start + 1
+                max_bytes = self._read_into(batch, table, wanted[start:stop], max_bytes)
+                if max_bytes < 0:
+                    return batch
+                start = stop
+        return batch
+
+    def read_one(self, seq: int) -> tuple[int, bytes, bytes]:
+        """A message's time, header and payload, without the work that `read` does for columns."""
+        table, position = self.find(seq)
+        headers: list[bytes] = []
+        payloads: list[bytes] = []
+        self.reader.fetch(table, [position], headers, payloads)
+        return table.time_at(position), headers[0], payloads[0]
+
+    def _are_live_and_consecutive(self, seqs: list[int]) -> bool:
+        """What a consumer mostly asks for. It avoids a look at the bitmap for each."""
+        if not seqs or seqs[-1] - seqs[0] != len(seqs) - 1:
+            return False
+        start, stop = seqs[0], seqs[-1] + 1
+        # pyroaring's `contains_range` overlooks a whole missing block of 65,536.
+        whole = self.live.range_cardinality(start, stop) == len(seqs)
+        return whole and seqs == list(range(start, stop))
+
+    def _read_into(
+        self, batch: StoredBatch, table: MessageTable, seqs: list[int], room_bytes: int
+    ) -> int:
+        """Add what fits of `seqs` to the batch. Returns the room left: below 0 if it ran out."""
+        positions = positions_in(table.seqs, seqs)
+        subjects, sizes = table.subjects_at(positions), pick(table.sizes, positions)
+        size_bytes = sum(map(len, subjects)) + sum(sizes)
+        if size_bytes > room_bytes:
+            ends = list(accumulate(map(add, map(len, subjects), sizes)))
+            count = max(bisect_right(ends, room_bytes), 0 if batch.seqs else 1)
+            seqs, subjects, positions = seqs[:count], subjects[:count], positions[:count]
+        if seqs:
+            self.reader.fetch(table, positions, batch.headers, batch.payloads)
+            batch.seqs.extend(seqs)
+            batch.times.extend(table.times_at(positions))
+            batch.subjects.extend(subjects)
+        return room_bytes - size_bytes
+
+    def pin(self) -> "LiveMessages":
+        """The messages as they are now, to look up and read until `close`, whatever is removed."""
+        return self.view(self.live.copy(), self.reader)
+
+    def close(self) -> None:
+        """Release what `pin` returned."""
+        self._files.unpin(self)
+
+    @property
+    def damaged(self) -> BitMap64:
+        """The live sequences that have been found unreadable."""
+        return self.all_damaged() & self.live
+
+    def all_damaged(self) -> BitMap64:
+        found = BitMap64()
+        for table in list(self.reader.damaged_tables):
+            if table.replaced:
+                del self.reader.damaged_tables[table]
+            else:
+                found |= table.damaged
+        return found
+
+    def view(self, live: BitMap64, reader: RunReader) -> "LiveMessages":
+        view = _PinnedMessages(self._files, reader, self._locate)
+        view.live, view.last_seq, view.tables = live, self.last_seq, list(self.tables)
+        self._files.pins[view] = {table.file for table in self.tables}
+        return view
+
+    def set_tables(self, tables: list[MessageTable]) -> None:
+        for table in set(self.tables).difference(tables):
+            table.replaced = True
+        self.tables, self._last_table = tables, MessageTable(0, False)
+
+    def find(self, seq: int) -> tuple[MessageTable, int]:
+        if seq not in self.live:
+            raise KeyError(seq)
+        table = self._last_table
+        if not table.first_seq <= seq <= table.last_seq:
+            table = self._last_table = self.tables[bisect_left(self.tables, seq, key=_LAST_SEQ)]
+        return table, table.position(seq)
+
+    def by_table(self, seqs: BitMap64) -> Iterator[tuple[MessageTable, BitMap64]]:
+        """The live ones of `seqs`, table by table."""
+        rest = seqs & self.live
+        while rest:
+            table, _ = self.find(rest.min())
+            part = table.within(rest)
+            assert part, "a live message is in no table"
+            rest.remove_range(table.first_seq, table.last_seq + 1)
+            yield table, part
+
+
+class _PinnedMessages(LiveMessages):
+    def totals(self, seqs: BitMap64) -> MessageTotals:
+        """A table's count of live bytes has moved on since the view was made."""
+        facts = self.meta(seqs)
+        subject_bytes = sum(map(len, facts.subjects))
+        return MessageTotals(
+            len(facts.seqs), subject_bytes, sum(facts.sizes), sum(facts.has_headers)
+        )
+
+
+def _is_ascending(seqs: Sequence[int]) -> bool:
+    return all(map(lt, seqs, seqs[1:]))

@@ -1,0 +1,24 @@
+"""A file of good copies, from a peer, of messages whose own record is damaged."""
+
+from array import array
+from collections.abc import Iterable
+from itertools import takewhile
+
+from pyroaring import BitMap64
+
+from jetray.store.format.run import decode_head, slice_bodies
+
+
+class Patch:
+    """The file holds one encoded run."""
+
+    def __init__(self, name: str, run: bytes) -> None:
+        head = decode_head(run)
+        self.name = name
+        self.seqs = BitMap64(head.seqs)
+        self._sizes = array("I", head.sizes)
+
+    def read_bodies(self, run: bytes, seqs: Iterable[int]) -> tuple[list[bytes], list[bytes]]:
+        """The headers and payloads of `seqs`, up to the first that is not here."""
+        places = [self.seqs.rank(seq) - 1 for seq in takewhile(self.seqs.__contains__, seqs)]
+        return slice_bodies(run, 0, self._sizes, places)

@@ -1,0 +1,157 @@
+"""Finds damage below the checkpoint before a reader does, and mends it with a peer's copies.
+
+A copy goes into a patch file beside the damaged one, which the next rewrite then replaces.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import compress, islice
+from operator import eq
+
+from pyroaring import BitMap64
+
+from jetray.store.checkpoint.checkpointer import Checkpointer
+from jetray.store.checkpoint.manifest import part_file
+from jetray.store.disk.files import INDEX, PATCH, StoreFiles, name_of, read_sealed
+from jetray.store.disk.tasks import Task
+from jetray.store.errors import Damaged
+from jetray.store.format.records import seal, unseal
+from jetray.store.format.run import RunHead, decode_head, encode_run, slice_bodies
+from jetray.store.limits import EXPORT_MESSAGES, EXPORT_TRIES, SCRUB_RECORDS
+from jetray.store.log.raft_log import RaftLog
+from jetray.store.messages.live import LiveMessages
+from jetray.store.messages.patch import Patch
+from jetray.store.messages.reader import read_record
+from jetray.store.messages.table import MessageTable, pick, positions_in
+from jetray.wire.batch import StoredBatch
+
+
+def export_copies(messages: LiveMessages, seqs: BitMap64, max_bytes: int) -> bytes:
+    """The first of `seqs` that are live and readable here, or no bytes if there are none."""
+    for _ in range(EXPORT_TRIES):
+        wanted = (seqs & messages.live) - messages.all_damaged()
+        if not wanted:
+            break
+        with suppress(Damaged):
+            batch = messages.read(islice(wanted, EXPORT_MESSAGES), max_bytes)
+            return seal(encode_run(batch.as_run()))
+    return b""
+
+
+def apply_copies(
+    files: StoreFiles, messages: LiveMessages, checkpointer: Checkpointer, data: bytes
+) -> None:
+    """Copies that are not needed, or that differ from what the index says, are ignored."""
+    if not data:
+        return
+    body = unseal(data)
+    if body is None:
+        raise Damaged("a peer's copies were damaged on the way")
+    head = decode_head(body)
+    for table, part in messages.by_table(BitMap64(head.seqs)):
+        if seqs := _matching(table, head, part & table.damaged):
+            places = positions_in(head.seqs, seqs)
+            times, subjects = list(pick(head.times, places)), list(pick(head.subjects, places))
+            batch = StoredBatch(seqs, times, subjects, *slice_bodies(body, 0, head.sizes, places))
+            run = encode_run(batch.as_run())
+            patch = Patch(f"{name_of(table.file, PATCH)}.{files.new_id()}", run)
+            files.disk.write(patch.name, 0, seal(run))
+            files.sync([patch.name], True, checkpointer.schedule_compaction)
+            table.patches = [*table.patches, patch]
+            table.damaged = table.damaged - patch.seqs
+            if not table.damaged.intersect(messages.live):
+                messages.wants_checkpoint = True
+
+
+def _matching(table: MessageTable, copies: RunHead, seqs: BitMap64) -> list[int]:
+    if not seqs:
+        return []
+    here, there = table.positions(seqs), positions_in(copies.seqs, seqs.to_array())
+    known = table.times_at(here), table.subjects_at(here), pick(table.sizes, here)
+    given = pick(copies.times, there), pick(copies.subjects, there), pick(copies.sizes, there)
+    return list(compress(seqs, map(eq, zip(*known, strict=True), zip(*given, strict=True))))
+
+
+class Scrubber:
+    """Goes round: the live messages and their indexes, the log's tail, and the checkpoint."""
+
+    def __init__(
+        self, files: StoreFiles, log: RaftLog, messages: LiveMessages, checkpointer: Checkpointer
+    ) -> None:
+        self._disk = files.disk
+        self._log = log
+        self._messages = messages
+        self._checkpointer = checkpointer
+        self._tasks = checkpointer.tasks
+        self._next_seq = 0
+        self._next_index = 0
+
+    def step(self, max_bytes: int) -> Task[None]:
+        log = self._log
+        seq = next(self._messages.live.iter_equal_or_larger(self._next_seq), None)
+        if seq is not None and not self._next_index:
+            if not (yield from self._check_messages(seq, max_bytes)):
+                return
+            if self._messages.live and self._messages.live.max() >= self._next_seq:
+                return
+        start = max(self._next_index, log.checkpoint_index + 1)
+        if start <= log.last_index:
+            try:
+                self._next_index = log.read(start, start + SCRUB_RECORDS, max_bytes)[-1].index + 1
+            except Damaged:
+                # What has been applied needs no log once a checkpoint has passed it.
+                self._messages.wants_checkpoint = True
+                self._next_index = log.last_index + 1
+            if self._next_index <= log.last_index:
+                return
+        self._next_seq = self._next_index = 0
+        yield from self.check_checkpoint()
+
+    def check_checkpoint(self) -> Task[None]:
+        checkpointer = self._checkpointer
+        if checkpointer.durable is None:
+            return
+        for file in checkpointer.durable.parts.values():
+            copies = part_file(self._disk, file)
+            try:
+                yield self._tasks.job(partial(copies.load, copies.names))
+            except Damaged:
+                checkpointer.lost_parts.add(file)
+                self._messages.wants_checkpoint = True
+            else:
+                if copies.stale:
+                    yield self._tasks.job(copies.repair)
+                    yield self._tasks.sync(copies.names, True)
+        with suppress(Damaged):
+            yield self._tasks.job(partial(checkpointer.copies.load, checkpointer.copies.names))
+        if checkpointer.copies.stale:
+            yield from checkpointer.commit()
+
+    def _check_messages(self, seq: int, max_bytes: int) -> Task[bool]:
+        """Whether the slice reached the end of its table."""
+        table, position = self._messages.find(seq)
+        records = list(_records_to_check(table, table.record_at(position), max_bytes))
+        self._next_seq = table.record_seqs(records[-1])[-1] + 1
+        finished = not self._messages.live.range_cardinality(self._next_seq, table.last_seq + 1)
+        check = partial(self._unreadable, table, records)
+        growing = table.file == self._log.segments[-1].file
+        for record in check() if growing else (yield self._tasks.job(check)):
+            self._messages.reader.mark_damaged(table, BitMap64(table.record_seqs(record)))
+        if table.index_file and finished:
+            name = name_of(table.index_file, INDEX)
+            if (yield self._tasks.job(partial(read_sealed, self._disk, name))) is None:
+                table.indexed_count = 0
+                yield from self._checkpointer.commit()
+        return finished
+
+    def _unreadable(self, table: MessageTable, records: list[int]) -> list[int]:
+        return [record for record in records if read_record(self._disk, table, record) is None]
+
+
+def _records_to_check(table: MessageTable, first: int, max_bytes: int) -> Iterator[int]:
+    limit = table.record_bounds(first)[0] + max_bytes
+    for record in range(first, min(table.record_count, first + SCRUB_RECORDS)):
+        yield record
+        if table.record_bounds(record)[1] >= limit:
+            return

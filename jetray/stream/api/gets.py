@@ -1,0 +1,237 @@
+"""Reading stored messages on request: `STREAM.MSG.GET`, and direct gets (ADR-31)."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any
+
+from pyroaring import BitMap64
+
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import decode_request, format_time, parse_time
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.stream_api import GetMessageRequest
+from jetray.protocol.headers import ON_ONE_LINE, VERSION, Field, extend, status
+from jetray.store.errors import Damaged
+from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS
+from jetray.stream.state import search
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.filters import SubjectFilter
+from jetray.wire.api_bodies import LastGets
+from jetray.wire.bitmaps import below
+from jetray.wire.gateway import Replies
+
+Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads
+
+_NO_SEQ = 2**63  # above every sequence
+_TURN_BYTES = 1 << 20
+_TURN_MESSAGES = 256
+_NOT_FOUND = status(404, b"Message Not Found")
+_DAMAGED = status(500, b"Message Damaged")
+_GET_HEADERS = (
+    b"%b\r\nNats-Stream: %b\r\nNats-Subject: %b\r\nNats-Sequence: %d\r\nNats-Time-Stamp: %b\r\n\r\n"
+)
+
+
+class _Refused(Exception):
+    """Holds the code and the words of a direct get's status."""
+
+
+def get_message(contents: MessageSet, body: bytes) -> Sliced[dict[str, Any]]:
+    request = decode_request(body, GetMessageRequest)
+    if request.batch > 0 or request.max_bytes > 0 or not _names_one(request) or _clashes(request):
+        raise errors.BAD_REQUEST()
+    seq = yield from _find(contents, request)
+    if not seq:
+        raise errors.NO_MESSAGE_FOUND()
+    try:
+        time_ns, header, payload = contents.messages.read_one(seq)
+    except Damaged:
+        raise errors.STREAM_GENERAL(f"message {seq} is damaged, and is being repaired") from None
+    message = {
+        "subject": contents.messages.subject_of(seq).decode(errors="replace"),
+        "seq": seq,
+        "hdrs": b"" if request.no_hdr else header,
+        "data": payload,
+        "time": format_time(time_ns),
+    }
+    return {"message": {key: value for key, value in message.items() if value}}
+
+
+def direct_get(contents: MessageSet, subject: str, body: bytes, send: Send) -> Job:
+    try:
+        request = _direct_request(subject, body)
+        if request.multi_last:
+            yield from _last_of_each(contents, request, send)
+        elif request.batch > 0:
+            yield from _batch(contents, request, send)
+        elif seq := (yield from _find(contents, request)):
+            yield from _send_messages(contents, request, BitMap64([seq]), send)
+        else:
+            raise _Refused(404, b"Message Not Found")
+    except _Refused as refused:
+        send([status(*refused.args)], [b""])
+    except ApiError:
+        send([status(408, b"Malformed Request")], [b""])
+    except Damaged:
+        send([_DAMAGED], [b""])
+
+
+def last_gets(contents: MessageSet, gets: LastGets, send: Callable[[Replies], None]) -> Job:
+    """What `direct_get` would answer to each, in one letter unless the values are large."""
+    account, name = contents.spec.account, contents.config.name.encode()
+    to: list[bytes] = []
+    headers: list[bytes] = []
+    payloads: list[bytes] = []
+    room_bytes, expired = _TURN_BYTES, contents.expired()
+    for subject, reply in zip(gets.subjects, gets.replies, strict=True):
+        if room_bytes <= 0:
+            send(Replies(account, to, payloads, headers))
+            to, headers, payloads, room_bytes = [], [], [], _TURN_BYTES
+            yield Wait.NEXT_TURN
+            expired = contents.expired()
+        header, payload = _NOT_FOUND, b""
+        if seq := contents.table.last_except(subject, expired):
+            try:
+                time_ns, header, payload = contents.messages.read_one(seq)
+            except Damaged:
+                header = _DAMAGED
+            else:
+                header = _with_get_headers(header, name, subject, seq, time_ns)
+        to.append(reply)
+        headers.append(header)
+        payloads.append(payload)
+        room_bytes -= len(header) + len(payload)
+    send(Replies(account, to, payloads, headers))
+
+
+def _names_one(request: GetMessageRequest) -> bool:
+    return any((request.seq, request.last_by_subj, request.next_by_subj, request.start_time))
+
+
+def _clashes(request: GetMessageRequest) -> bool:
+    if request.last_by_subj:
+        return any((request.seq, request.start_time, request.next_by_subj, request.batch > 0))
+    return bool(request.seq and request.start_time)
+
+
+def _direct_request(subject: str, body: bytes) -> GetMessageRequest:
+    request = decode_request(body, GetMessageRequest, ignore_unknown=True)
+    if subject:
+        if request != GetMessageRequest(no_hdr=request.no_hdr, max_bytes=request.max_bytes):
+            raise _Refused(408, b"Bad Request")
+        return GetMessageRequest(last_by_subj=subject, no_hdr=request.no_hdr)
+    if not _names_one(request) and not request.multi_last:
+        raise _Refused(408, b"Empty Request")
+    if (
+        _clashes(request)
+        or (request.multi_last and (request.last_by_subj or request.next_by_subj))
+        or (request.up_to_seq and request.up_to_time)
+    ):
+        raise _Refused(408, b"Bad Request")
+    return request
+
+
+def _seq_at(contents: MessageSet, time: str) -> int:
+    return contents.messages.seq_at_time(parse_time(time)) or contents.last_seq + 1
+
+
+def _start(contents: MessageSet, request: GetMessageRequest) -> int:
+    return (
+        _seq_at(contents, request.start_time) if request.start_time else min(request.seq, _NO_SEQ)
+    )
+
+
+def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
+    """An unexpired sequence, or 0. A long search starts over if what it found has since gone."""
+    while True:
+        if request.last_by_subj:
+            seq = yield from search.last_match(
+                contents, SubjectFilter(request.last_by_subj.encode())
+            )
+        elif request.next_by_subj:
+            wanted = SubjectFilter(request.next_by_subj.encode())
+            seq = yield from search.next_match(contents, wanted, _start(contents, request))
+        else:
+            seq = _start(contents, request)
+            if request.start_time and seq in contents.expired():
+                seq = next(contents.unexpired().iter_equal_or_larger(seq), 0)
+            return seq if contents.has(seq) else 0
+        if not seq or contents.has(seq):
+            return seq
+
+
+def _batch(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:
+    seqs = yield from search.all_matches(contents, request.next_by_subj.encode())
+    seqs -= below(seqs, _start(contents, request)) | contents.expired()
+    if not seqs:
+        raise _Refused(404, b"Message Not Found")
+    progress = yield from _send_messages(contents, request, seqs, send)
+    send([status(204, b"EOB", progress)], [b""])
+
+
+def _last_of_each(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:
+    bound = min(request.up_to_seq, _NO_SEQ) or _NO_SEQ
+    if request.up_to_time:
+        bound = _seq_at(contents, request.up_to_time) - 1
+    filters = [text.encode() for text in request.multi_last]
+    if len(filters) > DIRECT_SUBJECTS:
+        raise _Refused(413, b"Too Many Results")
+    seqs = yield from search.last_of_each(contents, filters, bound, DIRECT_SUBJECTS)
+    if seqs is None:
+        raise _Refused(413, b"Too Many Results")
+    if not (request.up_to_seq or request.up_to_time):
+        bound = contents.last_seq
+    seqs -= below(seqs, min(request.seq, _NO_SEQ))
+    if not seqs:
+        raise _Refused(404, b"No Results")
+    progress = yield from _send_messages(contents, request, seqs, send)
+    send([status(204, b"EOB", [*progress, (b"Nats-UpTo-Sequence", b"%d" % bound)])], [b""])
+
+
+def _send_messages(
+    contents: MessageSet, request: GetMessageRequest, seqs: BitMap64, send: Send
+) -> Sliced[list[Field]]:
+    """Returns the header fields that say how far it came.
+
+    What takes several loop turns is read from a pinned view, so a key that is overwritten
+    meanwhile is not left out.
+    """
+    name, several = contents.config.name.encode(), request.batch > 0 or bool(request.multi_last)
+    left, last_seq, messages = len(seqs), 0, contents.messages
+    count = min(request.batch, left) if request.batch > 0 else left
+    room_bytes = min(request.max_bytes, DIRECT_BYTES) if request.max_bytes > 0 else DIRECT_BYTES
+    with ExitStack() as pins:
+        while count and room_bytes > 0:
+            if last_seq:
+                if messages is contents.messages:
+                    messages = pins.enter_context(closing(messages.pin()))
+                yield Wait.NEXT_TURN
+            wanted = islice(seqs.iter_equal_or_larger(last_seq + 1), min(count, _TURN_MESSAGES))
+            read = messages.read(list(wanted), _TURN_BYTES)
+            headers: list[bytes] = []
+            columns = (read.seqs, read.times, read.subjects, read.headers, read.payloads)
+            for seq, time_ns, subject, header, payload in zip(*columns, strict=True):
+                left, count = left - 1, count - 1
+                header_out = _with_get_headers(header, name, subject, seq, time_ns)
+                if several:
+                    header_out = extend(header_out, _progress(left, last_seq))
+                headers.append(b"" if request.no_hdr else header_out)
+                last_seq, room_bytes = seq, room_bytes - len(subject) - len(header) - len(payload)
+                if room_bytes <= 0:
+                    break
+            send(headers, read.payloads[: len(headers)])
+    return _progress(left, last_seq)
+
+
+def _with_get_headers(
+    header: bytes, stream: bytes, subject: bytes, seq: int, time_ns: int
+) -> bytes:
+    """A stored header with the fields that a direct get adds, for less than `extend` costs."""
+    stored, time = header.rstrip(b"\r\n") or VERSION, format_time(time_ns).encode()
+    return _GET_HEADERS % (stored, stream, subject.translate(ON_ONE_LINE), seq, time)
+
+
+def _progress(left: int, last_seq: int) -> list[Field]:
+    return [(b"Nats-Num-Pending", b"%d" % left), (b"Nats-Last-Sequence", b"%d" % last_seq)]

@@ -1,0 +1,67 @@
+"""A stream leader's reports to meta of which consumers to place, repeated until meta has them."""
+
+from math import inf
+
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.consumers.limits import PLACEMENT_RETRY_S
+from jetray.stream.consumers.registry import ConsumerRegistry, PutConsumer
+from jetray.stream.state.contents import MessageSet
+from jetray.wire.envelope import META_GROUP, Address
+from jetray.wire.placement import ConsumerSpec, DesiredConsumer, PlacementUpdate, PlacementVersion
+
+
+def spec_of(put: PutConsumer, contents: MessageSet, stream_group: str) -> ConsumerSpec:
+    return ConsumerSpec(contents.spec.account, contents.config.name, stream_group, put.config.name)
+
+
+class PlacementReporter:
+    def __init__(
+        self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
+    ) -> None:
+        self._replica = replica
+        self._contents = contents
+        self._registry = registry
+        # Meta is taken to be up to date until it says otherwise.
+        self._since: PlacementVersion | None = self._version
+        self._changed: dict[str, PlacementVersion] = {}
+        self._send_s = inf if self._version == (0, 0) else -inf
+
+    @property
+    def _version(self) -> PlacementVersion:
+        return self._registry.epoch, self._registry.changes
+
+    def on_changed(self, raft_group: str) -> None:
+        self._changed[raft_group] = self._version
+        self._send_s = -inf
+
+    def resend_all(self) -> None:
+        self._since, self._send_s = None, -inf
+
+    def on_acknowledged(self, version: PlacementVersion) -> None:
+        if self._since is not None and version < self._since:
+            self.resend_all()
+        elif self._since is not None or version >= self._version:
+            self._since = version
+            self._changed = {
+                raft_group: at for raft_group, at in self._changed.items() if at > version
+            }
+            if version >= self._version:
+                self._send_s = inf
+
+    def flush(self) -> None:
+        replica, members = self._replica, self._registry.consumers
+        if replica.now.mono_s >= self._send_s:
+            self._send_s = replica.now.mono_s + PLACEMENT_RETRY_S
+            groups = list(members if self._since is None else self._changed)
+            puts = [members[raft_group].put for raft_group in groups if raft_group in members]
+            wanted = [self._wanted(put) for put in puts if not put.host]
+            removed = [raft_group for raft_group in groups if raft_group not in members]
+            roster = PlacementUpdate(self._since, self._version, wanted, removed)
+            for node in replica.nodes_of(META_GROUP):
+                replica.send_to_machine(Address(node, META_GROUP), roster)
+        replica.schedule_tick(self._send_s)
+
+    def _wanted(self, put: PutConsumer) -> DesiredConsumer:
+        spec = spec_of(put, self._contents, self._replica.address.mailbox)
+        volatile = put.config.mem_storage or self._contents.config.storage == "memory"
+        return DesiredConsumer(put.raft_group, spec, put.config.num_replicas, volatile)

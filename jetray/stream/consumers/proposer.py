@@ -1,0 +1,80 @@
+"""A stream leader's proposals about its consumers, and what waits for them."""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.consumers.limits import SWEEP_WAIT_S
+from jetray.stream.consumers.registry import (
+    ConsumerRegistry,
+    DropConsumer,
+    PutConsumer,
+    RegistryCommand,
+    Sweep,
+)
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.entries import CONSUMERS_PREFIX
+
+Callback = Callable[[], None]
+
+
+class RegistryProposer:
+    def __init__(
+        self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
+    ) -> None:
+        # The consumers as they will be once all that is proposed has applied, by name.
+        self.proposed = {each.put.config.name: each.put for each in registry.consumers.values()}
+        self.created = registry.created
+        self._replica = replica
+        self._contents = contents
+        self._registry = registry
+        self._unapplied: deque[tuple[int, Callback]] = deque()
+        self._unswept: deque[tuple[float, Callback]] = deque()
+        self._sweep_index = 0
+
+    def propose(self, change: RegistryCommand, done: Callback | None = None) -> int:
+        """`done` is called once it has applied, and the messages that it frees are gone."""
+        index = self._replica.propose(CONSUMERS_PREFIX + msgpack.encode(change))
+        if done is not None:
+            self._unapplied.append((index, done))
+        return index
+
+    def next_raft_group(self, ephemeral: bool = False) -> str:
+        """The id for the next new consumer. The epoch keeps it unique if entries are ever lost."""
+        replica = self._replica
+        return f"{replica.address.mailbox}{'/' if ephemeral else '-'}c{replica.epoch}-{self.created + 1}"
+
+    def propose_put(self, put: PutConsumer) -> None:
+        self.created += put.config.name not in self.proposed
+        self.proposed[put.config.name] = put
+        self.propose(put)
+
+    def propose_drop(self, name: str) -> None:
+        self.propose(DropConsumer(self.proposed.pop(name).raft_group))
+
+    def when_swept(self, done: Callback) -> None:
+        if self._registry.unswept is None:
+            done()
+        else:
+            self._unswept.append((self._replica.now.mono_s + SWEEP_WAIT_S, done))
+
+    def flush(self) -> None:
+        replica, unswept = self._replica, self._registry.unswept
+        while self._unapplied and self._unapplied[0][0] <= replica.applied_index:
+            self.when_swept(self._unapplied.popleft()[1])
+        while self._unswept and (unswept is None or self._unswept[0][0] <= replica.now.mono_s):
+            self._unswept.popleft()[1]()
+        if unswept is not None and replica.applied_index >= self._sweep_index:
+            self._sweep_index = self.propose(self._next_sweep(*unswept))
+
+    def resign(self) -> None:
+        """What has committed is still answered."""
+        for _, done in self._unswept:
+            done()
+
+    def _next_sweep(self, low: int, high: int) -> Sweep:
+        live = self._contents.live
+        stop = live.rank(low) + self._contents.slice_size
+        return Sweep(low, min(high, live[stop]) if self.proposed and stop < len(live) else high)

@@ -1,0 +1,333 @@
+"""The sessions of the consumers that follow this replica. None of it is replicated.
+
+A session costs nothing until its consumer polls, and each poll does at most a slice of work. An
+expired message is told of as gone, without waiting for its removal.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from math import inf
+
+from pyroaring import BitMap64
+
+from jetray.protocol.api.group_api import is_in_header, key_reader
+from jetray.replica.machine import ReplicaContext
+from jetray.store.errors import Damaged
+from jetray.stream.consumers.limits import BODY_MESSAGES, FEW_CONSUMERS, TURN_SESSIONS
+from jetray.stream.consumers.registry import ConsumerRegistry, RegisteredConsumer
+from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_NOTICE_GAP_S
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.expiry import Expiry
+from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subject_table import last_kept, union
+from jetray.wire.batch import StoredBatch
+from jetray.wire.bitmaps import between, drop_upto, oldest, pack, unpack
+from jetray.wire.consumer_feed import (
+    BatchForm,
+    CheckReady,
+    CloseSession,
+    Fetch,
+    FetchResult,
+    LogPosition,
+    OpenSession,
+    Poll,
+    PollResult,
+    ReplicaReady,
+    SessionOpened,
+)
+from jetray.wire.envelope import Address
+
+_NOWHERE = (-1, 0)
+
+# Some matches, and whether more of the search follows.
+_Search = Iterator[tuple[BitMap64, bool]]
+
+
+class _Session:
+    def __init__(
+        self, address: Address, request: OpenSession, member: RegisteredConsumer, loops: bool
+    ) -> None:
+        self.address = address
+        self.id = request.session
+        self.filters = member.put.config.filters
+        self.loops = loops
+        self.cursor = request.cursor
+        self.group_key = member.put.config.group_key
+        self.policy = member.put.config.deliver_policy
+        self.start_seq = member.start_seq
+        self.searched = request.cursor  # the highest sequence that has been looked at
+        if not member.put.config.starts_with_last:
+            self.searched = max(request.cursor, member.start_seq - 1)
+        self.reported = unpack(
+            request.tracked
+        )  # what the consumer takes to be live, and cares about
+        self.has_removals = bool(self.reported)
+        self.position = _NOWHERE  # as far as the search is complete
+        self.reported_position = _NOWHERE
+        self.search: tuple[_Search, LogPosition] | None = None
+
+
+class ConsumerSessions:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        contents: MessageSet,
+        expiry: Expiry,
+        registry: ConsumerRegistry,
+    ) -> None:
+        self._replica = replica
+        self._contents = contents
+        self._expiry = expiry
+        self._registry = registry
+        self._sessions: dict[str, _Session] = {}
+        self._polls: dict[str, Poll] = {}
+        self._due: dict[str, None] = {}
+        self._ahead: dict[str, None] = {}  # their polls name a position that is still to come
+        self._removed = BitMap64()
+        self._max_age_ns = contents.config.max_age
+        self._expired = BitMap64()  # as last noted
+        self._next_expiry_check_s = -inf  # the earliest time to note more
+
+    @property
+    def position(self) -> LogPosition:
+        return self._registry.epoch, self._replica.applied_index
+
+    def receive(
+        self, sender: Address, envelope: OpenSession | Poll | Fetch | CloseSession | CheckReady
+    ) -> None:
+        session = self._sessions.get(sender.mailbox)
+        if isinstance(envelope, OpenSession):
+            self._open(sender, envelope)
+        elif isinstance(envelope, CheckReady):
+            if self._replica.log_intact and self.position >= envelope.position:
+                self._replica.send_to_machine(sender, ReplicaReady())
+        elif session is None or session.id != envelope.session:
+            self._replica.send_to_machine(sender, SessionOpened(envelope.session, None))
+        elif isinstance(envelope, Poll):
+            drop_upto(session.reported, envelope.floor)
+            self._polls[sender.mailbox] = envelope
+            self._due[sender.mailbox] = None
+        elif isinstance(envelope, Fetch):
+            self._fetch(session, envelope)
+        else:
+            self.end(sender.mailbox)
+
+    def end(self, raft_group: str) -> None:
+        for table in (self._sessions, self._polls, self._due, self._ahead):
+            table.pop(raft_group, None)
+
+    def outdated(self) -> list[str]:
+        """Those whose dead letters have come to loop, or ceased to, by the stream's new config.
+
+        After a new `max_age` it is all: a message that they passed as expired may count again.
+        """
+        registry, max_age_ns = self._registry, self._contents.config.max_age
+        if max_age_ns != self._max_age_ns:
+            self._max_age_ns = max_age_ns
+            return list(self._sessions)
+        return [
+            raft_group
+            for raft_group, session in self._sessions.items()
+            if session.loops
+            != registry.definition(registry.consumers[raft_group]).dead_letters_loop
+        ]
+
+    def on_added(self, subjects: list[bytes]) -> None:
+        polls = self._polls
+        if len(polls) <= FEW_CONSUMERS:
+            self._due.update(dict.fromkeys(polls))
+        elif len(self._due) < len(polls):
+            wanting = self._registry.index.candidates(subjects)
+            self._due.update(dict.fromkeys(filter(polls.__contains__, wanting)))
+
+    def on_removed(self, seqs: BitMap64) -> None:
+        if self._sessions:
+            self._removed |= seqs
+
+    def flush(self) -> None:
+        if self._polls:
+            self._collect_expiries()
+        if self._removed:
+            self._flag_removals()
+        if self._ahead:
+            self._due |= self._ahead
+            self._ahead.clear()
+        if not self._due or not (self._replica.time_known or self._never_expires()):
+            return
+        for raft_group in list(islice(self._due, TURN_SESSIONS)):
+            del self._due[raft_group]
+            self._answer_poll(raft_group)
+        if self._due:
+            self._replica.schedule_tick(self._replica.now.mono_s)
+
+    def _open(self, sender: Address, request: OpenSession) -> None:
+        self.end(sender.mailbox)
+        self._max_age_ns = self._contents.config.max_age
+        member = self._registry.consumers.get(sender.mailbox)
+        if member is None or not self._replica.log_intact:
+            self._replica.send_to_machine(sender, SessionOpened(request.session, None))
+        else:
+            definition = self._registry.definition(member)
+            self._sessions[sender.mailbox] = _Session(
+                sender, request, member, definition.dead_letters_loop
+            )
+            self._replica.send_to_machine(sender, SessionOpened(request.session, definition))
+
+    def _never_expires(self) -> bool:
+        return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
+
+    def _collect_expiries(self) -> None:
+        """Tell polling consumers of an expiry as it happens, since they count what is pending."""
+        expiry, replica = self._expiry, self._replica
+        if expiry.due_ns() == inf or not replica.time_known:
+            return
+        now_s = replica.now.mono_s
+        if now_s >= self._next_expiry_check_s and (expired := expiry.seqs()) is not self._expired:
+            self._removed |= expired - self._expired
+            self._expired, self._next_expiry_check_s = expired, now_s + EXPIRY_NOTICE_GAP_S
+        wait_s = min((expiry.next_ns() - expiry.now_ns()) / 1e9 + 1e-6, CLOCK_CHECK_S)
+        if now_s < self._next_expiry_check_s:
+            replica.schedule_tick(self._next_expiry_check_s)
+        else:
+            replica.schedule_tick(now_s + (wait_s if wait_s > 0 else EXPIRY_NOTICE_GAP_S))
+
+    def _flag_removals(self) -> None:
+        removed, self._removed = self._removed, BitMap64()
+        for raft_group, session in self._sessions.items():
+            if session.reported.intersect(removed):
+                session.has_removals = True
+                if raft_group in self._polls:
+                    self._due[raft_group] = None
+
+    def _answer_poll(self, raft_group: str) -> None:
+        session, poll, live = (
+            self._sessions[raft_group],
+            self._polls[raft_group],
+            self._contents.live,
+        )
+        owed = poll.no_wait or session.reported_position < poll.position
+        if owed and self.position < poll.position:
+            self._ahead[raft_group] = None
+            if session.position == _NOWHERE:
+                return
+        added, more = self._next_matches(session)
+        gone, expired = BitMap64(), self._expiry.seqs()
+        if expired:
+            added -= expired
+        if session.has_removals or session.reported.intersect(expired):
+            session.has_removals, gone = (
+                False,
+                (session.reported - live) | (session.reported & expired),
+            )
+            session.reported -= gone
+        if not (added or gone or more or (owed and session.position >= poll.position)):
+            return
+        session.reported |= added
+        session.reported_position = session.position
+        del self._polls[raft_group]
+        self._ahead.pop(raft_group, None)
+        batch, deadlines_s = None, []
+        if added and poll.max_bytes:
+            seqs, keyed = list(islice(added, BODY_MESSAGES)), session.group_key
+            batch = self._read(session, seqs, poll.max_bytes, "keys" if keyed else "bodies")
+            if batch is not None and not keyed:
+                deadlines_s = self._expiry.deadlines_s(batch)
+        searched = 0 if session.search else session.searched
+        changes = pack(added), pack(gone)
+        news = PollResult(
+            session.id, session.position, searched, more, *changes, batch, deadlines_s
+        )
+        self._replica.send_to_machine(session.address, news)
+
+    def _next_matches(self, session: _Session) -> tuple[BitMap64, bool]:
+        last_seq = self._contents.last_seq
+        if session.search is None:
+            if session.searched >= last_seq:
+                session.position = self.position
+                return BitMap64(), False
+            session.search = self._search(session, session.searched, last_seq), self.position
+            session.searched = last_seq
+        search, position = session.search
+        added, more = next(search)
+        if not more:
+            session.search, session.position = None, position
+        return added & self._contents.live, more or position < self.position
+
+    def _search(self, session: _Session, low: int, high: int) -> _Search:
+        contents, filters = self._contents, session.filters
+        found = BitMap64()
+        if low < session.start_seq - 1:
+            for _ in self._find_last(session, found):
+                yield BitMap64(), True
+            drop_upto(found, low)
+            low = session.start_seq - 1
+        span = between(contents.live, low, high)
+        unfiltered = not filters or b">" in filters
+        if unfiltered or len(span) <= contents.slice_size or not contents.is_broad(filters):
+            yield found | contents.select(filters, span), False
+            return
+        if len(span) <= len(contents.table):
+            while span:
+                part = oldest(span, contents.slice_size)
+                span -= part
+                found |= contents.select(filters, part)
+                yield BitMap64(), True
+        else:
+            for text in filters:
+                for matches, _ in contents.table.scan(SubjectFilter(text), contents.slice_size):
+                    found |= union(matches) & span
+                    yield BitMap64(), True
+        yield found, False
+
+    def _find_last(self, session: _Session, found: BitMap64) -> Iterator[None]:
+        """Gather the last messages as of the consumer's creation, pausing after each slice."""
+        contents, bound = self._contents, session.start_seq - 1
+        if not session.filters and session.policy == "last":
+            found.add(last_kept(contents.live, bound, contents.expired()))
+            return
+        for text in session.filters or [b">"]:
+            for matches, more in contents.table.scan(SubjectFilter(text), contents.slice_size):
+                expired = contents.expired()
+                found.update([last_kept(seqs, bound, expired) for _, seqs in matches])
+                if more:
+                    yield
+        if found and session.policy == "last":
+            drop_upto(found, found.max() - 1)
+
+    def _fetch(self, session: _Session, fetch: Fetch) -> None:
+        seqs, wanted = fetch.seqs, self._contents.live
+        if fetch.form == "keys" and session.filters and seqs and seqs[0] <= session.cursor:
+            # The group may have skipped these under other filters.
+            wanted = self._contents.select(session.filters, BitMap64(seqs))
+            seqs = list(wanted)
+        if expired := self._expiry.seqs():
+            wanted = (BitMap64(seqs) & wanted) - expired
+            seqs = list(filter(wanted.__contains__, seqs))
+        batch = self._read(session, seqs, fetch.max_bytes, fetch.form)
+        if batch is not None:
+            whole = len(batch.seqs) == len(fetch.seqs)
+            gone = [] if whole else list(BitMap64(fetch.seqs) - wanted)
+            deadlines_s = self._expiry.deadlines_s(batch) if fetch.form == "bodies" else []
+            fetched = FetchResult(session.id, fetch.request_id, batch, gone, deadlines_s)
+            self._replica.send_to_machine(session.address, fetched)
+
+    def _read(
+        self, session: _Session, seqs: list[int], max_bytes: int, form: BatchForm
+    ) -> StoredBatch | None:
+        """None if they are damaged. The consumer's patience then runs out, and it moves."""
+        messages = self._contents.messages
+        if form == "times":
+            live = BitMap64(seqs) & messages.live
+            return StoredBatch(list(live), messages.times(live), [], [], [])
+        if form == "keys" and not is_in_header(session.group_key):
+            facts = messages.meta(BitMap64(seqs))
+            return StoredBatch(
+                facts.seqs, [], key_reader(session.group_key)(facts.subjects), [], []
+            )
+        try:
+            batch = messages.read(seqs, max_bytes)
+        except Damaged:
+            return None
+        if form == "keys":
+            return StoredBatch(batch.seqs, [], key_reader(session.group_key)(batch.headers), [], [])
+        return batch

@@ -1,0 +1,89 @@
+"""The consumers that stand for sources and mirrors on a WorkQueue or interest stream (ADR-60).
+
+Nobody pulls from one. It claims its messages like any consumer, and the stream's leader says for
+it which are done.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import json
+from msgspec.structs import replace
+
+from jetray.protocol.api.backup_api import FROM_NATS_SERVER
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.consumers.proposer import RegistryProposer
+from jetray.stream.consumers.registry import AdvanceConsumer, ConsumerRegistry, RemoveAckedMessages
+from jetray.stream.consumers.requests import RegistryRequests
+from jetray.stream.state.contents import MessageSet
+from jetray.wire.bitmaps import between, pack
+from jetray.wire.gateway import ApiRequest
+
+_ABOVE_ANY_EPOCH = 1 << 62  # so that the idle consumer's own reports never count
+_COPY_NAMES = ("_nats.src.stream", "_nats.mirror.stream")
+
+
+class SourceConsumers:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        contents: MessageSet,
+        registry: ConsumerRegistry,
+        proposer: RegistryProposer,
+        requests: RegistryRequests,
+    ) -> None:
+        self._replica = replica
+        self._contents = contents
+        self._registry = registry
+        self._proposer = proposer
+        self._requests = requests
+        self._acked: dict[str, tuple[str, int]] = {}  # by name: its group, and up to where
+
+    def ensure(self, name: str, config: Mapping[str, object]) -> bool:
+        """Create the consumer if it is absent. True once that has applied."""
+        if name not in self._proposer.proposed:
+            spec = self._contents.spec
+            body = json.encode({"stream_name": spec.config.name, "config": config})
+            names = [spec.config.name, name]
+            self._requests.create(ApiRequest(0, "CONSUMER.CREATE", spec.account, names, body))
+            self._drop_restored(name)
+        put = self._proposer.proposed[name]
+        if put.config.inactive_threshold:
+            # It came from the stream's `consumer_limits`, and this consumer is never active.
+            self._proposer.propose_put(
+                replace(put, config=replace(put.config, inactive_threshold=0))
+            )
+        return put.raft_group in self._registry.consumers
+
+    def ack_upto(self, name: str, upto: int) -> None:
+        """All that the consumer matches up to this sequence is done."""
+        put, contents = self._proposer.proposed[name], self._contents
+        raft_group, done = self._acked.get(name, ("", 0))
+        done = done if raft_group == put.raft_group else 0
+        if upto <= done:
+            return
+        self._acked[name] = put.raft_group, upto
+        if contents.config.retention == "interest":
+            version = _ABOVE_ANY_EPOCH + self._replica.epoch, upto
+            self._proposer.propose(
+                AdvanceConsumer(put.raft_group, version, upto, b"", contents.slice_size)
+            )
+            return
+        span = between(contents.live, done, upto)
+        for part in contents.slices(contents.select(put.config.filters, span)):
+            self._proposer.propose(RemoveAckedMessages(pack(part)))
+
+    def delete(self, name: str) -> None:
+        self._acked.pop(name, None)
+        if name in self._proposer.proposed:
+            self._proposer.propose_drop(name)
+
+    def _drop_restored(self, name: str) -> None:
+        """Delete the consumer from nats-server's backup that stood for the same copy."""
+        own = self._proposer.proposed[name].config
+        for other in [put.config for put in self._proposer.proposed.values()]:
+            if (
+                FROM_NATS_SERVER in other.metadata
+                and set(other.filters) - {b">"} == set(own.filters)
+                and all(other.metadata.get(key) == own.metadata.get(key) for key in _COPY_NAMES)
+            ):
+                self._proposer.propose_drop(other.name)

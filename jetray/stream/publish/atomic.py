@@ -1,0 +1,195 @@
+"""Atomic batches (ADR-50), staged in the leader's memory until their commit.
+
+Nothing of an open batch is in the log, so one that is abandoned leaves no trace.
+"""
+
+from math import inf
+
+from msgspec import json
+
+from jetray.protocol import publish_headers as m
+from jetray.protocol.api import errors
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.headers import extend
+from jetray.replica.advisories import send_advisory
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.limits import BATCH_ID_BYTES, Limits
+from jetray.stream.publish.batch_usage import BatchUsage, Usage
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.write.admission import JUDGED, Admission
+from jetray.stream.write.incoming import Write
+from jetray.wire.gateway import Publishes
+
+_SEQ_LINE = b"\r\n" + m.BATCH_SEQ + b": %d\r\n"
+
+
+def batch_fields(batch_id: bytes, count: int) -> bytes:
+    """What the ack of a batch has beyond that of a message."""
+    return b',"batch":%s,"count":%d' % (json.encode(batch_id.decode(errors="replace")), count)
+
+
+class _OpenBatch:
+    def __init__(self, batch_id: bytes) -> None:
+        self.id = batch_id
+        self.write = Write([], [], [], {}, atomic=True)
+        self.size_bytes = 0
+        self.deadline_s = inf
+
+
+class AtomicBatches:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        contents: MessageSet,
+        admission: Admission,
+        limits: Limits,
+        usage: BatchUsage,
+    ) -> None:
+        self._replica = replica
+        self._contents = contents
+        self._admission = admission
+        self._limits = limits
+        self._usage = usage
+        self._open: dict[bytes, _OpenBatch] = {}
+        self._staged_bytes = 0
+        # Reply subjects that are owed an empty message, which promises nothing.
+        self.owed_replies: list[bytes] = []
+
+    def add(self, frame: Publishes, at: int, hdrs: m.NatsHeaders) -> tuple[int, Write | None]:
+        """Stage the message at `at`, and any like it that follow.
+
+        Returns where to go on, and the whole batch if this message commits it.
+        """
+        batch, commit = self._batch_for(hdrs), hdrs.get(m.BATCH_COMMIT)
+        write, stop = batch.write, at + 1
+        if commit == b"eob":
+            write.headers[-1] = extend(write.headers[-1], [(m.BATCH_COMMIT, b"1")])
+        else:
+            if m.REQUIRED_LEVEL in hdrs:
+                frame.headers[at] = m.without_level(frame.headers[at])
+            if not JUDGED.isdisjoint(hdrs):
+                write.parsed[len(write.subjects)] = hdrs
+            elif not commit:
+                stop = self._end_of_similar(frame, at, len(write.subjects) + 1)
+            self._append(batch, frame, at, stop)
+        if commit:
+            self._close(batch)
+            return stop, write
+        self.owed_replies += filter(None, frame.replies[at:stop])
+        batch.deadline_s = self._replica.now.mono_s + self._limits.batch_idle_s
+        self._replica.schedule_tick(batch.deadline_s)
+        return stop, None
+
+    def may_begin(self, batch_id: bytes, count: int) -> bool:
+        limits = self._limits
+        room = len(self._open) < limits.batches_per_stream and count <= limits.batch_messages
+        return room and batch_id not in self._open
+
+    def tick(self) -> None:
+        for batch in list(self._open.values()):
+            if batch.deadline_s <= self._replica.now.mono_s:
+                self._abandon(batch, "timeout")
+            else:
+                self._replica.schedule_tick(batch.deadline_s)
+
+    def abandon_all(self) -> None:
+        for batch in list(self._open.values()):
+            self._abandon(batch, "incomplete")
+
+    def _batch_for(self, hdrs: m.NatsHeaders) -> _OpenBatch:
+        batch_id, seq = hdrs[m.BATCH_ID], m.parse_number(hdrs.get(m.BATCH_SEQ, b""))
+        commit, most = hdrs.get(m.BATCH_COMMIT), self._limits.batch_messages
+        if not self._contents.config.allow_atomic:
+            raise errors.ATOMIC_DISABLED()
+        if len(batch_id) > BATCH_ID_BYTES:
+            raise errors.ATOMIC_ID_INVALID()
+        if seq < 0:
+            raise errors.ATOMIC_SEQUENCE_MISSING()
+        count = seq - (commit == b"eob")
+        batch = self._open.get(batch_id)
+        if batch is None:
+            if seq != 1:
+                raise errors.ATOMIC_TOO_LARGE(most) if count > most else errors.ATOMIC_INCOMPLETE()
+            batch = self._begin(batch_id)
+        if commit not in (None, b"1", b"eob"):
+            self._close(batch)
+            raise errors.ATOMIC_COMMIT_INVALID()
+        if not m.level_met(hdrs):
+            raise self._refuse(batch, "unsupported", errors.REQUIRED_API_LEVEL())
+        if seq != len(batch.write.subjects) + 1 or not count:
+            raise self._refuse(batch, "incomplete", errors.ATOMIC_INCOMPLETE())
+        if count > most:
+            raise self._refuse(batch, "large", errors.ATOMIC_TOO_LARGE(most))
+        return batch
+
+    def _begin(self, batch_id: bytes) -> _OpenBatch:
+        if (
+            len(self._open) >= self._limits.batches_per_stream
+            or self._usage.total(Usage.BATCHES) >= self._limits.batches_per_node
+        ):
+            raise errors.ATOMIC_TOO_MANY()
+        self._usage.add(Usage.BATCHES, 1)
+        batch = self._open[batch_id] = _OpenBatch(batch_id)
+        return batch
+
+    def _end_of_similar(self, frame: Publishes, at: int, seq: int) -> int:
+        """Where the messages end whose headers are this one's but for the next batch sequences.
+
+        Comparing with a template avoids parsing each.
+        """
+        headers, line = frame.headers, _SEQ_LINE % seq
+        if headers[at].count(m.BATCH_SEQ) != 1 or line not in headers[at]:
+            return at + 1
+        template = headers[at].replace(b"%", b"%%").replace(line, _SEQ_LINE)
+        stop, end = at + 1, min(len(headers), at + 1 + self._limits.batch_messages - seq)
+        offset = seq - at
+        while stop < end and headers[stop] == template % (stop + offset):
+            stop += 1
+        if stop > at + 1 and (
+            not self._admission.all_pass_check(headers[at:stop], frame.payloads[at:stop])
+            or any(reply.endswith(b".$FI") for reply in filter(None, frame.replies[at:stop]))
+        ):
+            return at + 1
+        return stop
+
+    def _append(self, batch: _OpenBatch, frame: Publishes, start: int, stop: int) -> None:
+        limits, write = self._limits, batch.write
+        subjects, headers = frame.subjects[start:stop], frame.headers[start:stop]
+        payloads = frame.payloads[start:stop]
+        size_bytes = sum(map(len, subjects)) + sum(map(len, headers)) + sum(map(len, payloads))
+        over = (
+            self._staged_bytes + size_bytes > limits.staged_bytes_per_stream
+            or self._usage.total(Usage.STAGED_BYTES) + size_bytes > limits.staged_bytes_per_node
+        )
+        if over:
+            most = min(limits.staged_bytes_per_stream, limits.staged_bytes_per_node)
+            alone = batch.size_bytes + size_bytes > most
+            error = errors.ATOMIC_TOO_LARGE(f"{most} bytes") if alone else errors.ATOMIC_TOO_MANY()
+            raise self._refuse(batch, "large", error)
+        write.subjects += subjects
+        write.headers += headers
+        write.payloads += payloads
+        batch.size_bytes += size_bytes
+        self._staged_bytes += size_bytes
+        self._usage.add(Usage.STAGED_BYTES, size_bytes)
+
+    def _refuse(self, batch: _OpenBatch, reason: str, error: ApiError) -> ApiError:
+        self._abandon(batch, reason)
+        return error
+
+    def _abandon(self, batch: _OpenBatch, reason: str) -> None:
+        self._close(batch)
+        name = self._contents.config.name
+        send_advisory(
+            self._replica,
+            self._contents.spec.account,
+            f"$JS.EVENT.ADVISORY.STREAM.BATCH_ABANDONED.{name}",
+            "advisory.v1.stream_batch_abandoned",
+            {"stream": name, "batch": batch.id.decode(errors="replace"), "reason": reason},
+        )
+
+    def _close(self, batch: _OpenBatch) -> None:
+        del self._open[batch.id]
+        self._staged_bytes -= batch.size_bytes
+        self._usage.add(Usage.STAGED_BYTES, -batch.size_bytes)
+        self._usage.add(Usage.BATCHES, -1)

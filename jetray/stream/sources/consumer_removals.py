@@ -1,0 +1,58 @@
+"""Asks origins to delete the consumers of removed sources, again and again until they have."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from jetray.protocol.api.stream_sources import StreamSource
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.limits import SOURCE_END_GIVE_UP_S, SOURCE_END_PAUSE_S
+from jetray.stream.state.state import StreamState
+from jetray.wire.sources import SOURCE_WAIT_S, EndSource, SourceConsumer
+
+
+class _Removal(Struct):
+    source: StreamSource
+    consumer: SourceConsumer
+    began_s: float
+    next_send_s: float = 0.0
+
+
+class SourceConsumerRemovals:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        state: StreamState,
+        send: Callable[[StreamSource, EndSource], None],
+        starting: Callable[[str], bool],
+    ) -> None:
+        """`starting` tells whether a source of an origin still waits for its first answer."""
+        self._replica = replica
+        self._state = state
+        self._send = send
+        self._starting = starting
+        self._removals: dict[str, _Removal] = {}  # by source
+
+    def add(self, source: StreamSource, consumer: SourceConsumer) -> None:
+        self._removals.setdefault(source.key, _Removal(source, consumer, self._replica.now.mono_s))
+
+    def discard(self, key: str) -> None:
+        self._removals.pop(key, None)
+
+    def flush(self) -> None:
+        if not self._removals:
+            return
+        now_s = self._replica.now.mono_s
+        for key, removal in list(self._removals.items()):
+            if removal.next_send_s <= now_s:
+                source, waited_s = removal.source, now_s - removal.began_s
+                replaced = self._starting(source.origin)
+                self._send(
+                    source, EndSource(removal.consumer, key, self._state.cursors.get(key), replaced)
+                )
+                removal.next_send_s = now_s + min(
+                    max(waited_s / 2, SOURCE_WAIT_S), SOURCE_END_PAUSE_S
+                )
+                if waited_s > SOURCE_END_GIVE_UP_S and not replaced:
+                    del self._removals[key]
+            self._replica.schedule_tick(removal.next_send_s)

@@ -1,0 +1,263 @@
+"""A leader's following of its sources, or of the stream that it mirrors (ADR-59, ADR-60).
+
+Each one's place is logged with the messages that bring it there, so a new leader goes on exactly
+where the stream is, even if the stream has been emptied.
+"""
+
+from functools import partial
+from itertools import chain
+from math import inf
+from typing import Any
+
+from msgspec import msgpack, to_builtins
+from msgspec.structs import replace
+
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import parse_time
+from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.stream_sources import StreamSource
+from jetray.replica.machine import ReplicaContext
+from jetray.stream.jobs import Job, JobQueue
+from jetray.stream.limits import SOURCE_BATCH_BYTES, SOURCE_UNLOGGED
+from jetray.stream.sources.consumer_removals import SourceConsumerRemovals
+from jetray.stream.sources.former_sources import FormerSource, former_sources
+from jetray.stream.sources.ingest import SourceIngest
+from jetray.stream.state.state import StreamState
+from jetray.stream.write.writer import StreamWriter
+from jetray.wire.gateway import ForwardToStream
+from jetray.wire.sources import (
+    SOURCE_RETRY_S,
+    SOURCE_WAIT_S,
+    EndSource,
+    SourceBatch,
+    SourceConsumer,
+    SourceCursor,
+    SourceEnded,
+    SourceFetch,
+    SourceRefused,
+    source_consumer_for,
+)
+
+
+class _SourceState:
+    def __init__(
+        self, source: StreamSource, consumer: SourceConsumer, cursor: SourceCursor | None
+    ) -> None:
+        self.source = source
+        self.consumer = consumer
+        self.cursor = cursor  # counting what is proposed
+        self.lag = 0
+        self.last_reply_s = -inf
+        self.error: ErrorBody | None = None
+        self.responsive = False  # the last question was answered
+        self.fetching = False
+        self.stuck = False  # a mirror whose origin has used its sequences again
+        self.next_fetch_s = (
+            0.0  # when to ask, or to ask again; infinite while an answer is being stored
+        )
+        self.uncommitted = 0  # answers proposed and not committed
+
+
+class SourceFetcher:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        state: StreamState,
+        ingest: SourceIngest,
+        writer: StreamWriter,
+        jobs: JobQueue,
+    ) -> None:
+        self._replica = replica
+        self._state = state
+        self._contents = state.contents
+        self._ingest = ingest
+        self._writer = writer
+        self._jobs = jobs
+        self._sources: dict[str, _SourceState] = {}
+        self._formers: dict[str, list[FormerSource]] = {}  # by origin
+        self._removals = SourceConsumerRemovals(replica, state, self._send, self._is_starting)
+
+    def on_configured(self) -> None:
+        wanted = {source.key: source for source in self._contents.config.origins}
+        for key, upstream in list(self._sources.items()):
+            if key not in wanted:
+                del self._sources[key]
+                self._removals.add(upstream.source, upstream.consumer)
+        self._formers = former_sources(self._contents.config.sources, self._state.cursors)
+        for source, _ in chain.from_iterable(self._formers.values()):
+            self._removals.add(source, self._consumer_for(source))  # an earlier leader may not have
+        for key, source in wanted.items():
+            self._removals.discard(key)
+            if key in self._sources:
+                self._sources[key].source = source
+                continue
+            cursor = self._state.cursors.get(key)
+            if cursor is None and self._mirrors and self._contents.last_seq:
+                cursor = SourceCursor(self._contents.last_seq, "", 0)
+            self._sources[key] = _SourceState(source, self._consumer_for(source), cursor)
+
+    def flush(self) -> None:
+        self._removals.flush()
+        for upstream in self._sources.values():
+            # With a backlog, one answer is fetched while the one before it is replicated.
+            if not upstream.fetching and upstream.uncommitted > (upstream.lag > 0):
+                continue
+            if upstream.next_fetch_s <= self._replica.now.mono_s:
+                self._send_fetch(upstream)
+            if upstream.next_fetch_s != inf:
+                self._replica.schedule_tick(upstream.next_fetch_s)
+
+    def receive(self, envelope: SourceBatch | SourceRefused | SourceEnded) -> None:
+        if isinstance(envelope, SourceEnded):
+            self._removals.discard(envelope.key)
+            return
+        upstream = self._sources.get(envelope.key)
+        if upstream is None or not upstream.fetching:
+            return
+        if isinstance(envelope, SourceRefused):
+            self._fail(upstream, envelope.error.description if envelope.error else None)
+        elif envelope.requested == upstream.cursor:
+            upstream.fetching, upstream.responsive, upstream.next_fetch_s = False, True, inf
+            upstream.last_reply_s = self._replica.now.mono_s
+            self._jobs.submit(self._store(upstream, envelope))
+
+    def info(self) -> dict[str, Any]:
+        shown = list(map(self._describe, self._sources.values()))
+        if not shown:
+            return {}
+        return {"mirror": shown[0]} if self._mirrors else {"sources": shown}
+
+    @property
+    def _mirrors(self) -> bool:
+        return self._contents.config.mirror is not None
+
+    def _consumer_for(self, source: StreamSource) -> SourceConsumer:
+        return source_consumer_for(self._contents.spec, source, source.key == self._state.mirrored)
+
+    def _is_starting(self, origin: str) -> bool:
+        links = self._sources.values()
+        return any(
+            upstream.last_reply_s == -inf and upstream.source.origin == origin for upstream in links
+        )
+
+    def _send_fetch(self, upstream: _SourceState) -> None:
+        source = upstream.source
+        if upstream.fetching:
+            missing = f"stream {source.name} does not exist or has no leader"
+            slow = "" if upstream.error else f"remote {source.remote} is slow to answer"
+            self._fail(upstream, slow if source.remote else missing)
+        fetch = SourceFetch(
+            source.key,
+            upstream.cursor,
+            self._state.cursors.get(source.key),
+            source.opt_start_seq,
+            parse_time(source.opt_start_time) if source.opt_start_time else None,
+            [text.encode() for text in source.filters],
+            upstream.consumer,
+            upstream.responsive,
+            0 if upstream.stuck else SOURCE_BATCH_BYTES,
+        )
+        upstream.fetching = True
+        upstream.next_fetch_s = (
+            self._replica.now.mono_s + 2 * SOURCE_RETRY_S + SOURCE_WAIT_S * upstream.responsive
+        )
+        self._send(source, fetch)
+
+    def _send(self, source: StreamSource, envelope: SourceFetch | EndSource) -> None:
+        for gateway in self._replica.gateways()[:1]:
+            account, data = self._contents.spec.account, msgpack.encode(envelope)
+            self._replica.send_to_gateway(
+                gateway, ForwardToStream(account, source.name, data, source.remote)
+            )
+
+    def _fail(self, upstream: _SourceState, reason: str | None) -> None:
+        upstream.fetching = upstream.responsive = False
+        upstream.next_fetch_s = self._replica.now.mono_s + SOURCE_RETRY_S
+        if reason:
+            failed = errors.MIRROR_FAILED if self._mirrors else errors.SOURCE_FAILED
+            upstream.error = failed(reason).body
+
+    def _store(self, upstream: _SourceState, result: SourceBatch) -> Job:
+        key, start, seqs = result.key, result.start, result.batch.seqs
+        if self._sources.get(key) is not upstream:
+            return
+        upstream.lag = result.lag
+        upstream.stuck = self._mirrors and start.seq < self._ingest.last_seq
+        if upstream.stuck:
+            self._fail(upstream, None)
+            upstream.lag, upstream.next_fetch_s = (
+                max(upstream.lag, 1),
+                self._replica.now.mono_s + SOURCE_WAIT_S,
+            )
+            upstream.error = errors.MIRROR_FAILED(
+                f"stream {upstream.source.name} was recreated or lost messages, and a mirror cannot"
+                " renumber its own: delete the mirror and create it again"
+            ).body
+            return
+        formers = self._formers.get(upstream.source.origin, ())
+        count, error = yield from self._ingest.stage(upstream.source, start, result.batch, formers)
+        upstream.cursor, upstream.error = _advanced(upstream.source, result, count), None
+        upstream.lag += len(seqs) - count
+        logged, upto = self._state.cursors.get(key), upstream.cursor.seq
+        # A whole mirror ends where its origin does, so that a promotion reuses no sequence.
+        skips = self._mirrors and not upstream.source.filters and upto > self._ingest.last_seq
+        if (
+            count
+            or skips
+            or logged is None
+            or logged != replace(upstream.cursor, seq=logged.seq, time_ns=logged.time_ns)
+            or (upstream.cursor.time_ns and not logged.time_ns)
+            or not 0 <= upto - logged.seq < SOURCE_UNLOGGED
+        ):
+            self._writer.meta.cursors[key] = upstream.cursor
+        yield from self._writer.propose_draft(None)
+        if skips:
+            self._ingest.skip(upto)
+        upstream.next_fetch_s = 0
+        if count:
+            upstream.uncommitted += 1
+            self._replica.read_index(partial(self._on_committed, upstream))
+        if error:
+            self._fail(upstream, error.body.description)
+
+    def _on_committed(self, upstream: _SourceState) -> None:
+        upstream.uncommitted -= 1
+
+    def _describe(self, upstream: _SourceState) -> dict[str, Any]:
+        source, stored = upstream.source, self._state.cursors.get(upstream.source.key)
+        silent_s = self._replica.now.mono_s - upstream.last_reply_s
+        optional = {
+            "seq": not self._mirrors and stored and stored.seq,
+            "external": source.external,
+            "error": upstream.error,
+            "filter_subject": source.filter_subject,
+            "subject_transforms": to_builtins(source.subject_transforms),
+        }
+        return {
+            "name": source.name,
+            "lag": upstream.lag,
+            "active": -1 if silent_s == inf else int(silent_s * 1e9),
+            **{name: value for name, value in optional.items() if value},
+        }
+
+
+def _advanced(source: StreamSource, result: SourceBatch, count: int) -> SourceCursor:
+    """The source's place once the first `count` messages of the answer are stored."""
+    stripping = tuple(at for at, rule in enumerate(source.subject_transforms) if rule.dest == ">")
+    start, asked, batch = replace(result.start, stripping=stripping), result.requested, result.batch
+    if asked is None:
+        since = start.seq
+    elif asked.began_after_seq is not None:
+        since = min(asked.began_after_seq, start.seq)
+    elif source.opt_start_time:
+        since = start.seq  # where that time was is not known, but it was no later than this
+    else:
+        since = max(source.opt_start_seq - 1, 0)
+    if count == len(batch.seqs):
+        return replace(
+            start, began_after_seq=since, seq=result.upto, time_ns=result.upto_ns or start.time_ns
+        )
+    if not count:
+        return replace(start, began_after_seq=since)
+    time_ns = batch.times[count - 1] if source.remote else 0
+    return replace(start, began_after_seq=since, seq=batch.seqs[count - 1], time_ns=time_ns)

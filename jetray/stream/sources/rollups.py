@@ -1,0 +1,55 @@
+"""Confines a sourced `Nats-Rollup: all` to the messages of its own source."""
+
+from itertools import compress, islice
+
+from pyroaring import BitMap64
+
+from jetray.protocol.api import errors
+from jetray.protocol.api.stream_sources import StreamSource
+from jetray.protocol.source_header import source_pattern
+from jetray.store.errors import Damaged
+from jetray.stream.jobs import Job, Wait
+from jetray.stream.limits import SOURCE_BATCH_BYTES
+from jetray.stream.state.state import StreamState
+from jetray.stream.write.writer import StreamWriter
+
+
+class SourceRollups:
+    def __init__(self, state: StreamState, writer: StreamWriter) -> None:
+        self._state = state
+        self._contents = state.contents
+        self._writer = writer
+        self._cleared: dict[str, int] = {}  # by source: none of its messages is left up to here
+
+    def has_other_inputs(self, source: StreamSource) -> bool:
+        """Whether the stream may hold messages that did not come from this source."""
+        config = self._contents.config
+        former = self._state.cursors.keys() - {source.key}
+        return bool(config.subjects or len(config.sources) > 1 or former)
+
+    def remove_messages_of(self, source: StreamSource) -> Job:
+        """Remove what the source has brought so far, found by the headers of the messages.
+
+        This comes before the rollup is stored, so a new leader does whatever is left of it.
+        """
+        yield Wait.APPLIED
+        contents, pattern, found = self._contents, source_pattern(source), BitMap64()
+        seq = self._cleared.get(source.key, 0)
+        while seq < contents.last_seq:
+            try:
+                batch = contents.messages.read(self._next_slice(seq), SOURCE_BATCH_BYTES)
+            except Damaged:
+                raise errors.STREAM_GENERAL(
+                    "messages are damaged, and are being repaired"
+                ) from None
+            if not batch.seqs:
+                break
+            found.update(list(compress(batch.seqs, map(pattern.search, batch.headers))))
+            seq = batch.seqs[-1]
+            yield Wait.NEXT_TURN
+        yield from self._writer.propose_removal(found)
+        self._cleared[source.key] = contents.last_seq
+
+    def _next_slice(self, after_seq: int) -> list[int]:
+        rest = self._contents.live.iter_equal_or_larger(after_seq + 1)
+        return list(islice(rest, self._contents.slice_size))

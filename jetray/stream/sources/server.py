@@ -1,0 +1,186 @@
+"""A leader's answers to the streams that source or mirror its own: only what has applied."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+
+from pyroaring import BitMap64
+from xxhash import xxh32_hexdigest
+
+from jetray.protocol.api import errors
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.stream_api import Predecessor
+from jetray.replica.machine import ReplicaContext
+from jetray.store.errors import Damaged
+from jetray.stream.consumers.stream_consumers import StreamConsumers
+from jetray.stream.limits import SOURCE_SLICES
+from jetray.stream.state.state import StreamState
+from jetray.wire.envelope import Address
+from jetray.wire.sources import (
+    SOURCE_WAIT_S,
+    EndSource,
+    SourceBatch,
+    SourceCursor,
+    SourceEnded,
+    SourceFetch,
+    SourceRefused,
+)
+
+
+class SourceServer:
+    def __init__(
+        self, replica: ReplicaContext, state: StreamState, consumers: StreamConsumers
+    ) -> None:
+        self._replica = replica
+        self._state = state
+        self._contents = state.contents
+        self._consumers = consumers
+        self._waiting: dict[tuple[Address, str], tuple[SourceFetch, float]] = {}
+        self._checked_index = 0  # the index at which those were last looked at
+
+    def receive(self, sender: Address, envelope: SourceFetch | EndSource) -> None:
+        if isinstance(envelope, EndSource):
+            self._on_end_source(sender, envelope)
+        else:
+            until_s = self._replica.now.mono_s + SOURCE_WAIT_S * envelope.may_wait
+            self._serve(sender, envelope, until_s)
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        replica, news = self._replica, self._checked_index != self._replica.applied_index
+        self._checked_index = replica.applied_index
+        for (sender, _), (fetch, until_s) in list(self._waiting.items()):
+            if news or until_s <= replica.now.mono_s:
+                self._serve(sender, fetch, until_s)
+            else:
+                replica.schedule_tick(until_s)
+
+    def resign(self) -> None:
+        for sender, key in self._waiting:
+            self._replica.send_to_machine(sender, SourceRefused(key, None))
+
+    def _on_end_source(self, sender: Address, end: EndSource) -> None:
+        """Delete a removed source's consumer, and from a WorkQueue what it has copied."""
+        name, retention = end.consumer.name, self._contents.config.retention
+        self._waiting = {
+            key: held for key, held in self._waiting.items() if held[0].consumer != end.consumer
+        }
+        if name in self._consumers.proposer.proposed:
+            if retention == "interest" and end.replaced:
+                return
+            own = SourceCursor(0, self._identity, self._consumers.registry.epoch)
+            if retention == "workqueue" and end.committed and end.committed.same_stream(own):
+                self._consumers.source_consumers.ack_upto(name, end.committed.seq)
+            self._consumers.source_consumers.delete(name)
+        if end.key:
+            self._replica.read_index(
+                partial(self._replica.send_to_machine, sender, SourceEnded(end.key))
+            )
+
+    @property
+    def _identity(self) -> str:
+        return _identity_of(self._contents.spec.created_ns)
+
+    def _serve(self, sender: Address, fetch: SourceFetch, until_s: float) -> None:
+        self._waiting.pop((sender, fetch.key), None)
+        replica = self._replica
+        try:
+            result = self._read_batch(fetch, until_s <= replica.now.mono_s)
+        except ApiError as error:
+            replica.send_to_machine(sender, SourceRefused(fetch.key, error.body))
+            return
+        if result is not None:
+            replica.send_to_machine(sender, result)
+        elif until_s > replica.now.mono_s:
+            self._waiting[sender, fetch.key] = fetch, until_s
+            replica.schedule_tick(until_s)
+        else:
+            replica.send_to_machine(sender, SourceRefused(fetch.key, None))
+
+    def _read_batch(self, fetch: SourceFetch, now: bool) -> SourceBatch | None:
+        contents = self._contents
+        if self._consumers.registry.epoch != self._replica.epoch:
+            return None
+        start = self._start(fetch)
+        if fetch.cursor and _precedes(start, fetch.cursor):
+            raise errors.STREAM_GENERAL(f"stream {contents.config.name} has no current leader")
+        if contents.config.retention != "limits" and not self._update_consumer(fetch, start):
+            return None
+        unmoved = fetch.cursor and fetch.cursor.seq == start.seq and fetch.cursor.same_stream(start)
+        if start.seq >= contents.last_seq and unmoved and not now:
+            return None
+        live = contents.unexpired()
+        rest = live.iter_equal_or_larger(start.seq + 1)
+        most = contents.slice_size * (1 if contents.is_broad(fetch.filters) else SOURCE_SLICES)
+        window = list(islice(rest, most if fetch.max_bytes else 0))
+        seqs = list(contents.select(fetch.filters, BitMap64(window))) if fetch.filters else window
+        try:
+            batch = contents.messages.read(seqs, fetch.max_bytes)
+        except Damaged:
+            raise errors.STREAM_GENERAL("messages are damaged, and are being repaired") from None
+        upto = batch.seqs[-1] if len(batch.seqs) < len(seqs) else max([start.seq, *window[-1:]])
+        lag = len(live) - live.rank(upto)
+        if not lag:
+            upto = max(upto, contents.last_seq)
+        return SourceBatch(fetch.key, fetch.cursor, start, upto, lag, batch)
+
+    def _start(self, fetch: SourceFetch) -> SourceCursor:
+        contents, registry, cursor = self._contents, self._consumers.registry, fetch.cursor
+        identity = self._identity
+        if cursor is None:
+            seq = max(fetch.start_seq - 1, 0)
+            if not fetch.start_seq and fetch.start_ns is not None:
+                seq = (contents.messages.seq_at_time(fetch.start_ns) or contents.last_seq + 1) - 1
+        elif not cursor.identity:  # the copier has been restored from a backup
+            seq = cursor.seq if cursor.seq <= contents.last_seq else 0
+        elif cursor.identity != identity:
+            seq = _agreed_seq(cursor, contents.spec.predecessors)
+        else:
+            seq = (
+                cursor.seq
+                if cursor.epoch == registry.epoch
+                else min(cursor.seq, registry.epoch_seq)
+            )
+        return SourceCursor(seq, identity, registry.epoch, self._state.created_revision)
+
+    def _update_consumer(self, fetch: SourceFetch, start: SourceCursor) -> bool:
+        """A consumer stands for the copier, and is done with what the copier has committed."""
+        if self._contents.config.retention == "workqueue" and (fetch.start_seq or fetch.start_ns):
+            raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
+        config = {
+            "durable_name": fetch.consumer.name,
+            "ack_policy": "explicit",
+            "filter_subjects": [text.decode() for text in fetch.filters],
+            "metadata": fetch.consumer.metadata,
+        }
+        if not self._consumers.source_consumers.ensure(fetch.consumer.name, config):
+            return False
+        stored = fetch.committed
+        if stored and stored.same_stream(start):
+            self._consumers.source_consumers.ack_upto(fetch.consumer.name, stored.seq)
+        return True
+
+
+def _identity_of(created_ns: int) -> str:
+    return xxh32_hexdigest(b"%d" % created_ns)
+
+
+def _agreed_seq(cursor: SourceCursor, predecessors: Sequence[Predecessor]) -> int:
+    """Where a copier of an earlier stream goes on: at 0, unless this one was restored from that."""
+    for count, earlier in enumerate(predecessors):
+        if cursor.identity == _identity_of(earlier.created_ns) and cursor.epoch >= earlier.epoch:
+            return min(cursor.seq, *(each.last_seq for each in predecessors[count:]))
+    return 0
+
+
+def _precedes(own: SourceCursor, asked: SourceCursor) -> bool:
+    """Whether the copier has read from a successor of this leader, and must not be sent back.
+
+    A replica that was cut off may lead on, after its stream was deleted or began a new epoch.
+    """
+    return (
+        own.epoch < asked.epoch
+        if own.identity == asked.identity
+        else own.created_revision < asked.created_revision
+    )

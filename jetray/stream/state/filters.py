@@ -1,0 +1,44 @@
+"""A subject filter, prepared for searching subjects that are sorted as bytes."""
+
+
+class SubjectFilter:
+    __slots__ = ("_literals", "_open", "_width", "literal", "prefix")
+
+    def __init__(self, text: bytes) -> None:
+        tokens = text.split(b".")
+        self._open = tokens[-1] == b">"
+        self._width = len(tokens)
+        self._literals = [
+            (at, token)
+            for at, token in enumerate(tokens[: len(tokens) - self._open])
+            if token != b"*"
+        ]
+        self.literal = len(self._literals) == len(tokens)
+        fixed = [token + b"." for n, (at, token) in enumerate(self._literals) if n == at]
+        self.prefix = text if self.literal else b"".join(fixed)
+
+    def matches(self, subject: bytes) -> bool:
+        tokens = subject.split(b".")
+        if len(tokens) != self._width and not (self._open and len(tokens) > self._width):
+            return False
+        for at, token in self._literals:  # noqa: SIM110 (a generator costs three times as much)
+            if tokens[at] != token:
+                return False
+        return True
+
+    def after(self, subject: bytes) -> bytes | None:
+        """A bound above `subject` with no match between the two, or None if no match follows."""
+        tokens = subject.split(b".")
+        for at, token in self._literals:
+            if at < len(tokens) and tokens[at] != token:
+                wanted = b".".join([*tokens[:at], token]) + (b"." if at + 1 < self._width else b"")
+                if subject < wanted:
+                    return wanted
+                return _past_children(tokens[:at]) if at else None
+        if len(tokens) > self._width and not self._open:
+            return _past_children(tokens[: self._width])
+        return subject + b"\0"
+
+
+def _past_children(tokens: list[bytes]) -> bytes:
+    return b".".join(tokens) + b"/"  # the byte after the dot

@@ -1,0 +1,52 @@
+"""Which messages a stream's limits rule out. These only look; their callers remove."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
+
+from pyroaring import BitMap64
+
+from jetray.protocol.api.stream_api import StreamConfig
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.subject_table import Seqs, unpacked
+from jetray.wire.bitmaps import oldest
+
+
+def tightens(old: StreamConfig, new: StreamConfig) -> bool:
+    pairs = (
+        (old.max_msgs, new.max_msgs),
+        (old.max_bytes, new.max_bytes),
+        (old.max_msgs_per_subject, new.max_msgs_per_subject),
+    )
+    return old.discard != new.discard or any(
+        after > 0 and not 0 < before <= after for before, after in pairs
+    )
+
+
+def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
+    few: list[int] = []
+    many = BitMap64()
+    for seqs in map(unpacked, subjects):
+        excess = len(seqs) - limit
+        if excess > 0:
+            if isinstance(seqs, memoryview):
+                few += islice(seqs, excess)
+            else:
+                many |= oldest(seqs, excess)
+    many.update(few)
+    return many
+
+
+def over_stream_limits(contents: MessageSet) -> Iterator[BitMap64]:
+    """The oldest messages, until the rest fit. Each part must be gone before the next is taken."""
+    config = contents.config
+    if config.discard == "new" and not config.mirror:  # a mirror can refuse nothing
+        return
+    if 0 < config.max_msgs < contents.count:
+        yield oldest(contents.live, contents.count - config.max_msgs)
+    while 0 < config.max_bytes < contents.size_bytes:
+        excess_bytes = contents.size_bytes - config.max_bytes
+        likely = excess_bytes * contents.count // contents.size_bytes + 2
+        facts = contents.messages.meta(oldest(contents.live, min(likely, contents.slice_size)))
+        charges = map(contents.size_of_one, facts.subjects, facts.sizes, facts.has_headers)
+        yield BitMap64(facts.seqs[: bisect_left(list(accumulate(charges)), excess_bytes) + 1])

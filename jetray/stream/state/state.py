@@ -1,0 +1,312 @@
+"""A stream's replicated state, and how each entry changes it.
+
+A write that spans several entries shows nothing until its last one applies, and is void if a new
+leader's entry comes first. What a write pushes out under the stream's limits is not logged: it
+follows from this state alone, which is the same on every replica.
+"""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from math import inf
+
+from msgspec import Struct, field, msgpack
+from pyroaring import BitMap64
+
+from jetray.store.errors import UnknownFormat
+from jetray.store.format.run import RunHead
+from jetray.stream.limits import FORMER_SOURCES, Limits
+from jetray.stream.state import retention
+from jetray.stream.state.clock_changes import ClockChanges, LoggedChange
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.dedupe import MessageIds, digest
+from jetray.stream.state.entries import (
+    ClockChange,
+    Command,
+    Configure,
+    EraseMessage,
+    FastBatchProgress,
+    ForgetIds,
+    RemoveMessages,
+    Trimmed,
+    WriteMeta,
+    decode_write_meta,
+)
+from jetray.stream.state.subject_table import unpacked
+from jetray.stream.state.timers import MessageTimers
+from jetray.wire.bitmaps import below, between
+from jetray.wire.sources import SourceCursor
+from jetray.wire.stream_spec import decode_spec, encode_spec
+
+_FORMAT = 1
+_NO_META = WriteMeta()
+
+
+class _Checkpoint(Struct):
+    revision: int = field(name="revision")
+    spec: bytes = field(name="spec")
+    last_seq: int = field(name="last_seq")
+    last_time_ns: int = field(name="last_time_ns")
+    skipped: bool = field(name="skipped")
+    last_id: bytes = field(name="last_id")
+    ids_from_ns: int = field(name="ids_from_ns")
+    # The names of the ids', the lifetimes' and the delays'.
+    parts: list[list[str]] = field(name="parts")
+    no_expiry: bytes = field(name="immortal")
+    repeats: dict[int, int] = field(name="repeats")
+    fast_batches: dict[bytes, FastBatchProgress] = field(name="flows")
+    cursors: dict[str, SourceCursor] = field(name="places")
+    trim_due: bool = field(name="trim_due")
+    consumers: bytes = field(name="feed")
+    created_revision: int = field(name="born", default=0)
+    mirrored: str = field(name="mirrored", default="")
+    clock_changes: list[LoggedChange] = field(name="clock_changes", default_factory=list)
+    time_breaks: list[int] = field(name="time_breaks", default_factory=list)
+
+
+class StreamState:
+    def __init__(self, contents: MessageSet, limits: Limits) -> None:
+        self.contents = contents
+        self.revision = 0  # of the assignment whose config was last applied
+        self.created_revision = 0  # the first such revision
+        self.mirrored = ""  # the key of the origin that it mirrors, or did until it was promoted
+        self.ids = MessageIds(limits.bucket_ids)
+        self.ids_from_ns = 0  # a longer window does not bring back ids older than this
+        self.last_id = b""  # or its digest, if it was erased before the checkpoint that was loaded
+        self._erased_at_seq = 0  # the last message, if it has been erased since
+        self.fast_batches: dict[bytes, FastBatchProgress] = {}
+        self.cursors: dict[str, SourceCursor] = {}  # by source
+        self.ttls = MessageTimers("ttl", limits.bucket_ids)
+        self.no_expiry = BitMap64()
+        self.delays = MessageTimers("delay", limits.bucket_ids)
+        self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
+        self.next_repeat_ns: float = inf
+        self.clock_changes = ClockChanges()
+        self.trim_due = False
+        self.open_runs: list[tuple[int, RunHead]] = []
+        self.on_added: Callable[[RunHead], None] = lambda head: None
+
+    @property
+    def last_time_ns(self) -> int:
+        """The time after which the next message comes: the last one's, unless clocks went back."""
+        contents, logged = self.contents, self.clock_changes.logged
+        if logged and logged[-1].last_time_ns == contents.last_time_ns:
+            return min(contents.last_time_ns, self.clock_changes.last_ns)
+        return contents.last_time_ns
+
+    def apply_run(self, index: int, head: RunHead) -> None:
+        meta = decode_write_meta(head.metadata) if head.metadata else _NO_META
+        self.open_runs.append((index, head))
+        if meta.more:
+            return
+        contents = self.contents
+        runs, self.open_runs = self.open_runs, []
+        if meta.fast_batches:
+            self._update_fast_batches(meta.fast_batches)
+        if meta.cursors:
+            self.cursors |= meta.cursors
+        if not head.subjects:
+            self._set_repeats(meta.repeats)
+            return
+        if len(runs) > 1 or meta.first_seq:
+            first_seq = meta.first_seq or head.first_seq
+            runs = [run for run in runs if run[1].first_seq >= first_seq]
+            if sum(len(part.subjects) for _, part in runs) != head.seqs[-1] - first_seq + 1:
+                contents.last_seq = head.seqs[-1]  # a forced recovery has lost a part of it
+                return
+        for index, head in runs:
+            contents.add(index, head)
+            self.on_added(head)
+        if len(runs) > 1 and (meta.ids or meta.last_id):
+            contents.messages.mark_shared_metadata(runs[0][1].first_seq)
+        self.last_id = meta.last_id
+        if meta.ids:
+            self.ids.add(meta.ids)
+        if meta is not _NO_META:
+            self._set_timers(meta)
+        if meta.rollups:
+            self._roll_up(meta.rollups)
+        for seq, text in meta.wildcard_rollups:
+            self._purge(below(contents.select([text]), seq))
+        config = contents.config
+        if config.max_msgs_per_subject > 0 and (
+            config.mirror or not config.discard_new_per_subject
+        ):
+            for _, head in runs:
+                written = map(contents.table.get, dict.fromkeys(head.subjects))
+                contents.remove(retention.over_subject_limit(written, config.max_msgs_per_subject))
+        if config.max_msgs > 0 or config.max_bytes > 0:
+            for seqs in retention.over_stream_limits(contents):
+                contents.remove(seqs)
+
+    def apply_command(self, command: Command) -> None:
+        if isinstance(command, RemoveMessages):
+            self._purge(BitMap64.deserialize(command.seqs), command.erase, command.expired)
+            self.ttls.compact(self.contents.live)
+        elif isinstance(command, EraseMessage):
+            self._erase(command.seq)
+        elif isinstance(command, Configure):
+            self._configure(command)
+        elif isinstance(command, Trimmed):
+            self.trim_due = False
+        elif isinstance(command, ForgetIds):
+            self.ids.forget_oldest_bucket(command.upto_ns)
+        elif isinstance(command, ClockChange):
+            self._change_clock(command)
+        else:
+            self.contents.last_seq = max(self.contents.last_seq, command.last_seq)
+            self.contents.skipped = True
+
+    def save(self, consumers: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
+        contents, parts = self.contents, [each.parts() for each in self._part_owners()]
+        is_erased = self.last_id and self._erased_at_seq == contents.messages.last_seq
+        saved = _Checkpoint(
+            self.revision,
+            encode_spec(contents.spec) if self.revision else b"",
+            contents.last_seq,
+            contents.last_time_ns,
+            contents.skipped,
+            digest(self.last_id) if is_erased else self.last_id,
+            self.ids_from_ns,
+            list(map(list, parts)),
+            (self.no_expiry & contents.live).serialize(),
+            self.repeats,
+            self.fast_batches,
+            self.cursors,
+            self.trim_due,
+            consumers,
+            self.created_revision,
+            self.mirrored,
+            clock_changes=self.clock_changes.logged,
+            time_breaks=contents.messages.time_breaks,
+        )
+        return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
+
+    def load(self, state: bytes, parts: Mapping[str, bytes]) -> bytes:
+        """Returns the feed's share."""
+        if state[0] != _FORMAT:
+            raise UnknownFormat(f"a stream has format {state[0]}, and this jetray reads {_FORMAT}")
+        saved, contents = msgpack.decode(state[1:], type=_Checkpoint), self.contents
+        if saved.spec:
+            self._set_spec(saved.spec)
+        self.revision, self.trim_due, self.fast_batches = (
+            saved.revision,
+            saved.trim_due,
+            saved.fast_batches,
+        )
+        self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
+        contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
+        contents.skipped = saved.skipped
+        self.clock_changes.logged = saved.clock_changes
+        contents.messages.time_breaks = saved.time_breaks
+        contents.load()
+        self.cursors, self.created_revision, self.mirrored = (
+            saved.cursors,
+            saved.created_revision,
+            saved.mirrored,
+        )
+        self.no_expiry = BitMap64.deserialize(saved.no_expiry)
+        self._set_repeats(saved.repeats)
+        for holder, names in zip(self._part_owners(), saved.parts, strict=True):
+            for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
+                holder.load(parts[name])
+        return saved.consumers
+
+    def _purge(self, seqs: BitMap64, erase: bool = False, expired: bool = False) -> None:
+        """Remove messages, and have them leave the disk soon, however little room that frees."""
+        if seqs and not erase and self.contents.config.storage == "file":
+            self.contents.messages.mark_purged(seqs, expired)
+        self.contents.remove(seqs, erase)
+
+    def _erase(self, seq: int) -> None:
+        contents = self.contents
+        if seq in contents.live:
+            self.ids.erase(seq)
+            if seq == contents.messages.last_seq:
+                self._erased_at_seq = seq
+            contents.remove(BitMap64([seq]), erase=True)
+            self.ttls.compact(contents.live)
+
+    def _part_owners(self) -> tuple[MessageIds | MessageTimers, ...]:
+        return self.ids, self.ttls, self.delays
+
+    def _roll_up(self, rollups: list[tuple[int, bytes]]) -> None:
+        """Remove what each replaces, all at once."""
+        contents, replaced = self.contents, BitMap64()
+        for seq, subject in rollups:
+            seqs = contents.table.get(subject) if subject else contents.live
+            if isinstance(seqs, bytes):
+                replaced.update([older for older in unpacked(seqs) if older < seq])
+            else:
+                replaced |= below(seqs, seq)
+        self._purge(replaced)
+
+    def _change_clock(self, change: ClockChange) -> None:
+        contents, messages, renewed = self.contents, self.contents.messages, BitMap64()
+        if change.since_ns < change.time_ns:
+            breaks = [seq for seq in messages.time_breaks if seq > change.after_seq]
+            for start, stop in pairwise([change.after_seq + 1, *breaks, messages.last_seq + 1]):
+                first = messages.seq_at_time_within(change.since_ns + 1, start, stop)
+                end = messages.seq_at_time_within(change.until_ns + 1, start, stop)
+                renewed |= between(contents.live, first - 1, end - 1)
+        self.ttls.postpone(renewed, lambda seq: max(change.time_ns - messages.time_of(seq), 0))
+        bounds = (renewed.min(), renewed.max()) if renewed else (0, 0)
+        logged = LoggedChange(change, contents.last_seq, contents.last_time_ns, *bounds)
+        self.clock_changes.add(logged)
+        if self.ids_from_ns > change.time_ns:
+            self.ids_from_ns = change.time_ns - contents.config.duplicate_window
+
+    def _set_timers(self, meta: WriteMeta) -> None:
+        live = self.contents.live
+        self.ttls.add(meta.ttls, live)
+        self.delays.add(meta.delays, live)
+        self._set_repeats(meta.repeats)
+        if meta.no_expiry:
+            self.no_expiry = (self.no_expiry & live) | BitMap64(meta.no_expiry)
+
+    def _set_repeats(self, changes: Mapping[int, int | None]) -> None:
+        fired = False
+        for seq, due_ns in changes.items():
+            fired |= self.repeats.pop(seq, None) is not None
+            if due_ns is not None:
+                self.repeats[seq] = due_ns
+                self.next_repeat_ns = min(self.next_repeat_ns, due_ns)
+        if fired:
+            self.next_repeat_ns = min(self.repeats.values(), default=inf)
+
+    def end_schedules(self, seqs: BitMap64) -> None:
+        if len(seqs) > len(self.repeats):
+            gone = list(filter(seqs.__contains__, self.repeats))
+        else:
+            gone = list(filter(self.repeats.__contains__, seqs))
+        self._set_repeats(dict.fromkeys(gone))
+
+    def _update_fast_batches(self, flows: Mapping[bytes, FastBatchProgress | None]) -> None:
+        for batch_id, progress in flows.items():
+            if progress is None:
+                self.fast_batches.pop(batch_id, None)
+            else:
+                self.fast_batches[batch_id] = progress
+
+    def _set_spec(self, spec: bytes) -> None:
+        self.contents.spec = decode_spec(spec)
+        self.contents.config = self.contents.spec.config
+        self.contents.messages.compress = self.contents.config.compression == "s2"
+
+    def _configure(self, command: Configure) -> None:
+        contents = self.contents
+        old = contents.config
+        self._set_spec(command.spec)
+        if contents.config.mirror:
+            self.mirrored = contents.config.mirror.key
+        if not self.revision:
+            self.created_revision = command.revision
+            contents.last_seq = max(contents.config.first_seq - 1, contents.last_seq)
+        else:
+            self.ids_from_ns = max(self.ids_from_ns, command.wall_ns - old.duplicate_window)
+            self.trim_due |= retention.tightens(old, contents.config)
+        if not contents.config.allow_batched:
+            self.fast_batches.clear()
+        current = {source.key for source in contents.config.origins}
+        for key in [key for key in self.cursors if key not in current][:-FORMER_SOURCES]:
+            del self.cursors[key]
+        self.revision = command.revision

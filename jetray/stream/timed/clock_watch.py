@@ -1,0 +1,90 @@
+"""Makes a stream's leader follow lasting corrections of its group's clocks, by logging each."""
+
+import logging
+from math import inf
+
+from jetray.replica.machine import ClockStep, ReplicaContext
+from jetray.stream.jobs import Sliced, Wait
+from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
+from jetray.stream.state.entries import ClockChange
+from jetray.stream.state.state import StreamState
+from jetray.stream.state.ttl import LATEST_NS
+from jetray.stream.write.pending import PendingWrites
+from jetray.stream.write.writer import StreamWriter
+
+log = logging.getLogger(__name__)
+
+
+class ClockWatch:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        state: StreamState,
+        pending: PendingWrites,
+        writer: StreamWriter,
+    ) -> None:
+        self._replica = replica
+        self._state = state
+        self._pending = pending
+        self._writer = writer
+        self._rewind_s = inf  # when message times go back, if they are still ahead of the clock
+        self._rewinds = 0
+        self._step: ClockStep | None = None  # the last step back that was acted on
+        self._ahead: tuple[int, int] | None = None  # the last sequence and time, when first ahead
+        self._doubt_ns = 0  # as last seen
+        self.due_s()
+
+    def due_s(self) -> float:
+        """When there is next a change to log."""
+        replica, now, state = self._replica, self._replica.now, self._state
+        if replica.clock_step and state.clock_changes.unlogged_step(replica):
+            return now.mono_s
+        less_doubt = now.uncertainty_ns < self._doubt_ns - CLOCK_STEP_NS
+        self._doubt_ns = now.uncertainty_ns
+        latest_ns = max(self._pending.last_time_ns, state.ids_from_ns, state.clock_changes.last_ns)
+        if latest_ns <= now.wall_ns + now.uncertainty_ns + CLOCK_STEP_NS:
+            self._rewind_s = inf
+        elif self._rewind_s == inf:
+            self._plan_rewind(latest_ns, less_doubt)
+        return self._rewind_s
+
+    def run(self) -> Sliced[bool]:
+        """Log the change that is due. Returns whether the time has gone back."""
+        replica, state = self._replica, self._state
+        now_ns = replica.now.wall_ns + replica.now.uncertainty_ns
+        if step := state.clock_changes.unlogged_step(replica):
+            change = self._forward(step, now_ns)
+        else:
+            change = ClockChange(now_ns, now_ns, LATEST_NS, 0)
+            self._rewind_s, self._rewinds = inf, self._rewinds + 1
+            log.warning(
+                "the times in stream %s are ahead of the clock; new messages get the clock's time",
+                state.contents.config.name,
+            )
+        self._writer.propose_command(change)
+        yield Wait.APPLIED
+        self._pending.reload(state)
+        return step is None
+
+    def _plan_rewind(self, latest_ns: int, less_doubt: bool) -> None:
+        """Wait, unless the clock has just stepped back: it may be the clock that is wrong.
+
+        The wait doubles each time, since a mirror's origin may keep sending later times. Messages
+        are stamped by the latest time that is in doubt, so `less_doubt` is a step back too.
+        """
+        replica, step = self._replica, self._replica.clock_step
+        if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:
+            return
+        self._ahead = self._pending.last_seq, latest_ns
+        self._rewind_s = replica.now.mono_s
+        stepped_back = step is not None and step is not self._step and step.to_ns <= step.from_ns
+        if not (stepped_back or less_doubt):
+            self._rewind_s += replica.clock_hold_s * 2**self._rewinds
+        self._step = step
+
+    def _forward(self, step: ClockStep, now_ns: int) -> ClockChange:
+        ahead, self._ahead = self._ahead, None
+        if ahead and step.from_ns < ahead[1] <= step.to_ns + CLOCK_STEP_NS:
+            # The clock was behind the stream's own messages, so all stored since bear a wrong time.
+            return ClockChange(now_ns, 0, ahead[1] + CLOCK_STEP_NS, ahead[0])
+        return ClockChange(now_ns, step.since_ns, step.from_ns + CLOCK_STEP_NS, 0)

@@ -1,0 +1,166 @@
+"""One slice of what time brings about in a stream: expiry, delete markers and scheduled messages.
+
+Its caller waits for all that one slice proposes to apply before it runs the next.
+"""
+
+from contextlib import suppress
+from math import inf
+
+from pyroaring import BitMap64
+
+from jetray.protocol import publish_headers as m
+from jetray.protocol.api.errors import ApiError
+from jetray.replica.machine import ReplicaContext
+from jetray.store.errors import Damaged
+from jetray.stream.jobs import Job, RetryLater, Wait
+from jetray.stream.limits import DAMAGE_RETRY_NS, MARKER_SLICES
+from jetray.stream.state.entries import ForgetIds, removal
+from jetray.stream.state.expiry import Expiry
+from jetray.stream.state.state import StreamState
+from jetray.stream.timed.delete_markers import DeleteMarkers
+from jetray.stream.write import schedules
+from jetray.stream.write.admission import Admission
+from jetray.stream.write.pending import PendingWrites
+from jetray.stream.write.writer import StreamWriter
+
+_READ_SHARE = 8  # a slice whose messages must be read is this much smaller
+
+
+class DueWork:
+    def __init__(
+        self,
+        replica: ReplicaContext,
+        state: StreamState,
+        expiry: Expiry,
+        pending: PendingWrites,
+        admission: Admission,
+        writer: StreamWriter,
+    ) -> None:
+        self._replica = replica
+        self._state = state
+        self._contents = state.contents
+        self._expiry = expiry
+        self._pending = pending
+        self._markers = DeleteMarkers(state.contents, pending, writer)
+        self._admission = admission
+        self._writer = writer
+        self._read_size = state.contents.slice_size // _READ_SHARE + 1
+        self._paused_until_ns = 0  # schedules, while they cannot be read or their messages stored
+        self._left_over = False  # the last run did not get through all that had expired
+        state.delays.rewind()
+
+    def due_ns(self) -> float:
+        """When there may next be work. It is quick, for it is asked in every loop turn."""
+        return min(self._expiry.due_ns(), self._other_due_ns())
+
+    def is_behind(self, began_ns: int) -> bool:
+        """Whether the run that began then has left work that was already due."""
+        return self._left_over or self._other_due_ns() <= began_ns
+
+    def run(self) -> Job:
+        config, wall_ns = self._contents.config, self._replica.now.wall_ns
+        if self._replica.disk_full:
+            self._paused_until_ns = wall_ns + DAMAGE_RETRY_NS
+        if config.allow_msg_schedules and not config.sealed and wall_ns >= self._paused_until_ns:
+            try:
+                yield from self._fire_due(wall_ns)
+            except Damaged:
+                self._paused_until_ns = wall_ns + DAMAGE_RETRY_NS
+                self._state.delays.rewind()
+        yield from self._remove_expired()
+        end = self._state.ids.oldest_bucket_end
+        if end and self._forget_ns() <= self._expiry.now_ns():
+            self._writer.propose_command(ForgetIds(end[1]))
+
+    def retime_schedules(self) -> Job:
+        """After the clock has gone back, bring forward the repeating schedules that lie too far."""
+        for count, (seq, due_ns) in enumerate(list(self._state.repeats.items()), 1):
+            with suppress(ApiError, Damaged):
+                if seq in self._contents.live:
+                    hdrs = m.parse_nats_headers(self._contents.messages.read_one(seq)[1])
+                    wall_ns = self._replica.now.wall_ns
+                    next_ns = schedules.next_due_ns(hdrs, wall_ns, wall_ns)
+                    self._writer.meta.repeats[seq] = min(due_ns, next_ns)
+            if count % self._read_size == 0:
+                yield from self._writer.propose_draft(None)
+                yield Wait.NEXT_TURN
+        yield from self._writer.propose_draft(None)
+        yield Wait.APPLIED
+        self._paused_until_ns = 0
+
+    def _other_due_ns(self) -> float:
+        """When a schedule next fires, or message ids can be forgotten."""
+        state, config, due_ns = self._state, self._contents.config, self._forget_ns()
+        if config.allow_msg_schedules and not config.sealed:
+            scheduled_ns = min(state.delays.soonest_ns, state.next_repeat_ns)
+            due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
+        return due_ns
+
+    def _forget_ns(self) -> float:
+        state = self._state
+        if (end := state.ids.oldest_bucket_end) is None:
+            return inf
+        return state.clock_changes.id_time_ns(*end) + self._contents.config.duplicate_window
+
+    def _remove_expired(self) -> Job:
+        """Also sends the draft, which has the scheduled messages."""
+        contents, config, writer = self._contents, self._contents.config, self._writer
+        marking = config.subject_delete_marker_ttl and not config.sealed
+        rest, going = self._expiry.seqs(), BitMap64()
+        yield from writer.propose_draft(None)
+        for number in range(MARKER_SLICES if marking else 1):
+            if number and rest:
+                yield Wait.NEXT_TURN
+            if not (rest := rest & contents.live):
+                break
+            if marking:
+                part = self._markers.next_slice(rest)
+                going |= part
+                self._markers.stage(part, going)
+                yield from writer.propose_draft(None)
+            else:
+                part = next(contents.slices(rest))
+            rest = rest - part
+            self._pending.mark_for_removal(part)
+            writer.propose_command(removal(part, expired=True))
+        self._left_over = bool(rest)
+
+    def _fire_due(self, wall_ns: int) -> Job:
+        state, contents = self._state, self._contents
+        due = dict.fromkeys(state.delays.pop_due(wall_ns, contents.live, self._read_size), 0)
+        if state.next_repeat_ns <= wall_ns:
+            repeats = [pair for pair in state.repeats.items() if pair[1] <= wall_ns]
+            due.update(sorted(repeats, key=lambda pair: pair[1])[: self._read_size])
+        for seq, due_ns in sorted(due.items()):
+            while True:
+                try:
+                    next_ns = self._fire(seq, due_ns, wall_ns)
+                    break
+                except RetryLater as later:
+                    yield from self._writer.propose_draft(None)
+                    yield from later.job
+            if seq in state.repeats:
+                self._writer.meta.repeats[seq] = next_ns
+
+    def _fire(self, seq: int, due_ns: int, wall_ns: int) -> int | None:
+        """Returns when it is next due. Only a subject's last message is a schedule."""
+        contents, guards = self._contents, self._admission.last_seqs
+        if seq not in contents.live:
+            return None
+        subject = contents.messages.subject_of(seq)
+        if guards.last_of(subject) != seq:
+            return None
+        _, header, payload = contents.messages.read_one(seq)
+        hdrs, next_ns = m.parse_nats_headers(header), None
+        if schedules.repeats(hdrs):
+            try:
+                next_ns = schedules.next_due_ns(hdrs, due_ns, wall_ns)
+            except ApiError:
+                return None  # it has no more times, or this machine lacks its time zone
+        if m.SCHEDULE_SOURCE in hdrs and (sampled := guards.last_of(hdrs[m.SCHEDULE_SOURCE])):
+            if sampled > contents.last_seq:
+                raise RetryLater
+            _, header, payload = contents.messages.read_one(sampled)
+        header = schedules.fired_header(subject, hdrs, header, next_ns)
+        self._admission.stage_scheduled(hdrs[m.SCHEDULE_TARGET], header, payload)
+        return next_ns

@@ -1,0 +1,129 @@
+"""Counter streams (ADR-49): each message holds its subject's running total."""
+
+import re
+
+from msgspec import DecodeError, Struct, field, json
+
+from jetray.protocol import publish_headers as m
+from jetray.protocol.api import errors
+from jetray.store.errors import Damaged
+from jetray.stream.limits import COUNTER_CACHE, INCREMENT_DIGITS
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.write.expected_seq import LastSeqLookup
+from jetray.stream.write.incoming import Write
+
+_INCREMENT = re.compile(rb"[+-]?\d{1,%d}" % INCREMENT_DIGITS)
+_CONFLICTS = frozenset(
+    (
+        m.ROLLUP,
+        m.COUNTER_SOURCES,
+        m.EXPECTED_STREAM,
+        m.EXPECTED_LAST_SEQ,
+        m.EXPECTED_LAST_ID,
+        m.EXPECTED_SUBJECT_SEQ,
+        m.EXPECTED_SUBJECT,
+    )
+)
+
+
+class _Value(Struct):
+    val: str = field(name="val")
+
+
+def check_increment(hdrs: m.NatsHeaders, payload: bytes, allowed: bool) -> None:
+    if not _INCREMENT.fullmatch(hdrs[m.INCREMENT]):
+        raise errors.COUNTER_INCREMENT_INVALID()
+    if not allowed:
+        raise errors.COUNTER_DISABLED()
+    if payload:
+        raise errors.COUNTER_HAS_PAYLOAD()
+    if not _CONFLICTS.isdisjoint(hdrs):
+        raise errors.COUNTER_INCREMENT_INVALID()
+
+
+class CounterTotal(Struct, frozen=True, gc=False):
+    value: int
+    sources: bytes  # as JSON: by stream and subject, the last total copied from there
+
+    @property
+    def payload(self) -> bytes:
+        return b'{"val":"%d"}' % self.value
+
+
+_ZERO = CounterTotal(0, b"")
+
+
+class Counters:
+    def __init__(self, contents: MessageSet, guards: LastSeqLookup) -> None:
+        self._contents = contents
+        self._guards = guards
+        self._cache: dict[
+            bytes, tuple[int, CounterTotal]
+        ] = {}  # subject: a sequence, and its total
+        self._cache_limit = COUNTER_CACHE
+
+    def add_increments(self, write: Write) -> list[CounterTotal]:
+        """Each message's total. Headers are brought up to date with the counter's sources."""
+        running: dict[bytes, CounterTotal] = {}
+        totals = []
+        changes: list[tuple[int, bytes, bytes]] = []  # made last: a write put off stays as it was
+        for offset, subject in enumerate(write.subjects):
+            hdrs = write.parsed.get(offset, {})
+            if m.INCREMENT not in hdrs:
+                raise errors.COUNTER_INCREMENT_MISSING()
+            before = running.get(subject) or self._total(subject)
+            sources = before.sources
+            if m.STREAM_SOURCE in hdrs:
+                increment, sources = _copied(sources, hdrs, write.payloads[offset])
+                changes.append((offset, m.INCREMENT, b"%d" % increment))
+            else:
+                increment = int(hdrs[m.INCREMENT])
+            if sources:
+                changes.append((offset, m.COUNTER_SOURCES, sources))
+            running[subject] = CounterTotal(before.value + increment, sources)
+            totals.append(running[subject])
+        for change in changes:
+            write.set_header(*change)
+        return totals
+
+    def _total(self, subject: bytes) -> CounterTotal:
+        seq = self._guards.last_of(subject)
+        if not seq:
+            return _ZERO
+        known_seq, total = self._cache.get(subject, (0, _ZERO))
+        if known_seq == seq:
+            return total
+        try:
+            _, header, payload = self._contents.messages.read_one(seq)
+        except Damaged:
+            raise errors.CLUSTER_UNAVAILABLE() from None
+        return CounterTotal(
+            _value(payload), m.parse_nats_headers(header).get(m.COUNTER_SOURCES, b"")
+        )
+
+    def on_staged(self, subject: bytes, seq: int, total: CounterTotal) -> None:
+        if len(self._cache) >= self._cache_limit:
+            # Those in flight cannot be read back yet.
+            applied = self._contents.last_seq
+            self._cache = {key: known for key, known in self._cache.items() if known[0] > applied}
+            self._cache_limit = len(self._cache) + COUNTER_CACHE
+        self._cache[subject] = seq, total
+
+
+def _value(payload: bytes) -> int:
+    try:
+        return int(json.decode(payload, type=_Value).val)
+    except (DecodeError, ValueError):
+        raise errors.COUNTER_BROKEN() from None
+
+
+def _copied(sources: bytes, hdrs: m.NatsHeaders, payload: bytes) -> tuple[int, bytes]:
+    """A copied total counts for its growth since the last, so a lost message loses nothing."""
+    value, fields = _value(payload), hdrs[m.STREAM_SOURCE].decode(errors="replace").split(" ")
+    try:
+        seen = json.decode(sources or b"{}", type=dict[str, dict[str, str]])
+        stream, subject = seen.setdefault(fields[0], {}), fields[4]
+        before, stream[subject] = int(stream.get(subject, "0")), str(value)
+    except (DecodeError, ValueError):
+        raise errors.COUNTER_BROKEN() from None
+    return value - before, json.encode(seen, order="sorted")

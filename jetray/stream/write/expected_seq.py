@@ -1,0 +1,75 @@
+"""The last sequence of a subject or a filter, as it will be once the writes in flight apply.
+
+Where an eviction in flight could change the answer, the message waits for it instead of guessing.
+An expired message counts as gone.
+"""
+
+from jetray.stream.jobs import Job, RetryLater, Sliced
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.search import last_match
+from jetray.stream.write.pending import PendingWrites
+
+_REMEMBERED = 4096
+
+
+class LastSeqLookup:
+    def __init__(self, contents: MessageSet, pending: PendingWrites) -> None:
+        self._contents = contents
+        self._pending = pending
+        self._searched: dict[bytes, tuple[int, int]] = {}  # filter: the answer, and as of when
+
+    def last_of(self, subject: bytes) -> int:
+        contents, in_flight = self._contents, self._pending.last_of(subject)
+        return self._surviving(in_flight or contents.table.last_except(subject, contents.expired()))
+
+    def last_matching(self, text: bytes) -> int:
+        if b"*" not in text and b">" not in text:
+            return self.last_of(text)
+        wanted = SubjectFilter(text)
+        return self._surviving(self._pending.last_matching(wanted) or self._search(text, wanted))
+
+    def _search(self, text: bytes, wanted: SubjectFilter) -> int:
+        seq, as_of = self._searched.get(text, (0, -1))
+        if as_of == self._pending.last_seq and (not seq or self._contents.has(seq)):
+            return seq
+        search = last_match(self._contents, wanted)
+        try:
+            next(search)
+        except StopIteration as done:
+            return int(done.value)
+        raise RetryLater(self._finish(text, search))
+
+    def _finish(self, text: bytes, search: Sliced[int]) -> Job:
+        seq = yield from search
+        if len(self._searched) >= _REMEMBERED:
+            del self._searched[next(iter(self._searched))]
+        self._searched.pop(text, None)
+        self._searched[text] = seq, self._pending.last_seq
+
+    def _surviving(self, seq: int) -> int:
+        if seq < self._pending.removed_below_seq:
+            return 0
+        if seq and (
+            seq in self._pending.pending_removal
+            or (self._pending.subjects and self._may_be_evicted(seq))
+        ):
+            raise RetryLater
+        return seq
+
+    def _may_be_evicted(self, seq: int) -> bool:
+        contents, pending, config = self._contents, self._pending, self._contents.config
+        if config.retention == "interest" and seq > contents.last_seq:
+            return True  # it goes at once if no consumer wants it
+        if config.discard == "new":
+            return False
+        evictions = 0  # at most
+        if config.max_msgs > 0:
+            evictions = contents.count + len(pending.subjects) - config.max_msgs
+        if config.max_bytes > 0:
+            excess_bytes = contents.size_bytes + pending.size_bytes - config.max_bytes
+            evictions = max(evictions, -(-excess_bytes // contents.size_of_one(b"", 0, False)))
+        if evictions <= 0:
+            return False
+        # Older messages may go first for other reasons, which only lessens the evictions.
+        return contents.live.rank(seq) + max(seq - contents.last_seq, 0) <= evictions

@@ -1,0 +1,67 @@
+"""Publishing stored messages again, to core subscribers (ADR-28). It is at most once."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from random import Random
+
+from jetray.protocol.api.api_json import format_time
+from jetray.protocol.headers import extend
+from jetray.protocol.transforms import Transform
+from jetray.store.format.run import MessageRun
+from jetray.stream.consumers.registry import ConsumerRegistry
+from jetray.stream.limits import SOURCE_BATCH_BYTES
+from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.subject_table import last_upto
+from jetray.wire.gateway import Replies
+from jetray.wire.stream_spec import StreamSpec
+
+# A stored message must not pass for an ack, a request or an advisory.
+_RESERVED = re.compile(rb"\$JS\.(?:API|ACK|FC|SNAPSHOT|EVENT|[^.]+\.API)(?:\.|\Z)|\$JETRAY\.")
+
+
+class Republisher:
+    def __init__(self, spec: StreamSpec, registry: ConsumerRegistry, random: Random) -> None:
+        wanted = spec.config.republish
+        assert wanted is not None
+        self._spec = spec
+        self._registry = registry
+        self._headers_only = wanted.headers_only
+        self._transform = Transform(wanted.src, wanted.dest, random)
+
+    def messages(self, run: MessageRun, contents: MessageSet) -> Iterator[Replies]:
+        """Just before the run applies, while the messages that it replaces are still there."""
+        out, size_bytes = Replies(self._spec.account, [], [], []), 0
+        name = self._spec.config.name.encode()
+        before: dict[bytes, int] = {}
+        registry = self._registry
+        is_kept = cache(registry.has_consumer) if registry.retention == "interest" else None
+        for at, (subject, payload) in enumerate(zip(run.subjects, run.payloads, strict=True)):
+            to = self._transform.apply(subject)
+            if to is None or (to.startswith(b"$J") and _RESERVED.match(to)):
+                continue
+            if is_kept and not is_kept(subject):
+                continue
+            seq = run.seqs[at] if run.seqs else run.first_seq + at
+            time_ns = run.times[at] if run.times else run.time_ns + at
+            last_seq = before.get(subject) or last_upto(contents.table.get(subject), seq)
+            before[subject] = seq
+            fields = [
+                (b"Nats-Stream", name),
+                (b"Nats-Subject", subject),
+                (b"Nats-Sequence", b"%d" % seq),
+                (b"Nats-Time-Stamp", format_time(time_ns).encode()),
+                (b"Nats-Last-Sequence", b"%d" % last_seq),
+            ]
+            if self._headers_only:
+                fields.append((b"Nats-Msg-Size", b"%d" % len(payload)))
+            assert out.headers is not None
+            out.subjects.append(to)
+            out.headers.append(extend(run.headers[at], fields))
+            out.payloads.append(b"" if self._headers_only else payload)
+            size_bytes += len(out.headers[-1]) + len(out.payloads[-1])
+            if size_bytes > SOURCE_BATCH_BYTES:
+                yield out
+                out, size_bytes = Replies(self._spec.account, [], [], []), 0
+        if out.subjects:
+            yield out

@@ -1,0 +1,127 @@
+"""Message schedules (ADR-51): what makes one valid, when it is due, and what it then publishes."""
+
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from jetray.protocol import headers
+from jetray.protocol import publish_headers as m
+from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import format_time, parse_time
+from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.stream_api import StreamConfig
+from jetray.protocol.subjects import is_valid_literal, matches
+from jetray.stream.state.ttl import LATEST_NS, SECOND_NS, duration_ns, ttl_s
+from jetray.stream.write.incoming import Write
+
+PURGE = b"purge"
+
+_PATTERN_BYTES = 1024
+_NAMED = {
+    "@yearly": "0 0 0 1 1 *",
+    "@annually": "0 0 0 1 1 *",
+    "@monthly": "0 0 0 1 * *",
+    "@weekly": "0 0 0 * * 0",
+    "@daily": "0 0 0 * * *",
+    "@midnight": "0 0 0 * * *",
+    "@hourly": "0 0 * * * *",
+}
+_NOT_PASSED_ON = (b"Nats-Schedule", b"Nats-Expected-", b"Nats-Batch-")
+
+
+def repeats(hdrs: m.NatsHeaders) -> bool:
+    return not hdrs[m.SCHEDULE].startswith(b"@at ")
+
+
+def next_due_ns(hdrs: m.NatsHeaders, last_ns: int, wall_ns: int) -> int:
+    """The time after `last_ns`. Times that were missed are left out, but for a single one."""
+    pattern, invalid = hdrs[m.SCHEDULE], errors.SCHEDULE_PATTERN_INVALID()
+    zone = _zone(hdrs[m.SCHEDULE_ZONE]) if m.SCHEDULE_ZONE in hdrs else None
+    if len(pattern) > _PATTERN_BYTES or (zone and pattern.startswith((b"@at ", b"@every "))):
+        raise invalid
+    if pattern.startswith(b"@every "):
+        every_ns = duration_ns(pattern.removeprefix(b"@every "))
+        if every_ns < SECOND_NS:
+            raise invalid
+        due_ns = _rounded(last_ns) + every_ns
+        return min(due_ns if due_ns >= wall_ns else _rounded(wall_ns) + every_ns, LATEST_NS)
+    text = pattern.decode(errors="replace")
+    try:
+        if not repeats(hdrs):
+            return max(0, min(parse_time(text.removeprefix("@at ")), LATEST_NS))
+        fields = _NAMED.get(text, text).replace("?", "*")
+        if len(fields.split()) != 6:
+            raise invalid
+        after = datetime.fromtimestamp(max(last_ns, wall_ns) // SECOND_NS, zone or UTC)
+        return int(next(CronSim(fields, after)).timestamp()) * SECOND_NS
+    except (ApiError, CronSimError, StopIteration):
+        raise invalid from None
+
+
+def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None:
+    """A valid schedule is made to replace the one before it on its subject."""
+    hdrs, subject = write.parsed[offset], write.subjects[offset]
+    if m.SCHEDULE in hdrs:
+        _check_schedule(config, hdrs, subject, wall_ns)
+        if m.ROLLUP not in hdrs:
+            write.set_header(offset, m.ROLLUP, b"sub")
+    if m.SCHEDULE_NEXT in hdrs or m.SCHEDULER in hdrs:
+        scheduler = hdrs.get(m.SCHEDULER, b"")
+        if hdrs.get(m.SCHEDULE_NEXT) != PURGE or not _is_other(scheduler, subject):
+            raise errors.SCHEDULER_INVALID()
+        if not config.allow_msg_schedules:
+            raise errors.SCHEDULES_DISABLED()
+
+
+def fired_header(subject: bytes, hdrs: m.NatsHeaders, header: bytes, next_ns: int | None) -> bytes:
+    """The header of what a schedule publishes, made from its own or from its source's."""
+    dropped = (m.MESSAGE_ID, m.TTL, m.ROLLUP)
+    kept = headers.without(header, lambda name: name.startswith(_NOT_PASSED_ON) or name in dropped)
+    fields = [
+        (m.SCHEDULER, subject),
+        (m.SCHEDULE_NEXT, PURGE if next_ns is None else format_time(next_ns).encode()),
+        (m.TTL, hdrs.get(m.SCHEDULE_TTL, b"")),
+        (m.ROLLUP, hdrs.get(m.SCHEDULE_ROLLUP, b"")),
+    ]
+    return headers.extend(kept, [field for field in fields if field[1]])
+
+
+def _check_schedule(
+    config: StreamConfig, hdrs: m.NatsHeaders, subject: bytes, wall_ns: int
+) -> None:
+    if not config.allow_msg_schedules:
+        raise errors.SCHEDULES_DISABLED()
+    next_due_ns(hdrs, wall_ns, wall_ns)
+    if m.SCHEDULE_TTL in hdrs and not ttl_s(hdrs[m.SCHEDULE_TTL]):
+        raise errors.SCHEDULE_TTL_INVALID()
+    if hdrs.get(m.SCHEDULE_ROLLUP, b"sub") != b"sub":
+        raise errors.SCHEDULE_ROLLUP_INVALID()
+    if m.SCHEDULE_TTL in hdrs and not config.allow_msg_ttl:
+        raise errors.MESSAGE_TTL_DISABLED()
+    target, source = hdrs.get(m.SCHEDULE_TARGET, b""), hdrs.get(m.SCHEDULE_SOURCE)
+    if not (_is_other(target, subject) and _is_stored(config, target)):
+        raise errors.SCHEDULE_TARGET_INVALID()
+    if source and not (_is_other(source, subject, target) and _is_stored(config, source)):
+        raise errors.SCHEDULE_SOURCE_INVALID()
+    if hdrs.get(m.ROLLUP, b"sub").lower() != b"sub":
+        raise errors.SCHEDULE_ROLLUP_INVALID()
+
+
+def _is_other(subject: bytes, *taken: bytes) -> bool:
+    return is_valid_literal(subject) and subject not in taken
+
+
+def _is_stored(config: StreamConfig, subject: bytes) -> bool:
+    return any(matches(text.encode(), subject) for text in config.subjects)
+
+
+def _rounded(wall_ns: int) -> int:
+    return (wall_ns + SECOND_NS // 2) // SECOND_NS * SECOND_NS
+
+
+def _zone(name: bytes) -> ZoneInfo:
+    try:
+        return ZoneInfo(name.decode())
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise errors.SCHEDULE_ZONE_INVALID() from None

@@ -1,0 +1,231 @@
+"""What a consumer's leader and its stream say to each other, on `Channel.MACHINE`.
+
+The consumer follows the replica on its own node, in a session: the replica tells it which
+sequences have come and gone, and the consumer fetches the ones it is about to deliver. A session
+ends when a letter may have been lost. What only the stream's leader can do goes as an `LeaderRequest`.
+
+Sets of sequences travel as `bitmaps.pack` makes them.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct, field, msgpack
+
+from jetray.protocol.api.backup_api import RestoredConsumerState
+from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.protocol.api.dead_letters import DeadLetterRef
+from jetray.wire.batch import StoredBatch
+from jetray.wire.envelope import Address
+from jetray.wire.placement import PlacementAck
+
+LogPosition = tuple[int, int]  # in a group's log: an epoch and an index
+
+# What a batch holds beside its sequences: all, or keys in place of subjects, or times.
+BatchForm = Literal["bodies", "keys", "times"]
+
+
+class _Wire(Struct, array_like=True, gc=False):
+    pass
+
+
+class ConsumerDefinition(Struct, frozen=True):
+    """All that the stream's log says about one consumer."""
+
+    config: ConsumerConfig
+    created_ns: int
+    start_seq: int
+    retention: str
+    epoch: int
+    epoch_seq: int  # the last sequence that came through into this epoch
+    resume: RestoredConsumerState | None = None
+    dead_letters_loop: bool = field(
+        name="loops", default=False
+    )  # its dead letters would come back to it
+
+
+# From a consumer to the replica beside it.
+
+
+class OpenSession(_Wire, tag="Follow"):
+    """Begin a session for the sequences above `cursor`, and for the fate of those `held`."""
+
+    session: int
+    cursor: int
+    tracked: bytes = field(name="held")
+
+
+class Poll(_Wire, tag="Poll"):
+    """Asks for one `PollResult`, as soon as there is any, or the replica has reached `position`."""
+
+    session: int
+    floor: int  # nothing up to this sequence matters any more
+    position: LogPosition
+    no_wait: bool = field(name="prompt")  # answer even if there is nothing to tell
+    max_bytes: int = field(
+        name="room_bytes"
+    )  # for the first of the added messages, or for a group, their keys
+
+
+class Fetch(_Wire, tag="Fetch"):
+    session: int
+    request_id: int = field(name="number")
+    seqs: list[int]
+    max_bytes: int = field(name="room_bytes")
+    form: BatchForm
+
+
+class CloseSession(_Wire, tag="Unfollow"):
+    session: int
+
+
+class CheckReady(_Wire, tag="AskReady"):
+    """Asks for `ReplicaReady`, if the replica is whole and has reached `position`."""
+
+    position: LogPosition
+
+
+# From that replica.
+
+
+class SessionOpened(_Wire, tag="Opened"):
+    """The answer to `OpenSession`. There are no terms if the replica does not know the consumer."""
+
+    session: int
+    definition: ConsumerDefinition | None = field(name="terms")
+
+
+class PollResult(_Wire, tag="News"):
+    session: int
+    position: LogPosition  # every match up to here has now been told
+    searched: int  # and so has every match up to this sequence
+    more: bool  # the next poll will be answered at once
+    added: bytes
+    removed: bytes = field(name="gone")
+    batch: StoredBatch | None
+    deadlines_s: list[float]  # as in `Fetched`
+
+
+class FetchResult(_Wire, tag="Fetched"):
+    """A fetch that meets damage gets no answer, while later ones may."""
+
+    session: int
+    request_id: int = field(name="number")
+    batch: StoredBatch
+    removed: list[int] = field(name="gone")
+    # When each of the bodies expires, by the node's monotonic clock. Empty if none does.
+    deadlines_s: list[float]
+
+
+class ReplicaReady(_Wire, tag="Ready"):
+    pass
+
+
+class SessionEnded(_Wire, tag="Changed"):
+    """The session is over, as the terms have changed or the replica has restarted."""
+
+
+class ConsumerDeleted(_Wire, tag="Deleted"):
+    """The consumer's deletion is committed."""
+
+
+# From a consumer to the stream's leader.
+
+
+class GetReadIndex(_Wire, tag="Sync"):
+    """Asks for the stream's read index."""
+
+
+class RemoveAcked(_Wire, tag="Remove"):
+    """A WorkQueue consumer has committed acks for these."""
+
+    epoch: int
+    seqs: bytes
+
+
+class InterestProgress(_Wire, tag="Progress"):
+    """An interest consumer needs no more than `unfinished` and what matches above `cursor`."""
+
+    epoch: int
+    version: LogPosition  # of the consumer's own log
+    cursor: int
+    unfinished: bytes
+
+
+class DeleteInactive(_Wire, tag="Retire"):
+    """Delete the consumer, unless an update has changed the threshold that it has outlived."""
+
+    inactive_threshold: int
+
+
+LeaderTask = GetReadIndex | RemoveAcked | InterestProgress | DeleteInactive
+
+
+class LeaderRequest(_Wire, tag="Errand"):
+    """A replica that does not lead passes this on to the one that does, once."""
+
+    consumer: Address
+    request_id: int = field(name="number")
+    task: LeaderTask
+
+
+class LeaderReply(_Wire, tag="Done"):
+    """An errand's effect is committed, at or before `position`."""
+
+    request_id: int = field(name="number")
+    position: LogPosition
+
+
+class OrphanedPulls(_Wire, tag="Bequest"):
+    """From a consumer's old leader to its new one: the pulls that were cut off."""
+
+    inboxes: list[tuple[Address, bytes]]
+
+
+# Between a consumer and the leader of the stream that holds its dead letters.
+
+
+class ReadDeadLetters(_Wire, tag="ReadDeadLetters"):
+    request_id: int = field(name="number")
+    copies: list[DeadLetterRef]
+    max_bytes: int = field(name="room_bytes")
+
+
+class DeleteDeadLetters(_Wire, tag="DeleteDeadLetters"):
+    request_id: int = field(name="number")
+    copies: list[DeadLetterRef]
+
+
+class DeadLettersDone(_Wire, tag="DeadLettersDone"):
+    """The answer to either. For a read, it has the first that fit, and all that are gone."""
+
+    request_id: int = field(name="number")
+    batch: StoredBatch
+    removed: list[int] = field(name="gone")
+
+
+ToStream = (
+    ReadDeadLetters
+    | DeleteDeadLetters
+    | OpenSession
+    | Poll
+    | Fetch
+    | CloseSession
+    | CheckReady
+    | LeaderRequest
+    | PlacementAck
+)
+ToConsumer = (
+    DeadLettersDone
+    | SessionOpened
+    | PollResult
+    | FetchResult
+    | ReplicaReady
+    | SessionEnded
+    | ConsumerDeleted
+    | LeaderReply
+    | OrphanedPulls
+)
+
+decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
+decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode

@@ -1,0 +1,234 @@
+"""What gateways and replicas send one another, on `Channel.CLIENT`.
+
+Messages travel in columns: lists of equal length, with `b""` for an absent reply or header block.
+A header block is raw, from `NATS/1.0` to its empty line.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+ACK_NEXT = b"+NXT"  # begins an ack that is also a pull
+
+
+class _Wire(Struct, array_like=True, gc=False):
+    pass
+
+
+# From a gateway to a replica.
+
+
+class Publishes(_Wire, tag="Publishes"):
+    """Messages for a stream, in the order their clients sent them."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class Acks(_Wire, tag="Acks"):
+    """Messages for a consumer on its `$JS.ACK.` and `$JS.FC.` subjects."""
+
+    subjects: list[bytes]
+    replies: list[bytes]
+    payloads: list[bytes]
+
+
+class Pulls(_Wire, tag="Pulls"):
+    """Pull requests, and those of `+NXT` acks. The ids are unique within the sending gateway."""
+
+    clients: list[int]
+    subscriptions: list[int]  # the client's own that matches the reply subject, or 0 if none does
+    replies: list[bytes]
+    payloads: list[bytes]
+
+
+class CancelPulls(_Wire, tag="Departed"):
+    """Inboxes of earlier pulls that have lost their last subscriber."""
+
+    inboxes: list[bytes]
+
+
+class Undelivered(_Wire, tag="Undelivered"):
+    """Deliveries that reached nobody, since their inboxes have no subscriber."""
+
+    inboxes: list[bytes]  # each once
+    replies: list[bytes]  # the deliveries' ack subjects
+
+
+class ListInboxes(_Wire, tag="ListInboxes"):
+    """Asks a consumer for `InboxesInUse`."""
+
+    number: int
+
+
+class PushInterestUpdate(_Wire, tag="Interest"):
+    """Whether the gateway's own clients have a literal subscription to a watched subject."""
+
+    subject: bytes
+    has_plain_subscriber: bool = field(name="plain")
+    queues: list[bytes]
+
+
+class Quota(Struct, frozen=True):
+    """What an account may have, where -1 is no limit."""
+
+    max_streams: int = field(name="max_streams", default=-1)
+    max_consumers: int = field(name="max_consumers", default=-1)  # of each stream
+    # `max_bytes` times replicas, summed over its file streams.
+    max_storage: int = field(name="max_storage", default=-1)
+    max_memory: int = field(name="max_memory", default=-1)  # and over its memory streams
+    max_ack_pending: int = field(name="max_ack_pending", default=-1)  # of each consumer
+    # `max_bytes` of each file stream.
+    storage_max_stream_bytes: int = field(name="storage_max_stream_bytes", default=-1)
+    # And of each memory stream.
+    memory_max_stream_bytes: int = field(name="memory_max_stream_bytes", default=-1)
+
+    @property
+    def max_bytes_required(self) -> bool:
+        totals = self.max_storage, self.max_memory
+        return max(*totals, self.storage_max_stream_bytes, self.memory_max_stream_bytes) >= 0
+
+
+class ApiRequest(_Wire, tag="Request"):
+    """An API call. `action` is its subject without prefix and names, such as `STREAM.PURGE`."""
+
+    id: int
+    action: str
+    account: str
+    names: list[str]  # the rest of the subject: stream, consumer, filter, as far as given
+    body: bytes
+    quota: Quota = Quota()  # the account's, as the gateway knows it
+
+
+class FlowProbe(_Wire, tag="Probe"):
+    """Asks for a `FlowAck` once all that was sent before has been applied or given up."""
+
+    mark: int
+
+
+# From a replica to a gateway.
+
+
+class Replies(_Wire, tag="Replies"):
+    """Messages for the gateway to route by subject, like any that a client publishes."""
+
+    account: str
+    subjects: list[bytes]
+    payloads: list[bytes]
+    headers: list[bytes] | None = None
+    replies: list[bytes] | None = None
+
+
+class Deliveries(_Wire, tag="Deliveries"):
+    """Messages for the subscribers of `to`, which are shown with their own subjects."""
+
+    account: str
+    to: bytes
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class MultiDeliveries(_Wire, tag="Scattered"):
+    """Like `Deliveries`, with a `to` for each message."""
+
+    account: str
+    to: list[bytes]
+    subjects: list[bytes]
+    replies: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class WatchPushInterest(_Wire, tag="Watch"):
+    """From a consumer: send `PushInterestUpdate` for this subject now and on every change, or stop."""
+
+    account: str
+    subject: bytes
+    on: bool = True
+
+
+class InboxesInUse(_Wire, tag="InboxesInUse"):
+    """The inboxes of a consumer's unfinished pulls that came through this gateway."""
+
+    number: int  # of the `ListInboxes`
+    inboxes: list[bytes]
+
+
+class ForwardToStream(_Wire, tag="Forward"):
+    """For the leader of a stream that the sender knows only by name. It may be lost.
+
+    The gateway passes `data` on, on `Channel.MACHINE` and in the sender's name.
+    """
+
+    account: str
+    stream: str
+    data: bytes
+    remote: str = ""  # if the stream is on another server, the gateway answers for it
+
+
+class ApiResponse(_Wire, tag="Response"):
+    """The JSON answer to a `ApiRequest`. None means that it was not acted on: ask the leader."""
+
+    id: int
+    body: bytes | None
+
+
+class FlowAck(_Wire, tag="Receipt"):
+    """It stands for all earlier marks too."""
+
+    mark: int
+
+
+class LeaderClaim(Struct, frozen=True, array_like=True):
+    """A leader's claim to a group's traffic. Of two claims, the one with the higher term holds."""
+
+    raft_group: str = field(name="group")
+    kind: Literal["meta", "stream", "consumer"]
+    account: str = ""
+    stream: str = ""
+    consumer: str = ""
+    subjects: tuple[bytes, ...] = ()  # what a stream listens to
+    revision: int = 0  # of the newest assignment whose config has been applied
+    term: int = 0  # filled in by the driver
+    copied_streams: tuple[str, ...] = field(
+        name="origins", default=()
+    )  # the streams of which it copies everything
+    imported_subjects: tuple[bytes, ...] = field(
+        name="brings", default=()
+    )  # filters for what else its sources and its transform store
+
+
+class LeaderClaims(_Wire, tag="Routes"):
+    """Changes to the claims of the sending actor. If `complete`, it has no others."""
+
+    claimed: list[LeaderClaim]
+    withdrawn: list[str]
+    complete: bool = False
+
+
+ToMachine = (
+    Publishes
+    | Acks
+    | Pulls
+    | CancelPulls
+    | Undelivered
+    | ListInboxes
+    | PushInterestUpdate
+    | ApiRequest
+)
+ToReplica = ToMachine | FlowProbe
+ToGateway = (
+    Replies
+    | Deliveries
+    | MultiDeliveries
+    | ForwardToStream
+    | ApiResponse
+    | FlowAck
+    | LeaderClaims
+    | WatchPushInterest
+    | InboxesInUse
+)

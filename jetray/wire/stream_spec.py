@@ -1,0 +1,26 @@
+"""StreamSpec, encode_spec, decode_spec."""
+
+from collections.abc import Callable
+
+from msgspec import Struct, field, msgpack
+
+from jetray.protocol.api.stream_api import Predecessor, StreamConfig
+
+
+class StreamSpec(Struct, frozen=True):
+    """A stream's `Assignment.spec`."""
+
+    account: str = field(name="account")
+    config: StreamConfig = field(name="config")
+    created_ns: int = field(name="created_ns")
+    # Being restored, and not yet shown to anyone.
+    staged: bool = field(name="staged", default=False)
+    # If it was restored: the backup's fingerprint, and the streams that it continues, oldest first.
+    restored_from: str = field(name="restored_from", default="")
+    predecessors: tuple[Predecessor, ...] = field(name="predecessors", default=())
+
+
+encode_spec: Callable[[StreamSpec], bytes] = msgpack.Encoder().encode
+
+
+decode_spec: Callable[[bytes], StreamSpec] = msgpack.Decoder(StreamSpec).decode

@@ -1,0 +1,123 @@
+"""Keeps a member asking for as many messages as it has room for, and no more.
+
+A new member takes one message at a time until it gets one that is no suspect. So a message whose
+mere receipt kills a worker ends up as a worker's only lease, and the group can blame it.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import nats.errors
+from msgspec import json
+from nats.aio.msg import Msg
+
+from jetray.workers.group_client import PAUSE_S, GroupClient, GroupConfig
+from jetray.workers.settings import Settings
+
+PULL_S = 2.5  # less than `Terms.fresh_s`, so that a delivery can start without a renewal
+LATE_S = 1.0  # after its expiry, a pull that has had no answer counts as lost
+
+_log = logging.getLogger(__name__)
+
+
+class Puller:
+    def __init__(
+        self, group: GroupClient, config: GroupConfig, settings: Settings, member: str
+    ) -> None:
+        self.inbox = group.client.new_inbox()
+        self._group = group
+        self._capacity = settings.concurrency * settings.run
+        self._max_batch = config.max_batch or self._capacity
+        self._expires_s = min(PULL_S, config.max_expires_s or PULL_S)
+        self._fields = {
+            "expires": int(self._expires_s * 1e9),
+            "jetray_member": member,
+            "jetray_run": settings.run,
+            "jetray_supervised": True,
+        }
+        self._requested = 0
+        self._pulls: deque[tuple[float, int]] = deque()  # when sent, and how many of `_asked`
+        self._maybe_late = 0  # so many deliveries may yet come for pulls that were given up
+        self._held = 0
+        self._pulls_expire_s = 0.0  # by when every pull will have been answered, unless it was lost
+        self._refused = False
+        self._one_at_a_time = True
+        self._changed = asyncio.Event()
+
+    def on_delivery(self, suspect: bool) -> float:
+        """Count a delivery, and return a time before which its lease cannot have begun.
+
+        A delivery may have lain in the socket for long, while the process was blocked or paused.
+        """
+        asked_s = self._pulls[0][0] if self._pulls and not self._maybe_late else 0.0
+        self._maybe_late = max(0, self._maybe_late - 1)
+        self._count_answered(1)
+        self._held += 1
+        if self._one_at_a_time and not suspect:
+            self._one_at_a_time = False
+            self._changed.set()
+        return asked_s
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def on_finished(self, count: int) -> None:
+        self._held -= count
+        self._changed.set()
+
+    def on_status(self, status: Msg) -> None:
+        headers = status.headers or {}
+        if "Nats-Pending-Messages" in headers:
+            self._count_answered(int(headers["Nats-Pending-Messages"]))
+        else:
+            if headers.get("Status") != "503":
+                _log.warning("a pull was refused: %s", headers.get("Description"))
+            self._abandon_pulls()
+            self._refused = True
+        self._changed.set()
+
+    async def run(self, may_pull: Callable[[], bool]) -> NoReturn:
+        """Call `wake` when `may_pull` becomes true."""
+        while True:
+            if self._refused:
+                await asyncio.sleep(PAUSE_S)
+                self._refused = False
+            self._changed.clear()
+            if time.monotonic() >= self._pulls_expire_s:
+                self._abandon_pulls()
+            room = (1 if self._one_at_a_time else self._capacity) - self._held - self._requested
+            if room > 0 and may_pull() and (not self._requested or 4 * room >= self._capacity):
+                await self._pull(min(room, self._max_batch))
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._expires_s / 4):
+                    await self._changed.wait()
+
+    async def _pull(self, batch: int) -> None:
+        self._requested += batch
+        self._pulls.append((time.monotonic(), batch))
+        self._pulls_expire_s = time.monotonic() + self._expires_s + LATE_S
+        body = json.encode({"batch": batch, **self._fields})
+        try:
+            await self._group.client.publish(self._group.pull_subject, body, self.inbox)
+        except nats.errors.OutboundBufferLimitError:
+            self._abandon_pulls()
+            self._refused = True
+
+    def _count_answered(self, count: int) -> None:
+        """So many of the messages that were asked for have come, or will not."""
+        self._requested = max(0, self._requested - count)
+        while count > 0 and self._pulls:
+            sent_s, left = self._pulls.popleft()
+            if left > count:
+                self._pulls.appendleft((sent_s, left - count))
+            count -= left
+
+    def _abandon_pulls(self) -> None:
+        self._maybe_late = min(self._maybe_late + self._requested, 2 * self._capacity)
+        self._count_answered(self._requested)

@@ -1,0 +1,158 @@
+"""`jetray restart`, `jetray host stop` and `jetray down` lose no memory stream unless forced."""
+
+import asyncio
+import shlex
+import sys
+
+import click
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
+from jetray.actors.data_dir import bootstrap, identity
+from jetray.actors.hosts import memory_replicas
+from jetray.actors.hosts.host_dir import HostDir
+from jetray.actors.spec import save_spec
+from jetray.cli.cluster import restart
+from jetray.cli.deploy import down, host
+from jetray.cli.main import main
+from jetray.link import handshake
+from tests.gateway.api.test_cluster import running
+from tests.gateway.api.test_streams import create
+
+QUICK = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
+
+
+@pytest.fixture(autouse=True)
+def _poll_quickly(monkeypatch):
+    monkeypatch.setattr(restart, "POLL_S", 0.02)
+
+
+def access_to(cluster):
+    spec = cluster.machines[-1].spec
+    return ClusterAccess(bootstrap.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, "")
+
+
+async def fill(client, name, consumer=None, **config):
+    """A stream of 100 messages, whose consumer has acked the first."""
+    await create(client, name, **config)
+    for number in range(100):
+        await client.request(name, b"%d" % number)
+    fields = {"durable_name": "C", "ack_policy": "explicit", **(consumer or {})}
+    await client.api(f"CONSUMER.CREATE.{name}.C", {"stream_name": name, "config": fields})
+    await client.request((await client.request(f"$JS.API.CONSUMER.MSG.NEXT.{name}.C")).reply)
+
+
+async def state_of(client, name):
+    stream = await client.api(f"STREAM.INFO.{name}")
+    consumer = await client.api(f"CONSUMER.INFO.{name}.C")
+    return stream["state"]["messages"], consumer["ack_floor"]["stream_seq"]
+
+
+async def lives(cluster):
+    return [node.incarnation for node in (await cluster.status()).nodes]
+
+
+async def test_a_restart_of_every_node_keeps_what_is_in_memory(tmp_path, capsys):
+    async with running(tmp_path, 3, QUICK) as (cluster, server):
+        client = await server.raw()
+        await fill(client, "ONE", storage="memory")
+        await fill(client, "TWO", storage="memory", num_replicas=2)
+        await fill(client, "FILE", {"mem_storage": True, "num_replicas": 1}, num_replicas=3)
+        await restart.rolling_restart(access_to(cluster), [], 60, force=False)
+        assert await lives(cluster) == [2, 2, 2]
+        client = await server.raw()
+        for name in ("ONE", "TWO", "FILE"):
+            assert await state_of(client, name) == (100, 1)
+    output = capsys.readouterr().out
+    assert "Moving stream ONE" in output and "Moving consumer FILE > C" in output
+
+
+async def test_a_lone_node_with_memory_streams_is_restarted_only_by_force(tmp_path, capsys, caplog):
+    async with running(tmp_path, 1, QUICK) as (cluster, server):
+        client = await server.raw()
+        await fill(client, "CACHE", storage="memory")
+        await fill(client, "FILE", {"mem_storage": True})
+        with pytest.raises(click.ClickException, match="consumer FILE > C; stream CACHE"):
+            await restart.rolling_restart(access_to(cluster), [], 60, force=False)
+        assert await lives(cluster) == [1]
+        assert await state_of(client, "CACHE") == (100, 1)
+        await restart.rolling_restart(access_to(cluster), [], 60, force=True)
+        assert (await (await server.raw()).api("STREAM.INFO.CACHE"))["state"]["messages"] == 0
+    assert "This empties stream CACHE; consumer CACHE > C" in capsys.readouterr().out
+    assert any("stream CACHE" in line and "starts empty" in line for line in caplog.messages)
+
+
+@pytest.mark.parametrize("command", ["restart", "status"])
+async def test_nodes_of_another_link_version_are_told_apart_from_none(tmp_path, command):
+    async with running(tmp_path, 1) as (cluster, _):
+        identity.write_json(tmp_path / ACCESS_FILE, access_to(cluster))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(handshake, "encode", lambda greeting: b"jetray\0\7")
+            outcome = await invoke(command, "--data", tmp_path)
+        assert outcome.exit_code == 1
+        assert "Run `jetray down` and then `ray up`" in outcome.output
+        assert await lives(cluster) == [1]
+        await cluster.crash(0)
+        assert "is it running?" in (await invoke(command, "--data", tmp_path)).output
+
+
+async def invoke(*arguments, answer=None):
+    return await asyncio.to_thread(CliRunner().invoke, main, list(map(str, arguments)), answer)
+
+
+async def test_a_host_with_a_last_copy_in_memory_is_stopped_only_by_force(tmp_path, monkeypatch):
+    async with running(tmp_path / "cluster", 2) as (cluster, server):
+        client = await server.raw()
+        await fill(client, "BOTH", storage="memory", num_replicas=2)
+        await fill(client, "ONE", storage="memory")
+        machine = cluster.machines[await cluster.leader_of("ONE")]
+        site = HostDir(tmp_path / "host")  # laid out as `jetray host start` would
+        site.data.mkdir()
+        site.node.symlink_to(machine.spec.data_dir)
+        save_spec(site.spec, machine.spec)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        memory_replicas.run_root().mkdir()
+        (memory_replicas.run_root() / machine.node.id).symlink_to(machine.spec.run_dir)
+        stopped = []
+        monkeypatch.setattr(host.warden, "kill_strays", stopped.append)
+
+        listed = await invoke("host", "memory", "--data", site.data)
+        assert '"stream BOTH", "stream ONE"]' in listed.output
+        refused = await invoke("host", "stop", "--data", site.data)
+        assert "last copy of consumer ONE > C; stream ONE." in refused.output
+        assert (refused.exit_code, stopped) == (1, [])
+        assert (await invoke("host", "stop", "--data", site.data, "--force")).exit_code == 0
+        assert stopped == [site]
+        await cluster.crash(0, 1)
+        assert (await invoke("host", "stop", "--data", site.data)).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "listing, warning",
+    [
+        ("""echo '["stream CACHE"]'""", "kept in memory: stream CACHE."),
+        ("exit 2", "any memory streams and consumers on worker"),  # a jetray without the command
+    ],
+)
+async def test_down_names_what_it_would_empty_first(tmp_path, monkeypatch, listing, warning):
+    stops, program = tmp_path / "stops", tmp_path / "jetray"
+    program.write_text(
+        f'#!/bin/sh\nif [ "$2" = memory ]; then {listing}; '
+        f'else echo "$*:${memory_replicas.FORCE_VARIABLE}" >> {stops}; fi\n'
+    )
+    program.chmod(0o700)
+    (tmp_path / ".bashrc").write_text(f"PATH={shlex.quote(str(tmp_path))}:$PATH")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    local = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[-1], shell=True))"
+    monkeypatch.setattr(down, "_ssh", lambda *_: ["setsid", "-w", sys.executable, "-c", local])
+    provider = {"type": "local", "head_ip": "head", "worker_ips": ["worker"]}
+    file = tmp_path / "cluster.yaml"
+    file.write_text(yaml.safe_dump({"provider": provider, "auth": {}}))
+
+    for outcome in [await invoke("down", file, "--yes"), await invoke("down", file, answer="n")]:
+        assert outcome.exit_code == 1 and warning in outcome.output
+    assert not stops.exists()
+    assert (await invoke("down", file, answer="y")).exit_code == 0
+    assert stops.read_text().splitlines() == ["host stop --forget-ray:", "host stop:1"]

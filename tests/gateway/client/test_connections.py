@@ -1,0 +1,186 @@
+import asyncio
+import json
+import socket
+
+import nats
+import pytest
+
+from jetray.gateway.gateway import _parse_advertised
+from jetray.gateway.limits import TURN_DELIVERIES, TURN_SUBSCRIPTIONS
+from tests.gateway.rig import Rig
+from tests.support.waiting import eventually
+
+
+async def next_info(client):
+    while not (line := await client.line()).startswith(b"INFO "):
+        pass
+    return json.loads(line[5:])
+
+
+def never_reading(port, subject):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", port))
+    client.sendall(b"SUB %b 1\r\n" % subject)
+    return client
+
+
+async def test_a_stock_client_makes_requests_with_a_token():
+    async with Rig(token="s3cret") as rig:
+        client = await rig.connect(token="s3cret")
+
+        async def echo(message):
+            await client.publish(message.reply, message.data, headers=message.headers)
+
+        await client.subscribe("echo", "workers", echo)
+        reply = await client.request("echo", b"hi", 10, headers={"A": "b"})
+        assert (reply.data, reply.headers) == (b"hi", {"A": "b"})
+        with pytest.raises(nats.errors.NoRespondersError):
+            await client.request("nobody", timeout=10)
+
+
+async def test_a_client_without_headers_gets_the_payload_alone(server):
+    old, new = await server.raw(headers=False, no_responders=False), await server.raw()
+    await old.sub("a")
+    await new.pub("a", b"x", headers={"A": "b"})
+    message = await old.next_msg()
+    assert (message.head, message.data) == (b"", b"x")
+
+
+async def test_info_names_the_server_and_then_the_account():
+    async with Rig() as rig:
+        client = await rig.raw()
+        assert client.info["port"] == rig.port
+        assert client.info["client_ip"] == "127.0.0.1"
+        assert {
+            "server_id",
+            "version",
+            "go",
+            "host",
+            "headers",
+            "max_payload",
+        } <= client.info.keys()
+        assert not {"connect_urls", "auth_required"} & client.info.keys()
+        second = await next_info(client)
+        assert (second["connect_info"], second["remote_account"]) == (True, "$G")
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("nats.example", ("nats.example", 1)),
+        ("nats.example:7", ("nats.example", 7)),
+        ("fd00::7", ("fd00::7", 1)),
+        ("[fd00::1]:7", ("fd00::1", 7)),
+    ],
+)
+def test_an_advertised_address_may_have_its_own_port(address, expected):
+    assert _parse_advertised(address, 1) == expected
+
+
+async def test_a_client_that_does_not_log_in_is_closed():
+    async with Rig(token="s3cret", auth_timeout_s=0.01) as rig:
+        client = await rig.raw(handshake=False)
+        assert client.info["auth_required"]
+        assert [await client.line(), await client.line()] == [
+            b"-ERR 'Authentication Timeout'",
+            None,
+        ]
+
+
+async def test_a_client_that_answers_no_ping_is_stale():
+    async with Rig(ping_interval_s=0.01) as rig:
+        client = await rig.raw(handshake=False)
+        lines = [await client.line() for _ in range(4)]
+        assert lines == [b"PING", b"PING", b"-ERR 'Stale Connection'", None]
+
+
+async def test_a_client_that_answers_pings_stays():
+    async with Rig(ping_interval_s=0.01) as rig:
+        client = await rig.raw(handshake=False)
+        for _ in range(8):
+            assert await client.line() == b"PING"
+            await client.send(b"PONG\r\n")
+
+
+async def test_connections_past_the_limit_are_refused_until_one_leaves():
+    async with Rig(max_connections=1) as rig:
+        first, second = await rig.raw(), await rig.raw(handshake=False)
+        assert await second.line() == b"-ERR 'maximum connections exceeded'"
+        await first.close()
+        await eventually(lambda: rig.running[0].status().connections == 0)
+        await rig.raw()
+
+
+async def test_the_error_arrives_though_more_was_sent_behind_the_fault():
+    async with Rig(max_payload=10) as rig:
+        client = await rig.raw(protocol=0)
+        await client.send(b"PUB a 4000000\r\n" + b"x" * 4_000_000)
+        assert await client.line() == b"-ERR 'Maximum Payload Violation'"
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"max_pending": 1 << 20},
+        {"max_total_pending": 1 << 20, "write_deadline_s": 3600},
+        {"write_deadline_s": 0.01},
+    ],
+)
+async def test_a_slow_consumer_is_cut_off_and_its_publisher_goes_on(limit):
+    async with Rig(**limit) as rig:
+        (gateway,), publisher = rig.running, await rig.raw()
+        with never_reading(rig.port, b"big"):
+            await eventually(lambda: gateway.status().subscriptions == 1)
+            for _ in range(160):
+                await publisher.pub("big", b"x" * 100_000)
+            await publisher.flush()
+            await eventually(lambda: gateway.status().connections == 1)
+        assert (gateway.status().slow_consumers, gateway.status().subscriptions) == (1, 0)
+
+
+async def test_a_wide_fan_out_is_whole_and_in_order_across_loop_turns():
+    subscriptions, messages = 200, 3 * TURN_DELIVERIES // 200
+    async with Rig(2) as rig:
+        publisher, subscribers = await rig.raw(), [await rig.raw(0), await rig.raw(1)]
+        for subscriber in subscribers:
+            await subscriber.send(b"".join(b"SUB a %d\r\n" % n for n in range(subscriptions)))
+            await subscriber.flush()
+        await publisher.send(b"".join(b"PUB a 3\r\n%03d\r\n" % n for n in range(messages)))
+        await publisher.pub("a", b"end")
+        expected = [b"%03d" % n for n in range(messages) for _ in range(subscriptions)]
+        for subscriber in subscribers:
+            frames = await asyncio.wait_for(subscriber._reader.readuntil(b"end"), 30)
+            assert [line for line in frames.split(b"\r\n") if line.isdigit()] == expected
+
+
+async def test_all_of_a_departed_clients_subscriptions_end():
+    async with Rig() as rig:
+        (gateway,), client, count = rig.running, await rig.raw(), 2 * TURN_SUBSCRIPTIONS + 1
+        await client.send(b"".join(b"SUB a.%d %d\r\n" % (n, n) for n in range(count)))
+        await client.flush()
+        assert gateway.status().subscriptions == count
+        await client.close()
+        await eventually(lambda: gateway.status().subscriptions == 0)
+
+
+async def test_a_lame_duck_gives_notice_takes_no_one_and_returns_once_its_clients_have_left():
+    async with Rig(2) as rig:
+        leaving, staying = await rig.raw(0), await rig.raw(1)
+        await next_info(leaving), await next_info(staying)
+        ducking = asyncio.create_task(rig.running[0].lame_duck(3600, 0))
+        notice = await next_info(leaving)
+        assert (notice["ldm"], notice["connect_urls"]) == (True, [rig.running[1].url])
+        assert rig.running[0].url not in (await next_info(staying)).get("connect_urls", [])
+        with pytest.raises(ConnectionRefusedError):
+            await rig.raw(0)
+        await leaving.flush()
+        await leaving.close()
+        await ducking
+
+
+async def test_a_lame_duck_closes_those_who_stay():
+    async with Rig() as rig:
+        client = await rig.raw(protocol=0)
+        await rig.running[0].lame_duck(0, 0)
+        assert await client.line() is None
