@@ -1,7 +1,9 @@
 """Every actor but the node actor. It starts as a spare, and becomes what its node needs.
 
-Starting a process takes a second, and giving a running one a job takes a letter. So one class
-serves as the gateway, meta, stream and consumer actor, and a spare can stand in for any of them.
+Starting a process takes a second, while giving a running one a role takes one control message. So
+one class serves as the gateway, meta, stream and consumer actor, and a spare can become any of
+them. An actor is either a gateway or a host of replicas, never both, and it keeps working while its
+node actor is down.
 """
 
 import asyncio
@@ -41,6 +43,12 @@ _CONTROL = Channel.CONTROL
 
 
 class Actor:
+    """One process of a node: a gateway, a host of replicas, or a spare.
+
+    It registers with the node actor, follows its control messages, and passes every other envelope
+    to the gateway or to the replicas.
+    """
+
     def __init__(
         self,
         spec: ActorSpec,
@@ -71,7 +79,7 @@ class Actor:
         return "gateway" if self.gateway else self.replicas.kind
 
     async def run(self) -> None:
-        """Returns when told to stop. Cancelling it is a crash."""
+        """Serve until told to stop. Cancelling this coroutine acts as a crash."""
         node = self.spec.node
         try:
             await self.transport.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
@@ -105,7 +113,7 @@ class Actor:
             self.replicas.flush()
 
     async def _register(self) -> None:
-        """Report to the node actor, or to the next one. Until then, go on with what is known."""
+        """Link to the node actor, or to its successor, and tell it what this actor holds."""
         endpoint, pause_s = Endpoint(path=str(self.spec.node.node_socket)), REGISTER_RETRY_S
         while True:
             with suppress(OSError):
@@ -127,6 +135,7 @@ class Actor:
         )
 
     async def _report_health(self) -> None:
+        """Each tick, measure the loop's delay, and report any change in the replicas' health."""
         told: tuple[Address | None, dict[str, UnhealthyReplica]] = (None, {})
         while True:
             due_s = monotonic() + TICK_S
@@ -211,7 +220,11 @@ class Actor:
             await asyncio.Future()  # until this actor ends
 
     async def _bind(self, family: socket.AddressFamily) -> socket.socket:
-        """The port may be held by a gateway that is dying, or that its node has not heard from."""
+        """Bind the client port, waiting while it is in use.
+
+        The port may be held by a gateway that is dying, or that has not yet registered with the
+        node actor.
+        """
         node, told = self.spec.node, False
         address, shared = (node.client_host, node.client_port), node.config.actors.gateways > 1
         while True:
@@ -228,7 +241,7 @@ class Actor:
     async def _serve_monitoring(
         self, serving: AsyncExitStack, family: socket.AddressFamily, port: int
     ) -> None:
-        """Of a node's gateways, the first to bind the port serves it."""
+        """Serve the monitoring page, unless another gateway of this node has bound its port."""
         assert self.api is not None
         try:
             sock = socket.create_server((self.spec.node.client_host, port), family=family)
@@ -243,7 +256,10 @@ class Actor:
         self._monitor_url = await monitor.serve(sock)
 
     def _on_auth_update(self, logins: control.AuthUpdate, sender: Address) -> None:
-        """From any node actor, since this node's may be down."""
+        """Apply a newer auth config, or answer an older one with ours.
+
+        It is accepted from any node actor, since this node's may be down.
+        """
         if logins.revision < self._auth.revision:
             control.send(self.transport, self._auth, sender)
         elif logins.revision > self._auth.revision:

@@ -1,4 +1,7 @@
-"""An operator's way in: a link to a node actor, which works whether or not its gateway does."""
+"""The operator's client: it links straight to node actors, so needs no gateway or login.
+
+It holds no state of the cluster. A node that cannot be reached gives an empty answer, not an error.
+"""
 
 import asyncio
 import secrets
@@ -25,7 +28,7 @@ ACCESS_FILE = "access.json"
 
 
 class ClusterAccess(Struct, frozen=True):
-    """How to reach a running cluster. Whatever runs it keeps this in its data directory."""
+    """How to reach a running cluster. `jetray up`, or the head, keeps it in its data directory."""
 
     format: int = field(name="format")
     credentials: Credentials = field(name="credentials")
@@ -44,10 +47,12 @@ def read_access(data: Path) -> ClusterAccess | None:
 
 
 class LinkVersionMismatch(ConnectionError):
-    """The running nodes cannot talk to this version of jetray."""
+    """The running nodes speak another link version than this release of jetray."""
 
 
 class AdminClient:
+    """Sends status, reload, stop and meta requests to node actors. Use it in a `with` block."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._transport = LinkTransport(Address("", "C" + secrets.token_hex(5)), credentials, self)
         self._rpc = ControlRpc(self._transport)
@@ -61,7 +66,7 @@ class AdminClient:
         self._transport.close()
 
     async def require_same_version(self, access: ClusterAccess) -> None:
-        """Raises `LinkVersionMismatch`, with what to do about it, if any node speaks another."""
+        """Raise `LinkVersionMismatch`, with advice, if any node refuses this link version."""
         refusals = await asyncio.gather(*map(self._refuses_handshake, access.nodes))
         if urls := [url for url, refused in zip(access.urls, refusals, strict=True) if refused]:
             step = (
@@ -85,7 +90,7 @@ class AdminClient:
         )
 
     async def cluster_status(self, nodes: Sequence[Endpoint]) -> ClusterStatus | None:
-        """As the first of these nodes that answers sees it."""
+        """Return the cluster's status as seen by the first of these nodes that answers."""
         for node in nodes:
             if (actor := await self._connect(node)) and (
                 status := await self._rpc.request_status(
@@ -96,7 +101,7 @@ class AdminClient:
         return None
 
     async def request_meta(self, nodes: Sequence[Endpoint], action: str, body: bytes = b"") -> str:
-        """Meta's JSON, by way of the first node that gets any; or nothing."""
+        """Send a request to meta through any node. Returns its JSON, or "" if none answers."""
         question = partial(control.MetaRequest, action=action, body=body)
         # Those that are linked first, since one that is down may take seconds to fail.
         for node in sorted(nodes, key=lambda node: not self._is_linked(node)):
@@ -109,7 +114,7 @@ class AdminClient:
     async def reload(
         self, node: Endpoint, config: Config, revision: int, dry_run: bool
     ) -> control.ReloadResult | None:
-        """None if the node does not answer."""
+        """Give a node the auth settings of `config`. Returns None if the node does not answer."""
         if (actor := await self._connect(node)) is None:
             return None
         config = config.with_hashed_link_secret()
@@ -117,7 +122,7 @@ class AdminClient:
         return await self._rpc.request(actor, question, control.ReloadResult, 2 * STATUS_TIMEOUT_S)
 
     async def stop(self, node: Endpoint, graceful: bool, restart: bool = False) -> None:
-        """Returns once the node has ended its actors, or cannot be reached."""
+        """Stop a node. Returns once it has ended its actors, or cannot be reached."""
         actor = await self._connect(node)
         if actor is not None:
             control.send(self._transport, control.Stop(graceful, restart), actor)
@@ -136,10 +141,10 @@ class AdminClient:
             self._link_down.set()
 
     def on_directory_changed(self) -> None:
-        """It is sent no directory."""
+        """Do nothing: an admin client is sent no directory."""
 
     def flush(self) -> None:
-        """It saves nothing up."""
+        """Do nothing: an admin client buffers nothing."""
 
     async def _refuses_handshake(self, node: Endpoint) -> bool:
         for _ in range(2):  # a node that is ending may hang up once

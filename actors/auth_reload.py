@@ -1,7 +1,7 @@
-"""Keeps every gateway on the latest logins: the token, accounts, mappings, domain and certificates.
+"""Keeps every gateway on the latest auth config: token, accounts, mappings, domain and TLS.
 
-Each version of them has a revision. Two actors that find their revisions to differ both end up
-with the higher one, so a reload that reached one node reaches all that are or will be linked to it.
+Each version of it has a revision. Two actors that find their revisions to differ both end up with
+the higher one, so a reload that reached one node reaches all that are or will be linked to it.
 """
 
 import logging
@@ -32,7 +32,7 @@ class _SavedAuth(Struct):
 def exchange_auth(
     transport: LinkTransport, own: AuthUpdate, theirs: AuthRevision, sender: Address
 ) -> None:
-    """Send later logins to an actor that lacks them, or ask for them from one that has them."""
+    """Send our auth config to an actor whose revision is lower, or ask for its higher one."""
     if theirs.revision < own.revision:
         control.send(transport, own, sender)
     elif theirs.revision > own.revision:
@@ -40,7 +40,10 @@ def exchange_auth(
 
 
 class AuthReloader:
-    """A node actor's part. It saves the logins for the next node actor, which may be alone."""
+    """Holds a node actor's auth config, and keeps it in step with other actors'.
+
+    It saves each reload for the next node actor, which may start with no other node to ask.
+    """
 
     def __init__(
         self, spec: NodeSpec, transport: LinkTransport, on_changed: Callable[[], None]
@@ -60,6 +63,7 @@ class AuthReloader:
                 self.current = AuthUpdate(saved.auth, saved.revision)
 
     def announce(self, *actors: Address) -> None:
+        """Send our revision to these actors, so that whichever side is behind catches up."""
         control.send(self._transport, AuthRevision(self.current.revision), *actors)
 
     def on_message(self, message: AuthRevision | AuthUpdate, sender: Address) -> None:
@@ -71,6 +75,7 @@ class AuthReloader:
             self.compared.add(sender)
 
     def handle_reload(self, reload: ReloadRequest) -> ReloadResult:
+        """Check an operator's reload, and apply it unless it is refused, old or a dry run."""
         auth = reload.config.auth
         refusal = self._refusal(auth)
         if not (refusal or reload.dry_run) and reload.revision > self.current.revision:
@@ -80,6 +85,7 @@ class AuthReloader:
         return ReloadResult(refusal, self.current.revision, unapplied)
 
     def _refusal(self, auth: AuthConfig) -> str:
+        """Return why an auth config cannot be applied, or "" if it can."""
         if self.current.auth.auth_required and not auth.auth_required:
             return "it has no token and no users, which would let anyone in; that takes a restart"
         try:

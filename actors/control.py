@@ -1,4 +1,8 @@
-"""The letters of `Channel.CONTROL`: between node actors, and between one and its other actors."""
+"""The control messages: between node actors, and between a node actor and its other actors.
+
+They travel on `Channel.CONTROL`. Their tags and field names are part of the wire format, and are
+pinned apart from the names in the code.
+"""
 
 from msgspec import Struct, field, msgpack
 
@@ -20,6 +24,8 @@ class _Control(Struct):
 
 
 class ForgetNode(_Control, tag="Forget"):
+    """Drop a removed node from the receiver's directory."""
+
     node: str
 
 
@@ -28,9 +34,9 @@ class BecomeGateway(_Control, tag="Serve"):
 
 
 class AuthUpdate(_Control, tag="Admit"):
-    """Whom a gateway admits from now on. It comes before `BecomeGateway`.
+    """The auth config that gateways are to use from now on, and its revision.
 
-    It is also the answer to a `AuthRevision` with a lower revision.
+    It comes before `BecomeGateway`. It is also the answer to an `AuthRevision` that is lower.
     """
 
     auth: AuthConfig = field(name="admission")
@@ -38,10 +44,14 @@ class AuthUpdate(_Control, tag="Admit"):
 
 
 class CatalogChanged(_Control, tag="CatalogNews"):
+    """An encoded update for a gateway's copy of the catalog."""
+
     update: bytes
 
 
 class OpenReplica(_Control, tag="Open"):
+    """Start a replica in its directory, which exists. `fresh` means that it has never run."""
+
     assignment: Assignment
     peer: int
     fresh: bool
@@ -49,17 +59,22 @@ class OpenReplica(_Control, tag="Open"):
 
 
 class UpdateAssignment(_Control, tag="Assign"):
+    """A newer assignment for a running replica."""
+
     assignment: Assignment
 
 
 class CloseReplica(_Control, tag="Close"):
-    """The replica is to be deleted."""
+    """Close a replica, so that the node actor can delete its directory."""
 
     group: str
 
 
 class Stop(_Control, tag="Stop"):
-    """End, having first handed over leaderships and clients if `gently`. Also for a node actor."""
+    """End the receiver, which may be a node actor.
+
+    If `graceful`, it first moves its clients and leaderships away.
+    """
 
     graceful: bool = field(name="gently", default=False)
     restart: bool = field(name="again", default=False)  # have Ray start the node actor anew
@@ -69,13 +84,15 @@ class Stop(_Control, tag="Stop"):
 
 
 class HostedReplica(Struct):
+    """One replica that an actor hosts, and how far it has started."""
+
     peer: int
     opened: bool = False
     ready: bool = False  # its identity is on disk
 
 
 class Register(_Control, tag="Here"):
-    """All that an actor is and has. It opens every link to a node actor."""
+    """An actor's role and replicas. It is the first message on every link to a node actor."""
 
     record: ActorRecord
     replicas: dict[str, HostedReplica]
@@ -83,24 +100,32 @@ class Register(_Control, tag="Here"):
 
 
 class GatewayListening(_Control, tag="Listening"):
+    """The gateway accepts clients at this URL."""
+
     url: str
 
 
 class ReplicaOpened(_Control, tag="Opened"):
+    """The replica is running, so envelopes may be sent to its mailbox."""
+
     group: str
 
 
 class ReplicaReady(_Control, tag="Ready"):
+    """The replica's identity is on disk, so it must never again start as `fresh`."""
+
     group: str
     peer: int
 
 
 class ReplicaClosed(_Control, tag="Closed"):
+    """The replica has stopped, and has unlocked its directory."""
+
     group: str
 
 
 class HealthReport(_Control, tag="Troubles"):
-    """All the actor's replicas that lack a leader or have a problem, whenever that changes."""
+    """Every replica of the actor that lacks a leader or has a problem. Sent on each change."""
 
     groups: dict[str, UnhealthyReplica]
 
@@ -109,6 +134,8 @@ class HealthReport(_Control, tag="Troubles"):
 
 
 class NodeList(_Control, tag="Known"):
+    """All the nodes that the sender knows of."""
+
     nodes: list[NodeRecord]
 
 
@@ -116,14 +143,14 @@ class NodeList(_Control, tag="Known"):
 
 
 class StatusRequest(_Control, tag="Ask"):
-    """For the status of the receiver, or of the whole cluster."""
+    """A request for the status of the receiver, or of the whole cluster."""
 
     id: int
     cluster: bool = False
 
 
 class ReloadRequest(_Control, tag="Reload"):
-    """Has a node actor take the logins of `config`. A trial only asks whether it would."""
+    """Asks a node actor to apply the auth settings of `config`. A dry run only checks them."""
 
     id: int
     config: Config  # with a hash in place of its link secret
@@ -132,19 +159,21 @@ class ReloadRequest(_Control, tag="Reload"):
 
 
 class ReloadResult(Struct, tag_field="type", tag="reload"):
+    """A node actor's response to a `ReloadRequest`."""
+
     refusal: str  # empty if there is none
     revision: int  # of the logins that the node has
     unapplied: list[str]  # the other keys, where they differ from those that the node runs with
 
 
 class AuthRevision(_Control, tag="HasLogins"):
-    """The revision of the sender's logins. For a node actor or a gateway."""
+    """The revision of the sender's auth config. It goes to node actors and gateways."""
 
     revision: int
 
 
 class MetaRequest(_Control, tag="AskMeta"):
-    """For a node actor, which answers with meta's JSON, or with an empty text."""
+    """Asks a node actor to pass a request to meta. The response is meta's JSON, or ""."""
 
     id: int
     action: str
@@ -152,6 +181,8 @@ class MetaRequest(_Control, tag="AskMeta"):
 
 
 class ControlResponse(_Control, tag="Answer"):
+    """The response to the request with this id."""
+
     id: int
     result: ActorStatus | NodeStatus | ClusterStatus | ReloadResult | str = field(name="status")
 

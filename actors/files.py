@@ -1,4 +1,7 @@
-"""Locking directories, and making files and directories durable. Every function blocks."""
+"""Locks directories, and makes files and directories private and durable.
+
+Every function blocks. What one creates is readable by its owner only.
+"""
 
 import fcntl
 import os
@@ -8,11 +11,11 @@ from pathlib import Path
 
 
 class DirectoryLocked(OSError):
-    """Another process, or another replica in this one, has the directory."""
+    """Another process, or another replica in this one, has locked the directory."""
 
 
 def lock_directory(path: Path) -> int:
-    """Returns a descriptor of the directory, which holds the lock until it is closed."""
+    """Lock a directory, and return the descriptor that holds the lock until it is closed."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,7 +49,7 @@ def make_directory(path: Path) -> None:
 
 
 def make_private_directory(path: Path) -> None:
-    """`make_directory` for one that is jetray's alone. If it exists, it is closed to others."""
+    """Create a directory that is jetray's alone, or close an existing one to other users."""
     make_directory(path)
     status = path.stat()
     if status.st_mode & 0o077 and status.st_uid == os.geteuid():
@@ -54,7 +57,7 @@ def make_private_directory(path: Path) -> None:
 
 
 def open_private(path: str | Path, flags: int) -> int:
-    """An `opener` for `open`. Only its owner may use the file, even one that existed."""
+    """Open a file and make it private to its owner, even if it existed. An `opener` for `open`."""
     descriptor = os.open(path, flags, 0o600)
     status = os.fstat(descriptor)
     if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():

@@ -1,4 +1,7 @@
-"""How many actors a node runs, and the shells' bounds and timing."""
+"""The fixed bounds and timings of the actors.
+
+None of these can be configured. Those that can are in `jetray.config.actor_limits`.
+"""
 
 MAX_OPEN_FILES = 2048  # of all the replicas in one actor
 MAX_CONCURRENT_SYNCS = 64  # in one actor; the file system commits them together

@@ -1,4 +1,7 @@
-"""One log for each node, in its data directory. All its actors append to it."""
+"""A node's log file, in its data directory. All of the node's actors append to it.
+
+No text from a client can pass for a record of its own, and a full disk never fails an actor.
+"""
 
 import json
 import logging
@@ -17,6 +20,8 @@ FILE = "jetray.log"
 
 
 class Formatter(logging.Formatter):
+    """Formats a record as one line of text or JSON, with control codes escaped."""
+
     converter = staticmethod(time.gmtime)
     default_time_format = "%Y-%m-%dT%H:%M:%S"
     default_msec_format = "%s.%03dZ"
@@ -45,7 +50,7 @@ class Formatter(logging.Formatter):
 
 
 class _Handler(WatchedFileHandler):
-    """Drops what a failed or full disk does not take, where the standard one would raise."""
+    """A file handler that drops a record on a failed or full disk, rather than raise."""
 
     def _open(self) -> TextIOWrapper:
         return open(self.baseFilename, "a", encoding="utf-8", opener=open_private)
@@ -56,6 +61,7 @@ class _Handler(WatchedFileHandler):
 
 
 def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatter:
+    """Send this process's logging to the node's log file."""
     formatter = Formatter(config, node, actor)
     handler = _Handler(directory / FILE, delay=True)
     handler.setFormatter(formatter)
@@ -67,7 +73,7 @@ def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatte
 
 
 def rotate(directory: Path) -> None:
-    """Set a long log aside. Each writer notices, and opens a new one."""
+    """Rename the log if it is too long. Each writer notices, and opens a new one."""
     path = directory / FILE
     with suppress(OSError):
         if path.stat().st_size > MAX_LOG_BYTES:

@@ -1,4 +1,7 @@
-"""Questions about status that wait for their answers."""
+"""Requests over the links between actors, for callers that await the response.
+
+Every request ends, with its response or with None: at its timeout, or when its link breaks.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -13,6 +16,8 @@ T = TypeVar("T")
 
 
 class ControlRpc:
+    """Sends requests, and matches each response to the coroutine that awaits it."""
+
     def __init__(self, transport: LinkTransport) -> None:
         self._transport = transport
         self._ids = count()
@@ -28,7 +33,10 @@ class ControlRpc:
     async def request(
         self, actor: Address, question: Callable[[int], Control], kind: type[T], timeout_s: float
     ) -> T | None:
-        """None if the link breaks, or no answer comes in time."""
+        """Send the request that is built from an id, and await a response of the type `kind`.
+
+        Returns None if the link breaks, or no such response comes in time.
+        """
         number, answer = next(self._ids), asyncio.get_running_loop().create_future()
         self._open[number] = actor, answer
         send(self._transport, question(number), actor)

@@ -1,4 +1,7 @@
-"""What a process is told when it starts, and the little that nodes ask of Ray."""
+"""What an actor is told when it starts, and the little that a node actor asks of Ray.
+
+A spec holds secrets, so it is passed in a private file and never as an argument of a Ray call.
+"""
 
 from pathlib import Path
 from typing import Protocol
@@ -12,6 +15,8 @@ from jetray.link.handshake import Credentials
 
 
 class NodeSpec(Struct, frozen=True, kw_only=True):
+    """One node's settings, addresses and directories. All of its actors get the same."""
+
     name: str
     data_dir: str = field(name="data")  # its data directory
     run_dir: str = field(name="run")  # a directory with a short path, for its sockets
@@ -50,14 +55,18 @@ def load_spec(path: Path) -> NodeSpec:
 
 
 class ActorSpec(Struct, frozen=True):
+    """The id of an actor to start, and the node that it belongs to."""
+
     id: str
     node_id: str
     node: NodeSpec
 
 
 class Launcher(Protocol):
+    """Starts a node's actors: as Ray actors in production, and as tasks in tests."""
+
     def launch(self, spec: ActorSpec) -> None:
-        """Have `Actor(spec)` run on this node. Returns at once; the actor reports by itself."""
+        """Start `Actor(spec)` on this node, and return at once. The actor registers by itself."""
 
     def has_idle_core(self) -> bool:
-        """Whether one has been idle since this was asked a moment ago."""
+        """Whether a CPU core has been idle since the previous call, a moment ago."""

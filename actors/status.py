@@ -1,4 +1,7 @@
-"""What `jetray status` shows. These field names are its JSON."""
+"""The status of actors, nodes and the cluster, as `jetray status` shows it.
+
+The encoded field names are the JSON of `jetray status --json`, and do not change.
+"""
 
 from collections.abc import Sequence
 
@@ -15,6 +18,8 @@ MAX_CURRENT_LAG = 100  # a replica under load is always a few behind
 
 
 class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
+    """One actor's kind, process, replicas and timings."""
+
     id: str
     kind: ActorKind
     pid: int
@@ -27,6 +32,8 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
 
 
 class NodeStatus(Struct, tag_field="type", tag="node"):
+    """One node's state and actors."""
+
     id: str
     name: str
     host: str
@@ -48,6 +55,8 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
 
 
 class PeerStatus(Struct):
+    """One replica of a Raft group, as the cluster's status shows it."""
+
     node: str
     running: bool
     lag: int | None  # entries behind the leader
@@ -56,6 +65,8 @@ class PeerStatus(Struct):
 
 
 class RaftGroupStatus(Struct):
+    """The leader and replicas of meta, of a stream or of a consumer."""
+
     name: str
     id: str
     account: str
@@ -68,7 +79,7 @@ class RaftGroupStatus(Struct):
 
     @property
     def current_nodes(self) -> list[str]:
-        """The nodes whose replica has lost nothing, and keeps up with a leader."""
+        """The nodes whose replica has an intact log, and keeps up with a leader."""
         return [
             peer.node
             for peer in self.replicas
@@ -76,7 +87,10 @@ class RaftGroupStatus(Struct):
         ]
 
     def has_copy_outside(self, node: str) -> bool:
-        """While its peers change, another replica may be one that does not count yet."""
+        """Whether another node than this one has a current replica.
+
+        It is false during a membership change, when that replica may not count yet.
+        """
         return self.membership_stable and any(other != node for other in self.current_nodes)
 
     @property
@@ -87,6 +101,8 @@ class RaftGroupStatus(Struct):
 
 
 class ClusterStatus(Struct, tag_field="type", tag="cluster"):
+    """Every node, with meta and every stream."""
+
     nodes: list[NodeStatus]
     meta: RaftGroupStatus | None
     streams: list[RaftGroupStatus]
@@ -103,7 +119,7 @@ class ClusterStatus(Struct, tag_field="type", tag="cluster"):
 
 
 def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
-    """Joins what meta wants with what the nodes say that they have."""
+    """Join what the catalog wants with what the nodes say that they run."""
     names = {node.id: node.name for node in nodes}
     running: dict[str, dict[str, ReplicaStatus]] = {}
     latest = max((node.auth_revision for node in nodes), default=0)

@@ -1,4 +1,8 @@
-"""One actor's lifetime. Any exception in its work ends it, since its state is then unknown."""
+"""The scope that owns an actor's tasks, timers and callbacks.
+
+An exception in any of them ends the whole actor, since its state is then unknown. Nothing runs in a
+scope that has ended.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -9,7 +13,10 @@ from jetray.wire.envelope import Address, Envelope
 
 
 class TaskScope:
-    """Owns an actor's tasks, and stands between its post and its listener."""
+    """Runs an actor's tasks and callbacks, and ends them all at the first exception.
+
+    It also stands between the transport and the actor's listener, to guard those calls too.
+    """
 
     def __init__(self, listener: TransportListener) -> None:
         self.ended = False
@@ -20,10 +27,11 @@ class TaskScope:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def wait(self) -> None:
-        """Returns after `end`, or raises what ended it."""
+        """Return once the scope has ended, or raise the exception that ended it."""
         await self._outcome
 
     def end(self, error: BaseException | None = None) -> None:
+        """Cancel every task and run no more callbacks. `wait` then raises `error`, if one is given."""
         self.ended = True
         for task in self._tasks:
             task.cancel()
@@ -44,6 +52,7 @@ class TaskScope:
         return task
 
     def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call a function now, unless the scope has ended. An exception from it ends the scope."""
         if not self.ended:
             try:
                 function(*arguments)

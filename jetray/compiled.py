@@ -1,7 +1,7 @@
 """Loads the modules that were compiled at install, each only while its source is unchanged.
 
-A build's file name holds a digest of its source, so Python's own importer never sees it, and an
-edit makes it one that nobody looks for. `JETRAY_COMPILED=0` ignores all builds.
+A build's file name holds a digest of its source. So Python's own importer never finds a build, and
+after an edit neither does this one. `JETRAY_COMPILED=0` ignores all builds.
 """
 
 import hashlib
@@ -22,13 +22,13 @@ _ROOT = Path(__file__).parent.parent
 
 
 def sources(module: str) -> list[Path]:
-    """Relative to the directory that holds the package."""
+    """Return a module's `.py` and any `.pxd`, relative to the directory that holds the package."""
     stem = Path(*module.split("."))
     return [path for path in map(stem.with_suffix, (".py", ".pxd")) if (_ROOT / path).exists()]
 
 
 def build_of(module: str) -> Path:
-    """Where the build of the module's present source belongs, relative like its sources."""
+    """Return the path for a build of the module's present source, relative like its sources."""
     text = b"".join((_ROOT / path).read_bytes() for path in sources(module))
     digest = hashlib.sha256(text).hexdigest()[:16]
     return Path(*module.split(".")).with_suffix(f".{digest}{EXTENSION_SUFFIXES[0]}")
@@ -43,5 +43,6 @@ class _Finder:
 
 
 def prefer_builds() -> None:
+    """Make `import` load a module's build, where an up-to-date one exists."""
     if os.environ.get("JETRAY_COMPILED") != "0":
         sys.meta_path.insert(0, _Finder())

@@ -1,4 +1,7 @@
-"""How jetray's own clients connect and log in: the `nats` CLI's ways, on nats-py."""
+"""Connects jetray's own nats-py clients, with the login options of the `nats` CLI.
+
+No error or `repr` from here holds a secret.
+"""
 
 import os
 import re
@@ -18,11 +21,11 @@ _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
 
 
 class CannotConnect(Exception):
-    """Says to which hosts, and why. It holds no secret of their URLs."""
+    """No server accepted the connection. The message names the hosts and the reason."""
 
 
 class Login(Struct, frozen=True, kw_only=True):
-    """Files are named by their paths."""
+    """The credentials and TLS settings of a client. Files are named by their paths."""
 
     token: str | None = None
     user: str | None = None  # without a password, it is a token
@@ -43,7 +46,7 @@ class Login(Struct, frozen=True, kw_only=True):
         name: str,
         on_error: Callable[[Exception], None] = lambda error: None,
     ) -> None:
-        """Fails at once if no server lets it in."""
+        """Connect `client` to one of the servers. Raises `CannotConnect` at once if none accepts."""
         errors: list[Exception] = []
         if not all(map(_is_well_formed, urls)):
             # It is not quoted, since which part of it is a password cannot be told.
@@ -75,7 +78,7 @@ class Login(Struct, frozen=True, kw_only=True):
             raise CannotConnect(f"cannot connect to {hosts}: {why}") from None
 
     def _options(self) -> dict[str, Any]:
-        """Raises `ValueError`, naming the file, for one that cannot be used."""
+        """Return nats-py's options. Raises `ValueError`, naming the file, if one cannot be used."""
         options: dict[str, Any] = {"tls": self._context(), "tls_handshake_first": self.tlsfirst}
         if self.nkey:
             return options | {"nkeys_seed_str": _seed(self.nkey)}

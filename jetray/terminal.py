@@ -1,7 +1,7 @@
 """Escapes control codes in what commands print and what logs record.
 
-Names, subjects, keys and payloads come from clients. A terminal would obey the codes in them, and
-a line break in one would let it pass for another line of a log.
+Names, subjects, keys and payloads come from clients. A terminal would obey the codes in them, and a
+line break in one would let it pass for another line of a log.
 """
 
 import json
@@ -22,14 +22,14 @@ def plain(text: str) -> str:
 
 
 def plain_json(document: str) -> str:
-    """The same JSON value, with the unprintable characters in its strings as JSON's escapes."""
+    """Escape the unprintable characters in a JSON document's strings. Its value is unchanged."""
     return "".join(
         each if each.isprintable() or each == "\n" else json.dumps(each)[1:-1] for each in document
     )
 
 
 def indent_traceback(line: str, traceback: str) -> str:
-    """A log's line with a traceback under it. No line of that can pass for a record of its own."""
+    """Indent a traceback under a log line, so that no line of it can pass for a record."""
     return "\n    ".join([line, *map(plain, traceback.split("\n"))])
 
 
@@ -45,7 +45,7 @@ class PlainFormatter(logging.Formatter):
 
 
 def log_to_stderr(line_format: str) -> None:
-    """`logging.basicConfig`, with a `PlainFormatter`."""
+    """Call `logging.basicConfig` with a `PlainFormatter`."""
     handler = logging.StreamHandler()
     handler.setFormatter(PlainFormatter(line_format))
     logging.basicConfig(handlers=[handler])
@@ -64,11 +64,11 @@ class _EscapingStream:
 
 
 def escape_standard_streams() -> None:
-    """From here on, text on stdout and stderr has no control code but line breaks and tabs."""
+    """From now on, escape every control code on stdout and stderr but line breaks and tabs."""
     sys.stdout = cast(TextIO, _EscapingStream(unescaped(sys.stdout)))
     sys.stderr = cast(TextIO, _EscapingStream(unescaped(sys.stderr)))
 
 
 def unescaped(stream: TextIO) -> TextIO:
-    """The stream itself, for output that has styles of its own and whose text is `plain`."""
+    """Return the underlying stream, for styled output whose text is already `plain`."""
     return stream.stream if isinstance(stream, _EscapingStream) else stream

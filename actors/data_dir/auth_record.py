@@ -1,7 +1,7 @@
-"""Which logins a cluster starts with: its configuration file's, or those of a later reload.
+"""Records which auth config a cluster starts with: its file's, or that of a later reload.
 
-`jetray up` and the head keep this record in their data directory. A reload stays in force until
-the logins in the configuration file change, so that a restart does not bring a revoked user back.
+`jetray up` and the head keep this record in their data directory. A reload stays in force until the
+auth settings in the configuration file change, so a restart never brings a revoked user back.
 """
 
 import time
@@ -20,6 +20,8 @@ FILE = "logins.json"
 
 
 class AuthRecord(Struct, frozen=True):
+    """The revision of a cluster's auth config, and any reload that overrides the file's."""
+
     format: int = field(name="format", default=identity.FORMAT)
     revision: int = field(name="revision", default=0)
     # The configuration file of `jetray up`. A head has none, since `ray up` overwrites its copy.
@@ -29,6 +31,7 @@ class AuthRecord(Struct, frozen=True):
     reloaded_from: str = field(name="reloaded_from", default="")
 
     def applied_to(self, config: Config) -> Config:
+        """Return `config` with the reloaded auth settings, if there are any, in place of its own."""
         return config.with_auth(self.reloaded) if self.reloaded else config
 
 
@@ -37,12 +40,15 @@ def read(data: Path) -> AuthRecord:
 
 
 def next_revision(*known: int) -> int:
-    """It follows the clock, so that a head that has lost its record still overtakes the nodes."""
+    """Return a revision above all the known ones.
+
+    Revisions follow the clock, so that a head that has lost its record still overtakes the nodes.
+    """
     return max(time.time_ns() // 10**6, max(known) + 1)
 
 
 def for_start(data: Path, config: Config) -> AuthRecord:
-    """The record for a cluster that starts with `config`."""
+    """Return the record for a cluster that starts with `config`, without saving it."""
     old, digest = read(data), _digest(config.auth)
     if digest == old.digest:
         return old
@@ -50,6 +56,7 @@ def for_start(data: Path, config: Config) -> AuthRecord:
 
 
 def record_start(data: Path, config: Config, file: Path | None) -> AuthRecord:
+    """Save and return the record for a cluster that starts with `config`."""
     record = replace(for_start(data, config), file=str(file.resolve()) if file else "")
     if record != read(data):
         identity.write_json(data / FILE, record)
@@ -57,6 +64,7 @@ def record_start(data: Path, config: Config, file: Path | None) -> AuthRecord:
 
 
 def record_reload(data: Path, auth: AuthConfig, revision: int, file: Path) -> None:
+    """Save a reload from `file`, unless a later one is saved already."""
     record, path = read(data), str(file.resolve())
     if revision <= record.revision:
         return
@@ -68,7 +76,7 @@ def record_reload(data: Path, auth: AuthConfig, revision: int, file: Path) -> No
 
 
 def explain(data: Path, record: AuthRecord) -> list[str]:
-    """What to tell whoever starts a cluster whose logins are not its configuration file's."""
+    """Return the lines that tell an operator that a reload overrides the configuration file."""
     if record.reloaded is None:
         return []
     return [
@@ -78,7 +86,7 @@ def explain(data: Path, record: AuthRecord) -> list[str]:
 
 
 def check_certificates(data: Path, record: AuthRecord) -> None:
-    """Raises `DataDirError` if the certificates of the reload that is in force have gone."""
+    """Raise `DataDirError` if the certificates of the reload that is in force have gone."""
     try:
         if record.reloaded is not None:
             server_context(record.reloaded.tls)
@@ -87,5 +95,5 @@ def check_certificates(data: Path, record: AuthRecord) -> None:
 
 
 def _digest(auth: AuthConfig) -> str:
-    """Defaults are left out, so that a key that a later release adds does not change it."""
+    """Hash an auth config without its defaults, so that a later release's new key changes nothing."""
     return sha256(json.encode(non_defaults(auth), order="sorted")).hexdigest()

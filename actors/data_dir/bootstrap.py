@@ -1,4 +1,7 @@
-"""A cluster whose nodes share one machine: what its directory holds, and each node's spec."""
+"""Founds a cluster, and lays out the directories, ports and specs of one that `jetray up` runs.
+
+A cluster's identity is on disk before any of its nodes is, and its founders never change.
+"""
 
 import errno
 import os
@@ -25,7 +28,7 @@ CLUSTER_FILE = "cluster.json"
 
 
 class ClusterIdentity(Struct, frozen=True):
-    """What is settled when a cluster is founded."""
+    """A cluster's id, secrets and founding nodes, which are fixed when it is founded."""
 
     format: int = field(name="format")
     id: str = field(name="id")
@@ -39,11 +42,13 @@ class ClusterIdentity(Struct, frozen=True):
         return f"Charter(id={self.id!r})"  # the rest holds secrets
 
     def credentials(self, config: Config) -> Credentials:
+        """Return what the cluster's actors present to one another on their links."""
         certificate = self.certificate if config.hosts.link_tls else ""
         return Credentials(self.id, config.link_secret or self.secret, certificate)
 
 
 def new_cluster_identity(beyond_loopback: bool = False) -> ClusterIdentity:
+    """Generate a cluster's id and secret, and for one beyond loopback a token and certificate."""
     cluster = ClusterIdentity(FORMAT, secrets.token_hex(8), secrets.token_hex(32))
     if beyond_loopback:
         certificate = tls.new_certificate(cluster.id)
@@ -52,7 +57,7 @@ def new_cluster_identity(beyond_loopback: bool = False) -> ClusterIdentity:
 
 
 def choose_founders(nodes: Sequence[str]) -> tuple[str, ...]:
-    """Three, or one: two would stop when either did."""
+    """Choose meta's first replicas: three nodes, or one. Two would stop when either did."""
     return tuple(nodes[:3] if len(nodes) >= 3 else nodes[:1])
 
 
@@ -61,7 +66,10 @@ def node_name(index: int) -> str:
 
 
 def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
-    """Read the charter in `data`, or found a cluster there. It can be cut short and run again."""
+    """Read the cluster's identity in `data`, or found a cluster there.
+
+    It is safe to interrupt this and run it again.
+    """
     path = data / CLUSTER_FILE
     cluster = identity.read_json(path, ClusterIdentity)
     if cluster is None:
@@ -79,7 +87,7 @@ def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
 
 
 def reserve_port(port: int = 0) -> socket.socket:
-    """Bind without listening. The kernel then gives the port to no one who does not name it."""
+    """Bind a port without listening, so that the kernel gives it only to those who name it."""
     holder = socket.socket()
     try:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -108,6 +116,7 @@ def local_spec(
     client_port: int,
     link_ports: Sequence[int],
 ) -> NodeSpec:
+    """Build the spec of one node of a cluster on loopback."""
     name = node_name(index)
     own = config.nodes.get(name, NodeConfig())
     return NodeSpec(

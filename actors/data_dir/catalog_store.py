@@ -1,4 +1,8 @@
-"""What a node knows for good. An update counts, and is acted on, only once it is on disk."""
+"""A node's durable copy of the catalog, and its record of which replicas it has started.
+
+An update is applied, and acted on, only once it has been written. The exception is a failing disk:
+the update that would make room on it must still be applied.
+"""
 
 import asyncio
 import logging
@@ -16,6 +20,8 @@ RunInThread = Callable[..., Awaitable[Any]]
 
 
 class CatalogStore:
+    """Holds the node's catalog in memory, and writes each update to the journal first."""
+
     def __init__(self, node: str, directory: Path, joined: bool) -> None:
         self.catalog = Catalog()
         self._node = node
@@ -33,7 +39,7 @@ class CatalogStore:
         self.lost = joined and self.accepted_revision < 0  # until meta has sent the catalog again
 
     def accept(self, update: CatalogUpdate) -> bool:
-        """False if it is old, or leaves a gap."""
+        """Queue an update to be written. Returns False if it is old, or would leave a gap."""
         if update.revision <= self.accepted_revision or update.base not in (
             None,
             self.accepted_revision,
@@ -44,6 +50,7 @@ class CatalogStore:
         return True
 
     def has_started(self, group: str, peer: int) -> bool:
+        """Whether a replica has run here before, and so may have voted."""
         return self._started.get(group) == peer
 
     def mark_started(self, group: str, peer: int) -> None:
@@ -54,7 +61,10 @@ class CatalogStore:
     async def run(
         self, in_thread: RunInThread, applied: Callable[[CatalogUpdate, list[str]], None]
     ) -> None:
-        """Write what comes, for ever. `applied` gets each update, and the groups it touched."""
+        """Write and apply queued records for ever.
+
+        `applied` is called with each update, and the Raft groups that it changed.
+        """
         if self.catalog.revision >= 0:
             self._wakeup.set()  # to mend a damaged copy
         while True:
@@ -87,10 +97,11 @@ class CatalogStore:
 
     @property
     def durable(self) -> bool:
+        """Whether everything that has been applied is on disk."""
         return not self._failing
 
     def _assume_started(self) -> None:
-        """Any of them may have voted before, so none may start as if it never had."""
+        """Mark every replica as started, after the journal was lost: any of them may have voted."""
         for group, peer in self.catalog.replicas_on(self._node).items():
             self.mark_started(group, peer)
         self.lost = self.catalog.revision == 0

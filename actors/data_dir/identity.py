@@ -30,6 +30,8 @@ class _Versioned(Struct):
 
 
 class NodeIdentity(Struct, frozen=True):
+    """Which node a data directory is, and which cluster it belongs to."""
+
     format: int = field(name="format")
     id: str = field(name="id")
     cluster: str = field(name="cluster")
@@ -40,7 +42,7 @@ class NodeIdentity(Struct, frozen=True):
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
-    """A JSON file with a format version, or None if there is none."""
+    """Read a JSON file that has a format version. Returns None if the file does not exist."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -59,7 +61,7 @@ def write_json(path: Path, content: Struct) -> None:
 
 
 def read(directory: Path) -> NodeIdentity | None:
-    """The newer sound copy. If there are only damaged ones, it raises the first one's error."""
+    """Return the newer intact copy, or None. If all copies are damaged, raise the first error."""
     sound, errors = [], []
     for path in (directory / name for name in _FILES):
         try:
@@ -85,7 +87,7 @@ def _sealed(identity: NodeIdentity) -> NodeIdentity:
 
 
 def load_or_create(directory: Path, cluster: str) -> NodeIdentity:
-    """The node in this directory, which is made if there is none."""
+    """Return the identity in a directory, creating a new node there if it has none."""
     identity = read(directory)
     if identity is None:
         if any((directory / "replicas").glob("*")):

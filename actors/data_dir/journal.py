@@ -1,4 +1,4 @@
-"""A node's copy of the catalog on disk, and which replicas it has ever started.
+"""The files that hold a node's copy of the catalog, and which replicas it has ever started.
 
 There are two files with the same records, so damage to one loses nothing. Each opens with a
 snapshot, and the reader takes whichever gets further. Every method blocks.
@@ -28,7 +28,7 @@ class _Start(Struct, tag="_Start"):
 
 
 class StartedReplicas(Struct, tag="Started"):
-    """These replicas have had their identities on disk, as group: peer id."""
+    """Replicas whose identities have reached the disk, as a peer id for each Raft group."""
 
     peers: dict[str, int] = field(name="peers")
 
@@ -38,6 +38,8 @@ _decode = msgpack.Decoder(_Start | CatalogUpdate | StartedReplicas).decode
 
 
 class CatalogJournal:
+    """Appends records to both catalog files, and rewrites the files once they grow long."""
+
     def __init__(self, directory: Path) -> None:
         self._paths = [directory / name for name in _FILES]
         self._generation = 0
@@ -46,7 +48,11 @@ class CatalogJournal:
 
     @property
     def needs_rewrite(self) -> bool:
-        """True at first, and after a failed write, since then a file may end in a torn record."""
+        """Whether the next write must be a `rewrite`, and not an `append`.
+
+        It is also true at first, and after a failed write, since a file may then end in a torn
+        record.
+        """
         return self._size_bytes > self._rewrite_at_bytes
 
     def read(self) -> list[JournalRecord]:

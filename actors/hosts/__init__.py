@@ -1,1 +1,5 @@
-"""Running on the hosts of `ray up`: Ray on each, and the supervisor on the head."""
+"""Runs jetray on the hosts of `ray up`.
+
+Start with `host_agent.py`, which owns Ray on each host. On the head it runs `supervisor.py`, which
+keeps node actors on the other hosts as `plan.py` decides.
+"""

@@ -1,4 +1,4 @@
-"""The process that owns Ray on one host, from `jetray host start` to `jetray host stop`.
+"""The host agent: the process that owns Ray on one host, from `jetray host start` to `stop`.
 
 All of Ray descends from it, so it can end exactly what it started. On the head it also runs the
 supervisor, and starts Ray again if that dies. Elsewhere it ends when Ray does: the autoscaler
@@ -50,6 +50,7 @@ class RayCommand:
         self.is_head = "--head" in words
 
     def option(self, name: str) -> str | None:
+        """Return the value of an option, written as `--name value` or as `--name=value`."""
         for word, following in zip(self.words, [*self.words[1:], None], strict=True):
             if word == name:
                 return following
@@ -58,12 +59,12 @@ class RayCommand:
         return None
 
     def cluster(self) -> dict[str, Any]:
-        """What `ray up` made of the cluster's YAML."""
+        """Read the cluster's YAML as `ray up` wrote it to the head. It is empty on other hosts."""
         path = self.option("--autoscaling-config")
         return yaml.safe_load(Path(path).expanduser().read_bytes()) if path else {}
 
     def address(self) -> str | None:
-        """This host's, as the rest of the cluster knows it."""
+        """Return this host's address, as the rest of the cluster knows it."""
         if given := self.option("--node-ip-address"):
             return given
         if self.is_head:
@@ -75,11 +76,12 @@ class RayCommand:
             return address
 
     def worker_addresses(self) -> list[str] | None:
-        """Those of the listed hosts, as Ray resolves them. None where a cloud chooses them."""
+        """Return the listed hosts' addresses as Ray resolves them, or None if a cloud chooses them."""
         listed = self.cluster().get("provider", {}).get("worker_ips")
         return None if listed is None else list(map(_resolved, listed))
 
     def with_defaults(self) -> list[str]:
+        """Return the command line to run, with jetray's defaults for the options it leaves out."""
         defaults = {
             "--node-ip-address": self.address(),
             "--include-log-monitor": "false",
@@ -100,6 +102,7 @@ def _resolved(name: str) -> str:
 
 
 def is_running(host: HostDir) -> bool:
+    """Whether a host agent has locked this directory. Its Ray may still be starting."""
     try:
         os.close(lock_directory(host.data))
     except DirectoryLocked:
@@ -110,7 +113,7 @@ def is_running(host: HostDir) -> bool:
 
 
 def find_process(host: HostDir) -> psutil.Process | None:
-    """The warden, once it has Ray running."""
+    """Return the host agent's process, once it has Ray running."""
     with suppress(FileNotFoundError, ValueError, psutil.Error):
         process = psutil.Process(int((host.data / _PID_FILE).read_text()))
         if process.environ().get(DATA_DIR_VARIABLE) == str(host.data):
@@ -119,7 +122,7 @@ def find_process(host: HostDir) -> psutil.Process | None:
 
 
 def kill_strays(host: HostDir) -> None:
-    """End every process that was started for this directory, even if their warden was killed."""
+    """Kill every process that was started for this directory, even if its host agent is dead."""
     own = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     strays = []
     for process in psutil.process_iter():
@@ -135,7 +138,10 @@ def kill_strays(host: HostDir) -> None:
 
 
 def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
-    """`supervisor` is its command line. SIGHUP restarts it, and SIGTERM ends everything."""
+    """Be the host agent: start Ray and, on the head, the `supervisor` command line.
+
+    SIGHUP restarts the supervisor, and SIGTERM ends everything.
+    """
     lock = lock_directory(host.data)
     os.umask(0o077)  # Ray opens the directories of its logs and sockets to every user
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -175,7 +181,7 @@ def _start_ray(host: HostDir, command: RayCommand) -> bool:
 
 
 def _persist_provider_state(host: HostDir, cluster: dict[str, Any]) -> None:
-    """Ray notes which listed hosts are in use under /tmp, which a reboot may empty."""
+    """Keep Ray's record of the hosts in use on the data disk, as a reboot may empty /tmp."""
     make_private_directory(host.ray_state)
     make_private_directory(host.ray_state / "gcs")
     if cluster.get("provider", {}).get("type") != "local":
@@ -198,6 +204,7 @@ def _wait_while(programs: set[str]) -> None:
 
 
 def _supervise_head(command: Sequence[str]) -> None:
+    """Keep a supervisor running until Ray's head dies."""
     supervisor = subprocess.Popen(command)
     signal.signal(signal.SIGHUP, lambda *_: supervisor.kill())
     while {"raylet", "gcs_server"} <= process_tree.child_names():

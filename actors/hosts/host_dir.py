@@ -1,4 +1,7 @@
-"""One host's data directory, and the errands that the supervisor runs there."""
+"""One host's data directory, and the functions that the supervisor runs on a host.
+
+Replicas are never deleted here: a removed node that still has any is set aside.
+"""
 
 import os
 import shutil
@@ -19,6 +22,8 @@ HOST_RESOURCE = "jetray_host"  # Ray has one of these on each host that may hold
 
 
 class HostDir(Struct, frozen=True):
+    """The paths in one host's data directory."""
+
     data: Path
 
     @property
@@ -31,12 +36,12 @@ class HostDir(Struct, frozen=True):
 
     @property
     def cluster_file(self) -> Path:
-        """The head's, or a storage host's copy, from which a new head takes it."""
+        """The cluster's identity: the head's own, or a storage host's copy for a new head."""
         return self.data / CLUSTER_FILE
 
     @property
     def ray_state(self) -> Path:
-        """On the head: what Ray must remember to take over the same actors after a restart."""
+        """On the head, what Ray must remember to take over the same actors after a restart."""
         return self.data / "ray-state"
 
     @property
@@ -45,6 +50,8 @@ class HostDir(Struct, frozen=True):
 
 
 class HostProbe(Struct, frozen=True):
+    """What the supervisor finds on a host's disk."""
+
     data_dir: str
     run_root: str  # holds a directory for the node's sockets
     node: str | None  # the id of the storage node on its disk
@@ -52,7 +59,10 @@ class HostProbe(Struct, frozen=True):
 
 
 def run_root() -> Path:
-    """Not on the data disk, since actors must start and be found after that has failed."""
+    """Return the directory for sockets and certificates.
+
+    It is not on the data disk, since actors must start and be found after that has failed.
+    """
     return Path.home() / ".jetray"
 
 
@@ -61,6 +71,7 @@ def _own_dir() -> HostDir:
 
 
 def probe() -> HostProbe:
+    """Report which node and cluster this host's disk holds."""
     directory = _own_dir()
     own = identity.read(directory.node)
     cluster = None
@@ -76,6 +87,7 @@ def create_node(cluster: ClusterIdentity) -> HostProbe:
 
 
 def write_node_spec(cluster: ClusterIdentity, spec: NodeSpec) -> None:
+    """Write the spec that this host's node actor starts from, and the cluster's identity."""
     directory = _own_dir()
     identity.load_or_create(directory.node, cluster.id)
     identity.write_json(directory.cluster_file, cluster)
@@ -83,7 +95,7 @@ def write_node_spec(cluster: ClusterIdentity, spec: NodeSpec) -> None:
 
 
 def remove_node(node: str) -> HostProbe:
-    """Clear away a node that has been removed. If it still has replicas, they are set aside."""
+    """Delete the directory of a removed node, or set it aside if it still has replicas."""
     directory = _own_dir()
     own = identity.read(directory.node)
     if own is None or own.id != node:

@@ -1,4 +1,4 @@
-"""A deployment's timing and bounds."""
+"""The fixed timings and bounds of the host agent and the supervisor."""
 
 POLL_S = 2.0  # between the supervisor's looks at the cluster
 PROBE_TIMEOUT_S = 2.0  # for a raylet's port to answer

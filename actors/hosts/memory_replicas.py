@@ -1,4 +1,7 @@
-"""Which streams and consumers a host keeps in memory, and so forgets when it is stopped."""
+"""Lists the streams and consumers that a host keeps in memory, and would lose if stopped.
+
+A replica counts as the last copy unless another node is known to have a current one.
+"""
 
 from jetray.actors.admin_client import AdminClient
 from jetray.actors.data_dir import bootstrap, identity
@@ -11,7 +14,10 @@ FORCE_VARIABLE = "JETRAY_FORCE_STOP"  # for `jetray down`, whose hosts may not k
 
 
 def kept_in_memory(host: HostDir) -> dict[str, str]:
-    """The name of each, by group id. It reads the node's files, so works with any link version."""
+    """Return the name of each memory stream and consumer on a running host, by Raft group.
+
+    It reads the node's files, so it works whatever link version the node speaks.
+    """
     own = identity.read(host.node)
     if own is None or not any(map(bootstrap.is_listening, (run_root() / own.id).glob("*.sock"))):
         return {}
@@ -21,7 +27,7 @@ def kept_in_memory(host: HostDir) -> dict[str, str]:
 
 
 async def last_copies(host: HostDir) -> list[str]:
-    """The names of those for which no other node is known to have a good copy."""
+    """Name the memory streams and consumers that no other node has a current copy of."""
     names = kept_in_memory(host)
     if not names:
         return []

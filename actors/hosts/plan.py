@@ -1,4 +1,4 @@
-"""What the supervisor should do next, from what it sees. This decides, and does nothing.
+"""Decides what the supervisor does next, from what it sees. Nothing here does I/O.
 
 Any host can hold a storage node, and gets one only when one is needed. So hosts that Ray adds for
 other work come and go freely, while a storage node's actors keep its host until it is drained.
@@ -12,6 +12,8 @@ from jetray.protocol.api.operator_api import ClusterView
 
 
 class HostView(Struct, frozen=True):
+    """One host, as the supervisor sees it."""
+
     address: str
     name: str  # that a node on it has, or would have
     tags: tuple[str, ...] = ()
@@ -20,6 +22,8 @@ class HostView(Struct, frozen=True):
 
 
 class HostPlan(Struct):
+    """The supervisor's next actions."""
+
     start: list[HostView] = []  # a node actor, on a new node if the disk has none
     remove: list[str] = []  # drained nodes, from meta
     release: list[HostView] = []  # stop and clear away its node
@@ -32,7 +36,9 @@ def make_plan(
     min_nodes: int,
     absent: Sequence[tuple[str, ...]],
 ) -> HostPlan:
-    """`view` is None while meta does not answer. `least` is the number of nodes to keep active.
+    """Decide which nodes to start, remove and release, and how many hosts to ask for.
+
+    `view` is None while meta does not answer. `min_nodes` is the number of nodes to keep active.
     `absent` has the tags that the config gives to hosts that are not running.
     """
     plan = HostPlan()

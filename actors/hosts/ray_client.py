@@ -1,4 +1,7 @@
-"""The supervisor's dealings with Ray. Every call blocks."""
+"""Every call that the supervisor makes to Ray.
+
+Each call blocks, but none waits for ever on a host that has gone.
+"""
 
 import socket
 import time
@@ -24,12 +27,16 @@ T = TypeVar("T")
 
 
 class RayNode(Struct, frozen=True):
+    """A raylet that Ray lists as alive, and whether its port answers."""
+
     id: str
     address: str
     state: Literal["up", "gone", "unreachable"]
 
 
 class RayClient:
+    """The supervisor's connection to the Ray head."""
+
     def __init__(self, address: str) -> None:
         ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
         self._address = address
@@ -39,9 +46,9 @@ class RayClient:
         self._listed: dict[str, dict[str, Any]] = {}
 
     def nodes(self) -> list[RayNode]:
-        """The hosts that Ray takes to be alive, and whether they are.
+        """List the hosts that Ray takes to be alive, and probe whether they are.
 
-        Ray is told never to give up on one, so it also lists the raylets of earlier boots.
+        Ray is told never to give up on a host, so it also lists the raylets of earlier boots.
         """
         listed = [
             each
@@ -64,6 +71,7 @@ class RayClient:
             stub.UnregisterNode(request, timeout=HOST_TASK_TIMEOUT_S, metadata=metadata)
 
     def run_on_host(self, ray_node: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a function on one host as a Ray task. Raises `TimeoutError` if it gets no answer."""
         there = {"ray.io/node-id": ray_node}
         task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_call)
         result = task.remote(function, *arguments)
@@ -78,7 +86,7 @@ class RayClient:
         return outcome
 
     def node_actors(self, living: set[str]) -> set[str]:
-        """The Ray nodes that have a node actor. Actors that wait for a dead one are ended."""
+        """Return the Ray nodes that have a node actor, and kill actors pinned to dead Ray nodes."""
         found = set()
         for name in ray.util.list_named_actors():
             role, pinned, ray_node = name.rpartition("@")
@@ -92,11 +100,13 @@ class RayClient:
         ray_actors.start_node(spec, _NODE, ray_node)
 
     def kill_actors(self, ray_node: str) -> None:
+        """Kill every actor on a Ray node: the node actor first, or it would replace the others."""
         names = [name for name in ray.util.list_named_actors() if name.endswith(f"@{ray_node}")]
         for name in sorted(names, key=lambda name: not name.startswith(f"{_NODE}@")):
             _kill(name)
 
     def request_hosts(self, hosts: int) -> None:
+        """Ask Ray's autoscaler to keep this many hosts."""
         if hosts != self._requested:
             request_resources(bundles=[{HOST_RESOURCE: 1}] * hosts)
             self._requested = hosts

@@ -1,6 +1,6 @@
 """The supervisor, on the head: it founds the cluster, and keeps a node actor on each storage host.
 
-It keeps nothing of its own but the charter and the record of logins, and no message waits for it.
+It stores only the cluster's identity and the auth record, and no NATS message waits for it.
 """
 
 import asyncio
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class _KnownHost(Struct):
+    """A host that has joined Ray, and what the supervisor has given it."""
+
     ray_node: str
     probe: HostProbe
     # The revision of the logins in the spec that this supervisor gave it, and in its node actor.
@@ -38,6 +40,8 @@ class _KnownHost(Struct):
 
 
 class Supervisor:
+    """Polls Ray and meta, makes a `HostPlan`, and carries it out."""
+
     def __init__(self, directory: HostDir, config: Config, min_nodes: int, ray: RayClient) -> None:
         self._directory = directory
         self._auth = auth_record.record_start(directory.data, config, None)
@@ -118,7 +122,10 @@ class Supervisor:
         return replace(self._config, token=self._config.token or cluster.token)
 
     def _poll_hosts(self) -> tuple[set[str], set[str]]:
-        """Returns the Ray nodes that have a node actor, and the addresses that answer."""
+        """Update the list of hosts.
+
+        Returns the Ray nodes that have a node actor, and the addresses that answer.
+        """
         nodes = []
         for node in self._ray.nodes():
             if self._is_dead(node):
@@ -138,9 +145,10 @@ class Supervisor:
         return self._ray.node_actors(living), reachable
 
     def _is_dead(self, node: RayNode) -> bool:
-        """A host that only the head cannot reach is still serving, and is left alone.
+        """Whether to tell Ray that a raylet is dead.
 
-        So is one that may have a memory stream's last copy, which its return to Ray would end.
+        A host that only the head cannot reach is still serving, and is left alone. So is one that
+        may have a memory stream's last copy, which its return to Ray would end.
         """
         if node.state != "unreachable":
             self._unreachable_s.pop(node.id, None)
@@ -246,7 +254,10 @@ class Supervisor:
 
     @contextmanager
     def _logging_errors(self, what: str) -> Iterator[None]:
-        """One host's trouble must not stop the care of the others. It is logged once."""
+        """Log an exception and carry on, so that one host's failure does not hold up the others.
+
+        An error that repeats is logged once.
+        """
         try:
             yield
         except Exception as error:

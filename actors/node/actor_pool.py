@@ -1,4 +1,8 @@
-"""A node's other actors: who they are, how many more to start, and who takes the next job."""
+"""A node actor's pool of other actors: which there are, and when to start and stop them.
+
+The actors of each kind stay within the node's budget, and a kind that keeps crashing is restarted
+with a backoff. Only the pool changes an `ActorHandle`.
+"""
 
 import logging
 import secrets
@@ -27,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 
 class ActorHandle:
+    """What a node actor knows of one of its other actors."""
+
     def __init__(self, address: Address, record: ActorRecord, row: int | None) -> None:
         self.address = address
         self.record = record
@@ -43,6 +49,8 @@ class ActorHandle:
 
 
 class ActorPool:
+    """Keeps spare actors started, gives them roles, and stops those that are not needed."""
+
     def __init__(
         self,
         spec: NodeSpec,
@@ -63,12 +71,14 @@ class ActorPool:
         self._backoff_until_s: dict[ActorKind, float] = {}
 
     def of_kind(self, kind: ActorKind) -> list[ActorHandle]:
+        """Return the actors of one kind that are not stopping."""
         return [each for each in self.actors.values() if each.kind == kind and not each.stopping]
 
     def budget(self, kind: ActorKind) -> int:
         return self._limits.budget(kind)
 
     def vacancies(self, kind: ActorKind) -> int:
+        """Return how many more actors of a kind the budget allows."""
         return max(0, self.budget(kind) - len(self.of_kind(kind)))
 
     @property
@@ -77,6 +87,7 @@ class ActorPool:
 
     @property
     def at_capacity(self) -> bool:
+        """Whether the stream or the consumer actors hold as many replicas as they should."""
         limits = self._limits
         shares: dict[ActorKind, int] = {
             "stream": limits.streams_per_actor,
@@ -88,6 +99,7 @@ class ActorPool:
         )
 
     def register(self, address: Address, here: control.Register) -> ActorHandle:
+        """Record an actor that has linked to the node actor, for the first time or again."""
         self._launched_s.pop(address.mailbox, None)
         actor = self.actors.setdefault(
             address.mailbox, ActorHandle(address, here.record, here.usage_row)
@@ -97,6 +109,7 @@ class ActorPool:
         return actor
 
     def reap(self, actor: ActorHandle) -> None:
+        """Forget a dead actor and free what it held. Repeated early deaths start a backoff."""
         del self.actors[actor.address.mailbox]
         self._publish(actor.address.mailbox, None)
         self._spec.actor_socket(actor.address.mailbox).unlink(missing_ok=True)
@@ -114,7 +127,7 @@ class ActorPool:
             self._backoff_until_s[kind] = now_s + pause_s
 
     def assign_spare(self, kind: ActorKind) -> ActorHandle | None:
-        """Give a spare this kind, if there is one and the budget allows."""
+        """Turn a spare into an actor of this kind, if there is a spare and the budget allows."""
         spare = next((each for each in self.of_kind("spare") if each.linked), None)
         if spare is None or not self.vacancies(kind) or self._in_backoff(kind):
             return None
@@ -126,13 +139,17 @@ class ActorPool:
         return spare
 
     def least_loaded(self, kind: ActorKind) -> ActorHandle | None:
-        """None during a crash loop, so that a bad replica does not take the others along."""
+        """Return the actor of this kind that hosts the fewest replicas.
+
+        Returns None during a crash loop, so that a bad replica does not take the others down.
+        """
         if self._in_backoff(kind):
             return None
         members = (each for each in self.of_kind(kind) if each.linked)
         return min(members, key=lambda each: len(each.groups), default=None)
 
     def release_if_idle(self, actor: ActorHandle) -> None:
+        """Make an actor a spare again if its last replica has gone."""
         if not actor.groups and actor.kind not in ("gateway", "spare"):
             actor.usage_row, actor.since_s = None, monotonic()
             self.update_record(actor, kind="spare")
@@ -142,7 +159,10 @@ class ActorPool:
         self._publish(actor.address.mailbox, actor.record)
 
     def scale(self, needed: int) -> None:
-        """Start actors for jobs that wait, or for spares once none does: starting one is costly."""
+        """Start `needed` actors for waiting work, or else bring the spares to their budget.
+
+        Spares come second because starting a process is costly.
+        """
         now_s = monotonic()
         for actor in [
             each for each, at_s in self._launched_s.items() if now_s - at_s > LAUNCH_TIMEOUT_S
@@ -169,7 +189,7 @@ class ActorPool:
         control.send(self._transport, control.Stop(graceful), actor.address)
 
     def _may_start_spares(self, now_s: float) -> bool:
-        """A spare has just been taken for new work, which its successor should not slow down."""
+        """Whether to replace used spares now. Starting one would slow the work that took the last."""
         if self._short_since_s is None:
             self._short_since_s = now_s
         overdue = now_s - self._short_since_s >= self._limits.spare_wait_s

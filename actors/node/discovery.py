@@ -1,5 +1,8 @@
-"""A node actor's part in the directory: it finds the other nodes, tells them of its own actors and
-boxes, and passes everything on to its actors."""
+"""Finds the other nodes, and keeps the directory of actors and mailboxes up to date.
+
+Only a node's own node actor says which actors and mailboxes that node has. It sends its whole part
+on each new link and the changes after that, and passes all that it learns on to its own actors.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +16,8 @@ from jetray.wire.envelope import Address
 
 
 class Discovery:
+    """Dials the other node actors, and exchanges directory updates with them."""
+
     def __init__(
         self,
         transport: LinkTransport,
@@ -46,7 +51,7 @@ class Discovery:
         self._changes.mailboxes[mailbox] = actor
 
     def publish(self) -> None:
-        """Send out the changes. The first time, they replace all that was said of this node."""
+        """Send the changes to this node's part. The first call replaces all that others knew of it."""
         changes = self._changes
         if changes.actors or changes.mailboxes:
             self._changes, self._published = DirectoryUpdate(self._own), True
@@ -56,18 +61,19 @@ class Discovery:
             self.dial_missing()
 
     def send_directory(self, actor: Address) -> None:
-        """Give one of this node's actors the whole directory."""
+        """Send the whole directory to one of this node's actors."""
         directory = self._transport.directory
         for node in directory.nodes:
             control.send(self._transport, directory.full_update(node), actor)
 
     def on_update(self, update: DirectoryUpdate, sender: Address) -> None:
+        """Apply another node actor's update to its own part of the directory."""
         if sender.node != self._own.id:
             self._apply(update)
             self._add_peer(sender)
 
     def add_nodes(self, nodes: Iterable[NodeRecord]) -> None:
-        """Note nodes that others, or the catalog, speak of. Their own word will replace this."""
+        """Add the nodes that a peer or the catalog names. Their own updates will replace these."""
         known = self._transport.directory.nodes
         news = [
             NodeRecord(node.id, node.name, 0, node.tags, node.endpoint)
@@ -87,7 +93,7 @@ class Discovery:
             self._add_peer(actor)
 
     def dial_missing(self) -> None:
-        """Dial every node that is not linked, and forget those that have left for good."""
+        """Dial every node that is not linked, and forget those that have been removed."""
         if not self._published:
             return
         nodes = self._transport.directory.nodes
@@ -108,6 +114,7 @@ class Discovery:
         del self._dialling[endpoint]
 
     def _add_peer(self, actor: Address) -> None:
+        """Send a newly linked node actor this node's whole part, and the list of known nodes."""
         if self._published and self.peers.get(actor.node) != actor:
             self.peers[actor.node] = actor
             directory = self._transport.directory

@@ -1,6 +1,7 @@
 """The node actor: one per data directory. It keeps the catalog, and runs the node's other actors.
 
-No message passes through it. If it dies they carry on, and the next one takes them over.
+No NATS message passes through it. If it dies the other actors carry on, and register with the next
+node actor.
 """
 
 import asyncio
@@ -61,7 +62,10 @@ _log = logging.getLogger(__name__)
 async def run_node(
     spec: NodeSpec, launcher: Launcher, started: Callable[["Node"], None] = lambda _: None
 ) -> bool:
-    """Runs until told to stop, and says whether to start again. Cancelling it is a crash."""
+    """Lock the data directory and run a node actor. Returns whether it should be restarted.
+
+    Cancelling this coroutine acts as a crash.
+    """
     data = Path(spec.data_dir)
     async with AsyncExitStack() as stack:
         for directory_path in data, data / "replicas", Path(spec.run_dir):
@@ -92,6 +96,8 @@ async def _lock(data: Path) -> int:
 
 
 class Node:
+    """Joins the node's catalog, actor pool, reconciler and discovery, and reports to meta."""
+
     def __init__(
         self,
         spec: NodeSpec,
@@ -160,6 +166,7 @@ class Node:
 
     @property
     def ready(self) -> bool:
+        """Whether meta lists this node, its gateways listen, and all its replicas run."""
         gateways = self.pool.of_kind("gateway")
         return (
             self._started
@@ -257,6 +264,7 @@ class Node:
     # Its actors.
 
     async def _start_and_tick(self) -> None:
+        """Take over any surviving actors, publish this node, and then do the periodic checks."""
         founders = self.spec.founders
         if self.id in founders:
             # With its catalog lost, it must not found a rival to a meta group that it has left.
@@ -291,7 +299,7 @@ class Node:
             await asyncio.sleep(min(TICK_S, wire.NODE_HEARTBEAT_S))
 
     async def _wait_for_survivors(self) -> None:
-        """Wait for the actors that outlived the last node actor to say what they hold."""
+        """Wait for the actors that outlived the last node actor to register what they host."""
 
         async def wait_for(path: Path) -> None:
             if await self._is_alive(path):
@@ -304,6 +312,7 @@ class Node:
                 await asyncio.gather(*map(wait_for, paths))
 
     async def _is_alive(self, path: Path) -> bool:
+        """Whether an actor of this node listens at a socket. A dead actor's socket is removed."""
         try:
             return (await self.transport.connect(Endpoint(path=str(path)))).node == self.id
         except TimeoutError:
@@ -313,6 +322,7 @@ class Node:
             return False
 
     async def _check_alive(self, handle: ActorHandle) -> None:
+        """Probe an actor whose link broke, until it registers again or is found to be dead."""
         while not handle.linked:
             if not await self._is_alive(self.spec.actor_socket(handle.address.mailbox)):
                 if self.pool.actors.get(handle.address.mailbox) is handle:
@@ -351,7 +361,7 @@ class Node:
             control.send(self.transport, news, handle.address)
 
     async def _stop(self, graceful: bool) -> None:
-        """Clients go first, while the replicas can still answer them; then leaderships."""
+        """Stop the actors: gateways first, while the replicas can still answer their clients."""
         _log.info("node %s is stopping", self.spec.name)
         limits = self.spec.config.actors
         timeout_s = STOP_TIMEOUT_S + graceful * (
@@ -402,6 +412,7 @@ class Node:
         self.transport.schedule_flush()
 
     def _send_hello(self) -> None:
+        """Send this node's info, catalog revision and load to every meta replica."""
         if self.catalog_store.durable:
             self._cleared_revision = self._reconciler.cleared_revision
         handles = self.pool.actors.values()
@@ -479,6 +490,7 @@ class Node:
         return summarize(self.catalog, nodes)
 
     def _known_status(self, record: NodeRecord) -> NodeStatus:
+        """Return what can be said of a node without asking it."""
         listed = self.catalog.nodes.get(record.id)
         state = listed.state if listed else None
         host = record.endpoint.host

@@ -1,4 +1,8 @@
-"""Keeps a node's replicas as its catalog says: each running in some actor, or deleted on order."""
+"""Makes a node's running replicas and their directories match its catalog.
+
+A replica runs in at most one actor. Its directory is deleted only for a tombstone that names it,
+and only once no actor has it locked.
+"""
 
 import asyncio
 import errno
@@ -27,6 +31,8 @@ _KINDS: tuple[RaftGroupKind, ...] = ("meta", "stream", "consumer")
 
 
 class _Placement:
+    """The actor that a replica has been given to, and what it has been told."""
+
     def __init__(self, actor: ActorHandle, peer: int, assignment: Assignment | None) -> None:
         self.actor = actor
         self.peer = peer
@@ -36,6 +42,8 @@ class _Placement:
 
 
 class ReplicaReconciler:
+    """Places each replica of the node in an actor, and deletes those that have tombstones."""
+
     def __init__(
         self,
         spec: NodeSpec,
@@ -66,27 +74,30 @@ class ReplicaReconciler:
 
     @property
     def cleared_revision(self) -> int:
-        """The revision up to which every order has been carried out."""
+        """The catalog revision up to which every tombstone's replica has been deleted."""
         orders = self._catalog.tombstones(self._node)
         undone = (order.revision - 1 for order in orders if not self._tombstones.get(order))
         return min(undone, default=self._catalog.revision)
 
     @property
     def all_open(self) -> bool:
+        """Whether every replica that the catalog puts on this node is running."""
         return all(
             group in self._placements and self._placements[group].opened for group in self._desired
         )
 
     @property
     def _desired(self) -> dict[str, int]:
+        """The replicas that the catalog puts on this node, as a peer id for each Raft group."""
         return self._catalog.replicas_on(self._node)
 
     def mark_dirty(self, groups: Iterable[str]) -> None:
+        """Have the next `reconcile` look at these Raft groups, and at the tombstones."""
         self._dirty.update(dict.fromkeys(groups))
         self._tombstones_changed = True
 
     def on_register(self, actor: ActorHandle, replicas: dict[str, control.HostedReplica]) -> None:
-        """Take an actor's word for what it holds, whatever it was asked to."""
+        """Record the replicas that an actor says it hosts, whatever it was asked to host."""
         self.unplace_all(actor)
         for group, replica in replicas.items():
             if (
@@ -104,6 +115,7 @@ class ReplicaReconciler:
         self.mark_dirty(replicas)
 
     def unplace_all(self, actor: ActorHandle) -> None:
+        """Forget which replicas an actor hosts, so that they are placed again."""
         for group in list(actor.groups):
             self._unplace(group)
 
@@ -118,7 +130,7 @@ class ReplicaReconciler:
             self._pool.release_if_idle(actor)
 
     def reconcile(self) -> int:
-        """Do what can be done now. Returns how many more actors it could use."""
+        """Start whatever can be started now. Returns how many more actors could be used."""
         if self._tombstones_changed:
             self._tombstones_changed = False
             self._apply_tombstones()
@@ -130,7 +142,7 @@ class ReplicaReconciler:
         return sum(self._place_waiting(kind) for kind in _KINDS if self._awaiting_actor[kind])
 
     def _check(self, group: str) -> bool:
-        """Pass on a running replica's assignment. True if it should run, and nothing is begun."""
+        """Send a placed replica any new assignment. Returns True if a replica must be started."""
         assignment, placed = self._catalog.assignment(group), self._placements.get(group)
         if assignment is None or group not in self._desired:
             return False
@@ -146,6 +158,7 @@ class ReplicaReconciler:
         return False
 
     async def _create_directories(self, peers: dict[str, int]) -> None:
+        """Create replicas' directories off the loop, then queue the replicas for an actor."""
         paths = [self._spec.replica_directory(*each) for each in peers.items()]
         try:
             await self._in_thread(_make_directories, paths)
@@ -164,6 +177,7 @@ class ReplicaReconciler:
         self._transport.schedule_flush()
 
     def _place_waiting(self, kind: RaftGroupKind) -> int:
+        """Give waiting replicas of one kind to actors. Returns how many more could be used."""
         pool, waiting = self._pool, self._awaiting_actor[kind]
         loads = Counter({each: len(each.groups) for each in pool.of_kind(kind)})
         share = ceil((loads.total() + len(waiting)) / pool.budget(kind))
@@ -198,6 +212,7 @@ class ReplicaReconciler:
         self.mark_dirty([group])
 
     def _apply_tombstones(self) -> None:
+        """Close each running replica that has a tombstone, and delete each that is closed."""
         orders = self._catalog.tombstones(self._node)
         self._tombstones = {
             order: self._tombstones[order] for order in orders if order in self._tombstones

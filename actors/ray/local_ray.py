@@ -22,8 +22,10 @@ _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; no message goes thr
 
 @contextmanager
 def start_local_ray(directory: Path, worker_logs: bool = False) -> Iterator[str]:
-    """Yields Ray's id for this machine. Use it on the main thread, in a process with no children:
-    Ray's processes die with the thread that started them, and all descendants die at the end.
+    """Start Ray, yield its id for this machine, and kill every descendant process at the end.
+
+    Use it on the main thread, in a process that has no other children: Ray's processes die with the
+    thread that started them.
     """
     assert "ray" not in sys.modules, "Ray reads its settings when it is imported"
     for name in [name for name in os.environ if name.startswith("RAY_")]:
@@ -74,4 +76,5 @@ def _start(directory: Path, worker_logs: bool) -> str:
 
 
 def is_running() -> bool:
+    """Whether the raylet and the GCS that this process started are both alive."""
     return {"raylet", "gcs_server"} <= process_tree.child_names()

@@ -1,4 +1,7 @@
-"""The processes that this one started, at any remove. They are found by descent, never by name."""
+"""Finds and kills the descendants of this process.
+
+Processes are found by descent, never by name, so no other Ray on the machine is touched.
+"""
 
 import ctypes
 import sys
@@ -10,13 +13,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def become_subreaper() -> None:
-    """From now on a descendant whose parent ends becomes this process's child."""
+    """Make every descendant whose parent ends a child of this process, from now on."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def child_names() -> set[str]:
-    """The names of the living children. The dead are buried."""
+    """Return the program names of the living children, and reap the dead ones."""
     names = set()
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):

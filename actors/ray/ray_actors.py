@@ -1,4 +1,4 @@
-"""A node's Ray actors. Ray starts, places and restarts them; no other part of a node calls Ray.
+"""The Ray classes that wrap a node's actors. No other part of a node calls Ray.
 
 Each runs its loop in one call of `serve` that never returns. That keeps the loop on the main
 thread, which Ray would otherwise wake a hundred times a second, for the interpreter lock each time.
@@ -44,13 +44,17 @@ _log = logging.getLogger(__name__)
 
 
 def serve_after_init() -> Any:
-    """For an actor's constructor. Without retries, Ray drops a call to an actor that it counts as
-    restarting, as it does until the constructor returns.
+    """Have Ray call the current actor's `serve` once its constructor has returned.
+
+    The call needs retries, since Ray drops a call to an actor that it counts as restarting, as it
+    does until the constructor returns.
     """
     return ray.get_runtime_context().current_actor.serve.options(max_task_retries=-1).remote()
 
 
 class RayNodeActor:
+    """Runs a node actor in a Ray worker. Ray restarts it whenever it exits."""
+
     def __init__(self, spec: str) -> None:
         self._spec = load_spec(Path(spec))
         serve_after_init()
@@ -72,6 +76,8 @@ class RayNodeActor:
 
 
 class RayActor:
+    """Runs any other actor in a Ray worker. Its node actor replaces it if it dies."""
+
     def __init__(self, actor_id: str, node_id: str, spec: str) -> None:
         self._spec = ActorSpec(actor_id, node_id, load_spec(Path(spec)))
         serve_after_init()
@@ -90,11 +96,15 @@ _RemoteActor: Any = ray.remote(num_cpus=0)(RayActor)  # its node replaces it soo
 
 
 def start_node(spec: Path, name: str, ray_node: str) -> None:
+    """Start a node actor on a Ray node, from the spec in a file."""
     _RemoteNodeActor.options(**_pinned(name, ray_node)).remote(str(spec))
 
 
 class RayLauncher:
-    """Calls Ray from a thread, since a call blocks for as long as the head is away."""
+    """The `Launcher` that starts Ray actors.
+
+    It calls Ray from a thread, since a call blocks for as long as the head is away.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "jetray-launch")
@@ -145,7 +155,7 @@ def _serve(
     kind: ActorKind,
     run: Callable[[Callable[[ActorKind], None]], Coroutine[Any, Any, None]],
 ) -> NoReturn:
-    """Ends the process itself, which needs no word from the head."""
+    """Set up the process, run an actor's loop, and exit, which needs no help from the head."""
 
     def on_kind_changed(kind: ActorKind) -> None:
         if kind == "spare" and formatter.actor != kind:

@@ -1,4 +1,7 @@
-"""Ray's settings, as environment variables. They must be in place before Ray is imported."""
+"""Ray's settings, as environment variables.
+
+They must be in place before Ray is imported.
+"""
 
 _FOREVER = str(10 * 365 * 86400)
 

@@ -1,4 +1,8 @@
-"""The real `Disk`: a locked directory. An actor's disks share open files, threads and a syncer."""
+"""The real implementation of the store's `Disk`: a locked directory.
+
+A directory stays locked until its last job and sync have ended, so two replicas never write to it
+at once. A disk's syncs finish in the order in which they were asked for.
+"""
 
 import asyncio
 import errno
@@ -22,8 +26,10 @@ Runner = Callable[[Callable[[Any], None], Any], None]
 
 
 class _File:
-    """A descriptor that stays open while anyone holds it, so eviction cannot pull it from under a
-    job or a sync."""
+    """A descriptor that stays open while anything refers to it.
+
+    So evicting the file from the cache cannot close it under a job or a sync.
+    """
 
     __slots__ = ("descriptor",)
 
@@ -35,6 +41,8 @@ class _File:
 
 
 class DiskPool:
+    """What the disks of one actor share: a cache of open files, job threads and a syncer."""
+
     def __init__(self, syncer: Syncer, run: Runner, open_files: int = MAX_OPEN_FILES) -> None:
         """Every `done` is called as `run(done, outcome)`."""
         self.syncer = syncer
@@ -48,16 +56,17 @@ class DiskPool:
         self._free: tuple[float, int] = (-inf, 0)
 
     def open(self, path: Path) -> "RealDisk":
-        """The directory must exist. Raises `DirectoryLocked` if it is taken."""
+        """Lock an existing directory as a disk. Raises `DirectoryLocked` if it is in use."""
         return RealDisk(self, path)
 
     def close(self) -> None:
-        """When this returns, nothing more is written and every lock is free."""
+        """Abandon every disk. Once this returns, nothing more is written and every lock is free."""
         self.threads.shutdown(cancel_futures=True)
         for disk in list(self.disks):
             disk.abandon()
 
     def free_bytes(self, directory: int) -> int:
+        """Return the file system's free space, from a reading at most `FREE_BYTES_AGE_S` old."""
         now_s = time.monotonic()
         if now_s - self._free[0] > FREE_BYTES_AGE_S:
             facts = os.fstatvfs(directory)
@@ -77,6 +86,8 @@ class _Sync:
 
 
 class RealDisk:
+    """One replica's directory. `jetray.store.disk` states what each method promises."""
+
     def __init__(self, shared: DiskPool, path: Path) -> None:
         self._shared = shared
         self._directory = lock_directory(path)
@@ -148,11 +159,15 @@ class RealDisk:
         self._shared.threads.submit(job).add_done_callback(report)
 
     def close(self, released: Callable[[], None]) -> None:
-        """No `done` runs after this. The lock is kept until the last job and sync have ended."""
+        """Stop calling `done` callbacks, and unlock once the last job and sync have ended.
+
+        `released` is called after that.
+        """
         self._closed, self._released = True, released
         self._release_if_idle()
 
     def abandon(self) -> None:
+        """Close every file and unlock at once, as the death of the process would."""
         self._closed, self._released = True, None
         with self._shared.lock:
             for name in list(self._files):

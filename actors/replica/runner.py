@@ -1,4 +1,7 @@
-"""The replicas in a meta, stream or consumer actor: a `ReplicaHost`, with real disks and a real clock."""
+"""Runs the replicas of a meta, stream or consumer actor on real disks and a real clock.
+
+The replica host reads no clock, so every call into it is preceded by one that gives it the time.
+"""
 
 import asyncio
 import logging
@@ -41,6 +44,8 @@ _log = logging.getLogger(__name__)
 
 
 class ReplicaRunner:
+    """Opens and closes an actor's replicas, and drives their host from the event loop."""
+
     def __init__(
         self,
         spec: NodeSpec,
@@ -69,9 +74,11 @@ class ReplicaRunner:
 
     @property
     def kind(self) -> ActorKind:
+        """The kind of the replicas that this actor hosts, or "spare" if it has none."""
         return next((request.assignment.kind for request in self._open_requests.values()), "spare")
 
     def open(self, request: OpenReplica) -> None:
+        """Queue a replica, to be opened at the end of this loop turn or of a later one."""
         group = request.assignment.raft_group
         if group not in self.hosted:
             self.state_machines.set_usage_row(
@@ -89,6 +96,7 @@ class ReplicaRunner:
             self.host.assign(assignment)
 
     def remove(self, group: str) -> None:
+        """Close a replica for good, and report `ReplicaClosed` once its directory is unlocked."""
         self._unopened.pop(group, None)
         self._open_requests.pop(group, None)
         self.hosted.pop(group, None)
@@ -103,10 +111,11 @@ class ReplicaRunner:
             self.state_machines.set_usage_row(None)
 
     def health(self) -> dict[str, UnhealthyReplica]:
+        """Return each replica that lacks a leader or has a problem."""
         return unhealthy_replicas(self.host.status())
 
     async def transfer_leaderships(self) -> None:
-        """Returns once this actor leads nothing that another could, or has tried long enough."""
+        """Move leaderships to other nodes, until none that can move is left or time runs out."""
         deadline_s = monotonic() + LEADER_TRANSFER_TIMEOUT_S
         while monotonic() < deadline_s and any(
             status.is_leader and len(self._open_requests[status.raft_group].assignment.peers) > 1
@@ -119,6 +128,7 @@ class ReplicaRunner:
             await asyncio.sleep(self._spec.config.replica.raft.retry_interval_s)
 
     def shut_down(self) -> None:
+        """Close every replica in good order, and keep its data."""
         self._advance()
         self._unopened.clear()
         for group in self._open_disks:
@@ -128,6 +138,7 @@ class ReplicaRunner:
         self._open_disks.clear()
 
     def close(self) -> None:
+        """Stop the timer and abandon the disks at once."""
         if self._timer is not None:
             self._timer.cancel()
         self._disks.close()
@@ -146,6 +157,7 @@ class ReplicaRunner:
         self.host.on_directory_changed()
 
     def flush(self) -> None:
+        """End a loop turn: open queued replicas, flush the host, and set a timer for its deadline."""
         host, now_s = self.host, monotonic()
         host.set_time(Now(now_s, time_ns()))
         if self._unopened:

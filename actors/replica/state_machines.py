@@ -1,4 +1,7 @@
-"""What makes an actor a meta, stream or consumer actor: the state machines that it can run."""
+"""Builds the meta, stream and consumer state machines for the replicas in an actor.
+
+A node's stream actors count their open batches in one shared file. Each writes only its own row.
+"""
 
 import mmap
 import os
@@ -22,7 +25,7 @@ _ROW_BYTES = 8 * len(Usage)
 
 
 def map_batch_usage(spec: NodeSpec, row: int) -> BatchUsage:
-    """An emptied row of the table in which a node's stream actors count their open batches."""
+    """Map the node's shared table of open batches into memory, and zero one actor's row."""
     descriptor = os.open(Path(spec.run_dir, BATCH_USAGE_FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.ftruncate(descriptor, MAX_ACTORS_PER_KIND * _ROW_BYTES)
@@ -33,7 +36,7 @@ def map_batch_usage(spec: NodeSpec, row: int) -> BatchUsage:
 
 
 def display_name(assignment: Assignment) -> str:
-    """A group's name in logs, with its account and the id that its directory is named for."""
+    """Return a Raft group's name for logs, with its account and its directory's id."""
     if assignment.kind == "stream":
         stream = decode_spec(assignment.spec)
         name, account = stream.config.name, stream.account
@@ -46,6 +49,8 @@ def display_name(assignment: Assignment) -> str:
 
 
 class StateMachineFactories:
+    """Holds a factory for each kind of state machine, with the node's limits for it."""
+
     def __init__(self, spec: NodeSpec) -> None:
         self.usage_row: int | None = None
         self.factories: dict[RaftGroupKind, StateMachineFactory] = {
@@ -57,6 +62,7 @@ class StateMachineFactories:
         self._batch_usage: BatchUsage | None = None
 
     def set_usage_row(self, row: int | None) -> None:
+        """Choose this actor's row in the shared table of open batches. None gives the row up."""
         if row != self.usage_row:
             self.usage_row = row
             self._batch_usage = None if row is None else map_batch_usage(self._spec, row)

@@ -1,7 +1,8 @@
-"""Waiting for the disk without holding up the loop.
+"""Syncs files to disk without blocking the event loop.
 
-On Linux the kernel does the waiting. A thread would need the interpreter lock once to start and
-once to report, and a busy loop gives that up only every few milliseconds.
+A sync's callback always runs later, and on the loop. On Linux the kernel does the waiting: a thread
+would need the interpreter lock once to start and once to report, and a busy loop gives that up only
+every few milliseconds.
 """
 
 import asyncio
@@ -21,6 +22,8 @@ Done = Callable[[OSError | None], None]
 
 
 class Syncer(Protocol):
+    """Runs `fdatasync` in the background."""
+
     def sync(self, descriptor: int, done: Done) -> None:
         """Make a file's bytes, or a directory's names, durable. `done` runs later, on the loop."""
 
@@ -28,6 +31,7 @@ class Syncer(Protocol):
 
 
 def best_syncer() -> Syncer:
+    """Return a `KernelSyncer` where the system allows one, and otherwise a `ThreadSyncer`."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError, SystemError):  # a sandbox may forbid it
             return KernelSyncer()
@@ -35,6 +39,8 @@ def best_syncer() -> Syncer:
 
 
 class KernelSyncer:
+    """A `Syncer` that uses Linux's asynchronous I/O."""
+
     def __init__(self) -> None:
         from caio import linux_aio
 
@@ -77,6 +83,8 @@ class KernelSyncer:
 
 
 class ThreadSyncer:
+    """A `Syncer` that blocks in a pool of threads."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(MAX_CONCURRENT_SYNCS // 4, "jetray-sync")

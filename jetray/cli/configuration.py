@@ -1,4 +1,7 @@
-"""`jetray config`."""
+"""`jetray config`: check, show and reload configuration files.
+
+A reload is tried on every node that answers, and saved, before any node applies it.
+"""
 
 import asyncio
 from pathlib import Path
@@ -79,7 +82,7 @@ def reload(file: Path, data: Path | None) -> None:
 
 
 async def _try_reload(access: ClusterAccess, settings: Config) -> list[int]:
-    """Fail unless every node that answers would take the logins. Returns those nodes' revisions.
+    """Fail unless every node that answers would accept the reload. Returns their revisions.
 
     A node that is down does not keep a user from being revoked on the rest.
     """

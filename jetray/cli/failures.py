@@ -1,4 +1,4 @@
-"""Turns what an operator can put right into one line, with no traceback."""
+"""Turns each error that an operator can put right into one line, with no traceback."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from jetray.terminal import escape_standard_streams
 
 
 class RootCommand(click.Group):
+    """The top-level command group. It escapes all output, and shortens expected errors."""
+
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Run a command, with the control codes in all that it prints escaped."""
         escape_standard_streams()

@@ -1,4 +1,4 @@
-"""`jetray group`: create message groups, look into them, and move stuck keys on."""
+"""`jetray group`: create and inspect message groups, and release or skip parked keys."""
 
 import asyncio
 import functools
@@ -38,7 +38,7 @@ def _name(context: click.Context, parameter: click.Parameter, value: str) -> str
 
 
 def _with_group_session(command: Command) -> Callable[..., None]:
-    """Passes the command a session, and the end of the group's subjects: `STREAM.GROUP`."""
+    """Add the STREAM and GROUP arguments, and pass the command a session and `STREAM.GROUP`."""
 
     @click.argument("stream", callback=_name)
     @click.argument("name", metavar="GROUP", callback=_name)

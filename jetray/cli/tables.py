@@ -1,4 +1,4 @@
-"""Text and tables for the terminal."""
+"""Prints tables and JSON for the terminal, with control codes escaped."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,7 @@ _UNWRAPPED = 10_000
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 node" or "1,200 keys"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

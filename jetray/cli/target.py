@@ -1,4 +1,7 @@
-"""Which cluster a command is for, and how to put a request to it."""
+"""Finds the cluster that a command is for, and sends it API requests.
+
+`--server` comes first, then `--data`, then `NATS_URL`, then a cluster in a default data directory.
+"""
 
 import functools
 import os
@@ -23,6 +26,8 @@ T = TypeVar("T")
 
 
 class Duration(click.ParamType[float]):
+    """A command-line duration, such as `30s` or `1h30m`, in seconds."""
+
     name = "duration"
 
     def convert(self, value: Any, *_: Any) -> float:
@@ -41,12 +46,14 @@ class RequestFailed(click.ClickException):
 
 
 class ApiSession:
+    """A NATS connection for JSON API requests."""
+
     def __init__(self, client: Client, timeout_s: float) -> None:
         self.client = client
         self._timeout_s = timeout_s
 
     async def request(self, subject: str, kind: type[T], body: Any = None) -> T:
-        """A JSON request and its answer."""
+        """Send a JSON request, and decode the answer as `kind`. Raises `RequestFailed` on an error."""
         data = b"" if body is None else json.encode(body)
         try:
             reply = await self.client.request(subject, data, self._timeout_s)
@@ -62,6 +69,8 @@ class ApiSession:
 
 
 class Target(Struct, frozen=True):
+    """The cluster that a command is for, and how to log in to it."""
+
     urls: list[str]
     token: str | None
     timeout_s: float
@@ -93,12 +102,12 @@ data_option = click.option(
 
 
 def data_directories(data: Path | None) -> list[Path]:
-    """Where to look for a running cluster's directory, in order."""
+    """List the directories in which to look for a running cluster, in order."""
     return [data] if data else [LOCAL_DATA, HOST_DATA.expanduser()]
 
 
 def with_target(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that name a cluster, and passes the command a `Target` first."""
+    """Add the options that name a cluster, and pass the command a `Target` first."""
 
     @click.option("-s", "--server", metavar="URLS", help="NATS URLs, with commas [env: NATS_URL]")
     @click.option("--token", envvar="NATS_TOKEN", help="The client token [env: NATS_TOKEN]")

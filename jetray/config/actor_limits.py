@@ -15,21 +15,39 @@ _Count = Annotated[int, Meta(ge=1, le=MAX_ACTORS_PER_KIND)]
 
 
 class Limits(Struct, frozen=True):
-    """Per node."""
+    """How many actors of each kind a node runs, and how it starts and stops them."""
 
     gateways: _Count = 1
+    """How many gateway actors each node runs. They share the node's client port."""
     stream_actors: _Count | Literal["auto"] = "auto"
+    """The most stream actors that a node runs. `auto` is the number of cores, from 2 to 32."""
     consumer_actors: _Count | Literal["auto"] = "auto"
-    streams_per_actor: int = 16  # with more on average, the node's budget counts as spent
+    """The most consumer actors that a node runs. `auto` is the number of cores, from 2 to 32."""
+    streams_per_actor: int = 16
+    """A node is at capacity once it holds this many stream replicas for each stream actor that it
+    may run.
+    """
     consumers_per_actor: int = 1000
+    """A node is at capacity once it holds this many consumer replicas for each consumer actor that
+    it may run.
+    """
     spares: Annotated[int, Meta(ge=0, le=64)] | Literal["auto"] = "auto"
-    spare_wait_s: float = 30.0  # for an idle core, before a used spare is replaced anyway
-    spare_idle_s: float = 60.0  # before a spare beyond that number ends
-    lame_duck_grace_s: float = 2.0  # between telling clients of a restart and closing any
-    lame_duck_spread_s: float = 3.0  # over which they are then closed
+    """How many idle actors a node keeps ready for new work. `auto` is a quarter of the cores, from
+    2 to 8.
+    """
+    spare_wait_s: float = 30.0
+    """How long a node waits for an idle core before it replaces a used spare anyway."""
+    spare_idle_s: float = 60.0
+    """How long an idle actor beyond the number of `spares` lives before it is stopped."""
+    lame_duck_grace_s: float = 2.0
+    """How long a gateway waits between telling its clients of a restart and closing the first of
+    them.
+    """
+    lame_duck_spread_s: float = 3.0
+    """The time over which a stopping gateway spreads the closing of its clients."""
 
     def budget(self, kind: str) -> int:
-        """How many actors of a kind to run, on the machine that asks."""
+        """Return how many actors of a kind to run, with `auto` resolved for this machine."""
         given, automatic = {
             "gateway": (self.gateways, 1),
             "meta": (1, 1),

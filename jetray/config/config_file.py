@@ -1,6 +1,6 @@
-"""The configuration file: YAML, read against the structs below.
+"""Reads a YAML configuration file into a `Config`, and writes one back out.
 
-Each key is a field's name. A field that ends in `_s` is a duration, and its key drops the suffix.
+Every error names the file, the line and the key, and no error or dump shows a secret.
 """
 
 import difflib
@@ -54,7 +54,7 @@ _MASK = ("hidden",)  # a list, which no release takes for a secret
 
 
 class ConfigError(Exception):
-    """The message names the file, the line and the key."""
+    """A configuration file cannot be used. The message names the file, the line and the key."""
 
 
 def load(path: Path) -> Config:
@@ -62,7 +62,7 @@ def load(path: Path) -> Config:
 
 
 def load_with_keys(path: Path) -> tuple[Config, list[str]]:
-    """Also the keys that the file gives a value, such as `hosts.port`."""
+    """Load a file, and also list the keys that it gives a value, such as `hosts.port`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -98,7 +98,7 @@ def _parse(data: bytes | str, source: str, reader: "_Reader") -> Config:
 
 
 def dump(config: Config) -> str:
-    """YAML that reads back as `config`. With a secret, it fails to until that is filled in."""
+    """Write `config` as YAML that reads back the same, once its hidden secrets are filled in."""
     tree = _to_yaml_data(config)
     unset = [key for key in _SECRETS if tree.get(key) == ""]
     tree = {key: value for key, value in tree.items() if key not in unset}
@@ -114,7 +114,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence(f"{_YAML_TAGS}seq", mask, flow_style=True)
 
     def represent_text(self, text: str) -> yaml.Node:
-        """Only in double quotes is every control code escaped."""
+        """Put unprintable text in double quotes, the only style that escapes every control code."""
         return self.represent_scalar(f"{_YAML_TAGS}str", text, None if text.isprintable() else '"')
 
 
@@ -141,7 +141,7 @@ def _to_yaml_data(value: Any) -> Any:
 
 
 def parse_size(text: str) -> int:
-    """A whole number, perhaps with a unit: 4096, 64KB, 1.5 GiB, 10k."""
+    """Parse a whole number, perhaps with a unit: 4096, 64KB, 1.5 GiB, 10k."""
     sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
     match = _QUANTITY.fullmatch(text.lower())
     if match and match[2] in _BYTES:
@@ -152,7 +152,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from 10, 250ms, 1h30m or 2 minutes."""
+    """Parse a duration, such as 10, 250ms, 1h30m or 2 minutes, into seconds."""
     text = text.lower()
     parts = _QUANTITY.findall(text)
     if len(parts) == 1 and not parts[0][1]:
@@ -163,6 +163,8 @@ def parse_duration(text: str) -> float:
 
 
 class _Reader:
+    """Converts YAML nodes to the types of the settings, and names the place of any error."""
+
     def __init__(self, source: str, env: Mapping[str, str]) -> None:
         self._source = source
         self._env = env
@@ -250,7 +252,7 @@ class _Reader:
 
 
 def _check_secret(node: yaml.Node, key: str) -> None:
-    """Refuse what stands in for a secret, since anyone could log in with it."""
+    """Refuse a placeholder for a secret, since anyone could log in with it."""
     if isinstance(node, yaml.SequenceNode):
         is_masked = tuple(item.value for item in node.value) == _MASK
     else:
@@ -316,7 +318,10 @@ def _scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
 
 
 def _within(value: float, kind: inspect.IntType | inspect.FloatType, default: float) -> float:
-    """A field that states no lower bound must be positive, or no lower than its default."""
+    """Check a number's bounds.
+
+    A field that states no lower bound must be positive, or no lower than a default that is not.
+    """
     least = kind.ge if kind.ge is not None else default if default <= 0 else None
     if least is None and value <= 0:
         raise ValueError("must be above 0")

@@ -22,44 +22,83 @@ LINK_SECRET_CHARACTERS = 16  # at least; guesses can be tried offline against a 
 
 
 class NodeConfig(Struct, frozen=True):
+    """The settings of one node."""
+
     name: str = ""
+    """The name that the node shows to clients and operators. By default it is the node's key under
+    `nodes`.
+    """
     tags: tuple[str, ...] = ()
+    """The tags that a stream's placement can require of a node."""
     zone: str = ""
-    advertise: str = ""  # the host, or host:port, that clients are told of
+    """The node's failure zone. The replicas of a stream are spread over zones."""
+    advertise: str = ""
+    """The host, or `host:port`, at which clients are told to reach the node."""
 
 
 class HostsConfig(Struct, frozen=True):
-    """Under `ray up`."""
+    """The addresses and ports of the nodes under `ray up`."""
 
-    listen: str = "0.0.0.0"  # for clients
+    listen: str = "0.0.0.0"
+    """The address on which each host listens for clients."""
     port: Annotated[int, Meta(ge=1, le=65535)] = 4222
-    link_port: Annotated[int, Meta(ge=1, le=65535)] = 6222  # each node actor's
+    """The port on which each host listens for clients."""
+    link_port: Annotated[int, Meta(ge=1, le=65535)] = 6222
+    """The port on which each node actor listens for the other nodes."""
     link_tls: bool = True
+    """Whether the links between hosts use TLS."""
 
 
 class LogConfig(Struct, frozen=True):
+    """What each node writes to its log file."""
+
     level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe level that is logged."""
     format: Literal["text", "json"] = "text"
+    """Whether each record is a line of text or a JSON object."""
 
 
 class Config(Struct, frozen=True):
-    token: str = ""  # what clients must present
+    """All the settings of a cluster."""
+
+    token: str = ""
+    """The token that clients present to log in to the default account. Under `ray up`, one is
+    generated if none is given.
+    """
     accounts: dict[str, Account] = {}
-    mappings: tuple[SubjectMapping, ...] = ()  # of the default account
+    """The accounts, by name, each with its users, limits and mappings."""
+    mappings: tuple[SubjectMapping, ...] = ()
+    """The subject mappings of the default account."""
     tls: TlsConfig = TlsConfig()
-    domain: str = ""  # the JetStream domain that clients may name
-    link_secret: str = ""  # by default, generated and kept in the data directory
-    monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000  # from the client port
-    nodes: dict[str, NodeConfig] = {}  # by name under `jetray up`, by address under `ray up`
+    """TLS for client connections."""
+    domain: str = ""
+    """The JetStream domain that clients may name."""
+    link_secret: str = ""
+    """The secret with which actors prove that they belong to the cluster, of at least 16
+    characters. By default one is generated and kept in the data directory.
+    """
+    monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000
+    """Each node serves monitoring on its client port plus this number. 0 turns monitoring off."""
+    nodes: dict[str, NodeConfig] = {}
+    """The settings of single nodes: by name under `jetray up`, and by address under `ray up`."""
     hosts: HostsConfig = HostsConfig()
+    """The addresses and ports of the nodes under `ray up`."""
     log: LogConfig = LogConfig()
+    """What each node writes to its log file."""
     actors: Limits = Limits()
+    """How many actors each node runs."""
     gateway: gateway_limits.Limits = gateway_limits.Limits()
+    """The limits on client connections."""
     meta: meta_limits.Limits = meta_limits.Limits()
+    """The limits and timings of the meta layer, which places streams and consumers on nodes."""
     stream: stream_limits.Limits = stream_limits.Limits()
+    """The limits and timings of every stream."""
     consumer: consumer_limits.Limits = consumer_limits.Limits()
+    """The limits and timings of every consumer."""
     replica: replica_limits.Limits = replica_limits.Limits()
+    """The limits and timings of replication and storage."""
     link: link_limits.Limits = link_limits.Limits()
+    """The limits and timings of the links between actors."""
 
     def __post_init__(self) -> None:
         _ = self.auth  # which checks itself
@@ -77,13 +116,14 @@ class Config(Struct, frozen=True):
 
     @property
     def auth(self) -> AuthConfig:
+        """The settings that a reload can change in a running cluster."""
         return AuthConfig(self.token, self.accounts, self.mappings, self.tls, self.domain)
 
     def with_auth(self, auth: AuthConfig) -> "Config":
         return structs.replace(self, **structs.asdict(auth))
 
     def with_hashed_link_secret(self) -> "Config":
-        """For comparing over a link, which the secret itself never crosses."""
+        """Return a copy that can be compared over a link, which the secret itself never crosses."""
         return structs.replace(self, link_secret=sha256(self.link_secret.encode()).hexdigest())
 
     def __repr__(self) -> str:
@@ -91,7 +131,7 @@ class Config(Struct, frozen=True):
 
 
 def changed_keys(old: Any, new: Any, key: str = "") -> list[str]:
-    """The keys at which two configurations differ, such as `gateway.max_payload`."""
+    """List the keys at which two configurations differ, such as `gateway.max_payload`."""
     if old == new:
         return []
     if isinstance(old, Struct) and isinstance(new, Struct):
@@ -106,7 +146,7 @@ def changed_keys(old: Any, new: Any, key: str = "") -> list[str]:
 
 
 def non_defaults(value: Any) -> Any:
-    """Part of a configuration as plain data, without the keys that have their default values."""
+    """Convert part of a configuration to plain data, without the keys that have their defaults."""
     match value:
         case Struct():
             given = ((each, getattr(value, each.name)) for each in structs.fields(value))

@@ -1,4 +1,7 @@
-"""Names the settings of a valid configuration that have no effect, each in a line for the user."""
+"""Finds the settings of a valid configuration that have no effect, and words a line for each.
+
+These are warnings only: nothing here refuses a configuration.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -7,7 +10,7 @@ from jetray.gateway.auth.config import DEFAULT_ACCOUNT, RemoteServer, ResponsePe
 
 
 def anywhere(config: Config) -> Iterator[str]:
-    """Those that another setting, or the lack of one, leaves unused."""
+    """Yield a line for each setting that another setting, or the lack of one, leaves unused."""
     if not config.tls.cert_file and config.tls != TlsConfig():
         yield _line("tls.timeout", "there is no tls.cert_file")
     for name, account in config.accounts.items():
@@ -23,7 +26,10 @@ def anywhere(config: Config) -> Iterator[str]:
 
 
 def on_one_machine(config: Config, written: Collection[str], nodes: list[str]) -> Iterator[str]:
-    """Under `jetray up`. `written` has the file's keys, since some are unused at their defaults."""
+    """Yield a line for each setting that is unused under `jetray up`.
+
+    `written` has the keys that the file gives, since some are unused even at their default values.
+    """
     yield from anywhere(config)
     for key in written:
         if key.startswith("hosts."):
@@ -36,7 +42,10 @@ def on_one_machine(config: Config, written: Collection[str], nodes: list[str]) -
 
 
 def on_hosts(config: Config, addresses: list[str] | None) -> Iterator[str]:
-    """Under `ray up`. `addresses` is None where a cloud chooses them."""
+    """Yield a line for each setting that is unused under `ray up`.
+
+    `addresses` is None where a cloud chooses them.
+    """
     yield from anywhere(config)
     if addresses is not None:
         yield from _of_nodes(config, addresses)

@@ -1,0 +1,4 @@
+"""The commands that inspect and operate a running cluster.
+
+Start with `status.py`.
+"""

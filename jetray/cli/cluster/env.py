@@ -1,4 +1,4 @@
-"""`jetray wait` and `jetray env`: when a cluster is ready, and how to connect to it."""
+"""`jetray wait` and `jetray env`: wait for a cluster to be ready, and say how to connect to it."""
 
 import asyncio
 import os
@@ -57,7 +57,7 @@ def wait(data: Path | None, timeout: float) -> None:
 
 
 def _follow(log: Path) -> Iterator[bytes]:
-    """On a head, what the supervisor has said since the last time."""
+    """Yield what has been added to the head's host log since the previous time."""
     while not log.exists():
         yield b""
     with log.open("rb") as file:

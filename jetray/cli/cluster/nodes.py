@@ -1,4 +1,7 @@
-"""`jetray node`."""
+"""`jetray node`: list, drain, resume and remove nodes.
+
+Meta carries out each change, so it goes on if the command is interrupted.
+"""
 
 import asyncio
 from collections.abc import Sequence

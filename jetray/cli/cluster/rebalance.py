@@ -1,4 +1,4 @@
-"""`jetray rebalance`."""
+"""`jetray rebalance`: ask meta for rounds of moves until replicas and leaders are even."""
 
 import asyncio
 

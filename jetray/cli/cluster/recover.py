@@ -1,4 +1,7 @@
-"""`jetray recover`."""
+"""`jetray recover`: force a stream, or meta, to go on without a majority of its replicas.
+
+The second request carries the id of the plan that the operator saw, so no other plan is run.
+"""
 
 import asyncio
 

@@ -1,4 +1,8 @@
-"""`jetray restart`: one node at a time, and only while the others can carry on without it."""
+"""`jetray restart`: a rolling restart.
+
+Unless it is forced, a node is stopped only while the others can carry on without it, and the next
+only once it has caught up.
+"""
 
 import asyncio
 import time
@@ -40,6 +44,7 @@ def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) ->
 async def rolling_restart(
     access: ClusterAccess, names: Sequence[str], wait_s: float, force: bool
 ) -> None:
+    """Restart the named nodes, or all that are up, one at a time."""
     with AdminClient(access.credentials) as admin:
         await admin.require_same_version(access)
         cluster = await admin.cluster_status(access.nodes)
@@ -76,6 +81,8 @@ class _Moves(Struct):
 
 
 class _ClusterWaiter:
+    """Polls the cluster's status until a condition holds, and says what it is waiting for."""
+
     def __init__(self, admin: AdminClient, access: ClusterAccess, wait_s: float) -> None:
         self._admin = admin
         self._nodes = access.nodes
@@ -84,7 +91,10 @@ class _ClusterWaiter:
     async def until(
         self, obstacle: Callable[[ClusterStatus], str | None], moving_off: NodeStatus | None = None
     ) -> ClusterStatus:
-        """Meanwhile, whatever only the memory of `moving_off` holds is moved to other nodes."""
+        """Wait until `obstacle` returns no reason to wait, and return the status at that time.
+
+        Meanwhile, whatever only the memory of `moving_off` holds is moved to other nodes.
+        """
         deadline_s = time.monotonic() + self._wait_s
         explain_s = time.monotonic() + EXPLAIN_S
         while True:
@@ -102,7 +112,7 @@ class _ClusterWaiter:
             await asyncio.sleep(POLL_S)
 
     async def move_memory(self, node: NodeStatus, dry_run: bool) -> None:
-        """If meta does not answer, nothing moves, and `until` asks again."""
+        """Ask meta to move what only this node's memory holds. With no answer, `until` asks again."""
         body = json.encode(MoveMemoryRequest(node.id, dry_run))
         text = await self._admin.request_meta(self._nodes, "NODE.MOVE_MEMORY", body)
         answer = json.decode(text, type=_Moves) if text else _Moves()
@@ -116,7 +126,10 @@ class _ClusterWaiter:
 
 
 def why_needed(node: NodeStatus, cluster: ClusterStatus) -> str | None:
-    """Why a node cannot be spared. A group of one or two on disk never can, so it just pauses."""
+    """Return why a node cannot be stopped now, or None if it can.
+
+    A Raft group of one or two on disk can never spare a node, so it is allowed to pause.
+    """
     if last_copies := _last_in_memory(node, cluster):
         return (
             f"the memory of {node.name} may have the last copy of {summarize_reasons(last_copies)}"
@@ -129,6 +142,7 @@ def why_needed(node: NodeStatus, cluster: ClusterStatus) -> str | None:
 
 
 def why_not_back(node: NodeStatus, force: bool, cluster: ClusterStatus) -> str | None:
+    """Return why a restarted node is not yet back in service, or None if it is."""
     now = next((each for each in cluster.nodes if each.id == node.id), None)
     if now is None or now.incarnation <= node.incarnation or not (now.ready and now.spares_ready):
         return f"{node.name} has not started again"
@@ -150,7 +164,7 @@ def _alone_in_memory(node: NodeStatus, cluster: ClusterStatus) -> bool:
 
 
 def _held_by(node: NodeStatus, cluster: ClusterStatus) -> list[tuple[str, RaftGroupStatus]]:
-    """The groups that have a replica on the node, each with its name for the operator."""
+    """List the Raft groups that have a replica on the node, each with its name for the operator."""
     groups = [("meta", cluster.meta)] if cluster.meta else []
     for stream in cluster.streams:
         groups.append((f"stream {stream.name}", stream))

@@ -1,4 +1,4 @@
-"""`jetray status`."""
+"""`jetray status`: show a cluster's nodes, actors, streams and leaders."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -25,6 +25,7 @@ def status(target: Target, as_json: bool, consumers: bool) -> None:
 
 
 async def fetch(target: Target) -> ClusterStatus:
+    """Get the cluster's status: from a node actor if its data directory is here, else over NATS."""
     if target.access is None:
         async with target.connect() as session:
             return await session.request("$JETRAY.STATUS", ClusterStatus)

@@ -1,4 +1,8 @@
-"""`jetray down`. With a list of addresses, `ray down` would leave the workers running."""
+"""`jetray down`: stop every host of a `ray up` cluster, over ssh.
+
+With a list of addresses, `ray down` would leave the workers running. Nothing is stopped before the
+operator has been told which memory streams that would empty.
+"""
 
 import json
 import shlex
@@ -73,7 +77,7 @@ def down(file: Path, yes: bool, force: bool) -> None:
 
 
 def _memory_loss(asked: dict[str, _Done]) -> str | None:
-    """What stopping would empty, from each host's answer to `jetray host memory`."""
+    """Say what stopping would empty, from each host's answer to `jetray host memory`."""
     names: set[str] = set()
     unknown = []
     for address, done in asked.items():
@@ -125,7 +129,7 @@ def _run(auth: dict[str, Any], jump_host: str | None, address: str, command: str
 
 
 def _ssh(auth: dict[str, Any], proxy: str | None) -> list[str]:
-    """Host keys are treated as `ray up` treated them, which recorded none."""
+    """Return the `ssh` command line. It checks no host keys, since `ray up` recorded none."""
     options = [
         "BatchMode=yes",
         f"ConnectTimeout={CONNECT_TIMEOUT_S}",

@@ -1,4 +1,7 @@
-"""`jetray host`: what cluster.yaml runs on each machine."""
+"""`jetray host`: the commands that cluster.yaml runs on each machine.
+
+`start` leaves a running Ray alone, so `ray up` can be run again at any time.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,7 @@
-"""`jetray up`: a cluster on this machine, on a Ray of its own."""
+"""`jetray up`: run a cluster on this machine, on a Ray of its own.
+
+It listens on loopback only, and every process that it starts ends with it.
+"""
 
 import asyncio
 import errno
@@ -117,7 +120,10 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
 def _run_on_ray(
     specs: Sequence[NodeSpec], access: ClusterAccess, run: Path, stack: ExitStack, needs_meta: bool
 ) -> NoReturn:
-    """Ends the process itself: Ray's exit hooks would wait for processes that are gone."""
+    """Start Ray and the nodes, serve until interrupted, clean up, and exit the process.
+
+    It exits by itself because Ray's exit hooks would wait for processes that are gone.
+    """
     code, data = 1, Path(specs[0].data_dir).parent
     try:
         # Ray prints its warnings to its driver's standard output, whatever `log_to_driver` says.
@@ -213,7 +219,7 @@ async def _is_ready(admin: AdminClient, nodes: Sequence[Endpoint], needs_meta: b
 
 
 def _echo(line: str) -> None:
-    """To the user, while `sys.stdout` is Ray's."""
+    """Print a line for the user, while `sys.stdout` is redirected to Ray's log."""
     click.echo(line, sys.__stdout__)
 
 
@@ -235,7 +241,7 @@ def _origin_of_settings(file: Path | None) -> str:
 
 
 def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
-    """Take the directory, and wait for the actors of a `jetray up` that was killed to leave it."""
+    """Lock the data directory, and wait for the actors of a killed `jetray up` to leave it."""
     stack.callback(os.close, lock_directory(data))
     deadline_s = time.monotonic() + LOCK_WAIT_S
     for directory in (data / bootstrap.node_name(index) for index in range(nodes)):

@@ -129,7 +129,7 @@ async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them
 
 
 async def test_a_gateway_that_reports_late_keeps_its_port_and_its_clients(tmp_path, monkeypatch):
-    monkeypatch.setattr("jetray.actors.node.ADOPT_S", 0.05)
+    monkeypatch.setattr("jetray.actors.node.node.REGISTER_WAIT_S", 0.05)
     async with running(tmp_path, 1) as (cluster, js):
         [gateway], woken = cluster.actors(0, "gateway"), asyncio.Event()
 
@@ -302,7 +302,7 @@ async def test_an_operator_reaches_meta_through_any_node_actor(tmp_path):
 
 
 async def test_an_order_reaches_an_actor_that_reports_late(tmp_path, monkeypatch):
-    monkeypatch.setattr("jetray.actors.node.ADOPT_S", 0)
+    monkeypatch.setattr("jetray.actors.node.node.REGISTER_WAIT_S", 0)
     async with running(tmp_path) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
         await healthy(cluster)
