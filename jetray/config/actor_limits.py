@@ -1,4 +1,4 @@
-"""Limits, MAX_ACTORS_PER_KIND, _CORES, _Count."""
+"""The `actors` section of the configuration: how many actors a node runs."""
 
 import os
 from typing import Annotated, Literal
@@ -6,11 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MAX_ACTORS_PER_KIND = 256
-
-
 _CORES = min(max(os.cpu_count() or 2, 2), 32)
-
-
 _Count = Annotated[int, Meta(ge=1, le=MAX_ACTORS_PER_KIND)]
 
 

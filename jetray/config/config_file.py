@@ -14,10 +14,7 @@ from typing import Any
 import yaml
 from msgspec import Struct, inspect, structs
 
-from jetray.config.schema import (
-    Config,
-    key_of,
-)
+from jetray.config.schema import Config, by_key, key_of
 from jetray.gateway.auth.config import TlsConfig
 from jetray.gateway.auth.tls import server_context
 
@@ -126,8 +123,8 @@ def _to_yaml_data(value: Any) -> Any:
     match value:
         case Struct():
             return {
-                key_of(name): _MASK if name in _SECRETS and each else _to_yaml_data(each)
-                for name, each in structs.asdict(value).items()
+                key: _MASK if key in _SECRETS and each else _to_yaml_data(each)
+                for key, each in by_key(value).items()
             }
         case dict():
             return {name: _to_yaml_data(each) for name, each in value.items()}
@@ -202,7 +199,7 @@ class _Reader:
             raise self._error(node, key, str(error)) from None
 
     def _struct(self, node: yaml.Node, kind: inspect.StructType, default: Any, key: str) -> Any:
-        fields = {key_of(field.name): field for field in kind.fields}
+        fields = {key_of(field): field for field in kind.fields}
         changes: dict[str, Any] = {}
         defaults = structs.asdict(default) if default else {f.name: f.default for f in kind.fields}
         in_braces = isinstance(node, yaml.MappingNode) and node.flow_style
@@ -284,9 +281,9 @@ def _secret_in(path: Path) -> str:
 
 
 def _unknown(name: str, kind: inspect.StructType) -> str:
-    keys = [key_of(field.name) for field in kind.fields]
+    keys = [key_of(field) for field in kind.fields]
     keys += [
-        f"{field.name}.{key_of(inner.name)}"
+        f"{key_of(field)}.{key_of(inner)}"
         for field in kind.fields
         if isinstance(field.type, inspect.StructType)
         for inner in field.type.fields

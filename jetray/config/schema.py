@@ -1,11 +1,15 @@
-"""NodeConfig, HostsConfig, LogConfig, Config, MAX_PAYLOAD_BYTES, LINK_SECRET_CHARACTERS, key_of, changed_keys, non_defaults."""
+"""The settings of a cluster, as structs, and the keys by which a configuration file names them.
+
+A key is a field's encoded name, so it stays the same when the field is renamed. A field that ends
+in `_s` is a duration, and its key drops that suffix. A `Config` checks itself when it is built.
+"""
 
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, inspect, structs
 
-from jetray.config.actor_limits import Limits
+from jetray.config import actor_limits
 from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
 from jetray.gateway.auth.config import Account, AuthConfig, TlsConfig
@@ -16,8 +20,6 @@ from jetray.replica import limits as replica_limits
 from jetray.stream import limits as stream_limits
 
 MAX_PAYLOAD_BYTES = 64 << 20
-
-
 LINK_SECRET_CHARACTERS = 16  # at least; guesses can be tried offline against a link's proof
 
 
@@ -85,7 +87,7 @@ class Config(Struct, frozen=True):
     """The addresses and ports of the nodes under `ray up`."""
     log: LogConfig = LogConfig()
     """What each node writes to its log file."""
-    actors: Limits = Limits()
+    actors: actor_limits.Limits = actor_limits.Limits()
     """How many actors each node runs."""
     gateway: gateway_limits.Limits = gateway_limits.Limits()
     """The limits on client connections."""
@@ -135,7 +137,7 @@ def changed_keys(old: Any, new: Any, key: str = "") -> list[str]:
     if old == new:
         return []
     if isinstance(old, Struct) and isinstance(new, Struct):
-        old, new = ({key_of(k): v for k, v in structs.asdict(x).items()} for x in (old, new))
+        old, new = by_key(old), by_key(new)
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return [key]
     return [
@@ -150,7 +152,7 @@ def non_defaults(value: Any) -> Any:
     match value:
         case Struct():
             given = ((each, getattr(value, each.name)) for each in structs.fields(value))
-            return {each.name: non_defaults(v) for each, v in given if v not in (each.default, {})}
+            return {f.encode_name: non_defaults(v) for f, v in given if v not in (f.default, {})}
         case dict():
             return {name: non_defaults(each) for name, each in value.items()}
         case tuple():
@@ -158,5 +160,12 @@ def non_defaults(value: Any) -> Any:
     return value
 
 
-def key_of(field: str) -> str:
-    return field.removesuffix("_s") if not field.endswith("_per_s") else field
+def by_key(section: Struct) -> dict[str, Any]:
+    """Return the values of one section of a configuration, by their keys."""
+    return {key_of(field): getattr(section, field.name) for field in structs.fields(section)}
+
+
+def key_of(field: structs.FieldInfo | inspect.Field) -> str:
+    """Return the key by which a configuration file names a field."""
+    name = field.encode_name
+    return name if name.endswith("_per_s") else name.removesuffix("_s")
