@@ -1,4 +1,7 @@
-"""When a consumer holds its messages back, and when it has been unused for too long."""
+"""When a consumer's deliveries are suspended, and when it has been inactive for too long.
+
+Only the stream deletes a consumer: the leader asks for that, and stops asking if a client returns.
+"""
 
 from math import inf
 
@@ -12,6 +15,8 @@ _CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, whi
 
 
 class Activity:
+    """Tracks a consumer's pause and its `inactive_threshold`."""
+
     def __init__(self, context: LeaderContext, rpc: StreamRpc) -> None:
         self._context = context
         self._replica = context.replica
@@ -26,10 +31,14 @@ class Activity:
 
     @property
     def suspended(self) -> bool:
+        """Whether deliveries must wait: for a pause to end, or for the next info request."""
         return self._paused or self._replica.now.mono_s < self._suspended_until_s
 
     def on_configured(self, news: bool) -> None:
-        """Without `news`, a former leader has told of the pause that the config has."""
+        """Follow the config's `pause_until`, and raise the advisory if `announce` is set.
+
+        A new leader does not announce the pause that it finds, since a former one has done so.
+        """
         until_ns = self._context.config.pause_until_ns
         changed, self._pause_until_ns = until_ns != self._pause_until_ns, until_ns
         self._paused = until_ns > self._replica.now.wall_ns
@@ -38,7 +47,10 @@ class Activity:
         self.mark_active()
 
     def suspend_until_info(self) -> None:
-        """Clients take the counts in the answer to a create or a reset to be the starting ones."""
+        """Deliver nothing until the next info request, or for a second at most.
+
+        Clients take the counts in the response to a create or a reset to be the starting ones.
+        """
         self._suspended_until_s = self._replica.now.mono_s + FIRST_INFO_WAIT_S
 
     def keep_until_info(self) -> None:
@@ -51,6 +63,7 @@ class Activity:
         self._suspended_until_s = self._creator_waits_s = -inf
 
     def mark_active(self) -> None:
+        """Restart the inactivity timer, and stop asking for the consumer's deletion."""
         self._active_s = self._replica.now.mono_s
         if self._delete_call:
             self._rpc.cancel(self._delete_call)
@@ -70,7 +83,10 @@ class Activity:
                 self._advise()
 
     def delete_if_inactive(self, in_use: bool, kept_until_s: float) -> None:
-        """Have the consumer deleted once unused for its threshold, counted from `kept_until_s`."""
+        """Ask the stream to delete the consumer once it has been inactive for its threshold.
+
+        The threshold is counted from `kept_until_s` at the earliest.
+        """
         if in_use or self._in_use:
             self.mark_active()
         self._in_use = in_use

@@ -1,7 +1,7 @@
-"""What the parts of a consumer's leader share, for as long as it leads.
+"""What the parts of a consumer's leader share during one term.
 
-The leader works on a state of its own, which runs ahead of the committed one by the steps it has
-recorded. Nothing in the outbox leaves before every step recorded so far has committed.
+The leader works on a speculative state, which is ahead of the committed one by the commands that it
+has proposed. Nothing in the outbox is sent before every command proposed so far has committed.
 """
 
 from collections import deque
@@ -22,6 +22,11 @@ _NO_DEFINITION = ConsumerDefinition(ConsumerConfig(), 0, 1, "limits", 0, 0)
 
 
 class LeaderContext:
+    """Holds the leader's speculative state, and batches its commands into Raft entries.
+
+    Other parts read `state`, and change it only through `propose`.
+    """
+
     def __init__(
         self, replica: ReplicaContext, spec: ConsumerSpec, committed: DeliveryState
     ) -> None:
@@ -42,33 +47,41 @@ class LeaderContext:
 
     @property
     def configured(self) -> bool:
-        """Whether the stream has given its terms yet."""
+        """Whether the consumer's definition has come from the stream yet."""
         return self.definition is not _NO_DEFINITION
 
     @property
     def congested(self) -> bool:
+        """Whether the outbox is too full for more deliveries."""
         return self.outbox.size_bytes >= UNSENT_BYTES
 
     @property
     def clock_ns(self) -> int:
+        """The consumer's own clock, which starts at the wall clock and never jumps."""
         return self._began_ns + round((self.replica.now.mono_s - self._began_s) * 1e9)
 
     def to_mono_s(self, clock_ns: int) -> float:
-        """A time at which the consumer's clock has surely reached this reading."""
+        """Return a monotonic time by which the consumer's clock has surely reached `clock_ns`."""
         return self._began_s + (clock_ns - self._began_ns + 1000) / 1e9
 
     def propose(self, command: Command, lazy: bool = False) -> None:
-        """A lazy step is one that may be lost: it waits for an entry that is made anyway."""
+        """Apply a command to the speculative state, and add it to the next entry.
+
+        A `lazy` command is one that may be lost. It waits for an entry that is needed anyway.
+        """
         self.state.apply(command)
         self._commands.append(command)
         self._entry_due |= not lazy or len(self._commands) > LAZY_COMMANDS
 
     def propose_position(self) -> None:
-        """See that no later leader works from an older view of the stream."""
+        """Force an entry, so that no later leader works from an older position in the stream."""
         self._entry_due = True
 
     def advise(self, event: str, kind: str, fields: Mapping[str, object]) -> None:
-        """`event` is such as `ADVISORY.CONSUMER.PAUSE`, and `kind` such as `advisory.v1.nak`."""
+        """Add an advisory to the outbox.
+
+        `event` is such as `ADVISORY.CONSUMER.PAUSE`, and `kind` such as `advisory.v1.nak`.
+        """
         replica, spec = self.replica, self.spec
         fields = {"stream": spec.stream, "consumer": spec.name, **fields}
         for gateway in replica.gateways()[:1]:
@@ -77,6 +90,7 @@ class LeaderContext:
             self.outbox.add_advisory(gateway, subject, payload)
 
     def flush(self) -> None:
+        """Propose the batched commands as one entry, and hold the outbox until that commits."""
         outbox, in_flight = self.outbox, self._in_flight
         if self.replica.clock_step is not self._clock_step:
             # Or the next leader would take the step for time that has passed, and end every wait.
@@ -100,11 +114,12 @@ class LeaderContext:
         self.outbox = Outbox(self.spec.account)
 
     def on_applied(self, index: int) -> None:
+        """Send the outboxes that were waiting for the entries up to `index`."""
         while self._in_flight and self._in_flight[0][0] <= index:
             self._send(self._in_flight.popleft()[1])
 
     def unsent_inboxes(self) -> Iterator[tuple[Address, bytes]]:
-        """The inboxes whose messages are still here."""
+        """Yield the gateway and the inbox of each delivery or status that is still unsent."""
         for _, outbox in (*self._in_flight, (0, self.outbox)):
             yield from outbox.inboxes()
 

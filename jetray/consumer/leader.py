@@ -1,4 +1,8 @@
-"""A consumer's leader: joins its parts, and runs them in order at the end of each loop turn."""
+"""A consumer's leader: creates its parts, routes input to them, and runs them in order.
+
+Clients are served only once the session with the stream has caught up. Acks and deliveries are
+handled in `flush`, so that those of one loop turn share one Raft entry.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -56,6 +60,8 @@ from jetray.wire.gateway import (
 
 
 class ConsumerLeader:
+    """Leads one consumer for one term."""
+
     def __init__(
         self,
         context: LeaderContext,
@@ -88,6 +94,7 @@ class ConsumerLeader:
         self._session.restart()
 
     def serve(self, gateway: Address, message: ToMachine) -> None:
+        """Route what a gateway has sent. Acks are queued until `flush`."""
         sink = self._sink
         if isinstance(message, Acks):
             self._activity.mark_active()
@@ -126,6 +133,7 @@ class ConsumerLeader:
         | LeaderReply
         | DeadLettersDone,
     ) -> None:
+        """Route a stream's reply to the part that is waiting for it."""
         if isinstance(envelope, LeaderReply):
             self._rpc.on_reply(sender, envelope)
         elif isinstance(envelope, DeadLettersDone):
@@ -142,6 +150,7 @@ class ConsumerLeader:
             self._sink.on_link_changed(address, up)
 
     def flush(self) -> None:
+        """End the loop turn: handle acks and timers, make deliveries, and propose the entry."""
         context, session, ack_handler = self.context, self._session, self._ack_handler
         if self._queued_acks:
             self._handle_queued_acks()
@@ -169,7 +178,7 @@ class ConsumerLeader:
         self._rpc.flush()
 
     def resign(self) -> list[tuple[Address, bytes]]:
-        """Returns the inboxes of the pulls that are cut off."""
+        """Stop leading, and return the inboxes of the pulls that are left unanswered."""
         self._requests.resign()
         self._session.close()
         return self._sink.close()
@@ -221,7 +230,7 @@ class ConsumerLeader:
         self._ack_handler.forget(gone)
 
     def on_consumer_unknown(self) -> None:
-        """If the consumer is deleted, the stream's leader will say so."""
+        """Ask the stream's leader whether the consumer exists. It sends `Deleted` if not."""
         if not self._verifying_exists:
             self._verifying_exists = True
             self._rpc.send(GetReadIndex(), self._on_exists)
@@ -235,6 +244,7 @@ class ConsumerLeader:
         return consumer_info(self.context, self._sink, backlog, self._ack_handler)
 
     def reset(self, seq: int) -> None:
+        """Start delivering again from `seq`, once the next info request has been answered."""
         self.context.propose(Start(seq - 1))
         self._ack_handler.rebuild()
         self._activity.suspend_until_info()
@@ -245,6 +255,7 @@ class ConsumerLeader:
             self._sink.priority.unpin("admin")
 
     def _start_serving(self, new: bool) -> None:
+        """Announce this leader to the gateways. `new` is true if the consumer was just created."""
         context, spec = self.context, self.context.spec
         group = self._replica.address.mailbox
         self._replica.announce_claim(
@@ -258,9 +269,9 @@ class ConsumerLeader:
                 self._activity.suspend_until_info()
 
     def _kept_until_s(self) -> float:
-        """Until when the consumer does not count as unused, though it knows of no client.
+        """Return the time until which the consumer counts as active, even with no client.
 
-        A client that pulls is silent while it works on a message. One that is pushed to is not.
+        A pull client is silent while it works on a message. A push client keeps its subscription.
         """
         if self.context.state.dead_lettering:
             return inf

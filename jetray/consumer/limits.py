@@ -1,4 +1,4 @@
-"""A consumer's sizes and timing."""
+"""The bounds on a consumer's sizes and timing. Only those in `Limits` can be configured."""
 
 from msgspec import Struct, field
 
@@ -42,11 +42,21 @@ INACTIVE_GRACE_S = 0.1
 
 
 class Limits(Struct, frozen=True):
+    """The `consumer` section of the configuration."""
+
     read_ahead_bytes: int = 4 << 20
-    stream_replica_timeout_s: float = field(
-        name="patience_s", default=3.0
-    )  # with the stream replica beside it, before a leader moves away
-    read_index_timeout_s: float = field(
-        name="sync_s", default=4.0
-    )  # that info and `no_wait` pulls wait for the stream's leader
-    quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory
+    """How much of its backlog a consumer's leader reads ahead of its clients. It is dropped after 2
+    s with no demand.
+    """
+    stream_replica_timeout_s: float = field(name="patience_s", default=3.0)
+    """How long a consumer's leader waits for the stream replica on its own node before it transfers
+    the leadership.
+    """
+    read_index_timeout_s: float = field(name="sync_s", default=4.0)
+    """How long consumer info and `no_wait` pulls wait for the stream's leader to give its read
+    index. After that, info fails with 10008 and the pull with 408.
+    """
+    quorum_lost_s: float = 5.0
+    """How long a consumer may be without a leader before its last leader raises the `QUORUM_LOST`
+    advisory.
+    """

@@ -1,7 +1,7 @@
-"""The state machine of one consumer.
+"""The state machine of one consumer replica, as the replica driver sees it.
 
-A follower only applies steps: it has no timers, and no dealings with the stream. Everything else
-belongs to the `ConsumerLeader`, and goes with it.
+A follower only applies commands: it has no ack timers and no session with the stream. All other
+state belongs to the `ConsumerLeader`, and is dropped when the leadership ends.
 """
 
 from collections.abc import Mapping
@@ -35,6 +35,8 @@ _DEFAULTS = Limits()
 
 
 class Consumer:
+    """Applies a consumer's log, and creates a `ConsumerLeader` for each term that it leads."""
+
     def __init__(
         self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
     ) -> None:
@@ -147,6 +149,7 @@ class Consumer:
                 self._orphaned_pulls.send_next_turn()
 
     def _resign(self) -> None:
+        """Drop the leader, if there is one, and take over the pulls that it leaves unanswered."""
         leader, self._leader = self._leader, None
         if leader is not None:
             self._orphaned_pulls.add(leader.resign())
@@ -155,7 +158,7 @@ class Consumer:
             self._orphaned_pulls.send(statuses.DELETED)
 
     def _step_aside(self) -> None:
-        """Hand over, and stand for election no more until the stream replica here is fit."""
+        """Transfer the leadership, and stay out of elections until the local stream is ready."""
         if self._replica.step_down():
             self._replica.set_electable(False)
             self._check_ready_s = self._replica.now.mono_s + MAX_RETRY_S

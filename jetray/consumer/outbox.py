@@ -1,4 +1,7 @@
-"""What a leader will send once an entry has committed, gathered into few letters."""
+"""What a consumer's leader sends to gateways once an entry has committed.
+
+Messages for one inbox keep their order, and are packed into as few envelopes as that allows.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -15,7 +18,7 @@ DeliveryStruct = Deliveries | MultiDeliveries
 
 
 class DeliveryBatch(Struct, gc=False):
-    """Messages as a client will get them."""
+    """Messages in columns, with their ack subjects and headers, as a client will get them."""
 
     seqs: list[int]
     times: list[int]
@@ -27,6 +30,7 @@ class DeliveryBatch(Struct, gc=False):
     continued: bool = False  # the next message can be delivered as soon as it has been read
 
     def drop_payloads(self, start: int = 0) -> None:
+        """Replace the payloads from `start` on with a size header, for `headers_only`."""
         for at in range(start, len(self.payloads)):
             size = [(b"Nats-Msg-Size", b"%d" % len(self.payloads[at]))]
             self.headers[at], self.payloads[at] = extend(self.headers[at], size), b""
@@ -36,12 +40,13 @@ class DeliveryBatch(Struct, gc=False):
             del column[count:]
 
     def sizes(self, start: int, stop: int) -> Iterator[int]:
+        """Yield the size of each message, as `max_bytes` and flow control count it."""
         columns = self.subjects, self.replies, self.headers, self.payloads
         return map(sum, zip(*(map(len, column[start:stop]) for column in columns), strict=True))
 
 
 class Confirmations:
-    """Answers that also wait until the stream has acted on the acks before them."""
+    """Replies and callbacks that also wait for the stream to act on the acks before them."""
 
     def __init__(self) -> None:
         self.replies: dict[Address, list[bytes]] = {}  # each gets an empty message
@@ -66,7 +71,7 @@ class Confirmations:
 
 
 class Outbox:
-    """Messages for one inbox keep their order."""
+    """The deliveries, statuses, advisories and confirmations that wait for one entry."""
 
     def __init__(self, account: str) -> None:
         self.envelopes: list[tuple[Address, DeliveryStruct | Replies]] = []
@@ -85,7 +90,7 @@ class Outbox:
     def add_deliveries(
         self, gateway: Address, to: bytes, batch: DeliveryBatch, start: int, stop: int
     ) -> DeliveryStruct:
-        """Add some of a lot's messages for one inbox, and return the letter that holds them."""
+        """Add a slice of the batch for the inbox `to`."""
         if stop - start >= RUN_MESSAGES:
             part = slice(start, stop)
             columns = (
@@ -111,9 +116,9 @@ class Outbox:
         _append_status(self._open.get(gateway) or self._begin(gateway), to, header, reply)
 
     def end_pull(self, pull: WaitingPull, header: bytes) -> None:
-        """Add the status that ends a pull, to the letter of its last messages if that is here.
+        """Add the status that ends a pull, in one envelope with its last messages if they are here.
 
-        A gateway writes one letter to a client at once. nats.js stalls if the two come apart.
+        A gateway writes one envelope to a client at once. nats.js stalls if the two come apart.
         """
         if envelope := self.last_letters.pop(pull, None):
             _append_status(envelope, pull.reply, header, b"")
@@ -139,7 +144,7 @@ class Outbox:
                 yield from ((gateway, to) for to in envelope.to)
 
     def send(self, replica: ReplicaContext) -> None:
-        """All but the receipts."""
+        """Send everything but the confirmations."""
         for gateway, envelope in self.envelopes:
             replica.send_to_gateway(gateway, envelope)
 

@@ -1,4 +1,7 @@
-"""The header blocks of the status messages that consumers send. Clients match on their words."""
+"""The header blocks of the status messages that consumers send.
+
+Clients match on the descriptions, so these must stay exactly as nats-server words them.
+"""
 
 from jetray.protocol.headers import status
 
@@ -23,6 +26,7 @@ _UNFULFILLED = b"NATS/1.0 %b\r\nNats-Pending-Messages: %d\r\nNats-Pending-Bytes:
 
 
 def unfulfilled(ending: bytes, messages: int, size_bytes: int) -> bytes:
+    """Return a status that ends a pull, with how much of the pull was left."""
     return _UNFULFILLED % (ending, messages, size_bytes)
 
 
@@ -35,6 +39,7 @@ def exceeded(limit: str, value: object) -> bytes:
 
 
 def heartbeat(consumer_seq: int, stream_seq: int, stalled: bytes = b"") -> bytes:
+    """Return an idle heartbeat. `stalled` is the subject of an unanswered flow control request."""
     fields = [
         (b"Nats-Last-Consumer", b"%d" % consumer_seq),
         (b"Nats-Last-Stream", b"%d" % stream_seq),

@@ -1,4 +1,8 @@
-"""The worker actor: a user's handler, as one member of a message group."""
+"""The worker actor, which runs a user's handler as one member of a message group.
+
+A worker takes no message until the pool knows that it has started, so one that has not started may
+simply be killed.
+"""
 
 import asyncio
 from typing import Any
@@ -15,6 +19,8 @@ from jetray.workers.supervisor import WorkerExit
 
 
 class Worker:
+    """The Ray actor: joins the group, waits for `go`, and serves until `stop`."""
+
     def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
         log_as(name)
         self._handler = handler
@@ -31,7 +37,7 @@ class Worker:
             await member.run(self._stop)
 
     async def joined(self) -> str:
-        """Its Ray node."""
+        """Wait until the member has joined its group, and return the id of its Ray node."""
         await self._joined.wait()
         node: str = ray.get_runtime_context().get_node_id()
         return node
@@ -47,8 +53,7 @@ _Worker: Any = ray.remote(Worker)
 
 
 class RayWorkerHandle:
-    """The pool's side. A worker takes no message until the pool knows that it has started, so one
-    that has not may simply be killed."""
+    """The `WorkerHandle` that launches a `Worker` actor, and reports how it ended."""
 
     def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
         resources = dict(settings.resources)
@@ -100,6 +105,6 @@ class RayWorkerHandle:
         ray.kill(self._actor)
 
     def _node_is_alive(self) -> bool:
-        """Ray also gives an actor up for dead when it loses touch with its machine."""
+        """Whether the worker's node is alive. Ray also calls an actor dead if its node is lost."""
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         return any(node["NodeID"] == self._node and node["Alive"] for node in nodes)

@@ -1,4 +1,7 @@
-"""Decides when a worker may start a message: most run side by side, and a suspect runs alone."""
+"""Decides when a worker may start a message.
+
+Most messages run side by side, but a suspect runs only while nothing else does.
+"""
 
 import asyncio
 from collections import deque
@@ -21,6 +24,7 @@ class HandlerGate:
         return not (self._alone or self._pauses or self._waiting)
 
     async def enter(self, alone: bool) -> None:
+        """Wait until a message may start, beside others or `alone`."""
         if self.is_open and not alone:
             self._running += 1
             return
@@ -36,6 +40,7 @@ class HandlerGate:
             self._admit()
 
     def pause(self) -> None:
+        """Let no more messages start until a matching `resume`."""
         self._pauses += 1
 
     def resume(self) -> None:

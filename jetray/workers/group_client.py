@@ -1,4 +1,7 @@
-"""A pool's connection to its group, and the requests that it makes of it."""
+"""A pool's or a worker's NATS connection, and the requests that it makes of its group.
+
+Answers and renewals are sent again until the server confirms them, or their time runs out.
+"""
 
 import asyncio
 import logging
@@ -29,16 +32,21 @@ _log = logging.getLogger(__name__)
 
 
 class GroupUnavailable(WorkerError):
-    """There is no leader or no connection just now."""
+    """The group has no leader, or there is no connection, just now."""
 
 
 class GroupLoad(Struct):
+    """The part of the response to `$JETRAY.GROUP.INFO` that a pool is sized by."""
+
     ready_keys: int
     leased_keys: int
     members: list[group_api.MemberInfo]
 
     def keys_to_serve(self, concurrency: int) -> int:
-        """How many keys the pool needs room for. A member that is isolating has none to spare."""
+        """Return how many keys the pool needs room for.
+
+        A member that is handling a suspect has no room to spare, so its free slots count as keys.
+        """
         unusable = sum(concurrency - each.leases for each in self.members if each.isolating)
         return self.ready_keys + self.leased_keys + unusable
 
@@ -59,7 +67,7 @@ class _Response(Struct):
 
 
 class GroupConfig(Struct, frozen=True):
-    """What the group's config asks of a member."""
+    """What the group's consumer config means for a member."""
 
     lease_s: float  # the shortest that any delivery gets
     max_batch: int  # 0 if there is no limit
@@ -99,6 +107,8 @@ class _Client(Client):
 
 
 class GroupClient:
+    """Makes the requests of a pool, a member or a watchdog to one message group."""
+
     def __init__(self, client: Client, settings: Settings) -> None:
         self.client = client
         self._names = f"{settings.stream}.{settings.group}"
@@ -118,13 +128,13 @@ class GroupClient:
         await self._request("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
 
     async def answer(self, reply: str, answer: bytes, within_s: float) -> None:
-        """Send a delivery's answer until it is confirmed. Raises `TimeoutError`."""
+        """Send a delivery's ack, nak or term until it is confirmed. Raises `TimeoutError`."""
         await self._request_until_answered(reply, answer, within_s)
 
     async def renew(
         self, reply: str, renewal: group_api.LeaseRenewal, within_s: float
     ) -> float | None:
-        """Returns when the renewal was sent, or None if the lease has ended.
+        """Renew a lease. Returns when the renewal was sent, or None if the lease has ended.
 
         Raises `TimeoutError` if the server says neither.
         """
@@ -136,7 +146,7 @@ class GroupClient:
     async def _request_until_answered(
         self, subject: str, body: bytes, within_s: float
     ) -> tuple[float, Msg]:
-        """The first response, and when its request was sent. Each try waits longer."""
+        """Return when a request was last sent, and its response. Each try waits longer."""
         wait_s = ANSWER_S
         end_s = time.monotonic() + within_s
         while (sent_s := time.monotonic()) < end_s:
@@ -161,7 +171,7 @@ class GroupClient:
 
 @asynccontextmanager
 async def connect(settings: Settings, name: str) -> AsyncIterator[GroupClient]:
-    """Fails at once if no server can be reached. Later it reconnects for as long as it takes."""
+    """Connect, or fail at once if no server can be reached. Reconnects are unlimited."""
     client = _Client()
 
     def note(error: Exception) -> None:

@@ -1,4 +1,7 @@
-"""Checks a user's handler, and calls it. A call ends only when the handler's work has ended."""
+"""Checks a user's handler, and calls it.
+
+A call ends only when the handler's work has ended, in whichever thread that runs.
+"""
 
 import asyncio
 import inspect
@@ -60,7 +63,7 @@ class HandlerRunner:
     """Calls an async handler on the running loop, and a plain one in a thread."""
 
     def __init__(self, handler: Handler, concurrency: int) -> None:
-        """A class is instantiated here, once."""
+        """Check the handler. If it is a class, make its one instance."""
         check_handler(handler)
         asyncio.get_running_loop().set_default_executor(_JobTrackingExecutor())
         function: Any = handler
@@ -77,7 +80,10 @@ class HandlerRunner:
         self._threads = ThreadPoolExecutor(concurrency, "jetray-handler")
 
     async def run(self, message: Message, timeout_s: float) -> None:
-        """Cancels async work at the timeout. Threads cannot be cancelled, so it waits for them."""
+        """Run the handler, and cancel its async work at the timeout.
+
+        Threads cannot be cancelled, so they are waited for.
+        """
         loop = asyncio.get_running_loop()
         deadline_s, jobs = loop.time() + timeout_s, set[Future[Any]]()
         _jobs.set(jobs)
@@ -129,7 +135,7 @@ def being_cancelled() -> bool:
 
 
 class _JobTrackingExecutor(ThreadPoolExecutor):
-    """A default executor that notes which call each job of `asyncio.to_thread` belongs to."""
+    """A default executor that records which call each `asyncio.to_thread` job belongs to."""
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         job = super().submit(function, *args, **kwargs)

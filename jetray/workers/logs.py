@@ -1,4 +1,7 @@
-"""A worker's log. Exceptions often quote payloads, so their text is escaped."""
+"""A worker's logging.
+
+Exceptions often quote payloads, so control codes in their text are escaped.
+"""
 
 import logging
 
@@ -11,7 +14,7 @@ def log_as(worker: str) -> None:
 
 
 def escape_traceback(record: logging.LogRecord) -> bool:
-    """A logging filter. It also serves formatters that the handler's module has set up."""
+    """Escape a record's traceback. As a filter, it also covers the handler's own formatters."""
     if record.exc_info:
         traceback = logging.Formatter().formatException(record.exc_info)
         record.exc_text = indent_traceback("", traceback).removeprefix("\n")

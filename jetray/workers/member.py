@@ -1,8 +1,8 @@
-"""One member of a group: it takes leases, and runs the handler on each lease's messages in turn.
+"""One member of a group: receives leases, and runs the handler on each one's messages in turn.
 
-A handler starts only under a lease that is known to stand, and the watchdog then keeps that lease
-until the handler has ended or the process is gone. A lease ends at its first failure. Its later
-messages come back in order, so none is handled here.
+A handler starts only under a lease that is known to be live, and the watchdog then renews that
+lease until the handler has ended or the process is gone. A lease ends at its first failure. Its
+later messages are redelivered in order, so none of them is handled here.
 """
 
 import asyncio
@@ -41,6 +41,8 @@ _log.addFilter(escape_traceback)
 
 
 class _Lease:
+    """The messages of one lease that are waiting for the handler."""
+
     def __init__(self, name: str, first: Msg, renewed_s: float) -> None:
         self.name = name
         self.waiting = deque([first])
@@ -48,6 +50,8 @@ class _Lease:
 
 
 class GroupMember:
+    """Pulls a group's messages, runs the handler on each, and sends its ack, nak or term."""
+
     def __init__(
         self,
         handler: HandlerRunner,
@@ -73,9 +77,9 @@ class GroupMember:
         self._unusable: UnusableHandler | None = None
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Returns once `stop` is set and the work in hand is finished.
+        """Serve until `stop` is set and the work in hand is finished.
 
-        A handler that proves unusable sets `stop`, and the error is raised in the end.
+        A handler that proves unusable sets `stop`, and its error is raised at the end.
         """
         self._stop = stop
         try:
@@ -159,7 +163,7 @@ class GroupMember:
         return time.monotonic() - lease.renewed_s < self._config.fresh_s
 
     async def _confirm(self, lease: _Lease, delivery: Msg, blame: bool) -> bool:
-        """Renew a lease that may have ended while its message waited. Returns whether it stands."""
+        """Renew a lease that may have ended while its message waited. Returns whether it is live."""
         while (renewed_s := await self._renew(delivery, blame)) is not None:
             lease.renewed_s = renewed_s
             if self._is_fresh(lease):
@@ -178,6 +182,7 @@ class GroupMember:
         return None
 
     async def _handle(self, lease: _Lease, delivery: Msg) -> bytes:
+        """Run the handler, and return the ack, nak or term that its outcome calls for."""
         message = _message_of(delivery)
         try:
             await self._run_watched(lease, delivery, message)
@@ -201,7 +206,7 @@ class GroupMember:
         return _ACK
 
     async def _run_watched(self, lease: _Lease, delivery: Msg, message: Message) -> None:
-        """Run the handler, with the watchdog told of its start and its end."""
+        """Run the handler, and report its start and its end to the watchdog."""
         timeout_s, ended = self._settings.handler_timeout_s, asyncio.Event()
         timer = asyncio.get_running_loop().call_later(
             timeout_s, lambda: self._work.create_task(self._on_handler_timeout(delivery, ended))
@@ -216,7 +221,10 @@ class GroupMember:
             self._report(lease, delivery)  # it is flushed before the answer's task first runs
 
     async def _on_handler_timeout(self, delivery: Msg, ended: asyncio.Event) -> None:
-        """If the handler goes on, start no others, so that the watchdog can kill this process."""
+        """Accept the blame, and start no other handler if this one goes on past `GRACE_S`.
+
+        The watchdog kills this process once the others have ended.
+        """
         _log.error("the handler of message %d has timed out", delivery.metadata.sequence.stream)
         blaming = self._work.create_task(self._renew(delivery, blame=True))
         with suppress(TimeoutError):
@@ -248,7 +256,7 @@ class GroupMember:
 
 @asynccontextmanager
 async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator[GroupMember]:
-    """A member that is ready to run, with its handler, its connection and its watchdog."""
+    """Make a member that is ready to run, with its handler, its connection and its watchdog."""
     try:
         runner = HandlerRunner(handler, settings.concurrency)
     except UnusableHandler:

@@ -7,6 +7,8 @@ from datetime import datetime
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One delivery of a group's message, as a handler gets it."""
+
     subject: str
     data: bytes
     headers: Mapping[str, str]
@@ -18,7 +20,7 @@ class Message:
 
 
 class Reject(Exception):
-    """Raise it to give a message up with no retry. Its text is the dead letter's reason."""
+    """Raised by a handler to give a message up with no retry. Its text is the reason."""
 
 
 # A function of one message, or a class whose instances are such functions.

@@ -1,4 +1,7 @@
-"""A pool of worker actors, as users run it."""
+"""The entry point that users run: a pool of worker actors for one handler and one group.
+
+Importing this module does not import Ray.
+"""
 
 import asyncio
 import signal

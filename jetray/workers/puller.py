@@ -1,6 +1,6 @@
-"""Keeps a member asking for as many messages as it has room for, and no more.
+"""Keeps a member pulling as many messages as it has room for, and no more.
 
-A new member takes one message at a time until it gets one that is no suspect. So a message whose
+A new member pulls one message at a time until it gets one that is no suspect. So a message whose
 mere receipt kills a worker ends up as a worker's only lease, and the group can blame it.
 """
 
@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 class Puller:
+    """Sends a member's pull requests, and tracks how much of them is outstanding."""
+
     def __init__(
         self, group: GroupClient, config: GroupConfig, settings: Settings, member: str
     ) -> None:
@@ -67,10 +69,12 @@ class Puller:
         self._changed.set()
 
     def on_finished(self, count: int) -> None:
+        """Free the room that `count` messages took up."""
         self._held -= count
         self._changed.set()
 
     def on_status(self, status: Msg) -> None:
+        """Count the end of a pull, or back off if the pull was refused."""
         headers = status.headers or {}
         if "Nats-Pending-Messages" in headers:
             self._count_answered(int(headers["Nats-Pending-Messages"]))
@@ -82,7 +86,7 @@ class Puller:
         self._changed.set()
 
     async def run(self, may_pull: Callable[[], bool]) -> NoReturn:
-        """Call `wake` when `may_pull` becomes true."""
+        """Pull whenever there is room and `may_pull()` is true. Call `wake` when it becomes so."""
         while True:
             if self._refused:
                 await asyncio.sleep(PAUSE_S)
@@ -110,7 +114,7 @@ class Puller:
             self._refused = True
 
     def _count_answered(self, count: int) -> None:
-        """So many of the messages that were asked for have come, or will not."""
+        """Count requested messages that have come, or that never will."""
         self._requested = max(0, self._requested - count)
         while count > 0 and self._pulls:
             sent_s, left = self._pulls.popleft()
@@ -119,5 +123,6 @@ class Puller:
             count -= left
 
     def _abandon_pulls(self) -> None:
+        """Stop waiting for the outstanding pulls, though their messages may still come."""
         self._maybe_late = min(self._maybe_late + self._requested, 2 * self._capacity)
         self._count_answered(self._requested)

@@ -1,4 +1,4 @@
-"""What a pool is asked to do."""
+"""A pool's settings, which are checked when they are made."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ class WorkerError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Which group a pool serves, and how. docs/workers.md describes each field."""
+
     stream: str
     group: str
     servers: Sequence[str] = field(default=(DEFAULT_URL,), repr=False)
@@ -55,4 +57,5 @@ class Settings:
                 raise WorkerError(f"the resource {name} must be at least 0, not {amount:g}")
 
     def retry_delay_s(self, deliveries: int) -> float:
+        """Return the delay before a retry, which doubles with each delivery."""
         return min(self.max_retry_s, self.retry_s * 2.0 ** min(deliveries - 1, 60))

@@ -1,4 +1,7 @@
-"""Starts and stops a pool's workers as its group's keys come and go."""
+"""Starts and stops a pool's workers as its group's keys come and go.
+
+A worker's leases are ended early only once its process is known to have exited.
+"""
 
 import asyncio
 import logging
@@ -22,23 +25,29 @@ _log = logging.getLogger(__name__)
 
 
 class WorkerExit(NamedTuple):
+    """How a worker ended."""
+
     exited: bool  # its own machine saw it end, so no handler of it can still be running
     error: str | None = None
     fatal: bool = False  # the handler is unusable, so no other worker would do better
 
 
 class WorkerHandle(Protocol):
+    """A pool's handle on one worker."""
+
     @property
     def started(self) -> bool:
-        """False while it waits for resources, or is starting."""
+        """Whether the worker has joined its group, and is past waiting for resources."""
 
     def stop(self) -> None:
-        """Have it finish the work in hand, and end."""
+        """Ask the worker to finish the work in hand, and then to exit."""
 
     async def ended(self) -> WorkerExit: ...
 
 
 class PoolSupervisor:
+    """Polls the group's load, resizes the pool, and evicts workers that have exited."""
+
     def __init__(
         self, group: GroupClient, settings: Settings, launch: Callable[[str], WorkerHandle]
     ) -> None:
@@ -53,7 +62,7 @@ class PoolSupervisor:
         self._fatal_error = ""
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Returns once `stop` is set and every worker has finished."""
+        """Supervise until `stop` is set and every worker has finished."""
         await self._group.load()  # silence is an error now, and only a wait later
         async with asyncio.TaskGroup() as watchers:
             while (
@@ -106,7 +115,7 @@ class PoolSupervisor:
             await self._evict(name)
 
     async def _evict(self, name: str) -> None:
-        """If this fails, its leases run out by themselves."""
+        """End the leases of a worker that has exited. If that fails, they time out instead."""
         with suppress(WorkerError):
             for _ in range(EVICT_ATTEMPTS):
                 with suppress(GroupUnavailable):

@@ -37,6 +37,8 @@ _decoder = json.Decoder(LeaseReport)
 
 
 class Watchdog:
+    """Reads a worker's lease reports, renews the leases, and decides when to kill the worker."""
+
     def __init__(self, group: GroupClient, pipe: int, lease_s: float, renew_s: float) -> None:
         """`pipe` has a `LeaseReport` on each line. Leases are renewed when `renew_s` old."""
         os.set_blocking(pipe, False)
@@ -53,7 +55,7 @@ class Watchdog:
         self._last_report_s = 0.0
 
     async def run(self, worker_lives: Callable[[], bool]) -> str | None:
-        """Returns why the worker must be killed at once, or None when it has ended."""
+        """Watch the worker. Returns why it must be killed at once, or None when it has ended."""
         check_s = 0.0
         try:
             while not self._pipe_closed and worker_lives():

@@ -30,6 +30,8 @@ _encode = json.Encoder().encode
 
 
 class WatchdogSettings(Struct, frozen=True):
+    """What a worker sends its watchdog on the first line."""
+
     stream: str
     group: str
     servers: list[str]
@@ -40,7 +42,7 @@ class WatchdogSettings(Struct, frozen=True):
 
 
 class WatchdogProcess:
-    """The worker's side."""
+    """A worker's end of the pipes to its watchdog."""
 
     def __init__(self, reports: BufferedWriter, output: asyncio.StreamReader) -> None:
         self._reports = reports
@@ -48,7 +50,7 @@ class WatchdogProcess:
         self._flush_due = False
 
     def report(self, report: LeaseReport) -> None:
-        """The watchdog gets it in the next loop turn, or at a `flush` before that."""
+        """Buffer a report. It is sent in the next loop turn, or at a `flush` before that."""
         self._reports.write(_encode(report) + b"\n")
         if not self._flush_due:
             self._flush_due = True
@@ -63,13 +65,14 @@ class WatchdogProcess:
         self.flush()
 
     async def watch(self) -> NoReturn:
-        """Raises `WorkerError` if the watchdog ends."""
+        """Wait for the watchdog to end, and then raise `WorkerError`."""
         await self._output.read()
         raise WorkerError("its watchdog has ended")
 
 
 @asynccontextmanager
 async def start_watchdog(settings: WatchdogSettings) -> AsyncIterator[WatchdogProcess]:
+    """Start a watchdog for this process, wait until it is connected, and kill it at the end."""
     program = f"from {__name__} import main; main({os.getpid()})"
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", program],
@@ -117,7 +120,7 @@ async def _watch(settings: WatchdogSettings, worker: psutil.Process) -> None:
 
 
 def _kill(worker: psutil.Process, reason: str) -> None:
-    """Kill the worker last: once it has gone, its keys are leased to others."""
+    """Kill the worker's children and then the worker, whose exit frees its keys for others."""
     with suppress(psutil.NoSuchProcess):
         worker.suspend()
         _log.error("killing the worker: %s", reason)

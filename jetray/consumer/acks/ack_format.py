@@ -1,6 +1,7 @@
-"""Reading what clients send to a delivery's reply subject.
+"""Parses acks: what clients send to a delivery's reply subject.
 
 The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer seq>.<time>.<left>`.
+It identifies one delivery, so an ack needs nothing else to be matched.
 """
 
 from msgspec import Struct
@@ -23,12 +24,14 @@ TERM = b"+TERM"
 
 
 class DeliveryId(Struct, gc=False):
+    """Identifies one delivery of a message, as its ack subject does."""
+
     deliveries: int
     seq: int
     consumer_seq: int
 
     def advisory_fields(self) -> dict[str, int]:
-        """As advisories show it."""
+        """Return the fields by which advisories show the delivery."""
         return {
             "consumer_seq": self.consumer_seq,
             "stream_seq": self.seq,
@@ -42,6 +45,7 @@ class _NakOptions(Struct):
 
 
 def parse_subject(subject: bytes) -> DeliveryId | None:
+    """Return the delivery that an ack subject names, or None if it is not an ack subject."""
     tokens = subject.split(b".")
     numbers = tokens[4:7]
     if len(tokens) != ACK_TOKENS or not all(n.isdigit() and len(n) <= ACK_DIGITS for n in numbers):
@@ -50,7 +54,7 @@ def parse_subject(subject: bytes) -> DeliveryId | None:
 
 
 def plain_ack_seqs(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
-    """The sequences, if all of these are ordinary acks. No Python runs for each of them."""
+    """Return the stream sequences if all are plain acks. No Python runs for each ack."""
     columns = plain_ack_columns(subjects, payloads)
     return None if columns is None else BitMap64(columns[0])
 
@@ -58,7 +62,10 @@ def plain_ack_seqs(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | N
 def plain_ack_columns(
     subjects: list[bytes], payloads: list[bytes]
 ) -> tuple[list[int], list[int]] | None:
-    """Likewise the stream sequences and the consumer sequences."""
+    """Return the stream and consumer sequences if all are plain acks, and otherwise None.
+
+    This is the fast path: no Python runs for each ack.
+    """
     count, acks = len(subjects), payloads.count(ACK)
     plain = acks == count or acks + payloads.count(b"") == count
     return ack_numbers(subjects) if plain else None
@@ -81,7 +88,7 @@ def is_uncounted_nak(payload: bytes) -> bool:
 
 
 def nak_delay_ns(payload: bytes) -> int:
-    """A delay that cannot be read is none, as on nats-server."""
+    """Return a nak's delay. One that cannot be read counts as none, as on nats-server."""
     text = payload.removeprefix(NAK).strip()
     if not text.startswith(b"{"):
         delay_ns = parse_duration(text.decode(errors="replace")) or 0

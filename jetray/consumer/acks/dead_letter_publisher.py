@@ -1,7 +1,7 @@
 """Stores the messages that a consumer has given up on, under its `jetray.dead_letter` subject.
 
-The verdict commits first. The copy is then published, again and again under one message id, until
-a stream acknowledges it. Only then does the original count as acknowledged.
+The `DeadLetter` command commits first. The copy is then published, again and again under one
+message id, until a stream acknowledges it. Only then does the original count as acknowledged.
 """
 
 from collections.abc import Callable, Iterable
@@ -28,18 +28,20 @@ _LOOPS = "since an update of the stream, it would loop back to this consumer"
 
 
 def terminated_reason(reason: bytes) -> bytes:
-    """The `Jetray-Reason` for a `+TERM`, which may have given one."""
+    """Return the `Jetray-Reason` for a `+TERM`, which may have given a reason of its own."""
     return b"terminated: %b" % reason if reason else b"terminated"
 
 
 class DeadLetterPublisher:
+    """Publishes dead letters through a gateway, and retries until each is stored."""
+
     def __init__(
         self,
         context: LeaderContext,
         acknowledge: Callable[[BitMap64], None],
         end_loop: Callable[[BitMap64], None],
     ) -> None:
-        """`acknowledge` gets those that are stored, and `end_loop` those with too many hops."""
+        """`acknowledge` gets the stored messages, and `on_too_many_hops` those in a loop."""
         self.unsent = RedeliveryQueues(context.state.replays.seqs)
         self.problem = ""  # why the last one was not stored
         self._context = context
@@ -58,6 +60,7 @@ class DeadLetterPublisher:
         return limits.DEAD_LETTERS_IN_FLIGHT - len(self._sent)
 
     def rebuild(self) -> None:
+        """Start afresh with every dead letter that the state says is still to be stored."""
         state = self._context.state
         self.unsent, self._sent, self._stored = RedeliveryQueues(state.replays.seqs), {}, BitMap64()
         self.discard([seq for seq in self._term_replies if seq not in state.dead_lettering])
@@ -65,14 +68,16 @@ class DeadLetterPublisher:
             self._send_after_commit(list(state.dead_lettering))
 
     def add(self, seqs: BitMap64, reason: bytes) -> None:
+        """Propose that these messages become dead letters, and publish them once that commits."""
         self._context.propose(commands.DeadLetter(seqs, reason))
         self._send_after_commit(list(seqs))
 
     def confirm_when_stored(self, seq: int, gateway: Address, reply: bytes) -> None:
+        """Confirm a `+TERM` only once its message has stopped being pending."""
         self._term_replies[seq] = gateway, reply
 
     def discard(self, seqs: Iterable[int]) -> None:
-        """These are pending no more."""
+        """Drop these messages, which are no longer pending, and confirm their `+TERM`s."""
         self.unsent.discard(seqs)
         if self._term_replies:
             for seq in filter(self._term_replies.__contains__, seqs):
@@ -80,6 +85,7 @@ class DeadLetterPublisher:
                 self._context.outbox.confirmations.add(gateway, [reply])
 
     def on_publish_ack(self, subject: bytes, payload: bytes) -> None:
+        """Handle a stream's response to a dead letter, if `subject` is the reply subject of one."""
         if subject not in self._sent:
             return
         problem = dead_letters.publish_error(payload)
@@ -93,6 +99,7 @@ class DeadLetterPublisher:
             )
 
     def flush(self) -> None:
+        """Acknowledge the originals of stored dead letters, and publish those that are due."""
         replica, dying = self._context.replica, self._context.state.dead_lettering
         if self._stored:
             stored, self._stored = self._stored, BitMap64()
@@ -165,7 +172,7 @@ class DeadLetterPublisher:
         return dead_letters.dead_letter_headers(original, message_id, fields)
 
     def _failure_id(self, seq: int, time_ns: int, separator: bytes) -> bytes:
-        """Names this failure of a message, which may fail again after a reset or a replay.
+        """Return an id for this failure of a message, which may fail again after a reset or replay.
 
         The time tells apart two messages that had one sequence, before and after a recovery.
         """

@@ -1,6 +1,7 @@
-"""Passes committed acks on to a WorkQueue or an interest stream, and only then answers them.
+"""Forwards committed acks to a WorkQueue or an interest stream, and only then confirms them.
 
-One round is under way at a time, and takes all that committed during the one before.
+A confirmation is sent only once the stream has committed the effect of every ack before it. One
+round is under way at a time, and covers all acks that committed during the round before.
 """
 
 from functools import partial
@@ -17,6 +18,11 @@ from jetray.wire.consumer_feed import InterestProgress, LogPosition, RemoveAcked
 
 
 class AckForwarder:
+    """Sends the stream removals (WorkQueue) or progress (interest), then the confirmations.
+
+    A limits stream needs neither, so its confirmations are sent as soon as their entry commits.
+    """
+
     def __init__(self, context: LeaderContext, rpc: StreamRpc) -> None:
         self._context = context
         self._rpc = rpc
@@ -25,11 +31,12 @@ class AckForwarder:
         self._reported_finish_count = -1  # as of the last progress that the stream has
 
     def reset(self) -> None:
-        """The stream's retention or its epoch may have changed."""
+        """Abandon the call in flight, since the stream's retention or epoch may have changed."""
         self._rpc.cancel(self._call)
         self._call, self._reported_finish_count = 0, -1
 
     def flush(self) -> None:
+        """Start the next round, unless one is under way."""
         context, committed = self._context, self._context.committed
         if self._call or not context.configured:
             return
@@ -57,6 +64,7 @@ class AckForwarder:
             self._end_round()
 
     def _send_remove(self, seqs: BitMap64) -> None:
+        """Ask the stream to remove these messages, a bounded part at a time."""
         if not seqs:
             self._end_round()
             return

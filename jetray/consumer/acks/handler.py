@@ -1,4 +1,8 @@
-"""What becomes of delivered messages: acks, naks, timeouts, and giving up on them."""
+"""What becomes of delivered messages: acks, naks, timeouts, and giving up on them.
+
+Each outcome is proposed as a command, and an ack's reply waits in the outbox until that has
+committed. The queues and timers here are derived from the state, so `rebuild` can recreate them.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -28,6 +32,8 @@ _DEAD_LETTER_GONE = "Its dead letter was deleted before the replay was finished"
 
 
 class AckHandler:
+    """Handles a plain consumer's acks and ack timeouts. `GroupAckHandler` extends it."""
+
     def __init__(self, context: LeaderContext, other: Callable[[bytes, bytes], None]) -> None:
         """`other` gets what is no ack."""
         self._replays = context.state.replays
@@ -40,7 +46,7 @@ class AckHandler:
         self._on_other_subject = other
 
     def rebuild(self) -> None:
-        """Work out afresh, from the state and the config, what is due and when."""
+        """Recreate the redelivery queues and the timers from the state and the config."""
         self.due, self.waiting_replays = RedeliveryQueues(self._replays.seqs), RedeliveryQueue()
         self.replay_reader.reset()
         if not self._context.config.dead_letter:
@@ -54,6 +60,7 @@ class AckHandler:
         self.dead_letters.rebuild()
 
     def handle_acks(self, gateway: Address, envelope: Acks) -> None:
+        """Handle one gateway's acks: as a bitmap if all are plain acks, or else one by one."""
         context = self._context
         seqs = None
         if not context.config.sample_freq and not self._replays.seqs:
@@ -66,7 +73,7 @@ class AckHandler:
             context.outbox.confirmations.add(gateway, list(filter(None, envelope.replies)))
 
     def on_undelivered(self, replies: list[bytes]) -> None:
-        """Make the messages with these ack subjects due again. They reached nobody."""
+        """Make the messages with these ack subjects due again, since they reached nobody."""
         context, state = self._context, self._context.state
         seqs = [
             each.seq
@@ -80,6 +87,7 @@ class AckHandler:
             self.due.add(seqs)
 
     def add_replays(self, replays: dict[int, Replay]) -> None:
+        """Queue these dead letters for delivery."""
         new = [seq for seq in replays if seq not in self._replays.by_seq]
         self._context.propose(commands.QueueReplays(replays))
         self._enqueue_replays(new)
@@ -96,14 +104,17 @@ class AckHandler:
             self._context.propose(commands.Forget(waiting))
 
     def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
+        """Finish the unacknowledged messages among `gone`, with an advisory that gives `reason`."""
         state = self._context.state
         self._advise_all_terminated(gone & state.pending, reason)
         self._forget((gone & state.pending) | (gone & state.exhausted))
 
     def expire(self) -> None:
+        """Handle the messages whose ack timers have run out."""
         self._redeliver_or_give_up(self.timers.pop_overdue(limits.TURN_MESSAGES))
 
     def expire_all(self) -> None:
+        """Treat every pending message as timed out."""
         self._redeliver_or_give_up(list(self._context.state.pending))
 
     def on_redelivered(self, seqs: list[int]) -> None:
@@ -130,7 +141,7 @@ class AckHandler:
             self._context.propose(commands.FinishReplays(finished))
 
     def _parse(self, envelope: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
-        """Those that are about a delivery, each with its reply subject and its payload."""
+        """Yield the delivery, reply subject and payload of each ack that names a delivery."""
         columns = envelope.subjects, envelope.replies, envelope.payloads
         for subject, reply, payload in zip(*columns, strict=True):
             delivery = ack_format.parse_subject(subject)
@@ -175,7 +186,7 @@ class AckHandler:
         self._postpone(delays_ns)
 
     def _covered(self, seqs: BitMap64) -> BitMap64:
-        """The unfinished messages that acks of these settle."""
+        """Return the unfinished messages that acks of `seqs` finish, under the ack policy."""
         state = self._context.state
         unfinished = state.pending | state.exhausted if state.exhausted else state.pending
         if self._context.config.ack_policy != "all":
@@ -190,7 +201,7 @@ class AckHandler:
         )
 
     def _replays_covered(self, consumer_seq: int) -> BitMap64:
-        """With `ack_policy: all`, an ack settles the replays that were delivered before it."""
+        """Return the replays that `ack_policy: all` finishes with an ack of `consumer_seq`."""
         state = self._context.state
         pending = self._replays.seqs & state.pending
         return BitMap64(
@@ -203,6 +214,7 @@ class AckHandler:
         )
 
     def _acknowledge(self, seqs: BitMap64) -> None:
+        """Propose that these messages are acknowledged."""
         context = self._context
         if seqs:
             self._untrack(seqs)
@@ -221,7 +233,7 @@ class AckHandler:
         self._context.propose(commands.Exhaust(seqs))
 
     def _cancel_dead_letters(self, reasons: dict[int, bytes]) -> None:
-        """These were to become dead letters and cannot, so they stay in the stream."""
+        """Leave in the stream the messages that were to become dead letters, and cannot."""
         self._exhaust(BitMap64(reasons))
 
     def _on_too_many_hops(self, seqs: BitMap64) -> None:
@@ -229,12 +241,12 @@ class AckHandler:
         self._cancel_dead_letters(dict.fromkeys(seqs, TOO_MANY_HOPS))
 
     def _untrack(self, seqs: BitMap64) -> None:
-        """These are about to be pending no more."""
+        """Remove from the derived queues the messages that are about to stop being pending."""
         self.due.discard(seqs)
         self.dead_letters.discard(seqs)
 
     def _terminate(self, delivery: DeliveryId, payload: bytes) -> bool:
-        """Whether the message simply counts as acknowledged."""
+        """Handle a `+TERM`. Returns True if the message simply counts as acknowledged."""
         state, seq = self._context.state, delivery.seq
         if seq in state.dead_lettering:
             return False
@@ -247,6 +259,7 @@ class AckHandler:
         return False
 
     def _postpone(self, delays_ns: dict[int, int]) -> None:
+        """Restart the timers of these messages, each with its delay."""
         context, state = self._context, self._context.state
         by_delay: dict[int, list[int]] = {}
         for seq, delay_ns in delays_ns.items():
@@ -261,6 +274,7 @@ class AckHandler:
                 self._redeliver_or_give_up(seqs)
 
     def _redeliver_or_give_up(self, seqs: list[int]) -> None:
+        """Queue these messages for redelivery, except those that have used up `max_deliver`."""
         if not seqs:
             return
         context, state = self._context, self._context.state

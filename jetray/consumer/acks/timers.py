@@ -1,7 +1,7 @@
-"""When pending messages fall due for another delivery.
+"""The `ack_wait`, backoff and nak-delay timers of pending messages.
 
-First deliveries all wait as long as each other, so their runs fall due in order and need no timers
-of their own. Only a message that is redelivered, refused or extended gets one.
+All first deliveries wait equally long, so their runs time out in order and need no timers of their
+own. Only a message that is redelivered, nak'ed or extended gets one.
 """
 
 import heapq
@@ -17,6 +17,8 @@ _SPARE_TIMERS = 64
 
 
 class AckTimers:
+    """Finds the pending messages whose wait for an ack, or for a retry, is over."""
+
     def __init__(self, context: LeaderContext) -> None:
         self._context = context
         self._expired_upto = 0  # the first delivery of the last run that needs no more watching
@@ -25,7 +27,7 @@ class AckTimers:
 
     @property
     def last_deadline_s(self) -> float:
-        """By when every message that is pending now has had its time."""
+        """The time by which the timer of every message that is now pending will have run out."""
         state = self._context.state
         if not state.pending:
             return -inf
@@ -37,6 +39,7 @@ class AckTimers:
         self.restart(self._context.state.retries)
 
     def restart(self, seqs: Iterable[int]) -> None:
+        """Set the timers of these messages from their `Retry` in the state, which has changed."""
         config, retries = self._context.config, self._context.state.retries
         waits_ns = config.backoff or (config.ack_wait,)
         for seq in seqs:
@@ -51,7 +54,7 @@ class AckTimers:
             heapq.heapify(self._timers)
 
     def pop_overdue(self, most: int) -> list[int]:
-        """About so many of the messages whose time has come."""
+        """Return about `most` of the messages whose timers have run out, each only once."""
         context, state = self._context, self._context.state
         if not state.pending:
             self._timers.clear()

@@ -1,4 +1,4 @@
-"""A consumer's state as a backup has it."""
+"""Converts a consumer's state to the form that a backup stores."""
 
 from jetray.backup.format.archive import (
     ArchivedConsumerState,
@@ -10,9 +10,10 @@ from jetray.consumer.state.delivery_state import DeliveryState
 
 
 def backup_state(state: DeliveryState, max_deliver: int) -> ArchivedConsumerState:
-    """A message that has used up its deliveries is listed as redelivered, and not as pending.
+    """Return the state as a backup stores it.
 
-    Replays are left out. Their dead letters are still in their stream, and can be replayed again.
+    A message that has used up its deliveries is listed as redelivered, and not as pending. Replays
+    are left out: their dead letters are still in their stream, and can be replayed again.
     """
     group = state.group
     parked = {seq: ParkedKey(group.leases[seq][0], reason) for seq, reason in group.parked.items()}

@@ -1,4 +1,4 @@
-"""What `$JETRAY.GROUP.INFO` and `KEYS` show."""
+"""Builds the responses to `$JETRAY.GROUP.INFO` and `KEYS`. Nothing here changes the group."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def key_count(queues: KeyQueues) -> int:
 def keys_in_order(
     context: LeaderContext, queues: KeyQueues, offset: int, limit: int
 ) -> Iterator[Key]:
-    """Parked keys, then the others that are busy, oldest first, and then the rest in their turn."""
+    """Yield a page of keys: parked ones, other busy ones by age, and the rest in their turn."""
     group = context.state.group
     parked = dict.fromkeys(group.leases[seq][0] or seq for seq in group.parked)
     busy = chain(parked, (key for key in queues.busy_keys if key not in parked))
@@ -52,7 +52,10 @@ def keys_in_order(
 
 
 def key_info(context: LeaderContext, queues: KeyQueues, key: Key, problem: str) -> KeyInfo | None:
-    """`problem` is why dead letters are not being stored."""
+    """Describe one key, or return None if it has no messages.
+
+    `problem` is why dead letters are not being stored.
+    """
     state, group = context.state, context.state.group
     name = quote_key(key).decode() if isinstance(key, bytes) else ""
     behind, key_pending = queues.waiting_behind(key), queues.busy_keys.get(key)

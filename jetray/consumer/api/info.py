@@ -1,4 +1,7 @@
-"""The answer to `CONSUMER.INFO`."""
+"""Builds the response to `CONSUMER.INFO`, from the leader's speculative state.
+
+The caller sends it only once that state has committed.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What a consumer can deliver now: messages that are due again, replays, and then its backlog."""
+"""Chooses a plain consumer's next deliveries: redeliveries, then replays, then the backlog.
+
+Every message that a sink accepts is proposed as delivered in the same loop turn, so it is sent only
+after that has committed. First deliveries stay within `max_ack_pending`.
+"""
 
 from bisect import bisect_right
 from typing import Protocol
@@ -20,25 +24,28 @@ _PACING_GRAIN_NS = 1_000_000
 
 
 class DeliverySink(Protocol):
-    """A consumer's side towards its clients."""
+    """Where a dispatcher sends messages: to waiting pulls, or to a push subject."""
 
     @property
     def demand(self) -> int: ...
 
     def capacity(self) -> int:
-        """The most messages that it could take now."""
+        """Return the most messages that the sink could accept now."""
 
     def offer(self, outgoing: DeliveryBatch) -> int:
-        """Returns how many of the first it has put in the outbox."""
+        """Put a prefix of the batch in the outbox, and return its length."""
 
     def on_idle(self, drained: bool) -> None: ...
 
 
 def reply_prefix(spec: ConsumerSpec) -> bytes:
+    """Return the start of the consumer's ack subjects."""
     return f"$JS.ACK.{spec.stream}.{spec.name}.".encode()
 
 
 class Dispatcher:
+    """Offers a plain consumer's messages to its sink, and proposes the deliveries."""
+
     def __init__(
         self, context: LeaderContext, session: StreamSession, ack_handler: AckHandler
     ) -> None:
@@ -53,12 +60,13 @@ class Dispatcher:
 
     @property
     def count(self) -> int:
+        """How many messages could be delivered, if there were no `max_ack_pending`."""
         count = len(self._ack_handler.due.originals) + len(self._backlog.seqs)
         return count + sum(self._replay_counts()) if self._replaying else count
 
     @property
     def deliverable(self) -> int:
-        """As `count`, within `max_ack_pending`."""
+        """How many messages can be delivered within `max_ack_pending`."""
         due, waiting = self._replay_counts() if self._replaying else (0, 0)
         due += len(self._ack_handler.due.originals)
         return due + self._within_max_ack_pending(waiting + len(self._backlog.seqs))
@@ -68,6 +76,7 @@ class Dispatcher:
         return self._backlog
 
     def dispatch(self, sink: DeliverySink) -> None:
+        """Deliver until the sink, the prefetched messages or this turn's budget runs out."""
         replica, budget = self._context.replica, limits.TURN_MESSAGES
         while sink.demand and self.deliverable and (wanted := sink.capacity()):
             if self._context.congested:
@@ -94,14 +103,14 @@ class Dispatcher:
             sink.on_idle(drained=not self.count)
 
     def _replay_counts(self) -> tuple[int, int]:
-        """How many are due again, and how many are undelivered; none while they cannot be read."""
+        """Count the replays that are due again and the undelivered ones; none if unreadable."""
         ack_handler = self._ack_handler
         if ack_handler.replay_reader.problem:
             return 0, 0
         return len(ack_handler.due.replays), len(ack_handler.waiting_replays)
 
     def _next_queue(self) -> RedeliveryQueue | None:
-        """The queue that goes ahead of the backlog, if any does."""
+        """Return the queue that goes ahead of the backlog, if any does."""
         ack_handler = self._ack_handler
         if ack_handler.due.originals:
             return ack_handler.due.originals
@@ -109,7 +118,7 @@ class Dispatcher:
         return ack_handler.due.replays if due else ack_handler.waiting_replays if waiting else None
 
     def _peek(self, queue: RedeliveryQueue | None, most: int) -> DeliveryBatch:
-        """The next messages. There are fewer than `deliverable` while bodies are being read."""
+        """Return the next messages of `queue` or else of the backlog, as far as they are fetched."""
         state, backlog, waiting = (
             self._context.state,
             self._backlog,
@@ -140,7 +149,7 @@ class Dispatcher:
         return outgoing
 
     def _on_delivered(self, outgoing: DeliveryBatch, count: int) -> None:
-        """The first `count` of the lot have been delivered."""
+        """Propose the delivery of the first `count` messages, which the sink has accepted."""
         context = self._context
         context.outbox.size_bytes += sum(map(len, outgoing.payloads[:count]))
         if not outgoing.fresh:
@@ -154,20 +163,26 @@ class Dispatcher:
         self._last_paced = outgoing.times[count - 1], now_ns
 
     def _skip_ahead(self) -> None:
-        """A client waits, and nothing matches: a later filter applies only from here on."""
+        """Move the cursor past sequences that do not match, while a client is waiting.
+
+        If the filter is changed later, it applies only from there on.
+        """
         session, context = self._session, self._context
         if not self._backlog.seqs and session.searched_seq > context.state.cursor:
             context.propose(Skip(session.searched_seq), lazy=True)
 
     def _within_max_ack_pending(self, count: int) -> int:
-        """How many of so many first deliveries `max_ack_pending` has room for."""
+        """Return how many of `count` first deliveries `max_ack_pending` has room for."""
         config = self._context.config
         if config.max_ack_pending <= 0:
             return count
         return max(min(count, config.max_ack_pending - len(self._context.state.pending)), 0)
 
     def _paced_count(self, batch: StoredBatch) -> int:
-        """How many may go now, if what was there at the start keeps its original gaps."""
+        """Return how many of the batch may go now under `replay_policy: original`.
+
+        Only the messages that were in the stream at the start keep their original gaps.
+        """
         context = self._context
         if not batch.seqs:
             return 0

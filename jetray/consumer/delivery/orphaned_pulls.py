@@ -1,7 +1,8 @@
-"""Tells clients whose pulls were cut off by a change of leader, once they can ask again.
+"""Sends `409 Leadership Change` to the pulls that an old leader has left unanswered.
 
-Clients ask again at once, and some wait a long time if nobody answers. So the word comes from the
-new leader, after its route. Only if none appears does it come from whoever has the list.
+Clients pull again at once, and some wait a long time if nobody answers. So the new leader sends the
+status, after it has announced itself. Only if no leader appears does the replica that holds the
+list send it.
 """
 
 from collections.abc import Iterable
@@ -19,6 +20,8 @@ _NEXT_TURN_S = 1e-6
 
 
 class OrphanedPullNotifier:
+    """Holds the inboxes of orphaned pulls until a leader can serve their clients again."""
+
     def __init__(self, replica: ReplicaContext, account: str) -> None:
         self.due_s = inf
         self._replica = replica
@@ -30,7 +33,7 @@ class OrphanedPullNotifier:
         self._schedule(self._replica.now.mono_s + ORPHANED_PULL_WAIT_S)
 
     def forward_to_leader(self) -> None:
-        """To the leader, if it is known and is another replica."""
+        """Send the inboxes to the leader, if it is known and is another replica."""
         replica, leader = self._replica, self._replica.leader_node
         if self._inboxes and leader is not None and leader != replica.address.node:
             replica.send_to_machine(
@@ -39,10 +42,11 @@ class OrphanedPullNotifier:
             self._inboxes, self.due_s = [], inf
 
     def send_next_turn(self) -> None:
-        """This replica serves, and its route goes out at the end of this loop turn."""
+        """Send the statuses in the next loop turn. This leader's claim goes out in the present one."""
         self._schedule(self._replica.now.mono_s + _NEXT_TURN_S)
 
     def send(self, status: bytes) -> None:
+        """Send `status` to every inbox now."""
         outbox = Outbox(self._account)
         for gateway, inbox in self._inboxes:
             outbox.add_status(gateway, inbox, status)

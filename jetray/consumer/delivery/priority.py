@@ -1,4 +1,7 @@
-"""Priority groups (ADR-42): which tier of waiting pulls is served next, and how far."""
+"""Priority groups (ADR-42): which tier of waiting pulls is served next, and how far.
+
+A policy's state, such as the pinned client, is not replicated: a new leader starts afresh.
+"""
 
 from collections.abc import Callable, Hashable
 from math import inf
@@ -17,7 +20,7 @@ _STANDBY = ""
 
 
 class PriorityPolicy:
-    """No policy: all pulls are equal."""
+    """The default policy, under which all pulls are equal, and the base of the others."""
 
     pins = False
     pin_header = b""  # the value of `Nats-Pin-Id` on deliveries
@@ -33,6 +36,7 @@ class PriorityPolicy:
         self._end = end
 
     def refusal(self, request: PullRequest) -> bytes | None:
+        """Return the status that refuses this request, if the policy does."""
         return None
 
     def tier_of(self, request: PullRequest) -> Hashable:
@@ -43,11 +47,12 @@ class PriorityPolicy:
         return self.choose(backlog, unacked) is not None
 
     def choose(self, backlog: int, unacked: int) -> Choice:
+        """Return the tier to serve next, and the most messages that it may have."""
         tier = self._waiting.tiers.get(None)
         return None if tier is None else (tier, BATCH_MESSAGES)
 
     def pin(self, pull: WaitingPull) -> None:
-        """Pin the pull's client, unless one is pinned. It is about to get a message."""
+        """Pin the client of a pull that is about to get a message, unless one is pinned."""
 
     def unpin(self, reason: str) -> None:
         pass
@@ -56,10 +61,13 @@ class PriorityPolicy:
         pass
 
     def info(self) -> dict[str, str]:
+        """Return the entry for `priority_groups` in consumer info."""
         return {"group": self._context.config.priority_groups[0], "pinned_ts": NO_TIME}
 
 
 class Prioritized(PriorityPolicy):
+    """Serves the pulls with the lowest `priority` number first."""
+
     def tier_of(self, request: PullRequest) -> Hashable:
         return request.priority
 
@@ -69,6 +77,8 @@ class Prioritized(PriorityPolicy):
 
 
 class Overflow(PriorityPolicy):
+    """Serves a pull only while its `min_pending` or `min_ack_pending` is reached."""
+
     def tier_of(self, request: PullRequest) -> Hashable:
         return request.min_pending, request.min_ack_pending
 
@@ -89,6 +99,8 @@ class Overflow(PriorityPolicy):
 
 
 class Pinned(PriorityPolicy):
+    """Serves one pinned client, until it stops pulling or is unpinned."""
+
     pins = True
     _pin = ""
     _group = ""

@@ -1,4 +1,4 @@
-"""A pull consumer's side towards its clients: takes their requests, and shares messages out.
+"""Pull delivery: admits pull requests, shares messages among them, and ends them.
 
 Every pull ends with its last message or with a status, unless its inbox has no subscriber.
 """
@@ -24,15 +24,19 @@ from jetray.wire.gateway import Pulls
 
 
 class Availability(Protocol):
+    """What a dispatcher tells the sink about the messages that it has."""
+
     @property
     def count(self) -> int:
-        """How many messages could be delivered, but for `max_ack_pending`."""
+        """How many messages could be delivered, if there were no `max_ack_pending`."""
 
     @property
     def deliverable(self) -> int: ...
 
 
 class PullSink:
+    """The `DeliverySink` of a pull consumer or a message group."""
+
     def __init__(
         self, context: LeaderContext, dispatcher: Availability, barrier: ReadBarrier
     ) -> None:
@@ -58,6 +62,7 @@ class PullSink:
         return self.waiting.demand
 
     def on_configured(self) -> None:
+        """Follow a change of the priority policy."""
         policy = POLICIES[self._context.config.priority_policy]
         if type(self.priority) is not policy:
             self.priority = policy(self._context, self.waiting, self._end_unfulfilled)
@@ -65,6 +70,11 @@ class PullSink:
                 self.waiting.move_to_back(pull, self.priority.tier_of(pull.request))
 
     def on_pulls(self, gateway: Address, envelope: Pulls) -> None:
+        """Refuse or admit each pull request.
+
+        A `no_wait` pull that finds too few messages first waits at the read barrier, since the
+        stream may have more.
+        """
         context, now_s = self._context, self._context.replica.now.mono_s
         if gateway not in self._gateways:
             self._gateways[gateway] = None
@@ -108,17 +118,20 @@ class PullSink:
                 self._admit(pull, tier, deliverable)
 
     def cancel_pulls(self, gateway: Address, inboxes: list[bytes]) -> None:
-        """End the pulls to these inboxes, which have no subscriber."""
+        """Drop the pulls to these inboxes, which have no subscriber."""
         for pull in self._at_barrier.of_inboxes(gateway, inboxes):
             self._at_barrier.remove(pull)
         self._drop(self.waiting.of_inboxes(gateway, inboxes))
 
     def inboxes(self, gateway: Address) -> list[bytes]:
-        """Those of the unfinished pulls that came through this gateway."""
+        """Return the inboxes of the unfinished pulls that came through this gateway."""
         return self.waiting.inboxes(gateway) + self._at_barrier.inboxes(gateway)
 
     def on_link_changed(self, gateway: Address, up: bool) -> None:
-        """Word of departures may have been lost, so clients that are still there must ask again."""
+        """End a gateway's pulls when its link breaks, so that their clients pull again.
+
+        The gateway's cancellations may have been lost.
+        """
         if up:
             return
         inboxes, outbox = self.inboxes(gateway), self._context.outbox
@@ -138,6 +151,7 @@ class PullSink:
         return 0
 
     def offer(self, batch: DeliveryBatch) -> int:
+        """Share the batch among the waiting pulls, and return how many messages they took."""
         waiting, priority, outbox = self.waiting, self.priority, self._context.outbox
         total, at, deliverable = len(batch.seqs), 0, self._dispatcher.deliverable
         backlog, unacked = self._backlog_and_unacked()
@@ -174,14 +188,17 @@ class PullSink:
         return at
 
     def reserve_bytes(self, pull: WaitingPull, batch: DeliveryBatch, start: int, count: int) -> int:
-        """How many of the messages fit the pull's bytes, which they then use up."""
+        """Return how many of the messages fit the pull's `max_bytes`, and charge it for them."""
         totals = list(accumulate(batch.sizes(start, start + count), initial=0))
         count = bisect_right(totals, pull.left_bytes) - 1
         pull.left_bytes -= totals[count]
         return count
 
     def deliver(self, pull: WaitingPull, batch: DeliveryBatch, too_large: bool) -> None:
-        """Deliver all of a lot that was made for this pull. The next may have been `too_large`."""
+        """Deliver a whole batch that was made for this pull.
+
+        If the next message was `too_large` for the pull, end it with that status.
+        """
         if batch.seqs:
             outbox = self._context.outbox
             envelope = outbox.add_deliveries(pull.gateway, pull.reply, batch, 0, len(batch.seqs))
@@ -195,13 +212,17 @@ class PullSink:
         self._drop(list(self.waiting.tiers.get(member, ())))
 
     def on_idle(self, drained: bool) -> None:
-        """Nothing more can be delivered for now; if `drained`, because there is nothing more."""
+        """End the `no_wait` pulls, since nothing more can be delivered for now.
+
+        Those with an expiry end only once they have had a message and the backlog is `drained`.
+        """
         if self._no_wait:
             self._end_with_status(list(self._no_wait), statuses.NO_MESSAGES)
         if drained and self._no_wait_served:
             self._end_with_status(list(self._no_wait_served), statuses.NO_MESSAGES)
 
     def tick(self) -> None:
+        """End the pulls that have expired, and send idle heartbeats."""
         context, now_s = self._context, self._context.replica.now.mono_s
         self.priority.tick()
         for _ in range(TURN_MESSAGES):
@@ -222,7 +243,7 @@ class PullSink:
         context.replica.schedule_tick(self.waiting.next_timer_s)
 
     def close(self) -> list[tuple[Address, bytes]]:
-        """Returns the inboxes that still expect something."""
+        """Stop watching the gateways, and return the inboxes that still expect something."""
         context = self._context
         inboxes = dict.fromkeys(context.unsent_inboxes())
         inboxes |= {(pull.gateway, pull.reply): None for pull in (*self.waiting, *self._at_barrier)}
@@ -234,6 +255,7 @@ class PullSink:
         return self._dispatcher.count, len(self._context.state.pending)
 
     def _admit(self, pull: WaitingPull, tier: Hashable, deliverable: int) -> None:
+        """Add the pull to the waiting ones, unless `max_waiting` refuses it."""
         waiting, most = self.waiting, self._context.config.max_waiting
         if waiting.count >= most and (
             waiting.demand >= deliverable or waiting.count >= most + EXTRA_WAITING_PULLS
@@ -264,9 +286,10 @@ class PullSink:
         return statuses.NO_MESSAGES if not count and pull.expiry_s == inf else None
 
     def _keep_last(self, pull: WaitingPull, batch: DeliveryBatch, count: int) -> int:
-        """How many to deliver now, of the `count` that fit the pull and end a continued lot.
+        """Return how many to deliver now, of the `count` that fit the pull and end the batch.
 
-        The next message may not fit. So the last waits for it, to go out with that status.
+        The next message is not fetched yet, and may not fit. So the last one waits for it, in order
+        to go out together with that status.
         """
         if count == pull.left or not pull.left_bytes:
             return count
@@ -274,6 +297,7 @@ class PullSink:
         return count - 1
 
     def _after_delivery(self, pull: WaitingPull, limited: bool) -> None:
+        """End a pull that is complete, or else restart its heartbeat."""
         if not pull.left:
             self._no_wait.pop(pull, None)
             self._no_wait_served.pop(pull, None)

@@ -1,4 +1,7 @@
-"""Reading the body of a pull request, and judging it against the consumer's config."""
+"""Parses the body of a pull request, and checks it against the consumer's config.
+
+A bad request gives the status that refuses it, and never an exception.
+"""
 
 import re
 from typing import Annotated
@@ -19,6 +22,8 @@ _LOWEST_PRIORITY = 9
 
 
 class PullRequest(Strict, frozen=True, gc=False):
+    """The body of `$JS.API.CONSUMER.MSG.NEXT`. Durations are in nanoseconds."""
+
     batch: Int64 = 1
     max_bytes: Int64 = 0
     expires: Int64 = 0
@@ -38,7 +43,7 @@ _decode = json.Decoder(PullRequest).decode
 
 
 def parse_pull_request(body: bytes, config: ConsumerConfig) -> PullRequest | bytes:
-    """What is asked for, or the status that refuses it."""
+    """Return the request, or the header block of the status that refuses it."""
     if config.deliver_subject:
         return statuses.PUSH_BASED
     if len(body) > PULL_BYTES:

@@ -1,4 +1,7 @@
-"""A push consumer's side towards its clients: interest, flow control, heartbeats and rate."""
+"""Push delivery: interest, flow control, idle heartbeats and the rate limit.
+
+Messages go only through gateways that have reported a subscriber of the deliver subject.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -15,6 +18,8 @@ _ANSWERS_WAIT_S = 4 * limits.WATCH_RETRY_S  # for gateways, before a consumer co
 
 
 class PushSink:
+    """The `DeliverySink` of a push consumer."""
+
     def __init__(self, context: LeaderContext) -> None:
         self._context = context
         self._replica = context.replica
@@ -38,7 +43,7 @@ class PushSink:
 
     @property
     def unsure_until_s(self) -> float:
-        """Until when a gateway that has yet to answer may turn out to have a subscriber."""
+        """The time until which a gateway that has yet to answer may still report a subscriber."""
         return self._answers_due_s if self._unanswered else -inf
 
     @property
@@ -46,6 +51,7 @@ class PushSink:
         return limits.BATCH_MESSAGES if self._interested else 0
 
     def on_configured(self) -> None:
+        """Ask the gateways to watch the deliver subject, if it or the queue group has changed."""
         config = self._context.config
         target = config.deliver_subject.encode(), config.deliver_group.encode()
         if target != (self._subject, self._queue):
@@ -74,6 +80,7 @@ class PushSink:
         self._send_watch([gateway])
 
     def on_flow_reply(self, subject: bytes) -> None:
+        """Open the flow control window, if `subject` answers the outstanding request."""
         if subject == self._flow_subject:
             self._window_bytes = min(2 * self._window_bytes, limits.MAX_FLOW_BYTES)
             self._unconfirmed_bytes -= self._flow_bytes
@@ -91,6 +98,7 @@ class PushSink:
         return limits.BATCH_MESSAGES
 
     def offer(self, batch: DeliveryBatch) -> int:
+        """Deliver what flow control and the rate limit allow, and return how many that is."""
         config, now_s, count = self._context.config, self._replica.now.mono_s, len(batch.seqs)
         rate = config.rate_limit_bps / 8
         if rate or config.flow_control:
@@ -120,9 +128,10 @@ class PushSink:
         return count
 
     def on_idle(self, drained: bool) -> None:
-        """Nobody waits to be told so."""
+        """Do nothing: a push subscriber gets no status when messages run out."""
 
     def tick(self) -> None:
+        """Repeat unanswered watch requests, and send the idle heartbeat."""
         if self._unanswered:
             if self._replica.now.mono_s >= self._watch_retry_s:
                 unanswered, self._unanswered = self._unanswered, {}
@@ -143,7 +152,10 @@ class PushSink:
         return []
 
     def _send_watch(self, gateways: Iterable[Address]) -> None:
-        """Until each answers, since one that has yet to learn where this replica is cannot."""
+        """Ask these gateways to report interest. `tick` repeats that until each has answered.
+
+        A gateway cannot answer before it has learned where this replica is.
+        """
         self._watch_retry_s = self._replica.now.mono_s + limits.WATCH_RETRY_S
         for gateway in gateways:
             self._unanswered[gateway] = None

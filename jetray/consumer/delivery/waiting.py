@@ -1,4 +1,7 @@
-"""The pulls that wait for messages. Nothing here costs more for there being many."""
+"""The pulls that wait for messages, indexed by tier, by inbox and by timer.
+
+Adding, serving or removing one pull never scans the others.
+"""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -14,6 +17,8 @@ _SPARE_TIMERS = 1024
 
 
 class WaitingPull(Struct, eq=False, gc=False):
+    """A pull request that is not yet fulfilled."""
+
     gateway: Address
     subscription: int  # the pulling client's own that gets its messages, or 0
     reply: bytes
@@ -30,7 +35,10 @@ Tier = OrderedDict[WaitingPull, None]
 
 
 class WaitingPulls:
-    """Pulls are in tiers, which a priority policy chooses between. Within one they take turns."""
+    """Keeps pulls in tiers, and serves those of one tier in turn.
+
+    A priority policy chooses between the tiers. In a message group, each member is a tier.
+    """
 
     def __init__(self) -> None:
         self.tiers: dict[Hashable, Tier] = {}  # none is empty
@@ -74,6 +82,7 @@ class WaitingPulls:
             heapq.heapify(self._timers)
 
     def on_served(self, pull: WaitingPull, count: int) -> None:
+        """Count `count` messages against the pull, which goes to the back or is removed."""
         pull.left -= count
         self.demand -= count
         if pull.left:
@@ -82,7 +91,7 @@ class WaitingPulls:
             self.remove(pull)
 
     def move_to_back(self, pull: WaitingPull, tier: Hashable) -> None:
-        """To the back of a tier."""
+        """Move the pull to the back of `tier`."""
         self._leave(pull)
         self._join(pull, tier)
 
@@ -95,13 +104,14 @@ class WaitingPulls:
         return list(self._inboxes.get(gateway, ()))
 
     def set_timer(self, pull: WaitingPull) -> None:
+        """Set a timer for the pull's expiry or its next heartbeat, whichever is sooner."""
         at_s = min(pull.expiry_s, pull.heartbeat_s)
         if at_s < inf:
             self._turns += 1
             heapq.heappush(self._timers, (at_s, self._turns, pull))
 
     def pop_due(self, now_s: float) -> WaitingPull | None:
-        """A waiting pull whose alarm has rung. It has none until `set_alarm`."""
+        """Return a waiting pull whose timer has run out. It has no timer until `set_timer`."""
         timers = self._timers
         while timers and timers[0][0] <= now_s:
             pull = heapq.heappop(timers)[2]
@@ -124,7 +134,7 @@ class WaitingPulls:
 
 
 class PullsAtBarrier(WaitingPulls):
-    """Pulls that wait to hear what the stream has. Later ones must not overtake their siblings."""
+    """Pulls that wait at the read barrier. Later pulls of a subscription must not overtake."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,5 +151,5 @@ class PullsAtBarrier(WaitingPulls):
             self._subscriptions[key] = left
 
     def has_same_subscription(self, pull: WaitingPull) -> bool:
-        """Whether a pull that is answered to the same subscription waits here."""
+        """Whether a pull for the same subscription is waiting here."""
         return (pull.gateway, pull.subscription) in self._subscriptions

@@ -1,7 +1,6 @@
-"""The messages that a consumer has yet to deliver, and the order in which it will.
+"""The messages that a consumer has yet to deliver for the first time.
 
-First deliveries go by lowest sequence; a message group has `groups.lines` in its place. The backlog
-knows every waiting sequence, and holds the bodies of the first few.
+A backlog knows every such sequence, and has prefetched only the lowest ones, with no gaps.
 """
 
 from itertools import compress, islice
@@ -14,6 +13,8 @@ from jetray.wire.consumer_feed import BatchForm
 
 
 class SequenceBacklog:
+    """A plain consumer's backlog, which is delivered in order of sequence."""
+
     form: BatchForm = "bodies"
 
     def __init__(self) -> None:
@@ -38,6 +39,7 @@ class SequenceBacklog:
         self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
+        """Remove the sequences that the stream no longer has."""
         gone = gone & self.seqs
         self.seqs -= gone
         if gone and self._prefetched.seqs and gone.min() <= self._prefetched.seqs[-1]:
@@ -51,7 +53,7 @@ class SequenceBacklog:
         return list(islice(self.seqs.iter_equal_or_larger(first), count))
 
     def on_fetched(self, batch: StoredBatch) -> None:
-        """Keep bodies that were read in order, if they follow on from the ones held."""
+        """Keep the fetched bodies, if they follow on from those already prefetched."""
         if batch.seqs != self.unfetched(len(batch.seqs)):
             batch = self._still_waiting(batch)
             if batch.seqs != self.unfetched(len(batch.seqs)):
@@ -63,10 +65,11 @@ class SequenceBacklog:
         self._prefetched = StoredBatch([], [], [], [], [])
 
     def peek(self, count: int) -> StoredBatch:
+        """Return the next `count` messages, as far as they are prefetched."""
         return StoredBatch(*[column[:count] for column in astuple(self._prefetched)])
 
     def pop(self, count: int) -> BitMap64:
-        """The first `count` of what `peek` showed have been delivered."""
+        """Remove the first `count` prefetched messages, and return their sequences."""
         seqs = self._prefetched.seqs
         first, last = seqs[0], seqs[count - 1]
         taken = BitMap64(range(first, last + 1) if last - first < count else seqs[:count])

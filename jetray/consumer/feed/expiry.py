@@ -1,6 +1,7 @@
-"""When the messages that a consumer has read ahead expire.
+"""The expiry times of the messages that a consumer has prefetched.
 
-The stream tells of each expiry too, but its letter may come after the message has been delivered.
+An expired message is never delivered. The stream reports each expiry too, but that may come too
+late.
 """
 
 from collections import deque
@@ -15,6 +16,8 @@ _Batch = tuple[list[int], list[float]]  # sequences, and when each expires
 
 
 class PrefetchExpiry:
+    """Finds the prefetched messages whose TTL or `max_age` has passed."""
+
     def __init__(self) -> None:
         self._soonest_s = inf  # none is earlier
         self._batches: dict[FetchTarget, deque[_Batch]] = {}
@@ -27,7 +30,7 @@ class PrefetchExpiry:
         self._batches.pop(target, None)
 
     def discard_below(self, target: FetchTarget, seq: int) -> None:
-        """For a shelf that reads in order of sequence."""
+        """Drop the batches wholly below `seq`, for a target that fetches in order of sequence."""
         batches = self._batches.get(target)
         while batches and (not batches[0][0] or batches[0][0][-1] < seq):
             batches.popleft()

@@ -1,4 +1,8 @@
-"""Waits until the consumer has heard of all that its stream had committed when it was asked."""
+"""Makes a consumer's reads linearizable with the writes to its stream.
+
+A waiter passes only once the backlog reflects all that the stream had committed when it began to
+wait.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +17,10 @@ Waiter = Callable[[bool], None]  # told whether the wait succeeded
 
 
 class ReadBarrier:
-    """One question to the stream's leader is out at a time, for all who waited before it left."""
+    """Gets the stream's read index, and calls waiters once the session has reached it.
+
+    One request is outstanding at a time, and covers all who were waiting when it was sent.
+    """
 
     def __init__(
         self, replica: ReplicaContext, rpc: StreamRpc, session: StreamSession, timeout_s: float
@@ -28,6 +35,7 @@ class ReadBarrier:
         self._position: LogPosition | None = None
 
     def wait(self, waiter: Waiter) -> None:
+        """Call `waiter` with True when it may read, or with False after a timeout or overload."""
         if len(self._waiters) >= BARRIER_WAITERS:
             waiter(False)
         else:

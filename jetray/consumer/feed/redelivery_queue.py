@@ -1,4 +1,7 @@
-"""A queue of messages that were delivered before, and whose bodies are needed again."""
+"""Queues of messages that were delivered before, and whose bodies must be fetched again.
+
+A queue keeps the order in which messages were added, and holds the bodies of one fetch at most.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -14,7 +17,7 @@ Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
 
 
 class FetchTarget(Protocol):
-    """Whoever has asked for messages."""
+    """Whatever receives the result of a fetch."""
 
     @property
     def form(self) -> BatchForm: ...
@@ -23,6 +26,8 @@ class FetchTarget(Protocol):
 
 
 class RedeliveryQueue:
+    """A first-in, first-out queue of sequences, with the bodies of the first few."""
+
     form: BatchForm = "bodies"
 
     def __init__(self) -> None:
@@ -45,7 +50,7 @@ class RedeliveryQueue:
                 self._bodies.pop(seq, None)
 
     def unfetched(self, count: int) -> list[int]:
-        """The next sequences to fetch, once the last ones have been used."""
+        """Return the next sequences to fetch, or none while the last fetch is not used up."""
         if not self._queue or next(iter(self._queue)) in self._bodies:
             return []
         return list(islice(self._queue, count))
@@ -56,6 +61,7 @@ class RedeliveryQueue:
         self._bodies = {seq: body for seq, body in pairs if seq in self._queue}
 
     def peek(self, count: int) -> StoredBatch:
+        """Return the next `count` messages, as far as their bodies are here."""
         batch = StoredBatch([], [], [], [], [])
         for seq in islice(self._queue, count):
             if seq not in self._bodies:
@@ -70,7 +76,7 @@ class RedeliveryQueue:
 
 
 class RedeliveryQueues:
-    """Keeps replays in a queue of their own, since their bodies come from another stream."""
+    """A queue for originals and one for replays, whose bodies come from another stream."""
 
     def __init__(self, replaying: BitMap64) -> None:
         self.originals = RedeliveryQueue()

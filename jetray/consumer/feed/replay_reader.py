@@ -1,7 +1,8 @@
 """Reads the bodies of a consumer's replays from their dead letters, and deletes finished ones.
 
-Each request goes through a gateway to the leader of the stream that holds the dead letters, and
-is repeated until it is answered.
+Each request goes through a gateway to the leader of the stream that holds the dead letters, and is
+repeated until it is answered. A dead letter is deleted only once the end of its replay has
+committed.
 """
 
 from collections.abc import Callable
@@ -32,8 +33,10 @@ class _Request(Struct):
 
 
 class ReplayReader:
+    """Fetches replays, as `StreamSession` fetches the messages of the consumer's own stream."""
+
     def __init__(self, context: LeaderContext, lose: Callable[[BitMap64], None]) -> None:
-        """`lose` gets the replays whose dead letters are gone."""
+        """`on_gone` gets the replays whose dead letters no longer exist."""
         self._context = context
         self._replica = context.replica
         self._replays = context.state.replays
@@ -43,7 +46,7 @@ class ReplayReader:
 
     @property
     def problem(self) -> str:
-        """Why replays cannot be read. While there is one, other messages go ahead of them."""
+        """Why replays cannot be read, or empty. Meanwhile other messages go ahead of them."""
         for request in self._requests.values():
             if request.target is not None and self._replica.now.mono_s >= _stalled_s(request):
                 return f"stream {request.stream}, which holds the dead letters, does not answer"
@@ -53,6 +56,7 @@ class ReplayReader:
         self._requests.clear()
 
     def refill(self, queue: RedeliveryQueue, count: int) -> None:
+        """Fetch the bodies of the queue's next `count` replays, if it has run out of them."""
         if (seqs := queue.unfetched(count)) and not self.is_fetching(queue):
             self.fetch(queue, seqs)
 
@@ -60,7 +64,7 @@ class ReplayReader:
         return any(request.target is target for request in self._requests.values())
 
     def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
-        """The shelf gets the first of them, as many as fit one answer."""
+        """Request these replays for `target`, which gets as many as fit one reply."""
         by_seq = self._replays.by_seq
         stream = by_seq[seqs[0]].stream
         seqs = list(takewhile(lambda seq: by_seq[seq].stream == stream, seqs))
@@ -111,11 +115,12 @@ class ReplayReader:
         return self._replica.now.mono_s
 
     def _next_number(self) -> int:
-        """They start at random, so that no answer to an earlier leader's request is taken."""
+        """Number a request. Numbers start at random, so no reply to an earlier leader matches."""
         self._number = (self._number or self._replica.random.getrandbits(48)) + 1
         return self._number
 
     def _still_wanted(self, request: _Request) -> dict[int, int]:
+        """Map the dead letters of a read to their originals, for the replays that remain."""
         by_seq = self._replays.by_seq
         return {
             copy[0]: seq
@@ -124,7 +129,10 @@ class ReplayReader:
         }
 
     def _delete_finished(self) -> None:
-        """Only those whose end has committed: a new leader would need the others again."""
+        """Delete the dead letters whose replays' ends have committed.
+
+        A new leader would need the others again.
+        """
         busy = {request.stream for request in self._requests.values() if request.target is None}
         for stream, copies in self._replays.finished.items():
             if stream in busy:

@@ -1,7 +1,7 @@
-"""A leader's session with the stream replica on its node, which keeps the backlog true.
+"""A leader's session with the stream replica on its own node, which keeps the backlog current.
 
-While clients want messages, one poll is always outstanding. Soon after they stop, the polls lapse
-and what was read ahead is let go, so an idle consumer costs its stream nothing.
+While clients want messages, one poll is always outstanding. Soon after they stop, polling stops and
+prefetched messages are dropped, so an idle consumer costs its stream nothing.
 """
 
 from math import inf
@@ -37,22 +37,27 @@ _NO_POSITION = (-1, 0)
 
 
 class SessionListener(Protocol):
+    """What a session reports to the consumer's leader."""
+
     def on_session_opened(self, config: ConsumerConfig) -> SequenceBacklog | KeyQueues:
-        """An empty one, for a session that has just opened."""
+        """Prepare for a session that has just opened."""
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
-        """A session has caught up, under these terms."""
+        """Start or resume serving under this definition. The backlog is now complete."""
 
-    def on_messages_gone(self, gone: BitMap64) -> None: ...
+    def on_messages_gone(self, gone: BitMap64) -> None:
+        """Give up on these messages, which the stream has removed."""
 
     def on_consumer_unknown(self) -> None:
-        """The replica does not know this consumer."""
+        """Check whether the consumer still exists, since the local replica does not know it."""
 
     def on_session_timeout(self) -> None:
-        """The replica is not serving, so another node should lead."""
+        """Let another node lead, since the local stream replica does not answer."""
 
 
 class StreamSession:
+    """Polls the local stream replica for added and removed sequences, and fetches messages."""
+
     def __init__(
         self,
         context: LeaderContext,
@@ -86,7 +91,7 @@ class StreamSession:
         self._reply_due_s = inf  # when an answer that should come at once is overdue
 
     def restart(self) -> None:
-        """Start a new session, forgetting all that the last one told."""
+        """Open a new session, and drop all that the last one had reported."""
         state, now_s = self._context.state, self._replica.now.mono_s
         self.backlog, self._position, self.current = SequenceBacklog(), _NO_POSITION, False
         self.searched_seq = 0
@@ -106,14 +111,16 @@ class StreamSession:
         self._replica.send_to_machine(self._local_stream, CloseSession(self._id))
 
     def has_reached(self, position: LogPosition) -> bool:
+        """Whether the backlog reflects the stream's log up to `position`."""
         return self._caught_up and self._position >= position
 
     @property
     def can_prefetch(self) -> bool:
-        """Whether more of the backlog will be read while clients wait, with nothing delivered."""
+        """Whether more of the backlog will be prefetched even if nothing is delivered first."""
         return self.backlog.prefetch_count(limits.MIN_READ_AHEAD, self._limits.read_ahead_bytes) > 0
 
     def catch_up_to(self, position: LogPosition) -> None:
+        """Keep polling until the backlog reflects the stream's log up to `position`."""
         self._needed = max(self._needed, position)
 
     def on_reply(self, envelope: SessionOpened | PollResult | FetchResult) -> None:
@@ -132,11 +139,12 @@ class StreamSession:
             )
 
     def drop_expired(self) -> None:
-        """Take the messages that have expired since they were read as gone."""
+        """Treat prefetched messages that have expired since they were read as removed."""
         if expired := self._expiry.pop_expired(self._replica.now.mono_s):
             self._drop_gone(expired)
 
     def refill(self, queue: RedeliveryQueue, count: int) -> None:
+        """Fetch the bodies of the queue's next `count` messages, if it has run out of them."""
         if self._caught_up and not self.is_fetching(queue) and (seqs := queue.unfetched(count)):
             self.fetch(queue, seqs)
 
@@ -144,6 +152,7 @@ class StreamSession:
         return any(target is other for other, _ in self._fetches.values())
 
     def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
+        """Request these messages for `target`, which gets as many as fit one reply."""
         self._last_fetch += 1
         self._fetches[self._last_fetch] = (
             target,
@@ -153,6 +162,7 @@ class StreamSession:
         self._replica.send_to_machine(self._local_stream, fetch)
 
     def flush(self, demand: int) -> None:
+        """Prefetch for `demand` messages, and restart the session if a reply is overdue."""
         replica, now_s = self._replica, self._replica.now.mono_s
         if demand:
             self._linger_s = inf
@@ -207,6 +217,7 @@ class StreamSession:
             )
 
     def _on_opened(self, definition: ConsumerDefinition | None) -> None:
+        """Accept the session, or first bring the state in line with the stream and reopen it."""
         state = self._context.state
         if definition is None:
             self._listener.on_consumer_unknown()
@@ -252,7 +263,10 @@ class StreamSession:
     def _on_fetched(
         self, target: FetchTarget, batch: StoredBatch, deadlines_s: list[float]
     ) -> None:
-        """The backlog adds a batch to what it holds. Any other shelf holds only its last one."""
+        """Pass a fetched batch to its target, and watch for the expiry of its messages.
+
+        The backlog adds a batch to what it holds. Any other target holds only its last one.
+        """
         if target is not self.backlog:
             self._expiry.discard(target)
         elif deadlines_s and self.backlog.seqs:

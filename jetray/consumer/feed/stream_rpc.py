@@ -1,4 +1,7 @@
-"""A consumer's requests to its stream's leader, each repeated until it is done."""
+"""A consumer leader's calls to its stream's leader.
+
+A call is repeated until it is answered or cancelled, so every one must be safe to repeat.
+"""
 
 from collections.abc import Callable
 
@@ -17,6 +20,8 @@ class _Call(Struct):
 
 
 class StreamRpc:
+    """Sends calls to the stream's leader, and retries them through the local stream replica."""
+
     def __init__(self, replica: ReplicaContext, local_stream: Address) -> None:
         self._replica = replica
         self._local_stream = local_stream
@@ -25,6 +30,7 @@ class StreamRpc:
         self._number = replica.random.getrandbits(48)  # apart from those of earlier leaders
 
     def send(self, task: LeaderTask, done: Callable[[LogPosition], None]) -> int:
+        """Start a call, and return its number. `done` gets the position at which it took effect."""
         self._number += 1
         errand = LeaderRequest(self._replica.address, self._number, task)
         self._calls[self._number] = _Call(errand, done, self._replica.now.mono_s + RETRY_S)
@@ -41,6 +47,7 @@ class StreamRpc:
             finished.done(done.position)
 
     def flush(self) -> None:
+        """Resend the overdue calls. The local replica forwards them to the present leader."""
         replica, now_s = self._replica, self._replica.now.mono_s
         for each in self._calls.values():
             if now_s >= each.retry_s:

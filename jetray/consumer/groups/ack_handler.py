@@ -1,10 +1,11 @@
 """How a group's leases end, and what that does to their keys.
 
-Only the present delivery may refuse, terminate or extend. An ack from an earlier one completes the
-message, which is then void: it shuts its key until its holder answers or times out.
+Only the delivery that holds the lease may nak, terminate or extend it. An ack from an earlier
+delivery completes the message, which is then *obsolete*: it blocks its key until the holder answers
+or times out.
 
-A run is answered in order. An answer that overtakes, as when the one before it was lost, is itself
-treated as lost, since the earlier message may yet come again.
+A run of one key's messages is answered in order. An answer that overtakes another, as when that one
+was lost, is itself treated as lost, since the earlier message may yet be delivered again.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,11 @@ from jetray.wire.gateway import ACK_NEXT, Acks
 
 
 class GroupAckHandler(AckHandler):
+    """Handles a group's acks and lease timeouts, and lets each key move on afterwards.
+
+    A new leader keeps every live lease, and starts its `ack_wait` again.
+    """
+
     def __init__(self, context: LeaderContext, other: Callable[[bytes, bytes], None]) -> None:
         super().__init__(context, other)
         self._group = context.state.group
@@ -47,6 +53,11 @@ class GroupAckHandler(AckHandler):
         super().rebuild()
 
     def handle_acks(self, gateway: Address, envelope: Acks) -> None:
+        """Handle one gateway's acks.
+
+        The fast path takes plain acks that each come from the lease's holder and are in key order.
+        Anything else is handled one by one.
+        """
         columns = None
         if not self._context.config.sample_freq:
             columns = ack_format.plain_ack_columns(envelope.subjects, envelope.payloads)
@@ -63,6 +74,7 @@ class GroupAckHandler(AckHandler):
         self._handle_one_by_one(gateway, envelope)
 
     def on_undelivered(self, replies: list[bytes]) -> None:
+        """End the leases of deliveries that reached nobody, without counting those deliveries."""
         group = self._group
         for delivery in filter(None, map(ack_format.parse_subject, replies)):
             seq, lease = delivery.seq, group.leases.get(delivery.seq)
@@ -77,6 +89,7 @@ class GroupAckHandler(AckHandler):
                     self._context.propose(commands.Suspect(BitMap64([seq])))
 
     def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
+        """Finish the messages among `gone`. Leased and parked ones go on blocking their keys."""
         context, state, group = self._context, self._context.state, self._group
         pending = (gone & state.pending) - group.obsolete
         self._advise_all_terminated(pending, reason)
@@ -87,6 +100,7 @@ class GroupAckHandler(AckHandler):
         self._forget((pending - shutting) | (gone & state.exhausted) | (gone & group.skipped))
 
     def expire(self) -> None:
+        """End the leases that have timed out, and make keys ready whose retry delay is over."""
         group, ended = self._group, []
         if self.queues.deferred_keys and not self.replay_reader.problem:
             self.queues.ready_keys.extendleft(reversed(self.queues.deferred_keys))
@@ -108,6 +122,7 @@ class GroupAckHandler(AckHandler):
         return supervised.end_unanswered(self._context, seqs, self._end_lease)
 
     def unpark(self, seq: int, skip: bool) -> None:
+        """Deliver a parked message again, or with `skip` give it up so that its key moves on."""
         group = self._group
         key, reason = group.leases[seq][0], group.parked[seq]
         self._context.propose(commands.Unpark(seq))
@@ -159,7 +174,7 @@ class GroupAckHandler(AckHandler):
         self._acknowledge(self._covered(acked))
 
     def _renew(self, delivery: DeliveryId, payload: bytes) -> bytes:
-        """Extend the delivery's lease if it stands, and return the status that says so."""
+        """Extend the delivery's lease if it is live, and return the status that says which."""
         try:
             renewal = ack_format.parse_renewal(payload)
         except ApiError as error:
@@ -177,6 +192,7 @@ class GroupAckHandler(AckHandler):
         return statuses.LEASE_RENEWED
 
     def _overtakes(self, seq: int, acked: BitMap64) -> bool:
+        """Whether a message ahead of `seq` in its key is still unfinished."""
         key_pending, void = (
             self.queues.busy_keys[self._group.leases[seq][0] or seq],
             self._group.obsolete,
@@ -186,6 +202,7 @@ class GroupAckHandler(AckHandler):
         )
 
     def _handle_from_holder(self, delivery: DeliveryId, payload: bytes) -> None:
+        """Handle a nak, a term or an in-progress from the delivery that holds the lease."""
         context, seq = self._context, delivery.seq
         if payload.startswith(ack_format.NAK):
             self._advise_nak(delivery)
@@ -207,7 +224,10 @@ class GroupAckHandler(AckHandler):
     def _end_lease(
         self, seq: int, delay_ns: int = 0, term_reason: bytes = b"", uncounted: bool = False
     ) -> None:
-        """The message failed. Those behind it in its run come back, and are not blamed."""
+        """End the lease of a message that has failed, and retry it or give it up.
+
+        Those behind it in its run are retried too, and their deliveries do not count.
+        """
         context, group = self._context, self._group
         key = group.leases[seq][0] or seq
         key_pending = self.queues.busy_keys[key]
@@ -232,6 +252,7 @@ class GroupAckHandler(AckHandler):
         self.queues.queue_retry_if_due(key)
 
     def _give_up(self, seq: int, reason: bytes) -> None:
+        """Park, dead-letter or drop a message that has failed for good, as the config says."""
         config = self._context.config
         if (
             parks_on_failure(config.metadata, bool(config.dead_letter))
@@ -264,6 +285,7 @@ class GroupAckHandler(AckHandler):
         return (seqs & state.pending) | (seqs & state.exhausted)
 
     def _untrack(self, seqs: BitMap64) -> None:
+        """Also free the members' capacity, and let the messages' keys move on."""
         super()._untrack(seqs)
         pending = seqs & self._context.state.pending
         self.loads.release(pending - self._group.unleased)

@@ -1,7 +1,7 @@
 """Leases a group's ready keys to its members, in turn.
 
-A key goes to the member that finished its last message, if that one is asking and has less than
-its share; a retry goes to another than the one that failed; and otherwise members take turns.
+A key goes to the member that finished its last message, if that member is pulling and has less than
+its share. A retry goes to a member other than the one that failed. Otherwise members take turns.
 """
 
 from collections.abc import Hashable
@@ -35,7 +35,7 @@ _GROUP_HEADERS = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect", REPLAY)
 
 
 class _Allocation(Struct, gc=False):
-    """What one member's first pull has been dealt so far."""
+    """The messages that one member's first pull has been given so far in this loop turn."""
 
     pull: WaitingPull
     batch: DeliveryBatch
@@ -44,7 +44,7 @@ class _Allocation(Struct, gc=False):
 
 
 class _Bodies:
-    """Those of the staged keys' next messages."""
+    """The fetched bodies of the staged keys' next messages."""
 
     form: BatchForm = "bodies"
 
@@ -57,6 +57,8 @@ class _Bodies:
 
 
 class GroupDispatcher:
+    """A group's dispatcher: stages ready keys, fetches their messages, and grants the leases."""
+
     def __init__(
         self, context: LeaderContext, session: StreamSession, ack_handler: GroupAckHandler
     ) -> None:
@@ -83,6 +85,7 @@ class GroupDispatcher:
         return min(self.count, self._room)
 
     def dispatch(self, sink: DeliverySink) -> None:
+        """Lease the staged keys whose bodies have come, and stage the next ones."""
         assert isinstance(sink, PullSink), "a group is a pull consumer"
         queues = self._ack_handler.queues
         if self._context.congested or not sink.demand:
@@ -108,11 +111,15 @@ class GroupDispatcher:
 
     @property
     def _room(self) -> int:
+        """How many more leases `max_ack_pending` allows."""
         most = self._context.config.max_ack_pending
         return max(most - self._group.leased_count, 0) if most > 0 else limits.TURN_MESSAGES
 
     def _stage(self, sink: PullSink) -> None:
-        """Ask for the bodies that the next keys need. Those that are still staged lack theirs."""
+        """Stage the next ready keys, and fetch the messages at their fronts.
+
+        Keys that are still staged did not get their bodies from the last fetch, so they go first.
+        """
         queues = self._ack_handler.queues
         queue, staged, front = queues.ready_keys, queues.staged_keys, queues.front
         queue.extendleft(reversed(staged))
@@ -155,6 +162,7 @@ class GroupDispatcher:
             self._context.replica.schedule_tick(self._context.replica.now.mono_s)
 
     def _grant_staged(self, sink: PullSink) -> None:
+        """Lease staged keys to members until the keys, the pulls or `max_ack_pending` run out."""
         context, state, queues = self._context, self._context.state, self._ack_handler.queues
         staged, bodies, tiers = queues.staged_keys, self._bodies.by_seq, sink.waiting.tiers
         room, left, delivery = (
@@ -264,7 +272,7 @@ class GroupDispatcher:
 
 
 def _with_group_headers(block: bytes, marks: bytes) -> bytes:
-    """With the group's headers, which a publisher cannot forge."""
+    """Return the header block with the group's own headers, which a publisher cannot forge."""
     if not block:
         return marks and b"NATS/1.0\r\n%b\r\n" % marks
     if b"Jetray-" in block:

@@ -1,9 +1,9 @@
-"""A group's backlog: the line of messages behind each key, and the keys whose turn it is.
+"""A group's backlog: the queue of messages behind each key, and the keys whose turn it is.
 
-All of it is derived, from the holds and from the stream, and is built anew with each session.
-A key is *busy* while it has pending messages, which are the front of its line. A key is in the
-queue at most once: while it is in the table and not busy, or is busy and waiting for a retry.
-A key's replays come after its pending messages, and before the rest of its line.
+All of it is derived from the leases and from the stream, and is built anew with each session. A key
+is *busy* while it has pending messages, which are the front of its queue. Its replays come next,
+and then its other messages. A key is ready, staged or deferred at most once: while it is in the
+table and not busy, or is busy and due for a retry.
 """
 
 from bisect import insort
@@ -23,6 +23,8 @@ Key = bytes | int  # a message without a key is a line of its own, under its seq
 
 
 class KeyQueues:
+    """Orders each key's messages, and keeps the keys that can be leased in a round-robin."""
+
     form: BatchForm = "keys"
 
     def __init__(self, context: LeaderContext) -> None:
@@ -47,11 +49,13 @@ class KeyQueues:
 
     @property
     def ready_count(self) -> int:
+        """How many keys could be leased now."""
         most = len(self.seqs) + self.replay_count + len(self._retrying)
         return min(len(self.ready_keys) + len(self.staged_keys), most)
 
     @property
     def unindexed_count(self) -> int:
+        """How many undelivered messages have keys that are not fetched yet."""
         return len(self.seqs) - self.seqs.rank(self.indexed_seq)
 
     @property
@@ -64,13 +68,14 @@ class KeyQueues:
         return self._keyless.intersection_cardinality(self.seqs)
 
     def idle_keys(self) -> Iterator[Key]:
-        """The ready keys that are not busy, in their turn."""
+        """Yield the ready keys that are not busy, in their turn."""
         return filterfalse(
             self.busy_keys.__contains__,
             chain(self.staged_keys, self.ready_keys, self.deferred_keys),
         )
 
     def waiting_behind(self, key: Key) -> BitMap64:
+        """Return the key's undelivered messages and replays."""
         replays = BitMap64(self._replays.get(key, ()))
         if isinstance(key, bytes):
             return self.table.waiting(key, self.seqs) | replays
@@ -103,7 +108,11 @@ class KeyQueues:
         self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
-        """Their places in the table are cleared as their keys come up, or by starting afresh."""
+        """Remove the sequences that the stream no longer has.
+
+        They leave the table when their keys come up, or when so many are stale that it is built
+        anew.
+        """
         gone = gone & self.seqs
         self.seqs -= gone
         self._stale += gone.rank(self.indexed_seq)
@@ -119,7 +128,7 @@ class KeyQueues:
         return list(islice(self.seqs.iter_equal_or_larger(self.indexed_seq + 1), count))
 
     def on_fetched(self, batch: StoredBatch) -> None:
-        """Its subjects are the keys."""
+        """Index a batch that was fetched as keys: its `subjects` column holds them."""
         seqs = batch.seqs
         first = self.unfetched(1)
         if seqs and first and self.indexed_seq < seqs[0] <= first[0]:
@@ -131,12 +140,15 @@ class KeyQueues:
                 self._keyless.update([key for key in new if isinstance(key, int)])
 
     def drop_prefetched(self) -> None:
-        """The keys are kept: they are too costly to read again."""
+        """Keep the keys, which cost too much to fetch again."""
 
     # For delivery.
 
     def front(self, key: Key, count: int) -> list[int]:
-        """What a queued key would deliver. If nothing, the caller takes it out of the queue."""
+        """Return the next `count` messages of a ready key, at most.
+
+        If there are none, the key is no longer ready, and the caller must not put it back.
+        """
         pending = self.busy_keys.get(key)
         if pending is not None:
             run = []
@@ -154,7 +166,7 @@ class KeyQueues:
         return [key] if key in self.seqs else []
 
     def grant(self, key: Key, run: list[int]) -> bool:
-        """What `front` gave is leased, and the key out of the queue. True for first deliveries."""
+        """Make a key busy with the `run` that `front` gave. Returns True for first deliveries."""
         if key in self.busy_keys:
             self._retrying.discard(key)
             return False
@@ -169,13 +181,14 @@ class KeyQueues:
         return True
 
     def last_member(self, key: Key) -> str | None:
+        """Return the member that finished the key's last message, if that is remembered."""
         newer, older = self._last_members
         return newer.get(key) or older.get(key)
 
     # For outcomes.
 
     def are_fronts(self, seqs: list[int]) -> bool:
-        """Whether these pending messages include all that are ahead of them."""
+        """Whether these pending messages include all that are ahead of them in their keys."""
         leases, busy = self._group.leases, self.busy_keys
         if len(leases) == len(busy):
             return True
@@ -184,13 +197,17 @@ class KeyQueues:
         return all(given.issuperset(busy[key][:count]) for key, count in counts.items())
 
     def queue_retry_if_due(self, key: Key) -> None:
+        """Make a busy key ready, if its first pending message is due for a retry."""
         pending = self.busy_keys.get(key)
         if pending and key not in self._retrying and self._is_due(pending[0]):
             self._retrying.add(key)
             self.ready_keys.append(key)
 
     def finish(self, seqs: BitMap64) -> None:
-        """These pending messages are about to be pending no more."""
+        """Take messages that are about to stop being pending off the fronts of their keys.
+
+        A key that has no pending message left becomes ready again, if more messages wait behind it.
+        """
         leases, busy, table, queue = self._group.leases, self.busy_keys, self.table, self.ready_keys
         retrying, members = self._retrying, self._last_members[0]
         still_busy = []
@@ -217,7 +234,7 @@ class KeyQueues:
             self._last_members = {}, members
 
     def _queue_replay_key(self, key: Key) -> None:
-        """Put a key that has replays in the table, and in the queue unless it is busy or there."""
+        """Put a key that has replays in the table, and make it ready unless it is so or is busy."""
         if key not in self.busy_keys and (isinstance(key, int) or key not in self.table):
             self.ready_keys.append(key)
         if isinstance(key, bytes):

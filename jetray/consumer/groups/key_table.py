@@ -1,7 +1,7 @@
 """The undelivered sequences of each key, at a few bytes a message.
 
-A key's sequences are packed into bytes while they are few, and move to a bitmap when they are many.
-Keys are spread over shards, so that no dict resizes for long.
+A key's sequences are in ascending order. They are packed into bytes while they are few, and move to
+a bitmap when they are many. Keys are spread over shards, so that no dict takes long to resize.
 """
 
 from array import array
@@ -19,6 +19,8 @@ _SHARDS = 64
 
 
 class KeyTable:
+    """Maps each key to its undelivered sequences."""
+
     def __init__(self) -> None:
         self._shards: list[dict[bytes, bytes | BitMap64]] = [{} for _ in range(_SHARDS)]
 
@@ -45,11 +47,11 @@ class KeyTable:
         return new
 
     def ensure(self, key: bytes) -> None:
-        """Have the key in the table, even with no sequences."""
+        """Put the key in the table, even with no sequences."""
         self._shards[crc32(key) % _SHARDS].setdefault(key, b"")
 
     def peek(self, key: bytes, count: int, live: BitMap64) -> list[int]:
-        """Its next sequences that are still `live`. If there are none, the key leaves the table."""
+        """Return the key's next sequences that are still `live`. With none, it leaves the table."""
         shard = self._shards[crc32(key) % _SHARDS]
         waiting = shard.get(key, b"")
         if count == 1 and waiting:
@@ -69,7 +71,7 @@ class KeyTable:
         return list(islice(kept, count))
 
     def pop(self, key: bytes, count: int) -> None:
-        """Remove what `first` gave."""
+        """Remove the first `count` of the sequences that `peek` gave."""
         shard = self._shards[crc32(key) % _SHARDS]
         waiting = shard[key]
         if isinstance(waiting, bytes):

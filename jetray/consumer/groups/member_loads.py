@@ -1,4 +1,7 @@
-"""Chooses the member that gets a key, so that the members share the keys about evenly."""
+"""Chooses the member that gets a key, so that the members share the keys about evenly.
+
+The counts are derived from the state's live leases, and follow every grant and every end of one.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -11,20 +14,20 @@ _member_of = itemgetter(1)
 
 
 class MemberLoads:
-    """How many messages each member has under a live lease."""
+    """Counts the messages that each member has under a live lease."""
 
     def __init__(self, state: DeliveryState) -> None:
         self._leases = state.group.leases
         self.counts: dict[Hashable, int] = dict(self._count(state.pending - state.group.unleased))
 
     def release(self, seqs: Iterable[int]) -> None:
-        """The leases of these messages are about to end."""
+        """Stop counting these messages, whose leases are about to end."""
         for member, count in self._count(seqs).items():
             if left := self.counts.pop(member) - count:
                 self.counts[member] = left
 
     def choose(self, tiers: dict[Hashable, Tier], last: str | None, share: int) -> Hashable:
-        """The key's last member, unless it has its `share` and the next in turn has less."""
+        """Return the key's `last` member, unless it has its `share` and the next in turn has less."""
         if last not in tiers:
             return next_in_turn(tiers, None)
         load = self.counts.get(last, 0)
@@ -38,7 +41,7 @@ class MemberLoads:
 
 
 def next_in_turn(tiers: dict[Hashable, Tier], unwanted: str | None) -> Hashable:
-    """The first of the asking members, other than `unwanted`. It moves to the back."""
+    """Return the first pulling member other than `unwanted`, and move it to the back."""
     turns = iter(tiers)
     member = next(turns)
     if member == unwanted:

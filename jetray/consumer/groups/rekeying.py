@@ -20,6 +20,8 @@ from jetray.wire.consumer_feed import BatchForm
 
 
 class Rekeying:
+    """Fetches the headers of keyless pending messages again, and proposes their keys."""
+
     form: BatchForm = "bodies"
 
     def __init__(
@@ -31,7 +33,7 @@ class Rekeying:
         self._keys: dict[int, bytes] = {}
 
     def advance(self) -> bool:
-        """Take the next step. True if deliveries may begin."""
+        """Take the next step, and return True once deliveries may begin."""
         context, state, session = self._context, self._context.state, self._session
         if session.is_fetching(self):
             return False

@@ -20,7 +20,10 @@ UNCOUNTED_DELIVERIES = 3  # of a suspect, before a lost member that held nothing
 
 
 def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
-    """Extend a lease whose `ack_wait` has passed, if that was shorter than the minimum."""
+    """Extend a supervised lease whose `ack_wait` has passed, if that was under the minimum.
+
+    Returns whether the lease was extended.
+    """
     state = context.state
     retry = state.retries.get(seq)
     if seq not in state.group.supervised or (retry and retry.delay_ns != commands.ACK_WAIT):
@@ -44,14 +47,14 @@ def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[
         uncounted = seq in group.supervised and seq not in group.blamed and seq not in culprits
         if seq in group.suspects or (uncounted and group.leases[seq][1] not in explained):
             suspects.add(seq)
-        end_lease(seq, group.blamed.get(seq, 0), spared=uncounted)
+        end_lease(seq, group.blamed.get(seq, 0), uncounted=uncounted)
     if suspects := suspects & context.state.pending:
         context.propose(commands.Suspect(suspects))
     return ended
 
 
 def _culprits(context: LeaderContext, seqs: list[int]) -> set[int]:
-    """The suspects among these that were spared often enough, and are a member's only lease."""
+    """Return the repeated suspects among `seqs` that are their member's only lease."""
     group = context.state.group
     suspects = [seq for seq in seqs if seq in group.suspects]
     repeated = [seq for seq in suspects if group.uncounted.get(seq, 0) >= UNCOUNTED_DELIVERIES]

@@ -1,7 +1,7 @@
-"""What a consumer writes in its log: the steps of one loop turn make one entry.
+"""The commands of a consumer's Raft log. Those of one loop turn make one entry.
 
-A step says all that it does, so applying it needs neither the config nor the stream. Times are on
-the consumer's own clock, which starts at the wall clock, and never jumps or goes back.
+A command says all that it does, so applying it needs neither the config nor the stream. Times are
+on the consumer's own clock, which starts at the wall clock, and never jumps or goes back.
 """
 
 from typing import Any, TypeVar
@@ -28,13 +28,13 @@ class _Command(Struct, array_like=True, gc=False):
 
 
 class Start(_Command, tag=1):
-    """Begin, or begin again, with the first message above `cursor`."""
+    """Start, or start again after a reset, with the first message above `cursor`."""
 
     cursor: int
 
 
 class Deliver(_Command, tag=2):
-    """First deliveries, in ascending order."""
+    """Record first deliveries, in ascending order of sequence."""
 
     seqs: BitMap64
     at_ns: int
@@ -42,12 +42,14 @@ class Deliver(_Command, tag=2):
 
 
 class Redeliver(_Command, tag=3):
+    """Record one more delivery of each of these pending messages."""
+
     seqs: list[int]
     at_ns: int
 
 
 class Postpone(_Command, tag=4):
-    """A nak, or word that the work goes on."""
+    """Restart the ack timers of these messages, after a nak or an in-progress ack."""
 
     seqs: list[int]
     at_ns: int
@@ -55,50 +57,52 @@ class Postpone(_Command, tag=4):
 
 
 class Ack(_Command, tag=5):
+    """Finish these messages, which are acknowledged."""
+
     seqs: BitMap64
     at_ns: int
     removes: bool  # from a WorkQueue
 
 
 class Forget(_Command, tag=6):
-    """The stream has these no more."""
+    """Finish these messages, which the stream no longer has."""
 
     seqs: BitMap64
 
 
 class Exhaust(_Command, tag=7):
-    """These have used up `max_deliver`, and stay in the stream."""
+    """Stop delivering these messages, which have used up `max_deliver` and stay in the stream."""
 
     seqs: BitMap64
 
 
 class DeadLetter(_Command, tag=8):
-    """These are to be stored as dead letters, and then count as acknowledged."""
+    """Mark these messages to be stored as dead letters, after which they count as acked."""
 
     seqs: BitMap64
     reason: bytes
 
 
 class Removed(_Command, tag=9):
-    """The WorkQueue has removed these."""
+    """Record that the WorkQueue stream has removed these acknowledged messages."""
 
     seqs: BitMap64
 
 
 class Rebase(_Command, tag=10):
-    """The stream has lost what it had above `last_seq`, and will use those sequences again."""
+    """Drop all above `last_seq`. The stream has lost those sequences, and will reuse them."""
 
     last_seq: int
 
 
 class Skip(_Command, tag=11):
-    """Nothing up to here matches the filters."""
+    """Move the cursor on, since nothing up to there matches the filters."""
 
     cursor: int
 
 
 class Restore(_Command, tag=12):
-    """Begin where a backup left off. What was pending is due at once."""
+    """Start where a backup left off. Messages that were pending are due at once."""
 
     resume: RestoredConsumerState
     at_ns: int
@@ -106,7 +110,7 @@ class Restore(_Command, tag=12):
 
 
 class Grant(_Command, tag=13):
-    """A group's deliveries, first and later ones, in the order of their consumer sequences."""
+    """Record a group's leases, first and later deliveries alike, in consumer sequence order."""
 
     seqs: list[int]
     keys: list[bytes]
@@ -117,7 +121,7 @@ class Grant(_Command, tag=13):
 
 
 class EndLease(_Command, tag=14):
-    """These are leased no more, and may be retried after the delay."""
+    """End the leases of these messages. They stay pending, and are retried after the delay."""
 
     seqs: list[int]
     at_ns: int
@@ -128,81 +132,85 @@ class EndLease(_Command, tag=14):
 
 
 class MarkObsolete(_Command, tag=15):
-    """These are acknowledged or gone, but their keys stay shut."""
+    """Mark these messages as acknowledged or gone, while they go on blocking their keys."""
 
     seqs: BitMap64
     removes: bool
 
 
 class Park(_Command, tag=16):
+    """Keep a message that has failed for good at the head of its key, until `Unpark`."""
+
     seq: int
     reason: bytes
 
 
 class Unpark(_Command, tag=17):
-    """The message has all of `max_deliver` before it again."""
+    """Make a parked message due again, with all of `max_deliver` before it."""
 
     seq: int
 
 
 class Rekey(_Command, tag=18):
-    """These pending messages had no key, and have one now that headers match in any case."""
+    """Give keys to pending messages that had none while header names were case-sensitive."""
 
     keys: dict[int, bytes]
 
 
 class QueueReplays(_Command, tag=19):
-    """These dead letters are to be delivered again, under their originals' sequences."""
+    """Queue these dead letters for another delivery, under their originals' sequences."""
 
     replays: dict[int, Replay]
 
 
 class DeliverReplays(_Command, tag=20):
-    """First deliveries of replays, outside a group."""
+    """Record the first deliveries of replays, outside a group."""
 
     seqs: list[int]
     at_ns: int
 
 
 class FinishReplays(_Command, tag=21):
-    """These replays are acknowledged, or are new dead letters, so the old ones may be deleted."""
+    """Allow the dead letters of these replays to be deleted: each is acked or stored anew."""
 
     seqs: BitMap64
 
 
 class DeadLettersDeleted(_Command, tag=22):
+    """Record that these dead letters of finished replays have been deleted."""
+
     stream: str
     copies: list[DeadLetterRef]
 
 
 class Supervise(_Command, tag=30):
-    """These have just been leased to supervised members."""
+    """Record that these messages have just been leased to supervised members."""
 
     seqs: BitMap64
 
 
 class Suspect(_Command, tag=31):
-    """These were leased to a supervised member when it crashed, and are to be retried alone."""
+    """Mark these messages to be retried alone, since their supervised member crashed."""
 
     seqs: BitMap64
 
 
 class Blame(_Command, tag=32):
-    """If this lease ends with no answer, the delivery counts and the retry has this delay."""
+    """Count this delivery even if its lease ends unanswered, and delay the retry."""
 
     seq: int
     delay_ns: int
 
 
 class Undeliver(_Command, tag=40):
-    """The last delivery of each reached nobody. It does not count, and they are due at once."""
+    """Take back the last delivery of each message, which reached nobody. They are due at once."""
 
     seqs: list[int]
     at_ns: int
 
 
 class SetClockOffset(_Command, tag=60):
-    """The wall clock has been corrected, and the consumer's clock is now this far ahead of it."""
+    """Record how far the consumer's clock is ahead of the wall clock, which was corrected."""
 
     offset_ns: int
 
@@ -239,6 +247,8 @@ Command = (
 
 
 class CommandBatch(Struct, array_like=True, gc=False):
+    """One Raft entry: the commands of a loop turn."""
+
     position: LogPosition  # in the stream's log, as far as the leader had read
     commands: list[Command] = field(name="steps")
 
@@ -251,6 +261,7 @@ _encode = msgpack.Encoder(enc_hook=pack).encode
 
 
 def encode(value: Struct) -> bytes:
+    """Encode an entry or a checkpoint, after a byte that gives the format."""
     return _FORMAT + _encode(value)
 
 

@@ -1,9 +1,9 @@
-"""A consumer's replicated state, and how each step changes it.
+"""A consumer's replicated state, and how each command changes it.
 
-Every message up to `cursor` is finished unless it is pending or exhausted, or a group has
-skipped it for now. Messages that are delivered once and acknowledged in time are only ever handled
-as bitmaps. A replay is pending like any other message, but moves no floor and is nothing to the
-stream.
+The state changes only in `apply`. Every message up to `cursor` is finished unless it is pending or
+exhausted, or a group has skipped it for now. Messages that are delivered once and acknowledged in
+time are only ever handled as bitmaps. A replay is pending like any other message, but it moves no
+ack floor, and the stream never learns of it.
 """
 
 from bisect import bisect_left
@@ -25,7 +25,7 @@ _SPARE_RUNS = 64
 
 
 class DeliveryRun(Struct, array_like=True, gc=False):
-    """First deliveries that were made together."""
+    """First deliveries that were made together, and so share a time and an ack deadline."""
 
     first_consumer_seq: int = field(name="first_delivery")  # a consumer sequence
     at_ns: int
@@ -34,7 +34,7 @@ class DeliveryRun(Struct, array_like=True, gc=False):
 
 
 class Retry(Struct, frozen=True, order=True, array_like=True, gc=False):
-    """The timing of a message that no longer follows its run's."""
+    """The delivery count and the timing of a message that no longer follows its run."""
 
     deliveries: int
     at_ns: int
@@ -42,6 +42,8 @@ class Retry(Struct, frozen=True, order=True, array_like=True, gc=False):
 
 
 class DeliveryState(Struct):
+    """Which messages a consumer has delivered, and which of those still await an ack."""
+
     stream_position: LogPosition = field(name="position", default=(0, 0))
     start_count: int = field(name="starts", default=0)
     cursor: int = field(name="cursor", default=0)
@@ -73,15 +75,17 @@ class DeliveryState(Struct):
 
     @property
     def pending_originals(self) -> BitMap64:
-        """The pending messages that are not replays. It may be `pending` itself."""
+        """The pending messages that are not replays. The result may be `pending` itself."""
         return self.pending - self.replays.seqs if self.replays.seqs else self.pending
 
     @property
     def waiting_replays(self) -> BitMap64:
+        """The replays that have not been delivered yet."""
         return self.replays.seqs - self.pending
 
     @property
     def unfinished(self) -> BitMap64:
+        """The sequences up to `cursor` that the consumer still needs from its stream."""
         unfinished = self.pending_originals | self.exhausted
         return (
             (unfinished | self.group.skipped) - self.group.obsolete if self.is_group else unfinished
@@ -96,16 +100,20 @@ class DeliveryState(Struct):
         return commands.decode(commands.encode(self), DeliveryState)
 
     def delivery_count(self, seq: int) -> int:
+        """Return how often a pending message has been delivered."""
         retry = self.retries.get(seq)
         return 1 if retry is None else retry.deliveries
 
     def next_delivery_count(self, seq: int) -> int:
-        """For a pending message, or a replay."""
+        """Return the count that the next delivery of a pending message or a replay will show."""
         made = self.delivery_count if seq in self.pending else self.replays.earlier_deliveries
         return made(seq) + 1
 
     def consumer_seq_and_time(self, seq: int) -> tuple[int, int]:
-        """A pending message's consumer sequence and time: of its first delivery, or its lease."""
+        """Return the consumer sequence and time of a pending message's first delivery.
+
+        In a group they are those of its latest lease.
+        """
         if self.is_group:
             return self.group.leases[seq][2:]
         if seq in self.replays.by_seq:
@@ -201,7 +209,7 @@ class DeliveryState(Struct):
         self.delivered_ns = self.clock_ns = command.at_ns
 
     def _set_replay_retries(self, seqs: BitMap64, at_ns: int) -> None:
-        """Their delivery counts go on from their dead letters'."""
+        """Give newly delivered replays their retries, counting on from their dead letters."""
         self.retried |= seqs
         self.redelivered |= seqs
         for seq in seqs:
@@ -259,12 +267,14 @@ class DeliveryState(Struct):
             self._set_retries([command.seq], 0, self.clock_ns, 0)
 
     def _set_retries(self, seqs: list[int], more: int, at_ns: int, delay_ns: int) -> None:
+        """Restart the timing of these messages, and add `more` to their delivery counts."""
         self.clock_ns = at_ns
         self.retried.update(seqs)
         for seq in seqs:
             self.retries[seq] = Retry(self.delivery_count(seq) + more, at_ns, delay_ns)
 
     def _finish(self, seqs: BitMap64) -> None:
+        """Remove every trace of these messages, which need no further delivery."""
         self.finish_count += 1
         if self.exhausted:
             self.exhausted -= seqs
@@ -275,6 +285,7 @@ class DeliveryState(Struct):
             self.replays.drop(seqs)
 
     def _remove_pending(self, seqs: BitMap64) -> None:
+        """Remove these messages from `pending`, and raise the ack floor as far as it can go."""
         pending = self.pending
         if self.is_group:
             self.group.drop(seqs & pending)
@@ -308,7 +319,7 @@ class DeliveryState(Struct):
             self.runs = [run for run in self.runs if run.seqs.intersect(pending)]
 
     def _raise_group_floor(self) -> None:
-        """A group's runs are in the order of time, not of sequence."""
+        """Raise a group's ack floor. Its runs are in order of time, not of sequence."""
         runs, pending = self.runs, self.pending
         del runs[: next((n for n, run in enumerate(runs) if run.seqs.intersect(pending)), None)]
         sets = filter(None, (self.pending_originals, self.group.skipped))
@@ -337,7 +348,7 @@ class DeliveryState(Struct):
             self.runs = [run]
 
     def _restore_group(self, resume: RestoredConsumerState, at_ns: int) -> None:
-        """Only parked messages stay pending. The others go back into their keys' lines."""
+        """Keep only parked messages pending. The others go back into their keys' queues."""
         parked = BitMap64(resume.parked) & self.pending
         waiting = self.pending - parked
         self._finish(waiting)

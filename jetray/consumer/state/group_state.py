@@ -1,7 +1,7 @@
 """What a message group replicates beside a plain consumer's state.
 
-Every pending message has a hold, which says whose key it blocks and who had it last. Unless it is
-resting, it is under a live lease.
+Every pending message has an entry in `leases`, which says which key it blocks and which member had
+it last. The lease is live unless the message is in `unleased`.
 """
 
 from collections import deque
@@ -14,6 +14,8 @@ Lease = tuple[bytes, str, int, int]
 
 
 class GroupState(Struct):
+    """The part of `DeliveryState` that holds a group's leases and parked messages."""
+
     leases: dict[int, Lease] = field(name="held", default_factory=dict)
     # Below the cursor, and yet to be delivered.
     skipped: BitMap64 = field(name="skipped", default_factory=BitMap64)
@@ -35,6 +37,7 @@ class GroupState(Struct):
 
     @property
     def leased_count(self) -> int:
+        """How many messages are under a live lease."""
         return len(self.leases) - len(self.unleased)
 
     def rekey(self, keys: dict[int, bytes]) -> None:
@@ -43,7 +46,7 @@ class GroupState(Struct):
             self.leases[seq] = key, *self.leases[seq][1:]
 
     def drop(self, seqs: BitMap64) -> None:
-        """These were pending."""
+        """Remove these messages, which were pending."""
         deque(map(self.leases.pop, seqs), maxlen=0)
         if self.unleased:
             self.unleased -= seqs
@@ -56,7 +59,7 @@ class GroupState(Struct):
         self.end_supervision(seqs)
 
     def end_supervision(self, seqs: BitMap64) -> None:
-        """The leases of these have ended."""
+        """Clear what applies only while the leases of these messages last."""
         if self.supervised:
             self.supervised -= seqs
         if self.suspects:

@@ -1,7 +1,7 @@
 """What a consumer replicates about the dead letters that it is to deliver again.
 
-A replay goes by its original's sequence, and is pending under it once it is delivered. Its body is
-never copied: it is read from the dead letter, which is deleted only after the replay has been
+A replay is known by its original's sequence, and is pending under it once it is delivered. Its body
+is never copied: it is read from the dead letter, which is deleted only after the replay has been
 acked or has become a new dead letter. So whatever ends a replay early, the dead letter remains.
 """
 
@@ -13,6 +13,8 @@ from jetray.protocol.api.dead_letters import DeadLetterRef
 
 
 class Replay(Struct, frozen=True, array_like=True, gc=False):
+    """Where one replay's dead letter is, and what is known of its original."""
+
     stream: str  # that holds the dead letter
     copies: tuple[DeadLetterRef, ...]  # more than one if the dead letter was stored twice
     time_ns: int  # the original's
@@ -23,13 +25,15 @@ class Replay(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Replays(Struct):
+    """The part of `DeliveryState` that lists unfinished replays, and dead letters to delete."""
+
     by_seq: dict[int, Replay] = field(name="by_seq", default_factory=dict)
     seqs: BitMap64 = field(name="seqs", default_factory=BitMap64)  # the keys of `by_seq`
     # The dead letters of finished replays, which are still to be deleted, by their stream.
     finished: dict[str, list[DeadLetterRef]] = field(name="finished", default_factory=dict)
 
     def earlier_deliveries(self, seq: int) -> int:
-        """0 unless the message is being replayed."""
+        """Return how often a message was delivered before its replay, or 0 if it is no replay."""
         replay = self.by_seq.get(seq)
         return 0 if replay is None else replay.deliveries
 
@@ -38,6 +42,7 @@ class Replays(Struct):
         self.seqs.update(replays)
 
     def finish(self, seqs: BitMap64) -> None:
+        """List the dead letters of these replays for deletion."""
         for seq in seqs:
             replay = self.by_seq[seq]
             if replay.copies:
