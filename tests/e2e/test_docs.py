@@ -5,8 +5,9 @@ import json
 import os
 import re
 import shlex
+import signal
 import sys
-from contextlib import chdir
+from contextlib import AsyncExitStack, chdir
 from importlib.util import find_spec
 from unittest import mock
 
@@ -14,6 +15,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from docs import generate_configuration
 from jetray.cli.main import main
 from jetray.config import config_file
 from jetray.login import DEFAULT_URL
@@ -36,37 +38,37 @@ TOUR = {
         ("python hello.py", "stored as 1\ngot one tea"),
         ("jetray status", "nodes are up"),
     ],
-    "streams": [
+    "guides/streams": [
         ("nats stream add ORDERS", "Stream ORDERS was created"),
         ("nats request orders.1.opened", '"seq":1'),
         ("nats stream get ORDERS", "Nats-Msg-Id: first"),
     ],
-    "consumers": [
+    "guides/dead-letters": [
         ("nats stream add JOBS", "was created"),
         ("nats stream add DEAD", "was created"),
         ("nats consumer add JOBS", "dead.jobs"),
     ],
-    "groups": [
+    "guides/groups": [
         ("jetray group create", "BILLING"),
         ("nats consumer next", "Jetray-Key: 1"),
     ],
-    "batches": [
+    "guides/batches": [
         ("nats stream add HITS", "was created"),
         ("python examples/order_service.py", "paid: cup, jam, tea for 2030 cents"),
         ("nats request hits.home", '{"stream":"HITS","seq":1,"val":"2"}'),
     ],
-    "workers": [("+python examples/order_pipeline.py", "")],
-    "sources": [
+    "guides/workers": [("+python examples/order_pipeline.py", "")],
+    "guides/sources": [
         ("nats stream add ALL", "was created"),
         ("nats stream add COPY", "was created"),
     ],
-    "backup": [
+    "operations/backup": [
         ("jetray backup create ORDERS monday", "1 message"),
         ("jetray backup create ORDERS tuesday", "an increment of ORDERS"),
         ("jetray backup restore", "restored RESTORED: 1 message"),
         ("jetray backup edit", "1 of 1 "),
     ],
-    "scaling": [
+    "operations/scaling": [
         ("+nats stream add S --subjects s --defaults", "was created"),
         ("nats stream edit S --replicas", "Replicas: 3"),
         ("jetray node list", "n4"),
@@ -76,6 +78,22 @@ TOUR = {
         ("jetray rebalance", "as even as they can be"),
     ],
 }
+# Each `nats` and `jetray` command of docs/start/getting-started.md after `jetray up`, in order, and
+# what it must print. The page shows that output too.
+GETTING_STARTED = [
+    ("jetray status", "3 of 3 nodes are up"),
+    ("nats stream add SHOP", "SHOP"),
+    ("nats request shop.1.added tea", '{"stream":"SHOP","seq":1}'),
+    ("nats request shop.2.added unicorn", '{"stream":"SHOP","seq":2}'),
+    ("nats request shop.2.added jam", '{"stream":"SHOP","seq":3}'),
+    ("nats request shop.1.added cup", '{"stream":"SHOP","seq":4}'),
+    ("nats consumer add SHOP", "AUDIT"),
+    ("nats consumer next SHOP", "tea"),
+    ("jetray group create SHOP", "4 messages waiting"),
+    ("jetray worker run packing", "packed tea for order 1"),
+    ("jetray group keys SHOP", "terminated: not in stock"),
+    ("jetray group skip SHOP", "Skipped message 2"),
+]
 # The other commands of the shell blocks, and the tests that run them.
 NOT_ON_THE_TOUR = {
     "nats request '$JS.API.STREAM.": "test_the_migration_moves_a_stream_off_nats_server",
@@ -112,6 +130,52 @@ def every(program):
     ]
 
 
+async def run_jetray(url, *arguments):
+    result = await asyncio.to_thread(CliRunner().invoke, main, arguments, env={"NATS_URL": url})
+    assert result.exit_code == 0, (arguments, result.output)
+    return result.output
+
+
+async def test_getting_started_from_top_to_bottom(jetray_cluster, nats_cli, tmp_path):
+    page, url, log = page_text("start/getting-started"), jetray_cluster.url, tmp_path / "log"
+    [handler] = blocks(page, "python")
+    (tmp_path / "packing.py").write_text(handler)
+    up, *lines = (line for line in shell_lines(page) if line.startswith(("nats ", "jetray ")))
+    assert up.startswith("jetray up")
+
+    async def pool_prints(*texts):
+        await eventually(lambda: all(text in log.read_text() for text in texts), 120, poll_s=0.2)
+
+    async def key_is_parked():
+        return " parked " in await run_jetray(url, "group", "keys", "SHOP", "PACKERS")
+
+    async def start_pool(arguments):
+        pool = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "jetray.cli", *arguments),
+            cwd=tmp_path,
+            env=os.environ | {"NATS_URL": url},
+            stdout=(file := stack.enter_context(log.open("w"))),
+            stderr=file,
+        )
+        stack.push_async_callback(pool.wait)
+        stack.callback(pool.send_signal, signal.SIGINT)
+        await pool_prints(*blocks(page, "text")[-1].splitlines())
+        await eventually(key_is_parked)
+        assert "packed jam" not in log.read_text()
+        return log.read_text()
+
+    async with AsyncExitStack() as stack:
+        for line, (start, expected) in zip(lines, GETTING_STARTED, strict=True):
+            assert line.startswith(start) and expected in page
+            program, *arguments = shlex.split(line, comments=True)
+            if arguments[0] == "worker":
+                output = await start_pool(arguments)
+            else:
+                output = await (nats_cli if program == "nats" else run_jetray)(url, *arguments)
+            assert expected in output, line
+        await pool_prints("packed jam for order 2")
+
+
 async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path):
     await jetray_cluster.broker.add_node()
     url = jetray_cluster.url
@@ -124,9 +188,7 @@ async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path)
             return (await tools.run(sys.executable, script, *rest, env=env)).stdout
         if program == "nats":
             return await nats_cli(url, *arguments, *["--force"] * ("edit" in arguments))
-        result = await asyncio.to_thread(CliRunner().invoke, main, arguments, env={"NATS_URL": url})
-        assert result.exit_code == 0, (arguments, result.output)
-        return result.output
+        return await run_jetray(url, *arguments)
 
     [hello] = blocks(PAGES["README.md"], "python")
     (tmp_path / "hello.py").write_text(hello.replace(DEFAULT_URL, url))
@@ -142,14 +204,15 @@ async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path)
 
 
 def test_every_nats_or_jetray_line_of_a_shell_block_is_run():
-    run = (*(start for steps in TOUR.values() for start, _ in steps), *NOT_ON_THE_TOUR)
+    tours = (*TOUR.values(), GETTING_STARTED)
+    run = (*(start for steps in tours for start, _ in steps), *NOT_ON_THE_TOUR)
     lines = [line for text in PAGES.values() for line in shell_lines(text)]
     ours = [line for line in lines if line.startswith(("nats ", "jetray "))]
     assert [line for line in ours if not line.startswith(run)] == []
 
 
 async def test_the_migration_moves_a_stream_off_nats_server(nats_server, nats_cli, tmp_path):
-    old, page = (await nats_server.connect()).jetstream(timeout=30), page_text("migrating")
+    old, page = (await nats_server.connect()).jetstream(timeout=30), page_text("guides/migrating")
     await old.add_stream(name="ORDERS", subjects=["orders.>"])
     await old.publish("orders.1", b"before")
     [settings] = blocks(page, "yaml")
@@ -169,7 +232,7 @@ async def test_the_migration_moves_a_stream_off_nats_server(nats_server, nats_cl
 
 
 async def test_the_mirror_of_a_remote_copies_its_stream(nats_server, tmp_path):
-    edge, page = (await nats_server.connect()).jetstream(timeout=30), page_text("sources")
+    edge, page = (await nats_server.connect()).jetstream(timeout=30), page_text("guides/sources")
     await edge.add_stream(name="ORDERS")
     await edge.publish("ORDERS", b"far")
     [settings], [stream] = blocks(page, "yaml"), blocks(page, "json")
@@ -187,7 +250,7 @@ async def test_the_mirror_of_a_remote_copies_its_stream(nats_server, tmp_path):
 
 
 async def test_the_mappings_rename_what_is_published(tmp_path):
-    [settings] = blocks(page_text("mappings"), "yaml")
+    [settings] = blocks(page_text("guides/mappings"), "yaml")
     async with Cluster(tmp_path, 1, settings) as cluster, Server(cluster, is_jetray=True) as server:
         client = await server.raw()
         await client.sub("orders.>")
@@ -198,7 +261,7 @@ async def test_the_mappings_rename_what_is_published(tmp_path):
 
 
 async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server, monkeypatch):
-    handler, as_class, from_python = blocks(page_text("workers"), "python")
+    handler, as_class, from_python = blocks(page_text("guides/workers"), "python")
     names = {"url": jetray_server.url}
     exec(handler, names)
     rig = await Rig.create(jetray_server)
@@ -224,7 +287,7 @@ async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server,
 
 async def test_the_measurements_of_a_group_keep_each_key_in_order(jetray_server):
     tools.require_program("go")
-    lines = [line for line in shell_lines(page_text("groups")) if line.startswith("go ")]
+    lines = [line for line in shell_lines(page_text("reference/performance")) if line.startswith("go ")]
     small = f"-url={jetray_server.url}", "-replicas=1", "-keys=4", "-messages=40"
     assert lines
     for line in lines:
@@ -272,8 +335,37 @@ def test_every_link_to_a_heading_finds_it():
 
     broken = [
         (page, target, anchor)
-        for page, text in PAGES.items()
+        for page, text in (PAGES | {"CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}).items()
         for target, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#([^)]+)\)", text)
         if anchor not in anchors(((ROOT / page).parent / target).read_text() if target else text)
     ]
     assert broken == []
+
+
+def test_the_commands_page_has_every_command():
+    page = page_text("reference/commands")
+    for name, command in main.commands.items():
+        [row] = (line for line in page.splitlines() if line.startswith(f"| `jetray {name}"))
+        inner = getattr(command, "commands", {})
+        assert [each for each in inner if not inner[each].hidden and f"{each}`" not in row] == []
+
+
+def test_the_configuration_reference_is_current():
+    page = generate_configuration.PAGE.read_text()
+    assert page == generate_configuration.render(), "run `make docs`"
+
+
+def test_every_configuration_key_has_a_meaning():
+    top, *others = generate_configuration.sections()
+    keys = [*others, *(setting for section in (top, *others) for setting in section.settings)]
+    assert [each.key for each in keys if not each.meaning] == [], "give its field a docstring"
+
+
+def test_the_configuration_reference_gives_the_true_defaults():
+    """Each default, written into a file as the page shows it, changes nothing."""
+    rows = re.findall(r"^\| `([a-z_.]+)` \| `(.+?)` \|", page_text("reference/configuration"), re.M)
+    assert len(rows) > 80
+    for key, value in rows:
+        for name in reversed(key.split(".")):
+            value = f"{{{name}: {value}}}"
+        assert config_file.parse(value) == config_file.parse(""), value

@@ -22,7 +22,7 @@ async def test_example_runs_and_its_stream_outlives_a_restart(tmp_path):
 
 
 def test_every_page_is_linked_and_every_link_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]
     linked = {
         (page.parent / target).resolve()
         for page in pages
