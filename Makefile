@@ -14,7 +14,7 @@ HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
 NODE_MODULES := tests/interop/js/node_modules
 
-.PHONY: help install tools run test lint format sim fuzz faults bench loadtest test-cluster test-install lock clean
+.PHONY: help install tools run test lint format docs sim fuzz faults bench loadtest test-cluster test-install lock clean
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
@@ -40,6 +40,9 @@ format: install ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(if $(HAVE_GO),gofmt -w loadtest tests)
+
+docs: install ## Regenerate docs/reference/configuration.md from the settings structs
+	$(BIN)/python -m docs.generate_configuration
 
 sim: install ## Run the simulator over many seeds
 	$(BIN)/python -m tests.sim $(ARGS)

@@ -2,7 +2,8 @@
 #
 #   ray up cluster.yaml
 #
-# Each host needs Linux, rsync, and Python 3.11 or later with venv. docs/operations.md has the rest.
+# Each host needs Linux, rsync, and Python 3.11 or later with venv.
+# docs/operations/deploying.md has the rest.
 
 cluster_name: jetray
 

@@ -1,5 +1,5 @@
 # jetray's settings. `make run` reads this file, and `ray up` copies it to the head.
-# docs/configuration.md explains the keys, and `jetray config show` lists them with defaults.
+# docs/reference/configuration.md lists every key, with its default and its meaning.
 
 # token: ${JETRAY_TOKEN} # for clients; under `ray up` one is generated if you give none
 

@@ -66,7 +66,7 @@ def sections(
     settings: list[Setting] = []
     nested: list[Section] = []
     for field in info.fields:
-        path = f"{key}.{key_of(field.name)}".removeprefix(".")
+        path = f"{key}.{key_of(field)}".removeprefix(".")
         default = getattr(defaults, field.name, field.default)
         text = meanings.get(field.name, "")
         match field.type:

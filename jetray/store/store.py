@@ -1,4 +1,4 @@
-"""One replica's log, checkpoint and messages, on one disk. See docs/storage.md."""
+"""One replica's log, checkpoint and messages, on one disk. See docs/internals/storage.md."""
 
 import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Run a function as an elastic pool of members of a message group. See docs/workers.md.
+"""Run a function as an elastic pool of members of a message group. See docs/guides/workers.md.
 
 Start reading at `pool`. Its `supervisor` starts worker actors (`actor`), and each of those runs one
 `member`, which pulls messages (`puller`), calls the `handler`, and has its leases renewed by a

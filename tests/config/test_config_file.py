@@ -106,7 +106,7 @@ def test_the_manual_has_every_key():
         for key, value in tree.items():
             yield from leaves(value) if isinstance(value, dict) and value else [key]
 
-    written = set(re.findall(r"\w+", " ".join(map(Path.read_text, ROOT.glob("docs/*.md")))))
+    written = set(re.findall(r"\w+", " ".join(map(Path.read_text, ROOT.glob("docs/**/*.md")))))
     assert set(leaves(yaml.safe_load(config_file.dump(Config())))) <= written
 
 

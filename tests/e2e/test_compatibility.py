@@ -1,4 +1,4 @@
-"""docs/compatibility/fields.md marks all that NATS defines, and says of each what jetray does."""
+"""The manual's compatibility/fields.md lists all that NATS defines, and how jetray treats it."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from jetray.gateway.api.call_table import JETSTREAM
 from loadtest.brokers import ROOT
 from tests.support import schemas, tools
 
-PAGE = (ROOT / "docs" / "compatibility" / "fields.md").read_text()
+PAGE = (ROOT / "docs/reference/compatibility/fields.md").read_text()
 STREAM, SOURCE, CONSUMER = "Stream config", "A source or a mirror", "Consumer config"
 SUBJECTS = "API subjects"
 # The names that follow a subject, where they are not a stream's, or a stream's and a consumer's.

@@ -1,4 +1,4 @@
-"""Holds a history to the promises of docs/guarantees.md. Each check yields what it finds wrong."""
+"""Checks a history against docs/reference/guarantees.md. Each check yields what it finds wrong."""
 
 import subprocess
 from collections import Counter, defaultdict

@@ -12,7 +12,7 @@ import pytest
 import jetray
 from tests.formats import schemas
 
-CHANGED = "a schema has changed: see Formats in docs/testing.md for what that takes"
+CHANGED = "a schema has changed: see Formats in docs/internals/testing.md for what that takes"
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""The real cores over a fake disk, network and clock. `docs/testing.md` explains it."""
+"""The real cores over a fake disk, network and clock. `docs/internals/testing.md` explains it."""

@@ -227,7 +227,7 @@ async def test_no_secret_reaches_a_log_or_a_status(tmp_path, caplog):
 
 
 def test_the_example_in_the_docs_is_valid(tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "security.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operations/security.md").read_text()
     Authority(tmp_path)
     (tmp_path / "billing.token").write_text("t")
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]

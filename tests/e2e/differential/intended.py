@@ -1,4 +1,4 @@
-"""The differences that docs/compatibility.md and its pages explain.
+"""The differences that the pages of docs/reference/compatibility/ explain.
 
 After one of `RULES` the brokers still hold the same. After one of `PARTINGS` they do not, so the
 rest of that seed is not played.

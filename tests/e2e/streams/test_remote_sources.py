@@ -182,7 +182,7 @@ async def test_a_remote_is_filtered_renamed_and_started_by_time(tmp_path, server
 
 
 async def test_a_bucket_moves_off_nats_server_with_its_revisions(tmp_path, nats_server):
-    """The steps of docs/migrating.md. The last revision has been removed, and is not used again."""
+    """The steps of docs/guides/migrating.md. The removed last revision is not used again."""
     old = (await nats_server.connect()).jetstream()
     bucket, there = await old.create_key_value(bucket="B", history=2), await nats_server.raw()
     for key in ("a", "b", "a", "gone"):
