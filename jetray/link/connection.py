@@ -1,4 +1,8 @@
-"""One socket: frames of a four-byte length and a body, the first of which are the handshake."""
+"""One socket between two actors. A frame is a four-byte length and a body.
+
+The first frames are the handshake. No envelope is decoded until the other side has proved the
+cluster's secret.
+"""
 
 import asyncio
 import os
@@ -28,22 +32,26 @@ def encode_frame(envelopes: list[Envelope]) -> bytearray:
 
 
 class ConnectionOwner(Protocol):
+    """What a connection needs from its transport."""
+
     actor: Address
     credentials: Credentials
     limits: Limits
 
     def generation_for(self, actor: Address | None) -> int:
-        """What to greet this actor with. A dialler that does not know who listens passes None."""
+        """Return the link generation to greet an actor with, or an unknown listener if None."""
 
     def on_established(self, connection: "LinkConnection") -> None: ...
 
     def on_received(self, envelopes: list[Envelope]) -> None: ...
 
     def on_lost(self, connection: "LinkConnection", error: Exception) -> None:
-        """Called once, whether or not it was established, unless `abort` came first."""
+        """Handle a connection's end. Called once, established or not, unless `abort` came first."""
 
 
 class LinkConnection(asyncio.Protocol):
+    """Runs the handshake on a socket, and then turns its frames into envelopes."""
+
     transport: asyncio.Transport
     peer_greeting: Greeting  # to be trusted once established
 
@@ -118,6 +126,7 @@ class LinkConnection(asyncio.Protocol):
             self._fail(error or ConnectionResetError("it closed the link"))
 
     def abort(self) -> None:
+        """Close the socket at once, without telling the owner."""
         if not self.closed:
             self.closed = True
             if self._timer is not None:

@@ -1,7 +1,7 @@
-"""Who is where: the nodes, their actors, and which actor holds each box.
+"""Service discovery: the nodes, their actors, and which actor holds each mailbox.
 
-Only a node's own node actor writes that node's part. Everyone else holds a copy, kept up by
-updates, and goes on using it when the updates stop.
+Only a node's own node actor writes that node's records. Every other actor holds a copy, kept
+current by updates, and goes on using it when the updates stop.
 """
 
 from typing import Literal
@@ -14,7 +14,7 @@ ActorKind = Literal["node", "gateway", "meta", "stream", "consumer", "spare"]
 
 
 class Endpoint(Struct, frozen=True, array_like=True):
-    """Where an actor takes links: TCP for other nodes, a Unix socket for its own."""
+    """Where an actor accepts links: TCP for other nodes, a Unix socket for its own."""
 
     host: str = ""
     port: int = 0
@@ -22,6 +22,8 @@ class Endpoint(Struct, frozen=True, array_like=True):
 
 
 class ActorRecord(Struct, frozen=True):
+    """One running actor, and how to reach it."""
+
     id: str  # names one process lifetime
     kind: ActorKind
     pid: int
@@ -30,6 +32,8 @@ class ActorRecord(Struct, frozen=True):
 
 
 class NodeRecord(Struct, frozen=True):
+    """One node, and how to reach its node actor."""
+
     id: str
     name: str
     incarnation: int = field(name="life", default=0)  # how often its node actor has started
@@ -38,7 +42,7 @@ class NodeRecord(Struct, frozen=True):
 
 
 class DirectoryUpdate(Struct, tag="Update"):
-    """A change to one node's part. None removes. If `complete`, the node has nothing else."""
+    """A change to one node's records. None removes. If `complete`, the node has no others."""
 
     node: NodeRecord
     actors: dict[str, ActorRecord | None] = field(default_factory=dict)
@@ -47,6 +51,8 @@ class DirectoryUpdate(Struct, tag="Update"):
 
 
 class Directory:
+    """One actor's copy of the records of every node."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, NodeRecord] = {}
         self.gateways: list[Address] = []
@@ -58,6 +64,7 @@ class Directory:
         return self._actors.get(address.node, {}).get(address.mailbox)
 
     def locate(self, address: Address) -> Address | None:
+        """Return the actor that holds a mailbox, if it is known."""
         actors = self._actors.get(address.node)
         if actors is None:
             return None
@@ -69,13 +76,13 @@ class Directory:
         return self._nodes_by_mailbox.get(mailbox, [])
 
     def full_update(self, node: str) -> DirectoryUpdate:
-        """All that is known of a node."""
+        """Return all that is known of a node, as a complete update."""
         return DirectoryUpdate(
             self.nodes[node], {**self._actors[node]}, {**self._mailboxes[node]}, True
         )
 
     def apply(self, update: DirectoryUpdate) -> list[Address]:
-        """Returns the actors that have ended. An update from an earlier life changes nothing."""
+        """Apply an update, unless an earlier incarnation sent it. Return the actors that ended."""
         node = update.node.id
         if node in self.nodes and update.node.incarnation < self.nodes[node].incarnation:
             return []
@@ -103,7 +110,7 @@ class Directory:
         return ended
 
     def remove_node(self, node: str) -> list[Address]:
-        """Drop a node that has left the cluster. Returns its actors."""
+        """Drop a node that has left the cluster, and return its actors."""
         if node not in self.nodes:
             return []
         ended = self.apply(DirectoryUpdate(self.nodes[node], complete=True))

@@ -19,7 +19,7 @@ PROOF_BYTES = 32
 
 
 class LinkError(ConnectionError):
-    """The other side is not one to talk to, or broke the rules."""
+    """The other side is not an actor of this cluster, or has broken the link protocol."""
 
 
 class GreetingRefused(ConnectionResetError):
@@ -27,6 +27,8 @@ class GreetingRefused(ConnectionResetError):
 
 
 class Credentials(Struct, frozen=True):
+    """What an actor needs to link to the others of its cluster."""
+
     cluster: str = field(name="cluster")
     secret: str = field(name="secret")
     # If given, links over TCP use TLS; see `tls`.
@@ -37,6 +39,8 @@ class Credentials(Struct, frozen=True):
 
 
 class Greeting(Struct, frozen=True):
+    """The first frame that each side of a connection sends."""
+
     cluster: str
     actor: Address
     urgent: bool  # which lane this is

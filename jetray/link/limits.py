@@ -13,11 +13,17 @@ REDIAL_MIN_S = 0.02
 
 
 class Limits(Struct, frozen=True):
-    queue_bytes: int = 256 << 20  # unsent on one lane; more breaks the link
-    hold_bytes: int = 96 << 20  # for boxes that the directory does not have yet
+    """Settings under `link`."""
+
+    queue_bytes: int = 256 << 20
+    """The most unsent data on one lane of a link between two actors. More breaks the link."""
+    hold_bytes: int = 96 << 20
+    """The most data that an actor keeps for recipients whose location it does not know yet."""
     hold_s: float = 1.0
-    dial_s: float = 3.0  # to connect and shake hands
+    """How long an actor keeps data for a recipient whose location it does not know yet."""
+    dial_s: float = 3.0
+    """How long a connection between two actors may take to open and finish its handshake."""
     redial_max_s: float = 1.0
-    tcp_user_timeout_s: float = field(
-        name="silence_s", default=10.0
-    )  # without a TCP acknowledgement, before a link is broken
+    """The longest pause between attempts to reconnect a broken link."""
+    tcp_user_timeout_s: float = field(name="silence_s", default=10.0)
+    """How long a link may go without a TCP acknowledgement before it counts as broken."""

@@ -1,9 +1,10 @@
-"""The link to one other actor: two lanes, which break together.
+"""The link to one other actor: a data lane and an urgent lane, which break together.
 
-A connection carries letters both ways. If both sides dial at once a lane has two, and each side
-keeps writing to the first that it had, so order holds. A side that breaks the link drops every
-connection, and greets with a higher `breaks` from then on. That tells the other side, which may not
-have noticed yet, to drop the old connections too, lest their letters arrive after newer ones.
+A connection carries envelopes both ways. If both sides dial at once a lane has two connections, and
+each side keeps writing to the first that it had, so order holds. A side that breaks the link drops
+every connection, and greets with a higher `generation` from then on. That tells the other side,
+which may not have noticed yet, to drop the old connections too, so that their envelopes cannot
+arrive after newer ones.
 """
 
 import asyncio
@@ -14,6 +15,8 @@ from jetray.wire.envelope import Address, Envelope
 
 
 class Lane:
+    """One ordered queue of envelopes to an actor, and the connection that it writes to."""
+
     __slots__ = ("dial", "envelopes", "frames", "link", "size_bytes", "urgent", "writer")
 
     def __init__(self, link: "PeerLink", urgent: bool) -> None:
@@ -26,7 +29,7 @@ class Lane:
         self.frames = bytearray()  # waiting for a connection
 
     def write(self) -> int:
-        """Pass on what is queued, as one frame. Returns how many bytes are now unsent."""
+        """Write the queued envelopes as one frame. Return how many bytes are now unsent."""
         data = encode_frame(self.envelopes)
         self.envelopes, self.size_bytes = [], 0
         if self.writer is None:
@@ -38,6 +41,7 @@ class Lane:
         return transport.get_write_buffer_size()
 
     def attach(self, connection: LinkConnection) -> None:
+        """Write to this connection from now on, unless the lane already has one."""
         if self.writer is None:
             self.writer = connection
             if self.frames:
@@ -52,6 +56,8 @@ class Lane:
 
 
 class PeerLink:
+    """The lanes and connections to one other actor, and the timer that redials it."""
+
     def __init__(self, actor: Address) -> None:
         self.actor = actor
         self.lanes = (Lane(self, False), Lane(self, True))
@@ -62,7 +68,7 @@ class PeerLink:
         self.redial_s = REDIAL_MIN_S
 
     def drop_older(self, generation: int) -> bool:
-        """Drop the connections that the other side has given up. Says whether there were any."""
+        """Drop the connections of earlier generations. Return whether there were any."""
         older = [each for each in self.connections if each.peer_greeting.generation < generation]
         for connection in older:
             connection.abort()

@@ -1,4 +1,7 @@
-"""Mutual TLS between hosts. A cluster has one certificate, which both ends of a link must hold."""
+"""Mutual TLS between hosts.
+
+A cluster has one certificate, which both ends of a link must hold.
+"""
 
 import ssl
 import tempfile
@@ -6,7 +9,7 @@ from datetime import UTC, datetime
 
 
 def new_certificate(cluster: str) -> str:
-    """A private key and its self-signed certificate, as PEM. No clock can make it invalid."""
+    """Return a private key and its self-signed certificate, as PEM, valid at any clock time."""
     # Imported here, since every actor would otherwise load it and none needs it.
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes

@@ -1,4 +1,8 @@
-"""An actor's post office: letters in and out over sockets, a loop turn at a time."""
+"""The `Transport` of a real actor: envelopes in and out over sockets.
+
+What one loop turn sends on a lane leaves as one frame, at the end of the turn. Whenever envelopes
+to or from an actor may have been lost, the listener is told that its link is down.
+"""
 
 import asyncio
 import logging
@@ -28,17 +32,17 @@ _DEFAULT_LIMITS = Limits()
 
 
 class TransportListener(Protocol):
-    """What an actor gives its post. None of these is ever called from within `send`."""
+    """The actor's callbacks for its transport. None is ever called from within `send`."""
 
     def deliver(self, envelope: Envelope) -> None: ...
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
-        """Down means that letters to or from the actor may have been lost. It may repeat."""
+        """Handle a link going up or down. Down means envelopes may be lost, and may repeat."""
 
     def on_directory_changed(self) -> None: ...
 
     def flush(self) -> None:
-        """Ends each loop turn that had any of the above, a `send` or a `wake`."""
+        """End a loop turn that had any of the above, a `send` or a `schedule_flush`."""
 
 
 class LinkTransport:
@@ -72,7 +76,7 @@ class LinkTransport:
         self._closed = False
 
     async def listen(self, host: str, port: int, path: str) -> None:
-        """Take links at a TCP port, or at any if it is 0, and at a Unix socket."""
+        """Accept links at a TCP port, or at any if it is 0, and at a Unix socket."""
         secure = self._tls_options(listening=True)
         self._servers.append(await self._loop.create_server(self._accept, host, port, **secure))
         port = self._servers[0].sockets[0].getsockname()[1]
@@ -80,19 +84,19 @@ class LinkTransport:
         self.endpoint = Endpoint(host, port, path)
 
     async def connect(self, endpoint: Endpoint) -> Address:
-        """Link to whichever actor listens there, by its path if it has one. Raises `OSError`."""
+        """Link to the actor at an endpoint, by its path if it has one, or raise `OSError`."""
         connection = LinkConnection(self, False)
         await self._connect(connection, endpoint, by_path=bool(endpoint.path))
         return connection.peer_greeting.actor
 
     async def drain(self) -> None:
-        """Returns once this turn's letters have been offered to their sockets."""
+        """Wait until this turn's envelopes have been offered to their sockets."""
         self.schedule_flush()
         await asyncio.sleep(0)
         await asyncio.sleep(0)  # uvloop writes after the turn's last callback
 
     def close(self) -> None:
-        """Drop every link at once. The listener hears nothing more."""
+        """Drop every link at once. The listener is not called again."""
         if self._closed:
             return
         self._closed = True
@@ -239,6 +243,7 @@ class LinkTransport:
             self._dial(lane)
 
     def _route(self, envelope: Envelope, urgent: bool) -> PeerLink | None:
+        """Return an envelope's link, or queue the envelope if it is local or unroutable."""
         actor = self.locate(envelope.to)
         if actor is None:
             self._unroutable.add(envelope, urgent)
@@ -329,10 +334,11 @@ class LinkTransport:
             self._break_link(lane.link)
 
     def _share_lane(self, lane: Lane) -> None:
-        """It dialled this actor, and the directory does not say how to dial back."""
+        """Use the other lane's connection: the directory does not say how to dial this actor."""
         lane.attach(lane.link.connections[0])
 
     def _break_link(self, link: PeerLink) -> None:
+        """Drop a link's connections and queues, schedule a redial, and tell the listener."""
         actor = link.actor
         link.disconnect()
         self._generation = link.generation = self._generation + 1

@@ -1,6 +1,7 @@
-"""Letters for boxes that are not in the directory, kept for a moment.
+"""A short-lived queue for envelopes whose mailboxes are not in the directory yet.
 
-A new replica writes to its peers before the news of them has come round.
+A new replica writes to its peers before the directory update that names them has arrived. Once one
+envelope for a mailbox is dropped so are the later ones, which leaves no gap.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ from jetray.wire.envelope import Address, Envelope
 
 
 class _Bucket:
+    """The envelopes for one address."""
+
     def __init__(self, timer: asyncio.TimerHandle) -> None:
         self.timer = timer
         self.envelopes: list[tuple[Envelope, bool]] = []
@@ -19,6 +22,8 @@ class _Bucket:
 
 
 class UnroutableQueue:
+    """Keeps unroutable envelopes for `hold_s`, up to `hold_bytes` in all."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._buckets: dict[Address, _Bucket] = {}
@@ -43,7 +48,7 @@ class UnroutableQueue:
     def pop_routable(
         self, locate: Callable[[Address], Address | None]
     ) -> list[tuple[Envelope, bool]]:
-        """Give up the letters whose boxes can now be found, each with its urgency."""
+        """Remove and return the envelopes that can now be routed, each with its urgency."""
         found = [address for address in self._buckets if locate(address)]
         return [each for address in found for each in self._pop(address)]
 

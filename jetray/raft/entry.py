@@ -1,4 +1,4 @@
-"""One position of a Raft log."""
+"""One entry of a Raft log, and its kinds."""
 
 from enum import IntEnum
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class EntryKind(IntEnum):
+    """Says what an entry's data holds."""
+
     NOOP = 1  # a leader's first entry, with no data
     MEMBERS = 2  # a new membership
     COMMAND = 3  # opaque to all but the state machine
@@ -13,6 +15,8 @@ class EntryKind(IntEnum):
 
 
 class Entry(Struct, array_like=True, gc=False):
+    """One position of a Raft log."""
+
     index: int
     term: int
     kind: EntryKind

@@ -1,8 +1,6 @@
-"""What a peer must never forget, and how votes are counted when some have forgotten their logs.
+"""The state that a peer must never forget: its term, its vote and its newest membership.
 
-A vote does two jobs. It keeps a term to one leader, which needs only the ballot. It also vouches
-that the candidate holds all that the voter ever acknowledged, which needs a whole log. A peer that
-has lost entries still does the first job, but not the second.
+No Raft message leaves a peer until its hard state is on disk.
 """
 
 from msgspec import Struct, field
@@ -11,7 +9,7 @@ from jetray.raft.members import Membership
 
 
 class HardState(Struct, frozen=True):
-    """Kept on disk, for memory groups too. No message leaves a peer until its ballot is saved."""
+    """A peer's persistent state. It is kept on disk even when the log is in memory."""
 
     peer: int = field(name="peer")
     # The newest it has held, in case the log loses it.

@@ -1,10 +1,10 @@
-"""One term of leadership: replicating entries, counting them, and confirming reads.
+"""The leader's side of Raft for one term: replication, commitment and ReadIndex rounds.
 
-A leader speaks only to peers that it has something to settle with. Its caller tells it who is
-reachable, so an idle group sends nothing and sets no timer.
+A leader sends only to followers that are behind or owe it a response. Its caller tells it which
+peers are reachable, so an idle Raft group sends nothing and sets no timer.
 
-News goes at once to the followers that have been answering first, as many as a quorum needs. The
-other voters get it a moment later, in bulk, which saves them most of their syncs.
+New entries go at once to the quickest followers, as many as a quorum needs. The other voters get
+them `linger_s` later, in bulk, which saves those voters most of their syncs.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,13 @@ _MATCH_INDEX = attrgetter("match_index")
 
 
 class RaftLeader:
+    """Replicates the log and advances the commit index, for one term.
+
+    Leadership is confirmed in numbered *read rounds*, in place of etcd's ReadIndex contexts: every
+    request carries the current round, and every response the highest round that the follower has
+    seen.
+    """
+
     def __init__(
         self,
         peer: int,
@@ -49,7 +56,7 @@ class RaftLeader:
         self._no_quorum_since_s: float | None = None
 
     def set_members(self, members: Members, now_s: float) -> None:
-        """Call before the entries that bring a new peer in are appended."""
+        """Track the peers of a new membership. Call before its entry is appended."""
         assert self.id in members.voters, "a leader hands over before it is removed"
         self.progress = {
             peer: self.progress.get(peer) or Progress(self._log.last_index + 1, now_s)
@@ -60,20 +67,23 @@ class RaftLeader:
         self._quorum = members.quorum
 
     def request_read_round(self) -> int:
-        """A round that starts after now. Once it is confirmed, so is the leadership as of now."""
+        """Return a read round that starts after now. Confirming it confirms the leadership."""
         self._read_round_requested = True
         return self._read_round + 1
 
     @property
     def confirmed_read_round(self) -> int:
+        """The highest read round that a quorum has answered."""
         return self._quorum_value(self._read_round, [each.read_round for each in self._voters])
 
     def is_active(self, peer: int, now_s: float) -> bool:
+        """Whether a peer is reachable, and has not owed a response for an election timeout."""
         return peer == self.id or self.progress[peer].is_active(
             now_s, self._limits.election_timeout_s
         )
 
     def has_sent_all(self, peer: int) -> bool:
+        """Whether a flush would send a peer no entry, and a tick is already scheduled."""
         progress = self.progress.get(peer)
         return (
             progress is not None
@@ -83,6 +93,7 @@ class RaftLeader:
         )
 
     def set_reachable(self, peer: int, reachable: bool, now_s: float) -> None:
+        """Record the failure detector's verdict on a peer, and probe one that has returned."""
         progress = self.progress[peer]
         if progress.reachable != reachable:
             progress.reachable = reachable
@@ -118,7 +129,11 @@ class RaftLeader:
             self.commit_index = index
 
     def flush(self, now_s: float, eager_commit: bool) -> None:
-        """Send what is new. If `prompt`, a commit is news by itself; else it rides along."""
+        """Send new entries and read rounds to the followers.
+
+        With `eager_commit`, no voter is delayed, and a new commit index gets a heartbeat of its
+        own. Otherwise it travels with the next entry.
+        """
         self._read_round += self._read_round_requested
         self._read_round_requested = False
         last_index = self._log.last_index
@@ -145,7 +160,7 @@ class RaftLeader:
                 self._schedule_tick(now_s)
 
     def tick(self, now_s: float) -> bool:
-        """Ask again of those who make no headway. False once a quorum has been gone too long."""
+        """Probe the followers that make no progress. Return False to step down (CheckQuorum)."""
         limits = self._limits
         self.deadline_s = inf
         active = 1 + sum(each.is_active(now_s, limits.election_timeout_s) for each in self._voters)
@@ -169,7 +184,7 @@ class RaftLeader:
         return True
 
     def probe_peer(self, peer: int, now_s: float) -> None:
-        """Find out where a peer stands. The probe queues behind any entries still on their way."""
+        """Ask a peer where its log stands. The probe queues behind entries still on their way."""
         progress = self.progress[peer]
         progress.expect_response(now_s)
         self._send_heartbeat(peer, progress)
@@ -178,13 +193,14 @@ class RaftLeader:
         self._schedule_tick(now_s)
 
     def on_snapshot_ended(self, peer: int, now_s: float) -> None:
-        """The driver has finished sending a checkpoint, or has given up."""
+        """Go back to probing a peer: the driver has sent its snapshot, or has given up."""
         progress = self.progress.get(peer)
         if progress is not None and progress.state is ProgressState.SNAPSHOT:
             progress.become_probe(self._log.last_index + 1)
             self.probe_peer(peer, now_s)
 
     def _voters_beyond_quorum(self) -> list[Progress]:
+        """Return the slowest voters, if the others are replicating and make a quorum."""
         needed = self._quorum - 1
         for progress in self._voters[:needed]:
             if not progress.reachable or progress.state is not ProgressState.REPLICATE:
@@ -192,6 +208,7 @@ class RaftLeader:
         return self._voters[needed:] if self._limits.linger_s else []
 
     def _quorum_value(self, own: int, others: list[int]) -> int:
+        """Return the highest value that a quorum has reached."""
         others.append(own)
         others.sort()
         return others[-self._quorum]
@@ -200,12 +217,14 @@ class RaftLeader:
         self.deadline_s = min(self.deadline_s, now_s + self._limits.retry_interval_s)
 
     def _has_regained_log(self, progress: Progress) -> bool:
+        """Whether a peer that lost entries now holds all that it may have acknowledged."""
         return (
             progress.intact_at_index is not None
             and progress.match_index >= progress.intact_at_index
         )
 
     def _on_rejection(self, response: AppendResponse, progress: Progress, now_s: float) -> None:
+        """Move `next_index` back to where the logs may agree, or ask for a snapshot."""
         if (
             progress.state is ProgressState.SNAPSHOT
             or response.rejected_index <= progress.match_index
@@ -232,6 +251,7 @@ class RaftLeader:
         self._send_append(peer, progress, with_entries=False)
 
     def _replicate(self, peer: int, progress: Progress, now_s: float) -> bool:
+        """Send a peer the entries that its in-flight window allows. Return whether any went."""
         sent = False
         while (
             progress.state is ProgressState.REPLICATE

@@ -4,15 +4,21 @@ from msgspec import Struct, field
 
 
 class Limits(Struct, frozen=True):
-    retry_interval_s: float = field(
-        name="heartbeat_s", default=0.1
-    )  # how soon a leader asks again of a peer that owes it an answer
-    election_timeout_s: float = field(
-        name="silence_s", default=1.5
-    )  # after this long without a word, a peer or leader counts as gone
-    election_backoff_s: float = field(
-        name="campaign_s", default=0.15
-    )  # the first pause between campaigns; it doubles, up to `silence_s`
-    linger_s: float = 0.004  # how late news goes to voters that the quorum can do without
-    append_bytes: int = 1 << 20  # entries in one message, unless one alone is larger
-    in_flight_bytes: int = 8 << 20  # sent to one peer and not yet on its disk
+    """Settings under `replica.raft`."""
+
+    retry_interval_s: float = field(name="heartbeat_s", default=0.1)
+    """How long a leader waits for a follower's response before it asks again."""
+    election_timeout_s: float = field(name="silence_s", default=1.5)
+    """The election timeout. A leader or follower that is silent for this long counts as gone."""
+    election_backoff_s: float = field(name="campaign_s", default=0.15)
+    """The first pause between election attempts. It doubles with each attempt, up to half the
+    election timeout.
+    """
+    linger_s: float = 0.004
+    """How long a leader delays entries to the voters that a quorum does not need, so that they sync
+    in bulk. Zero sends to every voter at once.
+    """
+    append_bytes: int = 1 << 20
+    """The most entry data in one AppendEntries request. A single larger entry is sent alone."""
+    in_flight_bytes: int = 8 << 20
+    """The most entry data that may be sent to one follower and not yet be on its disk."""

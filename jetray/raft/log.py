@@ -1,4 +1,7 @@
-"""The log as Raft sees it. The store implements it."""
+"""The log as Raft sees it. The store implements it.
+
+Every entry up to `base_index` is committed, so only later ones can conflict with a leader's.
+"""
 
 from bisect import bisect_right
 from typing import Protocol
@@ -7,9 +10,11 @@ from jetray.raft.entry import Entry
 
 
 class RaftLog(Protocol):
+    """The entries that a peer holds, of which those up to `synced_index` are on disk."""
+
     @property
     def base_index(self) -> int:
-        """Entries after this one can be read. All up to it are committed."""
+        """The index before the first entry that can be read. All up to it are committed."""
 
     @property
     def last_index(self) -> int: ...
@@ -18,21 +23,21 @@ class RaftLog(Protocol):
     def synced_index(self) -> int: ...
 
     def term_at(self, index: int) -> int:
-        """For any index from `base_index` to `last_index`."""
+        """Return the term of any index from `base_index` to `last_index`."""
 
     def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
-        """At least one entry, from `start` up to but not including `stop`."""
+        """Return at least one entry, from `start` up to but not including `stop`."""
 
     def append(self, entries: list[Entry]) -> None:
-        """Raises `OSError` with `ENOSPC`, having appended nothing, if there is no room."""
+        """Append entries. With no room, append nothing and raise `OSError` with `ENOSPC`."""
 
     def truncate(self, from_index: int) -> None: ...
 
 
 def find_conflict_by_term(log: RaftLog, index: int, term: int) -> int:
-    """The highest index up to `index` whose term is at most `term`, or the base if none is.
+    """Return the highest index up to `index` whose term is at most `term`, or else the base.
 
-    Two logs cannot agree above it, so a probe skips a whole conflicting term at once.
+    Two logs cannot agree above that index, so a probe skips a whole conflicting term at once.
     """
     later = range(log.base_index + 1, min(index, log.last_index) + 1)
     return log.base_index + bisect_right(later, term, key=log.term_at)

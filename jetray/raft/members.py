@@ -1,4 +1,7 @@
-"""Who is in a group. A membership holds from the moment its entry is in the log."""
+"""The voters and learners of a Raft group, and their history in the log.
+
+A membership holds from the moment its entry is in the log, committed or not.
+"""
 
 from collections.abc import Iterable
 
@@ -8,6 +11,8 @@ from jetray.raft.entry import Entry, EntryKind
 
 
 class Members(Struct, frozen=True):
+    """The voters and learners of a Raft group: etcd's `ConfState`."""
+
     voters: dict[int, str] = field(name="voters")  # peer id: node
     learners: dict[int, str] = field(name="learners", default_factory=dict)
     # Of the assignment that asked for it; older ones are no longer acted on.
@@ -23,7 +28,7 @@ class Members(Struct, frozen=True):
 
 
 class Membership(Struct, frozen=True):
-    """Members, and the position of the entry that made them so."""
+    """Members, and the position of the entry that introduced them."""
 
     term: int = field(name="term")
     index: int = field(name="index")
@@ -45,9 +50,11 @@ class MembershipHistory:
         return self._memberships[-1]
 
     def at(self, index: int) -> Membership:
+        """Return the membership that holds at an index."""
         return next(each for each in reversed(self._memberships) if each.index <= index)
 
     def extend(self, entries: Iterable[Entry]) -> None:
+        """Record the memberships among newly appended entries."""
         for entry in entries:
             if entry.kind == EntryKind.MEMBERS:
                 members = msgpack.decode(entry.data, type=Members)
@@ -57,5 +64,5 @@ class MembershipHistory:
         self._memberships = [each for each in self._memberships if each.index < from_index]
 
     def compact(self, index: int) -> None:
-        """Forget what no longer holds at or after `index`."""
+        """Drop the memberships that no longer hold at or after `index`."""
         del self._memberships[: self._memberships.index(self.at(index))]

@@ -1,4 +1,7 @@
-"""What the peers of one group send one another. Any may be lost, repeated or reordered."""
+"""What the peers of one Raft group send one another.
+
+Any of these may be lost, repeated or reordered.
+"""
 
 from msgspec import Struct, field
 
@@ -8,13 +11,15 @@ from jetray.raft.votes import VoteGrant
 
 
 class PeerMessage(Struct, array_like=True, gc=False):
+    """The fields that begin everything one peer sends another: peer ids, and the term."""
+
     source: int
     target: int
     term: int
 
 
 class RequestVote(PeerMessage, tag="AskVote"):
-    """If `pre`, asks whether the peer would vote in `term`, and changes nobody's state."""
+    """Asks for a vote. A pre-vote asks whether the peer would vote, and changes no state."""
 
     pre_vote: bool = field(name="pre")
     last_entry: tuple[int, int] = field(name="last")  # term, index
@@ -25,22 +30,25 @@ class RequestVote(PeerMessage, tag="AskVote"):
 
 
 class RequestVoteResponse(PeerMessage, tag="Vote"):
+    """Answers a `RequestVote`."""
+
     pre_vote: bool = field(name="pre")
     grant: VoteGrant
     last_entry: tuple[int, int] = field(name="last", default=(0, 0))  # the voter's: term, index
 
 
 class YieldCandidacy(PeerMessage, tag="Defer"):
-    """From a candidate of a memory group to a voter with a newer log and an older membership.
+    """Asks a voter with a newer log and an older membership to campaign instead.
 
-    The voter takes this membership, which lets it stand in the candidate's place.
+    Only a candidate of an in-memory group sends it. The voter adopts this membership, which lets it
+    campaign in the candidate's place.
     """
 
     membership: Membership
 
 
 class AppendEntries(PeerMessage, tag="Append"):
-    """With entries, it is answered once they are on disk. With none it is a probe."""
+    """Carries entries, and is answered once they are on disk. With no entries it is a probe."""
 
     epoch: int
     commit_index: int = field(name="commit")
@@ -51,6 +59,11 @@ class AppendEntries(PeerMessage, tag="Append"):
 
 
 class Heartbeat(PeerMessage, tag="Heartbeat"):
+    """Carries the commit index and the read round, when there are no entries to send.
+
+    It is not periodic: `replica.hosting.heartbeats` shows that a leader is alive.
+    """
+
     epoch: int
     commit_index: int = field(name="commit")
     read_round: int = field(name="round")
@@ -61,7 +74,10 @@ class Heartbeat(PeerMessage, tag="Heartbeat"):
 
 
 class AppendResponse(PeerMessage, tag="Ack"):
-    """A follower's whole state, so that any later one makes up for a lost one."""
+    """Answers `AppendEntries` and `Heartbeat`.
+
+    It holds the follower's whole state, so any later response makes up for a lost one.
+    """
 
     appended_index: int = field(name="matched")  # its log equals the leader's up to here
     match_index: int = field(name="durable")  # and is on disk up to here
@@ -78,11 +94,11 @@ class AppendResponse(PeerMessage, tag="Ack"):
 
 
 class TimeoutNow(PeerMessage, tag="TakeOver"):
-    """Stand for election now. It follows the leader's last entries."""
+    """Tells a follower to campaign at once. It follows the leader's last entries."""
 
 
 class FindLeader(PeerMessage, tag="Seek"):
-    """From a peer that knows no leader and cannot stand itself."""
+    """Asks the leader to get in touch, from a peer that knows none and cannot campaign."""
 
 
 RaftMessage = (

@@ -1,11 +1,11 @@
-"""One peer of a Raft group: its elections, and its life as a follower.
+"""One peer of a Raft group: its elections, and the follower's side of replication.
 
-The caller feeds it messages and the time, and after `flush`:
+The caller feeds it Raft messages with `step` and the time with `tick`. After `flush`, the caller:
 
-1. saves `ballot` if it has changed, and until then neither sends nor applies anything;
+1. saves `hard_state` if it has changed, and until then neither sends nor applies anything;
 2. sends `outbox`;
-3. syncs the log, and calls `synced` when that is done;
-4. applies entries up to `commit`.
+3. syncs the log, and calls `on_synced` when that is done;
+4. applies entries up to `commit_index`.
 """
 
 import errno
@@ -38,6 +38,8 @@ from jetray.raft.votes import VoteGrant, VoteResult, tally_votes
 
 
 class Role(Enum):
+    """The Raft state of a peer. A learner is a follower that is not among the voters."""
+
     FOLLOWER = auto()
     PRE_CANDIDATE = auto()
     CANDIDATE = auto()
@@ -45,6 +47,8 @@ class Role(Enum):
 
 
 class RaftPeer:
+    """The Raft state machine of one replica: etcd's `RawNode`. It leads through `RaftLeader`."""
+
     def __init__(
         self,
         hard_state: HardState,
@@ -104,7 +108,7 @@ class RaftPeer:
 
     @property
     def last_index(self) -> int:
-        """Counts entries that are proposed and not yet flushed."""
+        """The last index of the log, counting entries that are proposed and not yet flushed."""
         return self._log.last_index + len(self._proposed)
 
     @property
@@ -117,11 +121,12 @@ class RaftPeer:
     # What the caller knows.
 
     def campaign_now(self, now_s: float) -> None:
-        """Stand for election at once, and again soon: for the first founder of a new group."""
+        """Campaign at once, and again soon. The first initial peer of a new group does this."""
         self._election_deadline_s = now_s
         self._backoff_s = self._limits.election_backoff_s / 16
 
     def set_electable(self, electable: bool, now_s: float) -> None:
+        """Allow or forbid this peer to campaign, and tell its leader. It votes either way."""
         if electable != self._electable:
             self._electable = electable
             if self.leader_id is None:
@@ -132,13 +137,16 @@ class RaftPeer:
                 self._send_append_response()
 
     def set_leader_alive(self, leader_alive: bool, now_s: float) -> None:
-        """Say whether the leader is known, by other means, to be alive and leading this term."""
+        """Record whether the failure detector knows the leader to be alive and leading this term.
+
+        While it does, this follower needs no election timer.
+        """
         if self._leader_alive and not leader_alive:
             self.suspect_leader(now_s)
         self._leader_alive = leader_alive and self.leader_id is not None
 
     def suspect_leader(self, now_s: float) -> None:
-        """The leader is probably gone: do not wait out its silence."""
+        """Campaign soon, without waiting out the election timeout: the leader is probably gone."""
         soon_s = now_s + self._random.uniform(0.1, 1) * self._limits.election_backoff_s
         self._election_deadline_s = (
             soon_s if self._leader_alive else min(self._election_deadline_s, soon_s)
@@ -149,6 +157,7 @@ class RaftPeer:
     # Leading.
 
     def propose(self, kind: EntryKind, data: bytes) -> int:
+        """Queue an entry for the next `flush`, and return its index."""
         assert self.leader is not None, "only a leader proposes"
         index = self.last_index + 1
         self._proposed.append(Entry(index, self.hard_state.term, kind, data))
@@ -156,7 +165,7 @@ class RaftPeer:
 
     @property
     def may_change_members(self) -> bool:
-        """One change at a time, and none before the leader's first entry has committed."""
+        """Whether the last membership change and the leader's first entry have both committed."""
         return (
             self.leader is not None
             and self.commit_index >= max(self.leader.first_index, self.history.latest.index)
@@ -164,12 +173,13 @@ class RaftPeer:
         )
 
     def change_members(self, members: Members) -> None:
+        """Propose a membership that differs from the present one by at most one voter."""
         assert self.may_change_members
         assert len(members.voters.keys() ^ self.members.voters.keys()) <= 1
         self.propose(EntryKind.MEMBERS, msgpack.encode(members))
 
     def transfer_targets(self, now_s: float) -> list[int]:
-        """The voters that could take over now, the most up to date first."""
+        """Return the voters that could take the leadership now, the most up to date first."""
         leader = self.leader
         if leader is None:
             return []
@@ -185,7 +195,7 @@ class RaftPeer:
         return sorted(able, key=lambda peer: -leader.progress[peer].match_index)
 
     def transfer_leadership(self, peer: int, now_s: float) -> None:
-        """Stop leading, and ask `peer` to stand. It wins if it has been sent every entry."""
+        """Stop leading, and send `peer` a `TimeoutNow`. It wins if it was sent every entry."""
         assert self.leader is not None
         self.leader.linger_until_s = now_s
         self.flush(now_s)
@@ -194,7 +204,7 @@ class RaftPeer:
         self._election_deadline_s = now_s + self._jitter(3 * self._limits.election_backoff_s)
 
     def force_new_cluster(self, node: str, revision: int, now_s: float) -> None:
-        """Go on alone under a new epoch, whatever the others had committed."""
+        """Lead alone under a new epoch, whatever the others had committed: a forced recovery."""
         alone = Membership(
             self.term + 1, self._log.last_index, Members({self.id: node}, {}, revision)
         )
@@ -207,6 +217,7 @@ class RaftPeer:
     # Events.
 
     def tick(self, now_s: float) -> None:
+        """Act on an expired timer: a leader checks its followers, and any other peer campaigns."""
         if now_s < self.deadline_s:
             return
         if self.leader is not None:
@@ -223,6 +234,7 @@ class RaftPeer:
                     self.outbox.append(FindLeader(self.id, peer, self.term))
 
     def step(self, message: RaftMessage, now_s: float) -> None:
+        """Process one Raft message from another peer."""
         if isinstance(message, AppendResponse):
             if message.term > self.term:
                 self._enter_term(message.term, now_s)
@@ -247,7 +259,7 @@ class RaftPeer:
             self._campaign(Role.CANDIDATE, now_s, leader_transfer=True)
 
     def accept_leader(self, source: int, term: int, epoch: int, now_s: float) -> bool:
-        """Take note of a word from a leader. False if it is not to be acted on."""
+        """Follow the sender of a leader's request. Return False if the request must be ignored."""
         hard_state = self.hard_state
         if term < hard_state.term:
             self.outbox.append(
@@ -271,14 +283,14 @@ class RaftPeer:
         return not self.diverged
 
     def flush(self, now_s: float) -> None:
-        """Append what was proposed, and send what is new."""
+        """Append the proposed entries to the log, and queue what the followers have to be sent."""
         if self.leader is not None and self._proposed:
             self._append_proposed(self.leader, now_s)
         if self.leader is not None:
             self.leader.flush(now_s, self.eager_commit)
 
     def on_synced(self) -> None:
-        """More of the log is on disk."""
+        """Commit or acknowledge the entries that have reached the disk."""
         if self.leader is not None:
             self.leader.maybe_commit()
             self.commit_index = self.leader.commit_index
@@ -343,6 +355,7 @@ class RaftPeer:
                 self.on_synced()  # a smaller quorum may already hold more
 
     def _append(self, entries: list[Entry], now_s: float) -> bool:
+        """Append entries to the log. Return False if the disk is full."""
         try:
             self._log.append(entries)
         except OSError as error:
@@ -353,6 +366,7 @@ class RaftPeer:
         return True
 
     def _record_membership(self) -> None:
+        """Copy the log's newest membership to the hard state, unless a newer one was lost."""
         latest, hard_state = self.history.latest, self.hard_state
         if latest is not hard_state.membership and (
             hard_state.log_intact or latest.position > hard_state.membership.position
@@ -424,7 +438,7 @@ class RaftPeer:
             self._become_leader(outcome, now_s)
 
     def _missing_voters(self, now_s: float) -> list[int]:
-        """The voters that did not answer a memory group's last campaign, if a majority did."""
+        """Return the voters missing from an in-memory group's last pre-vote, if a quorum answered."""
         if (
             not self._in_memory
             or self.role is not Role.PRE_CANDIDATE
@@ -454,7 +468,7 @@ class RaftPeer:
         self._election_deadline_s = now_s
 
     def _has_live_leader(self, candidate: int, now_s: float) -> bool:
-        """Whether a leader other than the candidate is known to be at work."""
+        """Whether a leader other than the candidate is known to be alive."""
         return self.leader is not None or (
             self.leader_id not in (None, candidate)
             and (
@@ -494,6 +508,7 @@ class RaftPeer:
         )
 
     def _grant_for(self, request: RequestVote) -> VoteGrant:
+        """Compare a candidate's log and membership with this peer's, and choose the vote."""
         membership = self.hard_state.membership.position
         if not self.hard_state.log_intact:
             ahead = (request.membership, request.last_entry) >= (membership, self._last_entry())
@@ -550,6 +565,7 @@ class RaftPeer:
         )
 
     def _follow_commit(self, commit_index: int, read_round: int) -> None:
+        """Advance the commit index and the read round to the leader's."""
         self.commit_index = max(self.commit_index, min(commit_index, self._appended_index))
         self._read_round = max(self._read_round, read_round)
 
@@ -590,7 +606,7 @@ class RaftPeer:
             self._send_append_response()
 
     def _truncate_conflicts(self, entries: list[Entry]) -> list[Entry]:
-        """The entries that the log lacks, once any that conflict with them are cut."""
+        """Truncate the log where it conflicts with `entries`, and return those that it lacks."""
         log = self._log
         for position, entry in enumerate(entries):
             if entry.index > log.last_index:

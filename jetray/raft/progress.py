@@ -1,4 +1,8 @@
-"""What a leader knows of one peer."""
+"""What a leader knows of one follower or learner.
+
+`match_index` counts only entries on the follower's disk. It goes back only when the follower
+reports a new incarnation, having lost its log.
+"""
 
 from collections import deque
 from enum import Enum, auto
@@ -7,12 +11,16 @@ from jetray.raft.messages import AppendResponse
 
 
 class ProgressState(Enum):
+    """How a leader replicates to one peer. The states are etcd's."""
+
     REPLICATE = auto()  # entries are sent without waiting for answers
     PROBE = auto()  # looking for the last entry that both logs share
     SNAPSHOT = auto()  # the log no longer reaches back far enough; the driver sends a checkpoint
 
 
 class Progress:
+    """One peer's replication state, as its leader sees it."""
+
     def __init__(self, next_index: int, now_s: float) -> None:
         self.state = ProgressState.REPLICATE
         self.next_index = next_index
@@ -37,6 +45,7 @@ class Progress:
         self._in_flight: deque[tuple[int, int]] = deque()
 
     def expect_response(self, now_s: float) -> None:
+        """Start the response timeout, unless it is already running."""
         if self.awaiting_since_s is None:
             self.awaiting_since_s = now_s
 
@@ -56,7 +65,7 @@ class Progress:
         self.in_flight_bytes = 0
 
     def on_response(self, response: AppendResponse, last_index: int, now_s: float) -> None:
-        """Take in an ack of the peer's present life, or of a newer one."""
+        """Record a response from the peer's present incarnation, or from a newer one."""
         if response.incarnation > self.incarnation:
             self.incarnation = response.incarnation
             self.match_index = 0
@@ -78,7 +87,7 @@ class Progress:
         return self.reachable and (owing_s is None or now_s - owing_s < silence_s)
 
     def is_idle(self, last_index: int, commit_index: int) -> bool:
-        """Whether there is nothing to tell it and nothing to hear from it."""
+        """Whether the leader has nothing to send this peer, and awaits nothing from it."""
         return (
             self.match_index == last_index
             and self.commit_index >= commit_index

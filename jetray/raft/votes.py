@@ -1,4 +1,9 @@
-"""VoteGrant, VoteResult, tally_votes, _intersects_every_quorum."""
+"""How votes are counted when some voters have lost their logs.
+
+A vote does two jobs. It keeps a term to one leader, which needs only the hard state. It also
+attests that the candidate holds all that the voter ever acknowledged, which needs an intact log. A
+peer that has lost entries still does the first job, but not the second.
+"""
 
 from collections.abc import Collection, Mapping
 from enum import IntEnum

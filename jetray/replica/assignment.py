@@ -1,4 +1,7 @@
-"""What meta wants of a group, and what the group reports back."""
+"""Meta's desired state for a Raft group, and the reports that the group sends back.
+
+Revisions only rise, and once a group has committed one, no leader acts on an older assignment.
+"""
 
 from typing import Literal
 
@@ -8,7 +11,7 @@ RaftGroupKind = Literal["meta", "stream", "consumer"]
 
 
 class ForcedRecovery(Struct, frozen=True):
-    """An operator's order that one peer go on alone, with whatever it has, under a new epoch."""
+    """An operator's order that one peer continue alone, with what it has, in a new epoch."""
 
     revision: int = field(name="revision")  # of the assignment that first carried it
     survivor: int = field(name="survivor")
@@ -17,7 +20,7 @@ class ForcedRecovery(Struct, frozen=True):
 
 
 class Assignment(Struct, frozen=True):
-    """A group's desired state. Its leader gets there one safe step at a time."""
+    """A Raft group's desired state. Its leader gets there one safe step at a time."""
 
     raft_group: str = field(name="group")  # never reused
     kind: RaftGroupKind = field(name="kind")
@@ -38,14 +41,14 @@ class Assignment(Struct, frozen=True):
 
 
 class PendingStep(Struct, frozen=True):
-    """What stands between a group and its assignment, in the words of `cluster.desired`."""
+    """What a Raft group is waiting for to reach its assignment, as `cluster.desired` shows it."""
 
     type: Literal["meta", "membership", "quorum", "blocked", "snapshot", "catchup", "unavailable"]
     description: str
 
 
 class MembershipReport(Struct, frozen=True, tag="Report"):
-    """From a leader to every meta replica, repeated until the assignment is settled."""
+    """A leader's committed membership, repeated to every meta replica until it has converged."""
 
     raft_group: str = field(name="group")
     revision: int  # committed: no leader will act on an older assignment again
@@ -58,7 +61,7 @@ class MembershipReport(Struct, frozen=True, tag="Report"):
 
 
 class FailureReport(Struct, frozen=True, tag="Broken"):
-    """From a replica that has stopped for good, to every meta replica, repeatedly."""
+    """Asks meta to replace a replica that has stopped for good. Repeated to every meta replica."""
 
     raft_group: str = field(name="group")
     peer: int

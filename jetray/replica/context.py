@@ -1,4 +1,4 @@
-"""The driver's side of `machine.Port`: what one state machine may ask for, and what it holds."""
+"""The driver's implementation of `ReplicaContext`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,6 +25,8 @@ from jetray.wire.gateway import FlowAck, LeaderClaim, ToGateway
 
 
 class DriverContext:
+    """Serves one state machine's calls."""
+
     def __init__(
         self,
         host_context: HostContext,

@@ -1,7 +1,8 @@
-"""One run of a replica: Raft, the store and a state machine, joined.
+"""The loop that joins Raft, the store and a state machine: etcd's `Ready` loop.
 
-It keeps Raft's rules for its caller: nothing is sent or applied while a ballot is unsaved, and an
-entry counts as held only once it is synced. A restart, a snapshot or a loss makes a new driver.
+It keeps Raft's rules: nothing is sent or applied while the hard state is unsaved, and an entry
+counts as held only once it is synced. A restart, a snapshot or a loss of entries makes a new
+driver.
 """
 
 from collections.abc import Callable
@@ -50,10 +51,10 @@ _decode_report: Callable[[bytes], MembershipReport | FailureReport] = msgpack.De
 
 
 class DriverOwner(Protocol):
-    """What outlives a driver."""
+    """What a driver needs from its `Replica`, which outlives it."""
 
     def persist(self, hard_state: HardState) -> bool:
-        """Like `is_secure`, but has the ballot saved if it is not, and a flush follow."""
+        """Return whether the hard state is on disk. If not, save it and have a flush follow."""
 
     def is_persisted(self, hard_state: HardState) -> bool: ...
 
@@ -62,12 +63,15 @@ class DriverOwner(Protocol):
 
 
 def initial_membership(assignment: Assignment) -> Membership:
+    """Return the membership of a Raft group whose log has no membership entry yet."""
     return Membership(
         0, 0, Members({peer: node for node, peer in assignment.initial_peers.items()})
     )
 
 
 class Driver:
+    """Runs one replica from the opening of its store until that store is closed or replaced."""
+
     def __init__(
         self,
         host_context: HostContext,
@@ -152,6 +156,7 @@ class Driver:
         self.machine.on_link_changed(address, up)
 
     def deliver(self, envelope: Envelope) -> None:
+        """Pass an envelope to Raft, to a transfer or to the state machine, by its channel."""
         channel = envelope.channel
         if channel == Channel.RAFT:
             message = _decode_raft(envelope.data)
@@ -172,6 +177,7 @@ class Driver:
         self._schedule_flush()
 
     def flush(self) -> None:
+        """Do all that is due: tick, apply, flush the machine, append, send and sync."""
         raft, context, now_s = self.raft, self.context, self._host_context.now.mono_s
         self._deferred_apply_s = (
             now_s + self._host_context.limits.follower_apply_delay_s
@@ -217,7 +223,7 @@ class Driver:
             del raft.outbox[:-MAX_UNSENT_MESSAGES]
 
     def close(self) -> None:
-        """The machine hears no more; if it was leading, it may still say goodbye."""
+        """Stop calling the machine, after a last `on_leader_stop` if it was leading."""
         self._closed = True
         self._end_term()
         self._snapshot_receiver.close()
@@ -225,10 +231,11 @@ class Driver:
         self.context.close()
 
     def _step(self, message: RaftMessage) -> bool:
-        """True if no flush need follow.
+        """Step Raft with a message. Return True if no flush need follow.
 
-        That spares the two commonest cases, which lie between a publish and its ack: a follower
-        that only has to store entries, and a leader that hears what changes nothing.
+        That spares a flush in the two commonest cases, which lie between a publish and its ack: a
+        follower that only has to store entries, and a leader whose follower's response changes
+        nothing.
         """
         raft, now_s = self.raft, self._host_context.now.mono_s
         hard_state, leader_id = raft.hard_state, raft.leader_id
@@ -247,6 +254,7 @@ class Driver:
         return self._deferred_apply_s != inf
 
     def _nothing_new(self) -> bool:
+        """Whether a leader has nothing to apply, no read waiting and no membership to change."""
         context = self.context
         return (
             context.applied_index == self.raft.commit_index
@@ -256,6 +264,7 @@ class Driver:
         )
 
     def _replicate(self, now_s: float) -> None:
+        """Take any step of reconfiguration, and have Raft append and send what was proposed."""
         raft, context, base_index = self.raft, self.context, self._store.base_index
         try:
             if context.reconfigurer is not None:
@@ -274,7 +283,7 @@ class Driver:
         self._schedule_flush()
 
     def _release_log(self) -> None:
-        """Look again at how much log the followers need, and at whether a checkpoint is due."""
+        """Recheck how much log the followers need, and whether a checkpoint is due."""
         self._release_log_s = self._host_context.now.mono_s
         self._schedule_flush()
 
@@ -282,6 +291,7 @@ class Driver:
         self._host_context.dirty[self._group] = None
 
     def _accept(self, message: RaftMessage | TransferMessage, sender: Address) -> bool:
+        """Whether a message is for this peer, and not from one that a forced recovery cut off."""
         recovery = self.context.assignment.recovery
         if message.target != self.raft.id or (
             recovery
@@ -330,6 +340,7 @@ class Driver:
             self._release_log_s = now_s + self._host_context.limits.idle_s
 
     def _check_role(self) -> None:
+        """End or begin a term of leadership, if Raft's role has changed."""
         leader = self.raft.leader
         if leader is self._leader:
             return
@@ -357,6 +368,7 @@ class Driver:
             self.machine.on_leader_stop()
 
     def _apply(self) -> None:
+        """Apply a bounded batch of committed entries, and finish the reads that it allows."""
         raft, context = self.raft, self.context
         if context.applied_index < raft.commit_index:
             self._machine_dirty = True
@@ -412,6 +424,7 @@ class Driver:
         store.save_checkpoint(checkpoint, snapshot.parts, self._schedule_flush)
 
     def _sync(self, now_s: float) -> None:
+        """Start a sync if the log needs one, or let an idle store drop its caches."""
         store = self._store
         # The store also syncs for its own ends, and Raft does not hear of those.
         if (

@@ -1,6 +1,6 @@
 """All the replicas in one actor, and the one loop that serves them.
 
-The shell, or the simulator, calls `advance` before each event, and `flush` at the end of each loop
+The actor, or the simulator, calls `set_time` before each event, and `flush` at the end of each loop
 turn and whenever `deadline_s` comes. An exception from any method is a bug: end the process.
 """
 
@@ -34,6 +34,8 @@ _GROUP_ID = attrgetter("raft_group")
 
 
 class ReplicaHost:
+    """Routes envelopes to the replicas of one actor, and flushes those that have work."""
+
     def __init__(
         self,
         actor: Address,
@@ -44,7 +46,7 @@ class ReplicaHost:
         limits: Limits = _DEFAULT_LIMITS,
         title_of: Callable[[Assignment], str] = _GROUP_ID,
     ) -> None:
-        """`actor` must be new for each process, as its neighbours remember its last pulse."""
+        """`actor` must be new for each process, since others remember its last heartbeat."""
         self.replicas: dict[str, Replica] = {}
         self._clock = clock = SteadyClock(now, limits.clock_hold_s)
         self._offset_s = clock.offset_s
@@ -101,7 +103,7 @@ class ReplicaHost:
     ) -> None:
         """Start a replica. `fresh` says that this node has never run `peer`.
 
-        `ready` is called once its ballot is on disk. From then on it is not fresh.
+        `ready` is called once the replica's hard state is on disk. From then on it is not fresh.
         """
         host_context = self._host_context
         assert assignment.raft_group not in self.replicas
@@ -127,7 +129,7 @@ class ReplicaHost:
             replica.deliver(envelope)
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
-        """Down means that letters to or from the actor may have been lost."""
+        """Handle a link going up or down. Down means that envelopes may have been lost."""
         host_context = self._host_context
         host_context.heartbeats.on_link_changed(actor, up, host_context.now.mono_s)
         host_context.announcer.on_link_changed(actor, up, host_context.now.mono_s)
@@ -142,7 +144,7 @@ class ReplicaHost:
         host_context.link_watches.on_directory_changed()
 
     def transfer_leaderships(self) -> None:
-        """Start handing over every leadership that another voter can take."""
+        """Start transferring every leadership that another voter can take."""
         for replica in self.replicas.values():
             replica.call(_step_down)
 
@@ -150,6 +152,7 @@ class ReplicaHost:
         return [replica.status() for replica in self.replicas.values()]
 
     def flush(self) -> None:
+        """Run the timers that are due, and flush a bounded number of the replicas with work."""
         host_context, timers, now_s = (
             self._host_context,
             self._timers,
@@ -188,6 +191,7 @@ class ReplicaHost:
             heapq.heappush(self._timers, (deadline_s, group))
 
     def _scrub(self, now_s: float) -> None:
+        """Check a slice of the next replica's cold data."""
         if not self._scrub_queue:
             self._scrub_queue.extend(self.replicas)
         self._scrub_s = now_s + self._host_context.limits.scrub_s if self.replicas else inf

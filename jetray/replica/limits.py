@@ -1,4 +1,4 @@
-"""The driver's timing and sizes."""
+"""The timing and sizes of replicas."""
 
 from msgspec import Struct, field
 
@@ -22,34 +22,73 @@ CLOCK_ROUND_TRIP_S = 0.5  # pulses that take longer are not used to compare cloc
 
 
 class Limits(Struct, frozen=True):
+    """Settings under `replica`."""
+
     raft: raft_limits.Limits = raft_limits.Limits()
+    """Raft's timing and flow control."""
     store: store_module.Limits = store_module.Limits()
+    """The store of a replica that keeps its log on disk."""
     memory_store: store_module.Limits = store_module.MEMORY_LIMITS
-    idle_s: float = 1.0  # without a write, before the store lets go of its caches
-    follower_apply_delay_s: float = field(
-        name="catch_up_s", default=0.01
-    )  # a follower with no readers applies entries this late, in bulk
-    heartbeat_interval_s: float = field(
-        name="pulse_s", default=0.4
-    )  # between two actors that share a group
-    heartbeat_fast_interval_s: float = field(
-        name="pulse_soon_s", default=0.02
-    )  # after a leadership has ended
-    clock_hold_s: float = 60.0  # how long a jump of the wall clock must last to be followed
-    clock_ahead_s: float = 60.0  # the most that removing a voter may move a group's time forward
-    report_s: float = 1.0  # between reports to meta that it has not acted on
-    drain_s: float = 0.01  # before a hand-over, for traffic already on its way
+    """The store of a replica that keeps its log in memory."""
+    idle_s: float = 1.0
+    """How long a replica goes without a write before its store drops its caches."""
+    follower_apply_delay_s: float = field(name="catch_up_s", default=0.01)
+    """How long a follower with no local readers delays applying entries, so that it applies them in
+    bulk.
+    """
+    heartbeat_interval_s: float = field(name="pulse_s", default=0.4)
+    """The interval between heartbeats of two actors that share a Raft group. It must be at most
+    half the election timeout.
+    """
+    heartbeat_fast_interval_s: float = field(name="pulse_soon_s", default=0.02)
+    """How soon an actor sends its next heartbeat after a change, such as the end of a leadership.
+    """
+    clock_hold_s: float = 60.0
+    """How long a jump of a host's wall clock must last before it is followed."""
+    clock_ahead_s: float = 60.0
+    """The most that removing a replica may move the time of a stream with expiring messages
+    forward. Beyond it, the removal waits for the clocks to agree.
+    """
+    report_s: float = 1.0
+    """The interval at which a replica repeats a report that meta has not acted on."""
+    drain_s: float = 0.01
+    """The least that a leader waits, before a leadership transfer, for traffic that is already on
+    its way.
+    """
     drain_max_s: float = 0.25
-    chunk_bytes: int = 1 << 20  # of a snapshot or a repair
-    transfer_bytes_per_s: int = 64 << 20  # to one peer
-    retry_s: float = 0.5  # before a chunk or a repair is asked for again
-    snapshot_timeout_s: float = field(
-        name="abandon_s", default=10.0
-    )  # without progress, before a snapshot is given up
-    scrub_s: float = 2.0  # between slices of checking cold data, in one actor
+    """The most that a leader waits, before a leadership transfer, for the requests in hand to
+    finish.
+    """
+    chunk_bytes: int = 1 << 20
+    """The size of one chunk of a snapshot or a repair."""
+    transfer_bytes_per_s: int = 64 << 20
+    """The highest rate at which a snapshot or a repair is sent to one peer."""
+    retry_s: float = 0.5
+    """How long a replica waits before it repeats a snapshot chunk or a repair request, or opens its
+    files again after an error.
+    """
+    snapshot_timeout_s: float = field(name="abandon_s", default=10.0)
+    """How long a snapshot transfer may go without progress before it is given up. A replica also
+    forgets its earlier disk errors after this long without one.
+    """
+    scrub_s: float = 2.0
+    """The interval at which an actor checks another slice of cold data for damage."""
     scrub_bytes: int = 1 << 20
-    erase_wait_s: float = 8.0  # for an erased message to leave the files, before the answer says so
-    purge_s: float = 1.0  # before files with purged messages are rewritten; it doubles each round
-    purge_max_s: float = 60.0  # up to this, and starts over after so long without one
-    purge_bytes_per_s: int = 4 << 20  # copied by those rounds at most, on average
-    purge_steady_bytes_per_s: int = 4 << 10  # and what they aim for while removals go on
+    """The size of each slice of cold data that is checked for damage."""
+    erase_wait_s: float = 8.0
+    """How long an erase request waits for the message to leave every replica's files. After that,
+    the answer names the nodes that still have it.
+    """
+    purge_s: float = 1.0
+    """The delay before files that hold purged messages are rewritten. It doubles with each round of
+    rewrites.
+    """
+    purge_max_s: float = 60.0
+    """The most that the delay of `purge` grows to. The delay starts over after this long without a
+    round.
+    """
+    purge_bytes_per_s: int = 4 << 20
+    """The highest average rate at which rewrites after purges copy data."""
+    purge_steady_bytes_per_s: int = 4 << 10
+    """The average rate of copying that those rewrites aim for while removals go on without pause.
+    """

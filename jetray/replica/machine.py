@@ -1,8 +1,8 @@
-"""The contract between the driver and a state machine.
+"""The contract between the driver and a state machine: `ReplicaContext` and `StateMachine`.
 
 A machine's replicated state changes only in `apply`, and only as the entry says, so that replicas
-never differ. All else that a leader keeps is dropped in `follow`. The driver never calls a machine
-from within one of the machine's own calls to its port.
+never differ. All else that a leader keeps is dropped in `on_leader_stop`. The driver never calls a
+machine from within one of the machine's own calls to its `ReplicaContext`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,13 +19,15 @@ from jetray.wire.gateway import LeaderClaim, ToGateway, ToMachine
 
 
 class Now(Struct, frozen=True, gc=False):
+    """One reading of the monotonic clock and the wall clock."""
+
     mono_s: float  # for timers; means nothing on another node
     wall_ns: int  # a machine gets its group's time, which a majority's clocks have reached
     uncertainty_ns: int = 0  # how much later it may be, while no majority's clocks agree
 
 
 class ClockStep(Struct, frozen=True):
-    """A jump of a group's time, after its clocks were corrected."""
+    """A jump of a Raft group's time, after its clocks were corrected."""
 
     mono_s: float  # when it happened
     since_ns: int  # from about this time on, the correction was seen and not yet followed
@@ -34,7 +36,7 @@ class ClockStep(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """A machine's state after the entry at `index`.
+    """A state machine's state after the entry at `index`.
 
     `parts` are named, immutable blobs that many checkpoints share: each is written only once. They
     are given as functions, which the store calls, at once, for the names that it lacks.
@@ -46,6 +48,8 @@ class Snapshot(Struct, frozen=True):
 
 
 class PeerView(Struct, frozen=True):
+    """One follower or learner, as its leader sees it."""
+
     node: str
     name: str
     voter: bool
@@ -56,7 +60,7 @@ class PeerView(Struct, frozen=True):
 
 
 class RaftGroupView(Struct, frozen=True):
-    """A group as its leader sees it."""
+    """A Raft group as its leader sees it, for the `cluster` part of API responses."""
 
     raft_group: str
     leader: str  # its node's name
@@ -67,7 +71,7 @@ class RaftGroupView(Struct, frozen=True):
 
 
 class ReplicaContext(Protocol):
-    """What the driver does for its machine."""
+    """What a replica does for its state machine, which holds this in a variable `replica`."""
 
     @property
     def address(self) -> Address: ...
@@ -77,11 +81,11 @@ class ReplicaContext(Protocol):
 
     @property
     def time_known(self) -> bool:
-        """Whether `now` is the group's time yet, and not just this actor's. True while leading."""
+        """Whether `now` is the Raft group's time yet, not just this actor's. True on a leader."""
 
     @property
     def clock_step(self) -> ClockStep | None:
-        """The last that this replica has seen. `StateMachine.flush` is called after each."""
+        """The last jump of the group's time. `StateMachine.flush` is called after each."""
 
     @property
     def clock_hold_s(self) -> float:
@@ -91,11 +95,12 @@ class ReplicaContext(Protocol):
     def random(self) -> Random: ...
 
     @property
-    def messages(self) -> LiveMessages: ...
+    def messages(self) -> LiveMessages:
+        """The messages in this replica's store."""
 
     @property
     def is_leader(self) -> bool:
-        """True between `lead` and `follow`."""
+        """True between `on_leader_start` and `on_leader_stop`."""
 
     @property
     def leader_node(self) -> str | None:
@@ -107,7 +112,7 @@ class ReplicaContext(Protocol):
 
     @property
     def epoch(self) -> int:
-        """Changes only when the group has gone on after losing committed entries."""
+        """A number that changes only when the group continues after losing committed entries."""
 
     @property
     def log_intact(self) -> bool:
@@ -119,123 +124,129 @@ class ReplicaContext(Protocol):
 
     @property
     def is_removed(self) -> bool:
-        """True in the last `follow`, if the replica is being deleted."""
+        """True in the last `on_leader_stop`, if the replica is being deleted."""
 
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
-        """Append an entry and return its index. Only while leading.
+        """Append an entry and return its index. Only on a leader.
 
-        Unless `follow` is called first, it is applied at that index. Entries proposed within one
-        call to the machine are consecutive.
+        Unless `on_leader_stop` is called first, the entry is applied at that index. Entries
+        proposed within one call to the machine are consecutive.
         """
 
     def read_index(self, done: Callable[[], None], lost: Callable[[], None] | None = None) -> None:
-        """Call `done` once all proposed so far has applied and the leadership is confirmed.
+        """Call `done` when a linearizable read may be served: Raft's ReadIndex.
 
-        Reads finish in order. If the leadership ends first, `lost` is called instead.
+        That is once every entry proposed so far has applied, and a quorum has confirmed the
+        leadership. Reads finish in order. If the leadership ends first, `lost` is called instead.
         """
 
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
         """Call `done` once an erased message has left the files of every reachable replica.
 
-        If that takes too long or the leadership ends, it gets the names of the nodes that remain.
-        Only while leading. `done` may only answer.
+        If that takes too long or the leadership ends, `done` gets the names of the nodes that
+        remain. Only on a leader. `done` may only send a response.
         """
 
     def hold_flow_acks(self, on: bool) -> None:
-        """While on, no `FlowProbe` is answered: the machine has queued traffic that came before it."""
+        """Delay or resume `FlowAck`s. A machine delays them while it has traffic queued."""
 
     def send_to_machine(self, to: Address, message: Struct) -> None:
-        """Send on `Channel.MACHINE`, to another machine's `receive`. It may be lost."""
+        """Send a struct to another state machine's `on_machine_message`. It may be lost."""
 
     def send_to_gateway(self, gateway: Address, message: ToGateway) -> None: ...
 
     def send_queued(self) -> None:
-        """Let what has been answered leave now, if it would wait only for this replica's work."""
+        """Send what is queued now, if it would wait only for this replica's work."""
 
-    def nodes_of(self, group: str) -> Sequence[str]: ...
+    def nodes_of(self, group: str) -> Sequence[str]:
+        """Return the nodes that are known to hold a replica of a Raft group."""
 
     def gateways(self) -> Sequence[Address]:
-        """The gateways that can be reached, this node's first."""
+        """Return the gateways that can be reached, this node's first."""
 
     def watch_link(self, address: Address) -> None:
-        """Have `StateMachine.on_link_changed` called when letters to or from there may have been lost."""
+        """Have `on_link_changed` called when envelopes to or from there may have been lost."""
 
     def watch_gateway_links(self) -> None:
-        """Like `watch`, for every gateway that there is or will be."""
+        """Like `watch_link`, for every gateway that there is or will be."""
 
     def unwatch_link(self, address: Address) -> None: ...
 
     def set_eager_commit(self, eager_commit: bool) -> None:
-        """Have followers told of each commit at once, for readers beside them.
+        """Have followers told of each commit at once, for the readers on their nodes.
 
-        Otherwise they hear with the next entry, or within a heartbeat.
+        Otherwise they learn of it with the next entry, or within Raft's retry interval.
         """
 
     def schedule_tick(self, at_s: float) -> None:
         """Have `StateMachine.tick` called by `at_s`. Only the earliest request is kept."""
 
     def announce_claim(self, claim: LeaderClaim) -> None:
-        """Claim the group's traffic at every gateway, until `withdraw` or `follow`."""
+        """Claim the group's traffic at every gateway, until withdrawn or the leadership ends."""
 
     def withdraw_claim(self) -> None: ...
 
     def raft_group_view(self) -> RaftGroupView: ...
 
     def step_down(self, node: str | None = None) -> bool:
-        """Hand the leadership over, to `node` if given. False if no such voter can take it."""
+        """Transfer the leadership, to `node` if given. False if no such voter can take it."""
 
     def set_electable(self, electable: bool) -> None:
-        """Say whether this replica may stand for election. It votes either way."""
+        """Allow or forbid this replica to campaign. It votes either way."""
 
     def open_child(self, assignment: Assignment) -> None:
-        """Start or reassign a group of one, in memory, in this actor. It ends with this replica.
+        """Start or reassign an in-memory Raft group of one, in this actor.
 
-        Its id must be this group's id, a slash and a name.
+        Its id must be this group's id, a slash and a name. It ends with this replica.
         """
 
     def close_child(self, group: str) -> None: ...
 
 
 class StateMachine(Protocol):
+    """What a stream, a consumer and meta each implement to be replicated."""
+
     def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
-        """Load an image into a new machine. `port.messages` already matches it."""
+        """Load a snapshot into a new machine. `replica.messages` already matches it."""
 
     def snapshot(self) -> Snapshot:
-        """The present state. Its index is lower than `port.applied` only while a batch is open.
+        """Return the present state, at `applied_index` unless an atomic batch is open.
 
         An index of 0 means that no checkpoint can be taken just now.
         """
 
     def apply(self, entry: Entry) -> None:
-        """Every committed entry, of every kind, in order."""
+        """Apply a committed entry. Every entry comes here, of every kind, in order."""
 
     def on_assignment(self, assignment: Assignment) -> None:
-        """A newer assignment than the one the machine was made with. On followers too."""
+        """Handle a newer assignment than the one the machine was made with. On followers too."""
 
     def has_expiring_data(self) -> bool:
         """Whether a step forward of the group's time could remove or release data early."""
 
     def on_leader_start(self) -> None:
-        """This replica leads, and has applied every entry of earlier leaders."""
+        """Begin to lead. Every entry of earlier leaders has been applied."""
 
     def on_leader_stop(self) -> None:
-        """It leads no longer. What it proposed may or may not be applied later."""
+        """Stop leading. Entries already proposed may or may not be applied later."""
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
-        """Client traffic. Followers get it too when a gateway is out of date."""
+        """Handle client traffic. Followers get it too, when a gateway is out of date."""
 
     def on_machine_message(self, sender: Address, data: bytes) -> None:
-        """What another machine sent with `tell`, as MessagePack."""
+        """Handle what another machine sent with `send_to_machine`, as MessagePack."""
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
-        """Only meta is sent these."""
+        """Handle a replica's report. Only meta is sent these."""
 
-    def on_link_changed(self, address: Address, up: bool) -> None: ...
+    def on_link_changed(self, address: Address, up: bool) -> None:
+        """Handle a change in the link to an address that was given to `watch_link`."""
 
-    def tick(self) -> None: ...
+    def tick(self) -> None:
+        """Run the timers that are due. See `ReplicaContext.schedule_tick`."""
 
     def flush(self) -> None:
-        """The end of a loop turn in which any call above, or a read, ran: propose and send."""
+        """Propose and send, at the end of a loop turn in which any call above or a read ran."""
 
 
 StateMachineFactory = Callable[[ReplicaContext, Assignment], StateMachine]

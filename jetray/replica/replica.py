@@ -1,10 +1,10 @@
-"""A replica's life: opening its files, and what follows when they fail it.
+"""A replica's lifecycle: opening its files, saving its hard state, and handling disk faults.
 
 | What happens | What the replica does |
 |---|---|
-| entries are lost, or were only in memory | goes on with a log that is not whole |
+| entries are lost, or were only in memory | continues, with `log_intact` false |
 | a read or write fails | opens its files again, a few times |
-| a sync fails, or its ballot is lost | stops for good, and asks meta to replace it |
+| a sync fails, or its hard state is lost | stops for good, and asks meta to replace it |
 """
 
 import errno
@@ -36,6 +36,8 @@ _FAULTS = (Damaged, OSError, UnknownFormat)
 
 
 class ReplicaStatus(Struct, frozen=True):
+    """One replica's state, for `jetray status` and for meta."""
+
     raft_group: str = field(name="group")
     kind: RaftGroupKind
     peer: int
@@ -50,6 +52,8 @@ class ReplicaStatus(Struct, frozen=True):
 
 
 class Replica:
+    """One peer of a Raft group on this node. It owns the files, and runs a `Driver` over them."""
+
     def __init__(
         self,
         host_context: HostContext,
@@ -87,7 +91,7 @@ class Replica:
         return min(self._resave_s, self.driver.deadline_s if self.driver else self._retry_s)
 
     def call(self, event: Callable[[Driver], None]) -> None:
-        """Pass an event to the driver, if there is one, and see that a flush follows."""
+        """Pass an event to the driver, if there is one, and have a flush follow."""
         self._schedule_flush()
         if self.driver is not None:
             self._guard(partial(event, self.driver))
@@ -123,6 +127,7 @@ class Replica:
             self._guard(self.driver.flush)
 
     def scrub(self) -> None:
+        """Check a slice of the store's cold data for damage."""
         if self.driver and self.store and not self.assignment.in_memory:
             self._guard(partial(self.store.scrub, self._host_context.limits.scrub_bytes))
             self._schedule_flush()
@@ -231,7 +236,10 @@ class Replica:
         return self.store
 
     def _load_hard_state(self) -> HardState | None:
-        """Without its ballot a peer could vote twice in a term, so it may never run again."""
+        """Read or create the hard state, or stop for good and return None.
+
+        Without its hard state a peer could vote twice in a term, so it may never run again.
+        """
         try:
             self._votes = HardStateFile(self._disk)
             data = self._votes.data
@@ -268,6 +276,7 @@ class Replica:
         self._schedule_flush()
 
     def _must_force_recovery(self, hard_state: HardState) -> bool:
+        """Whether this peer is the survivor of a forced recovery that it has yet to carry out."""
         recovery = self.assignment.recovery
         if recovery is None or recovery.survivor != self._peer:
             return False
@@ -318,6 +327,7 @@ class Replica:
     # Faults.
 
     def _guard(self, action: Callable[[], object]) -> None:
+        """Run an action, and recover from any disk fault that it raises."""
         try:
             action()
         except _FAULTS as error:

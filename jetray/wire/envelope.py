@@ -1,7 +1,7 @@
-"""How the parts of a cluster address one another.
+"""Addresses, the envelope that carries every struct between actors, and the transport.
 
-Everything that travels between actors is a letter from one box to another. Letters between two
-actors on one lane arrive in order, at most once. Any of them may be lost when a link breaks.
+Envelopes between two actors on one lane arrive in order, at most once. Any of them may be lost when
+a link breaks.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ NODE_MAILBOX = "node"
 
 
 class Address(Struct, frozen=True, order=True, array_like=True, gc=False, cache_hash=True):
-    """A box on a node.
+    """A mailbox on a node.
 
-    A box is an actor's id, `NODE_BOX` for the node actor, or a group's id for that group's replica
-    on the node. The box `a/b` is in whichever actor holds the box `a`.
+    A mailbox is an actor's id, `NODE_MAILBOX` for the node actor, or a Raft group's id for that
+    group's replica on the node. The mailbox `a/b` is in whichever actor holds the mailbox `a`.
     """
 
     node: str
@@ -26,7 +26,7 @@ class Address(Struct, frozen=True, order=True, array_like=True, gc=False, cache_
 
 
 class Channel(IntEnum):
-    """Says which module's structs a letter's data holds."""
+    """Says which module's structs an envelope's data holds."""
 
     RAFT = 1  # raft.messages
     TRANSFER = 2  # replica: snapshots and repair
@@ -39,6 +39,8 @@ class Channel(IntEnum):
 
 
 class Envelope(Struct, array_like=True, gc=False):
+    """One encoded struct, on its way from one mailbox to another."""
+
     to: Address
     sender: Address
     channel: Channel
@@ -46,25 +48,25 @@ class Envelope(Struct, array_like=True, gc=False):
 
 
 class Transport(Protocol):
-    """What a shell gives the cores in place of sockets."""
+    """Carries envelopes between actors. The cores are given one in place of sockets."""
 
     def send(self, envelope: Envelope, urgent: bool = False) -> None:
-        """Queue a letter, or drop it if its box is unknown. Never delivers within the call.
+        """Queue an envelope, or drop it if its mailbox is unknown. Never delivers within the call.
 
-        Urgent letters have a lane of their own, so they never wait behind data.
+        Urgent envelopes have a lane of their own, so they never wait behind data.
         """
 
     def send_queued(self) -> None:
-        """Start what is queued on its way now, and not at the end of the loop turn."""
+        """Send the queued envelopes now, and not at the end of the loop turn."""
 
     def locate(self, address: Address) -> Address | None:
-        """The actor that holds a box, as far as this node knows."""
+        """Return the actor that holds a mailbox, as far as this node knows."""
 
     def nodes_of(self, mailbox: str) -> Sequence[str]:
-        """The nodes known to have this box."""
+        """Return the nodes that are known to have this mailbox."""
 
     def gateways(self) -> Sequence[Address]:
-        """Every known gateway."""
+        """Return every known gateway."""
 
     def node_name(self, node: str) -> str:
-        """A node's name as users see it."""
+        """Return a node's name as users see it, given its id."""

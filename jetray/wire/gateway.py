@@ -1,7 +1,7 @@
 """What gateways and replicas send one another, on `Channel.CLIENT`.
 
-Messages travel in columns: lists of equal length, with `b""` for an absent reply or header block.
-A header block is raw, from `NATS/1.0` to its empty line.
+Messages travel in columns: lists of equal length, with `b""` for an absent reply or header block. A
+header block is raw, from `NATS/1.0` to its empty line.
 """
 
 from typing import Literal
@@ -45,7 +45,7 @@ class Pulls(_Wire, tag="Pulls"):
 
 
 class CancelPulls(_Wire, tag="Departed"):
-    """Inboxes of earlier pulls that have lost their last subscriber."""
+    """Cancels the waiting pulls whose inboxes have lost their last subscriber."""
 
     inboxes: list[bytes]
 
@@ -64,7 +64,7 @@ class ListInboxes(_Wire, tag="ListInboxes"):
 
 
 class PushInterestUpdate(_Wire, tag="Interest"):
-    """Whether the gateway's own clients have a literal subscription to a watched subject."""
+    """Says whether the gateway's own clients have a literal subscription to a watched subject."""
 
     subject: bytes
     has_plain_subscriber: bool = field(name="plain")
@@ -72,7 +72,7 @@ class PushInterestUpdate(_Wire, tag="Interest"):
 
 
 class Quota(Struct, frozen=True):
-    """What an account may have, where -1 is no limit."""
+    """An account's JetStream limits, where -1 is no limit."""
 
     max_streams: int = field(name="max_streams", default=-1)
     max_consumers: int = field(name="max_consumers", default=-1)  # of each stream
@@ -92,7 +92,7 @@ class Quota(Struct, frozen=True):
 
 
 class ApiRequest(_Wire, tag="Request"):
-    """An API call. `action` is its subject without prefix and names, such as `STREAM.PURGE`."""
+    """A JetStream API call. `action` is its subject less prefix and names, as `STREAM.PURGE`."""
 
     id: int
     action: str
@@ -103,7 +103,10 @@ class ApiRequest(_Wire, tag="Request"):
 
 
 class FlowProbe(_Wire, tag="Probe"):
-    """Asks for a `FlowAck` once all that was sent before has been applied or given up."""
+    """Asks for a `FlowAck` once all that was sent before has been applied or given up.
+
+    A gateway uses the pair to bound what it has in flight to a leader.
+    """
 
     mark: int
 
@@ -133,7 +136,7 @@ class Deliveries(_Wire, tag="Deliveries"):
 
 
 class MultiDeliveries(_Wire, tag="Scattered"):
-    """Like `Deliveries`, with a `to` for each message."""
+    """Like `Deliveries`, with a separate destination subject for each message."""
 
     account: str
     to: list[bytes]
@@ -144,7 +147,7 @@ class MultiDeliveries(_Wire, tag="Scattered"):
 
 
 class WatchPushInterest(_Wire, tag="Watch"):
-    """From a consumer: send `PushInterestUpdate` for this subject now and on every change, or stop."""
+    """From a push consumer: send `PushInterest` for a subject now and on every change, or stop."""
 
     account: str
     subject: bytes
@@ -159,7 +162,7 @@ class InboxesInUse(_Wire, tag="InboxesInUse"):
 
 
 class ForwardToStream(_Wire, tag="Forward"):
-    """For the leader of a stream that the sender knows only by name. It may be lost.
+    """A struct for the leader of a stream that the sender knows only by name. It may be lost.
 
     The gateway passes `data` on, on `Channel.MACHINE` and in the sender's name.
     """
@@ -171,20 +174,20 @@ class ForwardToStream(_Wire, tag="Forward"):
 
 
 class ApiResponse(_Wire, tag="Response"):
-    """The JSON answer to a `ApiRequest`. None means that it was not acted on: ask the leader."""
+    """The JSON answer to an `ApiRequest`. No body means it was not acted on: ask the leader."""
 
     id: int
     body: bytes | None
 
 
 class FlowAck(_Wire, tag="Receipt"):
-    """It stands for all earlier marks too."""
+    """Answers the `FlowProbe` with this mark, and every earlier one."""
 
     mark: int
 
 
 class LeaderClaim(Struct, frozen=True, array_like=True):
-    """A leader's claim to a group's traffic. Of two claims, the one with the higher term holds."""
+    """A leader's claim to a Raft group's client traffic. The claim with the higher term wins."""
 
     raft_group: str = field(name="group")
     kind: Literal["meta", "stream", "consumer"]
@@ -203,7 +206,7 @@ class LeaderClaim(Struct, frozen=True, array_like=True):
 
 
 class LeaderClaims(_Wire, tag="Routes"):
-    """Changes to the claims of the sending actor. If `complete`, it has no others."""
+    """Changes to the leader claims of the sending actor. If `complete`, it has no others."""
 
     claimed: list[LeaderClaim]
     withdrawn: list[str]

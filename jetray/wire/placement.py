@@ -1,8 +1,8 @@
 """How a stream tells meta which consumers to place, on `Channel.MACHINE`.
 
-The stream's log decides which consumers exist. Its leader repeats a `PlacementUpdate` to every meta replica
-until meta's leader answers with a `PlacementAck` of that version. Versions are `(epoch, count)`,
-compared as tuples, and meta keeps one for each stream, starting from `(0, 0)`.
+The stream's log decides which consumers exist. Its leader repeats a `PlacementUpdate` to every meta
+replica until meta's leader answers with a `PlacementAck` of that version. Versions are `(epoch,
+count)`, compared as tuples, and meta keeps one for each stream, starting from `(0, 0)`.
 """
 
 from msgspec import Struct, field
@@ -20,6 +20,8 @@ class ConsumerSpec(Struct, frozen=True):
 
 
 class DesiredConsumer(Struct, frozen=True):
+    """A consumer that its stream wants placed on nodes."""
+
     raft_group: str = field(name="group")  # never reused
     spec: ConsumerSpec
     replicas: int  # 0 for one beside each replica of the stream
@@ -27,8 +29,10 @@ class DesiredConsumer(Struct, frozen=True):
 
 
 class PlacementUpdate(Struct, frozen=True, tag="Roster"):
-    """From a stream's leader. Meta acts on it if `version` is above the one it holds, and that one
-    is at least `since`. With no `since` it is complete, and the stream has no other consumers.
+    """Changes to a stream's set of consumers, from its leader.
+
+    Meta acts on an update if `version` is above the version it holds, and that one is at least
+    `since`. An update with no `since` is complete: the stream has no other consumers.
     """
 
     since: PlacementVersion | None
@@ -38,6 +42,6 @@ class PlacementUpdate(Struct, frozen=True, tag="Roster"):
 
 
 class PlacementAck(Struct, frozen=True, tag="RosterHeld", array_like=True):
-    """Meta's answer to every `PlacementUpdate`, acted on or not: the version that it has committed."""
+    """Meta's answer to every `PlacementUpdate`, acted on or not: the version it has committed."""
 
     version: PlacementVersion

@@ -294,7 +294,7 @@ def test_another_version_is_named():
 @given(st.lists(st.binary(max_size=20), max_size=6), st.lists(st.integers(1, 60)))
 def test_frames_may_be_cut_anywhere(payloads, cuts):
     class Owner(list):
-        received = list.extend
+        on_received = list.extend
 
     envelopes = [Envelope(Address("n", "a"), Address("n", "b"), Channel.RAFT, p) for p in payloads]
     data = b"".join(connection.encode_frame([envelope]) for envelope in envelopes)

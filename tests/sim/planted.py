@@ -53,12 +53,12 @@ def bug(scenario, symptom, owner, name, brief=True):
     return register
 
 
-@bug("replication", LOST, RaftPeer, "_durable")
+@bug("replication", LOST, RaftPeer, "_match_index")
 def follower_acks_before_its_sync(sound):
     return property(lambda peer: peer._appended_index)
 
 
-@bug("replication", LOST, RaftLeader, "count")
+@bug("replication", LOST, RaftLeader, "maybe_commit")
 def leader_counts_itself_before_its_sync(sound):
     def count(leader):
         index = leader._quorum_value(
@@ -70,7 +70,7 @@ def leader_counts_itself_before_its_sync(sound):
     return count
 
 
-@bug("replication", "voted twice|two leaders", RaftPeer, "_on_ask_vote")
+@bug("replication", "voted twice|two leaders", RaftPeer, "_on_request_vote")
 def peer_votes_twice(sound):
     def on_ask_vote(peer, ask, now_s):
         if not ask.pre_vote:
@@ -80,42 +80,42 @@ def peer_votes_twice(sound):
     return on_ask_vote
 
 
-@bug("replication", LOST, RaftPeer, "_judge")
+@bug("replication", LOST, RaftPeer, "_grant_for")
 def peer_votes_for_a_shorter_log(sound):
     return lambda peer, ask: sound(peer, ask) or VoteGrant.LOG_INTACT
 
 
-@bug("replication", LOST, RaftPeer, "_judge")
+@bug("replication", LOST, RaftPeer, "_grant_for")
 def peer_that_lost_its_log_vouches(sound):
     return lambda peer, ask: sound(peer, ask) and VoteGrant.LOG_INTACT
 
 
-@bug("survivor", "without its survivor", peer_module, "count")
+@bug("survivor", "without its survivor", peer_module, "tally_votes")
 def emptied_majority_waits_for_nobody(sound):
     return lambda members, committed, grants, _: sound(members, committed, grants, members.voters)
 
 
-@bug("survivor", "was on the survivor", RaftPeer, "_on_vote")
+@bug("survivor", "was on the survivor", RaftPeer, "_on_vote_response")
 def emptied_candidate_ignores_a_newer_log(sound):
     return lambda peer, vote, now_s: sound(peer, replace(vote, last_entry=(0, 0)), now_s)
 
 
-@bug("replication", "is stale", RaftLeader, "confirmed_round")
+@bug("replication", "is stale", RaftLeader, "confirmed_read_round")
 def leader_reads_without_a_quorum(sound):
     return property(lambda leader: inf)
 
 
-@bug("replication", "writes resume", RaftPeer, "lose_leader")
+@bug("replication", "writes resume", RaftPeer, "suspect_leader")
 def follower_waits_for_a_dead_leader(sound):
     return lambda peer, now_s: None
 
 
-@bug("replication", "fall silent", Progress, "settled")
+@bug("replication", "fall silent", Progress, "is_idle")
 def idle_leader_keeps_asking(sound):
     return lambda progress, last_index, commit: False
 
 
-@bug("replication", "is behind", Progress, "hear")
+@bug("replication", "is behind", Progress, "on_response")
 def leader_takes_any_answer_for_headway(sound):
     def hear(progress, ack, last_index, now_s):
         sound(progress, ack, last_index, now_s)
@@ -153,12 +153,12 @@ def leader_trusts_its_own_clock(sound):
     return lambda time: time._set(time._host_context.clock.offset_s, 0.0)
 
 
-@bug("batches", "part of a batch", Stream, "image")
+@bug("batches", "part of a batch", Stream, "snapshot")
 def checkpoint_falls_within_a_batch(sound):
     return lambda stream: replace(sound(stream), index=stream._replica.applied_index)
 
 
-@bug("batches", "nonstop batches", Stream, "image")
+@bug("batches", "nonstop batches", Stream, "snapshot")
 def checkpoint_waits_for_a_pause_in_batches(sound):
     def image(stream):
         busy = (
@@ -184,7 +184,7 @@ def dead_letter_has_no_message_id(sound):
     return lambda *args: sound(*args).replace(b"Nats-Msg-Id", b"Nats-Msg-No")
 
 
-@bug("queues", "still there after its ack was confirmed", AckForwarder, "_remove")
+@bug("queues", "still there after its ack was confirmed", AckForwarder, "_send_remove")
 def ack_is_confirmed_before_the_removal(sound):
     def remove(releases, seqs):
         releases._end_round()
@@ -218,7 +218,7 @@ def run_is_answered_in_any_order(sound):
     return lambda *_: False
 
 
-@bug("replays", "deleted before its replay is safe", AckHandler, "replays_delivered")
+@bug("replays", "deleted before its replay is safe", AckHandler, "on_replays_delivered")
 def dead_letter_goes_once_its_replay_is_delivered(sound):
     def replays_delivered(outcomes, seqs):
         sound(outcomes, seqs)
@@ -237,6 +237,6 @@ def copy_forgets_its_place_on_restart(sound):
     return load
 
 
-@bug("replication", "never started", membership_plan, "_current")
+@bug("replication", "never started", membership_plan, "_is_caught_up")
 def leader_counts_on_a_dead_peer(sound):
     return lambda raft, peer, now_s: True

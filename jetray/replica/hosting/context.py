@@ -1,4 +1,4 @@
-"""What the replicas in one actor share."""
+"""The `HostContext`: what the replicas in one actor share."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -22,6 +22,8 @@ _encode = msgpack.Encoder().encode
 
 @dataclass
 class HostContext:
+    """The transport, clock, settings and shared services that a host gives its replicas."""
+
     node: str
     transport: Transport
     machines: Mapping[RaftGroupKind, StateMachineFactory]
@@ -49,10 +51,11 @@ class HostContext:
         self.transport.send(Envelope(to, sender, channel, _encode(message)), urgent)
 
     def send_queued(self) -> None:
-        """Send now, unless other replicas are about to add to the same frames."""
+        """Send the queued envelopes, unless other replicas are about to add to the same frames."""
         if not self.dirty:
             self.transport.send_queued()
 
     def send_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
+        """Send a report to every meta replica."""
         for node in self.transport.nodes_of(META_GROUP):
             self.send(sender, Address(node, META_GROUP), Channel.REPORT, report)

@@ -1,8 +1,8 @@
-"""Heartbeats, merged: one pulse between two actors stands for every group that they share.
+"""Merged heartbeats: one between two actors stands for every Raft group that they share.
 
-A pulse says that the actor is alive, and which groups it leads, in which terms. The list is sent
-only until the other side has it, so a thousand idle groups cost what one does. It also tells
-the time, so that each group can find the time of its majority.
+A heartbeat says that the actor is alive, and which groups it leads, in which terms. The list is
+sent only until the other side has it, so a thousand idle groups cost what one does. A heartbeat
+also carries the time, so that each group can find the time of its majority.
 """
 
 import logging
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class ActorHeartbeat(Struct, array_like=True):
+    """One actor's heartbeat to another, on `Channel.HEARTBEAT`."""
+
     serial: int
     wants_heartbeats: bool = field(name="needed")  # the sender wants pulses back
     version: int
@@ -38,6 +40,8 @@ _decode = msgpack.Decoder(ActorHeartbeat).decode
 
 
 class _RemoteActor:
+    """What this actor has sent to, and received from, one other actor."""
+
     def __init__(self, version: int, now_s: float) -> None:
         self.groups: dict[str, None] = {}  # ours that have a peer there
         self.alive = True
@@ -55,6 +59,8 @@ class _RemoteActor:
 
 
 class Heartbeats:
+    """Exchanges heartbeats with every actor that holds a peer of this actor's replicas."""
+
     def __init__(
         self,
         actor: Address,
@@ -63,7 +69,7 @@ class Heartbeats:
         changed: Callable[[str], None],
         limits: Limits,
     ) -> None:
-        """`changed` gets each group for which `alive`, `leads` or `clock` may have changed."""
+        """The callback gets each group for which `is_alive`, `leads` or `clock` may differ."""
         self.deadline_s = inf
         self._actor = actor
         self._transport = transport
@@ -76,7 +82,7 @@ class Heartbeats:
         self._serials = count(1)
 
     def track(self, group: str, actors: Iterable[Address], term: int | None, now_s: float) -> None:
-        """Set the actors that a group depends on, and the term in which it leads them, if any."""
+        """Set the actors that a Raft group depends on, and the term in which it leads, if any."""
         wanted = list(dict.fromkeys(actors))
         for actor in self._actors_by_group.pop(group, ()):
             if actor not in wanted:
@@ -96,6 +102,7 @@ class Heartbeats:
         return self._remotes[actor].last_heartbeat_s
 
     def leads(self, actor: Address, group: str, term: int) -> bool:
+        """Whether an actor is alive, and says that it leads a Raft group in this term."""
         remote = self._remotes[actor]
         return remote.alive and remote.their_leaderships.get(group) == term
 
@@ -103,14 +110,14 @@ class Heartbeats:
         return self._remotes[actor].clock
 
     def request_clock(self, actor: Address, now_s: float) -> None:
-        """Exchange pulses at once with an actor whose clock has not been measured yet."""
+        """Exchange heartbeats at once with an actor whose clock has not been measured yet."""
         remote = self._remotes[actor]
         if remote.clock.offset_s is None and not remote.clock_requested:
             remote.clock_requested = True
             self._send(actor, remote, now_s, answer=True)
 
     def set_group_offset(self, group: str, offset: GroupOffset | None, now_s: float) -> None:
-        """Tell followers that a group is led by another time than this actor's, or by none yet."""
+        """Tell followers that a group's time differs from this actor's, or is not known yet."""
         if self._group_offsets.get(group, ()) != offset:
             self._group_offsets[group] = offset
             self._send_soon(now_s)
@@ -153,7 +160,7 @@ class Heartbeats:
             self._set_alive(remote, False)
 
     def tick(self, now_s: float) -> None:
-        """Call at `deadline_s`."""
+        """Mark the silent actors as dead, and send the heartbeats. Call at `deadline_s`."""
         # While this actor was stalled it could not have heard anyone.
         stalled_s = now_s - self.deadline_s
         for actor, remote in list(self._remotes.items()):
@@ -199,7 +206,7 @@ class Heartbeats:
                 self._on_changed(group)
 
     def _log_skew(self, actor: Address, remote: _RemoteActor) -> None:
-        """Log once for a node when its clock parts from this one's, and when they agree again."""
+        """Log once for a node when its clock differs from this one's, and when they agree again."""
         if (offset_s := remote.clock.offset_s) is None:
             return
         skew_s = offset_s - self._clock.offset_s

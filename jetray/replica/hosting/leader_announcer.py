@@ -1,4 +1,8 @@
-"""Keeps every gateway told of which groups this actor leads."""
+"""Tells every gateway which Raft groups this actor leads.
+
+A gateway that may have missed a change is sent the complete list, so changes are never applied over
+a gap.
+"""
 
 from math import inf
 
@@ -9,6 +13,8 @@ from jetray.wire.gateway import LeaderClaim, LeaderClaims
 
 
 class LeaderAnnouncer:
+    """Holds this actor's leader claims, and sends the gateways each change."""
+
     def __init__(self, actor: Address, transport: Transport, retry_s: float) -> None:
         self.deadline_s = inf
         self._actor = actor
@@ -20,11 +26,12 @@ class LeaderAnnouncer:
         self._down: set[Address] = set()
 
     def reachable_gateways(self) -> list[Address]:
-        """The gateways whose links are not known to be down, this node's first."""
+        """Return the gateways whose links are not known to be down, this node's first."""
         gateways = [each for each in self._transport.gateways() if each not in self._down]
         return sorted(gateways, key=lambda each: each.node != self._actor.node)
 
     def set_claim(self, group: str, claim: LeaderClaim | None) -> None:
+        """Set a Raft group's claim, or withdraw it with None."""
         if self._claims.get(group) == claim:
             return
         if claim is None:
@@ -53,7 +60,7 @@ class LeaderAnnouncer:
             self.deadline_s = -inf
 
     def flush(self, now_s: float) -> None:
-        """Call at `deadline_s`."""
+        """Send each gateway the changes or the complete list. Call at `deadline_s`."""
         self.deadline_s = inf
         claims, changed, self._changed = self._claims, self._changed, {}
         changes = LeaderClaims(

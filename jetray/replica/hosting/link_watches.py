@@ -1,4 +1,7 @@
-"""Tells state machines when letters to or from a box that they watch may have been lost."""
+"""Tells state machines when envelopes to or from a watched mailbox may have been lost.
+
+A mailbox that moves to another actor is reported as down, and then as up.
+"""
 
 from collections.abc import Callable
 
@@ -6,6 +9,8 @@ from jetray.wire.envelope import Address, Transport
 
 
 class LinkWatches:
+    """Maps link and directory changes to the Raft groups that watch the affected addresses."""
+
     def __init__(self, transport: Transport, changed: Callable[[str, Address, bool], None]) -> None:
         self._transport = transport
         self._on_changed = changed

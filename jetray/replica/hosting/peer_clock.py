@@ -1,7 +1,8 @@
-"""Another actor's clock, measured from the pulses that go to it and come from it.
+"""Another actor's clock, measured from the heartbeats that go to it and come from it.
 
-An *offset* is a wall time minus a monotonic time, in seconds. Pulses give offsets from the sender's
-monotonic clock, and this turns them into offsets from the receiver's.
+An *offset* is a wall time minus a monotonic time, in seconds. Heartbeats give offsets from the
+sender's monotonic clock, and this module turns them into offsets from the receiver's. A network
+delay is never taken for clock skew.
 """
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ GroupOffset = tuple[float, float]  # a group's offset, and how much later its ti
 
 
 class ClockReading(Struct, array_like=True):
-    """The part of a pulse that tells the time."""
+    """The part of a heartbeat that gives the sender's time."""
 
     mono_s: float
     offset_s: float  # of the sender's steady clock
@@ -22,6 +23,8 @@ class ClockReading(Struct, array_like=True):
 
 
 class PeerClock:
+    """Estimates one other actor's clock, as NTP does, from readings in both directions."""
+
     def __init__(self) -> None:
         # The monotonic time in its last pulse, minus ours when that arrived.
         self.echo_s: float | None = None
@@ -33,18 +36,18 @@ class PeerClock:
 
     @property
     def offset_s(self) -> float | None:
-        """None until a pulse has gone each way."""
+        """The other actor's offset, or None until a heartbeat has gone each way."""
         return None if self._mono_skew_s is None else self._mono_skew_s + self._offset_s
 
     def group_offset(self, group: str) -> GroupOffset | None:
-        """Of a group that the actor leads."""
+        """Return the offset of a Raft group that the other actor leads, if it is known."""
         given = self._groups.get(group, (self._offset_s, 0.0))
         if given is None or self._mono_skew_s is None:
             return None
         return self._mono_skew_s + given[0], given[1]
 
     def on_reading(self, reading: ClockReading, now_s: float, own_offset_s: float) -> bool:
-        """Take the reading from a pulse. Returns whether any offset has changed."""
+        """Record the reading from a heartbeat. Return whether any offset has changed."""
         changed = reading.groups != self._groups
         self._offset_s, self._groups = reading.offset_s, reading.groups
         self.echo_s = reading.mono_s - now_s

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def offset_of(now: Now) -> float:
-    """The wall clock minus the monotonic clock, in seconds. It changes when the former is set."""
+    """Return the wall clock minus the monotonic clock, which changes when the former is set."""
     return now.wall_ns * 1e-9 - now.mono_s
 
 
@@ -35,7 +35,7 @@ class SteadyClock:
         self._logged = False
 
     def read(self, now: Now) -> Now:
-        """`now`, or what it would be without a jump that is too recent to follow."""
+        """Return `now`, or what it would be without a jump that is too recent to follow."""
         offset_s = now.wall_ns * 1e-9 - now.mono_s
         if abs(offset_s - self.offset_s) <= CLOCK_DRIFT_S and not self._jump_s:
             return now

@@ -1,4 +1,7 @@
-"""Where a replica's peers are, and whether their actors are alive: Raft's failure detector."""
+"""Raft's failure detector: where a replica's peers are, and whether their actors are alive.
+
+It only hastens or delays elections and retries. Raft's safety never rests on it.
+"""
 
 from collections.abc import Callable
 
@@ -10,6 +13,8 @@ from jetray.wire.envelope import Address
 
 
 class FailureDetector:
+    """Turns the directory and the actors' heartbeats into reachability for one Raft peer."""
+
     def __init__(
         self,
         host_context: HostContext,
@@ -28,7 +33,7 @@ class FailureDetector:
         self._members: Members | None = None
 
     def record_address(self, peer: int, address: Address) -> None:
-        """A peer may write before this replica's log has named it."""
+        """Record a sender's address, since a peer may write before this replica's log names it."""
         self._addresses[peer] = address
 
     def address(self, peer: int) -> Address:
@@ -43,7 +48,7 @@ class FailureDetector:
         return None if actor is None else self._host_context.heartbeats.last_heartbeat_s(actor)
 
     def refresh(self, now_s: float) -> None:
-        """A leader depends on all its peers, a follower on its leader."""
+        """Tell Raft who is alive, if that may have changed: a leader's peers, or its leader."""
         raft, host_context, group = self._raft, self._host_context, self._group
         seen = (raft.term, raft.leader_id)
         if not self.stale and seen == self._seen and raft.members is self._members:

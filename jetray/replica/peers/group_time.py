@@ -1,7 +1,8 @@
-"""The wall time that a replica's state machine is given: one that a majority of its group backs.
+"""The wall time that a state machine is given: one that a majority of its Raft group backs.
 
-A leader compares its voters' clocks, and followers take the result from its pulses. The time moves
-forward only when a majority's clocks are ahead of it, and back only when a majority's are behind.
+A leader compares its voters' clocks, and followers take the result from its heartbeats. The time
+moves forward only when a majority's clocks are ahead of it, and back only when a majority's are
+behind.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from jetray.wire.envelope import Address
 
 
 class GroupTime:
+    """Keeps a Raft group's time as an offset from this actor's monotonic clock."""
+
     def __init__(
         self, host_context: HostContext, group: str, raft: RaftPeer, changed: Callable[[], None]
     ) -> None:
@@ -39,13 +42,13 @@ class GroupTime:
         return at_offset(self._host_context.now.mono_s, self._offset_s, self._uncertainty_s)
 
     def clocks_ahead(self) -> dict[int, bool]:
-        """Whether each peer's clock is far ahead of the group's time, if it has been measured."""
+        """Return, for each measured peer, whether its clock is far ahead of the group's time."""
         offsets_s = self._peer_offsets_s | {self._raft.id: self._host_context.clock.offset_s}
         latest_s = self._offset_s + self._host_context.limits.clock_ahead_s
         return {peer: offset_s > latest_s for peer, offset_s in offsets_s.items()}
 
     def update(self, actors: Mapping[int, Address | None]) -> None:
-        """`actors` are those of a leader's peers, or of a follower's leader."""
+        """Recompute the time. `actors` are those of a leader's peers, or of a follower's leader."""
         raft, heartbeats, now_s = (
             self._raft,
             self._host_context.heartbeats,

@@ -1,7 +1,7 @@
-"""The next safe step from a group's members towards its assignment.
+"""Plans the next safe step from a Raft group's members towards its assignment.
 
-Peers join as learners and vote only once they have caught up. A voter leaves only when the group
-is larger than wanted, and those who stay have just shown that they make a quorum. In a group whose
+Peers join as learners and vote only once they have caught up. A voter leaves only when the group is
+larger than desired, and those who stay have just shown that they make a quorum. In a group whose
 data expires, their clocks must not be far ahead either, since the group's time will be theirs.
 """
 
@@ -19,6 +19,8 @@ ClocksAhead = Mapping[int, bool] | None
 
 
 class MembershipPlan(Struct, frozen=True):
+    """A leader's next move: propose members, transfer the leadership, or wait."""
+
     step: PendingStep | None  # None when there is nothing left to do
     members: Members | None = None  # to propose
     successor: int | None = None  # to hand over to
@@ -31,7 +33,7 @@ def plan_next_step(
     node_name: Callable[[str], str],
     now_s: float,
 ) -> MembershipPlan:
-    """For a leader whose present membership has committed."""
+    """Choose the next step, for a leader whose present membership has committed."""
     members, revision = raft.members, assignment.revision
     voters, learners = members.voters, members.learners
     wanted = {peer: node for node, peer in assignment.peers.items()}

@@ -1,4 +1,4 @@
-"""Tells the operator when a group that is kept in memory has lost entries, or waits not to."""
+"""Tells the operator when an in-memory Raft group has lost entries, or is waiting to avoid it."""
 
 import logging
 
@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 
 class MemoryLossReporter:
+    """Words the logs and the status of an in-memory group whose replicas have restarted."""
+
     def __init__(self, host_context: HostContext, assignment: Assignment, raft: RaftPeer) -> None:
         self._host_context = host_context
         self._assignment = assignment

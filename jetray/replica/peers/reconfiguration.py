@@ -1,4 +1,7 @@
-"""A leader's duties beyond its log: changing members, handing over, and reporting to meta."""
+"""A leader's membership changes, leadership transfers and reports to meta.
+
+A leader reports only members that are committed and are in its saved hard state.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -11,7 +14,7 @@ from jetray.wire.envelope import Address
 
 
 class Reconfigurer:
-    """Lives for one term of leadership."""
+    """Moves a Raft group towards its assignment, during one term of leadership."""
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Reconfigurer:
         return assignment is self._converged and self.successor is None
 
     def start_transfer(self, node: str | None) -> bool:
+        """Start a leadership transfer, to `node` if given. False if no such voter can take it."""
         raft = self._raft
         for peer in raft.transfer_targets(self._host_context.now.mono_s):
             if node in (None, raft.members.voters[peer]):
@@ -50,10 +54,11 @@ class Reconfigurer:
         return False
 
     def flush(self, assignment: Assignment, quiet: bool, persisted: bool, now_s: float) -> None:
-        """`quiet` says that nothing is waiting to be applied or answered.
+        """Take the next step. `quiet` says that nothing is waiting to be applied or answered.
 
-        `secure` says that the ballot is saved. Only then may its members be reported: meta deletes
-        the peers that are left out, and a memory group has no other record that they are.
+        `persisted` says that the hard state is saved. Only then may its members be reported: meta
+        deletes the peers that are left out, and an in-memory group has no other record that they
+        are.
         """
         if self.successor is not None:
             self._finish_transfer(self.successor, quiet, now_s)
@@ -94,6 +99,7 @@ class Reconfigurer:
             self._host_context.send_report(self._address, report)
 
     def _drain(self, successor: int) -> None:
+        """Choose a successor. The driver then withdraws the leader claim, so that traffic stops."""
         if self.successor is None:
             self._draining_since_s = self._host_context.now.mono_s
             self._drain_s = self._draining_since_s + self._host_context.limits.drain_s

@@ -26,6 +26,8 @@ class _ErasureWait(Struct):
 
 
 class Eraser:
+    """Drives the store's rewrites, and on a leader polls the followers for theirs."""
+
     def __init__(
         self,
         host_context: HostContext,
@@ -60,6 +62,7 @@ class Eraser:
                 leader.probe_peer(peer, now_s)  # so that it hears of the commit now
 
     def end_term(self) -> None:
+        """Finish every wait, naming the nodes that have not confirmed."""
         waits, self._waits, self._poll_s = self._waits, [], inf
         for wait in waits:
             self._finish(wait, list(self._raft.members.peers))
@@ -89,7 +92,7 @@ class Eraser:
         return bool(messages.erased), bool(messages.purged), messages.only_expired
 
     def _retry(self, now_s: float) -> None:
-        """A first checkpoint may not be enough, so try again, less and less often."""
+        """Keep erasing, less and less often, since a first checkpoint may not be enough."""
         if not self._store.messages.erased:
             self._erasing_since_s = self._retry_s = inf
             return

@@ -12,6 +12,8 @@ from jetray.store.store import Store
 
 
 class PurgeRounds:
+    """Schedules rounds of rewriting, with a growing delay and a budget of bytes."""
+
     def __init__(self, limits: Limits, raft: RaftPeer, store: Store) -> None:
         self.due_s = inf
         self._limits = limits
@@ -26,7 +28,7 @@ class PurgeRounds:
         self._budget_used_s = -inf  # until when all rounds so far have used up the steady rate
 
     def run(self, now_s: float) -> bool:
-        """Begin a round if one is due, and say whether one began."""
+        """Begin a round if one is due. Return whether one began."""
         limits, messages = self._limits, self._store.messages
         if not messages.purged:
             self._reset()

@@ -1,4 +1,4 @@
-"""Replacing damaged messages with a peer's copies.
+"""Replaces damaged messages with a peer's copies.
 
 Within one epoch a live sequence holds the same message on every replica, so any peer will do.
 """
@@ -17,6 +17,8 @@ from jetray.store.store import Store
 
 
 class Repairer:
+    """Asks the peers in turn for this replica's damaged messages, and answers their requests."""
+
     def __init__(
         self, raft: RaftPeer, store: Store, send: Callable[[TransferMessage], None], limits: Limits
     ) -> None:

@@ -1,4 +1,8 @@
-"""Sending a checkpoint and its live messages to a peer that the log no longer reaches."""
+"""Raft's InstallSnapshot: sends a checkpoint and its live messages to a peer that is far behind.
+
+One chunk is in flight at a time. A follower never installs a snapshot whose last entry it already
+has.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -14,6 +18,8 @@ from jetray.store.store import Store
 
 
 class _Transfer:
+    """One snapshot on its way to one peer."""
+
     def __init__(self, source: SnapshotReader, transfer: int, now_s: float) -> None:
         self.source = source
         self.id = transfer
@@ -23,7 +29,7 @@ class _Transfer:
 
 
 class SnapshotSender:
-    """Lives for one term of leadership."""
+    """Sends snapshots to the peers whose progress asks for one, during one term of leadership."""
 
     def __init__(
         self,
@@ -43,7 +49,7 @@ class SnapshotSender:
         self._retry_s = -inf
 
     def first_needed_index(self) -> int:
-        """The first entry that a working peer still has to be sent."""
+        """Return the first index that an active peer has yet to be sent, so the log keeps it."""
         leader, now_s = self._leader, self._host_context.now.mono_s
         held = [sending.source.checkpoint.index for sending in self._transfers.values()]
         held += [
@@ -129,6 +135,8 @@ class SnapshotSender:
 
 
 class SnapshotReceiver:
+    """Writes a leader's chunks to the store, and has the finished snapshot installed."""
+
     def __init__(
         self,
         host_context: HostContext,

@@ -1,4 +1,7 @@
-"""What replicas send one another on `Channel.TRANSFER`."""
+"""What replicas send one another on `Channel.TRANSFER`.
+
+Any of these may be lost, repeated or reordered.
+"""
 
 from msgspec import field
 
@@ -6,7 +9,7 @@ from jetray.raft.messages import PeerMessage
 
 
 class SnapshotChunk(PeerMessage, tag="Chunk"):
-    """A piece of a snapshot. One is on its way at a time, and is repeated until it is `SnapshotAck`."""
+    """A piece of a snapshot. One is in flight at a time, repeated until its `SnapshotAck`."""
 
     epoch: int
     transfer_id: int = field(name="transfer")
@@ -16,28 +19,36 @@ class SnapshotChunk(PeerMessage, tag="Chunk"):
 
 
 class SnapshotAck(PeerMessage, tag="Taken"):
+    """Answers a `SnapshotChunk`."""
+
     transfer_id: int = field(name="transfer")
     number: int
     more: bool  # false once the snapshot is installed, or is not wanted
 
 
 class RepairRequest(PeerMessage, tag="AskRepair"):
+    """Asks a peer for its copies of messages that are damaged here."""
+
     epoch: int
     sequences: bytes  # a serialized bitmap
 
 
 class RepairResponse(PeerMessage, tag="Copies"):
+    """Answers a `RepairRequest` with as many of the messages as fit in a chunk."""
+
     epoch: int
     data: bytes
 
 
 class ErasureQuery(PeerMessage, tag="AskErased"):
-    """From a leader, until the peer has answered that these erased messages have left its files."""
+    """Asks whether erased messages have left a peer's files. The leader repeats it until so."""
 
     sequences: bytes  # a serialized bitmap
 
 
 class ErasureAck(PeerMessage, tag="Erased"):
+    """Answers an `ErasureQuery` with the sequences that have left the files."""
+
     sequences: bytes
 
 
