@@ -1,4 +1,7 @@
-"""The `Nats-*` headers by which a publisher instructs a stream. Their letter case matters."""
+"""The `Nats-*` headers by which a publisher instructs a stream, and how to parse them.
+
+Their names are case-sensitive. What a stream does with each is in `jetray/stream/write`.
+"""
 
 import re
 
@@ -38,12 +41,16 @@ _STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
 
 
 def parse_nats_headers(header: bytes) -> NatsHeaders:
-    """The first value of each name. An empty value counts as none."""
+    """Return the first value of each `Nats-*` header in a block. An empty value counts as none."""
     return dict(reversed(_NATS_HEADER.findall(header)))
 
 
 def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
-    """Empty if no header has a mark, and the ids if each has that mark alone. Otherwise None."""
+    """Return the message ids, if `Nats-Msg-Id` is the one `Nats-*` header of every block.
+
+    The list is empty if no block has a `Nats-*` header. For anything else the result is None. This
+    avoids parsing each block.
+    """
     joined = b"".join(blocks)
     if not joined:
         return []
@@ -57,7 +64,7 @@ def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
 
 
 def parse_number(value: bytes) -> int:
-    """-1, which equals no sequence, for anything but an unsigned integer."""
+    """Parse an unsigned integer. Anything else gives -1, which equals no sequence."""
     return int(value) if value.isdigit() and len(value) <= 20 else -1
 
 
@@ -66,7 +73,7 @@ def level_met(hdrs: NatsHeaders) -> bool:
 
 
 def without_status(header: bytes) -> bytes:
-    """A stored status would make clients take the message for one of the server's."""
+    """Strip a block's status line. Clients would take a stored one for the server's own."""
     if not header.startswith(b"NATS/1.0 "):
         return header
     stripped = _STATUS.sub(headers.VERSION, header)

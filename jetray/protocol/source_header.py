@@ -35,7 +35,7 @@ def keep_remote_hop(block: bytes) -> bytes:
 def with_source(
     source: StreamSource, identity: str, batch: StoredBatch, blocks: Sequence[bytes]
 ) -> list[bytes]:
-    """Add the header to each block."""
+    """Return the blocks, each with its message's `Nats-Stream-Source` header added."""
     name, _, rules = source.key.encode().replace(b"%", b"%%").partition(b" ")
     line = b"%b: %b %%d %b %%b %b\r\n\r\n" % (m.STREAM_SOURCE, name, rules, identity.encode())
     template = b"%b\r\n" + line

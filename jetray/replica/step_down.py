@@ -1,4 +1,4 @@
-"""Handing a group's leadership over on request. Consumers and meta do it as streams do."""
+"""The `LEADER.STEPDOWN` request, which streams, consumers and meta all handle alike."""
 
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import decode_request
@@ -7,7 +7,7 @@ from jetray.replica.machine import ReplicaContext
 
 
 def step_down(replica: ReplicaContext, body: bytes) -> None:
-    """A group of one has nobody to hand over to, and that is no error."""
+    """Transfer the leadership as the request asks. A Raft group of one does nothing, and succeeds."""
     placement, view, node = (
         decode_request(body, StepDownRequest).placement,
         replica.raft_group_view(),

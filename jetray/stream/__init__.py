@@ -1,1 +1,6 @@
-"""The stream state machine: admission, batches and retention."""
+"""The stream state machine: messages, their admission, retention, sources and consumers.
+
+Start at `machine.py`, which the replica driver calls, and `leader.py`, which wires together what
+only a leader runs. Each folder imports only those after it: `api`; `sources` and `timed`;
+`publish`; `write`; `consumers`; `state`.
+"""

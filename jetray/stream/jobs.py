@@ -1,4 +1,8 @@
-"""A leader's work that may take more than one loop turn, written as generators."""
+"""Runs a leader's work that may take several loop turns. A job is a generator that yields `Wait`.
+
+The jobs of a `JobQueue` never interleave, so the leader's other writes cannot come between two
+steps of a job.
+"""
 
 from collections import deque
 from collections.abc import Generator
@@ -16,6 +20,8 @@ _ENVELOPE_BYTES = 4096  # what a held letter counts for, beside its contents
 
 
 class Wait(Enum):
+    """What a job waits for when it yields."""
+
     NEXT_TURN = 1  # until the next loop turn
     APPLIED = 2  # until all that was proposed has applied, and the leadership is confirmed
 
@@ -26,18 +32,22 @@ ClientTraffic = tuple[Address, Publishes | ApiRequest]
 
 
 def wait_until_applied() -> Job:
+    """Wait until all that was proposed has applied."""
     yield Wait.APPLIED
 
 
 class RetryLater(Exception):
-    """A message cannot be judged yet. Nothing has changed: run the job, and try it again."""
+    """Raised when a message cannot be judged yet. The caller runs `job`, and tries again.
+
+    Nothing has changed when it is raised.
+    """
 
     def __init__(self, job: Job | None = None) -> None:
         self.job = job or wait_until_applied()
 
 
 class JobQueue:
-    """Runs jobs one at a time, in order. Most finish at once; what comes meanwhile is held."""
+    """Runs jobs one at a time, in order. Most finish at once; the others make later jobs queue."""
 
     def __init__(self, replica: ReplicaContext, limits: Limits) -> None:
         self._replica = replica
@@ -52,6 +62,7 @@ class JobQueue:
         return self._queued_bytes > self._limits.max_queued_bytes
 
     def submit(self, job: Job, traffic: ClientTraffic | None = None) -> None:
+        """Run the job now, or queue it. `traffic` is the client request that the job handles."""
         if self._current is None:
             wait = next(job, None)
             if wait is not None:
@@ -69,6 +80,7 @@ class JobQueue:
             self._resume()
 
     def unstarted(self) -> list[ClientTraffic]:
+        """Return the client traffic of the jobs that have not begun."""
         return [traffic for _, traffic, _ in self._queued if traffic]
 
     def _resume(self) -> None:
@@ -96,7 +108,7 @@ class JobQueue:
 
 
 class BackgroundReads:
-    """Long reads, which take turns and hold nothing up. They never wait to settle."""
+    """Runs long reads by turns, beside the `JobQueue`. They may yield only `Wait.NEXT_TURN`."""
 
     def __init__(self, replica: ReplicaContext, limits: Limits) -> None:
         self._replica = replica
@@ -104,7 +116,7 @@ class BackgroundReads:
         self._jobs: deque[tuple[Job, ClientTraffic]] = deque()
 
     def submit(self, job: Job, traffic: ClientTraffic) -> bool:
-        """False if the job is long and there are too many such already."""
+        """Run the job's next step. False if it has more steps, and too many reads are running."""
         if next(job, None) is not None:
             if len(self._jobs) >= self._limits.max_background_reads:
                 job.close()
@@ -120,6 +132,7 @@ class BackgroundReads:
             self._replica.schedule_tick(self._replica.now.mono_s)
 
     def cancel_all(self) -> list[ClientTraffic]:
+        """Stop every read, and return their client traffic."""
         for job, _ in self._jobs:
             job.close()
         return [traffic for _, traffic in self._jobs]

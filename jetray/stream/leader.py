@@ -1,4 +1,7 @@
-"""All that a stream's replica keeps only while it leads."""
+"""The parts of a stream that exist only while its replica leads, wired together.
+
+All that may write to the log runs through one `JobQueue`, in the order in which it arrived.
+"""
 
 from jetray.protocol.api import errors
 from jetray.protocol.api.dead_letters import REPUBLISH
@@ -25,6 +28,8 @@ from jetray.wire.sources import EndSource, SourceFetch, SourceWire
 
 
 class StreamLeader:
+    """Hands client traffic, source traffic and timers to the leader's parts, for one term."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -55,6 +60,7 @@ class StreamLeader:
         )
 
     def assign(self, assignment: Assignment) -> None:
+        """Queue the application of an assignment's config. Later traffic waits for it."""
         self._jobs.submit(self._apply_assignment(assignment))
 
     def receive(self, sender: Address, envelope: SourceWire) -> None:
@@ -89,7 +95,7 @@ class StreamLeader:
         self._maintenance.tick()
 
     def resign(self) -> list[ClientTraffic]:
-        """Returns the traffic that has had no effect, so may be sent to the next leader."""
+        """Drop all open work, and return the traffic that has had no effect and may be retried."""
         self._publishing.atomic.abandon_all()
         self._publishing.fast_ingest.drop_all()
         self._source_server.resign()

@@ -1,4 +1,4 @@
-"""A stream's sizes and timing."""
+"""A stream's sizes and timing: fixed constants, and the `Limits` that an operator may set."""
 
 from typing import Annotated
 
@@ -38,23 +38,44 @@ MARKER_READ_BYTES = 4 << 20  # read for one such slice, to tell markers from oth
 
 
 class Limits(Struct, frozen=True):
+    """The `stream` section of the configuration."""
+
     # For a stream that sets none. -1 lifts it.
     default_max_consumers: Annotated[int, Meta(ge=-1)] = 1000
+    """The most consumers that a stream may have if neither it nor its account sets a limit. -1
+    lifts it.
+    """
     batch_messages: int = 1000
+    """The most messages in one atomic batch."""
     batches_per_stream: int = 50
+    """The most atomic batches that may be open on one stream at a time."""
     batches_per_node: int = 1000
-    batch_idle_s: float = 10.0  # for fast-ingest batches too
+    """The most atomic batches that may be open on all the streams that one node leads."""
+    batch_idle_s: float = 10.0
+    """How long an atomic or fast-ingest batch may go without a message before it is abandoned."""
     staged_bytes_per_stream: int = 128 << 20
+    """The most bytes that the open atomic batches of one stream may hold in memory."""
     staged_bytes_per_node: int = 1 << 30
+    """The most bytes that the open atomic batches of one node may hold in memory."""
     fast_batches_per_stream: int = 1000
+    """The most fast-ingest batches that may be open on one stream at a time."""
     fast_batches_per_node: int = 50_000
-    entry_bytes: int = 1 << 20  # a larger write goes as several entries, one a loop turn
-    slice_size: int = 1024  # messages or subjects that a long job handles in one loop turn
-    bucket_ids: int = 8192  # message ids, or deadlines, that are saved and forgotten together
-    max_queued_bytes: int = field(
-        name="held_bytes", default=64 << 20
-    )  # of traffic that waits behind a long job
-    max_background_reads: int = field(
-        name="long_reads", default=256
-    )  # reads that go on over several loop turns, at one time
-    quorum_lost_s: float = 5.0  # without a new leader, before the last one raises the advisory
+    """The most fast-ingest batches that may be open on all the streams that one node leads."""
+    entry_bytes: int = 1 << 20
+    """The target size of a Raft entry. A larger write is split into several, one per loop turn."""
+    slice_size: int = 1024
+    """How many messages or subjects a long job, such as a purge, handles before other work gets a
+    turn.
+    """
+    bucket_ids: int = 8192
+    """How many message ids, or TTL deadlines, are checkpointed and dropped as one unit."""
+    max_queued_bytes: int = field(name="held_bytes", default=64 << 20)
+    """The most bytes of publishes and requests that may wait behind a long job. Further ones are
+    refused with a 429 error.
+    """
+    max_background_reads: int = field(name="long_reads", default=256)
+    """The most reads of one stream that may be spread over several loop turns at a time. Further
+    ones are refused with a 429 error.
+    """
+    quorum_lost_s: float = 5.0
+    """How long a former leader waits for a new one before it publishes the quorum-lost advisory."""

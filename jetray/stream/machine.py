@@ -1,4 +1,8 @@
-"""The state machine of one stream: its state, its consumers' feed, and its leader's part."""
+"""The state machine of one stream, as the replica driver sees it.
+
+Replicated state changes only in `apply` and `restore`. All that only a leader keeps is in
+`StreamLeader`, which is dropped when the leadership ends.
+"""
 
 from collections.abc import Mapping
 from itertools import compress
@@ -30,6 +34,8 @@ _DEFAULTS = Limits()
 
 
 class Stream:
+    """Applies a stream's log to its state, and passes client traffic to its leader part."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -37,7 +43,7 @@ class Stream:
         limits: Limits = _DEFAULTS,
         usage: BatchUsage | None = None,
     ) -> None:
-        """Streams that are given one `tally` share the limits that are per node."""
+        """Streams that are given the same `usage` share the per-node batch limits."""
         self._replica = replica
         self._assignment = assignment
         self._limits = limits
@@ -128,10 +134,10 @@ class Stream:
             self._leader.receive(sender, decode_source_wire(data))
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
-        """Only meta is sent these."""
+        """Do nothing: only meta is sent reports."""
 
     def on_link_changed(self, address: Address, up: bool) -> None:
-        """A stream watches nobody: it is its consumers that notice, and begin again."""
+        """Do nothing: a consumer notices a broken link itself, and opens a new session."""
 
     def tick(self) -> None:
         if self._leader is not None:
@@ -154,6 +160,7 @@ class Stream:
         self.consumers.flush()
 
     def _on_removed(self, seqs: BitMap64) -> None:
+        """Pass a removal on to each part that tracks live messages."""
         if self.state.repeats:
             self.state.end_schedules(seqs)
         self.expiry.on_removed(seqs)

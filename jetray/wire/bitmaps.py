@@ -1,4 +1,4 @@
-"""Sets of sequences: taking a part of one, and packing one for a letter or an entry."""
+"""Sets of sequences: taking a part of one, and packing one for an envelope or an entry."""
 
 from itertools import islice
 
@@ -21,7 +21,7 @@ def below(seqs: BitMap64, bound: int) -> BitMap64:
 
 
 def between(seqs: BitMap64, low: int, high: int) -> BitMap64:
-    """Those above `low`, up to `high`. A short span is cut out without copying the rest."""
+    """Return the sequences above `low`, up to `high`. A short span does not copy the rest."""
     if low >= high or not seqs:
         return BitMap64()
     if high - low <= _SHORT_SPAN:

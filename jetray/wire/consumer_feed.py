@@ -1,8 +1,9 @@
-"""What a consumer's leader and its stream say to each other, on `Channel.MACHINE`.
+"""What a consumer's leader and its stream send each other, on `Channel.MACHINE`.
 
-The consumer follows the replica on its own node, in a session: the replica tells it which
-sequences have come and gone, and the consumer fetches the ones it is about to deliver. A session
-ends when a letter may have been lost. What only the stream's leader can do goes as an `LeaderRequest`.
+The consumer reads from the stream replica on its own node, in a session: the replica reports which
+sequences were added and removed, and the consumer fetches those that it is about to deliver. A
+session ends whenever an envelope may have been lost. What only the stream's leader can do goes as a
+`LeaderRequest`.
 
 Sets of sequences travel as `bitmaps.pack` makes them.
 """
@@ -48,7 +49,7 @@ class ConsumerDefinition(Struct, frozen=True):
 
 
 class OpenSession(_Wire, tag="Follow"):
-    """Begin a session for the sequences above `cursor`, and for the fate of those `held`."""
+    """Opens a session that reports the matches above `cursor`, and removals among `tracked`."""
 
     session: int
     cursor: int
@@ -56,7 +57,7 @@ class OpenSession(_Wire, tag="Follow"):
 
 
 class Poll(_Wire, tag="Poll"):
-    """Asks for one `PollResult`, as soon as there is any, or the replica has reached `position`."""
+    """Asks for one `PollResult`, once there is a change or the replica has reached `position`."""
 
     session: int
     floor: int  # nothing up to this sequence matters any more
@@ -68,6 +69,8 @@ class Poll(_Wire, tag="Poll"):
 
 
 class Fetch(_Wire, tag="Fetch"):
+    """Asks for the messages with these sequences."""
+
     session: int
     request_id: int = field(name="number")
     seqs: list[int]
@@ -76,11 +79,13 @@ class Fetch(_Wire, tag="Fetch"):
 
 
 class CloseSession(_Wire, tag="Unfollow"):
+    """Ends a session."""
+
     session: int
 
 
 class CheckReady(_Wire, tag="AskReady"):
-    """Asks for `ReplicaReady`, if the replica is whole and has reached `position`."""
+    """Asks for `ReplicaReady`, if the replica's log is intact and has reached `position`."""
 
     position: LogPosition
 
@@ -89,13 +94,15 @@ class CheckReady(_Wire, tag="AskReady"):
 
 
 class SessionOpened(_Wire, tag="Opened"):
-    """The answer to `OpenSession`. There are no terms if the replica does not know the consumer."""
+    """Answers `OpenSession`. It has no definition if the replica cannot serve the session."""
 
     session: int
     definition: ConsumerDefinition | None = field(name="terms")
 
 
 class PollResult(_Wire, tag="News"):
+    """The matching sequences that were added and removed since the session's last result."""
+
     session: int
     position: LogPosition  # every match up to here has now been told
     searched: int  # and so has every match up to this sequence
@@ -107,7 +114,7 @@ class PollResult(_Wire, tag="News"):
 
 
 class FetchResult(_Wire, tag="Fetched"):
-    """A fetch that meets damage gets no answer, while later ones may."""
+    """Answers a `Fetch`. A fetch that meets damaged messages gets no answer, while later ones may."""
 
     session: int
     request_id: int = field(name="number")
@@ -118,15 +125,15 @@ class FetchResult(_Wire, tag="Fetched"):
 
 
 class ReplicaReady(_Wire, tag="Ready"):
-    pass
+    """Answers `CheckReady`: this replica can serve a session."""
 
 
 class SessionEnded(_Wire, tag="Changed"):
-    """The session is over, as the terms have changed or the replica has restarted."""
+    """Ends the session, because the consumer's definition has changed or the replica has restarted."""
 
 
 class ConsumerDeleted(_Wire, tag="Deleted"):
-    """The consumer's deletion is committed."""
+    """Says that the consumer's deletion is committed."""
 
 
 # From a consumer to the stream's leader.
@@ -137,14 +144,14 @@ class GetReadIndex(_Wire, tag="Sync"):
 
 
 class RemoveAcked(_Wire, tag="Remove"):
-    """A WorkQueue consumer has committed acks for these."""
+    """Removes the messages that a WorkQueue consumer has committed acks for."""
 
     epoch: int
     seqs: bytes
 
 
 class InterestProgress(_Wire, tag="Progress"):
-    """An interest consumer needs no more than `unfinished` and what matches above `cursor`."""
+    """Says that an interest consumer needs only `unfinished` and its matches above `cursor`."""
 
     epoch: int
     version: LogPosition  # of the consumer's own log
@@ -153,7 +160,7 @@ class InterestProgress(_Wire, tag="Progress"):
 
 
 class DeleteInactive(_Wire, tag="Retire"):
-    """Delete the consumer, unless an update has changed the threshold that it has outlived."""
+    """Deletes an inactive consumer, unless an update has changed its `inactive_threshold`."""
 
     inactive_threshold: int
 
@@ -162,7 +169,7 @@ LeaderTask = GetReadIndex | RemoveAcked | InterestProgress | DeleteInactive
 
 
 class LeaderRequest(_Wire, tag="Errand"):
-    """A replica that does not lead passes this on to the one that does, once."""
+    """Carries a task to the stream's leader. A follower forwards it to the leader, once."""
 
     consumer: Address
     request_id: int = field(name="number")
@@ -170,14 +177,14 @@ class LeaderRequest(_Wire, tag="Errand"):
 
 
 class LeaderReply(_Wire, tag="Done"):
-    """An errand's effect is committed, at or before `position`."""
+    """Says that a `LeaderRequest` has taken effect, and is committed at or before `position`."""
 
     request_id: int = field(name="number")
     position: LogPosition
 
 
 class OrphanedPulls(_Wire, tag="Bequest"):
-    """From a consumer's old leader to its new one: the pulls that were cut off."""
+    """Hands the pull requests that a consumer's old leader dropped to its new leader."""
 
     inboxes: list[tuple[Address, bytes]]
 
@@ -186,18 +193,24 @@ class OrphanedPulls(_Wire, tag="Bequest"):
 
 
 class ReadDeadLetters(_Wire, tag="ReadDeadLetters"):
+    """Asks a dead-letter stream's leader for the messages of a replay."""
+
     request_id: int = field(name="number")
     copies: list[DeadLetterRef]
     max_bytes: int = field(name="room_bytes")
 
 
 class DeleteDeadLetters(_Wire, tag="DeleteDeadLetters"):
+    """Asks a dead-letter stream's leader to remove the messages of finished replays."""
+
     request_id: int = field(name="number")
     copies: list[DeadLetterRef]
 
 
 class DeadLettersDone(_Wire, tag="DeadLettersDone"):
-    """The answer to either. For a read, it has the first that fit, and all that are gone."""
+    """Answers either request. For a read, it has the first messages that fit, and all that are
+    gone.
+    """
 
     request_id: int = field(name="number")
     batch: StoredBatch

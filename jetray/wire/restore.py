@@ -8,7 +8,7 @@ from jetray.wire.sources import SourceCursor
 
 
 class RestoreEnd(Struct):
-    """The body of `BACKUP.END`."""
+    """The body of `BACKUP.END`: what a restore sets once all the messages are stored."""
 
     last_seq: int
     consumers: list[tuple[ConsumerConfig, RestoredConsumerState]]

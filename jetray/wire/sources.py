@@ -1,7 +1,7 @@
-"""What a stream that sources or mirrors another says to it, and hears back.
+"""What a stream that sources or mirrors another (the reader) and that origin send each other.
 
-The copier asks for what follows a place that it keeps in its own log, so the origin remembers
-nothing, and any letter may be lost or repeated. Questions go through a gateway, which knows the
+The reader asks for what follows a cursor that it keeps in its own log, so the origin remembers
+nothing, and any envelope may be lost or repeated. Requests go through a gateway, which knows the
 origin's leader; answers come directly.
 """
 
@@ -22,14 +22,17 @@ class _Wire(Struct, array_like=True, gc=False):
 
 
 class SourceConsumer(Struct, frozen=True):
-    """The consumer by which a WorkQueue or interest stream keeps messages for a copier."""
+    """The consumer by which a WorkQueue or interest origin keeps messages for a reader."""
 
     name: str
     metadata: dict[str, str]
 
 
 def source_consumer_for(spec: StreamSpec, source: StreamSource, as_mirror: bool) -> SourceConsumer:
-    """Streams of one name in several clusters may read one remote, so there each has its own."""
+    """Return the consumer for one source of a stream.
+
+    Streams of one name in several clusters may read one remote origin, so there each has its own.
+    """
     kind, name = "mirror" if as_mirror else "src", spec.config.name
     own = f" {spec.account} {spec.created_ns}" if source.remote else ""
     suffix = xxh64_hexdigest(f"{name} {source.key}{own}".encode())
@@ -38,7 +41,7 @@ def source_consumer_for(spec: StreamSpec, source: StreamSource, as_mirror: bool)
 
 
 class SourceCursor(Struct, frozen=True, array_like=True, gc=False):
-    """How far a source or a mirror has come in its origin."""
+    """How far a source or a mirror has copied from its origin."""
 
     seq: int
     identity: str  # of the origin; empty if it is not known
@@ -55,11 +58,13 @@ class SourceCursor(Struct, frozen=True, array_like=True, gc=False):
     stripping: tuple[int, ...] = ()
 
     def same_stream(self, other: "SourceCursor") -> bool:
-        """Whether a sequence means the same message in both."""
+        """Whether a sequence means the same message in both cursors."""
         return (self.identity, self.epoch) == (other.identity, other.epoch)
 
 
 class SourceFetch(_Wire, tag="CopyAsk"):
+    """Asks the origin for the messages that follow a cursor."""
+
     key: str  # which of the copier's sources asks
     cursor: SourceCursor | None = field(name="place")  # None until something has been copied
     committed: SourceCursor | None = field(name="stored")  # how much of that has committed
@@ -74,7 +79,7 @@ class SourceFetch(_Wire, tag="CopyAsk"):
 
 
 class EndSource(_Wire, tag="CopyEnd"):
-    """The source has been taken out of the copier's config, or the copier has been deleted."""
+    """Tells the origin that the source has left the reader's config, or the reader is deleted."""
 
     consumer: SourceConsumer = field(name="holder")
     key: str = ""  # of the source; empty if no answer is wanted
@@ -85,12 +90,14 @@ class EndSource(_Wire, tag="CopyEnd"):
 
 
 class SourceEnded(_Wire, tag="CopyEnded"):
-    """The origin has no consumer for this source any more."""
+    """Confirms that the origin has no consumer for this source any more."""
 
     key: str
 
 
 class SourceBatch(_Wire, tag="Copies"):
+    """The messages that answer a `SourceFetch`, and how far the origin has looked."""
+
     key: str
     requested: SourceCursor | None = field(name="asked")
     start: SourceCursor  # not the place asked for if the origin has been recreated, or has lost messages
@@ -101,7 +108,7 @@ class SourceBatch(_Wire, tag="Copies"):
 
 
 class SourceRefused(_Wire, tag="CopyRefused"):
-    """Without an error, the leadership has ended: ask again."""
+    """Refuses a `SourceFetch`. Without an error, the leadership has ended: fetch again."""
 
     key: str
     error: ErrorBody | None

@@ -1,6 +1,6 @@
-"""A stream leader's part in snapshots and restores. The gateway drives both.
+"""A stream leader's part in backups and restores. The gateway drives both.
 
-A snapshot reads from a pin of the store, so it is one point in time and holds up nothing.
+A backup reads from a pinned view of the store, so it shows one point in time and delays no write.
 """
 
 from functools import partial
@@ -47,6 +47,8 @@ class _OpenBackup(Struct):
 
 
 class BackupHandler:
+    """Handles the `BACKUP.*` requests, and closes the backups that a gateway has abandoned."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -147,7 +149,7 @@ class BackupHandler:
             snapshot.messages.close()
 
     def _restore_run(self, after_seq: int, data: bytes) -> bool:
-        """False if a run before it went to an earlier leader, and was lost."""
+        """Propose a run of restored messages. False if an earlier run was lost with its leader."""
         pending = self._pending
         if after_seq != pending.last_seq:
             return after_seq < pending.last_seq
@@ -164,7 +166,7 @@ class BackupHandler:
         return True
 
     def _meta_for(self, head: RunHead, headers: list[bytes]) -> WriteMeta:
-        """What the stream would have noted when these messages were published."""
+        """Return the metadata that the stream would have logged when these messages were published."""
         meta, config, wall_ns = WriteMeta(), self._contents.config, self._replica.now.wall_ns
         rows = zip(head.seqs, head.times, headers, strict=True)
         for seq, time_ns, header in compress(rows, headers):

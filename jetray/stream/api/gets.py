@@ -35,10 +35,11 @@ _GET_HEADERS = (
 
 
 class _Refused(Exception):
-    """Holds the code and the words of a direct get's status."""
+    """Carries the status code and description with which a direct get fails."""
 
 
 def get_message(contents: MessageSet, body: bytes) -> Sliced[dict[str, Any]]:
+    """Return the fields of the answer to `STREAM.MSG.GET`."""
     request = decode_request(body, GetMessageRequest)
     if request.batch > 0 or request.max_bytes > 0 or not _names_one(request) or _clashes(request):
         raise errors.BAD_REQUEST()
@@ -60,6 +61,7 @@ def get_message(contents: MessageSet, body: bytes) -> Sliced[dict[str, Any]]:
 
 
 def direct_get(contents: MessageSet, subject: str, body: bytes, send: Send) -> Job:
+    """Answer one direct get through `send`, with messages or with a status."""
     try:
         request = _direct_request(subject, body)
         if request.multi_last:
@@ -79,7 +81,7 @@ def direct_get(contents: MessageSet, subject: str, body: bytes, send: Send) -> J
 
 
 def last_gets(contents: MessageSet, gets: LastGets, send: Callable[[Replies], None]) -> Job:
-    """What `direct_get` would answer to each, in one letter unless the values are large."""
+    """Answer many last-by-subject gets as `direct_get` would, in one envelope if they are small."""
     account, name = contents.spec.account, contents.config.name.encode()
     to: list[bytes] = []
     headers: list[bytes] = []
@@ -144,7 +146,10 @@ def _start(contents: MessageSet, request: GetMessageRequest) -> int:
 
 
 def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
-    """An unexpired sequence, or 0. A long search starts over if what it found has since gone."""
+    """Return the unexpired sequence that is asked for, or 0.
+
+    A long search starts over if what it found has since been removed.
+    """
     while True:
         if request.last_by_subj:
             seq = yield from search.last_match(
@@ -193,10 +198,10 @@ def _last_of_each(contents: MessageSet, request: GetMessageRequest, send: Send) 
 def _send_messages(
     contents: MessageSet, request: GetMessageRequest, seqs: BitMap64, send: Send
 ) -> Sliced[list[Field]]:
-    """Returns the header fields that say how far it came.
+    """Send the messages, and return the header fields that say how many are left.
 
-    What takes several loop turns is read from a pinned view, so a key that is overwritten
-    meanwhile is not left out.
+    What takes several loop turns is read from a pinned view, so a key that is overwritten meanwhile
+    is not left out.
     """
     name, several = contents.config.name.encode(), request.batch > 0 or bool(request.multi_last)
     left, last_seq, messages = len(seqs), 0, contents.messages
@@ -228,7 +233,7 @@ def _send_messages(
 def _with_get_headers(
     header: bytes, stream: bytes, subject: bytes, seq: int, time_ns: int
 ) -> bytes:
-    """A stored header with the fields that a direct get adds, for less than `extend` costs."""
+    """Return a stored header block with a direct get's fields added. It is cheaper than `extend`."""
     stored, time = header.rstrip(b"\r\n") or VERSION, format_time(time_ns).encode()
     return _GET_HEADERS % (stored, stream, subject.translate(ON_ONE_LINE), seq, time)
 

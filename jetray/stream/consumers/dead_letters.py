@@ -23,7 +23,10 @@ def serve_dead_letters(
     consumer: Address,
     envelope: ReadDeadLetters | DeleteDeadLetters,
 ) -> None:
-    """Call it once the leadership is confirmed. With no answer, the consumer asks again."""
+    """Read or delete dead letters for a consumer. Call it once the leadership is confirmed.
+
+    A consumer that gets no answer asks again.
+    """
     stored = _stored(contents, envelope.copies)
     done = DeadLettersDone(envelope.request_id, StoredBatch([], [], [], [], []), [])
     if isinstance(envelope, ReadDeadLetters):

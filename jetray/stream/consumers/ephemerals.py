@@ -1,7 +1,7 @@
-"""Ordered consumers, which live inside a stream's actor and end with it.
+"""Ephemeral ordered consumers, which run inside a stream's actor and end with it.
 
-Only the leader that creates one starts it. A replica that finds itself named as the host of one
-that it does not run has restarted, and has it deleted; so does a leader whose host has gone silent.
+Only the leader that creates one starts it. A replica that is named as the host of one that it does
+not run has restarted, and has it deleted; so does a leader that no longer hears from the host.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from jetray.wire.envelope import Address
 
 
 class EphemeralConsumers:
+    """Starts and stops the consumers in this actor, and finds those that have lost their host."""
+
     def __init__(
         self, replica: ReplicaContext, contents: MessageSet, retire: Callable[[Address], None]
     ) -> None:

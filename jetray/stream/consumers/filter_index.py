@@ -6,7 +6,7 @@ from jetray.stream.state.filters import SubjectFilter
 
 
 class FilterIndex:
-    """Groups by the literal beginnings of their filters."""
+    """Indexes consumers' Raft groups by the literal prefixes of their filters."""
 
     def __init__(self) -> None:
         self._by_prefix: dict[bytes, dict[str, None]] = {}
@@ -22,7 +22,7 @@ class FilterIndex:
                 del self._by_prefix[prefix]
 
     def candidates(self, subjects: Iterable[bytes]) -> dict[str, None]:
-        """Every group with a filter that matches one of the subjects, and perhaps more."""
+        """Return every consumer with a filter that matches one of the subjects, and perhaps more."""
         keys = {b"": None}
         if len(self._by_prefix) > (b"" in self._by_prefix):
             for subject in dict.fromkeys(subjects):

@@ -11,6 +11,7 @@ from jetray.protocol.transforms import Transform
 
 
 def check_key(config: ConsumerConfig, stream: StreamConfig) -> None:
+    """Refuse a consumer whose group key needs more tokens than any subject that it can read."""
     needed = max(group_api.token_numbers(config.group_key), default=0)
     if not needed:
         return

@@ -1,4 +1,7 @@
-"""A stream leader's reports to meta of which consumers to place, repeated until meta has them."""
+"""Reports to meta which of a stream's consumers it must place.
+
+A report is repeated until meta acknowledges its version.
+"""
 
 from math import inf
 
@@ -15,6 +18,8 @@ def spec_of(put: PutConsumer, contents: MessageSet, stream_group: str) -> Consum
 
 
 class PlacementReporter:
+    """Sends meta the consumers that changed since the version that meta holds, or else all."""
+
     def __init__(
         self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
     ) -> None:
@@ -38,6 +43,7 @@ class PlacementReporter:
         self._since, self._send_s = None, -inf
 
     def on_acknowledged(self, version: PlacementVersion) -> None:
+        """Record the version that meta holds, and start over if meta has gone back."""
         if self._since is not None and version < self._since:
             self.resend_all()
         elif self._since is not None or version >= self._version:

@@ -1,4 +1,4 @@
-"""A stream leader's proposals about its consumers, and what waits for them."""
+"""Proposes a stream leader's registry commands, and runs the callbacks that wait for them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +21,8 @@ Callback = Callable[[], None]
 
 
 class RegistryProposer:
+    """Proposes registry commands, and knows the consumers as they will be once those apply."""
+
     def __init__(
         self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
     ) -> None:
@@ -35,14 +37,16 @@ class RegistryProposer:
         self._sweep_index = 0
 
     def propose(self, change: RegistryCommand, done: Callback | None = None) -> int:
-        """`done` is called once it has applied, and the messages that it frees are gone."""
+        """Propose a command. `done` is called once it has applied and the messages it frees are
+        gone.
+        """
         index = self._replica.propose(CONSUMERS_PREFIX + msgpack.encode(change))
         if done is not None:
             self._unapplied.append((index, done))
         return index
 
     def next_raft_group(self, ephemeral: bool = False) -> str:
-        """The id for the next new consumer. The epoch keeps it unique if entries are ever lost."""
+        """Return the Raft group of the next new consumer. The epoch keeps it unique after a loss."""
         replica = self._replica
         return f"{replica.address.mailbox}{'/' if ephemeral else '-'}c{replica.epoch}-{self.created + 1}"
 
@@ -55,6 +59,7 @@ class RegistryProposer:
         self.propose(DropConsumer(self.proposed.pop(name).raft_group))
 
     def when_swept(self, done: Callback) -> None:
+        """Call `done` once no sweep is outstanding, or after `SWEEP_WAIT_S`."""
         if self._registry.unswept is None:
             done()
         else:
@@ -70,7 +75,7 @@ class RegistryProposer:
             self._sweep_index = self.propose(self._next_sweep(*unswept))
 
     def resign(self) -> None:
-        """What has committed is still answered."""
+        """Run the callbacks that wait only for a sweep, since their commands have committed."""
         for _, done in self._unswept:
             done()
 

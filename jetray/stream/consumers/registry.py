@@ -32,6 +32,8 @@ class PutConsumer(Struct, array_like=True, tag=1):
 
 
 class DropConsumer(Struct, array_like=True, tag=2):
+    """Delete a consumer."""
+
     raft_group: str = field(name="group")
 
 
@@ -42,6 +44,8 @@ class RemoveAckedMessages(Struct, array_like=True, tag=3):
 
 
 class AdvanceConsumer(Struct, array_like=True, tag=4):
+    """Record an interest consumer's progress, and remove the messages that nobody needs now."""
+
     raft_group: str = field(name="group")
     version: LogPosition
     cursor: int
@@ -52,11 +56,15 @@ class AdvanceConsumer(Struct, array_like=True, tag=4):
 
 
 class Sweep(Struct, array_like=True, tag=5):
+    """Remove the messages above `low`, up to `high`, that no consumer needs."""
+
     low: int
     high: int
 
 
 class NewEpoch(Struct, array_like=True, tag=6):
+    """Record that the Raft group has gone on after losing committed entries."""
+
     epoch: int
 
 
@@ -70,6 +78,8 @@ decode_registry_command: Callable[[bytes], RegistryCommand] = msgpack.Decoder(
 
 
 class RegisteredConsumer(Struct):
+    """A consumer's definition, and which messages it still needs from an interest stream."""
+
     put: PutConsumer = field(name="put")
     # For the policies that look back, the first after the consumer's creation.
     start_seq: int = field(name="start_seq")
@@ -89,6 +99,8 @@ class _Checkpoint(Struct):
 
 
 class ConsumerRegistry:
+    """The replicated list of a stream's consumers, and what an interest stream keeps for each."""
+
     def __init__(self, contents: MessageSet) -> None:
         self.consumers: dict[str, RegisteredConsumer] = {}  # by group
         self.raft_groups: dict[str, str] = {}  # by name
@@ -142,7 +154,7 @@ class ConsumerRegistry:
             self._begin_epoch(change.epoch)
 
     def on_configured(self) -> bool:
-        """Whether the stream's retention has changed."""
+        """Follow a change of the stream's retention. Return whether there was one."""
         if self.retention == self._contents.config.retention:
             return False
         self.retention, self.unswept = self._contents.config.retention, None
@@ -161,7 +173,7 @@ class ConsumerRegistry:
         )
 
     def remove_unneeded(self, seqs: BitMap64) -> None:
-        """Remove those that no consumer of an interest stream needs."""
+        """Remove the messages among `seqs` that no consumer of an interest stream needs."""
         contents = self._contents
         rest = seqs & contents.live
         groups: Iterable[str] = self.consumers
@@ -246,7 +258,7 @@ class ConsumerRegistry:
             self.unswept = None if high >= last else (max(first, high), last)
 
     def _begin_epoch(self, epoch: int) -> None:
-        """The sequences above the last one will be used again, for other messages."""
+        """Start an epoch, in which the sequences above the last will be reused for other messages."""
         self.epoch, self.epoch_seq = epoch, self._contents.last_seq
         for member in self.consumers.values():
             member.start_seq = min(member.start_seq, self.epoch_seq + 1)

@@ -1,7 +1,7 @@
-"""The sessions of the consumers that follow this replica. None of it is replicated.
+"""The sessions of the consumers that read from this replica. None of it is replicated.
 
 A session costs nothing until its consumer polls, and each poll does at most a slice of work. An
-expired message is told of as gone, without waiting for its removal.
+expired message is reported as removed, without waiting for its removal.
 """
 
 from collections.abc import Iterator
@@ -44,6 +44,8 @@ _Search = Iterator[tuple[BitMap64, bool]]
 
 
 class _Session:
+    """What one consumer has been sent, and how far its search for matches has come."""
+
     def __init__(
         self, address: Address, request: OpenSession, member: RegisteredConsumer, loops: bool
     ) -> None:
@@ -68,6 +70,8 @@ class _Session:
 
 
 class ConsumerSessions:
+    """Answers the polls and fetches of each consumer that has a session with this replica."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -117,9 +121,10 @@ class ConsumerSessions:
             table.pop(raft_group, None)
 
     def outdated(self) -> list[str]:
-        """Those whose dead letters have come to loop, or ceased to, by the stream's new config.
+        """Return the consumers whose sessions the stream's new config makes stale.
 
-        After a new `max_age` it is all: a message that they passed as expired may count again.
+        These are the ones whose dead letters now loop, or no longer do. After a new `max_age` it is
+        all of them, since a message that was reported as expired may count again.
         """
         registry, max_age_ns = self._registry, self._contents.config.max_age
         if max_age_ns != self._max_age_ns:
@@ -177,7 +182,9 @@ class ConsumerSessions:
         return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
 
     def _collect_expiries(self) -> None:
-        """Tell polling consumers of an expiry as it happens, since they count what is pending."""
+        """Queue newly expired messages to be reported at once, since consumers count what is
+        pending.
+        """
         expiry, replica = self._expiry, self._replica
         if expiry.due_ns() == inf or not replica.time_known:
             return
@@ -200,6 +207,7 @@ class ConsumerSessions:
                     self._due[raft_group] = None
 
     def _answer_poll(self, raft_group: str) -> None:
+        """Answer a consumer's poll if there is anything to report, or else leave it waiting."""
         session, poll, live = (
             self._sessions[raft_group],
             self._polls[raft_group],
@@ -240,6 +248,7 @@ class ConsumerSessions:
         self._replica.send_to_machine(session.address, news)
 
     def _next_matches(self, session: _Session) -> tuple[BitMap64, bool]:
+        """Run one slice of the session's search. Return the matches, and whether more may follow."""
         last_seq = self._contents.last_seq
         if session.search is None:
             if session.searched >= last_seq:
@@ -314,7 +323,10 @@ class ConsumerSessions:
     def _read(
         self, session: _Session, seqs: list[int], max_bytes: int, form: BatchForm
     ) -> StoredBatch | None:
-        """None if they are damaged. The consumer's patience then runs out, and it moves."""
+        """Read messages in the given form, or return None if they are damaged.
+
+        The consumer then times out, and its leadership moves to another replica.
+        """
         messages = self._contents.messages
         if form == "times":
             live = BitMap64(seqs) & messages.live

@@ -1,7 +1,7 @@
-"""The consumers that stand for sources and mirrors on a WorkQueue or interest stream (ADR-60).
+"""The consumers that stand for sources and mirrors on a WorkQueue or interest origin (ADR-60).
 
-Nobody pulls from one. It claims its messages like any consumer, and the stream's leader says for
-it which are done.
+No client pulls from one. It keeps its messages alive like any consumer, and the stream's leader
+acks them on its behalf.
 """
 
 from collections.abc import Mapping
@@ -23,6 +23,8 @@ _COPY_NAMES = ("_nats.src.stream", "_nats.mirror.stream")
 
 
 class SourceConsumers:
+    """Creates, advances and deletes the consumer of each stream that reads from this one."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -55,7 +57,7 @@ class SourceConsumers:
         return put.raft_group in self._registry.consumers
 
     def ack_upto(self, name: str, upto: int) -> None:
-        """All that the consumer matches up to this sequence is done."""
+        """Ack every message that the consumer matches, up to this sequence."""
         put, contents = self._proposer.proposed[name], self._contents
         raft_group, done = self._acked.get(name, ("", 0))
         done = done if raft_group == put.raft_group else 0

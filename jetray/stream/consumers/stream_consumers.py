@@ -1,4 +1,7 @@
-"""A stream's side of its consumers: which exist, what they read, and what their acks remove."""
+"""A stream's side of its consumers, wired together.
+
+The registry is replicated, sessions are served by every replica, and only the leader proposes.
+"""
 
 from functools import partial
 
@@ -46,6 +49,8 @@ from jetray.wire.placement import PlacementAck
 
 
 class _LeaderParts:
+    """The parts that exist only while this replica leads."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -64,6 +69,8 @@ class _LeaderParts:
 
 
 class StreamConsumers:
+    """Applies registry commands, and hands each consumer's envelope to a session or the leader."""
+
     def __init__(
         self, replica: ReplicaContext, contents: MessageSet, expiry: Expiry, limits: Limits
     ) -> None:
@@ -179,6 +186,7 @@ class StreamConsumers:
                 self._leading.placement.flush()
 
     def _local_address(self, raft_group: str) -> Address:
+        """Return the address of a consumer's replica on this node."""
         return Address(self._replica.address.node, raft_group)
 
     def _end_sessions(self, groups: list[str] | None = None) -> None:
@@ -193,6 +201,7 @@ class StreamConsumers:
         )
 
     def _handle_leader_request(self, request: LeaderRequest, may_pass_on: bool) -> None:
+        """Carry out a consumer's request if this replica leads, or else forward it once."""
         replica, task, raft_group = self._replica, request.task, request.consumer.mailbox
         if self._leading is None:
             if may_pass_on and replica.leader_node not in (None, replica.address.node):

@@ -24,7 +24,7 @@ _SEQ_LINE = b"\r\n" + m.BATCH_SEQ + b": %d\r\n"
 
 
 def batch_fields(batch_id: bytes, count: int) -> bytes:
-    """What the ack of a batch has beyond that of a message."""
+    """Return the JSON fields that the ack of a batch has beyond those of a message."""
     return b',"batch":%s,"count":%d' % (json.encode(batch_id.decode(errors="replace")), count)
 
 
@@ -37,6 +37,8 @@ class _OpenBatch:
 
 
 class AtomicBatches:
+    """Collects the messages of each open batch, until it is committed or abandoned."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -56,9 +58,10 @@ class AtomicBatches:
         self.owed_replies: list[bytes] = []
 
     def add(self, frame: Publishes, at: int, hdrs: m.NatsHeaders) -> tuple[int, Write | None]:
-        """Stage the message at `at`, and any like it that follow.
+        """Add the message at `at` to its batch, with any that follow and differ only in sequence.
 
-        Returns where to go on, and the whole batch if this message commits it.
+        Returns the offset of the next message to handle, and the whole batch if this message
+        commits it.
         """
         batch, commit = self._batch_for(hdrs), hdrs.get(m.BATCH_COMMIT)
         write, stop = batch.write, at + 1
@@ -97,6 +100,7 @@ class AtomicBatches:
             self._abandon(batch, "incomplete")
 
     def _batch_for(self, hdrs: m.NatsHeaders) -> _OpenBatch:
+        """Return the open batch that a message continues, or a new one. Raise if it fits neither."""
         batch_id, seq = hdrs[m.BATCH_ID], m.parse_number(hdrs.get(m.BATCH_SEQ, b""))
         commit, most = hdrs.get(m.BATCH_COMMIT), self._limits.batch_messages
         if not self._contents.config.allow_atomic:
@@ -133,7 +137,7 @@ class AtomicBatches:
         return batch
 
     def _end_of_similar(self, frame: Publishes, at: int, seq: int) -> int:
-        """Where the messages end whose headers are this one's but for the next batch sequences.
+        """Return where the run of messages ends whose headers differ only in the batch sequence.
 
         Comparing with a template avoids parsing each.
         """

@@ -1,19 +1,22 @@
-"""What the streams of one node have open between them, for the limits that are per node."""
+"""Counts what the streams of one node have open between them, for the per-node batch limits."""
 
 from collections.abc import MutableSequence
 from enum import IntEnum
 
 
 class Usage(IntEnum):
+    """The quantities that are limited per node."""
+
     BATCHES = 0
     STAGED_BYTES = 1
     FAST_BATCHES = 2
 
 
 class BatchUsage:
-    """A row of `len(Usage)` cells for each actor, which may be memory that the actors share.
+    """Counters with one row for each actor, in memory that the node's actors may share.
 
-    Each writes only its own row, so there is no lock; racing actors may pass a limit by one each.
+    Each actor writes only its own row, so there is no lock. Racing actors may pass a limit by one
+    each.
     """
 
     def __init__(

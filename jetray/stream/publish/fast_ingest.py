@@ -31,7 +31,7 @@ _DEFAULT_EVERY = 10
 
 
 class _Control(Struct, frozen=True, gc=False):
-    """What a reply subject says."""
+    """The batch instructions that a reply subject carries."""
 
     reply: bytes
     batch_id: bytes
@@ -50,6 +50,8 @@ class _FastBatch(Struct, gc=False):
 
 
 class FastIngest:
+    """Stores the messages of each fast-ingest batch, and sends its flow acks and gap reports."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -73,7 +75,7 @@ class FastIngest:
         usage.add(Usage.FAST_BATCHES, len(self._batches))
 
     def add(self, frame: Publishes, at: int, hdrs: m.NatsHeaders) -> int:
-        """Handle the message at `at`, and any like it that follow. Returns where to go on."""
+        """Handle the message at `at`, and plain ones that follow it. Return the next offset."""
         if not self._contents.config.allow_batched:
             raise errors.FAST_DISABLED()
         control = _read_control(frame.replies[at])
@@ -91,7 +93,7 @@ class FastIngest:
         return at + 1
 
     def expire(self) -> None:
-        """End the batches that have had no traffic for too long. It leaves a draft to send."""
+        """End the batches that have been idle for too long. The caller must propose the draft."""
         for batch_id, batch in list(self._batches.items()):
             if batch.deadline_s <= self._replica.now.mono_s:
                 self._close(batch_id)
@@ -139,6 +141,7 @@ class FastIngest:
         self._ack(batch, control)
 
     def _check_sequence(self, batch: _FastBatch, control: _Control) -> bool:
+        """Report any gap before this message, and return whether the batch goes on."""
         if control.seq != batch.received + 1:
             self._report_gap(control, batch.received + 1, control.seq)
             if not control.gaps_ok or control.seq <= batch.received:
@@ -148,7 +151,9 @@ class FastIngest:
         return True
 
     def _end_of_similar(self, frame: Publishes, at: int, control: _Control) -> int:
-        """Where the plain messages that carry on this batch end. It avoids parsing each."""
+        """Return where the run of plain messages that continue this batch ends, without parsing
+        each.
+        """
         replies, headers, stop = frame.replies, frame.headers, at
         stem = control.reply.rsplit(b".", 3)[0].replace(b"%", b"%%")
         template, offset = stem + b".%d.1.$FI", control.seq - at
@@ -206,7 +211,7 @@ class FastIngest:
             self._finish(batch, control)
 
     def _advance(self, batch: _FastBatch, control: _Control) -> bool:
-        """Count the message as received. True if that was worth an ack."""
+        """Count the message as received. Return whether a flow ack was sent for it."""
         batch.received = control.seq
         self._writer.meta.fast_batches[control.batch_id] = FastBatchProgress(
             batch.received, batch.last_seq

@@ -1,6 +1,7 @@
-"""The fast way in: a whole frame judged and staged by column, with next to no Python per message.
+"""The fast path for publishes: a whole frame is checked and staged by column.
 
-It takes only frames that admission would accept entirely, and leaves the rest untouched for it.
+It takes only frames that `Admission` would accept entirely, with the same result, and leaves any
+other frame untouched.
 """
 
 import re
@@ -28,6 +29,8 @@ _NUMERALS = [b"%d" % number for number in range(1, 1001)]
 
 
 class FastPath:
+    """Stages a frame of plain messages, or one whole atomic batch, with no Python per message."""
+
     def __init__(
         self,
         state: StreamState,
@@ -44,6 +47,7 @@ class FastPath:
         self._writer = writer
 
     def try_stage(self, frame: Publishes) -> bool:
+        """Stage the whole frame and its acks, or change nothing and return False."""
         config = self._contents.config
         if config.allow_atomic and (first := _FIRST.fullmatch(frame.headers[0])):
             return self._try_stage_batch(frame, first[1], first[2])
@@ -65,7 +69,7 @@ class FastPath:
         return True
 
     def _try_stage_batch(self, frame: Publishes, stem: bytes, batch_id: bytes) -> bool:
-        """A frame that is one whole batch, with no other marks, needs no staging."""
+        """Stage a frame that is exactly one atomic batch, and has no other `Nats-*` headers."""
         config, headers, count = self._contents.config, frame.headers, len(frame.headers)
         ending = {m.BATCH_ID: batch_id, m.BATCH_SEQ: b"%d" % count, m.BATCH_COMMIT: b"1"}
         # No header that passes has a zero byte, so the two sides must also be cut alike.

@@ -1,4 +1,7 @@
-"""Takes a frame of published messages through admission, as one write."""
+"""Takes a frame of published messages through admission, and proposes it as one write.
+
+The answers to a frame's messages are sent in the order of the messages.
+"""
 
 from jetray.protocol import publish_headers as m
 from jetray.protocol.api import dead_letters
@@ -21,6 +24,8 @@ from jetray.wire.gateway import Publishes, Replies
 
 
 class PublishHandler:
+    """Tries the fast path for each frame, and otherwise admits its messages one by one."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -93,6 +98,7 @@ class PublishHandler:
         yield from self._propose(gateway)
 
     def _commit_batch(self, gateway: Address, reply: bytes, batch_id: bytes, batch: Write) -> Job:
+        """Admit a complete atomic batch, waiting as often as admission asks."""
         while True:
             try:
                 seq, fields = self.admission.admit(batch)
@@ -104,6 +110,7 @@ class PublishHandler:
                 return
 
     def _propose(self, gateway: Address) -> Job:
+        """Send the empty replies that open batches owe, and propose the draft."""
         if self.atomic.owed_replies:
             owed, self.atomic.owed_replies = self.atomic.owed_replies, []
             if not self._contents.config.no_ack:

@@ -1,7 +1,6 @@
-"""A stream leader's part in replays: it serves dead letters, and stores republished ones.
+"""Stores a replayed dead letter as a new message, at a consumer's request.
 
-A dead letter is named by its sequence and its time, so that a stream that was created again or
-recovered by force never gives out or deletes another message in its place.
+The message passes the same admission as a publish, so its id makes a repeated request safe.
 """
 
 from functools import partial
@@ -64,7 +63,7 @@ def handle_republish(
 
 
 def _check_subject(config: StreamConfig, subject: bytes) -> None:
-    """Only what a publish to the stream could have stored, since that is what was permitted."""
+    """Refuse a subject that no publish could have stored, since only publishes were permitted."""
     filters = [each.encode() for each in config.subjects]
     if filters and (rule := config.subject_transform) and rule.dest:
         filters.append(Transform(rule.src, rule.dest).result_filter)

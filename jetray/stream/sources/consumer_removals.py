@@ -1,4 +1,4 @@
-"""Asks origins to delete the consumers of removed sources, again and again until they have."""
+"""Asks origins to delete the consumers of removed sources, and repeats that until they confirm."""
 
 from collections.abc import Callable
 
@@ -19,6 +19,8 @@ class _Removal(Struct):
 
 
 class SourceConsumerRemovals:
+    """Sends `EndSource` for each removed source, with growing pauses, for up to an hour."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -26,7 +28,7 @@ class SourceConsumerRemovals:
         send: Callable[[StreamSource, EndSource], None],
         starting: Callable[[str], bool],
     ) -> None:
-        """`starting` tells whether a source of an origin still waits for its first answer."""
+        """`starting` says whether a source of an origin still waits for its first answer."""
         self._replica = replica
         self._state = state
         self._send = send

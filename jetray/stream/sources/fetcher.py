@@ -1,6 +1,6 @@
-"""A leader's following of its sources, or of the stream that it mirrors (ADR-59, ADR-60).
+"""Fetches messages for a stream from its sources, or from the stream it mirrors (ADR-59, ADR-60).
 
-Each one's place is logged with the messages that bring it there, so a new leader goes on exactly
+Each source's cursor is logged with the messages that advance it, so a new leader goes on exactly
 where the stream is, even if the stream has been emptied.
 """
 
@@ -40,6 +40,8 @@ from jetray.wire.sources import (
 
 
 class _SourceState:
+    """The leader's progress and health for one source."""
+
     def __init__(
         self, source: StreamSource, consumer: SourceConsumer, cursor: SourceCursor | None
     ) -> None:
@@ -59,6 +61,8 @@ class _SourceState:
 
 
 class SourceFetcher:
+    """Keeps one fetch outstanding for each source, and passes the answers to `SourceIngest`."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -122,6 +126,7 @@ class SourceFetcher:
             self._jobs.submit(self._store(upstream, envelope))
 
     def info(self) -> dict[str, Any]:
+        """Return the `mirror` or `sources` field of the stream's info."""
         shown = list(map(self._describe, self._sources.values()))
         if not shown:
             return {}
@@ -135,6 +140,7 @@ class SourceFetcher:
         return source_consumer_for(self._contents.spec, source, source.key == self._state.mirrored)
 
     def _is_starting(self, origin: str) -> bool:
+        """Whether any source of this origin still waits for its first answer."""
         links = self._sources.values()
         return any(
             upstream.last_reply_s == -inf and upstream.source.origin == origin for upstream in links
@@ -178,6 +184,7 @@ class SourceFetcher:
             upstream.error = failed(reason).body
 
     def _store(self, upstream: _SourceState, result: SourceBatch) -> Job:
+        """Stage and propose a fetched batch, together with the cursor that follows it."""
         key, start, seqs = result.key, result.start, result.batch.seqs
         if self._sources.get(key) is not upstream:
             return
@@ -242,7 +249,7 @@ class SourceFetcher:
 
 
 def _advanced(source: StreamSource, result: SourceBatch, count: int) -> SourceCursor:
-    """The source's place once the first `count` messages of the answer are stored."""
+    """Return the source's cursor once the first `count` messages of the answer are stored."""
     stripping = tuple(at for at, rule in enumerate(source.subject_transforms) if rule.dest == ">")
     start, asked, batch = replace(result.start, stripping=stripping), result.requested, result.batch
     if asked is None:

@@ -1,8 +1,8 @@
-"""What a stream's removed sources have copied, so that a source with new filters doubles nothing.
+"""Finds what a stream's removed sources have copied, so that a changed source copies nothing twice.
 
-A source is known by its filters and destinations, so changing them makes a new source, which
-reads the origin from its start. It passes over each message that a former source of that origin
-has stored under the same subject.
+A source is known by its filters and destinations, so changing them makes a new source, which reads
+the origin from its start. It skips each message that a former source of that origin has stored
+under the same subject.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Stages messages that come from another stream. Their publishers' expectations no longer count."""
+"""Stages messages that come from a source or a mirror's origin.
+
+The stream's own limits apply to them. Their publishers' `Nats-Expected-*` and `Nats-Batch-*`
+headers were judged at the origin, and are dropped.
+"""
 
 import re
 from collections.abc import Sequence
@@ -38,6 +42,8 @@ _BLANK = {headers.build([]): b""}  # a block that has nothing left to say is abs
 
 
 class SourceIngest:
+    """Rewrites the subjects and headers of fetched messages, and takes them through admission."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -130,7 +136,7 @@ class SourceIngest:
             self._pending.last_id = self._writer.meta.last_id = last_id
 
     def _needs_parsing(self, joined_headers: bytes) -> bool:
-        """Whether any of the headers may mean something to this stream, so each must be read."""
+        """Whether any of the headers may mean something to this stream, so each must be parsed."""
         config = self._contents.config
         return bool(
             config.allow_msg_counter
@@ -152,7 +158,7 @@ class SourceIngest:
     def _mirror_room(
         self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]
     ) -> Sliced[Staged]:
-        """How many of the first messages fit the mirror's limits, and why none does."""
+        """Return how many of the first messages fit the mirror's limits, and why if none does."""
         contents, config = self._contents, self._contents.config
         limited = config.max_msgs > 0 or config.max_bytes > 0 or config.discard_new_per_subject
         if config.discard == "new" and limited:
@@ -196,7 +202,11 @@ class SourceIngest:
         blocks: list[bytes],
         payloads: list[bytes],
     ) -> Sliced[Staged]:
-        """It waits only at the first message: a draft must carry its place, so cannot be sent."""
+        """Admit sourced messages singly, and stop early where one would have to wait.
+
+        Only the first may wait: a draft must carry its source's cursor, so cannot be proposed from
+        here.
+        """
         at = 0
         while at < min(len(subjects), self._contents.slice_size):
             hdrs = m.parse_nats_headers(blocks[at])
@@ -221,7 +231,10 @@ class SourceIngest:
         return at, None
 
     def _roll_up_source(self, source: StreamSource, write: Write) -> Job:
-        """The header is dropped, lest a copy of this stream take it to mean every message."""
+        """Remove this source's earlier messages, and drop the rollup header.
+
+        Otherwise a stream that copies this one would take the header to mean every message.
+        """
         if not self._admission.is_duplicate_copy(write):
             yield from self._rollups.remove_messages_of(source)
         write.headers[0] = headers.without(write.headers[0], m.ROLLUP.__eq__)

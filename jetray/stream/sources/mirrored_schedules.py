@@ -1,6 +1,6 @@
-"""Follows an origin's schedules in its mirror, so that they go on if the mirror is promoted.
+"""Tracks an origin's schedules in its mirror, so that they go on if the mirror is promoted.
 
-A mirror fires none itself. It notes when each is due, and learns from the messages that they
+A mirror fires none itself. It records when each is due, and learns from the messages that they
 publish which have ended. Ending one removes its message, so the mirror must allow rollups.
 """
 
@@ -23,7 +23,7 @@ from jetray.wire.batch import StoredBatch
 def add_mirrored_schedules(
     meta: WriteMeta, state: StreamState, batch: StoredBatch, wall_ns: int
 ) -> None:
-    """Add to the note of a mirrored batch the schedules that it begins, advances and ends."""
+    """Add to a mirrored batch's metadata the schedules that it begins, advances and ends."""
     contents = state.contents
     if not _is_exact(contents.config):
         return

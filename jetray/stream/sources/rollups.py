@@ -15,6 +15,8 @@ from jetray.stream.write.writer import StreamWriter
 
 
 class SourceRollups:
+    """Removes the messages of one source, where a rollup of all would remove those of others too."""
+
     def __init__(self, state: StreamState, writer: StreamWriter) -> None:
         self._state = state
         self._contents = state.contents

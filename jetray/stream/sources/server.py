@@ -1,4 +1,7 @@
-"""A leader's answers to the streams that source or mirror its own: only what has applied."""
+"""An origin's answers to the streams that source or mirror it.
+
+It serves only messages that have applied, and keeps no cursor for any of its readers.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,6 +31,8 @@ from jetray.wire.sources import (
 
 
 class SourceServer:
+    """Answers each `SourceFetch`, and holds one for a short time when there is nothing new."""
+
     def __init__(
         self, replica: ReplicaContext, state: StreamState, consumers: StreamConsumers
     ) -> None:
@@ -99,6 +104,7 @@ class SourceServer:
             replica.send_to_machine(sender, SourceRefused(fetch.key, None))
 
     def _read_batch(self, fetch: SourceFetch, now: bool) -> SourceBatch | None:
+        """Return the answer to a fetch, or None if the fetch should wait."""
         contents = self._contents
         if self._consumers.registry.epoch != self._replica.epoch:
             return None
@@ -126,6 +132,7 @@ class SourceServer:
         return SourceBatch(fetch.key, fetch.cursor, start, upto, lag, batch)
 
     def _start(self, fetch: SourceFetch) -> SourceCursor:
+        """Return the cursor to read after. It moves back if this stream was recreated or lost data."""
         contents, registry, cursor = self._contents, self._consumers.registry, fetch.cursor
         identity = self._identity
         if cursor is None:
@@ -145,7 +152,10 @@ class SourceServer:
         return SourceCursor(seq, identity, registry.epoch, self._state.created_revision)
 
     def _update_consumer(self, fetch: SourceFetch, start: SourceCursor) -> bool:
-        """A consumer stands for the copier, and is done with what the copier has committed."""
+        """Make sure that the reader has a consumer here, and ack what the reader has committed.
+
+        Returns False until the consumer's creation has applied.
+        """
         if self._contents.config.retention == "workqueue" and (fetch.start_seq or fetch.start_ns):
             raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
         config = {
@@ -167,7 +177,7 @@ def _identity_of(created_ns: int) -> str:
 
 
 def _agreed_seq(cursor: SourceCursor, predecessors: Sequence[Predecessor]) -> int:
-    """Where a copier of an earlier stream goes on: at 0, unless this one was restored from that."""
+    """Return where a reader of an earlier stream goes on: 0, unless this one was restored from it."""
     for count, earlier in enumerate(predecessors):
         if cursor.identity == _identity_of(earlier.created_ns) and cursor.epoch >= earlier.epoch:
             return min(cursor.seq, *(each.last_seq for each in predecessors[count:]))
@@ -175,7 +185,7 @@ def _agreed_seq(cursor: SourceCursor, predecessors: Sequence[Predecessor]) -> in
 
 
 def _precedes(own: SourceCursor, asked: SourceCursor) -> bool:
-    """Whether the copier has read from a successor of this leader, and must not be sent back.
+    """Whether the reader has read from a successor of this leader, and must not be sent back.
 
     A replica that was cut off may lead on, after its stream was deleted or began a new epoch.
     """

@@ -1,4 +1,4 @@
-"""What a stream remembers of corrections of its group's clocks. It is replicated state.
+"""The corrections of its Raft group's clocks that a stream remembers. This is replicated state.
 
 A correction is followed only once it has lasted, and the messages stored until then bear the old
 time. So that they do not expire early, their age is counted from when it was followed.
@@ -17,6 +17,8 @@ from jetray.wire.batch import StoredBatch
 
 
 class LoggedChange(Struct, array_like=True):
+    """A clock correction, and the messages that it affected when it applied."""
+
     change: ClockChange
     last_seq: int  # the stream's, when it applied
     last_time_ns: int
@@ -25,6 +27,8 @@ class LoggedChange(Struct, array_like=True):
 
 
 class ClockChanges:
+    """The latest clock corrections, and the times from which they make ages count."""
+
     def __init__(self) -> None:
         self.logged: list[LoggedChange] = []  # oldest first
 
@@ -58,7 +62,7 @@ class ClockChanges:
         return times
 
     def spans(self, messages: LiveMessages) -> Iterator[tuple[int, int, int]]:
-        """Ranges of sequences that age in order: a start, a stop, and a least time to age from."""
+        """Yield the ranges of sequences that age in order: start, stop, and least time to age from."""
         renewals = [each for each in self.logged if each.first_renewed]
         cuts = {0, *messages.time_breaks, messages.last_seq + 1}
         for each in renewals:
@@ -68,12 +72,12 @@ class ClockChanges:
             yield start, stop, max((each.change.time_ns for each in covering), default=0)
 
     def unlogged_step(self, replica: ReplicaContext) -> ClockStep | None:
-        """A step forward of the group's time that the log does not tell of yet."""
+        """Return the forward step of the Raft group's time that is not in the log yet, if any."""
         step = replica.clock_step
         return step if step and self.last_ns <= step.from_ns < step.to_ns else None
 
     def now_ns(self, replica: ReplicaContext) -> int:
-        """The time by which ages are judged. It takes a step forward only once that is logged.
+        """Return the time by which ages are judged. It steps forward only once the step is logged.
 
         A follower does not wait for ever, since its leader may have started after the step.
         """

@@ -1,6 +1,7 @@
 """What a stream holds: its config, its live messages, their subjects and their totals.
 
-The store, the subject table and the counters change together here, and only within `apply`.
+The store, the subject table and the totals change together here, and only while an entry applies or
+a checkpoint loads.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
 
 
 class MessageSet:
+    """A stream's live messages: the store, a table by subject, and the count and size."""
+
     def __init__(self, messages: LiveMessages, spec: StreamSpec, slice_size: int) -> None:
         self.messages = messages
         self.spec = spec
@@ -46,7 +49,9 @@ class MessageSet:
 
     @property
     def table(self) -> SubjectTable:
-        """Runs are entered when it is asked for, or many at a time, so no ack waits for that."""
+        """The subject table, brought up to date. New runs are indexed lazily, so no ack waits for
+        it.
+        """
         if self._unindexed:
             self._index_runs()
         return self._table
@@ -65,12 +70,13 @@ class MessageSet:
         return self.live - expired if expired else self.live
 
     def size_of_one(self, subject: bytes, size_bytes: int, has_headers: int) -> int:
-        """What one message counts for against `max_bytes`."""
+        """Return the bytes that one message counts for against `max_bytes`."""
         return len(subject) + size_bytes + self._per_message + self._per_header * has_headers
 
     def size_of_new(
         self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]
     ) -> int:
+        """Return the bytes that messages not stored yet will count for against `max_bytes`."""
         count = len(subjects)
         size_bytes = sum(map(len, headers)) + sum(map(len, payloads))
         with_headers = count - headers.count(b"")
@@ -79,10 +85,11 @@ class MessageSet:
         )
 
     def size_of_stored(self, seqs: BitMap64) -> int:
+        """Return the bytes that stored messages count for against `max_bytes`."""
         return self._size_of(self.messages.totals(seqs))
 
     def load(self) -> None:
-        """Take stock of the messages that the store was opened with."""
+        """Build the subject table and the totals from the messages that the store was opened with."""
         for subject, seqs in self.messages.by_subject():
             self.table.load(subject, seqs)
         self.count, self.size_bytes = len(self.live), self.size_of_stored(self.live)
@@ -112,12 +119,12 @@ class MessageSet:
         self.last_seq, self.last_time_ns = seqs[-1], times[-1]
 
     def live_time_breaks(self) -> list[int]:
-        """The sequences at which times go back, and which have live messages before them."""
+        """Return the sequences at which times go back, and which have live messages before them."""
         first_seq = self.first_seq
         return [seq for seq in self.messages.time_breaks if seq > first_seq]
 
     def remove(self, seqs: BitMap64, erase: bool = False) -> None:
-        """Remove those that are live. It is quick for any one of `slices`."""
+        """Remove the live messages among `seqs`. Any one part from `slices` fits in a loop turn."""
         seqs = seqs & self.live
         count = len(seqs)
         if not count:
@@ -144,7 +151,7 @@ class MessageSet:
         self.on_removed(seqs)
 
     def slices(self, seqs: BitMap64) -> Iterator[BitMap64]:
-        """Parts of `seqs`, oldest first, each quick to remove once those before it are gone."""
+        """Split `seqs` into parts, oldest first, each quick to remove once earlier ones are gone."""
         rest = seqs & self.live
         while rest:
             part = rest if self._quick_in_bulk(len(rest)) else oldest(rest, self.slice_size)
@@ -156,10 +163,10 @@ class MessageSet:
         return self._breadth([SubjectFilter(text) for text in filters]) > self.slice_size
 
     def select(self, filters: Sequence[bytes], within: BitMap64 | None = None) -> BitMap64:
-        """The live sequences that match any filter, or all if there is none.
+        """Return the live sequences that match any filter, or all of them if there is no filter.
 
-        It visits the subjects under the filters' prefixes or the messages `within`, whichever
-        are fewer.
+        It visits the subjects under the filters' prefixes or the messages `within`, whichever are
+        fewer.
         """
         if not filters or b">" in filters:
             return self.live.copy() if within is None else within & self.live
@@ -178,7 +185,7 @@ class MessageSet:
         return selected if within is None else selected & within
 
     def matching(self, wanted: Sequence[SubjectFilter], within: BitMap64) -> BitMap64:
-        """Like `select`, always by looking at each message."""
+        """Return the sequences `within` that match any filter, by looking at each message."""
         facts = self.messages.meta(within)
         verdicts = dict.fromkeys(facts.subjects, False)
         for one in wanted:
@@ -205,6 +212,7 @@ class MessageSet:
         return min(len(self.table), self.count - count) <= self.slice_size
 
     def _keep_only(self, seqs: BitMap64) -> None:
+        """Start a new subject table for the few messages that stay. The old one is freed gradually."""
         self.size_bytes = self.size_of_stored(seqs)
         self.discarded.append(self.table)
         self._table = SubjectTable()

@@ -29,12 +29,15 @@ def seq_and_time(record: bytes) -> tuple[int, int]:
 
 
 def batch_shape(record: bytes) -> tuple[int, ...]:
-    """The message's place, and how many messages and ids its batch had. Empty if it had none."""
+    """Return the message's offset in its batch, and the batch's counts of messages and ids.
+
+    It is empty for a message that was not in an atomic batch.
+    """
     return _BATCHED.unpack(record)[2:] if len(record) == _BATCHED.size else ()
 
 
 def digest(message_id: bytes) -> bytes:
-    """What stands for the id of an erased message."""
+    """Return the hash that replaces the id of an erased message."""
     return _DIGEST_PREFIX + blake2b(message_id, digest_size=16).digest()
 
 
@@ -59,6 +62,8 @@ class _Bucket:
 
 
 class MessageIds:
+    """Maps each recent message id to a record of its message's sequence and time."""
+
     def __init__(self, bucket_ids: int) -> None:
         self._bucket_ids = bucket_ids
         self._shards: list[dict[bytes, bytes]] = [{} for _ in range(_SHARDS)]
@@ -69,6 +74,7 @@ class MessageIds:
         return sum(map(len, self._shards))
 
     def get(self, message_id: bytes) -> bytes | None:
+        """Return the id's newest record, whether or not that is still within the window."""
         record = self._shards[hash(message_id) % _SHARDS].get(message_id)
         if not self._digests:
             return record
@@ -122,7 +128,7 @@ class MessageIds:
                 del shard[message_id]
 
     def parts(self) -> dict[str, Callable[[], bytes]]:
-        """Oldest first. A name stands for the same bytes for good."""
+        """Return the checkpoint parts, oldest first. One name always stands for the same bytes."""
         return {bucket.name: bucket.encode for bucket in self._buckets}
 
     def load(self, part: bytes) -> None:

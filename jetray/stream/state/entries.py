@@ -1,6 +1,7 @@
-"""What a stream writes in its log, beside the messages themselves.
+"""What a stream writes in its log beside the messages: commands, and metadata for a write.
 
-The first byte of a command says whose it is and in which format.
+These are stored formats. The first byte of a command entry says whether it is for the stream or for
+its consumer registry, and in which format.
 """
 
 from collections.abc import Callable
@@ -15,29 +16,33 @@ CONSUMERS_PREFIX = b"\x02"
 
 
 class Configure(Struct, array_like=True, tag=1):
+    """Apply the config of an assignment."""
+
     revision: int
     spec: bytes
     wall_ns: int
 
 
 class RemoveMessages(Struct, array_like=True, tag=2):
+    """Remove messages: a purge, a delete or an expiry."""
+
     seqs: bytes  # a serialized bitmap
     erase: bool = False  # only in older logs: like `Erase`, but the ids are kept as they are
     expired: bool = False  # nobody asked for it, so their files can wait longer for a rewrite
 
 
 class Trimmed(Struct, array_like=True, tag=3):
-    """All that the config's limits rule out has been removed."""
+    """Record that all that a tightened config rules out has been removed."""
 
 
 class ForgetIds(Struct, array_like=True, tag=4):
-    """Drop the oldest bucket of message ids, unless it has one newer than this."""
+    """Drop the oldest bucket of message ids, unless it has one newer than `upto_ns`."""
 
     upto_ns: int
 
 
 class SkipSequences(Struct, array_like=True, tag=5):
-    """Leave out every sequence up to this one."""
+    """Leave out every sequence up to `last_seq`."""
 
     last_seq: int
 
@@ -49,10 +54,10 @@ class EraseMessage(Struct, array_like=True, tag=7):
 
 
 class ClockChange(Struct, array_like=True, tag=20):
-    """The group's clocks have been corrected, and it is now `time_ns`.
+    """Record that the Raft group's clocks have been corrected, and that it is now `time_ns`.
 
-    It concerns the messages above `after_seq` whose times are above `since_ns`, up to `until_ns`.
-    Their ids count as stored now. So do they themselves, if that makes them expire later.
+    It covers the messages above `after_seq` whose times are above `since_ns`, up to `until_ns`.
+    Their ids count as stored now. So do the messages themselves, if that makes them expire later.
     """
 
     time_ns: int
@@ -77,7 +82,7 @@ class FastBatchProgress(Struct, frozen=True, array_like=True, gc=False):
 
 
 class WriteMeta(Struct, array_like=True, gc=False):
-    """What the leader decided about a write. Most writes need none."""
+    """What the leader decided about a write, logged with its messages. Most writes need none."""
 
     more: bool = False  # the write goes on in the next run, whose note speaks for all of it
     first_seq: int = 0  # of the whole write, in the last of its several runs

@@ -1,7 +1,7 @@
 """Which of a stream's messages are past `max_age` or their TTL, and not removed yet.
 
 Every read leaves these out, so it is right however far removal lags. None of this is replicated:
-each replica works it out from the replicated state and its group's time.
+each replica works it out from the replicated state and its Raft group's time.
 """
 
 from itertools import compress, count
@@ -22,6 +22,8 @@ from jetray.wire.bitmaps import between
 
 
 class Expiry:
+    """Keeps the set of expired messages up to date, lazily, on every replica."""
+
     def __init__(self, replica: ReplicaContext, state: StreamState) -> None:
         self._replica = replica
         self._state = state
@@ -51,7 +53,7 @@ class Expiry:
         return self._expired
 
     def next_ns(self) -> float:
-        """When `seqs` may next grow. It is quick, for it is asked in every loop turn."""
+        """Return when `seqs` may next grow. It is called in every loop turn, so must be quick."""
         if self._replica.clock_step is not self._step:
             self._step, self._assumed_step_back = self._replica.clock_step, None
             self.reset()
@@ -88,7 +90,9 @@ class Expiry:
             self._expired = self._expired - seqs
 
     def on_clock_change(self, change: ClockChange) -> None:
-        """A change has applied, perhaps before a pulse has brought this follower the new time."""
+        """Handle an applied correction, which a follower may see before a heartbeat brings the
+        time.
+        """
         replica, now = self._replica, self._replica.now
         old_ns = max(self._contents.last_time_ns - CLOCK_STEP_NS, change.time_ns + CLOCK_STEP_NS)
         self._step, self._assumed_step_back = replica.clock_step, None
@@ -127,7 +131,7 @@ class Expiry:
             self._expired = self._expired | found
 
     def _too_old(self, now_ns: int) -> BitMap64:
-        """Also notes when the next message will be."""
+        """Return the messages that are past `max_age`, and record when the next one will be."""
         contents, immortal = self._contents, self._state.no_expiry
         messages, max_age_ns = contents.messages, contents.config.max_age
         old, limit_ns, kept_ns = BitMap64(), now_ns - max_age_ns, inf

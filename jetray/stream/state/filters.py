@@ -2,6 +2,8 @@
 
 
 class SubjectFilter:
+    """Matches subjects against one filter, and says where in sorted order the next match may be."""
+
     __slots__ = ("_literals", "_open", "_width", "literal", "prefix")
 
     def __init__(self, text: bytes) -> None:
@@ -27,7 +29,7 @@ class SubjectFilter:
         return True
 
     def after(self, subject: bytes) -> bytes | None:
-        """A bound above `subject` with no match between the two, or None if no match follows."""
+        """Return a bound above `subject` with no match in between, or None if no match follows."""
         tokens = subject.split(b".")
         for at, token in self._literals:
             if at < len(tokens) and tokens[at] != token:

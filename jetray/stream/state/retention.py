@@ -1,4 +1,4 @@
-"""Which messages a stream's limits rule out. These only look; their callers remove."""
+"""Finds the messages that a stream's limits rule out. The callers remove them."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,7 @@ from jetray.wire.bitmaps import oldest
 
 
 def tightens(old: StreamConfig, new: StreamConfig) -> bool:
+    """Whether the new config may rule out messages that the old one allowed."""
     pairs = (
         (old.max_msgs, new.max_msgs),
         (old.max_bytes, new.max_bytes),
@@ -24,6 +25,7 @@ def tightens(old: StreamConfig, new: StreamConfig) -> bool:
 
 
 def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
+    """Return the oldest sequences of each subject, beyond its newest `limit`."""
     few: list[int] = []
     many = BitMap64()
     for seqs in map(unpacked, subjects):
@@ -38,7 +40,7 @@ def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
 
 
 def over_stream_limits(contents: MessageSet) -> Iterator[BitMap64]:
-    """The oldest messages, until the rest fit. Each part must be gone before the next is taken."""
+    """Yield the oldest messages until the rest fit. Remove each part before taking the next."""
     config = contents.config
     if config.discard == "new" and not config.mirror:  # a mirror can refuse nothing
         return

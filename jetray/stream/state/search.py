@@ -72,7 +72,7 @@ def next_match(contents: MessageSet, wanted: SubjectFilter, start: int) -> Slice
 
 
 def all_matches(contents: MessageSet, text: bytes) -> Sliced[BitMap64]:
-    """No filter matches everything."""
+    """Return the live sequences that match a filter. An empty filter matches everything."""
     if text in (b"", b">"):
         return contents.live.copy()
     wanted, selected = SubjectFilter(text), BitMap64()
@@ -86,7 +86,7 @@ def all_matches(contents: MessageSet, text: bytes) -> Sliced[BitMap64]:
 def last_of_each(
     contents: MessageSet, filters: Sequence[bytes], bound: int, most: int
 ) -> Sliced[BitMap64 | None]:
-    """Each matching subject's last sequence up to `bound`, or None if there are over `most`."""
+    """Return each matching subject's last sequence up to `bound`; None if there are over `most`."""
     wanted, subjects, scans = list(map(SubjectFilter, filters)), set[bytes](), 0
     for one in wanted:
         scans += not one.literal
@@ -104,7 +104,7 @@ def last_of_each(
 
 
 def _next_turn(contents: MessageSet, wanted: Sequence[SubjectFilter]) -> Sliced[BitMap64]:
-    """Give way, and return the matches that have arrived meanwhile."""
+    """Wait for the next loop turn, and return the matches that have arrived meanwhile."""
     seen = contents.last_seq
     yield Wait.NEXT_TURN
     return contents.matching(wanted, _window(contents, seen + 1, None))

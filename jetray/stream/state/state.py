@@ -1,8 +1,8 @@
 """A stream's replicated state, and how each entry changes it.
 
 A write that spans several entries shows nothing until its last one applies, and is void if a new
-leader's entry comes first. What a write pushes out under the stream's limits is not logged: it
-follows from this state alone, which is the same on every replica.
+leader's entry comes first. What a write evicts under the stream's limits is not logged: it follows
+from this state alone, which is the same on every replica.
 """
 
 from collections.abc import Callable, Mapping
@@ -64,6 +64,8 @@ class _Checkpoint(Struct):
 
 
 class StreamState:
+    """Holds the messages and all that is replicated beside them: ids, timers and source cursors."""
+
     def __init__(self, contents: MessageSet, limits: Limits) -> None:
         self.contents = contents
         self.revision = 0  # of the assignment whose config was last applied
@@ -87,13 +89,14 @@ class StreamState:
 
     @property
     def last_time_ns(self) -> int:
-        """The time after which the next message comes: the last one's, unless clocks went back."""
+        """The time that the next message must follow: the last message's, unless clocks went back."""
         contents, logged = self.contents, self.clock_changes.logged
         if logged and logged[-1].last_time_ns == contents.last_time_ns:
             return min(contents.last_time_ns, self.clock_changes.last_ns)
         return contents.last_time_ns
 
     def apply_run(self, index: int, head: RunHead) -> None:
+        """Apply an entry of messages, then its rollups, then the stream's limits."""
         meta = decode_write_meta(head.metadata) if head.metadata else _NO_META
         self.open_runs.append((index, head))
         if meta.more:
@@ -157,6 +160,7 @@ class StreamState:
             self.contents.skipped = True
 
     def save(self, consumers: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
+        """Return the checkpoint, with the consumer registry's bytes in it, and its named parts."""
         contents, parts = self.contents, [each.parts() for each in self._part_owners()]
         is_erased = self.last_id and self._erased_at_seq == contents.messages.last_seq
         saved = _Checkpoint(
@@ -182,7 +186,7 @@ class StreamState:
         return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
 
     def load(self, state: bytes, parts: Mapping[str, bytes]) -> bytes:
-        """Returns the feed's share."""
+        """Load a checkpoint, and return the consumer registry's bytes from it."""
         if state[0] != _FORMAT:
             raise UnknownFormat(f"a stream has format {state[0]}, and this jetray reads {_FORMAT}")
         saved, contents = msgpack.decode(state[1:], type=_Checkpoint), self.contents
@@ -212,7 +216,7 @@ class StreamState:
         return saved.consumers
 
     def _purge(self, seqs: BitMap64, erase: bool = False, expired: bool = False) -> None:
-        """Remove messages, and have them leave the disk soon, however little room that frees."""
+        """Remove messages, and have the store rewrite their files soon, however little that frees."""
         if seqs and not erase and self.contents.config.storage == "file":
             self.contents.messages.mark_purged(seqs, expired)
         self.contents.remove(seqs, erase)
@@ -230,7 +234,7 @@ class StreamState:
         return self.ids, self.ttls, self.delays
 
     def _roll_up(self, rollups: list[tuple[int, bytes]]) -> None:
-        """Remove what each replaces, all at once."""
+        """Remove the messages that the rollups replace, in one removal."""
         contents, replaced = self.contents, BitMap64()
         for seq, subject in rollups:
             seqs = contents.table.get(subject) if subject else contents.live
@@ -241,6 +245,7 @@ class StreamState:
         self._purge(replaced)
 
     def _change_clock(self, change: ClockChange) -> None:
+        """Record a clock correction, and restart the age of the messages that it covers."""
         contents, messages, renewed = self.contents, self.contents.messages, BitMap64()
         if change.since_ns < change.time_ns:
             breaks = [seq for seq in messages.time_breaks if seq > change.after_seq]
@@ -274,6 +279,7 @@ class StreamState:
             self.next_repeat_ns = min(self.repeats.values(), default=inf)
 
     def end_schedules(self, seqs: BitMap64) -> None:
+        """Forget the repeating schedules among these removed messages."""
         if len(seqs) > len(self.repeats):
             gone = list(filter(seqs.__contains__, self.repeats))
         else:

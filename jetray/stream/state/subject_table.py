@@ -29,7 +29,7 @@ _FREED_CHUNKS = 128
 
 
 def unpacked(seqs: Seqs) -> memoryview | BitMap64:
-    """Ascending, with a length and indexing. Valid until the table changes."""
+    """Return an ascending, indexable view of the sequences. It is valid until the table changes."""
     return memoryview(seqs).cast("Q") if isinstance(seqs, bytes) else seqs
 
 
@@ -67,7 +67,7 @@ def union(found: Matches) -> BitMap64:
 def _packed_by_subject(
     subjects: Sequence[bytes], seqs: Iterable[int]
 ) -> Iterable[tuple[bytes, bytes]]:
-    """A subject may come more than once, where gathering its sequences would not pay."""
+    """Pair subjects with packed sequences. A subject may repeat, where grouping would not pay."""
     packed = map(_pack, seqs)
     if 2 * len(set(subjects)) > len(subjects):
         return zip(subjects, packed, strict=True)
@@ -83,6 +83,8 @@ def _rank(seqs: Seqs, bound: int) -> int:
 
 
 class SubjectTable:
+    """Maps each subject to its ascending sequences, and scans subjects by filter."""
+
     def __init__(self) -> None:
         self._chunks: list[dict[bytes, Seqs]] = [{}]
         self._bounds: list[bytes] = []  # where each chunk but the first begins
@@ -106,6 +108,7 @@ class SubjectTable:
         return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
 
     def last_except(self, subject: bytes, skipped: BitMap64) -> int:
+        """Return the subject's last sequence that is not among `skipped`, or 0."""
         last = self.last(subject)
         return last_kept(self.get(subject), last, skipped) if last in skipped else last
 
@@ -129,7 +132,7 @@ class SubjectTable:
             self._append(subject, array("Q", seqs).tobytes())
 
     def remove(self, subjects: Iterable[bytes], seqs: Iterable[int]) -> None:
-        """Each pair must be in the table."""
+        """Remove each sequence from its subject. Every pair must be in the table."""
         for subject, seq in zip(subjects, seqs, strict=True):
             bitmap = self._bitmaps.get(subject)
             if bitmap is not None:
@@ -159,7 +162,7 @@ class SubjectTable:
                 self._drop(at, subject)
 
     def count_under(self, prefix: bytes) -> int:
-        """At most how many subjects begin with a prefix that is empty or ends with a dot."""
+        """Return an upper bound on the subjects under a prefix that is empty or ends with a dot."""
         if not prefix:
             return self._count
         first = bisect_right(self._bounds, prefix)
@@ -167,7 +170,7 @@ class SubjectTable:
         return min((last - first + 1) * SUBJECT_CHUNK, self._count)
 
     def scan(self, wanted: SubjectFilter, effort: int) -> Iterator[tuple[Matches, bool]]:
-        """The matches in order, about `effort` subjects' work at a time, and whether more follows.
+        """Yield the matches in order, about `effort` subjects at a time, and whether more follow.
 
         The table may change between slices.
         """

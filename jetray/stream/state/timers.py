@@ -29,7 +29,7 @@ class _Bucket:
         return msgpack.encode((self.deadlines.tolist(), self.seqs.tolist()))
 
     def look_up(self, seqs: BitMap64, guess_ns: Callable[[int], int]) -> Iterable[tuple[int, int]]:
-        """Each of these members with its deadline. Those with equal lifetimes lie side by side."""
+        """Pair each of these members with its deadline. Messages with equal TTLs lie side by side."""
         start = self.members.rank(seqs.min()) - 1
         part = slice(start, start + len(seqs))
         if self.seqs[part] == seqs.to_array():
@@ -42,6 +42,8 @@ class _Bucket:
 
 
 class MessageTimers:
+    """A set of per-message deadlines: TTLs, or schedules that fire once."""
+
     def __init__(self, name: str, bucket_size: int) -> None:
         self.soonest_ns: float = inf  # no deadline that is yet to be taken is earlier
         self._name = name
@@ -55,7 +57,7 @@ class MessageTimers:
         return bool(self._buckets)
 
     def add(self, timers: Iterable[tuple[int, int]], live: BitMap64) -> None:
-        """Each is a sequence and its deadline."""
+        """Add pairs of a sequence and its deadline."""
         for seq, deadline_ns in timers:
             if self._buckets and len(self._buckets[-1].seqs) >= self._bucket_size:
                 self.compact(live)
@@ -97,7 +99,7 @@ class MessageTimers:
                 self._buckets[at] = _Bucket(*zip(*pairs, strict=True))
 
     def look_up(self, seqs: Iterable[int], guess_ns: Callable[[int], int]) -> dict[int, int]:
-        """The deadline of each of `seqs` that has one. A right guess saves a search."""
+        """Return the deadline of each of `seqs` that has one. A right `guess_ns` saves a search."""
         found: dict[int, int] = {}
         wanted = BitMap64(seqs)
         for bucket in reversed(self._buckets):
@@ -109,13 +111,13 @@ class MessageTimers:
         return found
 
     def rewind(self) -> None:
-        """Make all that was taken due again."""
+        """Make every deadline that `pop_due` has returned due again."""
         for bucket in self._buckets:
             bucket.popped = 0
         self._find_soonest()
 
     def pop_due(self, wall_ns: int, live: BitMap64, most: int) -> BitMap64:
-        """The live ones among up to `most` deadlines that have passed."""
+        """Pop up to `most` deadlines that have passed, and return those whose messages are live."""
         due = BitMap64()
         if self.soonest_ns <= wall_ns:
             for bucket in self._buckets:
@@ -127,6 +129,7 @@ class MessageTimers:
         return due & live
 
     def parts(self) -> dict[str, Callable[[], bytes]]:
+        """Return the checkpoint parts, each named by a hash of its contents."""
         for bucket in self._buckets:
             if not bucket.digest:
                 bucket.digest = xxh3_64_hexdigest(

@@ -1,4 +1,4 @@
-"""Per-message TTLs and delete markers (ADR-43), and the durations in which headers give them."""
+"""Per-message TTLs and delete markers (ADR-43): parsing, checking and building their headers."""
 
 from jetray.protocol import headers
 from jetray.protocol import publish_headers as m
@@ -13,20 +13,23 @@ LATEST_NS = 2**63 - 1
 
 
 def duration_ns(text: bytes) -> int:
-    """A duration as Go writes it, such as `1h30m`. 0 if it is none."""
+    """Parse a positive duration as Go writes it, such as `1h30m`. Anything else gives 0."""
     total_ns = parse_duration(text.decode(errors="replace")) or 0
     return total_ns if 0 < total_ns <= LATEST_NS else 0
 
 
 def ttl_s(text: bytes) -> int:
-    """Whole seconds, `NEVER`, or 0 if the value is no TTL."""
+    """Parse a TTL into whole seconds or `NEVER`. An invalid value gives 0."""
     if text.lower() == b"never":
         return NEVER
     return m.parse_number(text) if m.parse_number(text) >= 0 else duration_ns(text) // SECOND_NS
 
 
 def check_ttl(config: StreamConfig, write: Write, offset: int) -> None:
-    """A TTL is raised to the markers', lest an older message of the subject outlive the marker."""
+    """Refuse an invalid TTL, and raise a short one to the TTL of delete markers.
+
+    Otherwise an older message of the subject could outlive the marker.
+    """
     hdrs = write.parsed[offset]
     if not config.allow_msg_ttl:
         raise errors.MESSAGE_TTL_DISABLED()
@@ -38,7 +41,7 @@ def check_ttl(config: StreamConfig, write: Write, offset: int) -> None:
 
 
 def delete_marker_header(config: StreamConfig) -> bytes:
-    """The header of the message that takes the place of a subject's last, when that expires."""
+    """Return the header block of the message that replaces a subject's last, when that expires."""
     minutes, seconds = divmod(config.subject_delete_marker_ttl // SECOND_NS, 60)
     hours, minutes = divmod(minutes, 60)
     ttl = b"%dh" % hours * (hours > 0) + b"%dm" % minutes * (hours + minutes > 0) + b"%ds" % seconds

@@ -1,4 +1,4 @@
-"""Makes a stream's leader follow lasting corrections of its group's clocks, by logging each."""
+"""Makes a stream's leader follow lasting corrections of its Raft group's clocks, by logging each."""
 
 import logging
 from math import inf
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class ClockWatch:
+    """Notices a forward step of the clock, or message times ahead of it, and logs a `ClockChange`."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -35,7 +37,7 @@ class ClockWatch:
         self.due_s()
 
     def due_s(self) -> float:
-        """When there is next a change to log."""
+        """Return when there is next a change to log."""
         replica, now, state = self._replica, self._replica.now, self._state
         if replica.clock_step and state.clock_changes.unlogged_step(replica):
             return now.mono_s
@@ -67,10 +69,11 @@ class ClockWatch:
         return step is None
 
     def _plan_rewind(self, latest_ns: int, less_doubt: bool) -> None:
-        """Wait, unless the clock has just stepped back: it may be the clock that is wrong.
+        """Set when message times go back: now if the clock has just stepped back, otherwise later.
 
-        The wait doubles each time, since a mirror's origin may keep sending later times. Messages
-        are stamped by the latest time that is in doubt, so `less_doubt` is a step back too.
+        The wait is because it may be the clock that is wrong. It doubles each time, since a
+        mirror's origin may keep sending later times. Messages are stamped with the latest time that
+        is in doubt, so `less_doubt` is a step back too.
         """
         replica, step = self._replica, self._replica.clock_step
         if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:

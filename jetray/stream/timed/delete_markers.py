@@ -17,13 +17,15 @@ from jetray.wire.bitmaps import oldest
 
 
 class DeleteMarkers:
+    """Stages a delete marker for each subject that an expiry leaves empty."""
+
     def __init__(self, contents: MessageSet, pending: PendingWrites, writer: StreamWriter) -> None:
         self._contents = contents
         self._pending = pending
         self._writer = writer
 
     def next_slice(self, expired: BitMap64) -> BitMap64:
-        """The oldest of them, as many as `stage` handles in one loop turn."""
+        """Return the oldest expired messages, as many as `stage` handles in one loop turn."""
         part = oldest(expired, self._contents.slice_size)
         facts = self._contents.messages.meta(part)
         read_bytes = list(accumulate(map(mul, facts.sizes, facts.has_headers)))
@@ -31,7 +33,7 @@ class DeleteMarkers:
         return part if fit == len(part) else oldest(part, fit)
 
     def stage(self, part: BitMap64, going: BitMap64) -> None:
-        """Mark each subject in `part` that has nothing left once all that is `going` has gone."""
+        """Stage a marker for each subject in `part` that is empty once all of `going` is removed."""
         contents, pending, table = self._contents, self._pending, self._contents.table
         facts, lasts, with_headers = contents.messages.meta(part), dict[int, bytes](), []
         for seq, subject, headed in zip(facts.seqs, facts.subjects, facts.has_headers, strict=True):
@@ -50,7 +52,7 @@ class DeleteMarkers:
             self._stage(list(lasts.values()))
 
     def _markers_among(self, seqs: list[int]) -> list[int]:
-        """Those that are markers themselves, and so leave none. A damaged one does not count."""
+        """Return the messages that are markers themselves, and so leave none. Damaged ones are not."""
         try:
             batch = self._contents.messages.read(seqs, 2**62)
         except Damaged:

@@ -1,6 +1,6 @@
-"""One slice of what time brings about in a stream: expiry, delete markers and scheduled messages.
+"""The work that comes due with time: expiry, delete markers, schedules and old message ids.
 
-Its caller waits for all that one slice proposes to apply before it runs the next.
+Each `run` does one slice. Its caller waits for that slice to apply before it runs the next.
 """
 
 from contextlib import suppress
@@ -27,6 +27,8 @@ _READ_SHARE = 8  # a slice whose messages must be read is this much smaller
 
 
 class DueWork:
+    """Fires due schedules, and proposes the removal of expired messages and old ids."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -50,11 +52,11 @@ class DueWork:
         state.delays.rewind()
 
     def due_ns(self) -> float:
-        """When there may next be work. It is quick, for it is asked in every loop turn."""
+        """Return when there may next be work. It is called in every loop turn, so must be quick."""
         return min(self._expiry.due_ns(), self._other_due_ns())
 
     def is_behind(self, began_ns: int) -> bool:
-        """Whether the run that began then has left work that was already due."""
+        """Whether the run that began at `began_ns` has left work that was already due."""
         return self._left_over or self._other_due_ns() <= began_ns
 
     def run(self) -> Job:
@@ -103,7 +105,7 @@ class DueWork:
         return state.clock_changes.id_time_ns(*end) + self._contents.config.duplicate_window
 
     def _remove_expired(self) -> Job:
-        """Also sends the draft, which has the scheduled messages."""
+        """Propose the draft, which has the scheduled messages, and then a slice of expiry."""
         contents, config, writer = self._contents, self._contents.config, self._writer
         marking = config.subject_delete_marker_ttl and not config.sealed
         rest, going = self._expiry.seqs(), BitMap64()
@@ -143,7 +145,10 @@ class DueWork:
                 self._writer.meta.repeats[seq] = next_ns
 
     def _fire(self, seq: int, due_ns: int, wall_ns: int) -> int | None:
-        """Returns when it is next due. Only a subject's last message is a schedule."""
+        """Stage a schedule's message, and return when the schedule is next due, if ever.
+
+        Only the last message of its subject counts as a schedule.
+        """
         contents, guards = self._contents, self._admission.last_seqs
         if seq not in contents.live:
             return None

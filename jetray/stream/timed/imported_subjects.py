@@ -9,6 +9,7 @@ from jetray.wire.gateway import LeaderClaim
 
 
 def with_imported_subjects(route: LeaderClaim, config: StreamConfig) -> LeaderClaim:
+    """Return the claim, with the streams and the subject filters that the stream imports."""
     origins, brings = [], []
     if (own := config.subject_transform) and own.dest:
         brings.append(Transform(own.src, own.dest).result_filter)

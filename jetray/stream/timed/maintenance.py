@@ -1,6 +1,6 @@
-"""What a leader logs unasked: new configs, and whatever comes with time.
+"""Decides when a leader logs a new config, and when it runs the work that comes due with time.
 
-Only the leader decides these, so replicas never differ.
+Only the leader reads a clock for these decisions, so replicas never differ.
 """
 
 from math import inf
@@ -27,6 +27,8 @@ from jetray.wire.gateway import LeaderClaim
 
 
 class Maintenance:
+    """Applies new assignments, and schedules rounds of `DueWork`, one at a time."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -50,7 +52,11 @@ class Maintenance:
         self._in_round = False
 
     def apply_assignment(self, assignment: Assignment) -> Job:
-        """Traffic waits for this, so it is always judged by the config that it applies under."""
+        """Log the assignment's config, announce the leader, and remove what the config rules out.
+
+        Client traffic waits for this job, so it is always judged by the config that it applies
+        under.
+        """
         state, contents = self._state, self._contents
         if assignment.revision > state.revision:
             now_ns = self._replica.now.wall_ns
@@ -91,7 +97,7 @@ class Maintenance:
         return min(max(now.mono_s + wait_s, self._next_round_s), others_s)
 
     def _run_round(self) -> Job:
-        """Traffic does not wait for it to apply."""
+        """Propose one round of due work. Client traffic does not wait for it to apply."""
         if self._clock_watch.due_s() <= self._replica.now.mono_s:
             went_back = yield from self._clock_watch.run()
             if went_back:
@@ -107,6 +113,7 @@ class Maintenance:
         self._next_round_s = self._replica.now.mono_s + (0 if behind else EXPIRY_GAP_S)
 
     def _trim(self) -> Job:
+        """Remove the messages that exceed a tightened config's limits."""
         contents = self._contents
         limit = contents.config.max_msgs_per_subject
         if limit > 0:

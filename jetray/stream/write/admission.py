@@ -1,6 +1,6 @@
 """Judges a write, of one message or an atomic batch, and stages it if it passes.
 
-Every expectation is held against the stream as it will be just before the write. A write that is
+Every expectation is checked against the stream as it will be just before the write. A write that is
 refused, or put off with `RetryLater`, has changed nothing.
 """
 
@@ -41,6 +41,8 @@ JUDGED = _FORMAL | _EXPECTATIONS | {m.MESSAGE_ID, m.ROLLUP}
 
 
 class Admission:
+    """Applies the stream's config and a write's headers to decide whether the write is stored."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -71,7 +73,10 @@ class Admission:
         return [transform.apply(each) or each for each in subjects] if transform else subjects
 
     def check_message(self, header: bytes, payload: bytes) -> None:
-        """The checks that a message meets as it arrives, even in a batch."""
+        """Refuse a message if the stream is sealed, the disk is full, or the message is too large.
+
+        Every message is checked as it arrives, even in a batch.
+        """
         config = self._contents.config
         if config.sealed:
             raise errors.STREAM_SEALED()
@@ -83,7 +88,7 @@ class Admission:
             raise errors.HEADERS_TOO_LARGE()
 
     def all_pass_check(self, headers: list[bytes], payloads: list[bytes]) -> bool:
-        """Whole columns at once. False may only mean that each needs a closer look."""
+        """Whether all the messages surely pass `check_message`. False means: check each one."""
         config = self._contents.config
         if config.sealed or self._replica.disk_full:
             return False
@@ -99,7 +104,7 @@ class Admission:
         return config.retention == "interest" or config.max_bytes > 0
 
     def check_kept(self, subject: bytes, header: bytes, payload: bytes) -> None:
-        """Refuse a message that would be removed at once. It is for one that has no other copy."""
+        """Refuse a message that the stream would remove at once. A dead letter has no other copy."""
         config = self._contents.config
         if config.retention == "interest" and not self._registry.has_consumer(subject):
             raise errors.STORE_FAILED(
@@ -112,7 +117,7 @@ class Admission:
             )
 
     def admit(self, write: Write) -> tuple[int, bytes]:
-        """Returns the last sequence, and any further fields of the ack."""
+        """Check and stage a published write. Return its last sequence, and any extra ack fields."""
         ids: dict[bytes, int] = {}
         for offset, hdrs in write.parsed.items():
             if not _FORMAL.isdisjoint(hdrs):
@@ -174,7 +179,7 @@ class Admission:
         return message_id is not None and self._duplicate_of(write, {message_id: 0}) > 0
 
     def copied_rollups(self, subject: bytes, hdrs: NatsHeaders) -> dict[bytes, int]:
-        """What a copied message replaces: its subject, `b""` for all, or nothing.
+        """Return what a copied message replaces: its subject, `b""` for all, or nothing.
 
         A stream that does not allow rollups stores the message, and removes nothing.
         """
@@ -222,7 +227,7 @@ class Admission:
             raise errors.STORE_FAILED(f"maximum of {REPEATING_SCHEDULES} repeating schedules")
 
     def _check_cancels_a_schedule(self, subject: bytes, write: Write, offset: int) -> None:
-        """Cancelling purges the subject, so it must not reach any other kind of message."""
+        """Refuse to cancel anything but a schedule, since cancelling purges the subject."""
         earlier = [at for at in range(offset) if write.subjects[at] == subject]
         if earlier:
             header = write.headers[earlier[-1]]
@@ -239,7 +244,7 @@ class Admission:
             raise errors.SCHEDULER_INVALID()
 
     def _duplicate_of(self, write: Write, ids: dict[bytes, int]) -> int:
-        """The last sequence of the same write, if it is being sent again, or else 0."""
+        """Return the last sequence of the earlier write that this one repeats, or 0."""
         state, in_flight = self._state, self._pending.ids
         window_ns = self._contents.config.duplicate_window
         since_ns = max(state.clock_changes.now_ns(self._replica) - window_ns, state.ids_from_ns)
@@ -263,7 +268,7 @@ class Admission:
         return first_seq + count - 1
 
     def _check_expectations(self, hdrs: NatsHeaders, write: Write, offset: int) -> None:
-        """Of two that fail, the one reported is the one that nats-server reports."""
+        """Check the `Nats-Expected-Last-*` headers, in the order in which nats-server reports them."""
         last_id = self._pending.last_id
         if offset and m.EXPECTED_LAST_ID in hdrs:
             raise errors.ATOMIC_UNSUPPORTED_HEADER(m.EXPECTED_LAST_ID.decode())

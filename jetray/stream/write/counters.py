@@ -42,6 +42,8 @@ def check_increment(hdrs: m.NatsHeaders, payload: bytes, allowed: bool) -> None:
 
 
 class CounterTotal(Struct, frozen=True, gc=False):
+    """A counter's value, and how much of it came from each source."""
+
     value: int
     sources: bytes  # as JSON: by stream and subject, the last total copied from there
 
@@ -54,6 +56,8 @@ _ZERO = CounterTotal(0, b"")
 
 
 class Counters:
+    """Computes the totals of a counter stream's messages, and caches each subject's last."""
+
     def __init__(self, contents: MessageSet, guards: LastSeqLookup) -> None:
         self._contents = contents
         self._guards = guards
@@ -63,7 +67,7 @@ class Counters:
         self._cache_limit = COUNTER_CACHE
 
     def add_increments(self, write: Write) -> list[CounterTotal]:
-        """Each message's total. Headers are brought up to date with the counter's sources."""
+        """Return each message's new total, and update its headers with the counter's sources."""
         running: dict[bytes, CounterTotal] = {}
         totals = []
         changes: list[tuple[int, bytes, bytes]] = []  # made last: a write put off stays as it was
@@ -118,7 +122,10 @@ def _value(payload: bytes) -> int:
 
 
 def _copied(sources: bytes, hdrs: m.NatsHeaders, payload: bytes) -> tuple[int, bytes]:
-    """A copied total counts for its growth since the last, so a lost message loses nothing."""
+    """Return a sourced total's growth since the last, and the updated sources.
+
+    Counting growth means that a lost message loses nothing.
+    """
     value, fields = _value(payload), hdrs[m.STREAM_SOURCE].decode(errors="replace").split(" ")
     try:
         seen = json.decode(sources or b"{}", type=dict[str, dict[str, str]])

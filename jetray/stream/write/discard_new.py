@@ -1,4 +1,7 @@
-"""Whether a stream that discards new messages has room for a write, as a whole."""
+"""The limits of a stream with `discard: new`, which refuses a write instead of evicting.
+
+A write is accepted or refused as a whole.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -20,9 +23,10 @@ def check_discard_new(
     size_bytes: int,
     rolled_up: Collection[bytes],
 ) -> None:
-    """Writes in flight count in full, so a refusal first waits for any that may free room.
+    """Refuse a write that would exceed `max_msgs`, `max_bytes` or `max_msgs_per_subject`.
 
-    `rolled_up` has the subjects that the write replaces, and `b""` if it replaces all.
+    Pending writes count in full, so a refusal first waits for any that may free room. `rolled_up`
+    has the subjects that the write replaces, and `b""` if it replaces all.
     """
     config = contents.config
     problem = _stream_problem(contents, pending, len(subjects), size_bytes)
@@ -64,6 +68,7 @@ def _stream_problem(
 
 
 def _displaced(contents: MessageSet, subjects: list[bytes]) -> BitMap64:
+    """Return the messages that `max_msgs_per_subject` evicts to make room for these subjects."""
     displaced = BitMap64()
     for subject, count in Counter(subjects).items():
         seqs = unpacked(contents.table.get(subject))

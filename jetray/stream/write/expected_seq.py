@@ -1,7 +1,7 @@
-"""The last sequence of a subject or a filter, as it will be once the writes in flight apply.
+"""The last sequence of a subject or a filter, as it will be once the pending writes apply.
 
-Where an eviction in flight could change the answer, the message waits for it instead of guessing.
-An expired message counts as gone.
+Where a pending eviction could change the answer, `RetryLater` is raised instead of a guess. An
+expired message counts as removed.
 """
 
 from jetray.stream.jobs import Job, RetryLater, Sliced
@@ -14,6 +14,8 @@ _REMEMBERED = 4096
 
 
 class LastSeqLookup:
+    """Looks up last sequences, for `Nats-Expected-Last-Subject-Sequence`, counters and schedules."""
+
     def __init__(self, contents: MessageSet, pending: PendingWrites) -> None:
         self._contents = contents
         self._pending = pending
@@ -48,6 +50,9 @@ class LastSeqLookup:
         self._searched[text] = seq, self._pending.last_seq
 
     def _surviving(self, seq: int) -> int:
+        """Return `seq`, or 0 if a pending rollup removes it. Raise `RetryLater` if that is not
+        known.
+        """
         if seq < self._pending.removed_below_seq:
             return 0
         if seq and (

@@ -1,6 +1,7 @@
 """The writes that a leader has admitted and that have not applied yet.
 
-Admission judges a message against the stream's state and these together.
+Admission judges a message against the stream's state and these together. Only `StreamWriter`
+changes them.
 """
 
 from pyroaring import BitMap64
@@ -11,6 +12,8 @@ from jetray.stream.state.subject_table import SubjectTable, last_upto
 
 
 class PendingWrites:
+    """The stream's last sequence, time and id as they will be, and the messages in between."""
+
     def __init__(self, state: StreamState) -> None:
         self.last_seq = state.contents.last_seq
         self.last_time_ns = state.last_time_ns
@@ -25,7 +28,7 @@ class PendingWrites:
         self._indexed = 0  # of `subjects`. The table is filled only when it is asked.
 
     def reload(self, state: StreamState) -> None:
-        """Nothing is in flight, and the state may have changed other than by a write."""
+        """Take the last sequence, time and id from the state. No write may be pending."""
         self.last_seq, self.last_id = state.contents.last_seq, state.last_id
         self.last_time_ns = state.last_time_ns
 
@@ -41,13 +44,14 @@ class PendingWrites:
         return max(lasts, default=0)
 
     def mark_for_removal(self, seqs: BitMap64) -> None:
+        """Record that a proposed entry removes these messages."""
         unapplied = self.pending_removal.iter_equal_or_larger(self._contents.last_seq + 1)
         self.pending_removal = (
             BitMap64(unapplied) | (self.pending_removal & self._contents.live) | seqs
         )
 
     def on_applied(self, count: int, size_bytes: int, ids: dict[bytes, bytes]) -> None:
-        """The oldest `count` messages have applied."""
+        """Forget the oldest `count` pending messages, which have applied."""
         if self._indexed:
             tabled = min(count, self._indexed)
             first = self.last_seq - len(self.subjects) + 1

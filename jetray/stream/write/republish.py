@@ -21,6 +21,8 @@ _RESERVED = re.compile(rb"\$JS\.(?:API|ACK|FC|SNAPSHOT|EVENT|[^.]+\.API)(?:\.|\Z
 
 
 class Republisher:
+    """Builds the core NATS messages that a stream's `republish` config asks for."""
+
     def __init__(self, spec: StreamSpec, registry: ConsumerRegistry, random: Random) -> None:
         wanted = spec.config.republish
         assert wanted is not None
@@ -30,7 +32,7 @@ class Republisher:
         self._transform = Transform(wanted.src, wanted.dest, random)
 
     def messages(self, run: MessageRun, contents: MessageSet) -> Iterator[Replies]:
-        """Just before the run applies, while the messages that it replaces are still there."""
+        """Yield the run's republished messages. Call it before the run applies and evicts anything."""
         out, size_bytes = Replies(self._spec.account, [], [], []), 0
         name = self._spec.config.name.encode()
         before: dict[bytes, int] = {}

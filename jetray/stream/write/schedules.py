@@ -35,7 +35,7 @@ def repeats(hdrs: m.NatsHeaders) -> bool:
 
 
 def next_due_ns(hdrs: m.NatsHeaders, last_ns: int, wall_ns: int) -> int:
-    """The time after `last_ns`. Times that were missed are left out, but for a single one."""
+    """Return when a schedule next fires after `last_ns`. Missed times are skipped, except one."""
     pattern, invalid = hdrs[m.SCHEDULE], errors.SCHEDULE_PATTERN_INVALID()
     zone = _zone(hdrs[m.SCHEDULE_ZONE]) if m.SCHEDULE_ZONE in hdrs else None
     if len(pattern) > _PATTERN_BYTES or (zone and pattern.startswith((b"@at ", b"@every "))):
@@ -60,7 +60,7 @@ def next_due_ns(hdrs: m.NatsHeaders, last_ns: int, wall_ns: int) -> int:
 
 
 def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None:
-    """A valid schedule is made to replace the one before it on its subject."""
+    """Refuse invalid schedule headers, and make a schedule replace the last on its subject."""
     hdrs, subject = write.parsed[offset], write.subjects[offset]
     if m.SCHEDULE in hdrs:
         _check_schedule(config, hdrs, subject, wall_ns)
@@ -75,7 +75,7 @@ def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None
 
 
 def fired_header(subject: bytes, hdrs: m.NatsHeaders, header: bytes, next_ns: int | None) -> bytes:
-    """The header of what a schedule publishes, made from its own or from its source's."""
+    """Return the header block of what a schedule publishes, from its own block or its source's."""
     dropped = (m.MESSAGE_ID, m.TTL, m.ROLLUP)
     kept = headers.without(header, lambda name: name.startswith(_NOT_PASSED_ON) or name in dropped)
     fields = [

@@ -1,4 +1,7 @@
-"""What a stored message's headers ask a stream to remember."""
+"""Derives a write's metadata from the headers of its messages: ids, timers and source cursors.
+
+Nothing here refuses a message. An invalid header on a copied message is ignored.
+"""
 
 from contextlib import suppress
 
@@ -16,7 +19,7 @@ from jetray.wire.sources import SourceCursor
 def add_timers(
     meta: WriteMeta, config: StreamConfig, hdrs: m.NatsHeaders, seq: int, time_ns: int, wall_ns: int
 ) -> None:
-    """When the message expires, and when it is due. A copy's invalid values mean nothing."""
+    """Add when the message expires by its TTL, and when it is due if it is a schedule."""
     if config.allow_msg_ttl and m.TTL in hdrs:
         ttl_s = ttl.ttl_s(hdrs[m.TTL])
         if ttl_s == NEVER:
@@ -35,14 +38,14 @@ def add_timers(
 def add_id_and_timers(
     meta: WriteMeta, config: StreamConfig, hdrs: m.NatsHeaders, seq: int, time_ns: int, wall_ns: int
 ) -> None:
-    """For a message that keeps the sequence and time that it had elsewhere: its id and timers."""
+    """Add the id and timers of a mirrored or restored message, which keeps its sequence and time."""
     if m.MESSAGE_ID in hdrs and config.duplicate_window > max(wall_ns - time_ns, 0):
         meta.ids[hdrs[m.MESSAGE_ID]] = single_record(seq, time_ns)
     add_timers(meta, config, hdrs, seq, time_ns, wall_ns)
 
 
 def add_source_cursor(meta: WriteMeta, hdrs: m.NatsHeaders) -> None:
-    """Take a source's place from a message of it, when a backup is restored."""
+    """Add the source cursor that a restored message's `Nats-Stream-Source` header implies."""
     fields = hdrs.get(m.STREAM_SOURCE, b"").decode(errors="replace").split(" ")
     if len(fields) >= 5 and (seq := m.parse_number(fields[1].encode())) > 0:
         meta.cursors[" ".join([fields[0], *fields[2:4]])] = SourceCursor(min(seq, 2**62), "", 0)

@@ -1,8 +1,8 @@
 """Turns admitted messages into entries, and sends each answer once what it rests on is committed.
 
 Messages and answers gather in a draft, which applies whole or not at all. A refusal waits for the
-draft's commit like an ack, or for a read if there is nothing to commit, so a publisher's answers
-keep their order.
+draft's commit like an ack, or for a read index if there is nothing to commit, so a publisher's
+answers keep their order.
 """
 
 from collections import deque
@@ -44,6 +44,8 @@ class _Proposal(Struct, gc=False):
 
 
 class StreamWriter:
+    """Gives messages their sequences and times, and proposes all of the stream's own entries."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -110,7 +112,11 @@ class StreamWriter:
         headers: list[bytes],
         payloads: list[bytes],
     ) -> None:
-        """A whole draft of messages that keep their numbers. No other write may be judged by it."""
+        """Make the draft of messages that keep their own sequences and times.
+
+        `PendingWrites` does not list these messages, so no other write may be judged until they
+        apply.
+        """
         pending, gapless = self._pending, seqs[-1] - seqs[0] == len(seqs) - 1
         self._run = MessageRun(
             seqs[0], times[0], subjects, headers, payloads, b"", None if gapless else seqs, times
@@ -118,7 +124,7 @@ class StreamWriter:
         pending.last_seq, pending.last_time_ns, pending.last_id = seqs[-1], times[-1], b""
 
     def ack_each(self, replies: list[bytes], first_seq: int) -> None:
-        """Plain acks for consecutive sequences, with no Python run per message."""
+        """Add a plain ack for each of several consecutive sequences, with no Python per message."""
         seqs = range(first_seq, first_seq + len(replies))
         self._reply_to += filter(None, replies)
         self._replies += rows(self._ack_prefix, [list(compress(seqs, replies))], b"}")
@@ -138,7 +144,7 @@ class StreamWriter:
             self._replies.append(payload)
 
     def propose_draft(self, gateway: Address | None) -> Job:
-        """Propose the draft. A large one goes an entry a turn, so that other work flows."""
+        """Propose the draft, whose answers go to `gateway`. A large one goes one entry per turn."""
         run, meta, replica = self._run, self._meta, self._replica
         replies = self._pop_replies()
         if gateway and replies and self._contents.config.persist_mode == "async":
@@ -170,13 +176,16 @@ class StreamWriter:
         self._replica.propose(entries.STREAM_PREFIX + entries.encode(command))
 
     def propose_removal(self, seqs: BitMap64) -> Job:
-        """In as many entries as keep every replica's loop turns short."""
+        """Remove messages, in as many entries as keep every replica's loop turns short."""
         for part in self._contents.slices(seqs):
             self.propose_command(entries.removal(part))
             yield Wait.APPLIED
 
     def on_committed(self, index: int) -> None:
-        """Just before the entry applies. Its acks need not wait: no request can come between."""
+        """Send the answers of the write at `index`, just before its entry applies.
+
+        They need not wait for the apply, since no request can come between.
+        """
         if not self._proposals or self._proposals[0].index != index:
             return
         replica, proposal = self._replica, self._proposals.popleft()

@@ -38,7 +38,7 @@ def test_responses_fit_their_schemas():
 
 
 def test_subject_details_come_in_pages(monkeypatch):
-    monkeypatch.setattr("jetray.stream.info.SUBJECT_DETAILS", 30)
+    monkeypatch.setattr("jetray.stream.api.info.SUBJECT_DETAILS", 30)
     rig = StreamRig(limits=SLICED)
     rig.publish_all(*spread(100))
     pages = [rig.api("INFO", subjects_filter="s.*.a", offset=offset) for offset in (0, 30, 60)]
@@ -114,7 +114,7 @@ def test_a_step_down_to_no_other_peer_is_refused(preferred):
 
 
 def test_a_rollup_on_a_wildcard_over_very_many_subjects_is_refused(monkeypatch):
-    monkeypatch.setattr("jetray.stream.admission.SWEPT_SUBJECTS", 100)
+    monkeypatch.setattr("jetray.stream.write.admission.WILDCARD_ROLLUP_SUBJECTS", 100)
     rig = StreamRig(allow_rollup_hdrs=True)
     rig.publish_all(*spread(200))
     assert code(rig.publish("s.*.a", headers={"Nats-Rollup": "sub"})) == 10111

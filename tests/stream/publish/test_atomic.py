@@ -140,9 +140,9 @@ def test_an_idle_batch_is_abandoned_and_a_busy_one_is_not():
 
 
 def test_past_a_limit_a_batch_is_refused_and_nothing_of_it_remains():
-    tally = BatchUsage()
+    usage = BatchUsage()
     limits = Limits(batch_messages=5, batches_per_stream=2, staged_bytes_per_stream=2000)
-    rig = atomic(limits=limits, tally=tally)
+    rig = atomic(limits=limits, usage=usage)
     assert code(rig.commit(*some(6))) == 10199
     assert code(begin(rig, "huge", 1, bytes(2000))) == 10199
     assert begin(rig, "one", 1, bytes(1200)) is None
@@ -151,12 +151,12 @@ def test_past_a_limit_a_batch_is_refused_and_nothing_of_it_remains():
     assert code(begin(rig, "three")) == 10210
     assert rig.abandoned() == [("b", "large"), ("huge", "large"), ("crowded", "large")]
     assert [end(rig, each, 2)["seq"] for each in ("one", "two")] == [2, 4]
-    assert [tally.total(usage) for usage in Usage] == [0, 0, 0]
+    assert [usage.total(kind) for kind in Usage] == [0, 0, 0]
 
 
 def test_the_streams_of_a_node_share_its_limits():
     cells, limits = [0] * 2 * len(Usage), Limits(batches_per_node=2, staged_bytes_per_node=1000)
-    one, other = (atomic(1, limits, tally=BatchUsage(cells, row)) for row in range(2))
+    one, other = (atomic(1, limits, usage=BatchUsage(cells, row)) for row in range(2))
     assert begin(one, "a", 1, bytes(600)) is None
     assert code(begin(other, "b", 1, bytes(600))) == 10210
     assert [begin(other, "c"), code(begin(other, "d"))] == [None, 10210]
@@ -166,8 +166,8 @@ def test_the_streams_of_a_node_share_its_limits():
 
 @pytest.mark.parametrize("cause", ["update", "step-down"])
 def test_open_batches_end_with_the_setting_or_the_leadership(cause):
-    tally = BatchUsage()
-    rig = atomic(tally=tally)
+    usage = BatchUsage()
+    rig = atomic(usage=usage)
     begin(rig, "open", 3)
     if cause == "update":
         rig.update(allow_atomic=False)
@@ -176,7 +176,7 @@ def test_open_batches_end_with_the_setting_or_the_leadership(cause):
     else:
         rig.api("LEADER.STEPDOWN")
         rig.world.advance(1)
-    assert [tally.total(usage) for usage in Usage] == [0, 0, 0]
+    assert [usage.total(kind) for kind in Usage] == [0, 0, 0]
     assert rig.abandoned() == [("open", "incomplete")]
     assert code(end(rig, "open", 4)) == 10176
 

@@ -229,7 +229,7 @@ def test_a_full_stream_takes_messages_that_replace_others():
 def test_a_full_disk_refuses_writes_and_serves_reads_and_deletes(monkeypatch):
     rig = StreamRig()
     rig.publish_all(message(), message())
-    monkeypatch.setattr(type(rig.world.replica("S", "a").driver.context), "full", True)
+    monkeypatch.setattr(type(rig.world.replica("S", "a").driver.context), "disk_full", True)
     assert code(rig.publish()) == 10023
     assert rig.api("MSG.GET", seq=1)["message"]["seq"] == 1
     assert rig.api("MSG.DELETE", seq=1)["success"]
@@ -237,7 +237,7 @@ def test_a_full_disk_refuses_writes_and_serves_reads_and_deletes(monkeypatch):
 
 
 def test_counters_add_up_in_flight_and_under_a_new_leader(monkeypatch):
-    monkeypatch.setattr("jetray.stream.counters.COUNTER_CACHE", 2)
+    monkeypatch.setattr("jetray.stream.write.counters.COUNTER_CACHE", 2)
     rig = StreamRig(allow_msg_counter=True, max_msgs_per_subject=1)
     adds = [message(f"s.{n % 5}", headers={"Nats-Incr": f"+{10**30}"}) for n in range(10)]
     totals = [int(answer["val"]) // 10**30 for answer in rig.publish_all(*adds)]
