@@ -1,4 +1,7 @@
-"""RestoreCommit."""
+"""The bodies and responses of the API calls that only jetray's own actors make.
+
+They are JSON unless a docstring says otherwise. Their field names are part of the wire format.
+"""
 
 from msgspec import Struct, field
 
@@ -6,21 +9,31 @@ from jetray.protocol.api.stream_api import Predecessor
 
 
 class RestoreCommit(Struct, frozen=True):
-    """The body of `RESTORE.COMMIT`, in MessagePack."""
+    """The body of `RESTORE.COMMIT`, from a gateway to meta, in MessagePack."""
 
     config: bytes
     fingerprint: str
     predecessors: tuple[Predecessor, ...]
 
 
+class AssetLocation(Struct, frozen=True, omit_defaults=True):
+    """Meta's response about a stream or consumer: the claim that a gateway should wait for."""
+
+    raft_group: str = field(name="group")
+    revision: int
+    changed: bool = False  # the request has created or deleted it
+
+
 class ConsumerLocation(Struct, frozen=True):
-    """A stream's answer to a gateway, which then asks the consumer itself for its info."""
+    """A stream leader's response about a consumer, which the gateway then asks for its info."""
 
     raft_group: str = field(name="group")
     name: str
 
 
 class ConsumerLocationPage(Struct, frozen=True):
+    """A stream leader's answer to `CONSUMER.LIST`."""
+
     total: int
     offset: int
     limit: int
@@ -28,28 +41,28 @@ class ConsumerLocationPage(Struct, frozen=True):
 
 
 class LastGets(Struct, array_like=True, gc=False):
-    """From a gateway, as `DIRECT.LAST`: direct gets of the last messages of literal subjects."""
+    """The body of `DIRECT.LAST`, in MessagePack: gets of the last message of each subject."""
 
     subjects: list[bytes]
     replies: list[bytes]
 
 
 class QueueReplaysRequest(Struct, frozen=True):
-    """The body of a `QUEUE` request, from a gateway to a consumer."""
+    """The body of `GROUP.REPLAY.QUEUE`, from a gateway to a consumer."""
 
     stream: str  # that holds the dead letters
-    dead_letters: list[tuple[int, int, bytes]] = field(
-        name="letters"
-    )  # the sequence, the time and the headers of each
+    dead_letters: list[tuple[int, int, bytes]] = field(name="letters")  # sequence, time, headers
 
 
 class QueueReplaysResponse(Struct, frozen=True):
+    """The response to `GROUP.REPLAY.QUEUE`."""
+
     replayed: int
     skipped: int
 
 
 class RepublishRequest(Struct, array_like=True):
-    """The body of a `REPUBLISH` request, from a gateway to a stream, in MessagePack."""
+    """The body of `GROUP.REPLAY.REPUBLISH`, from a gateway to a stream, in MessagePack."""
 
     subject: bytes
     headers: bytes

@@ -1,4 +1,4 @@
-"""StreamSpec, encode_spec, decode_spec."""
+"""A stream's spec: its config and identity, as meta hands them to its replicas."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from jetray.protocol.api.stream_api import Predecessor, StreamConfig
 
 
 class StreamSpec(Struct, frozen=True):
-    """A stream's `Assignment.spec`."""
+    """What meta assigns to a stream's replicas, as `Assignment.spec`."""
 
     account: str = field(name="account")
     config: StreamConfig = field(name="config")

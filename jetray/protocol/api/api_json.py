@@ -1,10 +1,17 @@
-"""The JSON conventions that all of JetStream's API shares: requests, responses, times, events."""
+"""The JSON conventions that all of JetStream's API shares: requests, times, names, events.
+
+Every request body is read through `go_json`, so a permission check and a handler see the same
+request.
+"""
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from random import Random
-from typing import Annotated, Any, TypeVar
+from types import UnionType
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct, json
@@ -28,6 +35,7 @@ _EMPTY = re.compile(rb"|null|\{\s*\}")
 _LEVEL = re.compile(rb"[+-]?\d{1,18}")
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`", re.DOTALL)
 _SERVER_METADATA = {"_nats.level": str(API_LEVEL), "_nats.ver": NATS_VERSION}
+_fields_of = cache(msgspec.structs.fields)
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
@@ -35,7 +43,7 @@ Unsigned = Annotated[int, Meta(ge=0)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True):
-    """A request, or a part of one, in which an unknown field is an error."""
+    """The base of a request, or a part of one, in which an unknown field is an error."""
 
 
 def decode_request(body: bytes, kind: type[T], *, ignore_unknown: bool = False) -> T:
@@ -51,12 +59,46 @@ def decode_request(body: bytes, kind: type[T], *, ignore_unknown: bool = False) 
         raise errors.INVALID_JSON(reason) from None
 
 
+def decode_valid_fields(body: bytes, kind: type[T]) -> T:
+    """Read a request for a permission check. Never fails: invalid parts keep their defaults.
+
+    So the check sees all that a handler could act on, even a handler that forgives a bad field.
+    """
+    with suppress(errors.ApiError):
+        return valid_part(request_fields(body, kind), kind) or kind()
+    return kind()
+
+
+def valid_part(value: Any, kind: Any) -> Any:
+    """Convert plain values to `kind`, less the parts that do not fit. None if nothing does."""
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(value, kind)
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # an optional value
+        return valid_part(value, inner[0])
+    if origin is tuple and isinstance(value, list):
+        return tuple(part for item in value if (part := valid_part(item, inner[0])) is not None)
+    if origin is dict and isinstance(value, dict):
+        return {key: item for key, item in value.items() if valid_part(item, inner[1]) is not None}
+    if isinstance(kind, type(Struct)) and isinstance(value, dict):
+        given = (each for each in _fields_of(kind) if each.encode_name in value)
+        parts = {each.name: valid_part(value[each.encode_name], each.type) for each in given}
+        return kind(**{name: part for name, part in parts.items() if part is not None})
+    return None
+
+
 def request_fields(body: bytes, kind: type) -> Any:
-    """A request as plain values, spelled as `kind` declares them, with their types unchecked."""
+    """Parse a request into plain values, spelled as `kind` declares them but not type-checked."""
     try:
         return go_json.loads(body.strip() or b"{}", kind)
     except ValueError as error:
         raise errors.INVALID_JSON(error) from None
+
+
+def require_empty(body: bytes) -> None:
+    """Refuse a body for a call that takes none."""
+    if not is_empty_request(body):
+        raise errors.REQUEST_NOT_EMPTY()
 
 
 def is_empty_request(body: bytes) -> bool:
@@ -86,14 +128,14 @@ def encode_event(kind: str, fields: Mapping[str, object], wall_ns: int, random: 
 
 
 def format_time(wall_ns: int) -> str:
-    """RFC 3339 in UTC, to the nanosecond, without trailing zeros."""
+    """Format a time as RFC 3339 in UTC, to the nanosecond, without trailing zeros."""
     seconds, ns = divmod(wall_ns, 10**9)
     whole = (_EPOCH + timedelta(seconds=seconds)).isoformat().removesuffix("+00:00")
     return f"{whole}{f'.{ns:09}'.rstrip('0').rstrip('.')}Z"
 
 
 def parse_time(text: str) -> int:
-    """Nanoseconds since 1970, from RFC 3339. `datetime` alone would round to microseconds."""
+    """Parse RFC 3339 into nanoseconds since 1970. `datetime` alone would round to microseconds."""
     problem = errors.INVALID_JSON(f'time "{text}" is not like "2026-01-02T15:04:05Z"')
     parts = _TIME.fullmatch(text)
     if parts is None:
@@ -106,7 +148,7 @@ def parse_time(text: str) -> int:
 
 
 def is_valid_name(name: str) -> bool:
-    """Whether a stream or a consumer may have this name, its length apart."""
+    """Whether a stream or a consumer may have this name. Its length is checked elsewhere."""
     return _NAME.fullmatch(name) is not None
 
 
@@ -115,18 +157,19 @@ def metadata_bytes(metadata: Mapping[str, str]) -> int:
 
 
 def stored_metadata(metadata: Mapping[str, str], required_level: int) -> dict[str, str]:
-    """A config's metadata without what describes the server, which clients echo back."""
+    """Return the metadata to store: without the keys about the server, which clients echo back."""
     kept = {key: value for key, value in metadata.items() if key not in _SERVER_METADATA}
     return dict(sorted({**kept, "_nats.req.level": str(required_level)}.items()))
 
 
 def added_jetray_keys(metadata: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
-    """The keys in jetray's own namespace, in any letter case, that a request would add.
+    """List the `jetray.*` keys, in any letter case, that a request would add.
 
-    Those that an asset has already are never refused, so that it can still be updated.
+    Keys that a stream or consumer has already are never refused, so that it can still be updated.
     """
     return [key for key in metadata if key.lower().startswith("jetray.") and key not in before]
 
 
 def shown_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Return the metadata as responses show it, with the server's version and API level."""
     return {**metadata, **_SERVER_METADATA}

@@ -1,6 +1,7 @@
-"""JetStream's snapshot and restore requests, and what gateways ask of groups to serve them.
+"""JetStream's snapshot and restore requests, and jetray's headers for them.
 
-A stream is restored under an account that no client has, and takes its place in one step of meta.
+A stream is restored under a staging account that no client has. One catalog update then moves it to
+its own account.
 """
 
 from typing import Annotated, Any
@@ -32,6 +33,8 @@ _STAGING = " (restoring)"
 
 
 class SnapshotRequest(Strict, frozen=True):
+    """The body of `STREAM.SNAPSHOT`."""
+
     deliver_subject: str = ""
     no_consumers: bool = False
     chunk_size: int = 0
@@ -40,6 +43,8 @@ class SnapshotRequest(Strict, frozen=True):
 
 
 class RestoreRequest(Struct, frozen=True):
+    """The body of `STREAM.RESTORE`."""
+
     # Plain values, since meta judges it later.
     config: Annotated[
         dict[str, Any], go_json.respelled(lambda config: go_json.canonical(config, StreamConfig))
@@ -47,7 +52,7 @@ class RestoreRequest(Struct, frozen=True):
 
 
 class RestoredConsumerState(Struct, frozen=True, array_like=True):
-    """Where a restored consumer begins."""
+    """The delivery state that a restored consumer starts from."""
 
     cursor: int
     delivery: int
@@ -59,6 +64,7 @@ class RestoredConsumerState(Struct, frozen=True, array_like=True):
 
 
 def staging_account(account: str) -> str:
+    """The hidden account that holds this account's streams while they are being restored."""
     return account + _STAGING
 
 

@@ -34,7 +34,7 @@ class _Step(Protocol):
 
 
 class RaftGroupViewLike(Protocol):
-    """What is read of a `replica.machine.GroupView`."""
+    """The members of a replica's `RaftGroupView` that `cluster_info` reads."""
 
     @property
     def raft_group(self) -> str: ...
@@ -49,14 +49,14 @@ class RaftGroupViewLike(Protocol):
 
 
 class PeerRequest(Strict, frozen=True):
-    """Names a node. `peer` may be its name or its id."""
+    """The body of a request that removes or evacuates a peer. `peer` is a node's name or id."""
 
     peer: str = ""
     peer_id: str = ""
 
 
 class MoveRequest(Strict, frozen=True):
-    """Move a stream off `server`, onto a node with these tags."""
+    """The body of a request to move a stream off `server`, onto a node with these tags."""
 
     server: str = ""
     cluster: str = ""
@@ -65,14 +65,17 @@ class MoveRequest(Strict, frozen=True):
 
 
 class StreamPageRequest(Strict, frozen=True):
+    """The body of `STREAM.NAMES` and `STREAM.LIST`."""
+
     offset: int = 0
     subject: str = ""
 
 
 def cluster_info(view: RaftGroupViewLike) -> dict[str, Any]:
-    """A group as its leader shows it. `desired` is there only until the group has converged.
+    """Describe a Raft group as the `cluster` member of an info.
 
-    A leader knows only its next step. The gateway adds where the move began and where it ends.
+    `desired` is present only until the group has converged. A leader knows only its next step, so
+    the gateway adds where the move began and where it ends.
     """
     info: dict[str, Any] = {"name": CLUSTER_NAME, "leader": view.leader}
     if view.followers:

@@ -52,6 +52,8 @@ _DeliverPolicy = Annotated[
 
 
 class ConsumerConfig(Strict, frozen=True):
+    """A consumer's config, with JetStream's field names."""
+
     durable_name: str = field(name="durable_name", default="")
     name: str = field(name="name", default="")
     description: str = field(name="description", default="")
@@ -99,16 +101,17 @@ class ConsumerConfig(Strict, frozen=True):
 
     @property
     def starts_with_last(self) -> bool:
-        """Whether it starts with the last messages from before its creation."""
+        """Whether the consumer starts with the last messages from before its creation."""
         return self.deliver_policy in ("last", "last_per_subject")
 
     @property
     def dead_letter(self) -> bytes:
+        """The subject that failed messages are published to. Empty if there is none."""
         return self.metadata.get(DEAD_LETTER, "").encode()
 
     @property
     def group_key(self) -> str:
-        """Empty unless the consumer is a message group."""
+        """The setting that says how a message's key is found. Empty unless it is a message group."""
         return self.metadata.get(group_api.KEY, "")
 
     @property
@@ -121,6 +124,8 @@ class ConsumerConfig(Strict, frozen=True):
 
 
 class CreateRequest(Strict, frozen=True):
+    """The body of `CONSUMER.CREATE`, which also updates a consumer."""
+
     stream_name: str = ""
     config: ConsumerConfig = ConsumerConfig()
     action: Literal["", "create", "update"] = ""
@@ -128,18 +133,26 @@ class CreateRequest(Strict, frozen=True):
 
 
 class ConsumerPageRequest(Strict, frozen=True):
+    """The body of `CONSUMER.NAMES` and `CONSUMER.LIST`."""
+
     offset: Int64 = 0
 
 
 class PauseRequest(Strict, frozen=True):
+    """The body of `CONSUMER.PAUSE`."""
+
     pause_until: str | None = None
 
 
 class ResetRequest(Struct, frozen=True):
+    """The body of `CONSUMER.RESET`."""
+
     seq: Unsigned = 0
 
 
 class UnpinRequest(Struct, frozen=True):
+    """The body of `CONSUMER.UNPIN`, which names a priority group."""
+
     group: str = ""
 
 
@@ -257,7 +270,7 @@ _GROUP_RULES: tuple[tuple[Callable[[ConsumerConfig], object], str], ...] = (
 
 
 def decode_create(names: Sequence[str], body: bytes, durable_form: bool) -> CreateRequest:
-    """A create request, with the name that its subject gives. The name may still be empty.
+    """Decode a create request, and give its config the name from the subject, which may be empty.
 
     `names` are the subject's stream, consumer and filter, as far as given.
     """
@@ -285,7 +298,7 @@ def decode_create(names: Sequence[str], body: bytes, durable_form: bool) -> Crea
 
 
 def validated_config(request: CreateRequest, stream: StreamConfig) -> ConsumerConfig:
-    """The config to store. Equal requests give equal configs."""
+    """Fill in a request's defaults and validate it. Equal requests give equal configs."""
     config = _with_defaults(request.config, stream, request.pedantic)
     for name in _UNSUPPORTED:
         if getattr(config, name):
@@ -307,10 +320,11 @@ def validated_config(request: CreateRequest, stream: StreamConfig) -> ConsumerCo
 
 
 def runs_in_stream_actor(config: ConsumerConfig, stream: StreamConfig) -> bool:
-    """Whether a new consumer is kept in its stream's actor, and lost with it, instead of placed.
+    """Whether a new consumer runs inside its stream's actor, and is lost with it.
 
     That is for ordered consumers, which include KV watches: their clients keep the position, and
-    create them again. No field marks them, so they are known by what client libraries send.
+    create them again. No field marks them, so they are known by what client libraries send. Meta
+    places all other consumers.
     """
     threshold_ns = config.inactive_threshold or stream.consumer_limits.inactive_threshold
     return (
@@ -324,6 +338,7 @@ def runs_in_stream_actor(config: ConsumerConfig, stream: StreamConfig) -> bool:
 
 
 def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:
+    """Refuse an update that changes a field which is fixed at creation."""
     for name, words in _FIXED.items():
         if getattr(old, name) != getattr(new, name):
             raise errors.CONSUMER_CREATE(f"{words} can not be updated")
@@ -340,7 +355,7 @@ def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:
 
 
 def with_pause(config: ConsumerConfig, until: str | None) -> ConsumerConfig:
-    """The config with this end of its pause, and the API level that it then needs."""
+    """Return the config with this end of its pause, and the API level that it then needs."""
     until = _in_utc(until)
     until = None if until == api_json.NO_TIME else until
     level = 1 if until or config.priority_policy else 0
@@ -350,7 +365,7 @@ def with_pause(config: ConsumerConfig, until: str | None) -> ConsumerConfig:
 
 
 def config_json(config: ConsumerConfig) -> dict[str, Any]:
-    """A config as responses show it."""
+    """Return a config as responses show it."""
     shown = to_builtins(replace(config, metadata=api_json.shown_metadata(config.metadata)))
     return {key: value for key, value in shown.items() if value or key in _SHOWN_WHEN_EMPTY}
 
@@ -422,7 +437,7 @@ def _captures(stream: StreamConfig, subject: bytes) -> bool:
 
 
 def dead_letters_would_loop(config: ConsumerConfig, stream: StreamConfig) -> bool:
-    """Whether the stream would store them where this consumer reads."""
+    """Whether the stream would store the consumer's dead letters where the consumer reads."""
     subject, rule = config.dead_letter, stream.subject_transform
     if not subject or not _captures(stream, subject):
         return False

@@ -38,7 +38,7 @@ DeadLetterRef = tuple[int, int]  # a dead letter's sequence and time in the stre
 
 
 class OriginalMessage(Struct, frozen=True):
-    """What a dead letter's headers say of its original."""
+    """What a dead letter's headers say of the original message."""
 
     subject: bytes
     seq: int
@@ -53,6 +53,7 @@ class _PublishAck(Struct):
 
 
 def dead_letter_headers(original: bytes, message_id: bytes, marks: list[headers.Field]) -> bytes:
+    """Build a dead letter's headers from those of the original message."""
     first_id = headers.lookup(original, _ID)
     ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REPUBLISHED)
     kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
@@ -68,7 +69,10 @@ def hops(block: bytes) -> int:
 
 
 def original_of(block: bytes) -> OriginalMessage | None:
-    """None unless the headers are well formed: anyone may publish to a dead-letter subject."""
+    """Read the original's details from a dead letter's headers.
+
+    Returns None unless they are well formed: anyone may publish to a dead-letter subject.
+    """
     names = b"Subject", b"Sequence", b"Time", b"Deliveries", b"Key"
     subject, seq, time, deliveries, key = (
         headers.lookup(block, b"Jetray-" + name) or b"" for name in names
@@ -84,28 +88,31 @@ def original_of(block: bytes) -> OriginalMessage | None:
 
 
 def replay_headers(block: bytes) -> bytes:
-    """The headers that the original had, and the mark of a replay."""
+    """Rebuild the headers that the original message had, and add `Jetray-Replay`."""
     block = _plain(block).replace(b"\n%bNats-" % _WAS, b"\nNats-")
     block = block.replace(b"\n%b:" % _FIRST_ID, b"\n%b:" % _ID)
     return headers.extend(block, [(REPLAY, b"true")])
 
 
 def without_replay_header(blocks: list[bytes]) -> list[bytes]:
-    """A stream's headers, less any `Jetray-Replay` that a publisher has set or passed on."""
+    """Remove any `Jetray-Replay` that a publisher has set or passed on."""
     if not any(blocks) or b"".join(blocks).find(REPLAY) < 0:  # quicker than `in`
         return blocks
     return [headers.without(each, REPLAY.__eq__) if REPLAY in each else each for each in blocks]
 
 
 def republish_headers(block: bytes) -> bytes:
-    """Its id follows from the dead letter's, so that publishing it twice stores it once."""
+    """Build the headers for publishing a dead letter as a new message.
+
+    The message id follows from the dead letter's, so that publishing it twice stores it once.
+    """
     message_id = headers.lookup(block, _ID)
     block = block.replace(b"\n%bNats-TTL:" % _WAS, b"\nNats-TTL:")
     return headers.extend(_plain(block), [(_ID, _REPUBLISHED + message_id)] if message_id else [])
 
 
 def is_from(block: bytes, stream: str, consumer: str, key: str) -> bool:
-    """An empty `key` stands for any."""
+    """Whether a dead letter came from this stream, consumer and key. An empty `key` means any."""
     wanted = {b"Jetray-Stream": stream, b"Jetray-Consumer": consumer, b"Jetray-Key": key}
     return all(
         headers.lookup(block, name) == text.encode() for name, text in wanted.items() if text
@@ -113,7 +120,7 @@ def is_from(block: bytes, stream: str, consumer: str, key: str) -> bool:
 
 
 def publish_error(answer: bytes) -> str:
-    """Why the answer to a publish does not show it stored, or nothing if it does."""
+    """Return why a publish's reply does not show the message stored, or `""` if it does."""
     try:
         ack = json.decode(answer, type=_PublishAck)
     except (DecodeError, UnicodeError, RecursionError):

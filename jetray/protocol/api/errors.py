@@ -15,6 +15,8 @@ class ErrorBody(Struct, frozen=True, gc=False):
 
 
 class ApiError(Exception):
+    """A refusal of a request or a publish, which reaches the client as a JSON `error`."""
+
     def __init__(self, body: ErrorBody) -> None:
         super().__init__(body.description)
         self.body = body
@@ -25,6 +27,8 @@ class ApiError(Exception):
 
 
 class ErrorType(Struct, frozen=True):
+    """One kind of error: its HTTP-like code, JetStream's code, and a template for its text."""
+
     code: int
     err_code: int
     text: str

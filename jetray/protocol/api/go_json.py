@@ -32,7 +32,7 @@ class _Members(list[tuple[str, Any]]):
 
 
 def respelled(respell: Callable[[Any], object]) -> Meta:
-    """Annotates a field that has other spellings. `respell` turns any value into the usual one."""
+    """Annotate a field that has other spellings. `respell` turns any value into the usual one."""
     return Meta(extra={_RESPELL: respell})
 
 
@@ -48,12 +48,12 @@ def loads(data: bytes, kind: Any) -> Any:
 
 
 def canonical(value: Any, kind: Any) -> Any:
-    """Do what `loads` does, to JSON that is already parsed."""
+    """Apply Go's rules, as `loads` does, to JSON that is already parsed."""
     return _read(value, _type_info(kind), None, 1)
 
 
 def _read(value: Any, kind: inspect.Type, earlier: Any, depth: int) -> Any:
-    """`earlier` is what the same key gave before, if it is repeated."""
+    """Normalise one value of type `kind`. `earlier` is the value of the same key, if repeated."""
     if isinstance(kind, inspect.Metadata):
         value, respell = _read(value, kind.type, earlier, depth), (kind.extra or {}).get(_RESPELL)
         return respell(value) if respell else value

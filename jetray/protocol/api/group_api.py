@@ -38,28 +38,36 @@ REPLAY_FAILED = errors.ErrorType(500, 10051, "dead letters can not be replayed: 
 
 
 class KeysRequest(Strict, frozen=True):
+    """The body of `GROUP.KEYS`."""
+
     key: str = ""  # as in `Jetray-Key`; just this one
     offset: Count = 0
     limit: Annotated[int, Meta(ge=1, le=KEYS_PAGE)] = 100
 
 
 class KeyRequest(Strict, frozen=True):
+    """The body of `GROUP.RELEASE` and `GROUP.SKIP`, which names a parked key."""
+
     key: str = ""  # or none, for the message at `sequence`, which has no key
     sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
 
 
 class EvictRequest(Strict, frozen=True):
+    """The body of `GROUP.EVICT`."""
+
     member: str
 
 
 class LeaseRenewal(Struct, frozen=True, omit_defaults=True):
-    """What may follow `+WPI`. Then the reply says whether the lease stands."""
+    """The options that may follow `+WPI`. With them, the reply says whether the lease stands."""
 
     blame: bool = False  # if the lease ends with no answer, the delivery counts
     delay: Count = 0  # before the retry that follows such an end
 
 
 class ReplayRequest(Strict, frozen=True):
+    """The body of `GROUP.REPLAY`."""
+
     key: str = ""  # as in `Jetray-Key`; only its dead letters
     from_seq: Count = 1  # in the stream that holds the dead letters
     upto_seq: Count = 0  # or that stream's last
@@ -67,6 +75,8 @@ class ReplayRequest(Strict, frozen=True):
 
 
 class MemberInfo(Struct, frozen=True, omit_defaults=True):
+    """One member of a message group, as `GROUP.INFO` shows it."""
+
     name: str
     leases: int
     requested_messages: int = field(name="asking")  # for so many messages
@@ -74,6 +84,8 @@ class MemberInfo(Struct, frozen=True, omit_defaults=True):
 
 
 class GroupInfo(Struct, frozen=True):
+    """The response to `GROUP.INFO`."""
+
     ready_keys: int  # a message without a key counts as one
     leased_keys: int
     delayed_keys: int  # waiting to be retried, or for a dead letter to be stored
@@ -84,6 +96,8 @@ class GroupInfo(Struct, frozen=True):
 
 
 class KeyInfo(Struct, omit_defaults=True):
+    """One key of a message group, as `GROUP.KEYS` shows it."""
+
     key: str
     state: KeyState
     depth: int
@@ -95,11 +109,15 @@ class KeyInfo(Struct, omit_defaults=True):
 
 
 class KeysPage(Struct, frozen=True):
+    """The response to `GROUP.KEYS`."""
+
     total: int
     keys: list[KeyInfo]
 
 
 class ReplayResponse(Struct, frozen=True):
+    """The response to `GROUP.REPLAY`."""
+
     replayed: int
     next_seq: int  # where to go on from, or 0 once all is done
     upto_seq: int
@@ -107,6 +125,7 @@ class ReplayResponse(Struct, frozen=True):
 
 
 def check_settings(metadata: Mapping[str, str]) -> None:
+    """Refuse invalid `jetray.group.*` metadata."""
     if KEY in metadata and not _KEY_SETTING.fullmatch(metadata[KEY]):
         raise errors.CONSUMER_CREATE(
             f"{KEY} must be 'subject', 'header:NAME', or such as 'tokens:2,3', counting from 1"
@@ -126,7 +145,7 @@ def parks_on_failure(metadata: Mapping[str, str], has_dead_letters: bool) -> boo
 
 
 def token_numbers(setting: str) -> list[int]:
-    """The subject tokens that make the key, counted from 1. Empty for other kinds of key."""
+    """List the subject tokens that make the key, counted from 1. Empty for other kinds of key."""
     kind, _, detail = setting.partition(":")
     return [int(each) for each in detail.split(",")] if kind == "tokens" else []
 
@@ -136,7 +155,10 @@ def is_in_header(setting: str) -> bool:
 
 
 def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
-    """Gives the keys of header blocks or of subjects, as the setting needs; `b""` for none."""
+    """Make a function that gives the key of each header block or subject, as the setting needs.
+
+    A message without a key gives `b""`.
+    """
     kind, _, detail = setting.partition(":")
     name = detail.encode()
     places = [number - 1 for number in token_numbers(setting)]
@@ -159,7 +181,7 @@ def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
 
 
 def quote_key(key: bytes) -> bytes:
-    """A key as `Jetray-Key` and the API show it."""
+    """Percent-encode a key, as `Jetray-Key` and the API show it."""
     return quote_from_bytes(key, safe="").encode() if key.translate(None, _UNQUOTED) else key
 
 

@@ -8,26 +8,38 @@ from jetray.protocol.api.api_json import Strict
 
 
 class NodeRequest(Strict, frozen=True):
+    """The body of `NODE.DRAIN` and `NODE.RESUME`."""
+
     node: str = ""  # its name or its id
 
 
 class RemoveNodeRequest(NodeRequest, frozen=True):
+    """The body of `NODE.REMOVE`."""
+
     force: bool = False  # even if a stream, a consumer or meta depends on it
 
 
 class MoveMemoryRequest(NodeRequest, frozen=True):
+    """The body of `NODE.MOVE_MEMORY`."""
+
     dry_run: bool = False
 
 
 class RebalanceRequest(Strict, frozen=True):
+    """The body of `CLUSTER.REBALANCE`."""
+
     dry_run: bool = False
 
 
 class RecoverRequest(Strict, frozen=True):
+    """The body of `STREAM.RECOVER` and `META.RECOVER`."""
+
     confirm: str = ""  # the id of the plan to carry out; without it, nothing is done
 
 
 class NodeView(Struct, frozen=True):
+    """One node, as meta sees it."""
+
     id: str
     name: str
     state: Literal["active", "draining", "drained", "removed"]
@@ -39,7 +51,7 @@ class NodeView(Struct, frozen=True):
 
 
 class Move(Struct, frozen=True):
-    """An asset that is not yet where it should be. Nodes are given by name."""
+    """A stream or consumer that is not yet where it should be. Nodes are given by name."""
 
     asset: str
     off: list[str]
@@ -49,6 +61,8 @@ class Move(Struct, frozen=True):
 
 
 class ClusterView(Struct, frozen=True):
+    """The response to `CLUSTER.INFO`."""
+
     leader: str
     meta: list[str]
     nodes: list[NodeView]
@@ -58,13 +72,15 @@ class ClusterView(Struct, frozen=True):
 
 
 class RebalanceResponse(Struct, frozen=True):
+    """The response to `CLUSTER.REBALANCE`."""
+
     moving: int  # before this request; nothing more is started until that is 0
     moves: list[Move]
     leaders: list[Move] = []
 
 
 class LossReport(Struct, frozen=True):
-    """One group of a forced recovery."""
+    """What the forced recovery of one Raft group keeps, and what it may lose."""
 
     asset: str
     survivor: str
@@ -73,6 +89,8 @@ class LossReport(Struct, frozen=True):
 
 
 class RecoveryPlan(Struct, frozen=True):
+    """The response to a recovery request. Sending its `id` back as `confirm` carries it out."""
+
     id: str
     groups: list[LossReport]
     done: bool = False

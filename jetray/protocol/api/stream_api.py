@@ -28,17 +28,23 @@ _Discard = Annotated[
 
 
 class Placement(Strict, frozen=True, omit_defaults=True):
+    """Which nodes a stream may be on. `preferred` is only for a step-down."""
+
     cluster: str = field(name="cluster", default="")
     tags: tuple[str, ...] = field(name="tags", default=())
     preferred: str = field(name="preferred", default="")
 
 
 class ConsumerLimits(Strict, frozen=True, omit_defaults=True):
+    """A stream's defaults and maximums for its consumers."""
+
     inactive_threshold: Int64 = field(name="inactive_threshold", default=0)
     max_ack_pending: Int64 = field(name="max_ack_pending", default=0)
 
 
 class StreamConfig(Strict, frozen=True):
+    """A stream's config, with JetStream's field names."""
+
     name: str = field(name="name", default="")
     description: str = field(name="description", default="")
     subjects: tuple[str, ...] = field(name="subjects", default=())
@@ -82,7 +88,7 @@ class StreamConfig(Strict, frozen=True):
 
     @property
     def origins(self) -> tuple[StreamSource, ...]:
-        """What it mirrors or sources."""
+        """The streams that this one mirrors or sources."""
         return (self.mirror,) if self.mirror else self.sources
 
 
@@ -91,7 +97,7 @@ class _ConfigRequest(StreamConfig, frozen=True):
 
 
 class Predecessor(Struct, frozen=True):
-    """A stream whose backup another was restored from. They agree up to `last_seq`."""
+    """A stream whose backup another was restored from. The two agree up to `last_seq`."""
 
     created_ns: Int64 = field(name="created_ns")
     last_seq: Int64 = field(name="last_seq")
@@ -99,23 +105,31 @@ class Predecessor(Struct, frozen=True):
 
 
 class InfoRequest(Strict, frozen=True):
+    """The body of `STREAM.INFO`."""
+
     offset: Int64 = 0
     deleted_details: bool = False
     subjects_filter: str = ""
 
 
 class PurgeRequest(Strict, frozen=True):
+    """The body of `STREAM.PURGE`."""
+
     seq: Unsigned = 0
     filter: str = ""
     keep: Unsigned = 0
 
 
 class DeleteMessageRequest(Strict, frozen=True):
+    """The body of `STREAM.MSG.DELETE`."""
+
     seq: Unsigned = 0
     no_erase: bool = False
 
 
 class GetMessageRequest(Strict, frozen=True):
+    """The body of `STREAM.MSG.GET` and of a direct get."""
+
     seq: Unsigned = 0
     last_by_subj: str = ""
     next_by_subj: str = ""
@@ -130,6 +144,8 @@ class GetMessageRequest(Strict, frozen=True):
 
 
 class StepDownRequest(Strict, frozen=True):
+    """The body of a `LEADER.STEPDOWN` request."""
+
     placement: Placement | None = None
 
 
@@ -300,7 +316,7 @@ _RESERVED = (
 
 
 def decode_create(name: str, body: bytes) -> StreamConfig:
-    """The config to store for `STREAM.CREATE.<name>`. Equal requests give equal configs."""
+    """Decode and validate `STREAM.CREATE.<name>`. Equal requests give equal configs."""
     request = api_json.decode_request(body, _ConfigRequest)
     if request.name != name:
         raise errors.STREAM_NAME_MISMATCH()
@@ -314,7 +330,7 @@ def decode_create(name: str, body: bytes) -> StreamConfig:
 
 
 def decode_update(name: str, body: bytes) -> StreamConfig:
-    """What `STREAM.UPDATE.<name>` asks for. `updated` then judges it against the stream."""
+    """Decode and validate `STREAM.UPDATE.<name>`. `validated_update` then compares it with the old."""
     config = _validated(api_json.decode_request(body, _ConfigRequest))
     if config.name != name:
         raise errors.STREAM_NAME_MISMATCH()
@@ -328,7 +344,7 @@ def check_metadata(config: StreamConfig, old: StreamConfig | None) -> None:
 
 
 def validated_update(old: StreamConfig, new: StreamConfig) -> StreamConfig:
-    """The config to store when `new` is asked for in place of `old`."""
+    """Return the config to store in place of `old`, or refuse a change that is not allowed."""
     check_metadata(new, old)
     for broken, change in _UPDATE_RULES:
         if broken(old, new):
@@ -349,7 +365,7 @@ def validated_update(old: StreamConfig, new: StreamConfig) -> StreamConfig:
 def checked_against_origins(
     config: StreamConfig, find: Callable[[str], StreamConfig | None]
 ) -> StreamConfig:
-    """Judge a config against the streams that it copies. A mirror takes its `mirror_direct`."""
+    """Check a config against the streams that it copies. A mirror inherits `mirror_direct`."""
     for source in config.origins:
         origin = None if source.remote else find(source.name)
         if origin and 0 < config.max_msg_size < origin.max_msg_size:
@@ -364,7 +380,7 @@ def checked_against_origins(
 
 
 def config_json(config: StreamConfig) -> dict[str, Any]:
-    """A config as responses show it."""
+    """Return a config as responses show it."""
     shown = to_builtins(replace(config, metadata=api_json.shown_metadata(config.metadata)))
     return {key: value for key, value in shown.items() if value or key in _SHOWN_WHEN_EMPTY}
 

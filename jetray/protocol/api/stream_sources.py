@@ -24,22 +24,30 @@ _REMOTE_API = re.compile(r"\$JS\.([^.*>\s]+)\.API")
 
 
 class SubjectTransform(Strict, frozen=True):
+    """Rewrites the subjects that match `src` to `dest`."""
+
     src: str = field(name="src", default="")
     dest: str = field(name="dest", default="")
 
 
 class Republish(Strict, frozen=True, omit_defaults=True):
+    """Publishes each stored message that matches `src` again, on `dest`."""
+
     src: str = field(name="src", default="")
     dest: str = field(name="dest", default="")
     headers_only: bool = field(name="headers_only", default=False)
 
 
 class External(Strict, frozen=True):
+    """Names the JetStream API of the server that a source is on."""
+
     api: str = field(name="api", default="")
     deliver: str = field(name="deliver", default="")
 
 
 class StreamSource(Strict, frozen=True, omit_defaults=True):
+    """One stream that another mirrors or sources."""
+
     name: str = field(name="name", default="")
     opt_start_seq: Unsigned = field(name="opt_start_seq", default=0)
     opt_start_time: str | None = field(name="opt_start_time", default=None)
@@ -56,13 +64,13 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
 
     @property
     def filters(self) -> list[str]:
-        """Empty if it takes every message."""
+        """The subject filters of the messages that are copied. Empty if all are."""
         texts = [rule.src for rule in self.subject_transforms] or [self.filter_subject]
         return [] if "" in texts or ">" in texts else texts
 
     @property
     def remote(self) -> str:
-        """The server that it is on, named as NATS names a domain. Empty for this cluster."""
+        """The server that the origin is on, named as NATS names a domain. Empty for this cluster."""
         found = _REMOTE_API.fullmatch(self.external.api) if self.external else None
         return found[1] if found else ""
 
@@ -73,7 +81,7 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
 
     @property
     def key(self) -> str:
-        """What tells it from a stream's other sources, in the words of `Nats-Stream-Source`."""
+        """Identifies the source among a stream's others, as `Nats-Stream-Source` spells it."""
         rules = self.subject_transforms or (SubjectTransform(self.filter_subject),)
         sources = "\f".join(rule.src or ">" for rule in rules)
         destinations = "\f".join(rule.dest or ">" for rule in rules)
@@ -81,6 +89,7 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
 
 
 def check_origins(origins: Sequence[StreamSource], mirror: bool) -> None:
+    """Refuse a stream's sources, or its mirror, if any is invalid or repeated."""
     if len(origins) > MAX_SOURCES:
         raise INVALID(f"stream has too many sources, maximum allowed is {MAX_SOURCES}")
     for source in origins:
@@ -125,6 +134,7 @@ def republish_with_defaults(
     transform: SubjectTransform | None,
     pedantic: bool,
 ) -> Republish | None:
+    """Fill in the defaults of a republish rule, as nats-server does."""
     if republish is None:
         return None
     if not republish.src and pedantic:
@@ -140,6 +150,7 @@ def republish_with_defaults(
 def check_transforms(
     subjects: Sequence[str], transform: SubjectTransform | None, republish: Republish | None
 ) -> None:
+    """Refuse an invalid subject transform, and a republish rule that is invalid or would loop."""
     if transform:
         _check_rule(
             transform, errors.TRANSFORM_SOURCE_INVALID, errors.TRANSFORM_DESTINATION_INVALID

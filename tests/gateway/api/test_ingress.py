@@ -89,7 +89,7 @@ async def test_a_flood_of_calls_waits_in_its_own_socket(rig):
 
 async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig, monkeypatch):
     clock = SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr("jetray.gateway.pacing.monotonic", lambda: clock.now_s)
+    monkeypatch.setattr("jetray.gateway.api.rate_limit.monotonic", lambda: clock.now_s)
     (api, _), flooder, other = rig.apis, await rig.raw(), await rig.raw()
     subjects = [b"$JS.API.DIRECT.GET.S"] * 10
     subjects += [b"$JS.API.STREAM.INFO.%d" % n for n in range(API_BURST + API_CALLS_PER_S)]
