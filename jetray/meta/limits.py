@@ -20,7 +20,15 @@ RECOVERY_PEER_GAP = 1 << 16
 
 
 class Limits(Struct, frozen=True):
-    max_streams: int = 100_000  # in one account
-    meta_replicas: int = 3  # meta grows to this as nodes join
-    offline_s: float = 3.5  # without a hello, before a node gets no new replicas
-    node_grace_s: float = 300.0  # without a hello, before its replicas are rebuilt elsewhere
+    """Meta's size, its limit on streams, and how long it waits for a silent node."""
+
+    max_streams: int = 100_000
+    """The most streams that one account may have. The catalog's fixed size may be reached first."""
+    meta_replicas: int = 3
+    """The number of replicas to which meta grows as nodes join."""
+    offline_s: float = 3.5
+    """How long a node may go without a heartbeat before it counts as offline, and gets no new
+    replicas.
+    """
+    node_grace_s: float = 300.0
+    """How long a node may go without a heartbeat before its replicas are rebuilt on other nodes."""

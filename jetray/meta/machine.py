@@ -1,4 +1,7 @@
-"""The state machine of the meta group. Its replicated state is the catalog, and nothing else."""
+"""The state machine of meta's Raft group.
+
+Its replicated state is the catalog, and nothing else.
+"""
 
 from collections.abc import Mapping
 
@@ -30,6 +33,8 @@ _DEFAULTS = Limits()
 
 
 class MetaMachine:
+    """Applies catalog updates, tracks the nodes' heartbeats, and runs a leader while it leads."""
+
     def __init__(
         self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
     ) -> None:

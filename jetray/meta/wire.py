@@ -1,4 +1,4 @@
-"""What nodes tell meta, and what it tells them, on `Channel.MACHINE`.
+"""What nodes send meta, and what meta sends them, on `Channel.MACHINE`.
 
 Whatever is for meta goes to each of its replicas, and is repeated until it has had its effect.
 """
@@ -15,7 +15,7 @@ NODE_HEARTBEAT_S = 1.0
 
 
 class UnhealthyReplica(Struct, frozen=True):
-    """A replica that knows of no leader, or has a problem."""
+    """The state of a replica that knows of no leader, or has a problem."""
 
     last_index: int
     problem: str = ""
@@ -36,6 +36,8 @@ def unhealthy_replicas(statuses: Iterable[ReplicaStatus]) -> dict[str, Unhealthy
 
 
 class NodeLoad(Struct, frozen=True):
+    """What limits a node's room for new replicas, and which of its replicas are unhealthy."""
+
     disk_full: bool = field(name="full", default=False)  # its disk has no room for new replicas
     at_capacity: bool = field(
         name="spent", default=False
@@ -44,7 +46,11 @@ class NodeLoad(Struct, frozen=True):
 
 
 class NodeHeartbeat(Struct, frozen=True, tag="Hello"):
-    """From a node: every `HELLO_S`, when it finds a meta replica, and after a gap or a deletion."""
+    """A node's report to each replica of meta.
+
+    It is sent every `NODE_HEARTBEAT_S`, when the node finds a meta replica, and after a gap in the
+    node's catalog or the deletion of a replica.
+    """
 
     node: NodeInfo
     revision: int  # of its catalog

@@ -1,4 +1,7 @@
-"""What the store says when the disk has not kept what it was given."""
+"""The errors that the store raises, and its description of lost data.
+
+A file of an unknown format is never treated as damage, so nothing repairs or replaces it.
+"""
 
 from msgspec import Struct
 
@@ -8,7 +11,7 @@ class Damaged(Exception):
 
 
 class UnknownFormat(Exception):
-    """A sound file that another version of jetray wrote. It is never treated as damage."""
+    """A file passes its checksum, but another version of jetray wrote it."""
 
 
 class DataLoss(Struct, frozen=True, array_like=True):

@@ -1,7 +1,7 @@
-"""The few bytes that a Raft peer must never forget or roll back.
+"""The file of a Raft peer's hard state: the few bytes that it must never forget or roll back.
 
 The first save creates both copies whole, by renaming. Later ones overwrite them in turn, each only
-while the other is sound and durable, which needs no free space and no sync of the directory.
+while the other is intact and durable, which needs no free space and no sync of the directory.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,10 +14,11 @@ _Syncs = Iterator[tuple[list[str], bool]]
 
 
 class HardStateFile:
-    """`data` is the last value given to `save`, or found on opening, or None.
+    """Loads and saves the encoded hard state, in `vote.a` and `vote.b`.
 
-    Only `done` says that a value is durable: one found on opening may have been left unsynced by
-    a killed process. Opening raises `Damaged` if there are copies and none is readable.
+    `data` is the last value given to `save`, or found on opening, or None. Only `done` says that a
+    value is durable: one found on opening may have been left unsynced by a killed process. Opening
+    raises `Damaged` if there are copies and none is readable.
     """
 
     def __init__(self, disk: Disk) -> None:
@@ -33,7 +34,7 @@ class HardStateFile:
             self.save(self.data, lambda error: None)
 
     def save(self, data: bytes, done: Done) -> None:
-        """Saves that arrive during another share the next write, which holds the last of them."""
+        """Make `data` durable, and call `done`. Saves that arrive during another share one write."""
         self.data = data
         self._waiting.append(done)
         self._start()

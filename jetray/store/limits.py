@@ -1,4 +1,4 @@
-"""The store's bounds."""
+"""The store's limits: fixed ones, and those that the configuration can set."""
 
 from msgspec import Struct
 
@@ -35,13 +35,36 @@ MAX_FILLED_ENTRIES = 1_000_000  # salvage closes up a longer gap in the log
 
 
 class Limits(Struct, frozen=True):
+    """The sizes of one replica's segments, checkpoints and caches."""
+
     segment_bytes: int = 16 * MIB
-    checkpoint_bytes: int = 32 * MIB  # of log between checkpoints
+    """The size at which a log segment is closed and the next one begins. A segment also ends at
+    60,000 messages or 15,000 entries.
+    """
+    checkpoint_bytes: int = 32 * MIB
+    """How many bytes of log are written between checkpoints, which bounds what a restart replays. A
+    command's bytes count eight times, and the interval grows with the checkpoint's own size.
+    """
     checkpoint_entries: int = 10_000
-    reserve_bytes: int = 256 * MIB  # with less free space the store is `full`
-    keep_log_bytes: int = 64 * MIB  # dead log kept for a follower, or the live bytes if more
-    cache_bytes: int = 4 * MIB  # for recent entries, and as much again for runs that were read
+    """How many log entries are written between checkpoints. The interval grows with the
+    checkpoint's own size.
+    """
+    reserve_bytes: int = 256 * MIB
+    """With less free disk space than this, streams refuse writes. That leaves room to delete
+    messages and compact files.
+    """
+    keep_log_bytes: int = 64 * MIB
+    """How much dead log is kept so that a slow follower needs no snapshot. If the live messages
+    take more than this, their size is the limit.
+    """
+    cache_bytes: int = 4 * MIB
+    """The memory that a replica uses for recent log entries, with as much again for messages that
+    were read. Both caches are freed when writes pause.
+    """
     zero_ahead_bytes: int = 1 * MIB
+    """The most zeros that are written ahead of a small append, so that most syncs need not record a
+    new file size.
+    """
 
 
 MEMORY_LIMITS = Limits(

@@ -1,4 +1,7 @@
-"""One replica's log, checkpoint and messages, on one disk. See docs/internals/storage.md."""
+"""`Store`: one replica's log, checkpoint and messages, on one disk.
+
+No callback runs within a call, nor after the store has closed or failed.
+"""
 
 import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,9 +38,9 @@ _MANIFEST_BYTES_PER_ENTRY = 256  # writing this much takes as long as replaying 
 
 
 class Store:
-    """Opening recovers. No callback runs within a call, nor after `close` or `failed`.
+    """The replica driver's interface to storage. Creating one loads what the disk holds.
 
-    `failed` reports a failed sync or background job. The store is then closed.
+    `failed` is called for a failed sync or background job, and the store is then closed.
     """
 
     def __init__(
@@ -91,7 +94,7 @@ class Store:
 
     @property
     def base_index(self) -> int:
-        """The entries after it can be read. Never above the checkpoint."""
+        """The index just before the first readable entry. It is never above the checkpoint."""
         return self._log.base_index
 
     @property
@@ -100,12 +103,12 @@ class Store:
 
     @property
     def synced_index(self) -> int:
-        """May be below `last_index` on opening, too."""
+        """The last index known to be durable. It may be below `last_index` on opening, too."""
         return self._log.synced_index
 
     @property
     def full(self) -> bool:
-        """True while the space that is left should go only to deletes and to reclaiming."""
+        """Whether the disk is so full that its space should go only to deletes and compaction."""
         return self._checkpointer.full
 
     def term_at(self, index: int) -> int:
@@ -119,15 +122,15 @@ class Store:
         return self._log.entries(start, stop, max_bytes)
 
     def membership_entries(self) -> list[Entry]:
-        """Those above the checkpoint."""
+        """Return the membership entries above the checkpoint."""
         return list(self._log.membership_entries)
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """After an `OSError` nothing is appended, but the entries may be there after a crash."""
+        """Append entries. After an `OSError` none is appended, but a crash may bring them back."""
         self._log.append(entries)
 
     def truncate(self, from_index: int) -> None:
-        """Durable with the next sync."""
+        """Drop the entries from an index on. The next sync makes that durable."""
         self._log.truncate(from_index)
 
     def sync(self, done: Done) -> None:
@@ -144,14 +147,14 @@ class Store:
 
     @property
     def waits_for_follower(self) -> bool:
-        """Whether dead log is being kept only because of `keep_from`."""
+        """Whether dead log is being kept only because of `keep_log_from`."""
         return self._checkpointer.waits_for_follower
 
     # Checkpoints
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The durable one."""
+        """The newest durable checkpoint."""
         return self._checkpointer.durable.checkpoint if self._checkpointer.durable else None
 
     def read_parts(self) -> dict[str, bytes]:
@@ -192,7 +195,11 @@ class Store:
     def save_checkpoint(
         self, checkpoint: Checkpoint, parts: Mapping[str, Callable[[], bytes]], done: Done
     ) -> None:
-        """`messages` must be as at its index. If the disk is full, `done` finds it not saved."""
+        """Make a checkpoint durable, and then call `done`. `messages` must be as at its index.
+
+        A part is encoded only if the last checkpoint has none of that name. If the disk is full,
+        `done` runs with the checkpoint unsaved.
+        """
         log, messages, checkpointer = self._log, self.messages, self._checkpointer
         if log.frozen or not log.checkpoint_index <= checkpoint.index <= log.last_index:
             raise ValueError(f"a checkpoint cannot be saved at entry {checkpoint.index}")
@@ -237,7 +244,7 @@ class Store:
         checkpointer.tasks.submit(checkpointer.commit(cut, fresh), saved)
 
     def _is_reclaimable(self, file: int, size_bytes: int) -> bool:
-        """Whether one of the newest segments would be reclaimed once a checkpoint had passed it."""
+        """Whether compaction would drop or rewrite a segment once a checkpoint had passed it."""
         messages, weight = self.messages, 0
         if messages.tables and (table := messages.tables[-1]).file == file:
             if table.patches or table.damaged:
@@ -249,7 +256,10 @@ class Store:
         )
 
     def _holds_dead_damage(self) -> bool:
-        """Nobody repairs a removed message, but a snapshot needs all that a checkpoint has."""
+        """Whether a damaged message is live in the checkpoint, but has been removed since.
+
+        Nobody repairs a removed message, but a snapshot needs all that the checkpoint has.
+        """
         cut = self._checkpointer.durable
         return cut is not None and not self.messages.all_damaged() & cut.live <= self.messages.live
 
@@ -265,7 +275,10 @@ class Store:
         return sum(table.live_bytes for table in messages.tables if table.file in purged)
 
     def continue_erasing(self) -> None:
-        """Call now and then while `messages.erased` is not empty. A checkpoint may become due."""
+        """Take the next step towards replacing the files that hold erased messages.
+
+        Call it now and then while any are left. A checkpoint may become due.
+        """
         if self._checkpointer.tasks.busy or self._log.loss is not None:
             return
         if needs_checkpoint(self._log, self.messages, self._checkpointer):
@@ -274,7 +287,7 @@ class Store:
             self._checkpointer.schedule_compaction()
 
     def fully_erased(self, seqs: BitMap64) -> BitMap64:
-        """Of messages that were erased, those of which nothing is left in any file."""
+        """Return those of these erased messages of which nothing is left in any file."""
         return fully_erased(seqs, self.messages, self._checkpointer)
 
     # Damage
@@ -285,7 +298,9 @@ class Store:
         return self._log.loss
 
     def clear_loss(self) -> None:
-        """Durable with the next sync, after which the files that were kept aside are removed."""
+        """Declare the log intact again. After the next sync, the files kept as evidence are
+        removed.
+        """
         if self._log.loss is not None:
             self._log.set_loss(None)
             with _ignoring_full_disk():
@@ -346,7 +361,7 @@ class Store:
 
     @property
     def may_have_damage(self) -> bool:
-        """If not, nothing is `damaged`. This is far quicker to ask."""
+        """Whether `damaged` could hold anything. This is far quicker than computing it."""
         return bool(self.messages.reader.damaged_tables)
 
     @property
@@ -359,6 +374,7 @@ class Store:
         return export_copies(self.messages, seqs, max_bytes)
 
     def repair(self, data: bytes) -> None:
+        """Patch damaged messages with the copies from a peer's `export_copies`."""
         apply_copies(self._files, self.messages, self._checkpointer, data)
 
     def scrub(self, max_bytes: int) -> None:

@@ -6,6 +6,8 @@ from jetray.store.format.run import MessageRun
 
 
 class StoredBatch(Struct, gc=False):
+    """Stored messages as parallel columns, each with its sequence and its time in nanoseconds."""
+
     seqs: list[int]
     times: list[int]
     subjects: list[bytes]

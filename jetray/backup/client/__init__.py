@@ -1,0 +1,1 @@
+"""Takes and restores backups over a NATS connection. Start at `client.py`."""

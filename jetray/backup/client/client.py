@@ -1,4 +1,7 @@
-"""Backing up and restoring over JetStream's API, so against nats-server as well as jetray."""
+"""Backs up and restores over JetStream's API, so with nats-server as well as jetray.
+
+Every chunk of a backup is decoded and checked as it arrives.
+"""
 
 import time
 from collections.abc import Callable
@@ -46,6 +49,8 @@ class BadBase(BadBackup):
 
 
 class BackupClient:
+    """Makes the JetStream API calls of a backup or a restore, over one account's connection."""
+
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client = client
         self._timeout_s = timeout_s
@@ -79,7 +84,10 @@ class BackupClient:
         consumers: bool,
         progress: Callable[[int, int], None],
     ) -> None:
-        """`progress` is given the messages received and expected."""
+        """Write a stream's snapshot into `draft`: all of it, or an increment on `base`.
+
+        `progress` is given the counts of messages received and expected.
+        """
         created = (await self.info(stream))["created"]
         then = await _state_of_base(base, stream, created) if base else ArchivedStreamState()
         inbox = self._client.new_inbox()
@@ -102,7 +110,7 @@ class BackupClient:
         return bool(answer["jetray_restored"])
 
     async def restore(self, wanted: RestoreSource, progress: OnProgress) -> Fields:
-        """Returns the new stream's info."""
+        """Send a backup to the server, and return the new stream's info."""
         to = (await self._begin_restore(wanted))["deliver_subject"]
         size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
         async for data in wanted.chunks(progress):
@@ -175,7 +183,10 @@ class BackupClient:
 
 
 async def _state_of_base(base: BackupDirectory, stream: str, created: str) -> ArchivedStreamState:
-    """An increment is sound only if its base is, and each older sequence means the same message."""
+    """Check that an increment can build on `base`, and return the stream's state in that backup.
+
+    The base must be intact, and each older sequence must still mean the same message.
+    """
     if base.summary.config.get("name") != stream:
         raise BadBase(f"{base.path} is not a backup of {stream}")
     if not base.summary.created:

@@ -17,7 +17,7 @@ from jetray.protocol.api.stream_api import decode_update
 
 
 class RestorePlan(Struct):
-    """Streams are given by name."""
+    """Which streams a restore will create, which exist already, and what would stop it."""
 
     to_restore: list[RestoreSource] = []  # origins before their copies
     restored: dict[str, int] = {}  # there already from this backup, now with so many messages
@@ -26,6 +26,7 @@ class RestorePlan(Struct):
 
 
 async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: bool) -> RestorePlan:
+    """Check each stream against the server, changing nothing there."""
     found, existing, claims = RestorePlan(), set(await server.stream_names()), SubjectOwners()
     depth = depths(each.outline for each in wanted)
     for each in sorted(wanted, key=lambda each: depth[each.outline.name]):
@@ -59,7 +60,11 @@ async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: boo
 async def _is_restored(
     server: BackupClient, wanted: RestoreSource, info: Fields, is_jetray: bool
 ) -> bool:
-    """jetray knows which backup a stream came from. Otherwise its state must be the backup's."""
+    """Whether an existing stream came from this backup.
+
+    jetray records which backup a stream came from. Otherwise the stream's state must be the
+    backup's.
+    """
     then, now = wanted.head.state, convert(info["state"], ArchivedStreamState)
     try:
         if is_jetray and await server.dry_run(wanted):

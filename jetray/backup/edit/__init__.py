@@ -1,0 +1,1 @@
+"""Filters and obfuscates a backup, with no server. Start at `editing.py`."""

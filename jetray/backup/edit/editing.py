@@ -1,4 +1,7 @@
-"""Makes a new backup out of part of another."""
+"""Makes a new backup out of part of another.
+
+The last sequence is kept whatever is left out, so that no sequence is ever used twice.
+"""
 
 import time
 from typing import Any
@@ -40,7 +43,10 @@ _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
 
 
 class Edit(Struct, frozen=True):
-    """Ranges include both ends. Header names match in any letter case."""
+    """Which messages an edit keeps, and which headers it sets or drops.
+
+    Ranges include both ends. Header names match in any letter case.
+    """
 
     subjects: tuple[bytes, ...] = ()
     first_seq: int = 0
@@ -77,6 +83,8 @@ class Edit(Struct, frozen=True):
 
 
 class EditResult(Struct):
+    """How many messages an edit wrote, and which of the headers to drop it never found."""
+
     messages: int
     absent_headers: list[bytes]  # of those to drop, the ones that no message had
 
@@ -84,7 +92,7 @@ class EditResult(Struct):
 async def edit(
     source: BackupChain, draft: BackupDraft, wanted: Edit, obfuscate: bool, progress: OnProgress
 ) -> EditResult:
-    """The last sequence is kept whatever is left out, so that no sequence is ever used twice."""
+    """Write the selected messages of `source` into `draft`, edited and perhaps obfuscated."""
     old, config, consumers = source.head.state, source.config, source.head.consumers
     mask = Obfuscator() if obfuscate else None
     if mask is not None:
@@ -155,13 +163,13 @@ def _forget(consumers: dict[str, ArchivedConsumer], seqs: set[int]) -> None:
 
 
 def _tables(consumer: ArchivedConsumer) -> list[dict[int, Any]]:
-    """All that its state holds by sequence."""
+    """Return each map of a consumer's state that is keyed by stream sequence."""
     state = consumer.state
     return [state.pending or {}, state.redelivered or {}, state.jetray_parked or {}]
 
 
 def _key_setting(consumer: ArchivedConsumer) -> str:
-    """Empty unless it is a message group."""
+    """Return a message group's key setting, or "" for any other consumer."""
     metadata = consumer.config.get("metadata")
     setting = str(metadata.get(group_api.KEY, "")) if isinstance(metadata, dict) else ""
     if setting:
@@ -181,7 +189,7 @@ def _parked_by_seq(
 
 
 def _find_keys(batch: StoredBatch, parked: dict[int, list[tuple[str, ParkedKey]]]) -> None:
-    """A key stays parked under the name that its message now gives it."""
+    """Rename each parked key to the key that its edited message now has."""
     for seq in parked.keys() & batch.seqs:
         place = batch.seqs.index(seq)
         for setting, each in parked[seq]:

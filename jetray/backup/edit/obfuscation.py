@@ -110,6 +110,8 @@ _SPLIT = re.compile(rb"(\{\{\s*split\s*\([\d\s]+,\s*)(.+?)(\s*\)\s*\}\})", re.IG
 
 
 class Obfuscator:
+    """Replaces payloads, subjects, headers and configs, consistently within one backup."""
+
     def __init__(self) -> None:
         self._key = secrets.token_bytes(32)
         self._replacements: dict[tuple[bytes, bytes], bytes] = {}
@@ -123,7 +125,7 @@ class Obfuscator:
         return self._hash(payload, len(payload))
 
     def text(self, text: bytes) -> bytes:
-        """What is equal as a subject token and as a header value stays so."""
+        """Replace a subject token or a header value. Texts that were equal stay equal."""
         if len(text) < _HASHED_BYTES:
             return self._short_text(text)
         return self._hash(text, len(text)).translate(_TO_ALPHANUMERIC)
@@ -139,7 +141,7 @@ class Obfuscator:
         return _HEADER_LINE.sub(self._header_line, block)
 
     def header_name(self, name: bytes) -> bytes:
-        """A group's `header:NAME` matches in any letter case, so names are masked without it."""
+        """Replace a header's name, ignoring letter case as a message group's `header:NAME` does."""
         if not name or name.lower() in _KEPT_NAMES:
             return name
         if len(name) < _HASHED_BYTES and not name.lower().translate(None, _HEADER_NAME):
@@ -147,7 +149,7 @@ class Obfuscator:
         return self._hash(name.lower(), len(name)).translate(_TO_ALPHANUMERIC).lower()
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Of a stream or a consumer. Placement is dropped, as no cluster would satisfy it."""
+        """Replace a stream's or a consumer's config. Placement is dropped: no cluster would match."""
         return {key: self._field(key, value) for key, value in config.items() if key != "placement"}
 
     def _field(self, key: str, value: Any) -> Any:
@@ -209,7 +211,10 @@ class Obfuscator:
         return self._unused(text, b"/") if text.strip(_TEXT) else self._permuted(text, _TEXT)
 
     def _unused(self, text: bytes, prefix: bytes) -> bytes:
-        """It grows by a byte only when there are too many of one size to tell apart."""
+        """Return a replacement that no other text has.
+
+        It grows by a byte only when there are too many texts of one size to tell apart.
+        """
         for attempt in count():
             if (prefix, text) in self._replacements:
                 break

@@ -1,4 +1,7 @@
-"""Times as people type them."""
+"""Parses the times that users type, such as "2026-01-31 14:00 UTC" or "2h ago".
+
+A time that could mean two moments is refused.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -17,7 +20,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def parse_user_time(text: str, now_ns: int) -> int:
-    """Nanoseconds since 1970. Raises ValueError, with examples, for one that could mean two."""
+    """Return nanoseconds since 1970. Raises ValueError, with examples, for an ambiguous time."""
     typed = text.strip().lower()
     if typed == "now":
         return now_ns

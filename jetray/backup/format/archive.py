@@ -1,4 +1,8 @@
-"""The inside of a backup: the stream's state, its consumers, its messages, and an end mark."""
+"""A backup's archive: the stream's state, its consumers, its messages, and an end mark.
+
+An archive is untrusted input. The reader bounds every size, and checks each batch before yielding
+it.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -41,6 +45,8 @@ _OLD_FORMAT = (
 
 
 class ArchivedStreamState(Struct, omit_defaults=True):
+    """A stream's counts and sequences at the moment of the backup: the entry `state.json`."""
+
     messages: Count = field(name="messages", default=0)
     size_bytes: Count = field(default=0, name="bytes")
     first_seq: Count = field(name="first_seq", default=0)
@@ -61,27 +67,35 @@ class ArchivedStreamState(Struct, omit_defaults=True):
 
     @property
     def fingerprint(self) -> str:
-        """Tells this backup from those of other streams, and of other moments."""
+        """A hash that tells this backup from those of other streams, and of other moments."""
         extent = self.messages, self.first_seq, self.first_ts, self.last_seq, self.last_ts
         return hashlib.sha256(json.encode([extent, self.jetray_predecessors])).hexdigest()[:32]
 
 
 class SequencePair(Struct):
+    """A consumer's position, as a consumer sequence and a stream sequence."""
+
     consumer_seq: Count = field(name="consumer_seq", default=0)
     stream_seq: Count = field(name="stream_seq", default=0)
 
 
 class PendingDelivery(Struct):
+    """A delivery that awaits its ack: its consumer sequence, and when it was sent."""
+
     sequence: Count = field(name="Sequence", default=0)
     timestamp: int = field(name="Timestamp", default=0)
 
 
 class ParkedKey(Struct):
+    """A message group's parked key, and why it was parked."""
+
     key: bytes = field(name="key")
     reason: bytes = field(name="reason")
 
 
 class ArchivedConsumerState(Struct, omit_defaults=True):
+    """A consumer's delivery state, as nats-server writes it. The maps are by stream sequence."""
+
     delivered: SequencePair = field(name="delivered")
     ack_floor: SequencePair = field(name="ack_floor")
     pending: dict[Count, PendingDelivery] | None = field(name="pending", default=None)
@@ -92,12 +106,14 @@ class ArchivedConsumerState(Struct, omit_defaults=True):
 
 
 class ArchivedConsumer(Struct):
+    """A consumer's config and state: the entry `consumers/NAME`."""
+
     config: dict[str, Any] = field(name="config")
     state: ArchivedConsumerState = field(name="state")
 
 
 class ArchiveHead(Struct):
-    """All that comes before the messages."""
+    """The part of an archive before the messages: the stream's state, and its consumers."""
 
     state: ArchivedStreamState
     consumers: dict[str, ArchivedConsumer]
@@ -128,7 +144,7 @@ def _positions_are_possible(state: ArchivedStreamState) -> bool:
 
 
 class ArchiveReader:
-    """Takes a backup's file in chunks. It holds one block or one message at a time."""
+    """Decodes and checks an archive that arrives in chunks, holding one block or message at most."""
 
     def __init__(self) -> None:
         self.head: ArchiveHead | None = None  # set once it is whole
@@ -144,7 +160,10 @@ class ArchiveReader:
         self._ended = False
 
     def feed(self, chunk: bytes) -> Iterator[StoredBatch]:
-        """An empty batch marks the end of the head. Raises `BadBackup`."""
+        """Yield the messages that a chunk completes. Raises `BadBackup`.
+
+        An empty batch marks the end of the head.
+        """
         for block in self._decompressor.feed(chunk):
             self._pieces.append(block)
             self._missing_bytes -= len(block)
@@ -154,7 +173,10 @@ class ArchiveReader:
             yield from self._entries(b"".join(self._pieces))
 
     def finish(self, elsewhere: int = 0) -> None:
-        """`elsewhere` counts the messages that an increment leaves to its base."""
+        """Raise `BadBackup` unless the archive was complete.
+
+        `elsewhere` counts the messages that an increment leaves to its base.
+        """
         if self.head is None or not self._ended or self._decompressor.unfinished:
             raise self._error("it is cut short")
         state, count = self.head.state, self.messages + elsewhere

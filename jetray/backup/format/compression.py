@@ -15,22 +15,24 @@ _LENGTH_BYTES = 4  # of the unpacked length of the largest block
 
 
 class BadBackup(Exception):
-    """Says what is wrong with a backup, and where."""
+    """A backup cannot be read, written or used. The text says what is wrong, and where."""
 
 
 def compress(data: bytes | bytearray) -> bytes:
-    """Results may be joined end to end."""
+    """Compress data as Snappy frames. Results may be joined end to end."""
     return bytes(snappy.compress(data)) if data else b""
 
 
 def padding(size_bytes: int) -> bytes:
-    """So many bytes, at least 4, that every reader skips."""
+    """Return frames that every reader skips, with a total size of `size_bytes`, at least 4."""
     count, rest = divmod(size_bytes - 4, _PADDING_BYTES)
     sizes = [rest] + [_PADDING_BYTES - 4] * count
     return b"".join(b"\xfe" + size.to_bytes(3, "little") + bytes(size) for size in sizes)
 
 
 class Decompressor:
+    """Decompresses a Snappy or S2 stream that arrives in chunks."""
+
     def __init__(self) -> None:
         self.offset = 0  # in the file, of the block being read
         self._buffer = bytearray()
@@ -40,7 +42,7 @@ class Decompressor:
         return bool(self._buffer)
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        """Each block that is now whole, checked and unpacked."""
+        """Yield each block that this chunk completes, checked and decompressed."""
         buffer = self._buffer
         buffer += chunk
         if not self.offset and not any(each.startswith(buffer[:10]) for each in _IDENTIFIERS):

@@ -51,7 +51,7 @@ def is_source_consumer(config: dict[str, Any]) -> bool:
 
 
 def _source_consumer_config(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """A pull consumer that keeps the same messages."""
+    """Build a pull consumer that keeps the same messages as nats-server's source consumer did."""
     metadata = config["metadata"] if is_source_consumer(config) else {}
     filters = {key: config[key] for key in _FILTER_FIELDS if key in config}
     marked = metadata | {FROM_NATS_SERVER: "true"}

@@ -15,6 +15,8 @@ class _Origin(Struct):
 
 
 class StreamOutline(Struct):
+    """The fields of a stream's config that backup commands read. Other fields are ignored."""
+
     name: str = ""
     subjects: list[str] | None = None
     retention: str = "limits"
@@ -29,7 +31,7 @@ class StreamOutline(Struct):
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "StreamOutline":
-        """Raises `BadBackup` if no server would take the config."""
+        """Read a config. Raises `BadBackup` if no server would accept it."""
         try:
             outline = convert(config, cls)
         except ValidationError as error:
@@ -40,7 +42,7 @@ class StreamOutline(Struct):
 
     @property
     def origins(self) -> list[str]:
-        """The streams of its own account that it sources or mirrors."""
+        """The streams of the same account that this stream sources or mirrors."""
         origins = [self.mirror] if self.mirror else self.sources or []
         return [each.name for each in origins if not each.external]
 

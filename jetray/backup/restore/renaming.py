@@ -45,13 +45,16 @@ def isolated(
 
 
 def _is_a_watch(config: Fields) -> bool:
-    """Whether it is one client's ordered consumer, which a pause would keep from ever expiring."""
+    """Whether a config is a client's ordered consumer, which a pause would keep from expiring."""
     unacked = config.get("ack_policy", "none") == "none"
     return bool(config.get("deliver_subject") and unacked and not config.get("durable_name"))
 
 
 class BucketRename(Struct, frozen=True):
-    """A bucket's name is part of each of its subjects, and clients look only under their own."""
+    """Renames a key-value or object bucket within its subjects, consumers and messages.
+
+    A bucket's name is part of each of its subjects, and clients look only under their own.
+    """
 
     prefix: str
     old: str
@@ -59,7 +62,7 @@ class BucketRename(Struct, frozen=True):
 
     @classmethod
     def between(cls, old_stream: str, new_stream: str) -> "BucketRename | None":
-        """None unless both names are those of key-value buckets, or of object stores."""
+        """Return the rename, if both streams are key-value buckets or both are object stores."""
         for start, prefix in _BUCKETS.items():
             if old_stream.startswith(start) and new_stream.startswith(start):
                 return cls(prefix, old_stream.removeprefix(start), new_stream.removeprefix(start))
@@ -96,7 +99,7 @@ class BucketRename(Struct, frozen=True):
         return self._subject(subject.encode()).decode()
 
     def _description(self, payload: bytes) -> bytes:
-        """An object's description names its bucket, and so does a link within the bucket."""
+        """Rename the bucket in an object's description, and in a link within the bucket."""
         with suppress(DecodeError, UnicodeError, RecursionError):  # no client could read it either
             fields = json.decode(payload, type=Fields)
             options = fields.get("options")

@@ -25,7 +25,7 @@ from jetray.protocol.api.stream_api import Predecessor
 
 
 class RestoreOptions(Struct, frozen=True):
-    """None, or nothing, keeps what the backup has."""
+    """The changes that a user asks for in a restore. None or empty keeps what the backup has."""
 
     name: str | None = None
     subjects: tuple[str, ...] = ()
@@ -37,6 +37,8 @@ class RestoreOptions(Struct, frozen=True):
 
 
 class RestoreSource(Struct):
+    """A backup with the user's changes applied: the config and the archive to send."""
+
     backup: BackupChain
     config: dict[str, Any]
     head: ArchiveHead
@@ -67,7 +69,7 @@ class RestoreSource(Struct):
 
     @property
     def required_consumers(self) -> int:
-        """How many the stream must have once it is restored. Others may expire, or be left out."""
+        """How many consumers the restored stream must have. Others may expire, or be left out."""
         configs = [each.config for each in self.head.consumers.values()]
         return sum(
             not each.get("inactive_threshold") and not is_source_consumer(each)
@@ -76,7 +78,7 @@ class RestoreSource(Struct):
         )
 
     def check_messages_stay(self) -> None:
-        """Raises `BadBackup` if the stream would delete them for want of consumers."""
+        """Raise `BadBackup` if an interest stream would delete its messages for want of consumers."""
         head = self.head
         if self.outline.retention == "interest" and head.state.messages and not head.consumers:
             raise BadBackup(
@@ -85,7 +87,7 @@ class RestoreSource(Struct):
             )
 
     async def chunks(self, progress: OnProgress) -> AsyncIterator[bytes]:
-        """The one full backup that the server gets, in chunks."""
+        """Yield the archive of one full backup, with any increments and changes merged in."""
         backup = self.backup
         if len(backup.directories) == 1 and self.head == backup.head and not self.bucket:
             async for chunk in backup.directories[0].chunks(progress):
@@ -114,7 +116,10 @@ def _changed_fields(old: StreamOutline, changes: RestoreOptions) -> dict[str, An
 
 
 def _head(backup: BackupChain, consumers: dict[str, ArchivedConsumer]) -> ArchiveHead:
-    """An older jetray, or nats-server, did not say within the data which stream it was."""
+    """Build the head to send, adding which stream was backed up if the archive does not say.
+
+    An older jetray, or nats-server, does not record that within the archive.
+    """
     state, created = replace(backup.head.state), backup.directories[-1].summary.created
     if created and not state.jetray_predecessors:
         state.jetray_predecessors = (Predecessor(parse_time(created), state.last_seq, 0),)

@@ -1,4 +1,7 @@
-"""A backup's directory: its files, and reading one with its increments."""
+"""Reads a backup's directory, and a full backup together with its increments.
+
+An increment is read only on top of the very backup whose id it names.
+"""
 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -32,6 +35,8 @@ OnProgress = Callable[[int], None]
 
 
 class Increment(Struct):
+    """What an increment adds to its summary: its base, and which of the base's messages remain."""
+
     format: int = field(name="format")
     base: str = field(name="base")  # the id of the backup before it
     after_seq: int = field(name="after_seq")
@@ -41,6 +46,8 @@ class Increment(Struct):
 
 
 class BackupSummary(Struct, omit_defaults=True):
+    """The JSON file beside an archive: the stream's config and state."""
+
     config: dict[str, Any] = field(name="config")
     state: dict[str, Any] = field(name="state")
     increment: Increment | None = field(name="increment", default=None)
@@ -52,7 +59,7 @@ class BackupSummary(Struct, omit_defaults=True):
 
 
 class BackupDirectory(Struct):
-    """One directory."""
+    """One directory, which holds a full backup or an increment."""
 
     path: Path
     data: Path
@@ -71,7 +78,7 @@ class BackupDirectory(Struct):
 
     @property
     def lineage(self) -> list[str]:
-        """Its id, after those of the backups that it builds on."""
+        """The ids of the backups that this one builds on, oldest first, and then its own."""
         increment = self.summary.increment
         return [*(self.summary.bases or ([increment.base] if increment else [])), self.id]
 
@@ -116,7 +123,7 @@ class BackupDirectory(Struct):
         return Increment(_FORMAT, self.id, after_seq, bitmap, crc32c(bitmap))
 
     def kept(self) -> BitMap64:
-        """The sequences that it leaves to the backups before it."""
+        """Return the sequences that an increment leaves to the backups before it."""
         if (increment := self.summary.increment) is None:
             return BitMap64()
         if crc32c(increment.kept) == increment.checksum:
@@ -133,7 +140,10 @@ class BackupChain(Struct):
 
     @classmethod
     async def open(cls, paths: Sequence[Path], may_skip_earlier: bool = False) -> "BackupChain":
-        """With `may_skip_earlier`, the paths before the last full backup are not read."""
+        """Open a full backup and its increments, oldest first, and check that they form a chain.
+
+        With `may_skip_earlier`, the paths before the last full backup are not read.
+        """
         layers = [await BackupDirectory.open(paths[-1])]
         for path in reversed(paths[:-1]):
             if may_skip_earlier and layers[0].summary.increment is None:
@@ -152,7 +162,7 @@ class BackupChain(Struct):
         return sum(layer.data.stat().st_size for layer in self.directories)
 
     async def batches(self, progress: OnProgress) -> AsyncIterator[StoredBatch]:
-        """Raises `BadBackup`, perhaps only after the last."""
+        """Yield the messages in order. Raises `BadBackup`, perhaps only after the last."""
         *earlier, last = self.directories
         missing = last.kept()
         for layer in earlier:
@@ -169,13 +179,14 @@ class BackupChain(Struct):
 
 
 def select(batch: StoredBatch, wanted: list[bool]) -> StoredBatch:
+    """Return the messages of a batch for which `wanted` is true."""
     columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
     kept: list[list[Any]] = [list(compress(column, wanted)) for column in columns]
     return StoredBatch(*kept)
 
 
 def state_json(state: ArchivedStreamState) -> dict[str, Any]:
-    """Without jetray's own fields, which nats-server would refuse."""
+    """Return a state as JSON fields, without jetray's own, which nats-server would refuse."""
     zeros = {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0, "consumer_count": 0}
     fields = to_builtins(state).items()
     return zeros | {key: value for key, value in fields if not key.startswith("jetray_")}

@@ -17,6 +17,8 @@ _ACCOUNT = "account."  # no stream's name has a dot
 
 
 class SetListing(Struct, omit_defaults=True):
+    """The content of a set's `streams.json`."""
+
     streams: list[str] | None = field(name="streams")  # None until the first run has ended
     accounts: list[str] = field(name="accounts", default_factory=list)
     # Streams that could not be saved, and of which the set has no earlier backup.
@@ -24,7 +26,7 @@ class SetListing(Struct, omit_defaults=True):
 
 
 class BackupSet(Struct):
-    """Paths are relative to the set."""
+    """The backups in a set and in the sets of its other accounts, by paths relative to the set."""
 
     members: list[Path]
     missing: list[Path]
@@ -39,7 +41,7 @@ class BackupSet(Struct):
 
     @classmethod
     async def _read(cls, root: Path) -> "BackupSet":
-        """Without a list of its streams, as when `nats` has made it, each directory is one."""
+        """Read a set. With no listing, as when `nats` has made the set, each directory is a stream."""
         if is_backup(root):
             raise BadBackup(f"{root} is the backup of one stream: leave out --all")
         found = {path.name for path in root.iterdir() if path.is_dir()}
@@ -102,7 +104,7 @@ async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncI
 
 
 def _holds_backups(path: Path) -> bool:
-    """False for a directory that this user cannot enter, such as `lost+found`."""
+    """Whether a directory is a backup or a set. False for one like `lost+found` that is closed."""
     return os.access(path, os.X_OK) and (is_backup(path) or (path / LISTING_FILE).exists())
 
 

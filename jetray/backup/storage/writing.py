@@ -1,7 +1,7 @@
 """Writes a backup's directory: whole or not at all, and readable only by its owner.
 
 A backup that is being replaced stays whole until the new one is. The step between the two is one
-rename, which gives the new summary its `PENDING` name; readers prefer that name.
+rename, which gives the new summary a name that ends in `PENDING_SUFFIX`; readers prefer that name.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ class BackupDraft:
 async def writing(
     path: Path, overwrite: bool, sources: Sequence[Path] = ()
 ) -> AsyncIterator[BackupDraft]:
-    """Puts the draft in the directory if the block ends without an error."""
+    """Yield a draft, and commit it to the directory if the block ends without an error."""
     if path.exists() and any(map(path.samefile, sources)):
         raise BadBackup(f"{path} is being read: write to another directory")
     if (path / LISTING_FILE).exists():

@@ -20,6 +20,8 @@ HOW_TO_REACH = (
 
 
 class ReachableAccounts(Struct, frozen=True):
+    """The accounts that a command's login, or the cluster's directory, lets it reach."""
+
     target: Target
     own: str = ""  # the login's; empty if it was not asked for, or the server is not jetray
     stream_counts: dict[str, int] = {}  # of every account; empty for a user of just one
@@ -39,7 +41,7 @@ class ReachableAccounts(Struct, frozen=True):
         return cls(target, own, counts or {})
 
     def check(self, accounts: list[str]) -> None:
-        """Raises an error that names those that cannot be reached, or do not exist."""
+        """Raise an error that names the accounts that cannot be reached, or do not exist."""
         others = [name for name in accounts if name != self.own]
         if others and not (self.target.access and self.stream_counts):
             raise failure(f"this login cannot reach {_listed(others)}. {HOW_TO_REACH}")

@@ -70,7 +70,7 @@ def create(
 
 
 def _other_accounts(accounts: ReachableAccounts) -> list[str]:
-    """Those with streams, beside the login's. It fails if they would be left out."""
+    """Return the other accounts that have streams. Fails if this login cannot read them."""
     counts = accounts.stream_counts
     others = sorted(name for name, count in counts.items() if count and name != accounts.own)
     if others and accounts.target.access is None:
@@ -83,6 +83,8 @@ def _other_accounts(accounts: ReachableAccounts) -> list[str]:
 
 
 class _Saver(Struct):
+    """Saves the streams of one `create` command, and collects their failures."""
+
     accounts: ReachableAccounts
     consumers: bool
     force: bool
@@ -118,7 +120,7 @@ class _Saver(Struct):
             warn(f"the earlier backup is kept in {path / REPLACED_DIR}, because {reason}")
 
     async def save_all(self, first: str, others: list[str], root: Path, since: Path | None) -> None:
-        """The first account's streams go in `root`, and each other's in a set within it."""
+        """Save the first account's streams in `root`, and each other's in a set within it."""
         if since and not is_set(since):
             raise BadBackup(f"{since} is not a set of backups, as `create --all` makes")
         if since and root.exists() and root.samefile(since):
@@ -190,7 +192,7 @@ class _Saver(Struct):
     async def _save_member(
         self, server: BackupClient, account: str, stream: str, root: Path, since: Path | None
     ) -> None:
-        """An increment if the earlier set allows one, and otherwise a full backup."""
+        """Save one stream of a set: an increment if the earlier set allows, or else a full backup."""
         if not _fits(stream):
             raise BadBackup("no directory can have its name: back it up by itself")
         path = root / stream

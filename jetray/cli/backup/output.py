@@ -1,4 +1,7 @@
-"""How backup commands show progress, results and failures. Any text may hold a client's names."""
+"""How backup commands show progress, results and failures.
+
+Any text may hold names that a client chose, so control characters are escaped before it is shown.
+"""
 
 import asyncio
 import sys

@@ -22,6 +22,8 @@ from jetray.terminal import plain_json
 
 
 class BackupContents(Struct):
+    """What reading a whole backup found: its count of messages, and the time of the newest."""
+
     messages: int = 0
     newest_ns: int = 0
 
@@ -94,7 +96,7 @@ def cat(directories: tuple[Path, ...], **selection: Any) -> None:
 
 
 async def open_one(paths: Sequence[Path], otherwise: str = "") -> BackupChain:
-    """For commands that take the backup of one stream. `otherwise` ends the advice for a set."""
+    """Open one stream's backup, and refuse a set. `otherwise` ends the advice in that refusal."""
     for path in filter(is_set, paths):
         raise BadBackup(f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}")
     return await BackupChain.open(paths)
@@ -112,7 +114,7 @@ async def open_set(root: Path) -> BackupSet:
 
 
 async def check(backup: BackupChain) -> BackupContents:
-    """Reads all of it. Raises `BadBackup`."""
+    """Read and check all of a backup. Raises `BadBackup`."""
     StreamOutline.of(backup.config)
     found = BackupContents()
     with progress_bar(f"Checking {backup.directories[-1].path}", backup.size_bytes) as show:

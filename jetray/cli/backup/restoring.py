@@ -170,7 +170,7 @@ async def _restore(
 
 
 def _check_skipped(changes: RestoreOptions, wanted: list[RestoreSource]) -> None:
-    """A mistyped name would let the consumer run that was meant to be left out."""
+    """Refuse an unknown `--skip-consumer`: a typo would let the unwanted consumer run."""
     for name in changes.skipped_consumers:
         if not any(name in each.backup.head.consumers for each in wanted):
             raise BadBackup(f"the backup has no consumer {name} to skip")

@@ -1,4 +1,7 @@
-"""Moves off a node the streams and consumers whose only replica is in its memory."""
+"""Moves off a node the streams and consumers whose only replica is in its memory.
+
+Either all of a node's moves start, or none does.
+"""
 
 from msgspec.structs import replace
 
@@ -11,6 +14,8 @@ from jetray.protocol.api.operator_api import Move
 
 
 class MemoryMoves:
+    """Finds new nodes for a node's single-replica memory assets, before the node restarts."""
+
     def __init__(
         self, catalog: Catalog, reconciler: PlacementReconciler, streams: StreamApi
     ) -> None:
@@ -20,7 +25,7 @@ class MemoryMoves:
         self._streams = streams
 
     def start(self, node: str, dry_run: bool) -> list[Move]:
-        """Starts all the moves, or none: an error names whatever has nowhere to go."""
+        """Start the moves off a node. If any asset has nowhere to go, raise an error that names it."""
         catalog, name = self._catalog, self._catalog.name_of(node)
         held = (catalog.assets[group] for group in catalog.replicas_on(node))
         alone = {
@@ -46,7 +51,7 @@ class MemoryMoves:
         return moves
 
     def _follows_stream(self, asset: Asset, node: str) -> bool:
-        """Whether it is a consumer whose stream is leaving the node, or is about to."""
+        """Whether the asset is a consumer whose stream is leaving the node, or is about to."""
         stream = self._catalog.assets.get(asset.stream)
         return stream is not None and (
             node not in stream.target or (stream.assignment.in_memory and len(stream.target) == 1)

@@ -36,6 +36,7 @@ class MetaRecoveryRequest(Struct, frozen=True):
 def recover_meta(
     replica: ReplicaContext, own: Catalog, liveness: NodeLiveness, body: bytes
 ) -> dict[str, Any]:
+    """Plan meta's forced recovery on this replica, and start it if the request confirms the plan."""
     asked, node = msgpack.decode(body, type=MetaRecoveryRequest), replica.address.node
     if replica.leader_node is not None:
         raise errors.RESCUE_NOT_APPLIED("meta has a leader")
@@ -64,7 +65,7 @@ def recover_meta(
 
 
 def first_update_after_recovery(committed: Catalog, assignment: Assignment) -> CatalogUpdate | None:
-    """What a new leader must log first, if it leads by a rescue that is not yet in the log."""
+    """Return the update that a new leader must log first, if a forced recovery is not yet logged."""
     recovery = assignment.recovery
     if recovery is None or recovery.revision <= committed.revision or not assignment.spec:
         return None
@@ -82,6 +83,7 @@ def first_update_after_recovery(committed: Catalog, assignment: Assignment) -> C
 
 
 def _forced_catalog(known: Catalog, node: str) -> CatalogUpdate:
+    """Return the catalog in which `node` is meta's only peer, with a copy of itself as the spec."""
     known.revision += RECOVERY_REVISION_GAP
     meta = known.assets[META_GROUP]
     meta = replace(

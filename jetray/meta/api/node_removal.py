@@ -10,12 +10,14 @@ from jetray.meta.placement.reconciler import PlacementReconciler, placement_of
 
 
 def summarize_reasons(reasons: list[str]) -> str:
-    """The first few reasons, and how many more there are."""
+    """Join the first few reasons, and say how many more there are."""
     more = len(reasons) - NAMED_ASSETS
     return "; ".join(reasons[:NAMED_ASSETS]) + (f"; and {more} more" if more > 0 else "")
 
 
 class NodeRemovalCheck:
+    """Finds the assets that would lose their quorum or their last copy with a node."""
+
     def __init__(
         self, catalog: Catalog, liveness: NodeLiveness, reconciler: PlacementReconciler
     ) -> None:

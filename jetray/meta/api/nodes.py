@@ -1,4 +1,7 @@
-"""The leader's answers to operators: the state of the cluster, draining, and evening it out."""
+"""The leader's handlers for operators: the cluster's state, draining, removing and rebalancing.
+
+The last active node is never drained or removed.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -36,6 +39,8 @@ from jetray.wire.gateway import ApiRequest
 
 
 class NodeApi:
+    """Handles the requests about nodes and about the cluster as a whole."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -107,6 +112,7 @@ class NodeApi:
         return asdict(RebalanceResponse(moving, moves))
 
     def _better_node(self, stream: Asset, loads: dict[str, int]) -> tuple[str, str, int] | None:
+        """Find a stream's best move: the node to leave, the node to join, and the replicas moved."""
         placer = self._reconciler.placer
         if not all(map(self._liveness.online, stream.target)):
             return None
@@ -164,6 +170,7 @@ class NodeApi:
         return Move(title, self._names(off), self._names(onto), status, blocked)
 
     def _wanted_nodes(self, unfinished: Iterable[Asset]) -> list[tuple[str, ...]]:
+        """Return the tags of each kind of node that the cluster is short of, for the autoscaler."""
         since_s = self._replica.now.mono_s - SHORTAGE_S
         wanted = {tags for tags, at_s in self._streams.refused_placements.items() if at_s > since_s}
         for asset in unfinished:

@@ -1,7 +1,7 @@
-"""The leader's decisions on streams that are being restored.
+"""The leader's handlers for streams that are being restored.
 
 Such a stream is *staged*: it is kept under another account, with no subjects and no limits, until
-one update gives it its own. One whose gateway falls silent is deleted.
+one update gives it its own. A staged stream whose gateway falls silent is deleted.
 """
 
 from msgspec import msgpack
@@ -24,7 +24,7 @@ from jetray.wire.stream_spec import StreamSpec, decode_spec
 
 
 class RestoreApi:
-    """Requests name the stream and then its group, or for a dry run the backup's fingerprint."""
+    """Handles the steps of a restore: check, begin, renew, and commit or abort."""
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class RestoreApi:
         }
 
     def expire(self) -> None:
+        """Delete each staged stream whose gateway has stopped renewing it."""
         for group, heard_s in list(self._renewed_s.items()):
             if heard_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
                 self._drop(group)
@@ -64,7 +65,7 @@ class RestoreApi:
         return {"jetray_restored": False}
 
     def _begin(self, request: ApiRequest) -> Fields:
-        """It ends any earlier attempt, which its client may have abandoned."""
+        """Create the staged stream. This ends any earlier attempt, which may have been abandoned."""
         config, hidden = self._admitted_config(request), staging_account(request.account)
         if earlier := self._catalog.stream(hidden, config.name):
             self._drop(earlier.raft_group)
@@ -138,7 +139,7 @@ def _staged(asset: Asset) -> bool:
 
 
 def _unbounded(config: StreamConfig) -> StreamConfig:
-    """Keeps only what decides how and where messages are stored."""
+    """Keep only the settings that decide how and where messages are stored."""
     return StreamConfig(
         name=config.name,
         storage=config.storage,

@@ -1,6 +1,7 @@
-"""Forced recovery: one replica of a group that has lost its majority goes on alone.
+"""Forced recovery of a stream: one replica of a group that has lost its majority goes on alone.
 
-A request without `confirm` only makes a plan. One that confirms that very plan carries it out.
+A request without `confirm` only makes a plan. A request that confirms that very plan carries it
+out.
 """
 
 from typing import Any
@@ -25,7 +26,10 @@ _NOTHING_KNOWN = UnhealthyReplica(0)
 
 
 def with_sole_peer(asset: Asset, node: str, revision: int, afresh: bool = False) -> Asset:
-    """The asset with one peer, which shuns the others. They are deleted once it reports."""
+    """Return the asset with one peer, on `node`. The others are deleted once that peer reports.
+
+    With `afresh`, the peer is a new, empty replica.
+    """
     leaving, next_peer = asset.all_peers, asset.next_peer
     peer = leaving.pop(node, 0)
     if afresh:
@@ -42,7 +46,7 @@ def with_sole_peer(asset: Asset, node: str, revision: int, afresh: bool = False)
 
 
 def recovery_plan(casualties: list[LossReport], body: bytes) -> RecoveryPlan:
-    """The plan, marked as done if the request confirms it."""
+    """Build the plan for these losses, marked as done if the request confirms that plan."""
     confirm = decode_request(body, RecoverRequest).confirm
     plan_id = xxh3_64_hexdigest(json.encode(casualties))
     if confirm not in ("", plan_id):
@@ -51,6 +55,8 @@ def recovery_plan(casualties: list[LossReport], body: bytes) -> RecoveryPlan:
 
 
 class StreamRecovery:
+    """Handles an operator's request to recover a stream and its consumers."""
+
     def __init__(
         self, proposed: ProposedCatalog, liveness: NodeLiveness, reconciler: PlacementReconciler
     ) -> None:
@@ -107,7 +113,10 @@ class StreamRecovery:
         return self._liveness.load(node).unhealthy.get(asset.raft_group, _NOTHING_KNOWN)
 
     def _survivor(self, asset: Asset) -> str | None:
-        """By Raft's own order of logs: a deposed leader's may be longer, and lack commits."""
+        """Choose the working node whose log is most up to date, by term and then by index.
+
+        A deposed leader's log may be longer, and still lack committed entries.
+        """
 
         def merit(node: str) -> tuple[int, int, bool, bool]:
             status = self._report_of(asset, node)

@@ -1,4 +1,7 @@
-"""The leader's decisions on creating, changing, moving and deleting streams."""
+"""The leader's handlers for creating, changing, moving and deleting streams.
+
+No two streams of one account share a name or a subject, and a refused request changes no stream.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +27,8 @@ from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
 
 
 class StreamApi:
+    """Checks requests about streams against limits and placement, and records those that pass."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -137,7 +142,9 @@ class StreamApi:
         return self._change(asset, config, origin.nodes)
 
     def remove_peer(self, request: ApiRequest) -> Fields:
-        """Removing and evacuating are one thing: a peer goes only once it can be spared."""
+        """Move a stream off one node. As in an evacuation, the peer goes only once it can be
+        spared.
+        """
         peer = _peer_named(request)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         node = queries.find_node(self._catalog, peer, among=asset.target)
@@ -213,7 +220,10 @@ class StreamApi:
     def _check_quota(
         self, account: str, config: StreamConfig, quota: Quota, old: StreamConfig | None
     ) -> None:
-        """An account that is over a lowered limit may still make changes that take no more."""
+        """Refuse a config that passes the account's byte limits.
+
+        An account that is over a lowered limit may still make changes that take no more.
+        """
         in_memory = config.storage == "memory"
         most_bytes = quota.max_memory if in_memory else quota.max_storage
         each_bytes = quota.memory_max_stream_bytes if in_memory else quota.storage_max_stream_bytes
@@ -235,7 +245,11 @@ class StreamApi:
     def _choose_nodes(
         self, nodes: Sequence[str], count: int, placement: Placement | None
     ) -> list[str]:
-        """A lone node takes any placement. The stream moves once a node that matches has joined."""
+        """Add nodes until there are `count`, or raise an error that says why there are too few.
+
+        In a cluster of one node, any placement matches. The stream moves once a node that does
+        match has joined.
+        """
         available = node_count(self._catalog)
         required = None if available == 1 else placement
         chosen = self._placer.grow(nodes, count, self._placer.candidates(required))

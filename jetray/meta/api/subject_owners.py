@@ -1,4 +1,7 @@
-"""Which stream listens to which subjects, as a tree of tokens, for finding overlaps."""
+"""Finds the streams whose subjects overlap with a filter.
+
+No two streams of one account overlap, so a subject has one owner.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +15,7 @@ class _Branch:
 
 
 class SubjectOwners:
-    """No two streams of one account overlap, so a subject has one owner."""
+    """Maps each account's subjects to their streams, as a tree of tokens."""
 
     def __init__(self) -> None:
         self._root = _Branch()

@@ -1,7 +1,7 @@
-"""All that meta has decided. Meta's replicas, every node and every gateway keep a copy.
+"""The catalog: all that meta has decided. Meta's replicas, nodes and gateways each keep a copy.
 
-A catalog changes only by updates, which are also the entries of meta's log, so two catalogs at
-one revision are equal. A node deletes a replica only when `orders` names its peer id.
+A catalog changes only by updates, which are also the entries of meta's log, so two catalogs at one
+revision are equal. A node deletes a replica only when a tombstone names its peer id.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ NodeState = Literal["active", "draining", "removed"]
 
 
 class NodeInfo(Struct, frozen=True):
-    """What a node says of itself."""
+    """A node's identity, tags, zone and address, as the node reports them."""
 
     id: str = field(name="id")
     name: str = field(name="name")
@@ -35,12 +35,14 @@ class NodeInfo(Struct, frozen=True):
 
 
 class NodeRecord(Struct, frozen=True):
+    """A node in the catalog, and whether an operator has drained or removed it."""
+
     info: NodeInfo = field(name="info")
     state: NodeState = field(name="state", default="active")
 
 
 class MoveOrigin(Struct, frozen=True):
-    """Where a stream was before the change that is under way."""
+    """Where a stream was before the move or scaling that is under way, so that it can be undone."""
 
     nodes: tuple[str, ...] = field(name="nodes")
     replicas: int = field(name="replicas")
@@ -48,7 +50,7 @@ class MoveOrigin(Struct, frozen=True):
 
 
 class Asset(Struct, frozen=True, omit_defaults=True):
-    """A stream, a consumer or meta itself."""
+    """A stream, a consumer or meta itself: its Raft group's assignment, and its target nodes."""
 
     assignment: Assignment = field(name="assignment")
     next_peer: int = field(name="next_peer")
@@ -73,11 +75,12 @@ class Asset(Struct, frozen=True, omit_defaults=True):
 
     @property
     def converged(self) -> bool:
+        """Whether the Raft group has reached its assignment, and that assignment is the target."""
         return self.assignment.converged and self.assignment.peers.keys() == set(self.target)
 
     @property
     def size_bytes(self) -> int:
-        """What it counts for against `CATALOG_BYTES`."""
+        """The asset's share of `CATALOG_BYTES`."""
         spec = b"" if self.raft_group == META_GROUP else self.assignment.spec
         return ASSET_BYTES + len(spec) + len(self.account) + len(self.name)
 
@@ -88,7 +91,7 @@ class Asset(Struct, frozen=True, omit_defaults=True):
 
 
 class Tombstone(Struct, frozen=True, array_like=True):
-    """Delete this replica."""
+    """Tells a node to delete one replica. It is kept until the node reports the deletion."""
 
     node: str
     raft_group: str = field(name="group")
@@ -97,7 +100,7 @@ class Tombstone(Struct, frozen=True, array_like=True):
 
 
 class CatalogUpdate(Struct, frozen=True, tag="Update", omit_defaults=True):
-    """Takes a catalog from `base` to `revision`. With no base, it is a whole catalog."""
+    """The changes that take a catalog from `base` to `revision`. With no base, a whole catalog."""
 
     format: int = field(name="format")
     base: int | None = field(name="base")
@@ -130,6 +133,8 @@ def stream_group_id(revision: int, number: int) -> str:
 
 
 class Catalog:
+    """The nodes, assets and tombstones at one revision, indexed by name, stream and node."""
+
     def __init__(self) -> None:
         self._reset()
 
@@ -147,7 +152,7 @@ class Catalog:
         self._consumer_nodes: dict[str, Counter[str]] = {}
 
     def apply(self, update: CatalogUpdate) -> list[str] | None:
-        """Return the groups that may have changed, streams before their consumers.
+        """Apply an update. Return the Raft groups that may have changed, streams before consumers.
 
         None means that the update is old or leaves a gap, and changed nothing.
         """
@@ -215,7 +220,7 @@ class Catalog:
         return record.info.name if record else node
 
     def title(self, asset: Asset) -> str:
-        """An asset as operators are told of it."""
+        """Name an asset for an operator, as in "consumer ORDERS > billing"."""
         if asset.stream:
             return f"consumer {self.assets[asset.stream].name} > {asset.name}"
         return f"stream {asset.name}" if asset.name else "meta"
@@ -225,7 +230,7 @@ class Catalog:
         return self.assets[group] if group else None
 
     def accounts(self) -> list[str]:
-        """Those that have streams."""
+        """Return the accounts that have streams."""
         return [account for account, streams in self._streams.items() if streams]
 
     def stream_count(self, account: str) -> int:
@@ -243,7 +248,7 @@ class Catalog:
         return len(self._consumers.get(stream, ()))
 
     def is_deleted(self, stream: str) -> bool:
-        """Whether a stream's group id is of one that is gone, not of one too new to be here."""
+        """Whether a stream's Raft group has been deleted, as opposed to being too new to be here."""
         return stream not in self.assets and int(stream[1:].partition("-")[0]) <= self.revision
 
     # The steps of an update, which meta's leader also takes on its own copy.

@@ -1,6 +1,6 @@
 """The leader's catalog: what is committed, what it has proposed, and what it is about to.
 
-Requests are judged against this, so they need not wait for one another's commits.
+Requests are checked against this catalog, so they need not wait for one another's commits.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ from jetray.wire.placement import PlacementVersion
 
 
 class ProposedCatalog:
+    """Makes every change to the leader's catalog, and collects the changes into the next update."""
+
     def __init__(self, committed: Catalog) -> None:
         self.catalog = Catalog()
         self.catalog.apply(committed.full_update())
@@ -34,7 +36,7 @@ class ProposedCatalog:
         self._edits_proposed = self.edits
 
     def pop_update(self) -> CatalogUpdate | None:
-        """All that has changed since the last call, as one update."""
+        """Return all that has changed since the last call as one update, or None if nothing has."""
         if self.edits == self._edits_proposed:
             return None
         assets = [self.catalog.assets[group] for group in self._changed]
@@ -49,13 +51,16 @@ class ProposedCatalog:
     def new_asset(
         self, group: str, kind: RaftGroupKind, nodes: Sequence[str], spec: bytes, in_memory: bool
     ) -> Asset:
-        """A new asset, for the caller to complete and `put`. The first node leads at first."""
+        """Build a new asset, for the caller to complete and `put`. The first node leads at first."""
         peers = {node: peer for peer, node in enumerate(nodes, 1)}
         assignment = Assignment(group, kind, self.revision, peers, peers, spec, in_memory, True)
         return Asset(assignment, len(peers) + 1, len(peers), tuple(nodes), tuple(nodes))
 
     def with_peers(self, asset: Asset, nodes: Sequence[str]) -> Asset:
-        """A node keeps its peer id for as long as it holds the replica."""
+        """Return the asset with these nodes as its peers, and its other replicas as `leaving`.
+
+        A node keeps its peer id for as long as it holds the replica.
+        """
         if asset.assignment.peers.keys() == set(nodes):
             return asset
         held, next_peer = asset.all_peers, asset.next_peer
@@ -73,7 +78,7 @@ class ProposedCatalog:
         return replace(asset, assignment=assignment)
 
     def put(self, asset: Asset) -> None:
-        """Store an asset, and order the deletion of each replica that it no longer holds."""
+        """Store an asset, and add a tombstone for each replica that it no longer has."""
         before = self.catalog.assets.get(asset.raft_group)
         if asset == before:
             return
@@ -84,6 +89,7 @@ class ProposedCatalog:
         self.edits += 1
 
     def drop(self, asset: Asset) -> None:
+        """Delete an asset and any consumers of it, with a tombstone for each of their replicas."""
         for each in [*self.catalog.consumers(asset.raft_group), asset]:
             self._add_tombstones(each, kept={})
             self.catalog.drop(each.raft_group)
@@ -103,6 +109,7 @@ class ProposedCatalog:
         self.edits += 1
 
     def clear_tombstones(self, node: str, revision: int) -> None:
+        """Drop the tombstones that a node has carried out, which are those up to `revision`."""
         orders = self.catalog.tombstones(node)
         if orders and orders[0].revision <= revision < self.revision:
             self.catalog.clear_tombstones(node, revision)

@@ -1,4 +1,7 @@
-"""Brings each node's catalog up to the committed one."""
+"""Brings each node's copy of the catalog up to the committed one.
+
+Only committed updates are sent. A lost one is sent again when a heartbeat shows the gap.
+"""
 
 from collections import deque
 from math import inf
@@ -10,6 +13,8 @@ from jetray.wire.envelope import NODE_MAILBOX, Address
 
 
 class CatalogSync:
+    """Sends nodes each new update, and the recent ones or the whole catalog if they are behind."""
+
     def __init__(self, replica: ReplicaContext, catalog: Catalog) -> None:
         self._replica = replica
         self._catalog = catalog
@@ -19,6 +24,7 @@ class CatalogSync:
         self._resent: dict[str, tuple[int, float]] = {}
 
     def on_committed(self, update: CatalogUpdate, size_bytes: int) -> None:
+        """Remember a committed update, and send it to the nodes that have the one before it."""
         self._history.append((update, size_bytes))
         self._history_bytes += size_bytes
         while self._history_bytes > HISTORY_BYTES or len(self._history) > HISTORY_UPDATES:
@@ -28,7 +34,9 @@ class CatalogSync:
                 self._send(node, update)
 
     def catch_up(self, node: str, revision: int) -> None:
-        """A node has said that it has this revision. Only while leading."""
+        """Send a node what it lacks after the revision in its heartbeat. Only the leader calls
+        this.
+        """
         now_s = self._replica.now.mono_s
         if revision >= self._catalog.revision:
             self._sent[node] = revision

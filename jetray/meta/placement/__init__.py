@@ -1,0 +1,1 @@
+"""Decides which nodes hold each stream and consumer. Start at `reconciler.py`."""

@@ -1,4 +1,7 @@
-"""Placing the consumers that a stream's log says it has."""
+"""Places and drops consumers, as their stream's log lists them.
+
+The stream decides which consumers exist. Meta applies its placement updates in order, with no gap.
+"""
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -16,7 +19,7 @@ def apply_placement_update(
     sender: Address,
     update: PlacementUpdate,
 ) -> PlacementVersion:
-    """Act on a roster if it is newer and leaves no gap. Returns the version now held."""
+    """Apply a stream's update if it is newer and leaves no gap. Returns the version now held."""
     catalog, stream = proposed.catalog, sender.mailbox
     if stream not in catalog.assets:
         return update.version

@@ -1,4 +1,7 @@
-"""Which nodes one meta replica hears from. Followers listen too, so a new leader already knows."""
+"""Tracks which nodes are alive, from their heartbeats.
+
+None of this is replicated. Followers get the heartbeats too, so a new leader already knows.
+"""
 
 from collections.abc import Iterable
 from math import inf
@@ -12,6 +15,8 @@ Health = Literal["online", "offline", "lost"]
 
 
 class NodeLiveness:
+    """One meta replica's view of each node: its last heartbeat, and whether it is online."""
+
     def __init__(self, replica: ReplicaContext, limits: Limits) -> None:
         self.heartbeats: dict[str, NodeHeartbeat] = {}
         self._replica = replica
@@ -36,7 +41,7 @@ class NodeLiveness:
             self._disconnected.add(node)
 
     def is_warmed_up(self, nodes: Iterable[str]) -> bool:
-        """False while a node may be silent only because this replica has just started."""
+        """Whether silence can be trusted: these nodes have all reported, or have had time to."""
         return self._replica.now.mono_s >= self.warmed_up_s or all(
             n in self.heartbeats for n in nodes
         )
@@ -49,7 +54,7 @@ class NodeLiveness:
         return silent_s < self._limits.offline_s and node not in self._disconnected
 
     def silent_s(self, node: str) -> float:
-        """At least so long: a replica knows nothing of the time before it started."""
+        """Return the time since a node's last heartbeat, or else since this replica started."""
         return self._replica.now.mono_s - self._last_heartbeat_s.get(node, self._started_s)
 
     def health(self, node: str, name: str) -> Health:
@@ -60,7 +65,7 @@ class NodeLiveness:
         return "lost" if overdue or self.replaced(node, name) else "offline"
 
     def replaced(self, node: str, name: str) -> bool:
-        """Whether it is silent, and a working node has its name: its host has a new disk."""
+        """Whether a node is silent and a working node has its name, as when a host has a new disk."""
         return self.silent_s(node) >= self._limits.offline_s and any(
             heartbeat.node.name == name and self.online(other)
             for other, heartbeat in self.heartbeats.items()

@@ -1,4 +1,7 @@
-"""Choosing nodes: over as many zones as there are, and then by load."""
+"""Chooses nodes for replicas: over as many zones as there are, and then by load.
+
+A new replica goes only to a node that is active and online, and has room on its disk.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -17,6 +20,8 @@ def node_count(catalog: Catalog) -> int:
 
 
 class Placer:
+    """Picks the nodes to add to or keep in a Raft group, and explains why there are too few."""
+
     def __init__(self, catalog: Catalog, liveness: NodeLiveness) -> None:
         self._catalog = catalog
         self._liveness = liveness
@@ -34,7 +39,7 @@ class Placer:
         return [node for node in nodes if not self._objection(node, placement)]
 
     def grow(self, nodes: Sequence[str], count: int, candidates: Sequence[str]) -> list[str]:
-        """`nodes`, and enough candidates to make `count`, or as many as there are."""
+        """Return `nodes` and enough candidates to make `count`, or as many as there are."""
         chosen = list(nodes)
         rest = [node for node in candidates if node not in chosen]
         while rest and len(chosen) < count:
@@ -44,7 +49,7 @@ class Placer:
         return chosen
 
     def shrink(self, nodes: Sequence[str], count: int, favoured: Sequence[str]) -> list[str]:
-        """The `count` nodes to keep: working ones, and the first of them that is `favoured`."""
+        """Choose `count` nodes to keep: online ones first, beginning with the first `favoured` one."""
         online = [node for node in nodes if self._liveness.online(node)]
         first = [node for node in favoured if node in online][:1]
         return self.grow(self.grow(first, count, online), count, nodes)
@@ -78,7 +83,10 @@ class Placer:
         return self._unmatched(node, placement)
 
     def _unmatched(self, node: str, placement: Placement | None) -> str:
-        """Tags match in any letter case. One that starts with `!` must be absent."""
+        """Say how a node fails a placement, or return "" if it matches.
+
+        Tags match in any letter case. A tag that starts with `!` must be absent.
+        """
         if placement is None:
             return ""
         if placement.cluster not in ("", CLUSTER_NAME):

@@ -2,7 +2,7 @@
 
 An asset's `target` is where it should end up. Its peers are that target, except that a stream also
 stays on every node where one of its consumers is, and a consumer moves only to a node where its
-stream already votes. A review looks at one asset, and may be repeated at any time.
+stream already votes. `reconcile` looks at one asset, and may be repeated at any time.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,15 +29,21 @@ def placement_of(asset: Asset) -> Placement | None:
 
 
 def _is_excluded(recovery: ForcedRecovery, peer: int) -> bool:
+    """Whether a forced recovery has cut this peer out of its Raft group."""
     return peer != recovery.survivor and peer < recovery.first_new_peer
 
 
 def _has_quorum_without(asset: Asset, nodes: Sequence[str]) -> bool:
-    """If not, nothing can be rebuilt until they are back, and then nothing needs to be."""
+    """Whether a majority of the asset's voters is on other nodes than these.
+
+    If not, nothing can be rebuilt until those nodes are back, and then nothing needs to be.
+    """
     return 2 * sum(node in nodes for node in asset.voters) < len(asset.voters)
 
 
 class PlacementReconciler:
+    """Keeps a queue of the assets that may need another target or other peers, and updates them."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -64,7 +70,7 @@ class PlacementReconciler:
 
     @property
     def unfinished(self) -> list[Asset]:
-        """Those that are moving, or wait for a node to take a replica."""
+        """The assets that are moving, or that wait for a node to take a replica."""
         assets = self._catalog.assets
         return [assets[group] for group in self._unfinished if group in assets]
 
@@ -72,6 +78,7 @@ class PlacementReconciler:
         return self._liveness.health(node, self._catalog.name_of(node))
 
     def check_nodes(self) -> None:
+        """Queue the assets that a change in a node's health, or in a replica's, may affect."""
         for node in self._catalog.nodes:
             seen = self.health(node), self._liveness.load(node).disk_full
             if self._node_health.setdefault(node, seen) != seen:
@@ -88,6 +95,7 @@ class PlacementReconciler:
         self.enqueue([META_GROUP, *self._unfinished, *self._catalog.replicas_on(node)])
 
     def on_report(self, report: MembershipReport) -> None:
+        """Record a Raft group's membership, as its leader reports it, and take the next step."""
         asset = self._catalog.assets.get(report.raft_group)
         if asset is None or asset.assignment.converged:
             return
@@ -105,12 +113,14 @@ class PlacementReconciler:
         self.reconcile(replace(asset, assignment=assignment, leaving=leaving, voters=voters))
 
     def on_broken(self, broken: FailureReport) -> None:
+        """Record that a replica has failed, so that it is replaced."""
         asset = self._catalog.assets.get(broken.raft_group)
         if asset is not None and broken.peer in asset.all_peers.values():
             self._broken[broken.raft_group, broken.peer] = self._replica.now.mono_s
             self.enqueue([broken.raft_group])
 
     def run(self) -> None:
+        """Reconcile the next few queued assets."""
         for group in list(islice(self._queue, ASSETS_PER_TURN)):
             del self._queue[group]
             if group in self._catalog.assets:
@@ -184,7 +194,7 @@ class PlacementReconciler:
         ]
 
     def consumer_target(self, consumer: Asset, first: str = "") -> list[str]:
-        """`first` is the node to prefer for a new consumer."""
+        """Choose a consumer's nodes from its stream's. `first` is the one to prefer for a new one."""
         stream = self._catalog.assets[consumer.stream]
         count = min(consumer.replicas or stream.replicas, len(stream.target))
         beside, online = self._catalog.consumer_nodes(stream.raft_group), self._liveness.online
@@ -223,7 +233,7 @@ class PlacementReconciler:
         return replace(asset, target=asset.target if same else target, blocked=blocked)
 
     def _meta_size(self, meta: Asset) -> int:
-        """Meta grows only to an odd size, and shrinks only as nodes are taken away."""
+        """Choose meta's size. It grows only to an odd size, and shrinks only as nodes are removed."""
         nodes = dict.fromkeys([*self._catalog.nodes, *meta.target])
         active = sum(self.placer.suits(node, None) for node in nodes)
         most = max(min(active, max(meta.replicas, self._limits.meta_replicas)), 1)
@@ -239,7 +249,10 @@ class PlacementReconciler:
         ]
 
     def _needed_for_repair(self, asset: Asset) -> list[str]:
-        """While a replica that stays is damaged, one that goes may have the only good copy."""
+        """Return the leaving nodes to keep while a replica that stays is damaged.
+
+        One of them may have the only good copy.
+        """
         online, broken = self._liveness.online, self.broken_nodes(asset)
         going = [n for n in asset.assignment.peers if n not in asset.target and online(n)]
         staying = [node for node in asset.target if online(node) and node not in broken]
@@ -250,7 +263,10 @@ class PlacementReconciler:
         return []
 
     def _peers_with_lost_memory(self, asset: Asset) -> tuple[int, ...]:
-        """The peers that a memory group need not wait for. Silence alone never makes one."""
+        """Return the peers that a memory group need not wait for, since their data is surely gone.
+
+        Silence alone never puts a peer here.
+        """
         liveness, nodes, broken = self._liveness, self._catalog.nodes, self.broken_nodes(asset)
 
         def is_gone(node: str) -> bool:
@@ -267,10 +283,10 @@ class PlacementReconciler:
         return self.health(node) == "lost" or (record is not None and record.state == "removed")
 
     def _runnable(self, asset: Asset, nodes: Iterable[str], unusable: Sequence[str]) -> list[str]:
-        """An unusable replica must be gone before its node can have a new one."""
+        """Leave out the nodes with an unusable replica, which must go before they get a new one."""
         usable = [node for node in nodes if node not in unusable]
         return usable or list(asset.assignment.peers)
 
     def enqueue(self, groups: Iterable[str]) -> None:
-        """Have these reviewed soon."""
+        """Queue these Raft groups' assets, to be reconciled soon."""
         self._queue.update(dict.fromkeys(groups))

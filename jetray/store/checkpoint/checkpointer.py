@@ -1,7 +1,7 @@
-"""Makes checkpoints durable, and then frees the files that they no longer need.
+"""Makes checkpoints durable, and then compacts and removes the files that they no longer need.
 
 Three rules make every step safe against power loss. A manifest is published only after all that it
-names is durable. Memory follows only after the manifest is durable. A file is removed only after
+lists is durable. Memory follows only after the manifest is durable. A file is removed only after
 whatever made it needless is durable.
 """
 
@@ -38,6 +38,8 @@ from jetray.store.messages.table import MessageTable
 
 
 class Checkpointer:
+    """Owns the durable checkpoint, and the tasks that write manifests, compact and remove files."""
+
     def __init__(
         self, files: StoreFiles, log: RaftLog, messages: LiveMessages, limits: Limits
     ) -> None:
@@ -105,7 +107,7 @@ class Checkpointer:
         tables: list[MessageTable],
         segment: Segment,
     ) -> Task[None]:
-        """Replace everything. Unlike other tasks, this cannot be given up."""
+        """Replace all of the store with a snapshot. Unlike other tasks, this cannot be given up."""
         log, messages, checkpoint = self._log, self._messages, cut.checkpoint
         try:
             yield self.tasks.sync([segment.name], True)
@@ -173,7 +175,7 @@ class Checkpointer:
         terms: list[tuple[int, int]],
         marks: bool,
     ) -> Task[None]:
-        """`marks` says whether to record which files hold messages that must leave the disk."""
+        """Write new parts and index files, and then publish a manifest that lists them."""
         fresh: list[str] = []
         for file, data in parts.items():
             copies = part_file(self._disk, file)
@@ -311,7 +313,11 @@ class Checkpointer:
 
 
 def _dead_at(cut: CheckpointState, marks: Mapping[int, BitMap64]) -> dict[int, bytes]:
-    """Replay marks later messages again. If their entries are lost, others get their sequences."""
+    """Encode the marks of the messages that had been added and removed by the checkpoint.
+
+    Replay marks later messages again. If their entries are lost, other messages get their
+    sequences.
+    """
     dead = {file: seqs - cut.live for file, seqs in marks.items()}
     for seqs in dead.values():
         if seqs and seqs.max() > cut.last_seq:

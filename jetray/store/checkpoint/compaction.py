@@ -15,6 +15,8 @@ from jetray.store.messages.table import MessageTable
 
 
 class CompactionPlan:
+    """Chooses the log segments to drop and the files to rewrite, for one checkpoint."""
+
     def __init__(
         self,
         cut: CheckpointState,
@@ -55,14 +57,14 @@ class CompactionPlan:
                 self._kept |= files
 
     def base_index(self, base_index: int) -> int:
-        """The base once the segments that hold nothing are gone."""
+        """Return the log's base index once the segments that hold nothing live are dropped."""
         for segment in reversed(self._checkpointed):
             if segment.file not in self._kept and not self._live_bytes.get(segment.file):
                 return max(base_index, segment.last_index)
         return base_index
 
     def rewrites(self) -> list[list[MessageTable]]:
-        """Groups of neighbours, each to become one file."""
+        """Return the groups of neighbouring tables to rewrite, each group into one packed segment."""
         groups: list[list[MessageTable]] = [[]]
         in_log = {segment.file: segment.end for segment in self._checkpointed}
         due: set[MessageTable] = set()
@@ -95,6 +97,7 @@ class CompactionPlan:
         return 2 * self._live_bytes[table.file] < table.disk_bytes(len(table), table.total_bytes)
 
     def _must_replace(self, file: int) -> bool:
+        """Whether a file must go however much of it is live: it is patched, or holds erased bytes."""
         erased = self._erased.get(file)
         return file in self._patched or (erased is not None and not erased <= self._cut.live)
 
@@ -104,6 +107,9 @@ class CompactionPlan:
 
 
 def reclaimable_bytes(size_bytes: int, weight: int, limits: Limits) -> int:
-    """A log segment's dead bytes, or 0 unless they are most of it. Being a file costs some."""
+    """Return a log segment's dead bytes if they are over half of it, and otherwise 0.
+
+    A small fixed cost for being a file counts as dead, so that tiny segments are merged.
+    """
     dead_bytes = size_bytes + limits.segment_bytes // 2048 - weight
     return dead_bytes if dead_bytes > weight else 0

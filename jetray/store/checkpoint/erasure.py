@@ -1,4 +1,4 @@
-"""Which files still hold something of an erased message, and what it takes to replace them."""
+"""Tracks which files still hold bytes of erased messages, until those files are replaced."""
 
 from pyroaring import BitMap64
 

@@ -1,4 +1,7 @@
-"""A checkpoint: as the driver gives it, as the store holds it, and as the disk has it."""
+"""A checkpoint in its three forms: from the driver, in memory, and on disk (the manifest).
+
+The manifest lists every file that a restart needs, apart from later segments of the log.
+"""
 
 from bisect import bisect_right
 
@@ -14,6 +17,8 @@ MANIFEST = "checkpoint"
 
 
 class Checkpoint(Struct, frozen=True):
+    """A state machine's encoded state, and the group's membership, as of one log index."""
+
     index: int = field(name="index")
     term: int = field(name="term")
     members: bytes = field(name="members")
@@ -21,7 +26,11 @@ class Checkpoint(Struct, frozen=True):
 
 
 class CheckpointState(Struct):
-    """The store at a checkpoint. It outlasts the rewriting of the files that hold its messages."""
+    """The store's state at a checkpoint: the live sequences, the parts, and where replay begins.
+
+    The state stays valid while compaction rewrites the files that hold its messages. A *part* is a
+    piece of a state machine's state that has its own file, which many checkpoints share.
+    """
 
     checkpoint: Checkpoint
     live: BitMap64
@@ -32,7 +41,7 @@ class CheckpointState(Struct):
     live_bytes_by_file: dict[int, int] = field(default_factory=dict)
 
     def messages_in(self, table: MessageTable) -> int:
-        """How many of the table's messages had been added."""
+        """Count the table's messages that had been added by this checkpoint, live or not."""
         return bisect_right(table.seqs, self.last_seq)
 
     def live_bytes(self, table: MessageTable) -> int:
@@ -41,11 +50,14 @@ class CheckpointState(Struct):
         return self.live_bytes_by_file[table.file]
 
     def disk_bytes(self, table: MessageTable) -> int:
+        """Estimate the disk space needed by the table's messages that are live at this checkpoint."""
         live = table.count_in(self.live)
         return table.disk_bytes(live, self.live_bytes(table)) if live else 0
 
 
 class TableRow(Struct, array_like=True, gc=False):
+    """The manifest's entry for one file that holds messages."""
+
     file: int
     packed: bool
     index_file: int
@@ -58,12 +70,16 @@ class TableRow(Struct, array_like=True, gc=False):
 
 
 class SegmentRow(Struct, array_like=True, gc=False):
+    """The manifest's entry for one segment of the log."""
+
     file: int
     first_index: int
     end: int
 
 
 class Manifest(Struct):
+    """The content of the `checkpoint.a` and `checkpoint.b` files."""
+
     checkpoint: Checkpoint = field(name="checkpoint")
     live: bytes = field(name="live")
     last_seq: int = field(name="last_seq")
@@ -86,6 +102,7 @@ class Manifest(Struct):
         return msgpack.decode(data, type=cls)
 
     def files(self) -> set[int]:
+        """Return the ids of all the files that this manifest lists."""
         return {
             *self.parts.values(),
             *(row.file for row in self.tables),
@@ -99,6 +116,6 @@ def part_file(disk: Disk, file: int) -> TwoCopyFile:
 
 
 def read_part(disk: Disk, file: int) -> bytes:
-    """Raises `Damaged` if neither copy is readable."""
+    """Read a checkpoint's part. Raises `Damaged` if neither copy is readable."""
     copies = part_file(disk, file)
     return copies.load(copies.names) or b""

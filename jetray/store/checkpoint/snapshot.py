@@ -35,7 +35,7 @@ class _Head(Struct):
 
 
 class SnapshotReader:
-    """The files that it reads are kept until `close`."""
+    """Reads a checkpoint and its live messages as chunks. Their files are pinned until `close`."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class SnapshotReader:
         self._damage: Damaged | None = None
 
     def next_chunk(self, max_bytes: int) -> bytes | None:
-        """None after the last. Once it has raised `Damaged`, the source is of no more use."""
+        """Return the next chunk, or None after the last. After a `Damaged`, every call raises it."""
         if self._damage is not None:
             raise self._damage
         try:
@@ -87,7 +87,10 @@ class SnapshotReader:
 
 
 class SnapshotInstaller:
-    """Changes nothing in the store before `finish`. After any error, `abort` it."""
+    """Writes a snapshot's chunks to new files, and then replaces the store's content with them.
+
+    Nothing in the store changes before `finish`. After any error, call `abort`.
+    """
 
     def __init__(
         self, files: StoreFiles, log: RaftLog, checkpointer: Checkpointer, limits: Limits
@@ -106,7 +109,7 @@ class SnapshotInstaller:
         files.pins[self] = set()
 
     def write(self, chunk: bytes) -> None:
-        """Raises `Damaged` if the stream is not as it was sent, and `OSError` from the disk."""
+        """Add a chunk. Raises `Damaged` if it is not as it was sent, and `OSError` from the disk."""
         self._check_open()
         buffer = self._buffer
         buffer += chunk
@@ -124,13 +127,16 @@ class SnapshotInstaller:
             self._add_piece(bytes(record.data))
 
     def abort(self) -> None:
-        """Does nothing after `finish`."""
+        """Give up the files written so far. Does nothing after `finish`."""
         if self._open:
             self._open = False
             self._files.unpin(self)
 
     def finish(self, done: Callable[[], None]) -> None:
-        """Raises `Damaged`, having changed nothing, if the snapshot is not all there."""
+        """Install the snapshot, and call `done` once that is durable.
+
+        Raises `Damaged`, having changed nothing, if the snapshot is incomplete.
+        """
         self._check_open()
         files, head, tables = self._files, self._head, self._tables
         if (

@@ -1,7 +1,7 @@
-"""A store's files: their names, their ids, and who still needs them.
+"""The names and ids of a store's files, and the pins that keep a file from being removed.
 
-Every file but the checkpoint is named for an id that no other has had. Whatever belongs to an id
-is kept or removed together. Once the store has closed or failed, no callback runs.
+Every file but the checkpoint is named for an id that no other has had. All the files of one id are
+kept or removed together. Once the store has closed or failed, no callback runs.
 """
 
 import errno
@@ -41,7 +41,7 @@ def ids_of(names: Iterable[str], kind: str) -> list[int]:
 
 
 def size_of(disk: Disk, name: str) -> int:
-    """A missing file is empty."""
+    """Return a file's size in bytes, or 0 if the file is missing."""
     try:
         return disk.size(name)
     except FileNotFoundError:
@@ -49,7 +49,7 @@ def size_of(disk: Disk, name: str) -> int:
 
 
 def read(disk: Disk, name: str, offset: int = 0, size_bytes: int | None = None) -> bytes:
-    """What the medium has lost reads as nothing, and so fails its checksum."""
+    """Read from a file. A missing or unreadable file gives no bytes, and so fails its checksum."""
     try:
         if size_bytes is None:
             size_bytes = disk.size(name) - offset
@@ -61,10 +61,13 @@ def read(disk: Disk, name: str, offset: int = 0, size_bytes: int | None = None) 
 
 
 def read_sealed(disk: Disk, name: str) -> bytes | None:
+    """Return the body of a sealed file, or None if the file is missing or damaged."""
     return unseal(read(disk, name))
 
 
 class StoreFiles:
+    """Allocates file ids, pins files for readers, and runs syncs and jobs while the store is open."""
+
     def __init__(self, disk: Disk, failed: Callable[[OSError], None]) -> None:
         self.disk = disk
         self.closed = False
@@ -82,6 +85,8 @@ class StoreFiles:
             self.on_unpin()
 
     def sync(self, names: Sequence[str], directory: bool, done: Callable[[], None]) -> None:
+        """Sync files, and then call `done`. A failed sync fails the store instead."""
+
         def finished(error: OSError | None) -> None:
             if error is not None:
                 self.fail(error)
@@ -91,6 +96,8 @@ class StoreFiles:
         self.disk.sync(names, directory, finished)
 
     def run(self, job: Callable[[], T], done: Callable[[T | Exception | None], None]) -> None:
+        """Run a job off the loop, and give `done` its result, its `OSError` or its `Damaged`."""
+
         def work() -> T | Damaged | None:
             try:
                 return None if self.closed else job()
@@ -104,6 +111,7 @@ class StoreFiles:
         self.disk.run(work, finished)
 
     def fail(self, error: OSError) -> None:
+        """Close the store, and report the error. Only the first error is reported."""
         if not self.closed:
             self.closed = True
             self._failed(error)

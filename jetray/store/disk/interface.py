@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Disk(Protocol):
+    """The file operations that a store needs. Actors, the simulator and tests each implement it."""
+
     def names(self) -> list[str]:
         """Every file, sorted."""
 

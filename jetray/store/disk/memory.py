@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class MemoryDisk:
-    """`defer` runs callbacks later on the loop, in the order given. Jobs run there too."""
+    """A `Disk` for memory streams, whose files are byte arrays.
+
+    `defer` must run callbacks later on the loop, in the order given. Jobs run there too.
+    """
 
     def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
         self._defer = defer

@@ -17,10 +17,12 @@ Task = Generator[Wait, Any, T]
 
 
 class FatalDiskError(OSError):
-    """A fault that fails the store even if it is only a lack of space."""
+    """A disk error that fails the store even if it is only a lack of space."""
 
 
 class TaskQueue:
+    """Runs tasks in the order in which they were submitted, each to its end."""
+
     def __init__(self, files: StoreFiles) -> None:
         self._files = files
         self._queue: deque[tuple[Task[None], Callable[[], None] | None]] = deque()
@@ -36,15 +38,20 @@ class TaskQueue:
         return len(self._queue) > 1
 
     def submit(self, task: Task[None], done: Callable[[], None] | None = None) -> None:
-        """A task that meets a full disk is given up, and `done`. Other faults fail the store."""
+        """Queue a task, and call `done` when it ends.
+
+        A task that meets a full disk is given up, and `done` still runs. Other errors fail the
+        store.
+        """
         self._queue.append((task, done))
         self._start()
 
     def sync(self, names: Sequence[str], directory: bool) -> Wait:
+        """Return a wait for a sync, for a task to yield."""
         return lambda resume: self._files.sync(names, directory, resume)
 
     def job(self, job: Callable[[], object]) -> Wait:
-        """Gives the job's result, or raises its `OSError` or `Damaged`."""
+        """Return a wait for a job off the loop. The yield gives its result, or raises its error."""
         return lambda resume: self._files.run(job, resume)
 
     def _start(self) -> None:

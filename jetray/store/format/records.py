@@ -1,4 +1,4 @@
-"""The two framings of stored bytes: a record within a segment, and an envelope around a file.
+"""The two checksummed framings on disk: a record within a segment, and a sealed file.
 
 A record's checksum is seeded with its file's id, so bytes that land in the wrong file fail it.
 """
@@ -27,6 +27,8 @@ _SEAL_HEADER = struct.Struct("<4sHQQ")  # mark, format, bytes of body, checksum
 
 
 class Record(Struct, gc=False):
+    """A record that has passed its checksum, with its start and end in the buffer."""
+
     kind: int
     index: int
     term: int
@@ -36,7 +38,7 @@ class Record(Struct, gc=False):
 
 
 def record_header(file: int, kind: int, index: int, term: int, data: bytes) -> bytes:
-    """The bytes that go before `data`."""
+    """Encode the header, with its checksum, that goes before a record's `data`."""
     head = _RECORD_HEAD.pack(_RECORD_MAGIC, kind, len(data), index, term)
     return head + _hash(data, _hash(head, file)).to_bytes(8, "little")
 
@@ -65,7 +67,7 @@ def parse_record(file: int, buffer: memoryview, offset: int) -> Record | None:
 
 
 def decompressed(sound: bytes) -> bytes:
-    """Given bytes that begin with a sound record, ones with its plain data at `RECORD_BYTES`."""
+    """Decompress the checked record at the start of `sound`, if need be, keeping its header."""
     _, kind, size, _, _ = _RECORD_HEAD.unpack_from(sound)
     if kind != COMPRESSED:
         return sound
@@ -74,7 +76,7 @@ def decompressed(sound: bytes) -> bytes:
 
 
 def scan_records(file: int, buffer: bytes) -> Iterator[Record]:
-    """Every sound record, expanded, stepping over whatever lies between them."""
+    """Yield every intact record, decompressed, and skip any damage between records."""
     view, offset = memoryview(buffer), 0
     while (offset := buffer.find(_RECORD_MAGIC, offset)) >= 0:
         if record := parse_record(file, view, offset):
@@ -86,11 +88,12 @@ def scan_records(file: int, buffer: bytes) -> Iterator[Record]:
 
 
 def seal(body: bytes) -> bytes:
+    """Prefix a body with the format, its length and its checksum."""
     return _SEAL_HEADER.pack(_SEAL_MAGIC, FORMAT, len(body), _hash(body, FORMAT)) + body
 
 
 def unseal(sealed: bytes) -> bytes | None:
-    """The body, if it is whole and sound. Bytes after it are ignored."""
+    """Return the body that `seal` wrapped, or None if it is damaged. Later bytes are ignored."""
     if len(sealed) < _SEAL_HEADER.size:
         return None
     mark, version, size, checksum = _SEAL_HEADER.unpack_from(sealed)

@@ -19,10 +19,11 @@ _PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whethe
 
 
 class MessageRun(Struct, gc=False):
-    """Message `i` has `first_seq + i` and `time_ns + i`, unless `seqs` or `times` say otherwise.
+    """Messages in order of sequence, as columns: the data of one log entry.
 
-    `headers` has `b""` for a message without any. `note` means nothing to the store, and is kept
-    only as long as the entry is part of the log. A run may hold a note and no messages.
+    Message `i` has sequence `first_seq + i` and time `time_ns + i`, unless `seqs` or `times` say
+    otherwise. `headers` has `b""` for a message without any. `metadata` is opaque to the store, and
+    is kept only as long as the entry is part of the log. A run may hold metadata and no messages.
     """
 
     first_seq: int
@@ -134,9 +135,9 @@ def decode_run(data: bytes) -> MessageRun:
 def slice_bodies(
     data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]
 ) -> tuple[list[bytes], list[bytes]]:
-    """Some headers and payloads of the run at `offset`, whose sizes are known.
+    """Slice some headers and payloads out of the encoded run at `offset`, whose sizes are known.
 
-    It decodes nothing, and makes no object for a message that is not asked for.
+    This avoids decoding the head, and makes no object for a message that is not asked for.
     """
     _, count, head_bytes, has_headers = _PREFIX.unpack_from(data, offset)
     column = offset + _PREFIX.size + head_bytes

@@ -1,0 +1,1 @@
+"""The Raft log and its segment files. Start at `raft_log.py`."""

@@ -37,6 +37,8 @@ _SEGMENTS_WITH_OFFSETS = 4
 
 
 class _PendingSync:
+    """A sync in flight, and the last index that it will make durable."""
+
     __slots__ = ("index",)
 
     def __init__(self, index: int) -> None:
@@ -44,6 +46,8 @@ class _PendingSync:
 
 
 class RaftLog:
+    """Appends, truncates, syncs and reads Raft entries, and keeps the newest ones in memory."""
+
     def __init__(self, files: StoreFiles, limits: Limits) -> None:
         self.segments: list[Segment] = []
         self.terms = [(0, 0)]  # the base, and then the first index of each later term
@@ -90,11 +94,12 @@ class RaftLog:
         return terms[bisect_right(terms, index, key=_INDEX) - 1][1]
 
     def terms_between(self, base_index: int, last_index: int) -> list[tuple[int, int]]:
+        """Return the part of `terms` that describes a log with this base and last index."""
         later = [term for term in self.terms if base_index < term[0] <= last_index]
         return [(base_index, self.term_at(base_index)), *later]
 
     def mark_applied(self, index: int) -> tuple[int, int, int]:
-        """The file, start and end of an entry above the checkpoint whose fate is now known."""
+        """Record that an entry above the checkpoint is applied. Return its file, start and end."""
         if not self.checkpoint_index < index <= self.last_index:
             raise IndexError(f"entry {index} is not in the log above the checkpoint")
         self._unapplied.discard(index)
@@ -103,7 +108,11 @@ class RaftLog:
         return segment.file, segment.offsets[place], segment.offsets[place + 1]
 
     def pop_void_entries(self, through_index: int) -> list[tuple[int, int, int]]:
-        """The same, for each applied entry whose messages were never added."""
+        """Return the file, start and end of each void entry up to an index, and forget them.
+
+        An entry is void if it holds messages that the state machine did not add when it applied the
+        entry.
+        """
         return [
             self.mark_applied(index) for index in sorted(self._unapplied) if index <= through_index
         ]
@@ -124,7 +133,7 @@ class RaftLog:
         return found
 
     def read(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
-        """Entries from the disk, out of one segment."""
+        """Read entries from the disk, out of one segment. Raises `Damaged`."""
         segment = self._segment_of(start)
         if start < segment.offsets_from:
             self._last_scanned = segment
@@ -195,7 +204,7 @@ class RaftLog:
             self.track(entry)
 
     def track(self, entry: Entry) -> None:
-        """Account for the entry after `last_index`, which is in a segment already."""
+        """Update the log's state for the entry after `last_index`, which is already in a segment."""
         self.last_index = entry.index
         if entry.term != self.terms[-1][1]:
             self.terms.append((entry.index, entry.term))
@@ -218,6 +227,7 @@ class RaftLog:
             self._recent_bytes -= len(recent.popleft().data)
 
     def truncate(self, from_index: int) -> None:
+        """Drop the entries from an index on, by beginning a segment that replaces them."""
         if from_index > self.last_index:
             return
         if from_index <= self.checkpoint_index:
@@ -238,6 +248,7 @@ class RaftLog:
         self._open_segment(segment)
 
     def roll(self) -> Segment:
+        """Close the open segment, and begin the next."""
         self._open = None
         previous = self.segments[-1].file if self.segments else 0
         segment = self.create_segment(self.last_index + 1, previous, self.terms[-1][1])
@@ -279,6 +290,7 @@ class RaftLog:
         self._move_tail_mark(segment.file)
 
     def set_loss(self, loss: DataLoss | None) -> None:
+        """Set or clear the log's loss. The next segment's header records the change."""
         self.loss, self.loss_unrecorded, self._open = loss, True, None
 
     def record_loss(self) -> None:
@@ -292,6 +304,7 @@ class RaftLog:
         return segment.file, segment.offsets[index + 1 - segment.offsets_from]
 
     def set_checkpoint(self, index: int, anchor: int) -> None:
+        """Record that a checkpoint at `index` is durable, and that replay begins in file `anchor`."""
         self.checkpoint_index, self._anchor = index, anchor
         self.membership_entries = [
             entry for entry in self.membership_entries if entry.index > index
@@ -305,6 +318,7 @@ class RaftLog:
                 segment.forget_offsets()
 
     def trim(self, base_index: int) -> None:
+        """Move the base up to `base_index`, and forget the segments that lie wholly below it."""
         if base_index > self.base_index:
             self.terms = self.terms_between(base_index, self.last_index)
         holding = bisect_right(self.segments, self.base_index + 1, key=_FIRST_INDEX) - 1
@@ -321,6 +335,7 @@ class RaftLog:
         self._directory_dirty = True
 
     def sync(self, done: Callable[[], None]) -> None:
+        """Make all entries so far durable, record that in the segment's header, and call `done`."""
         index, sync = self.last_index, _PendingSync(self.last_index)
         # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
         newest = self.segments[-1] if self.segments and not self.loss_unrecorded else None
@@ -357,6 +372,7 @@ class RaftLog:
             segment.write_header(self._disk, durable_writes)
 
     def _move_tail_mark(self, file: int) -> None:
+        """Rename the empty `N.tail` file, whose name lets the loader notice that segment N is gone."""
         self._directory_dirty = True
         try:
             self._disk.rename(name_of(self.tail_mark, TAIL), name_of(file, TAIL))

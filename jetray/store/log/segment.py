@@ -20,6 +20,8 @@ HEADER_BYTES = 2 * _COPY_BYTES
 
 
 class SegmentHeader(Struct, array_like=True, gc=False):
+    """A segment's place in the chain of segments, and how far the log is durable."""
+
     file: int
     first_index: int
     previous: int = 0  # the segment that this one continues, replacing it from `first_index` on
@@ -33,7 +35,10 @@ class SegmentHeader(Struct, array_like=True, gc=False):
 
 
 class Segment:
-    """`offsets` has the start of each entry from `known_from` on, and the end of the last."""
+    """One segment's header, and the offsets of its entries.
+
+    `offsets` has the start of each entry from the index `offsets_from` on, and the end of the last.
+    """
 
     def __init__(self, header: SegmentHeader, known_from: int, offset: int = HEADER_BYTES) -> None:
         self.header = header
@@ -47,7 +52,7 @@ class Segment:
 
     @classmethod
     def open(cls, disk: Disk, file: int) -> "Segment | None":
-        """A segment with none of its entries read yet, if a copy of its header is sound."""
+        """Read a segment's header, but none of its entries. None if both copies are damaged."""
         data = read(disk, name_of(file, LOG), 0, HEADER_BYTES)
         copies = []
         for copy in (0, 1):
@@ -72,7 +77,11 @@ class Segment:
         return self.offsets[-1]
 
     def write_header(self, disk: Disk, durable_writes: int) -> None:
-        """Never puts both copies at risk: it turns to the other only once the last is durable."""
+        """Overwrite one copy of the header.
+
+        The copies alternate only once the last write is durable, so both are never at risk
+        together.
+        """
         if durable_writes == self.header_writes:
             self.header_copy ^= 1
         self.header_writes += 1
@@ -82,6 +91,7 @@ class Segment:
         del self.offsets[from_index - self.offsets_from + 1 :]
 
     def forget_offsets(self) -> None:
+        """Free the entries' offsets. `find_offsets` reads them again if a follower needs them."""
         self.offsets_from = self.last_index + 1
         self.offsets = self.offsets[-1:]
 

@@ -25,6 +25,8 @@ _LAST_SEQ = attrgetter("last_seq")
 
 
 class MessageMeta(Struct, gc=False):
+    """Columns of what the tables know of some messages, without reading their bodies."""
+
     seqs: list[int]
     subjects: list[bytes]
     sizes: list[int]
@@ -32,6 +34,8 @@ class MessageMeta(Struct, gc=False):
 
 
 class MessageTotals(Struct, gc=False):
+    """The count and the summed sizes of some messages."""
+
     count: int = 0
     subject_bytes: int = 0
     size_bytes: int = 0
@@ -39,9 +43,10 @@ class MessageTotals(Struct, gc=False):
 
 
 class LiveMessages:
-    """Single lookups raise KeyError unless the sequence is live; bulk ones skip it.
+    """Adds, removes, looks up and reads a stream's messages by sequence.
 
-    A size is header bytes plus payload bytes. `live` is for reading only.
+    A lookup of one sequence raises KeyError unless it is live; a lookup of many skips the dead
+    ones. A size is header bytes plus payload bytes. Callers must not change `live`.
     """
 
     def __init__(self, files: StoreFiles, reader: RunReader, locate: Locate) -> None:
@@ -84,7 +89,7 @@ class LiveMessages:
             self.live.update(seqs)
 
     def remove(self, seq: int) -> None:
-        """Does nothing unless the sequence is live."""
+        """Remove a message, if it is live."""
         if seq in self.live:
             table, position = self.find(seq)
             self.live.remove(seq)
@@ -108,13 +113,13 @@ class LiveMessages:
             self.remove(seq)
 
     def mark_purged(self, seqs: BitMap64, expired: bool) -> None:
-        """Call before removing these, to have their files replaced by `Store.erase_purged`."""
+        """Have the files of these messages replaced by `Store.erase_purged`. Call before removing."""
         self.only_expired = expired and (self.only_expired or not self.purged)
         for table, part in self.by_table(seqs):
             self.purged.setdefault(table.file, BitMap64()).update(part)
 
     def mark_shared_metadata(self, first_seq: int) -> None:
-        """The run that was added last has a note about all the messages from `first_seq` on."""
+        """Record that the last run's metadata describes all the messages from `first_seq` on."""
         table = self.tables[-1]
         if first_seq < table.first_seq:
             self.stray_copies.setdefault(table.file, (first_seq, self.last_seq))
@@ -171,7 +176,7 @@ class LiveMessages:
         return None
 
     def seq_at_time_within(self, time_ns: int, start: int, stop: int) -> int:
-        """Like `seq_at_time`, in a range with no break inside it. It is `stop` if there is none."""
+        """Like `seq_at_time`, in a range where times never go back. Returns `stop` for none."""
         live = self.live
         if not self.time_breaks:
             first = self._stored_seq_at(time_ns) or stop
@@ -197,9 +202,10 @@ class LiveMessages:
             yield from table.by_subject(part)
 
     def read(self, seqs: Iterable[int], max_bytes: int) -> StoredBatch:
-        """The live ones of `seqs`, in that order, as far as they fit, and always at least one.
+        """Read the live ones of `seqs` in that order, as many as fit, and always at least one.
 
-        Subjects, headers and payloads count. Raises `Damaged` if one of them is unreadable.
+        Subjects, headers and payloads count towards `max_bytes`. Raises `Damaged` if a message is
+        unreadable.
         """
         batch = StoredBatch([], [], [], [], [])
         gapless = isinstance(seqs, list) and self._are_live_and_consecutive(seqs)
@@ -229,7 +235,7 @@ class LiveMessages:
         return table.time_at(position), headers[0], payloads[0]
 
     def _are_live_and_consecutive(self, seqs: list[int]) -> bool:
-        """What a consumer mostly asks for. It avoids a look at the bitmap for each."""
+        """Test for what a consumer mostly asks for, which avoids a bitmap lookup per sequence."""
         if not seqs or seqs[-1] - seqs[0] != len(seqs) - 1:
             return False
         start, stop = seqs[0], seqs[-1] + 1
@@ -256,7 +262,7 @@ class LiveMessages:
         return room_bytes - size_bytes
 
     def pin(self) -> "LiveMessages":
-        """The messages as they are now, to look up and read until `close`, whatever is removed."""
+        """Return a view of the messages as they are now. Its files are kept until its `close`."""
         return self.view(self.live.copy(), self.reader)
 
     def close(self) -> None:
@@ -269,6 +275,7 @@ class LiveMessages:
         return self.all_damaged() & self.live
 
     def all_damaged(self) -> BitMap64:
+        """Return every sequence that was found unreadable, live or not."""
         found = BitMap64()
         for table in list(self.reader.damaged_tables):
             if table.replaced:
@@ -289,6 +296,7 @@ class LiveMessages:
         self.tables, self._last_table = tables, MessageTable(0, False)
 
     def find(self, seq: int) -> tuple[MessageTable, int]:
+        """Return a live message's table and its position there. Raises KeyError."""
         if seq not in self.live:
             raise KeyError(seq)
         table = self._last_table
@@ -297,7 +305,7 @@ class LiveMessages:
         return table, table.position(seq)
 
     def by_table(self, seqs: BitMap64) -> Iterator[tuple[MessageTable, BitMap64]]:
-        """The live ones of `seqs`, table by table."""
+        """Yield each table that holds live messages among `seqs`, with those sequences."""
         rest = seqs & self.live
         while rest:
             table, _ = self.find(rest.min())
@@ -308,8 +316,10 @@ class LiveMessages:
 
 
 class _PinnedMessages(LiveMessages):
+    """A view of the messages at one moment, which later removals do not change."""
+
     def totals(self, seqs: BitMap64) -> MessageTotals:
-        """A table's count of live bytes has moved on since the view was made."""
+        """Sum message by message, since each table's `live_bytes` has changed since the pin."""
         facts = self.meta(seqs)
         subject_bytes = sum(map(len, facts.subjects))
         return MessageTotals(

@@ -1,4 +1,7 @@
-"""Writes a packed segment: runs of live messages that are no longer entries of the log."""
+"""Writes packed segments: files that hold only runs of live messages, and no log entries.
+
+The runs are short, since reading one message reads its whole run.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""A file of good copies, from a peer, of messages whose own record is damaged."""
+"""Patch files, which hold a peer's copies of messages whose own record is damaged.
+
+A patch is never changed. It lasts until compaction replaces the damaged file.
+"""
 
 from array import array
 from collections.abc import Iterable
@@ -10,7 +13,7 @@ from jetray.store.format.run import decode_head, slice_bodies
 
 
 class Patch:
-    """The file holds one encoded run."""
+    """The name of one patch file, and the sequences of the single run that it holds."""
 
     def __init__(self, name: str, run: bytes) -> None:
         head = decode_head(run)
@@ -19,6 +22,6 @@ class Patch:
         self._sizes = array("I", head.sizes)
 
     def read_bodies(self, run: bytes, seqs: Iterable[int]) -> tuple[list[bytes], list[bytes]]:
-        """The headers and payloads of `seqs`, up to the first that is not here."""
+        """Slice the headers and payloads of `seqs` out of `run`, up to the first that it lacks."""
         places = [self.seqs.rank(seq) - 1 for seq in takewhile(self.seqs.__contains__, seqs)]
         return slice_bodies(run, 0, self._sizes, places)

@@ -1,4 +1,7 @@
-"""Reads whole runs from the disk, checks them, keeps the latest, and notes which are damaged."""
+"""Reads the headers and payloads of messages from their files.
+
+No byte is returned before its whole record has passed its checksum.
+"""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -19,7 +22,7 @@ _CACHE_SLOT_BYTES = 256
 
 
 def read_record(disk: Disk, table: MessageTable, record: int) -> bytes | None:
-    """Bytes that begin with the record, if it is sound."""
+    """Return bytes that begin with one of a table's records, or None if the record is damaged."""
     offset, end = table.record_bounds(record)
     if end - offset > SCAN_BYTES:  # most of that may be other entries
         try:
@@ -33,6 +36,8 @@ def read_record(disk: Disk, table: MessageTable, record: int) -> bytes | None:
 
 
 class RunReader:
+    """Reads and checks whole runs, caches the latest, and marks the damaged ones."""
+
     def __init__(self, disk: Disk, cache_bytes: int) -> None:
         self.damaged_tables: dict[MessageTable, None] = {}  # tables in which damage has been found
         self._disk = disk
@@ -65,6 +70,7 @@ class RunReader:
             start += len(found[1])
 
     def drop_patch(self, table: MessageTable, patch: Patch) -> None:
+        """Discard a patch that is itself unreadable, so that its messages are damaged again."""
         table.patches = [other for other in table.patches if other is not patch]
         self.mark_damaged(table, patch.seqs)
 

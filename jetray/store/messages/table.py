@@ -38,13 +38,14 @@ class _IndexFile(Struct, array_like=True, gc=False):
 
 
 def pick(column: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
+    """Return a column's values at these positions."""
     if isinstance(positions, range):
         return column[positions.start : positions.stop]
     return list(map(column.__getitem__, positions))
 
 
 def positions_in(column: Sequence[int], seqs: Sequence[int]) -> Sequence[int]:
-    """Where each of `seqs` is in `column`, which has them all: as a range, if they adjoin."""
+    """Find each of `seqs` in a column that has them all. Returns a range if they adjoin."""
     first = bisect_left(column, seqs[0])
     stop = first + len(seqs)
     if column[stop - 1] == seqs[-1]:
@@ -63,6 +64,11 @@ def _extend(column: "array[int]", values: list[int]) -> "array[int]":
 
 
 class MessageTable:
+    """The in-memory index of one file's messages: sequence, subject, size, time and record.
+
+    A checkpoint saves it as an `N.idx` file.
+    """
+
     def __init__(self, file: int, packed: bool) -> None:
         self.file = file
         self.packed = packed
@@ -96,6 +102,7 @@ class MessageTable:
         return len(self.sizes)
 
     def add(self, head: RunHead, offset: int, end: int) -> None:
+        """Add the messages of the run whose record lies from `offset` to `end`."""
         position, seqs = len(self.sizes), head.seqs
         first, last = seqs[0], seqs[-1]
         if not position:
@@ -169,7 +176,7 @@ class MessageTable:
         return positions_in(self.seqs, seqs.to_array())
 
     def within(self, seqs: BitMap64) -> BitMap64:
-        """Those of `seqs` that belong here, given that each belongs to some table."""
+        """Return the sequences of `seqs` that are in this table, given that each is in some table."""
         if self.last_seq - self.first_seq < _WIDEST_SPAN:
             return seqs & BitMap64(range(self.first_seq, self.last_seq + 1))
         return seqs & BitMap64(self.seqs)
@@ -181,7 +188,7 @@ class MessageTable:
         return sum(pick(self.sizes, self.positions(seqs)))
 
     def disk_bytes(self, messages: int, size_bytes: int) -> int:
-        """About how much disk some of these messages need."""
+        """Estimate the disk space for so many of this table's messages, with so many body bytes."""
         subjects = len(self._subject_bounds) - 1
         subject_bytes = len(self._subject_text) // subjects if subjects > 1 else 0
         return size_bytes + messages * (subject_bytes + _MESSAGE_OVERHEAD_BYTES)
@@ -217,7 +224,7 @@ class MessageTable:
         return self.seqs[position] + self._skews[bisect_right(self._skew_starts, position) - 1]
 
     def times_at(self, positions: Sequence[int]) -> Iterable[int]:
-        """Looks up one skew for each run, and not for each message."""
+        """Return the messages' times. This looks up one skew per run, and not per message."""
         starts, seqs = self._skew_starts, pick(self.seqs, positions)
         first, last = (bisect_right(starts, positions[at]) - 1 for at in (0, -1))
         if first == last:
@@ -233,7 +240,7 @@ class MessageTable:
         return map(add, seqs, chain.from_iterable(skews))
 
     def by_subject(self, seqs: BitMap64) -> Iterator[tuple[bytes, int | BitMap64]]:
-        """Groups in C loops, so that Python works per subject and not per message."""
+        """Group `seqs` by subject. C loops do it, so Python works per subject and not per message."""
         if not self._subject_ids:
             yield self.subject_at(0), seqs if len(seqs) > 1 else seqs.min()
             return
@@ -268,7 +275,7 @@ class MessageTable:
         return offsets[record], offsets[record + 1] if record + 1 < len(offsets) else self.end
 
     def encode_index(self, messages: int) -> bytes:
-        """The index of the first `messages`, which end a record."""
+        """Encode the index file of the first `messages` messages, which must end a record."""
         records = bisect_left(self._record_starts, messages)
         skews = bisect_left(self._skew_starts, messages)
         columns = (
@@ -294,7 +301,7 @@ class MessageTable:
         )
 
     def load_index(self, body: bytes) -> bool:
-        """False, with nothing loaded, if this is the index of another file."""
+        """Fill the table from an index file. False, with nothing loaded, if it is another file's."""
         stored = msgpack.decode(body, type=_IndexFile)
         if stored.file != self.file:
             return False

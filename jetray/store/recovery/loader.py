@@ -1,6 +1,6 @@
-"""Reads a directory back into a log and its messages, and says what is missing.
+"""Loads a directory into a log and its messages when a store opens, and finds what is missing.
 
-Recovery destroys nothing, so the evidence of a loss is found again until a segment's header has
+Loading destroys nothing, so the evidence of a loss is found again until a segment's header has
 recorded it.
 """
 
@@ -159,6 +159,7 @@ class StoreLoader:
                     by_file[parsed[0]].patches.append(Patch(name, data))
 
     def _check_length(self, table: MessageTable) -> None:
+        """Mark as damaged the messages that lie beyond the end of a file that was cut short."""
         size_bytes = size_of(self._disk, table.name)
         if size_bytes >= table.end:
             return
@@ -231,7 +232,10 @@ class StoreLoader:
             self._last_seq = decode_head(last_run).seqs[-1]
 
     def _rewrite_unsynced(self, chain: list[Segment]) -> None:
-        """Write again what no sync is known to cover: a failed one may have marked it clean."""
+        """Write again the entries that no sync is known to cover.
+
+        A failed sync may have marked their pages clean without writing them.
+        """
         log = self._log
         for segment in chain:
             if segment.last_index > log.synced_index:
@@ -243,6 +247,7 @@ class StoreLoader:
             log.mark_unsynced([segment.name for segment in chain])
 
     def _describe_loss(self, aside: list[int], claimed: int, checkpoint_lost: bool) -> DataLoss:
+        """Work out where a loss ends, from the records that survive in the files `aside`."""
         last_index, last_seq = claimed, 0
         if self._unusable_manifest is not None:
             last_index, last_seq = (

@@ -1,6 +1,7 @@
-"""Finds damage below the checkpoint before a reader does, and mends it with a peer's copies.
+"""Finds damage below the checkpoint before a reader does, and repairs it with a peer's copies.
 
-A copy goes into a patch file beside the damaged one, which the next rewrite then replaces.
+A damaged file is never written to. The copies go into a patch file beside it, and the next
+compaction replaces both.
 """
 
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ from jetray.wire.batch import StoredBatch
 
 
 def export_copies(messages: LiveMessages, seqs: BitMap64, max_bytes: int) -> bytes:
-    """The first of `seqs` that are live and readable here, or no bytes if there are none."""
+    """Encode the first of `seqs` that are live and readable here. Returns no bytes for none."""
     for _ in range(EXPORT_TRIES):
         wanted = (seqs & messages.live) - messages.all_damaged()
         if not wanted:
@@ -42,7 +43,10 @@ def export_copies(messages: LiveMessages, seqs: BitMap64, max_bytes: int) -> byt
 def apply_copies(
     files: StoreFiles, messages: LiveMessages, checkpointer: Checkpointer, data: bytes
 ) -> None:
-    """Copies that are not needed, or that differ from what the index says, are ignored."""
+    """Write patches from what a peer's `export_copies` returned.
+
+    Copies that are not needed, or that differ from what the tables say, are ignored.
+    """
     if not data:
         return
     body = unseal(data)
@@ -74,7 +78,11 @@ def _matching(table: MessageTable, copies: RunHead, seqs: BitMap64) -> list[int]
 
 
 class Scrubber:
-    """Goes round: the live messages and their indexes, the log's tail, and the checkpoint."""
+    """Checks all stored data a slice at a time, round after round.
+
+    A round covers the live messages and their index files, then the log above the checkpoint, then
+    the checkpoint's files.
+    """
 
     def __init__(
         self, files: StoreFiles, log: RaftLog, messages: LiveMessages, checkpointer: Checkpointer
@@ -109,6 +117,7 @@ class Scrubber:
         yield from self.check_checkpoint()
 
     def check_checkpoint(self) -> Task[None]:
+        """Check both copies of the manifest and of each part, and rewrite any bad copy."""
         checkpointer = self._checkpointer
         if checkpointer.durable is None:
             return
@@ -129,7 +138,7 @@ class Scrubber:
             yield from checkpointer.commit()
 
     def _check_messages(self, seq: int, max_bytes: int) -> Task[bool]:
-        """Whether the slice reached the end of its table."""
+        """Check a slice of records from `seq` on. Returns whether it reached the table's end."""
         table, position = self._messages.find(seq)
         records = list(_records_to_check(table, table.record_at(position), max_bytes))
         self._next_seq = table.record_seqs(records[-1])[-1] + 1

@@ -1,4 +1,7 @@
-"""Forced recovery: puts back into the log whatever can still be read of what a loss cut off."""
+"""Salvage, for a forced recovery: appends to the log whatever is readable beyond a loss.
+
+A readable entry keeps its index, unless a gap before it is longer than `MAX_FILLED_ENTRIES`.
+"""
 
 from collections.abc import Iterator
 from operator import itemgetter
@@ -21,7 +24,7 @@ _NO_END = 1 << 64
 
 
 def find_unreadable(disk: Disk, messages: LiveMessages) -> BitMap64:
-    """The damaged messages, after reading them all: there may be no peer to mend them later."""
+    """Read every message, and return the damaged ones. No peer may be left to repair them later."""
     for table in messages.tables:
         for patch in table.patches:
             if read_sealed(disk, patch.name) is None:
@@ -33,9 +36,10 @@ def find_unreadable(disk: Disk, messages: LiveMessages) -> BitMap64:
 
 
 class Salvage:
-    """An unreadable entry becomes an empty one, so that the others keep their indexes.
+    """Copies the readable entries beyond a loss back into the log.
 
-    With no checkpoint left, the runs of packed segments take the places of such entries.
+    An unreadable entry becomes an empty one, so that the others keep their indexes. With no
+    checkpoint left, the runs of packed segments take the places of such entries.
     """
 
     def __init__(self, disk: Disk, log: RaftLog, loss: DataLoss, has_checkpoint: bool) -> None:
@@ -53,7 +57,7 @@ class Salvage:
         self._after_gap = False
 
     def run(self) -> DataLoss | None:
-        """What is lost for good."""
+        """Append what is readable, and return what is lost for good, if anything."""
         packed = self._packed_runs() if self._without_checkpoint else iter(())
         run = next(packed, None)
         for record in self._entries():
@@ -75,7 +79,7 @@ class Salvage:
         return self._report()
 
     def _entries(self) -> Iterator[Record]:
-        """Of each file, what no later one replaces."""
+        """Yield the records of each segment file that no later file replaces, oldest first."""
         spans, stop = [], _NO_END
         in_log = {segment.file for segment in self._log.segments}
         for file in reversed(ids_of(self._names, LOG)):
