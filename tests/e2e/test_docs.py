@@ -287,7 +287,8 @@ async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server,
 
 async def test_the_measurements_of_a_group_keep_each_key_in_order(jetray_server):
     tools.require_program("go")
-    lines = [line for line in shell_lines(page_text("reference/performance")) if line.startswith("go ")]
+    page = page_text("reference/performance")
+    lines = [line for line in shell_lines(page) if line.startswith("go ")]
     small = f"-url={jetray_server.url}", "-replicas=1", "-keys=4", "-messages=40"
     assert lines
     for line in lines:
