@@ -29,6 +29,7 @@ from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.dispatch import ApiDispatcher
 from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.gateway.gateway import Gateway
+from jetray.gateway.monitor.system import SystemRequests
 from jetray.gateway.settings import GatewaySettings
 from jetray.link.directory import ActorKind, ActorRecord, DirectoryUpdate, Endpoint
 from jetray.link.transport import LinkTransport
@@ -66,7 +67,7 @@ class Actor:
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
         self._applied_auth_revision = 0  # of the logins, by the gateway
-        self.api: ApiDispatcher | None = None
+        self.api: SystemRequests | None = None
         self._url = ""
         self._monitor_url = ""
         self._on_kind_changed = on_kind_changed
@@ -204,8 +205,8 @@ class Actor:
         self._applied_auth_revision = self._auth.revision
         self.scope.spawn(self._run_gateway(self.gateway))
 
-    def _create_api(self, desk: ApiContext) -> ApiDispatcher:
-        self.api = ApiDispatcher(desk, self._catalog, self.spec.node.data_dir)
+    def _create_api(self, context: ApiContext) -> SystemRequests:
+        self.api = SystemRequests(ApiDispatcher(context, self._catalog), self.spec.node.data_dir)
         return self.api
 
     async def _run_gateway(self, gateway: Gateway) -> None:
@@ -251,7 +252,7 @@ class Actor:
         serving.enter_context(sock)
         # Its libraries are slow to import, and no other actor needs them.
         http = await asyncio.to_thread(import_module, "jetray.gateway.monitor.http")
-        monitor = http.Monitor(self.api.readings)
+        monitor = http.HttpMonitor(self.api.stats)
         serving.push_async_callback(monitor.close)
         self._monitor_url = await monitor.serve(sock)
 

@@ -1,4 +1,7 @@
-"""The gateway's limits. Where nats-server has the same one, the name and default are its own."""
+"""The gateway's fixed bounds, and its configurable limits.
+
+Where nats-server has the same limit, the name and the default are nats-server's.
+"""
 
 from typing import Annotated
 
@@ -44,18 +47,45 @@ PROBES_PER_WINDOW = 4
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    max_payload: int = 1 << 20  # headers included
+    """The limits under `gateway` in the configuration file."""
+
+    max_payload: int = 1 << 20
+    """The largest message that a client may publish, in bytes, headers included."""
     max_control_line: int = 4_096
+    """The longest protocol line that a client may send, in bytes."""
     max_connections: int = 65_536
-    max_subscriptions: int = 1_000_000  # of one connection
+    """The most clients that one gateway accepts."""
+    max_subscriptions: int = 1_000_000
+    """The most subscriptions that one connection may have."""
     max_subscription_tokens: int = 64
-    max_pending: int = 64 << 20  # bytes that wait for one client to read them
-    max_total_pending: int = 1 << 30  # for all clients together; jetray's own
-    write_deadline_s: float = 10.0  # for a client with bytes waiting to read any
+    """The most tokens that a subscription's subject may have."""
+    max_pending: int = 64 << 20
+    """The most bytes that may wait for one client to read them. Past it, the client is disconnected
+    as a slow consumer.
+    """
+    max_total_pending: int = 1 << 30
+    """The most bytes that may wait for all of a gateway's clients together. Past it, the clients
+    that are furthest behind are disconnected.
+    """
+    write_deadline_s: float = 10.0
+    """How long a client with bytes waiting may read nothing before it is disconnected as a slow
+    consumer.
+    """
     # That publishers wait for a subscriber that reads nothing; jetray's own.
     max_stall_s: Annotated[float, Meta(ge=0)] = 2.0
+    """The longest that publishers are paused for a subscriber that reads nothing. With 0,
+    publishers never wait for subscribers.
+    """
     ping_interval_s: float = 120.0
+    """How often the gateway sends a PING to a client that has been silent."""
     ping_max: int = 2
+    """How many PINGs may go unanswered before the connection is closed as stale."""
     auth_timeout_s: float = 2.0
-    pong_wait_s: float = 0.5  # for the other gateways to hear of a client's subscriptions
-    window_bytes: int = 8 << 20  # sent to one leader or gateway and not yet dealt with
+    """How long a new client has to log in."""
+    pong_wait_s: float = 0.5
+    """The longest that a client's PING waits for the other gateways to learn of its subscriptions.
+    """
+    window_bytes: int = 8 << 20
+    """The most bytes that may be on their way to one leader, or one other gateway, before their
+    publishers are paused.
+    """

@@ -1,4 +1,4 @@
-"""What a gateway is told when it starts, and what it says of itself."""
+"""The settings that a gateway starts with, and the status that it reports."""
 
 from msgspec import Struct
 
@@ -8,6 +8,8 @@ from jetray.gateway.limits import Limits
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
+    """Where a gateway listens, how it names itself, and its first auth config and limits."""
+
     name: str  # the node's, as users see it
     host: str = "127.0.0.1"
     port: int = 4222  # 0 takes any that is free
@@ -19,6 +21,8 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
 
 
 class TrafficTotals(Struct):
+    """Counters over all of a gateway's clients, named as in nats-server's `varz`."""
+
     total_connections: int = 0
     slow_consumers: int = 0
     in_msgs: int = 0
@@ -28,7 +32,7 @@ class TrafficTotals(Struct):
 
 
 class GatewayStatus(Struct, frozen=True, kw_only=True):
-    """Totals count from the gateway's start."""
+    """A gateway's part of `jetray status`. Totals count from the gateway's start."""
 
     url: str
     connections: int

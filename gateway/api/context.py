@@ -1,18 +1,24 @@
 """What the gateway does for the JetStream API: it asks replicas, and publishes the answers."""
 
 import asyncio
+from dataclasses import dataclass
 from itertools import chain, count
 
 from msgspec import Struct
 
 from jetray.gateway.api.rate_limit import count_call
+from jetray.gateway.auth.live import LiveAuth
 from jetray.gateway.auth.permissions import PermissionSet
-from jetray.gateway.client.connection import Connection
+from jetray.gateway.client.info import GatewayInfo
 from jetray.gateway.client.registry import ClientRegistry
+from jetray.gateway.client.session import Session
 from jetray.gateway.cluster.inbound import InboundQueue
+from jetray.gateway.cluster.leader_sinks import LeaderSinks
+from jetray.gateway.cluster.peers import PeerGateways
 from jetray.gateway.limits import PEER_CLAIM_WAIT_S, REQUEST_TIMEOUT_S
+from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.router import DELIVERED, REPLIED
-from jetray.gateway.routing.sublist import RoutedBatch
+from jetray.gateway.routing.sinks import RoutedBatch
 from jetray.protocol.framing import MessageBatch
 from jetray.wire.envelope import Address, Transport
 from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
@@ -47,19 +53,26 @@ class _Asked(Struct, gc=False):
     future: asyncio.Future[bytes | None]
     timer: asyncio.TimerHandle
     actor: Address
-    caller: Connection | None
+    caller: Session | None
 
 
+@dataclass(eq=False)
 class ApiContext:
-    def __init__(
-        self, address: Address, transport: Transport, clients: ClientRegistry, inbound: InboundQueue
-    ) -> None:
-        self.address = address
-        self.transport = transport
-        self.routes = clients.leaders.leader_table
-        self.clients = clients
-        self.caller: Connection | None = None  # whose call is being handled; requests count as its
-        self._inbound = inbound
+    """The parts of the gateway that the API and monitoring use."""
+
+    address: Address
+    transport: Transport
+    auth: LiveAuth
+    info: GatewayInfo
+    clients: ClientRegistry
+    accounts: Accounts
+    leader_sinks: LeaderSinks
+    peers: PeerGateways
+    inbound: InboundQueue
+
+    def __post_init__(self) -> None:
+        self.routes = self.leader_sinks.leader_table
+        self.caller: Session | None = None  # whose call is being handled; requests count as its
         self._ids = count(1)
         self._asked: dict[int, _Asked] = {}
 
@@ -83,7 +96,7 @@ class ApiContext:
         self._asked[id_] = _Asked(future, timer, actor, self.caller)
         count_call(self.caller, 1)
         request = ApiRequest(id_, query.action, query.account, query.names, query.body, quota)
-        self.clients.leaders.send(address, request)
+        self.leader_sinks.send(address, request)
         return future
 
     async def try_request(
@@ -104,16 +117,16 @@ class ApiContext:
         """
         if not await self.routes.wait_for_revision(group, revision, timeout_s):
             return False
-        if others := self.clients.peers.barrier(min(timeout_s, PEER_CLAIM_WAIT_S), group, revision):
+        if others := self.peers.barrier(min(timeout_s, PEER_CLAIM_WAIT_S), group, revision):
             await others
         return True
 
     def quota(self, account: str) -> Quota:
-        return self.clients.authenticator.account(account).jetstream
+        return self.auth.authenticator.account(account).jetstream
 
     def has_subscriber(self, account: str, subject: bytes, wildcards: bool = False) -> bool:
         """Whether a client of any gateway has subscribed to this very subject, or to a filter."""
-        index = self.clients.accounts.sublist(account)
+        index = self.accounts.sublist(account)
         nodes = index.match(subject)[0] if wildcards else filter(None, [index.find(subject)])
         subscribers = (each for node in nodes for each in chain(node.plain, *node.queues.values()))
         return any(each.kind & DELIVERED for each in subscribers)
@@ -124,11 +137,11 @@ class ApiContext:
         """Route a reply or an advisory to subscribers and streams. An empty subject is ignored."""
         if subject:
             batch = MessageBatch([subject], [reply], [header], [payload])
-            self._inbound.route(RoutedBatch(account, batch, batch.subjects), REPLIED)
+            self.inbound.route(RoutedBatch(account, batch, batch.subjects), REPLIED)
 
     def send_no_responders(self, call: ClientCall) -> None:
         """Answer with status 503, if the client asked for those."""
-        if caller := self.clients.connections.get(call.client):
+        if caller := self.clients.session(call.client):
             caller.send_no_responders(call.subject, call.reply)
 
     def on_response(self, response: ApiResponse) -> None:

@@ -11,13 +11,10 @@ from jetray.gateway.api.calls import direct_gets
 from jetray.gateway.api.context import ApiContext, ClientCall, Query
 from jetray.gateway.api.leader_client import Fields, LeaderClient
 from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
-from jetray.gateway.monitor import system
-from jetray.gateway.monitor.server_stats import ServerStats
 from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import API_LEVEL, api_level_met
 from jetray.protocol.api.errors import ApiError, ErrorBody
-from jetray.wire.envelope import Channel, Envelope
 
 _ACTION_TOKENS = 3
 # A prefix, its endpoints, and the start of their responses' types.
@@ -35,16 +32,14 @@ _decode_outcome = json.Decoder(_Outcome).decode
 
 
 class ApiDispatcher:
-    def __init__(self, context: ApiContext, catalog: Catalog, data: str = ".") -> None:
-        """The caller keeps `catalog` up to date. `data` is the node's directory."""
+    def __init__(self, context: ApiContext, catalog: Catalog) -> None:
+        """The caller keeps `catalog` up to date."""
         self._context = context
-        self._leaders = LeaderClient(context, catalog)
-        self._backups = handler.BackupTransfers(self._leaders)
-        self._direct_gets = direct_gets.DirectGets(self._leaders)
+        self.leaders = LeaderClient(context, catalog)
+        self._backups = handler.BackupTransfers(self.leaders)
+        self._direct_gets = direct_gets.DirectGets(self.leaders)
         self._in_flight = 0
-        self._counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
-        self.readings = ServerStats(self._leaders, self._counts, data)
-        self._system = system.SystemRequests(self.readings)
+        self.call_counts: dict[str, dict[str, int]] = {}  # of this gateway's calls, by account
 
     def handle(self, call: ClientCall) -> Coroutine[object, object, None] | None:
         if call.subject.startswith(direct_gets.PREFIX):
@@ -52,9 +47,6 @@ class ApiDispatcher:
         subject = call.subject.decode(errors="replace")
         if subject.startswith(handler.PREFIXES):
             return self._backups.handle(call)
-        if subject.startswith(system.PREFIX):
-            self._system.handle(call, subject)
-            return None
         for prefix, endpoints, family in _FAMILIES:
             if subject.startswith(prefix) and (found := _find(endpoints, subject[len(prefix) :])):
                 action, names = found
@@ -64,10 +56,6 @@ class ApiDispatcher:
         self._context.send_no_responders(call)
         return None
 
-    def deliver(self, envelope: Envelope) -> None:
-        if envelope.channel == Channel.MACHINE:
-            self._system.deliver(envelope)
-
     def _start(
         self, call: ClientCall, endpoint: Endpoint, query: Query, kind: str
     ) -> Coroutine[object, object, None] | None:
@@ -76,7 +64,7 @@ class ApiDispatcher:
                 raise errors.TOO_MANY_REQUESTS()
             if not api_level_met(call.header):
                 raise errors.REQUIRED_API_LEVEL()
-            answer = endpoint.handler(self._leaders, query)
+            answer = endpoint.handler(self.leaders, query)
         except ApiError as error:
             self._reply(call, endpoint, kind, {"error": error.body})
             return None
@@ -99,7 +87,7 @@ class ApiDispatcher:
         self, call: ClientCall, endpoint: Endpoint, kind: str, answer: Fields | bytes
     ) -> None:
         """A leader's own JSON goes on as it is, unless it is an error."""
-        counts = self._counts.setdefault(call.account, {"total": 0, "errors": 0})
+        counts = self.call_counts.setdefault(call.account, {"total": 0, "errors": 0})
         if isinstance(answer, bytes) and _decode_outcome(answer).error:
             answer = {"error": _decode_outcome(answer).error}
         if isinstance(answer, bytes):

@@ -11,12 +11,12 @@ from msgspec import json
 
 from jetray.gateway.api.context import ApiContext, ClientCall, Query
 from jetray.gateway.api.rate_limit import ApiRateLimit, count_call
-from jetray.gateway.client.connection import Connection
+from jetray.gateway.client.session import Session
 from jetray.gateway.limits import SHORTEST_WAIT_S
 from jetray.gateway.routing.flow_window import FlowWindow
 from jetray.gateway.routing.router import CALL_PREFIXES, NOT_CALL_PREFIXES
+from jetray.gateway.routing.sinks import API, Boundary, RoutedBatch, Subscriber
 from jetray.gateway.routing.spans import gather
-from jetray.gateway.routing.sublist import API, Boundary, RoutedBatch, Subscriber
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.framing import Span
 from jetray.wire.envelope import NODE_MAILBOX, Address, Envelope
@@ -56,7 +56,7 @@ class ApiIngress:
         self._api = api
         self._pacing = ApiRateLimit()
         self._tasks: set[asyncio.Task[None]] = set()
-        accounts = context.clients.accounts
+        accounts = context.accounts
         accounts.built_in_subscribers += [
             Subscriber(self, prefix + b">") for prefix in CALL_PREFIXES
         ]
@@ -64,7 +64,7 @@ class ApiIngress:
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         batch, caller = gather(routed.batch, spans), routed.origin
-        assert caller is not None and caller.identity is not None
+        assert isinstance(caller, Session)
         permit = caller.identity.permissions
         rows = zip(batch.subjects, batch.replies, batch.headers, batch.payloads, strict=True)
         self._admit(caller, [ClientCall(routed.account, caller.id, *row, permit) for row in rows])
@@ -75,11 +75,11 @@ class ApiIngress:
         self._context.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _admit(self, caller: Connection, calls: list[ClientCall]) -> None:
+    def _admit(self, caller: Session, calls: list[ClientCall]) -> None:
         """While a call waits for its time, so does all that its client sent after it."""
         for place, call in enumerate(calls):
             if wait_s := self._pacing.wait_s(caller, call.subject):
-                caller.pause_reading()
+                caller.reading.pause()
                 loop, rest = asyncio.get_running_loop(), calls[place:]
                 loop.call_later(max(wait_s, SHORTEST_WAIT_S), self._resume, caller, rest)
                 return
@@ -90,15 +90,14 @@ class ApiIngress:
                 _log.exception("The API call %r failed", call.subject)
             self._context.caller = None
 
-    def _resume(self, caller: Connection, calls: list[ClientCall]) -> None:
+    def _resume(self, caller: Session, calls: list[ClientCall]) -> None:
         if caller.writer.open:
             self._admit(caller, calls)
-        caller.resume_reading()
+        caller.reading.resume()
 
-    def _handle(self, caller: Connection, call: ClientCall) -> None:
-        assert caller.identity is not None
+    def _handle(self, caller: Session, call: ClientCall) -> None:
         context = self._context
-        if not context.clients.authenticator.is_operator(caller.identity) and _OPERATION.match(
+        if not context.auth.authenticator.is_operator(caller.identity) and _OPERATION.match(
             call.subject
         ):
             return context.publish(call.account, call.reply, _NOT_AN_OPERATOR)
@@ -115,14 +114,14 @@ class ApiIngress:
             context.publish(call.account, call.reply, body)
 
     def _start_task(
-        self, rest: Coroutine[object, object, None], caller: Connection, subject: bytes
+        self, rest: Coroutine[object, object, None], caller: Session, subject: bytes
     ) -> None:
         task = asyncio.create_task(rest)
         self._tasks.add(task)
         count_call(caller, 1)
         task.add_done_callback(partial(self._on_task_done, caller, subject))
 
-    def _on_task_done(self, caller: Connection, subject: bytes, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, caller: Session, subject: bytes, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         count_call(caller, -1)
         if not task.cancelled() and (fault := task.exception()):

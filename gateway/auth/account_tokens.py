@@ -14,6 +14,8 @@ _PREFIX = "jetray-account:"
 
 
 class SigningKey(Struct, frozen=True):
+    """Makes and verifies account tokens, with a key derived from the cluster's link secret."""
+
     link_secret: str = ""  # without one, no token is valid
 
     def __repr__(self) -> str:
@@ -23,7 +25,7 @@ class SigningKey(Struct, frozen=True):
         return self._signed(f"{_PREFIX}{account}:{int(now_s)}")
 
     def account_of(self, token: str, now_s: float) -> str | None:
-        """The account that the token logs in to, or None if it is forged or has expired."""
+        """Return the account that a token logs in to, or None if it is forged or has expired."""
         claim = token.rpartition(":")[0]
         if not self.link_secret or not is_account_token(claim):
             return None

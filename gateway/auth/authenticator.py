@@ -1,4 +1,7 @@
-"""Tells who a client is from what it presents."""
+"""Authentication: turns a client's credentials into an `Identity`.
+
+Secrets are compared in constant time, and bcrypt never runs on the event loop.
+"""
 
 import asyncio
 import hmac
@@ -28,9 +31,15 @@ from jetray.protocol.mappings import Mappings
 
 _BCRYPT_BYTES = 72  # it reads no more of a password
 _OWNER = "(cluster directory)"  # the user that an account token logs in as
+_UNCONFIGURED = Account()
+
+# Whether credentials are right: known at once, or when a bcrypt check is done.
+Proof = bool | asyncio.Future[bool]
 
 
 class Identity(Struct, frozen=True):
+    """A logged-in user, with its account, compiled permissions and subject mappings."""
+
     account: str
     name: str  # empty for the default account's token, and where anyone may connect
     user: User
@@ -40,7 +49,7 @@ class Identity(Struct, frozen=True):
 
 
 class PasswordChecker:
-    """Checks bcrypt hashes off the loop. A password that was right once is known at once."""
+    """Checks bcrypt hashes on a thread, and remembers the passwords that were right."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "bcrypt")
@@ -48,7 +57,11 @@ class PasswordChecker:
         self._verified: set[tuple[str, bytes]] = set()
         self._checking: dict[tuple[str, bytes], asyncio.Future[bool]] = {}
 
-    def check(self, password: str, hashed: str) -> bool | asyncio.Future[bool]:
+    def check(self, password: str, hashed: str) -> Proof:
+        """Return whether the password fits the hash, or a future if bcrypt has to run.
+
+        With `PASSWORD_CHECKS` checks already under way, the password is refused.
+        """
         given = password.encode()[:_BCRYPT_BYTES]
         key = hashed, hmac.digest(self._key, given, "sha256")
         if key in self._verified:
@@ -72,7 +85,7 @@ class PasswordChecker:
 
 
 class Authenticator:
-    """One version of the configuration. A reload makes another."""
+    """Checks credentials against one version of the configuration. A reload makes a new one."""
 
     def __init__(
         self, auth_config: AuthConfig, passwords: PasswordChecker, key: SigningKey
@@ -107,20 +120,29 @@ class Authenticator:
         self._decoy_hash = next(hashes, "")
 
     def account(self, name: str) -> Account:
-        return self._accounts.get(name) or Account()
+        """Return an account's configuration, or the defaults if it has none."""
+        return self._accounts.get(name, _UNCONFIGURED)
 
     def is_operator(self, identity: Identity) -> bool:
-        """The system account's users may, and whoever needs no user: the token is the owner's."""
+        """Whether the identity may operate and monitor the whole cluster.
+
+        Users of a system account may. So may a client that has no user name, since it holds the
+        cluster's token or the cluster is open, and one with an account token.
+        """
         owner = not identity.name or identity.by_account_token
         return owner or self.account(identity.account).system
 
     def new_nonce(self) -> str:
+        """Return a nonce for `INFO`, or an empty string if no user has an NKey."""
         return secrets.token_urlsafe(11) if self._by_nkey else ""
 
     def identify(
         self, options: ConnectOptions, nonce: str, certified: list[str]
-    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
-        """Who the client claims to be, and whether it has proved that."""
+    ) -> tuple[Identity | None, Proof]:
+        """Return the identity that the client claims, and whether its credentials prove the claim.
+
+        The proof is a future while a bcrypt hash is being checked.
+        """
         if is_account_token(options.auth_token):
             account = self._key.account_of(options.auth_token, time.time())
             identity = Identity(account or "", _OWNER, User(), by_account_token=True)
@@ -140,7 +162,10 @@ class Authenticator:
         return next(known, self._anonymous), True
 
     def revalidate(self, identity: Identity) -> Identity | None:
-        """The same user now, unless its account or its credentials have changed."""
+        """Return the identity as this configuration has it, or None if it must log in again.
+
+        A user that was removed, moved to another account or given new credentials gets None.
+        """
         if identity.by_account_token:
             return identity
         now = self._by_name.get(identity.name)
@@ -148,9 +173,7 @@ class Authenticator:
             return None
         return now if now.user.credentials == identity.user.credentials else None
 
-    def _identify_by_password(
-        self, name: str, password: str
-    ) -> tuple[Identity | None, bool | asyncio.Future[bool]]:
+    def _identify_by_password(self, name: str, password: str) -> tuple[Identity | None, Proof]:
         identity = self._by_name.get(name)
         if identity is None or not identity.user.password:
             # An unknown name takes as long to refuse as a wrong password.
@@ -163,5 +186,5 @@ class Authenticator:
 
 
 def _digest(secret: str) -> bytes:
-    """Comparing these takes a time that says nothing about the secret."""
+    """Hash a secret, so that the time taken to compare or look it up reveals nothing."""
     return sha256(secret.encode()).digest()

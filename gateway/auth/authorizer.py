@@ -1,4 +1,8 @@
-"""Holds one connection to its user's permissions, a run of subjects at a time."""
+"""Authorization: enforces one user's permissions on what its connection sends and receives.
+
+Rules are evaluated once per run of subjects. Only a run that may hold a violation is checked
+message by message.
+"""
 
 import re
 from collections import OrderedDict
@@ -17,8 +21,9 @@ from jetray.gateway.auth.permissions import (
 )
 from jetray.gateway.limits import OPEN_RESPONSES
 from jetray.gateway.routing.router import PULL_PREFIX
+from jetray.gateway.routing.sinks import ACKS, API, PULLS, STREAM, RoutedBatch
 from jetray.gateway.routing.spans import select
-from jetray.gateway.routing.sublist import ACKS, API, PULLS, STREAM, RoutedBatch, Sublist
+from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.framing import MessageBatch, Span
 from jetray.wire.gateway import ACK_NEXT, LeaderClaim
 
@@ -28,6 +33,8 @@ _ACK = re.compile(rb"\$JS\.(?:ACK|FC)\.([^.]+\.[^.]+)\.")
 
 
 class Authorizer:
+    """Filters one connection's publishes and deliveries, and tracks its response permissions."""
+
     def __init__(
         self,
         permissions: PermissionSet,
@@ -35,7 +42,7 @@ class Authorizer:
         stream_named: Callable[[str], LeaderClaim | None],
         refuse: Callable[[str], None],
     ) -> None:
-        """`index` is the account's. `refuse` gets the text of each violation."""
+        """`sublist` is the account's. `on_violation` gets the `-ERR` text of each violation."""
         self.permissions = permissions
         self._sublist = index
         self._stream_named = stream_named
@@ -44,7 +51,7 @@ class Authorizer:
         self._open_responses: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
 
     def filter_publishes(self, batch: MessageBatch) -> MessageBatch:
-        """The messages that may be published."""
+        """Return the messages that the user may publish, and report each of the others."""
         subjects, replies, judge = batch.subjects, batch.replies, self.permissions.match_run
         at, end = 0, len(subjects)
         kept: list[slice] = []
@@ -66,7 +73,7 @@ class Authorizer:
         return batch if kept == [slice(0, end)] else select(batch, kept)
 
     def filter_deliveries(self, routed: RoutedBatch, spans: list[Span]) -> list[Span]:
-        """What the client may see of its share. It may then respond to those messages."""
+        """Return the spans that the user may receive, and allow responses to those messages."""
         batch, responses = routed.batch, self.permissions.responses
         if self.permissions.has_subscribe_denies and routed.keys is not batch.subjects:
             spans = self._without_denied(batch.subjects, spans)
@@ -81,6 +88,7 @@ class Authorizer:
         return spans
 
     def inherit_responses(self, before: "Authorizer") -> None:
+        """Keep the response permissions that the connection had before a config reload."""
         if self.permissions.responses.max:
             self._open_responses = before._open_responses
 
@@ -96,6 +104,7 @@ class Authorizer:
         return True
 
     def _violation(self, batch: MessageBatch, at: int, verdict: int) -> str:
+        """Return the `-ERR` text for one message, or an empty string if it is allowed."""
         subject, reply = batch.subjects[at], batch.replies[at]
         if not allows_publish(verdict) and not self._use_response(subject):
             return violation_text(api_permissions.PUBLISH, subject)
@@ -121,6 +130,7 @@ class Authorizer:
         return ""
 
     def _use_response(self, subject: bytes) -> bool:
+        """Use up one permitted response on a reply subject. Returns False if none is left."""
         left, until_s = self._open_responses.get(subject, (0, 0.0))
         if left > 1:
             self._open_responses[subject] = left - 1, until_s
@@ -129,6 +139,7 @@ class Authorizer:
         return left > 0 and monotonic() <= until_s
 
     def _is_server_subject(self, subject: bytes) -> bool:
+        """Whether a stream, a consumer or the API would receive a message on the subject."""
         nodes, _, _ = self._sublist.match(subject)
         return any(subscriber.kind & _SERVER_SINKS for node in nodes for subscriber in node.plain)
 

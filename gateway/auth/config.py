@@ -1,6 +1,7 @@
-"""Who may connect and what they may do, as the configuration file gives it.
+"""The configuration of accounts, users, permissions and TLS.
 
-A struct that is not sound raises `ValueError` when it is made. None shows a secret in its `repr`.
+Each struct validates itself, and raises `ValueError` when it is constructed from bad values. No
+`repr` shows a secret.
 """
 
 import re
@@ -24,10 +25,14 @@ _LIKE_BCRYPT = re.compile(r"\$2[abxy]\$\d")
 
 
 class SubjectRules(Struct, frozen=True):
-    """Filters. One for subscribing may be followed by a space and a filter for the queue group."""
+    """Subject filters to allow and to deny. A deny rule wins."""
 
     allow: tuple[str, ...] = field(name="allow", default=ALL_SUBJECTS)
+    """The subject filters that the user may use. A filter for subscribing may be followed by a
+    space and a filter for the queue group.
+    """
     deny: tuple[str, ...] = field(name="deny", default=())
+    """The subject filters that the user may not use, even if `allow` covers them."""
 
     def __post_init__(self) -> None:
         for rule in self.allow + self.deny:
@@ -37,16 +42,25 @@ class SubjectRules(Struct, frozen=True):
 
 
 class ResponsePermission(Struct, frozen=True):
-    """Leave to publish on the reply subject of a message that was received."""
+    """Permission to publish on the reply subject of a received message."""
 
-    max: int = field(name="max", default=0)  # times for each message
+    max: int = field(name="max", default=0)
+    """How many times the user may publish on the reply subject of each message that it receives,
+    whatever its publish rules say. 0 turns this off.
+    """
     expires_s: float = field(name="expires_s", default=120.0)
+    """How long after receiving a message the user may still respond to it."""
 
 
 class Permissions(Struct, frozen=True):
+    """What one user may publish and subscribe to."""
+
     publish: SubjectRules = field(name="publish", default=SubjectRules())
+    """The subjects that the user may publish to."""
     subscribe: SubjectRules = field(name="subscribe", default=SubjectRules())
+    """The subjects that the user may subscribe to."""
     responses: ResponsePermission = field(name="responses", default=ResponsePermission())
+    """Lets the user answer requests on reply subjects that `publish` does not allow."""
 
     def __post_init__(self) -> None:
         if any(len(rule.split()) > 1 for rule in self.publish.allow + self.publish.deny):
@@ -56,14 +70,24 @@ class Permissions(Struct, frozen=True):
 
 
 class User(Struct, frozen=True):
-    password: str = field(name="password", default="")  # plain, or a bcrypt hash
+    """One user: exactly one kind of credential, and its permissions."""
+
+    password: str = field(name="password", default="")
+    """The user's password, in plain text or as a bcrypt hash."""
     token: str = field(name="token", default="")
-    nkey: str = field(name="nkey", default="")  # public
+    """A token that logs in as this user."""
+    nkey: str = field(name="nkey", default="")
+    """The user's public NKey."""
     # An email address, DNS name or URI among a certificate's other names.
     certificate: str = field(name="certificate", default="")
+    """An email address, DNS name or URI. A client whose certificate has it as a subject alternative
+    name logs in as this user.
+    """
     # Clients that present nothing are this user.
     anonymous: bool = field(name="anonymous", default=False)
+    """Whether clients that present no credentials log in as this user."""
     permissions: Permissions = field(name="permissions", default=Permissions())
+    """What the user may publish and subscribe to. By default, everything."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, self.credentials)) > 1:
@@ -90,13 +114,27 @@ class RemoteServer(Struct, frozen=True):
     """Another server, whose streams the account's streams may source or mirror."""
 
     urls: tuple[str, ...] = field(name="urls", default=())
+    """The addresses of the other server, such as `nats://host:4222` or `tls://host`, without
+    credentials.
+    """
     token: str = field(name="token", default="")
+    """The token with which to log in to the other server."""
     user: str = field(name="user", default="")
+    """The user name with which to log in to the other server."""
     password: str = field(name="password", default="")
+    """The password of `user`."""
     credentials_file: str = field(name="credentials_file", default="")
+    """A NATS credentials file, holding a JWT and an NKey seed, with which to log in to the other
+    server.
+    """
     ca_file: str = field(name="ca_file", default="")
+    """A PEM file of the authorities that may sign the other server's certificate. By default, the
+    system's.
+    """
     cert_file: str = field(name="cert_file", default="")
+    """A PEM client certificate to present to the other server."""
     key_file: str = field(name="key_file", default="")
+    """The PEM private key of `cert_file`."""
 
     def __post_init__(self) -> None:
         if not all(map(_REMOTE_URL.fullmatch, self.urls)):
@@ -111,12 +149,20 @@ class RemoteServer(Struct, frozen=True):
 
 
 class Account(Struct, frozen=True):
-    system: bool = field(name="system", default=False)  # its users may operate the cluster
-    max_connections: int = field(name="max_connections", default=-1)  # to each gateway
+    """One account: a separate subject space, with its users and limits."""
+
+    system: bool = field(name="system", default=False)
+    """Whether the account's users may operate and monitor the whole cluster."""
+    max_connections: int = field(name="max_connections", default=-1)
+    """The most connections that the account may have to each gateway. -1 is no limit."""
     jetstream: Quota = field(name="jetstream", default=Quota())
+    """The account's limits on streams, consumers and storage."""
     users: dict[str, User] = field(name="users", default_factory=dict)
+    """The account's users, by name. A name may appear in only one account."""
     remotes: dict[str, RemoteServer] = field(name="remotes", default_factory=dict)
+    """Other NATS servers, by name, whose streams the account's streams may source or mirror."""
     mappings: tuple[SubjectMapping, ...] = field(name="mappings", default=())
+    """Subject mappings, which rename what the account's clients publish before it is routed."""
 
     def __post_init__(self) -> None:
         Mappings(self.mappings, Random())
@@ -131,14 +177,20 @@ class Account(Struct, frozen=True):
 
 
 class TlsConfig(Struct, frozen=True):
-    """For clients. The files are PEM, and each node reads them for itself."""
+    """TLS for client connections. The files are PEM, and each node reads its own copies."""
 
     cert_file: str = field(name="cert_file", default="")
+    """The PEM certificate chain that clients are shown. Setting it makes TLS required."""
     key_file: str = field(name="key_file", default="")
-    ca_file: str = field(name="ca_file", default="")  # of the client certificates to accept
-    verify: bool = field(name="verify", default=False)  # every client must show a certificate
-    handshake_first: bool = field(name="handshake_first", default=False)  # before `INFO`
+    """The unencrypted PEM private key of `cert_file`."""
+    ca_file: str = field(name="ca_file", default="")
+    """A PEM file of the authorities whose client certificates are accepted."""
+    verify: bool = field(name="verify", default=False)
+    """Whether every client must present a certificate that `ca_file` vouches for."""
+    handshake_first: bool = field(name="handshake_first", default=False)
+    """Whether the TLS handshake comes before the server's `INFO`, and not after it."""
     timeout_s: float = field(name="timeout_s", default=2.0)
+    """How long a client has to finish the TLS handshake."""
 
     def __post_init__(self) -> None:
         if bool(self.cert_file) != bool(self.key_file):
@@ -150,15 +202,22 @@ class TlsConfig(Struct, frozen=True):
 
 
 class AuthConfig(Struct, frozen=True):
-    """All that a running gateway can be given anew."""
+    """The part of the configuration that a running gateway can reload."""
 
     # For the default account; with neither this nor users, anyone may connect.
     token: str = field(name="token", default="")
+    """A token that logs in to the default account. With neither a token nor users, anyone may
+    connect.
+    """
     accounts: dict[str, Account] = field(name="accounts", default_factory=dict)
+    """The accounts, by name."""
     # Of the default account.
     mappings: tuple[SubjectMapping, ...] = field(name="mappings", default=())
+    """The subject mappings of the default account."""
     tls: TlsConfig = field(name="tls", default=TlsConfig())
+    """TLS for client connections."""
     domain: str = field(name="domain", default="")
+    """The cluster's JetStream domain. With one, the API also answers under `$JS.<domain>.API`."""
 
     def __post_init__(self) -> None:
         Mappings(self.mappings_of(DEFAULT_ACCOUNT), Random())
@@ -183,6 +242,7 @@ class AuthConfig(Struct, frozen=True):
         return bool(self.token or any(account.users for account in self.accounts.values()))
 
     def mappings_of(self, account: str) -> tuple[SubjectMapping, ...]:
+        """Return an account's mappings. The default account also gets the top-level ones."""
         own = self.accounts[account].mappings if account in self.accounts else ()
         return self.mappings + own if account == DEFAULT_ACCOUNT else own
 

@@ -1,7 +1,11 @@
-"""What a user may publish to and subscribe to. A deny rule wins over an allow rule."""
+"""A user's publish and subscribe rules, compiled into a subject trie.
+
+A deny rule wins over an allow rule.
+"""
 
 from jetray.gateway.auth.config import Permissions
-from jetray.gateway.routing.sublist import Boundary, Sublist
+from jetray.gateway.routing.sinks import Boundary
+from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.subjects import covers, end_of_run, matches, overlap
 
 # What the rules say of a subject, as bits.
@@ -13,6 +17,8 @@ _Rule = tuple[bytes, bytes]  # a filter, and one for the queue group or nothing
 
 
 class PermissionSet:
+    """Answers what one user's rules say of a subject or a filter."""
+
     def __init__(self, permissions: Permissions) -> None:
         self.responses = permissions.responses
         self._publish_allow = _parse_rules(permissions.publish.allow)
@@ -34,7 +40,7 @@ class PermissionSet:
                     self._sublist.add(Boundary(subject, meaning))
 
     def match_run(self, subjects: list[bytes], at: int, end: int) -> tuple[int, int]:
-        """What the rules say of the subject at `at`, and how far on they say the same."""
+        """Return the rule flags of the subject at `at`, and the end of the run that shares them."""
         nodes, prefix, tokens = self._sublist.match(subjects[at])
         verdict = 0
         for node in nodes:
@@ -44,12 +50,17 @@ class PermissionSet:
         return verdict, end_of_run(subjects, at + 1, end, prefix, tokens)
 
     def may_publish_all(self, filter_: bytes) -> bool:
+        """Whether the user may publish to every subject that matches the filter."""
         return any(covers(rule, filter_) for rule, _ in self._publish_allow) and not any(
             overlap(rule, filter_) for rule, _ in self._publish_deny
         )
 
     def may_subscribe(self, filter_: bytes, queue: bytes) -> bool:
-        """A filter that is denied only in part is taken, and `hidden` from it are those parts."""
+        """Whether the user may subscribe to the filter.
+
+        A filter that is denied only in part is accepted, and `denied_within` gives the parts to
+        withhold.
+        """
         allowed, denied = (
             _filters_for_queue(queue, self._subscribe_allow),
             _filters_for_queue(queue, self._subscribe_deny),
@@ -59,6 +70,7 @@ class PermissionSet:
         )
 
     def denied_within(self, filter_: bytes, queue: bytes = b"") -> list[bytes]:
+        """Return the subscribe deny rules that overlap the filter."""
         return [
             rule
             for rule in _filters_for_queue(queue, self._subscribe_deny)
@@ -71,7 +83,10 @@ def allows_publish(verdict: int) -> bool:
 
 
 def allows_reply(verdict: int, subject: bytes) -> bool:
-    """Whether the user may have the server send there: it could itself, or it is its inbox."""
+    """Whether the user may make the server send to the subject, as a reply subject does.
+
+    It may if it could publish there itself, or if the subject is an inbox that it may subscribe to.
+    """
     rules = verdict & (_SUBSCRIBE_ALLOWED | SUBSCRIBE_DENIED)
     return allows_publish(verdict) or (rules == _SUBSCRIBE_ALLOWED and subject.startswith(_INBOX))
 
@@ -82,4 +97,5 @@ def _parse_rules(texts: tuple[str, ...]) -> list[_Rule]:
 
 
 def _filters_for_queue(queue: bytes, rules: list[_Rule]) -> list[bytes]:
+    """Return the filters of the rules that apply to a subscription in this queue group."""
     return [rule for rule, only in rules if not only or (queue and matches(only, queue))]

@@ -1,4 +1,7 @@
-"""TLS for clients."""
+"""Loads the TLS certificates for client connections, and reads names from a client's.
+
+Every error names the config key at fault.
+"""
 
 import re
 import ssl
@@ -10,7 +13,7 @@ _CERTIFICATE = re.compile(rb"CERTIFICATE-----([^-]+)-----END")
 
 
 def server_context(tls: TlsConfig) -> ssl.SSLContext | None:
-    """None if TLS is off. Raises `ValueError`, naming the key, for a file that cannot be used."""
+    """Return the server's TLS context, or None if TLS is off. Raises `ValueError`."""
     if not tls.cert_file:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -34,7 +37,7 @@ def server_context(tls: TlsConfig) -> ssl.SSLContext | None:
 
 
 def trusted_cas(tls: TlsConfig) -> frozenset[bytes]:
-    """The certificates in `ca_file`, as text. Raises `ValueError`."""
+    """Return the certificates in `ca_file`, as base 64 text. Raises `ValueError`."""
     try:
         text = Path(tls.ca_file).read_bytes() if tls.ca_file else b""
     except OSError as error:
@@ -43,6 +46,6 @@ def trusted_cas(tls: TlsConfig) -> frozenset[bytes]:
 
 
 def certificate_names(certificate: object) -> list[str]:
-    """The subject's alternative names, from what `getpeercert` gives once it has been verified."""
+    """Return the subject alternative names of a verified certificate from `getpeercert`."""
     names = certificate.get("subjectAltName", ()) if isinstance(certificate, dict) else ()
     return [name for kind, name in names if kind in ("email", "DNS", "URI")]

@@ -1,6 +1,7 @@
 """Keeps a client's publishes in one batch when it opens and closes an inbox for each of them.
 
-An inbox may as well open before, or close after, publishes that do not name it.
+Only reorderings that no client can observe are made: an inbox may open before, or close after,
+publishes that do not name it.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,11 @@ from jetray.protocol.framing import InboxChange, MessageBatch, Operation, Subscr
 def coalesce(
     batch: MessageBatch, changes: list[InboxChange], by_sid: Mapping[bytes, Subscription], most: int
 ) -> list[Operation]:
-    """Operations to the same effect, for a connection that may have `most` subscriptions."""
+    """Return all SUBs, then the batch, then all UNSUBs, if that has the same effect as sent.
+
+    Otherwise the operations are returned in their original order. `most` is the connection's limit
+    on subscriptions.
+    """
     opening = [(at, change) for at, change in changes if isinstance(change, Subscribe)]
     closing = [change for _, change in changes if isinstance(change, Unsubscribe)]
     found = map(by_sid.get, [change.sid for change in closing])

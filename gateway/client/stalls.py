@@ -6,28 +6,20 @@ that gets everything, and a slower one still falls behind until it is cut off.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from time import monotonic
-from typing import Protocol
 
-from msgspec import Struct
-
+from jetray.gateway.client.read_gate import ReadGate
 from jetray.gateway.client.writer import ClientWriter
-from jetray.gateway.cluster.wire import PeerMessage, StallPublisher
 from jetray.gateway.limits import STALL_BYTES_PER_S, STALL_POLL_S
-
-
-class Stallable(Protocol):
-    def stall(self, subscriber: int, seconds: float) -> None:
-        """Read nothing from it for this long, in place of any earlier stall for this subscriber."""
+from jetray.gateway.routing.sinks import Stallable
 
 
 class PublisherStalls:
-    """The stalls of one connection, one for each subscriber that it waits for."""
+    """Pauses one publisher's socket, with a timer for each subscriber that it waits for."""
 
-    def __init__(self, hold: Callable[[], None], release: Callable[[], None]) -> None:
-        self._hold = hold
-        self._release = release
+    def __init__(self, reading: ReadGate) -> None:
+        self._reading = reading
         self._timers: dict[Hashable, asyncio.TimerHandle] = {}
 
     @property
@@ -35,10 +27,11 @@ class PublisherStalls:
         return bool(self._timers)
 
     def stall(self, subscriber: Hashable, seconds: float) -> None:
+        """Pause for this long, replacing any earlier stall for this subscriber. 0 ends it."""
         if subscriber in self._timers:
             self._timers[subscriber].cancel()
         elif seconds:
-            self._hold()
+            self._reading.pause()
         else:
             return
         loop = asyncio.get_running_loop()
@@ -46,31 +39,21 @@ class PublisherStalls:
 
     def _end(self, subscriber: Hashable) -> None:
         del self._timers[subscriber]
-        self._release()
-
-
-class RemotePublisher(Struct, frozen=True, gc=False):
-    """A client of another gateway."""
-
-    send: Callable[[PeerMessage], object]
-    client: int
-
-    def stall(self, subscriber: int, seconds: float) -> None:
-        self.send(StallPublisher(self.client, subscriber, seconds))
+        self._reading.resume()
 
 
 class SubscriberStalls:
-    """The stalls that one subscriber imposes on its publishers."""
+    """Stalls the publishers of one subscriber while that subscriber is behind."""
 
-    def __init__(self, subscriber: int, writer: ClientWriter, max_stall_s: float) -> None:
+    def __init__(self, subscriber: int, writer: ClientWriter) -> None:
         self._subscriber = subscriber
         self._writer = writer
-        self._max_stall_s = max_stall_s
+        self._max_stall_s = writer.limits.max_stall_s
         self._until_s = 0.0  # when all that was written would have been read, at the lowest rate
         self._stalled: set[Stallable] = set()
 
     def on_write(self, size_bytes: int, publisher: Stallable) -> None:
-        """The publisher's bytes have been written, and the subscriber is behind."""
+        """Stall the publisher of bytes that were just written to a subscriber that is behind."""
         if not self._is_catching_up():
             return
         now_s = monotonic()
@@ -88,7 +71,11 @@ class SubscriberStalls:
         return self._writer.is_behind and self._writer.unread_for_s < self._max_stall_s
 
     def _poll(self) -> None:
-        """A transport reports only one low-water mark, and that is taken for `write_deadline`."""
+        """End the stalls once the subscriber has caught up, or has stopped reading.
+
+        This polls because a transport reports only one low-water mark, which the write deadline
+        uses.
+        """
         if self._is_catching_up() and monotonic() < self._until_s:
             asyncio.get_running_loop().call_later(STALL_POLL_S, self._poll)
             return

@@ -1,53 +1,53 @@
-"""One connection's subscriptions.
+"""One client's subscriptions, and when each is advertised to the other gateways.
 
-Some clients open an inbox for every pull, and what a consumer sends it comes through this gateway.
-So while a client has a crowd of new inboxes, other gateways hear only of those that last, unless
-it flushes or a message of its reaches any client.
+A subscription is in the local sublist at once. Some clients open an inbox for every pull, and a
+consumer's deliveries to it come through this gateway anyway. So while a client has many new
+inboxes, only those that last are advertised. All are advertised before the client's PING is
+answered, and before one of its messages reaches any client.
 """
 
 import asyncio
 from itertools import islice
 
-from jetray.gateway.cluster.leader_sinks import LeaderSinks
-from jetray.gateway.cluster.pull_inboxes import InboxSubscriber
+from jetray.gateway.cluster.pull_inboxes import PullInboxes
 from jetray.gateway.limits import INBOX_ADVERTISE_DELAY_S, MANY_NEW_INBOXES, TURN_SUBSCRIPTIONS
 from jetray.gateway.routing.accounts import Accounts
-from jetray.gateway.routing.sublist import Boundary, Sink, Subscriber
+from jetray.gateway.routing.sinks import Boundary, Sink, Subscriber
 from jetray.protocol.framing import Subscribe, is_inbox
 
 
-class Subscription(InboxSubscriber):
-    __slots__ = ("boundaries", "id", "is_inbox", "owner")
+class Subscription(Subscriber):
+    """One `SUB` of a client."""
+
+    __slots__ = ("boundaries", "is_inbox", "owner")
 
     def __init__(self, owner: "Subscriptions", sink: Sink, id_: int, request: Subscribe) -> None:
-        # Not through `Subscriber`, which saves a call: some clients subscribe for every pull.
-        Subscriber.__init__(self, sink, request.subject, request.queue, request.sid)
-        self.pull_consumers = ()
+        Subscriber.__init__(self, sink, request.subject, request.queue, request.sid, id_)
         self.owner = owner
-        self.id = id_
         self.is_inbox = not request.queue and is_inbox(request.subject) is not None
-        self.boundaries: tuple[Boundary, ...] = ()  # they keep the nodes of `barred` in the index
+        self.boundaries: tuple[Boundary, ...] = ()  # these keep `denied_nodes` in the sublist
 
     def on_max_messages(self) -> None:
         self.owner.remove(self)
 
 
 class Subscriptions:
-    def __init__(self, sink: Sink, account: str, accounts: Accounts, leaders: LeaderSinks) -> None:
+    """Keeps one client's subscriptions by sid, in the sublist, and in the gateway's interest."""
+
+    def __init__(self, sink: Sink, account: str, accounts: Accounts, pulls: PullInboxes) -> None:
         self.by_sid: dict[bytes, Subscription] = {}
         self.sublist = accounts.sublist(account)
         self._sink = sink
         self._account = account
         self._accounts = accounts
-        self._leaders = leaders
-        self._unadvertised: dict[bytes, Subscription] = {}  # not among the wishes; oldest first
+        self._pull_inboxes = pulls
+        self._unadvertised: dict[bytes, Subscription] = {}  # inboxes by subject, oldest first
         self._check_scheduled = False
         self._timer: asyncio.Handle | None = None
 
     def add(self, request: Subscribe) -> Subscription:
-        subscription = Subscription(
-            self, self._sink, next(self._accounts.subscription_ids), request
-        )
+        id_ = next(self._accounts.subscription_ids)
+        subscription = Subscription(self, self._sink, id_, request)
         self.by_sid[request.sid] = subscription
         self.sublist.add(subscription)
         self._accounts.subscription_count += 1
@@ -61,46 +61,39 @@ class Subscriptions:
         return subscription
 
     def advertise(self) -> None:
-        """Count all of them among the gateway's wishes."""
+        """Add every inbox that was held back to the gateway's interest."""
         if self._unadvertised:
             self._advertise(list(self._unadvertised.values()))
 
     def set_denied(self, subscription: Subscription, filters: list[bytes]) -> None:
-        """Keep from it the messages that pass these filters, and no others."""
+        """Withhold from the subscription the messages that match these filters, and no others."""
         for boundary in subscription.boundaries:
             self.sublist.remove(boundary)
-        subscription.boundaries = tuple(map(Boundary, filters))
-        subscription.denied_nodes = (
-            frozenset(map(self.sublist.add, subscription.boundaries)) or None
-        )
+        subscription.boundaries = boundaries = tuple(map(Boundary, filters))
+        subscription.denied_nodes = frozenset(map(self.sublist.add, boundaries)) or None
 
     def remove(self, subscription: Subscription) -> None:
         del self.by_sid[subscription.sid]
         self._unlink(subscription)
 
     def remove_all(self) -> None:
-        """Those that do not fit in this loop turn take nothing more, and go in the next."""
+        """End all subscriptions now. Taking them out of the sublist may need several loop turns."""
         ending, self.by_sid = list(self.by_sid.values()), {}
         for subscription in ending:
             subscription.kind = 0
         self._unlink_some(ending)
 
-    def find(self, subject: bytes) -> Subscription | None:
-        """One that would get a message on this subject; a plain one, if possible."""
+    def find(self, subject: bytes) -> Subscriber | None:
+        """Return one of these subscriptions that would receive the subject; a plain one if any."""
         if (inbox := self._unadvertised.get(subject)) and inbox.kind:
             return inbox
-        nodes = self.sublist.match(subject)[0]
+        nodes, sink = self.sublist.match(subject)[0], self._sink
         for node in nodes:
-            for subscriber in node.plain:
-                if (
-                    isinstance(subscriber, Subscription)
-                    and subscriber.owner is self
-                    and (subscriber.receives(nodes) if subscriber.denied_nodes else subscriber.kind)
-                ):
-                    return subscriber
+            for each in node.plain:
+                if each.sink is sink and (each.receives(nodes) if each.denied_nodes else each.kind):
+                    return each
         members = (each for node in nodes for group in node.queues.values() for each in group)
-        own = (each for each in members if isinstance(each, Subscription) and each.owner is self)
-        return next((each for each in own if each.receives(nodes)), None)
+        return next((each for each in members if each.sink is sink and each.receives(nodes)), None)
 
     def _advertise(self, inboxes: list[Subscription]) -> None:
         for inbox in inboxes:
@@ -115,16 +108,16 @@ class Subscriptions:
             self._advertise_up_to(0)
 
     def _advertise_up_to(self, last_id: int) -> None:
-        loop, unshared = asyncio.get_running_loop(), self._unadvertised.values()
-        old = [each for each in islice(unshared, TURN_SUBSCRIPTIONS) if each.id <= last_id]
+        """Advertise the inboxes with ids up to `last_id`, and set a timer for the newer ones."""
+        loop, inboxes = asyncio.get_running_loop(), self._unadvertised.values()
+        old = [each for each in islice(inboxes, TURN_SUBSCRIPTIONS) if each.id <= last_id]
         self._advertise(old)
         self._timer = None
         if len(old) == TURN_SUBSCRIPTIONS:
             self._timer = loop.call_soon(self._advertise_up_to, last_id)
-        elif unshared:
-            self._timer = loop.call_later(
-                INBOX_ADVERTISE_DELAY_S, self._advertise_up_to, next(reversed(unshared)).id
-            )
+        elif inboxes:
+            newest = next(reversed(inboxes)).id
+            self._timer = loop.call_later(INBOX_ADVERTISE_DELAY_S, self._advertise_up_to, newest)
 
     def _unlink_some(self, ending: list[Subscription]) -> None:
         for _ in range(min(len(ending), TURN_SUBSCRIPTIONS)):
@@ -142,4 +135,4 @@ class Subscriptions:
         else:
             self._accounts.change_interest(self._account, subscription, -1)
         if subscription.pull_consumers:
-            self._leaders.pull_inboxes.on_unsubscribed(subscription)
+            self._pull_inboxes.on_unsubscribed(subscription)

@@ -1,6 +1,7 @@
-"""Routes the messages that come from replicas, other gateways and the API, in their order.
+"""Routes the messages that arrive from replicas, other gateways and the API.
 
-A parcel with many takers is routed over several loop turns, and all that follows it waits.
+They are routed in the order of their arrival. A batch with many subscribers takes several loop
+turns, and everything behind it waits.
 """
 
 import asyncio
@@ -11,19 +12,22 @@ from functools import partial
 from jetray.gateway.cluster.leader_sinks import LeaderSinks
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.router import DELIVERED, RoutingPass
-from jetray.gateway.routing.sublist import RoutedBatch
+from jetray.gateway.routing.sinks import RoutedBatch
 
-# A start and a stop, and who is to get them, as `Round.choose` takes it.
+# A start and a stop, and the `only` of `RoutingPass.match`.
 Part = tuple[int, int, bytes | None]
 
 
 class InboundQueue:
+    """Routes each arriving batch at once, or queues it behind one that is unfinished."""
+
     def __init__(self, accounts: Accounts, leaders: LeaderSinks) -> None:
         self._leaders = leaders
         self._accounts = accounts
         self._backlog: deque[Callable[[], object]] = deque()
 
     def route(self, routed: RoutedBatch, reach: int, parts: list[Part] | None = None) -> None:
+        """Route a batch, or the given parts of it, to the kinds of sink in `reach`."""
         parts = parts or [(0, len(routed.keys), None)]
         if self._backlog:
             self._backlog.append(partial(self._route, routed, reach, parts))
@@ -31,7 +35,7 @@ class InboundQueue:
             self._route(routed, reach, parts)
 
     def call_in_order(self, action: Callable[[], object]) -> None:
-        """Act once all that came before has been routed."""
+        """Call `action` once every batch that arrived earlier has been routed."""
         if self._backlog:
             self._backlog.append(action)
         else:
@@ -56,7 +60,7 @@ class InboundQueue:
             self._leaders.flush()
 
     def _drain(self) -> None:
-        """Stops at the next job that has put its rest back, since that has asked for a turn."""
+        """Run queued jobs until one requeues its remainder, and so schedules the next turn."""
         while self._backlog:
             job = self._backlog.popleft()
             waiting = len(self._backlog)

@@ -1,34 +1,26 @@
-"""The outlets to the leaders of streams and consumers. They come and go with their routes."""
+"""The sinks that carry publishes, acks and pulls to the leaders of streams and consumers.
+
+A leader's subscribers are in the sublist exactly while its claim holds the name. Nothing sent to a
+leader overtakes a message that was routed earlier.
+"""
 
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
 from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.gateway.cluster.pull_inboxes import PullInboxes, find_subscriber
-from jetray.gateway.limits import REPROBE_TICKS, Limits
+from jetray.gateway.limits import REPROBE_TICKS
 from jetray.gateway.routing.accounts import Accounts
-from jetray.gateway.routing.flow_window import FlowWindow
+from jetray.gateway.routing.flow_window import FlowWindow, FlowWindows
 from jetray.gateway.routing.router import PULL_PREFIX
+from jetray.gateway.routing.sinks import ACKS, PULLS, STREAM, Origin, RoutedBatch, Subscriber
 from jetray.gateway.routing.spans import concatenate, gather
-from jetray.gateway.routing.sublist import ACKS, PULLS, STREAM, RoutedBatch, Sink, Subscriber
 from jetray.protocol.framing import MessageBatch, Span
+from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address, Channel, Envelope, Transport
-from jetray.wire.gateway import (
-    ACK_NEXT,
-    Acks,
-    FlowProbe,
-    LeaderClaim,
-    Publishes,
-    Pulls,
-    ToReplica,
-    Undelivered,
-)
-
-if TYPE_CHECKING:
-    from jetray.gateway.client.connection import Connection
+from jetray.wire.gateway import ACK_NEXT, LeaderClaim, ToReplica
 
 _ACK_PREFIX = b"$JS.ACK."
 _encode = msgpack.Encoder().encode
@@ -36,34 +28,28 @@ _kind = attrgetter("kind")
 
 
 class LeaderSinks:
+    """Keeps sinks and a flow window for each leader in the `LeaderTable`."""
+
     def __init__(
-        self,
-        address: Address,
-        transport: Transport,
-        accounts: Accounts,
-        full: set[FlowWindow],
-        limits: Limits,
+        self, address: Address, transport: Transport, accounts: Accounts, windows: FlowWindows
     ) -> None:
         self.leader_table = LeaderTable(self._on_claim_changed)
         self.pull_inboxes = PullInboxes(accounts, self.leader_table, self.send)
-        self.unsent: dict[_LeaderSink, None] = {}
-        self._address = address
-        self._transport = transport
-        self._accounts = accounts
-        self._full = full
-        self._limits = limits
-        self._leaders: dict[str, _LeaderLink] = {}
-        self._by_window: dict[FlowWindow, _LeaderLink] = {}
+        self.unsent: dict[_LeaderSink, None] = {}  # the sinks that have buffered messages
+        self.accounts, self.windows = accounts, windows
+        self._address, self._transport = address, transport
+        self._leaders: dict[str, _LeaderLink] = {}  # by Raft group
+        self._leader_windows: set[FlowWindow] = set()
 
     def flush(self) -> None:
-        """Whoever routes messages calls this before it gives way."""
+        """Send what the sinks have buffered. Code that routes calls this before it yields."""
         unsent = sorted(self.unsent, key=_kind)
         self.unsent.clear()
         for sink in unsent:
             sink.flush()
 
     def send(self, to: Address, message: ToReplica) -> int:
-        """It goes behind all that has been routed. Returns the letter's size."""
+        """Send a struct to a replica, behind all routed messages. Returns its size in bytes."""
         if self.unsent:
             self.flush()
         data = _encode(message)
@@ -75,57 +61,54 @@ class LeaderSinks:
         if leader is not None and leader.address == sender:
             leader.window.on_ack(mark)
 
-    def return_undelivered(self, routed: RoutedBatch, missed: list[range]) -> None:
-        """Give a consumer back those of its deliveries that nobody took."""
+    def return_undelivered(self, routed: RoutedBatch, unmatched: list[range]) -> None:
+        """Return to a consumer those of its deliveries that reached no subscriber."""
         replies = routed.batch.replies
-        places = [at for at in chain(*missed) if replies[at].startswith(_ACK_PREFIX)]
-        if not places:
+        positions = [at for at in chain(*unmatched) if replies[at].startswith(_ACK_PREFIX)]
+        if not positions:
             return
-        _, _, stream, name, _ = replies[places[0]].decode().split(".", 4)
+        _, _, stream, name, _ = replies[positions[0]].decode().split(".", 4)
         claim = self.leader_table.consumer(routed.account, stream, name)
         if claim is not None and (to := self.leader_table.leader(claim.raft_group)):
-            inboxes = list(dict.fromkeys(routed.keys[at] for at in places))
-            self.send(to, Undelivered(inboxes, [replies[at] for at in places]))
+            inboxes = list(dict.fromkeys(routed.keys[at] for at in positions))
+            self.send(to, wire.Undelivered(inboxes, [replies[at] for at in positions]))
 
     def tick(self) -> None:
-        """A replica that restarts within its actor loses a probe without breaking a link."""
-        for window in self._full & self._by_window.keys():
-            window.stalled_ticks += 1
-            if window.stalled_ticks % REPROBE_TICKS == 0:
+        """Probe again each leader whose window stays full.
+
+        A replica that restarts within its actor loses a probe without breaking a link.
+        """
+        for window in self.windows.full & self._leader_windows:
+            if window.tick() % REPROBE_TICKS == 0:
                 window.send_probe()
 
     def _on_claim_changed(self, old: LeaderClaim | None, new: LeaderClaim | None) -> None:
         if old is not None:
             leader = self._leaders.pop(old.raft_group)
             for subscriber in leader.subscribers:
-                self._accounts.sublist(old.account).remove(subscriber)
-            del self._by_window[leader.window]
+                leader.sublist.remove(subscriber)
+            self._leader_windows.remove(leader.window)
             leader.window.reset()
             self.pull_inboxes.drop_consumer(old.raft_group)
         if new is not None:
             to = self.leader_table.leader(new.raft_group)
             assert to is not None
-            leader = _LeaderLink(self, new, to, self._limits.window_bytes, self._full)
-            self._leaders[new.raft_group] = self._by_window[leader.window] = leader
+            leader = self._leaders[new.raft_group] = _LeaderLink(self, new, to)
+            self._leader_windows.add(leader.window)
             for subscriber in leader.subscribers:
-                self._accounts.sublist(new.account).add(subscriber)
+                leader.sublist.add(subscriber)
 
 
 class _LeaderLink:
-    def __init__(
-        self,
-        leaders: LeaderSinks,
-        claim: LeaderClaim,
-        address: Address,
-        window_bytes: int,
-        full: set[FlowWindow],
-    ) -> None:
-        self.leaders = leaders
-        self.address = address
-        self.window = FlowWindow(window_bytes, self._send_probe, full)
+    """One leader's address, flow window and subscribers."""
+
+    def __init__(self, leaders: LeaderSinks, claim: LeaderClaim, address: Address) -> None:
+        self.leaders, self.address = leaders, address
+        self.sublist = leaders.accounts.sublist(claim.account)
+        self.window = FlowWindow(leaders.windows, self._send_probe)
         self.subscribers: list[Subscriber] = []
         if claim.kind == "stream":
-            publishes: Sink = _PublishSink(self)
+            publishes = _PublishSink(self)
             self.subscribers = [Subscriber(publishes, subject) for subject in claim.subjects]
         elif claim.kind == "consumer":
             names, pulls = f"{claim.stream}.{claim.consumer}".encode(), _PullSink(self)
@@ -140,16 +123,16 @@ class _LeaderLink:
         self.window.on_sent(self.leaders.send(self.address, message), messages)
 
     def _send_probe(self, mark: int) -> None:
-        self.leaders.send(self.address, FlowProbe(mark))
+        self.leaders.send(self.address, wire.FlowProbe(mark))
 
 
 class _LeaderSink:
-    """Gathers what it takes into one letter, however the client's other operations cut it up."""
+    """Buffers messages until `flush`, so that one socket read becomes one envelope."""
 
     kind: int
 
     def __init__(self, leader: _LeaderLink) -> None:
-        self.window: FlowWindow | None = leader.window
+        self.window = leader.window
         self._leader = leader
         self._unsent = leader.leaders.unsent
         self._batches: list[MessageBatch] = []
@@ -171,7 +154,7 @@ class _PublishSink(_LeaderSink):
     kind = STREAM
 
     def _to_wire(self, batch: MessageBatch) -> ToReplica:
-        return Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
+        return wire.Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
 
 
 class _AckSink(_LeaderSink):
@@ -188,8 +171,8 @@ class _AckSink(_LeaderSink):
         self._batches.append(batch)
         self._unsent[self] = None
 
-    def _split_off_pulls(self, batch: MessageBatch, client: "Connection | None") -> MessageBatch:
-        """Make each `+NXT` an ack with no reply subject, and a pull like any other."""
+    def _split_off_pulls(self, batch: MessageBatch, client: Origin | None) -> MessageBatch:
+        """Split each `+NXT` into an ack with no reply subject, and an ordinary pull."""
         replies = list(batch.replies)
         for at, payload in enumerate(batch.payloads):
             if client is not None and replies[at] and payload.startswith(ACK_NEXT):
@@ -198,7 +181,7 @@ class _AckSink(_LeaderSink):
         return MessageBatch(batch.subjects, replies, batch.headers, batch.payloads)
 
     def _to_wire(self, batch: MessageBatch) -> ToReplica:
-        return Acks(batch.subjects, batch.replies, batch.payloads)
+        return wire.Acks(batch.subjects, batch.replies, batch.payloads)
 
 
 class _PullSink(_LeaderSink):
@@ -206,7 +189,7 @@ class _PullSink(_LeaderSink):
 
     def __init__(self, leader: _LeaderLink) -> None:
         super().__init__(leader)
-        self._pulls = Pulls([], [], [], [])
+        self._pulls = wire.Pulls([], [], [], [])
         self._inboxes = leader.leaders.pull_inboxes
         self._raft_group = leader.address.mailbox
 
@@ -218,14 +201,14 @@ class _PullSink(_LeaderSink):
                 if reply := batch.replies[at]:
                     self.add(client, reply, batch.payloads[at])
 
-    def add(self, client: "Connection", inbox: bytes, body: bytes) -> None:
-        """Take one pull, unless its messages would reach nobody."""
+    def add(self, client: Origin, inbox: bytes, body: bytes) -> None:
+        """Buffer one pull, unless its inbox has no subscriber."""
         own, pulls = client.subscriptions.find(inbox), self._pulls
-        subscriber = own or find_subscriber(client.subscriptions.sublist, inbox)
+        subscriber = own or find_subscriber(self._leader.sublist, inbox)
         if subscriber is None:
             return
         literal = inbox == subscriber.subject
-        if literal and not subscriber.pull_consumers:  # what `tie` would do, for a new inbox
+        if literal and not subscriber.pull_consumers:  # `bind`, inlined for a new inbox
             subscriber.pull_consumers = (self._raft_group,)
         elif not literal or self._raft_group not in subscriber.pull_consumers:
             self._inboxes.bind(self._raft_group, inbox, subscriber)
@@ -236,6 +219,6 @@ class _PullSink(_LeaderSink):
         self._unsent[self] = None
 
     def flush(self) -> None:
-        pulls, self._pulls = self._pulls, Pulls([], [], [], [])
+        pulls, self._pulls = self._pulls, wire.Pulls([], [], [], [])
         self._leader.send(pulls, len(pulls.clients))
         self._inboxes.prune_if_many(self._leader.address)

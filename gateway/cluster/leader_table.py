@@ -1,7 +1,8 @@
-"""Which replica leads each group, as the leaders themselves claim.
+"""Which replica leads each Raft group, as the leaders themselves claim.
 
-Of two claims to a group, the one with the higher term holds. Of two groups with one name, as when
-a deleted stream's replica has yet to hear of it, the one with the higher revision holds.
+Of two claims to one Raft group, the one with the higher term wins. Of two Raft groups with one
+name, as when a replica of a deleted stream has yet to learn of the deletion, the one with the
+higher revision wins.
 """
 
 import asyncio
@@ -14,8 +15,10 @@ _Name = tuple[str, str, str]  # account, stream, consumer; empty where the kind 
 
 
 class LeaderTable:
+    """Resolves the leaders' claims, and finds the winner by Raft group or by name."""
+
     def __init__(self, renamed: Callable[[LeaderClaim | None, LeaderClaim | None], None]) -> None:
-        """`renamed` gets the old and the new route whenever a name's route or leader changes."""
+        """`on_changed` gets the old and the new claim whenever a name's claim or leader changes."""
         self._on_changed = renamed
         self._claims: dict[str, dict[Address, LeaderClaim]] = {}  # by group, then by actor
         self._raft_groups_of: dict[Address, set[str]] = {}
@@ -31,12 +34,12 @@ class LeaderTable:
         return held[0] if held else None
 
     def leader(self, raft_group: str) -> Address | None:
-        """The box of the group's leading replica."""
+        """Return the address of the Raft group's leader."""
         held = self._winners.get(raft_group)
         return Address(held[1].node, raft_group) if held else None
 
     def actor(self, raft_group: str) -> Address | None:
-        """The actor that holds the group's leading replica."""
+        """Return the actor that hosts the Raft group's leader."""
         held = self._winners.get(raft_group)
         return held[1] if held else None
 
@@ -52,7 +55,10 @@ class LeaderTable:
     def wait_until(
         self, condition: Callable[[], object], timeout_s: float, raft_group: str | None = None
     ) -> asyncio.Future[bool]:
-        """Whether the condition came true in time. With `group`, only its changes are looked at."""
+        """Return a future of whether the condition comes true before the timeout.
+
+        The condition is tested after each change to `raft_group` or, without one, to any claim.
+        """
         loop = asyncio.get_running_loop()
         future: asyncio.Future[bool] = loop.create_future()
         if condition():
@@ -77,7 +83,7 @@ class LeaderTable:
     def wait_for_revision(
         self, raft_group: str, revision: int | None, timeout_s: float
     ) -> asyncio.Future[bool]:
-        """Whether in time the group's route had at least this revision; for None, was gone."""
+        """Return a future of whether the claim reaches `revision` or, for None, goes, in time."""
 
         def reached() -> bool:
             claim = self.get(raft_group)
@@ -88,6 +94,7 @@ class LeaderTable:
         return self.wait_until(reached, timeout_s, raft_group)
 
     def update(self, actor: Address, routes: LeaderClaims) -> None:
+        """Apply an actor's new and withdrawn claims, and wake the waiters that they satisfy."""
         raft_groups = self._raft_groups_of.setdefault(actor, set())
         gone = set(raft_groups) if routes.complete else raft_groups.intersection(routes.withdrawn)
         claimed = [claim.raft_group for claim in routes.claimed]
@@ -113,10 +120,11 @@ class LeaderTable:
         self.update(actor, LeaderClaims([], [], complete=True))
 
     def actors(self) -> list[Address]:
-        """Those that have claims."""
+        """Return the actors that have claims."""
         return list(self._raft_groups_of)
 
     def _choose_winner(self, raft_group: str) -> bool:
+        """Choose the Raft group's winning claim. Returns whether the winner changed."""
         before, claims = self._winners.get(raft_group), self._claims[raft_group]
         if not claims:
             del self._claims[raft_group]

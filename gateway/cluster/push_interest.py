@@ -1,4 +1,7 @@
-"""Tells push consumers whether this gateway's clients listen on their deliver subjects."""
+"""Tells push consumers whether this gateway's clients subscribe to their deliver subjects.
+
+A consumer gets the current interest when it starts to watch, and then every change.
+"""
 
 from collections.abc import Callable
 
@@ -10,6 +13,8 @@ _Watched = tuple[str, bytes]  # account, subject
 
 
 class PushInterestTracker:
+    """Tracks which push consumers watch which deliver subjects, and sends them `PushInterest`."""
+
     def __init__(
         self, accounts: Accounts, send: Callable[[Address, PushInterestUpdate], object]
     ) -> None:
@@ -22,6 +27,7 @@ class PushInterestTracker:
         accounts.interest_listeners.append(self._on_interest_changed)
 
     def on_watch(self, watcher: Address, actor: Address | None, watch: WatchPushInterest) -> None:
+        """Start or end a consumer's watch. `actor` is the one that hosts the consumer."""
         watched = watch.account, watch.subject
         if watch.on:
             self._watchers.setdefault(watched, set()).add(watcher)

@@ -1,4 +1,7 @@
-"""What gateways send one another, on `Channel.GATEWAY`."""
+"""What gateways send one another, on `Channel.GATEWAY`.
+
+Tags and the order of fields are the wire format. The class names are not.
+"""
 
 from msgspec import Struct, field
 
@@ -12,19 +15,22 @@ class _PeerStruct(Struct, array_like=True, gc=False):
 
 
 class PeerHello(_PeerStruct, tag="Hello"):
-    """Asks for all of the receiver's wishes and, unless it is an answer, for a `PeerHello` back."""
+    """Asks for all of the receiver's interest and, unless `is_reply`, for a `PeerHello` back."""
 
     is_reply: bool = field(name="answer")
 
 
 class ClientUrl(_PeerStruct, tag="Presence"):
+    """Announces the URL at which clients reach the sender."""
+
     url: str  # where clients reach the sender; empty once it is a lame duck
 
 
 class InterestUpdate(_PeerStruct, tag="Wishes"):
-    """The present shares of these wishes, where 0 ends one.
+    """The sender's current weight for each listed interest, like NATS's `RS+`. 0 is `RS-`.
 
-    A full account runs from a `first` letter to a `last`. What it never mentions has ended.
+    A full sync runs from an update marked `first` to one marked `last`. Any interest that the sync
+    does not list has ended.
     """
 
     weights: list[tuple[Interest, int]] = field(name="shares")
@@ -50,7 +56,7 @@ class ForwardedMessages(_PeerStruct, tag="Forwarded"):
 
 
 class StallPublisher(_PeerStruct, tag="Stall"):
-    """Read nothing from a client for this long, since the sender's subscriber is behind."""
+    """Asks the receiver to stop reading a client, since a subscriber of the sender is behind."""
 
     client: int
     subscriber: int
@@ -58,25 +64,23 @@ class StallPublisher(_PeerStruct, tag="Stall"):
 
 
 class Barrier(_PeerStruct, tag="Ask"):
-    """Asks for `BarrierAck` once earlier letters are in force, and a group's route if one is named."""
+    """Asks for a `BarrierAck` once all that was sent earlier has taken effect.
+
+    If it names a Raft group, the receiver also waits for that group's claim to reach `revision`.
+    """
 
     id: int
     raft_group: str = field(name="group", default="")
-    revision: int | None = None  # as for `RouteTable.reaches`
+    revision: int | None = None  # as for `LeaderTable.wait_for_revision`
 
 
 class BarrierAck(_PeerStruct, tag="Done"):
+    """The answer to a `Barrier`."""
+
     id: int
 
 
+_Messages = ForwardedMessages | StallPublisher
 PeerMessage = (
-    PeerHello
-    | ClientUrl
-    | InterestUpdate
-    | ForwardedMessages
-    | StallPublisher
-    | Barrier
-    | BarrierAck
-    | FlowProbe
-    | FlowAck
+    PeerHello | ClientUrl | InterestUpdate | _Messages | Barrier | BarrierAck | FlowProbe | FlowAck
 )

@@ -1,1 +1,4 @@
-"""Watching a cluster: `$SYS` requests, HTTP endpoints, metrics and a read-only page."""
+"""Monitoring: `$SYS` requests, HTTP endpoints, Prometheus metrics and a read-only page.
+
+Start with `server_stats.py`, which both `system.py` and `http.py` serve.
+"""

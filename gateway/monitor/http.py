@@ -1,4 +1,8 @@
-"""The monitoring port. It only reads. Where clients need a login, it needs an operator's."""
+"""The HTTP monitoring port: JSON endpoints, Prometheus metrics and the page.
+
+Every endpoint is read-only. If clients need a login, every path except `/healthz` needs an
+operator's.
+"""
 
 import asyncio
 import base64
@@ -12,25 +16,18 @@ import msgspec
 from aiohttp import web
 from msgspec import json
 
-from jetray.gateway.api.leader_client import Fields
 from jetray.gateway.auth.config import is_loopback
 from jetray.gateway.auth.tls import certificate_names
 from jetray.gateway.monitor.limits import HTTP_IDLE_S, HTTP_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.metrics import metrics
 from jetray.gateway.monitor.overview import overview
-from jetray.gateway.monitor.server_stats import MonitorOptions, ServerStats
+from jetray.gateway.monitor.server_stats import ENDPOINTS, Endpoint, MonitorOptions, ServerStats
 from jetray.protocol import handshake
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_Endpoint = Callable[[ServerStats, MonitorOptions], Awaitable[Fields]]
 
-_ENDPOINTS: dict[str, _Endpoint] = {
-    "/healthz": ServerStats.healthz,
-    "/varz": ServerStats.varz,
-    "/connz": ServerStats.connz,
-    "/jsz": ServerStats.jsz,
-    "/overview": lambda stats, _: overview(stats),
-}
+_ENDPOINTS = {f"/{name.lower()}": each for name, each in ENDPOINTS.items() if name != "STATSZ"}
+_ENDPOINTS["/overview"] = lambda stats, _: overview(stats)
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -44,15 +41,17 @@ _HEADERS = {
 
 
 class HttpMonitor:
+    """Serves the monitoring port, and follows the gateway's TLS settings across reloads."""
+
     def __init__(self, stats: ServerStats) -> None:
-        self._stats = stats
+        self._stats, self._auth = stats, stats.context.auth
         self._on_loopback = True
         self._in_flight = 0
         self._reloaded = asyncio.Event()
         self._reload_task: asyncio.Task[None] | None = None
         app = web.Application(middlewares=[self._middleware])
-        for path, reading in _ENDPOINTS.items():
-            app.router.add_get(path, partial(self._handle_endpoint, reading))
+        for path, endpoint in _ENDPOINTS.items():
+            app.router.add_get(path, partial(self._handle_endpoint, endpoint))
         for path, (name, kind) in _FILES.items():
             app.router.add_get(path, partial(_handle_file, name, kind))
         app.router.add_get("/metrics", self._handle_metrics)
@@ -65,12 +64,12 @@ class HttpMonitor:
         host, port = sock.getsockname()[:2]
         self._on_loopback = is_loopback(host)
         await self._runner.setup()
-        self._stats.clients.listeners.append(self._reloaded.set)
+        self._auth.listeners.append(self._reloaded.set)
         self._reload_task = asyncio.create_task(
             self._follow_reloads(sock, await self._listen(sock))
         )
-        host = self._stats.clients.info.host
-        scheme = "https" if self._stats.clients.tls else "http"
+        host = self._stats.info.host
+        scheme = "https" if self._auth.tls_context else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def close(self) -> None:
@@ -80,12 +79,16 @@ class HttpMonitor:
         await self._runner.cleanup()
 
     async def _listen(self, sock: socket.socket) -> web.SockSite:
-        site = web.SockSite(self._runner, sock.dup(), ssl_context=self._stats.clients.tls)
+        site = web.SockSite(self._runner, sock.dup(), ssl_context=self._auth.tls_context)
         await site.start()
         return site
 
     async def _follow_reloads(self, sock: socket.socket, site: web.SockSite) -> None:
-        """A site keeps one TLS context for life, and a connection the certificate it came with."""
+        """Restart the site and close its connections after each config reload.
+
+        A site keeps one TLS context for life, and a connection keeps the certificate that it came
+        with.
+        """
         with sock:
             while await self._reloaded.wait():
                 self._reloaded.clear()
@@ -111,25 +114,25 @@ class HttpMonitor:
         return response
 
     async def _authorize(self, request: web.Request) -> None:
-        logins = self._stats.clients.authenticator
+        authenticator = self._auth.authenticator
         certified = certificate_names(request.get_extra_info("peercert"))
         presented = _credentials(request.headers.get("Authorization", ""))
-        identity, proved = logins.identify(presented, "", certified)
+        identity, proved = authenticator.identify(presented, "", certified)
         if not isinstance(proved, bool):
             proved = await asyncio.shield(proved)
-        if identity is None or not proved or not logins.is_operator(identity):
+        if identity is None or not proved or not authenticator.is_operator(identity):
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="jetray"'})
         # Another site could point its own name at 127.0.0.1, and read this from a browser.
         host = request.host.rpartition(":")[0].strip("[]") or request.host
         if self._on_loopback and not is_loopback(host):
             raise web.HTTPForbidden(text="on loopback, the host must be localhost or an address")
 
-    async def _handle_endpoint(self, reading: _Endpoint, request: web.Request) -> web.Response:
+    async def _handle_endpoint(self, endpoint: Endpoint, request: web.Request) -> web.Response:
         try:
             options = msgspec.convert(dict(request.query), MonitorOptions, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
-        fields = await reading(self._stats, options)
+        fields = await endpoint(self._stats, options)
         status = fields.get("status_code", 200)
         return web.Response(
             body=json.encode(fields), status=status, content_type="application/json"
@@ -146,7 +149,7 @@ async def _handle_file(name: str, kind: str, request: web.Request) -> web.Respon
 
 
 def _credentials(authorization: str) -> handshake.ConnectOptions:
-    """A bearer token, a user and a password, or a token as the password of no user."""
+    """Parse a bearer token, a user and password, or a token given as a password with no user."""
     scheme, _, value = authorization.encode(errors="replace").partition(b" ")
     if scheme.lower() == b"bearer":
         return handshake.ConnectOptions(auth_token=value.strip().decode())

@@ -1,4 +1,7 @@
-"""The infos of streams and consumers, fetched from their leaders no more often than is useful."""
+"""A short-lived cache of stream and consumer infos.
+
+However many monitors poll, each leader is asked for its info at most once per `INFO_CACHE_S`.
+"""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -11,6 +14,8 @@ from jetray.wire.gateway import LeaderClaim
 
 
 class InfoCache:
+    """Lists streams and consumers by their leaders' claims, and fetches their infos."""
+
     def __init__(self, groups: LeaderClient) -> None:
         self._groups = groups
         self._fetching = asyncio.Lock()
@@ -18,7 +23,7 @@ class InfoCache:
         self._stale_s = 0.0
 
     def claims(self, kind: str) -> list[LeaderClaim]:
-        """Every stream or consumer that has a leader, in the order of their names."""
+        """Return the claim of every stream or consumer that has a leader, sorted by name."""
         claims = (claim for claim in self._groups.context.routes.all() if claim.kind == kind)
         return sorted(claims, key=lambda claim: (claim.account, claim.stream, claim.consumer))
 
@@ -31,7 +36,7 @@ class InfoCache:
         return claim.raft_group in held or self.is_led_here(claim)
 
     async def infos(self, claims: Iterable[LeaderClaim]) -> list[tuple[LeaderClaim, Fields]]:
-        """Those that answer in time, each with its info."""
+        """Return each claim with its info, leaving out the leaders that do not answer in time."""
         claims, loop = list(claims), asyncio.get_running_loop()
         async with self._fetching:
             if loop.time() >= self._stale_s:
@@ -48,7 +53,7 @@ class InfoCache:
     async def query_message_groups(
         self, consumers: Sequence[tuple[LeaderClaim, Fields]], action: str, body: bytes = b""
     ) -> dict[str, Fields]:
-        """The answers of those consumers that are message groups, by their ids."""
+        """Query the consumers that are message groups, and return the answers by Raft group."""
         asked = [
             (claim.raft_group, Query(action, claim.account, [claim.stream, claim.consumer], body))
             for claim, info in consumers

@@ -1,4 +1,4 @@
-"""Bounds on what watching may cost."""
+"""Bounds on what monitoring may cost."""
 
 CONNZ_PAGE = 1024  # connections in one answer
 CONNZ_SUBSCRIPTIONS = 10_000  # listed in one answer

@@ -1,6 +1,7 @@
-"""Prometheus metrics. Each node exports itself and what it leads, so sums count nothing twice.
+"""Prometheus metrics.
 
-All are read from state that is kept anyway, so counting costs a message nothing.
+Each node exports itself and the assets that it leads, so sums over nodes count nothing twice. All
+values are read from state that is kept anyway, so metrics cost a message nothing.
 """
 
 import shutil
@@ -62,6 +63,8 @@ _TIMINGS = {
 
 
 class _Families:
+    """The metric families of one scrape, as a collector for `prometheus_client`."""
+
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
 
@@ -96,7 +99,8 @@ class _Families:
 
 
 async def metrics(stats: ServerStats) -> bytes:
-    out, info_cache, context = _Families(), stats.info_cache, stats.groups.context
+    """Return this node's metrics in Prometheus's text format."""
+    out, info_cache, context = _Families(), stats.info_cache, stats.context
     disk = shutil.disk_usage(stats.data_dir)
     out.add("disk_free_bytes", "Room on the node's disk", {}, disk.free)
     out.add("disk_size_bytes", "The size of the node's disk", {}, disk.total)

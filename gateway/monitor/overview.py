@@ -1,4 +1,7 @@
-"""The whole cluster at one moment, as the page shows it."""
+"""The summary of the whole cluster that the monitoring page shows.
+
+Every list of streams, consumers, members or keys has a fixed bound.
+"""
 
 import time
 
@@ -20,8 +23,8 @@ from jetray.wire.gateway import LeaderClaim
 
 
 async def cluster_status(stats: ServerStats) -> Fields | None:
-    """What `jetray status --json` prints, from this node's node actor."""
-    context, query = stats.groups.context, Query("STATUS", "", [])
+    """Return what `jetray status --json` prints, as this node's node actor reports it."""
+    context, query = stats.context, Query("STATUS", "", [])
     body = await context.try_request(
         Address(context.address.node, NODE_MAILBOX), query, STATUS_TIMEOUT_S
     )
@@ -29,9 +32,9 @@ async def cluster_status(stats: ServerStats) -> Fields | None:
 
 
 async def overview(stats: ServerStats) -> Fields:
-    """Lists are cut short, and what is in trouble comes first."""
+    """Return the page's data. Lists are cut short, and unhealthy streams come first."""
     status = await cluster_status(stats) or {"nodes": [], "meta": None, "streams": []}
-    view = await stats.groups.context.try_request(
+    view = await stats.context.try_request(
         META_GROUP, Query("CLUSTER.INFO", "", []), META_TIMEOUT_S
     )
     info_cache = stats.info_cache

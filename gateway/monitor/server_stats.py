@@ -1,9 +1,12 @@
-"""What one gateway says of itself and its node, in the shapes of nats-server's monitoring."""
+"""`varz`, `statsz`, `connz`, `jsz` and `healthz`, in the shapes that nats-server gives them.
+
+Each describes only this gateway and its node.
+"""
 
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from itertools import count, islice
 from typing import Annotated
 
@@ -12,8 +15,9 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
 from jetray.gateway.api.context import Query
-from jetray.gateway.api.leader_client import Fields, LeaderClient, response_fields, without_paging
-from jetray.gateway.client.connection import Connection
+from jetray.gateway.api.dispatch import ApiDispatcher
+from jetray.gateway.api.leader_client import Fields, response_fields, without_paging
+from jetray.gateway.client.session import Session
 from jetray.gateway.monitor.info_cache import InfoCache
 from jetray.gateway.monitor.limits import CONNZ_PAGE, CONNZ_SUBSCRIPTIONS, META_TIMEOUT_S
 from jetray.protocol.api.api_json import API_LEVEL, format_time
@@ -25,7 +29,7 @@ _JETSTREAM_FLAGS = 7  # enabled, with binary snapshots and per-account Raft traf
 
 
 class MonitorOptions(Struct, frozen=True):
-    """Of any reading, from a request's JSON or a URL's query. Each takes the ones it knows."""
+    """The options of all endpoints, from a request's JSON or a URL's query."""
 
     server_name: str = ""
     cluster: str = ""
@@ -48,16 +52,14 @@ class MonitorOptions(Struct, frozen=True):
 
 
 class ServerStats:
-    def __init__(
-        self, groups: LeaderClient, calls: Mapping[str, Mapping[str, int]], data: str
-    ) -> None:
-        """`calls` counts the API's calls by account, and `data` is the node's directory."""
-        self.groups = groups
-        self.info_cache = InfoCache(groups)
-        self.clients = groups.context.clients
-        self.data_dir = data
-        self._node = groups.context.address.node
-        self._calls = calls
+    """Builds the answer of each monitoring endpoint, for HTTP and for `$SYS` requests."""
+
+    def __init__(self, api: ApiDispatcher, data_dir: str) -> None:
+        self.context = context = api.leaders.context
+        self.info_cache = InfoCache(api.leaders)
+        self.info, self.data_dir = context.info.server, data_dir
+        self._clients, self._catalog = context.clients, api.leaders.catalog
+        self._node, self._calls = context.address.node, api.call_counts
         self._start_ns = time.time_ns()
         self._process = psutil.Process()
         self._sent = count(1)
@@ -65,12 +67,12 @@ class ServerStats:
 
     @property
     def tags(self) -> tuple[str, ...]:
-        record = self.groups.catalog.nodes.get(self._node)
+        record = self._catalog.nodes.get(self._node)
         return record.info.tags if record else ()
 
     def server(self) -> Fields:
-        """Says who answers a `$SYS` request."""
-        info = self.clients.info
+        """Return the `server` field of a `$SYS` reply, which says who answered."""
+        info = self.info
         return {
             "name": info.server_name,
             "host": info.host,
@@ -85,23 +87,23 @@ class ServerStats:
         }
 
     async def healthz(self, options: MonitorOptions) -> Fields:
-        """Ready means that it takes clients, and its node has started the replicas it had.
+        """Report ready if the gateway takes clients, and its node has started the replicas it had.
 
         Meta's quorum is no part of it: streams work without one.
         """
-        catalog, locate = self.groups.catalog, self.groups.context.transport.locate
+        catalog, locate = self._catalog, self.context.transport.locate
         self._started = self._started or (
             self._node in catalog.nodes
             and all(locate(Address(self._node, group)) for group in catalog.replicas_on(self._node))
         )
         live_only = options.js_enabled_only or options.js_server_only
-        if live_only or (self._started and not self.clients.lame_duck):
+        if live_only or (self._started and not self.info.ldm):
             return {"status": "ok", "status_code": 200}
-        problem = "the node is stopping" if self.clients.lame_duck else "the node is starting"
+        problem = "the node is stopping" if self.info.ldm else "the node is starting"
         return {"status": "unavailable", "status_code": 503, "error": problem}
 
     async def varz(self, options: MonitorOptions) -> Fields:
-        info, limits = self.clients.info, self.clients.limits
+        info, limits = self.info, self._clients.limits
         return {
             **{key: getattr(info, key) for key in _FROM_INFO},
             "tags": self.tags,
@@ -116,35 +118,32 @@ class ServerStats:
             "now": _now(),
             "uptime": f"{(time.time_ns() - self._start_ns) // 10**9}s",
             "routes": len(self._other_nodes()),
-            **asdict(self.clients.totals),
+            **asdict(self._clients.totals),
             **await self._common_stats(),
         }
 
     async def statsz(self, options: MonitorOptions) -> Fields:
-        totals, others = self.clients.totals, self._other_nodes()
+        totals, others = self._clients.totals, self._other_nodes()
         return {
             "total_connections": totals.total_connections,
-            "active_accounts": len(+self.clients.account_connections),
+            "active_accounts": len(+self._clients.account_connections),
             "sent": {"msgs": totals.out_msgs, "bytes": totals.out_bytes},
             "received": {"msgs": totals.in_msgs, "bytes": totals.in_bytes},
             "slow_consumers": totals.slow_consumers,
             "routes": [{"rid": rid, "name": name} for rid, name in enumerate(others, 1)],
-            "active_servers": self.clients.peers.synced_count() + 1,
+            "active_servers": self.context.peers.synced_count() + 1,
             **await self._common_stats(),
         }
 
     async def connz(self, options: MonitorOptions) -> Fields:
         account = options.acc or options.account
         limit = min(options.limit or CONNZ_PAGE, CONNZ_PAGE)
-        known = [
-            each
-            for each in self.clients.connections.values()
-            if each.identity and account in ("", each.identity.account)
-        ]
+        sessions = self._clients.sessions()
+        known = [each for each in sessions if account in ("", each.identity.account)]
         page = known[options.offset : options.offset + limit]
         listed = (options.subs or options.subscriptions) * CONNZ_SUBSCRIPTIONS // (len(page) or 1)
         return {
-            "server_id": self.clients.info.server_id,
+            "server_id": self.info.server_id,
             "now": _now(),
             "num_connections": len(page),
             "total": len(known),
@@ -154,26 +153,23 @@ class ServerStats:
         }
 
     async def jsz(self, options: MonitorOptions) -> Fields:
-        """The streams that have a replica on this node, as their leaders describe them."""
-        info_cache, account = self.info_cache, options.acc or options.account
-        streams = await info_cache.infos(
-            filter(info_cache.has_replica_here, info_cache.claims("stream"))
-        )
-        consumers = list(filter(info_cache.has_replica_here, info_cache.claims("consumer")))
+        """Describe the streams that have a replica on this node, as their leaders report them."""
+        cache, account = self.info_cache, options.acc or options.account
+        streams = await cache.infos(filter(cache.has_replica_here, cache.claims("stream")))
+        consumers = list(filter(cache.has_replica_here, cache.claims("consumer")))
         by_account: dict[str, list[Fields]] = {}
         for claim, info in streams:
             by_account.setdefault(claim.account, []).append(info)
-        infos, catalog = [info for _, info in streams], self.groups.catalog
+        infos, catalog = [info for _, info in streams], self._catalog
         held = [catalog.assets[group] for group in catalog.replicas_on(self._node)]
-        calls = {
-            key: sum(each[key] for each in self._calls.values()) for key in ("total", "errors")
-        }
+        counts = self._calls.values()
+        calls = {key: sum(each[key] for each in counts) for key in ("total", "errors")}
         jsz = {
             **_usage(infos),
             "accounts": len(by_account),
             "ha_assets": sum(len(asset.target) > 1 for asset in held),
             "api": {"level": API_LEVEL, **calls},
-            "server_id": self.clients.info.server_id,
+            "server_id": self.info.server_id,
             "now": _now(),
             "config": {
                 "max_memory": psutil.virtual_memory().total,
@@ -193,17 +189,21 @@ class ServerStats:
             return jsz
         names = [name for name in by_account if account in ("", name)][options.offset :]
         names = names[: options.limit or len(names)]
-        beside: dict[tuple[str, str], list[Fields]] = {}
-        asked = [claim for claim in consumers if with_consumers and claim.account in names]
-        for claim, info in await info_cache.infos(asked):
-            beside.setdefault((claim.account, claim.stream), []).append(_detail(info, options))
+        consumers_of: dict[tuple[str, str], list[Fields]] = {}
+        wanted = [claim for claim in consumers if with_consumers and claim.account in names]
+        for claim, info in await cache.infos(wanted):
+            consumers_of.setdefault((claim.account, claim.stream), []).append(
+                _detail(info, options)
+            )
         details = [{"name": name, "id": name, **_usage(by_account[name])} for name in names]
         for detail in details if options.streams or with_consumers else ():
             detail["stream_detail"] = [
                 {
                     "name": info["config"]["name"],
                     **_detail(info, options),
-                    "consumer_detail": beside.get((detail["name"], info["config"]["name"]), []),
+                    "consumer_detail": consumers_of.get(
+                        (detail["name"], info["config"]["name"]), []
+                    ),
                 }
                 for info in by_account[detail["name"]]
             ]
@@ -217,25 +217,33 @@ class ServerStats:
             "mem": self._process.memory_info().rss,
             "cores": os.cpu_count() or 1,
             "cpu": self._process.cpu_percent(),
-            "connections": len(self.clients.connections),
-            "subscriptions": self.clients.accounts.subscription_count,
+            "connections": len(self._clients.connections),
+            "subscriptions": self.context.accounts.subscription_count,
             "jetstream": {"config": jsz["config"], "stats": stats, "meta": jsz["meta_cluster"]},
         }
 
     async def _meta(self) -> Fields:
-        body = await self.groups.context.try_request(
+        body = await self.context.try_request(
             META_GROUP, Query("META.INFO", "", []), META_TIMEOUT_S
         )
-        size = len(self.groups.catalog.nodes_of(META_GROUP))
+        size = len(self._catalog.nodes_of(META_GROUP))
         meta = response_fields(body) if body else {"name": CLUSTER_NAME}
         return meta | {"cluster_size": size, "quorum_needed": size // 2 + 1, "pending": 0}
 
     def _other_nodes(self) -> list[str]:
-        transport = self.groups.context.transport
-        return sorted(
-            map(transport.node_name, {each.node for each in transport.gateways()} - {self._node})
-        )
+        others = {each.node for each in self.context.transport.gateways()} - {self._node}
+        return sorted(map(self.context.transport.node_name, others))
 
+
+Endpoint = Callable[[ServerStats, MonitorOptions], Awaitable[Fields]]
+# By the last token of `$SYS.REQ.SERVER.<id>.<name>`. In lower case, they are also the HTTP paths.
+ENDPOINTS: dict[str, Endpoint] = {
+    "STATSZ": ServerStats.statsz,  # not served over HTTP
+    "VARZ": ServerStats.varz,
+    "CONNZ": ServerStats.connz,
+    "JSZ": ServerStats.jsz,
+    "HEALTHZ": ServerStats.healthz,
+}
 
 _FROM_INFO = (
     *("server_id", "server_name", "version", "proto", "go", "host", "port", "max_payload"),
@@ -257,38 +265,34 @@ def _usage(streams: list[Fields]) -> Fields:
 
 
 def _detail(info: Fields, options: MonitorOptions) -> Fields:
-    return {
-        key: value
-        for key, value in without_paging(info).items()
-        if options.config or key != "config"
-    }
+    fields = without_paging(info).items()
+    return {key: value for key, value in fields if options.config or key != "config"}
 
 
-def _connection(connection: Connection, listed: int) -> Fields:
-    assert connection.identity is not None
-    options, transport = connection.options, connection.writer.transport
-    subscriptions = connection.subscriptions.by_sid.values()
+def _connection(session: Session, listed: int) -> Fields:
+    """Describe one client for `connz`, with up to `listed` of its subscriptions."""
+    options, transport = session.options, session.writer.transport
+    subscriptions = session.subscriptions.by_sid.values()
+    subjects = [each.subject.decode(errors="replace") for each in islice(subscriptions, listed)]
     if_set = {
         "name": options.name,
         "lang": options.lang,
         "version": options.version,
-        "authorized_user": connection.identity.name,
-        "subscriptions_list": [
-            each.subject.decode(errors="replace") for each in islice(subscriptions, listed)
-        ],
+        "authorized_user": session.identity.name,
+        "subscriptions_list": subjects,
     }
     return {
-        "cid": connection.id,
+        "cid": session.id,
         "kind": "Client",
         "type": "nats",
-        "ip": connection.ip,
+        "ip": session.writer.ip,
         "port": (transport.get_extra_info("peername") or ("", 0))[1],
         "pending_bytes": 0 if transport.is_closing() else transport.get_write_buffer_size(),
-        "in_msgs": connection.in_msgs,
-        "in_bytes": connection.in_bytes,
-        "out_msgs": connection.out_msgs,
-        "out_bytes": connection.out_bytes,
+        "in_msgs": session.in_msgs,
+        "in_bytes": session.in_bytes,
+        "out_msgs": session.out_msgs,
+        "out_bytes": session.out_bytes,
         "subscriptions": len(subscriptions),
-        "account": connection.identity.account,
+        "account": session.identity.account,
         **{key: value for key, value in if_set.items() if value},
     }

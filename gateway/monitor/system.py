@@ -1,33 +1,31 @@
-"""`$SYS.REQ.` requests. The gateway that gets one asks the others, and publishes each answer."""
+"""`$SYS.REQ.` requests.
+
+The gateway that gets a request passes it to the other gateways, and publishes every answer itself.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
 
 from msgspec import Struct, field, json, msgpack
 
 from jetray.gateway.api.context import ClientCall
+from jetray.gateway.api.dispatch import ApiDispatcher
 from jetray.gateway.api.leader_client import Fields
 from jetray.gateway.monitor.limits import SYS_REQUESTS_IN_FLIGHT
-from jetray.gateway.monitor.server_stats import MonitorOptions, ServerStats
+from jetray.gateway.monitor.server_stats import ENDPOINTS, MonitorOptions, ServerStats
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.errors import ApiError
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
 
 _log = logging.getLogger(__name__)
 
-PREFIX = "$SYS.REQ."
-
-ENDPOINTS: dict[str, Callable[[ServerStats, MonitorOptions], Awaitable[Fields]]] = {
-    "STATSZ": ServerStats.statsz,
-    "VARZ": ServerStats.varz,
-    "CONNZ": ServerStats.connz,
-    "JSZ": ServerStats.jsz,
-    "HEALTHZ": ServerStats.healthz,
-}
+_PREFIX = b"$SYS.REQ."
 
 
 class _StatsRequest(Struct, frozen=True, tag="_Survey"):
+    """A client's `$SYS.REQ.SERVER` request, as one gateway passes it to the others."""
+
     endpoint: str = field(name="reading")
     server: str  # an id, or `PING` for all
     options: MonitorOptions
@@ -36,6 +34,8 @@ class _StatsRequest(Struct, frozen=True, tag="_Survey"):
 
 
 class _StatsReply(Struct, frozen=True, tag="_Finding"):
+    """A gateway's answer to a `_StatsRequest`, for the asking gateway to publish."""
+
     account: str
     reply: bytes
     body: bytes
@@ -45,23 +45,30 @@ _decode = msgpack.Decoder(_StatsRequest | _StatsReply).decode
 
 
 class SystemRequests:
-    def __init__(self, stats: ServerStats) -> None:
-        self._stats = stats
-        self._context = stats.groups.context
+    """The gateway's `Api`: answers `$SYS` requests, and passes other calls to the dispatcher."""
+
+    def __init__(self, dispatcher: ApiDispatcher, data_dir: str) -> None:
+        self.stats = ServerStats(dispatcher, data_dir)
+        self._dispatcher, self._context = dispatcher, self.stats.context
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def handle(self, call: ClientCall, subject: str) -> None:
-        match subject.removeprefix(PREFIX).split("."):
+    def handle(self, call: ClientCall) -> Coroutine[object, object, None] | None:
+        if not call.subject.startswith(_PREFIX):
+            return self._dispatcher.handle(call)
+        match call.subject.removeprefix(_PREFIX).decode(errors="replace").split("."):
             case ["USER", "INFO"]:
                 self._handle_user_info(call)
             case ["SERVER", "PING"]:
                 self._handle_server_request(call, "PING", "STATSZ")
-            case ["SERVER", server, reading] if reading in ENDPOINTS or reading == "IDZ":
-                self._handle_server_request(call, server, reading)
+            case ["SERVER", server, endpoint] if endpoint in ENDPOINTS or endpoint == "IDZ":
+                self._handle_server_request(call, server, endpoint)
             case _:
                 self._context.send_no_responders(call)
+        return None
 
     def deliver(self, envelope: Envelope) -> None:
+        if envelope.channel != Channel.MACHINE:
+            return
         message = _decode(envelope.data)
         if isinstance(message, _StatsReply):
             self._context.publish(message.account, message.reply, message.body)
@@ -69,37 +76,30 @@ class SystemRequests:
             self._on_stats_request(message, envelope.sender)
 
     def _handle_user_info(self, call: ClientCall) -> None:
-        identity = self._stats.clients.connections[call.client].identity
-        assert identity is not None
-        user: Fields = {
-            "user": identity.name,
-            "account": call.account,
-            "account_name": call.account,
-        }
-        if identity.permissions is not None:
-            permissions = identity.user.permissions
-            user["permissions"] = {
-                "publish": permissions.publish,
-                "subscribe": permissions.subscribe,
-            }
+        session, account = self._context.clients.session(call.client), call.account
+        assert session is not None
+        user: Fields = {"user": session.identity.name, "account": account, "account_name": account}
+        if session.identity.permissions is not None:
+            rules = session.identity.user.permissions
+            user["permissions"] = {"publish": rules.publish, "subscribe": rules.subscribe}
         self._reply(call, {"data": user})
 
-    def _handle_server_request(self, call: ClientCall, server: str, reading: str) -> None:
+    def _handle_server_request(self, call: ClientCall, server: str, endpoint: str) -> None:
         context = self._context
         try:
             options = decode_request(call.body, MonitorOptions)
         except ApiError as error:
             self._reply(call, {"error": {"code": 400, "description": str(error)}})
             return
-        survey = _StatsRequest(reading, server, options, call.account, call.reply)
+        request = _StatsRequest(endpoint, server, options, call.account, call.reply)
         for gateway in context.transport.gateways():
             if gateway != context.address:
-                self._send(gateway, survey)
-        self._on_stats_request(survey, context.address)
+                self._send(gateway, request)
+        self._on_stats_request(request, context.address)
 
-    def _on_stats_request(self, survey: _StatsRequest, asker: Address) -> None:
-        if len(self._tasks) < SYS_REQUESTS_IN_FLIGHT and self._is_addressed_here(survey):
-            task = asyncio.create_task(self._answer(survey, asker))
+    def _on_stats_request(self, request: _StatsRequest, sender: Address) -> None:
+        if len(self._tasks) < SYS_REQUESTS_IN_FLIGHT and self._is_addressed_here(request):
+            task = asyncio.create_task(self._answer(request, sender))
             self._tasks.add(task)
             task.add_done_callback(self._on_task_done)
 
@@ -108,37 +108,35 @@ class SystemRequests:
         if not task.cancelled() and (fault := task.exception()):
             _log.error("A $SYS request failed", exc_info=fault)
 
-    async def _answer(self, survey: _StatsRequest, asker: Address) -> None:
-        stats = self._stats
+    async def _answer(self, request: _StatsRequest, sender: Address) -> None:
+        stats = self.stats
         answer = {key: stats.server()[key] for key in ("name", "host", "id")}
-        if survey.endpoint != "IDZ":
-            data = await ENDPOINTS[survey.endpoint](stats, survey.options)
-            key = "statsz" if survey.endpoint == "STATSZ" else "data"
+        if request.endpoint != "IDZ":
+            data = await ENDPOINTS[request.endpoint](stats, request.options)
+            key = "statsz" if request.endpoint == "STATSZ" else "data"
             answer = {"server": stats.server(), key: data}
-        if asker == self._context.address:
-            self._context.publish(survey.account, survey.reply, json.encode(answer))
+        if sender == self._context.address:
+            self._context.publish(request.account, request.reply, json.encode(answer))
         else:
-            self._send(asker, _StatsReply(survey.account, survey.reply, json.encode(answer)))
+            self._send(sender, _StatsReply(request.account, request.reply, json.encode(answer)))
 
-    def _is_addressed_here(self, survey: _StatsRequest) -> bool:
-        info, options, context = self._stats.clients.info, survey.options, self._context
-        leader = context.routes.leader(META_GROUP)
+    def _is_addressed_here(self, request: _StatsRequest) -> bool:
+        """Whether this gateway passes the request's filters: id, name, cluster, tags, leader."""
+        info, options = self.stats.info, request.options
+        leader = self._context.routes.leader(META_GROUP)
+        leads_meta = leader is not None and leader.node == self._context.address.node
         names = [(options.server_name, info.server_name), (options.cluster, info.cluster)]
         return (
-            survey.server in ("PING", info.server_id)
+            request.server in ("PING", info.server_id)
             and all(want in (("", name) if options.exact_match else name) for want, name in names)
-            and {tag.lower() for tag in options.tags} <= {tag.lower() for tag in self._stats.tags}
-            and not (
-                options.leader_only and (leader is None or leader.node != context.address.node)
-            )
+            and {tag.lower() for tag in options.tags} <= {tag.lower() for tag in self.stats.tags}
+            and (leads_meta or not options.leader_only)
         )
 
     def _reply(self, call: ClientCall, fields: Fields) -> None:
-        body = json.encode({"server": self._stats.server(), **fields})
+        body = json.encode({"server": self.stats.server(), **fields})
         self._context.publish(call.account, call.reply, body)
 
     def _send(self, to: Address, message: _StatsRequest | _StatsReply) -> None:
-        context = self._context
-        context.transport.send(
-            Envelope(to, context.address, Channel.MACHINE, msgpack.encode(message))
-        )
+        envelope = Envelope(to, self._context.address, Channel.MACHINE, msgpack.encode(message))
+        self._context.transport.send(envelope)

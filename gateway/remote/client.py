@@ -15,11 +15,11 @@ _HEADER = "block"
 
 
 class RemoteError(Exception):
-    """The message is for stream info."""
+    """A failure to read the other server. Its text is shown in the stream's info."""
 
 
 class RemoteTimeout(RemoteError):
-    """A server drops a request that the login may not make, so this may be all that shows."""
+    """A request timed out. A server silently drops a request that the login may not make."""
 
     def __init__(self, subject: str) -> None:
         super().__init__(

@@ -1,7 +1,8 @@
 """Creates and deletes the consumer through which a stream on another server is read.
 
-A limits origin gets an ephemeral consumer, which starts where the copy is. A WorkQueue or interest
-origin gets a durable one, which is sent back to its first unacknowledged message.
+An origin with limits retention gets an ephemeral consumer, which starts after the source's cursor.
+A WorkQueue or interest origin gets a durable one, which is reset to its first unacknowledged
+message.
 """
 
 from typing import Any
@@ -26,9 +27,9 @@ _RESET = (2, 14)  # the nats-server that can reset a consumer
 async def open_consumer(
     client: RawClient, origin: Json, fetch: SourceFetch, after_seq: int
 ) -> Json:
-    """Returns the consumer's info. `origin` is the stream's config.
+    """Create or reset the consumer, and return its info. `origin` is the stream's config.
 
-    On a server before 2.10 the consumer may deliver more than the filters of `ask` allow.
+    On a server before 2.10, the consumer may deliver more than the filters of `fetch` allow.
     """
     stream, durable = origin["name"], origin["retention"] != "limits"
     config = _filters(client, origin, fetch.filters) | _start(fetch, after_seq, durable)
@@ -52,9 +53,9 @@ async def delete_durable(client: RawClient, stream: str, name: str) -> None:
 
 
 async def _recreate(client: RawClient, origin: Json, name: str, config: Json) -> Json:
-    """Reset a durable consumer by making it anew.
+    """Reset a durable consumer by deleting and creating it.
 
-    An interest stream would drop its messages meanwhile, so a spare consumer keeps them.
+    An interest stream would drop its messages in between, so a placeholder consumer keeps them.
     """
     stream, interest = origin["name"], origin["retention"] == "interest"
     if await api_request(
@@ -83,6 +84,7 @@ async def _delete(client: RawClient, stream: str, name: str) -> None:
 
 
 def _filters(client: RawClient, origin: Json, filters: list[bytes]) -> Json:
+    """Return the filter fields of the consumer's config, as far as the server supports them."""
     if not filters:
         return {}
     if not client.is_older_than(*_SEVERAL_FILTERS):
@@ -101,7 +103,7 @@ def _filters(client: RawClient, origin: Json, filters: list[bytes]) -> Json:
 
 
 def _start(fetch: SourceFetch, after_seq: int, durable: bool) -> Json:
-    """A durable consumer's config may not change, so it has the source's own start."""
+    """Return the deliver policy. A durable's config cannot change, so it keeps the first start."""
     if fetch.start_seq or (after_seq and not durable):
         first_seq = fetch.start_seq if durable else after_seq + 1
         return {"deliver_policy": "by_start_sequence", "opt_start_seq": first_seq}

@@ -1,7 +1,8 @@
 """Reads a stream on another server through a pull consumer, for one source or mirror.
 
-The copier's place is the only truth. Whenever the consumer may not be there, as after a gap in its
-deliveries, it is made anew, or reset if it is the durable one of a WorkQueue or interest stream.
+The source's cursor alone says where reading goes on. Whenever the consumer may be elsewhere, as
+after a gap in its deliveries, it is created again, or reset if it is the durable one of a WorkQueue
+or interest stream.
 """
 
 import asyncio
@@ -51,10 +52,12 @@ _REFUSALS = (b"Exceeded", b"Bad Request", b"Consumer is push based")
 
 
 class ConsumerOutOfSync(Exception):
-    """The consumer must be opened again."""
+    """The remote consumer may not be at the source's cursor, and must be opened again."""
 
 
 class RemoteReader:
+    """Answers one source's fetches from a pull consumer on the other server."""
+
     def __init__(self, client: RawClient, stream: str) -> None:
         self.client = client
         self._stream = stream
@@ -76,6 +79,7 @@ class RemoteReader:
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
 
     async def fetch(self, fetch: SourceFetch) -> SourceBatch:
+        """Return the messages after the fetch's cursor, and ack those that the source committed."""
         last, cursor = self._last, fetch.cursor
         if (
             last is None
@@ -108,6 +112,7 @@ class RemoteReader:
         return self._last
 
     async def close(self) -> None:
+        """Stop reading, and delete the remote consumer if it is ephemeral."""
         if self._unsubscribe is not None and self.client.is_connected:
             await self._unsubscribe()
             if not self._durable:
@@ -116,7 +121,7 @@ class RemoteReader:
         self._unsubscribe = self._last = None
 
     async def remove_source(self, end: EndSource) -> bool:
-        """Delete a removed source's consumer. False if that must wait for its successor's."""
+        """Delete a removed source's consumer. Returns False if its replacement must exist first."""
         last = self._last
         if last and self._unacked:
             await self._ack(end.committed, last.start, confirmed=True)
@@ -130,6 +135,7 @@ class RemoteReader:
         return True
 
     async def _open(self, fetch: SourceFetch) -> SourceCursor:
+        """Open the remote consumer, and return the cursor after which it delivers."""
         await self.close()
         info = await self._stream_info()
         start = await find_start(self.client, fetch, info)
@@ -163,7 +169,10 @@ class RemoteReader:
         return start
 
     async def _stream_info(self) -> dict[str, Any]:
-        """Without a leader, a replica that lags may answer, and seem to have lost messages."""
+        """Return the stream's info, or raise if the stream has no leader.
+
+        Without a leader, a replica that lags may answer, and seem to have lost messages.
+        """
         info = await api_request(self.client, f"STREAM.INFO.{self._stream}")
         cluster = info.get("cluster", {})
         if cluster.get("replicas") and not cluster.get("leader"):
@@ -171,7 +180,7 @@ class RemoteReader:
         return info
 
     async def _pull(self) -> None:
-        """One pull is open at a time, and none while an answer's worth is waiting."""
+        """Send a pull, unless one is open or messages are waiting to be fetched."""
         now_s = asyncio.get_running_loop().time()
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
         if self._outstanding and now_s > self._pull_ends_s + REQUEST_TIMEOUT_S:
@@ -188,14 +197,20 @@ class RemoteReader:
             await self.client.publish(subject, json.encode(pull), f"{self._inbox}.{self._pulls}")
 
     async def _check_delivery_count(self) -> None:
-        """No gap shows when the last deliveries went elsewhere, as to an earlier leader's pull."""
+        """Raise `ConsumerOutOfSync` if the consumer has delivered more than has arrived here.
+
+        No gap shows when the last deliveries went elsewhere, as to an earlier leader's pull.
+        """
         self._pull_timed_out = False
         info = await api_request(self.client, f"CONSUMER.INFO.{self._stream}.{self._consumer}")
         if info["delivered"]["consumer_seq"] != self._delivered:
             raise ConsumerOutOfSync
 
     async def _skip_removed_tail(self, after: int) -> int:
-        """No delivery tells of last messages that are gone, and a mirror must skip them too."""
+        """Return the origin's last sequence if all messages past `after` are gone, or `after`.
+
+        No delivery shows that the last messages were removed, and a mirror must skip them too.
+        """
         tail_seq, self._tail_seq = self._tail_seq, 0
         if tail_seq > after:
             request, body = (
@@ -225,6 +240,7 @@ class RemoteReader:
             self._ready.set()
 
     async def _pop_batch(self, after: int) -> StoredBatch:
+        """Turn the messages that have arrived into a batch, leaving out those up to `after`."""
         arrived, self._arrived, batch = self._arrived, [], _empty()
         filters, unwanted = self._local_filters, []
         self._ready.clear()
@@ -260,7 +276,7 @@ class RemoteReader:
     async def _ack(
         self, stored: SourceCursor | None, cursor: SourceCursor, confirmed: bool = False
     ) -> None:
-        """Acknowledge what the copy has committed. If `confirmed`, the last ack is awaited."""
+        """Acknowledge what the source has committed. If `confirmed`, the last ack is awaited."""
         unacked = self._unacked
         while stored and stored.same_stream(cursor) and unacked and unacked[0][0] <= stored.seq:
             _, reply = unacked.popleft()

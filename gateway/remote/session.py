@@ -1,4 +1,7 @@
-"""One source's connection to another server: made when it is needed, and dropped on any fault."""
+"""One source's connection to another server.
+
+The connection is made when it is needed, and dropped on any fault or change of configuration.
+"""
 
 import asyncio
 import ssl
@@ -33,6 +36,8 @@ _FAULTS = (
 
 
 class RemoteSession:
+    """Connects to the other server, and turns the reader's results and faults into answers."""
+
     def __init__(self, name: str, stream: str, send: Callable[[Struct], None]) -> None:
         self._name = name
         self._stream = stream
@@ -41,7 +46,7 @@ class RemoteSession:
         self._reader: RemoteReader | None = None
 
     async def handle(self, envelope: SourceFetch | EndSource, remote: RemoteServer | None) -> None:
-        """`remote` is what the configuration says of it just now."""
+        """Answer one request. `remote` is the current configuration, or None if it was removed."""
         try:
             reader = await self._connected_reader(remote)
             if isinstance(envelope, EndSource):

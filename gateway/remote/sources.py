@@ -1,55 +1,52 @@
-"""Answers, as its origin would, the sources and mirrors whose origin is on another server.
+"""Serves the sources and mirrors whose origin stream is on another NATS server.
 
-Each has a connection of its own, which lasts as long as it keeps asking.
+The gateway answers their fetches as a local origin would. Each source has a connection of its own,
+which lasts as long as the source keeps fetching.
 """
 
 import asyncio
 import importlib
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec import Struct, msgpack
 
-from jetray.gateway.auth.config import RemoteServer
+from jetray.gateway.auth.live import LiveAuth
 from jetray.wire.envelope import Address, Channel, Envelope, Transport
 from jetray.wire.gateway import ForwardToStream
 from jetray.wire.sources import EndSource, SourceFetch, decode_source_wire
 
-IDLE_S = 5.0  # without a question, before a connection is closed
+IDLE_S = 5.0  # without a request, before a connection is closed
 
-_Key = tuple[Address, str]  # the copier, and its holder's name
+_Key = tuple[Address, str]  # the fetching replica, and the name of its consumer on the origin
 
 
+@dataclass
 class _LatestRequest:
-    def __init__(self, envelope: SourceFetch | EndSource) -> None:
-        self.envelope = envelope  # only the newest matters
-        self.unread = asyncio.Event()
+    """The newest request of one source. An older one that is still unhandled is replaced."""
+
+    request: SourceFetch | EndSource
+    unread: asyncio.Event
 
 
 class RemoteSources:
-    def __init__(
-        self,
-        address: Address,
-        transport: Transport,
-        find: Callable[[str, str], RemoteServer | None],
-    ) -> None:
-        """`find` takes an account and a remote's name."""
-        self._address = address
-        self._transport = transport
-        self._find_remote = find
+    """Runs one task, with one `RemoteSession`, for each source that is fetching."""
+
+    def __init__(self, address: Address, transport: Transport, auth: LiveAuth) -> None:
+        self._address, self._transport, self._auth = address, transport, auth
         self._requests: dict[_Key, _LatestRequest] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def on_request(self, sender: Address, forward: ForwardToStream) -> None:
-        envelope = decode_source_wire(forward.data)
-        assert isinstance(envelope, SourceFetch | EndSource)
-        key = sender, envelope.consumer.name
+        request = decode_source_wire(forward.data)
+        assert isinstance(request, SourceFetch | EndSource)
+        key = sender, request.consumer.name
         if key not in self._requests:
-            self._requests[key] = _LatestRequest(envelope)
+            self._requests[key] = _LatestRequest(request, asyncio.Event())
             task = asyncio.create_task(self._run(key, forward))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        self._requests[key].envelope = envelope
+        self._requests[key].request = request
         self._requests[key].unread.set()
 
     async def close(self) -> None:
@@ -62,24 +59,21 @@ class RemoteSources:
         await asyncio.to_thread(importlib.import_module, "jetray.gateway.remote.session")
         from jetray.gateway.remote.session import RemoteSession
 
-        inbox = self._requests[key]
+        latest = self._requests[key]
         session = RemoteSession(origin.remote, origin.stream, partial(self._send, key[0]))
         try:
             while True:
                 try:
                     async with asyncio.timeout(IDLE_S):
-                        await inbox.unread.wait()
+                        await latest.unread.wait()
                 except TimeoutError:
                     return
-                inbox.unread.clear()
-                await session.handle(
-                    inbox.envelope, self._find_remote(origin.account, origin.remote)
-                )
+                latest.unread.clear()
+                remotes = self._auth.authenticator.account(origin.account).remotes
+                await session.handle(latest.request, remotes.get(origin.remote))
         finally:
             del self._requests[key]
             await session.disconnect()
 
-    def _send(self, copier: Address, message: Struct) -> None:
-        self._transport.send(
-            Envelope(copier, self._address, Channel.MACHINE, msgpack.encode(message))
-        )
+    def _send(self, to: Address, message: Struct) -> None:
+        self._transport.send(Envelope(to, self._address, Channel.MACHINE, msgpack.encode(message)))

@@ -1,4 +1,4 @@
-"""Decides where to go on in a stream on another server, which may have been recreated.
+"""Decides where reading resumes in a stream on another server, which may have been recreated.
 
 A stream's identity comes from its `created`, but some versions of nats-server change that at a
 restart. So when it has changed, the times of the messages decide: a stream that still holds a
@@ -22,7 +22,7 @@ _KEEPS_CREATED = (2, 15)  # the first nats-server that is known to
 
 
 async def find_start(client: RawClient, fetch: SourceFetch, info: Json) -> SourceCursor:
-    """The place after which to read. `info` is the stream's."""
+    """Return the cursor after which to read. `info` is the stream's."""
     identity, state, cursor = remote_identity(info["created"]), info["state"], fetch.cursor
     if cursor is None:
         return SourceCursor(max(fetch.start_seq - 1, 0), identity, 0)
@@ -40,7 +40,7 @@ async def find_start(client: RawClient, fetch: SourceFetch, info: Json) -> Sourc
 
 
 async def with_time(client: RawClient, cursor: SourceCursor, info: Json) -> SourceCursor:
-    """The place with the time of its message, if it lacks that and the origin can tell."""
+    """Return the cursor with its message's time filled in, if the origin still has the message."""
     state = info["state"]
     if cursor.time_ns or not _holds_any_upto(state, cursor.seq):
         return cursor
@@ -52,7 +52,10 @@ async def with_time(client: RawClient, cursor: SourceCursor, info: Json) -> Sour
 async def _is_same_stream(
     client: RawClient, cursor: SourceCursor, info: Json, stopped: bool
 ) -> bool:
-    """`stopped` is for a mirror that has already found the stream to be another."""
+    """Whether a stream whose `created` has changed is still the one that the cursor is in.
+
+    `stopped` is for a mirror that has already found the stream to be another.
+    """
     state = info["state"]
     if not _holds_any_upto(state, cursor.seq):
         # Nothing is left to compare. A source gets the same messages whatever the answer.
@@ -74,7 +77,7 @@ def _begins_after(state: Json, cursor: SourceCursor) -> bool:
 
 
 async def _time_of(client: RawClient, info: Json, seq: int) -> int:
-    """0 if the message is gone, or the login may not get it."""
+    """Return a message's time, or 0 if it is gone or the login may not get it."""
     request = f"STREAM.MSG.GET.{info['config']['name']}"
     with suppress(RemoteTimeout):
         if found := await api_request(client, request, {"seq": seq}, [errors.NO_MESSAGE_FOUND]):

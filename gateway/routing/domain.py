@@ -1,9 +1,14 @@
-"""The cluster's JetStream domain, which is another name for its API."""
+"""The cluster's JetStream domain: `$JS.<domain>.API` as a second prefix for the API.
+
+Subjects are rewritten before permissions and routing, which therefore never see the domain.
+"""
 
 import re
 
 
 class Domain:
+    """Rewrites subjects under a domain's prefix to their usual form."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._prefix = f"$JS.{name}.API.".encode()
@@ -11,7 +16,7 @@ class Domain:
         self._store = re.compile(re.escape(self._prefix) + rb"\$(KV|OBJ)\.")
 
     def resolve_all(self, subjects: list[bytes]) -> list[bytes]:
-        """Each subject as a client without the domain would have sent it."""
+        """Return each subject as a client without the domain would have sent it."""
         return (
             list(map(self._resolve, subjects)) if self._prefix in b" ".join(subjects) else subjects
         )

@@ -1,25 +1,39 @@
-"""Back-pressure: how much has gone to one leader or gateway that it has not yet dealt with."""
+"""Back-pressure: how much has gone to one leader or gateway and is not yet acknowledged.
+
+A window is in `FlowWindows.full` exactly while its publishers must wait. Only this module changes
+that set.
+"""
 
 from collections.abc import Callable
 
 from jetray.gateway.limits import MESSAGE_WEIGHT_BYTES, PROBES_PER_WINDOW
 
 
-class FlowWindow:
-    def __init__(
-        self, size_bytes: int, probe: Callable[[int], None], full: set["FlowWindow"]
-    ) -> None:
-        """`probe` asks for a receipt of a mark. The window is in `full` while senders must wait."""
-        self.stalled_ticks = 0  # since it filled, or since the last receipt
-        self._size_bytes = size_bytes
-        self._send_probe = probe
-        self._full = full
-        self._sent = self._probed = self._acked = 0
-        self._waiters: list[Callable[[], None]] = []
+class FlowWindows:
+    """The size of a gateway's windows, and those that are full now."""
 
-    @property
-    def waiter_count(self) -> int:
-        return len(self._waiters)
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self.full: set[FlowWindow] = set()  # nearly always empty, so routing checks nothing else
+
+
+class FlowWindow:
+    """Counts the bytes sent to one receiver, and the bytes that it has acknowledged."""
+
+    def __init__(self, windows: FlowWindows, send_probe: Callable[[int], object]) -> None:
+        """`send_probe` asks the receiver to acknowledge a mark, which is a count of bytes sent."""
+        self._size_bytes, self._full = windows.size_bytes, windows.full
+        self._send_probe = send_probe
+        self._sent = self._probed = self._acked = 0
+        self._stalled_ticks = 0
+        self.waiters: list[Callable[[], None]] = []  # each is called once, when there is room
+
+    def tick(self) -> int:
+        """Count a tick, and return for how many the window has been full with no ack."""
+        if self not in self._full:
+            return 0
+        self._stalled_ticks += 1
+        return self._stalled_ticks
 
     def on_sent(self, size_bytes: int, messages: int) -> None:
         self._sent += size_bytes + messages * MESSAGE_WEIGHT_BYTES
@@ -33,18 +47,18 @@ class FlowWindow:
         self._send_probe(self._sent)
 
     def wait(self, resume: Callable[[], None]) -> None:
-        self._waiters.append(resume)
+        self.waiters.append(resume)
 
     def on_ack(self, mark: int) -> None:
         if self._acked < mark <= self._sent:
-            self._acked, self.stalled_ticks = mark, 0
+            self._acked, self._stalled_ticks = mark, 0
         if self._sent - self._acked < self._size_bytes:
             self._full.discard(self)
-            waiting, self._waiters = self._waiters, []
-            for resume in waiting:
+            waiters, self.waiters = self.waiters, []
+            for resume in waiters:
                 resume()
 
     def reset(self) -> None:
-        """No receipt will come for what was sent."""
+        """Count all that was sent as acknowledged, since the receiver has gone."""
         self._probed = self._sent
         self.on_ack(self._sent)

@@ -1,31 +1,24 @@
-"""Decides where each message of a batch goes, and hands every outlet its share in one call."""
+"""Matches a batch against a sublist, and gives each sink all of its messages in one call.
+
+A pass does a bounded amount of work. The caller goes on from where `match` stopped.
+"""
 
 from operator import attrgetter
 from random import random
 
 from jetray.gateway.limits import TURN_DELIVERIES
+from jetray.gateway.routing import sinks
 from jetray.gateway.routing.flow_window import FlowWindow
-from jetray.gateway.routing.sublist import (
-    ACKS,
-    API,
-    CLIENT,
-    PEER,
-    PULLS,
-    STREAM,
-    RoutedBatch,
-    Sink,
-    Sublist,
-    SublistNode,
-    Subscriber,
-)
+from jetray.gateway.routing.sinks import API, RoutedBatch, Sink, Subscriber
+from jetray.gateway.routing.sublist import Sublist, SublistNode
 from jetray.protocol.framing import Span
 from jetray.protocol.subjects import end_of_run
 
-# The kinds of outlet that a message may reach, by where it comes from.
-PUBLISHED = STREAM | ACKS | PULLS | CLIENT | PEER | API
-REPLIED = STREAM | ACKS | CLIENT | PEER
-DELIVERED = CLIENT | PEER
-FORWARDED = CLIENT
+# The kinds of sink that a message may reach, by where it comes from.
+FORWARDED = sinks.CLIENT  # from another gateway
+DELIVERED = FORWARDED | sinks.PEER  # from a consumer
+REPLIED = DELIVERED | sinks.STREAM | sinks.ACKS  # from a stream, or the API
+PUBLISHED = REPLIED | sinks.PULLS | API  # from a client
 
 PULL_PREFIX = b"$JS.API.CONSUMER.MSG.NEXT."
 CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.", b"$SYS.REQ.")
@@ -33,19 +26,22 @@ NOT_CALL_PREFIXES = (PULL_PREFIX, b"$JETRAY.EVENT.")
 
 _RUN_COST = 8  # of matching one run, in copies for a plain subscriber
 _kind = attrgetter("kind")
+_Nodes = list[SublistNode]
+_Members = list[Subscriber]
 
 
 class RoutingPass:
-    """One pass of a parcel, or of as much of it as fits in a loop turn, through an index."""
+    """Routes one batch, or as much of it as fits in a loop turn: `match`, and then `deliver`."""
 
     __slots__ = ("_budget", "_no_echo", "_reach", "_routed", "_spans", "blocked_by", "unmatched")
 
-    def __init__(self, routed: RoutedBatch, reach: int, muted: Sink | None = None) -> None:
-        self.unmatched: list[range] = []  # messages that nobody took
+    def __init__(self, routed: RoutedBatch, reach: int, no_echo: Sink | None = None) -> None:
+        """`reach` is the kinds of sink to serve. `no_echo` is a sink to skip, for `echo: false`."""
+        self.unmatched: list[range] = []  # messages that no subscriber got
         self.blocked_by: FlowWindow | None = None
         self._routed = routed
         self._reach = reach
-        self._no_echo = muted
+        self._no_echo = no_echo
         self._budget = TURN_DELIVERIES
         self._spans: dict[Sink, list[Span]] = {}
 
@@ -57,12 +53,13 @@ class RoutingPass:
         only: bytes | None = None,
         full: set[FlowWindow] | None = None,
     ) -> int:
-        """Choose takers for the messages from `at` on, and return how far that came.
+        """Choose subscribers for the messages from `at` to `end`, and return where it stopped.
 
-        `only` names the one queue group to serve, or is empty for plain takers alone. It stops
-        before a message that would enter a `full` window, and after an API call.
+        `only` names the one queue group to serve, or is empty for plain subscribers alone. Matching
+        stops early when the turn's budget is used up, before a message that would enter a `full`
+        window, and after an API call.
         """
-        keys, shares, reach, muted = self._routed.keys, self._spans, self._reach, self._no_echo
+        keys, chosen, reach, no_echo = self._routed.keys, self._spans, self._reach, self._no_echo
         while at < end and self._budget > 0:
             nodes, prefix, tokens = sublist.match(keys[at])
             if full and (blocked := _first_full(nodes, full)):
@@ -78,13 +75,13 @@ class RoutingPass:
             self._budget -= (stop - at) * cost + _RUN_COST
 
             served, grouped = at, False
-            spent: list[Subscriber] = []
+            ended: list[Subscriber] = []
             for node in nodes:
                 if node.queues:
                     grouped = True
                 for subscriber in () if only else node.plain:
                     sink, until = subscriber.sink, stop
-                    if not subscriber.kind & reach or sink is muted:
+                    if not subscriber.kind & reach or sink is no_echo:
                         continue
                     if subscriber.denied_nodes and not subscriber.denied_nodes.isdisjoint(nodes):
                         continue
@@ -93,22 +90,21 @@ class RoutingPass:
                             continue
                         self._budget = 0
                     elif (
-                        subscriber.max_messages
-                        and subscriber.max_messages - subscriber.delivered <= stop - at
-                    ):
-                        until = at + subscriber.max_messages - subscriber.delivered
-                        spent.append(subscriber)
+                        most := subscriber.max_messages
+                    ) and most - subscriber.delivered <= stop - at:
+                        until = at + most - subscriber.delivered
+                        ended.append(subscriber)
                     subscriber.delivered += until - at
-                    if sink in shares:
-                        shares[sink].append((at, until, subscriber.sid))
+                    if sink in chosen:
+                        chosen[sink].append((at, until, subscriber.sid))
                     else:
-                        shares[sink] = [(at, until, subscriber.sid)]
+                        chosen[sink] = [(at, until, subscriber.sid)]
                     if until > served:
                         served = until
             if grouped and only != b"":
                 for members in _queue_groups(nodes, only):
-                    served = max(served, self._pick_members(members, nodes, at, stop, spent))
-            for subscriber in spent:
+                    served = max(served, self._pick_members(members, nodes, at, stop, ended))
+            for subscriber in ended:
                 subscriber.on_max_messages()
             if served < stop:
                 self.unmatched.append(range(served, stop))
@@ -116,19 +112,15 @@ class RoutingPass:
         return at
 
     def deliver(self) -> None:
-        shares = self._spans
-        for sink in sorted(shares, key=_kind) if len(shares) > 1 else shares:
-            sink.deliver(self._routed, shares[sink])
+        """Give each sink the spans that `match` chose for it, in the order of the sinks' kinds."""
+        chosen = self._spans
+        for sink in sorted(chosen, key=_kind) if len(chosen) > 1 else chosen:
+            sink.deliver(self._routed, chosen[sink])
 
     def _pick_members(
-        self,
-        members: list[Subscriber],
-        nodes: list[SublistNode],
-        at: int,
-        stop: int,
-        spent: list[Subscriber],
+        self, members: _Members, nodes: _Nodes, at: int, stop: int, ended: list[Subscriber]
     ) -> int:
-        """Give each message to a random member, and return how far the members lasted."""
+        """Give each message to a random queue member. Returns where the members ran out."""
         members_left = members
         while at < stop and members_left:
             member = members_left[int(random() * len(members_left))]
@@ -137,12 +129,12 @@ class RoutingPass:
                 continue
             member.delivered += 1
             if member.delivered == member.max_messages:
-                spent.append(member)
+                ended.append(member)
             self._spans.setdefault(member.sink, []).append((at, at + 1, member.sid))
             at += 1
         return at
 
-    def _is_eligible(self, member: Subscriber, nodes: list[SublistNode]) -> bool:
+    def _is_eligible(self, member: Subscriber, nodes: _Nodes) -> bool:
         return (
             member.kind & self._reach != 0
             and member.sink is not self._no_echo
@@ -151,9 +143,9 @@ class RoutingPass:
         )
 
 
-def _queue_groups(nodes: list[SublistNode], only: bytes | None) -> list[list[Subscriber]]:
-    """Members with the same group name are one group, whatever their filters."""
-    groups: dict[bytes, list[Subscriber]] = {}
+def _queue_groups(nodes: _Nodes, only: bytes | None) -> list[_Members]:
+    """Return the members of each queue group. One name is one group, whatever the filters."""
+    groups: dict[bytes, _Members] = {}
     for node in nodes:
         for name, members in node.queues.items():
             if only in (None, name):
@@ -161,7 +153,7 @@ def _queue_groups(nodes: list[SublistNode], only: bytes | None) -> list[list[Sub
     return list(groups.values())
 
 
-def _first_full(nodes: list[SublistNode], full: set[FlowWindow]) -> FlowWindow | None:
+def _first_full(nodes: _Nodes, full: set[FlowWindow]) -> FlowWindow | None:
     for node in nodes:
         for subscribers in (node.plain, *node.queues.values()):
             for subscriber in subscribers:

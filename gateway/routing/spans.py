@@ -1,4 +1,7 @@
-"""Turns the spans that the router chose into what an outlet sends."""
+"""Functions that cut and join batches by the spans that the router chose.
+
+A span is a start, a stop and a sid. No function here changes the batch that it is given.
+"""
 
 from itertools import chain
 from operator import itemgetter
@@ -9,7 +12,7 @@ _start = itemgetter(0)
 
 
 def in_message_order(spans: list[Span]) -> list[Span]:
-    """The same copies, such that none comes before a copy of an earlier message."""
+    """Sort the copies that the spans name, so that none precedes a copy of an earlier message."""
     last = 0
     for start, stop, _ in spans:
         if start < last:
@@ -20,7 +23,7 @@ def in_message_order(spans: list[Span]) -> list[Span]:
 
 
 def merge_spans(spans: list[Span]) -> tuple[list[slice], list[Span]]:
-    """The parts of the batch that the spans cover, and each span's place among just those."""
+    """Return the slices that the spans cover, and the spans renumbered within those slices."""
     if len(spans) == 1:
         start, stop, sid = spans[0]
         return [slice(start, stop)], [(0, stop - start, sid)]
@@ -48,7 +51,7 @@ def select_column(column: list[bytes], parts: list[slice]) -> list[bytes]:
 
 
 def gather(batch: MessageBatch, spans: list[Span]) -> MessageBatch:
-    """Each message that a span covers, once."""
+    """Return a batch of the messages that the spans cover, each of them once."""
     start, stop, _ = spans[0]
     if stop - start == len(batch.subjects):
         return batch
@@ -62,6 +65,7 @@ def gather(batch: MessageBatch, spans: list[Span]) -> MessageBatch:
 
 
 def select(batch: MessageBatch, parts: list[slice]) -> MessageBatch:
+    """Return a batch of the messages in the given slices."""
     return MessageBatch(
         select_column(batch.subjects, parts),
         select_column(batch.replies, parts),

@@ -1,101 +1,22 @@
 # cython: annotation_typing=False
-"""Who takes the messages on a subject: a tree of filters, one token to a level.
+"""The subject trie: which subscribers match a subject.
 
-A match also says which other subjects would match alike, so a batch is routed run by run. That is
-why subjects that never repeat, such as inboxes and acks, are cheap without being cached.
+A match also says which other subjects must match in the same way, so a batch is routed a *run* of
+such subjects at a time. That makes subjects that never repeat, such as inboxes and acks, cheap
+without a cache. Cython compiles this module, with the C types in `sublist.pxd`.
 """
 
-from typing import TYPE_CHECKING, Protocol
-
-from msgspec import Struct
-
 from jetray.gateway.limits import CACHED_SUBJECTS
-from jetray.gateway.routing.flow_window import FlowWindow
-from jetray.protocol.framing import MessageBatch, Span
+from jetray.gateway.routing.sinks import API, PULLS, Subscriber
 
-if TYPE_CHECKING:
-    from jetray.gateway.client.connection import Connection
-    from jetray.gateway.client.stalls import RemotePublisher
-
-# The kinds of outlet, as bits. Within one read they are served in this order, so a pull sees the
-# acks before it, and an API call all that came before it.
-STREAM, ACKS, PULLS, CLIENT, PEER, API = 1, 2, 4, 8, 16, 32
-
-# What one message costs to hand over, in copies for a plain subscriber.
+# What one message costs to deliver, in copies for a plain subscriber.
 _COST = {PULLS: 16, API: 512}
 _QUEUE_COST = 8
 
 
-class RoutedBatch(Struct, gc=False):
-    """A batch on its way through the gateway."""
-
-    account: str
-    batch: MessageBatch
-    keys: list[bytes]  # what it is routed by; mostly the very list of its subjects
-    origin: "Connection | None" = None
-    remote_origin: "RemotePublisher | None" = None
-
-
-class Sink(Protocol):
-    """Where messages leave the gateway."""
-
-    kind: int
-    window: FlowWindow | None
-
-    def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        """Spans come in the order of their runs, but those of one run may overlap."""
-
-
-class Subscriber:
-    """An outlet's wish for the messages that pass one filter."""
-
-    __slots__ = (
-        "delivered",
-        "denied_nodes",
-        "kind",
-        "max_messages",
-        "queue",
-        "sid",
-        "sink",
-        "subject",
-    )
-
-    def __init__(self, sink: Sink, subject: bytes, queue: bytes = b"", sid: bytes = b"") -> None:
-        self.sink = sink
-        self.kind = sink.kind
-        self.subject = subject
-        self.queue = queue
-        self.sid = sid
-        self.delivered = 0
-        self.max_messages = 0  # it ends once it has taken this many; 0 for never
-        self.denied_nodes: frozenset[SublistNode] | None = (
-            None  # it takes nothing that matches one of these
-        )
-
-    def on_max_messages(self) -> None:
-        """It has reached its limit."""
-        raise NotImplementedError
-
-
-class _NullSink:
-    kind = 0
-    window: FlowWindow | None = None
-
-    def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        raise AssertionError("no message may reach an outlet of no kind")
-
-
-class Boundary(Subscriber):
-    """It takes nothing, but no run mixes subjects that pass its filter with others."""
-
-    __slots__ = ("flags",)
-
-    def __init__(self, subject: bytes, meaning: int = 0) -> None:
-        super().__init__(_NullSink(), subject)
-        self.flags = meaning
-
-
 class SublistNode:
+    """The subscribers of one filter, and the nodes of the filters that are one token longer."""
+
     __slots__ = ("any_tail", "any_token", "cost", "literals", "plain", "queues")
 
     def __init__(self) -> None:
@@ -103,10 +24,8 @@ class SublistNode:
         self.any_token: SublistNode | None = None
         self.any_tail: SublistNode | None = None
         self.plain: dict[Subscriber, None] = {}
-        self.queues: dict[
-            bytes, list[Subscriber]
-        ] = {}  # a member appears once for each share it gets
-        self.cost = 0
+        self.queues: dict[bytes, list[Subscriber]] = {}  # a member is listed `weight` times
+        self.cost = 0  # of delivering one message to all of its subscribers
 
     def _child(self, token: bytes) -> "SublistNode | None":
         if token == b"*":
@@ -128,14 +47,17 @@ class SublistNode:
         return leaf and not self.plain and not self.queues
 
 
-# The nodes that match; and any subject made of this prefix and this many more tokens has the same.
+# The nodes that match, a prefix and a count. Every subject that is the prefix plus that many tokens
+# matches the same nodes.
 Match = tuple[list[SublistNode], bytes, int]
 
 
 class Sublist:
+    """One account's subscribers, by filter."""
+
     def __init__(self) -> None:
         self.root = SublistNode()
-        # It may name nodes that have been emptied and dropped, but never lacks one with takers.
+        # A match may list nodes that are now empty, but never lacks one that has subscribers.
         self.cache: dict[bytes, Match] = {}
 
     def add(self, subscriber: Subscriber) -> SublistNode:
@@ -180,7 +102,7 @@ class Sublist:
             node._set_child(tokens.pop(), None)
 
     def find(self, filter_: bytes) -> SublistNode | None:
-        """The node of just this filter."""
+        """Return the node of exactly this filter, if there is one."""
         node = self.root
         for token in filter_.split(b"."):
             child = node._child(token)
@@ -190,6 +112,7 @@ class Sublist:
         return node
 
     def match(self, subject: bytes) -> Match:
+        """Return the nodes whose filters match the subject, and the shape of its run."""
         match = self.cache.get(subject)
         if match is not None:
             return match

@@ -11,6 +11,7 @@ _WHOLE = re.compile(rf"[+-]?(?:{_PART.pattern}){{1,8}}")
 
 
 def parse_duration(text: str) -> int | None:
+    """Return a duration in nanoseconds, or None if the text is not one."""
     if not _WHOLE.fullmatch(text):
         return None
     total_ns = int(sum(Fraction(n) * _SPELLINGS_NS[unit] for n, unit in _PART.findall(text)))
@@ -18,7 +19,7 @@ def parse_duration(text: str) -> int | None:
 
 
 def format_duration(duration_ns: int) -> str:
-    """Of a positive duration."""
+    """Format a positive duration as Go does."""
     hours, rest_ns = divmod(duration_ns, _UNITS_NS["h"])
     minutes, rest_ns = divmod(rest_ns, _UNITS_NS["m"])
     unit = next(unit for unit in ("s", "ms", "µs", "ns") if _UNITS_NS[unit] <= duration_ns)

@@ -21,7 +21,7 @@ Span = tuple[int, int, bytes]  # a start and a stop in a batch, and the sid that
 
 
 class MessageBatch(Struct, gc=False):
-    """Messages in columns, with `b""` for an absent reply or header block."""
+    """Messages in columns of equal length, with `b""` for an absent reply or header block."""
 
     subjects: list[bytes]
     replies: list[bytes]
@@ -30,10 +30,10 @@ class MessageBatch(Struct, gc=False):
 
 
 class Publish(Struct, frozen=True, gc=False):
-    """A publish that is not ordinary, so its subject and reply have to be checked.
+    """A publish that is not ordinary, so its subject and reply still have to be checked.
 
-    An ordinary one is spelled in capitals with single spaces and CRLF. No token of its subject is
-    empty or starts like a wildcard, and its reply does not start with `$`.
+    An ordinary publish is spelled in capitals with single spaces and CRLF. No token of its subject
+    is empty or starts like a wildcard, and its reply does not start with `$`.
     """
 
     subject: bytes
@@ -43,22 +43,28 @@ class Publish(Struct, frozen=True, gc=False):
 
 
 class Subscribe(Struct, frozen=True, gc=False):
+    """A `SUB`. `queue` is empty for a plain subscription."""
+
     subject: bytes
     queue: bytes
     sid: bytes
 
 
 class Unsubscribe(Struct, frozen=True, gc=False):
+    """An `UNSUB`."""
+
     sid: bytes
     max_messages: int  # messages in all; 0 for now
 
 
 class Connect(Struct, frozen=True, gc=False):
+    """A `CONNECT`, with its JSON still undecoded."""
+
     options: bytes
 
 
 class Signal(Struct, frozen=True, gc=False):
-    """An operation with nothing to it but its verb."""
+    """An operation whose arguments do not matter: `PING`, `PONG`, `+OK`, `-ERR` or `INFO`."""
 
     verb: bytes
 
@@ -70,7 +76,7 @@ InboxChange = tuple[
 
 
 class ProtocolError(Exception):
-    """It ends the connection. Its text is for `-ERR`."""
+    """A violation that ends the connection. Its text is sent in `-ERR`."""
 
 
 _VERB = re.compile(
@@ -89,6 +95,8 @@ is_inbox = re.compile(_INBOX).fullmatch
 
 
 class Parser:
+    """Parses one client's bytes: `feed` each read, and then call `next` until it gives None."""
+
     def __init__(self, max_control_line: int, max_payload: int) -> None:
         self.logged_in = False  # until then, nothing but `CONNECT` is taken
         self.with_headers = False
@@ -109,7 +117,10 @@ class Parser:
             self._data, self._at = self._data[self._at :] + data, 0
 
     def next(self) -> Operation | None:
-        """The next operation, or None until more is fed. A `MessageBatch` is of ordinary publishes."""
+        """Return the next operation, or None until more is fed.
+
+        Consecutive ordinary publishes come as one `MessageBatch`.
+        """
         data, at = self._data, self._at
         if not data:
             return None
@@ -122,7 +133,7 @@ class Parser:
         return operation
 
     def read_inbox_changes(self, batch: MessageBatch, most: int) -> list[InboxChange]:
-        """Take up to `most` plain UNSUBs and inbox SUBs, and into `batch` what follows each."""
+        """Parse up to `most` inbox SUBs and plain UNSUBs, adding their publishes to `batch`."""
         data, at, match = self._data, self._at, _INBOX_CHANGE.match
         changes: list[InboxChange] = []
         while (
@@ -199,7 +210,7 @@ class Parser:
         return Publish(names[0], reply, data[body : body + head_size], data[body + head_size : end])
 
     def _wait_for_bytes(self, wanted: int) -> Publish | None:
-        """Set the rest aside, so that a frame which trickles in is not parsed again each time."""
+        """Set an unfinished frame aside, so that it is not parsed again on each read."""
         self._partial += memoryview(self._data)[self._at :]
         self._data, self._at, self._wanted = b"", 0, wanted
         return None
@@ -263,7 +274,7 @@ def join_messages(
     payloads: list[bytes],
     spans: list[Span],
 ) -> bytes:
-    """`MSG` and `HMSG` frames for each span's start, stop and sid."""
+    """Return the `MSG` and `HMSG` frames for each span's start, stop and sid."""
     frames = []
     for start, stop, sid in spans:
         for i in range(start, stop):
@@ -275,10 +286,6 @@ def join_messages(
             else:
                 frames.append(b"MSG %b %b %d\r\n%b\r\n" % (subjects[i], to, len(payload), payload))
     return b"".join(frames)
-
-
-def error(text: str) -> bytes:
-    return b"-ERR '%b'\r\n" % text.encode()
 
 
 _Column = list[bytes]

@@ -8,6 +8,8 @@ from jetray.protocol.framing import ProtocolError
 
 
 class ServerInfo(Struct, kw_only=True, omit_defaults=True):
+    """The JSON of `INFO`, with nats-server's field names."""
+
     server_id: str
     server_name: str
     version: str
@@ -37,7 +39,7 @@ class ServerInfo(Struct, kw_only=True, omit_defaults=True):
 
 
 class ConnectOptions(Struct, frozen=True, kw_only=True):
-    """What a client asks for. The defaults also hold for one that has sent no `CONNECT`."""
+    """The JSON of `CONNECT`. The defaults also hold for a client that has sent none."""
 
     verbose: bool = True
     pedantic: bool = True
@@ -59,7 +61,7 @@ class ConnectOptions(Struct, frozen=True, kw_only=True):
 
 
 def decode_options(text: bytes) -> ConnectOptions:
-    """Read the JSON of a `CONNECT`."""
+    """Decode and validate the JSON of a `CONNECT`. Raises `ProtocolError`."""
     try:
         options = convert(go_json.loads(text, ConnectOptions), ConnectOptions)
     except ValueError as fault:

@@ -18,13 +18,13 @@ ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
 def parse(block: bytes) -> list[Field]:
-    """The fields in their order. A name may repeat."""
+    """Return the fields in their order. A name may repeat."""
     lines = (line.partition(b":") for line in block.split(_CRLF)[1:])
     return [(name, value.strip(_BLANKS)) for name, colon, value in lines if colon]
 
 
 def lookup(block: bytes, name: bytes) -> bytes | None:
-    """The first value of a field, found without parsing the others."""
+    """Return the first value of a field, without parsing the others."""
     start = block.find(b"\r\n%b:" % name)
     if start < 0:
         return None
@@ -38,24 +38,29 @@ def build(fields: Iterable[Field]) -> bytes:
 
 
 def status(code: int, description: bytes = b"", fields: Iterable[Field] = ()) -> bytes:
-    """The block of a status message, such as `404 No Messages`."""
+    """Build the block of a status message, such as `404 No Messages`."""
     first = (b"%b %d %b" % (VERSION, code, description.translate(ON_ONE_LINE))).rstrip()
     return b"%b\r\n%b\r\n" % (first, _lines(fields))
 
 
+def no_responders(subject: bytes) -> bytes:
+    """Build the block of the 503 that answers a request to a subject with no subscriber."""
+    return status(503, fields=[(b"Nats-Subject", subject)])
+
+
 def status_of(block: bytes) -> tuple[int, bytes] | None:
-    """The code and description of a status message."""
+    """Return the code and description of a status message, or None for any other block."""
     code, _, description = block.partition(_CRLF)[0][len(VERSION) :].strip().partition(b" ")
     return (int(code), description.strip()) if len(code) == 3 and code.isdigit() else None
 
 
 def extend(block: bytes, fields: Iterable[Field]) -> bytes:
-    """The block, which may be absent, with more fields at its end."""
+    """Return the block, which may be absent, with more fields at its end."""
     return b"%b\r\n%b\r\n" % (block.rstrip(_CRLF) or VERSION, _lines(fields))
 
 
 def without(block: bytes, unwanted: Callable[[bytes], bool]) -> bytes:
-    """The block less the fields with unwanted names; absent if that leaves nothing to say.
+    """Return the block without the unwanted fields, or `b""` if nothing is left.
 
     Some clients end a line at a bare LF, or trim a name, so no field may hide behind either.
     """
@@ -65,5 +70,5 @@ def without(block: bytes, unwanted: Callable[[bytes], bool]) -> bytes:
 
 
 def _lines(fields: Iterable[Field]) -> bytes:
-    """Line breaks in a value become spaces, so that no text can add a field of its own."""
+    """Format fields. Line breaks in a value become spaces, so that no value can add a field."""
     return b"".join(b"%b: %b\r\n" % (name, value.translate(ON_ONE_LINE)) for name, value in fields)

@@ -15,17 +15,20 @@ _TOTAL_WEIGHT = 100
 
 
 class SubjectMapping(Struct, frozen=True):
-    """Mappings with one `src` share its messages by their weights, which are percentages.
+    """One subject mapping. Mappings with the same `src` share its messages by their weights.
 
-    What the weights leave over keeps its subject. If `src` itself is among the destinations, it is
-    dropped instead, which is how NATS users test the loss of messages.
+    What the weights leave over keeps its subject. If `src` itself is among the destinations, the
+    rest is dropped instead, which is how NATS users test the loss of messages.
     """
 
     src: str = field(name="src", default="")
+    """The subject filter whose messages are renamed."""
     dest: str = field(name="dest", default="")
+    """The new subject, which may use the wildcards of `src` and subject transform functions."""
     weight: Annotated[int, Meta(ge=0, le=_TOTAL_WEIGHT)] = field(
         name="weight", default=_TOTAL_WEIGHT
     )
+    """The percentage of the messages on `src` that go to this destination."""
 
     def __post_init__(self) -> None:
         if not (self.src and self.dest):
@@ -34,6 +37,8 @@ class SubjectMapping(Struct, frozen=True):
 
 
 class _WeightedSource:
+    """The weighted destinations of one `src`."""
+
     def __init__(self, mappings: Sequence[SubjectMapping], random: Random) -> None:
         src = mappings[0].src
         if len({mapping.dest for mapping in mappings}) < len(mappings):
@@ -50,7 +55,7 @@ class _WeightedSource:
 
 
 class Mappings:
-    """Of the sources that match a subject, the first listed applies. Nothing is mapped twice."""
+    """An account's compiled mappings. The first `src` that matches applies, and only once."""
 
     def __init__(self, mappings: Sequence[SubjectMapping], random: Random) -> None:
         """Raises `ValueError` for mappings that do not fit together."""
@@ -65,9 +70,9 @@ class Mappings:
         self._match = re.compile(b"|".join(patterns) or b"(?!)", re.DOTALL).fullmatch
 
     def apply(self, subject: bytes) -> bytes | None:
-        """The subject to route by, or None to drop the message.
+        """Return the subject to route by, or None to drop the message.
 
-        A subject that no mapping takes costs one match, in C, however many mappings there are.
+        A subject that no mapping matches costs one regex match, however many mappings there are.
         """
         match = self._match(subject)
         if match is None or match.lastindex is None:

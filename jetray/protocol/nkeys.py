@@ -10,7 +10,10 @@ _USER = 20 << 3  # the letter U
 
 
 def public_key(nkey: str) -> Ed25519PublicKey:
-    """Raises `ValueError` for anything else, without repeating what may be a secret seed."""
+    """Decode a user's public NKey.
+
+    Raises `ValueError` for any other text, without repeating what may be a secret seed.
+    """
     try:
         raw = b32decode(nkey)
     except ValueError:
@@ -23,7 +26,10 @@ def public_key(nkey: str) -> Ed25519PublicKey:
 
 
 def has_signed(nkey: str, nonce: str, signature: str) -> bool:
-    """Clients use either alphabet of base 64, with padding or without."""
+    """Whether the signature is the NKey's, over the nonce.
+
+    Clients use either alphabet of base 64, with padding or without.
+    """
     try:
         public_key(nkey).verify(urlsafe_b64decode(signature + "=="), nonce.encode())
     except (ValueError, InvalidSignature):

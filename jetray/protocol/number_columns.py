@@ -1,4 +1,7 @@
-"""Columns of numbers, written into and read from text with no Python run for each row."""
+"""Writes and reads the numbers in many subjects at once, such as those of acks.
+
+No Python code runs for each row.
+"""
 
 from contextlib import suppress
 
@@ -9,13 +12,14 @@ ACK_DIGITS = 19
 
 
 def format_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[bytes]:
+    """The pure-Python fallback of `speedups.write_rows`."""
     form = b".".join([b"%d"] * len(columns))
     whole = prefix.replace(b"%", b"%%") + form + suffix.replace(b"%", b"%%")
     return list(map(whole.__mod__, zip(*columns, strict=False)))
 
 
 def rows(prefix: bytes, columns: list[list[int]], suffix: bytes = b"") -> list[bytes]:
-    """Each row's numbers, with dots between them, inside the prefix and the suffix."""
+    """Format each row's numbers, joined by dots, between the prefix and the suffix."""
     if speedups.COMPILED:
         with suppress(OverflowError):
             return speedups.write_rows(prefix, columns, suffix)
@@ -23,7 +27,7 @@ def rows(prefix: bytes, columns: list[list[int]], suffix: bytes = b"") -> list[b
 
 
 def split_ack_numbers(subjects: list[bytes]) -> tuple[list[int], list[int]] | None:
-    """The stream and the consumer sequences, if every subject is a delivery's reply subject."""
+    """Return the stream and consumer sequences, or None unless all subjects are ack subjects."""
     # A line end is in no subject, so it shows whether each has as many tokens as it should.
     tokens, step = b".\n.".join([*subjects, b""]).split(b"."), ACK_TOKENS + 1
     if tokens[ACK_TOKENS::step] != [b"\n"] * len(subjects) or len(tokens) % step != 1:

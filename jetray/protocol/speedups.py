@@ -1,9 +1,9 @@
 # cython: annotation_typing=False, boundscheck=False, wraparound=False, cdivision=True
-"""Fast paths that work a byte at a time, and so avoid every call and object but their results.
+"""Byte loops for the hot path, written for Cython to compile.
 
-Compiled with the C types of `bytewise.pxd` they are several times faster than their twins in
-`framing`, `subjects` and `numerals`. Interpreted they are far slower, so the twins are used
-instead. The compiled code checks no index: each read of a buffer is guarded here.
+Compiled with the C types of `speedups.pxd`, they are several times faster than their fallbacks in
+`framing`, `subjects` and `number_columns`. Interpreted, they are far slower, so the fallbacks are
+used. The compiled code checks no index: each read of a buffer is guarded here.
 """
 
 COMPILED = not __file__.endswith(".py")
@@ -82,7 +82,7 @@ def walk_publishes(
 
 
 def _space_before(text: bytes, i: int) -> int:
-    """The caller knows that there is one."""
+    """Return the position of the last space before `i`. The caller knows that there is one."""
     i -= 1
     while text[i] != ord(" "):
         i -= 1
@@ -90,7 +90,7 @@ def _space_before(text: bytes, i: int) -> int:
 
 
 def _number_before(text: bytes, end: int) -> int:
-    """The one to nine digits between a space and `end`, or -1."""
+    """Return the number of one to nine digits between a space and `end`, or -1."""
     i = _space_before(text, end) + 1
     if not 0 < end - i < 10:
         return -1
@@ -110,7 +110,7 @@ def _same(text: bytes, one: int, other: int, size: int) -> bool:
 
 
 def walk_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
-    """Where the subjects from `start` on cease to be `prefix` and this many more tokens."""
+    """Return where the subjects from `start` on cease to be `prefix` plus `tokens` tokens."""
     wanted, wanted_size = prefix, len(prefix)
     if start < 0 or stop > len(subjects):
         raise IndexError("the range lies outside the column")
@@ -141,7 +141,7 @@ def write_messages(
     payloads: list[bytes],
     spans: list[tuple[int, int, bytes]],
 ) -> bytearray:
-    """`MSG` and `HMSG` frames for each span's start, stop and sid."""
+    """Return the `MSG` and `HMSG` frames for each span's start, stop and sid."""
     count = min(len(subjects), len(replies), len(headers), len(payloads))
     room = 0
     for start, stop, sid in spans:
@@ -173,7 +173,10 @@ def write_messages(
 
 
 def write_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[bytes]:
-    """Raises `OverflowError` for a number that is negative, or too large for C."""
+    """Format each row's numbers, joined by dots, between the prefix and the suffix.
+
+    Raises `OverflowError` for a number that is negative, or too large for C.
+    """
     count = min(map(len, columns))
     row = bytearray(len(prefix) + 20 * len(columns) + len(suffix))
     out, rows = row, []
@@ -190,6 +193,7 @@ def write_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[b
 
 
 def walk_ack_numbers(subjects: list[bytes]) -> tuple[list[int], list[int]] | None:
+    """Return the stream and consumer sequences, or None unless all subjects are ack subjects."""
     seqs, consumer_seqs = [], []
     for subject in subjects:
         text, size = subject, len(subject)

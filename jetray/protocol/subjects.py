@@ -17,7 +17,7 @@ _WILDCARD = re.compile(rb"(?:\A|\.)[*>](?:\.|\Z)")
 
 
 def is_valid_filter(subject: bytes) -> bool:
-    """No token is empty or has white space, and only the last may be `>`."""
+    """Whether no token is empty or has white space, and only the last token is `>`, if any."""
     return _FILTER.fullmatch(subject) is not None
 
 
@@ -64,7 +64,7 @@ def covers(wide: bytes, narrow: bytes) -> bool:
 
 
 def scan_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens: int) -> int:
-    """Where the subjects from `start` on cease to be `prefix` and this many more tokens."""
+    """Return where the subjects from `start` on cease to be `prefix` plus `tokens` tokens."""
     size = len(prefix)
     for at in range(start, stop):
         subject = subjects[at]

@@ -20,11 +20,11 @@ _NUMBER = re.compile(r"[+-]?\d{1,18}", re.ASCII)
 
 
 class TransformError(ValueError):
-    """The message is nats-server's."""
+    """An invalid transform. Its text is nats-server's."""
 
 
 class Transform:
-    """`reach` is a filter that every result passes."""
+    """A compiled subject transform. Every result matches `result_filter`."""
 
     def __init__(self, source: str, destination: str, random: Random | None = None) -> None:
         """An empty source is `>`. Only a transform that is given `random` can apply `random()`."""
@@ -44,11 +44,11 @@ class Transform:
         self.result_filter = _result_filter(tokens)
 
     def apply(self, subject: bytes) -> bytes | None:
-        """None if the subject does not pass the source filter."""
+        """Return the new subject, or None if the subject does not match the source filter."""
         return self.rename(subject) if matches(self.source, subject) else None
 
     def rename(self, subject: bytes) -> bytes:
-        """For a subject that is known to pass the source filter."""
+        """Return the new subject, for a subject that is known to match the source filter."""
         tokens = subject.split(b".")
         return b".".join([part(tokens) for part in self._parts])
 

@@ -1,4 +1,4 @@
-"""How long something takes, in a form that is cheap to add to and that Prometheus can read."""
+"""A latency histogram that is cheap to add to, and that actors report for Prometheus."""
 
 from bisect import bisect_left
 
@@ -8,7 +8,7 @@ BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0
 
 
 class Histogram(Struct):
-    """`counts` has one cell for each bound, and a last one for all that took longer."""
+    """Counts of durations: one for each bound in `BOUNDS_S`, and a last one for longer ones."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
     total_s: float = 0.0

@@ -84,20 +84,20 @@ def parser(data):
 
 
 @cache
-def _admission():
+def _auth_config():
     return config_file.parse(USERS).auth
 
 
 @in_loop
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
-    gateway = Gateway(ADDRESS, None, GatewaySettings(name="n1", auth=_admission()), RecordingApi)
-    (other, heard), (guest, told) = [(gateway.desk.clients.connect(), Wire()) for _ in range(2)]
+    gateway = Gateway(ADDRESS, None, GatewaySettings(name="n1", auth=_auth_config()), RecordingApi)
+    (other, heard), (guest, told) = [(gateway.new_connection(), Wire()) for _ in range(2)]
     other.connection_made(heard), guest.connection_made(told)
     other.data_received(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
     other.data_received(b"SUB a.shut 1\r\nSUB b 2\r\n")
     guest.data_received(data)
-    while guest._holds:
+    while guest.reading.pauses:
         await asyncio.sleep(0)
     assert b"MSG " not in heard.written
     before = told.written
@@ -106,7 +106,7 @@ async def client(data):
     other.connection_lost(None), guest.connection_lost(None)
     while gateway.status().subscriptions:
         await asyncio.sleep(0)
-    assert b"a" not in other.subscriptions.sublist.root.literals
+    assert b"a" not in other.session.subscriptions.sublist.root.literals
 
 
 def stream_config(data):

@@ -164,7 +164,7 @@ def test_messages_are_written_as_they_would_be_joined(walker, rows, data):
 def test_runs_of_subjects_end_where_a_scan_says(walker, column, prefix, tokens):
     for start in range(len(column) + 1):
         arguments = column, start, len(column), prefix, tokens
-        assert walker.walk_alike(*arguments) == subjects.scan_run(*arguments)
+        assert walker.walk_run(*arguments) == subjects.scan_run(*arguments)
 
 
 @walkers
@@ -172,4 +172,4 @@ def test_a_range_outside_the_columns_is_refused(walker):
     with pytest.raises(IndexError):
         walker.write_messages([b"a"], [b""], [b""], [], [(0, 1, b"1")])
     with pytest.raises(IndexError):
-        walker.walk_alike([b"a"], 0, 2, b"a", 0)
+        walker.walk_run([b"a"], 0, 2, b"a", 0)

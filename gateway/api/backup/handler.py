@@ -51,14 +51,15 @@ class BackupTransfers:
         self, call: ClientCall, names: Awaitable[Fields | bytes]
     ) -> Fields | bytes:
         """The answer to `STREAM.NAMES`, with the accounts if the request has `LIST_ACCOUNTS`."""
-        page, clients = await names, self._context.clients
+        page = await names
+        authenticator = self._context.auth.authenticator
         if isinstance(page, bytes) or not headers.lookup(call.header, LIST_ACCOUNTS.encode()):
             return page
         page["jetray_account"] = call.account
-        caller = clients.connections.get(call.client)
-        if caller and caller.identity and clients.authenticator.is_operator(caller.identity):
+        caller = self._context.clients.session(call.client)
+        if caller and authenticator.is_operator(caller.identity):
             counts = (await self._leaders.meta(Query("ACCOUNT.NAMES", "", [])))["accounts"]
-            configured = [DEFAULT_ACCOUNT, *clients.authenticator.account_names]
+            configured = [DEFAULT_ACCOUNT, *authenticator.account_names]
             page["jetray_accounts"] = dict.fromkeys(configured, 0) | counts
         return page
 

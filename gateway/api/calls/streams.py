@@ -106,7 +106,7 @@ async def usage(leaders: LeaderClient, account: str) -> Fields:
     quota = leaders.context.quota(account)
     limits = asdict(quota) | {"max_bytes_required": quota.max_bytes_required}
     fields = totals | {"streams": page["total"], "consumers": consumers, "limits": limits}
-    domain = leaders.context.clients.authenticator.domain
+    domain = leaders.context.auth.authenticator.domain
     return fields | {"domain": domain.name} if domain else fields
 
 

@@ -11,7 +11,7 @@ from jetray.actors.data_dir import auth_record, identity
 from jetray.cli.cluster.status import status
 from jetray.cli.configuration import reload
 from jetray.config import config_file
-from jetray.gateway.client.registry import ClientRegistry
+from jetray.gateway.auth.live import LiveAuth
 from tests.e2e.cluster.test_security import PATIENT, TENANTS, UNMONITORED, admitted, run, running
 from tests.gateway.keys import Authority
 from tests.support.waiting import eventually
@@ -52,13 +52,13 @@ async def test_a_node_that_returns_or_is_added_never_has_the_old_logins(tmp_path
         await cluster.crash(1)
         await reload_with(tmp_path)
         await eventually(lambda: is_revoked(server, 0))
-        given, configure = [], ClientRegistry.configure
+        given, configure = [], LiveAuth.configure
 
         def noting(clients, admission):
             given.append(admission.accounts["B"].users["b"].token)
             configure(clients, admission)
 
-        monkeypatch.setattr(ClientRegistry, "configure", noting)
+        monkeypatch.setattr(LiveAuth, "configure", noting)
         await cluster.start(1)
         await cluster.add_node()
         assert given == ["c", "c"]

@@ -76,7 +76,7 @@ async def account_of(rig, **options):
     except (nats.errors.Error, OSError):
         return None
     else:
-        return rig.running[0].desk.clients.connections[client.client_id].identity.account
+        return rig.running[0].clients.session(client.client_id).identity.account
     finally:
         await client.close()
 

@@ -251,8 +251,8 @@ async def test_a_groups_keys_and_dead_letters_are_bound_too(rig):
 
 
 async def test_replay_to_a_copy_is_held_to_the_subjects_of_its_origins(rig):
-    rig.stream("PLAIN", "plain"), rig.stream("COPY", origins=("PLAIN",))
-    rig.stream("PART", "a", brings=(b"part",))
+    rig.stream("PLAIN", "plain"), rig.stream("COPY", copied_streams=("PLAIN",))
+    rig.stream("PART", "a", imported_subjects=(b"part",))
     client = await rig.raw(auth_token="limited")
     for stream in ("COPY", "PART"):
         await client.pub(f"$JETRAY.GROUP.REPLAY.{stream}.C")
@@ -299,7 +299,7 @@ async def test_leave_to_respond_expires(monkeypatch):
         await service.sub("a")
         await asker.pub("a", reply="answer")
         await service.next_msg()
-        monkeypatch.setattr("jetray.gateway.guard.monotonic", lambda: float("inf"))
+        monkeypatch.setattr("jetray.gateway.auth.authorizer.monotonic", lambda: float("inf"))
         await service.pub("answer")
         assert await refusals(service) == ['Publish to "answer"']
 

@@ -156,7 +156,7 @@ async def test_a_pull_whose_messages_nobody_would_get_is_dropped(rig):
 async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_letter(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     fetch = b"SUB in.# #\r\nPUB %b in.# 0\r\n\r\nPUB %b 0\r\n\r\n" % (NEXT, ACK)
-    with patch("jetray.gateway.connection.TURN_S", 3600):
+    with patch("jetray.gateway.client.connection.TURN_S", 3600):
         await client.send(fetch.replace(b"#", b"1") + fetch.replace(b"#", b"2"))
         await client.flush()
     acks, pulls = consumer.drain()
@@ -186,7 +186,7 @@ async def test_a_consumer_hears_when_an_inbox_loses_its_last_subscriber(rig):
 async def test_an_inbox_that_is_opened_again_at_once_has_not_departed(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     pull = b"PUB %b in 0\r\n\r\n" % NEXT
-    with patch("jetray.gateway.connection.TURN_S", 3600):
+    with patch("jetray.gateway.client.connection.TURN_S", 3600):
         await client.send(b"SUB in 1\r\n%bUNSUB 1\r\nSUB in 2\r\n%b" % (pull, pull))
         await client.flush()
     await client.flush()

@@ -12,7 +12,7 @@ ACCOUNTS = ["staging", "A"]  # a restored stream goes from one to the other
 
 routes = st.builds(
     LeaderClaim,
-    group=st.sampled_from(GROUPS),
+    raft_group=st.sampled_from(GROUPS),
     kind=st.just("stream"),
     account=st.sampled_from(ACCOUNTS),
     stream=st.sampled_from(["S", "T"]),

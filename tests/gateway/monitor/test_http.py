@@ -30,7 +30,7 @@ ALERTS = Path(__file__).parents[3] / "examples/alerts.yaml"
 async def monitor_of(cluster, node=0):
     """A session for a node's monitor, on loopback."""
     (gateway,) = cluster.actors(node, "gateway")
-    monitor = HttpMonitor(gateway.api.readings)
+    monitor = HttpMonitor(gateway.api.stats)
     url = await monitor.serve(socket.create_server(("127.0.0.1", 0)))
     try:
         async with aiohttp.ClientSession(url) as session:

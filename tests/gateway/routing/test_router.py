@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jetray.gateway.routing import router
+from jetray.gateway.routing.sinks import CLIENT, RoutedBatch, Subscriber
 from jetray.gateway.routing.spans import gather, in_message_order, merge_spans, select
-from jetray.gateway.routing.sublist import CLIENT, RoutedBatch, Sublist, Subscriber
+from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.framing import MessageBatch
 from jetray.protocol.subjects import is_valid_filter, matches
 
