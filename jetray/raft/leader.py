@@ -11,6 +11,7 @@ from collections.abc import Callable
 from math import inf
 from operator import attrgetter
 
+from jetray.raft.hard_state import HardState
 from jetray.raft.limits import Limits
 from jetray.raft.log import RaftLog, find_conflict_by_term
 from jetray.raft.members import Members
@@ -18,6 +19,7 @@ from jetray.raft.messages import AppendEntries, AppendResponse, Heartbeat, RaftM
 from jetray.raft.progress import Progress, ProgressState
 
 _MATCH_INDEX = attrgetter("match_index")
+_Send = Callable[[RaftMessage], None]
 
 
 class RaftLeader:
@@ -29,23 +31,17 @@ class RaftLeader:
     """
 
     def __init__(
-        self,
-        peer: int,
-        term: int,
-        epoch: int,
-        commit_index: int,
-        log: RaftLog,
-        send: Callable[[RaftMessage], None],
-        limits: Limits,
+        self, hard_state: HardState, commit_index: int, log: RaftLog, send: _Send, limits: Limits
     ) -> None:
-        self.id = peer
-        self.term = term
+        self.id = hard_state.peer
+        self.term = hard_state.term
         self.commit_index = commit_index
-        self.first_index = log.last_index + 1
+        self.first_index = log.last_index + 1  # of this term
         self.progress: dict[int, Progress] = {}
-        self.deadline_s = inf
-        self.linger_until_s = inf  # when `flush` is next needed, for the voters that it has put off
-        self._epoch = epoch
+        self.sent_all: dict[int, bool] = {}  # by peer: its last flush sent it every entry
+        self.deadline_s = inf  # when `tick` is next needed
+        self.linger_until_s = inf  # when `flush` is next needed, for the voters that it has delayed
+        self._epoch = hard_state.epoch
         self._log = log
         self._send = send
         self._limits = limits
@@ -57,7 +53,7 @@ class RaftLeader:
 
     def set_members(self, members: Members, now_s: float) -> None:
         """Track the peers of a new membership. Call before its entry is appended."""
-        assert self.id in members.voters, "a leader hands over before it is removed"
+        assert self.id in members.voters, "a leader transfers its leadership before it is removed"
         self.progress = {
             peer: self.progress.get(peer) or Progress(self._log.last_index + 1, now_s)
             for peer in members.peers
@@ -78,9 +74,14 @@ class RaftLeader:
 
     def is_active(self, peer: int, now_s: float) -> bool:
         """Whether a peer is reachable, and has not owed a response for an election timeout."""
-        return peer == self.id or self.progress[peer].is_active(
-            now_s, self._limits.election_timeout_s
-        )
+        timeout_s = self._limits.election_timeout_s
+        return peer == self.id or self.progress[peer].is_active(now_s, timeout_s)
+
+    def is_replicating(self, peer: int, now_s: float) -> bool:
+        """Whether a peer is active, has an intact log, and is sent entries as they come."""
+        progress = self.progress[peer]
+        streaming = progress.state is ProgressState.REPLICATE
+        return streaming and progress.intact_at_index is None and self.is_active(peer, now_s)
 
     def has_sent_all(self, peer: int) -> bool:
         """Whether a flush would send a peer no entry, and a tick is already scheduled."""
@@ -96,10 +97,9 @@ class RaftLeader:
         """Record the failure detector's verdict on a peer, and probe one that has returned."""
         progress = self.progress[peer]
         if progress.reachable != reachable:
-            progress.reachable = reachable
+            progress.set_reachable(reachable)
             self._schedule_tick(now_s)
             if reachable:
-                progress.awaiting_since_s = None
                 self.probe_peer(peer, now_s)
 
     def on_append_response(self, response: AppendResponse, now_s: float) -> None:
@@ -113,20 +113,22 @@ class RaftLeader:
             progress.state is not ProgressState.REPLICATE
             and response.appended_index >= progress.next_index - 1
         ):
-            progress.state = ProgressState.REPLICATE
-            progress.next_index = response.appended_index + 1
-        if self._has_regained_log(progress):
-            self._send_heartbeat(response.source, progress, answer=False)
+            progress.become_replicate(response.appended_index + 1)
+        if progress.has_regained_log:
+            self._send_heartbeat(response.source, progress, wants_response=False)
         self._voters.sort(key=_MATCH_INDEX, reverse=True)
         self.maybe_commit()
 
     def maybe_commit(self) -> None:
         """Commit what a quorum has on disk. Older terms' entries commit only under a new one."""
-        index = self._quorum_value(
-            self._log.synced_index, [each.match_index for each in self._voters]
-        )
+        matched = [each.match_index for each in self._voters]
+        index = self._quorum_value(self._log.synced_index, matched)
         if index > self.commit_index and index >= self.first_index:
             self.commit_index = index
+
+    def stop_lingering(self) -> None:
+        """Have the next `flush` send to every voter."""
+        self.linger_until_s = -inf
 
     def flush(self, now_s: float, eager_commit: bool) -> None:
         """Send new entries and read rounds to the followers.
@@ -136,27 +138,24 @@ class RaftLeader:
         """
         self._read_round += self._read_round_requested
         self._read_round_requested = False
-        last_index = self._log.last_index
-        spared = (
-            [] if eager_commit or now_s >= self.linger_until_s else self._voters_beyond_quorum()
-        )
-        if not spared:
+        last_index, commit_index = self._log.last_index, self.commit_index
+        to_all = eager_commit or now_s >= self.linger_until_s
+        delayed = [] if to_all else self._voters_beyond_quorum()
+        if not delayed:
             self.linger_until_s = inf
         for peer, progress in self.progress.items():
             if not progress.reachable:
                 continue
-            if progress in spared and progress.incarnation >= 0:
+            if progress in delayed and progress.incarnation >= 0:
                 if progress.next_index <= last_index or progress.sent_read_round < self._read_round:
                     self.linger_until_s = min(self.linger_until_s, now_s + self._limits.linger_s)
             elif not self._replicate(peer, progress, now_s):
                 if progress.sent_read_round < self._read_round:
                     progress.expect_response(now_s)
                     self._send_heartbeat(peer, progress)
-                elif eager_commit and progress.sent_commit_index < min(
-                    self.commit_index, progress.next_index - 1
-                ):
-                    self._send_heartbeat(peer, progress, answer=False)
-            if self.deadline_s == inf and not progress.is_idle(last_index, self.commit_index):
+                elif eager_commit and progress.lacks_commit(commit_index):
+                    self._send_heartbeat(peer, progress, wants_response=False)
+            if self.deadline_s == inf and not progress.is_idle(last_index, commit_index):
                 self._schedule_tick(now_s)
 
     def tick(self, now_s: float) -> bool:
@@ -196,7 +195,7 @@ class RaftLeader:
         """Go back to probing a peer: the driver has sent its snapshot, or has given up."""
         progress = self.progress.get(peer)
         if progress is not None and progress.state is ProgressState.SNAPSHOT:
-            progress.become_probe(self._log.last_index + 1)
+            progress.reset(ProgressState.PROBE, self._log.last_index + 1)
             self.probe_peer(peer, now_s)
 
     def _voters_beyond_quorum(self) -> list[Progress]:
@@ -216,38 +215,24 @@ class RaftLeader:
     def _schedule_tick(self, now_s: float) -> None:
         self.deadline_s = min(self.deadline_s, now_s + self._limits.retry_interval_s)
 
-    def _has_regained_log(self, progress: Progress) -> bool:
-        """Whether a peer that lost entries now holds all that it may have acknowledged."""
-        return (
-            progress.intact_at_index is not None
-            and progress.match_index >= progress.intact_at_index
-        )
-
     def _on_rejection(self, response: AppendResponse, progress: Progress, now_s: float) -> None:
         """Move `next_index` back to where the logs may agree, or ask for a snapshot."""
-        if (
-            progress.state is ProgressState.SNAPSHOT
-            or response.rejected_index <= progress.match_index
-        ):
+        log, rejected_index = self._log, response.rejected_index
+        if progress.state is ProgressState.SNAPSHOT or rejected_index <= progress.match_index:
             return
-        if (
-            progress.state is ProgressState.PROBE
-            and response.rejected_index != progress.next_index - 1
-        ):
-            return
-        log = self._log
+        if progress.state is ProgressState.PROBE and rejected_index != progress.next_index - 1:
+            return  # the answer to an earlier probe
         shared = find_conflict_by_term(log, response.hint_index, response.hint_term)
         if response.hint_index < shared or log.term_at(shared) > response.hint_term:
-            progress.become_probe(shared + 1)
-            progress.state = ProgressState.SNAPSHOT
+            progress.reset(ProgressState.SNAPSHOT, shared + 1)
         else:
-            progress.become_probe(max(shared, progress.match_index) + 1)
+            progress.reset(ProgressState.PROBE, max(shared, progress.match_index) + 1)
             progress.expect_response(now_s)
             self._send_probe(response.source, progress)
 
     def _send_probe(self, peer: int, progress: Progress) -> None:
         if progress.next_index <= self._log.base_index:
-            progress.become_probe(self._log.base_index + 1)
+            progress.reset(ProgressState.PROBE, self._log.base_index + 1)
         self._send_append(peer, progress, with_entries=False)
 
     def _replicate(self, peer: int, progress: Progress, now_s: float) -> bool:
@@ -264,7 +249,7 @@ class RaftLeader:
                 self._send_probe(peer, progress)
             else:
                 self._send_append(peer, progress, with_entries=True)
-        progress.sent_all = progress.next_index > self._log.last_index
+        self.sent_all[peer] = progress.next_index > self._log.last_index
         return sent
 
     def _send_append(self, peer: int, progress: Progress, with_entries: bool) -> None:
@@ -272,36 +257,14 @@ class RaftLeader:
         entries = []
         if with_entries:
             entries = log.entries(start, log.last_index + 1, self._limits.append_bytes)
-            progress.on_entries_sent(
-                entries[-1].index, sum([len(entry.data) + 32 for entry in entries])
-            )
+            size_bytes = sum([len(entry.data) + 32 for entry in entries])
+            progress.on_entries_sent(entries[-1].index, size_bytes)
         progress.on_commit_sent(self.commit_index, self._read_round)
-        self._send(
-            AppendEntries(
-                self.id,
-                peer,
-                self.term,
-                self._epoch,
-                self.commit_index,
-                self._read_round,
-                start - 1,
-                log.term_at(start - 1),
-                entries,
-            )
-        )
+        header = self.id, peer, self.term, self._epoch, self.commit_index, self._read_round
+        self._send(AppendEntries(*header, start - 1, log.term_at(start - 1), entries))
 
-    def _send_heartbeat(self, peer: int, progress: Progress, answer: bool = True) -> None:
-        restores = progress.incarnation if self._has_regained_log(progress) else -1
+    def _send_heartbeat(self, peer: int, progress: Progress, wants_response: bool = True) -> None:
+        restored_incarnation = progress.incarnation if progress.has_regained_log else -1
         progress.on_commit_sent(self.commit_index, self._read_round)
-        self._send(
-            Heartbeat(
-                self.id,
-                peer,
-                self.term,
-                self._epoch,
-                self.commit_index,
-                self._read_round,
-                answer,
-                restores,
-            )
-        )
+        header = self.id, peer, self.term, self._epoch, self.commit_index, self._read_round
+        self._send(Heartbeat(*header, wants_response, restored_incarnation))

@@ -23,10 +23,8 @@ class RequestVote(PeerMessage, tag="AskVote"):
 
     pre_vote: bool = field(name="pre")
     last_entry: tuple[int, int] = field(name="last")  # term, index
-    membership: tuple[int, int]
-    leader_transfer: bool = field(
-        name="handed_over", default=False
-    )  # the leader asked for this election
+    membership: tuple[int, int]  # the term and index of the candidate's newest membership
+    leader_transfer: bool = field(name="handed_over", default=False)  # it follows a `TimeoutNow`
 
 
 class RequestVoteResponse(PeerMessage, tag="Vote"):
@@ -68,9 +66,8 @@ class Heartbeat(PeerMessage, tag="Heartbeat"):
     commit_index: int = field(name="commit")
     read_round: int = field(name="round")
     wants_response: bool = field(name="answer", default=True)
-    restored_incarnation: int = field(
-        name="restores", default=-1
-    )  # the life in which the peer now holds again all that it had lost
+    # If this is the follower's incarnation, it again holds all that it lost: its log is intact.
+    restored_incarnation: int = field(name="restores", default=-1)
 
 
 class AppendResponse(PeerMessage, tag="Ack"):
@@ -86,10 +83,8 @@ class AppendResponse(PeerMessage, tag="Ack"):
     incarnation: int = field(name="life")
     log_intact: bool = field(name="whole")
     electable: bool = field(name="eligible")
-    rejected_index: int = field(
-        name="rejected", default=-1
-    )  # the `prev_index` that it does not hold
-    hint_index: int = 0
+    rejected_index: int = field(name="rejected", default=-1)  # a `prev_index` that its log lacks
+    hint_index: int = 0  # with a rejection: the last entry that the two logs may share
     hint_term: int = 0
 
 
@@ -101,13 +96,5 @@ class FindLeader(PeerMessage, tag="Seek"):
     """Asks the leader to get in touch, from a peer that knows none and cannot campaign."""
 
 
-RaftMessage = (
-    RequestVote
-    | RequestVoteResponse
-    | YieldCandidacy
-    | AppendEntries
-    | Heartbeat
-    | AppendResponse
-    | TimeoutNow
-    | FindLeader
-)
+_Election = RequestVote | RequestVoteResponse | YieldCandidacy
+RaftMessage = _Election | AppendEntries | Heartbeat | AppendResponse | TimeoutNow | FindLeader

@@ -33,7 +33,6 @@ from jetray.raft.messages import (
     TimeoutNow,
     YieldCandidacy,
 )
-from jetray.raft.progress import ProgressState
 from jetray.raft.votes import VoteGrant, VoteResult, tally_votes
 
 
@@ -68,12 +67,11 @@ class RaftPeer:
         self.leader_id: int | None = None
         self.leader: RaftLeader | None = None  # while this peer leads
         self.outbox: list[RaftMessage] = []
-        self.eager_commit = False  # tell every follower of each entry, and each commit, at once
-        self.diverged = False  # the group has gone on without entries that this peer has applied
-        self.abandoned_peers: tuple[int, ...] = ()  # peers that a memory group does not wait for
-        self.awaited_peers: list[
-            int
-        ] = []  # peers that it waits for, having a majority without them
+        self.eager_commit = False
+        self.diverged = False  # the group has continued without entries that this peer has applied
+        # The voters that an in-memory group waits for, though it has a majority without them.
+        self.awaited_peers: list[int] = []
+        self._abandoned_peers: tuple[int, ...] = ()
         self._log = log
         self._in_memory = in_memory
         self._random = random
@@ -87,12 +85,12 @@ class RaftPeer:
         self._votes: dict[int, VoteGrant] = {}
         self._voters_last_entry: dict[int, tuple[int, int]] = {}
         self._proposed: list[Entry] = []
-        self._appended_index = commit_index
+        self._appended_index = commit_index  # a follower's log equals its leader's up to here
         self._acked_index = 0
         self._read_round = 0
         self._disk_full_until_s = -inf
         if log.term_at(log.last_index) > hard_state.term:
-            self.hard_state = replace(hard_state, term=log.term_at(log.last_index), voted_for=None)
+            self._update_hard_state(term=log.term_at(log.last_index), voted_for=None)
         self._record_membership()
         self.on_synced()
         if list(self.members.voters) == [self.id]:
@@ -118,7 +116,15 @@ class RaftPeer:
             return self.leader.deadline_s
         return inf if self._leader_alive else self._election_deadline_s
 
-    # What the caller knows.
+    # What the caller tells Raft.
+
+    def set_eager_commit(self, eager_commit: bool) -> None:
+        """Have a leader tell every follower of each entry, and of each commit, at once."""
+        self.eager_commit = eager_commit
+
+    def set_abandoned_peers(self, peers: tuple[int, ...]) -> None:
+        """Name the voters whose votes an in-memory group no longer waits for."""
+        self._abandoned_peers = peers
 
     def campaign_now(self, now_s: float) -> None:
         """Campaign at once, and again soon. The first initial peer of a new group does this."""
@@ -130,9 +136,7 @@ class RaftPeer:
         if electable != self._electable:
             self._electable = electable
             if self.leader_id is None:
-                self._election_deadline_s = min(
-                    self._election_deadline_s, now_s + self._jitter(self._backoff_s / 8)
-                )
+                self._campaign_by(now_s + self._jitter(self._backoff_s / 8))
             elif self.leader is None:
                 self._send_append_response()
 
@@ -148,9 +152,7 @@ class RaftPeer:
     def suspect_leader(self, now_s: float) -> None:
         """Campaign soon, without waiting out the election timeout: the leader is probably gone."""
         soon_s = now_s + self._random.uniform(0.1, 1) * self._limits.election_backoff_s
-        self._election_deadline_s = (
-            soon_s if self._leader_alive else min(self._election_deadline_s, soon_s)
-        )
+        self._election_deadline_s = min(self.deadline_s, soon_s)
         self._leader_alive = False
         self._leader_contact_s = -inf
 
@@ -183,21 +185,15 @@ class RaftPeer:
         leader = self.leader
         if leader is None:
             return []
-        able = [
-            peer
-            for peer, progress in leader.progress.items()
-            if peer in self.members.voters
-            and leader.is_active(peer, now_s)
-            and progress.state is ProgressState.REPLICATE
-            and progress.electable
-            and progress.intact_at_index is None
-        ]
+        voters = [peer for peer in leader.progress if peer in self.members.voters]
+        electable = [peer for peer in voters if leader.progress[peer].electable]
+        able = [peer for peer in electable if leader.is_replicating(peer, now_s)]
         return sorted(able, key=lambda peer: -leader.progress[peer].match_index)
 
     def transfer_leadership(self, peer: int, now_s: float) -> None:
         """Stop leading, and send `peer` a `TimeoutNow`. It wins if it was sent every entry."""
         assert self.leader is not None
-        self.leader.linger_until_s = now_s
+        self.leader.stop_lingering()
         self.flush(now_s)
         self.outbox.append(TimeoutNow(self.id, peer, self.term))
         self._become_follower(None, now_s)
@@ -205,13 +201,10 @@ class RaftPeer:
 
     def force_new_cluster(self, node: str, revision: int, now_s: float) -> None:
         """Lead alone under a new epoch, whatever the others had committed: a forced recovery."""
-        alone = Membership(
-            self.term + 1, self._log.last_index, Members({self.id: node}, {}, revision)
-        )
+        term = self.term + 1
+        alone = Membership(term, self._log.last_index, Members({self.id: node}, {}, revision))
         self._become_follower(None, now_s)
-        self.hard_state = replace(
-            self.hard_state, term=alone.term, voted_for=self.id, membership=alone
-        )
+        self._update_hard_state(term=term, voted_for=self.id, membership=alone)
         self._become_leader(VoteResult.WON_WITH_LOSS, now_s)
 
     # Events.
@@ -229,9 +222,7 @@ class RaftPeer:
         else:
             self._become_follower(None, now_s)
             self._back_off(now_s)
-            for peer in self.members.voters:
-                if peer != self.id:
-                    self.outbox.append(FindLeader(self.id, peer, self.term))
+            self.outbox += [FindLeader(self.id, peer, self.term) for peer in self._other_voters()]
 
     def step(self, message: RaftMessage, now_s: float) -> None:
         """Process one Raft message from another peer."""
@@ -256,15 +247,15 @@ class RaftPeer:
         elif isinstance(message, FindLeader):
             self._on_find_leader(message.source, now_s)
         elif message.term == self.term and self.leader is None and self._may_campaign(now_s):
-            self._campaign(Role.CANDIDATE, now_s, leader_transfer=True)
+            self._campaign(Role.CANDIDATE, now_s, leader_transfer=True)  # a `TimeoutNow`
 
     def accept_leader(self, source: int, term: int, epoch: int, now_s: float) -> bool:
         """Follow the sender of a leader's request. Return False if the request must be ignored."""
-        hard_state = self.hard_state
+        hard_state, limits = self.hard_state, self._limits
         if term < hard_state.term:
-            self.outbox.append(
-                AppendResponse(self.id, source, hard_state.term, 0, 0, 0, 0, -2, False, False)
-            )
+            # Only the term counts, and deposes the sender. No leader accepts this incarnation.
+            response = AppendResponse(self.id, source, self.term, 0, 0, 0, 0, -2, False, False)
+            self.outbox.append(response)
             return False
         if term > hard_state.term:
             self._enter_term(term, now_s)
@@ -273,13 +264,12 @@ class RaftPeer:
             self._become_follower(source, now_s)
             self.awaited_peers = []
         self._leader_contact_s = now_s
-        self._backoff_s = self._limits.election_backoff_s
-        self._election_deadline_s = (
-            now_s + self._limits.election_timeout_s + self._random.random() * self._backoff_s
-        )
+        self._backoff_s = limits.election_backoff_s
+        jitter_s = self._random.random() * self._backoff_s
+        self._election_deadline_s = now_s + limits.election_timeout_s + jitter_s
         if epoch != hard_state.epoch:
             self.diverged = self._in_memory and self.commit_index > 0
-            self.hard_state = replace(self.hard_state, epoch=epoch)
+            self._update_hard_state(epoch=epoch)
         return not self.diverged
 
     def flush(self, now_s: float) -> None:
@@ -297,12 +287,15 @@ class RaftPeer:
         elif self.leader_id is not None and self._match_index > self._acked_index:
             self._send_append_response()
         if not self.hard_state.has_logged and self._log.synced_index > 0:
-            self.hard_state = replace(self.hard_state, has_logged=True)
+            self._update_hard_state(has_logged=True)
 
     # Roles.
 
+    def _update_hard_state(self, **changes: object) -> None:
+        self.hard_state = replace(self.hard_state, **changes)
+
     def _enter_term(self, term: int, now_s: float) -> None:
-        self.hard_state = replace(self.hard_state, term=term, voted_for=None)
+        self._update_hard_state(term=term, voted_for=None)
         self._appended_index = self.commit_index
         self._read_round = 0
         self._become_follower(None, now_s)
@@ -320,20 +313,13 @@ class RaftPeer:
     def _become_leader(self, outcome: VoteResult, now_s: float) -> None:
         hard_state = self.hard_state
         epoch = hard_state.term if outcome is VoteResult.WON_WITH_LOSS else hard_state.epoch
-        self.hard_state = replace(hard_state, epoch=epoch, log_intact=True)
+        self._update_hard_state(epoch=epoch, log_intact=True)
         self.role = Role.LEADER
         self.leader_id = self.id
         self.awaited_peers = []
         self._backoff_s = self._limits.election_backoff_s
-        self.leader = RaftLeader(
-            self.id,
-            hard_state.term,
-            epoch,
-            self.commit_index,
-            self._log,
-            self.outbox.append,
-            self._limits,
-        )
+        send = self.outbox.append
+        self.leader = RaftLeader(self.hard_state, self.commit_index, self._log, send, self._limits)
         self.leader.set_members(self.members, now_s)
         self.propose(EntryKind.NOOP, b"")
         if hard_state.membership != self.history.latest:
@@ -371,12 +357,18 @@ class RaftPeer:
         if latest is not hard_state.membership and (
             hard_state.log_intact or latest.position > hard_state.membership.position
         ):
-            self.hard_state = replace(hard_state, membership=latest)
+            self._update_hard_state(membership=latest)
 
     # Elections.
 
     def _jitter(self, pause_s: float) -> float:
         return self._random.uniform(1, 2) * pause_s
+
+    def _campaign_by(self, at_s: float) -> None:
+        self._election_deadline_s = min(self._election_deadline_s, at_s)
+
+    def _other_voters(self) -> list[int]:
+        return [peer for peer in self.members.voters if peer != self.id]
 
     def _back_off(self, now_s: float) -> None:
         self._election_deadline_s = now_s + self._jitter(self._backoff_s)
@@ -384,7 +376,7 @@ class RaftPeer:
 
     def _may_campaign(self, now_s: float) -> bool:
         voters = self.members.voters
-        # Whole peers get a head start: among themselves they may need no new epoch.
+        # Peers with intact logs get a head start: among themselves they may need no new epoch.
         waited = len(voters) == 1 or now_s - self._started_s >= self._limits.election_timeout_s
         return self._electable and self.id in voters and (self.hard_state.log_intact or waited)
 
@@ -398,114 +390,84 @@ class RaftPeer:
             self._become_follower(None, now_s)
         else:
             self._enter_term(term, now_s)
-            self.hard_state = replace(self.hard_state, voted_for=self.id)
-            # Votes wait for disks, so a real campaign gets longer than a poll.
+            self._update_hard_state(voted_for=self.id)
+            # Votes wait for disks, so a real campaign gets longer than a pre-vote.
             self._backoff_s = max(self._backoff_s, self._limits.election_backoff_s)
         self.role = role
         self._back_off(now_s)
-        self._votes = {
-            self.id: VoteGrant.SAME_MEMBERSHIP if self.hard_state.log_intact else VoteGrant.LOG_LOST
-        }
-        self._voters_last_entry = {self.id: self._last_entry()}
-        position = self.hard_state.membership.position
-        for peer in self.members.voters:
-            if peer != self.id:
-                self.outbox.append(
-                    RequestVote(
-                        self.id, peer, term, pre_vote, self._last_entry(), position, leader_transfer
-                    )
-                )
+        own = VoteGrant.SAME_MEMBERSHIP if self.hard_state.log_intact else VoteGrant.LOG_LOST
+        last, position = self._last_entry(), self.hard_state.membership.position
+        self._votes, self._voters_last_entry = {self.id: own}, {self.id: last}
+        for peer in self._other_voters():
+            request = RequestVote(self.id, peer, term, pre_vote, last, position, leader_transfer)
+            self.outbox.append(request)
         self._tally_votes(now_s)
 
     def _tally_votes(self, now_s: float) -> None:
-        latest, committed = self.history.latest, None
-        if self.hard_state.membership == latest:
+        membership, latest, committed = self.hard_state.membership, self.history.latest, None
+        if membership == latest:
             # A membership is proposed only once the one before it has committed.
             committed = self.history.at(max(self.commit_index, latest.index - 1)).members
-        outcome = tally_votes(self.members, committed, self._votes, self.abandoned_peers)
-        if outcome is VoteResult.PENDING or (
-            outcome is VoteResult.WON_WITH_LOSS and not self._in_memory
-        ):
-            return
+        outcome = tally_votes(self.members, committed, self._votes, self._abandoned_peers)
+        with_loss = outcome is VoteResult.WON_WITH_LOSS
+        if outcome is VoteResult.PENDING or (with_loss and not self._in_memory):
+            return  # a group on disk accepts a loss only by a forced recovery
         newest = max(self._voters_last_entry, key=self._voters_last_entry.__getitem__)
-        if outcome is VoteResult.WON_WITH_LOSS and newest != self.id:
-            self.outbox.append(
-                YieldCandidacy(self.id, newest, self.term, self.hard_state.membership)
-            )
+        if with_loss and newest != self.id:
+            self.outbox.append(YieldCandidacy(self.id, newest, self.term, membership))
         elif self.role is Role.PRE_CANDIDATE:
             self._campaign(Role.CANDIDATE, now_s)
         else:
             self._become_leader(outcome, now_s)
 
     def _missing_voters(self, now_s: float) -> list[int]:
-        """Return the voters missing from an in-memory group's last pre-vote, if a quorum answered."""
-        if (
-            not self._in_memory
-            or self.role is not Role.PRE_CANDIDATE
-            or len(self._votes) < self.members.quorum
-            or now_s - self._started_s
-            < 2 * self._limits.election_timeout_s  # they may be starting too
-        ):
+        """Return the voters missing from an in-memory group's last pre-vote, if it had a quorum."""
+        had_quorum = self.role is Role.PRE_CANDIDATE and len(self._votes) >= self.members.quorum
+        just_started = now_s - self._started_s < 2 * self._limits.election_timeout_s
+        if not self._in_memory or not had_quorum or just_started:  # they may be starting too
             return []
-        heard = {*self._votes, *self.abandoned_peers}
-        return [voter for voter in self.members.voters if voter not in heard]
+        accounted_for = {*self._votes, *self._abandoned_peers}
+        return [voter for voter in self.members.voters if voter not in accounted_for]
 
-    def _on_yield_candidacy(self, defer: YieldCandidacy, now_s: float) -> None:
-        if (
-            defer.term < self.term
-            or self._has_live_leader(defer.source, now_s)
-            or defer.membership.position <= self.hard_state.membership.position
-        ):
+    def _on_yield_candidacy(self, request: YieldCandidacy, now_s: float) -> None:
+        newer = request.membership.position > self.hard_state.membership.position
+        if request.term < self.term or self._has_live_leader(request.source, now_s) or not newer:
             return
-        if defer.term > self.term:
-            self._enter_term(defer.term, now_s)
+        if request.term > self.term:
+            self._enter_term(request.term, now_s)
         self._become_follower(None, now_s)
-        # Its log lacks the entry of that membership, so it is no longer whole.
-        life = self.hard_state.incarnation + 1
-        self.hard_state = replace(
-            self.hard_state, membership=defer.membership, log_intact=False, incarnation=life
-        )
+        # This log lacks the entry of that membership, so it is no longer intact.
+        self.hard_state = replace(self.hard_state.after_log_loss(), membership=request.membership)
         self._election_deadline_s = now_s
 
     def _has_live_leader(self, candidate: int, now_s: float) -> bool:
         """Whether a leader other than the candidate is known to be alive."""
-        return self.leader is not None or (
-            self.leader_id not in (None, candidate)
-            and (
-                self._leader_alive
-                or now_s - self._leader_contact_s < self._limits.election_timeout_s
-            )
-        )
+        in_contact = now_s - self._leader_contact_s < self._limits.election_timeout_s
+        follows_another = self.leader_id not in (None, candidate)
+        return self.leader is not None or (follows_another and (self._leader_alive or in_contact))
 
     def _on_find_leader(self, source: int, now_s: float) -> None:
         if self.leader is not None:
             if source in self.leader.progress:
                 self.leader.probe_peer(source, now_s)
         elif self.leader_id is None and self.hard_state.log_intact and self._electable:
-            soon_s = now_s + self._jitter(self._limits.election_backoff_s)
-            self._election_deadline_s = min(self._election_deadline_s, soon_s)
+            self._campaign_by(now_s + self._jitter(self._limits.election_backoff_s))
 
     def _on_request_vote(self, request: RequestVote, now_s: float) -> None:
-        if self._has_live_leader(request.source, now_s) and not request.leader_transfer:
-            self._on_find_leader(request.source, now_s)
+        candidate, pre_vote = request.source, request.pre_vote
+        if self._has_live_leader(candidate, now_s) and not request.leader_transfer:
+            self._on_find_leader(candidate, now_s)
             return
-        if request.term > self.term and not request.pre_vote:
+        if request.term > self.term and not pre_vote:
             self._enter_term(request.term, now_s)
-        free = request.term > self.term or (
-            request.term == self.term
-            and not request.pre_vote
-            and self.hard_state.voted_for in (None, request.source)
-        )
-        grant = self._grant_for(request) if free else VoteGrant.REFUSED
-        if grant and not request.pre_vote:
-            self.hard_state = replace(self.hard_state, voted_for=request.source)
+        unspent = not pre_vote and self.hard_state.voted_for in (None, candidate)
+        may_vote = request.term > self.term or (request.term == self.term and unspent)
+        grant = self._grant_for(request) if may_vote else VoteGrant.REFUSED
+        if grant and not pre_vote:
+            self._update_hard_state(voted_for=candidate)
             self._election_deadline_s = now_s + self._jitter(3 * self._limits.election_backoff_s)
-        term = request.term if grant else self.term
-        self.outbox.append(
-            RequestVoteResponse(
-                self.id, request.source, term, request.pre_vote, grant, self._last_entry()
-            )
-        )
+        term, last = request.term if grant else self.term, self._last_entry()
+        self.outbox.append(RequestVoteResponse(self.id, candidate, term, pre_vote, grant, last))
 
     def _grant_for(self, request: RequestVote) -> VoteGrant:
         """Compare a candidate's log and membership with this peer's, and choose the vote."""
@@ -514,16 +476,10 @@ class RaftPeer:
             ahead = (request.membership, request.last_entry) >= (membership, self._last_entry())
             return VoteGrant.LOG_LOST if ahead else VoteGrant.REFUSED
         if request.last_entry >= self._last_entry():
-            return (
-                VoteGrant.SAME_MEMBERSHIP
-                if membership == request.membership
-                else VoteGrant.LOG_INTACT
-            )
-        return (
-            VoteGrant.LOG_AHEAD
-            if self._in_memory and request.membership > membership
-            else VoteGrant.REFUSED
-        )
+            same = request.membership == membership
+            return VoteGrant.SAME_MEMBERSHIP if same else VoteGrant.LOG_INTACT
+        missed_membership = self._in_memory and request.membership > membership
+        return VoteGrant.LOG_AHEAD if missed_membership else VoteGrant.REFUSED
 
     def _on_vote_response(self, vote: RequestVoteResponse, now_s: float) -> None:
         if not vote.grant:
@@ -542,43 +498,29 @@ class RaftPeer:
     def _match_index(self) -> int:
         return min(self._appended_index, self._log.synced_index)
 
-    def _send_append_response(self, rejected: int = -1, hint_index: int = 0) -> None:
+    def _send_append_response(self, *rejection: int) -> None:
+        """`rejection` is empty, or the rejected index, the hint's index and the hint's term."""
         assert self.leader_id is not None
         hard_state = self.hard_state
         self._acked_index = self._match_index
-        self.outbox.append(
-            AppendResponse(
-                self.id,
-                self.leader_id,
-                hard_state.term,
-                self._appended_index,
-                self._acked_index,
-                self.commit_index,
-                self._read_round,
-                hard_state.incarnation,
-                hard_state.log_intact,
-                self._electable,
-                rejected,
-                hint_index,
-                self._log.term_at(hint_index) if rejected >= 0 else 0,
-            )
-        )
+        header = self.id, self.leader_id, hard_state.term
+        progress = self._appended_index, self._acked_index, self.commit_index, self._read_round
+        health = hard_state.incarnation, hard_state.log_intact, self._electable
+        self.outbox.append(AppendResponse(*header, *progress, *health, *rejection))
 
     def _follow_commit(self, commit_index: int, read_round: int) -> None:
         """Advance the commit index and the read round to the leader's."""
         self.commit_index = max(self.commit_index, min(commit_index, self._appended_index))
         self._read_round = max(self._read_round, read_round)
 
-    def _on_heartbeat(self, beat: Heartbeat) -> None:
-        self._follow_commit(beat.commit_index, beat.read_round)
-        restored = (
-            not self.hard_state.log_intact
-            and beat.restored_incarnation == self.hard_state.incarnation
-        )
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._follow_commit(heartbeat.commit_index, heartbeat.read_round)
+        lost = not self.hard_state.log_intact
+        restored = lost and heartbeat.restored_incarnation == self.hard_state.incarnation
         if restored:
-            self.hard_state = replace(self.hard_state, log_intact=True)
+            self._update_hard_state(log_intact=True)
             self._record_membership()
-        if beat.wants_response or restored:
+        if heartbeat.wants_response or restored:
             self._send_append_response()
 
     def _on_append_entries(self, append: AppendEntries, now_s: float) -> None:
@@ -588,9 +530,8 @@ class RaftPeer:
         if prev_index > self.commit_index and (
             prev_index > log.last_index or log.term_at(prev_index) != append.prev_term
         ):
-            self._send_append_response(
-                prev_index, find_conflict_by_term(log, prev_index, append.prev_term)
-            )
+            hint_index = find_conflict_by_term(log, prev_index, append.prev_term)
+            self._send_append_response(prev_index, hint_index, log.term_at(hint_index))
             return
         entries = append.entries
         if entries and prev_index < log.last_index:

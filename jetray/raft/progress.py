@@ -29,20 +29,27 @@ class Progress:
         self.sent_commit_index = 0
         self.read_round = 0
         self.sent_read_round = 0
-        self.sent_all = False  # when its turn last came, it was sent every entry
         self.incarnation = -1  # until it first answers
         self.electable = False
-        self.intact_at_index: int | None = (
-            None  # for a peer with a loss: the index that makes it good
-        )
+        # For a peer that has lost entries: the `match_index` at which its log is intact again.
+        self.intact_at_index: int | None = None
         self.reachable = True
         self.last_response_s = now_s
-        self.last_advance_s = (
-            now_s  # when `durable` last grew; reads get answers from a stuck peer too
-        )
+        # When `match_index` last grew. A response is not enough: a stuck peer answers reads too.
+        self.last_advance_s = now_s
         self.awaiting_since_s: float | None = None
         self.in_flight_bytes = 0
-        self._in_flight: deque[tuple[int, int]] = deque()
+        self._in_flight: deque[tuple[int, int]] = deque()  # (last index, bytes) of each request
+
+    @property
+    def has_regained_log(self) -> bool:
+        """Whether a peer that lost entries now holds all that it may have acknowledged."""
+        return self.intact_at_index is not None and self.match_index >= self.intact_at_index
+
+    def set_reachable(self, reachable: bool) -> None:
+        self.reachable = reachable
+        if reachable:
+            self.awaiting_since_s = None
 
     def expect_response(self, now_s: float) -> None:
         """Start the response timeout, unless it is already running."""
@@ -58,9 +65,16 @@ class Progress:
         self.sent_commit_index = min(commit_index, self.next_index - 1)
         self.sent_read_round = read_round
 
-    def become_probe(self, next_index: int) -> None:
-        self.state = ProgressState.PROBE
-        self.next_index = next_index
+    def lacks_commit(self, commit_index: int) -> bool:
+        """Whether the peer has been sent committed entries, and not told that they committed."""
+        return self.sent_commit_index < min(commit_index, self.next_index - 1)
+
+    def become_replicate(self, next_index: int) -> None:
+        self.state, self.next_index = ProgressState.REPLICATE, next_index
+
+    def reset(self, state: ProgressState, next_index: int) -> None:
+        """Leave `REPLICATE` for `PROBE` or `SNAPSHOT`, and forget the entries in flight."""
+        self.state, self.next_index = state, next_index
         self._in_flight.clear()
         self.in_flight_bytes = 0
 
@@ -82,9 +96,9 @@ class Progress:
         while self._in_flight and self._in_flight[0][0] <= self.match_index:
             self.in_flight_bytes -= self._in_flight.popleft()[1]
 
-    def is_active(self, now_s: float, silence_s: float) -> bool:
-        owing_s = self.awaiting_since_s
-        return self.reachable and (owing_s is None or now_s - owing_s < silence_s)
+    def is_active(self, now_s: float, timeout_s: float) -> bool:
+        since_s = self.awaiting_since_s
+        return self.reachable and (since_s is None or now_s - since_s < timeout_s)
 
     def is_idle(self, last_index: int, commit_index: int) -> bool:
         """Whether the leader has nothing to send this peer, and awaits nothing from it."""

@@ -12,14 +12,18 @@ from jetray.raft.members import Members
 
 
 class VoteGrant(IntEnum):
+    """A voter's answer. All but `REFUSED` grant the vote, and say how much it attests."""
+
     REFUSED = 0
-    LOG_AHEAD = 1  # its log is ahead, but it missed the membership that would let it stand itself
-    LOG_LOST = 2  # it has lost entries, so vouches for nothing
-    LOG_INTACT = 3
-    SAME_MEMBERSHIP = 4  # whole, and holds all that was committed before the candidate's membership
+    LOG_AHEAD = 1  # the voter's log is newer, but lacks the membership that would let it campaign
+    LOG_LOST = 2  # the voter has lost entries, so it attests nothing
+    LOG_INTACT = 3  # an ordinary Raft vote
+    SAME_MEMBERSHIP = 4  # and the voter holds all that committed before the candidate's membership
 
 
 class VoteResult(IntEnum):
+    """The state of an election, for its candidate."""
+
     PENDING = 0
     WON = 1
     WON_WITH_LOSS = 2  # no candidate can be shown to hold every committed entry
@@ -31,31 +35,29 @@ def tally_votes(
     grants: Mapping[int, VoteGrant],
     abandoned_peers: Collection[int] = (),
 ) -> VoteResult:
-    """`committed` is the newest membership that the candidate knows to be committed, if any.
+    """Decide whether a candidate has won, and whether committed entries may have been lost.
 
-    A win with loss needs every voter that is not `given_up`, since any may have the last copy.
+    `committed` is the newest membership that the candidate knows to be committed, if any. A win
+    with loss needs the vote of every voter that is not abandoned, since any may have the last copy.
     """
     given = [grants.get(voter, VoteGrant.REFUSED) for voter in members.voters]
-    whole = sum(grant >= VoteGrant.LOG_INTACT for grant in given)
-    forgetful = given.count(VoteGrant.LOG_LOST)
-    if whole >= members.quorum:
+    intact = sum(grant >= VoteGrant.LOG_INTACT for grant in given)
+    if intact >= members.quorum:
         return VoteResult.WON
-    # In a group of even size, half the voters are enough to meet every quorum.
+    # In a group of even size, half the voters are enough to intersect every quorum.
     if (
         committed is not None
-        and whole + forgetful >= members.quorum
+        and intact + given.count(VoteGrant.LOG_LOST) >= members.quorum
         and _intersects_every_quorum(members, grants)
         and _intersects_every_quorum(committed, grants)
     ):
         return VoteResult.WON
-    missing = [voter for voter in members.voters if not grants.get(voter)]
-    if len(given) - len(missing) >= members.quorum and all(
-        each in abandoned_peers for each in missing
-    ):
+    missing = {voter for voter in members.voters if not grants.get(voter)}
+    if len(given) - len(missing) >= members.quorum and missing.issubset(abandoned_peers):
         return VoteResult.WON_WITH_LOSS
     return VoteResult.PENDING
 
 
 def _intersects_every_quorum(members: Members, grants: Mapping[int, VoteGrant]) -> bool:
-    informed = sum(grants.get(voter) == VoteGrant.SAME_MEMBERSHIP for voter in members.voters)
-    return informed > len(members.voters) - members.quorum
+    attesting = sum(grants.get(voter) == VoteGrant.SAME_MEMBERSHIP for voter in members.voters)
+    return attesting > len(members.voters) - members.quorum

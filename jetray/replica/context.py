@@ -105,6 +105,8 @@ class DriverContext:
         assert self.is_leader and leader is not None, "only a leader reads"
         self.reads.add(leader, self._raft.last_index, done, lost)
 
+    after_commit = read_index
+
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
         self._erasure.after_erasure(seq, done)
 
@@ -122,7 +124,7 @@ class DriverContext:
         elif self._holding_flow_acks:
             self._held_flow_acks[gateway] = mark  # a later receipt stands for the earlier ones
         else:
-            self.read_index(receipt, receipt)
+            self.after_commit(receipt, receipt)
 
     def send_to_machine(self, to: Address, message: Struct) -> None:
         self._host_context.send(self.address, to, Channel.MACHINE, message)
@@ -152,7 +154,7 @@ class DriverContext:
             self._host_context.link_watches.remove(self.address.mailbox, address)
 
     def set_eager_commit(self, eager_commit: bool) -> None:
-        self._raft.eager_commit = eager_commit
+        self._raft.set_eager_commit(eager_commit)
 
     def schedule_tick(self, at_s: float) -> None:
         self.tick_s = min(self.tick_s, at_s)
@@ -211,7 +213,7 @@ class DriverContext:
             active
             and progress.state is ProgressState.REPLICATE
             and progress.intact_at_index is None
-            and (progress.sent_all or progress.next_index > raft.commit_index)
+            and (raft.leader.sent_all.get(peer, False) or progress.next_index > raft.commit_index)
         )
         return PeerView(
             node,

@@ -97,7 +97,7 @@ class Driver:
             host_context.limits.raft,
             host_context.now.mono_s,
         )
-        raft.abandoned_peers = assignment.abandoned_peers
+        raft.set_abandoned_peers(assignment.abandoned_peers)
         self.memory_loss = MemoryLossReporter(host_context, assignment, raft)
         self.detector = FailureDetector(host_context, group, raft, self._on_time_changed)
         self._erasure = Eraser(host_context, raft, store, self._send_transfer, self._release_log)
@@ -147,7 +147,7 @@ class Driver:
 
     def on_assignment(self, assignment: Assignment) -> None:
         self.context.assignment = assignment
-        self.raft.abandoned_peers = assignment.abandoned_peers
+        self.raft.set_abandoned_peers(assignment.abandoned_peers)
         self._machine_dirty = True
         self.machine.on_assignment(assignment)
 

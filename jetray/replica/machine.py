@@ -17,6 +17,8 @@ from jetray.store.messages.live import LiveMessages
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import LeaderClaim, ToGateway, ToMachine
 
+Callback = Callable[[], None]
+
 
 class Now(Struct, frozen=True, gc=False):
     """One reading of the monotonic clock and the wall clock."""
@@ -133,11 +135,18 @@ class ReplicaContext(Protocol):
         proposed within one call to the machine are consecutive.
         """
 
-    def read_index(self, done: Callable[[], None], lost: Callable[[], None] | None = None) -> None:
+    def read_index(self, done: Callback, lost: Callback | None = None) -> None:
         """Call `done` when a linearizable read may be served: Raft's ReadIndex.
 
         That is once every entry proposed so far has applied, and a quorum has confirmed the
         leadership. Reads finish in order. If the leadership ends first, `lost` is called instead.
+        """
+
+    def after_commit(self, done: Callback, lost: Callback | None = None) -> None:
+        """Call `done` once every entry proposed so far has committed and applied.
+
+        For a caller that waits for its own writes. It shares the queue, the order and the `lost` of
+        `read_index`, so it too waits for a quorum to confirm the leadership.
         """
 
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:

@@ -68,7 +68,7 @@ def test_a_read_turns_to_the_rest_if_the_first_do_not_answer():
 
 def test_followers_with_readers_are_not_put_off():
     group = lingering()
-    group[1].eager_commit = True
+    group[1].set_eager_commit(True)
     group.write(1, "x")
     assert group.committed(3) == ["x"]
 

@@ -117,7 +117,7 @@ def test_a_survivor_that_was_given_up_and_missed_the_new_epoch_must_forget():
     group.lose_log(1)
     group.lose_log(2)
     group.cut = {3}
-    group[1].abandoned_peers = (3,)
+    group[1].set_abandoned_peers((3,))
     assert group.campaign(1)
     group.cut = set()
     group.heartbeat(1)

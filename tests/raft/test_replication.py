@@ -75,7 +75,7 @@ def test_followers_hear_of_a_commit_at_once_only_when_prompted():
     group = led_by_1()
     group.write(1, "x")
     assert group.committed(2) == []
-    group[1].eager_commit = True
+    group[1].set_eager_commit(True)
     group.write(1, "y")
     assert group.committed(2) == ["x", "y"]
 
