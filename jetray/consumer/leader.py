@@ -32,7 +32,9 @@ from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.limits import Limits
 from jetray.consumer.state.commands import Start
 from jetray.protocol.api.consumer_api import ConsumerConfig
-from jetray.protocol.api.dead_letters import QUEUE
+from jetray.consumer.api.calls import ConsumerCalls
+from jetray.wire.api_bodies import QueueReplaysRequest, QueueReplaysResponse
+from jetray.wire.api_call import bound_calls
 from jetray.wire.consumer_feed import (
     ConsumerDefinition,
     DeadLettersDone,
@@ -84,10 +86,8 @@ class ConsumerLeader:
         )
         self._ack_forwarder = AckForwarder(context, self._rpc)
         self._activity = Activity(context, self._rpc)
-        self._requests = ConsumerRequests(
-            context, self._barrier, self, 2 * settings.read_index_timeout_s
-        )
-        self._requests.actions[QUEUE] = self._queue_replays
+        calls = ConsumerCalls(context, self)
+        self._requests = ConsumerRequests(calls, self._barrier, 2 * settings.read_index_timeout_s)
         self._sink: PullSink | PushSink = PullSink(context, self._dispatcher, self._barrier)
         self._queued_acks: dict[Address, Acks] = {}  # of this loop turn, which are taken together
         self._verifying_exists = False
@@ -194,7 +194,7 @@ class ConsumerLeader:
         self._ack_handler = ack_handler = GroupAckHandler(context, self._on_flow_reply)
         self._dispatcher = GroupDispatcher(context, session, ack_handler)
         self._sink = PullSink(context, self._dispatcher, self._barrier)
-        self._requests.actions |= GroupRequests(context, session, ack_handler, self._sink).actions
+        self._requests.calls |= bound_calls(GroupRequests(context, session, ack_handler, self._sink))
         return ack_handler.queues
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
@@ -250,6 +250,9 @@ class ConsumerLeader:
         self._activity.suspend_until_info()
         self._session.restart()
 
+    def queue_replays(self, request: QueueReplaysRequest) -> QueueReplaysResponse:
+        return queue_replays(self.context, self._session, self._ack_handler, request)
+
     def unpin(self) -> None:
         if isinstance(self._sink, PullSink):
             self._sink.priority.unpin("admin")
@@ -281,9 +284,6 @@ class ConsumerLeader:
 
     def _on_exists(self, position: LogPosition) -> None:
         self._verifying_exists = False
-
-    def _queue_replays(self, body: bytes) -> dict[str, Any]:
-        return queue_replays(self.context, self._session, self._ack_handler, body)
 
     def _on_flow_reply(self, subject: bytes, payload: bytes) -> None:
         if isinstance(self._sink, PushSink):

@@ -13,7 +13,8 @@ from jetray.stream.jobs import ClientTraffic, Job, JobQueue
 from jetray.stream.limits import Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.publish.handler import PublishHandler
-from jetray.stream.publish.replays import handle_republish
+from jetray.stream.api.backup import BackupHandler
+from jetray.stream.api.calls import StreamCalls
 from jetray.stream.sources.fetcher import SourceFetcher
 from jetray.stream.sources.ingest import SourceIngest
 from jetray.stream.sources.server import SourceServer
@@ -52,9 +53,10 @@ class StreamLeader:
         ingest = SourceIngest(replica, state, pending, self._publishing.admission, writer)
         self._fetcher = SourceFetcher(replica, state, ingest, writer, self._jobs)
         self._source_server = SourceServer(replica, state, consumers)
-        self._requests = StreamRequests(
-            replica, state, consumers, self._fetcher, pending, writer, limits
-        )
+        self._backups = BackupHandler(replica, state, consumers, pending, writer, limits)
+        admission = self._publishing.admission
+        calls = StreamCalls(replica, state.contents, consumers, self._fetcher, admission, pending, writer)
+        self._requests = StreamRequests(calls, self._backups, limits)
         self._maintenance = Maintenance(
             replica, state, expiry, pending, writer, self._jobs, self._publishing
         )
@@ -81,16 +83,13 @@ class StreamLeader:
             self._jobs.submit(
                 self._publishing.handle_publishes(gateway, message), (gateway, message)
             )
-        elif message.action == REPUBLISH:
-            parts = self._replica, self._contents, self._publishing.admission, self.writer
-            self._jobs.submit(handle_republish(*parts, gateway, message), (gateway, message))
         else:
             self._jobs.submit(self._requests.handle(gateway, message), (gateway, message))
 
     def tick(self) -> None:
         self._jobs.tick()
         self._requests.background.tick()
-        self._requests.backups.tick()
+        self._backups.tick()
         self._publishing.atomic.tick()
         self._maintenance.tick()
 
@@ -99,7 +98,7 @@ class StreamLeader:
         self._publishing.atomic.abandon_all()
         self._publishing.fast_ingest.drop_all()
         self._source_server.resign()
-        self._requests.backups.resign()
+        self._backups.resign()
         return self._jobs.unstarted() + self._requests.resign()
 
     def _apply_assignment(self, assignment: Assignment) -> Job:
@@ -109,7 +108,7 @@ class StreamLeader:
     def _refuse_overload(self, gateway: Address, message: Publishes | ApiRequest) -> None:
         error = errors.TOO_MANY_REQUESTS()
         if isinstance(message, ApiRequest):
-            self._requests.refuse(gateway, message, error)
+            self._requests.respond(gateway, message, error)
         elif not self._contents.config.no_ack:
             to = list(filter(None, message.replies))
             refusals = [self.writer.refusal(error)] * len(to)

@@ -16,7 +16,7 @@ from jetray.replica.assignment import Assignment, FailureReport, MembershipRepor
 from jetray.replica.machine import PeerView, ReplicaContext, Snapshot
 from jetray.store.errors import UnknownFormat
 from jetray.store.format.run import decode_head
-from jetray.stream.api.requests import no_responders
+from jetray.protocol.headers import no_responders
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.leader import StreamLeader
 from jetray.stream.limits import Limits

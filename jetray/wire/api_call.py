@@ -32,8 +32,16 @@ from jetray.wire.api_effects import Effects
 Fields = dict[str, Any]
 """The members of a JSON response."""
 
+EMPTY_PAGE: Fields = {"total": 0, "offset": 0, "limit": 0}
+
 Result = Fields | Struct | ApiError | bytes
 """What a call is answered with. Bytes are a whole response, which is sent as it is."""
+
+Deferred = Callable[[Callable[[Result | None], None]], None]
+"""What a stream's handler returns to respond later. It is given the function that responds.
+
+Responding with None tells the gateway that the call was not acted on, and may be sent again.
+"""
 
 
 class Permission(Enum):

@@ -1,12 +1,16 @@
-"""A group's answers to `$JETRAY.GROUP.>`."""
+"""The `$JETRAY.GROUP.>` calls that a message group's leader answers."""
+
 
 from functools import partial
 from urllib.parse import unquote_to_bytes
 
-from msgspec import to_builtins
+from dataclasses import dataclass
+from jetray.wire.api_call import ApiCall, Fields, Result, Retry
+from jetray.wire.api_effects import reads_stream
+from jetray.wire.gateway import ApiRequest
 
 from jetray.consumer.api import group_views
-from jetray.consumer.api.requests import Fields, Handler
+from jetray.consumer.api.calls import Continuation
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.feed.session import StreamSession
@@ -20,6 +24,8 @@ from jetray.wire.consumer_feed import BatchForm
 
 
 class _Times:
+    """Receives the times of the messages that are fetched for a page of keys."""
+
     form: BatchForm = "times"
 
     def __init__(self) -> None:
@@ -29,80 +35,81 @@ class _Times:
         self.by_seq = dict(zip(batch.seqs, batch.times, strict=True))
 
 
+@dataclass
 class GroupRequests:
-    def __init__(
-        self,
-        context: LeaderContext,
-        session: StreamSession,
-        ack_handler: GroupAckHandler,
-        sink: PullSink,
-    ) -> None:
-        self._context = context
-        self._session = session
-        self._ack_handler = ack_handler
-        self._sink = sink
-        self.actions: dict[str, Handler] = {
-            "GROUP.INFO": partial(self._once_indexed, self._info, None),
-            "GROUP.KEYS": partial(self._once_indexed, self._keys, None),
-            "GROUP.EVICT": self._evict,
-            "GROUP.RELEASE": partial(self._unpark, False),
-            "GROUP.SKIP": partial(self._unpark, True),
-        }
+    """The handlers of the calls about a message group's keys and members."""
 
-    def _once_indexed(self, handler: Handler, upto: int | None, body: bytes) -> Fields | Handler:
-        """Wait for the keys of the messages that were there when the request came."""
-        queues = self._ack_handler.queues
-        upto = self._session.searched_seq if upto is None else upto
-        if queues.all_fetched or queues.indexed_seq >= upto:
-            self._ack_handler.expire()
-            return handler(body)
-        return partial(self._once_indexed, handler, upto)
+    context: LeaderContext
+    session: StreamSession
+    ack_handler: GroupAckHandler
+    sink: PullSink
 
-    def _info(self, body: bytes) -> Fields:
-        info = group_views.group_info(self._context, self._ack_handler.queues, self._sink.waiting)
-        return dict(to_builtins(info))
+    @ApiCall("$JETRAY.GROUP.INFO.<stream>.<consumer>", reads_stream, Retry.READ_ONLY)
+    def info(self, request: ApiRequest) -> Result | Continuation:
+        return self._once_indexed(self.session.searched_seq, self._info)
 
-    def _keys(self, body: bytes) -> Fields | Handler:
-        request, queues = decode_request(body, KeysRequest), self._ack_handler.queues
+    @ApiCall("$JETRAY.GROUP.KEYS.<stream>.<consumer>", reads_stream, Retry.NEVER)
+    def keys(self, request: ApiRequest) -> Result | Continuation:
+        return self._once_indexed(self.session.searched_seq, partial(self._keys, request.body))
+
+    @ApiCall("$JETRAY.GROUP.EVICT.<stream>.<consumer>", reads_stream, Retry.NEVER)
+    def evict(self, request: ApiRequest) -> Fields:
+        member = decode_request(request.body, EvictRequest).member
+        self.sink.cancel_member_pulls(member)
+        return {"released": self.ack_handler.evict(member)}
+
+    @ApiCall("$JETRAY.GROUP.RELEASE.<stream>.<consumer>", reads_stream, Retry.NEVER)
+    def release(self, request: ApiRequest) -> Fields:
+        return self._unpark(decode_request(request.body, KeyRequest), skip=False)
+
+    @ApiCall("$JETRAY.GROUP.SKIP.<stream>.<consumer>", reads_stream, Retry.NEVER)
+    def skip(self, request: ApiRequest) -> Fields:
+        return self._unpark(decode_request(request.body, KeyRequest), skip=True)
+
+    def _once_indexed(self, upto_seq: int, work: Continuation) -> Result | Continuation:
+        """Do the work once the keys of the messages up to this sequence are known."""
+        queues = self.ack_handler.queues
+        if queues.all_fetched or queues.indexed_seq >= upto_seq:
+            self.ack_handler.expire()
+            return work()
+        return partial(self._once_indexed, upto_seq, work)
+
+    def _info(self) -> Result:
+        return group_views.group_info(self.context, self.ack_handler.queues, self.sink.waiting)
+
+    def _keys(self, body: bytes) -> KeysPage | Continuation:
+        request, queues = decode_request(body, KeysRequest), self.ack_handler.queues
         keys: list[Key] = [unquote_to_bytes(request.key)]
         if not request.key:
             offset = min(request.offset, group_views.key_count(queues))
-            keys = list(group_views.keys_in_order(self._context, queues, offset, request.limit))
-        problem = self._ack_handler.dead_letters.problem
-        infos = [group_views.key_info(self._context, queues, key, problem) for key in keys]
+            keys = list(group_views.keys_in_order(self.context, queues, offset, request.limit))
+        problem = self.ack_handler.dead_letters.problem
+        infos = [group_views.key_info(self.context, queues, key, problem) for key in keys]
         found: list[KeyInfo] = list(filter(None, infos))
         times = _Times()
         if found:
-            self._session.fetch(times, [info.sequence for info in found])
+            self.session.fetch(times, [info.sequence for info in found])
         page = KeysPage(len(found) if request.key else group_views.key_count(queues), found)
-        return self._with_ages(page, times, body)
+        return self._with_ages(page, times)
 
-    def _with_ages(self, page: KeysPage, times: _Times, body: bytes) -> Fields | Handler:
-        if self._session.is_fetching(times):
+    def _with_ages(self, page: KeysPage, times: _Times) -> KeysPage | Continuation:
+        if self.session.is_fetching(times):
             return partial(self._with_ages, page, times)
+        now_ns = self.context.replica.now.wall_ns
         for info in page.keys:
             if info.sequence in times.by_seq:
-                info.age_ns = max(
-                    self._context.replica.now.wall_ns - times.by_seq[info.sequence], 0
-                )
-        return dict(to_builtins(page))
+                info.age_ns = max(now_ns - times.by_seq[info.sequence], 0)
+        return page
 
-    def _evict(self, body: bytes) -> Fields:
-        member = decode_request(body, EvictRequest).member
-        self._sink.cancel_member_pulls(member)
-        return {"released": self._ack_handler.evict(member)}
-
-    def _unpark(self, skip: bool, body: bytes) -> Fields:
-        request = decode_request(body, KeyRequest)
-        line = self._ack_handler.queues.busy_keys.get(
-            unquote_to_bytes(request.key) or request.sequence, []
-        )
-        seq = next(filter(self._context.state.group.parked.__contains__, line), None)
+    def _unpark(self, request: KeyRequest, skip: bool) -> Fields:
+        key = unquote_to_bytes(request.key) or request.sequence
+        unacked = self.ack_handler.queues.busy_keys.get(key, [])
+        seq = next((each for each in unacked if each in self.context.state.group.parked), None)
         if seq is None and not request.key:
             raise group_api.MESSAGE_NOT_PARKED(f"sequence {request.sequence}")
         if seq is None:
             raise group_api.KEY_NOT_PARKED(request.key)
         if request.sequence not in (0, seq):
             raise group_api.PARKED_ELSEWHERE(str(seq))
-        self._ack_handler.unpark(seq, skip)
+        self.ack_handler.unpark(seq, skip)
         return {"sequence": seq}

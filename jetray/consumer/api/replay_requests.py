@@ -4,7 +4,6 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from jetray.consumer.acks.handler import AckHandler
-from jetray.consumer.api.requests import Fields
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.limits import MAX_REPLAYS
@@ -19,10 +18,10 @@ from jetray.wire.api_bodies import QueueReplaysRequest, QueueReplaysResponse
 
 
 def queue_replays(
-    context: LeaderContext, session: StreamSession, ack_handler: AckHandler, body: bytes
-) -> Fields:
-    """Sending the same dead letter again is harmless."""
-    request, state = decode_request(body, QueueReplaysRequest), context.state
+    context: LeaderContext, session: StreamSession, acks: AckHandler, request: QueueReplaysRequest
+) -> QueueReplaysResponse:
+    """Queue dead letters for delivery again. Queueing the same one twice is harmless."""
+    state = context.state
     if not context.config.dead_letter:
         raise REPLAY_FAILED(f"the consumer has no {DEAD_LETTER}")
     finished = set(state.replays.finished.get(request.stream, ()))
@@ -61,12 +60,12 @@ def queue_replays(
     if len(state.replays.seqs) + len(added.keys() - state.replays.by_seq.keys()) > MAX_REPLAYS:
         raise REPLAY_FAILED(f"a consumer can have {MAX_REPLAYS} unfinished replays at most")
     if added:
-        ack_handler.add_replays(added)
-    return dict(to_builtins(QueueReplaysResponse(replayed, skipped)))
+        acks.add_replays(added)
+    return QueueReplaysResponse(replayed, skipped)
 
 
 def _key_of(setting: str, origin: OriginalMessage, block: bytes) -> bytes:
-    """By the present setting, since the group may have been created again with another."""
+    """Find a replay's key by the present setting: a recreated group may have another."""
     if not setting:
         return b""
     text = dead_letters.replay_headers(block) if is_in_header(setting) else origin.subject

@@ -34,6 +34,9 @@ from jetray.stream.write.pending import PendingWrites
 from jetray.stream.write.write_meta import add_id_and_timers, add_source_cursor
 from jetray.stream.write.writer import StreamWriter
 from jetray.wire.bitmaps import below
+from jetray.stream.api.calls import once_committed
+from jetray.wire.api_call import ApiCall, Deferred, Fields, Permission, Retry
+from jetray.wire.batch import StoredBatch
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse
 from jetray.wire.restore import RestoreEnd
@@ -67,33 +70,6 @@ class BackupHandler:
         self._limits = limits
         self._snapshots: dict[str, _OpenBackup] = {}
 
-    def take(self, gateway: Address, request: ApiRequest) -> Job:
-        """The first name is a snapshot's id, or the last sequence that was restored before."""
-        replica, name, action = self._replica, request.names[0], request.action
-        body: bytes | None = b"{}"
-        try:
-            if action == "BACKUP.READ":
-                body = self._read(name)
-            elif action == "BACKUP.OPEN":
-                body = yield from self._open(name, int(request.body))
-            elif action == "BACKUP.CLOSE":
-                self._close(name)
-            elif not self._contents.spec.staged:
-                raise RESTORE_FAILED("the stream is not being restored")
-            elif action == "BACKUP.END":
-                ending = msgpack.decode(request.body, type=RestoreEnd)
-                yield from self._end_restore(int(name), ending, request.quota.max_consumers)
-            elif self._restore_run(int(name), request.body):
-                lost = partial(replica.send_to_gateway, gateway, ApiResponse(request.id, None))
-                return replica.read_index(
-                    partial(replica.send_to_gateway, gateway, ApiResponse(request.id, body)), lost
-                )
-            else:
-                body = None
-        except ApiError as error:
-            body = error.response("system_response")
-        replica.send_to_gateway(gateway, ApiResponse(request.id, body))
-
     def tick(self) -> None:
         for name, snapshot in list(self._snapshots.items()):
             if snapshot.used_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
@@ -105,7 +81,10 @@ class BackupHandler:
         for name in list(self._snapshots):
             self._close(name)
 
-    def _open(self, name: str, after_seq: int) -> Sliced[bytes]:
+    @ApiCall("BACKUP.OPEN", Permission.INTERNAL, Retry.NEVER)
+    def open_snapshot(self, request: ApiRequest) -> Sliced[Fields]:
+        """Pin the messages under the id in `names`. The body is the last sequence to leave out."""
+        name, after_seq = request.names[0], int(request.body)
         yield Wait.APPLIED
         replica, contents = self._replica, self._contents
         if len(self._snapshots) >= MAX_TRANSFERS:
@@ -126,10 +105,12 @@ class BackupHandler:
             "jetray_places": self._state.cursors,
             "jetray_predecessors": [*spec.predecessors, itself],
         }
-        return json.encode({"config": info["config"], "state": info["state"] | extra})
+        return {"config": info["config"], "state": info["state"] | extra}
 
-    def _read(self, name: str) -> bytes:
-        snapshot = self._snapshots.get(name)
+    @ApiCall("BACKUP.READ", Permission.INTERNAL, Retry.NEVER)
+    def read_snapshot(self, request: ApiRequest) -> bytes:
+        """Return a byte that says whether more follows, and then the snapshot's next messages."""
+        snapshot = self._snapshots.get(request.names[0])
         if snapshot is None:
             raise SNAPSHOT_FAILED("the stream's leader has changed")
         messages = snapshot.messages
@@ -144,15 +125,30 @@ class BackupHandler:
         snapshot.used_s = self._replica.now.mono_s
         return (backup_api.MORE_AND_BUSY if busy else backup_api.MORE) + encode_batch(batch)
 
+    @ApiCall("BACKUP.CLOSE", Permission.INTERNAL, Retry.NEVER)
+    def close_snapshot(self, request: ApiRequest) -> Fields:
+        self._close(request.names[0])
+        return {}
+
     def _close(self, name: str) -> None:
         if snapshot := self._snapshots.pop(name, None):
             snapshot.messages.close()
 
-    def _restore_run(self, after_seq: int, data: bytes) -> bool:
-        """Propose a run of restored messages. False if an earlier run was lost with its leader."""
-        pending = self._pending
+    @staticmethod
+    def encode_messages(batch: StoredBatch) -> bytes:
+        """Encode the body of `BACKUP.ADD`, which the leader can propose as it is."""
+        return encode_run(batch.as_run())
+
+    @ApiCall("BACKUP.ADD", Permission.INTERNAL, Retry.NEVER)
+    def add_messages(self, request: ApiRequest) -> Deferred | None:
+        """Propose a run of restored messages. `names` holds the last sequence of the run before.
+
+        If that run was lost with its leader, the gateway is told to send this one again later.
+        """
+        self._require_staged()
+        after_seq, data, pending = int(request.names[0]), request.body, self._pending
         if after_seq != pending.last_seq:
-            return after_seq < pending.last_seq
+            return once_committed(self._replica, {}) if after_seq < pending.last_seq else None
         if self._replica.disk_full:
             raise errors.STORAGE_EXCEEDED()
         head = decode_head(data)
@@ -163,7 +159,11 @@ class BackupHandler:
         self._replica.propose(data, EntryKind.MESSAGES)
         pending.last_seq = head.seqs[-1]
         pending.last_time_ns = max(pending.last_time_ns, head.times[-1])
-        return True
+        return once_committed(self._replica, {})
+
+    def _require_staged(self) -> None:
+        if not self._contents.spec.staged:
+            raise RESTORE_FAILED("the stream is not being restored")
 
     def _meta_for(self, head: RunHead, headers: list[bytes]) -> WriteMeta:
         """Return the metadata that the stream would have logged when these messages were published."""
@@ -177,9 +177,13 @@ class BackupHandler:
                 meta.last_id = found.get(publish_headers.MESSAGE_ID, b"")
         return meta
 
-    def _end_restore(self, after_seq: int, ending: RestoreEnd, quota: int) -> Job:
+    @ApiCall("BACKUP.END", Permission.INTERNAL, Retry.NEVER)
+    def end_restore(self, request: ApiRequest) -> Sliced[Fields]:
+        """Restore the consumers and source cursors. `names` holds the last restored sequence."""
+        self._require_staged()
+        ending, quota = msgpack.decode(request.body, type=RestoreEnd), request.quota.max_consumers
         replica, consumers = self._replica, self._feed.proposer
-        if self._pending.last_seq < after_seq:
+        if self._pending.last_seq < int(request.names[0]):
             raise RESTORE_FAILED("the stream has lost its messages")
         default = self._limits.default_max_consumers
         check_consumer_count(len(ending.consumers), ending.max_consumers, quota, default)
@@ -203,3 +207,4 @@ class BackupHandler:
             if count % RUN_MESSAGES == 0:
                 yield Wait.NEXT_TURN
         yield Wait.APPLIED
+        return {}

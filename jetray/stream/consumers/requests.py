@@ -1,6 +1,6 @@
-"""A stream leader's answers to the API requests that list or change its consumers.
+"""The API calls that list or change a stream's consumers, which the stream's leader answers.
 
-Each is judged against what has been proposed before it, and answered once all of that has applied.
+Each is validated against all that was proposed before it, and answered once all that has applied.
 """
 
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from functools import partial
 from string import ascii_letters, digits
 
 from msgspec import json
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from jetray.protocol.api import consumer_api, errors
-from jetray.protocol.api.api_json import NO_TIME, decode_request, encode_response, is_empty_request
-from jetray.protocol.api.consumer_api import ConsumerConfig, ConsumerPageRequest, PauseRequest
+from jetray.protocol.api.api_json import NO_TIME, decode_request, require_empty
+from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.subjects import overlap
 from jetray.replica.machine import ReplicaContext
@@ -22,19 +22,25 @@ from jetray.stream.consumers.registry import PutConsumer
 from jetray.stream.state.contents import MessageSet
 from jetray.wire.api_bodies import ConsumerLocation, ConsumerLocationPage
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, ApiResponse
+from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
+from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry, bound_calls
+from jetray.wire.api_effects import creates_consumer
 
 _GENERATED_NAME_CHARACTERS = 8
+_NO_CONSUMERS = EMPTY_PAGE | {"consumers": []}
+_NOT_PAUSED = {"paused": False, "pause_until": NO_TIME}
 
 
 def check_consumer_count(count: int, max_consumers: int, quota: int, default: int) -> None:
-    """Refuse a stream so many. The default holds only if neither it nor its account has a limit."""
+    """Refuse too many consumers. `default` holds if neither stream nor account has a limit."""
     given = [most for most in (max_consumers, quota) if most >= 0]
     if 0 <= min(given, default=default or -1) < count:
         raise errors.MAXIMUM_CONSUMERS()
 
 
 class RegistryRequests:
+    """The handlers of the calls that the stream's registry of consumers decides."""
+
     def __init__(
         self,
         replica: ReplicaContext,
@@ -46,31 +52,69 @@ class RegistryRequests:
         self._contents = contents
         self._proposer = proposer
         self._default_max_consumers = default_max_consumers
+        self._calls = bound_calls(self)
 
     def handle(self, gateway: Address, request: ApiRequest) -> None:
-        replica = self._replica
-        handler, response = _ACTIONS.get(request.action, (_unknown, "system_response"))
+        """Act on a request now, and respond once all that has been proposed has applied."""
+        call, send = self._calls[request.action], partial(self._replica.send_to_gateway, gateway)
         try:
-            body = handler(self, request)
+            result = call.handler(request)
         except ApiError as error:
-            body = error.response(response)
-        done = partial(replica.send_to_gateway, gateway, ApiResponse(request.id, body))
-        if request.action in _MAY_FREE_MESSAGES:
-            done = partial(self._proposer.when_swept, done)
-        replica.read_index(
-            done, partial(replica.send_to_gateway, gateway, ApiResponse(request.id, None))
-        )
+            result = error
+        respond = partial(send, ApiResponse(request.id, call.encode(result)))
+        if call.action in (self.create.action, self.create_durable.action, self.delete.action):
+            respond = partial(self._proposer.when_swept, respond)  # these may free messages
+        self._replica.read_index(respond, partial(send, ApiResponse(request.id, None)))
 
-    def create(self, request: ApiRequest) -> bytes:
-        durable_form = request.action == "CONSUMER.DURABLE.CREATE"
-        create = consumer_api.decode_create(request.names, request.body, durable_form)
+    @ApiCall("$JS.API.CONSUMER.CREATE.<stream>[.>]", creates_consumer, Retry.NEVER)
+    def create(self, request: ApiRequest) -> ConsumerLocation:
+        create = consumer_api.decode_create(request.names, request.body, durable_form=False)
+        return self.put_consumer(create, request.quota)
+
+    @ApiCall("$JS.API.CONSUMER.DURABLE.CREATE.<stream>.<consumer>", creates_consumer, Retry.NEVER, response="consumer_create")
+    def create_durable(self, request: ApiRequest) -> ConsumerLocation:
+        create = consumer_api.decode_create(request.names, request.body, durable_form=True)
+        return self.put_consumer(create, request.quota)
+
+    @ApiCall("CONSUMER.FIND", Permission.INTERNAL, Retry.READ_ONLY)
+    def find(self, request: ApiRequest) -> ConsumerLocation:
+        put = self._named(request)
+        return ConsumerLocation(put.raft_group, put.config.name)
+
+    @ApiCall("$JS.API.CONSUMER.DELETE.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
+    def delete(self, request: ApiRequest) -> Fields:
+        require_empty(request.body)
+        self._proposer.propose_drop(self._named(request).config.name)
+        return {"success": True}
+
+    @ApiCall("$JS.API.CONSUMER.PAUSE.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER, on_error=_NOT_PAUSED)
+    def pause(self, request: ApiRequest) -> Fields:
+        until = decode_request(request.body, consumer_api.PauseRequest).pause_until
+        put = self._named(request)
+        config = consumer_api.with_pause(put.config, until)
+        self._proposer.propose_put(replace(put, config=config))
+        left_ns = min(config.pause_until_ns - self._replica.now.wall_ns, consumer_api.LARGEST_SEQ)
+        fields = {"paused": left_ns > 0, "pause_until": config.pause_until or NO_TIME}
+        return fields | {"pause_remaining": left_ns} if left_ns > 0 else fields
+
+    @ApiCall("$JS.API.CONSUMER.LIST.<stream>", Permission.SUBJECT, Retry.READ_ONLY, on_error=_NO_CONSUMERS)
+    def listing(self, request: ApiRequest) -> ConsumerLocationPage:
+        return self._page(request, consumer_api.LIST_PAGE)
+
+    @ApiCall("$JS.API.CONSUMER.NAMES.<stream>", Permission.SUBJECT, Retry.READ_ONLY, on_error=_NO_CONSUMERS)
+    def names(self, request: ApiRequest) -> Fields:
+        page = self._page(request, consumer_api.NAMES_PAGE)
+        return asdict(page) | {"consumers": [each.name for each in page.consumers]}
+
+    def put_consumer(self, create: CreateRequest, quota: Quota) -> ConsumerLocation:
+        """Validate a consumer's config, and propose its creation or update."""
         old = self._proposer.proposed.get(create.config.name)
         if old is not None and old.config.durable_name:
             # Without its durable name it would get an inactive threshold, and be deleted.
             create = replace(create, config=replace(create.config, durable_name=old.config.name))
         config = consumer_api.validated_config(create, self._contents.config)
         consumer_api.check_metadata_case(config, old.config if old else None)
-        if 0 < (most := request.quota.max_ack_pending) < config.max_ack_pending:
+        if 0 < (most := quota.max_ack_pending) < config.max_ack_pending:
             if create.config.max_ack_pending:
                 raise errors.CONSUMER_MAX_PENDING_EXCESS(most)
             config = replace(config, max_ack_pending=most)
@@ -79,11 +123,11 @@ class RegistryRequests:
         elif create.action == "update":
             raise errors.CONSUMER_DOES_NOT_EXIST()
         else:
-            put = self._new(config, request.quota.max_consumers)
+            put = self._new(config, quota.max_consumers)
         if put != old:
             self._check_exclusive(put.config)
             self._proposer.propose_put(put)
-        return json.encode(ConsumerLocation(put.raft_group, put.config.name))
+        return ConsumerLocation(put.raft_group, put.config.name)
 
     def _new(self, config: ConsumerConfig, quota: int) -> PutConsumer:
         replica, puts, stream = self._replica, self._proposer.proposed, self._contents.config
@@ -100,9 +144,8 @@ class RegistryRequests:
             config = replace(config, name="".join(drawn))
         ephemeral = consumer_api.runs_in_stream_actor(config, stream)
         raft_group = self._proposer.next_raft_group(ephemeral)
-        return PutConsumer(
-            raft_group, config, replica.now.wall_ns, replica.address.node if ephemeral else ""
-        )
+        host = replica.address.node if ephemeral else ""
+        return PutConsumer(raft_group, config, replica.now.wall_ns, host)
 
     def _updated(self, old: PutConsumer, config: ConsumerConfig, must_be_new: bool) -> PutConsumer:
         config = consumer_api.with_pause(config, old.config.pause_until)
@@ -116,6 +159,7 @@ class RegistryRequests:
         return replace(old, config=config)
 
     def _check_exclusive(self, config: ConsumerConfig) -> None:
+        """Refuse a WorkQueue consumer whose filters overlap another's."""
         if self._contents.config.retention != "workqueue":
             return
         filters = config.filters
@@ -134,60 +178,10 @@ class RegistryRequests:
             raise errors.CONSUMER_NOT_FOUND()
         return put
 
-    def _find(self, request: ApiRequest) -> bytes:
-        put = self._named(request)
-        return json.encode(ConsumerLocation(put.raft_group, put.config.name))
-
-    def _delete(self, request: ApiRequest) -> bytes:
-        if not is_empty_request(request.body):
-            raise errors.REQUEST_NOT_EMPTY()
-        self._proposer.propose_drop(self._named(request).config.name)
-        return encode_response("consumer_delete_response", {"success": True})
-
-    def _pause(self, request: ApiRequest) -> bytes:
-        until = decode_request(request.body, PauseRequest).pause_until
-        put = self._named(request)
-        config = consumer_api.with_pause(put.config, until)
-        self._proposer.propose_put(replace(put, config=config))
-        left_ns = min(config.pause_until_ns - self._replica.now.wall_ns, consumer_api.LARGEST_SEQ)
-        fields = {"paused": left_ns > 0, "pause_until": config.pause_until or NO_TIME}
-        remaining = {"pause_remaining": left_ns} if left_ns > 0 else {}
-        return encode_response("consumer_pause_response", fields | remaining)
-
     def _page(self, request: ApiRequest, size: int) -> ConsumerLocationPage:
         puts = self._proposer.proposed
-        offset = min(max(decode_request(request.body, ConsumerPageRequest).offset, 0), len(puts))
+        offset = decode_request(request.body, consumer_api.ConsumerPageRequest).offset
+        offset = min(max(offset, 0), len(puts))
         names = sorted(puts)[offset : offset + size]
-        return ConsumerLocationPage(
-            len(puts),
-            offset,
-            size,
-            [ConsumerLocation(puts[name].raft_group, name) for name in names],
-        )
-
-    def _list(self, request: ApiRequest) -> bytes:
-        return json.encode(self._page(request, consumer_api.LIST_PAGE))
-
-    def _names(self, request: ApiRequest) -> bytes:
-        page = self._page(request, consumer_api.NAMES_PAGE)
-        names = [found.name for found in page.consumers]
-        return encode_response(
-            "consumer_names_response",
-            {"total": page.total, "offset": page.offset, "limit": page.limit, "consumers": names},
-        )
-
-
-def _unknown(requests: RegistryRequests, request: ApiRequest) -> bytes:
-    raise errors.BAD_REQUEST()
-
-
-_ACTIONS: dict[str, tuple[Callable[[RegistryRequests, ApiRequest], bytes], str]] = {
-    "CONSUMER.CREATE": (RegistryRequests.create, "consumer_create_response"),
-    "CONSUMER.DURABLE.CREATE": (RegistryRequests.create, "consumer_create_response"),
-    "CONSUMER.FIND": (RegistryRequests._find, "consumer_info_response"),
-    "CONSUMER.DELETE": (RegistryRequests._delete, "consumer_delete_response"),
-    "CONSUMER.PAUSE": (RegistryRequests._pause, "consumer_pause_response"),
-    "CONSUMER.LIST": (RegistryRequests._list, "consumer_list_response"),
-    "CONSUMER.NAMES": (RegistryRequests._names, "consumer_names_response"),
-}
-_MAY_FREE_MESSAGES = ("CONSUMER.CREATE", "CONSUMER.DURABLE.CREATE", "CONSUMER.DELETE")
+        locations = [ConsumerLocation(puts[name].raft_group, name) for name in names]
+        return ConsumerLocationPage(len(puts), offset, size, locations)

@@ -16,7 +16,8 @@ from jetray.stream.consumers.registry import AdvanceConsumer, ConsumerRegistry, 
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.stream.state.contents import MessageSet
 from jetray.wire.bitmaps import between, pack
-from jetray.wire.gateway import ApiRequest
+from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
+from jetray.wire.gateway import Quota
 
 _ABOVE_ANY_EPOCH = 1 << 62  # so that the idle consumer's own reports never count
 _COPY_NAMES = ("_nats.src.stream", "_nats.mirror.stream")
@@ -40,13 +41,10 @@ class SourceConsumers:
         self._requests = requests
         self._acked: dict[str, tuple[str, int]] = {}  # by name: its group, and up to where
 
-    def ensure(self, name: str, config: Mapping[str, object]) -> bool:
+    def ensure(self, name: str, config: ConsumerConfig) -> bool:
         """Create the consumer if it is absent. True once that has applied."""
         if name not in self._proposer.proposed:
-            spec = self._contents.spec
-            body = json.encode({"stream_name": spec.config.name, "config": config})
-            names = [spec.config.name, name]
-            self._requests.create(ApiRequest(0, "CONSUMER.CREATE", spec.account, names, body))
+            self._requests.put_consumer(CreateRequest(config=replace(config, name=name)), Quota())
             self._drop_restored(name)
         put = self._proposer.proposed[name]
         if put.config.inactive_threshold:

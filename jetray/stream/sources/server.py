@@ -11,6 +11,7 @@ from pyroaring import BitMap64
 from xxhash import xxh32_hexdigest
 
 from jetray.protocol.api import errors
+from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import Predecessor
 from jetray.replica.machine import ReplicaContext
@@ -158,12 +159,12 @@ class SourceServer:
         """
         if self._contents.config.retention == "workqueue" and (fetch.start_seq or fetch.start_ns):
             raise errors.WORKQUEUE_NEEDS_DELIVER_ALL()
-        config = {
-            "durable_name": fetch.consumer.name,
-            "ack_policy": "explicit",
-            "filter_subjects": [text.decode() for text in fetch.filters],
-            "metadata": fetch.consumer.metadata,
-        }
+        config = ConsumerConfig(
+            durable_name=fetch.consumer.name,
+            ack_policy="explicit",
+            filter_subjects=tuple(text.decode() for text in fetch.filters),
+            metadata=fetch.consumer.metadata,
+        )
         if not self._consumers.source_consumers.ensure(fetch.consumer.name, config):
             return False
         stored = fetch.committed
