@@ -14,6 +14,7 @@ from jetray.consumer import limits, statuses
 from jetray.consumer.acks.forwarder import AckForwarder
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.activity import Activity
+from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_requests import GroupRequests
 from jetray.consumer.api.info import consumer_info
 from jetray.consumer.api.replay_requests import queue_replays
@@ -32,7 +33,6 @@ from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.limits import Limits
 from jetray.consumer.state.commands import Start
 from jetray.protocol.api.consumer_api import ConsumerConfig
-from jetray.consumer.api.calls import ConsumerCalls
 from jetray.wire.api_bodies import QueueReplaysRequest, QueueReplaysResponse
 from jetray.wire.api_call import bound_calls
 from jetray.wire.consumer_feed import (
@@ -194,7 +194,9 @@ class ConsumerLeader:
         self._ack_handler = ack_handler = GroupAckHandler(context, self._on_flow_reply)
         self._dispatcher = GroupDispatcher(context, session, ack_handler)
         self._sink = PullSink(context, self._dispatcher, self._barrier)
-        self._requests.calls |= bound_calls(GroupRequests(context, session, ack_handler, self._sink))
+        self._requests.calls |= bound_calls(
+            GroupRequests(context, session, ack_handler, self._sink)
+        )
         return ack_handler.queues
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:

@@ -4,17 +4,16 @@ All that may write to the log runs through one `JobQueue`, in the order in which
 """
 
 from jetray.protocol.api import errors
-from jetray.protocol.api.dead_letters import REPUBLISH
 from jetray.replica.assignment import Assignment
 from jetray.replica.machine import ReplicaContext
+from jetray.stream.api.backup import BackupHandler
+from jetray.stream.api.calls import StreamCalls
 from jetray.stream.api.requests import StreamRequests
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.jobs import ClientTraffic, Job, JobQueue
 from jetray.stream.limits import Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.publish.handler import PublishHandler
-from jetray.stream.api.backup import BackupHandler
-from jetray.stream.api.calls import StreamCalls
 from jetray.stream.sources.fetcher import SourceFetcher
 from jetray.stream.sources.ingest import SourceIngest
 from jetray.stream.sources.server import SourceServer
@@ -55,7 +54,9 @@ class StreamLeader:
         self._source_server = SourceServer(replica, state, consumers)
         self._backups = BackupHandler(replica, state, consumers, pending, writer, limits)
         admission = self._publishing.admission
-        calls = StreamCalls(replica, state.contents, consumers, self._fetcher, admission, pending, writer)
+        calls = StreamCalls(
+            replica, state.contents, consumers, self._fetcher, admission, pending, writer
+        )
         self._requests = StreamRequests(calls, self._backups, limits)
         self._maintenance = Maintenance(
             replica, state, expiry, pending, writer, self._jobs, self._publishing

@@ -10,13 +10,13 @@ from math import inf
 
 from pyroaring import BitMap64
 
+from jetray.protocol.headers import no_responders
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.advisories import send_advisory
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.machine import PeerView, ReplicaContext, Snapshot
 from jetray.store.errors import UnknownFormat
 from jetray.store.format.run import decode_head
-from jetray.protocol.headers import no_responders
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.leader import StreamLeader
 from jetray.stream.limits import Limits

@@ -81,7 +81,9 @@ class ConsumerCalls:
         self.controls.unpin()
         return {}
 
-    @ApiCall("$JS.API.CONSUMER.LEADER.STEPDOWN.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall(
+        "$JS.API.CONSUMER.LEADER.STEPDOWN.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER
+    )
     def step_down(self, request: ApiRequest) -> Fields:
         step_down(self.context.replica, request.body)
         return {"success": True}

@@ -1,13 +1,8 @@
 """The `$JETRAY.GROUP.>` calls that a message group's leader answers."""
 
-
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import unquote_to_bytes
-
-from dataclasses import dataclass
-from jetray.wire.api_call import ApiCall, Fields, Result, Retry
-from jetray.wire.api_effects import reads_stream
-from jetray.wire.gateway import ApiRequest
 
 from jetray.consumer.api import group_views
 from jetray.consumer.api.calls import Continuation
@@ -19,8 +14,11 @@ from jetray.consumer.groups.key_queues import Key
 from jetray.protocol.api import group_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.group_api import EvictRequest, KeyInfo, KeyRequest, KeysPage, KeysRequest
+from jetray.wire.api_call import ApiCall, Fields, Result, Retry
+from jetray.wire.api_effects import reads_stream
 from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
+from jetray.wire.gateway import ApiRequest
 
 
 class _Times:

@@ -1,6 +1,5 @@
 """Takes the dead letters that a gateway has found for a replay, and queues them for delivery."""
 
-from msgspec import to_builtins
 from msgspec.structs import replace
 
 from jetray.consumer.acks.handler import AckHandler
@@ -9,7 +8,6 @@ from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.limits import MAX_REPLAYS
 from jetray.consumer.state.replays import Replay
 from jetray.protocol.api import dead_letters
-from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.consumer_api import DEAD_LETTER
 from jetray.protocol.api.dead_letters import OriginalMessage
 from jetray.protocol.api.group_api import REPLAY_FAILED, is_in_header, key_reader

@@ -42,7 +42,9 @@ class ConsumerRequests:
 
     def handle(self, gateway: Address, request: ApiRequest) -> None:
         call = self.calls.get(request.action, _GROUP_ONLY)
-        pending = _OpenRequest(gateway, request.id, call, self._replica.now.mono_s + self._timeout_s)
+        pending = _OpenRequest(
+            gateway, request.id, call, self._replica.now.mono_s + self._timeout_s
+        )
         self._open[pending] = None
         work = partial(call.handler, request)
         if call.action == ConsumerCalls.step_down.action:  # it must work without the stream

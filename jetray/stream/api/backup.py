@@ -3,10 +3,9 @@
 A backup reads from a pinned view of the store, so it shows one point in time and delays no write.
 """
 
-from functools import partial
 from itertools import compress
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from jetray.backup.format.archive import encode_batch
@@ -14,18 +13,18 @@ from jetray.backup.format.limits import GATEWAY_TIMEOUT_S, MAX_TRANSFERS, RUN_BY
 from jetray.protocol import publish_headers
 from jetray.protocol.api import backup_api, errors
 from jetray.protocol.api.backup_api import RESTORE_FAILED, SNAPSHOT_FAILED
-from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import Predecessor
 from jetray.raft.entry import EntryKind
 from jetray.replica.machine import ReplicaContext
 from jetray.store.errors import Damaged
 from jetray.store.format.run import RunHead, decode_head, decode_run, encode_run
 from jetray.store.messages.live import LiveMessages
+from jetray.stream.api.calls import once_committed
 from jetray.stream.api.info import stream_info
 from jetray.stream.consumers.registry import PutConsumer
 from jetray.stream.consumers.requests import check_consumer_count
 from jetray.stream.consumers.stream_consumers import StreamConsumers
-from jetray.stream.jobs import Job, Sliced, Wait
+from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import Limits
 from jetray.stream.state import entries
 from jetray.stream.state.entries import SkipSequences, WriteMeta
@@ -33,12 +32,10 @@ from jetray.stream.state.state import StreamState
 from jetray.stream.write.pending import PendingWrites
 from jetray.stream.write.write_meta import add_id_and_timers, add_source_cursor
 from jetray.stream.write.writer import StreamWriter
-from jetray.wire.bitmaps import below
-from jetray.stream.api.calls import once_committed
 from jetray.wire.api_call import ApiCall, Deferred, Fields, Permission, Retry
 from jetray.wire.batch import StoredBatch
-from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, ApiResponse
+from jetray.wire.bitmaps import below
+from jetray.wire.gateway import ApiRequest
 from jetray.wire.restore import RestoreEnd
 
 

@@ -12,11 +12,10 @@ from functools import partial
 from msgspec import msgpack
 from pyroaring import BitMap64
 
-from jetray.protocol.api import errors
+from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request, decode_valid_fields, is_empty_request
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import REPLAY_FAILED
-from jetray.protocol.api import stream_api
 from jetray.protocol.publish_headers import parse_nats_headers, without_status
 from jetray.protocol.subjects import is_valid_literal, matches
 from jetray.protocol.transforms import Transform
@@ -58,17 +57,30 @@ class StreamCalls:
     pending: PendingWrites
     writer: StreamWriter
 
-    @ApiCall("$JS.API.STREAM.INFO.<stream>", _reads_if_listing_subjects, Retry.READ_ONLY, on_error=EMPTY_PAGE)
+    @ApiCall(
+        "$JS.API.STREAM.INFO.<stream>",
+        _reads_if_listing_subjects,
+        Retry.READ_ONLY,
+        on_error=EMPTY_PAGE,
+    )
     def info(self, request: ApiRequest) -> Sliced[Fields]:
         consumer_count = self.consumers.consumer_count
         fields = yield from stream_info(self.replica, self.contents, consumer_count, request.body)
         return fields | self.fetcher.info()
 
-    @ApiCall("$JS.API.STREAM.MSG.GET.<stream>", reads_stream, Retry.READ_ONLY, rate_limited=False, audited=False)
+    @ApiCall(
+        "$JS.API.STREAM.MSG.GET.<stream>",
+        reads_stream,
+        Retry.READ_ONLY,
+        rate_limited=False,
+        audited=False,
+    )
     def get_message(self, request: ApiRequest) -> Sliced[Fields]:
         return gets.get_message(self.contents, request.body)
 
-    @ApiCall("$JS.API.STREAM.PURGE.<stream>", Permission.SUBJECT, Retry.NEVER, on_error={"purged": 0})
+    @ApiCall(
+        "$JS.API.STREAM.PURGE.<stream>", Permission.SUBJECT, Retry.NEVER, on_error={"purged": 0}
+    )
     def purge(self, request: ApiRequest) -> Sliced[Fields]:
         purge, contents = decode_request(request.body, stream_api.PurgeRequest), self.contents
         if (purge.seq and purge.keep) or purge.seq > stream_api.LARGEST_FIRST_SEQ:
@@ -92,7 +104,9 @@ class StreamCalls:
             self.pending.last_seq = contents.last_seq
         return {"success": True, "purged": len(seqs)}
 
-    @ApiCall("$JS.API.STREAM.MSG.DELETE.<stream>", Permission.SUBJECT, Retry.NEVER, rate_limited=False)
+    @ApiCall(
+        "$JS.API.STREAM.MSG.DELETE.<stream>", Permission.SUBJECT, Retry.NEVER, rate_limited=False
+    )
     def delete_message(self, request: ApiRequest) -> Sliced[Fields | Deferred]:
         """Delete a message. An erasure is answered only once the message has left the files."""
         delete = decode_request(request.body, stream_api.DeleteMessageRequest)
@@ -110,7 +124,9 @@ class StreamCalls:
             raise errors.MESSAGE_DELETE_FAILED("stream store EOF" if late else "no message found")
         if not within or seq not in contents.live:
             raise errors.SEQUENCE_NOT_FOUND(seq)
-        self.writer.propose_command(removal(BitMap64([seq])) if delete.no_erase else EraseMessage(seq))
+        self.writer.propose_command(
+            removal(BitMap64([seq])) if delete.no_erase else EraseMessage(seq)
+        )
         yield Wait.APPLIED
         if delete.no_erase or contents.config.storage != "file":
             return {"success": True}

@@ -19,7 +19,15 @@ from jetray.stream.consumers.requests import RegistryRequests
 from jetray.stream.jobs import BackgroundReads, ClientTraffic, Job
 from jetray.stream.limits import Limits
 from jetray.wire.api_bodies import LastGets
-from jetray.wire.api_call import UNKNOWN_CALL, ApiCall, Permission, Result, Retry, bound_calls, declared_in
+from jetray.wire.api_call import (
+    UNKNOWN_CALL,
+    ApiCall,
+    Permission,
+    Result,
+    Retry,
+    bound_calls,
+    declared_in,
+)
 from jetray.wire.api_effects import reads_stream
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse, Replies

@@ -3,11 +3,10 @@
 Each is validated against all that was proposed before it, and answered once all that has applied.
 """
 
-from collections.abc import Callable
 from functools import partial
 from string import ascii_letters, digits
 
-from msgspec import json
+from msgspec import Struct, json
 from msgspec.structs import asdict, replace
 
 from jetray.protocol.api import consumer_api, errors
@@ -21,13 +20,13 @@ from jetray.stream.consumers.proposer import RegistryProposer
 from jetray.stream.consumers.registry import PutConsumer
 from jetray.stream.state.contents import MessageSet
 from jetray.wire.api_bodies import ConsumerLocation, ConsumerLocationPage
-from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
 from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry, bound_calls
 from jetray.wire.api_effects import creates_consumer
+from jetray.wire.envelope import Address
+from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
 
 _GENERATED_NAME_CHARACTERS = 8
-_NO_CONSUMERS = EMPTY_PAGE | {"consumers": []}
+_NO_CONSUMERS: Fields = EMPTY_PAGE | {"consumers": []}
 _NOT_PAUSED = {"paused": False, "pause_until": NO_TIME}
 
 
@@ -61,7 +60,9 @@ class RegistryRequests:
             result = call.handler(request)
         except ApiError as error:
             result = error
-        respond = partial(send, ApiResponse(request.id, call.encode(result)))
+        # A location is no response of the API's: the gateway goes on to ask the consumer.
+        body = json.encode(result) if isinstance(result, Struct) else call.encode(result)
+        respond = partial(send, ApiResponse(request.id, body))
         if call.action in (self.create.action, self.create_durable.action, self.delete.action):
             respond = partial(self._proposer.when_swept, respond)  # these may free messages
         self._replica.read_index(respond, partial(send, ApiResponse(request.id, None)))
@@ -71,7 +72,12 @@ class RegistryRequests:
         create = consumer_api.decode_create(request.names, request.body, durable_form=False)
         return self.put_consumer(create, request.quota)
 
-    @ApiCall("$JS.API.CONSUMER.DURABLE.CREATE.<stream>.<consumer>", creates_consumer, Retry.NEVER, response="consumer_create")
+    @ApiCall(
+        "$JS.API.CONSUMER.DURABLE.CREATE.<stream>.<consumer>",
+        creates_consumer,
+        Retry.NEVER,
+        response="consumer_create",
+    )
     def create_durable(self, request: ApiRequest) -> ConsumerLocation:
         create = consumer_api.decode_create(request.names, request.body, durable_form=True)
         return self.put_consumer(create, request.quota)
@@ -87,7 +93,12 @@ class RegistryRequests:
         self._proposer.propose_drop(self._named(request).config.name)
         return {"success": True}
 
-    @ApiCall("$JS.API.CONSUMER.PAUSE.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER, on_error=_NOT_PAUSED)
+    @ApiCall(
+        "$JS.API.CONSUMER.PAUSE.<stream>.<consumer>",
+        Permission.SUBJECT,
+        Retry.NEVER,
+        on_error=_NOT_PAUSED,
+    )
     def pause(self, request: ApiRequest) -> Fields:
         until = decode_request(request.body, consumer_api.PauseRequest).pause_until
         put = self._named(request)
@@ -97,11 +108,21 @@ class RegistryRequests:
         fields = {"paused": left_ns > 0, "pause_until": config.pause_until or NO_TIME}
         return fields | {"pause_remaining": left_ns} if left_ns > 0 else fields
 
-    @ApiCall("$JS.API.CONSUMER.LIST.<stream>", Permission.SUBJECT, Retry.READ_ONLY, on_error=_NO_CONSUMERS)
+    @ApiCall(
+        "$JS.API.CONSUMER.LIST.<stream>",
+        Permission.SUBJECT,
+        Retry.READ_ONLY,
+        on_error=_NO_CONSUMERS,
+    )
     def listing(self, request: ApiRequest) -> ConsumerLocationPage:
         return self._page(request, consumer_api.LIST_PAGE)
 
-    @ApiCall("$JS.API.CONSUMER.NAMES.<stream>", Permission.SUBJECT, Retry.READ_ONLY, on_error=_NO_CONSUMERS)
+    @ApiCall(
+        "$JS.API.CONSUMER.NAMES.<stream>",
+        Permission.SUBJECT,
+        Retry.READ_ONLY,
+        on_error=_NO_CONSUMERS,
+    )
     def names(self, request: ApiRequest) -> Fields:
         page = self._page(request, consumer_api.NAMES_PAGE)
         return asdict(page) | {"consumers": [each.name for each in page.consumers]}

@@ -4,19 +4,16 @@ No client pulls from one. It keeps its messages alive like any consumer, and the
 acks them on its behalf.
 """
 
-from collections.abc import Mapping
-
-from msgspec import json
 from msgspec.structs import replace
 
 from jetray.protocol.api.backup_api import FROM_NATS_SERVER
+from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
 from jetray.replica.machine import ReplicaContext
 from jetray.stream.consumers.proposer import RegistryProposer
 from jetray.stream.consumers.registry import AdvanceConsumer, ConsumerRegistry, RemoveAckedMessages
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.stream.state.contents import MessageSet
 from jetray.wire.bitmaps import between, pack
-from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
 from jetray.wire.gateway import Quota
 
 _ABOVE_ANY_EPOCH = 1 << 62  # so that the idle consumer's own reports never count
