@@ -1,1 +1,8 @@
-"""Load for jetray: the benchmark beside nats-server, and Locust scenarios."""
+"""Puts load on jetray, for three purposes.
+
+- `locustfile` and `scenarios/`: Locust users, whose run ends with an audit of every message.
+- `bench/`: the benchmark beside nats-server.
+- `measure/`: measurements of jetray at size, such as a million keys or a large backup.
+
+`brokers` starts the brokers for all three, and `clients/` holds the Go programs that they run.
+"""

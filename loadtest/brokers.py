@@ -47,7 +47,7 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def scratch_directory(parent: str = ".") -> Iterator[Path]:
-    """For a broker's data. It is not under /tmp, which may be memory, where a sync is free."""
+    """Make a directory for a broker's data. It avoids /tmp, where a sync may cost nothing."""
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=parent) as scratch:
         yield Path(scratch).resolve()
 
@@ -58,7 +58,10 @@ def serves_jetstream(port: int) -> bool:
 
 
 def places_replicas(port: int, replicas: int) -> bool:
-    """A new meta leader of nats-server takes a peer for offline until it has heard from it."""
+    """Return whether a stream with this many replicas can be created yet.
+
+    A new meta leader of nats-server counts a peer as offline until it has heard from it.
+    """
     config = json.dumps({"name": "READY", "storage": "memory", "num_replicas": replicas})
     created = _succeeds(port, "STREAM.CREATE.READY", config)
     return _succeeds(port, "STREAM.DELETE.READY") and created

@@ -34,7 +34,7 @@ def start_coordinator(environment: Environment, **_: object) -> None:
 
 
 class NatsUser(User):
-    """Has a connection of its own."""
+    """A Locust user with a NATS connection of its own."""
 
     abstract = True
     coordinator: Coordinator
@@ -49,6 +49,8 @@ class NatsUser(User):
 
 
 class Publisher(NatsUser):
+    """Publishes events one at a time, and waits for each ack."""
+
     def on_start(self) -> None:
         super().on_start()
         self.producer = self.session.event_producer(self.connection, batched=False)
@@ -59,6 +61,8 @@ class Publisher(NatsUser):
 
 
 class BatchPublisher(NatsUser):
+    """Publishes events in atomic batches."""
+
     def on_start(self) -> None:
         super().on_start()
         self.producer = self.session.event_producer(self.connection, batched=True)
@@ -69,6 +73,8 @@ class BatchPublisher(NatsUser):
 
 
 class Requester(NatsUser):
+    """Makes core NATS requests, which any process of the run answers."""
+
     @task
     def request(self) -> None:
         ask = functools.partial(

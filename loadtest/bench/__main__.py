@@ -1,4 +1,4 @@
-"""Runs each broker in turn, alone, through the same cases."""
+"""The command `make bench`. It runs each broker in turn, alone, through the same cases."""
 
 import itertools
 import os

@@ -22,7 +22,7 @@ def backup(broker: Broker, case: Case) -> Sample:
 
 
 def restore(broker: Broker, case: Case) -> Sample:
-    """Until every replica has it. nats-server answers when only one has."""
+    """Time a restore until every replica has it. nats-server answers when only one has."""
     publish_async(broker, case)
     with tempfile.TemporaryDirectory(dir=broker.directory) as path:
         nats(broker, "backup", "stream", STREAM, path, "--no-progress")

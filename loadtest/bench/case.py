@@ -16,6 +16,8 @@ class RunError(Exception):
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the benchmark: a workload with its parameters."""
+
     workload: str
     replicas: int
     size_bytes: int
@@ -27,6 +29,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Sample:
+    """The figures of one run of a case."""
+
     per_s: float
     p50_us: float | None = None
     p99_us: float | None = None

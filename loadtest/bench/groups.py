@@ -13,6 +13,8 @@ POISON_JOB = {"keys": 200, "members": 8, "batch": 2, "handler": "5ms"}
 
 
 class Outcome(msgspec.Struct):
+    """The JSON that loadtest/clients/groups prints."""
+
     messages: int
     seconds: float
     reordered: int

@@ -20,7 +20,7 @@ def streams(broker: Broker, case: Case) -> Sample:
 
 
 def half_load(broker: Broker, case: Case) -> Sample:
-    """At half of this broker's own top rate."""
+    """Publish at half of this broker's own top rate."""
     rate = _publish(broker, case, case.messages).per_s / 2
     delete_streams(broker)
     return _publish(broker, case, int(rate * PACED_S), rate=rate)

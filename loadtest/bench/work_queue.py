@@ -18,6 +18,8 @@ DISK_SLACK_BYTES = 64 << 20
 
 
 class Outcome(msgspec.Struct):
+    """The JSON that loadtest/clients/workqueue prints."""
+
     rounds_s: list[float]
     refused: int
     timeouts: int

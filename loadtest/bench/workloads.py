@@ -1,4 +1,4 @@
-"""NODES, RUN_BYTES, Workload, WORKLOADS, measure."""
+"""The table of the benchmark's workloads, and how one is run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +17,8 @@ RUN_BYTES = 256 << 20
 
 
 class Workload(NamedTuple):
+    """A function that runs one case, with its default message count and replica counts."""
+
     run: Callable[[Broker, Case], Sample]
     messages: int
     replicas: tuple[int, ...] = (3,)
@@ -42,6 +44,7 @@ WORKLOADS = {
 
 
 def measure(broker: Broker, case: Case, runs: int) -> list[Sample]:
+    """Run a case `runs` times. Return no samples if any run fails."""
     samples = []
     try:
         for _ in range(runs):

@@ -1,0 +1,1 @@
+"""Measurements at size, one to a module. `client` and `processes` hold what they share."""

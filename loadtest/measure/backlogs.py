@@ -1,6 +1,5 @@
-"""Measures consumers with a backlog: `python -m loadtest.measure.backlogs keys stuck delayed waiting`."""
+"""Measures consumers and message groups that have a large backlog."""
 
-import argparse
 import asyncio
 import json
 import statistics
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
+import click
 import nats
 import nats.errors
 import psutil
@@ -29,7 +29,7 @@ ASK_AGAIN_S = 0.25
 
 
 class Backlog:
-    """The stream B, its consumer C, and one client of it."""
+    """The stream B, its consumer C, and one client that fills and reads them."""
 
     def __init__(self, broker: JetrayUp, client: Client, messages: int) -> None:
         self.client = client
@@ -61,7 +61,7 @@ class Backlog:
         await api(self.client, "CONSUMER.CREATE.B.C", {"stream_name": "B", "config": config})
 
     async def fill(self, total: int, key_of: Callable[[int], str]) -> None:
-        """On a bare socket, since nats-py would be the slowest part."""
+        """Publish `total` messages on a bare socket, since nats-py would be the slowest part."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self._broker.ports[0])
         writer.write(b'CONNECT {"verbose":false}\r\nSUB stored 1\r\n')
         stored, payload = 0, "x" * 128
@@ -85,14 +85,14 @@ class Backlog:
             return [await self._delivered.get() for _ in range(total)]
 
     async def delay(self, total: int) -> None:
-        """Refuse so many messages, each until a time of its own."""
+        """Nak `total` messages, each with a delay of its own."""
         await self.pull(total)
         for number, message in enumerate(await self.receive(total)):
             await message.nak(3600 + number / 1000)
         await api(self.client, "CONSUMER.INFO.B.C")
 
     async def indexed(self) -> dict[str, int]:
-        """The group's counts, which it gives once it knows every waiting key."""
+        """Return the group's info, which it gives once it has read every waiting key."""
         while True:
             reply = await self.client.request("$JETRAY.GROUP.INFO.B.C", b"", ANSWER_S)
             if "error" not in (info := json.loads(reply.data)):
@@ -102,7 +102,7 @@ class Backlog:
         await self.client.publish(f"b.new-{next(self._new_keys)}")
 
     async def leading_actors(self) -> dict[str, psutil.Process]:
-        """By kind, those that hold B and C on the node where C leads."""
+        """Return the stream and consumer actors, by kind, on the node where C leads."""
         leader = (await api(self.client, "CONSUMER.INFO.B.C"))["cluster"]["leader"]
         return {
             actor["kind"]: psutil.Process(actor["pid"])
@@ -141,7 +141,7 @@ async def waiting(backlog: Backlog) -> None:
 
 
 async def _time_new_keys(backlog: Backlog, setting: str) -> None:
-    """From before the publish, so the time to store the message is included."""
+    """Time the delivery of new keys' messages, from before each is published."""
     waits_ms = []
     for _ in range(PROBES):
         await backlog.pull()
@@ -158,7 +158,7 @@ async def _time_new_keys(backlog: Backlog, setting: str) -> None:
 
 
 async def _time_failover(backlog: Backlog) -> None:
-    """kill -9 of the group's leader, and of the stream replica beside it."""
+    """Kill the group's leader and the stream replica beside it, and time the next delivery."""
     for actor in (await backlog.leading_actors()).values():
         actor.kill()
     killed_s = time.monotonic()
@@ -217,15 +217,11 @@ async def measure(broker: JetrayUp, workload: str, messages: int) -> None:
         await WORKLOADS[workload](backlog)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--messages", type=int, default=1_000_000, help="in a group's backlog")
-    options = parser.parse_args()
+@click.command()
+@click.argument("workloads", nargs=-1, required=True, type=click.Choice(list(WORKLOADS)))
+@click.option("--messages", default=1_000_000, help="In a group's backlog.")
+def main(workloads: list[str], messages: int) -> None:
+    """Measure a consumer's latency, memory and failover with a large backlog."""
     with scratch_directory() as home, JetrayUp(home) as broker:
-        for workload in filter(options.workloads.__contains__, WORKLOADS):
-            asyncio.run(measure(broker, workload, options.messages))
-
-
-if __name__ == "__main__":
-    main()
+        for workload in filter(workloads.__contains__, WORKLOADS):
+            asyncio.run(measure(broker, workload, messages))

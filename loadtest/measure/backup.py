@@ -1,8 +1,5 @@
-"""Backs up, edits and restores a large stream, and shows what that costs in memory and to a
-publisher: `python -m loadtest.measure.backup`. It needs free disk for three times the stream, and
-one more for each further replica."""
+"""Measures backing up, editing and restoring a large stream."""
 
-import argparse
 import json
 import os
 import shutil
@@ -12,10 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import click
+
 from loadtest.bench.case import nats
 from loadtest.brokers import JETRAY, JetrayUp, scratch_directory
+from loadtest.measure.client import connect, pub
 from loadtest.measure.processes import MemoryGrowth
-from loadtest.measure.requests import connect, pub
 
 WINDOW = 500
 FLAT_OUT_S = 10.0
@@ -24,11 +23,13 @@ UNREPEATED_BYTES = 4 << 20  # of random payloads, so that no block of a backup c
 
 
 class Publisher:
+    """Publishes on a bare socket, and waits for the acks."""
+
     def __init__(self, client: socket.socket) -> None:
         self._client = client
 
     def send(self, messages: bytes, count: int) -> None:
-        """Returns once all are stored."""
+        """Send `count` framed messages, and return once all are stored."""
         self._client.sendall(messages)
         answers = b""
         while answers.count(b'"seq"') < count:
@@ -45,7 +46,7 @@ class Publisher:
             self.send(messages, count)
 
     def measure(self, going: Callable[[], bool], count: int, gap_s: float = 0) -> tuple[int, int]:
-        """Messages a second, and the longest wait in milliseconds."""
+        """Publish while `going()`, and return messages a second and the longest wait in ms."""
         messages, waits_s = _messages(count, 128), []
         while going():
             start_s = time.perf_counter()
@@ -105,24 +106,20 @@ def measure(broker: JetrayUp, publisher: Publisher, home: Path) -> None:
     step(broker, "restore", home / "edited")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=5)
-    parser.add_argument("--size", type=int, default=1024, help="of a message, in bytes")
-    parser.add_argument("--replicas", type=int, default=1)
-    parser.add_argument("--dir", default=".", help="where to keep data meanwhile")
-    options = parser.parse_args()
-    config = {"name": "LARGE", "subjects": ["large.*"], "num_replicas": options.replicas}
-    with (
-        scratch_directory(options.dir) as home,
-        JetrayUp(home / "jetray", options.replicas) as broker,
-    ):
+@click.command()
+@click.option("--gigabytes", default=5.0, help="In the stream.")
+@click.option("--size", default=1024, help="Of a message, in bytes.")
+@click.option("--replicas", default=1)
+@click.option("--dir", "parent", default=".", help="Where to keep data meanwhile.")
+def main(gigabytes: float, size: int, replicas: int, parent: str) -> None:
+    """Back up, edit and restore a large stream, and show the cost in memory and to a publisher.
+
+    It needs free disk for three times the stream, and once more for each further replica.
+    """
+    config = {"name": "LARGE", "subjects": ["large.*"], "num_replicas": replicas}
+    with scratch_directory(parent) as home, JetrayUp(home / "jetray", replicas) as broker:
         nats(broker, "request", "$JS.API.STREAM.CREATE.LARGE", json.dumps(config))
         with connect(broker.ports[0], b"SUB acks 1\r\n") as client:
             publisher = Publisher(client)
-            publisher.fill(int(options.gigabytes * 1e9), options.size)
+            publisher.fill(int(gigabytes * 1e9), size)
             measure(broker, publisher, home)
-
-
-if __name__ == "__main__":
-    main()

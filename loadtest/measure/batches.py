@@ -1,7 +1,4 @@
-"""Measures atomic batches on three replicas of a running cluster, jetray's or nats-server's.
-
-python -m loadtest.measure.batches commits|guards URL
-"""
+"""Measures atomic batches on three replicas of a running cluster, jetray's or nats-server's."""
 
 import asyncio
 import json
@@ -19,7 +16,7 @@ EVENTS = ("opened", "added", "paid", "sent")
 
 
 async def _acked(client: Client, subject: str, body: bytes, headers: dict[str, str]) -> float:
-    """The seconds until the answer, which must be no error."""
+    """Publish, and return the seconds until the ack. An error ends the measurement."""
     start_s = time.perf_counter()
     answer = await client.request(subject, body, TIMEOUT_S, headers=headers or None)
     if answer.data and "error" in json.loads(answer.data):
@@ -28,7 +25,7 @@ async def _acked(client: Client, subject: str, body: bytes, headers: dict[str, s
 
 
 async def _batch(client: Client, count: int, body: bytes) -> tuple[float, float]:
-    """The seconds that its commit took once the rest was staged, and that all of it took."""
+    """Publish one batch. Return the seconds that its commit took, and that all of it took."""
     start_s, batch_id = time.perf_counter(), uuid.uuid4().hex
     marks = [{"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)]
     for headers in marks[:-2]:
@@ -105,7 +102,3 @@ async def _measure(what: str, url: str) -> None:
 def main(what: str, url: str) -> None:
     """Time commits of several sizes, or wildcard guards among few and many subjects."""
     asyncio.run(_measure(what, url))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,15 +1,12 @@
-"""What a broker costs: `python -m loadtest.measure.costs`. It needs the programs of `make tools`.
+"""Measures what a broker costs in memory and CPU, when idle and for each message."""
 
-Prints the idle memory and CPU of both brokers, and each jetray actor's CPU time for a message.
-"""
-
-import argparse
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
+import click
 import psutil
 
 from loadtest.bench import cli_workloads
@@ -38,7 +35,10 @@ def idle(broker: Broker) -> str:
 
 
 def by_actor(broker: Broker, name: str) -> str:
-    """An actor's kind is noted during the run, since it is a spare before and may be after."""
+    """Run a workload, and report each actor's CPU time per message.
+
+    An actor's kind is sampled during the run, since it is a spare before and may be one after.
+    """
     workload, messages = WORKLOADS[name]
     before_s = {process: cpu_s(process) for process in processes(broker)}
     kinds: dict[psutil.Process, str] = {}
@@ -59,18 +59,15 @@ def by_actor(broker: Broker, name: str) -> str:
     return f"{run.result().per_s:,.0f}/s; µs a message: {', '.join(listed)}"
 
 
+@click.command()
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    """Measure both brokers' idle memory and CPU, and each jetray actor's CPU per message."""
     with scratch_directory() as home:
-        with NatsServer(home / "nats", 3) as baseline:
-            print("nats-server, idle:", idle(baseline))
+        with NatsServer(home / "nats", 3) as nats_server:
+            print("nats-server, idle:", idle(nats_server))
         with JetrayUp(home / "jetray", 3) as broker:
             print("jetray, idle:", idle(broker))
             for name in WORKLOADS:
                 if name != "consume":  # which reads what `async` has stored
                     delete_streams(broker)
                 print(f"{name}:", by_actor(broker, name))
-
-
-if __name__ == "__main__":
-    main()

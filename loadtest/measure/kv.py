@@ -1,4 +1,4 @@
-"""Measures a key-value bucket on three replicas as it grows: `python -m loadtest.measure.kv`."""
+"""Measures a key-value bucket on three replicas as it grows."""
 
 import asyncio
 import json
@@ -15,8 +15,8 @@ import nats
 from loadtest.bench.case import Case, nats_command
 from loadtest.bench.cli_workloads import kv_at_random
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
+from loadtest.measure.client import cluster_of
 from loadtest.measure.processes import actors_of
-from loadtest.measure.requests import cluster_of
 
 BUCKET = "benchbucket"
 VALUE = bytes(100)
@@ -83,7 +83,7 @@ def peak_mb(actor: dict[str, Any]) -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 // 10**6
 
 
-@click.command(context_settings={"show_default": True})
+@click.command()
 @click.option(
     "--keys", "sizes", multiple=True, type=click.IntRange(min=1), default=[200_000, 2_000_000]
 )
@@ -112,7 +112,3 @@ def main(sizes: list[int], operations: int, clients: list[int], nats_server: boo
             actors = [each for node in ("n1", "n2", "n3") for each in actors_of(broker, node)]
             peaks = [peak_mb(each) for each in actors if each["kind"] == "stream"]
             click.echo(f"the stream actors' peak memory, in MB: {json.dumps(peaks)}")
-
-
-if __name__ == "__main__":
-    main()

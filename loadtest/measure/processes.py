@@ -1,4 +1,4 @@
-"""How far processes' resident memory rises while something runs."""
+"""Finds a broker's processes, and measures their CPU time and memory."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ MB = 1_000_000
 
 
 class MemoryGrowth:
-    """Of the actors below a process, and of any other that it is told to `follow`."""
+    """Samples how far the resident memory of the actors below a process rises."""
 
     def __init__(self, pid: int) -> None:
         self._names: dict[psutil.Process, str] = {}
@@ -29,11 +29,11 @@ class MemoryGrowth:
                     self._first[process], self._names[process] = process.memory_info().rss, kind
 
     def follow(self, pid: int, name: str) -> None:
-        """All of its memory counts as growth."""
+        """Sample one more process. All of its memory counts as growth."""
         self._names[psutil.Process(pid)] = name
 
     def by_kind_mb(self) -> dict[str, int]:
-        """The most that any one process of each kind grew."""
+        """Return the most that any one process of each kind grew."""
         grown: dict[str, int] = {}
         for process, peak in list(self._peak.items()):
             name, more = self._names[process], peak - self._first.get(process, 0)
@@ -59,7 +59,7 @@ class MemoryGrowth:
 
 
 def actor_kind(process: psutil.Process) -> str:
-    """Which of jetray's actors it is, from its title. Empty for any other process."""
+    """Return the kind of actor that a process's title names, or "" for any other process."""
     return " ".join(process.cmdline()).partition("ray::jetray.")[2].partition(" ")[0]
 
 
@@ -73,6 +73,7 @@ def cpu_s(process: psutil.Process) -> float:
 
 
 def actors_of(broker: JetrayUp, node: str) -> list[dict[str, Any]]:
+    """Return a node's actors, as `jetray status --json` lists them."""
     command = [str(JETRAY), "status", "--json", "--data", str(broker.data)]
     nodes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["nodes"]
     return [actor for each in nodes if each["name"] == node for actor in each["actors"]]

@@ -1,26 +1,26 @@
-"""Measures failures and long streams: `python -m loadtest.measure.recovery failover long`."""
+"""Measures how long streams take to recover when their actors are killed."""
 
-import argparse
 import asyncio
 import time
 from contextlib import suppress
 from itertools import pairwise
 
+import click
 import nats
 import nats.errors
 import psutil
 from nats.aio.client import Client
 
 from loadtest.brokers import JetrayUp, scratch_directory
+from loadtest.measure.client import RETRY_S, api, cluster_of
 from loadtest.measure.processes import actors_of
-from loadtest.measure.requests import RETRY_S, api, cluster_of
 
 MILLION = 1_000_000
 CHUNK = b"".join(b"PUB long.%d ack 128\r\n%s\r\n" % (n % 100, bytes(128)) for n in range(500))
 
 
 async def failover(client: Client, broker: JetrayUp) -> None:
-    """kill -9 of every actor of the leader's node, under a publisher that retries."""
+    """Kill every actor of the leader's node, under a publisher that retries."""
     await api(client, "STREAM.CREATE.F", {"name": "F", "num_replicas": 3})
     acked_s: list[float] = []
 
@@ -53,7 +53,7 @@ async def failover(client: Client, broker: JetrayUp) -> None:
 
 
 async def publish_million(port: int) -> float:
-    """With 1,000 in flight, on a bare socket, since nats-py would be the slowest part."""
+    """Publish a million messages, 1,000 in flight, on a bare socket. Return their rate."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(b'CONNECT {"verbose":false}\r\nSUB ack 1\r\n')
     start_s, sent, acked = time.monotonic(), 0, 0
@@ -70,7 +70,7 @@ async def publish_million(port: int) -> float:
 
 
 async def long(client: Client, broker: JetrayUp) -> None:
-    """Ten million messages on 100 subjects, and then kill -9 of every stream actor."""
+    """Store ten million messages on 100 subjects, kill every stream actor, and time the restart."""
     await api(client, "STREAM.CREATE.L", {"name": "L", "subjects": ["long.*"], "num_replicas": 3})
     rates = [await publish_million(broker.ports[0]) for _ in range(10)]
     print("each million, in thousands a second:", *(f"{rate / 1e3:.0f}" for rate in rates))
@@ -110,16 +110,12 @@ async def measure(broker: JetrayUp, workloads: list[str]) -> None:
             await WORKLOADS[name](client, broker)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    workloads = parser.parse_args().workloads
+@click.command()
+@click.argument("workloads", nargs=-1, required=True, type=click.Choice(list(WORKLOADS)))
+def main(workloads: list[str]) -> None:
+    """Measure the pause at a failover, and the restart of a stream of ten million messages."""
     with scratch_directory() as home:
         start_s = time.monotonic()
         with JetrayUp(home, 3) as broker:
             print(f"jetray up is ready in {time.monotonic() - start_s:.1f} s")
             asyncio.run(measure(broker, workloads))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,24 +1,22 @@
-"""Measures the control plane: `python -m loadtest.measure.scaling create scale consumers`."""
+"""Measures the control plane: creating streams and consumers, and changing replica counts."""
 
-import argparse
 import asyncio
 import statistics
 import time
 from itertools import pairwise
 
+import click
 import nats
 import nats.errors
 from nats.aio.client import Client
 
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
+from loadtest.measure.client import RETRY_S, TIMEOUT_S, api
 from loadtest.measure.costs import idle
-from loadtest.measure.requests import RETRY_S, TIMEOUT_S, api
-
-CREATORS = 16  # consumer creations in flight
 
 
-async def create(client: Client, broker: Broker, options: argparse.Namespace) -> None:
-    """Streams made one after another, so most find no spare actor waiting."""
+async def create(client: Client) -> None:
+    """Create streams one after another, so that most find no spare actor ready."""
     times_ms = []
     for number in range(20):
         start_s = time.monotonic()
@@ -32,11 +30,11 @@ async def create(client: Client, broker: Broker, options: argparse.Namespace) ->
         await api(client, f"STREAM.DELETE.C{number}")
 
 
-async def scale(client: Client, broker: Broker, options: argparse.Namespace) -> None:
+async def scale(client: Client, backlog: int) -> None:
     """One publisher waits for each ack while the stream and its consumer are scaled."""
     await api(client, "STREAM.CREATE.S", {"name": "S"})
     await api(client, "CONSUMER.CREATE.S.C", {"stream_name": "S", "config": {"durable_name": "C"}})
-    for _ in range(options.backlog):
+    for _ in range(backlog):
         await client.publish("S", bytes(128))
     acked_s: list[float] = []
 
@@ -70,15 +68,15 @@ async def scale(client: Client, broker: Broker, options: argparse.Namespace) -> 
             f"scale to {count}: {times_s[-1] - start_s:.2f} s, longest pause {pause_s * 1e3:.0f} ms"
         )
     publisher.cancel()
-    stored = (await api(client, "STREAM.INFO.S"))["state"]["messages"] - options.backlog
+    stored = (await api(client, "STREAM.INFO.S"))["state"]["messages"] - backlog
     print(f"acknowledged {len(acked_s)}, stored {stored}")
     await api(client, "STREAM.DELETE.S")
 
 
-async def consumers(client: Client, broker: Broker, options: argparse.Namespace) -> None:
+async def consumers(client: Client, broker: Broker, count: int, creators: int) -> None:
     """Many three-replica consumers on one stream, each with a pull waiting."""
     await api(client, "STREAM.CREATE.M", {"name": "M", "num_replicas": 3})
-    names = [f"C{number}" for number in range(options.consumers)]
+    names = [f"C{number}" for number in range(count)]
     queue, start_s = list(names), time.monotonic()
 
     async def creator() -> None:
@@ -87,7 +85,7 @@ async def consumers(client: Client, broker: Broker, options: argparse.Namespace)
             body = {"stream_name": "M", "config": config}
             await api(client, f"CONSUMER.CREATE.M.{config['durable_name']}", body)
 
-    await asyncio.gather(*(creator() for _ in range(options.creators)))
+    await asyncio.gather(*(creator() for _ in range(creators)))
     print(f"create {len(names)} consumers: {time.monotonic() - start_s:.1f} s")
 
     inbox = await client.subscribe("inbox.*")
@@ -102,29 +100,29 @@ async def consumers(client: Client, broker: Broker, options: argparse.Namespace)
     print(f"one publish reaches them all: {time.monotonic() - start_s:.2f} s")
 
 
-WORKLOADS = {"create": create, "scale": scale, "consumers": consumers}
+@click.command()
+@click.argument(
+    "workloads", nargs=-1, required=True, type=click.Choice(["create", "scale", "consumers"])
+)
+@click.option("--nats", "nats_server", is_flag=True, help="Measure nats-server, always syncing.")
+@click.option("--consumers", "count", default=1000)
+@click.option("--creators", default=16, help="Consumer creations in flight.")
+@click.option("--backlog", default=100_000, help="Messages in the stream before it is scaled.")
+def main(workloads: list[str], nats_server: bool, count: int, creators: int, backlog: int) -> None:
+    """Measure creating streams, changing their replicas, and a stream with many consumers."""
 
+    async def measure(broker: Broker) -> None:
+        async with await nats.connect(broker.urls[0]) as client:
+            for name in workloads:
+                if name == "create":
+                    await create(client)
+                elif name == "scale":
+                    await scale(client, backlog)
+                else:
+                    await consumers(client, broker, count, creators)
 
-async def measure(broker: Broker, options: argparse.Namespace) -> None:
-    async with await nats.connect(broker.urls[0]) as client:
-        for name in options.workloads:
-            await WORKLOADS[name](client, broker, options)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--nats", action="store_true", help="measure nats-server, always syncing")
-    parser.add_argument("--consumers", type=int, default=1000)
-    parser.add_argument("--creators", type=int, default=CREATORS)
-    parser.add_argument("--backlog", type=int, default=100_000, help="messages before scaling")
-    options = parser.parse_args()
     with (
         scratch_directory() as path,
-        NatsServer(path, 3, sync_always=True) if options.nats else JetrayUp(path, 3) as broker,
+        NatsServer(path, 3, sync_always=True) if nats_server else JetrayUp(path, 3) as broker,
     ):
-        asyncio.run(measure(broker, options))
-
-
-if __name__ == "__main__":
-    main()
+        asyncio.run(measure(broker))

@@ -1,4 +1,4 @@
-"""Measures how a copy follows a publisher at full speed: `python -m loadtest.measure.sources`."""
+"""Measures how closely a source or mirror follows a publisher at full speed."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from nats.aio.client import Client
 from loadtest.bench.case import Case
 from loadtest.bench.cli_workloads import STREAM, publish_to_existing
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
-from loadtest.measure.requests import api
+from loadtest.measure.client import api
 
 SAMPLE_S = 0.05
 ORIGIN = {"name": STREAM}
@@ -65,7 +65,7 @@ async def follow(kind: str, origin: Broker, copier: Broker, messages: int) -> st
     return f"{kind:11} {per_s:11,.0f} {worst:13,} {late_s:17.2f}"
 
 
-@click.command(context_settings={"show_default": True})
+@click.command()
 @click.argument("kinds", nargs=-1, type=click.Choice(list(KINDS)))
 @click.option("--messages", type=click.IntRange(min=5), default=500_000, help="Of 128 bytes.")
 def main(kinds: list[str], messages: int) -> None:
@@ -82,7 +82,3 @@ def main(kinds: list[str], messages: int) -> None:
         click.echo("copy        publishes/s  greatest lag  seconds to catch up")
         for kind in kinds or KINDS:
             click.echo(asyncio.run(follow(kind, far if kind == "remote" else near, near, messages)))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,10 @@
-"""What TLS for clients costs: `python -m loadtest.measure.tls` runs workloads without and with it."""
+"""Measures what TLS for clients costs."""
 
-import argparse
 import os
 import statistics
 from pathlib import Path
 
+import click
 import trustme
 
 from loadtest.bench.case import Case
@@ -40,19 +40,13 @@ def rates(broker: JetrayUp, runs: int) -> list[float]:
     return [statistics.median(sample.per_s for sample in each) for each in samples]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="that each median is taken from")
-    runs = parser.parse_args().runs
+@click.command()
+@click.option("--runs", default=3, help="How many runs each median is taken from.")
+def main(runs: int) -> None:
+    """Run some of the benchmark's workloads without TLS for clients, and then with it."""
     with scratch_directory() as home:
         plain = rates(JetrayUp(home / "plain", NODES), runs)
         os.environ["NATS_CA"] = str(home / "ca.pem")
         secure = rates(JetrayUp(home / "tls", NODES, "--config", str(write_config(home))), runs)
-    for case, without, with_tls in zip(CASES, plain, secure, strict=True):
-        print(
-            f"{label(case)}: {without:,.0f}/s; with TLS {with_tls:,.0f}/s, {with_tls / without:.0%}"
-        )
-
-
-if __name__ == "__main__":
-    main()
+    for case, off, on in zip(CASES, plain, secure, strict=True):
+        print(f"{label(case)}: {off:,.0f}/s; with TLS {on:,.0f}/s, {on / off:.0%}")

@@ -1,8 +1,8 @@
-"""What producers were told is stored, set against what consumers got.
+"""Compares what producers were told is stored with what consumers received.
 
 A producer numbers its messages from 0, and sends each one, or each batch, again under the same ids
-until it is acked. So the stream must hold every acked number once, and in order. Facts may reach
-the ledger in any order, since they come from many processes.
+until it is acked. So the stream must hold every acked number once, and in order. Observations may
+reach the audit in any order, since they come from many processes.
 """
 
 import itertools
@@ -21,6 +21,8 @@ class Acked(msgspec.Struct, tag=True, array_like=True):
 
 
 class Received(msgspec.Struct, tag=True, array_like=True):
+    """One delivery of a producer's message to a consumer."""
+
     producer: str
     number: int
     batch_size: int
@@ -32,6 +34,8 @@ Observation = Acked | Received
 
 
 class AuditResult(msgspec.Struct):
+    """The counts of a whole run. `--audit` writes them as JSON."""
+
     acked: int = 0
     received: int = 0
     # Delivered again from the same sequence, which at-least-once delivery allows.
@@ -83,7 +87,7 @@ class _ProducerHistory:
         return sum(later < first for first, later in itertools.pairwise(numbers))
 
     def torn_batches(self) -> int:
-        """Those of which a part is missing, or that are not side by side in the stream."""
+        """Count the batches that lack a message, or whose messages are not consecutive."""
         size = self.batch_size
         batches = (self.sequences[at : at + size] for at in range(0, len(self.sequences), size))
         return sum(
@@ -93,6 +97,8 @@ class _ProducerHistory:
 
 
 class Audit:
+    """Collects the observations of every process, by producer."""
+
     def __init__(self) -> None:
         self._histories: defaultdict[str, _ProducerHistory] = defaultdict(_ProducerHistory)
 
@@ -104,7 +110,7 @@ class Audit:
             history.receive(observation)
 
     def result(self) -> AuditResult:
-        """Meaningful once the consumers have drained."""
+        """Count what was lost, doubled or reordered. Call it once the consumers have drained."""
         result = AuditResult()
         for history in self._histories.values():
             got = array("Q", filter(None, history.sequences))

@@ -1,7 +1,7 @@
 """Ties a run to Locust's events, whether it is local or distributed.
 
-Workers send their facts to the master every second. Before the master stops a run it has
-every worker drain, and then judges the ledger. A local runner is its own master and worker.
+Workers send their observations to the master every second. Before the master stops a run it has
+every worker drain, and then audits them. A local runner is its own master and worker.
 """
 
 import logging
@@ -26,6 +26,8 @@ log = logging.getLogger("loadtest")
 
 
 class Coordinator:
+    """Starts this process's session, and on the master creates the streams and runs the audit."""
+
     def __init__(self, environment: Environment) -> None:
         assert environment.runner is not None
         self._environment = environment
@@ -39,7 +41,7 @@ class Coordinator:
         environment.events.test_start.add_listener(self._start)
         if self._is_master:
             environment.events.test_stopping.add_listener(self._drain_and_audit)
-            self._runner.register_message("facts", self._on_observations)
+            self._runner.register_message("observations", self._on_observations)
             self._runner.register_message("finished", self._on_finished)
         if self._is_worker:
             self._runner.register_message("finish", self._finish, concurrent=True)
@@ -50,7 +52,7 @@ class Coordinator:
         gevent.get_hub().loop.update_now()
 
     def _interrupt(self) -> None:
-        """Stands in for KeyboardInterrupt, which could end the event loop that the drain needs."""
+        """Handle SIGINT. A KeyboardInterrupt could end the event loop that the drain needs."""
         if not self._is_master:
             self._finish()
         signal.raise_signal(signal.SIGTERM)
@@ -100,7 +102,7 @@ class Coordinator:
 
     def _send_observations(self) -> None:
         if self.session and (observations := self.session.pop_observations()):
-            self._runner.send_message("facts", msgspec.msgpack.encode(observations))
+            self._runner.send_message("observations", msgspec.msgpack.encode(observations))
 
     def _finish(self, **_: object) -> None:
         if self.session:

@@ -1,4 +1,4 @@
-"""One process's share of a Locust run: its connections, its readers and the facts they gather.
+"""One process's share of a Locust run: its connections, its readers and their observations.
 
 nats-py needs asyncio and Locust needs gevent, so one event loop runs in a greenlet of its own, and
 users hand it their coroutines.
@@ -36,6 +36,8 @@ def call(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Session:
+    """Opens the users' connections, times their operations, and drains at the end of the run."""
+
     def __init__(self, settings: Settings, timing: Timing) -> None:
         self.settings = settings
         self._timing = timing
@@ -48,7 +50,7 @@ class Session:
         self._finishing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Each process reads its own events, so that their latency is taken on one clock."""
+        """Start this process's readers. It reads its own events, so latency uses one clock."""
         client = await self.connect()
         events = Reader(client, traffic.EVENTS, self._name, self._on_event)
         jobs = Reader(client, traffic.JOBS, traffic.WORKERS, self._on_job)

@@ -57,6 +57,8 @@ class RefusedError(nats.errors.Error):
 
 @dataclass(frozen=True)
 class Settings:
+    """The command-line options of a run."""
+
     urls: list[str]
     token: str | None
     replicas: int
@@ -84,6 +86,7 @@ async def connect(settings: Settings) -> Client:
 
 
 async def retry(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `attempt` until it succeeds, for `GIVE_UP_S` at most."""
     deadline = time.monotonic() + GIVE_UP_S
     while True:
         try:
@@ -139,7 +142,7 @@ class Producer:
         self._count = 0
 
     async def send(self) -> Acked:
-        """After a failure, the next call sends the same messages again."""
+        """Publish the next message or batch. After a failure, the next call sends it again."""
         size, now = self._batch_size or 1, time.time()
         messages = [
             (
@@ -166,7 +169,7 @@ class Producer:
 
 
 class Reader:
-    """Pulls from a durable consumer, and tells `on_message` of each with its age in seconds."""
+    """Pulls from a durable consumer, and passes each message and its age to `on_message`."""
 
     def __init__(
         self, client: Client, stream: str, name: str, on_message: Callable[[Received, float], None]

@@ -1,4 +1,4 @@
-"""cluster_of."""
+"""The requests that measurements make, through nats-py or on a bare socket."""
 
 import asyncio
 import json
@@ -17,6 +17,7 @@ RETRY_S = 0.005
 
 
 async def api(client: Client, subject: str, body: object = None) -> Any:
+    """Make one JetStream API request, and raise `RuntimeError` if the answer is an error."""
     data = b"" if body is None else json.dumps(body).encode()
     answer = json.loads((await client.request(f"$JS.API.{subject}", data, TIMEOUT_S)).data)
     if "error" in answer:
@@ -25,7 +26,7 @@ async def api(client: Client, subject: str, body: object = None) -> Any:
 
 
 async def cluster_of(client: Client, stream: str) -> Any:
-    """Waits until there is a leader, and every replica is current."""
+    """Return a stream's `cluster` info, once it has a leader and every replica is current."""
     while True:
         with suppress(RuntimeError, nats.errors.Error):
             cluster = (await api(client, f"STREAM.INFO.{stream}"))["cluster"]
@@ -40,6 +41,7 @@ CONNECT = b'CONNECT {"verbose":false}\r\n'
 
 
 def connect(port: int, first: bytes = b"") -> socket.socket:
+    """Open a bare client socket, and send `CONNECT` followed by `first`."""
     client = socket.create_connection(("127.0.0.1", port), timeout=30)
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     client.sendall(CONNECT + first)
