@@ -13,18 +13,15 @@ from jetray.meta.api.nodes import NodeApi
 from jetray.meta.api.restores import RestoreApi
 from jetray.meta.api.stream_recovery import StreamRecovery
 from jetray.meta.api.streams import StreamApi
-from jetray.meta.catalog.catalog import Catalog, NodeRecord, encode_catalog_update
-from jetray.meta.catalog.proposed import ProposedCatalog
+from jetray.meta.catalog.catalog import NodeRecord, encode_catalog_update
 from jetray.meta.catalog.queries import QUERIES
-from jetray.meta.limits import Limits
-from jetray.meta.placement.consumers import apply_placement_update
-from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.placement.consumers import ConsumerPlacer
+from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.meta.wire import NODE_HEARTBEAT_S, NodeHeartbeat
 from jetray.protocol.api import errors
 from jetray.protocol.api.cluster_api import cluster_info
 from jetray.protocol.api.errors import ApiError
-from jetray.replica.machine import ReplicaContext
 from jetray.replica.step_down import step_down
 from jetray.wire.envelope import META_GROUP, Address
 from jetray.wire.gateway import ApiRequest, ApiResponse
@@ -35,16 +32,15 @@ Outcome = Callable[[], None]
 
 
 class MetaLeader:
-    def __init__(
-        self, replica: ReplicaContext, committed: Catalog, liveness: NodeLiveness, limits: Limits
-    ) -> None:
-        self._replica = replica
-        self._liveness = liveness
-        self._proposed = proposed = ProposedCatalog(committed)
-        self.reconciler = PlacementReconciler(replica, proposed, liveness, limits)
-        self._streams = streams = StreamApi(replica, proposed, self.reconciler, limits)
-        nodes = NodeApi(replica, proposed, liveness, self.reconciler, streams)
-        self._restores = RestoreApi(replica, proposed, self.reconciler, streams)
+    def __init__(self, context: MetaContext) -> None:
+        self._replica = replica = context.replica
+        self._liveness = context.liveness
+        self._proposed = proposed = context.proposed
+        self.reconciler = PlacementReconciler(context)
+        self._consumers = ConsumerPlacer(proposed, self.reconciler)
+        self._streams = streams = StreamApi(context, self.reconciler)
+        nodes = NodeApi(context, self.reconciler, streams)
+        self._restores = RestoreApi(context, self.reconciler, streams)
         self._handlers: dict[str, Handler] = {
             **{action: partial(query, proposed.catalog) for action, query in QUERIES.items()},
             **self._restores.handlers,
@@ -54,7 +50,7 @@ class MetaLeader:
             "STREAM.CANCEL_MOVE": streams.cancel_move,
             "STREAM.PEER.REMOVE": streams.remove_peer,
             "STREAM.MOVE": streams.move,
-            "STREAM.RECOVER": StreamRecovery(proposed, liveness, self.reconciler).recover,
+            "STREAM.RECOVER": StreamRecovery(context, self.reconciler).recover,
             "CONSUMER.PEER.REMOVE": streams.remove_consumer_peer,
             "META.INFO": lambda _: cluster_info(replica.raft_group_view()),
             "META.LEADER.STEPDOWN": self._step_down,
@@ -71,20 +67,18 @@ class MetaLeader:
         self._early: list[tuple[Address, ApiRequest]] = []  # came before it knew which nodes work
         self._next_node_check_s = replica.now.mono_s
 
-    def on_hello(self, heartbeat: NodeHeartbeat) -> None:
+    def on_heartbeat(self, heartbeat: NodeHeartbeat) -> None:
         node, proposed = heartbeat.node, self._proposed
         known = proposed.catalog.nodes.get(node.id)
         if known is None or known.info != node:
             proposed.put_node(NodeRecord(node, known.state if known else "active"))
             self.reconciler.on_node_changed(node.id)
-            self._streams.refused_placements.clear()
+            self._streams.forget_refused_placement()
         proposed.clear_tombstones(node.id, heartbeat.deleted_through)
 
-    def on_placement_report(self, sender: Address, roster: PlacementUpdate) -> None:
-        held = apply_placement_update(self._proposed, self.reconciler, sender, roster)
-        self._waiting.append(
-            (partial(self._replica.send_to_machine, sender, PlacementAck(held)), None)
-        )
+    def on_placement_update(self, sender: Address, update: PlacementUpdate) -> None:
+        ack = PlacementAck(self._consumers.apply(sender, update))
+        self._waiting.append((partial(self._replica.send_to_machine, sender, ack), None))
 
     def handle_request(self, gateway: Address, request: ApiRequest) -> None:
         if request.action not in QUERIES and not self._knows_live_nodes:

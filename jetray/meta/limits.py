@@ -4,8 +4,8 @@ from msgspec import Struct
 
 NAMES_PAGE = 1024
 LIST_PAGE = 256
-ASSETS_PER_TURN = 64  # assets looked at in one loop turn
-# The whole catalog travels as one letter, and after a rescue it holds a copy of itself.
+ASSETS_PER_TURN = 64  # reconciled in one loop turn
+# The whole catalog travels in one envelope, and after meta's forced recovery it holds itself too.
 CATALOG_BYTES = 56 << 20
 ASSET_BYTES = 512  # counted for each, beside its spec and names
 HISTORY_BYTES = 8 << 20  # of updates kept for nodes that are behind; others get the whole catalog

@@ -8,17 +8,11 @@ from collections.abc import Mapping
 from msgspec import json
 
 from jetray.meta.api.meta_recovery import first_update_after_recovery, recover_meta
-from jetray.meta.catalog.catalog import (
-    FORMAT,
-    Catalog,
-    CatalogUpdate,
-    decode_catalog_update,
-    encode_catalog_update,
-    founding_update,
-)
+from jetray.meta.catalog import catalog
 from jetray.meta.catalog.sync import CatalogSync
 from jetray.meta.leader import MetaLeader
 from jetray.meta.limits import Limits
+from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.meta.wire import NodeHeartbeat, decode_to_meta
 from jetray.protocol.api.errors import ApiError
@@ -38,8 +32,7 @@ class MetaMachine:
     def __init__(
         self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
     ) -> None:
-        self.catalog = Catalog()
-        self.catalog.apply(founding_update(list(assignment.initial_peers)))
+        self.catalog = catalog.Catalog(catalog.founding_update(list(assignment.initial_peers)))
         self._replica = replica
         self._assignment = assignment
         self._limits = limits
@@ -51,14 +44,13 @@ class MetaMachine:
         self.catalog.apply(_decode_stored(state))
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(
-            self._replica.applied_index, encode_catalog_update(self.catalog.full_update())
-        )
+        state = catalog.encode_catalog_update(self.catalog.full_update())
+        return Snapshot(self._replica.applied_index, state)
 
     def apply(self, entry: Entry) -> None:
         if entry.kind == EntryKind.COMMAND:
             update = _decode_stored(entry.data)
-            # A salvaged log has gaps. The catalog stays as it was before the first, until a rescue.
+            # A salvaged log has gaps. The catalog stops at the first, until a forced recovery.
             if self.catalog.apply(update) is not None:
                 self._catalog_sync.on_committed(update, len(entry.data))
 
@@ -71,10 +63,9 @@ class MetaMachine:
     def on_leader_start(self) -> None:
         start = self.catalog
         if update := first_update_after_recovery(self.catalog, self._assignment):
-            self._replica.propose(encode_catalog_update(update))
-            start = Catalog()
-            start.apply(update)
-        self._leader = MetaLeader(self._replica, start, self._liveness, self._limits)
+            self._replica.propose(catalog.encode_catalog_update(update))
+            start = catalog.Catalog(update)
+        self._leader = MetaLeader(MetaContext(self._replica, start, self._liveness, self._limits))
         self._replica.announce_claim(LeaderClaim(META_GROUP, "meta"))
         for node, heartbeat in self._liveness.heartbeats.items():
             if self._liveness.online(node):
@@ -99,15 +90,15 @@ class MetaMachine:
             self._leader.handle_request(gateway, message)
 
     def on_machine_message(self, sender: Address, data: bytes) -> None:
-        envelope = decode_to_meta(data)
-        if isinstance(envelope, NodeHeartbeat):
-            if envelope.node.id not in self._liveness.heartbeats:
-                self._replica.watch_link(Address(envelope.node.id, NODE_MAILBOX))
-            self._liveness.on_heartbeat(envelope)
+        report = decode_to_meta(data)
+        if isinstance(report, NodeHeartbeat):
+            if report.node.id not in self._liveness.heartbeats:
+                self._replica.watch_link(Address(report.node.id, NODE_MAILBOX))
+            self._liveness.on_heartbeat(report)
             if self._leader is not None:
-                self._on_heartbeat(self._leader, envelope)
+                self._on_heartbeat(self._leader, report)
         elif self._leader is not None:
-            self._leader.on_placement_report(sender, envelope)
+            self._leader.on_placement_update(sender, report)
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
         if self._leader is None:
@@ -136,12 +127,12 @@ class MetaMachine:
             return json.encode({"error": error.body})
 
     def _on_heartbeat(self, leader: MetaLeader, heartbeat: NodeHeartbeat) -> None:
-        leader.on_hello(heartbeat)
+        leader.on_heartbeat(heartbeat)
         self._catalog_sync.catch_up(heartbeat.node.id, heartbeat.revision)
 
 
-def _decode_stored(data: bytes) -> CatalogUpdate:
-    update = decode_catalog_update(data)
-    if update.format != FORMAT:
+def _decode_stored(data: bytes) -> catalog.CatalogUpdate:
+    update = catalog.decode_catalog_update(data)
+    if update.format != catalog.FORMAT:
         raise UnknownFormat(f"meta's catalog has format {update.format}")
     return update

@@ -20,9 +20,7 @@ class UnhealthyReplica(Struct, frozen=True):
     last_index: int
     problem: str = ""
     last_term: int = 0  # of the entry at `last_index`
-    log_intact: bool = field(
-        name="whole", default=True
-    )  # it has lost nothing that it once acknowledged
+    log_intact: bool = field(name="whole", default=True)  # it has lost no entry that it acked
 
 
 def unhealthy_replicas(statuses: Iterable[ReplicaStatus]) -> dict[str, UnhealthyReplica]:
@@ -39,9 +37,7 @@ class NodeLoad(Struct, frozen=True):
     """What limits a node's room for new replicas, and which of its replicas are unhealthy."""
 
     disk_full: bool = field(name="full", default=False)  # its disk has no room for new replicas
-    at_capacity: bool = field(
-        name="spent", default=False
-    )  # it has started as many actors as it may
+    at_capacity: bool = field(name="spent", default=False)  # it may start no more actors
     unhealthy: dict[str, UnhealthyReplica] = field(name="troubles", default={})  # by group
 
 
@@ -54,14 +50,12 @@ class NodeHeartbeat(Struct, frozen=True, tag="Hello"):
 
     node: NodeInfo
     revision: int  # of its catalog
-    deleted_through: int = field(
-        name="cleared"
-    )  # its catalog is on disk up to this revision, and those orders are carried out
+    # Up to this revision, its catalog is on disk and its tombstones are carried out.
+    deleted_through: int = field(name="cleared")
     load: NodeLoad = NodeLoad()
 
 
 ToMeta = NodeHeartbeat | PlacementUpdate
-ToNode = CatalogUpdate
 
 decode_to_meta: Callable[[bytes], ToMeta] = msgpack.Decoder(ToMeta).decode
-decode_to_node: Callable[[bytes], ToNode] = msgpack.Decoder(ToNode).decode
+decode_to_node: Callable[[bytes], CatalogUpdate] = msgpack.Decoder(CatalogUpdate).decode

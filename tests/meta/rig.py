@@ -1,4 +1,4 @@
-"""Meta on real drivers, with nodes that do as their catalogs say. Streams are journals."""
+"""Meta on real drivers, with nodes that do as their catalogs say. Streams are toy machines."""
 
 from collections import deque
 from functools import partial
@@ -48,7 +48,7 @@ class Rig(World):
         if founding:
             self._reconcile(node, self.catalogs[node].apply(founding))
 
-    # Asking.
+    # Requests.
 
     def send_request(self, action, *names, body=None, node=None):
         body = body if isinstance(body, bytes) else json.encode(body or {})
@@ -104,10 +104,10 @@ class Rig(World):
         node = self.leader(group)
         if node is None:
             return False
-        journal = self.machine(group, node)
-        self.replica(group, node).call(lambda driver: journal.write(payload))
+        machine = self.machine(group, node)
+        self.replica(group, node).call(lambda driver: machine.write(payload))
         self.run()
-        return payload in journal.payloads()
+        return payload in machine.payloads()
 
     # Looking.
 
@@ -139,13 +139,13 @@ class Rig(World):
 
     def _reconcile(self, node, changed):
         catalog, host = self.catalogs[node], self.hosts[node]
-        for order in catalog.tombstones(node):
-            if self._peers.get((node, order.raft_group)) == order.peer:
-                self.delete(order.raft_group, [node])
+        for tombstone in catalog.tombstones(node):
+            if self._peers.get((node, tombstone.raft_group)) == tombstone.peer:
+                self.delete(tombstone.raft_group, [node])
         for group in changed or ():
             peer = catalog.replicas_on(node).get(group)
             if peer is not None and (node, group) in self.disks:
-                assert self._peers[node, group] == peer, "the old replica was never ordered away"
+                assert self._peers[node, group] == peer, "the old replica was never deleted"
                 host.assign(catalog.assignment(group))
             elif peer is not None:
                 assert (node, group, peer) not in self._started, "a peer id is used again"

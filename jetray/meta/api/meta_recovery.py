@@ -11,12 +11,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import asdict, replace
 
 from jetray.meta.api.stream_recovery import recovery_plan, with_sole_peer
-from jetray.meta.catalog.catalog import (
-    Catalog,
-    CatalogUpdate,
-    decode_catalog_update,
-    encode_catalog_update,
-)
+from jetray.meta.catalog.catalog import Catalog, CatalogUpdate, decode_catalog_update
 from jetray.meta.limits import RECOVERY_PEER_GAP, RECOVERY_REVISION_GAP
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.protocol.api import errors
@@ -36,12 +31,11 @@ class MetaRecoveryRequest(Struct, frozen=True):
 def recover_meta(
     replica: ReplicaContext, own: Catalog, liveness: NodeLiveness, body: bytes
 ) -> dict[str, Any]:
-    """Plan meta's forced recovery on this replica, and start it if the request confirms the plan."""
+    """Plan meta's forced recovery on this replica, and start it if the request confirms it."""
     asked, node = msgpack.decode(body, type=MetaRecoveryRequest), replica.address.node
     if replica.leader_node is not None:
         raise errors.RESCUE_NOT_APPLIED("meta has a leader")
-    known = Catalog()
-    known.apply(max(own.full_update(), asked.catalog, key=lambda update: update.revision))
+    known = Catalog(max(own.full_update(), asked.catalog, key=lambda update: update.revision))
     meta = known.assets[META_GROUP]
     if not liveness.is_warmed_up(known.nodes):
         raise errors.RESCUE_NOT_APPLIED("this replica has only just started; try again")
@@ -52,51 +46,33 @@ def recover_meta(
             raise errors.RESCUE_NOT_APPLIED(
                 f"{heartbeat.node.name} has a newer catalog; send the request to that node"
             )
-    casualty = LossReport(
-        known.title(meta),
-        known.name_of(node),
-        sorted(known.name_of(each) for each in meta.all_peers if each != node),
-        "streams, configs and moves from the last moments that no working node has heard of",
-    )
-    plan = recovery_plan([casualty], asked.request)
+    abandoned = sorted(known.name_of(each) for each in meta.all_peers if each != node)
+    loss = "streams, configs and moves from the last moments that no working node has heard of"
+    report = LossReport(known.title(meta), known.name_of(node), abandoned, loss)
+    plan = recovery_plan([report], asked.request)
     if plan.done:
         replica.send_to_machine(Address(node, NODE_MAILBOX), _forced_catalog(known, node))
     return asdict(plan)
 
 
 def first_update_after_recovery(committed: Catalog, assignment: Assignment) -> CatalogUpdate | None:
-    """Return the update that a new leader must log first, if a forced recovery is not yet logged."""
+    """Return the update that a new leader must log first, if its forced recovery is unlogged."""
     recovery = assignment.recovery
     if recovery is None or recovery.revision <= committed.revision or not assignment.spec:
         return None
     forced = decode_catalog_update(assignment.spec)
     revision = forced.revision + 1
-    assets = [
-        replace(
-            asset,
-            assignment=replace(asset.assignment, revision=revision, converged=False),
-            next_peer=asset.next_peer + RECOVERY_PEER_GAP,
-        )
-        for asset in forced.assets
-    ]
+    assets = [asset.with_assignment(revision=revision, converged=False) for asset in forced.assets]
+    assets = [replace(asset, next_peer=asset.next_peer + RECOVERY_PEER_GAP) for asset in assets]
     return replace(forced, revision=revision, assets=assets)
 
 
 def _forced_catalog(known: Catalog, node: str) -> CatalogUpdate:
     """Return the catalog in which `node` is meta's only peer, with a copy of itself as the spec."""
-    known.revision += RECOVERY_REVISION_GAP
-    meta = known.assets[META_GROUP]
-    meta = replace(
-        meta,
-        next_peer=meta.next_peer + RECOVERY_PEER_GAP,
-        assignment=replace(meta.assignment, spec=b""),
-    )
+    known.set_revision(known.revision + RECOVERY_REVISION_GAP)
+    meta = known.assets[META_GROUP].with_assignment(spec=b"")
+    meta = replace(meta, next_peer=meta.next_peer + RECOVERY_PEER_GAP)
     meta = with_sole_peer(meta, node, known.revision)
     known.put(meta)
-    known.put(
-        replace(
-            meta,
-            assignment=replace(meta.assignment, spec=encode_catalog_update(known.full_update())),
-        )
-    )
+    known.put(meta.with_assignment(spec=msgpack.encode(known.full_update())))
     return known.full_update()

@@ -3,10 +3,10 @@
 A removed node may be switched off at once, so no group may depend on it even for a moment.
 """
 
-from jetray.meta.catalog.catalog import Asset, Catalog
+from jetray.meta.catalog.catalog import Asset
 from jetray.meta.limits import NAMED_ASSETS
-from jetray.meta.placement.liveness import NodeLiveness
-from jetray.meta.placement.reconciler import PlacementReconciler, placement_of
+from jetray.meta.placement.context import MetaContext
+from jetray.meta.placement.reconciler import PlacementReconciler
 
 
 def summarize_reasons(reasons: list[str]) -> str:
@@ -18,21 +18,19 @@ def summarize_reasons(reasons: list[str]) -> str:
 class NodeRemovalCheck:
     """Finds the assets that would lose their quorum or their last copy with a node."""
 
-    def __init__(
-        self, catalog: Catalog, liveness: NodeLiveness, reconciler: PlacementReconciler
-    ) -> None:
-        self._catalog = catalog
-        self._liveness = liveness
+    def __init__(self, context: MetaContext, reconciler: PlacementReconciler) -> None:
+        self._catalog = context.catalog
+        self._liveness = context.liveness
+        self._placer = context.placer
         self._reconciler = reconciler
 
     def refusal(self, node: str) -> str | None:
         """Why the node must not be removed, and what to do instead."""
         catalog, name = self._catalog, self._catalog.name_of(node)
-        assets = [catalog.assets[group] for group in catalog.replicas_on(node)]
-        assets.sort(key=lambda asset: (asset.assignment.kind != "stream", catalog.title(asset)))
-        reasons = [
-            f"{catalog.title(each)} {why}" for each in assets if (why := self._risk(each, node))
-        ]
+        assets = catalog.assets_on(node)
+        assets.sort(key=lambda asset: (not asset.is_stream, catalog.title(asset)))
+        risks = ((catalog.title(asset), self._risk(asset, node)) for asset in assets)
+        reasons = [f"{title} {risk}" for title, risk in risks if risk]
         if not reasons:
             return None
         instead = (
@@ -46,32 +44,26 @@ class NodeRemovalCheck:
         )
 
     def may_have_last_copy_in_memory(self, node: str) -> bool:
-        assets = (self._catalog.assets[group] for group in self._catalog.replicas_on(node))
-        return any(
-            asset.assignment.in_memory
-            and node in asset.voters
-            and not self._other_working_voters(asset, node)
-            for asset in assets
-        )
+        assets = (asset for asset in self._catalog.assets_on(node) if asset.assignment.in_memory)
+        return any(node in each.voters and not self._other_voters(each, node) for each in assets)
 
     def _risk(self, asset: Asset, node: str) -> str | None:
         if node in asset.voters:
-            others = self._other_working_voters(asset, node)
+            others = self._other_voters(asset, node)
             if len(asset.voters) == 1:
                 return "has its only copy there"
             if not others:
                 return "may have its last copy there"
             if 2 * len(others) <= len(asset.voters):
                 return "has no quorum without it"
-        if asset.assignment.kind == "stream" and node in asset.target:
-            staying = [each for each in asset.target if each != node and not self._removed(each)]
-            spare = self._reconciler.placer.candidates(placement_of(asset), avoid=asset.target)
-            left = min(asset.replicas, len(staying) + len(spare))
+        if asset.is_stream and node in asset.target:
+            staying = [n for n in asset.target if n != node and not self._catalog.is_removed(n)]
+            left = min(asset.replicas, len(staying) + len(self._placer.spare_nodes(asset)))
             if left // 2 < asset.replicas // 2:  # a majority of them is fewer than was asked for
                 return f"would be left with {left} of its {asset.replicas} replicas"
         return None
 
-    def _other_working_voters(self, asset: Asset, node: str) -> list[str]:
+    def _other_voters(self, asset: Asset, node: str) -> list[str]:
         """The other voters that work, and have lost nothing."""
         broken = self._reconciler.broken_nodes(asset)
 
@@ -79,13 +71,9 @@ class NodeRemovalCheck:
             status = self._liveness.load(voter).unhealthy.get(asset.raft_group)
             return (
                 self._liveness.online(voter)
-                and not self._removed(voter)
+                and not self._catalog.is_removed(voter)
                 and voter not in broken
                 and (status is None or (status.log_intact and not status.problem))
             )
 
         return [voter for voter in asset.voters if voter != node and works(voter)]
-
-    def _removed(self, node: str) -> bool:
-        record = self._catalog.nodes.get(node)
-        return record is not None and record.state == "removed"

@@ -10,30 +10,18 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from jetray.meta.api.memory_moves import MemoryMoves
-from jetray.meta.api.node_removal import NodeRemovalCheck
+from jetray.meta.api.node_removal import NodeRemovalCheck, summarize_reasons
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import HELD_BACK, Asset, NodeRecord, NodeState
-from jetray.meta.catalog.proposed import ProposedCatalog
 from jetray.meta.catalog.queries import Fields
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
-from jetray.meta.placement.liveness import NodeLiveness
-from jetray.meta.placement.reconciler import PlacementReconciler, placement_of
-from jetray.protocol.api import errors
+from jetray.meta.placement.context import MetaContext
+from jetray.meta.placement.reconciler import PlacementReconciler
+from jetray.protocol.api import errors, operator_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import PeerRequest
-from jetray.protocol.api.operator_api import (
-    ClusterView,
-    Move,
-    MoveMemoryRequest,
-    NodeRequest,
-    NodeView,
-    RebalanceRequest,
-    RebalanceResponse,
-    RemoveNodeRequest,
-)
-from jetray.replica.machine import ReplicaContext
+from jetray.protocol.api.operator_api import ClusterView, Move, NodeView
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.gateway import ApiRequest
 
@@ -42,26 +30,20 @@ class NodeApi:
     """Handles the requests about nodes and about the cluster as a whole."""
 
     def __init__(
-        self,
-        replica: ReplicaContext,
-        proposed: ProposedCatalog,
-        liveness: NodeLiveness,
-        reconciler: PlacementReconciler,
-        streams: StreamApi,
+        self, context: MetaContext, reconciler: PlacementReconciler, streams: StreamApi
     ) -> None:
-        self._replica = replica
-        self._proposed = proposed
-        self._catalog = proposed.catalog
-        self._liveness = liveness
+        self._context = context
+        self._catalog = context.catalog
+        self._liveness = context.liveness
+        self._placer = context.placer
         self._reconciler = reconciler
         self._streams = streams
-        self._removal = NodeRemovalCheck(proposed.catalog, liveness, reconciler)
-        self._memory_moves = MemoryMoves(proposed.catalog, reconciler, streams)
+        self._removal = NodeRemovalCheck(context, reconciler)
 
     def view(self, request: ApiRequest) -> Fields:
         catalog, unfinished = self._catalog, self._reconciler.unfinished
         view = ClusterView(
-            catalog.name_of(self._replica.address.node),
+            catalog.name_of(self._context.replica.address.node),
             self._names(catalog.assets[META_GROUP].voters),
             sorted(map(self._node_view, catalog.nodes.values()), key=lambda node: node.name),
             len(unfinished),
@@ -71,19 +53,20 @@ class NodeApi:
         return asdict(view)
 
     def set_state(self, state: NodeState, request: ApiRequest) -> Fields:
-        return asdict(self._set_state(decode_request(request.body, NodeRequest).node, state))
+        wanted = decode_request(request.body, operator_api.NodeRequest)
+        return asdict(self._set_state(wanted.node, state))
 
     def remove(self, request: ApiRequest) -> Fields:
-        wanted = decode_request(request.body, RemoveNodeRequest)
+        wanted = decode_request(request.body, operator_api.RemoveNodeRequest)
         return asdict(self._set_state(wanted.node, "removed", wanted.force))
 
     def move_memory(self, request: ApiRequest) -> Fields:
         """Start moving whatever has its only replica in a node's memory, before a restart."""
-        wanted = decode_request(request.body, MoveMemoryRequest)
+        wanted = decode_request(request.body, operator_api.MoveMemoryRequest)
         node = queries.find_node(self._catalog, wanted.node)
         if node is None:
             raise errors.SERVER_NOT_MEMBER()
-        return {"moves": self._memory_moves.start(node, wanted.dry_run)}
+        return {"moves": self._start_memory_moves(node, wanted.dry_run)}
 
     def set_server_state(self, state: NodeState, request: ApiRequest) -> Fields:
         """Drain or remove a node as JetStream's API asks for it, which cannot force."""
@@ -93,12 +76,12 @@ class NodeApi:
 
     def rebalance(self, request: ApiRequest) -> Fields:
         """Start a few moves, each of which spreads a stream over more zones or evens the load."""
-        dry_run = decode_request(request.body, RebalanceRequest).dry_run
+        dry_run = decode_request(request.body, operator_api.RebalanceRequest).dry_run
         catalog, moves = self._catalog, list[Move]()
         moving = sum(not asset.converged for asset in self._reconciler.unfinished)
         loads = {node: catalog.target_load(node) for node in catalog.nodes}
         for stream in () if moving else list(catalog.assets.values()):
-            better = stream.assignment.kind == "stream" and self._better_node(stream, loads)
+            better = stream.is_stream and self._better_node(stream, loads)
             if not better:
                 continue
             off, onto, weight = better
@@ -109,21 +92,46 @@ class NodeApi:
                 self._streams.retarget(stream, [onto if n == off else n for n in stream.target])
             if len(moves) == REBALANCE_MOVES:
                 break
-        return asdict(RebalanceResponse(moving, moves))
+        return asdict(operator_api.RebalanceResponse(moving, moves))
+
+    def _start_memory_moves(self, node: str, dry_run: bool) -> list[Move]:
+        """Start all the moves or none. An error names each asset that has nowhere to go."""
+        catalog, placer, name = self._catalog, self._placer, self._catalog.name_of(node)
+        assets = [each for each in catalog.assets_on(node) if self._needs_memory_move(each, node)]
+        if stuck := sorted(catalog.title(each) for each in assets if not placer.spare_nodes(each)):
+            reason = f"no other node can take what only the memory of {name} holds"
+            raise errors.CLUSTER_NO_PEERS(f"{reason}: {summarize_reasons(stuck)}")
+        moves = []
+        for asset in assets:
+            target = placer.grow([], 1, placer.spare_nodes(asset))
+            moves.append(Move(catalog.title(asset), [name], self._names(target)))
+            if dry_run:
+                continue
+            if asset.stream:
+                self._reconciler.reconcile(replace(asset, target=tuple(target)))
+            else:
+                self._streams.retarget(asset, target)
+        return moves
+
+    def _needs_memory_move(self, asset: Asset, node: str) -> bool:
+        """Whether an asset is only in this node's memory, and will not just follow its stream."""
+        stream = self._catalog.assets.get(asset.stream)
+        follows_stream = stream is not None and (
+            node not in stream.target or (stream.assignment.in_memory and len(stream.target) == 1)
+        )
+        return asset.assignment.in_memory and asset.target == (node,) and not follows_stream
 
     def _better_node(self, stream: Asset, loads: dict[str, int]) -> tuple[str, str, int] | None:
-        """Find a stream's best move: the node to leave, the node to join, and the replicas moved."""
-        placer = self._reconciler.placer
+        """Find a stream's best move: the node to leave, the one to join, and the replicas moved."""
+        placer = self._placer
         if not all(map(self._liveness.online, stream.target)):
             return None
-        zones, beside = (
-            Counter(map(placer.zone, stream.target)),
-            self._catalog.consumer_nodes(stream.raft_group),
-        )
+        zones = Counter(map(placer.zone, stream.target))
+        consumers = self._catalog.consumer_nodes(stream.raft_group)
         best, best_gain = None, (0, 0)
-        for onto in placer.candidates(placement_of(stream), avoid=stream.target):
+        for onto in placer.spare_nodes(stream):
             for off in stream.target:
-                old, new, weight = placer.zone(off), placer.zone(onto), 1 + beside.get(off, 0)
+                old, new, weight = placer.zone(off), placer.zone(onto), 1 + consumers.get(off, 0)
                 spread = 0 if old == new else zones[old] - zones[new] - 1
                 gain = spread, loads[off] - loads[onto] - weight
                 if gain > best_gain:
@@ -142,11 +150,11 @@ class NodeApi:
         others = (record for each, record in self._catalog.nodes.items() if each != node)
         if state != "active" and not any(record.state == "active" for record in others):
             raise errors.CLUSTER_NO_PEERS(f"{name} is the last active node")
-        is_removal = state == "removed" and self._catalog.nodes[node].state != "removed"
+        is_removal = state == "removed" and not self._catalog.is_removed(node)
         if is_removal and not force and (refusal := self._removal.refusal(node)):
             raise errors.CLUSTER_NO_PEERS(refusal)
         record = replace(self._catalog.nodes[node], state=state)
-        self._proposed.put_node(record)
+        self._context.proposed.put_node(record)
         self._reconciler.on_node_changed(node)
         return self._node_view(record)
 
@@ -160,7 +168,7 @@ class NodeApi:
         return NodeView(info.id, info.name, state, health, info.tags, info.zone, replicas, last)
 
     def _move_view(self, asset: Asset) -> Move:
-        suits, placement = self._reconciler.placer.suits, placement_of(asset)
+        suits, placement = self._placer.suits, asset.placement
         off = [n for n in asset.all_peers if n not in asset.target or not suits(n, placement)]
         onto = [node for node in asset.target if node not in asset.voters]
         status = self._reconciler.move_status.get(asset.raft_group, "waiting for its leader")
@@ -171,15 +179,11 @@ class NodeApi:
 
     def _wanted_nodes(self, unfinished: Iterable[Asset]) -> list[tuple[str, ...]]:
         """Return the tags of each kind of node that the cluster is short of, for the autoscaler."""
-        since_s = self._replica.now.mono_s - SHORTAGE_S
+        since_s = self._context.replica.now.mono_s - SHORTAGE_S
         wanted = {tags for tags, at_s in self._streams.refused_placements.items() if at_s > since_s}
-        for asset in unfinished:
-            if asset.blocked:
-                placement = placement_of(asset)
-                wanted.add(placement.tags if placement else ())
-        if all(
-            self._liveness.load(n).at_capacity for n in self._reconciler.placer.candidates(None)
-        ):
+        placements = (asset.placement for asset in unfinished if asset.blocked)
+        wanted.update(placement.tags if placement else () for placement in placements)
+        if all(self._liveness.load(n).at_capacity for n in self._placer.candidates(None)):
             wanted.add(())
         return sorted(wanted)
 

@@ -11,37 +11,29 @@ from jetray.backup.format.limits import GATEWAY_TIMEOUT_S
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset
-from jetray.meta.catalog.proposed import ProposedCatalog
 from jetray.meta.catalog.queries import Fields
+from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.protocol.api.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, staging_account
 from jetray.protocol.api.stream_api import StreamConfig, decode_update
 from jetray.protocol.api.stream_sources import StreamSource, sources_form_cycle
-from jetray.replica.machine import ReplicaContext
 from jetray.wire.api_bodies import RestoreCommit
 from jetray.wire.gateway import ApiRequest
-from jetray.wire.stream_spec import StreamSpec, decode_spec
+from jetray.wire.stream_spec import StreamSpec
 
 
 class RestoreApi:
     """Handles the steps of a restore: check, begin, renew, and commit or abort."""
 
     def __init__(
-        self,
-        replica: ReplicaContext,
-        proposed: ProposedCatalog,
-        reconciler: PlacementReconciler,
-        streams: StreamApi,
+        self, context: MetaContext, reconciler: PlacementReconciler, streams: StreamApi
     ) -> None:
-        self._replica = replica
-        self._catalog = proposed.catalog
+        self._replica = context.replica
+        self._catalog = context.catalog
         self._reconciler = reconciler
         self._streams = streams
-        self._renewed_s = {
-            group: replica.now.mono_s
-            for group, asset in proposed.catalog.assets.items()
-            if _staged(asset)
-        }
+        staged = (each for each in self._catalog.assets.values() if _is_staged(each))
+        self._renewed_s = {each.raft_group: self._replica.now.mono_s for each in staged}
         self.handlers = {
             "RESTORE.CHECK": self._check,
             "RESTORE.BEGIN": self._begin,
@@ -52,20 +44,20 @@ class RestoreApi:
 
     def expire(self) -> None:
         """Delete each staged stream whose gateway has stopped renewing it."""
-        for group, heard_s in list(self._renewed_s.items()):
-            if heard_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
+        for group, renewed_s in list(self._renewed_s.items()):
+            if renewed_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
                 self._drop(group)
 
     def _check(self, request: ApiRequest) -> Fields:
         name, fingerprint = request.names
         existing = self._catalog.stream(request.account, name)
-        if existing and decode_spec(existing.assignment.spec).restored_from == fingerprint:
+        if existing and existing.spec.restored_from == fingerprint:
             return {"jetray_restored": True}
         self._streams.check_placement(self._admitted_config(request))
         return {"jetray_restored": False}
 
     def _begin(self, request: ApiRequest) -> Fields:
-        """Create the staged stream. This ends any earlier attempt, which may have been abandoned."""
+        """Create the staged stream. This ends any earlier attempt, which may be abandoned."""
         config, hidden = self._admitted_config(request), staging_account(request.account)
         if earlier := self._catalog.stream(hidden, config.name):
             self._drop(earlier.raft_group)
@@ -73,11 +65,10 @@ class RestoreApi:
         limited = max(quota.max_streams, quota.max_storage, quota.max_memory) >= 0
         if limited and self._catalog.stream_count(hidden):  # which its quota does not count
             raise RESTORE_FAILED("an account with limits restores one stream at a time")
-        spec = StreamSpec(
-            request.account, _unbounded(config), self._replica.now.wall_ns, staged=True
-        )
+        now = self._replica.now
+        spec = StreamSpec(request.account, _unbounded(config), now.wall_ns, staged=True)
         asset = self._streams.place_new(hidden, spec)
-        self._renewed_s[asset.raft_group] = self._replica.now.mono_s
+        self._renewed_s[asset.raft_group] = now.mono_s
         return queries.location_of(asset)
 
     def _renew(self, request: ApiRequest) -> Fields:
@@ -89,18 +80,11 @@ class RestoreApi:
         if done is not None and done.raft_group == request.names[1]:
             return queries.location_of(done)
         commit = msgpack.decode(request.body, type=RestoreCommit)
-        asset, config = (
-            self._staged_stream(request),
-            self._admitted_config(replace(request, body=commit.config)),
-        )
+        asset = self._staged_stream(request)
+        config = self._admitted_config(replace(request, body=commit.config))
         del self._renewed_s[asset.raft_group]
-        spec = replace(
-            decode_spec(asset.assignment.spec),
-            config=config,
-            staged=False,
-            restored_from=commit.fingerprint,
-            predecessors=commit.predecessors,
-        )
+        spec = replace(asset.spec, config=config, staged=False)
+        spec = replace(spec, restored_from=commit.fingerprint, predecessors=commit.predecessors)
         return queries.location_of(self._streams.set_spec(asset, spec))
 
     def _abort(self, request: ApiRequest) -> Fields:
@@ -115,7 +99,7 @@ class RestoreApi:
 
         def origins_of(name: str) -> tuple[StreamSource, ...]:
             asset = self._catalog.stream(request.account, name)
-            return decode_spec(asset.assignment.spec).config.origins if asset else ()
+            return asset.spec.config.origins if asset else ()
 
         if sources_form_cycle(config.name, config.origins, origins_of):
             raise RESTORE_FAILED("its sources would form a cycle with those of another stream")
@@ -134,8 +118,8 @@ class RestoreApi:
             self._reconciler.drop(self._catalog.assets[group])
 
 
-def _staged(asset: Asset) -> bool:
-    return asset.assignment.kind == "stream" and decode_spec(asset.assignment.spec).staged
+def _is_staged(asset: Asset) -> bool:
+    return asset.is_stream and asset.spec.staged
 
 
 def _unbounded(config: StreamConfig) -> StreamConfig:

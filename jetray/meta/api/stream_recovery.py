@@ -12,8 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset
-from jetray.meta.catalog.proposed import ProposedCatalog
-from jetray.meta.placement.liveness import NodeLiveness
+from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.meta.wire import UnhealthyReplica
 from jetray.protocol.api import errors
@@ -34,43 +33,35 @@ def with_sole_peer(asset: Asset, node: str, revision: int, afresh: bool = False)
     peer = leaving.pop(node, 0)
     if afresh:
         peer, next_peer = next_peer, next_peer + 1
-    assignment = replace(
-        asset.assignment,
-        revision=revision,
-        peers={node: peer},
-        converged=False,
-        recovery=ForcedRecovery(revision, peer, next_peer),
-    )
-    alone = replace(asset, assignment=assignment, next_peer=next_peer, leaving=leaving)
+    alone = asset.with_assignment(revision=revision, peers={node: peer}, converged=False)
+    alone = alone.with_assignment(recovery=ForcedRecovery(revision, peer, next_peer))
+    alone = replace(alone, next_peer=next_peer, leaving=leaving)
     return replace(alone, target=(node,), voters=(node,), moved_from=None)
 
 
-def recovery_plan(casualties: list[LossReport], body: bytes) -> RecoveryPlan:
+def recovery_plan(losses: list[LossReport], body: bytes) -> RecoveryPlan:
     """Build the plan for these losses, marked as done if the request confirms that plan."""
     confirm = decode_request(body, RecoverRequest).confirm
-    plan_id = xxh3_64_hexdigest(json.encode(casualties))
+    plan_id = xxh3_64_hexdigest(json.encode(losses))
     if confirm not in ("", plan_id):
         raise errors.RESCUE_NOT_APPLIED("the cluster has changed since that plan was made")
-    return RecoveryPlan(plan_id, casualties, done=bool(confirm))
+    return RecoveryPlan(plan_id, losses, done=bool(confirm))
 
 
 class StreamRecovery:
     """Handles an operator's request to recover a stream and its consumers."""
 
-    def __init__(
-        self, proposed: ProposedCatalog, liveness: NodeLiveness, reconciler: PlacementReconciler
-    ) -> None:
-        self._proposed = proposed
-        self._catalog = proposed.catalog
-        self._liveness = liveness
+    def __init__(self, context: MetaContext, reconciler: PlacementReconciler) -> None:
+        self._proposed = context.proposed
+        self._catalog = context.catalog
+        self._liveness = context.liveness
         self._reconciler = reconciler
 
     def recover(self, request: ApiRequest) -> dict[str, Any]:
         """Recover a stream and its consumers, as far as they need it."""
         stream = queries.find_stream(self._catalog, request.account, request.names[0])
-        stranded = list(
-            filter(self._has_lost_quorum, [stream, *self._catalog.consumers(stream.raft_group)])
-        )
+        assets = [stream, *self._catalog.consumers(stream.raft_group)]
+        stranded = list(filter(self._has_lost_quorum, assets))
         if not stranded:
             raise errors.RESCUE_NOT_APPLIED(f"{stream.name} and its consumers have their quorums")
         home = self._survivor(stream)
@@ -83,17 +74,17 @@ class StreamRecovery:
         survivors = [(asset, self._survivor(asset)) for asset in stranded]
         plan = recovery_plan([self._loss_report(*each, home) for each in survivors], request.body)
         for asset, node in survivors if plan.done else ():
-            alone = with_sole_peer(
-                asset, node or home, self._proposed.revision, afresh=node is None
-            )
+            alone = with_sole_peer(asset, node or home, self._proposed.revision, afresh=not node)
             self._proposed.put(alone)
             self._reconciler.enqueue([asset.raft_group])
         return asdict(plan)
 
     def _has_lost_quorum(self, asset: Asset) -> bool:
         working = [node for node in self._working_nodes(asset) if node in asset.voters]
-        troubled = all(asset.raft_group in self._liveness.load(node).unhealthy for node in working)
-        return troubled or 2 * len(working) <= len(asset.voters)
+        all_unhealthy = all(
+            asset.raft_group in self._liveness.load(node).unhealthy for node in working
+        )
+        return all_unhealthy or 2 * len(working) <= len(asset.voters)
 
     def _require_reports_from_all(self, asset: Asset) -> None:
         for node in self._working_nodes(asset):
@@ -104,10 +95,8 @@ class StreamRecovery:
                 )
 
     def _working_nodes(self, asset: Asset) -> list[str]:
-        useless = [*self._reconciler.unusable_nodes(asset), *self._reconciler.broken_nodes(asset)]
-        return [
-            node for node in asset.all_peers if self._liveness.online(node) and node not in useless
-        ]
+        bad = [*self._reconciler.unusable_nodes(asset), *self._reconciler.broken_nodes(asset)]
+        return [node for node in asset.all_peers if self._liveness.online(node) and node not in bad]
 
     def _report_of(self, asset: Asset, node: str) -> UnhealthyReplica:
         return self._liveness.load(node).unhealthy.get(asset.raft_group, _NOTHING_KNOWN)

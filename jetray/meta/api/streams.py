@@ -12,43 +12,32 @@ from msgspec.structs import replace
 from jetray.meta.api.subject_owners import SubjectOwners
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset, MoveOrigin
-from jetray.meta.catalog.proposed import ProposedCatalog
 from jetray.meta.catalog.queries import Fields
-from jetray.meta.limits import Limits
+from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.placer import node_count
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
 from jetray.protocol.api.stream_api import Placement, StreamConfig
-from jetray.replica.machine import ReplicaContext
 from jetray.wire.gateway import ApiRequest, Quota
-from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
+from jetray.wire.stream_spec import StreamSpec, encode_spec
 
 
 class StreamApi:
     """Checks requests about streams against limits and placement, and records those that pass."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        proposed: ProposedCatalog,
-        reconciler: PlacementReconciler,
-        limits: Limits,
-    ) -> None:
-        self.refused_placements: dict[
-            tuple[str, ...], float
-        ] = {}  # the last refused placement's tags: when
-        self._replica = replica
-        self._proposed = proposed
-        self._catalog = proposed.catalog
+    def __init__(self, context: MetaContext, reconciler: PlacementReconciler) -> None:
+        # The tags of the last placement that was refused, and when.
+        self.refused_placements: dict[tuple[str, ...], float] = {}
+        self._context = context
+        self._catalog = context.catalog
+        self._placer = context.placer
         self._reconciler = reconciler
-        self._placer = reconciler.placer
-        self._limits = limits
         self._subject_owners = SubjectOwners()
         self._reserved: Counter[tuple[str, str]] = Counter()  # bytes, by account and storage
         for asset in self._catalog.assets.values():
-            if asset.assignment.kind == "stream":
+            if asset.is_stream:
                 self._reserve(asset)
 
     def create(self, request: ApiRequest) -> Fields:
@@ -56,19 +45,21 @@ class StreamApi:
         config = self._with_origins(account, stream_api.decode_create(name, request.body))
         existing = self._catalog.stream(account, name)
         if existing is not None:
-            if _config(existing) != config:
+            if existing.spec.config != config:
                 raise errors.STREAM_NAME_IN_USE()
             return queries.location_of(existing)
         stream_api.check_metadata(config, None)
         self.admit(account, config, request.quota)
-        asset = self.place_new(account, StreamSpec(account, config, self._replica.now.wall_ns))
+        asset = self.place_new(
+            account, StreamSpec(account, config, self._context.replica.now.wall_ns)
+        )
         return queries.location_of(asset) | {"changed": True}
 
     def admit(self, account: str, config: StreamConfig, quota: Quota) -> None:
         """Refuse a new stream that clashes with the account's others, or with its limits."""
         self._check_overlap(account, config, "")
         count = self._catalog.stream_count(account)
-        if count >= self._limits.max_streams or 0 <= quota.max_streams <= count:
+        if count >= self._context.limits.max_streams or 0 <= quota.max_streams <= count:
             raise errors.MAXIMUM_STREAMS()
         self._check_quota(account, config, quota, None)
         self._check_catalog_space(config, None)
@@ -82,29 +73,26 @@ class StreamApi:
         config = spec.config
         nodes = sorted(self._choose_nodes([], config.num_replicas, config.placement))
         turn = self._catalog.stream_count(account) % len(nodes)  # so that leaders spread too
-        asset = self._proposed.new_asset(
-            self._proposed.new_stream_group(),
-            "stream",
-            nodes[turn:] + nodes[:turn],
-            encode_spec(spec),
-            config.storage == "memory",
-        )
+        proposed, nodes = self._context.proposed, nodes[turn:] + nodes[:turn]
+        group, in_memory = proposed.new_stream_group(), config.storage == "memory"
+        asset = proposed.new_asset(group, "stream", nodes, encode_spec(spec), in_memory)
         asset = replace(asset, account=account, name=config.name)
-        self._proposed.put(asset)
+        proposed.put(asset)
         self._reserve(asset)
         return asset
 
     def set_spec(self, asset: Asset, spec: StreamSpec) -> Asset:
         """Give a stream another spec, and list it under that spec's account."""
         self._release(asset)
-        asset = replace(self._proposed.with_spec(asset, encode_spec(spec)), account=spec.account)
+        asset = replace(asset, account=spec.account)
+        asset = self._context.proposed.with_spec(asset, encode_spec(spec))
         self._reserve(asset)
         return self._reconciler.reconcile(asset)
 
     def update(self, request: ApiRequest) -> Fields:
         wanted = stream_api.decode_update(request.names[0], request.body)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
-        old = _config(asset)
+        old = asset.spec.config
         config = stream_api.validated_update(old, self._with_origins(asset.account, wanted))
         self._check_overlap(asset.account, config, asset.raft_group)
         self._check_quota(asset.account, config, request.quota, old)
@@ -138,23 +126,16 @@ class StreamApi:
         origin = asset.moved_from
         if origin is None:
             raise errors.RECONFIGURE_NOT_IN_PROGRESS()
-        config = replace(_config(asset), num_replicas=origin.replicas, placement=origin.placement)
+        config = replace(
+            asset.spec.config, num_replicas=origin.replicas, placement=origin.placement
+        )
         return self._change(asset, config, origin.nodes)
 
     def remove_peer(self, request: ApiRequest) -> Fields:
-        """Move a stream off one node. As in an evacuation, the peer goes only once it can be
-        spared.
-        """
+        """Move a stream off one node. As in an evacuation, the peer stays while it is needed."""
         peer = _peer_named(request)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
-        node = queries.find_node(self._catalog, peer, among=asset.target)
-        if node is None:
-            raise errors.PEER_NOT_MEMBER()
-        config = _config(asset)
-        nodes = self._target_without(asset, node, config.placement)
-        if nodes is None:
-            raise errors.PEER_REMAP()
-        return self._change(asset, config, nodes)
+        return self._change(asset, asset.spec.config, self._target_without_peer(asset, peer))
 
     def remove_consumer_peer(self, request: ApiRequest) -> Fields:
         peer = _peer_named(request)
@@ -163,15 +144,7 @@ class StreamApi:
         asset = next((each for each in consumers if each.name == request.names[1]), None)
         if asset is None:
             raise errors.CONSUMER_NOT_FOUND()
-        node = queries.find_node(self._catalog, peer, among=asset.target)
-        if node is None:
-            raise errors.PEER_NOT_MEMBER()
-        rest = [each for each in asset.target if each != node]
-        spare = self._placer.candidates(None, avoid=asset.target)
-        spare = [each for each in spare if each in stream.target and each in stream.voters]
-        if not spare:
-            raise errors.PEER_REMAP()
-        target = tuple(self._placer.grow(rest, len(asset.target), spare))
+        target = tuple(self._target_without_peer(asset, peer))
         return queries.location_of(self._reconciler.reconcile(replace(asset, target=target)))
 
     def move(self, request: ApiRequest) -> Fields:
@@ -181,39 +154,41 @@ class StreamApi:
         if node is None:
             known = queries.find_node(self._catalog, wanted.server)
             raise errors.PEER_NOT_MEMBER() if known else errors.SERVER_NOT_MEMBER()
-        config = _config(asset)
+        config = asset.spec.config
         tags = config.placement.tags if config.placement else ()
         placement = Placement(wanted.cluster, (*tags, *wanted.tags))
-        nodes = self._target_without(asset, node, placement)
-        if nodes is None:
+        spare = self._placer.candidates(placement, avoid=asset.target)
+        if not spare:
             raise errors.CLUSTER_NO_PEERS(self._placer.explain_shortage(placement, asset.target))
-        return self._change(asset, config, nodes)
+        return self._change(asset, config, self._swapped(asset.target, node, spare))
+
+    def forget_refused_placement(self) -> None:
+        self.refused_placements = {}
 
     def retarget(self, asset: Asset, nodes: Sequence[str]) -> None:
-        self._change(asset, _config(asset), nodes)
+        self._change(asset, asset.spec.config, nodes)
 
     def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> Fields:
-        spec = decode_spec(asset.assignment.spec)
-        origin = asset.moved_from
+        spec, origin = asset.spec, asset.moved_from
         if origin is None and set(nodes) != set(asset.target):
             origin = MoveOrigin(asset.target, asset.replicas, spec.config.placement)
         asset = replace(asset, replicas=config.num_replicas, target=tuple(nodes), moved_from=origin)
         return queries.location_of(self.set_spec(asset, replace(spec, config=config)))
 
     def _reserve(self, stream: Asset) -> None:
-        config = _config(stream)
+        config = stream.spec.config
         self._subject_owners.add(stream.account, config.subjects, stream.raft_group)
         self._reserved[stream.account, config.storage] += _reserved_bytes(config)
 
     def _release(self, stream: Asset) -> None:
-        config = _config(stream)
+        config = stream.spec.config
         self._subject_owners.remove(stream.account, config.subjects)
         self._reserved[stream.account, config.storage] -= _reserved_bytes(config)
 
     def _with_origins(self, account: str, config: StreamConfig) -> StreamConfig:
         def find(name: str) -> StreamConfig | None:
             asset = self._catalog.stream(account, name)
-            return _config(asset) if asset else None
+            return asset.spec.config if asset else None
 
         return stream_api.checked_against_origins(config, find)
 
@@ -255,7 +230,8 @@ class StreamApi:
         chosen = self._placer.grow(nodes, count, self._placer.candidates(required))
         if len(chosen) >= count:
             return chosen
-        self.refused_placements = {placement.tags if placement else (): self._replica.now.mono_s}
+        tags = placement.tags if placement else ()
+        self.refused_placements = {tags: self._context.replica.now.mono_s}
         why = self._placer.explain_shortage(required, chosen)
         if count <= available:
             raise errors.CLUSTER_NO_PEERS(why)
@@ -264,12 +240,17 @@ class StreamApi:
             raise errors.REPLICAS_NEED_CLUSTER(shortage)
         raise errors.CLUSTER_NO_PEERS(f"{why}, {shortage}")
 
-    def _target_without(
-        self, asset: Asset, node: str, placement: Placement | None
-    ) -> list[str] | None:
-        rest = [each for each in asset.target if each != node]
-        spare = self._placer.candidates(placement, avoid=asset.target)
-        return self._placer.grow(rest, len(asset.target), spare) if spare else None
+    def _target_without_peer(self, asset: Asset, peer: str) -> list[str]:
+        """Return the asset's target, with a spare node in place of the one that `peer` names."""
+        node = queries.find_node(self._catalog, peer, among=asset.target)
+        if node is None:
+            raise errors.PEER_NOT_MEMBER()
+        if not (spare := self._placer.spare_nodes(asset)):
+            raise errors.PEER_REMAP()
+        return self._swapped(asset.target, node, spare)
+
+    def _swapped(self, nodes: Sequence[str], leaving: str, spare: list[str]) -> list[str]:
+        return self._placer.grow([node for node in nodes if node != leaving], len(nodes), spare)
 
     def _check_overlap(self, account: str, config: StreamConfig, group: str) -> None:
         for subject in config.subjects:
@@ -286,7 +267,3 @@ def _peer_named(request: ApiRequest) -> str:
 
 def _reserved_bytes(config: StreamConfig) -> int:
     return max(config.max_bytes, 0) * config.num_replicas
-
-
-def _config(stream: Asset) -> StreamConfig:
-    return decode_spec(stream.assignment.spec).config

@@ -6,9 +6,10 @@ revision are equal. A node deletes a replica only when a tombstone names its pee
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
 from sortedcontainers import SortedDict
 
 from jetray.meta.limits import ASSET_BYTES, CATALOG_BYTES
@@ -16,9 +17,10 @@ from jetray.protocol.api.stream_api import Placement
 from jetray.replica.assignment import Assignment
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.placement import PlacementVersion
+from jetray.wire.stream_spec import StreamSpec, decode_spec
 
 FORMAT = 1
-# Why an asset that has settled on its peers still has some that are not in its target.
+# Why a Raft group that has reached its assignment still has peers that are not in its target.
 HELD_BACK = "waiting for its consumers to move, or for a repair"
 
 NodeState = Literal["active", "draining", "removed"]
@@ -53,7 +55,7 @@ class Asset(Struct, frozen=True, omit_defaults=True):
     """A stream, a consumer or meta itself: its Raft group's assignment, and its target nodes."""
 
     assignment: Assignment = field(name="assignment")
-    next_peer: int = field(name="next_peer")
+    next_peer: int = field(name="next_peer")  # the peer id for the next replica; none is reused
     # How many it should have; 0 for a consumer that has as many as its stream.
     replicas: int = field(name="replicas")
     # The nodes it should end up on; its peers may include others till then.
@@ -69,9 +71,31 @@ class Asset(Struct, frozen=True, omit_defaults=True):
     unconverged_since_ns: int = field(name="since_ns", default=0)
     blocked: str = field(name="blocked", default="")  # why the target is not what it should be
 
+    @classmethod
+    def new(cls, assignment: Assignment) -> "Asset":
+        """Build the asset of a new Raft group, whose peers are its target and its voters."""
+        nodes = tuple(assignment.peers)
+        return cls(assignment, len(nodes) + 1, len(nodes), nodes, nodes)
+
+    def with_assignment(self, **changes: Any) -> "Asset":
+        return replace(self, assignment=replace(self.assignment, **changes))
+
     @property
     def raft_group(self) -> str:
         return self.assignment.raft_group
+
+    @property
+    def is_stream(self) -> bool:
+        return self.assignment.kind == "stream"
+
+    @property
+    def spec(self) -> StreamSpec:
+        """A stream's spec, which holds its config."""
+        return decode_spec(self.assignment.spec)
+
+    @property
+    def placement(self) -> Placement | None:
+        return self.spec.config.placement if self.is_stream else None
 
     @property
     def converged(self) -> bool:
@@ -109,9 +133,9 @@ class CatalogUpdate(Struct, frozen=True, tag="Update", omit_defaults=True):
     assets: list[Asset] = field(name="assets", default_factory=list)
     dropped: list[str] = field(name="dropped", default_factory=list)
     tombstones: list[Tombstone] = field(name="orders", default_factory=list)
-    # Node: the revision up to which it has carried out its orders.
+    # By node: the revision up to which it has carried out its tombstones.
     deleted_through: dict[str, int] = field(name="cleared", default_factory=dict)
-    # Stream: how much of its log its consumers reflect.
+    # By stream: how much of its log the catalog's consumers reflect.
     placement_versions: dict[str, PlacementVersion] = field(name="rosters", default_factory=dict)
 
 
@@ -123,20 +147,16 @@ def founding_update(founders: Sequence[str]) -> CatalogUpdate:
     """The first catalog of the nodes that found a cluster. All must list them in one order."""
     peers = {node: peer for peer, node in enumerate(founders, 1)}
     assignment = Assignment(META_GROUP, "meta", 0, peers, peers, b"", converged=True)
-    asset = Asset(assignment, len(peers) + 1, len(peers), tuple(peers), tuple(peers))
-    return CatalogUpdate(FORMAT, None, 0, assets=[asset])
-
-
-def stream_group_id(revision: int, number: int) -> str:
-    """The id of the `number`th stream that one revision creates."""
-    return f"S{revision}-{number}"
+    return CatalogUpdate(FORMAT, None, 0, assets=[Asset.new(assignment)])
 
 
 class Catalog:
     """The nodes, assets and tombstones at one revision, indexed by name, stream and node."""
 
-    def __init__(self) -> None:
+    def __init__(self, full_update: CatalogUpdate | None = None) -> None:
         self._reset()
+        if full_update is not None:
+            self.apply(full_update)
 
     def _reset(self) -> None:
         self.revision = -1
@@ -171,22 +191,19 @@ class Catalog:
             self.drop(group)
         for node, revision in update.deleted_through.items():
             self.clear_tombstones(node, revision)
-        for order in update.tombstones:
-            self.add_tombstone(order)
+        for tombstone in update.tombstones:
+            self.add_tombstone(tombstone)
         self.placement_versions.update(update.placement_versions)
         changed = sorted(update.assets, key=lambda asset: bool(asset.stream))
         return list(dict.fromkeys([*(asset.raft_group for asset in changed), *gone]))
 
     def full_update(self) -> CatalogUpdate:
         """The update that brings any older catalog to this one."""
-        return CatalogUpdate(
-            FORMAT,
-            None,
-            self.revision,
-            list(self.nodes.values()),
-            list(self.assets.values()),
-            tombstones=[order for orders in self._tombstones.values() for order in orders],
-            placement_versions=dict(self.placement_versions),
+        nodes, assets = list(self.nodes.values()), list(self.assets.values())
+        update = CatalogUpdate(FORMAT, None, self.revision, nodes, assets)
+        tombstones = [each for of_node in self._tombstones.values() for each in of_node]
+        return replace(
+            update, tombstones=tombstones, placement_versions={**self.placement_versions}
         )
 
     # Reading.
@@ -198,6 +215,12 @@ class Catalog:
     def replicas_on(self, node: str) -> dict[str, int]:
         """The replicas that a node should run, as group: peer id. Not a copy."""
         return self._replicas_on.get(node, {})
+
+    def assets_on(self, node: str) -> list[Asset]:
+        return [self.assets[group] for group in self.replicas_on(node)]
+
+    def is_removed(self, node: str) -> bool:
+        return node in self.nodes and self.nodes[node].state == "removed"
 
     def target_load(self, node: str) -> int:
         """How many replicas a node will have when every move has ended."""
@@ -244,14 +267,20 @@ class Catalog:
     def consumers(self, stream: str) -> list[Asset]:
         return [self.assets[group] for group in self._consumers.get(stream, ())]
 
-    def consumer_count(self, stream: str) -> int:
-        return len(self._consumers.get(stream, ()))
-
     def is_deleted(self, stream: str) -> bool:
-        """Whether a stream's Raft group has been deleted, as opposed to being too new to be here."""
+        """Whether a stream's Raft group has been deleted, and is not just too new to be here."""
         return stream not in self.assets and int(stream[1:].partition("-")[0]) <= self.revision
 
-    # The steps of an update, which meta's leader also takes on its own copy.
+    # The steps of an update, which `ProposedCatalog` also takes on the leader's own copy.
+
+    def set_revision(self, revision: int) -> None:
+        self.revision = revision
+
+    def put_node(self, record: NodeRecord) -> None:
+        self.nodes[record.info.id] = record
+
+    def put_placement_version(self, stream: str, version: PlacementVersion) -> None:
+        self.placement_versions[stream] = version
 
     def put(self, asset: Asset) -> None:
         group = asset.raft_group
@@ -285,19 +314,16 @@ class Catalog:
         self.placement_versions.pop(group, None)
         self._release_name(asset)
 
-    def add_tombstone(self, order: Tombstone) -> None:
-        self._tombstones.setdefault(order.node, []).append(order)
+    def add_tombstone(self, tombstone: Tombstone) -> None:
+        self._tombstones.setdefault(tombstone.node, []).append(tombstone)
 
     def clear_tombstones(self, node: str, revision: int) -> None:
-        self._tombstones[node] = [
-            order for order in self.tombstones(node) if order.revision > revision
-        ]
+        self._tombstones[node] = [old for old in self.tombstones(node) if old.revision > revision]
 
     def _release_name(self, stream: Asset) -> None:
         names = self._streams[stream.account]
-        if (
-            names.get(stream.name) == stream.raft_group
-        ):  # one update may give the name to a new stream
+        # The same update may have given the name to a new stream.
+        if names.get(stream.name) == stream.raft_group:
             del names[stream.name]
 
     def _uncount(self, asset: Asset) -> None:

@@ -7,15 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from jetray.meta.catalog.catalog import (
-    FORMAT,
-    Asset,
-    Catalog,
-    CatalogUpdate,
-    NodeRecord,
-    Tombstone,
-    stream_group_id,
-)
+from jetray.meta.catalog.catalog import FORMAT, Asset, Catalog, CatalogUpdate, NodeRecord, Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.wire.placement import PlacementVersion
 
@@ -24,8 +16,7 @@ class ProposedCatalog:
     """Makes every change to the leader's catalog, and collects the changes into the next update."""
 
     def __init__(self, committed: Catalog) -> None:
-        self.catalog = Catalog()
-        self.catalog.apply(committed.full_update())
+        self.catalog = Catalog(committed.full_update())
         self.edits = 0
         self._begin()
 
@@ -40,21 +31,23 @@ class ProposedCatalog:
         if self.edits == self._edits_proposed:
             return None
         assets = [self.catalog.assets[group] for group in self._changed]
-        update = replace(self._update, assets=assets, revision=self.revision)
-        self.catalog.revision = self.revision
+        update = replace(self._update, assets=assets)
+        self.catalog.set_revision(self.revision)
         self._begin()
         return update
 
     def new_stream_group(self) -> str:
-        return stream_group_id(self.revision, self.edits - self._edits_proposed)
+        """Return an unused Raft group id. `Catalog.is_deleted` reads the revision back from it."""
+        return f"S{self.revision}-{self.edits - self._edits_proposed}"
 
     def new_asset(
         self, group: str, kind: RaftGroupKind, nodes: Sequence[str], spec: bytes, in_memory: bool
     ) -> Asset:
-        """Build a new asset, for the caller to complete and `put`. The first node leads at first."""
+        """Build an asset for the caller to complete and `put`. The first node leads at first."""
         peers = {node: peer for peer, node in enumerate(nodes, 1)}
-        assignment = Assignment(group, kind, self.revision, peers, peers, spec, in_memory, True)
-        return Asset(assignment, len(peers) + 1, len(peers), tuple(nodes), tuple(nodes))
+        return Asset.new(
+            Assignment(group, kind, self.revision, peers, peers, spec, in_memory, True)
+        )
 
     def with_peers(self, asset: Asset, nodes: Sequence[str]) -> Asset:
         """Return the asset with these nodes as its peers, and its other replicas as `leaving`.
@@ -68,14 +61,13 @@ class ProposedCatalog:
             if node not in held:
                 held[node], next_peer = next_peer, next_peer + 1
         peers = {node: held.pop(node) for node in nodes}
-        assignment = replace(asset.assignment, revision=self.revision, peers=peers, converged=False)
-        return replace(asset, assignment=assignment, next_peer=next_peer, leaving=held)
+        asset = asset.with_assignment(revision=self.revision, peers=peers, converged=False)
+        return replace(asset, next_peer=next_peer, leaving=held)
 
     def with_spec(self, asset: Asset, spec: bytes) -> Asset:
         if spec == asset.assignment.spec:
             return asset
-        assignment = replace(asset.assignment, revision=self.revision, spec=spec)
-        return replace(asset, assignment=assignment)
+        return asset.with_assignment(revision=self.revision, spec=spec)
 
     def put(self, asset: Asset) -> None:
         """Store an asset, and add a tombstone for each replica that it no longer has."""
@@ -100,18 +92,19 @@ class ProposedCatalog:
 
     def put_node(self, record: NodeRecord) -> None:
         if self.catalog.nodes.get(record.info.id) != record:
-            self.catalog.nodes[record.info.id] = record
+            self.catalog.put_node(record)
             self._update.nodes.append(record)
             self.edits += 1
 
     def put_placement_version(self, stream: str, version: PlacementVersion) -> None:
-        self.catalog.placement_versions[stream] = self._update.placement_versions[stream] = version
+        self.catalog.put_placement_version(stream, version)
+        self._update.placement_versions[stream] = version
         self.edits += 1
 
     def clear_tombstones(self, node: str, revision: int) -> None:
         """Drop the tombstones that a node has carried out, which are those up to `revision`."""
-        orders = self.catalog.tombstones(node)
-        if orders and orders[0].revision <= revision < self.revision:
+        tombstones = self.catalog.tombstones(node)
+        if tombstones and tombstones[0].revision <= revision < self.revision:
             self.catalog.clear_tombstones(node, revision)
             self._update.deleted_through[node] = revision
             self.edits += 1
@@ -119,6 +112,6 @@ class ProposedCatalog:
     def _add_tombstones(self, asset: Asset, kept: dict[str, int]) -> None:
         for node, peer in asset.all_peers.items():
             if kept.get(node) != peer:
-                order = Tombstone(node, asset.raft_group, peer, self.revision)
-                self.catalog.add_tombstone(order)
-                self._update.tombstones.append(order)
+                tombstone = Tombstone(node, asset.raft_group, peer, self.revision)
+                self.catalog.add_tombstone(tombstone)
+                self._update.tombstones.append(tombstone)

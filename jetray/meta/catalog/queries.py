@@ -11,7 +11,6 @@ from jetray.protocol.api.backup_api import is_staging_account
 from jetray.protocol.api.cluster_api import StreamPageRequest
 from jetray.protocol.subjects import overlap
 from jetray.wire.gateway import ApiRequest
-from jetray.wire.stream_spec import decode_spec
 
 Fields = dict[str, Any]
 
@@ -73,8 +72,7 @@ def _page(catalog: Catalog, request: ApiRequest, limit: int) -> tuple[Fields, li
 
 
 def _listens(stream: Asset, subject: bytes) -> bool:
-    subjects = decode_spec(stream.assignment.spec).config.subjects
-    return any(overlap(each.encode(), subject) for each in subjects)
+    return any(overlap(each.encode(), subject) for each in stream.spec.config.subjects)
 
 
 QUERIES: dict[str, Callable[[Catalog, ApiRequest], Fields]] = {

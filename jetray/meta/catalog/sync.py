@@ -20,7 +20,7 @@ class CatalogSync:
         self._catalog = catalog
         self._history: deque[tuple[CatalogUpdate, int]] = deque()
         self._history_bytes = 0
-        self._sent: dict[str, int] = {}  # the revision that a node has, if no letter was lost
+        self._sent: dict[str, int] = {}  # the revision that a node has, if no update was lost
         self._resent: dict[str, tuple[int, float]] = {}
 
     def on_committed(self, update: CatalogUpdate, size_bytes: int) -> None:
@@ -34,9 +34,7 @@ class CatalogSync:
                 self._send(node, update)
 
     def catch_up(self, node: str, revision: int) -> None:
-        """Send a node what it lacks after the revision in its heartbeat. Only the leader calls
-        this.
-        """
+        """Send a node what it lacks after the revision in its heartbeat. For the leader only."""
         now_s = self._replica.now.mono_s
         if revision >= self._catalog.revision:
             self._sent[node] = revision

@@ -22,9 +22,8 @@ class NodeLiveness:
         self._replica = replica
         self._limits = limits
         self._started_s = replica.now.mono_s
-        self.warmed_up_s = (
-            self._started_s + 1.5 * NODE_HEARTBEAT_S
-        )  # by then, every working node has spoken
+        # By this time, every working node has sent a heartbeat.
+        self.warmed_up_s = self._started_s + 1.5 * NODE_HEARTBEAT_S
         self._last_heartbeat_s: dict[str, float] = {}
         self._disconnected: set[str] = set()
 
@@ -42,9 +41,7 @@ class NodeLiveness:
 
     def is_warmed_up(self, nodes: Iterable[str]) -> bool:
         """Whether silence can be trusted: these nodes have all reported, or have had time to."""
-        return self._replica.now.mono_s >= self.warmed_up_s or all(
-            n in self.heartbeats for n in nodes
-        )
+        return self._replica.now.mono_s >= self.warmed_up_s or self.heartbeats.keys() >= set(nodes)
 
     def load(self, node: str) -> NodeLoad:
         return self.heartbeats[node].load if node in self.heartbeats else NodeLoad()
@@ -65,7 +62,7 @@ class NodeLiveness:
         return "lost" if overdue or self.replaced(node, name) else "offline"
 
     def replaced(self, node: str, name: str) -> bool:
-        """Whether a node is silent and a working node has its name, as when a host has a new disk."""
+        """Whether a node is silent and a working node has its name, as after a change of disk."""
         return self.silent_s(node) >= self._limits.offline_s and any(
             heartbeat.node.name == name and self.online(other)
             for other, heartbeat in self.heartbeats.items()

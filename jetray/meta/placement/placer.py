@@ -6,7 +6,7 @@ A new replica goes only to a node that is active and online, and has room on its
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from jetray.meta.catalog.catalog import Catalog
+from jetray.meta.catalog.catalog import Asset, Catalog
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
 from jetray.protocol.api.stream_api import Placement
@@ -15,8 +15,8 @@ from jetray.wire.envelope import META_GROUP
 
 def node_count(catalog: Catalog) -> int:
     """How many nodes the cluster has, working or not. A founder counts before it has joined."""
-    removed = {node for node, record in catalog.nodes.items() if record.state == "removed"}
-    return len({*catalog.nodes, *catalog.assets[META_GROUP].target} - removed)
+    nodes = {*catalog.nodes, *catalog.assets[META_GROUP].target}
+    return sum(not catalog.is_removed(node) for node in nodes)
 
 
 class Placer:
@@ -29,7 +29,7 @@ class Placer:
     def suits(self, node: str, placement: Placement | None) -> bool:
         """Whether a replica that is on this node may stay."""
         record = self._catalog.nodes.get(node)
-        if record is None:  # a founder that has not said hello yet
+        if record is None:  # a founder that has sent no heartbeat yet
             return True
         return record.state == "active" and not self._unmatched(node, placement)
 
@@ -37,6 +37,14 @@ class Placer:
         """The nodes that can take a new replica now."""
         nodes = (node for node in self._catalog.nodes if node not in avoid)
         return [node for node in nodes if not self._objection(node, placement)]
+
+    def spare_nodes(self, asset: Asset) -> list[str]:
+        """The candidates outside an asset's target. A consumer's must hold its stream already."""
+        nodes = self.candidates(asset.placement, avoid=asset.target)
+        if not asset.stream:
+            return nodes
+        stream = self._catalog.assets[asset.stream]
+        return [node for node in nodes if node in stream.target and node in stream.voters]
 
     def grow(self, nodes: Sequence[str], count: int, candidates: Sequence[str]) -> list[str]:
         """Return `nodes` and enough candidates to make `count`, or as many as there are."""
@@ -49,7 +57,7 @@ class Placer:
         return chosen
 
     def shrink(self, nodes: Sequence[str], count: int, favoured: Sequence[str]) -> list[str]:
-        """Choose `count` nodes to keep: online ones first, beginning with the first `favoured` one."""
+        """Choose `count` nodes to keep: online ones first, led by the first `favoured` one."""
         online = [node for node in nodes if self._liveness.online(node)]
         first = [node for node in favoured if node in online][:1]
         return self.grow(self.grow(first, count, online), count, nodes)
@@ -65,12 +73,8 @@ class Placer:
         return record.info.zone if record else ""
 
     def _cost(self, node: str) -> tuple[bool, int, str]:
-        catalog = self._catalog
-        return (
-            self._liveness.load(node).at_capacity,
-            catalog.target_load(node),
-            catalog.name_of(node),
-        )
+        at_capacity = self._liveness.load(node).at_capacity
+        return at_capacity, self._catalog.target_load(node), self._catalog.name_of(node)
 
     def _objection(self, node: str, placement: Placement | None) -> str:
         state = self._catalog.nodes[node].state

@@ -11,26 +11,17 @@ from itertools import islice
 from msgspec.structs import replace
 
 from jetray.meta.catalog.catalog import Asset
-from jetray.meta.catalog.proposed import ProposedCatalog
-from jetray.meta.limits import ASSETS_PER_TURN, Limits
-from jetray.meta.placement.liveness import Health, NodeLiveness
-from jetray.meta.placement.placer import Placer
-from jetray.protocol.api.stream_api import Placement
-from jetray.replica.assignment import FailureReport, ForcedRecovery, MembershipReport
-from jetray.replica.machine import ReplicaContext
+from jetray.meta.limits import ASSETS_PER_TURN
+from jetray.meta.placement.context import MetaContext
+from jetray.meta.placement.liveness import Health
+from jetray.replica.assignment import FailureReport, MembershipReport
 from jetray.wire.envelope import META_GROUP
-from jetray.wire.stream_spec import decode_spec
 
 
-def placement_of(asset: Asset) -> Placement | None:
-    if asset.assignment.kind != "stream":
-        return None
-    return decode_spec(asset.assignment.spec).config.placement
-
-
-def _is_excluded(recovery: ForcedRecovery, peer: int) -> bool:
-    """Whether a forced recovery has cut this peer out of its Raft group."""
-    return peer != recovery.survivor and peer < recovery.first_new_peer
+def _is_excluded(asset: Asset, peer: int) -> bool:
+    """Whether a forced recovery has cut this peer out of the asset's Raft group."""
+    recovery = asset.assignment.recovery
+    return recovery is not None and peer != recovery.survivor and peer < recovery.first_new_peer
 
 
 def _has_quorum_without(asset: Asset, nodes: Sequence[str]) -> bool:
@@ -44,20 +35,11 @@ def _has_quorum_without(asset: Asset, nodes: Sequence[str]) -> bool:
 class PlacementReconciler:
     """Keeps a queue of the assets that may need another target or other peers, and updates them."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        proposed: ProposedCatalog,
-        liveness: NodeLiveness,
-        limits: Limits,
-    ) -> None:
-        self.placer = Placer(proposed.catalog, liveness)
+    def __init__(self, context: MetaContext) -> None:
         self.move_status: dict[str, str] = {}  # what each moving group last said that it waits for
-        self._replica = replica
-        self._proposed = proposed
-        self._catalog = proposed.catalog
-        self._liveness = liveness
-        self._limits = limits
+        self._context = context
+        self._catalog = context.catalog
+        self._liveness = context.liveness
         self._queue = dict.fromkeys(self._catalog.assets)
         self._unfinished: dict[str, None] = {}
         self._broken: dict[tuple[str, int], float] = {}  # group and peer: when it last said so
@@ -87,7 +69,7 @@ class PlacementReconciler:
         self.enqueue(self._repairing)
         self._repairing = {}
         # A broken replica keeps saying so, and may work again after a restart.
-        since_s = self._replica.now.mono_s - self._limits.offline_s
+        since_s = self._context.replica.now.mono_s - self._context.limits.offline_s
         self.enqueue(group for (group, _), at_s in self._broken.items() if at_s < since_s)
         self._broken = {key: at_s for key, at_s in self._broken.items() if at_s >= since_s}
 
@@ -101,22 +83,20 @@ class PlacementReconciler:
             return
         if report.revision != asset.assignment.revision:
             return  # only the present revision is sure to bind every later leader
-        recovery = asset.assignment.recovery
-        if recovery and any(_is_excluded(recovery, peer) for peer in report.voters.values()):
+        if any(_is_excluded(asset, peer) for peer in report.voters.values()):
             return
         if report.pending_step is not None:
             self.move_status[asset.raft_group] = report.pending_step.description
         members = {*report.voters.values(), *report.learners.values()}
         leaving = {node: peer for node, peer in asset.leaving.items() if peer in members}
-        assignment = replace(asset.assignment, converged=report.pending_step is None)
-        voters = tuple(sorted(report.voters))
-        self.reconcile(replace(asset, assignment=assignment, leaving=leaving, voters=voters))
+        asset = asset.with_assignment(converged=report.pending_step is None)
+        self.reconcile(replace(asset, leaving=leaving, voters=tuple(sorted(report.voters))))
 
     def on_broken(self, broken: FailureReport) -> None:
         """Record that a replica has failed, so that it is replaced."""
         asset = self._catalog.assets.get(broken.raft_group)
         if asset is not None and broken.peer in asset.all_peers.values():
-            self._broken[broken.raft_group, broken.peer] = self._replica.now.mono_s
+            self._broken[broken.raft_group, broken.peer] = self._context.replica.now.mono_s
             self.enqueue([broken.raft_group])
 
     def run(self) -> None:
@@ -130,96 +110,80 @@ class PlacementReconciler:
                 self.move_status.pop(group, None)
 
     def drop(self, asset: Asset) -> None:
-        gone = [
-            asset.raft_group,
-            *(each.raft_group for each in self._catalog.consumers(asset.raft_group)),
-        ]
-        self._proposed.drop(asset)
+        """Delete an asset and any consumers of it. A consumer's stream may then leave its nodes."""
+        gone = [each.raft_group for each in (asset, *self._catalog.consumers(asset.raft_group))]
+        self._context.proposed.drop(asset)
         self.enqueue([*gone, asset.stream or asset.raft_group])
 
     def reconcile(self, asset: Asset) -> Asset:
         """Store an asset, changed or not, with the target and peers that it should have now."""
-        before = self._catalog.assets.get(asset.raft_group)
-        unusable = self.unusable_nodes(asset)
+        group, unusable = asset.raft_group, self.unusable_nodes(asset)
+        before = self._catalog.assets.get(group)
         if asset.stream:
             asset = replace(asset, target=tuple(self.consumer_target(asset)))
         else:
             asset = self._with_target(asset, unusable)
         needed = [*self._needed_by_consumers(asset), *self._needed_for_repair(asset)]
-        nodes = dict.fromkeys([*asset.target, *needed])
-        asset = self._proposed.with_peers(asset, self._runnable(asset, nodes, unusable))
+        # An unusable replica must be gone before its node can have a new one.
+        nodes = [node for node in dict.fromkeys([*asset.target, *needed]) if node not in unusable]
+        asset = self._context.proposed.with_peers(asset, nodes or list(asset.assignment.peers))
         if asset.assignment.in_memory:
-            assignment = replace(
-                asset.assignment, abandoned_peers=self._peers_with_lost_memory(asset)
-            )
-            asset = replace(asset, assignment=assignment)
+            asset = asset.with_assignment(abandoned_peers=self._peers_with_lost_memory(asset))
+        if asset.converged:
+            asset = replace(asset, moved_from=None)
         unfinished = asset.blocked or not asset.converged
-        since_ns = (asset.unconverged_since_ns or self._replica.now.wall_ns) if unfinished else 0
-        asset = replace(
-            asset,
-            moved_from=None if asset.converged else asset.moved_from,
-            unconverged_since_ns=since_ns,
-        )
-        self._proposed.put(asset)
+        since_ns = asset.unconverged_since_ns or self._context.replica.now.wall_ns
+        asset = replace(asset, unconverged_since_ns=since_ns if unfinished else 0)
+        self._context.proposed.put(asset)
 
         if unfinished:
-            self._unfinished[asset.raft_group] = None
+            self._unfinished[group] = None
         else:
-            self._unfinished.pop(asset.raft_group, None)
-            self.move_status.pop(asset.raft_group, None)
+            self._unfinished.pop(group, None)
+            self.move_status.pop(group, None)
         if asset.stream:
             self.enqueue([asset.stream])
         elif before is None or (before.target, before.voters) != (asset.target, asset.voters):
-            self.enqueue(
-                consumer.raft_group for consumer in self._catalog.consumers(asset.raft_group)
-            )
+            self.enqueue(consumer.raft_group for consumer in self._catalog.consumers(group))
         return asset
 
     def unusable_nodes(self, asset: Asset) -> list[str]:
         """The nodes whose replica can never serve the group again."""
-        recovery = asset.assignment.recovery
-        shunned = [
-            n for n, peer in asset.all_peers.items() if recovery and _is_excluded(recovery, peer)
-        ]
+        excluded = [node for node, peer in asset.all_peers.items() if _is_excluded(asset, peer)]
         broken = self.broken_nodes(asset)
         if not _has_quorum_without(asset, broken):
             broken = [node for node in broken if node not in asset.voters]
-        return shunned + broken
+        return excluded + broken
 
     def broken_nodes(self, asset: Asset) -> list[str]:
-        return [
-            node
-            for node, peer in asset.all_peers.items()
-            if (asset.raft_group, peer) in self._broken
-        ]
+        """The nodes whose replica has lately reported that it has failed."""
+        group = asset.raft_group
+        return [node for node, peer in asset.all_peers.items() if (group, peer) in self._broken]
 
     def consumer_target(self, consumer: Asset, first: str = "") -> list[str]:
-        """Choose a consumer's nodes from its stream's. `first` is the one to prefer for a new one."""
+        """Choose a consumer's nodes from its stream's. A new consumer prefers `first`."""
         stream = self._catalog.assets[consumer.stream]
         count = min(consumer.replicas or stream.replicas, len(stream.target))
-        beside, online = self._catalog.consumer_nodes(stream.raft_group), self._liveness.online
+        counts, online = self._catalog.consumer_nodes(stream.raft_group), self._liveness.online
         ready = [node for node in stream.target if node in stream.voters]
         current = sorted(consumer.target, key=lambda node: not online(node))
         if count >= len(stream.target):
             ready.sort(key=lambda node: node != first)
         else:
-            ready.sort(key=lambda node: (not online(node), beside.get(node, 0), node != first))
+            ready.sort(key=lambda node: (not online(node), counts.get(node, 0), node != first))
         staying = [node for node in current if node in stream.target]
         meanwhile = current or [node for node in stream.voters if node in stream.all_peers]
         return list(dict.fromkeys([*staying, *ready, *meanwhile]))[:count]
 
     def _with_target(self, asset: Asset, unusable: Sequence[str]) -> Asset:
         """Replace each node that should not hold a replica, as far as others can."""
-        placer, placement, nodes = self.placer, placement_of(asset), self._catalog.nodes
+        placer, placement = self._context.placer, asset.placement
         count = self._meta_size(asset) if asset.raft_group == META_GROUP else asset.replicas
         lost = [node for node in asset.target if self.health(node) == "lost"]
         if not _has_quorum_without(asset, lost):
             lost = []
-        good = [
-            node
-            for node in asset.target
-            if placer.suits(node, placement) and node not in lost and node not in unusable
-        ]
+        bad = {*lost, *unusable}
+        good = [node for node in asset.target if placer.suits(node, placement) and node not in bad]
         if len(good) > count:
             good = placer.shrink(good, count, asset.voters)
         elif len(good) < count:
@@ -227,26 +191,26 @@ class PlacementReconciler:
         blocked = placer.explain_shortage(placement, good) if len(good) < count else ""
         others = [node for node in asset.target if node not in good]
         if good:  # a removed node is given up even without a replacement
-            others = [n for n in others if n not in nodes or nodes[n].state != "removed"]
+            others = [node for node in others if not self._catalog.is_removed(node)]
         target = (*good, *others)[:count]
         same = set(target) == set(asset.target)
         return replace(asset, target=asset.target if same else target, blocked=blocked)
 
     def _meta_size(self, meta: Asset) -> int:
-        """Choose meta's size. It grows only to an odd size, and shrinks only as nodes are removed."""
+        """Choose meta's size, which grows only to odd numbers and shrinks only as nodes go."""
         nodes = dict.fromkeys([*self._catalog.nodes, *meta.target])
-        active = sum(self.placer.suits(node, None) for node in nodes)
-        most = max(min(active, max(meta.replicas, self._limits.meta_replicas)), 1)
+        active = sum(self._context.placer.suits(node, None) for node in nodes)
+        most = max(min(active, max(meta.replicas, self._context.limits.meta_replicas)), 1)
         return max(most - 1 + most % 2, min(len(meta.target), most))
 
     def _needed_by_consumers(self, stream: Asset) -> list[str]:
-        nodes = self._catalog.consumer_nodes(stream.raft_group)
-        peers = stream.assignment.peers
-        return [
-            node
-            for node in sorted(nodes)
-            if self._liveness.online(node) or (node in peers and not self._given_up(node))
-        ]
+        """Return the nodes on which a stream must stay, since a consumer reads from it there."""
+
+        def is_needed(node: str) -> bool:
+            is_gone = self._catalog.is_removed(node) or self.health(node) == "lost"
+            return self._liveness.online(node) or (node in stream.assignment.peers and not is_gone)
+
+        return sorted(filter(is_needed, self._catalog.consumer_nodes(stream.raft_group)))
 
     def _needed_for_repair(self, asset: Asset) -> list[str]:
         """Return the leaving nodes to keep while a replica that stays is damaged.
@@ -256,8 +220,8 @@ class PlacementReconciler:
         online, broken = self._liveness.online, self.broken_nodes(asset)
         going = [n for n in asset.assignment.peers if n not in asset.target and online(n)]
         staying = [node for node in asset.target if online(node) and node not in broken]
-        troubles = (self._liveness.load(node).unhealthy.get(asset.raft_group) for node in staying)
-        if going and any(status and status.problem for status in troubles):
+        statuses = (self._liveness.load(node).unhealthy.get(asset.raft_group) for node in staying)
+        if going and any(status and status.problem for status in statuses):
             self._repairing[asset.raft_group] = None
             return going
         return []
@@ -267,25 +231,15 @@ class PlacementReconciler:
 
         Silence alone never puts a peer here.
         """
-        liveness, nodes, broken = self._liveness, self._catalog.nodes, self.broken_nodes(asset)
+        liveness, catalog, peers = self._liveness, self._catalog, asset.all_peers
 
         def is_gone(node: str) -> bool:
-            if liveness.online(node) or node not in nodes:
+            if liveness.online(node) or node not in catalog.nodes:
                 return False
-            return nodes[node].state == "removed" or liveness.replaced(node, nodes[node].info.name)
+            return catalog.is_removed(node) or liveness.replaced(node, catalog.name_of(node))
 
-        return tuple(
-            sorted(p for node, p in asset.all_peers.items() if node in broken or is_gone(node))
-        )
-
-    def _given_up(self, node: str) -> bool:
-        record = self._catalog.nodes.get(node)
-        return self.health(node) == "lost" or (record is not None and record.state == "removed")
-
-    def _runnable(self, asset: Asset, nodes: Iterable[str], unusable: Sequence[str]) -> list[str]:
-        """Leave out the nodes with an unusable replica, which must go before they get a new one."""
-        usable = [node for node in nodes if node not in unusable]
-        return usable or list(asset.assignment.peers)
+        nodes = {*self.broken_nodes(asset), *filter(is_gone, peers)}
+        return tuple(sorted(peers[node] for node in nodes))
 
     def enqueue(self, groups: Iterable[str]) -> None:
         """Queue these Raft groups' assets, to be reconciled soon."""

@@ -224,10 +224,10 @@ def test_the_catalog_always_fits_in_a_letter(monkeypatch):
     assert code(rig.update(metadata={"notes": "n" * 9000})) == 10002
     for name in "ABCDEFGHIJ":
         rig.add_consumers(stream, **{name: 0})
-    placed = rig.catalog.consumer_count(stream)
+    placed = len(rig.catalog.consumers(stream))
     assert 0 < placed < 10
     assert len(catalog.encode_catalog_update(rig.catalog.full_update())) < 12_000
     assert "error" not in rig.update(**large, max_msgs=-1)
     rig.request("STREAM.DELETE", "T")
     rig.add_consumers(stream, J=0)
-    assert rig.catalog.consumer_count(stream) == placed + 1
+    assert len(rig.catalog.consumers(stream)) == placed + 1
