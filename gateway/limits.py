@@ -7,39 +7,40 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-TICK_S = 0.25  # between looks at deadlines that need not be exact
-TURN_S = 0.004  # spent on one connection before the others get their turn
-TURN_DELIVERIES = 16_384  # copies of one client's messages made in one go
-TURN_SUBSCRIPTIONS = 1_000  # ended, or told to another gateway, in one loop turn
+TICK_S = 0.25  # between checks of the deadlines that need not be exact
+
+# The most work of each kind in one loop turn, so that no client delays the others for long.
+TURN_S = 0.004  # spent on one connection
+TURN_DELIVERIES = 16_384  # copies of one batch's messages
+TURN_SUBSCRIPTIONS = 1_000  # ended, or advertised to another gateway
 TURN_INBOXES = 256  # opened or closed around one batch of publishes
-MANY_NEW_INBOXES = (
-    128  # new ones of a client, from which other gateways hear only of those that last
-)
-INBOX_ADVERTISE_DELAY_S = 3.0  # for this long, or up to twice as long
-TURN_CONNECTIONS = 250  # sent a new INFO, or reviewed, in one loop turn
-TURN_CHECKS = 512  # of one client's messages against its permissions in one go
-CACHED_SUBJECTS = 8_192  # matches remembered per account
+TURN_CONNECTIONS = 250  # sent a new INFO, or checked against a new config
+TURN_CHECKS = 512  # messages checked against a user's permissions, or mapped
+
+MANY_NEW_INBOXES = 128  # a client with this many has only its lasting inboxes advertised
+INBOX_ADVERTISE_DELAY_S = 3.0  # how long such an inbox must last; it may take twice as long
+CACHED_SUBJECTS = 8_192  # matches cached per account
 LISTEN_BACKLOG = 4_096
 LINGER_S = 2.0  # for a closing connection's last bytes to be read
 
-STALL_BYTES_PER_S = 4 << 20  # the least that a subscriber's publishers are slowed to, together
-STALL_POLL_S = 0.005  # between looks at whether it has caught up
+STALL_BYTES_PER_S = 4 << 20  # the lowest rate to which a subscriber slows all of its publishers
+STALL_POLL_S = 0.005  # between checks of whether that subscriber has caught up
 
-PASSWORD_CHECKS = 32  # of bcrypt hashes under way; past it, a login is refused
-OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest go
+PASSWORD_CHECKS = 32  # bcrypt checks under way; past it, a login is refused
+OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest expire
 
 API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
-API_CALLS_PER_S = 1_000  # of one connection, but for those that carry messages
+API_CALLS_PER_S = 1_000  # of one connection, except those that carry messages
 API_BURST = 4_096  # calls that it may make at once before that rate applies
-SHORTEST_WAIT_S = 0.001  # uvloop takes a shorter one for none
+SHORTEST_WAIT_S = 0.001  # uvloop treats a shorter wait as none
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 
-SPARE_INBOXES = 1_024  # listed for a consumer, before it is asked which its pulls still use
+SPARE_INBOXES = 1_024  # listed for a consumer before it is asked which are still in use
 REPROBE_TICKS = 4  # between probes of a leader whose window is full
 
 HELLO_TICKS = 4  # between attempts to reach another gateway
 PEER_STALL_TICKS = 8  # publishers wait this long for another gateway, which is then cut off
-PEER_CLAIM_WAIT_S = 1.0  # for another gateway to learn of a route that this one has
+PEER_CLAIM_WAIT_S = 1.0  # for another gateway to learn of a leader's claim that this one has
 
 # What a message adds to a window beside its bytes, since the cost of small ones is their number.
 MESSAGE_WEIGHT_BYTES = 128
@@ -71,7 +72,6 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How long a client with bytes waiting may read nothing before it is disconnected as a slow
     consumer.
     """
-    # That publishers wait for a subscriber that reads nothing; jetray's own.
     max_stall_s: Annotated[float, Meta(ge=0)] = 2.0
     """The longest that publishers are paused for a subscriber that reads nothing. With 0,
     publishers never wait for subscribers.

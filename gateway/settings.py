@@ -45,6 +45,6 @@ class GatewayStatus(Struct, frozen=True, kw_only=True):
     out_msgs: int
     out_bytes: int
     peers: int  # other gateways whose subscriptions are known
-    routes: int
+    routes: int  # streams, consumers and meta, as far as they have a known leader
     lame_duck: bool
-    compiled: bool
+    compiled: bool  # whether the Cython builds are in use

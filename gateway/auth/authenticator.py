@@ -7,6 +7,7 @@ import asyncio
 import hmac
 import secrets
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from random import Random
@@ -15,23 +16,16 @@ import bcrypt
 from msgspec import Struct
 
 from jetray.gateway.auth.account_tokens import SigningKey, is_account_token
-from jetray.gateway.auth.config import (
-    BCRYPT,
-    DEFAULT_ACCOUNT,
-    Account,
-    AuthConfig,
-    Permissions,
-    User,
-)
+from jetray.gateway.auth.config import BCRYPT, DEFAULT_ACCOUNT, Account, AuthConfig, User
 from jetray.gateway.auth.permissions import PermissionSet
 from jetray.gateway.limits import PASSWORD_CHECKS
 from jetray.gateway.routing.domain import Domain
 from jetray.protocol.handshake import ConnectOptions
 from jetray.protocol.mappings import Mappings
 
-_BCRYPT_BYTES = 72  # it reads no more of a password
+_BCRYPT_BYTES = 72  # bcrypt reads no more of a password
 _OWNER = "(cluster directory)"  # the user that an account token logs in as
-_UNCONFIGURED = Account()
+_UNCONFIGURED, _UNRESTRICTED = Account(), User().permissions
 
 # Whether credentials are right: known at once, or when a bcrypt check is done.
 Proof = bool | asyncio.Future[bool]
@@ -43,7 +37,7 @@ class Identity(Struct, frozen=True):
     account: str
     name: str  # empty for the default account's token, and where anyone may connect
     user: User
-    permissions: PermissionSet | None = None  # None if it may do anything
+    permissions: PermissionSet | None = None  # None if the user may do anything
     mappings: Mappings | None = None
     by_account_token: bool = False
 
@@ -87,34 +81,15 @@ class PasswordChecker:
 class Authenticator:
     """Checks credentials against one version of the configuration. A reload makes a new one."""
 
-    def __init__(
-        self, auth_config: AuthConfig, passwords: PasswordChecker, key: SigningKey
-    ) -> None:
-        self.account_names = list(auth_config.accounts)
-        self._key = key
-        self._accounts = auth_config.accounts
-        self._passwords = passwords
-        self.domain = Domain(auth_config.domain) if auth_config.domain else None
-        self._by_name: dict[str, Identity] = {}
-        for name, account in {DEFAULT_ACCOUNT: Account(), **auth_config.accounts}.items():
-            rules = auth_config.mappings_of(name)
-            mappings = Mappings(rules, Random()) if rules else None
-            for user_name, user in account.users.items():
-                permissions = (
-                    None if user.permissions == Permissions() else PermissionSet(user.permissions)
-                )
-                self._by_name[user_name] = Identity(name, user_name, user, permissions, mappings)
-            if name == DEFAULT_ACCOUNT:
-                default = Identity(name, "", User(token=auth_config.token), None, mappings)
-        self.auth_required = auth_config.auth_required
-        if auth_config.token or not self.auth_required:
-            self._by_name[""] = default
+    def __init__(self, config: AuthConfig, passwords: PasswordChecker, key: SigningKey) -> None:
+        self.auth_required, self.account_names = config.auth_required, list(config.accounts)
+        self.domain = Domain(config.domain) if config.domain else None
+        self._accounts, self._passwords, self._key = config.accounts, passwords, key
+        self._by_name = {each.name: each for each in _identities(config)}
         everyone = self._by_name.values()
         self._by_token = {_digest(each.user.token): each for each in everyone if each.user.token}
         self._by_nkey = {each.user.nkey: each for each in everyone if each.user.nkey}
-        self._by_certificate = {
-            each.user.certificate: each for each in everyone if each.user.certificate
-        }
+        self._by_cert = {each.user.certificate: each for each in everyone if each.user.certificate}
         self._anonymous = next((each for each in everyone if each.user.anonymous), None)
         hashes = (each.user.password for each in everyone if BCRYPT.fullmatch(each.user.password))
         self._decoy_hash = next(hashes, "")
@@ -137,11 +112,12 @@ class Authenticator:
         return secrets.token_urlsafe(11) if self._by_nkey else ""
 
     def identify(
-        self, options: ConnectOptions, nonce: str, certified: list[str]
+        self, options: ConnectOptions, nonce: str, cert_names: list[str]
     ) -> tuple[Identity | None, Proof]:
         """Return the identity that the client claims, and whether its credentials prove the claim.
 
-        The proof is a future while a bcrypt hash is being checked.
+        `cert_names` are the names in its certificate. The proof is a future while a bcrypt hash
+        is being checked.
         """
         if is_account_token(options.auth_token):
             account = self._key.account_of(options.auth_token, time.time())
@@ -158,7 +134,7 @@ class Authenticator:
             return self._by_token.get(_digest(options.auth_token)), True
         if options.user:
             return self._identify_by_password(options.user, options.password)
-        known = (self._by_certificate[name] for name in certified if name in self._by_certificate)
+        known = (self._by_cert[name] for name in cert_names if name in self._by_cert)
         return next(known, self._anonymous), True
 
     def revalidate(self, identity: Identity) -> Identity | None:
@@ -177,12 +153,24 @@ class Authenticator:
         identity = self._by_name.get(name)
         if identity is None or not identity.user.password:
             # An unknown name takes as long to refuse as a wrong password.
-            return None, bool(self._decoy_hash) and self._passwords.check(
-                password, self._decoy_hash
-            )
+            decoy = self._decoy_hash
+            return None, bool(decoy) and self._passwords.check(password, decoy)
         if BCRYPT.fullmatch(identity.user.password):
             return identity, self._passwords.check(password, identity.user.password)
         return identity, hmac.compare_digest(_digest(password), _digest(identity.user.password))
+
+
+def _identities(config: AuthConfig) -> Iterator[Identity]:
+    """Yield an identity for each user, and a nameless one for the token or an open cluster."""
+    for name, account in {DEFAULT_ACCOUNT: _UNCONFIGURED, **config.accounts}.items():
+        rules = config.mappings_of(name)
+        mappings = Mappings(rules, Random()) if rules else None
+        for user_name, user in account.users.items():
+            restricted = user.permissions != _UNRESTRICTED
+            permissions = PermissionSet(user.permissions) if restricted else None
+            yield Identity(name, user_name, user, permissions, mappings)
+        if name == DEFAULT_ACCOUNT and (config.token or not config.auth_required):
+            yield Identity(name, "", User(token=config.token), None, mappings)
 
 
 def _digest(secret: str) -> bytes:

@@ -78,12 +78,10 @@ class User(Struct, frozen=True):
     """A token that logs in as this user."""
     nkey: str = field(name="nkey", default="")
     """The user's public NKey."""
-    # An email address, DNS name or URI among a certificate's other names.
     certificate: str = field(name="certificate", default="")
     """An email address, DNS name or URI. A client whose certificate has it as a subject alternative
     name logs in as this user.
     """
-    # Clients that present nothing are this user.
     anonymous: bool = field(name="anonymous", default=False)
     """Whether clients that present no credentials log in as this user."""
     permissions: Permissions = field(name="permissions", default=Permissions())
@@ -97,7 +95,7 @@ class User(Struct, frozen=True):
         if _LIKE_BCRYPT.match(self.token):
             raise ValueError("a token cannot be a bcrypt hash; a password can")
         if self.nkey:
-            # Every actor reads this module, and only a gateway needs the library behind that one.
+            # Imported late: every actor loads this module, and `cryptography` is large.
             from jetray.protocol import nkeys
 
             nkeys.public_key(self.nkey)
@@ -138,14 +136,13 @@ class RemoteServer(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if not all(map(_REMOTE_URL.fullmatch, self.urls)):
-            raise ValueError(
-                "needs urls such as nats://host:4222 or tls://host, with no login in them"
-            )
+            examples = "nats://host:4222 or tls://host"
+            raise ValueError(f"needs urls such as {examples}, with no login in them")
         if bool(self.cert_file) != bool(self.key_file):
             raise ValueError("cert_file and key_file go together")
 
     def __repr__(self) -> str:
-        return "Remote(...)"
+        return "RemoteServer(...)"
 
 
 class Account(Struct, frozen=True):
@@ -204,14 +201,12 @@ class TlsConfig(Struct, frozen=True):
 class AuthConfig(Struct, frozen=True):
     """The part of the configuration that a running gateway can reload."""
 
-    # For the default account; with neither this nor users, anyone may connect.
     token: str = field(name="token", default="")
     """A token that logs in to the default account. With neither a token nor users, anyone may
     connect.
     """
     accounts: dict[str, Account] = field(name="accounts", default_factory=dict)
     """The accounts, by name."""
-    # Of the default account.
     mappings: tuple[SubjectMapping, ...] = field(name="mappings", default=())
     """The subject mappings of the default account."""
     tls: TlsConfig = field(name="tls", default=TlsConfig())
@@ -247,7 +242,7 @@ class AuthConfig(Struct, frozen=True):
         return self.mappings + own if account == DEFAULT_ACCOUNT else own
 
     def __repr__(self) -> str:
-        return "Admission(...)"
+        return "AuthConfig(...)"
 
 
 def is_loopback(host: str) -> bool:

@@ -12,36 +12,35 @@ from jetray.wire.envelope import Address
 from jetray.wire.gateway import LeaderClaim, LeaderClaims
 
 _Name = tuple[str, str, str]  # account, stream, consumer; empty where the kind has none
+_OnChanged = Callable[[LeaderClaim | None, LeaderClaim | None], None]
 
 
 class LeaderTable:
     """Resolves the leaders' claims, and finds the winner by Raft group or by name."""
 
-    def __init__(self, renamed: Callable[[LeaderClaim | None, LeaderClaim | None], None]) -> None:
+    def __init__(self, on_changed: _OnChanged) -> None:
         """`on_changed` gets the old and the new claim whenever a name's claim or leader changes."""
-        self._on_changed = renamed
-        self._claims: dict[str, dict[Address, LeaderClaim]] = {}  # by group, then by actor
+        self._on_changed = on_changed
+        self._claims: dict[str, dict[Address, LeaderClaim]] = {}  # by Raft group, then by actor
         self._raft_groups_of: dict[Address, set[str]] = {}
-        self._winners: dict[
-            str, tuple[LeaderClaim, Address]
-        ] = {}  # the winning claim and its actor
-        self._candidates: dict[_Name, dict[str, LeaderClaim]] = {}
+        self._winners: dict[str, tuple[LeaderClaim, Address]] = {}  # each with its actor
+        self._candidates: dict[_Name, dict[str, LeaderClaim]] = {}  # winners, by Raft group
         self._by_name: dict[_Name, LeaderClaim] = {}
         self._waiters: dict[str | None, dict[asyncio.Future[bool], Callable[[], object]]] = {}
 
     def get(self, raft_group: str) -> LeaderClaim | None:
-        held = self._winners.get(raft_group)
-        return held[0] if held else None
+        winner = self._winners.get(raft_group)
+        return winner[0] if winner else None
 
     def leader(self, raft_group: str) -> Address | None:
         """Return the address of the Raft group's leader."""
-        held = self._winners.get(raft_group)
-        return Address(held[1].node, raft_group) if held else None
+        winner = self._winners.get(raft_group)
+        return Address(winner[1].node, raft_group) if winner else None
 
     def actor(self, raft_group: str) -> Address | None:
         """Return the actor that hosts the Raft group's leader."""
-        held = self._winners.get(raft_group)
-        return held[1] if held else None
+        winner = self._winners.get(raft_group)
+        return winner[1] if winner else None
 
     def stream(self, account: str, name: str) -> LeaderClaim | None:
         return self._by_name.get((account, name, "")) if name else None
@@ -65,25 +64,25 @@ class LeaderTable:
             future.set_result(True)
             return future
 
-        def forget(_: object) -> None:
+        def remove_waiter(_: object) -> None:
             timer.cancel()
             del self._waiters[raft_group][future]
             if not self._waiters[raft_group]:
                 del self._waiters[raft_group]
 
-        def give_up() -> None:
+        def time_out() -> None:
             if not future.done():
                 future.set_result(False)
 
-        timer = loop.call_later(timeout_s, give_up)
+        timer = loop.call_later(timeout_s, time_out)
         self._waiters.setdefault(raft_group, {})[future] = condition
-        future.add_done_callback(forget)
+        future.add_done_callback(remove_waiter)
         return future
 
     def wait_for_revision(
         self, raft_group: str, revision: int | None, timeout_s: float
     ) -> asyncio.Future[bool]:
-        """Return a future of whether the claim reaches `revision` or, for None, goes, in time."""
+        """Return a future: whether the claim reaches `revision` in time; for None, is gone."""
 
         def reached() -> bool:
             claim = self.get(raft_group)
@@ -93,24 +92,20 @@ class LeaderTable:
 
         return self.wait_until(reached, timeout_s, raft_group)
 
-    def update(self, actor: Address, routes: LeaderClaims) -> None:
+    def update(self, actor: Address, update: LeaderClaims) -> None:
         """Apply an actor's new and withdrawn claims, and wake the waiters that they satisfy."""
         raft_groups = self._raft_groups_of.setdefault(actor, set())
-        gone = set(raft_groups) if routes.complete else raft_groups.intersection(routes.withdrawn)
-        claimed = [claim.raft_group for claim in routes.claimed]
+        gone = set(raft_groups) if update.complete else raft_groups.intersection(update.withdrawn)
+        claimed = [claim.raft_group for claim in update.claimed]
         for raft_group in gone:
             del self._claims[raft_group][actor]
-        for claim in routes.claimed:
+        for claim in update.claimed:
             self._claims.setdefault(claim.raft_group, {})[actor] = claim
         raft_groups -= gone
         raft_groups.update(claimed)
         if not raft_groups:
             del self._raft_groups_of[actor]
-        changed = [
-            raft_group
-            for raft_group in dict.fromkeys([*claimed, *gone])
-            if self._choose_winner(raft_group)
-        ]
+        changed = list(filter(self._choose_winner, dict.fromkeys([*claimed, *gone])))
         for key in [*changed, None] if changed else []:
             for future, condition in self._waiters.get(key, {}).items():
                 if not future.done() and condition():
@@ -146,8 +141,8 @@ class LeaderTable:
         self._resolve_name(_name(claim), claim.raft_group)
 
     def _resolve_name(self, name: _Name, changed_group: str) -> None:
-        old, rivals = self._by_name.get(name), self._candidates[name]
-        new = max(reversed(rivals.values()), key=lambda claim: claim.revision, default=None)
+        old, candidates = self._by_name.get(name), self._candidates[name]
+        new = max(reversed(candidates.values()), key=lambda claim: claim.revision, default=None)
         if new is None:
             del self._by_name[name], self._candidates[name]
         else:

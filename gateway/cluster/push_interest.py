@@ -4,6 +4,7 @@ A consumer gets the current interest when it starts to watch, and then every cha
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from jetray.gateway.routing.accounts import Accounts, Interest
 from jetray.wire.envelope import Address
@@ -12,19 +13,19 @@ from jetray.wire.gateway import PushInterestUpdate, WatchPushInterest
 _Watched = tuple[str, bytes]  # account, subject
 
 
+@dataclass(eq=False)
 class PushInterestTracker:
-    """Tracks which push consumers watch which deliver subjects, and sends them `PushInterest`."""
+    """Tracks which push consumers watch which deliver subjects, and sends them updates."""
 
-    def __init__(
-        self, accounts: Accounts, send: Callable[[Address, PushInterestUpdate], object]
-    ) -> None:
-        self._accounts = accounts
-        self._send = send
+    accounts: Accounts
+    send: Callable[[Address, PushInterestUpdate], object]
+
+    def __post_init__(self) -> None:
         self._watchers: dict[_Watched, set[Address]] = {}
         self._last_sent: dict[_Watched, PushInterestUpdate] = {}
         self._watched_by: dict[Address, set[_Watched]] = {}
         self._actors: dict[Address, Address | None] = {}
-        accounts.interest_listeners.append(self._on_interest_changed)
+        self.accounts.interest_listeners.append(self._on_interest_changed)
 
     def on_watch(self, watcher: Address, actor: Address | None, watch: WatchPushInterest) -> None:
         """Start or end a consumer's watch. `actor` is the one that hosts the consumer."""
@@ -34,7 +35,7 @@ class PushInterestTracker:
             self._watched_by.setdefault(watcher, set()).add(watched)
             self._actors[watcher] = actor
             self._last_sent[watched] = self._interest(watched)
-            self._send(watcher, self._last_sent[watched])
+            self.send(watcher, self._last_sent[watched])
         elif watched in self._watched_by.get(watcher, ()):
             self._unwatch(watcher, watched)
 
@@ -43,7 +44,7 @@ class PushInterestTracker:
             self._unwatch(watcher, watched)
 
     def drop_actor(self, actor: Address) -> None:
-        for watcher in [each for each, holder in self._actors.items() if holder == actor]:
+        for watcher in [each for each, host in self._actors.items() if host == actor]:
             self.drop_consumer(watcher)
 
     def _unwatch(self, watcher: Address, watched: _Watched) -> None:
@@ -54,18 +55,16 @@ class PushInterestTracker:
         if not self._watched_by[watcher]:
             del self._watched_by[watcher], self._actors[watcher]
 
-    def _on_interest_changed(self, wish: Interest) -> None:
-        watched = wish[:2]
-        if (
-            watched in self._watchers
-            and (interest := self._interest(watched)) != self._last_sent[watched]
-        ):
+    def _on_interest_changed(self, changed: Interest) -> None:
+        watched = changed[:2]
+        before = self._last_sent.get(watched)
+        if before is not None and (interest := self._interest(watched)) != before:
             self._last_sent[watched] = interest
             for watcher in self._watchers[watched]:
-                self._send(watcher, interest)
+                self.send(watcher, interest)
 
     def _interest(self, watched: _Watched) -> PushInterestUpdate:
-        (account, subject), wishes = watched, self._accounts.interest
-        node = self._accounts.sublist(account).find(subject)
-        queues = [name for name in (node.queues if node else ()) if (*watched, name) in wishes]
-        return PushInterestUpdate(subject, (*watched, b"") in wishes, sorted(queues))
+        (account, subject), local = watched, self.accounts.interest
+        node = self.accounts.sublist(account).find(subject)
+        queues = [name for name in (node.queues if node else ()) if (*watched, name) in local]
+        return PushInterestUpdate(subject, (*watched, b"") in local, sorted(queues))

@@ -24,15 +24,13 @@ _SEVERAL_FILTERS = (2, 10)  # the nats-server that has `filter_subjects`; older 
 _RESET = (2, 14)  # the nats-server that can reset a consumer
 
 
-async def open_consumer(
-    client: RawClient, origin: Json, fetch: SourceFetch, after_seq: int
-) -> Json:
+async def open_consumer(client: RawClient, origin: Json, fetch: SourceFetch, after: int) -> Json:
     """Create or reset the consumer, and return its info. `origin` is the stream's config.
 
     On a server before 2.10, the consumer may deliver more than the filters of `fetch` allow.
     """
     stream, durable = origin["name"], origin["retention"] != "limits"
-    config = _filters(client, origin, fetch.filters) | _start(fetch, after_seq, durable)
+    config = _filters(client, origin, fetch.filters) | _start(fetch, after, durable)
     if not durable:
         most_ns = origin.get("consumer_limits", {}).get("inactive_threshold") or _INACTIVE_NS
         config |= _EPHEMERAL | {"inactive_threshold": min(most_ns, _INACTIVE_NS)}
@@ -58,9 +56,8 @@ async def _recreate(client: RawClient, origin: Json, name: str, config: Json) ->
     An interest stream would drop its messages in between, so a placeholder consumer keeps them.
     """
     stream, interest = origin["name"], origin["retention"] == "interest"
-    if await api_request(
-        client, f"CONSUMER.INFO.{stream}.{name}", absent=[errors.CONSUMER_NOT_FOUND]
-    ):
+    request = f"CONSUMER.INFO.{stream}.{name}"
+    if await api_request(client, request, absent=[errors.CONSUMER_NOT_FOUND]):
         if interest:
             await _create(client, stream, _placeholder_name(name), config)
         await _delete(client, stream, name)
@@ -102,10 +99,10 @@ def _filters(client: RawClient, origin: Json, filters: list[bytes]) -> Json:
     return {}
 
 
-def _start(fetch: SourceFetch, after_seq: int, durable: bool) -> Json:
+def _start(fetch: SourceFetch, after: int, durable: bool) -> Json:
     """Return the deliver policy. A durable's config cannot change, so it keeps the first start."""
-    if fetch.start_seq or (after_seq and not durable):
-        first_seq = fetch.start_seq if durable else after_seq + 1
+    if fetch.start_seq or (after and not durable):
+        first_seq = fetch.start_seq if durable else after + 1
         return {"deliver_policy": "by_start_sequence", "opt_start_seq": first_seq}
     if fetch.start_ns is not None and (durable or fetch.cursor is None):
         return {"deliver_policy": "by_start_time", "opt_start_time": format_time(fetch.start_ns)}

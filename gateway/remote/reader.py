@@ -31,15 +31,9 @@ from jetray.protocol.api import errors
 from jetray.protocol.headers import status_of
 from jetray.protocol.publish_headers import without_status
 from jetray.protocol.subjects import matches
+from jetray.wire import sources
 from jetray.wire.batch import StoredBatch
-from jetray.wire.sources import (
-    SOURCE_RETRY_S,
-    SOURCE_WAIT_S,
-    EndSource,
-    SourceBatch,
-    SourceCursor,
-    SourceFetch,
-)
+from jetray.wire.sources import EndSource, SourceBatch, SourceCursor, SourceFetch
 
 PULL_MESSAGES = 2048
 
@@ -67,13 +61,14 @@ class RemoteReader:
         self._last: SourceBatch | None = None  # the last answer, which may be asked for again
         self._arrived: list[Msg] = []
         self._unacked: deque[tuple[int, str]] = deque()
-        self._delivered = self._pending = self._pulls = self._outstanding = 0
+        self._delivered = self._pending = 0  # as the remote consumer counts them
+        self._pulls = self._outstanding = 0  # pulls sent, and messages that the open one may bring
         self._tail_seq = 0  # the origin's last, when the consumer was made
         self._pull_ends_s = 0.0
         self._pull_size = PULL_MESSAGES
         self._local_filters: list[bytes] = []  # applied here, if the consumer could not have them
         self._read_seq = self._read_ns = 0  # of the last new message delivered, wanted or not
-        self._fault: Exception | None = None  # what a pull's status calls for
+        self._fault: Exception | None = None  # from a pull's status, for the next fetch to raise
         self._pull_timed_out = self._oversized = False
         self._ready = asyncio.Event()
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
@@ -81,25 +76,21 @@ class RemoteReader:
     async def fetch(self, fetch: SourceFetch) -> SourceBatch:
         """Return the messages after the fetch's cursor, and ack those that the source committed."""
         last, cursor = self._last, fetch.cursor
-        if (
-            last is None
-            or cursor is None
-            or not cursor.same_stream(last.start)
-            or not last.start.seq <= cursor.seq <= last.upto
-        ):
-            start = await self._open(fetch)
-            if not fetch.max_bytes:
-                return SourceBatch(fetch.key, cursor, start, start.seq, self._pending, _empty())
-        else:
+        if last and cursor and _continues(cursor, last):
             start = cursor
             await self._ack(fetch.committed, start)
             taken = bisect_right(last.batch.seqs, cursor.seq)
             if taken < len(last.batch.seqs):
                 rest = StoredBatch(*(column[taken:] for column in astuple(last.batch)))
                 return replace(last, requested=cursor, start=start, batch=rest)
+        else:
+            start = await self._open(fetch)
+            if not fetch.max_bytes:
+                return SourceBatch(fetch.key, cursor, start, start.seq, self._pending, _empty())
+        timeout_s = sources.SOURCE_WAIT_S if fetch.may_wait else sources.SOURCE_RETRY_S
         await self._pull()
         with suppress(TimeoutError):
-            async with asyncio.timeout(SOURCE_WAIT_S if fetch.may_wait else SOURCE_RETRY_S):
+            async with asyncio.timeout(timeout_s):
                 await self._ready.wait()
         batch = await self._pop_batch(start.seq)
         upto = max(start.seq, self._read_seq)
@@ -149,11 +140,9 @@ class RemoteReader:
             start = replace(start, seq=max(start.seq, consumer["delivered"]["stream_seq"]))
         start = await with_time(self.client, start, info)
         if (await self._stream_info())["created"] != info["created"]:
-            raise ConsumerOutOfSync  # the consumer may be of the next stream, and placed for the last
-        self._delivered, self._pending = (
-            consumer["delivered"]["consumer_seq"],
-            consumer["num_pending"],
-        )
+            raise ConsumerOutOfSync  # the stream was recreated while the consumer was being opened
+        self._delivered = consumer["delivered"]["consumer_seq"]
+        self._pending = consumer["num_pending"]
         config = consumer["config"]
         self._pull_size = min(config.get("max_batch") or PULL_MESSAGES, PULL_MESSAGES)
         filtered = config.get("filter_subject") or config.get("filter_subjects")
@@ -188,12 +177,12 @@ class RemoteReader:
         if not self._outstanding and not self._arrived:
             if self._pull_timed_out:
                 await self._check_delivery_count()
-            pull = {"batch": 1, "expires": int(SOURCE_WAIT_S * _SECOND_NS)}
+            pull = {"batch": 1, "expires": int(sources.SOURCE_WAIT_S * _SECOND_NS)}
             if not self._oversized:
                 pull["batch"] = self._pull_size
                 pull["max_bytes"] = self.client.max_payload + _OVERHEAD_BYTES
             self._pulls, self._outstanding, self._oversized = self._pulls + 1, pull["batch"], False
-            self._pull_ends_s = now_s + SOURCE_WAIT_S
+            self._pull_ends_s = now_s + sources.SOURCE_WAIT_S
             await self.client.publish(subject, json.encode(pull), f"{self._inbox}.{self._pulls}")
 
     async def _check_delivery_count(self) -> None:
@@ -213,10 +202,8 @@ class RemoteReader:
         """
         tail_seq, self._tail_seq = self._tail_seq, 0
         if tail_seq > after:
-            request, body = (
-                f"STREAM.MSG.GET.{self._stream}",
-                {"seq": after + 1, "next_by_subj": ">"},
-            )
+            request = f"STREAM.MSG.GET.{self._stream}"
+            body = {"seq": after + 1, "next_by_subj": ">"}
             with suppress(RemoteTimeout):  # the login may not be allowed to ask
                 if not await api_request(self.client, request, body, [errors.NO_MESSAGE_FOUND]):
                     return tail_seq
@@ -248,9 +235,8 @@ class RemoteReader:
             raise self._fault
         for message in arrived:
             tokens, subject = message.reply.split("."), subject_of(message)
-            seq, delivery, time_ns, self._pending = map(
-                int, tokens[5:] if len(tokens) == 9 else tokens[7:11]
-            )
+            numbers = tokens[5:] if len(tokens) == 9 else tokens[7:11]  # an ack subject, v1 or v2
+            seq, delivery, time_ns, self._pending = map(int, numbers)
             self._delivered += 1
             if delivery != self._delivered:
                 raise ConsumerOutOfSync
@@ -284,6 +270,11 @@ class RemoteReader:
                 await self.client.request(reply, timeout=REQUEST_TIMEOUT_S)
             else:
                 await self.client.publish(reply)
+
+
+def _continues(cursor: SourceCursor, last: SourceBatch) -> bool:
+    """Whether the cursor lies within the last answer, so that the consumer can go on."""
+    return cursor.same_stream(last.start) and last.start.seq <= cursor.seq <= last.upto
 
 
 def _empty() -> StoredBatch:

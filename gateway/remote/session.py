@@ -21,59 +21,45 @@ from jetray.wire.sources import EndSource, SourceEnded, SourceFetch, SourceRefus
 
 RECONNECT_S = 1.0
 
-# The last five are what an answer of an unexpected shape raises.
-_FAULTS = (
-    RemoteError,
-    NatsError,
-    OSError,
-    TimeoutError,
-    ApiError,
-    MsgspecError,
-    KeyError,
-    TypeError,
-    ValueError,
-)
+_BAD_ANSWERS = (ApiError, MsgspecError, KeyError, TypeError, ValueError)  # of an unexpected shape
+_FAULTS = (RemoteError, NatsError, OSError, TimeoutError, *_BAD_ANSWERS)
 
 
 class RemoteSession:
     """Connects to the other server, and turns the reader's results and faults into answers."""
 
     def __init__(self, name: str, stream: str, send: Callable[[Struct], None]) -> None:
-        self._name = name
-        self._stream = stream
-        self._send = send
+        self._name, self._stream, self._send = name, stream, send
         self._remote: RemoteServer | None = None
         self._reader: RemoteReader | None = None
 
-    async def handle(self, envelope: SourceFetch | EndSource, remote: RemoteServer | None) -> None:
+    async def handle(self, request: SourceFetch | EndSource, remote: RemoteServer | None) -> None:
         """Answer one request. `remote` is the current configuration, or None if it was removed."""
         try:
             reader = await self._connected_reader(remote)
-            if isinstance(envelope, EndSource):
-                if await reader.remove_source(envelope) and envelope.key:
-                    self._send(SourceEnded(envelope.key))
+            if isinstance(request, EndSource):
+                if await reader.remove_source(request) and request.key:
+                    self._send(SourceEnded(request.key))
                 return
             try:
-                self._send(await reader.fetch(envelope))
+                self._send(await reader.fetch(request))
             except ConsumerOutOfSync:
                 await reader.close()
-                self._send(SourceRefused(envelope.key, None))
+                self._send(SourceRefused(request.key, None))
         except _FAULTS as fault:
-            if isinstance(envelope, SourceFetch):
+            if isinstance(request, SourceFetch):
                 error = errors.STREAM_GENERAL(f"remote {self._name}: {str(fault) or 'timeout'}")
-                self._send(SourceRefused(envelope.key, error.body))
+                self._send(SourceRefused(request.key, error.body))
             await self.disconnect()
             await asyncio.sleep(RECONNECT_S)
 
     async def disconnect(self) -> None:
         reader, self._reader = self._reader, None
         if reader is not None and reader.client.is_connected:
-            with suppress(*_FAULTS):
-                async with asyncio.timeout(RECONNECT_S):
-                    await reader.close()
-            with suppress(*_FAULTS):
-                async with asyncio.timeout(RECONNECT_S):
-                    await reader.client.close()
+            for close in (reader.close, reader.client.close):
+                with suppress(*_FAULTS):
+                    async with asyncio.timeout(RECONNECT_S):
+                        await close()
 
     async def _connected_reader(self, remote: RemoteServer | None) -> RemoteReader:
         if remote is None:
@@ -88,8 +74,8 @@ class RemoteSession:
 
 
 def _options(remote: RemoteServer) -> dict[str, Any]:
-    async def unlogged(error: Exception) -> None:
-        """Each fault also ends a call, and reaches stream info from there."""
+    async def ignore(error: Exception) -> None:
+        """Ignore the error: it also fails a request, and reaches the stream's info that way."""
 
     tls = None
     if remote.ca_file or remote.cert_file:
@@ -101,7 +87,7 @@ def _options(remote: RemoteServer) -> dict[str, Any]:
         "allow_reconnect": False,
         "max_reconnect_attempts": 1,
         "reconnect_time_wait": 0,
-        "error_cb": unlogged,
+        "error_cb": ignore,
         "tls": tls,
         "token": remote.token or None,
         "user": remote.user or None,

@@ -18,7 +18,7 @@ from jetray.wire.sources import SourceCursor, SourceFetch
 
 Json = dict[str, Any]
 
-_KEEPS_CREATED = (2, 15)  # the first nats-server that is known to
+_KEEPS_CREATED = (2, 15)  # the first nats-server that keeps `created` across a restart
 
 
 async def find_start(client: RawClient, fetch: SourceFetch, info: Json) -> SourceCursor:
@@ -28,7 +28,7 @@ async def find_start(client: RawClient, fetch: SourceFetch, info: Json) -> Sourc
         return SourceCursor(max(fetch.start_seq - 1, 0), identity, 0)
     reaches = cursor.seq <= max(state["last_seq"], fetch.start_seq)
     if cursor.identity not in ("", identity):
-        same = reaches and await _is_same_stream(client, cursor, info, stopped=not fetch.max_bytes)
+        same = reaches and await _same_stream(client, cursor, info, stopped=not fetch.max_bytes)
         return replace(cursor, identity=identity) if same else SourceCursor(0, identity, 0)
     in_memory = info["config"]["storage"] == "memory"
     refilled = in_memory and _holds_any_upto(state, cursor.seq) and _begins_after(state, cursor)
@@ -49,9 +49,7 @@ async def with_time(client: RawClient, cursor: SourceCursor, info: Json) -> Sour
     return replace(cursor, time_ns=await _time_of(client, info, cursor.seq))
 
 
-async def _is_same_stream(
-    client: RawClient, cursor: SourceCursor, info: Json, stopped: bool
-) -> bool:
+async def _same_stream(client: RawClient, cursor: SourceCursor, info: Json, stopped: bool) -> bool:
     """Whether a stream whose `created` has changed is still the one that the cursor is in.
 
     `stopped` is for a mirror that has already found the stream to be another.

@@ -17,9 +17,8 @@ class Domain:
 
     def resolve_all(self, subjects: list[bytes]) -> list[bytes]:
         """Return each subject as a client without the domain would have sent it."""
-        return (
-            list(map(self._resolve, subjects)) if self._prefix in b" ".join(subjects) else subjects
-        )
+        needed = self._prefix in b" ".join(subjects)
+        return list(map(self._resolve, subjects)) if needed else subjects
 
     def _resolve(self, subject: bytes) -> bytes:
         if not subject.startswith(self._prefix):

@@ -28,6 +28,7 @@ _RUN_COST = 8  # of matching one run, in copies for a plain subscriber
 _kind = attrgetter("kind")
 _Nodes = list[SublistNode]
 _Members = list[Subscriber]
+_Windows = set[FlowWindow] | None
 
 
 class RoutingPass:
@@ -46,12 +47,7 @@ class RoutingPass:
         self._spans: dict[Sink, list[Span]] = {}
 
     def match(
-        self,
-        sublist: Sublist,
-        at: int,
-        end: int,
-        only: bytes | None = None,
-        full: set[FlowWindow] | None = None,
+        self, sublist: Sublist, at: int, end: int, only: bytes | None = None, full: _Windows = None
     ) -> int:
         """Choose subscribers for the messages from `at` to `end`, and return where it stopped.
 
@@ -65,6 +61,7 @@ class RoutingPass:
             if full and (blocked := _first_full(nodes, full)):
                 self.blocked_by = blocked
                 break
+            # Extend the run as far as the subjects match alike, and the budget lasts.
             cost = 0
             for node in nodes:
                 cost += node.cost
@@ -74,13 +71,14 @@ class RoutingPass:
                 stop = end_of_run(keys, stop, furthest, prefix, tokens)
             self._budget -= (stop - at) * cost + _RUN_COST
 
+            # `served` is the end of the messages of this run that reach any subscriber.
             served, grouped = at, False
             ended: list[Subscriber] = []
             for node in nodes:
                 if node.queues:
                     grouped = True
                 for subscriber in () if only else node.plain:
-                    sink, until = subscriber.sink, stop
+                    sink, until, most = subscriber.sink, stop, subscriber.max_messages
                     if not subscriber.kind & reach or sink is no_echo:
                         continue
                     if subscriber.denied_nodes and not subscriber.denied_nodes.isdisjoint(nodes):
@@ -88,10 +86,8 @@ class RoutingPass:
                     if subscriber.kind == API:
                         if keys[at].startswith(NOT_CALL_PREFIXES):
                             continue
-                        self._budget = 0
-                    elif (
-                        most := subscriber.max_messages
-                    ) and most - subscriber.delivered <= stop - at:
+                        self._budget = 0  # the call may pause its client
+                    elif most and most - subscriber.delivered <= stop - at:
                         until = at + most - subscriber.delivered
                         ended.append(subscriber)
                     subscriber.delivered += until - at

@@ -60,8 +60,7 @@ def gather(batch: MessageBatch, spans: list[Span]) -> MessageBatch:
         return MessageBatch(
             batch.subjects[part], batch.replies[part], batch.headers[part], batch.payloads[part]
         )
-    parts, _ = merge_spans(spans)
-    return select(batch, parts)
+    return select(batch, merge_spans(spans)[0])
 
 
 def select(batch: MessageBatch, parts: list[slice]) -> MessageBatch:

@@ -1,4 +1,4 @@
-# The C types of index.py.
+# The C types of sublist.py.
 cimport cython
 
 @cython.final
@@ -18,14 +18,16 @@ cdef class Sublist:
     @cython.locals(node=SublistNode, child=SublistNode, subject=bytes, queue=bytes, token=bytes)
     cpdef SublistNode add(self, subscriber)
 
-    @cython.locals(node=SublistNode, child=SublistNode, tokens=list, parents=list, queue=bytes, token=bytes)
+    @cython.locals(
+        node=SublistNode, child=SublistNode, tokens=list, parents=list, queue=bytes, token=bytes,
+    )
     cpdef remove(self, subscriber)
 
     @cython.locals(node=SublistNode, child=SublistNode, token=bytes)
     cpdef SublistNode find(self, bytes filter_)
 
     @cython.locals(
-        tokens=list, token=bytes, found=list, level=list, below=list, node=SublistNode, size=Py_ssize_t,
-        depth=Py_ssize_t, deciding_size=Py_ssize_t, deciding_depth=Py_ssize_t,
+        tokens=list, token=bytes, found=list, level=list, below=list, node=SublistNode,
+        size=Py_ssize_t, depth=Py_ssize_t, deciding_size=Py_ssize_t, deciding_depth=Py_ssize_t,
     )
     cpdef tuple match(self, bytes subject)

@@ -1,4 +1,4 @@
-# The C types of bytewise.py.
+# The C types of speedups.py.
 cimport cython
 
 ctypedef const unsigned char* Text
