@@ -16,6 +16,8 @@ from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from time import monotonic
 
+from msgspec.structs import replace
+
 from jetray.actors import control
 from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
@@ -24,7 +26,7 @@ from jetray.actors.replica.runner import ReplicaRunner
 from jetray.actors.replica.syncer import Syncer
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
-from jetray.actors.task_scope import TaskScope
+from jetray.actors.task_scope import OnFailure, TaskScope
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.dispatch import ApiDispatcher
 from jetray.gateway.auth.account_tokens import SigningKey
@@ -55,19 +57,19 @@ class Actor:
         spec: ActorSpec,
         syncer: Syncer,
         on_kind_changed: Callable[[ActorKind], None] = lambda _: None,
+        on_failure: OnFailure | None = None,
     ) -> None:
         self.spec = spec
-        self.scope = TaskScope(self)
+        self.scope = TaskScope(self, on_failure)
         node = spec.node
         address = Address(spec.node_id, spec.id)
         self.transport = LinkTransport(address, node.credentials, self.scope, node.config.link)
         self.replicas = ReplicaRunner(node, self.transport, self.scope, syncer, self._send_to_node)
         self.gateway: Gateway | None = None
-        self._role: ReplicaRunner | Gateway = self.replicas
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
-        self._applied_auth_revision = 0  # of the logins, by the gateway
         self.api: SystemRequests | None = None
+        self._applied_auth_revision = 0  # the revision that the gateway has applied
         self._url = ""
         self._monitor_url = ""
         self._on_kind_changed = on_kind_changed
@@ -80,7 +82,7 @@ class Actor:
         return "gateway" if self.gateway else self.replicas.kind
 
     async def run(self) -> None:
-        """Serve until told to stop. Cancelling this coroutine acts as a crash."""
+        """Serve until logged to stop. Cancelling this coroutine acts as a crash."""
         node = self.spec.node
         try:
             await self.transport.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
@@ -97,17 +99,21 @@ class Actor:
     def deliver(self, envelope: Envelope) -> None:
         if envelope.channel is _CONTROL:
             self._on_control(control.decode(envelope), envelope.sender)
-        elif self.gateway is None or envelope.channel is not Channel.HEARTBEAT:
-            self._role.deliver(envelope)
+        elif self.gateway is None:
+            self.replicas.deliver(envelope)  # which drops those for a mailbox that it lacks
+        # A gateway that once hosted replicas may still be sent what was meant for them. It holds no
+        # mailbox but its own id, to which their heartbeats were sent too.
+        elif envelope.to.mailbox == self.spec.id and envelope.channel is not Channel.HEARTBEAT:
+            self.gateway.deliver(envelope)
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
         if actor == self._node_actor and not up:
             self._node_actor = None
             self.scope.spawn(self._register())
-        self._role.on_link_changed(actor, up)
+        (self.gateway or self.replicas).on_link_changed(actor, up)
 
     def on_directory_changed(self) -> None:
-        self._role.on_directory_changed()
+        (self.gateway or self.replicas).on_directory_changed()
 
     def flush(self) -> None:
         if self.gateway is None:
@@ -116,39 +122,41 @@ class Actor:
     async def _register(self) -> None:
         """Link to the node actor, or to its successor, and tell it what this actor holds."""
         endpoint, pause_s = Endpoint(path=str(self.spec.node.node_socket)), REGISTER_RETRY_S
+        transport = self.transport
         while True:
             with suppress(OSError):
-                actor = await self.transport.connect(endpoint)
+                actor = await transport.connect(endpoint)
                 if actor.node != self.spec.node_id:
-                    _log.warning("ending, since another node has taken this one's place")
+                    _log.warning("stopping: the node actor's socket now belongs to another node")
                     self.scope.end()
                     return
-                if self.transport.is_up(actor):
+                if transport.is_up(actor):
                     break
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, REGISTER_RETRY_MAX_S)
         self._node_actor = actor
-        record = ActorRecord(
-            self.spec.id, self.kind, os.getpid(), self.transport.endpoint, self._url
-        )
-        self._send_to_node(
-            control.Register(record, self.replicas.hosted, self.replicas.state_machines.usage_row)
-        )
+        record = ActorRecord(self.spec.id, self.kind, os.getpid(), transport.endpoint, self._url)
+        usage_row = self.replicas.state_machines.usage_row
+        self._send_to_node(control.Register(record, self.replicas.hosted, usage_row))
 
     async def _report_health(self) -> None:
         """Each tick, measure the loop's delay, and report any change in the replicas' health."""
-        told: tuple[Address | None, dict[str, UnhealthyReplica]] = (None, {})
+        reported_to: Address | None = None
+        reported: dict[str, UnhealthyReplica] = {}
         while True:
             due_s = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
             self._loop_delay.observe(max(0, monotonic() - due_s))
-            troubles = self.replicas.health()
-            if told != (self._node_actor, troubles):
-                for group, trouble in troubles.items():
-                    if trouble.problem not in ("", told[1].get(group, UnhealthyReplica(0)).problem):
-                        _log.error("the replica %s: %s", group, trouble.problem)
-                told = self._node_actor, troubles
-                self._send_to_node(control.HealthReport(troubles))
+            health = self.replicas.health()
+            if (reported_to, reported) != (self._node_actor, health):
+                for group, replica in health.items():
+                    if replica.problem not in (
+                        "",
+                        reported.get(group, UnhealthyReplica(0)).problem,
+                    ):
+                        _log.error("the replica %s: %s", group, replica.problem)
+                reported_to, reported = self._node_actor, health
+                self._send_to_node(control.HealthReport(health))
 
     def _send_to_node(self, message: Control) -> None:
         if self._node_actor is not None:
@@ -163,16 +171,14 @@ class Actor:
                 self.transport.remove_node(node)
             case control.CatalogChanged(update):
                 self._catalog.apply(decode_catalog_update(update))
-            case control.StatusRequest(number):
-                control.send(
-                    self.transport, control.ControlResponse(number, self._status()), sender
-                )
+            case control.StatusRequest(id_):
+                control.send(self.transport, control.ControlResponse(id_, self._status()), sender)
             case control.AuthRevision():
                 exchange_auth(self.transport, self._auth, message, sender)
             case control.AuthUpdate():
                 self._on_auth_update(message, sender)
             case _ if self._stopping or sender != self._node_actor:
-                pass  # what it asked for is asked again when this actor reports
+                pass  # the node actor sends the rest again once this actor has registered with it
             case control.BecomeGateway() if self.gateway is None:
                 self._become_gateway()
             case control.OpenReplica():
@@ -199,9 +205,7 @@ class Actor:
             limits=node.config.gateway,
             account_tokens=SigningKey(node.credentials.secret),
         )
-        self._role = self.gateway = Gateway(
-            self.transport.actor, self.transport, settings, self._create_api
-        )
+        self.gateway = Gateway(self.transport.actor, self.transport, settings, self._create_api)
         self._applied_auth_revision = self._auth.revision
         self.scope.spawn(self._run_gateway(self.gateway))
 
@@ -226,7 +230,7 @@ class Actor:
         The port may be held by a gateway that is dying, or that has not yet registered with the
         node actor.
         """
-        node, told = self.spec.node, False
+        node, logged = self.spec.node, False
         address, shared = (node.client_host, node.client_port), node.config.actors.gateways > 1
         while True:
             try:
@@ -234,9 +238,9 @@ class Actor:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-            if not told:
+            if not logged:
                 _log.warning("this gateway waits for port %d, which is in use", node.client_port)
-                told = True
+                logged = True
             await asyncio.sleep(REGISTER_RETRY_S)
 
     async def _serve_monitoring(
@@ -256,26 +260,26 @@ class Actor:
         serving.push_async_callback(monitor.close)
         self._monitor_url = await monitor.serve(sock)
 
-    def _on_auth_update(self, logins: control.AuthUpdate, sender: Address) -> None:
+    def _on_auth_update(self, update: control.AuthUpdate, sender: Address) -> None:
         """Apply a newer auth config, or answer an older one with ours.
 
         It is accepted from any node actor, since this node's may be down.
         """
-        if logins.revision < self._auth.revision:
+        if update.revision < self._auth.revision:
             control.send(self.transport, self._auth, sender)
-        elif logins.revision > self._auth.revision:
-            self._auth = logins
+        elif update.revision > self._auth.revision:
+            self._auth = update
             if self.gateway is not None:
                 self.scope.spawn(self._reload_gateway(self.gateway))
 
     async def _reload_gateway(self, gateway: Gateway) -> None:
-        logins = self._auth
+        update = self._auth
         try:
-            await gateway.reload(logins.auth)
-            self._applied_auth_revision = logins.revision
+            await gateway.reload(update.auth)
+            self._applied_auth_revision = update.revision
         except ValueError as error:
-            _log.error("the gateway takes the new users, but keeps its old certificates: %s", error)
-            gateway.reload_users(logins.auth)
+            _log.error("cannot reload the certificates, so only the users were reloaded: %s", error)
+            gateway.reload_users(update.auth)
 
     async def _stop(self, graceful: bool) -> None:
         limits = self.spec.node.config.actors
@@ -292,5 +296,5 @@ class Actor:
         host = self.replicas.host
         timings = {"loop_delay": self._loop_delay, **host.timings}
         status = ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
-        status.monitor_url, status.auth_revision = self._monitor_url, self._applied_auth_revision
-        return status
+        auth_revision = self._applied_auth_revision
+        return replace(status, monitor_url=self._monitor_url, auth_revision=auth_revision)

@@ -8,14 +8,14 @@ import secrets
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec import Struct, field
 
 from jetray.actors import control
 from jetray.actors.data_dir import identity
 from jetray.actors.limits import STATUS_TIMEOUT_S
-from jetray.actors.rpc import ControlRpc
+from jetray.actors.rpc import RequestFactory, RpcClient
 from jetray.actors.status import ClusterStatus, NodeStatus
 from jetray.config.schema import Config
 from jetray.link.directory import Endpoint
@@ -25,6 +25,9 @@ from jetray.link.transport import LinkTransport
 from jetray.wire.envelope import Address, Envelope
 
 ACCESS_FILE = "access.json"
+_NODE_TIMEOUT_S = 2 * STATUS_TIMEOUT_S
+
+T = TypeVar("T")
 
 
 class ClusterAccess(Struct, frozen=True):
@@ -39,7 +42,7 @@ class ClusterAccess(Struct, frozen=True):
     run_dir: str = field(name="run", default="")
 
     def __repr__(self) -> str:
-        return f"Access(urls={self.urls!r})"  # the rest holds secrets
+        return f"ClusterAccess(urls={self.urls!r})"  # the rest holds secrets
 
 
 def read_access(data: Path) -> ClusterAccess | None:
@@ -55,7 +58,7 @@ class AdminClient:
 
     def __init__(self, credentials: Credentials) -> None:
         self._transport = LinkTransport(Address("", "C" + secrets.token_hex(5)), credentials, self)
-        self._rpc = ControlRpc(self._transport)
+        self._rpc = RpcClient(self._transport)
         self._linked: dict[Endpoint, Address] = {}
         self._link_down = asyncio.Event()
 
@@ -69,11 +72,9 @@ class AdminClient:
         """Raise `LinkVersionMismatch`, with advice, if any node refuses this link version."""
         refusals = await asyncio.gather(*map(self._refuses_handshake, access.nodes))
         if urls := [url for url, refused in zip(access.urls, refusals, strict=True) if refused]:
-            step = (
-                "Stop `jetray up` and start it again"
-                if access.run_dir
-                else "Run `jetray down` and then `ray up`"
-            )
+            step = "Run `jetray down` and then `ray up`"
+            if access.run_dir:
+                step = "Stop `jetray up` and start it again"
             raise LinkVersionMismatch(
                 f"the nodes at {', '.join(urls)} refuse link version {VERSION}, so they run a"
                 " version of jetray that cannot talk to this one, nor be restarted node by node."
@@ -82,32 +83,22 @@ class AdminClient:
             )
 
     async def node_status(self, node: Endpoint) -> NodeStatus | None:
-        actor = await self._connect(node)
-        return (
-            await self._rpc.request_status(actor, NodeStatus, 2 * STATUS_TIMEOUT_S)
-            if actor
-            else None
-        )
+        return await self._request(node, control.StatusRequest, NodeStatus)
 
     async def cluster_status(self, nodes: Sequence[Endpoint]) -> ClusterStatus | None:
         """Return the cluster's status as seen by the first of these nodes that answers."""
+        request = partial(control.StatusRequest, cluster=True)
         for node in nodes:
-            if (actor := await self._connect(node)) and (
-                status := await self._rpc.request_status(
-                    actor, ClusterStatus, 3 * STATUS_TIMEOUT_S, True
-                )
-            ):
+            if status := await self._request(node, request, ClusterStatus, 3 * STATUS_TIMEOUT_S):
                 return status
         return None
 
     async def request_meta(self, nodes: Sequence[Endpoint], action: str, body: bytes = b"") -> str:
         """Send a request to meta through any node. Returns its JSON, or "" if none answers."""
-        question = partial(control.MetaRequest, action=action, body=body)
-        # Those that are linked first, since one that is down may take seconds to fail.
+        request = partial(control.MetaRequest, action=action, body=body)
+        # Linked nodes come first, since one that is down may take seconds to fail.
         for node in sorted(nodes, key=lambda node: not self._is_linked(node)):
-            if (actor := await self._connect(node)) and (
-                answer := await self._rpc.request(actor, question, str, 2 * STATUS_TIMEOUT_S)
-            ):
+            if answer := await self._request(node, request, str):
                 return answer
         return ""
 
@@ -115,11 +106,9 @@ class AdminClient:
         self, node: Endpoint, config: Config, revision: int, dry_run: bool
     ) -> control.ReloadResult | None:
         """Give a node the auth settings of `config`. Returns None if the node does not answer."""
-        if (actor := await self._connect(node)) is None:
-            return None
         config = config.with_hashed_link_secret()
-        question = partial(control.ReloadRequest, config=config, revision=revision, dry_run=dry_run)
-        return await self._rpc.request(actor, question, control.ReloadResult, 2 * STATUS_TIMEOUT_S)
+        request = partial(control.ReloadRequest, config=config, revision=revision, dry_run=dry_run)
+        return await self._request(node, request, control.ReloadResult)
 
     async def stop(self, node: Endpoint, graceful: bool, restart: bool = False) -> None:
         """Stop a node. Returns once it has ended its actors, or cannot be reached."""
@@ -133,7 +122,7 @@ class AdminClient:
     def deliver(self, envelope: Envelope) -> None:
         message = control.decode(envelope)
         if isinstance(message, control.ControlResponse):
-            self._rpc.on_response(message)
+            self._rpc.on_response(message.id, message.result)
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
         if not up:
@@ -146,6 +135,11 @@ class AdminClient:
     def flush(self) -> None:
         """Do nothing: an admin client buffers nothing."""
 
+    async def _request(
+        self, node: Endpoint, build: RequestFactory, kind: type[T], wait_s: float = _NODE_TIMEOUT_S
+    ) -> T | None:
+        return await self._rpc.request(await self._connect(node), build, kind, wait_s)
+
     async def _refuses_handshake(self, node: Endpoint) -> bool:
         for _ in range(2):  # a node that is ending may hang up once
             try:
@@ -153,7 +147,7 @@ class AdminClient:
             except GreetingRefused:
                 continue
             except OSError:
-                return False
+                pass  # it is down, which says nothing of its version
             return False
         return True
 

@@ -5,7 +5,7 @@ the higher one, so a reload that reached one node reaches all that are or will b
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -49,7 +49,7 @@ class AuthReloader:
         self, spec: NodeSpec, transport: LinkTransport, on_changed: Callable[[], None]
     ) -> None:
         self.current = AuthUpdate(spec.config.auth, spec.auth_revision)
-        self.compared: set[Address] = set()  # actors that had no later logins than these
+        self._level_with: set[Address] = set()  # the actors known to have no later revision
         self._spec = spec
         self._transport = transport
         self._on_changed = on_changed
@@ -57,7 +57,9 @@ class AuthReloader:
         try:
             saved = identity.read_json(self._file, _SavedAuth)
         except identity.DataDirError as error:
-            _log.error("the logins of the last reload must come from another node: %s", error)
+            _log.error(
+                "cannot read the last config reload, so another node must send it: %s", error
+            )
         else:
             if saved is not None and saved.revision > self.current.revision:
                 self.current = AuthUpdate(saved.auth, saved.revision)
@@ -66,13 +68,20 @@ class AuthReloader:
         """Send our revision to these actors, so that whichever side is behind catches up."""
         control.send(self._transport, AuthRevision(self.current.revision), *actors)
 
+    def is_level_with(self, actors: Iterable[Address]) -> bool:
+        """Whether each of these actors has shown that it has no later revision than ours."""
+        return self._level_with.issuperset(actors)
+
+    def on_link_down(self, actor: Address) -> None:
+        self._level_with.discard(actor)
+
     def on_message(self, message: AuthRevision | AuthUpdate, sender: Address) -> None:
         if isinstance(message, AuthRevision):
             exchange_auth(self._transport, self.current, message, sender)
         elif message.revision > self.current.revision:
             self._apply(message)
         if message.revision <= self.current.revision:
-            self.compared.add(sender)
+            self._level_with.add(sender)
 
     def handle_reload(self, reload: ReloadRequest) -> ReloadResult:
         """Check an operator's reload, and apply it unless it is refused, old or a dry run."""
@@ -94,12 +103,12 @@ class AuthReloader:
             return str(error)
         return ""
 
-    def _apply(self, logins: AuthUpdate) -> None:
-        self.current = logins
+    def _apply(self, update: AuthUpdate) -> None:
+        self.current = update
         _log.info("node %s has reloaded its users and certificates", self._spec.name)
         try:
-            saved = _SavedAuth(identity.FORMAT, logins.auth, logins.revision)
+            saved = _SavedAuth(identity.FORMAT, update.auth, update.revision)
             identity.write_json(self._file, saved)
         except OSError as error:  # a full disk must not keep a revoked user in
-            _log.error("cannot save the logins for this node's next start: %s", error)
+            _log.error("cannot save the config reload for this node's next start: %s", error)
         self._on_changed()

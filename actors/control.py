@@ -20,7 +20,7 @@ class _Control(Struct):
     pass
 
 
-# From a node actor to its actors, beside the directory's `Update`.
+# From a node actor to its actors, beside `DirectoryUpdate`.
 
 
 class ForgetNode(_Control, tag="Forget"):
@@ -55,7 +55,7 @@ class OpenReplica(_Control, tag="Open"):
     assignment: Assignment
     peer: int
     fresh: bool
-    usage_row: int = field(name="row")  # the actor's, in the tally that the node's streams share
+    usage_row: int = field(name="row")  # the actor's, in the node's table of open batches
 
 
 class UpdateAssignment(_Control, tag="Assign"):
@@ -130,7 +130,7 @@ class HealthReport(_Control, tag="Troubles"):
     groups: dict[str, UnhealthyReplica]
 
 
-# Between node actors, beside the directory's `Update`.
+# Between node actors, beside `DirectoryUpdate`.
 
 
 class NodeList(_Control, tag="Known"):
@@ -162,7 +162,7 @@ class ReloadResult(Struct, tag_field="type", tag="reload"):
     """A node actor's response to a `ReloadRequest`."""
 
     refusal: str  # empty if there is none
-    revision: int  # of the logins that the node has
+    revision: int  # of the node's auth config
     unapplied: list[str]  # the other keys, where they differ from those that the node runs with
 
 
@@ -187,29 +187,12 @@ class ControlResponse(_Control, tag="Answer"):
     result: ActorStatus | NodeStatus | ClusterStatus | ReloadResult | str = field(name="status")
 
 
-Control = (
-    DirectoryUpdate
-    | ForgetNode
-    | BecomeGateway
-    | CatalogChanged
-    | OpenReplica
-    | UpdateAssignment
-    | CloseReplica
-    | Stop
-    | Register
-    | GatewayListening
-    | ReplicaOpened
-    | ReplicaReady
-    | ReplicaClosed
-    | HealthReport
-    | NodeList
-    | StatusRequest
-    | MetaRequest
-    | ControlResponse
-    | AuthUpdate
-    | ReloadRequest
-    | AuthRevision
-)
+_Setup = DirectoryUpdate | ForgetNode | BecomeGateway | CatalogChanged
+_Commands = OpenReplica | UpdateAssignment | CloseReplica | Stop
+_Reports = Register | GatewayListening | ReplicaOpened | ReplicaReady | ReplicaClosed | HealthReport
+_Queries = NodeList | StatusRequest | MetaRequest | ControlResponse
+_Auth = AuthUpdate | ReloadRequest | AuthRevision
+Control = _Setup | _Commands | _Reports | _Queries | _Auth
 
 _decode = msgpack.Decoder(Control).decode
 _encode = msgpack.Encoder().encode

@@ -14,19 +14,17 @@ OPEN_RETRY_S = 5.0  # after a replica's directory could not be made or opened
 LOCK_WAIT_S = 5.0  # for the processes of a killed cluster to let go of its directory
 REGISTER_RETRY_S = 0.05  # between an actor's tries to reach its node actor; it doubles
 REGISTER_RETRY_MAX_S = 1.0
-REGISTER_WAIT_S = 2.0  # for the actors that outlived a node actor to report to the next
-AUTH_SYNC_WAIT_S = (
-    3.0  # for other nodes to say whether they have later logins, before gateways start
-)
+REGISTER_WAIT_S = 2.0  # for the actors that outlived a node actor to register with the next
+AUTH_SYNC_WAIT_S = 3.0  # for other nodes to send any later auth config, before gateways start
 LAUNCH_TIMEOUT_S = 60.0  # for a process to start, before another is asked for
 CRASH_LOOP_UPTIME_S = 10.0  # an actor that dies sooner counts towards a crash loop
-CRASH_LOOP_COUNT = 3  # so many of those in a row, and restarts of that kind are spaced out
+CRASH_LOOP_COUNT = 3  # after this many in a row, restarts of that kind of actor back off
 CRASH_BACKOFF_MAX_S = 5.0
-OPENS_PER_TURN = 4
+OPENS_PER_TURN = 4  # replicas that an actor opens in one turn of its loop
 STATUS_TIMEOUT_S = 2.0  # for an actor to answer; twice that for a node
 LEADER_TRANSFER_TIMEOUT_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_TIMEOUT_S = 10.0  # for actors to end, after any lame-duck time
-SPREAD_WAIT_S = 2.0  # for new actors to start, before restarted replicas crowd into those there are
+SPREAD_WAIT_S = 2.0  # for new actors to start, before restarted replicas share the existing ones
 TICK_S = 1.0
 # How long a core must have been idle for a spare to start. The lull between making a stream and
 # loading it is shorter, and a start would then take half of a small machine from that load.
@@ -39,4 +37,4 @@ OPEN_FILES_WANTED = 65_536  # where the system sets no bound
 # one is three million allocations apart.
 GC_THRESHOLDS = (10_000, 2, 100)
 
-MAX_LOG_BYTES = 32 << 20  # at this size a node's log is set aside, replacing the one before
+MAX_LOG_BYTES = 32 << 20  # at this size a node's log is rotated, replacing the one before

@@ -32,19 +32,18 @@ class Formatter(logging.Formatter):
         self._node = node
         self._as_json = config.format == "json"
 
+    def set_actor(self, actor: str) -> None:
+        """Name another kind of actor in the records from now on."""
+        self.actor = actor
+
     def format(self, record: logging.LogRecord) -> str:
         at, level, message = self.formatTime(record), record.levelname.lower(), record.getMessage()
         trace = self.formatException(record.exc_info) if record.exc_info else None
         if self._as_json:
-            fields: dict[str, object] = {
-                "time": at,
-                "level": level,
-                "node": self._node,
-                "actor": self.actor,
-            }
-            extra = {"pid": record.process, "message": message, "trace": trace}
-            fields |= {key: value for key, value in extra.items() if value}
-            return plain_json(json.dumps(fields, ensure_ascii=False, separators=(",", ":")))
+            fields = {"time": at, "level": level, "node": self._node, "actor": self.actor}
+            optional = {"pid": record.process, "message": message, "trace": trace}
+            entry = fields | {key: value for key, value in optional.items() if value}
+            return plain_json(json.dumps(entry, ensure_ascii=False, separators=(",", ":")))
         line = f"{at} {level:7} {self.actor}[{record.process}] {plain(message)}"
         return indent_traceback(line, trace) if trace else line
 

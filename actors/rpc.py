@@ -4,53 +4,67 @@ Every request ends, with its response or with None: at its timeout, or when its 
 """
 
 import asyncio
-from collections.abc import Callable
-from itertools import count
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from jetray.actors.control import Control, ControlResponse, StatusRequest, send
+from msgspec import msgpack
+
+from jetray.actors import control
+from jetray.actors.limits import STATUS_TIMEOUT_S
 from jetray.link.transport import LinkTransport
-from jetray.wire.envelope import Address
+from jetray.wire.envelope import Address, Channel, Envelope
+from jetray.wire.gateway import ApiRequest
+from jetray.wire.pending_requests import PendingRequests
 
 T = TypeVar("T")
+RequestFactory = Callable[[int], control.Control]  # builds a request from its id
 
 
-class ControlRpc:
+class _Pending(NamedTuple):
+    actor: Address | None  # None if the request went to several
+    response: asyncio.Future[Any]
+
+    def finish(self, result: object = None) -> None:
+        if not self.response.done():  # it is cancelled if its caller was
+            self.response.set_result(result)
+
+
+class RpcClient:
     """Sends requests, and matches each response to the coroutine that awaits it."""
 
     def __init__(self, transport: LinkTransport) -> None:
         self._transport = transport
-        self._ids = count()
-        self._open: dict[int, tuple[Address, asyncio.Future[Any]]] = {}
-
-    async def request_status(
-        self, actor: Address, kind: type[T], timeout_s: float, cluster: bool = False
-    ) -> T | None:
-        return await self.request(
-            actor, lambda number: StatusRequest(number, cluster), kind, timeout_s
-        )
+        self._loop = asyncio.get_running_loop()
+        self._pending = PendingRequests[_Pending](self._loop.call_later, _Pending.finish)
 
     async def request(
-        self, actor: Address, question: Callable[[int], Control], kind: type[T], timeout_s: float
+        self, actor: Address | None, build: RequestFactory, kind: type[T], timeout_s: float
     ) -> T | None:
-        """Send the request that is built from an id, and await a response of the type `kind`.
+        """Send a control request, and await a response of the type `kind`.
 
-        Returns None if the link breaks, or no such response comes in time.
+        Returns None if there is no actor, its link breaks, or no such response comes in time.
         """
-        number, answer = next(self._ids), asyncio.get_running_loop().create_future()
-        self._open[number] = actor, answer
-        send(self._transport, question(number), actor)
-        try:
-            await asyncio.wait([answer], timeout=timeout_s)
-        finally:
-            self._open.pop(number, None)
-        status = answer.result() if answer.done() else None
-        return status if isinstance(status, kind) else None
+        if actor is None:
+            return None
+        pending = _Pending(actor, self._loop.create_future())
+        control.send(self._transport, build(self._pending.add(pending, timeout_s)), actor)
+        result = await pending.response
+        return result if isinstance(result, kind) else None
 
-    def on_response(self, answer: ControlResponse) -> None:
-        if answer.id in self._open:
-            self._open.pop(answer.id)[1].set_result(answer.result)
+    async def request_meta(self, replicas: Sequence[Address], action: str, body: bytes) -> str:
+        """Send an API request to every meta replica. Returns the leader's JSON, or "" if none."""
+        pending = _Pending(None, self._loop.create_future())
+        id_ = self._pending.add(pending, STATUS_TIMEOUT_S)
+        data = msgpack.encode(ApiRequest(id_, action, "", [], body))
+        for replica in replicas:
+            self._transport.send(Envelope(replica, self._transport.actor, Channel.CLIENT, data))
+        return (await pending.response or b"").decode()
+
+    def on_response(self, id_: int, result: object) -> None:
+        """Finish a request. A result of None, from a replica that does not lead, is ignored."""
+        if result is not None and (pending := self._pending.pop(id_)):
+            pending.finish(result)
 
     def on_link_down(self, actor: Address) -> None:
-        for number in [number for number, (asked, _) in self._open.items() if asked == actor]:
-            self._open.pop(number)[1].set_result(None)
+        for pending in self._pending.pop_all(lambda pending: pending.actor == actor):
+            pending.finish()

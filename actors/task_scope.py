@@ -11,6 +11,8 @@ from typing import Any
 from jetray.link.transport import TransportListener
 from jetray.wire.envelope import Address, Envelope
 
+OnFailure = Callable[[BaseException], None]
+
 
 class TaskScope:
     """Runs an actor's tasks and callbacks, and ends them all at the first exception.
@@ -18,9 +20,10 @@ class TaskScope:
     It also stands between the transport and the actor's listener, to guard those calls too.
     """
 
-    def __init__(self, listener: TransportListener) -> None:
+    def __init__(self, listener: TransportListener, on_failure: OnFailure | None = None) -> None:
+        """`on_failure` gets the exception that ends the scope, before `wait` raises it."""
         self.ended = False
-        self.on_failure: Callable[[BaseException], None] = lambda _: None  # before any tidying up
+        self._on_failure = on_failure
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[None] = self._loop.create_future()
@@ -31,7 +34,7 @@ class TaskScope:
         await self._outcome
 
     def end(self, error: BaseException | None = None) -> None:
-        """Cancel every task and run no more callbacks. `wait` then raises `error`, if one is given."""
+        """Cancel every task and run no more callbacks. `wait` then raises any `error`."""
         self.ended = True
         for task in self._tasks:
             task.cancel()
@@ -40,7 +43,8 @@ class TaskScope:
         if error is None:
             self._outcome.set_result(None)
         else:
-            self.on_failure(error)
+            if self._on_failure:
+                self._on_failure(error)
             self._outcome.set_exception(error)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -63,6 +67,8 @@ class TaskScope:
         self, delay_s: float, function: Callable[..., None], *arguments: Any
     ) -> asyncio.TimerHandle:
         return self._loop.call_later(delay_s, self.call, function, *arguments)
+
+    # `deliver` and `flush` are on the hot path, so they do without the extra call to `call`.
 
     def deliver(self, envelope: Envelope) -> None:
         if not self.ended:

@@ -31,7 +31,7 @@ class AuthRecord(Struct, frozen=True):
     reloaded_from: str = field(name="reloaded_from", default="")
 
     def applied_to(self, config: Config) -> Config:
-        """Return `config` with the reloaded auth settings, if there are any, in place of its own."""
+        """Return `config` with any reloaded auth settings in place of its own."""
         return config.with_auth(self.reloaded) if self.reloaded else config
 
 
@@ -95,5 +95,5 @@ def check_certificates(data: Path, record: AuthRecord) -> None:
 
 
 def _digest(auth: AuthConfig) -> str:
-    """Hash an auth config without its defaults, so that a later release's new key changes nothing."""
+    """Hash an auth config without its defaults, so that a release may add a key."""
     return sha256(json.encode(non_defaults(auth), order="sorted")).hexdigest()

@@ -32,7 +32,7 @@ from jetray.actors.files import (
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir
 from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
 from jetray.actors.limits import STOP_TIMEOUT_S
-from jetray.actors.ray import process_tree, ray_settings
+from jetray.actors.ray import compat, process_tree, ray_settings
 from jetray.actors.spec import load_spec
 from jetray.link.directory import Endpoint
 
@@ -76,7 +76,7 @@ class RayCommand:
             return address
 
     def worker_addresses(self) -> list[str] | None:
-        """Return the listed hosts' addresses as Ray resolves them, or None if a cloud chooses them."""
+        """Return the listed hosts' addresses, resolved, or None if a cloud chooses them."""
         listed = self.cluster().get("provider", {}).get("worker_ips")
         return None if listed is None else list(map(_resolved, listed))
 
@@ -89,8 +89,10 @@ class RayCommand:
             "--object-store-memory": str(256 << 20),
         }
         added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
-        is_lean = self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
-        module = "jetray.actors.hosts.ray_head" if is_lean else "ray.scripts.scripts"
+        no_dashboard = (
+            self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
+        )
+        module = "jetray.actors.hosts.ray_head" if no_dashboard else compat.CLI_MODULE
         return [sys.executable, "-Pm", module, *self.words[1:], *added]
 
 
@@ -186,9 +188,7 @@ def _persist_provider_state(host: HostDir, cluster: dict[str, Any]) -> None:
     make_private_directory(host.ray_state / "gcs")
     if cluster.get("provider", {}).get("type") != "local":
         return
-    from ray.autoscaler._private.local.config import get_state_path
-
-    link, kept = Path(get_state_path(cluster["cluster_name"])), host.ray_state / "hosts.json"
+    link, kept = compat.provider_state_path(cluster["cluster_name"]), host.ray_state / "hosts.json"
     try:
         json.loads(kept.read_bytes())
     except (FileNotFoundError, ValueError):  # Ray overwrites it in place

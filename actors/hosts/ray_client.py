@@ -12,14 +12,11 @@ from typing import Any, Literal, TypeVar
 
 import ray
 from msgspec import Struct
-from ray._private.grpc_utils import init_grpc_channel
 from ray.autoscaler.sdk import request_resources
-from ray.core.generated import gcs_service_pb2
-from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
 
 from jetray.actors.hosts.host_dir import HOST_RESOURCE
 from jetray.actors.hosts.limits import HOST_TASK_TIMEOUT_S, PROBE_TIMEOUT_S
-from jetray.actors.ray import ray_actors
+from jetray.actors.ray import compat, ray_actors
 
 _NODE = "node"
 
@@ -40,8 +37,6 @@ class RayClient:
     def __init__(self, address: str) -> None:
         ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
         self._address = address
-        own: Any = ray._private.worker.global_worker.node
-        self._cluster: str = own.cluster_id.hex()
         self._requested: int | None = None
         self._listed: dict[str, dict[str, Any]] = {}
 
@@ -50,25 +45,15 @@ class RayClient:
 
         Ray is told never to give up on a host, so it also lists the raylets of earlier boots.
         """
-        listed = [
-            each
-            for each in ray.nodes()  # type: ignore[no-untyped-call]
-            if each["Alive"] and HOST_RESOURCE in each["Resources"]
-        ]
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        listed = [each for each in nodes if each["Alive"] and HOST_RESOURCE in each["Resources"]]
         self._listed = {each["NodeID"]: each for each in listed}
         with ThreadPoolExecutor(32) as threads:
             return list(threads.map(_probe, listed))
 
     def mark_dead(self, node: RayNode) -> None:
         """Tell Ray that a raylet is dead. Its autoscaler then starts Ray on that host again."""
-        cause = {"reason": "UNEXPECTED_TERMINATION", "reason_message": f"it is {node.state}"}
-        request = gcs_service_pb2.UnregisterNodeRequest(  # type: ignore[attr-defined]
-            node_id=bytes.fromhex(node.id), node_death_info=cause
-        )
-        with init_grpc_channel(self._address) as channel:
-            stub = NodeInfoGcsServiceStub(channel)  # type: ignore[no-untyped-call]
-            metadata = [("ray_cluster_id", self._cluster)]
-            stub.UnregisterNode(request, timeout=HOST_TASK_TIMEOUT_S, metadata=metadata)
+        compat.unregister_node(self._address, node.id, f"it is {node.state}", HOST_TASK_TIMEOUT_S)
 
     def run_on_host(self, ray_node: str, function: Callable[..., T], *arguments: Any) -> T:
         """Run a function on one host as a Ray task. Raises `TimeoutError` if it gets no answer."""
@@ -77,7 +62,7 @@ class RayClient:
         result = task.remote(function, *arguments)
         deadline_s = time.monotonic() + HOST_TASK_TIMEOUT_S
         while not ray.wait([result], timeout=PROBE_TIMEOUT_S)[0]:
-            # Ray would wait for ever for a host that has gone, and the others need care meanwhile.
+            # Ray would wait for ever for a host that has gone, and hold up the other hosts.
             state = _probe(self._listed[ray_node]).state
             if state != "up" or time.monotonic() > deadline_s:
                 ray.cancel(result, force=True)

@@ -7,23 +7,10 @@ is made to start as it does where the dashboard is not installed, and without it
 """
 
 import sys
-from contextlib import ExitStack
-from unittest import mock
 
 from jetray.actors.hosts.host_agent import RayCommand
-
-
-def main() -> None:
-    absent = ["ray._private.utils.get_dashboard_dependency_error"]
-    if RayCommand(sys.argv).option("--ray-client-server-port") is None:
-        absent.append("ray.scripts.scripts.get_ray_client_dependency_error")
-    from ray.scripts import scripts
-
-    with ExitStack() as patches:
-        for check in absent:
-            patches.enter_context(mock.patch(check, return_value=ImportError()))
-        scripts.cli()
-
+from jetray.actors.ray import compat
 
 if __name__ == "__main__":
-    main()
+    client_port = RayCommand(sys.argv).option("--ray-client-server-port")
+    compat.run_cli_without_dashboard(client_server=client_port is not None)

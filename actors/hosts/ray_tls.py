@@ -19,6 +19,7 @@ from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.files import make_private_directory, replace_file
 from jetray.actors.hosts.host_dir import run_root
 from jetray.actors.hosts.limits import RAY_TOKEN_CHARACTERS
+from jetray.actors.ray import compat
 
 _FILES = {
     "RAY_TLS_CA_CERT": "ca.pem",
@@ -124,12 +125,11 @@ def _own_names(address: str | None) -> list[str]:
 
 
 def _ray_token() -> str:
-    from ray.autoscaler._private.auth_token import load_local_token
     from ray.exceptions import AuthenticationError
 
     advice = "`ray get-auth-token --generate` makes one, and `ray up` copies it to the hosts"
     try:
-        token = load_local_token()
+        token = compat.load_auth_token()
     except AuthenticationError as error:
         raise DataDirError(f"Ray's TLS needs Ray's token: {error.args[0]}; {advice}") from None
     if len(token) < RAY_TOKEN_CHARACTERS:

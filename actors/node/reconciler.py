@@ -5,24 +5,22 @@ and only once no actor has it locked.
 """
 
 import asyncio
-import errno
 import logging
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from time import monotonic
 
 from jetray.actors import control
-from jetray.actors.data_dir.catalog_store import CatalogStore, RunInThread
+from jetray.actors.data_dir.catalog_store import CatalogStore
 from jetray.actors.files import DirectoryLocked, lock_directory, sync_directory
 from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_WAIT_S
 from jetray.actors.node.actor_pool import ActorHandle, ActorPool
-from jetray.actors.spec import NodeSpec
-from jetray.actors.task_scope import TaskScope
-from jetray.link.transport import LinkTransport
+from jetray.actors.node.context import NodeContext
+from jetray.actors.node.discovery import Discovery
 from jetray.meta.catalog.catalog import Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
 
@@ -30,15 +28,15 @@ _log = logging.getLogger(__name__)
 _KINDS: tuple[RaftGroupKind, ...] = ("meta", "stream", "consumer")
 
 
+@dataclass
 class _Placement:
     """The actor that a replica has been given to, and what it has been told."""
 
-    def __init__(self, actor: ActorHandle, peer: int, assignment: Assignment | None) -> None:
-        self.actor = actor
-        self.peer = peer
-        self.assignment = assignment  # the last one sent
-        self.opened = False
-        self.closing = False
+    actor: ActorHandle
+    peer: int
+    assignment: Assignment | None = None  # the last one sent
+    opened: bool = False
+    closing: bool = False
 
 
 class ReplicaReconciler:
@@ -46,50 +44,43 @@ class ReplicaReconciler:
 
     def __init__(
         self,
-        spec: NodeSpec,
-        transport: LinkTransport,
-        scope: TaskScope,
+        context: NodeContext,
         store: CatalogStore,
         pool: ActorPool,
-        in_thread: RunInThread,
-        publish: Callable[[str, str | None], None],
-        cleared: Callable[[], None],
+        discovery: Discovery,
+        on_deleted: Callable[[], None],
     ) -> None:
-        self._spec = spec
-        self._node = transport.actor.node
-        self._transport = transport
-        self._scope = scope
+        self._context = context
         self._store = store
         self._catalog = store.catalog
         self._pool = pool
-        self._in_thread = in_thread
-        self._publish = publish
-        self._on_cleared = cleared
+        self._discovery = discovery
+        self._on_deleted = on_deleted
         self._placements: dict[str, _Placement] = {}
         self._dirty: dict[str, None] = dict.fromkeys(self._desired)
         self._creating: set[str] = set()  # their directories are being made
-        self._awaiting_actor: dict[RaftGroupKind, dict[str, float]] = {kind: {} for kind in _KINDS}
-        self._tombstones: dict[Tombstone, bool] = {}  # begun, and whether done
+        # The replicas that have a directory and wait for an actor, each with the time since when.
+        self._waiting: dict[RaftGroupKind, dict[str, float]] = {kind: {} for kind in _KINDS}
+        self._tombstones: dict[Tombstone, bool] = {}  # True once its directory is deleted
         self._tombstones_changed = True
 
     @property
     def cleared_revision(self) -> int:
         """The catalog revision up to which every tombstone's replica has been deleted."""
-        orders = self._catalog.tombstones(self._node)
-        undone = (order.revision - 1 for order in orders if not self._tombstones.get(order))
+        tombstones = self._catalog.tombstones(self._context.id)
+        undone = (each.revision - 1 for each in tombstones if not self._tombstones.get(each))
         return min(undone, default=self._catalog.revision)
 
     @property
     def all_open(self) -> bool:
         """Whether every replica that the catalog puts on this node is running."""
-        return all(
-            group in self._placements and self._placements[group].opened for group in self._desired
-        )
+        placements = map(self._placements.get, self._desired)
+        return all(placement and placement.opened for placement in placements)
 
     @property
     def _desired(self) -> dict[str, int]:
         """The replicas that the catalog puts on this node, as a peer id for each Raft group."""
-        return self._catalog.replicas_on(self._node)
+        return self._catalog.replicas_on(self._context.id)
 
     def mark_dirty(self, groups: Iterable[str]) -> None:
         """Have the next `reconcile` look at these Raft groups, and at the tombstones."""
@@ -100,14 +91,13 @@ class ReplicaReconciler:
         """Record the replicas that an actor says it hosts, whatever it was asked to host."""
         self.unplace_all(actor)
         for group, replica in replicas.items():
-            if (
-                group in self._placements
-            ):  # it was thought dead, and its replicas were given out again
-                _log.warning("stopping the actor with pid %d, a twin", actor.record.pid)
+            if group in self._placements:  # the actor was thought dead, and has been replaced
+                pid = actor.record.pid
+                _log.warning("stopping the duplicate actor with pid %d: it has been replaced", pid)
                 self.unplace_all(actor)
                 self._pool.stop(actor, graceful=False)
                 return
-            self._place(group, actor, replica.peer, None)
+            self._place(group, _Placement(actor, replica.peer))
             if replica.opened:
                 self.on_replica_opened(actor, group)
             if replica.ready:
@@ -122,7 +112,7 @@ class ReplicaReconciler:
     def on_replica_opened(self, actor: ActorHandle, group: str) -> None:
         if group in actor.groups:
             self._placements[group].opened = True
-            self._publish(group, actor.address.mailbox)
+            self._discovery.set_mailbox(group, actor.address.mailbox)
 
     def on_replica_closed(self, actor: ActorHandle, group: str) -> None:
         if group in actor.groups and self._placements[group].closing:
@@ -134,34 +124,30 @@ class ReplicaReconciler:
         if self._tombstones_changed:
             self._tombstones_changed = False
             self._apply_tombstones()
-        unchecked, self._dirty = self._dirty, {}
-        homeless = {group: self._desired[group] for group in unchecked if self._check(group)}
-        if homeless:
-            self._creating.update(homeless)
-            self._scope.spawn(self._create_directories(homeless))
-        return sum(self._place_waiting(kind) for kind in _KINDS if self._awaiting_actor[kind])
+        dirty, self._dirty = self._dirty, {}
+        missing = {group: self._desired[group] for group in dirty if self._refresh(group)}
+        if missing:
+            self._creating.update(missing)
+            self._context.scope.spawn(self._create_directories(missing))
+        return sum(self._place_waiting(kind) for kind in _KINDS if self._waiting[kind])
 
-    def _check(self, group: str) -> bool:
+    def _refresh(self, group: str) -> bool:
         """Send a placed replica any new assignment. Returns True if a replica must be started."""
         assignment, placed = self._catalog.assignment(group), self._placements.get(group)
         if assignment is None or group not in self._desired:
             return False
         if placed is None:
-            return (
-                group not in self._creating and group not in self._awaiting_actor[assignment.kind]
-            )
+            return group not in self._creating and group not in self._waiting[assignment.kind]
         if placed.peer == self._desired[group] and placed.assignment != assignment:
             placed.assignment = assignment
-            control.send(
-                self._transport, control.UpdateAssignment(assignment), placed.actor.address
-            )
+            self._context.send(control.UpdateAssignment(assignment), placed.actor.address)
         return False
 
     async def _create_directories(self, peers: dict[str, int]) -> None:
         """Create replicas' directories off the loop, then queue the replicas for an actor."""
-        paths = [self._spec.replica_directory(*each) for each in peers.items()]
+        paths = [self._context.spec.replica_directory(*each) for each in peers.items()]
         try:
-            await self._in_thread(_make_directories, paths)
+            await self._context.in_thread(_make_directories, paths)
         except OSError as error:
             _log.error("cannot make a directory for a replica: %s", error)
             await asyncio.sleep(OPEN_RETRY_S)
@@ -170,17 +156,16 @@ class ReplicaReconciler:
             for group, peer in peers.items():
                 assignment = self._catalog.assignment(group)
                 if assignment is not None and self._desired.get(group) == peer:
-                    self._awaiting_actor[assignment.kind][group] = monotonic()
+                    self._waiting[assignment.kind][group] = monotonic()
                 else:
                     self.mark_dirty([group])
         self._creating.difference_update(peers)
-        self._transport.schedule_flush()
+        self._context.transport.schedule_flush()
 
     def _place_waiting(self, kind: RaftGroupKind) -> int:
         """Give waiting replicas of one kind to actors. Returns how many more could be used."""
-        pool, waiting = self._pool, self._awaiting_actor[kind]
-        loads = Counter({each: len(each.groups) for each in pool.of_kind(kind)})
-        share = ceil((loads.total() + len(waiting)) / pool.budget(kind))
+        pool, waiting = self._pool, self._waiting[kind]
+        share = ceil((pool.load(kind) + len(waiting)) / pool.budget(kind))
         for group, since_s in list(waiting.items()):
             assignment, peer = self._catalog.assignment(group), self._desired.get(group)
             if assignment is None or peer is None or group in self._placements:
@@ -191,65 +176,61 @@ class ReplicaReconciler:
             if actor is None:
                 break
             # After a restart, replicas would all end up in whichever actor came first.
-            crowded = len(actor.groups) >= share and pool.vacancies(kind)
-            if crowded and not fresh and monotonic() - since_s < SPREAD_WAIT_S:
+            has_its_share = len(actor.groups) >= share and pool.vacancies(kind)
+            if has_its_share and not fresh and monotonic() - since_s < SPREAD_WAIT_S:
                 continue
             del waiting[group]
-            self._place(group, actor, peer, assignment)
-            order = control.OpenReplica(assignment, peer, fresh, actor.usage_row or 0)
-            control.send(self._transport, order, actor.address)
+            self._place(group, _Placement(actor, peer, assignment))
+            request = control.OpenReplica(assignment, peer, fresh, actor.usage_row or 0)
+            self._context.send(request, actor.address)
         return min(len(waiting), pool.vacancies(kind))
 
-    def _place(
-        self, group: str, actor: ActorHandle, peer: int, assignment: Assignment | None
-    ) -> None:
-        self._placements[group] = _Placement(actor, peer, assignment)
-        actor.groups[group] = None
+    def _place(self, group: str, placement: _Placement) -> None:
+        self._placements[group] = placement
+        self._pool.add_replica(placement.actor, group)
 
     def _unplace(self, group: str) -> None:
-        del self._placements.pop(group).actor.groups[group]
-        self._publish(group, None)
+        self._pool.remove_replica(self._placements.pop(group).actor, group)
+        self._discovery.set_mailbox(group, None)
         self.mark_dirty([group])
 
     def _apply_tombstones(self) -> None:
         """Close each running replica that has a tombstone, and delete each that is closed."""
-        orders = self._catalog.tombstones(self._node)
-        self._tombstones = {
-            order: self._tombstones[order] for order in orders if order in self._tombstones
-        }
-        free = []
-        for order in orders:
-            placed = self._placements.get(order.raft_group)
-            if placed is not None and placed.peer == order.peer:  # perhaps adopted since it began
+        tombstones, begun = self._catalog.tombstones(self._context.id), self._tombstones
+        self._tombstones = {each: begun[each] for each in tombstones if each in begun}
+        deletable = []
+        for tombstone in tombstones:
+            group = tombstone.raft_group
+            placed = self._placements.get(group)
+            # An actor that registers late may host a replica whose deletion has begun.
+            if placed is not None and placed.peer == tombstone.peer:
                 if not placed.closing:
                     placed.closing = True
-                    control.send(
-                        self._transport,
-                        control.CloseReplica(order.raft_group),
-                        placed.actor.address,
-                    )
-            elif order not in self._tombstones:
-                self._tombstones[order] = False
-                free.append(order)
-                for waiting in self._awaiting_actor.values():
-                    if waiting.pop(order.raft_group, None):
-                        self._dirty[order.raft_group] = None
-        if free:
-            self._scope.spawn(self._delete(free))
+                    self._context.send(control.CloseReplica(group), placed.actor.address)
+            elif tombstone not in self._tombstones:
+                self._tombstones[tombstone] = False
+                deletable.append(tombstone)
+                for waiting in self._waiting.values():
+                    if waiting.pop(group, None):
+                        self._dirty[group] = None
+        if deletable:
+            self._context.scope.spawn(self._delete(deletable))
 
-    async def _delete(self, orders: list[Tombstone]) -> None:
-        paths = [self._spec.replica_directory(order.raft_group, order.peer) for order in orders]
+    async def _delete(self, tombstones: list[Tombstone]) -> None:
+        """Delete replicas' directories off the loop, trying until it succeeds."""
+        spec = self._context.spec
+        paths = [spec.replica_directory(each.raft_group, each.peer) for each in tombstones]
         while True:
             try:
-                await self._in_thread(_remove_directories, paths)
+                await self._context.in_thread(_remove_directories, paths)
                 break
             except DirectoryLocked:
                 await asyncio.sleep(LOCK_RETRY_S)
             except OSError as error:
                 _log.error("cannot delete a replica: %s", error)
                 await asyncio.sleep(OPEN_RETRY_S)
-        self._tombstones.update(dict.fromkeys(orders, True))
-        self._on_cleared()
+        self._tombstones.update(dict.fromkeys(tombstones, True))
+        self._on_deleted()
 
 
 def _make_directories(paths: list[Path]) -> None:
@@ -262,10 +243,8 @@ def _remove_directories(paths: list[Path]) -> None:
     for path in paths:
         try:
             lock = lock_directory(path)
-        except OSError as error:
-            if error.errno == errno.ENOENT:
-                continue
-            raise
+        except FileNotFoundError:
+            continue
         try:
             shutil.rmtree(path)
         finally:

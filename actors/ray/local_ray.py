@@ -11,13 +11,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from jetray.actors.data_dir.bootstrap import LOOPBACK
-from jetray.actors.ray import die_with_parent, process_tree, ray_settings
+from jetray.actors.ray import compat, process_tree, ray_settings
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; no message goes through it
+_OPTIONS = {"num_cpus": os.cpu_count(), "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
 
 
 @contextmanager
@@ -30,49 +29,16 @@ def start_local_ray(directory: Path, worker_logs: bool = False) -> Iterator[str]
     assert "ray" not in sys.modules, "Ray reads its settings when it is imported"
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
-    os.environ.update(ray_settings.PRIVATE)
+    os.environ.update(ray_settings.LOCAL)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     process_tree.become_subreaper()
     try:
-        yield _start(directory, worker_logs)
+        import ray
+
+        compat.init_local(directory, LOOPBACK, worker_logs, logging_level=logging.ERROR, **_OPTIONS)
+        yield ray.get_runtime_context().get_node_id()
     finally:
         process_tree.kill_descendants()
-
-
-def _start(directory: Path, worker_logs: bool) -> str:
-    import ray
-    from ray._private import services
-
-    unwanted: dict[str, Any] = dict.fromkeys(["start_api_server", "start_monitor"], mock.DEFAULT)
-    if not worker_logs:
-        unwanted["start_log_monitor"] = mock.DEFAULT
-    tethered: dict[str, Any] = {
-        "_build_python_executable_command_memory_profileable": mock.Mock(  # for agents
-            return_value=[sys.executable, *die_with_parent.ARGUMENTS, "-u"]
-        ),
-        "_site_flags": mock.Mock(
-            return_value=die_with_parent.ARGUMENTS + services._site_flags()
-        ),  # workers
-    }
-    with (
-        mock.patch.multiple(services, **tethered),
-        mock.patch.multiple("ray._private.node.Node", **unwanted),
-        # The dashboard's agent cannot be left out, but this makes it load next to nothing.
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
-        ray.init(
-            address="local",
-            num_cpus=os.cpu_count(),
-            num_gpus=0,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=worker_logs,
-            logging_level=logging.ERROR,
-            _node_ip_address=LOOPBACK,
-            _temp_dir=str(directory),
-        )
-    node: str = ray.get_runtime_context().get_node_id()
-    return node
 
 
 def is_running() -> bool:

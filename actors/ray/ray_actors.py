@@ -23,17 +23,10 @@ from typing import Any, NoReturn
 import psutil
 import ray
 import uvloop
-from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
-from jetray.actors import actor, logs
-from jetray.actors.limits import (
-    GC_THRESHOLDS,
-    IDLE_WINDOW_S,
-    OPEN_FILES_WANTED,
-    RESTART_PAUSE_S,
-    TICK_S,
-)
+from jetray.actors import actor, limits, logs
 from jetray.actors.node import node
+from jetray.actors.ray import compat
 from jetray.actors.replica.syncer import best_syncer
 from jetray.actors.spec import ActorSpec, NodeSpec, load_spec, save_spec
 from jetray.link.directory import ActorKind
@@ -41,6 +34,7 @@ from jetray.link.directory import ActorKind
 NAMESPACE = "jetray"
 
 _log = logging.getLogger(__name__)
+_OnKindChanged = Callable[[ActorKind], None]
 
 
 def serve_after_init() -> Any:
@@ -60,19 +54,17 @@ class RayNodeActor:
         serve_after_init()
 
     def serve(self) -> None:
-        spec = self._spec
-
-        async def run(_: Callable[[ActorKind], None]) -> None:
+        async def run(_: _OnKindChanged) -> None:
             try:
-                again = await node.run_node(spec, RayLauncher())
+                restart = await node.run_node(self._spec, RayLauncher())
             except Exception:
                 _log.exception("the node actor has failed")
-                await asyncio.sleep(RESTART_PAUSE_S)
+                await asyncio.sleep(limits.RESTART_PAUSE_S)
                 os._exit(1)
-            if not again:  # Ray would restart it, so whoever stopped it ends it
+            if not restart:  # Ray would restart it, so whoever stopped it ends it
                 await asyncio.Event().wait()
 
-        _serve(spec, "node", run)
+        _serve(self._spec, "node", run)
 
 
 class RayActor:
@@ -83,10 +75,8 @@ class RayActor:
         serve_after_init()
 
     def serve(self) -> None:
-        async def run(on_kind_changed: Callable[[ActorKind], None]) -> None:
-            process = actor.Actor(self._spec, best_syncer(), on_kind_changed)
-            process.scope.on_failure = _die
-            await process.run()
+        async def run(on_kind_changed: _OnKindChanged) -> None:
+            await actor.Actor(self._spec, best_syncer(), on_kind_changed, _die).run()
 
         _serve(self._spec.node, "spare", run)
 
@@ -117,12 +107,13 @@ class RayLauncher:
 
     def has_idle_core(self) -> bool:
         now_s, (then_s, idle_then_s) = monotonic(), self._sample
-        if now_s - then_s < IDLE_WINDOW_S:
+        if now_s - then_s < limits.IDLE_WINDOW_S:
             return False
         idle_s = psutil.cpu_times().idle
         self._sample = now_s, idle_s
         window_s = now_s - then_s
-        return window_s < IDLE_WINDOW_S + 2 * TICK_S and idle_s - idle_then_s >= window_s
+        is_recent = window_s < limits.IDLE_WINDOW_S + 2 * limits.TICK_S
+        return is_recent and idle_s - idle_then_s >= window_s
 
     def _launch(self, spec: ActorSpec) -> None:
         try:
@@ -151,17 +142,15 @@ def _die(error: BaseException) -> NoReturn:
 
 
 def _serve(
-    spec: NodeSpec,
-    kind: ActorKind,
-    run: Callable[[Callable[[ActorKind], None]], Coroutine[Any, Any, None]],
+    spec: NodeSpec, kind: ActorKind, run: Callable[[_OnKindChanged], Coroutine[Any, Any, None]]
 ) -> NoReturn:
     """Set up the process, run an actor's loop, and exit, which needs no help from the head."""
 
     def on_kind_changed(kind: ActorKind) -> None:
         if kind == "spare" and formatter.actor != kind:
-            asyncio.get_running_loop().call_later(TICK_S, gc.collect)  # what its replicas left
-        formatter.actor = kind
-        setproctitle(f"ray::jetray.{kind} {spec.name}")
+            asyncio.get_running_loop().call_later(limits.TICK_S, gc.collect)  # its old replicas
+        formatter.set_actor(kind)
+        compat.set_process_title(f"ray::jetray.{kind} {spec.name}")
 
     try:
         Path(spec.data_dir).mkdir(0o700, parents=True, exist_ok=True)
@@ -177,9 +166,9 @@ def _serve(
 def _tune_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
-        wanted = OPEN_FILES_WANTED if most == resource.RLIM_INFINITY else most
+        wanted = limits.OPEN_FILES_WANTED if most == resource.RLIM_INFINITY else most
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
     with suppress(OSError):  # Ray offers its workers to the out-of-memory killer first
         Path("/proc/self/oom_score_adj").write_text("0")
     gc.freeze()
-    gc.set_threshold(*GC_THRESHOLDS)
+    gc.set_threshold(*limits.GC_THRESHOLDS)

@@ -35,7 +35,7 @@ COMMON = {
 }
 
 # For a Ray that one `jetray up` has to itself.
-PRIVATE = COMMON | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which listens on loopback only
+LOCAL = COMMON | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which listens on loopback only
 
 # For the hosts of `ray up`, whose actors must outlive the head.
 HOSTS = COMMON | {"RAY_gcs_rpc_server_reconnect_timeout_s": _FOREVER}

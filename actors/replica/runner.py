@@ -12,21 +12,8 @@ from random import Random
 from time import monotonic, time_ns
 from typing import Any
 
-from jetray.actors.control import (
-    Control,
-    HostedReplica,
-    OpenReplica,
-    ReplicaClosed,
-    ReplicaOpened,
-    ReplicaReady,
-)
+from jetray.actors import control, limits
 from jetray.actors.files import DirectoryLocked
-from jetray.actors.limits import (
-    LEADER_TRANSFER_TIMEOUT_S,
-    LOCK_RETRY_S,
-    OPEN_RETRY_S,
-    OPENS_PER_TURN,
-)
 from jetray.actors.replica.disk import DiskPool, RealDisk
 from jetray.actors.replica.state_machines import StateMachineFactories, display_name
 from jetray.actors.replica.syncer import Syncer
@@ -52,21 +39,20 @@ class ReplicaRunner:
         transport: LinkTransport,
         scope: TaskScope,
         syncer: Syncer,
-        report: Callable[[Control], None],
+        report: Callable[[control.Control], None],
     ) -> None:
         self.state_machines = StateMachineFactories(spec)
-        self.hosted: dict[str, HostedReplica] = {}
+        self.hosted: dict[str, control.HostedReplica] = {}
         now = Now(monotonic(), time_ns())
-        factories, limits = self.state_machines.factories, spec.config.replica
-        self.host = ReplicaHost(
-            transport.actor, transport, factories, Random(), now, limits, display_name
-        )
+        factories, config = self.state_machines.factories, spec.config.replica
+        actor = transport.actor
+        self.host = ReplicaHost(actor, transport, factories, Random(), now, config, display_name)
         self._spec = spec
         self._transport = transport
         self._scope = scope
         self._report = report
         self._disks = DiskPool(syncer, self._on_disk_done)
-        self._open_requests: dict[str, OpenReplica] = {}  # with the newest assignment
+        self._open_requests: dict[str, control.OpenReplica] = {}  # with the newest assignment
         self._open_disks: dict[str, RealDisk] = {}
         self._unopened: dict[str, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -77,22 +63,21 @@ class ReplicaRunner:
         """The kind of the replicas that this actor hosts, or "spare" if it has none."""
         return next((request.assignment.kind for request in self._open_requests.values()), "spare")
 
-    def open(self, request: OpenReplica) -> None:
+    def open(self, request: control.OpenReplica) -> None:
         """Queue a replica, to be opened at the end of this loop turn or of a later one."""
         group = request.assignment.raft_group
         if group not in self.hosted:
-            self.state_machines.set_usage_row(
-                request.usage_row if request.assignment.kind == "stream" else None
-            )
+            is_stream = request.assignment.kind == "stream"
+            self.state_machines.set_usage_row(request.usage_row if is_stream else None)
             self._open_requests[group] = request
-            self.hosted[group] = HostedReplica(request.peer)
+            self.hosted[group] = control.HostedReplica(request.peer)
             self._unopened[group] = None
 
     def assign(self, assignment: Assignment) -> None:
         if assignment.raft_group in self._open_requests:
             self._open_requests[assignment.raft_group].assignment = assignment
         if assignment.raft_group in self._open_disks:
-            self._advance()
+            self._update_time()
             self.host.assign(assignment)
 
     def remove(self, group: str) -> None:
@@ -102,11 +87,11 @@ class ReplicaRunner:
         self.hosted.pop(group, None)
         disk = self._open_disks.pop(group, None)
         if disk is None:
-            self._report(ReplicaClosed(group))
+            self._report(control.ReplicaClosed(group))
         else:
-            self._advance()
+            self._update_time()
             self.host.close(group)
-            disk.close(partial(self._report, ReplicaClosed(group)))
+            disk.close(partial(self._report, control.ReplicaClosed(group)))
         if not self.hosted:
             self.state_machines.set_usage_row(None)
 
@@ -116,20 +101,20 @@ class ReplicaRunner:
 
     async def transfer_leaderships(self) -> None:
         """Move leaderships to other nodes, until none that can move is left or time runs out."""
-        deadline_s = monotonic() + LEADER_TRANSFER_TIMEOUT_S
+        deadline_s = monotonic() + limits.LEADER_TRANSFER_TIMEOUT_S
         while monotonic() < deadline_s and any(
             status.is_leader and len(self._open_requests[status.raft_group].assignment.peers) > 1
             for status in self.host.status()
             if status.raft_group in self._open_requests
         ):
-            self._advance()
+            self._update_time()
             self.host.transfer_leaderships()
             self._transport.schedule_flush()
             await asyncio.sleep(self._spec.config.replica.raft.retry_interval_s)
 
     def shut_down(self) -> None:
         """Close every replica in good order, and keep its data."""
-        self._advance()
+        self._update_time()
         self._unopened.clear()
         for group in self._open_disks:
             self.host.close(group, removed=False)
@@ -149,15 +134,15 @@ class ReplicaRunner:
         host.deliver(envelope)
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
-        self._advance()
+        self._update_time()
         self.host.on_link_changed(actor, up)
 
     def on_directory_changed(self) -> None:
-        self._advance()
+        self._update_time()
         self.host.on_directory_changed()
 
     def flush(self) -> None:
-        """End a loop turn: open queued replicas, flush the host, and set a timer for its deadline."""
+        """End a loop turn: open queued replicas, flush the host, and set the timer."""
         host, now_s = self.host, monotonic()
         host.set_time(Now(now_s, time_ns()))
         if self._unopened:
@@ -176,7 +161,7 @@ class ReplicaRunner:
         self._timer, self._timer_s = None, inf
         self._transport.schedule_flush()
 
-    def _advance(self) -> None:
+    def _update_time(self) -> None:
         self.host.set_time(Now(monotonic(), time_ns()))
 
     def _on_disk_done(self, done: Callable[[Any], None], outcome: Any) -> None:
@@ -185,23 +170,23 @@ class ReplicaRunner:
         self._scope.call(done, outcome)
 
     def _open_some(self) -> None:
-        for group in list(self._unopened)[:OPENS_PER_TURN]:
+        for group in list(self._unopened)[: limits.OPENS_PER_TURN]:
             del self._unopened[group]
             request = self._open_requests[group]
             try:
                 disk = self._disks.open(self._spec.replica_directory(group, request.peer))
             except DirectoryLocked:  # by a process that is still dying
-                self._scope.call_later(LOCK_RETRY_S, self._retry_open, group)
+                self._scope.call_later(limits.LOCK_RETRY_S, self._retry_open, group)
                 continue
             except OSError as error:
                 _log.error("cannot open the replica %s: %s", group, error)
-                self._scope.call_later(OPEN_RETRY_S, self._retry_open, group)
+                self._scope.call_later(limits.OPEN_RETRY_S, self._retry_open, group)
                 continue
             self._open_disks[group] = disk
             self.hosted[group].opened = True
             ready = partial(self._on_ready, group)
             self.host.open(request.assignment, request.peer, disk, request.fresh, ready)
-            self._report(ReplicaOpened(group))
+            self._report(control.ReplicaOpened(group))
 
     def _retry_open(self, group: str) -> None:
         if group in self._open_requests and group not in self._open_disks:
@@ -210,4 +195,4 @@ class ReplicaRunner:
 
     def _on_ready(self, group: str) -> None:
         self.hosted[group].ready = True
-        self._report(ReplicaReady(group, self.hosted[group].peer))
+        self._report(control.ReplicaReady(group, self.hosted[group].peer))

@@ -14,7 +14,7 @@ from jetray.config.actor_limits import MAX_ACTORS_PER_KIND
 from jetray.consumer.machine import Consumer
 from jetray.meta.machine import MetaMachine
 from jetray.replica.assignment import Assignment, RaftGroupKind
-from jetray.replica.machine import ReplicaContext, StateMachine, StateMachineFactory
+from jetray.replica.machine import StateMachineFactory
 from jetray.stream.machine import Stream
 from jetray.stream.publish.batch_usage import BatchUsage, Usage
 from jetray.wire.placement import ConsumerSpec
@@ -53,10 +53,13 @@ class StateMachineFactories:
 
     def __init__(self, spec: NodeSpec) -> None:
         self.usage_row: int | None = None
+        config = spec.config
         self.factories: dict[RaftGroupKind, StateMachineFactory] = {
-            "meta": self._meta,
-            "stream": self._stream,
-            "consumer": self._consumer,
+            "meta": lambda replica, assignment: MetaMachine(replica, assignment, config.meta),
+            "stream": lambda replica, assignment: Stream(
+                replica, assignment, config.stream, self._batch_usage
+            ),
+            "consumer": lambda replica, assignment: Consumer(replica, assignment, config.consumer),
         }
         self._spec = spec
         self._batch_usage: BatchUsage | None = None
@@ -66,12 +69,3 @@ class StateMachineFactories:
         if row != self.usage_row:
             self.usage_row = row
             self._batch_usage = None if row is None else map_batch_usage(self._spec, row)
-
-    def _meta(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
-        return MetaMachine(replica, assignment, self._spec.config.meta)
-
-    def _stream(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
-        return Stream(replica, assignment, self._spec.config.stream, self._batch_usage)
-
-    def _consumer(self, replica: ReplicaContext, assignment: Assignment) -> StateMachine:
-        return Consumer(replica, assignment, self._spec.config.consumer)

@@ -10,13 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
-from unittest import mock
 
 import click
 from msgspec.structs import replace
 
 from jetray.actors.hosts import ray_tls
-from jetray.actors.ray import ray_settings
+from jetray.actors.ray import compat, ray_settings
 from jetray.actors.ray.local_ray import start_local_ray
 from jetray.cli.target import Duration, Target, with_target
 from jetray.terminal import log_to_stderr
@@ -108,9 +107,8 @@ def _start_ray(address: str | None, send_directory: bool, stack: ExitStack) -> N
     import ray
 
     if address is not None:
-        # Ray would show this process's command line, with any secret in it, on its dashboard.
-        with mock.patch("ray._private.utils.get_entrypoint_name", return_value="jetray worker run"):
-            ray.init(address, runtime_env={"working_dir": "."} if send_directory else None)
+        runtime_env = {"working_dir": "."} if send_directory else None
+        compat.connect(address, "jetray worker run", runtime_env)
     stack.callback(ray.shutdown)
 
 

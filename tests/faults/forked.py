@@ -45,22 +45,21 @@ def fork(spec, kind, run):
     if pid := os.fork():
         return pid
 
-    def became(kind):
-        formatter.actor = kind
+    def on_kind_changed(kind):
+        formatter.set_actor(kind)
         Path("/proc/self/comm").write_text(f"jetray.{kind}")
 
     try:
-        formatter = logs.start(Path(spec.data), spec.config.log, spec.name, kind)
-        became(kind)
-        uvloop.run(run(became))
+        formatter = logs.start(Path(spec.data_dir), spec.config.log, spec.name, kind)
+        on_kind_changed(kind)
+        uvloop.run(run(on_kind_changed))
     except BaseException as error:
         die(error)
     os._exit(0)
 
 
-async def run_actor(spec, became):
-    process = actor.Actor(spec, best_syncer(), became)
-    process.scope.on_failure = die
+async def run_actor(spec, on_kind_changed):
+    process = actor.Actor(spec, best_syncer(), on_kind_changed, die)
     await process.run()
 
 
@@ -79,7 +78,9 @@ def main(path, bug=None):
         while os.waitpid(-1, os.WNOHANG)[0] != node_pid:
             if select.select([orders], [], [], 0.2)[0]:
                 own = ActorSpec(*os.read(orders, _ORDER_BYTES).decode().split(), spec)
-                fork(spec, "spare", lambda became, own=own: run_actor(own, became))
+                fork(
+                    spec, "spare", lambda on_kind_changed, own=own: run_actor(own, on_kind_changed)
+                )
         time.sleep(RESTART_PAUSE_S)
 
 

@@ -16,6 +16,7 @@ import click
 import yaml
 
 from jetray.actors.hosts.memory_replicas import FORCE_VARIABLE
+from jetray.actors.ray import compat
 from jetray.meta.api.node_removal import summarize_reasons
 from jetray.terminal import plain
 
@@ -56,7 +57,7 @@ def down(file: Path, yes: bool, force: bool) -> None:
     if not yes:
         click.confirm(f"Stop every host of {cluster.get('cluster_name', file)}?", abort=True)
     if not listed:  # a cloud stops the machines themselves
-        command = [sys.executable, "-m", "ray.scripts.scripts", "down", "--yes", str(file)]
+        command = [sys.executable, "-m", compat.CLI_MODULE, "down", "--yes", str(file)]
         sys.exit(subprocess.call(command))
 
     def stop_worker(address: str) -> str | None:

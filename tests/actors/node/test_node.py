@@ -16,6 +16,7 @@ from jetray.actors.admin_client import AdminClient, ClusterAccess
 from jetray.actors.data_dir import bootstrap
 from jetray.actors.replica.runner import ReplicaRunner
 from jetray.cli.cluster import restart
+from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
 from tests.cluster import Cluster
 from tests.support.servers import Server
 from tests.support.waiting import eventually
@@ -129,15 +130,15 @@ async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them
 
 
 async def test_a_gateway_that_reports_late_keeps_its_port_and_its_clients(tmp_path, monkeypatch):
-    monkeypatch.setattr("jetray.actors.node.node.REGISTER_WAIT_S", 0.05)
+    monkeypatch.setattr("jetray.actors.limits.REGISTER_WAIT_S", 0.05)
     async with running(tmp_path, 1) as (cluster, js):
         [gateway], woken = cluster.actors(0, "gateway"), asyncio.Event()
 
-        async def attach_late(attach=gateway._register):
+        async def register_late(register=gateway._register):
             await woken.wait()
-            await attach()
+            await register()
 
-        gateway._register = attach_late
+        gateway._register = register_late
         await cluster.kill(0, "node")
         cluster.machines[0].boot()
         await eventually(lambda: len(cluster.actors(0, "gateway")) == 2)
@@ -301,17 +302,17 @@ async def test_an_operator_reaches_meta_through_any_node_actor(tmp_path):
         await eventually(forgotten)
 
 
-async def test_an_order_reaches_an_actor_that_reports_late(tmp_path, monkeypatch):
-    monkeypatch.setattr("jetray.actors.node.node.REGISTER_WAIT_S", 0)
+async def test_a_tombstone_reaches_an_actor_that_registers_late(tmp_path, monkeypatch):
+    monkeypatch.setattr("jetray.actors.limits.REGISTER_WAIT_S", 0)
     async with running(tmp_path) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
         await healthy(cluster)
         [actor], go = cluster.actors(2, "stream"), asyncio.Event()
-        attach = actor._register
+        register = actor._register
 
         async def late():
             await go.wait()
-            await attach()
+            await register()
 
         actor._register = late
         await cluster.kill(2, "node")
@@ -320,6 +321,26 @@ async def test_an_order_reaches_an_actor_that_reports_late(tmp_path, monkeypatch
         await eventually(lambda: cluster.machines[2].node._reconciler._tombstones)
         go.set()
         await eventually(lambda: directories(cluster, 2) == [])
+
+
+@pytest.mark.parametrize("kind", ["gateway", "spare"])
+async def test_an_actor_drops_what_was_meant_for_the_replicas_it_once_hosted(tmp_path, kind):
+    async with running(tmp_path, 1) as (cluster, js):
+        actor, node = cluster.actors(0, kind)[0], cluster.machines[0].node
+        for channel in set(Channel) - {Channel.CONTROL, Channel.HEARTBEAT}:
+            for mailbox in META_GROUP, "S1-0", "S1-0/ordered":
+                to = Address(node.id, mailbox)
+                actor.scope.deliver(Envelope(to, node.transport.actor, channel, b"\x90"))
+        assert not actor.scope.ended
+        await js.add_stream(name="A")
+
+
+async def test_a_spare_drops_what_was_meant_for_a_gateway(tmp_path):
+    async with running(tmp_path, 1) as (cluster, _):
+        spare, sender = cluster.actors(0, "spare")[0], cluster.machines[0].node.transport.actor
+        for channel in Channel.CLIENT, Channel.GATEWAY, Channel.MACHINE:
+            spare.scope.deliver(Envelope(spare.transport.actor, sender, channel, b"\x90"))
+        assert not spare.scope.ended
 
 
 def test_an_actor_starts_without_the_slow_imports_that_few_need():

@@ -1,0 +1,111 @@
+"""Every use of a private API of Ray. `tests/actors/ray/test_compat.py` names each symbol.
+
+Importing this module does not import Ray, which reads its settings at that moment. If Ray renames
+a function that is replaced here, the replacement raises before Ray is started.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from jetray.actors.ray import die_with_parent
+
+CLI_MODULE = "ray.scripts.scripts"  # `python -m` runs it as the `ray` command
+
+# Ray then acts as it does where the dashboard's libraries are not installed.
+_NO_DASHBOARD = {"ray._private.utils.get_dashboard_dependency_error": ImportError()}
+
+
+def init_local(temp_dir: Path, address: str, worker_logs: bool, **options: Any) -> None:
+    """Start a Ray that has no API server or autoscaler, and whose processes die with its raylet.
+
+    The API server is the part of Ray that looks for a cloud's metadata service. The dashboard's
+    agent cannot be left out, but it loads next to nothing.
+    """
+    import ray
+    from ray._private import services
+
+    wrapper = die_with_parent.ARGUMENTS
+    agent_python = [sys.executable, *wrapper, "-u"]
+    results: dict[str, object] = {
+        "ray._private.node.Node.start_api_server": None,
+        "ray._private.node.Node.start_monitor": None,
+        "ray._private.services._build_python_executable_command_memory_profileable": agent_python,
+        "ray._private.services._site_flags": wrapper + services._site_flags(),  # for workers
+    }
+    if not worker_logs:
+        results["ray._private.node.Node.start_log_monitor"] = None
+    options.update(_node_ip_address=address, _temp_dir=str(temp_dir))
+    with _returning(results | _NO_DASHBOARD):
+        ray.init("local", include_dashboard=False, log_to_driver=worker_logs, **options)
+
+
+def connect(address: str, entrypoint: str, runtime_env: dict[str, str] | None) -> None:
+    """Join a running Ray, under the name `entrypoint`.
+
+    Ray would otherwise show this process's command line, with any secret in it, on its dashboard.
+    """
+    import ray
+
+    with _returning({"ray._private.utils.get_entrypoint_name": entrypoint}):
+        ray.init(address, runtime_env=runtime_env)
+
+
+def run_cli_without_dashboard(client_server: bool) -> None:
+    """Run the `ray` command as if the dashboard, and perhaps the `ray://` server, were absent."""
+    from ray.scripts import scripts
+
+    no_server = {f"{CLI_MODULE}.get_ray_client_dependency_error": ImportError()}
+    with _returning(_NO_DASHBOARD if client_server else _NO_DASHBOARD | no_server):
+        scripts.cli()
+
+
+def unregister_node(gcs_address: str, ray_node: str, reason: str, timeout_s: float) -> None:
+    """Tell the GCS that a raylet is dead, as the raylet itself would have."""
+    from ray._private.grpc_utils import init_grpc_channel
+    from ray._private.worker import global_worker
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    request = gcs_service_pb2.UnregisterNodeRequest(  # type: ignore[attr-defined]
+        node_id=bytes.fromhex(ray_node),
+        node_death_info={"reason": "UNEXPECTED_TERMINATION", "reason_message": reason},
+    )
+    metadata = [("ray_cluster_id", global_worker.node.cluster_id.hex())]  # type: ignore[union-attr]
+    with init_grpc_channel(gcs_address) as channel:
+        stub = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel)  # type: ignore[no-untyped-call]
+        stub.UnregisterNode(request, timeout=timeout_s, metadata=metadata)
+
+
+def set_process_title(title: str) -> None:
+    from ray._raylet import setproctitle  # type: ignore[attr-defined]
+
+    setproctitle(title)
+
+
+def load_auth_token() -> str:
+    """Return the token that Ray uses on this host. Raises Ray's `AuthenticationError`."""
+    from ray.autoscaler._private.auth_token import load_local_token
+
+    return load_local_token()
+
+
+def provider_state_path(cluster_name: str) -> Path:
+    """Return the file in which Ray's local provider records which listed hosts are in use."""
+    from ray.autoscaler._private.local.config import get_state_path
+
+    return Path(get_state_path(cluster_name))
+
+
+@contextmanager
+def _returning(results: Mapping[str, object]) -> Iterator[None]:
+    """Within the block, make each named function do nothing but return a fixed result."""
+    with ExitStack() as restore:
+        for function, result in results.items():
+            path, _, name = function.rpartition(".")
+            owner = pkgutil.resolve_name(path)
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, lambda *_, result=result, **__: result)
+        yield
