@@ -7,6 +7,7 @@ from msgspec import json
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from jetray.nats_compat import LenientClient
 from jetray.protocol.api.errors import ErrorType
 
 REQUEST_TIMEOUT_S = 5.0
@@ -27,25 +28,14 @@ class RemoteTimeout(RemoteError):
         )
 
 
-class RawClient(Client):
-    """Keeps subjects and header blocks byte for byte; `subject_of` and `header_of` give them.
+class RawClient(LenientClient):
+    """Keeps subjects and header blocks byte for byte; `subject_of` and `header_of` give them."""
 
-    nats-py would fail on a subject that is not UTF-8, and lose repeated header names.
-    """
-
-    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
-        if not headers:
-            return None
-        fields = {_HEADER: headers.decode("latin-1")}
-        if headers.startswith(b"NATS/1.0 503"):
+    def decode_headers(self, block: bytes) -> dict[str, str]:
+        fields = {_HEADER: block.decode("latin-1")}
+        if block.startswith(b"NATS/1.0 503"):
             fields["Status"] = "503"  # by which `request` knows that nobody listens
         return fields
-
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        text = subject.decode(errors="surrogateescape")
-        return Msg(self, text, reply.decode(), data, headers, _sid=sid)
 
     def is_older_than(self, major: int, minor: int) -> bool:
         """Whether the server is older than this version of nats-server."""

@@ -16,6 +16,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from jetray.login import CannotConnect
+from jetray.nats_compat import LenientClient
 from jetray.protocol.api import group_api
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.headers import parse, status_of
@@ -84,14 +85,10 @@ class GroupConfig(Struct, frozen=True):
         return group_api.MIN_SUPERVISED_LEASE_S / 3
 
 
-class _Client(Client):
-    """nats-py stops reading at a subject or a status line that is not UTF-8, and would hold up
-    every other key."""
+class _Client(LenientClient):
+    """Reads any subject and headers, so that one odd message does not hold up every other key."""
 
-    async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
-        if not headers:
-            return None
-        block = bytes(headers)
+    def decode_headers(self, block: bytes) -> dict[str, str]:
         fields = parse(block)
         if status := status_of(block):
             fields += [(b"Status", b"%d" % status[0]), (b"Description", status[1])]
@@ -99,11 +96,6 @@ class _Client(Client):
             name.decode(errors="replace").strip(): value.decode(errors="replace")
             for name, value in fields
         }
-
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        return Msg(self, subject.decode(errors="surrogateescape"), reply.decode(), data, headers)
 
 
 class GroupClient:
