@@ -11,9 +11,9 @@ from io import TextIOWrapper
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
-from jetray.actors.files import open_private
 from jetray.actors.limits import MAX_LOG_BYTES
 from jetray.config.schema import LogConfig
+from jetray.files import open_private
 from jetray.terminal import indent_traceback, plain, plain_json
 
 FILE = "jetray.log"

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from msgspec import Struct, field, msgpack
 
-from jetray.actors.files import replace_file
 from jetray.config.schema import Config
+from jetray.files import replace_file
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from jetray.actors.files import make_directory, replace_file
+from jetray.files import make_directory, replace_file
 
 # It also stands for the kinds of entry that the node's logs may hold. A node saves its identity
 # before it opens a log, so an earlier release refuses the directory before it can misread one.

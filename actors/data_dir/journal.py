@@ -13,8 +13,8 @@ from msgspec import Struct, field, msgpack
 from xxhash import xxh3_64_intdigest
 
 from jetray.actors.data_dir.identity import DataDirError
-from jetray.actors.files import replace_file, sync_now
 from jetray.actors.limits import JOURNAL_SLACK_BYTES
+from jetray.files import replace_file, sync_now
 from jetray.meta.catalog.catalog import CatalogUpdate
 
 FORMAT = 1

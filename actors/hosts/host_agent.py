@@ -23,17 +23,17 @@ import psutil
 import yaml
 
 from jetray.actors.admin_client import AdminClient
-from jetray.actors.files import (
-    DirectoryLocked,
-    lock_directory,
-    make_private_directory,
-    open_private,
-)
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir
 from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import compat, process_tree, ray_settings
 from jetray.actors.spec import load_spec
+from jetray.files import (
+    DirectoryLocked,
+    lock_directory,
+    make_private_directory,
+    open_private,
+)
 from jetray.link.directory import Endpoint
 
 RAY_PORT = 6379

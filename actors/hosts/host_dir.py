@@ -13,8 +13,8 @@ from msgspec import Struct
 from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import CLUSTER_FILE, ClusterIdentity
 from jetray.actors.data_dir.identity import DataDirError
-from jetray.actors.files import lock_directory
 from jetray.actors.spec import NodeSpec, save_spec
+from jetray.files import lock_directory
 
 # Set for every process that `jetray host start` brings about, to its data directory.
 DATA_DIR_VARIABLE = "JETRAY_HOST_DATA"

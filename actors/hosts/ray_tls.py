@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 
 from jetray.actors.data_dir.identity import DataDirError
-from jetray.actors.files import make_private_directory, replace_file
 from jetray.actors.hosts.host_dir import run_root
 from jetray.actors.hosts.limits import RAY_TOKEN_CHARACTERS
 from jetray.actors.ray import compat
+from jetray.files import make_private_directory, replace_file
 
 _FILES = {
     "RAY_TLS_CA_CERT": "ca.pem",

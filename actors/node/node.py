@@ -25,7 +25,6 @@ from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.data_dir.catalog_store import CatalogStore
 from jetray.actors.data_dir.identity import NodeIdentity
-from jetray.actors.files import DirectoryLocked, lock_directory, make_private_directory
 from jetray.actors.node.actor_pool import ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
@@ -34,6 +33,7 @@ from jetray.actors.rpc import RpcClient
 from jetray.actors.spec import Launcher, NodeSpec
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus, summarize
 from jetray.actors.task_scope import TaskScope
+from jetray.files import DirectoryLocked, lock_directory, make_private_directory
 from jetray.link.directory import ActorRecord, DirectoryUpdate, Endpoint, NodeRecord
 from jetray.link.transport import LinkTransport
 from jetray.meta import wire

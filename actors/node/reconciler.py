@@ -16,11 +16,11 @@ from time import monotonic
 
 from jetray.actors import control
 from jetray.actors.data_dir.catalog_store import CatalogStore
-from jetray.actors.files import DirectoryLocked, lock_directory, sync_directory
 from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_WAIT_S
 from jetray.actors.node.actor_pool import ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
+from jetray.files import DirectoryLocked, lock_directory, sync_directory
 from jetray.meta.catalog.catalog import Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
 

@@ -17,9 +17,9 @@ from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jetray.actors.files import lock_directory
 from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS, MAX_OPEN_FILES
 from jetray.actors.replica.syncer import Done, Syncer
+from jetray.files import lock_directory
 
 T = TypeVar("T")
 Runner = Callable[[Callable[[Any], None], Any], None]

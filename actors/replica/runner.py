@@ -13,12 +13,12 @@ from time import monotonic, time_ns
 from typing import Any
 
 from jetray.actors import control, limits
-from jetray.actors.files import DirectoryLocked
 from jetray.actors.replica.disk import DiskPool, RealDisk
 from jetray.actors.replica.state_machines import StateMachineFactories, display_name
 from jetray.actors.replica.syncer import Syncer
 from jetray.actors.spec import NodeSpec
 from jetray.actors.task_scope import TaskScope
+from jetray.files import DirectoryLocked
 from jetray.link.directory import ActorKind
 from jetray.link.transport import LinkTransport
 from jetray.meta.wire import UnhealthyReplica, unhealthy_replicas

@@ -15,8 +15,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from jetray.actors.files import sync_now
 from jetray.actors.limits import MAX_CONCURRENT_SYNCS
+from jetray.files import sync_now
 
 Done = Callable[[OSError | None], None]
 

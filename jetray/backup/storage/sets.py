@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import Struct, field, json
 
-from jetray.actors.files import replace_file
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.storage.directory import LISTING_FILE, BackupChain, is_backup, read_json
 from jetray.backup.storage.writing import locked_directory
+from jetray.files import replace_file
 
 _ACCOUNT = "account."  # no stream's name has a dot
 

@@ -15,7 +15,7 @@ import aiofiles
 from aiofiles.threadpool.binary import AsyncBufferedIOBase
 from msgspec import json
 
-from jetray.actors import files
+from jetray import files
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.storage.directory import (
     EARLIER_DATA,

@@ -21,7 +21,6 @@ import psutil
 from jetray.actors import logs
 from jetray.actors.admin_client import ACCESS_FILE
 from jetray.actors.data_dir import auth_record, bootstrap
-from jetray.actors.files import make_directory, open_private
 from jetray.actors.hosts import host_agent, memory_replicas, ray_tls
 from jetray.actors.hosts.host_agent import RayCommand
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir, run_root
@@ -30,6 +29,7 @@ from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import ray_settings
 from jetray.config import config_file, unused_settings
 from jetray.config.schema import Config, LogConfig
+from jetray.files import make_directory, open_private
 from jetray.meta.api.node_removal import summarize_reasons
 from jetray.terminal import plain
 

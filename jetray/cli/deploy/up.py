@@ -23,13 +23,13 @@ from msgspec.structs import replace
 from jetray.actors import logs
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
 from jetray.actors.data_dir import auth_record, bootstrap, identity
-from jetray.actors.files import DirectoryLocked, lock_directory, make_directory, open_private
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK_S
 from jetray.actors.ray import local_ray
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
 from jetray.config.schema import Config
+from jetray.files import DirectoryLocked, lock_directory, make_directory, open_private
 from jetray.link.directory import Endpoint
 from jetray.terminal import plain
 

@@ -6,10 +6,10 @@ import threading
 import psutil
 import pytest
 
-from jetray.actors.files import DirectoryLocked
 from jetray.actors.limits import MAX_CONCURRENT_SYNCS
 from jetray.actors.replica.disk import DiskPool
 from jetray.actors.replica.syncer import ThreadSyncer, best_syncer
+from jetray.files import DirectoryLocked
 from tests.support.waiting import eventually
 
 

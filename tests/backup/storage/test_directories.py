@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jetray.actors.files import lock_directory
+from jetray.files import lock_directory
 from tests.backup.client.test_online import ROWS, filled, publish
 from tests.backup.samples import offline, online, read_backup, write_backup
 from tests.backup.storage.test_sets import local
