@@ -13,9 +13,10 @@ from msgspec import json
 from jetray.gateway.api.context import ApiContext, Query, Unanswered
 from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
 from jetray.meta.catalog.catalog import Catalog
-from jetray.meta.catalog.queries import QUERIES
+from jetray.meta.catalog.queries import CatalogQueries
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError, ErrorBody
+from jetray.wire.api_call import bound_calls, encode_result
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.gateway import ApiRequest, LeaderClaim
 
@@ -46,13 +47,14 @@ class LeaderClient:
 
     async def meta(self, query: Query) -> Fields:
         """Changes need meta's leader. Questions fall back on this gateway's catalog."""
-        if query.action not in QUERIES or self.catalog.revision <= 0:
+        calls = bound_calls(CatalogQueries(self.catalog))
+        if query.action not in calls or self.catalog.revision <= 0:
             return response_fields(await self.group(META_GROUP, query))
         body = await self.context.try_request(META_GROUP, query, QUERY_S)
         if body is not None:
             return response_fields(body)
         request = ApiRequest(0, query.action, query.account, query.names, query.body)
-        return QUERIES[query.action](self.catalog, request)
+        return response_fields(encode_result(calls[query.action].run(request)))
 
     def group(self, group: str, query: Query) -> Awaitable[bytes]:
         async def find() -> str:

@@ -1,37 +1,45 @@
-"""All that a meta replica keeps only while it leads.
+"""Meta's leader: runs API requests against the proposed catalog, and drives the reconciler.
 
-A turn's decisions become one update, and are answered once that has committed.
+The decisions of one loop turn become one catalog update, and are answered once it has committed.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from msgspec import json
 
 from jetray.meta.api.nodes import NodeApi
 from jetray.meta.api.restores import RestoreApi
 from jetray.meta.api.stream_recovery import StreamRecovery
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog.catalog import NodeRecord, encode_catalog_update
-from jetray.meta.catalog.queries import QUERIES
+from jetray.meta.catalog.queries import CatalogQueries
 from jetray.meta.placement.consumers import ConsumerPlacer
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.meta.wire import NODE_HEARTBEAT_S, NodeHeartbeat
 from jetray.protocol.api import errors
 from jetray.protocol.api.cluster_api import cluster_info
-from jetray.protocol.api.errors import ApiError
 from jetray.replica.step_down import step_down
+from jetray.wire.api_call import (
+    UNKNOWN_CALL,
+    ApiCall,
+    Fields,
+    Permission,
+    Retry,
+    bound_calls,
+    encode_result,
+)
 from jetray.wire.envelope import META_GROUP, Address
 from jetray.wire.gateway import ApiRequest, ApiResponse
 from jetray.wire.placement import PlacementAck, PlacementUpdate
 
-Handler = Callable[[ApiRequest], dict[str, Any]]
 Outcome = Callable[[], None]
+
+_UNAVAILABLE = encode_result(errors.CLUSTER_UNAVAILABLE())
 
 
 class MetaLeader:
+    """Leads meta for one term."""
+
     def __init__(self, context: MetaContext) -> None:
         self._replica = replica = context.replica
         self._liveness = context.liveness
@@ -41,30 +49,12 @@ class MetaLeader:
         self._streams = streams = StreamApi(context, self.reconciler)
         nodes = NodeApi(context, self.reconciler, streams)
         self._restores = RestoreApi(context, self.reconciler, streams)
-        self._handlers: dict[str, Handler] = {
-            **{action: partial(query, proposed.catalog) for action, query in QUERIES.items()},
-            **self._restores.handlers,
-            "STREAM.CREATE": streams.create,
-            "STREAM.UPDATE": streams.update,
-            "STREAM.DELETE": streams.delete,
-            "STREAM.CANCEL_MOVE": streams.cancel_move,
-            "STREAM.PEER.REMOVE": streams.remove_peer,
-            "STREAM.MOVE": streams.move,
-            "STREAM.RECOVER": StreamRecovery(context, self.reconciler).recover,
-            "CONSUMER.PEER.REMOVE": streams.remove_consumer_peer,
-            "META.INFO": lambda _: cluster_info(replica.raft_group_view()),
-            "META.LEADER.STEPDOWN": self._step_down,
-            "SERVER.EVACUATE": partial(nodes.set_server_state, "draining"),
-            "SERVER.REMOVE": partial(nodes.set_server_state, "removed"),
-            "NODE.DRAIN": partial(nodes.set_state, "draining"),
-            "NODE.REMOVE": nodes.remove,
-            "NODE.MOVE_MEMORY": nodes.move_memory,
-            "NODE.RESUME": partial(nodes.set_state, "active"),
-            "CLUSTER.INFO": nodes.view,
-            "CLUSTER.REBALANCE": nodes.rebalance,
-        }
-        self._waiting: list[tuple[Outcome, Outcome | None]] = []  # if committed, and if unsure
-        self._early: list[tuple[Address, ApiRequest]] = []  # came before it knew which nodes work
+        recovery = StreamRecovery(context, self.reconciler)
+        self._queries = bound_calls(CatalogQueries(proposed.catalog))
+        self._calls = self._queries | bound_calls(self, streams, nodes, self._restores, recovery)
+        # What to do once this turn's update has committed, and what if the leadership is lost.
+        self._waiting: list[tuple[Outcome, Outcome | None]] = []
+        self._early: list[tuple[Address, ApiRequest]] = []  # wait until node health is known
         self._next_node_check_s = replica.now.mono_s
 
     def on_heartbeat(self, heartbeat: NodeHeartbeat) -> None:
@@ -81,22 +71,24 @@ class MetaLeader:
         self._waiting.append((partial(self._replica.send_to_machine, sender, ack), None))
 
     def handle_request(self, gateway: Address, request: ApiRequest) -> None:
-        if request.action not in QUERIES and not self._knows_live_nodes:
+        if request.action not in self._queries and not self._knows_live_nodes:
             self._early.append((gateway, request))
             return
         edits = self._proposed.edits
-        try:
-            if request.action not in self._handlers:
-                raise errors.BAD_REQUEST()
-            fields = self._handlers[request.action](request)
-        except ApiError as error:
-            fields = {"error": error.body}
-        # A change that may yet commit must not be asked of the next leader as well.
-        unsure = json.encode({"error": errors.CLUSTER_UNAVAILABLE().body})
-        lost = ApiResponse(request.id, unsure if self._proposed.edits > edits else None)
-        answer = partial(self._replica.send_to_gateway, gateway)
-        done = ApiResponse(request.id, json.encode(fields))
-        self._waiting.append((partial(answer, done), partial(answer, lost)))
+        body = encode_result(self._calls.get(request.action, UNKNOWN_CALL).run(request))
+        # A change that may yet commit must not be sent to the next leader as well.
+        if_lost = _UNAVAILABLE if self._proposed.edits > edits else None
+        respond = partial(self._respond, gateway, request)
+        self._waiting.append((partial(respond, body), partial(respond, if_lost)))
+
+    @ApiCall("META.INFO", Permission.INTERNAL, Retry.READ_ONLY)
+    def info(self, request: ApiRequest) -> Fields:
+        return cluster_info(self._replica.raft_group_view())
+
+    @ApiCall("$JS.API.META.LEADER.STEPDOWN", Permission.OPERATOR, Retry.NEVER)
+    def step_down(self, request: ApiRequest) -> Fields:
+        step_down(self._replica, request.body)
+        return {"success": True}
 
     def flush(self) -> None:
         replica, now_s = self._replica, self._replica.now.mono_s
@@ -116,7 +108,7 @@ class MetaLeader:
             if lost is not None:
                 lost()
         for gateway, request in self._early:
-            self._replica.send_to_gateway(gateway, ApiResponse(request.id, None))
+            self._respond(gateway, request, None)
 
     @property
     def _knows_live_nodes(self) -> bool:
@@ -134,6 +126,5 @@ class MetaLeader:
         self.reconciler.run()
         self._replica.schedule_tick(now_s if self.reconciler.busy else self._next_node_check_s)
 
-    def _step_down(self, request: ApiRequest) -> dict[str, Any]:
-        step_down(self._replica, request.body)
-        return {"success": True}
+    def _respond(self, gateway: Address, request: ApiRequest, body: bytes | None) -> None:
+        self._replica.send_to_gateway(gateway, ApiResponse(request.id, body))

@@ -5,8 +5,6 @@ Its replicated state is the catalog, and nothing else.
 
 from collections.abc import Mapping
 
-from msgspec import json
-
 from jetray.meta.api.meta_recovery import first_update_after_recovery, recover_meta
 from jetray.meta.catalog import catalog
 from jetray.meta.catalog.sync import CatalogSync
@@ -15,11 +13,12 @@ from jetray.meta.limits import Limits
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.meta.wire import NodeHeartbeat, decode_to_meta
-from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.operator_api import RecoveryPlan
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.machine import ReplicaContext, Snapshot
 from jetray.store.errors import UnknownFormat
+from jetray.wire.api_call import ApiCall, Permission, Retry, encode_result
 from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
 from jetray.wire.gateway import ApiRequest, ApiResponse, LeaderClaim, ToMachine
 
@@ -80,10 +79,9 @@ class MetaMachine:
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
         if not isinstance(message, ApiRequest):
             return
-        if message.action == "META.RECOVER":
-            self._replica.send_to_gateway(
-                gateway, ApiResponse(message.id, self._handle_recover(message))
-            )
+        if message.action == self.recover.action:
+            body = encode_result(self.recover.run(self, message))
+            self._replica.send_to_gateway(gateway, ApiResponse(message.id, body))
         elif self._leader is None:
             self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
         else:
@@ -118,13 +116,10 @@ class MetaMachine:
         if self._leader is not None:
             self._leader.flush()
 
-    def _handle_recover(self, request: ApiRequest) -> bytes:
-        try:
-            return json.encode(
-                recover_meta(self._replica, self.catalog, self._liveness, request.body)
-            )
-        except ApiError as error:
-            return json.encode({"error": error.body})
+    @ApiCall("$JETRAY.META.RECOVER", Permission.OPERATOR, Retry.NEVER, response="recover")
+    def recover(self, request: ApiRequest) -> RecoveryPlan:
+        """Plan or force meta's recovery. Any replica answers, since meta has no leader."""
+        return recover_meta(self._replica, self.catalog, self._liveness, request.body)
 
     def _on_heartbeat(self, leader: MetaLeader, heartbeat: NodeHeartbeat) -> None:
         leader.on_heartbeat(heartbeat)

@@ -115,6 +115,13 @@ class ApiCall(Struct, frozen=True, dict=True):
         extra = len(names) - self.subject.count("<")
         return extra == 0 or (extra > 0 and ".>" in self.subject)
 
+    def run(self, *args: object) -> Any:
+        """Call the handler. An `ApiError` is returned as its result, not raised."""
+        try:
+            return self.handler(*args)
+        except ApiError as error:
+            return error
+
     def encode(self, result: Result) -> bytes:
         """Encode a result as the call's JSON response."""
         if isinstance(result, bytes):
@@ -127,6 +134,11 @@ class ApiCall(Struct, frozen=True, dict=True):
 
 UNKNOWN_CALL = ApiCall("SYSTEM", Permission.INTERNAL, Retry.NEVER)
 """Stands for an action that a leader does not know. Its handler refuses the request."""
+
+
+def encode_result(result: Result) -> bytes:
+    """Encode a result without a `type`, as meta does. The gateway adds the type."""
+    return json.encode({"error": result.body} if isinstance(result, ApiError) else result)
 
 
 def declared_in(*owners: object) -> Iterator[ApiCall]:

@@ -5,17 +5,15 @@ assignment carries the newest catalog that any working node has, and the replica
 leader is to log it. Revisions and peer ids jump past all that the lost majority can have used.
 """
 
-from typing import Any
-
 from msgspec import Struct, msgpack
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from jetray.meta.api.stream_recovery import recovery_plan, with_sole_peer
 from jetray.meta.catalog.catalog import Catalog, CatalogUpdate, decode_catalog_update
 from jetray.meta.limits import RECOVERY_PEER_GAP, RECOVERY_REVISION_GAP
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.protocol.api import errors
-from jetray.protocol.api.operator_api import LossReport
+from jetray.protocol.api.operator_api import LossReport, RecoveryPlan
 from jetray.replica.assignment import Assignment
 from jetray.replica.machine import ReplicaContext
 from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
@@ -30,7 +28,7 @@ class MetaRecoveryRequest(Struct, frozen=True):
 
 def recover_meta(
     replica: ReplicaContext, own: Catalog, liveness: NodeLiveness, body: bytes
-) -> dict[str, Any]:
+) -> RecoveryPlan:
     """Plan meta's forced recovery on this replica, and start it if the request confirms it."""
     asked, node = msgpack.decode(body, type=MetaRecoveryRequest), replica.address.node
     if replica.leader_node is not None:
@@ -52,7 +50,7 @@ def recover_meta(
     plan = recovery_plan([report], asked.request)
     if plan.done:
         replica.send_to_machine(Address(node, NODE_MAILBOX), _forced_catalog(known, node))
-    return asdict(plan)
+    return plan
 
 
 def first_update_after_recovery(committed: Catalog, assignment: Assignment) -> CatalogUpdate | None:

@@ -8,20 +8,20 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from jetray.meta.api.node_removal import NodeRemovalCheck, summarize_reasons
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import HELD_BACK, Asset, NodeRecord, NodeState
-from jetray.meta.catalog.queries import Fields
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.protocol.api import errors, operator_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import PeerRequest
-from jetray.protocol.api.operator_api import ClusterView, Move, NodeView
+from jetray.protocol.api.operator_api import ClusterView, Move, NodeRequest, NodeView
+from jetray.wire.api_call import ApiCall, Fields, Permission, Retry
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.gateway import ApiRequest
 
@@ -40,9 +40,10 @@ class NodeApi:
         self._streams = streams
         self._removal = NodeRemovalCheck(context, reconciler)
 
-    def view(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JETRAY.CLUSTER.INFO", Permission.OPERATOR, Retry.READ_ONLY)
+    def view(self, request: ApiRequest) -> ClusterView:
         catalog, unfinished = self._catalog, self._reconciler.unfinished
-        view = ClusterView(
+        return ClusterView(
             catalog.name_of(self._context.replica.address.node),
             self._names(catalog.assets[META_GROUP].voters),
             sorted(map(self._node_view, catalog.nodes.values()), key=lambda node: node.name),
@@ -50,16 +51,21 @@ class NodeApi:
             [self._move_view(asset) for asset in islice(unfinished, LISTED_MOVES)],
             self._wanted_nodes(unfinished),
         )
-        return asdict(view)
 
-    def set_state(self, state: NodeState, request: ApiRequest) -> Fields:
-        wanted = decode_request(request.body, operator_api.NodeRequest)
-        return asdict(self._set_state(wanted.node, state))
+    @ApiCall("$JETRAY.NODE.DRAIN", Permission.OPERATOR, Retry.NEVER, response="node")
+    def drain(self, request: ApiRequest) -> NodeView:
+        return self._set_state(decode_request(request.body, NodeRequest).node, "draining")
 
-    def remove(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JETRAY.NODE.RESUME", Permission.OPERATOR, Retry.NEVER, response="node")
+    def resume(self, request: ApiRequest) -> NodeView:
+        return self._set_state(decode_request(request.body, NodeRequest).node, "active")
+
+    @ApiCall("$JETRAY.NODE.REMOVE", Permission.OPERATOR, Retry.NEVER, response="node")
+    def remove(self, request: ApiRequest) -> NodeView:
         wanted = decode_request(request.body, operator_api.RemoveNodeRequest)
-        return asdict(self._set_state(wanted.node, "removed", wanted.force))
+        return self._set_state(wanted.node, "removed", wanted.force)
 
+    @ApiCall("NODE.MOVE_MEMORY", Permission.INTERNAL, Retry.NEVER)
     def move_memory(self, request: ApiRequest) -> Fields:
         """Start moving whatever has its only replica in a node's memory, before a restart."""
         wanted = decode_request(request.body, operator_api.MoveMemoryRequest)
@@ -68,13 +74,26 @@ class NodeApi:
             raise errors.SERVER_NOT_MEMBER()
         return {"moves": self._start_memory_moves(node, wanted.dry_run)}
 
-    def set_server_state(self, state: NodeState, request: ApiRequest) -> Fields:
+    @ApiCall(
+        "$JS.API.SERVER.EVACUATE", Permission.OPERATOR, Retry.NEVER, response="meta_server_evacuate"
+    )
+    def evacuate_server(self, request: ApiRequest) -> Fields:
+        return self._set_server_state("draining", request)
+
+    @ApiCall(
+        "$JS.API.SERVER.REMOVE", Permission.OPERATOR, Retry.NEVER, response="meta_server_remove"
+    )
+    def remove_server(self, request: ApiRequest) -> Fields:
+        return self._set_server_state("removed", request)
+
+    def _set_server_state(self, state: NodeState, request: ApiRequest) -> Fields:
         """Drain or remove a node as JetStream's API asks for it, which cannot force."""
         wanted = decode_request(request.body, PeerRequest)
         self._set_state(wanted.peer_id or wanted.peer, state)
         return {"success": True}
 
-    def rebalance(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JETRAY.CLUSTER.REBALANCE", Permission.OPERATOR, Retry.NEVER)
+    def rebalance(self, request: ApiRequest) -> operator_api.RebalanceResponse:
         """Start a few moves, each of which spreads a stream over more zones or evens the load."""
         dry_run = decode_request(request.body, operator_api.RebalanceRequest).dry_run
         catalog, moves = self._catalog, list[Move]()
@@ -92,7 +111,7 @@ class NodeApi:
                 self._streams.retarget(stream, [onto if n == off else n for n in stream.target])
             if len(moves) == REBALANCE_MOVES:
                 break
-        return asdict(operator_api.RebalanceResponse(moving, moves))
+        return operator_api.RebalanceResponse(moving, moves)
 
     def _start_memory_moves(self, node: str, dry_run: bool) -> list[Move]:
         """Start all the moves or none. An error names each asset that has nowhere to go."""

@@ -11,13 +11,13 @@ from jetray.backup.format.limits import GATEWAY_TIMEOUT_S
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset
-from jetray.meta.catalog.queries import Fields
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.protocol.api.backup_api import RESTORE_FAILED, RESTORE_NAME_IN_USE, staging_account
 from jetray.protocol.api.stream_api import StreamConfig, decode_update
 from jetray.protocol.api.stream_sources import StreamSource, sources_form_cycle
-from jetray.wire.api_bodies import RestoreCommit
+from jetray.wire.api_bodies import AssetLocation, RestoreCommit
+from jetray.wire.api_call import ApiCall, Fields, Permission, Retry
 from jetray.wire.gateway import ApiRequest
 from jetray.wire.stream_spec import StreamSpec
 
@@ -34,13 +34,6 @@ class RestoreApi:
         self._streams = streams
         staged = (each for each in self._catalog.assets.values() if _is_staged(each))
         self._renewed_s = {each.raft_group: self._replica.now.mono_s for each in staged}
-        self.handlers = {
-            "RESTORE.CHECK": self._check,
-            "RESTORE.BEGIN": self._begin,
-            "RESTORE.RENEW": self._renew,
-            "RESTORE.COMMIT": self._commit,
-            "RESTORE.ABORT": self._abort,
-        }
 
     def expire(self) -> None:
         """Delete each staged stream whose gateway has stopped renewing it."""
@@ -48,7 +41,8 @@ class RestoreApi:
             if renewed_s + GATEWAY_TIMEOUT_S <= self._replica.now.mono_s:
                 self._drop(group)
 
-    def _check(self, request: ApiRequest) -> Fields:
+    @ApiCall("RESTORE.CHECK", Permission.INTERNAL, Retry.NEVER)
+    def check(self, request: ApiRequest) -> Fields:
         name, fingerprint = request.names
         existing = self._catalog.stream(request.account, name)
         if existing and existing.spec.restored_from == fingerprint:
@@ -56,7 +50,8 @@ class RestoreApi:
         self._streams.check_placement(self._admitted_config(request))
         return {"jetray_restored": False}
 
-    def _begin(self, request: ApiRequest) -> Fields:
+    @ApiCall("RESTORE.BEGIN", Permission.INTERNAL, Retry.NEVER)
+    def begin(self, request: ApiRequest) -> AssetLocation:
         """Create the staged stream. This ends any earlier attempt, which may be abandoned."""
         config, hidden = self._admitted_config(request), staging_account(request.account)
         if earlier := self._catalog.stream(hidden, config.name):
@@ -71,11 +66,13 @@ class RestoreApi:
         self._renewed_s[asset.raft_group] = now.mono_s
         return queries.location_of(asset)
 
-    def _renew(self, request: ApiRequest) -> Fields:
+    @ApiCall("RESTORE.RENEW", Permission.INTERNAL, Retry.NEVER)
+    def renew(self, request: ApiRequest) -> Fields:
         self._renewed_s[self._staged_stream(request).raft_group] = self._replica.now.mono_s
         return {}
 
-    def _commit(self, request: ApiRequest) -> Fields:
+    @ApiCall("RESTORE.COMMIT", Permission.INTERNAL, Retry.NEVER)
+    def commit(self, request: ApiRequest) -> AssetLocation:
         done = self._catalog.stream(request.account, request.names[0])
         if done is not None and done.raft_group == request.names[1]:
             return queries.location_of(done)
@@ -87,7 +84,8 @@ class RestoreApi:
         spec = replace(spec, restored_from=commit.fingerprint, predecessors=commit.predecessors)
         return queries.location_of(self._streams.set_spec(asset, spec))
 
-    def _abort(self, request: ApiRequest) -> Fields:
+    @ApiCall("RESTORE.ABORT", Permission.INTERNAL, Retry.NEVER)
+    def abort(self, request: ApiRequest) -> Fields:
         if request.names[1] in self._renewed_s:
             self._drop(request.names[1])
         return {}

@@ -4,10 +4,8 @@ A request without `confirm` only makes a plan. A request that confirms that very
 out.
 """
 
-from typing import Any
-
 from msgspec import json
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from jetray.meta.catalog import queries
@@ -19,6 +17,7 @@ from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.operator_api import LossReport, RecoverRequest, RecoveryPlan
 from jetray.replica.assignment import ForcedRecovery
+from jetray.wire.api_call import ApiCall, Permission, Retry
 from jetray.wire.gateway import ApiRequest
 
 _NOTHING_KNOWN = UnhealthyReplica(0)
@@ -57,7 +56,10 @@ class StreamRecovery:
         self._liveness = context.liveness
         self._reconciler = reconciler
 
-    def recover(self, request: ApiRequest) -> dict[str, Any]:
+    @ApiCall(
+        "$JETRAY.STREAM.RECOVER.<stream>", Permission.OPERATOR, Retry.NEVER, response="recover"
+    )
+    def recover(self, request: ApiRequest) -> RecoveryPlan:
         """Recover a stream and its consumers, as far as they need it."""
         stream = queries.find_stream(self._catalog, request.account, request.names[0])
         assets = [stream, *self._catalog.consumers(stream.raft_group)]
@@ -77,7 +79,7 @@ class StreamRecovery:
             alone = with_sole_peer(asset, node or home, self._proposed.revision, afresh=not node)
             self._proposed.put(alone)
             self._reconciler.enqueue([asset.raft_group])
-        return asdict(plan)
+        return plan
 
     def _has_lost_quorum(self, asset: Asset) -> bool:
         working = [node for node in self._working_nodes(asset) if node in asset.voters]

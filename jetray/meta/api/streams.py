@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from jetray.meta.api.subject_owners import SubjectOwners
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset, MoveOrigin
-from jetray.meta.catalog.queries import Fields
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.placer import node_count
 from jetray.meta.placement.reconciler import PlacementReconciler
@@ -20,6 +19,9 @@ from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
 from jetray.protocol.api.stream_api import Placement, StreamConfig
+from jetray.wire.api_bodies import AssetLocation
+from jetray.wire.api_call import ApiCall, Permission, Retry
+from jetray.wire.api_effects import creates_stream, updates_stream
 from jetray.wire.gateway import ApiRequest, Quota
 from jetray.wire.stream_spec import StreamSpec, encode_spec
 
@@ -40,7 +42,8 @@ class StreamApi:
             if asset.is_stream:
                 self._reserve(asset)
 
-    def create(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JS.API.STREAM.CREATE.<stream>", creates_stream, Retry.NEVER)
+    def create(self, request: ApiRequest) -> AssetLocation:
         account, name = request.account, request.names[0]
         config = self._with_origins(account, stream_api.decode_create(name, request.body))
         existing = self._catalog.stream(account, name)
@@ -53,7 +56,7 @@ class StreamApi:
         asset = self.place_new(
             account, StreamSpec(account, config, self._context.replica.now.wall_ns)
         )
-        return queries.location_of(asset) | {"changed": True}
+        return queries.location_of(asset, changed=True)
 
     def admit(self, account: str, config: StreamConfig, quota: Quota) -> None:
         """Refuse a new stream that clashes with the account's others, or with its limits."""
@@ -89,7 +92,8 @@ class StreamApi:
         self._reserve(asset)
         return self._reconciler.reconcile(asset)
 
-    def update(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JS.API.STREAM.UPDATE.<stream>", updates_stream, Retry.NEVER)
+    def update(self, request: ApiRequest) -> AssetLocation:
         wanted = stream_api.decode_update(request.names[0], request.body)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         old = asset.spec.config
@@ -115,13 +119,15 @@ class StreamApi:
             nodes = self._placer.shrink(nodes, count, [*request.names[1:], *asset.voters])
         return self._change(asset, config, nodes)
 
-    def delete(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JS.API.STREAM.DELETE.<stream>", Permission.SUBJECT, Retry.NEVER)
+    def delete(self, request: ApiRequest) -> AssetLocation:
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         self._release(asset)
         self._reconciler.drop(asset)
-        return queries.location_of(asset) | {"changed": True}
+        return queries.location_of(asset, changed=True)
 
-    def cancel_move(self, request: ApiRequest) -> Fields:
+    @ApiCall("$JS.API.STREAM.CANCEL_MOVE.<stream>", Permission.SUBJECT, Retry.NEVER)
+    def cancel_move(self, request: ApiRequest) -> AssetLocation:
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         origin = asset.moved_from
         if origin is None:
@@ -131,13 +137,25 @@ class StreamApi:
         )
         return self._change(asset, config, origin.nodes)
 
-    def remove_peer(self, request: ApiRequest) -> Fields:
+    @ApiCall(
+        "$JS.API.STREAM.PEER.REMOVE.<stream>",
+        Permission.SUBJECT,
+        Retry.NEVER,
+        response="stream_remove_peer",
+    )
+    def remove_peer(self, request: ApiRequest) -> AssetLocation:
         """Move a stream off one node. As in an evacuation, the peer stays while it is needed."""
         peer = _peer_named(request)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         return self._change(asset, asset.spec.config, self._target_without_peer(asset, peer))
 
-    def remove_consumer_peer(self, request: ApiRequest) -> Fields:
+    @ApiCall(
+        "$JS.API.CONSUMER.PEER.REMOVE.<stream>.<consumer>",
+        Permission.SUBJECT,
+        Retry.NEVER,
+        response="consumer_remove_peer",
+    )
+    def remove_consumer_peer(self, request: ApiRequest) -> AssetLocation:
         peer = _peer_named(request)
         stream = queries.find_stream(self._catalog, request.account, request.names[0])
         consumers = self._catalog.consumers(stream.raft_group)
@@ -147,7 +165,8 @@ class StreamApi:
         target = tuple(self._target_without_peer(asset, peer))
         return queries.location_of(self._reconciler.reconcile(replace(asset, target=target)))
 
-    def move(self, request: ApiRequest) -> Fields:
+    @ApiCall("STREAM.MOVE", Permission.INTERNAL, Retry.NEVER)
+    def move(self, request: ApiRequest) -> AssetLocation:
         wanted = decode_request(request.body, MoveRequest)
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         node = queries.find_node(self._catalog, wanted.server, among=asset.target)
@@ -168,7 +187,7 @@ class StreamApi:
     def retarget(self, asset: Asset, nodes: Sequence[str]) -> None:
         self._change(asset, asset.spec.config, nodes)
 
-    def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> Fields:
+    def _change(self, asset: Asset, config: StreamConfig, nodes: Sequence[str]) -> AssetLocation:
         spec, origin = asset.spec, asset.moved_from
         if origin is None and set(nodes) != set(asset.target):
             origin = MoveOrigin(asset.target, asset.replicas, spec.config.placement)

@@ -1,7 +1,7 @@
-"""Questions that any catalog can answer: the leader's, or a gateway's while there is no leader."""
+"""Read-only calls that any catalog can answer: meta's, or a gateway's if meta has no leader."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from jetray.meta.catalog.catalog import Asset, Catalog
 from jetray.meta.limits import LIST_PAGE, NAMES_PAGE
@@ -10,9 +10,9 @@ from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.backup_api import is_staging_account
 from jetray.protocol.api.cluster_api import StreamPageRequest
 from jetray.protocol.subjects import overlap
+from jetray.wire.api_bodies import AssetLocation
+from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry
 from jetray.wire.gateway import ApiRequest
-
-Fields = dict[str, Any]
 
 
 def find_stream(catalog: Catalog, account: str, name: str) -> Asset:
@@ -23,7 +23,7 @@ def find_stream(catalog: Catalog, account: str, name: str) -> Asset:
 
 
 def find_node(catalog: Catalog, name: str, among: Iterable[str] | None = None) -> str | None:
-    """A node by its id or its name. Of several with one name, the last to have joined."""
+    """Find a node by its id or its name. Of several with one name, the last to have joined."""
     nodes = list(catalog.nodes if among is None else among)
     if name in nodes:
         return name
@@ -31,29 +31,46 @@ def find_node(catalog: Catalog, name: str, among: Iterable[str] | None = None) -
     return next((node for node in reversed(named) if node in nodes), None)
 
 
-def location_of(asset: Asset) -> Fields:
-    """What a gateway needs in order to wait for a group's route."""
-    return {"group": asset.raft_group, "revision": asset.assignment.revision}
+def location_of(asset: Asset, changed: bool = False) -> AssetLocation:
+    return AssetLocation(asset.raft_group, asset.assignment.revision, changed)
 
 
-def _find(catalog: Catalog, request: ApiRequest) -> Fields:
-    return location_of(find_stream(catalog, request.account, request.names[0]))
+@dataclass
+class CatalogQueries:
+    """The handlers of the calls that only read a catalog."""
 
+    catalog: Catalog
 
-def _names(catalog: Catalog, request: ApiRequest) -> Fields:
-    page, streams = _page(catalog, request, NAMES_PAGE)
-    return page | {"streams": [stream.name for stream in streams]}
+    @ApiCall("STREAM.FIND", Permission.INTERNAL, Retry.READ_ONLY)
+    def find(self, request: ApiRequest) -> AssetLocation:
+        return location_of(find_stream(self.catalog, request.account, request.names[0]))
 
+    @ApiCall(
+        "$JS.API.STREAM.NAMES",
+        Permission.SUBJECT,
+        Retry.READ_ONLY,
+        on_error=EMPTY_PAGE | {"streams": None},
+    )
+    def names(self, request: ApiRequest) -> Fields:
+        page, streams = _page(self.catalog, request, NAMES_PAGE)
+        return page | {"streams": [stream.name for stream in streams]}
 
-def _list(catalog: Catalog, request: ApiRequest) -> Fields:
-    page, streams = _page(catalog, request, LIST_PAGE)
-    return page | {"streams": {stream.name: stream.raft_group for stream in streams}}
+    @ApiCall(
+        "$JS.API.STREAM.LIST",
+        Permission.SUBJECT,
+        Retry.READ_ONLY,
+        on_error=EMPTY_PAGE | {"streams": []},
+    )
+    def listing(self, request: ApiRequest) -> Fields:
+        """Give each stream's Raft group. The gateway then asks their leaders for the infos."""
+        page, streams = _page(self.catalog, request, LIST_PAGE)
+        return page | {"streams": {stream.name: stream.raft_group for stream in streams}}
 
-
-def _accounts(catalog: Catalog, request: ApiRequest) -> Fields:
-    """How many streams each account has."""
-    names = [name for name in catalog.accounts() if not is_staging_account(name)]
-    return {"accounts": {name: catalog.stream_count(name) for name in names}}
+    @ApiCall("ACCOUNT.NAMES", Permission.INTERNAL, Retry.READ_ONLY)
+    def accounts(self, request: ApiRequest) -> Fields:
+        """Count each account's streams."""
+        names = [name for name in self.catalog.accounts() if not is_staging_account(name)]
+        return {"accounts": {name: self.catalog.stream_count(name) for name in names}}
 
 
 def _page(catalog: Catalog, request: ApiRequest, limit: int) -> tuple[Fields, list[Asset]]:
@@ -73,11 +90,3 @@ def _page(catalog: Catalog, request: ApiRequest, limit: int) -> tuple[Fields, li
 
 def _listens(stream: Asset, subject: bytes) -> bool:
     return any(overlap(each.encode(), subject) for each in stream.spec.config.subjects)
-
-
-QUERIES: dict[str, Callable[[Catalog, ApiRequest], Fields]] = {
-    "STREAM.FIND": _find,
-    "STREAM.NAMES": _names,
-    "STREAM.LIST": _list,
-    "ACCOUNT.NAMES": _accounts,
-}
