@@ -7,18 +7,14 @@ message by message.
 import re
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic
 
 from msgspec import json
 
 from jetray.gateway.auth import api_permissions
-from jetray.gateway.auth.permissions import (
-    API_CALL,
-    SUBSCRIBE_DENIED,
-    PermissionSet,
-    allows_publish,
-    allows_reply,
-)
+from jetray.gateway.auth import permissions as rules
+from jetray.gateway.auth.permissions import API_CALL, SUBSCRIBE_DENIED, PermissionSet
 from jetray.gateway.limits import OPEN_RESPONSES
 from jetray.gateway.routing.router import PULL_PREFIX
 from jetray.gateway.routing.sinks import ACKS, API, PULLS, STREAM, RoutedBatch
@@ -32,41 +28,36 @@ _ACK_PREFIXES = (b"$JS.ACK.", b"$JS.FC.")  # a consumer takes `+NXT` under eithe
 _ACK = re.compile(rb"\$JS\.(?:ACK|FC)\.([^.]+\.[^.]+)\.")
 
 
+@dataclass(eq=False)
 class Authorizer:
     """Filters one connection's publishes and deliveries, and tracks its response permissions."""
 
-    def __init__(
-        self,
-        permissions: PermissionSet,
-        index: Sublist,
-        stream_named: Callable[[str], LeaderClaim | None],
-        refuse: Callable[[str], None],
-    ) -> None:
-        """`sublist` is the account's. `on_violation` gets the `-ERR` text of each violation."""
-        self.permissions = permissions
-        self._sublist = index
-        self._stream_named = stream_named
-        self._on_violation = refuse
+    permissions: PermissionSet
+    sublist: Sublist  # the account's
+    stream_named: Callable[[str], LeaderClaim | None]
+    on_violation: Callable[[str], None]  # gets the `-ERR` text
+
+    def __post_init__(self) -> None:
         # By reply subject, oldest first: how many responses are left, and until when.
         self._open_responses: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
 
     def filter_publishes(self, batch: MessageBatch) -> MessageBatch:
         """Return the messages that the user may publish, and report each of the others."""
-        subjects, replies, judge = batch.subjects, batch.replies, self.permissions.match_run
+        subjects, replies, match_run = batch.subjects, batch.replies, self.permissions.match_run
         at, end = 0, len(subjects)
         kept: list[slice] = []
-        slow = api_permissions.SCHEDULE_HEADER_PREFIX in b"".join(batch.headers)
+        has_schedule = api_permissions.SCHEDULE_HEADER_PREFIX in b"".join(batch.headers)
         while at < end:
-            verdict, stop = judge(subjects, at, end)
-            plain = allows_publish(verdict) and not verdict & API_CALL and not slow
-            if plain and subjects[at].startswith(_ACK_PREFIXES):
-                plain = ACK_NEXT not in b"".join(batch.payloads[at:stop])
-            if plain and self._replies_allowed(replies, at, stop):
+            flags, stop = match_run(subjects, at, end)
+            all_allowed = rules.allows_publish(flags) and not flags & API_CALL and not has_schedule
+            if all_allowed and subjects[at].startswith(_ACK_PREFIXES):
+                all_allowed = ACK_NEXT not in b"".join(batch.payloads[at:stop])
+            if all_allowed and self._replies_allowed(replies, at, stop):
                 kept.append(slice(at, stop))
             else:
                 for each in range(at, stop):
-                    if violation := self._violation(batch, each, verdict):
-                        self._on_violation(violation)
+                    if violation := self._violation(batch, each, flags):
+                        self.on_violation(violation)
                     else:
                         kept.append(slice(each, each + 1))
             at = stop
@@ -78,13 +69,15 @@ class Authorizer:
         if self.permissions.has_subscribe_denies and routed.keys is not batch.subjects:
             spans = self._without_denied(batch.subjects, spans)
         if responses.max:
-            owed, now_s = self._open_responses, monotonic()
+            allowed, now_s = self._open_responses, monotonic()
             for start, stop, _ in spans:
                 for reply in filter(None, batch.replies[start:stop]):
-                    owed[reply] = responses.max, now_s + responses.expires_s
-                    owed.move_to_end(reply)
-            while owed and (len(owed) > OPEN_RESPONSES or next(iter(owed.values()))[1] < now_s):
-                owed.popitem(last=False)
+                    allowed[reply] = responses.max, now_s + responses.expires_s
+                    allowed.move_to_end(reply)
+            while allowed and (
+                len(allowed) > OPEN_RESPONSES or next(iter(allowed.values()))[1] < now_s
+            ):
+                allowed.popitem(last=False)
         return spans
 
     def inherit_responses(self, before: "Authorizer") -> None:
@@ -95,18 +88,18 @@ class Authorizer:
     def _replies_allowed(self, replies: list[bytes], at: int, end: int) -> bool:
         while at < end:
             if replies[at]:
-                verdict, stop = self.permissions.match_run(replies, at, end)
-                if not allows_reply(verdict, replies[at]):
+                flags, stop = self.permissions.match_run(replies, at, end)
+                if not rules.allows_reply(flags, replies[at]):
                     return False
                 at = stop
             else:
                 at += 1
         return True
 
-    def _violation(self, batch: MessageBatch, at: int, verdict: int) -> str:
+    def _violation(self, batch: MessageBatch, at: int, flags: int) -> str:
         """Return the `-ERR` text for one message, or an empty string if it is allowed."""
         subject, reply = batch.subjects[at], batch.replies[at]
-        if not allows_publish(verdict) and not self._use_response(subject):
+        if not rules.allows_publish(flags) and not self._use_response(subject):
             return violation_text(api_permissions.PUBLISH, subject)
         # Other clients answer with their own permissions, but the server has none, and a user who
         # may respond could send itself a message with any reply subject.
@@ -117,15 +110,13 @@ class Authorizer:
         for found in api_permissions.schedule_violations(self.permissions, batch.headers[at]):
             return violation_text(*found)
         if reply and batch.payloads[at].startswith(ACK_NEXT) and (ack := _ACK.match(subject)):
-            subject = PULL_PREFIX + ack[1]  # it is a pull as well, and is judged as one
-            verdict = self.permissions.match_run([subject], 0, 1)[0]
-            if not allows_publish(verdict):
+            subject = PULL_PREFIX + ack[1]  # it is a pull as well, and is checked as one
+            flags = self.permissions.match_run([subject], 0, 1)[0]
+            if not rules.allows_publish(flags):
                 return violation_text(api_permissions.PUBLISH, subject)
-        if verdict & API_CALL:
-            body = batch.payloads[at]
-            for found in api_permissions.call_violations(
-                self.permissions, subject, body, self._stream_named
-            ):
+        if flags & API_CALL:
+            call = subject, batch.payloads[at], self.stream_named
+            for found in api_permissions.call_violations(self.permissions, *call):
                 return violation_text(*found)
         return ""
 
@@ -140,23 +131,23 @@ class Authorizer:
 
     def _is_server_subject(self, subject: bytes) -> bool:
         """Whether a stream, a consumer or the API would receive a message on the subject."""
-        nodes, _, _ = self._sublist.match(subject)
+        nodes, _, _ = self.sublist.match(subject)
         return any(subscriber.kind & _SERVER_SINKS for node in nodes for subscriber in node.plain)
 
     def _without_denied(self, subjects: list[bytes], spans: list[Span]) -> list[Span]:
-        shown = []
+        kept = []
         for at, end, sid in spans:
             while at < end:
-                verdict, stop = self.permissions.match_run(subjects, at, end)
-                if not verdict & SUBSCRIBE_DENIED:
-                    shown.append((at, stop, sid))
+                flags, stop = self.permissions.match_run(subjects, at, end)
+                if not flags & SUBSCRIBE_DENIED:
+                    kept.append((at, stop, sid))
                 at = stop
-        return shown
+        return kept
 
 
-def violation_text(act: str, subject: bytes, queue: bytes = b"") -> str:
+def violation_text(action: str, subject: bytes, queue: bytes = b"") -> str:
     using = f" using queue {_quoted(queue)}" if queue else ""
-    return f"Permissions Violation for {act} to {_quoted(subject)}{using}"
+    return f"Permissions Violation for {action} to {_quoted(subject)}{using}"
 
 
 def reply_violation_text(reply: bytes) -> str:

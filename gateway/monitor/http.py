@@ -6,7 +6,6 @@ operator's.
 
 import asyncio
 import base64
-import binascii
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -22,7 +21,7 @@ from jetray.gateway.monitor.limits import HTTP_IDLE_S, HTTP_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.metrics import metrics
 from jetray.gateway.monitor.overview import overview
 from jetray.gateway.monitor.server_stats import ENDPOINTS, Endpoint, MonitorOptions, ServerStats
-from jetray.protocol import handshake
+from jetray.protocol.handshake import ConnectOptions
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -65,9 +64,8 @@ class HttpMonitor:
         self._on_loopback = is_loopback(host)
         await self._runner.setup()
         self._auth.listeners.append(self._reloaded.set)
-        self._reload_task = asyncio.create_task(
-            self._follow_reloads(sock, await self._listen(sock))
-        )
+        site = await self._listen(sock)
+        self._reload_task = asyncio.create_task(self._follow_reloads(sock, site))
         host = self._stats.info.host
         scheme = "https" if self._auth.tls_context else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -115,9 +113,9 @@ class HttpMonitor:
 
     async def _authorize(self, request: web.Request) -> None:
         authenticator = self._auth.authenticator
-        certified = certificate_names(request.get_extra_info("peercert"))
+        cert_names = certificate_names(request.get_extra_info("peercert"))
         presented = _credentials(request.headers.get("Authorization", ""))
-        identity, proved = authenticator.identify(presented, "", certified)
+        identity, proved = authenticator.identify(presented, "", cert_names)
         if not isinstance(proved, bool):
             proved = await asyncio.shield(proved)
         if identity is None or not proved or not authenticator.is_operator(identity):
@@ -133,10 +131,8 @@ class HttpMonitor:
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
         fields = await endpoint(self._stats, options)
-        status = fields.get("status_code", 200)
-        return web.Response(
-            body=json.encode(fields), status=status, content_type="application/json"
-        )
+        body, status = json.encode(fields), fields.get("status_code", 200)
+        return web.Response(body=body, status=status, content_type="application/json")
 
     async def _handle_metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -148,15 +144,15 @@ async def _handle_file(name: str, kind: str, request: web.Request) -> web.Respon
     return web.Response(body=body, content_type=kind, charset="utf-8")
 
 
-def _credentials(authorization: str) -> handshake.ConnectOptions:
+def _credentials(authorization: str) -> ConnectOptions:
     """Parse a bearer token, a user and password, or a token given as a password with no user."""
     scheme, _, value = authorization.encode(errors="replace").partition(b" ")
     if scheme.lower() == b"bearer":
-        return handshake.ConnectOptions(auth_token=value.strip().decode())
+        return ConnectOptions(auth_token=value.strip().decode())
     try:
         user, _, password = base64.b64decode(value).decode(errors="replace").partition(":")
-    except binascii.Error:
-        return handshake.ConnectOptions()
+    except ValueError:
+        return ConnectOptions()
     if not user:
-        return handshake.ConnectOptions(auth_token=password)
-    return handshake.ConnectOptions(user=user, password=password)
+        return ConnectOptions(auth_token=password)
+    return ConnectOptions(user=user, password=password)

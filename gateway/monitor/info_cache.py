@@ -1,6 +1,6 @@
 """A short-lived cache of stream and consumer infos.
 
-However many monitors poll, each leader is asked for its info at most once per `INFO_CACHE_S`.
+However many monitors poll, each leader is queries for its info at most once per `INFO_CACHE_S`.
 """
 
 import asyncio
@@ -16,24 +16,24 @@ from jetray.wire.gateway import LeaderClaim
 class InfoCache:
     """Lists streams and consumers by their leaders' claims, and fetches their infos."""
 
-    def __init__(self, groups: LeaderClient) -> None:
-        self._groups = groups
+    def __init__(self, leaders: LeaderClient) -> None:
+        self._leaders = leaders
         self._fetching = asyncio.Lock()
-        self._infos: dict[str, Fields | None] = {}
-        self._stale_s = 0.0
+        self._infos: dict[str, Fields | None] = {}  # by Raft group
+        self._stale_s = 0.0  # the loop time at which `_infos` expires
 
     def claims(self, kind: str) -> list[LeaderClaim]:
         """Return the claim of every stream or consumer that has a leader, sorted by name."""
-        claims = (claim for claim in self._groups.context.routes.all() if claim.kind == kind)
+        claims = (claim for claim in self._leaders.context.routes.all() if claim.kind == kind)
         return sorted(claims, key=lambda claim: (claim.account, claim.stream, claim.consumer))
 
     def is_led_here(self, claim: LeaderClaim) -> bool:
-        leader = self._groups.context.routes.leader(claim.raft_group)
-        return leader is not None and leader.node == self._groups.context.address.node
+        leader = self._leaders.context.routes.leader(claim.raft_group)
+        return leader is not None and leader.node == self._leaders.context.address.node
 
     def has_replica_here(self, claim: LeaderClaim) -> bool:
-        held = self._groups.catalog.replicas_on(self._groups.context.address.node)
-        return claim.raft_group in held or self.is_led_here(claim)
+        local = self._leaders.catalog.replicas_on(self._leaders.context.address.node)
+        return claim.raft_group in local or self.is_led_here(claim)
 
     async def infos(self, claims: Iterable[LeaderClaim]) -> list[tuple[LeaderClaim, Fields]]:
         """Return each claim with its info, leaving out the leaders that do not answer in time."""
@@ -41,25 +41,22 @@ class InfoCache:
         async with self._fetching:
             if loop.time() >= self._stale_s:
                 self._infos, self._stale_s = {}, loop.time() + INFO_CACHE_S
-            asked = [
-                (each.raft_group, _query(each))
-                for each in claims
-                if each.raft_group not in self._infos
-            ]
-            answers = await self._groups.gather(asked)
-            self._infos.update(zip((group for group, _ in asked), answers, strict=True))
+            missing = [each for each in claims if each.raft_group not in self._infos]
+            queries = [(each.raft_group, _query(each)) for each in missing]
+            answers = await self._leaders.gather(queries)
+            self._infos.update(zip((group for group, _ in queries), answers, strict=True))
             return [(each, info) for each in claims if (info := self._infos[each.raft_group])]
 
     async def query_message_groups(
         self, consumers: Sequence[tuple[LeaderClaim, Fields]], action: str, body: bytes = b""
     ) -> dict[str, Fields]:
         """Query the consumers that are message groups, and return the answers by Raft group."""
-        asked = [
+        queries = [
             (claim.raft_group, Query(action, claim.account, [claim.stream, claim.consumer], body))
             for claim, info in consumers
             if group_api.KEY in info["config"].get("metadata", {})
         ]
-        answers = zip(asked, await self._groups.gather(asked), strict=True)
+        answers = zip(queries, await self._leaders.gather(queries), strict=True)
         return {group: answer for (group, _), answer in answers if answer}
 
 

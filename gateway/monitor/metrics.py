@@ -100,23 +100,18 @@ class _Families:
 
 async def metrics(stats: ServerStats) -> bytes:
     """Return this node's metrics in Prometheus's text format."""
-    out, info_cache, context = _Families(), stats.info_cache, stats.context
+    out, cache, context = _Families(), stats.info_cache, stats.context
     disk = shutil.disk_usage(stats.data_dir)
     out.add("disk_free_bytes", "Room on the node's disk", {}, disk.free)
     out.add("disk_size_bytes", "The size of the node's disk", {}, disk.total)
-    out.add(
-        "meta_has_leader", "1 while meta has a leader", {}, bool(context.routes.get(META_GROUP))
-    )
+    meta_has_leader = context.routes.get(META_GROUP) is not None
+    out.add("meta_has_leader", "1 while meta has a leader", {}, meta_has_leader)
     if status := await cluster_status(stats):
         _add_status(out, status, context.address.node)
-    for claim, info in await info_cache.infos(
-        filter(info_cache.is_led_here, info_cache.claims("stream"))
-    ):
-        out.add_all(_STREAM, _labels(claim.account, claim.stream, ""), info)
-    consumers = await info_cache.infos(
-        filter(info_cache.is_led_here, info_cache.claims("consumer"))
-    )
-    groups = await info_cache.query_message_groups(consumers, "GROUP.INFO")
+    for claim, info in await cache.infos(filter(cache.is_led_here, cache.claims("stream"))):
+        out.add_all(_STREAM, _labels(claim.account, claim.stream), info)
+    consumers = await cache.infos(filter(cache.is_led_here, cache.claims("consumer")))
+    groups = await cache.query_message_groups(consumers, "GROUP.INFO")
     for claim, info in consumers:
         labels = _labels(claim.account, claim.stream, claim.consumer)
         out.add_all(_CONSUMER, labels, info)
@@ -126,11 +121,12 @@ async def metrics(stats: ServerStats) -> bytes:
     return generate_latest(out)
 
 
-def _labels(account: str, stream: str, consumer: str) -> Labels:
+def _labels(account: str, stream: str, consumer: str = "") -> Labels:
     return {"account": account, "stream": stream} | ({"consumer": consumer} if consumer else {})
 
 
 def _add_status(out: _Families, status: Fields, node_id: str) -> None:
+    """Add the metrics of this node's actors and replicas, from the cluster's status."""
     down = sum(not node["up"] and node["state"] != "removed" for node in status["nodes"])
     out.add("nodes_down", "Nodes that this one does not hear from", {}, down)
     (own,) = (node for node in status["nodes"] if node["id"] == node_id)
@@ -151,15 +147,14 @@ def _add_status(out: _Families, status: Fields, node_id: str) -> None:
     groups = [(status["meta"], {"kind": "meta"})] if status["meta"] else []
     for stream in status["streams"]:
         account, name = stream["account"], stream["name"]
-        groups.append((stream, {"kind": "stream"} | _labels(account, name, "")))
+        groups.append((stream, {"kind": "stream"} | _labels(account, name)))
         for each in stream["consumers"]:
             groups.append((each, {"kind": "consumer"} | _labels(account, name, each["name"])))
     for group, labels in groups:
         for peer in (peer for peer in group["replicas"] if peer["node"] == own["name"]):
-            well = peer["running"] and not peer["problem"]
-            out.add("replica_up", "1 if this node's replica runs", labels, well)
-            out.add(
-                "replica_has_leader", "1 if its group has a leader", labels, bool(group["leader"])
-            )
+            healthy = peer["running"] and not peer["problem"]
+            out.add("replica_up", "1 if this node's replica runs", labels, healthy)
+            has_leader = bool(group["leader"])
+            out.add("replica_has_leader", "1 if its group has a leader", labels, has_leader)
             out.add("replica_lag", "Entries behind its leader", labels, peer["lag"] or 0)
             out.add("replica_elections_total", "Its Raft term", labels, terms.get(group["id"], 0))

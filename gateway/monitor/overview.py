@@ -9,14 +9,7 @@ from msgspec import json
 
 from jetray.gateway.api.context import Query
 from jetray.gateway.api.leader_client import Fields, response_fields
-from jetray.gateway.monitor.limits import (
-    META_TIMEOUT_S,
-    PAGE_CONSUMERS,
-    PAGE_KEYS,
-    PAGE_MEMBERS,
-    PAGE_STREAMS,
-    STATUS_TIMEOUT_S,
-)
+from jetray.gateway.monitor import limits
 from jetray.gateway.monitor.server_stats import ServerStats
 from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
 from jetray.wire.gateway import LeaderClaim
@@ -24,30 +17,25 @@ from jetray.wire.gateway import LeaderClaim
 
 async def cluster_status(stats: ServerStats) -> Fields | None:
     """Return what `jetray status --json` prints, as this node's node actor reports it."""
-    context, query = stats.context, Query("STATUS", "", [])
-    body = await context.try_request(
-        Address(context.address.node, NODE_MAILBOX), query, STATUS_TIMEOUT_S
-    )
+    node = Address(stats.context.address.node, NODE_MAILBOX)
+    body = await stats.context.try_request(node, Query("STATUS", "", []), limits.STATUS_TIMEOUT_S)
     return json.decode(body, type=Fields) if body else None
 
 
 async def overview(stats: ServerStats) -> Fields:
     """Return the page's data. Lists are cut short, and unhealthy streams come first."""
     status = await cluster_status(stats) or {"nodes": [], "meta": None, "streams": []}
-    view = await stats.context.try_request(
-        META_GROUP, Query("CLUSTER.INFO", "", []), META_TIMEOUT_S
-    )
-    info_cache = stats.info_cache
-    streams = sorted(status["streams"], key=_is_healthy)[:PAGE_STREAMS]
+    query, cache = Query("CLUSTER.INFO", "", []), stats.info_cache
+    view = await stats.context.try_request(META_GROUP, query, limits.META_TIMEOUT_S)
+    streams = sorted(status["streams"], key=_is_healthy)[: limits.PAGE_STREAMS]
     shown = {stream["id"] for stream in streams}
-    claims = [claim for claim in info_cache.claims("stream") if claim.raft_group in shown]
-    states = {claim.raft_group: info["state"] for claim, info in await info_cache.infos(claims)}
-    consumers = info_cache.claims("consumer")
-    infos = await info_cache.infos(consumers[:PAGE_CONSUMERS])
-    groups = await info_cache.query_message_groups(infos, "GROUP.INFO")
-    keys = await info_cache.query_message_groups(
-        infos, "GROUP.KEYS", json.encode({"limit": PAGE_KEYS})
-    )
+    claims = [claim for claim in cache.claims("stream") if claim.raft_group in shown]
+    states = {claim.raft_group: info["state"] for claim, info in await cache.infos(claims)}
+    consumers = cache.claims("consumer")
+    infos = await cache.infos(consumers[: limits.PAGE_CONSUMERS])
+    groups = await cache.query_message_groups(infos, "GROUP.INFO")
+    keys_request = json.encode({"limit": limits.PAGE_KEYS})
+    keys = await cache.query_message_groups(infos, "GROUP.KEYS", keys_request)
     return {
         "time_ms": time.time_ns() // 10**6,
         "meta_leader": status["meta"] and status["meta"]["leader"],
@@ -77,7 +65,7 @@ def _group(claim: LeaderClaim, info: Fields, keys: list[Fields]) -> Fields:
         "stream_name": claim.stream,
         "name": claim.consumer,
         "member_count": len(info["members"]),
-        "members": info["members"][:PAGE_MEMBERS],
+        "members": info["members"][: limits.PAGE_MEMBERS],
         "stuck": [key for key in keys if key["state"] not in ("ready", "leased")],
     }
 

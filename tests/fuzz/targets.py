@@ -50,7 +50,7 @@ accounts:
 """
 
 
-class Wire:
+class RecordingTransport:
     """A transport that keeps what is written."""
 
     def __init__(self):
@@ -92,17 +92,19 @@ def _auth_config():
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
     gateway = Gateway(ADDRESS, None, GatewaySettings(name="n1", auth=_auth_config()), RecordingApi)
-    (other, heard), (guest, told) = [(gateway.new_connection(), Wire()) for _ in range(2)]
-    other.connection_made(heard), guest.connection_made(told)
+    (other, to_other), (guest, to_guest) = [
+        (gateway.new_connection(), RecordingTransport()) for _ in range(2)
+    ]
+    other.connection_made(to_other), guest.connection_made(to_guest)
     other.data_received(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
     other.data_received(b"SUB a.shut 1\r\nSUB b 2\r\n")
     guest.data_received(data)
     while guest.reading.pauses:
         await asyncio.sleep(0)
-    assert b"MSG " not in heard.written
-    before = told.written
+    assert b"MSG " not in to_other.written
+    before = to_guest.written
     other.data_received(b"PUB a.secret 0\r\n\r\n")
-    assert told.written == before
+    assert to_guest.written == before
     other.connection_lost(None), guest.connection_lost(None)
     while gateway.status().subscriptions:
         await asyncio.sleep(0)
@@ -139,9 +141,9 @@ def consumer_config(data):
 
 
 def pull(data):
-    wish = parse_pull_request(data, consumer_api.ConsumerConfig())
-    if isinstance(wish, bytes):
-        assert wish.count(b"\r\n") == 2, "a status is one line"
+    request = parse_pull_request(data, consumer_api.ConsumerConfig())
+    if isinstance(request, bytes):
+        assert request.count(b"\r\n") == 2, "a status is one line"
 
 
 class LinkOwner:
@@ -169,7 +171,7 @@ async def link_frames(data):
     for urgent, trusted in ((None, False), (True, False), (None, True)):
         owner = LinkOwner()
         connection = link.LinkConnection(owner, urgent)
-        connection.connection_made(Wire())
+        connection.connection_made(RecordingTransport())
         connection.is_established = trusted
         connection.data_received(data[: len(data) // 2])
         connection.data_received(data[len(data) // 2 :])

@@ -1,4 +1,4 @@
-"""Real gateways on real sockets, joined by a post in memory, with the test as every replica."""
+"""Real gateways on real sockets, joined by an in-memory transport. The test plays the replicas."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -18,7 +18,7 @@ ACCOUNT = "$G"
 
 
 class RecordingApi:
-    """In place of the API's dispatch. A test sets `handler`."""
+    """In place of the API's dispatcher. A test sets `handler`."""
 
     def __init__(self, context):
         self.context = context
@@ -37,18 +37,18 @@ class RecordingApi:
 class FakeReplica:
     """A replica in an actor of its own, played by the test."""
 
-    def __init__(self, rig, node, route):
-        self.route = route
-        self.address = Address(node, route.raft_group)
-        self.actor = Address(node, f"actor-of-{route.raft_group}")
+    def __init__(self, rig, node, leader_claim):
+        self.leader_claim = leader_claim
+        self.address = Address(node, leader_claim.raft_group)
+        self.actor = Address(node, f"actor-of-{leader_claim.raft_group}")
         self.inbox = asyncio.Queue()
         self._rig = rig
 
     def claim(self, nodes=None):
-        self._announce(LeaderClaims([self.route], []), nodes)
+        self._announce(LeaderClaims([self.leader_claim], []), nodes)
 
     def withdraw(self, nodes=None):
-        self._announce(LeaderClaims([], [self.route.raft_group]), nodes)
+        self._announce(LeaderClaims([], [self.leader_claim.raft_group]), nodes)
 
     def answer(self, message, node=0):
         envelope = Envelope(
@@ -63,11 +63,11 @@ class FakeReplica:
     def drain(self):
         return [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
 
-    def _announce(self, routes, nodes):
+    def _announce(self, claims, nodes):
         for node in range(len(self._rig.running)) if nodes is None else nodes:
             to = self._rig.addresses[node]
             self._rig.running[node].deliver(
-                Envelope(to, self.actor, Channel.CLIENT, msgpack.encode(routes))
+                Envelope(to, self.actor, Channel.CLIENT, msgpack.encode(claims))
             )
 
 
@@ -144,7 +144,7 @@ class Rig(Server):
         self._set_link(one, other, True)
 
     def freeze(self, node):
-        """Letters to the gateway pile up, as if its process had been stopped."""
+        """Envelopes to the gateway pile up, as if its process had been stopped."""
         self._frozen[self.addresses[node]] = []
 
     def thaw(self, node):
@@ -179,8 +179,10 @@ class Rig(Server):
         self.apis.append(RecordingApi(context))
         return self.apis[-1]
 
-    def _replica(self, node, route):
-        replica = self._replicas[Address(node, route.raft_group)] = FakeReplica(self, node, route)
+    def _replica(self, node, leader_claim):
+        replica = self._replicas[Address(node, leader_claim.raft_group)] = FakeReplica(
+            self, node, leader_claim
+        )
         replica.claim()
         return replica
 

@@ -126,15 +126,15 @@ def nats_port(tmp_path_factory):
 async def answer(port, data):
     """All that comes up to the answer to a second PING, or until the server hangs up."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    heard = b""
+    received = b""
     try:
         async with asyncio.timeout(TIMEOUT_S):
             writer.write(data + b"PING\r\nPING\r\n")
-            while heard.count(b"PONG\r\n") < 2 and (more := await reader.read(1 << 16)):
-                heard += more
+            while received.count(b"PONG\r\n") < 2 and (more := await reader.read(1 << 16)):
+                received += more
     finally:
         writer.close()
-    return re.sub(rb"INFO {.*} \r\n", b"INFO\r\n", heard)
+    return re.sub(rb"INFO {.*} \r\n", b"INFO\r\n", received)
 
 
 @pytest.mark.parametrize("case", SAME)

@@ -59,7 +59,7 @@ async def with_many_inboxes(rig):
     return consumer, client
 
 
-async def test_other_gateways_hear_nothing_of_a_crowd_of_brief_inboxes():
+async def test_other_gateways_are_sent_none_of_many_brief_inboxes():
     async with Rig(2) as rig:
         rig.freeze(1)
         consumer, client = await with_many_inboxes(rig)
@@ -71,7 +71,7 @@ async def test_other_gateways_hear_nothing_of_a_crowd_of_brief_inboxes():
 
 
 @pytest.mark.parametrize("helper_node", [0, 1, None])
-async def test_inbox_of_a_crowd_is_shared_by_a_flush_or_a_message_to_any_client(helper_node):
+async def test_one_of_many_inboxes_is_advertised_by_a_flush_or_a_message_to_any_client(helper_node):
     async with Rig(2) as rig:
         helper, far = await rig.raw(helper_node or 0), await rig.raw(1)
         await helper.sub("help")
@@ -85,7 +85,7 @@ async def test_inbox_of_a_crowd_is_shared_by_a_flush_or_a_message_to_any_client(
         assert (await client.next_msg()).data == b"here"
 
 
-async def test_inbox_of_a_crowd_is_shared_once_it_has_lasted(monkeypatch):
+async def test_one_of_many_inboxes_is_advertised_once_it_has_lasted(monkeypatch):
     monkeypatch.setattr(subscriptions, "INBOX_ADVERTISE_DELAY_S", 0.01)
     async with Rig(2) as rig:
         rig.freeze(1)

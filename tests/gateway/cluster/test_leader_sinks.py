@@ -51,7 +51,7 @@ async def fill_window(rig, stream):
     return client, probe.mark
 
 
-async def test_one_read_makes_one_letter_for_each_stream_and_reaches_subscribers_too(rig):
+async def test_one_read_makes_one_envelope_for_each_stream_and_reaches_subscribers_too(rig):
     one, other, client = rig.stream("ONE", "a.*", "c"), rig.stream("OTHER", "b"), await rig.raw()
     await client.sub("a.2")
     await client.send(
@@ -153,7 +153,7 @@ async def test_a_pull_whose_messages_nobody_would_get_is_dropped(rig):
     assert consumer.drain() == []
 
 
-async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_letter(rig):
+async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_envelope(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     fetch = b"SUB in.# #\r\nPUB %b in.# 0\r\n\r\nPUB %b 0\r\n\r\n" % (NEXT, ACK)
     with patch("jetray.gateway.client.connection.TURN_S", 3600):
@@ -183,7 +183,7 @@ async def test_a_consumer_hears_when_an_inbox_loses_its_last_subscriber(rig):
     assert idle.drain() == []
 
 
-async def test_an_inbox_that_is_opened_again_at_once_has_not_departed(rig):
+async def test_an_inbox_that_is_opened_again_at_once_keeps_its_pulls(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     pull = b"PUB %b in 0\r\n\r\n" % NEXT
     with patch("jetray.gateway.client.connection.TURN_S", 3600):
@@ -231,7 +231,7 @@ async def test_a_watch_reports_literal_subscriptions_until_it_ends(rig):
     assert consumer.drain() == []
 
 
-async def test_a_full_window_holds_back_only_its_own_publishers_until_a_receipt(rig):
+async def test_a_full_window_holds_back_only_its_own_publishers_until_a_flow_ack(rig):
     stream, other = rig.stream("S", "a"), rig.stream("OTHER", "b")
     _, mark = await fill_window(rig, stream)
     assert await leader_of(await rig.raw(), "b", other) == [other]

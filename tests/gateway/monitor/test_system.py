@@ -17,7 +17,7 @@ def login(user):
     return {"user": user, "pass": "secret"}
 
 
-async def survey(client, subject, body, count):
+async def ask_servers(client, subject, body, count):
     inbox = await client.sub(f"answers.{subject}")
     await client.pub(f"$SYS.REQ.SERVER.{subject}", body, reply=f"answers.{subject}")
     answers = [(await client.next_msg(inbox)).json() for _ in range(count)]
@@ -32,20 +32,20 @@ async def test_every_node_answers_for_itself(tmp_path):
         await ann.api("CONSUMER.CREATE.S.C", DURABLE)
         await ann.request("S", b"x")
 
-        pings = await survey(admin, "PING", None, 3)
+        pings = await ask_servers(admin, "PING", None, 3)
         assert {name: each["statsz"]["connections"] for name, each in pings.items()} == {
             "n1": 1,
             "n2": 0,
             "n3": 1,
         }
-        jsz = await survey(admin, "PING.JSZ", {"consumer": True}, 3)
+        jsz = await ask_servers(admin, "PING.JSZ", {"consumer": True}, 3)
         assert [jsz[name]["data"]["messages"] for name in ("n1", "n2", "n3")] == [0, 1, 0]
         (account,) = jsz["n2"]["data"]["account_details"]
         assert account["name"] == "SHOP"
         assert account["stream_detail"][0]["consumer_detail"][0]["num_pending"] == 1
 
-        assert list(await survey(admin, "PING.VARZ", {"tags": ["SSD"]}, 1)) == ["n2"]
-        connz = await survey(admin, f"{pings['n3']['server']['id']}.CONNZ", None, 1)
+        assert list(await ask_servers(admin, "PING.VARZ", {"tags": ["SSD"]}, 1)) == ["n2"]
+        connz = await ask_servers(admin, f"{pings['n3']['server']['id']}.CONNZ", None, 1)
         assert [each["authorized_user"] for each in connz["n3"]["data"]["connections"]] == ["ann"]
 
 

@@ -20,7 +20,7 @@ def dotted(*tokens):
 
 filters = dotted(b"a", b"b", b"*", b">").filter(is_valid_filter)
 subjects = dotted(b"a", b"a", b"a", b"b", b"c", b"ab", b"*", b"")
-wishes = st.tuples(st.integers(0, 2), filters, st.sampled_from([b"", b"", b"q", b"r"]))
+interests = st.tuples(st.integers(0, 2), filters, st.sampled_from([b"", b"", b"q", b"r"]))
 span_lists = st.lists(
     st.builds(
         lambda start, size, sid: (start, start + size, sid),
@@ -55,19 +55,19 @@ def numbered(count):
 def route(sublist, column):
     routed, at, missed = RoutedBatch("A", numbered(len(column)), column), 0, []
     while at < len(column):
-        round_ = router.RoutingPass(routed, router.PUBLISHED)
-        at = round_.match(sublist, at, len(column))
-        round_.deliver()
-        missed += [each for run in round_.unmatched for each in run]
+        routing = router.RoutingPass(routed, router.PUBLISHED)
+        at = routing.match(sublist, at, len(column))
+        routing.deliver()
+        missed += [each for run in routing.unmatched for each in run]
     return missed
 
 
 @settings(max_examples=300)
 @given(
-    st.lists(st.one_of(wishes, st.integers(0, 9), st.lists(subjects, max_size=12)), max_size=14),
+    st.lists(st.one_of(interests, st.integers(0, 9), st.lists(subjects, max_size=12)), max_size=14),
     st.sampled_from([1, 12, 10_000]),
 )
-def test_each_message_reaches_every_plain_taker_and_one_member_of_each_group(steps, budget):
+def test_each_message_reaches_every_plain_subscriber_and_one_member_of_each_group(steps, budget):
     sublist, sinks, subscribers = Sublist(), [RecordingSink() for _ in range(3)], {}
     for number, step in enumerate(steps):
         if isinstance(step, tuple):
