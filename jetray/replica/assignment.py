@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 RaftGroupKind = Literal["meta", "stream", "consumer"]
+StepType = Literal["meta", "membership", "quorum", "blocked", "snapshot", "catchup", "unavailable"]
 
 
 class ForcedRecovery(Struct, frozen=True):
@@ -15,7 +16,7 @@ class ForcedRecovery(Struct, frozen=True):
 
     revision: int = field(name="revision")  # of the assignment that first carried it
     survivor: int = field(name="survivor")
-    # The survivor shuns every lower id, and all its fellows get new ones.
+    # The survivor ignores every lower peer id, and all the other replicas get new ids.
     first_new_peer: int = field(name="first_new_peer")
 
 
@@ -25,25 +26,24 @@ class Assignment(Struct, frozen=True):
     raft_group: str = field(name="group")  # never reused
     kind: RaftGroupKind = field(name="kind")
     revision: int = field(name="revision")  # rises with every change
-    # Node: peer id. A node keeps its id until that replica is deleted..
+    # Node: peer id. A node keeps its id until that replica is deleted.
     peers: dict[str, int] = field(name="peers")
-    # The first `peers`; the first of them stands for election at once.
+    # The first `peers`; the first of them campaigns at once.
     initial_peers: dict[str, int] = field(name="founders")
     spec: bytes = field(name="spec")  # for the state machine: account, names, config
     in_memory: bool = field(name="volatile", default=False)  # keep the log in memory
-    # Meta has heard that this revision was reached, so needs no reports.
+    # Meta knows that this revision was reached, so needs no reports.
     converged: bool = field(name="settled", default=False)
-    recovery: ForcedRecovery | None = field(
-        name="recovery", default=None
-    )  # the last one, kept for good
-    # Peers whose memory is not waited for: their node was removed or replaced, or they are broken.
+    # The last forced recovery, kept for good.
+    recovery: ForcedRecovery | None = field(name="recovery", default=None)
+    # Peers that an in-memory group no longer waits for: failed, or on a removed or replaced node.
     abandoned_peers: tuple[int, ...] = field(name="given_up", default=())
 
 
 class PendingStep(Struct, frozen=True):
     """What a Raft group is waiting for to reach its assignment, as `cluster.desired` shows it."""
 
-    type: Literal["meta", "membership", "quorum", "blocked", "snapshot", "catchup", "unavailable"]
+    type: StepType
     description: str
 
 
@@ -55,9 +55,8 @@ class MembershipReport(Struct, frozen=True, tag="Report"):
     term: int
     voters: dict[str, int]  # committed membership
     learners: dict[str, int]
-    pending_step: PendingStep | None = field(
-        name="step"
-    )  # None once that revision's peers are the only members
+    # None once that revision's peers are the only members.
+    pending_step: PendingStep | None = field(name="step")
 
 
 class FailureReport(Struct, frozen=True, tag="Broken"):
@@ -66,3 +65,6 @@ class FailureReport(Struct, frozen=True, tag="Broken"):
     raft_group: str = field(name="group")
     peer: int
     reason: str
+
+
+Report = MembershipReport | FailureReport

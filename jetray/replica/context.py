@@ -1,59 +1,52 @@
-"""The driver's implementation of `ReplicaContext`."""
+"""The driver's implementation of `ReplicaContext`. The calls are documented on that protocol.
+
+Only `DriverContext` writes its own fields. The driver reads them, and changes them through the
+methods under "For the driver".
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
-from random import Random
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jetray.raft.entry import EntryKind
-from jetray.raft.peer import RaftPeer
-from jetray.raft.progress import ProgressState
+from jetray.raft.entry import Entry, EntryKind
+from jetray.raft.leader import RaftLeader
 from jetray.replica.assignment import Assignment
-from jetray.replica.hosting.context import HostContext
-from jetray.replica.machine import ClockStep, Now, PeerView, RaftGroupView
+from jetray.replica.local_peer import LocalPeer
+from jetray.replica.machine import Callback, ClockStep, Now, PeerView, RaftGroupView, StateMachine
 from jetray.replica.peers.failure_detector import FailureDetector
 from jetray.replica.peers.reconfiguration import Reconfigurer
 from jetray.replica.read_index import ReadIndexQueue
 from jetray.replica.transfer.erasure import Eraser
-from jetray.store.messages.live import LiveMessages
-from jetray.store.store import Store
 from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import FlowAck, LeaderClaim, ToGateway
 
 
 class DriverContext:
-    """Serves one state machine's calls."""
+    """Serves one state machine's calls, and holds what they ask for until the driver acts on it."""
 
-    def __init__(
-        self,
-        host_context: HostContext,
-        assignment: Assignment,
-        raft: RaftPeer,
-        store: Store,
-        detector: FailureDetector,
-        erasure: Eraser,
-    ) -> None:
-        self.assignment = assignment
-        self.address = Address(host_context.node, assignment.raft_group)
-        self.random: Random = host_context.random
-        self.messages: LiveMessages = store.messages
-        self.applied_index = raft.commit_index
+    def __init__(self, local: LocalPeer, detector: FailureDetector, eraser: Eraser) -> None:
+        self.address = local.address
+        self.random = local.host_context.random
+        self.clock_hold_s = local.limits.clock_hold_s
+        self.messages = local.store.messages
+        self.applied_index = local.raft.commit_index
         self.is_leader = False
         self.is_removed = False
         self.reconfigurer: Reconfigurer | None = None
         self.reads = ReadIndexQueue()
         self.claim: LeaderClaim | None = None
         self.tick_s = inf
-        self.timed_index = 0  # one entry at a time is timed until it applies
-        self.timed_since_s = 0.0
-        self._host_context = host_context
-        self._raft = raft
-        self._store = store
+        self._timed_index = 0  # one entry at a time is timed, from its proposal until it applies
+        self._timed_since_s = 0.0
+        self._leader_since_ns = 0
+        self._local = local
+        self._host_context = local.host_context
+        self._raft = local.raft
         self._detector = detector
-        self._erasure = erasure
+        self._eraser = eraser
         self._time = detector.time
         self._holding_flow_acks = False
         self._held_flow_acks: dict[Address, int] = {}
@@ -73,13 +66,9 @@ class DriverContext:
         return self._time.step
 
     @property
-    def clock_hold_s(self) -> float:
-        return self._host_context.limits.clock_hold_s
-
-    @property
     def leader_node(self) -> str | None:
         peer = self._raft.leader_id
-        return None if peer is None else self._detector.address(peer).node
+        return None if peer is None else self._local.address_of(peer).node
 
     @property
     def epoch(self) -> int:
@@ -91,16 +80,16 @@ class DriverContext:
 
     @property
     def disk_full(self) -> bool:
-        return self._store.full
+        return self._local.store.full
 
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         assert self.is_leader, "only a leader proposes"
         index = self._raft.propose(kind, data)
-        if not self.timed_index:
-            self.timed_index, self.timed_since_s = index, self._host_context.now.mono_s
+        if not self._timed_index:
+            self._timed_index, self._timed_since_s = index, self._host_context.now.mono_s
         return index
 
-    def read_index(self, done: Callable[[], None], lost: Callable[[], None] | None = None) -> None:
+    def read_index(self, done: Callback, lost: Callback | None = None) -> None:
         leader = self._raft.leader
         assert self.is_leader and leader is not None, "only a leader reads"
         self.reads.add(leader, self._raft.last_index, done, lost)
@@ -108,7 +97,7 @@ class DriverContext:
     after_commit = read_index
 
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
-        self._erasure.after_erasure(seq, done)
+        self._eraser.after_erasure(seq, done)
 
     def hold_flow_acks(self, on: bool) -> None:
         self._holding_flow_acks = on
@@ -116,15 +105,6 @@ class DriverContext:
             held, self._held_flow_acks = self._held_flow_acks, {}
             for gateway, mark in held.items():
                 self.on_flow_probe(gateway, mark)
-
-    def on_flow_probe(self, gateway: Address, mark: int) -> None:
-        receipt = partial(self.send_to_gateway, gateway, FlowAck(mark))
-        if not self.is_leader:
-            receipt()
-        elif self._holding_flow_acks:
-            self._held_flow_acks[gateway] = mark  # a later receipt stands for the earlier ones
-        else:
-            self.after_commit(receipt, receipt)
 
     def send_to_machine(self, to: Address, message: Struct) -> None:
         self._host_context.send(self.address, to, Channel.MACHINE, message)
@@ -167,15 +147,14 @@ class DriverContext:
         self.claim = None
 
     def raft_group_view(self) -> RaftGroupView:
-        node_name, reconfigurer = self._host_context.transport.node_name, self.reconfigurer
-        leader, peers = self._raft.leader, self._raft.members.peers
+        node_name, leader = self._host_context.transport.node_name, self._raft.leader
         return RaftGroupView(
             self.address.mailbox,
             node_name(self.leader_node) if self.leader_node else "",
-            reconfigurer.leader_since_ns if reconfigurer else 0,
-            [self._view_of(peer, peers[peer]) for peer in (leader.progress if leader else ())],
-            [node_name(node) for node in self.assignment.peers],
-            reconfigurer.pending_step if reconfigurer else None,
+            self._leader_since_ns,
+            [self._view_of(leader, peer) for peer in leader.progress] if leader else [],
+            [node_name(node) for node in self._local.assignment.peers],
+            self.reconfigurer.pending_step if self.reconfigurer else None,
         )
 
     def step_down(self, node: str | None = None) -> bool:
@@ -194,6 +173,43 @@ class DriverContext:
             del self._children[group]
             self._host_context.deferred.append(lambda: self._host_context.close_child(group))
 
+    # For the driver.
+
+    def apply(self, entry: Entry, machine: StateMachine) -> None:
+        """Finish the reads that precede a committed entry, and then have the machine apply it."""
+        if self.reads.waiting:
+            self.reads.finish_before(entry.index)
+        self.applied_index = entry.index
+        machine.apply(entry)
+        if entry.index == self._timed_index:
+            self._timed_index, host = 0, self._host_context
+            host.commit_latency.observe(host.now.mono_s - self._timed_since_s)
+
+    def clear_tick(self) -> None:
+        self.tick_s = inf
+
+    def on_flow_probe(self, gateway: Address, mark: int) -> None:
+        send_ack = partial(self.send_to_gateway, gateway, FlowAck(mark))
+        if not self.is_leader:
+            send_ack()
+        elif self._holding_flow_acks:
+            self._held_flow_acks[gateway] = mark  # a later ack stands for the earlier ones
+        else:
+            self.after_commit(send_ack, send_ack)
+
+    def start_leading(self, reconfigurer: Reconfigurer) -> None:
+        self.is_leader, self.reconfigurer = True, reconfigurer
+        self._leader_since_ns = self.now.wall_ns
+
+    def stop_leading(self, removed: bool) -> None:
+        """Drop the claim, and end every wait that only a leader can finish."""
+        self.is_leader, self.is_removed = False, removed
+        self.reconfigurer = self.claim = None
+        self._timed_index = self._leader_since_ns = 0
+        self.reads.cancel_all()
+        self._eraser.end_term()
+        self.hold_flow_acks(False)
+
     def close(self) -> None:
         self._host_context.link_watches.remove_for_gateways(self.address.mailbox)
         for address in list(self._watched):
@@ -202,25 +218,19 @@ class DriverContext:
             self.close_child(group)
         self._host_context.announcer.set_claim(self.address.mailbox, None)
 
-    def _view_of(self, peer: int, node: str) -> PeerView:
-        raft, now_s = self._raft, self.now.mono_s
-        assert raft.leader is not None
-        progress = raft.leader.progress[peer]
-        active = raft.leader.is_active(peer, now_s)
-        pulse_s = self._detector.last_heartbeat_s(peer) if active else None
+    def _view_of(self, leader: RaftLeader, peer: int) -> PeerView:
+        raft, now_s = self._raft, self._local.now_s
+        node, progress = raft.members.peers[peer], leader.progress[peer]
+        active = leader.is_active(peer, now_s)
+        heartbeat_s = self._detector.last_heartbeat_s(peer) if active else None
         # A peer that has been sent all that is committed is at most a window behind.
-        current = (
-            active
-            and progress.state is ProgressState.REPLICATE
-            and progress.intact_at_index is None
-            and (raft.leader.sent_all.get(peer, False) or progress.next_index > raft.commit_index)
-        )
+        sent_all = leader.sent_all.get(peer) or progress.next_index > raft.commit_index
         return PeerView(
             node,
             self._host_context.transport.node_name(node),
             voter=peer in raft.members.voters,
-            current=current,
+            current=sent_all and leader.is_replicating(peer, now_s),
             offline=not active,
-            last_contact_ago_s=now_s - max(progress.last_response_s, pulse_s or -inf),
+            last_contact_ago_s=now_s - max(progress.last_response_s, heartbeat_s or -inf),
             lag=max(0, raft.commit_index - progress.match_index),
         )

@@ -27,8 +27,6 @@ from jetray.store.disk.memory import MemoryDisk
 from jetray.wire.envelope import Address, Channel, Envelope, Transport
 from jetray.wire.histogram import Histogram
 
-__all__ = ["ReplicaHost", "ReplicaStatus"]
-
 _DEFAULT_LIMITS = Limits()
 _GROUP_ID = attrgetter("raft_group")
 
@@ -72,31 +70,24 @@ class ReplicaHost:
 
     @property
     def deadline_s(self) -> float:
-        host_context = self._host_context
-        if host_context.dirty or host_context.deferred:
-            return host_context.now.mono_s
+        host = self._host_context
+        if host.dirty or host.deferred:
+            return host.now.mono_s
         timer_s = self._timers[0][0] if self._timers else inf
-        soonest_s = min(
-            timer_s,
-            host_context.heartbeats.deadline_s,
-            host_context.announcer.deadline_s,
-            self._scrub_s,
-        )
-        return max(min(soonest_s, self._clock.deadline_s), host_context.now.mono_s)
+        shared_s = min(host.heartbeats.deadline_s, host.announcer.deadline_s, host.clock.deadline_s)
+        return max(min(timer_s, shared_s, self._scrub_s), host.now.mono_s)
 
     @property
     def timings(self) -> dict[str, Histogram]:
-        return {
-            "sync": self._host_context.sync_latency,
-            "commit": self._host_context.commit_latency,
-        }
+        host = self._host_context
+        return {"sync": host.sync_latency, "commit": host.commit_latency}
 
     def set_time(self, now: Now) -> None:
         self._host_context.now = self._clock.read(now)
         if self._clock.offset_s != self._offset_s:
             self._offset_s = self._clock.offset_s
             for replica in self.replicas.values():
-                replica.call(_update_time)
+                replica.call(lambda driver: driver.detector.update_time())
 
     def open(
         self, assignment: Assignment, peer: int, disk: Disk, fresh: bool, ready: Callable[[], None]
@@ -105,20 +96,17 @@ class ReplicaHost:
 
         `ready` is called once the replica's hard state is on disk. From then on it is not fresh.
         """
-        host_context = self._host_context
+        host = self._host_context
         assert assignment.raft_group not in self.replicas
-        self.replicas[assignment.raft_group] = Replica(
-            host_context, assignment, peer, disk, fresh, ready
-        )
-        self._scrub_s = min(self._scrub_s, host_context.now.mono_s + host_context.limits.scrub_s)
+        self.replicas[assignment.raft_group] = Replica(host, assignment, peer, disk, fresh, ready)
+        self._scrub_s = min(self._scrub_s, host.now.mono_s + host.limits.scrub_s)
 
     def assign(self, assignment: Assignment) -> None:
         self.replicas[assignment.raft_group].assign(assignment)
 
     def close(self, group: str, removed: bool = True) -> None:
         """Stop a replica: for good, or only until the next start if not `removed`."""
-        replica = self.replicas.pop(group, None)
-        if replica is not None:
+        if replica := self.replicas.pop(group, None):
             replica.close(removed)
             self._timer_s.pop(group, None)
 
@@ -130,55 +118,51 @@ class ReplicaHost:
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
         """Handle a link going up or down. Down means that envelopes may have been lost."""
-        host_context = self._host_context
-        host_context.heartbeats.on_link_changed(actor, up, host_context.now.mono_s)
-        host_context.announcer.on_link_changed(actor, up, host_context.now.mono_s)
-        host_context.link_watches.on_link_changed(actor, up)
+        host = self._host_context
+        host.heartbeats.on_link_changed(actor, up, host.now.mono_s)
+        host.announcer.on_link_changed(actor, up, host.now.mono_s)
+        host.link_watches.on_link_changed(actor, up)
 
     def on_directory_changed(self) -> None:
-        host_context = self._host_context
-        unlocated, host_context.unlocated = host_context.unlocated, {}
+        host = self._host_context
+        unlocated, host.unlocated = host.unlocated, {}
         for group in unlocated:
             self._on_peers_changed(group)
-        host_context.announcer.on_directory_changed()
-        host_context.link_watches.on_directory_changed()
+        host.announcer.on_directory_changed()
+        host.link_watches.on_directory_changed()
 
     def transfer_leaderships(self) -> None:
         """Start transferring every leadership that another voter can take."""
         for replica in self.replicas.values():
-            replica.call(_step_down)
+            replica.call(lambda driver: driver.context.step_down())
 
     def status(self) -> list[ReplicaStatus]:
         return [replica.status() for replica in self.replicas.values()]
 
     def flush(self) -> None:
         """Run the timers that are due, and flush a bounded number of the replicas with work."""
-        host_context, timers, now_s = (
-            self._host_context,
-            self._timers,
-            self._host_context.now.mono_s,
-        )
-        if now_s >= host_context.heartbeats.deadline_s:
-            host_context.heartbeats.tick(now_s)
+        host, timers, now_s = self._host_context, self._timers, self._host_context.now.mono_s
+        if now_s >= host.heartbeats.deadline_s:
+            host.heartbeats.tick(now_s)
         while timers and timers[0][0] <= now_s:
             at_s, group = heapq.heappop(timers)
             if self._timer_s.get(group) == at_s:
                 del self._timer_s[group]
-                host_context.dirty[group] = None
+                host.dirty[group] = None
         if now_s >= self._scrub_s:
             self._scrub(now_s)
         budget = TURN_REPLICAS
         for _ in range(TURN_PASSES):
-            if not host_context.deferred and not host_context.dirty:
+            if not host.deferred and not host.dirty:
                 break
-            for _ in range(len(host_context.deferred)):
-                host_context.deferred.popleft()()
-            for group in list(islice(host_context.dirty, budget)):
+            for _ in range(len(host.deferred)):
+                host.deferred.popleft()()
+            for group in list(islice(host.dirty, budget)):
                 budget -= 1
-                del host_context.dirty[group]
+                del host.dirty[group]
                 self._flush_replica(group)
-        if now_s >= host_context.announcer.deadline_s:
-            host_context.announcer.flush(now_s)
+        if now_s >= host.announcer.deadline_s:
+            host.announcer.flush()
 
     def _flush_replica(self, group: str) -> None:
         replica = self.replicas.get(group)
@@ -198,13 +182,12 @@ class ReplicaHost:
         if self._scrub_queue and (replica := self.replicas.get(self._scrub_queue.popleft())):
             replica.scrub()
 
-    def _call(self, group: str, event: Callable[[Driver], None]) -> None:
-        replica = self.replicas.get(group)
-        if replica is not None:
+    def _call(self, group: str, event: Callable[[Driver], object]) -> None:
+        if replica := self.replicas.get(group):
             replica.call(event)
 
     def _on_peers_changed(self, group: str) -> None:
-        self._call(group, _mark_stale)
+        self._call(group, lambda driver: driver.detector.invalidate())
 
     def _on_watched_link_changed(self, group: str, address: Address, up: bool) -> None:
         self._call(group, lambda driver: driver.on_link_changed(address, up))
@@ -214,18 +197,5 @@ class ReplicaHost:
             self.assign(assignment)
         else:
             (peer,) = assignment.initial_peers.values()
-            self.open(
-                assignment, peer, MemoryDisk(self._host_context.deferred.append), True, lambda: None
-            )
-
-
-def _mark_stale(driver: Driver) -> None:
-    driver.detector.stale = True
-
-
-def _update_time(driver: Driver) -> None:
-    driver.detector.update_time()
-
-
-def _step_down(driver: Driver) -> None:
-    driver.context.step_down()
+            disk = MemoryDisk(self._host_context.deferred.append)
+            self.open(assignment, peer, disk, fresh=True, ready=lambda: None)

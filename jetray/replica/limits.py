@@ -9,7 +9,7 @@ APPLY_BYTES = 1 << 20  # applied by one replica in one loop turn
 APPLY_ENTRIES = 512
 TURN_PASSES = 4  # how often one loop turn goes over replicas that keep making work
 TURN_REPLICAS = 64  # flushed in one loop turn; the rest wait for the next
-MAX_UNSENT_MESSAGES = 1024  # kept while a ballot is being saved; the oldest are dropped
+MAX_UNSENT_MESSAGES = 1024  # kept while the hard state is being saved; the oldest are dropped
 REOPEN_ATTEMPTS = 5  # after so many disk errors in a row, a replica stops for good
 PURGE_PAUSE_MAX_S = 3600.0  # the most that `purge_steady_bytes_per_s` holds up a purge's round
 EXPIRY_PAUSE_MAX_S = 86400.0  # and one for expired messages alone
@@ -18,7 +18,7 @@ CLOCK_DRIFT_S = 0.05  # a smaller change of a clock is not passed on to groups
 CLOCK_TOLERANCE_S = 0.25  # clocks that are this close agree, and a smaller jump is followed at once
 CLOCK_STEP_S = 1.0  # a larger difference is logged, and a larger change is a `ClockStep`
 CLOCK_CHECK_S = 1.0  # between looks at a clock that has jumped
-CLOCK_ROUND_TRIP_S = 0.5  # pulses that take longer are not used to compare clocks, if others come
+CLOCK_ROUND_TRIP_S = 0.5  # slower heartbeats are not used to compare clocks, if quicker ones come
 
 
 class Limits(Struct, frozen=True):

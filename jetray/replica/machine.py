@@ -12,7 +12,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from jetray.raft.entry import Entry, EntryKind
-from jetray.replica.assignment import Assignment, FailureReport, MembershipReport, PendingStep
+from jetray.replica.assignment import Assignment, PendingStep, Report
 from jetray.store.messages.live import LiveMessages
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import LeaderClaim, ToGateway, ToMachine
@@ -245,7 +245,7 @@ class StateMachine(Protocol):
     def on_machine_message(self, sender: Address, data: bytes) -> None:
         """Handle what another machine sent with `send_to_machine`, as MessagePack."""
 
-    def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
+    def on_report(self, sender: Address, report: Report) -> None:
         """Handle a replica's report. Only meta is sent these."""
 
     def on_link_changed(self, address: Address, up: bool) -> None:

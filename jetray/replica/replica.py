@@ -18,9 +18,10 @@ from msgspec.structs import replace
 
 from jetray.raft.hard_state import HardState
 from jetray.replica.assignment import Assignment, FailureReport, RaftGroupKind
-from jetray.replica.driver import Driver, initial_membership
+from jetray.replica.driver import Driver
 from jetray.replica.hosting.context import HostContext
 from jetray.replica.limits import REOPEN_ATTEMPTS
+from jetray.replica.local_peer import LocalPeer, initial_membership
 from jetray.store.checkpoint.snapshot import SnapshotInstaller
 from jetray.store.disk.interface import Disk
 from jetray.store.disk.memory import MemoryDisk
@@ -42,7 +43,7 @@ class ReplicaStatus(Struct, frozen=True):
     kind: RaftGroupKind
     peer: int
     is_leader: bool = field(name="leading", default=False)
-    leader_node: str | None = field(name="leader", default=None)  # its node
+    leader_node: str | None = field(name="leader", default=None)
     term: int = 0
     last_index: int = 0
     applied_index: int = field(name="applied", default=0)
@@ -69,10 +70,10 @@ class Replica:
         self._host_context = host_context
         self._peer = peer
         self._disk = disk
-        self._memory: MemoryDisk | None = None  # a memory group's log, which outlasts a reopening
+        self._memory: MemoryDisk | None = None  # an in-memory group's log; outlasts a reopening
         self._fresh = fresh
         self._ready: Callable[[], None] | None = ready
-        self._votes: HardStateFile | None = None
+        self._hard_state_file: HardStateFile | None = None
         self._hard_state: HardState | None = None  # the newest
         self._saving: HardState | None = None
         self._saved: HardState | None = None
@@ -90,7 +91,7 @@ class Replica:
     def deadline_s(self) -> float:
         return min(self._resave_s, self.driver.deadline_s if self.driver else self._retry_s)
 
-    def call(self, event: Callable[[Driver], None]) -> None:
+    def call(self, event: Callable[[Driver], object]) -> None:
         """Pass an event to the driver, if there is one, and have a flush follow."""
         self._schedule_flush()
         if self.driver is not None:
@@ -110,7 +111,7 @@ class Replica:
         self.assignment = assignment
         self.call(lambda driver: driver.on_assignment(assignment))
         if self.driver is not None and self._must_force_recovery(self.driver.raft.hard_state):
-            self._restart(self._host_context.now.mono_s)
+            self._restart()
 
     def flush(self) -> None:
         now_s = self._host_context.now.mono_s
@@ -122,7 +123,7 @@ class Replica:
             if now_s >= self._retry_s:
                 self._guard(self._send_failure_report if self._stopped else self._open)
         elif self.driver.raft.diverged:
-            self._restart(now_s)
+            self._restart()
         else:
             self._guard(self.driver.flush)
 
@@ -133,13 +134,11 @@ class Replica:
             self._schedule_flush()
 
     def close(self, removed: bool) -> None:
-        if self.driver is not None:
-            self.driver.context.is_removed = removed
         self._ready = None
-        self._close_store()
+        self._close_store(removed)
         self._memory = None
-        if self._votes is not None:
-            self._votes.close()
+        if self._hard_state_file is not None:
+            self._hard_state_file.close()
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus(self.assignment.raft_group, self.assignment.kind, self._peer)
@@ -175,16 +174,15 @@ class Replica:
         if hard_state is self._saved:
             return True
         if hard_state is not self._saving:
-            assert self._votes is not None
+            assert self._hard_state_file is not None
             self._hard_state = self._saving = hard_state
-            self._votes.save(
-                msgpack.encode(hard_state), partial(self._on_hard_state_saved, hard_state)
-            )
+            on_saved = partial(self._on_hard_state_saved, hard_state)
+            self._hard_state_file.save(msgpack.encode(hard_state), on_saved)
         return False
 
-    def install_snapshot(self, sink: SnapshotInstaller) -> None:
+    def install_snapshot(self, installer: SnapshotInstaller) -> None:
         self._close_driver()
-        sink.finish(partial(self._guard, self._start))
+        installer.finish(partial(self._guard, self._start))
 
     # Opening and closing.
 
@@ -210,18 +208,16 @@ class Replica:
             store = self._open_store(self._memory, limits.memory_store)
             lost |= store.loss is not None
         if lost:
-            hard_state = replace(
-                hard_state, log_intact=False, incarnation=hard_state.incarnation + 1
-            )
+            hard_state = hard_state.after_log_loss()
             if not in_memory:
                 log.error("%s has lost entries: %s", self._title, store.loss or "all")
         self._hard_state = hard_state
         salvaged, self._salvaged = self._salvaged, False
         if self._must_force_recovery(hard_state) and not in_memory and not salvaged:
             loss = store.salvage(self._on_salvaged)
-            log.error("%s is forced to go on alone; lost: %s", self._title, loss)
+            log.error("%s: forced recovery from this replica alone; lost: %s", self._title, loss)
         elif lost and not in_memory:
-            # New entries must not reach the disk before the news that old ones are gone.
+            # New entries must not reach the disk before the record that old ones are gone.
             self._start_when_saved = True
             self.persist(hard_state)
         else:
@@ -229,7 +225,7 @@ class Replica:
 
     def _on_salvaged(self) -> None:
         self._salvaged = True
-        self._restart(self._host_context.now.mono_s)
+        self._restart()
 
     def _open_store(self, disk: Disk, limits: StoreLimits) -> Store:
         self.store = Store(disk, self._on_store_failed, limits)
@@ -241,15 +237,15 @@ class Replica:
         Without its hard state a peer could vote twice in a term, so it may never run again.
         """
         try:
-            self._votes = HardStateFile(self._disk)
-            data = self._votes.data
+            self._hard_state_file = HardStateFile(self._disk)
+            data = self._hard_state_file.data
         except Damaged as error:
-            self._stop(f"its ballot is damaged: {error}")
+            self._stop(f"its vote file is corrupt: {error}")
             return None
         if data is None:
             if self._fresh:
                 return HardState(self._peer, initial_membership(self.assignment))
-            self._stop("its ballot is missing")
+            self._stop("its vote file is missing")
             return None
         self._fresh = False
         hard_state = msgpack.decode(data, type=HardState)
@@ -260,16 +256,12 @@ class Replica:
 
     def _start(self) -> None:
         assert self._hard_state is not None and self.store is not None
-        host_context, assignment, now_s = (
-            self._host_context,
-            self.assignment,
-            self._host_context.now.mono_s,
-        )
-        self.driver = Driver(host_context, self, assignment, self._hard_state, self.store)
-        raft = self.driver.raft
+        assignment = self.assignment
+        local = LocalPeer(self._host_context, assignment, self._hard_state, self.store)
+        self.driver, raft, now_s = Driver(local, self), local.raft, local.now_s
         if self._must_force_recovery(raft.hard_state):
             assert assignment.recovery is not None
-            raft.force_new_cluster(host_context.node, assignment.recovery.revision, now_s)
+            raft.force_new_cluster(local.address.node, assignment.recovery.revision, now_s)
         elif self._fresh and next(iter(assignment.initial_peers.values())) == self._peer:
             raft.campaign_now(now_s)
         self._fresh, self._problem = False, None
@@ -280,8 +272,7 @@ class Replica:
         recovery = self.assignment.recovery
         if recovery is None or recovery.survivor != self._peer:
             return False
-        members = hard_state.membership.members
-        return members.revision < recovery.revision
+        return hard_state.membership.members.revision < recovery.revision
 
     def _on_hard_state_saved(self, hard_state: HardState, error: OSError | None) -> None:
         if error is not None:
@@ -299,26 +290,21 @@ class Replica:
         if self._start_when_saved and hard_state is self._hard_state:
             self._start_when_saved = False
             self._guard(self._start)
-        store = self.store
-        if (
-            hard_state.log_intact
-            and hard_state is self._hard_state
-            and store
-            and store.loss is not None
-        ):
+        store, is_newest = self.store, hard_state is self._hard_state
+        if is_newest and hard_state.log_intact and store and store.loss is not None:
             self._guard(store.clear_loss)
 
-    def _close_driver(self) -> None:
+    def _close_driver(self, removed: bool = False) -> None:
         driver, self.driver = self.driver, None
         if driver is not None:
             self._hard_state = driver.raft.hard_state
             if driver.raft.diverged:
-                driver.memory_loss.log_diverged(len(driver.context.messages.live))
+                driver.memory_loss.log_diverged()
                 self._memory = None
-            driver.close()
+            driver.close(removed)
 
-    def _close_store(self) -> None:
-        self._close_driver()
+    def _close_store(self, removed: bool = False) -> None:
+        self._close_driver(removed)
         self._start_when_saved = False
         store, self.store = self.store, None
         if store is not None:
@@ -346,13 +332,14 @@ class Replica:
         if self._failures >= REOPEN_ATTEMPTS:
             self._stop(f"its disk keeps failing: {error}")
             return
-        log.error("%s opens its files again after: %s", self._title, error)
+        log.error("%s reopens its files after an error: %s", self._title, error)
         self._problem, self._saving = str(error), None
-        self._restart(now_s + limits.retry_s)
+        self._restart(limits.retry_s)
 
-    def _restart(self, at_s: float) -> None:
+    def _restart(self, delay_s: float = 0.0) -> None:
+        """Close the store, and open it again after a delay unless the replica has stopped."""
         self._close_store()
-        self._retry_s = at_s
+        self._retry_s = self._host_context.now.mono_s + delay_s
         self._schedule_flush()
 
     def _on_store_failed(self, error: OSError) -> None:
@@ -362,13 +349,12 @@ class Replica:
             self._stop(f"its disk failed: {error}")
 
     def _stop(self, reason: str) -> None:
-        log.error("%s has stopped, as %s", self._title, reason)
+        log.error("%s has stopped on this node, because %s", self._title, reason)
         self._stopped, self._problem, self._memory = True, reason, None
-        self._restart(self._host_context.now.mono_s)
+        self._restart()
 
     def _send_failure_report(self) -> None:
-        host_context, group = self._host_context, self.assignment.raft_group
-        host_context.send_report(
-            Address(host_context.node, group), FailureReport(group, self._peer, self._problem or "")
-        )
-        self._retry_s = host_context.now.mono_s + host_context.limits.report_s
+        host, group = self._host_context, self.assignment.raft_group
+        report = FailureReport(group, self._peer, self._problem or "")
+        host.send_report(Address(host.node, group), report)
+        self._retry_s = host.now.mono_s + host.limits.report_s

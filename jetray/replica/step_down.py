@@ -7,12 +7,9 @@ from jetray.replica.machine import ReplicaContext
 
 
 def step_down(replica: ReplicaContext, body: bytes) -> None:
-    """Transfer the leadership as the request asks. A Raft group of one does nothing, and succeeds."""
-    placement, view, node = (
-        decode_request(body, StepDownRequest).placement,
-        replica.raft_group_view(),
-        None,
-    )
+    """Transfer the leadership as a request asks. A Raft group of one does nothing, and succeeds."""
+    placement = decode_request(body, StepDownRequest).placement
+    view, node = replica.raft_group_view(), None
     if placement and placement.preferred:
         name = placement.preferred
         node = next((peer.node for peer in view.followers if peer.name == name), None)

@@ -146,6 +146,6 @@ def test_a_replica_without_its_ballot_never_runs_again():
     world.restart("c")
     world.advance(2)
     assert msgpack.decode(reports[-1].data, type=FailureReport) == FailureReport(
-        "J", 3, "its ballot is missing"
+        "J", 3, "its vote file is missing"
     )
     assert world.replica("J", "c").driver is None

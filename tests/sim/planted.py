@@ -126,7 +126,7 @@ def leader_takes_any_answer_for_headway(sound):
 
 @bug("replication", "has not saved", Reconfigurer, "flush")
 def leader_reports_before_its_ballot_is_saved(sound):
-    return lambda steering, wanted, quiet, _, now_s: sound(steering, wanted, quiet, True, now_s)
+    return lambda reconfigurer, quiet, _, now_s: sound(reconfigurer, quiet, True, now_s)
 
 
 @bug("replication", f"{LOST}|writes resume", StoreFiles, "sync")
@@ -150,7 +150,7 @@ def clock_jump_is_followed_at_once(sound):
 
 @bug("clocks", "has expired early|s ahead", GroupTime, "_compare_voters")
 def leader_trusts_its_own_clock(sound):
-    return lambda time: time._set(time._host_context.clock.offset_s, 0.0)
+    return lambda time: time._set(time._clock.offset_s, 0.0)
 
 
 @bug("batches", "part of a batch", Stream, "snapshot")

@@ -1,4 +1,8 @@
-"""The `HostContext`: what the replicas in one actor share."""
+"""The `HostContext`: what the replicas in one actor share.
+
+Only the `ReplicaHost` sets its fields. Replicas add to the work queues `dirty`, `unlocated` and
+`deferred`, and the host empties them.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -7,7 +11,7 @@ from random import Random
 
 from msgspec import Struct, msgpack
 
-from jetray.replica.assignment import Assignment, FailureReport, MembershipReport, RaftGroupKind
+from jetray.replica.assignment import Assignment, RaftGroupKind, Report
 from jetray.replica.hosting.heartbeats import Heartbeats
 from jetray.replica.hosting.leader_announcer import LeaderAnnouncer
 from jetray.replica.hosting.link_watches import LinkWatches
@@ -30,19 +34,17 @@ class HostContext:
     random: Random
     limits: Limits
     clock: SteadyClock
-    now: Now  # by that clock
+    now: Now  # by `clock`
     heartbeats: Heartbeats
     announcer: LeaderAnnouncer
     link_watches: LinkWatches
     open_child: Callable[[Assignment], None]
     close_child: Callable[[str], None]
-    title_of: Callable[[Assignment], str]  # a group's name in logs
+    title_of: Callable[[Assignment], str]  # the stream's or consumer's name, for logs
     sync_latency: Histogram = field(default_factory=Histogram)
-    commit_latency: Histogram = field(
-        default_factory=Histogram
-    )  # from proposal to application, sampled
+    commit_latency: Histogram = field(default_factory=Histogram)  # from proposal to apply, sampled
     dirty: dict[str, None] = field(default_factory=dict)  # groups to flush, in order
-    unlocated: dict[str, None] = field(default_factory=dict)  # groups that miss a peer's actor
+    unlocated: dict[str, None] = field(default_factory=dict)  # groups that await a directory change
     deferred: deque[Callable[[], None]] = field(default_factory=deque)  # run before each flush
 
     def send(
@@ -55,7 +57,7 @@ class HostContext:
         if not self.dirty:
             self.transport.send_queued()
 
-    def send_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
+    def send_report(self, sender: Address, report: Report) -> None:
         """Send a report to every meta replica."""
         for node in self.transport.nodes_of(META_GROUP):
             self.send(sender, Address(node, META_GROUP), Channel.REPORT, report)

@@ -23,17 +23,14 @@ log = logging.getLogger(__name__)
 class ActorHeartbeat(Struct, array_like=True):
     """One actor's heartbeat to another, on `Channel.HEARTBEAT`."""
 
-    serial: int
-    wants_heartbeats: bool = field(name="needed")  # the sender wants pulses back
-    version: int
-    leaderships: dict[str, int] | None = field(name="leads")  # group: term
-    acked_version: int = field(
-        name="held"
-    )  # the version of the receiver's list that the sender has
+    serial: int  # rises with each heartbeat, so that a late one is ignored
+    wants_heartbeats: bool = field(name="needed")  # the sender has a group that depends on them
+    version: int  # of `leaderships`
+    # The term of each group that the sender leads. None if the receiver has this version.
+    leaderships: dict[str, int] | None = field(name="leads")
+    acked_version: int = field(name="held")  # of the receiver's list, as the sender has it
     clock: ClockReading
-    wants_response: bool = field(
-        name="answer"
-    )  # the sender wants a pulse back at once, to compare clocks
+    wants_response: bool = field(name="answer")  # a heartbeat back at once, to compare clocks
 
 
 _decode = msgpack.Decoder(ActorHeartbeat).decode
@@ -43,7 +40,7 @@ class _RemoteActor:
     """What this actor has sent to, and received from, one other actor."""
 
     def __init__(self, version: int, now_s: float) -> None:
-        self.groups: dict[str, None] = {}  # ours that have a peer there
+        self.groups: dict[str, None] = {}  # the local Raft groups that have a peer there
         self.alive = True
         self.last_heartbeat_s = now_s
         self.serial = 0
@@ -66,16 +63,16 @@ class Heartbeats:
         actor: Address,
         transport: Transport,
         clock: SteadyClock,
-        changed: Callable[[str], None],
+        on_changed: Callable[[str], None],
         limits: Limits,
     ) -> None:
-        """The callback gets each group for which `is_alive`, `leads` or `clock` may differ."""
+        """`on_changed` gets each group for which `is_alive`, `leads` or `clock` may differ."""
         self.deadline_s = inf
         self._actor = actor
         self._transport = transport
         self._clock = clock
         self._group_offsets: dict[str, GroupOffset | None] = {}
-        self._on_changed = changed
+        self._on_changed = on_changed
         self._limits = limits
         self._remotes: dict[Address, _RemoteActor] = {}
         self._actors_by_group: dict[str, list[Address]] = {}
@@ -114,7 +111,7 @@ class Heartbeats:
         remote = self._remotes[actor]
         if remote.clock.offset_s is None and not remote.clock_requested:
             remote.clock_requested = True
-            self._send(actor, remote, now_s, answer=True)
+            self._send(actor, remote, now_s, wants_response=True)
 
     def set_group_offset(self, group: str, offset: GroupOffset | None, now_s: float) -> None:
         """Tell followers that a group's time differs from this actor's, or is not known yet."""
@@ -161,7 +158,7 @@ class Heartbeats:
 
     def tick(self, now_s: float) -> None:
         """Mark the silent actors as dead, and send the heartbeats. Call at `deadline_s`."""
-        # While this actor was stalled it could not have heard anyone.
+        # While this actor was stalled it could not have received any heartbeat.
         stalled_s = now_s - self.deadline_s
         for actor, remote in list(self._remotes.items()):
             remote.last_heartbeat_s = min(now_s, remote.last_heartbeat_s + stalled_s)
@@ -225,22 +222,18 @@ class Heartbeats:
             log.warning("the clock of %s agrees with this host's again", name)
 
     def _send(
-        self, actor: Address, remote: _RemoteActor, now_s: float, answer: bool = False
+        self, actor: Address, remote: _RemoteActor, now_s: float, wants_response: bool = False
     ) -> None:
-        version = remote.our_version
-        times = {
-            group: time
-            for group, time in self._group_offsets.items()
-            if group in remote.our_leaderships
-        }
+        version, leads = remote.our_version, remote.our_leaderships
+        offsets = {group: each for group, each in self._group_offsets.items() if group in leads}
         heartbeat = ActorHeartbeat(
             next(self._serials),
             bool(remote.groups),
             version,
-            None if remote.acked_version == version else remote.our_leaderships,
+            None if remote.acked_version == version else leads,
             remote.their_version,
-            ClockReading(now_s, self._clock.offset_s, remote.clock.echo_s, times),
-            answer,
+            ClockReading(now_s, self._clock.offset_s, remote.clock.echo_s, offsets),
+            wants_response,
         )
         envelope = Envelope(actor, self._actor, Channel.HEARTBEAT, msgpack.encode(heartbeat))
         self._transport.send(envelope, urgent=True)

@@ -59,7 +59,7 @@ class LeaderAnnouncer:
         if self._claims and self._up_to_date != gateways:
             self.deadline_s = -inf
 
-    def flush(self, now_s: float) -> None:
+    def flush(self) -> None:
         """Send each gateway the changes or the complete list. Call at `deadline_s`."""
         self.deadline_s = inf
         claims, changed, self._changed = self._claims, self._changed, {}

@@ -26,7 +26,7 @@ class PeerClock:
     """Estimates one other actor's clock, as NTP does, from readings in both directions."""
 
     def __init__(self) -> None:
-        # The monotonic time in its last pulse, minus ours when that arrived.
+        # The monotonic time in its last heartbeat, minus ours when that arrived.
         self.echo_s: float | None = None
         self._mono_skew_s: float | None = None  # its monotonic clock minus ours
         self._offset_s = 0.0

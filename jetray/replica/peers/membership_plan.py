@@ -12,10 +12,11 @@ from msgspec import Struct
 from jetray.raft.members import Members
 from jetray.raft.peer import RaftPeer
 from jetray.raft.progress import ProgressState
-from jetray.replica.assignment import Assignment, PendingStep
+from jetray.replica.assignment import Assignment, PendingStep, StepType
 
 # By peer: whether its clock is far ahead of the group's time. None if its data never expires.
 ClocksAhead = Mapping[int, bool] | None
+_NodeName = Callable[[str], str]
 
 
 class MembershipPlan(Struct, frozen=True):
@@ -23,34 +24,30 @@ class MembershipPlan(Struct, frozen=True):
 
     step: PendingStep | None  # None when there is nothing left to do
     members: Members | None = None  # to propose
-    successor: int | None = None  # to hand over to
+    successor: int | None = None  # to transfer the leadership to
 
 
 def plan_next_step(
-    raft: RaftPeer,
-    assignment: Assignment,
-    ahead: ClocksAhead,
-    node_name: Callable[[str], str],
-    now_s: float,
+    raft: RaftPeer, assignment: Assignment, ahead: ClocksAhead, node_name: _NodeName, now_s: float
 ) -> MembershipPlan:
     """Choose the next step, for a leader whose present membership has committed."""
     members, revision = raft.members, assignment.revision
     voters, learners = members.voters, members.learners
-    wanted = {peer: node for node, peer in assignment.peers.items()}
+    desired = {peer: node for node, peer in assignment.peers.items()}
     if members.revision > revision:
-        return MembershipPlan(PendingStep("meta", "waiting for a newer assignment"))
-    reached = voters == wanted and not learners
+        return _wait("meta", "waiting for a newer assignment")
+    reached = voters == desired and not learners
     if reached and (assignment.converged or members.revision == revision):
         return MembershipPlan(None)
 
-    joining = {peer: node for peer, node in wanted.items() if peer not in voters}
+    joining = {peer: node for peer, node in desired.items() if peer not in voters}
     if joining != learners or members.revision < revision:
         step = PendingStep("membership", "recording the new peers")
         return MembershipPlan(step, Members(voters, joining, revision))
 
     waiting = None
-    leaving = [peer for peer in voters if peer not in wanted]
-    if leaving and len(voters) > len(wanted):
+    leaving = [peer for peer in voters if peer not in desired]
+    if leaving and len(voters) > len(desired):
         removal = _remove_one(raft, leaving, ahead, node_name, now_s)
         if removal.members is not None or removal.successor is not None:
             return removal
@@ -60,59 +57,42 @@ def plan_next_step(
             rest = {each: place for each, place in learners.items() if each != peer}
             step = PendingStep("membership", f"promoting {node_name(node)}")
             return MembershipPlan(step, Members(voters | {peer: node}, rest, revision))
-    return waiting or MembershipPlan(
-        _why_behind(raft, *next(iter(learners.items())), node_name, now_s)
-    )
+    return waiting or _wait_for_learner(raft, next(iter(learners)), node_name, now_s)
 
 
 def _remove_one(
-    raft: RaftPeer,
-    leaving: list[int],
-    ahead: ClocksAhead,
-    node_name: Callable[[str], str],
-    now_s: float,
+    raft: RaftPeer, leaving: list[int], ahead: ClocksAhead, node_name: _NodeName, now_s: float
 ) -> MembershipPlan:
     members = raft.members
-    current = [peer for peer in members.voters if _is_caught_up(raft, peer, now_s)]
+    caught_up = [peer for peer in members.voters if _is_caught_up(raft, peer, now_s)]
     assert raft.leader is not None
     progress = raft.leader.progress
+
+    def rank(peer: int) -> tuple[bool, int, float]:
+        return peer in caught_up, progress[peer].match_index, progress[peer].last_response_s
+
     # The one furthest behind goes first, and the leader last.
-    peer = min(
-        (each for each in leaving if each != raft.id),
-        key=lambda each: (
-            each in current,
-            progress[each].match_index,
-            progress[each].last_response_s,
-        ),
-        default=raft.id,
-    )
+    peer = min((each for each in leaving if each != raft.id), key=rank, default=raft.id)
     name = node_name(members.voters[peer])
     voters = {each: node for each, node in members.voters.items() if each != peer}
     after = Members(voters, members.learners, members.revision)
-    if sum(each != peer for each in current) < after.quorum:
-        return MembershipPlan(
-            PendingStep("quorum", f"removing {name} would leave too few working peers")
-        )
+    if sum(each != peer for each in caught_up) < after.quorum:
+        return _wait("quorum", f"removing {name} would leave too few working peers")
     if ahead is not None:
         fast = [node_name(node) for each, node in voters.items() if ahead.get(each)]
         if len(fast) >= after.quorum:
             cause = f"the clock is ahead on {', '.join(fast)}"
-            return MembershipPlan(
-                PendingStep("blocked", f"removing {name} would expire messages early: {cause}")
-            )
-        unmeasured = [each for each in current if each != peer and each not in ahead]
+            return _wait("blocked", f"removing {name} would expire messages early: {cause}")
+        unmeasured = [each for each in caught_up if each != peer and each not in ahead]
         if len(fast) + len(unmeasured) >= after.quorum:
-            return MembershipPlan(PendingStep("membership", "comparing clocks"))
+            return _wait("membership", "comparing clocks")
     if peer != raft.id:
         return MembershipPlan(PendingStep("membership", f"removing {name}"), after)
-    successor = next((each for each in raft.transfer_targets(now_s) if each in current), None)
+    successor = next((each for each in raft.transfer_targets(now_s) if each in caught_up), None)
     if successor is None:
-        return MembershipPlan(
-            PendingStep("blocked", f"no other peer is ready to take over from {name}")
-        )
-    return MembershipPlan(
-        PendingStep("membership", f"moving the leadership off {name}"), successor=successor
-    )
+        return _wait("blocked", f"no other peer is ready to take over from {name}")
+    step = PendingStep("membership", f"moving the leadership off {name}")
+    return MembershipPlan(step, successor=successor)
 
 
 def _is_caught_up(raft: RaftPeer, peer: int, now_s: float) -> bool:
@@ -123,20 +103,23 @@ def _is_caught_up(raft: RaftPeer, peer: int, now_s: float) -> bool:
         return True
     progress = leader.progress[peer]
     return (
-        leader.is_active(peer, now_s)
-        and progress.state is ProgressState.REPLICATE
-        and progress.intact_at_index is None
+        leader.is_replicating(peer, now_s)
         and progress.match_index >= max(raft.history.latest.index, leader.first_index)
         and (progress.match_index >= raft.commit_index or progress.next_index > raft.commit_index)
     )
 
 
-def _why_behind(
-    raft: RaftPeer, peer: int, node: str, node_name: Callable[[str], str], now_s: float
-) -> PendingStep:
+def _wait_for_learner(
+    raft: RaftPeer, peer: int, node_name: _NodeName, now_s: float
+) -> MembershipPlan:
     assert raft.leader is not None
+    name = node_name(raft.members.learners[peer])
     if not raft.leader.is_active(peer, now_s):
-        return PendingStep("unavailable", f"{node_name(node)} does not answer")
+        return _wait("unavailable", f"{name} does not answer")
     if raft.leader.progress[peer].state is ProgressState.SNAPSHOT:
-        return PendingStep("snapshot", f"sending a snapshot to {node_name(node)}")
-    return PendingStep("catchup", f"{node_name(node)} is catching up")
+        return _wait("snapshot", f"sending a snapshot to {name}")
+    return _wait("catchup", f"{name} is catching up")
+
+
+def _wait(step_type: StepType, description: str) -> MembershipPlan:
+    return MembershipPlan(PendingStep(step_type, description))

@@ -6,30 +6,19 @@ A leader reports only members that are committed and are in its saved hard state
 from collections.abc import Callable
 from math import inf
 
-from jetray.raft.peer import RaftPeer
 from jetray.replica.assignment import Assignment, MembershipReport, PendingStep
-from jetray.replica.hosting.context import HostContext
+from jetray.replica.local_peer import LocalPeer
 from jetray.replica.peers.membership_plan import ClocksAhead, plan_next_step
-from jetray.wire.envelope import Address
 
 
 class Reconfigurer:
     """Moves a Raft group towards its assignment, during one term of leadership."""
 
-    def __init__(
-        self,
-        host_context: HostContext,
-        address: Address,
-        raft: RaftPeer,
-        clocks_ahead: Callable[[], ClocksAhead],
-        since_ns: int,
-    ) -> None:
+    def __init__(self, local: LocalPeer, clocks_ahead: Callable[[], ClocksAhead]) -> None:
         self.pending_step: PendingStep | None = None
-        self.leader_since_ns = since_ns
-        self.successor: int | None = None  # set while traffic drains before a hand-over
-        self._host_context = host_context
-        self._address = address
-        self._raft = raft
+        self.successor: int | None = None  # set while traffic drains before a leadership transfer
+        self._local = local
+        self._raft = local.raft
         self._clocks_ahead = clocks_ahead
         self._converged: Assignment | None = None
         self._reported: MembershipReport | None = None
@@ -41,19 +30,19 @@ class Reconfigurer:
     def deadline_s(self) -> float:
         return min(self._report_s, self._drain_s)
 
-    def is_converged(self, assignment: Assignment) -> bool:
-        return assignment is self._converged and self.successor is None
+    def is_converged(self) -> bool:
+        return self._local.assignment is self._converged and self.successor is None
 
     def start_transfer(self, node: str | None) -> bool:
         """Start a leadership transfer, to `node` if given. False if no such voter can take it."""
         raft = self._raft
-        for peer in raft.transfer_targets(self._host_context.now.mono_s):
+        for peer in raft.transfer_targets(self._local.now_s):
             if node in (None, raft.members.voters[peer]):
                 self._drain(peer)
                 return True
         return False
 
-    def flush(self, assignment: Assignment, quiet: bool, persisted: bool, now_s: float) -> None:
+    def flush(self, quiet: bool, persisted: bool, now_s: float) -> None:
         """Take the next step. `quiet` says that nothing is waiting to be applied or answered.
 
         `persisted` says that the hard state is saved. Only then may its members be reported: meta
@@ -62,23 +51,18 @@ class Reconfigurer:
         """
         if self.successor is not None:
             self._finish_transfer(self.successor, quiet, now_s)
-        if (
-            persisted
-            and self.successor is None
-            and assignment is not self._converged
-            and self._raft.may_change_members
-        ):
+        assignment = self._local.assignment
+        unconverged = self.successor is None and assignment is not self._converged
+        if unconverged and persisted and self._raft.may_change_members:
             self._converge(assignment, now_s)
         if now_s >= self._report_s:  # a step is under way, and its end is reported
             self._reported, self._report_s = None, inf
 
     def _converge(self, assignment: Assignment, now_s: float) -> None:
-        raft = self._raft
-        move = plan_next_step(
-            raft, assignment, self._clocks_ahead(), self._host_context.transport.node_name, now_s
-        )
-        self.pending_step = move.step
-        if move.step is None and assignment.converged:
+        raft, node_name = self._raft, self._local.host_context.transport.node_name
+        plan = plan_next_step(raft, assignment, self._clocks_ahead(), node_name, now_s)
+        self.pending_step = plan.step
+        if plan.step is None and assignment.converged:
             self._converged, self._report_s = assignment, inf
             return
         members = raft.members
@@ -88,25 +72,25 @@ class Reconfigurer:
             raft.term,
             {node: peer for peer, node in members.voters.items()},
             {node: peer for peer, node in members.learners.items()},
-            move.step,
+            plan.step,
         )
-        if move.members is not None:
-            raft.change_members(move.members)
-        elif move.successor is not None:
-            self._drain(move.successor)
+        if plan.members is not None:
+            raft.change_members(plan.members)
+        elif plan.successor is not None:
+            self._drain(plan.successor)
         elif report != self._reported or now_s >= self._report_s:
-            self._reported, self._report_s = report, now_s + self._host_context.limits.report_s
-            self._host_context.send_report(self._address, report)
+            self._reported, self._report_s = report, now_s + self._local.limits.report_s
+            self._local.host_context.send_report(self._local.address, report)
 
     def _drain(self, successor: int) -> None:
         """Choose a successor. The driver then withdraws the leader claim, so that traffic stops."""
         if self.successor is None:
-            self._draining_since_s = self._host_context.now.mono_s
-            self._drain_s = self._draining_since_s + self._host_context.limits.drain_s
+            self._draining_since_s = self._local.now_s
+            self._drain_s = self._draining_since_s + self._local.limits.drain_s
         self.successor = successor
 
     def _finish_transfer(self, successor: int, quiet: bool, now_s: float) -> None:
-        limits, raft = self._host_context.limits, self._raft
+        limits, raft = self._local.limits, self._raft
         assert raft.leader is not None
         waited_s = now_s - self._draining_since_s
         self._drain_s = now_s + limits.drain_s

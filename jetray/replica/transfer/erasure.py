@@ -9,11 +9,9 @@ from math import inf
 from msgspec import Struct
 from pyroaring import BitMap64
 
-from jetray.raft.peer import RaftPeer
-from jetray.replica.hosting.context import HostContext
+from jetray.replica.local_peer import LocalPeer
 from jetray.replica.transfer.purge_rounds import PurgeRounds
-from jetray.replica.transfer.wire import ErasureAck, ErasureQuery, TransferMessage
-from jetray.store.store import Store
+from jetray.replica.transfer.wire import ErasureAck, ErasureQuery
 
 _POLL_S = 0.02
 
@@ -28,23 +26,15 @@ class _ErasureWait(Struct):
 class Eraser:
     """Drives the store's rewrites, and on a leader polls the followers for theirs."""
 
-    def __init__(
-        self,
-        host_context: HostContext,
-        raft: RaftPeer,
-        store: Store,
-        send: Callable[[TransferMessage], None],
-        flush_soon: Callable[[], None],
-    ) -> None:
+    def __init__(self, local: LocalPeer, release_log: Callable[[], None]) -> None:
+        """`release_log` is called when a rewrite may be waiting for a checkpoint."""
         self.deadline_s = inf
-        self._host_context = host_context
-        self._limits = host_context.limits
-        self._raft = raft
-        self._store = store
-        self._send = send
-        self._flush_soon = flush_soon
+        self._local = local
+        self._raft = local.raft
+        self._store = local.store
+        self._release_log = release_log
         self._waits: list[_ErasureWait] = []
-        self._rounds = PurgeRounds(host_context.limits, raft, store)
+        self._rounds = PurgeRounds(local)
         self._last_store_flags = (False, False, False)
         self._erasing_since_s = inf
         self._retry_s = inf
@@ -52,14 +42,14 @@ class Eraser:
 
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
         """See `ReplicaContext.after_erasure`."""
-        leader, now_s = self._raft.leader, self._host_context.now.mono_s
+        leader, now_s = self._raft.leader, self._local.now_s
         assert leader is not None, "only a leader waits for an erasure"
-        self._waits.append(_ErasureWait(seq, now_s + self._limits.erase_wait_s, done, set()))
+        self._waits.append(_ErasureWait(seq, now_s + self._local.limits.erase_wait_s, done, set()))
         self._poll_s = min(self._poll_s, now_s + _POLL_S)
         self.deadline_s = min(self.deadline_s, self._poll_s)
         for peer in leader.progress:
             if leader.is_active(peer, now_s):
-                leader.probe_peer(peer, now_s)  # so that it hears of the commit now
+                leader.probe_peer(peer, now_s)  # so that it learns of the commit now
 
     def end_term(self) -> None:
         """Finish every wait, naming the nodes that have not confirmed."""
@@ -74,13 +64,14 @@ class Eraser:
                 if wait.seq in seqs:
                     wait.confirmed.add(message.source)
         elif message.term == raft.term and (gone := self._store.fully_erased(seqs)):
-            self._send(ErasureAck(raft.id, message.source, raft.term, gone.serialize()))
+            ack = ErasureAck(raft.id, message.source, raft.term, gone.serialize())
+            self._local.send_transfer(ack)
 
     def flush(self, now_s: float) -> None:
         if now_s < self.deadline_s and self._store_flags() == self._last_store_flags:
             return
         if self._rounds.run(now_s):
-            self._flush_soon()
+            self._release_log()
         self._retry(now_s)
         if now_s >= self._poll_s:
             self._poll(now_s)
@@ -98,11 +89,11 @@ class Eraser:
             return
         if now_s >= self._retry_s:
             self._store.continue_erasing()
-            self._flush_soon()
+            self._release_log()
         elif self._retry_s != inf:
             return
         self._erasing_since_s = min(self._erasing_since_s, now_s)
-        pause_s = min((now_s - self._erasing_since_s) / 4, self._limits.retry_s)
+        pause_s = min((now_s - self._erasing_since_s) / 4, self._local.limits.retry_s)
         self._retry_s = now_s + max(pause_s, _POLL_S)
 
     def _poll(self, now_s: float) -> None:
@@ -121,9 +112,9 @@ class Eraser:
         for peer in reachable:
             seqs = BitMap64(wait.seq for wait in self._waits if peer not in wait.confirmed)
             if seqs and peer != raft.id:
-                self._send(ErasureQuery(raft.id, peer, raft.term, seqs.serialize()))
+                self._local.send_transfer(ErasureQuery(raft.id, peer, raft.term, seqs.serialize()))
         self._poll_s = now_s + _POLL_S if self._waits else inf
 
     def _finish(self, wait: _ErasureWait, needed: list[int]) -> None:
-        nodes, node_name = self._raft.members.peers, self._host_context.transport.node_name
+        nodes, node_name = self._raft.members.peers, self._local.host_context.transport.node_name
         wait.done(sorted(node_name(nodes[peer]) for peer in needed if peer not in wait.confirmed))

@@ -6,20 +6,19 @@ after a rare removal, and seldom on a stream that removes messages all the time.
 
 from math import inf
 
-from jetray.raft.peer import RaftPeer
-from jetray.replica.limits import EXPIRY_PAUSE_MAX_S, PURGE_BURST_S, PURGE_PAUSE_MAX_S, Limits
-from jetray.store.store import Store
+from jetray.replica.limits import EXPIRY_PAUSE_MAX_S, PURGE_BURST_S, PURGE_PAUSE_MAX_S
+from jetray.replica.local_peer import LocalPeer
 
 
 class PurgeRounds:
     """Schedules rounds of rewriting, with a growing delay and a budget of bytes."""
 
-    def __init__(self, limits: Limits, raft: RaftPeer, store: Store) -> None:
+    def __init__(self, local: LocalPeer) -> None:
         self.due_s = inf
-        self._limits = limits
-        self._raft = raft
-        self._store = store
-        self._delay_s = limits.purge_s
+        self._limits = local.limits
+        self._raft = local.raft
+        self._store = local.store
+        self._delay_s = local.limits.purge_s
         self._delay_ends_s = inf  # when the delay of the next round ends
         self._waited_for_follower = False
         self._last_round_s = -inf
@@ -37,9 +36,8 @@ class PurgeRounds:
             again = now_s - self._last_round_s < limits.purge_max_s
             self._delay_s = min(2 * self._delay_s, limits.purge_max_s) if again else limits.purge_s
             self._delay_ends_s = now_s + self._delay_s
-        allowed_s = (
-            self._next_expiry_s if messages.only_expired else self._budget_used_s - PURGE_BURST_S
-        )
+        next_purge_s = self._budget_used_s - PURGE_BURST_S
+        allowed_s = self._next_expiry_s if messages.only_expired else next_purge_s
         self.due_s = max(self._delay_ends_s, self._rate_limit_ends_s, allowed_s)
         if now_s < self.due_s:
             return False

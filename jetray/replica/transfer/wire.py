@@ -52,6 +52,5 @@ class ErasureAck(PeerMessage, tag="Erased"):
     sequences: bytes
 
 
-TransferMessage = (
-    SnapshotChunk | SnapshotAck | RepairRequest | RepairResponse | ErasureQuery | ErasureAck
-)
+_Snapshot = SnapshotChunk | SnapshotAck
+TransferMessage = _Snapshot | RepairRequest | RepairResponse | ErasureQuery | ErasureAck
