@@ -83,6 +83,7 @@ class LeaderSinks:
                 window.send_probe()
 
     def _on_claim_changed(self, old: LeaderClaim | None, new: LeaderClaim | None) -> None:
+        """Take the old leader's subscribers out of the sublist, and put the new one's in."""
         if old is not None:
             leader = self._leaders.pop(old.raft_group)
             for subscriber in leader.subscribers:
@@ -142,8 +143,7 @@ class _LeaderSink:
         self._unsent[self] = None
 
     def flush(self) -> None:
-        batch = concatenate(self._batches)
-        self._batches = []
+        batch, self._batches = concatenate(self._batches), []
         self._leader.send(self._to_wire(batch), len(batch.subjects))
 
     def _to_wire(self, batch: MessageBatch) -> ToReplica:
@@ -166,16 +166,16 @@ class _AckSink(_LeaderSink):
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         batch = gather(routed.batch, spans)
-        if any(batch.replies) and ACK_NEXT in b"".join(batch.payloads):
+        if any(batch.replies) and routed.origin and ACK_NEXT in b"".join(batch.payloads):
             batch = self._split_off_pulls(batch, routed.origin)
         self._batches.append(batch)
         self._unsent[self] = None
 
-    def _split_off_pulls(self, batch: MessageBatch, client: Origin | None) -> MessageBatch:
+    def _split_off_pulls(self, batch: MessageBatch, client: Origin) -> MessageBatch:
         """Split each `+NXT` into an ack with no reply subject, and an ordinary pull."""
         replies = list(batch.replies)
         for at, payload in enumerate(batch.payloads):
-            if client is not None and replies[at] and payload.startswith(ACK_NEXT):
+            if replies[at] and payload.startswith(ACK_NEXT):
                 self._pulls.add(client, replies[at], payload.removeprefix(ACK_NEXT))
                 replies[at] = b""
         return MessageBatch(batch.subjects, replies, batch.headers, batch.payloads)

@@ -4,11 +4,11 @@ How a client's bytes are cut into reads changes nothing but how its publishes ar
 """
 
 import re
-from collections.abc import Callable
 
 from msgspec import Struct
 
 from jetray.protocol import speedups
+from jetray.protocol.speedups import Column, Columns
 
 PING = b"PING\r\n"
 PONG = b"PONG\r\n"
@@ -54,7 +54,7 @@ class Unsubscribe(Struct, frozen=True, gc=False):
     """An `UNSUB`."""
 
     sid: bytes
-    max_messages: int  # messages in all; 0 for now
+    max_messages: int  # in all, before it ends; 0 to end it now
 
 
 class Connect(Struct, frozen=True, gc=False):
@@ -98,7 +98,7 @@ class Parser:
     """Parses one client's bytes: `feed` each read, and then call `next` until it gives None."""
 
     def __init__(self, max_control_line: int, max_payload: int) -> None:
-        self.logged_in = False  # until then, nothing but `CONNECT` is taken
+        self.logged_in = False  # until then, only `CONNECT` is accepted
         self.with_headers = False
         self._max_line = max_control_line
         self._max_payload = max_payload
@@ -152,32 +152,24 @@ class Parser:
         return batch if batch.subjects else None
 
     def _extend(self, batch: MessageBatch, data: bytes, at: int) -> int:
-        return _parse_publishes(
-            data,
-            at,
-            self._max_line,
-            self._max_payload,
-            self.with_headers,
-            batch.subjects,
-            batch.replies,
-            batch.headers,
-            batch.payloads,
-        )
+        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
+        max_line, max_payload = self._max_line, self._max_payload
+        return _parse_publishes(data, at, max_line, max_payload, self.with_headers, columns)
 
     def _parse_one(self, data: bytes, at: int) -> Operation | None:
-        spoken = _VERB.match(data, at)
-        if spoken is None:
+        verb_match = _VERB.match(data, at)
+        if verb_match is None:
             start = data[at : at + 8].upper()
             if not any(verb.startswith(start) for verb in _VERBS):
                 raise ProtocolError(UNKNOWN_OPERATION)
             return self._wait_for_bytes(len(start) + 1)
-        line_end = data.find(b"\n", spoken.end())
-        line = data[spoken.end() : line_end if line_end >= 0 else None].removesuffix(b"\r")
-        if len(line) > self._max_line or spoken.end() - at > self._max_line:
+        line_end = data.find(b"\n", verb_match.end())
+        line = data[verb_match.end() : line_end if line_end >= 0 else None].removesuffix(b"\r")
+        if len(line) > self._max_line or verb_match.end() - at > self._max_line:
             raise ProtocolError("maximum control line exceeded")
         if line_end < 0:
             return self._wait_for_bytes(len(data) - at + 1)
-        verb = (spoken[1] or spoken[2]).upper()
+        verb = (verb_match[1] or verb_match[2]).upper()
         if verb.endswith(b"PUB"):
             return self._parse_publish(verb == b"HPUB", _ARGUMENT.findall(line), line_end + 1)
         self._at = line_end + 1
@@ -192,9 +184,8 @@ class Parser:
             raise ProtocolError("message headers not supported")
         names, sizes = arguments[: -1 - headed], arguments[-1 - headed :]
         if len(names) not in (1, 2):
-            raise ProtocolError(
-                "Parser Error: a publish takes a subject, a reply if any, and sizes"
-            )
+            usage = "a publish takes a subject, a reply if any, and sizes"
+            raise ProtocolError(f"Parser Error: {usage}")
         head_size, size = _size(sizes[0]) if headed else 0, _size(sizes[-1])
         if not 0 <= head_size <= size:
             raise ProtocolError("Parser Error: bad or missing size")
@@ -233,17 +224,10 @@ def _unsubscribe(arguments: list[bytes]) -> Unsubscribe:
 
 
 def match_publishes(
-    data: bytes,
-    at: int,
-    max_line: int,
-    max_payload: int,
-    with_headers: bool,
-    subjects: list[bytes],
-    replies: list[bytes],
-    headers: list[bytes],
-    payloads: list[bytes],
+    data: bytes, at: int, max_line: int, max_payload: int, with_headers: bool, columns: Columns
 ) -> int:
-    """Append the whole, ordinary publishes from `at` on, and return where they end."""
+    """Append the complete, ordinary publishes from `at` on, and return where they end."""
+    subjects, replies, headers, payloads = columns
     match = _ORDINARY.match
     while line := match(data, at):
         headed, subject, reply, head_size, size = line.groups(b"")
@@ -268,12 +252,8 @@ def match_publishes(
 
 
 def join_messages(
-    subjects: list[bytes],
-    replies: list[bytes],
-    headers: list[bytes],
-    payloads: list[bytes],
-    spans: list[Span],
-) -> bytes:
+    subjects: Column, replies: Column, headers: Column, payloads: Column, spans: list[Span]
+) -> bytes | bytearray:
     """Return the `MSG` and `HMSG` frames for each span's start, stop and sid."""
     frames = []
     for start, stop, sid in spans:
@@ -288,8 +268,5 @@ def join_messages(
     return b"".join(frames)
 
 
-_Column = list[bytes]
 _parse_publishes = speedups.walk_publishes if speedups.COMPILED else match_publishes
-format_messages: Callable[[_Column, _Column, _Column, _Column, list[Span]], bytes | bytearray] = (
-    speedups.write_messages if speedups.COMPILED else join_messages
-)
+format_messages = speedups.write_messages if speedups.COMPILED else join_messages

@@ -8,10 +8,11 @@ ctypedef unsigned char* Buffer
     text=Text, end=Py_ssize_t, subject=bytes, subject_at=Py_ssize_t, subject_size=Py_ssize_t,
     headed=bint, i=Py_ssize_t, first=Py_ssize_t, first_end=Py_ssize_t, line_end=Py_ssize_t,
     previous=int, byte=int, body=Py_ssize_t, size=Py_ssize_t, head_size=Py_ssize_t,
+    subjects=list, replies=list, headers=list, payloads=list,
 )
 cpdef Py_ssize_t walk_publishes(
     bytes data, Py_ssize_t at, Py_ssize_t max_line, Py_ssize_t max_payload, bint with_headers,
-    list subjects, list replies, list headers, list payloads,
+    tuple columns,
 ) except -1
 
 cdef Py_ssize_t _space_before(Text text, Py_ssize_t i) noexcept

@@ -8,19 +8,16 @@ used. The compiled code checks no index: each read of a buffer is guarded here.
 
 COMPILED = not __file__.endswith(".py")
 
+Column = list[bytes]
+Columns = tuple[Column, Column, Column, Column]  # subjects, replies, header blocks and payloads
+Span = tuple[int, int, bytes]  # as in `framing`
+
 
 def walk_publishes(
-    data: bytes,
-    at: int,
-    max_line: int,
-    max_payload: int,
-    with_headers: bool,
-    subjects: list[bytes],
-    replies: list[bytes],
-    headers: list[bytes],
-    payloads: list[bytes],
+    data: bytes, at: int, max_line: int, max_payload: int, with_headers: bool, columns: Columns
 ) -> int:
-    """Append the whole, ordinary publishes from `at` on, and return where they end."""
+    """Append the complete, ordinary publishes from `at` on, and return where they end."""
+    subjects, replies, headers, payloads = columns
     text, end = data, len(data)
     subject, subject_at, subject_size = b"", 0, 0
     while 0 <= at < end - 8:
@@ -135,11 +132,7 @@ def walk_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens
 
 
 def write_messages(
-    subjects: list[bytes],
-    replies: list[bytes],
-    headers: list[bytes],
-    payloads: list[bytes],
-    spans: list[tuple[int, int, bytes]],
+    subjects: Column, replies: Column, headers: Column, payloads: Column, spans: list[Span]
 ) -> bytearray:
     """Return the `MSG` and `HMSG` frames for each span's start, stop and sid."""
     count = min(len(subjects), len(replies), len(headers), len(payloads))

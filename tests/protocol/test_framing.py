@@ -130,8 +130,8 @@ def test_fast_paths_and_cuts_between_reads_change_nothing(take, data, cuts, with
 @given(data=st.lists(publishes(), max_size=4).map(b"".join))
 def test_both_fast_paths_take_the_same_publishes_and_none_that_needs_a_check(walker, data):
     walked, matched = ([], [], [], []), ([], [], [], [])
-    end = walker.walk_publishes(data, 0, MAX_LINE, MAX_PAYLOAD, True, *walked)
-    assert end == framing.match_publishes(data, 0, MAX_LINE, MAX_PAYLOAD, True, *matched)
+    end = walker.walk_publishes(data, 0, MAX_LINE, MAX_PAYLOAD, True, tuple(walked))
+    assert end == framing.match_publishes(data, 0, MAX_LINE, MAX_PAYLOAD, True, tuple(matched))
     assert walked == matched
     assert all(map(subjects.is_valid_literal, walked[0]))
     assert not any(reply.startswith(b"$") for reply in walked[1])

@@ -2,9 +2,9 @@
 
 from hypothesis import example, given
 from hypothesis import strategies as st
-from jetray.wire.update import Address
 
 from jetray.gateway.cluster.leader_table import LeaderTable
+from jetray.wire.envelope import Address
 from jetray.wire.gateway import LeaderClaim, LeaderClaims
 
 GROUPS = ["g1", "g2", "g3"]
