@@ -24,7 +24,7 @@ class Activity:
         self._pause_until_ns = 0
         self._paused = False
         self._suspended_until_s = -inf
-        self._active_s = context.replica.now.mono_s
+        self._active_s = context.now_s
         self._creator_waits_s = -inf  # until when its creator may be waiting for its first info
         self._in_use = False
         self._delete_call = 0
@@ -34,7 +34,7 @@ class Activity:
         """Whether deliveries must wait: for a pause to end, or for the next info request."""
         return self._paused or self._replica.now.mono_s < self._suspended_until_s
 
-    def on_configured(self, news: bool) -> None:
+    def on_configured(self, announce: bool) -> None:
         """Follow the config's `pause_until`, and raise the advisory if `announce` is set.
 
         A new leader does not announce the pause that it finds, since a former one has done so.
@@ -42,7 +42,7 @@ class Activity:
         until_ns = self._context.config.pause_until_ns
         changed, self._pause_until_ns = until_ns != self._pause_until_ns, until_ns
         self._paused = until_ns > self._replica.now.wall_ns
-        if changed and news:
+        if changed and announce:
             self._advise()
         self.mark_active()
 
@@ -103,4 +103,4 @@ class Activity:
     def _advise(self) -> None:
         until = self._context.config.pause_until or NO_TIME
         fields = {"paused": self._paused, "pause_until": until}
-        self._context.advise("ADVISORY.CONSUMER.PAUSE", "advisory.v1.consumer_pause", fields)
+        self._context.advise("PAUSE", "consumer_pause", fields)

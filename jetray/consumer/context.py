@@ -7,14 +7,14 @@ has proposed. Nothing in the outbox is sent before every command proposed so far
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_COMMANDS, UNSENT_BYTES
+from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_COMMANDS, UNSENT_BYTES, Limits
 from jetray.consumer.outbox import Confirmations, Outbox
 from jetray.consumer.state.commands import Command, CommandBatch, SetClockOffset, encode
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.protocol.api.api_json import encode_event
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.replica.machine import ReplicaContext
-from jetray.wire.consumer_feed import ConsumerDefinition
+from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
 from jetray.wire.envelope import Address
 from jetray.wire.placement import ConsumerSpec
 
@@ -24,36 +24,41 @@ _NO_DEFINITION = ConsumerDefinition(ConsumerConfig(), 0, 1, "limits", 0, 0)
 class LeaderContext:
     """Holds the leader's speculative state, and batches its commands into Raft entries.
 
-    Other parts read `state`, and change it only through `propose`.
+    Only this class writes its fields. Other parts read `state` and change it through `propose`,
+    and they add to `outbox` through its methods.
     """
 
     def __init__(
-        self, replica: ReplicaContext, spec: ConsumerSpec, committed: DeliveryState
+        self, replica: ReplicaContext, spec: ConsumerSpec, committed: DeliveryState, limits: Limits
     ) -> None:
         self.replica = replica
         self.spec = spec
+        self.limits = limits
+        self.local_stream = Address(replica.address.node, spec.stream_group)
         self.committed = committed
         self.state = committed.copy()
+        self.stream_position = committed.stream_position  # as far as this leader has read
+        self.configured = False  # whether the definition has come from the stream yet
         self.definition = _NO_DEFINITION
         self.config = _NO_DEFINITION.config
         self.outbox = Outbox(spec.account)
-        self.confirmations = Confirmations()  # those whose entries have committed
         self._commands: list[Command] = []
         self._entry_due = False
-        self._in_flight: deque[tuple[int, Outbox]] = deque()
+        self._in_flight: deque[tuple[int, Outbox]] = deque()  # by the index that each waits for
+        self._committed_confirmations: list[Confirmations] = []
         self._began_s = replica.now.mono_s
         self._began_ns = max(replica.now.wall_ns + committed.clock_offset_ns, committed.clock_ns)
         self._clock_step = replica.clock_step
 
     @property
-    def configured(self) -> bool:
+    def now_s(self) -> float:
         """Whether the consumer's definition has come from the stream yet."""
-        return self.definition is not _NO_DEFINITION
+        return self.replica.now.mono_s
 
     @property
     def congested(self) -> bool:
         """Whether the outbox is too full for more deliveries."""
-        return self.outbox.size_bytes >= UNSENT_BYTES
+        return self.outbox.payload_bytes >= UNSENT_BYTES
 
     @property
     def clock_ns(self) -> int:
@@ -63,6 +68,17 @@ class LeaderContext:
     def to_mono_s(self, clock_ns: int) -> float:
         """Return a monotonic time by which the consumer's clock has surely reached `clock_ns`."""
         return self._began_s + (clock_ns - self._began_ns + 1000) / 1e9
+
+    def schedule_next_turn(self) -> None:
+        """Have the leader flushed again at once, for work that must wait for another loop turn."""
+        self.replica.schedule_tick(self.replica.now.mono_s)
+
+    def configure(self, definition: ConsumerDefinition) -> None:
+        self.definition, self.config, self.configured = definition, definition.config, True
+
+    def advance_position(self, position: LogPosition) -> None:
+        """Record how far the stream's log has been read. The next entry replicates that."""
+        self.stream_position = position
 
     def propose(self, command: Command, lazy: bool = False) -> None:
         """Apply a command to the speculative state, and add it to the next entry.
@@ -77,32 +93,33 @@ class LeaderContext:
         """Force an entry, so that no later leader works from an older position in the stream."""
         self._entry_due = True
 
-    def advise(self, event: str, kind: str, fields: Mapping[str, object]) -> None:
-        """Add an advisory to the outbox.
+    def advise(
+        self, event: str, kind: str, fields: Mapping[str, object], family: str = "advisory"
+    ) -> None:
+        """Add an advisory or a metric to the outbox.
 
-        `event` is such as `ADVISORY.CONSUMER.PAUSE`, and `kind` such as `advisory.v1.nak`.
+        Its subject is `$JS.EVENT.<FAMILY>.CONSUMER.<event>`, and its type `<family>.v1.<kind>`.
         """
         replica, spec = self.replica, self.spec
         fields = {"stream": spec.stream, "consumer": spec.name, **fields}
         for gateway in replica.gateways()[:1]:
-            subject = f"$JS.EVENT.{event}.{spec.stream}.{spec.name}".encode()
-            payload = encode_event(kind, fields, replica.now.wall_ns, replica.random)
-            self.outbox.add_advisory(gateway, subject, payload)
+            subject = f"$JS.EVENT.{family.upper()}.CONSUMER.{event}.{spec.stream}.{spec.name}"
+            event_type = f"{family}.v1.{kind}"
+            payload = encode_event(event_type, fields, replica.now.wall_ns, replica.random)
+            self.outbox.add_advisory(gateway, subject.encode(), payload)
 
     def flush(self) -> None:
         """Propose the batched commands as one entry, and hold the outbox until that commits."""
         outbox, in_flight = self.outbox, self._in_flight
         if self.replica.clock_step is not self._clock_step:
-            # Or the next leader would take the step for time that has passed, and end every wait.
+            # Or the next leader would take the jump for time that has passed, and end every wait.
             self._clock_step = self.replica.clock_step
             self.propose(SetClockOffset(self.clock_ns - self.replica.now.wall_ns))
         if self._entry_due:
-            # Steps that nobody waits for are not worth a second entry in flight.
+            # Commands that nobody waits for are not worth a second entry in flight.
             if len(in_flight) >= (ENTRIES_IN_FLIGHT if outbox else 1):
                 return
-            index = self.replica.propose(
-                encode(CommandBatch(self.state.stream_position, self._commands))
-            )
+            index = self.replica.propose(encode(CommandBatch(self.stream_position, self._commands)))
             in_flight.append((index, outbox))
             self._commands, self._entry_due = [], False
         elif not outbox:
@@ -111,12 +128,19 @@ class LeaderContext:
             in_flight[-1][1].merge(outbox)
         else:
             self._send(outbox)
+        if outbox.payload_bytes >= UNSENT_BYTES:
+            self.schedule_next_turn()  # deliveries had stopped because the outbox was full
         self.outbox = Outbox(self.spec.account)
 
     def on_applied(self, index: int) -> None:
         """Send the outboxes that were waiting for the entries up to `index`."""
         while self._in_flight and self._in_flight[0][0] <= index:
             self._send(self._in_flight.popleft()[1])
+
+    def pop_confirmations(self) -> list[Confirmations]:
+        """Hand over the confirmations whose entries have committed, for the `AckForwarder`."""
+        confirmations, self._committed_confirmations = self._committed_confirmations, []
+        return confirmations
 
     def unsent_inboxes(self) -> Iterator[tuple[Address, bytes]]:
         """Yield the gateway and the inbox of each delivery or status that is still unsent."""
@@ -125,4 +149,5 @@ class LeaderContext:
 
     def _send(self, outbox: Outbox) -> None:
         outbox.send(self.replica)
-        self.confirmations.merge(outbox.confirmations)
+        if outbox.confirmations:
+            self._committed_confirmations.append(outbox.confirmations)

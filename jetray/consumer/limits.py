@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 BATCH_MESSAGES = 1024  # made ready for delivery at one time
 TURN_MESSAGES = 4096  # delivered, or found overdue, in one loop turn
-RUN_MESSAGES = 8  # for one inbox, from which they are worth a letter of their own
+RUN_MESSAGES = 8  # for one inbox, from which they are worth an envelope of their own
 ENTRIES_IN_FLIGHT = 2  # while this many await their commit, the next one grows
 UNSENT_BYTES = 4 << 20  # of deliveries in one entry
 LAZY_COMMANDS = 256  # that may wait for an entry that something else calls for
@@ -35,9 +35,9 @@ RETRY_S = 0.3
 MAX_RETRY_S = 2.0
 REPLAY_STALL_S = 1.0  # that other messages wait for a replay's dead letter to be read
 WATCH_RETRY_S = 0.5  # for a gateway to say whether anyone listens to a push consumer
-LINGER_S = 2.0  # after the last demand, before what was read ahead is let go
+LINGER_S = 2.0  # after the last demand, before what was read ahead is dropped
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
-ORPHANED_PULL_WAIT_S = 2.0  # for a new leader, before cut-off pulls are told all the same
+ORPHANED_PULL_WAIT_S = 2.0  # for a new leader, before orphaned pulls get their status anyway
 INACTIVE_GRACE_S = 0.1
 
 

@@ -63,10 +63,7 @@ class Consumer:
             self._quorum_check_s = inf
             self._orphaned_pulls.forward_to_leader()
         elif entry.kind == EntryKind.COMMAND:
-            turn = commands.decode(entry.data, commands.CommandBatch)
-            self.state.stream_position = turn.position
-            for command in turn.commands:
-                self.state.apply(command)
+            self.state.apply_entry(commands.decode(entry.data, commands.CommandBatch))
             if self._leader is not None:
                 self._leader.context.on_applied(entry.index)
 
@@ -81,8 +78,8 @@ class Consumer:
             return
         replica = self._replica
         replica.watch_link(self._local_stream)
-        context = LeaderContext(replica, self.spec, self.state)
-        self._leader = ConsumerLeader(context, self._local_stream, self._limits, self._step_aside)
+        context = LeaderContext(replica, self.spec, self.state, self._limits)
+        self._leader = ConsumerLeader(context, self._step_aside)
         view = replica.raft_group_view()
         self._peers = view.followers
         if view.followers:
@@ -97,7 +94,7 @@ class Consumer:
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
         if self._leader is not None and self._leader.context.configured:
-            self._leader.serve(gateway, message)
+            self._leader.on_gateway_message(gateway, message)
         elif isinstance(message, ApiRequest):
             self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
         elif isinstance(message, Pulls):
@@ -107,25 +104,25 @@ class Consumer:
             self._orphaned_pulls.forward_to_leader()
 
     def on_machine_message(self, sender: Address, data: bytes) -> None:
-        envelope = decode_to_consumer(data)
-        if isinstance(envelope, ConsumerDeleted):
+        message = decode_to_consumer(data)
+        if isinstance(message, ConsumerDeleted):
             self._deleted, self._check_ready_s = True, inf
             self._resign()
             self._replica.withdraw_claim()
-        elif isinstance(envelope, OrphanedPulls):
-            self._orphaned_pulls.add(envelope.inboxes)
-        elif isinstance(envelope, ReplicaReady):
+        elif isinstance(message, OrphanedPulls):
+            self._orphaned_pulls.add(message.inboxes)
+        elif isinstance(message, ReplicaReady):
             self._check_ready_s = inf
             self._replica.set_electable(True)
         elif self._leader is not None:
-            self._leader.receive(sender, envelope)
+            self._leader.on_stream_reply(sender, message)
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
         """Only meta is sent these."""
 
     def on_link_changed(self, address: Address, up: bool) -> None:
         if self._leader is not None:
-            self._leader.link_changed(address, up)
+            self._leader.on_link_changed(address, up)
 
     def tick(self) -> None:
         replica, now_s = self._replica, self._replica.now.mono_s

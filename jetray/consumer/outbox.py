@@ -3,18 +3,17 @@
 Messages for one inbox keep their order, and are packed into as few envelopes as that allows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from msgspec import Struct
 
-from jetray.consumer.delivery.waiting import WaitingPull
 from jetray.consumer.limits import RUN_MESSAGES
 from jetray.protocol.headers import extend
 from jetray.replica.machine import ReplicaContext
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Deliveries, MultiDeliveries, Replies
 
-DeliveryStruct = Deliveries | MultiDeliveries
+_Packet = Deliveries | MultiDeliveries  # the deliveries and statuses of one envelope
 
 
 class DeliveryBatch(Struct, gc=False):
@@ -27,7 +26,11 @@ class DeliveryBatch(Struct, gc=False):
     headers: list[bytes]
     payloads: list[bytes]
     fresh: bool  # these are first deliveries
-    continued: bool = False  # the next message can be delivered as soon as it has been read
+    continued: bool = False  # the next message can be delivered as soon as it has been fetched
+
+    def add_header(self, name: bytes, value: bytes, start: int, stop: int) -> None:
+        for at in range(start, stop):
+            self.headers[at] = extend(self.headers[at], [(name, value)])
 
     def drop_payloads(self, start: int = 0) -> None:
         """Replace the payloads from `start` on with a size header, for `headers_only`."""
@@ -46,118 +49,126 @@ class DeliveryBatch(Struct, gc=False):
 
 
 class Confirmations:
-    """Replies and callbacks that also wait for the stream to act on the acks before them."""
+    """Replies to acks, and callbacks, that wait for every earlier ack to have taken effect.
+
+    They wait in the `Outbox` until the consumer's entry has committed, and then in the
+    `AckForwarder` until the stream has committed what the acks mean for it.
+    """
 
     def __init__(self) -> None:
-        self.replies: dict[Address, list[bytes]] = {}  # each gets an empty message
-        self.callbacks: list[Callable[[], None]] = []
+        self._replies: dict[Address, list[bytes]] = {}  # each gets an empty message
+        self._callbacks: list[Callable[[], None]] = []
 
     def __bool__(self) -> bool:
-        return bool(self.replies or self.callbacks)
+        return bool(self._replies or self._callbacks)
 
     def add(self, gateway: Address, replies: list[bytes]) -> None:
-        self.replies.setdefault(gateway, []).extend(replies)
+        """Add the reply subjects of acks. An empty one means that its client wants no reply."""
+        if any(replies):
+            self._replies.setdefault(gateway, []).extend(filter(None, replies))
+
+    def add_callback(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
 
     def merge(self, other: "Confirmations") -> None:
-        for gateway, replies in other.replies.items():
-            self.add(gateway, replies)
-        self.callbacks += other.callbacks
+        for gateway, replies in other._replies.items():
+            self._replies.setdefault(gateway, []).extend(replies)
+        self._callbacks += other._callbacks
 
     def send(self, replica: ReplicaContext, account: str) -> None:
-        for gateway, replies in self.replies.items():
+        for gateway, replies in self._replies.items():
             replica.send_to_gateway(gateway, Replies(account, replies, [b""] * len(replies)))
-        for call in self.callbacks:
-            call()
+        for callback in self._callbacks:
+            callback()
 
 
 class Outbox:
     """The deliveries, statuses, advisories and confirmations that wait for one entry."""
 
     def __init__(self, account: str) -> None:
-        self.envelopes: list[tuple[Address, DeliveryStruct | Replies]] = []
         self.confirmations = Confirmations()
-        self.size_bytes = 0
-        self.last_letters: dict[
-            WaitingPull, DeliveryStruct
-        ] = {}  # of the pulls that a status may yet end
+        self.payload_bytes = 0
         self._account = account
-        self._open: dict[Address, MultiDeliveries] = {}
+        self._packets: list[tuple[Address, _Packet | Replies]] = []
+        self._open: dict[Address, MultiDeliveries] = {}  # each gateway's last, if it can take more
+        self._last_of_pull: dict[Hashable, _Packet] = {}
         self._advisories: Replies | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.envelopes or self.confirmations)
+        return bool(self._packets or self.confirmations)
 
     def add_deliveries(
-        self, gateway: Address, to: bytes, batch: DeliveryBatch, start: int, stop: int
-    ) -> DeliveryStruct:
-        """Add a slice of the batch for the inbox `to`."""
-        if stop - start >= RUN_MESSAGES:
-            part = slice(start, stop)
-            columns = (
-                batch.subjects[part],
-                batch.replies[part],
-                batch.headers[part],
-                batch.payloads[part],
-            )
-            run = Deliveries(self._account, to, *columns)
+        self, gateway: Address, to: bytes, batch: DeliveryBatch, part: range, pull: Hashable = None
+    ) -> None:
+        """Add part of a batch for the inbox `to`. Name the `pull` if `end_pull` may follow."""
+        packet: _Packet
+        if len(part) >= RUN_MESSAGES:
+            columns = batch.subjects, batch.replies, batch.headers, batch.payloads
+            run = [column[part.start : part.stop] for column in columns]
+            packet = Deliveries(self._account, to, *run)
             self._open.pop(gateway, None)
-            self.envelopes.append((gateway, run))
-            return run
-        envelope = self._open.get(gateway) or self._begin(gateway)
-        for at in range(start, stop):
-            envelope.to.append(to)
-            envelope.subjects.append(batch.subjects[at])
-            envelope.replies.append(batch.replies[at])
-            envelope.headers.append(batch.headers[at])
-            envelope.payloads.append(batch.payloads[at])
-        return envelope
+            self._packets.append((gateway, packet))
+        else:
+            packet = self._open.get(gateway) or self._open_packet(gateway)
+            for at in part:
+                packet.to.append(to)
+                packet.subjects.append(batch.subjects[at])
+                packet.replies.append(batch.replies[at])
+                packet.headers.append(batch.headers[at])
+                packet.payloads.append(batch.payloads[at])
+        if pull is not None:
+            self._last_of_pull[pull] = packet
+
+    def count_payloads(self, size_bytes: int) -> None:
+        """Count deliveries towards the outbox's bound: once for a batch, and not for each pull."""
+        self.payload_bytes += size_bytes
 
     def add_status(self, gateway: Address, to: bytes, header: bytes, reply: bytes = b"") -> None:
-        _append_status(self._open.get(gateway) or self._begin(gateway), to, header, reply)
+        _append_status(self._open.get(gateway) or self._open_packet(gateway), to, header, reply)
 
-    def end_pull(self, pull: WaitingPull, header: bytes) -> None:
+    def end_pull(self, pull: Hashable, gateway: Address, to: bytes, header: bytes) -> None:
         """Add the status that ends a pull, in one envelope with its last messages if they are here.
 
         A gateway writes one envelope to a client at once. nats.js stalls if the two come apart.
         """
-        if envelope := self.last_letters.pop(pull, None):
-            _append_status(envelope, pull.reply, header, b"")
+        if packet := self._last_of_pull.pop(pull, None):
+            _append_status(packet, to, header, b"")
         else:
-            self.add_status(pull.gateway, pull.reply, header)
+            self.add_status(gateway, to, header)
 
     def add_advisory(self, gateway: Address, subject: bytes, payload: bytes) -> None:
         if self._advisories is None:
             self._advisories = Replies(self._account, [], [])
-            self.envelopes.append((gateway, self._advisories))
+            self._packets.append((gateway, self._advisories))
         self._advisories.subjects.append(subject)
         self._advisories.payloads.append(payload)
 
     def merge(self, other: "Outbox") -> None:
-        self.envelopes += other.envelopes
+        self._packets += other._packets
         self.confirmations.merge(other.confirmations)
 
     def inboxes(self) -> Iterator[tuple[Address, bytes]]:
-        for gateway, envelope in self.envelopes:
-            if isinstance(envelope, Deliveries):
-                yield gateway, envelope.to
-            elif isinstance(envelope, MultiDeliveries):
-                yield from ((gateway, to) for to in envelope.to)
+        for gateway, packet in self._packets:
+            if isinstance(packet, Deliveries):
+                yield gateway, packet.to
+            elif isinstance(packet, MultiDeliveries):
+                yield from ((gateway, to) for to in packet.to)
 
     def send(self, replica: ReplicaContext) -> None:
         """Send everything but the confirmations."""
-        for gateway, envelope in self.envelopes:
-            replica.send_to_gateway(gateway, envelope)
+        for gateway, packet in self._packets:
+            replica.send_to_gateway(gateway, packet)
 
-    def _begin(self, gateway: Address) -> MultiDeliveries:
-        envelope = self._open[gateway] = MultiDeliveries(self._account, [], [], [], [], [])
-        self.envelopes.append((gateway, envelope))
-        return envelope
+    def _open_packet(self, gateway: Address) -> MultiDeliveries:
+        packet = self._open[gateway] = MultiDeliveries(self._account, [], [], [], [], [])
+        self._packets.append((gateway, packet))
+        return packet
 
 
-def _append_status(envelope: DeliveryStruct, to: bytes, header: bytes, reply: bytes) -> None:
-    if isinstance(envelope, MultiDeliveries):
-        envelope.to.append(to)
-    envelope.subjects.append(to)
-    envelope.replies.append(reply)
-    envelope.headers.append(header)
-    envelope.payloads.append(b"")
+def _append_status(packet: _Packet, to: bytes, header: bytes, reply: bytes) -> None:
+    if isinstance(packet, MultiDeliveries):
+        packet.to.append(to)
+    packet.subjects.append(to)
+    packet.replies.append(reply)
+    packet.headers.append(header)
+    packet.payloads.append(b"")

@@ -4,8 +4,9 @@ The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer 
 It identifies one delivery, so an ack needs nothing else to be matched.
 """
 
+from contextlib import suppress
+
 from msgspec import Struct
-from pyroaring import BitMap64
 
 from jetray.consumer.limits import REASON_BYTES
 from jetray.protocol.api.api_json import Int64, decode_request
@@ -14,9 +15,10 @@ from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.durations import parse_duration
 from jetray.protocol.number_columns import ACK_DIGITS, ACK_TOKENS, ack_numbers
+from jetray.wire.gateway import ACK_NEXT, Acks
 
 ACK = b"+ACK"
-PLAIN_ACKS = (ACK, b"", b"+OK")
+_POSITIVE = (ACK, b"", b"+OK")
 NAK = b"-NAK"
 PROGRESS = b"+WPI"
 RENEWAL = b"+WPI {"
@@ -32,11 +34,8 @@ class DeliveryId(Struct, gc=False):
 
     def advisory_fields(self) -> dict[str, int]:
         """Return the fields by which advisories show the delivery."""
-        return {
-            "consumer_seq": self.consumer_seq,
-            "stream_seq": self.seq,
-            "deliveries": self.deliveries,
-        }
+        seqs = {"consumer_seq": self.consumer_seq, "stream_seq": self.seq}
+        return seqs | {"deliveries": self.deliveries}
 
 
 class _NakOptions(Struct):
@@ -53,48 +52,43 @@ def parse_subject(subject: bytes) -> DeliveryId | None:
     return DeliveryId(*map(int, numbers))
 
 
-def plain_ack_seqs(subjects: list[bytes], payloads: list[bytes]) -> BitMap64 | None:
-    """Return the stream sequences if all are plain acks. No Python runs for each ack."""
-    columns = plain_ack_columns(subjects, payloads)
-    return None if columns is None else BitMap64(columns[0])
-
-
-def plain_ack_columns(
-    subjects: list[bytes], payloads: list[bytes]
-) -> tuple[list[int], list[int]] | None:
+def plain_ack_columns(acks: Acks) -> tuple[list[int], list[int]] | None:
     """Return the stream and consumer sequences if all are plain acks, and otherwise None.
 
     This is the fast path: no Python runs for each ack.
     """
-    count, acks = len(subjects), payloads.count(ACK)
-    plain = acks == count or acks + payloads.count(b"") == count
-    return ack_numbers(subjects) if plain else None
+    count, explicit = len(acks.subjects), acks.payloads.count(ACK)
+    plain = explicit == count or explicit + acks.payloads.count(b"") == count
+    return ack_numbers(acks.subjects) if plain else None
+
+
+def is_positive(payload: bytes) -> bool:
+    """Whether a payload acknowledges its message. `+NXT` does, and is a pull request too."""
+    return payload in _POSITIVE or payload.startswith(ACK_NEXT)
 
 
 def term_reason(payload: bytes) -> bytes:
     return payload.removeprefix(TERM).strip()[:REASON_BYTES]
 
 
+def terminated_reason(reason: bytes) -> bytes:
+    """Return the `Jetray-Reason` for a `+TERM`, which may have given a reason of its own."""
+    return b"terminated: %b" % reason if reason else b"terminated"
+
+
 def parse_renewal(payload: bytes) -> LeaseRenewal:
     return decode_request(payload.removeprefix(PROGRESS), LeaseRenewal)
 
 
-def is_uncounted_nak(payload: bytes) -> bool:
-    """Whether a nak asks that its delivery not count towards a group's `max_deliver`."""
-    try:
-        return decode_request(payload.removeprefix(NAK), _NakOptions).jetray_spare
-    except ApiError:
-        return False
+def parse_nak(payload: bytes) -> tuple[int, bool]:
+    """Return a nak's delay, and whether it asks that a group not count the delivery.
 
-
-def nak_delay_ns(payload: bytes) -> int:
-    """Return a nak's delay. One that cannot be read counts as none, as on nats-server."""
-    text = payload.removeprefix(NAK).strip()
-    if not text.startswith(b"{"):
-        delay_ns = parse_duration(text.decode(errors="replace")) or 0
+    Options that cannot be read count as none, as on nats-server.
+    """
+    text, options = payload.removeprefix(NAK).strip(), _NakOptions()
+    if text.startswith(b"{"):
+        with suppress(ApiError):
+            options = decode_request(text, _NakOptions)
     else:
-        try:
-            delay_ns = decode_request(text, _NakOptions).delay
-        except ApiError:
-            delay_ns = 0
-    return min(max(delay_ns, 0), LARGEST_SEQ)
+        options = _NakOptions(parse_duration(text.decode(errors="replace")) or 0)
+    return min(max(options.delay, 0), LARGEST_SEQ), options.jetray_spare

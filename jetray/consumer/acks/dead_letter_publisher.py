@@ -13,7 +13,10 @@ from pyroaring import BitMap64
 from jetray.consumer import limits
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.redelivery_queue import RedeliveryQueue, RedeliveryQueues
+from jetray.consumer.feed.replay_reader import ReplayReader
+from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.state import commands
+from jetray.consumer.state.group_state import KEY
 from jetray.protocol.api import dead_letters
 from jetray.protocol.api.api_json import format_time
 from jetray.protocol.api.dead_letters import NO_ANSWER
@@ -24,30 +27,22 @@ from jetray.wire.gateway import Replies
 MAX_DELIVER = b"max_deliver"
 TOO_MANY_HOPS = b"it has been a dead letter %d times, so there is a loop" % dead_letters.MAX_HOPS
 
+_OnSeqs = Callable[[BitMap64], None]
+
 _LOOPS = "since an update of the stream, it would loop back to this consumer"
-
-
-def terminated_reason(reason: bytes) -> bytes:
-    """Return the `Jetray-Reason` for a `+TERM`, which may have given a reason of its own."""
-    return b"terminated: %b" % reason if reason else b"terminated"
 
 
 class DeadLetterPublisher:
     """Publishes dead letters through a gateway, and retries until each is stored."""
 
-    def __init__(
-        self,
-        context: LeaderContext,
-        acknowledge: Callable[[BitMap64], None],
-        end_loop: Callable[[BitMap64], None],
-    ) -> None:
+    def __init__(self, context: LeaderContext, acknowledge: _OnSeqs, on_too_many_hops: _OnSeqs):
         """`acknowledge` gets the stored messages, and `on_too_many_hops` those in a loop."""
-        self.unsent = RedeliveryQueues(context.state.replays.seqs)
-        self.problem = ""  # why the last one was not stored
+        self._unsent = RedeliveryQueues(context.state.replays.seqs)
+        self.problem = ""  # why the last dead letter was not stored
         self._context = context
         self._acknowledge = acknowledge
-        self._on_too_many_hops = end_loop
-        self._sent: dict[bytes, int] = {}  # reply subject: sequence
+        self._on_too_many_hops = on_too_many_hops
+        self._sent: dict[bytes, int] = {}  # the sequences in flight, by their reply subjects
         self._stored = BitMap64()
         self._term_replies: dict[int, tuple[Address, bytes]] = {}
         self._retry_s = inf
@@ -55,14 +50,11 @@ class DeadLetterPublisher:
         self._refused = False
         self._attempts = 0
 
-    @property
-    def room(self) -> int:
-        return limits.DEAD_LETTERS_IN_FLIGHT - len(self._sent)
-
     def rebuild(self) -> None:
         """Start afresh with every dead letter that the state says is still to be stored."""
         state = self._context.state
-        self.unsent, self._sent, self._stored = RedeliveryQueues(state.replays.seqs), {}, BitMap64()
+        self._unsent = RedeliveryQueues(state.replays.seqs)
+        self._sent, self._stored = {}, BitMap64()
         self.discard([seq for seq in self._term_replies if seq not in state.dead_lettering])
         if state.dead_lettering:
             self._send_after_commit(list(state.dead_lettering))
@@ -78,7 +70,7 @@ class DeadLetterPublisher:
 
     def discard(self, seqs: Iterable[int]) -> None:
         """Drop these messages, which are no longer pending, and confirm their `+TERM`s."""
-        self.unsent.discard(seqs)
+        self._unsent.discard(seqs)
         if self._term_replies:
             for seq in filter(self._term_replies.__contains__, seqs):
                 gateway, reply = self._term_replies.pop(seq)
@@ -94,17 +86,15 @@ class DeadLetterPublisher:
         elif not problem:
             self._stored.add(self._sent.pop(subject))
             self._retry_delay_s = limits.RETRY_S
-            self._retry_s = min(
-                self._retry_s, self._context.replica.now.mono_s + self._retry_delay_s
-            )
+            self._retry_s = min(self._retry_s, self._context.now_s + self._retry_delay_s)
 
     def flush(self) -> None:
         """Acknowledge the originals of stored dead letters, and publish those that are due."""
-        replica, dying = self._context.replica, self._context.state.dead_lettering
+        replica, unstored = self._context.replica, self._context.state.dead_lettering
         if self._stored:
             stored, self._stored = self._stored, BitMap64()
             self._acknowledge(stored & self._context.state.pending)
-        if not dying:
+        if not unstored:
             self._sent.clear()
             self.problem, self._retry_s = "", inf
             return
@@ -114,43 +104,48 @@ class DeadLetterPublisher:
         if not self._sent:
             self._retry_s = inf
         elif replica.now.mono_s >= self._retry_s:
-            self.unsent.add(filter(dying.__contains__, self._sent.values()))
+            self._unsent.add(filter(unstored.__contains__, self._sent.values()))
             self.problem = self.problem if self._refused else NO_ANSWER
             self._sent, self._retry_s, self._refused = {}, inf, False
             self._retry_delay_s = min(2 * self._retry_delay_s, limits.MAX_RETRY_S)
             self._attempts += 1
-        self._publish(self.unsent.originals)
-        self._publish(self.unsent.replays)
+        self._publish(self._unsent.originals)
+        self._publish(self._unsent.replays)
         replica.schedule_tick(self._retry_s)
 
+    def fetch_bodies(self, session: StreamSession, replay_reader: ReplayReader) -> None:
+        """Fetch the messages that are to be published next, unless they are here already."""
+        session.refill(self._unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
+        replay_reader.refill(self._unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
+
     def _send_after_commit(self, seqs: list[int]) -> None:
-        self._context.outbox.confirmations.callbacks.append(partial(self._enqueue, seqs))
+        self._context.outbox.confirmations.add_callback(partial(self._enqueue, seqs))
 
     def _enqueue(self, seqs: list[int]) -> None:
-        self.unsent.add(filter(self._context.state.dead_lettering.__contains__, seqs))
-        self._context.replica.schedule_tick(self._context.replica.now.mono_s)
+        self._unsent.add(filter(self._context.state.dead_lettering.__contains__, seqs))
+        self._context.schedule_next_turn()
 
     def _publish(self, unsent: RedeliveryQueue) -> None:
         context, replica, spec = self._context, self._context.replica, self._context.spec
-        batch = unsent.peek(self.room)
+        batch = unsent.peek(limits.DEAD_LETTERS_IN_FLIGHT - len(self._sent))
         if not batch.seqs:
             return
         hops = zip(batch.seqs, map(dead_letters.hops, batch.headers), strict=True)
         if looping := BitMap64([seq for seq, count in hops if count >= dead_letters.MAX_HOPS]):
             self._on_too_many_hops(looping)
-            replica.schedule_tick(replica.now.mono_s)
+            context.schedule_next_turn()
             return
         unsent.discard(batch.seqs)
         prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
-        deaths = zip(batch.seqs, batch.times, strict=True)
-        replies = [b"%b.%b" % (prefix, self._failure_id(*each, b".")) for each in deaths]
+        failures = zip(batch.seqs, batch.times, strict=True)
+        replies = [b"%b.%b" % (prefix, self._failure_id(*each, b".")) for each in failures]
         self._sent.update(zip(replies, batch.seqs, strict=True))
         self._retry_s = min(self._retry_s, replica.now.mono_s + self._retry_delay_s)
         blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))
         subjects = [context.config.dead_letter] * len(blocks)
         if gateways := replica.gateways():
-            envelope = Replies(spec.account, subjects, batch.payloads, blocks, replies)
-            replica.send_to_gateway(gateways[self._attempts % len(gateways)], envelope)
+            copies = Replies(spec.account, subjects, batch.payloads, blocks, replies)
+            replica.send_to_gateway(gateways[self._attempts % len(gateways)], copies)
 
     def _headers(self, seq: int, time_ns: int, subject: bytes, original: bytes) -> bytes:
         context, state = self._context, self._context.state
@@ -163,12 +158,10 @@ class DeadLetterPublisher:
             (b"Jetray-Deliveries", b"%d" % state.delivery_count(seq)),
             (b"Jetray-Reason", state.dead_lettering[seq]),
         ]
-        if state.is_group and (key := state.group.leases[seq][0]):
+        if state.is_group and (key := state.group.leases[seq][KEY]):
             fields.append((b"Jetray-Key", quote_key(key)))
-        message_id = b"%b:%b" % (
-            context.replica.address.mailbox.encode(),
-            self._failure_id(seq, time_ns, b":"),
-        )
+        raft_group = context.replica.address.mailbox.encode()
+        message_id = b"%b:%b" % (raft_group, self._failure_id(seq, time_ns, b":"))
         return dead_letters.dead_letter_headers(original, message_id, fields)
 
     def _failure_id(self, seq: int, time_ns: int, separator: bytes) -> bytes:

@@ -40,26 +40,20 @@ class AckForwarder:
         context, committed = self._context, self._context.committed
         if self._call or not context.configured:
             return
-        if committed.start_count and committed.stream_position[0] != context.definition.epoch:
-            return
-        if context.confirmations:
-            self._confirmations.merge(context.confirmations)
-            context.confirmations = Confirmations()
+        epoch = context.definition.epoch
+        if committed.start_count and committed.stream_position[0] != epoch:
+            return  # until the consumer's `Rebase` onto the stream's new epoch has committed
+        for confirmations in context.pop_confirmations():
+            self._confirmations.merge(confirmations)
+        count, is_interest = committed.finish_count, context.definition.retention == "interest"
         if committed.unremoved:
             self._send_remove(committed.unremoved & context.state.unremoved)
-        elif (
-            context.definition.retention == "interest"
-            and committed.start_count
-            and committed.finish_count != self._reported_finish_count
-        ):
+        elif is_interest and committed.start_count and count != self._reported_finish_count:
             version = context.replica.epoch, context.replica.applied_index
-            unfinished = pack(committed.unfinished)
             progress = InterestProgress(
-                context.definition.epoch, version, committed.cursor, unfinished
+                epoch, version, committed.cursor, pack(committed.unfinished)
             )
-            self._call = self._rpc.send(
-                progress, partial(self._on_progress_stored, committed.finish_count)
-            )
+            self._call = self._rpc.send(progress, partial(self._on_progress_stored, count))
         else:
             self._end_round()
 
@@ -76,8 +70,8 @@ class AckForwarder:
         self._context.propose(Removed(part), lazy=True)
         self._send_remove(rest)
 
-    def _on_progress_stored(self, finishes: int, position: LogPosition) -> None:
-        self._reported_finish_count = finishes
+    def _on_progress_stored(self, finish_count: int, position: LogPosition) -> None:
+        self._reported_finish_count = finish_count
         self._end_round()
 
     def _end_round(self) -> None:

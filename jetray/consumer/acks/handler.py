@@ -4,7 +4,8 @@ Each outcome is proposed as a command, and an ack's reply waits in the outbox un
 committed. The queues and timers here are derived from the state, so `rebuild` can recreate them.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from pyroaring import BitMap64
 
@@ -15,7 +16,6 @@ from jetray.consumer.acks.dead_letter_publisher import (
     MAX_DELIVER,
     TOO_MANY_HOPS,
     DeadLetterPublisher,
-    terminated_reason,
 )
 from jetray.consumer.acks.timers import AckTimers
 from jetray.consumer.context import LeaderContext
@@ -25,52 +25,77 @@ from jetray.consumer.state import commands
 from jetray.consumer.state.replays import Replay
 from jetray.wire.bitmaps import between
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ACK_NEXT, Acks
+from jetray.wire.gateway import Acks
 
 DROPPED = "Message deleted by stream limits"
-_DEAD_LETTER_GONE = "Its dead letter was deleted before the replay was finished"
+_GONE = "Its dead letter was deleted before the replay was finished"
+
+_OnSubject = Callable[[bytes], None]
 
 
 class AckHandler:
     """Handles a plain consumer's acks and ack timeouts. `GroupAckHandler` extends it."""
 
-    def __init__(self, context: LeaderContext, other: Callable[[bytes, bytes], None]) -> None:
-        """`other` gets what is no ack."""
+    def __init__(self, context: LeaderContext, on_flow_reply: _OnSubject | None = None) -> None:
+        """Replies to a push consumer's flow control come with the acks, for `on_flow_reply`."""
+        self._context = context
+        self._on_flow_reply = on_flow_reply
         self._replays = context.state.replays
+        self._queued: dict[Address, Acks] = {}  # those of this loop turn, by gateway
         self.due = RedeliveryQueues(self._replays.seqs)  # for redelivery
-        self.waiting_replays = RedeliveryQueue()  # outside a group
-        self.replay_reader = ReplayReader(context, self._on_dead_letters_gone)
+        self.waiting_replays = RedeliveryQueue()  # for their first delivery; empty in a group
+        self.replay_reader = ReplayReader(context, partial(self.cancel_replays, reason=_GONE))
         self.timers = AckTimers(context)
         self.dead_letters = DeadLetterPublisher(context, self._acknowledge, self._on_too_many_hops)
-        self._context = context
-        self._on_other_subject = other
 
     def rebuild(self) -> None:
         """Recreate the redelivery queues and the timers from the state and the config."""
-        self.due, self.waiting_replays = RedeliveryQueues(self._replays.seqs), RedeliveryQueue()
+        state, config, replays = self._context.state, self._context.config, self._replays
+        self.due, self.waiting_replays = RedeliveryQueues(replays.seqs), RedeliveryQueue()
         self.replay_reader.reset()
-        if not self._context.config.dead_letter:
-            self.cancel_replays(self._replays.seqs.copy(), "The consumer has no dead letters")
-        if not self._context.config.group_key:
-            pending = self._context.state.pending
-            self.waiting_replays.add(seq for seq in self._replays.by_seq if seq not in pending)
-        if self._context.state.dead_lettering and not self._context.config.dead_letter:
-            self._cancel_dead_letters(dict(self._context.state.dead_lettering))
+        if not config.dead_letter:
+            self.cancel_replays(replays.seqs.copy(), "The consumer has no dead letters")
+        if not config.group_key:
+            self.waiting_replays.add(seq for seq in replays.by_seq if seq not in state.pending)
+        if state.dead_lettering and not config.dead_letter:
+            self._cancel_dead_letters(dict(state.dead_lettering))
         self.timers.rebuild()
         self.dead_letters.rebuild()
 
-    def handle_acks(self, gateway: Address, envelope: Acks) -> None:
-        """Handle one gateway's acks: as a bitmap if all are plain acks, or else one by one."""
-        context = self._context
-        seqs = None
-        if not context.config.sample_freq and not self._replays.seqs:
-            seqs = ack_format.plain_ack_seqs(envelope.subjects, envelope.payloads)
-        if not seqs or 0 in seqs or seqs.max() > context.state.cursor:
-            self._handle_one_by_one(gateway, envelope)
+    def queue_acks(self, gateway: Address, acks: Acks) -> None:
+        """Keep acks until the end of the loop turn, so that a gateway's are handled together."""
+        earlier = self._queued.setdefault(gateway, acks)
+        if earlier is not acks:
+            earlier.subjects += acks.subjects
+            earlier.replies += acks.replies
+            earlier.payloads += acks.payloads
+
+    def handle_queued_acks(self) -> None:
+        """Propose what this loop turn's acks mean, and put their replies in the outbox."""
+        if not self._queued:
             return
-        self._acknowledge(self._covered(seqs))
-        if any(envelope.replies):
-            context.outbox.confirmations.add(gateway, list(filter(None, envelope.replies)))
+        queued, self._queued = self._queued, {}
+        for gateway, acks in queued.items():
+            columns = (
+                None if self._context.config.sample_freq else ack_format.plain_ack_columns(acks)
+            )
+            if columns is not None and (seqs := self._fast_path(*columns)) is not None:
+                self._acknowledge(seqs)
+                self._context.outbox.confirmations.add(gateway, acks.replies)
+            else:
+                self._handle_one_by_one(gateway, acks)
+
+    def _fast_path(self, seqs: list[int], consumer_seqs: list[int]) -> BitMap64 | None:
+        """Return the messages that these plain acks finish, or None if any needs a closer look."""
+        acked = BitMap64(seqs)
+        if (
+            self._replays.seqs
+            or not acked
+            or 0 in acked
+            or acked.max() > self._context.state.cursor
+        ):
+            return None
+        return self._covered(acked)
 
     def on_undelivered(self, replies: list[bytes]) -> None:
         """Make the messages with these ack subjects due again, since they reached nobody."""
@@ -133,20 +158,18 @@ class AckHandler:
     def _dequeue_replays(self, seqs: BitMap64) -> None:
         self.waiting_replays.discard(seqs)
 
-    def _on_dead_letters_gone(self, seqs: BitMap64) -> None:
-        self.cancel_replays(seqs, _DEAD_LETTER_GONE)
-
     def _finish_replays(self, seqs: BitMap64) -> None:
         if self._replays.seqs and (finished := seqs & self._replays.seqs):
             self._context.propose(commands.FinishReplays(finished))
 
-    def _parse(self, envelope: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
+    def _parse(self, acks: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
         """Yield the delivery, reply subject and payload of each ack that names a delivery."""
-        columns = envelope.subjects, envelope.replies, envelope.payloads
+        columns = acks.subjects, acks.replies, acks.payloads
         for subject, reply, payload in zip(*columns, strict=True):
             delivery = ack_format.parse_subject(subject)
             if delivery is None:
-                self._on_other_subject(subject, payload)
+                if self._on_flow_reply:
+                    self._on_flow_reply(subject)
                 self.dead_letters.on_publish_ack(subject, payload)
             elif replay := self._replays.by_seq.get(delivery.seq):
                 if delivery.deliveries <= replay.deliveries:
@@ -155,16 +178,16 @@ class AckHandler:
             elif 0 < delivery.seq <= self._context.state.cursor:
                 yield delivery, reply, payload
 
-    def _handle_one_by_one(self, gateway: Address, envelope: Acks) -> None:
+    def _handle_one_by_one(self, gateway: Address, acks: Acks) -> None:
         context, state = self._context, self._context.state
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
         last_acked = 0  # a consumer sequence
-        for delivery, reply, payload in self._parse(envelope):
+        for delivery, reply, payload in self._parse(acks):
             seq = delivery.seq
-            leased = seq in state.pending and seq not in state.dead_lettering and seq not in acked
-            if payload in ack_format.PLAIN_ACKS or payload.startswith(ACK_NEXT):
-                if leased:
+            awaited = seq in state.pending and seq not in state.dead_lettering and seq not in acked
+            if ack_format.is_positive(payload):
+                if awaited:
                     self._sample(delivery)
                 acked.add(seq)
                 last_acked = max(last_acked, delivery.consumer_seq if seq else 0)
@@ -174,10 +197,10 @@ class AckHandler:
                 elif reply and seq in state.dead_lettering:
                     self.dead_letters.confirm_when_stored(seq, gateway, reply)
                     continue
-            elif leased and payload.startswith(ack_format.NAK):
-                delays_ns[seq] = ack_format.nak_delay_ns(payload)
+            elif awaited and payload.startswith(ack_format.NAK):
+                delays_ns[seq], _ = ack_format.parse_nak(payload)
                 self._advise_nak(delivery)
-            elif leased and payload == ack_format.PROGRESS:
+            elif awaited and payload == ack_format.PROGRESS:
                 delays_ns[seq] = commands.ACK_WAIT
             if reply:
                 context.outbox.confirmations.add(gateway, [reply])
@@ -196,32 +219,25 @@ class AckHandler:
             covered = (between(unfinished, 0, last_seq) - replays) | (seqs & unfinished)
         else:
             covered = between(unfinished, 0, seqs.max())
-        return (
-            covered - (BitMap64(state.dead_lettering) - seqs) if state.dead_lettering else covered
-        )
+        if state.dead_lettering:  # only its own ack finishes a message before it is stored
+            return covered - (BitMap64(state.dead_lettering) - seqs)
+        return covered
 
     def _replays_covered(self, consumer_seq: int) -> BitMap64:
         """Return the replays that `ack_policy: all` finishes with an ack of `consumer_seq`."""
         state = self._context.state
-        pending = self._replays.seqs & state.pending
-        return BitMap64(
-            [
-                seq
-                for seq in (pending if self._context.config.ack_policy == "all" else ())
-                if state.consumer_seq_and_time(seq)[0] <= consumer_seq
-                and seq not in state.dead_lettering
-            ]
-        )
+        if self._context.config.ack_policy != "all":
+            return BitMap64()
+        awaited = [s for s in self._replays.seqs & state.pending if s not in state.dead_lettering]
+        return BitMap64([s for s in awaited if state.consumer_seq_and_time(s)[0] <= consumer_seq])
 
     def _acknowledge(self, seqs: BitMap64) -> None:
-        """Propose that these messages are acknowledged."""
-        context = self._context
+        """Propose that these messages are acknowledged. Every kind of ack ends up here."""
         if seqs:
             self._untrack(seqs)
             self._finish_replays(seqs)
-            context.propose(
-                commands.Ack(seqs, context.clock_ns, context.definition.retention == "workqueue")
-            )
+            removes = self._context.definition.retention == "workqueue"
+            self._context.propose(commands.Ack(seqs, self._context.clock_ns, removes))
 
     def _forget(self, seqs: BitMap64) -> None:
         if seqs:
@@ -255,7 +271,7 @@ class AckHandler:
             self._advise_terminated(delivery, reason.decode(errors="replace"))
         if seq not in state.pending or not self._context.config.dead_letter:
             return True
-        self._dead_letter([seq], terminated_reason(reason))
+        self._dead_letter(BitMap64([seq]), ack_format.terminated_reason(reason))
         return False
 
     def _postpone(self, delays_ns: dict[int, int]) -> None:
@@ -292,10 +308,9 @@ class AckHandler:
         else:
             self._exhaust(exhausted)
 
-    def _dead_letter(self, seqs: Iterable[int], reason: bytes) -> None:
-        condemned = BitMap64(seqs)
-        self.due.discard(condemned)
-        self.dead_letters.add(condemned, reason)
+    def _dead_letter(self, seqs: BitMap64, reason: bytes) -> None:
+        self.due.discard(seqs)
+        self.dead_letters.add(seqs, reason)
 
     def _sample(self, delivery: DeliveryId) -> None:
         context, state = self._context, self._context.state
@@ -304,25 +319,22 @@ class AckHandler:
             retry = state.retries.get(delivery.seq)
             at_ns = retry.at_ns if retry else state.consumer_seq_and_time(delivery.seq)[1]
             fields = {**delivery.advisory_fields(), "ack_time": context.clock_ns - at_ns}
-            context.advise("METRIC.CONSUMER.ACK", "metric.v1.consumer_ack", fields)
+            context.advise("ACK", "consumer_ack", fields, family="metric")
 
     def _advise_nak(self, delivery: DeliveryId) -> None:
-        self._context.advise(
-            "ADVISORY.CONSUMER.MSG_NAKED", "advisory.v1.nak", delivery.advisory_fields()
-        )
+        self._context.advise("MSG_NAKED", "nak", delivery.advisory_fields())
 
     def _advise_max_deliveries(self, seq: int) -> None:
         fields = {"stream_seq": seq, "deliveries": self._context.state.delivery_count(seq)}
-        self._context.advise("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver", fields)
+        self._context.advise("MAX_DELIVERIES", "max_deliver", fields)
 
     def _advise_all_terminated(self, seqs: BitMap64, reason: str) -> None:
         state = self._context.state
         for seq in seqs if len(seqs) <= limits.GONE_ADVISORIES else ():
-            number = state.consumer_seq_and_time(seq)[0] if seq in state.pending else 0
-            self._advise_terminated(
-                DeliveryId(state.next_delivery_count(seq) - 1, seq, number), reason
-            )
+            consumer_seq = state.consumer_seq_and_time(seq)[0] if seq in state.pending else 0
+            delivery = DeliveryId(state.next_delivery_count(seq) - 1, seq, consumer_seq)
+            self._advise_terminated(delivery, reason)
 
     def _advise_terminated(self, delivery: DeliveryId, reason: str) -> None:
         fields = {**delivery.advisory_fields(), **({"reason": reason} if reason else {})}
-        self._context.advise("ADVISORY.CONSUMER.MSG_TERMINATED", "advisory.v1.terminated", fields)
+        self._context.advise("MSG_TERMINATED", "terminated", fields)

@@ -8,12 +8,15 @@ import heapq
 from bisect import bisect_right
 from collections.abc import Iterable
 from math import inf
+from operator import attrgetter
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.state.commands import ACK_WAIT
 from jetray.consumer.state.delivery_state import DeliveryRun, Retry
 
-_SPARE_TIMERS = 64
+_SPARE_TIMERS = 64  # stale timers that are always tolerated before the heap is rebuilt
+
+_first_consumer_seq = attrgetter("first_consumer_seq")
 
 
 class AckTimers:
@@ -21,8 +24,8 @@ class AckTimers:
 
     def __init__(self, context: LeaderContext) -> None:
         self._context = context
-        self._expired_upto = 0  # the first delivery of the last run that needs no more watching
-        self._timers: list[tuple[int, int, Retry]] = []  # void unless the retry still stands
+        self._expired_upto = 0  # the first consumer sequence of the last run that timed out
+        self._timers: list[tuple[int, int, Retry]] = []  # stale once their `Retry` is replaced
         self._latest_ns = 0
 
     @property
@@ -72,7 +75,7 @@ class AckTimers:
                 due.append(seq)
         return due
 
-    def schedule_wake(self) -> None:
+    def schedule_tick(self) -> None:
         context, runs = self._context, self._context.state.runs
         at = bisect_right(runs, self._expired_upto, key=_first_consumer_seq)
         if at < len(runs):
@@ -82,7 +85,3 @@ class AckTimers:
 
     def _run_due_ns(self, run: DeliveryRun) -> int:
         return run.at_ns + self._context.config.ack_wait
-
-
-def _first_consumer_seq(run: DeliveryRun) -> int:
-    return run.first_consumer_seq

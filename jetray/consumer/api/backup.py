@@ -1,36 +1,29 @@
 """Converts a consumer's state to the form that a backup stores."""
 
-from jetray.backup.format.archive import (
-    ArchivedConsumerState,
-    ParkedKey,
-    PendingDelivery,
-    SequencePair,
-)
+from jetray.backup.format import archive
+from jetray.backup.format.archive import ParkedKey, PendingDelivery, SequencePair
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.group_state import KEY
 
 
-def backup_state(state: DeliveryState, max_deliver: int) -> ArchivedConsumerState:
+def backup_state(state: DeliveryState, max_deliver: int) -> archive.ArchivedConsumerState:
     """Return the state as a backup stores it.
 
     A message that has used up its deliveries is listed as redelivered, and not as pending. Replays
     are left out: their dead letters are still in their stream, and can be replayed again.
     """
     group = state.group
-    parked = {seq: ParkedKey(group.leases[seq][0], reason) for seq, reason in group.parked.items()}
-    pending = {
-        seq: PendingDelivery(*state.consumer_seq_and_time(seq)) for seq in state.pending_originals
-    }
+    parked = {seq: ParkedKey(group.leases[seq][KEY], why) for seq, why in group.parked.items()}
+    pending = {s: PendingDelivery(*state.consumer_seq_and_time(s)) for s in state.pending_originals}
     pending |= dict.fromkeys(group.skipped, PendingDelivery(state.consumer_seq, state.clock_ns))
-    for seq in group.obsolete:  # acked or gone, and kept only to shut its key
+    for seq in group.obsolete:  # acked or gone, and kept only to block its key
         if seq not in parked:
             pending.pop(seq, None)
     again = {seq: retry.deliveries - 1 for seq, retry in state.retries.items() if seq in pending}
     redelivered = {seq: count for seq, count in again.items() if count > 0}
     redelivered |= dict.fromkeys(state.exhausted, max(max_deliver, 1))
-    delivered, floor = (
-        SequencePair(state.consumer_seq, state.cursor),
-        SequencePair(state.floor_consumer_seq, state.ack_floor_seq),
-    )
-    return ArchivedConsumerState(
+    delivered = SequencePair(state.consumer_seq, state.cursor)
+    floor = SequencePair(state.floor_consumer_seq, state.ack_floor_seq)
+    return archive.ArchivedConsumerState(
         delivered, floor, pending or None, redelivered or None, parked or None
     )

@@ -10,7 +10,7 @@ from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.groups.ack_handler import GroupAckHandler
-from jetray.consumer.groups.key_queues import Key
+from jetray.consumer.state.group_state import Key
 from jetray.protocol.api import group_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.group_api import EvictRequest, KeyInfo, KeyRequest, KeysPage, KeysRequest
@@ -79,15 +79,15 @@ class GroupRequests:
         request, queues = decode_request(body, KeysRequest), self.ack_handler.queues
         keys: list[Key] = [unquote_to_bytes(request.key)]
         if not request.key:
-            offset = min(request.offset, group_views.key_count(queues))
-            keys = list(group_views.keys_in_order(self.context, queues, offset, request.limit))
+            group, offset = self.context.state.group, min(request.offset, queues.key_count)
+            keys = list(group_views.keys_in_order(group, queues, offset, request.limit))
         problem = self.ack_handler.dead_letters.problem
         infos = [group_views.key_info(self.context, queues, key, problem) for key in keys]
         found: list[KeyInfo] = list(filter(None, infos))
         times = _Times()
         if found:
             self.session.fetch(times, [info.sequence for info in found])
-        page = KeysPage(len(found) if request.key else group_views.key_count(queues), found)
+        page = KeysPage(len(found) if request.key else queues.key_count, found)
         return self._with_ages(page, times)
 
     def _with_ages(self, page: KeysPage, times: _Times) -> KeysPage | Continuation:

@@ -33,15 +33,18 @@ class ConsumerRequests:
     """Routes each request to its declared handler. Each gets exactly one response."""
 
     def __init__(self, calls: ConsumerCalls, barrier: ReadBarrier, timeout_s: float) -> None:
-        self.calls = bound_calls(calls)  # by action; a message group adds its own
+        self._calls = bound_calls(calls)  # by action; a message group adds its own
         self._context = calls.context
         self._replica = calls.context.replica
         self._barrier = barrier
         self._timeout_s = timeout_s
         self._open: dict[_OpenRequest, None] = {}  # a set that keeps its order
 
+    def add_calls(self, handlers: object) -> None:
+        self._calls |= bound_calls(handlers)
+
     def handle(self, gateway: Address, request: ApiRequest) -> None:
-        call = self.calls.get(request.action, _GROUP_ONLY)
+        call = self._calls.get(request.action, _GROUP_ONLY)
         pending = _OpenRequest(
             gateway, request.id, call, self._replica.now.mono_s + self._timeout_s
         )
@@ -74,7 +77,7 @@ class ConsumerRequests:
         def on_acks_applied() -> None:
             self._replica.read_index(lambda: self._respond(pending, body))
 
-        self._context.outbox.confirmations.callbacks.append(on_acks_applied)
+        self._context.outbox.confirmations.add_callback(on_acks_applied)
 
     def _respond(self, pending: _OpenRequest, result: Result) -> None:
         if pending in self._open:

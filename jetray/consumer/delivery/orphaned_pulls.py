@@ -36,13 +36,12 @@ class OrphanedPullNotifier:
         """Send the inboxes to the leader, if it is known and is another replica."""
         replica, leader = self._replica, self._replica.leader_node
         if self._inboxes and leader is not None and leader != replica.address.node:
-            replica.send_to_machine(
-                Address(leader, replica.address.mailbox), OrphanedPulls(self._inboxes)
-            )
+            address = Address(leader, replica.address.mailbox)
+            replica.send_to_machine(address, OrphanedPulls(self._inboxes))
             self._inboxes, self.due_s = [], inf
 
     def send_next_turn(self) -> None:
-        """Send the statuses in the next loop turn. This leader's claim goes out in the present one."""
+        """Send the statuses in the next loop turn, after this leader's claim has gone out."""
         self._schedule(self._replica.now.mono_s + _NEXT_TURN_S)
 
     def send(self, status: bytes) -> None:

@@ -16,24 +16,20 @@ from jetray.protocol.api.api_json import NO_TIME, format_time
 # A tier, and the most messages that it may have before the choice is made again.
 Choice = tuple[Tier, int] | None
 
-_STANDBY = ""
+_EndPull = Callable[[WaitingPull, bytes], None]
+
+_STANDBY = ""  # the tier of the pulls that have no pin id
 
 
 class PriorityPolicy:
     """The default policy, under which all pulls are equal, and the base of the others."""
 
     pins = False
-    pin_header = b""  # the value of `Nats-Pin-Id` on deliveries
 
-    def __init__(
-        self,
-        context: LeaderContext,
-        waiting: WaitingPulls,
-        end: Callable[[WaitingPull, bytes], None],
-    ):
+    def __init__(self, context: LeaderContext, waiting: WaitingPulls, end_pull: _EndPull) -> None:
         self._context = context
         self._waiting = waiting
-        self._end = end
+        self._end_pull = end_pull
 
     def refusal(self, request: PullRequest) -> bytes | None:
         """Return the status that refuses this request, if the policy does."""
@@ -51,8 +47,9 @@ class PriorityPolicy:
         tier = self._waiting.tiers.get(None)
         return None if tier is None else (tier, BATCH_MESSAGES)
 
-    def pin(self, pull: WaitingPull) -> None:
-        """Pin the client of a pull that is about to get a message, unless one is pinned."""
+    def pin(self, pull: WaitingPull) -> bytes:
+        """Pin the client that is about to be served, unless one is pinned. Returns the pin id."""
+        return b""
 
     def unpin(self, reason: str) -> None:
         pass
@@ -79,20 +76,17 @@ class Prioritized(PriorityPolicy):
 class Overflow(PriorityPolicy):
     """Serves a pull only while its `min_pending` or `min_ack_pending` is reached."""
 
-    def tier_of(self, request: PullRequest) -> Hashable:
+    def tier_of(self, request: PullRequest) -> tuple[int, int]:
         return request.min_pending, request.min_ack_pending
 
     def choose(self, backlog: int, unacked: int) -> Choice:
         choices = []
         for tier in self._waiting.tiers.values():
-            request = next(iter(tier)).request
-            if (
-                0 < request.min_ack_pending <= unacked
-                or max(request.min_pending, request.min_ack_pending) < 1
-            ):
+            min_pending, min_ack_pending = self.tier_of(next(iter(tier)).request)
+            if 0 < min_ack_pending <= unacked or max(min_pending, min_ack_pending) < 1:
                 choices.append((tier, BATCH_MESSAGES))
-            elif 0 < request.min_pending <= backlog:
-                choices.append((tier, backlog - request.min_pending + 1))
+            elif 0 < min_pending <= backlog:
+                choices.append((tier, backlog - min_pending + 1))
         if len(choices) > 1:
             return min((tier for tier, _ in choices), key=_turn), 1
         return choices[0] if choices else None
@@ -124,19 +118,19 @@ class Pinned(PriorityPolicy):
         tiers = self._waiting.tiers
         if not self._pin:
             for pull in [pull for key, tier in tiers.items() if key != _STANDBY for pull in tier]:
-                self._end(pull, statuses.WRONG_PIN)
+                self._end_pull(pull, statuses.WRONG_PIN)
         tier = tiers.get(self._pin or _STANDBY)
         return None if tier is None else (tier, BATCH_MESSAGES)
 
     def unpin(self, reason: str) -> None:
         context = self._context
         group = self._group or context.config.priority_groups[0]
-        self._pin, self.pin_header, self._expiry_s = "", b"", inf
+        self._pin, self._expiry_s = "", inf
         fields = {"account": context.spec.account, "group": group, "reason": reason}
-        context.advise("ADVISORY.CONSUMER.UNPINNED", "advisory.v1.consumer_group_unpinned", fields)
+        context.advise("UNPINNED", "consumer_group_unpinned", fields)
 
     def tick(self) -> None:
-        if self._context.replica.now.mono_s >= self._expiry_s:
+        if self._context.now_s >= self._expiry_s:
             self.unpin("timeout")
         self._context.replica.schedule_tick(self._expiry_s)
 
@@ -144,22 +138,20 @@ class Pinned(PriorityPolicy):
         pin = {"pinned_client_id": self._pin, "pinned_ts": format_time(self._since_ns)}
         return super().info() | (pin if self._pin else {})
 
-    def pin(self, pull: WaitingPull) -> None:
-        if self._pin:
-            return
+    def pin(self, pull: WaitingPull) -> bytes:
         context = self._context
-        self._pin = f"{context.replica.random.getrandbits(88):022X}"
-        self.pin_header, self._group = self._pin.encode(), pull.request.group
-        self._since_ns = context.replica.now.wall_ns
-        self._extend()
-        self._waiting.move_to_back(pull, self._pin)
-        fields = {"account": context.spec.account, "group": self._group, "pinned_id": self._pin}
-        context.advise("ADVISORY.CONSUMER.PINNED", "advisory.v1.consumer_group_pinned", fields)
+        if not self._pin:
+            self._pin = f"{context.replica.random.getrandbits(88):022X}"
+            self._group, self._since_ns = pull.request.group, context.replica.now.wall_ns
+            self._extend()
+            self._waiting.move_to_back(pull, self._pin)
+            fields = {"account": context.spec.account, "group": self._group, "pinned_id": self._pin}
+            context.advise("PINNED", "consumer_group_pinned", fields)
+        return self._pin.encode()
 
     def _extend(self) -> None:
-        replica = self._context.replica
-        self._expiry_s = replica.now.mono_s + self._context.config.priority_timeout / 1e9
-        replica.schedule_tick(self._expiry_s)
+        self._expiry_s = self._context.now_s + self._context.config.priority_timeout / 1e9
+        self._context.replica.schedule_tick(self._expiry_s)
 
 
 def _priority(tier: Tier) -> int:

@@ -3,10 +3,8 @@
 Every pull ends with its last message or with a status, unless its inbox has no subscriber.
 """
 
-from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from functools import partial
-from itertools import accumulate
 from math import inf
 from typing import Protocol
 
@@ -18,9 +16,8 @@ from jetray.consumer.delivery.waiting import PullsAtBarrier, WaitingPull, Waitin
 from jetray.consumer.feed.read_barrier import ReadBarrier
 from jetray.consumer.limits import EXTRA_WAITING_PULLS, TURN_MESSAGES
 from jetray.consumer.outbox import DeliveryBatch
-from jetray.protocol import headers
+from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import Pulls
 
 
 class Availability(Protocol):
@@ -37,21 +34,17 @@ class Availability(Protocol):
 class PullSink:
     """The `DeliverySink` of a pull consumer or a message group."""
 
-    def __init__(
-        self, context: LeaderContext, dispatcher: Availability, barrier: ReadBarrier
-    ) -> None:
+    def __init__(self, context: LeaderContext, supply: Availability, barrier: ReadBarrier) -> None:
         self.waiting = WaitingPulls()
         self.priority = PriorityPolicy(context, self.waiting, self._end_unfulfilled)
         self._context = context
-        self._dispatcher = dispatcher
+        self._supply = supply
         self._barrier = barrier
-        self._gateways: dict[Address, None] = {}
+        self._gateways: dict[Address, None] = {}  # those whose links are watched
         # `no_wait` pulls until it is known what the stream has, and those that must not pass them.
         self._at_barrier = PullsAtBarrier()
         self._no_wait: dict[WaitingPull, None] = {}  # `no_wait` pulls with no expiry
-        self._no_wait_served: dict[
-            WaitingPull, None
-        ] = {}  # those with one, once they have had a message
+        self._no_wait_served: dict[WaitingPull, None] = {}  # those with one, after a first message
 
     @property
     def in_use(self) -> bool:
@@ -69,7 +62,16 @@ class PullSink:
             for pull in self.waiting:
                 self.waiting.move_to_back(pull, self.priority.tier_of(pull.request))
 
-    def on_pulls(self, gateway: Address, envelope: Pulls) -> None:
+    def on_gateway_message(self, gateway: Address, message: wire.ToMachine) -> None:
+        if isinstance(message, wire.Pulls):
+            self._on_pulls(gateway, message)
+        elif isinstance(message, wire.CancelPulls | wire.Undelivered):
+            self._cancel_pulls(gateway, message.inboxes)
+        elif isinstance(message, wire.ListInboxes):
+            in_use = wire.InboxesInUse(message.number, self._inboxes(gateway))
+            self._context.replica.send_to_gateway(gateway, in_use)
+
+    def _on_pulls(self, gateway: Address, pulls: wire.Pulls) -> None:
         """Refuse or admit each pull request.
 
         A `no_wait` pull that finds too few messages first waits at the read barrier, since the
@@ -79,26 +81,20 @@ class PullSink:
         if gateway not in self._gateways:
             self._gateways[gateway] = None
             context.replica.watch_link(gateway)
-        deliverable, is_group = self._dispatcher.deliverable, context.config.group_key
+        deliverable, is_group = self._supply.deliverable, context.config.group_key
         last_body = None
         request: PullRequest | bytes = b""
         tier: Hashable = None
         expiry_s = beat_s = inf
-        for client, subscription, reply, body in zip(
-            envelope.clients,
-            envelope.subscriptions,
-            envelope.replies,
-            envelope.payloads,
-            strict=True,
-        ):
-            if body != last_body:
+        columns = pulls.clients, pulls.subscriptions, pulls.replies, pulls.payloads
+        for client, subscription, reply, body in zip(*columns, strict=True):
+            if body != last_body:  # pulls mostly repeat one body, which is then parsed only once
                 last_body, request = body, parse_pull_request(body, context.config)
                 if isinstance(request, PullRequest):
                     tier = self.priority.tier_of(request)
                     expiry_s = now_s + request.expires / 1e9 if request.expires else inf
-                    beat_s = (
-                        now_s + request.idle_heartbeat / 1e9 if request.idle_heartbeat > 0 else inf
-                    )
+                    beat_ns = request.idle_heartbeat
+                    beat_s = now_s + beat_ns / 1e9 if beat_ns > 0 else inf
                     request = self.priority.refusal(request) or request
             if isinstance(request, bytes):
                 context.outbox.add_status(gateway, reply, request)
@@ -107,23 +103,23 @@ class PullSink:
                 tier = request.jetray_member or f"{gateway.node}/{gateway.mailbox}/{client}"
             wanted = request.batch, request.max_bytes
             pull = WaitingPull(gateway, subscription, reply, request, *wanted, expiry_s, beat_s)
-            if (request.no_wait and deliverable < self.waiting.demand + pull.left) or (
-                self._at_barrier.count
-                and not request.no_wait
-                and self._at_barrier.has_same_subscription(pull)
-            ):
+            if request.no_wait:
+                to_barrier = deliverable < self.waiting.demand + pull.left
+            else:
+                to_barrier = self._at_barrier.count > 0 and self._at_barrier.has_sibling(pull)
+            if to_barrier:
                 self._at_barrier.add(pull, tier)
                 self._barrier.wait(partial(self._on_barrier_passed, pull))
             else:
                 self._admit(pull, tier, deliverable)
 
-    def cancel_pulls(self, gateway: Address, inboxes: list[bytes]) -> None:
+    def _cancel_pulls(self, gateway: Address, inboxes: list[bytes]) -> None:
         """Drop the pulls to these inboxes, which have no subscriber."""
         for pull in self._at_barrier.of_inboxes(gateway, inboxes):
             self._at_barrier.remove(pull)
         self._drop(self.waiting.of_inboxes(gateway, inboxes))
 
-    def inboxes(self, gateway: Address) -> list[bytes]:
+    def _inboxes(self, gateway: Address) -> list[bytes]:
         """Return the inboxes of the unfinished pulls that came through this gateway."""
         return self.waiting.inboxes(gateway) + self._at_barrier.inboxes(gateway)
 
@@ -134,16 +130,15 @@ class PullSink:
         """
         if up:
             return
-        inboxes, outbox = self.inboxes(gateway), self._context.outbox
+        inboxes, outbox = self._inboxes(gateway), self._context.outbox
+        gateways = self._context.replica.gateways()
         # Another connection's inbox may be on any gateway, and this one may be gone for good.
-        other = next(
-            (each for each in self._context.replica.gateways() if each != gateway), gateway
-        )
+        other = next((each for each in gateways if each != gateway), gateway)
         for table in (self.waiting, self._at_barrier):
             for pull in table.of_inboxes(gateway, inboxes):
                 via = gateway if pull.subscription else other
                 outbox.add_status(via, pull.reply, statuses.LEADERSHIP_CHANGE)
-        self.cancel_pulls(gateway, inboxes)
+        self._cancel_pulls(gateway, inboxes)
 
     def capacity(self) -> int:
         if self.waiting.count and self.priority.can_serve(*self._backlog_and_unacked()):
@@ -153,7 +148,7 @@ class PullSink:
     def offer(self, batch: DeliveryBatch) -> int:
         """Share the batch among the waiting pulls, and return how many messages they took."""
         waiting, priority, outbox = self.waiting, self.priority, self._context.outbox
-        total, at, deliverable = len(batch.seqs), 0, self._dispatcher.deliverable
+        total, at, deliverable = len(batch.seqs), 0, self._supply.deliverable
         backlog, unacked = self._backlog_and_unacked()
         share = max(deliverable // waiting.count, 1)
         while at < total:
@@ -167,43 +162,32 @@ class PullSink:
             if count > 1:
                 count = min(count, most, total - at, share)
             limited = pull.left_bytes
-            if limited and not (count := self.reserve_bytes(pull, batch, at, count)):
+            if limited and not (count := pull.reserve_bytes(batch, at, count)):
                 self._end_unfulfilled(pull, statuses.TOO_LARGE)
                 continue
             if limited and batch.continued and at + count == total:
-                count = self._keep_last(pull, batch, count)
+                count = pull.hold_back_last(batch, count)
                 if not count:
                     break
             if priority.pins:
-                priority.pin(pull)
-                pin = [(b"Nats-Pin-Id", priority.pin_header)]
-                blocks = batch.headers[at : at + count]
-                batch.headers[at : at + count] = [headers.extend(block, pin) for block in blocks]
-            envelope = outbox.add_deliveries(pull.gateway, pull.reply, batch, at, at + count)
-            at += count
+                batch.add_header(b"Nats-Pin-Id", priority.pin(pull), at, at + count)
+            part, at = range(at, at + count), at + count
             waiting.on_served(pull, count)
             if limited or pull.left or pull.request.no_wait:
-                outbox.last_letters[pull] = envelope
+                outbox.add_deliveries(pull.gateway, pull.reply, batch, part, pull)
                 self._after_delivery(pull, bool(limited))
+            else:  # it is complete, and no status can follow
+                outbox.add_deliveries(pull.gateway, pull.reply, batch, part)
         return at
-
-    def reserve_bytes(self, pull: WaitingPull, batch: DeliveryBatch, start: int, count: int) -> int:
-        """Return how many of the messages fit the pull's `max_bytes`, and charge it for them."""
-        totals = list(accumulate(batch.sizes(start, start + count), initial=0))
-        count = bisect_right(totals, pull.left_bytes) - 1
-        pull.left_bytes -= totals[count]
-        return count
 
     def deliver(self, pull: WaitingPull, batch: DeliveryBatch, too_large: bool) -> None:
         """Deliver a whole batch that was made for this pull.
 
         If the next message was `too_large` for the pull, end it with that status.
         """
-        if batch.seqs:
-            outbox = self._context.outbox
-            envelope = outbox.add_deliveries(pull.gateway, pull.reply, batch, 0, len(batch.seqs))
-            outbox.last_letters[pull] = envelope
-            self.waiting.on_served(pull, len(batch.seqs))
+        if count := len(batch.seqs):
+            self._context.outbox.add_deliveries(pull.gateway, pull.reply, batch, range(count), pull)
+            self.waiting.on_served(pull, count)
             self._after_delivery(pull, limited=pull.request.max_bytes > 0)
         if too_large and pull.turn:
             self._end_unfulfilled(pull, statuses.TOO_LARGE)
@@ -236,7 +220,7 @@ class PullSink:
                 if pull in self._no_wait_served:
                     self._end_with_status([pull], statuses.NO_MESSAGES)
                     continue
-                pull.heartbeat_s = now_s + pull.request.idle_heartbeat / 1e9
+                pull.restart_heartbeat(now_s)
                 beat = statuses.heartbeat(context.state.consumer_seq, context.state.cursor)
                 context.outbox.add_status(pull.gateway, pull.reply, beat)
             self.waiting.set_timer(pull)
@@ -252,7 +236,7 @@ class PullSink:
         return list(inboxes)
 
     def _backlog_and_unacked(self) -> tuple[int, int]:
-        return self._dispatcher.count, len(self._context.state.pending)
+        return self._supply.count, len(self._context.state.pending)
 
     def _admit(self, pull: WaitingPull, tier: Hashable, deliverable: int) -> None:
         """Add the pull to the waiting ones, unless `max_waiting` refuses it."""
@@ -268,33 +252,22 @@ class PullSink:
         if pull.request.no_wait and pull.expiry_s == inf:
             self._no_wait[pull] = None
 
-    def _on_barrier_passed(self, pull: WaitingPull, synced: bool) -> None:
+    def _on_barrier_passed(self, pull: WaitingPull, passed: bool) -> None:
         if not pull.turn:
             return
         self._at_barrier.remove(pull)
-        if pull.request.no_wait and (status := self._reason_not_to_wait(pull, synced)):
+        if pull.request.no_wait and (status := self._reason_not_to_wait(pull, passed)):
             self._context.outbox.add_status(pull.gateway, pull.reply, status)
         else:
-            self._admit(pull, pull.tier, self._dispatcher.deliverable)
+            self._admit(pull, pull.tier, self._supply.deliverable)
 
-    def _reason_not_to_wait(self, pull: WaitingPull, synced: bool) -> bytes | None:
-        count = self._dispatcher.count
-        if not synced:
+    def _reason_not_to_wait(self, pull: WaitingPull, passed: bool) -> bytes | None:
+        count = self._supply.count
+        if not passed:
             return statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)
         if 0 < count < self.waiting.demand:
             return statuses.REQUESTS_PENDING
         return statuses.NO_MESSAGES if not count and pull.expiry_s == inf else None
-
-    def _keep_last(self, pull: WaitingPull, batch: DeliveryBatch, count: int) -> int:
-        """Return how many to deliver now, of the `count` that fit the pull and end the batch.
-
-        The next message is not fetched yet, and may not fit. So the last one waits for it, in order
-        to go out together with that status.
-        """
-        if count == pull.left or not pull.left_bytes:
-            return count
-        pull.left_bytes += next(batch.sizes(len(batch.seqs) - 1, len(batch.seqs)))
-        return count - 1
 
     def _after_delivery(self, pull: WaitingPull, limited: bool) -> None:
         """End a pull that is complete, or else restart its heartbeat."""
@@ -303,14 +276,12 @@ class PullSink:
             self._no_wait_served.pop(pull, None)
             if pull.left_bytes:
                 status = statuses.unfulfilled(statuses.BATCH_COMPLETED, 0, pull.left_bytes)
-                self._context.outbox.end_pull(pull, status)
+                self._context.outbox.end_pull(pull, pull.gateway, pull.reply, status)
         elif limited and not pull.left_bytes:
             self._drop([pull])
         else:
             if pull.heartbeat_s < inf:
-                pull.heartbeat_s = (
-                    self._context.replica.now.mono_s + pull.request.idle_heartbeat / 1e9
-                )
+                pull.restart_heartbeat(self._context.now_s)
             if pull.request.no_wait and pull.expiry_s < inf:
                 self._no_wait_served[pull] = None
 
@@ -319,7 +290,7 @@ class PullSink:
 
     def _end_with_status(self, pulls: list[WaitingPull], status: bytes) -> None:
         for pull in pulls:
-            self._context.outbox.end_pull(pull, status)
+            self._context.outbox.end_pull(pull, pull.gateway, pull.reply, status)
         self._drop(pulls)
 
     def _drop(self, pulls: Iterable[WaitingPull]) -> None:

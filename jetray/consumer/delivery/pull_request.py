@@ -44,8 +44,6 @@ _decode = json.Decoder(PullRequest).decode
 
 def parse_pull_request(body: bytes, config: ConsumerConfig) -> PullRequest | bytes:
     """Return the request, or the header block of the status that refuses it."""
-    if config.deliver_subject:
-        return statuses.PUSH_BASED
     if len(body) > PULL_BYTES:
         return statuses.bad_request(f"a pull request may have at most {PULL_BYTES} bytes")
     try:
@@ -63,7 +61,7 @@ def _parse(body: bytes) -> PullRequest:
     try:
         return _decode(body)
     except (DecodeError, UnicodeError, RecursionError):
-        # Slower, but it takes every spelling, and words the fault.
+        # Slower, but it accepts all that Go's decoder does, and gives nats-server's error text.
         return decode_request(body, PullRequest, ignore_unknown=True)
 
 

@@ -11,8 +11,8 @@ from math import inf
 from jetray.consumer import limits, statuses
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.outbox import DeliveryBatch
+from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import PushInterestUpdate, WatchPushInterest
 
 _ANSWERS_WAIT_S = 4 * limits.WATCH_RETRY_S  # for gateways, before a consumer counts as unused
 
@@ -35,7 +35,6 @@ class PushSink:
         self._flow_subject = b""  # the reply subject of the flow control request that is out
         self._flow_bytes = 0
         self._burst_restored_s = -inf  # when the rate limit will have saved up a whole burst again
-        self._replica.watch_gateway_links()
 
     @property
     def in_use(self) -> bool:
@@ -55,15 +54,23 @@ class PushSink:
         config = self._context.config
         target = config.deliver_subject.encode(), config.deliver_group.encode()
         if target != (self._subject, self._queue):
+            self._replica.watch_gateway_links()
             self._unwatch()
             self._subject, self._queue = target
             self._interested.clear()
             self._answers_due_s = self._replica.now.mono_s + _ANSWERS_WAIT_S
             self._send_watch(self._replica.gateways())
 
-    def on_interest(self, gateway: Address, interest: PushInterestUpdate) -> None:
-        if interest.subject != self._subject:
-            return
+    def on_gateway_message(self, gateway: Address, message: wire.ToMachine) -> None:
+        if isinstance(message, wire.PushInterestUpdate) and message.subject == self._subject:
+            self._on_interest(gateway, message)
+        elif isinstance(message, wire.Pulls):
+            for reply in message.replies:
+                self._context.outbox.add_status(gateway, reply, statuses.PUSH_BASED)
+        elif isinstance(message, wire.ListInboxes):
+            self._replica.send_to_gateway(gateway, wire.InboxesInUse(message.number, []))
+
+    def _on_interest(self, gateway: Address, interest: wire.PushInterestUpdate) -> None:
         self._unanswered.pop(gateway, None)
         if not (self._queue in interest.queues if self._queue else interest.has_plain_subscriber):
             self._interested.pop(gateway, None)
@@ -99,32 +106,32 @@ class PushSink:
 
     def offer(self, batch: DeliveryBatch) -> int:
         """Deliver what flow control and the rate limit allow, and return how many that is."""
-        config, now_s, count = self._context.config, self._replica.now.mono_s, len(batch.seqs)
-        rate = config.rate_limit_bps / 8
-        if rate or config.flow_control:
-            room_bytes = (
-                self._window_bytes - self._unconfirmed_bytes if config.flow_control else inf
-            )
-            if rate:
-                owed_bytes = max(self._burst_restored_s - now_s, 0) * rate
-                room_bytes = min(room_bytes, limits.RATE_BURST_BYTES - owed_bytes)
-            totals = list(accumulate(batch.sizes(0, count)))
-            count = min(bisect_right(totals, room_bytes) + 1, count)
-            if rate:
-                self._burst_restored_s = (
-                    max(self._burst_restored_s, now_s) + totals[count - 1] / rate
-                )
-            if config.flow_control:
-                self._unconfirmed_bytes += totals[count - 1]
+        count = self._reserve(batch)
         # Each gateway with a member of the queue group routes a share, to all who subscribe.
         share = -(-count // len(self._interested)) if self._queue else count
         for start in range(0, count, share):
-            stop = min(start + share, count)
-            self._context.outbox.add_deliveries(
-                self._next_gateway(), self._subject, batch, start, stop
-            )
+            part = range(start, min(start + share, count))
+            self._context.outbox.add_deliveries(self._next_gateway(), self._subject, batch, part)
         self._restart_heartbeat()
         self._request_flow_if_due()
+        return count
+
+    def _reserve(self, batch: DeliveryBatch) -> int:
+        """Return how many messages the window and the rate allow, and charge both for them."""
+        config, now_s, count = self._context.config, self._replica.now.mono_s, len(batch.seqs)
+        rate = config.rate_limit_bps / 8
+        if not rate and not config.flow_control:
+            return count
+        room_bytes = self._window_bytes - self._unconfirmed_bytes if config.flow_control else inf
+        if rate:
+            owed_bytes = max(self._burst_restored_s - now_s, 0) * rate
+            room_bytes = min(room_bytes, limits.RATE_BURST_BYTES - owed_bytes)
+        totals = list(accumulate(batch.sizes(0, count)))
+        count = min(bisect_right(totals, room_bytes) + 1, count)
+        if rate:
+            self._burst_restored_s = max(self._burst_restored_s, now_s) + totals[count - 1] / rate
+        if config.flow_control:
+            self._unconfirmed_bytes += totals[count - 1]
         return count
 
     def on_idle(self, drained: bool) -> None:
@@ -141,9 +148,8 @@ class PushSink:
             return
         if self._replica.now.mono_s >= self._heartbeat_s:
             state = self._context.state
-            self._add_status(
-                statuses.heartbeat(state.consumer_seq, state.cursor, self._flow_subject)
-            )
+            heartbeat = statuses.heartbeat(state.consumer_seq, state.cursor, self._flow_subject)
+            self._add_status(heartbeat)
             self._restart_heartbeat()
         self._replica.schedule_tick(self._heartbeat_s)
 
@@ -157,17 +163,15 @@ class PushSink:
         A gateway cannot answer before it has learned where this replica is.
         """
         self._watch_retry_s = self._replica.now.mono_s + limits.WATCH_RETRY_S
+        watch = wire.WatchPushInterest(self._context.spec.account, self._subject)
         for gateway in gateways:
             self._unanswered[gateway] = None
-            self._replica.send_to_gateway(
-                gateway, WatchPushInterest(self._context.spec.account, self._subject)
-            )
+            self._replica.send_to_gateway(gateway, watch)
 
     def _unwatch(self) -> None:
+        unwatch = wire.WatchPushInterest(self._context.spec.account, self._subject, False)
         for gateway in self._replica.gateways() if self._subject else ():
-            self._replica.send_to_gateway(
-                gateway, WatchPushInterest(self._context.spec.account, self._subject, False)
-            )
+            self._replica.send_to_gateway(gateway, unwatch)
 
     def _next_gateway(self) -> Address:
         gateway = next(iter(self._interested))
@@ -184,11 +188,8 @@ class PushSink:
         self._replica.schedule_tick(self._heartbeat_s)
 
     def _request_flow_if_due(self) -> None:
-        if (
-            self._interested
-            and not self._flow_subject
-            and 2 * self._unconfirmed_bytes > self._window_bytes
-        ):
+        half_full = 2 * self._unconfirmed_bytes > self._window_bytes
+        if half_full and self._interested and not self._flow_subject:
             spec, token = self._context.spec, self._replica.random.getrandbits(32)
             self._flow_subject = f"$JS.FC.{spec.stream}.{spec.name}.{token:08x}".encode()
             self._flow_bytes = self._unconfirmed_bytes

@@ -4,23 +4,26 @@ Adding, serving or removing one pull never scans the others.
 """
 
 import heapq
-from collections import Counter, OrderedDict
+from bisect import bisect_right
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import accumulate
 from math import inf
 
 from msgspec import Struct
 
 from jetray.consumer.delivery.pull_request import PullRequest
+from jetray.consumer.outbox import DeliveryBatch
 from jetray.wire.envelope import Address
 
-_SPARE_TIMERS = 1024
+_SPARE_TIMERS = 1024  # stale timers that are always tolerated before the heap is rebuilt
 
 
 class WaitingPull(Struct, eq=False, gc=False):
-    """A pull request that is not yet fulfilled."""
+    """A pull request that is not yet fulfilled. `WaitingPulls` writes `left`, `tier` and `turn`."""
 
     gateway: Address
-    subscription: int  # the pulling client's own that gets its messages, or 0
+    subscription: int  # the id of the client's own subscription to `reply`, or 0
     reply: bytes
     request: PullRequest
     left: int  # messages
@@ -29,6 +32,27 @@ class WaitingPull(Struct, eq=False, gc=False):
     heartbeat_s: float
     tier: Hashable = None
     turn: int = 0  # when it last joined the back of its tier; 0 unless it is waiting
+
+    def reserve_bytes(self, batch: DeliveryBatch, start: int, count: int) -> int:
+        """Return how many of the messages fit the pull's `max_bytes`, and charge it for them."""
+        totals = list(accumulate(batch.sizes(start, start + count), initial=0))
+        count = bisect_right(totals, self.left_bytes) - 1
+        self.left_bytes -= totals[count]
+        return count
+
+    def hold_back_last(self, batch: DeliveryBatch, count: int) -> int:
+        """Return how many to deliver now, of the `count` that fit the pull and end the batch.
+
+        The next message is not fetched yet, and may not fit. So the last one waits for it, in order
+        to go out together with that status.
+        """
+        if count == self.left or not self.left_bytes:
+            return count
+        self.left_bytes += next(batch.sizes(len(batch.seqs) - 1, len(batch.seqs)))
+        return count - 1
+
+    def restart_heartbeat(self, now_s: float) -> None:
+        self.heartbeat_s = now_s + self.request.idle_heartbeat / 1e9
 
 
 Tier = OrderedDict[WaitingPull, None]
@@ -44,7 +68,7 @@ class WaitingPulls:
         self.tiers: dict[Hashable, Tier] = {}  # none is empty
         self.count = 0
         self.demand = 0  # messages
-        self._inboxes: dict[Address, dict[bytes, dict[WaitingPull, None]]] = {}
+        self._inboxes: dict[Address, dict[bytes, dict[WaitingPull, None]]] = defaultdict(dict)
         self._timers: list[tuple[float, int, WaitingPull]] = []
         self._turns = 0
 
@@ -56,13 +80,10 @@ class WaitingPulls:
         return self._timers[0][0] if self._timers else inf
 
     def add(self, pull: WaitingPull, tier: Hashable) -> None:
-        gateway = pull.gateway
         self.count += 1
         self.demand += pull.left
         self._join(pull, tier)
-        if gateway not in self._inboxes:
-            self._inboxes[gateway] = {}
-        self._inboxes[gateway].setdefault(pull.reply, {})[pull] = None
+        self._inboxes[pull.gateway].setdefault(pull.reply, {})[pull] = None
         self.set_timer(pull)
 
     def remove(self, pull: WaitingPull) -> None:
@@ -94,6 +115,15 @@ class WaitingPulls:
         """Move the pull to the back of `tier`."""
         self._leave(pull)
         self._join(pull, tier)
+
+    def next_tier(self, unwanted: Hashable = None) -> Hashable:
+        """Return the name of the first tier other than `unwanted`, and move it to the back."""
+        names = iter(self.tiers)
+        name = next(names)
+        if name == unwanted:
+            name = next(names, name)
+        self.tiers[name] = self.tiers.pop(name)
+        return name
 
     def of_inboxes(self, gateway: Address, inboxes: list[bytes]) -> list[WaitingPull]:
         table = self._inboxes.get(gateway, {})
@@ -150,6 +180,6 @@ class PullsAtBarrier(WaitingPulls):
         if left := self._subscriptions.pop(key) - 1:
             self._subscriptions[key] = left
 
-    def has_same_subscription(self, pull: WaitingPull) -> bool:
-        """Whether a pull for the same subscription is waiting here."""
+    def has_sibling(self, pull: WaitingPull) -> bool:
+        """Whether another pull for the same subscription is waiting here."""
         return (pull.gateway, pull.subscription) in self._subscriptions

@@ -4,12 +4,37 @@ A backlog knows every such sequence, and has prefetched only the lowest ones, wi
 """
 
 from itertools import compress, islice
+from typing import Protocol
 
 from msgspec.structs import astuple
 from pyroaring import BitMap64
 
+from jetray.consumer.feed.redelivery_queue import FetchTarget
 from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
+
+
+class Backlog(FetchTarget, Protocol):
+    """The undelivered sequences, which a session fills in. A group's is its `KeyQueues`."""
+
+    seqs: BitMap64
+
+    @property
+    def all_fetched(self) -> bool: ...
+
+    def prefetch_count(self, target: int, room_bytes: int) -> int:
+        """Return how many more messages to fetch now, to have about `target` prefetched."""
+
+    def unfetched(self, count: int) -> list[int]:
+        """Return the next `count` sequences to prefetch."""
+
+    def add(self, seqs: BitMap64) -> None:
+        """Add sequences that are above all earlier ones."""
+
+    def discard(self, gone: BitMap64) -> None:
+        """Remove the sequences that the stream no longer has."""
+
+    def drop_prefetched(self) -> None: ...
 
 
 class SequenceBacklog:
@@ -23,30 +48,26 @@ class SequenceBacklog:
 
     @property
     def all_fetched(self) -> bool:
-        read = self._prefetched.seqs
-        return read[-1] == self.seqs.max() if read else not self.seqs
+        fetched = self._prefetched.seqs
+        return fetched[-1] == self.seqs.max() if fetched else not self.seqs
 
-    def prefetch_count(self, prefetch_target: int, room_bytes: int) -> int:
-        """How many more to read now, to have about `appetite` in hand."""
-        read = self._prefetched
-        if 2 * len(read.seqs) >= prefetch_target:
+    def prefetch_count(self, target: int, room_bytes: int) -> int:
+        fetched = self._prefetched
+        if 2 * len(fetched.seqs) >= target:
             return 0
-        held_bytes = sum(map(len, read.payloads)) + sum(map(len, read.headers))
-        return prefetch_target - len(read.seqs) if held_bytes < room_bytes else 0
+        size_bytes = sum(map(len, fetched.payloads)) + sum(map(len, fetched.headers))
+        return target - len(fetched.seqs) if size_bytes < room_bytes else 0
 
     def add(self, seqs: BitMap64) -> None:
-        """They are above all that came before."""
         self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
-        """Remove the sequences that the stream no longer has."""
         gone = gone & self.seqs
         self.seqs -= gone
         if gone and self._prefetched.seqs and gone.min() <= self._prefetched.seqs[-1]:
             self._prefetched = self._still_waiting(self._prefetched)
 
     def unfetched(self, count: int) -> list[int]:
-        """The next sequences whose bodies are needed."""
         first = self._prefetched.seqs[-1] + 1 if self._prefetched.seqs else 0
         if first and count > 0 and self.seqs.range_cardinality(first, first + count) == count:
             return list(range(first, first + count))
@@ -58,8 +79,8 @@ class SequenceBacklog:
             batch = self._still_waiting(batch)
             if batch.seqs != self.unfetched(len(batch.seqs)):
                 return
-        for held, more in zip(astuple(self._prefetched), astuple(batch), strict=True):
-            held += more
+        for column, more in zip(astuple(self._prefetched), astuple(batch), strict=True):
+            column += more
 
     def drop_prefetched(self) -> None:
         self._prefetched = StoredBatch([], [], [], [], [])

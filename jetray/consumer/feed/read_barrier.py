@@ -7,13 +7,13 @@ wait.
 from collections import deque
 from collections.abc import Callable
 
+from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.feed.stream_rpc import StreamRpc
 from jetray.consumer.limits import BARRIER_WAITERS
-from jetray.replica.machine import ReplicaContext
 from jetray.wire.consumer_feed import GetReadIndex, LogPosition
 
-Waiter = Callable[[bool], None]  # told whether the wait succeeded
+Waiter = Callable[[bool], None]  # its argument is whether the wait succeeded
 
 
 class ReadBarrier:
@@ -22,17 +22,15 @@ class ReadBarrier:
     One request is outstanding at a time, and covers all who were waiting when it was sent.
     """
 
-    def __init__(
-        self, replica: ReplicaContext, rpc: StreamRpc, session: StreamSession, timeout_s: float
-    ) -> None:
-        self._replica = replica
+    def __init__(self, context: LeaderContext, rpc: StreamRpc, session: StreamSession) -> None:
+        self._replica = context.replica
+        self._timeout_s = context.limits.read_index_timeout_s
         self._rpc = rpc
         self._session = session
-        self._timeout_s = timeout_s
-        self._waiters: deque[tuple[float, Waiter]] = deque()
-        self._covered = 0  # so many of the first waiters
+        self._waiters: deque[tuple[float, Waiter]] = deque()  # each with its deadline
+        self._covered = 0  # how many of the first waiters the outstanding request is for
         self._call = 0
-        self._position: LogPosition | None = None
+        self._position: LogPosition | None = None  # the read index, once the stream has given it
 
     def wait(self, waiter: Waiter) -> None:
         """Call `waiter` with True when it may read, or with False after a timeout or overload."""

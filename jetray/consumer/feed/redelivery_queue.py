@@ -19,8 +19,7 @@ Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
 class FetchTarget(Protocol):
     """Whatever receives the result of a fetch."""
 
-    @property
-    def form(self) -> BatchForm: ...
+    form: BatchForm  # what it wants of each message
 
     def on_fetched(self, batch: StoredBatch) -> None: ...
 
@@ -36,9 +35,6 @@ class RedeliveryQueue:
 
     def __len__(self) -> int:
         return len(self._queue)
-
-    def __contains__(self, seq: int) -> bool:
-        return seq in self._queue
 
     def add(self, seqs: Iterable[int]) -> None:
         self._queue.update(dict.fromkeys(seqs))

@@ -24,7 +24,7 @@ from jetray.wire.gateway import ForwardToStream
 
 class _Request(Struct):
     stream: str
-    envelope: ReadDeadLetters | DeleteDeadLetters
+    body: ReadDeadLetters | DeleteDeadLetters
     began_s: float
     target: FetchTarget | None = None  # of a read
     originals: dict[int, int] = {}  # of a read: the sequences, by those of their dead letters
@@ -35,20 +35,20 @@ class _Request(Struct):
 class ReplayReader:
     """Fetches replays, as `StreamSession` fetches the messages of the consumer's own stream."""
 
-    def __init__(self, context: LeaderContext, lose: Callable[[BitMap64], None]) -> None:
+    def __init__(self, context: LeaderContext, on_gone: Callable[[BitMap64], None]) -> None:
         """`on_gone` gets the replays whose dead letters no longer exist."""
         self._context = context
         self._replica = context.replica
         self._replays = context.state.replays
-        self._on_gone = lose
+        self._on_gone = on_gone
         self._requests: dict[int, _Request] = {}
-        self._number = 0
+        self._last_id = 0
 
     @property
     def problem(self) -> str:
         """Why replays cannot be read, or empty. Meanwhile other messages go ahead of them."""
         for request in self._requests.values():
-            if request.target is not None and self._replica.now.mono_s >= _stalled_s(request):
+            if request.target is not None and self._context.now_s >= _stalled_s(request):
                 return f"stream {request.stream}, which holds the dead letters, does not answer"
         return ""
 
@@ -69,20 +69,17 @@ class ReplayReader:
         stream = by_seq[seqs[0]].stream
         seqs = list(takewhile(lambda seq: by_seq[seq].stream == stream, seqs))
         copies = [by_seq[seq].copies[0] for seq in seqs]
-        envelope = ReadDeadLetters(self._next_number(), copies, limits.FETCH_BYTES)
+        body = ReadDeadLetters(self._next_id(), copies, limits.FETCH_BYTES)
         originals = {copy[0]: seq for copy, seq in zip(copies, seqs, strict=True)}
-        self._requests[envelope.request_id] = _Request(
-            stream, envelope, self._now_s, target, originals
-        )
+        request = _Request(stream, body, self._context.now_s, target, originals)
+        self._requests[body.request_id] = request
 
     def on_reply(self, done: DeadLettersDone) -> None:
         request = self._requests.pop(done.request_id, None)
         if request is None:
             return
         if request.target is None:
-            self._context.propose(
-                commands.DeadLettersDeleted(request.stream, request.envelope.copies)
-            )
+            self._context.propose(commands.DeadLettersDeleted(request.stream, request.body.copies))
             return
         originals = self._still_wanted(request)
         self._on_gone(BitMap64([originals[seq] for seq in done.removed if seq in originals]))
@@ -99,32 +96,28 @@ class ReplayReader:
     def flush(self) -> None:
         if self._replays.finished:
             self._delete_finished()
-        for number, request in list(self._requests.items()) if self._requests else ():
-            if self._now_s >= request.retry_s:
+        for request_id, request in list(self._requests.items()) if self._requests else ():
+            if self._context.now_s >= request.retry_s:
                 if request.target is not None and not self._still_wanted(request):
-                    del self._requests[number]
-                    self._replica.schedule_tick(self._now_s)
+                    del self._requests[request_id]
+                    self._context.schedule_next_turn()
                     continue
                 self._send(request)
             self._replica.schedule_tick(request.retry_s)
-            if self._now_s < _stalled_s(request):
+            if self._context.now_s < _stalled_s(request):
                 self._replica.schedule_tick(_stalled_s(request))
 
-    @property
-    def _now_s(self) -> float:
-        return self._replica.now.mono_s
-
-    def _next_number(self) -> int:
-        """Number a request. Numbers start at random, so no reply to an earlier leader matches."""
-        self._number = (self._number or self._replica.random.getrandbits(48)) + 1
-        return self._number
+    def _next_id(self) -> int:
+        """Return a new request id. Ids start at random, unlike an earlier leader's."""
+        self._last_id = (self._last_id or self._replica.random.getrandbits(48)) + 1
+        return self._last_id
 
     def _still_wanted(self, request: _Request) -> dict[int, int]:
         """Map the dead letters of a read to their originals, for the replays that remain."""
         by_seq = self._replays.by_seq
         return {
             copy[0]: seq
-            for copy in request.envelope.copies
+            for copy in request.body.copies
             if (seq := request.originals[copy[0]]) in by_seq and copy in by_seq[seq].copies
         }
 
@@ -140,17 +133,17 @@ class ReplayReader:
             committed = set(self._context.committed.replays.finished.get(stream, ()))
             first = copies[: limits.DEAD_LETTERS_IN_FLIGHT]
             if ready := list(filter(committed.__contains__, first)):
-                envelope = DeleteDeadLetters(self._next_number(), ready)
-                self._requests[envelope.request_id] = _Request(stream, envelope, self._now_s)
+                body = DeleteDeadLetters(self._next_id(), ready)
+                self._requests[body.request_id] = _Request(stream, body, self._context.now_s)
 
     def _send(self, request: _Request) -> None:
         if gateways := self._replica.gateways():
-            data = msgpack.encode(request.envelope)
+            data = msgpack.encode(request.body)
             forward = ForwardToStream(self._context.spec.account, request.stream, data)
             self._replica.send_to_gateway(gateways[request.attempts % len(gateways)], forward)
         request.attempts += 1
-        pause_s = min(limits.RETRY_S * request.attempts, limits.MAX_RETRY_S)
-        request.retry_s = self._now_s + pause_s
+        delay_s = min(limits.RETRY_S * request.attempts, limits.MAX_RETRY_S)
+        request.retry_s = self._context.now_s + delay_s
 
 
 def _stalled_s(request: _Request) -> float:

@@ -11,27 +11,18 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.context import LeaderContext
-from jetray.consumer.feed.backlog import SequenceBacklog
+from jetray.consumer.feed.backlog import Backlog, SequenceBacklog
 from jetray.consumer.feed.expiry import PrefetchExpiry
 from jetray.consumer.feed.redelivery_queue import FetchTarget, RedeliveryQueue
-from jetray.consumer.groups.key_queues import KeyQueues
-from jetray.consumer.limits import Limits
+from jetray.consumer.feed.stream_rpc import StreamRpc
 from jetray.consumer.state.commands import Rebase, Restore
 from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.wire import consumer_feed as wire
 from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import pack, unpack
-from jetray.wire.consumer_feed import (
-    CloseSession,
-    ConsumerDefinition,
-    Fetch,
-    FetchResult,
-    LogPosition,
-    OpenSession,
-    Poll,
-    PollResult,
-    SessionOpened,
-)
-from jetray.wire.envelope import Address
+from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
+
+SessionReply = wire.SessionOpened | wire.PollResult | wire.FetchResult | wire.SessionEnded
 
 _NO_POSITION = (-1, 0)
 
@@ -39,17 +30,18 @@ _NO_POSITION = (-1, 0)
 class SessionListener(Protocol):
     """What a session reports to the consumer's leader."""
 
-    def on_session_opened(self, config: ConsumerConfig) -> SequenceBacklog | KeyQueues:
+    @property
+    def backlog(self) -> Backlog: ...
+
+    def on_session_opened(self, config: ConsumerConfig) -> None:
         """Prepare for a session that has just opened."""
+        """Start `backlog` afresh, for a new session to fill in."""
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
         """Start or resume serving under this definition. The backlog is now complete."""
 
     def on_messages_gone(self, gone: BitMap64) -> None:
         """Give up on these messages, which the stream has removed."""
-
-    def on_consumer_unknown(self) -> None:
-        """Check whether the consumer still exists, since the local replica does not know it."""
 
     def on_session_timeout(self) -> None:
         """Let another node lead, since the local stream replica does not answer."""
@@ -58,37 +50,30 @@ class SessionListener(Protocol):
 class StreamSession:
     """Polls the local stream replica for added and removed sequences, and fetches messages."""
 
-    def __init__(
-        self,
-        context: LeaderContext,
-        local_stream: Address,
-        listener: SessionListener,
-        settings: Limits,
-    ) -> None:
-        self.backlog: SequenceBacklog | KeyQueues = SequenceBacklog()
-        self._position = _NO_POSITION  # as far as this session's news is complete
+    def __init__(self, context: LeaderContext, rpc: StreamRpc, listener: SessionListener) -> None:
+        self.backlog: Backlog = SequenceBacklog()  # the listener's, or empty until a session opens
         self.searched_seq = 0  # the backlog has every match up to this sequence
-        self.current = False  # caught up, and polling ever since
+        self.current = False  # the session has caught up, and has been polling ever since
         self._context = context
         self._replica = context.replica
-        self._local_stream = local_stream
+        self._timeout_s = context.limits.stream_replica_timeout_s
+        self._rpc = rpc
         self._listener = listener
-        self._limits = settings
         self._id = context.replica.random.getrandbits(48)
-        self._definition: ConsumerDefinition | None = None
-        self._caught_up = False  # caught up once
-        self._needed = context.state.stream_position
-        self._polled: LogPosition | None = None
-        self._fetches: dict[
-            int, tuple[FetchTarget, float]
-        ] = {}  # by number, with when each is overdue
-        self._expiry = PrefetchExpiry()
+        self._definition: ConsumerDefinition | None = None  # None until the session has opened
+        self._caught_up = False  # the session has at some time reached the context's position
+        self._position = _NO_POSITION  # the backlog reflects the stream's log up to here
+        self._needed = context.stream_position  # it must be polled for up to here
+        self._polled: LogPosition | None = None  # what the outstanding poll asked for
+        self._fetches: dict[int, tuple[FetchTarget, float]] = {}  # by id, each with its deadline
         self._last_fetch = 0
-        self._prefetch_target = 0
-        self._linger_s = inf
-        self._retry_s = inf
+        self._expiry = PrefetchExpiry()
+        self._prefetch_target = 0  # messages
+        self._linger_s = inf  # when prefetching stops, unless there is demand again
+        self._retry_s = inf  # when the request to open the session is repeated
         self._retry_delay_s = limits.FIRST_RETRY_S
-        self._reply_due_s = inf  # when an answer that should come at once is overdue
+        self._reply_due_s = inf  # when a reply that should come at once is overdue
+        self._verifying_exists = False
 
     def restart(self) -> None:
         """Open a new session, and drop all that the last one had reported."""
@@ -97,18 +82,16 @@ class StreamSession:
         self.searched_seq = 0
         self._id += 1
         self._definition, self._caught_up, self._polled = None, False, None
-        self._needed = max(self._needed, state.stream_position)
+        self._needed = max(self._needed, self._context.stream_position)
         self._fetches.clear()
         self._expiry = PrefetchExpiry()
         self._retry_s = now_s + self._retry_delay_s
-        self._reply_due_s = min(self._reply_due_s, now_s + self._limits.stream_replica_timeout_s)
-        self._replica.send_to_machine(
-            self._local_stream, OpenSession(self._id, state.cursor, pack(state.unfinished))
-        )
+        self._reply_due_s = min(self._reply_due_s, now_s + self._timeout_s)
+        self._send(wire.OpenSession(self._id, state.cursor, pack(state.unfinished)))
         self._poll(0)
 
     def close(self) -> None:
-        self._replica.send_to_machine(self._local_stream, CloseSession(self._id))
+        self._send(wire.CloseSession(self._id))
 
     def has_reached(self, position: LogPosition) -> bool:
         """Whether the backlog reflects the stream's log up to `position`."""
@@ -117,26 +100,27 @@ class StreamSession:
     @property
     def can_prefetch(self) -> bool:
         """Whether more of the backlog will be prefetched even if nothing is delivered first."""
-        return self.backlog.prefetch_count(limits.MIN_READ_AHEAD, self._limits.read_ahead_bytes) > 0
+        room_bytes = self._context.limits.read_ahead_bytes
+        return self.backlog.prefetch_count(limits.MIN_READ_AHEAD, room_bytes) > 0
 
     def catch_up_to(self, position: LogPosition) -> None:
         """Keep polling until the backlog reflects the stream's log up to `position`."""
         self._needed = max(self._needed, position)
 
-    def on_reply(self, envelope: SessionOpened | PollResult | FetchResult) -> None:
-        if envelope.session != self._id:
+    def on_reply(self, reply: SessionReply) -> None:
+        if isinstance(reply, wire.SessionEnded):
+            self.restart()
+        elif reply.session != self._id:
             return
-        if isinstance(envelope, SessionOpened):
-            self._on_opened(envelope.definition)
+        elif isinstance(reply, wire.SessionOpened):
+            self._on_opened(reply.definition)
         elif self._definition is None:
-            return  # the answer to `Follow` was lost
-        elif isinstance(envelope, PollResult):
-            self._on_poll_result(envelope, self._definition)
-        elif envelope.request_id in self._fetches:
-            self._drop_gone(BitMap64(envelope.removed))
-            self._on_fetched(
-                self._fetches.pop(envelope.request_id)[0], envelope.batch, envelope.deadlines_s
-            )
+            return  # the reply to `OpenSession` was lost
+        elif isinstance(reply, wire.PollResult):
+            self._on_poll_result(reply, self._definition)
+        elif reply.request_id in self._fetches:
+            self._drop_gone(BitMap64(reply.removed))
+            self._on_fetched(self._fetches.pop(reply.request_id)[0], reply.batch, reply.deadlines_s)
 
     def drop_expired(self) -> None:
         """Treat prefetched messages that have expired since they were read as removed."""
@@ -154,20 +138,16 @@ class StreamSession:
     def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
         """Request these messages for `target`, which gets as many as fit one reply."""
         self._last_fetch += 1
-        self._fetches[self._last_fetch] = (
-            target,
-            self._replica.now.mono_s + self._limits.stream_replica_timeout_s,
-        )
-        fetch = Fetch(self._id, self._last_fetch, seqs, limits.FETCH_BYTES, target.form)
-        self._replica.send_to_machine(self._local_stream, fetch)
+        self._fetches[self._last_fetch] = target, self._replica.now.mono_s + self._timeout_s
+        self._send(wire.Fetch(self._id, self._last_fetch, seqs, limits.FETCH_BYTES, target.form))
 
     def flush(self, demand: int) -> None:
         """Prefetch for `demand` messages, and restart the session if a reply is overdue."""
         replica, now_s = self._replica, self._replica.now.mono_s
         if demand:
             self._linger_s = inf
-            wish = min(max(4 * demand, limits.MIN_READ_AHEAD), limits.MAX_READ_AHEAD)
-            self._prefetch_target = max(self._prefetch_target, wish)
+            wanted = min(max(4 * demand, limits.MIN_READ_AHEAD), limits.MAX_READ_AHEAD)
+            self._prefetch_target = max(self._prefetch_target, wanted)
         elif now_s >= self._linger_s:
             self._linger_s, self._prefetch_target = inf, 0
             self.backlog.drop_prefetched()
@@ -190,57 +170,62 @@ class StreamSession:
         return min([self._reply_due_s, *(overdue_s for _, overdue_s in self._fetches.values())])
 
     def _poll_and_prefetch(self) -> None:
-        backlog, prefetch_target = self.backlog, self._prefetch_target
+        """Keep a poll outstanding while one is needed, and prefetch the front of the backlog.
+
+        If all of the backlog is prefetched, the poll itself asks for the next messages.
+        """
+        backlog, target = self.backlog, self._prefetch_target
         behind = self._position < self._needed
-        poll = (behind and self._polled != self._needed) or (
-            prefetch_target and self._polled is None
-        )
-        all_read, prefetch_count = backlog.all_fetched, 0
-        if (poll or not all_read) and not self.is_fetching(backlog):
-            prefetch_count = backlog.prefetch_count(prefetch_target, self._limits.read_ahead_bytes)
+        poll = (behind and self._polled != self._needed) or (target and self._polled is None)
+        all_fetched, count = backlog.all_fetched, 0
+        if (poll or not all_fetched) and not self.is_fetching(backlog):
+            count = backlog.prefetch_count(target, self._context.limits.read_ahead_bytes)
         if poll:
-            self._poll(limits.FETCH_BYTES if prefetch_count and all_read else 0)
+            self._poll(limits.FETCH_BYTES if count and all_fetched else 0)
         elif self._polled is None:
             self.current = False
-        if prefetch_count and not all_read and self._caught_up:
-            self.fetch(backlog, backlog.unfetched(prefetch_count))
+        if count and not all_fetched and self._caught_up:
+            self.fetch(backlog, backlog.unfetched(count))
 
-    def _poll(self, room_bytes: int) -> None:
-        floor, prompt = self._context.state.oldest_unfinished - 1, not self.current
+    def _poll(self, max_bytes: int) -> None:
+        floor, no_wait = self._context.state.oldest_unfinished - 1, not self.current
         self._polled = self._needed
-        self._replica.send_to_machine(
-            self._local_stream, Poll(self._id, floor, self._needed, prompt, room_bytes)
-        )
-        if prompt or self._position < self._needed:
-            self._reply_due_s = min(
-                self._reply_due_s, self._replica.now.mono_s + self._limits.stream_replica_timeout_s
-            )
+        self._send(wire.Poll(self._id, floor, self._needed, no_wait, max_bytes))
+        if no_wait or self._position < self._needed:
+            self._reply_due_s = min(self._reply_due_s, self._replica.now.mono_s + self._timeout_s)
+
+    def _send(self, request: wire.ToStream) -> None:
+        self._replica.send_to_machine(self._context.local_stream, request)
 
     def _on_opened(self, definition: ConsumerDefinition | None) -> None:
         """Accept the session, or first bring the state in line with the stream and reopen it."""
-        state = self._context.state
+        context = self._context
         if definition is None:
-            self._listener.on_consumer_unknown()
+            # The replica does not know the consumer. If it is deleted, the stream's leader will
+            # reply to any call with `ConsumerDeleted`.
+            if not self._verifying_exists:
+                self._verifying_exists = True
+                self._rpc.send(wire.GetReadIndex(), self._on_exists)
             if self._definition is not None:
                 self.restart()
-        elif definition.epoch > state.stream_position[0]:
-            state.stream_position = (definition.epoch, 0)
-            if state.start_count:
-                self._context.propose(Rebase(definition.epoch_seq))
+        elif definition.epoch > context.stream_position[0]:
+            context.advance_position((definition.epoch, 0))
+            if context.state.start_count:
+                context.propose(Rebase(definition.epoch_seq))
             self.restart()
-        elif definition.resume is not None and not state.start_count:
+        elif definition.resume is not None and not context.state.start_count:
             is_group = bool(definition.config.group_key)
-            self._context.propose(Restore(definition.resume, self._context.clock_ns, is_group))
+            context.propose(Restore(definition.resume, context.clock_ns, is_group))
             self.restart()
         else:
-            self.backlog = self._listener.on_session_opened(definition.config)
-            self._definition, self._retry_s, self._retry_delay_s = (
-                definition,
-                inf,
-                limits.FIRST_RETRY_S,
-            )
+            self._listener.on_session_opened(definition.config)
+            self.backlog, self._definition = self._listener.backlog, definition
+            self._retry_s, self._retry_delay_s = inf, limits.FIRST_RETRY_S
 
-    def _on_poll_result(self, result: PollResult, definition: ConsumerDefinition) -> None:
+    def _on_exists(self, position: LogPosition) -> None:
+        self._verifying_exists = False
+
+    def _on_poll_result(self, result: wire.PollResult, definition: ConsumerDefinition) -> None:
         state = self._context.state
         self._polled, self._position, self._reply_due_s = None, result.position, inf
         self.searched_seq = result.searched
@@ -251,8 +236,8 @@ class StreamSession:
             self._drop_gone(unpack(result.removed))
         if result.batch is not None and not self.is_fetching(self.backlog):
             self._on_fetched(self.backlog, result.batch, result.deadlines_s)
-        if result.position >= state.stream_position:
-            state.stream_position = result.position
+        if result.position >= self._context.stream_position:
+            self._context.advance_position(result.position)
             self.current = True
             if not self._caught_up:
                 self._caught_up = True

@@ -8,24 +8,23 @@ A run of one key's messages is answered in order. An answer that overtakes anoth
 was lost, is itself treated as lost, since the earlier message may yet be delivered again.
 """
 
-from collections.abc import Callable
-
 from pyroaring import BitMap64
 
 from jetray.consumer import limits, statuses
 from jetray.consumer.acks import ack_format
 from jetray.consumer.acks.ack_format import DeliveryId
-from jetray.consumer.acks.dead_letter_publisher import MAX_DELIVER, TOO_MANY_HOPS, terminated_reason
+from jetray.consumer.acks.dead_letter_publisher import MAX_DELIVER, TOO_MANY_HOPS
 from jetray.consumer.acks.handler import DROPPED, AckHandler
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups import supervised
 from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.groups.member_loads import MemberLoads
 from jetray.consumer.state import commands
+from jetray.consumer.state.group_state import CONSUMER_SEQ, KEY
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import parks_on_failure
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ACK_NEXT, Acks
+from jetray.wire.gateway import Acks
 
 
 class GroupAckHandler(AckHandler):
@@ -34,58 +33,43 @@ class GroupAckHandler(AckHandler):
     A new leader keeps every live lease, and starts its `ack_wait` again.
     """
 
-    def __init__(self, context: LeaderContext, other: Callable[[bytes, bytes], None]) -> None:
-        super().__init__(context, other)
+    def __init__(self, context: LeaderContext) -> None:
+        super().__init__(context)
         self._group = context.state.group
         self.queues = KeyQueues(context)
         self.loads = MemberLoads(context.state)
-        if leased := list(context.state.pending - self._group.unleased):
-            context.propose(
-                commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT), lazy=True
-            )
+        if seqs := list(context.state.leased):
+            context.propose(commands.Postpone(seqs, context.clock_ns, commands.ACK_WAIT), lazy=True)
 
-    def new_queues(self) -> KeyQueues:
+    def reset_queues(self) -> None:
         self.queues = KeyQueues(self._context)
-        return self.queues
 
     def rebuild(self) -> None:
         self.loads = MemberLoads(self._context.state)
         super().rebuild()
 
-    def handle_acks(self, gateway: Address, envelope: Acks) -> None:
-        """Handle one gateway's acks.
+    def _fast_path(self, seqs: list[int], consumer_seqs: list[int]) -> BitMap64 | None:
+        """Accept plain acks if each names its message's latest lease, and all are in key order."""
+        latest = [lease and lease[CONSUMER_SEQ] for lease in map(self._group.leases.get, seqs)]
+        return BitMap64(seqs) if latest == consumer_seqs and self.queues.are_fronts(seqs) else None
 
-        The fast path takes plain acks that each come from the lease's holder and are in key order.
-        Anything else is handled one by one.
+    def _untrack(self, seqs: BitMap64) -> None:
+        """Also free the members' capacity, and let the messages' keys move on.
+
+        `AckHandler._acknowledge` calls this just before it proposes the `Ack`.
         """
-        columns = None
-        if not self._context.config.sample_freq:
-            columns = ack_format.plain_ack_columns(envelope.subjects, envelope.payloads)
-        if columns is not None:
-            seqs, numbers = columns
-            group = map(self._group.leases.get, seqs)
-            if [lease and lease[2] for lease in group] == numbers and self.queues.are_fronts(seqs):
-                self._acknowledge(BitMap64(seqs))
-                if any(envelope.replies):
-                    self._context.outbox.confirmations.add(
-                        gateway, list(filter(None, envelope.replies))
-                    )
-                return
-        self._handle_one_by_one(gateway, envelope)
+        super()._untrack(seqs)
+        pending = seqs & self._context.state.pending
+        self.loads.release(pending - self._group.unleased)
+        self.queues.finish(pending)
 
     def on_undelivered(self, replies: list[bytes]) -> None:
         """End the leases of deliveries that reached nobody, without counting those deliveries."""
-        group = self._group
         for delivery in filter(None, map(ack_format.parse_subject, replies)):
-            seq, lease = delivery.seq, group.leases.get(delivery.seq)
-            if (
-                lease is not None
-                and lease[2] == delivery.consumer_seq
-                and seq not in group.unleased
-            ):
-                suspect = seq in group.suspects
+            if self._group.is_held_by(seq := delivery.seq, delivery.consumer_seq):
+                suspect = seq in self._group.suspects
                 self._end_lease(seq, uncounted=True)
-                if suspect and seq in group.leases:
+                if suspect and seq in self._group.leases:
                     self._context.propose(commands.Suspect(BitMap64([seq])))
 
     def forget(self, gone: BitMap64, reason: str = DROPPED) -> None:
@@ -93,21 +77,20 @@ class GroupAckHandler(AckHandler):
         context, state, group = self._context, self._context.state, self._group
         pending = (gone & state.pending) - group.obsolete
         self._advise_all_terminated(pending, reason)
-        shutting = pending - group.unleased
-        shutting.update([seq for seq in pending if seq in group.parked and group.leases[seq][0]])
-        if shutting:
-            context.propose(commands.MarkObsolete(shutting, removes=False))
-        self._forget((pending - shutting) | (gone & state.exhausted) | (gone & group.skipped))
+        blocking = pending - group.unleased
+        blocking.update([seq for seq in pending if seq in group.parked and group.leases[seq][KEY]])
+        if blocking:
+            context.propose(commands.MarkObsolete(blocking, removes=False))
+        self._forget((pending - blocking) | (gone & state.exhausted) | (gone & group.skipped))
 
     def expire(self) -> None:
         """End the leases that have timed out, and make keys ready whose retry delay is over."""
         group, ended = self._group, []
         if self.queues.deferred_keys and not self.replay_reader.problem:
-            self.queues.ready_keys.extendleft(reversed(self.queues.deferred_keys))
-            self.queues.deferred_keys.clear()
+            self.queues.resume_deferred()
         for seq in self.timers.pop_overdue(limits.TURN_LEASES):
             if seq in group.unleased:
-                self.queues.queue_retry_if_due(group.leases[seq][0] or seq)
+                self.queues.queue_retry_if_due(group.key_of(seq))
             elif supervised.extend_to_minimum(self._context, seq):
                 self.timers.restart([seq])
             else:
@@ -117,28 +100,27 @@ class GroupAckHandler(AckHandler):
 
     def evict(self, member: str) -> int:
         """End a member's leases as if they had timed out, and count them."""
-        leases, leased = self._group.leases, self._context.state.pending - self._group.unleased
-        seqs = [seq for seq in leased if leases[seq][1] == member]
+        seqs = [seq for seq in self._context.state.leased if self._group.member_of(seq) == member]
         return supervised.end_unanswered(self._context, seqs, self._end_lease)
 
     def unpark(self, seq: int, skip: bool) -> None:
         """Deliver a parked message again, or with `skip` give it up so that its key moves on."""
-        group = self._group
-        key, reason = group.leases[seq][0], group.parked[seq]
+        group, reason = self._group, self._group.parked[seq]
         self._context.propose(commands.Unpark(seq))
         if seq in group.obsolete:
             self._forget(BitMap64([seq]))
         elif not skip:
-            self.queues.queue_retry_if_due(key or seq)
+            self.queues.queue_retry_if_due(group.key_of(seq))
         elif self._context.config.dead_letter and reason != TOO_MANY_HOPS:
-            self._dead_letter([seq], reason)
+            self._dead_letter(BitMap64([seq]), reason)
         else:
             self._acknowledge(BitMap64([seq]))
 
-    def _handle_one_by_one(self, gateway: Address, envelope: Acks) -> None:
+    def _handle_one_by_one(self, gateway: Address, acks: Acks) -> None:
+        """Handle acks of any kind in order. Those that finish messages are proposed together."""
         context, state, group = self._context, self._context.state, self._group
         acked = BitMap64()
-        for delivery, reply, payload in self._parse(envelope):
+        for delivery, reply, payload in self._parse(acks):
             seq = delivery.seq
             if payload.startswith(ack_format.RENEWAL):
                 self._acknowledge(self._covered(acked))
@@ -148,22 +130,21 @@ class GroupAckHandler(AckHandler):
                     context.outbox.add_status(gateway, reply, status)
                 continue
             if seq in group.skipped:
+                continue  # it has never been delivered
+            if payload != ack_format.PROGRESS and self._overtakes(seq, acked):
                 continue
-            lease = group.leases.get(seq)
-            if lease is not None and payload != ack_format.PROGRESS and self._overtakes(seq, acked):
-                continue
-            leased = lease is not None and seq not in group.unleased and seq not in acked
-            present = leased and lease is not None and lease[2] == delivery.consumer_seq
-            if payload in ack_format.PLAIN_ACKS or payload.startswith(ACK_NEXT):
-                if present:
+            leased = group.is_leased(seq) and seq not in acked
+            from_holder = leased and group.leases[seq][CONSUMER_SEQ] == delivery.consumer_seq
+            if ack_format.is_positive(payload):
+                if from_holder:
                     self._sample(delivery)
-                if present or not leased:
+                if from_holder or not leased:
                     acked.add(seq)
-                else:
+                else:  # it comes from an earlier delivery, and a later one still has the lease
                     self._finish_replays(BitMap64([seq]))
                     removes = context.definition.retention == "workqueue"
                     context.propose(commands.MarkObsolete(BitMap64([seq]), removes))
-            elif present:
+            elif from_holder:
                 self._acknowledge(self._covered(acked))
                 acked = BitMap64()
                 self._handle_from_holder(delivery, payload)
@@ -179,12 +160,7 @@ class GroupAckHandler(AckHandler):
             renewal = ack_format.parse_renewal(payload)
         except ApiError as error:
             return statuses.bad_request(error.body.description)
-        lease = self._group.leases.get(delivery.seq)
-        if (
-            lease is None
-            or lease[2] != delivery.consumer_seq
-            or delivery.seq in self._group.unleased
-        ):
+        if not self._group.is_held_by(delivery.seq, delivery.consumer_seq):
             return statuses.LEASE_ENDED
         self._handle_from_holder(delivery, ack_format.PROGRESS)
         if renewal.blame:
@@ -192,32 +168,24 @@ class GroupAckHandler(AckHandler):
         return statuses.LEASE_RENEWED
 
     def _overtakes(self, seq: int, acked: BitMap64) -> bool:
-        """Whether a message ahead of `seq` in its key is still unfinished."""
-        key_pending, void = (
-            self.queues.busy_keys[self._group.leases[seq][0] or seq],
-            self._group.obsolete,
-        )
-        return not all(
-            each in acked or each in void for each in key_pending[: key_pending.index(seq)]
-        )
+        """Whether `seq` is pending, and a message ahead of it in its key is still unfinished."""
+        pending = self.queues.pending_with(seq) if seq in self._group.leases else [seq]
+        ahead = pending[: pending.index(seq)]
+        return not all(each in acked or each in self._group.obsolete for each in ahead)
 
     def _handle_from_holder(self, delivery: DeliveryId, payload: bytes) -> None:
         """Handle a nak, a term or an in-progress from the delivery that holds the lease."""
         context, seq = self._context, delivery.seq
         if payload.startswith(ack_format.NAK):
             self._advise_nak(delivery)
-            self._end_lease(
-                seq,
-                ack_format.nak_delay_ns(payload),
-                uncounted=ack_format.is_uncounted_nak(payload),
-            )
+            delay_ns, uncounted = ack_format.parse_nak(payload)
+            self._end_lease(seq, delay_ns, uncounted=uncounted)
         elif payload.startswith(ack_format.TERM):
             reason = ack_format.term_reason(payload)
             self._advise_terminated(delivery, reason.decode(errors="replace"))
-            self._end_lease(seq, term_reason=terminated_reason(reason))
+            self._end_lease(seq, term_reason=ack_format.terminated_reason(reason))
         elif payload == ack_format.PROGRESS:
-            key_pending = self.queues.busy_keys[self._group.leases[seq][0] or seq]
-            leased = [each for each in key_pending if each not in self._group.unleased]
+            leased = list(filter(self._group.is_leased, self.queues.pending_with(seq)))
             context.propose(commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT))
             self.timers.restart(leased)
 
@@ -229,11 +197,8 @@ class GroupAckHandler(AckHandler):
         Those behind it in its run are retried too, and their deliveries do not count.
         """
         context, group = self._context, self._group
-        key = group.leases[seq][0] or seq
-        key_pending = self.queues.busy_keys[key]
-        behind = [
-            each for each in key_pending[key_pending.index(seq) + 1 :] if each not in group.unleased
-        ]
+        key, pending = group.key_of(seq), self.queues.pending_with(seq)
+        behind = list(filter(group.is_leased, pending[pending.index(seq) + 1 :]))
         self.loads.release([seq, *behind])
         if behind:
             context.propose(commands.EndLease(behind, context.clock_ns, 0, uncounted=True))
@@ -254,13 +219,11 @@ class GroupAckHandler(AckHandler):
     def _give_up(self, seq: int, reason: bytes) -> None:
         """Park, dead-letter or drop a message that has failed for good, as the config says."""
         config = self._context.config
-        if (
-            parks_on_failure(config.metadata, bool(config.dead_letter))
-            and seq not in self._replays.seqs
-        ):
+        parks = parks_on_failure(config.metadata, bool(config.dead_letter))
+        if parks and seq not in self._replays.seqs:
             self._context.propose(commands.Park(seq, reason))
         elif config.dead_letter:
-            self._dead_letter([seq], reason)
+            self._dead_letter(BitMap64([seq]), reason)
         elif reason == MAX_DELIVER:
             self._exhaust(BitMap64([seq]))
         else:
@@ -283,10 +246,3 @@ class GroupAckHandler(AckHandler):
     def _covered(self, seqs: BitMap64) -> BitMap64:
         state = self._context.state
         return (seqs & state.pending) | (seqs & state.exhausted)
-
-    def _untrack(self, seqs: BitMap64) -> None:
-        """Also free the members' capacity, and let the messages' keys move on."""
-        super()._untrack(seqs)
-        pending = seqs & self._context.state.pending
-        self.loads.release(pending - self._group.unleased)
-        self.queues.finish(pending)

@@ -5,7 +5,7 @@ its share. A retry goes to a member other than the one that failed. Otherwise me
 """
 
 from collections.abc import Hashable
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec import Struct
 from pyroaring import BitMap64
@@ -18,11 +18,11 @@ from jetray.consumer.delivery.waiting import WaitingPull
 from jetray.consumer.feed.redelivery_queue import Body
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.groups.ack_handler import GroupAckHandler
-from jetray.consumer.groups.key_queues import Key
-from jetray.consumer.groups.member_loads import next_in_turn
+from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.groups.rekeying import Rekeying
 from jetray.consumer.outbox import DeliveryBatch
 from jetray.consumer.state import commands
+from jetray.consumer.state.group_state import Key
 from jetray.protocol import headers
 from jetray.protocol.api.dead_letters import REPLAY
 from jetray.protocol.api.group_api import quote_key
@@ -43,41 +43,38 @@ class _Allocation(Struct, gc=False):
     member: str
 
 
-class _Bodies:
-    """The fetched bodies of the staged keys' next messages."""
-
-    form: BatchForm = "bodies"
-
-    def __init__(self) -> None:
-        self.by_seq: dict[int, Body] = {}
-
-    def on_fetched(self, batch: StoredBatch) -> None:
-        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
-        self.by_seq.update(zip(batch.seqs, bodies, strict=True))
-
-
 class GroupDispatcher:
     """A group's dispatcher: stages ready keys, fetches their messages, and grants the leases."""
 
-    def __init__(
-        self, context: LeaderContext, session: StreamSession, ack_handler: GroupAckHandler
-    ) -> None:
+    form: BatchForm = "bodies"
+
+    def __init__(self, context: LeaderContext, session: StreamSession, acks: GroupAckHandler):
         self._context = context
         self._session = session
-        self._ack_handler = ack_handler
+        self._acks = acks
         self._group = context.state.group
         self._reply = reply_prefix(context.spec).replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
         self._replaying = context.state.replays.seqs
-        self._rekeying = Rekeying(context, session, ack_handler)
-        self._bodies = _Bodies()
-        self._fronts: dict[Key, list[int]] = {}  # of the staged keys, as they were then
-        self._typical_bytes = 0
-        self._last_granted = 0  # messages, the last time
-        self._lease_batch = 1  # the longest that members have lately asked for
+        self._rekeying = Rekeying(context, session, acks)
+        self._bodies: dict[int, Body] = {}  # of the staged keys' next messages
+        self._typical_bytes = 0  # of a payload in the last grant
+        self._last_granted = 0  # how many messages that had
+        self._lease_batch = 1  # the longest run that members have lately asked for
+
+    @property
+    def backlog(self) -> KeyQueues:
+        return self._acks.queues
+
+    def reset_backlog(self) -> None:
+        self._acks.reset_queues()
+
+    def on_fetched(self, batch: StoredBatch) -> None:
+        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
+        self._bodies.update(zip(batch.seqs, bodies, strict=True))
 
     @property
     def count(self) -> int:
-        queues = self._ack_handler.queues
+        queues = self._acks.queues
         return queues.ready_count + queues.unindexed_count
 
     @property
@@ -87,27 +84,19 @@ class GroupDispatcher:
     def dispatch(self, sink: DeliverySink) -> None:
         """Lease the staged keys whose bodies have come, and stage the next ones."""
         assert isinstance(sink, PullSink), "a group is a pull consumer"
-        queues = self._ack_handler.queues
+        queues, reader = self._acks.queues, self._acks.replay_reader
         if self._context.congested or not sink.demand:
             return
         if not self._group.rekeyed and not self._rekeying.advance():
             return
-        if self._bodies.by_seq:
+        if self._bodies:
             self._grant_staged(sink)
-        replay_reader = self._ack_handler.replay_reader
-        wanting = sink.demand or not queues.staged_keys
-        if (
-            self._replaying
-            and replay_reader.is_fetching(self._bodies)
-            and not replay_reader.problem
-        ):
-            wanting = False
-        if wanting and self._room and not self._session.is_fetching(self._bodies):
+        reading_replays = self._replaying and reader.is_fetching(self) and not reader.problem
+        room, wanted = self._room, sink.demand or not queues.staged_keys
+        if wanted and room and not reading_replays and not self._session.is_fetching(self):
             self._stage(sink)
-        if not self._room or not (
-            queues.staged_keys or queues.ready_keys or queues.unindexed_count
-        ):
-            sink.on_idle(drained=bool(self._room))
+        if not room or not (queues.staged_keys or queues.ready_keys or queues.unindexed_count):
+            sink.on_idle(drained=bool(room))
 
     @property
     def _room(self) -> int:
@@ -116,102 +105,75 @@ class GroupDispatcher:
         return max(most - self._group.leased_count, 0) if most > 0 else limits.TURN_MESSAGES
 
     def _stage(self, sink: PullSink) -> None:
-        """Stage the next ready keys, and fetch the messages at their fronts.
-
-        Keys that are still staged did not get their bodies from the last fetch, so they go first.
-        """
-        queues = self._ack_handler.queues
-        queue, staged, front = queues.ready_keys, queues.staged_keys, queues.front
-        queue.extendleft(reversed(staged))
-        staged.clear()
-        firsts = (
-            next(iter(tier)) for tier in islice(sink.waiting.tiers.values(), _SAMPLED_MEMBERS)
-        )
-        self._lease_batch = max(
-            (pull.request.jetray_run for pull in firsts), default=self._lease_batch
-        )
-        most = min(
-            max(4 * sink.demand, 4 * self._last_granted, limits.MIN_READ_AHEAD),
-            limits.BATCH_MESSAGES,
-        )
-        wanted: list[int] = []
-        fronts = self._fronts = {}
-        unreadable = self._replaying if self._ack_handler.replay_reader.problem else ()
-        for _ in range(min(len(queue), most)):
-            key = queue.popleft()
-            run = front(key, self._lease_batch)
-            if unreadable and run and run[0] in unreadable:
-                queues.deferred_keys.append(key)
-            elif run:
-                staged.append(key)
-                fronts[key] = run
-                wanted += run
-                if len(wanted) >= most:
-                    break
-        self._bodies.by_seq = {}
-        if self._replaying and (replays := list(filter(self._replaying.__contains__, wanted))):
-            self._ack_handler.replay_reader.fetch(self._bodies, replays)
-            wanted = [seq for seq in wanted if seq not in self._replaying]
-            if not wanted:
-                return
-        if wanted:
-            # Only if the bodies fit one answer can they be read in the order that is quickest.
-            fit = len(wanted) * self._typical_bytes < limits.FETCH_BYTES // 2
-            self._session.fetch(self._bodies, sorted(wanted) if fit else wanted)
-        elif queue:
-            self._context.replica.schedule_tick(self._context.replica.now.mono_s)
+        """Stage the next ready keys, and fetch the messages at their fronts."""
+        queues, reader, replaying = self._acks.queues, self._acks.replay_reader, self._replaying
+        tiers = islice(sink.waiting.tiers.values(), _SAMPLED_MEMBERS)
+        run_lengths = (next(iter(tier)).request.jetray_run for tier in tiers)
+        self._lease_batch = max(run_lengths, default=self._lease_batch)
+        most = max(4 * sink.demand, 4 * self._last_granted, limits.MIN_READ_AHEAD)
+        unreadable = replaying if reader.problem else None
+        seqs = queues.stage(min(most, limits.BATCH_MESSAGES), self._lease_batch, unreadable)
+        self._bodies = {}
+        if not seqs and queues.ready_keys:
+            self._context.schedule_next_turn()
+        if replaying and (replays := list(filter(replaying.__contains__, seqs))):
+            reader.fetch(self, replays)
+            seqs = [seq for seq in seqs if seq not in replaying]
+        if seqs:
+            # Only if the bodies fit one reply can they be read in the order that is quickest.
+            fit = len(seqs) * self._typical_bytes < limits.FETCH_BYTES // 2
+            self._session.fetch(self, sorted(seqs) if fit else seqs)
 
     def _grant_staged(self, sink: PullSink) -> None:
-        """Lease staged keys to members until the keys, the pulls or `max_ack_pending` run out."""
-        context, state, queues = self._context, self._context.state, self._ack_handler.queues
-        staged, bodies, tiers = queues.staged_keys, self._bodies.by_seq, sink.waiting.tiers
-        room, left, delivery = (
-            self._room,
-            len(queues.seqs) + queues.replay_count,
-            state.consumer_seq,
-        )
-        hands: dict[Hashable, _Allocation] = {}
+        """Lease staged keys to members until the keys, the pulls or `max_ack_pending` run out.
+
+        This loop runs once for each key, so it is one function, and reads its inputs into locals.
+        """
+        context, state, queues = self._context, self._context.state, self._acks.queues
+        staged, busy, bodies = queues.staged_keys, queues.busy_keys, self._bodies
+        waiting, tiers, loads = sink.waiting, sink.waiting.tiers, self._acks.loads
+        room, left, consumer_seq = self._room, queues.waiting_count, state.consumer_seq
+        headers_only, replaying = context.config.headers_only, bool(self._replaying)
+        share = max((self._group.leased_count + min(len(staged), room)) // len(tiers), 1)
+        allocations: dict[Hashable, _Allocation] = {}
         seqs: list[int] = []
         keys: list[bytes] = []
         members: list[str] = []
         supervised: list[int] = []
-        unread: list[Key] = []
-        fronts, busy, waiting, reply = self._fronts, queues.busy_keys, queues.seqs, self._reply
-        headers_only, replaying = context.config.headers_only, bool(self._replaying)
-        loads, counts = self._ack_handler.loads, self._ack_handler.loads.counts
-        share = max((self._group.leased_count + min(len(staged), room)) // len(tiers), 1)
+        unfetched: list[Key] = []
         while staged and tiers and room:
-            key = staged.popleft()
-            run, retry = fronts.pop(key, None), key in busy
-            if retry or replaying or not run or len(run) > 1 or run[0] not in waiting:
-                run = queues.front(key, self._lease_batch)
+            key, run = queues.pop_staged(self._lease_batch, replaying)
             if not run or run[0] not in bodies:
-                unread += [key] * bool(run)
+                unfetched += [key] * bool(run)
                 continue
+
+            # Choose the member, and cut the run to what its pull can take.
+            retry = key in busy
             if len(tiers) == 1:
                 member = next(iter(tiers))
             elif retry:
-                member = next_in_turn(tiers, self._group.leases[run[0]][1])
+                member = waiting.next_tier(unwanted=self._group.member_of(run[0]))
             else:
-                member = loads.choose(tiers, queues.last_member(key), share)
-            allocation = hands.get(member)
+                member = loads.choose(waiting, queues.last_member(key), share)
+            allocation = allocations.get(member)
             if allocation is None:
                 pull = next(iter(tiers[member]))
                 batch = DeliveryBatch([], [], [], [], [], [], True)
-                allocation = hands[member] = _Allocation(pull, batch, pull.left, str(member))
+                allocation = allocations[member] = _Allocation(pull, batch, pull.left, str(member))
             batch, pull = allocation.batch, allocation.pull
             request, start, full = pull.request, len(batch.seqs), False
             if len(run) > 1:
                 run = run[: min(request.jetray_run, allocation.room, room)]
-                run = run[: next((n for n, seq in enumerate(run) if seq not in bodies), None)]
+                run = list(takewhile(bodies.__contains__, run))
+
+            # Add the run to the member's batch, with the group's headers and its ack subjects.
             name = key if isinstance(key, bytes) else b""
             marks = b"Jetray-Key: %b\r\n" % quote_key(name) if name else b""
             if request.jetray_run > 1:
-                marks += b"Jetray-Lease: %d\r\n" % (delivery + 1)
+                marks += b"Jetray-Lease: %d\r\n" % (consumer_seq + 1)
             if retry and run[0] in self._group.suspects:
                 run, marks = run[:1], marks + b"Jetray-Suspect: true\r\n"
-            replay = replaying and run[0] in self._replaying
-            if replay:
+            if replay := replaying and run[0] in self._replaying:
                 marks += b"%b: true\r\n" % REPLAY
             n = 0
             for seq in run:
@@ -221,34 +183,35 @@ class GroupDispatcher:
                 rest = left if retry else left - n
                 batch.seqs.append(seq)
                 batch.subjects.append(subject)
-                batch.replies.append(reply % (count, seq, delivery + n, time_ns, rest))
+                batch.replies.append(self._reply % (count, seq, consumer_seq + n, time_ns, rest))
                 batch.headers.append(_with_group_headers(block, marks))
                 batch.payloads.append(payload)
             if headers_only:
                 batch.drop_payloads(start)
             if request.max_bytes:
-                n = sink.reserve_bytes(pull, batch, start, n)
+                n = pull.reserve_bytes(batch, start, n)
                 full, run = n < len(run) or not pull.left_bytes, run[:n]
                 batch.truncate(start + n)
+
+            # Lease the `n` messages that fit. If none does, the key waits for another pull.
             if n:
                 left -= n * queues.grant(key, run)
-                delivery, room, allocation.room = delivery + n, room - n, allocation.room - n
-                counts[allocation.member] = counts.get(allocation.member, 0) + n
+                consumer_seq, room = consumer_seq + n, room - n
+                allocation.room -= n
+                loads.add(allocation.member, n)
                 seqs += run
                 if request.jetray_supervised:
                     supervised += run
                 keys += (name,) * n
                 members += (allocation.member,) * n
             elif pull.left_bytes < request.max_bytes:
-                staged.appendleft(key)
-            else:
-                queues.ready_keys.append(
-                    key
-                )  # it fits no such pull, and must not block those that do
+                queues.restage([key])
+            else:  # it is too large for any such pull, and must not block the keys that fit
+                queues.send_to_back(key)
             if full or not allocation.room:
-                sink.deliver(pull, hands.pop(member).batch, too_large=full)
-        staged.extendleft(reversed(unread))
-        for allocation in hands.values():
+                sink.deliver(pull, allocations.pop(member).batch, too_large=full)
+        queues.restage(unfetched)
+        for allocation in allocations.values():
             sink.deliver(allocation.pull, allocation.batch, too_large=False)
         if seqs:
             self._propose_grant(seqs, keys, members)
@@ -256,18 +219,18 @@ class GroupDispatcher:
             context.propose(commands.Supervise(BitMap64(supervised)))
 
     def _propose_grant(self, seqs: list[int], keys: list[bytes], members: list[str]) -> None:
-        context, state, queues = self._context, self._context.state, self._ack_handler.queues
-        granted, bodies = BitMap64(seqs), self._bodies.by_seq
+        context, state, queues = self._context, self._context.state, self._acks.queues
+        granted, bodies = BitMap64(seqs), self._bodies
         again = granted & (state.pending | self._replaying if self._replaying else state.pending)
-        queues.seqs -= granted
+        queues.remove_granted(granted)
         skipped = between(queues.seqs, state.cursor, granted.max())
         keyless = keys.count(b"")
         if keyless and again:
             keyless = sum(not key and seq not in again for seq, key in zip(seqs, keys, strict=True))
         context.propose(commands.Grant(seqs, keys, members, context.clock_ns, skipped, keyless))
-        self._ack_handler.timers.restart(again)
+        self._acks.timers.restart(again)
         size_bytes = sum([len(bodies.pop(seq)[3]) for seq in seqs])
-        context.outbox.size_bytes += size_bytes
+        context.outbox.count_payloads(size_bytes)
         self._typical_bytes, self._last_granted = size_bytes // len(seqs), len(seqs)
 
 

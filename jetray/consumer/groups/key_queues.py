@@ -4,22 +4,23 @@ All of it is derived from the leases and from the stream, and is built anew with
 is *busy* while it has pending messages, which are the front of its queue. Its replays come next,
 and then its other messages. A key is ready, staged or deferred at most once: while it is in the
 table and not busy, or is busy and due for a retry.
+
+A key goes round: ready, `stage`, staged, `pop_staged` and `grant`, busy, `finish`, ready again.
 """
 
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, filterfalse, islice
+from itertools import chain, filterfalse, islice, takewhile
 
 from pyroaring import BitMap64
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups.key_table import KeyTable
 from jetray.consumer.limits import KEYS_AT_ONCE, REMEMBERED_KEYS
+from jetray.consumer.state.group_state import KEY, Key
 from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
-
-Key = bytes | int  # a message without a key is a line of its own, under its sequence
 
 
 class KeyQueues:
@@ -32,25 +33,29 @@ class KeyQueues:
         self._group = group = context.state.group
         self.seqs = group.skipped.copy()  # undelivered
         self.indexed_seq = 0  # the keys are known up to this sequence
-        self.table = KeyTable()
-        self._keyless = BitMap64()  # those that were found to have no key, some since delivered
-        self.busy_keys: dict[Key, list[int]] = {}
-        self.ready_keys: deque[Key] = deque()  # their bodies are not asked for yet
-        self.staged_keys: deque[Key] = deque()  # ahead of the queue; their bodies are asked for
-        self.deferred_keys: list[Key] = []  # out of the queue until their dead letters can be read
-        self._retrying: set[Key] = set()  # the busy keys that are in any of those three
+        self._table = KeyTable()
+        self._keyless = BitMap64()  # messages that were found to have no key, some since delivered
+        self.busy_keys: dict[Key, list[int]] = {}  # each with its pending messages
+        self.ready_keys: deque[Key] = deque()  # their bodies are not requested yet
+        self.staged_keys: deque[Key] = deque()  # ahead of the ready ones, with bodies requested
+        self.deferred_keys: list[Key] = []  # set aside until their dead letters can be read
+        self._retrying: set[Key] = set()  # the busy keys that are ready, staged or deferred
+        self._staged_runs: dict[
+            Key, list[int]
+        ] = {}  # the staged keys' fronts, when they were staged
         self._replays: dict[Key, list[int]] = {}  # undelivered, in ascending order
-        self.replay_count = 0
+        self._replay_count = 0
         self._stale = 0  # sequences in the table that have gone from the stream
+        # Who finished each key's last message, in two generations, so that old keys are forgotten.
         self._last_members: tuple[dict[Key, str], dict[Key, str]] = {}, {}
         for seq in context.state.pending:
-            self.busy_keys.setdefault(group.leases[seq][0] or seq, []).append(seq)
+            self.busy_keys.setdefault(group.key_of(seq), []).append(seq)
         self.add_replays(context.state.waiting_replays)
 
     @property
     def ready_count(self) -> int:
         """How many keys could be leased now."""
-        most = len(self.seqs) + self.replay_count + len(self._retrying)
+        most = len(self.seqs) + self._replay_count + len(self._retrying)
         return min(len(self.ready_keys) + len(self.staged_keys), most)
 
     @property
@@ -60,7 +65,19 @@ class KeyQueues:
 
     @property
     def retrying_count(self) -> int:
+        """How many busy keys are due for a retry."""
         return len(self._retrying)
+
+    @property
+    def key_count(self) -> int:
+        """How many keys have messages."""
+        queued = self.ready_count + len(self.deferred_keys)
+        return len(self.busy_keys) + queued - len(self._retrying)
+
+    @property
+    def waiting_count(self) -> int:
+        """How many messages and replays are undelivered."""
+        return len(self.seqs) + self._replay_count
 
     @property
     def keyless_count(self) -> int:
@@ -69,23 +86,21 @@ class KeyQueues:
 
     def idle_keys(self) -> Iterator[Key]:
         """Yield the ready keys that are not busy, in their turn."""
-        return filterfalse(
-            self.busy_keys.__contains__,
-            chain(self.staged_keys, self.ready_keys, self.deferred_keys),
-        )
+        queued = chain(self.staged_keys, self.ready_keys, self.deferred_keys)
+        return filterfalse(self.busy_keys.__contains__, queued)
 
     def waiting_behind(self, key: Key) -> BitMap64:
         """Return the key's undelivered messages and replays."""
         replays = BitMap64(self._replays.get(key, ()))
         if isinstance(key, bytes):
-            return self.table.waiting(key, self.seqs) | replays
+            return self._table.waiting(key, self.seqs) | replays
         return (BitMap64([key]) & self.seqs) | replays
 
     def add_replays(self, seqs: Iterable[int]) -> None:
         for seq in seqs:
             key = self._context.state.replays.by_seq[seq].key or seq
             insort(self._replays.setdefault(key, []), seq)
-            self.replay_count += 1
+            self._replay_count += 1
             self._queue_replay_key(key)
 
     def discard_replays(self, seqs: BitMap64) -> None:
@@ -93,15 +108,15 @@ class KeyQueues:
         for key in dict.fromkeys(by_seq[seq].key or seq for seq in seqs):
             if left := [seq for seq in self._replays.pop(key) if seq not in seqs]:
                 self._replays[key] = left
-        self.replay_count -= len(seqs)
+        self._replay_count -= len(seqs)
 
-    # For the source.
+    # The session's `Backlog`.
 
     @property
     def all_fetched(self) -> bool:
         return not self.seqs or self.seqs.max() <= self.indexed_seq
 
-    def prefetch_count(self, prefetch_target: int, room_bytes: int) -> int:
+    def prefetch_count(self, target: int, room_bytes: int) -> int:
         return KEYS_AT_ONCE
 
     def add(self, seqs: BitMap64) -> None:
@@ -117,7 +132,7 @@ class KeyQueues:
         self.seqs -= gone
         self._stale += gone.rank(self.indexed_seq)
         if self._stale > max(len(self.seqs), KEYS_AT_ONCE):
-            self.table, self.indexed_seq, self._stale = KeyTable(), 0, 0
+            self._table, self.indexed_seq, self._stale = KeyTable(), 0, 0
             self.ready_keys = deque(filter(self._retrying.__contains__, self.busy_keys))
             self.staged_keys.clear()
             self.deferred_keys.clear()
@@ -132,7 +147,7 @@ class KeyQueues:
         seqs = batch.seqs
         first = self.unfetched(1)
         if seqs and first and self.indexed_seq < seqs[0] <= first[0]:
-            new = self.table.add(batch.subjects, seqs)
+            new = self._table.add(batch.subjects, seqs)
             self.ready_keys.extend([key for key in new if key not in self.busy_keys])
             self.indexed_seq = seqs[-1]
             if b"" in batch.subjects:
@@ -142,50 +157,90 @@ class KeyQueues:
     def drop_prefetched(self) -> None:
         """Keep the keys, which cost too much to fetch again."""
 
-    # For delivery.
+    # For the dispatcher.
 
-    def front(self, key: Key, count: int) -> list[int]:
-        """Return the next `count` messages of a ready key, at most.
+    def stage(self, most: int, run_length: int, unreadable: BitMap64 | None) -> list[int]:
+        """Stage ready keys for about `most` messages, and return those messages' sequences.
 
-        If there are none, the key is no longer ready, and the caller must not put it back.
+        Keys that are still staged got no bodies from the last fetch, so they go first. A key
+        whose next message is an `unreadable` replay is deferred.
         """
+        ready, staged, front = self.ready_keys, self.staged_keys, self._front
+        ready.extendleft(reversed(staged))
+        staged.clear()
+        seqs: list[int] = []
+        runs = self._staged_runs = {}
+        for _ in range(min(len(ready), most)):
+            key = ready.popleft()
+            run = front(key, run_length)
+            if unreadable and run and run[0] in unreadable:
+                self.deferred_keys.append(key)
+            elif run:
+                staged.append(key)
+                runs[key] = run
+                seqs += run
+                if len(seqs) >= most:
+                    break
+        return seqs
+
+    def pop_staged(self, run_length: int, replays: bool) -> tuple[Key, list[int]]:
+        """Take the first staged key, with the run of messages that it would deliver now.
+
+        Unless the run is empty, the caller must `grant`, `restage` or `send_to_back` the key.
+        """
+        key = self.staged_keys.popleft()
+        run = self._staged_runs.pop(key, None)
+        # Only a single first delivery that is still waiting is sure to be the key's front yet.
+        if replays or key in self.busy_keys or not run or len(run) > 1 or run[0] not in self.seqs:
+            run = self._front(key, run_length)
+        return key, run
+
+    def restage(self, keys: list[Key]) -> None:
+        """Put keys back at the front of the staged ones."""
+        self.staged_keys.extendleft(reversed(keys))
+
+    def send_to_back(self, key: Key) -> None:
+        self.ready_keys.append(key)
+
+    def _front(self, key: Key, count: int) -> list[int]:
+        """Return a queued key's next `count` messages at most. With none, it leaves the queue."""
         pending = self.busy_keys.get(key)
         if pending is not None:
-            run = []
-            for seq in pending[:count]:
-                if not self._is_due(seq):
-                    break
-                run.append(seq)
+            run = list(takewhile(self._is_due, pending[:count]))
             if not run:
                 self._retrying.discard(key)
             return run
         if self._replays and key in self._replays:
             return self._replays[key][:count]
         if isinstance(key, bytes):
-            return self.table.peek(key, count, self.seqs)
+            return self._table.peek(key, count, self.seqs)
         return [key] if key in self.seqs else []
 
     def grant(self, key: Key, run: list[int]) -> bool:
-        """Make a key busy with the `run` that `front` gave. Returns True for first deliveries."""
+        """Make a key busy with the start of its staged run. Returns True for first deliveries."""
         if key in self.busy_keys:
             self._retrying.discard(key)
             return False
         self.busy_keys[key] = run
         if self._replays and key in self._replays:
             del self._replays[key][: len(run)]
-            self.replay_count -= len(run)
+            self._replay_count -= len(run)
             if not self._replays[key]:
                 del self._replays[key]
         elif isinstance(key, bytes):
-            self.table.pop(key, len(run))
+            self._table.pop(key, len(run))
         return True
+
+    def remove_granted(self, seqs: BitMap64) -> None:
+        """Complete a round of `grant` calls, by removing all of their messages at once."""
+        self.seqs -= seqs
 
     def last_member(self, key: Key) -> str | None:
         """Return the member that finished the key's last message, if that is remembered."""
         newer, older = self._last_members
         return newer.get(key) or older.get(key)
 
-    # For outcomes.
+    # For the ack handler.
 
     def are_fronts(self, seqs: list[int]) -> bool:
         """Whether these pending messages include all that are ahead of them in their keys."""
@@ -193,8 +248,17 @@ class KeyQueues:
         if len(leases) == len(busy):
             return True
         given = set(seqs)
-        counts = Counter([leases[seq][0] or seq for seq in given])
+        counts = Counter([leases[seq][KEY] or seq for seq in given])
         return all(given.issuperset(busy[key][:count]) for key, count in counts.items())
+
+    def pending_with(self, seq: int) -> list[int]:
+        """Return the pending messages of the key of `seq`, which is one of them, in order."""
+        return self.busy_keys[self._group.key_of(seq)]
+
+    def resume_deferred(self) -> None:
+        """Make the deferred keys ready, since their dead letters can be read again."""
+        self.ready_keys.extendleft(reversed(self.deferred_keys))
+        self.deferred_keys.clear()
 
     def queue_retry_if_due(self, key: Key) -> None:
         """Make a busy key ready, if its first pending message is due for a retry."""
@@ -208,7 +272,7 @@ class KeyQueues:
 
         A key that has no pending message left becomes ready again, if more messages wait behind it.
         """
-        leases, busy, table, queue = self._group.leases, self.busy_keys, self.table, self.ready_keys
+        leases, busy, table = self._group.leases, self.busy_keys, self._table
         retrying, members = self._retrying, self._last_members[0]
         still_busy = []
         for seq in seqs:
@@ -227,7 +291,7 @@ class KeyQueues:
             elif name:
                 members[name] = member
                 if name in table:
-                    queue.append(name)
+                    self.ready_keys.append(name)
         for key in still_busy if self._group.unleased else ():
             self.queue_retry_if_due(key)
         if len(members) > REMEMBERED_KEYS:
@@ -235,18 +299,14 @@ class KeyQueues:
 
     def _queue_replay_key(self, key: Key) -> None:
         """Put a key that has replays in the table, and make it ready unless it is so or is busy."""
-        if key not in self.busy_keys and (isinstance(key, int) or key not in self.table):
+        if key not in self.busy_keys and (isinstance(key, int) or key not in self._table):
             self.ready_keys.append(key)
         if isinstance(key, bytes):
-            self.table.ensure(key)
+            self._table.ensure(key)
 
     def _is_due(self, seq: int) -> bool:
-        state = self._context.state
-        if (
-            seq not in self._group.unleased
-            or seq in self._group.parked
-            or seq in state.dead_lettering
-        ):
+        state, group = self._context.state, self._group
+        if seq not in group.unleased or seq in group.parked or seq in state.dead_lettering:
             return False
         retry = state.retries[seq]
         return retry.at_ns + retry.delay_ns <= self._context.clock_ns

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from operator import itemgetter
 
-from jetray.consumer.delivery.waiting import Tier
+from jetray.consumer.delivery.waiting import WaitingPulls
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.group_state import MEMBER
 
-_member_of = itemgetter(1)
+_member_of = itemgetter(MEMBER)
 
 
 class MemberLoads:
@@ -18,33 +19,26 @@ class MemberLoads:
 
     def __init__(self, state: DeliveryState) -> None:
         self._leases = state.group.leases
-        self.counts: dict[Hashable, int] = dict(self._count(state.pending - state.group.unleased))
+        self._counts: dict[Hashable, int] = dict(self._count(state.leased))
+
+    def add(self, member: str, count: int) -> None:
+        self._counts[member] = self._counts.get(member, 0) + count
 
     def release(self, seqs: Iterable[int]) -> None:
         """Stop counting these messages, whose leases are about to end."""
         for member, count in self._count(seqs).items():
-            if left := self.counts.pop(member) - count:
-                self.counts[member] = left
+            if left := self._counts.pop(member) - count:
+                self._counts[member] = left
 
-    def choose(self, tiers: dict[Hashable, Tier], last: str | None, share: int) -> Hashable:
-        """Return the key's `last` member, unless it has its `share` and the next in turn has less."""
-        if last not in tiers:
-            return next_in_turn(tiers, None)
-        load = self.counts.get(last, 0)
+    def choose(self, waiting: WaitingPulls, last: str | None, share: int) -> Hashable:
+        """Choose the key's `last` member, unless it has its `share` and the next one has less."""
+        if last not in waiting.tiers:
+            return waiting.next_tier()
+        load = self._counts.get(last, 0)
         if load < share:
             return last
-        other = next_in_turn(tiers, last)
-        return other if self.counts.get(other, 0) < load else last
+        other = waiting.next_tier(unwanted=last)
+        return other if self._counts.get(other, 0) < load else last
 
     def _count(self, seqs: Iterable[int]) -> Counter[Hashable]:
         return Counter(map(_member_of, map(self._leases.__getitem__, seqs)))
-
-
-def next_in_turn(tiers: dict[Hashable, Tier], unwanted: str | None) -> Hashable:
-    """Return the first pulling member other than `unwanted`, and move it to the back."""
-    turns = iter(tiers)
-    member = next(turns)
-    if member == unwanted:
-        member = next(turns, member)
-    tiers[member] = tiers.pop(member)
-    return member

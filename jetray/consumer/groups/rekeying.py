@@ -14,6 +14,7 @@ from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.groups.ack_handler import GroupAckHandler
 from jetray.consumer.state import commands
+from jetray.consumer.state.group_state import KEY
 from jetray.protocol.api.group_api import is_in_header, key_reader
 from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
@@ -24,12 +25,10 @@ class Rekeying:
 
     form: BatchForm = "bodies"
 
-    def __init__(
-        self, context: LeaderContext, session: StreamSession, ack_handler: GroupAckHandler
-    ) -> None:
+    def __init__(self, context: LeaderContext, session: StreamSession, acks: GroupAckHandler):
         self._context = context
         self._session = session
-        self._ack_handler = ack_handler
+        self._acks = acks
         self._keys: dict[int, bytes] = {}
 
     def advance(self) -> bool:
@@ -39,15 +38,14 @@ class Rekeying:
             return False
         leases = state.group.leases
         unread = state.pending - state.group.obsolete - BitMap64(self._keys)
-        if is_in_header(context.config.group_key) and (
-            seqs := list(islice((seq for seq in unread if not leases[seq][0]), limits.KEYS_AT_ONCE))
-        ):
+        keyless = islice((seq for seq in unread if not leases[seq][KEY]), limits.KEYS_AT_ONCE)
+        if is_in_header(context.config.group_key) and (seqs := list(keyless)):
             session.fetch(self, seqs)
             return False
         found = {seq: key for seq, key in self._keys.items() if key and seq in leases}
         context.propose(commands.Rekey(found), lazy=not found)
         if found:
-            self._ack_handler.new_queues()
+            self._acks.reset_queues()
             session.restart()
         return not found
 

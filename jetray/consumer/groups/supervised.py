@@ -14,6 +14,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.state import commands
+from jetray.consumer.state.group_state import GRANTED_NS, GroupState
 from jetray.protocol.api import group_api
 
 UNCOUNTED_DELIVERIES = 3  # of a suspect, before a lost member that held nothing else is its fault
@@ -28,7 +29,7 @@ def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
     retry = state.retries.get(seq)
     if seq not in state.group.supervised or (retry and retry.delay_ns != commands.ACK_WAIT):
         return False
-    renewed_ns = retry.at_ns if retry else state.group.leases[seq][3]
+    renewed_ns = retry.at_ns if retry else state.group.leases[seq][GRANTED_NS]
     left_ns = renewed_ns + round(group_api.MIN_SUPERVISED_LEASE_S * 1e9) - context.clock_ns
     if left_ns > 0:
         context.propose(commands.Postpone([seq], context.clock_ns, left_ns), lazy=True)
@@ -38,14 +39,14 @@ def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
 def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[..., None]) -> int:
     """End the leases of these messages, which timed out or were evicted, and count them."""
     group, ended, suspects = context.state.group, 0, BitMap64()
-    explained = {group.leases[seq][1] for seq in group.blamed}  # members whose crash has a cause
-    culprits = _culprits(context, seqs)
+    explained = {group.member_of(seq) for seq in group.blamed}  # members whose crash has a cause
+    culprits = _culprits(group, seqs)
     for seq in seqs:
-        if seq not in group.leases or seq in group.unleased:
+        if not group.is_leased(seq):
             continue  # its lease ended with that of a message ahead of it in its run
         ended += 1
         uncounted = seq in group.supervised and seq not in group.blamed and seq not in culprits
-        if seq in group.suspects or (uncounted and group.leases[seq][1] not in explained):
+        if seq in group.suspects or (uncounted and group.member_of(seq) not in explained):
             suspects.add(seq)
         end_lease(seq, group.blamed.get(seq, 0), uncounted=uncounted)
     if suspects := suspects & context.state.pending:
@@ -53,12 +54,11 @@ def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[
     return ended
 
 
-def _culprits(context: LeaderContext, seqs: list[int]) -> set[int]:
+def _culprits(group: GroupState, seqs: list[int]) -> set[int]:
     """Return the repeated suspects among `seqs` that are their member's only lease."""
-    group = context.state.group
     suspects = [seq for seq in seqs if seq in group.suspects]
     repeated = [seq for seq in suspects if group.uncounted.get(seq, 0) >= UNCOUNTED_DELIVERIES]
     if not repeated:
         return set()
-    leases = Counter(lease[1] for seq, lease in group.leases.items() if seq not in group.unleased)
-    return {seq for seq in repeated if leases[group.leases[seq][1]] == 1}
+    leases = Counter(map(group.member_of, filter(group.is_leased, group.leases)))
+    return {seq for seq in repeated if leases[group.member_of(seq)] == 1}

@@ -38,7 +38,7 @@ class Deliver(_Command, tag=2):
 
     seqs: BitMap64
     at_ns: int
-    awaits_ack: bool = field(name="held")  # until they are acknowledged
+    awaits_ack: bool = field(name="held")  # false under `ack_policy: none`
 
 
 class Redeliver(_Command, tag=3):
@@ -61,7 +61,7 @@ class Ack(_Command, tag=5):
 
     seqs: BitMap64
     at_ns: int
-    removes: bool  # from a WorkQueue
+    removes: bool  # the stream is a WorkQueue, and must remove them
 
 
 class Forget(_Command, tag=6):
@@ -126,9 +126,7 @@ class EndLease(_Command, tag=14):
     seqs: list[int]
     at_ns: int
     delay_ns: int
-    uncounted: bool = field(
-        name="spared"
-    )  # their last delivery does not count towards `max_deliver`
+    uncounted: bool = field(name="spared")  # the last delivery is not held against `max_deliver`
 
 
 class MarkObsolete(_Command, tag=15):
@@ -215,35 +213,11 @@ class SetClockOffset(_Command, tag=60):
     offset_ns: int
 
 
-Command = (
-    SetClockOffset
-    | Grant
-    | Rekey
-    | QueueReplays
-    | DeliverReplays
-    | FinishReplays
-    | DeadLettersDeleted
-    | Supervise
-    | Suspect
-    | Blame
-    | EndLease
-    | MarkObsolete
-    | Park
-    | Unpark
-    | Restore
-    | Skip
-    | Start
-    | Deliver
-    | Redeliver
-    | Undeliver
-    | Postpone
-    | Ack
-    | Forget
-    | Exhaust
-    | DeadLetter
-    | Removed
-    | Rebase
-)
+_Replaying = QueueReplays | DeliverReplays | FinishReplays | DeadLettersDeleted
+_Leasing = Supervise | Suspect | Blame | EndLease | MarkObsolete | Park | Unpark
+_Delivering = Restore | Skip | Start | Deliver | Redeliver | Undeliver
+_Outcome = Postpone | Ack | Forget | Exhaust | DeadLetter | Removed
+Command = SetClockOffset | Grant | Rekey | _Replaying | _Leasing | _Delivering | _Outcome | Rebase
 
 
 class CommandBatch(Struct, array_like=True, gc=False):

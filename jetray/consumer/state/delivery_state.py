@@ -1,6 +1,6 @@
 """A consumer's replicated state, and how each command changes it.
 
-The state changes only in `apply`. Every message up to `cursor` is finished unless it is pending or
+Only applying commands changes it. Every message up to `cursor` is finished unless it is pending or
 exhausted, or a group has skipped it for now. Messages that are delivered once and acknowledged in
 time are only ever handled as bitmaps. A replay is pending like any other message, but it moves no
 ack floor, and the stream never learns of it.
@@ -8,6 +8,7 @@ ack floor, and the stream never learns of it.
 
 from bisect import bisect_left
 from itertools import count, repeat
+from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -21,13 +22,15 @@ from jetray.protocol.api.backup_api import RestoredConsumerState
 from jetray.wire.bitmaps import above, between
 from jetray.wire.consumer_feed import LogPosition
 
-_SPARE_RUNS = 64
+_SPARE_RUNS = 64  # finished runs that are always tolerated before the list is rebuilt
+
+_last_seq = attrgetter("last_seq")
 
 
 class DeliveryRun(Struct, array_like=True, gc=False):
     """First deliveries that were made together, and so share a time and an ack deadline."""
 
-    first_consumer_seq: int = field(name="first_delivery")  # a consumer sequence
+    first_consumer_seq: int = field(name="first_delivery")
     at_ns: int
     last_seq: int
     seqs: BitMap64
@@ -44,15 +47,17 @@ class Retry(Struct, frozen=True, order=True, array_like=True, gc=False):
 class DeliveryState(Struct):
     """Which messages a consumer has delivered, and which of those still await an ack."""
 
+    # How far the leader had read the stream's log. A leader's own, newer one is in its context.
     stream_position: LogPosition = field(name="position", default=(0, 0))
-    start_count: int = field(name="starts", default=0)
-    cursor: int = field(name="cursor", default=0)
-    consumer_seq: int = field(name="delivery", default=0)  # the last consumer sequence
+    start_count: int = field(name="starts", default=0)  # 0 at first; a reset starts it again
+    cursor: int = field(name="cursor", default=0)  # the last stream sequence delivered or passed
+    consumer_seq: int = field(name="delivery", default=0)  # that of the last delivery
     ack_floor_seq: int = field(name="floor_seq", default=0)
     floor_consumer_seq: int = field(name="floor_delivery", default=0)
     delivered_ns: int = field(name="delivered_ns", default=0)
     acked_ns: int = field(name="acked_ns", default=0)
     clock_ns: int = field(name="clock_ns", default=0)
+    # Delivered, and awaiting an ack.
     pending: BitMap64 = field(name="pending", default_factory=BitMap64)
     # Ascending; every pending message is in one.
     runs: list[DeliveryRun] = field(name="runs", default_factory=list)
@@ -61,6 +66,7 @@ class DeliveryState(Struct):
     redelivered: BitMap64 = field(name="redelivered", default_factory=BitMap64)
     # Pending, to become dead letters for these reasons.
     dead_lettering: dict[int, bytes] = field(name="dying", default_factory=dict)
+    # No longer delivered, since they have used up `max_deliver`, but still in the stream.
     exhausted: BitMap64 = field(name="exhausted", default_factory=BitMap64)
     # Acked, and still in the WorkQueue.
     unremoved: BitMap64 = field(name="unreleased", default_factory=BitMap64)
@@ -87,9 +93,13 @@ class DeliveryState(Struct):
     def unfinished(self) -> BitMap64:
         """The sequences up to `cursor` that the consumer still needs from its stream."""
         unfinished = self.pending_originals | self.exhausted
-        return (
-            (unfinished | self.group.skipped) - self.group.obsolete if self.is_group else unfinished
-        )
+        group = self.group
+        return (unfinished | group.skipped) - group.obsolete if self.is_group else unfinished
+
+    @property
+    def leased(self) -> BitMap64:
+        """The messages of a group that are under a live lease."""
+        return self.pending - self.group.unleased
 
     @property
     def oldest_unfinished(self) -> int:
@@ -121,6 +131,11 @@ class DeliveryState(Struct):
         run = self.runs[bisect_left(self.runs, seq, key=_last_seq)]
         return run.first_consumer_seq + run.seqs.rank(seq) - 1, run.at_ns
 
+    def apply_entry(self, entry: commands.CommandBatch) -> None:
+        self.stream_position = entry.position
+        for command in entry.commands:
+            self.apply(command)
+
     def apply(self, command: Command) -> None:
         match command:
             case commands.Deliver():
@@ -141,9 +156,8 @@ class DeliveryState(Struct):
                 self._set_retries(command.seqs, 1, command.at_ns, ACK_WAIT)
             case commands.Undeliver():
                 self._set_retries(command.seqs, -1, command.at_ns, 0)
-                self.redelivered -= BitMap64(
-                    [s for s in command.seqs if self.delivery_count(s) < 2]
-                )
+                once = [seq for seq in command.seqs if self.delivery_count(seq) < 2]
+                self.redelivered -= BitMap64(once)
             case commands.Postpone():
                 self._set_retries(command.seqs, 0, command.at_ns, command.delay_ns)
             case commands.Forget():
@@ -153,10 +167,21 @@ class DeliveryState(Struct):
                 self.exhausted |= command.seqs
             case commands.DeadLetter():
                 self.dead_lettering |= dict.fromkeys(command.seqs, command.reason)
-            case (
-                commands.EndLease() | commands.MarkObsolete() | commands.Park() | commands.Unpark()
-            ):
-                self._change_lease(command)
+            case commands.EndLease():
+                self.group.end_leases(command.seqs, command.uncounted)
+                self._set_retries(command.seqs, 0, command.at_ns, command.delay_ns)
+            case commands.MarkObsolete():
+                self.group.obsolete |= command.seqs
+                self.finish_count += 1
+                if command.removes:
+                    self._mark_for_removal(command.seqs)
+            case commands.Park():
+                self.group.parked[command.seq] = command.reason
+                self.dead_lettering.pop(command.seq, None)
+            case commands.Unpark():
+                del self.group.parked[command.seq]
+                self.group.uncounted[command.seq] = self.delivery_count(command.seq)
+                self._set_retries([command.seq], 0, self.clock_ns, 0)
             case commands.QueueReplays():
                 self.replays.add(command.replays)
             case commands.DeliverReplays():
@@ -187,15 +212,13 @@ class DeliveryState(Struct):
                 self._rebase(command.last_seq)
 
     def _deliver(self, command: commands.Deliver) -> None:
-        self.cursor = command.seqs.max()
-        if command.awaits_ack:
-            self.pending |= command.seqs
-            self.runs.append(
-                DeliveryRun(self.consumer_seq + 1, command.at_ns, self.cursor, command.seqs)
-            )
+        self.cursor, first = command.seqs.max(), self.consumer_seq + 1
         self.consumer_seq += len(command.seqs)
         self.delivered_ns = self.clock_ns = command.at_ns
-        if not command.awaits_ack:
+        if command.awaits_ack:
+            self.pending |= command.seqs
+            self.runs.append(DeliveryRun(first, command.at_ns, self.cursor, command.seqs))
+        else:
             self.ack_floor_seq, self.floor_consumer_seq = self.cursor, self.consumer_seq
             self.finish_count += 1
 
@@ -238,33 +261,10 @@ class DeliveryState(Struct):
             group.skipped -= fresh
             if self.replays.seqs:
                 self._set_replay_retries(fresh & self.replays.seqs, command.at_ns)
-        new_holds = zip(command.keys, command.members, count(first), repeat(command.at_ns))
-        group.leases.update(zip(command.seqs, new_holds, strict=True))
+        leases = zip(command.keys, command.members, count(first), repeat(command.at_ns))
+        group.leases.update(zip(command.seqs, leases, strict=True))
         self.consumer_seq += len(command.seqs)
         self.delivered_ns = self.clock_ns = command.at_ns
-
-    def _change_lease(
-        self, command: commands.EndLease | commands.MarkObsolete | commands.Park | commands.Unpark
-    ) -> None:
-        group = self.group
-        if isinstance(command, commands.EndLease):
-            group.unleased.update(command.seqs)
-            group.end_supervision(BitMap64(command.seqs))
-            self._set_retries(command.seqs, 0, command.at_ns, command.delay_ns)
-            for seq in command.seqs if command.uncounted else ():
-                group.uncounted[seq] = group.uncounted.get(seq, 0) + 1
-        elif isinstance(command, commands.MarkObsolete):
-            group.obsolete |= command.seqs
-            self.finish_count += 1
-            if command.removes:
-                self._mark_for_removal(command.seqs)
-        elif isinstance(command, commands.Park):
-            group.parked[command.seq] = command.reason
-            self.dead_lettering.pop(command.seq, None)
-        else:
-            del group.parked[command.seq]
-            group.uncounted[command.seq] = self.delivery_count(command.seq)
-            self._set_retries([command.seq], 0, self.clock_ns, 0)
 
     def _set_retries(self, seqs: list[int], more: int, at_ns: int, delay_ns: int) -> None:
         """Restart the timing of these messages, and add `more` to their delivery counts."""
@@ -342,10 +342,8 @@ class DeliveryState(Struct):
         self.redelivered = BitMap64([seq for seq, made in resume.pending.items() if made > 1])
         self.exhausted = BitMap64(resume.exhausted)
         if self.pending:
-            run = DeliveryRun(
-                resume.floor_delivery + 1, at_ns, self.pending.max(), self.pending.copy()
-            )
-            self.runs = [run]
+            first = self.floor_consumer_seq + 1
+            self.runs = [DeliveryRun(first, at_ns, self.pending.max(), self.pending.copy())]
 
     def _restore_group(self, resume: RestoredConsumerState, at_ns: int) -> None:
         """Keep only parked messages pending. The others go back into their keys' queues."""
@@ -361,17 +359,10 @@ class DeliveryState(Struct):
     def _rebase(self, last_seq: int) -> None:
         self._finish(above(self.unfinished | self.pending | self.replays.seqs, last_seq))
         self.unremoved = between(self.unremoved, 0, last_seq)
-        self.cursor, self.ack_floor_seq = (
-            min(self.cursor, last_seq),
-            min(self.ack_floor_seq, last_seq),
-        )
-        kept = [run for run in self.runs if run.seqs.min() <= last_seq]
+        self.cursor = min(self.cursor, last_seq)
+        self.ack_floor_seq = min(self.ack_floor_seq, last_seq)
         self.runs = [
-            DeliveryRun(run.first_consumer_seq, run.at_ns, min(run.last_seq, last_seq), seqs)
-            for run in kept
-            for seqs in [between(run.seqs, 0, last_seq)]
+            replace(run, last_seq=min(run.last_seq, last_seq), seqs=between(run.seqs, 0, last_seq))
+            for run in self.runs
+            if run.seqs.min() <= last_seq
         ]
-
-
-def _last_seq(run: DeliveryRun) -> int:
-    return run.last_seq

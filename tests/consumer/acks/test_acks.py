@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyroaring import BitMap64
 
 from jetray.consumer.acks import ack_format
 from jetray.protocol.durations import format_duration, parse_duration
@@ -195,7 +196,9 @@ SUBJECTS = st.lists(NUMBERS, min_size=4, max_size=6).map(lambda n: "$JS.ACK.S.C.
 
 @given(st.lists(SUBJECTS.map(str.encode), min_size=1, max_size=4))
 def test_column_parsing_agrees_with_parsing_each(subjects):
-    seqs = ack_format.plain_ack_seqs(subjects, [b"+ACK"] * len(subjects))
+    acks = Acks(subjects, [b""] * len(subjects), [b"+ACK"] * len(subjects))
+    columns = ack_format.plain_ack_columns(acks)
+    seqs = columns and BitMap64(columns[0])
     deliveries = list(map(ack_format.parse_subject, subjects))
     if all(deliveries):
         assert set(seqs) == {delivery.seq for delivery in deliveries}
