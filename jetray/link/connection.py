@@ -7,7 +7,6 @@ cluster's secret.
 import asyncio
 import os
 import socket
-from collections.abc import Callable
 from struct import Struct
 from typing import Protocol, cast
 
@@ -65,11 +64,9 @@ class LinkConnection(asyncio.Protocol):
         self.is_established = False
         self.closed = False
         self._owner = owner
-        self._transcript = b""
-        self._handshake_step: Callable[[bytes], None] = (
-            self._on_answer if self.dialled else self._on_greeting
-        )
-        self._pieces: list[bytes] = []
+        self._transcript = b""  # the greetings so far, which each proof covers
+        self._handshake_step = self._on_answer if self.dialled else self._on_greeting
+        self._pieces: list[bytes] = []  # of a frame that has not all arrived
         self._missing_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -150,9 +147,8 @@ class LinkConnection(asyncio.Protocol):
         self.urgent = self.peer_greeting.urgent
         ours = self._greeting(self.peer_greeting.actor)
         self._transcript, self._handshake_step = body + ours, self._on_proof
-        self._send_handshake_frame(
-            handshake.proof(credentials, "listener", self._transcript) + ours
-        )
+        proof = handshake.proof(credentials, "listener", self._transcript)
+        self._send_handshake_frame(proof + ours)
 
     def _on_answer(self, body: bytes) -> None:
         credentials, theirs = self._owner.credentials, body[PROOF_BYTES:]
@@ -175,24 +171,22 @@ class LinkConnection(asyncio.Protocol):
         self._owner.on_established(self)
 
     def _greeting(self, actor: Address | None) -> bytes:
-        owner = self._owner
+        owner, nonce = self._owner, os.urandom(16)
         cluster, generation = owner.credentials.cluster, owner.generation_for(actor)
-        return handshake.encode(
-            Greeting(cluster, owner.actor, self.urgent, generation, os.urandom(16))
-        )
+        return handshake.encode(Greeting(cluster, owner.actor, self.urgent, generation, nonce))
 
     def _send_handshake_frame(self, body: bytes) -> None:
         self.transport.write(_LENGTH.pack(len(body)) + body)
 
 
-def _enable_keepalive(sock: socket.socket, silence_s: float) -> None:
+def _enable_keepalive(sock: socket.socket, timeout_s: float) -> None:
     """Have the kernel break a TCP link whose other end has vanished, whether busy or idle."""
     if sock.family == socket.AF_UNIX:
         return
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {
-        "TCP_USER_TIMEOUT": int(silence_s * 1000),
-        "TCP_KEEPIDLE": max(1, int(silence_s / 2)),
+        "TCP_USER_TIMEOUT": int(timeout_s * 1000),
+        "TCP_KEEPIDLE": max(1, int(timeout_s / 2)),
         "TCP_KEEPINTVL": 1,
     }
     for name, value in options.items():

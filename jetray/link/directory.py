@@ -46,7 +46,7 @@ class DirectoryUpdate(Struct, tag="Update"):
 
     node: NodeRecord
     actors: dict[str, ActorRecord | None] = field(default_factory=dict)
-    mailboxes: dict[str, str | None] = field(name="boxes", default_factory=dict)  # box: actor id
+    mailboxes: dict[str, str | None] = field(name="boxes", default_factory=dict)  # to actor ids
     complete: bool = False
 
 

@@ -16,6 +16,7 @@ from jetray.wire.envelope import Address
 _MAGIC = b"jetray"
 _PREFIX = _MAGIC + VERSION.to_bytes(2)
 PROOF_BYTES = 32
+_Role = Literal["dialler", "listener"]
 
 
 class LinkError(ConnectionError):
@@ -44,9 +45,7 @@ class Greeting(Struct, frozen=True):
     cluster: str
     actor: Address
     urgent: bool  # which lane this is
-    generation: int = field(
-        name="breaks"
-    )  # names the sender's latest loss of a link; see `Neighbour`
+    generation: int = field(name="breaks")  # rises when the sender breaks a link; see `peer_link`
     nonce: bytes
 
 
@@ -69,9 +68,7 @@ def decode(data: bytes, credentials: Credentials) -> Greeting:
     return greeting
 
 
-def proof(
-    credentials: Credentials, role: Literal["dialler", "listener"], transcript: bytes
-) -> bytes:
+def proof(credentials: Credentials, role: _Role, transcript: bytes) -> bytes:
     return hmac.digest(credentials.secret.encode(), role.encode() + transcript, "sha256")
 
 

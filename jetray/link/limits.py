@@ -2,12 +2,12 @@
 
 from msgspec import Struct, field
 
-VERSION = 2  # of the handshake, the framing and every letter
+VERSION = 2  # of the handshake, the framing and every struct between actors
 GREETING_BYTES = 4096  # the largest frame from a peer that has not proved the secret
 FRAME_BYTES = 128 << 20
 FRAME_TARGET_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
 ENVELOPE_BYTES = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
-ENVELOPE_OVERHEAD_BYTES = 256  # counted for a letter's addresses
+ENVELOPE_OVERHEAD_BYTES = 256  # counted for an envelope's addresses
 MAX_HANDSHAKES = 1024  # connections that have yet to finish the handshake; the oldest makes room
 REDIAL_MIN_S = 0.02
 

@@ -8,6 +8,7 @@ arrive after newer ones.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from jetray.link.connection import LinkConnection, encode_frame
 from jetray.link.limits import REDIAL_MIN_S
@@ -15,17 +16,19 @@ from jetray.wire.envelope import Address, Envelope
 
 
 class Lane:
-    """One ordered queue of envelopes to an actor, and the connection that it writes to."""
+    """One ordered queue of envelopes to an actor, and the connection that it writes to.
 
-    __slots__ = ("dial", "envelopes", "frames", "link", "size_bytes", "urgent", "writer")
+    `LinkTransport.send` adds to `envelopes` and `size_bytes` itself, to save a call per envelope.
+    """
+
+    __slots__ = ("envelopes", "frames", "link", "size_bytes", "urgent", "writer")
 
     def __init__(self, link: "PeerLink", urgent: bool) -> None:
         self.link = link
         self.urgent = urgent
         self.writer: LinkConnection | None = None
-        self.dial: asyncio.Task[None] | None = None
         self.envelopes: list[Envelope] = []
-        self.size_bytes = 0  # of `letters`
+        self.size_bytes = 0  # of `envelopes`
         self.frames = bytearray()  # waiting for a connection
 
     def write(self) -> int:
@@ -48,38 +51,52 @@ class Lane:
                 connection.transport.write(self.frames)
                 self.frames = bytearray()
 
+    def detach(self, connection: LinkConnection) -> None:
+        if self.writer is connection:
+            self.writer = None
+
     def clear(self) -> None:
-        if self.dial is not None:
-            self.dial.cancel()
-        self.writer = self.dial = None
-        self.envelopes, self.size_bytes, self.frames = [], 0, bytearray()
+        self.writer, self.envelopes, self.size_bytes, self.frames = None, [], 0, bytearray()
 
 
 class PeerLink:
     """The lanes and connections to one other actor, and the timer that redials it."""
 
-    def __init__(self, actor: Address) -> None:
+    def __init__(self, actor: Address, generation: int) -> None:
         self.actor = actor
         self.lanes = (Lane(self, False), Lane(self, True))
         self.connections: list[LinkConnection] = []
-        self.up = False
-        self.generation = 0
+        self.generation = generation
         self.redial: asyncio.TimerHandle | None = None
-        self.redial_s = REDIAL_MIN_S
+        self._redial_s = REDIAL_MIN_S
 
-    def drop_older(self, generation: int) -> bool:
-        """Drop the connections of earlier generations. Return whether there were any."""
+    @property
+    def up(self) -> bool:
+        return bool(self.connections)
+
+    def add(self, connection: LinkConnection) -> bool:
+        """Add a connection, and drop those of earlier generations. Return whether any were."""
+        generation = connection.peer_greeting.generation
         older = [each for each in self.connections if each.peer_greeting.generation < generation]
-        for connection in older:
-            connection.abort()
-            self.connections.remove(connection)
+        for each in older:
+            each.abort()
+            self.connections.remove(each)
             for lane in self.lanes:
-                if lane.writer is connection:
-                    lane.writer = None
+                lane.detach(each)
+        self.connections.append(connection)
+        self.lanes[connection.urgent].attach(connection)
+        self._redial_s = REDIAL_MIN_S
+        self.cancel_redial()
         return bool(older)
 
-    def disconnect(self) -> None:
-        self.up = False
+    def schedule_redial(self, redial: Callable[["PeerLink"], None], max_s: float) -> None:
+        """Have `redial` called after a pause, which doubles with each attempt up to `max_s`."""
+        self.redial = asyncio.get_running_loop().call_later(self._redial_s, redial, self)
+        self._redial_s = min(2 * self._redial_s, max_s)
+
+    def disconnect(self, generation: int) -> None:
+        """Drop every connection and all that is queued, and greet with `generation` from now on."""
+        self.generation = generation
         for connection in self.connections:
             connection.abort()
         self.connections.clear()

@@ -20,7 +20,6 @@ from jetray.link.limits import (
     ENVELOPE_OVERHEAD_BYTES,
     FRAME_TARGET_BYTES,
     MAX_HANDSHAKES,
-    REDIAL_MIN_S,
     Limits,
 )
 from jetray.link.peer_link import Lane, PeerLink
@@ -64,10 +63,11 @@ class LinkTransport:
         self._loop = asyncio.get_running_loop()
         self._servers: list[asyncio.Server] = []
         self._links: dict[Address, PeerLink] = {}
-        self._link_cache: dict[Address, PeerLink] = {}  # a cache, emptied by any change
+        self._link_cache: dict[Address, PeerLink] = {}  # by mailbox; emptied by any change
+        self._dials: dict[Lane, asyncio.Task[None]] = {}
         self._handshakes: dict[LinkConnection, asyncio.Future[Exception | None] | None] = {}
         self._unroutable = UnroutableQueue(limits)
-        self._loopback: list[Envelope] = []
+        self._loopback: list[Envelope] = []  # from this actor to itself
         self._dirty_lanes: list[Lane] = []
         self._overflowed: list[PeerLink] = []
         self._dial_tls = self._tls_options(listening=False)
@@ -106,19 +106,17 @@ class LinkTransport:
             Path(self.endpoint.path).unlink(missing_ok=True)
         for connection in list(self._handshakes):
             connection.abort()
-            self._finish_handshake(connection, ConnectionAbortedError("the post is closed"))
+            self._finish_handshake(connection, ConnectionAbortedError("the transport is closed"))
         for link in self._links.values():
-            link.disconnect()
+            self._disconnect(link)
         self._unroutable.clear()
 
-    # Post
+    # The `Transport` protocol.
 
     def send(self, envelope: Envelope, urgent: bool = False) -> None:
         size_bytes = len(envelope.data)
         if size_bytes > ENVELOPE_BYTES:
-            raise ValueError(
-                f"a letter of {size_bytes} bytes is over the limit of {ENVELOPE_BYTES}"
-            )
+            raise ValueError(f"{size_bytes} bytes of data are over the limit of {ENVELOPE_BYTES}")
         if not self._flush_scheduled:
             self.schedule_flush()
         link = self._link_cache.get(envelope.to) or self._route(envelope, urgent)
@@ -153,7 +151,7 @@ class LinkTransport:
         record = self.directory.nodes.get(node)
         return node if record is None else record.name
 
-    # For shells
+    # For the actor.
 
     def schedule_flush(self) -> None:
         """Have the listener, and then the sockets, flushed at the end of this loop turn."""
@@ -171,7 +169,7 @@ class LinkTransport:
     def remove_node(self, node: str) -> None:
         self._directory_changed(self.directory.remove_node(node))
 
-    # For connections
+    # For connections.
 
     def generation_for(self, actor: Address | None) -> int:
         link = self._links.get(actor) if actor else None
@@ -188,11 +186,7 @@ class LinkTransport:
             connection.abort()
             self._break_link(link)
             return
-        was_up, lost = link.up, link.drop_older(generation)
-        link.connections.append(connection)
-        link.lanes[connection.urgent].attach(connection)
-        link.up, link.redial_s = True, REDIAL_MIN_S
-        link.cancel_redial()
+        was_up, lost = link.up, link.add(connection)
         for lane in link.lanes:
             if lane.frames:
                 self._dial(lane)
@@ -252,14 +246,13 @@ class LinkTransport:
             self._loopback.append(envelope)
             return None
         link = self._link_to(actor)
-        if "/" not in envelope.to.mailbox:  # there is no bound on those
+        if "/" not in envelope.to.mailbox:  # child mailboxes are unbounded, so are not cached
             self._link_cache[envelope.to] = link
         return link
 
     def _link_to(self, actor: Address) -> PeerLink:
         if actor not in self._links:
-            self._links[actor] = PeerLink(actor)
-            self._links[actor].generation = self._generation
+            self._links[actor] = PeerLink(actor, self._generation)
         return self._links[actor]
 
     def _send_routable(self) -> None:
@@ -269,7 +262,7 @@ class LinkTransport:
     def _directory_changed(self, ended: list[Address]) -> None:
         self._link_cache.clear()
         self.schedule_flush()
-        # One that is still linked may have last words on their way. Its link will break by itself.
+        # An actor that is still linked may have envelopes in flight. Its link will break by itself.
         for actor in ended:
             if actor in self._links and not self._links[actor].up:
                 self._break_link(self._links[actor])
@@ -298,15 +291,13 @@ class LinkTransport:
 
     async def _connect(self, connection: LinkConnection, endpoint: Endpoint, by_path: bool) -> None:
         outcome = self._handshakes[connection] = self._loop.create_future()
+        loop, host, port = self._loop, endpoint.host, endpoint.port
         try:
             async with asyncio.timeout(self.limits.dial_s):
                 if by_path:
-                    await self._loop.create_unix_connection(lambda: connection, endpoint.path)
+                    await loop.create_unix_connection(lambda: connection, endpoint.path)
                 else:
-                    host, port = endpoint.host, endpoint.port
-                    await self._loop.create_connection(
-                        lambda: connection, host, port, **self._dial_tls
-                    )
+                    await loop.create_connection(lambda: connection, host, port, **self._dial_tls)
                 if error := await outcome:
                     raise error
         finally:
@@ -315,8 +306,8 @@ class LinkTransport:
                 self._handshakes.pop(connection, None)
 
     def _dial(self, lane: Lane) -> None:
-        if lane.dial is None:
-            lane.dial = self._loop.create_task(self._connect_lane(lane))
+        if lane not in self._dials:
+            self._dials[lane] = self._loop.create_task(self._connect_lane(lane))
 
     async def _connect_lane(self, lane: Lane) -> None:
         actor = lane.link.actor
@@ -325,34 +316,36 @@ class LinkTransport:
             with suppress(OSError):
                 connection = LinkConnection(self, lane.urgent, actor)
                 await self._connect(connection, record.endpoint, actor.node == self.actor.node)
-        lane.dial = None
+        self._dials.pop(lane, None)
         if lane.writer is not None or self._closed:
             return
         if record is None and lane.link.up:
-            self._share_lane(lane)
+            # The directory does not say how to dial this actor, so share the connection it made.
+            lane.attach(lane.link.connections[0])
         else:
             self._break_link(lane.link)
 
-    def _share_lane(self, lane: Lane) -> None:
-        """Use the other lane's connection: the directory does not say how to dial this actor."""
-        lane.attach(lane.link.connections[0])
+    def _disconnect(self, link: PeerLink) -> None:
+        for lane in link.lanes:
+            if dial := self._dials.pop(lane, None):
+                dial.cancel()
+        link.disconnect(self._generation)
 
     def _break_link(self, link: PeerLink) -> None:
         """Drop a link's connections and queues, schedule a redial, and tell the listener."""
         actor = link.actor
-        link.disconnect()
-        self._generation = link.generation = self._generation + 1
+        self._generation += 1
+        self._disconnect(link)
         if self.directory.actor(actor) is None:
             self._links.pop(actor, None)
             self._link_cache.clear()
         else:
-            link.redial = self._loop.call_later(link.redial_s, self._redial, link)
-            link.redial_s = min(2 * link.redial_s, self.limits.redial_max_s)
+            link.schedule_redial(self._redial, self.limits.redial_max_s)
         self.schedule_flush()
         self.listener.on_link_changed(actor, False)
 
     def _redial(self, link: PeerLink) -> None:
-        link.redial = None
+        link.cancel_redial()
         for lane in link.lanes:
             if lane.frames or not lane.urgent:
                 self._dial(lane)

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from jetray.link.limits import ENVELOPE_OVERHEAD_BYTES, Limits
 from jetray.wire.envelope import Address, Envelope
 
+_Queued = list[tuple[Envelope, bool]]  # each with its urgency
+
 
 class _Bucket:
     """The envelopes for one address."""
 
     def __init__(self, timer: asyncio.TimerHandle) -> None:
         self.timer = timer
-        self.envelopes: list[tuple[Envelope, bool]] = []
+        self.envelopes: _Queued = []
         self.size_bytes = 0
         self.full = False  # once one is dropped so are the rest, which leaves no gap
 
@@ -45,9 +47,7 @@ class UnroutableQueue:
             bucket.size_bytes += size_bytes
             self._size_bytes += size_bytes
 
-    def pop_routable(
-        self, locate: Callable[[Address], Address | None]
-    ) -> list[tuple[Envelope, bool]]:
+    def pop_routable(self, locate: Callable[[Address], Address | None]) -> _Queued:
         """Remove and return the envelopes that can now be routed, each with its urgency."""
         found = [address for address in self._buckets if locate(address)]
         return [each for address in found for each in self._pop(address)]
@@ -56,7 +56,7 @@ class UnroutableQueue:
         for address in list(self._buckets):
             self._pop(address)
 
-    def _pop(self, address: Address) -> list[tuple[Envelope, bool]]:
+    def _pop(self, address: Address) -> _Queued:
         bucket = self._buckets.pop(address)
         bucket.timer.cancel()
         self._size_bytes -= bucket.size_bytes

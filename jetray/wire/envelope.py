@@ -29,11 +29,11 @@ class Channel(IntEnum):
     """Says which module's structs an envelope's data holds."""
 
     RAFT = 1  # raft.messages
-    TRANSFER = 2  # replica: snapshots and repair
-    HEARTBEAT = 3  # replica: the merged heartbeats of two actors
-    CLIENT = 4  # protocol.traffic: between gateways and replicas
+    TRANSFER = 2  # replica.transfer.wire: snapshots, repair and erasure
+    HEARTBEAT = 3  # replica.hosting.heartbeats: between two actors
+    CLIENT = 4  # wire.gateway: between gateways and replicas
     MACHINE = 5  # defined by the receiver: a state machine, a node actor or a gateway's API
-    REPORT = 6  # replica.assignment: Report or Broken, to meta
+    REPORT = 6  # replica.assignment: a `Report`, to meta
     GATEWAY = 7  # between gateways
     CONTROL = 8  # between node actors, and between a node actor and its other actors
 

@@ -75,15 +75,23 @@ class Quota(Struct, frozen=True):
     """An account's JetStream limits, where -1 is no limit."""
 
     max_streams: int = field(name="max_streams", default=-1)
-    max_consumers: int = field(name="max_consumers", default=-1)  # of each stream
-    # `max_bytes` times replicas, summed over its file streams.
+    """The most streams that the account may have. -1 is no limit."""
+    max_consumers: int = field(name="max_consumers", default=-1)
+    """The most consumers that each of the account's streams may have. -1 is no limit."""
     max_storage: int = field(name="max_storage", default=-1)
-    max_memory: int = field(name="max_memory", default=-1)  # and over its memory streams
-    max_ack_pending: int = field(name="max_ack_pending", default=-1)  # of each consumer
-    # `max_bytes` of each file stream.
+    """The limit on `max_bytes` times replicas, summed over the account's file streams. -1 is no
+    limit.
+    """
+    max_memory: int = field(name="max_memory", default=-1)
+    """The limit on `max_bytes` times replicas, summed over the account's memory streams. -1 is no
+    limit.
+    """
+    max_ack_pending: int = field(name="max_ack_pending", default=-1)
+    """The highest `max_ack_pending` of each of the account's consumers. -1 is no limit."""
     storage_max_stream_bytes: int = field(name="storage_max_stream_bytes", default=-1)
-    # And of each memory stream.
+    """The highest `max_bytes` of each of the account's file streams. -1 is no limit."""
     memory_max_stream_bytes: int = field(name="memory_max_stream_bytes", default=-1)
+    """The highest `max_bytes` of each of the account's memory streams. -1 is no limit."""
 
     @property
     def max_bytes_required(self) -> bool:
@@ -147,7 +155,7 @@ class MultiDeliveries(_Wire, tag="Scattered"):
 
 
 class WatchPushInterest(_Wire, tag="Watch"):
-    """From a push consumer: send `PushInterest` for a subject now and on every change, or stop."""
+    """From a push consumer: send a `PushInterestUpdate` now and on every change, or stop."""
 
     account: str
     subject: bytes
@@ -197,12 +205,10 @@ class LeaderClaim(Struct, frozen=True, array_like=True):
     subjects: tuple[bytes, ...] = ()  # what a stream listens to
     revision: int = 0  # of the newest assignment whose config has been applied
     term: int = 0  # filled in by the driver
-    copied_streams: tuple[str, ...] = field(
-        name="origins", default=()
-    )  # the streams of which it copies everything
-    imported_subjects: tuple[bytes, ...] = field(
-        name="brings", default=()
-    )  # filters for what else its sources and its transform store
+    # The streams that a stream mirrors or sources whole.
+    copied_streams: tuple[str, ...] = field(name="origins", default=())
+    # Filters for the other subjects that its sources and its transform store in it.
+    imported_subjects: tuple[bytes, ...] = field(name="brings", default=())
 
 
 class LeaderClaims(_Wire, tag="Routes"):
@@ -213,25 +219,9 @@ class LeaderClaims(_Wire, tag="Routes"):
     complete: bool = False
 
 
-ToMachine = (
-    Publishes
-    | Acks
-    | Pulls
-    | CancelPulls
-    | Undelivered
-    | ListInboxes
-    | PushInterestUpdate
-    | ApiRequest
-)
+_ToConsumer = Acks | Pulls | CancelPulls | Undelivered | ListInboxes | PushInterestUpdate
+ToMachine = Publishes | _ToConsumer | ApiRequest
 ToReplica = ToMachine | FlowProbe
-ToGateway = (
-    Replies
-    | Deliveries
-    | MultiDeliveries
-    | ForwardToStream
-    | ApiResponse
-    | FlowAck
-    | LeaderClaims
-    | WatchPushInterest
-    | InboxesInUse
-)
+_ToClients = Replies | Deliveries | MultiDeliveries
+_FromConsumer = WatchPushInterest | InboxesInUse
+ToGateway = _ToClients | ForwardToStream | ApiResponse | FlowAck | LeaderClaims | _FromConsumer
