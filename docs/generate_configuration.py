@@ -140,7 +140,9 @@ def _as_yaml(value: Any, key: str) -> str:
 
 
 def _bounds(kind: types.Type) -> str:
-    """Return a sentence with a number's allowed range, if its type declares an upper bound."""
+    """Return a sentence with the allowed values, if the type lists them or has an upper bound."""
+    if isinstance(kind, types.LiteralType):
+        return f"Allowed: {', '.join(f'`{value}`' for value in kind.values)}."
     for each in kind.types if isinstance(kind, types.UnionType) else [kind]:
         if isinstance(each, types.IntType) and each.le is not None:
             return f"Allowed: {each.ge} to {each.le}."

@@ -14,11 +14,17 @@ class Limits(Struct, frozen=True):
     """How many actors of each kind a node runs, and how it starts and stops them."""
 
     gateways: _Count = 1
-    """How many gateway actors each node runs. They share the node's client port."""
+    """How many gateway actors each node runs. Several share the node's client port, which needs
+    Linux.
+    """
     stream_actors: _Count | Literal["auto"] = "auto"
-    """The most stream actors that a node runs. `auto` is the number of cores, from 2 to 32."""
+    """The most stream actors that a node runs. Past this number, or when no spare is ready,
+    replicas share an actor. `auto` is the number of cores, from 2 to 32.
+    """
     consumer_actors: _Count | Literal["auto"] = "auto"
-    """The most consumer actors that a node runs. `auto` is the number of cores, from 2 to 32."""
+    """The most consumer actors that a node runs. Past this number, or when no spare is ready,
+    replicas share an actor. `auto` is the number of cores, from 2 to 32.
+    """
     streams_per_actor: int = 16
     """A node is at capacity once it holds this many stream replicas for each stream actor that it
     may run.
@@ -28,11 +34,12 @@ class Limits(Struct, frozen=True):
     it may run.
     """
     spares: Annotated[int, Meta(ge=0, le=64)] | Literal["auto"] = "auto"
-    """How many idle actors a node keeps ready for new work. `auto` is a quarter of the cores, from
-    2 to 8.
+    """How many idle actors a node keeps ready, for new replicas and to replace a dead actor. `auto`
+    is a quarter of the cores, from 2 to 8.
     """
     spare_wait_s: float = 30.0
-    """How long a node waits for an idle core before it replaces a used spare anyway."""
+    """A used spare is replaced once a core has been idle for 3 s, or at the latest after this long.
+    """
     spare_idle_s: float = 60.0
     """How long an idle actor beyond the number of `spares` lives before it is stopped."""
     lame_duck_grace_s: float = 2.0

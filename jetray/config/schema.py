@@ -35,7 +35,9 @@ class NodeConfig(Struct, frozen=True):
     zone: str = ""
     """The node's failure zone. The replicas of a stream are spread over zones."""
     advertise: str = ""
-    """The host, or `host:port`, at which clients are told to reach the node."""
+    """The host, or `host:port`, at which clients are told to reach the node. By default it is the
+    node's own address.
+    """
 
 
 class HostsConfig(Struct, frozen=True):
@@ -48,7 +50,9 @@ class HostsConfig(Struct, frozen=True):
     link_port: Annotated[int, Meta(ge=1, le=65535)] = 6222
     """The port on which each node actor listens for the other nodes."""
     link_tls: bool = True
-    """Whether the links between hosts use TLS."""
+    """Whether the links between hosts use mutual TLS, with a certificate that is made for the
+    cluster. To change it, stop the whole cluster first.
+    """
 
 
 class LogConfig(Struct, frozen=True):
@@ -64,8 +68,8 @@ class Config(Struct, frozen=True):
     """All the settings of a cluster."""
 
     token: str = ""
-    """The token that clients present to log in to the default account. Under `ray up`, one is
-    generated if none is given.
+    """The owner's token: clients that present it log in to the default account, with all
+    permissions. Under `ray up`, one is generated if none is given.
     """
     accounts: dict[str, Account] = {}
     """The accounts, by name, each with its users, limits and mappings."""
@@ -74,23 +78,32 @@ class Config(Struct, frozen=True):
     tls: TlsConfig = TlsConfig()
     """TLS for client connections."""
     domain: str = ""
-    """The JetStream domain that clients may name."""
+    """A JetStream domain name. `$JS.<domain>.API.>` becomes another name for `$JS.API.>`, before
+    permissions are checked.
+    """
     link_secret: str = ""
     """The secret with which actors prove that they belong to the cluster, of at least 16
-    characters. By default one is generated and kept in the data directory.
+    characters. By default one is generated and kept in the data directory. To change it, stop the
+    whole cluster first.
     """
     monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000
     """Each node serves monitoring on its client port plus this number. 0 turns monitoring off."""
     nodes: dict[str, NodeConfig] = {}
-    """The settings of single nodes: by name under `jetray up`, and by address under `ray up`."""
+    """The settings of individual nodes. A node's key is `n1`, `n2` and so on under `jetray up`, and
+    its host's address under `ray up`.
+    """
     hosts: HostsConfig = HostsConfig()
     """The addresses and ports of the nodes under `ray up`."""
     log: LogConfig = LogConfig()
     """What each node writes to its log file."""
     actors: actor_limits.Limits = actor_limits.Limits()
-    """How many actors each node runs."""
+    """How many actors each node runs. When every node of a `ray up` cluster is at capacity, the
+    autoscaler adds a node.
+    """
     gateway: gateway_limits.Limits = gateway_limits.Limits()
-    """The limits on client connections."""
+    """The limits on client connections. Where nats-server has the same setting, the name is the
+    same.
+    """
     meta: meta_limits.Limits = meta_limits.Limits()
     """The limits and timings of the meta layer, which places streams and consumers on nodes."""
     stream: stream_limits.Limits = stream_limits.Limits()
