@@ -17,9 +17,9 @@ from jetray.consumer.limits import MAX_RETRY_S, Limits
 from jetray.consumer.state import commands
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.raft.entry import Entry, EntryKind
-from jetray.replica.advisories import send_advisory
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
-from jetray.replica.machine import PeerView, ReplicaContext, Snapshot
+from jetray.replica.leader_advisories import LeaderAdvisories
+from jetray.replica.machine import ReplicaContext, Snapshot
 from jetray.wire.consumer_feed import (
     CheckReady,
     ConsumerDeleted,
@@ -40,7 +40,7 @@ class Consumer:
     def __init__(
         self, replica: ReplicaContext, assignment: Assignment, limits: Limits = _DEFAULTS
     ) -> None:
-        self.spec = msgpack.decode(assignment.spec, type=ConsumerSpec)
+        self.spec = spec = msgpack.decode(assignment.spec, type=ConsumerSpec)
         self.state = DeliveryState()
         self._replica = replica
         self._limits = limits
@@ -49,8 +49,9 @@ class Consumer:
         self._deleted = False
         self._orphaned_pulls = OrphanedPullNotifier(replica, self.spec.account)
         self._check_ready_s = inf  # while this replica declines to lead
-        self._quorum_check_s = inf
-        self._peers: list[PeerView] = []
+        self._advisories = LeaderAdvisories(
+            replica, limits.quorum_lost_s, spec.account, stream=spec.stream, consumer=spec.name
+        )
 
     def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
         self.state = commands.decode(state, DeliveryState)
@@ -60,7 +61,7 @@ class Consumer:
 
     def apply(self, entry: Entry) -> None:
         if entry.kind == EntryKind.NOOP:
-            self._quorum_check_s = inf
+            self._advisories.on_new_term()
             self._orphaned_pulls.forward_to_leader()
         elif entry.kind == EntryKind.COMMAND:
             self.state.apply_entry(commands.decode(entry.data, commands.CommandBatch))
@@ -80,17 +81,13 @@ class Consumer:
         replica.watch_link(self._local_stream)
         context = LeaderContext(replica, self.spec, self.state, self._limits)
         self._leader = ConsumerLeader(context, self._step_aside)
-        view = replica.raft_group_view()
-        self._peers = view.followers
-        if view.followers:
-            self._advise("LEADER_ELECTED", {"leader": view.leader})
+        self._advisories.on_leader_start()
 
     def on_leader_stop(self) -> None:
         self._deleted |= self._replica.is_removed
         self._resign()
-        if self._peers and not self._deleted:
-            self._quorum_check_s = self._replica.now.mono_s + self._limits.quorum_lost_s
-            self._replica.schedule_tick(self._quorum_check_s)
+        if self._advisories.followers and not self._deleted:
+            self._advisories.on_leader_stop()
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
         if self._leader is not None and self._leader.context.configured:
@@ -129,15 +126,10 @@ class Consumer:
         if now_s >= self._check_ready_s:
             self._check_ready_s = now_s + MAX_RETRY_S
             replica.send_to_machine(self._local_stream, CheckReady(self.state.stream_position))
-        if now_s >= self._quorum_check_s:
-            self._quorum_check_s = inf
-            if replica.leader_node is None:
-                self._advise("QUORUM_LOST", {})
+        self._advisories.tick()
         if now_s >= self._orphaned_pulls.due_s:
             self._orphaned_pulls.send(statuses.LEADERSHIP_CHANGE)
-        replica.schedule_tick(
-            min(self._check_ready_s, self._quorum_check_s, self._orphaned_pulls.due_s)
-        )
+        replica.schedule_tick(min(self._check_ready_s, self._orphaned_pulls.due_s))
 
     def flush(self) -> None:
         if self._leader is not None:
@@ -160,17 +152,3 @@ class Consumer:
             self._replica.set_electable(False)
             self._check_ready_s = self._replica.now.mono_s + MAX_RETRY_S
             self._replica.schedule_tick(self._check_ready_s)
-
-    def _advise(self, event: str, fields: Mapping[str, object]) -> None:
-        spec, elected = self.spec, event == "LEADER_ELECTED"
-        replicas = [
-            {"name": peer.name, "current": elected and peer.current, "active": 0}
-            for peer in self._peers
-        ]
-        send_advisory(
-            self._replica,
-            spec.account,
-            f"$JS.EVENT.ADVISORY.CONSUMER.{event}.{spec.stream}.{spec.name}",
-            f"advisory.v1.consumer_{event.lower()}",
-            {"stream": spec.stream, "consumer": spec.name, **fields, "replicas": replicas},
-        )
