@@ -47,26 +47,22 @@ class Gateway:
         self.port = settings.port
         self._transport, self._settings = transport, settings
 
+        # Auth and routing.
         self._auth = auth = LiveAuth(settings.auth, settings.account_tokens)
         self._accounts = accounts = Accounts()
         self._windows = windows = FlowWindows(settings.limits.window_bytes)
 
+        # The rest of the cluster, and other servers.
         self._leaders = leaders = LeaderSinks(address, transport, accounts, windows)
         self.leader_table = leaders.leader_table
         self._inbound = inbound = InboundQueue(accounts, leaders)
         self._push_interest = PushInterestTracker(accounts, leaders.send)
-        self._peers = peers = PeerGateways(
-            address,
-            transport,
-            accounts,
-            leaders,
-            inbound,
-            windows,
-            self._update_info,
-            self._on_stall,
-        )
+        callbacks = self._update_info, self._on_stall
+        peers = PeerGateways(address, transport, accounts, leaders, inbound, windows, *callbacks)
+        self._peers = peers
         self._remote_sources = RemoteSources(address, transport, auth)
 
+        # Clients.
         self._info = info = GatewayInfo(address, settings, auth)
         self.clients = clients = ClientRegistry(settings.limits, auth)
         new_session = partial(Session, auth, accounts, leaders, clients.totals)
@@ -74,6 +70,7 @@ class Gateway:
             Connection, clients, auth, info, leaders, peers, windows, new_session
         )
 
+        # The API.
         self._api_context = ApiContext(
             address, transport, auth, info, clients, accounts, leaders, peers, inbound
         )
