@@ -19,15 +19,15 @@ from tests.support.waiting import eventually
 CREDENTIALS = Credentials("cluster", "a secret that must not travel")
 
 
-class Box:
-    """An actor that notes all that it hears."""
+class Actor:
+    """An actor that records all that its transport gives it."""
 
     def __init__(self, node, name, credentials=CREDENTIALS, **limits):
         self.address = Address(node, name)
         self.transport = LinkTransport(self.address, credentials, self, Limits(**limits))
         self.got = []
         self.links = []
-        self.turns = []  # how many letters it had at each flush
+        self.turns = []  # how many envelopes it had at each flush
 
     def deliver(self, envelope):
         self.got.append(envelope.data)
@@ -49,17 +49,17 @@ class Box:
         )
 
     def send(self, to, data, urgent=False):
-        to = to.address if isinstance(to, Box) else to
+        to = to.address if isinstance(to, Actor) else to
         self.transport.send(Envelope(to, self.address, Channel.MACHINE, data), urgent)
 
 
 class Tap:
-    """A TCP relay to a box, whose connections can be stalled or cut."""
+    """A TCP relay to an actor, whose connections can be stalled or cut."""
 
-    def __init__(self, mailbox):
+    def __init__(self, actor):
         self.seen = bytearray()
         self.pairs = []
-        self._port = mailbox.transport.endpoint.port
+        self._port = actor.transport.endpoint.port
         self._tasks = []
 
     async def start(self):
@@ -92,14 +92,14 @@ async def make():
     with tempfile.TemporaryDirectory() as run:
 
         async def make(node, name=None, **options):
-            if isinstance(node, Box):
+            if isinstance(node, Actor):
                 opened.append(tap := Tap(node))
                 await tap.start()
                 return tap
-            mailbox = Box(node, name, **options)
-            opened.append(mailbox.transport)
-            await mailbox.transport.listen("127.0.0.1", 0, str(Path(run, name)))
-            return mailbox
+            actor = Actor(node, name, **options)
+            opened.append(actor.transport)
+            await actor.transport.listen("127.0.0.1", 0, str(Path(run, name)))
+            return actor
 
         yield make
         for each in opened:
@@ -107,7 +107,7 @@ async def make():
 
 
 @pytest.mark.parametrize("node", ["same", "other"])
-async def test_a_turns_letters_arrive_together_and_in_order(make, node):
+async def test_a_turns_envelopes_arrive_together_and_in_order(make, node):
     a, b = await make("same", "a"), await make(node, "b")
     # Only the right kind of socket is there to dial.
     endpoint = b.transport.endpoint
@@ -147,7 +147,7 @@ async def test_an_actor_that_is_not_in_the_directory_can_be_answered_on_both_lan
     await eventually(lambda: sorted(a.got) == [b"plain", b"urgent"])
 
 
-async def test_own_boxes_get_their_letters_later_and_without_a_socket(make):
+async def test_own_mailboxes_get_their_envelopes_later_and_without_a_socket(make):
     a = await make("1", "a")
     a.learn(a, Endpoint(), group="a")
     a.send(Address("1", "group/guest"), b"x")
@@ -156,7 +156,7 @@ async def test_own_boxes_get_their_letters_later_and_without_a_socket(make):
     assert a.links == []
 
 
-async def test_letters_wait_for_the_directory_but_not_for_ever(make):
+async def test_envelopes_wait_for_the_directory_but_not_for_ever(make):
     a, b = await make("1", "a", hold_s=0.001), await make("2", "b")
     a.send(Address("2", "group"), b"too early")
     await eventually(lambda: not a.transport._unroutable._buckets)
@@ -178,7 +178,7 @@ async def test_the_largest_message_passes_and_more_is_refused(make):
         a.send(b, bytes(ENVELOPE_BYTES + 1))
 
 
-async def test_urgent_letters_pass_a_stalled_lane_whose_overflow_breaks_the_link(make):
+async def test_urgent_envelopes_pass_a_stalled_lane_whose_overflow_breaks_the_link(make):
     a, b = await make("1", "a", queue_bytes=32 << 20), await make("2", "b")
     tap = await make(b)
     a.learn(b, tap.endpoint)
@@ -194,7 +194,7 @@ async def test_urgent_letters_pass_a_stalled_lane_whose_overflow_breaks_the_link
     await eventually(lambda: b.got == [b"first", b"vote", b"again"])
 
 
-async def test_a_side_that_missed_a_break_hears_of_it_before_newer_letters(make):
+async def test_a_side_that_missed_a_break_learns_of_it_before_newer_envelopes(make):
     a, b = await make("1", "a"), await make("2", "b")
     tap = await make(b)
     a.learn(b, tap.endpoint)
@@ -266,7 +266,7 @@ async def test_noise_and_silence_end_only_their_own_connection(make, data):
     assert b.links == []
 
 
-async def test_tls_hides_letters_and_admits_only_the_clusters_certificate(make):
+async def test_tls_hides_envelopes_and_admits_only_the_clusters_certificate(make):
     ours, theirs = (replace(CREDENTIALS, certificate=tls.new_certificate("c")) for _ in range(2))
     a, b = await make("1", "a", credentials=ours), await make("2", "b", credentials=ours)
     tap = await make(b)
@@ -306,11 +306,11 @@ def test_frames_may_be_cut_anywhere(payloads, cuts):
     assert owner == envelopes
 
 
-def test_the_directory_follows_a_nodes_lives():
-    def part(life, actor, mailbox):
+def test_the_directory_follows_a_nodes_incarnations():
+    def part(incarnation, actor, mailbox):
         record = ActorRecord(actor, "gateway", 0, Endpoint())
         return DirectoryUpdate(
-            NodeRecord("1", "n1", life), {actor: record}, {mailbox: actor}, complete=True
+            NodeRecord("1", "n1", incarnation), {actor: record}, {mailbox: actor}, complete=True
         )
 
     directory = Directory()

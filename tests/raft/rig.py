@@ -1,4 +1,4 @@
-"""A few Raft peers around a table, with every message and sync under the test's control."""
+"""A few Raft peers, with every message and sync under the test's control."""
 
 from random import Random
 
@@ -47,17 +47,17 @@ class ListLog:
 
 
 class RaftGroup:
-    def __init__(self, voters, others=(), volatile=False, limits=LIMITS):
+    def __init__(self, voters, others=(), in_memory=False, limits=LIMITS):
         self.limits = limits
-        self.founding = Membership(0, 0, Members({peer: f"n{peer}" for peer in voters}))
-        self.volatile = volatile
+        self.initial = Membership(0, 0, Members({peer: f"n{peer}" for peer in voters}))
+        self.in_memory = in_memory
         self.now_s = 0.0
         self.cut = set()  # peers that neither send nor receive
         self.slow = set()  # peers whose syncs do not finish
         self.logs = {peer: ListLog() for peer in (*voters, *others)}
         self.peers = {}
         for peer in self.logs:
-            self._boot(HardState(peer, self.founding))
+            self._boot(HardState(peer, self.initial))
 
     def __getitem__(self, peer):
         return self.peers[peer]
@@ -83,7 +83,7 @@ class RaftGroup:
                     self.peers[message.target].step(message, self.now_s)
 
     def campaign(self, peer):
-        """Let the last leader's word go stale, and have only this peer notice."""
+        """Let the election timeout pass, and have only this peer notice."""
         self.now_s += 3 * LIMITS.election_timeout_s
         self.peers[peer].tick(self.now_s)
         self.run()
@@ -117,14 +117,14 @@ class RaftGroup:
         self._boot(replace(hard_state, log_intact=False, incarnation=hard_state.incarnation + 1))
 
     def _boot(self, hard_state):
-        log, history = self.logs[hard_state.peer], MembershipHistory(self.founding)
+        log, history = self.logs[hard_state.peer], MembershipHistory(self.initial)
         history.extend(log.all)
         self.peers[hard_state.peer] = RaftPeer(
             hard_state,
             log,
             history,
             0,
-            self.volatile,
+            self.in_memory,
             Random(hard_state.peer),
             self.limits,
             self.now_s,

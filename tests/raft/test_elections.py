@@ -52,7 +52,7 @@ def test_a_leader_without_a_quorum_steps_down():
     assert group[1].leader is None
 
 
-def test_an_idle_group_sets_no_timer_until_the_leader_is_no_longer_vouched_for():
+def test_an_idle_group_sets_no_timer_until_the_leader_is_no_longer_known_alive():
     group = led_by_1()
     group[2].set_leader_alive(True, group.now_s)
     for _ in range(2):
@@ -62,7 +62,7 @@ def test_an_idle_group_sets_no_timer_until_the_leader_is_no_longer_vouched_for()
     assert group[2].deadline_s <= group.now_s + LIMITS.election_backoff_s
 
 
-def test_a_hand_over_needs_no_timeout():
+def test_a_leadership_transfer_needs_no_timeout():
     group = led_by_1()
     group.write(1, "x")
     group[3].set_leader_alive(True, group.now_s)
@@ -71,7 +71,7 @@ def test_a_hand_over_needs_no_timeout():
     assert group[1].leader_id == group[3].leader_id == 2
 
 
-def test_an_ineligible_peer_votes_but_neither_stands_nor_succeeds():
+def test_an_unelectable_peer_votes_but_neither_campaigns_nor_succeeds():
     group = led_by_1()
     group[2].set_electable(False, group.now_s)
     group.run()

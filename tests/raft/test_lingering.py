@@ -1,4 +1,4 @@
-"""Voters that the quorum can do without get the news a moment later."""
+"""Voters that the quorum can do without are sent entries a moment later."""
 
 from math import inf
 
@@ -25,7 +25,7 @@ def targets(messages):
     return [each.target for each in messages if isinstance(each, AppendEntries)]
 
 
-def test_a_quorum_hears_at_once_and_the_rest_in_bulk():
+def test_a_quorum_is_sent_entries_at_once_and_the_rest_in_bulk():
     group = lingering(5)
     assert targets(group.write(1, "x") + group.write(1, "y")) == [2, 3, 2, 3]
     assert group.committed(1) == ["x", "y"]
@@ -47,7 +47,7 @@ def test_a_slow_follower_delays_one_write_and_then_loses_its_place():
     assert targets(group.write(1, "y")) == [3]
 
 
-def test_nobody_is_put_off_in_favour_of_an_unreachable_follower():
+def test_nobody_is_delayed_in_favour_of_an_unreachable_follower():
     group = lingering()
     group.cut = {2}
     group[1].leader.set_reachable(2, False, group.now_s)
@@ -66,7 +66,7 @@ def test_a_read_turns_to_the_rest_if_the_first_do_not_answer():
     assert leader.confirmed_read_round == round_
 
 
-def test_followers_with_readers_are_not_put_off():
+def test_followers_with_readers_are_not_delayed():
     group = lingering()
     group[1].set_eager_commit(True)
     group.write(1, "x")

@@ -7,7 +7,7 @@ from jetray.raft.votes import VoteGrant, VoteResult, tally_votes
 from tests.raft.rig import led_by_1
 
 
-def test_a_forgetful_vote_cannot_elect_a_peer_that_missed_a_commit():
+def test_a_vote_from_a_lost_log_cannot_elect_a_peer_that_missed_a_commit():
     group = led_by_1()
     group.cut = {3}
     group.write(1, "x")
@@ -17,7 +17,7 @@ def test_a_forgetful_vote_cannot_elect_a_peer_that_missed_a_commit():
     assert not group.campaign(2)
 
 
-def test_a_peer_is_whole_again_once_it_holds_the_leaders_log():
+def test_a_log_is_intact_again_once_it_equals_the_leaders():
     group = led_by_1()
     group.write(1, "x")
     group.lose_log(2)
@@ -45,7 +45,7 @@ def test_an_ack_from_before_a_loss_is_void():
     assert not group[2].hard_state.log_intact
 
 
-def test_one_whole_peer_of_two_is_enough():
+def test_one_intact_log_of_two_is_enough():
     group = led_by_1(2)
     group.write(1, "x")
     group.lose_log(1)
@@ -68,8 +68,8 @@ def test_a_file_group_waits_when_a_majority_has_lost_its_log():
     assert not any(group.campaign(peer) for peer in (1, 2, 3))
 
 
-def test_a_memory_group_goes_on_under_a_new_epoch():
-    group = led_by_1(volatile=True)
+def test_a_memory_group_continues_under_a_new_epoch():
+    group = led_by_1(in_memory=True)
     group.write(1, "x")
     group.lose_log(1)
     group.lose_log(2)
@@ -79,7 +79,7 @@ def test_a_memory_group_goes_on_under_a_new_epoch():
 
 
 def test_an_empty_majority_waits_for_the_peer_that_may_have_survived():
-    group = led_by_1(volatile=True)
+    group = led_by_1(in_memory=True)
     group.write(1, "x")
     group.lose_log(1)
     group.lose_log(2)
@@ -95,7 +95,7 @@ def test_an_empty_majority_waits_for_the_peer_that_may_have_survived():
 
 
 def test_a_survivor_that_missed_a_change_of_members_still_leads():
-    group = led_by_1(others=[4], volatile=True)
+    group = led_by_1(others=[4], in_memory=True)
     group.write(1, "x")
     group.cut = {3, 4}
     group.change(1, [1, 2, 3], [4])
@@ -110,8 +110,8 @@ def test_a_survivor_that_missed_a_change_of_members_still_leads():
     assert list(group[3].members.learners) == [4]
 
 
-def test_a_survivor_that_was_given_up_and_missed_the_new_epoch_must_forget():
-    group = led_by_1(volatile=True)
+def test_a_survivor_that_was_abandoned_and_missed_the_new_epoch_must_forget():
+    group = led_by_1(in_memory=True)
     group.write(1, "x")
     group.heartbeat(1)
     group.lose_log(1)
@@ -125,7 +125,7 @@ def test_a_survivor_that_was_given_up_and_missed_the_new_epoch_must_forget():
 
 
 @pytest.mark.parametrize("size", range(1, 6))
-def test_every_win_without_loss_has_a_whole_voter_in_every_quorum(size):
+def test_every_win_without_loss_has_an_intact_voter_in_every_quorum(size):
     members = Members(dict.fromkeys(range(size), "n"))
     wins = 0
     for given in product(VoteGrant, repeat=size):
@@ -137,8 +137,8 @@ def test_every_win_without_loss_has_a_whole_voter_in_every_quorum(size):
     assert wins
 
 
-def test_forgetful_peers_elect_the_newest_log_under_the_newest_membership():
-    group = led_by_1(2, others=[3], volatile=True)
+def test_peers_with_lost_logs_elect_the_newest_log_under_the_newest_membership():
+    group = led_by_1(2, others=[3], in_memory=True)
     group.cut = {2}
     group.change(1, [1, 2], [3])
     group.lose_log(1)

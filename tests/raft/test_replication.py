@@ -71,7 +71,7 @@ def test_a_read_round_is_confirmed_only_by_a_quorum():
     assert leader.confirmed_read_round == round_
 
 
-def test_followers_hear_of_a_commit_at_once_only_when_prompted():
+def test_followers_learn_of_a_commit_at_once_only_with_eager_commit():
     group = led_by_1()
     group.write(1, "x")
     assert group.committed(2) == []

@@ -38,7 +38,7 @@ def assignment(group, kind, spec=b"", replicas=3, **fields):
 
 
 class Gateway:
-    """Records what replicas send it, and keeps their routes."""
+    """Records what replicas send it, and keeps their leader claims."""
 
     def __init__(self, world, address):
         self.world = world
@@ -48,13 +48,13 @@ class Gateway:
 
     @property
     def routes(self):
-        """group: (address, route)"""
+        """group: (address, claim)"""
         claims = [
-            (Address(actor.node, group), route)
-            for actor, routes in self._claims.items()
-            for group, route in routes.items()
+            (Address(actor.node, group), claim)
+            for actor, claims in self._claims.items()
+            for group, claim in claims.items()
         ]
-        return {address.mailbox: (address, route) for address, route in sorted(claims, key=_term)}
+        return {address.mailbox: (address, claim) for address, claim in sorted(claims, key=_term)}
 
     def send(self, group, message, node=None):
         """To the group's leader, or to its replica on `node`."""
@@ -77,10 +77,10 @@ class Gateway:
             return
         if message.complete:
             self.forget(envelope.sender)
-        routes = self._claims.setdefault(envelope.sender, {})
-        routes.update({route.raft_group: route for route in message.claimed})
+        claims = self._claims.setdefault(envelope.sender, {})
+        claims.update({claim.raft_group: claim for claim in message.claimed})
         for group in message.withdrawn:
-            routes.pop(group, None)
+            claims.pop(group, None)
 
 
 def _term(claim):
@@ -244,14 +244,14 @@ class World:
     def _next_s(self):
         return min((host.deadline_s for host in self.hosts.values()), default=float("inf"))
 
-    # The post.
+    # The `Transport` protocol.
 
     def send(self, envelope, urgent=False):
         self.sent += 1
         self._events.append(partial(self._deliver, envelope))
 
     def send_queued(self):
-        """Letters leave as they are sent."""
+        """Envelopes leave as they are sent."""
 
     def locate(self, address):
         if address in self.mailboxes or address == self.actors.get(address.node):

@@ -6,7 +6,7 @@ from tests.replica.harness import World, assignment
 from tests.replica.toy_machine import ToyMachine, act, toy_world, write
 
 
-def test_a_new_group_has_a_leader_and_a_route_without_waiting():
+def test_a_new_group_has_a_leader_and_a_claim_without_waiting():
     world = toy_world()
     assert world.now_s == 0
     assert world.gateway.routes["J"][0] == Address("a", "J")
@@ -60,7 +60,7 @@ def test_a_cut_off_leader_answers_no_read():
     assert world.leader("J") in {"b", "c"}
 
 
-def test_a_receipt_waits_for_what_was_proposed():
+def test_a_flow_ack_waits_for_what_was_proposed():
     world = toy_world()
     world.stalled_disks = {"b", "c"}
     write(world, [1])
@@ -72,7 +72,7 @@ def test_a_receipt_waits_for_what_was_proposed():
     assert world.gateway.take(FlowAck) == [FlowAck(7)]
 
 
-def test_a_killed_leader_is_replaced_well_before_its_silence_would_tell():
+def test_a_killed_leader_is_replaced_well_before_the_election_timeout():
     world = toy_world()
     payloads = write(world, range(5))
     world.advance(5)
@@ -89,7 +89,7 @@ def test_a_silent_idle_leader_is_replaced_within_three_seconds():
 
 
 def test_idle_groups_send_no_more_than_one_does():
-    def idle_letters(groups):
+    def idle_envelopes(groups):
         world = World({"stream": ToyMachine})
         for number in range(groups):
             world.start(assignment(f"G{number}", "stream"))
@@ -101,7 +101,7 @@ def test_idle_groups_send_no_more_than_one_does():
         assert {envelope.channel for envelope in envelopes} == {Channel.HEARTBEAT}
         return len(envelopes), max(len(envelope.data) for envelope in envelopes) < 100
 
-    assert idle_letters(100) == idle_letters(1)
+    assert idle_envelopes(100) == idle_envelopes(1)
 
 
 def test_a_step_down_finishes_the_writes_in_hand():
@@ -125,14 +125,14 @@ def test_a_step_down_to_a_dead_peer_is_refused():
     assert not world.machine("J").replica.step_down("c")
 
 
-def test_a_watcher_hears_of_a_restart():
+def test_a_watcher_learns_of_a_restart():
     world = toy_world()
     world.machine("J", "a").replica.watch_link(Address("b", "J"))
     world.restart("b")
     assert world.machine("J", "a").links == [False, False, True]
 
 
-def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
+def test_a_child_group_leads_itself_and_ends_with_its_parent():
     world = toy_world()
     child = assignment("J/x", "stream", replicas=1, in_memory=True)
     act(world, lambda machine: machine.replica.open_child(child))
@@ -142,7 +142,7 @@ def test_a_spawned_group_leads_itself_and_ends_with_its_parent():
     assert world.gateway.routes == {}
 
 
-def test_a_gateway_watcher_hears_of_a_new_gateway():
+def test_a_gateway_watcher_learns_of_a_new_gateway():
     world = toy_world()
     world.machine("J", "a").replica.watch_gateway_links()
     world.gateways = lambda: [world.gateway.address, Address("b", "gateway")]

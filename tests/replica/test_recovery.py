@@ -36,7 +36,7 @@ def test_every_node_restarts_from_its_checkpoint_and_tail():
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_a_follower_far_behind_gets_a_snapshot_through_lost_letters(in_memory):
+def test_a_follower_far_behind_gets_a_snapshot_through_lost_envelopes(in_memory):
     world = toy_world(in_memory=in_memory)
     world.crash("c")
     payloads = write(world, range(200))
@@ -61,7 +61,7 @@ def test_damage_below_the_checkpoint_is_repaired_and_costs_no_vote():
     all_hold(world, payloads)
 
 
-def test_damage_above_the_checkpoint_costs_the_vote_until_the_log_is_whole():
+def test_damage_above_the_checkpoint_costs_the_vote_until_the_log_is_intact():
     world = toy_world()
     payloads = write(world, range(5))
     world.advance(2)
@@ -88,7 +88,7 @@ def test_the_last_copy_waits_for_an_operator_and_then_keeps_what_it_can():
     assert world.machine("J").replica.epoch > 0
 
 
-def test_a_forced_survivor_shuns_its_old_peers():
+def test_a_forced_survivor_ignores_its_old_peers():
     world = toy_world()
     payloads = write(world, range(3))
     all_hold(world, payloads)
@@ -137,7 +137,7 @@ def test_a_memory_group_that_shrinks_to_one_reports_it_only_once_that_is_on_disk
     assert list(msgpack.decode(reports[-1].data)["voters"]) == [node]
 
 
-def test_a_replica_without_its_ballot_never_runs_again():
+def test_a_replica_without_its_hard_state_never_runs_again():
     world, reports = toy_world(), []
     world.mailboxes[Address("a", META_GROUP)] = reports.append
     disk = world.disks["c", "J"]

@@ -60,9 +60,8 @@ class ToyMachine:
     def _ignore(self, *args):
         pass
 
-    on_assignment = on_leader_stop = on_gateway_message = on_machine_message = on_report = tick = (
-        flush
-    ) = _ignore
+    on_assignment = on_leader_stop = tick = flush = _ignore
+    on_gateway_message = on_machine_message = on_report = _ignore
 
 
 def toy_world(replicas=3, **fields):

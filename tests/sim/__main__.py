@@ -26,14 +26,14 @@ def parse(arguments):
     parser.add_argument("--record", type=Path, help="note each seed here, and skip those noted")
     parser.add_argument("--seconds", type=float, default=inf, help="stop after about this long")
     parser.add_argument("--trace", action="store_true", help="print faults and elections")
-    parser.add_argument("--letters", action="store_true", help="and every letter that arrives")
+    parser.add_argument("--envelopes", action="store_true", help="and every envelope that arrives")
     parser.add_argument("--paths", action="store_true", help="print how often rare paths ran")
     return parser.parse_args(arguments)
 
 
 def run_one(options, job):
-    trace = print if options.trace or options.letters else None
-    return simulate(*job, trace=trace, trace_letters=options.letters, brief=options.brief)
+    trace = print if options.trace or options.envelopes else None
+    return simulate(*job, trace=trace, trace_envelopes=options.envelopes, brief=options.brief)
 
 
 def main(arguments=None):

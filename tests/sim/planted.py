@@ -86,7 +86,7 @@ def peer_votes_for_a_shorter_log(sound):
 
 
 @bug("replication", LOST, RaftPeer, "_grant_for")
-def peer_that_lost_its_log_vouches(sound):
+def peer_that_lost_its_log_votes_as_if_intact(sound):
     return lambda peer, ask: sound(peer, ask) and VoteGrant.LOG_INTACT
 
 
@@ -125,7 +125,7 @@ def leader_takes_any_answer_for_headway(sound):
 
 
 @bug("replication", "has not saved", Reconfigurer, "flush")
-def leader_reports_before_its_ballot_is_saved(sound):
+def leader_reports_before_its_hard_state_is_saved(sound):
     return lambda reconfigurer, quiet, _, now_s: sound(reconfigurer, quiet, True, now_s)
 
 
@@ -172,9 +172,9 @@ def checkpoint_waits_for_a_pause_in_batches(sound):
 
 @bug("consumers", "for a second time|after its ack was confirmed", LeaderContext, "flush")
 def consumer_answers_before_the_commit(sound):
-    def flush(tenure):
-        sound(tenure)
-        tenure.on_applied(inf)
+    def flush(context):
+        sound(context)
+        context.on_applied(inf)
 
     return flush
 
@@ -186,29 +186,29 @@ def dead_letter_has_no_message_id(sound):
 
 @bug("queues", "still there after its ack was confirmed", AckForwarder, "_send_remove")
 def ack_is_confirmed_before_the_removal(sound):
-    def remove(releases, seqs):
-        releases._end_round()
-        sound(releases, seqs)
+    def remove(forwarder, seqs):
+        forwarder._end_round()
+        sound(forwarder, seqs)
 
     return remove
 
 
 @bug("groups", "two live leases|overtakes", GroupAckHandler, "__init__")
 def new_leader_forgets_leases(sound):
-    def init(verdicts, *args):
-        sound(verdicts, *args)
+    def init(handler, *args):
+        sound(handler, *args)
         for member in ("m0", "m1", "m2"):
-            verdicts.evict(member)
+            handler.evict(member)
 
     return init
 
 
 @bug("groups", "while it is parked", GroupAckHandler, "__init__")
 def new_leader_frees_parked_keys(sound):
-    def init(verdicts, tenure, *args):
-        sound(verdicts, tenure, *args)
-        for seq in list(tenure.state.group.parked):
-            verdicts.unpark(seq, skip=False)
+    def init(handler, context, *args):
+        sound(handler, context, *args)
+        for seq in list(context.state.group.parked):
+            handler.unpark(seq, skip=False)
 
     return init
 
@@ -220,9 +220,9 @@ def run_is_answered_in_any_order(sound):
 
 @bug("replays", "deleted before its replay is safe", AckHandler, "on_replays_delivered")
 def dead_letter_goes_once_its_replay_is_delivered(sound):
-    def replays_delivered(outcomes, seqs):
-        sound(outcomes, seqs)
-        outcomes._finish_replays(BitMap64(seqs))
+    def replays_delivered(handler, seqs):
+        sound(handler, seqs)
+        handler._finish_replays(BitMap64(seqs))
 
     return replays_delivered
 

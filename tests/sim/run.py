@@ -28,8 +28,8 @@ class Outcome:
         return f"{self.scenario}, seed {self.seed}: {self.failure}\n  replay: {replay} --trace"
 
 
-def simulate(scenario, seed, trace=None, trace_letters=False, brief=False):
-    world = World(f"{scenario} {seed}" + " brief" * brief, trace, trace_letters, brief)
+def simulate(scenario, seed, trace=None, trace_envelopes=False, brief=False):
+    world = World(f"{scenario} {seed}" + " brief" * brief, trace, trace_envelopes, brief)
     failure, start_s = None, time.process_time()
     try:
         with _logging_to(world), _without_gc():
@@ -56,7 +56,7 @@ def _without_gc():
 @contextmanager
 def _logging_to(world):
     handler, logger = logging.Handler(), logging.getLogger("jetray")
-    handler.emit = lambda record: world.note(f"log: {record.getMessage()}")
+    handler.emit = lambda record: world.log(f"log: {record.getMessage()}")
     propagate, logger.propagate = logger.propagate, False
     logger.addHandler(handler)
     try:

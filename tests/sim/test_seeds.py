@@ -24,12 +24,12 @@ PLAN = {
             "file flip",
             "file remove",
             "file truncate",
-            "hand-over",
-            "leader stranded",
-            "letter lost",
-            "letter overtaken",
+            "leadership transfer",
+            "leader isolated",
+            "envelope lost",
+            "envelope overtaken",
             "log lost",
-            "log whole again",
+            "log intact again",
             "members changed",
             "name change lost",
             "new epoch",
@@ -37,10 +37,10 @@ PLAN = {
             "recovery without a node",
             "repair copies",
             "restart from checkpoint",
-            "settled under reads",
+            "converged under reads",
             "snapshot installed",
             "sync failed",
-            "vote forgetful",
+            "vote log_lost",
             "write lost",
             "write refused",
             "write torn",
@@ -95,9 +95,9 @@ PLAN = {
     "survivor": (
         8,
         [
-            "election deferred",
+            "candidacy yielded",
             "survivor cut off",
-            "survivor given up",
+            "survivor abandoned",
             "survivor paused",
             "survivor's messages kept",
         ],
@@ -135,6 +135,6 @@ def test_a_seed_replays_whatever_the_hash_seed():
 
 def test_tracing_changes_nothing_and_seeds_differ():
     lines = []
-    traced = simulate("streams", 1, lines.append, trace_letters=True)
+    traced = simulate("streams", 1, lines.append, trace_envelopes=True)
     assert any("election won" in line for line in lines)
     assert traced.digest == simulate("streams", 1).digest != simulate("streams", 2).digest

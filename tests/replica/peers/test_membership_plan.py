@@ -73,7 +73,7 @@ def test_a_leader_with_an_old_assignment_undoes_nothing():
     assert (len(view.followers), view.pending_step.type) == (3, "meta")
 
 
-def test_reports_stop_once_meta_has_settled_the_assignment():
+def test_reports_stop_once_meta_marks_the_assignment_converged():
     world, reports = toy_world(), []
     want(world, "ab")
     world.start(replace(world.assignments["J"], converged=True))

@@ -1,0 +1,1 @@
+"""What the simulator checks: invariants during a run, and histories and convergence after it."""

@@ -10,8 +10,8 @@ RECOVERY_S = 8  # from the last fault to an acknowledged write
 CONVERGENCE_S = 40  # and to every replica being where it is wanted, and up to date
 FAILOVER_S = 3  # from the loss of a healthy group's leader to an acknowledged write
 COMPARE_CLOCKS_S = 2  # more, if the clocks that answer a new leader disagree
-_UPKEEP_S = 120  # for a slow disk to finish rewriting its files
-_CALM_S = 3
+_COMPACTION_S = 120  # for a slow disk to finish rewriting its files
+_QUIET_S = 3
 
 
 def describe(cluster, group):
@@ -19,29 +19,29 @@ def describe(cluster, group):
     lines = []
     for node, replica in cluster.replicas(group).items():
         raft = replica.driver and replica.driver.raft
-        ballot = f"\n      {raft.role.name} {raft.hard_state}" if raft else ""
-        lines.append(f"\n  {node.id}: {replica.status()}{ballot}")
+        hard_state = f"\n      {raft.role.name} {raft.hard_state}" if raft else ""
+        lines.append(f"\n  {node.id}: {replica.status()}{hard_state}")
     return "".join(lines)
 
 
-def unsettled(cluster, assignment):
-    """Why a group is not yet at rest where it is wanted, if it is not."""
-    reason = _unsettled(cluster, assignment)
+def why_unconverged(cluster, assignment):
+    """Why a group is not yet converged on its assignment, if it is not."""
+    reason = _why_unconverged(cluster, assignment)
     return reason and f"{assignment.raft_group} {reason}{describe(cluster, assignment.raft_group)}"
 
 
-def _unsettled(cluster, assignment):
+def _why_unconverged(cluster, assignment):
     group = assignment.raft_group
     leader, replicas = cluster.leader(group), cluster.replicas(group)
     if leader is None:
         return "has no leader"
-    holders = {node.id: node.holdings[group] for node in cluster.storage if group in node.holdings}
+    holders = {node.id: node.hosted[group] for node in cluster.storage if group in node.hosted}
     if (
         not assignment.converged
         or {n: each.peer for n, each in holders.items()} != assignment.peers
     ):
         step = replicas[leader].driver.context.raft_group_view().pending_step
-        return f"is on {list(holders)}, not settled on {assignment.peers}: {step}"
+        return f"is on {list(holders)}, not converged on {assignment.peers}: {step}"
     if len(replicas) < len(holders) or any(
         each.assignment != assignment for each in holders.values()
     ):
@@ -79,17 +79,20 @@ def unreadable(cluster, group):
     return None
 
 
-def unrest(cluster, assignments):
+def any_unconverged(cluster, assignments):
     reasons = (
-        unsettled(cluster, each) or unreadable(cluster, each.raft_group) for each in assignments
+        why_unconverged(cluster, each) or unreadable(cluster, each.raft_group)
+        for each in assignments
     )
     return next(filter(None, reasons), None)
 
 
-def require_rest(cluster, assignments, within_s=CONVERGENCE_S):
-    """`assignments` is a function, as they change until the groups have settled."""
+def require_convergence(cluster, assignments, within_s=CONVERGENCE_S):
+    """`assignments` is a function, as they change until the groups have converged."""
 
-    cluster.world.require("every group settles", lambda: unrest(cluster, assignments()), within_s)
+    cluster.world.require(
+        "every group converges", lambda: any_unconverged(cluster, assignments()), within_s
+    )
 
 
 def check_equal(cluster, group, state_of):
@@ -102,23 +105,23 @@ def check_equal(cluster, group, state_of):
             raise Violation(f"{group} differs: {ours} on {first.id}, {theirs} on {node.id}")
 
 
-def require_silence(cluster, chatter):
-    """Idle groups come to send nothing but merged pulses, and to write nothing."""
+def require_silence(cluster, busy_channels):
+    """Idle groups come to send nothing but merged heartbeats, and to write nothing."""
     world, last = cluster.world, {"at_s": cluster.world.now_s, "noise": "", "changes": None}
 
     def tap(process, envelope):
         if (
-            envelope.channel not in (Channel.HEARTBEAT, *chatter)
+            envelope.channel not in (Channel.HEARTBEAT, *busy_channels)
             and envelope.sender.mailbox != NODE_MAILBOX
         ):
             last.update(at_s=world.now_s, noise=f"{envelope.sender} sends {kind_of(envelope)}")
 
     def obstacle():
-        changes = [each.volume.changes for n in cluster.storage for each in n.holdings.values()]
+        changes = [each.volume.changes for n in cluster.storage for each in n.hosted.values()]
         if changes != last["changes"]:
             last.update(at_s=world.now_s, noise="a disk is written", changes=changes)
-        return last["noise"] if world.now_s - last["at_s"] < _CALM_S else None
+        return last["noise"] if world.now_s - last["at_s"] < _QUIET_S else None
 
     cluster.network.taps.append(tap)
-    world.require("idle groups fall silent", obstacle, _UPKEEP_S)
+    world.require("idle groups fall silent", obstacle, _COMPACTION_S)
     cluster.network.taps.remove(tap)

@@ -14,7 +14,7 @@ class Write:
     header: bytes
     payload: bytes  # no two writes have the same
     sent_s: float
-    ways: list = field(default_factory=list)  # (gateway, replica) for each time it was sent
+    attempts: list = field(default_factory=list)  # (gateway, replica) for each time it was sent
     seq: int | None = None
     acked_s: float = inf
     refusals: int = 0
@@ -93,7 +93,7 @@ class History:
                 raise Violation(f"nobody wrote what is stored at {seq}")
             if write in found:
                 raise Violation(f"{write} is stored twice, at {found[write]} and {seq}")
-            if write.refusals >= len(write.ways):
+            if write.refusals >= len(write.attempts):
                 raise Violation(f"{write} was refused, and is stored at {seq}")
             found[write] = seq
         return found
@@ -106,11 +106,11 @@ class History:
                 raise Violation(f"{one} and {other} were given one sequence")
         last = {}
         for write in acked:
-            if len(write.ways) == 1:
-                before = last.get(write.ways[0])
+            if len(write.attempts) == 1:
+                before = last.get(write.attempts[0])
                 if before is not None and before.seq > write.seq:
                     raise Violation(f"{write} overtook {before} on the way to one leader")
-                last[write.ways[0]] = write
+                last[write.attempts[0]] = write
         # Linearizable: whatever begins after a sequence was shown to anyone sees it too.
         events = [(write.sent_s, 0, write.seq - 1, write) for write in acked]
         events += [(write.acked_s, 1, write.seq, write) for write in acked]

@@ -17,11 +17,11 @@ _decode_report = msgpack.Decoder(MembershipReport | FailureReport).decode
 _decode_vote = msgpack.Decoder(RequestVoteResponse).decode
 
 _WATCHED = (Channel.RAFT, Channel.TRANSFER)
-_RARE_LETTERS = {
-    "Defer": "election deferred",
+_RARE_TAGS = {
+    "Defer": "candidacy yielded",
     "Chunk": "snapshot chunk",
     "Copies": "repair copies",
-    "TakeOver": "hand-over",
+    "TakeOver": "leadership transfer",
 }
 
 
@@ -50,7 +50,7 @@ class Invariants:
         self._seen = {}  # (node, group): what `inspect` last saw
         network.taps.append(self._tap)
 
-    def witness(self, make_machine):
+    def checked_factory(self, make_machine):
         """A factory of the same machines, with every entry checked on its way in."""
 
         def make(replica, assignment):
@@ -101,7 +101,7 @@ class Invariants:
         assignment, group = replica.assignment, replica.assignment.raft_group
         record, term, epoch = self.groups[group], raft.term, raft.hard_state.epoch
         key = (term, epoch if self.forced else 0)
-        # A lone voter wins before its ballot is saved, but can neither send nor apply until then.
+        # A lone voter wins before its hard state is saved, but sends and applies nothing yet.
         tentative = len(raft.members.voters) == 1 and not replica.is_persisted(raft.hard_state)
         if key not in record.leaders and not tentative:
             record.leaders[key] = raft.id
@@ -143,8 +143,8 @@ class Invariants:
         if envelope.channel not in _WATCHED:
             return
         kind = kind_of(envelope)
-        if kind in _RARE_LETTERS:
-            self._world.reach(_RARE_LETTERS[kind])
+        if kind in _RARE_TAGS:
+            self._world.reach(_RARE_TAGS[kind])
         elif kind == "Vote" and (vote := _decode_vote(envelope.data)).grant and not vote.pre_vote:
             self._world.reach(f"vote {vote.grant.name.lower()}")
             votes = self.groups[envelope.to.mailbox].votes
@@ -152,16 +152,16 @@ class Invariants:
                 raise Violation(f"{envelope.sender} voted twice in term {vote.term}")
 
     def _count(self, who, before, after):
-        driver, store, checkpoint, whole = after
+        driver, store, checkpoint, intact = after
         reach = self._world.reach
         if driver is before[0]:
             if checkpoint != before[2]:
                 reach("checkpoint")
-            if whole and not before[3]:
-                reach("log whole again", who)
+            if intact and not before[3]:
+                reach("log intact again", who)
         elif store is before[1]:
             reach("snapshot installed", f"{who}, at {checkpoint}")
-        elif not whole:
+        elif not intact:
             reach("log lost", f"{who}: {store.loss}")
         elif checkpoint:
             reach("restart from checkpoint", f"{who}, {checkpoint} of {store.last_index}")

@@ -36,12 +36,14 @@ class Actor(Process):
         self.on_directory_changed = self.host.on_directory_changed
         self.begin_turn = self.host.set_time
 
-    def open(self, holding):
+    def open(self, hosted_replica):
         def ready():
-            holding.fresh = False
+            hosted_replica.fresh = False
 
-        mount = Mount(holding.volume, self.node.drive, self)
-        self.host.open(holding.assignment, holding.peer, mount, holding.fresh, ready)
+        mount = Mount(hosted_replica.volume, self.node.drive, self)
+        self.host.open(
+            hosted_replica.assignment, hosted_replica.peer, mount, hosted_replica.fresh, ready
+        )
 
     def end_turn(self):
         self.host.flush()
@@ -58,25 +60,25 @@ class Node:
         self.powered = True
         self.clock_error_s = 0.0
         self.drive = Drive(cluster.world.spread(0.0003, 0.01))
-        self.holdings = {}  # by group
+        self.hosted = {}  # by group
         self.actors = {}  # by kind
-        self.fixtures = {}  # box: a process that stands outside the cluster's faults
-        self.directory = {}  # node: {box: actor}, as far as this node has heard
+        self.permanent = {}  # mailbox: a process that stands outside the cluster's faults
+        self.directory = {}  # node: {mailbox: actor}, as far as this node has heard
         self._versions = {}
         self._version = 0
 
     def hold(self, assignment, peer):
         """Start a replica, or pass it a newer assignment."""
-        holding = self.holdings.get(assignment.raft_group)
-        if holding is not None:
-            holding.assignment = assignment
+        hosted_replica = self.hosted.get(assignment.raft_group)
+        if hosted_replica is not None:
+            hosted_replica.assignment = assignment
             if actor := self.actor_of(assignment.raft_group):
                 actor.call_soon(partial(actor.host.assign, assignment))
             return
-        holding = HostedReplica(assignment, peer, Volume(self.cluster.world))
-        self.holdings[assignment.raft_group] = holding
+        hosted_replica = HostedReplica(assignment, peer, Volume(self.cluster.world))
+        self.hosted[assignment.raft_group] = hosted_replica
         if actor := self.actor_of(assignment.raft_group):
-            actor.call_soon(partial(actor.open, holding))
+            actor.call_soon(partial(actor.open, hosted_replica))
             self.publish()
         else:
             self.revive()
@@ -84,12 +86,12 @@ class Node:
     def drop(self, group):
         if actor := self.actor_of(group):
             actor.call_soon(partial(actor.host.close, group))
-        del self.holdings[group]
+        del self.hosted[group]
         self.publish()
 
     def actor_of(self, group):
-        holding = self.holdings.get(group.partition("/")[0])
-        return holding and self.actors.get(self._kind(holding))
+        hosted_replica = self.hosted.get(group.partition("/")[0])
+        return hosted_replica and self.actors.get(self._kind(hosted_replica))
 
     def replica(self, group):
         actor = self.actor_of(group)
@@ -103,7 +105,7 @@ class Node:
         del self.actors[actor.kind]
         network, world = self.cluster.network, self.cluster.world
         for link in network.links_of(actor):
-            world.after(noticed_s * world.random.uniform(0.1, 1), network.snap, link)
+            world.after(noticed_s * world.random.uniform(0.1, 1), network.break_link, link)
         if self.powered and world.chance(0.5):
             self.publish()
 
@@ -111,8 +113,8 @@ class Node:
         self.powered = False
         for actor in list(self.actors.values()):
             self.kill(actor, noticed_s=5)
-        for holding in self.holdings.values():
-            holding.volume.lose_power()
+        for hosted_replica in self.hosted.values():
+            hosted_replica.volume.lose_power()
 
     def power_on(self):
         self.powered = True
@@ -122,37 +124,37 @@ class Node:
         """Start again every actor that has died."""
         if not self.powered:
             return
-        missing = [each for each in self.holdings.values() if self._kind(each) not in self.actors]
-        for holding in missing:
-            kind = self._kind(holding)
+        missing = [each for each in self.hosted.values() if self._kind(each) not in self.actors]
+        for hosted_replica in missing:
+            kind = self._kind(hosted_replica)
             actor = self.actors[kind] = self.actors.get(kind) or Actor(self, kind)
-            actor.call_soon(partial(actor.open, holding))
+            actor.call_soon(partial(actor.open, hosted_replica))
         if missing:
             self.publish()
 
     def publish(self):
-        mailboxes = {mailbox: process.address for mailbox, process in self.fixtures.items()}
-        for group in self.holdings:
+        mailboxes = {mailbox: process.address for mailbox, process in self.permanent.items()}
+        for group in self.hosted:
             if actor := self.actor_of(group):
                 mailboxes[group] = actor.address
         self._version += 1
         world = self.cluster.world
         for node in self.cluster.nodes.values():
             delay_s = 0 if node is self else world.spread(0.001, 0.1)
-            world.after(delay_s, node.hear, self.id, self._version, mailboxes)
+            world.after(delay_s, node.on_directory_update, self.id, self._version, mailboxes)
 
-    def hear(self, node, version, mailboxes):
+    def on_directory_update(self, node, version, mailboxes):
         if version <= self._versions.get(node, 0):
             return
         if self.cluster.network.is_cut(node, self.id):
-            self.cluster.world.after(0.3, self.hear, node, version, mailboxes)
+            self.cluster.world.after(0.3, self.on_directory_update, node, version, mailboxes)
             return
         self._versions[node], self.directory[node] = version, mailboxes
-        for process in (*self.actors.values(), *self.fixtures.values()):
+        for process in (*self.actors.values(), *self.permanent.values()):
             process.call_soon(process.on_directory_changed)
 
-    def _kind(self, holding):
-        return "all" if self.cluster.crowded else holding.assignment.kind
+    def _kind(self, hosted_replica):
+        return "all" if self.cluster.shares_actor else hosted_replica.assignment.kind
 
 
 class Cluster:
@@ -162,10 +164,12 @@ class Cluster:
         self.limits = limits
         self.network = Network(world)
         self.invariants = Invariants(world, self.network)
-        self.machines = {kind: self.invariants.witness(make) for kind, make in machines.items()}
+        self.machines = {
+            kind: self.invariants.checked_factory(make) for kind, make in machines.items()
+        }
         self.processes = {}  # by address, the dead too
         self.turn_s = world.spread(0.00002, 0.001)
-        self.crowded = world.chance(0.2)  # every kind of replica shares one actor
+        self.shares_actor = world.chance(0.2)  # every kind of replica shares one actor
         self.nodes = {id_: Node(self, id_) for id_ in "abcdefghi"[:nodes]}
         self.storage = list(self.nodes.values())
 

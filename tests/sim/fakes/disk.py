@@ -165,7 +165,7 @@ class Mount:
         return bytes(self._volume.file(name).data[offset : offset + size_bytes])
 
     def write(self, name, offset, data):
-        self._process.risk_death()
+        self._process.maybe_crash()
         volume, drive, data = self._volume, self._drive, bytes(data)
         size = len(volume.files[name].data) if name in volume.files else 0
         growth = max(0, offset + len(data) - size)
@@ -181,16 +181,16 @@ class Mount:
         volume.change(name, offset, data)
 
     def truncate(self, name, size_bytes):
-        self._process.risk_death()
+        self._process.maybe_crash()
         self._drive.free_bytes += max(0, self.size(name) - size_bytes)
         self._volume.change(name, size_bytes, None)
 
     def rename(self, old, new):
-        self._process.risk_death()
+        self._process.maybe_crash()
         self._volume.move(old, new)
 
     def remove(self, name):
-        self._process.risk_death()
+        self._process.maybe_crash()
         self._drive.free_bytes += self.size(name)
         self._volume.move(name, None)
 

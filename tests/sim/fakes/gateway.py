@@ -1,4 +1,4 @@
-"""Where simulated clients meet the cluster: it keeps routes, and speaks `protocol/traffic.py`."""
+"""Where simulated clients meet the cluster: it keeps claims, and speaks `wire/gateway.py`."""
 
 from itertools import count
 
@@ -32,9 +32,9 @@ class Gateway(Process):
 
     def __init__(self, node):
         super().__init__(node, GATEWAY_BOX)
-        node.fixtures[GATEWAY_BOX] = self
+        node.permanent[GATEWAY_BOX] = self
         node.publish()
-        self._claims = {}  # actor: {group: route}
+        self._claims = {}  # actor: {group: claim}
         self._inboxes = {}
         self._requests = {}
         self._ids = count(1)
@@ -55,7 +55,7 @@ class Gateway(Process):
         """Returns where it was sent, or None if the group has no known leader."""
         to = self.leader(group)
         if to is not None:
-            self.mail(to, Channel.CLIENT, message)
+            self.send_struct(to, Channel.CLIENT, message)
         return to
 
     def publish(self, subject, reply, header, payload):
@@ -63,12 +63,12 @@ class Gateway(Process):
         if subject in self._inboxes:
             self._inboxes[subject](subject, reply, header, payload)
             return
-        for route in self._routes():
-            if subject.startswith(f"$JS.ACK.{route.stream}.{route.consumer}.".encode()):
-                self.forward(route.raft_group, Acks([subject], [reply], [payload]))
+        for claim in self._all_claims():
+            if subject.startswith(f"$JS.ACK.{claim.stream}.{claim.consumer}.".encode()):
+                self.forward(claim.raft_group, Acks([subject], [reply], [payload]))
                 return
-            if any(matches(each, subject) for each in route.subjects):
-                self.forward(route.raft_group, Publishes([subject], [reply], [header], [payload]))
+            if any(matches(each, subject) for each in claim.subjects):
+                self.forward(claim.raft_group, Publishes([subject], [reply], [header], [payload]))
                 return
 
     def request(self, group, action, names, body, answered):
@@ -80,10 +80,10 @@ class Gateway(Process):
     def request_at(self, to, action, names, body, answered):
         id_ = next(self._ids)
         self._requests[id_] = answered
-        self.mail(to, Channel.CLIENT, ApiRequest(id_, action, ACCOUNT, names, body))
+        self.send_struct(to, Channel.CLIENT, ApiRequest(id_, action, ACCOUNT, names, body))
 
-    def _routes(self):
-        return [route for routes in self._claims.values() for route in routes.values()]
+    def _all_claims(self):
+        return [claim for claims in self._claims.values() for claim in claims.values()]
 
     def on_link_changed(self, actor, up):
         if not up:
@@ -92,11 +92,11 @@ class Gateway(Process):
     def deliver(self, envelope):
         message = _decode(envelope.data)
         if isinstance(message, LeaderClaims):
-            routes = {} if message.complete else self._claims.get(envelope.sender, {})
-            routes.update({route.raft_group: route for route in message.claimed})
+            claims = {} if message.complete else self._claims.get(envelope.sender, {})
+            claims.update({claim.raft_group: claim for claim in message.claimed})
             for group in message.withdrawn:
-                routes.pop(group, None)
-            self._claims[envelope.sender] = routes
+                claims.pop(group, None)
+            self._claims[envelope.sender] = claims
         elif isinstance(message, ApiResponse):
             answered = self._requests.pop(message.id)
             if message.body is not None:
@@ -104,11 +104,11 @@ class Gateway(Process):
         elif isinstance(message, WatchPushInterest):
             if message.on:
                 interest = PushInterestUpdate(message.subject, message.subject in self._inboxes, [])
-                self.mail(envelope.sender, Channel.CLIENT, interest)
+                self.send_struct(envelope.sender, Channel.CLIENT, interest)
         elif isinstance(message, ForwardToStream):
-            routes = [each for each in self._routes() if each.kind == "stream"]
-            for route in [each for each in routes if each.stream == message.stream][:1]:
-                to = self.leader(route.raft_group)
+            claims = [each for each in self._all_claims() if each.kind == "stream"]
+            for claim in [each for each in claims if each.stream == message.stream][:1]:
+                to = self.leader(claim.raft_group)
                 self.send(Envelope(to, envelope.sender, Channel.MACHINE, message.data))
         elif isinstance(message, Replies):
             blanks = [b""] * len(message.subjects)

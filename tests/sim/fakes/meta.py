@@ -23,18 +23,18 @@ class Placement:
 
 class FakeMeta(Process):
     def __init__(self, cluster):
-        node = cluster.add_outside_node("steward")
+        node = cluster.add_outside_node("meta")
         super().__init__(node, META_GROUP)
-        node.fixtures[META_GROUP] = self
+        node.permanent[META_GROUP] = self
         node.publish()
         self.placements = {}
-        self._rosters = {}  # stream: (version, its consumers)
+        self._consumers = {}  # stream: (version, its consumers)
         self._peer_ids = count(1)
 
     def assignments(self):
         return [placement.assignment for placement in self.placements.values()]
 
-    def found(self, group, kind, spec, nodes, in_memory=False):
+    def create_group(self, group, kind, spec, nodes, in_memory=False):
         peers = {node: next(self._peer_ids) for node in nodes}
         assignment = Assignment(group, kind, 1, peers, peers, spec, in_memory)
         self.placements[group] = Placement(assignment)
@@ -47,11 +47,11 @@ class FakeMeta(Process):
     def configure(self, group, spec):
         self._revise(self.placements[group], spec=spec)
 
-    def dissolve(self, group):
+    def delete_group(self, group):
         del self.placements[group]
         self._send_orders(group)
 
-    def give_up(self, group, node):
+    def abandon(self, group, node):
         placement = self.placements[group]
         placement.assignment = replace(placement.assignment, abandoned_peers=(placement.ids[node],))
         self._issue(placement)
@@ -65,43 +65,45 @@ class FakeMeta(Process):
 
     def deliver(self, envelope):
         if envelope.channel == Channel.MACHINE:
-            held = self._take_roster(
+            held = self._on_placement_update(
                 envelope.sender.mailbox, msgpack.decode(envelope.data, type=PlacementUpdate)
             )
-            self.mail(envelope.sender, Channel.MACHINE, PlacementAck(held))
+            self.send_struct(envelope.sender, Channel.MACHINE, PlacementAck(held))
             return
         report = msgpack.decode(envelope.data, type=MembershipReport | FailureReport)
         placement = self.placements.get(report.raft_group)
         if placement is None:
             return
         if isinstance(report, MembershipReport):
-            self._take_report(placement, report)
+            self._on_report(placement, report)
         elif report.peer in placement.assignment.peers.values():
             self.world.reach("broken peer replaced", f"{report.raft_group} {report.reason}")
             placement.broken.add(report.peer)
             self._revise(placement)
 
-    def _take_roster(self, stream, roster):
+    def _on_placement_update(self, stream, update):
         """Each consumer is put beside every replica of its stream, once and for all."""
-        held, groups = self._rosters.get(stream, ((0, 0), []))
+        held, groups = self._consumers.get(stream, ((0, 0), []))
         if stream not in self.placements:
-            return roster.version
-        if roster.version <= held or (roster.since is not None and roster.since > held):
+            return update.version
+        if update.version <= held or (update.since is not None and update.since > held):
             return held
-        wanted = {each.raft_group: each for each in roster.desired}
-        kept = [g for g in groups if g in wanted or (roster.since and g not in roster.removed)]
+        wanted = {each.raft_group: each for each in update.desired}
+        kept = [g for g in groups if g in wanted or (update.since and g not in update.removed)]
         for group in groups:
             if group not in kept:
-                self.dissolve(group)
+                self.delete_group(group)
         for group, each in wanted.items():
             if group not in kept:
                 kept.append(group)
                 nodes = self.placements[stream].target
-                self.found(group, "consumer", msgpack.encode(each.spec), nodes, each.in_memory)
-        self._rosters[stream] = roster.version, kept
-        return roster.version
+                self.create_group(
+                    group, "consumer", msgpack.encode(each.spec), nodes, each.in_memory
+                )
+        self._consumers[stream] = update.version, kept
+        return update.version
 
-    def _take_report(self, placement, report):
+    def _on_report(self, placement, report):
         members = {*report.voters.values(), *report.learners.values()}
         for node, peer in list(placement.ids.items()):
             if placement.dropped.get(peer, inf) <= report.revision and peer not in members:
@@ -137,8 +139,8 @@ class FakeMeta(Process):
 
     def _issue(self, placement):
         assignment = placement.assignment
-        state = "settled" if assignment.converged else "wanted"
-        self.world.note(
+        state = "converged" if assignment.converged else "wanted"
+        self.world.log(
             f"{assignment.raft_group} {state} on {assignment.peers}, r{assignment.revision}"
         )
         self._send_orders(assignment.raft_group)
@@ -151,9 +153,9 @@ class FakeMeta(Process):
         if not node.powered or self.cluster.network.is_cut(self.node.id, node.id):
             self.world.after(0.5, self._order, node, group)
             return
-        placement, holding = self.placements.get(group), node.holdings.get(group)
+        placement, hosted_replica = self.placements.get(group), node.hosted.get(group)
         peer = placement and placement.ids.get(node.id)
-        if holding and holding.peer != peer:
+        if hosted_replica and hosted_replica.peer != peer:
             node.drop(group)
         if peer:
             node.hold(placement.assignment, peer)

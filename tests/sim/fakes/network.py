@@ -1,8 +1,8 @@
 """Links between processes, which keep the promises of `jetray.wire.envelope`.
 
 A lane is first-in first-out. It stalls while its way is cut, and if that lasts the link breaks:
-what was on it is lost, and both ends are told. Raft's letters, transfers and pulses get worse: any
-may be lost without a word, repeated or overtaken.
+what was on it is lost, and both ends are told. Raft messages, transfers and heartbeats fare worse:
+any may be silently lost, repeated or overtaken.
 """
 
 from collections import deque
@@ -12,13 +12,13 @@ from msgspec import msgpack
 
 from jetray.wire.envelope import Channel
 
-_HARDY = (Channel.RAFT, Channel.TRANSFER, Channel.HEARTBEAT)
+_LOSSY = (Channel.RAFT, Channel.TRANSFER, Channel.HEARTBEAT)
 _TAGGED = (Channel.RAFT, Channel.TRANSFER, Channel.CLIENT)
 _RECONNECT_S = 0.2
 
 
 def kind_of(envelope):
-    """The tag of a letter's struct, without decoding the rest."""
+    """The tag of an envelope's struct, without decoding the rest."""
     if envelope.channel in _TAGGED:
         return envelope.data[2 : 2 + (envelope.data[1] & 31)].decode()
     return envelope.channel.name.title()
@@ -27,7 +27,7 @@ def kind_of(envelope):
 class _Lane:
     def __init__(self, link, source, target):
         self.link, self.source, self.target = link, source, target
-        self.envelopes = deque()  # (arrival, letter)
+        self.envelopes = deque()  # (arrival, envelope)
         self.last_s = 0.0
 
 
@@ -41,22 +41,22 @@ class _Link:
         }
         self.up = True
         self.stalled = False
-        self.lost = False  # a letter, since the ends were last told
+        self.lost = False  # an envelope, since the ends were last told
 
 
 class Network:
     def __init__(self, world):
-        self.taps = []  # called with (process, letter) for all that is sent
-        self.stragglers_until_s = 0.0  # when the last letter that was overtaken arrives
+        self.taps = []  # called with (process, envelope) for all that is sent
+        self.stragglers_until_s = 0.0  # when the last envelope that was overtaken arrives
         self._world = world
         self._links = {}
         self._cuts = set()  # (from node, to node)
         self._healthy_delay_s = world.spread(0.0001, 0.003)
-        self.calm()
+        self.restore()
 
-    def calm(self):
+    def restore(self):
         self.delay_s = self._healthy_delay_s
-        self.loss = self.mischief = 0.0
+        self.loss = self.reordering = 0.0
 
     def is_cut(self, source, target):
         return (source, target) in self._cuts
@@ -64,7 +64,7 @@ class Network:
     def cut(self, pairs):
         self._cuts.update(pairs)
 
-    def mend(self):
+    def end_partition(self):
         self._cuts.clear()
         for link in self._links.values():
             if link.stalled:
@@ -74,27 +74,27 @@ class Network:
 
     def send(self, source, target, envelope, urgent):
         world = self._world
-        world.absorb(envelope.data)
+        world.add_to_digest(envelope.data)
         for tap in self.taps:
             tap(source, envelope)
         link = self._link(source, target)
         if not (link.up and target.alive):
             link.lost = True
             if link.up:
-                world.after(self.delay_s, self.snap, link)
+                world.after(self.delay_s, self.break_link, link)
             return
         local = source.node is target.node
         delay_s = (0.00005 if local else self.delay_s) * world.random.uniform(0.5, 1.5)
-        if (self.loss or self.mischief) and envelope.channel in _HARDY and not local:
-            if world.chance(self.mischief):
-                world.reach("letter overtaken")
+        if (self.loss or self.reordering) and envelope.channel in _LOSSY and not local:
+            if world.chance(self.reordering):
+                world.reach("envelope overtaken")
                 late_s = world.now_s + world.spread(0.001, 3)
                 self.stragglers_until_s = max(self.stragglers_until_s, late_s)
                 world.at(late_s, self._arrive, source, target, envelope)
                 if world.chance(0.5):
                     return
             if world.chance(self.loss):
-                world.reach("letter lost")
+                world.reach("envelope lost")
                 return
         lane = link.lanes[source, urgent]
         lane.last_s = max(lane.last_s, world.now_s + delay_s)
@@ -104,7 +104,7 @@ class Network:
     def links_of(self, process):
         return [link for link in self._links.values() if process in link.ends]
 
-    def snap(self, link):
+    def break_link(self, link):
         if link.up:
             link.up, link.stalled, link.lost = False, False, True
             for lane in link.lanes.values():
@@ -129,23 +129,23 @@ class Network:
     def _arrive(self, source, target, envelope):
         if self._cuts and self.is_cut(source.node.id, target.node.id):
             return
-        if self._world.trace_letters:
+        if self._world.trace_envelopes:
             content = repr(msgpack.decode(envelope.data))[:600]
-            self._world.note(
+            self._world.log(
                 f"{envelope.sender.node} > {envelope.to.node} {envelope.to.mailbox} {content}"
             )
         target.call_soon(partial(target.deliver, envelope))
 
     def _time_out(self, link):
         if link.stalled:
-            self.snap(link)
+            self.break_link(link)
 
     def _report_loss(self, link):
         if link.lost:
             link.lost = False
-            self._tell(link, up=False)
+            self._notify(link, up=False)
 
-    def _tell(self, link, up):
+    def _notify(self, link, up):
         for end, other in (link.ends, link.ends[::-1]):
             end.call_soon(partial(end.on_link_changed, other.address, up))
 
@@ -158,4 +158,4 @@ class Network:
             self._world.after(_RECONNECT_S, self._reconnect, link)
         else:
             link.up = True
-            self._tell(link, up=True)
+            self._notify(link, up=True)

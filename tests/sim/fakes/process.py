@@ -1,4 +1,4 @@
-"""A simulated process: an event loop with a clock of its own, and the post that its cores use."""
+"""A simulated process: an event loop with its own clock, and the transport of its cores."""
 
 from collections import deque
 from math import inf
@@ -27,7 +27,7 @@ class Process:
         self.alive = True
         self.paused_until_s = 0.0
         self.clock_jump_s = 0.0  # of its wall clock, beside its node's error
-        self.last_words = None  # (changes to the disk that it still makes, how it then dies)
+        self.crash_point = None  # (changes to the disk that it still makes, how it then dies)
         self._inbox = deque()
         self._turn_s = inf
         self._busy_turns = 0
@@ -66,11 +66,11 @@ class Process:
             if (at_s := self.world.now_s + self.cluster.turn_s) < self._turn_s:
                 self._wake(at_s)
 
-    def risk_death(self):
+    def maybe_crash(self):
         """Called before each change to the disk."""
-        if self.last_words is not None:
-            changes, die = self.last_words
-            self.last_words = (changes - 1, die)
+        if self.crash_point is not None:
+            changes, die = self.crash_point
+            self.crash_point = (changes - 1, die)
             if changes <= 0:
                 raise Interrupted
 
@@ -95,7 +95,7 @@ class Process:
             wait_s = self.end_turn() - now.mono_s
         except Interrupted:
             self.world.reach("death within a turn")
-            self.last_words[1]()
+            self.crash_point[1]()
             return
         if wait_s > 0:
             self._busy_turns = 0
@@ -103,7 +103,7 @@ class Process:
             raise Violation(f"{self.address} spins: it always wants another turn at once")
         self._wake(at_s + max(wait_s + 1e-7, self.cluster.turn_s))
 
-    # The post.
+    # The `Transport` protocol.
 
     def send(self, envelope, urgent=False):
         target = self.cluster.processes.get(self.locate(envelope.to))
@@ -112,11 +112,11 @@ class Process:
         elif target is not None:
             self.cluster.network.send(self, target, envelope, urgent)
 
-    def mail(self, to, channel, message):
+    def send_struct(self, to, channel, message):
         self.send(Envelope(to, self.address, channel, msgpack.encode(message)))
 
     def send_queued(self):
-        """Letters leave as they are sent."""
+        """Envelopes leave as they are sent."""
 
     def locate(self, address):
         if address in self.cluster.processes:

@@ -41,11 +41,11 @@ class FakeStream:
             self._last_seq = head.seqs[-1]
         elif entry.kind == EntryKind.COMMAND:
             start, stop, erase = msgpack.decode(entry.data)
-            doomed = BitMap64(range(start, stop)) & messages.live
-            if erase and doomed:
-                messages.erase(doomed.min())
+            seqs = BitMap64(range(start, stop)) & messages.live
+            if erase and seqs:
+                messages.erase(seqs.min())
             else:
-                messages.remove_many(doomed)
+                messages.remove_many(seqs)
         for answer in self._answers.pop(entry.index, ()):
             answer()
 

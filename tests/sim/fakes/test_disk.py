@@ -12,7 +12,7 @@ def after_power_loss(use):
     for seed in range(300):
         world = World(seed)
         process = SimpleNamespace(
-            world=world, alive=True, post=lambda event: event(), risk_death=lambda: None
+            world=world, alive=True, call_soon=lambda event: event(), maybe_crash=lambda: None
         )
         volume = Volume(world)
         disk = Mount(volume, Drive(0.001), process)

@@ -1,4 +1,4 @@
-"""What every part of one run shares: the clock, the dice and the trace."""
+"""What every part of one run shares: the clock, the random source and the trace."""
 
 import zlib
 from collections import Counter
@@ -19,13 +19,13 @@ class Overdue(Violation):
 class World:
     """Time passes only between events, and events at the same time run in the order given."""
 
-    def __init__(self, seed, trace=None, trace_letters=False, brief=False):
+    def __init__(self, seed, trace=None, trace_envelopes=False, brief=False):
         self.random = Random(seed)
-        self.brief = brief  # a short, dense storm, and the slow checks only now and then
+        self.brief = brief  # a short phase of dense faults, and the slow checks only now and then
         self.now_s = 0.0
         self.reached = Counter()  # how often each rare path was taken
-        self.digest = 0  # of every letter and its time: equal in two runs only if they replay
-        self.trace_letters = trace_letters
+        self.digest = 0  # of every envelope and its time: equal in two runs only if they replay
+        self.trace_envelopes = trace_envelopes
         self._trace = trace
         self._events = []
         self._order = count()
@@ -56,21 +56,21 @@ class World:
         return self.random.random() < probability
 
     def has_time(self):
-        """Whether this run takes a step that costs as much as a brief storm."""
+        """Whether this run takes a step that costs as much as all the faults of a brief run."""
         return not self.brief or self.chance(0.15)
 
     def spread(self, low, high):
         """A number between the two, as likely in one decade as in another."""
         return exp(self.random.uniform(log(low), log(high)))
 
-    def note(self, text):
+    def log(self, text):
         if self._trace is not None:
             self._trace(f"{self.now_s:10.5f}  {text}")
 
     def reach(self, path, detail=None):
         self.reached[path] += 1
         if detail is not None:
-            self.note(f"{path}: {detail}")
+            self.log(f"{path}: {detail}")
 
-    def absorb(self, data):
+    def add_to_digest(self, data):
         self.digest = zlib.crc32(data, (self.digest + int(self.now_s * 1e6)) & 0xFFFFFFFF)

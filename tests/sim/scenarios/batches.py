@@ -52,11 +52,11 @@ class Batches(Streams):
             return
         cluster, group = self.cluster, self.stream.group
         self.configs.append({"allow_atomic": True, "max_msgs": 10})
-        self.steward.configure(group, self.spec())
-        convergence.require_rest(cluster, self.assignments)
+        self.meta.configure(group, self.spec())
+        convergence.require_convergence(cluster, self.assignments)
         start = cluster.leader(group).replica(group).status().last_index
         files = {
-            node: {name for name in node.holdings[group].volume.files if name.endswith(".log")}
+            node: {name for name in node.hosted[group].volume.files if name.endswith(".log")}
             for node in cluster.replicas(group)
         }
 
@@ -64,7 +64,7 @@ class Batches(Streams):
             for node, replica in cluster.replicas(group).items():
                 if replica.store is None or replica.store.base_index < start + 20:
                     return f"{node.id} still has its log{convergence.describe(cluster, group)}"
-                if kept := files[node] & set(node.holdings[group].volume.files):
+                if kept := files[node] & set(node.hosted[group].volume.files):
                     return f"{node.id} keeps {sorted(kept)}"
 
         writer = self._batch_writer(self.gateways[0], 1)
@@ -106,7 +106,7 @@ class Batches(Streams):
     def _watch_leader(self, node, replica):
         """Stop a leader dead as it sends the chosen entry, so that its peers get no later one."""
         store = replica.store
-        if not (self._cut_after and self.storm.raging and replica.driver.context.is_leader):
+        if not (self._cut_after and self.nemesis.active and replica.driver.context.is_leader):
             return
         seen, count = self._open_entries.get(node, (0, 0))
         if seen == store.last_index or store.last_index <= replica.driver.context.applied_index:
@@ -121,6 +121,8 @@ class Batches(Streams):
             self._cut_after = None
             actor = node.actor_of(self.stream.group)
             actor.paused_until_s = self.world.now_s + 2.5
-            self.world.note(f"{node.id} stops after entry {count} of a batch")
+            self.world.log(f"{node.id} stops after entry {count} of a batch")
             if self.world.chance(0.7):
-                self.world.after(0.03, self.storm.if_raging, partial(self.storm.waylay, actor))
+                self.world.after(
+                    0.03, self.nemesis.if_active, partial(self.nemesis.kill_or_isolate, actor)
+                )

@@ -15,7 +15,7 @@ from tests.sim.workload.stream_clients import Remover
 _MAX_AGE_S = 6
 _HOLD_S = 3
 _STEP_S = CLOCK_STEP_NS / 1e9
-_SLACK_S = 2.5  # how far off a time may be that was compared over a foul network
+_SLACK_S = 2.5  # how far off a time may be that was compared over a degraded network
 
 
 class Clocks(Streams):
@@ -25,14 +25,14 @@ class Clocks(Streams):
 
     - A fixed minority of clocks, or one of two, may be wrong for any time, from the start too.
     - Any running process, and above all the leader, may see its clock jump for less than the hold.
-    - After the storm, the stream may be moved to one node whose clock is ahead.
+    - After the faults, the stream may be moved to one node whose clock is ahead.
     - In some runs the true time itself is corrected on all clocks. Until that has been followed,
       nothing is promised.
 
     A group that starts with no majority of clocks that agree may stamp messages too late.
     """
 
-    storm_s = (4, 8)
+    faults_s = (4, 8)
     memory_share = 0
     moving_share = 0
 
@@ -46,7 +46,7 @@ class Clocks(Streams):
         self.trusted_from_s = 0.0  # the promises hold for what is sent from then on
         self._gone = {}  # by node: how many messages had expired at the last check
         self._jumped_s = {}  # by actor: the first jump since it last saw its clock right
-        self.doubted = False  # a group has started with no majority of clocks that agree
+        self.uncertain = False  # a group has started with no majority of clocks that agree
         self.corrects = self.world.chance(0.4)
         for node in self.unreliable:
             node.clock_error_s = self._pick_error_s() * self.world.chance(0.5)
@@ -66,11 +66,11 @@ class Clocks(Streams):
         markers = {"subject_delete_marker_ttl": 10**9} if self.world.chance(0.3) else {}
         return {"max_age": _MAX_AGE_S * 10**9, "duplicate_window": 10**9, **markers}
 
-    def make_storm(self):
+    def make_nemesis(self):
         faults = {self.jump_leaders_clock: 6, self.jump_every_clock: 2, self.set_clock: 4}
         faults |= {self.correct_clocks: 3} if self.corrects else {}
         nodes = self.cluster.storage
-        return Nemesis(self.cluster, self.groups, nodes, self.frail, faults, sets_clocks=False)
+        return Nemesis(self.cluster, self.groups, nodes, self.faulty, faults, sets_clocks=False)
 
     def jump_leaders_clock(self):
         if node := self.cluster.leader(self.stream.group):
@@ -99,7 +99,7 @@ class Clocks(Streams):
     def drain(self):
         """Once the clocks agree, new messages bear the true time, and go at theirs."""
         world, group = self.world, self.stream.group
-        if self.correction_s or self.doubted:
+        if self.correction_s or self.uncertain:
             for node in self.unreliable:
                 node.clock_error_s = self.correction_s
             for actor in self.cluster.actors():
@@ -111,7 +111,7 @@ class Clocks(Streams):
         if last_seq in self.cluster.machine(group).contents.live:
             raise Violation(f"sequence {last_seq} has outlived max_age")
         world.advance(2 * _STEP_S)  # for its marker
-        if self.unreliable and not self.frail and world.chance(0.5):
+        if self.unreliable and not self.faulty and world.chance(0.5):
             self._shrink_to_a_wrong_clock(self.unreliable[0])
 
     def _write_at_the_true_time(self):
@@ -128,11 +128,11 @@ class Clocks(Streams):
         """The move waits until the clock has been corrected, and then ends."""
         world, group = self.world, self.stream.group
         self._set_clock(node, self.correction_s + abs(self._pick_error_s()))
-        self.steward.move(group, [node.id])
+        self.meta.move(group, [node.id])
         world.advance(_HOLD_S)
         self._write_at_the_true_time()
         self._set_clock(node, self.correction_s)
-        convergence.require_rest(self.cluster, self.assignments)
+        convergence.require_convergence(self.cluster, self.assignments)
         world.advance(_MAX_AGE_S)  # for the markers
         world.reach("shrunk to a corrected clock", node.id)
 
@@ -160,23 +160,23 @@ class Clocks(Streams):
         for actor in actors:
             if actor.clock_jump_s == jump_s:
                 actor.clock_jump_s = 0.0
-                actor.call_soon(partial(self._note_right_clock, actor))
+                actor.call_soon(partial(self._record_right_clock, actor))
 
-    def _note_right_clock(self, actor):
+    def _record_right_clock(self, actor):
         if not actor.clock_jump_s:
             self._jumped_s.pop(actor, None)
 
     def _check_stamp(self, machine, replica, entry):
         ahead_s = (machine.contents.last_time_ns - START_NS) / 1e9 - self.world.now_s
-        if ahead_s > _SLACK_S and not self.doubted and not self.correction_s:
+        if ahead_s > _SLACK_S and not self.uncertain and not self.correction_s:
             raise Violation(f"a message is stamped {ahead_s:.1f} s ahead")
 
     def _check_expired(self, node, replica):
         """No replica has removed, or hides from readers, a message that was sent too lately."""
         contents, now_s = replica.driver.machine.contents, self.world.now_s
-        if replica.driver.context.now.uncertainty_ns and not self.doubted:
-            self.doubted = True
-            self.world.reach("time in doubt", node.id)
+        if replica.driver.context.now.uncertainty_ns and not self.uncertain:
+            self.uncertain = True
+            self.world.reach("time uncertain", node.id)
         gone = contents.last_seq - contents.count + len(contents.expired())
         if gone == self._gone.get(node.id):
             return

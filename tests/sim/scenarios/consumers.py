@@ -32,14 +32,14 @@ class Consumers(Streams):
 
     moving_share = 0  # consumers follow their stream only under the real meta
     retentions = ("limits",)
-    graveyard_share = 0.5  # of the runs, in which consumers have dead letters
+    dead_letter_share = 0.5  # of the runs, in which consumers have dead letters
 
     def machines(self):
         return super().machines() | {"consumer": Consumer}
 
     def begin(self):
         self.retention = self.random.choice(self.retentions)
-        self.graveyard = None
+        self.dead_letter_stream = None
         super().begin()
 
     def pick_config(self):
@@ -49,10 +49,10 @@ class Consumers(Streams):
         self.forgets_ids = False
         config = {"ack_policy": "explicit", "ack_wait": self.random.choice([3, 10]) * 10**8}
         config["max_ack_pending"] = self.random.choice([3, 1000, 1000])
-        if self.world.chance(self.graveyard_share):
-            self.graveyard = StreamUnderTest("D", "D", History(self.world))
-            self.create_stream(self.graveyard, ["dead.>"], {})
-            self.dead = Transcript(self.cluster, self.graveyard)
+        if self.world.chance(self.dead_letter_share):
+            self.dead_letter_stream = StreamUnderTest("D", "D", History(self.world))
+            self.create_stream(self.dead_letter_stream, ["dead.>"], {})
+            self.dead = Transcript(self.cluster, self.dead_letter_stream)
             config |= {"max_deliver": 2, "metadata": {"jetray.dead_letter": "dead.letters"}}
         self.consumers = [
             ConsumerUnderTest(name, config | fields, self.trusted)
@@ -78,12 +78,14 @@ class Consumers(Streams):
         return [subscriber]
 
     def extra_faults(self):
-        return super().extra_faults() | ({self.glance: 2} if self.retention == "limits" else {})
+        return super().extra_faults() | (
+            {self.read_ephemeral: 2} if self.retention == "limits" else {}
+        )
 
-    def glance(self):
+    def read_ephemeral(self):
         def check(seq, payload):
             if self.trusted() and self.transcript.message(0, seq)[2] != payload:
-                raise Violation(f"an ephemeral consumer delivers a stranger as sequence {seq}")
+                raise Violation(f"an ephemeral consumer delivers another message as sequence {seq}")
 
         EphemeralReader(self.random.choice(self.gateways), self.stream, check)
 
@@ -110,7 +112,7 @@ class Consumers(Streams):
             for consumer in self.consumers:
                 consumer.group = None
             self.world.require("consumers are created", self._create_consumers, _SETUP_S)
-            convergence.require_rest(self.cluster, self.assignments)
+            convergence.require_convergence(self.cluster, self.assignments)
             self.drained_from_s = self.world.now_s
             self.require_writes(self.gateways, convergence.RECOVERY_S)
         for worker in self.workers:
@@ -139,7 +141,7 @@ class Consumers(Streams):
 
     def check_confirmed(self, consumer, seq, payload, answer):
         terminated = answer == TERM and payload not in consumer.acked and self.trusted()
-        if terminated and self.graveyard and not self.dead_letters(consumer)[payload]:
+        if terminated and self.dead_letter_stream and not self.dead_letters(consumer)[payload]:
             raise Violation(f"the end of sequence {seq} is confirmed before its dead letter")
 
     def check(self):
@@ -159,7 +161,7 @@ class Consumers(Streams):
             for write in self.owed(consumer, shown):
                 if write.payload not in consumer.finished and not dead[write.payload]:
                     raise Violation(f"{consumer.name} has skipped {write}")
-                if self.graveyard and write.payload not in consumer.acked | dead.keys():
+                if self.dead_letter_stream and write.payload not in consumer.acked | dead.keys():
                     raise Violation(f"{consumer.name} ended {write} without a dead letter")
 
     def check_kept(self, shown):
@@ -178,9 +180,9 @@ class Consumers(Streams):
 
     def dead_letters(self, consumer):
         """How often each payload is stored."""
-        if self.graveyard is None:
+        if self.dead_letter_stream is None:
             return Counter()
-        epoch = max(self.cluster.invariants.groups[self.graveyard.group].epochs)
+        epoch = max(self.cluster.invariants.groups[self.dead_letter_stream.group].epochs)
         shown = self.dead.messages(epoch)
         return Counter(
             payload

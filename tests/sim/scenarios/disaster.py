@@ -9,7 +9,7 @@ from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.placement import Placement
 from tests.sim.workload.stream_clients import Writer
 
-_RESCUE_S = 30
+_RECOVER_S = 30
 
 
 class Disaster(Placement):
@@ -17,12 +17,12 @@ class Disaster(Placement):
 
     memory_share = 0
     away_share = 0
-    storm_s = (0.5, 4)
+    faults_s = (0.5, 4)
     sizes = (2, 3, 3, 3, 5)
 
     def require_failover(self):
         cluster, random = self.cluster, self.random
-        convergence.require_rest(cluster, self.assignments)
+        convergence.require_convergence(cluster, self.assignments)
         kept = self.stored().payloads if self.retention == "limits" else []
         spared = []
         for group in self.groups()[::-1]:
@@ -43,7 +43,7 @@ class Disaster(Placement):
             worker.gateway = random.choice(self.gateways)
         self.world.advance(5)
         cluster.invariants.forced = True
-        self.world.require("forced recovery brings back every group", self._rescue, _RESCUE_S)
+        self.world.require("forced recovery brings back every group", self._recover, _RECOVER_S)
         self.require_writes(self.gateways, convergence.RECOVERY_S)
         if self.world.chance(0.5):
             self.world.reach("lost nodes come back")
@@ -54,12 +54,12 @@ class Disaster(Placement):
             self.gateways = everyone
         else:
             for node in lost:
-                self.insist("NODE.REMOVE", {"node": f"node-{node.id}"})
-        convergence.require_rest(cluster, self.assignments)
+                self.ask_meta_until_answered("NODE.REMOVE", {"node": f"node-{node.id}"})
+        convergence.require_convergence(cluster, self.assignments)
         if missing := set(kept) - set(self.stored().payloads):
             raise Violation(f"{len(missing)} messages that the survivor had are lost")
 
-    def _rescue(self):
+    def _recover(self):
         """An operator asks for a plan, and confirms it, for whatever has no leader."""
         cluster, assets = self.cluster, self.catalog().assets
         leaderless = [asset for group, asset in assets.items() if cluster.leader(group) is None]
@@ -68,32 +68,32 @@ class Disaster(Placement):
         if self.world.chance(0.2):
             asset = leaderless[0]
             if cluster.leader(META_GROUP) is None:
-                self._rescue_meta(self.random.choice(list(cluster.replicas(META_GROUP))))
+                self._recover_meta(self.random.choice(list(cluster.replicas(META_GROUP))))
             else:
-                self._rescue_stream(assets.get(asset.stream, asset).name)
+                self._recover_stream(assets.get(asset.stream, asset).name)
         group = leaderless[0].raft_group
         return f"{group} has no leader{convergence.describe(cluster, group)}"
 
-    def _rescue_stream(self, name, confirm=""):
+    def _recover_stream(self, name, confirm=""):
         def answered(plan):
             if plan.get("done"):
                 self.world.reach("stream recovered by force")
             elif "error" not in plan:
-                self._rescue_stream(name, plan["id"])
+                self._recover_stream(name, plan["id"])
 
         self.ask_meta("STREAM.RECOVER", [name], {"confirm": confirm}, answered)
 
-    def _rescue_meta(self, node, confirm=""):
+    def _recover_meta(self, node, confirm=""):
         def answered(plan):
-            self.world.note(f"meta on {node.id} answers {plan}")
+            self.world.log(f"meta on {node.id} answers {plan}")
             if plan.get("done"):
                 self.world.reach("meta recovered by force")
             elif "error" not in plan:
-                self._rescue_meta(node, plan["id"])
+                self._recover_meta(node, plan["id"])
 
         gateway = next(each for each in self.gateways if each.node is node)
         body = MetaRecoveryRequest(
-            json.encode({"confirm": confirm}), self.agents[node].catalog.full_update()
+            json.encode({"confirm": confirm}), self.node_actors[node].catalog.full_update()
         )
         to = Address(node.id, META_GROUP)
         gateway.request_at(to, "META.RECOVER", [], msgpack.encode(body), answered)

@@ -18,7 +18,7 @@ class Operator:
     def __init__(self, scenario, consumer):
         self.parkings = set()  # a sequence, and how often it had been delivered
         self.releases = Counter()  # sent, by sequence
-        self.hasty = self.stopped = False
+        self.eager = self.stopped = False
         self._scenario = scenario
         self._consumer = consumer
         self._look()
@@ -26,7 +26,7 @@ class Operator:
     def _look(self):
         if not self.stopped:
             self._ask("KEYS", None, self._shown)
-            self._scenario.world.after(0.05 if self.hasty else 0.5, self._look)
+            self._scenario.world.after(0.05 if self.eager else 0.5, self._look)
 
     def _ask(self, action, body, answered=lambda answer: None):
         scenario, consumer = self._scenario, self._consumer
@@ -42,7 +42,7 @@ class Operator:
             seq = each["sequence"]
             self.parkings.add((seq, each["deliveries"]))
             body = {"key": each["key"], "sequence": seq}
-            if self.hasty or scenario.world.chance(0.2):
+            if self.eager or scenario.world.chance(0.2):
                 scenario.world.reach("parked key released")
                 self.releases[seq] += 1
                 self._ask("RELEASE", body)
@@ -55,7 +55,7 @@ class Operator:
 class Groups(Queues):
     """The subject is the key. Members ack, refuse, stall and leave, and some take runs.
 
-    Some groups park their keys, which then move only by an operator's word or a late ack.
+    Some groups park their keys, which then move only by an operator's request or a late ack.
     """
 
     retentions = ("limits", "limits", "workqueue", "interest")
@@ -73,7 +73,7 @@ class Groups(Queues):
         if consumer.parks:
             config["max_deliver"] = 2
             self._operators[consumer] = Operator(self, consumer)
-        if consumer.parks == bool(self.graveyard):  # else the default is right
+        if consumer.parks == bool(self.dead_letter_stream):  # else the default is right
             config["metadata"]["jetray.group.on_dead"] = "hold" if consumer.parks else "continue"
         consumer.on_delivered.append(self._check_turn)
         workers = [
@@ -94,13 +94,13 @@ class Groups(Queues):
 
     def drain(self):
         for operator in self._operators.values():
-            operator.hasty = True
+            operator.eager = True
         super().drain()
         for operator in self._operators.values():
             operator.stopped = True
 
     def check_confirmed(self, consumer, seq, payload, answer):
-        """A late termination is ignored, and a late ack leaves its key shut for a while."""
+        """A late termination is ignored, and a late ack leaves its key blocked for a while."""
         if answer == ACK and self.retention == "workqueue":
             super().check_confirmed(consumer, seq, payload, answer)
 

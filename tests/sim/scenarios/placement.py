@@ -24,7 +24,7 @@ class Placement(Queues):
     memory_share = 0.1
     moving_share = 1
     away_share = 0.6
-    storm_s = (3, 9)
+    faults_s = (3, 9)
     retentions = ("limits", "workqueue", "interest")
 
     def machines(self):
@@ -34,10 +34,10 @@ class Placement(Queues):
 
     def begin(self):
         cluster = self.cluster
-        self.frail = self.frail[:1] if self.world.chance(0.5) else []
-        count = 3 if len(cluster.storage) >= 3 and (self.frail or self.world.chance(0.7)) else 1
-        founders = self.pick_nodes(count)
-        self.agents = {node: FakeNodeActor(node, founders) for node in cluster.storage}
+        self.faulty = self.faulty[:1] if self.world.chance(0.5) else []
+        count = 3 if len(cluster.storage) >= 3 and (self.faulty or self.world.chance(0.7)) else 1
+        initial_peers = self.pick_nodes(count)
+        self.node_actors = {node: FakeNodeActor(node, initial_peers) for node in cluster.storage}
         self._asked = {}  # stream: its config, as last sent
         self._side = {}  # stream: whether it exists, or None if that is not known
         self._side_orders = 0
@@ -46,7 +46,7 @@ class Placement(Queues):
         super().begin()
         cluster.invariants.after_apply.append(self._interrupt)
 
-    def start_placer(self):
+    def start_meta(self):
         """Meta is running already."""
 
     def create_stream(self, stream, subjects, fields):
@@ -66,12 +66,12 @@ class Placement(Queues):
 
     def ask_meta(self, action, names, body, answered=lambda answer: None):
         def noted(answer):
-            self.world.note(f"meta answers {action} {names}: {answer}")
+            self.world.log(f"meta answers {action} {names}: {answer}")
             answered(answer)
 
         self.random.choice(self.gateways).request(META_GROUP, action, names, body, noted)
 
-    def insist(self, action, body):
+    def ask_meta_until_answered(self, action, body):
         answers = []
 
         def obstacle():
@@ -83,7 +83,10 @@ class Placement(Queues):
         self.world.require(f"meta answers {action}", obstacle, convergence.RECOVERY_S)
 
     def catalog(self):
-        return max((agent.catalog for agent in self.agents.values()), key=lambda c: c.revision)
+        return max(
+            (node_actor.catalog for node_actor in self.node_actors.values()),
+            key=lambda c: c.revision,
+        )
 
     def assignments(self):
         return [
@@ -91,18 +94,18 @@ class Placement(Queues):
             for asset in self.catalog().assets.values()
         ]
 
-    def make_storm(self):
+    def make_nemesis(self):
         cluster = self.cluster
-        convergence.require_rest(cluster, self.assignments)
+        convergence.require_convergence(cluster, self.assignments)
         robust = min(len(cluster.replicas(group)) for group in self.groups()) >= 3
-        if robust and not (self.frail or self.in_memory) and self.world.chance(self.away_share):
+        if robust and not (self.faulty or self.in_memory) and self.world.chance(self.away_share):
             node = self.random.choice(cluster.storage)
             self.world.reach("node gone for good", node.id)
             cluster.retire(node)
             self.gateways = [each for each in self.gateways if each.node is not node]
             for client in self.clients:
                 client.gateway = self.random.choice(self.gateways)
-        return super().make_storm()
+        return super().make_nemesis()
 
     def extra_faults(self):
         return super().extra_faults() | {self.move: 8, self.create_or_delete: 2}
@@ -111,8 +114,10 @@ class Placement(Queues):
         random, name = self.random, self.stream.name
         node = random.choice(list(self.cluster.nodes))
         most = min(5, len(self.cluster.storage))
-        scaled = self._asked[name] | {"num_replicas": random.randint(2 * len(self.frail) + 1, most)}
-        if not self.frail and self.world.chance(0.15):
+        scaled = self._asked[name] | {
+            "num_replicas": random.randint(2 * len(self.faulty) + 1, most)
+        }
+        if not self.faulty and self.world.chance(0.15):
             action = random.choice(["NODE.DRAIN", "NODE.RESUME", "CLUSTER.REBALANCE"])
             body = {"node": f"node-{node}"} if action.startswith("NODE") else {}
             if action == "NODE.DRAIN":
@@ -148,7 +153,7 @@ class Placement(Queues):
     def require_recovery(self):
         self.require_writes(self.gateways, convergence.RECOVERY_S)
         for name in self._drained:  # or too few nodes may be left
-            self.insist("NODE.RESUME", {"node": name})
+            self.ask_meta_until_answered("NODE.RESUME", {"node": name})
 
     def state_of(self, machine):
         return (
@@ -164,7 +169,7 @@ class Placement(Queues):
             if exists is not None and exists != bool(catalog.stream("$G", name)):
                 raise Violation(f"the {'creation' if exists else 'deletion'} of {name} is undone")
         for node in self.cluster.storage:
-            if strays := node.holdings.keys() - catalog.assets.keys():
+            if strays := node.hosted.keys() - catalog.assets.keys():
                 raise Violation(f"{node.id} keeps {sorted(strays)}, which were deleted")
         stream = catalog.assets[self.stream.group]
         if len(stream.target) != stream.replicas and not stream.blocked:
@@ -180,14 +185,16 @@ class Placement(Queues):
             self.world.reach(action.lower().replace(".", " ").replace("_", " "))
 
     def _missing_nodes(self):
-        for agent in self.agents.values():
-            if len(agent.catalog.nodes) < len(self.agents):
-                return f"{agent.node.id} knows only {list(agent.catalog.nodes)}"
+        for node_actor in self.node_actors.values():
+            if len(node_actor.catalog.nodes) < len(self.node_actors):
+                return f"{node_actor.node.id} knows only {list(node_actor.catalog.nodes)}"
         return None
 
     def _interrupt(self, machine, replica, entry):
-        storm = self.storm
-        if entry.kind != EntryKind.MEMBERS or not (replica.is_leader and storm and storm.raging):
+        nemesis = self.nemesis
+        if entry.kind != EntryKind.MEMBERS or not (
+            replica.is_leader and nemesis and nemesis.active
+        ):
             return
         if self.world.chance(0.15):
             self.world.reach("step retargeted")
@@ -196,5 +203,7 @@ class Placement(Queues):
             self.world.reach("step interrupted")
             actor = self.cluster.nodes[replica.address.node].actor_of(replica.address.mailbox)
             self.world.after(
-                self.world.spread(1e-6, 0.01), storm.if_raging, partial(storm.waylay, actor)
+                self.world.spread(1e-6, 0.01),
+                nemesis.if_active,
+                partial(nemesis.kill_or_isolate, actor),
             )

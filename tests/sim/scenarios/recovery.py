@@ -18,8 +18,8 @@ class Recovery(Streams):
 
     def __init__(self, world):
         super().__init__(world)
-        self.frail = []
-        self.rotten = self.random.sample(
+        self.faulty = []
+        self.damageable = self.random.sample(
             self.cluster.storage, self.random.randint(1, self.replicas)
         )
         self.kept = []
@@ -27,41 +27,41 @@ class Recovery(Streams):
     def pick_config(self):
         return {}
 
-    def make_storm(self):
+    def make_nemesis(self):
         storage = self.cluster.storage
-        return Nemesis(self.cluster, self.groups, storage, self.rotten, self.extra_faults())
+        return Nemesis(self.cluster, self.groups, storage, self.damageable, self.extra_faults())
 
     def require_recovery(self):
         cluster, group = self.cluster, self.stream.group
         try:
             self.require_writes(self.gateways, convergence.RECOVERY_S)
-            convergence.require_rest(cluster, self.assignments, convergence.RECOVERY_S)
+            convergence.require_convergence(cluster, self.assignments, convergence.RECOVERY_S)
             stuck = False
         except Overdue:
             stuck = True
         if not stuck and self.world.chance(0.5):
             self.world.reach("survived heavy damage")
             return
-        members = self.steward.placements[group].assignment.peers
+        members = self.meta.placements[group].assignment.peers
         able = [n for n, each in cluster.replicas(group).items() if each.driver and n.id in members]
         if not able:
             self.world.reach("no peer left to force")
-            self.steward.dissolve(group)
+            self.meta.delete_group(group)
             return
         survivor = self.random.choice(able)
         self.world.reach(
             "forced recovery", f"from {survivor.id}{convergence.describe(cluster, group)}"
         )
-        if survivor not in self.rotten and not self.in_memory:
+        if survivor not in self.damageable and not self.in_memory:
             self.kept = convergence.stored(survivor.replica(group)).payloads
             self.await_sync(survivor, group)
         elif not self.in_memory and self.world.chance(0.5):
-            self.spoil_a_part(survivor, group)
+            self.damage_a_part(survivor, group)
         cluster.invariants.forced = True
-        self.steward.force_recovery(group, survivor.id)
+        self.meta.force_recovery(group, survivor.id)
         if self.world.chance(0.5):
-            Nemesis(cluster, self.groups, cluster.storage).rage(self.random.uniform(0, 3))
-        convergence.require_rest(cluster, self.assignments)
+            Nemesis(cluster, self.groups, cluster.storage).run(self.random.uniform(0, 3))
+        convergence.require_convergence(cluster, self.assignments)
         self.require_writes(self.gateways, convergence.RECOVERY_S)
 
     def await_sync(self, survivor, group):
@@ -74,11 +74,11 @@ class Recovery(Streams):
 
         self.world.require("the survivor syncs", obstacle, convergence.RECOVERY_S)
 
-    def spoil_a_part(self, survivor, group):
-        """Both copies of it, which a storm seldom hits."""
+    def damage_a_part(self, survivor, group):
+        """Both copies of it, which random damage seldom hits."""
         cut, volume = (
             survivor.replica(group).store._checkpointer.durable,
-            survivor.holdings[group].volume,
+            survivor.hosted[group].volume,
         )
         if cut and cut.parts:
             part = self.random.choice(sorted(cut.parts))

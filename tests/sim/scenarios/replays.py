@@ -31,9 +31,9 @@ class DeadLetter(NamedTuple):
 class ReplayWorker(Worker):
     """Keeps replays apart, since the promises about first deliveries do not hold for them."""
 
-    def _handed(self, pulled_s, subject, reply, header, payload):
+    def _on_delivery(self, pulled_s, subject, reply, header, payload):
         if not reply or lookup(header, REPLAY) is None:
-            super()._handed(pulled_s, subject, reply, header, payload)
+            super()._on_delivery(pulled_s, subject, reply, header, payload)
             return
         attempt, seq, number = map(int, reply.split(b".")[4:7])
         lease, now_s = int(lookup(header, b"Jetray-Lease") or number), self.world.now_s
@@ -67,7 +67,7 @@ class Replays(Groups):
     ack. In a group it keeps to one lease for each key.
     """
 
-    graveyard_share = 1
+    dead_letter_share = 1
     worker_class = ReplayWorker
 
     def begin(self):
@@ -93,7 +93,7 @@ class Replays(Groups):
 
     def dead_letters(self, consumer):
         """How often each payload is stored for one failure. A failed replay is another."""
-        epoch = max(self.cluster.invariants.groups[self.graveyard.group].epochs)
+        epoch = max(self.cluster.invariants.groups[self.dead_letter_stream.group].epochs)
         shown, counts = self.dead.messages(epoch), Counter()
         failures = Counter(
             (payload, lookup(header, b"Jetray-Deliveries"))
@@ -130,9 +130,9 @@ class Replays(Groups):
         for consumer in self.consumers if self.trusted() else ():
             confirmed_s = {}
             for delivery, at_s in consumer.confirmed_replays:
-                confirmed_s.setdefault(self._letter_of(consumer, delivery), at_s)
+                confirmed_s.setdefault(self._dead_letter_of(consumer, delivery), at_s)
             for delivery in consumer.replays:
-                dead_letter = self._letter_of(consumer, delivery)
+                dead_letter = self._dead_letter_of(consumer, delivery)
                 subject, _, payload = self.transcript.message(0, delivery.seq)
                 if dead_letter not in self._asked:
                     raise Violation(f"{consumer.name} replays {delivery}, which nobody asked for")
@@ -152,7 +152,7 @@ class Replays(Groups):
             for earlier, later in pairwise(leases):
                 self._check_apart(earlier, later[0])
 
-    def _letter_of(self, consumer, delivery):
+    def _dead_letter_of(self, consumer, delivery):
         """The sequence of the dead letter that a delivery replays."""
         earlier = (
             seq
@@ -186,12 +186,12 @@ class Replays(Groups):
         dead_letters = [
             (seq, self._dead_letters[seq].time_ns, self._dead_letters[seq].header) for seq in seqs
         ]
-        body = to_builtins(QueueReplaysRequest(self.graveyard.name, dead_letters))
+        body = to_builtins(QueueReplaysRequest(self.dead_letter_stream.name, dead_letters))
         gateway, names = self.random.choice(self.gateways), [self.stream.name, consumer.name]
         gateway.request(consumer.group, QUEUE, names, body, answered)
 
     def _watch_dead_letters(self, machine, replica, entry):
-        if replica.address.mailbox != self.graveyard.group or not self.trusted():
+        if replica.address.mailbox != self.dead_letter_stream.group or not self.trusted():
             return
         contents = machine.contents
         new = contents.live - BitMap64(self._dead_letters)
@@ -215,7 +215,7 @@ class Replays(Groups):
             for later, each in self._dead_letters.items()
         ):
             self.world.reach("replay failed again")
-        elif any(self._letter_of(consumer, each) == seq for each in consumer.acked_replays):
+        elif any(self._dead_letter_of(consumer, each) == seq for each in consumer.acked_replays):
             self.world.reach("replay acked in a group" if self._keyed else "replay acked")
         else:
             raise Violation(f"dead letter {seq} is deleted before its replay is safe")

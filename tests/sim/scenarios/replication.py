@@ -25,7 +25,7 @@ class StreamUnderTest:
 
 
 def tiny_limits(random):
-    """Small enough that a few hundred messages bring every kind of upkeep."""
+    """Small enough that a few hundred messages bring every kind of checkpoint and compaction."""
 
     def store(reserve_bytes):
         return StoreLimits(
@@ -63,11 +63,11 @@ class Replication:
     """
 
     sizes = (1, 2, 3, 3, 3, 3, 4, 5)
-    storm_s = (4, 14)
+    faults_s = (4, 14)
     memory_share = 0.25
     moving_share = 0.4
     reading_share = 0.15
-    chatter = ()  # channels that need not fall silent
+    busy_channels = ()  # channels that need not fall silent
 
     def __init__(self, world):
         self.world = world
@@ -78,33 +78,33 @@ class Replication:
         nodes = self.replicas + (random.choice([1, 2]) if self.moving else 0)
         self.cluster = cluster = Cluster(world, nodes, self.machines(), tiny_limits(random))
         minority = random.sample(cluster.storage, (self.replicas - 1) // 2)
-        self.frail = minority if world.chance(0.5) else []
+        self.faulty = minority if world.chance(0.5) else []
         self.gateways = [Gateway(node) for node in random.sample(cluster.storage, nodes)]
         self.stream = StreamUnderTest("S", "S", History(world))
         self.configs = [{}]  # every one that the stream has been given
         self.clients = []
-        self.storm = None
+        self.nemesis = None
         self.pause_s = world.spread(0.05, 0.4)
-        world.note(
+        world.log(
             f"{self.replicas} replicas on {nodes} nodes, {'memory' if self.in_memory else 'file'},"
-            f" frail {[node.id for node in self.frail]}, {cluster.limits}"
+            f" faulty {[node.id for node in self.faulty]}, {cluster.limits}"
         )
 
     def run(self):
         self.begin()
-        self.cluster.invariants.memory_may_be_lost = not self.frail
-        self.storm = self.make_storm()
-        self.storm.rage(self.random.uniform(*self.storm_s))
+        self.cluster.invariants.memory_may_be_lost = not self.faulty
+        self.nemesis = self.make_nemesis()
+        self.nemesis.run(self.random.uniform(*self.faults_s))
         for client in self.clients:
             client.stopped = True
-        self.require_rest_under_reads()
+        self.require_convergence_under_reads()
         self.require_recovery()
         self.require_failover()
         self.drain()
-        convergence.require_rest(self.cluster, self.assignments)
+        convergence.require_convergence(self.cluster, self.assignments)
         if self.world.has_time():
-            convergence.require_silence(self.cluster, self.chatter)
-            convergence.require_rest(self.cluster, self.assignments)
+            convergence.require_silence(self.cluster, self.busy_channels)
+            convergence.require_convergence(self.cluster, self.assignments)
         for assignment in self.assignments():
             convergence.check_equal(self.cluster, assignment.raft_group, self.state_of)
         self.check()
@@ -115,16 +115,16 @@ class Replication:
         return {"stream": FakeStream}
 
     def begin(self):
-        self.start_placer()
+        self.start_meta()
         self.create_stream(self.stream, ["s.>"], self.configs[-1])
         self.start_clients()
 
-    def start_placer(self):
-        self.steward = FakeMeta(self.cluster)
+    def start_meta(self):
+        self.meta = FakeMeta(self.cluster)
 
     def create_stream(self, stream, subjects, fields):
         spec, nodes = self.spec_of(stream.name, subjects, fields), self.pick_nodes(self.replicas)
-        self.steward.found(stream.group, "stream", spec, nodes, self.in_memory)
+        self.meta.create_group(stream.group, "stream", spec, nodes, self.in_memory)
 
     def spec_of(self, name, subjects, fields):
         return b""
@@ -138,13 +138,13 @@ class Replication:
             self.clients.append(Remover(self.gateways[0], self.stream, 3 * self.pause_s))
 
     def assignments(self):
-        return self.steward.assignments()
+        return self.meta.assignments()
 
     def extra_faults(self):
         return {self.move: 4} if self.moving else {}
 
     def drain(self):
-        """Finish the work that the storm left undone."""
+        """Finish the work that the faults left undone."""
 
     def state_of(self, machine):
         return machine.snapshot().state
@@ -158,20 +158,20 @@ class Replication:
         return [node.id for node in self.random.sample(self.cluster.storage, count)]
 
     def pick_size(self):
-        return self.random.randint(2 * len(self.frail) + 1, min(5, len(self.cluster.storage)))
+        return self.random.randint(2 * len(self.faulty) + 1, min(5, len(self.cluster.storage)))
 
     def move(self):
         self.world.reach("move ordered")
-        self.steward.move(self.stream.group, self.pick_nodes(self.pick_size()))
+        self.meta.move(self.stream.group, self.pick_nodes(self.pick_size()))
 
-    def make_storm(self):
-        mortal = self.frail if self.in_memory and self.frail else self.cluster.storage
-        return Nemesis(self.cluster, self.groups, mortal, self.frail, self.extra_faults())
+    def make_nemesis(self):
+        killable = self.faulty if self.in_memory and self.faulty else self.cluster.storage
+        return Nemesis(self.cluster, self.groups, killable, self.faulty, self.extra_faults())
 
     def groups(self):
         return [assignment.raft_group for assignment in self.assignments()]
 
-    def require_rest_under_reads(self):
+    def require_convergence_under_reads(self):
         """Reads that never pause keep every peer answering, and must not hide one that lags."""
         if not self.reading_share or not self.world.chance(self.reading_share):
             return
@@ -184,13 +184,13 @@ class Replication:
                 self.world.after(_NONSTOP_READS_S, read)
 
         read()
-        convergence.require_rest(self.cluster, self.assignments)
+        convergence.require_convergence(self.cluster, self.assignments)
         nonstop = False
-        self.world.reach("settled under reads")
+        self.world.reach("converged under reads")
 
     def require_recovery(self):
         """Writes resume once the faults stop, even if a minority stays away."""
-        spare = 0 if self.moving or self.frail or self.in_memory else (self.replicas - 1) // 2
+        spare = 0 if self.moving or self.faulty or self.in_memory else (self.replicas - 1) // 2
         away = self.random.sample(self.cluster.storage, self.random.randint(0, spare))
         for node in away:
             self.world.reach("recovery without a node", node.id)
@@ -202,8 +202,8 @@ class Replication:
     def require_failover(self):
         """However a healthy group's leader goes, another takes over while it is away."""
         cluster, group = self.cluster, self.stream.group
-        convergence.require_rest(cluster, self.assignments)
-        if self.frail or len(cluster.replicas(group)) < 3 or not self.world.has_time():
+        convergence.require_convergence(cluster, self.assignments)
+        if self.faulty or len(cluster.replicas(group)) < 3 or not self.world.has_time():
             return
         self.world.advance(self.random.choice([0, 2]))
         node = cluster.leader(group)
@@ -223,10 +223,10 @@ class Replication:
         within_s = convergence.FAILOVER_S * (2 if way == "deaf" else 1)
         if any(each.clock_error_s for each in cluster.storage):
             within_s += convergence.COMPARE_CLOCKS_S
-        # And any leader while the letters that the storm held up still arrive.
+        # And any leader while the envelopes that the faults held up still arrive.
         within_s += max(0, cluster.network.stragglers_until_s - self.world.now_s)
         self.require_writes([each for each in self.gateways if each.node is not node], within_s)
-        cluster.network.mend()
+        cluster.network.end_partition()
         node.power_on()
 
     def require_writes(self, gateways, within_s):

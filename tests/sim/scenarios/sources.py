@@ -20,7 +20,7 @@ class Sources(Streams):
     """
 
     memory_share = 0
-    chatter = (Channel.CLIENT, Channel.MACHINE)  # a copy always has a question waiting
+    busy_channels = (Channel.CLIENT, Channel.MACHINE)  # a copy always has a fetch waiting
 
     def machines(self):
         return super().machines() | {"consumer": Consumer}
@@ -39,7 +39,7 @@ class Sources(Streams):
         }
         fields = {"mirror": origin} if self.mirrors else {"sources": [origin]}
         self.create_stream(self.copy, [], fields)
-        if self.retention == "interest":  # or it drops what comes before the copy's first question
+        if self.retention == "interest":  # or it drops what comes before the copy's first fetch
             self.world.require("the copy finds its origin", self._unheld, 10)
         for gateway in self.gateways[:2]:
             with_ids = self.world.chance(0.5)
@@ -51,11 +51,11 @@ class Sources(Streams):
     def move(self):
         stream = self.random.choice([self.stream, self.copy])
         if stream is self.copy or self.retention == "limits":
-            self.steward.move(stream.group, self.pick_nodes(self.pick_size()))
+            self.meta.move(stream.group, self.pick_nodes(self.pick_size()))
 
     def drain(self):
         def obstacle():
-            if reason := convergence.unrest(self.cluster, self.assignments()):
+            if reason := convergence.any_unconverged(self.cluster, self.assignments()):
                 return reason
             wanted, copied = self._wanted(), self.stored(self.copy).payloads
             if len(copied) < len(wanted):

@@ -88,12 +88,12 @@ class Streams(Replication):
         if self.forgets_ids or "duplicate_window" not in config:
             self.world.reach("config updated", config)
             self.configs.append(config)
-            self.steward.configure(self.stream.group, self.spec())
+            self.meta.configure(self.stream.group, self.spec())
 
     def require_writes(self, gateways, within_s):
         if self.configs[-1].get("discard") == "new":  # it may be full
             self.configs.append({})
-            self.steward.configure(self.stream.group, self.spec())
+            self.meta.configure(self.stream.group, self.spec())
         super().require_writes(gateways, within_s)
 
     def state_of(self, stream):

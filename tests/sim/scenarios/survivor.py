@@ -10,23 +10,23 @@ from tests.sim.workload.stream_clients import Writer
 class Survivor(Streams):
     """The emptied replicas wait for the survivor, and keep all that it had.
 
-    They go on without it only once they are told to give it up.
+    They go on without it only once they are told to abandon it.
     """
 
     memory_share = 1
-    storm_s = (0.5, 4)
+    faults_s = (0.5, 4)
     sizes = (2, 3, 3, 3, 4, 5)
 
     def __init__(self, world):
         super().__init__(world)
-        self.frail = []
+        self.faulty = []
 
     def pick_config(self):
         return {}
 
     def require_failover(self):
         cluster, group = self.cluster, self.stream.group
-        convergence.require_rest(cluster, self.assignments)
+        convergence.require_convergence(cluster, self.assignments)
         others = list(cluster.replicas(group))
         self.random.shuffle(others)
         survivor = others.pop()
@@ -47,7 +47,7 @@ class Survivor(Streams):
         if len(cluster.invariants.groups[group].epochs) > epochs:
             raise Violation(f"{group} went on without its survivor, {survivor.id}")
         if len(others) > 1 and self.world.chance(0.2):
-            self.give_up(survivor)
+            self.abandon(survivor)
         else:
             self.bring_back(survivor, kept)
 
@@ -68,9 +68,9 @@ class Survivor(Streams):
         self.world.after(self.world.spread(0.01, 0.4), node.power_on)
         self.world.advance(self.random.choice([0, 0, self.world.spread(0.01, 2)]))
 
-    def give_up(self, survivor):
-        self.world.reach("survivor given up", survivor.id)
-        self.steward.give_up(self.stream.group, survivor.id)
+    def abandon(self, survivor):
+        self.world.reach("survivor abandoned", survivor.id)
+        self.meta.abandon(self.stream.group, survivor.id)
         near = [gateway for gateway in self.gateways if gateway.node is not survivor]
         self.require_writes(near, convergence.RECOVERY_S)
         self.end_silence(survivor)
@@ -78,9 +78,9 @@ class Survivor(Streams):
     def bring_back(self, survivor, kept):
         self.end_silence(survivor)
         if self.world.chance(0.5):
-            Nemesis(self.cluster, self.groups, mortal=[]).rage(self.random.uniform(0, 4))
+            Nemesis(self.cluster, self.groups, killable=[]).run(self.random.uniform(0, 4))
         self.require_writes(self.gateways, convergence.RECOVERY_S)
-        convergence.require_rest(self.cluster, self.assignments)
+        convergence.require_convergence(self.cluster, self.assignments)
         history, stored = self.stream.history, set(self.stored().payloads)
         for write in map(history.writes.get, kept):
             if write.payload not in stored and not history.may_have_removed(write):
@@ -89,7 +89,7 @@ class Survivor(Streams):
             self.world.reach("survivor's messages kept")
 
     def end_silence(self, node):
-        self.cluster.network.mend()
+        self.cluster.network.end_partition()
         actor = node.actor_of(self.stream.group)
         actor.paused_until_s = 0.0
         actor.call_soon(lambda: None)

@@ -1,0 +1,1 @@
+"""Simulated clients, which record what they sent and what they were told."""

@@ -79,12 +79,12 @@ class Worker(Client):
 
     def act(self):
         random = self.random
-        wish = {"batch": 50 if self.diligent else random.choice([1, 3, 20])} | self.extras
-        wish |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
-        inbox = self.gateway.inbox(partial(self._handed, self.world.now_s))
-        self.gateway.forward(self.consumer.group, Pulls([1], [1], [inbox], [json.encode(wish)]))
+        request = {"batch": 50 if self.diligent else random.choice([1, 3, 20])} | self.extras
+        request |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
+        inbox = self.gateway.inbox(partial(self._on_delivery, self.world.now_s))
+        self.gateway.forward(self.consumer.group, Pulls([1], [1], [inbox], [json.encode(request)]))
 
-    def _handed(self, pulled_s, subject, reply, header, payload):
+    def _on_delivery(self, pulled_s, subject, reply, header, payload):
         if not reply:
             return  # a status
         attempt, seq, number = map(int, reply.split(b".")[4:7])
@@ -124,7 +124,7 @@ class Subscriber(Worker):
     def __init__(self, gateway, stream, consumer):
         super().__init__(gateway, stream, 1, consumer)
         # Nothing says when a push was decided on, so none counts as coming after a confirmation.
-        self.subject = gateway.inbox(partial(self._handed, 0))
+        self.subject = gateway.inbox(partial(self._on_delivery, 0))
 
     def act(self):
         pass
@@ -150,10 +150,12 @@ class EphemeralReader:
             self._gateway.world.after(delay_s, self._pull, answer["group"])
 
     def _pull(self, group):
-        wish = json.encode({"batch": 10, "expires": 3 * 10**8})
-        self._gateway.forward(group, Pulls([2], [2], [self._gateway.inbox(self._handed)], [wish]))
+        request = json.encode({"batch": 10, "expires": 3 * 10**8})
+        self._gateway.forward(
+            group, Pulls([2], [2], [self._gateway.inbox(self._on_delivery)], [request])
+        )
 
-    def _handed(self, subject, reply, header, payload):
+    def _on_delivery(self, subject, reply, header, payload):
         if reply:
             self._gateway.world.reach("ephemeral delivery")
             seq, number = map(int, reply.split(b".")[5:7])

@@ -66,7 +66,7 @@ class Writer(Client):
         )
         if to := gateway.forward(self.stream.group, message):
             for write in writes:
-                write.ways.append((gateway, to))
+                write.attempts.append((gateway, to))
         if self._retries:
             self.world.after(self.world.spread(0.005, 2), self._retry, writes)
 
@@ -168,7 +168,7 @@ class BatchWriter(Client):
         ]
         replies = [b""] * (len(rows) - 1) + [self.gateway.inbox(partial(self._answered, writes))]
         for write in writes:
-            write.ways.append((self.gateway, name))
+            write.attempts.append((self.gateway, name))
         columns = [row[0] for row in rows], replies, headers, [row[1] for row in rows]
         cut = 0 if at_once else self.random.randrange(len(rows))
         self._send([column[:cut] for column in columns])
