@@ -6,6 +6,7 @@ It holds no state of the cluster. A node that cannot be reached gives an empty a
 import asyncio
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
@@ -156,8 +157,6 @@ class AdminClient:
 
     async def _connect(self, node: Endpoint) -> Address | None:
         if not self._is_linked(node):
-            try:
+            with suppress(OSError):
                 self._linked[node] = await self._transport.connect(node)
-            except OSError:
-                return None
         return self._linked[node] if self._is_linked(node) else None

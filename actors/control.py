@@ -15,25 +15,20 @@ from jetray.meta.wire import UnhealthyReplica
 from jetray.replica.assignment import Assignment
 from jetray.wire.envelope import Address, Channel, Envelope
 
-
-class _Control(Struct):
-    pass
-
-
 # From a node actor to its actors, beside `DirectoryUpdate`.
 
 
-class ForgetNode(_Control, tag="Forget"):
+class ForgetNode(Struct, tag="Forget"):
     """Drop a removed node from the receiver's directory."""
 
     node: str
 
 
-class BecomeGateway(_Control, tag="Serve"):
+class BecomeGateway(Struct, tag="Serve"):
     """Become a gateway."""
 
 
-class AuthUpdate(_Control, tag="Admit"):
+class AuthUpdate(Struct, tag="Admit"):
     """The auth config that gateways are to use from now on, and its revision.
 
     It comes before `BecomeGateway`. It is also the answer to an `AuthRevision` that is lower.
@@ -43,13 +38,13 @@ class AuthUpdate(_Control, tag="Admit"):
     revision: int
 
 
-class CatalogChanged(_Control, tag="CatalogNews"):
+class CatalogChanged(Struct, tag="CatalogNews"):
     """An encoded update for a gateway's copy of the catalog."""
 
     update: bytes
 
 
-class OpenReplica(_Control, tag="Open"):
+class OpenReplica(Struct, tag="Open"):
     """Start a replica in its directory, which exists. `fresh` means that it has never run."""
 
     assignment: Assignment
@@ -58,19 +53,19 @@ class OpenReplica(_Control, tag="Open"):
     usage_row: int = field(name="row")  # the actor's, in the node's table of open batches
 
 
-class UpdateAssignment(_Control, tag="Assign"):
+class UpdateAssignment(Struct, tag="Assign"):
     """A newer assignment for a running replica."""
 
     assignment: Assignment
 
 
-class CloseReplica(_Control, tag="Close"):
+class CloseReplica(Struct, tag="Close"):
     """Close a replica, so that the node actor can delete its directory."""
 
     group: str
 
 
-class Stop(_Control, tag="Stop"):
+class Stop(Struct, tag="Stop"):
     """End the receiver, which may be a node actor.
 
     If `graceful`, it first moves its clients and leaderships away.
@@ -91,7 +86,7 @@ class HostedReplica(Struct):
     ready: bool = False  # its identity is on disk
 
 
-class Register(_Control, tag="Here"):
+class Register(Struct, tag="Here"):
     """An actor's role and replicas. It is the first message on every link to a node actor."""
 
     record: ActorRecord
@@ -99,32 +94,32 @@ class Register(_Control, tag="Here"):
     usage_row: int | None = field(name="row")
 
 
-class GatewayListening(_Control, tag="Listening"):
+class GatewayListening(Struct, tag="Listening"):
     """The gateway accepts clients at this URL."""
 
     url: str
 
 
-class ReplicaOpened(_Control, tag="Opened"):
+class ReplicaOpened(Struct, tag="Opened"):
     """The replica is running, so envelopes may be sent to its mailbox."""
 
     group: str
 
 
-class ReplicaReady(_Control, tag="Ready"):
+class ReplicaReady(Struct, tag="Ready"):
     """The replica's identity is on disk, so it must never again start as `fresh`."""
 
     group: str
     peer: int
 
 
-class ReplicaClosed(_Control, tag="Closed"):
+class ReplicaClosed(Struct, tag="Closed"):
     """The replica has stopped, and has unlocked its directory."""
 
     group: str
 
 
-class HealthReport(_Control, tag="Troubles"):
+class HealthReport(Struct, tag="Troubles"):
     """Every replica of the actor that lacks a leader or has a problem. Sent on each change."""
 
     groups: dict[str, UnhealthyReplica]
@@ -133,7 +128,7 @@ class HealthReport(_Control, tag="Troubles"):
 # Between node actors, beside `DirectoryUpdate`.
 
 
-class NodeList(_Control, tag="Known"):
+class NodeList(Struct, tag="Known"):
     """All the nodes that the sender knows of."""
 
     nodes: list[NodeRecord]
@@ -142,14 +137,14 @@ class NodeList(_Control, tag="Known"):
 # From anyone.
 
 
-class StatusRequest(_Control, tag="Ask"):
+class StatusRequest(Struct, tag="Ask"):
     """A request for the status of the receiver, or of the whole cluster."""
 
     id: int
     cluster: bool = False
 
 
-class ReloadRequest(_Control, tag="Reload"):
+class ReloadRequest(Struct, tag="Reload"):
     """Asks a node actor to apply the auth settings of `config`. A dry run only checks them."""
 
     id: int
@@ -166,13 +161,13 @@ class ReloadResult(Struct, tag_field="type", tag="reload"):
     unapplied: list[str]  # the other keys, where they differ from those that the node runs with
 
 
-class AuthRevision(_Control, tag="HasLogins"):
+class AuthRevision(Struct, tag="HasLogins"):
     """The revision of the sender's auth config. It goes to node actors and gateways."""
 
     revision: int
 
 
-class MetaRequest(_Control, tag="AskMeta"):
+class MetaRequest(Struct, tag="AskMeta"):
     """Asks a node actor to pass a request to meta. The response is meta's JSON, or ""."""
 
     id: int
@@ -180,7 +175,7 @@ class MetaRequest(_Control, tag="AskMeta"):
     body: bytes
 
 
-class ControlResponse(_Control, tag="Answer"):
+class ControlResponse(Struct, tag="Answer"):
     """The response to the request with this id."""
 
     id: int

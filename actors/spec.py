@@ -18,7 +18,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     """One node's settings, addresses and directories. All of its actors get the same."""
 
     name: str
-    data_dir: str = field(name="data")  # its data directory
+    data_dir: str = field(name="data")
     run_dir: str = field(name="run")  # a directory with a short path, for its sockets
     credentials: Credentials
     config: Config
@@ -31,9 +31,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     advertise: str = ""
     tags: tuple[str, ...] = ()
     zone: str = ""
-    auth_revision: int = field(
-        name="logins_revision", default=0
-    )  # of those in `config`; see `reloading`
+    auth_revision: int = field(name="logins_revision", default=0)  # of `config.auth`
 
     @property
     def node_socket(self) -> Path:

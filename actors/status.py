@@ -6,6 +6,7 @@ The encoded field names are the JSON of `jetray status --json`, and do not chang
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from jetray.gateway.settings import GatewayStatus
 from jetray.link.directory import ActorKind
@@ -27,7 +28,7 @@ class ActorStatus(Struct, tag_field="type", tag="actor", omit_defaults=True):
     gateway: GatewayStatus | None = None
     timings: dict[str, Histogram] = {}
     monitor_url: str = ""
-    auth_revision: int = field(name="logins_revision", default=0)  # that a gateway has applied
+    auth_revision: int = field(name="logins_revision", default=0)  # as a gateway has applied it
     unresponsive: bool = field(name="silent", default=False)  # it did not answer in time
 
 
@@ -38,20 +39,22 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
     name: str
     host: str
     tags: tuple[str, ...] = ()
-    state: NodeState | None = None  # None until meta has taken it in
+    state: NodeState | None = None  # None until meta lists it
     up: bool = False
     ready: bool = False  # its gateways listen, and its replicas run
     spares_ready: bool = field(name="warm", default=False)  # its spares have started
-    at_capacity: bool = field(
-        name="spent", default=False
-    )  # its actors hold as many replicas as they should
+    at_capacity: bool = field(name="spent", default=False)  # see `ActorPool.at_capacity`
     incarnation: int = field(name="life", default=0)  # how often its node actor has started
     url: str = ""
     auth_revision: int = field(name="logins_revision", default=0)
-    auth_behind: bool = field(
-        name="logins_behind", default=False
-    )  # it, or a gateway of it, has not applied the latest logins
+    # The node, or one of its gateways, has not applied the latest auth config.
+    auth_behind: bool = field(name="logins_behind", default=False)
     actors: list[ActorStatus] = []
+
+    def compared_with(self, latest: int) -> "NodeStatus":
+        """Return a copy with `auth_behind` set, given the cluster's latest auth revision."""
+        applied = [actor.auth_revision for actor in self.actors if actor.gateway]
+        return replace(self, auth_behind=self.up and min([self.auth_revision, *applied]) < latest)
 
 
 class PeerStatus(Struct):
@@ -71,7 +74,7 @@ class RaftGroupStatus(Struct):
     id: str
     account: str
     leader: str | None
-    desired_replicas: int = field(name="wanted")  # replicas
+    desired_replicas: int = field(name="wanted")
     replicas: list[PeerStatus]
     membership_stable: bool = field(name="settled")  # no change of peers is under way
     consumers: "list[RaftGroupStatus]" = []
@@ -80,11 +83,8 @@ class RaftGroupStatus(Struct):
     @property
     def current_nodes(self) -> list[str]:
         """The nodes whose replica has an intact log, and keeps up with a leader."""
-        return [
-            peer.node
-            for peer in self.replicas
-            if peer.log_intact and peer.lag is not None and peer.lag <= MAX_CURRENT_LAG
-        ]
+        intact = (peer for peer in self.replicas if peer.log_intact)
+        return [p.node for p in intact if p.lag is not None and p.lag <= MAX_CURRENT_LAG]
 
     def has_copy_outside(self, node: str) -> bool:
         """Whether another node than this one has a current replica.
@@ -95,9 +95,8 @@ class RaftGroupStatus(Struct):
 
     @property
     def healthy(self) -> bool:
-        return self.leader is not None and all(
-            peer.running and not peer.problem for peer in self.replicas
-        )
+        all_well = all(peer.running and not peer.problem for peer in self.replicas)
+        return self.leader is not None and all_well
 
 
 class ClusterStatus(Struct, tag_field="type", tag="cluster"):
@@ -124,44 +123,38 @@ def summarize(catalog: Catalog, nodes: Sequence[NodeStatus]) -> ClusterStatus:
     running: dict[str, dict[str, ReplicaStatus]] = {}
     latest = max((node.auth_revision for node in nodes), default=0)
     for node in nodes:
-        applied = [actor.auth_revision for actor in node.actors if actor.gateway]
-        node.auth_behind = node.up and min([node.auth_revision, *applied]) < latest
         for actor in node.actors:
             for replica in actor.replicas:
                 running.setdefault(replica.raft_group, {})[node.id] = replica
+
+    def peer(node: str, replica: ReplicaStatus | None, leader: ReplicaStatus | None) -> PeerStatus:
+        name = names.get(node) or catalog.name_of(node)
+        if replica is None:
+            return PeerStatus(name, running=False, lag=None, log_intact=False, problem=None)
+        lag = max(0, leader.applied_index - replica.applied_index) if leader else None
+        return PeerStatus(name, True, lag, replica.log_intact, replica.problem)
 
     def group(asset: Asset) -> RaftGroupStatus:
         replicas = running.get(asset.raft_group, {})
         leaders = [(each.term, node) for node, each in replicas.items() if each.is_leader]
         leader = max(leaders)[1] if leaders else None
-        peers = [
-            PeerStatus(
-                names.get(node) or catalog.name_of(node),
-                node in replicas,
-                max(0, replicas[leader].applied_index - replicas[node].applied_index)
-                if leader and node in replicas
-                else None,
-                node in replicas and replicas[node].log_intact,
-                replicas[node].problem if node in replicas else None,
-            )
-            for node in asset.all_peers
-        ]
+        leading = replicas[leader] if leader else None
+        peers = [peer(node, replicas.get(node), leading) for node in asset.all_peers]
         return RaftGroupStatus(
             asset.name or asset.raft_group,
             asset.raft_group,
             asset.account,
             leader and names[leader],
             asset.replicas,
-            sorted(peers, key=lambda peer: peer.node),
+            sorted(peers, key=lambda each: each.node),
             asset.assignment.converged,
             sorted(map(group, catalog.consumers(asset.raft_group)), key=lambda each: each.name),
             asset.assignment.in_memory,
         )
 
     meta = catalog.assets.get(META_GROUP)
-    streams = [
-        group(asset) for asset in catalog.assets.values() if asset.assignment.kind == "stream"
-    ]
+    streams = [group(each) for each in catalog.assets.values() if each.assignment.kind == "stream"]
+    nodes = [node.compared_with(latest) for node in nodes]
     return ClusterStatus(
         sorted(nodes, key=lambda node: (len(node.name), node.name)),
         group(meta) if meta else None,

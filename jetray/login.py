@@ -30,7 +30,7 @@ class Login(Struct, frozen=True, kw_only=True):
     token: str | None = None
     user: str | None = None  # without a password, it is a token
     password: str | None = None
-    nkey: str | None = None  # the file of the seed
+    nkey: str | None = None  # the file that holds the seed
     tlsca: str | None = None
     tlscert: str | None = None
     tlskey: str | None = None
@@ -46,16 +46,16 @@ class Login(Struct, frozen=True, kw_only=True):
         name: str,
         on_error: Callable[[Exception], None] = lambda error: None,
     ) -> None:
-        """Connect `client` to one of the servers. Raises `CannotConnect` at once if none accepts."""
+        """Connect `client` to one of the servers, or raise `CannotConnect` at once."""
         errors: list[Exception] = []
         if not all(map(_is_well_formed, urls)):
-            # It is not quoted, since which part of it is a password cannot be told.
+            # The error does not repeat the URL, since any part of it may be a password.
             raise CannotConnect(
                 "a server's URL is malformed: it needs a number for its port, and a login in it"
                 " may have none of , / ? # [ ]"
             )
 
-        async def note(error: Exception) -> None:
+        async def remember(error: Exception) -> None:
             errors[:] = [error]
             on_error(error)
 
@@ -64,7 +64,7 @@ class Login(Struct, frozen=True, kw_only=True):
                 list(urls),
                 **self._options(),
                 name=name,
-                error_cb=note,
+                error_cb=remember,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
             )

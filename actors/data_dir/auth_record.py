@@ -26,8 +26,8 @@ class AuthRecord(Struct, frozen=True):
     revision: int = field(name="revision", default=0)
     # The configuration file of `jetray up`. A head has none, since `ray up` overwrites its copy.
     file: str = field(name="file", default="")
-    digest: str = field(name="digest", default="")  # of the logins that the file last had
-    reloaded: AuthConfig | None = field(name="reloaded", default=None)  # in place of those
+    digest: str = field(name="digest", default="")  # of the file's last auth settings
+    reloaded: AuthConfig | None = field(name="reloaded", default=None)  # overrides the file's
     reloaded_from: str = field(name="reloaded_from", default="")
 
     def applied_to(self, config: Config) -> Config:

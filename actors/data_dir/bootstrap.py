@@ -34,12 +34,12 @@ class ClusterIdentity(Struct, frozen=True):
     id: str = field(name="id")
     secret: str = field(name="secret")
     founders: tuple[str, ...] = field(name="founders", default=())
-    # For clients, if it listens beyond loopback and the config gives none.
+    # For clients, if the cluster listens beyond loopback and the config gives none.
     token: str = field(name="token", default="")
     certificate: str = field(name="certificate", default="")  # for links between hosts
 
     def __repr__(self) -> str:
-        return f"Charter(id={self.id!r})"  # the rest holds secrets
+        return f"ClusterIdentity(id={self.id!r})"  # the rest holds secrets
 
     def credentials(self, config: Config) -> Credentials:
         """Return what the cluster's actors present to one another on their links."""
@@ -77,9 +77,8 @@ def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
             raise DataDirError(f"{data} has nodes but no {CLUSTER_FILE}; restore that file")
         cluster = new_cluster_identity()
         identity.write_json(path, cluster)
-    ids = [
-        identity.load_or_create(data / node_name(index), cluster.id).id for index in range(nodes)
-    ]
+    directories = (data / node_name(index) for index in range(nodes))
+    ids = [identity.load_or_create(directory, cluster.id).id for directory in directories]
     if not cluster.founders:
         cluster = replace(cluster, founders=choose_founders(ids))
         identity.write_json(path, cluster)
@@ -92,7 +91,7 @@ def reserve_port(port: int = 0) -> socket.socket:
     try:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, port))
-        if os.uname().sysname != "Linux":  # elsewhere, a bound socket would shut the node out too
+        if os.uname().sysname != "Linux":  # elsewhere, a bound socket would keep the node out too
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     except OSError:
         holder.close()

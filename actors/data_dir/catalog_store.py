@@ -29,21 +29,20 @@ class CatalogStore:
         self._journal = CatalogJournal(directory)
         self._queue: list[JournalRecord] = []
         self._wakeup = asyncio.Event()
-        self._failing = False
+        self.durable = True  # everything that has been applied is on disk
         for record in self._journal.read():
             if isinstance(record, StartedReplicas):
                 self._started |= record.peers
             else:
                 self.catalog.apply(record)
-        self.accepted_revision = self.catalog.revision  # with what is on its way to the disk
-        self.lost = joined and self.accepted_revision < 0  # until meta has sent the catalog again
+        self.accepted_revision = self.catalog.revision  # counting updates that await a write
+        # The journal was lost, and meta has yet to send the catalog again.
+        self.lost = joined and self.accepted_revision < 0
 
     def accept(self, update: CatalogUpdate) -> bool:
         """Queue an update to be written. Returns False if it is old, or would leave a gap."""
-        if update.revision <= self.accepted_revision or update.base not in (
-            None,
-            self.accepted_revision,
-        ):
+        accepted = self.accepted_revision
+        if update.revision <= accepted or update.base not in (None, accepted):
             return False
         self.accepted_revision = update.revision
         self._add(update)
@@ -66,7 +65,7 @@ class CatalogStore:
         `applied` is called with each update, and the Raft groups that it changed.
         """
         if self.catalog.revision >= 0:
-            self._wakeup.set()  # to mend a damaged copy
+            self._wakeup.set()  # to repair a damaged copy
         while True:
             await self._wakeup.wait()
             self._wakeup.clear()
@@ -78,7 +77,7 @@ class CatalogStore:
                     if self.lost:
                         self._assume_started()
                     applied(record, groups)
-            if self._failing:
+            if not self.durable:
                 asyncio.get_running_loop().call_later(TICK_S, self._wakeup.set)
 
     async def _write(self, in_thread: RunInThread, records: list[JournalRecord]) -> None:
@@ -88,17 +87,12 @@ class CatalogStore:
             elif records:
                 await in_thread(self._journal.append, records)
         except OSError as error:
-            # Go on all the same: the order that would make room on a full disk is an update too.
-            if not self._failing:
+            # Go on anyway: the tombstone that would make room on a full disk is an update too.
+            if self.durable:
                 _log.error("cannot write the catalog, and will keep trying: %s", error)
-            self._failing = True
+            self.durable = False
         else:
-            self._failing = False
-
-    @property
-    def durable(self) -> bool:
-        """Whether everything that has been applied is on disk."""
-        return not self._failing
+            self.durable = True
 
     def _assume_started(self) -> None:
         """Mark every replica as started, after the journal was lost: any of them may have voted."""

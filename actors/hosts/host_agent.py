@@ -28,12 +28,7 @@ from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TR
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import compat, process_tree, ray_settings
 from jetray.actors.spec import load_spec
-from jetray.files import (
-    DirectoryLocked,
-    lock_directory,
-    make_private_directory,
-    open_private,
-)
+from jetray.files import DirectoryLocked, lock_directory, make_private_directory, open_private
 from jetray.link.directory import Endpoint
 
 RAY_PORT = 6379
@@ -45,17 +40,17 @@ _log = logging.getLogger(__name__)
 class RayCommand:
     """A `ray start ...` command line."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
-        self.is_head = "--head" in words
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.arguments = list(arguments)
+        self.is_head = "--head" in arguments
 
     def option(self, name: str) -> str | None:
         """Return the value of an option, written as `--name value` or as `--name=value`."""
-        for word, following in zip(self.words, [*self.words[1:], None], strict=True):
-            if word == name:
+        for argument, following in zip(self.arguments, [*self.arguments[1:], None], strict=True):
+            if argument == name:
                 return following
-            if word.startswith(f"{name}="):
-                return word.removeprefix(f"{name}=")
+            if argument.startswith(f"{name}="):
+                return argument.removeprefix(f"{name}=")
         return None
 
     def cluster(self) -> dict[str, Any]:
@@ -89,11 +84,10 @@ class RayCommand:
             "--object-store-memory": str(256 << 20),
         }
         added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
-        no_dashboard = (
-            self.is_head and (self.option("--include-dashboard") or "").lower() == "false"
-        )
+        dashboard = self.option("--include-dashboard") or ""
+        no_dashboard = self.is_head and dashboard.lower() == "false"
         module = "jetray.actors.hosts.ray_head" if no_dashboard else compat.CLI_MODULE
-        return [sys.executable, "-Pm", module, *self.words[1:], *added]
+        return [sys.executable, "-Pm", module, *self.arguments[1:], *added]
 
 
 def _resolved(name: str) -> str:
@@ -118,9 +112,13 @@ def find_process(host: HostDir) -> psutil.Process | None:
     """Return the host agent's process, once it has Ray running."""
     with suppress(FileNotFoundError, ValueError, psutil.Error):
         process = psutil.Process(int((host.data / _PID_FILE).read_text()))
-        if process.environ().get(DATA_DIR_VARIABLE) == str(host.data):
+        if _belongs_to(host, process):
             return process
     return None
+
+
+def _belongs_to(host: HostDir, process: psutil.Process) -> bool:
+    return process.environ().get(DATA_DIR_VARIABLE) == str(host.data)
 
 
 def kill_strays(host: HostDir) -> None:
@@ -129,9 +127,7 @@ def kill_strays(host: HostDir) -> None:
     strays = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid not in own and process.environ().get(DATA_DIR_VARIABLE) == str(
-                host.data
-            ):
+            if process.pid not in own and _belongs_to(host, process):
                 strays += [process, *process.children(recursive=True)]
     for process in strays:
         with suppress(psutil.NoSuchProcess):
@@ -157,7 +153,8 @@ def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
             with open(host.data / _PID_FILE, "w", opener=open_private) as file:
                 file.write(str(os.getpid()))
             if not command.is_head:
-                _wait_while({"raylet"})
+                while "raylet" in process_tree.child_names():
+                    time.sleep(POLL_S)
                 _log.warning("Ray has ended on this host")
                 break
             _supervise_head(supervisor)
@@ -191,16 +188,11 @@ def _persist_provider_state(host: HostDir, cluster: dict[str, Any]) -> None:
     link, kept = compat.provider_state_path(cluster["cluster_name"]), host.ray_state / "hosts.json"
     try:
         json.loads(kept.read_bytes())
-    except (FileNotFoundError, ValueError):  # Ray overwrites it in place
+    except (FileNotFoundError, ValueError):  # Ray overwrites it in place, so a crash can tear it
         kept.unlink(missing_ok=True)
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(kept)
-
-
-def _wait_while(programs: set[str]) -> None:
-    while programs <= process_tree.child_names():
-        time.sleep(POLL_S)
 
 
 def _supervise_head(command: Sequence[str]) -> None:

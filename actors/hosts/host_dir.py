@@ -16,37 +16,23 @@ from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.files import lock_directory
 
-# Set for every process that `jetray host start` brings about, to its data directory.
+# Set for every process that descends from `jetray host start`, to its data directory.
 DATA_DIR_VARIABLE = "JETRAY_HOST_DATA"
 HOST_RESOURCE = "jetray_host"  # Ray has one of these on each host that may hold a storage node
 
 
-class HostDir(Struct, frozen=True):
+class HostDir:
     """The paths in one host's data directory."""
 
-    data: Path
-
-    @property
-    def node(self) -> Path:
-        return self.data / "node"
-
-    @property
-    def spec(self) -> Path:
-        return self.data / "node.spec"
-
-    @property
-    def cluster_file(self) -> Path:
-        """The cluster's identity: the head's own, or a storage host's copy for a new head."""
-        return self.data / CLUSTER_FILE
-
-    @property
-    def ray_state(self) -> Path:
-        """On the head, what Ray must remember to take over the same actors after a restart."""
-        return self.data / "ray-state"
-
-    @property
-    def log(self) -> Path:
-        return self.data / "host.log"
+    def __init__(self, data: Path) -> None:
+        self.data = data
+        self.node = data / "node"
+        self.spec = data / "node.spec"
+        self.log = data / "host.log"
+        # The cluster's identity: the head's own, or a storage host's copy for a new head.
+        self.cluster_file = data / CLUSTER_FILE
+        # On the head, what Ray must remember to take over the same actors after a restart.
+        self.ray_state = data / "ray-state"
 
 
 class HostProbe(Struct, frozen=True):
@@ -75,7 +61,7 @@ def probe() -> HostProbe:
     directory = _own_dir()
     own = identity.read(directory.node)
     cluster = None
-    with suppress(DataDirError):  # it is only a copy, which `equip` writes again
+    with suppress(DataDirError):  # it is only a copy, which `write_node_spec` writes again
         cluster = identity.read_json(directory.cluster_file, ClusterIdentity) if own else None
     return HostProbe(str(directory.data), str(run_root()), own.id if own else None, cluster)
 

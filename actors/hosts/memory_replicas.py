@@ -34,9 +34,6 @@ async def last_copies(host: HostDir) -> list[str]:
     spec = load_spec(host.spec)
     with AdminClient(spec.credentials) as admin:
         cluster = await admin.cluster_status([Endpoint(path=str(spec.node_socket))])
-    safe = (
-        {each.id for each in cluster.raft_groups if each.has_copy_outside(spec.name)}
-        if cluster
-        else ()
-    )
+    groups = cluster.raft_groups if cluster else []
+    safe = {group.id for group in groups if group.has_copy_outside(spec.name)}
     return sorted(name for group, name in names.items() if group not in safe)

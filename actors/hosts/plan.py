@@ -10,13 +10,15 @@ from msgspec import Struct
 
 from jetray.protocol.api.operator_api import ClusterView
 
+Tags = tuple[str, ...]
+
 
 class HostView(Struct, frozen=True):
     """One host, as the supervisor sees it."""
 
     address: str
-    name: str  # that a node on it has, or would have
-    tags: tuple[str, ...] = ()
+    name: str  # the name that its node has, or would have
+    tags: Tags = ()
     node: str | None = None  # the id of the node on its disk
     running: bool = False  # Ray has a node actor for it
 
@@ -24,17 +26,14 @@ class HostView(Struct, frozen=True):
 class HostPlan(Struct):
     """The supervisor's next actions."""
 
-    start: list[HostView] = []  # a node actor, on a new node if the disk has none
-    remove: list[str] = []  # drained nodes, from meta
-    release: list[HostView] = []  # stop and clear away its node
-    hosts: int = 0  # to ask of Ray's autoscaler
+    start: list[HostView] = []  # hosts that get a node actor, and a node if they lack one
+    remove: list[str] = []  # drained nodes to remove from meta
+    release: list[HostView] = []  # hosts whose removed node is to be stopped and deleted
+    hosts: int = 0  # how many to ask Ray's autoscaler for
 
 
 def make_plan(
-    hosts: Sequence[HostView],
-    view: ClusterView | None,
-    min_nodes: int,
-    absent: Sequence[tuple[str, ...]],
+    hosts: Sequence[HostView], view: ClusterView | None, min_nodes: int, absent: Sequence[Tags]
 ) -> HostPlan:
     """Decide which nodes to start, remove and release, and how many hosts to ask for.
 
@@ -58,10 +57,11 @@ def make_plan(
 
     blank = [host for host in hosts if host.node is None]
     online = {node.name for node in nodes.values() if node.health == "online"}
-    missed = {node.name for node in nodes.values() if node.state == "active"} - online
+    offline = {node.name for node in nodes.values() if node.state == "active"} - online
     active = sum(node.state == "active" for node in kept)
     wanted = [set(tags) for tags in view.wanted_nodes] + [set()] * (active < min_nodes)
-    new_disks = [host for host in blank if host.name in missed]
+    # A blank host with the name of an offline node has had its disk replaced.
+    new_disks = [host for host in blank if host.name in offline]
     fitting = [host for host in blank if any(tags <= set(host.tags) for tags in wanted)]
     if new_disks or fitting:
         plan.start.append([*new_disks, *fitting][0])

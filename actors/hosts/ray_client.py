@@ -110,11 +110,11 @@ def _kill(name: str) -> None:
 
 
 def _probe(listed: dict[str, Any]) -> RayNode:
+    """Connect to a raylet's port. A refusal means that the host is up and the raylet is gone."""
     node, address = listed["NodeID"], listed["NodeManagerAddress"]
     try:
         socket.create_connection((address, listed["NodeManagerPort"]), PROBE_TIMEOUT_S).close()
-    except ConnectionRefusedError:
-        return RayNode(node, address, "gone")
-    except OSError:
-        return RayNode(node, address, "unreachable")
+    except OSError as error:
+        refused = isinstance(error, ConnectionRefusedError)
+        return RayNode(node, address, "gone" if refused else "unreachable")
     return RayNode(node, address, "up")

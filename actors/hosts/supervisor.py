@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess
 from jetray.actors.data_dir import auth_record, bootstrap, identity
 from jetray.actors.data_dir.bootstrap import ClusterIdentity
-from jetray.actors.hosts import host_dir as errands
+from jetray.actors.hosts import host_dir
 from jetray.actors.hosts.host_dir import HostDir, HostProbe
 from jetray.actors.hosts.limits import HOST_TASK_TIMEOUT_S, POLL_S
 from jetray.actors.hosts.plan import HostView, make_plan
@@ -34,7 +34,7 @@ class _KnownHost(Struct):
 
     ray_node: str
     probe: HostProbe
-    # The revision of the logins in the spec that this supervisor gave it, and in its node actor.
+    # The auth revision in the spec that this supervisor gave it, and in its node actor.
     spec_revision: int | None = None
     reloaded_revision: int | None = None
 
@@ -61,11 +61,11 @@ class Supervisor:
         for line in auth_record.explain(self._directory.data, self._auth):
             _log.warning("%s", line)
         while True:
-            with self._logging_errors("look after the cluster"):
-                await self._step()
+            with self._logging_errors("check the cluster"):
+                await self._reconcile()
             await asyncio.sleep(POLL_S)
 
-    async def _step(self) -> None:
+    async def _reconcile(self) -> None:
         running, reachable = self._poll_hosts()
         cluster = self._cluster if self._cluster and self._cluster.founders else self._bootstrap()
         if cluster is None:
@@ -89,9 +89,9 @@ class Supervisor:
             if host.address not in reachable:
                 continue
             if host.running:
-                with self._logging_errors(f"give {host.address} its logins"):
+                with self._logging_errors(f"send the auth config to {host.address}"):
                     await self._send_auth(host.address, cluster, admin)
-            with self._logging_errors(f"look after {host.address}"):
+            with self._logging_errors(f"manage the node on {host.address}"):
                 if host in plan.release:
                     await self._release(host, admin)
                 elif host in plan.start or host.running:
@@ -101,24 +101,25 @@ class Supervisor:
             await admin.request_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
 
     def _follow_reloads(self) -> None:
-        with self._logging_errors("read the record of logins"):
-            logins = auth_record.read(self._directory.data)
-            if logins.revision > self._auth.revision:
-                self._auth, self._config = logins, logins.applied_to(self._file_config)
+        with self._logging_errors("read the record of config reloads"):
+            record = auth_record.read(self._directory.data)
+            if record.revision > self._auth.revision:
+                self._auth, self._config = record, record.applied_to(self._file_config)
 
     async def _send_auth(self, address: str, cluster: ClusterIdentity, admin: AdminClient) -> None:
         known, revision = self._hosts[address], self._auth.revision
-        if known.reloaded_revision != revision:
-            config = self._node_config(cluster)
-            if answer := await admin.reload(self._endpoint(address), config, revision, False):
-                if answer.refusal:
-                    raise ValueError(answer.refusal)
-                if answer.unapplied:
-                    keys = ", ".join(answer.unapplied)
-                    _log.warning("%s needs `jetray restart` to apply %s", address, keys)
-                known.reloaded_revision = revision
+        if known.reloaded_revision == revision:
+            return
+        config = self._node_config(cluster)
+        if answer := await admin.reload(self._endpoint(address), config, revision, dry_run=False):
+            if answer.refusal:
+                raise ValueError(answer.refusal)
+            if keys := ", ".join(answer.unapplied):
+                _log.warning("%s needs `jetray restart` to apply %s", address, keys)
+            known.reloaded_revision = revision
 
     def _node_config(self, cluster: ClusterIdentity) -> Config:
+        """Return the config that nodes get, which always has a token."""
         return replace(self._config, token=self._config.token or cluster.token)
 
     def _poll_hosts(self) -> tuple[set[str], set[str]]:
@@ -138,9 +139,9 @@ class Supervisor:
         for node in nodes:
             if node.state == "up" and node.address not in self._hosts:
                 with self._logging_errors(f"read the disk of {node.address}"):
-                    survey = self._ray.run_on_host(node.id, errands.probe)
-                    self._hosts[node.address] = _KnownHost(node.id, survey)
-                    _log.info("%s has joined Ray, with the node %s", node.address, survey.node)
+                    probe = self._ray.run_on_host(node.id, host_dir.probe)
+                    self._hosts[node.address] = _KnownHost(node.id, probe)
+                    _log.info("%s has joined Ray, with the node %s", node.address, probe.node)
         reachable = {node.address for node in nodes if node.state == "up"}
         return self._ray.node_actors(living), reachable
 
@@ -173,7 +174,7 @@ class Supervisor:
         cluster = self._cluster or self._save(bootstrap.new_cluster_identity(beyond_loopback=True))
         first = [self._hosts[address] for address in sorted(self._hosts)[: self._min_nodes]]
         for host in first:
-            host.probe = self._ray.run_on_host(host.ray_node, errands.create_node, cluster)
+            host.probe = self._ray.run_on_host(host.ray_node, host_dir.create_node, cluster)
         _log.info("founding a cluster of %d nodes", len(first))
         founders = bootstrap.choose_founders([host.probe.node or "" for host in first])
         return self._save(replace(cluster, founders=founders))
@@ -194,15 +195,14 @@ class Supervisor:
     def _keep_running(self, host: HostView, cluster: ClusterIdentity) -> None:
         known = self._hosts[host.address]
         if host.node is None:
-            known.probe = self._ray.run_on_host(known.ray_node, errands.create_node, cluster)
-        directory = HostDir(Path(known.probe.data_dir))
+            known.probe = self._ray.run_on_host(known.ray_node, host_dir.create_node, cluster)
         if known.spec_revision != self._auth.revision:
             spec = self._spec(host.address, known.probe, cluster)
-            self._ray.run_on_host(known.ray_node, errands.write_node_spec, cluster, spec)
+            self._ray.run_on_host(known.ray_node, host_dir.write_node_spec, cluster, spec)
             known.spec_revision = self._auth.revision
         if not host.running:
             _log.info("starting the node %s on %s", known.probe.node, host.address)
-            self._ray.start_node(known.ray_node, directory.spec)
+            self._ray.start_node(known.ray_node, HostDir(Path(known.probe.data_dir)).spec)
 
     async def _release(self, host: HostView, admin: AdminClient) -> None:
         known = self._hosts[host.address]
@@ -210,17 +210,17 @@ class Supervisor:
         async with asyncio.timeout(HOST_TASK_TIMEOUT_S):
             await admin.stop(self._endpoint(host.address), graceful=True)
         self._ray.kill_actors(known.ray_node)
-        known.probe = self._ray.run_on_host(known.ray_node, errands.remove_node, host.node)
+        known.probe = self._ray.run_on_host(known.ray_node, host_dir.remove_node, host.node)
         known.spec_revision = None
 
-    def _spec(self, address: str, survey: errands.HostProbe, cluster: ClusterIdentity) -> NodeSpec:
-        config, own = self._config, self._host_config(address)
+    def _spec(self, address: str, probe: HostProbe, cluster: ClusterIdentity) -> NodeSpec:
+        config, own = self._node_config(cluster), self._host_config(address)
         return NodeSpec(
             name=own.name,
-            data_dir=str(HostDir(Path(survey.data_dir)).node),
-            run_dir=f"{survey.run_root}/{survey.node}",
+            data_dir=str(HostDir(Path(probe.data_dir)).node),
+            run_dir=f"{probe.run_root}/{probe.node}",
             credentials=cluster.credentials(config),
-            config=self._node_config(cluster),
+            config=config,
             founders=cluster.founders,
             seeds=tuple(map(self._endpoint, self._storage_addresses())),
             link_host=address,
@@ -240,14 +240,10 @@ class Supervisor:
         return Endpoint(address, self._config.hosts.link_port)
 
     def _publish_access(self, cluster: ClusterIdentity) -> None:
-        config, addresses = self._config, self._storage_addresses()
-        access = ClusterAccess(
-            identity.FORMAT,
-            cluster.credentials(config),
-            list(map(self._endpoint, addresses)),
-            [f"nats://{address}:{config.hosts.port}" for address in addresses],
-            config.token or cluster.token,
-        )
+        config, addresses = self._node_config(cluster), self._storage_addresses()
+        credentials, nodes = cluster.credentials(config), list(map(self._endpoint, addresses))
+        urls = [f"nats://{address}:{config.hosts.port}" for address in addresses]
+        access = ClusterAccess(identity.FORMAT, credentials, nodes, urls, config.token)
         if addresses and access != self._access:
             identity.write_json(self._directory.data / ACCESS_FILE, access)
             self._access = access

@@ -128,12 +128,9 @@ class RayLauncher:
 
 
 def _pinned(name: str, ray_node: str) -> dict[str, Any]:
-    return {
-        "name": f"{name}@{ray_node}",
-        "namespace": NAMESPACE,
-        "lifetime": "detached",
-        "label_selector": {"ray.io/node-id": ray_node},
-    }
+    """Return the options of an actor that is named, outlives its creator, and never moves."""
+    placement = {"lifetime": "detached", "label_selector": {"ray.io/node-id": ray_node}}
+    return {"name": f"{name}@{ray_node}", "namespace": NAMESPACE, **placement}
 
 
 def _die(error: BaseException) -> NoReturn:

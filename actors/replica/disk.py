@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,56 +51,74 @@ class DiskPool:
         self.loop = asyncio.get_running_loop()
         self.threads = ThreadPoolExecutor(JOB_THREADS, "jetray-job")
         self.lock = threading.Lock()  # held to open, rename or remove a file, as jobs do too
-        self.opened: dict[tuple[RealDisk, str], None] = {}  # oldest first
-        self.open_files = open_files
-        self.disks: dict[RealDisk, None] = {}
+        self._open_files: dict[tuple[RealDisk, str], None] = {}  # oldest first
+        self._max_open_files = open_files
+        self._disks: dict[RealDisk, None] = {}
         self._free: tuple[float, int] = (-inf, 0)
 
     def open(self, path: Path) -> "RealDisk":
         """Lock an existing directory as a disk. Raises `DirectoryLocked` if it is in use."""
-        return RealDisk(self, path)
+        disk = RealDisk(self, path)
+        self._disks[disk] = None
+        return disk
 
     def close(self) -> None:
         """Abandon every disk. Once this returns, nothing more is written and every lock is free."""
         self.threads.shutdown(cancel_futures=True)
-        for disk in list(self.disks):
+        for disk in list(self._disks):
             disk.abandon()
+
+    def on_disk_abandoned(self, disk: "RealDisk") -> None:
+        del self._disks[disk]
+
+    # The next three are called with `lock` held.
+
+    def make_room(self) -> None:
+        """Evict the file that was opened longest ago, if no more may be open."""
+        if len(self._open_files) >= self._max_open_files:
+            disk, name = next(iter(self._open_files))
+            disk.evict(name)
+
+    def on_file_opened(self, disk: "RealDisk", name: str) -> None:
+        self._open_files[disk, name] = None
+
+    def on_file_evicted(self, disk: "RealDisk", name: str) -> None:
+        self._open_files.pop((disk, name), None)
 
     def free_bytes(self, directory: int) -> int:
         """Return the file system's free space, from a reading at most `FREE_BYTES_AGE_S` old."""
         now_s = time.monotonic()
         if now_s - self._free[0] > FREE_BYTES_AGE_S:
-            facts = os.fstatvfs(directory)
-            self._free = now_s, facts.f_bavail * facts.f_frsize
+            stats = os.fstatvfs(directory)
+            self._free = now_s, stats.f_bavail * stats.f_frsize
         return self._free[1]
 
 
+@dataclass(slots=True)
 class _Sync:
-    __slots__ = ("directory", "done", "error", "files", "remaining")
+    """One call of `Disk.sync`: its files are synced together, and then any directory."""
 
-    def __init__(self, files: list[_File], directory: bool, done: Done) -> None:
-        self.files = files
-        self.directory = directory
-        self.done = done
-        self.error: OSError | None = None
-        self.remaining = 0
+    files: list[_File]
+    directory: bool
+    done: Done
+    error: OSError | None = None
+    remaining: int = 0  # of the syncs that have been started for it
 
 
 class RealDisk:
     """One replica's directory. `jetray.store.disk` states what each method promises."""
 
-    def __init__(self, shared: DiskPool, path: Path) -> None:
-        self._shared = shared
+    def __init__(self, pool: DiskPool, path: Path) -> None:
+        self._pool = pool
         self._directory = lock_directory(path)
         self._files: dict[str, _File] = {}
         self._syncs: deque[_Sync] = deque()  # the first is under way
         self._jobs = 0
         self._closed = False
         self._released: Callable[[], None] | None = None
-        shared.disks[self] = None
 
     def names(self) -> list[str]:
-        with self._shared.lock:  # listings of one descriptor share its position
+        with self._pool.lock:  # listings of one descriptor share its position
             return sorted(os.listdir(self._directory))
 
     def size(self, name: str) -> int:
@@ -126,20 +145,20 @@ class RealDisk:
         os.ftruncate(file.descriptor, size_bytes)
 
     def rename(self, old: str, new: str) -> None:
-        with self._shared.lock:
+        with self._pool.lock:
             os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
-            files = self._evict(old), self._evict(new)
+            files = self.evict(old), self.evict(new)
         del files  # the last close of a file frees its blocks, which is slow: not under the lock
 
     def remove(self, name: str) -> None:
         file = self._files.get(name) or self._open(name, 0)
-        with self._shared.lock:
+        with self._pool.lock:
             os.unlink(name, dir_fd=self._directory)
-            self._evict(name)
+            self.evict(name)
         del file
 
     def free_bytes(self) -> int:
-        return self._shared.free_bytes(self._directory)
+        return self._pool.free_bytes(self._directory)
 
     def sync(self, names: Sequence[str], directory: bool, done: Done) -> None:
         sync = _Sync([], directory, done)
@@ -153,10 +172,10 @@ class RealDisk:
 
     def run(self, job: Callable[[], T], done: Callable[[T | OSError], None]) -> None:
         def report(future: Future[T]) -> None:
-            self._shared.loop.call_soon_threadsafe(self._job_ended, future, done)
+            self._pool.loop.call_soon_threadsafe(self._on_job_ended, future, done)
 
         self._jobs += 1
-        self._shared.threads.submit(job).add_done_callback(report)
+        self._pool.threads.submit(job).add_done_callback(report)
 
     def close(self, released: Callable[[], None]) -> None:
         """Stop calling `done` callbacks, and unlock once the last job and sync have ended.
@@ -169,43 +188,41 @@ class RealDisk:
     def abandon(self) -> None:
         """Close every file and unlock at once, as the death of the process would."""
         self._closed, self._released = True, None
-        with self._shared.lock:
+        with self._pool.lock:
             for name in list(self._files):
-                self._evict(name)
+                self.evict(name)
         if self._directory >= 0:
-            del self._shared.disks[self]
+            self._pool.on_disk_abandoned(self)
             fcntl.flock(self._directory, fcntl.LOCK_UN)  # a sync under way would keep it
             os.close(self._directory)
             self._directory = -1
 
     def _open(self, name: str, flags: int) -> _File:
-        shared = self._shared
-        with shared.lock:
+        with self._pool.lock:
             if self._directory < 0:
                 raise OSError(errno.EBADF, "the disk is closed")
             if name not in self._files:
-                if len(shared.opened) >= shared.open_files:
-                    disk, oldest = next(iter(shared.opened))
-                    disk._evict(oldest)
+                self._pool.make_room()
                 descriptor = os.open(name, os.O_RDWR | flags, 0o600, dir_fd=self._directory)
                 self._files[name] = _File(descriptor)
-                shared.opened[self, name] = None
+                self._pool.on_file_opened(self, name)
             return self._files[name]
 
-    def _evict(self, name: str) -> _File | None:
-        self._shared.opened.pop((self, name), None)
+    def evict(self, name: str) -> _File | None:
+        """Drop a file from the cache, with the pool's lock held. Its last user closes it."""
+        self._pool.on_file_evicted(self, name)
         return self._files.pop(name, None)
 
     def _start(self, sync: _Sync) -> None:
         if sync.files:
             sync.remaining = len(sync.files)
             for file in sync.files:
-                self._shared.syncer.sync(file.descriptor, self._synced)
+                self._pool.syncer.sync(file.descriptor, self._on_synced)
         else:
             sync.remaining = 1
-            self._shared.loop.call_soon(self._synced, None)
+            self._pool.loop.call_soon(self._on_synced, None)
 
-    def _synced(self, error: OSError | None) -> None:
+    def _on_synced(self, error: OSError | None) -> None:
         sync = self._syncs[0]
         sync.error = sync.error or error
         sync.remaining -= 1
@@ -216,14 +233,14 @@ class RealDisk:
             self._release_if_idle()
         elif sync.directory and sync.error is None:
             sync.directory, sync.remaining = False, 1
-            self._shared.syncer.sync(self._directory, self._synced)
+            self._pool.syncer.sync(self._directory, self._on_synced)
         else:
             self._syncs.popleft()
             if self._syncs:
                 self._start(self._syncs[0])
-            self._shared.run(sync.done, sync.error)
+            self._pool.run(sync.done, sync.error)
 
-    def _job_ended(self, future: Future[T], done: Callable[[T | OSError], None]) -> None:
+    def _on_job_ended(self, future: Future[T], done: Callable[[T | OSError], None]) -> None:
         def finish(_: None) -> None:
             error = future.exception()
             done(error if isinstance(error, OSError) else future.result())
@@ -232,7 +249,7 @@ class RealDisk:
         if self._closed:
             self._release_if_idle()
         else:
-            self._shared.run(finish, None)
+            self._pool.run(finish, None)
 
     def _release_if_idle(self) -> None:
         released = self._released

@@ -52,7 +52,7 @@ class ReplicaRunner:
         self._scope = scope
         self._report = report
         self._disks = DiskPool(syncer, self._on_disk_done)
-        self._open_requests: dict[str, control.OpenReplica] = {}  # with the newest assignment
+        self._open_requests: dict[str, control.OpenReplica] = {}  # each with its latest assignment
         self._open_disks: dict[str, RealDisk] = {}
         self._unopened: dict[str, None] = {}
         self._timer: asyncio.TimerHandle | None = None

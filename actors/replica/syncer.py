@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, Protocol
 
 from jetray.actors.limits import MAX_CONCURRENT_SYNCS
@@ -90,7 +89,7 @@ class ThreadSyncer:
         self._threads = ThreadPoolExecutor(MAX_CONCURRENT_SYNCS // 4, "jetray-sync")
 
     def sync(self, descriptor: int, done: Done) -> None:
-        self._threads.submit(partial(self._sync, descriptor, done))
+        self._threads.submit(self._sync, descriptor, done)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

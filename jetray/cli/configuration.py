@@ -36,44 +36,45 @@ def check(file: Path) -> None:
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path), required=False)
 def show(file: Path | None) -> None:
-    """Print every key with its value: from FILE, or else the default. Secrets are hidden."""
-    click.echo(config_file.dump(config_file.load(file) if file else Config()), nl=False)
+    """Print every key with its value from FILE, or its default. Secrets are hidden."""
+    click.echo(config_file.dump(config_file.load(file)), nl=False)
 
 
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @data_option
 def reload(file: Path, data: Path | None) -> None:
-    """Give a running cluster FILE's token, accounts, mappings, domain and tls.
+    """Apply FILE's token, accounts, mappings, domain and tls to a running cluster.
 
-    Clients that may no longer connect are closed. Other keys that have changed are named.
+    Clients that may no longer connect are closed. Any other changed keys are listed, not applied.
     """
     settings = config_file.load(file)
-    places = data_directories(data)
-    running = ((place, access) for place in places if (access := read_access(place)))
-    place, access = next(running, (places[0], None))
+    directories = data_directories(data)
+    running = ((each, access) for each in directories if (access := read_access(each)))
+    directory, access = next(running, (directories[0], None))
     if access is None:
-        raise click.ClickException(f"no cluster is running on {place}")
-    if not (access.run_dir or settings.token):  # hosts are never without one
+        raise click.ClickException(f"no cluster is running on {directory}")
+    if not (access.run_dir or settings.token):  # a `ray up` cluster always has a token
         settings = replace(settings, token=access.token)
     known = asyncio.run(_try_reload(access, settings))
-    revision, problems = auth_record.next_revision(auth_record.read(place).revision, *known), []
-    try:  # first, so that no node has logins that a restart or this directory's token would lack
-        auth_record.record_reload(place, settings.auth, revision, file)
-        identity.write_json(place / ACCESS_FILE, replace(access, token=settings.token))
+    revision = auth_record.next_revision(auth_record.read(directory).revision, *known)
+    problems = []
+    try:  # saved first, so that a restart cannot undo what a node has already applied
+        auth_record.record_reload(directory, settings.auth, revision, file)
+        identity.write_json(directory / ACCESS_FILE, replace(access, token=settings.token))
     except OSError as error:  # a full disk must not keep a revoked user in
         problems.append(f"the reload is not saved, so a restart may undo it: {error}")
-    answers = asyncio.run(_reload(access, settings, revision))
-    taken = [answer for answer in answers if answer and not answer.refusal]
-    click.echo(f"Reloaded {len(taken)} of {counted(len(answers), 'node')}")
-    if unapplied := sorted({key for answer in taken for key in answer.unapplied}):
+    answers = asyncio.run(_reload(access, settings, revision, dry_run=False))
+    applied = [answer for answer in answers if answer and not answer.refusal]
+    click.echo(f"Reloaded {len(applied)} of {counted(len(answers), 'node')}")
+    if unapplied := sorted({key for answer in applied for key in answer.unapplied}):
         how = "`jetray up` again" if access.run_dir else "`ray up`, and then `jetray restart`"
         click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
     for line in unused_settings.anywhere(settings):
         click.echo(plain(line))
-    silence = "no answer; it gets the reload from the others" if taken else "no answer"
+    no_answer = "no answer; it gets the reload from the others" if applied else "no answer"
     problems += [
-        f"{url}: {answer.refusal if answer else silence}"
+        f"{url}: {answer.refusal if answer else no_answer}"
         for url, answer in zip(access.urls, answers, strict=True)
         if answer is None or answer.refusal
     ]
@@ -86,22 +87,21 @@ async def _try_reload(access: ClusterAccess, settings: Config) -> list[int]:
 
     A node that is down does not keep a user from being revoked on the rest.
     """
-    with AdminClient(access.credentials) as admin:
-        asked = (admin.reload(node, settings, 0, dry_run=True) for node in access.nodes)
-        answers = await asyncio.gather(*asked)
-        for url, answer in zip(access.urls, answers, strict=True):
-            if answer and answer.refusal:
-                why = f"{url} refuses: {answer.refusal}"
-                raise click.ClickException(f"nothing was changed, since {why}")
-        if not any(answers):
+    answers = await _reload(access, settings, 0, dry_run=True)
+    for url, answer in zip(access.urls, answers, strict=True):
+        if answer and answer.refusal:
+            why = f"{url} refuses: {answer.refusal}"
+            raise click.ClickException(f"nothing was changed, since {why}")
+    if not any(answers):
+        with AdminClient(access.credentials) as admin:
             await admin.require_same_version(access)
-            raise click.ClickException("nothing was changed, since no node answers")
-        return [answer.revision for answer in answers if answer]
+        raise click.ClickException("nothing was changed, since no node answers")
+    return [answer.revision for answer in answers if answer]
 
 
 async def _reload(
-    access: ClusterAccess, settings: Config, revision: int
+    access: ClusterAccess, settings: Config, revision: int, dry_run: bool
 ) -> list[ReloadResult | None]:
     with AdminClient(access.credentials) as admin:
-        asked = (admin.reload(node, settings, revision, dry_run=False) for node in access.nodes)
-        return await asyncio.gather(*asked)
+        requests = (admin.reload(node, settings, revision, dry_run) for node in access.nodes)
+        return await asyncio.gather(*requests)

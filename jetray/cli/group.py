@@ -1,6 +1,5 @@
 """`jetray group`: create and inspect message groups, and release or skip parked keys."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -9,21 +8,12 @@ from typing import Any
 import click
 
 from jetray.cli.tables import counted, print_table
-from jetray.cli.target import ApiSession, Duration, Target, with_target
+from jetray.cli.target import ApiSession, Duration, with_session
 from jetray.protocol.api import group_api
 from jetray.protocol.api.api_json import is_valid_name
 from jetray.protocol.api.consumer_api import DEAD_LETTER
-from jetray.protocol.api.group_api import (
-    GroupInfo,
-    KeyRequest,
-    KeysPage,
-    KeysRequest,
-    ReplayRequest,
-    ReplayResponse,
-)
+from jetray.protocol.api.group_api import KeyRequest, KeysPage, ReplayRequest, ReplayResponse
 from jetray.terminal import plain
-
-Command = Callable[..., Awaitable[None]]
 
 
 @click.group()
@@ -31,33 +21,31 @@ def group() -> None:
     """Message groups: each key's messages in order, over any number of members."""
 
 
-def _name(context: click.Context, parameter: click.Parameter, value: str) -> str:
+def _valid_name(context: click.Context, parameter: click.Parameter, value: str) -> str:
     if not is_valid_name(value):
         raise click.BadParameter("a name has no spaces, and none of . * > / \\")
     return value
 
 
-def _with_group_session(command: Command) -> Callable[..., None]:
+def _with_group_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     """Add the STREAM and GROUP arguments, and pass the command a session and `STREAM.GROUP`."""
 
-    @click.argument("stream", callback=_name)
-    @click.argument("name", metavar="GROUP", callback=_name)
-    @with_target
+    @click.argument("stream", callback=_valid_name)
+    @click.argument("name", metavar="GROUP", callback=_valid_name)
+    @with_session
     @functools.wraps(command)
-    def run(target: Target, stream: str, name: str, **options: Any) -> None:
-        async def connected() -> None:
-            async with target.connect() as session:
-                await command(session, f"{stream}.{name}", **options)
-
-        asyncio.run(connected())
+    async def run(session: ApiSession, stream: str, name: str, **options: Any) -> None:
+        await command(session, f"{stream}.{name}", **options)
 
     return run
 
 
 @group.command()
 @_with_group_session
-@click.option("--key", required=True, help="subject, header:NAME, or such as tokens:2,3.")
-@click.option("--filter", "filters", multiple=True, metavar="SUBJECT", help="Repeatable.")
+@click.option("--key", required=True, help="The key: subject, header:NAME or tokens:2,3.")
+@click.option(
+    "--filter", "filters", multiple=True, metavar="SUBJECT", help="Read only this; repeatable."
+)
 @click.option("--dead-letter", metavar="SUBJECT", help="Where failed messages are published.")
 @click.option(
     "--on-dead",
@@ -65,11 +53,9 @@ def _with_group_session(command: Command) -> Callable[..., None]:
     help="Whether a failed message's key goes on, or is parked."
     "  [default: continue with --dead-letter, or hold]",
 )
-@click.option("--max-deliver", type=int, default=0, help="[default: 5 with --dead-letter, or any]")
-@click.option("--ack-wait", type=Duration(), default="30s", show_default=True, help="Of a lease.")
-@click.option(
-    "--max-leases", type=int, default=1000, show_default=True, help="Messages out at once."
-)
+@click.option("--max-deliver", default=0, help="Most tries [default: 5 with --dead-letter, or any]")
+@click.option("--ack-wait", type=Duration(), default="30s", show_default=True, help="Lease time.")
+@click.option("--max-leases", default=1000, show_default=True, help="The most messages in flight.")
 async def create(
     session: ApiSession,
     names: str,
@@ -103,16 +89,14 @@ async def create(
 @_with_group_session
 async def members(session: ApiSession, names: str) -> None:
     """List the members that hold leases or are asking for work."""
-    info = await session.request(f"$JETRAY.GROUP.INFO.{names}", GroupInfo)
+    info = await session.request(f"$JETRAY.GROUP.INFO.{names}", group_api.GroupInfo)
     click.echo(
         f"Keys: {info.ready_keys:,} ready, {info.leased_keys:,} leased, {info.delayed_keys:,}"
         f" delayed, {info.parked_keys:,} parked. Messages waiting: {info.waiting_messages:,}."
     )
     if info.keyless_messages:
         click.echo(f"Messages with no key, which run in no order: {info.keyless_messages:,}.")
-    rows = [
-        (each.name, f"{each.leases:,}", f"{each.requested_messages:,}") for each in info.members
-    ]
+    rows = [(m.name, f"{m.leases:,}", f"{m.requested_messages:,}") for m in info.members]
     print_table(["Member", "Leases", "Asking for"], rows)
 
 
@@ -120,10 +104,10 @@ async def members(session: ApiSession, names: str) -> None:
 @_with_group_session
 @click.option("--key", default="", help="Only this key, written as the list shows it.")
 @click.option("--limit", type=click.IntRange(1, group_api.KEYS_PAGE), default=50, show_default=True)
-@click.option("--offset", type=click.IntRange(min=0), default=0, help="Keys to leave out first.")
+@click.option("--offset", type=click.IntRange(min=0), default=0, help="How many keys to skip.")
 async def keys(session: ApiSession, names: str, key: str, limit: int, offset: int) -> None:
     """List keys, parked ones first, and why they wait."""
-    request = KeysRequest(key, offset, limit)
+    request = group_api.KeysRequest(key, offset, limit)
     page = await session.request(f"$JETRAY.GROUP.KEYS.{names}", KeysPage, request)
     rows = [
         (
@@ -142,50 +126,45 @@ async def keys(session: ApiSession, names: str, key: str, limit: int, offset: in
     print_table(["Key", "State", "Depth", "Age", "Sequence", "Tries", "Holder", "Why"], rows)
 
 
-_only_at = click.option(
+_sequence_option = click.option(
     "--sequence",
     type=click.IntRange(0),
     default=0,
-    help="Only if it is parked at this message. With no KEY: this message, which has no key.",
+    help="Act only if KEY is parked at this sequence. Without KEY, act on this keyless message.",
 )
 
 
-def _parked(key: str, sequence: int) -> KeyRequest:
+async def _unpark(session: ApiSession, subject: str, key: str, sequence: int) -> int:
+    """Release or skip a parked key's failed message, and return that message's sequence."""
     if not key and not sequence:
         raise click.UsageError("Give a KEY, or --sequence for a message that has no key.")
-    return KeyRequest(key, sequence)
+    return int((await session.request(subject, dict, KeyRequest(key, sequence)))["sequence"])
 
 
 @group.command()
 @_with_group_session
 @click.argument("key", default="")
-@_only_at
+@_sequence_option
 async def release(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Try a parked key's failed message again."""
-    request = _parked(key, sequence)
-    done = await session.request(f"$JETRAY.GROUP.RELEASE.{names}", dict[str, Any], request)
-    click.echo(plain(f"Released {key or '(none)'} at message {done['sequence']}."))
+    sequence = await _unpark(session, f"$JETRAY.GROUP.RELEASE.{names}", key, sequence)
+    click.echo(plain(f"Released {key or '(none)'} at message {sequence}."))
 
 
 @group.command()
 @_with_group_session
 @click.argument("key", default="")
-@_only_at
+@_sequence_option
 async def skip(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Give up on a parked key's failed message, and go on with the next."""
-    request = _parked(key, sequence)
-    done = await session.request(f"$JETRAY.GROUP.SKIP.{names}", dict[str, Any], request)
-    click.echo(plain(f"Skipped message {done['sequence']} of {key or '(none)'}."))
+    sequence = await _unpark(session, f"$JETRAY.GROUP.SKIP.{names}", key, sequence)
+    click.echo(plain(f"Skipped message {sequence} of {key or '(none)'}."))
 
 
 @group.command()
 @_with_group_session
-@click.option("--key", default="", help="Only this key's.")
-@click.option(
-    "--republish",
-    is_flag=True,
-    help="Store them in the stream as new messages, which every consumer gets.",
-)
+@click.option("--key", default="", help="Replay only the dead letters of this key.")
+@click.option("--republish", is_flag=True, help="Store them as new messages, for every consumer.")
 async def replay(session: ApiSession, names: str, key: str, republish: bool) -> None:
     """Deliver a consumer's dead letters to it again. Each is deleted once it is acked."""
     done, count, skipped = ReplayResponse(0, 1, 0), 0, 0

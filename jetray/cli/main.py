@@ -7,22 +7,11 @@ from jetray.cli.cluster import env, nodes, rebalance, recover, restart, status
 from jetray.cli.deploy import down, host, up
 from jetray.cli.failures import RootCommand
 
-COMMANDS = [
-    backup.backup,
-    configuration.config,
-    down.down,
-    env.env,
-    env.wait,
-    group.group,
-    host.host,
-    nodes.node,
-    rebalance.rebalance,
-    recover.recover,
-    restart.restart,
-    status.status,
-    up.up,
-    worker.worker,
-]
+_DEPLOY = [up.up, down.down, host.host]
+_INSPECT = [status.status, env.env, env.wait]
+_OPERATE = [configuration.config, nodes.node, rebalance.rebalance, recover.recover, restart.restart]
+_DATA = [backup.backup, group.group, worker.worker]
+COMMANDS = [*_DEPLOY, *_INSPECT, *_OPERATE, *_DATA]
 
 
 @click.group(

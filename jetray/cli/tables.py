@@ -9,10 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jetray.terminal import plain as plain
-from jetray.terminal import plain_json, unescaped
+from jetray.terminal import plain, plain_json, unescaped
 
-_UNWRAPPED = 10_000
+_UNWRAPPED = 10_000  # columns, for output that is not a terminal
 
 
 def counted(count: int, noun: str) -> str:

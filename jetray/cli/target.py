@@ -3,9 +3,10 @@
 `--server` comes first, then `--data`, then `NATS_URL`, then a cluster in a default data directory.
 """
 
+import asyncio
 import functools
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,7 +38,7 @@ class Duration(click.ParamType[float]):
             self.fail(str(error))
 
 
-class _Outcome(Struct):
+class _ErrorReply(Struct):
     error: ErrorBody | None = None
 
 
@@ -53,7 +54,7 @@ class ApiSession:
         self._timeout_s = timeout_s
 
     async def request(self, subject: str, kind: type[T], body: Any = None) -> T:
-        """Send a JSON request, and decode the answer as `kind`. Raises `RequestFailed` on an error."""
+        """Send a JSON request, and decode the answer as `kind`. Raises `RequestFailed`."""
         data = b"" if body is None else json.encode(body)
         try:
             reply = await self.client.request(subject, data, self._timeout_s)
@@ -63,7 +64,7 @@ class ApiSession:
             raise RequestFailed(f"no answer to {subject} in {self._timeout_s:g} s") from None
         except nats.errors.Error as error:
             raise RequestFailed(f"{subject}: {error}") from None
-        if problem := json.decode(reply.data, type=_Outcome).error:
+        if problem := json.decode(reply.data, type=_ErrorReply).error:
             raise RequestFailed(problem.description)
         return json.decode(reply.data, type=kind)
 
@@ -75,7 +76,7 @@ class Target(Struct, frozen=True):
     token: str | None
     timeout_s: float
     access: ClusterAccess | None = None  # if it was found through its data directory
-    login: Login = Login()  # but for the token
+    login: Login = Login()  # every credential except the token
 
     def __repr__(self) -> str:
         return "Target(...)"  # its token and its URLs hold secrets
@@ -91,6 +92,11 @@ class Target(Struct, frozen=True):
             yield ApiSession(client, self.timeout_s)
         finally:
             await client.close()
+
+    async def request(self, subject: str, kind: type[T], body: Any = None) -> T:
+        """Make one API request, on a connection of its own."""
+        async with self.connect() as session:
+            return await session.request(subject, kind, body)
 
 
 data_option = click.option(
@@ -109,17 +115,17 @@ def data_directories(data: Path | None) -> list[Path]:
 def with_target(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options that name a cluster, and pass the command a `Target` first."""
 
-    @click.option("-s", "--server", metavar="URLS", help="NATS URLs, with commas [env: NATS_URL]")
+    @click.option("-s", "--server", metavar="URLS", help="Comma-separated URLs [env: NATS_URL]")
     @click.option("--token", envvar="NATS_TOKEN", help="The client token [env: NATS_TOKEN]")
     @click.option("--user", envvar="NATS_USER", help="A user, or a token [env: NATS_USER]")
-    @click.option("--password", envvar="NATS_PASSWORD", help="[env: NATS_PASSWORD]")
+    @click.option("--password", envvar="NATS_PASSWORD", help="Its password [env: NATS_PASSWORD]")
     @click.option("--nkey", envvar="NATS_NKEY", help="A user's NKey seed file [env: NATS_NKEY]")
     @click.option("--tlsca", envvar="NATS_CA", help="The CA file to trust [env: NATS_CA]")
     @click.option("--tlscert", envvar="NATS_CERT", help="A client certificate [env: NATS_CERT]")
     @click.option("--tlskey", envvar="NATS_KEY", help="Its key file [env: NATS_KEY]")
-    @click.option("--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Begin with TLS.")
+    @click.option("--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Do TLS before INFO.")
     @data_option
-    @click.option("--timeout", type=Duration(), default="15s", help="For each answer.")
+    @click.option("--timeout", type=Duration(), default="15s", help="How long to wait for a reply.")
     @functools.wraps(command)
     def run(
         server: str | None, token: str | None, data: Path | None, timeout: float, **rest: Any
@@ -128,6 +134,21 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
         command(replace(_find(server, token, data, timeout), login=login), **rest)
 
     return run
+
+
+def with_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Like `with_target`, for an async command that is passed a connected `ApiSession` first."""
+
+    async def run(target: Target, **options: Any) -> None:
+        async with target.connect() as session:
+            await command(session, **options)
+
+    @with_target
+    @functools.wraps(command)
+    def blocking(target: Target, **options: Any) -> None:
+        asyncio.run(run(target, **options))
+
+    return blocking
 
 
 def _find(server: str | None, token: str | None, data: Path | None, timeout_s: float) -> Target:

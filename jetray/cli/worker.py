@@ -42,16 +42,16 @@ def _duration(flag: str, field: str, text: str) -> Callable[[F], F]:
 
 @worker.command()
 @click.argument("handler", metavar="MODULE:HANDLER")
-@click.option("--stream", required=True)
-@click.option("--group", required=True)
+@click.option("--stream", required=True, help="The stream that the group is on.")
+@click.option("--group", required=True, help="The message group to work on.")
 @_count("--min", "min_workers", "Workers to keep when there is no work.")
-@_count("--max", "max_workers", "The most workers.")
+@_count("--max", "max_workers", "The most workers to run.")
 @_count("--concurrency", "concurrency", "Keys that one worker handles at once.")
 @_count("--run", "run", "Messages of one key that a worker may take in one lease.")
 @_duration("--handler-timeout", "handler_timeout_s", "How long one message may take.")
 @_duration("--retry", "retry_s", "The delay after a first failure. It doubles.")
 @_duration("--max-retry", "max_retry_s", "The longest delay after a failure.")
-@_duration("--idle", "idle_s", "How long workers are surplus before they are stopped.")
+@_duration("--idle", "idle_s", "How long surplus workers are kept before they are stopped.")
 @click.option(
     "--resource",
     "resources",

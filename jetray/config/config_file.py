@@ -54,12 +54,15 @@ class ConfigError(Exception):
     """A configuration file cannot be used. The message names the file, the line and the key."""
 
 
-def load(path: Path) -> Config:
+def load(path: Path | None) -> Config:
+    """Read a configuration file. With no path, return the defaults."""
     return load_with_keys(path)[0]
 
 
-def load_with_keys(path: Path) -> tuple[Config, list[str]]:
+def load_with_keys(path: Path | None) -> tuple[Config, list[str]]:
     """Load a file, and also list the keys that it gives a value, such as `hosts.port`."""
+    if path is None:
+        return Config(), []
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -72,6 +75,7 @@ def load_with_keys(path: Path) -> tuple[Config, list[str]]:
 
 
 def parse(data: bytes | str, source: str = "config", env: Mapping[str, str] = os.environ) -> Config:
+    """Read a configuration from YAML text. Errors name `source`, and paths are relative to it."""
     return _parse(data, source, _Reader(source, env))
 
 
@@ -81,17 +85,14 @@ def _parse(data: bytes | str, source: str, reader: "_Reader") -> Config:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = error.problem
-        if problem and problem.startswith("found undefined"):  # it goes on to quote the value
+        if problem and problem.startswith("found undefined"):  # the rest would show the value
             problem = "a value that starts with * or ! needs quotes"
         if ":\xa0".encode() in (data if isinstance(data, bytes) else data.encode()):
             problem = f"{problem}; a colon is followed by a non-breaking space"
         raise ConfigError(f"{source}:{line}: not YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{source}: not YAML: {str(error).splitlines()[0]}") from None
-    config = Config()
-    if root is not None:
-        config = reader.read(root, inspect.type_info(Config), config, "")
-    return config
+    return Config() if root is None else reader.read(root, inspect.type_info(Config), Config(), "")
 
 
 def dump(config: Config) -> str:
@@ -165,7 +166,7 @@ class _Reader:
     def __init__(self, source: str, env: Mapping[str, str]) -> None:
         self._source = source
         self._env = env
-        self.keys: list[str] = []  # that have been given a value
+        self.keys: list[str] = []  # the keys that have been given a value
 
     def read(self, node: yaml.Node, kind: inspect.Type, default: Any, key: str) -> Any:
         try:
@@ -194,7 +195,7 @@ class _Reader:
             text = _VARIABLE.sub(self._variable, node.value)
             if text and key.endswith("_file"):
                 return str(self._path(text))
-            return _scalar(text, kind, default, key)
+            return _parse_scalar(text, kind, default, key)
         except ValueError as error:
             raise self._error(node, key, str(error)) from None
 
@@ -207,11 +208,11 @@ class _Reader:
             name = written.lower().replace("-", "_")
             inner = f"{key}.{name}".removeprefix(".")
             if name not in fields and in_braces and value.value == "":
-                # It is not quoted, since it may be part of a secret.
+                # The error does not repeat the key, which may be part of a secret.
                 advice = "put a space after each colon, and quotes around a value with a comma"
                 raise self._error(name_node, key, f"has an unknown key with no value; {advice}")
             if name not in fields:
-                raise self._error(name_node, inner, _unknown(name, kind))
+                raise self._error(name_node, inner, _unknown_key_message(name, kind))
             field = fields[name]
             if field.name in changes:
                 raise self._error(name_node, inner, "is given twice")
@@ -238,7 +239,7 @@ class _Reader:
 
     def _variable(self, match: re.Match[str]) -> str:
         if match[2]:
-            return _secret_in(self._path(match[2]))
+            return _read_secret(self._path(match[2]))
         if not self._env.get(match[1]):
             raise ValueError(f"the environment variable {match[1]} is not set")
         return self._env[match[1]]
@@ -267,7 +268,7 @@ def _check_secret(node: yaml.Node, key: str) -> None:
         raise ValueError("looks like a variable; write it as ${NAME} or ${file:PATH}")
 
 
-def _secret_in(path: Path) -> str:
+def _read_secret(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             secret = file.read(MAX_FILE_BYTES).strip()
@@ -280,7 +281,7 @@ def _secret_in(path: Path) -> str:
     return secret
 
 
-def _unknown(name: str, kind: inspect.StructType) -> str:
+def _unknown_key_message(name: str, kind: inspect.StructType) -> str:
     keys = [key_of(field) for field in kind.fields]
     keys += [
         f"{key_of(field)}.{key_of(inner)}"
@@ -292,7 +293,7 @@ def _unknown(name: str, kind: inspect.StructType) -> str:
     return f"unknown key; did you mean {near[0]}?" if near else "unknown key"
 
 
-def _scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
+def _parse_scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
     match kind:
         case inspect.StrType():
             return text
@@ -306,15 +307,15 @@ def _scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:
             raise ValueError(f"expected one of {', '.join(map(str, kind.values))}")
         case inspect.UnionType(types=(inspect.IntType() as count, inspect.LiteralType() as words)):
             chosen = words if text.lower() in words.values else count
-            return _scalar(text, chosen, 1, key)
+            return _parse_scalar(text, chosen, 1, key)
         case inspect.IntType():
-            return _within(parse_size(text.strip()), kind, default)
+            return _check_bounds(parse_size(text.strip()), kind, default)
         case inspect.FloatType():
-            return _within(parse_duration(text.strip()), kind, default)
+            return _check_bounds(parse_duration(text.strip()), kind, default)
     raise TypeError(f"{key} has a type that a file cannot give")
 
 
-def _within(value: float, kind: inspect.IntType | inspect.FloatType, default: float) -> float:
+def _check_bounds(value: float, kind: inspect.IntType | inspect.FloatType, default: float) -> float:
     """Check a number's bounds.
 
     A field that states no lower bound must be positive, or no lower than a default that is not.

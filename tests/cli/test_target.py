@@ -43,7 +43,7 @@ def test_an_error_repeats_no_part_of_a_password_in_a_url(password):
 
 
 def test_nothing_that_holds_a_secret_shows_it_in_its_repr():
-    charter = ClusterIdentity(1, "id", "sesame", token="sesame", certificate="sesame")
-    access = ClusterAccess(1, charter.credentials(Config()), [], [], "sesame")
+    cluster = ClusterIdentity(1, "id", "sesame", token="sesame", certificate="sesame")
+    access = ClusterAccess(1, cluster.credentials(Config()), [], [], "sesame")
     target = Target(["nats://u:sesame@h"], "sesame", 1, access)
-    assert "sesame" not in repr([charter, access, target])
+    assert "sesame" not in repr([cluster, access, target])

@@ -53,9 +53,9 @@ def set_niceness(pid, niceness):
         Path(f"/proc/{pid}/autogroup").write_text(str(niceness))
 
 
-def warden_on(host):
-    wardens = (pid for pid, line in host.commands().items() if "jetray.cli host run" in line)
-    return next(wardens, None)
+def host_agent_on(host):
+    agents = (pid for pid, line in host.commands().items() if "jetray.cli host run" in line)
+    return next(agents, None)
 
 
 def admits(address, token):
@@ -126,8 +126,13 @@ class Scenario:
         head, workers = self.deployment.head, self.deployment.workers.values()
         assert "Active:" in await asyncio.to_thread(head.run, "ray status")
         wiretap.stop()
-        charter = json.loads((head.home / "jetray-data/cluster.json").read_text())
-        secrets = [PASSWORD, LINK_SECRET, charter["secret"], charter["certificate"].split("\n")[2]]
+        cluster_identity = json.loads((head.home / "jetray-data/cluster.json").read_text())
+        secrets = [
+            PASSWORD,
+            LINK_SECRET,
+            cluster_identity["secret"],
+            cluster_identity["certificate"].split("\n")[2],
+        ]
         secrets.append((head.home / ".ray/auth_token").read_text().strip())
         assert [wiretap.ports_with(secret) for secret in secrets] == [set()] * len(secrets)
         # These clients send their token themselves, since the settings have no `tls`.
@@ -221,7 +226,7 @@ class Scenario:
         self.say("ray up again")
         self.deployment.head.boot()
         coming_up = asyncio.create_task(self.deployment.up())
-        set_niceness(await until(lambda: warden_on(self.deployment.head)), HEAD_NICENESS)
+        set_niceness(await until(lambda: host_agent_on(self.deployment.head)), HEAD_NICENESS)
         await coming_up
         assert before <= await actors(), "actors were restarted with the head"
         commands = "\n".join(self.deployment.head.commands().values())
@@ -285,8 +290,10 @@ class Scenario:
         await self.deployment.up()
         await until(lambda: not any(admits(at, revoked) for at in before if before[at]["up"]))
         await self.deployment.jetray("restart")
-        lives = {name: node["life"] for name, node in (await self.deployment.nodes()).items()}
-        assert lives == {name: node["life"] + 1 for name, node in before.items()}
+        incarnations = {
+            name: node["life"] for name, node in (await self.deployment.nodes()).items()
+        }
+        assert incarnations == {name: node["life"] + 1 for name, node in before.items()}
 
     async def replace_a_disk(self):
         peers = await self.settled_peers()

@@ -22,7 +22,7 @@ from jetray.actors.spec import ActorSpec, load_spec
 from tests.faults.planted import BUGS
 
 _log = logging.getLogger("jetray.forked")
-_ORDER_BYTES = 64
+_LAUNCH_BYTES = 64
 
 
 class Launcher:
@@ -30,7 +30,7 @@ class Launcher:
         self._pipe = pipe
 
     def launch(self, spec):
-        os.write(self._pipe, f"{spec.id} {spec.node_id}".ljust(_ORDER_BYTES).encode())
+        os.write(self._pipe, f"{spec.id} {spec.node_id}".ljust(_LAUNCH_BYTES).encode())
 
     def has_idle_core(self):
         return True
@@ -72,12 +72,12 @@ def main(path, bug=None):
     if bug:
         BUGS[bug].planted().start()
     spec = load_spec(Path(path))
-    orders, pipe = os.pipe()
+    launches, pipe = os.pipe()
     while True:
         node_pid = fork(spec, "node", lambda _: run_node(spec, Launcher(pipe)))
         while os.waitpid(-1, os.WNOHANG)[0] != node_pid:
-            if select.select([orders], [], [], 0.2)[0]:
-                own = ActorSpec(*os.read(orders, _ORDER_BYTES).decode().split(), spec)
+            if select.select([launches], [], [], 0.2)[0]:
+                own = ActorSpec(*os.read(launches, _LAUNCH_BYTES).decode().split(), spec)
                 fork(
                     spec, "spare", lambda on_kind_changed, own=own: run_actor(own, on_kind_changed)
                 )

@@ -133,14 +133,14 @@ class Forked(Jetray):
     def __init__(self, network, bug=None):
         super().__init__(network)
         self._bug = bug
-        self._charter = bootstrap.new_cluster_identity(beyond_loopback=True)
+        self._cluster_identity = bootstrap.new_cluster_identity(beyond_loopback=True)
 
     def prepare(self):
-        charter = self._charter
+        cluster = self._cluster_identity
         ids = [
-            identity.load_or_create(host.data.path / "node", charter.id).id for host in self.nodes
+            identity.load_or_create(host.data.path / "node", cluster.id).id for host in self.nodes
         ]
-        self._charter = replace(charter, founders=bootstrap.choose_founders(ids))
+        self._cluster_identity = replace(cluster, founders=bootstrap.choose_founders(ids))
 
     def serve(self, host):
         config = config_file.parse(self.settings)
@@ -148,9 +148,9 @@ class Forked(Jetray):
             name=host.name,
             data_dir=f"{DATA}/node",
             run_dir=f"{HOME}/.jetray/node",
-            credentials=self._charter.credentials(config),
+            credentials=self._cluster_identity.credentials(config),
             config=config,
-            founders=self._charter.founders,
+            founders=self._cluster_identity.founders,
             seeds=tuple(Endpoint(each.address, config.hosts.link_port) for each in self.nodes),
             link_host=host.address,
             link_port=config.hosts.link_port,

@@ -17,7 +17,7 @@ from jetray.cli.cluster import status
 from jetray.cli.target import Duration, Target, data_directories, data_option, with_target
 
 POLL_S = 0.5
-STRAGGLERS_S = 30.0  # for the rest of the nodes, once the cluster works without them
+SLOW_NODES_WAIT_S = 30.0  # for the rest of the nodes, once the cluster works without them
 
 
 @click.command()
@@ -33,26 +33,25 @@ def env(target: Target) -> None:
 
 @click.command()
 @data_option
-@click.option("--timeout", type=Duration(), default="15m", show_default=True)
+@click.option("--timeout", type=Duration(), default="15m", show_default=True, help="Wait limit.")
 def wait(data: Path | None, timeout: float) -> None:
     """Wait until a cluster that is starting is ready, and show it."""
-    places = data_directories(data)
+    directories = data_directories(data)
     deadline_s, usable = time.monotonic() + timeout, None
-    news = _follow(HostDir(places[-1]).log)
+    new_lines = _follow(HostDir(directories[-1]).log)
     while time.monotonic() < deadline_s:
-        click.echo(next(news), nl=False, err=True)
-        cluster = _look(places)
+        click.echo(next(new_lines), nl=False, err=True)
+        cluster = _fetch_status(directories)
         if cluster and cluster.meta and cluster.meta.leader:
             if usable is None:
-                deadline_s = min(deadline_s, time.monotonic() + STRAGGLERS_S)
+                deadline_s = min(deadline_s, time.monotonic() + SLOW_NODES_WAIT_S)
             usable = cluster
             if cluster.ready:
                 break
         time.sleep(POLL_S)
     if usable is None:
-        raise click.ClickException(
-            f"the cluster is not ready after {timeout:g} s; see the logs in {places[-1]}"
-        )
+        advice = f"see the logs in {directories[-1]}"
+        raise click.ClickException(f"the cluster is not ready after {timeout:g} s; {advice}")
     status.show(usable, consumers=False)
 
 
@@ -66,8 +65,8 @@ def _follow(log: Path) -> Iterator[bytes]:
             yield file.read()
 
 
-def _look(places: list[Path]) -> ClusterStatus | None:
-    for access in filter(None, map(read_access, places)):
+def _fetch_status(directories: list[Path]) -> ClusterStatus | None:
+    for access in filter(None, map(read_access, directories)):
         with suppress(click.ClickException):
             return asyncio.run(status.fetch(Target(access.urls, None, 0, access)))
     return None

@@ -9,14 +9,9 @@ from collections.abc import Sequence
 import click
 
 from jetray.cli.tables import print_table
-from jetray.cli.target import ApiSession, Target, with_target
-from jetray.protocol.api.operator_api import (
-    ClusterView,
-    Move,
-    NodeRequest,
-    NodeView,
-    RemoveNodeRequest,
-)
+from jetray.cli.target import ApiSession, with_session
+from jetray.protocol.api import operator_api
+from jetray.protocol.api.operator_api import ClusterView, Move, NodeRequest, NodeView
 from jetray.terminal import plain
 
 POLL_S = 0.25
@@ -28,15 +23,10 @@ def node() -> None:
 
 
 @node.command("list")
-@with_target
-def list_nodes(target: Target) -> None:
+@with_session
+async def list_nodes(session: ApiSession) -> None:
     """Show each node, and the moves that are under way."""
-
-    async def run() -> ClusterView:
-        async with target.connect() as session:
-            return await cluster_view(session)
-
-    view = asyncio.run(run())
+    view = await cluster_view(session)
     click.echo(plain(f"Meta is on {', '.join(view.meta)}, and led by {view.leader}."))
     headings = ["Node", "State", "Health", "Replicas", "Zone", "Tags", "Id"]
     print_table(headings, map(_row, view.nodes))
@@ -47,43 +37,40 @@ def list_nodes(target: Target) -> None:
 
 @node.command()
 @click.argument("name", metavar="NODE")
-@click.option("--no-wait", is_flag=True, help="Start the drain, and do not follow it.")
-@with_target
-def drain(target: Target, name: str, no_wait: bool) -> None:
+@click.option("--no-wait", is_flag=True, help="Return once the drain has started.")
+@with_session
+async def drain(session: ApiSession, name: str, no_wait: bool) -> None:
     """Move every replica off NODE, and place no more on it.
 
     The drain goes on if this command is interrupted. `jetray node resume` ends it.
     """
-
-    async def run() -> None:
-        async with target.connect() as session:
-            draining = await session.request("$JETRAY.NODE.DRAIN", NodeView, NodeRequest(name))
-            click.echo(plain(f"Draining {draining.name}."))
-            if not no_wait:
-                await _follow_drain(session, draining.id)
-
-    asyncio.run(run())
+    draining = await session.request("$JETRAY.NODE.DRAIN", NodeView, NodeRequest(name))
+    click.echo(plain(f"Draining {draining.name}."))
+    if not no_wait:
+        await _follow_drain(session, draining.id)
 
 
 @node.command()
 @click.argument("name", metavar="NODE")
-@with_target
-def resume(target: Target, name: str) -> None:
+@with_session
+async def resume(session: ApiSession, name: str) -> None:
     """Let a draining, drained or removed NODE hold replicas again."""
-    click.echo(plain(f"{_change(target, 'RESUME', NodeRequest(name)).name} takes replicas again."))
+    resumed = await session.request("$JETRAY.NODE.RESUME", NodeView, NodeRequest(name))
+    click.echo(plain(f"{resumed.name} takes replicas again."))
 
 
 @node.command()
 @click.argument("name", metavar="NODE")
-@click.option("--force", is_flag=True, help="Even if a stream or consumer depends on it.")
-@with_target
-def remove(target: Target, name: str, force: bool) -> None:
+@click.option("--force", is_flag=True, help="Remove it even if data depends on it.")
+@with_session
+async def remove(session: ApiSession, name: str, force: bool) -> None:
     """Give up a NODE that will not return, and rebuild its replicas now.
 
     It is refused if the node has the last copy of anything, is needed for a quorum, or would leave
     a stream to acknowledge writes on fewer nodes than its replica count promises.
     """
-    removed = _change(target, "REMOVE", RemoveNodeRequest(name, force))
+    request = operator_api.RemoveNodeRequest(name, force)
+    removed = await session.request("$JETRAY.NODE.REMOVE", NodeView, request)
     click.echo(plain(f"Removed {removed.name}. `jetray node list` shows what is being rebuilt."))
 
 
@@ -97,16 +84,8 @@ def print_moves(moves: Sequence[Move], heading: str = "Moving") -> None:
         print_table([heading, "From", "To", "Status"], rows)
 
 
-def _change(target: Target, action: str, request: NodeRequest) -> NodeView:
-    async def run() -> NodeView:
-        async with target.connect() as session:
-            return await session.request(f"$JETRAY.NODE.{action}", NodeView, request)
-
-    return asyncio.run(run())
-
-
 async def _follow_drain(session: ApiSession, node_id: str) -> None:
-    said = ""
+    shown = ""
     while True:
         view = await cluster_view(session)
         (watched,) = (each for each in view.nodes if each.id == node_id)
@@ -115,15 +94,14 @@ async def _follow_drain(session: ApiSession, node_id: str) -> None:
             click.echo(plain(f"{watched.name} is empty, and can be stopped."))
             return
         if watched.state != "draining":
-            raise click.ClickException(
-                plain(f"the drain was ended: {watched.name} is {watched.state}")
-            )
+            message = f"the drain was ended: {watched.name} is {watched.state}"
+            raise click.ClickException(plain(message))
         moves = [move for move in view.moves if watched.name in move.off]
         progress = f"{watched.replicas} left"
         for move in sorted(moves, key=lambda each: not each.blocked)[:1]:
             progress += f"; {move.asset}{' is blocked' if move.blocked else ''}: {move.status}"
-        if progress != said:
-            click.echo(plain(said := progress))
+        if progress != shown:
+            click.echo(plain(shown := progress))
         await asyncio.sleep(POLL_S)
 
 

@@ -5,25 +5,16 @@ import asyncio
 import click
 
 from jetray.cli.cluster.nodes import POLL_S, cluster_view, print_moves
-from jetray.cli.target import ApiSession, Target, with_target
+from jetray.cli.target import ApiSession, with_session
 from jetray.protocol.api.operator_api import RebalanceRequest, RebalanceResponse
 from jetray.terminal import plain
 
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Show the first round of moves, and make none.")
-@with_target
-def rebalance(target: Target, dry_run: bool) -> None:
+@with_session
+async def rebalance(session: ApiSession, dry_run: bool) -> None:
     """Even out replicas over nodes and zones, and then leaders."""
-
-    async def run() -> None:
-        async with target.connect() as session:
-            await _rebalance(session, dry_run)
-
-    asyncio.run(run())
-
-
-async def _rebalance(session: ApiSession, dry_run: bool) -> None:
     while True:
         request = RebalanceRequest(dry_run)
         outcome = await session.request("$JETRAY.CLUSTER.REBALANCE", RebalanceResponse, request)
@@ -41,12 +32,12 @@ async def _rebalance(session: ApiSession, dry_run: bool) -> None:
 
 
 async def _wait_for_moves(session: ApiSession) -> None:
-    said = ""
+    shown = ""
     while True:
         await asyncio.sleep(POLL_S)
         moves = [move for move in (await cluster_view(session)).moves if not move.blocked]
         if not moves:
             return
         progress = f"{len(moves)} moving; {moves[0].asset}: {moves[0].status}"
-        if progress != said:
-            click.echo(plain(said := progress))
+        if progress != shown:
+            click.echo(plain(shown := progress))

@@ -28,12 +28,7 @@ def recover(target: Target, stream: str | None, meta: bool, yes: bool) -> None:
     if stream is not None and not is_valid_name(stream):
         raise click.UsageError(plain(f"no stream can be named '{stream}'"))
     subject = "$JETRAY.META.RECOVER" if meta else f"$JETRAY.STREAM.RECOVER.{stream}"
-
-    async def ask(confirm: str) -> RecoveryPlan:
-        async with target.connect() as session:
-            return await session.request(subject, RecoveryPlan, RecoverRequest(confirm))
-
-    plan = asyncio.run(ask(""))
+    plan = asyncio.run(target.request(subject, RecoveryPlan, RecoverRequest("")))
     for group in plan.groups:
         click.echo(plain(f"{group.asset} will go on from {group.survivor} alone."))
         if group.abandoned:
@@ -41,5 +36,5 @@ def recover(target: Target, stream: str | None, meta: bool, yes: bool) -> None:
         click.echo(plain(f"  It may lose {group.may_lose}."))
     if not yes:
         click.confirm("Nothing is lost if you bring those nodes back instead. Go on?", abort=True)
-    asyncio.run(ask(plan.id))
+    asyncio.run(target.request(subject, RecoveryPlan, RecoverRequest(plan.id)))
     click.echo("Recovery has begun. `jetray node list` shows what is being rebuilt.")

@@ -27,14 +27,15 @@ EXPLAIN_S = 15.0  # between lines that say what is being waited for
 
 @click.command()
 @click.argument("nodes", nargs=-1)
-@click.option("--wait", type=Duration(), default="10m", help="For each node to catch up.")
-@click.option("--force", is_flag=True, help="Even if a quorum or a memory stream is lost.")
+@click.option("--wait", type=Duration(), default="10m", help="Time allowed for a node to catch up.")
+@click.option("--force", is_flag=True, help="Go on even if a quorum or a memory stream is lost.")
 @with_target
 def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) -> None:
-    """Restart NODES, or all, in turn: clients and leaderships move away first.
+    """Restart NODES, or all nodes, one at a time.
 
-    So does any stream or consumer whose only replica is in the node's memory.
-    The new processes run the code that is installed now. Run it on the head, or beside `jetray up`.
+    A node's clients and leaderships move away first, and so does any stream or consumer whose only
+    replica is in its memory. The new processes run the code that is installed now. Run this on the
+    head, or on the machine of `jetray up`.
     """
     if target.access is None:
         raise click.ClickException("run this on the cluster's head, or name its --data directory")
@@ -58,18 +59,18 @@ async def rolling_restart(
         if unknown := [name for name in names if not any(name in (n.name, n.id) for n in up)]:
             raise click.ClickException(f"no node named {unknown[0]} is up")
         chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
-        checks = _ClusterWaiter(admin, access, wait_s)
+        waiter = _ClusterWaiter(admin, access, wait_s)
         for node in () if force else chosen:  # any refusal comes before anything is stopped
             if _alone_in_memory(node, cluster):
-                await checks.move_memory(node, dry_run=True)
+                await waiter.move_memory(node, dry_run=True)
         for node in chosen:
             click.echo(f"Restarting {plain(node.name)}")
             if not force:
-                await checks.until(partial(why_needed, node), moving_off=node)
-            elif last_copies := _last_in_memory(node, await checks.until(lambda _: None)):
+                await waiter.until(partial(why_needed, node), moving_off=node)
+            elif last_copies := _last_in_memory(node, await waiter.until(lambda _: None)):
                 click.echo(plain(f"This empties {summarize_reasons(last_copies)}"))
             await admin.stop(endpoints[node.id], graceful=True, restart=True)
-            await checks.until(partial(why_not_back, node, force))
+            await waiter.until(partial(why_not_back, node, force))
         click.echo("Done")
 
 
@@ -112,7 +113,7 @@ class _ClusterWaiter:
             await asyncio.sleep(POLL_S)
 
     async def move_memory(self, node: NodeStatus, dry_run: bool) -> None:
-        """Ask meta to move what only this node's memory holds. With no answer, `until` asks again."""
+        """Ask meta to move what only this node's memory holds. `until` repeats the request."""
         body = json.encode(MoveMemoryRequest(node.id, dry_run))
         text = await self._admin.request_meta(self._nodes, "NODE.MOVE_MEMORY", body)
         answer = json.decode(text, type=_Moves) if text else _Moves()
@@ -131,9 +132,8 @@ def why_needed(node: NodeStatus, cluster: ClusterStatus) -> str | None:
     A Raft group of one or two on disk can never spare a node, so it is allowed to pause.
     """
     if last_copies := _last_in_memory(node, cluster):
-        return (
-            f"the memory of {node.name} may have the last copy of {summarize_reasons(last_copies)}"
-        )
+        names = summarize_reasons(last_copies)
+        return f"the memory of {node.name} may have the last copy of {names}"
     for title, group in _held_by(node, cluster):
         others = [name for name in group.current_nodes if name != node.name]
         if len(group.replicas) > 2 and 2 * len(others) <= len(group.replicas):
@@ -153,10 +153,8 @@ def why_not_back(node: NodeStatus, force: bool, cluster: ClusterStatus) -> str |
 
 
 def _last_in_memory(node: NodeStatus, cluster: ClusterStatus) -> list[str]:
-    held = _held_by(node, cluster)
-    return [
-        title for title, group in held if group.memory and not group.has_copy_outside(node.name)
-    ]
+    in_memory = ((title, group) for title, group in _held_by(node, cluster) if group.memory)
+    return [title for title, group in in_memory if not group.has_copy_outside(node.name)]
 
 
 def _alone_in_memory(node: NodeStatus, cluster: ClusterStatus) -> bool:

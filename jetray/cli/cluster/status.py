@@ -27,15 +27,12 @@ def status(target: Target, as_json: bool, consumers: bool) -> None:
 async def fetch(target: Target) -> ClusterStatus:
     """Get the cluster's status: from a node actor if its data directory is here, else over NATS."""
     if target.access is None:
-        async with target.connect() as session:
-            return await session.request("$JETRAY.STATUS", ClusterStatus)
+        return await target.request("$JETRAY.STATUS", ClusterStatus)
     with AdminClient(target.access.credentials) as admin:
-        cluster = await admin.cluster_status(target.access.nodes)
-        if cluster is None:
-            await admin.require_same_version(target.access)
-    if cluster is None:
-        raise click.ClickException("no node of the cluster answers; is it running?")
-    return cluster
+        if cluster := await admin.cluster_status(target.access.nodes):
+            return cluster
+        await admin.require_same_version(target.access)
+    raise click.ClickException("no node of the cluster answers; is it running?")
 
 
 def show(cluster: ClusterStatus, consumers: bool) -> None:
@@ -49,9 +46,7 @@ def show(cluster: ClusterStatus, consumers: bool) -> None:
     if not cluster.streams:
         click.echo("\nNo streams.")
         return
-    streams = (
-        [stream.name, *_group_row(stream), str(len(stream.consumers))] for stream in cluster.streams
-    )
+    streams = ([each.name, *_group_row(each), str(len(each.consumers))] for each in cluster.streams)
     print_table(["Stream", "Leader", "Replicas", "Consumers"], streams)
     listed = [
         [f"{stream.name} > {consumer.name}", *_group_row(consumer)]
@@ -92,11 +87,9 @@ def _actor_row(actor: ActorStatus) -> Sequence[str]:
 def _group_row(group: RaftGroupStatus) -> Sequence[str]:
     peers = []
     for peer in group.replicas:
-        # A follower hears of the last commit with the next entry, so one behind is current.
+        # A follower learns of the last commit with the next entry, so one behind is current.
         behind = f"{peer.lag} behind" if peer.lag and peer.lag > 1 else ""
         remark = peer.problem or (behind if peer.running else "down")
         peers.append(f"{peer.node} ({remark})" if remark else peer.node)
-    return [
-        group.leader or "none",
-        ", ".join(peers) + ("" if group.membership_stable else "; changing"),
-    ]
+    changing = "" if group.membership_stable else "; changing"
+    return [group.leader or "none", ", ".join(peers) + changing]

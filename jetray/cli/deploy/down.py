@@ -25,17 +25,17 @@ STOP_TIMEOUT_S = 90
 HOSTS_AT_ONCE = 16
 _SSH_FAILED = 255
 
-_Done = subprocess.CompletedProcess[str]
+_Result = subprocess.CompletedProcess[str]
 
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path), default="cluster.yaml")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-@click.option("--force", is_flag=True, help="With --yes: even if memory streams are emptied.")
+@click.option("--force", is_flag=True, help="With --yes, stop even if memory streams are emptied.")
 def down(file: Path, yes: bool, force: bool) -> None:
     """Stop every host of a `ray up` cluster. The data on disk stays, and `ray up` brings it back.
 
-    Streams and consumers that are kept in memory are emptied, so it names them first.
+    Streams and consumers that are kept in memory are emptied, so they are listed first.
     """
     try:
         cluster = yaml.safe_load(file.read_bytes())
@@ -48,7 +48,8 @@ def down(file: Path, yes: bool, force: bool) -> None:
     jump_host = provider.get("external_head_ip")
     with ThreadPoolExecutor(HOSTS_AT_ONCE) as threads:
         lists = threads.map(lambda at: _run(auth, jump_host, at, "jetray host memory"), workers)
-        asked = {at: done for at, done in zip(workers, lists, strict=True) if _was_reached(done)}
+        results = dict(zip(workers, lists, strict=True))
+    asked = {at: done for at, done in results.items() if done.returncode != _SSH_FAILED}
     loss = _memory_loss(asked) if listed else "Stopping empties any memory streams and consumers."
     if loss and yes and not force:
         raise click.ClickException(f"{loss} Back them up, or pass --force")
@@ -61,14 +62,13 @@ def down(file: Path, yes: bool, force: bool) -> None:
         sys.exit(subprocess.call(command))
 
     def stop_worker(address: str) -> str | None:
-        # One that could not be asked what it has in memory still refuses for itself.
+        # A host that could not be asked what it has in memory makes that check by itself.
         forced = f"{FORCE_VARIABLE}=1 " if force or address in asked else ""
         return _problem(_run(auth, jump_host, address, f"{forced}jetray host stop"))
 
     # The head goes first, or its autoscaler would start the others again.
-    problems = {
-        head: _problem(_run(auth, None, jump_host or head, "jetray host stop --forget-ray"))
-    }
+    head_result = _run(auth, None, jump_host or head, "jetray host stop --forget-ray")
+    problems = {head: _problem(head_result)}
     with ThreadPoolExecutor(HOSTS_AT_ONCE) as threads:
         problems |= zip(workers, threads.map(stop_worker, workers), strict=True)
     for address, problem in problems.items():
@@ -77,7 +77,7 @@ def down(file: Path, yes: bool, force: bool) -> None:
         raise click.ClickException(f"{', '.join(failed)} may still be running")
 
 
-def _memory_loss(asked: dict[str, _Done]) -> str | None:
+def _memory_loss(asked: dict[str, _Result]) -> str | None:
     """Say what stopping would empty, from each host's answer to `jetray host memory`."""
     names: set[str] = set()
     unknown = []
@@ -88,11 +88,10 @@ def _memory_loss(asked: dict[str, _Done]) -> str | None:
             unknown.append(address)
         else:
             names.update(json.loads(lists[-1]))
-    losses = (
-        [f"Stopping empties what is kept in memory: {summarize_reasons(sorted(names))}."]
-        if names
-        else []
-    )
+    losses = []
+    if names:
+        summary = summarize_reasons(sorted(names))
+        losses.append(f"Stopping empties what is kept in memory: {summary}.")
     if unknown:
         losses.append(
             f"Stopping empties any memory streams and consumers on {', '.join(unknown)},"
@@ -101,16 +100,13 @@ def _memory_loss(asked: dict[str, _Done]) -> str | None:
     return plain(" ".join(losses)) or None
 
 
-def _was_reached(done: _Done) -> bool:
-    return done.returncode != _SSH_FAILED
-
-
-def _problem(done: _Done) -> str | None:
+def _problem(done: _Result) -> str | None:
     return (done.stderr.strip().splitlines() or ["failed"])[-1] if done.returncode else None
 
 
-def _run(auth: dict[str, Any], jump_host: str | None, address: str, command: str) -> _Done:
-    # As Ray runs its commands. A host that was never set up has nothing to list or stop.
+def _run(auth: dict[str, Any], jump_host: str | None, address: str, command: str) -> _Result:
+    """Run a command on a host over ssh, in a login shell as Ray does."""
+    # A host that was never set up has nothing to list or stop.
     script = f"if command -v jetray >/dev/null; then {command}; else echo '[]'; fi"
     remote = shlex.join(["bash", "--login", "-i", "-c", f". ~/.bashrc; {script}"])
     proxy = auth.get("ssh_proxy_command")
@@ -126,7 +122,7 @@ def _run(auth: dict[str, Any], jump_host: str | None, address: str, command: str
             timeout=STOP_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        return _Done([], _SSH_FAILED, "", f"no answer in {STOP_TIMEOUT_S} s")
+        return _Result([], _SSH_FAILED, "", f"no answer in {STOP_TIMEOUT_S} s")
 
 
 def _ssh(auth: dict[str, Any], proxy: str | None) -> list[str]:
@@ -139,7 +135,6 @@ def _ssh(auth: dict[str, Any], proxy: str | None) -> list[str]:
         *([f"User={auth['ssh_user']}"] if "ssh_user" in auth else []),
         *([f"ProxyCommand={proxy}"] if proxy else []),
     ]
-    key = (
-        ["-i", str(Path(auth["ssh_private_key"]).expanduser())] if "ssh_private_key" in auth else []
-    )
+    key_file = auth.get("ssh_private_key")
+    key = ["-i", str(Path(key_file).expanduser())] if key_file else []
     return ["ssh", *key, *(f"-o{option}" for option in options)]

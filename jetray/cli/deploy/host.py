@@ -28,7 +28,7 @@ from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import ray_settings
 from jetray.config import config_file, unused_settings
-from jetray.config.schema import Config, LogConfig
+from jetray.config.schema import LogConfig
 from jetray.files import make_directory, open_private
 from jetray.meta.api.node_removal import summarize_reasons
 from jetray.terminal import plain
@@ -45,7 +45,12 @@ _data = click.option(
     callback=lambda _, __, path: path.expanduser().absolute(),
     help="This host's data directory.",
 )
-_config = click.option("--config", "file", type=click.Path(), help="On the head: the settings.")
+_config = click.option(
+    "--config",
+    "file",
+    type=click.Path(path_type=Path),
+    help="A YAML file of settings. Only the head uses it.",
+)
 _command = click.argument("command", nargs=-1, required=True, metavar="-- ray start ...")
 
 
@@ -58,7 +63,7 @@ def host() -> None:
 @_data
 @_config
 @_command
-def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Start Ray with the settings that jetray needs, unless it runs already.
 
     On the head it also starts the supervisor, or restarts it, which reads the settings anew.
@@ -68,7 +73,7 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
         raise click.UsageError("end with `-- ray start --head ...` or `-- ray start --address=...`")
     if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
         raise click.ClickException(f"{run_root()} is too long a path for the sockets in it")
-    config = config_file.load(Path(file)) if file else Config()
+    config = config_file.load(file)
     if ray.is_head:
         notes = [*unused_settings.on_hosts(config, ray.worker_addresses())]
         notes += auth_record.explain(data, auth_record.for_start(data, config))
@@ -80,7 +85,7 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
     make_directory(data)
     process = None
     if not host_agent.is_running(directory):
-        environment = os.environ | {DATA_DIR_VARIABLE: str(data)}  # as it is before Ray is imported
+        environment = os.environ | {DATA_DIR_VARIABLE: str(data)}  # copied before Ray is imported
         environment |= ray_tls.set_up(ray.address())
         with open(directory.log, "ab", opener=open_private) as log:
             process = subprocess.Popen(
@@ -94,12 +99,9 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
             )
     while not (running := host_agent.find_process(directory)):
         if process.poll() is not None if process else not host_agent.is_running(directory):
-            tail = click.unstyle(directory.log.read_text(errors="replace")).splitlines()[
-                -LOG_LINES:
-            ]
-            raise click.ClickException(
-                "\n".join([f"Ray did not start; {directory.log} ends:", *tail])
-            )
+            lines = click.unstyle(directory.log.read_text(errors="replace")).splitlines()
+            heading = f"Ray did not start; {directory.log} ends:"
+            raise click.ClickException("\n".join([heading, *lines[-LOG_LINES:]]))
         time.sleep(POLL_S)
     if process is None and ray.is_head:
         if not ray_tls.is_on(running.environ()):
@@ -112,12 +114,12 @@ def start(data: Path, file: str | None, command: tuple[str, ...]) -> None:
 
 @host.command()
 @_data
-@click.option("--forget-ray", is_flag=True, help="On the head: the other hosts are stopping too.")
+@click.option("--forget-ray", is_flag=True, help="On the head, when every host is stopping.")
 @click.option(
     "--force",
     is_flag=True,
     envvar=memory_replicas.FORCE_VARIABLE,
-    help="Even if this host has the last copy of a memory stream or consumer.",
+    help="Stop even if this host has the last copy of a memory stream or consumer.",
 )
 def stop(data: Path, forget_ray: bool, force: bool) -> None:
     """Stop jetray and its Ray on this machine, and nothing else. The data on disk stays."""
@@ -149,35 +151,33 @@ def list_memory(data: Path) -> None:
 @_data
 @_config
 @_command
-def run(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+def run(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
+    """Be the host agent. `start` runs this in the background."""
     _log_to_stderr("host")
     signal.signal(signal.SIGHUP, lambda *_: None)
-    host_agent.run(
-        HostDir(data), RayCommand(command), _own_command("supervise", data, file, command)
-    )
+    supervisor = _own_command("supervise", data, file, command)
+    host_agent.run(HostDir(data), RayCommand(command), supervisor)
 
 
 @host.command(hidden=True)
 @_data
 @_config
 @_command
-def supervise(data: Path, file: str | None, command: tuple[str, ...]) -> None:
+def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
+    """Be the supervisor. The head's host agent runs this."""
     _log_to_stderr("supervisor")
-    config = config_file.load(Path(file)) if file else Config()
-    ray = RayCommand(command)
+    config, ray = config_file.load(file), RayCommand(command)
     kinds = ray.cluster().get("available_node_types", {}).values()
     min_nodes = sum(kind.get("min_workers", 0) for kind in kinds)
     os.environ.update(ray_settings.HOSTS)
     from jetray.actors.hosts.ray_client import RayClient
     from jetray.actors.hosts.supervisor import Supervisor
 
-    ray_client = RayClient(
-        f"{ray.address() or bootstrap.LOOPBACK}:{ray.option('--port') or host_agent.RAY_PORT}"
-    )
-    asyncio.run(Supervisor(HostDir(data), config, min_nodes, ray_client).run())
+    head = f"{ray.address() or bootstrap.LOOPBACK}:{ray.option('--port') or host_agent.RAY_PORT}"
+    asyncio.run(Supervisor(HostDir(data), config, min_nodes, RayClient(head)).run())
 
 
-def _own_command(name: str, data: Path, file: str | None, ray: tuple[str, ...]) -> list[str]:
+def _own_command(name: str, data: Path, file: Path | None, ray: tuple[str, ...]) -> list[str]:
     options = ["--data", str(data), *(["--config", os.path.abspath(file)] if file else [])]
     # -P, or a checkout named jetray in the working directory would hide the installed package.
     return [sys.executable, "-P", "-m", "jetray.cli", "host", name, *options, "--", *ray]

@@ -8,12 +8,13 @@ import errno
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,9 +29,7 @@ from jetray.actors.ray import local_ray
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
-from jetray.config.schema import Config
 from jetray.files import DirectoryLocked, lock_directory, make_directory, open_private
-from jetray.link.directory import Endpoint
 from jetray.terminal import plain
 
 MAX_NODES = 32
@@ -67,7 +66,7 @@ _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's pa
 @click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file of settings.")
 def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
     """Run a cluster on this machine, until Ctrl-C."""
-    config, keys = config_file.load_with_keys(file) if file else (Config(), [])
+    config, keys = config_file.load_with_keys(file)
     data = data.expanduser().absolute()
     known = len(list(data.glob("n*/node.json")))
     nodes = nodes or known or 3
@@ -84,47 +83,43 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         if data.exists():
             _lock(data, nodes, stack)
         for each in range(port, port + nodes):
-            stack.enter_context(_client_port(each))
+            stack.enter_context(_reserve_client_port(each))
         if not data.exists():
             make_directory(data)
             _lock(data, nodes, stack)
         cluster = bootstrap.load_or_create_cluster(data, nodes)
-        logins = auth_record.record_start(data, config, file)
-        auth_record.check_certificates(data, logins)
-        config = logins.applied_to(config)
-        run = stack.enter_context(_run_directory())
-        links = [
-            stack.enter_context(bootstrap.reserve_port()).getsockname()[1] for _ in range(nodes)
-        ]
+        auth = auth_record.record_start(data, config, file)
+        auth_record.check_certificates(data, auth)
+        config = auth.applied_to(config)
+        run = _make_run_directory(stack)
+        holders = [stack.enter_context(bootstrap.reserve_port()) for _ in range(nodes)]
+        links = [holder.getsockname()[1] for holder in holders]
         specs = [
             bootstrap.local_spec(index, data, run, cluster, config, port + index, links)
             for index in range(nodes)
         ]
-        specs = [replace(spec, auth_revision=logins.revision) for spec in specs]
+        specs = [replace(spec, auth_revision=auth.revision) for spec in specs]
         urls = [f"nats://{spec.client_host}:{spec.client_port}" for spec in specs]
-        credentials = cluster.credentials(config)
-        endpoints = list(specs[0].seeds)
-        access = ClusterAccess(
-            identity.FORMAT, credentials, endpoints, urls, config.token, str(run)
-        )
+        credentials, seeds = cluster.credentials(config), list(specs[0].seeds)
+        access = ClusterAccess(identity.FORMAT, credentials, seeds, urls, config.token, str(run))
         identity.write_json(data / ACCESS_FILE, access)
         stack.callback((data / ACCESS_FILE).unlink, missing_ok=True)
         click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
         if nodes < known:
             click.echo(f"It holds {known}; streams that need the others will be unavailable.")
-        for line in notes + auth_record.explain(data, logins):
+        for line in notes + auth_record.explain(data, auth):
             click.echo(plain(line))
-        _run_on_ray(specs, access, run, stack, needs_meta=nodes >= known)
+        _run_on_ray(specs, access, stack, needs_meta=nodes >= known)
 
 
 def _run_on_ray(
-    specs: Sequence[NodeSpec], access: ClusterAccess, run: Path, stack: ExitStack, needs_meta: bool
+    specs: Sequence[NodeSpec], access: ClusterAccess, stack: ExitStack, needs_meta: bool
 ) -> NoReturn:
     """Start Ray and the nodes, serve until interrupted, clean up, and exit the process.
 
     It exits by itself because Ray's exit hooks would wait for processes that are gone.
     """
-    code, data = 1, Path(specs[0].data_dir).parent
+    code, data, run = 1, Path(specs[0].data_dir).parent, Path(access.run_dir)
     try:
         # Ray prints its warnings to its driver's standard output, whatever `log_to_driver` says.
         sys.stdout = open(data / RAY_LOG, "w", 1, "utf-8", opener=open_private)  # noqa: SIM115
@@ -147,11 +142,11 @@ def _run_on_ray(
     finally:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        if code and (run / "ray/session_latest/logs").is_dir():
-            kept = data / "ray-logs"
+        ray_logs, kept = run / "ray/session_latest/logs", data / "ray-logs"
+        if code and ray_logs.is_dir():
             with suppress(OSError):
-                (run / "ray/session_latest/logs").chmod(0o700)  # the copy gets its mode
-                shutil.copytree(run / "ray/session_latest/logs", kept, dirs_exist_ok=True)
+                ray_logs.chmod(0o700)  # the copy gets its mode
+                shutil.copytree(ray_logs, kept, dirs_exist_ok=True)
                 click.echo(f"Ray's logs are in {kept}", err=True)
         stack.close()
         os._exit(code)
@@ -183,13 +178,12 @@ async def _watch(
     admin: AdminClient, specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: bool
 ) -> None:
     deadline_s = time.monotonic() + START_TIMEOUT_S
-    while not await _is_ready(admin, access.nodes, needs_meta):
+    while not await _is_ready(admin, access, needs_meta):
         _check_ray()
         if time.monotonic() > deadline_s:
             log = Path(specs[0].data_dir).parent / "n*" / logs.FILE
-            raise click.ClickException(
-                f"the nodes are not ready after {START_TIMEOUT_S:g} s; see {log}"
-            )
+            message = f"the nodes are not ready after {START_TIMEOUT_S:g} s; see {log}"
+            raise click.ClickException(message)
         await asyncio.sleep(POLL_S)
     _echo("jetray is ready. Connect to:")
     for spec, url in zip(specs, access.urls, strict=True):
@@ -204,18 +198,13 @@ async def _watch(
         _check_ray()
 
 
-async def _is_ready(admin: AdminClient, nodes: Sequence[Endpoint], needs_meta: bool) -> bool:
-    statuses = await asyncio.gather(*map(admin.node_status, nodes))
+async def _is_ready(admin: AdminClient, access: ClusterAccess, needs_meta: bool) -> bool:
+    statuses = await asyncio.gather(*map(admin.node_status, access.nodes))
     if not all(node and node.spares_ready and node.url for node in statuses):
         return False
-    leaders = [
-        replica.leader_node
-        for node in filter(None, statuses)
-        for actor in node.actors
-        for replica in actor.replicas
-        if replica.kind == "meta"
-    ]
-    return not needs_meta or (any(leaders) and all(node and node.ready for node in statuses))
+    actors = [actor for node in statuses if node for actor in node.actors]
+    has_leader = any(r.kind == "meta" and r.leader_node for actor in actors for r in actor.replicas)
+    return not needs_meta or (has_leader and all(node and node.ready for node in statuses))
 
 
 def _echo(line: str) -> None:
@@ -259,35 +248,29 @@ def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
 
 
 def _clear_leftovers(run: Path, deadline_s: float) -> None:
+    """Remove the run directory of a killed `jetray up`, once its actors have ended."""
     if not run.name.startswith(_RUN_PREFIX):
         return
     with suppress(OSError):
         os.close(lock_directory(run))  # fails if this is a copy of a running cluster's directory
-        while time.monotonic() < deadline_s and any(
-            map(bootstrap.is_listening, run.glob("n*/*.sock"))
-        ):
-            time.sleep(LOCK_RETRY_S)
+        for path in run.glob("n*/*.sock"):
+            while time.monotonic() < deadline_s and bootstrap.is_listening(path):
+                time.sleep(LOCK_RETRY_S)
         shutil.rmtree(run)
 
 
-@contextmanager
-def _client_port(port: int) -> Iterator[None]:
+def _reserve_client_port(port: int) -> socket.socket:
     try:
-        holder = bootstrap.reserve_port(port)
+        return bootstrap.reserve_port(port)
     except OSError as error:
         busy = error.errno == errno.EADDRINUSE
         why = "is in use; choose another with --port" if busy else f"is refused: {error.strerror}"
         raise click.ClickException(f"port {port} {why}") from None
-    with holder:
-        yield
 
 
-@contextmanager
-def _run_directory() -> Iterator[Path]:
-    short = len(os.fsencode(tempfile.gettempdir())) <= _TEMP_PATH_BYTES
-    with tempfile.TemporaryDirectory(prefix=_RUN_PREFIX, dir=None if short else "/tmp") as run:
-        lock = lock_directory(Path(run))
-        try:
-            yield Path(run)
-        finally:
-            os.close(lock)
+def _make_run_directory(stack: ExitStack) -> Path:
+    """Create and lock a temporary directory whose path is short enough for sockets."""
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _TEMP_PATH_BYTES else "/tmp"
+    run = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_RUN_PREFIX, dir=parent)))
+    stack.callback(os.close, lock_directory(run))
+    return run

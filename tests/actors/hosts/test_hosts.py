@@ -110,11 +110,11 @@ def test_a_lost_host_is_not_declared_dead_while_it_may_have_a_last_copy_in_memor
 
 def test_retiring_a_node_never_deletes_a_replica(tmp_path, monkeypatch):
     monkeypatch.setenv(host_dir.DATA_DIR_VARIABLE, str(tmp_path))
-    charter = bootstrap.new_cluster_identity()
-    first = host_dir.create_node(charter).node
+    cluster = bootstrap.new_cluster_identity()
+    first = host_dir.create_node(cluster).node
     (tmp_path / "node/replicas/S1-0.1").mkdir(parents=True)
     assert host_dir.remove_node(first).node is None
-    second = host_dir.create_node(charter).node
+    second = host_dir.create_node(cluster).node
     with pytest.raises(identity.DataDirError):
         host_dir.remove_node(first)
     host_dir.remove_node(second)

@@ -13,7 +13,7 @@ import nats.js.errors
 import pytest
 
 from jetray.actors.admin_client import AdminClient, ClusterAccess
-from jetray.actors.data_dir import bootstrap
+from jetray.actors.data_dir import identity
 from jetray.actors.replica.runner import ReplicaRunner
 from jetray.cli.cluster import restart
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
@@ -114,7 +114,7 @@ async def test_a_killed_actor_is_replaced(tmp_path, kind):
         assert (await js.consumer_info("A", "C")).num_pending == 2
 
 
-async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them(tmp_path):
+async def test_actors_work_without_their_node_actor_and_the_next_one_takes_them_over(tmp_path):
     async with running(tmp_path) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
         await healthy(cluster)
@@ -129,7 +129,7 @@ async def test_actors_work_without_their_node_actor_and_the_next_one_adopts_them
         await js.add_stream(name="B", num_replicas=3)
 
 
-async def test_a_gateway_that_reports_late_keeps_its_port_and_its_clients(tmp_path, monkeypatch):
+async def test_a_gateway_that_registers_late_keeps_its_port_and_its_clients(tmp_path, monkeypatch):
     monkeypatch.setattr("jetray.actors.limits.REGISTER_WAIT_S", 0.05)
     async with running(tmp_path, 1) as (cluster, js):
         [gateway], woken = cluster.actors(0, "gateway"), asyncio.Event()
@@ -164,7 +164,7 @@ async def test_streams_serve_after_a_restart_without_a_meta_quorum(tmp_path):
         ]
 
 
-async def test_a_node_that_was_away_deletes_what_was_ordered_and_nothing_else(tmp_path):
+async def test_a_node_that_was_away_deletes_what_has_a_tombstone_and_nothing_else(tmp_path):
     async with running(tmp_path) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
         await healthy(cluster)
@@ -212,13 +212,13 @@ async def test_gateways_share_a_port(tmp_path):
         assert len(cluster.actors(0, "gateway")) == 2
 
 
-async def test_a_rolling_restart_hands_over_first_and_loses_nothing(tmp_path):
+async def test_a_rolling_restart_transfers_leaderships_first_and_loses_nothing(tmp_path):
     config = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
     async with running(tmp_path, 3, config) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
         spec = cluster.machines[-1].spec
         access = ClusterAccess(
-            bootstrap.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, ""
+            identity.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, ""
         )
         rolling = asyncio.create_task(restart.rolling_restart(access, [], 60, force=False))
         sent = 0
@@ -229,7 +229,7 @@ async def test_a_rolling_restart_hands_over_first_and_loses_nothing(tmp_path):
         assert [node.incarnation for node in (await cluster.status()).nodes] == [2, 2, 2]
 
 
-async def test_a_gentle_stop_leaves_every_group_with_a_leader(tmp_path):
+async def test_a_graceful_stop_leaves_every_group_with_a_leader(tmp_path):
     config = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
     async with running(tmp_path, 3, config) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)

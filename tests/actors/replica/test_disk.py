@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 
 
 class HeldSyncer:
-    """Notes which files are synced, and finishes each when told."""
+    """Records which files are synced, and finishes each when told."""
 
     def __init__(self):
         self.open = []

@@ -10,7 +10,7 @@ import yaml
 from click.testing import CliRunner
 
 from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
-from jetray.actors.data_dir import bootstrap, identity
+from jetray.actors.data_dir import identity
 from jetray.actors.hosts import memory_replicas
 from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.spec import save_spec
@@ -31,7 +31,7 @@ def _poll_quickly(monkeypatch):
 
 def access_to(cluster):
     spec = cluster.machines[-1].spec
-    return ClusterAccess(bootstrap.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, "")
+    return ClusterAccess(identity.FORMAT, spec.credentials, list(spec.seeds), cluster.urls, "")
 
 
 async def fill(client, name, consumer=None, **config):
@@ -50,7 +50,7 @@ async def state_of(client, name):
     return stream["state"]["messages"], consumer["ack_floor"]["stream_seq"]
 
 
-async def lives(cluster):
+async def incarnations(cluster):
     return [node.incarnation for node in (await cluster.status()).nodes]
 
 
@@ -61,7 +61,7 @@ async def test_a_restart_of_every_node_keeps_what_is_in_memory(tmp_path, capsys)
         await fill(client, "TWO", storage="memory", num_replicas=2)
         await fill(client, "FILE", {"mem_storage": True, "num_replicas": 1}, num_replicas=3)
         await restart.rolling_restart(access_to(cluster), [], 60, force=False)
-        assert await lives(cluster) == [2, 2, 2]
+        assert await incarnations(cluster) == [2, 2, 2]
         client = await server.raw()
         for name in ("ONE", "TWO", "FILE"):
             assert await state_of(client, name) == (100, 1)
@@ -76,7 +76,7 @@ async def test_a_lone_node_with_memory_streams_is_restarted_only_by_force(tmp_pa
         await fill(client, "FILE", {"mem_storage": True})
         with pytest.raises(click.ClickException, match="consumer FILE > C; stream CACHE"):
             await restart.rolling_restart(access_to(cluster), [], 60, force=False)
-        assert await lives(cluster) == [1]
+        assert await incarnations(cluster) == [1]
         assert await state_of(client, "CACHE") == (100, 1)
         await restart.rolling_restart(access_to(cluster), [], 60, force=True)
         assert (await (await server.raw()).api("STREAM.INFO.CACHE"))["state"]["messages"] == 0
@@ -93,7 +93,7 @@ async def test_nodes_of_another_link_version_are_told_apart_from_none(tmp_path, 
             outcome = await invoke(command, "--data", tmp_path)
         assert outcome.exit_code == 1
         assert "Run `jetray down` and then `ray up`" in outcome.output
-        assert await lives(cluster) == [1]
+        assert await incarnations(cluster) == [1]
         await cluster.crash(0)
         assert "is it running?" in (await invoke(command, "--data", tmp_path)).output
 
@@ -108,25 +108,25 @@ async def test_a_host_with_a_last_copy_in_memory_is_stopped_only_by_force(tmp_pa
         await fill(client, "BOTH", storage="memory", num_replicas=2)
         await fill(client, "ONE", storage="memory")
         machine = cluster.machines[await cluster.leader_of("ONE")]
-        site = HostDir(tmp_path / "host")  # laid out as `jetray host start` would
-        site.data.mkdir()
-        site.node.symlink_to(machine.spec.data_dir)
-        save_spec(site.spec, machine.spec)
+        directory = HostDir(tmp_path / "host")  # laid out as `jetray host start` would
+        directory.data.mkdir()
+        directory.node.symlink_to(machine.spec.data_dir)
+        save_spec(directory.spec, machine.spec)
         monkeypatch.setenv("HOME", str(tmp_path))
         memory_replicas.run_root().mkdir()
         (memory_replicas.run_root() / machine.node.id).symlink_to(machine.spec.run_dir)
         stopped = []
-        monkeypatch.setattr(host.warden, "kill_strays", stopped.append)
+        monkeypatch.setattr(host.host_agent, "kill_strays", stopped.append)
 
-        listed = await invoke("host", "memory", "--data", site.data)
+        listed = await invoke("host", "memory", "--data", directory.data)
         assert '"stream BOTH", "stream ONE"]' in listed.output
-        refused = await invoke("host", "stop", "--data", site.data)
+        refused = await invoke("host", "stop", "--data", directory.data)
         assert "last copy of consumer ONE > C; stream ONE." in refused.output
         assert (refused.exit_code, stopped) == (1, [])
-        assert (await invoke("host", "stop", "--data", site.data, "--force")).exit_code == 0
-        assert stopped == [site]
+        assert (await invoke("host", "stop", "--data", directory.data, "--force")).exit_code == 0
+        assert [each.data for each in stopped] == [directory.data]
         await cluster.crash(0, 1)
-        assert (await invoke("host", "stop", "--data", site.data)).exit_code == 0
+        assert (await invoke("host", "stop", "--data", directory.data)).exit_code == 0
 
 
 @pytest.mark.parametrize(
