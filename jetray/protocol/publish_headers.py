@@ -10,6 +10,8 @@ from jetray.protocol.api.api_json import API_LEVEL
 
 NatsHeaders = dict[bytes, bytes]
 
+MAX_HEADER_BYTES = 65_535  # of one message's header block
+
 MESSAGE_ID = b"Nats-Msg-Id"
 EXPECTED_STREAM = b"Nats-Expected-Stream"
 EXPECTED_LAST_SEQ = b"Nats-Expected-Last-Sequence"
@@ -35,6 +37,8 @@ BATCH_ID = b"Nats-Batch-Id"
 BATCH_SEQ = b"Nats-Batch-Sequence"
 BATCH_COMMIT = b"Nats-Batch-Commit"
 
+EXPECTED_LAST = (EXPECTED_LAST_SEQ, EXPECTED_LAST_ID, EXPECTED_SUBJECT_SEQ, EXPECTED_SUBJECT)
+
 _NATS_HEADER = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
 _ID = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
 _STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
@@ -43,6 +47,11 @@ _STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
 def parse_nats_headers(header: bytes) -> NatsHeaders:
     """Return the first value of each `Nats-*` header in a block. An empty value counts as none."""
     return dict(reversed(_NATS_HEADER.findall(header)))
+
+
+def message_id(header: bytes) -> bytes:
+    """Return a block's `Nats-Msg-Id`, or `b""` if it has none."""
+    return parse_nats_headers(header).get(MESSAGE_ID, b"")
 
 
 def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
@@ -82,6 +91,3 @@ def without_status(header: bytes) -> bytes:
 
 def without_level(header: bytes) -> bytes:
     return headers.without(header, REQUIRED_LEVEL.__eq__)
-
-
-MAX_HEADER_BYTES = 65_535  # of one message

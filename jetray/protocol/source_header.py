@@ -5,20 +5,18 @@ that of its last hop. Earlier hops between servers are kept as `Jetray-Via`, to 
 """
 
 import re
-from collections.abc import Sequence
 
 from xxhash import xxh32_hexdigest
 
 from jetray.protocol import headers
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api.stream_sources import StreamSource
-from jetray.wire.batch import StoredBatch
 
 VIA = b"Jetray-Via"
 
-_REMOTE_HOP = re.compile(rb"(?<=\n)%b(?=: [^ :\r]+:)" % m.STREAM_SOURCE)
+_REMOTE_HOP = re.compile(rb"(?<=\n)%b(?=: [^ :\r]+:)" % hdr.STREAM_SOURCE)
 _HOP = re.compile(
-    rb"\n(?:%b|%b): ([^ \r]+):[^ \r]+ [^\r]* ([^ \r]+) (\w+)(?=\r)" % (m.STREAM_SOURCE, VIA)
+    rb"\n(?:%b|%b): ([^ \r]+):[^ \r]+ [^\r]* ([^ \r]+) (\w+)(?=\r)" % (hdr.STREAM_SOURCE, VIA)
 )
 
 
@@ -33,20 +31,20 @@ def keep_remote_hop(block: bytes) -> bytes:
 
 
 def with_source(
-    source: StreamSource, identity: str, batch: StoredBatch, blocks: Sequence[bytes]
+    source: StreamSource, identity: str, seqs: list[int], subjects: list[bytes], blocks: list[bytes]
 ) -> list[bytes]:
     """Return the blocks, each with its message's `Nats-Stream-Source` header added."""
     name, _, rules = source.key.encode().replace(b"%", b"%%").partition(b" ")
-    line = b"%b: %b %%d %b %%b %b\r\n\r\n" % (m.STREAM_SOURCE, name, rules, identity.encode())
+    line = b"%b: %b %%d %b %%b %b\r\n\r\n" % (hdr.STREAM_SOURCE, name, rules, identity.encode())
     template = b"%b\r\n" + line
     heads = [block.rstrip(b"\r\n") or headers.VERSION for block in blocks]
-    return list(map(template.__mod__, zip(heads, batch.seqs, batch.subjects, strict=True)))
+    return list(map(template.__mod__, zip(heads, seqs, subjects, strict=True)))
 
 
 def source_pattern(source: StreamSource) -> re.Pattern[bytes]:
     """A pattern that finds the header of this source in a block."""
     name, _, rules = map(re.escape, source.key.encode().partition(b" "))
-    return re.compile(rb"\n%b: %b \d+ %b[ \r]" % (m.STREAM_SOURCE, name, rules))
+    return re.compile(rb"\n%b: %b \d+ %b[ \r]" % (hdr.STREAM_SOURCE, name, rules))
 
 
 def was_sourced_from(block: bytes, stream: str, subject: bytes, identity: str) -> bool:

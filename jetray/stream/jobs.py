@@ -5,7 +5,7 @@ steps of a job.
 """
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from enum import Enum
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from jetray.wire.gateway import ApiRequest, Publishes
 
 T = TypeVar("T")
 
-_ENVELOPE_BYTES = 4096  # what a held letter counts for, beside its contents
+_ENVELOPE_BYTES = 4096  # what a queued envelope counts for, beside its contents
 
 
 class Wait(Enum):
@@ -44,6 +44,16 @@ class RetryLater(Exception):
 
     def __init__(self, job: Job | None = None) -> None:
         self.job = job or wait_until_applied()
+
+
+def retrying(attempt: Callable[[], T], before_waiting: Callable[[], Job]) -> Sliced[T]:
+    """Call `attempt` until it no longer raises `RetryLater`, and return its result."""
+    while True:
+        try:
+            return attempt()
+        except RetryLater as later:
+            yield from before_waiting()
+            yield from later.job
 
 
 class JobQueue:
@@ -101,7 +111,7 @@ class JobQueue:
 
     def _wait(self, wait: Wait) -> None:
         if wait is Wait.APPLIED:
-            self._replica.read_index(self._resume)
+            self._replica.read_index(self._resume)  # not `after_commit`: the job may answer a read
         else:
             self._paused = True
             self._replica.schedule_tick(self._replica.now.mono_s)

@@ -20,14 +20,14 @@ from jetray.wire.batch import StoredBatch
 from jetray.wire.envelope import Address
 from jetray.wire.placement import PlacementAck
 
-LogPosition = tuple[int, int]  # in a group's log: an epoch and an index
+LogPosition = tuple[int, int]  # in a Raft group's log: an epoch and an index
 
 # What a batch holds beside its sequences: all, or keys in place of subjects, or times.
 BatchForm = Literal["bodies", "keys", "times"]
 
 
 class _Wire(Struct, array_like=True, gc=False):
-    pass
+    """The base of the structs below. Their tags and field order are the wire format."""
 
 
 class ConsumerDefinition(Struct, frozen=True):
@@ -40,9 +40,8 @@ class ConsumerDefinition(Struct, frozen=True):
     epoch: int
     epoch_seq: int  # the last sequence that came through into this epoch
     resume: RestoredConsumerState | None = None
-    dead_letters_loop: bool = field(
-        name="loops", default=False
-    )  # its dead letters would come back to it
+    # Its dead letters would come back to it.
+    dead_letters_loop: bool = field(name="loops", default=False)
 
 
 # From a consumer to the replica beside it.
@@ -62,10 +61,9 @@ class Poll(_Wire, tag="Poll"):
     session: int
     floor: int  # nothing up to this sequence matters any more
     position: LogPosition
-    no_wait: bool = field(name="prompt")  # answer even if there is nothing to tell
-    max_bytes: int = field(
-        name="room_bytes"
-    )  # for the first of the added messages, or for a group, their keys
+    no_wait: bool = field(name="prompt")  # answer even if there is nothing to report
+    # For the first of the added messages, or for a message group, their keys.
+    max_bytes: int = field(name="room_bytes")
 
 
 class Fetch(_Wire, tag="Fetch"):
@@ -104,17 +102,17 @@ class PollResult(_Wire, tag="News"):
     """The matching sequences that were added and removed since the session's last result."""
 
     session: int
-    position: LogPosition  # every match up to here has now been told
+    position: LogPosition  # every match up to here has now been reported
     searched: int  # and so has every match up to this sequence
     more: bool  # the next poll will be answered at once
     added: bytes
     removed: bytes = field(name="gone")
     batch: StoredBatch | None
-    deadlines_s: list[float]  # as in `Fetched`
+    deadlines_s: list[float]  # as in `FetchResult`
 
 
 class FetchResult(_Wire, tag="Fetched"):
-    """Answers a `Fetch`. A fetch that meets damaged messages gets no answer, while later ones may."""
+    """Answers a `Fetch`. A fetch that meets damage gets no answer, while later ones may."""
 
     session: int
     request_id: int = field(name="number")
@@ -129,7 +127,7 @@ class ReplicaReady(_Wire, tag="Ready"):
 
 
 class SessionEnded(_Wire, tag="Changed"):
-    """Ends the session, because the consumer's definition has changed or the replica has restarted."""
+    """Ends the session: the consumer's definition has changed, or the replica has restarted."""
 
 
 class ConsumerDeleted(_Wire, tag="Deleted"):
@@ -217,28 +215,10 @@ class DeadLettersDone(_Wire, tag="DeadLettersDone"):
     removed: list[int] = field(name="gone")
 
 
-ToStream = (
-    ReadDeadLetters
-    | DeleteDeadLetters
-    | OpenSession
-    | Poll
-    | Fetch
-    | CloseSession
-    | CheckReady
-    | LeaderRequest
-    | PlacementAck
-)
-ToConsumer = (
-    DeadLettersDone
-    | SessionOpened
-    | PollResult
-    | FetchResult
-    | ReplicaReady
-    | SessionEnded
-    | ConsumerDeleted
-    | LeaderReply
-    | OrphanedPulls
-)
+SessionRequest = OpenSession | Poll | Fetch | CloseSession | CheckReady
+ToStream = ReadDeadLetters | DeleteDeadLetters | SessionRequest | LeaderRequest | PlacementAck
+SessionReply = SessionOpened | PollResult | FetchResult | ReplicaReady | SessionEnded
+ToConsumer = DeadLettersDone | SessionReply | ConsumerDeleted | LeaderReply | OrphanedPulls
 
 decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
 decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode

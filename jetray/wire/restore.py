@@ -1,4 +1,4 @@
-"""RestoreEnd."""
+"""What a gateway sends a stream's leader to end a restore."""
 
 from msgspec import Struct, field
 

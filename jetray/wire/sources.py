@@ -16,9 +16,12 @@ from jetray.protocol.api.stream_sources import StreamSource
 from jetray.wire.batch import StoredBatch
 from jetray.wire.stream_spec import StreamSpec
 
+SOURCE_WAIT_S = 1.0  # the longest that an origin holds a fetch when it has nothing new
+SOURCE_RETRY_S = 0.25  # before a fetch that failed is sent again
+
 
 class _Wire(Struct, array_like=True, gc=False):
-    pass
+    """The base of the structs below. Their tags and field order are the wire format."""
 
 
 class SourceConsumer(Struct, frozen=True):
@@ -46,12 +49,10 @@ class SourceCursor(Struct, frozen=True, array_like=True, gc=False):
     seq: int
     identity: str  # of the origin; empty if it is not known
     epoch: int
-    created_revision: int = field(
-        name="born", default=0
-    )  # the origin's first revision, which orders the streams that have had its name
-    began_after_seq: int | None = field(
-        name="since", default=None
-    )  # the origin's sequence after which copying began, if it is known
+    # The origin's first revision, which orders the streams that have had its name.
+    created_revision: int = field(name="born", default=0)
+    # The origin's sequence after which copying began, if it is known.
+    began_after_seq: int | None = field(name="since", default=None)
     time_ns: int = 0  # of the last message read from a remote origin; 0 if it is not known
     # Which of the source's transforms have the destination `>`, and so remove a prefix. In a
     # source's key, `>` also stands for no destination.
@@ -65,16 +66,15 @@ class SourceCursor(Struct, frozen=True, array_like=True, gc=False):
 class SourceFetch(_Wire, tag="CopyAsk"):
     """Asks the origin for the messages that follow a cursor."""
 
-    key: str  # which of the copier's sources asks
+    key: str  # which of the reader's sources asks
     cursor: SourceCursor | None = field(name="place")  # None until something has been copied
     committed: SourceCursor | None = field(name="stored")  # how much of that has committed
     start_seq: int
     start_ns: int | None
     filters: list[bytes]
     consumer: SourceConsumer = field(name="holder")
-    may_wait: bool = field(
-        name="patient"
-    )  # if there is nothing new, the answer may wait for a while
+    # If there is nothing new, the answer may wait for a while.
+    may_wait: bool = field(name="patient")
     max_bytes: int = field(name="room_bytes")
 
 
@@ -83,9 +83,8 @@ class EndSource(_Wire, tag="CopyEnd"):
 
     consumer: SourceConsumer = field(name="holder")
     key: str = ""  # of the source; empty if no answer is wanted
-    committed: SourceCursor | None = field(
-        name="stored", default=None
-    )  # what the copier has committed, and may not have reported
+    # What the reader has committed, and may not have reported.
+    committed: SourceCursor | None = field(name="stored", default=None)
     replaced: bool = False  # an interest origin must wait: a new source has no consumer there yet
 
 
@@ -100,7 +99,7 @@ class SourceBatch(_Wire, tag="Copies"):
 
     key: str
     requested: SourceCursor | None = field(name="asked")
-    start: SourceCursor  # not the place asked for if the origin has been recreated, or has lost messages
+    start: SourceCursor  # not `requested`, if the origin was recreated or has lost messages
     upto: int  # the batch has every match up to this sequence
     lag: int  # messages after that, matching or not
     batch: StoredBatch
@@ -122,9 +121,3 @@ _TAGS = tuple(msgpack.encode(kind.__struct_config__.tag) for kind in get_args(So
 
 def is_source_wire(data: bytes) -> bool:
     return data.startswith(_TAGS, 1)
-
-
-SOURCE_WAIT_S = 1.0  # the longest that an origin holds a question when it has nothing new
-
-
-SOURCE_RETRY_S = 0.25

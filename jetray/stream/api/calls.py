@@ -6,7 +6,6 @@ leadership is confirmed, and may only yield `Wait.NEXT_TURN`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from msgspec import msgpack
@@ -16,23 +15,20 @@ from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request, decode_valid_fields, is_empty_request
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import REPLAY_FAILED
-from jetray.protocol.publish_headers import parse_nats_headers, without_status
+from jetray.protocol.publish_headers import without_status
 from jetray.protocol.subjects import is_valid_literal, matches
 from jetray.protocol.transforms import Transform
 from jetray.replica.machine import ReplicaContext
 from jetray.replica.step_down import step_down
 from jetray.stream.api import gets
 from jetray.stream.api.info import stream_info
-from jetray.stream.consumers.stream_consumers import StreamConsumers
-from jetray.stream.jobs import RetryLater, Sliced, Wait
+from jetray.stream.context import StreamContext
+from jetray.stream.jobs import Sliced, Wait, retrying
 from jetray.stream.sources.fetcher import SourceFetcher
 from jetray.stream.state import search
-from jetray.stream.state.contents import MessageSet
-from jetray.stream.state.entries import EraseMessage, SkipSequences, removal
+from jetray.stream.state.entries import EraseMessage, removal
 from jetray.stream.write.admission import Admission
-from jetray.stream.write.incoming import Write
-from jetray.stream.write.pending import PendingWrites
-from jetray.stream.write.writer import StreamWriter
+from jetray.stream.write.incoming import single_write
 from jetray.wire.api_bodies import RepublishRequest
 from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Deferred, Fields, Permission, Result, Retry
 from jetray.wire.api_effects import Effects, reads_stream
@@ -45,17 +41,12 @@ def _reads_if_listing_subjects(names: list[str], body: bytes) -> Effects:
     return Effects(reads=names[:1] if lists_subjects else [])
 
 
-@dataclass
 class StreamCalls:
     """The handlers of the calls about one stream and its messages."""
 
-    replica: ReplicaContext
-    contents: MessageSet
-    consumers: StreamConsumers
-    fetcher: SourceFetcher
-    admission: Admission
-    pending: PendingWrites
-    writer: StreamWriter
+    def __init__(self, stream: StreamContext, admission: Admission, fetcher: SourceFetcher) -> None:
+        self.stream, self.replica, self.contents = stream, stream.replica, stream.contents
+        self.admission, self.writer, self.fetcher = admission, admission.writer, fetcher
 
     @ApiCall(
         "$JS.API.STREAM.INFO.<stream>",
@@ -64,8 +55,7 @@ class StreamCalls:
         on_error=EMPTY_PAGE,
     )
     def info(self, request: ApiRequest) -> Sliced[Fields]:
-        consumer_count = self.consumers.consumer_count
-        fields = yield from stream_info(self.replica, self.contents, consumer_count, request.body)
+        fields = yield from stream_info(self.stream, request.body)
         return fields | self.fetcher.info()
 
     @ApiCall(
@@ -99,9 +89,8 @@ class StreamCalls:
         purges_all = purge.filter in ("", ">") and not purge.keep and purge.seq != 1
         skips = purge.seq - 1 > contents.last_seq or not contents.last_seq
         if purges_all and skips and not contents.config.mirror:  # its origin numbers its messages
-            self.writer.propose_command(SkipSequences(max(purge.seq - 1, 0)))
+            self.writer.propose_skip(max(purge.seq - 1, 0))
             yield Wait.APPLIED
-            self.pending.last_seq = contents.last_seq
         return {"success": True, "purged": len(seqs)}
 
     @ApiCall(
@@ -144,20 +133,18 @@ class StreamCalls:
         message = msgpack.decode(request.body, type=RepublishRequest)
         subject, header, payload = message.subject, without_status(message.headers), message.payload
         result: Result = {}
-        while True:
-            write = Write([subject], [header], [payload], {0: parse_nats_headers(header)})
-            try:
-                _check_subject(self.contents.config, subject)
-                self.admission.check_message(header, payload)
-                self.admission.check_kept(subject, header, payload)
-                self.admission.admit(write)
-            except RetryLater as later:
-                yield from later.job
-                continue
-            except ApiError as error:
-                result = error
-            break
-        yield from self.writer.propose_draft(None)
+
+        def admit() -> None:
+            _check_subject(self.contents.config, subject)
+            self.admission.check_message(header, payload)
+            self.admission.check_kept(subject, header, payload)
+            self.admission.admit(single_write(subject, header, payload))
+
+        try:
+            yield from retrying(admit, self.writer.propose_draft)
+        except ApiError as error:
+            result = error
+        yield from self.writer.propose_draft()
         return once_committed(self.replica, result)  # its message id makes a repeat safe
 
     def _respond_once_erased(self, seq: int, respond: Callable[[Result], None]) -> None:
@@ -170,7 +157,7 @@ class StreamCalls:
 
 def once_committed(replica: ReplicaContext, result: Result) -> Deferred:
     """Respond once all that is proposed has committed. If the leader falls, the gateway resends."""
-    return lambda respond: replica.read_index(partial(respond, result), partial(respond, None))
+    return lambda respond: replica.after_commit(partial(respond, result), partial(respond, None))
 
 
 def _check_subject(config: stream_api.StreamConfig, subject: bytes) -> None:

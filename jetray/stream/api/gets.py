@@ -140,9 +140,8 @@ def _seq_at(contents: MessageSet, time: str) -> int:
 
 
 def _start(contents: MessageSet, request: GetMessageRequest) -> int:
-    return (
-        _seq_at(contents, request.start_time) if request.start_time else min(request.seq, _NO_SEQ)
-    )
+    time = request.start_time
+    return _seq_at(contents, time) if time else min(request.seq, _NO_SEQ)
 
 
 def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
@@ -152,9 +151,8 @@ def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
     """
     while True:
         if request.last_by_subj:
-            seq = yield from search.last_match(
-                contents, SubjectFilter(request.last_by_subj.encode())
-            )
+            wanted = SubjectFilter(request.last_by_subj.encode())
+            seq = yield from search.last_match(contents, wanted)
         elif request.next_by_subj:
             wanted = SubjectFilter(request.next_by_subj.encode())
             seq = yield from search.next_match(contents, wanted, _start(contents, request))
@@ -230,12 +228,10 @@ def _send_messages(
     return _progress(left, last_seq)
 
 
-def _with_get_headers(
-    header: bytes, stream: bytes, subject: bytes, seq: int, time_ns: int
-) -> bytes:
-    """Return a stored header block with a direct get's fields added. It is cheaper than `extend`."""
+def _with_get_headers(header: bytes, name: bytes, subject: bytes, seq: int, time_ns: int) -> bytes:
+    """Return a header block with a direct get's fields added. It is cheaper than `extend`."""
     stored, time = header.rstrip(b"\r\n") or VERSION, format_time(time_ns).encode()
-    return _GET_HEADERS % (stored, stream, subject.translate(ON_ONE_LINE), seq, time)
+    return _GET_HEADERS % (stored, name, subject.translate(ON_ONE_LINE), seq, time)
 
 
 def _progress(left: int, last_seq: int) -> list[Field]:

@@ -6,7 +6,7 @@ from typing import Any
 from jetray.protocol.api import cluster_api
 from jetray.protocol.api.api_json import NO_TIME, decode_request, format_time
 from jetray.protocol.api.stream_api import InfoRequest, config_json
-from jetray.replica.machine import ReplicaContext
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import DELETED_DETAILS, SUBJECT_DETAILS
 from jetray.stream.state.contents import MessageSet
@@ -14,10 +14,10 @@ from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import unpacked
 
 
-def stream_info(
-    replica: ReplicaContext, contents: MessageSet, consumer_count: int, body: bytes
-) -> Sliced[dict[str, Any]]:
-    request = decode_request(body, InfoRequest)
+def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:
+    """Return the fields of the response, apart from those about sources and mirrors."""
+    request, replica, contents = decode_request(body, InfoRequest), stream.replica, stream.contents
+    consumer_count = len(stream.registry.consumers)
     offset, counts, total = max(request.offset, 0), dict[str, int](), 0
     if request.subjects_filter:
         counts, total = yield from _subject_counts(contents, request.subjects_filter, offset)

@@ -16,8 +16,8 @@ from jetray.stream.api import gets
 from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
 from jetray.stream.consumers.requests import RegistryRequests
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import BackgroundReads, ClientTraffic, Job
-from jetray.stream.limits import Limits
 from jetray.wire.api_bodies import LastGets
 from jetray.wire.api_call import (
     UNKNOWN_CALL,
@@ -42,11 +42,15 @@ class StreamRequests:
     Direct gets (ADR-31) are declared here, because they publish their own replies.
     """
 
-    def __init__(self, calls: StreamCalls, backups: BackupHandler, limits: Limits) -> None:
-        self.background = BackgroundReads(calls.replica, limits)
-        self._replica = calls.replica
-        self._contents = calls.contents
-        self._consumers = calls.consumers
+    def __init__(
+        self,
+        stream: StreamContext,
+        calls: StreamCalls,
+        backups: BackupHandler,
+        consumers: RegistryRequests,
+    ) -> None:
+        self.background = BackgroundReads(stream.replica, stream.limits)
+        self._replica, self._contents, self._consumers = stream.replica, stream.contents, consumers
         self._calls = bound_calls(calls, backups)
         self._direct_calls = bound_calls(self)
         self._begun: set[tuple[Address, int]] = set()  # direct gets that have sent a part
@@ -56,7 +60,7 @@ class StreamRequests:
         if direct := self._direct_calls.get(request.action):
             self._read(direct.handler(gateway, request), gateway, request)
         elif request.action in _REGISTRY_ACTIONS:
-            self._consumers.request(gateway, request)
+            self._consumers.handle(gateway, request)
         elif call.retry is Retry.READ_ONLY:
             self._read(self._run(call, gateway, request), gateway, request)
         else:

@@ -5,27 +5,23 @@ A report is repeated until meta acknowledges its version.
 
 from math import inf
 
-from jetray.replica.machine import ReplicaContext
-from jetray.stream.consumers.limits import PLACEMENT_RETRY_S
-from jetray.stream.consumers.registry import ConsumerRegistry, PutConsumer
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.context import StreamContext
+from jetray.stream.limits import PLACEMENT_RETRY_S
+from jetray.stream.state.entries import PutConsumer
 from jetray.wire.envelope import META_GROUP, Address
 from jetray.wire.placement import ConsumerSpec, DesiredConsumer, PlacementUpdate, PlacementVersion
 
 
-def spec_of(put: PutConsumer, contents: MessageSet, stream_group: str) -> ConsumerSpec:
+def consumer_spec(stream: StreamContext, put: PutConsumer) -> ConsumerSpec:
+    contents, stream_group = stream.contents, stream.replica.address.mailbox
     return ConsumerSpec(contents.spec.account, contents.config.name, stream_group, put.config.name)
 
 
 class PlacementReporter:
     """Sends meta the consumers that changed since the version that meta holds, or else all."""
 
-    def __init__(
-        self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
-    ) -> None:
-        self._replica = replica
-        self._contents = contents
-        self._registry = registry
+    def __init__(self, stream: StreamContext) -> None:
+        self._stream, self._replica, self._registry = stream, stream.replica, stream.registry
         # Meta is taken to be up to date until it says otherwise.
         self._since: PlacementVersion | None = self._version
         self._changed: dict[str, PlacementVersion] = {}
@@ -48,26 +44,24 @@ class PlacementReporter:
             self.resend_all()
         elif self._since is not None or version >= self._version:
             self._since = version
-            self._changed = {
-                raft_group: at for raft_group, at in self._changed.items() if at > version
-            }
+            self._changed = {each: at for each, at in self._changed.items() if at > version}
             if version >= self._version:
                 self._send_s = inf
 
     def flush(self) -> None:
-        replica, members = self._replica, self._registry.consumers
+        replica, consumers = self._replica, self._registry.consumers
         if replica.now.mono_s >= self._send_s:
             self._send_s = replica.now.mono_s + PLACEMENT_RETRY_S
-            groups = list(members if self._since is None else self._changed)
-            puts = [members[raft_group].put for raft_group in groups if raft_group in members]
-            wanted = [self._wanted(put) for put in puts if not put.host]
-            removed = [raft_group for raft_group in groups if raft_group not in members]
-            roster = PlacementUpdate(self._since, self._version, wanted, removed)
+            raft_groups = list(consumers if self._since is None else self._changed)
+            puts = [consumers[each].put for each in raft_groups if each in consumers]
+            desired = [self._desired(put) for put in puts if not put.host]
+            removed = [each for each in raft_groups if each not in consumers]
+            update = PlacementUpdate(self._since, self._version, desired, removed)
             for node in replica.nodes_of(META_GROUP):
-                replica.send_to_machine(Address(node, META_GROUP), roster)
+                replica.send_to_machine(Address(node, META_GROUP), update)
         replica.schedule_tick(self._send_s)
 
-    def _wanted(self, put: PutConsumer) -> DesiredConsumer:
-        spec = spec_of(put, self._contents, self._replica.address.mailbox)
-        volatile = put.config.mem_storage or self._contents.config.storage == "memory"
+    def _desired(self, put: PutConsumer) -> DesiredConsumer:
+        spec = consumer_spec(self._stream, put)
+        volatile = put.config.mem_storage or self._stream.contents.config.storage == "memory"
         return DesiredConsumer(put.raft_group, spec, put.config.num_replicas, volatile)

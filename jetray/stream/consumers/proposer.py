@@ -1,57 +1,48 @@
 """Proposes a stream leader's registry commands, and runs the callbacks that wait for them."""
 
 from collections import deque
-from collections.abc import Callable
 
-from msgspec import msgpack
-
-from jetray.replica.machine import ReplicaContext
-from jetray.stream.consumers.limits import SWEEP_WAIT_S
-from jetray.stream.consumers.registry import (
-    ConsumerRegistry,
+from jetray.replica.machine import Callback
+from jetray.stream.context import StreamContext
+from jetray.stream.limits import SWEEP_WAIT_S
+from jetray.stream.state import entries
+from jetray.stream.state.entries import (
     DropConsumer,
     PutConsumer,
     RegistryCommand,
     Sweep,
 )
-from jetray.stream.state.contents import MessageSet
-from jetray.stream.state.entries import CONSUMERS_PREFIX
-
-Callback = Callable[[], None]
 
 
 class RegistryProposer:
     """Proposes registry commands, and knows the consumers as they will be once those apply."""
 
-    def __init__(
-        self, replica: ReplicaContext, contents: MessageSet, registry: ConsumerRegistry
-    ) -> None:
+    def __init__(self, stream: StreamContext) -> None:
+        self._replica, self._contents = stream.replica, stream.contents
+        self._registry = registry = stream.registry
         # The consumers as they will be once all that is proposed has applied, by name.
         self.proposed = {each.put.config.name: each.put for each in registry.consumers.values()}
-        self.created = registry.created
-        self._replica = replica
-        self._contents = contents
-        self._registry = registry
+        self._created = registry.created
         self._unapplied: deque[tuple[int, Callback]] = deque()
         self._unswept: deque[tuple[float, Callback]] = deque()
         self._sweep_index = 0
 
-    def propose(self, change: RegistryCommand, done: Callback | None = None) -> int:
+    def propose(self, command: RegistryCommand, done: Callback | None = None) -> int:
         """Propose a command. `done` is called once it has applied and the messages it frees are
         gone.
         """
-        index = self._replica.propose(CONSUMERS_PREFIX + msgpack.encode(change))
+        index = self._replica.propose(entries.CONSUMERS_PREFIX + entries.encode(command))
         if done is not None:
             self._unapplied.append((index, done))
         return index
 
     def next_raft_group(self, ephemeral: bool = False) -> str:
-        """Return the Raft group of the next new consumer. The epoch keeps it unique after a loss."""
-        replica = self._replica
-        return f"{replica.address.mailbox}{'/' if ephemeral else '-'}c{replica.epoch}-{self.created + 1}"
+        """Return the next new consumer's Raft group. The epoch keeps it unique after a loss."""
+        replica, separator = self._replica, "/" if ephemeral else "-"
+        return f"{replica.address.mailbox}{separator}c{replica.epoch}-{self._created + 1}"
 
     def propose_put(self, put: PutConsumer) -> None:
-        self.created += put.config.name not in self.proposed
+        self._created += put.config.name not in self.proposed
         self.proposed[put.config.name] = put
         self.propose(put)
 

@@ -14,11 +14,10 @@ from jetray.protocol.api.api_json import NO_TIME, decode_request, require_empty
 from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.subjects import overlap
-from jetray.replica.machine import ReplicaContext
 from jetray.stream.consumers.group_keys import check_key
 from jetray.stream.consumers.proposer import RegistryProposer
-from jetray.stream.consumers.registry import PutConsumer
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.context import StreamContext
+from jetray.stream.state.entries import PutConsumer
 from jetray.wire.api_bodies import ConsumerLocation, ConsumerLocationPage
 from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry, bound_calls
 from jetray.wire.api_effects import creates_consumer
@@ -40,17 +39,9 @@ def check_consumer_count(count: int, max_consumers: int, quota: int, default: in
 class RegistryRequests:
     """The handlers of the calls that the stream's registry of consumers decides."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        contents: MessageSet,
-        proposer: RegistryProposer,
-        default_max_consumers: int,
-    ) -> None:
-        self._replica = replica
-        self._contents = contents
+    def __init__(self, stream: StreamContext, proposer: RegistryProposer) -> None:
+        self._replica, self._contents, self._limits = stream.replica, stream.contents, stream.limits
         self._proposer = proposer
-        self._default_max_consumers = default_max_consumers
         self._calls = bound_calls(self)
 
     def handle(self, gateway: Address, request: ApiRequest) -> None:
@@ -152,9 +143,8 @@ class RegistryRequests:
 
     def _new(self, config: ConsumerConfig, quota: int) -> PutConsumer:
         replica, puts, stream = self._replica, self._proposer.proposed, self._contents.config
-        check_consumer_count(
-            len(puts) + 1, stream.max_consumers, quota, self._default_max_consumers
-        )
+        default = self._limits.default_max_consumers
+        check_consumer_count(len(puts) + 1, stream.max_consumers, quota, default)
         if stream.retention == "workqueue" and config.ack_policy != "explicit":
             raise errors.WORKQUEUE_NEEDS_EXPLICIT_ACK()
         if stream.retention == "workqueue" and config.deliver_policy != "all":

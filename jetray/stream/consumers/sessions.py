@@ -11,30 +11,21 @@ from math import inf
 from pyroaring import BitMap64
 
 from jetray.protocol.api.group_api import is_in_header, key_reader
-from jetray.replica.machine import ReplicaContext
 from jetray.store.errors import Damaged
-from jetray.stream.consumers.limits import BODY_MESSAGES, FEW_CONSUMERS, TURN_SESSIONS
-from jetray.stream.consumers.registry import ConsumerRegistry, RegisteredConsumer
-from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_NOTICE_GAP_S
-from jetray.stream.state.contents import MessageSet
-from jetray.stream.state.expiry import Expiry
+from jetray.stream.context import StreamContext
+from jetray.stream.limits import (
+    BODY_MESSAGES,
+    CLOCK_CHECK_S,
+    EXPIRY_NOTICE_GAP_S,
+    FEW_CONSUMERS,
+    TURN_SESSIONS,
+)
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import last_kept, union
+from jetray.wire import consumer_feed as feed
 from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import between, drop_upto, oldest, pack, unpack
-from jetray.wire.consumer_feed import (
-    BatchForm,
-    CheckReady,
-    CloseSession,
-    Fetch,
-    FetchResult,
-    LogPosition,
-    OpenSession,
-    Poll,
-    PollResult,
-    ReplicaReady,
-    SessionOpened,
-)
+from jetray.wire.consumer_feed import BatchForm, Fetch, LogPosition, OpenSession, Poll
 from jetray.wire.envelope import Address
 
 _NOWHERE = (-1, 0)
@@ -47,22 +38,16 @@ class _Session:
     """What one consumer has been sent, and how far its search for matches has come."""
 
     def __init__(
-        self, address: Address, request: OpenSession, member: RegisteredConsumer, loops: bool
+        self, address: Address, request: OpenSession, definition: feed.ConsumerDefinition
     ) -> None:
-        self.address = address
-        self.id = request.session
-        self.filters = member.put.config.filters
-        self.loops = loops
-        self.cursor = request.cursor
-        self.group_key = member.put.config.group_key
-        self.policy = member.put.config.deliver_policy
-        self.start_seq = member.start_seq
+        config = definition.config
+        self.address, self.id, self.cursor = address, request.session, request.cursor
+        self.filters, self.group_key = config.filters, config.group_key
+        self.definition = definition
         self.searched = request.cursor  # the highest sequence that has been looked at
-        if not member.put.config.starts_with_last:
-            self.searched = max(request.cursor, member.start_seq - 1)
-        self.reported = unpack(
-            request.tracked
-        )  # what the consumer takes to be live, and cares about
+        if not config.starts_with_last:
+            self.searched = max(request.cursor, definition.start_seq - 1)
+        self.reported = unpack(request.tracked)  # what the consumer tracks, and takes to be live
         self.has_removals = bool(self.reported)
         self.position = _NOWHERE  # as far as the search is complete
         self.reported_position = _NOWHERE
@@ -72,47 +57,33 @@ class _Session:
 class ConsumerSessions:
     """Answers the polls and fetches of each consumer that has a session with this replica."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        contents: MessageSet,
-        expiry: Expiry,
-        registry: ConsumerRegistry,
-    ) -> None:
-        self._replica = replica
-        self._contents = contents
-        self._expiry = expiry
-        self._registry = registry
-        self._sessions: dict[str, _Session] = {}
-        self._polls: dict[str, Poll] = {}
-        self._due: dict[str, None] = {}
+    def __init__(self, stream: StreamContext) -> None:
+        self._stream, self._replica, self._contents = stream, stream.replica, stream.contents
+        self._expiry, self._registry = stream.expiry, stream.registry
+        self._sessions: dict[str, _Session] = {}  # by the consumer's Raft group
+        self._polls: dict[str, Poll] = {}  # waiting for an answer
+        self._due: dict[str, None] = {}  # their polls may have an answer now
         self._ahead: dict[str, None] = {}  # their polls name a position that is still to come
-        self._removed = BitMap64()
-        self._max_age_ns = contents.config.max_age
-        self._expired = BitMap64()  # as last noted
-        self._next_expiry_check_s = -inf  # the earliest time to note more
+        self._removed = BitMap64()  # since the last flush
+        self._max_age_ns = stream.contents.config.max_age
+        self._expired = BitMap64()  # as last collected
+        self._next_expiry_check_s = -inf
 
-    @property
-    def position(self) -> LogPosition:
-        return self._registry.epoch, self._replica.applied_index
-
-    def receive(
-        self, sender: Address, envelope: OpenSession | Poll | Fetch | CloseSession | CheckReady
-    ) -> None:
+    def receive(self, sender: Address, request: feed.SessionRequest) -> None:
         session = self._sessions.get(sender.mailbox)
-        if isinstance(envelope, OpenSession):
-            self._open(sender, envelope)
-        elif isinstance(envelope, CheckReady):
-            if self._replica.log_intact and self.position >= envelope.position:
-                self._replica.send_to_machine(sender, ReplicaReady())
-        elif session is None or session.id != envelope.session:
-            self._replica.send_to_machine(sender, SessionOpened(envelope.session, None))
-        elif isinstance(envelope, Poll):
-            drop_upto(session.reported, envelope.floor)
-            self._polls[sender.mailbox] = envelope
+        if isinstance(request, OpenSession):
+            self._open(sender, request)
+        elif isinstance(request, feed.CheckReady):
+            if self._replica.log_intact and self._stream.position >= request.position:
+                self._replica.send_to_machine(sender, feed.ReplicaReady())
+        elif session is None or session.id != request.session:
+            self._replica.send_to_machine(sender, feed.SessionOpened(request.session, None))
+        elif isinstance(request, Poll):
+            drop_upto(session.reported, request.floor)
+            self._polls[sender.mailbox] = request
             self._due[sender.mailbox] = None
-        elif isinstance(envelope, Fetch):
-            self._fetch(session, envelope)
+        elif isinstance(request, Fetch):
+            self._fetch(session, request)
         else:
             self.end(sender.mailbox)
 
@@ -126,15 +97,14 @@ class ConsumerSessions:
         These are the ones whose dead letters now loop, or no longer do. After a new `max_age` it is
         all of them, since a message that was reported as expired may count again.
         """
-        registry, max_age_ns = self._registry, self._contents.config.max_age
+        current, max_age_ns = self._registry.definition, self._contents.config.max_age
         if max_age_ns != self._max_age_ns:
             self._max_age_ns = max_age_ns
             return list(self._sessions)
         return [
             raft_group
             for raft_group, session in self._sessions.items()
-            if session.loops
-            != registry.definition(registry.consumers[raft_group]).dead_letters_loop
+            if session.definition.dead_letters_loop != current(raft_group).dead_letters_loop
         ]
 
     def on_added(self, subjects: list[bytes]) -> None:
@@ -167,16 +137,11 @@ class ConsumerSessions:
 
     def _open(self, sender: Address, request: OpenSession) -> None:
         self.end(sender.mailbox)
-        self._max_age_ns = self._contents.config.max_age
-        member = self._registry.consumers.get(sender.mailbox)
-        if member is None or not self._replica.log_intact:
-            self._replica.send_to_machine(sender, SessionOpened(request.session, None))
-        else:
-            definition = self._registry.definition(member)
-            self._sessions[sender.mailbox] = _Session(
-                sender, request, member, definition.dead_letters_loop
-            )
-            self._replica.send_to_machine(sender, SessionOpened(request.session, definition))
+        self._max_age_ns, definition = self._contents.config.max_age, None
+        if sender.mailbox in self._registry.consumers and self._replica.log_intact:
+            definition = self._registry.definition(sender.mailbox)
+            self._sessions[sender.mailbox] = _Session(sender, request, definition)
+        self._replica.send_to_machine(sender, feed.SessionOpened(request.session, definition))
 
     def _never_expires(self) -> bool:
         return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
@@ -208,27 +173,21 @@ class ConsumerSessions:
 
     def _answer_poll(self, raft_group: str) -> None:
         """Answer a consumer's poll if there is anything to report, or else leave it waiting."""
-        session, poll, live = (
-            self._sessions[raft_group],
-            self._polls[raft_group],
-            self._contents.live,
-        )
+        session, poll = self._sessions[raft_group], self._polls[raft_group]
         owed = poll.no_wait or session.reported_position < poll.position
-        if owed and self.position < poll.position:
+        if owed and self._stream.position < poll.position:
             self._ahead[raft_group] = None
             if session.position == _NOWHERE:
                 return
         added, more = self._next_matches(session)
-        gone, expired = BitMap64(), self._expiry.seqs()
+        removed, expired = BitMap64(), self._expiry.seqs()
         if expired:
             added -= expired
         if session.has_removals or session.reported.intersect(expired):
-            session.has_removals, gone = (
-                False,
-                (session.reported - live) | (session.reported & expired),
-            )
-            session.reported -= gone
-        if not (added or gone or more or (owed and session.position >= poll.position)):
+            removed = (session.reported - self._contents.live) | (session.reported & expired)
+            session.has_removals = False
+            session.reported -= removed
+        if not (added or removed or more or (owed and session.position >= poll.position)):
             return
         session.reported |= added
         session.reported_position = session.position
@@ -241,35 +200,36 @@ class ConsumerSessions:
             if batch is not None and not keyed:
                 deadlines_s = self._expiry.deadlines_s(batch)
         searched = 0 if session.search else session.searched
-        changes = pack(added), pack(gone)
-        news = PollResult(
-            session.id, session.position, searched, more, *changes, batch, deadlines_s
-        )
-        self._replica.send_to_machine(session.address, news)
+        changes = pack(added), pack(removed), batch, deadlines_s
+        result = feed.PollResult(session.id, session.position, searched, more, *changes)
+        self._replica.send_to_machine(session.address, result)
 
     def _next_matches(self, session: _Session) -> tuple[BitMap64, bool]:
-        """Run one slice of the session's search. Return the matches, and whether more may follow."""
+        """Search one slice for the session. Return the matches, and whether more may follow."""
         last_seq = self._contents.last_seq
         if session.search is None:
             if session.searched >= last_seq:
-                session.position = self.position
+                session.position = self._stream.position
                 return BitMap64(), False
-            session.search = self._search(session, session.searched, last_seq), self.position
+            session.search = (
+                self._search(session, session.searched, last_seq),
+                self._stream.position,
+            )
             session.searched = last_seq
         search, position = session.search
         added, more = next(search)
         if not more:
             session.search, session.position = None, position
-        return added & self._contents.live, more or position < self.position
+        return added & self._contents.live, more or position < self._stream.position
 
     def _search(self, session: _Session, low: int, high: int) -> _Search:
-        contents, filters = self._contents, session.filters
-        found = BitMap64()
-        if low < session.start_seq - 1:
+        """Find the session's matches above `low`, up to `high`. All come with the last slice."""
+        contents, filters, found = self._contents, session.filters, BitMap64()
+        if low < session.definition.start_seq - 1:
             for _ in self._find_last(session, found):
                 yield BitMap64(), True
             drop_upto(found, low)
-            low = session.start_seq - 1
+            low = session.definition.start_seq - 1
         span = between(contents.live, low, high)
         unfiltered = not filters or b">" in filters
         if unfiltered or len(span) <= contents.slice_size or not contents.is_broad(filters):
@@ -290,8 +250,9 @@ class ConsumerSessions:
 
     def _find_last(self, session: _Session, found: BitMap64) -> Iterator[None]:
         """Gather the last messages as of the consumer's creation, pausing after each slice."""
-        contents, bound = self._contents, session.start_seq - 1
-        if not session.filters and session.policy == "last":
+        contents, bound = self._contents, session.definition.start_seq - 1
+        only_last = session.definition.config.deliver_policy == "last"
+        if only_last and not session.filters:
             found.add(last_kept(contents.live, bound, contents.expired()))
             return
         for text in session.filters or [b">"]:
@@ -300,13 +261,13 @@ class ConsumerSessions:
                 found.update([last_kept(seqs, bound, expired) for _, seqs in matches])
                 if more:
                     yield
-        if found and session.policy == "last":
+        if found and only_last:
             drop_upto(found, found.max() - 1)
 
     def _fetch(self, session: _Session, fetch: Fetch) -> None:
         seqs, wanted = fetch.seqs, self._contents.live
         if fetch.form == "keys" and session.filters and seqs and seqs[0] <= session.cursor:
-            # The group may have skipped these under other filters.
+            # The message group may have skipped these under other filters.
             wanted = self._contents.select(session.filters, BitMap64(seqs))
             seqs = list(wanted)
         if expired := self._expiry.seqs():
@@ -315,9 +276,9 @@ class ConsumerSessions:
         batch = self._read(session, seqs, fetch.max_bytes, fetch.form)
         if batch is not None:
             whole = len(batch.seqs) == len(fetch.seqs)
-            gone = [] if whole else list(BitMap64(fetch.seqs) - wanted)
+            removed = [] if whole else list(BitMap64(fetch.seqs) - wanted)
             deadlines_s = self._expiry.deadlines_s(batch) if fetch.form == "bodies" else []
-            fetched = FetchResult(session.id, fetch.request_id, batch, gone, deadlines_s)
+            fetched = feed.FetchResult(session.id, fetch.request_id, batch, removed, deadlines_s)
             self._replica.send_to_machine(session.address, fetched)
 
     def _read(
@@ -332,10 +293,8 @@ class ConsumerSessions:
             live = BitMap64(seqs) & messages.live
             return StoredBatch(list(live), messages.times(live), [], [], [])
         if form == "keys" and not is_in_header(session.group_key):
-            facts = messages.meta(BitMap64(seqs))
-            return StoredBatch(
-                facts.seqs, [], key_reader(session.group_key)(facts.subjects), [], []
-            )
+            meta = messages.meta(BitMap64(seqs))
+            return StoredBatch(meta.seqs, [], key_reader(session.group_key)(meta.subjects), [], [])
         try:
             batch = messages.read(seqs, max_bytes)
         except Damaged:

@@ -1,254 +1,121 @@
-"""A stream's side of its consumers, wired together.
+"""A stream's side of its consumers, on every replica: it reacts to the registry, and routes.
 
-The registry is replicated, sessions are served by every replica, and only the leader proposes.
+The registry is replicated state, sessions are served by every replica, and only the leader
+proposes. Whenever a consumer's definition changes, its session here ends and it is told so.
 """
 
+from collections.abc import Iterable
 from functools import partial
 
-from pyroaring import BitMap64
-
-from jetray.replica.advisories import send_advisory
-from jetray.replica.machine import ReplicaContext
-from jetray.store.format.run import RunHead
-from jetray.stream.consumers.dead_letters import serve_dead_letters
 from jetray.stream.consumers.ephemerals import EphemeralConsumers
-from jetray.stream.consumers.limits import BODY_MESSAGES
-from jetray.stream.consumers.placement_reports import PlacementReporter
-from jetray.stream.consumers.proposer import RegistryProposer
-from jetray.stream.consumers.registry import (
-    AdvanceConsumer,
-    ConsumerRegistry,
-    DropConsumer,
-    NewEpoch,
-    PutConsumer,
-    RemoveAckedMessages,
-    decode_registry_command,
-)
-from jetray.stream.consumers.requests import RegistryRequests
+from jetray.stream.consumers.leader import ConsumersLeader
 from jetray.stream.consumers.sessions import ConsumerSessions
-from jetray.stream.consumers.source_consumers import SourceConsumers
-from jetray.stream.limits import Limits
-from jetray.stream.state.contents import MessageSet
-from jetray.stream.state.expiry import Expiry
-from jetray.wire.bitmaps import pack, unpack
-from jetray.wire.consumer_feed import (
-    ConsumerDeleted,
-    DeleteDeadLetters,
-    DeleteInactive,
-    InterestProgress,
-    LeaderReply,
-    LeaderRequest,
-    ReadDeadLetters,
-    RemoveAcked,
-    SessionEnded,
-    decode_to_stream,
-)
+from jetray.stream.context import StreamContext
+from jetray.stream.state.entries import DropConsumer, NewEpoch, PutConsumer, RegistryCommand
+from jetray.wire import consumer_feed as feed
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest
 from jetray.wire.placement import PlacementAck
 
 
-class _LeaderParts:
-    """The parts that exist only while this replica leads."""
-
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        contents: MessageSet,
-        registry: ConsumerRegistry,
-        limits: Limits,
-    ) -> None:
-        self.proposer = RegistryProposer(replica, contents, registry)
-        self.requests = RegistryRequests(
-            replica, contents, self.proposer, limits.default_max_consumers
-        )
-        self.source_consumers = SourceConsumers(
-            replica, contents, registry, self.proposer, self.requests
-        )
-        self.placement = PlacementReporter(replica, contents, registry)
-
-
 class StreamConsumers:
-    """Applies registry commands, and hands each consumer's envelope to a session or the leader."""
+    """Applies registry commands, and hands what consumers send to their sessions or the leader."""
 
-    def __init__(
-        self, replica: ReplicaContext, contents: MessageSet, expiry: Expiry, limits: Limits
-    ) -> None:
-        self.registry = ConsumerRegistry(contents)
-        self._replica = replica
-        self._contents = contents
-        self._limits = limits
-        self._sessions = ConsumerSessions(replica, contents, expiry, self.registry)
-        self._ephemerals = EphemeralConsumers(replica, contents, self._delete_inactive)
-        self._leading: _LeaderParts | None = None
+    def __init__(self, stream: StreamContext) -> None:
+        self._stream, self._replica, self._registry = stream, stream.replica, stream.registry
+        self.sessions = ConsumerSessions(stream)
+        self.ephemerals = EphemeralConsumers(stream, self._route_request)
+        self._leader: ConsumersLeader | None = None
 
     @property
     def consumer_count(self) -> int:
-        return len(self.registry.consumers)
+        return len(self._registry.consumers)
 
-    @property
-    def proposer(self) -> RegistryProposer:
-        assert self._leading is not None
-        return self._leading.proposer
+    def on_restored(self) -> None:
+        self._replica.set_eager_commit(bool(self._registry.consumers))
+        self._end_sessions(self._registry.consumers)
+        for consumer in self._registry.consumers.values():
+            if consumer.put.host:
+                self.ephemerals.put(consumer.put, start=False)
 
-    @property
-    def source_consumers(self) -> SourceConsumers:
-        assert self._leading is not None
-        return self._leading.source_consumers
+    def on_configured(self, retention_changed: bool) -> None:
+        consumers = self._registry.consumers
+        self._end_sessions(consumers if retention_changed else self.sessions.outdated())
 
-    def restore(self, state: bytes) -> None:
-        self.registry.load(state)
-        self._replica.set_eager_commit(bool(self.registry.consumers))
-        self._end_sessions()
-        for member in self.registry.consumers.values():
-            if member.put.host:
-                self._ephemerals.put(member.put, start=False)
+    def on_leader_start(self) -> ConsumersLeader:
+        self._leader = ConsumersLeader(self._stream)
+        self.ephemerals.schedule_check()
+        return self._leader
 
-    def snapshot(self) -> bytes:
-        return self.registry.save()
+    def on_leader_stop(self) -> None:
+        assert self._leader is not None
+        self._leader.proposer.resign()
+        self._leader = None
 
-    def apply(self, data: bytes) -> None:
-        change, registry = decode_registry_command(data), self.registry
-        if not isinstance(change, PutConsumer | DropConsumer):
-            registry.apply(change)
-            if isinstance(change, NewEpoch):
-                self._end_sessions()
-                if self._leading is not None:
-                    self._leading.placement.resend_all()
+    def apply(self, command: RegistryCommand) -> None:
+        if isinstance(command, PutConsumer | DropConsumer):
+            self._apply_definition(command)
             return
-        raft_group, changes = change.raft_group, registry.changes
-        old = registry.consumers[raft_group].put if raft_group in registry.consumers else None
-        if old is None and isinstance(change, DropConsumer):
-            return  # a forced recovery has lost its creation
-        registry.apply(change)
-        self._replica.set_eager_commit(bool(registry.consumers))
-        self._sessions.end(raft_group)
-        if isinstance(change, PutConsumer):
-            self._replica.send_to_machine(self._local_address(raft_group), SessionEnded())
-            if change.host:
-                self._ephemerals.put(change, start=old is None and self._leading is not None)
-            if old is None:
-                self._advise(change, "CREATED", "create")
-        elif old is not None:
-            self._replica.send_to_machine(self._local_address(raft_group), ConsumerDeleted())
-            self._ephemerals.drop(raft_group)
-            self._advise(old, "DELETED", "delete")
-        if self._leading is not None and registry.changes != changes:
-            self._leading.placement.on_changed(raft_group)
-
-    def on_configured(self) -> None:
-        self._end_sessions(None if self.registry.on_configured() else self._sessions.outdated())
-
-    def on_added(self, head: RunHead) -> None:
-        self._sessions.on_added(head.subjects)
-        if self.registry.retention == "interest":
-            self.registry.remove_unneeded(BitMap64(head.seqs))
-
-    def on_removed(self, seqs: BitMap64) -> None:
-        self._sessions.on_removed(seqs)
-
-    def lead(self) -> None:
-        self._leading = _LeaderParts(self._replica, self._contents, self.registry, self._limits)
-        if self._replica.epoch != self.registry.epoch:
-            self._leading.proposer.propose(NewEpoch(self._replica.epoch))
-        self._ephemerals.schedule_check()
-
-    def follow(self) -> None:
-        assert self._leading is not None
-        self._leading.proposer.resign()
-        self._leading = None
-
-    def request(self, gateway: Address, request: ApiRequest) -> None:
-        assert self._leading is not None
-        self._leading.requests.handle(gateway, request)
+        self._registry.apply(command)
+        if isinstance(command, NewEpoch):
+            self._end_sessions(self._registry.consumers)
+            if self._leader is not None:
+                self._leader.placement.resend_all()
 
     def receive(self, sender: Address, data: bytes) -> None:
-        envelope = decode_to_stream(data)
-        if isinstance(envelope, LeaderRequest):
-            self._handle_leader_request(envelope, may_pass_on=sender == envelope.consumer)
-        elif isinstance(envelope, ReadDeadLetters | DeleteDeadLetters):
-            if self._leading is not None:
-                parts = self._replica, self._contents, self._leading.proposer
-                self._replica.read_index(partial(serve_dead_letters, *parts, sender, envelope))
-        elif not isinstance(envelope, PlacementAck):
-            self._sessions.receive(sender, envelope)
-        elif self._leading is not None:
-            self._leading.placement.on_acknowledged(envelope.version)
-
-    def tick(self) -> None:
-        self._ephemerals.tick()
+        request, leader = feed.decode_to_stream(data), self._leader
+        if isinstance(request, feed.LeaderRequest):
+            self._route_request(request, may_forward=sender == request.consumer)
+        elif isinstance(request, feed.ReadDeadLetters | feed.DeleteDeadLetters):
+            if leader is not None:
+                self._replica.read_index(partial(leader.handle_dead_letters, sender, request))
+        elif not isinstance(request, PlacementAck):
+            self.sessions.receive(sender, request)
+        elif leader is not None:
+            leader.placement.on_acknowledged(request.version)
 
     def flush(self) -> None:
-        self._sessions.flush()
-        if self._leading is not None:
-            self._leading.proposer.flush()
-            if not self._contents.spec.staged:
-                self._leading.placement.flush()
+        self.sessions.flush()
+        if self._leader is not None:
+            self._leader.flush()
 
-    def _local_address(self, raft_group: str) -> Address:
-        """Return the address of a consumer's replica on this node."""
-        return Address(self._replica.address.node, raft_group)
+    def _apply_definition(self, command: PutConsumer | DropConsumer) -> None:
+        """Create, update or delete a consumer, tell it and meta, and send an advisory."""
+        registry, raft_group, leader = self._registry, command.raft_group, self._leader
+        old, changes = registry.consumers.get(raft_group), registry.changes
+        if old is None and isinstance(command, DropConsumer):
+            return  # a forced recovery has lost its creation
+        registry.apply(command)
+        self._replica.set_eager_commit(bool(registry.consumers))
+        if isinstance(command, PutConsumer):
+            self._end_sessions([raft_group])
+            if command.host:
+                self.ephemerals.put(command, start=old is None and leader is not None)
+            if old is None:
+                self._send_advisory(command, "CREATED", "create")
+        elif old is not None:
+            self._end_sessions([raft_group], deleted=True)
+            self.ephemerals.drop(raft_group)
+            self._send_advisory(old.put, "DELETED", "delete")
+        if leader is not None and registry.changes != changes:
+            leader.placement.on_changed(raft_group)
 
-    def _end_sessions(self, groups: list[str] | None = None) -> None:
-        for raft_group in self.registry.consumers if groups is None else groups:
-            self._sessions.end(raft_group)
-            self._replica.send_to_machine(self._local_address(raft_group), SessionEnded())
+    def _end_sessions(self, raft_groups: Iterable[str], deleted: bool = False) -> None:
+        """End these consumers' sessions, and tell their replicas on this node."""
+        notice = feed.ConsumerDeleted() if deleted else feed.SessionEnded()
+        for raft_group in raft_groups:
+            self.sessions.end(raft_group)
+            self._replica.send_to_machine(Address(self._replica.address.node, raft_group), notice)
 
-    def _delete_inactive(self, consumer: Address) -> None:
-        threshold_ns = self.registry.consumers[consumer.mailbox].put.config.inactive_threshold
-        self._handle_leader_request(
-            LeaderRequest(consumer, 0, DeleteInactive(threshold_ns)), may_pass_on=True
-        )
+    def _route_request(self, request: feed.LeaderRequest, may_forward: bool = True) -> None:
+        """Carry out a consumer's request if this replica leads, or else forward it."""
+        own, leader_node = self._replica.address, self._replica.leader_node
+        if self._leader is not None:
+            self._leader.handle_request(request)
+        elif may_forward and leader_node is not None and leader_node != own.node:
+            self._replica.send_to_machine(Address(leader_node, own.mailbox), request)
 
-    def _handle_leader_request(self, request: LeaderRequest, may_pass_on: bool) -> None:
-        """Carry out a consumer's request if this replica leads, or else forward it once."""
-        replica, task, raft_group = self._replica, request.task, request.consumer.mailbox
-        if self._leading is None:
-            if may_pass_on and replica.leader_node not in (None, replica.address.node):
-                replica.send_to_machine(
-                    Address(replica.leader_node or "", replica.address.mailbox), request
-                )
-            return
-        writer, member = self._leading.proposer, self.registry.consumers.get(raft_group)
-        done = partial(self._send_reply, request)
-        if member is None:
-            replica.read_index(done)
-        elif isinstance(task, RemoveAcked | InterestProgress) and task.epoch != replica.epoch:
-            return  # the consumer will hear of the new epoch, and ask again
-        elif isinstance(task, RemoveAcked):
-            parts = list(self._contents.slices(unpack(task.seqs))) or [BitMap64()]
-            for part in parts:
-                writer.propose(RemoveAckedMessages(pack(part)), done if part is parts[-1] else None)
-        elif isinstance(task, InterestProgress):
-            advance = AdvanceConsumer(
-                raft_group, task.version, task.cursor, task.unfinished, BODY_MESSAGES
-            )
-            writer.propose(advance, done)
-        else:
-            put = writer.proposed.get(member.put.config.name)
-            if (
-                put
-                and put.raft_group == raft_group
-                and task == DeleteInactive(put.config.inactive_threshold)
-            ):
-                writer.propose_drop(put.config.name)
-            replica.read_index(done)
-
-    def _send_reply(self, request: LeaderRequest) -> None:
-        if request.consumer.mailbox in self.registry.consumers:
-            self._replica.send_to_machine(
-                request.consumer, LeaderReply(request.request_id, self._sessions.position)
-            )
-        else:
-            self._replica.send_to_machine(request.consumer, ConsumerDeleted())
-
-    def _advise(self, put: PutConsumer, event: str, action: str) -> None:
-        if self._leading is not None:
-            stream, name = self._contents.config.name, put.config.name
-            send_advisory(
-                self._replica,
-                self._contents.spec.account,
-                f"$JS.EVENT.ADVISORY.CONSUMER.{event}.{stream}.{name}",
-                "advisory.v1.consumer_action",
-                {"stream": stream, "consumer": name, "action": action},
-            )
+    def _send_advisory(self, put: PutConsumer, event: str, action: str) -> None:
+        if self._leader is not None:
+            subject = f"CONSUMER.{event}.{self._stream.contents.config.name}.{put.config.name}"
+            fields = {"consumer": put.config.name, "action": action}
+            self._stream.send_advisory(subject, "consumer_action", fields)

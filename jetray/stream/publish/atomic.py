@@ -5,22 +5,21 @@ Nothing of an open batch is in the log, so one that is abandoned leaves no trace
 
 from math import inf
 
-from msgspec import json
+from msgspec import Struct, json
 
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.headers import extend
-from jetray.replica.advisories import send_advisory
-from jetray.replica.machine import ReplicaContext
-from jetray.stream.limits import BATCH_ID_BYTES, Limits
+from jetray.stream.context import StreamContext
+from jetray.stream.limits import BATCH_ID_BYTES
 from jetray.stream.publish.batch_usage import BatchUsage, Usage
-from jetray.stream.state.contents import MessageSet
 from jetray.stream.write.admission import JUDGED, Admission
 from jetray.stream.write.incoming import Write
+from jetray.wire.envelope import Address
 from jetray.wire.gateway import Publishes
 
-_SEQ_LINE = b"\r\n" + m.BATCH_SEQ + b": %d\r\n"
+_SEQ_LINE = b"\r\n" + hdr.BATCH_SEQ + b": %d\r\n"
 
 
 def batch_fields(batch_id: bytes, count: int) -> bytes:
@@ -28,48 +27,37 @@ def batch_fields(batch_id: bytes, count: int) -> bytes:
     return b',"batch":%s,"count":%d' % (json.encode(batch_id.decode(errors="replace")), count)
 
 
-class _OpenBatch:
-    def __init__(self, batch_id: bytes) -> None:
-        self.id = batch_id
-        self.write = Write([], [], [], {}, atomic=True)
-        self.size_bytes = 0
-        self.deadline_s = inf
+class _OpenBatch(Struct):
+    id: bytes
+    write: Write
+    size_bytes: int = 0
+    deadline_s: float = inf
 
 
 class AtomicBatches:
     """Collects the messages of each open batch, until it is committed or abandoned."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        contents: MessageSet,
-        admission: Admission,
-        limits: Limits,
-        usage: BatchUsage,
-    ) -> None:
-        self._replica = replica
-        self._contents = contents
+    def __init__(self, stream: StreamContext, admission: Admission, usage: BatchUsage) -> None:
+        self._stream, self._replica, self._limits = stream, stream.replica, stream.limits
         self._admission = admission
-        self._limits = limits
         self._usage = usage
         self._open: dict[bytes, _OpenBatch] = {}
         self._staged_bytes = 0
-        # Reply subjects that are owed an empty message, which promises nothing.
-        self.owed_replies: list[bytes] = []
+        self._owed_replies: list[bytes] = []
 
-    def add(self, frame: Publishes, at: int, hdrs: m.NatsHeaders) -> tuple[int, Write | None]:
+    def add(self, frame: Publishes, at: int, hdrs: hdr.NatsHeaders) -> tuple[int, Write | None]:
         """Add the message at `at` to its batch, with any that follow and differ only in sequence.
 
         Returns the offset of the next message to handle, and the whole batch if this message
         commits it.
         """
-        batch, commit = self._batch_for(hdrs), hdrs.get(m.BATCH_COMMIT)
+        batch, commit = self._batch_for(hdrs), hdrs.get(hdr.BATCH_COMMIT)
         write, stop = batch.write, at + 1
         if commit == b"eob":
-            write.headers[-1] = extend(write.headers[-1], [(m.BATCH_COMMIT, b"1")])
+            write.headers[-1] = extend(write.headers[-1], [(hdr.BATCH_COMMIT, b"1")])
         else:
-            if m.REQUIRED_LEVEL in hdrs:
-                frame.headers[at] = m.without_level(frame.headers[at])
+            if hdr.REQUIRED_LEVEL in hdrs:
+                frame.headers[at] = hdr.without_level(frame.headers[at])
             if not JUDGED.isdisjoint(hdrs):
                 write.parsed[len(write.subjects)] = hdrs
             elif not commit:
@@ -78,10 +66,16 @@ class AtomicBatches:
         if commit:
             self._close(batch)
             return stop, write
-        self.owed_replies += filter(None, frame.replies[at:stop])
+        self._owed_replies += filter(None, frame.replies[at:stop])
         batch.deadline_s = self._replica.now.mono_s + self._limits.batch_idle_s
         self._replica.schedule_tick(batch.deadline_s)
         return stop, None
+
+    def send_owed_replies(self, gateway: Address) -> None:
+        """Send an empty reply, which promises nothing, to each added message that wants one."""
+        if self._owed_replies:
+            self._stream.answer_publishes(gateway, self._owed_replies, b"")
+            self._owed_replies = []
 
     def may_begin(self, batch_id: bytes, count: int) -> bool:
         limits = self._limits
@@ -99,11 +93,11 @@ class AtomicBatches:
         for batch in list(self._open.values()):
             self._abandon(batch, "incomplete")
 
-    def _batch_for(self, hdrs: m.NatsHeaders) -> _OpenBatch:
-        """Return the open batch that a message continues, or a new one. Raise if it fits neither."""
-        batch_id, seq = hdrs[m.BATCH_ID], m.parse_number(hdrs.get(m.BATCH_SEQ, b""))
-        commit, most = hdrs.get(m.BATCH_COMMIT), self._limits.batch_messages
-        if not self._contents.config.allow_atomic:
+    def _batch_for(self, hdrs: hdr.NatsHeaders) -> _OpenBatch:
+        """Return the open batch that a message continues, or a new one, or else refuse it."""
+        batch_id, seq = hdrs[hdr.BATCH_ID], hdr.parse_number(hdrs.get(hdr.BATCH_SEQ, b""))
+        commit, most = hdrs.get(hdr.BATCH_COMMIT), self._limits.batch_messages
+        if not self._stream.contents.config.allow_atomic:
             raise errors.ATOMIC_DISABLED()
         if len(batch_id) > BATCH_ID_BYTES:
             raise errors.ATOMIC_ID_INVALID()
@@ -118,7 +112,7 @@ class AtomicBatches:
         if commit not in (None, b"1", b"eob"):
             self._close(batch)
             raise errors.ATOMIC_COMMIT_INVALID()
-        if not m.level_met(hdrs):
+        if not hdr.level_met(hdrs):
             raise self._refuse(batch, "unsupported", errors.REQUIRED_API_LEVEL())
         if seq != len(batch.write.subjects) + 1 or not count:
             raise self._refuse(batch, "incomplete", errors.ATOMIC_INCOMPLETE())
@@ -127,13 +121,11 @@ class AtomicBatches:
         return batch
 
     def _begin(self, batch_id: bytes) -> _OpenBatch:
-        if (
-            len(self._open) >= self._limits.batches_per_stream
-            or self._usage.total(Usage.BATCHES) >= self._limits.batches_per_node
-        ):
+        node_full = self._usage.total(Usage.BATCHES) >= self._limits.batches_per_node
+        if node_full or len(self._open) >= self._limits.batches_per_stream:
             raise errors.ATOMIC_TOO_MANY()
         self._usage.add(Usage.BATCHES, 1)
-        batch = self._open[batch_id] = _OpenBatch(batch_id)
+        batch = self._open[batch_id] = _OpenBatch(batch_id, Write([], [], [], {}, atomic=True))
         return batch
 
     def _end_of_similar(self, frame: Publishes, at: int, seq: int) -> int:
@@ -142,7 +134,7 @@ class AtomicBatches:
         Comparing with a template avoids parsing each.
         """
         headers, line = frame.headers, _SEQ_LINE % seq
-        if headers[at].count(m.BATCH_SEQ) != 1 or line not in headers[at]:
+        if headers[at].count(hdr.BATCH_SEQ) != 1 or line not in headers[at]:
             return at + 1
         template = headers[at].replace(b"%", b"%%").replace(line, _SEQ_LINE)
         stop, end = at + 1, min(len(headers), at + 1 + self._limits.batch_messages - seq)
@@ -161,11 +153,9 @@ class AtomicBatches:
         subjects, headers = frame.subjects[start:stop], frame.headers[start:stop]
         payloads = frame.payloads[start:stop]
         size_bytes = sum(map(len, subjects)) + sum(map(len, headers)) + sum(map(len, payloads))
-        over = (
-            self._staged_bytes + size_bytes > limits.staged_bytes_per_stream
-            or self._usage.total(Usage.STAGED_BYTES) + size_bytes > limits.staged_bytes_per_node
-        )
-        if over:
+        stream_room = limits.staged_bytes_per_stream - self._staged_bytes
+        node_room = limits.staged_bytes_per_node - self._usage.total(Usage.STAGED_BYTES)
+        if size_bytes > min(stream_room, node_room):
             most = min(limits.staged_bytes_per_stream, limits.staged_bytes_per_node)
             alone = batch.size_bytes + size_bytes > most
             error = errors.ATOMIC_TOO_LARGE(f"{most} bytes") if alone else errors.ATOMIC_TOO_MANY()
@@ -183,14 +173,9 @@ class AtomicBatches:
 
     def _abandon(self, batch: _OpenBatch, reason: str) -> None:
         self._close(batch)
-        name = self._contents.config.name
-        send_advisory(
-            self._replica,
-            self._contents.spec.account,
-            f"$JS.EVENT.ADVISORY.STREAM.BATCH_ABANDONED.{name}",
-            "advisory.v1.stream_batch_abandoned",
-            {"stream": name, "batch": batch.id.decode(errors="replace"), "reason": reason},
-        )
+        subject = f"STREAM.BATCH_ABANDONED.{self._stream.contents.config.name}"
+        fields = {"batch": batch.id.decode(errors="replace"), "reason": reason}
+        self._stream.send_advisory(subject, "stream_batch_abandoned", fields)
 
     def _close(self, batch: _OpenBatch) -> None:
         del self._open[batch.id]

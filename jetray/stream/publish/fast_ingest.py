@@ -9,18 +9,16 @@ from math import inf
 
 from msgspec import Struct, json
 
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
-from jetray.replica.machine import ReplicaContext
-from jetray.stream.limits import BATCH_ID_BYTES, FLOW_MESSAGES, Limits
+from jetray.stream.context import StreamContext
+from jetray.stream.limits import BATCH_ID_BYTES, FLOW_MESSAGES
 from jetray.stream.publish.atomic import batch_fields
 from jetray.stream.publish.batch_usage import BatchUsage, Usage
 from jetray.stream.state.entries import FastBatchProgress
-from jetray.stream.state.state import StreamState
 from jetray.stream.write.admission import DUPLICATE, Admission
 from jetray.stream.write.incoming import Write
-from jetray.stream.write.writer import StreamWriter
 from jetray.wire.gateway import Publishes
 
 SUFFIX = b".$FI"
@@ -52,29 +50,18 @@ class _FastBatch(Struct, gc=False):
 class FastIngest:
     """Stores the messages of each fast-ingest batch, and sends its flow acks and gap reports."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        admission: Admission,
-        writer: StreamWriter,
-        limits: Limits,
-        usage: BatchUsage,
-    ) -> None:
-        self._replica = replica
-        self._contents = state.contents
-        self._admission = admission
-        self._writer = writer
-        self._limits = limits
+    def __init__(self, stream: StreamContext, admission: Admission, usage: BatchUsage) -> None:
+        self._replica, self._contents, self._limits = stream.replica, stream.contents, stream.limits
+        self._admission, self._writer = admission, admission.writer
         self._usage = usage
         self.check_s = inf  # when `expire` may next have work
         self._batches = {
             batch_id: _FastBatch(done.received, done.received, done.last_seq, 1, self._deadline_s())
-            for batch_id, done in state.fast_batches.items()
+            for batch_id, done in stream.state.fast_batches.items()
         }
         usage.add(Usage.FAST_BATCHES, len(self._batches))
 
-    def add(self, frame: Publishes, at: int, hdrs: m.NatsHeaders) -> int:
+    def add(self, frame: Publishes, at: int, hdrs: hdr.NatsHeaders) -> int:
         """Handle the message at `at`, and plain ones that follow it. Return the next offset."""
         if not self._contents.config.allow_batched:
             raise errors.FAST_DISABLED()
@@ -85,8 +72,7 @@ class FastIngest:
         elif self._check_sequence(batch, control):
             if control.operation == _END:
                 self._finish(batch, control)
-            elif (stop := self._end_of_similar(frame, at, control)) > at + 1:
-                self._store_all(batch, frame, at, stop)
+            elif stop := self._store_similar(batch, control, frame, at):
                 return stop
             else:
                 self._store(batch, control, frame, at, hdrs)
@@ -108,21 +94,19 @@ class FastIngest:
         self.check_s = min(self.check_s, deadline_s)
         return deadline_s
 
-    def _batch_for(self, control: _Control, hdrs: m.NatsHeaders) -> _FastBatch:
+    def _batch_for(self, control: _Control, hdrs: hdr.NatsHeaders) -> _FastBatch:
         batch = self._batches.get(control.batch_id)
         fresh = batch is None
         if batch is None:
             if control.seq != 1 or control.operation == _PING:
                 raise errors.FAST_ID_UNKNOWN()
-            if (
-                len(self._batches) >= self._limits.fast_batches_per_stream
-                or self._usage.total(Usage.FAST_BATCHES) >= self._limits.fast_batches_per_node
-            ):
+            node_full = self._usage.total(Usage.FAST_BATCHES) >= self._limits.fast_batches_per_node
+            if node_full or len(self._batches) >= self._limits.fast_batches_per_stream:
                 raise errors.FAST_TOO_MANY()
             every = 1 if self._batches else min(control.max_ack_every, FLOW_MESSAGES)
             batch = self._batches[control.batch_id] = _FastBatch(0, 0, 0, every, 0.0)
             self._usage.add(Usage.FAST_BATCHES, 1)
-        if not m.level_met(hdrs):
+        if not hdr.level_met(hdrs):
             self._close(control.batch_id)
             raise errors.REQUIRED_API_LEVEL()
         batch.deadline_s = self._deadline_s()
@@ -150,39 +134,38 @@ class FastIngest:
             batch.received = control.seq - 1
         return True
 
-    def _end_of_similar(self, frame: Publishes, at: int, control: _Control) -> int:
-        """Return where the run of plain messages that continue this batch ends, without parsing
-        each.
+    def _store_similar(
+        self, batch: _FastBatch, control: _Control, frame: Publishes, start: int
+    ) -> int:
+        """Store the run of plain messages that continue this batch. Return its end, or else 0.
+
+        Comparing reply subjects with a template avoids parsing each.
         """
-        replies, headers, stop = frame.replies, frame.headers, at
+        config, replies, headers = self._contents.config, frame.replies, frame.headers
+        if config.discard == "new" or config.allow_msg_counter:
+            return 0  # the run could be refused, and so searched for again at every message
         stem = control.reply.rsplit(b".", 3)[0].replace(b"%", b"%%")
-        template, offset = stem + b".%d.1.$FI", control.seq - at
-        end = min(len(replies), at + self._limits.slice_size)
-        if self._contents.config.discard == "new" or self._contents.config.allow_msg_counter:
-            return at
+        template, offset = stem + b".%d.1.$FI", control.seq - start
+        stop, end = start, min(len(replies), start + self._limits.slice_size)
         while stop < end and not headers[stop] and replies[stop] == template % (stop + offset):
             stop += 1
-        if stop > at and self._admission.all_pass_check(headers[at:stop], frame.payloads[at:stop]):
-            return stop
-        return at
-
-    def _store_all(self, batch: _FastBatch, frame: Publishes, start: int, stop: int) -> None:
-        first_seq = self._writer.stage(
-            frame.subjects[start:stop], frame.headers[start:stop], frame.payloads[start:stop]
-        )
-        # Acks fall where they would for messages taken one by one.
+        run = Write(frame.subjects[start:stop], headers[start:stop], frame.payloads[start:stop], {})
+        if stop <= start + 1 or not (first_seq := self._admission.admit_plain(run, [])):
+            return 0
+        # Acks fall where they would for messages stored one by one.
         before, at = batch.received - start + 1, start - 1
         while at < stop - 1:
             at = min(max(batch.acked + batch.ack_every - before, at + 1), stop - 1)
             batch.last_seq = first_seq + at - start
-            self._advance(batch, _read_control(frame.replies[at]))
+            self._advance(batch, _read_control(replies[at]))
+        return stop
 
     def _store(
-        self, batch: _FastBatch, control: _Control, frame: Publishes, at: int, hdrs: m.NatsHeaders
+        self, batch: _FastBatch, control: _Control, frame: Publishes, at: int, hdrs: hdr.NatsHeaders
     ) -> None:
         header, commit = frame.headers[at], control.operation == _COMMIT
-        if m.REQUIRED_LEVEL in hdrs:
-            header = m.without_level(header)
+        if hdr.REQUIRED_LEVEL in hdrs:
+            header = hdr.without_level(header)
         write = Write([frame.subjects[at]], [header], [frame.payloads[at]], {0: hdrs})
         try:
             seq, fields = self._admission.admit(write)
@@ -213,16 +196,14 @@ class FastIngest:
     def _advance(self, batch: _FastBatch, control: _Control) -> bool:
         """Count the message as received. Return whether a flow ack was sent for it."""
         batch.received = control.seq
-        self._writer.meta.fast_batches[control.batch_id] = FastBatchProgress(
-            batch.received, batch.last_seq
-        )
+        progress = FastBatchProgress(batch.received, batch.last_seq)
+        self._writer.set_fast_batch(control.batch_id, progress)
         if batch.received < batch.acked + batch.ack_every:
             return False
         batch.acked = batch.received - (batch.received - batch.acked) % batch.ack_every
-        share = min(max(FLOW_MESSAGES // len(self._batches), 1), control.max_ack_every)
-        batch.ack_every = min(
-            max(share, batch.ack_every // 2), batch.ack_every * 2, control.max_ack_every
-        )
+        # Move towards this batch's share of the flow, by at most a factor of two.
+        share = max(FLOW_MESSAGES // len(self._batches), 1, batch.ack_every // 2)
+        batch.ack_every = min(share, batch.ack_every * 2, control.max_ack_every)
         self._ack(batch, control)
         return True
 
@@ -242,19 +223,15 @@ class FastIngest:
     def _close(self, batch_id: bytes) -> None:
         del self._batches[batch_id]
         self._usage.add(Usage.FAST_BATCHES, -1)
-        self._writer.meta.fast_batches[batch_id] = None
+        self._writer.set_fast_batch(batch_id, None)
 
 
 def _read_control(reply: bytes) -> _Control:
     parts = _CONTROL.fullmatch(reply)
     if parts is None:
         raise errors.FAST_PATTERN_INVALID()
-    batch_id, most, seq, operation = (
-        parts[1],
-        m.parse_number(parts[2]),
-        int(parts[4]),
-        int(parts[5]),
-    )
+    batch_id, most = parts[1], hdr.parse_number(parts[2])
+    seq, operation = int(parts[4]), int(parts[5])
     first = seq == 1
     if not seq or (operation == _START and not first) or (operation in (_APPEND, _END) and first):
         raise errors.FAST_PATTERN_INVALID()

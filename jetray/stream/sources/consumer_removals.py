@@ -5,9 +5,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from jetray.protocol.api.stream_sources import StreamSource
-from jetray.replica.machine import ReplicaContext
+from jetray.stream.context import StreamContext
 from jetray.stream.limits import SOURCE_END_GIVE_UP_S, SOURCE_END_PAUSE_S
-from jetray.stream.state.state import StreamState
 from jetray.wire.sources import SOURCE_WAIT_S, EndSource, SourceConsumer
 
 
@@ -23,14 +22,12 @@ class SourceConsumerRemovals:
 
     def __init__(
         self,
-        replica: ReplicaContext,
-        state: StreamState,
+        stream: StreamContext,
         send: Callable[[StreamSource, EndSource], None],
         starting: Callable[[str], bool],
     ) -> None:
         """`starting` says whether a source of an origin still waits for its first answer."""
-        self._replica = replica
-        self._state = state
+        self._replica, self._state = stream.replica, stream.state
         self._send = send
         self._starting = starting
         self._removals: dict[str, _Removal] = {}  # by source
@@ -48,13 +45,10 @@ class SourceConsumerRemovals:
         for key, removal in list(self._removals.items()):
             if removal.next_send_s <= now_s:
                 source, waited_s = removal.source, now_s - removal.began_s
-                replaced = self._starting(source.origin)
-                self._send(
-                    source, EndSource(removal.consumer, key, self._state.cursors.get(key), replaced)
-                )
-                removal.next_send_s = now_s + min(
-                    max(waited_s / 2, SOURCE_WAIT_S), SOURCE_END_PAUSE_S
-                )
+                replaced, cursor = self._starting(source.origin), self._state.cursors.get(key)
+                self._send(source, EndSource(removal.consumer, key, cursor, replaced))
+                pause_s = min(max(waited_s / 2, SOURCE_WAIT_S), SOURCE_END_PAUSE_S)
+                removal.next_send_s = now_s + pause_s
                 if waited_s > SOURCE_END_GIVE_UP_S and not replaced:
                     del self._removals[key]
             self._replica.schedule_tick(removal.next_send_s)

@@ -9,77 +9,51 @@ from itertools import chain
 from math import inf
 from typing import Any
 
-from msgspec import msgpack, to_builtins
+from msgspec import Struct, msgpack, to_builtins
 from msgspec.structs import replace
 
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import parse_time
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.api.stream_sources import StreamSource
-from jetray.replica.machine import ReplicaContext
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, JobQueue
 from jetray.stream.limits import SOURCE_BATCH_BYTES, SOURCE_UNLOGGED
 from jetray.stream.sources.consumer_removals import SourceConsumerRemovals
 from jetray.stream.sources.former_sources import FormerSource, former_sources
 from jetray.stream.sources.ingest import SourceIngest
-from jetray.stream.state.state import StreamState
-from jetray.stream.write.writer import StreamWriter
+from jetray.stream.write.admission import Admission
+from jetray.wire import sources as wire
 from jetray.wire.gateway import ForwardToStream
-from jetray.wire.sources import (
-    SOURCE_RETRY_S,
-    SOURCE_WAIT_S,
-    EndSource,
-    SourceBatch,
-    SourceConsumer,
-    SourceCursor,
-    SourceEnded,
-    SourceFetch,
-    SourceRefused,
-    source_consumer_for,
-)
+from jetray.wire.sources import SOURCE_RETRY_S, SOURCE_WAIT_S, SourceBatch, SourceCursor
 
 
-class _SourceState:
+class _SourceState(Struct):
     """The leader's progress and health for one source."""
 
-    def __init__(
-        self, source: StreamSource, consumer: SourceConsumer, cursor: SourceCursor | None
-    ) -> None:
-        self.source = source
-        self.consumer = consumer
-        self.cursor = cursor  # counting what is proposed
-        self.lag = 0
-        self.last_reply_s = -inf
-        self.error: ErrorBody | None = None
-        self.responsive = False  # the last question was answered
-        self.fetching = False
-        self.stuck = False  # a mirror whose origin has used its sequences again
-        self.next_fetch_s = (
-            0.0  # when to ask, or to ask again; infinite while an answer is being stored
-        )
-        self.uncommitted = 0  # answers proposed and not committed
+    source: StreamSource
+    consumer: wire.SourceConsumer
+    cursor: SourceCursor | None  # counting what is proposed
+    lag: int = 0
+    last_reply_s: float = -inf
+    error: ErrorBody | None = None
+    responsive: bool = False  # the last fetch was answered
+    fetching: bool = False
+    stuck: bool = False  # a mirror whose origin has used its sequences again
+    next_fetch_s: float = 0.0  # infinite while an answer is being stored
+    uncommitted: int = 0  # answers proposed and not committed
 
 
 class SourceFetcher:
     """Keeps one fetch outstanding for each source, and passes the answers to `SourceIngest`."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        ingest: SourceIngest,
-        writer: StreamWriter,
-        jobs: JobQueue,
-    ) -> None:
-        self._replica = replica
-        self._state = state
-        self._contents = state.contents
-        self._ingest = ingest
-        self._writer = writer
-        self._jobs = jobs
+    def __init__(self, stream: StreamContext, admission: Admission, jobs: JobQueue) -> None:
+        self._replica, self._state, self._contents = stream.replica, stream.state, stream.contents
+        self._writer, self._jobs = admission.writer, jobs
+        self._ingest = SourceIngest(stream, admission)
         self._sources: dict[str, _SourceState] = {}
         self._formers: dict[str, list[FormerSource]] = {}  # by origin
-        self._removals = SourceConsumerRemovals(replica, state, self._send, self._is_starting)
+        self._removals = SourceConsumerRemovals(stream, self._send, self._is_starting)
 
     def on_configured(self) -> None:
         wanted = {source.key: source for source in self._contents.config.origins}
@@ -111,19 +85,19 @@ class SourceFetcher:
             if upstream.next_fetch_s != inf:
                 self._replica.schedule_tick(upstream.next_fetch_s)
 
-    def receive(self, envelope: SourceBatch | SourceRefused | SourceEnded) -> None:
-        if isinstance(envelope, SourceEnded):
-            self._removals.discard(envelope.key)
+    def receive(self, reply: SourceBatch | wire.SourceRefused | wire.SourceEnded) -> None:
+        if isinstance(reply, wire.SourceEnded):
+            self._removals.discard(reply.key)
             return
-        upstream = self._sources.get(envelope.key)
+        upstream = self._sources.get(reply.key)
         if upstream is None or not upstream.fetching:
             return
-        if isinstance(envelope, SourceRefused):
-            self._fail(upstream, envelope.error.description if envelope.error else None)
-        elif envelope.requested == upstream.cursor:
+        if isinstance(reply, wire.SourceRefused):
+            self._fail(upstream, reply.error.description if reply.error else None)
+        elif reply.requested == upstream.cursor:
             upstream.fetching, upstream.responsive, upstream.next_fetch_s = False, True, inf
             upstream.last_reply_s = self._replica.now.mono_s
-            self._jobs.submit(self._store(upstream, envelope))
+            self._jobs.submit(self._store(upstream, reply))
 
     def info(self) -> dict[str, Any]:
         """Return the `mirror` or `sources` field of the stream's info."""
@@ -136,15 +110,14 @@ class SourceFetcher:
     def _mirrors(self) -> bool:
         return self._contents.config.mirror is not None
 
-    def _consumer_for(self, source: StreamSource) -> SourceConsumer:
-        return source_consumer_for(self._contents.spec, source, source.key == self._state.mirrored)
+    def _consumer_for(self, source: StreamSource) -> wire.SourceConsumer:
+        as_mirror = source.key == self._state.mirrored
+        return wire.source_consumer_for(self._contents.spec, source, as_mirror)
 
     def _is_starting(self, origin: str) -> bool:
         """Whether any source of this origin still waits for its first answer."""
-        links = self._sources.values()
-        return any(
-            upstream.last_reply_s == -inf and upstream.source.origin == origin for upstream in links
-        )
+        sources = self._sources.values()
+        return any(each.last_reply_s == -inf and each.source.origin == origin for each in sources)
 
     def _send_fetch(self, upstream: _SourceState) -> None:
         source = upstream.source
@@ -152,7 +125,7 @@ class SourceFetcher:
             missing = f"stream {source.name} does not exist or has no leader"
             slow = "" if upstream.error else f"remote {source.remote} is slow to answer"
             self._fail(upstream, slow if source.remote else missing)
-        fetch = SourceFetch(
+        fetch = wire.SourceFetch(
             source.key,
             upstream.cursor,
             self._state.cursors.get(source.key),
@@ -163,18 +136,15 @@ class SourceFetcher:
             upstream.responsive,
             0 if upstream.stuck else SOURCE_BATCH_BYTES,
         )
-        upstream.fetching = True
-        upstream.next_fetch_s = (
-            self._replica.now.mono_s + 2 * SOURCE_RETRY_S + SOURCE_WAIT_S * upstream.responsive
-        )
+        timeout_s = 2 * SOURCE_RETRY_S + SOURCE_WAIT_S * upstream.responsive
+        upstream.fetching, upstream.next_fetch_s = True, self._replica.now.mono_s + timeout_s
         self._send(source, fetch)
 
-    def _send(self, source: StreamSource, envelope: SourceFetch | EndSource) -> None:
+    def _send(self, source: StreamSource, request: wire.SourceFetch | wire.EndSource) -> None:
+        account, data = self._contents.spec.account, msgpack.encode(request)
+        forward = ForwardToStream(account, source.name, data, source.remote)
         for gateway in self._replica.gateways()[:1]:
-            account, data = self._contents.spec.account, msgpack.encode(envelope)
-            self._replica.send_to_gateway(
-                gateway, ForwardToStream(account, source.name, data, source.remote)
-            )
+            self._replica.send_to_gateway(gateway, forward)
 
     def _fail(self, upstream: _SourceState, reason: str | None) -> None:
         upstream.fetching = upstream.responsive = False
@@ -189,13 +159,11 @@ class SourceFetcher:
         if self._sources.get(key) is not upstream:
             return
         upstream.lag = result.lag
-        upstream.stuck = self._mirrors and start.seq < self._ingest.last_seq
+        upstream.stuck = self._mirrors and start.seq < self._writer.pending.last_seq
         if upstream.stuck:
             self._fail(upstream, None)
-            upstream.lag, upstream.next_fetch_s = (
-                max(upstream.lag, 1),
-                self._replica.now.mono_s + SOURCE_WAIT_S,
-            )
+            upstream.lag = max(upstream.lag, 1)
+            upstream.next_fetch_s = self._replica.now.mono_s + SOURCE_WAIT_S
             upstream.error = errors.MIRROR_FAILED(
                 f"stream {upstream.source.name} was recreated or lost messages, and a mirror cannot"
                 " renumber its own: delete the mirror and create it again"
@@ -205,25 +173,19 @@ class SourceFetcher:
         count, error = yield from self._ingest.stage(upstream.source, start, result.batch, formers)
         upstream.cursor, upstream.error = _advanced(upstream.source, result, count), None
         upstream.lag += len(seqs) - count
-        logged, upto = self._state.cursors.get(key), upstream.cursor.seq
+        cursor, writer = upstream.cursor, self._writer
         # A whole mirror ends where its origin does, so that a promotion reuses no sequence.
-        skips = self._mirrors and not upstream.source.filters and upto > self._ingest.last_seq
-        if (
-            count
-            or skips
-            or logged is None
-            or logged != replace(upstream.cursor, seq=logged.seq, time_ns=logged.time_ns)
-            or (upstream.cursor.time_ns and not logged.time_ns)
-            or not 0 <= upto - logged.seq < SOURCE_UNLOGGED
-        ):
-            self._writer.meta.cursors[key] = upstream.cursor
-        yield from self._writer.propose_draft(None)
+        whole_mirror = self._mirrors and not upstream.source.filters
+        skips = whole_mirror and cursor.seq > writer.pending.last_seq
+        if count or skips or _worth_logging(cursor, self._state.cursors.get(key)):
+            writer.set_cursor(key, cursor)
+        yield from writer.propose_draft()
         if skips:
-            self._ingest.skip(upto)
+            writer.propose_skip(cursor.seq)
         upstream.next_fetch_s = 0
         if count:
             upstream.uncommitted += 1
-            self._replica.read_index(partial(self._on_committed, upstream))
+            self._replica.after_commit(partial(self._on_committed, upstream))
         if error:
             self._fail(upstream, error.body.description)
 
@@ -248,23 +210,29 @@ class SourceFetcher:
         }
 
 
+def _worth_logging(cursor: SourceCursor, logged: SourceCursor | None) -> bool:
+    """Whether a cursor that brings no messages differs enough from the logged one for an entry."""
+    if logged is None or logged != replace(cursor, seq=logged.seq, time_ns=logged.time_ns):
+        return True
+    first_time = bool(cursor.time_ns and not logged.time_ns)
+    return first_time or not 0 <= cursor.seq - logged.seq < SOURCE_UNLOGGED
+
+
 def _advanced(source: StreamSource, result: SourceBatch, count: int) -> SourceCursor:
     """Return the source's cursor once the first `count` messages of the answer are stored."""
     stripping = tuple(at for at, rule in enumerate(source.subject_transforms) if rule.dest == ">")
-    start, asked, batch = replace(result.start, stripping=stripping), result.requested, result.batch
-    if asked is None:
+    start, requested, batch = result.start, result.requested, result.batch
+    if requested is None:
         since = start.seq
-    elif asked.began_after_seq is not None:
-        since = min(asked.began_after_seq, start.seq)
+    elif requested.began_after_seq is not None:
+        since = min(requested.began_after_seq, start.seq)
     elif source.opt_start_time:
         since = start.seq  # where that time was is not known, but it was no later than this
     else:
         since = max(source.opt_start_seq - 1, 0)
+    seq, time_ns = start.seq, start.time_ns
     if count == len(batch.seqs):
-        return replace(
-            start, began_after_seq=since, seq=result.upto, time_ns=result.upto_ns or start.time_ns
-        )
-    if not count:
-        return replace(start, began_after_seq=since)
-    time_ns = batch.times[count - 1] if source.remote else 0
-    return replace(start, began_after_seq=since, seq=batch.seqs[count - 1], time_ns=time_ns)
+        seq, time_ns = result.upto, result.upto_ns or start.time_ns
+    elif count:
+        seq, time_ns = batch.seqs[count - 1], batch.times[count - 1] if source.remote else 0
+    return replace(start, seq=seq, time_ns=time_ns, began_after_seq=since, stripping=stripping)

@@ -33,7 +33,7 @@ def former_sources(
         if key not in keys and origin in by_origin:
             rules = _rules(text, cursor)
             source = replace(by_origin[origin], filter_subject="", subject_transforms=rules)
-            with suppress(ApiError):  # a restored backup may have a place under any key
+            with suppress(ApiError):  # a restored backup may have a cursor under any key
                 check_origins([source], mirror=False)
                 if source.key == key:
                     found.setdefault(origin, []).append((source, cursor))
@@ -70,19 +70,16 @@ def already_copied(
     subjects: list[bytes],
     random: Random,
 ) -> set[int]:
-    """The positions in the batch that a former source has stored, under these `subjects`."""
+    """Return the offsets in the batch that a former source has stored, under these `subjects`."""
     copied = set()
     for source, cursor in formers:
-        if (
-            cursor.began_after_seq is None
-            or cursor.seq <= start.seq
-            or not cursor.same_stream(start)
-        ):
+        after_seq = cursor.began_after_seq
+        if after_seq is None or cursor.seq <= start.seq or not cursor.same_stream(start):
             continue
         filters, renamed = [text.encode() for text in source.filters], renamer(source, random)
         for at, (seq, subject) in enumerate(zip(batch.seqs, batch.subjects, strict=True)):
             if (
-                cursor.began_after_seq < seq <= cursor.seq
+                after_seq < seq <= cursor.seq
                 and (not filters or any(matches(text, subject) for text in filters))
                 and subjects[at] == (renamed(subject) if renamed else subject)
             ):

@@ -7,30 +7,22 @@ headers were judged at the origin, and are dropped.
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 
 from msgspec.structs import astuple, replace
 
 from jetray.protocol import headers, source_header
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import format_time
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_sources import StreamSource
-from jetray.replica.machine import ReplicaContext
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, RetryLater, Sliced, Wait
 from jetray.stream.sources.former_sources import FormerSource, already_copied, renamer
-from jetray.stream.sources.mirrored_schedules import add_mirrored_schedules
 from jetray.stream.sources.rollups import SourceRollups
-from jetray.stream.state.entries import SkipSequences
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.state import StreamState
 from jetray.stream.write.admission import Admission
-from jetray.stream.write.discard_new import check_discard_new
-from jetray.stream.write.incoming import Write
-from jetray.stream.write.pending import PendingWrites
-from jetray.stream.write.write_meta import add_id_and_timers
-from jetray.stream.write.writer import StreamWriter
+from jetray.stream.write.incoming import Write, single_write
+from jetray.stream.write.write_meta import copied_rollups, needs_parsing
 from jetray.wire.batch import StoredBatch
 from jetray.wire.sources import SourceCursor
 
@@ -44,31 +36,12 @@ _BLANK = {headers.build([]): b""}  # a block that has nothing left to say is abs
 class SourceIngest:
     """Rewrites the subjects and headers of fetched messages, and takes them through admission."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        pending: PendingWrites,
-        admission: Admission,
-        writer: StreamWriter,
-    ) -> None:
-        self._replica = replica
-        self._state = state
-        self._contents = state.contents
-        self._pending = pending
-        self._admission = admission
-        self._writer = writer
-        self._rollups = SourceRollups(state, writer)
+    def __init__(self, stream: StreamContext, admission: Admission) -> None:
+        self._replica, self._contents = stream.replica, stream.contents
+        self._admission, self._writer = admission, admission.writer
+        self._rollups = SourceRollups(stream.state, admission.writer)
         # How another jetray's headers name this stream.
-        self._identity = source_header.remote_identity(format_time(state.contents.spec.created_ns))
-
-    @property
-    def last_seq(self) -> int:
-        return self._pending.last_seq
-
-    def skip(self, last_seq: int) -> None:
-        self._writer.propose_command(SkipSequences(last_seq))
-        self._pending.last_seq = last_seq
+        self._identity = source_header.remote_identity(format_time(stream.contents.spec.created_ns))
 
     def stage(
         self,
@@ -80,12 +53,13 @@ class SourceIngest:
         """Add as many of the messages to the draft as the stream's own config lets in."""
         if not batch.seqs:
             return 0, None
-        config, random = self._contents.config, self._replica.random
-        if config.sealed or self._replica.disk_full:
-            return 0, errors.STREAM_SEALED() if config.sealed else errors.INSUFFICIENT_RESOURCES()
-        renamed = renamer(source, random)
+        try:
+            self._admission.check_message(b"", b"")  # whether the stream takes any message now
+        except ApiError as refusal:
+            return 0, refusal
+        renamed = renamer(source, self._replica.random)
         subjects = list(map(renamed, batch.subjects)) if renamed else batch.subjects
-        copied = already_copied(formers, start, batch, subjects, random)
+        copied = already_copied(formers, start, batch, subjects, self._replica.random)
         if not copied:
             return (yield from self._stage(source, start.identity, batch, subjects))
         new = [at for at in range(len(subjects)) if at not in copied]
@@ -100,121 +74,59 @@ class SourceIngest:
     def _stage(
         self, source: StreamSource, identity: str, batch: StoredBatch, subjects: list[bytes]
     ) -> Sliced[Staged]:
+        """Stage a batch under new subjects, by column if no message needs a closer look."""
+        config, blocks, joined = self._contents.config, batch.headers, b"".join(batch.headers)
         subjects = self._admission.transformed(subjects)
-        blocks, joined = batch.headers, b"".join(batch.headers)
-        if self._contents.config.mirror:
+        if config.mirror:
             blocks = _without(_DROPPED_BY_MIRRORS, blocks, joined)
-            count, error = yield from self._mirror_room(subjects, blocks, batch.payloads)
-            if count:
-                columns = astuple(replace(batch, subjects=subjects, headers=blocks))
-                fitting = StoredBatch(*(column[:count] for column in columns))
-                self._mirror(fitting, self._needs_parsing(joined))
-                if m.SCHEDULE in joined:  # which also begins the names of a firing's headers
-                    add_mirrored_schedules(
-                        self._writer.meta, self._state, fitting, self._replica.now.wall_ns
-                    )
-            return count, error
-        if m.STREAM_SOURCE in joined:
+            batch = replace(batch, subjects=subjects, headers=blocks)
+            return (yield from self._stage_mirrored(batch))
+        if hdr.STREAM_SOURCE in joined:
             blocks = list(map(source_header.keep_remote_hop, blocks))
         blocks = _without(_DROPPED_BY_SOURCES, blocks, joined)
-        blocks = source_header.with_source(source, identity, batch, blocks)
-        returning = self._identity.encode() in joined or (
-            source.remote and identity == self._identity
-        )
-        if (
-            returning
-            or self._needs_parsing(joined)
-            or not self._all_pass(subjects, blocks, batch.payloads)
-        ):
-            return (yield from self._one_by_one(source, subjects, blocks, batch.payloads))
-        self._writer.stage(subjects, blocks, batch.payloads)
-        self._note_last_id(blocks[-1])
+        blocks = source_header.with_source(source, identity, batch.seqs, batch.subjects, blocks)
+        batch, own = replace(batch, subjects=subjects, headers=blocks), self._identity
+        may_cycle = own.encode() in joined or (source.remote and identity == own)
+        if may_cycle or needs_parsing(config, joined) or not self._admission.all_fit(batch):
+            return (yield from self._one_by_one(source, batch))
+        self._writer.stage(batch)
+        self._writer.set_last_id(hdr.message_id(blocks[-1]))
         return len(subjects), None
 
-    def _note_last_id(self, block: bytes) -> None:
-        if last_id := m.parse_nats_headers(block).get(m.MESSAGE_ID):
-            self._pending.last_id = self._writer.meta.last_id = last_id
-
-    def _needs_parsing(self, joined_headers: bytes) -> bool:
-        """Whether any of the headers may mean something to this stream, so each must be parsed."""
-        config = self._contents.config
-        return bool(
-            config.allow_msg_counter
-            or (config.allow_rollup_hdrs and m.ROLLUP in joined_headers)
-            or (config.allow_msg_ttl and m.TTL in joined_headers)
-            or (config.duplicate_window and m.MESSAGE_ID in joined_headers)
-        )
-
-    def _all_pass(self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]) -> bool:
-        contents = self._contents
-        if contents.config.discard == "new":
-            size_bytes = contents.size_of_new(subjects, blocks, payloads)
-            try:
-                check_discard_new(contents, self._pending, subjects, size_bytes, ())
-            except (ApiError, RetryLater):
-                return False
-        return self._admission.all_pass_check(blocks, payloads)
-
-    def _mirror_room(
-        self, subjects: list[bytes], blocks: list[bytes], payloads: list[bytes]
-    ) -> Sliced[Staged]:
-        """Return how many of the first messages fit the mirror's limits, and why if none does."""
-        contents, config = self._contents, self._contents.config
+    def _stage_mirrored(self, batch: StoredBatch) -> Sliced[Staged]:
+        """Stage as many of the first messages as fit the mirror's limits, or say why none does."""
+        config, admission = self._contents.config, self._admission
         limited = config.max_msgs > 0 or config.max_bytes > 0 or config.discard_new_per_subject
         if config.discard == "new" and limited:
-            yield Wait.APPLIED  # `Pending` does not count a mirror's messages in flight
-        count = len(subjects)
-        while count and not self._all_pass(subjects[:count], blocks[:count], payloads[:count]):
-            count //= 2
-        if count:
-            return count, None
-        try:
-            self._admission.check_message(blocks[0], payloads[0])
-            size_bytes = contents.size_of_new(subjects[:1], blocks[:1], payloads[:1])
-            rollups = self._admission.copied_rollups(subjects[0], m.parse_nats_headers(blocks[0]))
-            check_discard_new(contents, self._pending, subjects[:1], size_bytes, rollups)
-        except ApiError as error:
-            return 0, error
-        except RetryLater:
-            return 0, None
-        return 1, None
+            yield Wait.APPLIED  # `PendingWrites` does not count a mirror's messages
+        while not (fits := admission.all_fit(batch)) and len(batch.seqs) > 1:
+            batch = StoredBatch(*(column[: len(column) // 2] for column in astuple(batch)))
+        if not fits:  # a single message, which may yet make room by its rollup
+            try:
+                admission.check_message(batch.headers[0], batch.payloads[0])
+                hdrs = hdr.parse_nats_headers(batch.headers[0])
+                admission.discard_new.check(batch, copied_rollups(config, batch.subjects[0], hdrs))
+            except ApiError as error:
+                return 0, error
+            except RetryLater:
+                return 0, None
+        self._writer.stage_mirrored(batch)
+        return len(batch.seqs), None
 
-    def _mirror(self, batch: StoredBatch, marked: bool) -> None:
-        times, subjects, blocks = batch.times, batch.subjects, batch.headers
-        if times[0] < self._pending.last_time_ns or times != sorted(times):
-            times = list(accumulate(times, max, initial=self._pending.last_time_ns))[1:]
-        self._writer.stage_numbered(batch.seqs, times, subjects, blocks, batch.payloads)
-        config, wall_ns = self._contents.config, self._replica.now.wall_ns
-        rows = zip(batch.seqs, times, subjects, blocks, strict=True)
-        for seq, time_ns, subject, block in rows if marked else ():
-            hdrs, meta = m.parse_nats_headers(block), self._writer.meta
-            add_id_and_timers(meta, config, hdrs, seq, time_ns, wall_ns)
-            for text in self._admission.copied_rollups(subject, hdrs):
-                (meta.rollups if SubjectFilter(text).literal else meta.wildcard_rollups).append(
-                    (seq, text)
-                )
-        self._note_last_id(blocks[-1])
-
-    def _one_by_one(
-        self,
-        source: StreamSource,
-        subjects: list[bytes],
-        blocks: list[bytes],
-        payloads: list[bytes],
-    ) -> Sliced[Staged]:
+    def _one_by_one(self, source: StreamSource, batch: StoredBatch) -> Sliced[Staged]:
         """Admit sourced messages singly, and stop early where one would have to wait.
 
         Only the first may wait: a draft must carry its source's cursor, so cannot be proposed from
         here.
         """
-        at = 0
-        while at < min(len(subjects), self._contents.slice_size):
-            hdrs = m.parse_nats_headers(blocks[at])
-            write = Write([subjects[at]], [blocks[at]], [payloads[at]], {0: hdrs})
+        at, config = 0, self._contents.config
+        while at < min(len(batch.seqs), self._contents.slice_size):
+            subject, block, payload = batch.subjects[at], batch.headers[at], batch.payloads[at]
+            write = single_write(subject, block, payload)
             try:
-                self._check_no_cycle(subjects[at], blocks[at])
-                self._admission.check_message(blocks[at], payloads[at])
-                rolls_up_all = b"" in self._admission.copied_rollups(subjects[at], hdrs)
+                self._check_no_cycle(subject, block)
+                self._admission.check_message(block, payload)
+                rolls_up_all = b"" in copied_rollups(config, subject, write.parsed[0])
                 if rolls_up_all and self._rollups.has_other_inputs(source):
                     if at:
                         break
@@ -237,14 +149,12 @@ class SourceIngest:
         """
         if not self._admission.is_duplicate_copy(write):
             yield from self._rollups.remove_messages_of(source)
-        write.headers[0] = headers.without(write.headers[0], m.ROLLUP.__eq__)
-        del write.parsed[0][m.ROLLUP]
+        write.headers[0] = headers.without(write.headers[0], hdr.ROLLUP.__eq__)
+        del write.parsed[0][hdr.ROLLUP]
 
     def _check_no_cycle(self, subject: bytes, block: bytes) -> None:
-        name, identity = self._contents.config.name, self._identity
-        if identity.encode() in block and source_header.was_sourced_from(
-            block, name, subject, identity
-        ):
+        name, own = self._contents.config.name, self._identity
+        if own.encode() in block and source_header.was_sourced_from(block, name, subject, own):
             raise errors.STREAM_GENERAL(
                 f"detected cycle: a message of stream {name} has come back through another server;"
                 " filter the sources so that it cannot"

@@ -13,13 +13,14 @@ from jetray.stream.limits import SOURCE_BATCH_BYTES
 from jetray.stream.state.state import StreamState
 from jetray.stream.write.writer import StreamWriter
 
+DAMAGED = "messages are damaged, and are being repaired"
+
 
 class SourceRollups:
-    """Removes the messages of one source, where a rollup of all would remove those of others too."""
+    """Removes one source's messages, where a rollup of all would remove the others' too."""
 
     def __init__(self, state: StreamState, writer: StreamWriter) -> None:
-        self._state = state
-        self._contents = state.contents
+        self._state, self._contents = state, state.contents
         self._writer = writer
         self._cleared: dict[str, int] = {}  # by source: none of its messages is left up to here
 
@@ -38,12 +39,11 @@ class SourceRollups:
         contents, pattern, found = self._contents, source_pattern(source), BitMap64()
         seq = self._cleared.get(source.key, 0)
         while seq < contents.last_seq:
+            seqs = list(islice(contents.live.iter_equal_or_larger(seq + 1), contents.slice_size))
             try:
-                batch = contents.messages.read(self._next_slice(seq), SOURCE_BATCH_BYTES)
+                batch = contents.messages.read(seqs, SOURCE_BATCH_BYTES)
             except Damaged:
-                raise errors.STREAM_GENERAL(
-                    "messages are damaged, and are being repaired"
-                ) from None
+                raise errors.STREAM_GENERAL(DAMAGED) from None
             if not batch.seqs:
                 break
             found.update(list(compress(batch.seqs, map(pattern.search, batch.headers))))
@@ -51,7 +51,3 @@ class SourceRollups:
             yield Wait.NEXT_TURN
         yield from self._writer.propose_removal(found)
         self._cleared[source.key] = contents.last_seq
-
-    def _next_slice(self, after_seq: int) -> list[int]:
-        rest = self._contents.live.iter_equal_or_larger(after_seq + 1)
-        return list(islice(rest, self._contents.slice_size))

@@ -14,50 +14,39 @@ from jetray.protocol.api import errors
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import Predecessor
-from jetray.replica.machine import ReplicaContext
 from jetray.store.errors import Damaged
-from jetray.stream.consumers.stream_consumers import StreamConsumers
+from jetray.stream.consumers.source_consumers import SourceConsumers
+from jetray.stream.context import StreamContext
 from jetray.stream.limits import SOURCE_SLICES
-from jetray.stream.state.state import StreamState
+from jetray.stream.sources.rollups import DAMAGED
+from jetray.wire import sources as wire
 from jetray.wire.envelope import Address
-from jetray.wire.sources import (
-    SOURCE_WAIT_S,
-    EndSource,
-    SourceBatch,
-    SourceCursor,
-    SourceEnded,
-    SourceFetch,
-    SourceRefused,
-)
+from jetray.wire.sources import EndSource, SourceCursor, SourceFetch, SourceRefused
 
 
 class SourceServer:
     """Answers each `SourceFetch`, and holds one for a short time when there is nothing new."""
 
-    def __init__(
-        self, replica: ReplicaContext, state: StreamState, consumers: StreamConsumers
-    ) -> None:
-        self._replica = replica
-        self._state = state
-        self._contents = state.contents
-        self._consumers = consumers
+    def __init__(self, stream: StreamContext, consumers: SourceConsumers) -> None:
+        self._replica, self._state, self._contents = stream.replica, stream.state, stream.contents
+        self._registry, self._consumers = stream.registry, consumers
         self._waiting: dict[tuple[Address, str], tuple[SourceFetch, float]] = {}
-        self._checked_index = 0  # the index at which those were last looked at
+        self._checked_index = 0  # the applied index at which the waiting fetches were last tried
 
-    def receive(self, sender: Address, envelope: SourceFetch | EndSource) -> None:
-        if isinstance(envelope, EndSource):
-            self._on_end_source(sender, envelope)
+    def receive(self, sender: Address, request: SourceFetch | EndSource) -> None:
+        if isinstance(request, EndSource):
+            self._on_end_source(sender, request)
         else:
-            until_s = self._replica.now.mono_s + SOURCE_WAIT_S * envelope.may_wait
-            self._serve(sender, envelope, until_s)
+            until_s = self._replica.now.mono_s + wire.SOURCE_WAIT_S * request.may_wait
+            self._serve(sender, request, until_s)
 
     def flush(self) -> None:
         if not self._waiting:
             return
-        replica, news = self._replica, self._checked_index != self._replica.applied_index
+        replica, changed = self._replica, self._checked_index != self._replica.applied_index
         self._checked_index = replica.applied_index
         for (sender, _), (fetch, until_s) in list(self._waiting.items()):
-            if news or until_s <= replica.now.mono_s:
+            if changed or until_s <= replica.now.mono_s:
                 self._serve(sender, fetch, until_s)
             else:
                 replica.schedule_tick(until_s)
@@ -72,17 +61,16 @@ class SourceServer:
         self._waiting = {
             key: held for key, held in self._waiting.items() if held[0].consumer != end.consumer
         }
-        if name in self._consumers.proposer.proposed:
+        if self._consumers.exists(name):
             if retention == "interest" and end.replaced:
                 return
-            own = SourceCursor(0, self._identity, self._consumers.registry.epoch)
+            own = SourceCursor(0, self._identity, self._registry.epoch)
             if retention == "workqueue" and end.committed and end.committed.same_stream(own):
-                self._consumers.source_consumers.ack_upto(name, end.committed.seq)
-            self._consumers.source_consumers.delete(name)
+                self._consumers.ack_upto(name, end.committed.seq)
+            self._consumers.delete(name)
         if end.key:
-            self._replica.read_index(
-                partial(self._replica.send_to_machine, sender, SourceEnded(end.key))
-            )
+            reply = partial(self._replica.send_to_machine, sender, wire.SourceEnded(end.key))
+            self._replica.read_index(reply)
 
     @property
     def _identity(self) -> str:
@@ -104,10 +92,10 @@ class SourceServer:
         else:
             replica.send_to_machine(sender, SourceRefused(fetch.key, None))
 
-    def _read_batch(self, fetch: SourceFetch, now: bool) -> SourceBatch | None:
+    def _read_batch(self, fetch: SourceFetch, timed_out: bool) -> wire.SourceBatch | None:
         """Return the answer to a fetch, or None if the fetch should wait."""
         contents = self._contents
-        if self._consumers.registry.epoch != self._replica.epoch:
+        if self._registry.epoch != self._replica.epoch:
             return None
         start = self._start(fetch)
         if fetch.cursor and _precedes(start, fetch.cursor):
@@ -115,7 +103,7 @@ class SourceServer:
         if contents.config.retention != "limits" and not self._update_consumer(fetch, start):
             return None
         unmoved = fetch.cursor and fetch.cursor.seq == start.seq and fetch.cursor.same_stream(start)
-        if start.seq >= contents.last_seq and unmoved and not now:
+        if start.seq >= contents.last_seq and unmoved and not timed_out:
             return None
         live = contents.unexpired()
         rest = live.iter_equal_or_larger(start.seq + 1)
@@ -125,31 +113,29 @@ class SourceServer:
         try:
             batch = contents.messages.read(seqs, fetch.max_bytes)
         except Damaged:
-            raise errors.STREAM_GENERAL("messages are damaged, and are being repaired") from None
+            raise errors.STREAM_GENERAL(DAMAGED) from None
         upto = batch.seqs[-1] if len(batch.seqs) < len(seqs) else max([start.seq, *window[-1:]])
         lag = len(live) - live.rank(upto)
         if not lag:
             upto = max(upto, contents.last_seq)
-        return SourceBatch(fetch.key, fetch.cursor, start, upto, lag, batch)
+        return wire.SourceBatch(fetch.key, fetch.cursor, start, upto, lag, batch)
 
     def _start(self, fetch: SourceFetch) -> SourceCursor:
-        """Return the cursor to read after. It moves back if this stream was recreated or lost data."""
-        contents, registry, cursor = self._contents, self._consumers.registry, fetch.cursor
+        """Return the cursor to read after. It goes back if the stream is new or lost data."""
+        contents, registry, cursor = self._contents, self._registry, fetch.cursor
         identity = self._identity
         if cursor is None:
             seq = max(fetch.start_seq - 1, 0)
             if not fetch.start_seq and fetch.start_ns is not None:
                 seq = (contents.messages.seq_at_time(fetch.start_ns) or contents.last_seq + 1) - 1
-        elif not cursor.identity:  # the copier has been restored from a backup
+        elif not cursor.identity:  # the reader has been restored from a backup
             seq = cursor.seq if cursor.seq <= contents.last_seq else 0
         elif cursor.identity != identity:
             seq = _agreed_seq(cursor, contents.spec.predecessors)
+        elif cursor.epoch != registry.epoch:
+            seq = min(cursor.seq, registry.epoch_seq)
         else:
-            seq = (
-                cursor.seq
-                if cursor.epoch == registry.epoch
-                else min(cursor.seq, registry.epoch_seq)
-            )
+            seq = cursor.seq
         return SourceCursor(seq, identity, registry.epoch, self._state.created_revision)
 
     def _update_consumer(self, fetch: SourceFetch, start: SourceCursor) -> bool:
@@ -165,11 +151,11 @@ class SourceServer:
             filter_subjects=tuple(text.decode() for text in fetch.filters),
             metadata=fetch.consumer.metadata,
         )
-        if not self._consumers.source_consumers.ensure(fetch.consumer.name, config):
+        if not self._consumers.ensure(fetch.consumer.name, config):
             return False
         stored = fetch.committed
         if stored and stored.same_stream(start):
-            self._consumers.source_consumers.ack_upto(fetch.consumer.name, stored.seq)
+            self._consumers.ack_upto(fetch.consumer.name, stored.seq)
         return True
 
 
@@ -178,20 +164,18 @@ def _identity_of(created_ns: int) -> str:
 
 
 def _agreed_seq(cursor: SourceCursor, predecessors: Sequence[Predecessor]) -> int:
-    """Return where a reader of an earlier stream goes on: 0, unless this one was restored from it."""
+    """Return where an earlier stream's reader goes on: 0, unless this was restored from it."""
     for count, earlier in enumerate(predecessors):
         if cursor.identity == _identity_of(earlier.created_ns) and cursor.epoch >= earlier.epoch:
             return min(cursor.seq, *(each.last_seq for each in predecessors[count:]))
     return 0
 
 
-def _precedes(own: SourceCursor, asked: SourceCursor) -> bool:
+def _precedes(own: SourceCursor, readers: SourceCursor) -> bool:
     """Whether the reader has read from a successor of this leader, and must not be sent back.
 
     A replica that was cut off may lead on, after its stream was deleted or began a new epoch.
     """
-    return (
-        own.epoch < asked.epoch
-        if own.identity == asked.identity
-        else own.created_revision < asked.created_revision
-    )
+    if own.identity == readers.identity:
+        return own.epoch < readers.epoch
+    return own.created_revision < readers.created_revision

@@ -29,8 +29,8 @@ class LoggedChange(Struct, array_like=True):
 class ClockChanges:
     """The latest clock corrections, and the times from which they make ages count."""
 
-    def __init__(self) -> None:
-        self.logged: list[LoggedChange] = []  # oldest first
+    def __init__(self, logged: list[LoggedChange]) -> None:
+        self.logged = logged  # oldest first
 
     @property
     def last_ns(self) -> int:
@@ -62,7 +62,7 @@ class ClockChanges:
         return times
 
     def spans(self, messages: LiveMessages) -> Iterator[tuple[int, int, int]]:
-        """Yield the ranges of sequences that age in order: start, stop, and least time to age from."""
+        """Yield the ranges that age in order: start and stop sequence, least time to age from."""
         renewals = [each for each in self.logged if each.first_renewed]
         cuts = {0, *messages.time_breaks, messages.last_seq + 1}
         for each in renewals:

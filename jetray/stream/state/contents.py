@@ -6,11 +6,12 @@ a checkpoint loads.
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, compress, pairwise
+from typing import Protocol
 
 from pyroaring import BitMap64
 
 from jetray.store.format.run import RunHead
-from jetray.store.messages.live import LiveMessages, MessageTotals
+from jetray.store.messages.live import LiveMessages
 from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import SubjectTable, union
@@ -21,26 +22,40 @@ from jetray.wire.stream_spec import StreamSpec
 _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
 
 
+class Columns(Protocol):
+    """Messages that are not stored yet, as parallel lists."""
+
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
 class MessageSet:
     """A stream's live messages: the store, a table by subject, and the count and size."""
 
-    def __init__(self, messages: LiveMessages, spec: StreamSpec, slice_size: int) -> None:
+    def __init__(
+        self,
+        messages: LiveMessages,
+        spec: StreamSpec,
+        slice_size: int,
+        expired: Callable[[], BitMap64],
+        on_removed: Callable[[BitMap64], None],
+    ) -> None:
+        """`expired` gives the live messages that no read may return. No entry's effect uses it."""
         self.messages = messages
-        self.spec = spec
-        self.config = spec.config
+        self.spec, self.config = spec, spec.config
         self.slice_size = slice_size
-        self._table = SubjectTable()
-        self._unindexed: list[RunHead] = []
-        self._unindexed_count = 0
+        self.expired = expired
         self.count = 0
         self.size_bytes = 0
         self.last_seq = 0
         self.last_time_ns = 0
         self.skipped = False  # then it has a first sequence, even if it has had no message
-        self.on_removed: Callable[[BitMap64], None] = lambda seqs: None
-        # The live messages that are past their time, which no read may return. Never for `apply`.
-        self.expired: Callable[[], BitMap64] = BitMap64
-        self.discarded: list[SubjectTable] = []  # freed little by little
+        self.discarded: list[SubjectTable] = []  # old subject tables, which are freed gradually
+        self._on_removed = on_removed
+        self._table = SubjectTable()
+        self._unindexed: list[RunHead] = []
+        self._unindexed_count = 0
         self._per_message, self._per_header = _OVERHEAD_BYTES[spec.config.storage]
 
     @property
@@ -73,26 +88,38 @@ class MessageSet:
         """Return the bytes that one message counts for against `max_bytes`."""
         return len(subject) + size_bytes + self._per_message + self._per_header * has_headers
 
-    def size_of_new(
-        self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]
-    ) -> int:
+    def size_of_new(self, new: Columns) -> int:
         """Return the bytes that messages not stored yet will count for against `max_bytes`."""
-        count = len(subjects)
-        size_bytes = sum(map(len, headers)) + sum(map(len, payloads))
-        with_headers = count - headers.count(b"")
-        return self._size_of(
-            MessageTotals(count, sum(map(len, subjects)), size_bytes, with_headers)
-        )
+        size_bytes = sum(map(len, new.headers)) + sum(map(len, new.payloads))
+        return self._size_of(new.subjects, size_bytes, len(new.headers) - new.headers.count(b""))
 
     def size_of_stored(self, seqs: BitMap64) -> int:
         """Return the bytes that stored messages count for against `max_bytes`."""
-        return self._size_of(self.messages.totals(seqs))
+        totals = self.messages.totals(seqs)
+        overhead = self._per_message * totals.count + self._per_header * totals.with_headers
+        return totals.subject_bytes + totals.size_bytes + overhead
 
-    def load(self) -> None:
-        """Build the subject table and the totals from the messages that the store was opened with."""
+    def load(self, last_seq: int, last_time_ns: int, skipped: bool, time_breaks: list[int]) -> None:
+        """Take these from a checkpoint, and index the messages that the store was opened with."""
+        self.last_seq, self.last_time_ns, self.skipped = last_seq, last_time_ns, skipped
+        self.messages.time_breaks = time_breaks
         for subject, seqs in self.messages.by_subject():
             self.table.load(subject, seqs)
         self.count, self.size_bytes = len(self.live), self.size_of_stored(self.live)
+
+    def set_spec(self, spec: StreamSpec) -> None:
+        self.spec, self.config = spec, spec.config
+        self.messages.compress = spec.config.compression == "s2"
+
+    def skip_to(self, last_seq: int, requested: bool = False) -> None:
+        """Leave out the sequences up to `last_seq`. `requested` is for a `SkipSequences` entry."""
+        self.last_seq = max(self.last_seq, last_seq)
+        self.skipped |= requested
+
+    def free_discarded(self) -> None:
+        """Free a little of the old subject tables."""
+        if self.discarded and not self.discarded[-1].free_some():
+            self.discarded.pop()
 
     def add(self, index: int, head: RunHead) -> None:
         subjects, count = head.subjects, len(head.subjects)
@@ -103,12 +130,7 @@ class MessageSet:
         if self._unindexed_count > 2 * self.slice_size:
             self._index_runs()
         self.count += count
-        self.size_bytes += (
-            len(b"".join(subjects))
-            + sum(head.sizes)
-            + self._per_message * count
-            + self._per_header * head.has_headers.count(1)
-        )
+        self.size_bytes += self._size_of(subjects, sum(head.sizes), head.has_headers.count(1))
         seqs, times = head.seqs, head.times
         if times[0] < self.last_time_ns:
             self._add_time_break(seqs[0])
@@ -130,13 +152,9 @@ class MessageSet:
         if not count:
             return
         if count <= self.slice_size or not self._quick_in_bulk(count):
-            facts = self.messages.meta(seqs)
-            self.table.remove(facts.subjects, facts.seqs)
-            subject_bytes = len(b"".join(facts.subjects))
-            totals = MessageTotals(
-                count, subject_bytes, sum(facts.sizes), facts.has_headers.count(1)
-            )
-            self.size_bytes -= self._size_of(totals)
+            old = self.messages.meta(seqs)
+            self.table.remove(old.subjects, old.seqs)
+            self.size_bytes -= self._size_of(old.subjects, sum(old.sizes), old.has_headers.count(1))
         elif self.count - count > self.slice_size:
             self.table.subtract(seqs)
             self.size_bytes -= self.size_of_stored(seqs)
@@ -148,10 +166,10 @@ class MessageSet:
                 self.messages.erase(seq)
         else:
             self.messages.remove_many(seqs)
-        self.on_removed(seqs)
+        self._on_removed(seqs)
 
     def slices(self, seqs: BitMap64) -> Iterator[BitMap64]:
-        """Split `seqs` into parts, oldest first, each quick to remove once earlier ones are gone."""
+        """Split `seqs` into parts, oldest first, each quick to remove after the earlier ones."""
         rest = seqs & self.live
         while rest:
             part = rest if self._quick_in_bulk(len(rest)) else oldest(rest, self.slice_size)
@@ -160,7 +178,7 @@ class MessageSet:
 
     def is_broad(self, filters: Sequence[bytes]) -> bool:
         """Whether `select` over the whole stream may take longer than a loop turn."""
-        return self._breadth([SubjectFilter(text) for text in filters]) > self.slice_size
+        return self._count_under([SubjectFilter(text) for text in filters]) > self.slice_size
 
     def select(self, filters: Sequence[bytes], within: BitMap64 | None = None) -> BitMap64:
         """Return the live sequences that match any filter, or all of them if there is no filter.
@@ -171,7 +189,7 @@ class MessageSet:
         if not filters or b">" in filters:
             return self.live.copy() if within is None else within & self.live
         wanted = [SubjectFilter(text) for text in filters]
-        if within is not None and len(within) <= self._breadth(wanted):
+        if within is not None and len(within) <= self._count_under(wanted):
             return self.matching(wanted, within)
         selected = BitMap64()
         for one in wanted:
@@ -186,11 +204,11 @@ class MessageSet:
 
     def matching(self, wanted: Sequence[SubjectFilter], within: BitMap64) -> BitMap64:
         """Return the sequences `within` that match any filter, by looking at each message."""
-        facts = self.messages.meta(within)
-        verdicts = dict.fromkeys(facts.subjects, False)
+        meta = self.messages.meta(within)
+        verdicts = dict.fromkeys(meta.subjects, False)
         for one in wanted:
             verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
-        return BitMap64(list(compress(facts.seqs, map(verdicts.__getitem__, facts.subjects))))
+        return BitMap64(list(compress(meta.seqs, map(verdicts.__getitem__, meta.subjects))))
 
     def _add_time_break(self, seq: int) -> None:
         if len(breaks := self.live_time_breaks()) < TIME_BREAKS:
@@ -201,18 +219,18 @@ class MessageSet:
         subjects = list(chain.from_iterable([head.subjects for head in heads]))
         self._table.add(subjects, chain.from_iterable([head.seqs for head in heads]))
 
-    def _breadth(self, wanted: Sequence[SubjectFilter]) -> int:
+    def _count_under(self, wanted: Sequence[SubjectFilter]) -> int:
         return sum(1 if one.literal else self.table.count_under(one.prefix) for one in wanted)
 
-    def _size_of(self, totals: MessageTotals) -> int:
-        overhead = self._per_message * totals.count + self._per_header * totals.with_headers
-        return totals.subject_bytes + totals.size_bytes + overhead
+    def _size_of(self, subjects: list[bytes], size_bytes: int, with_headers: int) -> int:
+        overhead = self._per_message * len(subjects) + self._per_header * with_headers
+        return len(b"".join(subjects)) + size_bytes + overhead
 
     def _quick_in_bulk(self, count: int) -> bool:
         return min(len(self.table), self.count - count) <= self.slice_size
 
     def _keep_only(self, seqs: BitMap64) -> None:
-        """Start a new subject table for the few messages that stay. The old one is freed gradually."""
+        """Start a new subject table for the few messages that stay, and discard the old one."""
         self.size_bytes = self.size_of_stored(seqs)
         self.discarded.append(self.table)
         self._table = SubjectTable()

@@ -9,6 +9,9 @@ from collections.abc import Callable
 from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
 
+from jetray.protocol.api.backup_api import RestoredConsumerState
+from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.wire.consumer_feed import LogPosition
 from jetray.wire.sources import SourceCursor
 
 STREAM_PREFIX = b"\x01"
@@ -27,7 +30,7 @@ class RemoveMessages(Struct, array_like=True, tag=2):
     """Remove messages: a purge, a delete or an expiry."""
 
     seqs: bytes  # a serialized bitmap
-    erase: bool = False  # only in older logs: like `Erase`, but the ids are kept as they are
+    erase: bool = False  # only in older logs: like `EraseMessage`, but the ids are kept as they are
     expired: bool = False  # nobody asked for it, so their files can wait longer for a rewrite
 
 
@@ -84,24 +87,75 @@ class FastBatchProgress(Struct, frozen=True, array_like=True, gc=False):
 class WriteMeta(Struct, array_like=True, gc=False):
     """What the leader decided about a write, logged with its messages. Most writes need none."""
 
-    more: bool = False  # the write goes on in the next run, whose note speaks for all of it
+    more: bool = False  # the write goes on in the next run, whose metadata covers all of it
     first_seq: int = 0  # of the whole write, in the last of its several runs
     ids: dict[bytes, bytes] = {}  # message id: a `dedupe` record
     last_id: bytes = b""  # of the last message
     rollups: list[tuple[int, bytes]] = []  # a sequence, and the subject it replaces, or b"" for all
-    fast_batches: dict[bytes, FastBatchProgress | None] = field(
-        name="flows", default={}
-    )  # None for a batch that has ended
-    ttls: list[tuple[int, int]] = field(
-        name="lifetimes", default=[]
-    )  # a sequence, and when it expires
+    # None for a batch that has ended.
+    fast_batches: dict[bytes, FastBatchProgress | None] = field(name="flows", default={})
+    # A sequence, and when it expires.
+    ttls: list[tuple[int, int]] = field(name="lifetimes", default=[])
     no_expiry: list[int] = field(name="immortal", default=[])  # sequences that `max_age` spares
     delays: list[tuple[int, int]] = []  # a schedule that fires once, and when
     repeats: dict[int, int | None] = {}  # a repeating schedule: when it next fires, if ever
     cursors: dict[str, SourceCursor] = field(name="places", default={})
-    wildcard_rollups: list[tuple[int, bytes]] = field(
-        name="sweeps", default=[]
-    )  # like `rollups`, for subjects that have wildcards
+    # Like `rollups`, for subjects that have wildcards.
+    wildcard_rollups: list[tuple[int, bytes]] = field(name="sweeps", default=[])
+
+
+# The commands of the consumer registry.
+
+
+class PutConsumer(Struct, array_like=True, tag=1):
+    """Create or update a consumer."""
+
+    raft_group: str = field(name="group")
+    config: ConsumerConfig
+    created_ns: int
+    host: str  # the node whose stream actor it lives in, or "" if meta places it
+    resume: RestoredConsumerState | None = None  # from a backup
+
+
+class DropConsumer(Struct, array_like=True, tag=2):
+    """Delete a consumer."""
+
+    raft_group: str = field(name="group")
+
+
+class RemoveAckedMessages(Struct, array_like=True, tag=3):
+    """Remove messages from a WorkQueue, or the dead letters of finished replays."""
+
+    seqs: bytes
+
+
+class AdvanceConsumer(Struct, array_like=True, tag=4):
+    """Record an interest consumer's progress, and remove the messages that nobody needs now."""
+
+    raft_group: str = field(name="group")
+    version: LogPosition
+    cursor: int
+    unfinished: bytes
+    # Messages to look at; if there are more, a sweep follows.
+    max_messages: int = field(name="most")
+
+
+class Sweep(Struct, array_like=True, tag=5):
+    """Remove the messages above `low`, up to `high`, that no consumer needs."""
+
+    low: int
+    high: int
+
+
+class NewEpoch(Struct, array_like=True, tag=6):
+    """Record that the Raft group has gone on after losing committed entries."""
+
+    epoch: int
+
+
+RegistryCommand = (
+    PutConsumer | DropConsumer | RemoveAckedMessages | AdvanceConsumer | Sweep | NewEpoch
+)
 
 
 def removal(seqs: BitMap64, expired: bool = False) -> RemoveMessages:
@@ -109,6 +163,7 @@ def removal(seqs: BitMap64, expired: bool = False) -> RemoveMessages:
     return RemoveMessages(seqs.serialize(), expired=expired)
 
 
-encode: Callable[[WriteMeta | Command], bytes] = msgpack.Encoder().encode
+encode: Callable[[WriteMeta | Command | RegistryCommand], bytes] = msgpack.Encoder().encode
 decode_command: Callable[[bytes], Command] = msgpack.Decoder(Command).decode
 decode_write_meta: Callable[[bytes], WriteMeta] = msgpack.Decoder(WriteMeta).decode
+decode_registry: Callable[[bytes], RegistryCommand] = msgpack.Decoder(RegistryCommand).decode

@@ -36,14 +36,11 @@ class Expiry:
         self._assumed_step_back: tuple[int, float] | None = None
 
     def now_ns(self) -> int:
-        replica = self._replica
+        """Return the time by which this replica judges expiry."""
+        replica, assumed = self._replica, self._assumed_step_back
         now_ns = self._state.clock_changes.now_ns(replica)
-        if (
-            self._assumed_step_back
-            and replica.now.mono_s < self._assumed_step_back[1]
-            and not replica.is_leader
-        ):
-            return now_ns - self._assumed_step_back[0]
+        if assumed and replica.now.mono_s < assumed[1] and not replica.is_leader:
+            return now_ns - assumed[0]
         return now_ns
 
     def seqs(self) -> BitMap64:
@@ -97,10 +94,8 @@ class Expiry:
         old_ns = max(self._contents.last_time_ns - CLOCK_STEP_NS, change.time_ns + CLOCK_STEP_NS)
         self._step, self._assumed_step_back = replica.clock_step, None
         if change.since_ns == change.time_ns and now.wall_ns > old_ns:
-            self._assumed_step_back = (
-                now.wall_ns - change.time_ns,
-                now.mono_s + replica.clock_hold_s,
-            )
+            until_s = now.mono_s + replica.clock_hold_s
+            self._assumed_step_back = now.wall_ns - change.time_ns, until_s
         self.reset()
 
     def reset(self) -> None:
@@ -109,11 +104,11 @@ class Expiry:
         self._state.ttls.rewind()
 
     def _ttl_deadlines_ns(self, batch: StoredBatch) -> dict[int, int]:
-        places = dict(zip(batch.seqs, count(), strict=False))
+        offsets = dict(zip(batch.seqs, count(), strict=False))
 
         def stated_ns(seq: int) -> int:
             """A correction of the clocks may have made the real deadline later."""
-            at = places[seq]
+            at = offsets[seq]
             return batch.times[at] + ttl_s(lookup(batch.headers[at], TTL) or b"") * SECOND_NS
 
         return self._state.ttls.look_up(compress(batch.seqs, batch.headers), stated_ns)
@@ -132,16 +127,16 @@ class Expiry:
 
     def _too_old(self, now_ns: int) -> BitMap64:
         """Return the messages that are past `max_age`, and record when the next one will be."""
-        contents, immortal = self._contents, self._state.no_expiry
+        contents, no_expiry = self._contents, self._state.no_expiry
         messages, max_age_ns = contents.messages, contents.config.max_age
         old, limit_ns, kept_ns = BitMap64(), now_ns - max_age_ns, inf
-        mortal = contents.live - immortal if immortal else contents.live
+        aging = contents.live - no_expiry if no_expiry else contents.live
         for start, stop, earliest_ns in self._state.clock_changes.spans(messages):
-            if mortal and earliest_ns <= limit_ns:
+            if aging and earliest_ns <= limit_ns:
                 young = messages.seq_at_time_within(limit_ns + 1, start, stop)
-                old |= between(mortal, max(start, mortal.min()) - 1, young - 1)
+                old |= between(aging, max(start, aging.min()) - 1, young - 1)
                 start = young
-            seq = next(mortal.iter_equal_or_larger(start), stop)
+            seq = next(aging.iter_equal_or_larger(start), stop)
             kept_ns = max(messages.time_of(seq), earliest_ns) if seq < stop else inf
             self._next_max_age_ns = min(self._next_max_age_ns, kept_ns + max_age_ns)
         if kept_ns > now_ns:  # so the next message to come may be the first to go

@@ -49,6 +49,6 @@ def over_stream_limits(contents: MessageSet) -> Iterator[BitMap64]:
     while 0 < config.max_bytes < contents.size_bytes:
         excess_bytes = contents.size_bytes - config.max_bytes
         likely = excess_bytes * contents.count // contents.size_bytes + 2
-        facts = contents.messages.meta(oldest(contents.live, min(likely, contents.slice_size)))
-        charges = map(contents.size_of_one, facts.subjects, facts.sizes, facts.has_headers)
-        yield BitMap64(facts.seqs[: bisect_left(list(accumulate(charges)), excess_bytes) + 1])
+        meta = contents.messages.meta(oldest(contents.live, min(likely, contents.slice_size)))
+        charges = map(contents.size_of_one, meta.subjects, meta.sizes, meta.has_headers)
+        yield BitMap64(meta.seqs[: bisect_left(list(accumulate(charges)), excess_bytes) + 1])

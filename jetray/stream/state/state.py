@@ -14,28 +14,19 @@ from pyroaring import BitMap64
 
 from jetray.store.errors import UnknownFormat
 from jetray.store.format.run import RunHead
+from jetray.store.messages.live import LiveMessages
 from jetray.stream.limits import FORMER_SOURCES, Limits
-from jetray.stream.state import retention
+from jetray.stream.state import entries, retention
 from jetray.stream.state.clock_changes import ClockChanges, LoggedChange
 from jetray.stream.state.contents import MessageSet
 from jetray.stream.state.dedupe import MessageIds, digest
-from jetray.stream.state.entries import (
-    ClockChange,
-    Command,
-    Configure,
-    EraseMessage,
-    FastBatchProgress,
-    ForgetIds,
-    RemoveMessages,
-    Trimmed,
-    WriteMeta,
-    decode_write_meta,
-)
+from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMeta
+from jetray.stream.state.registry import ConsumerRegistry
 from jetray.stream.state.subject_table import unpacked
 from jetray.stream.state.timers import MessageTimers
 from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor
-from jetray.wire.stream_spec import decode_spec, encode_spec
+from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
 
 _FORMAT = 1
 _NO_META = WriteMeta()
@@ -49,7 +40,7 @@ class _Checkpoint(Struct):
     skipped: bool = field(name="skipped")
     last_id: bytes = field(name="last_id")
     ids_from_ns: int = field(name="ids_from_ns")
-    # The names of the ids', the lifetimes' and the delays'.
+    # The names of the parts of the ids, of the TTLs and of the delays.
     parts: list[list[str]] = field(name="parts")
     no_expiry: bytes = field(name="immortal")
     repeats: dict[int, int] = field(name="repeats")
@@ -64,10 +55,13 @@ class _Checkpoint(Struct):
 
 
 class StreamState:
-    """Holds the messages and all that is replicated beside them: ids, timers and source cursors."""
+    """Holds all that is replicated: messages, consumers, message ids, timers and cursors."""
 
-    def __init__(self, contents: MessageSet, limits: Limits) -> None:
-        self.contents = contents
+    def __init__(
+        self, store: LiveMessages, spec: StreamSpec, limits: Limits, expired: Callable[[], BitMap64]
+    ) -> None:
+        self.contents = MessageSet(store, spec, limits.slice_size, expired, self._on_removed)
+        self.registry = ConsumerRegistry(self.contents)
         self.revision = 0  # of the assignment whose config was last applied
         self.created_revision = 0  # the first such revision
         self.mirrored = ""  # the key of the origin that it mirrors, or did until it was promoted
@@ -79,17 +73,18 @@ class StreamState:
         self.cursors: dict[str, SourceCursor] = {}  # by source
         self.ttls = MessageTimers("ttl", limits.bucket_ids)
         self.no_expiry = BitMap64()
-        self.delays = MessageTimers("delay", limits.bucket_ids)
+        self.delays = MessageTimers("delay", limits.bucket_ids)  # the schedules that fire once
         self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
         self.next_repeat_ns: float = inf
-        self.clock_changes = ClockChanges()
-        self.trim_due = False
-        self.open_runs: list[tuple[int, RunHead]] = []
-        self.on_added: Callable[[RunHead], None] = lambda head: None
+        self.clock_changes = ClockChanges([])
+        self.trim_due = False  # the limits have tightened, and the leader has yet to enforce them
+        self.open_runs: list[tuple[int, RunHead]] = []  # of a write whose last entry is to come
+        self._added: list[RunHead] = []
+        self._removed: list[BitMap64] = []
 
     @property
     def last_time_ns(self) -> int:
-        """The time that the next message must follow: the last message's, unless clocks went back."""
+        """The time that the next message must follow: the last one's, unless clocks went back."""
         contents, logged = self.contents, self.clock_changes.logged
         if logged and logged[-1].last_time_ns == contents.last_time_ns:
             return min(contents.last_time_ns, self.clock_changes.last_ns)
@@ -97,14 +92,17 @@ class StreamState:
 
     def apply_run(self, index: int, head: RunHead) -> None:
         """Apply an entry of messages, then its rollups, then the stream's limits."""
-        meta = decode_write_meta(head.metadata) if head.metadata else _NO_META
+        meta = entries.decode_write_meta(head.metadata) if head.metadata else _NO_META
         self.open_runs.append((index, head))
         if meta.more:
             return
         contents = self.contents
         runs, self.open_runs = self.open_runs, []
-        if meta.fast_batches:
-            self._update_fast_batches(meta.fast_batches)
+        for batch_id, progress in meta.fast_batches.items():
+            if progress is None:
+                self.fast_batches.pop(batch_id, None)
+            else:
+                self.fast_batches[batch_id] = progress
         if meta.cursors:
             self.cursors |= meta.cursors
         if not head.subjects:
@@ -114,11 +112,13 @@ class StreamState:
             first_seq = meta.first_seq or head.first_seq
             runs = [run for run in runs if run[1].first_seq >= first_seq]
             if sum(len(part.subjects) for _, part in runs) != head.seqs[-1] - first_seq + 1:
-                contents.last_seq = head.seqs[-1]  # a forced recovery has lost a part of it
+                contents.skip_to(head.seqs[-1])  # a forced recovery has lost a part of the write
                 return
         for index, head in runs:
             contents.add(index, head)
-            self.on_added(head)
+            self._added.append(head)
+            if self.registry.retention == "interest":
+                self.registry.remove_unneeded(BitMap64(head.seqs))
         if len(runs) > 1 and (meta.ids or meta.last_id):
             contents.messages.mark_shared_metadata(runs[0][1].first_seq)
         self.last_id = meta.last_id
@@ -131,36 +131,43 @@ class StreamState:
         for seq, text in meta.wildcard_rollups:
             self._purge(below(contents.select([text]), seq))
         config = contents.config
-        if config.max_msgs_per_subject > 0 and (
-            config.mirror or not config.discard_new_per_subject
-        ):
+        per_subject = config.max_msgs_per_subject
+        if per_subject > 0 and (config.mirror or not config.discard_new_per_subject):
             for _, head in runs:
                 written = map(contents.table.get, dict.fromkeys(head.subjects))
-                contents.remove(retention.over_subject_limit(written, config.max_msgs_per_subject))
+                contents.remove(retention.over_subject_limit(written, per_subject))
         if config.max_msgs > 0 or config.max_bytes > 0:
             for seqs in retention.over_stream_limits(contents):
                 contents.remove(seqs)
 
-    def apply_command(self, command: Command) -> None:
-        if isinstance(command, RemoveMessages):
+    def apply_command(self, command: entries.Command) -> None:
+        if isinstance(command, entries.RemoveMessages):
             self._purge(BitMap64.deserialize(command.seqs), command.erase, command.expired)
             self.ttls.compact(self.contents.live)
-        elif isinstance(command, EraseMessage):
+        elif isinstance(command, entries.EraseMessage):
             self._erase(command.seq)
-        elif isinstance(command, Configure):
+        elif isinstance(command, entries.Configure):
             self._configure(command)
-        elif isinstance(command, Trimmed):
+        elif isinstance(command, entries.Trimmed):
             self.trim_due = False
-        elif isinstance(command, ForgetIds):
+        elif isinstance(command, entries.ForgetIds):
             self.ids.forget_oldest_bucket(command.upto_ns)
         elif isinstance(command, ClockChange):
             self._change_clock(command)
         else:
-            self.contents.last_seq = max(self.contents.last_seq, command.last_seq)
-            self.contents.skipped = True
+            self.contents.skip_to(command.last_seq, requested=True)
 
-    def save(self, consumers: bytes) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
-        """Return the checkpoint, with the consumer registry's bytes in it, and its named parts."""
+    def void_open_write(self) -> None:
+        """Drop the entries of an unfinished write, once a new leader's first entry applies."""
+        self.open_runs.clear()
+
+    def pop_changes(self) -> tuple[list[RunHead], list[BitMap64]]:
+        """Return the runs added, and the messages removed, since the last call."""
+        changes, self._added, self._removed = (self._added, self._removed), [], []
+        return changes
+
+    def save(self) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
+        """Return the checkpoint, and its named parts."""
         contents, parts = self.contents, [each.parts() for each in self._part_owners()]
         is_erased = self.last_id and self._erased_at_seq == contents.messages.last_seq
         saved = _Checkpoint(
@@ -177,7 +184,7 @@ class StreamState:
             self.fast_batches,
             self.cursors,
             self.trim_due,
-            consumers,
+            self.registry.save(),
             self.created_revision,
             self.mirrored,
             clock_changes=self.clock_changes.logged,
@@ -185,38 +192,28 @@ class StreamState:
         )
         return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
 
-    def load(self, state: bytes, parts: Mapping[str, bytes]) -> bytes:
-        """Load a checkpoint, and return the consumer registry's bytes from it."""
+    def load(self, state: bytes, parts: Mapping[str, bytes]) -> None:
+        """Load a checkpoint into a new state."""
         if state[0] != _FORMAT:
             raise UnknownFormat(f"a stream has format {state[0]}, and this jetray reads {_FORMAT}")
-        saved, contents = msgpack.decode(state[1:], type=_Checkpoint), self.contents
+        saved = msgpack.decode(state[1:], type=_Checkpoint)
         if saved.spec:
-            self._set_spec(saved.spec)
-        self.revision, self.trim_due, self.fast_batches = (
-            saved.revision,
-            saved.trim_due,
-            saved.fast_batches,
-        )
+            self.contents.set_spec(decode_spec(saved.spec))
+        self.contents.load(saved.last_seq, saved.last_time_ns, saved.skipped, saved.time_breaks)
+        self.registry.load(saved.consumers)
+        self.revision, self.created_revision = saved.revision, saved.created_revision
         self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
-        contents.last_seq, contents.last_time_ns = saved.last_seq, saved.last_time_ns
-        contents.skipped = saved.skipped
-        self.clock_changes.logged = saved.clock_changes
-        contents.messages.time_breaks = saved.time_breaks
-        contents.load()
-        self.cursors, self.created_revision, self.mirrored = (
-            saved.cursors,
-            saved.created_revision,
-            saved.mirrored,
-        )
+        self.cursors, self.mirrored = saved.cursors, saved.mirrored
+        self.trim_due, self.fast_batches = saved.trim_due, saved.fast_batches
+        self.clock_changes = ClockChanges(saved.clock_changes)
         self.no_expiry = BitMap64.deserialize(saved.no_expiry)
         self._set_repeats(saved.repeats)
-        for holder, names in zip(self._part_owners(), saved.parts, strict=True):
+        for owner, names in zip(self._part_owners(), saved.parts, strict=True):
             for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
-                holder.load(parts[name])
-        return saved.consumers
+                owner.load(parts[name])
 
     def _purge(self, seqs: BitMap64, erase: bool = False, expired: bool = False) -> None:
-        """Remove messages, and have the store rewrite their files soon, however little that frees."""
+        """Remove messages, and have their files rewritten soon, however little that frees."""
         if seqs and not erase and self.contents.config.storage == "file":
             self.contents.messages.mark_purged(seqs, expired)
         self.contents.remove(seqs, erase)
@@ -278,35 +275,23 @@ class StreamState:
         if fired:
             self.next_repeat_ns = min(self.repeats.values(), default=inf)
 
-    def end_schedules(self, seqs: BitMap64) -> None:
-        """Forget the repeating schedules among these removed messages."""
-        if len(seqs) > len(self.repeats):
-            gone = list(filter(seqs.__contains__, self.repeats))
-        else:
-            gone = list(filter(self.repeats.__contains__, seqs))
-        self._set_repeats(dict.fromkeys(gone))
+    def _on_removed(self, seqs: BitMap64) -> None:
+        """Record a removal for `pop_changes`, and end the repeating schedules that it removes."""
+        self._removed.append(seqs)
+        if self.repeats:
+            few, many = (
+                (self.repeats, seqs) if len(seqs) > len(self.repeats) else (seqs, self.repeats)
+            )
+            self._set_repeats({seq: None for seq in few if seq in many})
 
-    def _update_fast_batches(self, flows: Mapping[bytes, FastBatchProgress | None]) -> None:
-        for batch_id, progress in flows.items():
-            if progress is None:
-                self.fast_batches.pop(batch_id, None)
-            else:
-                self.fast_batches[batch_id] = progress
-
-    def _set_spec(self, spec: bytes) -> None:
-        self.contents.spec = decode_spec(spec)
-        self.contents.config = self.contents.spec.config
-        self.contents.messages.compress = self.contents.config.compression == "s2"
-
-    def _configure(self, command: Configure) -> None:
-        contents = self.contents
-        old = contents.config
-        self._set_spec(command.spec)
+    def _configure(self, command: entries.Configure) -> None:
+        contents, old = self.contents, self.contents.config
+        contents.set_spec(decode_spec(command.spec))
         if contents.config.mirror:
             self.mirrored = contents.config.mirror.key
         if not self.revision:
             self.created_revision = command.revision
-            contents.last_seq = max(contents.config.first_seq - 1, contents.last_seq)
+            contents.skip_to(contents.config.first_seq - 1)
         else:
             self.ids_from_ns = max(self.ids_from_ns, command.wall_ns - old.duplicate_window)
             self.trim_due |= retention.tightens(old, contents.config)
@@ -316,3 +301,4 @@ class StreamState:
         for key in [key for key in self.cursors if key not in current][:-FORMER_SOURCES]:
             del self.cursors[key]
         self.revision = command.revision
+        self.registry.on_configured()

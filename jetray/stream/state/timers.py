@@ -29,7 +29,7 @@ class _Bucket:
         return msgpack.encode((self.deadlines.tolist(), self.seqs.tolist()))
 
     def look_up(self, seqs: BitMap64, guess_ns: Callable[[int], int]) -> Iterable[tuple[int, int]]:
-        """Pair each of these members with its deadline. Messages with equal TTLs lie side by side."""
+        """Pair each of these members with its deadline. Equal TTLs lie side by side."""
         start = self.members.rank(seqs.min()) - 1
         part = slice(start, start + len(seqs))
         if self.seqs[part] == seqs.to_array():

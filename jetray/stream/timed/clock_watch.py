@@ -1,39 +1,30 @@
-"""Makes a stream's leader follow lasting corrections of its Raft group's clocks, by logging each."""
+"""Logs each lasting correction of the Raft group's clocks, so that all replicas follow it alike."""
 
 import logging
 from math import inf
 
-from jetray.replica.machine import ClockStep, ReplicaContext
-from jetray.stream.jobs import Sliced, Wait
+from jetray.replica.machine import ClockStep
+from jetray.stream.context import StreamContext
+from jetray.stream.jobs import Sliced
 from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
 from jetray.stream.state.entries import ClockChange
-from jetray.stream.state.state import StreamState
 from jetray.stream.state.ttl import LATEST_NS
-from jetray.stream.write.pending import PendingWrites
 from jetray.stream.write.writer import StreamWriter
 
 log = logging.getLogger(__name__)
 
 
 class ClockWatch:
-    """Notices a forward step of the clock, or message times ahead of it, and logs a `ClockChange`."""
+    """Logs a `ClockChange` when the clock steps forward, or message times are ahead of it."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        pending: PendingWrites,
-        writer: StreamWriter,
-    ) -> None:
-        self._replica = replica
-        self._state = state
-        self._pending = pending
-        self._writer = writer
+    def __init__(self, stream: StreamContext, writer: StreamWriter) -> None:
+        self._replica, self._state = stream.replica, stream.state
+        self._writer, self._pending = writer, writer.pending
         self._rewind_s = inf  # when message times go back, if they are still ahead of the clock
         self._rewinds = 0
         self._step: ClockStep | None = None  # the last step back that was acted on
         self._ahead: tuple[int, int] | None = None  # the last sequence and time, when first ahead
-        self._doubt_ns = 0  # as last seen
+        self._uncertainty_ns = 0  # as last seen
         self.due_s()
 
     def due_s(self) -> float:
@@ -41,13 +32,13 @@ class ClockWatch:
         replica, now, state = self._replica, self._replica.now, self._state
         if replica.clock_step and state.clock_changes.unlogged_step(replica):
             return now.mono_s
-        less_doubt = now.uncertainty_ns < self._doubt_ns - CLOCK_STEP_NS
-        self._doubt_ns = now.uncertainty_ns
+        more_certain = now.uncertainty_ns < self._uncertainty_ns - CLOCK_STEP_NS
+        self._uncertainty_ns = now.uncertainty_ns
         latest_ns = max(self._pending.last_time_ns, state.ids_from_ns, state.clock_changes.last_ns)
         if latest_ns <= now.wall_ns + now.uncertainty_ns + CLOCK_STEP_NS:
             self._rewind_s = inf
         elif self._rewind_s == inf:
-            self._plan_rewind(latest_ns, less_doubt)
+            self._plan_rewind(latest_ns, more_certain)
         return self._rewind_s
 
     def run(self) -> Sliced[bool]:
@@ -63,17 +54,15 @@ class ClockWatch:
                 "the times in stream %s are ahead of the clock; new messages get the clock's time",
                 state.contents.config.name,
             )
-        self._writer.propose_command(change)
-        yield Wait.APPLIED
-        self._pending.reload(state)
+        yield from self._writer.propose_and_reload(change)
         return step is None
 
-    def _plan_rewind(self, latest_ns: int, less_doubt: bool) -> None:
+    def _plan_rewind(self, latest_ns: int, more_certain: bool) -> None:
         """Set when message times go back: now if the clock has just stepped back, otherwise later.
 
         The wait is because it may be the clock that is wrong. It doubles each time, since a
         mirror's origin may keep sending later times. Messages are stamped with the latest time that
-        is in doubt, so `less_doubt` is a step back too.
+        is in doubt, so `more_certain` is a step back too.
         """
         replica, step = self._replica, self._replica.clock_step
         if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:
@@ -81,7 +70,7 @@ class ClockWatch:
         self._ahead = self._pending.last_seq, latest_ns
         self._rewind_s = replica.now.mono_s
         stepped_back = step is not None and step is not self._step and step.to_ns <= step.from_ns
-        if not (stepped_back or less_doubt):
+        if not (stepped_back or more_certain):
             self._rewind_s += replica.clock_hold_s * 2**self._rewinds
         self._step = step
 

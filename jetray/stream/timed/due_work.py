@@ -4,24 +4,21 @@ Each `run` does one slice. Its caller waits for that slice to apply before it ru
 """
 
 from contextlib import suppress
+from functools import partial
 from math import inf
 
 from pyroaring import BitMap64
 
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api.errors import ApiError
-from jetray.replica.machine import ReplicaContext
 from jetray.store.errors import Damaged
-from jetray.stream.jobs import Job, RetryLater, Wait
+from jetray.stream.context import StreamContext
+from jetray.stream.jobs import Job, RetryLater, Wait, retrying
 from jetray.stream.limits import DAMAGE_RETRY_NS, MARKER_SLICES
-from jetray.stream.state.entries import ForgetIds, removal
-from jetray.stream.state.expiry import Expiry
-from jetray.stream.state.state import StreamState
+from jetray.stream.state.entries import ForgetIds
 from jetray.stream.timed.delete_markers import DeleteMarkers
 from jetray.stream.write import schedules
 from jetray.stream.write.admission import Admission
-from jetray.stream.write.pending import PendingWrites
-from jetray.stream.write.writer import StreamWriter
 
 _READ_SHARE = 8  # a slice whose messages must be read is this much smaller
 
@@ -29,27 +26,15 @@ _READ_SHARE = 8  # a slice whose messages must be read is this much smaller
 class DueWork:
     """Fires due schedules, and proposes the removal of expired messages and old ids."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        expiry: Expiry,
-        pending: PendingWrites,
-        admission: Admission,
-        writer: StreamWriter,
-    ) -> None:
-        self._replica = replica
-        self._state = state
-        self._contents = state.contents
-        self._expiry = expiry
-        self._pending = pending
-        self._markers = DeleteMarkers(state.contents, pending, writer)
-        self._admission = admission
-        self._writer = writer
-        self._read_size = state.contents.slice_size // _READ_SHARE + 1
+    def __init__(self, stream: StreamContext, admission: Admission) -> None:
+        self._replica, self._state, self._contents = stream.replica, stream.state, stream.contents
+        self._expiry = stream.expiry
+        self._admission, self._writer = admission, admission.writer
+        self._markers = DeleteMarkers(stream.contents, admission.writer)
+        self._read_size = stream.contents.slice_size // _READ_SHARE + 1
         self._paused_until_ns = 0  # schedules, while they cannot be read or their messages stored
         self._left_over = False  # the last run did not get through all that had expired
-        state.delays.rewind()
+        stream.state.delays.rewind()
 
     def due_ns(self) -> float:
         """Return when there may next be work. It is called in every loop turn, so must be quick."""
@@ -79,14 +64,14 @@ class DueWork:
         for count, (seq, due_ns) in enumerate(list(self._state.repeats.items()), 1):
             with suppress(ApiError, Damaged):
                 if seq in self._contents.live:
-                    hdrs = m.parse_nats_headers(self._contents.messages.read_one(seq)[1])
+                    hdrs = hdr.parse_nats_headers(self._contents.messages.read_one(seq)[1])
                     wall_ns = self._replica.now.wall_ns
                     next_ns = schedules.next_due_ns(hdrs, wall_ns, wall_ns)
-                    self._writer.meta.repeats[seq] = min(due_ns, next_ns)
+                    self._writer.set_next_firing(seq, min(due_ns, next_ns))
             if count % self._read_size == 0:
-                yield from self._writer.propose_draft(None)
+                yield from self._writer.propose_draft()
                 yield Wait.NEXT_TURN
-        yield from self._writer.propose_draft(None)
+        yield from self._writer.propose_draft()
         yield Wait.APPLIED
         self._paused_until_ns = 0
 
@@ -109,7 +94,7 @@ class DueWork:
         contents, config, writer = self._contents, self._contents.config, self._writer
         marking = config.subject_delete_marker_ttl and not config.sealed
         rest, going = self._expiry.seqs(), BitMap64()
-        yield from writer.propose_draft(None)
+        yield from writer.propose_draft()
         for number in range(MARKER_SLICES if marking else 1):
             if number and rest:
                 yield Wait.NEXT_TURN
@@ -119,12 +104,11 @@ class DueWork:
                 part = self._markers.next_slice(rest)
                 going |= part
                 self._markers.stage(part, going)
-                yield from writer.propose_draft(None)
+                yield from writer.propose_draft()
             else:
                 part = next(contents.slices(rest))
             rest = rest - part
-            self._pending.mark_for_removal(part)
-            writer.propose_command(removal(part, expired=True))
+            writer.propose_expiry(part)
         self._left_over = bool(rest)
 
     def _fire_due(self, wall_ns: int) -> Job:
@@ -134,38 +118,35 @@ class DueWork:
             repeats = [pair for pair in state.repeats.items() if pair[1] <= wall_ns]
             due.update(sorted(repeats, key=lambda pair: pair[1])[: self._read_size])
         for seq, due_ns in sorted(due.items()):
-            while True:
-                try:
-                    next_ns = self._fire(seq, due_ns, wall_ns)
-                    break
-                except RetryLater as later:
-                    yield from self._writer.propose_draft(None)
-                    yield from later.job
+            fire = partial(self._fire, seq, due_ns, wall_ns)
+            next_ns = yield from retrying(fire, self._writer.propose_draft)
             if seq in state.repeats:
-                self._writer.meta.repeats[seq] = next_ns
+                self._writer.set_next_firing(seq, next_ns)
 
     def _fire(self, seq: int, due_ns: int, wall_ns: int) -> int | None:
         """Stage a schedule's message, and return when the schedule is next due, if ever.
 
         Only the last message of its subject counts as a schedule.
         """
-        contents, guards = self._contents, self._admission.last_seqs
+        contents, last_seqs = self._contents, self._admission.last_seqs
         if seq not in contents.live:
             return None
         subject = contents.messages.subject_of(seq)
-        if guards.last_of(subject) != seq:
+        if last_seqs.last_of(subject) != seq:
             return None
         _, header, payload = contents.messages.read_one(seq)
-        hdrs, next_ns = m.parse_nats_headers(header), None
+        hdrs, next_ns = hdr.parse_nats_headers(header), None
         if schedules.repeats(hdrs):
             try:
                 next_ns = schedules.next_due_ns(hdrs, due_ns, wall_ns)
             except ApiError:
                 return None  # it has no more times, or this machine lacks its time zone
-        if m.SCHEDULE_SOURCE in hdrs and (sampled := guards.last_of(hdrs[m.SCHEDULE_SOURCE])):
+        if hdr.SCHEDULE_SOURCE in hdrs and (
+            sampled := last_seqs.last_of(hdrs[hdr.SCHEDULE_SOURCE])
+        ):
             if sampled > contents.last_seq:
                 raise RetryLater
             _, header, payload = contents.messages.read_one(sampled)
         header = schedules.fired_header(subject, hdrs, header, next_ns)
-        self._admission.stage_scheduled(hdrs[m.SCHEDULE_TARGET], header, payload)
+        self._admission.stage_scheduled(hdrs[hdr.SCHEDULE_TARGET], header, payload)
         return next_ns

@@ -5,24 +5,22 @@ Only the leader reads a clock for these decisions, so replicas never differ.
 
 from math import inf
 
+from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.protocol.api.backup_api import staging_account
 from jetray.replica.assignment import Assignment
-from jetray.replica.machine import ReplicaContext
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, JobQueue, Wait
 from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S
 from jetray.stream.publish.handler import PublishHandler
 from jetray.stream.state import retention
 from jetray.stream.state.entries import Configure, Trimmed
-from jetray.stream.state.expiry import Expiry
 from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.state import StreamState
+from jetray.stream.stored_subjects import imported_subjects
 from jetray.stream.timed.clock_watch import ClockWatch
 from jetray.stream.timed.due_work import DueWork
-from jetray.stream.timed.imported_subjects import with_imported_subjects
-from jetray.stream.write.pending import PendingWrites
-from jetray.stream.write.writer import StreamWriter
+from jetray.stream.write.admission import Admission
 from jetray.wire.gateway import LeaderClaim
 
 
@@ -30,24 +28,12 @@ class Maintenance:
     """Applies new assignments, and schedules rounds of `DueWork`, one at a time."""
 
     def __init__(
-        self,
-        replica: ReplicaContext,
-        state: StreamState,
-        expiry: Expiry,
-        pending: PendingWrites,
-        writer: StreamWriter,
-        jobs: JobQueue,
-        publishing: PublishHandler,
+        self, stream: StreamContext, admission: Admission, jobs: JobQueue, handler: PublishHandler
     ) -> None:
-        self._replica = replica
-        self._state = state
-        self._contents = state.contents
-        self._pending = pending
-        self._writer = writer
-        self._jobs = jobs
-        self._publishing = publishing
-        self._due_work = DueWork(replica, state, expiry, pending, publishing.admission, writer)
-        self._clock_watch = ClockWatch(replica, state, pending, writer)
+        self._replica, self._state, self._contents = stream.replica, stream.state, stream.contents
+        self._writer, self._jobs, self._publishing = admission.writer, jobs, handler
+        self._due_work = DueWork(stream, admission)
+        self._clock_watch = ClockWatch(stream, admission.writer)
         self._next_round_s = 0.0
         self._in_round = False
 
@@ -59,18 +45,10 @@ class Maintenance:
         """
         state, contents = self._state, self._contents
         if assignment.revision > state.revision:
-            now_ns = self._replica.now.wall_ns
-            self._writer.propose_command(Configure(assignment.revision, assignment.spec, now_ns))
-            yield Wait.APPLIED
-            self._pending.reload(state)
+            command = Configure(assignment.revision, assignment.spec, self._replica.now.wall_ns)
+            yield from self._writer.propose_and_reload(command)
         self._publishing.on_configured()
-        spec, name = contents.spec, contents.config.name
-        subjects = tuple(subject.encode() for subject in contents.config.subjects)
-        account = staging_account(spec.account) if spec.staged else spec.account
-        route = LeaderClaim(
-            self._replica.address.mailbox, "stream", account, name, "", subjects, state.revision
-        )
-        self._replica.announce_claim(with_imported_subjects(route, contents.config))
+        self._replica.announce_claim(self._leader_claim())
         if state.trim_due:
             yield from self._trim()
         if contents.config.max_age and not contents.config.subject_delete_marker_ttl:
@@ -84,6 +62,16 @@ class Maintenance:
         if not self._in_round and self._due_s() <= self._replica.now.mono_s:
             self._in_round = True
             self._jobs.submit(self._run_round())
+
+    def _leader_claim(self) -> LeaderClaim:
+        """Return what gateways need to route traffic to this leader, and to apply deny rules."""
+        spec, config = self._contents.spec, self._contents.config
+        mailbox = self._replica.address.mailbox
+        subjects = tuple(subject.encode() for subject in config.subjects)
+        account = staging_account(spec.account) if spec.staged else spec.account
+        revision, (copied, imported) = self._state.revision, imported_subjects(config)
+        claim = LeaderClaim(mailbox, "stream", account, config.name, "", subjects, revision)
+        return replace(claim, copied_streams=copied, imported_subjects=imported)
 
     def _due_s(self) -> float:
         if self._contents.spec.staged:
@@ -105,7 +93,7 @@ class Maintenance:
         began_ns = self._replica.now.wall_ns
         self._publishing.fast_ingest.expire()
         yield from self._due_work.run()
-        self._replica.read_index(lambda: self._on_round_applied(began_ns))
+        self._replica.after_commit(lambda: self._on_round_applied(began_ns))
 
     def _on_round_applied(self, began_ns: int) -> None:
         self._in_round = False

@@ -4,34 +4,23 @@ import re
 
 from msgspec import DecodeError, Struct, field, json
 
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
-from jetray.store.errors import Damaged
 from jetray.stream.limits import COUNTER_CACHE, INCREMENT_DIGITS
 from jetray.stream.state.contents import MessageSet
 from jetray.stream.write.expected_seq import LastSeqLookup
 from jetray.stream.write.incoming import Write
 
 _INCREMENT = re.compile(rb"[+-]?\d{1,%d}" % INCREMENT_DIGITS)
-_CONFLICTS = frozenset(
-    (
-        m.ROLLUP,
-        m.COUNTER_SOURCES,
-        m.EXPECTED_STREAM,
-        m.EXPECTED_LAST_SEQ,
-        m.EXPECTED_LAST_ID,
-        m.EXPECTED_SUBJECT_SEQ,
-        m.EXPECTED_SUBJECT,
-    )
-)
+_CONFLICTS = frozenset((hdr.ROLLUP, hdr.COUNTER_SOURCES, hdr.EXPECTED_STREAM, *hdr.EXPECTED_LAST))
 
 
 class _Value(Struct):
     val: str = field(name="val")
 
 
-def check_increment(hdrs: m.NatsHeaders, payload: bytes, allowed: bool) -> None:
-    if not _INCREMENT.fullmatch(hdrs[m.INCREMENT]):
+def check_increment(hdrs: hdr.NatsHeaders, payload: bytes, allowed: bool) -> None:
+    if not _INCREMENT.fullmatch(hdrs[hdr.INCREMENT]):
         raise errors.COUNTER_INCREMENT_INVALID()
     if not allowed:
         raise errors.COUNTER_DISABLED()
@@ -58,12 +47,11 @@ _ZERO = CounterTotal(0, b"")
 class Counters:
     """Computes the totals of a counter stream's messages, and caches each subject's last."""
 
-    def __init__(self, contents: MessageSet, guards: LastSeqLookup) -> None:
+    def __init__(self, contents: MessageSet, last_seqs: LastSeqLookup) -> None:
         self._contents = contents
-        self._guards = guards
-        self._cache: dict[
-            bytes, tuple[int, CounterTotal]
-        ] = {}  # subject: a sequence, and its total
+        self._last_seqs = last_seqs
+        # Subject: a sequence, and its total.
+        self._cache: dict[bytes, tuple[int, CounterTotal]] = {}
         self._cache_limit = COUNTER_CACHE
 
     def add_increments(self, write: Write) -> list[CounterTotal]:
@@ -73,17 +61,17 @@ class Counters:
         changes: list[tuple[int, bytes, bytes]] = []  # made last: a write put off stays as it was
         for offset, subject in enumerate(write.subjects):
             hdrs = write.parsed.get(offset, {})
-            if m.INCREMENT not in hdrs:
+            if hdr.INCREMENT not in hdrs:
                 raise errors.COUNTER_INCREMENT_MISSING()
             before = running.get(subject) or self._total(subject)
             sources = before.sources
-            if m.STREAM_SOURCE in hdrs:
+            if hdr.STREAM_SOURCE in hdrs:
                 increment, sources = _copied(sources, hdrs, write.payloads[offset])
-                changes.append((offset, m.INCREMENT, b"%d" % increment))
+                changes.append((offset, hdr.INCREMENT, b"%d" % increment))
             else:
-                increment = int(hdrs[m.INCREMENT])
+                increment = int(hdrs[hdr.INCREMENT])
             if sources:
-                changes.append((offset, m.COUNTER_SOURCES, sources))
+                changes.append((offset, hdr.COUNTER_SOURCES, sources))
             running[subject] = CounterTotal(before.value + increment, sources)
             totals.append(running[subject])
         for change in changes:
@@ -91,27 +79,25 @@ class Counters:
         return totals
 
     def _total(self, subject: bytes) -> CounterTotal:
-        seq = self._guards.last_of(subject)
+        seq = self._last_seqs.last_of(subject)
         if not seq:
             return _ZERO
-        known_seq, total = self._cache.get(subject, (0, _ZERO))
-        if known_seq == seq:
+        cached_seq, total = self._cache.get(subject, (0, _ZERO))
+        if cached_seq == seq:
             return total
-        try:
-            _, header, payload = self._contents.messages.read_one(seq)
-        except Damaged:
-            raise errors.CLUSTER_UNAVAILABLE() from None
-        return CounterTotal(
-            _value(payload), m.parse_nats_headers(header).get(m.COUNTER_SOURCES, b"")
-        )
+        header, payload = self._last_seqs.read(seq)
+        sources = hdr.parse_nats_headers(header).get(hdr.COUNTER_SOURCES, b"")
+        return CounterTotal(_value(payload), sources)
 
-    def on_staged(self, subject: bytes, seq: int, total: CounterTotal) -> None:
+    def on_staged(self, subjects: list[bytes], last_seq: int, totals: list[CounterTotal]) -> None:
+        """Cache the totals of a write. Until it applies, they cannot be read from the store."""
         if len(self._cache) >= self._cache_limit:
-            # Those in flight cannot be read back yet.
             applied = self._contents.last_seq
             self._cache = {key: known for key, known in self._cache.items() if known[0] > applied}
             self._cache_limit = len(self._cache) + COUNTER_CACHE
-        self._cache[subject] = seq, total
+        self._cache.update(
+            zip(subjects, enumerate(totals, last_seq - len(totals) + 1), strict=True)
+        )
 
 
 def _value(payload: bytes) -> int:
@@ -121,12 +107,12 @@ def _value(payload: bytes) -> int:
         raise errors.COUNTER_BROKEN() from None
 
 
-def _copied(sources: bytes, hdrs: m.NatsHeaders, payload: bytes) -> tuple[int, bytes]:
+def _copied(sources: bytes, hdrs: hdr.NatsHeaders, payload: bytes) -> tuple[int, bytes]:
     """Return a sourced total's growth since the last, and the updated sources.
 
     Counting growth means that a lost message loses nothing.
     """
-    value, fields = _value(payload), hdrs[m.STREAM_SOURCE].decode(errors="replace").split(" ")
+    value, fields = _value(payload), hdrs[hdr.STREAM_SOURCE].decode(errors="replace").split(" ")
     try:
         seen = json.decode(sources or b"{}", type=dict[str, dict[str, str]])
         stream, subject = seen.setdefault(fields[0], {}), fields[4]

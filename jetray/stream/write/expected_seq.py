@@ -4,6 +4,8 @@ Where a pending eviction could change the answer, `RetryLater` is raised instead
 expired message counts as removed.
 """
 
+from jetray.protocol.api import errors
+from jetray.store.errors import Damaged
 from jetray.stream.jobs import Job, RetryLater, Sliced
 from jetray.stream.state.contents import MessageSet
 from jetray.stream.state.filters import SubjectFilter
@@ -14,7 +16,7 @@ _REMEMBERED = 4096
 
 
 class LastSeqLookup:
-    """Looks up last sequences, for `Nats-Expected-Last-Subject-Sequence`, counters and schedules."""
+    """Looks up a subject's last sequence, for expectations, counters and schedules."""
 
     def __init__(self, contents: MessageSet, pending: PendingWrites) -> None:
         self._contents = contents
@@ -22,14 +24,23 @@ class LastSeqLookup:
         self._searched: dict[bytes, tuple[int, int]] = {}  # filter: the answer, and as of when
 
     def last_of(self, subject: bytes) -> int:
-        contents, in_flight = self._contents, self._pending.last_of(subject)
-        return self._surviving(in_flight or contents.table.last_except(subject, contents.expired()))
+        contents, pending_seq = self._contents, self._pending.last_of(subject)
+        return self._surviving(
+            pending_seq or contents.table.last_except(subject, contents.expired())
+        )
 
     def last_matching(self, text: bytes) -> int:
         if b"*" not in text and b">" not in text:
             return self.last_of(text)
         wanted = SubjectFilter(text)
         return self._surviving(self._pending.last_matching(wanted) or self._search(text, wanted))
+
+    def read(self, seq: int) -> tuple[bytes, bytes]:
+        """Return the header block and payload of a last message that has applied."""
+        try:
+            return self._contents.messages.read_one(seq)[1:]
+        except Damaged:
+            raise errors.CLUSTER_UNAVAILABLE() from None
 
     def _search(self, text: bytes, wanted: SubjectFilter) -> int:
         seq, as_of = self._searched.get(text, (0, -1))
@@ -53,12 +64,10 @@ class LastSeqLookup:
         """Return `seq`, or 0 if a pending rollup removes it. Raise `RetryLater` if that is not
         known.
         """
-        if seq < self._pending.removed_below_seq:
+        pending = self._pending
+        if seq < pending.removed_below_seq:
             return 0
-        if seq and (
-            seq in self._pending.pending_removal
-            or (self._pending.subjects and self._may_be_evicted(seq))
-        ):
+        if seq and (seq in pending.removals or (pending.subjects and self._may_be_evicted(seq))):
             raise RetryLater
         return seq
 

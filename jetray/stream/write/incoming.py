@@ -1,9 +1,9 @@
-"""Write."""
+"""The unit that admission accepts or refuses as a whole: one message, or one atomic batch."""
 
 from msgspec import Struct
 
 from jetray.protocol import headers
-from jetray.protocol.publish_headers import NatsHeaders
+from jetray.protocol.publish_headers import NatsHeaders, parse_nats_headers
 
 
 class Write(Struct, gc=False):
@@ -12,7 +12,7 @@ class Write(Struct, gc=False):
     subjects: list[bytes]
     headers: list[bytes]
     payloads: list[bytes]
-    parsed: dict[int, NatsHeaders]  # by place, for at least the messages that admission must judge
+    parsed: dict[int, NatsHeaders]  # by offset, for at least the messages that a rule applies to
     atomic: bool = False
 
     def set_header(self, offset: int, name: bytes, value: bytes) -> None:
@@ -20,3 +20,7 @@ class Write(Struct, gc=False):
         rest = headers.without(self.headers[offset], name.__eq__)
         self.headers[offset] = headers.extend(rest, [(name, value)])
         self.parsed[offset][name] = value
+
+
+def single_write(subject: bytes, header: bytes, payload: bytes) -> Write:
+    return Write([subject], [header], [payload], {0: parse_nats_headers(header)})

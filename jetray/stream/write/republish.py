@@ -3,18 +3,16 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from random import Random
 
 from jetray.protocol.api.api_json import format_time
+from jetray.protocol.api.stream_sources import Republish
 from jetray.protocol.headers import extend
 from jetray.protocol.transforms import Transform
 from jetray.store.format.run import MessageRun
-from jetray.stream.consumers.registry import ConsumerRegistry
+from jetray.stream.context import StreamContext
 from jetray.stream.limits import SOURCE_BATCH_BYTES
-from jetray.stream.state.contents import MessageSet
 from jetray.stream.state.subject_table import last_upto
 from jetray.wire.gateway import Replies
-from jetray.wire.stream_spec import StreamSpec
 
 # A stored message must not pass for an ack, a request or an advisory.
 _RESERVED = re.compile(rb"\$JS\.(?:API|ACK|FC|SNAPSHOT|EVENT|[^.]+\.API)(?:\.|\Z)|\$JETRAY\.")
@@ -23,20 +21,17 @@ _RESERVED = re.compile(rb"\$JS\.(?:API|ACK|FC|SNAPSHOT|EVENT|[^.]+\.API)(?:\.|\Z
 class Republisher:
     """Builds the core NATS messages that a stream's `republish` config asks for."""
 
-    def __init__(self, spec: StreamSpec, registry: ConsumerRegistry, random: Random) -> None:
-        wanted = spec.config.republish
-        assert wanted is not None
-        self._spec = spec
-        self._registry = registry
+    def __init__(self, stream: StreamContext, wanted: Republish) -> None:
+        self._stream = stream
         self._headers_only = wanted.headers_only
-        self._transform = Transform(wanted.src, wanted.dest, random)
+        self._transform = Transform(wanted.src, wanted.dest, stream.replica.random)
 
-    def messages(self, run: MessageRun, contents: MessageSet) -> Iterator[Replies]:
-        """Yield the run's republished messages. Call it before the run applies and evicts anything."""
-        out, size_bytes = Replies(self._spec.account, [], [], []), 0
-        name = self._spec.config.name.encode()
+    def messages(self, run: MessageRun) -> Iterator[Replies]:
+        """Yield the run's republished messages. Call it before the run evicts anything."""
+        contents, registry = self._stream.contents, self._stream.registry
+        account, name = contents.spec.account, contents.config.name.encode()
+        out, size_bytes = Replies(account, [], [], []), 0
         before: dict[bytes, int] = {}
-        registry = self._registry
         is_kept = cache(registry.has_consumer) if registry.retention == "interest" else None
         for at, (subject, payload) in enumerate(zip(run.subjects, run.payloads, strict=True)):
             to = self._transform.apply(subject)
@@ -64,6 +59,6 @@ class Republisher:
             size_bytes += len(out.headers[-1]) + len(out.payloads[-1])
             if size_bytes > SOURCE_BATCH_BYTES:
                 yield out
-                out, size_bytes = Replies(self._spec.account, [], [], []), 0
+                out, size_bytes = Replies(account, [], [], []), 0
         if out.subjects:
             yield out

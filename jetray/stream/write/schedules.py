@@ -6,11 +6,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 
 from jetray.protocol import headers
-from jetray.protocol import publish_headers as m
+from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import format_time, parse_time
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import StreamConfig
+from jetray.protocol.publish_headers import NatsHeaders
 from jetray.protocol.subjects import is_valid_literal, matches
 from jetray.stream.state.ttl import LATEST_NS, SECOND_NS, duration_ns, ttl_s
 from jetray.stream.write.incoming import Write
@@ -30,14 +31,14 @@ _NAMED = {
 _NOT_PASSED_ON = (b"Nats-Schedule", b"Nats-Expected-", b"Nats-Batch-")
 
 
-def repeats(hdrs: m.NatsHeaders) -> bool:
-    return not hdrs[m.SCHEDULE].startswith(b"@at ")
+def repeats(hdrs: NatsHeaders) -> bool:
+    return not hdrs[hdr.SCHEDULE].startswith(b"@at ")
 
 
-def next_due_ns(hdrs: m.NatsHeaders, last_ns: int, wall_ns: int) -> int:
+def next_due_ns(hdrs: NatsHeaders, last_ns: int, wall_ns: int) -> int:
     """Return when a schedule next fires after `last_ns`. Missed times are skipped, except one."""
-    pattern, invalid = hdrs[m.SCHEDULE], errors.SCHEDULE_PATTERN_INVALID()
-    zone = _zone(hdrs[m.SCHEDULE_ZONE]) if m.SCHEDULE_ZONE in hdrs else None
+    pattern, invalid = hdrs[hdr.SCHEDULE], errors.SCHEDULE_PATTERN_INVALID()
+    zone = _zone(hdrs[hdr.SCHEDULE_ZONE]) if hdr.SCHEDULE_ZONE in hdrs else None
     if len(pattern) > _PATTERN_BYTES or (zone and pattern.startswith((b"@at ", b"@every "))):
         raise invalid
     if pattern.startswith(b"@every "):
@@ -62,49 +63,47 @@ def next_due_ns(hdrs: m.NatsHeaders, last_ns: int, wall_ns: int) -> int:
 def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None:
     """Refuse invalid schedule headers, and make a schedule replace the last on its subject."""
     hdrs, subject = write.parsed[offset], write.subjects[offset]
-    if m.SCHEDULE in hdrs:
+    if hdr.SCHEDULE in hdrs:
         _check_schedule(config, hdrs, subject, wall_ns)
-        if m.ROLLUP not in hdrs:
-            write.set_header(offset, m.ROLLUP, b"sub")
-    if m.SCHEDULE_NEXT in hdrs or m.SCHEDULER in hdrs:
-        scheduler = hdrs.get(m.SCHEDULER, b"")
-        if hdrs.get(m.SCHEDULE_NEXT) != PURGE or not _is_other(scheduler, subject):
+        if hdr.ROLLUP not in hdrs:
+            write.set_header(offset, hdr.ROLLUP, b"sub")
+    if hdr.SCHEDULE_NEXT in hdrs or hdr.SCHEDULER in hdrs:
+        scheduler = hdrs.get(hdr.SCHEDULER, b"")
+        if hdrs.get(hdr.SCHEDULE_NEXT) != PURGE or not _is_other(scheduler, subject):
             raise errors.SCHEDULER_INVALID()
         if not config.allow_msg_schedules:
             raise errors.SCHEDULES_DISABLED()
 
 
-def fired_header(subject: bytes, hdrs: m.NatsHeaders, header: bytes, next_ns: int | None) -> bytes:
+def fired_header(subject: bytes, hdrs: NatsHeaders, header: bytes, next_ns: int | None) -> bytes:
     """Return the header block of what a schedule publishes, from its own block or its source's."""
-    dropped = (m.MESSAGE_ID, m.TTL, m.ROLLUP)
+    dropped = (hdr.MESSAGE_ID, hdr.TTL, hdr.ROLLUP)
     kept = headers.without(header, lambda name: name.startswith(_NOT_PASSED_ON) or name in dropped)
     fields = [
-        (m.SCHEDULER, subject),
-        (m.SCHEDULE_NEXT, PURGE if next_ns is None else format_time(next_ns).encode()),
-        (m.TTL, hdrs.get(m.SCHEDULE_TTL, b"")),
-        (m.ROLLUP, hdrs.get(m.SCHEDULE_ROLLUP, b"")),
+        (hdr.SCHEDULER, subject),
+        (hdr.SCHEDULE_NEXT, PURGE if next_ns is None else format_time(next_ns).encode()),
+        (hdr.TTL, hdrs.get(hdr.SCHEDULE_TTL, b"")),
+        (hdr.ROLLUP, hdrs.get(hdr.SCHEDULE_ROLLUP, b"")),
     ]
     return headers.extend(kept, [field for field in fields if field[1]])
 
 
-def _check_schedule(
-    config: StreamConfig, hdrs: m.NatsHeaders, subject: bytes, wall_ns: int
-) -> None:
+def _check_schedule(config: StreamConfig, hdrs: NatsHeaders, subject: bytes, wall_ns: int) -> None:
     if not config.allow_msg_schedules:
         raise errors.SCHEDULES_DISABLED()
     next_due_ns(hdrs, wall_ns, wall_ns)
-    if m.SCHEDULE_TTL in hdrs and not ttl_s(hdrs[m.SCHEDULE_TTL]):
+    if hdr.SCHEDULE_TTL in hdrs and not ttl_s(hdrs[hdr.SCHEDULE_TTL]):
         raise errors.SCHEDULE_TTL_INVALID()
-    if hdrs.get(m.SCHEDULE_ROLLUP, b"sub") != b"sub":
+    if hdrs.get(hdr.SCHEDULE_ROLLUP, b"sub") != b"sub":
         raise errors.SCHEDULE_ROLLUP_INVALID()
-    if m.SCHEDULE_TTL in hdrs and not config.allow_msg_ttl:
+    if hdr.SCHEDULE_TTL in hdrs and not config.allow_msg_ttl:
         raise errors.MESSAGE_TTL_DISABLED()
-    target, source = hdrs.get(m.SCHEDULE_TARGET, b""), hdrs.get(m.SCHEDULE_SOURCE)
+    target, source = hdrs.get(hdr.SCHEDULE_TARGET, b""), hdrs.get(hdr.SCHEDULE_SOURCE)
     if not (_is_other(target, subject) and _is_stored(config, target)):
         raise errors.SCHEDULE_TARGET_INVALID()
     if source and not (_is_other(source, subject, target) and _is_stored(config, source)):
         raise errors.SCHEDULE_SOURCE_INVALID()
-    if hdrs.get(m.ROLLUP, b"sub").lower() != b"sub":
+    if hdrs.get(hdr.ROLLUP, b"sub").lower() != b"sub":
         raise errors.SCHEDULE_ROLLUP_INVALID()
 
 

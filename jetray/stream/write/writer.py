@@ -3,37 +3,48 @@
 Messages and answers gather in a draft, which applies whole or not at all. A refusal waits for the
 draft's commit like an ack, or for a read index if there is nothing to commit, so a publisher's
 answers keep their order.
+
+The writer alone changes the draft and `PendingWrites`, so it alone assigns sequences and times.
 """
 
 from collections import deque
 from functools import partial
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 from operator import add
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.number_columns import rows
+from jetray.protocol.publish_headers import NatsHeaders, message_id
 from jetray.raft.entry import EntryKind
-from jetray.replica.machine import ReplicaContext
-from jetray.store.format.run import MessageRun, encode_run
-from jetray.stream.consumers.registry import ConsumerRegistry
+from jetray.store.format.run import MessageRun, decode_head, decode_run, encode_run
+from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, Wait
-from jetray.stream.limits import ENTRIES_AHEAD, Limits
+from jetray.stream.limits import ENTRIES_AHEAD
 from jetray.stream.state import entries
-from jetray.stream.state.contents import MessageSet
-from jetray.stream.state.entries import Command, WriteMeta
+from jetray.stream.state.contents import Columns
+from jetray.stream.state.dedupe import batched_record, single_record
+from jetray.stream.state.entries import Command, FastBatchProgress, WriteMeta
+from jetray.stream.state.ttl import LATEST_NS
+from jetray.stream.write import write_meta
+from jetray.stream.write.incoming import Write
 from jetray.stream.write.pending import PendingWrites
 from jetray.stream.write.republish import Republisher
+from jetray.wire.batch import StoredBatch
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Replies
+from jetray.wire.sources import SourceCursor
 
 _MORE = entries.encode(WriteMeta(more=True))
 _NO_IDS: dict[bytes, bytes] = {}
 
 
 class _Proposal(Struct, gc=False):
+    """A draft that is in the log and has not applied: what to send and forget once it commits."""
+
     index: int
     count: int
     size_bytes: int
@@ -46,82 +57,130 @@ class _Proposal(Struct, gc=False):
 class StreamWriter:
     """Gives messages their sequences and times, and proposes all of the stream's own entries."""
 
-    def __init__(
-        self,
-        replica: ReplicaContext,
-        contents: MessageSet,
-        registry: ConsumerRegistry,
-        pending: PendingWrites,
-        limits: Limits,
-    ) -> None:
-        self._replica = replica
-        self._contents = contents
-        self._registry = registry
-        self._pending = pending
-        self._entry_bytes = limits.entry_bytes
-        self._stream = b'"stream":' + json.encode(contents.config.name)
-        self._ack_prefix = b'{%s,"seq":' % self._stream
+    def __init__(self, stream: StreamContext) -> None:
+        self.pending = PendingWrites(stream.state)
+        self._stream, self._replica, self._contents = stream, stream.replica, stream.contents
+        self._entry_bytes = stream.limits.entry_bytes
+        self._name_field = b'"stream":' + json.encode(stream.contents.config.name)
+        self._ack_prefix = b'{%s,"seq":' % self._name_field
         self._proposals: deque[_Proposal] = deque()
-        self._run = MessageRun(0, 0, [], [], [])
         self._republisher: Republisher | None = None
+        # The draft:
+        self._run = MessageRun(0, 0, [], [], [])
         self._meta: WriteMeta | None = None
         self._size_bytes = 0
         self._reply_to: list[bytes] = []
         self._replies: list[bytes] = []
 
-    @property
-    def meta(self) -> WriteMeta:
-        if self._meta is None:
-            self._meta = WriteMeta()
-        return self._meta
-
     def on_configured(self) -> None:
-        spec = self._contents.spec
-        self._republisher = (
-            Republisher(spec, self._registry, self._replica.random)
-            if spec.config.republish
-            else None
-        )
+        wanted = self._contents.config.republish
+        self._republisher = Republisher(self._stream, wanted) if wanted else None
 
-    def stage(self, subjects: list[bytes], headers: list[bytes], payloads: list[bytes]) -> int:
-        """Add messages to the draft, and return the first one's sequence."""
-        run, pending, count = self._run, self._pending, len(subjects)
+    # Messages.
+
+    def stage(self, messages: Columns) -> int:
+        """Give messages the next sequences and times in the draft. Return the first sequence."""
+        run, pending, contents = self._run, self.pending, self._contents
         first_seq = pending.last_seq + 1
         if not run.subjects:
             run.first_seq = first_seq
-            now = self._replica.now  # in doubt the later time, so that nothing expires early
+            now = self._replica.now  # the latest time that it may be, so nothing expires early
             run.time_ns = max(now.wall_ns + now.uncertainty_ns, pending.last_time_ns + 1)
-        run.subjects += subjects
-        run.headers += headers
-        run.payloads += payloads
-        pending.subjects += subjects
-        pending.last_seq += count
-        pending.last_time_ns = run.time_ns + len(run.subjects) - 1
-        pending.last_id = b""
-        if self._contents.config.max_bytes > 0:
-            size_bytes = self._contents.size_of_new(subjects, headers, payloads)
-            self._size_bytes += size_bytes
-            pending.size_bytes += size_bytes
+        run.subjects += messages.subjects
+        run.headers += messages.headers
+        run.payloads += messages.payloads
+        size_bytes = contents.size_of_new(messages) if contents.config.max_bytes > 0 else 0
+        self._size_bytes += size_bytes
+        pending.append(messages.subjects, run.time_ns + len(run.subjects) - 1, size_bytes)
         return first_seq
 
-    def stage_numbered(
-        self,
-        seqs: list[int],
-        times: list[int],
-        subjects: list[bytes],
-        headers: list[bytes],
-        payloads: list[bytes],
-    ) -> None:
-        """Make the draft of messages that keep their own sequences and times.
+    def stage_mirrored(self, batch: StoredBatch) -> None:
+        """Make the draft of messages that keep their sequences, and times that do not go back.
 
-        `PendingWrites` does not list these messages, so no other write may be judged until they
-        apply.
+        `PendingWrites` does not list these messages, so no other write may be judged by it until
+        they apply.
         """
-        pending, gapless = self._pending, seqs[-1] - seqs[0] == len(seqs) - 1
-        self._run = MessageRun(
-            seqs[0], times[0], subjects, headers, payloads, b"", None if gapless else seqs, times
-        )
-        pending.last_seq, pending.last_time_ns, pending.last_id = seqs[-1], times[-1], b""
+        seqs, times, last_ns = batch.seqs, batch.times, self.pending.last_time_ns
+        if times[0] < last_ns or times != sorted(times):
+            times = list(accumulate(times, max, initial=last_ns))[1:]
+            batch = replace(batch, times=times)
+        explicit = None if seqs[-1] - seqs[0] == len(seqs) - 1 else seqs
+        columns = batch.subjects, batch.headers, batch.payloads
+        self._run = MessageRun(seqs[0], times[0], *columns, b"", explicit, times)
+        self.pending.move_to(seqs[-1], times[-1], message_id(batch.headers[-1]))
+        wall_ns = self._replica.now.wall_ns
+        write_meta.add_mirrored(self._draft_meta(), self._stream.state, batch, wall_ns)
+
+    # Metadata. Ids are of the messages that were staged last.
+
+    def add_ids(self, write: Write, offsets: dict[bytes, int]) -> None:
+        """Record the ids of a write, each given with the offset of its message."""
+        pending, count, records, last_id = self.pending, len(write.subjects), {}, b""
+        for each, offset in offsets.items():
+            after = count - 1 - offset
+            seq, time_ns = pending.last_seq - after, pending.last_time_ns - after
+            if write.atomic:
+                records[each] = batched_record(seq, time_ns, offset, count, len(offsets))
+            else:
+                records[each] = single_record(seq, time_ns)
+            last_id = b"" if after else each
+        self._record_ids(records if self._contents.config.duplicate_window else {}, last_id)
+
+    def add_id_column(self, ids: list[bytes]) -> None:
+        """Record one id for each of the last messages, with no Python per message."""
+        stop_seq, stop_ns = self.pending.last_seq + 1, self.pending.last_time_ns + 1
+        seqs, times = range(stop_seq - len(ids), stop_seq), range(stop_ns - len(ids), stop_ns)
+        self._record_ids(dict(zip(ids, map(single_record, seqs, times), strict=True)), ids[-1])
+
+    def set_last_id(self, last_id: bytes) -> None:
+        """Record the last message's id for `Nats-Expected-Last-Msg-Id` only."""
+        if last_id:
+            self._record_ids({}, last_id)
+
+    def add_rollup(self, seq: int, subject: bytes) -> None:
+        self._draft_meta().rollups.append((seq, subject))
+        if not subject:
+            self.pending.expect_removal_below(seq)
+
+    def add_wildcard_rollup(self, seq: int, text: bytes) -> None:
+        """Have the message at `seq` replace all that match a filter. None may be pending."""
+        self._draft_meta().wildcard_rollups.append((seq, text))
+        self.pending.expect_removal(self._contents.select([text]))
+
+    def end_schedule(self, seq: int, subject: bytes) -> None:
+        """Have the message at `seq` remove the schedule on another subject."""
+        self._draft_meta().rollups.append((seq, subject))
+        last_seq = self.pending.last_of(subject) or self._contents.table.last(subject)
+        if last_seq < seq:
+            self.pending.expect_removal(BitMap64([last_seq]))
+
+    def add_timers(self, seq: int, hdrs: NatsHeaders) -> None:
+        """Record the TTL or the schedule of a staged message."""
+        time_ns, wall_ns = self._run.time_ns + seq - self._run.first_seq, self._replica.now.wall_ns
+        config = self._contents.config
+        write_meta.add_timers(self._draft_meta(), config, hdrs, seq, time_ns, wall_ns)
+
+    def stage_delete_markers(self, subjects: list[bytes], header: bytes, ttl_ns: int) -> None:
+        """Stage, for each subject, an empty message that rolls it up and has this TTL."""
+        count, meta = len(subjects), self._draft_meta()
+        first_seq = self.stage(Write(subjects, [header] * count, [b""] * count, {}))
+        seqs = range(first_seq, first_seq + count)
+        last_ns = min(self.pending.last_time_ns + ttl_ns, LATEST_NS)
+        meta.rollups += zip(seqs, subjects, strict=True)
+        meta.ttls += zip(seqs, range(last_ns - count + 1, last_ns + 1), strict=True)
+
+    def set_next_firing(self, seq: int, due_ns: int | None) -> None:
+        """Record when a repeating schedule next fires, or None if it never will."""
+        self._draft_meta().repeats[seq] = due_ns
+
+    def set_cursor(self, key: str, cursor: SourceCursor) -> None:
+        self._draft_meta().cursors[key] = cursor
+
+    def set_fast_batch(self, batch_id: bytes, progress: FastBatchProgress | None) -> None:
+        """Record how far a fast-ingest batch has come, or None if it has ended."""
+        self._draft_meta().fast_batches[batch_id] = progress
+
+    # Answers.
 
     def ack_each(self, replies: list[bytes], first_seq: int) -> None:
         """Add a plain ack for each of several consecutive sequences, with no Python per message."""
@@ -130,20 +189,22 @@ class StreamWriter:
         self._replies += rows(self._ack_prefix, [list(compress(seqs, replies))], b"}")
 
     def ack(self, reply: bytes, seq: int, more_fields: bytes) -> None:
-        self.reply(reply, b'{%s,"seq":%d%s}' % (self._stream, seq, more_fields))
+        self.reply(reply, b'{%s,"seq":%d%s}' % (self._name_field, seq, more_fields))
 
     def refuse(self, reply: bytes, error: ApiError) -> None:
         self.reply(reply, self.refusal(error))
 
     def refusal(self, error: ApiError) -> bytes:
-        return b'{"error":%s,%s,"seq":0}' % (json.encode(error.body), self._stream)
+        return b'{"error":%s,%s,"seq":0}' % (json.encode(error.body), self._name_field)
 
     def reply(self, reply: bytes, payload: bytes) -> None:
         if reply:
             self._reply_to.append(reply)
             self._replies.append(payload)
 
-    def propose_draft(self, gateway: Address | None) -> Job:
+    # Proposals.
+
+    def propose_draft(self, gateway: Address | None = None) -> Job:
         """Propose the draft, whose answers go to `gateway`. A large one goes one entry per turn."""
         run, meta, replica = self._run, self._meta, self._replica
         replies = self._pop_replies()
@@ -155,7 +216,7 @@ class StreamWriter:
                 replica.read_index(partial(replica.send_to_gateway, gateway, replies))
             return
         count, size_bytes = 0 if run.times else len(run.subjects), self._size_bytes
-        whole = run if self._republisher else None
+        republished = run if self._republisher else None
         self._run, self._meta, self._size_bytes = MessageRun(0, 0, [], [], []), None, 0
         if count and sum(map(len, run.payloads)) + sum(map(len, run.headers)) > self._entry_bytes:
             meta = meta or WriteMeta()
@@ -166,14 +227,42 @@ class StreamWriter:
                 replica.propose(encode_run(parts.pop()), EntryKind.MESSAGES)
                 yield Wait.NEXT_TURN if len(parts) % ENTRIES_AHEAD or not parts else Wait.APPLIED
         if meta is not None:
-            meta.last_id = self._pending.last_id if run.subjects else b""
+            meta.last_id = self.pending.last_id if run.subjects else b""
             run.metadata = entries.encode(meta)
         index = replica.propose(encode_run(run), EntryKind.MESSAGES)
         ids = meta.ids if meta else _NO_IDS
-        self._proposals.append(_Proposal(index, count, size_bytes, ids, gateway, replies, whole))
+        proposal = _Proposal(index, count, size_bytes, ids, gateway, replies, republished)
+        self._proposals.append(proposal)
 
     def propose_command(self, command: Command) -> None:
         self._replica.propose(entries.STREAM_PREFIX + entries.encode(command))
+
+    def propose_and_reload(self, command: entries.Configure | entries.ClockChange) -> Job:
+        """Propose a command that may move the stream's last sequence or time, and wait for it."""
+        self.propose_command(command)
+        yield Wait.APPLIED
+        self.pending.reload()
+
+    def propose_skip(self, last_seq: int) -> None:
+        """Leave out every sequence up to `last_seq`. No staged message may be pending."""
+        pending = self.pending
+        self.propose_command(entries.SkipSequences(last_seq))
+        pending.move_to(max(pending.last_seq, last_seq), pending.last_time_ns, pending.last_id)
+
+    def propose_restored(self, data: bytes) -> None:
+        """Propose an encoded run from a backup. It is encoded again only if it needs metadata."""
+        pending, head = self.pending, decode_head(data)
+        if 1 in head.has_headers:
+            run, wall_ns = decode_run(data), self._replica.now.wall_ns
+            meta = write_meta.restored(self._contents.config, head, run.headers, wall_ns)
+            data = encode_run(replace(run, metadata=entries.encode(meta)))
+        self._replica.propose(data, EntryKind.MESSAGES)
+        pending.move_to(head.seqs[-1], max(pending.last_time_ns, head.times[-1]), pending.last_id)
+
+    def propose_expiry(self, seqs: BitMap64) -> None:
+        """Remove one slice of expired messages, without making later writes wait for that."""
+        self.pending.expect_removal(seqs)
+        self.propose_command(entries.removal(seqs, expired=True))
 
     def propose_removal(self, seqs: BitMap64) -> Job:
         """Remove messages, in as many entries as keep every replica's loop turns short."""
@@ -191,13 +280,22 @@ class StreamWriter:
         replica, proposal = self._replica, self._proposals.popleft()
         if self._republisher and proposal.run:
             for gateway in replica.gateways()[:1]:
-                for messages in self._republisher.messages(proposal.run, self._contents):
+                for messages in self._republisher.messages(proposal.run):
                     replica.send_to_gateway(gateway, messages)
         if proposal.gateway and proposal.replies:
             replica.send_to_gateway(proposal.gateway, proposal.replies)
             if not self._proposals:
                 replica.send_queued()
-        self._pending.on_applied(proposal.count, proposal.size_bytes, proposal.ids)
+        self.pending.on_applied(proposal.count, proposal.size_bytes, proposal.ids)
+
+    def _draft_meta(self) -> WriteMeta:
+        if self._meta is None:
+            self._meta = WriteMeta()
+        return self._meta
+
+    def _record_ids(self, records: dict[bytes, bytes], last_id: bytes) -> None:
+        self._draft_meta().ids |= records
+        self.pending.add_ids(records, last_id)
 
     def _pop_replies(self) -> Replies | None:
         if not self._reply_to:
@@ -207,20 +305,15 @@ class StreamWriter:
         return None if self._contents.config.no_ack else replies
 
     def _split(self, run: MessageRun) -> list[MessageRun]:
+        """Cut a run into runs of about `entry_bytes`, each marked as having more to follow."""
         starts, filled_bytes = [0], 0
         for at, size_bytes in enumerate(map(add, map(len, run.headers), map(len, run.payloads))):
             if filled_bytes and filled_bytes + size_bytes > self._entry_bytes:
                 starts.append(at)
                 filled_bytes = 0
             filled_bytes += size_bytes
-        return [
-            MessageRun(
-                run.first_seq + start,
-                run.time_ns + start,
-                run.subjects[start:stop],
-                run.headers[start:stop],
-                run.payloads[start:stop],
-                _MORE,
-            )
-            for start, stop in zip(starts, [*starts[1:], len(run.subjects)], strict=True)
-        ]
+        parts = []
+        for start, stop in pairwise([*starts, len(run.subjects)]):
+            columns = run.subjects[start:stop], run.headers[start:stop], run.payloads[start:stop]
+            parts.append(MessageRun(run.first_seq + start, run.time_ns + start, *columns, _MORE))
+        return parts

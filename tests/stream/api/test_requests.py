@@ -114,7 +114,7 @@ def test_a_step_down_to_no_other_peer_is_refused(preferred):
 
 
 def test_a_rollup_on_a_wildcard_over_very_many_subjects_is_refused(monkeypatch):
-    monkeypatch.setattr("jetray.stream.write.admission.WILDCARD_ROLLUP_SUBJECTS", 100)
+    monkeypatch.setattr("jetray.stream.write.header_rules.WILDCARD_ROLLUP_SUBJECTS", 100)
     rig = StreamRig(allow_rollup_hdrs=True)
     rig.publish_all(*spread(200))
     assert code(rig.publish("s.*.a", headers={"Nats-Rollup": "sub"})) == 10111

@@ -136,7 +136,7 @@ def test_a_guarded_cancellation_fails_once_the_firing_is_in_flight():
 
 
 def test_repeating_schedules_past_their_limit_are_refused(monkeypatch):
-    monkeypatch.setattr("jetray.stream.write.admission.REPEATING_SCHEDULES", 2)
+    monkeypatch.setattr("jetray.stream.write.header_rules.REPEATING_SCHEDULES", 2)
     rig = scheduling(1)
     answers = [rig.publish_all(plan("@daily", f"s.{name}"))[0] for name in "abca"]
     assert [code(answer) for answer in answers] == [None, None, 10077, None]
