@@ -6,7 +6,6 @@ handled in `flush`, so that those of one loop turn share one Raft entry.
 
 from collections.abc import Callable
 from math import inf
-from typing import Any
 
 from pyroaring import BitMap64
 
@@ -15,8 +14,6 @@ from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.activity import Activity
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_requests import GroupRequests
-from jetray.consumer.api.info import consumer_info
-from jetray.consumer.api.replay_requests import queue_replays
 from jetray.consumer.api.requests import ConsumerRequests
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.dispatcher import Dispatcher
@@ -30,10 +27,11 @@ from jetray.consumer.groups.ack_handler import GroupAckHandler
 from jetray.consumer.groups.dispatcher import GroupDispatcher
 from jetray.consumer.state.commands import Start
 from jetray.protocol.api.consumer_api import ConsumerConfig
-from jetray.wire.api_bodies import QueueReplaysRequest, QueueReplaysResponse
 from jetray.wire.consumer_feed import ConsumerDefinition, DeadLettersDone, LeaderReply
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Acks, ApiRequest, LeaderClaim, Pulls, ToMachine, Undelivered
+
+_StreamReply = SessionReply | LeaderReply | DeadLettersDone
 
 
 class ConsumerLeader:
@@ -59,8 +57,7 @@ class ConsumerLeader:
         self._barrier = ReadBarrier(context, self._rpc, self._session)
         self._ack_forwarder = AckForwarder(context, self._rpc)
         self._activity = Activity(context, self._rpc)
-        timeout_s = 2 * context.limits.read_index_timeout_s
-        self._requests = ConsumerRequests(ConsumerCalls(context, self), self._barrier, timeout_s)
+        self._requests = ConsumerRequests(context, self._barrier)
         self._has_parts = False
         self._session.restart()
 
@@ -80,9 +77,7 @@ class ConsumerLeader:
             if isinstance(message, Undelivered):
                 self._ack_handler.on_undelivered(message.replies)
 
-    def on_stream_reply(
-        self, sender: Address, reply: SessionReply | LeaderReply | DeadLettersDone
-    ) -> None:
+    def on_stream_reply(self, sender: Address, reply: _StreamReply) -> None:
         """Route a stream's reply to the part that is waiting for it."""
         if isinstance(reply, LeaderReply):
             self._rpc.on_reply(sender, reply)
@@ -103,7 +98,10 @@ class ConsumerLeader:
         if context.configured:
             self._ack_handler.handle_queued_acks()
             self._barrier.flush()
-            self._run_timers()
+            self._activity.tick()
+            self._sink.tick()
+            self._session.drop_expired()
+            self._ack_handler.expire()
             self._deliver()
             demand = 0 if self._activity.suspended else self._sink.demand
         self._session.flush(demand)
@@ -116,12 +114,6 @@ class ConsumerLeader:
         self._requests.resign()
         self._session.close()
         return self._sink.close() if self.context.configured else []
-
-    def _run_timers(self) -> None:
-        self._activity.tick()
-        self._sink.tick()
-        self._session.drop_expired()
-        self._ack_handler.expire()
 
     def _deliver(self) -> None:
         """Publish dead letters, make deliveries, and schedule the ticks that those call for."""
@@ -177,6 +169,8 @@ class ConsumerLeader:
             self._ack_handler = AckHandler(context)
             self._dispatcher = Dispatcher(context, session, self._ack_handler)
             self._sink = PullSink(context, self._dispatcher, self._barrier)
+        calls = ConsumerCalls(context, session, self._ack_handler, self._sink, self._activity)
+        self._requests.add_calls(calls)
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
         context, old = self.context, self.context.definition
@@ -218,25 +212,3 @@ class ConsumerLeader:
 
     def on_messages_gone(self, gone: BitMap64) -> None:
         self._ack_handler.forget(gone)
-
-    # What API requests do.
-
-    def info(self) -> dict[str, Any]:
-        self._activity.on_info()
-        self._ack_handler.expire()
-        backlog = len(self._session.backlog.seqs)
-        return consumer_info(self.context, self._sink, backlog, self._ack_handler)
-
-    def reset(self, seq: int) -> None:
-        """Start delivering again from `seq`, once the next info request has been answered."""
-        self.context.propose(Start(seq - 1))
-        self._ack_handler.rebuild()
-        self._activity.suspend_until_info()
-        self._session.restart()
-
-    def unpin(self) -> None:
-        if isinstance(self._sink, PullSink):
-            self._sink.priority.unpin("admin")
-
-    def queue_replays(self, request: QueueReplaysRequest) -> QueueReplaysResponse:
-        return queue_replays(self.context, self._session, self._ack_handler, request)

@@ -40,10 +40,8 @@ def exceeded(limit: str, value: object) -> bytes:
 
 def heartbeat(consumer_seq: int, stream_seq: int, stalled: bytes = b"") -> bytes:
     """Return an idle heartbeat. `stalled` is the subject of an unanswered flow control request."""
-    fields = [
-        (b"Nats-Last-Consumer", b"%d" % consumer_seq),
-        (b"Nats-Last-Stream", b"%d" % stream_seq),
-    ]
+    fields = [(b"Nats-Last-Consumer", b"%d" % consumer_seq)]
+    fields.append((b"Nats-Last-Stream", b"%d" % stream_seq))
     if stalled:
         fields.append((b"Nats-Consumer-Stalled", stalled))
     return status(100, b"Idle Heartbeat", fields)

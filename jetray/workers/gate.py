@@ -1,4 +1,4 @@
-"""Decides when a worker may start a message.
+"""How a worker's tasks wait: for an event, and for their turn to start a message.
 
 Most messages run side by side, but a suspect runs only while nothing else does.
 """
@@ -6,6 +6,14 @@ Most messages run side by side, but a suspect runs only while nothing else does.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+
+
+async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
+    """Wait until the event is set or the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
 
 
 class HandlerGate:

@@ -19,6 +19,7 @@ from jetray.login import CannotConnect
 from jetray.nats_compat import LenientClient
 from jetray.protocol.api import group_api
 from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.headers import parse, status_of
 from jetray.terminal import plain
 from jetray.workers.settings import Settings, WorkerError
@@ -52,27 +53,22 @@ class GroupLoad(Struct):
         return self.ready_keys + self.leased_keys + unusable
 
 
-class _Config(Struct):
-    ack_wait: int
-    backoff: list[int] = []
-    max_batch: int = 0
-    max_expires: int = 0
-
-
-class _Info(Struct):
-    config: _Config
-
-
 class _Response(Struct):
     error: ErrorBody | None = None
 
 
 class GroupConfig(Struct, frozen=True):
-    """What the group's consumer config means for a member."""
+    """The part of the group's consumer config that a member needs. Durations are in nanoseconds."""
 
-    lease_s: float  # the shortest that any delivery gets
-    max_batch: int  # 0 if there is no limit
-    max_expires_s: float
+    ack_wait: int
+    backoff: tuple[int, ...] = ()
+    max_batch: int = 0  # 0 if there is no limit, as for `max_expires`
+    max_expires: int = 0
+
+    @property
+    def lease_s(self) -> float:
+        """The shortest lease that any delivery gets."""
+        return max(min([self.ack_wait, *self.backoff]) / 1e9, group_api.MIN_SUPERVISED_LEASE_S)
 
     @property
     def renew_s(self) -> float:
@@ -83,6 +79,10 @@ class GroupConfig(Struct, frozen=True):
     def fresh_s(self) -> float:
         """The age up to which a handler may start without a renewal."""
         return group_api.MIN_SUPERVISED_LEASE_S / 3
+
+
+class _Info(Struct):
+    config: GroupConfig
 
 
 class _Client(LenientClient):
@@ -101,8 +101,10 @@ class _Client(LenientClient):
 class GroupClient:
     """Makes the requests of a pool, a member or a watchdog to one message group."""
 
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings, name: str) -> None:
         self.client = client
+        self.settings = settings
+        self.name = name  # of the connection; a member's is its name in the group
         self._names = f"{settings.stream}.{settings.group}"
         self.pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._names}"
 
@@ -110,40 +112,29 @@ class GroupClient:
         return await self._request("$JETRAY.GROUP.INFO", GroupLoad)
 
     async def config(self) -> GroupConfig:
-        config = (await self._request("$JS.API.CONSUMER.INFO", _Info)).config
-        ack_wait_s = min([config.ack_wait, *config.backoff]) / 1e9
-        lease_s = max(ack_wait_s, group_api.MIN_SUPERVISED_LEASE_S)
-        return GroupConfig(lease_s, config.max_batch, config.max_expires / 1e9)
+        return (await self._request("$JS.API.CONSUMER.INFO", _Info)).config
 
     async def evict(self, member: str) -> None:
         """End the leases of a member whose handlers are known to have stopped."""
         await self._request("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
 
-    async def answer(self, reply: str, answer: bytes, within_s: float) -> None:
-        """Send a delivery's ack, nak or term until it is confirmed. Raises `TimeoutError`."""
-        await self._request_until_answered(reply, answer, within_s)
-
-    async def renew(
-        self, reply: str, renewal: group_api.LeaseRenewal, within_s: float
-    ) -> float | None:
+    async def renew(self, reply: str, renewal: LeaseRenewal, within_s: float) -> float | None:
         """Renew a lease. Returns when the renewal was sent, or None if the lease has ended.
 
         Raises `TimeoutError` if the server says neither.
         """
-        sent_s, response = await self._request_until_answered(
-            reply, b"+WPI " + json.encode(renewal), within_s
-        )
+        sent_s, response = await self.answer(reply, b"+WPI " + json.encode(renewal), within_s)
         return sent_s if (response.headers or {}).get("Status") == "200" else None
 
-    async def _request_until_answered(
-        self, subject: str, body: bytes, within_s: float
-    ) -> tuple[float, Msg]:
-        """Return when a request was last sent, and its response. Each try waits longer."""
-        wait_s = ANSWER_S
-        end_s = time.monotonic() + within_s
+    async def answer(self, reply: str, body: bytes, within_s: float) -> tuple[float, Msg]:
+        """Send an ack, nak, term or renewal until it is confirmed. Each try waits longer.
+
+        Returns when it was last sent, and the response. Raises `TimeoutError`.
+        """
+        wait_s, end_s = ANSWER_S, time.monotonic() + within_s
         while (sent_s := time.monotonic()) < end_s:
             try:
-                return sent_s, await self.client.request(subject, body, wait_s)
+                return sent_s, await self.client.request(reply, body, wait_s)
             except nats.errors.TimeoutError:
                 wait_s = min(2 * wait_s, REQUEST_S)
             except nats.errors.Error:
@@ -166,16 +157,16 @@ async def connect(settings: Settings, name: str) -> AsyncIterator[GroupClient]:
     """Connect, or fail at once if no server can be reached. Reconnects are unlimited."""
     client = _Client()
 
-    def note(error: Exception) -> None:
+    def on_error(error: Exception) -> None:
         if client.is_reconnecting:
             _log.warning("%s is reconnecting: %s", plain(name), error)
 
     try:
-        await settings.login.connect(client, settings.servers, name, note)
+        await settings.login.connect(client, settings.servers, name, on_error)
     except CannotConnect as error:
         raise WorkerError(str(error)) from None
     client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.5)
     try:
-        yield GroupClient(client, settings)
+        yield GroupClient(client, settings, name)
     finally:
         await client.close()

@@ -14,12 +14,12 @@ from contextlib import asynccontextmanager, suppress
 from urllib.parse import unquote_to_bytes
 
 import nats.errors
-from msgspec import json
+from msgspec import Struct, json
 from nats.aio.msg import Msg
 
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.terminal import plain
-from jetray.workers.gate import HandlerGate
+from jetray.workers.gate import HandlerGate, wait_at_most
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
 from jetray.workers.handler import HandlerRunner, UnusableHandler, being_cancelled
 from jetray.workers.logs import escape_traceback
@@ -40,13 +40,12 @@ _log = logging.getLogger(__name__)
 _log.addFilter(escape_traceback)
 
 
-class _Lease:
+class _Lease(Struct):
     """The messages of one lease that are waiting for the handler."""
 
-    def __init__(self, name: str, first: Msg, renewed_s: float) -> None:
-        self.name = name
-        self.waiting = deque([first])
-        self.renewed_s = renewed_s  # the server granted or renewed it at this time or later
+    name: str
+    waiting: deque[Msg]
+    renewed_s: float  # the server granted or renewed it at this time or later
 
 
 class GroupMember:
@@ -54,21 +53,19 @@ class GroupMember:
 
     def __init__(
         self,
-        handler: HandlerRunner,
+        runner: HandlerRunner,
         group: GroupClient,
         config: GroupConfig,
-        settings: Settings,
-        name: str,
         watchdog: WatchdogProcess,
     ) -> None:
-        self._handler = handler
+        self._runner = runner
         self._group = group
         self._config = config
-        self._settings = settings
+        self._settings = group.settings
         self._watchdog = watchdog
-        self._puller = Puller(group, config, settings, name)
+        self._puller = Puller(group, config)
         self._gate = HandlerGate(self._puller.wake)
-        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._slots = asyncio.Semaphore(group.settings.concurrency)
         self._leases: dict[str, _Lease] = {}
         self._failed: dict[str, None] = {}
         self._work = asyncio.TaskGroup()
@@ -110,7 +107,7 @@ class GroupMember:
         if not delivery.reply:
             self._puller.on_status(delivery)
             return
-        asked_s = self._puller.on_delivery(_is_suspect(delivery))
+        pulled_s = self._puller.on_delivery(_is_suspect(delivery))
         number = str(delivery.metadata.sequence.consumer)
         name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
         if name == number:  # a new lease, though its number may have been used before a reset
@@ -120,7 +117,7 @@ class GroupMember:
         elif name in self._leases:
             self._leases[name].waiting.append(delivery)
         else:
-            lease = self._leases[name] = _Lease(name, delivery, asked_s)
+            lease = self._leases[name] = _Lease(name, deque([delivery]), pulled_s)
             self._report(lease, delivery)
             self._work.create_task(self._serve(lease))
 
@@ -144,10 +141,7 @@ class GroupMember:
         await self._gate.enter(alone)
         try:
             if alone:
-                _log.warning(
-                    "message %d is handled alone, since a worker that held it was lost",
-                    delivery.metadata.sequence.stream,
-                )
+                _warn(delivery, "message %d is handled alone, since a worker that held it was lost")
             fresh = not alone and self._is_fresh(lease)
             if not fresh and not await self._confirm(lease, delivery, blame=alone):
                 return False
@@ -163,15 +157,12 @@ class GroupMember:
         return time.monotonic() - lease.renewed_s < self._config.fresh_s
 
     async def _confirm(self, lease: _Lease, delivery: Msg, blame: bool) -> bool:
-        """Renew a lease that may have ended while its message waited. Returns whether it is live."""
+        """Renew a lease that may have ended while its message waited. True if it is live."""
         while (renewed_s := await self._renew(delivery, blame)) is not None:
             lease.renewed_s = renewed_s
             if self._is_fresh(lease):
                 return True
-        _log.warning(
-            "message %d was not started, since its lease has ended",
-            delivery.metadata.sequence.stream,
-        )
+        _warn(delivery, "message %d was not started, since its lease has ended")
         return False
 
     async def _renew(self, delivery: Msg, blame: bool) -> float | None:
@@ -214,7 +205,7 @@ class GroupMember:
         self._report(lease, delivery, time.monotonic() + timeout_s + GRACE_S)
         self._watchdog.flush()
         try:
-            await self._handler.run(message, timeout_s)
+            await self._runner.run(message, timeout_s)
         finally:
             timer.cancel()
             ended.set()
@@ -227,9 +218,7 @@ class GroupMember:
         """
         _log.error("the handler of message %d has timed out", delivery.metadata.sequence.stream)
         blaming = self._work.create_task(self._renew(delivery, blame=True))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(GRACE_S):
-                await ended.wait()
+        await wait_at_most(ended, GRACE_S)
         self._gate.pause()
         await ended.wait()
         self._gate.resume()
@@ -249,9 +238,7 @@ class GroupMember:
         try:
             await self._group.answer(delivery.reply, answer, self._config.lease_s)
         except TimeoutError:
-            _log.warning(
-                "the answer to message %d was not confirmed", delivery.metadata.sequence.stream
-            )
+            _warn(delivery, "the answer to message %d was not confirmed")
 
 
 @asynccontextmanager
@@ -272,9 +259,14 @@ async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator
                 *(name, config.lease_s, config.renew_s),
             )
             async with start_watchdog(watched) as watchdog:
-                yield GroupMember(runner, group, config, settings, name, watchdog)
+                yield GroupMember(runner, group, config, watchdog)
     finally:
         runner.close()
+
+
+def _warn(delivery: Msg, text: str) -> None:
+    """Log a warning whose `%d` is the message's stream sequence."""
+    _log.warning(text, delivery.metadata.sequence.stream)
 
 
 def _is_suspect(delivery: Msg) -> bool:
@@ -282,15 +274,7 @@ def _is_suspect(delivery: Msg) -> bool:
 
 
 def _message_of(delivery: Msg) -> Message:
-    headers, facts = delivery.headers or {}, delivery.metadata
+    headers, meta = delivery.headers or {}, delivery.metadata
     key = unquote_to_bytes(headers["Jetray-Key"]) if "Jetray-Key" in headers else None
-    return Message(
-        delivery.subject,
-        delivery.data,
-        headers,
-        key,
-        facts.timestamp,
-        facts.sequence.stream,
-        facts.num_delivered,
-        "Jetray-Replay" in headers,
-    )
+    history = meta.timestamp, meta.sequence.stream, meta.num_delivered, "Jetray-Replay" in headers
+    return Message(delivery.subject, delivery.data, headers, key, *history)

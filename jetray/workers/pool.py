@@ -41,10 +41,8 @@ class Pool:
         from jetray.workers.actor import RayWorkerHandle
 
         launch = partial(RayWorkerHandle, self._handler, self._settings)
-        async with group_client.connect(
-            self._settings, f"{self._settings.group}-pool"
-        ) as connected:
-            await PoolSupervisor(connected, self._settings, launch).run(stop)
+        async with group_client.connect(self._settings, f"{self._settings.group}-pool") as group:
+            await PoolSupervisor(group, launch).run(stop)
 
     async def _serve_until_signalled(self) -> None:
         stop = asyncio.Event()

@@ -9,17 +9,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
 import nats.errors
 from msgspec import json
 from nats.aio.msg import Msg
 
+from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import PAUSE_S, GroupClient, GroupConfig
-from jetray.workers.settings import Settings
 
-PULL_S = 2.5  # less than `Terms.fresh_s`, so that a delivery can start without a renewal
+PULL_S = 2.5  # less than `GroupConfig.fresh_s`, so that a delivery can start without a renewal
 LATE_S = 1.0  # after its expiry, a pull that has had no answer counts as lost
 
 _log = logging.getLogger(__name__)
@@ -28,24 +27,24 @@ _log = logging.getLogger(__name__)
 class Puller:
     """Sends a member's pull requests, and tracks how much of them is outstanding."""
 
-    def __init__(
-        self, group: GroupClient, config: GroupConfig, settings: Settings, member: str
-    ) -> None:
+    def __init__(self, group: GroupClient, config: GroupConfig) -> None:
         self.inbox = group.client.new_inbox()
         self._group = group
-        self._capacity = settings.concurrency * settings.run
+        self._capacity = group.settings.concurrency * group.settings.run
         self._max_batch = config.max_batch or self._capacity
-        self._expires_s = min(PULL_S, config.max_expires_s or PULL_S)
+        self._expires_s = min(PULL_S, config.max_expires / 1e9 or PULL_S)
         self._fields = {
             "expires": int(self._expires_s * 1e9),
-            "jetray_member": member,
-            "jetray_run": settings.run,
+            "jetray_member": group.name,
+            "jetray_run": group.settings.run,
             "jetray_supervised": True,
         }
-        self._requested = 0
-        self._pulls: deque[tuple[float, int]] = deque()  # when sent, and how many of `_asked`
+        self._requested = 0  # messages that the outstanding pulls may still bring
+        self._pulls: deque[tuple[float, int]] = (
+            deque()
+        )  # when each was sent, and what is left of it
         self._maybe_late = 0  # so many deliveries may yet come for pulls that were given up
-        self._held = 0
+        self._held = 0  # messages that were delivered and are not finished
         self._pulls_expire_s = 0.0  # by when every pull will have been answered, unless it was lost
         self._refused = False
         self._one_at_a_time = True
@@ -56,14 +55,14 @@ class Puller:
 
         A delivery may have lain in the socket for long, while the process was blocked or paused.
         """
-        asked_s = self._pulls[0][0] if self._pulls and not self._maybe_late else 0.0
+        pulled_s = self._pulls[0][0] if self._pulls and not self._maybe_late else 0.0
         self._maybe_late = max(0, self._maybe_late - 1)
         self._count_answered(1)
         self._held += 1
         if self._one_at_a_time and not suspect:
             self._one_at_a_time = False
             self._changed.set()
-        return asked_s
+        return pulled_s
 
     def wake(self) -> None:
         self._changed.set()
@@ -97,10 +96,8 @@ class Puller:
             room = (1 if self._one_at_a_time else self._capacity) - self._held - self._requested
             if room > 0 and may_pull() and (not self._requested or 4 * room >= self._capacity):
                 await self._pull(min(room, self._max_batch))
-                continue
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._expires_s / 4):
-                    await self._changed.wait()
+            else:
+                await wait_at_most(self._changed, self._expires_s / 4)
 
     async def _pull(self, batch: int) -> None:
         self._requested += batch

@@ -12,8 +12,9 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from jetray.terminal import plain
+from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import GroupClient, GroupUnavailable
-from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.settings import WorkerError
 from jetray.workers.sizing import PoolSizer
 
 POLL_S = 0.25
@@ -48,26 +49,21 @@ class WorkerHandle(Protocol):
 class PoolSupervisor:
     """Polls the group's load, resizes the pool, and evicts workers that have exited."""
 
-    def __init__(
-        self, group: GroupClient, settings: Settings, launch: Callable[[str], WorkerHandle]
-    ) -> None:
+    def __init__(self, group: GroupClient, launch: Callable[[str], WorkerHandle]) -> None:
         self._group = group
-        self._settings = settings
         self._launch = launch
-        self._sizer = PoolSizer(settings)
+        self._sizer = PoolSizer(group.settings)
         self._workers: dict[str, WorkerHandle] = {}  # those not yet told to stop
         self._failed_starts = 0
-        self._start_s = 0.0
+        self._start_s = 0.0  # no worker is started before this, after a failed start
         self._last_error = ""
         self._fatal_error = ""
 
     async def run(self, stop: asyncio.Event) -> None:
         """Supervise until `stop` is set and every worker has finished."""
-        await self._group.load()  # silence is an error now, and only a wait later
+        await self._group.load()  # at the start, a group that does not answer is an error
         async with asyncio.TaskGroup() as watchers:
-            while (
-                not stop.is_set() and self._failed_starts < FAILED_STARTS and not self._fatal_error
-            ):
+            while not (stop.is_set() or self._fatal_error or self._failed_starts >= FAILED_STARTS):
                 try:
                     load = await self._group.load()
                 except GroupUnavailable as error:
@@ -76,10 +72,9 @@ class PoolSupervisor:
                     self._last_error = str(error)
                     break
                 else:
-                    keys = load.keys_to_serve(self._settings.concurrency)
+                    keys = load.keys_to_serve(self._group.settings.concurrency)
                     self._resize(self._sizer.desired_workers(keys, time.monotonic()), watchers)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), POLL_S)
+                await wait_at_most(stop, POLL_S)
             failed = not stop.is_set()
             self._resize(0, watchers)
         if failed or self._fatal_error:
@@ -88,7 +83,7 @@ class PoolSupervisor:
     def _resize(self, wanted: int, watchers: asyncio.TaskGroup) -> None:
         workers, before = self._workers, len(self._workers)
         while len(workers) < wanted and time.monotonic() >= self._start_s:
-            name = f"{self._settings.group[:NAME_CHARACTERS]}-{secrets.token_hex(6)}"
+            name = f"{self._group.settings.group[:NAME_CHARACTERS]}-{secrets.token_hex(6)}"
             workers[name] = self._launch(name)
             watchers.create_task(self._watch(name, workers[name]))
         # The oldest stay, so that the machines that were added last empty first.
@@ -98,20 +93,20 @@ class PoolSupervisor:
             _log.info("workers: %d", len(workers))
 
     async def _watch(self, name: str, worker: WorkerHandle) -> None:
-        ending = await worker.ended()
-        unasked = self._workers.pop(name, None) is not None
+        end = await worker.ended()
+        unexpected = self._workers.pop(name, None) is not None
         if worker.started:
             self._failed_starts = 0
-        error = plain(str(ending.error))
-        if ending.fatal:
+        error = plain(str(end.error))
+        if end.fatal:
             self._fatal_error = error
-        elif unasked:
+        elif unexpected:
             _log.error("the worker %s has ended: %s", plain(name), error)
             if not worker.started and time.monotonic() >= self._start_s:
                 self._failed_starts += 1
                 self._start_s = time.monotonic() + POLL_S * 2**self._failed_starts
                 self._last_error = f"workers cannot start: {error}"
-        if ending.exited:
+        if end.exited:
             await self._evict(name)
 
     async def _evict(self, name: str) -> None:

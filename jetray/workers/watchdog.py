@@ -14,6 +14,7 @@ from contextlib import suppress
 from msgspec import Struct, json
 
 from jetray.protocol.api.group_api import LeaseRenewal
+from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import GroupClient
 
 CHECK_S = 0.1  # between checks of the deadlines
@@ -76,9 +77,7 @@ class Watchdog:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._pipe, readable.set)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_S):
-                    await readable.wait()
+            await wait_at_most(readable, CHECK_S)
         finally:
             loop.remove_reader(self._pipe)
         await asyncio.sleep(GATHER_S)

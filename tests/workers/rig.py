@@ -52,9 +52,7 @@ class TaskWorker:
                 link = WatchdogProcess(reports, asyncio.StreamReader())
                 self.started = True
                 try:
-                    await GroupMember(runner, connected, group_config, settings, name, link).run(
-                        self._stop
-                    )
+                    await GroupMember(runner, connected, group_config, link).run(self._stop)
                 finally:
                     watching.cancel()
                     await asyncio.wait([watching])
@@ -132,7 +130,7 @@ class Rig:
             return self.workers[-1]
 
         async with group_client.connect(settings, "pool") as connected:
-            running = asyncio.create_task(PoolSupervisor(connected, settings, launch).run(stop))
+            running = asyncio.create_task(PoolSupervisor(connected, launch).run(stop))
             try:
                 yield stop, running
             finally:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from jetray.consumer.limits import REASON_BYTES
 from jetray.protocol.api.api_json import Int64, decode_request
 from jetray.protocol.api.consumer_api import LARGEST_SEQ
+from jetray.protocol.api.dead_letters import MAX_HOPS
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.durations import parse_duration
@@ -23,6 +24,10 @@ NAK = b"-NAK"
 PROGRESS = b"+WPI"
 RENEWAL = b"+WPI {"
 TERM = b"+TERM"
+
+# Why a message has failed for good. `terminated_reason` gives the third such reason.
+MAX_DELIVER = b"max_deliver"
+TOO_MANY_HOPS = b"it has been a dead letter %d times, so there is a loop" % MAX_HOPS
 
 
 class DeliveryId(Struct, gc=False):

@@ -24,9 +24,6 @@ from jetray.protocol.api.group_api import quote_key
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Replies
 
-MAX_DELIVER = b"max_deliver"
-TOO_MANY_HOPS = b"it has been a dead letter %d times, so there is a loop" % dead_letters.MAX_HOPS
-
 _OnSeqs = Callable[[BitMap64], None]
 
 _LOOPS = "since an update of the stream, it would loop back to this consumer"

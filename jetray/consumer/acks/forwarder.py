@@ -50,9 +50,8 @@ class AckForwarder:
             self._send_remove(committed.unremoved & context.state.unremoved)
         elif is_interest and committed.start_count and count != self._reported_finish_count:
             version = context.replica.epoch, context.replica.applied_index
-            progress = InterestProgress(
-                epoch, version, committed.cursor, pack(committed.unfinished)
-            )
+            unfinished = pack(committed.unfinished)
+            progress = InterestProgress(epoch, version, committed.cursor, unfinished)
             self._call = self._rpc.send(progress, partial(self._on_progress_stored, count))
         else:
             self._end_round()

@@ -11,12 +11,8 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.acks import ack_format
-from jetray.consumer.acks.ack_format import DeliveryId
-from jetray.consumer.acks.dead_letter_publisher import (
-    MAX_DELIVER,
-    TOO_MANY_HOPS,
-    DeadLetterPublisher,
-)
+from jetray.consumer.acks.ack_format import MAX_DELIVER, TOO_MANY_HOPS, DeliveryId
+from jetray.consumer.acks.dead_letter_publisher import DeadLetterPublisher
 from jetray.consumer.acks.timers import AckTimers
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.redelivery_queue import RedeliveryQueue, RedeliveryQueues
@@ -75,10 +71,9 @@ class AckHandler:
         if not self._queued:
             return
         queued, self._queued = self._queued, {}
+        sampling = self._context.config.sample_freq  # which needs a look at each ack
         for gateway, acks in queued.items():
-            columns = (
-                None if self._context.config.sample_freq else ack_format.plain_ack_columns(acks)
-            )
+            columns = None if sampling else ack_format.plain_ack_columns(acks)
             if columns is not None and (seqs := self._fast_path(*columns)) is not None:
                 self._acknowledge(seqs)
                 self._context.outbox.confirmations.add(gateway, acks.replies)
@@ -88,26 +83,15 @@ class AckHandler:
     def _fast_path(self, seqs: list[int], consumer_seqs: list[int]) -> BitMap64 | None:
         """Return the messages that these plain acks finish, or None if any needs a closer look."""
         acked = BitMap64(seqs)
-        if (
-            self._replays.seqs
-            or not acked
-            or 0 in acked
-            or acked.max() > self._context.state.cursor
-        ):
-            return None
-        return self._covered(acked)
+        delivered = acked and 0 not in acked and acked.max() <= self._context.state.cursor
+        return self._covered(acked) if delivered and not self._replays.seqs else None
 
     def on_undelivered(self, replies: list[bytes]) -> None:
         """Make the messages with these ack subjects due again, since they reached nobody."""
-        context, state = self._context, self._context.state
-        seqs = [
-            each.seq
-            for each in filter(None, map(ack_format.parse_subject, replies))
-            if each.seq in state.pending
-            and each.seq not in state.dead_lettering
-            and each.deliveries == state.delivery_count(each.seq)
-        ]
-        if seqs:
+        context, count_of = self._context, self._context.state.delivery_count
+        deliveries = filter(None, map(ack_format.parse_subject, replies))
+        latest = [each.seq for each in deliveries if each.deliveries == count_of(each.seq)]
+        if seqs := list(filter(self._awaits_ack, latest)):
             context.propose(commands.Undeliver(seqs, context.clock_ns))
             self.due.add(seqs)
 
@@ -162,6 +146,10 @@ class AckHandler:
         if self._replays.seqs and (finished := seqs & self._replays.seqs):
             self._context.propose(commands.FinishReplays(finished))
 
+    def _awaits_ack(self, seq: int) -> bool:
+        """Whether a message is pending, and not just waiting for its dead letter to be stored."""
+        return seq in self._context.state.pending and seq not in self._context.state.dead_lettering
+
     def _parse(self, acks: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
         """Yield the delivery, reply subject and payload of each ack that names a delivery."""
         columns = acks.subjects, acks.replies, acks.payloads
@@ -179,6 +167,7 @@ class AckHandler:
                 yield delivery, reply, payload
 
     def _handle_one_by_one(self, gateway: Address, acks: Acks) -> None:
+        """Handle acks of any kind in order. Those that finish messages are proposed together."""
         context, state = self._context, self._context.state
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
@@ -228,7 +217,7 @@ class AckHandler:
         state = self._context.state
         if self._context.config.ack_policy != "all":
             return BitMap64()
-        awaited = [s for s in self._replays.seqs & state.pending if s not in state.dead_lettering]
+        awaited = filter(self._awaits_ack, self._replays.seqs & state.pending)
         return BitMap64([s for s in awaited if state.consumer_seq_and_time(s)[0] <= consumer_seq])
 
     def _acknowledge(self, seqs: BitMap64) -> None:
@@ -276,13 +265,12 @@ class AckHandler:
 
     def _postpone(self, delays_ns: dict[int, int]) -> None:
         """Restart the timers of these messages, each with its delay."""
-        context, state = self._context, self._context.state
         by_delay: dict[int, list[int]] = {}
         for seq, delay_ns in delays_ns.items():
-            if seq in state.pending and seq not in state.dead_lettering:
+            if self._awaits_ack(seq):
                 by_delay.setdefault(delay_ns, []).append(seq)
         for delay_ns, seqs in by_delay.items():
-            context.propose(commands.Postpone(seqs, context.clock_ns, delay_ns))
+            self._context.propose(commands.Postpone(seqs, self._context.clock_ns, delay_ns))
             if delay_ns:
                 self.due.discard(seqs)
                 self.timers.restart(seqs)

@@ -24,6 +24,5 @@ def backup_state(state: DeliveryState, max_deliver: int) -> archive.ArchivedCons
     redelivered |= dict.fromkeys(state.exhausted, max(max_deliver, 1))
     delivered = SequencePair(state.consumer_seq, state.cursor)
     floor = SequencePair(state.floor_consumer_seq, state.ack_floor_seq)
-    return archive.ArchivedConsumerState(
-        delivered, floor, pending or None, redelivered or None, parked or None
-    )
+    unless_empty = pending or None, redelivered or None, parked or None
+    return archive.ArchivedConsumerState(delivered, floor, *unless_empty)

@@ -6,10 +6,17 @@ A handler runs once the consumer has caught up with its stream. It returns its `
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
+from jetray.consumer.acks.handler import AckHandler
+from jetray.consumer.activity import Activity
 from jetray.consumer.api.backup import backup_state
+from jetray.consumer.api.info import consumer_info
+from jetray.consumer.api.replay_requests import queue_replays
 from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.pull import PullSink
+from jetray.consumer.delivery.push import PushSink
+from jetray.consumer.feed.session import StreamSession
+from jetray.consumer.state.commands import Start
 from jetray.protocol.api import consumer_api, errors
 from jetray.protocol.api.api_json import decode_request, require_empty
 from jetray.replica.step_down import step_down
@@ -21,30 +28,20 @@ Continuation = Callable[[], "Result | Continuation"]
 """The rest of a handler's work, which runs once the consumer has caught up again."""
 
 
-class ConsumerControls(Protocol):
-    """What the calls need of the consumer's leader."""
-
-    def info(self) -> Fields: ...
-
-    def reset(self, seq: int) -> None:
-        """Start again from this sequence, and deliver nothing before the next `info`."""
-
-    def unpin(self) -> None: ...
-
-    def queue_replays(self, request: QueueReplaysRequest) -> QueueReplaysResponse: ...
-
-
 @dataclass
 class ConsumerCalls:
     """The handlers of the calls about one consumer."""
 
     context: LeaderContext
-    controls: ConsumerControls
+    session: StreamSession
+    ack_handler: AckHandler
+    sink: PullSink | PushSink
+    activity: Activity
 
     @ApiCall("$JS.API.CONSUMER.INFO.<stream>.<consumer>", Permission.SUBJECT, Retry.READ_ONLY)
     def info(self, request: ApiRequest) -> Fields:
         require_empty(request.body)
-        return self.controls.info()
+        return self._info()
 
     @ApiCall("CONSUMER.BACKUP", Permission.INTERNAL, Retry.NEVER)
     def backup(self, request: ApiRequest) -> Fields:
@@ -66,8 +63,11 @@ class ConsumerCalls:
             raise errors.CONSUMER_INVALID_RESET("below start time")
         elif policy not in ("all", "by_start_sequence", "by_start_time"):
             raise errors.CONSUMER_INVALID_RESET("not allowed")
-        self.controls.reset(seq)
-        return lambda: self.controls.info() | {"reset_seq": seq}
+        context.propose(Start(seq - 1))
+        self.ack_handler.rebuild()
+        self.activity.suspend_until_info()
+        self.session.restart()
+        return lambda: self._info() | {"reset_seq": seq}
 
     @ApiCall("$JS.API.CONSUMER.UNPIN.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
     def unpin(self, request: ApiRequest) -> Fields:
@@ -78,7 +78,8 @@ class ConsumerCalls:
             raise errors.CONSUMER_INVALID_GROUP_NAME()
         if group not in self.context.config.priority_groups:
             raise errors.CONSUMER_UNKNOWN_PRIORITY_GROUP()
-        self.controls.unpin()
+        if isinstance(self.sink, PullSink):
+            self.sink.priority.unpin("admin")
         return {}
 
     @ApiCall(
@@ -90,4 +91,11 @@ class ConsumerCalls:
 
     @ApiCall("GROUP.REPLAY.QUEUE", Permission.INTERNAL, Retry.NEVER)
     def queue_replays(self, request: ApiRequest) -> QueueReplaysResponse:
-        return self.controls.queue_replays(decode_request(request.body, QueueReplaysRequest))
+        body = decode_request(request.body, QueueReplaysRequest)
+        return queue_replays(self.context, self.session, self.ack_handler, body)
+
+    def _info(self) -> Fields:
+        self.activity.on_info()
+        self.ack_handler.expire()
+        backlog = len(self.session.backlog.seqs)
+        return consumer_info(self.context, self.sink, backlog, self.ack_handler)

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from jetray.consumer.api.calls import ConsumerCalls, Continuation
+from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.read_barrier import ReadBarrier
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
@@ -32,12 +33,11 @@ class _OpenRequest(Struct, eq=False):
 class ConsumerRequests:
     """Routes each request to its declared handler. Each gets exactly one response."""
 
-    def __init__(self, calls: ConsumerCalls, barrier: ReadBarrier, timeout_s: float) -> None:
-        self._calls = bound_calls(calls)  # by action; a message group adds its own
-        self._context = calls.context
-        self._replica = calls.context.replica
+    def __init__(self, context: LeaderContext, barrier: ReadBarrier) -> None:
+        self._context = context
+        self._replica = context.replica
         self._barrier = barrier
-        self._timeout_s = timeout_s
+        self._calls: dict[str, ApiCall] = {}  # by action
         self._open: dict[_OpenRequest, None] = {}  # a set that keeps its order
 
     def add_calls(self, handlers: object) -> None:
@@ -45,9 +45,8 @@ class ConsumerRequests:
 
     def handle(self, gateway: Address, request: ApiRequest) -> None:
         call = self._calls.get(request.action, _GROUP_ONLY)
-        pending = _OpenRequest(
-            gateway, request.id, call, self._replica.now.mono_s + self._timeout_s
-        )
+        deadline_s = self._context.now_s + 2 * self._context.limits.read_index_timeout_s
+        pending = _OpenRequest(gateway, request.id, call, deadline_s)
         self._open[pending] = None
         work = partial(call.handler, request)
         if call.action == ConsumerCalls.step_down.action:  # it must work without the stream

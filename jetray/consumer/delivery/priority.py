@@ -52,10 +52,10 @@ class PriorityPolicy:
         return b""
 
     def unpin(self, reason: str) -> None:
-        pass
+        """Release the pinned client, if the policy has one."""
 
     def tick(self) -> None:
-        pass
+        """Release a pin that has timed out."""
 
     def info(self) -> dict[str, str]:
         """Return the entry for `priority_groups` in consumer info."""
@@ -70,7 +70,8 @@ class Prioritized(PriorityPolicy):
 
     def choose(self, backlog: int, unacked: int) -> Choice:
         tiers = self._waiting.tiers.values()
-        return (min(tiers, key=_priority), BATCH_MESSAGES) if tiers else None
+        tier = min(tiers, key=lambda tier: _head(tier).request.priority, default=None)
+        return None if tier is None else (tier, BATCH_MESSAGES)
 
 
 class Overflow(PriorityPolicy):
@@ -82,13 +83,13 @@ class Overflow(PriorityPolicy):
     def choose(self, backlog: int, unacked: int) -> Choice:
         choices = []
         for tier in self._waiting.tiers.values():
-            min_pending, min_ack_pending = self.tier_of(next(iter(tier)).request)
+            min_pending, min_ack_pending = self.tier_of(_head(tier).request)
             if 0 < min_ack_pending <= unacked or max(min_pending, min_ack_pending) < 1:
                 choices.append((tier, BATCH_MESSAGES))
             elif 0 < min_pending <= backlog:
                 choices.append((tier, backlog - min_pending + 1))
         if len(choices) > 1:
-            return min((tier for tier, _ in choices), key=_turn), 1
+            return min((tier for tier, _ in choices), key=lambda tier: _head(tier).turn), 1
         return choices[0] if choices else None
 
 
@@ -154,12 +155,8 @@ class Pinned(PriorityPolicy):
         self._context.replica.schedule_tick(self._expiry_s)
 
 
-def _priority(tier: Tier) -> int:
-    return next(iter(tier)).request.priority
-
-
-def _turn(tier: Tier) -> int:
-    return next(iter(tier)).turn
+def _head(tier: Tier) -> WaitingPull:
+    return next(iter(tier))
 
 
 POLICIES: dict[str, type[PriorityPolicy]] = {

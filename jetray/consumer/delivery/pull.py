@@ -215,15 +215,15 @@ class PullSink:
                 break
             if now_s >= pull.expiry_s:
                 self._end_unfulfilled(pull, statuses.TIMEOUT)
-                continue
-            if now_s >= pull.heartbeat_s:
-                if pull in self._no_wait_served:
-                    self._end_with_status([pull], statuses.NO_MESSAGES)
-                    continue
+            elif now_s < pull.heartbeat_s:  # a delivery has put its heartbeat off
+                self.waiting.set_timer(pull)
+            elif pull in self._no_wait_served:
+                self._end_with_status([pull], statuses.NO_MESSAGES)
+            else:
+                heartbeat = statuses.heartbeat(context.state.consumer_seq, context.state.cursor)
+                context.outbox.add_status(pull.gateway, pull.reply, heartbeat)
                 pull.restart_heartbeat(now_s)
-                beat = statuses.heartbeat(context.state.consumer_seq, context.state.cursor)
-                context.outbox.add_status(pull.gateway, pull.reply, beat)
-            self.waiting.set_timer(pull)
+                self.waiting.set_timer(pull)
         context.replica.schedule_tick(self.waiting.next_timer_s)
 
     def close(self) -> list[tuple[Address, bytes]]:
@@ -241,9 +241,8 @@ class PullSink:
     def _admit(self, pull: WaitingPull, tier: Hashable, deliverable: int) -> None:
         """Add the pull to the waiting ones, unless `max_waiting` refuses it."""
         waiting, most = self.waiting, self._context.config.max_waiting
-        if waiting.count >= most and (
-            waiting.demand >= deliverable or waiting.count >= most + EXTRA_WAITING_PULLS
-        ):
+        # A pull that has a message coming does not count as waiting, within a bound.
+        if waiting.count >= (most if waiting.demand >= deliverable else most + EXTRA_WAITING_PULLS):
             # A client that expects heartbeats would ask again at once, and for ever.
             if pull.heartbeat_s == inf:
                 self._context.outbox.add_status(pull.gateway, pull.reply, statuses.TOO_MANY_WAITING)
@@ -254,7 +253,7 @@ class PullSink:
 
     def _on_barrier_passed(self, pull: WaitingPull, passed: bool) -> None:
         if not pull.turn:
-            return
+            return  # it was cancelled meanwhile
         self._at_barrier.remove(pull)
         if pull.request.no_wait and (status := self._reason_not_to_wait(pull, passed)):
             self._context.outbox.add_status(pull.gateway, pull.reply, status)
@@ -262,6 +261,7 @@ class PullSink:
             self._admit(pull, pull.tier, self._supply.deliverable)
 
     def _reason_not_to_wait(self, pull: WaitingPull, passed: bool) -> bytes | None:
+        """Return the status that ends a `no_wait` pull, now that the backlog is known."""
         count = self._supply.count
         if not passed:
             return statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)

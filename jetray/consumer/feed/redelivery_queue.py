@@ -5,8 +5,8 @@ A queue keeps the order in which messages were added, and holds the bodies of on
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import islice
-from typing import Protocol
+from itertools import islice, takewhile
+from typing import Any, Protocol
 
 from pyroaring import BitMap64
 
@@ -14,6 +14,16 @@ from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
 
 Body = tuple[int, bytes, bytes, bytes]  # time, subject, headers, payload
+
+
+def bodies_of(batch: StoredBatch) -> dict[int, Body]:
+    bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
+    return dict(zip(batch.seqs, bodies, strict=True))
+
+
+def batch_of(bodies: dict[int, Body]) -> StoredBatch:
+    columns: list[list[Any]] = [[body[n] for body in bodies.values()] for n in range(4)]
+    return StoredBatch(list(bodies), *columns)
 
 
 class FetchTarget(Protocol):
@@ -52,23 +62,12 @@ class RedeliveryQueue:
         return list(islice(self._queue, count))
 
     def on_fetched(self, batch: StoredBatch) -> None:
-        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
-        pairs = zip(batch.seqs, bodies, strict=True)
-        self._bodies = {seq: body for seq, body in pairs if seq in self._queue}
+        self._bodies = {seq: body for seq, body in bodies_of(batch).items() if seq in self._queue}
 
     def peek(self, count: int) -> StoredBatch:
         """Return the next `count` messages, as far as their bodies are here."""
-        batch = StoredBatch([], [], [], [], [])
-        for seq in islice(self._queue, count):
-            if seq not in self._bodies:
-                break
-            time_ns, subject, headers, payload = self._bodies[seq]
-            batch.seqs.append(seq)
-            batch.times.append(time_ns)
-            batch.subjects.append(subject)
-            batch.headers.append(headers)
-            batch.payloads.append(payload)
-        return batch
+        seqs = takewhile(self._bodies.__contains__, islice(self._queue, count))
+        return batch_of({seq: self._bodies[seq] for seq in seqs})
 
 
 class RedeliveryQueues:

@@ -13,11 +13,11 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed import redelivery_queue
 from jetray.consumer.feed.redelivery_queue import FetchTarget, RedeliveryQueue
 from jetray.consumer.state import commands
 from jetray.protocol import headers
 from jetray.protocol.api import dead_letters
-from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import DeadLettersDone, DeleteDeadLetters, ReadDeadLetters
 from jetray.wire.gateway import ForwardToStream
 
@@ -83,15 +83,13 @@ class ReplayReader:
             return
         originals = self._still_wanted(request)
         self._on_gone(BitMap64([originals[seq] for seq in done.removed if seq in originals]))
-        found, batch = done.batch, StoredBatch([], [], [], [], [])
-        for seq, block, payload in zip(found.seqs, found.headers, found.payloads, strict=True):
-            if seq in originals:
-                batch.seqs.append(originals[seq])
-                batch.times.append(self._replays.by_seq[originals[seq]].time_ns)
-                batch.subjects.append(headers.lookup(block, dead_letters.SUBJECT) or b"")
-                batch.headers.append(dead_letters.replay_headers(block))
-                batch.payloads.append(payload)
-        request.target.on_fetched(batch)
+        bodies: dict[int, redelivery_queue.Body] = {}  # as the originals had them
+        for copy_seq, (_, _, block, payload) in redelivery_queue.bodies_of(done.batch).items():
+            if seq := originals.get(copy_seq):
+                subject = headers.lookup(block, dead_letters.SUBJECT) or b""
+                time_ns = self._replays.by_seq[seq].time_ns
+                bodies[seq] = time_ns, subject, dead_letters.replay_headers(block), payload
+        request.target.on_fetched(redelivery_queue.batch_of(bodies))
 
     def flush(self) -> None:
         if self._replays.finished:

@@ -245,19 +245,17 @@ class StreamSession:
         if result.more:
             self._poll(0)
 
-    def _on_fetched(
-        self, target: FetchTarget, batch: StoredBatch, deadlines_s: list[float]
-    ) -> None:
+    def _on_fetched(self, target: FetchTarget, batch: StoredBatch, expiry_s: list[float]) -> None:
         """Pass a fetched batch to its target, and watch for the expiry of its messages.
 
         The backlog adds a batch to what it holds. Any other target holds only its last one.
         """
         if target is not self.backlog:
             self._expiry.discard(target)
-        elif deadlines_s and self.backlog.seqs:
+        elif expiry_s and self.backlog.seqs:
             self._expiry.discard_below(target, self.backlog.seqs.min())
-        if deadlines_s:
-            self._expiry.add(target, batch.seqs, deadlines_s)
+        if expiry_s:
+            self._expiry.add(target, batch.seqs, expiry_s)
         target.on_fetched(batch)
 
     def _drop_gone(self, gone: BitMap64) -> None:

@@ -12,8 +12,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits, statuses
 from jetray.consumer.acks import ack_format
-from jetray.consumer.acks.ack_format import DeliveryId
-from jetray.consumer.acks.dead_letter_publisher import MAX_DELIVER, TOO_MANY_HOPS
+from jetray.consumer.acks.ack_format import MAX_DELIVER, TOO_MANY_HOPS, DeliveryId
 from jetray.consumer.acks.handler import DROPPED, AckHandler
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups import supervised
@@ -68,7 +67,7 @@ class GroupAckHandler(AckHandler):
         for delivery in filter(None, map(ack_format.parse_subject, replies)):
             if self._group.is_held_by(seq := delivery.seq, delivery.consumer_seq):
                 suspect = seq in self._group.suspects
-                self._end_lease(seq, uncounted=True)
+                self._end_lease(seq, delay_ns=0, uncounted=True)
                 if suspect and seq in self._group.leases:
                     self._context.propose(commands.Suspect(BitMap64([seq])))
 
@@ -178,23 +177,21 @@ class GroupAckHandler(AckHandler):
         context, seq = self._context, delivery.seq
         if payload.startswith(ack_format.NAK):
             self._advise_nak(delivery)
-            delay_ns, uncounted = ack_format.parse_nak(payload)
-            self._end_lease(seq, delay_ns, uncounted=uncounted)
+            self._end_lease(seq, *ack_format.parse_nak(payload))
         elif payload.startswith(ack_format.TERM):
             reason = ack_format.term_reason(payload)
             self._advise_terminated(delivery, reason.decode(errors="replace"))
-            self._end_lease(seq, term_reason=ack_format.terminated_reason(reason))
+            self._end_lease(seq, 0, uncounted=False, term=ack_format.terminated_reason(reason))
         elif payload == ack_format.PROGRESS:
             leased = list(filter(self._group.is_leased, self.queues.pending_with(seq)))
             context.propose(commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT))
             self.timers.restart(leased)
 
-    def _end_lease(
-        self, seq: int, delay_ns: int = 0, term_reason: bytes = b"", uncounted: bool = False
-    ) -> None:
+    def _end_lease(self, seq: int, delay_ns: int, uncounted: bool, term: bytes = b"") -> None:
         """End the lease of a message that has failed, and retry it or give it up.
 
-        Those behind it in its run are retried too, and their deliveries do not count.
+        An `uncounted` delivery is not held against `max_deliver`. `term` is a `+TERM`'s reason.
+        The messages behind it in its run are retried too, and their deliveries do not count.
         """
         context, group = self._context, self._group
         key, pending = group.key_of(seq), self.queues.pending_with(seq)
@@ -205,8 +202,8 @@ class GroupAckHandler(AckHandler):
         context.propose(commands.EndLease([seq], context.clock_ns, delay_ns, uncounted))
         deliveries = context.state.delivery_count(seq)
         needed = seq not in group.obsolete
-        if needed and term_reason:
-            self._give_up(seq, term_reason)
+        if needed and term:
+            self._give_up(seq, term)
         elif needed and 0 < context.config.max_deliver <= deliveries - group.uncounted.get(seq, 0):
             self._advise_max_deliveries(seq)
             self._give_up(seq, MAX_DELIVER)

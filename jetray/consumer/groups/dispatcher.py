@@ -15,7 +15,7 @@ from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.dispatcher import DeliverySink, reply_prefix
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.waiting import WaitingPull
-from jetray.consumer.feed.redelivery_queue import Body
+from jetray.consumer.feed.redelivery_queue import Body, bodies_of
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.groups.ack_handler import GroupAckHandler
 from jetray.consumer.groups.key_queues import KeyQueues
@@ -69,8 +69,7 @@ class GroupDispatcher:
         self._acks.reset_queues()
 
     def on_fetched(self, batch: StoredBatch) -> None:
-        bodies = zip(batch.times, batch.subjects, batch.headers, batch.payloads, strict=True)
-        self._bodies.update(zip(batch.seqs, bodies, strict=True))
+        self._bodies |= bodies_of(batch)
 
     @property
     def count(self) -> int:

@@ -40,9 +40,7 @@ class KeyQueues:
         self.staged_keys: deque[Key] = deque()  # ahead of the ready ones, with bodies requested
         self.deferred_keys: list[Key] = []  # set aside until their dead letters can be read
         self._retrying: set[Key] = set()  # the busy keys that are ready, staged or deferred
-        self._staged_runs: dict[
-            Key, list[int]
-        ] = {}  # the staged keys' fronts, when they were staged
+        self._staged_runs: dict[Key, list[int]] = {}  # the staged keys' fronts, as of `stage`
         self._replays: dict[Key, list[int]] = {}  # undelivered, in ascending order
         self._replay_count = 0
         self._stale = 0  # sequences in the table that have gone from the stream

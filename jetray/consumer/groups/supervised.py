@@ -19,6 +19,8 @@ from jetray.protocol.api import group_api
 
 UNCOUNTED_DELIVERIES = 3  # of a suspect, before a lost member that held nothing else is its fault
 
+_EndLease = Callable[[int, int, bool], None]  # as `GroupAckHandler._end_lease`
+
 
 def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
     """Extend a supervised lease whose `ack_wait` has passed, if that was under the minimum.
@@ -36,7 +38,7 @@ def extend_to_minimum(context: LeaderContext, seq: int) -> bool:
     return left_ns > 0
 
 
-def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[..., None]) -> int:
+def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: _EndLease) -> int:
     """End the leases of these messages, which timed out or were evicted, and count them."""
     group, ended, suspects = context.state.group, 0, BitMap64()
     explained = {group.member_of(seq) for seq in group.blamed}  # members whose crash has a cause
@@ -48,7 +50,7 @@ def end_unanswered(context: LeaderContext, seqs: list[int], end_lease: Callable[
         uncounted = seq in group.supervised and seq not in group.blamed and seq not in culprits
         if seq in group.suspects or (uncounted and group.member_of(seq) not in explained):
             suspects.add(seq)
-        end_lease(seq, group.blamed.get(seq, 0), uncounted=uncounted)
+        end_lease(seq, group.blamed.get(seq, 0), uncounted)
     if suspects := suspects & context.state.pending:
         context.propose(commands.Suspect(suspects))
     return ended
