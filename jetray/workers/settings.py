@@ -17,7 +17,7 @@ class WorkerError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Which group a pool serves, and how. docs/workers.md describes each field."""
+    """Which group a pool serves, and how. docs/guides/workers.md describes each field."""
 
     stream: str
     group: str
