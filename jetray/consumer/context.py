@@ -34,6 +34,7 @@ class LeaderContext:
         self.replica = replica
         self.spec = spec
         self.limits = limits
+        self.ack_prefix = f"$JS.ACK.{spec.stream}.{spec.name}.".encode()
         self.local_stream = Address(replica.address.node, spec.stream_group)
         self.committed = committed
         self.state = committed.copy()

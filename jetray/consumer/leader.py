@@ -16,7 +16,7 @@ from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_requests import GroupRequests
 from jetray.consumer.api.requests import ConsumerRequests
 from jetray.consumer.context import LeaderContext
-from jetray.consumer.delivery.dispatcher import Dispatcher
+from jetray.consumer.delivery.dispatcher import DeliverySink, Dispatcher
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.push import PushSink
 from jetray.consumer.feed.backlog import Backlog
@@ -47,7 +47,7 @@ class ConsumerLeader:
     # Created once, by `_create_parts`, and never replaced.
     _ack_handler: AckHandler
     _dispatcher: Dispatcher | GroupDispatcher
-    _sink: PullSink | PushSink
+    _sink: DeliverySink
 
     def __init__(self, context: LeaderContext, on_session_timeout: Callable[[], None]) -> None:
         self.context = context

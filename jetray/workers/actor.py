@@ -23,15 +23,13 @@ class Worker:
 
     def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
         log_as(name)
-        self._handler = handler
-        self._settings = settings
-        self._name = name
+        self._membership = join(handler, settings, name)  # nothing runs before it is entered
         self._joined = asyncio.Event()
         self._go = asyncio.Event()
         self._stop = asyncio.Event()
 
     async def serve(self) -> None:
-        async with join(self._handler, self._settings, self._name) as member:
+        async with self._membership as member:
             self._joined.set()
             await self._go.wait()
             await member.run(self._stop)

@@ -70,7 +70,7 @@ class GroupMember:
         self._failed: dict[str, None] = {}
         self._work = asyncio.TaskGroup()
         self._stop = asyncio.Event()
-        self._closed = False  # to deliveries, which are left to come again
+        self._closed = False  # once set, deliveries are ignored, and so will be redelivered
         self._unusable: UnusableHandler | None = None
 
     async def run(self, stop: asyncio.Event) -> None:

@@ -66,19 +66,19 @@ class Rig(streams.StreamRig):
         self.world.machines["consumer"] = Consumer
         self.world.mailboxes[META] = self._on_placements
         self.placed = {}
-        self.roster_version = (0, 0)
+        self.placement_version = (0, 0)
         self.meta_is_up = True
         self.groups = {}
 
     def _on_placements(self, envelope):
         if not self.meta_is_up:
             return
-        roster = msgpack.decode(envelope.data, type=PlacementUpdate)
-        if roster.version > self.roster_version >= (roster.since or (0, 0)):
-            self.roster_version = roster.version
-            wanted = {each.raft_group: each for each in roster.desired}
+        update = msgpack.decode(envelope.data, type=PlacementUpdate)
+        if update.version > self.placement_version >= (update.since or (0, 0)):
+            self.placement_version = update.version
+            wanted = {each.raft_group: each for each in update.desired}
             absent = [group for group in self.placed if group not in wanted]
-            for group in absent if roster.since is None else roster.removed:
+            for group in absent if update.since is None else update.removed:
                 self.placed.pop(group, None)
                 self.world.delete(group)
             for group in [group for group in wanted if group not in self.placed]:
@@ -87,7 +87,7 @@ class Rig(streams.StreamRig):
                 self.world.start(
                     assignment(group, "consumer", spec, replicas, in_memory=each.in_memory)
                 )
-        held = msgpack.encode(PlacementAck(self.roster_version))
+        held = msgpack.encode(PlacementAck(self.placement_version))
         self.world.send(Envelope(envelope.sender, META, Channel.MACHINE, held))
 
     # The API.
@@ -159,13 +159,13 @@ class Rig(streams.StreamRig):
         self.send(*[streams.message(subject.format(n), payload, reply="") for n in range(count)])
         self.world.run()
 
-    def request(self, name="C", to="inbox", client=1, subscription=1, **wish):
+    def request(self, name="C", to="inbox", client=1, subscription=1, **fields):
         """Send a pull. Nothing runs until the world does."""
-        pulls = Pulls([client], [subscription], [to.encode()], [json.dumps(wish).encode()])
+        pulls = Pulls([client], [subscription], [to.encode()], [json.dumps(fields).encode()])
         self.gateway.send(self.groups[name], pulls)
 
-    def pull(self, batch=1, name="C", **wish):
-        self.request(name, batch=batch, **wish)
+    def pull(self, batch=1, name="C", **fields):
+        self.request(name, batch=batch, **fields)
         return self.received()
 
     def received(self, after_s=0):

@@ -16,8 +16,8 @@ def rig(request):
     return rig
 
 
-def beside(rig):
-    """Whether a letter is between the consumer and the stream on its present leader's node."""
+def with_local_stream(rig):
+    """Whether an envelope is between the consumer and the stream on its present leader's node."""
     group = rig.groups["C"]
     node = rig.world.leader(group)
     return lambda envelope: (
@@ -73,7 +73,7 @@ def test_step_down_moves_the_leader_and_tells_waiting_pulls(rig):
 
 def test_leader_moves_away_from_a_stream_replica_that_does_not_answer(rig):
     old = rig.create()["cluster"]["leader"]
-    rig.world.drop = beside(rig)
+    rig.world.drop = with_local_stream(rig)
     assert rig.pull() == []
     assert summary(rig.received(5)) == ["409 Leadership Change"]
     assert rig.info()["cluster"]["leader"] != old
@@ -84,11 +84,11 @@ def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
     old = rig.create()["cluster"]["leader"]
     rig.ack(*rig.pull(), body="-NAK")
     rig.world.advance(5)  # what was read ahead is let go
-    is_beside, fetches = beside(rig), []
+    is_local, fetches = with_local_stream(rig), []
 
     def first_message_is_damaged(envelope):
         fetch = (
-            is_beside(envelope) and envelope.to.mailbox == "S" and decode_to_stream(envelope.data)
+            is_local(envelope) and envelope.to.mailbox == "S" and decode_to_stream(envelope.data)
         )
         if isinstance(fetch, Fetch):
             fetches.append(fetch.seqs)
@@ -103,13 +103,13 @@ def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):
     assert summary(rig.pull(6)) == [1, 2, 3, 4, 5, 6]
 
 
-def test_lost_letters_delay_messages_and_skip_none():
+def test_lost_envelopes_delay_messages_and_skip_none():
     rig = Rig(replicas=1)
     rig.fill(3)
     rig.create()
     assert summary(rig.pull()) == [1]
     rig.world.advance(5)
-    rig.world.drop = beside(rig)
+    rig.world.drop = with_local_stream(rig)
     rig.fill(2)
     assert rig.pull(9) == []
     rig.world.advance(10)
@@ -143,7 +143,7 @@ def test_memory_consumer_that_forgot_everything_starts_over(rig):
     assert rig.counts() == (6, 0, 0)
 
 
-def test_pull_is_told_of_a_new_leader_only_once_that_one_has_a_route(rig):
+def test_pull_is_told_of_a_new_leader_only_once_that_one_is_announced(rig):
     rig.create(deliver_policy="new")
     group = rig.groups["C"]
     old, leaders = rig.world.leader(group), []

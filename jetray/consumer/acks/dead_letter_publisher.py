@@ -133,9 +133,9 @@ class DeadLetterPublisher:
             context.schedule_next_turn()
             return
         unsent.discard(batch.seqs)
-        prefix = f"$JS.ACK.{spec.stream}.{spec.name}.dead".encode()
+        # A stream's response goes to one of this consumer's ack subjects, and comes with the acks.
         failures = zip(batch.seqs, batch.times, strict=True)
-        replies = [b"%b.%b" % (prefix, self._failure_id(*each, b".")) for each in failures]
+        replies = [context.ack_prefix + b"dead." + self._failure_id(*f, b".") for f in failures]
         self._sent.update(zip(replies, batch.seqs, strict=True))
         self._retry_s = min(self._retry_s, replica.now.mono_s + self._retry_delay_s)
         blocks = list(map(self._headers, batch.seqs, batch.times, batch.subjects, batch.headers))

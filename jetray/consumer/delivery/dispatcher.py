@@ -5,13 +5,14 @@ after that has committed. First deliveries stay within `max_ack_pending`.
 """
 
 from bisect import bisect_right
-from typing import Protocol
 
 from msgspec.structs import astuple
 
 from jetray.consumer import limits
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.pull import PullSink
+from jetray.consumer.delivery.push import PushSink
 from jetray.consumer.feed.backlog import SequenceBacklog
 from jetray.consumer.feed.redelivery_queue import RedeliveryQueue
 from jetray.consumer.feed.session import StreamSession
@@ -20,29 +21,15 @@ from jetray.consumer.state.commands import Deliver, Skip
 from jetray.protocol.api.dead_letters import without_replay_header
 from jetray.protocol.number_columns import rows
 from jetray.wire.batch import StoredBatch
-from jetray.wire.placement import ConsumerSpec
 
-_PACING_GRAIN_NS = 1_000_000
+_PACING_GRAIN_NS = 1_000_000  # messages that were stored this close together go out together
 
+DeliverySink = PullSink | PushSink
+"""Where a dispatcher sends messages.
 
-class DeliverySink(Protocol):
-    """Where a dispatcher sends messages: to waiting pulls, or to a push subject."""
-
-    @property
-    def demand(self) -> int: ...
-
-    def capacity(self) -> int:
-        """Return the most messages that the sink could accept now."""
-
-    def offer(self, batch: DeliveryBatch) -> int:
-        """Put a prefix of the batch in the outbox, and return its length."""
-
-    def on_idle(self, drained: bool) -> None: ...
-
-
-def reply_prefix(spec: ConsumerSpec) -> bytes:
-    """Return the start of the consumer's ack subjects."""
-    return f"$JS.ACK.{spec.stream}.{spec.name}.".encode()
+A sink has a `demand` while clients want messages, and a `capacity()` for those that it could accept
+now. `offer` puts a prefix of a batch in the outbox, and `on_idle` says that nothing more is coming.
+"""
 
 
 class Dispatcher:
@@ -54,7 +41,6 @@ class Dispatcher:
         self._session = session
         self._acks = acks
         self._replaying = context.state.replays.seqs
-        self._prefix = reply_prefix(context.spec)
         self._paced_upto: int | None = None  # the last sequence to deliver at its original pace
         self._last_paced: tuple[int, int] | None = None  # the last delivery's stored and sent times
 
@@ -122,8 +108,8 @@ class Dispatcher:
         first, left = state.consumer_seq + 1, len(self.backlog.seqs) + len(waiting)
         consumer_seqs = list(range(first, first + len(counts)))
         lefts = [left - (n + 1) * (queue is waiting) for n in range(len(counts))]
-        replies = rows(self._prefix, [counts, stored.seqs, consumer_seqs, stored.times, lefts])
-        return self._outgoing(stored, replies, fresh=False)
+        numbers = [counts, stored.seqs, consumer_seqs, stored.times, lefts]
+        return self._outgoing(stored, rows(self._context.ack_prefix, numbers), fresh=False)
 
     def _peek_backlog(self, most: int) -> DeliveryBatch:
         """Return the next first deliveries, as far as they are prefetched."""
@@ -135,8 +121,8 @@ class Dispatcher:
         count = len(stored.seqs)
         consumer_seqs = list(range(first, first + count))
         lefts = list(range(left - 1, left - 1 - count, -1))
-        replies = rows(self._prefix + b"1.", [stored.seqs, consumer_seqs, stored.times, lefts])
-        batch = self._outgoing(stored, replies, fresh=True)
+        numbers = [stored.seqs, consumer_seqs, stored.times, lefts]
+        batch = self._outgoing(stored, rows(self._context.ack_prefix + b"1.", numbers), fresh=True)
         if count < allowed and not paced:
             batch.continued = count > 1 or (most > 1 and self._session.can_prefetch)
         return batch

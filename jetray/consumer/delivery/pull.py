@@ -34,11 +34,13 @@ class Availability(Protocol):
 class PullSink:
     """The `DeliverySink` of a pull consumer or a message group."""
 
-    def __init__(self, context: LeaderContext, supply: Availability, barrier: ReadBarrier) -> None:
+    def __init__(
+        self, context: LeaderContext, available: Availability, barrier: ReadBarrier
+    ) -> None:
         self.waiting = WaitingPulls()
         self.priority = PriorityPolicy(context, self.waiting, self._end_unfulfilled)
         self._context = context
-        self._supply = supply
+        self._available = available
         self._barrier = barrier
         self._gateways: dict[Address, None] = {}  # those whose links are watched
         # `no_wait` pulls until it is known what the stream has, and those that must not pass them.
@@ -81,7 +83,7 @@ class PullSink:
         if gateway not in self._gateways:
             self._gateways[gateway] = None
             context.replica.watch_link(gateway)
-        deliverable, is_group = self._supply.deliverable, context.config.group_key
+        deliverable, is_group = self._available.deliverable, context.config.group_key
         last_body = None
         request: PullRequest | bytes = b""
         tier: Hashable = None
@@ -148,7 +150,7 @@ class PullSink:
     def offer(self, batch: DeliveryBatch) -> int:
         """Share the batch among the waiting pulls, and return how many messages they took."""
         waiting, priority, outbox = self.waiting, self.priority, self._context.outbox
-        total, at, deliverable = len(batch.seqs), 0, self._supply.deliverable
+        total, at, deliverable = len(batch.seqs), 0, self._available.deliverable
         backlog, unacked = self._backlog_and_unacked()
         share = max(deliverable // waiting.count, 1)
         while at < total:
@@ -236,7 +238,7 @@ class PullSink:
         return list(inboxes)
 
     def _backlog_and_unacked(self) -> tuple[int, int]:
-        return self._supply.count, len(self._context.state.pending)
+        return self._available.count, len(self._context.state.pending)
 
     def _admit(self, pull: WaitingPull, tier: Hashable, deliverable: int) -> None:
         """Add the pull to the waiting ones, unless `max_waiting` refuses it."""
@@ -258,11 +260,11 @@ class PullSink:
         if pull.request.no_wait and (status := self._reason_not_to_wait(pull, passed)):
             self._context.outbox.add_status(pull.gateway, pull.reply, status)
         else:
-            self._admit(pull, pull.tier, self._supply.deliverable)
+            self._admit(pull, pull.tier, self._available.deliverable)
 
     def _reason_not_to_wait(self, pull: WaitingPull, passed: bool) -> bytes | None:
         """Return the status that ends a `no_wait` pull, now that the backlog is known."""
-        count = self._supply.count
+        count = self._available.count
         if not passed:
             return statuses.unfulfilled(statuses.TIMEOUT, pull.left, pull.left_bytes)
         if 0 < count < self.waiting.demand:

@@ -30,6 +30,7 @@ class Backlog(FetchTarget, Protocol):
 
     def add(self, seqs: BitMap64) -> None:
         """Add sequences that are above all earlier ones."""
+        self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
         """Remove the sequences that the stream no longer has."""
@@ -37,7 +38,7 @@ class Backlog(FetchTarget, Protocol):
     def drop_prefetched(self) -> None: ...
 
 
-class SequenceBacklog:
+class SequenceBacklog(Backlog):
     """A plain consumer's backlog, which is delivered in order of sequence."""
 
     form: BatchForm = "bodies"
@@ -57,9 +58,6 @@ class SequenceBacklog:
             return 0
         size_bytes = sum(map(len, fetched.payloads)) + sum(map(len, fetched.headers))
         return target - len(fetched.seqs) if size_bytes < room_bytes else 0
-
-    def add(self, seqs: BitMap64) -> None:
-        self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
         gone = gone & self.seqs

@@ -12,7 +12,7 @@ from pyroaring import BitMap64
 
 from jetray.consumer import limits
 from jetray.consumer.context import LeaderContext
-from jetray.consumer.delivery.dispatcher import DeliverySink, reply_prefix
+from jetray.consumer.delivery.dispatcher import DeliverySink
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.waiting import WaitingPull
 from jetray.consumer.feed.redelivery_queue import Body, bodies_of
@@ -53,7 +53,6 @@ class GroupDispatcher:
         self._session = session
         self._acks = acks
         self._group = context.state.group
-        self._reply = reply_prefix(context.spec).replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
         self._replaying = context.state.replays.seqs
         self._rekeying = Rekeying(context, session, acks)
         self._bodies: dict[int, Body] = {}  # of the staged keys' next messages
@@ -134,6 +133,7 @@ class GroupDispatcher:
         room, left, consumer_seq = self._room, queues.waiting_count, state.consumer_seq
         headers_only, replaying = context.config.headers_only, bool(self._replaying)
         share = max((self._group.leased_count + min(len(staged), room)) // len(tiers), 1)
+        ack_subject = context.ack_prefix.replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
         allocations: dict[Hashable, _Allocation] = {}
         seqs: list[int] = []
         keys: list[bytes] = []
@@ -182,7 +182,7 @@ class GroupDispatcher:
                 rest = left if retry else left - n
                 batch.seqs.append(seq)
                 batch.subjects.append(subject)
-                batch.replies.append(self._reply % (count, seq, consumer_seq + n, time_ns, rest))
+                batch.replies.append(ack_subject % (count, seq, consumer_seq + n, time_ns, rest))
                 batch.headers.append(_with_group_headers(block, marks))
                 batch.payloads.append(payload)
             if headers_only:

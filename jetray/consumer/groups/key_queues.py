@@ -16,6 +16,7 @@ from itertools import chain, filterfalse, islice, takewhile
 from pyroaring import BitMap64
 
 from jetray.consumer.context import LeaderContext
+from jetray.consumer.feed.backlog import Backlog
 from jetray.consumer.groups.key_table import KeyTable
 from jetray.consumer.limits import KEYS_AT_ONCE, REMEMBERED_KEYS
 from jetray.consumer.state.group_state import KEY, Key
@@ -23,7 +24,7 @@ from jetray.wire.batch import StoredBatch
 from jetray.wire.consumer_feed import BatchForm
 
 
-class KeyQueues:
+class KeyQueues(Backlog):
     """Orders each key's messages, and keeps the keys that can be leased in a round-robin."""
 
     form: BatchForm = "keys"
@@ -116,9 +117,6 @@ class KeyQueues:
 
     def prefetch_count(self, target: int, room_bytes: int) -> int:
         return KEYS_AT_ONCE
-
-    def add(self, seqs: BitMap64) -> None:
-        self.seqs |= seqs
 
     def discard(self, gone: BitMap64) -> None:
         """Remove the sequences that the stream no longer has.

@@ -4,7 +4,7 @@ A command says all that it does, so applying it needs neither the config nor the
 on the consumer's own clock, which starts at the wall clock, and never jumps or goes back.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
@@ -24,7 +24,7 @@ _FORMAT = b"\x01"
 
 
 class _Command(Struct, array_like=True, gc=False):
-    pass
+    """A command is stored as an array: its tag, and then its fields in order."""
 
 
 class Start(_Command, tag=1):
@@ -227,10 +227,6 @@ class CommandBatch(Struct, array_like=True, gc=False):
     commands: list[Command] = field(name="steps")
 
 
-def _to_bitmap(kind: type, data: Any) -> BitMap64:
-    return unpack(data)
-
-
 _encode = msgpack.Encoder(enc_hook=pack).encode
 
 
@@ -242,4 +238,4 @@ def encode(value: Struct) -> bytes:
 def decode(data: bytes, kind: type[T]) -> T:
     if data[:1] != _FORMAT:
         raise UnknownFormat(f"a consumer has format {data[0]}, and this jetray reads {_FORMAT[0]}")
-    return msgpack.decode(memoryview(data)[1:], type=kind, dec_hook=_to_bitmap)
+    return msgpack.decode(memoryview(data)[1:], type=kind, dec_hook=lambda _, raw: unpack(raw))

@@ -15,7 +15,7 @@ def routed(rig):
 
 
 @pytest.mark.parametrize(
-    ("wish", "reason"),
+    ("fields", "reason"),
     [
         ({}, "Priority Group missing"),
         ({"group": "other"}, "Invalid Priority Group"),
@@ -23,8 +23,8 @@ def routed(rig):
         ({"group": "jobs", "priority": 10}, "Priority must be between 0 and 9"),
     ],
 )
-def test_pull_must_fit_the_policy(wish, reason):
-    assert summary(rig_with("prioritized").pull(**wish)) == [f"400 Bad Request - {reason}"]
+def test_pull_must_fit_the_policy(fields, reason):
+    assert summary(rig_with("prioritized").pull(**fields)) == [f"400 Bad Request - {reason}"]
 
 
 def test_lower_priority_number_is_served_first():

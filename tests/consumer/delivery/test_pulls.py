@@ -115,7 +115,7 @@ def test_a_pull_does_not_overtake_the_no_wait_of_its_own_subscription(rig):
     assert summary(rig.received()) == [1, "404 No Messages"]
 
 
-def test_no_wait_sees_what_the_replica_beside_it_has_yet_to_hear(rig):
+def test_no_wait_sees_what_the_local_stream_replica_has_yet_to_apply(rig):
     rig.create()
     node = rig.world.leader(rig.groups["C"])
     rig.api("LEADER.STEPDOWN")
@@ -183,7 +183,7 @@ def test_max_bytes_ends_a_pull_in_each_of_three_ways(rig):
 
 
 @pytest.mark.parametrize(
-    ("wish", "status"),
+    ("fields", "status"),
     [
         ({"batch": 11}, "409 Exceeded MaxRequestBatch of 10"),
         ({"expires": 100 * SECOND}, "409 Exceeded MaxRequestExpires of 1m30s"),
@@ -196,9 +196,9 @@ def test_max_bytes_ends_a_pull_in_each_of_three_ways(rig):
         ({"group": "x" * 5000}, "400 Bad Request - a pull request may have at most 4096 bytes"),
     ],
 )
-def test_bad_pull_is_refused(rig, wish, status):
+def test_bad_pull_is_refused(rig, fields, status):
     rig.create(max_batch=10, max_expires=90 * SECOND, max_bytes=1000)
-    assert summary(rig.pull(**wish)) == [status]
+    assert summary(rig.pull(**fields)) == [status]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_delivery_that_reached_nobody_is_made_again_and_does_not_count(rig, fail
 
 
 def last_letter(rig, to):
-    """The statuses in the last letter for an inbox, with an empty one for each message."""
+    """The statuses in the last envelope for an inbox, with an empty one for each message."""
     rig.world.run()
     for envelope in reversed(rig.gateway.take(Deliveries | MultiDeliveries)):
         inboxes = (
@@ -262,17 +262,17 @@ def last_letter(rig, to):
 @pytest.mark.parametrize("metadata", [{}, {"jetray.group.key": "subject"}])
 @pytest.mark.parametrize("count", [2, 20])
 @pytest.mark.parametrize("ending", ["too large", "batch completed", "no messages"])
-def test_status_that_ends_a_pull_is_in_the_letter_of_its_messages(rig, metadata, count, ending):
+def test_status_that_ends_a_pull_is_in_the_envelope_of_its_messages(rig, metadata, count, ending):
     rig.fill(count, "s.{}")
     if ending != "no messages":
         rig.fill(1, "s.large", bytes(9000))
     rig.create(metadata=metadata)
-    wish, status = {
+    fields, status = {
         "too large": ({"batch": 99, "max_bytes": 5000}, "409"),
         "batch completed": ({"batch": count, "max_bytes": 5000}, "409"),
         "no messages": ({"batch": 99, "no_wait": True}, "404"),
     }[ending]
-    rig.request(**wish)
+    rig.request(**fields)
     assert last_letter(rig, b"inbox") == [""] * count + [status]
 
 

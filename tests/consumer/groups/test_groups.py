@@ -29,9 +29,9 @@ class Group(Rig):
         if keys:
             self.publish_all(*[message(f"s.{key}") for key in keys])
 
-    def take(self, batch=1, member="m", **wish):
+    def fetch(self, batch=1, member="m", **fields):
         """What is ready now."""
-        received = self.pull(batch, no_wait=True, jetray_member=member, **wish)
+        received = self.pull(batch, no_wait=True, jetray_member=member, **fields)
         return [got for got in received if not got.status]
 
     def control(self, action, **body):
@@ -44,21 +44,21 @@ class Group(Rig):
 @pytest.mark.parametrize("retention", ["limits", "interest", "workqueue"])
 def test_each_key_has_one_message_out_at_a_time(retention):
     rig = Group("aabac", stream={"retention": retention})
-    first = rig.take(9)
+    first = rig.fetch(9)
     assert summary(first) == [1, 3, 5]
     assert [got.headers for got in first] == [{"Jetray-Key": f"s.{key}"} for key in "abc"]
     assert rig.ack(*first, reply="done") == 3
     assert rig.live() == ([1, 2, 3, 4, 5] if retention == "limits" else [2, 4])
     assert rig.info()["ack_floor"]["stream_seq"] == 1
-    (second,) = rig.take(9)
+    (second,) = rig.fetch(9)
     rig.ack(second)
-    assert summary([second, *rig.take(9)]) == [2, 4]
+    assert summary([second, *rig.fetch(9)]) == [2, 4]
 
 
 def test_ready_keys_are_served_in_turn():
     rig = Group("aaabc")
     seqs = []
-    while received := rig.take():
+    while received := rig.fetch():
         seqs += summary(received)
         rig.ack(*received)
     assert seqs == [1, 4, 5, 2, 3]
@@ -66,7 +66,7 @@ def test_ready_keys_are_served_in_turn():
 
 def test_keys_come_from_tokens_and_messages_without_one_flow_freely():
     rig = Group(["x.1.p", "y.1.p", "x.1.q", "short", "short"], key="tokens:3,4")
-    received = rig.take(9)
+    received = rig.fetch(9)
     assert [(got.seq, got.headers.get("Jetray-Key")) for got in received] == [
         (1, "1.p"),
         (3, "1.q"),
@@ -83,17 +83,17 @@ def test_any_bytes_make_a_key_and_publishers_cannot_forge_its_header():
     rig.publish_all(
         *[message(headers=b"NATS/1.0\r\nOrder: %b\r\n%b\r\n" % (v, forged)) for v in values]
     )
-    received = rig.take(9)
+    received = rig.fetch(9)
     assert summary(received) == [1, 2, 3]
     assert received[0].head == b"NATS/1.0\r\nOrder: \xff \x00%\r\nJetray-Key: %FF%20%00%25\r\n\r\n"
 
 
 def test_retry_keeps_its_place_in_the_key_and_holds_up_no_other():
     rig = Group("aab", max_ack_pending=1)
-    rig.ack(*rig.take(9), body="-NAK 5s")
-    (other,) = rig.take(9)
+    rig.ack(*rig.fetch(9), body="-NAK 5s")
+    (other,) = rig.fetch(9)
     rig.ack(other)
-    assert (other.seq, rig.take(9)) == (3, [])
+    assert (other.seq, rig.fetch(9)) == (3, [])
     assert rig.keys()["s.a"] | {"age_ns": 0} == {
         "key": "s.a",
         "state": "delayed",
@@ -104,7 +104,7 @@ def test_retry_keeps_its_place_in_the_key_and_holds_up_no_other():
         "age_ns": 0,
     }
     rig.world.advance(5.1)
-    assert [(got.seq, got.deliveries) for got in rig.take(9)] == [(1, 2)]
+    assert [(got.seq, got.deliveries) for got in rig.fetch(9)] == [(1, 2)]
 
 
 def test_next_message_prefers_the_last_member_and_a_retry_another():
@@ -157,111 +157,111 @@ def test_keys_stay_with_members_that_have_even_shares():
 
 def test_only_the_present_delivery_may_refuse_terminate_or_extend():
     rig = Group("aa", ack_wait=SECOND)
-    (old,) = rig.take()
+    (old,) = rig.fetch()
     rig.world.advance(1.1)
-    rig.take()
+    rig.fetch()
     rig.world.advance(0.5)
     for body in ("-NAK", "+TERM", "+WPI"):
         rig.ack(old, body=body)
-    assert rig.take() == []
+    assert rig.fetch() == []
     rig.world.advance(0.6)
-    assert [(got.seq, got.deliveries) for got in rig.take()] == [(1, 3)]
+    assert [(got.seq, got.deliveries) for got in rig.fetch()] == [(1, 3)]
 
 
 @pytest.mark.parametrize("ending", ["+ACK", "-NAK", None])
 def test_late_ack_completes_the_message_and_the_key_waits_for_its_holder(ending):
     rig = Group("aa", ack_wait=5 * SECOND, stream={"retention": "workqueue"})
-    (old,) = rig.take()
+    (old,) = rig.fetch()
     rig.world.advance(5.1)
-    (present,) = rig.take()
+    (present,) = rig.fetch()
     assert rig.ack(old, reply="done") == 1
     assert rig.live() == [2]
     rig.consumer_fails_over()
-    assert rig.take() == []
+    assert rig.fetch() == []
     rig.ack(present, body=ending) if ending else rig.world.advance(5.1)
-    assert summary(rig.take(9)) == [2]
+    assert summary(rig.fetch(9)) == [2]
 
 
 def test_lease_outlives_its_purged_message():
     rig = Group("aab")
-    (got,) = rig.take()
+    (got,) = rig.fetch()
     rig.api("PURGE")
     rig.add("ab")
-    assert summary(rig.take(9)) == [5]
+    assert summary(rig.fetch(9)) == [5]
     rig.ack(got)
-    assert summary(rig.take(9)) == [4]
+    assert summary(rig.fetch(9)) == [4]
 
 
 @pytest.mark.parametrize("reached", [0, 1])
 def test_delivery_that_reached_nobody_ends_its_lease_and_does_not_count(reached):
     rig = Group("aa", max_deliver=1)
-    run = rig.take(2, member="gone", jetray_run=2)
+    run = rig.fetch(2, member="gone", jetray_run=2)
     missed = [got.reply.encode() for got in run[reached:]]
     rig.gateway.send(rig.groups["C"], Undelivered([b"inbox"], missed))
     if reached:
-        assert rig.take(9) == []
+        assert rig.fetch(9) == []
         rig.ack(run[0])
-    assert summary(rig.take(9, jetray_run=2)) == [1, 2][reached:]
+    assert summary(rig.fetch(9, jetray_run=2)) == [1, 2][reached:]
 
 
 def test_disconnect_keeps_a_lease_and_eviction_ends_it():
     rig = Group("ab")
-    rig.take(member="gone")
-    rig.take(member="here")
+    rig.fetch(member="gone")
+    rig.fetch(member="here")
     rig.gateway.send(rig.groups["C"], CancelPulls([b"inbox"]))
-    assert rig.take(9) == []
+    assert rig.fetch(9) == []
     rig.request(to="dead", jetray_member="gone")
     assert rig.control("EVICT", member="gone")["released"] == 1
-    assert [(got.to, got.seq, got.deliveries) for got in rig.take(9)] == [("inbox", 1, 2)]
+    assert [(got.to, got.seq, got.deliveries) for got in rig.fetch(9)] == [("inbox", 1, 2)]
 
 
 @pytest.mark.parametrize("fault", [Rig.consumer_fails_over, Rig.restart_all])
 def test_new_leader_keeps_leases_and_restarts_their_time(fault):
     rig = Group("aabbc", ack_wait=10 * SECOND)
-    _, b, _ = rig.take(3)
+    _, b, _ = rig.fetch(3)
     rig.ack(b)
     rig.world.advance(9)
     fault(rig)
     rig.await_leader()
     rig.world.advance(5)
-    assert summary(rig.take(9)) == [4]
+    assert summary(rig.fetch(9)) == [4]
     rig.world.advance(5.1)
-    assert summary(rig.take(9)) == [1, 5]
+    assert summary(rig.fetch(9)) == [1, 5]
 
 
 def test_key_moves_on_only_after_its_dead_letter_is_stored():
     rig = Group("aa", more=DEAD)
     assert rig.info()["config"]["max_deliver"] == 5
     for _ in range(5):
-        rig.ack(*rig.take(), body="-NAK")
+        rig.ack(*rig.fetch(), body="-NAK")
     (copy,) = rig.published()
     assert copy.headers["Jetray-Key"] == "s.a"
     rig.world.advance(1)
-    assert rig.take() == []
+    assert rig.fetch() == []
     assert rig.keys()["s.a"]["why"] == "no stream has acknowledged it"
     rig.ack(rig.published()[-1], body=STORED)
-    assert summary(rig.take()) == [2]
+    assert summary(rig.fetch()) == [2]
 
 
 @pytest.mark.parametrize("body", ["-NAK", "+TERM"])
 def test_key_goes_on_past_a_dead_message_if_it_is_told_to(body):
     rig = Group("aa", more=CONTINUE, max_deliver=1)
-    rig.ack(*rig.take(), body=body)
-    assert summary(rig.take()) == [2]
+    rig.ack(*rig.fetch(), body=body)
+    assert summary(rig.fetch()) == [2]
 
 
 @pytest.mark.parametrize("body", ["-NAK", "+TERM"])
 def test_key_is_parked_by_default_if_there_is_no_dead_letter_subject(body):
     rig = Group(["1.paid", "1.shipped"], "tokens:2", max_deliver=1, stream=WORK_QUEUE)
-    rig.ack(*rig.take(), body=body)
-    assert (rig.take(), rig.live(), rig.keys()["1"]["state"]) == ([], [1, 2], "parked")
+    rig.ack(*rig.fetch(), body=body)
+    assert (rig.fetch(), rig.live(), rig.keys()["1"]["state"]) == ([], [1, 2], "parked")
     # Nothing is stored for the default, so groups from before it get it too.
     assert "jetray.group.on_dead" not in rig.info()["config"]["metadata"]
 
 
 def test_removing_the_dead_letter_subject_parks_what_waited_and_what_fails_later():
     rig = Group("aabb", more=DEAD, stream=WORK_QUEUE)
-    a, b = rig.take(9)
+    a, b = rig.fetch(9)
     rig.ack(a, body="+TERM early")
     rig.create(metadata={KEY: "subject"})
     rig.ack(b, body="+TERM late")
@@ -270,21 +270,21 @@ def test_removing_the_dead_letter_subject_parks_what_waited_and_what_fails_later
         "terminated: early",
         "terminated: late",
     ]
-    assert (rig.take(9), rig.live()) == ([], [1, 2, 3, 4])
+    assert (rig.fetch(9), rig.live()) == ([], [1, 2, 3, 4])
     rig.control("RELEASE", key="s.a")
-    assert summary(rig.take(9)) == [1]
+    assert summary(rig.fetch(9)) == [1]
 
 
 def test_message_without_a_key_is_parked_by_itself():
     rig = Group("aaaa", key="header:Order", stream=WORK_QUEUE)
-    rig.ack(*rig.take(3), body="+TERM")
-    assert (summary(rig.take(9)), rig.live()) == ([4], [1, 2, 3, 4])
+    rig.ack(*rig.fetch(3), body="+TERM")
+    assert (summary(rig.fetch(9)), rig.live()) == ([4], [1, 2, 3, 4])
     listed = [(each["sequence"], each["state"]) for each in rig.control("KEYS")["keys"]]
     assert listed == [(1, "parked"), (2, "parked"), (3, "parked"), (4, "leased")]
     assert "no message without a key" in rig.control("SKIP", sequence=4)["error"]["description"]
     rig.control("RELEASE", sequence=2)
     rig.control("SKIP", sequence=3)
-    assert (summary(rig.take(9)), rig.live()) == ([2], [1, 2, 4])
+    assert (summary(rig.fetch(9)), rig.live()) == ([2], [1, 2, 4])
     rig.api("PURGE", seq=2)
     assert rig.control("INFO")["parked_keys"] == 0
 
@@ -292,9 +292,9 @@ def test_message_without_a_key_is_parked_by_itself():
 def test_held_key_is_parked_until_it_is_released_or_skipped():
     rig = Group("aab", more=HOLD | DEAD, max_deliver=2)
     for _ in range(2):
-        rig.ack(rig.take(9)[0], body="-NAK")
+        rig.ack(rig.fetch(9)[0], body="-NAK")
     rig.consumer_fails_over()
-    assert (rig.take(9), rig.published()) == ([], [])
+    assert (rig.fetch(9), rig.published()) == ([], [])
     assert [(each["state"], each.get("why")) for each in rig.keys().values()] == [
         ("parked", "max_deliver"),
         ("leased", None),
@@ -302,56 +302,56 @@ def test_held_key_is_parked_until_it_is_released_or_skipped():
     assert code(rig.control("RELEASE", key="s.b")) == 10003
     assert rig.control("RELEASE", key="s.a")["sequence"] == 1
     for deliveries in (3, 4):
-        (got,) = rig.take(9)
+        (got,) = rig.fetch(9)
         assert (got.seq, got.deliveries) == (1, deliveries)
         rig.ack(got, body="-NAK")
     assert rig.control("INFO")["parked_keys"] == 1
     rig.control("SKIP", key="s.a")
     rig.ack(*rig.published(), body=STORED)
-    assert summary(rig.take(9)) == [2]
+    assert summary(rig.fetch(9)) == [2]
 
 
 def test_parked_key_outlives_its_message():
     rig = Group("a", more=HOLD)
-    rig.ack(*rig.take(), body="+TERM")
+    rig.ack(*rig.fetch(), body="+TERM")
     rig.api("PURGE")
     rig.add("a")
-    assert rig.take() == []
+    assert rig.fetch() == []
     rig.control("RELEASE", key="s.a")
-    assert summary(rig.take()) == [2]
+    assert summary(rig.fetch()) == [2]
 
 
 def test_failure_in_a_run_returns_the_rest_in_order_and_unblamed():
     rig = Group("aaaa", more=CONTINUE, max_deliver=2)
-    run = rig.take(9, jetray_run=3)
+    run = rig.fetch(9, jetray_run=3)
     assert [(got.seq, got.headers["Jetray-Lease"]) for got in run] == [(1, "1"), (2, "1"), (3, "1")]
     rig.ack(run[0])
     rig.ack(run[1], body="-NAK")
-    run = rig.take(9, jetray_run=3)
+    run = rig.fetch(9, jetray_run=3)
     assert summary(run) == [2, 3]
     rig.ack(run[0], body="-NAK")
     for deliveries in (3, 4):
-        (got,) = rig.take(9)
+        (got,) = rig.fetch(9)
         assert (got.seq, got.deliveries) == (3, deliveries)
         rig.ack(got, body="-NAK")
-    assert summary(rig.take(9)) == [4]
+    assert summary(rig.fetch(9)) == [4]
 
 
 def test_progress_extends_a_whole_run():
     rig = Group("aa", ack_wait=SECOND)
-    first, _ = rig.take(2, jetray_run=2)
+    first, _ = rig.fetch(2, jetray_run=2)
     rig.world.advance(0.8)
     rig.ack(first, body="+WPI")
     rig.world.advance(0.1)
     rig.ack(first)
     rig.world.advance(0.8)
-    assert rig.take(9) == []
+    assert rig.fetch(9) == []
 
 
 def test_max_bytes_and_headers_only_apply_to_groups():
     rig = Group(headers_only=True)
     rig.fill(3, "s.{}", b"12345")
-    (first,) = rig.take()
+    (first,) = rig.fetch()
     assert (first.headers["Nats-Msg-Size"], first.data) == ("5", b"")
     size = len(first.subject + first.reply) + len(first.head)
     assert summary(rig.pull(9, max_bytes=size + 9)) == [2, "409 Message Size Exceeds MaxBytes"]
@@ -362,27 +362,27 @@ def test_large_messages_all_get_their_turn():
     rig = Group()
     for n in range(6):
         rig.fill(1, f"s.{n}", b"x" * 600_000)
-    assert summary(rig.take(9)) == [1, 2, 3, 4, 5, 6]
+    assert summary(rig.fetch(9)) == [1, 2, 3, 4, 5, 6]
 
 
-def test_new_key_is_not_held_up_by_a_long_line_and_a_purge_clears_it():
+def test_new_key_is_not_held_up_by_a_long_backlog_and_a_purge_clears_it():
     rig = Group()
     rig.fill(20_000, "s.stuck")
-    rig.take(9)
+    rig.fetch(9)
     rig.consumer_fails_over()
     rig.add("n")
-    assert summary(rig.take(9)) == [20_001]
+    assert summary(rig.fetch(9)) == [20_001]
     assert rig.keys()["s.stuck"]["depth"] == 20_000
     rig.fill(10_000, "s.k{}")
     assert rig.control("INFO")["ready_keys"] == 10_000
     rig.api("PURGE", keep=2)
     assert rig.control("INFO")["ready_keys"] == 2
-    assert summary(rig.take(9)) == [30_000, 30_001]
+    assert summary(rig.fetch(9)) == [30_000, 30_001]
 
 
 def test_info_counts_keys_and_lists_members_and_keys_are_paged():
     rig = Group("aabcd")
-    rig.take(2, member="worker")
+    rig.fetch(2, member="worker")
     rig.world.advance(3)
     info = rig.control("INFO")
     assert (info["ready_keys"], info["leased_keys"], info["waiting_messages"]) == (2, 2, 3)
@@ -400,9 +400,9 @@ def test_info_counts_keys_and_lists_members_and_keys_are_paged():
 
 def test_reset_starts_every_key_again():
     rig = Group("aab")
-    rig.ack(rig.take(9)[1])
+    rig.ack(rig.fetch(9)[1])
     rig.call(rig.groups["C"], "RESET", ["C"])
-    assert summary(rig.take(9)) == [1, 3]
+    assert summary(rig.fetch(9)) == [1, 3]
 
 
 @pytest.mark.parametrize(
@@ -440,8 +440,8 @@ def test_order_and_single_leases_hold_under_random_use(seed):
     )
     published, done, runs, seq = {}, {}, [], 0
 
-    def take():
-        received = rig.take(
+    def fetch():
+        received = rig.fetch(
             random.randint(1, 6), random.choice("xyz"), jetray_run=random.choice([1, 3])
         )
         for key in dict.fromkeys(got.subject for got in received):
@@ -456,14 +456,14 @@ def test_order_and_single_leases_hold_under_random_use(seed):
 
     for _ in range(150):
         action = random.choices(
-            ["add", "take", "ack", "nak", "update", "fail"], [8, 10, 20, 5, 1, 0.5]
+            ["add", "fetch", "ack", "nak", "update", "fail"], [8, 10, 20, 5, 1, 0.5]
         )[0]
         if action == "add":
             key, seq = random.choice("abcde"), seq + 1
             published.setdefault(f"s.{key}", []).append(seq)
             rig.add(key)
-        elif action == "take":
-            take()
+        elif action == "fetch":
+            fetch()
         elif action == "update":
             rig.create(**rig.config_of_group, description=str(seq))
         elif action == "fail":
@@ -478,7 +478,7 @@ def test_order_and_single_leases_hold_under_random_use(seed):
                 run.clear()
         runs[:] = filter(None, runs)
     rig.world.advance(0.02)
-    while runs or take():
+    while runs or fetch():
         finish(runs[0])
         runs[:] = filter(None, runs)
     assert done == published
@@ -490,25 +490,25 @@ def test_order_and_single_leases_hold_under_random_use(seed):
 @pytest.mark.parametrize("late", [False, True])
 def test_run_cannot_complete_past_a_message_whose_ack_was_lost(body, late):
     rig = Group("aaa", ack_wait=SECOND, stream={"retention": "workqueue"})
-    _, second, _ = rig.take(3, jetray_run=3)
+    _, second, _ = rig.fetch(3, jetray_run=3)
     rig.world.advance(1.1 * late)
     assert rig.ack(second, body=body, reply="done") == 0
     assert rig.live() == [1, 2, 3]
     rig.world.advance(1.1)
-    assert summary(rig.take(3, jetray_run=3)) == [1, 2, 3]
+    assert summary(rig.fetch(3, jetray_run=3)) == [1, 2, 3]
 
 
 def test_acks_of_a_run_count_once_those_ahead_have_come():
     rig = Group("aaaa")
-    first, second, third = rig.take(3, jetray_run=3)
+    first, second, third = rig.fetch(3, jetray_run=3)
     assert rig.ack(first, third, reply="done") == 1
     assert rig.ack(second, third, reply="done") == 2
-    assert summary(rig.take(9)) == [4]
+    assert summary(rig.fetch(9)) == [4]
 
 
 def test_purged_message_does_not_hold_up_the_rest_of_its_run():
     rig = Group("aa")
-    _, second = rig.take(2, jetray_run=2)
+    _, second = rig.fetch(2, jetray_run=2)
     rig.api("PURGE", seq=2)
     assert rig.ack(second, reply="done") == 1
 
@@ -517,9 +517,9 @@ def test_purged_message_does_not_hold_up_the_rest_of_its_run():
 def test_narrower_filter_leaves_out_what_the_group_had_skipped(key):
     rig = Group(key=key, stream={"retention": "workqueue"})
     rig.publish_all(*[message(f"s.{each}", headers={"K": each}) for each in "aabb"])
-    rig.ack(*rig.take(9))
+    rig.ack(*rig.fetch(9))
     rig.create(**rig.config_of_group, filter_subject="s.b")
-    assert summary(rig.take(9)) == [4]
+    assert summary(rig.fetch(9)) == [4]
     assert (rig.live(), rig.counts()) == ([2, 4], (0, 1, 0))
 
 
@@ -529,4 +529,4 @@ def test_message_too_large_for_every_pull_holds_up_no_other_key():
     rig.add("a")
     assert summary(rig.pull(max_bytes=1000)) == ["409 Message Size Exceeds MaxBytes"]
     assert summary(rig.pull(max_bytes=1000))[0] == 2
-    assert summary(rig.take()) == [1]
+    assert summary(rig.fetch()) == [1]

@@ -5,27 +5,27 @@ from pyroaring import BitMap64
 from jetray.consumer.groups.key_table import KeyTable
 
 KEYS = st.sampled_from([b"a", b"b", b"\0"])
-ACTIONS = st.tuples(st.sampled_from(["add", "take", "lose"]), KEYS, st.sampled_from([1, 2, 7, 300]))
+ACTIONS = st.tuples(st.sampled_from(["add", "pop", "lose"]), KEYS, st.sampled_from([1, 2, 7, 300]))
 
 
 @given(st.lists(ACTIONS, max_size=30))
 def test_table_behaves_as_a_list_for_each_key(actions):
     table, lists, live, last = KeyTable(), {}, BitMap64(), 0
     for action, key, count in actions:
-        line = lists.setdefault(key, [])
+        expected = lists.setdefault(key, [])
         if action == "add":
             seqs = range(last + 1, last + count + 1)
             known = key in table
             assert table.add([key] * count, seqs) == ([] if known else [key])
-            line += seqs
+            expected += seqs
             live.update(seqs)
             last += count
-        elif action == "take":
-            assert table.peek(key, count, live) == line[:count]
-            if line:
-                table.pop(key, len(line[:count]))
-            del line[:count]
+        elif action == "pop":
+            assert table.peek(key, count, live) == expected[:count]
+            if expected:
+                table.pop(key, len(expected[:count]))
+            del expected[:count]
         else:
-            live -= BitMap64(line[::count])
-            del line[::count]
-        assert list(table.waiting(key, live)) == line
+            live -= BitMap64(expected[::count])
+            del expected[::count]
+        assert list(table.waiting(key, live)) == expected

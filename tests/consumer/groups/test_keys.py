@@ -56,18 +56,18 @@ def test_header_matches_in_any_letter_case_and_the_exact_one_wins():
     rig = Group(key="header:Order-Id")
     sent = [{"order-id": "a"}, {"ORDER-ID": "a"}, {"order-id": "a", "Order-Id": "A"}]
     rig.publish_all(*[message(headers=each) for each in sent])
-    assert [(got.seq, got.headers["Jetray-Key"]) for got in rig.take(9)] == [(1, "a"), (3, "A")]
+    assert [(got.seq, got.headers["Jetray-Key"]) for got in rig.fetch(9)] == [(1, "a"), (3, "A")]
 
 
 def test_info_counts_each_message_without_a_key_once():
     rig = Group(["a.1", "b", "c", "d"], key="tokens:3")
     assert rig.control("INFO")["keyless_messages"] == 3
-    _, done, failed = rig.take(3)
+    _, done, failed = rig.fetch(3)
     rig.ack(done)
     rig.ack(failed, body="-NAK")
     rig.consumer_fails_over()
     assert rig.control("INFO")["keyless_messages"] == 3
-    rig.ack(*rig.take(9))
+    rig.ack(*rig.fetch(9))
     assert rig.control("INFO")["keyless_messages"] == 3
 
 
@@ -78,15 +78,15 @@ def test_leases_and_parked_keys_stored_with_case_sensitive_headers_keep_their_or
         rig = Group(key="header:Id", more=HOLD)
         sent = [{"id": "leased"}, {"id": "delayed"}, {"Id": "parked"}, {"Other": "x"}]
         rig.publish_all(*[message(headers=each) for each in sent])
-        leased, delayed, parked, _ = rig.take(9)
+        leased, delayed, parked, _ = rig.fetch(9)
         assert "Jetray-Key" not in leased.headers
         rig.ack(delayed, body="-NAK 20s")
         rig.ack(parked, body="+TERM")
         rig.publish_all(*[message(headers={"id": key}) for key in ("leased", "delayed", "parked")])
     rig.restart_all()
     rig.await_leader()
-    assert rig.take(9) == []
+    assert rig.fetch(9) == []
     rig.ack(leased)
-    assert summary(rig.take(9)) == [5]
+    assert summary(rig.fetch(9)) == [5]
     rig.world.advance(20)
-    assert summary(rig.take(9)) == [2]
+    assert summary(rig.fetch(9)) == [2]
