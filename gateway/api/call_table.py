@@ -1,89 +1,93 @@
-"""Every API subject, and what answers it."""
+"""Collects every declared `ApiCall`, and finds the one that a subject belongs to.
 
-from collections.abc import Awaitable, Callable
+Nothing is listed here call by call. A leader's call is forwarded to that leader, unless a module in
+`calls/` gives it a handler in the gateway. A subject that no call claims needs an operator, except
+under the prefixes of `_UNHANDLED`.
+"""
 
-from msgspec import Struct
+import re
+from collections.abc import Callable, Iterator
 
+from jetray.consumer.api.calls import ConsumerCalls
+from jetray.consumer.api.group_requests import GroupRequests
+from jetray.gateway.api.backup.handler import BackupTransfers
 from jetray.gateway.api.calls import cluster, consumers, message_groups, streams
-from jetray.gateway.api.context import Query
-from jetray.gateway.api.leader_client import Fields, LeaderClient
-from jetray.protocol.api import errors
-from jetray.protocol.api.api_json import NO_TIME
+from jetray.gateway.api.calls.direct_gets import DirectGets
+from jetray.gateway.api.context import ApiContext
+from jetray.gateway.api.replica_client import Query
+from jetray.meta.api.nodes import NodeApi
+from jetray.meta.api.restores import RestoreApi
+from jetray.meta.api.stream_recovery import StreamRecovery
+from jetray.meta.api.streams import StreamApi
+from jetray.meta.catalog.queries import CatalogQueries
+from jetray.meta.leader import MetaLeader
+from jetray.stream.api.backup import BackupHandler
+from jetray.stream.api.calls import StreamCalls
+from jetray.stream.consumers.requests import RegistryRequests
+from jetray.wire.api_call import ApiCall, Fields, Permission, Retry, declared_in
+from jetray.wire.api_effects import Effects, reads_stream
 
-Handler = Callable[[LeaderClient, Query], Awaitable[Fields | bytes]]
-_ANY = 1 << 30
-_PAGE: Fields = {"total": 0, "offset": 0, "limit": 0}
+SELF_REPLYING = (DirectGets, BackupTransfers, cluster.StatusRelay)
+"""Classes whose handlers publish their own replies. The dispatcher makes one of each."""
 
-
-class Endpoint(Struct, frozen=True):
-    handler: Handler  # gives the whole response, or its fields
-    response: str  # its type, without `_response`
-    names: int = 0  # how many tokens follow the action
-    more_names: int = 0  # and how many more may
-    beside_error: Fields = {}  # what its response has even when it fails
-
-
-def _no_rescue(leaders: LeaderClient, query: Query) -> Awaitable[Fields]:
-    raise errors.RESCUE_NOT_APPLIED("jetray does not lower a quorum; use `jetray recover --meta`")
-
-
-def _usage(leaders: LeaderClient, query: Query) -> Awaitable[Fields]:
-    return streams.usage(leaders, query.account)
-
-
-JETSTREAM = {
-    "INFO": Endpoint(_usage, "account_info"),
-    "STREAM.CREATE": Endpoint(streams.create, "stream_create", 1),
-    "STREAM.UPDATE": Endpoint(streams.update, "stream_update", 1),
-    "STREAM.DELETE": Endpoint(streams.delete, "stream_delete", 1),
-    "STREAM.INFO": Endpoint(streams.info, "stream_info", 1, beside_error=_PAGE),
-    "STREAM.NAMES": Endpoint(streams.names, "stream_names", beside_error=_PAGE | {"streams": None}),
-    "STREAM.LIST": Endpoint(streams.listing, "stream_list", beside_error=_PAGE | {"streams": []}),
-    "STREAM.PURGE": Endpoint(LeaderClient.stream, "stream_purge", 1, beside_error={"purged": 0}),
-    "STREAM.MSG.GET": Endpoint(LeaderClient.stream, "stream_msg_get", 1),
-    "STREAM.MSG.DELETE": Endpoint(LeaderClient.stream, "stream_msg_delete", 1),
-    "STREAM.LEADER.STEPDOWN": Endpoint(cluster.stream_step_down, "stream_leader_stepdown", 1),
-    "STREAM.CANCEL_MOVE": Endpoint(streams.update, "stream_cancel_move", 1),
-    "STREAM.PEER.REMOVE": Endpoint(streams.remove_peer, "stream_remove_peer", 1),
-    "STREAM.PEER.EVACUATE": Endpoint(streams.remove_peer, "stream_evacuate_peer", 1),
-    "CONSUMER.CREATE": Endpoint(consumers.create, "consumer_create", 1, _ANY),
-    "CONSUMER.DURABLE.CREATE": Endpoint(consumers.create, "consumer_create", 2),
-    "CONSUMER.DELETE": Endpoint(consumers.delete, "consumer_delete", 2),
-    "CONSUMER.INFO": Endpoint(consumers.info, "consumer_info", 2),
-    "CONSUMER.NAMES": Endpoint(
-        LeaderClient.stream, "consumer_names", 1, beside_error=_PAGE | {"consumers": []}
-    ),
-    "CONSUMER.LIST": Endpoint(
-        consumers.listing, "consumer_list", 1, beside_error=_PAGE | {"consumers": []}
-    ),
-    "CONSUMER.PAUSE": Endpoint(
-        consumers.pause, "consumer_pause", 2, beside_error={"paused": False, "pause_until": NO_TIME}
-    ),
-    "CONSUMER.RESET": Endpoint(LeaderClient.consumer, "consumer_reset", 2),
-    "CONSUMER.UNPIN": Endpoint(LeaderClient.consumer, "consumer_unpin", 2),
-    "CONSUMER.LEADER.STEPDOWN": Endpoint(cluster.consumer_step_down, "consumer_leader_stepdown", 2),
-    "CONSUMER.PEER.REMOVE": Endpoint(streams.remove_peer, "consumer_remove_peer", 2),
-    "CONSUMER.PEER.EVACUATE": Endpoint(streams.remove_peer, "consumer_evacuate_peer", 2),
-    "META.LEADER.STEPDOWN": Endpoint(cluster.meta_step_down, "meta_leader_stepdown"),
-    "META.RESCUE": Endpoint(_no_rescue, "meta_rescue"),
-    "SERVER.REMOVE": Endpoint(LeaderClient.meta, "meta_server_remove"),
-    "SERVER.EVACUATE": Endpoint(LeaderClient.meta, "meta_server_evacuate"),
-    "ACCOUNT.PURGE": Endpoint(cluster.purge_account, "account_purge", 1),
-    "ACCOUNT.STREAM.MOVE": Endpoint(cluster.move_stream, "stream_update", 2),
-    "ACCOUNT.STREAM.CANCEL_MOVE": Endpoint(cluster.move_stream, "stream_cancel_move", 2),
+# Subjects that the dispatcher does not answer, but that still need a permission.
+_UNHANDLED = {
+    ">": Permission.OPERATOR,
+    "$JS.API.>": Permission.SUBJECT,
+    "$JS.API.META.>": Permission.OPERATOR,
+    "$JS.API.SERVER.>": Permission.OPERATOR,
+    "$JS.API.ACCOUNT.>": Permission.OPERATOR,
+    "$JS.API.CONSUMER.MSG.NEXT.>": reads_stream,  # a pull goes straight to its consumer
+    "$JETRAY.GROUP.>": lambda names, body: Effects(reads=names[1:2]),
+    "$SYS.REQ.USER.INFO": Permission.SUBJECT,  # `monitor/system.py` answers `$SYS.REQ.>`
 }
-JETRAY = {
-    "CLUSTER.INFO": Endpoint(LeaderClient.meta, "cluster_info"),
-    "CLUSTER.REBALANCE": Endpoint(cluster.rebalance, "cluster_rebalance"),
-    "NODE.DRAIN": Endpoint(LeaderClient.meta, "node"),
-    "NODE.REMOVE": Endpoint(LeaderClient.meta, "node"),
-    "NODE.RESUME": Endpoint(LeaderClient.meta, "node"),
-    "STREAM.RECOVER": Endpoint(LeaderClient.meta, "recover", 1),
-    "META.RECOVER": Endpoint(cluster.recover_meta, "recover"),
-    "GROUP.INFO": Endpoint(message_groups.ask, "group_info", 2),
-    "GROUP.KEYS": Endpoint(message_groups.ask, "group_keys", 2),
-    "GROUP.EVICT": Endpoint(message_groups.ask, "group_evict", 2),
-    "GROUP.RELEASE": Endpoint(message_groups.ask, "group_release", 2),
-    "GROUP.SKIP": Endpoint(message_groups.ask, "group_skip", 2),
-    "GROUP.REPLAY": Endpoint(message_groups.replay, "group_replay", 2),
+_NO_EFFECTS = Effects()
+
+
+def _forwarded(forward: Callable[[ApiContext, Query], object], *owners: type) -> list[ApiCall]:
+    return [call.with_handler(forward) for call in declared_in(*owners)]
+
+
+def _all_calls() -> Iterator[ApiCall]:
+    """Yield every call. Of two with one subject, the later has the handler that counts."""
+    yield from (ApiCall(*entry, Retry.NEVER) for entry in _UNHANDLED.items())
+    yield from _forwarded(
+        lambda api, call: api.leaders.stream(call, bytes), StreamCalls, RegistryRequests, BackupHandler
+    )
+    yield from _forwarded(
+        lambda api, call: api.leaders.consumer(call, Fields), ConsumerCalls, GroupRequests
+    )
+    meta = MetaLeader, CatalogQueries, StreamApi, NodeApi, RestoreApi, StreamRecovery
+    yield from _forwarded(lambda api, call: api.leaders.meta(call, Fields), *meta)
+    yield from declared_in(streams, consumers, cluster, message_groups, *SELF_REPLYING)
+
+
+CALLS = {
+    call.prefix.encode(): call for call in _all_calls() if call.permission is not Permission.INTERNAL
 }
+"""The calls that clients can make, by the subject up to the first name."""
+
+# In reverse order, a prefix comes before any shorter one that it begins with.
+_match_prefix = re.compile(
+    b"|".join(
+        re.escape(prefix) + (b"" if ">" in CALLS[prefix].subject else rb"\Z")
+        for prefix in sorted(CALLS, reverse=True)
+    )
+).match
+
+
+def find_call(subject: bytes) -> tuple[ApiCall, list[str]]:
+    """Return the call with the longest matching prefix, and the names that follow the prefix.
+
+    Their number is not checked. There are three at most: the third, a filter, keeps its dots.
+    """
+    found = _match_prefix(subject)
+    assert found is not None  # `>` matches anything
+    rest = subject[found.end() :]
+    return CALLS[found[0]], rest.decode(errors="replace").split(".", 2) if rest else []
+
+
+def effects_of(subject: bytes, body: bytes) -> Effects:
+    """Return what a message on an API subject would make the server do for its sender."""
+    call, names = find_call(subject)
+    return call.permission(names, body) if callable(call.permission) and names else _NO_EFFECTS

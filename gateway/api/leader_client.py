@@ -1,146 +1,130 @@
-"""Asking the leaders of meta, streams and consumers, whoever they are by now.
+"""Sends requests to the leaders of meta, streams and consumers, whoever leads by now.
 
-A request is sent again only if it was not acted on, or changes nothing.
+A request is sent again only if it was not acted on, or if its call is `Retry.READ_ONLY`.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
-import msgspec
-from msgspec import json
-
-from jetray.gateway.api.context import ApiContext, Query, Unanswered
 from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
+from jetray.gateway.api.replica_client import Query, ReplicaClient, Unanswered, decode_response
+from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.meta.catalog.catalog import Catalog
 from jetray.meta.catalog.queries import CatalogQueries
 from jetray.protocol.api import errors
-from jetray.protocol.api.errors import ApiError, ErrorBody
-from jetray.wire.api_call import bound_calls, encode_result
+from jetray.stream.consumers.requests import RegistryRequests
+from jetray.wire.api_bodies import AssetLocation, ConsumerLocation
+from jetray.wire.api_call import Fields, Retry, bound_calls, encode_result
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.gateway import ApiRequest, LeaderClaim
 
-Fields = dict[str, Any]
 T = TypeVar("T")
-
-_READS = (".INFO", ".FIND", ".NAMES", ".LIST", ".MSG.GET", ".LAST")
-
-
-def response_fields(body: bytes) -> Fields:
-    """A leader's answer, without its type. An error is raised."""
-    fields: Fields = json.decode(body)
-    if "error" in fields:
-        raise ApiError(msgspec.convert(fields["error"], ErrorBody))
-    fields.pop("type", None)
-    return fields
-
-
-def without_paging(info: Fields) -> Fields:
-    """A stream's info as other answers hold it: without the paging of its subjects."""
-    return {key: value for key, value in info.items() if key not in ("total", "offset", "limit")}
 
 
 class LeaderClient:
-    def __init__(self, context: ApiContext, catalog: Catalog) -> None:
-        self.context = context
-        self.catalog = catalog
+    """Finds a leader, waits for one if need be, and decodes its response as `kind`.
 
-    async def meta(self, query: Query) -> Fields:
-        """Changes need meta's leader. Questions fall back on this gateway's catalog."""
-        calls = bound_calls(CatalogQueries(self.catalog))
-        if query.action not in calls or self.catalog.revision <= 0:
-            return response_fields(await self.group(META_GROUP, query))
-        body = await self.context.try_request(META_GROUP, query, QUERY_S)
-        if body is not None:
-            return response_fields(body)
-        request = ApiRequest(0, query.action, query.account, query.names, query.body)
-        return response_fields(encode_result(calls[query.action].run(request)))
+    An error in the response is raised, unless `kind` is `bytes`, which gives the response as it
+    came. If the leader is known, `raft_group`, `stream` and `consumer` send before they return, so
+    the request keeps its place among a client's publishes.
+    """
 
-    def group(self, group: str, query: Query) -> Awaitable[bytes]:
+    def __init__(self, replicas: ReplicaClient, table: LeaderTable, catalog: Catalog) -> None:
+        self._replicas, self._table, self._catalog = replicas, table, catalog
+        self._catalog_queries = bound_calls(CatalogQueries(catalog))
+
+    async def meta(self, query: Query, kind: type[T]) -> T:
+        """Ask meta's leader. If it is silent, this gateway's catalog answers what it can."""
+        local = self._catalog_queries.get(query.api_call.action)
+        if local is None or self._catalog.revision <= 0:
+            return await self.raft_group(META_GROUP, query, kind)
+        body = await self._replicas.try_request(META_GROUP, query, QUERY_S)
+        request = ApiRequest(0, local.action, query.account, query.names, query.body)
+        return decode_response(body or encode_result(local.run(request)), kind)
+
+    def raft_group(self, raft_group: str, query: Query, kind: type[T]) -> Awaitable[T]:
+        """Ask the leader of this Raft group."""
+
         async def find() -> str:
-            return group
+            return raft_group
 
-        return self._answer(self.context.request(group, query), find, query)
+        return self._request(self._table.get(raft_group), find, query, kind)
 
-    def stream(self, query: Query) -> Awaitable[bytes]:
-        """Ask the stream named first. If its leader is known, this sends before it returns."""
+    def stream(self, query: Query, kind: type[T]) -> Awaitable[T]:
+        """Ask the leader of the stream that the query names first."""
 
         async def find() -> str:
-            claim = self.stream_claim(query.account, query.names[0])
-            if claim is not None:
+            if claim := self.stream_claim(query):
                 return claim.raft_group
-            found = await self.meta(Query("STREAM.FIND", query.account, query.names[:1]))
-            return str(found["group"])
+            lookup = Query(CatalogQueries.find, query.account, query.names[:1])
+            return (await self.meta(lookup, AssetLocation)).raft_group
 
-        claim = self.stream_claim(query.account, query.names[0])
-        return self._answer(
-            self.context.request(claim.raft_group, query) if claim else None, find, query
-        )
+        return self._request(self.stream_claim(query), find, query, kind)
 
-    def consumer(self, query: Query) -> Awaitable[bytes]:
-        """Likewise for the consumer named second. Only its stream knows if it exists."""
+    def consumer(self, query: Query, kind: type[T]) -> Awaitable[T]:
+        """Ask the leader of the consumer named second. Only its stream knows if it exists."""
 
         async def find() -> str:
-            found = await self.stream(Query("CONSUMER.FIND", query.account, query.names[:2]))
-            return str(response_fields(found)["group"])
+            lookup = Query(RegistryRequests.find, query.account, query.names[:2])
+            return (await self.stream(lookup, ConsumerLocation)).raft_group
 
-        claim = self.context.routes.consumer(query.account, *query.names[:2])
-        return self._answer(
-            self.context.request(claim.raft_group, query) if claim else None, find, query
-        )
+        return self._request(self.consumer_claim(query), find, query, kind)
 
-    def stream_claim(self, account: str, name: str) -> LeaderClaim | None:
-        """A replica that was away when its stream was deleted may still claim it."""
-        claim = self.context.routes.stream(account, name)
-        return None if claim is None or self.catalog.is_deleted(claim.raft_group) else claim
+    def stream_claim(self, query: Query) -> LeaderClaim | None:
+        """The claim to the query's stream, unless a replica that missed its deletion made it."""
+        claim = self._table.stream(query.account, query.names[0])
+        return None if claim is None or self._catalog.is_deleted(claim.raft_group) else claim
 
-    async def gather(self, asked: Sequence[tuple[str, Query]]) -> list[Fields | None]:
-        """Each group's answer, or None where it has no leader or gives an error."""
+    def consumer_claim(self, query: Query) -> LeaderClaim | None:
+        return self._table.consumer(query.account, *query.names[:2])
+
+    async def gather(self, queries: Sequence[tuple[str, Query]]) -> list[Fields | None]:
+        """Ask each Raft group's leader once. No leader, no response or an error gives None."""
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + GATHER_S
 
-        async def info(each: tuple[str, Query]) -> Fields | None:
+        async def ask(each: tuple[str, Query]) -> Fields | None:
             left_s = deadline_s - loop.time()
-            body = await self.context.try_request(*each, left_s) if left_s > 0 else None
-            try:
-                return None if body is None else response_fields(body)
-            except ApiError:
-                return None
+            if left_s > 0 and (body := await self._replicas.try_request(*each, left_s)):
+                with suppress(errors.ApiError):
+                    return decode_response(body, Fields)
+            return None
 
-        return await map_concurrently(info, asked)
+        return await map_concurrently(ask, queries)
 
-    async def _answer(
-        self,
-        sent: asyncio.Future[bytes | None] | None,
-        find: Callable[[], Awaitable[str]],
-        query: Query,
-    ) -> bytes:
-        routes, loop = self.context.routes, asyncio.get_running_loop()
-        deadline_s = loop.time() + LEADER_WAIT_S
-        refused = False
-        while True:
-            try:
-                body = None if sent is None else await sent
-            except Unanswered:
-                if not query.action.endswith(_READS):
-                    raise errors.CLUSTER_UNAVAILABLE() from None
-                body = None
-            if body is not None:
-                return body
-            if loop.time() >= deadline_s:
-                raise errors.CLUSTER_UNAVAILABLE()
-            if refused:
-                await asyncio.sleep(RETRY_S)
-            group = await find()
-            # Look again now and then: what is waited for may have been deleted.
-            refused = await routes.wait_for_revision(
-                group, 0, min(QUERY_S, deadline_s - loop.time())
-            )
-            sent = self.context.request(group, query) if refused else None
+    def _request(
+        self, claim: LeaderClaim | None, find: Callable[[], Awaitable[str]], query: Query, kind: type[T]
+    ) -> Awaitable[T]:
+        """Send to the claim's leader now, and retry with the Raft group that `find` gives."""
+
+        async def response() -> T:
+            loop, sent, retried = asyncio.get_running_loop(), first, False
+            deadline_s = loop.time() + LEADER_WAIT_S
+            while True:
+                try:
+                    if sent is not None and (body := await sent) is not None:
+                        return cast(T, body) if kind is bytes else decode_response(body, kind)
+                except Unanswered:
+                    if query.api_call.retry is not Retry.READ_ONLY:
+                        raise errors.CLUSTER_UNAVAILABLE() from None
+                if loop.time() >= deadline_s:
+                    raise errors.CLUSTER_UNAVAILABLE()
+                if retried:
+                    await asyncio.sleep(RETRY_S)
+                raft_group = await find()
+                # Wait only a while, and then find it again: it may have been deleted.
+                wait_s = min(QUERY_S, deadline_s - loop.time())
+                retried = await self._table.wait_for_revision(raft_group, 0, wait_s)
+                sent = self._replicas.request(raft_group, query) if retried else None
+
+        first = self._replicas.request(claim.raft_group, query) if claim else None
+        return response()
 
 
 async def map_concurrently(work: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:
-    """The results in order, with no more than `GATHER_WIDTH` under way."""
+    """Return the result for each item, in order, with at most `GATHER_WIDTH` under way."""
     results: dict[int, T] = {}
     queue = list(enumerate(items))[::-1]
 

@@ -1,0 +1,1 @@
+"""The gateway's side of snapshots and restores. Start with `handler.py`."""

@@ -4,81 +4,66 @@ A client's acks and chunks must come through the gateway that took its request.
 """
 
 import secrets
-from collections.abc import Awaitable, Coroutine
 
-from msgspec import json
-
-from jetray.backup.format.limits import CHUNKS_WAITING, MAX_TRANSFERS
+from jetray.backup.format.limits import MAX_TRANSFERS
 from jetray.gateway.api.backup.restore import RestoreTransfer
 from jetray.gateway.api.backup.snapshot import SnapshotTransfer
-from jetray.gateway.api.context import ClientCall, Query
-from jetray.gateway.api.leader_client import Fields, LeaderClient
-from jetray.gateway.auth.config import DEFAULT_ACCOUNT
-from jetray.protocol import headers
+from jetray.gateway.api.backup.transfer import BackupTransfer
+from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
 from jetray.protocol.api import errors
-from jetray.protocol.api.backup_api import LIST_ACCOUNTS
-from jetray.protocol.api.errors import ApiError
+from jetray.protocol.api.api_json import decode_valid_fields, valid_part
+from jetray.protocol.api.backup_api import RestoreRequest, SnapshotRequest
+from jetray.protocol.api.stream_api import StreamConfig
+from jetray.wire.api_call import ApiCall, Permission, Retry
+from jetray.wire.api_effects import Effects, stream_config_effects
 
-_SNAPSHOT, _RESTORE = "$JS.API.STREAM.SNAPSHOT.", "$JS.API.STREAM.RESTORE."
-PREFIXES = (_SNAPSHOT, _RESTORE, "$JS.SNAPSHOT.")
+
+def _snapshot_effects(names: list[str], body: bytes) -> Effects:
+    to = decode_valid_fields(body, SnapshotRequest).deliver_subject
+    return Effects(delivers_to=to.encode(), reads=names[:1])
+
+
+def _restore_effects(names: list[str], body: bytes) -> Effects:
+    """The consumers come later, in the chunks. `RestoreTransfer` checks them there."""
+    config = decode_valid_fields(body, RestoreRequest).config
+    return stream_config_effects(names[0], valid_part(config, StreamConfig))
 
 
 class BackupTransfers:
-    def __init__(self, leaders: LeaderClient) -> None:
-        self._leaders = leaders
-        self._context = leaders.context
-        self._transfers: dict[
-            tuple[str, str], SnapshotTransfer | RestoreTransfer
-        ] = {}  # by account and id
+    """Starts transfers, and routes each client's acks and chunks to its transfer."""
 
-    def handle(self, call: ClientCall) -> Coroutine[object, object, None] | None:
-        subject = call.subject.decode(errors="replace")
-        tokens = subject.split(".")
-        if subject.startswith((_SNAPSHOT, _RESTORE)) and len(tokens) == 5:
-            return self._run(call, tokens[4], subject.startswith(_SNAPSHOT))
-        transfer = self._transfers.get((call.account, tokens[4] if len(tokens) > 4 else ""))
-        if isinstance(transfer, SnapshotTransfer):
-            transfer.on_ack()
-        elif transfer is not None and transfer.chunks.qsize() < CHUNKS_WAITING:
-            transfer.chunks.put_nowait(call)
-        elif transfer is not None:
-            transfer.overrun = True
+    def __init__(self, api: ApiContext) -> None:
+        self._api = api
+        self._transfers: dict[tuple[str, str], BackupTransfer] = {}  # by account and id
+
+    @ApiCall("$JS.API.STREAM.SNAPSHOT.<stream>", _snapshot_effects, Retry.NEVER)
+    def snapshot(self, call: ClientCall) -> RemainingWork:
+        return self._run(call, SnapshotTransfer)
+
+    @ApiCall("$JS.API.STREAM.RESTORE.<stream>", _restore_effects, Retry.NEVER)
+    def restore(self, call: ClientCall) -> RemainingWork:
+        return self._run(call, RestoreTransfer)
+
+    @ApiCall("$JS.SNAPSHOT.>", Permission.SUBJECT, Retry.NEVER, rate_limited=False)
+    def ack_or_chunk(self, call: ClientCall) -> None:
+        """The subject goes on with `ACK` or `RESTORE`, the stream, and the transfer's secret id."""
+        id_ = call.names[2].partition(".")[0] if len(call.names) > 2 else ""
+        if transfer := self._transfers.get((call.account, id_)):
+            transfer.on_message(call)
         else:
-            self._context.send_no_responders(call)
-        return None
+            self._api.send_no_responders(call)
 
-    async def with_accounts(
-        self, call: ClientCall, names: Awaitable[Fields | bytes]
-    ) -> Fields | bytes:
-        """The answer to `STREAM.NAMES`, with the accounts if the request has `LIST_ACCOUNTS`."""
-        page = await names
-        authenticator = self._context.auth.authenticator
-        if isinstance(page, bytes) or not headers.lookup(call.header, LIST_ACCOUNTS.encode()):
-            return page
-        page["jetray_account"] = call.account
-        caller = self._context.clients.session(call.client)
-        if caller and authenticator.is_operator(caller.identity):
-            counts = (await self._leaders.meta(Query("ACCOUNT.NAMES", "", [])))["accounts"]
-            configured = [DEFAULT_ACCOUNT, *authenticator.account_names]
-            page["jetray_accounts"] = dict.fromkeys(configured, 0) | counts
-        return page
-
-    async def _run(self, call: ClientCall, stream: str, snapshot: bool) -> None:
-        key = call.account, secrets.token_hex(11)
-        transfer = (SnapshotTransfer if snapshot else RestoreTransfer)(
-            self._leaders, call, stream, key[1]
-        )
-        kind = f"io.nats.jetstream.api.v1.stream_{transfer.kind}_response"
-        self._transfers[key] = transfer
+    async def _run(self, call: ClientCall, kind: type[BackupTransfer]) -> None:
+        id_ = secrets.token_hex(11)
+        transfer = self._transfers[call.account, id_] = kind(self._api, call, id_)
         try:
-            try:
-                if len(self._transfers) > MAX_TRANSFERS:
-                    raise errors.TOO_MANY_REQUESTS()
-                fields = await transfer.begin()
-            except ApiError as error:
-                fields = {"error": error.body}
-            self._context.publish(call.account, call.reply, json.encode({"type": kind, **fields}))
-            if "error" not in fields:
-                await transfer.run()
+            if len(self._transfers) > MAX_TRANSFERS:
+                raise errors.TOO_MANY_REQUESTS()
+            fields = await transfer.begin()
+        except errors.ApiError as error:
+            self._api.respond(call, call.api_call.encode(error))
+        else:
+            self._api.respond(call, call.api_call.encode(fields))
+            await transfer.run()
         finally:
-            del self._transfers[key]
+            del self._transfers[call.account, id_]

@@ -1,156 +1,150 @@
-"""Sends one stream's backup to a subject, no faster than the subscriber answers."""
+"""Sends one stream's backup to a subject, no faster than the subscriber acks its chunks."""
 
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
 
 from msgspec import convert, json
 
 from jetray.backup.client.paging import all_names
-from jetray.backup.format import limits
-from jetray.backup.format.archive import (
-    END_MARK,
-    ArchivedConsumer,
-    ArchivedStreamState,
-    ArchiveHead,
-    encode_head,
-)
+from jetray.backup.format import archive, limits
+from jetray.backup.format.archive import ArchivedConsumer
+from jetray.consumer.api.calls import ConsumerCalls
 from jetray.gateway.api.backup.transfer import BackupTransfer
-from jetray.gateway.api.context import ClientCall, Query, Unanswered
-from jetray.gateway.api.leader_client import Fields, LeaderClient, map_concurrently, response_fields
+from jetray.gateway.api.context import ApiContext, ClientCall
+from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import RETRY_S
+from jetray.gateway.api.replica_client import Query, Sent, raise_if_error, response_or_none
+from jetray.meta.catalog.queries import CatalogQueries
 from jetray.protocol import headers
 from jetray.protocol.api import backup_api, errors
 from jetray.protocol.api.api_json import decode_request, format_time
 from jetray.protocol.api.backup_api import SNAPSHOT_FAILED, SnapshotRequest
+from jetray.protocol.api.consumer_api import ConsumerPageRequest
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.subjects import is_valid_literal
+from jetray.stream.api.backup import BackupHandler
+from jetray.stream.consumers.requests import RegistryRequests
+from jetray.wire.api_bodies import AssetLocation
+from jetray.wire.api_call import ApiCall, Fields
 
-_FIRST_LOOK_S = 0.001
+_FIRST_POLL_S = 0.001
 
 
 class SnapshotTransfer(BackupTransfer):
+    """Collects the consumers' states, and then relays the messages that the leader has pinned."""
+
     kind = "snapshot"
 
-    def __init__(self, leaders: LeaderClient, call: ClientCall, stream: str, id_: str) -> None:
-        super().__init__(leaders, call, stream, id_)
+    def __init__(self, api: ApiContext, call: ClientCall, id_: str) -> None:
+        super().__init__(api, call, id_)
         self._to = b""
         self._chunk_bytes = limits.CHUNK_BYTES
         self._buffer = bytearray()
-        self._sent = 0
-        self._unacked = 0
-        self._window = 1
-        self._ack = asyncio.Event()
+        self._sent_chunks = self._unacked_chunks = 0
+        self._window_chunks = 1
+        self._acked = asyncio.Event()
 
     async def begin(self) -> Fields:
-        call, leaders = self._call, self._leaders
+        call, leaders = self._call, self._api.leaders
         request = decode_request(call.body, SnapshotRequest)
         after = headers.lookup(call.header, backup_api.AFTER_SEQUENCE.encode()) or b"0"
         if not call.body.strip() or not after.isdigit() or len(after) > 19:
             raise errors.BAD_REQUEST()
-        found = await leaders.meta(Query("STREAM.FIND", call.account, [self._stream]))
-        self._group, self._to = found["group"], request.deliver_subject.encode()
+        found = await leaders.meta(Query(CatalogQueries.find, call.account, call.names), AssetLocation)
+        self._raft_group, self._to = found.raft_group, request.deliver_subject.encode()
         if not is_valid_literal(self._to):
             raise backup_api.SNAPSHOT_SUBJECT_INVALID()
-        self._chunk_bytes = _clamp(
-            request.chunk_size or limits.CHUNK_BYTES, limits.LARGEST_CHUNK_BYTES
-        )
-        window_bytes = _clamp(
-            request.window_size or limits.WINDOW_BYTES, limits.LARGEST_WINDOW_BYTES
-        )
-        self._window = max(1, window_bytes // self._chunk_bytes)
+        chunk_bytes = _clamp(request.chunk_size, limits.CHUNK_BYTES, limits.LARGEST_CHUNK_BYTES)
+        window_bytes = _clamp(request.window_size, limits.WINDOW_BYTES, limits.LARGEST_WINDOW_BYTES)
+        self._chunk_bytes, self._window_chunks = chunk_bytes, max(1, window_bytes // chunk_bytes)
         # Consumers go first, so that none is ahead of the messages.
         consumers = {} if request.no_consumers else await self._consumers()
-        opened = response_fields(
-            await leaders.group(self._group, self._query("BACKUP.OPEN", after))
-        )
-        head = ArchiveHead(convert(opened["state"], ArchivedStreamState), consumers)
+        query = self._query(BackupHandler.open_snapshot, after)
+        opened = await leaders.raft_group(self._raft_group, query, Fields)
+        head = archive.ArchiveHead(convert(opened["state"], archive.ArchivedStreamState), consumers)
         head.state.jetray_exact = True
-        self._buffer += encode_head(head, time.time_ns())
+        self._buffer += archive.encode_head(head, time.time_ns())
         # Clients send this state back with a restore, where nats-server refuses unknown fields.
         shown = opened["state"].items()
         opened["state"] = {key: value for key, value in shown if not key.startswith("jetray_")}
-        self._publish_advisory("CREATE", {"state": opened["state"]})
+        self._send_advisory("create", state=opened["state"])
         return opened
 
     async def run(self) -> None:
-        start = time.time_ns()
-        status = headers.status(204)
+        start, status = format_time(time.time_ns()), headers.status(204)
         try:
-            if await self._has_subscriber():
+            if await self._wait_for_subscriber():
                 await self._send_all()
-                self._publish_advisory(
-                    "COMPLETE", {"start": format_time(start), "end": format_time(time.time_ns())}
-                )
+                self._send_advisory("complete", start=start, end=format_time(time.time_ns()))
             else:
                 status = headers.status(408, b"No Interest")
         except TimeoutError:
             status = headers.status(408, b"No Flow Response")
         except ApiError as error:
             status = headers.status(500, error.body.description.encode())
-        self._context.publish(self._call.account, self._to, b"", status)
-        await self._context.try_request(
-            self._group, self._query("BACKUP.CLOSE"), limits.SUBSCRIBER_TIMEOUT_S
-        )
+        self._api.publish(self._account, self._to, b"", status)
+        close = self._query(BackupHandler.close_snapshot)
+        await self._api.replicas.try_request(self._raft_group, close, limits.SUBSCRIBER_TIMEOUT_S)
 
-    def on_ack(self) -> None:
-        self._unacked = max(0, self._unacked - 1)
-        self._ack.set()
+    def on_message(self, message: ClientCall) -> None:
+        self._unacked_chunks = max(0, self._unacked_chunks - 1)
+        self._acked.set()
 
     async def _consumers(self) -> dict[str, ArchivedConsumer]:
-        leaders, account = self._leaders, self._call.account
+        leaders, account = self._api.leaders, self._account
 
         async def page_at(offset: int) -> Fields:
-            body = json.encode({"offset": offset})
-            query = Query("CONSUMER.NAMES", account, [self._stream], body)
-            return response_fields(await leaders.group(self._group, query))
+            body = json.encode(ConsumerPageRequest(offset))
+            query = Query(RegistryRequests.names, account, [self._stream], body)
+            return await leaders.raft_group(self._raft_group, query, Fields)
 
-        names = await all_names(page_at, "consumers")
-
-        async def saved(name: str) -> ArchivedConsumer | None:
+        async def state_of(name: str) -> ArchivedConsumer | None:
+            query = Query(ConsumerCalls.backup, account, [self._stream, name])
             try:
-                query = Query("CONSUMER.BACKUP", account, [self._stream, name])
-                return json.decode(
-                    json.encode(response_fields(await leaders.consumer(query))),
-                    type=ArchivedConsumer,
-                )
+                return await leaders.consumer(query, ArchivedConsumer)
             except ApiError as error:
                 if error.body.err_code == errors.CONSUMER_NOT_FOUND.err_code:
                     return None
                 raise SNAPSHOT_FAILED(f"consumer {name}: {error}") from None
 
+        names = await all_names(page_at, "consumers")
         try:
-            states = await map_concurrently(saved, names)
+            states = await map_concurrently(state_of, names)
         except* ApiError as failures:
             raise failures.exceptions[0] from None
         return {name: state for name, state in zip(names, states, strict=True) if state}
 
-    async def _has_subscriber(self) -> bool:
-        """Clients subscribe only once they have the response, so a filter may be an onlooker's."""
-        end_s, pause_s = time.monotonic() + limits.SUBSCRIBER_TIMEOUT_S, _FIRST_LOOK_S
-        while not self._context.has_subscriber(self._call.account, self._to):
+    async def _wait_for_subscriber(self) -> bool:
+        """Wait for a literal subscription, which clients make only once they have the response.
+
+        A wildcard may be another client's, so it counts only when the time is up.
+        """
+        end_s, pause_s = time.monotonic() + limits.SUBSCRIBER_TIMEOUT_S, _FIRST_POLL_S
+        while not self._api.has_subscriber(self._account, self._to):
             if time.monotonic() > end_s:
-                return self._context.has_subscriber(self._call.account, self._to, wildcards=True)
+                return self._api.has_subscriber(self._account, self._to, wildcards=True)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, RETRY_S)
         return True
 
     async def _send_all(self) -> None:
-        """Reads are answered in the order they were sent, and any that fails ends it."""
-        flag, query = backup_api.MORE_AND_BUSY, self._query("BACKUP.READ")
-        reads: deque[asyncio.Future[bytes | None]] = deque()
+        """Relay the messages. Reads are answered in order, and a failed one ends the snapshot."""
+        flag, query = backup_api.MORE_AND_BUSY, self._query(BackupHandler.read_snapshot)
+        replicas, reads = self._api.replicas, deque[Sent]()
         try:
             while flag != backup_api.NO_MORE:
                 start_s = time.monotonic()
                 while len(reads) < (limits.READS_IN_FLIGHT if flag == backup_api.MORE else 1):
-                    reads.append(self._context.request(self._group, query, limits.CLIENT_TIMEOUT_S))
-                body = await _read(reads.popleft())
+                    reads.append(replicas.request(self._raft_group, query, limits.CLIENT_TIMEOUT_S))
+                if (body := await response_or_none(reads.popleft())) is None:
+                    raise SNAPSHOT_FAILED("the stream's leader has changed")
+                raise_if_error(body)
                 flag = body[:1]
-                self._buffer += END_MARK if flag == backup_api.NO_MORE else memoryview(body)[1:]
+                self._buffer += archive.END_MARK if flag == backup_api.NO_MORE else memoryview(body)[1:]
                 if flag == backup_api.MORE_AND_BUSY:
-                    rest_s = limits.BUSY_PAUSE_FACTOR * (time.monotonic() - start_s)
-                    await asyncio.sleep(min(rest_s, RETRY_S))
+                    pause_s = limits.BUSY_PAUSE_FACTOR * (time.monotonic() - start_s)
+                    await asyncio.sleep(min(pause_s, RETRY_S))
                 while len(self._buffer) >= self._chunk_bytes:
                     await self._send_chunk()
         finally:
@@ -158,33 +152,23 @@ class SnapshotTransfer(BackupTransfer):
                 if not read.cancel() and not read.cancelled():
                     read.exception()  # or it would be logged
         if self._buffer:
-            self._context.publish(self._call.account, self._to, bytes(self._buffer))
+            self._api.publish(self._account, self._to, bytes(self._buffer))
 
     async def _send_chunk(self) -> None:
-        while self._unacked >= self._window:
-            self._ack.clear()
-            await asyncio.wait_for(self._ack.wait(), limits.CLIENT_TIMEOUT_S)
-        self._sent += 1
-        self._unacked += 1
-        reply = f"$JS.SNAPSHOT.ACK.{self._stream}.{self._id}.{self._chunk_bytes}.{self._sent}"
-        chunk = bytes(self._buffer[: self._chunk_bytes])
-        del self._buffer[: self._chunk_bytes]
-        self._context.publish(self._call.account, self._to, chunk, reply=reply.encode())
+        while self._unacked_chunks >= self._window_chunks:
+            self._acked.clear()
+            await asyncio.wait_for(self._acked.wait(), limits.CLIENT_TIMEOUT_S)
+        self._sent_chunks += 1
+        self._unacked_chunks += 1
+        size = self._chunk_bytes
+        reply = f"$JS.SNAPSHOT.ACK.{self._stream}.{self._id}.{size}.{self._sent_chunks}".encode()
+        chunk = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        self._api.publish(self._account, self._to, chunk, reply=reply)
 
-    def _query(self, action: str, body: bytes = b"") -> Query:
-        return Query(action, self._call.account, [self._id], body)
-
-
-async def _read(sent: asyncio.Future[bytes | None]) -> bytes:
-    body = None
-    with suppress(Unanswered):
-        body = await sent
-    if body is None:
-        raise SNAPSHOT_FAILED("the stream's leader has changed")
-    if body.startswith(b"{"):
-        response_fields(body)
-    return body
+    def _query(self, step: ApiCall, body: bytes = b"") -> Query:
+        return Query(step, self._account, [self._id], body)
 
 
-def _clamp(size_bytes: int, most_bytes: int) -> int:
-    return min(max(size_bytes, limits.SMALLEST_BYTES), most_bytes)
+def _clamp(size_bytes: int, default_bytes: int, most_bytes: int) -> int:
+    return min(max(size_bytes or default_bytes, limits.SMALLEST_BYTES), most_bytes)

@@ -1,33 +1,35 @@
-"""What sending a backup and taking one have in common."""
+"""What sending a snapshot and receiving a restore have in common."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from jetray.gateway.api.advisories import advise
-from jetray.gateway.api.context import ClientCall
-from jetray.gateway.api.leader_client import Fields, LeaderClient
+from jetray.gateway.api.context import ApiContext, ClientCall
+from jetray.wire.api_call import Fields
 
 
 class BackupTransfer(ABC):
-    kind: ClassVar[str]  # as the types of its response and its advisories name it
+    """One snapshot or restore: a response to its request, and then an exchange of chunks."""
 
-    def __init__(self, leaders: LeaderClient, call: ClientCall, stream: str, id_: str) -> None:
-        self._leaders = leaders
-        self._context = leaders.context
-        self._call = call
-        self._stream = stream
-        self._id = id_
-        self._group = ""  # the stream's, once it has begun
+    kind: ClassVar[str]  # as the types of its advisories name it
+
+    def __init__(self, api: ApiContext, call: ClientCall, id_: str) -> None:
+        self._api, self._call, self._id = api, call, id_
+        self._account, self._stream = call.account, call.names[0]
+        self._raft_group = ""  # the stream's, once the transfer has begun
 
     @abstractmethod
     async def begin(self) -> Fields:
-        """The response to the request. Raises `ApiError` to refuse it."""
+        """Return the response to the request, or raise `ApiError` to refuse it."""
 
     @abstractmethod
     async def run(self) -> None:
-        """The exchange of chunks that follows the response."""
+        """Exchange the chunks that follow the response."""
 
-    def _publish_advisory(self, event: str, fields: Fields) -> None:
-        account, kind = self._call.account, f"{self.kind}_{event.lower()}"
-        fields = {"stream": self._stream, "client": {"acc": account}, **fields}
-        advise(self._context, account, f"STREAM.{kind.upper()}.{self._stream}", kind, fields)
+    @abstractmethod
+    def on_message(self, message: ClientCall) -> None:
+        """Handle the client's next ack or chunk."""
+
+    def _send_advisory(self, event: str, **fields: object) -> None:
+        kind = f"{self.kind}_{event}"
+        fields = {"stream": self._stream, "client": {"acc": self._account}, **fields}
+        self._api.send_advisory(self._account, f"STREAM.{kind.upper()}.{self._stream}", kind, fields)

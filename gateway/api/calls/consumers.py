@@ -1,90 +1,99 @@
-"""Requests about consumers. The stream decides which exist; each tells of itself."""
+"""Calls about consumers that take more than one response from one leader.
+
+The stream's leader decides which consumers exist, and each consumer's leader gives its own info.
+Handlers that are not `async` send before they return, to stay in order with the client's publishes.
+"""
 
 from collections.abc import Awaitable
 
+from msgspec.structs import asdict
+
+from jetray.consumer.api.calls import ConsumerCalls
 from jetray.gateway.api.calls.move_status import add_move_status, add_move_status_to_json
-from jetray.gateway.api.calls.streams import require_empty
-from jetray.gateway.api.context import Query
-from jetray.gateway.api.leader_client import Fields, LeaderClient, response_fields
+from jetray.gateway.api.calls.streams import with_infos
+from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
+from jetray.gateway.api.replica_client import Query
 from jetray.protocol.api import consumer_api, errors
+from jetray.protocol.api.api_json import require_empty
+from jetray.stream.consumers.requests import RegistryRequests
+from jetray.wire.api_bodies import ConsumerLocation, ConsumerLocationPage
+from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP
-from jetray.wire.stream_spec import decode_spec
 
 
-def create(leaders: LeaderClient, query: Query) -> Awaitable[Fields]:
-    async def started(answer: Awaitable[bytes]) -> Fields:
-        found = response_fields(await answer)
-        if not await leaders.context.wait_on_all_gateways(found["group"], 0, LEADER_WAIT_S):
+def _create(api: ApiContext, call: Query) -> Awaitable[Fields]:
+    async def info_once_started(created: Awaitable[ConsumerLocation]) -> Fields:
+        location = await created
+        if not await api.wait_for_claim(location.raft_group, 0, LEADER_WAIT_S):
             raise errors.CLUSTER_UNAVAILABLE()
-        asked = Query("CONSUMER.INFO", query.account, [query.names[0], found["name"]])
-        return response_fields(await leaders.consumer(asked))
+        return await api.leaders.consumer(_info_query(call, location.name), Fields)
 
-    async def once_meta_leads() -> bytes:
-        if not await routes.wait_for_revision(META_GROUP, 0, LEADER_WAIT_S):
+    async def create_once_meta_leads() -> ConsumerLocation:
+        if not await api.leader_table.wait_for_revision(META_GROUP, 0, LEADER_WAIT_S):
             raise errors.CLUSTER_UNAVAILABLE()
-        return await leaders.stream(query)
+        return await api.leaders.stream(call, ConsumerLocation)
 
-    routes = leaders.context.routes
-    if routes.get(META_GROUP) is None and _needs_placing(leaders, query):
-        return started(once_meta_leads())
-    return started(leaders.stream(query))
-
-
-def _needs_placing(leaders: LeaderClient, query: Query) -> bool:
-    """Whether this would make a consumer that cannot start without meta."""
-    stream = leaders.catalog.stream(query.account, query.names[0])
-    if stream is None:
-        return False
-    durable_form = query.action == "CONSUMER.DURABLE.CREATE"
-    config = consumer_api.decode_create(query.names, query.body, durable_form).config
-    if leaders.context.routes.consumer(
-        query.account, stream.name, config.name or config.durable_name
-    ):
-        return False
-    return not consumer_api.runs_in_stream_actor(config, decode_spec(stream.assignment.spec).config)
+    if api.leader_table.get(META_GROUP) is None and _needs_placing(api, call):
+        return info_once_started(create_once_meta_leads())
+    return info_once_started(api.leaders.stream(call, ConsumerLocation))
 
 
-def delete(leaders: LeaderClient, query: Query) -> Awaitable[Fields]:
-    async def stopped(answer: Awaitable[bytes]) -> Fields:
-        fields = response_fields(await answer)
+create = RegistryRequests.create.with_handler(_create)
+create_durable = RegistryRequests.create_durable.with_handler(_create)
+
+
+@RegistryRequests.delete.with_handler
+def delete(api: ApiContext, call: Query) -> Awaitable[Fields]:
+    async def once_stopped(deleted: Awaitable[Fields]) -> Fields:
+        fields = await deleted
         if claim is not None:
-            await leaders.context.wait_on_all_gateways(claim.raft_group, None, WITHDRAW_S)
+            await api.wait_for_claim(claim.raft_group, None, WITHDRAW_S)
         return fields
 
-    require_empty(query)
-    claim = leaders.context.routes.consumer(query.account, *query.names)
-    return stopped(leaders.stream(query))
+    require_empty(call.body)
+    claim = api.leaders.consumer_claim(call)
+    return once_stopped(api.leaders.stream(call, Fields))
 
 
-def info(leaders: LeaderClient, query: Query) -> Awaitable[bytes]:
-    require_empty(query)
-    claim = leaders.context.routes.consumer(query.account, *query.names)
-    return add_move_status_to_json(
-        leaders.catalog, claim.raft_group if claim else "", leaders.consumer(query)
-    )
+@ConsumerCalls.info.with_handler
+def info(api: ApiContext, call: Query) -> Awaitable[bytes]:
+    require_empty(call.body)
+    claim = api.leaders.consumer_claim(call)
+    raft_group = claim.raft_group if claim else ""
+    return add_move_status_to_json(api.catalog, raft_group, api.leaders.consumer(call, bytes))
 
 
-async def pause(leaders: LeaderClient, query: Query) -> Fields:
-    fields = response_fields(await leaders.stream(query))
+@RegistryRequests.pause.with_handler
+async def pause(api: ApiContext, call: Query) -> Fields:
+    fields = await api.leaders.stream(call, Fields)
     # A consumer answers only after it has read all that its stream has committed.
-    await leaders.consumer(Query("CONSUMER.INFO", query.account, query.names))
+    await api.leaders.consumer(_info_query(call, call.names[1]), bytes)
     return fields
 
 
-async def listing(leaders: LeaderClient, query: Query) -> Fields:
-    page = response_fields(await leaders.stream(query))
-    found = page["consumers"]
-    infos = await leaders.gather(
-        [
-            (each["group"], Query("CONSUMER.INFO", query.account, [query.names[0], each["name"]]))
-            for each in found
-        ]
-    )
-    missing = [each["name"] for each, info in zip(found, infos, strict=True) if info is None]
-    page["consumers"] = [
-        add_move_status(leaders.catalog, each["group"], info)
-        for each, info in zip(found, infos, strict=True)
-        if info
-    ]
-    return page | {"missing": missing} if missing else page
+@RegistryRequests.listing.with_handler
+async def listing(api: ApiContext, call: Query) -> Fields:
+    page = await api.leaders.stream(call, ConsumerLocationPage)
+    queries = [(each.raft_group, _info_query(call, each.name)) for each in page.consumers]
+    infos = {
+        each.name: info and add_move_status(api.catalog, each.raft_group, info)
+        for each, info in zip(page.consumers, await api.leaders.gather(queries), strict=True)
+    }
+    return with_infos(asdict(page), "consumers", infos)
+
+
+def _info_query(call: Query, consumer: str) -> Query:
+    return Query(ConsumerCalls.info, call.account, [call.names[0], consumer])
+
+
+def _needs_placing(api: ApiContext, call: Query) -> bool:
+    """Whether this call would create a consumer that cannot start without meta."""
+    stream = api.catalog.stream(call.account, call.names[0])
+    if stream is None:
+        return False
+    durable_form = call.api_call.action == create_durable.action
+    config = consumer_api.decode_create(call.names, call.body, durable_form).config
+    if api.leader_table.consumer(call.account, stream.name, config.name or config.durable_name):
+        return False
+    return not consumer_api.runs_in_stream_actor(config, stream.spec.config)

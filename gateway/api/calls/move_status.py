@@ -4,23 +4,23 @@ from collections.abc import Awaitable
 
 from msgspec import json, to_builtins
 
-from jetray.gateway.api.leader_client import Fields
+from jetray.wire.api_call import Fields
 from jetray.meta.catalog.catalog import HELD_BACK, Catalog
 from jetray.meta.placement.placer import node_count
 from jetray.protocol.api.api_json import format_time
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
 
 
-async def add_move_status_to_json(catalog: Catalog, group: str, answer: Awaitable[bytes]) -> bytes:
-    """A leader's info, which is decoded only while its group is on the move."""
-    body, asset = await answer, catalog.assets.get(group)
+async def add_move_status_to_json(catalog: Catalog, raft_group: str, answer: Awaitable[bytes]) -> bytes:
+    """Await a leader's info, and add the move status. It is decoded only during a move."""
+    body, asset = await answer, catalog.assets.get(raft_group)
     if asset is None or not asset.unconverged_since_ns:
         return body
-    return json.encode(add_move_status(catalog, group, json.decode(body)))
+    return json.encode(add_move_status(catalog, raft_group, json.decode(body)))
 
 
-def add_move_status(catalog: Catalog, group: str, info: Fields) -> Fields:
-    asset = catalog.assets.get(group)
+def add_move_status(catalog: Catalog, raft_group: str, info: Fields) -> Fields:
+    asset = catalog.assets.get(raft_group)
     if asset is None or not asset.unconverged_since_ns or "cluster" not in info:
         return info
     if asset.converged and asset.replicas == 1 and node_count(catalog) == 1:

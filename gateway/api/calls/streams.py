@@ -1,157 +1,167 @@
-"""Requests about streams that take more than one answer from one leader."""
+"""Calls about streams that take more than one response from one leader.
+
+A change is answered only once its effect is visible on every gateway that can be reached.
+"""
 
 from collections.abc import Awaitable
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
 
-from jetray.gateway.api.advisories import advise
 from jetray.gateway.api.calls.move_status import add_move_status, add_move_status_to_json
-from jetray.gateway.api.context import Query
-from jetray.gateway.api.leader_client import (
-    Fields,
-    LeaderClient,
-    map_concurrently,
-    response_fields,
-    without_paging,
-)
+from jetray.gateway.api.context import ApiContext, ClientCall
+from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
+from jetray.gateway.api.replica_client import Query
+from jetray.gateway.auth.config import DEFAULT_ACCOUNT
+from jetray.meta.api.streams import StreamApi
+from jetray.meta.catalog.queries import CatalogQueries
+from jetray.protocol import headers
 from jetray.protocol.api import errors
-from jetray.protocol.api.api_json import is_empty_request
-from jetray.wire.envelope import Channel, Envelope
+from jetray.protocol.api.api_json import API_LEVEL, require_empty
+from jetray.protocol.api.backup_api import LIST_ACCOUNTS
+from jetray.stream.api.calls import StreamCalls
+from jetray.wire.api_bodies import AssetLocation
+from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry
 from jetray.wire.gateway import ForwardToStream
 from jetray.wire.sources import EndSource, source_consumer_for
-from jetray.wire.stream_spec import StreamSpec, decode_spec
+from jetray.wire.stream_spec import StreamSpec
 
 
-async def create(leaders: LeaderClient, query: Query) -> Fields:
-    placed = await leaders.meta(query)
-    info = await _info_once_applied(leaders, query, placed)
-    if placed.get("changed"):
-        _advise(leaders, query, "CREATED", "create")
+@StreamApi.create.with_handler
+async def create(api: ApiContext, call: Query) -> Fields:
+    location = await api.leaders.meta(call, AssetLocation)
+    info = await _info_once_applied(api, call, location)
+    if location.changed:
+        _send_advisory(api, call, "CREATED", "create")
     return info | {"did_create": True}
 
 
-async def update(leaders: LeaderClient, query: Query) -> Fields:
-    """Also for moves, and their cancelling."""
-    claim = leaders.stream_claim(query.account, query.names[0])
-    leader = claim and leaders.context.routes.leader(claim.raft_group)
-    names = [*query.names, leader.node] if leader else query.names
-    info = await _info_once_applied(leaders, query, await leaders.meta(replace(query, names=names)))
-    _advise(leaders, query, "UPDATED", "modify")
+async def change_stream(api: ApiContext, call: Query) -> Fields:
+    """Have meta update or move a stream. Meta is told the leader's node, so as to keep it."""
+    claim = api.leaders.stream_claim(call)
+    leader = claim and api.leader_table.leader(claim.raft_group)
+    query = replace(call, names=[*call.names, leader.node]) if leader else call
+    info = await _info_once_applied(api, call, await api.leaders.meta(query, AssetLocation))
+    _send_advisory(api, call, "UPDATED", "modify")
     return info
 
 
-async def delete(leaders: LeaderClient, query: Query) -> Fields:
-    require_empty(query)
-    known = leaders.catalog.stream(query.account, query.names[0])
-    consumers = (
-        [each.raft_group for each in leaders.catalog.consumers(known.raft_group)] if known else []
-    )
-    deleted = await leaders.meta(query)
-    if await leaders.context.wait_on_all_gateways(deleted["group"], None, WITHDRAW_S):
-        await map_concurrently(
-            lambda each: leaders.context.wait_on_all_gateways(each, None, WITHDRAW_S), consumers
-        )
-    if known and known.raft_group == deleted["group"]:
-        _let_origins_go(leaders, decode_spec(known.assignment.spec))
-    _advise(leaders, query, "DELETED", "delete")
+update = StreamApi.update.with_handler(change_stream)
+cancel_move = StreamApi.cancel_move.with_handler(change_stream)
+
+
+@StreamApi.delete.with_handler
+async def delete(api: ApiContext, call: Query) -> Fields:
+    require_empty(call.body)
+    known = api.catalog.stream(call.account, call.names[0])
+    consumers = [each.raft_group for each in api.catalog.consumers(known.raft_group)] if known else []
+    deleted = await api.leaders.meta(call, AssetLocation)
+    if await api.wait_for_claim(deleted.raft_group, None, WITHDRAW_S):
+        await map_concurrently(lambda each: api.wait_for_claim(each, None, WITHDRAW_S), consumers)
+    if known and known.raft_group == deleted.raft_group:
+        _end_sources(api, known.spec)
+    _send_advisory(api, call, "DELETED", "delete")
     return {"success": True}
 
 
-def info(leaders: LeaderClient, query: Query) -> Awaitable[bytes]:
-    stream = leaders.catalog.stream(query.account, query.names[0])
-    return add_move_status_to_json(
-        leaders.catalog, stream.raft_group if stream else "", leaders.stream(query)
-    )
+@StreamCalls.info.with_handler
+def info(api: ApiContext, call: Query) -> Awaitable[bytes]:
+    stream = api.catalog.stream(call.account, call.names[0])
+    raft_group = stream.raft_group if stream else ""
+    return add_move_status_to_json(api.catalog, raft_group, api.leaders.stream(call, bytes))
 
 
-async def names(leaders: LeaderClient, query: Query) -> Fields:
-    page = await leaders.meta(query)
-    return page if page["total"] else page | {"streams": None}
+@CatalogQueries.names.with_handler
+async def names(api: ApiContext, call: ClientCall) -> Fields:
+    """With the `LIST_ACCOUNTS` header, also name the caller's account and, to an operator, all."""
+    page = await api.leaders.meta(call, Fields)
+    if not page["total"]:
+        page["streams"] = None
+    if headers.lookup(call.header, LIST_ACCOUNTS.encode()):
+        page["jetray_account"] = call.account
+        caller, authenticator = api.clients.session(call.client), api.auth.authenticator
+        if caller and authenticator.is_operator(caller.identity):
+            counts = (await api.leaders.meta(Query(CatalogQueries.accounts), Fields))["accounts"]
+            configured = [DEFAULT_ACCOUNT, *authenticator.account_names]
+            page["jetray_accounts"] = dict.fromkeys(configured, 0) | counts
+    return page
 
 
-async def listing(leaders: LeaderClient, query: Query) -> Fields:
-    page = await leaders.meta(query)
-    infos = await _infos(leaders, query.account, page["streams"])
-    page["streams"] = list(filter(None, infos.values()))
-    missing = [name for name, info in infos.items() if info is None]
-    return page | {"missing": missing} if missing else page
+@CatalogQueries.listing.with_handler
+async def listing(api: ApiContext, call: Query) -> Fields:
+    page = await api.leaders.meta(call, Fields)
+    return with_infos(page, "streams", await _infos(api, call.account, page["streams"]))
 
 
-async def remove_peer(leaders: LeaderClient, query: Query) -> Fields:
-    """Of a stream or a consumer."""
-    await leaders.meta(replace(query, action=query.action.replace("EVACUATE", "REMOVE")))
-    return {"success": True}
-
-
-async def usage(leaders: LeaderClient, account: str) -> Fields:
-    """An account's totals. Bytes count once for each replica, and only streams with a leader."""
-    streams = {stream.name: stream.raft_group for stream in leaders.catalog.streams(account)}
-    routed = (claim for claim in leaders.context.routes.all() if claim.kind == "stream")
-    streams |= {
-        claim.stream: claim.raft_group
-        for claim in routed
-        if claim.account == account and not leaders.catalog.is_deleted(claim.raft_group)
-    }
-    page = await leaders.meta(Query("STREAM.NAMES", account, [], b'{"offset":2000000000}'))
+@ApiCall("$JS.API.INFO", Permission.SUBJECT, Retry.READ_ONLY, response="account_info")
+async def account_info(api: ApiContext, call: Query) -> Fields:
+    """Sum an account's usage. Bytes count once per replica, and only for streams with a leader."""
+    account = call.account
+    streams = {stream.name: stream.raft_group for stream in api.catalog.streams(account)}
+    for claim in api.leader_table.all():
+        is_own = claim.kind == "stream" and claim.account == account
+        if is_own and not api.catalog.is_deleted(claim.raft_group):
+            streams[claim.stream] = claim.raft_group
+    count = (await api.leaders.meta(Query(CatalogQueries.names, account), Fields))["total"]
     totals = dict.fromkeys(("memory", "storage", "reserved_memory", "reserved_storage"), 0)
-    consumers = 0
-    for info in filter(None, (await _infos(leaders, account, streams)).values()):
+    totals |= {"streams": count, "consumers": 0}
+    for info in filter(None, (await _infos(api, account, streams)).values()):
         config, state = info["config"], info["state"]
         kind = "memory" if config["storage"] == "memory" else "storage"
         totals[kind] += state["bytes"] * config["num_replicas"]
         totals[f"reserved_{kind}"] += max(config["max_bytes"], 0)
-        consumers += state["consumer_count"]
-    quota = leaders.context.quota(account)
-    limits = asdict(quota) | {"max_bytes_required": quota.max_bytes_required}
-    fields = totals | {"streams": page["total"], "consumers": consumers, "limits": limits}
-    domain = leaders.context.auth.authenticator.domain
-    return fields | {"domain": domain.name} if domain else fields
-
-
-def require_empty(query: Query) -> None:
-    if not is_empty_request(query.body):
-        raise errors.REQUEST_NOT_EMPTY()
-
-
-async def _info_once_applied(leaders: LeaderClient, query: Query, placed: Fields) -> Fields:
-    if not await leaders.context.wait_on_all_gateways(
-        placed["group"], placed["revision"], LEADER_WAIT_S
-    ):
-        raise errors.CLUSTER_UNAVAILABLE()
-    asked = Query("STREAM.INFO", query.account, query.names[:1])
-    info = without_paging(response_fields(await leaders.group(placed["group"], asked)))
-    if len(leaders.catalog.nodes) == 1:
-        del info["cluster"]  # as from a lone nats-server, whose infos have it and these replies not
-    return add_move_status(leaders.catalog, placed["group"], info)
-
-
-async def _infos(
-    leaders: LeaderClient, account: str, streams: dict[str, str]
-) -> dict[str, Fields | None]:
-    asked = [(group, Query("STREAM.INFO", account, [name])) for name, group in streams.items()]
-    infos = await leaders.gather(asked)
+        totals["consumers"] += state["consumer_count"]
+    quota = api.quota(account)
     return {
-        name: info and add_move_status(leaders.catalog, group, without_paging(info))
-        for (name, group), info in zip(streams.items(), infos, strict=True)
+        **totals,
+        "limits": asdict(quota) | {"max_bytes_required": quota.max_bytes_required},
+        **({"domain": api.domain} if api.domain else {}),
+        "api": {"level": API_LEVEL, **api.call_counts[account]},
     }
 
 
-def _let_origins_go(leaders: LeaderClient, spec: StreamSpec) -> None:
-    """A WorkQueue or interest origin would keep every message for a copy that is gone."""
-    here = leaders.context.address
+def with_infos(page: Fields, key: str, infos: dict[str, Fields | None]) -> Fields:
+    """Complete a list's page. Those whose leaders gave no info are named as `missing`."""
+    page[key] = list(filter(None, infos.values()))
+    missing = [name for name, info in infos.items() if info is None]
+    return page | {"missing": missing} if missing else page
+
+
+def without_paging(info: Fields) -> Fields:
+    """Return a stream's info as other responses hold it: without the paging of its subjects."""
+    return {key: value for key, value in info.items() if key not in EMPTY_PAGE}
+
+
+async def _info_once_applied(api: ApiContext, call: Query, location: AssetLocation) -> Fields:
+    """Wait until the stream's leader has applied what meta decided, and return its info."""
+    if not await api.wait_for_claim(location.raft_group, location.revision, LEADER_WAIT_S):
+        raise errors.CLUSTER_UNAVAILABLE()
+    query = Query(StreamCalls.info, call.account, call.names[:1])
+    info = without_paging(await api.leaders.raft_group(location.raft_group, query, Fields))
+    if len(api.catalog.nodes) == 1:
+        del info["cluster"]  # a lone nats-server has it in infos, but not in these responses
+    return add_move_status(api.catalog, location.raft_group, info)
+
+
+async def _infos(api: ApiContext, account: str, streams: dict[str, str]) -> dict[str, Fields | None]:
+    """Fetch the infos of these streams, which are given with their Raft groups."""
+    queries = [(each, Query(StreamCalls.info, account, [name])) for name, each in streams.items()]
+    return {
+        name: info and add_move_status(api.catalog, streams[name], without_paging(info))
+        for name, info in zip(streams, await api.leaders.gather(queries), strict=True)
+    }
+
+
+def _end_sources(api: ApiContext, spec: StreamSpec) -> None:
+    """Tell a deleted stream's origins. A WorkQueue or interest one would keep messages for it."""
     for source in spec.config.origins:
         # A source that was once the stream's mirror has kept the mirror's consumer.
         for as_mirror in (True,) if spec.config.mirror else (False, True):
             end = msgpack.encode(EndSource(source_consumer_for(spec, source, as_mirror)))
-            forward = ForwardToStream(spec.account, source.name, end, source.remote)
-            leaders.context.transport.send(
-                Envelope(here, here, Channel.CLIENT, msgpack.encode(forward))
-            )
+            api.forward_to_stream(ForwardToStream(spec.account, source.name, end, source.remote))
 
 
-def _advise(leaders: LeaderClient, query: Query, event: str, action: str) -> None:
-    name = query.names[0]
-    fields = {"stream": name, "action": action}
-    advise(leaders.context, query.account, f"STREAM.{event}.{name}", "stream_action", fields)
+def _send_advisory(api: ApiContext, call: Query, event: str, action: str) -> None:
+    fields = {"stream": call.names[0], "action": action}
+    api.send_advisory(call.account, f"STREAM.{event}.{call.names[0]}", "stream_action", fields)

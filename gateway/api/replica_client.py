@@ -1,0 +1,125 @@
+"""Sends API requests to replicas, and matches their responses. Nothing is retried here."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct, json
+
+from jetray.gateway.cluster.leader_sinks import LeaderSinks
+from jetray.gateway.limits import REQUEST_TIMEOUT_S
+from jetray.protocol.api.errors import ApiError, ErrorBody
+from jetray.wire.api_call import ApiCall
+from jetray.wire.envelope import Address, Transport
+from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
+from jetray.wire.pending_requests import PendingRequests
+
+T = TypeVar("T")
+
+Sent = asyncio.Future[bytes | None]
+"""A request's response: None if it was not acted on. It may raise `Unanswered`."""
+
+
+class Query(Struct, frozen=True, gc=False):
+    """A call with its arguments, before it is sent as an `ApiRequest`."""
+
+    api_call: ApiCall
+    account: str = ""
+    names: list[str] = []  # the subject's tokens after the action: stream, consumer, filter
+    body: bytes = b""
+
+
+class Unanswered(Exception):
+    """A request's link broke, or its time ran out. It may have been acted on."""
+
+
+class _Pending(Struct, gc=False):
+    future: Sent
+    actor: Address
+    timeout_s: float
+
+    def fail(self, reason: str) -> None:
+        if not self.future.done():
+            self.future.set_exception(Unanswered(reason))
+
+
+class _Outcome(Struct):
+    error: ErrorBody | None = None
+
+
+_decode_outcome = json.Decoder(_Outcome).decode
+
+
+def raise_if_error(body: bytes) -> None:
+    """Raise the `ApiError` that a response holds, if it is JSON and holds one."""
+    if body.startswith(b"{") and (error := _decode_outcome(body).error):
+        raise ApiError(error)
+
+
+def decode_response(body: bytes, kind: type[T]) -> T:
+    """Decode a response as a struct, or as `Fields` without its type. An error is raised."""
+    raise_if_error(body)
+    response = json.decode(body, type=kind)
+    if isinstance(response, dict):
+        response.pop("type", None)
+    return response
+
+
+class ReplicaClient:
+    """Sends each request once, in order with the publishes that the gateway has routed."""
+
+    def __init__(
+        self, transport: Transport, sinks: LeaderSinks, quota_of: Callable[[str], Quota]
+    ) -> None:
+        self._transport, self._sinks, self._quota_of = transport, sinks, quota_of
+        self._pending = PendingRequests[_Pending](
+            _call_later, lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s")
+        )
+
+    def request(self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S) -> Sent:
+        """Send a request, before returning, to a Raft group's leader or to one address.
+
+        It is not acted on if no leader is known, or if the replica no longer leads.
+        """
+        future: Sent = asyncio.get_running_loop().create_future()
+        table = self._sinks.leader_table
+        address = table.leader(to) if isinstance(to, str) else to
+        actor = table.actor(to) if isinstance(to, str) else self._transport.locate(to)
+        if address is None or actor is None:
+            future.set_result(None)
+            return future
+        id_ = self._pending.add(_Pending(future, actor, timeout_s), timeout_s)
+        action, quota = query.api_call.action, self._quota_of(query.account)
+        request = ApiRequest(id_, action, query.account, query.names, query.body, quota)
+        self._sinks.send(address, request)
+        return future
+
+    async def try_request(
+        self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
+    ) -> bytes | None:
+        """Like `request`, but a request that goes unanswered also gives None."""
+        return await response_or_none(self.request(to, query, timeout_s))
+
+    def on_response(self, response: ApiResponse) -> None:
+        if (pending := self._pending.pop(response.id)) and not pending.future.done():
+            pending.future.set_result(response.body)
+
+    def on_link_lost(self, actor: Address) -> None:
+        for pending in self._pending.pop_all(lambda each: each.actor == actor):
+            pending.fail(f"the link to {self._transport.node_name(actor.node)} broke")
+
+    def close(self) -> None:
+        for pending in self._pending.pop_all():
+            pending.future.cancel()
+
+
+async def response_or_none(sent: Sent) -> bytes | None:
+    """Await a response. None if the request was not acted on, or went unanswered."""
+    try:
+        return await sent
+    except Unanswered:
+        return None
+
+
+def _call_later(*args: Any) -> asyncio.TimerHandle:
+    return asyncio.get_running_loop().call_later(*args)
