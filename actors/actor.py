@@ -28,7 +28,6 @@ from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
 from jetray.actors.task_scope import OnFailure, TaskScope
 from jetray.gateway.api.context import ApiContext
-from jetray.gateway.api.dispatch import ApiDispatcher
 from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.monitor.system import SystemRequests
@@ -205,12 +204,15 @@ class Actor:
             limits=node.config.gateway,
             account_tokens=SigningKey(node.credentials.secret),
         )
-        self.gateway = Gateway(self.transport.actor, self.transport, settings, self._create_api)
+        transport = self.transport
+        self.gateway = Gateway(
+            transport.actor, transport, settings, self._catalog, self._create_api
+        )
         self._applied_auth_revision = self._auth.revision
         self.scope.spawn(self._run_gateway(self.gateway))
 
     def _create_api(self, context: ApiContext) -> SystemRequests:
-        self.api = SystemRequests(ApiDispatcher(context, self._catalog), self.spec.node.data_dir)
+        self.api = SystemRequests(context, self.spec.node.data_dir)
         return self.api
 
     async def _run_gateway(self, gateway: Gateway) -> None:

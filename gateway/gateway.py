@@ -10,6 +10,7 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import asdict
 
+from jetray.gateway.api.call_table import effects_of
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.ingress import ApiFactory, ApiIngress
 from jetray.gateway.auth.config import AuthConfig
@@ -30,6 +31,7 @@ from jetray.gateway.routing.flow_window import FlowWindows
 from jetray.gateway.routing.router import DELIVERED, REPLIED
 from jetray.gateway.routing.sinks import RoutedBatch
 from jetray.gateway.settings import GatewaySettings, GatewayStatus
+from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol import speedups
 from jetray.protocol.framing import MessageBatch
 from jetray.wire import gateway as wire
@@ -42,7 +44,12 @@ class Gateway:
     """Serves NATS clients on one port, and carries their messages to and from the cluster."""
 
     def __init__(
-        self, address: Address, transport: Transport, settings: GatewaySettings, api: ApiFactory
+        self,
+        address: Address,
+        transport: Transport,
+        settings: GatewaySettings,
+        catalog: Catalog,
+        api: ApiFactory,
     ) -> None:
         self.port = settings.port
         self._transport, self._settings = transport, settings
@@ -65,17 +72,29 @@ class Gateway:
         # Clients.
         self._info = info = GatewayInfo(address, settings, auth)
         self.clients = clients = ClientRegistry(settings.limits, auth)
-        new_session = partial(Session, auth, accounts, leaders, clients.totals)
+        new_session = partial(Session, auth, accounts, leaders, clients.totals, effects_of)
         self.new_connection = partial(
             Connection, clients, auth, info, leaders, peers, windows, new_session
         )
 
         # The API.
-        self._api_context = ApiContext(
-            address, transport, auth, info, clients, accounts, leaders, peers, inbound
+        forward = partial(self._on_replica_message, address)
+        context = ApiContext(
+            address,
+            transport,
+            catalog,
+            auth,
+            info,
+            clients,
+            accounts,
+            leaders,
+            peers,
+            inbound,
+            forward,
         )
-        self._api = api(self._api_context)
-        self._api_ingress = ApiIngress(self._api_context, self._api)
+        self._replicas = context.replicas
+        self._api = api(context)
+        self._api_ingress = ApiIngress(context, self._api)
 
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
@@ -180,7 +199,7 @@ class Gateway:
         elif isinstance(message, wire.MultiDeliveries):
             self._route_deliveries(message, message.to)
         elif isinstance(message, wire.ApiResponse):
-            self._inbound.call_in_order(partial(self._api_context.on_response, message))
+            self._inbound.call_in_order(partial(self._replicas.on_response, message))
         elif isinstance(message, wire.FlowAck):
             self._leaders.on_flow_ack(sender, message.mark)
         elif isinstance(message, wire.InboxesInUse):
@@ -210,7 +229,7 @@ class Gateway:
         """Forget the claims, watches and requests of an actor that cannot be reached."""
         self.leader_table.drop_actor(actor)
         self._push_interest.drop_actor(actor)
-        self._api_context.on_link_lost(actor)
+        self._replicas.on_link_lost(actor)
 
     def _on_stall(self, gateway: Address, stall: StallPublisher) -> None:
         if publisher := self.clients.session(stall.client):

@@ -25,13 +25,13 @@ from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.wire.api_call import ApiCall, Fields, Permission, Retry, declared_in
-from jetray.wire.api_effects import Effects, reads_stream
+from jetray.wire.api_effects import Effects, EffectsCheck, reads_stream
 
 SELF_REPLYING = (DirectGets, BackupTransfers, cluster.StatusRelay)
 """Classes whose handlers publish their own replies. The dispatcher makes one of each."""
 
 # Subjects that the dispatcher does not answer, but that still need a permission.
-_UNHANDLED = {
+_UNHANDLED: dict[str, Permission | EffectsCheck] = {
     ">": Permission.OPERATOR,
     "$JS.API.>": Permission.SUBJECT,
     "$JS.API.META.>": Permission.OPERATOR,
@@ -52,7 +52,10 @@ def _all_calls() -> Iterator[ApiCall]:
     """Yield every call. Of two with one subject, the later has the handler that counts."""
     yield from (ApiCall(*entry, Retry.NEVER) for entry in _UNHANDLED.items())
     yield from _forwarded(
-        lambda api, call: api.leaders.stream(call, bytes), StreamCalls, RegistryRequests, BackupHandler
+        lambda api, call: api.leaders.stream(call, bytes),
+        StreamCalls,
+        RegistryRequests,
+        BackupHandler,
     )
     yield from _forwarded(
         lambda api, call: api.leaders.consumer(call, Fields), ConsumerCalls, GroupRequests
@@ -63,7 +66,9 @@ def _all_calls() -> Iterator[ApiCall]:
 
 
 CALLS = {
-    call.prefix.encode(): call for call in _all_calls() if call.permission is not Permission.INTERNAL
+    call.prefix.encode(): call
+    for call in _all_calls()
+    if call.permission is not Permission.INTERNAL
 }
 """The calls that clients can make, by the subject up to the first name."""
 

@@ -15,7 +15,12 @@ from weakref import WeakKeyDictionary
 from jetray.gateway.api.call_table import find_call
 from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
 from jetray.gateway.client.session import Session
-from jetray.gateway.limits import API_BURST, API_CALLS_PER_CONNECTION, API_CALLS_PER_S, SHORTEST_WAIT_S
+from jetray.gateway.limits import (
+    API_BURST,
+    API_CALLS_PER_CONNECTION,
+    API_CALLS_PER_S,
+    SHORTEST_WAIT_S,
+)
 from jetray.gateway.routing.router import CALL_PREFIXES, NOT_CALL_PREFIXES
 from jetray.gateway.routing.sinks import API, Boundary, RoutedBatch, Subscriber
 from jetray.gateway.routing.spans import gather

@@ -95,7 +95,11 @@ class LeaderClient:
         return await map_concurrently(ask, queries)
 
     def _request(
-        self, claim: LeaderClaim | None, find: Callable[[], Awaitable[str]], query: Query, kind: type[T]
+        self,
+        claim: LeaderClaim | None,
+        find: Callable[[], Awaitable[str]],
+        query: Query,
+        kind: type[T],
     ) -> Awaitable[T]:
         """Send to the claim's leader now, and retry with the Raft group that `find` gives."""
 

@@ -76,7 +76,9 @@ class ReplicaClient:
             _call_later, lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s")
         )
 
-    def request(self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S) -> Sent:
+    def request(
+        self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
+    ) -> Sent:
         """Send a request, before returning, to a Raft group's leader or to one address.
 
         It is not acted on if no leader is known, or if the replica no longer leads.

@@ -1,14 +1,19 @@
 """Keeps a user from having JetStream do what the user's own permissions forbid.
 
 An API call or a schedule can make the server publish somewhere, listen somewhere, or read a stream.
-The user must be allowed to publish there, and nothing that it would listen to or read may be denied.
-Each `ApiCall` declares its own `Effects`.
+The user must be allowed to publish there, and nothing that it would listen to or read may be
+denied. Each `ApiCall` declares its own `Effects`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 
 from jetray.gateway.auth.permissions import PermissionSet, allows_reply
-from jetray.protocol.publish_headers import SCHEDULE_SOURCE, SCHEDULE_TARGET, SCHEDULER, parse_nats_headers
+from jetray.protocol.publish_headers import (
+    SCHEDULE_SOURCE,
+    SCHEDULE_TARGET,
+    SCHEDULER,
+    parse_nats_headers,
+)
 from jetray.wire.api_effects import Effects
 from jetray.wire.gateway import LeaderClaim
 
@@ -20,7 +25,9 @@ FindStream = Callable[[str], LeaderClaim | None]
 EffectsOf = Callable[[bytes, bytes], Effects]  # of a message, by its subject and body
 
 
-def call_violations(rules: PermissionSet, effects: Effects, find: FindStream) -> Iterator[Violation]:
+def call_violations(
+    rules: PermissionSet, effects: Effects, find: FindStream
+) -> Iterator[Violation]:
     """Yield each effect of an API call that the rules forbid."""
     publishes = [*effects.publishes, *_subjects_of(effects.publishes_as, find)]
     yield from publish_violations(rules, publishes, effects.delivers_to)
@@ -32,7 +39,9 @@ def call_violations(rules: PermissionSet, effects: Effects, find: FindStream) ->
 def schedule_violations(rules: PermissionSet, header: bytes) -> Iterator[Violation]:
     """A schedule publishes on one subject, may copy from another, and may end that of a third."""
     found = parse_nats_headers(header)
-    yield from publish_violations(rules, [found.get(SCHEDULE_TARGET, b""), found.get(SCHEDULER, b"")])
+    yield from publish_violations(
+        rules, [found.get(SCHEDULE_TARGET, b""), found.get(SCHEDULER, b"")]
+    )
     if source := found.get(SCHEDULE_SOURCE):
         yield from ((SUBSCRIBE, denied) for denied in rules.denied_within(source))
 

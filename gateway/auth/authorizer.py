@@ -21,7 +21,7 @@ from jetray.gateway.routing.sinks import ACKS, API, PULLS, STREAM, RoutedBatch
 from jetray.gateway.routing.spans import select
 from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.framing import MessageBatch, Span
-from jetray.wire.gateway import ACK_NEXT, LeaderClaim
+from jetray.wire.gateway import ACK_NEXT
 
 _SERVER_SINKS = STREAM | ACKS | PULLS | API
 _ACK_PREFIXES = (b"$JS.ACK.", b"$JS.FC.")  # a consumer takes `+NXT` under either
@@ -34,7 +34,8 @@ class Authorizer:
 
     permissions: PermissionSet
     sublist: Sublist  # the account's
-    stream_named: Callable[[str], LeaderClaim | None]
+    stream_named: api_permissions.FindStream
+    effects_of: api_permissions.EffectsOf
     on_violation: Callable[[str], None]  # gets the `-ERR` text
 
     def __post_init__(self) -> None:
@@ -115,8 +116,8 @@ class Authorizer:
             if not rules.allows_publish(flags):
                 return violation_text(api_permissions.PUBLISH, subject)
         if flags & API_CALL:
-            call = subject, batch.payloads[at], self.stream_named
-            for found in api_permissions.call_violations(self.permissions, *call):
+            effects, find = self.effects_of(subject, batch.payloads[at]), self.stream_named
+            for found in api_permissions.call_violations(self.permissions, effects, find):
                 return violation_text(*found)
         return ""
 

@@ -7,7 +7,7 @@ effect. It keeps no unfinished operation: its `Connection` does.
 from functools import lru_cache, partial
 from itertools import compress
 
-from jetray.gateway.auth.api_permissions import SUBSCRIBE
+from jetray.gateway.auth.api_permissions import SUBSCRIBE, EffectsOf
 from jetray.gateway.auth.authenticator import Identity
 from jetray.gateway.auth.authorizer import Authorizer, violation_text
 from jetray.gateway.auth.live import LiveAuth
@@ -38,6 +38,7 @@ class Session:
         accounts: Accounts,
         leaders: LeaderSinks,
         totals: TrafficTotals,
+        effects_of: EffectsOf,
         id_: int,
         writer: ClientWriter,
         reading: ReadGate,
@@ -51,6 +52,7 @@ class Session:
         self.api_calls = 0  # under way
         self._auth, self._totals, self._limits = auth, totals, writer.limits
         self._find_stream = partial(leaders.leader_table.stream, identity.account)
+        self._effects_of = effects_of
         self._imposed_stalls = SubscriberStalls(id_, writer)
         self._authorizer: Authorizer | None = None  # None if the user may do anything
         self._interest_changed = self._configured = False
@@ -71,7 +73,7 @@ class Session:
         if identity.permissions is not None:
             sublist, on_violation = self.subscriptions.sublist, self.writer.send_error
             self._authorizer = Authorizer(
-                identity.permissions, sublist, self._find_stream, on_violation
+                identity.permissions, sublist, self._find_stream, self._effects_of, on_violation
             )
             if before is not None:
                 self._authorizer.inherit_responses(before)

@@ -13,9 +13,10 @@ import psutil
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
-from jetray.gateway.api.leader_client import Fields
+from jetray.consumer.api.group_requests import GroupRequests
 from jetray.gateway.monitor.overview import cluster_status
 from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.histogram import BOUNDS_S
 
@@ -104,14 +105,14 @@ async def metrics(stats: ServerStats) -> bytes:
     disk = shutil.disk_usage(stats.data_dir)
     out.add("disk_free_bytes", "Room on the node's disk", {}, disk.free)
     out.add("disk_size_bytes", "The size of the node's disk", {}, disk.total)
-    meta_has_leader = context.routes.get(META_GROUP) is not None
+    meta_has_leader = context.leader_table.get(META_GROUP) is not None
     out.add("meta_has_leader", "1 while meta has a leader", {}, meta_has_leader)
     if status := await cluster_status(stats):
         _add_status(out, status, context.address.node)
     for claim, info in await cache.infos(filter(cache.is_led_here, cache.claims("stream"))):
         out.add_all(_STREAM, _labels(claim.account, claim.stream), info)
     consumers = await cache.infos(filter(cache.is_led_here, cache.claims("consumer")))
-    groups = await cache.query_message_groups(consumers, "GROUP.INFO")
+    groups = await cache.query_message_groups(consumers, GroupRequests.info)
     for claim, info in consumers:
         labels = _labels(claim.account, claim.stream, claim.consumer)
         out.add_all(_CONSUMER, labels, info)

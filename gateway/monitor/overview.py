@@ -7,10 +7,14 @@ import time
 
 from msgspec import json
 
-from jetray.gateway.api.context import Query
-from jetray.gateway.api.leader_client import Fields, response_fields
+from jetray.consumer.api.group_requests import GroupRequests
+from jetray.gateway.api.calls.cluster import StatusRelay
+from jetray.gateway.api.replica_client import Query, decode_response
 from jetray.gateway.monitor import limits
 from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.meta.api.nodes import NodeApi
+from jetray.protocol.api.group_api import KeysRequest
+from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Address
 from jetray.wire.gateway import LeaderClaim
 
@@ -18,29 +22,30 @@ from jetray.wire.gateway import LeaderClaim
 async def cluster_status(stats: ServerStats) -> Fields | None:
     """Return what `jetray status --json` prints, as this node's node actor reports it."""
     node = Address(stats.context.address.node, NODE_MAILBOX)
-    body = await stats.context.try_request(node, Query("STATUS", "", []), limits.STATUS_TIMEOUT_S)
+    query = Query(StatusRelay.status)
+    body = await stats.context.replicas.try_request(node, query, limits.STATUS_TIMEOUT_S)
     return json.decode(body, type=Fields) if body else None
 
 
 async def overview(stats: ServerStats) -> Fields:
     """Return the page's data. Lists are cut short, and unhealthy streams come first."""
     status = await cluster_status(stats) or {"nodes": [], "meta": None, "streams": []}
-    query, cache = Query("CLUSTER.INFO", "", []), stats.info_cache
-    view = await stats.context.try_request(META_GROUP, query, limits.META_TIMEOUT_S)
+    query, cache = Query(NodeApi.view), stats.info_cache
+    view = await stats.context.replicas.try_request(META_GROUP, query, limits.META_TIMEOUT_S)
     streams = sorted(status["streams"], key=_is_healthy)[: limits.PAGE_STREAMS]
     shown = {stream["id"] for stream in streams}
     claims = [claim for claim in cache.claims("stream") if claim.raft_group in shown]
     states = {claim.raft_group: info["state"] for claim, info in await cache.infos(claims)}
     consumers = cache.claims("consumer")
     infos = await cache.infos(consumers[: limits.PAGE_CONSUMERS])
-    groups = await cache.query_message_groups(infos, "GROUP.INFO")
-    keys_request = json.encode({"limit": limits.PAGE_KEYS})
-    keys = await cache.query_message_groups(infos, "GROUP.KEYS", keys_request)
+    groups = await cache.query_message_groups(infos, GroupRequests.info)
+    keys_request = json.encode(KeysRequest(limit=limits.PAGE_KEYS))
+    keys = await cache.query_message_groups(infos, GroupRequests.keys, keys_request)
     return {
         "time_ms": time.time_ns() // 10**6,
         "meta_leader": status["meta"] and status["meta"]["leader"],
         "nodes": [_node(node) for node in status["nodes"]],
-        "moves": response_fields(view)["moves"] if view else [],
+        "moves": decode_response(view, Fields)["moves"] if view else [],
         "stream_count": len(status["streams"]),
         "streams": [
             stream | {"consumers": len(stream["consumers"]), "state": states.get(stream["id"])}

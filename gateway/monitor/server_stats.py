@@ -14,14 +14,16 @@ import psutil
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
-from jetray.gateway.api.context import Query
-from jetray.gateway.api.dispatch import ApiDispatcher
-from jetray.gateway.api.leader_client import Fields, response_fields, without_paging
+from jetray.gateway.api.calls.streams import without_paging
+from jetray.gateway.api.context import ApiContext
+from jetray.gateway.api.replica_client import Query, decode_response
 from jetray.gateway.client.session import Session
 from jetray.gateway.monitor.info_cache import InfoCache
 from jetray.gateway.monitor.limits import CONNZ_PAGE, CONNZ_SUBSCRIPTIONS, META_TIMEOUT_S
+from jetray.meta.leader import MetaLeader
 from jetray.protocol.api.api_json import API_LEVEL, format_time
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP, Address
 
 _Count = Annotated[int, Meta(ge=0, le=2**31)]
@@ -54,12 +56,12 @@ class MonitorOptions(Struct, frozen=True):
 class ServerStats:
     """Builds the answer of each monitoring endpoint, for HTTP and for `$SYS` requests."""
 
-    def __init__(self, api: ApiDispatcher, data_dir: str) -> None:
-        self.context = context = api.leaders.context
-        self.info_cache = InfoCache(api.leaders)
+    def __init__(self, context: ApiContext, data_dir: str) -> None:
+        self.context = context
+        self.info_cache = InfoCache(context)
         self.info, self.data_dir = context.info.server, data_dir
-        self._clients, self._catalog = context.clients, api.leaders.catalog
-        self._node, self._calls = context.address.node, api.call_counts
+        self._clients, self._catalog = context.clients, context.catalog
+        self._node, self._calls = context.address.node, context.call_counts
         self._start_ns = time.time_ns()
         self._process = psutil.Process()
         self._sent = count(1)
@@ -223,11 +225,10 @@ class ServerStats:
         }
 
     async def _meta(self) -> Fields:
-        body = await self.context.try_request(
-            META_GROUP, Query("META.INFO", "", []), META_TIMEOUT_S
-        )
+        query = Query(MetaLeader.info)
+        body = await self.context.replicas.try_request(META_GROUP, query, META_TIMEOUT_S)
         size = len(self._catalog.nodes_of(META_GROUP))
-        meta = response_fields(body) if body else {"name": CLUSTER_NAME}
+        meta = decode_response(body, Fields) if body else {"name": CLUSTER_NAME}
         return meta | {"cluster_size": size, "quorum_needed": size // 2 + 1, "pending": 0}
 
     def _other_nodes(self) -> list[str]:

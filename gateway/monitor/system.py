@@ -5,17 +5,16 @@ The gateway that gets a request passes it to the other gateways, and publishes e
 
 import asyncio
 import logging
-from collections.abc import Coroutine
 
 from msgspec import Struct, field, json, msgpack
 
-from jetray.gateway.api.context import ClientCall
+from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
 from jetray.gateway.api.dispatch import ApiDispatcher
-from jetray.gateway.api.leader_client import Fields
 from jetray.gateway.monitor.limits import SYS_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.server_stats import ENDPOINTS, MonitorOptions, ServerStats
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.errors import ApiError
+from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
 
 _log = logging.getLogger(__name__)
@@ -47,12 +46,12 @@ _decode = msgpack.Decoder(_StatsRequest | _StatsReply).decode
 class SystemRequests:
     """The gateway's `Api`: answers `$SYS` requests, and passes other calls to the dispatcher."""
 
-    def __init__(self, dispatcher: ApiDispatcher, data_dir: str) -> None:
-        self.stats = ServerStats(dispatcher, data_dir)
-        self._dispatcher, self._context = dispatcher, self.stats.context
+    def __init__(self, context: ApiContext, data_dir: str) -> None:
+        self.stats = ServerStats(context, data_dir)
+        self._dispatcher, self._context = ApiDispatcher(context), context
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def handle(self, call: ClientCall) -> Coroutine[object, object, None] | None:
+    def handle(self, call: ClientCall) -> RemainingWork:
         if not call.subject.startswith(_PREFIX):
             return self._dispatcher.handle(call)
         match call.subject.removeprefix(_PREFIX).decode(errors="replace").split("."):
@@ -123,7 +122,7 @@ class SystemRequests:
     def _is_addressed_here(self, request: _StatsRequest) -> bool:
         """Whether this gateway passes the request's filters: id, name, cluster, tags, leader."""
         info, options = self.stats.info, request.options
-        leader = self._context.routes.leader(META_GROUP)
+        leader = self._context.leader_table.leader(META_GROUP)
         leads_meta = leader is not None and leader.node == self._context.address.node
         names = [(options.server_name, info.server_name), (options.cluster, info.cluster)]
         return (
@@ -135,7 +134,7 @@ class SystemRequests:
 
     def _reply(self, call: ClientCall, fields: Fields) -> None:
         body = json.encode({"server": self.stats.server(), **fields})
-        self._context.publish(call.account, call.reply, body)
+        self._context.respond(call, body)
 
     def _send(self, to: Address, message: _StatsRequest | _StatsReply) -> None:
         envelope = Envelope(to, self._context.address, Channel.MACHINE, msgpack.encode(message))

@@ -27,7 +27,7 @@ from msgspec.structs import replace
 
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
-from jetray.wire.api_effects import Effects
+from jetray.wire.api_effects import EffectsCheck
 
 Fields = dict[str, Any]
 """The members of a JSON response."""
@@ -73,7 +73,7 @@ class ApiCall(Struct, frozen=True, dict=True):
 
     subject: str
     """With `<name>` for each token that the client fills in, and `[.>]` if more may follow."""
-    permission: Permission | Callable[[list[str], bytes], Effects]
+    permission: Permission | EffectsCheck
     """Or a function of the names and the body, whose `Effects` the user must be allowed."""
     retry: Retry
     response: str = ""

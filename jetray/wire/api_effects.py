@@ -5,7 +5,7 @@ A config field that publishes, subscribes or reads somewhere must be named in th
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,6 +30,10 @@ class Effects(Struct, frozen=True, kw_only=True):
     """Filters that the server would listen to. No part of them may be denied to the user."""
     reads: Sequence[str] = ()
     """Streams whose messages or subjects the user would see. Their subjects are checked alike."""
+
+
+EffectsCheck = Callable[[list[str], bytes], Effects]
+"""Gives a call's effects, from the names in its subject and its body. It must not raise."""
 
 
 def reads_stream(names: list[str], body: bytes) -> Effects:

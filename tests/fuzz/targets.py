@@ -26,6 +26,7 @@ from jetray.gateway.settings import GatewaySettings
 from jetray.link import connection as link
 from jetray.link import handshake
 from jetray.link import limits as link_limits
+from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol import framing, headers, speedups
 from jetray.protocol.api import consumer_api, stream_api
 from jetray.protocol.api.errors import ApiError
@@ -91,7 +92,9 @@ def _auth_config():
 @in_loop
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
-    gateway = Gateway(ADDRESS, None, GatewaySettings(name="n1", auth=_auth_config()), RecordingApi)
+    gateway = Gateway(
+        ADDRESS, None, GatewaySettings(name="n1", auth=_auth_config()), Catalog(), RecordingApi
+    )
     (other, to_other), (guest, to_guest) = [
         (gateway.new_connection(), RecordingTransport()) for _ in range(2)
     ]

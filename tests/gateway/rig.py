@@ -9,6 +9,7 @@ from jetray.gateway.auth.config import AuthConfig
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.limits import Limits
 from jetray.gateway.settings import GatewaySettings
+from jetray.meta.catalog.catalog import Catalog
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import LeaderClaim, LeaderClaims, ToReplica
 from tests.support.servers import Server
@@ -107,7 +108,7 @@ class Rig(Server):
         settings = GatewaySettings(
             name=address.node, port=0, auth=self._admission, limits=self._limits
         )
-        gateway = Gateway(address, self, settings, self._api)
+        gateway = Gateway(address, self, settings, Catalog(), self._api)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.addresses.append(address)

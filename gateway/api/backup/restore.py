@@ -140,9 +140,13 @@ class RestoreTransfer(BackupTransfer):
         if permissions := self._call.permissions:
             for config, _ in consumers:
                 effects = consumer_config_effects(config)
-                for found in publish_violations(permissions, effects.publishes, effects.delivers_to):
+                for found in publish_violations(
+                    permissions, effects.publishes, effects.delivers_to
+                ):
                     raise RESTORE_FAILED(f"consumer {config.name!r}: {violation_text(*found)}")
-        return RestoreEnd(state.last_seq, consumers, stream.max_consumers, state.jetray_source_cursors)
+        return RestoreEnd(
+            state.last_seq, consumers, stream.max_consumers, state.jetray_source_cursors
+        )
 
     def _reserve_bytes(self, batch: StoredBatch) -> None:
         """Count messages against the account's quota. A staged stream has no limits of its own."""
@@ -181,7 +185,9 @@ class RestoreTransfer(BackupTransfer):
         state = self._reader.head.state
         predecessors = state.jetray_predecessors[-limits.MAX_PREDECESSORS :]
         body = msgpack.encode(RestoreCommit(self._config, state.fingerprint, predecessors))
-        location = await self._request_with_retries(META_GROUP, self._to_meta(RestoreApi.commit, body))
+        location = await self._request_with_retries(
+            META_GROUP, self._to_meta(RestoreApi.commit, body)
+        )
         await api.wait_for_claim(self._raft_group, location["revision"], LEADER_WAIT_S)
 
         async def wait_for_consumer(name: str) -> None:
@@ -190,7 +196,9 @@ class RestoreTransfer(BackupTransfer):
                 found = await api.leaders.stream(query, ConsumerLocation)
                 await api.wait_for_claim(found.raft_group, 0, LEADER_WAIT_S)
 
-        await map_concurrently(wait_for_consumer, [config.name for config, _ in self._end.consumers])
+        await map_concurrently(
+            wait_for_consumer, [config.name for config, _ in self._end.consumers]
+        )
         info = Query(StreamCalls.info, account, [stream])
         return without_paging(await self._request_with_retries(self._raft_group, info))
 

@@ -51,7 +51,9 @@ class SnapshotTransfer(BackupTransfer):
         after = headers.lookup(call.header, backup_api.AFTER_SEQUENCE.encode()) or b"0"
         if not call.body.strip() or not after.isdigit() or len(after) > 19:
             raise errors.BAD_REQUEST()
-        found = await leaders.meta(Query(CatalogQueries.find, call.account, call.names), AssetLocation)
+        found = await leaders.meta(
+            Query(CatalogQueries.find, call.account, call.names), AssetLocation
+        )
         self._raft_group, self._to = found.raft_group, request.deliver_subject.encode()
         if not is_valid_literal(self._to):
             raise backup_api.SNAPSHOT_SUBJECT_INVALID()
@@ -141,7 +143,9 @@ class SnapshotTransfer(BackupTransfer):
                     raise SNAPSHOT_FAILED("the stream's leader has changed")
                 raise_if_error(body)
                 flag = body[:1]
-                self._buffer += archive.END_MARK if flag == backup_api.NO_MORE else memoryview(body)[1:]
+                self._buffer += (
+                    archive.END_MARK if flag == backup_api.NO_MORE else memoryview(body)[1:]
+                )
                 if flag == backup_api.MORE_AND_BUSY:
                     pause_s = limits.BUSY_PAUSE_FACTOR * (time.monotonic() - start_s)
                     await asyncio.sleep(min(pause_s, RETRY_S))

@@ -32,4 +32,6 @@ class BackupTransfer(ABC):
     def _send_advisory(self, event: str, **fields: object) -> None:
         kind = f"{self.kind}_{event}"
         fields = {"stream": self._stream, "client": {"acc": self._account}, **fields}
-        self._api.send_advisory(self._account, f"STREAM.{kind.upper()}.{self._stream}", kind, fields)
+        self._api.send_advisory(
+            self._account, f"STREAM.{kind.upper()}.{self._stream}", kind, fields
+        )

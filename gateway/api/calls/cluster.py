@@ -54,7 +54,9 @@ def stream_step_down(api: ApiContext, call: Query) -> Awaitable[Fields]:
 
 @ConsumerCalls.step_down.with_handler
 def consumer_step_down(api: ApiContext, call: Query) -> Awaitable[Fields]:
-    return _await_successor(api, api.leaders.consumer_claim(call), api.leaders.consumer(call, Fields))
+    return _await_successor(
+        api, api.leaders.consumer_claim(call), api.leaders.consumer(call, Fields)
+    )
 
 
 @MetaLeader.step_down.with_handler
@@ -73,7 +75,9 @@ async def _remove_peer(api: ApiContext, call: Query) -> Fields:
 remove_stream_peer = StreamApi.remove_peer.with_handler(_remove_peer)
 remove_consumer_peer = StreamApi.remove_consumer_peer.with_handler(_remove_peer)
 evacuate_stream_peer = replace(
-    remove_stream_peer, subject="$JS.API.STREAM.PEER.EVACUATE.<stream>", response="stream_evacuate_peer"
+    remove_stream_peer,
+    subject="$JS.API.STREAM.PEER.EVACUATE.<stream>",
+    response="stream_evacuate_peer",
 )
 evacuate_consumer_peer = replace(
     remove_consumer_peer,
@@ -82,13 +86,23 @@ evacuate_consumer_peer = replace(
 )
 
 
-@ApiCall("$JS.API.ACCOUNT.STREAM.MOVE.<account>.<stream>", Permission.OPERATOR, Retry.NEVER, response="stream_update")
+@ApiCall(
+    "$JS.API.ACCOUNT.STREAM.MOVE.<account>.<stream>",
+    Permission.OPERATOR,
+    Retry.NEVER,
+    response="stream_update",
+)
 def move_stream(api: ApiContext, call: Query) -> Awaitable[Fields]:
     account, stream = call.names
     return streams.change_stream(api, Query(StreamApi.move, account, [stream], call.body))
 
 
-@ApiCall("$JS.API.ACCOUNT.STREAM.CANCEL_MOVE.<account>.<stream>", Permission.OPERATOR, Retry.NEVER, response="stream_cancel_move")
+@ApiCall(
+    "$JS.API.ACCOUNT.STREAM.CANCEL_MOVE.<account>.<stream>",
+    Permission.OPERATOR,
+    Retry.NEVER,
+    response="stream_cancel_move",
+)
 def cancel_move(api: ApiContext, call: Query) -> Awaitable[Fields]:
     account, stream = call.names
     return streams.change_stream(api, Query(StreamApi.cancel_move, account, [stream], call.body))
@@ -103,7 +117,9 @@ async def purge_account(api: ApiContext, call: Query) -> Fields:
             failures.append(error)
 
     account, failures = call.names[0], list[ApiError]()
-    while names := (await api.leaders.meta(Query(CatalogQueries.names, account), Fields))["streams"]:
+    while names := (await api.leaders.meta(Query(CatalogQueries.names, account), Fields))[
+        "streams"
+    ]:
         await map_concurrently(delete, names)
         if failures:
             raise failures[0]
@@ -149,7 +165,9 @@ def refuse_rescue(api: ApiContext, call: Query) -> Awaitable[Fields]:
     raise errors.RESCUE_NOT_APPLIED("jetray does not lower a quorum; use `jetray recover --meta`")
 
 
-def _even_leaders(api: ApiContext, kind: str, working: set[str]) -> Iterator[tuple[Asset, str, str]]:
+def _even_leaders(
+    api: ApiContext, kind: str, working: set[str]
+) -> Iterator[tuple[Asset, str, str]]:
     """Yield the assets whose leaders should move, each with the present node and the better."""
     assets = [each for each in api.catalog.assets.values() if each.assignment.kind == kind]
     leaders = [(asset, api.leader_table.leader(asset.raft_group)) for asset in assets]
@@ -179,7 +197,9 @@ async def _transfer_leadership(api: ApiContext, asset: Asset, node_name: str) ->
     return ""
 
 
-async def _await_successor(api: ApiContext, old: LeaderClaim | None, sent: Awaitable[Fields]) -> Fields:
+async def _await_successor(
+    api: ApiContext, old: LeaderClaim | None, sent: Awaitable[Fields]
+) -> Fields:
     """Hold the response to a step-down until the old leader's successor is known."""
     fields, table = await sent, api.leader_table
     if old is not None and len(api.catalog.nodes_of(old.raft_group)) > 1:

@@ -43,7 +43,9 @@ class DirectGets:
             return None
         stream, _, subject = call.subject[_PREFIX_BYTES:].partition(b".")
         if call.body or not subject or b"*" in subject or b">" in subject:
-            names = [each.decode(errors="replace") for each in (stream, call.reply, subject) if each]
+            names = [
+                each.decode(errors="replace") for each in (stream, call.reply, subject) if each
+            ]
             query = Query(call.api_call, call.account, names, call.body)
             return self._finish([call], self._api.leaders.stream(query, bytes))
         key = call.account, stream
@@ -59,7 +61,9 @@ class DirectGets:
         self._in_flight[key] += 1
         return self._finish_batch(key, batch, sent)
 
-    async def _finish_batch(self, key: _Key, batch: list[ClientCall], sent: Awaitable[bytes] | None) -> None:
+    async def _finish_batch(
+        self, key: _Key, batch: list[ClientCall], sent: Awaitable[bytes] | None
+    ) -> None:
         """Close the batch, as its loop turn is over. Send it, unless it has been sent."""
         if self._open_batches.get(key) is batch:
             del self._open_batches[key]

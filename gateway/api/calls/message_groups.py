@@ -1,4 +1,4 @@
-"""`$JETRAY.GROUP.REPLAY`: the gateway finds a consumer's dead letters in the stream that has them."""
+"""`$JETRAY.GROUP.REPLAY`: the gateway finds a consumer's dead letters, and hands them back."""
 
 import asyncio
 from dataclasses import dataclass
@@ -65,7 +65,9 @@ class _DeadLetterStream:
         subject = headers.lookup(message.hdrs, dead_letters.SUBJECT) or b""
         block = dead_letters.republish_headers(message.hdrs)
         body = msgpack.encode(RepublishRequest(subject, block, message.data))
-        await self.leaders.stream(Query(StreamCalls.republish, self.account, [stream], body), Fields)
+        await self.leaders.stream(
+            Query(StreamCalls.republish, self.account, [stream], body), Fields
+        )
         body = json.encode(DeleteMessageRequest(message.seq, no_erase=True))
         query = Query(StreamCalls.delete_message, self.account, [self.name], body)
         await self.leaders.stream(query, Fields)
@@ -108,7 +110,9 @@ async def replay(api: ApiContext, call: Query) -> ReplayResponse:
     return ReplayResponse(done.replayed, seq if seq <= upto_seq else 0, upto_seq, done.skipped)
 
 
-async def _find_dead_letters(leaders: LeaderClient, call: Query, republish: bool) -> _DeadLetterStream:
+async def _find_dead_letters(
+    leaders: LeaderClient, call: Query, republish: bool
+) -> _DeadLetterStream:
     info = await leaders.consumer(Query(ConsumerCalls.info, call.account, call.names), Fields)
     subject = info["config"]["metadata"].get(DEAD_LETTER)
     if subject is None:

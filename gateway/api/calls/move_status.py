@@ -4,14 +4,16 @@ from collections.abc import Awaitable
 
 from msgspec import json, to_builtins
 
-from jetray.wire.api_call import Fields
 from jetray.meta.catalog.catalog import HELD_BACK, Catalog
 from jetray.meta.placement.placer import node_count
 from jetray.protocol.api.api_json import format_time
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.wire.api_call import Fields
 
 
-async def add_move_status_to_json(catalog: Catalog, raft_group: str, answer: Awaitable[bytes]) -> bytes:
+async def add_move_status_to_json(
+    catalog: Catalog, raft_group: str, answer: Awaitable[bytes]
+) -> bytes:
     """Await a leader's info, and add the move status. It is decoded only during a move."""
     body, asset = await answer, catalog.assets.get(raft_group)
     if asset is None or not asset.unconverged_since_ns:

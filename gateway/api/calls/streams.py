@@ -55,7 +55,9 @@ cancel_move = StreamApi.cancel_move.with_handler(change_stream)
 async def delete(api: ApiContext, call: Query) -> Fields:
     require_empty(call.body)
     known = api.catalog.stream(call.account, call.names[0])
-    consumers = [each.raft_group for each in api.catalog.consumers(known.raft_group)] if known else []
+    consumers = (
+        [each.raft_group for each in api.catalog.consumers(known.raft_group)] if known else []
+    )
     deleted = await api.leaders.meta(call, AssetLocation)
     if await api.wait_for_claim(deleted.raft_group, None, WITHDRAW_S):
         await map_concurrently(lambda each: api.wait_for_claim(each, None, WITHDRAW_S), consumers)
@@ -144,7 +146,9 @@ async def _info_once_applied(api: ApiContext, call: Query, location: AssetLocati
     return add_move_status(api.catalog, location.raft_group, info)
 
 
-async def _infos(api: ApiContext, account: str, streams: dict[str, str]) -> dict[str, Fields | None]:
+async def _infos(
+    api: ApiContext, account: str, streams: dict[str, str]
+) -> dict[str, Fields | None]:
     """Fetch the infos of these streams, which are given with their Raft groups."""
     queries = [(each, Query(StreamCalls.info, account, [name])) for name, each in streams.items()]
     return {

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from jetray.gateway.api.context import Query, Unanswered
+from jetray.gateway.api.replica_client import Query, Unanswered
 from jetray.gateway.limits import API_BURST, API_CALLS_PER_CONNECTION, API_CALLS_PER_S
+from jetray.stream.api.calls import StreamCalls
 from jetray.wire.envelope import Channel, Envelope
 from jetray.wire.gateway import ApiRequest, ApiResponse, Publishes
 from tests.gateway.rig import ACCOUNT, Rig
@@ -20,7 +21,9 @@ async def rig():
 
 
 def ask(rig, group, **options):
-    return rig.apis[0].context.request(group, Query("STREAM.INFO", ACCOUNT, ["S"]), **options)
+    return rig.apis[0].context.replicas.request(
+        group, Query(StreamCalls.info, ACCOUNT, ["S"]), **options
+    )
 
 
 async def test_a_clients_publishes_and_requests_keep_their_order(rig):
@@ -89,7 +92,7 @@ async def test_a_flood_of_calls_waits_in_its_own_socket(rig):
 
 async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig, monkeypatch):
     clock = SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr("jetray.gateway.api.rate_limit.monotonic", lambda: clock.now_s)
+    monkeypatch.setattr("jetray.gateway.api.ingress.monotonic", lambda: clock.now_s)
     (api, _), flooder, other = rig.apis, await rig.raw(), await rig.raw()
     subjects = [b"$JS.API.DIRECT.GET.S"] * 10
     subjects += [b"$JS.API.STREAM.INFO.%d" % n for n in range(API_BURST + API_CALLS_PER_S)]
@@ -111,7 +114,7 @@ async def test_a_route_is_waited_for_on_every_gateway(rig, revision):
         (stream.withdraw, stream.claim) if revision else (stream.claim, stream.withdraw)
     )
     before()
-    waiting = asyncio.create_task(rig.apis[0].context.wait_on_all_gateways("S", revision, 3600))
+    waiting = asyncio.create_task(rig.apis[0].context.wait_for_claim("S", revision, 3600))
     for node in range(2):
         await client.sub("a")  # a round trip to the other gateway
         assert not waiting.done()
@@ -121,7 +124,7 @@ async def test_a_route_is_waited_for_on_every_gateway(rig, revision):
 
 async def test_a_route_that_never_comes_is_given_up(rig):
     rig.stream("S", revision=4)
-    assert not await rig.apis[0].context.wait_on_all_gateways("S", 5, 0.001)
+    assert not await rig.apis[0].context.wait_for_claim("S", 5, 0.001)
 
 
 async def test_only_a_literal_subscription_counts_as_a_subscriber(rig):

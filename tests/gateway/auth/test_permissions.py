@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetray.gateway.api.context import Query
+from jetray.gateway.api.replica_client import Query
 from jetray.gateway.auth.authorizer import Authorizer
 from jetray.gateway.auth.config import Permissions, SubjectRules
 from jetray.gateway.auth.permissions import PermissionSet
 from jetray.gateway.limits import TURN_CHECKS
 from jetray.gateway.routing.sublist import Sublist
+from jetray.meta.api.streams import StreamApi
 from jetray.protocol.framing import MessageBatch
 from jetray.protocol.subjects import matches
 from jetray.wire.gateway import Deliveries
@@ -138,7 +139,7 @@ async def test_nothing_shows_that_another_account_listens(rig, node):
 
 async def test_a_request_carries_its_accounts_quota(rig):
     stream = rig.stream("S")
-    rig.apis[0].context.request("S", Query("STREAM.CREATE", "OTHER", []))
+    rig.apis[0].context.replicas.request("S", Query(StreamApi.create, "OTHER", []))
     assert (await stream.next()).quota.max_streams == 3
 
 
