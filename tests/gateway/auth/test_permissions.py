@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jetray.gateway.api.call_table import effects_of
 from jetray.gateway.api.replica_client import Query
 from jetray.gateway.auth.authorizer import Authorizer
 from jetray.gateway.auth.config import Permissions, SubjectRules
@@ -101,7 +102,7 @@ def test_admitting_by_runs_is_judging_each_message(allow, deny, column):
     rules = SubjectRules(*(tuple(each.decode() for each in part) for part in (allow, deny)))
     refused, numbers, absent = [], [b"%d" % n for n in range(len(column))], [b""] * len(column)
     guard = Authorizer(
-        PermissionSet(Permissions(rules)), Sublist(), lambda name: None, refused.append
+        PermissionSet(Permissions(rules)), Sublist(), lambda name: None, effects_of, refused.append
     )
     expected = [
         number
