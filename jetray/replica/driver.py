@@ -134,12 +134,16 @@ class Driver:
         raft, context, now_s = self.raft, self.context, self._host_context.now.mono_s
         delay_s = self._local.limits.follower_apply_delay_s if self._apply_deferred else inf
         self._deferred_apply_s, self._apply_deferred = now_s + delay_s, False
+
+        # 1. Run Raft's timers.
         if now_s >= raft.deadline_s:
             self.detector.invalidate()  # a peer that does not answer may be in another actor by now
             self.detector.refresh(now_s)
             raft.tick(now_s)
             self.memory_loss.log_waiting()
             self._check_role()
+
+        # 2. Apply what has committed, and let the machine tick, propose and respond.
         if self._owner.persist(raft.hard_state):
             self._apply()
         if now_s >= context.tick_s:
@@ -149,6 +153,8 @@ class Driver:
         if self._machine_dirty:
             self._machine_dirty = False
             self.machine.flush()
+
+        # 3. Append the proposals, send them to the followers, and sync them.
         self._replicate(now_s)
         self._check_role()
         self.detector.refresh(now_s)
@@ -157,9 +163,13 @@ class Driver:
             self._host_context.send_queued()  # the followers' disks start no later than this one
         self._flush_transfers(now_s)
         self._sync(now_s)
+
+        # 4. Tell the gateways who leads. A leader that is about to step down withdraws its claim.
         draining = context.reconfigurer is not None and context.reconfigurer.successor is not None
         claim = None if draining else context.claim
         self._host_context.announcer.set_claim(self._local.raft_group, claim)
+
+        # 5. Save a hard state that has changed. Else send the rest, and come back if work is left.
         if self._owner.persist(raft.hard_state):
             if raft.outbox:
                 self._local.send_outbox()
@@ -332,8 +342,8 @@ class Driver:
         """Start a sync if the log needs one, or let an idle store drop its caches."""
         store = self._store
         # The store also syncs for its own ends, and Raft is not told of those.
-        all_reported = self._reported_sync_index == store.synced_index == store.last_index
-        if not self._syncing and not all_reported:
+        reported_index = self._reported_sync_index
+        if not self._syncing and not reported_index == store.synced_index == store.last_index:
             self._syncing = True
             self._idle_s = now_s + self._local.limits.idle_s
             self._sync_began_s = now_s
