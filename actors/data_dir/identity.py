@@ -4,6 +4,7 @@ There are two copies, each with a checksum, so damage to one loses nothing.
 """
 
 import secrets
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from jetray.files import make_directory, replace_file
+from jetray.store.disk.two_copy_file import TwoCopyFile
 
 # It also stands for the kinds of entry that the node's logs may hold. A node saves its identity
 # before it opens a log, so an earlier release refuses the directory before it can misread one.
@@ -62,23 +64,24 @@ def write_json(path: Path, content: Struct) -> None:
 
 def read(directory: Path) -> NodeIdentity | None:
     """Return the newer intact copy, or None. If all copies are damaged, raise the first error."""
-    sound, errors = [], []
-    for path in (directory / name for name in _FILES):
-        try:
-            if copy := read_json(path, NodeIdentity):
-                if copy.checksum not in ("", _sealed(copy).checksum):
-                    raise DataDirError(f"{path} is damaged: its checksum is wrong")
-                sound.append(copy)
-        except DataDirError as error:
-            errors.append(error)
-    if errors and not sound:
-        raise errors[0]
-    return max(sound, key=lambda copy: (copy.incarnation, copy.joined), default=None)
+    copies = _copies(directory)
+    return copies.read_newest(_read_copy, attrgetter("incarnation", "joined"), DataDirError)
 
 
 def save(directory: Path, identity: NodeIdentity) -> None:
-    for name in _FILES:
-        write_json(directory / name, _sealed(replace(identity, format=FORMAT)))
+    for path in _copies(directory).in_turn():
+        write_json(path, _sealed(replace(identity, format=FORMAT)))
+
+
+def _copies(directory: Path) -> TwoCopyFile[Path]:
+    return TwoCopyFile([directory / name for name in _FILES])
+
+
+def _read_copy(path: Path) -> NodeIdentity | None:
+    copy = read_json(path, NodeIdentity)
+    if copy is not None and copy.checksum not in ("", _sealed(copy).checksum):
+        raise DataDirError(f"{path} is damaged: its checksum is wrong")
+    return copy
 
 
 def _sealed(identity: NodeIdentity) -> NodeIdentity:

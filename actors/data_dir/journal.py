@@ -16,6 +16,7 @@ from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.limits import JOURNAL_SLACK_BYTES
 from jetray.files import replace_file, sync_now
 from jetray.meta.catalog.catalog import CatalogUpdate
+from jetray.store.disk.two_copy_file import TwoCopyFile
 
 FORMAT = 1
 _FILES = ("catalog.a", "catalog.b")
@@ -41,7 +42,7 @@ class CatalogJournal:
     """Appends records to both catalog files, and rewrites the files once they grow long."""
 
     def __init__(self, directory: Path) -> None:
-        self._paths = [directory / name for name in _FILES]
+        self._copies = TwoCopyFile([directory / name for name in _FILES])
         self._generation = 0
         self._size_bytes = 0
         self._rewrite_at_bytes = -1
@@ -56,14 +57,15 @@ class CatalogJournal:
         return self._size_bytes > self._rewrite_at_bytes
 
     def read(self) -> list[JournalRecord]:
-        copies = [_read(path) for path in self._paths]
-        self._generation, records = max(copies, key=lambda copy: (copy[0], len(copy[1])))
+        """Return the records of the copy with the later generation, or else the longer one."""
+        newest = self._copies.read_newest(_read, rank=lambda copy: (copy[0], len(copy[1])))
+        self._generation, records = newest or (0, [])
         return records
 
     def append(self, records: Sequence[JournalRecord]) -> None:
         data = b"".join(map(_seal, records))
         rewrite_at_bytes, self._rewrite_at_bytes = self._rewrite_at_bytes, -1
-        for path in self._paths:
+        for path in self._copies.in_turn():
             with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
                 file.write(data)
                 file.flush()
@@ -74,7 +76,7 @@ class CatalogJournal:
     def rewrite(self, records: Sequence[JournalRecord]) -> None:
         self._generation += 1
         data = b"".join(map(_seal, [_Start(FORMAT, self._generation), *records]))
-        for path in self._paths:
+        for path in self._copies.in_turn():
             replace_file(path, data)
         self._size_bytes = len(data)
         self._rewrite_at_bytes = 2 * len(data) + JOURNAL_SLACK_BYTES
@@ -85,18 +87,18 @@ def _seal(record: JournalRecord | _Start) -> bytes:
     return _HEAD.pack(len(body), xxh3_64_intdigest(body)) + body
 
 
-def _read(path: Path) -> tuple[int, list[JournalRecord]]:
+def _read(path: Path) -> tuple[int, list[JournalRecord]] | None:
+    """Return one copy's generation and its records up to any damage, or None if it has none."""
     bodies = _bodies(path.read_bytes() if path.exists() else b"")
     first = next(bodies, None)
     if first is None:
-        return 0, []
+        return None
     start = _decode(first)
     if start.format != FORMAT:
-        raise DataDirError(
-            f"{path} has format {start.format}, and this jetray reads format {FORMAT}"
-        )
+        problem = f"has format {start.format}, and this jetray reads format {FORMAT}"
+        raise DataDirError(f"{path} {problem}")
     records = [_decode(body) for body in bodies]
-    return (start.generation if records else 0), records
+    return (start.generation, records) if records else None
 
 
 def _bodies(data: bytes) -> Iterator[bytes]:

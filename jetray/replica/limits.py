@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from jetray.raft import limits as raft_limits
-from jetray.store import store as store_module
+from jetray.store import limits as store_limits
 
 APPLY_BYTES = 1 << 20  # applied by one replica in one loop turn
 APPLY_ENTRIES = 512
@@ -26,9 +26,9 @@ class Limits(Struct, frozen=True):
 
     raft: raft_limits.Limits = raft_limits.Limits()
     """Raft's timing and flow control."""
-    store: store_module.Limits = store_module.Limits()
+    store: store_limits.Limits = store_limits.Limits()
     """The store of a replica that keeps its log on disk."""
-    memory_store: store_module.Limits = store_module.MEMORY_LIMITS
+    memory_store: store_limits.Limits = store_limits.MEMORY_LIMITS
     """The store of a replica that keeps its log in memory."""
     idle_s: float = 1.0
     """How long a replica goes without a write before its store drops its caches."""

@@ -7,10 +7,10 @@ while the other is intact and durable, which needs no free space and no sync of 
 from collections.abc import Callable, Iterator
 
 from jetray.store.disk.interface import Disk
-from jetray.store.disk.two_copy_file import TwoCopyFile
+from jetray.store.disk.two_copy_file import SealedTwoCopyFile
 
 Done = Callable[[OSError | None], None]
-_Syncs = Iterator[tuple[list[str], bool]]
+_Syncs = Iterator[tuple[list[str], bool]]  # a save, which yields the arguments of each `Disk.sync`
 
 
 class HardStateFile:
@@ -23,18 +23,17 @@ class HardStateFile:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._copies = TwoCopyFile(disk, "vote")
+        self._copies = SealedTwoCopyFile(disk, "vote")
         self._waiting: list[Done] = []
         self._saving: list[Done] = []
         self._closed = False
-        self.data = self._copies.load(disk.names())
+        self.data = self._copies.load() if self._copies.exists() else None
         self._created = self._maybe_unsynced = self.data is not None
-        self._order = sorted(self._copies.names, key=lambda name: name not in self._copies.stale)
         if self.data is not None and self._copies.stale:
             self.save(self.data, lambda error: None)
 
     def save(self, data: bytes, done: Done) -> None:
-        """Make `data` durable, and call `done`. Saves that arrive during another share one write."""
+        """Make `data` durable, and call `done`. Saves queued behind another share one write."""
         self.data = data
         self._waiting.append(done)
         self._start()
@@ -57,12 +56,11 @@ class HardStateFile:
 
     def _overwrite(self, data: bytes) -> _Syncs:
         if self._maybe_unsynced:
-            yield self._order[1:], True
+            yield self._copies.write_order[1:], True
         sealed = self._copies.seal(data)
-        for _ in range(2):
-            self._disk.write(self._order[0], 0, sealed)
-            yield self._order[:1], self._maybe_unsynced  # a copy that was missing is a new file
-            self._order.reverse()
+        for name in self._copies.in_turn():
+            self._disk.write(name, 0, sealed)
+            yield [name], self._maybe_unsynced  # a copy that was missing is a new file
         self._maybe_unsynced = False
 
     def _advance(self, syncs: _Syncs, error: OSError | None = None) -> None:

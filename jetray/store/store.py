@@ -3,38 +3,25 @@
 No callback runs within a call, nor after the store has closed or failed.
 """
 
-import errno
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.raft.entry import Entry
 from jetray.store.checkpoint.checkpointer import Checkpointer
-from jetray.store.checkpoint.compaction import reclaimable_bytes
-from jetray.store.checkpoint.erasure import fully_erased, mark_stray_copies, needs_checkpoint
-from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, read_part
+from jetray.store.checkpoint.manifest import Checkpoint, part_file
 from jetray.store.checkpoint.snapshot import SnapshotInstaller, SnapshotReader
-from jetray.store.disk.files import StoreFiles
+from jetray.store.disk.files import unless_full
 from jetray.store.disk.interface import Disk
-from jetray.store.disk.tasks import Task
+from jetray.store.disk.tasks import Done, Task
 from jetray.store.errors import DataLoss
-from jetray.store.limits import MEMORY_LIMITS, Limits
-from jetray.store.log.raft_log import RaftLog
-from jetray.store.messages.live import LiveMessages
-from jetray.store.messages.reader import RunReader
+from jetray.store.limits import Limits
 from jetray.store.recovery.loader import StoreLoader
 from jetray.store.recovery.repair import Scrubber, apply_copies, export_copies
 from jetray.store.recovery.salvage import Salvage, find_unreadable
 
-__all__ = ["MEMORY_LIMITS", "Checkpoint", "Limits", "SnapshotInstaller", "SnapshotReader", "Store"]
-
-Done = Callable[[], None]
-
 _DEFAULT_LIMITS = Limits()
-_SEGMENTS_PER_CHECKPOINT = 16  # each restart and each conflict adds one to the tail
-_MANIFEST_BYTES_PER_ENTRY = 256  # writing this much takes as long as replaying an entry
 
 
 class Store:
@@ -52,29 +39,21 @@ class Store:
         self._open(forced=False)
 
     def _open(self, forced: bool) -> StoreLoader:
-        files = self._files = StoreFiles(self._disk, self._failed)
-        log = self._log = RaftLog(files, self._limits)
-        self.messages = LiveMessages(
-            files, RunReader(self._disk, self._limits.cache_bytes), log.mark_applied
-        )
-        checkpointer = self._checkpointer = Checkpointer(files, log, self.messages, self._limits)
-        self._scrubber = Scrubber(files, log, self.messages, checkpointer)
-        self._saving = 0
+        checkpointer = self._checkpointer = Checkpointer(self._disk, self._failed, self._limits)
+        self.messages, self._log = checkpointer.messages, checkpointer.log
+        self._scrubber = Scrubber(checkpointer)
         self._salvaging = False
-        self._needs_another_checkpoint = (
-            False  # the last checkpoint stopped inside a segment that should go
-        )
-        recovery = StoreLoader(files, log, self.messages, checkpointer, forced)
-        recovery.run()
-        if recovery.needs_rewrite and checkpointer.durable is not None and not forced:
+        loader = StoreLoader(checkpointer, forced)
+        loader.run()
+        if loader.needs_rewrite and checkpointer.durable is not None and not forced:
             checkpointer.tasks.submit(checkpointer.commit())
             checkpointer.tasks.submit(self._scrubber.check_checkpoint())
-        if files.last_id and not forced:
+        if checkpointer.files.last_id and not forced:
             checkpointer.schedule_compaction()
-        return recovery
+        return loader
 
     def close(self) -> None:
-        self._files.closed = True
+        self._checkpointer.files.close()
 
     def on_idle(self) -> None:
         """Call when writes have paused: frees memory, and finishes what was put off."""
@@ -82,13 +61,7 @@ class Store:
         self.messages.reader.drop_cache()
         if not self._log.is_synced:
             self._log.sync(lambda: None)
-        if self._checkpointer.waits_for_follower:
-            self._checkpointer.schedule_compaction()
-        if (
-            self._needs_another_checkpoint
-            or self.messages.freed_bytes > self._limits.segment_bytes // 16
-        ):
-            self._needs_another_checkpoint, self.messages.wants_checkpoint = False, True
+        self._checkpointer.on_idle()
 
     # The log
 
@@ -135,15 +108,13 @@ class Store:
 
     def sync(self, done: Done) -> None:
         if self._salvaging:
-            self._checkpointer.tasks.submit(self._synced(), done)
+            self._checkpointer.tasks.submit(self._checkpointer.sync_log(), done)
         else:
             self._log.sync(done)
 
     def keep_log_from(self, index: int | None) -> None:
         """Keep the log from here, while that costs under `keep_log_bytes` or the live bytes."""
-        moved, self._checkpointer.keep_log_from = index != self._checkpointer.keep_log_from, index
-        if moved and self.waits_for_follower:
-            self._checkpointer.schedule_compaction()
+        self._checkpointer.keep_log_from(index)
 
     @property
     def waits_for_follower(self) -> bool:
@@ -159,38 +130,11 @@ class Store:
 
     def read_parts(self) -> dict[str, bytes]:
         parts = self._checkpointer.durable.parts if self._checkpointer.durable else {}
-        return {name: read_part(self._disk, file) for name, file in parts.items()}
+        return {name: part_file(self._disk, file).load() for name, file in parts.items()}
 
     @property
     def checkpoint_due(self) -> bool:
-        log, limits, messages, checkpointer = (
-            self._log,
-            self._limits,
-            self.messages,
-            self._checkpointer,
-        )
-        if self._saving or log.frozen:
-            return False
-        cost_bytes, freed_bytes = checkpointer.manifest_bytes, messages.freed_bytes
-        segments, anchor = log.segments, checkpointer.durable.anchor if checkpointer.durable else 0
-        return (
-            messages.wants_checkpoint
-            or log.replay_bytes >= max(limits.checkpoint_bytes, 4 * cost_bytes)
-            or log.replay_entries
-            >= max(limits.checkpoint_entries, cost_bytes // _MANIFEST_BYTES_PER_ENTRY)
-            or freed_bytes >= max(limits.segment_bytes, 4 * cost_bytes)
-            or (freed_bytes > limits.segment_bytes // 256 and checkpointer.full)
-            or (
-                log.replay_entries > 0
-                and len(segments) > _SEGMENTS_PER_CHECKPOINT
-                and segments[-_SEGMENTS_PER_CHECKPOINT].file > anchor
-            )
-            or (
-                freed_bytes > 0
-                and bool(messages.reader.damaged_tables)
-                and self._holds_dead_damage()
-            )
-        )
+        return self._checkpointer.is_due()
 
     def save_checkpoint(
         self, checkpoint: Checkpoint, parts: Mapping[str, Callable[[], bytes]], done: Done
@@ -200,95 +144,26 @@ class Store:
         A part is encoded only if the last checkpoint has none of that name. If the disk is full,
         `done` runs with the checkpoint unsaved.
         """
-        log, messages, checkpointer = self._log, self.messages, self._checkpointer
-        if log.frozen or not log.checkpoint_index <= checkpoint.index <= log.last_index:
-            raise ValueError(f"a checkpoint cannot be saved at entry {checkpoint.index}")
-        log.replay_bytes = log.replay_entries = messages.freed_bytes = 0
-        messages.wants_checkpoint = False
-        try:
-            log.record_loss()
-            if self._is_reclaimable(log.segments[-1].file, log.segments[-1].end):
-                with _ignoring_full_disk():
-                    log.roll()
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-            return checkpointer.tasks.submit(self._synced(), done)
-        # A save in flight may drop any part of the durable checkpoint.
-        known = checkpointer.durable.parts if checkpointer.durable and not self._saving else {}
-        files, fresh = {}, {}
-        for name, make in parts.items():
-            if name in known and known[name] not in checkpointer.lost_parts:
-                files[name] = known[name]
-            else:
-                files[name] = self._files.new_id()
-                fresh[files[name]] = make()
-        for file, offset, _ in log.pop_void_entries(checkpoint.index):
-            checkpointer.void_runs.setdefault(file, []).append(offset)
-        mark_stray_copies(log, messages, checkpointer)
-        messages.live.run_optimize()
-        anchor, offset = log.anchor_after(checkpoint.index)
-        known_bytes = {table.file: table.live_bytes for table in messages.tables}
-        cut = CheckpointState(
-            checkpoint, messages.live.copy(), messages.last_seq, files, anchor, offset, known_bytes
-        )
-        advanced = checkpoint.index > log.checkpoint_index
-        self._needs_another_checkpoint = advanced and self._is_reclaimable(anchor, offset)
-        self._saving += 1
-
-        def saved() -> None:
-            self._saving -= 1
-            checkpointer.schedule_compaction()
-            done()
-
-        checkpointer.tasks.submit(checkpointer.commit(cut, fresh), saved)
-
-    def _is_reclaimable(self, file: int, size_bytes: int) -> bool:
-        """Whether compaction would drop or rewrite a segment once a checkpoint had passed it."""
-        messages, weight = self.messages, 0
-        if messages.tables and (table := messages.tables[-1]).file == file:
-            if table.patches or table.damaged:
-                return True
-            weight = table.disk_bytes(table.count_in(messages.live), table.live_bytes)
-        worth_bytes = max(self._limits.segment_bytes // 256, 256)
-        return file in messages.erased or (
-            size_bytes > worth_bytes and reclaimable_bytes(size_bytes, weight, self._limits) > 0
-        )
-
-    def _holds_dead_damage(self) -> bool:
-        """Whether a damaged message is live in the checkpoint, but has been removed since.
-
-        Nobody repairs a removed message, but a snapshot needs all that the checkpoint has.
-        """
-        cut = self._checkpointer.durable
-        return cut is not None and not self.messages.all_damaged() & cut.live <= self.messages.live
+        self._checkpointer.save(checkpoint, parts, done)
 
     # Erasure
 
     def erase_purged(self) -> int:
         """Begin to replace each file that holds a purged message. Returns the bytes to copy."""
-        messages = self.messages
-        purged, messages.purged = messages.purged, {}
-        for file, seqs in purged.items():
-            messages.erased.setdefault(file, BitMap64()).update(seqs)
-        messages.wants_checkpoint = True
-        return sum(table.live_bytes for table in messages.tables if table.file in purged)
+        files = self.messages.marks.erase_purged()
+        self._checkpointer.request()
+        return sum(table.live_bytes for table in self.messages.tables if table.file in files)
 
     def continue_erasing(self) -> None:
         """Take the next step towards replacing the files that hold erased messages.
 
         Call it now and then while any are left. A checkpoint may become due.
         """
-        if self._checkpointer.tasks.busy or self._log.loss is not None:
-            return
-        if needs_checkpoint(self._log, self.messages, self._checkpointer):
-            self.messages.wants_checkpoint = True
-        else:
-            self._checkpointer.schedule_compaction()
+        self._checkpointer.continue_erasing()
 
     def fully_erased(self, seqs: BitMap64) -> BitMap64:
         """Return those of these erased messages of which nothing is left in any file."""
-        return fully_erased(seqs, self.messages, self._checkpointer)
+        return self._checkpointer.fully_erased(seqs)
 
     # Damage
 
@@ -298,13 +173,10 @@ class Store:
         return self._log.loss
 
     def clear_loss(self) -> None:
-        """Declare the log intact again. After the next sync, the files kept as evidence are
-        removed.
-        """
+        """Declare the log intact again. The files kept as evidence go after the next sync."""
         if self._log.loss is not None:
             self._log.set_loss(None)
-            with _ignoring_full_disk():
-                self._log.record_loss()
+            unless_full(self._log.record_loss)
             self._checkpointer.schedule_compaction()
 
     def salvage(self, done: Done | None = None) -> DataLoss | None:
@@ -316,8 +188,8 @@ class Store:
         loss, dropped, parts_dropped = self.loss, BitMap64(), False
         if loss is not None and loss.checkpoint and self.checkpoint is None:
             self.close()
-            recovery = self._open(forced=True)
-            loss, dropped, parts_dropped = self.loss, recovery.dropped, recovery.parts_dropped
+            loader = self._open(forced=True)
+            loss, dropped, parts_dropped = self.loss, loader.dropped, loader.parts_dropped
         log, messages, checkpointer = self._log, self.messages, self._checkpointer
         lost = loss and Salvage(self._disk, log, loss, checkpointer.durable is not None).run()
         damaged = find_unreadable(self._disk, messages)
@@ -346,18 +218,14 @@ class Store:
         return replace(lost, first_seq=min(lost.first_seq, dropped.min()), last_seq=last_seq)
 
     def _drop_from_checkpoint(self, seqs: BitMap64) -> Task[None]:
-        if (cut := self._checkpointer.durable) is not None:
-            known_bytes = dict(cut.live_bytes_by_file)
-            for table in self.messages.tables:
-                if table.count_in(seqs):
-                    known_bytes.pop(table.file, None)
-            smaller = replace(cut, live=cut.live - seqs, live_bytes_by_file=known_bytes)
-            yield from self._checkpointer.commit(smaller)
-        yield from self._synced()
-        yield from self._checkpointer.remove_garbage()
-
-    def _synced(self) -> Task[None]:
+        checkpointer = self._checkpointer
+        if (state := checkpointer.durable) is not None:
+            changed = {table.file for table in self.messages.tables if table.count_in(seqs)}
+            cache = {file: n for file, n in state.live_bytes_by_file.items() if file not in changed}
+            smaller = replace(state, live=state.live - seqs, live_bytes_by_file=cache)
+            yield from checkpointer.commit(smaller)
         yield self._log.sync
+        yield from checkpointer.remove_garbage()
 
     @property
     def may_have_damage(self) -> bool:
@@ -375,7 +243,7 @@ class Store:
 
     def repair(self, data: bytes) -> None:
         """Patch damaged messages with the copies from a peer's `export_copies`."""
-        apply_copies(self._files, self.messages, self._checkpointer, data)
+        apply_copies(self._checkpointer, data)
 
     def scrub(self, max_bytes: int) -> None:
         """Check the next slice of what is stored, unless there is other work in hand."""
@@ -385,20 +253,8 @@ class Store:
     # Snapshots
 
     def open_snapshot(self) -> SnapshotReader:
-        if self._checkpointer.durable is None:
-            raise ValueError("there is no checkpoint to send")
-        return SnapshotReader(
-            self._files, self.messages, self._checkpointer, self._checkpointer.durable
-        )
+        """Begin to read the durable checkpoint, for a follower. Raises ValueError without one."""
+        return SnapshotReader(self._checkpointer)
 
     def begin_install(self) -> SnapshotInstaller:
-        return SnapshotInstaller(self._files, self._log, self._checkpointer, self._limits)
-
-
-@contextmanager
-def _ignoring_full_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno != errno.ENOSPC:
-            raise
+        return SnapshotInstaller(self._checkpointer)

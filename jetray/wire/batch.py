@@ -1,8 +1,9 @@
-"""StoredBatch."""
+"""`StoredBatch`: a stream's messages as the store returns them, and as actors pass them on.
+
+All five columns have the same length.
+"""
 
 from msgspec import Struct
-
-from jetray.store.format.run import MessageRun
 
 
 class StoredBatch(Struct, gc=False):
@@ -14,12 +15,6 @@ class StoredBatch(Struct, gc=False):
     headers: list[bytes]
     payloads: list[bytes]
 
-    def as_run(self) -> MessageRun:
-        """Of a batch that is ascending and not empty."""
-        seqs, times = self.seqs, self.times
-        adjoin = seqs[-1] - seqs[0] == len(seqs) - 1
-        evenly = times == list(range(times[0], times[0] + len(times)))
-        columns = self.subjects, self.headers, self.payloads
-        return MessageRun(
-            seqs[0], times[0], *columns, b"", None if adjoin else seqs, None if evenly else times
-        )
+    @property
+    def columns(self) -> tuple[list[int], list[int], list[bytes], list[bytes], list[bytes]]:
+        return self.seqs, self.times, self.subjects, self.headers, self.payloads

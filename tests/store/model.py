@@ -295,7 +295,7 @@ class Model:
         self.store.keep_log_from(self.random.choice([None, self.random.randint(0, len(self.log))]))
 
     def compress(self):
-        self.store.messages.compress ^= True
+        self.store.messages.set_compression(not self.store.messages.compress)
 
     def scrub(self):
         self.store.scrub(self.random.choice([1, 5000]))

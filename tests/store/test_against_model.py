@@ -47,7 +47,7 @@ def test_what_was_erased_or_purged_leaves_the_files_whenever_a_crash_comes(seed)
         model.apply()
         disk.run_pending()
         model.store.continue_erasing()
-    assert not model.store.messages.erased
+    assert not model.store.messages.marks.erased
     files = [disk.read(name, 0, disk.size(name)) for name in disk.names()]
     assert [each for each in model.machine.must_leave if any(each in data for data in files)] == []
 

@@ -8,18 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import json
+from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 from pyroaring import BitMap64
 
 from jetray.backup.client.paging import all_names
-from jetray.backup.format.archive import (
-    END_MARK,
-    ArchivedStreamState,
-    ArchiveReader,
-    encode_batch,
-    encode_head,
-)
+from jetray.backup.format import archive
+from jetray.backup.format.archive import ArchivedStreamState, ArchiveReader
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.format.limits import FILE_CHUNK_BYTES, RESTORE_FINISH_TIMEOUT_S, WINDOW_BYTES
 from jetray.backup.restore.source import RestoreSource
@@ -30,6 +26,7 @@ from jetray.protocol.api.api_json import parse_time
 from jetray.protocol.api.backup_api import AFTER_SEQUENCE, DRY_RUN, LIST_ACCOUNTS
 
 Fields = dict[str, Any]
+Headers = dict[str, str] | None
 
 
 class ServerRefused(Exception):
@@ -51,7 +48,8 @@ class BadBase(BadBackup):
 class BackupClient:
     """Makes the JetStream API calls of a backup or a restore, over one account's connection."""
 
-    def __init__(self, client: Client, timeout_s: float) -> None:
+    def __init__(self, client: Client, timeout_s: float, account: str = "") -> None:
+        self.account = account  # empty if it is not known
         self._client = client
         self._timeout_s = timeout_s
 
@@ -83,8 +81,8 @@ class BackupClient:
         base: BackupDirectory | None,
         consumers: bool,
         progress: Callable[[int, int], None],
-    ) -> None:
-        """Write a stream's snapshot into `draft`: all of it, or an increment on `base`.
+    ) -> BackupSummary:
+        """Write a stream's archive into `draft`, whole or as an increment, and return its summary.
 
         `progress` is given the counts of messages received and expected.
         """
@@ -98,11 +96,20 @@ class BackupClient:
             opened = await self._call(f"STREAM.SNAPSHOT.{stream}", request, headers)
             if (await self.info(stream))["created"] != created:
                 raise ServerRefused(f"{stream} was created again just now")
-            draft.summary = BackupSummary(opened["config"], opened["state"], created=created)
-            await self._receive(subscription, draft, base, then, progress)
+            config, state = opened["config"], opened["state"]
+            kept = await self._receive(
+                subscription,
+                draft,
+                base,
+                then,
+                lambda n, left: progress(n, state["messages"] - left),
+            )
         finally:
             if self._client.is_connected:
                 await subscription.unsubscribe()
+        increment = base.increment_after(kept, then.last_seq) if base else None
+        bases = base.lineage if base else []
+        return BackupSummary(config, state, increment, created, self.account, bases)
 
     async def dry_run(self, wanted: RestoreSource) -> bool:
         """Whether jetray has restored this already. Raises `ServerRefused` if it would not."""
@@ -125,61 +132,65 @@ class BackupClient:
         base: BackupDirectory | None,
         then: ArchivedStreamState,
         progress: Callable[[int, int], None],
-    ) -> None:
+    ) -> BitMap64:
+        """Write the snapshot's chunks, and return the sequences that an increment leaves to `base`.
+
+        `progress` is given the counts of messages received, and left out by the server.
+        """
         reader, kept, after_seq, omitted = ArchiveReader(), BitMap64(), then.last_seq, 0
         while (chunk := await subscription.next_msg(self._timeout_s)).data:
             for batch in reader.feed(chunk.data):
                 assert reader.head is not None
                 if base and not batch.seqs:
-                    state = reader.head.state
+                    head, state = reader.head, reader.head.state
                     if has_started_over(then, state):
                         raise BadBase(f"the stream has started over since {base.path}")
                     if state.jetray_omitted is not None:
                         kept = BitMap64.deserialize(state.jetray_omitted)
-                        omitted, state.jetray_omitted = len(kept), None
-                    await draft.file.write(encode_head(reader.head, time.time_ns()))
+                        omitted = len(kept)
+                    head = replace(head, state=replace(state, jetray_omitted=None))
+                    await draft.file.write(archive.encode_head(head, time.time_ns()))
                 elif base:
                     kept.update(seq for seq in batch.seqs if seq <= after_seq)
                     newer = select(batch, [seq > after_seq for seq in batch.seqs])
-                    await draft.file.write(encode_batch(newer))
+                    await draft.file.write(archive.encode_batch(newer))
             if not base:
                 await draft.file.write(chunk.data)
             if chunk.reply:
                 await chunk.respond(b"")
-            progress(reader.messages, draft.summary.state["messages"] - omitted)
+            progress(reader.messages, omitted)
         status = chunk.headers or {}
         if status.get("Status", "204") != "204":
             raise ServerRefused(status.get("Description") or f"status {status['Status']}")
         reader.finish(omitted)
         if base:
-            await draft.file.write(END_MARK)
-            draft.summary.increment = base.increment_after(kept, after_seq)
-            draft.summary.bases = base.lineage
+            await draft.file.write(archive.END_MARK)
+        return kept
 
-    async def _begin_restore(
-        self, wanted: RestoreSource, headers: dict[str, str] | None = None
-    ) -> Fields:
-        request = {"config": wanted.config, "state": wanted.backup.directories[-1].summary.state}
+    async def _begin_restore(self, wanted: RestoreSource, headers: Headers = None) -> Fields:
+        request = {"config": wanted.config, "state": wanted.backup.summary.state}
         return await self._call(f"STREAM.RESTORE.{wanted.outline.name}", request, headers)
 
-    async def _call(
-        self, action: str, body: Fields, headers: dict[str, str] | None = None
-    ) -> Fields:
+    async def _call(self, action: str, body: Fields, headers: Headers = None) -> Fields:
         return await self._request(f"$JS.API.{action}", json.encode(body), self._timeout_s, headers)
 
     async def _request(
-        self, subject: str, data: bytes, timeout_s: float, headers: dict[str, str] | None = None
+        self, subject: str, data: bytes, timeout_s: float, headers: Headers = None
     ) -> Fields:
         earlier = self._client.last_error
         try:
-            return _answer(
-                (await self._client.request(subject, data, timeout_s, headers=headers)).data
-            )
+            reply = await self._client.request(subject, data, timeout_s, headers=headers)
         except TimeoutError:
             # A server reports a permissions violation to the connection, and answers nothing.
             if (error := self._client.last_error) not in (None, earlier):
                 raise ServerRefused(str(error)) from None
             raise ServerRefused(f"no answer to {subject} in {timeout_s:g} s") from None
+        if reply.data and not reply.data.startswith(b"{"):
+            raise ServerRefused(reply.data.decode(errors="replace"))
+        fields: Fields = json.decode(reply.data or b"{}")
+        if "error" in fields:
+            raise ServerRefused(fields["error"]["description"], fields["error"].get("err_code", 0))
+        return fields
 
 
 async def _state_of_base(base: BackupDirectory, stream: str, created: str) -> ArchivedStreamState:
@@ -199,12 +210,3 @@ async def _state_of_base(base: BackupDirectory, stream: str, created: str) -> Ar
         return (await base.head()).state
     except (BadBackup, FileNotFoundError) as error:
         raise BadBase(str(error)) from None
-
-
-def _answer(data: bytes) -> Fields:
-    if data and not data.startswith(b"{"):
-        raise ServerRefused(data.decode(errors="replace"))
-    fields: Fields = json.decode(data or b"{}")
-    if "error" in fields:
-        raise ServerRefused(fields["error"]["description"], fields["error"].get("err_code", 0))
-    return fields

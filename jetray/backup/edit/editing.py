@@ -10,23 +10,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jetray.backup.edit.obfuscation import Obfuscator
-from jetray.backup.format.archive import (
-    END_MARK,
-    ArchivedConsumer,
-    ArchivedStreamState,
-    ArchiveHead,
-    ParkedKey,
-    encode_batch,
-    encode_head,
-)
+from jetray.backup.format import archive
+from jetray.backup.format.archive import ArchivedConsumer, ArchivedStreamState, ParkedKey
 from jetray.backup.format.compression import BadBackup, padding
-from jetray.backup.storage.directory import (
-    BackupChain,
-    BackupSummary,
-    OnProgress,
-    select,
-    state_json,
-)
+from jetray.backup.storage import directory
+from jetray.backup.storage.directory import BackupChain, BackupSummary, OnProgress
 from jetray.backup.storage.writing import BackupDraft
 from jetray.protocol import headers
 from jetray.protocol.api import group_api
@@ -40,6 +28,8 @@ _HEAD_ROOM_BYTES = 4096  # the state grows once the messages have been counted
 _KEY_ROOM_BYTES = 2 * group_api.KEY_BYTES  # and a parked key may grow with its message
 # What nats-server counts for a message beside its own bytes, and for having headers.
 _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
+
+_ParkedBySeq = dict[int, list[tuple[str, ParkedKey]]]  # each with its message group's key setting
 
 
 class Edit(Struct, frozen=True):
@@ -67,7 +57,7 @@ class Edit(Struct, frozen=True):
             and self.first_ns <= time_ns <= self.last_ns
             for seq, time_ns, subject in zip(batch.seqs, batch.times, batch.subjects, strict=True)
         ]
-        return select(batch, wanted)
+        return directory.select(batch, wanted)
 
     def with_headers(self, batch: StoredBatch) -> StoredBatch:
         if self.set_headers or self.drop_headers:
@@ -103,16 +93,17 @@ async def edit(
         }
     first_seq = old.last_seq + 1 if old.first_seq else 0
     state = ArchivedStreamState(first_seq=first_seq, last_seq=old.last_seq)
-    state.jetray_exact, parked = True, _parked_by_seq(consumers)
+    state = replace(state, consumer_count=len(consumers), jetray_exact=True)
+    parked = _parked_by_seq(consumers)
     is_whole = wanted == Edit() and not obfuscate
     if is_whole:
         state.last_ts = old.last_ts
     if not obfuscate:
         state.jetray_predecessors = old.jetray_predecessors
         state.jetray_source_cursors = old.jetray_source_cursors
-    head, now_ns = ArchiveHead(state, consumers), time.time_ns()
+    head, now_ns = archive.ArchiveHead(state, consumers), time.time_ns()
     unseen, absent = _unfinished_seqs(consumers), list(wanted.drop_headers)
-    room_bytes = len(encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
+    room_bytes = len(archive.encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
     room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
     await draft.file.write(bytes(room_bytes))
     async for batch in source.batches(progress):
@@ -131,22 +122,17 @@ async def edit(
             unseen.difference_update(batch.seqs)
             if not is_whole:
                 state.last_ts = format_time(batch.times[-1])
-            _count(
-                state,
-                batch,
-                *_OVERHEAD_BYTES["memory" if config.get("storage") == "memory" else "file"],
-            )
-            await draft.file.write(encode_batch(batch))
-    await draft.file.write(END_MARK)
+            _count(state, batch, "memory" if config.get("storage") == "memory" else "file")
+            await draft.file.write(archive.encode_batch(batch))
+    await draft.file.write(archive.END_MARK)
     if wanted != Edit():
         _forget(consumers, unseen)
     await draft.file.seek(0)
-    encoded = encode_head(head, now_ns)
+    encoded = archive.encode_head(head, now_ns)
     await draft.file.write(encoded + padding(room_bytes - len(encoded)))
-    draft.summary = BackupSummary(config, state_json(state))
-    summary = source.directories[-1].summary
-    draft.summary.account = "" if obfuscate else summary.account
-    draft.summary.created = summary.created if is_whole else ""
+    account = "" if obfuscate else source.summary.account
+    created = source.summary.created if is_whole else ""
+    draft.finish(BackupSummary(config, directory.state_json(state), None, created, account))
     return EditResult(state.messages, absent)
 
 
@@ -155,7 +141,7 @@ def _unfinished_seqs(consumers: dict[str, ArchivedConsumer]) -> set[int]:
 
 
 def _forget(consumers: dict[str, ArchivedConsumer], seqs: set[int]) -> None:
-    """Removes what consumers know of messages that are left out, such as a parked key."""
+    """Remove what consumers know of messages that are left out, such as a parked key."""
     for consumer in consumers.values():
         for table in _tables(consumer):
             for seq in table.keys() & seqs:
@@ -177,10 +163,8 @@ def _key_setting(consumer: ArchivedConsumer) -> str:
     return setting
 
 
-def _parked_by_seq(
-    consumers: dict[str, ArchivedConsumer],
-) -> dict[int, list[tuple[str, ParkedKey]]]:
-    found: dict[int, list[tuple[str, ParkedKey]]] = {}
+def _parked_by_seq(consumers: dict[str, ArchivedConsumer]) -> _ParkedBySeq:
+    found: _ParkedBySeq = {}
     for consumer in consumers.values():
         for seq, parked in (consumer.state.jetray_parked or {}).items():
             if setting := _key_setting(consumer):
@@ -188,7 +172,7 @@ def _parked_by_seq(
     return found
 
 
-def _find_keys(batch: StoredBatch, parked: dict[int, list[tuple[str, ParkedKey]]]) -> None:
+def _find_keys(batch: StoredBatch, parked: _ParkedBySeq) -> None:
     """Rename each parked key to the key that its edited message now has."""
     for seq in parked.keys() & batch.seqs:
         place = batch.seqs.index(seq)
@@ -217,9 +201,8 @@ def _masked(batch: StoredBatch, mask: Obfuscator) -> StoredBatch:
     )
 
 
-def _count(
-    state: ArchivedStreamState, batch: StoredBatch, per_message: int, per_header: int
-) -> None:
+def _count(state: ArchivedStreamState, batch: StoredBatch, storage: str) -> None:
+    per_message, per_header = _OVERHEAD_BYTES[storage]
     if not state.messages:
         state.first_seq, state.first_ts = batch.seqs[0], format_time(batch.times[0])
     count = len(batch.seqs)

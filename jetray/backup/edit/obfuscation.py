@@ -149,7 +149,7 @@ class Obfuscator:
         return self._hash(name.lower(), len(name)).translate(_TO_ALPHANUMERIC).lower()
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Replace a stream's or a consumer's config. Placement is dropped: no cluster would match."""
+        """Replace a stream's or a consumer's config, dropping a placement that none could meet."""
         return {key: self._field(key, value) for key, value in config.items() if key != "placement"}
 
     def _field(self, key: str, value: Any) -> Any:

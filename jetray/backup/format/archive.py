@@ -10,18 +10,11 @@ from operator import lt
 from typing import Annotated, Any, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, field, json
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
+from jetray.backup.format import limits
 from jetray.backup.format.compression import BadBackup, Decompressor, compress
-from jetray.backup.format.limits import (
-    ENTRY_BYTES,
-    HEAD_BYTES,
-    LARGEST_SEQ,
-    LATEST_NS,
-    NAME_BYTES,
-    RUN_BYTES,
-    RUN_MESSAGES,
-)
+from jetray.backup.format.limits import ENTRY_BYTES, HEAD_BYTES, LARGEST_SEQ, NAME_BYTES
 from jetray.backup.format.loops import join_entries, walk_entries
 from jetray.protocol.api.api_json import NO_TIME
 from jetray.protocol.api.stream_api import Predecessor
@@ -56,12 +49,10 @@ class ArchivedStreamState(Struct, omit_defaults=True):
     consumer_count: Count = field(name="consumer_count", default=0)
     # From a server that was asked to leave out the older messages: a bitmap of the live ones.
     jetray_omitted: bytes | None = field(name="jetray_omitted", default=None)
-    # Nats-server's count is from before it reads the messages.
+    # Whether `messages` is exact. nats-server's count is from before it reads the messages.
     jetray_exact: bool = field(name="jetray_exact", default=False)
     # How far each source had come. Messages show that only while they remain.
-    jetray_source_cursors: dict[str, SourceCursor] = field(
-        name="jetray_places", default_factory=dict
-    )
+    jetray_source_cursors: dict[str, SourceCursor] = field(name="jetray_places", default={})
     # The streams that a restore of this backup continues: any earlier ones, and then its own.
     jetray_predecessors: tuple[Predecessor, ...] = field(name="jetray_predecessors", default=())
 
@@ -101,7 +92,7 @@ class ArchivedConsumerState(Struct, omit_defaults=True):
     pending: dict[Count, PendingDelivery] | None = field(name="pending", default=None)
     # Deliveries after the first.
     redelivered: dict[Count, Count] | None = field(name="redelivered", default=None)
-    # Of those pending.
+    # The pending messages at which a message group's key is parked.
     jetray_parked: dict[Count, ParkedKey] | None = field(name="jetray_parked", default=None)
 
 
@@ -120,31 +111,29 @@ class ArchiveHead(Struct):
 
 
 def encode_head(head: ArchiveHead, time_ns: int) -> bytes:
-    head.state.consumer_count = len(head.consumers)
+    state = replace(head.state, consumer_count=len(head.consumers))
     names = [_STATE, *(_CONSUMER + name.encode() for name in head.consumers)]
-    bodies = [json.encode(each) for each in (head.state, *head.consumers.values())]
+    bodies = [json.encode(each) for each in (state, *head.consumers.values())]
     count = len(names)
     entries = join_entries([0] * count, [time_ns] * count, names, [b""] * count, bodies)
     return compress(_MAGIC + entries)
 
 
 def encode_batch(batch: StoredBatch) -> bytes:
-    columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
-    return compress(join_entries(*columns))
+    return compress(join_entries(*batch.columns))
 
 
 def _positions_are_possible(state: ArchivedStreamState) -> bool:
-    places = state.jetray_source_cursors.values()
-    counts = [number for place in places for number in (place.seq, place.epoch)]
+    cursors = state.jetray_source_cursors.values()
+    counts = [number for cursor in cursors for number in (cursor.seq, cursor.epoch)]
     counts += [each.last_seq for each in state.jetray_predecessors]
-    others = [each for place in places for each in astuple(place) if isinstance(each, int)]
-    return all(0 <= each <= LARGEST_SEQ for each in counts) and all(
-        -(2**63) <= each < 2**64 for each in others
-    )
+    others = [each for cursor in cursors for each in astuple(cursor) if isinstance(each, int)]
+    fit_64_bits = all(-(2**63) <= each < 2**64 for each in others)
+    return fit_64_bits and all(0 <= each <= LARGEST_SEQ for each in counts)
 
 
 class ArchiveReader:
-    """Decodes and checks an archive that arrives in chunks, holding one block or message at most."""
+    """Decodes and checks an archive that arrives in chunks, one block or message at a time."""
 
     def __init__(self) -> None:
         self.head: ArchiveHead | None = None  # set once it is whole
@@ -167,7 +156,7 @@ class ArchiveReader:
         for block in self._decompressor.feed(chunk):
             self._pieces.append(block)
             self._missing_bytes -= len(block)
-            if self._missing_bytes <= -RUN_BYTES:  # small blocks would make short runs
+            if self._missing_bytes <= -limits.RUN_BYTES:  # small blocks would make short runs
                 yield from self._entries(b"".join(self._pieces))
         if self._missing_bytes <= 0:
             yield from self._entries(b"".join(self._pieces))
@@ -194,8 +183,7 @@ class ArchiveReader:
             if self._ended and at < len(data):
                 raise self._error("there is more after its end mark")
             batch = StoredBatch([], [], [], [], [])
-            columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
-            most = RUN_MESSAGES if self.head else 1
+            columns, most = batch.columns, limits.RUN_MESSAGES if self.head else 1
             try:
                 at, needed = walk_entries(data, at, most, NAME_BYTES, ENTRY_BYTES, columns)
             except ValueError as error:
@@ -237,9 +225,8 @@ class ArchiveReader:
             consumer = name.removeprefix(_CONSUMER).decode(errors="replace")
             if not name.startswith(_CONSUMER) or consumer in self._partial_head.consumers:
                 raise self._error("it has fewer consumers than its state says")
-            self._partial_head.consumers[consumer] = self._decode(
-                body, ArchivedConsumer, f"consumer {consumer!r}"
-            )
+            decoded = self._decode(body, ArchivedConsumer, f"consumer {consumer!r}")
+            self._partial_head.consumers[consumer] = decoded
         if len(self._partial_head.consumers) == self._partial_head.state.consumer_count:
             self.head = self._partial_head
 
@@ -253,7 +240,7 @@ class ArchiveReader:
         seqs = batch.seqs
         if not all(map(lt, [self._last_seq, *seqs], seqs)) or seqs[-1] > state.last_seq:
             raise self._error("a sequence is out of order")
-        if min(batch.times) < 0 or max(batch.times) > LATEST_NS:
+        if min(batch.times) < 0 or max(batch.times) > limits.LATEST_NS:
             raise self._error("a message is dated before 1970 or after 2116")
         known, self._subjects = self._subjects, set(batch.subjects)
         if not all(map(is_valid_filter, self._subjects - known)):

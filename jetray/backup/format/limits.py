@@ -10,9 +10,7 @@ MAX_PREDECESSORS = 16  # how many restores back a stream's copies are still reco
 RUN_MESSAGES = 4096
 RUN_BYTES = 512 << 10
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
-RESTORE_FINISH_TIMEOUT_S = (
-    3600.0  # for the end of a restore, when nats-server does most of its work
-)
+RESTORE_FINISH_TIMEOUT_S = 3600.0  # nats-server does most of a restore's work at its end
 
 CHUNK_BYTES = 128 << 10  # of a snapshot, unless the request says otherwise
 LARGEST_CHUNK_BYTES = 1 << 20
@@ -26,6 +24,4 @@ MAX_TRANSFERS = 64  # snapshots and restores under way in one gateway, and snaps
 RUNS_IN_FLIGHT = 16  # of a restore
 READS_IN_FLIGHT = 3  # of a snapshot, while its stream is not being written
 CHUNKS_WAITING = 64  # of a restore, received and not yet answered
-BUSY_PAUSE_FACTOR = (
-    3.0  # a snapshot of a stream that is being written rests this many times its work
-)
+BUSY_PAUSE_FACTOR = 3.0  # while its stream is written, a snapshot pauses this many times its work

@@ -7,13 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jetray.backup.format.archive import (
-    END_MARK,
-    ArchivedConsumer,
-    ArchiveHead,
-    encode_batch,
-    encode_head,
-)
+from jetray.backup.format import archive
+from jetray.backup.format.archive import ArchivedConsumer, ArchiveHead
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.format.limits import FILE_CHUNK_BYTES
 from jetray.backup.restore import renaming
@@ -78,7 +73,7 @@ class RestoreSource(Struct):
         )
 
     def check_messages_stay(self) -> None:
-        """Raise `BadBackup` if an interest stream would delete its messages for want of consumers."""
+        """Raise `BadBackup` if an interest stream with no consumers would delete its messages."""
         head = self.head
         if self.outline.retention == "interest" and head.state.messages and not head.consumers:
             raise BadBackup(
@@ -93,13 +88,13 @@ class RestoreSource(Struct):
             async for chunk in backup.directories[0].chunks(progress):
                 yield chunk
             return
-        pending = bytearray(encode_head(self.head, time.time_ns()))
+        pending = bytearray(archive.encode_head(self.head, time.time_ns()))
         async for batch in backup.batches(progress):
-            pending += encode_batch(self.bucket.messages(batch) if self.bucket else batch)
+            pending += archive.encode_batch(self.bucket.messages(batch) if self.bucket else batch)
             if len(pending) >= FILE_CHUNK_BYTES:
                 yield bytes(pending)
                 pending.clear()
-        yield bytes(pending + END_MARK)
+        yield bytes(pending + archive.END_MARK)
 
 
 def _changed_fields(old: StreamOutline, changes: RestoreOptions) -> dict[str, Any]:
@@ -120,7 +115,7 @@ def _head(backup: BackupChain, consumers: dict[str, ArchivedConsumer]) -> Archiv
 
     An older jetray, or nats-server, does not record that within the archive.
     """
-    state, created = replace(backup.head.state), backup.directories[-1].summary.created
+    state, created = replace(backup.head.state), backup.summary.created
     if created and not state.jetray_predecessors:
         state.jetray_predecessors = (Predecessor(parse_time(created), state.last_seq, 0),)
     return ArchiveHead(state, consumers)

@@ -18,16 +18,9 @@ from pyroaring import BitMap64
 from jetray.backup.format.archive import ArchivedStreamState, ArchiveHead, ArchiveReader
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.format.limits import FILE_CHUNK_BYTES, HEAD_BYTES
+from jetray.backup.storage import names
 from jetray.wire.batch import StoredBatch
 
-# An increment has names of its own, so that no other tool takes it for a whole backup.
-FULL_FILES = ("backup.json", "stream.arc.s2")
-EARLIER_DATA = "stream.tar.s2"  # earlier `nats` CLIs gave the data this name, whatever its format
-INCREMENT_FILES = ("increment.json", "increment.s2")
-LISTING_FILE = "streams.json"  # of a set; no stream's name has a dot
-NEW_DATA = "data.partial"
-PENDING_SUFFIX = ".new"  # ends the name of a summary whose data may still be `NEW_DATA`
-REPLACED_DIR = "replaced.d"  # a backup that was replaced, and is still needed
 _FORMAT = 1
 
 T = TypeVar("T")
@@ -69,7 +62,7 @@ class BackupDirectory(Struct):
     @classmethod
     async def open(cls, path: Path) -> "BackupDirectory":
         if (found := _files_of(path)) is None:
-            raise BadBackup(f"{path} is not a backup: it has no {FULL_FILES[0]}")
+            raise BadBackup(f"{path} is not a backup: it has no {names.FULL_FILES[0]}")
         summary = await read_json(found[0], BackupSummary)
         if summary.increment and summary.increment.format != _FORMAT:
             raise BadBackup(f"{path} has format {summary.increment.format}, from a newer jetray")
@@ -84,7 +77,9 @@ class BackupDirectory(Struct):
 
     async def base_in(self, path: Path) -> "BackupDirectory":
         """The backup that this increment follows, which a newer one there may have replaced."""
-        for each in (path, path / REPLACED_DIR) if is_backup(path / REPLACED_DIR) else (path,):
+        for each in (
+            (path, path / names.REPLACED_DIR) if is_backup(path / names.REPLACED_DIR) else (path,)
+        ):
             base = await BackupDirectory.open(each)
             if self.summary.increment and self.summary.increment.base == base.id:
                 return base
@@ -129,7 +124,7 @@ class BackupDirectory(Struct):
         if crc32c(increment.kept) == increment.checksum:
             with suppress(ValueError, IndexError):
                 return BitMap64.deserialize(increment.kept)
-        raise BadBackup(f"{self.path / INCREMENT_FILES[0]} is damaged")
+        raise BadBackup(f"{self.path / names.INCREMENT_FILES[0]} is damaged")
 
 
 class BackupChain(Struct):
@@ -144,29 +139,35 @@ class BackupChain(Struct):
 
         With `may_skip_earlier`, the paths before the last full backup are not read.
         """
-        layers = [await BackupDirectory.open(paths[-1])]
+        directories = [await BackupDirectory.open(paths[-1])]
         for path in reversed(paths[:-1]):
-            if may_skip_earlier and layers[0].summary.increment is None:
+            if may_skip_earlier and directories[0].summary.increment is None:
                 break
-            layers.insert(0, await layers[0].base_in(path))
-        if layers[0].summary.increment is not None:
-            raise BadBackup(f"{layers[0].path} is an increment: name the backups before it first")
-        return cls(layers, await layers[-1].head())
+            directories.insert(0, await directories[0].base_in(path))
+        if directories[0].summary.increment is not None:
+            raise BadBackup(
+                f"{directories[0].path} is an increment: name the backups before it first"
+            )
+        return cls(directories, await directories[-1].head())
+
+    @property
+    def summary(self) -> BackupSummary:
+        return self.directories[-1].summary
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.directories[-1].summary.config
+        return self.summary.config
 
     @property
     def size_bytes(self) -> int:
-        return sum(layer.data.stat().st_size for layer in self.directories)
+        return sum(directory.data.stat().st_size for directory in self.directories)
 
     async def batches(self, progress: OnProgress) -> AsyncIterator[StoredBatch]:
         """Yield the messages in order. Raises `BadBackup`, perhaps only after the last."""
         *earlier, last = self.directories
         missing = last.kept()
-        for layer in earlier:
-            async for batch in layer.batches(progress, ArchiveReader()):
+        for directory in earlier:
+            async for batch in directory.batches(progress, ArchiveReader()):
                 batch = select(batch, list(map(missing.__contains__, batch.seqs)))
                 if batch.seqs:
                     missing -= BitMap64(batch.seqs)
@@ -180,8 +181,7 @@ class BackupChain(Struct):
 
 def select(batch: StoredBatch, wanted: list[bool]) -> StoredBatch:
     """Return the messages of a batch for which `wanted` is true."""
-    columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
-    kept: list[list[Any]] = [list(compress(column, wanted)) for column in columns]
+    kept: list[list[Any]] = [list(compress(column, wanted)) for column in batch.columns]
     return StoredBatch(*kept)
 
 
@@ -210,12 +210,14 @@ async def read_json(path: Path, kind: type[T]) -> T:
 
 def _files_of(path: Path) -> tuple[Path, Path] | None:
     """A backup's summary and data, also while it is taking the place of an older one."""
-    for summary, data in (INCREMENT_FILES, FULL_FILES):
-        if (path / (summary + PENDING_SUFFIX)).is_file():
-            return path / (summary + PENDING_SUFFIX), path / _present(path, NEW_DATA, data)
-    for summary, data in (INCREMENT_FILES, FULL_FILES):
+    for summary, data in (names.INCREMENT_FILES, names.FULL_FILES):
+        if (path / (summary + names.PENDING_SUFFIX)).is_file():
+            return path / (summary + names.PENDING_SUFFIX), path / _present(
+                path, names.NEW_DATA, data
+            )
+    for summary, data in (names.INCREMENT_FILES, names.FULL_FILES):
         if (path / summary).is_file():
-            return path / summary, path / _present(path, data, EARLIER_DATA)
+            return path / summary, path / _present(path, data, names.EARLIER_DATA)
     return None
 
 

@@ -7,12 +7,8 @@ from msgspec import convert
 
 from jetray.backup.format.archive import ArchivedStreamState
 from jetray.backup.format.compression import BadBackup
-from jetray.backup.storage.directory import (
-    INCREMENT_FILES,
-    LISTING_FILE,
-    BackupDirectory,
-    BackupSummary,
-)
+from jetray.backup.storage.directory import BackupDirectory, BackupSummary
+from jetray.backup.storage.names import INCREMENT_FILES, LISTING_FILE
 from jetray.protocol.api.api_json import parse_time
 
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from msgspec import Struct, field, json
 
 from jetray.backup.format.compression import BadBackup
-from jetray.backup.storage.directory import LISTING_FILE, BackupChain, is_backup, read_json
+from jetray.backup.storage.directory import BackupChain, is_backup, read_json
+from jetray.backup.storage.names import LISTING_FILE
 from jetray.backup.storage.writing import locked_directory
 from jetray.files import replace_file
 
@@ -23,6 +24,9 @@ class SetListing(Struct, omit_defaults=True):
     accounts: list[str] = field(name="accounts", default_factory=list)
     # Streams that could not be saved, and of which the set has no earlier backup.
     missing: list[str] = field(name="missing", default_factory=list)
+
+
+Finish = Callable[[SetListing], None]
 
 
 class BackupSet(Struct):
@@ -41,7 +45,7 @@ class BackupSet(Struct):
 
     @classmethod
     async def _read(cls, root: Path) -> "BackupSet":
-        """Read a set. With no listing, as when `nats` has made the set, each directory is a stream."""
+        """Read a set. With no listing, as when `nats` has made it, each directory is a stream."""
         if is_backup(root):
             raise BadBackup(f"{root} is the backup of one stream: leave out --all")
         found = {path.name for path in root.iterdir() if path.is_dir()}
@@ -86,8 +90,8 @@ async def open_member(roots: Sequence[Path], member: Path) -> BackupChain:
 
 
 @asynccontextmanager
-async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncIterator[SetListing]:
-    """Locks the set, and at the end saves the listing that the block has filled in.
+async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncIterator[Finish]:
+    """Lock a set, and yield a function to which the block gives the listing to save at its end.
 
     An earlier listing stays until then. It remains true, since each backup is replaced whole.
     """
@@ -98,9 +102,9 @@ async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncI
             raise BadBackup(f"{root} already holds backups: pass --force to replace them")
         if not (overwrite and is_set(root)):
             await _write(root, SetListing(None))
-        listing = SetListing([])
-        yield listing
-        await _write(root, listing)
+        listings: list[SetListing] = []
+        yield listings.append
+        await _write(root, listings[-1])
 
 
 def _holds_backups(path: Path) -> bool:

@@ -17,26 +17,9 @@ from msgspec import json
 
 from jetray import files
 from jetray.backup.format.compression import BadBackup
-from jetray.backup.storage.directory import (
-    EARLIER_DATA,
-    FULL_FILES,
-    INCREMENT_FILES,
-    LISTING_FILE,
-    NEW_DATA,
-    PENDING_SUFFIX,
-    REPLACED_DIR,
-    BackupDirectory,
-    BackupSummary,
-    is_backup,
-)
+from jetray.backup.storage import names
+from jetray.backup.storage.directory import BackupDirectory, BackupSummary, is_backup
 
-_NAMES = (
-    FULL_FILES[0],
-    INCREMENT_FILES[0],
-    FULL_FILES[1],
-    INCREMENT_FILES[1],
-    EARLIER_DATA,
-)  # summaries first
 _NEW_SUMMARY = "summary.partial"
 _LEFTOVERS = ("data*.partial", "summary*.partial")  # of a command that was killed
 
@@ -44,13 +27,17 @@ _private = partial(os.open, mode=0o600)
 
 
 class BackupDraft:
-    """A backup being written. Set `summary` before the end."""
+    """A backup being written. Write the archive to `file`, and then call `finish`."""
 
     def __init__(self, file: AsyncBufferedIOBase, old: BackupDirectory | None) -> None:
         self.file = file
         self.summary = BackupSummary({}, {})
         self.old = old  # the backup that it will replace, if there is a readable one
-        self.keeps_old = False  # move that to `REPLACED`, instead of deleting it
+        self.keeps_old = False
+
+    def finish(self, summary: BackupSummary, keep_old: bool = False) -> None:
+        """Set the summary. With `keep_old`, the old backup moves to `REPLACED_DIR` and stays."""
+        self.summary, self.keeps_old = summary, keep_old
 
 
 @asynccontextmanager
@@ -60,22 +47,22 @@ async def writing(
     """Yield a draft, and commit it to the directory if the block ends without an error."""
     if path.exists() and any(map(path.samefile, sources)):
         raise BadBackup(f"{path} is being read: write to another directory")
-    if (path / LISTING_FILE).exists():
+    if (path / names.LISTING_FILE).exists():
         raise BadBackup(f"{path} holds a set of backups: write to another directory")
     with locked_directory(path):
-        if not overwrite and (is_backup(path) or any((path / name).exists() for name in _NAMES)):
+        if not overwrite and (is_backup(path) or any((path / n).exists() for n in names.ALL_FILES)):
             raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
         _finish_or_discard(path)
         old = None
         with suppress(BadBackup):
             old = await BackupDirectory.open(path)
         try:
-            async with aiofiles.open(path / NEW_DATA, "wb", opener=_private) as file:
+            async with aiofiles.open(path / names.NEW_DATA, "wb", opener=_private) as file:
                 draft = BackupDraft(file, old)
                 yield draft
             async with aiofiles.open(path / _NEW_SUMMARY, "wb", opener=_private) as file:
                 await file.write(json.format(json.encode(draft.summary)) + b"\n")
-            await asyncio.to_thread(_sync, path / NEW_DATA)
+            await asyncio.to_thread(_sync, path / names.NEW_DATA)
             _commit(path, draft)  # not in a thread, where an interrupt would leave it running
         finally:
             _finish_or_discard(path)
@@ -83,7 +70,7 @@ async def writing(
 
 @contextmanager
 def locked_directory(path: Path) -> Iterator[None]:
-    """Creates the directory and locks it. One that was created, and is still empty, is removed."""
+    """Create a directory if need be, and lock it. If it is new and stays empty, it is removed."""
     is_new = not path.exists()
     files.make_directory(path.absolute())
     lock = files.lock_directory(path)
@@ -96,32 +83,32 @@ def locked_directory(path: Path) -> Iterator[None]:
 
 
 def _commit(path: Path, draft: BackupDraft) -> None:
-    kept = path / REPLACED_DIR
+    kept = path / names.REPLACED_DIR
     if draft.keeps_old:
         files.make_directory(kept)
     _sync(path / _NEW_SUMMARY)
     files.sync_directory(path)
-    summary_name, _ = INCREMENT_FILES if draft.summary.increment else FULL_FILES
-    (path / _NEW_SUMMARY).replace(path / (summary_name + PENDING_SUFFIX))
+    summary_name, _ = names.INCREMENT_FILES if draft.summary.increment else names.FULL_FILES
+    (path / _NEW_SUMMARY).replace(path / (summary_name + names.PENDING_SUFFIX))
     files.sync_directory(path)
     if draft.keeps_old:
-        for name in _NAMES:
+        for name in names.ALL_FILES:
             (kept / name).unlink(missing_ok=True)
-        for name in reversed(_NAMES):
+        for name in reversed(names.ALL_FILES):
             if (path / name).exists():
                 (path / name).replace(kept / name)
         files.sync_directory(kept)
 
 
 def _finish_or_discard(path: Path) -> None:
-    """Gives a committed backup its final names, and deletes the files of an uncommitted one."""
-    for summary_name, data_name in (FULL_FILES, INCREMENT_FILES):
-        if (pending := path / (summary_name + PENDING_SUFFIX)).exists():
-            if (path / NEW_DATA).exists():
-                for name in _NAMES:
+    """Give a committed backup its final names, and delete the files of an uncommitted one."""
+    for summary_name, data_name in (names.FULL_FILES, names.INCREMENT_FILES):
+        if (pending := path / (summary_name + names.PENDING_SUFFIX)).exists():
+            if (path / names.NEW_DATA).exists():
+                for name in names.ALL_FILES:
                     (path / name).unlink(missing_ok=True)
                 files.sync_directory(path)
-                (path / NEW_DATA).replace(path / data_name)
+                (path / names.NEW_DATA).replace(path / data_name)
                 files.sync_directory(path)
             pending.replace(path / summary_name)
             files.sync_directory(path)

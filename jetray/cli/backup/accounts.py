@@ -57,7 +57,7 @@ class ReachableAccounts(Struct, frozen=True):
                 session = await stack.enter_async_context(target.connect())
             except RequestFailed as error:
                 raise error if by_login else failure(f"account {account}: {error}") from None
-            yield BackupClient(session.client, target.timeout_s)
+            yield BackupClient(session.client, target.timeout_s, account)
 
     def title(self, account: str, stream: str) -> str:
         return stream if account == self.own else f"{stream} in account {account}"

@@ -9,7 +9,8 @@ from msgspec import Struct
 from jetray.backup.client.client import BackupClient, BadBase, ServerRefused
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.outline import StreamOutline, in_backup_order
-from jetray.backup.storage.directory import REPLACED_DIR, BackupDirectory, is_backup
+from jetray.backup.storage.directory import BackupDirectory, is_backup
+from jetray.backup.storage.names import REPLACED_DIR
 from jetray.backup.storage.replacing import why_still_needed
 from jetray.backup.storage.sets import SetListing, account_directory, is_set, writing_set
 from jetray.backup.storage.writing import writing
@@ -51,9 +52,9 @@ def create(
     path = options.LocalDirectory(exists=False).convert(arguments[-1], None, None)
 
     async def work() -> None:
-        accounts = (
-            await ReachableAccounts.find(target) if every or account else ReachableAccounts(target)
-        )
+        accounts = ReachableAccounts(target)
+        if every or account:
+            accounts = await ReachableAccounts.find(target)
         chosen = account or accounts.own
         accounts.check([chosen])
         saver = _Saver(accounts, consumers, force)
@@ -64,7 +65,7 @@ def create(
             raise BadBackup(f"{since} is a set of backups: pass --since {since / arguments[0]}")
         async with accounts.connect(chosen) as server:
             base = await BackupDirectory.open(since) if since else None
-            await saver.save(server, chosen, arguments[0], path, base)
+            await saver.save(server, arguments[0], path, base)
 
     run(work())
 
@@ -92,12 +93,7 @@ class _Saver(Struct):
     failures: list[str] = []
 
     async def save(
-        self,
-        server: BackupClient,
-        account: str,
-        stream: str,
-        path: Path,
-        base: BackupDirectory | None,
+        self, server: BackupClient, stream: str, path: Path, base: BackupDirectory | None
     ) -> None:
         if not is_valid_name(stream):
             raise BadBackup(f"{stream!r} is not a stream's name")
@@ -105,17 +101,16 @@ class _Saver(Struct):
             if base and draft.old and draft.old.id in base.lineage:
                 raise BadBackup(f"{base.path} builds on {path}: write to another directory")
             with progress_bar(f"Backing up {stream}", None) as show:
-                await server.back_up(
+                summary = await server.back_up(
                     stream, draft, base, self.consumers, lambda n, of: show(completed=n, total=of)
                 )
-            draft.summary.account = account
-            reason = await why_still_needed(draft.old, draft.summary) if draft.old else ""
-            draft.keeps_old = bool(reason)
-        state, what = draft.summary.state, "an increment of " if base else ""
-        say(
-            f"{path}: {what}{stream}, {counted(state['messages'], 'message')},"
-            f" up to sequence {state['last_seq']}"
+            reason = await why_still_needed(draft.old, summary) if draft.old else ""
+            draft.finish(summary, keep_old=bool(reason))
+        what, count = (
+            "an increment of " if base else "",
+            counted(summary.state["messages"], "message"),
         )
+        say(f"{path}: {what}{stream}, {count}, up to sequence {summary.state['last_seq']}")
         if reason:
             warn(f"the earlier backup is kept in {path / REPLACED_DIR}, because {reason}")
 
@@ -135,43 +130,28 @@ class _Saver(Struct):
             raise BadBackup(f"nothing was saved, since {whose} has no streams")
         async with AsyncExitStack() as sets:
             for account, place in places.items():
-                listing = await sets.enter_async_context(
-                    writing_set(root / place, streams[account], self.force)
-                )
-                listing.accounts = others if account == first else []
+                path, earlier, names = root / place, since and since / place, streams[account]
+                finish = await sets.enter_async_context(writing_set(path, names, self.force))
                 async with self.accounts.connect(account) as server:
-                    await self._save_account(
-                        server,
-                        account,
-                        streams[account],
-                        root / place,
-                        since and since / place,
-                        listing,
-                    )
+                    saved, missing = await self._save_account(server, names, path, earlier)
+                finish(SetListing(saved, others if account == first else [], missing))
         await open_set(root)  # which names the backups of streams that are gone
         if self.failures:
             count = counted(len(self.failures), "stream")
             raise failure(f"{count} could not be saved; all others were", self.failures)
 
     async def _save_account(
-        self,
-        server: BackupClient,
-        account: str,
-        streams: list[str],
-        root: Path,
-        since: Path | None,
-        listing: SetListing,
-    ) -> None:
-        listed: list[str] = []
+        self, server: BackupClient, streams: list[str], root: Path, since: Path | None
+    ) -> tuple[list[str], list[str]]:
+        """Save an account's streams. Return those that the set now has, and those that it lacks."""
+        listed, missing = list[str](), list[str]()
 
         def failed(stream: str, error: Exception) -> None:
-            title = self.accounts.title(account, stream)
+            title, path = self.accounts.title(server.account, stream), root / stream
             if isinstance(error, ServerRefused) and error.code == STREAM_NOT_FOUND.err_code:
                 return warn(f"{title} has been deleted meanwhile")
-            has_earlier = (
-                _fits(stream) and is_backup(root / stream) and not self._has(root / stream)
-            )
-            (listed if has_earlier else listing.missing).append(stream)
+            has_earlier = _fits(stream) and is_backup(path) and not self._has(path)
+            (listed if has_earlier else missing).append(stream)
             earlier = "; its earlier backup stays" if has_earlier else ""
             self.failures.append(f"{title}: {describe_error(error)}{earlier}")
 
@@ -183,16 +163,16 @@ class _Saver(Struct):
                 failed(stream, error)
         for stream in in_backup_order(outlines):
             try:
-                await self._save_member(server, account, stream, root, since)
+                await self._save_member(server, stream, root, since)
                 listed.append(stream)
             except FAILURES as error:
                 failed(stream, error)
-        listing.streams = sorted(listed)
+        return sorted(listed), missing
 
     async def _save_member(
-        self, server: BackupClient, account: str, stream: str, root: Path, since: Path | None
+        self, server: BackupClient, stream: str, root: Path, since: Path | None
     ) -> None:
-        """Save one stream of a set: an increment if the earlier set allows, or else a full backup."""
+        """Save one stream of a set: as an increment if the earlier set allows, or else whole."""
         if not _fits(stream):
             raise BadBackup("no directory can have its name: back it up by itself")
         path = root / stream
@@ -200,10 +180,10 @@ class _Saver(Struct):
             raise BadBackup(f"{path} is also another stream's directory: back it up by itself")
         try:
             base = await _base(since / stream) if since else None
-            await self.save(server, account, stream, path, base)
+            await self.save(server, stream, path, base)
         except BadBase as error:
             warn(f"a full backup of {stream} follows, because {error.reason}")
-            await self.save(server, account, stream, path, None)
+            await self.save(server, stream, path, None)
         self.saved.add(_identity(path))
 
     def _has(self, path: Path) -> bool:

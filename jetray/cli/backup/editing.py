@@ -8,7 +8,7 @@ import click
 
 from jetray.backup.edit import editing
 from jetray.backup.format.compression import BadBackup
-from jetray.backup.storage.directory import REPLACED_DIR
+from jetray.backup.storage.names import REPLACED_DIR
 from jetray.backup.storage.replacing import increment_of
 from jetray.backup.storage.writing import writing
 from jetray.cli.backup import options

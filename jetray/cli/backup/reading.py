@@ -83,8 +83,7 @@ def cat(directories: tuple[Path, ...], **selection: Any) -> None:
         backup, count = await open_one(directories), 0
         async for batch in backup.batches(lambda size: None):
             batch = wanted.select(batch)
-            columns = batch.seqs, batch.times, batch.subjects, batch.headers, batch.payloads
-            lines = json.Encoder().encode_lines(map(_shown, *columns))
+            lines = json.Encoder().encode_lines(map(_shown, *batch.columns))
             if not lines.isascii() or b"\x7f" in lines:  # JSON escapes the other control codes
                 lines = plain_json(lines.decode()).encode()
             sys.stdout.buffer.write(lines)
@@ -125,8 +124,8 @@ async def check(backup: BackupChain) -> BackupContents:
 
 
 async def _inspected(path: Path) -> dict[str, Any]:
-    layer = await BackupDirectory.open(path)
-    head, summary = await layer.head(), layer.summary
+    directory = await BackupDirectory.open(path)
+    head, summary = await directory.head(), directory.summary
     shown: dict[str, Any] = {
         "config": summary.config,
         "state": state_json(head.state),

@@ -10,7 +10,6 @@ from jetray.backup.client import preflight
 from jetray.backup.client.client import BackupClient, ServerRefused
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.source import RestoreOptions, RestoreSource
-from jetray.backup.storage.directory import BackupChain
 from jetray.backup.storage.sets import open_member
 from jetray.cli.backup import options
 from jetray.cli.backup.accounts import ReachableAccounts, is_owner
@@ -73,7 +72,7 @@ async def _restore_one(
             "every message is older than the stream's max_age, and would be deleted at once:"
             " pass --max-age, with 0 for no limit"
         )
-    account = account or (_account_of(backup) if is_owner(target) else "")
+    account = account or (backup.summary.account if is_owner(target) else "")
     accounts = await ReachableAccounts.find(target) if account else ReachableAccounts(target)
     accounts.check([account])
     title = accounts.title(account, wanted.outline.name)
@@ -100,7 +99,7 @@ async def _restore_set(
     for member in found.members:
         try:
             backup = await open_member(roots, member)
-            saved_from = _account_of(backup)
+            saved_from = backup.summary.account
             if found.has_other_accounts and account not in (None, saved_from):
                 continue
             goes_back = found.has_other_accounts or is_owner(target)
@@ -182,7 +181,3 @@ def _has_expired(wanted: RestoreSource, contents: BackupContents) -> bool:
     if not contents.messages or not stream.max_age or stream.allow_msg_ttl:
         return False
     return contents.newest_ns + stream.max_age < time.time_ns()
-
-
-def _account_of(backup: BackupChain) -> str:
-    return backup.directories[-1].summary.account

@@ -79,12 +79,12 @@ class Eraser:
         self.deadline_s = min(self._rounds.due_s, self._retry_s, self._poll_s)
 
     def _store_flags(self) -> tuple[bool, bool, bool]:
-        messages = self._store.messages
-        return bool(messages.erased), bool(messages.purged), messages.only_expired
+        marks = self._store.messages.marks
+        return bool(marks.erased), bool(marks.purged), marks.only_expired
 
     def _retry(self, now_s: float) -> None:
         """Keep erasing, less and less often, since a first checkpoint may not be enough."""
-        if not self._store.messages.erased:
+        if not self._store.messages.marks.erased:
             self._erasing_since_s = self._retry_s = inf
             return
         if now_s >= self._retry_s:

@@ -28,8 +28,8 @@ class PurgeRounds:
 
     def run(self, now_s: float) -> bool:
         """Begin a round if one is due. Return whether one began."""
-        limits, messages = self._limits, self._store.messages
-        if not messages.purged:
+        limits, marks = self._limits, self._store.messages.marks
+        if not marks.purged:
             self._reset()
             return False
         if self._delay_ends_s == inf:
@@ -37,7 +37,7 @@ class PurgeRounds:
             self._delay_s = min(2 * self._delay_s, limits.purge_max_s) if again else limits.purge_s
             self._delay_ends_s = now_s + self._delay_s
         next_purge_s = self._budget_used_s - PURGE_BURST_S
-        allowed_s = self._next_expiry_s if messages.only_expired else next_purge_s
+        allowed_s = self._next_expiry_s if marks.only_expired else next_purge_s
         self.due_s = max(self._delay_ends_s, self._rate_limit_ends_s, allowed_s)
         if now_s < self.due_s:
             return False

@@ -4,16 +4,18 @@ The manifest lists every file that a restart needs, apart from later segments of
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
+from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.store.disk.files import PART, name_of
 from jetray.store.disk.interface import Disk
-from jetray.store.disk.two_copy_file import TwoCopyFile
+from jetray.store.disk.two_copy_file import SealedTwoCopyFile
+from jetray.store.log.segment import Segment
+from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.table import MessageTable
-
-MANIFEST = "checkpoint"
 
 
 class Checkpoint(Struct, frozen=True):
@@ -23,36 +25,6 @@ class Checkpoint(Struct, frozen=True):
     term: int = field(name="term")
     members: bytes = field(name="members")
     state: bytes = field(name="state")
-
-
-class CheckpointState(Struct):
-    """The store's state at a checkpoint: the live sequences, the parts, and where replay begins.
-
-    The state stays valid while compaction rewrites the files that hold its messages. A *part* is a
-    piece of a state machine's state that has its own file, which many checkpoints share.
-    """
-
-    checkpoint: Checkpoint
-    live: BitMap64
-    last_seq: int
-    parts: dict[str, int]
-    anchor: int  # the segment and the offset at which the log goes on
-    anchor_offset: int
-    live_bytes_by_file: dict[int, int] = field(default_factory=dict)
-
-    def messages_in(self, table: MessageTable) -> int:
-        """Count the table's messages that had been added by this checkpoint, live or not."""
-        return bisect_right(table.seqs, self.last_seq)
-
-    def live_bytes(self, table: MessageTable) -> int:
-        if table.file not in self.live_bytes_by_file:
-            self.live_bytes_by_file[table.file] = table.bytes_of(table.within(self.live))
-        return self.live_bytes_by_file[table.file]
-
-    def disk_bytes(self, table: MessageTable) -> int:
-        """Estimate the disk space needed by the table's messages that are live at this checkpoint."""
-        live = table.count_in(self.live)
-        return table.disk_bytes(live, self.live_bytes(table)) if live else 0
 
 
 class TableRow(Struct, array_like=True, gc=False):
@@ -90,32 +62,83 @@ class Manifest(Struct):
     terms: list[tuple[int, int]] = field(name="terms")
     erased: dict[int, bytes] = field(name="erased")
     last_id: int = field(name="last_id")
-    voided: dict[int, list[int]] = field(name="voided", default_factory=dict)
+    void_runs: dict[int, list[int]] = field(name="voided", default_factory=dict)
     purged: dict[int, bytes] = field(name="purged", default_factory=dict)
-    strays: dict[int, tuple[int, int]] = field(name="strays", default_factory=dict)
-
-    def encode(self) -> bytes:
-        return msgpack.encode(self)
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Manifest":
-        return msgpack.decode(data, type=cls)
+    stray_copies: dict[int, tuple[int, int]] = field(name="strays", default_factory=dict)
 
     def files(self) -> set[int]:
         """Return the ids of all the files that this manifest lists."""
-        return {
-            *self.parts.values(),
-            *(row.file for row in self.tables),
-            *(row.index_file for row in self.tables),
-            *(row.file for row in self.segments),
-        }
+        tables = (file for row in self.tables for file in (row.file, row.index_file))
+        return {*self.parts.values(), *tables, *(row.file for row in self.segments)}
 
 
-def part_file(disk: Disk, file: int) -> TwoCopyFile:
-    return TwoCopyFile(disk, name_of(file, PART))
+class CheckpointState(Struct):
+    """The store's state at a checkpoint: the live sequences, the parts, and where replay begins.
+
+    The state stays valid while compaction rewrites the files that hold its messages. A *part* is a
+    piece of a state machine's state that has its own file, which many checkpoints share.
+    """
+
+    checkpoint: Checkpoint
+    live: BitMap64
+    last_seq: int
+    parts: dict[str, int]
+    anchor: int  # the segment and the offset at which the log goes on
+    anchor_offset: int
+    live_bytes_by_file: dict[int, int] = {}  # a cache for `live_bytes`
+
+    def copy_live_bytes(self, tables: Iterable[MessageTable]) -> None:
+        """Fill the cache from tables whose live messages are now the same as this state's."""
+        self.live_bytes_by_file.update((table.file, table.live_bytes) for table in tables)
+
+    def messages_in(self, table: MessageTable) -> int:
+        """Count the table's messages that had been added by this checkpoint, live or not."""
+        return bisect_right(table.seqs, self.last_seq)
+
+    def live_bytes(self, table: MessageTable) -> int:
+        if table.file not in self.live_bytes_by_file:
+            self.live_bytes_by_file[table.file] = table.bytes_of(table.within(self.live))
+        return self.live_bytes_by_file[table.file]
+
+    def disk_bytes(self, table: MessageTable) -> int:
+        """Estimate the disk space that the table's messages need, of those live in this state."""
+        live = table.count_in(self.live)
+        return table.disk_bytes(live, self.live_bytes(table)) if live else 0
+
+    def manifest(self, segments: Sequence[Segment], terms: list[tuple[int, int]]) -> Manifest:
+        """Begin this state's manifest, for a log whose last segment here is the anchor."""
+        rows = [SegmentRow(each.file, each.first_index, each.end) for each in segments[:-1]]
+        rows.append(SegmentRow(segments[-1].file, segments[-1].first_index, self.anchor_offset))
+        live = self.live.serialize()
+        return Manifest(self.checkpoint, live, self.last_seq, self.parts, [], rows, terms, {}, 0)
+
+    def with_messages(
+        self, manifest: Manifest, tables: Sequence[MessageTable], marks: ErasureMarks
+    ) -> Manifest:
+        """Add the tables, whose index files must be written by now, and the erasure marks."""
+        rows, erased = list(map(self._row, tables)), self._encode_marks(marks.erased)
+        purged, strays = self._encode_marks(marks.purged), marks.stray_copies
+        return replace(manifest, tables=rows, erased=erased, purged=purged, stray_copies=strays)
+
+    def _row(self, table: MessageTable) -> TableRow:
+        last = self.messages_in(table) - 1
+        file = table.file, table.packed, table.index_file
+        seqs = table.first_seq, table.seqs[last]
+        offsets = table.record_bounds(0)[0], table.record_bounds(table.record_at(last))[0]
+        return TableRow(*file, self.live_bytes(table), *seqs, *offsets, table.compressed)
+
+    def _encode_marks(self, marks: Mapping[int, BitMap64]) -> dict[int, bytes]:
+        """Encode the marks of the messages that had been added and removed by this checkpoint.
+
+        Replay marks later messages again. If their entries are lost, other messages get their
+        sequences.
+        """
+        dead = {file: seqs - self.live for file, seqs in marks.items()}
+        for seqs in dead.values():
+            if seqs and seqs.max() > self.last_seq:
+                seqs.remove_range(self.last_seq + 1, seqs.max() + 1)
+        return {file: seqs.serialize() for file, seqs in dead.items()}
 
 
-def read_part(disk: Disk, file: int) -> bytes:
-    """Read a checkpoint's part. Raises `Damaged` if neither copy is readable."""
-    copies = part_file(disk, file)
-    return copies.load(copies.names) or b""
+def part_file(disk: Disk, file: int) -> SealedTwoCopyFile:
+    return SealedTwoCopyFile(disk, name_of(file, PART))

@@ -4,25 +4,17 @@ The stream is a series of records, cut into chunks anywhere: a head, each part, 
 messages. Their indexes count from 0, so that none can be missed or repeated unnoticed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
 
 from jetray.store.checkpoint.checkpointer import Checkpointer
-from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, read_part
-from jetray.store.disk.files import StoreFiles
+from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, part_file
 from jetray.store.errors import Damaged
-from jetray.store.format.records import (
-    RECORD_HEADER_BYTES,
-    parse_record,
-    peek_record,
-    record_header,
-)
-from jetray.store.limits import MAX_FRAME_BYTES, SEGMENT_MESSAGES, Limits
-from jetray.store.log.raft_log import RaftLog
-from jetray.store.messages.live import LiveMessages
+from jetray.store.format import records
+from jetray.store.limits import MAX_FRAME_BYTES, SEGMENT_MESSAGES
 from jetray.store.messages.packing import append_run, live_runs
 from jetray.store.messages.table import MessageTable
 
@@ -37,35 +29,28 @@ class _Head(Struct):
 class SnapshotReader:
     """Reads a checkpoint and its live messages as chunks. Their files are pinned until `close`."""
 
-    def __init__(
-        self,
-        files: StoreFiles,
-        messages: LiveMessages,
-        checkpointer: Checkpointer,
-        cut: CheckpointState,
-    ) -> None:
-        self.checkpoint = cut.checkpoint
-        self._files = files
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        state, messages = checkpointer.durable, checkpointer.messages
+        if state is None:
+            raise ValueError("there is no checkpoint to send")
+        self.checkpoint = state.checkpoint
         self._checkpointer = checkpointer
-        self._messages = messages
-        self._view = messages.view(cut.live, messages.reader)
-        files.pins[self._view].update(cut.parts.values())
-        head = _Head(cut.checkpoint, cut.last_seq, list(cut.parts), len(cut.live))
-        parts = map(self._read_part, cut.parts.values())
-        self._bodies: Iterator[tuple[int, bytes]] = enumerate(
-            chain([msgpack.encode(head)], parts, live_runs(self._view))
-        )
+        self._view = messages.pin(state.live)
+        checkpointer.files.pin(self._view, state.parts.values())
+        head = _Head(state.checkpoint, state.last_seq, list(state.parts), len(state.live))
+        parts = map(self._read_part, state.parts.values())
+        self._bodies = enumerate(chain([msgpack.encode(head)], parts, live_runs(self._view)))
         self._buffer = bytearray()
         self._damage: Damaged | None = None
 
     def next_chunk(self, max_bytes: int) -> bytes | None:
-        """Return the next chunk, or None after the last. After a `Damaged`, every call raises it."""
+        """Return the next chunk, or None after the last. Once `Damaged`, it stays so."""
         if self._damage is not None:
             raise self._damage
         try:
             while len(self._buffer) < max_bytes and (following := next(self._bodies, None)):
                 number, body = following
-                self._buffer += record_header(0, 0, number, 0, body)
+                self._buffer += records.record_header(0, 0, number, 0, body)
                 self._buffer += body
         except Damaged as damage:
             self._damage = damage
@@ -79,10 +64,9 @@ class SnapshotReader:
 
     def _read_part(self, file: int) -> bytes:
         try:
-            return read_part(self._files.disk, file)
+            return part_file(self._checkpointer.files.disk, file).load()
         except Damaged:
-            self._checkpointer.lost_parts.add(file)
-            self._messages.wants_checkpoint = True
+            self._checkpointer.on_part_lost(file)
             raise
 
 
@@ -92,13 +76,9 @@ class SnapshotInstaller:
     Nothing in the store changes before `finish`. After any error, call `abort`.
     """
 
-    def __init__(
-        self, files: StoreFiles, log: RaftLog, checkpointer: Checkpointer, limits: Limits
-    ) -> None:
-        self._files = files
-        self._log = log
+    def __init__(self, checkpointer: Checkpointer) -> None:
         self._checkpointer = checkpointer
-        self._limits = limits
+        self._files = checkpointer.files
         self._buffer = bytearray()
         self._received = 0
         self._head: _Head | None = None
@@ -106,20 +86,19 @@ class SnapshotInstaller:
         self._tables: list[MessageTable] = []
         self._live = BitMap64()
         self._open = True
-        files.pins[self] = set()
 
     def write(self, chunk: bytes) -> None:
-        """Add a chunk. Raises `Damaged` if it is not as it was sent, and `OSError` from the disk."""
+        """Add a chunk. Raises `Damaged` if it was altered, and `OSError` from the disk."""
         self._check_open()
         buffer = self._buffer
         buffer += chunk
-        while len(buffer) >= RECORD_HEADER_BYTES:
-            number, size_bytes = peek_record(buffer, 0)
+        while len(buffer) >= records.RECORD_HEADER_BYTES:
+            number, size_bytes = records.peek_record(buffer, 0)
             if number != self._received or size_bytes > MAX_FRAME_BYTES:
                 raise Damaged(f"piece {self._received} of a snapshot is missing")
             if len(buffer) < size_bytes:
                 return
-            record = parse_record(0, memoryview(buffer[:size_bytes]), 0)
+            record = records.parse_record(0, memoryview(buffer[:size_bytes]), 0)
             if record is None:
                 raise Damaged(f"piece {number} of a snapshot is damaged")
             del buffer[:size_bytes]
@@ -138,38 +117,31 @@ class SnapshotInstaller:
         Raises `Damaged`, having changed nothing, if the snapshot is incomplete.
         """
         self._check_open()
-        files, head, tables = self._files, self._head, self._tables
-        if (
-            head is None
-            or self._buffer
-            or (len(self._parts), len(self._live)) != (len(head.parts), head.messages)
-        ):
+        checkpointer, files = self._checkpointer, self._files
+        head, tables = self._head, self._tables
+        counts = len(self._parts), len(self._live)
+        if head is None or self._buffer or counts != (len(head.parts), head.messages):
             raise Damaged("a snapshot ended early")
-        segment = self._log.create_segment(head.checkpoint.index + 1, 0, head.checkpoint.term)
-        files.pins[self].add(segment.file)
+        checkpoint = head.checkpoint
+        segment = checkpointer.log.create_segment(checkpoint.index + 1, 0, checkpoint.term)
+        files.pin(self, [segment.file])
         self._open = False
-        self._log.freeze()
+        checkpointer.log.freeze()
         if tables:
             tables[-1].close()
         parts = {files.new_id(): data for data in self._parts}
+        ids = dict(zip(head.parts, parts, strict=True))
         self._live.run_optimize()
-        cut = CheckpointState(
-            head.checkpoint,
-            self._live,
-            head.last_seq,
-            dict(zip(head.parts, parts, strict=True)),
-            segment.file,
-            segment.end,
-            {table.file: table.live_bytes for table in tables},
+        state = CheckpointState(
+            checkpoint, self._live, head.last_seq, ids, segment.file, segment.end
         )
+        state.copy_live_bytes(tables)
 
         def installed() -> None:
             files.unpin(self)
             done()
 
-        self._checkpointer.tasks.submit(
-            self._checkpointer.install(cut, parts, tables, segment), installed
-        )
+        checkpointer.tasks.submit(checkpointer.install(state, parts, tables, segment), installed)
 
     def _add_piece(self, body: bytes) -> None:
         if self._head is None:
@@ -185,13 +157,14 @@ class SnapshotInstaller:
     def _open_table(self) -> MessageTable:
         if self._tables:
             table = self._tables[-1]
-            if table.end < self._limits.segment_bytes and len(table) < SEGMENT_MESSAGES:
+            most_bytes = self._checkpointer.limits.segment_bytes
+            if table.end < most_bytes and len(table) < SEGMENT_MESSAGES:
                 return table
             table.close()
             # Syncing as it goes spares the disk one long wait at the end.
             self._files.sync([table.name], False, lambda: None)
         table = MessageTable(self._files.new_id(), packed=True)
-        self._files.pins[self].add(table.file)
+        self._files.pin(self, [table.file])
         self._tables.append(table)
         return table
 

@@ -65,24 +65,46 @@ def read_sealed(disk: Disk, name: str) -> bytes | None:
     return unseal(read(disk, name))
 
 
-class StoreFiles:
-    """Allocates file ids, pins files for readers, and runs syncs and jobs while the store is open."""
+def unless_full(write: Callable[[], object]) -> bool:
+    """Call `write`, and return False if it met a full disk. Other errors are raised."""
+    try:
+        write()
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        return False
+    return True
 
-    def __init__(self, disk: Disk, failed: Callable[[OSError], None]) -> None:
+
+class StoreFiles:
+    """Allocates file ids, pins files for readers, and runs syncs and jobs until it is closed."""
+
+    def __init__(
+        self, disk: Disk, failed: Callable[[OSError], None], on_unpin: Callable[[], None]
+    ) -> None:
         self.disk = disk
         self.closed = False
         self.last_id = 0
         self.pins: dict[object, set[int]] = {}
-        self.on_unpin: Callable[[], None] = lambda: None
+        self._on_unpin = on_unpin
         self._failed = failed
 
     def new_id(self) -> int:
         self.last_id += 1
         return self.last_id
 
+    def reserve_ids(self, through_id: int) -> None:
+        self.last_id = max(self.last_id, through_id)
+
+    def pin(self, holder: object, files: Iterable[int]) -> None:
+        self.pins.setdefault(holder, set()).update(files)
+
     def unpin(self, holder: object) -> None:
         if self.pins.pop(holder, None):
-            self.on_unpin()
+            self._on_unpin()
+
+    def close(self) -> None:
+        self.closed = True
 
     def sync(self, names: Sequence[str], directory: bool, done: Callable[[], None]) -> None:
         """Sync files, and then call `done`. A failed sync fails the store instead."""

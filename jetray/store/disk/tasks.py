@@ -12,6 +12,7 @@ from jetray.store.disk.files import StoreFiles
 
 T = TypeVar("T")
 
+Done = Callable[[], None]
 Wait = Callable[[Callable[..., None]], None]
 Task = Generator[Wait, Any, T]
 
@@ -25,7 +26,7 @@ class TaskQueue:
 
     def __init__(self, files: StoreFiles) -> None:
         self._files = files
-        self._queue: deque[tuple[Task[None], Callable[[], None] | None]] = deque()
+        self._queue: deque[tuple[Task[None], Done | None]] = deque()
         self._running = False
 
     @property
@@ -37,7 +38,7 @@ class TaskQueue:
         """Whether another task waits for the one that is running."""
         return len(self._queue) > 1
 
-    def submit(self, task: Task[None], done: Callable[[], None] | None = None) -> None:
+    def submit(self, task: Task[None], done: Done | None = None) -> None:
         """Queue a task, and call `done` when it ends.
 
         A task that meets a full disk is given up, and `done` still runs. Other errors fail the

@@ -1,4 +1,4 @@
-"""A run of messages, encoded column by column: the data of a `EntryKind.MESSAGES` entry.
+"""A run of messages, encoded column by column: the data of an `EntryKind.MESSAGES` entry.
 
 The head comes first and apart, so that a replica can apply a run without touching its payloads.
 Then come the sizes of the headers, if there are any, and each message's header and payload.
@@ -13,6 +13,10 @@ from operator import add
 from msgspec import Struct, field, msgpack
 
 from jetray.store.errors import UnknownFormat
+from jetray.wire.batch import StoredBatch
+
+Column = list[bytes]
+Bodies = tuple[Column, Column]  # the headers and the payloads of some messages
 
 _VERSION = 1
 _PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whether any has headers
@@ -80,19 +84,18 @@ def encode_run(run: MessageRun) -> bytes:
         sizes, has_headers, body = list(map(len, payloads)), b"", payloads
     if count > 1 and subjects[0] == subjects[-1] and subjects.count(subjects[0]) == count:
         subjects = subjects[:1]
-    head = _encode(
-        _Head(
-            run.first_seq,
-            run.time_ns,
-            subjects,
-            sizes,
-            has_headers,
-            run.metadata,
-            run.seqs,
-            run.times,
-        )
-    )
+    seq, time_ns, metadata = run.first_seq, run.time_ns, run.metadata
+    head = _encode(_Head(seq, time_ns, subjects, sizes, has_headers, metadata, run.seqs, run.times))
     return b"".join([_PREFIX.pack(_VERSION, count, len(head), bool(has_headers)), head, *body])
+
+
+def encode_as_run(batch: StoredBatch) -> bytes:
+    """Encode a batch, which must be ascending and not empty, as a run with no metadata."""
+    seqs, times, subjects, headers, payloads = batch.columns
+    gapped = None if seqs[-1] - seqs[0] == len(seqs) - 1 else seqs
+    uneven = None if times == list(range(times[0], times[0] + len(times))) else times
+    run = MessageRun(seqs[0], times[0], subjects, headers, payloads, b"", gapped, uneven)
+    return encode_run(run)
 
 
 def count_messages(data: bytes | memoryview) -> int:
@@ -101,40 +104,20 @@ def count_messages(data: bytes | memoryview) -> int:
 
 def decode_head(data: bytes | memoryview) -> RunHead:
     head = _head_of(data)
-    count = len(head.sizes)
-    seqs = head.seqs or range(head.first_seq, head.first_seq + count)
-    times = head.times or range(head.time_ns, head.time_ns + count)
+    seq, time_ns, count = head.first_seq, head.time_ns, len(head.sizes)
+    seqs = head.seqs or range(seq, seq + count)
+    times = head.times or range(time_ns, time_ns + count)
     has_headers = head.has_headers or bytes(count)
-    return RunHead(
-        head.first_seq,
-        head.time_ns,
-        head.subjects,
-        head.sizes,
-        has_headers,
-        head.metadata,
-        seqs,
-        times,
-    )
+    return RunHead(seq, time_ns, head.subjects, head.sizes, has_headers, head.metadata, seqs, times)
 
 
 def decode_run(data: bytes) -> MessageRun:
     head = _head_of(data)
-    headers, payloads = slice_bodies(data, 0, head.sizes, range(len(head.sizes)))
-    return MessageRun(
-        head.first_seq,
-        head.time_ns,
-        head.subjects,
-        headers,
-        payloads,
-        head.metadata,
-        head.seqs,
-        head.times,
-    )
+    columns = head.subjects, *slice_bodies(data, 0, head.sizes, range(len(head.sizes)))
+    return MessageRun(head.first_seq, head.time_ns, *columns, head.metadata, head.seqs, head.times)
 
 
-def slice_bodies(
-    data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]
-) -> tuple[list[bytes], list[bytes]]:
+def slice_bodies(data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]) -> Bodies:
     """Slice some headers and payloads out of the encoded run at `offset`, whose sizes are known.
 
     This avoids decoding the head, and makes no object for a message that is not asked for.

@@ -8,24 +8,20 @@ a power loss keeps, the chain reads as a prefix of a log that this replica once 
 import errno
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from itertools import islice
 from operator import attrgetter, itemgetter
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from jetray.raft.entry import Entry, EntryKind
+from jetray.store import limits
 from jetray.store.disk.files import TAIL, StoreFiles, name_of, read
 from jetray.store.errors import Damaged, DataLoss
 from jetray.store.format.records import RECORD_HEADER_BYTES, parse_record, record_header
 from jetray.store.format.run import count_messages
-from jetray.store.limits import (
-    COMMAND_REPLAY_COST,
-    MIN_MESSAGES_PER_ENTRY,
-    RECENT_ENTRIES,
-    SEGMENT_MESSAGES,
-    SMALL_APPEND_BYTES,
-    Limits,
-)
 from jetray.store.log.segment import HEADER_BYTES, Segment, SegmentHeader
 
 _FIRST_INDEX = attrgetter("first_index")
@@ -36,19 +32,14 @@ _PAGE_BYTES = 4096
 _SEGMENTS_WITH_OFFSETS = 4
 
 
-class _PendingSync:
-    """A sync in flight, and the last index that it will make durable."""
-
-    __slots__ = ("index",)
-
-    def __init__(self, index: int) -> None:
-        self.index = index  # lowered if the log is truncated meanwhile
+class _PendingSync(Struct):
+    index: int  # the last that it will make durable; lowered if the log is truncated meanwhile
 
 
 class RaftLog:
     """Appends, truncates, syncs and reads Raft entries, and keeps the newest ones in memory."""
 
-    def __init__(self, files: StoreFiles, limits: Limits) -> None:
+    def __init__(self, files: StoreFiles, limits: limits.Limits) -> None:
         self.segments: list[Segment] = []
         self.terms = [(0, 0)]  # the base, and then the first index of each later term
         self.last_index = 0
@@ -56,7 +47,7 @@ class RaftLog:
         self.checkpoint_index = 0
         self.membership_entries: list[Entry] = []
         self.loss: DataLoss | None = None
-        self.loss_unrecorded = False  # the newest segment's header does not yet agree with `loss`
+        self._loss_unrecorded = False  # the newest segment's header does not yet agree with `loss`
         self.frozen = False  # while a snapshot is replacing it
         self.tail_mark = 0  # the newest segment known to have been synced
         self.replay_bytes = 0  # these two have been appended since a checkpoint was last begun
@@ -113,9 +104,8 @@ class RaftLog:
         An entry is void if it holds messages that the state machine did not add when it applied the
         entry.
         """
-        return [
-            self.mark_applied(index) for index in sorted(self._unapplied) if index <= through_index
-        ]
+        void = sorted(index for index in self._unapplied if index <= through_index)
+        return list(map(self.mark_applied, void))
 
     def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
         stop = min(stop, self.last_index + 1)
@@ -145,9 +135,8 @@ class RaftLog:
         offsets, first = segment.offsets, start - segment.offsets_from
         fitting = bisect_right(offsets, offsets[first] + max_bytes) - 1
         end = max(first + 1, min(fitting, stop - segment.offsets_from))
-        view = memoryview(
-            read(self._disk, segment.name, offsets[first], offsets[end] - offsets[first])
-        )
+        size_bytes = offsets[end] - offsets[first]
+        view = memoryview(read(self._disk, segment.name, offsets[first], size_bytes))
         found: list[Entry] = []
         offset = 0
         for index in range(start, start + end - first):
@@ -168,7 +157,7 @@ class RaftLog:
         segment = self._open
         if (
             segment is None
-            or self._open_messages >= SEGMENT_MESSAGES
+            or self._open_messages >= limits.SEGMENT_MESSAGES
             or segment.offsets[-1] - HEADER_BYTES >= self._limits.segment_bytes
         ):
             segment = self.roll()
@@ -185,7 +174,7 @@ class RaftLog:
             end += RECORD_HEADER_BYTES + len(data)
             ends.append(end)
         zeroed = max(self._zeroed_end, end)
-        if end > self._zeroed_end and end > _PAGE_BYTES and end - start < SMALL_APPEND_BYTES:
+        if end > self._zeroed_end and end > _PAGE_BYTES and end - start < limits.SMALL_APPEND_BYTES:
             # A sync that need not record a new file size takes about a third less time.
             room_bytes = max(0, self._limits.segment_bytes - end)
             pieces.append(bytes(min(end, room_bytes, self._limits.zero_ahead_bytes)))
@@ -199,12 +188,12 @@ class RaftLog:
             raise
         self._zeroed_end = zeroed
         self._dirty[segment.name] = None
-        segment.offsets.fromlist(ends)
+        segment.add_entries(ends)
         for entry in entries:
-            self.track(entry)
+            self._track(entry)
 
-    def track(self, entry: Entry) -> None:
-        """Update the log's state for the entry after `last_index`, which is already in a segment."""
+    def _track(self, entry: Entry) -> None:
+        """Update the log's state for the entry after `last_index`, which is in a segment by now."""
         self.last_index = entry.index
         if entry.term != self.terms[-1][1]:
             self.terms.append((entry.index, entry.term))
@@ -212,18 +201,18 @@ class RaftLog:
         if entry.kind == _MESSAGES:
             if count := count_messages(entry.data):
                 self._unapplied.add(entry.index)
-            self._open_messages += max(MIN_MESSAGES_PER_ENTRY, count)
+            self._open_messages += max(limits.MIN_MESSAGES_PER_ENTRY, count)
             self.replay_bytes += size_bytes
         else:
-            self._open_messages += MIN_MESSAGES_PER_ENTRY
-            self.replay_bytes += size_bytes * COMMAND_REPLAY_COST
+            self._open_messages += limits.MIN_MESSAGES_PER_ENTRY
+            self.replay_bytes += size_bytes * limits.COMMAND_REPLAY_COST
             if entry.kind == _MEMBERS:
                 self.membership_entries.append(entry)
         self.replay_entries += 1
         recent = self._recent
         recent.append(entry)
         self._recent_bytes += size_bytes
-        while len(recent) > RECENT_ENTRIES or self._recent_bytes > self._limits.cache_bytes:
+        while len(recent) > limits.RECENT_ENTRIES or self._recent_bytes > self._limits.cache_bytes:
             self._recent_bytes -= len(recent.popleft().data)
 
     def truncate(self, from_index: int) -> None:
@@ -239,9 +228,7 @@ class RaftLog:
         del self.segments[self.segments.index(previous) + 1 :]
         self.last_index = from_index - 1
         self.terms = self.terms_between(self.base_index, self.last_index)
-        self.membership_entries = [
-            entry for entry in self.membership_entries if entry.index < from_index
-        ]
+        self.membership_entries = [e for e in self.membership_entries if e.index < from_index]
         self._unapplied = {index for index in self._unapplied if index < from_index}
         self._lower_synced(self.last_index)
         self.drop_cache()
@@ -284,18 +271,19 @@ class RaftLog:
         self.segments, self.membership_entries, self.frozen = [], [], False
         self.terms = [(index, segment.header.previous_term)]
         self.last_index = self.synced_index = index
-        self.replay_bytes = self.replay_entries = 0
+        self.on_checkpoint_begun()
         self.drop_cache()
         self._open_segment(segment)
         self._move_tail_mark(segment.file)
+        self.set_checkpoint(index, segment.file)
 
     def set_loss(self, loss: DataLoss | None) -> None:
         """Set or clear the log's loss. The next segment's header records the change."""
-        self.loss, self.loss_unrecorded, self._open = loss, True, None
+        self.loss, self._loss_unrecorded, self._open = loss, True, None
 
     def record_loss(self) -> None:
         """Make sure that there is a newest segment, and that its header agrees with `loss`."""
-        if not self.frozen and (self.loss_unrecorded or not self.segments):
+        if not self.frozen and (self._loss_unrecorded or not self.segments):
             self.roll()
 
     def anchor_after(self, index: int) -> tuple[int, int]:
@@ -303,18 +291,15 @@ class RaftLog:
         segment = self._segment_of(index + 1)
         return segment.file, segment.offsets[index + 1 - segment.offsets_from]
 
+    def on_checkpoint_begun(self) -> None:
+        self.replay_bytes = self.replay_entries = 0
+
     def set_checkpoint(self, index: int, anchor: int) -> None:
-        """Record that a checkpoint at `index` is durable, and that replay begins in file `anchor`."""
+        """Record that a checkpoint at `index` is durable. Replay begins in file `anchor`."""
         self.checkpoint_index, self._anchor = index, anchor
-        self.membership_entries = [
-            entry for entry in self.membership_entries if entry.index > index
-        ]
+        self.membership_entries = [e for e in self.membership_entries if e.index > index]
         for segment in self.segments[:-_SEGMENTS_WITH_OFFSETS]:
-            if (
-                segment.file < anchor
-                and len(segment.offsets) > 1
-                and segment is not self._last_scanned
-            ):
+            if segment.file < anchor and segment is not self._last_scanned:
                 segment.forget_offsets()
 
     def trim(self, base_index: int) -> None:
@@ -329,16 +314,11 @@ class RaftLog:
         self._recent.clear()
         self._recent_bytes = 0
 
-    def mark_unsynced(self, names: list[str]) -> None:
-        """Have the next sync cover files that an earlier process may have left unsynced."""
-        self._dirty.update(dict.fromkeys(names))
-        self._directory_dirty = True
-
     def sync(self, done: Callable[[], None]) -> None:
         """Make all entries so far durable, record that in the segment's header, and call `done`."""
         index, sync = self.last_index, _PendingSync(self.last_index)
         # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
-        newest = self.segments[-1] if self.segments and not self.loss_unrecorded else None
+        newest = self.segments[-1] if self.segments and not self._loss_unrecorded else None
         replaced, self._replaced = self._replaced, {}
         writes = {segment: segment.header_writes for segment in (newest, *replaced) if segment}
 
@@ -347,11 +327,11 @@ class RaftLog:
             self.synced_index = max(self.synced_index, sync.index)
             try:
                 for segment, from_index in replaced.items():
-                    segment.header.replaced_from = from_index
-                    self._write_header(segment, writes[segment])
+                    header = replace(segment.header, replaced_from=from_index)
+                    self._write_header(segment, header, writes[segment])
                 if newest is not None and index > newest.header.synced_index:
-                    newest.header.synced_index = index
-                    self._write_header(newest, writes[newest])
+                    header = replace(newest.header, synced_index=index)
+                    self._write_header(newest, header, writes[newest])
                 if newest is not None and newest.file > self.tail_mark:
                     self._move_tail_mark(newest.file)
             except OSError as error:
@@ -365,14 +345,58 @@ class RaftLog:
         self._syncs.append(sync)
         self._files.sync(names, directory, finished)
 
-    def _write_header(self, segment: Segment, durable_writes: int) -> None:
+    def restore(self, segments: list[Segment], terms: list[tuple[int, int]]) -> None:
+        """Start from the log that a manifest lists, which ends at the checkpoint."""
+        self.segments, self.terms = segments, terms
+        self.last_index = self.synced_index = segments[-1].last_index
+        self.set_checkpoint(self.last_index, segments[-1].file)
+
+    def load_segment(self, segment: Segment, stop: int | None) -> bytes | None:
+        """Add a segment's entries, up to the index `stop` or to the first that is unreadable.
+
+        The segment must be the log's last, or continue it. Returns its last run of messages.
+        """
+        if segment not in self.segments[-1:]:
+            self.segments.append(segment)
+        start, offset, last_run = segment.end, 0, None
+        view = memoryview(read(self._disk, segment.name, start))
+        while self.last_index + 1 not in (stop, segment.header.replaced_from):
+            record = parse_record(segment.file, view, offset)
+            if record is None or record.index != self.last_index + 1:
+                break
+            offset, data = record.end, bytes(record.data)
+            segment.add_entries([start + offset])
+            self._track(Entry(record.index, record.term, EntryKind(record.kind), data))
+            if record.has_messages:
+                last_run = data
+        return last_run
+
+    def finish_loading(self, synced_index: int, tail_mark: int, readable: Container[int]) -> None:
+        """Write again the entries that no sync is known to cover, for the next sync to cover.
+
+        A failed sync may have marked their pages clean without writing them. `readable` has the
+        files from the anchor on whose headers are intact.
+        """
+        self.tail_mark = tail_mark
+        self.synced_index = max(self.synced_index, min(synced_index, self.last_index))
+        if self.segments:
+            self.loss, self._directory_dirty = self.segments[-1].header.loss, True
+        for segment in (each for each in self.segments if each.file in readable):
+            self._dirty[segment.name] = None
+            if segment.last_index > self.synced_index:
+                start = segment.offsets[max(0, self.synced_index + 1 - segment.offsets_from)]
+                data = read(self._disk, segment.name, start, segment.end - start)
+                with suppress(OSError):
+                    self._disk.write(segment.name, start, data)
+
+    def _write_header(self, segment: Segment, header: SegmentHeader, durable_writes: int) -> None:
         """Write down what has been synced. The next sync makes that durable in its turn."""
         if segment in reversed(self.segments):
             self._dirty[segment.name] = None
-            segment.write_header(self._disk, durable_writes)
+            segment.write_header(self._disk, header, durable_writes)
 
     def _move_tail_mark(self, file: int) -> None:
-        """Rename the empty `N.tail` file, whose name lets the loader notice that segment N is gone."""
+        """Rename the empty `N.tail` file, by which the loader can tell that segment N is gone."""
         self._directory_dirty = True
         try:
             self._disk.rename(name_of(self.tail_mark, TAIL), name_of(file, TAIL))
@@ -382,7 +406,7 @@ class RaftLog:
 
     def _open_segment(self, segment: Segment) -> None:
         self.segments.append(segment)
-        self.loss_unrecorded = segment.header.loss != self.loss
+        self._loss_unrecorded = segment.header.loss != self.loss
         self._open, self._open_messages, self._zeroed_end = segment, 0, 0
         self._dirty[segment.name] = None
         self._directory_dirty = True

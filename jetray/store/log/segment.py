@@ -19,7 +19,7 @@ _COPY_BYTES = 128
 HEADER_BYTES = 2 * _COPY_BYTES
 
 
-class SegmentHeader(Struct, array_like=True, gc=False):
+class SegmentHeader(Struct, array_like=True, frozen=True, gc=False):
     """A segment's place in the chain of segments, and how far the log is durable."""
 
     file: int
@@ -40,14 +40,16 @@ class Segment:
     `offsets` has the start of each entry from the index `offsets_from` on, and the end of the last.
     """
 
-    def __init__(self, header: SegmentHeader, known_from: int, offset: int = HEADER_BYTES) -> None:
+    def __init__(
+        self, header: SegmentHeader, offsets_from: int, offset: int = HEADER_BYTES
+    ) -> None:
         self.header = header
         self.file = header.file
         self.name = name_of(header.file, LOG)
         self.first_index = header.first_index
-        self.offsets_from = known_from
+        self.offsets_from = offsets_from
         self.offsets = array("Q", [offset])
-        self.header_copy = 0  # of the header: the one written last
+        self.header_copy = 0  # which copy of the header was written last
         self.header_writes = 0
 
     @classmethod
@@ -76,7 +78,11 @@ class Segment:
     def end(self) -> int:
         return self.offsets[-1]
 
-    def write_header(self, disk: Disk, durable_writes: int) -> None:
+    def copy_header(self, opened: "Segment") -> None:
+        """Use the header that `open` read, in place of the stand-in made from a manifest."""
+        self.header, self.header_copy = opened.header, opened.header_copy
+
+    def write_header(self, disk: Disk, header: SegmentHeader, durable_writes: int) -> None:
         """Overwrite one copy of the header.
 
         The copies alternate only once the last write is durable, so both are never at risk
@@ -84,19 +90,21 @@ class Segment:
         """
         if durable_writes == self.header_writes:
             self.header_copy ^= 1
-        self.header_writes += 1
+        self.header, self.header_writes = header, self.header_writes + 1
         disk.write(self.name, self.header_copy * _COPY_BYTES, self.header.encode())
+
+    def add_entries(self, ends: list[int]) -> None:
+        self.offsets.fromlist(ends)
 
     def truncate(self, from_index: int) -> None:
         del self.offsets[from_index - self.offsets_from + 1 :]
 
     def forget_offsets(self) -> None:
         """Free the entries' offsets. `find_offsets` reads them again if a follower needs them."""
-        self.offsets_from = self.last_index + 1
-        self.offsets = self.offsets[-1:]
+        self.offsets_from, self.offsets = self.last_index + 1, self.offsets[-1:]
 
     def find_offsets(self, disk: Disk) -> None:
-        """Walk the records before `known_from`, reading little more than their heads."""
+        """Walk the records before `offsets_from`, reading little more than their heads."""
         found = array("Q")
         offset = start = HEADER_BYTES
         buffer = b""

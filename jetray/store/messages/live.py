@@ -15,6 +15,7 @@ from pyroaring import BitMap64
 from jetray.store.disk.files import StoreFiles
 from jetray.store.format.run import RunHead
 from jetray.store.limits import READ_MESSAGES
+from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.reader import RunReader
 from jetray.store.messages.table import MessageTable, pick, positions_in
 from jetray.wire.batch import StoredBatch
@@ -55,18 +56,21 @@ class LiveMessages:
         self.tables: list[MessageTable] = []
         self.reader = reader
         self.freed_bytes = 0  # since a checkpoint was last begun
-        self.erased: dict[int, BitMap64] = {}  # by the file that still holds their bytes
-        self.purged: dict[int, BitMap64] = {}  # the same, for those that can wait for a round
-        self.only_expired = False  # all of `purged` is known to have expired
-        # Files that may hold ids or copies of other files' messages: the first and last sequence.
-        self.stray_copies: dict[int, tuple[int, int]] = {}
-        self.wants_checkpoint = False
-        self.compress = False  # set it to have closed segments rewritten as compressed ones
+        self.has_new_erasure = False  # likewise
+        self.marks = ErasureMarks()
+        self.compress = False  # compaction rewrites closed segments as compressed ones
         # The sequences at which times go back. Not empty once they have, even if all that is gone.
         self.time_breaks: list[int] = []
         self._files = files
         self._locate = locate
         self._last_table = MessageTable(0, False)
+
+    def set_compression(self, enabled: bool) -> None:
+        self.compress = enabled
+
+    def set_time_breaks(self, seqs: list[int]) -> None:
+        """Say where times go back, for lookups by time. The state machine finds and saves them."""
+        self.time_breaks = seqs
 
     def add(self, index: int, head: RunHead) -> None:
         """Make the messages of the entry at `index` live."""
@@ -93,36 +97,30 @@ class LiveMessages:
         if seq in self.live:
             table, position = self.find(seq)
             self.live.remove(seq)
-            size_bytes = table.sizes[position]
-            table.live_bytes -= size_bytes
-            self.freed_bytes += size_bytes + 1
+            self.freed_bytes += table.mark_removed_at(position) + 1
 
     def remove_many(self, seqs: BitMap64) -> None:
         for table, part in self.by_table(seqs):
-            whole = len(part) == table.count_in(self.live)
-            size_bytes = table.live_bytes if whole else table.bytes_of(part)
-            table.live_bytes -= size_bytes
-            self.freed_bytes += size_bytes + len(part)
+            is_all = len(part) == table.count_in(self.live)
+            self.freed_bytes += table.mark_removed(part, is_all) + len(part)
             self.live -= part
 
     def erase(self, seq: int) -> None:
         """Remove a message, and have its file replaced soon by one that lacks it."""
         if seq in self.live:
-            self.erased.setdefault(self.find(seq)[0].file, BitMap64()).add(seq)
-            self.wants_checkpoint = True
+            self.marks.mark_erased(self.find(seq)[0].file, [seq])
+            self.has_new_erasure = True
             self.remove(seq)
 
     def mark_purged(self, seqs: BitMap64, expired: bool) -> None:
-        """Have the files of these messages replaced by `Store.erase_purged`. Call before removing."""
-        self.only_expired = expired and (self.only_expired or not self.purged)
-        for table, part in self.by_table(seqs):
-            self.purged.setdefault(table.file, BitMap64()).update(part)
+        """Have these messages' files replaced by `Store.erase_purged`. Call before removing."""
+        self.marks.mark_purged([(table.file, part) for table, part in self.by_table(seqs)], expired)
 
     def mark_shared_metadata(self, first_seq: int) -> None:
         """Record that the last run's metadata describes all the messages from `first_seq` on."""
         table = self.tables[-1]
         if first_seq < table.first_seq:
-            self.stray_copies.setdefault(table.file, (first_seq, self.last_seq))
+            self.marks.mark_stray_copies(table.file, first_seq, self.last_seq)
 
     def subject_of(self, seq: int) -> bytes:
         table, position = self.find(seq)
@@ -142,14 +140,14 @@ class LiveMessages:
         return table.subject_at(position), table.sizes[position], table.has_headers_at(position)
 
     def meta(self, seqs: BitMap64) -> MessageMeta:
-        facts = MessageMeta([], [], [], bytearray())
+        meta = MessageMeta([], [], [], bytearray())
         for table, part in self.by_table(seqs):
             positions = table.positions(part)
-            facts.seqs.extend(pick(table.seqs, positions))
-            facts.subjects.extend(table.subjects_at(positions))
-            facts.sizes.extend(pick(table.sizes, positions))
-            facts.has_headers.extend(table.header_flags_at(positions))
-        return facts
+            meta.seqs.extend(pick(table.seqs, positions))
+            meta.subjects.extend(table.subjects_at(positions))
+            meta.sizes.extend(pick(table.sizes, positions))
+            meta.has_headers.extend(table.header_flags_at(positions))
+        return meta
 
     def times(self, seqs: BitMap64) -> list[int]:
         times: list[int] = []
@@ -161,10 +159,10 @@ class LiveMessages:
         totals = MessageTotals()
         for table, part in self.by_table(seqs):
             positions = table.positions(part)
-            whole = len(part) == table.count_in(self.live)
+            is_all = len(part) == table.count_in(self.live)
             totals.count += len(part)
             totals.subject_bytes += table.subject_bytes_at(positions)
-            totals.size_bytes += table.live_bytes if whole else sum(pick(table.sizes, positions))
+            totals.size_bytes += table.live_bytes if is_all else sum(pick(table.sizes, positions))
             totals.with_headers += table.header_flags_at(positions).count(1)
         return totals
 
@@ -240,8 +238,8 @@ class LiveMessages:
             return False
         start, stop = seqs[0], seqs[-1] + 1
         # pyroaring's `contains_range` overlooks a whole missing block of 65,536.
-        whole = self.live.range_cardinality(start, stop) == len(seqs)
-        return whole and seqs == list(range(start, stop))
+        is_all = self.live.range_cardinality(start, stop) == len(seqs)
+        return is_all and seqs == list(range(start, stop))
 
     def _read_into(
         self, batch: StoredBatch, table: MessageTable, seqs: list[int], room_bytes: int
@@ -261,9 +259,14 @@ class LiveMessages:
             batch.subjects.extend(subjects)
         return room_bytes - size_bytes
 
-    def pin(self) -> "LiveMessages":
-        """Return a view of the messages as they are now. Its files are kept until its `close`."""
-        return self.view(self.live.copy(), self.reader)
+    def pin(self, live: BitMap64 | None = None) -> "LiveMessages":
+        """Return a view of the messages that are live now, or of those in `live`.
+
+        The view's files are kept until its `close`.
+        """
+        view = self.view(self.live.copy() if live is None else live, self.reader)
+        self._files.pin(view, (table.file for table in self.tables))
+        return view
 
     def close(self) -> None:
         """Release what `pin` returned."""
@@ -272,27 +275,29 @@ class LiveMessages:
     @property
     def damaged(self) -> BitMap64:
         """The live sequences that have been found unreadable."""
-        return self.all_damaged() & self.live
-
-    def all_damaged(self) -> BitMap64:
-        """Return every sequence that was found unreadable, live or not."""
-        found = BitMap64()
-        for table in list(self.reader.damaged_tables):
-            if table.replaced:
-                del self.reader.damaged_tables[table]
-            else:
-                found |= table.damaged
-        return found
+        return self.reader.all_damaged() & self.live
 
     def view(self, live: BitMap64, reader: RunReader) -> "LiveMessages":
-        view = _PinnedMessages(self._files, reader, self._locate)
+        """Like `pin`, but with a reader of its own, and without keeping any file."""
+        view = _MessagesView(self._files, reader, self._locate)
         view.live, view.last_seq, view.tables = live, self.last_seq, list(self.tables)
-        self._files.pins[view] = {table.file for table in self.tables}
         return view
+
+    def restore(
+        self, tables: list[MessageTable], live: BitMap64, last_seq: int, marks: ErasureMarks
+    ) -> None:
+        """Replace every message with those of a checkpoint."""
+        self.set_tables(tables)
+        self.live, self.last_seq, self.marks, self.freed_bytes = live.copy(), last_seq, marks, 0
+        self.reader.drop_cache()
+
+    def on_checkpoint_begun(self) -> None:
+        self.freed_bytes, self.has_new_erasure = 0, False
+        self.live.run_optimize()
 
     def set_tables(self, tables: list[MessageTable]) -> None:
         for table in set(self.tables).difference(tables):
-            table.replaced = True
+            table.mark_replaced()
         self.tables, self._last_table = tables, MessageTable(0, False)
 
     def find(self, seq: int) -> tuple[MessageTable, int]:
@@ -315,16 +320,14 @@ class LiveMessages:
             yield table, part
 
 
-class _PinnedMessages(LiveMessages):
+class _MessagesView(LiveMessages):
     """A view of the messages at one moment, which later removals do not change."""
 
     def totals(self, seqs: BitMap64) -> MessageTotals:
         """Sum message by message, since each table's `live_bytes` has changed since the pin."""
-        facts = self.meta(seqs)
-        subject_bytes = sum(map(len, facts.subjects))
-        return MessageTotals(
-            len(facts.seqs), subject_bytes, sum(facts.sizes), sum(facts.has_headers)
-        )
+        meta = self.meta(seqs)
+        subject_bytes = sum(map(len, meta.subjects))
+        return MessageTotals(len(meta.seqs), subject_bytes, sum(meta.sizes), sum(meta.has_headers))
 
 
 def _is_ascending(seqs: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from pyroaring import BitMap64
 
-from jetray.store.format.run import decode_head, slice_bodies
+from jetray.store.format.run import Bodies, decode_head, slice_bodies
 
 
 class Patch:
@@ -21,7 +21,7 @@ class Patch:
         self.seqs = BitMap64(head.seqs)
         self._sizes = array("I", head.sizes)
 
-    def read_bodies(self, run: bytes, seqs: Iterable[int]) -> tuple[list[bytes], list[bytes]]:
+    def read_bodies(self, run: bytes, seqs: Iterable[int]) -> Bodies:
         """Slice the headers and payloads of `seqs` out of `run`, up to the first that it lacks."""
         places = [self.seqs.rank(seq) - 1 for seq in takewhile(self.seqs.__contains__, seqs)]
         return slice_bodies(run, 0, self._sizes, places)

@@ -13,7 +13,7 @@ from jetray.store.disk.files import read, read_sealed
 from jetray.store.disk.interface import Disk
 from jetray.store.errors import Damaged
 from jetray.store.format.records import RECORD_HEADER_BYTES, decompressed, parse_record, peek_record
-from jetray.store.format.run import slice_bodies
+from jetray.store.format.run import Bodies, Column, slice_bodies
 from jetray.store.limits import SCAN_BYTES
 from jetray.store.messages.patch import Patch
 from jetray.store.messages.table import MessageTable
@@ -25,10 +25,9 @@ def read_record(disk: Disk, table: MessageTable, record: int) -> bytes | None:
     """Return bytes that begin with one of a table's records, or None if the record is damaged."""
     offset, end = table.record_bounds(record)
     if end - offset > SCAN_BYTES:  # most of that may be other entries
+        header = read(disk, table.name, offset, RECORD_HEADER_BYTES)
         try:
-            end = min(
-                end, offset + peek_record(read(disk, table.name, offset, RECORD_HEADER_BYTES), 0)[1]
-            )
+            end = min(end, offset + peek_record(header, 0)[1])
         except Damaged:
             return None
     data = read(disk, table.name, offset, end - offset)
@@ -46,11 +45,7 @@ class RunReader:
         self._cache_bytes = cache_bytes
 
     def fetch(
-        self,
-        table: MessageTable,
-        positions: Sequence[int],
-        headers: list[bytes],
-        payloads: list[bytes],
+        self, table: MessageTable, positions: Sequence[int], headers: Column, payloads: Column
     ) -> None:
         """Add to `headers` and `payloads` those of the messages at these ascending positions."""
         start = 0
@@ -71,15 +66,17 @@ class RunReader:
 
     def drop_patch(self, table: MessageTable, patch: Patch) -> None:
         """Discard a patch that is itself unreadable, so that its messages are damaged again."""
-        table.patches = [other for other in table.patches if other is not patch]
+        table.drop_patch(patch)
         self.mark_damaged(table, patch.seqs)
 
     def mark_damaged(self, table: MessageTable, seqs: BitMap64) -> None:
-        # A rewrite may be reading the table on another thread, so nothing is changed in place.
-        for patch in table.patches:
-            seqs = seqs - patch.seqs
-        table.damaged = table.damaged | seqs
+        table.mark_damaged(seqs)
         self.damaged_tables[table] = None
+
+    def all_damaged(self) -> BitMap64:
+        """Return every sequence found unreadable, live or not, and forget replaced tables."""
+        self.damaged_tables = {table: None for table in self.damaged_tables if not table.replaced}
+        return BitMap64().union(BitMap64(), *(table.damaged for table in self.damaged_tables))
 
     def drop_cache(self) -> None:
         self._cache.clear()
@@ -94,12 +91,10 @@ class RunReader:
             self.mark_damaged(table, BitMap64(seqs))
             raise Damaged(f"sequences {seqs[0]} to {seqs[-1]} in {table.name} are damaged")
         if table.damaged:
-            table.damaged = table.damaged - BitMap64(table.record_seqs(record))
+            table.mark_readable(BitMap64(table.record_seqs(record)))
         return self._add_to_cache((table, record), decompressed(data))
 
-    def _read_patched(
-        self, table: MessageTable, positions: Sequence[int]
-    ) -> tuple[list[bytes], list[bytes]] | None:
+    def _read_patched(self, table: MessageTable, positions: Sequence[int]) -> Bodies | None:
         for patch in table.patches:
             if table.seqs[positions[0]] in patch.seqs:
                 data = self._cached(patch.name)

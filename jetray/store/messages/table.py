@@ -69,10 +69,10 @@ class MessageTable:
     A checkpoint saves it as an `N.idx` file.
     """
 
-    def __init__(self, file: int, packed: bool) -> None:
+    def __init__(self, file: int, packed: bool, compressed: bool = False) -> None:
         self.file = file
         self.packed = packed
-        self.compressed = False
+        self.compressed = compressed
         self.name = name_of(file, PACKED if packed else LOG)
         self.first_seq = 0
         self.last_seq = -1
@@ -85,10 +85,11 @@ class MessageTable:
         self.indexed_count = 0  # how many messages the index file holds
         self.damaged = BitMap64()  # found unreadable, and not patched
         self.patches: list[Patch] = []
-        self.replaced = False
+        self.replaced = False  # compaction or a snapshot has put it out of use
         self._record_starts = array("H")  # the first position of each record
         self._record_offsets = array("I")
-        # Time minus sequence is constant within a run, so only its changes are kept.
+        # A message's *skew* is its time minus its sequence. That is constant within a run, so only
+        # its changes are kept.
         self._skew_starts = array("H")
         self._skews = array("q")
         self._has_headers = bytearray()  # ends at the last message that has any
@@ -162,6 +163,44 @@ class MessageTable:
         few = len(self._subject_bounds) <= SHARED_SUBJECTS + 1
         self._subjects = self._all_subjects() if few else None
 
+    def mark_removed_at(self, position: int) -> int:
+        """Take a message out of `live_bytes`, and return its size."""
+        size_bytes = self.sizes[position]
+        self.live_bytes -= size_bytes
+        return size_bytes
+
+    def mark_removed(self, seqs: BitMap64, is_all: bool) -> int:
+        """Like `mark_removed_at`, for many. `is_all` says that no live message is left."""
+        size_bytes = self.live_bytes if is_all else self.bytes_of(seqs)
+        self.live_bytes -= size_bytes
+        return size_bytes
+
+    def set_live_bytes(self, size_bytes: int) -> None:
+        self.live_bytes = size_bytes
+
+    def mark_replaced(self) -> None:
+        self.replaced = True
+
+    def set_index_file(self, file: int, count: int) -> None:
+        self.index_file, self.indexed_count = file, count
+
+    # A compaction job may be reading on another thread, so these four change nothing in place.
+
+    def mark_damaged(self, seqs: BitMap64) -> None:
+        for patch in self.patches:
+            seqs = seqs - patch.seqs
+        self.damaged = self.damaged | seqs
+
+    def mark_readable(self, seqs: BitMap64) -> None:
+        self.damaged = self.damaged - seqs
+
+    def add_patch(self, patch: Patch) -> None:
+        self.patches = [*self.patches, patch]
+        self.mark_readable(patch.seqs)
+
+    def drop_patch(self, patch: Patch) -> None:
+        self.patches = [other for other in self.patches if other is not patch]
+
     def position(self, seq: int) -> int:
         if isinstance(self.seqs, range):
             return seq - self.first_seq
@@ -176,7 +215,7 @@ class MessageTable:
         return positions_in(self.seqs, seqs.to_array())
 
     def within(self, seqs: BitMap64) -> BitMap64:
-        """Return the sequences of `seqs` that are in this table, given that each is in some table."""
+        """Return those of `seqs` that are in this table, given that each is in some table."""
         if self.last_seq - self.first_seq < _WIDEST_SPAN:
             return seqs & BitMap64(range(self.first_seq, self.last_seq + 1))
         return seqs & BitMap64(self.seqs)
@@ -240,7 +279,7 @@ class MessageTable:
         return map(add, seqs, chain.from_iterable(skews))
 
     def by_subject(self, seqs: BitMap64) -> Iterator[tuple[bytes, int | BitMap64]]:
-        """Group `seqs` by subject. C loops do it, so Python works per subject and not per message."""
+        """Group `seqs` by subject. C loops do it, so Python works per subject, not per message."""
         if not self._subject_ids:
             yield self.subject_at(0), seqs if len(seqs) > 1 else seqs.min()
             return
@@ -288,20 +327,15 @@ class MessageTable:
             self._subject_ids[:messages],
             self._subject_bounds,
         )
-        return msgpack.encode(
-            _IndexFile(
-                self.file,
-                self.first_seq,
-                self.record_bounds(records - 1)[1],
-                self.total_bytes - sum(self.sizes[messages:]),
-                bytes(self._subject_text),
-                bytes(self._has_headers[:messages]),
-                [(column.typecode, column.tobytes()) for column in columns],
-            )
-        )
+        end = self.record_bounds(records - 1)[1]
+        total_bytes = self.total_bytes - sum(self.sizes[messages:])
+        text, flags = bytes(self._subject_text), bytes(self._has_headers[:messages])
+        arrays = [(str(column.typecode), column.tobytes()) for column in columns]
+        index = _IndexFile(self.file, self.first_seq, end, total_bytes, text, flags, arrays)
+        return msgpack.encode(index)
 
-    def load_index(self, body: bytes) -> bool:
-        """Fill the table from an index file. False, with nothing loaded, if it is another file's."""
+    def load_index(self, body: bytes, index_file: int) -> bool:
+        """Fill the table from an index file. Returns False, unchanged, for another file's."""
         stored = msgpack.decode(body, type=_IndexFile)
         if stored.file != self.file:
             return False
@@ -318,6 +352,7 @@ class MessageTable:
         self.seqs = seqs or range(stored.first_seq, stored.first_seq + len(self.sizes))
         self.first_seq, self.last_seq, self.end = self.seqs[0], self.seqs[-1], stored.end
         self.total_bytes = stored.total_bytes
+        self.set_index_file(index_file, len(self))
         self._has_headers = bytearray(stored.has_headers)
         self._subject_text, self._subjects = stored.subject_text, None
         self.close()

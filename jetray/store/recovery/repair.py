@@ -14,13 +14,12 @@ from pyroaring import BitMap64
 
 from jetray.store.checkpoint.checkpointer import Checkpointer
 from jetray.store.checkpoint.manifest import part_file
-from jetray.store.disk.files import INDEX, PATCH, StoreFiles, name_of, read_sealed
+from jetray.store.disk.files import INDEX, PATCH, name_of, read_sealed
 from jetray.store.disk.tasks import Task
 from jetray.store.errors import Damaged
 from jetray.store.format.records import seal, unseal
-from jetray.store.format.run import RunHead, decode_head, encode_run, slice_bodies
+from jetray.store.format.run import RunHead, decode_head, encode_as_run, slice_bodies
 from jetray.store.limits import EXPORT_MESSAGES, EXPORT_TRIES, SCRUB_RECORDS
-from jetray.store.log.raft_log import RaftLog
 from jetray.store.messages.live import LiveMessages
 from jetray.store.messages.patch import Patch
 from jetray.store.messages.reader import read_record
@@ -31,18 +30,16 @@ from jetray.wire.batch import StoredBatch
 def export_copies(messages: LiveMessages, seqs: BitMap64, max_bytes: int) -> bytes:
     """Encode the first of `seqs` that are live and readable here. Returns no bytes for none."""
     for _ in range(EXPORT_TRIES):
-        wanted = (seqs & messages.live) - messages.all_damaged()
+        wanted = (seqs & messages.live) - messages.reader.all_damaged()
         if not wanted:
             break
         with suppress(Damaged):
             batch = messages.read(islice(wanted, EXPORT_MESSAGES), max_bytes)
-            return seal(encode_run(batch.as_run()))
+            return seal(encode_as_run(batch))
     return b""
 
 
-def apply_copies(
-    files: StoreFiles, messages: LiveMessages, checkpointer: Checkpointer, data: bytes
-) -> None:
+def apply_copies(checkpointer: Checkpointer, data: bytes) -> None:
     """Write patches from what a peer's `export_copies` returned.
 
     Copies that are not needed, or that differ from what the tables say, are ignored.
@@ -52,20 +49,19 @@ def apply_copies(
     body = unseal(data)
     if body is None:
         raise Damaged("a peer's copies were damaged on the way")
-    head = decode_head(body)
+    head, files, messages = decode_head(body), checkpointer.files, checkpointer.messages
     for table, part in messages.by_table(BitMap64(head.seqs)):
         if seqs := _matching(table, head, part & table.damaged):
             places = positions_in(head.seqs, seqs)
             times, subjects = list(pick(head.times, places)), list(pick(head.subjects, places))
             batch = StoredBatch(seqs, times, subjects, *slice_bodies(body, 0, head.sizes, places))
-            run = encode_run(batch.as_run())
+            run = encode_as_run(batch)
             patch = Patch(f"{name_of(table.file, PATCH)}.{files.new_id()}", run)
             files.disk.write(patch.name, 0, seal(run))
             files.sync([patch.name], True, checkpointer.schedule_compaction)
-            table.patches = [*table.patches, patch]
-            table.damaged = table.damaged - patch.seqs
+            table.add_patch(patch)
             if not table.damaged.intersect(messages.live):
-                messages.wants_checkpoint = True
+                checkpointer.request()
 
 
 def _matching(table: MessageTable, copies: RunHead, seqs: BitMap64) -> list[int]:
@@ -84,12 +80,10 @@ class Scrubber:
     the checkpoint's files.
     """
 
-    def __init__(
-        self, files: StoreFiles, log: RaftLog, messages: LiveMessages, checkpointer: Checkpointer
-    ) -> None:
-        self._disk = files.disk
-        self._log = log
-        self._messages = messages
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        self._disk = checkpointer.files.disk
+        self._log = checkpointer.log
+        self._messages = checkpointer.messages
         self._checkpointer = checkpointer
         self._tasks = checkpointer.tasks
         self._next_seq = 0
@@ -109,7 +103,7 @@ class Scrubber:
                 self._next_index = log.read(start, start + SCRUB_RECORDS, max_bytes)[-1].index + 1
             except Damaged:
                 # What has been applied needs no log once a checkpoint has passed it.
-                self._messages.wants_checkpoint = True
+                self._checkpointer.request()
                 self._next_index = log.last_index + 1
             if self._next_index <= log.last_index:
                 return
@@ -124,17 +118,16 @@ class Scrubber:
         for file in checkpointer.durable.parts.values():
             copies = part_file(self._disk, file)
             try:
-                yield self._tasks.job(partial(copies.load, copies.names))
+                yield self._tasks.job(copies.load)
             except Damaged:
-                checkpointer.lost_parts.add(file)
-                self._messages.wants_checkpoint = True
+                checkpointer.on_part_lost(file)
             else:
                 if copies.stale:
                     yield self._tasks.job(copies.repair)
                     yield self._tasks.sync(copies.names, True)
         with suppress(Damaged):
-            yield self._tasks.job(partial(checkpointer.copies.load, checkpointer.copies.names))
-        if checkpointer.copies.stale:
+            yield self._tasks.job(checkpointer.manifest_file.load)
+        if checkpointer.manifest_file.stale:
             yield from checkpointer.commit()
 
     def _check_messages(self, seq: int, max_bytes: int) -> Task[bool]:
@@ -150,7 +143,7 @@ class Scrubber:
         if table.index_file and finished:
             name = name_of(table.index_file, INDEX)
             if (yield self._tasks.job(partial(read_sealed, self._disk, name))) is None:
-                table.indexed_count = 0
+                table.set_index_file(table.index_file, 0)  # so that it is written again
                 yield from self._checkpointer.commit()
         return finished
 

@@ -64,7 +64,7 @@ class Salvage:
             if record.term < self._term:
                 continue
             self._after_gap |= record.index > self._source_index + 1
-            first_seq = _first_seq(record)
+            first_seq = decode_head(record.data).seqs[0] if record.has_messages else None
             while run is not None and first_seq is not None and run[0] < first_seq:
                 self._append_packed(*run)
                 run = next(packed, None)
@@ -146,9 +146,3 @@ class Salvage:
         if end_unknown and loss.last_seq <= self._last_seq:
             last_seq = 0
         return DataLoss(indexes[0], indexes[-1], seqs[0], last_seq, self._without_checkpoint)
-
-
-def _first_seq(record: Record) -> int | None:
-    if record.kind == EntryKind.MESSAGES and count_messages(record.data):
-        return decode_head(record.data).seqs[0]
-    return None

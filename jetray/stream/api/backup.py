@@ -12,7 +12,7 @@ from jetray.protocol.api import backup_api, errors
 from jetray.protocol.api.backup_api import RESTORE_FAILED, SNAPSHOT_FAILED
 from jetray.protocol.api.stream_api import Predecessor
 from jetray.store.errors import Damaged
-from jetray.store.format.run import encode_run
+from jetray.store.format.run import encode_as_run
 from jetray.store.messages.live import LiveMessages
 from jetray.stream.api.calls import once_committed
 from jetray.stream.api.info import stream_info
@@ -111,7 +111,7 @@ class BackupHandler:
     @staticmethod
     def encode_messages(batch: StoredBatch) -> bytes:
         """Encode the body of `BACKUP.ADD`, which the leader can propose as it is."""
-        return encode_run(batch.as_run())
+        return encode_as_run(batch)
 
     @ApiCall("BACKUP.ADD", Permission.INTERNAL, Retry.NEVER)
     def add_messages(self, request: ApiRequest) -> Deferred | None:

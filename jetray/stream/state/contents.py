@@ -102,14 +102,14 @@ class MessageSet:
     def load(self, last_seq: int, last_time_ns: int, skipped: bool, time_breaks: list[int]) -> None:
         """Take these from a checkpoint, and index the messages that the store was opened with."""
         self.last_seq, self.last_time_ns, self.skipped = last_seq, last_time_ns, skipped
-        self.messages.time_breaks = time_breaks
+        self.messages.set_time_breaks(time_breaks)
         for subject, seqs in self.messages.by_subject():
             self.table.load(subject, seqs)
         self.count, self.size_bytes = len(self.live), self.size_of_stored(self.live)
 
     def set_spec(self, spec: StreamSpec) -> None:
         self.spec, self.config = spec, spec.config
-        self.messages.compress = spec.config.compression == "s2"
+        self.messages.set_compression(spec.config.compression == "s2")
 
     def skip_to(self, last_seq: int, requested: bool = False) -> None:
         """Leave out the sequences up to `last_seq`. `requested` is for a `SkipSequences` entry."""
@@ -212,7 +212,7 @@ class MessageSet:
 
     def _add_time_break(self, seq: int) -> None:
         if len(breaks := self.live_time_breaks()) < TIME_BREAKS:
-            self.messages.time_breaks = [*breaks, seq]
+            self.messages.set_time_breaks([*breaks, seq])
 
     def _index_runs(self) -> None:
         heads, self._unindexed, self._unindexed_count = self._unindexed, [], 0

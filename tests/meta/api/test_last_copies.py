@@ -91,7 +91,7 @@ def test_a_memory_group_comes_back_by_itself_after_the_whole_cluster_restarts(la
 
 def test_a_replica_that_has_stopped_for_good_is_not_waited_for():
     rig, stream = survivor_is_silent()
-    rig.replica(stream, "f").store._files.fail(OSError(errno.EIO, "a sync has failed"))
+    rig.replica(stream, "f").store._checkpointer.files.fail(OSError(errno.EIO, "a sync has failed"))
     rig.isolated = set()
     assert rig.elect(stream) in "de"
 

@@ -254,7 +254,9 @@ def test_a_majority_that_broke_and_works_again_is_not_deleted(spare):
     for node in spare:
         rig.join(node)
     for node in "ab":
-        rig.replica(stream, node).store._files.fail(OSError(errno.EIO, "a sync has failed"))
+        rig.replica(stream, node).store._checkpointer.files.fail(
+            OSError(errno.EIO, "a sync has failed")
+        )
     rig.advance(5)
     for node in "ab":
         rig.restart(node)

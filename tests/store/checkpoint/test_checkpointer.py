@@ -194,11 +194,11 @@ def test_compression_shrinks_closed_segments_once_and_survives_a_lost_index():
     rig.publish(100, each=10)
     rig.save()
     plain_bytes = rig.disk.used_bytes
-    rig.messages.compress = True
+    rig.messages.set_compression(True)
     rig.save()
     packed = rig.disk.named(".msg")
     assert rig.disk.used_bytes < 0.6 * plain_bytes
-    rig.reopen().messages.compress = True
+    rig.reopen().messages.set_compression(True)
     rig.save()
     assert rig.disk.named(".msg") == packed
     for name in rig.disk.named(".idx"):
