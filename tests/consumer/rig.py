@@ -125,7 +125,7 @@ class Rig(streams.StreamRig):
         group = self.groups[name]
 
         def announced():
-            address, _ = self.gateway.routes.get(group, (None, None))
+            address, _ = self.gateway.claims.get(group, (None, None))
             return address and address.node == self.world.leader(group) not in self.world.isolated
 
         self.world.until(announced)

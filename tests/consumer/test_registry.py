@@ -107,7 +107,7 @@ def test_updates_and_deletions_need_no_meta_which_catches_up_later(rig):
     rig.meta_is_up = False
     assert rig.create("A", description="new")["config"]["description"] == "new"
     rig.delete("B")
-    assert rig.groups["B"] not in rig.gateway.routes
+    assert rig.groups["B"] not in rig.gateway.claims
     rig.create("D", wait=False)
     rig.fail_over()
     rig.meta_is_up = True

@@ -3,7 +3,7 @@
     world = World({"stream": Stream})
     world.start(assignment("S", "stream", spec, replicas=3))
     gateway = world.gateway
-    world.until(lambda: "S" in gateway.routes)
+    world.until(lambda: "S" in gateway.claims)
     gateway.send("S", Publishes(...))
     world.run()          # everything that needs no time
     world.advance(5.0)   # and what five seconds bring
@@ -47,18 +47,18 @@ class Gateway:
         self._claims = {}
 
     @property
-    def routes(self):
+    def claims(self):
         """group: (address, claim)"""
         claims = [
             (Address(actor.node, group), claim)
-            for actor, claims in self._claims.items()
-            for group, claim in claims.items()
+            for actor, by_group in self._claims.items()
+            for group, claim in by_group.items()
         ]
         return {address.mailbox: (address, claim) for address, claim in sorted(claims, key=_term)}
 
     def send(self, group, message, node=None):
         """To the group's leader, or to its replica on `node`."""
-        to = Address(node, group) if node else self.routes[group][0]
+        to = Address(node, group) if node else self.claims[group][0]
         self.world.send(Envelope(to, self.address, Channel.CLIENT, msgpack.encode(message)))
 
     def take(self, kind=object):

@@ -9,7 +9,7 @@ from tests.replica.toy_machine import ToyMachine, act, toy_world, write
 def test_a_new_group_has_a_leader_and_a_claim_without_waiting():
     world = toy_world()
     assert world.now_s == 0
-    assert world.gateway.routes["J"][0] == Address("a", "J")
+    assert world.gateway.claims["J"][0] == Address("a", "J")
 
 
 def test_nothing_applies_until_a_majority_has_synced():
@@ -77,7 +77,7 @@ def test_a_killed_leader_is_replaced_well_before_the_election_timeout():
     payloads = write(world, range(5))
     world.advance(5)
     world.crash("a")
-    world.until(lambda: "J" in world.gateway.routes, timeout_s=0.6)
+    world.until(lambda: "J" in world.gateway.claims, timeout_s=0.6)
     assert world.machine("J").payloads() == payloads
 
 
@@ -97,7 +97,7 @@ def test_idle_groups_send_no_more_than_one_does():
         envelopes = []
         world.drop = envelopes.append
         world.advance(10)
-        assert len(world.gateway.routes) == groups
+        assert len(world.gateway.claims) == groups
         assert {envelope.channel for envelope in envelopes} == {Channel.HEARTBEAT}
         return len(envelopes), max(len(envelope.data) for envelope in envelopes) < 100
 
@@ -113,7 +113,7 @@ def test_a_step_down_finishes_the_writes_in_hand():
         assert machine.replica.step_down("c")
 
     act(world, write_and_leave)
-    assert "J" not in world.gateway.routes
+    assert "J" not in world.gateway.claims
     world.until(lambda: world.leader("J") == "c", timeout_s=0.05)
     assert applied == [1]
 
@@ -136,10 +136,10 @@ def test_a_child_group_leads_itself_and_ends_with_its_parent():
     world = toy_world()
     child = assignment("J/x", "stream", replicas=1, in_memory=True)
     act(world, lambda machine: machine.replica.open_child(child))
-    assert set(world.gateway.routes) == {"J", "J/x"}
+    assert set(world.gateway.claims) == {"J", "J/x"}
     world.delete("J")
     world.run()
-    assert world.gateway.routes == {}
+    assert world.gateway.claims == {}
 
 
 def test_a_gateway_watcher_learns_of_a_new_gateway():

@@ -82,7 +82,7 @@ class StreamRig:
         for forward in self.gateway.take(ForwardToStream):
             rivals = [
                 (route.revision, address)
-                for address, route in self.gateway.routes.values()
+                for address, route in self.gateway.claims.values()
                 if route.kind == "stream" and route.stream == forward.stream
             ]
             if rivals:
@@ -95,7 +95,12 @@ class StreamRig:
         in_memory = self.config.storage == "memory"
         self.world.start(
             assignment(
-                self.group, "stream", spec, self.replicas, revision=self.revision, in_memory=in_memory
+                self.group,
+                "stream",
+                spec,
+                self.replicas,
+                revision=self.revision,
+                in_memory=in_memory,
             )
         )
 
@@ -112,7 +117,7 @@ class StreamRig:
         """Wait for a leader that has announced the newest config."""
 
         def announced():
-            address, route = self.gateway.routes.get(self.group, (None, None))
+            address, route = self.gateway.claims.get(self.group, (None, None))
             current = route and route.revision == self.revision
             return (
                 current and address.node == self.world.leader(self.group) not in self.world.isolated

@@ -282,7 +282,7 @@ def test_a_leader_of_an_earlier_epoch_sends_no_copy_back():
     )
     later = replace(place, epoch=place.epoch + 1)
     ask = SourceFetch("key", later, later, 0, None, [], SourceConsumer("h", {}), False, 1000)
-    leader = origin.gateway.routes["S"][0]
+    leader = origin.gateway.claims["S"][0]
     origin.world.send(Envelope(leader, asker, Channel.MACHINE, msgpack.encode(ask)))
     origin.world.run()
     assert [type(answer) for answer in answers] == [SourceRefused]
