@@ -24,7 +24,8 @@ from jetray.actors.hosts.ray_client import RayClient, RayNode
 from jetray.actors.spec import NodeSpec
 from jetray.config.schema import Config, NodeConfig
 from jetray.link.directory import Endpoint
-from jetray.protocol.api.operator_api import ClusterView
+from jetray.meta.api.nodes import NodeApi
+from jetray.protocol.api.operator_api import ClusterView, NodeRequest
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Supervisor:
         admin = self._admin = self._admin or AdminClient(cluster.credentials(self._config))
         endpoints = list(map(self._endpoint, self._storage_addresses()))
         try:
-            answer = await admin.request_meta(endpoints, "CLUSTER.INFO")
+            answer = await admin.request_meta(endpoints, NodeApi.view.action)
             self._view = json.decode(answer, type=ClusterView)
         except DecodeError:  # an error, or nothing
             self._view = None
@@ -98,7 +99,9 @@ class Supervisor:
                     self._keep_running(host, cluster)
         for node in plan.remove:
             _log.info("removing the node %s, which is drained", node)
-            await admin.request_meta(endpoints, "NODE.REMOVE", json.encode({"node": node}))
+            await admin.request_meta(
+                endpoints, NodeApi.remove.action, json.encode(NodeRequest(node))
+            )
 
     def _follow_reloads(self) -> None:
         with self._logging_errors("read the record of config reloads"):

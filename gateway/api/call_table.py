@@ -6,15 +6,13 @@ under the prefixes of `_UNHANDLED`.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_requests import GroupRequests
 from jetray.gateway.api.backup.handler import BackupTransfers
 from jetray.gateway.api.calls import cluster, consumers, message_groups, streams
 from jetray.gateway.api.calls.direct_gets import DirectGets
-from jetray.gateway.api.context import ApiContext
-from jetray.gateway.api.replica_client import Query
 from jetray.meta.api.nodes import NodeApi
 from jetray.meta.api.restores import RestoreApi
 from jetray.meta.api.stream_recovery import StreamRecovery
@@ -27,8 +25,12 @@ from jetray.stream.consumers.requests import RegistryRequests
 from jetray.wire.api_call import ApiCall, Fields, Permission, Retry, declared_in
 from jetray.wire.api_effects import Effects, EffectsCheck, reads_stream
 
-SELF_REPLYING = (DirectGets, BackupTransfers, cluster.StatusRelay)
-"""Classes whose handlers publish their own replies. The dispatcher makes one of each."""
+# The classes and modules that declare calls, by who answers them.
+OF_STREAM = StreamCalls, RegistryRequests, BackupHandler
+OF_CONSUMER = ConsumerCalls, GroupRequests
+OF_META = MetaLeader, CatalogQueries, StreamApi, NodeApi, RestoreApi, StreamRecovery
+SELF_REPLYING = DirectGets, BackupTransfers, cluster.StatusRelay  # these publish their own replies
+OF_GATEWAY = streams, consumers, cluster, message_groups, *SELF_REPLYING
 
 # Subjects that the dispatcher does not answer, but that still need a permission.
 _UNHANDLED: dict[str, Permission | EffectsCheck] = {
@@ -44,25 +46,16 @@ _UNHANDLED: dict[str, Permission | EffectsCheck] = {
 _NO_EFFECTS = Effects()
 
 
-def _forwarded(forward: Callable[[ApiContext, Query], object], *owners: type) -> list[ApiCall]:
-    return [call.with_handler(forward) for call in declared_in(*owners)]
-
-
 def _all_calls() -> Iterator[ApiCall]:
     """Yield every call. Of two with one subject, the later has the handler that counts."""
     yield from (ApiCall(*entry, Retry.NEVER) for entry in _UNHANDLED.items())
-    yield from _forwarded(
-        lambda api, call: api.leaders.stream(call, bytes),
-        StreamCalls,
-        RegistryRequests,
-        BackupHandler,
-    )
-    yield from _forwarded(
-        lambda api, call: api.leaders.consumer(call, Fields), ConsumerCalls, GroupRequests
-    )
-    meta = MetaLeader, CatalogQueries, StreamApi, NodeApi, RestoreApi, StreamRecovery
-    yield from _forwarded(lambda api, call: api.leaders.meta(call, Fields), *meta)
-    yield from declared_in(streams, consumers, cluster, message_groups, *SELF_REPLYING)
+    for each in declared_in(*OF_STREAM):
+        yield each.with_handler(lambda api, call: api.leaders.stream(call, bytes))
+    for each in declared_in(*OF_CONSUMER):
+        yield each.with_handler(lambda api, call: api.leaders.consumer(call, Fields))
+    for each in declared_in(*OF_META):
+        yield each.with_handler(lambda api, call: api.leaders.meta(call, Fields))
+    yield from declared_in(*OF_GATEWAY)
 
 
 CALLS = {

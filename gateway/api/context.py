@@ -21,7 +21,7 @@ from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.router import DELIVERED, REPLIED
 from jetray.gateway.routing.sinks import RoutedBatch
 from jetray.meta.catalog.catalog import Catalog
-from jetray.protocol.api.api_json import encode_event
+from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.framing import MessageBatch
 from jetray.wire.api_call import Fields
 from jetray.wire.envelope import Address, Transport
@@ -106,8 +106,7 @@ class ApiContext:
 
     def send_advisory(self, account: str, event: str, kind: str, fields: Fields) -> None:
         """Publish an advisory. `event` ends its subject, as `STREAM.CREATED.ORDERS` does."""
-        payload = encode_event(f"advisory.v1.{kind}", fields, time.time_ns(), _random)
-        self.publish(account, f"$JS.EVENT.ADVISORY.{event}".encode(), payload)
+        self.publish(account, *encode_advisory(event, kind, fields, time.time_ns(), _random))
 
     def send_no_responders(self, call: ClientCall) -> None:
         """Answer with status 503, if the client asked for those."""

@@ -6,9 +6,11 @@ from jetray.gateway.api.call_table import SELF_REPLYING
 from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
 from jetray.gateway.api.limits import AUDITED_BYTES, CALLS_IN_FLIGHT
 from jetray.gateway.api.replica_client import raise_if_error
+from jetray.protocol import headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import api_level_met
 from jetray.protocol.api.errors import ApiError
+from jetray.protocol.publish_headers import REQUIRED_LEVEL
 from jetray.wire.api_call import UNKNOWN_CALL, Result, bound_calls
 
 
@@ -31,7 +33,7 @@ class ApiDispatcher:
         try:
             if self._in_flight >= CALLS_IN_FLIGHT:
                 raise errors.TOO_MANY_REQUESTS()
-            if not api_level_met(call.header):
+            if not api_level_met(headers.lookup(call.header, REQUIRED_LEVEL)):
                 raise errors.REQUIRED_API_LEVEL()
             return self._finish(call, api_call.handler(self._api, call))
         except ApiError as error:

@@ -11,7 +11,7 @@ from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_COMMANDS, UNSENT_BYTE
 from jetray.consumer.outbox import Confirmations, Outbox
 from jetray.consumer.state.commands import Command, CommandBatch, SetClockOffset, encode
 from jetray.consumer.state.delivery_state import DeliveryState
-from jetray.protocol.api.api_json import encode_event
+from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.replica.machine import ReplicaContext
 from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
@@ -104,10 +104,11 @@ class LeaderContext:
         replica, spec = self.replica, self.spec
         fields = {"stream": spec.stream, "consumer": spec.name, **fields}
         for gateway in replica.gateways()[:1]:
-            subject = f"$JS.EVENT.{family.upper()}.CONSUMER.{event}.{spec.stream}.{spec.name}"
-            event_type = f"{family}.v1.{kind}"
-            payload = encode_event(event_type, fields, replica.now.wall_ns, replica.random)
-            self.outbox.add_advisory(gateway, subject.encode(), payload)
+            named = f"CONSUMER.{event}.{spec.stream}.{spec.name}"
+            message = encode_advisory(
+                named, kind, fields, replica.now.wall_ns, replica.random, family
+            )
+            self.outbox.add_advisory(gateway, *message)
 
     def flush(self) -> None:
         """Propose the batched commands as one entry, and hold the outbox until that commits."""

@@ -6,7 +6,6 @@ Their names are case-sensitive. What a stream does with each is in `jetray/strea
 import re
 
 from jetray.protocol import headers
-from jetray.protocol.api.api_json import API_LEVEL
 
 NatsHeaders = dict[bytes, bytes]
 
@@ -75,10 +74,6 @@ def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
 def parse_number(value: bytes) -> int:
     """Parse an unsigned integer. Anything else gives -1, which equals no sequence."""
     return int(value) if value.isdigit() and len(value) <= 20 else -1
-
-
-def level_met(hdrs: NatsHeaders) -> bool:
-    return 0 <= parse_number(hdrs.get(REQUIRED_LEVEL, b"0")) <= API_LEVEL
 
 
 def without_status(header: bytes) -> bytes:

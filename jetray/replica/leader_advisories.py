@@ -52,6 +52,6 @@ class LeaderAdvisories:
             {"name": peer.name, "current": elected and peer.current, "active": 0}
             for peer in self.followers
         ]
-        subject = f"$JS.EVENT.ADVISORY.{asset.upper()}.{event}.{'.'.join(names.values())}"
-        kind, body = f"advisory.v1.{asset}_{event.lower()}", names | fields
+        subject = f"{asset.upper()}.{event}.{'.'.join(names.values())}"
+        kind, body = f"{asset}_{event.lower()}", names | fields
         send_advisory(self._replica, self._account, subject, kind, {**body, "replicas": replicas})

@@ -44,5 +44,4 @@ class StreamContext:
     def send_advisory(self, subject: str, kind: str, fields: Mapping[str, object]) -> None:
         """Publish `$JS.EVENT.ADVISORY.<subject>`, with the stream's name among its fields."""
         account, named = self.contents.spec.account, {"stream": self.contents.config.name, **fields}
-        subject, kind = f"$JS.EVENT.ADVISORY.{subject}", f"advisory.v1.{kind}"
         send_advisory(self.replica, account, subject, kind, named)

@@ -18,6 +18,7 @@ def main():
 def write_schemas():
     """Rewrite the snapshot of the schemas."""
     schemas.SNAPSHOT.write_text(schemas.render())
+    schemas.API_SNAPSHOT.write_text(schemas.render_api())
 
 
 @main.command("fixture")

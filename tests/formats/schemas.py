@@ -3,12 +3,19 @@
 import functools
 import operator
 import pkgutil
+import re
+from inspect import getsource
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 from msgspec import inspect
 
+from jetray.gateway.api import call_table as table
+from jetray.wire.api_call import declared_in
+
 SNAPSHOT = Path(__file__).with_name("schemas.txt")
+API_SNAPSHOT = Path(__file__).with_name("api_schemas.txt")
 
 # Each schema's label, and where it is declared. Kept fixtures use the labels of STORED.
 STORED = {
@@ -139,6 +146,42 @@ def render():
             start = f"[{title}] {label}: "
             lines += [*_lines(start, inspect.type_info(kind), labels, expanded=kind), ""]
     return "\n".join(lines)
+
+
+def api_schemas():
+    """The structs of declared API calls that `SECTIONS` does not reach, by label.
+
+    They are those that a handler decodes with `decode_request` or is annotated to return, so a
+    new call needs no entry in any list.
+    """
+    listed = {
+        cls
+        for each in SECTIONS.values()
+        for at in each.values()
+        for cls in structs_in(declared(at))
+    }
+    found = {}
+    owners = *table.OF_STREAM, *table.OF_CONSUMER, *table.OF_META, *table.OF_GATEWAY
+    for call in sorted(declared_in(*owners), key=lambda call: call.action):
+        names = re.findall(r"decode_request\(\s*[\w.]+,\s*([\w.]+)", getsource(call.handler))
+        result = call.handler.__annotations__.get("return")
+        kinds = [("request", eval(name, call.handler.__globals__)) for name in names]
+        kinds += [("response", each) for each in (result, *get_args(result))]
+        for role, kind in kinds:
+            is_struct = isinstance(kind, type(msgspec.Struct)) and kind is not msgspec.Struct
+            if is_struct and kind not in {*listed, *found.values()}:
+                found[f"{call.action} {role}"] = kind
+    return found
+
+
+def render_api():
+    """The schemas of `api_schemas`, as text."""
+    labels = {declared(at): label for each in SECTIONS.values() for label, at in each.items()}
+    blocks = (
+        _lines(f"{label}: ", inspect.type_info(kind), labels)
+        for label, kind in api_schemas().items()
+    )
+    return "\n".join(line for block in blocks for line in (*block, ""))
 
 
 def _parts(info):

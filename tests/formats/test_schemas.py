@@ -54,6 +54,11 @@ def test_schemas_equal_their_snapshot():
     assert schemas.render() == schemas.SNAPSHOT.read_text(), CHANGED
 
 
+def test_schemas_of_api_calls_equal_their_snapshot():
+    new_call = "For a new call, run `python -m tests.formats schemas`. Otherwise, "
+    assert schemas.render_api() == schemas.API_SNAPSHOT.read_text(), new_call + CHANGED
+
+
 def test_every_tag_is_spelled_out(structs):
     tags = {cls: cls.__struct_config__.tag for cls in structs}
     assert len([tag for tag in tags.values() if tag is not None]) > 100
@@ -86,4 +91,5 @@ def test_whatever_is_decoded_is_in_the_snapshot(sources, structs):
                 if kind not in ("cls", "kind"):  # generic code, whose callers name the type
                     decoded |= schemas.structs_in(eval(kind, vars(module))).keys()
     assert len(decoded) > 150
-    assert decoded - reached_from(*schemas.SECTIONS.values()).keys() == set()
+    of_calls = {cls for kind in schemas.api_schemas().values() for cls in schemas.structs_in(kind)}
+    assert decoded - reached_from(*schemas.SECTIONS.values()).keys() - of_calls == set()

@@ -15,6 +15,7 @@ from jetray.gateway.api.replica_client import Query, raise_if_error
 from jetray.protocol import headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import api_level_met
+from jetray.protocol.publish_headers import REQUIRED_LEVEL
 from jetray.stream.api.requests import StreamRequests
 from jetray.wire.api_bodies import LastGets
 
@@ -38,7 +39,7 @@ class DirectGets:
     def get(self, call: ClientCall) -> RemainingWork:
         if not call.reply:
             return None
-        if call.header and not api_level_met(call.header):
+        if call.header and not api_level_met(headers.lookup(call.header, REQUIRED_LEVEL)):
             self._api.respond(call, b"", _LEVEL_TOO_HIGH)
             return None
         stream, _, subject = call.subject[_PREFIX_BYTES:].partition(b".")

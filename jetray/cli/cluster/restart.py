@@ -16,6 +16,7 @@ from jetray.actors.admin_client import AdminClient, ClusterAccess
 from jetray.actors.status import ClusterStatus, NodeStatus, RaftGroupStatus
 from jetray.cli.target import Duration, Target, with_target
 from jetray.meta.api.node_removal import summarize_reasons
+from jetray.meta.api.nodes import NodeApi
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.api.operator_api import Move, MoveMemoryRequest
@@ -115,7 +116,7 @@ class _ClusterWaiter:
     async def move_memory(self, node: NodeStatus, dry_run: bool) -> None:
         """Ask meta to move what only this node's memory holds. `until` repeats the request."""
         body = json.encode(MoveMemoryRequest(node.id, dry_run))
-        text = await self._admin.request_meta(self._nodes, "NODE.MOVE_MEMORY", body)
+        text = await self._admin.request_meta(self._nodes, NodeApi.move_memory.action, body)
         answer = json.decode(text, type=_Moves) if text else _Moves()
         if answer.error and answer.error.err_code == errors.CLUSTER_NO_PEERS.err_code:
             raise click.ClickException(

@@ -16,7 +16,6 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct, json
 
-from jetray.protocol import headers
 from jetray.protocol.api import errors, go_json
 
 T = TypeVar("T")
@@ -106,25 +105,27 @@ def is_empty_request(body: bytes) -> bool:
     return _EMPTY.fullmatch(body.strip()) is not None
 
 
-def api_level_met(header: bytes) -> bool:
-    """Whether a request's `Nats-Required-Api-Level`, if it has one, allows jetray to act on it."""
-    level = headers.lookup(header, b"Nats-Required-Api-Level")
+def api_level_met(level: bytes | None) -> bool:
+    """Whether jetray may act on a message with this `Nats-Required-Api-Level`, or with none."""
     return not level or (_LEVEL.fullmatch(level) is not None and int(level) <= API_LEVEL)
 
 
-def encode_response(kind: str, fields: Mapping[str, object]) -> bytes:
-    """`kind` is such as `stream_info_response`."""
-    return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", **fields})
+def encode_advisory(
+    event: str,
+    kind: str,
+    fields: Mapping[str, object],
+    wall_ns: int,
+    random: Random,
+    family: str = "advisory",
+) -> tuple[bytes, bytes]:
+    """Return the subject and payload of an advisory or, with `family="metric"`, of a metric.
 
-
-def encode_event(kind: str, fields: Mapping[str, object], wall_ns: int, random: Random) -> bytes:
-    """`kind` is such as `advisory.v1.stream_action`."""
-    head = {
-        "type": f"io.nats.jetstream.{kind}",
-        "id": f"{random.getrandbits(88):022X}",
-        "timestamp": format_time(wall_ns),
-    }
-    return json.encode({**head, **fields})
+    `event` ends the subject, as `STREAM.CREATED.ORDERS` does. `kind` ends the type, as
+    `stream_action` does.
+    """
+    type_, id_ = f"io.nats.jetstream.{family}.v1.{kind}", f"{random.getrandbits(88):022X}"
+    payload = json.encode({"type": type_, "id": id_, "timestamp": format_time(wall_ns), **fields})
+    return f"$JS.EVENT.{family.upper()}.{event}".encode(), payload
 
 
 def format_time(wall_ns: int) -> str:

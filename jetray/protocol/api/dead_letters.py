@@ -12,8 +12,6 @@ from jetray.protocol.subjects import is_valid_filter
 
 SUBJECT = b"Jetray-Subject"
 REPLAY = b"Jetray-Replay"
-QUEUE = "GROUP.REPLAY.QUEUE"
-REPUBLISH = "GROUP.REPLAY.REPUBLISH"
 # Begins a dead letter's reply subject. No other message to a stream has such a one.
 REPLY_PREFIX = b"$JS.ACK."
 NO_ANSWER = "no stream has acknowledged it"

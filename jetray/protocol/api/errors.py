@@ -3,7 +3,7 @@
 Each is declared once and called to make the exception: `raise WRONG_LAST_SEQUENCE(7)`.
 """
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 
 class ErrorBody(Struct, frozen=True, gc=False):
@@ -20,10 +20,6 @@ class ApiError(Exception):
     def __init__(self, body: ErrorBody) -> None:
         super().__init__(body.description)
         self.body = body
-
-    def response(self, kind: str) -> bytes:
-        """The whole JSON answer to a request. `kind` is such as `stream_info_response`."""
-        return json.encode({"type": f"io.nats.jetstream.api.v1.{kind}", "error": self.body})
 
 
 class ErrorType(Struct, frozen=True):

@@ -9,6 +9,7 @@ from msgspec import Struct, json
 
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import api_level_met
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.headers import extend
 from jetray.stream.context import StreamContext
@@ -112,7 +113,7 @@ class AtomicBatches:
         if commit not in (None, b"1", b"eob"):
             self._close(batch)
             raise errors.ATOMIC_COMMIT_INVALID()
-        if not hdr.level_met(hdrs):
+        if not api_level_met(hdrs.get(hdr.REQUIRED_LEVEL)):
             raise self._refuse(batch, "unsupported", errors.REQUIRED_API_LEVEL())
         if seq != len(batch.write.subjects) + 1 or not count:
             raise self._refuse(batch, "incomplete", errors.ATOMIC_INCOMPLETE())

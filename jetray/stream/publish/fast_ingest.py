@@ -11,6 +11,7 @@ from msgspec import Struct, json
 
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
+from jetray.protocol.api.api_json import api_level_met
 from jetray.protocol.api.errors import ApiError
 from jetray.stream.context import StreamContext
 from jetray.stream.limits import BATCH_ID_BYTES, FLOW_MESSAGES
@@ -106,7 +107,7 @@ class FastIngest:
             every = 1 if self._batches else min(control.max_ack_every, FLOW_MESSAGES)
             batch = self._batches[control.batch_id] = _FastBatch(0, 0, 0, every, 0.0)
             self._usage.add(Usage.FAST_BATCHES, 1)
-        if not hdr.level_met(hdrs):
+        if not api_level_met(hdrs.get(hdr.REQUIRED_LEVEL)):
             self._close(control.batch_id)
             raise errors.REQUIRED_API_LEVEL()
         batch.deadline_s = self._deadline_s()
