@@ -19,25 +19,25 @@ ENTRIES_AHEAD = 3  # of one large write, proposed and not applied: they fit the 
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
 REPEATING_SCHEDULES = 100_000
 DAMAGE_RETRY_NS = 10**9  # before schedules that could not be read or stored are tried again
-# In one answer to a source or a mirror, or one letter that republishes.
+# In one answer to a source or a mirror, or one envelope of republished messages.
 SOURCE_BATCH_BYTES = 1 << 20
 SOURCE_SLICES = 2  # of messages looked at for one answer
 SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
 SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
 SOURCE_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
-FORMER_SOURCES = 1024  # whose places are kept, in case they are added again
+FORMER_SOURCES = 1024  # whose cursors are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
-EXPIRY_NOTICE_GAP_S = 0.01  # between letters that tell a consumer of expired messages
+EXPIRY_NOTICE_GAP_S = 0.01  # between reports of expired messages to a consumer
 CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
 CLOCK_STEP_NS = 10**9  # message times may be this far ahead of the clock, and never go back for it
 CLOCK_CHANGES = 16  # corrections of the clock that a stream remembers
-TIME_BREAKS = 64  # places among its live messages at which times may go back
+TIME_BREAKS = 64  # sequences among its live messages at which times may go back
 MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
 MARKER_READ_BYTES = 4 << 20  # read for one such slice, to tell markers from other messages
 
-TURN_SESSIONS = 128  # consumers that are sent news in one loop turn
+TURN_SESSIONS = 128  # polls that are answered in one loop turn
 FEW_CONSUMERS = 8  # up to this many, trying each one's filters beats looking subjects up
-BODY_MESSAGES = 4096  # sent to a consumer in one letter
+BODY_MESSAGES = 4096  # sent to a consumer in one envelope
 PLACEMENT_RETRY_S = 0.5
 SWEEP_WAIT_S = 2.0  # the longest that a reply waits for the messages it frees to be removed
 EPHEMERAL_CHECK_S = 1.0  # between looks for ephemeral consumers whose actor has gone

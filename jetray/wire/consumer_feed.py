@@ -206,9 +206,7 @@ class DeleteDeadLetters(_Wire, tag="DeleteDeadLetters"):
 
 
 class DeadLettersDone(_Wire, tag="DeadLettersDone"):
-    """Answers either request. For a read, it has the first messages that fit, and all that are
-    gone.
-    """
+    """Answers either request. For a read: the first messages that fit, and all that are removed."""
 
     request_id: int = field(name="number")
     batch: StoredBatch

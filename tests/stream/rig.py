@@ -30,11 +30,11 @@ def batch(*messages, batch_id="b", commit="1"):
     """Only the last message asks for a reply."""
     parts = []
     for seq, (subject, payload, headers, _) in enumerate(messages, 1):
-        marks = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": seq, **headers}
+        hdrs = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": seq, **headers}
         last = seq == len(messages)
         if last and commit:
-            marks["Nats-Batch-Commit"] = commit
-        parts.append(message(subject, payload, marks, None if last else ""))
+            hdrs["Nats-Batch-Commit"] = commit
+        parts.append(message(subject, payload, hdrs, None if last else ""))
     return parts
 
 

@@ -108,7 +108,9 @@ class ConsumerSessions:
         ]
 
     def on_added(self, subjects: list[bytes]) -> None:
-        polls = self._polls
+        """Mark the waiting polls that new messages on these subjects may answer."""
+        if not (polls := self._polls):
+            return
         if len(polls) <= FEW_CONSUMERS:
             self._due.update(dict.fromkeys(polls))
         elif len(self._due) < len(polls):
@@ -147,9 +149,7 @@ class ConsumerSessions:
         return not (self._contents.config.max_age or self._contents.config.allow_msg_ttl)
 
     def _collect_expiries(self) -> None:
-        """Queue newly expired messages to be reported at once, since consumers count what is
-        pending.
-        """
+        """Report newly expired messages soon, since consumers count what is pending."""
         expiry, replica = self._expiry, self._replica
         if expiry.due_ns() == inf or not replica.time_known:
             return

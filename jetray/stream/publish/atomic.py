@@ -29,6 +29,8 @@ def batch_fields(batch_id: bytes, count: int) -> bytes:
 
 
 class _OpenBatch(Struct):
+    """The messages of a batch that has begun and is not committed."""
+
     id: bytes
     write: Write
     size_bytes: int = 0

@@ -41,9 +41,11 @@ class _Control(Struct, frozen=True, gc=False):
 
 
 class _FastBatch(Struct, gc=False):
+    """The leader's view of one batch. `received` and `acked` are in the batch's own numbering."""
+
     received: int
     acked: int
-    last_seq: int
+    last_seq: int  # in the stream
     ack_every: int
     deadline_s: float
 

@@ -70,7 +70,7 @@ class SourceServer:
             self._consumers.delete(name)
         if end.key:
             reply = partial(self._replica.send_to_machine, sender, wire.SourceEnded(end.key))
-            self._replica.read_index(reply)
+            self._replica.after_commit(reply)
 
     @property
     def _identity(self) -> str:

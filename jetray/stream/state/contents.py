@@ -64,9 +64,7 @@ class MessageSet:
 
     @property
     def table(self) -> SubjectTable:
-        """The subject table, brought up to date. New runs are indexed lazily, so no ack waits for
-        it.
-        """
+        """The subject table, up to date. Runs are indexed lazily, so no ack waits for that."""
         if self._unindexed:
             self._index_runs()
         return self._table

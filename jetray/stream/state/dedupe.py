@@ -17,7 +17,7 @@ from msgspec import msgpack
 _SHARDS = 256
 _SEQUENCE = Struct("<Q")
 _SINGLE = Struct("<Qq")  # sequence, time
-_BATCHED = Struct("<QqIII")  # then: place in the batch, its messages, its ids
+_BATCHED = Struct("<QqIII")  # then: offset in the batch, its messages, its ids
 _DIGEST_PREFIX = b"\r\n"  # which no header value has
 
 single_record = _SINGLE.pack

@@ -32,7 +32,7 @@ class Expiry:
         self._next_max_age_ns = inf  # when `max_age` next ends a message
         self._valid_upto_seq: float = -1  # that holds while the last sequence is not above this
         self._step = replica.clock_step
-        # On a follower that has yet to hear of a step back: its size, and until when to assume it.
+        # On a follower whose clock has yet to step back: its size, and until when to assume it.
         self._assumed_step_back: tuple[int, float] | None = None
 
     def now_ns(self) -> int:
@@ -87,9 +87,7 @@ class Expiry:
             self._expired = self._expired - seqs
 
     def on_clock_change(self, change: ClockChange) -> None:
-        """Handle an applied correction, which a follower may see before a heartbeat brings the
-        time.
-        """
+        """Handle a correction, which a follower may apply before a heartbeat brings the time."""
         replica, now = self._replica, self._replica.now
         old_ns = max(self._contents.last_time_ns - CLOCK_STEP_NS, change.time_ns + CLOCK_STEP_NS)
         self._step, self._assumed_step_back = replica.clock_step, None

@@ -33,6 +33,8 @@ _NO_META = WriteMeta()
 
 
 class _Checkpoint(Struct):
+    """The stored form of `StreamState`. The ids and timers are stored apart, as named parts."""
+
     revision: int = field(name="revision")
     spec: bytes = field(name="spec")
     last_seq: int = field(name="last_seq")
@@ -98,13 +100,8 @@ class StreamState:
             return
         contents = self.contents
         runs, self.open_runs = self.open_runs, []
-        for batch_id, progress in meta.fast_batches.items():
-            if progress is None:
-                self.fast_batches.pop(batch_id, None)
-            else:
-                self.fast_batches[batch_id] = progress
-        if meta.cursors:
-            self.cursors |= meta.cursors
+        if meta is not _NO_META:
+            self._record_progress(meta)
         if not head.subjects:
             self._set_repeats(meta.repeats)
             return
@@ -122,14 +119,8 @@ class StreamState:
         if len(runs) > 1 and (meta.ids or meta.last_id):
             contents.messages.mark_shared_metadata(runs[0][1].first_seq)
         self.last_id = meta.last_id
-        if meta.ids:
-            self.ids.add(meta.ids)
         if meta is not _NO_META:
-            self._set_timers(meta)
-        if meta.rollups:
-            self._roll_up(meta.rollups)
-        for seq, text in meta.wildcard_rollups:
-            self._purge(below(contents.select([text]), seq))
+            self._apply_meta(meta)
         config = contents.config
         per_subject = config.max_msgs_per_subject
         if per_subject > 0 and (config.mirror or not config.discard_new_per_subject):
@@ -257,13 +248,29 @@ class StreamState:
         if self.ids_from_ns > change.time_ns:
             self.ids_from_ns = change.time_ns - contents.config.duplicate_window
 
-    def _set_timers(self, meta: WriteMeta) -> None:
+    def _record_progress(self, meta: WriteMeta) -> None:
+        """Advance the fast-ingest batches and source cursors, even for a write of no messages."""
+        self.cursors |= meta.cursors
+        for batch_id, progress in meta.fast_batches.items():
+            if progress is None:
+                self.fast_batches.pop(batch_id, None)
+            else:
+                self.fast_batches[batch_id] = progress
+
+    def _apply_meta(self, meta: WriteMeta) -> None:
+        """Record the ids and timers of the messages just added, and carry out their rollups."""
         live = self.contents.live
+        if meta.ids:
+            self.ids.add(meta.ids)
         self.ttls.add(meta.ttls, live)
         self.delays.add(meta.delays, live)
         self._set_repeats(meta.repeats)
         if meta.no_expiry:
             self.no_expiry = (self.no_expiry & live) | BitMap64(meta.no_expiry)
+        if meta.rollups:
+            self._roll_up(meta.rollups)
+        for seq, text in meta.wildcard_rollups:
+            self._purge(below(self.contents.select([text]), seq))
 
     def _set_repeats(self, changes: Mapping[int, int | None]) -> None:
         fired = False

@@ -35,10 +35,10 @@ class _Bucket:
         if self.seqs[part] == seqs.to_array():
             return zip(self.seqs[part], self.deadlines[part], strict=True)
         last = len(self.seqs) - 1
-        places = [bisect_left(self.deadlines, guess_ns(seq), hi=last) for seq in seqs]
-        if [self.seqs[at] for at in places] != list(seqs):
-            places = [at for at, seq in enumerate(self.seqs) if seq in seqs]
-        return [(self.seqs[at], self.deadlines[at]) for at in places]
+        offsets = [bisect_left(self.deadlines, guess_ns(seq), hi=last) for seq in seqs]
+        if [self.seqs[at] for at in offsets] != list(seqs):
+            offsets = [at for at, seq in enumerate(self.seqs) if seq in seqs]
+        return [(self.seqs[at], self.deadlines[at]) for at in offsets]
 
 
 class MessageTimers:

@@ -62,7 +62,7 @@ class ClockWatch:
 
         The wait is because it may be the clock that is wrong. It doubles each time, since a
         mirror's origin may keep sending later times. Messages are stamped with the latest time that
-        is in doubt, so `more_certain` is a step back too.
+        it may be, so `more_certain` is a step back too.
         """
         replica, step = self._replica, self._replica.clock_step
         if len(self._state.contents.live_time_breaks()) >= TIME_BREAKS:

@@ -199,12 +199,14 @@ class Admission:
     def _count_and_stage(self, write: Write, ids: Offsets, rollups: Offsets) -> tuple[int, bytes]:
         """Apply the last rules, which published and sourced messages share, and stage the write."""
         config = self._contents.config
-        wildcards = [text for text in rollups if not SubjectFilter(text).literal]
+        wildcards = [text for text in rollups if not SubjectFilter(text).literal] if rollups else []
         if wildcards and self._pending.subjects:
             raise RetryLater  # a wildcard finds only the messages that have applied
-        totals = self._counters.add_increments(write) if config.allow_msg_counter else []
-        for offset, total in enumerate(totals):
-            self.check_message(write.headers[offset], total.payload)
+        totals = None
+        if config.allow_msg_counter:
+            totals = self._counters.add_increments(write)
+            for header, total in zip(write.headers, totals, strict=True):
+                self.check_message(header, total.payload)
         if config.discard == "new":
             self.discard_new.check(write, rollups)
         for text in wildcards:

@@ -61,9 +61,7 @@ class LastSeqLookup:
         self._searched[text] = seq, self._pending.last_seq
 
     def _surviving(self, seq: int) -> int:
-        """Return `seq`, or 0 if a pending rollup removes it. Raise `RetryLater` if that is not
-        known.
-        """
+        """Return `seq`, or 0 if a pending rollup removes it. If unsure, raise `RetryLater`."""
         pending = self._pending
         if seq < pending.removed_below_seq:
             return 0

@@ -12,7 +12,7 @@ SECRET, SECRET_ID = b"<card 4111>", "order-of-alice"
 SMALL = DriverLimits(store=StoreLimits(segment_bytes=4096, checkpoint_bytes=8192))
 
 
-def holders(rig, *secrets):
+def nodes_holding(rig, *secrets):
     """The nodes that have any of these in a file."""
     secrets = secrets or (SECRET, SECRET_ID.encode())
     return "".join(
@@ -40,9 +40,9 @@ def test_an_erased_message_and_its_id_are_in_no_file_at_the_answer(replicas, bef
     seq = rig.publish_all(secret())[0]["seq"]
     fill(rig, after, before)
     rig.world.advance(2)
-    assert len(holders(rig)) == replicas
+    assert len(nodes_holding(rig)) == replicas
     assert rig.api("MSG.DELETE", seq=seq)["success"]
-    assert holders(rig, SECRET, SECRET_ID.encode(), b"s.secret") == ""
+    assert nodes_holding(rig, SECRET, SECRET_ID.encode(), b"s.secret") == ""
     rig.restart_all()
     assert len(rig.live()) == before + after
 
@@ -56,7 +56,7 @@ def test_an_erased_id_still_counts_as_a_duplicate_and_as_the_last_id():
         rig.restart_all()
     wrong = rig.publish(headers={"Nats-Expected-Last-Msg-Id": "another"})
     assert wrong["error"]["description"] == "wrong last msg ID: (erased)"
-    assert holders(rig) == ""
+    assert nodes_holding(rig) == ""
     assert rig.publish(headers={"Nats-Expected-Last-Msg-Id": SECRET_ID})["seq"] == 2
 
 
@@ -78,7 +78,7 @@ def test_the_id_leaves_the_later_file_that_holds_the_note_of_its_batch():
     fill(rig, 60)
     rig.restart_all()
     assert rig.api("MSG.DELETE", seq=1)["success"]
-    assert holders(rig) == ""
+    assert nodes_holding(rig) == ""
 
 
 def test_an_earlier_try_that_was_cut_from_a_log_is_erased_too():
@@ -92,7 +92,7 @@ def test_an_earlier_try_that_was_cut_from_a_log_is_erased_too():
     rig.world.isolated = set()
     rig.world.advance(3)
     assert rig.api("MSG.DELETE", seq=seq)["success"]
-    assert holders(rig) == ""
+    assert nodes_holding(rig) == ""
 
 
 def test_the_answer_waits_for_a_slow_replica_while_publishes_go_on():
@@ -103,10 +103,10 @@ def test_the_answer_waits_for_a_slow_replica_while_publishes_go_on():
     rig.send_request("MSG.DELETE", seq=1)
     rig.world.advance(1)
     assert rig.publish()["seq"] == 2
-    assert (rig.responses(), "c" in holders(rig)) == ([], True)
+    assert (rig.responses(), "c" in nodes_holding(rig)) == ([], True)
     rig.world.stalled_disks.clear()
     rig.world.advance(0.5)
-    assert (rig.responses()[0]["success"], holders(rig)) == (True, "")
+    assert (rig.responses()[0]["success"], nodes_holding(rig)) == (True, "")
 
 
 def test_a_replica_that_is_down_is_not_waited_for_and_erases_on_its_return():
@@ -115,10 +115,10 @@ def test_a_replica_that_is_down_is_not_waited_for_and_erases_on_its_return():
     rig.world.advance(1)
     rig.world.crash("c")
     assert rig.api("MSG.DELETE", seq=1)["success"]
-    assert holders(rig) == "c"
+    assert nodes_holding(rig) == "c"
     rig.world.restart("c")
     rig.world.advance(2)
-    assert holders(rig) == ""
+    assert nodes_holding(rig) == ""
 
 
 def test_an_erasure_that_a_backup_holds_up_says_so_and_ends_with_it():
@@ -126,11 +126,11 @@ def test_an_erasure_that_a_backup_holds_up_says_so_and_ends_with_it():
     rig.publish_all(secret())
     being_read = rig.machine.contents.messages.pin()
     answer = rig.api("MSG.DELETE", seq=1)
-    assert (code(answer), holders(rig)) == (10057, "a")
+    assert (code(answer), nodes_holding(rig)) == (10057, "a")
     assert answer["error"]["description"].endswith("is still being erased on node-a")
     being_read.close()
     rig.world.advance(1)
-    assert holders(rig) == ""
+    assert nodes_holding(rig) == ""
 
 
 REMOVALS = {
@@ -155,7 +155,7 @@ def test_a_removed_payload_leaves_the_disk_with_no_further_traffic(removal, rest
     if restart:
         rig.restart_all()
     rig.world.advance(3)
-    assert holders(rig, SECRET) == ""
+    assert nodes_holding(rig, SECRET) == ""
 
 
 def test_a_large_purge_leaves_the_disk_under_the_default_limits():
@@ -163,7 +163,7 @@ def test_a_large_purge_leaves_the_disk_under_the_default_limits():
     rig.publish_all(*[message(payload=SECRET * 450)] * 100)
     assert rig.api("PURGE")["purged"] == 100
     rig.world.advance(2)
-    assert holders(rig, SECRET) == ""
+    assert nodes_holding(rig, SECRET) == ""
 
 
 def test_a_stream_that_removes_all_the_time_rewrites_its_files_less_and_less_often():
@@ -174,7 +174,7 @@ def test_a_stream_that_removes_all_the_time_rewrites_its_files_less_and_less_oft
         rig.world.advance(1)
         checkpoints.add(store.checkpoint and store.checkpoint.index)
     assert len(checkpoints) < 12
-    assert holders(rig, b"<value 175>") == ""
+    assert nodes_holding(rig, b"<value 175>") == ""
 
 
 @pytest.fixture
@@ -200,7 +200,7 @@ def test_steady_expiry_does_not_copy_a_file_every_minute_nor_hold_up_a_purge(pac
     assert sum(packed_bytes) < 5_000_000
     rig.api("PURGE", filter="s.secret")
     rig.world.advance(3)
-    assert holders(rig, SECRET) == ""
+    assert nodes_holding(rig, SECRET) == ""
 
 
 def test_expired_messages_leave_the_disk_once_the_steady_rate_allows():
@@ -208,9 +208,9 @@ def test_expired_messages_leave_the_disk_once_the_steady_rate_allows():
     rig.publish("s.old", bytes(1_000_000))
     rig.publish_all(message(headers={"Nats-TTL": "1s"}), secret(**{"Nats-TTL": "10s"}))
     rig.world.advance(200)
-    assert holders(rig, SECRET) == "a"
+    assert nodes_holding(rig, SECRET) == "a"
     rig.world.advance(50)
-    assert holders(rig, SECRET) == ""
+    assert nodes_holding(rig, SECRET) == ""
 
 
 def test_steady_purges_begin_at_once_and_then_copy_at_the_steady_rate(packed_bytes):
@@ -232,4 +232,4 @@ def test_a_round_waits_for_a_follower_that_left_after_it_was_planned():
     rig.world.advance(10)
     assert rig.world.replica("S", "a").store.base_index == 0
     rig.world.advance(55)
-    assert holders(rig, SECRET) == "c"
+    assert nodes_holding(rig, SECRET) == "c"

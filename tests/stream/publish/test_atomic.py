@@ -32,8 +32,8 @@ def begin(rig, batch_id, count=1, payload=b""):
 
 
 def end(rig, batch_id, seq):
-    marks = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": seq, "Nats-Batch-Commit": 1}
-    return rig.publish(headers=marks)
+    hdrs = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": seq, "Nats-Batch-Commit": 1}
+    return rig.publish(headers=hdrs)
 
 
 def test_a_full_batch_may_end_with_a_marker_that_is_not_stored():
@@ -51,7 +51,7 @@ def test_counters_add_up_within_a_batch_and_after_it():
     assert rig.publish(headers={"Nats-Incr": "+1"})["val"] == "4"
 
 
-def test_several_messages_may_guard_one_subject():
+def test_several_messages_may_expect_a_sequence_of_one_subject():
     rig = atomic()
     rig.publish("s.a")
     assert rig.commit(*[message("s.a", headers={LAST_SUBJECT_SEQ: 1})] * 3)["seq"] == 4
@@ -182,7 +182,7 @@ def test_open_batches_end_with_the_setting_or_the_leadership(cause):
 
 
 @pytest.mark.parametrize(
-    ("place", "change"),
+    ("offset", "change"),
     [
         (2, {}),
         (2, {"Nats-Batch-Sequence": 4}),
@@ -195,9 +195,9 @@ def test_open_batches_end_with_the_setting_or_the_leadership(cause):
         (4, {"Other": "header"}),
     ],
 )
-def test_a_batch_in_one_frame_fares_as_it_does_in_many(place, change):
+def test_a_batch_in_one_frame_fares_as_it_does_in_many(offset, change):
     parts, whole, apart = batch(*some(5)), atomic(1), atomic(1)
-    parts[place][2].update(change)
+    parts[offset][2].update(change)
     assert whole.publish_all(*parts) == [each for part in parts for each in apart.publish_all(part)]
     assert whole.state() == apart.state()
     assert whole.abandoned() == apart.abandoned()

@@ -13,7 +13,7 @@ LARGE = batch(*[message("s.a", bytes(900))] * 12)
 
 
 def hold_up_once_open(rig):
-    """The leader's letters about its stream are lost from when it has applied part of a batch."""
+    """The leader's envelopes about its stream are lost from when it has applied part of a batch."""
     leader = rig.machine
 
     def drop(envelope):

@@ -107,7 +107,7 @@ def test_ids_are_remembered_for_exactly_the_window():
     assert rig.publish(headers={ID: "1"}) == {"stream": "S", "seq": 3}
 
 
-def test_a_guarded_message_sent_again_is_a_duplicate_and_no_conflict():
+def test_a_conditional_message_sent_again_is_a_duplicate_and_no_conflict():
     rig = StreamRig()
     again = [message(headers={ID: "x", LAST: 0, LAST_SUBJECT_SEQ: 0})] * 2
     assert outcomes(rig.publish_all(*again)) == [1, 1]
@@ -154,7 +154,7 @@ def test_an_id_added_while_its_bucket_is_being_forgotten_stays():
     assert rig.publish(headers={ID: "new"})["duplicate"]
 
 
-def test_guards_see_the_writes_in_flight():
+def test_expectations_see_the_writes_in_flight():
     rig = StreamRig()
     for each in (
         message("s.1.a", headers={LAST_SUBJECT_SEQ: 0, ID: "first"}),
@@ -177,7 +177,7 @@ def test_guards_see_the_writes_in_flight():
         ({"allow_rollup_hdrs": True}, {ROLLUP: "all"}),
     ],
 )
-def test_a_guard_sees_what_the_writes_in_flight_push_out(config, headers):
+def test_an_expectation_sees_what_the_writes_in_flight_push_out(config, headers):
     rig = StreamRig(**config)
     rig.publish("s.a")
     rig.send(message("s.b", headers=headers), message("s.b"))
@@ -187,7 +187,7 @@ def test_a_guard_sees_what_the_writes_in_flight_push_out(config, headers):
     assert outcomes(rig.answers()) == [2, 3, 10071, 4]
 
 
-def test_a_guard_sees_an_expiry_in_flight():
+def test_an_expectation_sees_an_expiry_in_flight():
     rig = StreamRig(max_age=SECOND)
     rig.publish("s.a")
     rig.world.stalled_disks = {"b", "c"}
@@ -201,7 +201,7 @@ def test_a_guard_sees_an_expiry_in_flight():
 
 
 @pytest.mark.parametrize(("text", "last"), [("s.>", 601), ("s.*.rare", 1), ("s.*.none", 0)])
-def test_a_guard_over_many_subjects_is_searched_in_slices(text, last):
+def test_an_expectation_over_many_subjects_is_searched_in_slices(text, last):
     rig = StreamRig(limits=Limits(slice_size=8))
     rig.publish_all(message("s.300.rare"), *(message(f"s.{n}.x") for n in range(600)))
     rig.send(message(headers={LAST_SUBJECT_SEQ: last + 1, LAST_SUBJECT: text}))

@@ -275,12 +275,12 @@ def test_a_leader_of_an_earlier_epoch_sends_no_copy_back():
     origin.publish_all(*numbered(1, 3))
     copy = copy_of(origin)
     payloads(copy)
-    (place,) = copy.machine.state.cursors.values()
+    (cursor,) = copy.machine.state.cursors.values()
     asker, answers = Address("a", "asker"), []
     origin.world.mailboxes[asker] = lambda envelope: answers.append(
         decode_source_wire(envelope.data)
     )
-    later = replace(place, epoch=place.epoch + 1)
+    later = replace(cursor, epoch=cursor.epoch + 1)
     ask = SourceFetch("key", later, later, 0, None, [], SourceConsumer("h", {}), False, 1000)
     leader = origin.gateway.claims["S"][0]
     origin.world.send(Envelope(leader, asker, Channel.MACHINE, msgpack.encode(ask)))
@@ -375,7 +375,7 @@ def test_rollups_and_ttls_take_effect_in_a_copy_that_allows_them(kind, allowed, 
     assert payloads(copy) == left
 
 
-def test_several_sources_each_keep_their_order_and_their_place():
+def test_several_sources_each_keep_their_order_and_their_cursor():
     one = StreamRig()
     two = StreamRig(beside=one, name="T", subjects=["t"])
     sources = [

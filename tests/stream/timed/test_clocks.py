@@ -150,7 +150,7 @@ def test_stamps_are_true_as_soon_as_two_clocks_that_started_apart_agree(stream):
     assert stamp_error_s(rig) == 0
 
 
-def test_slow_pulses_do_not_look_like_skew(stream, caplog):
+def test_slow_heartbeats_do_not_look_like_skew(stream, caplog):
     rig, late = stream({}), []
     rig.world.advance(1)
     rig.world.drop = lambda envelope: (
@@ -316,7 +316,7 @@ def test_a_lone_replica_that_boots_with_a_clock_far_behind_loses_nothing(stream,
     assert (stamp_error_s(rig), len(rig.live())) == (0, 104)
 
 
-def test_a_wrong_clock_adds_no_letters_to_idle_groups(stream):
+def test_a_wrong_clock_adds_no_envelopes_to_idle_groups(stream):
     counts = []
     for errors in ({}, {"a": WRONG}):
         rig = stream(errors)

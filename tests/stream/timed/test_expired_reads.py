@@ -98,7 +98,7 @@ def test_an_expired_message_uncovers_an_older_one_that_lives_longer(monkeypatch)
     assert rig.live() == [2, 3]
 
 
-def test_guards_take_an_expired_message_as_gone(lagging):
+def test_expectations_take_an_expired_message_as_gone(lagging):
     rig = lagging.stream()
     lagging.old_and_new()
     assert code(rig.publish("s.old", headers={LAST_SUBJECT_SEQ: 2})) == 10071
@@ -211,7 +211,7 @@ def test_a_consumer_drops_a_redelivery_that_it_read_ahead(lagging):
     assert summary(rig.pull(5)) == [fresh]
 
 
-def test_each_message_that_was_read_ahead_goes_by_its_own_lifetime():
+def test_each_message_that_was_read_ahead_goes_by_its_own_ttl():
     rig = Rig(max_age=3 * SECOND, allow_msg_ttl=True)
     rig.create()
     for ttl in (60, 2, 60, "never", "2s", None):

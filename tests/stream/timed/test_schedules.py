@@ -17,9 +17,9 @@ def scheduling(replicas=3, **more):
 
 
 def plan(pattern, subject="s.plan", payload=b"body", **more):
-    marks = {f"Nats-Schedule-{name}": value for name, value in more.items()}
+    hdrs = {f"Nats-Schedule-{name}": value for name, value in more.items()}
     return message(
-        subject, payload, {"Nats-Schedule": pattern, "Nats-Schedule-Target": "s.out"} | marks
+        subject, payload, {"Nats-Schedule": pattern, "Nats-Schedule-Target": "s.out"} | hdrs
     )
 
 
@@ -49,9 +49,9 @@ def last_out(rig):
 )
 def test_a_pattern_gives_its_next_time(pattern, zone, due):
     now_ns = parse_time("2026-03-06T10:00:00.6Z")
-    marks = {b"Nats-Schedule": pattern.encode()}
-    marks |= {b"Nats-Schedule-Time-Zone": zone.encode()} if zone else {}
-    assert format_time(next_due_ns(marks, now_ns, now_ns)) == due
+    hdrs = {b"Nats-Schedule": pattern.encode()}
+    hdrs |= {b"Nats-Schedule-Time-Zone": zone.encode()} if zone else {}
+    assert format_time(next_due_ns(hdrs, now_ns, now_ns)) == due
 
 
 def test_a_delayed_message_takes_its_schedules_place_on_time():
@@ -123,7 +123,7 @@ def test_a_schedule_that_is_gone_or_replaced_never_fires(how, pattern):
     assert not rig.machine.state.repeats
 
 
-def test_a_guarded_cancellation_fails_once_the_firing_is_in_flight():
+def test_a_conditional_cancellation_fails_once_the_firing_is_in_flight():
     rig = scheduling()
     rig.publish_all(plan(at(rig, 1)))
     rig.world.stalled_disks = {"b", "c"}

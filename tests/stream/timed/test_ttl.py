@@ -95,7 +95,7 @@ def test_a_write_in_flight_is_not_replaced_by_a_marker():
     assert rig.live() == [2]
 
 
-def test_a_guard_sees_the_message_that_an_expiry_in_flight_uncovers():
+def test_an_expectation_sees_the_message_that_an_expiry_in_flight_uncovers():
     rig = StreamRig(allow_msg_ttl=True)
     rig.publish_all(message(), message(headers={TTL: 1}))
     rig.world.stalled_disks = {"b", "c"}

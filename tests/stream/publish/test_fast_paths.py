@@ -1,0 +1,148 @@
+"""Every shortcut through admission answers and stores what one message at a time would."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from jetray.stream.publish import handler
+from jetray.stream.publish.atomic import AtomicBatches
+from jetray.stream.publish.fast_ingest import FastIngest
+from jetray.stream.sources import ingest
+from jetray.stream.write import header_rules
+from jetray.stream.write.admission import JUDGED, Admission
+from tests.stream.rig import ID, LAST_ID, StreamRig, batch, code, message
+
+SEEDS = range(50)
+SUBJECTS = [f"s.{number}" for number in range(40)]
+
+
+def some_config(random):
+    discard, per_subject = random.choice(["old", "new"]), random.choice([-1, 1, 1, 4])
+    return {
+        "discard": discard,
+        "max_msgs": random.choice([-1, -1, 60]),
+        "max_bytes": random.choice([-1, -1, 6000]),
+        "max_msg_size": random.choice([-1, -1, 130]),
+        "max_msgs_per_subject": per_subject,
+        "discard_new_per_subject": discard == "new" and per_subject > 0 and random.random() < 0.7,
+    }
+
+
+def some_messages(random, headers=dict):
+    """Mostly small, so that a whole frame often passes a size limit that one message may fail."""
+    return [
+        message(random.choice(SUBJECTS), bytes(random.choice([0, 9, 20] * 9 + [140])), headers())
+        for _ in range(random.randint(1, 7))
+    ]
+
+
+def some_frame(random, number):
+    kind = random.choice(["plain", "other header", "ids", "last id", "atomic", "fast ingest"])
+    if kind == "other header":
+        return some_messages(random, lambda: {"Other": 1})
+    if kind == "ids":
+        return some_messages(random, lambda: {ID: random.randrange(200)})
+    if kind == "last id":  # its refusal shows the last id
+        return [message(headers={LAST_ID: "other"})]
+    messages = some_messages(random)
+    if kind == "atomic":
+        return batch(*messages, batch_id=f"b{number}")
+    if kind == "fast ingest":
+        operations = [0, *[1] * len(messages)]
+        return [
+            message(subject, payload, reply=f"r.f{number}.2.ok.{seq}.{operations[seq - 1]}.$FI")
+            for seq, (subject, payload, _, _) in enumerate(messages, 1)
+        ]
+    return [
+        message(subject, payload, reply=random.choice([None, None, ""]))
+        for subject, payload, _, _ in messages
+    ]
+
+
+def stored(rig):
+    """The messages, and all that later writes are judged by."""
+    live, state = rig.live(), rig.machine.state
+    read = state.contents.messages.read(live, 2**30)
+    ids = [(record or b"")[:8] for record in (state.ids.get(b"%d" % n) for n in range(200))]
+    assert read.times == sorted(set(read.times))
+    totals = state.contents.size_bytes, state.contents.last_seq, state.last_id, state.fast_batches
+    return live, read.subjects, read.headers, read.payloads, ids, totals
+
+
+def publish_at_random(seed):
+    random, history = Random(seed), []
+    rig = StreamRig(1, seed=seed, allow_atomic=True, allow_batched=True, **some_config(random))
+    for turn in range(15):
+        for number in range(random.randint(1, 3)):  # later frames meet pending writes
+            rig.send(*some_frame(random, 3 * turn + number))
+        history.append((rig.answers(), stored(rig)))
+        if random.random() < 0.3:
+            rig.api("PURGE", keep=random.randrange(5))
+    return history
+
+
+def source_at_random(seed):
+    random, history = Random(seed), []
+    origin = StreamRig(1, seed=seed)
+    config = some_config(random) | {"max_msg_size": -1}
+    copy = StreamRig(1, beside=origin, name="C", subjects=[], sources=[{"name": "S"}], **config)
+    for _ in range(10):
+        origin.publish_all(*some_messages(random, lambda: {ID: random.randrange(200)}))
+        origin.world.advance(2)
+        history.append(stored(copy))
+    return history
+
+
+def count_successes(monkeypatch, owner, name, counts):
+    real = getattr(owner, name)
+
+    def counted(*args):
+        result = real(*args)
+        counts[name] += bool(result)
+        return result
+
+    monkeypatch.setattr(owner, name, counted)
+
+
+def test_publishes_by_column_equal_publishes_one_by_one(monkeypatch):
+    counts = Counter()
+    count_successes(monkeypatch, handler, "try_stage", counts)
+    count_successes(monkeypatch, FastIngest, "_store_similar", counts)
+    by_column = [publish_at_random(seed) for seed in SEEDS]
+    assert counts["try_stage"] > 5 * len(SEEDS)
+    assert counts["_store_similar"] > len(SEEDS)
+
+    monkeypatch.setattr(handler, "try_stage", lambda *args: False)
+    monkeypatch.setattr(FastIngest, "_store_similar", lambda *args: 0)
+    monkeypatch.setattr(AtomicBatches, "_end_of_similar", lambda batches, frame, at, seq: at + 1)
+    for seed in SEEDS:
+        assert publish_at_random(seed) == by_column[seed], f"seed {seed}"
+
+
+def test_sourcing_by_column_equals_sourcing_one_by_one(monkeypatch):
+    counts = Counter()
+    count_successes(monkeypatch, Admission, "all_fit", counts)
+    by_column = [source_at_random(seed) for seed in SEEDS]
+    assert counts["all_fit"] > 5 * len(SEEDS)
+
+    monkeypatch.setattr(ingest, "needs_parsing", lambda *args: True)
+    for seed in SEEDS:
+        assert source_at_random(seed) == by_column[seed], f"seed {seed}"
+
+
+@pytest.mark.parametrize("name", sorted(JUDGED - {ID.encode()}))
+def test_no_fast_path_takes_a_header_that_has_a_rule(name, monkeypatch):
+    """This holds for a header as soon as it has a row in `header_rules`."""
+    seen = []
+
+    def see(rules, *args):
+        seen.append(args)
+        return b"s.a"
+
+    monkeypatch.setattr(header_rules.HeaderRules, "check", see)
+    monkeypatch.setattr(header_rules.HeaderRules, "rollup_subject", see)
+    rig, ruled = StreamRig(1, allow_atomic=True), message(headers={name.decode(): "1"})
+    answers = rig.publish_all(ruled, ruled) + rig.publish_all(*batch(ruled, ruled, ruled))
+    assert list(map(code, answers)) == [None] * 3
+    assert len(seen) == 5
