@@ -13,7 +13,9 @@ the gateway collects the declarations, checks the permission, and forwards the c
     meta's leader          a class in `meta/api/`, or `CatalogQueries` if any catalog can answer
     several leaders        a function `(context, call)` in a module of `gateway/api/calls/`
 
-`permission` and `retry` have no defaults, so every call states both.
+`permission` and `retry` have no defaults, so every call states both. A call that shows messages
+or subjects takes `api_effects.reads_stream`. Declare the request's struct beside the handler, as an
+`api_json.Strict`. `python -m tests.formats schemas` then adds it to the snapshot of schemas.
 """
 
 import re

@@ -22,6 +22,7 @@ async def add_move_status_to_json(
 
 
 def add_move_status(catalog: Catalog, raft_group: str, info: Fields) -> Fields:
+    """Add `cluster.desired` to an info, if its Raft group is not yet where it should be."""
     asset = catalog.assets.get(raft_group)
     if asset is None or not asset.unconverged_since_ns or "cluster" not in info:
         return info

@@ -45,7 +45,7 @@ class SnapshotRequest(Strict, frozen=True):
 class RestoreRequest(Struct, frozen=True):
     """The body of `STREAM.RESTORE`."""
 
-    # Plain values, since meta judges it later.
+    # Plain values, since meta validates the config later.
     config: Annotated[
         dict[str, Any], go_json.respelled(lambda config: go_json.canonical(config, StreamConfig))
     ] = {}

@@ -111,7 +111,7 @@ class ConsumerConfig(Strict, frozen=True):
 
     @property
     def group_key(self) -> str:
-        """The setting that says how a message's key is found. Empty unless it is a message group."""
+        """How a message's key is found. Empty unless the consumer is a message group."""
         return self.metadata.get(group_api.KEY, "")
 
     @property
@@ -179,7 +179,7 @@ _FIXED = {
 }
 _NAME_RULE = "can not contain '.', '*', '>', '\\', '/'"
 
-# Each rule is the test for a fault, and its error. The first fault found is the answer.
+# Each rule is a test that is true for an invalid config, and the error. The first match counts.
 _Rule = tuple[Callable[[ConsumerConfig, StreamConfig], object], Callable[[], ApiError]]
 
 _COMMON_RULES: tuple[_Rule, ...] = (

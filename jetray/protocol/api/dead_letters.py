@@ -12,7 +12,7 @@ from jetray.protocol.subjects import is_valid_filter
 
 SUBJECT = b"Jetray-Subject"
 REPLAY = b"Jetray-Replay"
-# Begins a dead letter's reply subject. No other message to a stream has such a one.
+# Begins a dead letter's reply subject, and that of no other message to a stream.
 REPLY_PREFIX = b"$JS.ACK."
 NO_ANSWER = "no stream has acknowledged it"
 MAX_HOPS = 8  # times that a message is copied as a dead letter, with no replay between
@@ -20,12 +20,12 @@ MAX_HOPS = 8  # times that a message is copied as a dead letter, with no replay 
 _HOPS = b"Jetray-Hops"
 _ID = b"Nats-Msg-Id"
 _FIRST_ID = b"Jetray-Msg-Id"
-# Orders to the stream that a message was published to, and an earlier death's marks.
+# Left out of a dead letter: instructions to the original's stream, and earlier dead-letter headers.
 _LEFT_OUT = re.compile(
     rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
     rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key|Hops|Replay)"
 )
-# Orders that another stream would refuse or obey. They are kept under other names.
+# Instructions that the dead-letter stream would refuse or obey. They get the prefix `Jetray-Was-`.
 _SET_ASIDE = re.compile(rb"(?<=\n)(?=Nats-(TTL|Incr|Schedule[^:\r\n]*):)")
 _WAS = b"Jetray-Was-"
 _REPUBLISHED = b"again:"
@@ -50,14 +50,14 @@ class _PublishAck(Struct):
     error: ErrorBody | None = None
 
 
-def dead_letter_headers(original: bytes, message_id: bytes, marks: list[headers.Field]) -> bytes:
+def dead_letter_headers(original: bytes, message_id: bytes, fields: list[headers.Field]) -> bytes:
     """Build a dead letter's headers from those of the original message."""
     first_id = headers.lookup(original, _ID)
     ours = headers.lookup(original, SUBJECT) or (first_id or b"").startswith(_REPUBLISHED)
     kept_id = [(_FIRST_ID, first_id)] if first_id and not ours else []
     block = _SET_ASIDE.sub(_WAS, _plain(original))
     count = (_HOPS, b"%d" % (hops(original) + 1))
-    return headers.extend(block, [(_ID, message_id), *marks, count, *kept_id])
+    return headers.extend(block, [(_ID, message_id), *fields, count, *kept_id])
 
 
 def hops(block: bytes) -> int:

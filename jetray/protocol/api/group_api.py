@@ -40,7 +40,7 @@ REPLAY_FAILED = errors.ErrorType(500, 10051, "dead letters can not be replayed: 
 class KeysRequest(Strict, frozen=True):
     """The body of `GROUP.KEYS`."""
 
-    key: str = ""  # as in `Jetray-Key`; just this one
+    key: str = ""  # as in `Jetray-Key`; if given, only this key is shown
     offset: Count = 0
     limit: Annotated[int, Meta(ge=1, le=KEYS_PAGE)] = 100
 
@@ -48,8 +48,8 @@ class KeysRequest(Strict, frozen=True):
 class KeyRequest(Strict, frozen=True):
     """The body of `GROUP.RELEASE` and `GROUP.SKIP`, which names a parked key."""
 
-    key: str = ""  # or none, for the message at `sequence`, which has no key
-    sequence: Count = 0  # only if it is parked at this message, which makes a repeat harmless
+    key: str = ""  # empty for a message without a key, which `sequence` then names
+    sequence: Count = 0  # act only if the key is parked at this message, so a repeat is harmless
 
 
 class EvictRequest(Strict, frozen=True):
@@ -70,7 +70,7 @@ class ReplayRequest(Strict, frozen=True):
 
     key: str = ""  # as in `Jetray-Key`; only its dead letters
     from_seq: Count = 1  # in the stream that holds the dead letters
-    upto_seq: Count = 0  # or that stream's last
+    upto_seq: Count = 0  # 0 for that stream's last
     republish: bool = False  # store them in their stream as new messages, for every consumer
 
 
@@ -79,7 +79,7 @@ class MemberInfo(Struct, frozen=True, omit_defaults=True):
 
     name: str
     leases: int
-    requested_messages: int = field(name="asking")  # for so many messages
+    requested_messages: int = field(name="asking")  # by its waiting pulls
     isolating: bool = False  # it holds a suspect or a blamed message, so it starts no other work
 
 

@@ -47,7 +47,7 @@ class NodeView(Struct, frozen=True):
     tags: tuple[str, ...]
     zone: str
     replicas: int  # on its disk, as far as meta knows
-    last_copy_in_memory: bool = False  # it is silent, and may have that of a stream or consumer
+    last_copy_in_memory: bool = False  # it is not online, and may hold an asset's only copy
 
 
 class Move(Struct, frozen=True):
@@ -67,14 +67,14 @@ class ClusterView(Struct, frozen=True):
     meta: list[str]
     nodes: list[NodeView]
     moving: int
-    moves: list[Move]  # the first of them
+    moves: list[Move]  # the first few of those that are moving
     wanted_nodes: list[tuple[str, ...]]  # the tags of each kind of node that is needed
 
 
 class RebalanceResponse(Struct, frozen=True):
     """The response to `CLUSTER.REBALANCE`."""
 
-    moving: int  # before this request; nothing more is started until that is 0
+    moving: int  # moves under way before this request; no more start until that is 0
     moves: list[Move]
     leaders: list[Move] = []
 

@@ -135,7 +135,7 @@ class GetMessageRequest(Strict, frozen=True):
     next_by_subj: str = ""
     start_time: str | None = None
     no_hdr: bool = False
-    # Only a direct get takes the rest.
+    # The other fields are for direct gets only.
     batch: Int64 = 0
     max_bytes: Int64 = 0
     multi_last: tuple[str, ...] = ()
@@ -173,7 +173,7 @@ _API_LEVELS = {
     "allow_batched": 4,
 }
 
-# Each rule is the test for a fault, and the words for it. The first fault found is the answer.
+# Each rule is a test that is true for an invalid config, and the text. The first match counts.
 _RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
     (
         lambda c: not api_json.is_valid_name(c.name),
@@ -330,7 +330,7 @@ def decode_create(name: str, body: bytes) -> StreamConfig:
 
 
 def decode_update(name: str, body: bytes) -> StreamConfig:
-    """Decode and validate `STREAM.UPDATE.<name>`. `validated_update` then compares it with the old."""
+    """Decode and validate `STREAM.UPDATE.<name>`. `validated_update` checks the change."""
     config = _validated(api_json.decode_request(body, _ConfigRequest))
     if config.name != name:
         raise errors.STREAM_NAME_MISMATCH()
@@ -454,7 +454,7 @@ def _check_subjects(config: StreamConfig) -> None:
                 raise INVALID(f"subjects that overlap with {api} api require no-ack to be true")
         later = subjects[position + 1 :]
         if subject not in wild:
-            # A literal can only meet itself or a wildcard.
+            # A literal can overlap only itself or a wildcard.
             later = [subject] if subject in later else [other for other in wild if other in later]
         for other in later:
             if overlap(subject, other):

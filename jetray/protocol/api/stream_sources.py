@@ -70,7 +70,7 @@ class StreamSource(Strict, frozen=True, omit_defaults=True):
 
     @property
     def remote(self) -> str:
-        """The server that the origin is on, named as NATS names a domain. Empty for this cluster."""
+        """The origin's server, named as NATS names a domain. Empty for this cluster."""
         found = _REMOTE_API.fullmatch(self.external.api) if self.external else None
         return found[1] if found else ""
 

@@ -1,4 +1,5 @@
-"""A stream leader's answers to the JetStream API: info, gets, purge, delete and backups.
+"""The API calls that a stream's leader answers. Start with `calls.py`, which declares them.
 
-Start at `requests.py`. The calls that list or change consumers are in `stream/consumers`.
+`requests.py` decides when each one runs, and `backup.py` declares those of snapshots and restores.
+The calls that list or change consumers are in `stream/consumers/requests.py`.
 """
