@@ -132,9 +132,9 @@ async def test_on_hosts_a_file_without_a_token_keeps_the_one_in_use(tmp_path):
 async def test_a_reload_that_is_interrupted_outlasts_a_restart_too(tmp_path, monkeypatch):
     ask = AdminClient.reload
 
-    async def interrupted(console, node, settings, revision, trial):
-        answer = await ask(console, node, settings, revision, trial)
-        if not trial:
+    async def interrupted(console, node, settings, revision, dry_run):
+        answer = await ask(console, node, settings, revision, dry_run)
+        if not dry_run:
             raise click.Abort
         return answer
 
