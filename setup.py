@@ -11,6 +11,8 @@ compiled = runpy.run_path(str(Path(__file__).parent / "jetray" / "compiled.py"))
 
 
 class BuildUnderDigest(build_ext):
+    """Names each build after a digest of its source, and deletes the older builds."""
+
     def run(self):
         for module in compiled["MODULES"]:
             build = compiled["build_of"](module)

@@ -32,6 +32,8 @@ class Rejected(Exception):
 
 @dataclass
 class Order:
+    """One order, as its events have built it."""
+
     version: int = 0  # the stream sequence of its last event
     status: str = "new"
     items: dict[str, int] = field(default_factory=dict)
@@ -64,6 +66,8 @@ def pay(order: Order) -> list[Event]:
 
 
 class Orders:
+    """Loads orders from their events, and appends new events to the stream."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 

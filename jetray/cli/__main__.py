@@ -1,3 +1,5 @@
+"""Runs the `jetray` command as `python -m jetray.cli`."""
+
 from jetray.cli.main import main
 
 main(prog_name="jetray")

@@ -9,11 +9,11 @@ from jetray.backup.restore.consumers import restored_consumers
 from jetray.backup.restore.outline import StreamOutline, depths
 from jetray.backup.restore.source import RestoreSource
 from jetray.backup.storage.replacing import has_started_over
-from jetray.meta.api.subject_owners import SubjectOwners
 from jetray.protocol.api.api_json import NO_TIME, parse_time
 from jetray.protocol.api.backup_api import RESTORE_NAME_IN_USE
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import decode_update
+from jetray.protocol.subject_owners import SubjectOwners
 
 
 class RestorePlan(Struct):

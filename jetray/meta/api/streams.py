@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from jetray.meta.api.subject_owners import SubjectOwners
 from jetray.meta.catalog import queries
 from jetray.meta.catalog.catalog import Asset, MoveOrigin
 from jetray.meta.placement.context import MetaContext
@@ -19,6 +18,7 @@ from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
 from jetray.protocol.api.stream_api import Placement, StreamConfig
+from jetray.protocol.subject_owners import SubjectOwners
 from jetray.wire.api_bodies import AssetLocation
 from jetray.wire.api_call import ApiCall, Permission, Retry
 from jetray.wire.api_effects import creates_stream, updates_stream

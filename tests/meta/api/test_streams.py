@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jetray.link.limits import ENVELOPE_BYTES
-from jetray.meta.api.subject_owners import SubjectOwners
 from jetray.meta.catalog import catalog, sync
 from jetray.meta.catalog.catalog import Catalog, CatalogUpdate, decode_catalog_update
+from jetray.protocol.subject_owners import SubjectOwners
 from jetray.protocol.subjects import overlap
 from jetray.wire.envelope import META_GROUP, NODE_MAILBOX, Channel
 from jetray.wire.gateway import ApiResponse, Quota

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 
 class _Branch:
-    __slots__ = ("children", "group")
+    __slots__ = ("children", "owner")
 
     def __init__(self) -> None:
         self.children: dict[str, _Branch] = {}
-        self.group = ""
+        self.owner = ""
 
 
 class SubjectOwners:
@@ -20,39 +20,39 @@ class SubjectOwners:
     def __init__(self) -> None:
         self._root = _Branch()
 
-    def add(self, account: str, subjects: Iterable[str], group: str) -> None:
+    def add(self, account: str, subjects: Iterable[str], owner: str) -> None:
         for subject in subjects:
             branch = self._root
             for token in (account, *subject.split(".")):
                 branch = branch.children.setdefault(token, _Branch())
-            branch.group = group
+            branch.owner = owner
 
     def remove(self, account: str, subjects: Iterable[str]) -> None:
         for subject in subjects:
             tokens, path = (account, *subject.split(".")), [self._root]
             for token in tokens:
                 path.append(path[-1].children[token])
-            path[-1].group = ""
+            path[-1].owner = ""
             for token in reversed(tokens):
                 branch = path.pop()
-                if not branch.group and not branch.children:
+                if not branch.owner and not branch.children:
                     del path[-1].children[token]
 
     def overlapping(self, account: str, subject: str) -> Iterator[str]:
-        """The streams that share a subject with this filter, some more than once."""
+        """Yield the owners that share a subject with this filter, some more than once."""
         tokens, top = subject.split("."), self._root.children.get(account)
         stack = [(top, 0)] if top else []
         while stack:
             branch, depth = stack.pop()
             if depth >= len(tokens):
-                if branch.group:
-                    yield branch.group
+                if branch.owner:
+                    yield branch.owner
                 if tokens[-1] == ">":
                     stack.extend((child, depth) for child in branch.children.values())
                 continue
             token, children = tokens[depth], branch.children
             for key in children if token in ("*", ">") else (token, "*", ">"):
                 if key == ">" and key in children:
-                    yield children[key].group
+                    yield children[key].owner
                 elif key in children:
                     stack.append((children[key], depth + 1))
