@@ -81,7 +81,7 @@ class Actor:
         return "gateway" if self.gateway else self.replicas.kind
 
     async def run(self) -> None:
-        """Serve until logged to stop. Cancelling this coroutine acts as a crash."""
+        """Serve until told to stop. Cancelling this coroutine acts as a crash."""
         node = self.spec.node
         try:
             await self.transport.listen(node.link_host, 0, str(node.actor_socket(self.spec.id)))
@@ -96,12 +96,15 @@ class Actor:
                 await self.gateway.close()
 
     def deliver(self, envelope: Envelope) -> None:
+        """Pass an envelope to this actor's control handler, replicas or gateway.
+
+        A gateway that once hosted replicas may still be sent their envelopes and heartbeats, and
+        drops them. It holds no mailbox but its own id.
+        """
         if envelope.channel is _CONTROL:
             self._on_control(control.decode(envelope), envelope.sender)
         elif self.gateway is None:
-            self.replicas.deliver(envelope)  # which drops those for a mailbox that it lacks
-        # A gateway that once hosted replicas may still be sent what was meant for them. It holds no
-        # mailbox but its own id, to which their heartbeats were sent too.
+            self.replicas.deliver(envelope)  # which drops an envelope for a mailbox that it lacks
         elif envelope.to.mailbox == self.spec.id and envelope.channel is not Channel.HEARTBEAT:
             self.gateway.deliver(envelope)
 

@@ -44,7 +44,11 @@ def _with_group_session(command: Callable[..., Awaitable[None]]) -> Callable[...
 @_with_group_session
 @click.option("--key", required=True, help="The key: subject, header:NAME or tokens:2,3.")
 @click.option(
-    "--filter", "filters", multiple=True, metavar="SUBJECT", help="Read only this; repeatable."
+    "--filter",
+    "filters",
+    multiple=True,
+    metavar="SUBJECT",
+    help="A subject to consume. Give it again for more.",
 )
 @click.option("--dead-letter", metavar="SUBJECT", help="Where failed messages are published.")
 @click.option(
@@ -53,8 +57,14 @@ def _with_group_session(command: Callable[..., Awaitable[None]]) -> Callable[...
     help="Whether a failed message's key goes on, or is parked."
     "  [default: continue with --dead-letter, or hold]",
 )
-@click.option("--max-deliver", default=0, help="Most tries [default: 5 with --dead-letter, or any]")
-@click.option("--ack-wait", type=Duration(), default="30s", show_default=True, help="Lease time.")
+@click.option(
+    "--max-deliver",
+    default=0,
+    help="How often a message is delivered at most.  [default: 5 with --dead-letter, or no limit]",
+)
+@click.option(
+    "--ack-wait", type=Duration(), default="30s", show_default=True, help="How long a lease lasts."
+)
 @click.option("--max-leases", default=1000, show_default=True, help="The most messages in flight.")
 async def create(
     session: ApiSession,

@@ -123,7 +123,9 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--tlsca", envvar="NATS_CA", help="The CA file to trust [env: NATS_CA]")
     @click.option("--tlscert", envvar="NATS_CERT", help="A client certificate [env: NATS_CERT]")
     @click.option("--tlskey", envvar="NATS_KEY", help="Its key file [env: NATS_KEY]")
-    @click.option("--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Do TLS before INFO.")
+    @click.option(
+        "--tlsfirst", envvar="NATS_TLSFIRST", is_flag=True, help="Start with the TLS handshake."
+    )
     @data_option
     @click.option("--timeout", type=Duration(), default="15s", help="How long to wait for a reply.")
     @functools.wraps(command)

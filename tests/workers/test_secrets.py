@@ -18,10 +18,10 @@ def handle(message):
 RAY = """
 import signal, subprocess, sys, tempfile, time
 from pathlib import Path
-from jetray.actors.ray.local_ray import private_ray
+from jetray.actors.ray.local_ray import start_local_ray
 
 done = Path(sys.argv[1])
-with tempfile.TemporaryDirectory(dir="/tmp") as directory, private_ray(Path(directory)):
+with tempfile.TemporaryDirectory(dir="/tmp") as directory, start_local_ray(Path(directory)):
     import ray
 
     address = ray.get_runtime_context().gcs_address

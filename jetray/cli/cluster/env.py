@@ -33,7 +33,9 @@ def env(target: Target) -> None:
 
 @click.command()
 @data_option
-@click.option("--timeout", type=Duration(), default="15m", show_default=True, help="Wait limit.")
+@click.option(
+    "--timeout", type=Duration(), default="15m", show_default=True, help="How long to wait."
+)
 def wait(data: Path | None, timeout: float) -> None:
     """Wait until a cluster that is starting is ready, and show it."""
     directories = data_directories(data)
