@@ -1,4 +1,4 @@
-"""A whole cluster in this process: real actors, sockets and files, and no Ray.
+"""A complete cluster in this process: real actors, sockets and files, and no Ray.
 
     async with Cluster(tmp_path, nodes=3) as cluster:
         client = await nats.connect(cluster.urls[0])
@@ -37,7 +37,7 @@ TIMEOUT_S = 60
 
 
 class Machine:
-    """Stands in for Ray on one node: runs its actors as tasks."""
+    """The `Launcher` of one node, which runs its actors as asyncio tasks in place of Ray."""
 
     def __init__(self, cluster, spec):
         self.spec = spec
@@ -62,7 +62,7 @@ class Machine:
         tasks = [self.tasks[name] for name in names]
         for process in [self.node if name == "node" else self.actors[name] for name in names]:
             if process is not None:
-                process.scope.ended = True  # so that none sees another go
+                process.scope.ended = True  # so that no actor reacts to another's death
         for task in tasks:
             task.cancel()
         if tasks:
@@ -85,11 +85,13 @@ class Machine:
 
 
 class Cluster:
+    """Starts, stops and crashes the nodes of an in-process cluster. An async context manager."""
+
     def __init__(self, directory, nodes=1, config="", port=0):
         """`config` is a `Config`, or YAML text. Without a `port`, each node takes any free one."""
         self.directory = Path(directory)
         self.config = config_file.parse(config) if isinstance(config, str) else config
-        if not port:  # the ports beside arbitrary ones may be anyone's
+        if not port:  # the port at an offset from a random one may be in use
             self.config = replace(self.config, monitor_port_offset=0)
         self.machines = []
         self.failures = []
@@ -117,9 +119,9 @@ class Cluster:
     async def __aenter__(self):
         self.directory.mkdir(parents=True, exist_ok=True)
         self.syncer = best_syncer()
-        self._run = Path(tempfile.mkdtemp(prefix="jetray-"))
+        self._run_dir = Path(tempfile.mkdtemp(prefix="jetray-"))
         try:
-            self._charter = bootstrap.load_or_create_cluster(self.directory, self._count)
+            self._cluster_identity = bootstrap.load_or_create_cluster(self.directory, self._count)
             for _ in range(self._count):
                 self._add_machine().boot()
             await self.ready()
@@ -133,7 +135,7 @@ class Cluster:
         self.syncer.close()
         for holder in self._reserved:
             holder.close()
-        shutil.rmtree(self._run)
+        shutil.rmtree(self._run_dir)
         self._raise_failures()
 
     async def ready(self):
@@ -205,8 +207,8 @@ class Cluster:
         spec = bootstrap.local_spec(
             index,
             self.directory,
-            self._run,
-            self._charter,
+            self._run_dir,
+            self._cluster_identity,
             self.config,
             client_port,
             self._link_ports,

@@ -41,10 +41,10 @@ def _replies_fit_their_schemas(_audit):
     """Holds every API reply and ack of this process's gateways to NATS's schemas."""
     route = InboundQueue.route
 
-    def audited(self, parcel, reach, parts=None):
+    def audited(self, routed, reach, parts=None):
         if reach == REPLIED:
-            _audit.note(parcel.batch.payloads)
-        route(self, parcel, reach, parts)
+            _audit.record(routed.batch.payloads)
+        route(self, routed, reach, parts)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InboundQueue, "route", audited)

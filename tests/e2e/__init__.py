@@ -1,0 +1,1 @@
+"""End-to-end tests: real clients against complete clusters, often beside nats-server."""

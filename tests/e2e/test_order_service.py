@@ -1,3 +1,5 @@
+"""The event-sourced order service in examples/ loses and repeats no command."""
+
 import asyncio
 import sys
 

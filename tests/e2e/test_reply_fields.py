@@ -55,7 +55,7 @@ async def test_replies_have_only_fields_that_nats_server_sends(nats_server, jetr
     assert [(subject, path) for subject, path in more if ".cluster" not in path] == []
 
 
-async def test_the_audit_finds_a_stray_field_at_any_depth(nats_server):
+async def test_the_audit_finds_an_undefined_field_at_any_depth(nats_server):
     found = await replies(nats_server)
     info, listing = found["STREAM.INFO.M"], found["CONSUMER.LIST.O"]
     assert schemas.violations(info) == schemas.violations(listing) == []

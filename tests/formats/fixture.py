@@ -91,10 +91,12 @@ async def _fill_orders(js):
 
 async def _fill_others(js, raw):
     await js.add_stream(name="JOBS", retention="workqueue", num_replicas=3, allow_atomic=True)
-    for place in range(1, 6):
-        headers = {"Nats-Batch-Id": "batch", "Nats-Batch-Sequence": place}
+    for batch_seq in range(1, 6):
+        headers = {"Nats-Batch-Id": "batch", "Nats-Batch-Sequence": batch_seq}
         await raw.request(
-            "JOBS", b"job", headers=headers | {"Nats-Batch-Commit": 1} if place == 5 else headers
+            "JOBS",
+            b"job",
+            headers=headers | {"Nats-Batch-Commit": 1} if batch_seq == 5 else headers,
         )
     for message in await (await js.pull_subscribe("JOBS", "worker")).fetch(2, 30):
         await message.ack_sync(30)
@@ -120,11 +122,11 @@ async def _move(cluster, raw):
         config = {"name": "TIMED", **features.STREAMS["TIMED"], "num_replicas": count}
         assert "error" not in await raw.api("STREAM.UPDATE.TIMED", config)
 
-        async def settled(count=count):
+        async def caught_up(count=count):
             (timed,) = [each for each in (await cluster.status()).streams if each.name == "TIMED"]
             return [peer.lag for peer in timed.replicas] == [0] * count
 
-        await eventually(settled)
+        await eventually(caught_up)
 
 
 async def describe(server):
@@ -163,12 +165,12 @@ def _config(info):
 
 
 async def _answered(raw, subject):
-    """Asks until the group has a leader."""
+    """Repeat an API request until its Raft group has a leader, and return the reply."""
     answers = []
 
-    async def ask():
+    async def has_leader():
         answers.append(await raw.api(subject))
         return answers[-1].get("error", {}).get("code") != 503
 
-    await eventually(ask)
+    await eventually(has_leader)
     return answers[-1]

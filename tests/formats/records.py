@@ -24,8 +24,8 @@ _QUOTAS = [
     "memory_max_stream_bytes",
 ]
 _FILES = {"cert_file": "cert.pem", "key_file": "key.pem", "ca_file": "ca.pem"}
-# Logins are checked as they are read, so made-up values will not do.
-_LOGINS = {
+# An auth config is validated as it is decoded, so made-up values will not do.
+_AUTH_CONFIG = {
     "token": "the owner's",
     "domain": "hub",
     "mappings": _MAPPINGS,
@@ -90,8 +90,8 @@ def make():
     """Each schema's label, and an encoded list with a value of each of its variants."""
     numbers = itertools.count(101)
     return {
-        label: encode(_samples(inspect.type_info(declared(place)), numbers))
-        for label, place in STORED.items()
+        label: encode(_samples(inspect.type_info(declared(location)), numbers))
+        for label, location in STORED.items()
     }
 
 
@@ -103,7 +103,7 @@ def _samples(info, numbers):
         case inspect.UnionType():
             return [value for each in info.types for value in _samples(each, numbers)]
         case inspect.StructType(cls=cls) if cls is AuthConfig:
-            return [convert(_LOGINS, AuthConfig)]
+            return [convert(_AUTH_CONFIG, AuthConfig)]
         case inspect.StructType():
             return [info.cls(**{each.name: _not_default(each, numbers) for each in info.fields})]
         case inspect.CollectionType():

@@ -72,7 +72,9 @@ BETWEEN_ACTORS = {
     "source and origin": "wire.sources:SourceWire",
     "direct gets": "wire.api_bodies:LastGets",
     "end of a restore": "wire.restore:RestoreEnd",
-    "dead letter replay": "wire.api_bodies:QueueReplaysRequest,QueueReplaysResponse,RepublishRequest",
+    "dead letter replay": (
+        "wire.api_bodies:QueueReplaysRequest,QueueReplaysResponse,RepublishRequest"
+    ),
     "commit of a restore": "wire.api_bodies:RestoreCommit",
     "node control": "actors.control:Control",
     "node spec": "actors.spec:NodeSpec",
@@ -93,21 +95,30 @@ PUBLIC = {
     "nak options": "consumer.acks.ack_format:_NakOptions",
     "monitoring options": "gateway.monitor.server_stats:MonitorOptions",
     "stream config request": "protocol.api.stream_api:_ConfigRequest",
-    "stream requests": "protocol.api.stream_api:InfoRequest,PurgeRequest,DeleteMessageRequest,GetMessageRequest,StepDownRequest",
-    "consumer requests": "protocol.api.consumer_api:CreateRequest,ConsumerPageRequest,PauseRequest,ResetRequest,UnpinRequest",
+    "stream requests": (
+        "protocol.api.stream_api:"
+        "InfoRequest,PurgeRequest,DeleteMessageRequest,GetMessageRequest,StepDownRequest"
+    ),
+    "consumer requests": (
+        "protocol.api.consumer_api:"
+        "CreateRequest,ConsumerPageRequest,PauseRequest,ResetRequest,UnpinRequest"
+    ),
     "cluster requests": "protocol.api.cluster_api:PeerRequest,MoveRequest,StreamPageRequest",
     "backup requests": "protocol.api.backup_api:SnapshotRequest,RestoreRequest",
     "group requests": "protocol.api.group_api:KeysRequest,KeyRequest,EvictRequest,ReplayRequest",
     "group responses": "protocol.api.group_api:GroupInfo,KeysPage,ReplayResponse",
-    "operator requests": "protocol.api.operator_api:NodeRequest,RemoveNodeRequest,MoveMemoryRequest,RebalanceRequest,RecoverRequest",
+    "operator requests": (
+        "protocol.api.operator_api:"
+        "NodeRequest,RemoveNodeRequest,MoveMemoryRequest,RebalanceRequest,RecoverRequest"
+    ),
     "operator responses": "protocol.api.operator_api:ClusterView,RebalanceResponse,RecoveryPlan",
 }
 SECTIONS = {"Stored": STORED, "Between actors": BETWEEN_ACTORS, "Public": PUBLIC}
 
 
-def declared(place):
+def declared(location):
     """The type at `module:Name`. `A|B` is a union, and `A,B` a tuple of separate schemas."""
-    module, names = place.split(":")
+    module, names = location.split(":")
 
     def find(name):
         return pkgutil.resolve_name(f"jetray.{module}:{name}")
@@ -141,8 +152,8 @@ def render():
     labels = {declared(at): label for each in SECTIONS.values() for label, at in each.items()}
     lines = []
     for title, section in SECTIONS.items():
-        for label, place in section.items():
-            kind = declared(place)
+        for label, location in section.items():
+            kind = declared(location)
             start = f"[{title}] {label}: "
             lines += [*_lines(start, inspect.type_info(kind), labels, expanded=kind), ""]
     return "\n".join(lines)

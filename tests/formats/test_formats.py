@@ -1,4 +1,4 @@
-"""What any released format wrote opens whole, and all that is written names its format."""
+"""What any released format wrote opens intact, and all that is written names its format."""
 
 import json
 import re
@@ -55,13 +55,16 @@ async def check_orders_go_on(server):
         "keys"
     ]
     assert (key["key"], key["state"], key["sequence"]) == ("orders.b", "parked", 1)
-    handed = await (await js.pull_subscribe_bind("group", "ORDERS")).fetch(2, 30)
-    assert sorted(message.metadata.sequence.stream for message in handed) == [5, 6]
+    delivered = await (await js.pull_subscribe_bind("group", "ORDERS")).fetch(2, 30)
+    assert sorted(message.metadata.sequence.stream for message in delivered) == [5, 6]
     return js
 
 
 async def check_features_go_on(server):
-    """Follows `check_orders_go_on`, whose new order GATHERED must take, and nothing twice."""
+    """Check that sources, timers, counters and groups resume where the fixture left them.
+
+    Call it after `check_orders_go_on`, whose new order GATHERED must copy exactly once.
+    """
     raw = await server.raw()
 
     async def holds(stream, subjects):
@@ -93,11 +96,11 @@ async def check_features_go_on(server):
     }
 
 
-async def test_a_data_directory_opens_whole(kept, caplog):
+async def test_a_data_directory_opens_intact(kept, caplog):
     seen = json.loads((kept / "seen.json").read_text())
     assert [len(seen[name]["messages"]) for name in ("ORDERS", "JOBS", "KV_settings")] == [29, 3, 6]
     for name, consumer in seen["LIMITED"]["consumers"].items():
-        if name.startswith("JS_MIRROR_"):  # it loses this when its mirror next asks
+        if name.startswith("JS_MIRROR_"):  # it loses this when its mirror next fetches
             consumer["config"].pop("inactive_threshold", None)
     async with (
         Cluster(kept / "data", fixture.NODES, fixture.CONFIG) as cluster,
@@ -115,24 +118,24 @@ async def test_a_data_directory_opens_whole(kept, caplog):
         await check_features_go_on(server)
     # So that the release which wrote it refuses it, now that it may have newer kinds of entry.
     assert identity.read(kept / "data" / "n1").format == identity.FORMAT
-    # A replica that could not read its files would be mended from its peers, and say so here.
+    # A replica that could not read its files would be repaired from its peers, and say so here.
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     in_memory = re.compile(r".*(MEMORY|pinned).* has lost all that it kept in memory.*")
     assert [each for each in errors if not in_memory.fullmatch(each)] == []
 
 
-async def test_a_backup_restores_whole(kept, jetray_cluster):
+async def test_a_backup_restores_intact(kept, jetray_cluster):
     seen = json.loads((kept / "seen.json").read_text())["ORDERS"]
     await online(jetray_cluster, "restore", kept / "backup", kept / "increment")
     now = (await fixture.describe(jetray_cluster))["ORDERS"]
     for part in "config", "state", "messages":
         assert as_it_was(now[part], seen[part]) == seen[part]
     js = await check_orders_go_on(jetray_cluster)
-    handed = await (await js.pull_subscribe_bind("plain", "ORDERS")).fetch(2, 30)
-    assert [message.metadata.sequence.stream for message in handed] == [7, 10]
+    delivered = await (await js.pull_subscribe_bind("plain", "ORDERS")).fetch(2, 30)
+    assert [message.metadata.sequence.stream for message in delivered] == [7, 10]
 
 
-async def test_a_set_of_backups_restores_whole(kept, tmp_path_factory):
+async def test_a_set_of_backups_restores_intact(kept, tmp_path_factory):
     seen = json.loads((kept / "seen.json").read_text())
     async with (
         Cluster(tmp_path_factory.mktemp("empty"), fixture.NODES, fixture.CONFIG) as cluster,

@@ -40,7 +40,7 @@ def structs(sources):
 
 
 def reached_from(*sections):
-    kinds = [schemas.declared(place) for section in sections for place in section.values()]
+    kinds = [schemas.declared(location) for section in sections for location in section.values()]
     return {cls: info for kind in kinds for cls, info in schemas.structs_in(kind).items()}
 
 

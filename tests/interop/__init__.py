@@ -1,0 +1,1 @@
+"""Tests with the `nats` CLI and with NATS's Go and JavaScript clients."""

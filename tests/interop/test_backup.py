@@ -33,7 +33,7 @@ async def test_a_backup_of_one_server_restores_into_the_other(
     assert (await fetch(restored, 1))[0].metadata.sequence.stream == 41
 
 
-async def test_nats_takes_what_jetray_adds_to_a_backup(
+async def test_nats_accepts_what_jetray_adds_to_a_backup(
     nats_server, jetray_server, nats_cli, tmp_path
 ):
     js, group = (
@@ -56,5 +56,7 @@ async def test_the_cli_is_told_of_a_damaged_file(jetray_server, nats_cli, tmp_pa
     data = bytearray((path / "stream.arc.s2").read_bytes())
     data[len(data) // 2] ^= 1
     (path / "stream.arc.s2").write_bytes(data)
-    said = await nats_cli(jetray_server.url, "backup", "restore", "stream", str(path), check=False)
-    assert "restore failed" in said and not await js.streams_info()
+    output = await nats_cli(
+        jetray_server.url, "backup", "restore", "stream", str(path), check=False
+    )
+    assert "restore failed" in output and not await js.streams_info()

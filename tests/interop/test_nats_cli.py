@@ -59,11 +59,11 @@ async def test_consumer_next_gives_messages_in_order_and_acks_them(nats, orders)
 async def test_sub_prints_what_pub_sends(nats):
     subscriber = asyncio.create_task(nats("sub", "news.*", "--count=1"))
 
-    async def heard():
+    async def received():
         await nats("pub", "news.today", "sunny", "--header=Source:window")
         return subscriber.done()
 
-    await eventually(heard)
+    await eventually(received)
     assert re.search(r'Received on "news.today"\s+Source: window\s+sunny', await subscriber)
 
 

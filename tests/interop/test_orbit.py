@@ -1,3 +1,5 @@
+"""The orbit.go extensions work on jetray: batches, counters and partitioned consumer groups."""
+
 import json
 
 import pytest

@@ -1,0 +1,1 @@
+"""Rigs that all tests share: clients, broker handles, schema checks, tools and waiting."""

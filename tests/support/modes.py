@@ -1,4 +1,4 @@
-"""Who may use a file."""
+"""Checks the permission bits of a file."""
 
 from contextlib import suppress
 

@@ -15,6 +15,8 @@ CONNECT = {"verbose": False, "headers": True, "no_responders": True, "protocol":
 
 @dataclass(frozen=True)
 class Message:
+    """One MSG or HMSG as received. `head` is its header block."""
+
     subject: str
     sid: str
     reply: str

@@ -32,6 +32,7 @@ _NUMBER = re.compile(rb"[1-9]\d*")
 
 @functools.cache
 def module():
+    """The directory of the jsm.go module, or None if Go is missing outside CI."""
     if not shutil.which("go") and not os.environ.get("CI"):
         return None
     command = ["go", "mod", "download", "-json", "github.com/nats-io/jsm.go"]
@@ -66,12 +67,14 @@ def violations(document, kind=""):
     if validator is None:
         return []
     name = kind.rpartition(".")[2]
-    found = [path for path in strays(document, [validator.schema]) if not _is_known(name, path)]
-    stray = [f"{kind} at ${path}: NATS has no such field" for path in found]
-    return [*_explain(validator.iter_errors(document), kind), *stray]
+    found = [
+        path for path in undefined_fields(document, [validator.schema]) if not _is_known(name, path)
+    ]
+    undefined = [f"{kind} at ${path}: NATS has no such field" for path in found]
+    return [*_explain(validator.iter_errors(document), kind), *undefined]
 
 
-def strays(value, schemas, path=""):
+def undefined_fields(value, schemas, path=""):
     """The paths of the fields that none of the schemas, or of their alternatives, defines.
 
     Most of NATS's schemas allow any other field, but strict clients do not.
@@ -80,12 +83,12 @@ def strays(value, schemas, path=""):
     if isinstance(value, list):
         items = [part["items"] for part in parts if "items" in part]
         for item in value:
-            yield from strays(item, items, f"{path}[]")
+            yield from undefined_fields(item, items, f"{path}[]")
     elif isinstance(value, dict) and any("properties" in part for part in parts):
         for name, inner in value.items():
             defined = [p["properties"][name] for p in parts if name in p.get("properties", ())]
             if defined:
-                yield from strays(inner, defined, f"{path}.{name}")
+                yield from undefined_fields(inner, defined, f"{path}.{name}")
             else:
                 yield f"{path}.{name}"
 
@@ -98,7 +101,7 @@ def _with_alternatives(schemas):
 
 
 def _is_known(reply, path):
-    """Whether it is one of jetray's own fields, or one that nats-server sends too."""
+    """Whether the field at `path` is one of jetray's own, or one that nats-server sends too."""
     own = path.rpartition(".")[2].startswith("jetray")
     return own or path in BEYOND_THE_SCHEMAS.get(reply, ())
 
@@ -122,13 +125,13 @@ def check(document, kind=""):
 
 
 class Audit:
-    """Notes the API replies and acks that gateways send, to check one document of each shape."""
+    """Records the API replies and acks that gateways send, and checks one of each shape."""
 
     def __init__(self):
         self._passed = set()
         self._unchecked = {}
 
-    def note(self, payloads):
+    def record(self, payloads):
         for payload in payloads[:1] + payloads[1:][-1:]:
             if payload.startswith((_TYPED, *_PUB_ACK)):
                 shape = hash(_NUMBER.sub(b"1", payload))

@@ -1,4 +1,7 @@
-"""Runs an actor that is slow to build and dies as it serves. Prints each life that gets so far."""
+"""Runs a Ray actor that is slow to construct, and that exits as soon as it serves.
+
+Prints a line for each incarnation of the actor that gets as far as serving.
+"""
 
 import os
 import socket
@@ -7,7 +10,7 @@ from pathlib import Path
 
 from jetray.actors.ray.local_ray import start_local_ray
 
-LIVES = 2
+INCARNATIONS = 2
 
 
 def main():
@@ -20,15 +23,15 @@ def main():
 
         from jetray.actors.ray.ray_actors import serve_after_init
 
-        @ray.remote(max_restarts=LIVES - 1)
+        @ray.remote(max_restarts=INCARNATIONS - 1)
         class Slow:
             def __init__(self, address):
                 self.address = address
                 # A first call makes Ray tell this process that it is restarting.
-                ray.wait([ray.get_runtime_context().current_actor.rest.remote()], timeout=1)
+                ray.wait([ray.get_runtime_context().current_actor.noop.remote()], timeout=1)
                 serve_after_init()
 
-            def rest(self):
+            def noop(self):
                 pass
 
             def serve(self):
@@ -37,9 +40,9 @@ def main():
 
         _kept = Slow.remote(server.getsockname())
         server.settimeout(50)
-        for life in range(LIVES):
+        for incarnation in range(INCARNATIONS):
             server.accept()
-            print("serving in life", life, flush=True)
+            print("serving in incarnation", incarnation, flush=True)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class Load:
             self.audit.record(await producer.send())
             self.acks += 1
 
-    async def flows(self):
+    async def wait_for_acks(self):
         goal = self.acks + ACKS_BETWEEN_FAULTS
         await eventually(lambda: self.acks >= goal, RECOVERY_TIMEOUT_S)
 
@@ -72,20 +72,20 @@ async def test_acked_messages_survive_the_leaders_node_and_then_every_process(tm
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(load.run())
-            await load.flows()
+            await load.wait_for_acks()
 
             status = await tools.run(JETRAY, "status", "--json", "--data", broker.data)
             nodes = {node["name"]: node for node in json.loads(status.stdout)["nodes"]}
             actors = nodes[(await cluster())["leader"]]["actors"]
             kill([psutil.Process(actor["pid"]) for actor in actors])
-            await load.flows()
+            await load.wait_for_acks()
             await eventually(all_current, RECOVERY_TIMEOUT_S)
 
             up = psutil.Process(broker.processes[0].pid)
             kill([up, *up.children(recursive=True)])
             broker.__exit__()
             await asyncio.to_thread(broker.__enter__)
-            await load.flows()
+            await load.wait_for_acks()
             await eventually(all_current, RECOVERY_TIMEOUT_S)
             load.stop()
         await client.close()

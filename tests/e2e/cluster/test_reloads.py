@@ -1,4 +1,4 @@
-"""A reload reaches what was down, and outlasts a restart."""
+"""A reloaded auth config reaches nodes that were down, and survives a restart."""
 
 from pathlib import Path
 
@@ -54,11 +54,11 @@ async def test_a_node_that_returns_or_is_added_never_has_the_old_logins(tmp_path
         await eventually(lambda: is_revoked(server, 0))
         given, configure = [], LiveAuth.configure
 
-        def noting(clients, admission):
-            given.append(admission.accounts["B"].users["b"].token)
-            configure(clients, admission)
+        def recording(live_auth, auth):
+            given.append(auth.accounts["B"].users["b"].token)
+            configure(live_auth, auth)
 
-        monkeypatch.setattr(LiveAuth, "configure", noting)
+        monkeypatch.setattr(LiveAuth, "configure", recording)
         await cluster.start(1)
         await cluster.add_node()
         assert given == ["c", "c"]
@@ -85,8 +85,8 @@ async def test_a_node_without_the_new_certificate_revokes_and_is_shown_as_behind
         (gateway,) = cluster.actors(1, "gateway")
         working = gateway.gateway.reload
 
-        async def reload_without_the_key(admission):  # nodes in one process share their files
-            await working(replace(admission, tls=replace(admission.tls, key_file="missing.key")))
+        async def reload_without_the_key(auth):  # nodes in one process share their files
+            await working(replace(auth, tls=replace(auth.tls, key_file="missing.key")))
 
         gateway.gateway.reload = reload_without_the_key
         await reload_with(tmp_path, AFTER + tls)
@@ -130,10 +130,10 @@ async def test_on_hosts_a_file_without_a_token_keeps_the_one_in_use(tmp_path):
 
 
 async def test_a_reload_that_is_interrupted_outlasts_a_restart_too(tmp_path, monkeypatch):
-    ask = AdminClient.reload
+    send_reload = AdminClient.reload
 
-    async def interrupted(console, node, settings, revision, dry_run):
-        answer = await ask(console, node, settings, revision, dry_run)
+    async def interrupted(client, node, settings, revision, dry_run):
+        answer = await send_reload(client, node, settings, revision, dry_run)
         if not dry_run:
             raise click.Abort
         return answer
@@ -156,51 +156,52 @@ async def test_a_reload_that_cannot_be_saved_revokes_and_says_so(tmp_path):
         await eventually(lambda: is_revoked(server, 0))
 
 
-class Starts:
-    """What a data directory's record makes of starts and reloads, each with one token."""
+class StartHistory:
+    """Records starts and reloads in one data directory, each with a config of one token."""
 
     def __init__(self, data):
         self.data, self.revisions = data, []
 
     def start(self, token, file="jetray.yaml", extra=""):
+        """Record a start with `token` in the config, and return the token that takes effect."""
         settings = config_file.parse(f"token: {token}\n{extra}")
         record = auth_record.record_start(self.data, settings, file and self.data / file)
         self.revisions.append(record.revision)
         return record.applied_to(settings).token
 
     def reload(self, token, file, extra=""):
-        admission = config_file.parse(f"token: {token}\n{extra}", str(self.data / file)).auth
+        auth = config_file.parse(f"token: {token}\n{extra}", str(self.data / file)).auth
         revision = auth_record.next_revision(auth_record.read(self.data).revision)
-        auth_record.record_reload(self.data, admission, revision, self.data / file)
+        auth_record.record_reload(self.data, auth, revision, self.data / file)
 
 
 @pytest.mark.parametrize("file", ["jetray.yaml", None])
 def test_a_reload_outlasts_restarts_until_the_logins_in_the_file_change(tmp_path, file):
-    starts = Starts(tmp_path)
-    assert starts.start("old", file) == "old"
-    starts.reload("new", "other.yaml")
-    assert starts.start("old", file) == "new"
-    assert starts.start("old", file, "log: {level: debug}") == "new"
+    history = StartHistory(tmp_path)
+    assert history.start("old", file) == "old"
+    history.reload("new", "other.yaml")
+    assert history.start("old", file) == "new"
+    assert history.start("old", file, "log: {level: debug}") == "new"
     assert "other.yaml" in auth_record.explain(tmp_path, auth_record.read(tmp_path))[0]
-    assert starts.start("newer", file) == "newer"
-    assert starts.start("old", file) == "old"
-    first, second, third, fourth, fifth = starts.revisions
+    assert history.start("newer", file) == "newer"
+    assert history.start("old", file) == "old"
+    first, second, third, fourth, fifth = history.revisions
     assert first < second == third < fourth < fifth
 
 
 def test_an_edit_that_was_reloaded_can_be_taken_back_in_the_file(tmp_path):
-    starts = Starts(tmp_path)
-    starts.start("old")
-    starts.reload("new", "jetray.yaml")
+    history = StartHistory(tmp_path)
+    history.start("old")
+    history.reload("new", "jetray.yaml")
     assert "new" not in (tmp_path / auth_record.FILE).read_text().replace(str(tmp_path), "")
-    assert starts.start("old") == "old"
+    assert history.start("old") == "old"
 
 
 def test_a_start_names_a_reload_whose_certificate_has_gone(tmp_path):
     Authority(tmp_path)
-    starts = Starts(tmp_path)
-    starts.start("old")
-    starts.reload("new", "other.yaml", "tls: {cert_file: server.pem, key_file: server.key}")
+    history = StartHistory(tmp_path)
+    history.start("old")
+    history.reload("new", "other.yaml", "tls: {cert_file: server.pem, key_file: server.key}")
     (tmp_path / "server.key").unlink()
     with pytest.raises(identity.DataDirError, match=r"server.key.*other.yaml.*logins.json"):
         auth_record.check_certificates(tmp_path, auth_record.read(tmp_path))

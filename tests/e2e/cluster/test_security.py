@@ -22,7 +22,7 @@ from tests.gateway.keys import Authority
 from tests.support.servers import Server
 from tests.support.waiting import eventually
 
-PATIENT = "gateway: {auth_timeout: 20}\n"
+PATIENT = "gateway: {auth_timeout: 20}\n"  # so that a busy machine fails no login
 UNMONITORED = "monitor_port_offset: 0\n"  # as `Cluster` runs
 EVERY_METHOD = USERS.replace("max_connections: 2", "system: true")
 EVERY_METHOD += "      device: {certificate: device@example.org}\n" + PATIENT
@@ -39,12 +39,13 @@ accounts:
       free: {token: free}
       limited:
         token: limited
-        permissions: {publish: {deny: shut}, subscribe: {deny: secret.>}}
+        permissions: {publish: {deny: denied}, subscribe: {deny: secret.>}}
 """
 
 
 @asynccontextmanager
 async def running(directory, text, nodes=1):
+    """Run a cluster with the config `text`, and write the access file that the CLI needs."""
     parsed = config_file.parse(text, str(directory / "jetray.yaml"))
     async with (
         Cluster(directory, nodes, parsed) as cluster,
@@ -64,7 +65,7 @@ async def run(command, *arguments):
 
 
 async def admitted(server, token, node=0):
-    """None while the gateway is not listening."""
+    """Whether a node accepts the token, or None while its gateway is not listening."""
     try:
         await server.raw(node, auth_token=token)
     except ConnectionError as error:
@@ -149,7 +150,7 @@ async def test_a_node_that_is_down_is_named_and_the_others_reload(tmp_path):
 
 
 async def restore(client, consumers=(), payload=b"x", name="S"):
-    """The error's description, or None."""
+    """Restore a backup of one message. Returns the error's description, or None on success."""
     config = {"name": name, "max_bytes": 1000}
     begun = await client.api(f"STREAM.RESTORE.{name}", {"config": config})
     state = ArchivedConsumerState(SequencePair(), SequencePair())
@@ -166,9 +167,9 @@ async def restore(client, consumers=(), payload=b"x", name="S"):
 async def test_a_backups_consumers_are_bound_by_the_rules_of_whoever_restores_it(tmp_path):
     async with running(tmp_path, LIMITED + PATIENT) as (_, server):
         client = await server.raw(auth_token="limited")
-        dead = {"ack_policy": "explicit", "metadata": {"jetray.dead_letter": "shut"}}
-        for consumer in (dead, {"deliver_subject": "shut"}):
-            assert 'Publish to "shut"' in await restore(client, [consumer])
+        dead = {"ack_policy": "explicit", "metadata": {"jetray.dead_letter": "denied"}}
+        for consumer in (dead, {"deliver_subject": "denied"}):
+            assert 'Publish to "denied"' in await restore(client, [consumer])
         assert await restore(client, [{"deliver_subject": "open"}]) is None
 
 

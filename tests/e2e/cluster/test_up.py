@@ -36,11 +36,12 @@ async def status(*options):
     return json.loads((await tools.run(JETRAY, "status", "--json", *options)).stdout)
 
 
-async def says_ready(log):
+async def wait_until_ready(log):
     await eventually(lambda: "Press Ctrl-C" in log.read_text(), START_S, 0.1)
 
 
 def refusal(*arguments, cwd=None):
+    """Run a `jetray` command that must fail with one line, and return that line."""
     command = [JETRAY, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=cwd)
     assert done.returncode == 1 and done.stderr.count("\n") == 1, done
@@ -62,7 +63,7 @@ async def test_killed_actors_return_and_a_killed_command_blocks_nothing(tmp_path
         return info.state.messages
 
     with broker:
-        await says_ready(broker.log)
+        await wait_until_ready(broker.log)
         client = await nats.connect(broker.urls[0])
         await client.jetstream().add_stream(name="A")
         await client.jetstream().publish("A", b"kept")
@@ -116,7 +117,7 @@ async def test_make_run_reads_the_settings_keeps_a_reload_and_shares_no_file(tmp
         up = [JETRAY, *recipe.split(), "--nodes=1", f"--port={port}"]
         command = subprocess.Popen(up, cwd=tmp_path, stdout=output, stderr=output, umask=0)
     try:
-        await says_ready(log)
+        await wait_until_ready(log)
         client = await nats.connect(f"nats://127.0.0.1:{port}", token="sesame")
         await client.jetstream(timeout=30).add_stream(name="A")
         await client.jetstream(timeout=30).publish("A", b"private")
@@ -155,7 +156,7 @@ async def test_nothing_outlives_a_killed_command(tmp_path):
 
 async def test_a_restarted_actor_serves_however_long_it_takes_to_build():
     done = await tools.run(sys.executable, "-m", "tests.e2e.cluster.slow_constructor", check=False)
-    assert "serving in life 1" in done.stdout, done.stderr
+    assert "serving in incarnation 1" in done.stdout, done.stderr
 
 
 @pytest.mark.timeout(400)
@@ -187,7 +188,7 @@ async def test_it_keeps_to_loopback_and_ctrl_c_leaves_nothing(tmp_path):
             ["strace", "-DD", *calls, *up], env=env, stdout=output, stderr=output, process_group=0
         )
         try:
-            await says_ready(log)
+            await wait_until_ready(log)
             started = psutil.Process(command.pid).children(recursive=True)
             run = Path(json.loads((tmp_path / "data/access.json").read_text())["run"])
         finally:
@@ -208,8 +209,8 @@ async def test_it_keeps_to_loopback_and_ctrl_c_leaves_nothing(tmp_path):
 def test_a_busy_port_is_one_line_and_makes_no_directory(tmp_path):
     first, second = free_ports(2)
     with socket.create_server(("127.0.0.1", second)):
-        said = refusal("up", "--nodes", 2, "--port", first, "--data", tmp_path / "data")
-    assert f"port {second} is in use" in said
+        error = refusal("up", "--nodes", 2, "--port", first, "--data", tmp_path / "data")
+    assert f"port {second} is in use" in error
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,0 +1,1 @@
+"""End-to-end tests of consumers, message groups and dead letters."""

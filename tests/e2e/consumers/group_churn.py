@@ -1,6 +1,7 @@
-"""A group at work while members join, leave and are killed, and its leaders change.
+"""Checks a message group's order while members join, leave and die, and leaders change.
 
-`python -m tests.e2e.consumers.group_churn` runs it on Ray for longer, with kill -9 of the leading actors.
+`python -m tests.e2e.consumers.group_churn` runs it on Ray for longer, with kill -9 of the leading
+actors.
 """
 
 import argparse
@@ -26,11 +27,14 @@ from tests.workers.rig import TaskWorker
 KEYS = 16
 MEMBERS = 3
 REJECT_EVERY, FAIL_EVERY = 23, 7
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class Churn:
-    """Message n belongs to key n % KEYS, and its payload is n."""
+    """Publishes to a message group, disturbs it, and checks the order in which each key is handled.
+
+    Message n belongs to key n % KEYS, and its payload is n.
+    """
 
     def __init__(self, client, urls, seed):
         self.events = Counter()
@@ -38,16 +42,16 @@ class Churn:
         self._client = client
         self._urls = urls
         self._random = random.Random(seed)
-        self._faults = []
+        self._violations = []
         self._busy = set()
-        self._settled = set()  # acked or rejected by some handler
+        self._finished = set()  # acked or rejected by some handler
         self._members = {}
         self._names = count()
 
     async def run(self, kill_leader, changes):
         """`await kill_leader(kind, node)` ends the stream or consumer actor of the named node."""
         await self._create()
-        topple = cycle(
+        leader_changes = cycle(
             [("consumer", True), ("stream", True), ("consumer", False), ("stream", False)]
         )
         async with asyncio.TaskGroup() as tasks:
@@ -58,12 +62,12 @@ class Churn:
             for _ in range(changes):
                 for kill in (False, True):
                     await self._replace_member(kill)
-                kind, kill = next(topple)
+                kind, kill = next(leader_changes)
                 await self._change_leader(kind, kill_leader if kill else None)
                 await self._progress()
             self._stopping = True
             await publisher
-            await eventually(self._is_drained, PATIENCE_S)
+            await eventually(self._is_drained, TIMEOUT_S)
             for member in self._members.values():
                 member.stop()
         await self._check()
@@ -88,16 +92,16 @@ class Churn:
             await asyncio.gather(*map(send, range(self.published, self.published + KEYS)))
             self.published += KEYS
             await eventually(
-                lambda: self._stopping or self.published - len(self._settled) < 20 * KEYS,
-                PATIENCE_S,
+                lambda: self._stopping or self.published - len(self._finished) < 20 * KEYS,
+                TIMEOUT_S,
             )
 
     async def _handle(self, message):
         n = int(message.data)
         if message.key in self._busy:
-            self._faults.append(f"{n} is handled while its key is in other hands")
-        if n >= KEYS and n - KEYS not in self._settled:
-            self._faults.append(f"{n} overtakes {n - KEYS}")
+            self._violations.append(f"{n} is handled while another handler has its key")
+        if n >= KEYS and n - KEYS not in self._finished:
+            self._violations.append(f"{n} overtakes {n - KEYS}")
         self._busy.add(message.key)
         try:
             await asyncio.sleep(self._random.uniform(0, 0.01))
@@ -105,7 +109,7 @@ class Churn:
             self._busy.discard(message.key)
         if n % FAIL_EVERY == 0 and message.deliveries == 1:
             raise RuntimeError("a planned failure")
-        self._settled.add(n)
+        self._finished.add(n)
         if n % REJECT_EVERY == 0:
             raise Reject("a planned rejection")
 
@@ -119,7 +123,10 @@ class Churn:
         self.events["joined"] += 1
 
     async def _replace_member(self, kill):
-        """Nobody evicts a killed one, so its leases have to run out."""
+        """Stop or kill the oldest member, and start a new one.
+
+        A killed member is not evicted, so its leases have to expire.
+        """
         await self._progress()
         member = self._members.pop(next(iter(self._members)))
         member.task.cancel() if kill else member.stop()
@@ -137,16 +144,16 @@ class Churn:
         self.events[f"{kind} leader {'killed' if kill_leader else 'stepped down'}"] += 1
 
     async def _progress(self):
-        goal = len(self._settled) + 2 * KEYS
-        await eventually(lambda: len(self._settled) >= goal, PATIENCE_S)
+        goal = len(self._finished) + 2 * KEYS
+        await eventually(lambda: len(self._finished) >= goal, TIMEOUT_S)
 
     async def _is_drained(self):
         return not (await api(self._client, "STREAM.INFO.S"))["state"]["messages"]
 
     async def _check(self):
         await asyncio.wait([member.task for member in self._members.values()])
-        assert not self._faults, self._faults
-        assert self._settled == set(range(self.published))
+        assert not self._violations, self._violations
+        assert self._finished == set(range(self.published))
         js, dead = self._client.jetstream(), []
         for seq in range(1, (await js.stream_info("DEAD")).state.last_seq + 1):
             dead.append(int((await js.get_msg("DEAD", seq)).data))
@@ -164,7 +171,7 @@ async def _on_ray(broker, options):
     async with await nats.connect(broker.urls) as client:
         churn = Churn(client, broker.urls, options.seed)
         await churn.run(kill_leader, options.changes)
-    print(f"{churn.published} messages were settled in order, through {dict(churn.events)}")
+    print(f"{churn.published} messages were finished in order, through {dict(churn.events)}")
 
 
 if __name__ == "__main__":

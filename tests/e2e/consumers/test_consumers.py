@@ -79,7 +79,7 @@ async def create(client, name, config, **request):
     return await client.api(f"CONSUMER.CREATE.S.{name}", body)
 
 
-def steady(answer):
+def comparable(answer):
     answer.get("config", {}).get("metadata", {}).pop("_nats.ver", None)
     return {key: value for key, value in answer.items() if key not in ("created", "ts", "cluster")}
 
@@ -90,16 +90,16 @@ async def test_configs_get_the_same_defaults_and_errors(jetray_server, nats_serv
     clients[0].checks_schemas = clients[1].checks_schemas = False
     for n, config in enumerate(CONFIGS):
         ours, theirs = [await create(each, f"C{n}", config, pedantic=pedantic) for each in clients]
-        assert steady(ours) == steady(theirs), config
+        assert comparable(ours) == comparable(theirs), config
 
 
-async def test_updates_are_judged_alike(jetray_server, nats_server):
+async def test_updates_are_validated_alike(jetray_server, nats_server):
     clients = [await with_stream(server) for server in (jetray_server, nats_server)]
     for n, config in enumerate(UPDATES):
         for client in clients:
             await create(client, f"C{n}", {})
         ours, theirs = [await create(each, f"C{n}", config, action="update") for each in clients]
-        assert steady(ours) == steady(theirs), config
+        assert comparable(ours) == comparable(theirs), config
 
 
 async def test_old_create_subjects_work(server):
@@ -137,10 +137,10 @@ async def test_deliver_group_is_shared_by_members_on_other_nodes(jetray_cluster)
     received = {1: [], 2: []}
     for node, got in received.items():
 
-        async def take(message, got=got):
+        async def on_message(message, got=got):
             got.append(int(message.data))
 
-        await clients[node].subscribe("s.a", queue="workers", cb=take)
+        await clients[node].subscribe("s.a", queue="workers", cb=on_message)
     await asyncio.gather(*(clients[0].publish("s.a", b"%d" % n) for n in range(200)))
     await eventually(lambda: len(received[1] + received[2]) >= 200)
     assert sorted(received[1] + received[2]) == list(range(200))

@@ -27,7 +27,10 @@ async def orders(jetray_cluster):
 
 
 async def terminate(member):
-    """Its next message. The server confirms once it is parked, or stored as a dead letter."""
+    """Fetch a member's next message and terminate it.
+
+    The server confirms once the message is parked, or stored as a dead letter.
+    """
     (message,) = await member.fetch(1)
     await message._client.request(message.reply, b"+TERM", 15)
 

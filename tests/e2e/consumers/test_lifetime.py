@@ -1,4 +1,4 @@
-"""Consumers last until they are deleted or unused. A test that takes `server` holds for both."""
+"""Consumers last until they are deleted or unused. Tests with `server` run on both brokers."""
 
 import json
 from functools import partial
@@ -26,27 +26,32 @@ async def next_seq(client, name):
 
 
 async def step_down(server):
-    """nats-server may elect the same leader again, and answers nothing while it has none."""
+    """Make the leader of stream S step down, until another node leads.
+
+    nats-server may elect the same leader again, and answers nothing while it has none.
+    """
     client = await server.connect()
 
-    async def ask(subject):
+    async def stream_api(subject):
         try:
             return json.loads((await client.request(f"$JS.API.STREAM.{subject}.S", b"", 0.5)).data)
         except TimeoutError:
             return {}
 
     async def leader():
-        return (await ask("INFO")).get("cluster", {}).get("leader")
+        return (await stream_api("INFO")).get("cluster", {}).get("leader")
 
     async def replaced():
-        await ask("LEADER.STEPDOWN")
+        await stream_api("LEADER.STEPDOWN")
         return await eventually(leader) != old
 
     old = await eventually(leader)
     await eventually(replaced)
 
 
-async def test_named_consumers_keep_their_places_when_the_stream_is_scaled_down(clustered_server):
+async def test_named_consumers_keep_their_positions_when_the_stream_is_scaled_down(
+    clustered_server,
+):
     client, stream = await clustered_server.raw(), {"name": "S", "subjects": ["s.>"]}
     await client.api("STREAM.CREATE.S", stream | {"num_replicas": 3})
     for _ in range(2):
@@ -96,7 +101,7 @@ async def test_ephemeral_consumer_survives_a_peer_removal_a_drain_and_a_restart(
     assert await next_seq(client, name) == 4
 
 
-async def test_kv_watch_and_ordered_consumer_take_no_consumer_actor(jetray_server):
+async def test_kv_watch_and_ordered_consumer_need_no_consumer_actor(jetray_server):
     js = (await jetray_server.connect()).jetstream()
     bucket = await js.create_key_value(bucket="B")
     await bucket.put("key", b"value")
@@ -120,7 +125,7 @@ async def test_durable_sent_again_with_only_its_name_gets_no_threshold(server, a
     assert refusal["error"]["err_code"] == 10148
 
 
-async def test_named_consumer_can_be_made_durable_and_keeps_its_place(server):
+async def test_named_consumer_can_be_made_durable_and_keeps_its_position(server):
     client = await with_stream(server)
     for _ in range(2):
         await client.request("s.a")

@@ -1,4 +1,4 @@
-"""A pull lives as long as its inbox has a subscriber. A test that takes `server` holds for both."""
+"""A pull lasts while its inbox has a subscriber. Tests with `server` run on both brokers."""
 
 import pytest
 
@@ -33,21 +33,21 @@ async def leave(client, witness):
     await eventually(gone)
 
 
-async def take_first_delivery(client, **wish):
-    """Publishes a message, pulls it, and acknowledges it. Nobody may have had it before."""
+async def check_first_delivery(client, **options):
+    """Publish a message, pull it and ack it, asserting that no earlier pull request got it."""
     seq = (await client.request("s.a")).json()["seq"]
-    message = await client.request(NEXT, wish)
+    message = await client.request(NEXT, options)
     assert message.reply.split(".")[4:6] == ["1", str(seq)]
     await client.request(message.reply)
 
 
-async def outlives_the_puller_and_ends_with_the_subscriber(server, subscription, own, wish):
+async def outlives_the_puller_and_ends_with_the_subscriber(server, subscription, own, options):
     nodes = len(server.ports)
     admin, puller, subscriber = [await server.raw(node % nodes) for node in (0, 0, 1)]
     sid = await subscriber.sub(*subscription)
     if own:
         await puller.sub(own)
-    await puller.pub(NEXT, {"batch": 5, **wish}, reply=INBOX)
+    await puller.pub(NEXT, {"batch": 5, **options}, reply=INBOX)
     await waiting(admin, 1)
     await leave(puller, admin)
     await admin.request("s.a", "work")
@@ -56,7 +56,7 @@ async def outlives_the_puller_and_ends_with_the_subscriber(server, subscription,
     await subscriber.request(message.reply)
     await subscriber.unsub(sid)
     await waiting(admin, 0)
-    await take_first_delivery(admin, **wish)
+    await check_first_delivery(admin, **options)
 
 
 @pytest.mark.parametrize("own", [None, INBOX, "in.*"])
@@ -76,28 +76,28 @@ async def test_pull_follows_a_subscriber_on_another_node(jetray_cluster):
 
 
 @pytest.mark.parametrize(
-    ("config", "wish"),
+    ("config", "options"),
     [
         (PRIORITY | {"priority_policy": "prioritized"}, {"group": "g", "priority": 3}),
         (PRIORITY | {"priority_policy": "overflow"}, {"group": "g"}),
         ({"metadata": {"jetray.group.key": "subject"}}, {}),
     ],
 )
-async def test_pull_of_a_group_follows_its_inbox(server, config, wish):
+async def test_pull_of_a_group_follows_its_inbox(server, config, options):
     await create(await with_stream(server), "C", config)
-    await outlives_the_puller_and_ends_with_the_subscriber(server, (INBOX, ""), None, wish)
+    await outlives_the_puller_and_ends_with_the_subscriber(server, (INBOX, ""), None, options)
 
 
-@pytest.mark.parametrize("wish", [{}, {"no_wait": True, "expires": 60 * SECOND}])
-async def test_pull_ends_when_the_subscriber_leaves_and_its_sender_stays(server, wish):
+@pytest.mark.parametrize("options", [{}, {"no_wait": True, "expires": 60 * SECOND}])
+async def test_pull_ends_when_the_subscriber_leaves_and_its_sender_stays(server, options):
     puller, subscriber = await with_stream(server), await server.raw()
     await create(puller, "C", {})
     await subscriber.sub(INBOX)
-    await puller.pub(NEXT, wish, reply=INBOX)
+    await puller.pub(NEXT, options, reply=INBOX)
     await waiting(puller, 1)
     await subscriber.close()
     await waiting(puller, 0)
-    await take_first_delivery(puller)
+    await check_first_delivery(puller)
 
 
 @pytest.mark.parametrize("metadata", [{}, {"jetray.group.key": "subject"}])
@@ -115,7 +115,7 @@ async def test_pull_of_an_ack_with_next_is_served_and_ends_with_its_inbox(server
     await waiting(client, 1)
     await client.unsub(sid)
     await waiting(client, 0)
-    await take_first_delivery(client)
+    await check_first_delivery(client)
 
 
 async def test_messages_past_an_unsubscribes_count_go_to_the_next_pull(server):
@@ -134,13 +134,13 @@ async def test_messages_past_an_unsubscribes_count_go_to_the_next_pull(server):
         assert [message.reply.split(".")[4] for message in rest] == ["1", "1"]
 
 
-async def test_pull_to_a_subject_that_only_a_stream_takes_uses_no_delivery(jetray_server):
+async def test_pull_to_a_subject_that_only_a_stream_listens_to_uses_no_delivery(jetray_server):
     client = await with_stream(jetray_server)
     await client.api("STREAM.CREATE.T", {"name": "T", "subjects": [INBOX]})
     await create(client, "C", {"ack_policy": "none"})
     await client.pub(NEXT, reply=INBOX)
     assert (await client.api("CONSUMER.INFO.S.C"))["num_waiting"] == 0
-    await take_first_delivery(client)
+    await check_first_delivery(client)
 
 
 async def test_pull_through_a_mapping_or_the_domain_follows_its_inbox(tmp_path):

@@ -1,4 +1,4 @@
-"""Plays many seeds, and prints the shortest form of each kind of difference."""
+"""Runs many seeds, and prints the shortest form of each kind of difference."""
 
 import asyncio
 import collections
@@ -42,7 +42,7 @@ async def explore(directory, seeds, steps, replicas, shrink, **options):
 @click.option("--steps", default=80, help="Steps in each.")
 @click.option("--replicas", default=1, help="Of jetray's stream; nats-server's has one.")
 @click.option("--shrink/--no-shrink", default=True)
-@click.option("--ignore", help="A regular expression for paths to look past.")
+@click.option("--ignore", help="A regular expression for paths to ignore.")
 @click.option("--settle-s", default=0.2, help="How long states may take to agree.")
 def main(first, seeds, **options):
     with tempfile.TemporaryDirectory() as directory:

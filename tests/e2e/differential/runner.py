@@ -1,4 +1,4 @@
-"""Plays steps on one broker, and returns what it saw without what must differ, such as times."""
+"""Runs steps on one broker, and returns its answers without what must differ, such as times."""
 
 from jetray.protocol.api.api_json import parse_time
 from tests.e2e.differential.spellings import spelled
@@ -12,36 +12,43 @@ FULL_PULL_NS = 100 * 10**6
 OVERDUE_S = 10
 
 
-def steady(value):
+def comparable(value):
+    """A JSON value without the fields that differ between any two servers or runs."""
     if isinstance(value, list):
-        return [steady(item) for item in value]
+        return [comparable(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {key: _steady_field(key, item) for key, item in value.items() if key not in UNCOMPARED}
+    return {
+        key: _comparable_field(key, item) for key, item in value.items() if key not in UNCOMPARED
+    }
 
 
-def _steady_field(key, value):
+def _comparable_field(key, value):
     if key == "opt_start_time":
         return parse_time(value)
     if key == "Nats-Stream-Source":
         return value.rpartition(" ")[0]  # it ends in a digest of the origin's time of creation
-    return "a time" if key in TIMES else steady(value)
+    return "a time" if key in TIMES else comparable(value)
 
 
-def seen(message):
+def describe(message):
+    """The parts of a delivered message that both brokers must agree on."""
     # The eighth token of an ack subject is the time at which the message was stored.
     ack = message.reply.split(".")
     return {
         "subject": "the inbox" if message.subject.startswith("_INBOX.") else message.subject,
         "status": message.status,
-        "headers": steady(message.headers),
+        "headers": comparable(message.headers),
         "data": message.data.decode(),
         "ack": ".".join(ack[:7] + ack[8:]),
     }
 
 
 class Runner:
-    """With `replicas`, streams get that many where a step asks for one, and seem to have one."""
+    """Runs steps on one broker. Each step's verb names a method of this class.
+
+    With `replicas`, streams get that many where a step asks for one, and are reported to have one.
+    """
 
     def __init__(self, server, replicas=1):
         self.server = server
@@ -72,7 +79,7 @@ class Runner:
         await self.stop_waiting("disconnect")
         await self.client.close()
 
-    async def play(self, step):
+    async def run(self, step):
         verb, *arguments = step
         try:
             return await getattr(self, verb)(*arguments)
@@ -80,14 +87,14 @@ class Runner:
             return "silence"
 
     async def state(self):
-        await self._await(self._waiting_pull_is_settled, "a waiting pull to be served")
+        await self._await(self._waiting_pull_is_idle, "a waiting pull to be served")
         stream = await self.api(f"STREAM.INFO.{STREAM}", {"deleted_details": True})
         self.stream = stream.get("state", {})
         listed = await self.api(f"CONSUMER.LIST.{STREAM}", None)
         self.consumers = {info["name"]: info for info in listed.get("consumers") or []}
         self.held = [subject for subject in self.held if subject.split(".")[3] in self.consumers]
         for sid, messages in self.republished.items():
-            messages += map(seen, await self.client.received(sid))
+            messages += map(describe, await self.client.received(sid))
         return {
             "stream": stream,
             "consumers": self.consumers,
@@ -116,7 +123,7 @@ class Runner:
             return None  # nats-server would look for the origin again only after many seconds
         if subject.startswith("STREAM.") and (request or {}).get("num_replicas") == 1:
             request = request | {"num_replicas": self.replicas}
-        reply = steady(await self.client.api(subject, spelled(subject, request, spelling)))
+        reply = comparable(await self.client.api(subject, spelled(subject, request, spelling)))
         if subject == f"STREAM.CREATE.{COPY}" and "error" not in reply:
             self.copy = reply["config"]
         if subject.startswith("CONSUMER.CREATE.") and "error" not in reply:
@@ -127,7 +134,7 @@ class Runner:
             if "state" in info and info["config"]["num_replicas"] == self.replicas:
                 info["config"]["num_replicas"] = 1
             if "state" in info and info["config"]["name"] == COPY:
-                # What it knows of its origins depends on when it last heard from them.
+                # What it knows of its origins depends on when it last had a reply from them.
                 for part in "mirror", "sources":
                     info.pop(part, None)
                 del info["state"]["bytes"]
@@ -146,7 +153,10 @@ class Runner:
         return reply
 
     def _align(self, consumer):
-        """Brokers may stand anywhere in a run of messages that are gone, or filtered out."""
+        """Normalize a consumer's info.
+
+        Brokers may report any position in a run of messages that are gone, or filtered out.
+        """
         if consumer["name"] in self.renamed:
             consumer["config"].pop("durable_name", None)  # jetray keeps a durable one durable
         if FILTERS & consumer["config"].keys():
@@ -170,7 +180,10 @@ class Runner:
         return ack
 
     async def _is_copied(self, origin, seq):
-        """The next step must not remove a message that only one broker has copied."""
+        """Whether the copy has the origin's message `seq`, or the origin no longer has it.
+
+        The next step must not remove a message that only one broker has copied.
+        """
         if "error" in await self.client.api(f"STREAM.MSG.GET.{origin}", {"seq": seq}):
             return True
         info = await self.client.api(f"STREAM.INFO.{COPY}")
@@ -181,10 +194,13 @@ class Runner:
     async def direct(self, request, spelling=None):
         subject = f"DIRECT.GET.{STREAM}"
         body = spelled(subject, request, spelling)
-        return seen(await self.client.request(f"$JS.API.{subject}", body))
+        return describe(await self.client.request(f"$JS.API.{subject}", body))
 
     async def pull(self, consumer, request, sender="subscriber", spelling=None):
-        """Never asks beyond `max_ack_pending` without an expiry, since that is met by silence."""
+        """Send a pull request, and return what it delivers.
+
+        A request beyond `max_ack_pending` gets an expiry, since it would otherwise get no answer.
+        """
         info = self.consumers.get(consumer)
         if info is None or (self.waiting and self.waiting[0] == consumer):
             return None
@@ -230,8 +246,8 @@ class Runner:
         await self._await(pull_has_ended, "a pull without interest to end")
         await subscriber.close()
 
-    async def _waiting_pull_is_settled(self):
-        """Whether it has been answered, or waits with nothing that could be sent to it."""
+    async def _waiting_pull_is_idle(self):
+        """Whether the waiting pull has been answered, or has nothing that could be sent to it."""
         if not self.waiting:
             return True
         consumer, subscriber, sid = self.waiting
@@ -263,7 +279,7 @@ class Runner:
         """Keeps deliveries for later steps to answer, and returns what was seen of them."""
         if self.consumers[consumer]["config"]["ack_policy"] != "none":
             self.held += [message.reply for message in messages if message.reply]
-        return [seen(message) for message in messages]
+        return [describe(message) for message in messages]
 
     async def ack(self, position, verb, keep):
         """Answers a delivery that is held. One that is kept may be answered again, late."""

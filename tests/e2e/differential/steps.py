@@ -1,6 +1,6 @@
 """The requests that a seed stands for.
 
-Steps are plain data and never depend on an answer, so any part of a list of them can be played.
+Steps are plain data and never depend on an answer, so any part of a list of them can be run.
 Names and numbers come from small sets, so that they collide. No timer is short enough to fire.
 """
 
@@ -152,6 +152,8 @@ def _without_durable(config):
 
 
 class StepGenerator:
+    """Draws random steps from a seed, avoiding those on which the brokers are known to differ."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.published = 0
@@ -228,8 +230,8 @@ class StepGenerator:
         return "api", f"STREAM.{action}.{COPY}", config
 
     def update_copy(self):
-        """It changes nothing but how a time is spelled."""
-        return self.create_copy("UPDATE") if self.copy else self.look()
+        """An update of the copy that changes only how its start time is spelled."""
+        return self.create_copy("UPDATE") if self.copy else self.query()
 
     def update_stream(self):
         config = self.create_stream()[2]
@@ -269,7 +271,10 @@ class StepGenerator:
         return "api", f"CONSUMER.CREATE.{STREAM}.{name}", request
 
     def pulled_consumer(self):
-        """A pull moves a filtered consumer past other messages, as a later start would."""
+        """Choose a consumer to pull from.
+
+        A pull moves a filtered consumer past other messages, as a later start would.
+        """
         name = self.consumer()
         self.starts_late |= name in self.filtered
         return name
@@ -303,7 +308,10 @@ class StepGenerator:
         return "pull", self.pulled_consumer(), request, sender
 
     def wait(self):
-        """A nak's redelivery to a waiting pull cannot be awaited, so no seed has both."""
+        """A step that leaves a pull waiting, or a plain pull in a seed with naks.
+
+        A nak's redelivery to a waiting pull cannot be awaited, so no seed has both.
+        """
         if not self.purges_by_filter:
             return self.pull()
         return "wait", self.pulled_consumer(), self.random.choice(["literal", "wildcard", "queue"])
@@ -339,7 +347,7 @@ class StepGenerator:
             return "direct", self.some(fields)
         return "api", f"STREAM.MSG.GET.{STREAM}", self.some(fields)
 
-    def look(self):
+    def query(self):
         return "api", *self.random.choice(
             [
                 (f"STREAM.INFO.{STREAM}", {"subjects_filter": self.random.choice(FILTERS)}),
@@ -366,7 +374,7 @@ WEIGHTS = {
     StepGenerator.get: 6,
     StepGenerator.delete_message: 4,
     StepGenerator.update_stream: 4,
-    StepGenerator.look: 3,
+    StepGenerator.query: 3,
     StepGenerator.wait: 5,
     StepGenerator.stop_waiting: 2,
     StepGenerator.update_copy: 1,

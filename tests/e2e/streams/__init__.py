@@ -1,0 +1,1 @@
+"""End-to-end tests of streams, sources, mirrors and key-value buckets."""

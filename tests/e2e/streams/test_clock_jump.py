@@ -1,3 +1,5 @@
+"""A brief jump of a host's wall clock does not expire messages."""
+
 import time
 
 from jetray.actors.replica import runner

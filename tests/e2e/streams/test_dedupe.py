@@ -1,3 +1,5 @@
+"""A message id stays in the duplicate window after its message has been removed."""
+
 from tests.support.waiting import eventually
 
 

@@ -11,7 +11,7 @@ from tests.backup.samples import online
 from tests.gateway.api.test_cluster import running
 from tests.support.waiting import eventually
 
-# A second application of it would show.
+# Applying this transform twice gives another subject than applying it once.
 INTO_EU = {"src": "a.>", "dest": "a.eu.>"}
 PAST = "@at 2020-01-01T00:00:00Z"
 
@@ -23,7 +23,7 @@ async def create(client, name, **config):
 
 
 async def state_at(client, name, last_seq):
-    """The stream's state, once it has come this far."""
+    """Wait until a stream reaches `last_seq`, and return its state."""
 
     async def reached():
         state = (await client.api(f"STREAM.INFO.{name}", {"subjects_filter": ">"}))["state"]
@@ -46,8 +46,8 @@ async def by_plain_publish(client):
 
 
 async def by_atomic_batch(client):
-    marks = {"Nats-Batch-Id": "b", "Nats-Batch-Sequence": 1, "Nats-Batch-Commit": 1}
-    await client.request("a.k", headers=marks)
+    headers = {"Nats-Batch-Id": "b", "Nats-Batch-Sequence": 1, "Nats-Batch-Commit": 1}
+    await client.request("a.k", headers=headers)
 
 
 async def by_fast_ingest(client):
@@ -101,10 +101,10 @@ async def test_a_copy_applies_its_sources_transform_and_then_its_own(server, kin
 
 async def test_a_delete_marker_keeps_the_subject_that_expired(jetray_server):
     client = await jetray_server.raw()
-    lives = {"max_age": 10**8, "subject_delete_marker_ttl": 60 * 10**9}
+    expiry = {"max_age": 10**8, "subject_delete_marker_ttl": 60 * 10**9}
     republish = {"src": "a.>", "dest": "out.>"}
     await create(
-        client, "S", subjects=["a.>"], subject_transform=INTO_EU, republish=republish, **lives
+        client, "S", subjects=["a.>"], subject_transform=INTO_EU, republish=republish, **expiry
     )
     out = await client.sub("out.>")
     await client.request("a.k")
@@ -173,8 +173,8 @@ async def test_no_kind_of_publish_passes_a_streams_limits(server, setting, last)
 async def test_a_schedule_may_not_publish_onto_itself_through_the_transform(jetray_server):
     client = await jetray_server.raw()
     await create(client, "S", subjects=["a.>"], subject_transform=INTO_EU, allow_msg_schedules=True)
-    marks = {"Nats-Schedule": "@hourly", "Nats-Schedule-Target": "a.k"}
-    assert (await client.request("a.k", headers=marks)).json()["error"]["err_code"] == 10190
+    headers = {"Nats-Schedule": "@hourly", "Nats-Schedule-Target": "a.k"}
+    assert (await client.request("a.k", headers=headers)).json()["error"]["err_code"] == 10190
 
 
 @pytest.mark.parametrize("kind", ["mirror", "sources"])
@@ -216,8 +216,8 @@ async def test_a_short_ttl_is_raised_to_that_of_delete_markers(server, way):
         await client.request("a.k", headers={"Nats-TTL": "30"})
     else:
         await create(client, "S", subjects=["a.>"], allow_msg_schedules=True, **markers)
-        marks = {"Nats-Schedule": PAST, "Nats-Schedule-Target": "a.k", "Nats-Schedule-TTL": "30"}
-        await client.request("a.plan", headers=marks)
+        headers = {"Nats-Schedule": PAST, "Nats-Schedule-Target": "a.k", "Nats-Schedule-TTL": "30"}
+        await client.request("a.plan", headers=headers)
 
     async def stored():
         return (await client.api("STREAM.MSG.GET.S", {"last_by_subj": "a.k"})).get("message")

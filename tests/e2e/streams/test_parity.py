@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.e2e.differential.compare import places
+from tests.e2e.differential.compare import mismatches
 
 TIME = re.compile(rb"20\d\d-\d\d-\d\dT[\d:.]+Z")
 ID = "Nats-Msg-Id"
@@ -36,8 +36,8 @@ def pub(subject="s.a", headers=None, body="", reply="to"):
 
 
 def part(seq, headers=None, commit=None, subject="s.a", batch="b", body=""):
-    marks = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": seq, **(headers or {})}
-    return pub(subject, marks | ({"Nats-Batch-Commit": commit} if commit else {}), body)
+    batch_headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": seq, **(headers or {})}
+    return pub(subject, batch_headers | ({"Nats-Batch-Commit": commit} if commit else {}), body)
 
 
 def pair(first, second, subjects=("s.a", "s.b")):
@@ -53,8 +53,10 @@ def direct(subject="", **body):
 
 
 def schedule(pattern="@yearly", **more):
-    marks = {f"Nats-Schedule-{name}": value for name, value in {"Target": "s.out", **more}.items()}
-    return pub("s.plan", {"Nats-Schedule": pattern, **marks})
+    headers = {
+        f"Nats-Schedule-{name}": value for name, value in {"Target": "s.out", **more}.items()
+    }
+    return pub("s.plan", {"Nats-Schedule": pattern, **headers})
 
 
 BAD_PATTERNS = ["x", "@at now", "@every 1ms", "* * * * *", "0 0 25 * * *", "0 0 0 30 2 *"]
@@ -415,7 +417,7 @@ SCENARIOS = {
 }
 
 
-def plain(data):
+def comparable(data):
     """JSON without what names a moment or a server."""
     if not data.startswith(b"{"):
         return data.decode()
@@ -427,13 +429,13 @@ def plain(data):
 
 async def answers(client, step):
     if step[0] == "api":
-        return plain((await client.request(f"$JS.API.{step[1]}", step[2])).data)
+        return comparable((await client.request(f"$JS.API.{step[1]}", step[2])).data)
     _, subject, body, headers, reply = step
     await client.pub(subject, body, headers=headers, reply=f"in.{reply}")
     # The stream answers in order, so the answer to this comes after all those to the step.
     await client.request("s.last", headers={STREAM: "another"})
     return [
-        {"head": TIME.sub(b"now", each.head).decode(), "data": plain(each.data)}
+        {"head": TIME.sub(b"now", each.head).decode(), "data": comparable(each.data)}
         for each in sorted(await client.received(), key=lambda each: (each.sid, each.subject))
     ]
 
@@ -458,10 +460,10 @@ async def test_answers_match_those_of_nats_server(name, jetray_server, nats_serv
     differences = [
         f"step {number} {str(step)[:150]}: {where}: jetray {mine!r}, nats-server {other!r}"
         for number, (step, *pair) in enumerate(zip(steps, ours, theirs, strict=True))
-        for where, mine, other in places("", *pair)
+        for where, mine, other in mismatches("", *pair)
     ]
     assert not differences, "\n".join(differences)
     # nats-server's advisories keep their order among themselves, but not among its answers.
     for advisory in await watchers[0].received():
-        assert plain(advisory.data) == plain((await watchers[1].next_msg()).data)
+        assert comparable(advisory.data) == comparable((await watchers[1].next_msg()).data)
     assert not await watchers[1].received()

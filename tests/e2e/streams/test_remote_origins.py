@@ -12,11 +12,11 @@ from loadtest.brokers import NatsServer, free_ports
 from tests.cluster import Cluster
 from tests.e2e.streams.test_remote_sources import (
     FAR,
-    complains,
     consumers,
     holds,
     jetray_with_remote,
     publish,
+    reports_error,
 )
 from tests.support import tools
 from tests.support.servers import Server
@@ -41,7 +41,7 @@ async def running(broker):
 
 
 async def reaches(client, name, last_seq):
-    """The subjects of the stream's messages, with their counts, once it has come this far."""
+    """Wait until a stream reaches `last_seq`, and return its message count by subject."""
 
     async def reached():
         state = (await client.api(f"STREAM.INFO.{name}", {"subjects_filter": ">"}))["state"]
@@ -50,13 +50,15 @@ async def reaches(client, name, last_seq):
     return await eventually(reached)
 
 
-async def read_after(url, place, stream="ORIGIN"):
-    """What a source that is at this place is given next."""
+async def read_after(url, cursor, stream="ORIGIN"):
+    """Fetch from a remote stream what a source at `cursor` would get next."""
     client = RawClient()
     await client.connect(url)
     try:
-        ask = SourceFetch("key", place, place, 0, None, [], SourceConsumer("h", {}), True, 1 << 20)
-        return await RemoteReader(client, stream).fetch(ask)
+        request = SourceFetch(
+            "key", cursor, cursor, 0, None, [], SourceConsumer("h", {}), True, 1 << 20
+        )
+        return await RemoteReader(client, stream).fetch(request)
     finally:
         await client.close()
 
@@ -90,33 +92,33 @@ async def test_an_origin_whose_created_changes_is_the_same_stream_until_it_is_re
             for _ in range(5):
                 await there.request("o.again")
             assert await reaches(here, "COPY", 9) == {"o.a": 3, "o.new": 1, "o.again": 5}
-            await complains(here, "MIRROR", "recreated")
+            await reports_error(here, "MIRROR", "recreated")
 
 
 @pytest.mark.parametrize(
     ("known_time", "removed"), [(False, []), (True, [1, 3]), (True, [1, 2, 3])]
 )
-async def test_a_place_goes_on_after_created_has_changed(old, known_time, removed):
-    """Format 1 stored no time with a place. With one, the oldest messages need not be left."""
+async def test_a_cursor_goes_on_after_created_has_changed(old, known_time, removed):
+    """Format 1 stored no time in a cursor. With a time, the oldest messages may be gone."""
     async with running(old) as there:
         await there.api("STREAM.CREATE.ORIGIN", ORIGIN)
-        place = SourceCursor(3, xxh32_hexdigest((await created(there)).encode()), 0)
+        cursor = SourceCursor(3, xxh32_hexdigest((await created(there)).encode()), 0)
         await publish(there, 1, 1)
     async with running(old) as there:
         await publish(there, 2, 4)
-        copies = await read_after(old.urls[0], place)
+        copies = await read_after(old.urls[0], cursor)
         assert copies.batch.seqs == [4]
-        place = copies.start if known_time else place
+        cursor = copies.start if known_time else cursor
         await there.api("STREAM.UPDATE.ORIGIN", ORIGIN | {"max_msgs": 100})
         for seq in removed:
             await there.api("STREAM.MSG.DELETE.ORIGIN", {"seq": seq})
     async with running(old):
-        copies = await read_after(old.urls[0], place)
-    assert copies.start.identity != place.identity
+        copies = await read_after(old.urls[0], cursor)
+    assert copies.start.identity != cursor.identity
     assert (copies.start.seq, copies.batch.seqs) == (3, [4])
 
 
-async def test_a_recreated_origin_is_noticed_though_it_has_passed_the_place(server):
+async def test_a_recreated_origin_is_noticed_though_it_has_passed_the_cursor(server):
     there = await server.raw()
     await there.api("STREAM.CREATE.ORIGIN", ORIGIN)
     await publish(there, 1, 3)
@@ -125,8 +127,8 @@ async def test_a_recreated_origin_is_noticed_though_it_has_passed_the_place(serv
     await there.api("STREAM.DELETE.ORIGIN")
     await there.api("STREAM.CREATE.ORIGIN", ORIGIN)
     await publish(there, 1, 4)
-    for place in (timeless, timed):
-        assert (await read_after(server.url, place)).batch.seqs == [1, 2, 3, 4]
+    for cursor in (timeless, timed):
+        assert (await read_after(server.url, cursor)).batch.seqs == [1, 2, 3, 4]
 
 
 async def test_a_memory_origin_that_has_forgotten_and_filled_again_is_read_from_its_start(tmp_path):
@@ -134,13 +136,13 @@ async def test_a_memory_origin_that_has_forgotten_and_filled_again_is_read_from_
         there = await server.raw()
         await there.api("STREAM.CREATE.ORIGIN", ORIGIN | {"storage": "memory"})
         await publish(there, 1, 3)
-        place = SourceCursor(2, xxh32_hexdigest((await created(there)).encode()), 0)
-        place = (await read_after(server.url, place)).start
+        cursor = SourceCursor(2, xxh32_hexdigest((await created(there)).encode()), 0)
+        cursor = (await read_after(server.url, cursor)).start
     async with Cluster(tmp_path, nodes=1) as far, Server(far, is_jetray=True) as server:
         there = await server.raw()
         await holds(there, "ORIGIN", 0)
         await publish(there, 1, 4)
-        assert (await read_after(server.url, place)).batch.seqs == [1, 2, 3, 4]
+        assert (await read_after(server.url, cursor)).batch.seqs == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("retention", ["workqueue", "interest"])
@@ -197,7 +199,7 @@ async def test_several_filters_on_an_old_work_queue_are_refused_and_change_nothi
         await there.api("STREAM.CREATE.ORIGIN", ORIGIN | {"retention": "workqueue"})
         await there.request("o.c")
         await here.api("STREAM.CREATE.COPY", {"name": "COPY", "sources": [source]})
-        await complains(here, "COPY", "make a source of each filter")
+        await reports_error(here, "COPY", "make a source of each filter")
         state = (await there.api("STREAM.INFO.ORIGIN"))["state"]
         assert (state["messages"], state["consumer_count"]) == (1, 0)
 
@@ -274,5 +276,5 @@ async def test_a_message_that_comes_back_through_a_remote_holds_its_source_back(
         config = {"name": "A", "subjects": ["a"], "sources": [{"name": "C"}]}
         await here.api("STREAM.CREATE.A", config)
         await here.request("a")
-        await complains(here, "A", "detected cycle")
+        await reports_error(here, "A", "detected cycle")
         assert [await reaches(here, name, 1) for name in "ABC"] == [{"a": 1}] * 3

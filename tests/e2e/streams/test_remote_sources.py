@@ -37,12 +37,12 @@ async def holds(client, name, count):
     await eventually(reached)
 
 
-async def complains(client, name, words):
-    async def said():
+async def reports_error(client, name, error):
+    async def reported():
         info = await client.api(f"STREAM.INFO.{name}")
-        return words in str(info.get("mirror") or info["sources"])
+        return error in str(info.get("mirror") or info["sources"])
 
-    await eventually(said)
+    await eventually(reported)
 
 
 async def stored(client, name, seq):
@@ -59,7 +59,7 @@ async def test_a_source_outlasts_a_nats_server_that_goes_away_and_a_change_of_le
         here = await server.raw()
         await here.api("STREAM.CREATE.COPY", {"name": "COPY", "num_replicas": 3, "sources": [FAR]})
         for first, last in ((1, 50), (51, 100)):
-            await complains(here, "COPY", "remote far: ")
+            await reports_error(here, "COPY", "remote far: ")
             with far:
                 async with Server(far, is_jetray=False) as origin:
                     there = await origin.raw()
@@ -109,25 +109,25 @@ async def test_a_recreated_remote_origin_is_sourced_anew_and_stops_a_mirror(tmp_
         await there.api("STREAM.CREATE.ORIGIN", config)
         await publish(there, 6, 11)
         await holds(here, "COPY", 11)
-        await complains(here, "MIRROR", "recreated")
+        await reports_error(here, "MIRROR", "recreated")
 
 
 @pytest.mark.parametrize(
-    ("token", "api", "words"),
+    ("token", "api", "error"),
     [
         ("right", "$JS.far.API", "remote far: stream not found"),
         ("wrong", "$JS.far.API", "Authorization Violation"),
         ("right", "$JS.other.API", "not among the account's remotes"),
     ],
 )
-async def test_stream_info_says_what_is_wrong_with_a_remote(tmp_path, token, api, words):
+async def test_stream_info_says_what_is_wrong_with_a_remote(tmp_path, token, api, error):
     async with (
         Cluster(tmp_path / "far", nodes=1, config="token: right") as far,
         jetray_with_remote(tmp_path / "near", far.urls[0], login=f"token: {token}") as (_, near),
     ):
         here, source = await near.raw(), {"name": "ORIGIN", "external": {"api": api}}
         await here.api("STREAM.CREATE.COPY", {"name": "COPY", "sources": [source]})
-        await complains(here, "COPY", words)
+        await reports_error(here, "COPY", error)
 
 
 async def consumers(client, name, count):
@@ -193,10 +193,10 @@ async def test_a_bucket_moves_off_nats_server_with_its_revisions(tmp_path, nats_
         here, mirror = await near.raw(), {"subjects": [], "mirror": FAR | {"name": "KV_B"}}
         await here.api("STREAM.CREATE.KV_B", config | mirror)
 
-        async def level():
+        async def caught_up():
             return (await here.api("STREAM.INFO.KV_B"))["state"]["last_seq"] == 4
 
-        await eventually(level)
+        await eventually(caught_up)
         assert "error" not in await here.api("STREAM.UPDATE.KV_B", config)
         moved = await (await near.connect()).jetstream().key_value("B")
         assert [entry.revision for entry in await moved.history("a")] == [1, 3]
