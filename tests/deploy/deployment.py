@@ -46,13 +46,16 @@ class Deployment:
         (self.launcher.home / "jetray.yaml").write_text(settings(self.tokens))
 
     async def revoke_by_reload(self):
-        """Returns what the command says, which fails if a node is down."""
+        """Revoke a token with `jetray config reload`, and return the command's output.
+
+        The command fails if a node is down, which is not an error here.
+        """
         self.tokens.pop()
         (self.head.home / "new.yaml").write_text(settings(self.tokens))
         return await asyncio.to_thread(self.head.run, "jetray config reload new.yaml 2>&1; true")
 
     def revoke_in_the_file(self):
-        """For the next `ray up`. Returns the token."""
+        """Remove a token from the config file that the next `ray up` sends, and return it."""
         revoked = self.tokens.pop()
         (self.launcher.home / "jetray.yaml").write_text(settings(self.tokens))
         return revoked
@@ -71,7 +74,7 @@ class Deployment:
         return await asyncio.to_thread(self.head.run, shlex.join(["jetray", *arguments]))
 
     async def environment(self):
-        """NATS_URL and NATS_TOKEN."""
+        """The variables that `jetray env` prints: NATS_URL and NATS_TOKEN."""
         words = shlex.split(await self.jetray("env"))
         return dict(word.split("=", 1) for word in words if "=" in word)
 

@@ -1,6 +1,6 @@
 """Test hosts on one machine, each with its own network, processes, /tmp, home and sshd.
 
-They hang on a bridge inside a private network namespace, which has no route to anywhere else. A
+The hosts share a bridge in a private network namespace, which has no route to anywhere else. A
 host's /tmp, with its home in it, is its disk, and outlasts a power cut.
 """
 
@@ -50,6 +50,8 @@ def isolate(module, programs=()):
 
 
 class Network:
+    """The bridge that joins the test hosts, and the ssh keys and /etc files that they share."""
+
     def __init__(self, directory, profile=""):
         """`profile` is added to each host's ~/.bashrc."""
         connected = any(interface.isup for interface in psutil.net_if_stats().values())
@@ -78,6 +80,8 @@ class Network:
 
 
 class Host:
+    """One test host: a set of namespaces with an sshd, which can boot and lose power."""
+
     def __init__(self, network, number):
         self.name = f"host{number}"
         self.address = f"{SUBNET}.{number}"
@@ -98,8 +102,8 @@ class Host:
             stderr=subprocess.STDOUT,
             env={"PATH": SYSTEM_PATH},
         )
-        said = self._parent.stdout.readline()
-        assert said == b"ready\n", f"{self.name} did not boot: {said}"
+        first_line = self._parent.stdout.readline()
+        assert first_line == b"ready\n", f"{self.name} did not boot: {first_line}"
         [self._init] = psutil.Process(self._parent.pid).children()
         inside = ["peer", "name", "eth0", "address", self._mac, "netns", self._init.pid]
         _run("ip", "link", "add", self.name, "type", "veth", *inside)
@@ -107,7 +111,7 @@ class Host:
         self.run(f"ip address add {self.address}/24 dev eth0 && ip link set eth0 up")
 
     def cut_power(self):
-        """The cable goes first, so that no peer hears a socket close."""
+        """Kill every process. The link goes down first, so that no peer sees a socket close."""
         _run("ip", "link", "delete", self.name)
         self._init.kill()
         self._parent.communicate()

@@ -1,4 +1,4 @@
-"""A cluster's life under load, from `ray up` to `jetray down`. Nothing acked may be lost."""
+"""Operates a cluster under load, from `ray up` to `jetray down`. Nothing acked may be lost."""
 
 import asyncio
 import json
@@ -45,7 +45,9 @@ async def until(condition):
 
 
 def set_niceness(pid, niceness):
-    """Test hosts share cores, as real ones do not, and a raylet that is kept from starting for 15 s
+    """Set the niceness of a process group and of its session.
+
+    Test hosts share cores, as real ones do not, and a raylet that is kept from starting for 15 s
     aborts. Where Linux shares the CPU among sessions, it is the session's niceness that counts.
     """
     os.setpriority(os.PRIO_PGRP, pid, niceness)
@@ -67,6 +69,8 @@ def admits(address, token):
 
 
 class Scenario:
+    """Runs the steps on a deployment under Locust's load. Each step names a method."""
+
     def __init__(self, directory, head_outage_s, steps, comes_back):
         self.steps = steps
         self.comes_back = comes_back
@@ -76,11 +80,11 @@ class Scenario:
         self.deployment = Deployment(directory)
         self.client = None
 
-    def say(self, text):
+    def log(self, text):
         print(f"{time.monotonic() - self.started:4.0f} s  {text}", flush=True)
 
     async def run(self):
-        self.say("ray up")
+        self.log("ray up")
         wiretap = Wiretap()
         await self.deployment.up()
         environment = await self.deployment.environment()
@@ -97,10 +101,10 @@ class Scenario:
             start_new_session=True,
         )
         set_niceness(locust.pid, LOAD_NICENESS)
-        await self.traffic_flows()
+        await self.wait_for_traffic()
         for step in self.steps:
             await getattr(self, step)()
-            await self.traffic_flows()
+            await self.wait_for_traffic()
             await self.check_logins()
 
         locust.terminate()
@@ -114,15 +118,15 @@ class Scenario:
 
         await self.check_secrets(wiretap, token)
 
-        self.say("jetray down")
+        self.log("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
         if self.comes_back:
             await self.come_back(token)
-        self.say(f"done: {counts}")
+        self.log(f"done: {counts}")
 
     async def check_secrets(self, wiretap, token):
-        self.say("look for secrets on the wire, in processes' arguments and in the hosts' files")
+        self.log("look for secrets on the wire, in processes' arguments and in the hosts' files")
         head, workers = self.deployment.head, self.deployment.workers.values()
         assert "Active:" in await asyncio.to_thread(head.run, "ray status")
         wiretap.stop()
@@ -158,7 +162,7 @@ class Scenario:
     async def events(self):
         return await traffic.api(self.client, f"STREAM.INFO.{traffic.EVENTS}")
 
-    async def traffic_flows(self):
+    async def wait_for_traffic(self):
         async def stored():
             return (await self.events())["state"]["last_seq"]
 
@@ -168,7 +172,7 @@ class Scenario:
         goal = await stored() + FLOW_MESSAGES
         await until(grown)
 
-    async def settled_peers(self):
+    async def stable_peers(self):
         """The nodes of the events stream, leader first, once all are current and none is moving."""
 
         async def peers():
@@ -181,9 +185,9 @@ class Scenario:
         return await until(peers)
 
     async def grow_and_move(self):
-        self.say("ask for four replicas on three nodes, so that the autoscaler adds one")
+        self.log("ask for four replicas on three nodes, so that the autoscaler adds one")
         assert await self.deployment.revoke_by_reload() == "Reloaded 3 of 3 nodes\n"
-        before = await self.settled_peers()
+        before = await self.stable_peers()
         [spare] = self.deployment.workers.keys() - before
         assert not runs_ray(self.deployment.workers[spare])
 
@@ -195,20 +199,20 @@ class Scenario:
         await until(placed)
         await traffic.api(self.client, "STREAM.DELETE.WIDE")
 
-        self.say(f"move the stream from {before[0]} onto {spare}")
+        self.log(f"move the stream from {before[0]} onto {spare}")
         evacuate = f"STREAM.PEER.EVACUATE.{traffic.EVENTS}"
         await traffic.api(self.client, evacuate, {"peer": before[0]})
 
         async def moved():
-            return set(await self.settled_peers()) == {spare, *before[1:]}
+            return set(await self.stable_peers()) == {spare, *before[1:]}
 
         await until(moved)
 
     async def drain(self):
-        [leader, *_] = await self.settled_peers()
-        self.say(f"drain {leader}, and wait until its host is released")
+        [leader, *_] = await self.stable_peers()
+        self.log(f"drain {leader}, and wait until its host is released")
         await self.deployment.jetray("node", "drain", leader)
-        assert leader not in await self.settled_peers()
+        assert leader not in await self.stable_peers()
         await until(lambda: not runs_ray(self.deployment.workers[leader]))
 
     async def lose_the_head(self):
@@ -216,14 +220,14 @@ class Scenario:
             nodes = (await self.deployment.nodes()).values()
             return {(node["name"], actor["pid"]) for node in nodes for actor in node["actors"]}
 
-        self.say(f"cut the head's power for {self.head_outage_s} s")
+        self.log(f"cut the head's power for {self.head_outage_s} s")
         before = await actors()
         self.deployment.head.cut_power()
         back = time.monotonic() + self.head_outage_s
         while time.monotonic() < back:
-            await self.traffic_flows()
+            await self.wait_for_traffic()
 
-        self.say("ray up again")
+        self.log("ray up again")
         self.deployment.head.boot()
         coming_up = asyncio.create_task(self.deployment.up())
         set_niceness(await until(lambda: host_agent_on(self.deployment.head)), HEAD_NICENESS)
@@ -233,13 +237,13 @@ class Scenario:
         assert "--minimal" in commands and "ray.util.client.server" not in commands, commands
 
     async def reboot(self):
-        peers = await self.settled_peers()
-        self.say(f"reboot {peers[0]}, which leads the stream")
+        peers = await self.stable_peers()
+        self.log(f"reboot {peers[0]}, which leads the stream")
         host = self.deployment.workers[peers[0]]
         identity = (await self.deployment.nodes())[host.address]["id"]
         host.cut_power()
         assert "Reloaded 2 of" in await self.deployment.revoke_by_reload()
-        await self.traffic_flows()
+        await self.wait_for_traffic()
         host.boot()
 
         async def rejoined():
@@ -247,10 +251,10 @@ class Scenario:
             return runs_ray(host) and node and node["ready"] and node
 
         assert (await until(rejoined))["id"] == identity
-        assert set(await self.settled_peers()) == set(peers)
+        assert set(await self.stable_peers()) == set(peers)
 
     async def burst(self):
-        self.say("send a burst that takes a worker on every host, the spare one too")
+        self.log("send a burst that takes a worker on every host, the spare one too")
         hosts, head = self.deployment.workers.values(), self.deployment.head
         [spare] = [host for host in hosts if not runs_ray(host)]
         await traffic.api(
@@ -275,7 +279,7 @@ class Scenario:
             await self.client.publish(f"burst.{number % len(hosts)}", b"work")
         await until(lambda: all((host.home / "handled").exists() for host in hosts))
 
-        self.say(f"end the burst, and wait until {spare.address} is released")
+        self.log(f"end the burst, and wait until {spare.address} is released")
         await traffic.api(self.client, "STREAM.PURGE.BURST")
         await until(lambda: not runs_ray(spare))
         assert pool.poll() is None, "the pool has ended"
@@ -284,7 +288,7 @@ class Scenario:
         await traffic.api(self.client, "STREAM.DELETE.BURST")
 
     async def restart(self):
-        self.say("ray up on the running cluster, and a rolling restart")
+        self.log("ray up on the running cluster, and a rolling restart")
         before = await self.deployment.nodes()
         revoked = self.deployment.revoke_in_the_file()
         await self.deployment.up()
@@ -296,8 +300,8 @@ class Scenario:
         assert incarnations == {name: node["life"] + 1 for name, node in before.items()}
 
     async def replace_a_disk(self):
-        peers = await self.settled_peers()
-        self.say(f"give {peers[0]} an empty disk")
+        peers = await self.stable_peers()
+        self.log(f"give {peers[0]} an empty disk")
         host = self.deployment.workers[peers[0]]
         old = (await self.deployment.nodes())[host.address]["id"]
         host.cut_power()
@@ -308,15 +312,15 @@ class Scenario:
             status = json.loads(await self.deployment.jetray("status", "--json"))
             [gone] = [node for node in status["nodes"] if node["id"] == old]
             groups = [status["meta"], *status["streams"]]
-            whole = [[peer["whole"] for peer in group["replicas"]] for group in groups]
-            return not gone["up"] and all(each == [True] * 3 for each in whole)
+            intact = [[peer["whole"] for peer in group["replicas"]] for group in groups]
+            return not gone["up"] and all(each == [True] * 3 for each in intact)
 
         await until(rebuilt)
         await self.deployment.jetray("node", "remove", old)
-        assert set(await self.settled_peers()) == set(peers)
+        assert set(await self.stable_peers()) == set(peers)
 
     async def come_back(self, token):
-        self.say("ray up after jetray down")
+        self.log("ray up after jetray down")
         await self.deployment.up()
         urls = (await self.deployment.environment())["NATS_URL"].split(",")
         self.client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))

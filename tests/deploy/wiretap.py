@@ -55,12 +55,12 @@ class Wiretap:
     def _listen(self):
         while not self._stop.is_set():
             with suppress(TimeoutError):
-                packet, (cable, protocol, kind, *_) = self._socket.recvfrom(_FRAME_BYTES)
-                to_a_host = cable.startswith("host") and kind == socket.PACKET_OUTGOING
+                packet, (interface, protocol, kind, *_) = self._socket.recvfrom(_FRAME_BYTES)
+                to_a_host = interface.startswith("host") and kind == socket.PACKET_OUTGOING
                 if to_a_host and protocol == _IPV4 and packet[9] == _TCP:
-                    self._note(packet)
+                    self._record(packet)
 
-    def _note(self, packet):
+    def _record(self, packet):
         segment = packet[(packet[0] & 15) * 4 :]
         source, destination, offset, flags = struct.unpack_from("!HH8xBB", segment)
         ends = (packet[12:16], source), (packet[16:20], destination)

@@ -11,9 +11,10 @@ from pathlib import Path
 import click
 
 from tests.deploy.hosts import Network, isolate
-from tests.faults import programs, systems
-from tests.faults.planted import BUGS
+from tests.faults import programs
 from tests.faults.scenarios import SCENARIOS
+from tests.faults.testbed import systems
+from tests.faults.testbed.planted import BUGS
 from tests.faults.trial import Trial
 
 SYSTEMS = {
@@ -42,19 +43,21 @@ def main(system, names, goal, storm_s, patience_s, seed, plant, keep):
 
     network = Network(directory, systems.PROFILE)
     running = systems.Forked(network, plant) if plant else SYSTEMS[system](network)
-    possible = [name for name, (_, needs) in SCENARIOS.items() if needs in {"", *running.powers}]
+    possible = [
+        name for name, (_, needs) in SCENARIOS.items() if needs in {"", *running.capabilities}
+    ]
     if impossible := set(names) - set(possible):
-        raise click.UsageError(f"{system} cannot play {', '.join(impossible)}")
+        raise click.UsageError(f"{system} cannot run {', '.join(impossible)}")
     trial = Trial(running, directory, programs.build(), seed, goal, storm_s, patience_s)
-    wrong = asyncio.run(trial.run(names or ([BUGS[plant].scenario] if plant else possible)))
+    violations = asyncio.run(trial.run(names or ([BUGS[plant].scenario] if plant else possible)))
 
     click.echo(trial.summary())
-    for promise, findings in wrong.items():
+    for promise, findings in violations.items():
         click.echo("\n  ".join([f"BROKEN, {len(findings)} times: {promise}", *findings[:SHOWN]]))
     if plant:
-        passed = BUGS[plant].symptom in wrong
+        passed = BUGS[plant].symptom in violations
         click.echo(f"The planted bug was {'caught' if passed else 'MISSED'}.")
-    elif passed := not wrong:
+    elif passed := not violations:
         click.echo("Every promise held.")
     if passed and not keep:
         shutil.rmtree(directory)

@@ -36,10 +36,12 @@ async def _ignore(_):
 
 
 class Admin:
+    """Creates, inspects and scales the trial's streams through the JetStream API."""
+
     def __init__(self, system):
         self._system = system
         self._hosts = cycle(system.nodes)
-        self.is_jetray = "jetray" in system.powers
+        self.is_jetray = "jetray" in system.capabilities
         self.streams = [name for name in STREAMS if self.is_jetray or name != "ORDERS"]
         self.replicas = dict.fromkeys(self.streams, _COMMON["num_replicas"])
 
@@ -67,7 +69,7 @@ class Admin:
         return await self.request(f"$JS.API.{action}", body)
 
     async def until(self, attempt, timeout_s):
-        """Repeats it until it gives a true value, or raises `Failed` with the last failure."""
+        """Repeat `attempt` until it gives a true value, or raise `Failed` with its last failure."""
         failure = "no success"
 
         async def once():
@@ -105,7 +107,7 @@ class Admin:
         )
 
     async def peers(self, stream, consumer=None):
-        """The hosts that hold it, the leader first."""
+        """The hosts that hold a replica of the stream or consumer, the leader first."""
         cluster = (await self.info(stream, consumer))["cluster"]
         if not cluster.get("leader"):
             raise Failed(f"{stream} has no leader")
@@ -114,6 +116,7 @@ class Admin:
         return [hosts[name] for name in dict.fromkeys(names) if name in hosts]
 
     async def lead_from(self, host, stream, consumer=None):
+        """Return True if `host` is the leader. Otherwise ask for it to lead, and raise `Failed`."""
         if (await self.peers(stream, consumer))[0] is host:
             return True
         target = f"CONSUMER.LEADER.STEPDOWN.{stream}.{consumer}"
@@ -121,7 +124,7 @@ class Admin:
         await self.api(action, {"placement": {"preferred": host.name}})
         raise Failed(f"{host} does not lead {consumer or stream}")
 
-    async def nodes_serve(self):
+    async def check_nodes_ready(self):
         if not self.is_jetray:
             return await self.api("STREAM.NAMES")
         status = await self.request("$JETRAY.STATUS")
@@ -130,22 +133,22 @@ class Admin:
             raise Failed(f"{', '.join(sorted(missing))} not ready")
         return status
 
-    async def is_whole(self):
-        """Whether every group has all its replicas, so that it can lose one."""
-        status = await self.nodes_serve()
+    async def check_fully_replicated(self):
+        """Raise `Failed` unless every Raft group has all its replicas, and so can lose one."""
+        status = await self.check_nodes_ready()
         if self.is_jetray:
             consumers = [each for stream in status["streams"] for each in stream["consumers"]]
             for group in [status["meta"], *status["streams"], *consumers]:
                 peers = group["replicas"]
-                sound = [p for p in peers if p["whole"] and p["running"] and not p["problem"]]
-                enough = len(sound) == len(peers) >= max(group["wanted"], 3)
+                healthy = [p for p in peers if p["whole"] and p["running"] and not p["problem"]]
+                enough = len(healthy) == len(peers) >= max(group["wanted"], 3)
                 if not (group["leader"] and group["settled"] and enough):
-                    raise Failed(f"not whole: {group | {'consumers': '…'}}")
+                    raise Failed(f"not fully replicated: {group | {'consumers': '…'}}")
             return True
         for name in self.streams:
             for consumer in {None, CONSUMERS.get(name, {}).get("durable_name")}:
                 cluster = (await self.info(name, consumer))["cluster"]
                 current = [peer["current"] for peer in cluster.get("replicas", [])]
                 if current != [True] * (self.replicas[name] - 1):
-                    raise Failed(f"{consumer or name} is not whole: {cluster}")
+                    raise Failed(f"{consumer or name} is not fully replicated: {cluster}")
         return True

@@ -18,7 +18,7 @@ def workloads(groups):
 
 
 def check(history, linearize):
-    """What is wrong, by promise. `linearize` is the built program."""
+    """The violations in a history, by promise. `linearize` is the path of that Go program."""
     found = {
         "durable": durable(history),
         "atomic": atomic(history),
@@ -35,7 +35,7 @@ def check(history, linearize):
 
 
 def _acknowledged(history, stream):
-    """Pairs of sequence and id."""
+    """The sequence and id of each message whose publish was acknowledged."""
     for event in history.ok("publish", stream):
         yield event.seq, event.id
     for event in history.ok("batch", stream):
@@ -81,11 +81,11 @@ def durable(history):
 def atomic(history):
     """A batch has all its messages in a row, or none; and no reader saw part of another."""
     for node, messages in history.replicas("LOG").items():
-        places = {event.id: seq for seq, event in messages.items()}
+        seq_by_id = {event.id: seq for seq, event in messages.items()}
         seen = {event.id for event in history.ok("see", "LOG")}
         for batch in history.of("batch", "LOG"):
             ids = [f"{batch.id}/{number}" for number in range(batch.count)]
-            seqs = [places[id] for id in ids if id in places]
+            seqs = [seq_by_id[id] for id in ids if id in seq_by_id]
             if seqs and seqs != list(range(seqs[0], seqs[0] + batch.count)):
                 yield f"of the {batch.count} messages of {batch.id}, {node} has {seqs}"
             elif not seqs and not seen.isdisjoint(ids):
@@ -106,14 +106,14 @@ def ordered(history):
         if event.op == "ack":
             acked_s[event.seq] = min(acked_s[event.seq], event.start_s)
 
-    lines, deliveries = defaultdict(set), defaultdict(list)
+    seqs_by_key, deliveries = defaultdict(set), defaultdict(list)
     for op in "publish", "stored", "deliver":
         for event in history.ok(op, "ORDERS"):
-            lines[event.key].add(event.seq)
+            seqs_by_key[event.key].add(event.seq)
     for event in history.ok("deliver", "ORDERS"):
         deliveries[event.key].append(event)
     for key, events in deliveries.items():
-        before = {later: earlier for earlier, later in pairwise(sorted(lines[key]))}
+        before = {later: earlier for earlier, later in pairwise(sorted(seqs_by_key[key]))}
         events.sort(key=lambda event: (event.seq, event.count, event.end_s))
         for event in events:
             if event.seq in before and event.end_s < acked_s[before[event.seq]]:
@@ -126,7 +126,7 @@ def ordered(history):
             if (first.seq, first.count) == (second.seq, second.count):
                 yield f"two deliveries of {first.seq} in {key} have one fencing token"
     for event in unfinished_orders(history):
-        yield f"{event.seq} of {event.key} was never handed out, or never again"
+        yield f"{event.seq} of {event.key} was never delivered, or never again"
 
 
 def visible(history):
@@ -149,6 +149,7 @@ def visible(history):
 
 
 def served(history, promise):
+    """Every workload succeeded during each `must_serve` window of this promise."""
     wanted = workloads(groups=bool(history.of("publish", "ORDERS")))
     for window in history.of("must_serve"):
         if window.key == promise and (idle := history.idle(wanted, window.start_s, window.end_s)):
@@ -157,7 +158,10 @@ def served(history, promise):
 
 
 def linearizable(history, linearize):
-    """Every write is a swap, so one whose value nobody ever read did not take effect."""
+    """The key-value operations are linearizable, as Porcupine judges them.
+
+    Every write is a swap, so one whose value nobody ever read did not take effect.
+    """
     reads = history.ok("read", "KV_STATE") + [
         replace(event, op="read", key=event.key.rpartition(".")[2])
         for event in history.of("stored", "KV_STATE")

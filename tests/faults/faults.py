@@ -1,7 +1,7 @@
-"""The faults. Each is a context manager that strikes on entry, says what it did, and heals on exit.
+"""The faults. Each is a context manager that injects on entry and heals on exit.
 
-It is given the trial, a random source of its own, and a host to itself. A fault that finds nothing
-to strike says nothing, and is not counted.
+A fault is given the trial, a random source of its own, and a host to itself. It yields a
+description of what it did. If it finds no target it yields a false value, and is not counted.
 """
 
 import re
@@ -10,19 +10,21 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.faults import disk
 from tests.faults.admin import Failed
-from tests.faults.systems import RESERVE_BYTES
+from tests.faults.testbed import disk
+from tests.faults.testbed.systems import RESERVE_BYTES
 
-ASKING_S = 2
+REQUEST_RETRY_S = 2
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One kind of fault: how to inject it, how often the storm draws it, and what it needs."""
+
     name: str
-    strike: object
+    inject: object
     weight: float
-    needs: str  # one of the system's powers
+    needs: str  # one of the system's capabilities
     destroys: bool  # it may cost a replica, so it waits until no other is missing
     reboots: bool
 
@@ -31,9 +33,9 @@ FAULTS = {}
 
 
 def fault(weight, needs="", destroys=False, reboots=False):
-    def register(strike):
-        name = strike.__name__
-        FAULTS[name] = Fault(name, asynccontextmanager(strike), weight, needs, destroys, reboots)
+    def register(inject):
+        name = inject.__name__
+        FAULTS[name] = Fault(name, asynccontextmanager(inject), weight, needs, destroys, reboots)
         return FAULTS[name]
 
     return register
@@ -45,8 +47,8 @@ def _signal(processes, action):
             action(process)
 
 
-def _some(host, random, kinds):
-    """The processes of these kinds; without any, one process or all."""
+def _choose_processes(host, random, kinds):
+    """The host's broker processes of these kinds. Without `kinds`, a random one or all."""
     found = host.brokers()
     if kinds is not None:
         return [each for each in found if kinds == "all" or each[0] in kinds]
@@ -63,14 +65,14 @@ def _names(processes, host):
 
 @fault(12)
 async def kill(trial, random, host, kinds=None):
-    processes = _some(host, random, kinds)
+    processes = _choose_processes(host, random, kinds)
     _signal(processes, psutil.Process.kill)
     yield _names(processes, host)
 
 
 @fault(10)
 async def pause(trial, random, host, kinds=None):
-    processes = _some(host, random, kinds)
+    processes = _choose_processes(host, random, kinds)
     _signal(processes, psutil.Process.suspend)
     yield _names(processes, host)
     _signal(processes, psutil.Process.resume)
@@ -94,7 +96,7 @@ async def _dropping(pairs):
         sender.drop_to(receiver)
     yield
     for sender, receiver in pairs:
-        sender.mend_to(receiver)
+        sender.restore_to(receiver)
 
 
 def _both_ways(side, others):
@@ -115,16 +117,16 @@ async def partition(trial, random, host):
 @fault(7)
 async def one_way_partition(trial, random, host):
     others = [each for each in trial.system.nodes if each is not host]
-    others, mute = random.sample(others, random.randint(2, 4)), random.random() < 0.5
-    async with _dropping([(host, other) if mute else (other, host) for other in others]):
-        yield f"{host} to {others}" if mute else f"{others} to {host}"
+    others, outbound = random.sample(others, random.randint(2, 4)), random.random() < 0.5
+    async with _dropping([(host, other) if outbound else (other, host) for other in others]):
+        yield f"{host} to {others}" if outbound else f"{others} to {host}"
 
 
 # Power and disks
 
 
 @asynccontextmanager
-async def _off(trial, hosts):
+async def _powered_off(trial, hosts):
     for host in hosts:
         host.unplug()
     for host in hosts:
@@ -137,20 +139,23 @@ async def _off(trial, hosts):
 
 @fault(5, reboots=True)
 async def power_loss(trial, random, host):
-    async with _off(trial, [host]):
+    async with _powered_off(trial, [host]):
         yield host.name
 
 
 @fault(2, reboots=True)
 async def power_loss_on_many(trial, random, host, count=None):
     hosts = random.sample(trial.system.nodes, count or random.randint(2, 5))
-    async with _off(trial, hosts):
+    async with _powered_off(trial, hosts):
         yield str(hosts)
 
 
 @asynccontextmanager
 async def _damaging(trial, random, host, damage, files, count):
-    """The broker is restarted afterwards, so that the damage cannot lie in wait for the next."""
+    """Damage some of a host's files, and restart its broker on exit.
+
+    The restart keeps undetected damage from adding to a later fault's.
+    """
     if stopped := random.random() < 0.5:
         _signal(host.brokers(), psutil.Process.suspend)
     paths = trial.system.files(host, files or random.choice(["messages", "snapshots", "any"]))
@@ -174,7 +179,7 @@ async def truncate_files(trial, random, host, files=None, count=None):
 
 @fault(2, destroys=True, reboots=True)
 async def wipe_disk(trial, random, host):
-    async with _off(trial, [host]):
+    async with _powered_off(trial, [host]):
         host.data.wipe()
         yield host.name
 
@@ -183,7 +188,7 @@ async def wipe_disk(trial, random, host):
 async def failing_sync(trial, random, host):
     host.data.fail()
     yield host.name
-    async with _off(trial, [host]):
+    async with _powered_off(trial, [host]):
         pass
 
 
@@ -209,7 +214,7 @@ async def kill_ray(trial, random, host):
 
 @fault(1.5, needs="head", reboots=True)
 async def head_loss(trial, random, host):
-    async with _off(trial, [trial.system.head]):
+    async with _powered_off(trial, [trial.system.head]):
         yield "its power is cut"
 
 
@@ -222,10 +227,10 @@ async def head_partition(trial, random, host):
 # The operator
 
 
-async def _ask(trial, request, *arguments):
-    """Under other faults a request may keep failing, and is then no fault."""
+async def _try_request(trial, request, *arguments):
+    """Retry an admin request briefly. Returns None if other faults keep it from succeeding."""
     with suppress(Failed):
-        return await trial.admin.until(lambda: request(*arguments), ASKING_S)
+        return await trial.admin.until(lambda: request(*arguments), REQUEST_RETRY_S)
     return None
 
 
@@ -234,18 +239,18 @@ async def scale(trial, random, host, stream=None, replicas=None):
     admin = trial.admin
     stream = stream or random.choice(admin.streams)
     replicas = replicas or random.choice([n for n in (3, 4, 5) if n != admin.replicas[stream]])
-    done = await _ask(trial, admin.scale, stream, replicas)
+    done = await _try_request(trial, admin.scale, stream, replicas)
     yield done and f"{stream} to {replicas}"
-    await trial.patiently(lambda: admin.scale(stream, admin.replicas[stream] if done else 3))
+    await trial.retry(lambda: admin.scale(stream, admin.replicas[stream] if done else 3))
 
 
 @fault(2, destroys=True)
 async def scale_down(trial, random, host):
     admin = trial.admin
     stream, replicas = random.choice(admin.streams), random.randint(1, 2)
-    done = await _ask(trial, admin.scale, stream, replicas)
+    done = await _try_request(trial, admin.scale, stream, replicas)
     yield done and f"{stream} to {replicas}, and back to 3"
-    await trial.patiently(lambda: admin.scale(stream, 3))
+    await trial.retry(lambda: admin.scale(stream, 3))
 
 
 @fault(6)
@@ -255,20 +260,22 @@ async def remove_peer(trial, random, host, stream=None):
         await trial.admin.api(f"STREAM.PEER.REMOVE.{name}", {"peer": host.name})
         return f"{host} from {name}"
 
-    yield await _ask(trial, remove)
+    yield await _try_request(trial, remove)
 
 
 @fault(2, needs="jetray")
 async def drain_node(trial, random, host):
     request, node = trial.admin.request, {"node": host.name}
-    yield await _ask(trial, request, "$JETRAY.NODE.DRAIN", node) and host.name
-    await trial.patiently(lambda: request("$JETRAY.NODE.RESUME", node))
+    yield await _try_request(trial, request, "$JETRAY.NODE.DRAIN", node) and host.name
+    await trial.retry(lambda: request("$JETRAY.NODE.RESUME", node))
 
 
 @fault(1.5, needs="jetray", destroys=True, reboots=True)
 async def remove_node(trial, random, host):
-    """It runs on for a while, and then returns with a new disk."""
-    done = await _ask(trial, trial.admin.request, "$JETRAY.NODE.REMOVE", {"node": host.name})
+    """Remove a node from the cluster. The node runs on, and later returns with a new disk."""
+    done = await _try_request(
+        trial, trial.admin.request, "$JETRAY.NODE.REMOVE", {"node": host.name}
+    )
     yield done and host.name
-    async with _off(trial, [host]):
+    async with _powered_off(trial, [host]):
         host.data.wipe()

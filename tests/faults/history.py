@@ -20,7 +20,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     | `deliver`, `see` | the message; `start_s` is that of the pull | its own | deliveries |
     | `ack`, `nak` | the same | the same | the same |
     | `stored` | a message that the replica `client` holds | its own | |
-    | `replica` | none: `client` has been read whole | | |
+    | `replica` | none: `client` has been read in full | | |
     | `position` | a consumer's, as the replica `client` has it | | |
     | `fault` | what was done; `key` is its kind | | |
     | `must_serve` | why every workload had to succeed in this time; `key` is the promise | | |
@@ -48,6 +48,8 @@ def parse(lines):
 
 
 class History:
+    """The events of a trial, indexed by operation and stream."""
+
     def __init__(self, events=()):
         self._events = defaultdict(list)
         self.extend(events)

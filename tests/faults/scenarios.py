@@ -9,24 +9,24 @@ from random import Random
 from tests.faults import faults
 from tests.faults.admin import Failed
 
-SCENARIOS = {}  # each with the power that it needs of the system
+SCENARIOS = {}  # each with the capability that it needs of the system
 EVERY_FILE = 10**6
 # On Ray a reboot takes as long as a dozen other faults.
 REBOOTS_ON_RAY = 0.3
 
 
 def scenario(needs=""):
-    def register(play):
-        SCENARIOS[play.__name__] = play, needs
-        return play
+    def register(run):
+        SCENARIOS[run.__name__] = run, needs
+        return run
 
     return register
 
 
 async def _damage_a_follower(trial, damages, files):
-    """The damaged replica is then asked to lead."""
+    """Damage a follower's files in each way in turn, and then ask that replica to lead."""
     for damage in damages:
-        await trial.wait_until_whole()
+        await trial.wait_until_fully_replicated()
         host = (await trial.peers("LOG"))[-1]
         async with trial.fault(damage, host, files=files, count=EVERY_FILE):
             pass
@@ -49,7 +49,7 @@ async def damaged_snapshots(trial):
         for _, process in host.brokers():
             process.terminate()
             await asyncio.to_thread(process.wait)
-        await trial.wait_until_whole()
+        await trial.wait_until_fully_replicated()
     await _damage_a_follower(trial, [faults.flip_bits, faults.truncate_files], "snapshots")
 
 
@@ -104,20 +104,20 @@ async def moves_with_a_node_down(trial):
                     await trial.must_serve("movable", f"after {fault.name} with a peer down")
                 return accepted
 
-        await trial.patiently(lambda: move(faults.remove_peer))
-        await trial.patiently(lambda: move(faults.scale, replicas=4))
-        await trial.patiently(lambda: move(faults.scale, replicas=3))
+        await trial.retry(lambda: move(faults.remove_peer))
+        await trial.retry(lambda: move(faults.scale, replicas=4))
+        await trial.retry(lambda: move(faults.scale, replicas=3))
 
 
 @scenario("jetray")
 async def deaths_on_a_failed_disk(trial):
     """A host's disk fails, and then its gateway and spares die. It must take clients again."""
-    await trial.wait_until_whole()
+    await trial.wait_until_fully_replicated()
     [host, *_] = await trial.peers("LOG")
     async with trial.fault(faults.failing_sync, host):
         await trial.must_serve("recovers", "with a failed disk")
         async with trial.fault(faults.kill, host, kinds=["gateway", "spare"]):
-            await trial.patiently(lambda: trial.admin.request("$JS.API.STREAM.INFO.LOG", host=host))
+            await trial.retry(lambda: trial.admin.request("$JS.API.STREAM.INFO.LOG", host=host))
 
 
 @scenario("jetray")
@@ -150,7 +150,7 @@ async def storm(trial):
             return
         random = Random(f"{trial.seed} {round_number}")
         chosen = _draw(trial.system, random)
-        if any(fault.destroys for fault in chosen) and not await trial.is_whole():
+        if any(fault.destroys for fault in chosen) and not await trial.is_fully_replicated():
             chosen = [fault for fault in chosen if not fault.destroys]
         hosts = random.sample(trial.system.nodes, len(trial.system.nodes))
         stream = random.choice(trial.admin.streams)
@@ -166,13 +166,15 @@ async def storm(trial):
                     continue
                 delay_s, hold_s = random.uniform(0, 1.5), random.uniform(0.2, 4)
                 own = Random(random.random())
-                tasks.create_task(_strike(trial, fault, host, own, delay_s, hold_s))
+                tasks.create_task(_inject(trial, fault, host, own, delay_s, hold_s))
         await trial.must_serve("recovers", "once the faults had healed")
 
 
 def _draw(system, random):
     """Up to eight faults, of which one at most destroys data or cuts the head's power."""
-    offered = [fault for fault in faults.FAULTS.values() if fault.needs in {"", *system.powers}]
+    offered = [
+        fault for fault in faults.FAULTS.values() if fault.needs in {"", *system.capabilities}
+    ]
     rebooting = REBOOTS_ON_RAY if system.head else 1
     weights = [fault.weight * (rebooting if fault.reboots else 1) for fault in offered]
     chosen = []
@@ -195,7 +197,7 @@ def _compatible(one, other):
     return not (one.destroys and other.destroys)
 
 
-# These can strike a host whatever else is being done to it.
+# These can be injected on a host whatever else is being done to it.
 _SHARING = {
     faults.kill,
     faults.partition,
@@ -207,7 +209,7 @@ _SHARING = {
 }
 
 
-async def _strike(trial, fault, host, random, delay_s, hold_s):
+async def _inject(trial, fault, host, random, delay_s, hold_s):
     await asyncio.sleep(delay_s)
     async with trial.fault(fault, host, random):
         await asyncio.sleep(hold_s)

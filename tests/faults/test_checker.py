@@ -1,4 +1,4 @@
-"""A sound history passes, and each way of doctoring it breaks the promise that it should."""
+"""A valid history passes, and each way of falsifying it breaks the promise that it should."""
 
 import pytest
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ def order(start_s, op, seq, count=1, **fields):
 
 
 LOG = dict(enumerate([("log", id) for id in ["p1", "b/0", "b/1", "u/0", "u/1", "p2"]], start=1))
-SOUND = [
+VALID = [
     at(1, "publish", "LOG", "p1", 1),
     at(2, "get", "LOG", "p1", 1),
     at(2, "batch", "LOG", "b", 3, count=2),
@@ -67,18 +67,18 @@ def _matches(event, fields):
 
 
 def without(**fields):
-    return [event for event in SOUND if not _matches(event, fields)]
+    return [event for event in VALID if not _matches(event, fields)]
 
 
 def changed(fields, **changes):
-    return [replace(event, **changes) if _matches(event, fields) else event for event in SOUND]
+    return [replace(event, **changes) if _matches(event, fields) else event for event in VALID]
 
 
 def plus(*events):
-    return [*SOUND, *events]
+    return [*VALID, *events]
 
 
-DOCTORED = {
+FALSIFIED = {
     "an acked message is gone": ("durable", without(op="stored", id="p1")),
     "an acked batch is gone": ("durable", without(op="stored", id="b/1")),
     "a message that a reader saw is gone": ("durable", without(op="stored", id="p2")),
@@ -86,7 +86,7 @@ DOCTORED = {
     "a refused message is stored": ("durable", plus(*held("LOG", {7: ("log", "p3")}))),
     "a retry is stored twice": ("durable", plus(*held("LOG", {7: ("log", "p2")}))),
     "a payload is damaged": ("durable", changed({"op": "stored", "id": "u/0"}, id="damaged")),
-    "a stream is gone": ("durable", [e for e in SOUND if e.stream != "LOG" or e.start_s < 99]),
+    "a stream is gone": ("durable", [e for e in VALID if e.stream != "LOG" or e.start_s < 99]),
     "a job reaches no worker": ("durable", without(op="deliver", id="j1")),
     "half a batch is stored": ("atomic", without(op="stored", id="u/1")),
     "a batch is split": ("atomic", changed({"op": "stored", "id": "u/1"}, seq=7)),
@@ -97,7 +97,7 @@ DOCTORED = {
         changed({"op": "deliver", "id": "o2", "count": 2}, start_s=3, end_s=3.1),
     ),
     "a fencing token repeats": ("ordered", changed({"id": "o2", "count": 2}, count=1)),
-    "a key starves": ("ordered", [e for e in SOUND if e.id != "o3" or e.op == "publish"]),
+    "a key starves": ("ordered", [e for e in VALID if e.id != "o3" or e.op == "publish"]),
     "an acked job is still there": ("visible", changed({"op": "get", "stream": "JOBS"}, id="j1")),
     "an acked job stays for good": ("visible", plus(*held("JOBS", {1: ("jobs", "j1")}))),
     "an acked job returns": ("visible", plus(at(5, "deliver", "JOBS", "j1", 1, count=2))),
@@ -112,7 +112,7 @@ DOCTORED = {
     "a source skips": ("copied", without(op="stored", stream="COPY", seq=2)),
     "a source reorders": ("copied", changed({"op": "stored", "stream": "COPY", "seq": 1}, seq=9)),
     "one replica lacks a message": ("replicas agree", without(op="stored", client="b", id="p2")),
-    "a replica is mute": (
+    "a replica does not answer": (
         "replicas agree",
         plus(at(99, "replica", "LOG", outcome="unknown")),
     ),
@@ -126,11 +126,11 @@ def linearize():
     return programs.build("./linearize") / "linearize"
 
 
-def test_a_sound_history_passes(linearize):
-    assert checker.check(History(SOUND), linearize) == {}
+def test_a_valid_history_passes(linearize):
+    assert checker.check(History(VALID), linearize) == {}
 
 
-@pytest.mark.parametrize("name", DOCTORED)
-def test_a_doctored_history_breaks_its_promise(name, linearize):
-    promise, events = DOCTORED[name]
+@pytest.mark.parametrize("name", FALSIFIED)
+def test_a_falsified_history_breaks_its_promise(name, linearize):
+    promise, events = FALSIFIED[name]
     assert promise in checker.check(History(events), linearize)

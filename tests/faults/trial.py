@@ -1,4 +1,4 @@
-"""One run: start a system, load it, play scenarios, let it drain, and read every replica."""
+"""One run: start a system, load it, run scenarios, let it drain, and read every replica."""
 
 import asyncio
 import re
@@ -18,12 +18,14 @@ from tests.faults.history import Event, History, parse
 from tests.faults.scenarios import SCENARIOS
 
 WARM_UP_MESSAGES = 300
-UNWHOLE_ROUNDS = 3
+MAX_DEGRADED_ROUNDS = 3
 SLOW_S = 8  # a longer wait is mentioned
 _CRASH = re.compile(r"^.* error .*\n    Traceback.*\n(?:    .*\n)+", re.MULTILINE)
 
 
 class Trial:
+    """Runs scenarios on a system under load, and records the history for the checker."""
+
     def __init__(self, system, directory, programs, seed, goal, storm_s, patience_s):
         """The storm ends at `goal` faults or after `storm_s`. A recovery may take `patience_s`."""
         self.system = system
@@ -39,59 +41,60 @@ class Trial:
         self._programs = programs
         self._started_s = time.monotonic()
         self._stuck = []
-        self._unwhole = 0
+        self._degraded_rounds = 0
         self._file = None
 
     @property
     def count(self):
         return len(self.history.of("fault"))
 
-    def say(self, text):
+    def log(self, text):
         clock = time.strftime("%H:%M:%S", time.gmtime())  # as in the brokers' logs
         print(f"{clock} {time.monotonic() - self._started_s:5.1f} s  {text}", flush=True)
 
     async def run(self, scenarios):
-        """Returns what is wrong, by promise."""
+        """Run the named scenarios, and return the violations by promise."""
         self.system.start()
-        await self.admin.until(self.admin.nodes_serve, 3 * self._patience_s)
+        await self.admin.until(self.admin.check_nodes_ready, 3 * self._patience_s)
         for name in self.admin.streams:
-            await self.patiently(lambda name=name: self.admin.create(name))
+            await self.retry(lambda name=name: self.admin.create(name))
         async with self._load() as clients:
             await self._wait(lambda: len(self.history.of("see", "LOG")) > WARM_UP_MESSAGES)
             try:
                 for name in scenarios:
-                    await self.wait_until_whole()
-                    self.say(f"--- {name}")
+                    await self.wait_until_fully_replicated()
+                    self.log(f"--- {name}")
                     self.deadline_s = time.monotonic() + self._storm_s
                     await SCENARIOS[name][0](self)
                     await self.must_serve("recovers", f"after {name}")
-                await self.wait_until_whole()
+                await self.wait_until_fully_replicated()
             except* Failed as failures:
                 self._stuck += map(str, failures.exceptions)
-                self.say(f"stuck: {self._stuck}")
-            self.say("draining")
+                self.log(f"stuck: {self._stuck}")
+            self.log("draining")
             clients.send_signal(signal.SIGUSR1)
             with suppress(Failed):  # the checker says what is left
                 await self.admin.until(self._is_drained, self._patience_s)
-        self.say("reading the replicas")
+        self.log("reading the replicas")
         await asyncio.gather(*map(self._read, self.admin.streams))
         for host in self.system.hosts:
             if host.on:
                 host.cut_power()
-        return self._judge()
+        return self._find_violations()
 
     # For scenarios.
 
     @asynccontextmanager
     async def fault(self, fault, host, random=None, **options):
         start_s = time.monotonic()
-        async with fault.strike(self, random or self.random, host, **options) as done:
+        async with fault.inject(self, random or self.random, host, **options) as done:
             if done:
-                self.say(f"{fault.name}: {done}"[:300])
+                self.log(f"{fault.name}: {done}"[:300])
                 self.history.extend([Event("fault", start_s=start_s, key=fault.name, id=done)])
             yield bool(done)
 
     async def must_serve(self, promise, when):
+        """Wait until every workload succeeds, and record the wait under `promise`."""
         start_s, workloads = time.monotonic(), checker.workloads(self.admin.is_jetray)
         last = []
 
@@ -102,32 +105,35 @@ class Trial:
 
         served = await self._wait(all_serve)
         if (waited_s := time.monotonic() - start_s) > SLOW_S:
-            self.say(f"waited {waited_s:.0f} s for {last}")
+            self.log(f"waited {waited_s:.0f} s for {last}")
         window = Event("must_serve", start_s=start_s, end_s=time.monotonic(), key=promise, id=when)
         self.history.extend([window])
         if not served and promise == "recovers":
             raise Failed(f"it does not serve {when}")
 
-    async def wait_until_whole(self):
-        await self.patiently(self.admin.is_whole)
+    async def wait_until_fully_replicated(self):
+        await self.retry(self.admin.check_fully_replicated)
 
-    async def is_whole(self):
-        """After several noes in a row, it waits for a yes."""
+    async def is_fully_replicated(self):
+        """Whether every Raft group has all its replicas.
+
+        After `MAX_DEGRADED_ROUNDS` false answers in a row, this waits until they have.
+        """
         try:
-            await self.admin.is_whole()
+            await self.admin.check_fully_replicated()
         except Failed as error:
-            self._unwhole += 1
-            if self._unwhole < UNWHOLE_ROUNDS:
+            self._degraded_rounds += 1
+            if self._degraded_rounds < MAX_DEGRADED_ROUNDS:
                 return False
-            self.say(str(error)[:600])
-            await self.wait_until_whole()
-        self._unwhole = 0
+            self.log(str(error)[:600])
+            await self.wait_until_fully_replicated()
+        self._degraded_rounds = 0
         return True
 
     async def peers(self, stream, consumer=None):
-        return await self.patiently(lambda: self.admin.peers(stream, consumer))
+        return await self.retry(lambda: self.admin.peers(stream, consumer))
 
-    async def patiently(self, attempt):
+    async def retry(self, attempt):
         return await self.admin.until(attempt, self._patience_s)
 
     # The clients.
@@ -149,9 +155,9 @@ class Trial:
                 clients.terminate()
                 status = await asyncio.to_thread(clients.wait)
             assert status == 0, "the clients have failed"
-            self._catch_up()
+            self._read_new_events()
 
-    def _catch_up(self):
+    def _read_new_events(self):
         lines, newline, rest = self._file.read().rpartition(b"\n")
         self._file.seek(-len(rest), 1)
         self.history.extend(parse(lines + newline))
@@ -159,14 +165,14 @@ class Trial:
     async def _wait(self, condition):
         deadline_s = time.monotonic() + self._patience_s
         while time.monotonic() < deadline_s:
-            self._catch_up()
+            self._read_new_events()
             if condition():
                 return True
             await asyncio.sleep(POLL_S / 2)
         return False
 
     async def _is_drained(self):
-        self._catch_up()
+        self._read_new_events()
         names = "JOBS", "LOG", "COPY"
         jobs, log, copy = [(await self.admin.info(name))["state"]["messages"] for name in names]
         writes = [e for e in self.history if e.op in ("publish", "batch", "swap")]
@@ -182,7 +188,10 @@ class Trial:
     async def _read(self, stream):
         """Each replica is made the leader in turn, and read as any client would read it."""
         consumer = CONSUMERS.get(stream, {}).get("durable_name")
-        for op, read, name in [("replica", self._dump, None), ("position", self._place, consumer)]:
+        for op, read, name in [
+            ("replica", self._dump, None),
+            ("position", self._read_position, consumer),
+        ]:
             if op == "position" and not consumer:
                 continue
             hosts = [None]
@@ -207,23 +216,25 @@ class Trial:
         await self.admin.lead_from(host, event.stream)
         return [event, *(replace(each, client=host.name) for each in parse(done.stdout))]
 
-    async def _place(self, host, event):
+    async def _read_position(self, host, event):
         await self.admin.lead_from(host, event.stream, event.key)
         info = await self.admin.info(event.stream, event.key)
-        place = [info["delivered"]["stream_seq"], info["ack_floor"]["stream_seq"]]
-        return [replace(event, id=str([*place, info["num_ack_pending"]]))]
+        position = [info["delivered"]["stream_seq"], info["ack_floor"]["stream_seq"]]
+        return [replace(event, id=str([*position, info["num_ack_pending"]]))]
 
-    def _judge(self):
+    def _find_violations(self):
         events = sorted(self.history, key=lambda event: event.start_s)
         (self._directory / "history.jsonl").write_bytes(json.Encoder().encode_lines(events))
-        wrong = checker.check(self.history, self._programs / "linearize")
+        violations = checker.check(self.history, self._programs / "linearize")
         if self._stuck:
-            wrong.setdefault("recovers", []).extend(self._stuck)
+            violations.setdefault("recovers", []).extend(self._stuck)
         for host in self.system.nodes:
             for trace in _CRASH.findall(host.log.read_text(errors="replace")):
                 lines = trace.splitlines()
-                wrong.setdefault("no crash", []).append(f"{host}: {lines[0]}: {lines[-1].strip()}")
-        return wrong
+                violations.setdefault("no crash", []).append(
+                    f"{host}: {lines[0]}: {lines[-1].strip()}"
+                )
+        return violations
 
     def summary(self):
         kinds = Counter(event.key for event in self.history.of("fault"))

@@ -6,11 +6,11 @@ import tempfile
 
 from loadtest.brokers import ROOT
 from tests.install import checks
-from tests.install.environments import WAYS, Way, install_all
+from tests.install.environments import METHODS, InstallMethod, install_all
 
 INSTALLED = ROOT / "build" / "installed"  # a link to the environments, between the two phases
 # The other two are shown to have the same files.
-SHORT = [Way("wheel", compiler=True), Way("git", compiler=False)]
+SHORT = [InstallMethod("wheel", compiler=True), InstallMethod("git", compiler=False)]
 
 
 def install():
@@ -20,14 +20,17 @@ def install():
     install_all(INSTALLED.resolve())
 
 
-def check(ways_to_run):
-    for way in WAYS:
-        home = INSTALLED.resolve() / str(way)
-        checks.check_files(home, way)
-        if way in ways_to_run:
-            checks.check_imports(home, way)
-            checks.check_main_job(home, way)
-        print(f"{'ran the main job' if way in ways_to_run else 'is whole'}: {way}", flush=True)
+def check(methods_to_run):
+    for method in METHODS:
+        home = INSTALLED.resolve() / str(method)
+        checks.check_files(home, method)
+        if method in methods_to_run:
+            checks.check_imports(home, method)
+            checks.check_main_job(home, method)
+        print(
+            f"{'ran the main job' if method in methods_to_run else 'has all its files'}: {method}",
+            flush=True,
+        )
     remove()
 
 
@@ -49,7 +52,7 @@ def main():
     if options.only != "install":
         if not INSTALLED.exists():
             parser.error("nothing is installed; use --only install first")
-        check(SHORT if options.short else WAYS)
+        check(SHORT if options.short else METHODS)
 
 
 main()

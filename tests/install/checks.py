@@ -17,12 +17,14 @@ for found in pkgutil.walk_packages(jetray.__path__, "jetray."):
 
 
 class _Installed(JetrayUp):
+    """`jetray up`, run from an installed environment and not from this checkout."""
+
     def commands(self):
         ((_, *arguments),) = super().commands()
         return [["env", "-u", "PYTHONPATH", self.directory / "venv/bin/jetray", *arguments]]
 
 
-def check_files(home, way):
+def check_files(home, method):
     """The package is the source, byte for byte, plus a build of each module that is compiled."""
     (package,) = home.glob("venv/lib/*/site-packages/jetray")
     wanted = {
@@ -38,26 +40,26 @@ def check_files(home, way):
         if path.is_file() and path.suffix not in (".pyc", ".so")
     }
     differing = sorted({str(name) for name, _ in wanted.items() ^ found.items()})
-    assert not differing, f"{way}: missing, added or changed: {differing}"
+    assert not differing, f"{method}: missing, added or changed: {differing}"
     builds = list(package.rglob("*.so"))
-    assert len(builds) == len(MODULES) * way.compiler, f"{way} has the builds {builds}"
+    assert len(builds) == len(MODULES) * method.compiler, f"{method} has the builds {builds}"
 
 
-def check_imports(home, way):
+def check_imports(home, method):
     """Every module loads with the declared dependencies alone, compiled where it should be."""
     lines = run("venv/bin/python", "-c", _IMPORT_ALL, cwd=home).splitlines()
     files = {name: Path(file) for name, file in (line.split(" ", 1) for line in lines)}
     assert "jetray.gateway.gateway" in files
     assert all(file.is_relative_to(home) for file in files.values()), files
     compiled = {name for name, file in files.items() if file.suffix == ".so"}
-    assert compiled == set(MODULES if way.compiler else ()), f"{way} runs {compiled} compiled"
+    assert compiled == set(MODULES if method.compiler else ()), f"{method} runs {compiled} compiled"
 
 
-def check_main_job(home, way):
+def check_main_job(home, method):
     """The README's example, on three nodes: publish to three replicas, and consume."""
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "num_replicas=3" in example
     with chdir(home), _Installed(home) as broker:  # Ray's workers import from where it starts
         example = example.replace("nats://127.0.0.1:4222", broker.urls[0])
         output = run("venv/bin/python", "-c", example, cwd=home)
-    assert output == "stored as 1\ngot one tea\n", f"{way} says {output!r}"
+    assert output == "stored as 1\ngot one tea\n", f"{method} says {output!r}"

@@ -13,7 +13,9 @@ from loadtest.brokers import ROOT
 UV = Path(sys.executable).with_name("uv")
 
 
-class Way(NamedTuple):
+class InstallMethod(NamedTuple):
+    """One way to install jetray: from a wheel or a git URL, with a C compiler or without."""
+
     source: str
     compiler: bool
 
@@ -21,11 +23,16 @@ class Way(NamedTuple):
         return f"{self.source}-{'with' if self.compiler else 'without'}-compiler"
 
 
-WAYS = [Way(source, compiler) for compiler in (True, False) for source in ("wheel", "git")]
+METHODS = [
+    InstallMethod(source, compiler) for compiler in (True, False) for source in ("wheel", "git")
+]
 
 
 def run(*command, cwd, **env):
-    """Returns its output. It sees nothing of this checkout, or of the environment that runs it."""
+    """Run a command that must succeed, and return its output.
+
+    The command sees nothing of this checkout, or of the Python environment that runs it.
+    """
     outer = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "JETRAY_", "GIT_"))}
     done = subprocess.run(command, cwd=cwd, env=outer | env, capture_output=True, text=True)
     if done.returncode:
@@ -41,17 +48,17 @@ def source_files():
 
 def install_all(directory):
     with ThreadPoolExecutor(2) as pool:
-        for way in pool.map(lambda way: _install(directory / str(way), way), WAYS):
-            print(f"installed: {way}", flush=True)
+        for method in pool.map(lambda method: _install(directory / str(method), method), METHODS):
+            print(f"installed: {method}", flush=True)
 
 
-def _install(home, way):
+def _install(home, method):
     source = home / "source"
     for name in source_files():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name, follow_symlinks=False)
-    env = {} if way.compiler else {"CC": str(home / "no-compiler")}
-    if way.source == "wheel":
+    env = {} if method.compiler else {"CC": str(home / "no-compiler")}
+    if method.source == "wheel":
         run(UV, "build", "--python", sys.executable, "--out-dir", home, cwd=source, **env)
         (wanted,) = home.glob("*.whl")  # which was built from the sdist
     else:
@@ -64,4 +71,4 @@ def _install(home, way):
     pins = ["--constraints", ROOT / "requirements.lock"]
     run(UV, "pip", "install", "--python", "venv/bin/python", *pins, wanted, cwd=home, **env)
     shutil.rmtree(source)
-    return way
+    return method

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.disk import Disk
+from tests.faults.testbed.disk import Disk
 from tests.support.tools import require, require_program, require_root
 
 
 class Machine:
+    """Mounts a `Disk` in a mount namespace of its own, and appends to one file on it."""
+
     def __init__(self, directory):
         self.disk = Disk()
         self._directory = directory

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.deploy import hosts
-from tests.faults.disk import Disk
+from tests.faults.testbed.disk import Disk
 
 DATA = f"{hosts.HOME}/jetray-data"
 SHIFTED_CLOCK = f"export PYTHONPATH={Path(__file__).with_name('site')}"
@@ -19,11 +19,13 @@ _BROKER = re.compile(r"(?:ray::)?jetray\.(\w+)|(nats-server)")
 
 
 class Host(hosts.Host):
+    """A test host with a data disk of its own, a shiftable clock, and links that can be cut."""
+
     def __init__(self, network, number):
         super().__init__(network, number)
         self.data = Disk()
         self.log = self.disk / "broker.log"
-        self._deaf = []  # hosts that get nothing from this one, once for each reason
+        self._blocked = []  # hosts that get nothing from this one, once for each reason
         self._service = None
         (self.home / "jetray-data").mkdir()
         (self.disk / "clock").write_bytes(bytes(8))
@@ -39,8 +41,8 @@ class Host(hosts.Host):
         super().boot()
         inside = Path(f"/proc/{self._init.pid}/root{DATA}")
         self.data.mount(inside, lambda mount: self.run(f"{mount} {DATA}"))
-        for other in self._deaf:
-            self._route(other)
+        for other in self._blocked:
+            self._set_neighbour(other)
 
     def serve(self, command):
         """Runs a command, and again whenever it ends, until the power is cut."""
@@ -83,17 +85,17 @@ class Host(hosts.Host):
             os.pwrite(file.fileno(), struct.pack("q", int(seconds * 1e9)), 0)
 
     def drop_to(self, other):
-        """What this host sends to the other vanishes, with no error at either end."""
-        self._deaf.append(other)
-        self._route(other)
+        """Drop what this host sends to the other, with no error at either end."""
+        self._blocked.append(other)
+        self._set_neighbour(other)
 
-    def mend_to(self, other):
-        self._deaf.remove(other)
-        self._route(other)
+    def restore_to(self, other):
+        self._blocked.remove(other)
+        self._set_neighbour(other)
 
-    def _route(self, other):
+    def _set_neighbour(self, other):
         if self.on:
-            mac = _NOWHERE if other in self._deaf else other._mac
+            mac = _NOWHERE if other in self._blocked else other._mac
             enter = ["nsenter", f"--target={self._init.pid}", "--net"]
             entry = [other.address, "lladdr", mac, "dev", "eth0", "nud", "permanent"]
             subprocess.run([*enter, "ip", "neighbour", "replace", *entry], check=True)

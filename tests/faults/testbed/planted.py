@@ -7,9 +7,9 @@ from tests.sim.planted import BUGS as SIMULATED
 from tests.sim.planted import Bug
 
 
-def _skip_logs(sound):
+def _skip_logs(original):
     def sync(disk, names, directory, done):
-        sound(disk, [name for name in names if not name.endswith(".log")], directory, done)
+        original(disk, [name for name in names if not name.endswith(".log")], directory, done)
 
     return sync
 

@@ -23,13 +23,18 @@ def _loop_info(size_limit_bytes=0):
 
 
 class Disk:
+    """A file system that can lose power, fail, fill up and be wiped."""
+
     def __init__(self):
         self.path = None  # where it is mounted
         self._image = self._device = None
 
     def mount(self, path, run):
-        """`run` takes a shell command, and may run it in another mount namespace, which `path`
-        then leads into."""
+        """Mount the disk, formatting it first if it is blank.
+
+        `run` takes a shell command, and may run it in another mount namespace, which `path` then
+        leads into.
+        """
         blank = self._image is None
         if blank:
             self._image = tempfile.TemporaryFile()  # noqa: SIM115

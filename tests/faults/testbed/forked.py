@@ -1,4 +1,4 @@
-"""One node without Ray: `python -m tests.faults.forked SPEC [BUG]`.
+"""One node without Ray: `python -m tests.faults.testbed.forked SPEC [BUG]`.
 
 Its actors are the real ones, each in its own process, but are forked from this one. So a host
 reboots in a second, and many more faults fit in a run.
@@ -19,13 +19,15 @@ from jetray.actors.limits import RESTART_PAUSE_S
 from jetray.actors.node import node
 from jetray.actors.replica.syncer import best_syncer
 from jetray.actors.spec import ActorSpec, load_spec
-from tests.faults.planted import BUGS
+from tests.faults.testbed.planted import BUGS
 
 _log = logging.getLogger("jetray.forked")
 _LAUNCH_BYTES = 64
 
 
 class Launcher:
+    """Asks the parent process, through a pipe, to fork an actor."""
+
     def __init__(self, pipe):
         self._pipe = pipe
 

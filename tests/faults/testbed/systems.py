@@ -14,7 +14,7 @@ from jetray.config import config_file
 from jetray.link.directory import Endpoint
 from loadtest.brokers import ROOT, TOOLS
 from tests.deploy.hosts import HOME
-from tests.faults.hosts import DATA, SHIFTED_CLOCK, Host
+from tests.faults.testbed.hosts import DATA, SHIFTED_CLOCK, Host
 
 NODES = 5
 PORT = 4222
@@ -44,9 +44,9 @@ SETTINGS = {
 
 
 class System:
-    """`powers` are what faults and scenarios may need of it."""
+    """A broker on the test hosts. Faults and scenarios may need one of its `capabilities`."""
 
-    powers = frozenset()
+    capabilities = frozenset()
     head = None
 
     def __init__(self, network):
@@ -67,7 +67,7 @@ class System:
             self.serve(host)
 
     def prepare(self):
-        """Once, when the hosts have booted."""
+        """Write what the broker needs. Called once, when the hosts have booted."""
 
     def serve(self, host):
         raise NotImplementedError
@@ -79,7 +79,9 @@ class System:
 
 
 class Jetray(System):
-    powers = frozenset({"jetray"})
+    """The settings and file patterns that both ways of running jetray share."""
+
+    capabilities = frozenset({"jetray"})
     patterns = {  # noqa: RUF012
         "messages": ["node/replicas/*/*.log", "node/replicas/*/*.msg"],
         "snapshots": ["node/replicas/*/checkpoint.*", "node/replicas/*/*.part.*", "node/catalog.*"],
@@ -92,7 +94,7 @@ class Jetray(System):
         self.settings = yaml.safe_dump(SETTINGS | {"nodes": names})
 
     def keep_log_aside(self, host):
-        """On the host's own disk, so that the last lines outlast a power cut."""
+        """Link jetray's logs off the data disk, so that their last lines outlast a power cut."""
         (host.data.path / "node").mkdir(exist_ok=True)
         for link in host.data.path / "node" / logs.FILE, host.data.path / "host.log":
             link.unlink(missing_ok=True)
@@ -100,9 +102,9 @@ class Jetray(System):
 
 
 class OnRay(Jetray):
-    """As `ray up` leaves it. In place of the autoscaler, each host starts Ray by itself."""
+    """jetray on Ray, as `ray up` leaves it. With no autoscaler, each host starts Ray itself."""
 
-    powers = Jetray.powers | {"head"}
+    capabilities = Jetray.capabilities | {"head"}
 
     def __init__(self, network):
         super().__init__(network)
@@ -130,6 +132,8 @@ class OnRay(Jetray):
 
 
 class Forked(Jetray):
+    """jetray's actors as forked processes without Ray, optionally with a planted bug."""
+
     def __init__(self, network, bug=None):
         super().__init__(network)
         self._bug = bug
@@ -159,10 +163,13 @@ class Forked(Jetray):
         )
         save_spec(host.disk / "node.spec", spec)
         self.keep_log_aside(host)
-        host.serve(f"cd {ROOT}; python -m tests.faults.forked /tmp/node.spec {self._bug or ''}")
+        node = "python -m tests.faults.testbed.forked /tmp/node.spec"
+        host.serve(f"cd {ROOT}; {node} {self._bug or ''}")
 
 
 class NatsServer(System):
+    """A nats-server cluster, for comparison."""
+
     patterns = {  # noqa: RUF012
         "messages": ["jetstream/$G/streams/*/msgs/*.blk"],
         "snapshots": ["jetstream/$SYS/_js_/*/snapshots/*"],
