@@ -6,7 +6,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 # A segment is closed at this many messages, which bounds all work that is done per segment. An
-# entry counts as at least ENTRY_LOAD messages.
+# entry counts as at least MIN_MESSAGES_PER_ENTRY messages.
 SEGMENT_MESSAGES = 60_000
 MIN_MESSAGES_PER_ENTRY = 4
 

@@ -123,12 +123,12 @@ class Rig(World):
         return "".join(sorted(self.catalog.assets[group].target))
 
     def converge(self, timeout_s=60):
-        def settled():
+        def converged():
             return all(asset.converged for asset in self.catalog.assets.values())
 
-        self.until(settled, timeout_s)
+        self.until(converged, timeout_s)
         self.advance(2 * NODE_HEARTBEAT_S)
-        self.until(settled, timeout_s)
+        self.until(converged, timeout_s)
 
     # What a node does.
 
@@ -172,11 +172,11 @@ class Rig(World):
         super().run()
 
     def _send_heartbeat(self, node):
-        troubles = unhealthy_replicas(self.hosts[node].status())
+        unhealthy = unhealthy_replicas(self.hosts[node].status())
         info = NodeInfo(node, self.node_name(node), **self.described.get(node, {}))
         revision = self.catalogs[node].revision
         data = msgpack.encode(
-            NodeHeartbeat(info, revision, revision, NodeLoad(node in self.full, False, troubles))
+            NodeHeartbeat(info, revision, revision, NodeLoad(node in self.full, False, unhealthy))
         )
         for meta in self.nodes_of(META_GROUP):
             if not self._cut(node, meta):

@@ -78,7 +78,7 @@ class PlainDisk:
         work(*arguments)
         self.longest_turn_s = max(self.longest_turn_s, time.thread_time() - start_s)
 
-    def settle(self):
+    def run_pending(self):
         while self._waiting:
             job, done = self._waiting.popleft()
             self.turn(done, job())
@@ -99,7 +99,7 @@ class Writer:
         self.disk.turn(self._commit, run)
         if self.store.last_index % 16 == 0 or self.store.checkpoint_due:
             self.disk.turn(self._checkpoint)
-            self.disk.settle()
+            self.disk.run_pending()
         self.cpu_s += time.process_time() - start_s
 
     def _commit(self, run):

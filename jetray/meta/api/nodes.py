@@ -103,9 +103,9 @@ class NodeApi:
             better = stream.is_stream and self._better_node(stream, loads)
             if not better:
                 continue
-            off, onto, weight = better
-            loads[off] -= weight
-            loads[onto] += weight
+            off, onto, moved = better
+            loads[off] -= moved
+            loads[onto] += moved
             moves.append(Move(catalog.title(stream), self._names([off]), self._names([onto])))
             if not dry_run:
                 self._streams.retarget(stream, [onto if n == off else n for n in stream.target])
@@ -150,11 +150,11 @@ class NodeApi:
         best, best_gain = None, (0, 0)
         for onto in placer.spare_nodes(stream):
             for off in stream.target:
-                old, new, weight = placer.zone(off), placer.zone(onto), 1 + consumers.get(off, 0)
+                old, new, moved = placer.zone(off), placer.zone(onto), 1 + consumers.get(off, 0)
                 spread = 0 if old == new else zones[old] - zones[new] - 1
-                gain = spread, loads[off] - loads[onto] - weight
+                gain = spread, loads[off] - loads[onto] - moved
                 if gain > best_gain:
-                    best, best_gain = (off, onto, weight), gain
+                    best, best_gain = (off, onto, moved), gain
         return best
 
     def _set_state(self, name: str, state: NodeState, force: bool = False) -> NodeView:

@@ -208,12 +208,12 @@ def _merge_losses(earlier: DataLoss, loss: DataLoss) -> DataLoss:
 
 def _rebuild_table(disk: Disk, table: MessageTable, row: TableRow, void_runs: set[int]) -> bool:
     """Fill a table from its file. False if any record that it may have had is unreadable."""
-    expected, whole = row.first_offset, True
+    expected, intact = row.first_offset, True
     for record in scan_records(table.file, read(disk, table.name)):
         if row.first_offset <= record.offset <= row.last_offset:
-            whole &= record.offset == expected
+            intact &= record.offset == expected
             expected = record.end
             if record.has_messages and record.offset not in void_runs:
                 table.add(decode_head(record.data), record.offset, record.end)
     table.close()
-    return whole and expected > row.last_offset
+    return intact and expected > row.last_offset

@@ -172,7 +172,7 @@ async def test_a_restore_whose_gateway_is_gone_is_cleared_away(jetray_server, mo
     raw = await jetray_server.raw()
     await begin_restore(raw)
     await eventually(partial(has_streams, jetray_server, 1))
-    monkeypatch.setattr("jetray.meta.restores.ORPHAN_S", 0)
+    monkeypatch.setattr("jetray.meta.api.restores.GATEWAY_TIMEOUT_S", 0)
     await eventually(partial(has_streams, jetray_server, 0))
 
 

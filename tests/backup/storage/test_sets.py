@@ -66,8 +66,8 @@ async def test_a_stream_without_a_leader_is_named_and_costs_no_other_backup(
     lost = await cluster.leader_of("A")
     await cluster.crash(lost)
     await cluster.leader_of("Z")
-    monkeypatch.setattr("jetray.gateway.api.groups.LEADER_WAIT_S", 0.5)
-    monkeypatch.setattr("jetray.gateway.api.groups.QUERY_S", 0.2)
+    monkeypatch.setattr("jetray.gateway.api.leader_client.LEADER_WAIT_S", 0.5)
+    monkeypatch.setattr("jetray.gateway.api.leader_client.QUERY_S", 0.2)
     url = cluster.urls[(lost + 1) % 3]
 
     said = await local("create", "--all", good, "--force", "-s", url, fails=True)

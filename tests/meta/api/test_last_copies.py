@@ -110,12 +110,12 @@ def test_a_forced_recovery_keeps_what_a_memory_survivor_has():
     assert rig.machine(stream).payloads() == [b"kept"]
 
 
-@pytest.mark.parametrize("settled", [False, True])
-def test_the_second_healthy_node_of_three_is_removed_only_by_force(settled):
+@pytest.mark.parametrize("converged", [False, True])
+def test_the_second_healthy_node_of_three_is_removed_only_by_force(converged):
     rig = Rig()
     stream = rig.create()
     assert remove(rig, "c") is None
-    if settled:
+    if converged:
         rig.converge()
     refusal = remove(rig, "b")
     assert "stream S has no quorum without it; meta has no quorum" in refusal

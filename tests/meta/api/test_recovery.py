@@ -63,16 +63,16 @@ def test_working_stream_and_one_without_any_copy_are_refused():
     assert "no working node" in rig.request("STREAM.RECOVER", "S")["error"]["description"]
 
 
-def rescue(rig, through, confirm=""):
+def recover_meta(rig, through, confirm=""):
     body = msgpack.encode(
         MetaRecoveryRequest(json.encode({"confirm": confirm}), rig.catalogs[through].full_update())
     )
     return rig.request("META.RECOVER", body=body, node="c")
 
 
-def test_meta_is_rescued_with_what_any_working_node_knows():
+def test_meta_is_recovered_with_what_any_working_node_knows():
     rig = Rig("abc", "def", **FAR)
-    assert "has a leader" in rescue(rig, "c")["error"]["description"]
+    assert "has a leader" in recover_meta(rig, "c")["error"]["description"]
     rig.crash("c")
     stream = rig.create(placement={"tags": ["far"]})  # which c never hears of
     for node in "ab":
@@ -80,9 +80,9 @@ def test_meta_is_rescued_with_what_any_working_node_knows():
     rig.restart("c")
     rig.advance(8)
     assert rig.write(stream, b"without meta")
-    assert "has a newer catalog" in rescue(rig, "c")["error"]["description"]
-    plan = rescue(rig, "d")
-    assert rescue(rig, "d", plan["id"])["done"]
+    assert "has a newer catalog" in recover_meta(rig, "c")["error"]["description"]
+    plan = recover_meta(rig, "d")
+    assert recover_meta(rig, "d", plan["id"])["done"]
     assert rig.request("STREAM.LIST")["streams"] == {"S": stream}
     rig.converge()
     assert len(rig.holders(META_GROUP)) == 3

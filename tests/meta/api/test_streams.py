@@ -134,7 +134,7 @@ def test_consumers_sit_beside_their_stream_and_single_ones_spread():
     assert "".join(sorted(map(rig.holders, "XYZ"))) == rig.holders(stream)
 
 
-def test_late_or_gapped_roster_changes_nothing():
+def test_late_or_gapped_placement_update_changes_nothing():
     rig = Rig()
     stream = rig.create()
     rig.send_placement_update(stream, (0, 0), (0, 2), [("B", 0)], ["A"])
@@ -146,7 +146,7 @@ def test_late_or_gapped_roster_changes_nothing():
 
 
 @pytest.mark.parametrize("history", [1024, 2])
-def test_node_that_was_away_deletes_only_what_it_is_ordered_to(monkeypatch, history):
+def test_node_that_was_away_deletes_only_what_its_tombstones_name(monkeypatch, history):
     monkeypatch.setattr(sync, "HISTORY_UPDATES", history)
     rig = Rig()
     kept, deleted = rig.create("KEPT"), rig.create("DELETED")
@@ -214,7 +214,7 @@ def test_catalog_of_a_newer_format_is_refused():
         Catalog().apply(CatalogUpdate(2, None, 1))
 
 
-def test_the_catalog_always_fits_in_a_letter(monkeypatch):
+def test_the_catalog_always_fits_in_an_envelope(monkeypatch):
     assert 2 * catalog.CATALOG_BYTES + (4 << 20) < ENVELOPE_BYTES
     monkeypatch.setattr(catalog, "CATALOG_BYTES", 12_000)
     rig, large = Rig(), {"metadata": {"notes": "n" * 3000}}
