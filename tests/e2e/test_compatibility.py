@@ -5,13 +5,22 @@ import re
 
 import pytest
 
-from jetray.gateway.api.call_table import JETSTREAM
+from jetray.gateway.api.call_table import CALLS, SELF_REPLYING
+from jetray.wire.api_call import declared_in
 from loadtest.brokers import ROOT
 from tests.support import schemas, tools
 
 PAGE = (ROOT / "docs/reference/compatibility/fields.md").read_text()
 STREAM, SOURCE, CONSUMER = "Stream config", "A source or a mirror", "Consumer config"
 SUBJECTS = "API subjects"
+# The calls under $JS.API that the dispatcher answers, by action.
+JETSTREAM = {
+    call.action: call
+    for call in CALLS.values()
+    if call.subject.startswith("$JS.API.")
+    and not call.subject.endswith(".>")
+    and call not in declared_in(*SELF_REPLYING)
+}
 # The names that follow a subject, where they are not a stream's, or a stream's and a consumer's.
 NAMES = {
     "INFO": "",
@@ -124,8 +133,9 @@ async def test_requests_take_the_fields_of_their_schemas(jetray_server):
     client, unknown = await jetray_server.raw(), set()
     await client.api("STREAM.CREATE.S", {"name": "S"})
     await client.api("CONSUMER.CREATE.S.C", {"stream_name": "S", "config": {"durable_name": "C"}})
-    for subject, endpoint in JETSTREAM.items():
-        found = fields(schemas.load(f"jetstream.api.v1.{endpoint.response}_request") or {})
+    for subject, call in JETSTREAM.items():
+        kind = call.response_type.removeprefix(schemas.PREFIX).removesuffix("_response")
+        found = fields(schemas.load(f"{kind}_request") or {})
         names = NAMES.get(subject, NAMES_BY_FAMILY.get(subject.partition(".")[0]))
         # Those with a config have been tried above, and a move's own request has no schema.
         for path in () if "num_replicas" in found or "config" in found else found:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from msgspec import to_builtins
 from pyroaring import BitMap64
 
-from jetray.protocol.api.dead_letters import QUEUE, REPLAY
+from jetray.consumer.api.calls import ConsumerCalls
+from jetray.protocol.api.dead_letters import REPLAY
 from jetray.protocol.headers import lookup
 from jetray.wire.api_bodies import QueueReplaysRequest
 from tests.sim.fakes.world import Violation
@@ -188,7 +189,7 @@ class Replays(Groups):
         ]
         body = to_builtins(QueueReplaysRequest(self.dead_letter_stream.name, dead_letters))
         gateway, names = self.random.choice(self.gateways), [self.stream.name, consumer.name]
-        gateway.request(consumer.group, QUEUE, names, body, answered)
+        gateway.request(consumer.group, ConsumerCalls.queue_replays.action, names, body, answered)
 
     def _watch_dead_letters(self, machine, replica, entry):
         if replica.address.mailbox != self.dead_letter_stream.group or not self.trusted():
