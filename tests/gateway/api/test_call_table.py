@@ -111,7 +111,7 @@ def test_clients_reach_every_call_but_the_internal_ones(declared):
 
 @pytest.mark.parametrize("call", HANDLED, ids=lambda call: call.action)
 def test_a_call_that_reaches_beyond_its_account_needs_an_operator(call):
-    if re.match(r"\$JS\.API\.(META|SERVER|ACCOUNT)\.|\$JETRAY\.(?!GROUP\.)", call.subject):
+    if re.match(r"(META|SERVER|ACCOUNT|CLUSTER|NODE)\.|STATUS|STREAM\.RECOVER", call.action):
         assert call.permission is Permission.OPERATOR
     if call.subject.startswith("$JETRAY.GROUP."):
         assert effects_of(subject_of(call), b"").reads == ["x"]
