@@ -12,15 +12,10 @@ from time import monotonic
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from jetray.gateway import limits
 from jetray.gateway.api.call_table import find_call
 from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
 from jetray.gateway.client.session import Session
-from jetray.gateway.limits import (
-    API_BURST,
-    API_CALLS_PER_CONNECTION,
-    API_CALLS_PER_S,
-    SHORTEST_WAIT_S,
-)
 from jetray.gateway.routing.router import CALL_PREFIXES, NOT_CALL_PREFIXES
 from jetray.gateway.routing.sinks import API, Boundary, RoutedBatch, Subscriber
 from jetray.gateway.routing.spans import gather
@@ -83,7 +78,7 @@ class ApiIngress:
             if call.api_call.rate_limited and (wait_s := self._rate_wait_s(caller)):
                 caller.reading.pause()
                 loop, rest = asyncio.get_running_loop(), calls[position:]
-                loop.call_later(max(wait_s, SHORTEST_WAIT_S), self._resume, caller, rest)
+                loop.call_later(max(wait_s, limits.SHORTEST_WAIT_S), self._resume, caller, rest)
                 return
             try:
                 self._start(caller, call)
@@ -94,10 +89,10 @@ class ApiIngress:
         """Return how long the caller's next call must wait. If not at all, it counts as made."""
         now_s = monotonic()
         due_s = max(self._due_s.get(caller, now_s), now_s)
-        early_s = due_s - now_s - (API_BURST - 1) / API_CALLS_PER_S
+        early_s = due_s - now_s - (limits.API_BURST - 1) / limits.API_CALLS_PER_S
         if early_s > 0:
             return early_s
-        self._due_s[caller] = due_s + 1 / API_CALLS_PER_S
+        self._due_s[caller] = due_s + 1 / limits.API_CALLS_PER_S
         return 0
 
     def _resume(self, caller: Session, calls: list[ClientCall]) -> None:
@@ -114,13 +109,13 @@ class ApiIngress:
             task.add_done_callback(partial(self._on_task_done, caller, call.subject))
             self._tasks.add(task)
             caller.api_calls += 1
-            if caller.api_calls == API_CALLS_PER_CONNECTION:
+            if caller.api_calls == limits.API_CALLS_PER_CONNECTION:
                 caller.reading.pause()
 
     def _on_task_done(self, caller: Session, subject: bytes, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         caller.api_calls -= 1
-        if caller.api_calls == API_CALLS_PER_CONNECTION - 1:
+        if caller.api_calls == limits.API_CALLS_PER_CONNECTION - 1:
             caller.reading.resume()
         if not task.cancelled() and (fault := task.exception()):
             _log.error("The API call %r failed", subject, exc_info=fault)

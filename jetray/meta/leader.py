@@ -17,7 +17,7 @@ from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
 from jetray.meta.wire import NODE_HEARTBEAT_S, NodeHeartbeat
 from jetray.protocol.api import errors
-from jetray.protocol.api.cluster_api import cluster_info
+from jetray.replica.cluster_info import cluster_info
 from jetray.replica.step_down import step_down
 from jetray.wire.api_call import (
     UNKNOWN_CALL,

@@ -11,8 +11,8 @@ from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.push import PushSink
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.protocol.api.api_json import format_time
-from jetray.protocol.api.cluster_api import cluster_info
 from jetray.protocol.api.consumer_api import LARGEST_SEQ, config_json
+from jetray.replica.cluster_info import cluster_info
 
 
 def consumer_info(

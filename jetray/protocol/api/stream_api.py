@@ -204,10 +204,7 @@ _RULES: tuple[tuple[Callable[[StreamConfig], object], str], ...] = (
         "duplicates window needs to be >= 100ms",
     ),
     (lambda c: c.deny_purge and c.allow_rollup_hdrs, "roll-ups require the purge permission"),
-    (
-        lambda c: c.allow_msg_counter and c.discard == "new",
-        "counter stream cannot use discard new",
-    ),
+    (lambda c: c.allow_msg_counter and c.discard == "new", "counter stream cannot use discard new"),
     (lambda c: c.allow_msg_counter and c.allow_msg_ttl, "counter stream cannot use message TTLs"),
     (
         lambda c: c.allow_msg_counter and c.allow_msg_schedules,

@@ -99,9 +99,7 @@ def check_origins(origins: Sequence[StreamSource], mirror: bool) -> None:
 
 
 def sources_form_cycle(
-    name: str,
-    origins: Sequence[StreamSource],
-    origins_of: Callable[[str], Sequence[StreamSource]],
+    name: str, origins: Sequence[StreamSource], origins_of: Callable[[str], Sequence[StreamSource]]
 ) -> bool:
     """Whether a message could come back to the stream, through sources whose filters let it.
 

@@ -3,9 +3,9 @@
 from itertools import islice
 from typing import Any
 
-from jetray.protocol.api import cluster_api
 from jetray.protocol.api.api_json import NO_TIME, decode_request, format_time
 from jetray.protocol.api.stream_api import InfoRequest, config_json
+from jetray.replica.cluster_info import cluster_info
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import DELETED_DETAILS, SUBJECT_DETAILS
@@ -31,7 +31,7 @@ def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:
         "config": config_json(contents.config),
         "created": format_time(contents.spec.created_ns),
         "state": state,
-        "cluster": cluster_api.cluster_info(replica.raft_group_view()),
+        "cluster": cluster_info(replica.raft_group_view()),
         "ts": format_time(replica.now.wall_ns),
     }
 

@@ -1,4 +1,4 @@
-"""What the gateway does for the API's dispatch."""
+"""How the gateway admits API calls, and what `ApiContext` and `ReplicaClient` do for handlers."""
 
 import asyncio
 from types import SimpleNamespace
@@ -108,7 +108,7 @@ async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig, monkey
 
 
 @pytest.mark.parametrize("revision", [5, None])
-async def test_a_route_is_waited_for_on_every_gateway(rig, revision):
+async def test_a_leaders_claim_is_waited_for_on_every_gateway(rig, revision):
     stream, client = rig.stream("S", revision=5), await rig.raw()
     before, change = (
         (stream.withdraw, stream.claim) if revision else (stream.claim, stream.withdraw)
@@ -122,7 +122,7 @@ async def test_a_route_is_waited_for_on_every_gateway(rig, revision):
     assert await waiting
 
 
-async def test_a_route_that_never_comes_is_given_up(rig):
+async def test_a_leaders_claim_that_never_comes_is_given_up(rig):
     rig.stream("S", revision=4)
     assert not await rig.apis[0].context.wait_for_claim("S", 5, 0.001)
 
@@ -135,7 +135,7 @@ async def test_only_a_literal_subscription_counts_as_a_subscriber(rig):
     assert context.has_subscriber(ACCOUNT, b"in.1")
 
 
-async def test_letters_on_other_channels_go_to_the_api(rig):
+async def test_envelopes_on_other_channels_go_to_the_api(rig):
     envelope = Envelope(rig.addresses[0], rig.addresses[1], Channel.MACHINE, b"x")
     rig.running[0].deliver(envelope)
     assert rig.apis[0].envelopes == [envelope]
