@@ -26,6 +26,11 @@ from jetray.wire.envelope import Envelope
 
 _log = logging.getLogger(__name__)
 
+# NATS has no code for this, so it is a "bad request" with its own status and text.
+_NOT_AN_OPERATOR = errors.ErrorType(
+    403, errors.BAD_REQUEST.err_code, "only the system account may operate the cluster"
+)
+
 
 class Api(Protocol):
     """What answers the calls that have been admitted."""
@@ -103,7 +108,7 @@ class ApiIngress:
     def _start(self, caller: Session, call: ClientCall) -> None:
         needs_operator = call.api_call.permission is Permission.OPERATOR
         if needs_operator and not self._context.auth.authenticator.is_operator(caller.identity):
-            self._context.respond(call, encode_result(errors.NOT_AN_OPERATOR()))
+            self._context.respond(call, encode_result(_NOT_AN_OPERATOR()))
         elif work := self._api.handle(call):
             task = asyncio.create_task(work)
             task.add_done_callback(partial(self._on_task_done, caller, call.subject))

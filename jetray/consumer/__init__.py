@@ -10,5 +10,5 @@ below, and `context.py`, through which they all propose commands and send messag
     groups/     what a message group does in place of a plain consumer's acks and dispatcher
     api/        info, reset and the other API calls
 
-Each folder imports only those above it in this list, and none imports `stream` or `meta`.
+Each folder imports only those listed before it, and none imports `stream` or `meta`.
 """

@@ -53,7 +53,6 @@ class LeaderContext:
 
     @property
     def now_s(self) -> float:
-        """Whether the consumer's definition has come from the stream yet."""
         return self.replica.now.mono_s
 
     @property

@@ -27,6 +27,7 @@ class Wait(Enum):
 
 
 Sliced = Generator[Wait, None, T]
+"""Work that may take several loop turns: a generator that yields each `Wait`, and returns a `T`."""
 Job = Sliced[None]
 ClientTraffic = tuple[Address, Publishes | ApiRequest]
 

@@ -8,7 +8,7 @@ from jetray.replica.assignment import Assignment
 from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
 from jetray.stream.api.requests import StreamRequests
-from jetray.stream.consumers.leader import ConsumersLeader
+from jetray.stream.consumers.leader import RegistryLeader
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import ClientTraffic, Job, JobQueue
 from jetray.stream.publish.batch_usage import BatchUsage
@@ -26,9 +26,7 @@ from jetray.wire.sources import EndSource, SourceFetch, SourceWire
 class StreamLeader:
     """Hands client traffic, source traffic and timers to the leader's parts, for one term."""
 
-    def __init__(
-        self, stream: StreamContext, consumers: ConsumersLeader, usage: BatchUsage
-    ) -> None:
+    def __init__(self, stream: StreamContext, consumers: RegistryLeader, usage: BatchUsage) -> None:
         self._stream = stream
         self._jobs = jobs = JobQueue(stream.replica, stream.limits)
         self.writer = StreamWriter(stream)

@@ -1,6 +1,6 @@
 """`ApiCall`: the one declaration of an API call, written as a decorator on its handler.
 
-    @ApiCall("$JS.API.STREAM.COUNT.<stream>", reads_stream, Retry.READ_ONLY)
+    @ApiCall("$JETRAY.STREAM.COUNT.<stream>", reads_stream, Retry.READ_ONLY)
     def count(self, request: ApiRequest) -> Fields:
         wanted = decode_request(request.body, CountRequest)
         return {"count": ...}
@@ -16,6 +16,7 @@ the gateway collects the declarations, checks the permission, and forwards the c
 `permission` and `retry` have no defaults, so every call states both. A call that shows messages
 or subjects takes `api_effects.reads_stream`. Declare the request's struct beside the handler, as an
 `api_json.Strict`. `python -m tests.formats schemas` then adds it to the snapshot of schemas.
+A subject is under `$JS.API.` only if NATS defines the call; jetray's own are under `$JETRAY.`.
 """
 
 import re

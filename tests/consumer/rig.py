@@ -171,13 +171,9 @@ class Rig(streams.StreamRig):
     def received(self, after_s=0):
         self.world.advance(after_s)
         received = []
-        for envelope in self.gateway.take(Deliveries | MultiDeliveries):
-            to = (
-                envelope.to
-                if isinstance(envelope, MultiDeliveries)
-                else [envelope.to] * len(envelope.subjects)
-            )
-            columns = to, envelope.subjects, envelope.replies, envelope.headers, envelope.payloads
+        for each in self.gateway.take(Deliveries | MultiDeliveries):
+            to = each.to if isinstance(each, MultiDeliveries) else [each.to] * len(each.subjects)
+            columns = to, each.subjects, each.replies, each.headers, each.payloads
             for inbox, subject, reply, head, data in zip(*columns, strict=True):
                 received.append(
                     Received(inbox.decode(), subject.decode(), reply.decode(), head, data)
@@ -211,10 +207,10 @@ class Rig(streams.StreamRig):
     def published(self):
         """What consumers have published with a reply subject: their dead letters."""
         self.world.run()
-        envelopes = [envelope for envelope in self.gateway.take(Replies) if envelope.replies]
+        sent = [each for each in self.gateway.take(Replies) if each.replies]
         return [
             Received(subject.decode(), subject.decode(), reply.decode(), head, data)
-            for each in envelopes
+            for each in sent
             for subject, reply, head, data in zip(
                 each.subjects, each.replies, each.headers, each.payloads, strict=True
             )

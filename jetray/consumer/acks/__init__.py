@@ -7,8 +7,8 @@ The path of an ack, with what a message group adds in brackets:
 2. `Consumer.on_gateway_message` and `ConsumerLeader.on_gateway_message` pass it to
    `AckHandler.queue_acks`. [The handler is a `GroupAckHandler`, in `groups/ack_handler.py`.]
 3. At the end of the loop turn, `ConsumerLeader.flush` calls `AckHandler.handle_queued_acks`. Plain
-   acks take `_fast_path`, and anything else `_handle_one_by_one`. [Both check that the ack comes
-   from the lease's holder, and in its key's order.]
+   acks take `_fast_path`, and anything else `_handle_one_by_one`. [An ack that would overtake an
+   earlier message of its key is ignored. `GroupAckHandler` has the rules for late acks.]
 4. `AckHandler._acknowledge` drops the message from the leader's queues [`KeyQueues.finish` makes
    its key ready again], and proposes the `Ack` command. That changes the speculative state at once.
    If the ack has a reply subject, that goes into the outbox's `Confirmations`.

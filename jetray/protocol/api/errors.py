@@ -36,7 +36,6 @@ class ErrorType(Struct, frozen=True):
 # Requests and accounts
 CATALOG_FULL = ErrorType(400, 10002, "resource limits exceeded: the cluster's catalog is full")
 BAD_REQUEST = ErrorType(400, 10003, "bad request")
-NOT_AN_OPERATOR = ErrorType(403, 10003, "only the system account may operate the cluster")
 INSUFFICIENT_RESOURCES = ErrorType(503, 10023, "insufficient resources")
 INVALID_JSON = ErrorType(400, 10025, "invalid JSON: {}")
 MEMORY_EXCEEDED = ErrorType(500, 10028, "insufficient memory resources available")

@@ -21,7 +21,7 @@ from jetray.wire.bitmaps import pack, unpack
 from jetray.wire.envelope import Address
 
 
-class ConsumersLeader:
+class RegistryLeader:
     """Holds the leader's parts for consumers for one term, and carries out their requests."""
 
     def __init__(self, stream: StreamContext) -> None:

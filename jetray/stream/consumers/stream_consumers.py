@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from jetray.stream.consumers.ephemerals import EphemeralConsumers
-from jetray.stream.consumers.leader import ConsumersLeader
+from jetray.stream.consumers.leader import RegistryLeader
 from jetray.stream.consumers.sessions import ConsumerSessions
 from jetray.stream.context import StreamContext
 from jetray.stream.state.entries import DropConsumer, NewEpoch, PutConsumer, RegistryCommand
@@ -24,7 +24,7 @@ class StreamConsumers:
         self._stream, self._replica, self._registry = stream, stream.replica, stream.registry
         self.sessions = ConsumerSessions(stream)
         self.ephemerals = EphemeralConsumers(stream, self._route_request)
-        self._leader: ConsumersLeader | None = None
+        self._leader: RegistryLeader | None = None
 
     @property
     def consumer_count(self) -> int:
@@ -41,8 +41,8 @@ class StreamConsumers:
         consumers = self._registry.consumers
         self._end_sessions(consumers if retention_changed else self.sessions.outdated())
 
-    def on_leader_start(self) -> ConsumersLeader:
-        self._leader = ConsumersLeader(self._stream)
+    def on_leader_start(self) -> RegistryLeader:
+        self._leader = RegistryLeader(self._stream)
         self.ephemerals.schedule_check()
         return self._leader
 

@@ -3,6 +3,8 @@
 To add a header, write a rule and give it a row. A rule may refuse the write, raise `RetryLater`, or
 set a header on it, and must be safe to run again. It never stages anything. No fast path needs to
 know: they leave every message that has a header from these tables to `Admission.admit`.
+
+Only headers whose names begin with `Nats-` are parsed, so only those can have a rule.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Clients of one stream, who tell its `MembershipHistory` all that they do and hear."""
+"""Clients of one stream, which record their requests and answers in its `History`."""
 
 from functools import partial
 
