@@ -1,4 +1,7 @@
-"""Every use of a private API of nats-py. `tests/test_nats_compat.py` names each symbol."""
+"""Every use of a private API of nats-py.
+
+`tests/test_nats_compat.py` names each symbol, so a release of nats-py that drops one fails there.
+"""
 
 from abc import ABC, abstractmethod
 

@@ -64,7 +64,7 @@ class _EscapingStream:
 
 
 def escape_standard_streams() -> None:
-    """From now on, escape every control code on stdout and stderr but line breaks and tabs."""
+    """Make stdout and stderr escape every control code but line breaks and tabs."""
     sys.stdout = cast(TextIO, _EscapingStream(unescaped(sys.stdout)))
     sys.stderr = cast(TextIO, _EscapingStream(unescaped(sys.stderr)))
 

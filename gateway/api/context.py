@@ -1,4 +1,7 @@
-"""What an API handler in the gateway is given: the client's call, and the `ApiContext`."""
+"""What an API handler in the gateway is given: the client's call, and the `ApiContext`.
+
+Handlers only read the catalog. It is this node's copy, which the gateway's actor keeps up to date.
+"""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Runs each client call's handler, and publishes the response and its audit advisory."""
+"""Runs each client call's handler, and publishes the response and its audit advisory.
+
+A call that arrives while `CALLS_IN_FLIGHT` others wait for their results is refused, not queued. A
+handler that sends its own replies is neither counted nor audited.
+"""
 
 from collections.abc import Awaitable
 

@@ -1,4 +1,8 @@
-"""Sends API requests to replicas, and matches their responses. Nothing is retried here."""
+"""Sends API requests to replicas, and matches their responses.
+
+Each request is sent at most once, in order with the publishes that the gateway has routed. A
+request that was not acted on is told apart from an `Unanswered` one, which may have been.
+"""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The NATS client with which a gateway reads another server, and its JetStream requests."""
+"""The NATS client with which a gateway reads another server, and its JetStream requests.
+
+Subjects and header blocks arrive byte for byte as the other server sent them. No request waits
+longer than `REQUEST_TIMEOUT_S`.
+"""
 
 from collections.abc import Sequence
 from typing import Any

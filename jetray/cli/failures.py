@@ -1,4 +1,7 @@
-"""Turns each error that an operator can put right into one line, with no traceback."""
+"""Turns each error that an operator can put right into one line, with no traceback.
+
+An unexpected exception is not caught here, so it keeps its traceback.
+"""
 
 from typing import Any
 

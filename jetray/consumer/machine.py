@@ -69,7 +69,7 @@ class Consumer:
                 self._leader.context.on_applied(entry.index)
 
     def on_assignment(self, assignment: Assignment) -> None:
-        """Only the peers change."""
+        """Do nothing, since a new assignment changes only a consumer's peers."""
 
     def has_expiring_data(self) -> bool:
         return False
@@ -115,7 +115,7 @@ class Consumer:
             self._leader.on_stream_reply(sender, message)
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
-        """Only meta is sent these."""
+        """Do nothing, since reports go only to meta."""
 
     def on_link_changed(self, address: Address, up: bool) -> None:
         if self._leader is not None:

@@ -1,4 +1,7 @@
-"""Durations as Go writes them, such as `1m30s`, which is how NATS has them in text."""
+"""Durations as Go writes them, such as `1m30s`, which is how NATS has them in text.
+
+Parsing uses no floats, so a duration is exact to the nanosecond.
+"""
 
 import re
 from fractions import Fraction

@@ -1,4 +1,8 @@
-"""The JSON of `INFO` and `CONNECT`."""
+"""The JSON of `INFO` and `CONNECT`.
+
+Field names are nats-server's. Options that are malformed or contradict each other raise
+`ProtocolError`.
+"""
 
 from msgspec import Struct, convert, field, json
 from msgspec.structs import replace

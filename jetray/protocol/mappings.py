@@ -1,4 +1,7 @@
-"""An account's subject mappings, which rename what its clients publish before it is routed."""
+"""An account's subject mappings, which rename what its clients publish before it is routed.
+
+Only the first `src` that matches applies, and its result is never mapped again.
+"""
 
 import re
 from collections.abc import Sequence

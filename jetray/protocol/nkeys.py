@@ -1,4 +1,7 @@
-"""A user's public NKey: `U`, an Ed25519 key and a checksum, in base 32."""
+"""A user's public NKey: `U`, an Ed25519 key and a checksum, in base 32.
+
+No error repeats the text that it refuses, since that may be a secret seed.
+"""
 
 from base64 import b32decode, urlsafe_b64decode
 from binascii import crc_hqx

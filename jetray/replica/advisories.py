@@ -1,4 +1,7 @@
-"""Publishes JetStream's advisories. They are best effort, as on nats-server."""
+"""Publishes JetStream's advisories.
+
+Advisories are best effort, as on nats-server: none is confirmed or sent again.
+"""
 
 from collections.abc import Mapping
 

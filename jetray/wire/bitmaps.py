@@ -1,4 +1,8 @@
-"""Sets of sequences: taking a part of one, and packing one for an envelope or an entry."""
+"""Sets of sequences: taking a part of one, and packing one for an envelope or an entry.
+
+A function that returns a part returns a new set. Only `drop_upto` removes sequences from its
+argument.
+"""
 
 from itertools import islice
 

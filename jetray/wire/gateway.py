@@ -155,7 +155,10 @@ class MultiDeliveries(_Wire, tag="Scattered"):
 
 
 class WatchPushInterest(_Wire, tag="Watch"):
-    """From a push consumer: send a `PushInterestUpdate` now and on every change, or stop."""
+    """Starts or stops a push consumer's watch on a subject.
+
+    The gateway sends a `PushInterestUpdate` at once, and on every change.
+    """
 
     account: str
     subject: bytes

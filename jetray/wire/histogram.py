@@ -1,4 +1,7 @@
-"""A latency histogram that is cheap to add to, and that actors report for Prometheus."""
+"""A latency histogram that is cheap to add to, and that actors report for Prometheus.
+
+Each duration is counted in one bucket only. The counts are not cumulative, as Prometheus's are.
+"""
 
 from bisect import bisect_left
 

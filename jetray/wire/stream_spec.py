@@ -1,4 +1,7 @@
-"""A stream's spec: its config and identity, as meta hands them to its replicas."""
+"""A stream's spec: its config and identity, as meta hands them to its replicas.
+
+Specs are stored, so the encoded field names never change, and a new field needs a default.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""A pool's settings, which are checked when they are made."""
+"""A worker pool's settings.
+
+Settings are checked when they are made, and frozen, so a pool never sees a number that is out of
+range.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Receives one backup from a client, into a stream that nobody sees until all of it is there."""
+"""Receives one backup from a client, into a stream that nobody sees until all of it is there.
+
+A restore is committed only after the stream's leader has confirmed every message. Each step may
+safely be acted on twice, so one whose outcome is unknown is sent again.
+"""
 
 import asyncio
 import time

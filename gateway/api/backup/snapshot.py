@@ -1,4 +1,8 @@
-"""Sends one stream's backup to a subject, no faster than the subscriber acks its chunks."""
+"""Sends one stream's backup to a subject, no faster than the subscriber acks its chunks.
+
+The consumers' states are read before the messages are pinned, so no consumer in a backup is ahead
+of its messages.
+"""
 
 import asyncio
 import time

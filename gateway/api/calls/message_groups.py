@@ -1,4 +1,8 @@
-"""`$JETRAY.GROUP.REPLAY`: the gateway finds a consumer's dead letters, and hands them back."""
+"""`$JETRAY.GROUP.REPLAY`: the gateway finds a consumer's dead letters, and hands them back.
+
+A dead letter that is published anew is deleted only after its stream has stored the new message.
+One request does a bounded amount of work, and its response says where to go on.
+"""
 
 import asyncio
 from dataclasses import dataclass

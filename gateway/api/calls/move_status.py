@@ -1,4 +1,7 @@
-"""Completes `cluster.desired` with what only meta knows: where a move began, and where it ends."""
+"""Completes `cluster.desired` with what only meta knows: where a move began, and where it ends.
+
+The info of a Raft group that is where it should be passes through unchanged.
+"""
 
 from collections.abc import Awaitable
 

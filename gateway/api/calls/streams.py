@@ -76,7 +76,11 @@ def info(api: ApiContext, call: Query) -> Awaitable[bytes]:
 
 @CatalogQueries.names.with_handler
 async def names(api: ApiContext, call: ClientCall) -> Fields:
-    """With the `LIST_ACCOUNTS` header, also name the caller's account and, to an operator, all."""
+    """List the account's streams by name.
+
+    With the `LIST_ACCOUNTS` header, also name the caller's account and, to an operator, every
+    account.
+    """
     page = await api.leaders.meta(call, Fields)
     if not page["total"]:
         page["streams"] = None

@@ -1,4 +1,7 @@
-"""Reads every name of a paged, sorted listing, while other names come and go."""
+"""Reads every name of a paged, sorted listing, while other names come and go.
+
+A name that exists throughout the listing is never missed.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any

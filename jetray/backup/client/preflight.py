@@ -1,4 +1,7 @@
-"""Finds what would stop the restore of many streams into one account, before any is begun."""
+"""Finds what would stop the restore of many streams into one account, before any is begun.
+
+Planning changes nothing on the server.
+"""
 
 from msgspec import Struct, convert, json
 

@@ -1,4 +1,7 @@
-"""The outer layer of a backup. jetray writes Snappy framing, and reads that and its superset S2."""
+"""The outer layer of a backup. jetray writes Snappy framing, and reads that and its superset S2.
+
+No block is yielded before its checksum has been checked.
+"""
 
 from collections.abc import Iterator
 

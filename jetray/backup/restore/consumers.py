@@ -1,4 +1,8 @@
-"""Turns the consumers in a backup into those of the stream that is being restored."""
+"""Turns the consumers in a backup into those of the stream that is being restored.
+
+Each config passes the same checks as a client's request to create it. No consumer resumes beyond
+the stream's last sequence, whatever the backup says.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The few fields of a stream's config that backup commands act on, from either kind of server."""
+"""The few fields of a stream's config that backup commands act on, from either kind of server.
+
+Unknown fields are ignored, so a config from a newer server can still be backed up.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -48,7 +51,7 @@ class StreamOutline(Struct):
 
 
 def depths(streams: Iterable[StreamOutline]) -> dict[str, int]:
-    """For each stream, the length of the longest chain of origins behind it, among these."""
+    """Return the length of each stream's longest chain of origins, among these streams."""
     waiting = {each.name: each.origins for each in streams}
     found: dict[str, int] = {}
     depth = 0

@@ -1,4 +1,7 @@
-"""What must change when a stream is restored under another name, perhaps beside the original."""
+"""What must change when a stream is restored under another name, perhaps beside the original.
+
+An isolated copy acts on nothing outside itself, and each change made for that is reported.
+"""
 
 from contextlib import suppress
 from typing import Any

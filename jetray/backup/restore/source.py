@@ -1,4 +1,7 @@
-"""What a restore sends to the server: a backup, with the changes that its user asked for."""
+"""What a restore sends to the server: a backup, with the changes that its user asked for.
+
+The changes are applied as the archive is sent. The backup's files are only read.
+"""
 
 import time
 from collections.abc import AsyncIterator

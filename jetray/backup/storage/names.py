@@ -1,4 +1,8 @@
-"""The names of the files in a backup's directory, and in a set's."""
+"""The names of the files in a backup's directory, and in a set's.
+
+Each list of files has the summaries first, so deleting in that order never leaves a summary without
+its data.
+"""
 
 # An increment has names of its own, so that no other tool takes it for a whole backup.
 FULL_FILES = ("backup.json", "stream.arc.s2")

@@ -1,4 +1,8 @@
-"""Decides whether a backup that `--force` replaces is still needed."""
+"""Decides whether a backup that `--force` replaces is still needed.
+
+A backup is still needed unless the new one continues the same history of the same stream. It is
+also needed if it is full and the new one is not, or if an increment beside it builds on it.
+"""
 
 from contextlib import suppress
 from pathlib import Path

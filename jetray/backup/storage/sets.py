@@ -1,4 +1,8 @@
-"""A set of backups: a directory for each stream, a set for each other account, and their list."""
+"""A set of backups: a directory for each stream, a set for each other account, and their list.
+
+A set is locked while it is written, and its listing is saved last. Until then an earlier listing
+stays true, since each backup is replaced whole.
+"""
 
 import asyncio
 import os

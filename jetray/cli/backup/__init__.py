@@ -1,4 +1,7 @@
-"""`jetray backup`: make and restore backups, and work on them with no server."""
+"""`jetray backup`: make and restore backups, and work on them with no server.
+
+The commands are a thin layer over `jetray.backup`. Start with `creating.py`.
+"""
 
 import click
 

@@ -1,4 +1,8 @@
-"""Which accounts a backup command can reach, and a connection to each."""
+"""Which accounts a backup command can reach, and a connection to each.
+
+An account other than the login's own is reached only with a token signed with the cluster's secret,
+which is in the cluster's directory.
+"""
 
 import time
 from collections.abc import AsyncIterator

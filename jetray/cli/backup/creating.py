@@ -1,4 +1,8 @@
-"""`jetray backup create`."""
+"""`jetray backup create`: back up one stream, or every stream as a set.
+
+In a set, a stream that cannot be saved does not stop the others. The command fails at the end, and
+names it.
+"""
 
 from contextlib import AsyncExitStack
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`jetray backup edit`."""
+"""`jetray backup edit`: write a filtered or obfuscated copy of a backup, with no server."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""`jetray backup inspect`, `verify` and `cat`."""
+"""`jetray backup inspect`, `verify` and `cat`.
+
+These commands need no server, and change no backup.
+"""
 
 import base64
 import sys

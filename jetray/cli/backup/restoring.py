@@ -1,4 +1,7 @@
-"""`jetray backup restore`."""
+"""`jetray backup restore`: restore one stream, or every stream of a set.
+
+Every stream of a set is checked before any is restored.
+"""
 
 import time
 from collections.abc import Sequence

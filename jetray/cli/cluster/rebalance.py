@@ -1,4 +1,7 @@
-"""`jetray rebalance`: ask meta for rounds of moves until replicas and leaders are even."""
+"""`jetray rebalance`: ask meta for rounds of moves until replicas and leaders are even.
+
+Moves that are not blocked end before the next round is asked for.
+"""
 
 import asyncio
 

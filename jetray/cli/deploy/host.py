@@ -143,7 +143,7 @@ def stop(data: Path, forget_ray: bool, force: bool) -> None:
 @host.command("memory", hidden=True)
 @_data
 def list_memory(data: Path) -> None:
-    """For `jetray down`: what this host keeps in memory, as one line of JSON."""
+    """Print what this host keeps in memory, as one line of JSON, for `jetray down`."""
     click.echo(json.dumps(sorted(memory_replicas.kept_in_memory(HostDir(data)).values())))
 
 

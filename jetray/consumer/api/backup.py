@@ -1,4 +1,7 @@
-"""Converts a consumer's state to the form that a backup stores."""
+"""Converts a consumer's state to the form that a backup stores.
+
+The consumer's own state is only read.
+"""
 
 from jetray.backup.format import archive
 from jetray.backup.format.archive import ParkedKey, PendingDelivery, SequencePair

@@ -1,4 +1,8 @@
-"""The `$JETRAY.GROUP.>` calls that a message group's leader answers."""
+"""The `$JETRAY.GROUP.>` calls that a message group's leader answers.
+
+`INFO` and `KEYS` are answered only once the key of every message that the consumer has found is
+known. `RELEASE` and `SKIP` act only on a parked message.
+"""
 
 from dataclasses import dataclass
 from functools import partial

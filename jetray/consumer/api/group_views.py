@@ -1,4 +1,7 @@
-"""Builds the responses to `$JETRAY.GROUP.INFO` and `KEYS`. Nothing here changes the group."""
+"""Builds the responses to `$JETRAY.GROUP.INFO` and `KEYS`.
+
+Nothing here changes the group.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Takes the dead letters that a gateway has found for a replay, and queues them for delivery."""
+"""Queues the dead letters that a gateway has found for a replay, for the consumer to deliver.
+
+Queueing the same dead letter twice is harmless. One whose original the consumer has yet to finish
+is skipped, and stays in its stream.
+"""
 
 from msgspec.structs import replace
 

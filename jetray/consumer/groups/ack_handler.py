@@ -53,7 +53,7 @@ class GroupAckHandler(AckHandler):
         return BitMap64(seqs) if latest == consumer_seqs and self.queues.are_fronts(seqs) else None
 
     def _untrack(self, seqs: BitMap64) -> None:
-        """Also free the members' capacity, and let the messages' keys move on.
+        """Stop tracking these messages, free their members' capacity, and let their keys move on.
 
         `AckHandler._acknowledge` calls this just before it proposes the `Ack`.
         """

@@ -1,4 +1,7 @@
-"""Read-only calls that any catalog can answer: meta's, or a gateway's if meta has no leader."""
+"""The calls that any catalog can answer: meta's, or a gateway's if meta has no leader.
+
+No handler here changes the catalog or proposes anything.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

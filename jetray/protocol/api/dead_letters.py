@@ -1,4 +1,8 @@
-"""The headers of a dead letter, and of one that is replayed or published anew."""
+"""The headers of a dead letter, and of one that is replayed or published anew.
+
+A dead letter carries no header that the stream that stores it would obey in the original's place.
+Anyone may publish to a dead-letter subject, so its headers are checked whenever they are read.
+"""
 
 import re
 from urllib.parse import unquote_to_bytes

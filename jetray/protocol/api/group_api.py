@@ -1,4 +1,8 @@
-"""Message groups: their settings, how a message's key is found, and `$JETRAY.GROUP.>`."""
+"""Message groups: their settings, how a message's key is found, and `$JETRAY.GROUP.>`.
+
+A message's key depends only on the group's setting and on the message's subject or headers, so
+every leader finds the same key.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

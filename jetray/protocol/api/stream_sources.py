@@ -1,4 +1,8 @@
-"""The parts of a stream's config that copy and rename messages, and their rules."""
+"""The parts of a stream's config that copy and rename messages, and their rules.
+
+The checks only read configs. Sources and republish rules that would form a cycle within one account
+are refused.
+"""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""An actor's wall clock, with its short jumps left out."""
+"""An actor's wall clock, with its short jumps left out.
+
+A jump is followed only once it has lasted for `hold_s`. Until then the time goes on by the
+monotonic clock.
+"""
 
 import logging
 from math import inf

@@ -1,4 +1,8 @@
-"""Tells the operator when an in-memory Raft group has lost entries, or is waiting to avoid it."""
+"""Tells the operator when an in-memory Raft group has lost entries, or is waiting to avoid it.
+
+The reporter only reads Raft's state. It logs a wait once, and again only if the awaited nodes
+change.
+"""
 
 import logging
 

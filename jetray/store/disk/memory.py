@@ -1,4 +1,7 @@
-"""A disk that lives in memory and ends with its process."""
+"""A disk that lives in memory and ends with its process.
+
+Syncs and jobs complete later on the loop and in order, never within the call that starts them.
+"""
 
 import errno
 import os

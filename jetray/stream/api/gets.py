@@ -1,4 +1,8 @@
-"""Reading stored messages on request: `STREAM.MSG.GET`, and direct gets (ADR-31)."""
+"""Reading stored messages on request: `STREAM.MSG.GET`, and direct gets (ADR-31).
+
+No get returns an expired message. A get that takes several loop turns reads from a pinned view, so
+it leaves out no subject that is overwritten meanwhile.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing

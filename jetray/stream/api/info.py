@@ -1,4 +1,8 @@
-"""The answer to `STREAM.INFO`."""
+"""The answer to `STREAM.INFO`.
+
+The answer is bounded: it lists at most `SUBJECT_DETAILS` subjects and `DELETED_DETAILS` deleted
+sequences. Subjects are scanned one slice per loop turn.
+"""
 
 from itertools import islice
 from typing import Any

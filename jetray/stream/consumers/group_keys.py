@@ -1,4 +1,7 @@
-"""Refuses a new message group whose key names a token that none of its subjects can have."""
+"""Refuses a new message group whose key names a token that none of its subjects can have.
+
+A key is accepted if any subject that the consumer can read may be long enough.
+"""
 
 from itertools import product
 from math import inf

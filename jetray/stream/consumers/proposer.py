@@ -1,4 +1,8 @@
-"""Proposes a stream leader's registry commands, and runs the callbacks that wait for them."""
+"""Proposes a stream leader's registry commands, and runs the callbacks that wait for them.
+
+Callbacks run in the order of their commands, and never before the command has applied. At most one
+`Sweep` is in flight.
+"""
 
 from collections import deque
 

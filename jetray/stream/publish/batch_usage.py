@@ -1,4 +1,7 @@
-"""Counts what the streams of one node have open between them, for the per-node batch limits."""
+"""Counts what the streams of one node have open between them, for the per-node batch limits.
+
+Each actor writes only its own row of the counters, so there is no lock.
+"""
 
 from collections.abc import MutableSequence
 from enum import IntEnum

@@ -1,4 +1,8 @@
-"""Asks origins to delete the consumers of removed sources, and repeats that until they confirm."""
+"""Asks origins to delete the consumers of removed sources, and repeats that until they confirm.
+
+Only the leader keeps the removals, in memory. It does not give one up while another source of the
+same origin waits for its first answer.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""Confines a sourced `Nats-Rollup: all` to the messages of its own source."""
+"""Confines a sourced `Nats-Rollup: all` to the messages of its own source.
+
+The source's messages are removed before the rollup is stored, so a new leader finishes whatever is
+left.
+"""
 
 from itertools import compress, islice
 

@@ -1,4 +1,7 @@
-"""Subject filters: one that can search sorted subjects, and an index of consumers' filters."""
+"""Subject filters: one that can search sorted subjects, and an index of consumers' filters.
+
+Both may offer too much, and neither ever skips a match.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,7 @@
-"""Finds the messages that a stream's limits rule out. The callers remove them."""
+"""Finds the messages that a stream's limits rule out.
+
+The oldest messages always go first. Nothing here removes a message: the callers do.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator

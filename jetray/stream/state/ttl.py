@@ -1,4 +1,7 @@
-"""Per-message TTLs and delete markers (ADR-43): parsing and building their headers."""
+"""Per-message TTLs and delete markers (ADR-43): parsing and building their headers.
+
+The parsers never raise: an invalid value gives 0.
+"""
 
 from jetray.protocol import headers
 from jetray.protocol import publish_headers as hdr

@@ -1,4 +1,7 @@
-"""Logs each lasting correction of the Raft group's clocks, so that all replicas follow it alike."""
+"""Puts each lasting correction of the Raft group's clocks into the Raft log.
+
+A correction takes effect through a `ClockChange` entry, so all replicas follow it alike.
+"""
 
 import logging
 from math import inf
@@ -15,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class ClockWatch:
-    """Logs a `ClockChange` when the clock steps forward, or message times are ahead of it."""
+    """Proposes a `ClockChange` when the clock steps forward, or message times are ahead of it."""
 
     def __init__(self, stream: StreamContext, writer: StreamWriter) -> None:
         self._replica, self._state = stream.replica, stream.state

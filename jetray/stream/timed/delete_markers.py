@@ -1,4 +1,7 @@
-"""Stages delete markers (ADR-43) for the subjects whose last messages are being expired."""
+"""Stages delete markers (ADR-43) for the subjects whose last messages are being expired.
+
+An expired marker leaves no marker, and neither does a subject with a write in flight.
+"""
 
 from bisect import bisect_right
 from itertools import accumulate

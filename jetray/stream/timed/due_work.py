@@ -60,7 +60,7 @@ class DueWork:
             self._writer.propose_command(ForgetIds(end[1]))
 
     def retime_schedules(self) -> Job:
-        """After the clock has gone back, bring forward the repeating schedules that lie too far."""
+        """Bring forward the repeating schedules that a step back of the clock left too far off."""
         for count, (seq, due_ns) in enumerate(list(self._state.repeats.items()), 1):
             with suppress(ApiError, Damaged):
                 if seq in self._contents.live:

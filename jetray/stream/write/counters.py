@@ -1,4 +1,8 @@
-"""Counter streams (ADR-49): each message holds its subject's running total."""
+"""Counter streams (ADR-49): each message holds its subject's running total.
+
+A cached total is used only while its message is the subject's last. The total of a message that has
+not applied yet is never evicted, since the store cannot give it.
+"""
 
 import re
 

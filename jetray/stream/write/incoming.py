@@ -1,4 +1,7 @@
-"""The unit that admission accepts or refuses as a whole: one message, or one atomic batch."""
+"""The unit that admission accepts or refuses as a whole: one message, or one atomic batch.
+
+`Write.set_header` changes a header block and its parsed form together, so the two agree.
+"""
 
 from msgspec import Struct
 

@@ -1,4 +1,8 @@
-"""Publishing stored messages again, to core subscribers (ADR-28). It is at most once."""
+"""Publishes stored messages again, to core subscribers (ADR-28).
+
+A message is republished at most once, and never on a subject where it could pass for an ack, a
+request or an advisory.
+"""
 
 import re
 from collections.abc import Iterator

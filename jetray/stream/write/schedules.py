@@ -1,4 +1,8 @@
-"""Message schedules (ADR-51): what makes one valid, when it is due, and what it then publishes."""
+"""Message schedules (ADR-51): what makes one valid, when it is due, and what it then publishes.
+
+A subject holds one schedule, since each replaces the last. What a schedule publishes has no
+`Nats-Schedule` header, so it is never a schedule itself.
+"""
 
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
