@@ -40,9 +40,8 @@ class Puller:
             "jetray_supervised": True,
         }
         self._requested = 0  # messages that the outstanding pulls may still bring
-        self._pulls: deque[tuple[float, int]] = (
-            deque()
-        )  # when each was sent, and what is left of it
+        # When each pull was sent, and how much of it is left.
+        self._pulls: deque[tuple[float, int]] = deque()
         self._maybe_late = 0  # so many deliveries may yet come for pulls that were given up
         self._held = 0  # messages that were delivered and are not finished
         self._pulls_expire_s = 0.0  # by when every pull will have been answered, unless it was lost

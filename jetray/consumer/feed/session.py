@@ -34,7 +34,6 @@ class SessionListener(Protocol):
     def backlog(self) -> Backlog: ...
 
     def on_session_opened(self, config: ConsumerConfig) -> None:
-        """Prepare for a session that has just opened."""
         """Start `backlog` afresh, for a new session to fill in."""
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
