@@ -74,10 +74,20 @@ class CatalogJournal:
         self._rewrite_at_bytes = rewrite_at_bytes
 
     def rewrite(self, records: Sequence[JournalRecord]) -> None:
+        """Replace both files. If one cannot be written, the other still is, and then it raises.
+
+        Each file is replaced whole or not at all, so a failed write puts neither at risk.
+        """
         self._generation += 1
         data = b"".join(map(_seal, [_Start(FORMAT, self._generation), *records]))
-        for path in self._copies.in_turn():
-            replace_file(path, data)
+        errors = []
+        for path in self._copies.write_order:
+            try:
+                replace_file(path, data)
+            except OSError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
         self._size_bytes = len(data)
         self._rewrite_at_bytes = 2 * len(data) + JOURNAL_SLACK_BYTES
 

@@ -52,6 +52,9 @@ class PlainDisk:
     def write(self, name, offset, data):
         os.pwrite(self._open(name, os.O_CREAT), data, offset)
 
+    def truncate(self, name, size_bytes):
+        os.ftruncate(self._open(name), size_bytes)
+
     def rename(self, old, new):
         self._close(old, new)
         os.replace(self.path / old, self.path / new)
@@ -132,6 +135,10 @@ def fill(path, messages, subjects):
 def reopen(path, messages, subjects):
     start_s = time.perf_counter()
     store = Store(PlainDisk(path), sys.exit)
+    # As a driver does: the messages after the checkpoint are live only once they are applied.
+    for index in range(store.checkpoint.index if store.checkpoint else 0, store.last_index):
+        (entry,) = store.entries(index + 1, index + 2, 1)
+        store.messages.add(entry.index, decode_head(entry.data))
     opened_s = time.perf_counter()
     deque(store.messages.by_subject(), maxlen=0)
     grouped_s = time.perf_counter()

@@ -60,6 +60,24 @@ def test_an_append_that_fails_in_either_copy_is_followed_by_a_rewrite(tmp_path, 
 
 
 @pytest.mark.parametrize("name", CATALOG)
+def test_a_copy_of_the_catalog_that_can_never_be_written_does_not_hold_back_the_other(
+    tmp_path, name
+):
+    CatalogJournal(tmp_path).rewrite(OLD)
+    (tmp_path / f"{name}.new").mkdir()  # where that copy is staged
+    records = list(OLD)
+    for peer in range(2, 5):  # the first write of each start, and a retry
+        started = CatalogJournal(tmp_path)
+        assert started.read() == records
+        for group in "S2-0", "S3-0":
+            records.append(StartedReplicas({group: peer}))
+            with pytest.raises(IsADirectoryError):
+                started.rewrite(records)
+            assert started.needs_rewrite
+            assert CatalogJournal(tmp_path).read() == records
+
+
+@pytest.mark.parametrize("name", CATALOG)
 def test_a_newer_format_in_one_copy_of_the_catalog_is_refused(tmp_path, monkeypatch, name):
     with monkeypatch.context() as patch:
         patch.setattr(journal, "FORMAT", 2)
