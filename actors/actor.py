@@ -156,7 +156,7 @@ class Actor:
                         "",
                         reported.get(group, UnhealthyReplica(0)).problem,
                     ):
-                        _log.error("the replica %s: %s", group, replica.problem)
+                        _log.error("the replica %s is unhealthy: %s", group, replica.problem)
                 reported_to, reported = self._node_actor, health
                 self._send_to_node(control.HealthReport(health))
 
@@ -244,7 +244,7 @@ class Actor:
                 if error.errno != errno.EADDRINUSE:
                     raise
             if not logged:
-                _log.warning("this gateway waits for port %d, which is in use", node.client_port)
+                _log.warning("port %d is in use; this gateway is waiting for it", node.client_port)
                 logged = True
             await asyncio.sleep(REGISTER_RETRY_S)
 
@@ -256,7 +256,7 @@ class Actor:
         try:
             sock = socket.create_server((self.spec.node.client_host, port), family=family)
         except (OSError, OverflowError) as error:
-            _log.warning("this gateway serves no monitoring on port %d: %s", port, error)
+            _log.warning("this gateway cannot serve monitoring on port %d: %s", port, error)
             return
         serving.enter_context(sock)
         # Its libraries are slow to import, and no other actor needs them.

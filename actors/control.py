@@ -106,7 +106,7 @@ class ReplicaOpened(Struct, tag="Opened"):
     group: str
 
 
-class ReplicaReady(Struct, tag="Ready"):
+class ReplicaPersisted(Struct, tag="Ready"):
     """The replica's identity is on disk, so it must never again start as `fresh`."""
 
     group: str
@@ -184,7 +184,9 @@ class ControlResponse(Struct, tag="Answer"):
 
 _Setup = DirectoryUpdate | ForgetNode | BecomeGateway | CatalogChanged
 _Commands = OpenReplica | UpdateAssignment | CloseReplica | Stop
-_Reports = Register | GatewayListening | ReplicaOpened | ReplicaReady | ReplicaClosed | HealthReport
+_Reports = (
+    Register | GatewayListening | ReplicaOpened | ReplicaPersisted | ReplicaClosed | HealthReport
+)
 _Queries = NodeList | StatusRequest | MetaRequest | ControlResponse
 _Auth = AuthUpdate | ReloadRequest | AuthRevision
 Control = _Setup | _Commands | _Reports | _Queries | _Auth

@@ -133,7 +133,7 @@ class Supervisor:
         nodes = []
         for node in self._ray.nodes():
             if self._is_dead(node):
-                _log.warning("Ray on %s is %s", node.address, node.state)
+                _log.warning("Ray reports the host %s as %s", node.address, node.state)
                 self._ray.mark_dead(node)
             else:
                 nodes.append(node)

@@ -218,7 +218,7 @@ class Node:
                 self.pool.update_record(actor, url=url)
             case control.ReplicaOpened(group) if actor:
                 self._reconciler.on_replica_opened(actor, group)
-            case control.ReplicaReady(group, peer):
+            case control.ReplicaPersisted(group, peer):
                 self._store.mark_started(group, peer)
             case control.HealthReport() if actor:
                 self.pool.on_health_report(actor, message)

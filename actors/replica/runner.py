@@ -195,4 +195,4 @@ class ReplicaRunner:
 
     def _on_ready(self, group: str) -> None:
         self.hosted[group].ready = True
-        self._report(control.ReplicaReady(group, self.hosted[group].peer))
+        self._report(control.ReplicaPersisted(group, self.hosted[group].peer))

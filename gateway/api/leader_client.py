@@ -85,14 +85,14 @@ class LeaderClient:
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + GATHER_S
 
-        async def ask(each: tuple[str, Query]) -> Fields | None:
+        async def request_one(each: tuple[str, Query]) -> Fields | None:
             left_s = deadline_s - loop.time()
             if left_s > 0 and (body := await self._replicas.try_request(*each, left_s)):
                 with suppress(errors.ApiError):
                     return decode_response(body, Fields)
             return None
 
-        return await map_concurrently(ask, queries)
+        return await map_concurrently(request_one, queries)
 
     def _request(
         self,

@@ -106,7 +106,7 @@ class _NullSink:
     kind, window = 0, None
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        raise AssertionError("no message may reach a sink of no kind")
+        raise AssertionError("a message was routed to the null sink")
 
 
 class Boundary(Subscriber):

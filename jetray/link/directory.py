@@ -69,8 +69,8 @@ class Directory:
         if actors is None:
             return None
         mailbox = address.mailbox.partition("/")[0]
-        holder = self._mailboxes[address.node].get(mailbox, mailbox)
-        return Address(address.node, holder) if holder in actors else None
+        owner = self._mailboxes[address.node].get(mailbox, mailbox)
+        return Address(address.node, owner) if owner in actors else None
 
     def nodes_of(self, mailbox: str) -> list[str]:
         return self._nodes_by_mailbox.get(mailbox, [])
@@ -88,12 +88,12 @@ class Directory:
             return []
         self.nodes[node] = update.node
         actors, mailboxes = self._actors.setdefault(node, {}), self._mailboxes.setdefault(node, {})
-        new_actors, new_boxes = update.actors, update.mailboxes
+        new_actors, new_mailboxes = update.actors, update.mailboxes
         if update.complete:
             new_actors = dict.fromkeys(actors) | new_actors
-            new_boxes = dict.fromkeys(mailboxes) | new_boxes
-        for mailbox, holder in new_boxes.items():
-            self._set_owner(node, mailbox, holder)
+            new_mailboxes = dict.fromkeys(mailboxes) | new_mailboxes
+        for mailbox, owner in new_mailboxes.items():
+            self._set_owner(node, mailbox, owner)
         ended = []
         for actor, record in new_actors.items():
             if record is not None:
@@ -117,12 +117,12 @@ class Directory:
         del self.nodes[node], self._actors[node], self._mailboxes[node]
         return ended
 
-    def _set_owner(self, node: str, mailbox: str, holder: str | None) -> None:
+    def _set_owner(self, node: str, mailbox: str, owner: str | None) -> None:
         mailboxes = self._mailboxes[node]
-        if holder is not None:
+        if owner is not None:
             if mailbox not in mailboxes:
                 self._nodes_by_mailbox[mailbox] = sorted([*self.nodes_of(mailbox), node])
-            mailboxes[mailbox] = holder
+            mailboxes[mailbox] = owner
         elif mailboxes.pop(mailbox, None):
             self._nodes_by_mailbox[mailbox] = [
                 each for each in self._nodes_by_mailbox[mailbox] if each != node

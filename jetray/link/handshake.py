@@ -74,4 +74,4 @@ def proof(credentials: Credentials, role: _Role, transcript: bytes) -> bytes:
 
 def check(given: bytes, expected: bytes) -> None:
     if not hmac.compare_digest(given, expected):
-        raise LinkError("it has another secret")
+        raise LinkError("it has a different link secret")

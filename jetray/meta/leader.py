@@ -10,7 +10,7 @@ from jetray.meta.api.nodes import NodeApi
 from jetray.meta.api.restores import RestoreApi
 from jetray.meta.api.stream_recovery import StreamRecovery
 from jetray.meta.api.streams import StreamApi
-from jetray.meta.catalog.catalog import NodeRecord, encode_catalog_update
+from jetray.meta.catalog.catalog import CatalogNode, encode_catalog_update
 from jetray.meta.catalog.queries import CatalogQueries
 from jetray.meta.placement.consumers import ConsumerPlacer
 from jetray.meta.placement.context import MetaContext
@@ -61,7 +61,7 @@ class MetaLeader:
         node, proposed = heartbeat.node, self._proposed
         known = proposed.catalog.nodes.get(node.id)
         if known is None or known.info != node:
-            proposed.put_node(NodeRecord(node, known.state if known else "active"))
+            proposed.put_node(CatalogNode(node, known.state if known else "active"))
             self.reconciler.on_node_changed(node.id)
             self._streams.forget_refused_placement()
         proposed.clear_tombstones(node.id, heartbeat.deleted_through)

@@ -210,7 +210,11 @@ class Replica:
         if lost:
             hard_state = hard_state.after_log_loss()
             if not in_memory:
-                log.error("%s has lost entries: %s", self._title, store.loss or "all")
+                log.error(
+                    "%s has lost Raft log entries on this node: %s",
+                    self._title,
+                    store.loss or "all",
+                )
         self._hard_state = hard_state
         salvaged, self._salvaged = self._salvaged, False
         if self._must_force_recovery(hard_state) and not in_memory and not salvaged:
@@ -332,7 +336,7 @@ class Replica:
         if self._failures >= REOPEN_ATTEMPTS:
             self._stop(f"its disk keeps failing: {error}")
             return
-        log.error("%s reopens its files after an error: %s", self._title, error)
+        log.error("%s is reopening its files after an error: %s", self._title, error)
         self._problem, self._saving = str(error), None
         self._restart(limits.retry_s)
 

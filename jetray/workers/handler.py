@@ -125,7 +125,7 @@ class HandlerRunner:
                     await self._complete(item)
         elif isinstance(result, self._unstarted_types):
             what = next(name for kind, name in self._unstarted.items() if isinstance(result, kind))
-            raise UnusableHandler(f"the handler returned {what}, and did not do the work")
+            raise UnusableHandler(f"the handler returned {what}, so its work never ran")
 
 
 def being_cancelled() -> bool:

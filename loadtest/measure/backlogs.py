@@ -40,11 +40,11 @@ class Backlog:
         self._new_keys = count()
 
     async def listen(self) -> None:
-        async def take(message: Msg) -> None:
+        async def on_message(message: Msg) -> None:
             if message.reply:
                 self._delivered.put_nowait(message)
 
-        await self.client.subscribe(self._inbox, cb=take)
+        await self.client.subscribe(self._inbox, cb=on_message)
 
     async def recreate(self, *, keyed: bool) -> None:
         await api(self.client, "STREAM.DELETE.B", tolerated=STREAM_NOT_FOUND)

@@ -27,11 +27,15 @@ async def _acked(client: Client, subject: str, body: bytes, headers: dict[str, s
 async def _batch(client: Client, count: int, body: bytes) -> tuple[float, float]:
     """Publish one batch. Return the seconds that its commit took, and that all of it took."""
     start_s, batch_id = time.perf_counter(), uuid.uuid4().hex
-    marks = [{"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)]
-    for headers in marks[:-2]:
+    batch_headers = [
+        {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)
+    ]
+    for headers in batch_headers[:-2]:
         await client.publish("batches.a", body, headers=headers)
-    await _acked(client, "batches.a", body, marks[-2])
-    commit_s = await _acked(client, "batches.a", body, marks[-1] | {"Nats-Batch-Commit": "1"})
+    await _acked(client, "batches.a", body, batch_headers[-2])
+    commit_s = await _acked(
+        client, "batches.a", body, batch_headers[-1] | {"Nats-Batch-Commit": "1"}
+    )
     return commit_s, time.perf_counter() - start_s
 
 

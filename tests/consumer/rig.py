@@ -107,7 +107,7 @@ class Rig(streams.StreamRig):
 
         self.world.until(answers)
         (response,) = answers()
-        self.gateway.take(ApiResponse)
+        self.gateway.pop_received(ApiResponse)
         answer = json.loads(response.body)
         return answer if "error" in answer or family == "GROUP" else schemas.check(answer)
 
@@ -171,7 +171,7 @@ class Rig(streams.StreamRig):
     def received(self, after_s=0):
         self.world.advance(after_s)
         received = []
-        for each in self.gateway.take(Deliveries | MultiDeliveries):
+        for each in self.gateway.pop_received(Deliveries | MultiDeliveries):
             to = each.to if isinstance(each, MultiDeliveries) else [each.to] * len(each.subjects)
             columns = to, each.subjects, each.replies, each.headers, each.payloads
             for inbox, subject, reply, head, data in zip(*columns, strict=True):
@@ -207,7 +207,7 @@ class Rig(streams.StreamRig):
     def published(self):
         """What consumers have published with a reply subject: their dead letters."""
         self.world.run()
-        sent = [each for each in self.gateway.take(Replies) if each.replies]
+        sent = [each for each in self.gateway.pop_received(Replies) if each.replies]
         return [
             Received(subject.decode(), subject.decode(), reply.decode(), head, data)
             for each in sent

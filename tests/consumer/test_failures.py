@@ -151,7 +151,7 @@ def test_pull_is_told_of_a_new_leader_only_once_that_one_is_announced(rig):
 
     def deliver(envelope):
         rig.gateway.deliver(envelope)
-        if rig.gateway.take(MultiDeliveries):
+        if rig.gateway.pop_received(MultiDeliveries):
             leaders.append(rig.gateway.claims[group][0].node)
 
     rig.world.mailboxes[rig.gateway.address] = deliver

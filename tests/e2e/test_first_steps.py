@@ -13,11 +13,11 @@ async def test_subscriber_on_another_node_gets_a_message(clustered_server):
         request = await subscriber.next_msg()
         await subscriber.pub(request.reply, request.data.upper(), headers=request.headers)
 
-    async def ask():
+    async def request():
         reply = await publisher.request("greet.joe", "hello", headers={"Mood": "good"})
         return None if reply.status == "503" else reply
 
-    _, reply = await asyncio.gather(answer(), eventually(ask))
+    _, reply = await asyncio.gather(answer(), eventually(request))
     assert (reply.data, reply.headers) == (b"HELLO", {"Mood": "good"})
 
 

@@ -33,7 +33,7 @@ from jetray.protocol.api.errors import ApiError
 from jetray.wire.envelope import Address, Channel, Envelope
 from tests.backup.samples import archive, rows_of
 from tests.gateway.rig import RecordingApi
-from tests.protocol.test_framing import parse, take_nothing
+from tests.protocol.test_framing import no_fast_path, parse
 
 ADDRESS = Address("n1", "gateway")
 CREDENTIALS = handshake.Credentials("cluster", "secret")
@@ -78,9 +78,9 @@ def in_loop(target):
 
 def parser(data):
     """Every fast path, and a cut between reads, gives what the plain parser does."""
-    expected, cut = parse([data], take_nothing), len(data) // 2
-    for take in (speedups.walk_publishes, framing.match_publishes):
-        assert parse([data], take) == parse([data[:cut], data[cut:]], take) == expected
+    expected, cut = parse([data], no_fast_path), len(data) // 2
+    for fast_path in (speedups.walk_publishes, framing.match_publishes):
+        assert parse([data], fast_path) == parse([data[:cut], data[cut:]], fast_path) == expected
     headers.parse(data), headers.status_of(data), headers.without(data, bytes.islower)
 
 

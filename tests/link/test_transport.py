@@ -150,7 +150,7 @@ async def test_an_actor_that_is_not_in_the_directory_can_be_answered_on_both_lan
 async def test_own_mailboxes_get_their_envelopes_later_and_without_a_socket(make):
     a = await make("1", "a")
     a.learn(a, Endpoint(), group="a")
-    a.send(Address("1", "group/guest"), b"x")
+    a.send(Address("1", "group/child"), b"x")
     assert a.got == []
     await eventually(lambda: a.got == [b"x"])
     assert a.links == []
@@ -249,7 +249,7 @@ async def test_the_secret_does_not_travel_and_a_recording_opens_nothing(make):
 @pytest.mark.parametrize(
     "credentials", [Credentials("cluster", "guess"), Credentials("other", CREDENTIALS.secret)]
 )
-async def test_a_stranger_gets_no_link(make, credentials):
+async def test_a_peer_with_other_credentials_gets_no_link(make, credentials):
     a, b = await make("1", "a", credentials=credentials), await make("2", "b")
     with pytest.raises(ConnectionError):
         await a.transport.connect(b.transport.endpoint)
@@ -318,7 +318,7 @@ def test_the_directory_follows_a_nodes_incarnations():
     assert directory.apply(part(2, "b", "y")) == [Address("1", "a")]
     assert directory.apply(part(1, "a", "x")) == []
     assert directory.locate(Address("1", "x")) is None
-    assert directory.locate(Address("1", "y/guest")) == Address("1", "b")
+    assert directory.locate(Address("1", "y/child")) == Address("1", "b")
     assert (directory.nodes_of("x"), directory.nodes_of("y")) == ([], ["1"])
     assert directory.gateways == [Address("1", "b")]
     assert directory.remove_node("1") == [Address("1", "b")]

@@ -62,7 +62,7 @@ class Rig(World):
         request = self.send_request(action, *names, body=body, node=node)
         self.until(lambda: any(self._answers(request)))
         (answer,) = self._answers(request)
-        self.gateway.take(ApiResponse)
+        self.gateway.pop_received(ApiResponse)
         return answer.body and json.decode(answer.body)
 
     def _answers(self, request):

@@ -61,11 +61,11 @@ def traffic(draw):
     return bytes(data)
 
 
-def parse(reads, take=None, with_headers=True):
+def parse(reads, fast_path=None, with_headers=True):
     """Every operation, with batches taken apart, and last the error if there is one."""
     parser, found = Parser(MAX_LINE, MAX_PAYLOAD), []
     parser.logged_in, parser.with_headers = True, with_headers
-    with patch.object(framing, "_parse_publishes", take or framing._parse_publishes):
+    with patch.object(framing, "_parse_publishes", fast_path or framing._parse_publishes):
         try:
             for read in reads:
                 parser.feed(read)
@@ -83,7 +83,7 @@ def columns(batch):
     return batch.subjects, batch.replies, batch.headers, batch.payloads
 
 
-def take_nothing(data, at, *_):
+def no_fast_path(data, at, *_):
     return at
 
 
@@ -112,17 +112,17 @@ def test_a_bad_frame_is_refused_without_waiting_for_its_end(data, error):
 
 
 @pytest.mark.parametrize(
-    "take",
+    "fast_path",
     [speedups.walk_publishes, interpreted.walk_publishes, framing.match_publishes],
     ids=["installed", "source", "regex"],
 )
 @settings(max_examples=300)
 @given(data=traffic(), cuts=st.lists(st.integers(0, 150)), with_headers=st.booleans())
-def test_fast_paths_and_cuts_between_reads_change_nothing(take, data, cuts, with_headers):
-    expected = parse([data], take_nothing, with_headers)
+def test_fast_paths_and_cuts_between_reads_change_nothing(fast_path, data, cuts, with_headers):
+    expected = parse([data], no_fast_path, with_headers)
     reads = [data[start:stop] for start, stop in pairwise([0, *sorted(cuts), len(data) + 150])]
-    assert parse([data], take, with_headers) == expected
-    assert parse(reads, take, with_headers) == expected
+    assert parse([data], fast_path, with_headers) == expected
+    assert parse(reads, fast_path, with_headers) == expected
 
 
 @walkers

@@ -7,7 +7,7 @@
     gateway.send("S", Publishes(...))
     world.run()          # everything that needs no time
     world.advance(5.0)   # and what five seconds bring
-    gateway.take(Replies)
+    gateway.pop_received(Replies)
 
 Each node is one actor that holds all its replicas. Faults here are scripted; the simulator has the
 random ones.
@@ -61,7 +61,7 @@ class Gateway:
         to = Address(node, group) if node else self.claims[group][0]
         self.world.send(Envelope(to, self.address, Channel.CLIENT, msgpack.encode(message)))
 
-    def take(self, kind=object):
+    def pop_received(self, kind=object):
         """Remove and return the messages of one type."""
         taken = [message for _, message in self.received if isinstance(message, kind)]
         self.received = [each for each in self.received if not isinstance(each[1], kind)]

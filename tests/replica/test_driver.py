@@ -66,10 +66,10 @@ def test_a_flow_ack_waits_for_what_was_proposed():
     write(world, [1])
     world.gateway.send("J", FlowProbe(7))
     world.run()
-    assert world.gateway.take(FlowAck) == []
+    assert world.gateway.pop_received(FlowAck) == []
     world.stalled_disks = set()
     world.run()
-    assert world.gateway.take(FlowAck) == [FlowAck(7)]
+    assert world.gateway.pop_received(FlowAck) == [FlowAck(7)]
 
 
 def test_a_killed_leader_is_replaced_well_before_the_election_timeout():

@@ -72,12 +72,12 @@ def leader_counts_itself_before_its_sync(sound):
 
 @bug("replication", "voted twice|two leaders", RaftPeer, "_on_request_vote")
 def peer_votes_twice(sound):
-    def on_ask_vote(peer, ask, now_s):
-        if not ask.pre_vote:
+    def on_request_vote(peer, request, now_s):
+        if not request.pre_vote:
             peer.hard_state = replace(peer.hard_state, voted_for=None)
-        sound(peer, ask, now_s)
+        sound(peer, request, now_s)
 
-    return on_ask_vote
+    return on_request_vote
 
 
 @bug("replication", LOST, RaftPeer, "_grant_for")
@@ -117,11 +117,11 @@ def idle_leader_keeps_asking(sound):
 
 @bug("replication", "is behind", Progress, "on_response")
 def leader_takes_any_answer_for_headway(sound):
-    def hear(progress, ack, last_index, now_s):
+    def on_response(progress, ack, last_index, now_s):
         sound(progress, ack, last_index, now_s)
         progress.last_advance_s = now_s
 
-    return hear
+    return on_response
 
 
 @bug("replication", "has not saved", Reconfigurer, "flush")

@@ -79,7 +79,7 @@ class StreamRig:
 
     def _on_gateway_envelope(self, envelope):
         self.gateway.deliver(envelope)
-        for forward in self.gateway.take(ForwardToStream):
+        for forward in self.gateway.pop_received(ForwardToStream):
             rivals = [
                 (route.revision, address)
                 for address, route in self.gateway.claims.values()
@@ -160,7 +160,7 @@ class StreamRig:
         """Each as JSON, or as a status code, or None if it is empty."""
         self.world.run()
         answers = []
-        for replies in self.gateway.take(Replies):
+        for replies in self.gateway.pop_received(Replies):
             headers = replies.headers or [b""] * len(replies.subjects)
             for to, header, payload in zip(
                 replies.subjects, headers, replies.payloads, strict=True
@@ -201,14 +201,16 @@ class StreamRig:
         self.world.run()
         return [
             (header_blocks.status_of(header) or [payload])[0]
-            for replies in self.gateway.take(Replies)
+            for replies in self.gateway.pop_received(Replies)
             if replies.subjects[0] == b"inbox"
             for header, payload in zip(replies.headers, replies.payloads, strict=True)
         ]
 
     def responses(self):
         self.world.run()
-        return [each.body and json.loads(each.body) for each in self.gateway.take(ApiResponse)]
+        return [
+            each.body and json.loads(each.body) for each in self.gateway.pop_received(ApiResponse)
+        ]
 
     def api(self, action, **fields):
         self.send_request(action, **fields)

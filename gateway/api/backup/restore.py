@@ -157,7 +157,7 @@ class RestoreTransfer(BackupTransfer):
         for column in (batch.subjects, batch.headers, batch.payloads):
             self._room_bytes -= sum(map(len, column)) + len(column)
         if self._room_bytes < 0:
-            raise RESTORE_FAILED("it holds more than max_bytes, which is all the account gives it")
+            raise RESTORE_FAILED("it holds more than max_bytes, its share of the account's quota")
 
     async def _wait_for_confirmations(self, most: int) -> None:
         """Wait until at most so many runs are unconfirmed. A run that met no leader goes again."""

@@ -131,7 +131,7 @@ async def _find_dead_letters(
     info = await leaders.stream(Query(StreamCalls.info, call.account, [name]), Fields)
     if info["config"].get("deny_delete") or info["config"].get("sealed"):
         raise REPLAY_FAILED(
-            f"stream {name} does not permit deletes, so every replay would repeat the last"
+            f"stream {name} does not permit deletes, so its dead letters would be replayed twice"
         )
     rule = info["config"].get("subject_transform") or {}
     if rule.get("dest"):

@@ -30,7 +30,7 @@ def parse_user_time(text: str, now_ns: int) -> int:
         return now_ns - round(seconds * 1e9)
     match = _ABSOLUTE.fullmatch(typed)
     if match is None:
-        raise ValueError(f'"{text}" is not a time that can mean only one thing, {_EXAMPLE}')
+        raise ValueError(f'"{text}" is not an unambiguous time, {_EXAMPLE}')
     *numbers, fraction, zone = match.groups()
     if zone is None:
         raise ValueError(f'"{text}" has no time zone: add UTC, an offset or "local", {_EXAMPLE}')
@@ -41,7 +41,7 @@ def parse_user_time(text: str, now_ns: int) -> int:
             f"{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}{offset}"
         )
         if not offset and moment.timestamp() != moment.replace(fold=1).timestamp():
-            raise ValueError("the clocks changed then, so give an offset")
+            raise ValueError("the clocks changed at that local time, so give a UTC offset")
         whole_s = (moment.astimezone(UTC) - _EPOCH) // timedelta(seconds=1)
     except (ValueError, OverflowError) as error:
         raise ValueError(f'"{text}": {error}') from None

@@ -86,4 +86,4 @@ def _expand(block: bytes) -> bytes:
                 return bytes(snappy.decompress_raw(block))
             except DecompressionError:  # it may use S2's repeats
                 return bytes(expand_s2(block, at + 1, size))
-    raise ValueError("a compressed block says that it is larger than any may be")
+    raise ValueError("a compressed block declares a size larger than any allowed")

@@ -84,7 +84,7 @@ def walk_entries(
             numbers[field] = number
         name_size, header_size, payload_size = numbers[0], numbers[3], numbers[4]
         if name_size > max_name or header_size > max_body or payload_size > max_body - header_size:
-            raise ValueError("an entry says that it is larger than any may be")
+            raise ValueError("an entry declares a size larger than any allowed")
         header_at = at + name_size
         payload_at = header_at + header_size
         stop = payload_at + payload_size

@@ -178,7 +178,7 @@ class _Saver(Struct):
     ) -> None:
         """Save one stream of a set: as an increment if the earlier set allows, or else whole."""
         if not _fits(stream):
-            raise BadBackup("no directory can have its name: back it up by itself")
+            raise BadBackup("its name is not a valid directory name: back it up by itself")
         path = root / stream
         if self._has(path):  # as where file names ignore letter case
             raise BadBackup(f"{path} is also another stream's directory: back it up by itself")

@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.state.commands import ACK_WAIT
-from jetray.consumer.state.delivery_state import DeliveryRun, Retry
+from jetray.consumer.state.delivery_state import DeliveryRun, Redelivery
 
 _SPARE_TIMERS = 64  # stale timers that are always tolerated before the heap is rebuilt
 
@@ -25,7 +25,9 @@ class AckTimers:
     def __init__(self, context: LeaderContext) -> None:
         self._context = context
         self._expired_upto = 0  # the first consumer sequence of the last run that timed out
-        self._timers: list[tuple[int, int, Retry]] = []  # stale once their `Retry` is replaced
+        self._timers: list[
+            tuple[int, int, Redelivery]
+        ] = []  # stale once their `Redelivery` is replaced
         self._latest_ns = 0
 
     @property
@@ -42,7 +44,7 @@ class AckTimers:
         self.restart(self._context.state.retries)
 
     def restart(self, seqs: Iterable[int]) -> None:
-        """Set the timers of these messages from their `Retry` in the state, which has changed."""
+        """Set the timers of these messages from their changed `Redelivery` in the state."""
         config, retries = self._context.config, self._context.state.retries
         waits_ns = config.backoff or (config.ack_wait,)
         for seq in seqs:

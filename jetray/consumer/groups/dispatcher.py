@@ -167,13 +167,13 @@ class GroupDispatcher:
 
             # Add the run to the member's batch, with the group's headers and its ack subjects.
             name = key if isinstance(key, bytes) else b""
-            marks = b"Jetray-Key: %b\r\n" % quote_key(name) if name else b""
+            header_lines = b"Jetray-Key: %b\r\n" % quote_key(name) if name else b""
             if request.jetray_run > 1:
-                marks += b"Jetray-Lease: %d\r\n" % (consumer_seq + 1)
+                header_lines += b"Jetray-Lease: %d\r\n" % (consumer_seq + 1)
             if retry and run[0] in self._group.suspects:
-                run, marks = run[:1], marks + b"Jetray-Suspect: true\r\n"
+                run, header_lines = run[:1], header_lines + b"Jetray-Suspect: true\r\n"
             if replay := replaying and run[0] in self._replaying:
-                marks += b"%b: true\r\n" % REPLAY
+                header_lines += b"%b: true\r\n" % REPLAY
             n = 0
             for seq in run:
                 n += 1
@@ -183,7 +183,7 @@ class GroupDispatcher:
                 batch.seqs.append(seq)
                 batch.subjects.append(subject)
                 batch.replies.append(ack_subject % (count, seq, consumer_seq + n, time_ns, rest))
-                batch.headers.append(_with_group_headers(block, marks))
+                batch.headers.append(_with_group_headers(block, header_lines))
                 batch.payloads.append(payload)
             if headers_only:
                 batch.drop_payloads(start)
@@ -233,12 +233,12 @@ class GroupDispatcher:
         self._typical_bytes, self._last_granted = size_bytes // len(seqs), len(seqs)
 
 
-def _with_group_headers(block: bytes, marks: bytes) -> bytes:
+def _with_group_headers(block: bytes, header_lines: bytes) -> bytes:
     """Return the header block with the group's own headers, which a publisher cannot forge."""
     if not block:
-        return marks and b"NATS/1.0\r\n%b\r\n" % marks
+        return header_lines and b"NATS/1.0\r\n%b\r\n" % header_lines
     if b"Jetray-" in block:
         block = headers.without(block, _GROUP_HEADERS.__contains__)
-    if not marks:
+    if not header_lines:
         return block
-    return b"%b\r\n%b\r\n" % (block.rstrip(b"\r\n") or headers.VERSION, marks)
+    return b"%b\r\n%b\r\n" % (block.rstrip(b"\r\n") or headers.VERSION, header_lines)

@@ -36,7 +36,7 @@ class DeliveryRun(Struct, array_like=True, gc=False):
     seqs: BitMap64
 
 
-class Retry(Struct, frozen=True, order=True, array_like=True, gc=False):
+class Redelivery(Struct, frozen=True, order=True, array_like=True, gc=False):
     """The delivery count and the timing of a message that no longer follows its run."""
 
     deliveries: int
@@ -61,7 +61,7 @@ class DeliveryState(Struct):
     pending: BitMap64 = field(name="pending", default_factory=BitMap64)
     # Ascending; every pending message is in one.
     runs: list[DeliveryRun] = field(name="runs", default_factory=list)
-    retries: dict[int, Retry] = field(name="retries", default_factory=dict)
+    retries: dict[int, Redelivery] = field(name="retries", default_factory=dict)
     retried: BitMap64 = field(name="retried", default_factory=BitMap64)  # the keys of `retries`
     redelivered: BitMap64 = field(name="redelivered", default_factory=BitMap64)
     # Pending, to become dead letters for these reasons.
@@ -237,7 +237,7 @@ class DeliveryState(Struct):
         self.redelivered |= seqs
         for seq in seqs:
             earlier = self.replays.earlier_deliveries(seq)
-            self.retries[seq] = Retry(earlier + 1, at_ns, ACK_WAIT)
+            self.retries[seq] = Redelivery(earlier + 1, at_ns, ACK_WAIT)
             if self.is_group:
                 self.group.uncounted[seq] = earlier
 
@@ -271,7 +271,7 @@ class DeliveryState(Struct):
         self.clock_ns = at_ns
         self.retried.update(seqs)
         for seq in seqs:
-            self.retries[seq] = Retry(self.delivery_count(seq) + more, at_ns, delay_ns)
+            self.retries[seq] = Redelivery(self.delivery_count(seq) + more, at_ns, delay_ns)
 
     def _finish(self, seqs: BitMap64) -> None:
         """Remove every trace of these messages, which need no further delivery."""
@@ -338,7 +338,7 @@ class DeliveryState(Struct):
         self.consumer_seq, self.clock_ns = resume.delivery, at_ns
         self.ack_floor_seq, self.floor_consumer_seq = resume.floor_seq, resume.floor_delivery
         self.pending, self.retried = BitMap64(resume.pending), BitMap64(resume.pending)
-        self.retries = {seq: Retry(made, at_ns, 0) for seq, made in resume.pending.items()}
+        self.retries = {seq: Redelivery(made, at_ns, 0) for seq, made in resume.pending.items()}
         self.redelivered = BitMap64([seq for seq, made in resume.pending.items() if made > 1])
         self.exhausted = BitMap64(resume.exhausted)
         if self.pending:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from jetray.meta.api.node_removal import NodeRemovalCheck, summarize_reasons
 from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog import queries
-from jetray.meta.catalog.catalog import HELD_BACK, Asset, NodeRecord, NodeState
+from jetray.meta.catalog.catalog import HELD_BACK, Asset, CatalogNode, NodeState
 from jetray.meta.limits import LISTED_MOVES, REBALANCE_MOVES, SHORTAGE_S
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.reconciler import PlacementReconciler
@@ -177,7 +177,7 @@ class NodeApi:
         self._reconciler.on_node_changed(node)
         return self._node_view(record)
 
-    def _node_view(self, record: NodeRecord) -> NodeView:
+    def _node_view(self, record: CatalogNode) -> NodeView:
         info, health = record.info, self._reconciler.health(record.info.id)
         replicas = len(self._catalog.replicas_on(info.id))
         if health == "online":

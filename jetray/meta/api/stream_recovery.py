@@ -92,7 +92,7 @@ class StreamRecovery:
         for node in self._working_nodes(asset):
             if asset.raft_group not in self._liveness.load(node).unhealthy:
                 raise errors.RESCUE_NOT_APPLIED(
-                    f"{self._catalog.name_of(node)} has not yet said how much it has of"
+                    f"{self._catalog.name_of(node)} has not yet reported on its replica of"
                     f" {self._catalog.title(asset)}; try again, or stop that node"
                 )
 

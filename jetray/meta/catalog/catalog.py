@@ -36,7 +36,7 @@ class NodeInfo(Struct, frozen=True):
     contact: bytes = field(name="contact", default=b"")  # how to reach it; only nodes read this
 
 
-class NodeRecord(Struct, frozen=True):
+class CatalogNode(Struct, frozen=True):
     """A node in the catalog, and whether an operator has drained or removed it."""
 
     info: NodeInfo = field(name="info")
@@ -129,7 +129,7 @@ class CatalogUpdate(Struct, frozen=True, tag="Update", omit_defaults=True):
     format: int = field(name="format")
     base: int | None = field(name="base")
     revision: int = field(name="revision")
-    nodes: list[NodeRecord] = field(name="nodes", default_factory=list)
+    nodes: list[CatalogNode] = field(name="nodes", default_factory=list)
     assets: list[Asset] = field(name="assets", default_factory=list)
     dropped: list[str] = field(name="dropped", default_factory=list)
     tombstones: list[Tombstone] = field(name="orders", default_factory=list)
@@ -161,7 +161,7 @@ class Catalog:
     def _reset(self) -> None:
         self.revision = -1
         self.free_bytes = CATALOG_BYTES
-        self.nodes: dict[str, NodeRecord] = {}
+        self.nodes: dict[str, CatalogNode] = {}
         self.assets: dict[str, Asset] = {}
         self.placement_versions: dict[str, PlacementVersion] = {}
         self._tombstones: dict[str, list[Tombstone]] = {}
@@ -276,7 +276,7 @@ class Catalog:
     def set_revision(self, revision: int) -> None:
         self.revision = revision
 
-    def put_node(self, record: NodeRecord) -> None:
+    def put_node(self, record: CatalogNode) -> None:
         self.nodes[record.info.id] = record
 
     def put_placement_version(self, stream: str, version: PlacementVersion) -> None:

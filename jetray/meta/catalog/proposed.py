@@ -7,7 +7,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from jetray.meta.catalog.catalog import FORMAT, Asset, Catalog, CatalogUpdate, NodeRecord, Tombstone
+from jetray.meta.catalog.catalog import (
+    FORMAT,
+    Asset,
+    Catalog,
+    CatalogNode,
+    CatalogUpdate,
+    Tombstone,
+)
 from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.wire.placement import PlacementVersion
 
@@ -90,7 +97,7 @@ class ProposedCatalog:
             self._update.dropped.append(each.raft_group)
         self.edits += 1
 
-    def put_node(self, record: NodeRecord) -> None:
+    def put_node(self, record: CatalogNode) -> None:
         if self.catalog.nodes.get(record.info.id) != record:
             self.catalog.put_node(record)
             self._update.nodes.append(record)

@@ -40,7 +40,7 @@ class LinkWatches:
     def on_link_changed(self, actor: Address, up: bool) -> None:
         if actor in self._gateways:
             self._notify_of_gateway(actor, up)
-        for address in [each for each, holder in self._actors.items() if holder == actor]:
+        for address in [each for each, owner in self._actors.items() if owner == actor]:
             self._notify(address, up)
 
     def on_directory_changed(self) -> None:

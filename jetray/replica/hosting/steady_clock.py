@@ -52,7 +52,10 @@ class SteadyClock:
             return at_offset(now.mono_s, self.offset_s)
         else:
             lasted_s = self._jump_s
-            log.warning("this host's clock jump of %+.1f s has lasted, and is followed", lasted_s)
+            log.warning(
+                "this host's clock jump of %+.1f s has lasted, so jetray uses the new time",
+                lasted_s,
+            )
             self.last_hold_s = self._jumped_s, now.mono_s
             if abs(jump_s - lasted_s) > CLOCK_TOLERANCE_S:
                 self.offset_s += lasted_s

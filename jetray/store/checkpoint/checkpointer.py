@@ -25,7 +25,7 @@ from jetray.store.disk.two_copy_file import SealedTwoCopyFile
 from jetray.store.errors import Damaged
 from jetray.store.format.records import seal
 from jetray.store.limits import INDEX_BYTES_PER_JOB, REWRITES_PER_ROUND, RUNS_PER_JOB, Limits
-from jetray.store.log.raft_log import RaftLog
+from jetray.store.log.raft_log import SegmentedLog
 from jetray.store.log.segment import Segment
 from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.live import LiveMessages
@@ -46,7 +46,7 @@ class Checkpointer:
     def __init__(self, disk: Disk, failed: Callable[[OSError], None], limits: Limits) -> None:
         self.limits = limits
         self.files = StoreFiles(disk, failed, on_unpin=self.schedule_compaction)
-        self.log = RaftLog(self.files, limits)
+        self.log = SegmentedLog(self.files, limits)
         reader = RunReader(disk, limits.cache_bytes)
         self.messages = LiveMessages(self.files, reader, self.log.mark_applied)
         self.tasks = TaskQueue(self.files)

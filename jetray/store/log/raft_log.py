@@ -36,7 +36,7 @@ class _PendingSync(Struct):
     index: int  # the last that it will make durable; lowered if the log is truncated meanwhile
 
 
-class RaftLog:
+class SegmentedLog:
     """Appends, truncates, syncs and reads Raft entries, and keeps the newest ones in memory."""
 
     def __init__(self, files: StoreFiles, limits: limits.Limits) -> None:

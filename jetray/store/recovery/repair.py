@@ -48,7 +48,7 @@ def apply_copies(checkpointer: Checkpointer, data: bytes) -> None:
         return
     body = unseal(data)
     if body is None:
-        raise Damaged("a peer's copies were damaged on the way")
+        raise Damaged("the data that a peer sent for a repair arrived damaged")
     head, files, messages = decode_head(body), checkpointer.files, checkpointer.messages
     for table, part in messages.by_table(BitMap64(head.seqs)):
         if seqs := _matching(table, head, part & table.damaged):

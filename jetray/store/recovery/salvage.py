@@ -15,7 +15,7 @@ from jetray.store.errors import DataLoss
 from jetray.store.format.records import Record, scan_records
 from jetray.store.format.run import count_messages, decode_head
 from jetray.store.limits import MAX_FILLED_ENTRIES, RECENT_ENTRIES
-from jetray.store.log.raft_log import RaftLog
+from jetray.store.log.raft_log import SegmentedLog
 from jetray.store.log.segment import Segment
 from jetray.store.messages.live import LiveMessages
 from jetray.store.messages.reader import read_record
@@ -42,7 +42,7 @@ class Salvage:
     checkpoint left, the runs of packed segments take the places of such entries.
     """
 
-    def __init__(self, disk: Disk, log: RaftLog, loss: DataLoss, has_checkpoint: bool) -> None:
+    def __init__(self, disk: Disk, log: SegmentedLog, loss: DataLoss, has_checkpoint: bool) -> None:
         self._disk = disk
         self._log = log
         self._loss = loss

@@ -203,10 +203,10 @@ class MessageSet:
     def matching(self, wanted: Sequence[SubjectFilter], within: BitMap64) -> BitMap64:
         """Return the sequences `within` that match any filter, by looking at each message."""
         meta = self.messages.meta(within)
-        verdicts = dict.fromkeys(meta.subjects, False)
+        matched = dict.fromkeys(meta.subjects, False)
         for one in wanted:
-            verdicts.update(dict.fromkeys(filter(one.matches, verdicts), True))
-        return BitMap64(list(compress(meta.seqs, map(verdicts.__getitem__, meta.subjects))))
+            matched.update(dict.fromkeys(filter(one.matches, matched), True))
+        return BitMap64(list(compress(meta.seqs, map(matched.__getitem__, meta.subjects))))
 
     def _add_time_break(self, seq: int) -> None:
         if len(breaks := self.live_time_breaks()) < TIME_BREAKS:

@@ -56,11 +56,11 @@ def test_no_flipped_bit_or_cut_in_one_copy_changes_a_nodes_identity(tmp_path, na
 
 
 def test_founding_happens_once_and_an_emptied_node_is_not_a_founder(tmp_path):
-    charter = bootstrap.load_or_create_cluster(tmp_path, 3)
-    assert charter.founders == tuple(identity.read(tmp_path / f"n{n}").id for n in (1, 2, 3))
+    cluster = bootstrap.load_or_create_cluster(tmp_path, 3)
+    assert cluster.founders == tuple(identity.read(tmp_path / f"n{n}").id for n in (1, 2, 3))
     shutil.rmtree(tmp_path / "n2")
-    assert bootstrap.load_or_create_cluster(tmp_path, 4) == charter
-    assert identity.read(tmp_path / "n2").id not in charter.founders
+    assert bootstrap.load_or_create_cluster(tmp_path, 4) == cluster
+    assert identity.read(tmp_path / "n2").id not in cluster.founders
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,9 @@ def test_retiring_a_node_never_deletes_a_replica(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == [f"removed-{first}"]
 
 
-def test_a_damaged_copy_of_the_charter_does_not_keep_a_node_from_starting(tmp_path, monkeypatch):
+def test_a_damaged_copy_of_the_cluster_file_does_not_keep_a_node_from_starting(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv(host_dir.DATA_DIR_VARIABLE, str(tmp_path))
     node = host_dir.create_node(bootstrap.new_cluster_identity()).node
     (tmp_path / bootstrap.CLUSTER_FILE).write_text('{"form')

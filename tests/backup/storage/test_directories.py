@@ -77,12 +77,12 @@ def test_a_replacement_that_stops_at_any_step_leaves_a_whole_backup(tmp_path, mo
     numbers = count()
 
     def watched(step):
-        def take(self, *arguments, **options):
+        def wrapper(self, *arguments, **options):
             if self.parent == path:
                 moments.append(shutil.copytree(path, tmp_path / f"moment{next(numbers)}"))
             return step(self, *arguments, **options)
 
-        return take
+        return wrapper
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", watched(Path.replace))

@@ -62,7 +62,7 @@ def test_copy_is_sent_again_under_the_same_id_by_a_new_leader(rig):
     assert rig.received(5) == []
 
 
-def test_copy_waits_for_its_verdict_to_commit(rig):
+def test_copy_waits_for_the_term_ack_to_commit(rig):
     (got,) = rig.pull()
     rig.world.stalled_disks = {"a", "b", "c"}
     rig.ack(got, body="+TERM")

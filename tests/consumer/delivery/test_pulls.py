@@ -228,7 +228,7 @@ def test_consumer_lists_the_inboxes_of_its_unfinished_pulls(rig):
     rig.request(to="syncing", no_wait=True)
     rig.gateway.send(rig.groups["C"], ListInboxes(7))
     rig.world.run()
-    assert rig.gateway.take(InboxesInUse) == [InboxesInUse(7, [b"waiting", b"syncing"])]
+    assert rig.gateway.pop_received(InboxesInUse) == [InboxesInUse(7, [b"waiting", b"syncing"])]
 
 
 @pytest.mark.parametrize("fails_over", [False, True])
@@ -244,10 +244,10 @@ def test_delivery_that_reached_nobody_is_made_again_and_does_not_count(rig, fail
     assert rig.counts() == (0, 1, 0)
 
 
-def last_letter(rig, to):
+def last_envelope(rig, to):
     """The statuses in the last envelope for an inbox, with an empty one for each message."""
     rig.world.run()
-    for envelope in reversed(rig.gateway.take(Deliveries | MultiDeliveries)):
+    for envelope in reversed(rig.gateway.pop_received(Deliveries | MultiDeliveries)):
         inboxes = (
             envelope.to
             if isinstance(envelope, MultiDeliveries)
@@ -273,7 +273,7 @@ def test_status_that_ends_a_pull_is_in_the_envelope_of_its_messages(rig, metadat
         "no messages": ({"batch": 99, "no_wait": True}, "404"),
     }[ending]
     rig.request(**fields)
-    assert last_letter(rig, b"inbox") == [""] * count + [status]
+    assert last_envelope(rig, b"inbox") == [""] * count + [status]
 
 
 def test_status_joins_its_messages_though_another_pull_was_served_between(rig):
@@ -282,7 +282,7 @@ def test_status_joins_its_messages_though_another_pull_was_served_between(rig):
     rig.request(to="other", batch=10)
     rig.world.run()
     rig.fill(20)
-    assert last_letter(rig, b"short") == [""] * 10 + ["404"]
+    assert last_envelope(rig, b"short") == [""] * 10 + ["404"]
 
 
 @pytest.mark.parametrize("size_bytes", [300_000, 1_000_000])
@@ -292,7 +292,7 @@ def test_last_message_waits_for_the_next_to_be_read_which_may_end_the_pull(rig, 
     for fitting in range(1, 9):
         rig.create(f"C{fitting}")
         rig.request(f"C{fitting}", batch=99, max_bytes=fitting * size_bytes + 1000)
-        assert last_letter(rig, b"inbox")[-2:] == ["", "409"]
+        assert last_envelope(rig, b"inbox")[-2:] == ["", "409"]
         assert rig.counts(f"C{fitting}") == (9 - fitting, fitting, 0)
 
 

@@ -120,9 +120,9 @@ def test_short_threshold_waits_for_a_slow_gateway_but_not_for_ever(rig):
 def test_gateway_whose_answer_was_lost_is_asked_again(rig):
     rig.fill(1)
     rig.create(deliver_subject="out")
-    assert rig.gateway.take(WatchPushInterest)
+    assert rig.gateway.pop_received(WatchPushInterest)
     rig.world.advance(1)
     assert summary(rig.subscribe()) == [1]
-    rig.gateway.take(WatchPushInterest)
+    rig.gateway.pop_received(WatchPushInterest)
     rig.world.advance(2)
-    assert rig.gateway.take(WatchPushInterest) == []
+    assert rig.gateway.pop_received(WatchPushInterest) == []

@@ -20,7 +20,7 @@ async def rig():
         yield rig
 
 
-def ask(rig, group, **options):
+def request_info(rig, group, **options):
     return rig.apis[0].context.replicas.request(
         group, Query(StreamCalls.info, ACCOUNT, ["S"]), **options
     )
@@ -28,7 +28,7 @@ def ask(rig, group, **options):
 
 async def test_a_clients_publishes_and_requests_keep_their_order(rig):
     stream, client = rig.stream("S", "a"), await rig.raw()
-    rig.apis[0].handler = lambda call: ask(rig, "S") and None
+    rig.apis[0].handler = lambda call: request_info(rig, "S") and None
     await client.send(b"PUB a 0\r\n\r\nPUB $JS.API.STREAM.INFO.S r 0\r\n\r\n" * 2)
     await client.flush()
     assert [type(each) for each in stream.drain()] == [Publishes, ApiRequest] * 2
@@ -38,7 +38,7 @@ async def test_a_call_is_answered_by_subject(rig):
     (api, _), stream, client = rig.apis, rig.stream("S"), await rig.raw()
 
     async def relay(call):
-        api.context.publish(call.account, call.reply, await ask(rig, "S"))
+        api.context.publish(call.account, call.reply, await request_info(rig, "S"))
 
     api.handler = relay
     reply = asyncio.create_task(client.request("$JS.API.STREAM.INFO.S", b"?", headers={"A": "b"}))
@@ -57,12 +57,12 @@ async def test_pulls_and_events_are_no_calls(rig):
 
 
 async def test_a_request_ends_when_there_is_no_leader_no_link_or_no_answer(rig):
-    assert await ask(rig, "S") is None
+    assert await request_info(rig, "S") is None
     stream = rig.stream("S")
     with pytest.raises(Unanswered, match="no answer"):
-        await ask(rig, "S", timeout_s=0.001)
+        await request_info(rig, "S", timeout_s=0.001)
     stream.answer(ApiResponse((await stream.next()).id, b"too late"))
-    asked = ask(rig, "S")
+    asked = request_info(rig, "S")
     rig.running[0].on_link_changed(stream.actor, False)
     with pytest.raises(Unanswered, match="link"):
         await asked

@@ -167,7 +167,7 @@ async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_envelope(rig
     )
 
 
-async def test_a_consumer_hears_when_an_inbox_loses_its_last_subscriber(rig):
+async def test_a_consumer_is_notified_when_an_inbox_loses_its_last_subscriber(rig):
     consumer, idle = rig.consumer("S", "C"), rig.consumer("S", "D")
     client, other = await rig.raw(), await rig.raw()
     sids = [await client.sub(subject) for subject in ("in.1", "in.2")]

@@ -133,7 +133,7 @@ async def test_a_break_that_only_one_side_noticed_is_healed():
         assert not await has_responders(publisher, "old")
 
 
-async def test_clients_hear_of_gateways_that_come_and_go():
+async def test_clients_are_notified_of_gateways_that_come_and_go():
     async with Rig() as rig:
         client = await rig.raw()
         await next_info(client)

@@ -122,13 +122,13 @@ def test_no_survivor_is_chosen_before_each_has_said_how_much_it_has():
     rig = Rig("abc", "defgh", **FAR)
     stream = rig.create(replicas=5, placement={"tags": ["far"]})
     leader = rig.leader(stream)
-    behind, *doomed = sorted(set("defgh") - {leader})
+    behind, *to_lose = sorted(set("defgh") - {leader})
     rig.crash(behind)
     assert rig.write(stream, b"acknowledged")
     rig.isolated = {behind}
     rig.restart(behind)
     rig.advance(2)
-    for node in doomed:
+    for node in to_lose:
         rig.crash(node)
         rig.machine(META_GROUP).on_link_changed(Address(node, NODE_MAILBOX), False)
     rig.isolated = set()

@@ -172,7 +172,7 @@ def test_catalog_survives_a_restart_of_every_node():
     assert rig.request("STREAM.LIST")["streams"] == groups
 
 
-def test_leader_that_has_just_started_waits_to_hear_from_the_nodes():
+def test_leader_that_has_just_started_waits_for_the_nodes_heartbeats():
     rig = Rig("a", "b", b={"tags": ("x",)})
     rig.advance(0.1)
     rig.drop = lambda envelope: envelope.sender.mailbox == NODE_MAILBOX
@@ -204,7 +204,7 @@ def test_change_that_may_still_commit_is_not_offered_for_retry():
     change = rig.send_request("STREAM.CREATE", "S", body={"name": "S"})
     question = rig.send_request("STREAM.NAMES")
     rig.advance(10)
-    answers = {answer.id: answer.body for answer in rig.gateway.take(ApiResponse)}
+    answers = {answer.id: answer.body for answer in rig.gateway.pop_received(ApiResponse)}
     assert b"10008" in answers[change]
     assert answers[question] is None
 

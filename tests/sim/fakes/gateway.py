@@ -20,7 +20,7 @@ from jetray.wire.gateway import (
     ToGateway,
     WatchPushInterest,
 )
-from tests.sim.fakes.process import GATEWAY_BOX, Process
+from tests.sim.fakes.process import GATEWAY_MAILBOX, Process
 
 ACCOUNT = "$G"
 
@@ -31,8 +31,8 @@ class Gateway(Process):
     """It shares its node's partitions and none of its deaths, so clients remember what they saw."""
 
     def __init__(self, node):
-        super().__init__(node, GATEWAY_BOX)
-        node.permanent[GATEWAY_BOX] = self
+        super().__init__(node, GATEWAY_MAILBOX)
+        node.permanent[GATEWAY_MAILBOX] = self
         node.publish()
         self._claims = {}  # actor: {group: claim}
         self._inboxes = {}

@@ -11,7 +11,7 @@ from tests.sim.fakes.disk import Interrupted
 from tests.sim.fakes.world import Violation
 
 START_NS = 1_800_000_000 * 10**9
-GATEWAY_BOX = "gateway"
+GATEWAY_MAILBOX = "gateway"
 _SPIN_TURNS = 3000
 
 
@@ -129,7 +129,9 @@ class Process:
     def gateways(self):
         directory = self.node.directory
         return [
-            mailboxes[GATEWAY_BOX] for mailboxes in directory.values() if GATEWAY_BOX in mailboxes
+            mailboxes[GATEWAY_MAILBOX]
+            for mailboxes in directory.values()
+            if GATEWAY_MAILBOX in mailboxes
         ]
 
     def node_name(self, node):

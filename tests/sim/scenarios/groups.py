@@ -25,10 +25,10 @@ class Operator:
 
     def _look(self):
         if not self.stopped:
-            self._ask("KEYS", None, self._shown)
+            self._request("KEYS", None, self._shown)
             self._scenario.world.after(0.05 if self.eager else 0.5, self._look)
 
-    def _ask(self, action, body, answered=lambda answer: None):
+    def _request(self, action, body, answered=lambda answer: None):
         scenario, consumer = self._scenario, self._consumer
         gateway, names = (
             scenario.random.choice(scenario.gateways),
@@ -45,11 +45,11 @@ class Operator:
             if self.eager or scenario.world.chance(0.2):
                 scenario.world.reach("parked key released")
                 self.releases[seq] += 1
-                self._ask("RELEASE", body)
+                self._request("RELEASE", body)
             elif scenario.trusted() and scenario.world.chance(0.3):
                 scenario.world.reach("parked key skipped")
                 self._consumer.finished.add(scenario.transcript.message(0, seq)[2])
-                self._ask("SKIP", body)
+                self._request("SKIP", body)
 
 
 class Groups(Queues):

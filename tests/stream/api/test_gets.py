@@ -83,16 +83,16 @@ def test_a_batch_get_cut_short_by_its_leaders_end_gets_503_and_is_not_begun_agai
     rig.send_direct_get(seq=1, batch=200)
     *sent, last = rig.direct_answers()
     assert (sent, last) == ([b"%d" % number for number in range(len(sent))], 503)
-    assert None not in [response.body for response in rig.gateway.take(ApiResponse)]
+    assert None not in [response.body for response in rig.gateway.pop_received(ApiResponse)]
     assert not pins
 
 
-def test_a_leader_that_has_been_replaced_unawares_serves_no_old_value():
+def test_a_leader_that_does_not_know_it_was_replaced_serves_no_old_value():
     rig = StreamRig(allow_direct=True)
     rig.publish("s.key", b"old")
     rig.world.isolated.add("a")
     rig.send_direct_get(last_by_subj="s.key")
     rig.world.advance(5)
     rig.wait_for_leader()
-    assert not [each for each in rig.gateway.take(Replies) if each.subjects == [b"inbox"]]
-    assert [response.body for response in rig.gateway.take(ApiResponse)] == [None]
+    assert not [each for each in rig.gateway.pop_received(Replies) if each.subjects == [b"inbox"]]
+    assert [response.body for response in rig.gateway.pop_received(ApiResponse)] == [None]

@@ -195,7 +195,7 @@ def test_open_batches_end_with_the_setting_or_the_leadership(cause):
         (4, {"Other": "header"}),
     ],
 )
-def test_a_batch_in_one_frame_fares_as_it_does_in_many(offset, change):
+def test_a_batch_in_one_frame_has_the_same_outcome_as_in_many(offset, change):
     parts, whole, apart = batch(*some(5)), atomic(1), atomic(1)
     parts[offset][2].update(change)
     assert whole.publish_all(*parts) == [each for part in parts for each in apart.publish_all(part)]

@@ -69,5 +69,5 @@ def test_every_request_is_answered(asked):
             "S", ApiRequest(number, action, "$G", ["S", "r"], json.dumps(fields).encode())
         )
         rig.world.until(lambda: any(isinstance(m, ApiResponse) for _, m in rig.gateway.received))
-        assert [response.id for response in rig.gateway.take(ApiResponse)] == [number]
-        rig.gateway.take()
+        assert [response.id for response in rig.gateway.pop_received(ApiResponse)] == [number]
+        rig.gateway.pop_received()

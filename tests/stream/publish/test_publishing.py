@@ -55,7 +55,7 @@ def test_a_message_is_republished_only_once_it_has_committed():
     assert rig.publish_all(message(reply="")) == []
     rig.world.stalled_disks = set()
     rig.world.run()
-    assert [replies.subjects for replies in rig.gateway.take(Replies)] == [[b"again.a"]]
+    assert [replies.subjects for replies in rig.gateway.pop_received(Replies)] == [[b"again.a"]]
 
 
 def test_a_deposed_leader_refuses_nothing_on_stale_state():

@@ -281,9 +281,9 @@ def test_a_leader_of_an_earlier_epoch_sends_no_copy_back():
         decode_source_wire(envelope.data)
     )
     later = replace(cursor, epoch=cursor.epoch + 1)
-    ask = SourceFetch("key", later, later, 0, None, [], SourceConsumer("h", {}), False, 1000)
+    request = SourceFetch("key", later, later, 0, None, [], SourceConsumer("h", {}), False, 1000)
     leader = origin.gateway.claims["S"][0]
-    origin.world.send(Envelope(leader, asker, Channel.MACHINE, msgpack.encode(ask)))
+    origin.world.send(Envelope(leader, asker, Channel.MACHINE, msgpack.encode(request)))
     origin.world.run()
     assert [type(answer) for answer in answers] == [SourceRefused]
 
@@ -346,7 +346,7 @@ def test_a_mirror_keeps_its_times_in_order_whatever_the_origins_clock_did():
 
 
 @pytest.mark.parametrize("kind", ["sources", "mirror"])
-def test_a_copy_drops_what_spoke_only_to_its_origin(kind):
+def test_a_copy_drops_headers_meant_only_for_its_origin(kind):
     origin = StreamRig(allow_atomic=True)
     copy = copy_of(origin, kind=kind)
     onward = copy_of(copy, "D")

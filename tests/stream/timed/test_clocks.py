@@ -281,7 +281,7 @@ def test_a_lasting_step_back_is_followed_by_new_messages(stream, replicas, resta
     assert rig.api("MSG.GET", start_time=began)["message"]["seq"] == 5
 
 
-def test_a_follower_that_hears_late_of_a_step_back_hides_no_new_message(stream):
+def test_a_follower_that_learns_late_of_a_step_back_hides_no_new_message(stream):
     rig = stream(dict.fromkeys("abc", WRONG), max_age=20 * SECOND)
     rig.publish()
     rig.world.set_clock(0)

@@ -81,7 +81,9 @@ def test_batched_gets_of_last_values_leave_them_out(lagging):
     body = msgpack.encode(LastGets([b"s.old", b"s.both"], [b"a", b"b"]))
     rig.gateway.send("S", ApiRequest(1, "DIRECT.LAST", "$G", ["S"], body))
     rig.world.run()
-    (replies,) = [each for each in rig.gateway.take(Replies) if each.subjects == [b"a", b"b"]]
+    (replies,) = [
+        each for each in rig.gateway.pop_received(Replies) if each.subjects == [b"a", b"b"]
+    ]
     assert (status_of(replies.headers[0])[0], replies.payloads) == (404, [b"", b"new"])
 
 
@@ -175,7 +177,7 @@ def test_what_expires_after_it_was_read_ahead_or_delivered_is_not_sent(lagging, 
     assert rig.live() == [*seqs, fresh]
 
 
-def stop_news(rig):
+def drop_poll_results(rig):
     """The consumer hears no more from its stream, as if that one's process had stalled."""
     group = rig.groups["C"]
     rig.world.drop = lambda envelope: (
@@ -192,7 +194,7 @@ def test_a_consumer_drops_what_it_read_ahead_without_being_told(lagging, config)
     fresh = lagging.put("s.fresh")["seq"]
     rig.world.advance(1.5)
     assert summary(rig.pull(1)) == [first]
-    stop_news(rig)
+    drop_poll_results(rig)
     rig.world.advance(0.499)
     assert summary(rig.pull(5)) == [fresh]
 
@@ -206,7 +208,7 @@ def test_a_consumer_drops_a_redelivery_that_it_read_ahead(lagging):
     rig.world.advance(1.5)
     rig.ack(*rig.pull(3), body="-NAK")
     assert summary(rig.pull(1)) == [first]
-    stop_news(rig)
+    drop_poll_results(rig)
     rig.world.advance(0.499)
     assert summary(rig.pull(5)) == [fresh]
 
@@ -218,7 +220,7 @@ def test_each_message_that_was_read_ahead_goes_by_its_own_ttl():
         rig.publish(headers={"Nats-TTL": ttl} if ttl else {})
     rig.world.advance(1.9)
     assert summary(rig.pull(1)) == [1]
-    stop_news(rig)
+    drop_poll_results(rig)
     rig.world.advance(0.2)
     assert summary(rig.pull(1)) == [3]
     rig.world.advance(1)
