@@ -152,8 +152,7 @@ class Checkpointer:
                 fresh[files[name]] = encode()
         for file, offset, _ in log.pop_void_entries(checkpoint.index):
             self._void_runs.setdefault(file, []).append(offset)
-        truncated = (each.file for each in log.segments if each.header.replaced_from is not None)
-        messages.marks.erase_stray_copies([*truncated, *self._void_runs])
+        messages.marks.erase_stray_copies([*log.abandoned_files(), *self._void_runs])
         anchor = log.anchor_after(checkpoint.index)
         state = CheckpointState(checkpoint, messages.live.copy(), messages.last_seq, files, *anchor)
         state.copy_live_bytes(messages.tables)

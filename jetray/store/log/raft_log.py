@@ -65,6 +65,7 @@ class SegmentedLog:
         self._recent: deque[Entry] = deque()
         self._recent_bytes = 0
         self._replaced: dict[Segment, int] = {}  # by truncations since the last sync began
+        self._cut_short: set[int] = set()  # files loaded with damaged or torn bytes after their end
         self._unapplied: set[int] = set()  # the entries with messages that have not become live
         self._last_scanned: Segment | None = None
 
@@ -106,6 +107,14 @@ class SegmentedLog:
         """
         void = sorted(index for index in self._unapplied if index <= through_index)
         return list(map(self.mark_applied, void))
+
+    def abandoned_files(self) -> list[int]:
+        """Return the segments that hold bytes after their last entry: truncated, or unreadable."""
+        return [
+            each.file
+            for each in self.segments
+            if each.header.replaced_from is not None or each.file in self._cut_short
+        ]
 
     def entries(self, start: int, stop: int, max_bytes: int) -> list[Entry]:
         stop = min(stop, self.last_index + 1)
@@ -359,7 +368,7 @@ class SegmentedLog:
         if segment not in self.segments[-1:]:
             self.segments.append(segment)
         start, offset, last_run = segment.end, 0, None
-        view = memoryview(read(self._disk, segment.name, start))
+        view = memoryview(content := read(self._disk, segment.name, start))
         while self.last_index + 1 not in (stop, segment.header.replaced_from):
             record = parse_record(segment.file, view, offset)
             if record is None or record.index != self.last_index + 1:
@@ -369,6 +378,8 @@ class SegmentedLog:
             self._track(Entry(record.index, record.term, EntryKind(record.kind), data))
             if record.has_messages:
                 last_run = data
+        if content.count(0, offset) < len(content) - offset:
+            self._cut_short.add(segment.file)
         return last_run
 
     def finish_loading(self, synced_index: int, tail_mark: int, readable: Container[int]) -> None:

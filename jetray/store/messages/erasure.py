@@ -42,8 +42,8 @@ class ErasureMarks(Struct):
     def erase_stray_copies(self, abandoned: Iterable[int]) -> None:
         """Mark each file that may hold something of a message that was erased from another file.
 
-        The `abandoned` files hold writes that were truncated or never applied. Such a write may be
-        an earlier try of any message.
+        The `abandoned` files hold writes that were truncated, cut off by damage or never applied.
+        Such a write may be an earlier try of any message.
         """
         self.stray_copies.update(dict.fromkeys(abandoned, _ANY_SEQUENCE))
         erased = BitMap64().union(*self.erased.values()) if self.erased else BitMap64()

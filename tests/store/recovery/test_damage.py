@@ -266,6 +266,39 @@ def test_salvage_never_takes_a_voided_batch_for_the_messages_that_followed_it():
     assert rig.payloads() == [payload(seq) for seq in (1, 2, 3, 4, 6)]
 
 
+@pytest.mark.parametrize("harm", ["checkpoint", "checkpoint with a void run", "log"])
+def test_erasure_finds_the_copies_that_lie_beyond_damage_in_a_segment(harm):
+    rig = Rig(segment_bytes=1 << 16)
+    rig.publish(30)
+    void = None
+    if harm == "checkpoint with a void run":
+        run = MessageRun(31, 0, [b"s"], [b""], [payload(31)])
+        void = rig.append(encode_run(run), EntryKind.MESSAGES)
+    rig.publish(2)
+    rig.sync()
+    entries = read_log(rig.store)
+    if harm != "log":
+        rig.save()
+        rig.disk.lose(*rig.disk.named(".idx"))
+    rig.disk.corrupt(payload(29))
+    store = rig.reopen()
+    assert store.loss and store.checkpoint is None and store.last_index == 28
+    store.append(entries[28:])  # as its leader sends them again
+    for entry in entries:
+        if entry != void:
+            rig.messages.add(entry.index, decode_head(entry.data))
+    store.clear_loss()
+    rig.save()
+    store = rig.reopen()
+    rig.messages.erase(31)
+    for _ in range(3):
+        rig.append()
+        rig.save()
+    assert list(store.fully_erased(BitMap64([31]))) == [31]
+    assert not rig.disk.holding(payload(31))
+    assert rig.payloads() == [payload(seq) for seq in range(1, 33) if seq != 31]
+
+
 @pytest.mark.parametrize("kind", [".idx", ".part", "checkpoint"])
 def test_scrubbing_restores_a_spare_copy_before_the_other_is_lost_too(kind):
     rig = synced(checkpoint_at=30)
