@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from jetray.actors import control
 from jetray.actors.control import AuthRevision, AuthUpdate, ReloadRequest, ReloadResult
-from jetray.actors.data_dir import identity
+from jetray.actors.data_dir import auth_record, identity
 from jetray.actors.spec import NodeSpec
 from jetray.config.schema import changed_keys
 from jetray.gateway.auth.config import AuthConfig
@@ -96,7 +96,11 @@ class AuthReloader:
     def _refusal(self, auth: AuthConfig) -> str:
         """Return why an auth config cannot be applied, or "" if it can."""
         if self.current.auth.auth_required and not auth.auth_required:
-            return "it has no token and no users, which would let anyone in; that takes a restart"
+            return (
+                "it has no token and no users, which would let anyone in. To allow that, stop"
+                f" `jetray up`, delete {auth_record.FILE} from its data directory, and start it"
+                " with no logins in its configuration"
+            )
         try:
             server_context(auth.tls)
         except ValueError as error:

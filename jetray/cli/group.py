@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from jetray.cli.tables import counted, print_table
-from jetray.cli.target import ApiSession, Duration, with_session
+from jetray.cli.target import ApiSession, Duration, RequestRefused, with_session
 from jetray.protocol.api import group_api
 from jetray.protocol.api.api_json import is_valid_name
 from jetray.protocol.api.consumer_api import DEAD_LETTER
@@ -144,11 +144,12 @@ _sequence_option = click.option(
 )
 
 
-async def _unpark(session: ApiSession, subject: str, key: str, sequence: int) -> int:
-    """Release or skip a parked key's failed message, and return that message's sequence."""
+async def _unpark(session: ApiSession, subject: str, key: str, sequence: int) -> str:
+    """Release or skip a parked key's failed message, and return a description of that message."""
     if not key and not sequence:
         raise click.UsageError("Give a KEY, or --sequence for a message that has no key.")
-    return int((await session.request(subject, dict, KeyRequest(key, sequence)))["sequence"])
+    sequence = (await session.request(subject, dict, KeyRequest(key, sequence)))["sequence"]
+    return plain(f"message {sequence} of key {key}" if key else f"keyless message {sequence}")
 
 
 @group.command()
@@ -157,8 +158,8 @@ async def _unpark(session: ApiSession, subject: str, key: str, sequence: int) ->
 @_sequence_option
 async def release(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Try a parked key's failed message again."""
-    sequence = await _unpark(session, f"$JETRAY.GROUP.RELEASE.{names}", key, sequence)
-    click.echo(plain(f"Released {key or '(none)'} at message {sequence}."))
+    message = await _unpark(session, f"$JETRAY.GROUP.RELEASE.{names}", key, sequence)
+    click.echo(f"Released {message}.")
 
 
 @group.command()
@@ -167,8 +168,8 @@ async def release(session: ApiSession, names: str, key: str, sequence: int) -> N
 @_sequence_option
 async def skip(session: ApiSession, names: str, key: str, sequence: int) -> None:
     """Give up on a parked key's failed message, and go on with the next."""
-    sequence = await _unpark(session, f"$JETRAY.GROUP.SKIP.{names}", key, sequence)
-    click.echo(plain(f"Skipped message {sequence} of {key or '(none)'}."))
+    message = await _unpark(session, f"$JETRAY.GROUP.SKIP.{names}", key, sequence)
+    click.echo(f"Skipped {message}.")
 
 
 @group.command()
@@ -184,6 +185,10 @@ async def replay(session: ApiSession, names: str, key: str, republish: bool) -> 
             done = await session.request(f"$JETRAY.GROUP.REPLAY.{names}", ReplayResponse, request)
             count, skipped = count + done.replayed, skipped + done.skipped
     except click.ClickException as error:
+        # A request to republish moves messages one by one, so it may be refused partway.
+        partway = republish and DEAD_LETTER not in error.message
+        if isinstance(error, RequestRefused) and not (count or partway):
+            raise
         advice = "Some may have been replayed already. Running this again is safe."
         raise click.ClickException(f"{error.message}\n{advice}") from None
     click.echo(f"Dead letters {'republished' if republish else 'queued for delivery'}: {count:,}.")

@@ -46,26 +46,43 @@ class RequestFailed(click.ClickException):
     """The cluster answered with an error, or not at all."""
 
 
+class RequestRefused(RequestFailed):
+    """The cluster rejected the request, as opposed to being unavailable or silent."""
+
+
 class ApiSession:
     """A NATS connection for JSON API requests."""
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self.client = client
         self._timeout_s = timeout_s
+        self._violation: asyncio.Future[Exception] = asyncio.Future()
+
+    def on_error(self, error: Exception) -> None:
+        """Fail requests on a permissions violation, which a server sends in place of a reply."""
+        if "permissions violation" in str(error) and not self._violation.done():
+            self._violation.set_result(error)
 
     async def request(self, subject: str, kind: type[T], body: Any = None) -> T:
         """Send a JSON request, and decode the answer as `kind`. Raises `RequestFailed`."""
         data = b"" if body is None else json.encode(body)
+        pending = asyncio.create_task(self.client.request(subject, data, self._timeout_s))
+        outcomes: list[asyncio.Future[Any]] = [pending, self._violation]
         try:
-            reply = await self.client.request(subject, data, self._timeout_s)
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if not pending.done():
+                raise RequestRefused(f"{subject}: {self._violation.result()}")
+            reply = pending.result()
         except nats.errors.NoRespondersError:
             raise RequestFailed(f"nothing answers {subject}: is that server jetray?") from None
         except TimeoutError:
             raise RequestFailed(f"no answer to {subject} in {self._timeout_s:g} s") from None
         except nats.errors.Error as error:
             raise RequestFailed(f"{subject}: {error}") from None
+        finally:
+            pending.cancel()
         if problem := json.decode(reply.data, type=_ErrorReply).error:
-            raise RequestFailed(problem.description)
+            raise (RequestFailed if problem.code == 503 else RequestRefused)(problem.description)
         return json.decode(reply.data, type=kind)
 
 
@@ -83,13 +100,14 @@ class Target(Struct, frozen=True):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[ApiSession]:
-        client = Client()
+        client, login = Client(), replace(self.login, token=self.token)
+        session = ApiSession(client, self.timeout_s)
         try:
-            await replace(self.login, token=self.token).connect(client, self.urls, "jetray")
+            await login.connect(client, self.urls, "jetray", session.on_error)
         except CannotConnect as error:
             raise RequestFailed(str(error)) from None
         try:
-            yield ApiSession(client, self.timeout_s)
+            yield session
         finally:
             await client.close()
 

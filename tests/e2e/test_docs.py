@@ -20,7 +20,7 @@ from jetray.cli.main import main
 from jetray.config import config_file
 from jetray.login import DEFAULT_URL
 from jetray.workers import Pool
-from loadtest.brokers import ROOT
+from loadtest.brokers import ROOT, JetrayUp
 from tests.cluster import Cluster
 from tests.support import tools
 from tests.support.servers import Server
@@ -31,8 +31,8 @@ PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
-# In this order, on one cluster: the start of a command on the page, and what it must print. One
-# that begins with + is not on the page, which takes it for granted.
+# In this order, on the cluster that Getting started leaves: the start of a command on the page, and
+# what it must print. One that begins with + is not on the page, which takes it for granted.
 TOUR = {
     "../README": [
         ("python hello.py", "stored as 1\ngot one tea"),
@@ -47,26 +47,37 @@ TOUR = {
         ("nats stream add JOBS", "was created"),
         ("nats stream add DEAD", "was created"),
         ("nats consumer add JOBS", "dead.jobs"),
+        ("nats request jobs.a", '"seq":1'),
+        ("nats consumer next JOBS WORKERS --term", "hi"),
+        ("nats stream get DEAD", "Jetray-Reason: terminated"),
+        ("jetray group replay JOBS", "Dead letters queued for delivery: 1."),
+        ("nats consumer next JOBS WORKERS --ack", "Jetray-Replay: true"),
+        ("nats consumer edit SALES", "jetray.dead_letter: dead.packers"),
     ],
     "guides/groups": [
+        ("nats stream add DEAD", "Replicas: 3"),
         ("jetray group create", "BILLING"),
         ("nats consumer next", "Jetray-Key: 1"),
     ],
+    "guides/workers": [("+python examples/order_pipeline.py", "")],
     "guides/batches": [
+        ("nats stream edit ORDERS", "Stream ORDERS was updated"),
+        ("nats request orders.2.opened", "Received"),
+        ("nats request orders.2.paid", '"seq":3,"batch":"b1","count":2'),
+        ("+nats stream edit ORDERS --allow-fast", "Stream ORDERS was updated"),
         ("nats stream add HITS", "was created"),
         ("python examples/order_service.py", "paid: cup, jam, tea for 2030 cents"),
         ("nats request hits.home", '{"stream":"HITS","seq":1,"val":"2"}'),
     ],
-    "guides/workers": [("+python examples/order_pipeline.py", "")],
     "guides/sources": [
         ("nats stream add ALL", "was created"),
         ("nats stream add COPY", "was created"),
     ],
     "operations/backup": [
-        ("jetray backup create ORDERS monday", "1 message"),
-        ("jetray backup create ORDERS tuesday", "an increment of ORDERS"),
-        ("jetray backup restore", "restored RESTORED: 1 message"),
-        ("jetray backup edit", "1 of 1 "),
+        ("jetray backup create ORDERS monday", "ORDERS, 3 messages"),
+        ("jetray backup create ORDERS tuesday", "an increment of ORDERS, which has 3 messages in"),
+        ("jetray backup restore", "restored RESTORED: 3 messages"),
+        ("jetray backup edit", "2 of 3 "),
     ],
     "operations/scaling": [
         ("+nats stream add S --subjects s --defaults", "was created"),
@@ -82,17 +93,17 @@ TOUR = {
 # what it must print. The page shows that output too.
 GETTING_STARTED = [
     ("jetray status", "3 of 3 nodes are up"),
-    ("nats stream add SHOP", "SHOP"),
-    ("nats request shop.1.added tea", '{"stream":"SHOP","seq":1}'),
-    ("nats request shop.2.added unicorn", '{"stream":"SHOP","seq":2}'),
-    ("nats request shop.2.added jam", '{"stream":"SHOP","seq":3}'),
-    ("nats request shop.1.added cup", '{"stream":"SHOP","seq":4}'),
-    ("nats consumer add SHOP", "AUDIT"),
-    ("nats consumer next SHOP", "tea"),
-    ("jetray group create SHOP", "4 messages waiting"),
+    ("nats stream add SALES", "SALES"),
+    ("nats request sales.1.added tea", '{"stream":"SALES","seq":1}'),
+    ("nats request sales.2.added unicorn", '{"stream":"SALES","seq":2}'),
+    ("nats request sales.2.added jam", '{"stream":"SALES","seq":3}'),
+    ("nats request sales.1.added cup", '{"stream":"SALES","seq":4}'),
+    ("nats consumer add SALES", "AUDIT"),
+    ("nats consumer next SALES", "tea"),
+    ("jetray group create SALES", "4 messages waiting"),
     ("jetray worker run packing", "packed tea for order 1"),
-    ("jetray group keys SHOP", "terminated: not in stock"),
-    ("jetray group skip SHOP", "Skipped message 2"),
+    ("jetray group keys SALES", "terminated: not in stock"),
+    ("jetray group skip SALES", "Skipped message 2 of key 2."),
 ]
 # The other commands of the shell blocks, and the tests that run them.
 NOT_ON_THE_TOUR = {
@@ -136,8 +147,8 @@ async def run_jetray(url, *arguments):
     return result.output
 
 
-async def test_getting_started_from_top_to_bottom(jetray_cluster, nats_cli, tmp_path):
-    page, url, log = page_text("start/getting-started"), jetray_cluster.url, tmp_path / "log"
+async def follow_getting_started(url, nats_cli, tmp_path):
+    page, log = page_text("start/getting-started"), tmp_path / "log"
     [handler] = blocks(page, "python")
     (tmp_path / "packing.py").write_text(handler)
     up, *lines = (line for line in shell_lines(page) if line.startswith(("nats ", "jetray ")))
@@ -147,7 +158,7 @@ async def test_getting_started_from_top_to_bottom(jetray_cluster, nats_cli, tmp_
         await eventually(lambda: all(text in log.read_text() for text in texts), 120, poll_s=0.2)
 
     async def key_is_parked():
-        return " parked " in await run_jetray(url, "group", "keys", "SHOP", "PACKERS")
+        return " parked " in await run_jetray(url, "group", "keys", "SALES", "PACKERS")
 
     async def start_pool(arguments):
         pool = await asyncio.create_subprocess_exec(
@@ -176,9 +187,12 @@ async def test_getting_started_from_top_to_bottom(jetray_cluster, nats_cli, tmp_
         await pool_prints("packed jam for order 2")
 
 
-async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path):
-    await jetray_cluster.broker.add_node()
+async def test_getting_started_and_then_the_tour_on_one_cluster(jetray_cluster, nats_cli, tmp_path):
     url = jetray_cluster.url
+    await follow_getting_started(url, nats_cli, tmp_path)
+
+    async def has_a_dead_letter():
+        return "dead.jobs" in await nats_cli(url, "stream", "subjects", "DEAD")
 
     async def run(program, *arguments):
         if program == "python":
@@ -187,13 +201,18 @@ async def test_the_tour_of_a_running_cluster(jetray_cluster, nats_cli, tmp_path)
             env = os.environ | {"NATS_URL": url}
             return (await tools.run(sys.executable, script, *rest, env=env)).stdout
         if program == "nats":
-            return await nats_cli(url, *arguments, *["--force"] * ("edit" in arguments))
+            if arguments[:3] == ("stream", "get", "DEAD"):
+                await eventually(has_a_dead_letter)
+            would_ask = "edit" in arguments and "-f" not in arguments
+            return await nats_cli(url, *arguments, *["--force"] * would_ask)
         return await run_jetray(url, *arguments)
 
     [hello] = blocks(PAGES["README.md"], "python")
     (tmp_path / "hello.py").write_text(hello.replace(DEFAULT_URL, url))
     with chdir(tmp_path):
         for page, steps in TOUR.items():
+            if page == "operations/scaling":
+                await jetray_cluster.broker.add_node()
             written = commands(page_text(page))
             for start, expected in steps:
                 lines = (
@@ -209,6 +228,36 @@ def test_every_nats_or_jetray_line_of_a_shell_block_is_run():
     lines = [line for text in PAGES.values() for line in shell_lines(text)]
     ours = [line for line in lines if line.startswith(("nats ", "jetray "))]
     assert [line for line in ours if not line.startswith(run)] == []
+
+
+async def test_the_first_user_sees_old_streams_and_logins_can_be_turned_off(nats_cli, tmp_path):
+    page, broker = page_text("operations/security"), JetrayUp(tmp_path, 1)
+    [url], empty = broker.urls, tmp_path / "empty.yaml"
+    empty.write_text("")
+    (tmp_path / "logins.yaml").write_text(blocks(page, "yaml")[0])
+    path = [os.path.dirname(sys.executable), str(tools.pinned("nats").parent), os.environ["PATH"]]
+    env = os.environ | {"PATH": ":".join(path), "HOME": str(tmp_path), "NATS_URL": url}
+
+    async def shell(script, **options):
+        done = await tools.run("sh", "-ec", script, cwd=tmp_path, env=env, **options)
+        return done.stdout + done.stderr
+
+    with broker:
+        await nats_cli(url, "stream", "add", "OLD", "--subjects", "old", "--defaults")
+        assert "OLD" in await shell(blocks(page, "sh")[0])
+        assert "n1" in await shell("unset NATS_URL; jetray node list")
+        assert "delete logins.json" in await shell("jetray config reload empty.yaml", check=False)
+    with broker:
+        assert "Authorization Violation" in await nats_cli(url, "stream", "ls", check=False)
+    (broker.data / "logins.json").unlink()
+    with broker:
+        assert "OLD" in await nats_cli(url, "stream", "ls", "--names")
+
+
+def test_a_variable_inside_braces_works_when_quoted():
+    [user] = re.findall(r"`(\{password: .*\})`", page_text("operations/configuring"))
+    config = config_file.parse(f"accounts: {{A: {{users: {{a: {user}}}}}}}", env={"NAME": "secret"})
+    assert config.auth.accounts["A"].users["a"].password == "secret"
 
 
 async def test_the_migration_moves_a_stream_off_nats_server(nats_server, nats_cli, tmp_path):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
-from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
+from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess, read_access
 from jetray.actors.data_dir import identity
 from jetray.backup.format.archive import ArchivedConsumer, ArchivedConsumerState, SequencePair
 from jetray.cli.cluster.nodes import node
 from jetray.cli.configuration import reload
+from jetray.cli.group import group
 from jetray.config import config_file
 from tests.backup.samples import archive
 from tests.cluster import Cluster
@@ -139,6 +141,35 @@ async def test_a_reload_revokes_on_every_node_and_outlives_their_actors(tmp_path
         assert [await admitted(server, token, 1) for token in "abc"] == [True, False, True]
 
 
+async def test_on_hosts_a_reload_with_no_logins_removes_the_users_and_keeps_the_token(tmp_path):
+    empty, usual = tmp_path / "empty.yaml", tmp_path / "jetray.yaml"
+    empty.write_text(PATIENT)
+    usual.write_text(TENANTS + PATIENT)
+    async with running(tmp_path, "token: owner" + TENANTS + PATIENT) as (_, server):
+        access = replace(read_access(tmp_path), token="owner")  # as the head writes it
+        identity.write_json(tmp_path / ACCESS_FILE, access)
+        assert (await run(reload, empty, "--data", tmp_path)).exit_code == 0
+        await eventually(lambda: is_refused(server, "a"))
+        assert [await admitted(server, token) for token in ("owner", "")] == [True, False]
+        assert (await run(reload, usual, "--data", tmp_path)).exit_code == 0
+        await eventually(lambda: admitted(server, "a"))
+        assert await admitted(server, "owner")
+
+
+async def is_refused(server, token):
+    return await admitted(server, token) is False
+
+
+@pytest.mark.parametrize("rule", ["publish", "subscribe"])
+async def test_a_command_reports_a_permissions_violation_without_waiting(tmp_path, rule):
+    users = TENANTS.replace("token: a", f"token: a, permissions: {{{rule}: {{allow: []}}}}")
+    async with running(tmp_path, users + PATIENT) as (_, server):
+        for command in (group, "keys", "S", "C"), (group, "replay", "S", "C"), (node, "list"):
+            outcome = await run(*command, "--server", server.url, "--token", "a")
+            assert outcome.exit_code == 1 and "permissions violation" in outcome.output
+            assert "may have been replayed" not in outcome.output
+
+
 async def test_a_node_that_is_down_is_named_and_the_others_reload(tmp_path):
     file = tmp_path / "new.yaml"
     file.write_text(TENANTS.replace("token: b", "token: c"))
@@ -231,6 +262,7 @@ def test_the_example_in_the_docs_is_valid(tmp_path):
     page = (Path(__file__).parents[3] / "docs/operations/security.md").read_text()
     Authority(tmp_path)
     (tmp_path / "billing.token").write_text("t")
-    example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
-    parsed = config_file.parse(example, str(tmp_path / "jetray.yaml"), {"SHOP_PASSWORD": "p"})
-    assert parsed.accounts["ORDERS"].jetstream.max_storage == 100 << 30
+    _, example = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    env = {"SHOP_PASSWORD": "p", "JETRAY_TOKEN": "owner"}
+    parsed = config_file.parse(example, str(tmp_path / "jetray.yaml"), env)
+    assert parsed.accounts["RETAIL"].jetstream.max_storage == 100 << 30

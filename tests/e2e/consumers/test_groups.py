@@ -95,7 +95,7 @@ async def test_parked_message_without_a_key_is_released_by_its_sequence(orders):
     await terminate(member)
     assert "with no key, which run in no order: 1" in await cli("members")
     assert "Give a KEY" in await cli("release", exit_code=2)
-    await cli("release", "--sequence", "1")
+    assert "Released keyless message 1." in await cli("release", "--sequence", "1")
     assert [message.data for message in await member.fetch(1)] == [b"no key"]
 
 
@@ -103,7 +103,9 @@ async def test_plain_consumer_is_not_taken_for_a_group(orders):
     js, cli = orders
     await js.add_consumer("ORDERS", durable_name="G")
     assert "not a message group" in await cli("keys", exit_code=1)
-    assert "no jetray.dead_letter" in await cli("replay", exit_code=1)
+    for options in (), ("--republish",):
+        refusal = await cli("replay", *options, exit_code=1)
+        assert "no jetray.dead_letter" in refusal and "may have been" not in refusal
 
 
 async def test_keys_keep_their_order_while_members_and_leaders_come_and_go(jetray_cluster):
