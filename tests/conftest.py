@@ -89,6 +89,28 @@ async def jetray_server(tmp_path_factory):
 
 
 @pytest.fixture
+async def jetray_with_users(tmp_path_factory):
+    """A new node with two users who are not operators, and whose tokens are their names.
+
+    `ordinary` has no limits within its account. `restricted` may not subscribe to `s.secret`.
+    """
+    from tests.cluster import Cluster
+
+    config = """
+    accounts:
+      APP:
+        users:
+          ordinary: {token: ordinary}
+          restricted: {token: restricted, permissions: {subscribe: {deny: [s.secret]}}}
+    """
+    async with (
+        Cluster(tmp_path_factory.mktemp("jetray"), 1, config) as broker,
+        Server(broker, is_jetray=True) as server,
+    ):
+        yield server
+
+
+@pytest.fixture
 async def jetray_cluster(tmp_path_factory):
     """Three new jetray nodes in this process."""
     from tests.cluster import Cluster

@@ -144,6 +144,20 @@ class RawClient:
         assert not reply.status, f"$JS.API.{subject} was answered with {reply.status}"
         return schemas.check(reply.json()) if self.checks_schemas else reply.json()
 
+    async def violations(self):
+        """Flushes, and returns the permission errors that came first, less their common start."""
+        await self.send(b"PING\r\n")
+        found = []
+        while (line := await self.line()) != b"PONG":
+            if line.startswith(b"-ERR"):
+                found.append(line.decode().removeprefix("-ERR 'Permissions Violation for ")[:-1])
+        return found
+
+    async def violations_of(self, subject, body=None):
+        """Sends a request, and returns the permission errors that it causes."""
+        await self.pub(subject, body, reply="_INBOX.unused")
+        return await self.violations()
+
     async def _first(self, wanted):
         for position, message in enumerate(self._unread):
             if wanted(message):

@@ -57,7 +57,10 @@ class AckForwarder:
             self._end_round()
 
     def _send_remove(self, seqs: BitMap64) -> None:
-        """Ask the stream to remove these messages, a bounded part at a time."""
+        """Ask the stream to remove these messages, a bounded part at a time.
+
+        When none is left to remove, the round ends, which sends the confirmations.
+        """
         if not seqs:
             self._end_round()
             return

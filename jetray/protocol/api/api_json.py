@@ -70,6 +70,10 @@ def decode_valid_fields(body: bytes, kind: type[T]) -> T:
 
 def valid_part(value: Any, kind: Any) -> Any:
     """Convert plain values to `kind`, less the parts that do not fit. None if nothing does."""
+    if kind is str:  # this and the next avoid an exception for each item of a long, bad list
+        return value if isinstance(value, str) else None
+    if isinstance(kind, type(Struct)) and not isinstance(value, dict):
+        return None
     with suppress(msgspec.ValidationError):
         return msgspec.convert(value, kind)
     origin, inner = get_origin(kind), get_args(kind)
@@ -79,7 +83,7 @@ def valid_part(value: Any, kind: Any) -> Any:
         return tuple(part for item in value if (part := valid_part(item, inner[0])) is not None)
     if origin is dict and isinstance(value, dict):
         return {key: item for key, item in value.items() if valid_part(item, inner[1]) is not None}
-    if isinstance(kind, type(Struct)) and isinstance(value, dict):
+    if isinstance(kind, type(Struct)):
         given = (each for each in _fields_of(kind) if each.encode_name in value)
         parts = {each.name: valid_part(value[each.encode_name], each.type) for each in given}
         return kind(**{name: part for name, part in parts.items() if part is not None})

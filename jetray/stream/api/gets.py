@@ -149,24 +149,17 @@ def _start(contents: MessageSet, request: GetMessageRequest) -> int:
 
 
 def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
-    """Return the unexpired sequence that is asked for, or 0.
-
-    A long search starts over if what it found has since been removed.
-    """
-    while True:
-        if request.last_by_subj:
-            wanted = SubjectFilter(request.last_by_subj.encode())
-            seq = yield from search.last_match(contents, wanted)
-        elif request.next_by_subj:
-            wanted = SubjectFilter(request.next_by_subj.encode())
-            seq = yield from search.next_match(contents, wanted, _start(contents, request))
-        else:
-            seq = _start(contents, request)
-            if request.start_time and seq in contents.expired():
-                seq = next(contents.unexpired().iter_equal_or_larger(seq), 0)
-            return seq if contents.has(seq) else 0
+    """Return the live, unexpired sequence that is asked for, or 0."""
+    while request.last_by_subj:  # starts over if what it found has since been removed
+        seq = yield from search.last_match(contents, SubjectFilter(request.last_by_subj.encode()))
         if not seq or contents.has(seq):
             return seq
+    seq = _start(contents, request)
+    if request.next_by_subj:
+        return (yield from search.first_match(contents, request.next_by_subj.encode(), seq))
+    if request.start_time and seq in contents.expired():
+        seq = next(contents.unexpired().iter_equal_or_larger(seq), 0)
+    return seq if contents.has(seq) else 0
 
 
 def _batch(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:

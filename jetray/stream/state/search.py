@@ -4,8 +4,8 @@ A narrow filter is quickly answered from the subject table, and a broad one by t
 messages looked at. Not knowing which it has, a search for one message tries both by turns.
 
 The stream moves on between slices. Each search also looks at what has arrived meanwhile, so its
-answer holds for one moment, and has all of a batch or none. Only `all_matches` finds expired
-messages.
+answer holds for one moment, and has all of a batch or none. No read may show an expired message:
+every search here leaves those out, except `all_matches`, whose caller must.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _SCANS = 16  # of different wildcard filters, in one loop turn
 
 
 def last_match(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
-    """The highest live sequence that matches, or 0."""
+    """Return the highest sequence that matches, or 0. A long search may return a removed one."""
     effort, best = contents.slice_size // _STEPS + 1, 0
     bound = unseen = contents.last_seq
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
@@ -47,8 +47,18 @@ def last_match(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
     return best
 
 
-def next_match(contents: MessageSet, wanted: SubjectFilter, start: int) -> Sliced[int]:
-    """The lowest live sequence from `start` on that matches, or 0."""
+def first_match(contents: MessageSet, text: bytes, start: int = 1) -> Sliced[int]:
+    """Return the lowest live sequence from `start` on that matches a filter, or 0.
+
+    An empty filter matches everything. A long search starts over if its result has been removed.
+    """
+    while True:
+        seq = yield from _first_match_once(contents, SubjectFilter(text or b">"), start)
+        if not seq or contents.has(seq):
+            return seq
+
+
+def _first_match_once(contents: MessageSet, wanted: SubjectFilter, start: int) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     unseen, bound, arrived = start, contents.last_seq, BitMap64()
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
@@ -72,7 +82,10 @@ def next_match(contents: MessageSet, wanted: SubjectFilter, start: int) -> Slice
 
 
 def all_matches(contents: MessageSet, text: bytes) -> Sliced[BitMap64]:
-    """Return the live sequences that match a filter. An empty filter matches everything."""
+    """Return the stored sequences that match a filter, including expired ones.
+
+    An empty filter matches everything. A read must subtract `contents.expired()` from the result.
+    """
     if text in (b"", b">"):
         return contents.live.copy()
     wanted, selected = SubjectFilter(text), BitMap64()

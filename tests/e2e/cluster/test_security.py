@@ -19,7 +19,6 @@ from jetray.config import config_file
 from tests.backup.samples import archive
 from tests.cluster import Cluster
 from tests.gateway.auth.test_authentication import SEED, TLS, USERS
-from tests.gateway.auth.test_permissions import refusals
 from tests.gateway.keys import Authority
 from tests.support.servers import Server
 from tests.support.waiting import eventually
@@ -235,7 +234,7 @@ async def test_what_is_denied_cannot_be_read_from_a_copy(tmp_path):
             )
             assert "error" not in made
             await client.pub(f"$JS.API.STREAM.MSG.GET.{name}", {"seq": 1})
-            assert bool(await refusals(client)) == (name != "PUBLIC"), name
+            assert bool(await client.violations()) == (name != "PUBLIC"), name
 
 
 async def test_no_secret_reaches_a_log_or_a_status(tmp_path, caplog):

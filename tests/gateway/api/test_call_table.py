@@ -117,6 +117,30 @@ def test_a_call_that_reaches_beyond_its_account_needs_an_operator(call):
         assert effects_of(subject_of(call), b"").reads == ["x"]
 
 
+def test_only_the_listed_calls_are_open_to_whoever_may_publish_to_their_subject():
+    """Add a call here only if it stays within the account, and shows no stored message."""
+    listed = """
+        INFO $JS.SNAPSHOT
+        STREAM.NAMES STREAM.LIST STREAM.DELETE STREAM.PURGE STREAM.MSG.DELETE STREAM.CANCEL_MOVE
+        STREAM.LEADER.STEPDOWN STREAM.PEER.REMOVE STREAM.PEER.EVACUATE
+        CONSUMER.NAMES CONSUMER.LIST CONSUMER.INFO CONSUMER.DELETE CONSUMER.PAUSE CONSUMER.RESET
+        CONSUMER.UNPIN CONSUMER.LEADER.STEPDOWN CONSUMER.PEER.REMOVE CONSUMER.PEER.EVACUATE
+    """
+    unchecked = {call.action for call in HANDLED if call.permission is Permission.SUBJECT}
+    assert unchecked == set(listed.split())
+
+
+async def test_a_call_that_shows_messages_is_refused_to_a_user_who_may_not_read_one(
+    jetray_with_users,
+):
+    ordinary = await jetray_with_users.raw(auth_token="ordinary")
+    restricted = await jetray_with_users.raw(auth_token="restricted")
+    await ordinary.api("STREAM.CREATE.S", {"name": "S", "subjects": ["s.*"]})
+    get = "$JS.API.STREAM.MSG.GET.S"
+    assert await restricted.violations_of(get) == ['Subscription to "s.secret"']
+    assert await ordinary.violations_of(get) == []
+
+
 @pytest.mark.parametrize(
     "subject",
     [b"$JETRAY.NEW", b"$JS.API.META.NEW", b"$JS.API.SERVER.REMOVE.x", b"$SYS.REQ.USER.INFO.x"],

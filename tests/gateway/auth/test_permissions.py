@@ -50,16 +50,6 @@ async def rig():
         yield rig
 
 
-async def refusals(client):
-    """The errors that came before a PONG, less their common start."""
-    await client.send(b"PING\r\n")
-    found = []
-    while (line := await client.line()) != b"PONG":
-        if line.startswith(b"-ERR"):
-            found.append(line.decode().removeprefix("-ERR 'Permissions Violation for ")[:-1])
-    return found
-
-
 SAME = {
     "publish": b"SUB open.* 1\r\nPUB open.x 0\r\n\r\nPUB b 0\r\n\r\nPUB open.shut 0\r\n\r\n",
     "publish with a reply of its own choice": b"SUB a 1\r\nPUB a anywhere 0\r\n\r\n",
@@ -122,7 +112,7 @@ async def test_a_long_read_is_checked_whole_and_keeps_its_order(rig):
     await listener.sub(">")
     count = 3 * TURN_CHECKS + 1
     await client.send(b"".join(b"PUB open.%d 0\r\n\r\nPUB b 0\r\n\r\n" % n for n in range(count)))
-    assert len(await refusals(client)) == count
+    assert len(await client.violations()) == count
     assert [each.subject for each in await listener.received()] == [
         f"open.{n}" for n in range(count)
     ]
@@ -240,7 +230,7 @@ async def test_jetstream_does_nothing_for_a_user_that_its_rules_forbid(rig, acti
     rig.stream("PLAIN", "plain"), rig.stream("SECRET", "open.secret.*")
     client = await rig.raw(auth_token="limited")
     await client.pub(f"$JS.API.{action}", body, reply="_INBOX.1")
-    assert await refusals(client) == ([refusal] if refusal else [])
+    assert await client.violations() == ([refusal] if refusal else [])
     assert len(rig.apis[0].calls) == (refusal is None)
 
 
@@ -249,7 +239,7 @@ async def test_a_groups_keys_and_dead_letters_are_bound_too(rig):
     client = await rig.raw(auth_token="limited")
     for action in ("KEYS.PLAIN", "KEYS.SECRET", "REPLAY.PLAIN", "REPLAY.OPEN"):
         await client.pub(f"$JETRAY.GROUP.{action}.C")
-    assert await refusals(client) == [HIDDEN, 'Publish to "plain"', HIDDEN]
+    assert await client.violations() == [HIDDEN, 'Publish to "plain"', HIDDEN]
 
 
 async def test_replay_to_a_copy_is_held_to_the_subjects_of_its_origins(rig):
@@ -258,7 +248,7 @@ async def test_replay_to_a_copy_is_held_to_the_subjects_of_its_origins(rig):
     client = await rig.raw(auth_token="limited")
     for stream in ("COPY", "PART"):
         await client.pub(f"$JETRAY.GROUP.REPLAY.{stream}.C")
-    assert await refusals(client) == ['Publish to "plain"', 'Publish to "part"']
+    assert await client.violations() == ['Publish to "plain"', 'Publish to "part"']
 
 
 @pytest.mark.parametrize("prefix", ["$JS.ACK", "$JS.FC"])
@@ -270,7 +260,7 @@ async def test_an_ack_that_asks_for_more_is_held_to_the_rules_for_a_pull(prefix)
         for names in ("OPEN.C", "OPEN.SHUT", "SECRET.C"):
             for body in (b"+ACK", b"+NXT 5"):
                 await client.pub(f"{prefix}.{names}.1.1.1.1.0", body, reply="_INBOX.1")
-        assert await refusals(client) == [f'Publish to "{shut}"', HIDDEN]
+        assert await client.violations() == [f'Publish to "{shut}"', HIDDEN]
 
 
 @pytest.mark.parametrize("subject", ["a", "$JS.API.INFO", "$JS.API.CONSUMER.MSG.NEXT.S.C"])
@@ -280,7 +270,7 @@ async def test_the_server_answers_only_where_the_user_could_publish_or_in_its_in
     for reply in ("_INBOX.mine", "open.x", "open.shut", "news.x", "_INBOX.theirs.1"):
         await client.pub(subject, reply=reply)
     refused = ("open.shut", "news.x", "_INBOX.theirs.1")
-    assert await refusals(client) == [f'Publish with Reply of "{each}"' for each in refused]
+    assert await client.violations() == [f'Publish with Reply of "{each}"' for each in refused]
 
 
 async def test_a_service_may_respond_so_many_times_and_cannot_grant_itself_leave():
@@ -291,7 +281,7 @@ async def test_a_service_may_respond_so_many_times_and_cannot_grant_itself_leave
         await service.next_msg()
         await service.send(b"PUB answer 0\r\n\r\n" * 3 + b"PUB a b 0\r\n\r\nPUB b 0\r\n\r\n")
         expected = ['Publish to "answer"', 'Publish with Reply of "b"', 'Publish to "b"']
-        assert await refusals(service) == expected
+        assert await service.violations() == expected
         assert [(await asker.next_msg()).subject for _ in range(2)] == ["answer"] * 2
 
 
@@ -303,14 +293,14 @@ async def test_leave_to_respond_expires(monkeypatch):
         await service.next_msg()
         monkeypatch.setattr("jetray.gateway.auth.authorizer.monotonic", lambda: float("inf"))
         await service.pub("answer")
-        assert await refusals(service) == ['Publish to "answer"']
+        assert await service.violations() == ['Publish to "answer"']
 
 
 async def test_a_reload_applies_to_subscriptions_that_exist(rig):
     client, publisher = await rig.raw(auth_token="limited"), await rig.raw(auth_token="free")
     await client.sub("a"), await client.sub("open.>")
     await rig.reload(**auth_config(users({"subscribe": {"deny": ["a", "open.now"]}})))
-    assert await refusals(client) == ['Subscription to "a"']
+    assert await client.violations() == ['Subscription to "a"']
     for subject in ("a", "open.now", "open.secret.x"):
         await publisher.pub(subject)
     await publisher.flush()
@@ -334,7 +324,7 @@ async def test_a_source_takes_leave_to_consume_its_origin(source, refusal):
         client = await rig.raw(auth_token="limited")
         await client.pub("$JS.API.STREAM.CREATE.COPY", {"sources": [source]})
         await client.pub("$JS.API.STREAM.RESTORE.COPY", {"config": {"mirror": source}})
-        assert await refusals(client) == ([f'Publish to "{refusal}"'] * 2 if refusal else [])
+        assert await client.violations() == ([f'Publish to "{refusal}"'] * 2 if refusal else [])
 
 
 @pytest.mark.parametrize(
@@ -349,5 +339,5 @@ async def test_a_source_takes_leave_to_consume_its_origin(source, refusal):
 async def test_a_schedule_is_bound_like_its_publisher(rig, name, value, refusal):
     stream, client = rig.stream("S", "open.>"), await rig.raw(auth_token="limited")
     await client.pub("open.x", headers={name: value})
-    assert await refusals(client) == ([refusal] if refusal else [])
+    assert await client.violations() == ([refusal] if refusal else [])
     assert len(stream.drain()) == (refusal is None)
