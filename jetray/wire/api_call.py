@@ -5,7 +5,7 @@
         wanted = decode_request(request.body, CountRequest)
         return {"count": ...}
 
-To add a call, add such a method to the class of whoever answers it. Nothing else needs to change:
+To add a call, add such a method to the class of whoever answers it. No other source file changes:
 the gateway collects the declarations, checks the permission, and forwards the call.
 
     a stream's leader      `StreamCalls`, in `stream/api/calls.py`

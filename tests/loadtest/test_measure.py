@@ -22,7 +22,8 @@ async def test_backlog_workloads_build_their_backlogs_and_fail_over(tmp_path, mo
         ]:
             await backlogs.measure(broker, workload, 300)
             assert re.search(shown, capsys.readouterr().out, re.DOTALL)
-        assert broker.log.read_text().count("the consumer actor with pid") >= 3
+    logs = "".join(log.read_text() for log in broker.data.glob("*/jetray.log"))
+    assert len(re.findall(r"the consumer actor with pid \d+ has died", logs)) == 3
 
 
 @pytest.mark.parametrize("name", main.commands)

@@ -57,7 +57,7 @@ class DeliveryState(Struct):
     delivered_ns: int = field(name="delivered_ns", default=0)
     acked_ns: int = field(name="acked_ns", default=0)
     clock_ns: int = field(name="clock_ns", default=0)
-    # Delivered, and awaiting an ack.
+    # Delivered, and awaiting an ack. In a message group, this includes `GroupState.obsolete`.
     pending: BitMap64 = field(name="pending", default_factory=BitMap64)
     # Ascending; every pending message is in one.
     runs: list[DeliveryRun] = field(name="runs", default_factory=list)

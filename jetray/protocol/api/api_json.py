@@ -46,7 +46,11 @@ class Strict(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def decode_request(body: bytes, kind: type[T], *, ignore_unknown: bool = False) -> T:
-    """Read a request as nats-server does. `ignore_unknown` relaxes a `Strict` one."""
+    """Read a request by the rules of `go_json`, as nats-server does, or raise `INVALID_JSON`.
+
+    So 0 and null leave a field at its default, whatever its bounds. `ignore_unknown` relaxes a
+    `Strict` request.
+    """
     fields = request_fields(body, kind)
     if ignore_unknown and isinstance(fields, dict) and issubclass(kind, Struct):
         fields = {name: fields[name] for name in kind.__struct_encode_fields__ if name in fields}
