@@ -1,7 +1,8 @@
 """The `Transport` of a real actor: envelopes in and out over sockets.
 
-What one loop turn sends on a lane leaves as one frame, at the end of the turn. Whenever envelopes
-to or from an actor may have been lost, the listener is told that its link is down.
+The envelopes that are queued on a lane leave as one frame: at the end of the loop turn, or earlier
+at `send_queued` or once they pass `FRAME_TARGET_BYTES`. Whenever envelopes to or from an actor may
+have been lost, the listener is told that its link is down.
 """
 
 import asyncio

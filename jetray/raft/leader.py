@@ -83,7 +83,7 @@ class RaftLeader:
         streaming = progress.state is ProgressState.REPLICATE
         return streaming and progress.intact_at_index is None and self.is_active(peer, now_s)
 
-    def has_sent_all(self, peer: int) -> bool:
+    def needs_no_flush(self, peer: int) -> bool:
         """Whether a flush would send a peer no entry, and a tick is already scheduled."""
         progress = self.progress.get(peer)
         return (

@@ -204,7 +204,7 @@ class Driver:
         if raft.outbox:
             return False
         if raft.leader is not None:
-            return self._nothing_new() and raft.leader.has_sent_all(message.source)
+            return self._nothing_new() and raft.leader.needs_no_flush(message.source)
         if raft.eager_commit or not isinstance(message, AppendEntries) or raft.diverged:
             return False
         self._sync(now_s)

@@ -107,6 +107,7 @@ class Store:
         self._log.truncate(from_index)
 
     def sync(self, done: Done) -> None:
+        """Make every appended entry durable, and then call `done`. An error fails the store."""
         if self._salvaging:
             self._checkpointer.tasks.submit(self._checkpointer.sync_log(), done)
         else:

@@ -51,8 +51,9 @@ class Transport(Protocol):
     """Carries envelopes between actors. The cores are given one in place of sockets."""
 
     def send(self, envelope: Envelope, urgent: bool = False) -> None:
-        """Queue an envelope, or drop it if its mailbox is unknown. Never delivers within the call.
+        """Queue an envelope. Never delivers within the call.
 
+        If its mailbox is unknown, it is held briefly, and dropped unless the mailbox appears.
         Urgent envelopes have a lane of their own, so they never wait behind data.
         """
 

@@ -150,10 +150,8 @@ def _start(contents: MessageSet, request: GetMessageRequest) -> int:
 
 def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
     """Return the live, unexpired sequence that is asked for, or 0."""
-    while request.last_by_subj:  # starts over if what it found has since been removed
-        seq = yield from search.last_match(contents, SubjectFilter(request.last_by_subj.encode()))
-        if not seq or contents.has(seq):
-            return seq
+    if subject := request.last_by_subj.encode():
+        return (yield from search.last_match(contents, SubjectFilter(subject)))
     seq = _start(contents, request)
     if request.next_by_subj:
         return (yield from search.first_match(contents, request.next_by_subj.encode(), seq))

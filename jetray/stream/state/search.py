@@ -8,7 +8,7 @@ answer holds for one moment, and has all of a batch or none. No read may show an
 every search here leaves those out, except `all_matches`, whose caller must.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count, islice
 
 from pyroaring import BitMap64
@@ -24,7 +24,28 @@ _SCANS = 16  # of different wildcard filters, in one loop turn
 
 
 def last_match(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
-    """Return the highest sequence that matches, or 0. A long search may return a removed one."""
+    """Return the highest live sequence that matches a filter, or 0."""
+    return _until_live(contents, lambda: _last_match_once(contents, wanted))
+
+
+def first_match(contents: MessageSet, text: bytes, start: int = 1) -> Sliced[int]:
+    """Return the lowest live sequence from `start` on that matches a filter, or 0.
+
+    An empty filter matches everything.
+    """
+    wanted = SubjectFilter(text or b">")
+    return _until_live(contents, lambda: _first_match_once(contents, wanted, start))
+
+
+def _until_live(contents: MessageSet, search: Callable[[], Sliced[int]]) -> Sliced[int]:
+    """Run a search, and start it over if its result was removed or expired between slices."""
+    while True:
+        seq = yield from search()
+        if not seq or contents.has(seq):
+            return seq
+
+
+def _last_match_once(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     bound = unseen = contents.last_seq
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
@@ -45,17 +66,6 @@ def last_match(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
         if step % _STEPS == 0 and (arrived := (yield from _next_turn(contents, [wanted]))):
             return arrived.max()
     return best
-
-
-def first_match(contents: MessageSet, text: bytes, start: int = 1) -> Sliced[int]:
-    """Return the lowest live sequence from `start` on that matches a filter, or 0.
-
-    An empty filter matches everything. A long search starts over if its result has been removed.
-    """
-    while True:
-        seq = yield from _first_match_once(contents, SubjectFilter(text or b">"), start)
-        if not seq or contents.has(seq):
-            return seq
 
 
 def _first_match_once(contents: MessageSet, wanted: SubjectFilter, start: int) -> Sliced[int]:
