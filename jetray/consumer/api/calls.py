@@ -43,7 +43,7 @@ class ConsumerCalls:
         require_empty(request.body)
         return self._info()
 
-    @ApiCall("CONSUMER.BACKUP", Permission.INTERNAL, Retry.NEVER)
+    @ApiCall("CONSUMER.BACKUP", Permission.INTERNAL, Retry.READ_ONLY)
     def backup(self, request: ApiRequest) -> Fields:
         config = self.context.config
         state = backup_state(self.context.state, config.max_deliver)

@@ -50,7 +50,7 @@ class GroupRequests:
     def info(self, request: ApiRequest) -> Result | Continuation:
         return self._once_indexed(self.session.searched_seq, self._info)
 
-    @ApiCall("$JETRAY.GROUP.KEYS.<stream>.<consumer>", reads_stream, Retry.NEVER)
+    @ApiCall("$JETRAY.GROUP.KEYS.<stream>.<consumer>", reads_stream, Retry.READ_ONLY)
     def keys(self, request: ApiRequest) -> Result | Continuation:
         return self._once_indexed(self.session.searched_seq, partial(self._keys, request.body))
 
