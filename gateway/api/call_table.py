@@ -35,13 +35,13 @@ OF_GATEWAY = streams, consumers, cluster, message_groups, *SELF_REPLYING
 # Subjects that the dispatcher does not answer, but that still need a permission.
 _UNHANDLED: dict[str, Permission | EffectsCheck] = {
     ">": Permission.OPERATOR,
-    "$JS.API.>": Permission.SUBJECT,
+    "$JS.API.>": Permission.USER,
     "$JS.API.META.>": Permission.OPERATOR,
     "$JS.API.SERVER.>": Permission.OPERATOR,
     "$JS.API.ACCOUNT.>": Permission.OPERATOR,
     "$JS.API.CONSUMER.MSG.NEXT.>": reads_stream,  # a pull goes straight to its consumer
     "$JETRAY.GROUP.>": lambda names, body: Effects(reads=names[1:2]),
-    "$SYS.REQ.USER.INFO": Permission.SUBJECT,  # `monitor/system.py` answers `$SYS.REQ.>`
+    "$SYS.REQ.USER.INFO": Permission.USER,  # `monitor/system.py` answers `$SYS.REQ.>`
 }
 _NO_EFFECTS = Effects()
 

@@ -110,7 +110,10 @@ class LeaderContext:
             self.outbox.add_advisory(gateway, *message)
 
     def flush(self) -> None:
-        """Propose the batched commands as one entry, and hold the outbox until that commits."""
+        """Propose the batched commands as one entry, and hold the outbox until that commits.
+
+        While `ENTRIES_IN_FLIGHT` entries await their commit, commands go on gathering instead.
+        """
         outbox, in_flight = self.outbox, self._in_flight
         if self.replica.clock_step is not self._clock_step:
             # Or the next leader would take the jump for time that has passed, and end every wait.

@@ -50,7 +50,7 @@ Responding with None tells the gateway that the call was not acted on, and may b
 class Permission(Enum):
     """Who may make a call that has no `Effects` to check."""
 
-    SUBJECT = auto()
+    USER = auto()
     """Any user who may publish to its subject. It stays in the account, and shows no message."""
     OPERATOR = auto()
     """Only an operator: the call reaches beyond the caller's account."""

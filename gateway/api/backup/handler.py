@@ -44,7 +44,7 @@ class BackupTransfers:
     def restore(self, call: ClientCall) -> RemainingWork:
         return self._run(call, RestoreTransfer)
 
-    @ApiCall("$JS.SNAPSHOT.>", Permission.SUBJECT, Retry.NEVER, rate_limited=False)
+    @ApiCall("$JS.SNAPSHOT.>", Permission.USER, Retry.NEVER, rate_limited=False)
     def ack_or_chunk(self, call: ClientCall) -> None:
         """The subject goes on with `ACK` or `RESTORE`, the stream, and the transfer's secret id."""
         id_ = call.names[2].partition(".")[0] if len(call.names) > 2 else ""

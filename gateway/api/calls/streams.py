@@ -100,7 +100,7 @@ async def listing(api: ApiContext, call: Query) -> Fields:
     return with_infos(page, "streams", await _infos(api, call.account, page["streams"]))
 
 
-@ApiCall("$JS.API.INFO", Permission.SUBJECT, Retry.READ_ONLY, response="account_info")
+@ApiCall("$JS.API.INFO", Permission.USER, Retry.READ_ONLY, response="account_info")
 async def account_info(api: ApiContext, call: Query) -> Fields:
     """Sum an account's usage. Bytes count once per replica, and only for streams with a leader."""
     account = call.account

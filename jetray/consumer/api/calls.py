@@ -38,7 +38,7 @@ class ConsumerCalls:
     sink: PullSink | PushSink
     activity: Activity
 
-    @ApiCall("$JS.API.CONSUMER.INFO.<stream>.<consumer>", Permission.SUBJECT, Retry.READ_ONLY)
+    @ApiCall("$JS.API.CONSUMER.INFO.<stream>.<consumer>", Permission.USER, Retry.READ_ONLY)
     def info(self, request: ApiRequest) -> Fields:
         require_empty(request.body)
         return self._info()
@@ -49,7 +49,7 @@ class ConsumerCalls:
         state = backup_state(self.context.state, config.max_deliver)
         return {"config": consumer_api.config_json(config), "state": state}
 
-    @ApiCall("$JS.API.CONSUMER.RESET.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.CONSUMER.RESET.<stream>.<consumer>", Permission.USER, Retry.NEVER)
     def reset(self, request: ApiRequest) -> Continuation:
         context, policy = self.context, self.context.config.deliver_policy
         seq = decode_request(request.body, consumer_api.ResetRequest).seq
@@ -69,7 +69,7 @@ class ConsumerCalls:
         self.session.restart()
         return lambda: self._info() | {"reset_seq": seq}
 
-    @ApiCall("$JS.API.CONSUMER.UNPIN.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.CONSUMER.UNPIN.<stream>.<consumer>", Permission.USER, Retry.NEVER)
     def unpin(self, request: ApiRequest) -> Fields:
         group = decode_request(request.body, consumer_api.UnpinRequest).group
         if not group:
@@ -82,9 +82,7 @@ class ConsumerCalls:
             self.sink.priority.unpin("admin")
         return {}
 
-    @ApiCall(
-        "$JS.API.CONSUMER.LEADER.STEPDOWN.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER
-    )
+    @ApiCall("$JS.API.CONSUMER.LEADER.STEPDOWN.<stream>.<consumer>", Permission.USER, Retry.NEVER)
     def step_down(self, request: ApiRequest) -> Fields:
         step_down(self.context.replica, request.body)
         return {"success": True}

@@ -119,14 +119,14 @@ class StreamApi:
             nodes = self._placer.shrink(nodes, count, [*request.names[1:], *asset.voters])
         return self._change(asset, config, nodes)
 
-    @ApiCall("$JS.API.STREAM.DELETE.<stream>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.STREAM.DELETE.<stream>", Permission.USER, Retry.NEVER)
     def delete(self, request: ApiRequest) -> AssetLocation:
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         self._release(asset)
         self._reconciler.drop(asset)
         return queries.location_of(asset, changed=True)
 
-    @ApiCall("$JS.API.STREAM.CANCEL_MOVE.<stream>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.STREAM.CANCEL_MOVE.<stream>", Permission.USER, Retry.NEVER)
     def cancel_move(self, request: ApiRequest) -> AssetLocation:
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
         origin = asset.moved_from
@@ -139,7 +139,7 @@ class StreamApi:
 
     @ApiCall(
         "$JS.API.STREAM.PEER.REMOVE.<stream>",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.NEVER,
         response="stream_remove_peer",
     )
@@ -151,7 +151,7 @@ class StreamApi:
 
     @ApiCall(
         "$JS.API.CONSUMER.PEER.REMOVE.<stream>.<consumer>",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.NEVER,
         response="consumer_remove_peer",
     )

@@ -1,6 +1,7 @@
-"""The calls that any catalog can answer: meta's, or a gateway's if meta has no leader.
+"""The calls that only read the catalog.
 
-No handler here changes the catalog or proposes anything.
+Meta's leader answers them. If it is absent or slow, the gateway does, from its own copy, which may
+be stale. So no handler here changes the catalog or proposes anything.
 """
 
 from collections.abc import Iterable
@@ -50,7 +51,7 @@ class CatalogQueries:
 
     @ApiCall(
         "$JS.API.STREAM.NAMES",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.READ_ONLY,
         on_error=EMPTY_PAGE | {"streams": None},
     )
@@ -60,7 +61,7 @@ class CatalogQueries:
 
     @ApiCall(
         "$JS.API.STREAM.LIST",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.READ_ONLY,
         on_error=EMPTY_PAGE | {"streams": []},
     )

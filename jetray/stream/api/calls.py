@@ -68,9 +68,7 @@ class StreamCalls:
     def get_message(self, request: ApiRequest) -> Sliced[Fields]:
         return gets.get_message(self.contents, request.body)
 
-    @ApiCall(
-        "$JS.API.STREAM.PURGE.<stream>", Permission.SUBJECT, Retry.NEVER, on_error={"purged": 0}
-    )
+    @ApiCall("$JS.API.STREAM.PURGE.<stream>", Permission.USER, Retry.NEVER, on_error={"purged": 0})
     def purge(self, request: ApiRequest) -> Sliced[Fields]:
         purge, contents = decode_request(request.body, stream_api.PurgeRequest), self.contents
         if (purge.seq and purge.keep) or purge.seq > stream_api.LARGEST_FIRST_SEQ:
@@ -93,9 +91,7 @@ class StreamCalls:
             yield Wait.APPLIED
         return {"success": True, "purged": len(seqs)}
 
-    @ApiCall(
-        "$JS.API.STREAM.MSG.DELETE.<stream>", Permission.SUBJECT, Retry.NEVER, rate_limited=False
-    )
+    @ApiCall("$JS.API.STREAM.MSG.DELETE.<stream>", Permission.USER, Retry.NEVER, rate_limited=False)
     def delete_message(self, request: ApiRequest) -> Sliced[Fields | Deferred]:
         """Delete a message. An erasure is answered only once the message has left the files."""
         delete = decode_request(request.body, stream_api.DeleteMessageRequest)
@@ -121,7 +117,7 @@ class StreamCalls:
             return {"success": True}
         return partial(self._respond_once_erased, seq)  # later traffic does not wait for the disks
 
-    @ApiCall("$JS.API.STREAM.LEADER.STEPDOWN.<stream>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.STREAM.LEADER.STEPDOWN.<stream>", Permission.USER, Retry.NEVER)
     def step_down(self, request: ApiRequest) -> Sliced[Fields]:
         yield Wait.APPLIED
         step_down(self.replica, request.body)

@@ -78,7 +78,7 @@ class RegistryRequests:
         put = self._named(request)
         return ConsumerLocation(put.raft_group, put.config.name)
 
-    @ApiCall("$JS.API.CONSUMER.DELETE.<stream>.<consumer>", Permission.SUBJECT, Retry.NEVER)
+    @ApiCall("$JS.API.CONSUMER.DELETE.<stream>.<consumer>", Permission.USER, Retry.NEVER)
     def delete(self, request: ApiRequest) -> Fields:
         require_empty(request.body)
         self._proposer.propose_drop(self._named(request).config.name)
@@ -86,7 +86,7 @@ class RegistryRequests:
 
     @ApiCall(
         "$JS.API.CONSUMER.PAUSE.<stream>.<consumer>",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.NEVER,
         on_error=_NOT_PAUSED,
     )
@@ -101,7 +101,7 @@ class RegistryRequests:
 
     @ApiCall(
         "$JS.API.CONSUMER.LIST.<stream>",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.READ_ONLY,
         on_error=_NO_CONSUMERS,
     )
@@ -110,7 +110,7 @@ class RegistryRequests:
 
     @ApiCall(
         "$JS.API.CONSUMER.NAMES.<stream>",
-        Permission.SUBJECT,
+        Permission.USER,
         Retry.READ_ONLY,
         on_error=_NO_CONSUMERS,
     )

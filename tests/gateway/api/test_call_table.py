@@ -80,7 +80,7 @@ def declared():
 
 def test_a_declaration_must_state_its_permission_and_its_retry():
     with pytest.raises(TypeError, match="retry"):
-        ApiCall("$JS.API.X", Permission.SUBJECT)
+        ApiCall("$JS.API.X", Permission.USER)
     with pytest.raises(TypeError, match="permission"):
         ApiCall("$JS.API.X", retry=Retry.NEVER)
 
@@ -126,7 +126,7 @@ def test_only_the_listed_calls_are_open_to_whoever_may_publish_to_their_subject(
         CONSUMER.NAMES CONSUMER.LIST CONSUMER.INFO CONSUMER.DELETE CONSUMER.PAUSE CONSUMER.RESET
         CONSUMER.UNPIN CONSUMER.LEADER.STEPDOWN CONSUMER.PEER.REMOVE CONSUMER.PEER.EVACUATE
     """
-    unchecked = {call.action for call in HANDLED if call.permission is Permission.SUBJECT}
+    unchecked = {call.action for call in HANDLED if call.permission is Permission.USER}
     assert unchecked == set(listed.split())
 
 
