@@ -97,9 +97,9 @@ class AuthReloader:
         """Return why an auth config cannot be applied, or "" if it can."""
         if self.current.auth.auth_required and not auth.auth_required:
             return (
-                "it has no token and no users, which would let anyone in. To allow that, stop"
-                f" `jetray up`, delete {auth_record.FILE} from its data directory, and start it"
-                " with no logins in its configuration"
+                "the file has no token and no users, which would let anyone in. To allow that,"
+                f" stop `jetray up`, delete {auth_record.FILE} from its data directory, and start"
+                " it with no logins in its configuration"
             )
         try:
             server_context(auth.tls)

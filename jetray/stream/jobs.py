@@ -112,7 +112,7 @@ class JobQueue:
 
     def _wait(self, wait: Wait) -> None:
         if wait is Wait.APPLIED:
-            self._replica.read_index(self._resume)  # not `after_commit`: the job may answer a read
+            self._replica.read_index(self._resume)
         else:
             self._paused = True
             self._replica.schedule_tick(self._replica.now.mono_s)

@@ -53,6 +53,7 @@ TOUR = {
         ("jetray group replay JOBS", "Dead letters queued for delivery: 1."),
         ("nats consumer next JOBS WORKERS --ack", "Jetray-Replay: true"),
         ("nats consumer edit SALES", "jetray.dead_letter: dead.packers"),
+        ("nats request '$JS.API.CONSUMER.INFO", '"jetray.dead_letter":"dead.packers"'),
     ],
     "guides/groups": [
         ("nats stream add DEAD", "Replicas: 3"),
@@ -64,14 +65,15 @@ TOUR = {
         ("nats stream edit ORDERS", "Stream ORDERS was updated"),
         ("nats request orders.2.opened", "Received"),
         ("nats request orders.2.paid", '"seq":3,"batch":"b1","count":2'),
-        ("+nats stream edit ORDERS --allow-fast", "Stream ORDERS was updated"),
+        ("+nats stream edit ORDERS --allow-fast -f", "Stream ORDERS was updated"),
         ("nats stream add HITS", "was created"),
         ("python examples/order_service.py", "paid: cup, jam, tea for 2030 cents"),
         ("nats request hits.home", '{"stream":"HITS","seq":1,"val":"2"}'),
     ],
     "guides/sources": [
-        ("nats stream add ALL", "was created"),
         ("nats stream add COPY", "was created"),
+        ("nats stream add RETURNS", "was created"),
+        ("nats stream add ALL", "Duplicate Window: 0s"),
     ],
     "operations/backup": [
         ("jetray backup create ORDERS monday", "ORDERS, 3 messages"),
@@ -203,8 +205,7 @@ async def test_getting_started_and_then_the_tour_on_one_cluster(jetray_cluster, 
         if program == "nats":
             if arguments[:3] == ("stream", "get", "DEAD"):
                 await eventually(has_a_dead_letter)
-            would_ask = "edit" in arguments and "-f" not in arguments
-            return await nats_cli(url, *arguments, *["--force"] * would_ask)
+            return await nats_cli(url, *arguments)
         return await run_jetray(url, *arguments)
 
     [hello] = blocks(PAGES["README.md"], "python")
