@@ -59,8 +59,8 @@ class ReplicaReconciler:
         self._placements: dict[str, _Placement] = {}
         self._dirty: dict[str, None] = dict.fromkeys(self._desired)
         self._creating: set[str] = set()  # their directories are being made
-        # The replicas that have a directory and wait for an actor, each with the time since when.
-        self._waiting: dict[RaftGroupKind, dict[str, float]] = {kind: {} for kind in _KINDS}
+        # The replicas that have a directory and wait for an actor, as group: (peer, since when).
+        self._waiting: dict[RaftGroupKind, dict[str, tuple[int, float]]] = {k: {} for k in _KINDS}
         self._tombstones: dict[Tombstone, bool] = {}  # True once its directory is deleted
         self._tombstones_changed = True
 
@@ -134,6 +134,10 @@ class ReplicaReconciler:
     def _refresh(self, group: str) -> bool:
         """Send a placed replica any new assignment. Returns True if a replica must be started."""
         assignment, placed = self._catalog.assignment(group), self._placements.get(group)
+        if placed is not None and placed.assignment is not None and not placed.closing:
+            replaced = self._desired.get(group, placed.peer) != placed.peer
+            if assignment is None or replaced:
+                self._close_forgotten(group, placed)
         if assignment is None or group not in self._desired:
             return False
         if placed is None:
@@ -142,6 +146,20 @@ class ReplicaReconciler:
             placed.assignment = assignment
             self._context.send(control.UpdateAssignment(assignment), placed.actor.address)
         return False
+
+    def _close_forgotten(self, group: str, placed: _Placement) -> None:
+        """Stop a replica that has left the catalog with no tombstone, and keep its files.
+
+        That happens when meta is recovered by force from an older catalog. The replica would
+        otherwise serve a stream that no longer exists, or keep out its Raft group's new peer.
+        """
+        directory = self._context.spec.replica_directory(group, placed.peer)
+        _log.warning("stopping a replica that meta does not know; its files stay in %s", directory)
+        self._close(group, placed)
+
+    def _close(self, group: str, placed: _Placement) -> None:
+        placed.closing = True
+        self._context.send(control.CloseReplica(group), placed.actor.address)
 
     async def _create_directories(self, peers: dict[str, int]) -> None:
         """Create replicas' directories off the loop, then queue the replicas for an actor."""
@@ -156,7 +174,7 @@ class ReplicaReconciler:
             for group, peer in peers.items():
                 assignment = self._catalog.assignment(group)
                 if assignment is not None and self._desired.get(group) == peer:
-                    self._waiting[assignment.kind][group] = monotonic()
+                    self._waiting[assignment.kind][group] = peer, monotonic()
                 else:
                     self.mark_dirty([group])
         self._creating.difference_update(peers)
@@ -166,10 +184,11 @@ class ReplicaReconciler:
         """Give waiting replicas of one kind to actors. Returns how many more could be used."""
         pool, waiting = self._pool, self._waiting[kind]
         share = ceil((pool.load(kind) + len(waiting)) / pool.budget(kind))
-        for group, since_s in list(waiting.items()):
-            assignment, peer = self._catalog.assignment(group), self._desired.get(group)
-            if assignment is None or peer is None or group in self._placements:
+        for group, (peer, since_s) in list(waiting.items()):
+            assignment = self._catalog.assignment(group)
+            if assignment is None or self._desired.get(group) != peer or group in self._placements:
                 del waiting[group]
+                self.mark_dirty([group])  # another peer needs a directory of its own
                 continue
             fresh = not self._store.has_started(group, peer)
             actor = pool.assign_spare(kind) or pool.least_loaded(kind)
@@ -205,8 +224,7 @@ class ReplicaReconciler:
             # An actor that registers late may host a replica whose deletion has begun.
             if placed is not None and placed.peer == tombstone.peer:
                 if not placed.closing:
-                    placed.closing = True
-                    self._context.send(control.CloseReplica(group), placed.actor.address)
+                    self._close(group, placed)
             elif tombstone not in self._tombstones:
                 self._tombstones[tombstone] = False
                 deletable.append(tombstone)

@@ -138,3 +138,16 @@ def test_tracing_changes_nothing_and_seeds_differ():
     traced = simulate("streams", 1, lines.append, trace_envelopes=True)
     assert any("election won" in line for line in lines)
     assert traced.digest == simulate("streams", 1).digest != simulate("streams", 2).digest
+
+
+@pytest.mark.parametrize(
+    ("scenario", "seed", "path"),
+    [
+        ("streams", 110, "clocks set for a removal"),
+        ("disaster", 81, "replica unknown to meta stopped"),
+    ],
+)
+def test_promises_hold_on_a_path_that_few_seeds_reach(scenario, seed, path):
+    outcome = simulate(scenario, seed, brief=True)
+    assert not outcome.failure, str(outcome)
+    assert outcome.reached[path]

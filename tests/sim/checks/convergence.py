@@ -88,11 +88,26 @@ def any_unconverged(cluster, assignments):
 
 
 def require_convergence(cluster, assignments, within_s=CONVERGENCE_S):
-    """`assignments` is a function, as they change until the groups have converged."""
+    """`assignments` is a function, as they change until the groups have converged.
 
-    cluster.world.require(
-        "every group converges", lambda: any_unconverged(cluster, assignments()), within_s
-    )
+    A removal may rightly wait for a clock that is far ahead. An operator then sets all the clocks.
+    """
+
+    def obstacle():
+        return any_unconverged(cluster, assignments())
+
+    try:
+        cluster.world.require("every group converges", obstacle, within_s)
+    except Violation as violation:
+        errors_s, limits = [node.clock_error_s for node in cluster.storage], cluster.limits
+        far_apart = max(errors_s) - min(errors_s) > limits.clock_ahead_s
+        if not far_apart or "the clock is ahead" not in str(violation):
+            raise
+        cluster.world.reach("clocks set for a removal")
+        for node in cluster.storage:
+            node.clock_error_s = 0.0
+        within_s += limits.clock_hold_s
+        cluster.world.require("every group converges once clocks agree", obstacle, within_s)
 
 
 def check_equal(cluster, group, state_of):
