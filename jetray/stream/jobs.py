@@ -1,7 +1,7 @@
 """Runs a leader's work that may take several loop turns. A job is a generator that yields `Wait`.
 
-The jobs of a `JobQueue` never interleave, so the leader's other writes cannot come between two
-steps of a job.
+The jobs of a `JobQueue` never interleave, so no message is stored between two steps of another job.
+But messages may go meanwhile: they expire, and the removal of acked ones is not a job.
 """
 
 from collections import deque

@@ -1,6 +1,7 @@
 """The parts of a stream that exist only while its replica leads, wired together.
 
-All that may write to the log runs through one `JobQueue`, in the order in which it arrived.
+Publishes, and the stream's own commands, run through one `JobQueue` in the order of their arrival.
+Consumers' commands do not: `RegistryProposer` logs them at once.
 """
 
 from jetray.protocol.api import errors

@@ -11,7 +11,7 @@ the gateway collects the declarations, checks the permission, and forwards the c
     a stream's leader      `StreamCalls`, in `stream/api/calls.py`
     a consumer's leader    `ConsumerCalls`, in `consumer/api/calls.py`
     meta's leader          a class in `meta/api/`, or `CatalogQueries` if any catalog can answer
-    several leaders        a function `(context, call)` in a module of `gateway/api/calls/`
+    the gateway itself     a function `(context, call)` in a module of `gateway/api/calls/`
 
 `permission` and `retry` have no defaults, so every call states both. A call that shows messages
 or subjects takes `api_effects.reads_stream`. Declare the request's struct beside the handler, as an

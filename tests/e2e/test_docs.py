@@ -53,7 +53,7 @@ TOUR = {
         ("jetray group replay JOBS", "Dead letters queued for delivery: 1."),
         ("nats consumer next JOBS WORKERS --ack", "Jetray-Replay: true"),
         ("nats consumer edit SALES", "jetray.dead_letter: dead.packers"),
-        ("nats request '$JS.API.CONSUMER.INFO", '"jetray.dead_letter":"dead.packers"'),
+        ("nats request '$JS.API.CONSUMER.INFO", '"max_deliver":5'),
     ],
     "guides/groups": [
         ("nats stream add DEAD", "Replicas: 3"),

@@ -1,4 +1,4 @@
-"""Calls about streams that take more than one response from one leader.
+"""Calls about streams for which the gateway does more than forward a request.
 
 A change is answered only once its effect is visible on every gateway that can be reached.
 """
