@@ -175,11 +175,6 @@ class Cluster:
         assert names, f"node {node} has no {kind} actor"
         await self.machines[node].kill(names)
 
-    def wipe(self, node):
-        """Empties the directory of a node that is down, which makes it a new node."""
-        assert not self.machines[node].tasks
-        shutil.rmtree(self.machines[node].spec.data)
-
     def actors(self, node, kind):
         return [actor for actor in self.machines[node].actors.values() if actor.kind == kind]
 

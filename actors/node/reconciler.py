@@ -14,6 +14,8 @@ from math import ceil
 from pathlib import Path
 from time import monotonic
 
+from msgspec import msgpack
+
 from jetray.actors import control
 from jetray.actors.data_dir.catalog_store import CatalogStore
 from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_WAIT_S
@@ -23,6 +25,7 @@ from jetray.actors.node.discovery import Discovery
 from jetray.files import DirectoryLocked, lock_directory, sync_directory
 from jetray.meta.catalog.catalog import Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
+from jetray.wire.placement import ConsumerSpec
 
 _log = logging.getLogger(__name__)
 _KINDS: tuple[RaftGroupKind, ...] = ("meta", "stream", "consumer")
@@ -134,10 +137,8 @@ class ReplicaReconciler:
     def _refresh(self, group: str) -> bool:
         """Send a placed replica any new assignment. Returns True if a replica must be started."""
         assignment, placed = self._catalog.assignment(group), self._placements.get(group)
-        if placed is not None and placed.assignment is not None and not placed.closing:
-            replaced = self._desired.get(group, placed.peer) != placed.peer
-            if assignment is None or replaced:
-                self._close_forgotten(group, placed)
+        if assignment is None and placed is not None and not placed.closing:
+            self._close_if_stream_is_lost(group, placed)
         if assignment is None or group not in self._desired:
             return False
         if placed is None:
@@ -147,15 +148,21 @@ class ReplicaReconciler:
             self._context.send(control.UpdateAssignment(assignment), placed.actor.address)
         return False
 
-    def _close_forgotten(self, group: str, placed: _Placement) -> None:
-        """Stop a replica that has left the catalog with no tombstone, and keep its files.
+    def _close_if_stream_is_lost(self, group: str, placed: _Placement) -> None:
+        """Stop a replica whose stream has left the catalog with no tombstone, and keep its files.
 
-        That happens when meta is recovered by force from an older catalog. The replica would
-        otherwise serve a stream that no longer exists, or keep out its Raft group's new peer.
+        Only a forced recovery of meta, from an older catalog, does that. The stream would go on
+        acknowledging writes, though it would not open again after a restart.
         """
-        directory = self._context.spec.replica_directory(group, placed.peer)
-        _log.warning("stopping a replica that meta does not know; its files stay in %s", directory)
-        self._close(group, placed)
+        if placed.assignment is None:  # this catalog never had it, and may only be behind
+            return
+        stream = group
+        if placed.assignment.kind == "consumer":
+            stream = msgpack.decode(placed.assignment.spec, type=ConsumerSpec).stream_group
+        if stream not in self._catalog.assets:
+            directory = self._context.spec.replica_directory(group, placed.peer)
+            _log.warning("stopping a replica of a lost stream; its files stay in %s", directory)
+            self._close(group, placed)
 
     def _close(self, group: str, placed: _Placement) -> None:
         placed.closing = True

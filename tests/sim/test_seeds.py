@@ -144,7 +144,7 @@ def test_tracing_changes_nothing_and_seeds_differ():
     ("scenario", "seed", "path"),
     [
         ("streams", 110, "clocks set for a removal"),
-        ("disaster", 81, "replica unknown to meta stopped"),
+        ("disaster", 325, "node removed by force"),
     ],
 )
 def test_promises_hold_on_a_path_that_few_seeds_reach(scenario, seed, path):

@@ -1,4 +1,4 @@
-"""What a node does with replicas that its catalog no longer has, and that have no tombstone."""
+"""Nodes that return after meta was recovered without them, from an older catalog."""
 
 import pytest
 
@@ -11,65 +11,103 @@ from tests.gateway.api.test_streams import create
 from tests.support.waiting import eventually
 
 
-@pytest.mark.parametrize("slow_actors", [False, True])
-async def test_returning_nodes_stop_the_replicas_that_a_recovered_meta_never_heard_of(
-    tmp_path, monkeypatch, slow_actors
-):
+class Outage:
+    """The stream S is on one node. Another node, or that one, is the survivor of meta."""
+
+    def __init__(self, cluster, server, home):
+        self.cluster, self.server, self.home = cluster, server, home
+
+    async def begin(self, survivor):
+        """Take the survivor away, so that it misses what meta decides next. Returns a client."""
+        self.survivor, self.lost = survivor, [each for each in range(3) if each != survivor]
+        client = await self.server.raw(self.lost[0])
+        await self.cluster.crash(survivor)
+        await succeeds(client, "STREAM.CREATE.LATE", {"name": "LATE", "num_replicas": 2})
+        return client
+
+    async def recover_meta(self):
+        async def recovered():
+            url = self.cluster.urls[self.survivor]
+            return (await run(url, recover, "--meta", "--yes")).exit_code == 0
+
+        await self.cluster.start(self.survivor, wait=False)
+        await eventually(recovered, 30)
+
+    def catalog(self, node):
+        return self.cluster.machines[node].node.catalog
+
+    def running(self, kind):
+        actors = [actor for node in self.lost for actor in self.cluster.actors(node, kind)]
+        return {group for actor in actors for group in actor.replicas.hosted}
+
+
+async def succeeds(client, subject, body):
+    async def attempt():
+        return "error" not in await client.api(subject, body)
+
+    await eventually(attempt, 30)
+
+
+@pytest.fixture
+async def outage(tmp_path):
     async with running(tmp_path, 3) as (cluster, server):
-        client = await server.raw(1)
+        client = await server.raw()
         await create(client, "S", num_replicas=1)
-        survivor = await cluster.leader_of("S")
-        lost = [each for each in range(3) if each != survivor]
-        client = await server.raw(lost[0])
         await client.request("S", b"kept")
+        yield Outage(cluster, server, await cluster.leader_of("S"))
 
-        def replicas_of(group):
-            return [*tmp_path.glob(f"n*/replicas/{group}.*")]
 
-        async def late_is_created():
-            late = {"name": "LATE", "num_replicas": 2}
-            return "error" not in await client.api("STREAM.CREATE.LATE", late)
+async def test_a_lost_stream_stops_and_keeps_its_files_while_other_replicas_go_on(outage, tmp_path):
+    cluster, client = outage.cluster, await outage.begin((outage.home + 1) % 3)
+    await client.request("LATE", b"only on the lost nodes")
+    for stream in "S", "LATE":
+        consumer = {"stream_name": stream, "config": {"durable_name": "C"}}
+        await succeeds(client, f"CONSUMER.CREATE.{stream}.C", consumer)
+    catalog = outage.catalog(outage.lost[0])
+    stream = catalog.stream("$G", "S").raft_group
+    [consumer] = catalog.consumers(stream)
+    await eventually(lambda: len([*tmp_path.glob("n*/replicas/S*")]) == 6)
+    directories = [*tmp_path.glob("n*/replicas/S*")]
+    for kind in "node", "meta":  # the other actors live on, as they would behind a partition
+        for node in outage.lost:
+            await cluster.kill(node, kind)
+    await outage.recover_meta()
 
-        async def meta_is_recovered():
-            return (await run(cluster.urls[survivor], recover, "--meta", "--yes")).exit_code == 0
+    await cluster.start(*outage.lost)
+    await eventually(lambda: outage.running("stream") == {stream})
+    await eventually(lambda: outage.running("consumer") == {consumer.raft_group})
+    assert (await client.request("LATE", b"would be gone after a restart")).status == "503"
+    assert (await client.api("CONSUMER.INFO.S.C"))["num_pending"] == 1
+    assert [each for each in directories if not each.exists()] == []
 
-        async def is_scaled():
-            scaled = {"name": "S", "num_replicas": 3}
-            return "error" not in await client.api("STREAM.UPDATE.S", scaled)
 
-        # While the survivor is away, meta adds a stream, and a second replica of S.
-        await cluster.crash(survivor)
-        await eventually(late_is_created, 30)
-        await client.request("LATE", b"only on the lost nodes")
-        await client.pub("$JS.API.STREAM.UPDATE.S", b'{"name":"S","num_replicas":2}', reply="r")
-        await eventually(lambda: len(replicas_of("S*")) == 4)
-        directories = replicas_of("S*")
-        await cluster.crash(*lost)
-        await cluster.start(survivor, wait=False)
-        await eventually(meta_is_recovered, 30)
+async def test_a_new_peer_takes_the_place_of_one_that_waits_for_an_actor(
+    outage, tmp_path, monkeypatch
+):
+    cluster, client = outage.cluster, await outage.begin(outage.home)
+    await client.pub("$JS.API.STREAM.UPDATE.S", b'{"name":"S","num_replicas":2}', reply="r")
+    await eventually(lambda: len([*tmp_path.glob("n*/replicas/S*")]) == 4)
+    await cluster.crash(*outage.lost)
+    await outage.recover_meta()
+    await eventually(lambda: cluster.actors(outage.survivor, "stream"))
+    accept, assign = CatalogStore.accept, ActorPool.assign_spare
 
-        def has_three_peers(*nodes):
-            catalogs = [cluster.machines[each].node.catalog for each in nodes]
-            return all(len(each.stream("$G", "S").all_peers) == 3 for each in catalogs)
+    def has_three_peers(*nodes):
+        return all(len(outage.catalog(each).stream("$G", "S").all_peers) == 3 for each in nodes)
 
-        def accept_late(store, update):
-            is_survivor = store.catalog is cluster.machines[survivor].node.catalog
-            return (is_survivor or has_three_peers(survivor)) and accept(store, update)
+    def accept_late(store, update):
+        is_survivor = store.catalog is outage.catalog(outage.survivor)
+        return (is_survivor or has_three_peers(outage.survivor)) and accept(store, update)
 
-        def assign_no_stream_actor(pool, kind):
-            return None if kind == "stream" else assign(pool, kind)
+    def assign_no_stream_actor(pool, kind):
+        return None if kind == "stream" else assign(pool, kind)
 
-        client = await server.raw(survivor)
-        await eventually(lambda: cluster.actors(survivor, "stream"))
-        accept, assign = CatalogStore.accept, ActorPool.assign_spare
-        with monkeypatch.context() as patch:
-            patch.setattr(CatalogStore, "accept", accept_late)
-            if slow_actors:  # the old replicas still wait for an actor when the new catalog comes
-                patch.setattr(ActorPool, "assign_spare", assign_no_stream_actor)
-            await cluster.start(*lost, wait=False)
-            await eventually(is_scaled)
-            await eventually(lambda: has_three_peers(*lost))
-        assert await converged(client, "STREAM.INFO.S", 3) == ["n1", "n2", "n3"]
-        assert (await client.api("STREAM.INFO.S"))["state"]["messages"] == 1
-        assert (await client.request("LATE", b"would be gone after a restart")).status == "503"
-        assert [each for each in directories if not each.exists()] == []
+    client = await outage.server.raw(outage.survivor)
+    with monkeypatch.context() as patch:
+        patch.setattr(CatalogStore, "accept", accept_late)
+        patch.setattr(ActorPool, "assign_spare", assign_no_stream_actor)
+        await cluster.start(*outage.lost, wait=False)
+        await succeeds(client, "STREAM.UPDATE.S", {"name": "S", "num_replicas": 3})
+        await eventually(lambda: has_three_peers(*outage.lost))
+    assert await converged(client, "STREAM.INFO.S", 3) == ["n1", "n2", "n3"]
+    assert (await client.api("STREAM.INFO.S"))["state"]["messages"] == 1

@@ -47,11 +47,8 @@ class FakeNodeActor(Process):
                 self.world.reach("replica deleted", f"{order.raft_group} on {node.id}")
                 node.drop(order.raft_group)
         for group, peer in catalog.replicas_on(node.id).items():
-            if group in node.hosted and node.hosted[group].peer != peer:
-                self.world.reach("replica unknown to meta stopped", f"{group} on {node.id}")
-                node.drop(group)
             hosted, assignment = node.hosted.get(group), catalog.assignment(group)
-            if hosted is None or hosted.assignment != assignment:
+            if hosted is None or (hosted.peer == peer and hosted.assignment != assignment):
                 node.hold(assignment, peer)
 
     def _send_heartbeat(self):

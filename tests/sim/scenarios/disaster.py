@@ -54,7 +54,10 @@ class Disaster(Placement):
             self.gateways = everyone
         else:
             for node in lost:
-                self.ask_meta_until_answered("NODE.REMOVE", {"node": f"node-{node.id}"})
+                removal = {"node": f"node-{node.id}"}
+                if "cannot be spared" in str(self.ask_meta_until_answered("NODE.REMOVE", removal)):
+                    self.world.reach("node removed by force")
+                    self.ask_meta_until_answered("NODE.REMOVE", removal | {"force": True})
         convergence.require_convergence(cluster, self.assignments)
         if missing := set(kept) - set(self.stored().payloads):
             raise Violation(f"{len(missing)} messages that the survivor had are lost")

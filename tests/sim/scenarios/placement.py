@@ -81,6 +81,7 @@ class Placement(Queues):
             return None
 
         self.world.require(f"meta answers {action}", obstacle, convergence.RECOVERY_S)
+        return answers[0]
 
     def catalog(self):
         return max(
