@@ -28,7 +28,9 @@ _log = logging.getLogger(__name__)
 
 # NATS has no code for this, so it is a "bad request" with its own status and text.
 _NOT_AN_OPERATOR = errors.ErrorType(
-    403, errors.BAD_REQUEST.err_code, "only the system account may operate the cluster"
+    403,
+    errors.BAD_REQUEST.err_code,
+    "only an operator may do this: use the cluster's token, or a user of a system account",
 )
 
 

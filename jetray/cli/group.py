@@ -35,7 +35,12 @@ def _with_group_session(command: Callable[..., Awaitable[None]]) -> Callable[...
     @with_session
     @functools.wraps(command)
     async def run(session: ApiSession, stream: str, name: str, **options: Any) -> None:
-        await command(session, f"{stream}.{name}", **options)
+        try:
+            await command(session, f"{stream}.{name}", **options)
+        except RequestRefused as error:
+            if error.message in ("stream not found", "consumer not found"):
+                raise RequestRefused(f"group {stream}.{name}: {error.message}") from None
+            raise
 
     return run
 

@@ -20,7 +20,13 @@ from jetray.cli.backup.output import FAILURES, describe_error, failure, progress
 from jetray.cli.backup.reading import BackupContents, check, open_one, open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Duration, Target, with_target
+from jetray.protocol.api.backup_api import RESTORE_NAME_IN_USE
 from jetray.protocol.api.errors import STREAM_SUBJECT_OVERLAP
+
+_ADVICE = {
+    RESTORE_NAME_IN_USE.err_code: ": pass --name",
+    STREAM_SUBJECT_OVERLAP.err_code: ": pass --subject",
+}
 
 
 @click.command()
@@ -83,8 +89,7 @@ async def _restore_one(
         async with accounts.connect(account) as server:
             await _restore(server, wanted, contents, title)
     except ServerRefused as error:
-        advice = ": pass --subject" if error.code == STREAM_SUBJECT_OVERLAP.err_code else ""
-        raise failure(f"{title}: {error}{advice}") from None
+        raise failure(f"{title}: {error}{_ADVICE.get(error.code, '')}") from None
 
 
 async def _restore_set(

@@ -61,8 +61,10 @@ class DeliveryState(Struct):
     pending: BitMap64 = field(name="pending", default_factory=BitMap64)
     # Ascending; every pending message is in one.
     runs: list[DeliveryRun] = field(name="runs", default_factory=list)
+    # Those whose count or deadline differs from their run's: redelivered, naked or in progress.
     retries: dict[int, Redelivery] = field(name="retries", default_factory=dict)
     retried: BitMap64 = field(name="retried", default_factory=BitMap64)  # the keys of `retries`
+    # Delivered more than once, or replayed, and not acked. NATS: `num_redelivered`.
     redelivered: BitMap64 = field(name="redelivered", default_factory=BitMap64)
     # Pending, to become dead letters for these reasons.
     dead_lettering: dict[int, bytes] = field(name="dying", default_factory=dict)

@@ -246,7 +246,8 @@ async def test_every_stream_and_every_accepted_name_survives(jetray_server, tmp_
 async def test_a_backup_restores_beside_its_stream_under_another_name(server, tmp_path):
     js = await filled(server, 5)
     rows = await saved(server, tmp_path / "a")
-    assert "already in use" in await online(server, "restore", tmp_path / "a", fails=True)
+    refusal = await online(server, "restore", tmp_path / "a", fails=True)
+    assert "already in use" in refusal and "pass --name" in refusal
     await online(server, "restore", tmp_path / "a", "--name", "COPY", "--subject", "copy")
     assert await saved(server, tmp_path / "b", "COPY") == rows
     assert (await js.publish("copy", b"")).stream == "COPY"

@@ -95,8 +95,8 @@ async def test_the_cli_logs_in_by_each_method_and_only_the_system_account_operat
             (("--token", "owner"), "n1"),
             (("--user", "tk"), "n1"),
             (("--user", "plain", "--password", "pw"), "n1"),
-            (("--nkey", tmp_path / "user.nk"), "only the system account"),
-            (device, "only the system account"),
+            (("--nkey", tmp_path / "user.nk"), "only an operator may"),
+            (device, "only an operator may"),
             (("--nkey", tmp_path / "ca.pem"), "holds no user's NKey seed"),
         ]:
             assert expected in (await run(node, *common, *login)).output
