@@ -67,9 +67,8 @@ def reload(file: Path, data: Path | None) -> None:
     answers = asyncio.run(_reload(access, settings, revision, dry_run=False))
     applied = [answer for answer in answers if answer and not answer.refusal]
     click.echo(f"Reloaded {len(applied)} of {counted(len(answers), 'node')}")
-    if unapplied := sorted({key for answer in applied for key in answer.unapplied}):
-        how = "`jetray up` again" if access.run_dir else "`ray up`, and then `jetray restart`"
-        click.echo(plain(f"Not applied: {', '.join(unapplied)}. For that, run {how}."))
+    if note := _restart_note(access, applied):
+        click.echo(plain(note))
     for line in unused_settings.anywhere(settings):
         click.echo(plain(line))
     no_answer = "no answer; it gets the reload from the others" if applied else "no answer"
@@ -82,6 +81,17 @@ def reload(file: Path, data: Path | None) -> None:
         raise click.ClickException("; ".join(problems))
 
 
+def _restart_note(access: ClusterAccess, answers: list[ReloadResult]) -> str:
+    """Name the keys that a reload cannot change, where the file and the cluster differ."""
+    keys = sorted({key for answer in answers for key in answer.unapplied})
+    how = "`jetray up` with it" if access.run_dir else "`ray up` with it, and then `jetray restart`"
+    note = (
+        f"Not applied: {', '.join(keys)}. The cluster keeps its own values for these. To use this"
+        f" file's, or the defaults where it has none, run {how}."
+    )
+    return note if keys else ""
+
+
 async def _try_reload(access: ClusterAccess, settings: Config) -> list[int]:
     """Fail unless every node that answers would accept the reload. Returns their revisions.
 
@@ -90,7 +100,7 @@ async def _try_reload(access: ClusterAccess, settings: Config) -> list[int]:
     answers = await _reload(access, settings, 0, dry_run=True)
     for url, answer in zip(access.urls, answers, strict=True):
         if answer and answer.refusal:
-            why = f"{url} refuses: {answer.refusal}"
+            why = f"{url} refuses: {answer.refusal}\n{_restart_note(access, [answer])}".strip()
             raise click.ClickException(f"nothing was changed, since {why}")
     if not any(answers):
         with AdminClient(access.credentials) as admin:

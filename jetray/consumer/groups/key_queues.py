@@ -241,7 +241,7 @@ class KeyQueues(Backlog):
     def are_fronts(self, seqs: list[int]) -> bool:
         """Whether these pending messages include all that are ahead of them in their keys."""
         leases, busy = self._group.leases, self.busy_keys
-        if len(leases) == len(busy):
+        if len(leases) == len(busy):  # every busy key has just one pending message
             return True
         given = set(seqs)
         counts = Counter([leases[seq][KEY] or seq for seq in given])

@@ -20,7 +20,7 @@ from jetray.store.errors import Damaged
 from jetray.stream.jobs import Job, Sliced, Wait
 from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS
 from jetray.stream.state import search
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
 from jetray.wire.api_bodies import LastGets
 from jetray.wire.bitmaps import below
@@ -42,7 +42,7 @@ class _Refused(Exception):
     """Carries the status code and description with which a direct get fails."""
 
 
-def get_message(contents: MessageSet, body: bytes) -> Sliced[dict[str, Any]]:
+def get_message(contents: StreamContents, body: bytes) -> Sliced[dict[str, Any]]:
     """Return the fields of the answer to `STREAM.MSG.GET`."""
     request = decode_request(body, GetMessageRequest)
     if request.batch > 0 or request.max_bytes > 0 or not _names_one(request) or _clashes(request):
@@ -64,7 +64,7 @@ def get_message(contents: MessageSet, body: bytes) -> Sliced[dict[str, Any]]:
     return {"message": {key: value for key, value in message.items() if value}}
 
 
-def direct_get(contents: MessageSet, subject: str, body: bytes, send: Send) -> Job:
+def direct_get(contents: StreamContents, subject: str, body: bytes, send: Send) -> Job:
     """Answer one direct get through `send`, with messages or with a status."""
     try:
         request = _direct_request(subject, body)
@@ -84,7 +84,7 @@ def direct_get(contents: MessageSet, subject: str, body: bytes, send: Send) -> J
         send([_DAMAGED], [b""])
 
 
-def last_gets(contents: MessageSet, gets: LastGets, send: Callable[[Replies], None]) -> Job:
+def last_gets(contents: StreamContents, gets: LastGets, send: Callable[[Replies], None]) -> Job:
     """Answer many last-by-subject gets as `direct_get` would, in one envelope if they are small."""
     account, name = contents.spec.account, contents.config.name.encode()
     to: list[bytes] = []
@@ -139,16 +139,16 @@ def _direct_request(subject: str, body: bytes) -> GetMessageRequest:
     return request
 
 
-def _seq_at(contents: MessageSet, time: str) -> int:
+def _seq_at(contents: StreamContents, time: str) -> int:
     return contents.messages.seq_at_time(parse_time(time)) or contents.last_seq + 1
 
 
-def _start(contents: MessageSet, request: GetMessageRequest) -> int:
+def _start(contents: StreamContents, request: GetMessageRequest) -> int:
     time = request.start_time
     return _seq_at(contents, time) if time else min(request.seq, _NO_SEQ)
 
 
-def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
+def _find(contents: StreamContents, request: GetMessageRequest) -> Sliced[int]:
     """Return the live, unexpired sequence that is asked for, or 0."""
     if subject := request.last_by_subj.encode():
         return (yield from search.last_match(contents, SubjectFilter(subject)))
@@ -160,7 +160,7 @@ def _find(contents: MessageSet, request: GetMessageRequest) -> Sliced[int]:
     return seq if contents.has(seq) else 0
 
 
-def _batch(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:
+def _batch(contents: StreamContents, request: GetMessageRequest, send: Send) -> Job:
     seqs = yield from search.all_matches(contents, request.next_by_subj.encode())
     seqs -= below(seqs, _start(contents, request)) | contents.expired()
     if not seqs:
@@ -169,7 +169,7 @@ def _batch(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:
     send([status(204, b"EOB", progress)], [b""])
 
 
-def _last_of_each(contents: MessageSet, request: GetMessageRequest, send: Send) -> Job:
+def _last_of_each(contents: StreamContents, request: GetMessageRequest, send: Send) -> Job:
     bound = min(request.up_to_seq, _NO_SEQ) or _NO_SEQ
     if request.up_to_time:
         bound = _seq_at(contents, request.up_to_time) - 1
@@ -189,7 +189,7 @@ def _last_of_each(contents: MessageSet, request: GetMessageRequest, send: Send) 
 
 
 def _send_messages(
-    contents: MessageSet, request: GetMessageRequest, seqs: BitMap64, send: Send
+    contents: StreamContents, request: GetMessageRequest, seqs: BitMap64, send: Send
 ) -> Sliced[list[Field]]:
     """Send the messages, and return the header fields that say how many are left.
 

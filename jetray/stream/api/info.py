@@ -13,7 +13,7 @@ from jetray.replica.cluster_info import cluster_info
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import DELETED_DETAILS, SUBJECT_DETAILS
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import unpacked
 
@@ -40,7 +40,7 @@ def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:
     }
 
 
-def _state(contents: MessageSet, list_deleted: bool) -> dict[str, Any]:
+def _state(contents: StreamContents, list_deleted: bool) -> dict[str, Any]:
     first_seq, last_seq, count = contents.first_seq, contents.last_seq, contents.count
     state: dict[str, Any] = {
         "messages": count,
@@ -62,7 +62,7 @@ def _state(contents: MessageSet, list_deleted: bool) -> dict[str, Any]:
 
 
 def _subject_counts(
-    contents: MessageSet, text: str, offset: int
+    contents: StreamContents, text: str, offset: int
 ) -> Sliced[tuple[dict[str, int], int]]:
     counts: dict[str, int] = {}
     total = 0

@@ -30,7 +30,7 @@ class Columns(Protocol):
     payloads: list[bytes]
 
 
-class MessageSet:
+class StreamContents:
     """A stream's live messages: the store, a table by subject, and the count and size."""
 
     def __init__(
@@ -48,8 +48,8 @@ class MessageSet:
         self.expired = expired
         self.count = 0
         self.size_bytes = 0
-        self.last_seq = 0
-        self.last_time_ns = 0
+        self.last_seq = 0  # the last that was assigned or skipped, even if its message has gone
+        self.last_time_ns = 0  # of the last message that was stored, likewise
         self.skipped = False  # then it has a first sequence, even if it has had no message
         self.discarded: list[SubjectTable] = []  # old subject tables, which are freed gradually
         self._on_removed = on_removed

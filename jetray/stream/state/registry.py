@@ -15,7 +15,7 @@ from jetray.protocol.api.consumer_api import ConsumerConfig, dead_letters_would_
 from jetray.protocol.subjects import matches
 from jetray.stream.limits import FEW_CONSUMERS
 from jetray.stream.state import entries
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.entries import PutConsumer
 from jetray.stream.state.filters import FilterIndex
 from jetray.wire.bitmaps import above, between, pack, unpack
@@ -46,7 +46,7 @@ class _Checkpoint(Struct):
 class ConsumerRegistry:
     """The replicated list of a stream's consumers, and what an interest stream keeps for each."""
 
-    def __init__(self, contents: MessageSet) -> None:
+    def __init__(self, contents: StreamContents) -> None:
         self.consumers: dict[str, RegisteredConsumer] = {}  # by Raft group
         self.raft_groups: dict[str, str] = {}  # by name
         self.index = FilterIndex()

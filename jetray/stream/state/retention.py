@@ -10,7 +10,7 @@ from itertools import accumulate, islice
 from pyroaring import BitMap64
 
 from jetray.protocol.api.stream_api import StreamConfig
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.subject_table import Seqs, unpacked
 from jetray.wire.bitmaps import oldest
 
@@ -42,7 +42,7 @@ def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
     return many
 
 
-def over_stream_limits(contents: MessageSet) -> Iterator[BitMap64]:
+def over_stream_limits(contents: StreamContents) -> Iterator[BitMap64]:
     """Yield the oldest messages until the rest fit. Remove each part before taking the next."""
     config = contents.config
     if config.discard == "new" and not config.mirror:  # a mirror can refuse nothing

@@ -14,7 +14,7 @@ from itertools import count, islice
 from pyroaring import BitMap64
 
 from jetray.stream.jobs import Sliced, Wait
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import first_from, last_kept, union, without
 from jetray.wire.bitmaps import below
@@ -23,12 +23,12 @@ _STEPS = 8  # of each way, in one loop turn
 _SCANS = 16  # of different wildcard filters, in one loop turn
 
 
-def last_match(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
+def last_match(contents: StreamContents, wanted: SubjectFilter) -> Sliced[int]:
     """Return the highest live sequence that matches a filter, or 0."""
     return _until_live(contents, lambda: _last_match_once(contents, wanted))
 
 
-def first_match(contents: MessageSet, text: bytes, start: int = 1) -> Sliced[int]:
+def first_match(contents: StreamContents, text: bytes, start: int = 1) -> Sliced[int]:
     """Return the lowest live sequence from `start` on that matches a filter, or 0.
 
     An empty filter matches everything.
@@ -37,7 +37,7 @@ def first_match(contents: MessageSet, text: bytes, start: int = 1) -> Sliced[int
     return _until_live(contents, lambda: _first_match_once(contents, wanted, start))
 
 
-def _until_live(contents: MessageSet, search: Callable[[], Sliced[int]]) -> Sliced[int]:
+def _until_live(contents: StreamContents, search: Callable[[], Sliced[int]]) -> Sliced[int]:
     """Run a search, and start it over if its result was removed or expired between slices."""
     while True:
         seq = yield from search()
@@ -45,7 +45,7 @@ def _until_live(contents: MessageSet, search: Callable[[], Sliced[int]]) -> Slic
             return seq
 
 
-def _last_match_once(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]:
+def _last_match_once(contents: StreamContents, wanted: SubjectFilter) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     bound = unseen = contents.last_seq
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
@@ -68,7 +68,7 @@ def _last_match_once(contents: MessageSet, wanted: SubjectFilter) -> Sliced[int]
     return best
 
 
-def _first_match_once(contents: MessageSet, wanted: SubjectFilter, start: int) -> Sliced[int]:
+def _first_match_once(contents: StreamContents, wanted: SubjectFilter, start: int) -> Sliced[int]:
     effort, best = contents.slice_size // _STEPS + 1, 0
     unseen, bound, arrived = start, contents.last_seq, BitMap64()
     for step, (found, more) in zip(count(1), contents.table.scan(wanted, effort)):
@@ -91,7 +91,7 @@ def _first_match_once(contents: MessageSet, wanted: SubjectFilter, start: int) -
     return best or next((arrived & contents.live).iter_equal_or_larger(start), 0)
 
 
-def all_matches(contents: MessageSet, text: bytes) -> Sliced[BitMap64]:
+def all_matches(contents: StreamContents, text: bytes) -> Sliced[BitMap64]:
     """Return the stored sequences that match a filter, including expired ones.
 
     An empty filter matches everything. A read must subtract `contents.expired()` from the result.
@@ -107,7 +107,7 @@ def all_matches(contents: MessageSet, text: bytes) -> Sliced[BitMap64]:
 
 
 def last_of_each(
-    contents: MessageSet, filters: Sequence[bytes], bound: int, most: int
+    contents: StreamContents, filters: Sequence[bytes], bound: int, most: int
 ) -> Sliced[BitMap64 | None]:
     """Return each matching subject's last sequence up to `bound`; None if there are over `most`."""
     wanted, subjects, scans = list(map(SubjectFilter, filters)), set[bytes](), 0
@@ -126,12 +126,12 @@ def last_of_each(
     return BitMap64(list(filter(None, lasts)))
 
 
-def _next_turn(contents: MessageSet, wanted: Sequence[SubjectFilter]) -> Sliced[BitMap64]:
+def _next_turn(contents: StreamContents, wanted: Sequence[SubjectFilter]) -> Sliced[BitMap64]:
     """Wait for the next loop turn, and return the matches that have arrived meanwhile."""
     seen = contents.last_seq
     yield Wait.NEXT_TURN
     return contents.matching(wanted, _window(contents, seen + 1, None))
 
 
-def _window(contents: MessageSet, start: int, size: int | None) -> BitMap64:
+def _window(contents: StreamContents, start: int, size: int | None) -> BitMap64:
     return BitMap64(list(islice(contents.live.iter_equal_or_larger(start), size)))

@@ -18,7 +18,7 @@ from jetray.store.messages.live import LiveMessages
 from jetray.stream.limits import FORMER_SOURCES, Limits
 from jetray.stream.state import entries, retention
 from jetray.stream.state.clock_changes import ClockChanges, LoggedChange
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.dedupe import MessageIds, digest
 from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMeta
 from jetray.stream.state.registry import ConsumerRegistry
@@ -62,7 +62,7 @@ class StreamState:
     def __init__(
         self, store: LiveMessages, spec: StreamSpec, limits: Limits, expired: Callable[[], BitMap64]
     ) -> None:
-        self.contents = MessageSet(store, spec, limits.slice_size, expired, self._on_removed)
+        self.contents = StreamContents(store, spec, limits.slice_size, expired, self._on_removed)
         self.registry = ConsumerRegistry(self.contents)
         self.revision = 0  # of the assignment whose config was last applied
         self.created_revision = 0  # the first such revision

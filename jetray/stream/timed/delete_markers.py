@@ -12,7 +12,7 @@ from pyroaring import BitMap64
 from jetray.store.errors import Damaged
 from jetray.stream.limits import MARKER_READ_BYTES
 from jetray.stream.state import ttl
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.subject_table import unpacked
 from jetray.stream.write.writer import StreamWriter
 from jetray.wire.bitmaps import oldest
@@ -21,7 +21,7 @@ from jetray.wire.bitmaps import oldest
 class DeleteMarkers:
     """Stages a delete marker for each subject that an expiry leaves empty."""
 
-    def __init__(self, contents: MessageSet, writer: StreamWriter) -> None:
+    def __init__(self, contents: StreamContents, writer: StreamWriter) -> None:
         self._contents = contents
         self._writer = writer
 

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, field, json
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
 from jetray.stream.limits import COUNTER_CACHE, INCREMENT_DIGITS
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.write.expected_seq import LastSeqLookup
 from jetray.stream.write.incoming import Write
 
@@ -51,7 +51,7 @@ _ZERO = CounterTotal(0, b"")
 class Counters:
     """Computes the totals of a counter stream's messages, and caches each subject's last."""
 
-    def __init__(self, contents: MessageSet, last_seqs: LastSeqLookup) -> None:
+    def __init__(self, contents: StreamContents, last_seqs: LastSeqLookup) -> None:
         self._contents = contents
         self._last_seqs = last_seqs
         # Subject: a sequence, and its total.

@@ -10,7 +10,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api import errors
 from jetray.stream.jobs import RetryLater
-from jetray.stream.state.contents import Columns, MessageSet
+from jetray.stream.state.contents import Columns, StreamContents
 from jetray.stream.state.subject_table import unpacked, without
 from jetray.stream.write.pending import PendingWrites
 from jetray.wire.bitmaps import oldest
@@ -21,7 +21,7 @@ _SCAN_RATIO = 64  # pending subjects that are worth scanning, for each message o
 class DiscardNew:
     """Checks writes against `max_msgs`, `max_bytes` and `max_msgs_per_subject`."""
 
-    def __init__(self, contents: MessageSet, pending: PendingWrites) -> None:
+    def __init__(self, contents: StreamContents, pending: PendingWrites) -> None:
         self._contents = contents
         self._pending = pending
 

@@ -7,7 +7,7 @@ expired message counts as removed.
 from jetray.protocol.api import errors
 from jetray.store.errors import Damaged
 from jetray.stream.jobs import Job, RetryLater, Sliced
-from jetray.stream.state.contents import MessageSet
+from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.search import last_match
 from jetray.stream.write.pending import PendingWrites
@@ -18,7 +18,7 @@ _REMEMBERED = 4096
 class LastSeqLookup:
     """Looks up a subject's last sequence, for expectations, counters and schedules."""
 
-    def __init__(self, contents: MessageSet, pending: PendingWrites) -> None:
+    def __init__(self, contents: StreamContents, pending: PendingWrites) -> None:
         self._contents = contents
         self._pending = pending
         self._searched: dict[bytes, tuple[int, int]] = {}  # filter: the answer, and as of when

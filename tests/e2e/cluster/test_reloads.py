@@ -112,6 +112,9 @@ async def test_a_reload_names_the_changed_keys_that_it_does_not_apply(tmp_path):
         outcome = await reload_with(tmp_path, AFTER + others)
         assert outcome.exit_code == 0 and "sesame" not in outcome.output
         assert "Not applied: link_secret, nodes.n1, stream.batch_idle." in outcome.output
+        no_logins = PATIENT + UNMONITORED + "stream: {batch_idle: 1h}\n"
+        refused = (await reload_with(tmp_path, no_logins)).output
+        assert "would let anyone in" in refused and "Not applied: stream.batch_idle." in refused
         await cluster.crash(0)
         record = auth_record.read(tmp_path)
         assert "nothing was changed" in (await reload_with(tmp_path, BEFORE)).output
