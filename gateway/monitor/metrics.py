@@ -13,7 +13,7 @@ import psutil
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
-from jetray.consumer.api.group_requests import GroupRequests
+from jetray.consumer.api.group_calls import GroupCalls
 from jetray.gateway.monitor.overview import cluster_status
 from jetray.gateway.monitor.server_stats import ServerStats
 from jetray.wire.api_call import Fields
@@ -112,7 +112,7 @@ async def metrics(stats: ServerStats) -> bytes:
     for claim, info in await cache.infos(filter(cache.is_led_here, cache.claims("stream"))):
         out.add_all(_STREAM, _labels(claim.account, claim.stream), info)
     consumers = await cache.infos(filter(cache.is_led_here, cache.claims("consumer")))
-    groups = await cache.query_message_groups(consumers, GroupRequests.info)
+    groups = await cache.query_message_groups(consumers, GroupCalls.info)
     for claim, info in consumers:
         labels = _labels(claim.account, claim.stream, claim.consumer)
         out.add_all(_CONSUMER, labels, info)

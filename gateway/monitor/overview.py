@@ -7,7 +7,7 @@ import time
 
 from msgspec import json
 
-from jetray.consumer.api.group_requests import GroupRequests
+from jetray.consumer.api.group_calls import GroupCalls
 from jetray.gateway.api.calls.cluster import StatusRelay
 from jetray.gateway.api.replica_client import Query, decode_response
 from jetray.gateway.monitor import limits
@@ -38,9 +38,9 @@ async def overview(stats: ServerStats) -> Fields:
     states = {claim.raft_group: info["state"] for claim, info in await cache.infos(claims)}
     consumers = cache.claims("consumer")
     infos = await cache.infos(consumers[: limits.PAGE_CONSUMERS])
-    groups = await cache.query_message_groups(infos, GroupRequests.info)
+    groups = await cache.query_message_groups(infos, GroupCalls.info)
     keys_request = json.encode(KeysRequest(limit=limits.PAGE_KEYS))
-    keys = await cache.query_message_groups(infos, GroupRequests.keys, keys_request)
+    keys = await cache.query_message_groups(infos, GroupCalls.keys, keys_request)
     return {
         "time_ms": time.time_ns() // 10**6,
         "meta_leader": status["meta"] and status["meta"]["leader"],

@@ -290,7 +290,11 @@ def _unknown_key_message(name: str, kind: inspect.StructType) -> str:
         for inner in field.type.fields
     ]
     near = difflib.get_close_matches(name, keys, 1)
-    return f"unknown key; did you mean {near[0]}?" if near else "unknown key"
+    if not near:
+        return "unknown key"
+    section, dot, key = near[0].partition(".")
+    nested = f" Write it nested, as `{section}: {{{key}: ...}}`" if dot else ""
+    return f"unknown key; did you mean {near[0]}?{nested}"
 
 
 def _parse_scalar(text: str, kind: inspect.Type, default: Any, key: str) -> Any:

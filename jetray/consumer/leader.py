@@ -13,7 +13,7 @@ from jetray.consumer.acks.forwarder import AckForwarder
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.activity import Activity
 from jetray.consumer.api.calls import ConsumerCalls
-from jetray.consumer.api.group_requests import GroupRequests
+from jetray.consumer.api.group_calls import GroupCalls
 from jetray.consumer.api.requests import ConsumerRequests
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.dispatcher import DeliverySink, Dispatcher
@@ -160,7 +160,7 @@ class ConsumerLeader:
             self._ack_handler = ack_handler = GroupAckHandler(context)
             self._dispatcher = GroupDispatcher(context, session, ack_handler)
             self._sink = sink = PullSink(context, self._dispatcher, self._barrier)
-            self._requests.add_calls(GroupRequests(context, session, ack_handler, sink))
+            self._requests.add_calls(GroupCalls(context, session, ack_handler, sink))
         elif config.deliver_subject:
             self._sink = PushSink(context)
             self._ack_handler = AckHandler(context, self._sink.on_flow_reply)

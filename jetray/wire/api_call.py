@@ -9,7 +9,7 @@ To add a call, add such a method to the class of whoever answers it. No other so
 the gateway collects the declarations, checks the permission, and forwards the call.
 
     a stream's leader      `StreamCalls`, in `stream/api/calls.py`
-    a consumer's leader    `ConsumerCalls`, in `consumer/api/calls.py`
+    a consumer's leader    `ConsumerCalls`, or `GroupCalls` for a message group, in `consumer/api/`
     meta's leader          a class in `meta/api/`, or `CatalogQueries` if any catalog can answer
     the gateway itself     a function `(context, call)` in a module of `gateway/api/calls/`
 

@@ -62,6 +62,8 @@ class PoolSupervisor:
     async def run(self, stop: asyncio.Event) -> None:
         """Supervise until `stop` is set and every worker has finished."""
         await self._group.load()  # at the start, a group that does not answer is an error
+        settings = self._group.settings
+        _log.info("serving %s > %s; workers start as work comes", settings.stream, settings.group)
         async with asyncio.TaskGroup() as watchers:
             while not (stop.is_set() or self._fatal_error or self._failed_starts >= FAILED_STARTS):
                 try:

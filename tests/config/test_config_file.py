@@ -51,6 +51,7 @@ def test_durations(text, seconds):
     ("text", "message"),
     [
         ("\nmax_payload: 1", "f:2: max_payload: unknown key; did you mean gateway.max_payload?"),
+        ("gateway.max_payload: 1", "Write it nested, as `gateway: {max_payload: ...}`"),
         ("gateway:\n  max_payload: lots", "f:2: gateway.max_payload: expected a whole number"),
         ("gateway: {max_payload: 0.5}", "expected a whole number"),
         ("gateway: {max_payload: 0}", "must be above 0"),

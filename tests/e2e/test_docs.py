@@ -174,6 +174,7 @@ async def follow_getting_started(url, nats_cli, tmp_path):
         stack.callback(pool.send_signal, signal.SIGINT)
         await pool_prints(*blocks(page, "text")[-1].splitlines())
         await eventually(key_is_parked)
+        assert "serving SALES > PACKERS" in log.read_text()
         assert "packed jam" not in log.read_text()
         return log.read_text()
 

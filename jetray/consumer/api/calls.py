@@ -1,7 +1,7 @@
 """The API calls that any consumer's leader answers, each declared at its handler.
 
 A handler runs once the consumer has caught up with its stream. It returns its `Result`, or a
-`Continuation`, or raises `ApiError`. A message group's own calls are in `group_requests.py`.
+`Continuation`, or raises `ApiError`. A message group's own calls are in `group_calls.py`.
 """
 
 from collections.abc import Callable
@@ -94,6 +94,6 @@ class ConsumerCalls:
 
     def _info(self) -> Fields:
         self.activity.on_info()
-        self.ack_handler.expire()
+        self.ack_handler.expire()  # which this turn would do anyway, but after the answer
         backlog = len(self.session.backlog.seqs)
         return consumer_info(self.context, self.sink, backlog, self.ack_handler)

@@ -32,7 +32,7 @@ class GroupState(Struct):
     obsolete: BitMap64 = field(name="void", default_factory=BitMap64)
     # Deliveries that do not count towards `max_deliver`.
     uncounted: dict[int, int] = field(name="spared", default_factory=dict)
-    parked: dict[int, bytes] = field(name="parked", default_factory=dict)  # with the reason
+    parked: dict[int, bytes] = field(name="parked", default_factory=dict)  # by sequence: why
     # Leased to supervised members; see `groups/supervised.py`.
     supervised: BitMap64 = field(name="supervised", default_factory=BitMap64)
     suspects: BitMap64 = field(name="suspects", default_factory=BitMap64)  # to be handled alone

@@ -132,7 +132,7 @@ def check_settings(metadata: Mapping[str, str]) -> None:
     """Refuse invalid `jetray.group.*` metadata."""
     if KEY in metadata and not _KEY_SETTING.fullmatch(metadata[KEY]):
         raise errors.CONSUMER_CREATE(
-            f"{KEY} must be 'subject', 'header:NAME' or 'tokens:N,M', which counts from 1"
+            f"{KEY} must be 'subject', 'header:NAME' or 'tokens:N,M', counting from 1"
         )
     if metadata.get(ON_DEAD, "continue") not in ("continue", "hold"):
         raise errors.CONSUMER_CREATE(f"{ON_DEAD} must be 'continue' or 'hold'")

@@ -311,6 +311,15 @@ def test_held_key_is_parked_until_it_is_released_or_skipped():
     assert summary(rig.fetch(9)) == [2]
 
 
+def test_late_ack_frees_a_parked_key():
+    rig = Group("aa", stream=WORK_QUEUE)
+    [failed] = rig.fetch()
+    rig.ack(failed, body="+TERM")
+    assert rig.keys()["s.a"]["state"] == "parked"
+    rig.ack(failed)
+    assert (summary(rig.fetch()), rig.live()) == ([2], [2])
+
+
 def test_parked_key_outlives_its_message():
     rig = Group("a", more=HOLD)
     rig.ack(*rig.fetch(), body="+TERM")

@@ -38,7 +38,7 @@ class _Times:
 
 
 @dataclass
-class GroupRequests:
+class GroupCalls:
     """The handlers of the calls about a message group's keys and members."""
 
     context: LeaderContext
@@ -72,7 +72,7 @@ class GroupRequests:
         """Do the work once the keys of the messages up to this sequence are known."""
         queues = self.ack_handler.queues
         if queues.all_fetched or queues.indexed_seq >= upto_seq:
-            self.ack_handler.expire()
+            self.ack_handler.expire()  # which this turn would do anyway, but after the answer
             return work()
         return partial(self._once_indexed, upto_seq, work)
 
