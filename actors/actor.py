@@ -16,8 +16,6 @@ from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from time import monotonic
 
-from msgspec.structs import replace
-
 from jetray.actors import control
 from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
@@ -300,6 +298,13 @@ class Actor:
         gateway = self.gateway.status() if self.gateway and self._url else None
         host = self.replicas.host
         timings = {"loop_delay": self._loop_delay, **host.timings}
-        status = ActorStatus(self.spec.id, self.kind, os.getpid(), host.status(), gateway, timings)
-        auth_revision = self._applied_auth_revision
-        return replace(status, monitor_url=self._monitor_url, auth_revision=auth_revision)
+        return ActorStatus(
+            self.spec.id,
+            self.kind,
+            os.getpid(),
+            host.status(),
+            gateway,
+            timings,
+            monitor_url=self._monitor_url,
+            auth_revision=self._applied_auth_revision,
+        )

@@ -182,14 +182,29 @@ class ControlResponse(Struct, tag="Answer"):
     result: ActorStatus | NodeStatus | ClusterStatus | ReloadResult | str = field(name="status")
 
 
-_Setup = DirectoryUpdate | ForgetNode | BecomeGateway | CatalogChanged
-_Commands = OpenReplica | UpdateAssignment | CloseReplica | Stop
-_Reports = (
-    Register | GatewayListening | ReplicaOpened | ReplicaPersisted | ReplicaClosed | HealthReport
+Control = (
+    DirectoryUpdate
+    | ForgetNode
+    | BecomeGateway
+    | CatalogChanged
+    | OpenReplica
+    | UpdateAssignment
+    | CloseReplica
+    | Stop
+    | Register
+    | GatewayListening
+    | ReplicaOpened
+    | ReplicaPersisted
+    | ReplicaClosed
+    | HealthReport
+    | NodeList
+    | StatusRequest
+    | MetaRequest
+    | ControlResponse
+    | AuthUpdate
+    | ReloadRequest
+    | AuthRevision
 )
-_Queries = NodeList | StatusRequest | MetaRequest | ControlResponse
-_Auth = AuthUpdate | ReloadRequest | AuthRevision
-Control = _Setup | _Commands | _Reports | _Queries | _Auth
 
 _decode = msgpack.Decoder(Control).decode
 _encode = msgpack.Encoder().encode

@@ -22,7 +22,7 @@ def kept_in_memory(host: HostDir) -> dict[str, str]:
     if own is None or not any(map(bootstrap.is_listening, (run_root() / own.id).glob("*.sock"))):
         return {}
     catalog = CatalogStore(own.id, host.node, own.joined).catalog
-    held = (catalog.assets[group] for group in catalog.replicas_on(own.id))
+    held = catalog.assets_on(own.id)
     return {asset.raft_group: catalog.title(asset) for asset in held if asset.assignment.in_memory}
 
 

@@ -6,7 +6,7 @@ request that was not acted on is told apart from an `Unanswered` one, which may 
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct, json
 
@@ -77,7 +77,8 @@ class ReplicaClient:
     ) -> None:
         self._transport, self._sinks, self._quota_of = transport, sinks, quota_of
         self._pending = PendingRequests[_Pending](
-            _call_later, lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s")
+            asyncio.get_running_loop().call_later,
+            lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s"),
         )
 
     def request(
@@ -125,7 +126,3 @@ async def response_or_none(sent: Sent) -> bytes | None:
         return await sent
     except Unanswered:
         return None
-
-
-def _call_later(*args: Any) -> asyncio.TimerHandle:
-    return asyncio.get_running_loop().call_later(*args)

@@ -162,8 +162,7 @@ class ServerStats:
         by_account: dict[str, list[Fields]] = {}
         for claim, info in streams:
             by_account.setdefault(claim.account, []).append(info)
-        infos, catalog = [info for _, info in streams], self._catalog
-        held = [catalog.assets[group] for group in catalog.replicas_on(self._node)]
+        infos, held = [info for _, info in streams], self._catalog.assets_on(self._node)
         counts = self._calls.values()
         calls = {key: sum(each[key] for each in counts) for key in ("total", "errors")}
         jsz = {

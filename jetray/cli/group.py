@@ -12,6 +12,7 @@ from jetray.cli.target import ApiSession, Duration, RequestRefused, with_session
 from jetray.protocol.api import group_api
 from jetray.protocol.api.api_json import is_valid_name
 from jetray.protocol.api.consumer_api import DEAD_LETTER
+from jetray.protocol.api.errors import CONSUMER_NOT_FOUND, STREAM_NOT_FOUND
 from jetray.protocol.api.group_api import KeyRequest, KeysPage, ReplayRequest, ReplayResponse
 from jetray.terminal import plain
 
@@ -38,7 +39,7 @@ def _with_group_session(command: Callable[..., Awaitable[None]]) -> Callable[...
         try:
             await command(session, f"{stream}.{name}", **options)
         except RequestRefused as error:
-            if error.message in ("stream not found", "consumer not found"):
+            if error.message in (STREAM_NOT_FOUND.text, CONSUMER_NOT_FOUND.text):
                 raise RequestRefused(f"group {stream}.{name}: {error.message}") from None
             raise
 

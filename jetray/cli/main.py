@@ -7,11 +7,22 @@ from jetray.cli.cluster import env, nodes, rebalance, recover, restart, status
 from jetray.cli.deploy import down, host, up
 from jetray.cli.failures import RootCommand
 
-_DEPLOY = [up.up, down.down, host.host]
-_INSPECT = [status.status, env.env, env.wait]
-_OPERATE = [configuration.config, nodes.node, rebalance.rebalance, recover.recover, restart.restart]
-_DATA = [backup.backup, group.group, worker.worker]
-COMMANDS = [*_DEPLOY, *_INSPECT, *_OPERATE, *_DATA]
+COMMANDS = [
+    up.up,
+    down.down,
+    host.host,
+    status.status,
+    env.env,
+    env.wait,
+    configuration.config,
+    nodes.node,
+    rebalance.rebalance,
+    recover.recover,
+    restart.restart,
+    backup.backup,
+    group.group,
+    worker.worker,
+]
 
 
 @click.group(

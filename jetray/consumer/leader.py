@@ -142,15 +142,12 @@ class ConsumerLeader:
 
     # The session's listener.
 
-    @property
-    def backlog(self) -> Backlog:
-        return self._dispatcher.backlog
-
-    def on_session_opened(self, config: ConsumerConfig) -> None:
+    def on_session_opened(self, config: ConsumerConfig) -> Backlog:
         if self._has_parts:
             self._dispatcher.reset_backlog()
         else:
             self._create_parts(config)
+        return self._dispatcher.backlog
 
     def _create_parts(self, config: ConsumerConfig) -> None:
         """Create the parts for a group, a push or a pull consumer. No update changes the kind."""
@@ -186,7 +183,7 @@ class ConsumerLeader:
         self._activity.on_configured(announce=just_created or was_serving)
         self._ack_forwarder.reset()
         self._ack_handler.rebuild()
-        matching = context.state.replays.seqs & self.backlog.seqs
+        matching = context.state.replays.seqs & self._dispatcher.backlog.seqs
         self._ack_handler.cancel_replays(matching, "A new filter matches its original")
         if was_serving and definition.config.deliver_subject != old.config.deliver_subject:
             self._ack_handler.expire_all()
@@ -194,8 +191,8 @@ class ConsumerLeader:
     def _propose_start(self, definition: ConsumerDefinition) -> None:
         """Put a new consumer's cursor just before its first message."""
         first_seq, with_last = definition.start_seq, definition.config.starts_with_last
-        if with_last and self.backlog.seqs:
-            first_seq = min(first_seq, self.backlog.seqs.min())
+        if with_last and self._dispatcher.backlog.seqs:
+            first_seq = min(first_seq, self._dispatcher.backlog.seqs.min())
         # An interest stream keeps every match until it learns where such a consumer starts.
         awaited = with_last and definition.retention == "interest"
         self.context.propose(Start(first_seq - 1), lazy=not awaited)

@@ -38,7 +38,6 @@ class RaftLeader:
         self.commit_index = commit_index
         self.first_index = log.last_index + 1  # of this term
         self.progress: dict[int, Progress] = {}
-        self.sent_all: dict[int, bool] = {}  # by peer: its last flush sent it every entry
         self.deadline_s = inf  # when `tick` is next needed
         self.linger_until_s = inf  # when `flush` is next needed, for the voters that it has delayed
         self._epoch = hard_state.epoch
@@ -249,7 +248,7 @@ class RaftLeader:
                 self._send_probe(peer, progress)
             else:
                 self._send_append(peer, progress, with_entries=True)
-        self.sent_all[peer] = progress.next_index > self._log.last_index
+        progress.on_flushed(self._log.last_index)
         return sent
 
     def _send_append(self, peer: int, progress: Progress, with_entries: bool) -> None:

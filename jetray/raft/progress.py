@@ -38,6 +38,7 @@ class Progress:
         # When `match_index` last grew. A response is not enough: a stuck peer answers reads too.
         self.last_advance_s = now_s
         self.awaiting_since_s: float | None = None
+        self.sent_all = False  # its last flush sent it every entry
         self.in_flight_bytes = 0
         self._in_flight: deque[tuple[int, int]] = deque()  # (last index, bytes) of each request
 
@@ -60,6 +61,9 @@ class Progress:
         self.next_index = last_index + 1
         self._in_flight.append((last_index, size_bytes))
         self.in_flight_bytes += size_bytes
+
+    def on_flushed(self, last_index: int) -> None:
+        self.sent_all = self.next_index > last_index
 
     def on_commit_sent(self, commit_index: int, read_round: int) -> None:
         self.sent_commit_index = min(commit_index, self.next_index - 1)

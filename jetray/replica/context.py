@@ -224,7 +224,7 @@ class DriverContext:
         active = leader.is_active(peer, now_s)
         heartbeat_s = self._detector.last_heartbeat_s(peer) if active else None
         # A peer that has been sent all that is committed is at most a window behind.
-        sent_all = leader.sent_all.get(peer) or progress.next_index > raft.commit_index
+        sent_all = progress.sent_all or progress.next_index > raft.commit_index
         return PeerView(
             node,
             self._host_context.transport.node_name(node),

@@ -4,6 +4,7 @@ Each answer may cover more subjects than the stream ever stores, and never cover
 """
 
 from collections.abc import Iterator
+from random import Random
 
 from jetray.protocol.api.stream_api import StreamConfig
 from jetray.protocol.api.stream_sources import SubjectTransform
@@ -14,7 +15,7 @@ from jetray.protocol.transforms import Transform
 def stored_subjects(config: StreamConfig) -> list[bytes]:
     """Return filters that between them match every subject that the stream can store."""
     filters = [each.encode() for each in config.subjects] + [text for text, _ in _sourced(config)]
-    if not (own := _own_transform(config)):
+    if not (own := own_transform(config)):
         return filters
     return [own.result_filter, *(each for each in filters if not covers(own.source, each))]
 
@@ -24,14 +25,15 @@ def imported_subjects(config: StreamConfig) -> tuple[tuple[str, ...], tuple[byte
 
     Gateways need these to apply deny rules to subjects that the stream does not listen to.
     """
-    own, sourced = _own_transform(config), list(_sourced(config))
+    own, sourced = own_transform(config), list(_sourced(config))
     filters = ([own.result_filter] if own else []) + [text for text, whole in sourced if not whole]
     return tuple(whole for _, whole in sourced if whole), tuple(filters)
 
 
-def _own_transform(config: StreamConfig) -> Transform | None:
+def own_transform(config: StreamConfig, random: Random | None = None) -> Transform | None:
+    """Return the stream's own subject transform, if it has one. Applying it may need `random`."""
     rule = config.subject_transform
-    return Transform(rule.src, rule.dest) if rule and rule.dest else None
+    return Transform(rule.src, rule.dest, random) if rule and rule.dest else None
 
 
 def _sourced(config: StreamConfig) -> Iterator[tuple[bytes, str]]:

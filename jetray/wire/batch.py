@@ -17,4 +17,5 @@ class StoredBatch(Struct, gc=False):
 
     @property
     def columns(self) -> tuple[list[int], list[int], list[bytes], list[bytes], list[bytes]]:
+        """The fields in order. Unlike `astuple`, this keeps their types."""
         return self.seqs, self.times, self.subjects, self.headers, self.payloads

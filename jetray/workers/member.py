@@ -276,5 +276,13 @@ def _is_suspect(delivery: Msg) -> bool:
 def _message_of(delivery: Msg) -> Message:
     headers, meta = delivery.headers or {}, delivery.metadata
     key = unquote_to_bytes(headers["Jetray-Key"]) if "Jetray-Key" in headers else None
-    history = meta.timestamp, meta.sequence.stream, meta.num_delivered, "Jetray-Replay" in headers
-    return Message(delivery.subject, delivery.data, headers, key, *history)
+    return Message(
+        delivery.subject,
+        delivery.data,
+        headers,
+        key,
+        meta.timestamp,
+        meta.sequence.stream,
+        meta.num_delivered,
+        "Jetray-Replay" in headers,
+    )

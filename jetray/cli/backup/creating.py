@@ -111,8 +111,10 @@ class _Saver(Struct):
             reason = await why_still_needed(draft.old, summary) if draft.old else ""
             draft.finish(summary, keep_old=bool(reason))
         count = counted(summary.state["messages"], "message")
-        what = f"an increment of {stream}, which has {count} in all" if base else ""
-        say(f"{path}: {what or f'{stream}, {count}'}, up to sequence {summary.state['last_seq']}")
+        what = (
+            f"an increment of {stream}, which has {count} in all" if base else f"{stream}, {count}"
+        )
+        say(f"{path}: {what}, up to sequence {summary.state['last_seq']}")
         if reason:
             warn(f"the earlier backup is kept in {path / REPLACED_DIR}, because {reason}")
 

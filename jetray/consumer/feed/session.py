@@ -30,11 +30,8 @@ _NO_POSITION = (-1, 0)
 class SessionListener(Protocol):
     """What a session reports to the consumer's leader."""
 
-    @property
-    def backlog(self) -> Backlog: ...
-
-    def on_session_opened(self, config: ConsumerConfig) -> None:
-        """Start `backlog` afresh, for a new session to fill in."""
+    def on_session_opened(self, config: ConsumerConfig) -> Backlog:
+        """Return a fresh backlog, for a new session to fill in."""
 
     def on_caught_up(self, definition: ConsumerDefinition) -> None:
         """Start or resume serving under this definition. The backlog is now complete."""
@@ -217,8 +214,8 @@ class StreamSession:
             context.propose(Restore(definition.resume, context.clock_ns, is_group))
             self.restart()
         else:
-            self._listener.on_session_opened(definition.config)
-            self.backlog, self._definition = self._listener.backlog, definition
+            self.backlog = self._listener.on_session_opened(definition.config)
+            self._definition = definition
             self._retry_s, self._retry_delay_s = inf, limits.FIRST_RETRY_S
 
     def _on_exists(self, position: LogPosition) -> None:

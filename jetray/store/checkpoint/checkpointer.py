@@ -13,11 +13,16 @@ from functools import partial
 from itertools import islice
 
 from msgspec import msgpack
-from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.store.checkpoint.compaction import CompactionPlan, reclaimable_bytes
-from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, Manifest, part_file
+from jetray.store.checkpoint.manifest import (
+    Checkpoint,
+    CheckpointState,
+    Manifest,
+    SegmentRow,
+    part_file,
+)
 from jetray.store.disk.files import INDEX, TAIL, StoreFiles, name_of, parse_name, unless_full
 from jetray.store.disk.interface import Disk
 from jetray.store.disk.tasks import Done, FatalDiskError, Task, TaskQueue
@@ -196,8 +201,8 @@ class Checkpointer:
         older = [segment for segment in log.segments if segment.file < state.anchor]
         segments = [segment for segment in older if segment.last_index > base_index]
         terms = log.terms_between(base_index, state.checkpoint.index)
-        manifest = state.manifest([*segments, log.segments[len(older)]], terms)
-        yield from self._write_manifest(state, manifest, parts, plan.tables, messages.marks)
+        rows = state.segment_rows([*segments, log.segments[len(older)]])
+        yield from self._write_manifest(state, rows, terms, parts, plan.tables, messages.marks)
         log.set_checkpoint(state.checkpoint.index, state.anchor)
         log.trim(base_index)
         kept, last_seq = set(plan.tables), state.last_seq
@@ -216,8 +221,8 @@ class Checkpointer:
         index, term = state.checkpoint.index, state.checkpoint.term
         try:
             yield self.tasks.sync([segment.name], True)
-            manifest = state.manifest([segment], [(index, term)])
-            yield from self._write_manifest(state, manifest, parts, tables, ErasureMarks())
+            rows, terms = state.segment_rows([segment]), [(index, term)]
+            yield from self._write_manifest(state, rows, terms, parts, tables, ErasureMarks())
         except OSError as error:
             raise FatalDiskError(*error.args) from error
         self._collected = None
@@ -228,12 +233,13 @@ class Checkpointer:
     def _write_manifest(
         self,
         state: CheckpointState,
-        manifest: Manifest,
+        segments: list[SegmentRow],
+        terms: list[tuple[int, int]],
         parts: Mapping[int, bytes],
         tables: Sequence[MessageTable],
         marks: ErasureMarks,
     ) -> Task[None]:
-        """Write new parts and index files, and then complete the manifest and publish it."""
+        """Write new parts and index files, and then the manifest, and publish it."""
         fresh: list[str] = []
         for file, data in parts.items():
             copies = part_file(self._disk, file)
@@ -245,8 +251,8 @@ class Checkpointer:
                 fresh.append(name_of(table.index_file, INDEX))
             if table.packed and table.file not in self._listed:
                 fresh.append(table.name)
-        manifest = replace(manifest, last_id=self.files.last_id, void_runs=self._void_runs)
-        manifest = state.with_messages(manifest, tables, marks)
+        last_id = self.files.last_id
+        manifest = state.manifest(tables, segments, terms, marks, last_id, self._void_runs)
         encoded, copies = msgpack.encode(manifest), self.manifest_file
         yield self.tasks.job(partial(copies.write, copies.staged, encoded))
         yield self.tasks.sync(fresh + copies.staged, bool(fresh))

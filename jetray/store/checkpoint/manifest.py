@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.store.disk.files import PART, name_of
@@ -105,20 +104,35 @@ class CheckpointState(Struct):
         live = table.count_in(self.live)
         return table.disk_bytes(live, self.live_bytes(table)) if live else 0
 
-    def manifest(self, segments: Sequence[Segment], terms: list[tuple[int, int]]) -> Manifest:
-        """Begin this state's manifest, for a log whose last segment here is the anchor."""
+    def segment_rows(self, segments: Sequence[Segment]) -> list[SegmentRow]:
+        """Describe the log up to this state. The last of these segments is the anchor."""
         rows = [SegmentRow(each.file, each.first_index, each.end) for each in segments[:-1]]
-        rows.append(SegmentRow(segments[-1].file, segments[-1].first_index, self.anchor_offset))
-        live = self.live.serialize()
-        return Manifest(self.checkpoint, live, self.last_seq, self.parts, [], rows, terms, {}, 0)
+        return [*rows, SegmentRow(segments[-1].file, segments[-1].first_index, self.anchor_offset)]
 
-    def with_messages(
-        self, manifest: Manifest, tables: Sequence[MessageTable], marks: ErasureMarks
+    def manifest(
+        self,
+        tables: Sequence[MessageTable],
+        segments: list[SegmentRow],
+        terms: list[tuple[int, int]],
+        marks: ErasureMarks,
+        last_id: int,
+        void_runs: dict[int, list[int]],
     ) -> Manifest:
-        """Add the tables, whose index files must be written by now, and the erasure marks."""
-        rows, erased = list(map(self._row, tables)), self._encode_marks(marks.erased)
-        purged, strays = self._encode_marks(marks.purged), marks.stray_copies
-        return replace(manifest, tables=rows, erased=erased, purged=purged, stray_copies=strays)
+        """Describe this state. The tables' index files must be written by now."""
+        return Manifest(
+            self.checkpoint,
+            self.live.serialize(),
+            self.last_seq,
+            self.parts,
+            list(map(self._row, tables)),
+            segments,
+            terms,
+            self._encode_marks(marks.erased),
+            last_id,
+            void_runs,
+            self._encode_marks(marks.purged),
+            marks.stray_copies,
+        )
 
     def _row(self, table: MessageTable) -> TableRow:
         last = self.messages_in(table) - 1

@@ -17,7 +17,6 @@ from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import REPLAY_FAILED
 from jetray.protocol.publish_headers import without_status
 from jetray.protocol.subjects import is_valid_literal, matches
-from jetray.protocol.transforms import Transform
 from jetray.replica.machine import ReplicaContext
 from jetray.replica.step_down import step_down
 from jetray.stream.api import gets
@@ -27,6 +26,7 @@ from jetray.stream.jobs import Sliced, Wait, retrying
 from jetray.stream.sources.fetcher import SourceFetcher
 from jetray.stream.state import search
 from jetray.stream.state.entries import EraseMessage, removal
+from jetray.stream.stored_subjects import own_transform
 from jetray.stream.write.admission import Admission
 from jetray.stream.write.incoming import single_write
 from jetray.wire.api_bodies import RepublishRequest
@@ -159,7 +159,7 @@ def once_committed(replica: ReplicaContext, result: Result) -> Deferred:
 def _check_subject(config: stream_api.StreamConfig, subject: bytes) -> None:
     """Refuse a subject that no publish could have stored, since only publishes were permitted."""
     filters = [each.encode() for each in config.subjects]
-    if filters and (rule := config.subject_transform) and rule.dest:
-        filters.append(Transform(rule.src, rule.dest).result_filter)
+    if filters and (own := own_transform(config)):
+        filters.append(own.result_filter)
     if not is_valid_literal(subject) or not any(matches(each, subject) for each in filters):
         raise REPLAY_FAILED(f"the stream does not listen to {subject.decode(errors='replace')}")

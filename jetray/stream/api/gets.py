@@ -209,8 +209,7 @@ def _send_messages(
             wanted = islice(seqs.iter_equal_or_larger(last_seq + 1), min(count, _TURN_MESSAGES))
             read = messages.read(list(wanted), _TURN_BYTES)
             headers: list[bytes] = []
-            columns = (read.seqs, read.times, read.subjects, read.headers, read.payloads)
-            for seq, time_ns, subject, header, payload in zip(*columns, strict=True):
+            for seq, time_ns, subject, header, payload in zip(*read.columns, strict=True):
                 left, count = left - 1, count - 1
                 header_out = _with_get_headers(header, name, subject, seq, time_ns)
                 if several:

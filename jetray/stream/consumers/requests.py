@@ -12,7 +12,6 @@ from msgspec.structs import asdict, replace
 from jetray.protocol.api import consumer_api, errors
 from jetray.protocol.api.api_json import NO_TIME, decode_request, require_empty
 from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
-from jetray.protocol.api.errors import ApiError
 from jetray.protocol.subjects import overlap
 from jetray.stream.consumers.group_keys import check_key
 from jetray.stream.consumers.proposer import RegistryProposer
@@ -47,10 +46,7 @@ class RegistryRequests:
     def handle(self, gateway: Address, request: ApiRequest) -> None:
         """Act on a request now, and respond once all that has been proposed has applied."""
         call, send = self._calls[request.action], partial(self._replica.send_to_gateway, gateway)
-        try:
-            result = call.handler(request)
-        except ApiError as error:
-            result = error
+        result = call.run(request)
         # A location is no response of the API's: the gateway goes on to ask the consumer.
         body = json.encode(result) if isinstance(result, Struct) else call.encode(result)
         respond = partial(send, ApiResponse(request.id, body))

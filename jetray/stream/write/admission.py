@@ -18,6 +18,7 @@ from jetray.stream.jobs import RetryLater
 from jetray.stream.state import dedupe
 from jetray.stream.state.contents import Columns
 from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.stored_subjects import own_transform
 from jetray.stream.write import schedules
 from jetray.stream.write.counters import Counters
 from jetray.stream.write.discard_new import DiscardNew
@@ -50,8 +51,7 @@ class Admission:
         self._counters = Counters(stream.contents, self.last_seqs)
 
     def on_configured(self) -> None:
-        rule, random = self._contents.config.subject_transform, self._replica.random
-        self._transform = Transform(rule.src, rule.dest, random) if rule and rule.dest else None
+        self._transform = own_transform(self._contents.config, self._replica.random)
 
     def transformed(self, subjects: list[bytes]) -> list[bytes]:
         """Apply the stream's `subject_transform`, once, to subjects that come from outside it."""
