@@ -216,7 +216,7 @@ class Gateway:
             self.leader_table.update(sender, message)
             if self._transport.locate(sender) is not None:
                 self._listed.add(sender)
-        else:
+        elif isinstance(message, wire.WatchPushInterest):
             self._push_interest.on_watch(sender, self._transport.locate(sender), message)
 
     def _route_deliveries(

@@ -27,6 +27,18 @@ class Publishes(_Wire, tag="Publishes"):
     payloads: list[bytes]
 
 
+class Gets(_Wire, tag="Gets"):
+    """Direct gets of the last message on each of these literal subjects.
+
+    A replica answers with `GetResults`. One that cannot sends an `ApiResponse` with this id, whose
+    body is an error, or None if the gets may be sent again.
+    """
+
+    id: int
+    subjects: list[bytes]
+    replies: list[bytes]
+
+
 class Acks(_Wire, tag="Acks"):
     """Messages for a consumer on its `$JS.ACK.` and `$JS.FC.` subjects."""
 
@@ -132,6 +144,14 @@ class Replies(_Wire, tag="Replies"):
     replies: list[bytes] | None = None
 
 
+class GetResults(_Wire, tag="GetResults"):
+    """The answers to the next of a `Gets`, in order. Large ones come in several parts."""
+
+    id: int
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
 class Deliveries(_Wire, tag="Deliveries"):
     """Messages for the subscribers of `to`, which are shown with their own subjects."""
 
@@ -212,6 +232,7 @@ class LeaderClaim(Struct, frozen=True, array_like=True):
     copied_streams: tuple[str, ...] = field(name="origins", default=())
     # Filters for the other subjects that its sources and its transform store in it.
     imported_subjects: tuple[bytes, ...] = field(name="brings", default=())
+    local_reads: bool = False  # any of a stream's replicas may answer a direct get
 
 
 class LeaderClaims(_Wire, tag="Routes"):
@@ -223,8 +244,8 @@ class LeaderClaims(_Wire, tag="Routes"):
 
 
 _ToConsumer = Acks | Pulls | CancelPulls | Undelivered | ListInboxes | PushInterestUpdate
-ToMachine = Publishes | _ToConsumer | ApiRequest
+ToMachine = Publishes | Gets | _ToConsumer | ApiRequest
 ToReplica = ToMachine | FlowProbe
-_ToClients = Replies | Deliveries | MultiDeliveries
+_ToClients = Replies | GetResults | Deliveries | MultiDeliveries
 _FromConsumer = WatchPushInterest | InboxesInUse
 ToGateway = _ToClients | ForwardToStream | ApiResponse | FlowAck | LeaderClaims | _FromConsumer
