@@ -116,8 +116,7 @@ class Actor:
         (self.gateway or self.replicas).on_directory_changed()
 
     def flush(self) -> None:
-        if self.gateway is None:
-            self.replicas.flush()
+        (self.gateway or self.replicas).flush()
 
     async def _register(self) -> None:
         """Link to the node actor, or to its successor, and tell it what this actor holds."""
@@ -207,7 +206,12 @@ class Actor:
         )
         transport = self.transport
         self.gateway = Gateway(
-            transport.actor, transport, settings, self._catalog, self._create_api
+            transport.actor,
+            transport,
+            settings,
+            self._catalog,
+            self._create_api,
+            transport.schedule_flush,
         )
         self._applied_auth_revision = self._auth.revision
         self.scope.spawn(self._run_gateway(self.gateway))

@@ -5,6 +5,7 @@ A gateway keeps nothing durable, so it can be replaced at any moment.
 
 import asyncio
 import socket
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import msgpack
@@ -50,6 +51,7 @@ class Gateway:
         settings: GatewaySettings,
         catalog: Catalog,
         api: ApiFactory,
+        schedule_flush: Callable[[], None],
     ) -> None:
         self.port = settings.port
         self._transport, self._settings = transport, settings
@@ -60,7 +62,7 @@ class Gateway:
         self._windows = windows = FlowWindows(settings.limits.window_bytes)
 
         # The rest of the cluster, and other servers.
-        self._leaders = leaders = LeaderSinks(address, transport, accounts, windows)
+        self._leaders = leaders = LeaderSinks(address, transport, accounts, windows, schedule_flush)
         self.leader_table = leaders.leader_table
         self._inbound = inbound = InboundQueue(accounts, leaders)
         self._push_interest = PushInterestTracker(accounts, leaders.send)
@@ -73,9 +75,7 @@ class Gateway:
         self._info = info = GatewayInfo(address, settings, auth)
         self.clients = clients = ClientRegistry(settings.limits, auth)
         new_session = partial(Session, auth, accounts, leaders, clients.totals, effects_of)
-        self.new_connection = partial(
-            Connection, clients, auth, info, leaders, peers, windows, new_session
-        )
+        self.new_connection = partial(Connection, clients, auth, info, peers, windows, new_session)
 
         # The API.
         forward = partial(self._on_replica_message, address)
@@ -174,6 +174,11 @@ class Gateway:
             self._peers.on_envelope(envelope)
         else:
             self._api.deliver(envelope)
+
+    def flush(self) -> None:
+        """End a loop turn: send each leader the messages that were gathered for it."""
+        if self._leaders.unsent:
+            self._leaders.flush()
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
         if not up:

@@ -35,6 +35,7 @@ API_BURST = 4_096  # calls that it may make at once before that rate applies
 SHORTEST_WAIT_S = 0.001  # uvloop treats a shorter wait as none
 REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
 
+ENVELOPE_TARGET_BYTES = 1 << 20  # of messages gathered for one leader; past it, they are sent
 SPARE_INBOXES = 1_024  # listed for a consumer before it is asked which are still in use
 REPROBE_TICKS = 4  # between probes of a leader whose window is full
 

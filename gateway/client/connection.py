@@ -22,7 +22,6 @@ from jetray.gateway.client.read_gate import ReadGate
 from jetray.gateway.client.registry import ClientRegistry
 from jetray.gateway.client.session import Session
 from jetray.gateway.client.writer import ClientWriter
-from jetray.gateway.cluster.leader_sinks import LeaderSinks
 from jetray.gateway.cluster.peers import PeerGateways
 from jetray.gateway.limits import LINGER_S, TURN_CHECKS, TURN_INBOXES, TURN_S
 from jetray.gateway.routing.flow_window import FlowWindows
@@ -48,13 +47,12 @@ class Connection(asyncio.Protocol):
         clients: ClientRegistry,
         auth: LiveAuth,
         info: GatewayInfo,
-        leaders: LeaderSinks,
         peers: PeerGateways,
         windows: FlowWindows,
         new_session: Callable[[int, ClientWriter, ReadGate, Identity], Session],
     ) -> None:
         self._clients, self._auth, self._info = clients, auth, info
-        self._leaders, self._peers, self._full_windows = leaders, peers, windows.full
+        self._peers, self._full_windows = peers, windows.full
         self._new_session = new_session
         self._limits = limits = clients.limits
         self.id = next(clients.ids)
@@ -235,9 +233,6 @@ class Connection(asyncio.Protocol):
                     reading.resume()
         except framing.ProtocolError as error:
             self.close(str(error))
-        finally:
-            if self._leaders.unsent:
-                self._leaders.flush()
 
     def _run_parsed(self, operation: Operation) -> None:
         if isinstance(operation, MessageBatch) and self._read_ahead(operation):

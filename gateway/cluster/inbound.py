@@ -56,8 +56,6 @@ class InboundQueue:
         routing.deliver()
         if routing.unmatched and reach == DELIVERED:
             self._leaders.return_undelivered(routed, routing.unmatched)
-        if self._leaders.unsent:
-            self._leaders.flush()
 
     def _drain(self) -> None:
         """Run queued jobs until one requeues its remainder, and so schedules the next turn."""

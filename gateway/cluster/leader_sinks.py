@@ -1,9 +1,11 @@
 """The sinks that carry publishes, acks and pulls to the leaders of streams and consumers.
 
 A leader's subscribers are in the sublist exactly while its claim holds the name. Nothing sent to a
-leader overtakes a message that was routed earlier.
+leader overtakes a message that was routed earlier. The messages of all connections are gathered
+until the loop turn ends, so that a leader gets one envelope of each kind.
 """
 
+from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
 
@@ -11,7 +13,7 @@ from msgspec import msgpack
 
 from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.gateway.cluster.pull_inboxes import PullInboxes, find_subscriber
-from jetray.gateway.limits import REPROBE_TICKS
+from jetray.gateway.limits import ENVELOPE_TARGET_BYTES, REPROBE_TICKS
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.flow_window import FlowWindow, FlowWindows
 from jetray.gateway.routing.router import PULL_PREFIX
@@ -31,30 +33,33 @@ class LeaderSinks:
     """Keeps sinks and a flow window for each leader in the `LeaderTable`."""
 
     def __init__(
-        self, address: Address, transport: Transport, accounts: Accounts, windows: FlowWindows
+        self,
+        address: Address,
+        transport: Transport,
+        accounts: Accounts,
+        windows: FlowWindows,
+        schedule_flush: Callable[[], None],
     ) -> None:
         self.leader_table = LeaderTable(self._on_claim_changed)
         self.pull_inboxes = PullInboxes(accounts, self.leader_table, self.send)
         self.unsent: dict[_LeaderSink, None] = {}  # the sinks that have buffered messages
-        self.accounts, self.windows = accounts, windows
+        self.accounts, self.windows, self.schedule_flush = accounts, windows, schedule_flush
         self._address, self._transport = address, transport
         self._leaders: dict[str, _LeaderLink] = {}  # by Raft group
         self._leader_windows: set[FlowWindow] = set()
 
     def flush(self) -> None:
-        """Send what the sinks have buffered. Code that routes calls this before it yields."""
+        """Send what the sinks have buffered."""
         unsent = sorted(self.unsent, key=_kind)
         self.unsent.clear()
         for sink in unsent:
             sink.flush()
 
-    def send(self, to: Address, message: ToReplica) -> int:
-        """Send a struct to a replica, behind all routed messages. Returns its size in bytes."""
+    def send(self, to: Address, message: ToReplica) -> None:
+        """Send a struct to a replica, behind all routed messages."""
         if self.unsent:
             self.flush()
-        data = _encode(message)
-        self._transport.send(Envelope(to, self._address, Channel.CLIENT, data))
-        return len(data)
+        self._transport.send(Envelope(to, self._address, Channel.CLIENT, _encode(message)))
 
     def on_flow_ack(self, sender: Address, mark: int) -> None:
         leader = self._leaders.get(sender.mailbox)
@@ -85,6 +90,7 @@ class LeaderSinks:
     def _on_claim_changed(self, old: LeaderClaim | None, new: LeaderClaim | None) -> None:
         """Take the old leader's subscribers out of the sublist, and put the new one's in."""
         if old is not None:
+            self.flush()
             leader = self._leaders.pop(old.raft_group)
             for subscriber in leader.subscribers:
                 leader.sublist.remove(subscriber)
@@ -120,15 +126,15 @@ class _LeaderLink:
                 Subscriber(pulls, PULL_PREFIX + names),
             ]
 
-    def send(self, message: ToReplica, messages: int) -> None:
-        self.window.on_sent(self.leaders.send(self.address, message), messages)
+    def send(self, message: ToReplica) -> None:
+        self.leaders.send(self.address, message)
 
     def _send_probe(self, mark: int) -> None:
         self.leaders.send(self.address, wire.FlowProbe(mark))
 
 
 class _LeaderSink:
-    """Buffers messages until `flush`, so that one socket read becomes one envelope."""
+    """Buffers messages until `flush`, so that one loop turn makes one envelope."""
 
     kind: int
 
@@ -137,14 +143,29 @@ class _LeaderSink:
         self._leader = leader
         self._unsent = leader.leaders.unsent
         self._batches: list[MessageBatch] = []
+        self._size_bytes = 0
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        self._batches.append(gather(routed.batch, spans))
+        self._add_batch(gather(routed.batch, spans))
+
+    def _add_batch(self, batch: MessageBatch) -> None:
+        self._batches.append(batch)
+        columns = chain(batch.subjects, batch.replies, batch.headers, batch.payloads)
+        self._on_buffered(sum(map(len, columns)), len(batch.subjects))
+
+    def _on_buffered(self, size_bytes: int, messages: int) -> None:
+        leaders = self._leader.leaders
+        if not self._unsent:
+            leaders.schedule_flush()
+        self._size_bytes = size_bytes + (self._size_bytes if self in self._unsent else 0)
         self._unsent[self] = None
+        if self._size_bytes >= ENVELOPE_TARGET_BYTES:
+            leaders.flush()
+        self.window.on_sent(size_bytes, messages)
 
     def flush(self) -> None:
         batch, self._batches = concatenate(self._batches), []
-        self._leader.send(self._to_wire(batch), len(batch.subjects))
+        self._leader.send(self._to_wire(batch))
 
     def _to_wire(self, batch: MessageBatch) -> ToReplica:
         raise NotImplementedError
@@ -167,18 +188,18 @@ class _AckSink(_LeaderSink):
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         batch = gather(routed.batch, spans)
         if any(batch.replies) and routed.origin and ACK_NEXT in b"".join(batch.payloads):
-            batch = self._split_off_pulls(batch, routed.origin)
-        self._batches.append(batch)
-        self._unsent[self] = None
+            self._add_with_pulls(batch, routed.origin)
+        else:
+            self._add_batch(batch)
 
-    def _split_off_pulls(self, batch: MessageBatch, client: Origin) -> MessageBatch:
+    def _add_with_pulls(self, batch: MessageBatch, client: Origin) -> None:
         """Split each `+NXT` into an ack with no reply subject, and an ordinary pull."""
-        replies = list(batch.replies)
-        for at, payload in enumerate(batch.payloads):
-            if replies[at] and payload.startswith(ACK_NEXT):
-                self._pulls.add(client, replies[at], payload.removeprefix(ACK_NEXT))
-                replies[at] = b""
-        return MessageBatch(batch.subjects, replies, batch.headers, batch.payloads)
+        rows = list(zip(batch.replies, batch.payloads, strict=True))
+        replies = [b"" if payload.startswith(ACK_NEXT) else reply for reply, payload in rows]
+        self._add_batch(MessageBatch(batch.subjects, replies, batch.headers, batch.payloads))
+        for reply, payload in rows:
+            if reply and payload.startswith(ACK_NEXT):
+                self._pulls.add(client, reply, payload.removeprefix(ACK_NEXT))
 
     def _to_wire(self, batch: MessageBatch) -> ToReplica:
         return wire.Acks(batch.subjects, batch.replies, batch.payloads)
@@ -216,9 +237,9 @@ class _PullSink(_LeaderSink):
         pulls.subscriptions.append(own.id if own else 0)
         pulls.replies.append(inbox)
         pulls.payloads.append(body)
-        self._unsent[self] = None
+        self._on_buffered(len(inbox) + len(body), 1)
 
     def flush(self) -> None:
         pulls, self._pulls = self._pulls, wire.Pulls([], [], [], [])
-        self._leader.send(pulls, len(pulls.clients))
+        self._leader.send(pulls)
         self._inboxes.prune_if_many(self._leader.address)

@@ -93,7 +93,12 @@ def _auth_config():
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
     gateway = Gateway(
-        ADDRESS, None, GatewaySettings(name="n1", auth=_auth_config()), Catalog(), RecordingApi
+        ADDRESS,
+        None,
+        GatewaySettings(name="n1", auth=_auth_config()),
+        Catalog(),
+        RecordingApi,
+        lambda: None,
     )
     (other, to_other), (guest, to_guest) = [
         (gateway.new_connection(), RecordingTransport()) for _ in range(2)

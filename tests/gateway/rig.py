@@ -108,7 +108,7 @@ class Rig(Server):
         settings = GatewaySettings(
             name=address.node, port=0, auth=self._admission, limits=self._limits
         )
-        gateway = Gateway(address, self, settings, Catalog(), self._api)
+        gateway = Gateway(address, self, settings, Catalog(), self._api, self.schedule_flush)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.addresses.append(address)
@@ -161,6 +161,13 @@ class Rig(Server):
             self._replicas[envelope.to].inbox.put_nowait(message)
         elif envelope.to in self.addresses:
             asyncio.get_running_loop().call_soon(self._arrive, envelope)
+
+    def schedule_flush(self):
+        asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self):
+        for gateway in self.running:
+            gateway.flush()
 
     def locate(self, address):
         if address in self.unlisted:
