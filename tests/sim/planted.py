@@ -134,7 +134,7 @@ def store_does_not_sync_its_directory(sound):
     return lambda files, names, directory, done: sound(files, names, False, done)
 
 
-@bug("streams", "is stored twice|S differs", MessageIds, "load")
+@bug("streams", "is stored twice|S1 differs", MessageIds, "load")
 def stream_forgets_message_ids_on_restart(sound):
     return lambda ids, part: None
 

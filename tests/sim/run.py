@@ -32,8 +32,11 @@ def simulate(scenario, seed, trace=None, trace_envelopes=False, brief=False):
     world = World(f"{scenario} {seed}" + " brief" * brief, trace, trace_envelopes, brief)
     failure, start_s = None, time.process_time()
     try:
-        with _logging_to(world), _without_gc():
-            SCENARIOS[scenario](world).run()
+        with _logging_to(world), without_gc():
+            try:
+                SCENARIOS[scenario](world).run()
+            finally:
+                world.end()
     except Violation as violation:
         failure = f"at {world.now_s:.3f} s, {violation}"
     except Exception as error:  # in a real actor this would end the process
@@ -44,7 +47,7 @@ def simulate(scenario, seed, trace=None, trace_envelopes=False, brief=False):
 
 
 @contextmanager
-def _without_gc():
+def without_gc():
     """Nearly all the cycles that a run makes live until it ends."""
     gc.disable()
     try:
@@ -56,7 +59,13 @@ def _without_gc():
 @contextmanager
 def _logging_to(world):
     handler, logger = logging.Handler(), logging.getLogger("jetray")
-    handler.emit = lambda record: world.log(f"log: {record.getMessage()}")
+
+    def emit(record):
+        world.log(f"log: {record.getMessage()}")
+        if record.exc_info and record.name.startswith("jetray.gateway"):
+            raise record.exc_info[1]  # from an API call's handler, which the gateway survives
+
+    handler.emit = emit
     propagate, logger.propagate = logger.propagate, False
     logger.addHandler(handler)
     try:

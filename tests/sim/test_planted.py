@@ -7,6 +7,8 @@ import pytest
 from tests.sim.planted import BUGS
 from tests.sim.run import simulate
 
+pytestmark = pytest.mark.interpreted
+
 MOST_SEEDS = 2000
 
 

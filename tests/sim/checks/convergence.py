@@ -115,7 +115,7 @@ def check_equal(cluster, group, state_of):
     for node, other in others:
         if stored(one) != stored(other):
             raise Violation(f"{group} has other messages on {node.id} than on {first.id}")
-        ours, theirs = state_of(one.driver.machine), state_of(other.driver.machine)
+        ours, theirs = (state_of(cluster.machine(group, each)) for each in (first, node))
         if ours != theirs:
             raise Violation(f"{group} differs: {ours} on {first.id}, {theirs} on {node.id}")
 

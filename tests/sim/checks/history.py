@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 
+from msgspec import msgpack
+
+from jetray.wire.envelope import Address, Channel
+from jetray.wire.gateway import Publishes
+from tests.sim.fakes.network import kind_of
 from tests.sim.fakes.world import Violation
+
+_decode_publishes = msgpack.Decoder(Publishes).decode
 
 
 @dataclass(eq=False)
@@ -14,7 +21,9 @@ class Write:
     header: bytes
     payload: bytes  # no two writes have the same
     sent_s: float
-    attempts: list = field(default_factory=list)  # (gateway, replica) for each time it was sent
+    # For each time it was sent: the connection, or the batch, whose order it must keep.
+    attempts: list = field(default_factory=list)
+    leader: Address | None = None  # where a gateway last sent it
     seq: int | None = None
     acked_s: float = inf
     refusals: int = 0
@@ -51,6 +60,13 @@ class History:
         write = Write(number, subject, header, b"%d %s" % (number, filler), self._world.now_s)
         self.writes[write.payload] = write
         return write
+
+    def on_envelope(self, process, envelope):
+        """Note the leader that a gateway sends each write to, which its client cannot know."""
+        if envelope.channel == Channel.CLIENT and kind_of(envelope) == "Publishes":
+            for payload in _decode_publishes(envelope.data).payloads:
+                if write := self.writes.get(payload):
+                    write.leader = envelope.to
 
     def acked(self, write, seq):
         if write.seq is None:
@@ -107,10 +123,11 @@ class History:
         last = {}
         for write in acked:
             if len(write.attempts) == 1:
-                before = last.get(write.attempts[0])
+                way = write.attempts[0], write.leader
+                before = last.get(way)
                 if before is not None and before.seq > write.seq:
                     raise Violation(f"{write} overtook {before} on the way to one leader")
-                last[write.attempts[0]] = write
+                last[way] = write
         # Linearizable: whatever begins after a sequence was shown to anyone sees it too.
         events = [(write.sent_s, 0, write.seq - 1, write) for write in acked]
         events += [(write.acked_s, 1, write.seq, write) for write in acked]

@@ -39,6 +39,22 @@ class GroupRecord:
         return max(self.epochs.values())
 
 
+class CheckedMachine:
+    """Passes every call on to `inner`, and each entry through `apply`.
+
+    It is a wrapper because the methods of a compiled class cannot be replaced.
+    """
+
+    def __init__(self, inner, apply):
+        self.inner, self.apply = inner, apply
+
+    def __getattr__(self, name):
+        value = getattr(self.inner, name)
+        if callable(value):
+            setattr(self, name, value)
+        return value
+
+
 class Invariants:
     def __init__(self, world, network):
         self.groups = defaultdict(GroupRecord)
@@ -69,8 +85,7 @@ class Invariants:
                 for check in self.after_apply:
                     check(machine, replica, entry)
 
-            machine.apply = checked_apply
-            return machine
+            return CheckedMachine(machine, checked_apply)
 
         return make
 

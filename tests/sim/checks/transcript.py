@@ -1,7 +1,6 @@
 """Every message that a stream has ever shown, taken down as its replicas apply their logs."""
 
 from collections import defaultdict
-from weakref import WeakKeyDictionary
 
 from jetray.raft.entry import EntryKind
 from jetray.store.format.run import decode_run
@@ -17,7 +16,7 @@ class Transcript:
         self.on_voided = []  # called with the number of runs that a new leader has cut off
         self._stream = stream
         self._shown = defaultdict(dict)  # epoch: {sequence: (subject, header, payload)}
-        self._unshown = WeakKeyDictionary()  # machine: runs
+        self._unshown = {}  # machine: runs
         cluster.invariants.after_apply.append(self._applied)
 
     def message(self, epoch, seq):

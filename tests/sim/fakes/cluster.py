@@ -47,7 +47,8 @@ class Actor(Process):
 
     def end_turn(self):
         self.host.flush()
-        self.cluster.invariants.inspect(self)
+        if self.cluster.invariants:
+            self.cluster.invariants.inspect(self)
         return self.host.deadline_s
 
 
@@ -158,14 +159,15 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, world, nodes, machines, limits):
+    def __init__(self, world, nodes, machines, limits, checked=True):
         self.monotonic_origins_s = {}  # by node: its processes share one monotonic clock
         self.world = world
         self.limits = limits
         self.network = Network(world)
-        self.invariants = Invariants(world, self.network)
+        self.invariants = invariants = Invariants(world, self.network) if checked else None
         self.machines = {
-            kind: self.invariants.checked_factory(make) for kind, make in machines.items()
+            kind: invariants.checked_factory(make) if checked else make
+            for kind, make in machines.items()
         }
         self.processes = {}  # by address, the dead too
         self.turn_s = world.spread(0.00002, 0.001)
@@ -200,7 +202,7 @@ class Cluster:
         return max(terms, key=terms.get, default=None)
 
     def machine(self, group, node=None):
-        return (node or self.leader(group)).replica(group).driver.machine
+        return (node or self.leader(group)).replica(group).driver.machine.inner
 
     def call(self, node, group, event):
         """Pass an event to a replica's driver, on its actor's loop."""

@@ -42,6 +42,7 @@ class Volume:
     def __init__(self, world):
         self.files = {}
         self.changes = 0  # numbers every write, truncation and change of name
+        self.syncs = 0
         self.synced_since_power_loss = False
         self._world = world
         self._durable = {}
@@ -201,6 +202,7 @@ class Mount:
         world, volume = self._world, self._volume
         files = [volume.files.get(name) for name in names]
         takes_s = self._drive.sync_s * world.random.uniform(0.3, 2)
+        volume.syncs += 1
         self._synced_s = max(self._synced_s, world.now_s + takes_s)
         world.at(self._synced_s, self._finish_sync, files, directory, volume.changes, done)
 

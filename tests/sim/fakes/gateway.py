@@ -1,123 +1,103 @@
-"""Where simulated clients meet the cluster: it keeps claims, and speaks `wire/gateway.py`."""
+"""The process that runs a real gateway, on a simulated event loop and simulated sockets."""
 
-from itertools import count
+from msgspec import json
 
-from msgspec import json, msgpack
-
-from jetray.protocol.subjects import matches
-from jetray.wire.envelope import Address, Channel, Envelope
-from jetray.wire.gateway import (
-    Acks,
-    ApiRequest,
-    ApiResponse,
-    Deliveries,
-    ForwardToStream,
-    LeaderClaims,
-    MultiDeliveries,
-    Publishes,
-    PushInterestUpdate,
-    Replies,
-    ToGateway,
-    WatchPushInterest,
-)
+from jetray.gateway.api import call_table
+from jetray.gateway.api.dispatch import ApiDispatcher
+from jetray.gateway.api.replica_client import Query
+from jetray.gateway.auth.config import DEFAULT_ACCOUNT
+from jetray.gateway.client import connection
+from jetray.gateway.gateway import Gateway
+from jetray.gateway.limits import Limits
+from jetray.gateway.settings import GatewaySettings
+from jetray.meta.catalog.catalog import Catalog
+from jetray.meta.machine import MetaMachine
+from jetray.wire.api_call import declared_in
+from tests.sim.fakes.event_loop import EventLoop
 from tests.sim.fakes.process import GATEWAY_MAILBOX, Process
 
-ACCOUNT = "$G"
+ACCOUNT = DEFAULT_ACCOUNT
 
-_decode = msgpack.Decoder(ToGateway).decode
+_OWNERS = *call_table.OF_STREAM, *call_table.OF_CONSUMER, *call_table.OF_META, MetaMachine
+_CALLS = {call.action: call for call in declared_in(*_OWNERS)}
+_DEFAULT_LIMITS = Limits()
 
 
-class Gateway(Process):
-    """It shares its node's partitions and none of its deaths, so clients remember what they saw."""
+class GatewayActor(Process):
+    """It shares its node's partitions and none of its deaths, so clients remember what they saw.
 
-    def __init__(self, node):
+    A share `cut_share` of the reads from its clients end at a random byte.
+    """
+
+    def __init__(self, node, limits=_DEFAULT_LIMITS, cut_share=0.0):
         super().__init__(node, GATEWAY_MAILBOX)
+        self.limits, self.cut_share = limits, cut_share
+        self.connection_count = 0
+        self._flush_scheduled = False
+        self._loop = EventLoop(lambda: self._origin_s + self.world.now_s)
+        settings = GatewaySettings(name=self.node_name(node.id), limits=limits)
+        with self._loop:
+            self.gateway = Gateway(
+                self.address, self, settings, Catalog(), self._create_api, self.schedule_flush
+            )
+            self.gateway._tick()
+        self.on_link_changed = self.gateway.on_link_changed
+        self.on_directory_changed = self.gateway.on_directory_changed
         node.permanent[GATEWAY_MAILBOX] = self
         node.publish()
-        self._claims = {}  # actor: {group: claim}
-        self._inboxes = {}
-        self._requests = {}
-        self._ids = count(1)
+        self.world.on_end.append(self._end)
+
+    def accept(self, socket):
+        def connect():
+            socket.protocol = self.gateway.new_connection()
+            socket.protocol.connection_made(socket)
+
+        self.connection_count += 1
+        self.call_soon(connect)
 
     def leader(self, group):
-        claims = [
-            (each[group].term, actor) for actor, each in self._claims.items() if group in each
-        ]
-        return Address(max(claims)[1].node, group) if claims else None
-
-    def inbox(self, handler):
-        """A new reply subject. `handler` gets (subject, reply, header, payload)."""
-        subject = b"_INBOX.%s.%d" % (self.node.id.encode(), next(self._ids))
-        self._inboxes[subject] = handler
-        return subject
-
-    def forward(self, group, message):
-        """Returns where it was sent, or None if the group has no known leader."""
-        to = self.leader(group)
-        if to is not None:
-            self.send_struct(to, Channel.CLIENT, message)
-        return to
-
-    def publish(self, subject, reply, header, payload):
-        """Route a message by its subject: to an inbox, a consumer or a stream."""
-        if subject in self._inboxes:
-            self._inboxes[subject](subject, reply, header, payload)
-            return
-        for claim in self._all_claims():
-            if subject.startswith(f"$JS.ACK.{claim.stream}.{claim.consumer}.".encode()):
-                self.forward(claim.raft_group, Acks([subject], [reply], [payload]))
-                return
-            if any(matches(each, subject) for each in claim.subjects):
-                self.forward(claim.raft_group, Publishes([subject], [reply], [header], [payload]))
-                return
+        return self.gateway.leader_table.leader(group)
 
     def request(self, group, action, names, body, answered):
-        """`answered` gets the decoded answer, if a leader ever gives one."""
+        """Ask a group's leader once, behind all that has been routed. Returns its address, if any.
+
+        `answered` gets the decoded answer, if the leader gives one.
+        """
         if to := self.leader(group):
             self.request_at(to, action, names, b"" if body is None else json.encode(body), answered)
         return to
 
     def request_at(self, to, action, names, body, answered):
-        id_ = next(self._ids)
-        self._requests[id_] = answered
-        self.send_struct(to, Channel.CLIENT, ApiRequest(id_, action, ACCOUNT, names, body))
+        def done(sent):
+            if not sent.exception() and sent.result() is not None:
+                self.world.after(0, answered, json.decode(sent.result()))
 
-    def _all_claims(self):
-        return [claim for claims in self._claims.values() for claim in claims.values()]
-
-    def on_link_changed(self, actor, up):
-        if not up:
-            self._claims.pop(actor, None)
+        query = Query(_CALLS[action], ACCOUNT, names, body)
+        self.call_soon(lambda: self._replicas.request(to, query).add_done_callback(done))
 
     def deliver(self, envelope):
-        message = _decode(envelope.data)
-        if isinstance(message, LeaderClaims):
-            claims = {} if message.complete else self._claims.get(envelope.sender, {})
-            claims.update({claim.raft_group: claim for claim in message.claimed})
-            for group in message.withdrawn:
-                claims.pop(group, None)
-            self._claims[envelope.sender] = claims
-        elif isinstance(message, ApiResponse):
-            answered = self._requests.pop(message.id)
-            if message.body is not None:
-                answered(json.decode(message.body))
-        elif isinstance(message, WatchPushInterest):
-            if message.on:
-                interest = PushInterestUpdate(message.subject, message.subject in self._inboxes, [])
-                self.send_struct(envelope.sender, Channel.CLIENT, interest)
-        elif isinstance(message, ForwardToStream):
-            claims = [each for each in self._all_claims() if each.kind == "stream"]
-            for claim in [each for each in claims if each.stream == message.stream][:1]:
-                to = self.leader(claim.raft_group)
-                self.send(Envelope(to, envelope.sender, Channel.MACHINE, message.data))
-        elif isinstance(message, Replies):
-            blanks = [b""] * len(message.subjects)
-            replies, headers = message.replies or blanks, message.headers or blanks
-            for each in zip(message.subjects, replies, headers, message.payloads, strict=True):
-                self.publish(*each)
-        elif isinstance(message, Deliveries | MultiDeliveries):
-            count = len(message.subjects)
-            inboxes = message.to if isinstance(message, MultiDeliveries) else [message.to] * count
-            columns = message.subjects, message.replies, message.headers, message.payloads
-            for inbox, *each in zip(inboxes, *columns, strict=True):
-                self._inboxes[inbox](*each)
+        self.schedule_flush()
+        self.gateway.deliver(envelope)
+
+    def schedule_flush(self):
+        self._flush_scheduled = True
+
+    def run_turn(self):
+        connection.perf_counter = self._loop.time
+        with self._loop:
+            return super().run_turn()
+
+    def end_turn(self):
+        self._loop.run_once()
+        if self._flush_scheduled:
+            self.gateway.flush()
+            self._flush_scheduled = False
+        return self._loop.deadline_s
+
+    def _create_api(self, context):
+        self._replicas = context.replicas
+        return ApiDispatcher(context)
+
+    def _end(self):
+        with self._loop:
+            self._loop.cancel_tasks()

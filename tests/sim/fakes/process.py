@@ -74,6 +74,14 @@ class Process:
             if changes <= 0:
                 raise Interrupted
 
+    def run_turn(self):
+        """Handle the events that have come. Returns how long until the next turn is needed."""
+        inbox, now = self._inbox, self.now
+        self.begin_turn(now)
+        for _ in range(len(inbox)):
+            inbox.popleft()()
+        return self.end_turn() - now.mono_s
+
     def _wake(self, at_s):
         if at_s < self._turn_s:
             self._turn_s = at_s = max(at_s, self.paused_until_s)
@@ -86,17 +94,16 @@ class Process:
         if at_s < self.paused_until_s:
             self._wake(at_s)
             return
-        inbox, now = self._inbox, self.now
-        self._busy_turns = 0 if inbox else self._busy_turns + 1
+        self._busy_turns = 0 if self._inbox else self._busy_turns + 1
+        self.world.running = self
         try:
-            self.begin_turn(now)
-            for _ in range(len(inbox)):
-                inbox.popleft()()
-            wait_s = self.end_turn() - now.mono_s
+            wait_s = self.run_turn()
         except Interrupted:
             self.world.reach("death within a turn")
             self.crash_point[1]()
             return
+        finally:
+            self.world.running = None
         if wait_s > 0:
             self._busy_turns = 0
         elif self._busy_turns > _SPIN_TURNS:

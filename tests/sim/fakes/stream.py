@@ -54,7 +54,8 @@ class FakeStream:
 
     def on_leader_start(self):
         self._proposed_seq = self._last_seq
-        self._replica.announce_claim(LeaderClaim(self._replica.address.mailbox, "stream"))
+        group = self._replica.address.mailbox
+        self._replica.announce_claim(LeaderClaim(group, "stream", ACCOUNT, group, "", (b"s.>",)))
 
     def on_leader_stop(self):
         self._answers.clear()

@@ -25,6 +25,8 @@ class World:
         self.now_s = 0.0
         self.reached = Counter()  # how often each rare path was taken
         self.digest = 0  # of every envelope and its time: equal in two runs only if they replay
+        self.running = None  # the process whose turn it is
+        self.on_end = []  # called when the run is over
         self.trace_envelopes = trace_envelopes
         self._trace = trace
         self._events = []
@@ -51,6 +53,10 @@ class World:
                 raise Overdue(f"{promise} within {within_s} s, but {reason}")
             self.advance(0.1)
         return self.now_s - start_s
+
+    def end(self):
+        for action in self.on_end:
+            action()
 
     def chance(self, probability):
         return self.random.random() < probability

@@ -1,7 +1,5 @@
 """Streams that keep a message only until it is acked: WorkQueue and interest retention."""
 
-from weakref import WeakKeyDictionary
-
 from pyroaring import BitMap64
 
 from tests.sim.fakes.world import Violation
@@ -16,7 +14,7 @@ class Queues(Consumers):
     retentions = ("workqueue", "workqueue", "interest", "interest")
 
     def begin(self):
-        self._live = WeakKeyDictionary()  # machine: what it held after its last entry
+        self._live = {}  # machine: what it held after its last entry
         self._removed = BitMap64()
         self._idler_seen = False
         super().begin()

@@ -53,8 +53,8 @@ class ReplayWorker(Worker):
             delivery.answered_s = self.world.now_s
         if answer == ACK:
             self.consumer.acked_replays.append(delivery)
-            inbox = self.gateway.inbox(partial(self._replay_confirmed, delivery))
-        self.gateway.publish(reply, inbox, b"", answer)
+            inbox = self.connection.inbox(partial(self._replay_confirmed, delivery))
+        self.connection.publish(reply, answer, reply=inbox)
 
     def _replay_confirmed(self, delivery, subject, reply, header, body):
         if not header:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from jetray.gateway.limits import Limits as GatewayLimits
 from jetray.raft.limits import Limits as RaftLimits
 from jetray.replica.limits import Limits
 from jetray.store.limits import Limits as StoreLimits
 from tests.sim.checks import convergence
 from tests.sim.checks.history import History
 from tests.sim.fakes.cluster import Cluster
-from tests.sim.fakes.gateway import Gateway
+from tests.sim.fakes.gateway import GatewayActor
 from tests.sim.fakes.meta import FakeMeta
 from tests.sim.fakes.stream import FakeStream
 from tests.sim.nemesis import Nemesis
@@ -79,8 +80,12 @@ class Replication:
         self.cluster = cluster = Cluster(world, nodes, self.machines(), tiny_limits(random))
         minority = random.sample(cluster.storage, (self.replicas - 1) // 2)
         self.faulty = minority if world.chance(0.5) else []
-        self.gateways = [Gateway(node) for node in random.sample(cluster.storage, nodes)]
-        self.stream = StreamUnderTest("S", "S", History(world))
+        limits, cut_share = self.gateway_limits(), random.choice([0, 0.1, 0.5])
+        self.gateways = [
+            GatewayActor(node, limits, cut_share) for node in random.sample(cluster.storage, nodes)
+        ]
+        self.stream = StreamUnderTest("S1", "S", History(world))
+        cluster.network.taps.append(self.stream.history.on_envelope)
         self.configs = [{}]  # every one that the stream has been given
         self.clients = []
         self.nemesis = None
@@ -113,6 +118,9 @@ class Replication:
 
     def machines(self):
         return {"stream": FakeStream}
+
+    def gateway_limits(self):
+        return GatewayLimits(window_bytes=self.random.choice([4000, 50_000, 8 << 20]))
 
     def begin(self):
         self.start_meta()

@@ -7,11 +7,16 @@ from math import inf
 from msgspec import json
 
 from jetray.protocol.headers import lookup
-from jetray.wire.gateway import Pulls
 from tests.sim.fakes.world import Violation
+from tests.sim.workload.connection import Connection
 from tests.sim.workload.stream_clients import Client
 
 ACK, NAK, TERM, PROGRESS = b"+ACK", b"-NAK", b"+TERM", b"+WPI"
+_INBOX_S = 2  # how long a worker usually keeps the inbox of a pull
+
+
+def pull_subject(stream, consumer):
+    return f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}".encode()
 
 
 @dataclass
@@ -81,8 +86,12 @@ class Worker(Client):
         random = self.random
         request = {"batch": 50 if self.diligent else random.choice([1, 3, 20])} | self.extras
         request |= random.choice([{"no_wait": True}, {"expires": 3 * 10**8}, {"expires": 10**9}])
-        inbox = self.gateway.inbox(partial(self._on_delivery, self.world.now_s))
-        self.gateway.forward(self.consumer.group, Pulls([1], [1], [inbox], [json.encode(request)]))
+        connection, subject = self.connection, pull_subject(self.stream.name, self.consumer.name)
+        inbox = connection.subscribe(partial(self._on_delivery, self.world.now_s))
+        connection.publish(subject, json.encode(request), reply=inbox)
+        impatient = not self.diligent and self.world.chance(0.1)
+        wait_s = self.world.spread(0.0001, 1) if impatient else _INBOX_S
+        self.world.after(wait_s, connection.unsubscribe, inbox)
 
     def _on_delivery(self, pulled_s, subject, reply, header, payload):
         if not reply:
@@ -109,8 +118,8 @@ class Worker(Client):
             if answer == ACK:
                 consumer.acked.add(delivery.payload)
             if self.world.chance(0.7):
-                inbox = self.gateway.inbox(partial(self._confirmed, delivery, answer))
-        self.gateway.publish(reply, inbox, b"", answer)
+                inbox = self.connection.inbox(partial(self._confirmed, delivery, answer))
+        self.connection.publish(reply, answer, reply=inbox)
 
     def _confirmed(self, delivery, answer, subject, reply, header, body):
         if not header:
@@ -124,7 +133,7 @@ class Subscriber(Worker):
     def __init__(self, gateway, stream, consumer):
         super().__init__(gateway, stream, 1, consumer)
         # Nothing says when a push was decided on, so none counts as coming after a confirmation.
-        self.subject = gateway.inbox(partial(self._on_delivery, 0))
+        self.subject = self.connection.subscribe(partial(self._on_delivery, 0))
 
     def act(self):
         pass
@@ -138,7 +147,10 @@ class EphemeralReader:
 
     def __init__(self, gateway, stream, check):
         self._gateway = gateway
+        self._stream = stream
         self._check = check
+        self._connection = Connection(gateway)
+        self._inbox = self._connection.subscribe(self._on_delivery)
         self._last = (0, 0)  # delivery, sequence
         config = {"ack_policy": "none", "inactive_threshold": 10**9, "num_replicas": 1}
         config["mem_storage"] = True
@@ -147,13 +159,11 @@ class EphemeralReader:
 
     def _created(self, answer):
         for delay_s in (0.05, 0.5) if "group" in answer else ():
-            self._gateway.world.after(delay_s, self._pull, answer["group"])
+            self._gateway.world.after(delay_s, self._pull, answer["name"])
 
-    def _pull(self, group):
+    def _pull(self, name):
         request = json.encode({"batch": 10, "expires": 3 * 10**8})
-        self._gateway.forward(
-            group, Pulls([2], [2], [self._gateway.inbox(self._on_delivery)], [request])
-        )
+        self._connection.publish(pull_subject(self._stream.name, name), request, reply=self._inbox)
 
     def _on_delivery(self, subject, reply, header, payload):
         if reply:

@@ -4,17 +4,12 @@ from functools import partial
 
 from msgspec import json
 
-from jetray.wire.gateway import Publishes
 from tests.sim.checks.history import Read, Removal
 from tests.sim.fakes.world import Violation
+from tests.sim.workload.connection import Connection, header_block
 
 GUARD = "Nats-Expected-Last-Sequence"
 SUBJECTS = [b"s.%s.%d" % (kind, number) for kind in (b"a", b"b") for number in range(3)]
-
-
-def header_block(fields):
-    lines = [f"{name}: {value}\r\n" for name, value in fields.items()]
-    return f"NATS/1.0\r\n{''.join(lines)}\r\n".encode()
 
 
 class Client:
@@ -27,8 +22,16 @@ class Client:
         self.world = gateway.world
         self.random = gateway.world.random
         self.stopped = False
+        self._connection = None
         self._pause_s = pause_s
         self.world.after(self.random.uniform(0, pause_s), self._step)
+
+    @property
+    def connection(self):
+        """Its own connection to `gateway`, which a scenario may change."""
+        if self._connection is None or self._connection.gateway is not self.gateway:
+            self._connection = Connection(self.gateway)
+        return self._connection
 
     def act(self):
         raise NotImplementedError
@@ -49,7 +52,7 @@ class Writer(Client):
         self._retries = retries
 
     def act(self):
-        if self.gateway.leader(self.stream.group):
+        if self.gateway.leader(self.stream.group) or self.world.chance(0.2):
             self.send([self.new_write() for _ in range(self.random.choice([1, 1, 2, 6]))])
 
     def new_write(self):
@@ -57,16 +60,11 @@ class Writer(Client):
         return self.history.new_write(self.random.choice(SUBJECTS), header)
 
     def send(self, writes):
-        gateway = self.gateway
-        message = Publishes(
-            [write.subject for write in writes],
-            [gateway.inbox(partial(self._answered, write)) for write in writes],
-            [write.header for write in writes],
-            [write.payload for write in writes],
-        )
-        if to := gateway.forward(self.stream.group, message):
-            for write in writes:
-                write.attempts.append((gateway, to))
+        connection = self.connection
+        for write in writes:
+            write.attempts.append(connection)
+            answered = partial(self._answered, write)
+            connection.request(write.subject, write.payload, answered, write.header)
         if self._retries:
             self.world.after(self.world.spread(0.005, 2), self._retry, writes)
 
@@ -78,7 +76,7 @@ class Writer(Client):
     def _answered(self, write, subject, reply, header, payload):
         answer = json.decode(payload) if payload else {"error": header}
         if "error" in answer:
-            self.world.reach("write refused by the stream")
+            self.world.reach("write refused by the stream" if payload else "no responders")
             write.refusals += 1
             return
         if answer.get("duplicate"):
@@ -166,20 +164,21 @@ class BatchWriter(Client):
             header_block({"Nats-Batch-Id": name, "Nats-Batch-Sequence": place} | each)
             for place, each in enumerate(fields, 1)
         ]
-        replies = [b""] * (len(rows) - 1) + [self.gateway.inbox(partial(self._answered, writes))]
+        inbox = self.connection.inbox(partial(self._answered, writes))
+        replies = [b""] * (len(rows) - 1) + [inbox]
         for write in writes:
-            write.attempts.append((self.gateway, name))
-        columns = [row[0] for row in rows], replies, headers, [row[1] for row in rows]
+            write.attempts.append(name)
+        messages = [(*row, *more) for row, *more in zip(rows, headers, replies, strict=True)]
         cut = 0 if at_once else self.random.randrange(len(rows))
-        self._send([column[:cut] for column in columns])
+        self._send(messages[:cut])
         delay_s = self.world.spread(1e-5, 0.1) if cut else 0
-        self.world.after(delay_s, self._send, [column[cut:] for column in columns])
+        self.world.after(delay_s, self._send, messages[cut:])
         if with_ids:
             self.world.after(delay_s + self.world.spread(0.005, 2), self._retry, writes)
 
-    def _send(self, columns):
-        if columns[0]:
-            self.gateway.forward(self.stream.group, Publishes(*columns))
+    def _send(self, messages):
+        for message in messages:
+            self.connection.publish(*message)
 
     def _retry(self, writes):
         if writes[0].seq is None and not self.stopped:

@@ -1,0 +1,1 @@
+"""Counts the Python calls and syncs that each operation costs, in simulated runs with no faults."""
