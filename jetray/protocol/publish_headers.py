@@ -53,22 +53,18 @@ def message_id(header: bytes) -> bytes:
     return parse_nats_headers(header).get(MESSAGE_ID, b"")
 
 
-def only_message_ids(blocks: list[bytes]) -> list[bytes] | None:
-    """Return the message ids, if `Nats-Msg-Id` is the one `Nats-*` header of every block.
+def sole_message_id(header: bytes) -> bytes | None:
+    """Return a block's `Nats-Msg-Id`, or `b""`, if it has no status and no other `Nats-*` header.
 
-    The list is empty if no block has a `Nats-*` header. For anything else the result is None. This
-    avoids parsing each block.
+    Otherwise the result is None. This avoids building a dict of the headers.
     """
-    joined = b"".join(blocks)
-    if not joined:
-        return []
-    if b"NATS/1.0 " in joined:
+    if header.startswith(b"NATS/1.0 "):
         return None
-    count = joined.count(b"\nNats-")
-    if count != len(blocks):
-        return None if count else []
-    ids = [found[1] for found in map(_ID.search, blocks) if found]
-    return ids if len(ids) == count else None
+    at = header.find(b"\nNats-")
+    if at < 0:
+        return b""
+    found = _ID.match(header, at)
+    return found[1] if found and header.find(b"\nNats-", at + 1) < 0 else None
 
 
 def parse_number(value: bytes) -> int:

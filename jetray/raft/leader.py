@@ -3,22 +3,21 @@
 A leader sends only to followers that are behind or owe it a response. Its caller tells it which
 peers are reachable, so an idle Raft group sends nothing and sets no timer.
 
-New entries go at once to the quickest followers, as many as a quorum needs. The other voters get
-them `linger_s` later, in bulk, which saves those voters most of their syncs.
+New entries go at once to the followers that have readers, and to the quickest, until those make a
+quorum. The other voters get them a little later, in bulk, which saves them most of their work.
 """
 
 from collections.abc import Callable
 from math import inf
-from operator import attrgetter
 
+from jetray.raft.entry import Entry
 from jetray.raft.hard_state import HardState
-from jetray.raft.limits import Limits
+from jetray.raft.limits import LINGER_ENTRIES, LINGER_ROUND_TRIPS, Limits
 from jetray.raft.log import RaftLog, find_conflict_by_term
 from jetray.raft.members import Members
 from jetray.raft.messages import AppendEntries, AppendResponse, Heartbeat, RaftMessage
 from jetray.raft.progress import Progress, ProgressState
 
-_MATCH_INDEX = attrgetter("match_index")
 _Send = Callable[[RaftMessage], None]
 
 
@@ -45,6 +44,8 @@ class RaftLeader:
         self._send = send
         self._limits = limits
         self._voters: list[Progress] = []  # the quickest first
+        self._delayed_index = 0  # the log's last, when voters were last delayed
+        self._delayed_bytes = 0  # appended since every voter was last sent to
         self._quorum = 1
         self._read_round = 0
         self._read_round_requested = False
@@ -83,14 +84,15 @@ class RaftLeader:
         return streaming and progress.intact_at_index is None and self.is_active(peer, now_s)
 
     def needs_no_flush(self, peer: int) -> bool:
-        """Whether a flush would send a peer no entry, and a tick is already scheduled."""
+        """Whether a flush would send a peer nothing, and a tick is already scheduled."""
         progress = self.progress.get(peer)
-        return (
-            progress is not None
-            and progress.state is ProgressState.REPLICATE
-            and (progress.next_index > self._log.last_index or self.linger_until_s != inf)
-            and self.deadline_s != inf
-        )
+        if progress is None or progress.state is not ProgressState.REPLICATE:
+            return False
+        if progress.next_index <= self._log.last_index:
+            idle = self.linger_until_s != inf and not progress.eager_commit
+        else:
+            idle = not (progress.eager_commit and progress.lacks_commit(self.commit_index))
+        return idle and self.deadline_s != inf
 
     def set_reachable(self, peer: int, reachable: bool, now_s: float) -> None:
         """Record the failure detector's verdict on a peer, and probe one that has returned."""
@@ -115,8 +117,12 @@ class RaftLeader:
             progress.become_replicate(response.appended_index + 1)
         if progress.has_regained_log:
             self._send_heartbeat(response.source, progress, wants_response=False)
-        self._voters.sort(key=_MATCH_INDEX, reverse=True)
+        self._rank_voters()
         self.maybe_commit()
+
+    def on_appended(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._delayed_bytes += len(entry.data)
 
     def maybe_commit(self) -> None:
         """Commit what a quorum has on disk. Older terms' entries commit only under a new one."""
@@ -126,33 +132,32 @@ class RaftLeader:
             self.commit_index = index
 
     def stop_lingering(self) -> None:
-        """Have the next `flush` send to every voter."""
+        """Have the next `flush` send every entry, and the commit index, to every peer."""
         self.linger_until_s = -inf
 
-    def flush(self, now_s: float, eager_commit: bool) -> None:
+    def flush(self, now_s: float) -> None:
         """Send new entries and read rounds to the followers.
 
-        With `eager_commit`, no voter is delayed, and a new commit index gets a heartbeat of its
-        own. Otherwise it travels with the next entry.
+        A new commit index travels with the next entry, except to a follower that has readers.
         """
-        self._read_round += self._read_round_requested
-        self._read_round_requested = False
+        if self._read_round_requested:
+            self._read_round, self._read_round_requested = self._read_round + 1, False
         last_index, commit_index = self._log.last_index, self.commit_index
-        to_all = eager_commit or now_s >= self.linger_until_s
-        delayed = [] if to_all else self._voters_beyond_quorum()
+        to_all, delayed = self.linger_until_s == -inf, self._voters_to_delay(now_s)
         if not delayed:
-            self.linger_until_s = inf
+            self.linger_until_s, self._delayed_bytes = inf, 0
         for peer, progress in self.progress.items():
             if not progress.reachable:
                 continue
+            owes_round = progress.sent_read_round < self._read_round
             if progress in delayed and progress.incarnation >= 0:
-                if progress.next_index <= last_index or progress.sent_read_round < self._read_round:
-                    self.linger_until_s = min(self.linger_until_s, now_s + self._limits.linger_s)
+                if self.linger_until_s == inf and (progress.next_index <= last_index or owes_round):
+                    self.linger_until_s, self._delayed_index = now_s + self._linger_s(), last_index
             elif not self._replicate(peer, progress, now_s):
-                if progress.sent_read_round < self._read_round:
+                if owes_round:
                     progress.expect_response(now_s)
                     self._send_heartbeat(peer, progress)
-                elif eager_commit and progress.lacks_commit(commit_index):
+                elif (to_all or progress.eager_commit) and progress.lacks_commit(commit_index):
                     self._send_heartbeat(peer, progress, wants_response=False)
             if self.deadline_s == inf and not progress.is_idle(last_index, commit_index):
                 self._schedule_tick(now_s)
@@ -197,13 +202,48 @@ class RaftLeader:
             progress.reset(ProgressState.PROBE, self._log.last_index + 1)
             self.probe_peer(peer, now_s)
 
-    def _voters_beyond_quorum(self) -> list[Progress]:
-        """Return the slowest voters, if the others are replicating and make a quorum."""
-        needed = self._quorum - 1
-        for progress in self._voters[:needed]:
-            if not progress.reachable or progress.state is not ProgressState.REPLICATE:
+    def _rank_voters(self) -> None:
+        """Keep the voters in order of their match index. Equals keep their places."""
+        voters = self._voters
+        for at in range(1, len(voters)):
+            while at and voters[at].match_index > voters[at - 1].match_index:
+                voters[at], voters[at - 1] = voters[at - 1], voters[at]
+                at -= 1
+
+    def _voters_to_delay(self, now_s: float) -> list[Progress]:
+        """Return the slowest voters that have no readers, if the others make a quorum.
+
+        None is delayed once the delay is over, or while this peer's own disk has yet to sync what
+        it was given before that delay.
+        """
+        limits, log = self._limits, self._log
+        if self.linger_until_s == inf:
+            if not limits.linger_s or log.synced_index < self._delayed_index:
                 return []
-        return self._voters[needed:] if self._limits.linger_s else []
+        elif (
+            now_s >= self.linger_until_s
+            or self._delayed_bytes >= limits.append_bytes
+            or log.last_index - self._delayed_index >= LINGER_ENTRIES
+        ):
+            return []
+        needed, delayed = self._quorum - 1, []
+        for progress in self._voters:
+            if progress.eager_commit and progress.is_streaming:
+                needed -= 1
+        for progress in self._voters:
+            if progress.eager_commit:
+                continue
+            if needed <= 0:
+                delayed.append(progress)
+            elif progress.is_streaming:
+                needed -= 1
+            else:
+                return []
+        return delayed
+
+    def _linger_s(self) -> float:
+        limits, usual_s = self._limits, LINGER_ROUND_TRIPS * self._voters[0].round_trip_s
+        return max(limits.linger_s, min(usual_s, limits.retry_interval_s / 2))
 
     def _quorum_value(self, own: int, others: list[int]) -> int:
         """Return the highest value that a quorum has reached."""
@@ -259,8 +299,18 @@ class RaftLeader:
             size_bytes = sum([len(entry.data) + 32 for entry in entries])
             progress.on_entries_sent(entries[-1].index, size_bytes)
         progress.on_commit_sent(self.commit_index, self._read_round)
-        header = self.id, peer, self.term, self._epoch, self.commit_index, self._read_round
-        self._send(AppendEntries(*header, start - 1, log.term_at(start - 1), entries))
+        request = AppendEntries(
+            self.id,
+            peer,
+            self.term,
+            self._epoch,
+            self.commit_index,
+            self._read_round,
+            start - 1,
+            log.term_at(start - 1),
+            entries,
+        )
+        self._send(request)
 
     def _send_heartbeat(self, peer: int, progress: Progress, wants_response: bool = True) -> None:
         restored_incarnation = progress.incarnation if progress.has_regained_log else -1

@@ -1,6 +1,11 @@
 """Raft's timing and flow control."""
 
+from typing import Final
+
 from msgspec import Struct, field
+
+LINGER_ROUND_TRIPS: Final = 16  # of the quickest follower, for which the other voters are delayed
+LINGER_ENTRIES: Final = 128  # delayed at most, so that they are still in the log's cache
 
 
 class Limits(Struct, frozen=True):
@@ -15,8 +20,9 @@ class Limits(Struct, frozen=True):
     election timeout.
     """
     linger_s: float = 0.004
-    """How long a leader delays entries to the voters that a quorum does not need, so that they sync
-    in bulk. Zero sends to every voter at once.
+    """The least that a leader delays entries to the voters that a quorum does not need, so that
+    they sync in bulk. The delay grows with the time of a write, to half of `heartbeat` at most.
+    Zero sends to every voter at once.
     """
     append_bytes: int = 1 << 20
     """The most entry data in one AppendEntries request. A single larger entry is sent alone."""

@@ -83,6 +83,7 @@ class AppendResponse(PeerMessage, tag="Ack"):
     incarnation: int = field(name="life")
     log_intact: bool = field(name="whole")
     electable: bool = field(name="eligible")
+    eager_commit: bool  # it has readers, so wants each entry and each commit at once
     rejected_index: int = field(name="rejected", default=-1)  # a `prev_index` that its log lacks
     hint_index: int = 0  # with a rejection: the last entry that the two logs may share
     hint_term: int = 0

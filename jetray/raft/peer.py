@@ -68,6 +68,7 @@ class RaftPeer:
         self.leader: RaftLeader | None = None  # while this peer leads
         self.outbox: list[RaftMessage] = []
         self.eager_commit = False
+        self.has_all_committed = False  # it follows a leader, and had all that that had committed
         self.diverged = False  # the group has continued without entries that this peer has applied
         # The voters that an in-memory group waits for, though it has a majority without them.
         self.awaited_peers: list[int] = []
@@ -119,8 +120,11 @@ class RaftPeer:
     # What the caller tells Raft.
 
     def set_eager_commit(self, eager_commit: bool) -> None:
-        """Have a leader tell every follower of each entry, and of each commit, at once."""
-        self.eager_commit = eager_commit
+        """Ask the leader to send this peer each entry, and each commit, at once."""
+        if eager_commit != self.eager_commit:
+            self.eager_commit = eager_commit
+            if self.leader is None and self.leader_id is not None:
+                self._send_append_response()
 
     def set_abandoned_peers(self, peers: tuple[int, ...]) -> None:
         """Name the voters whose votes an in-memory group no longer waits for."""
@@ -254,8 +258,9 @@ class RaftPeer:
         hard_state, limits = self.hard_state, self._limits
         if term < hard_state.term:
             # Only the term counts, and deposes the sender. No leader accepts this incarnation.
-            response = AppendResponse(self.id, source, self.term, 0, 0, 0, 0, -2, False, False)
-            self.outbox.append(response)
+            self.outbox.append(
+                AppendResponse(self.id, source, self.term, 0, 0, 0, 0, -2, False, False, False)
+            )
             return False
         if term > hard_state.term:
             self._enter_term(term, now_s)
@@ -277,7 +282,7 @@ class RaftPeer:
         if self.leader is not None and self._proposed:
             self._append_proposed(self.leader, now_s)
         if self.leader is not None:
-            self.leader.flush(now_s, self.eager_commit)
+            self.leader.flush(now_s)
 
     def on_synced(self) -> None:
         """Commit or acknowledge the entries that have reached the disk."""
@@ -306,7 +311,7 @@ class RaftPeer:
         self.role = Role.FOLLOWER
         self.leader_id = leader_id
         self.leader = None
-        self._leader_alive = False
+        self._leader_alive = self.has_all_committed = False
         self._acked_index = 0
         self._proposed.clear()
 
@@ -336,6 +341,7 @@ class RaftPeer:
             self._become_follower(None, now_s)
             self._election_deadline_s = now_s + self._limits.election_timeout_s
         else:
+            leader.on_appended(entries)
             self._record_membership()
             if self.history.latest is not before:
                 self.on_synced()  # a smaller quorum may already hold more
@@ -498,19 +504,34 @@ class RaftPeer:
     def _match_index(self) -> int:
         return min(self._appended_index, self._log.synced_index)
 
-    def _send_append_response(self, *rejection: int) -> None:
-        """`rejection` is empty, or the rejected index, the hint's index and the hint's term."""
+    def _send_append_response(
+        self, rejected_index: int = -1, hint_index: int = 0, hint_term: int = 0
+    ) -> None:
         assert self.leader_id is not None
         hard_state = self.hard_state
         self._acked_index = self._match_index
-        header = self.id, self.leader_id, hard_state.term
-        progress = self._appended_index, self._acked_index, self.commit_index, self._read_round
-        health = hard_state.incarnation, hard_state.log_intact, self._electable
-        self.outbox.append(AppendResponse(*header, *progress, *health, *rejection))
+        response = AppendResponse(
+            self.id,
+            self.leader_id,
+            hard_state.term,
+            self._appended_index,
+            self._acked_index,
+            self.commit_index,
+            self._read_round,
+            hard_state.incarnation,
+            hard_state.log_intact,
+            self._electable,
+            self.eager_commit,
+            rejected_index,
+            hint_index,
+            hint_term,
+        )
+        self.outbox.append(response)
 
     def _follow_commit(self, commit_index: int, read_round: int) -> None:
         """Advance the commit index and the read round to the leader's."""
         self.commit_index = max(self.commit_index, min(commit_index, self._appended_index))
+        self.has_all_committed = self.commit_index >= commit_index
         self._read_round = max(self._read_round, read_round)
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:

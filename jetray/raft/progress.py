@@ -31,6 +31,7 @@ class Progress:
         self.sent_read_round = 0
         self.incarnation = -1  # until it first answers
         self.electable = False
+        self.eager_commit = False
         # For a peer that has lost entries: the `match_index` at which its log is intact again.
         self.intact_at_index: int | None = None
         self.reachable = True
@@ -38,6 +39,7 @@ class Progress:
         # When `match_index` last grew. A response is not enough: a stuck peer answers reads too.
         self.last_advance_s = now_s
         self.awaiting_since_s: float | None = None
+        self.round_trip_s = 0.0  # a moving average, from a request to its response
         self.sent_all = False  # its last flush sent it every entry
         self.in_flight_bytes = 0
         self._in_flight: deque[tuple[int, int]] = deque()  # (last index, bytes) of each request
@@ -90,15 +92,22 @@ class Progress:
             self.intact_at_index = None if response.log_intact else last_index
         elif response.log_intact:
             self.intact_at_index = None
+        if self.awaiting_since_s is not None:
+            self.round_trip_s += (now_s - self.awaiting_since_s - self.round_trip_s) / 8
         self.last_response_s = now_s
         self.awaiting_since_s = None
-        self.electable = response.electable
+        self.electable, self.eager_commit = response.electable, response.eager_commit
         self.commit_index = response.commit_index  # a restart takes it back to the checkpoint
         self.read_round = max(self.read_round, response.read_round)
         if response.match_index > self.match_index:
             self.match_index, self.last_advance_s = response.match_index, now_s
         while self._in_flight and self._in_flight[0][0] <= self.match_index:
             self.in_flight_bytes -= self._in_flight.popleft()[1]
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the peer is reachable, and can be sent entries as they come."""
+        return self.reachable and self.state is ProgressState.REPLICATE
 
     def is_active(self, now_s: float, timeout_s: float) -> bool:
         since_s = self.awaiting_since_s

@@ -39,6 +39,8 @@ class DriverContext:
         self.reads = ReadIndexQueue()
         self.claim: LeaderClaim | None = None
         self.tick_s = inf
+        self.draft: Callback | None = None
+        self._caught_up = False  # it has applied all that a leader had committed, at some time
         self._timed_index = 0  # one entry at a time is timed, from its proposal until it applies
         self._timed_since_s = 0.0
         self._leader_since_ns = 0
@@ -66,6 +68,19 @@ class DriverContext:
         return self._time.step
 
     @property
+    def is_stepping_down(self) -> bool:
+        return self.reconfigurer is not None and self.reconfigurer.successor is not None
+
+    @property
+    def is_current(self) -> bool:
+        raft = self._raft
+        if not raft.has_all_committed:
+            self._caught_up = False
+        elif self.applied_index == raft.commit_index:
+            self._caught_up = True
+        return self.is_leader or (self._caught_up and self.log_intact and self._time.known)
+
+    @property
     def leader_node(self) -> str | None:
         peer = self._raft.leader_id
         return None if peer is None else self._local.address_of(peer).node
@@ -84,17 +99,29 @@ class DriverContext:
 
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         assert self.is_leader, "only a leader proposes"
+        self.release_draft()
         index = self._raft.propose(kind, data)
         if not self._timed_index:
             self._timed_index, self._timed_since_s = index, self._host_context.now.mono_s
         return index
 
+    def hold_draft(self, propose: Callback | None) -> None:
+        assert self.is_leader, "only a leader proposes"
+        self.draft = propose
+
+    def release_draft(self) -> None:
+        if (propose := self.draft) is not None:
+            self.draft = None
+            propose()
+
     def read_index(self, done: Callback, lost: Callback | None = None) -> None:
         leader = self._raft.leader
         assert self.is_leader and leader is not None, "only a leader reads"
+        self.release_draft()
         self.reads.add(leader, self._raft.last_index, done, lost)
 
-    after_commit = read_index
+    def after_commit(self, done: Callback, lost: Callback | None = None) -> None:
+        self.read_index(done, lost)
 
     def after_erasure(self, seq: int, done: Callable[[list[str]], None]) -> None:
         self._eraser.after_erasure(seq, done)
@@ -135,6 +162,10 @@ class DriverContext:
 
     def set_eager_commit(self, eager_commit: bool) -> None:
         self._raft.set_eager_commit(eager_commit)
+
+    def announce_commit(self) -> None:
+        if self._raft.leader is not None:
+            self._raft.leader.stop_lingering()
 
     def schedule_tick(self, at_s: float) -> None:
         self.tick_s = min(self.tick_s, at_s)
@@ -204,7 +235,7 @@ class DriverContext:
     def stop_leading(self, removed: bool) -> None:
         """Drop the claim, and end every wait that only a leader can finish."""
         self.is_leader, self.is_removed = False, removed
-        self.reconfigurer = self.claim = None
+        self.reconfigurer = self.claim = self.draft = None
         self._timed_index = self._leader_since_ns = 0
         self.reads.cancel_all()
         self._eraser.end_term()

@@ -17,7 +17,7 @@ from jetray.raft.leader import RaftLeader
 from jetray.raft.messages import AppendEntries, RaftMessage
 from jetray.replica.assignment import Assignment, Report
 from jetray.replica.context import DriverContext
-from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, MAX_UNSENT_MESSAGES
+from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, ENTRIES_IN_FLIGHT, MAX_UNSENT_MESSAGES
 from jetray.replica.local_peer import LocalPeer
 from jetray.replica.peers.failure_detector import FailureDetector
 from jetray.replica.peers.memory_loss import MemoryLossReporter
@@ -153,6 +153,10 @@ class Driver:
         if self._machine_dirty:
             self._machine_dirty = False
             self.machine.flush()
+        if context.draft is not None and (
+            raft.last_index - raft.commit_index < ENTRIES_IN_FLIGHT or context.is_stepping_down
+        ):
+            context.release_draft()
 
         # 3. Append the proposals, send them to the followers, and sync them.
         self._replicate(now_s)
@@ -165,8 +169,7 @@ class Driver:
         self._sync(now_s)
 
         # 4. Tell the gateways who leads. A leader that is about to step down withdraws its claim.
-        draining = context.reconfigurer is not None and context.reconfigurer.successor is not None
-        claim = None if draining else context.claim
+        claim = None if context.is_stepping_down else context.claim
         self._host_context.announcer.set_claim(self._local.raft_group, claim)
 
         # 5. Save a hard state that has changed. Else send the rest, and come back if work is left.

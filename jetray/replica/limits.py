@@ -7,6 +7,7 @@ from jetray.store import limits as store_limits
 
 APPLY_BYTES = 1 << 20  # applied by one replica in one loop turn
 APPLY_ENTRIES = 512
+ENTRIES_IN_FLIGHT = 1  # while this many await their commit, a held draft goes on growing
 TURN_PASSES = 4  # how often one loop turn goes over replicas that keep making work
 TURN_REPLICAS = 64  # flushed in one loop turn; the rest wait for the next
 MAX_UNSENT_MESSAGES = 1024  # kept while the hard state is being saved; the oldest are dropped

@@ -2,7 +2,8 @@
 
 A machine's replicated state changes only in `apply`, and only as the entry says, so that replicas
 never differ. All else that a leader keeps is dropped in `on_leader_stop`. The driver never calls a
-machine from within one of the machine's own calls to its `ReplicaContext`.
+machine from within one of the machine's own calls to its `ReplicaContext`, except to have a held
+draft proposed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -105,6 +106,14 @@ class ReplicaContext(Protocol):
         """True between `on_leader_start` and `on_leader_stop`."""
 
     @property
+    def is_stepping_down(self) -> bool:
+        """True while a leader lets its traffic drain, before it transfers the leadership."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether this replica leads, or follows a leader and has caught up with it."""
+
+    @property
     def leader_node(self) -> str | None:
         """The leader's node, if one is known."""
 
@@ -134,6 +143,17 @@ class ReplicaContext(Protocol):
         Unless `on_leader_stop` is called first, the entry is applied at that index. Entries
         proposed within one call to the machine are consecutive.
         """
+
+    def hold_draft(self, propose: Callback | None) -> None:
+        """Have `propose` called once, when the machine's open draft must become an entry.
+
+        That is at the end of a loop turn in which fewer than `ENTRIES_IN_FLIGHT` entries await
+        their commit, and before any other proposal, read, flow probe or leadership transfer. If the
+        leadership ends first, or None takes its place, it is not called.
+        """
+
+    def release_draft(self) -> None:
+        """Have the held draft, if there is one, proposed now."""
 
     def read_index(self, done: Callback, lost: Callback | None = None) -> None:
         """Call `done` when a linearizable read may be served: Raft's ReadIndex.
@@ -182,10 +202,14 @@ class ReplicaContext(Protocol):
     def unwatch_link(self, address: Address) -> None: ...
 
     def set_eager_commit(self, eager_commit: bool) -> None:
-        """Have followers told of each commit at once, for the readers on their nodes.
+        """Have this replica sent each entry and each commit at once, since it has readers.
 
-        Otherwise they learn of it with the next entry, or within Raft's retry interval.
+        Otherwise a follower may get entries late, and learns of a commit with the next entry or
+        within Raft's retry interval.
         """
+
+    def announce_commit(self) -> None:
+        """Have every follower sent the entries and the commit index now, if this replica leads."""
 
     def schedule_tick(self, at_s: float) -> None:
         """Have `StateMachine.tick` called by `at_s`. Only the earliest request is kept."""

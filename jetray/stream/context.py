@@ -8,6 +8,7 @@ from typing import Final
 
 from jetray.replica.advisories import send_advisory
 from jetray.replica.machine import ReplicaContext
+from jetray.stream.jobs import BackgroundReads
 from jetray.stream.limits import Limits
 from jetray.stream.state.expiry import Expiry
 from jetray.stream.state.state import StreamState
@@ -27,6 +28,7 @@ class StreamContext:
         self.contents: Final = self.state.contents
         self.registry: Final = self.state.registry
         self.expiry: Final[Expiry] = Expiry(replica, self.state)
+        self.reads: Final = BackgroundReads(replica, limits)
 
     @property
     def position(self) -> LogPosition:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from jetray.replica.machine import ReplicaContext
 from jetray.stream.limits import Limits
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, Publishes
+from jetray.wire.gateway import ApiRequest, Gets, Publishes
 
 T = TypeVar("T")
 
@@ -29,7 +29,8 @@ class Wait(Enum):
 Sliced = Generator[Wait, None, T]
 """Work that may take several loop turns: a generator that yields each `Wait`, and returns a `T`."""
 Job = Sliced[None]
-ClientTraffic = tuple[Address, Publishes | ApiRequest]
+ClientTraffic = tuple[Address, Publishes | Gets | ApiRequest]
+ClientRead = tuple[Address, Gets | ApiRequest]
 
 
 def wait_until_applied() -> Job:
@@ -75,6 +76,7 @@ class JobQueue:
     def submit(self, job: Job, traffic: ClientTraffic | None = None) -> None:
         """Run the job now, or queue it. `traffic` is the client request that the job handles."""
         if self._current is None:
+            self._before(traffic)
             wait = next(job, None)
             if wait is not None:
                 self._current = job
@@ -105,10 +107,16 @@ class JobQueue:
             if begun_bytes > self._limits.entry_bytes:
                 wait = Wait.NEXT_TURN
                 break
-            self._current, _, size_bytes = self._queued.popleft()
+            self._current, traffic, size_bytes = self._queued.popleft()
+            self._before(traffic)
             self._queued_bytes -= size_bytes
             begun_bytes += size_bytes
         self._wait(wait)
+
+    def _before(self, traffic: ClientTraffic | None) -> None:
+        """Have the open draft proposed before a job begins, unless the job adds publishes to it."""
+        if traffic is None or not isinstance(traffic[1], Publishes):
+            self._replica.release_draft()
 
     def _wait(self, wait: Wait) -> None:
         if wait is Wait.APPLIED:
@@ -124,9 +132,9 @@ class BackgroundReads:
     def __init__(self, replica: ReplicaContext, limits: Limits) -> None:
         self._replica = replica
         self._limits = limits
-        self._jobs: deque[tuple[Job, ClientTraffic]] = deque()
+        self._jobs: deque[tuple[Job, ClientRead]] = deque()
 
-    def submit(self, job: Job, traffic: ClientTraffic) -> bool:
+    def submit(self, job: Job, traffic: ClientRead) -> bool:
         """Run the job's next step. False if it has more steps, and too many reads are running."""
         if next(job, None) is not None:
             if len(self._jobs) >= self._limits.max_background_reads:
@@ -142,14 +150,17 @@ class BackgroundReads:
         if self._jobs:
             self._replica.schedule_tick(self._replica.now.mono_s)
 
-    def cancel_all(self) -> list[ClientTraffic]:
+    def cancel_all(self) -> list[ClientRead]:
         """Stop every read, and return their client traffic."""
-        for job, _ in self._jobs:
+        jobs, self._jobs = self._jobs, deque()
+        for job, _ in jobs:
             job.close()
-        return [traffic for _, traffic in self._jobs]
+        return [traffic for _, traffic in jobs]
 
 
-def _size_of(message: Publishes | ApiRequest) -> int:
+def _size_of(message: Publishes | Gets | ApiRequest) -> int:
+    if isinstance(message, Gets):
+        return sum(map(len, message.subjects))
     if isinstance(message, ApiRequest):
         return len(message.body)
     columns = (message.subjects, message.replies, message.headers, message.payloads)

@@ -8,6 +8,7 @@ from jetray.protocol.api import errors
 from jetray.replica.assignment import Assignment
 from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
+from jetray.stream.api.direct_gets import DirectGets
 from jetray.stream.api.requests import StreamRequests
 from jetray.stream.consumers.leader import RegistryLeader
 from jetray.stream.context import StreamContext
@@ -20,14 +21,16 @@ from jetray.stream.timed.maintenance import Maintenance
 from jetray.stream.write.admission import Admission
 from jetray.stream.write.writer import StreamWriter
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, Publishes
+from jetray.wire.gateway import ApiRequest, Gets, Publishes
 from jetray.wire.sources import EndSource, SourceFetch, SourceWire
 
 
 class StreamLeader:
     """Hands client traffic, source traffic and timers to the leader's parts, for one term."""
 
-    def __init__(self, stream: StreamContext, consumers: RegistryLeader, usage: BatchUsage) -> None:
+    def __init__(
+        self, stream: StreamContext, consumers: RegistryLeader, usage: BatchUsage, gets: DirectGets
+    ) -> None:
         self._stream = stream
         self._jobs = jobs = JobQueue(stream.replica, stream.limits)
         self.writer = StreamWriter(stream)
@@ -38,7 +41,7 @@ class StreamLeader:
         self._source_server = SourceServer(stream, consumers.source_consumers)
         self._backups = BackupHandler(stream, self.writer, consumers.proposer)
         calls = StreamCalls(stream, admission, self._fetcher)
-        self._requests = StreamRequests(stream, calls, self._backups, consumers.requests)
+        self._requests = StreamRequests(stream, calls, self._backups, consumers.requests, gets)
 
     def assign(self, assignment: Assignment) -> None:
         """Queue the application of an assignment's config. Later traffic waits for it."""
@@ -55,7 +58,7 @@ class StreamLeader:
         self._fetcher.flush()
         self._source_server.flush()
 
-    def serve(self, gateway: Address, message: Publishes | ApiRequest) -> None:
+    def serve(self, gateway: Address, message: Publishes | Gets | ApiRequest) -> None:
         if self._jobs.overloaded:
             self._refuse_overload(gateway, message)
         elif isinstance(message, Publishes):
@@ -65,7 +68,6 @@ class StreamLeader:
 
     def tick(self) -> None:
         self._jobs.tick()
-        self._requests.background.tick()
         self._backups.tick()
         self._publishing.atomic.tick()
         self._maintenance.tick()
@@ -76,15 +78,15 @@ class StreamLeader:
         self._publishing.fast_ingest.drop_all()
         self._source_server.resign()
         self._backups.resign()
-        return self._jobs.unstarted() + self._requests.resign()
+        return self._jobs.unstarted()
 
     def _apply_assignment(self, assignment: Assignment) -> Job:
         yield from self._maintenance.apply_assignment(assignment)
         self._fetcher.on_configured()
 
-    def _refuse_overload(self, gateway: Address, message: Publishes | ApiRequest) -> None:
-        error = errors.TOO_MANY_REQUESTS()
-        if isinstance(message, ApiRequest):
-            self._requests.respond(gateway, message, error)
+    def _refuse_overload(self, gateway: Address, message: Publishes | Gets | ApiRequest) -> None:
+        if isinstance(message, Publishes):
+            refusal = self.writer.refusal(errors.TOO_MANY_REQUESTS())
+            self._stream.answer_publishes(gateway, message.replies, refusal)
         else:
-            self._stream.answer_publishes(gateway, message.replies, self.writer.refusal(error))
+            self._requests.refuse_overload(gateway, message)

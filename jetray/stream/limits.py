@@ -15,6 +15,8 @@ FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest ba
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
+DRAFT_MESSAGES = 4096  # at which the gathered publishes become an entry, however small they are
+SCANNED_SUBJECTS = 256  # up to this many, looking at each pending subject beats an index
 ENTRIES_AHEAD = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
 REPEATING_SCHEDULES = 100_000

@@ -14,6 +14,7 @@ from jetray.replica.leader_advisories import LeaderAdvisories
 from jetray.replica.machine import ReplicaContext, Snapshot
 from jetray.store.errors import UnknownFormat
 from jetray.store.format.run import decode_head
+from jetray.stream.api import direct_gets
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.context import StreamContext
 from jetray.stream.leader import StreamLeader
@@ -21,7 +22,7 @@ from jetray.stream.limits import Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.state import entries
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, ApiResponse, Publishes, ToMachine
+from jetray.wire.gateway import ApiRequest, ApiResponse, Gets, Publishes, ToMachine
 from jetray.wire.sources import decode_source_wire, is_source_wire
 from jetray.wire.stream_spec import decode_spec
 
@@ -43,6 +44,8 @@ class Stream:
         self._stream = stream = StreamContext(replica, spec, limits)
         self.state, self.contents, self.expiry = stream.state, stream.contents, stream.expiry
         self.consumers = StreamConsumers(stream)
+        self._direct_gets = direct_gets.DirectGets(stream)
+        self._local_reads = False  # as of the last config that has applied
         self._replica = replica
         self._assignment = assignment
         self._usage = usage or BatchUsage()
@@ -54,6 +57,7 @@ class Stream:
 
     def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
         self.state.load(state, parts)
+        self._local_reads = self.contents.config.local_reads
         self.consumers.on_restored()
 
     def snapshot(self) -> Snapshot:
@@ -93,7 +97,8 @@ class Stream:
         return bool(config.max_age or config.allow_msg_ttl or config.allow_msg_schedules)
 
     def on_leader_start(self) -> None:
-        self._leader = StreamLeader(self._stream, self.consumers.on_leader_start(), self._usage)
+        consumers = self.consumers.on_leader_start()
+        self._leader = StreamLeader(self._stream, consumers, self._usage, self._direct_gets)
         self._leader.assign(self._assignment)
         self._advisories.on_leader_start()
 
@@ -102,19 +107,25 @@ class Stream:
         assert leader is not None
         for gateway, message in leader.resign():
             self.on_gateway_message(gateway, message)
+        self._direct_gets.cancel_long_reads()
         self.consumers.on_leader_stop()
         self._advisories.on_leader_stop()
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:
-        if not isinstance(message, Publishes | ApiRequest):
-            return
-        if self._leader is not None:
-            self._leader.serve(gateway, message)
-        elif isinstance(message, ApiRequest):
-            self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
-        else:
-            headers = list(map(no_responders, compress(message.subjects, message.replies)))
-            self._stream.answer_publishes(gateway, message.replies, b"", headers)
+        if isinstance(message, Publishes):
+            if self._leader is not None:
+                self._leader.serve(gateway, message)
+            else:
+                headers = list(map(no_responders, compress(message.subjects, message.replies)))
+                self._stream.answer_publishes(gateway, message.replies, b"", headers)
+        elif isinstance(message, Gets | ApiRequest):
+            is_get = isinstance(message, Gets) or message.action == direct_gets.ACTION
+            if is_get and self._local_reads and self._replica.is_current:
+                self._direct_gets.serve(gateway, message)
+            elif self._leader is not None:
+                self._leader.serve(gateway, message)
+            else:
+                self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
 
     def on_machine_message(self, sender: Address, data: bytes) -> None:
         if not is_source_wire(data):
@@ -131,6 +142,7 @@ class Stream:
     def tick(self) -> None:
         if self._leader is not None:
             self._leader.tick()
+        self._stream.reads.tick()
         self._advisories.tick()
         self.contents.free_discarded()
         self.consumers.ephemerals.tick()
@@ -141,6 +153,7 @@ class Stream:
         if self.contents.discarded:
             self._replica.schedule_tick(self._replica.now.mono_s)
         self.consumers.flush()
+        self._replica.set_eager_commit(self._local_reads or self.consumers.sessions.any_open)
 
     def _apply_command(self, prefix: bytes, data: bytes) -> None:
         if prefix == entries.CONSUMERS_PREFIX:
@@ -152,6 +165,8 @@ class Stream:
                 self.expiry.on_clock_change(command)
             elif isinstance(command, entries.Configure):
                 self.expiry.reset()
+                self._local_reads = self.contents.config.local_reads
+                self._replica.announce_commit()
                 self.consumers.on_configured(retention != self.state.registry.retention)
         else:
             raise UnknownFormat(f"a stream's command has format {prefix.hex()}")

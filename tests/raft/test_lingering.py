@@ -2,8 +2,10 @@
 
 from math import inf
 
+import pytest
 from msgspec.structs import replace
 
+from jetray.raft.limits import LINGER_ENTRIES, LINGER_ROUND_TRIPS
 from jetray.raft.messages import AppendEntries
 from tests.raft.rig import LIMITS, led_by_1
 
@@ -66,11 +68,47 @@ def test_a_read_turns_to_the_rest_if_the_first_do_not_answer():
     assert leader.confirmed_read_round == round_
 
 
-def test_followers_with_readers_are_not_delayed():
+def test_a_follower_with_readers_is_not_delayed_and_counts_towards_the_quorum():
     group = lingering()
-    group[1].set_eager_commit(True)
-    group.write(1, "x")
+    group[3].set_eager_commit(True)
+    group.run()
+    assert targets(group.write(1, "x")) == [3]
     assert group.committed(3) == ["x"]
+
+
+def test_the_delay_grows_with_the_round_trip_up_to_half_the_retry_interval():
+    group, delays_s = lingering(), []
+    for round_trip_s in (0.001, 0.02):
+        for _ in range(60):
+            group.slow = {2, 3}
+            group.write(1, "x")
+            group[1].leader.stop_lingering()
+            group.run()
+            group.now_s += round_trip_s
+            group.slow = set()
+            group.run()
+        group.write(1, "y")
+        delays_s.append(group[1].leader.linger_until_s - group.now_s)
+    assert delays_s == pytest.approx(
+        [LINGER_ROUND_TRIPS * 0.001, LIMITS.retry_interval_s / 2], rel=0.01
+    )
+
+
+def test_only_one_write_waits_out_the_delay_while_the_leaders_own_disk_is_stuck():
+    group = lingering()
+    group.slow = {1}
+    group.write(1, "x")
+    linger(group)
+    group.write(1, "y")
+    assert group.committed(1) == ["x", "y"]
+
+
+@pytest.mark.parametrize(("append_bytes", "delayed"), [(1 << 20, LINGER_ENTRIES), (10, 9)])
+def test_the_delay_ends_before_the_entries_leave_the_cache(append_bytes, delayed):
+    group = led_by_1(limits=replace(LIMITS, linger_s=LINGER_S, append_bytes=append_bytes))
+    linger(group)
+    sent = [targets(group.write(1, "x")) for _ in range(delayed + 1)]
+    assert sent == [[2]] * delayed + [[2, 3]]
 
 
 def test_a_successor_is_sent_everything_first():

@@ -75,9 +75,11 @@ def test_followers_learn_of_a_commit_at_once_only_with_eager_commit():
     group = led_by_1()
     group.write(1, "x")
     assert group.committed(2) == []
-    group[1].set_eager_commit(True)
+    group[2].set_eager_commit(True)
+    group.run()
+    assert group.committed(2) == ["x"]
     group.write(1, "y")
-    assert group.committed(2) == ["x", "y"]
+    assert (group.committed(2), group.committed(3)) == (["x", "y"], ["x"])
 
 
 def test_a_learner_does_not_count_until_it_is_promoted():

@@ -15,6 +15,7 @@ from jetray.protocol.api.errors import STREAM_INVALID_CONFIG as INVALID
 from jetray.protocol.api.stream_sources import Republish, StreamSource, SubjectTransform
 from jetray.protocol.subjects import covers, is_valid_filter, overlap
 
+READS_KEY = "jetray.reads"
 MAX_REPLICAS = 5
 MAX_SUBJECTS = 1024  # in one config; each is compared with every other
 SHORTEST_WINDOW_NS = 100_000_000
@@ -90,6 +91,11 @@ class StreamConfig(Strict, frozen=True):
     def origins(self) -> tuple[StreamSource, ...]:
         """The streams that this one mirrors or sources."""
         return (self.mirror,) if self.mirror else self.sources
+
+    @property
+    def local_reads(self) -> bool:
+        """Whether any replica may answer a direct get, even if it is behind."""
+        return self.metadata.get(READS_KEY) == "local"
 
 
 class _ConfigRequest(StreamConfig, frozen=True):
@@ -335,9 +341,13 @@ def decode_update(name: str, body: bytes) -> StreamConfig:
 
 
 def check_metadata(config: StreamConfig, old: StreamConfig | None) -> None:
-    """Refuse a `jetray.*` key, of which streams have none. A restore is exempt."""
-    for key in api_json.added_jetray_keys(config.metadata, old.metadata if old else {}):
-        raise INVALID(f"stream configuration metadata key '{key}' is not supported by jetray")
+    """Refuse a new `jetray.*` key or value that jetray does not know. A restore is exempt."""
+    before = old.metadata if old else {}
+    for key in api_json.added_jetray_keys(config.metadata, before):
+        if key != READS_KEY:
+            raise INVALID(f"stream configuration metadata key '{key}' is not supported by jetray")
+    if config.metadata.get(READS_KEY) not in (None, before.get(READS_KEY), "linearizable", "local"):
+        raise INVALID(f"stream configuration metadata '{READS_KEY}' must be linearizable or local")
 
 
 def validated_update(old: StreamConfig, new: StreamConfig) -> StreamConfig:

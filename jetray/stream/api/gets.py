@@ -22,9 +22,7 @@ from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS
 from jetray.stream.state import search
 from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
-from jetray.wire.api_bodies import LastGets
 from jetray.wire.bitmaps import below
-from jetray.wire.gateway import Replies
 
 Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads
 
@@ -84,17 +82,16 @@ def direct_get(contents: StreamContents, subject: str, body: bytes, send: Send) 
         send([_DAMAGED], [b""])
 
 
-def last_gets(contents: StreamContents, gets: LastGets, send: Callable[[Replies], None]) -> Job:
+def last_gets(contents: StreamContents, subjects: list[bytes], send: Send) -> Job:
     """Answer many last-by-subject gets as `direct_get` would, in one envelope if they are small."""
-    account, name = contents.spec.account, contents.config.name.encode()
-    to: list[bytes] = []
+    name = contents.config.name.encode()
     headers: list[bytes] = []
     payloads: list[bytes] = []
     room_bytes, expired = _TURN_BYTES, contents.expired()
-    for subject, reply in zip(gets.subjects, gets.replies, strict=True):
+    for subject in subjects:
         if room_bytes <= 0:
-            send(Replies(account, to, payloads, headers))
-            to, headers, payloads, room_bytes = [], [], [], _TURN_BYTES
+            send(headers, payloads)
+            headers, payloads, room_bytes = [], [], _TURN_BYTES
             yield Wait.NEXT_TURN
             expired = contents.expired()
         header, payload = _NOT_FOUND, b""
@@ -105,11 +102,10 @@ def last_gets(contents: StreamContents, gets: LastGets, send: Callable[[Replies]
                 header = _DAMAGED
             else:
                 header = _with_get_headers(header, name, subject, seq, time_ns)
-        to.append(reply)
         headers.append(header)
         payloads.append(payload)
         room_bytes -= len(header) + len(payload)
-    send(Replies(account, to, payloads, headers))
+    send(headers, payloads)
 
 
 def _names_one(request: GetMessageRequest) -> bool:

@@ -69,6 +69,10 @@ class ConsumerSessions:
         self._expired = BitMap64()  # as last collected
         self._next_expiry_check_s = -inf
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._sessions)
+
     def receive(self, sender: Address, request: feed.SessionRequest) -> None:
         session = self._sessions.get(sender.mailbox)
         if isinstance(request, OpenSession):

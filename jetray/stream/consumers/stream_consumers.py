@@ -31,7 +31,6 @@ class StreamConsumers:
         return len(self._registry.consumers)
 
     def on_restored(self) -> None:
-        self._replica.set_eager_commit(bool(self._registry.consumers))
         self._end_sessions(self._registry.consumers)
         for consumer in self._registry.consumers.values():
             if consumer.put.host:
@@ -85,7 +84,7 @@ class StreamConsumers:
         if old is None and isinstance(command, DropConsumer):
             return  # a forced recovery has lost its creation
         registry.apply(command)
-        self._replica.set_eager_commit(bool(registry.consumers))
+        self._replica.announce_commit()  # the consumer may lead on any replica's node
         if isinstance(command, PutConsumer):
             self._end_sessions([raft_group])
             if command.host:

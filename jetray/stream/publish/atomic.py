@@ -15,6 +15,7 @@ from jetray.protocol.headers import extend
 from jetray.stream.context import StreamContext
 from jetray.stream.limits import BATCH_ID_BYTES
 from jetray.stream.publish.batch_usage import BatchUsage, Usage
+from jetray.stream.state.contents import total_size
 from jetray.stream.write.admission import JUDGED, Admission
 from jetray.stream.write.incoming import Write
 from jetray.wire.envelope import Address
@@ -31,7 +32,6 @@ def batch_fields(batch_id: bytes, count: int) -> bytes:
 class _OpenBatch(Struct):
     """The messages of a batch that has begun and is not committed."""
 
-    id: bytes
     write: Write
     size_bytes: int = 0
     deadline_s: float = inf
@@ -80,11 +80,6 @@ class AtomicBatches:
             self._stream.answer_publishes(gateway, self._owed_replies, b"")
             self._owed_replies = []
 
-    def may_begin(self, batch_id: bytes, count: int) -> bool:
-        limits = self._limits
-        room = len(self._open) < limits.batches_per_stream and count <= limits.batch_messages
-        return room and batch_id not in self._open
-
     def tick(self) -> None:
         for batch in list(self._open.values()):
             if batch.deadline_s <= self._replica.now.mono_s:
@@ -128,7 +123,7 @@ class AtomicBatches:
         if node_full or len(self._open) >= self._limits.batches_per_stream:
             raise errors.ATOMIC_TOO_MANY()
         self._usage.add(Usage.BATCHES, 1)
-        batch = self._open[batch_id] = _OpenBatch(batch_id, Write([], [], [], {}, atomic=True))
+        batch = self._open[batch_id] = _OpenBatch(Write([], [], [], {}, batch_id))
         return batch
 
     def _end_of_similar(self, frame: Publishes, at: int, seq: int) -> int:
@@ -137,6 +132,8 @@ class AtomicBatches:
         Comparing with a template avoids parsing each.
         """
         headers, line = frame.headers, _SEQ_LINE % seq
+        if at + 1 == len(headers) or len(headers[at + 1]) > len(headers[at]) + 1:
+            return at + 1
         if headers[at].count(hdr.BATCH_SEQ) != 1 or line not in headers[at]:
             return at + 1
         template = headers[at].replace(b"%", b"%%").replace(line, _SEQ_LINE)
@@ -155,7 +152,7 @@ class AtomicBatches:
         limits, write = self._limits, batch.write
         subjects, headers = frame.subjects[start:stop], frame.headers[start:stop]
         payloads = frame.payloads[start:stop]
-        size_bytes = sum(map(len, subjects)) + sum(map(len, headers)) + sum(map(len, payloads))
+        size_bytes = total_size(subjects) + total_size(headers) + total_size(payloads)
         stream_room = limits.staged_bytes_per_stream - self._staged_bytes
         node_room = limits.staged_bytes_per_node - self._usage.total(Usage.STAGED_BYTES)
         if size_bytes > min(stream_room, node_room):
@@ -177,11 +174,11 @@ class AtomicBatches:
     def _abandon(self, batch: _OpenBatch, reason: str) -> None:
         self._close(batch)
         subject = f"STREAM.BATCH_ABANDONED.{self._stream.contents.config.name}"
-        fields = {"batch": batch.id.decode(errors="replace"), "reason": reason}
+        fields = {"batch": batch.write.batch_id.decode(errors="replace"), "reason": reason}
         self._stream.send_advisory(subject, "stream_batch_abandoned", fields)
 
     def _close(self, batch: _OpenBatch) -> None:
-        del self._open[batch.id]
+        del self._open[batch.write.batch_id]
         self._staged_bytes -= batch.size_bytes
         self._usage.add(Usage.STAGED_BYTES, -batch.size_bytes)
         self._usage.add(Usage.BATCHES, -1)

@@ -145,7 +145,7 @@ class FastIngest:
         Comparing reply subjects with a template avoids parsing each.
         """
         config, replies, headers = self._contents.config, frame.replies, frame.headers
-        if config.discard == "new" or config.allow_msg_counter:
+        if config.discard == "new" or config.allow_msg_counter or self._admission.evicts_by_size:
             return 0  # the run could be refused, and so searched for again at every message
         stem = control.reply.rsplit(b".", 3)[0].replace(b"%", b"%%")
         template, offset = stem + b".%d.1.$FI", control.seq - start
@@ -153,7 +153,7 @@ class FastIngest:
         while stop < end and not headers[stop] and replies[stop] == template % (stop + offset):
             stop += 1
         run = Write(frame.subjects[start:stop], headers[start:stop], frame.payloads[start:stop], {})
-        if stop <= start + 1 or not (first_seq := self._admission.admit_plain(run, [])):
+        if stop <= start + 1 or not (first_seq := self._admission.admit_plain(run, {})):
             return 0
         # Acks fall where they would for messages stored one by one.
         before, at = batch.received - start + 1, start - 1

@@ -1,20 +1,20 @@
-"""Takes a frame of published messages through admission, and proposes it as one write.
+"""Takes a frame of published messages through admission, and adds them to the open draft.
 
-The answers to a frame's messages are sent in the order of the messages.
+The answers to a frame's messages are sent in the order of the messages. What is stored does not
+depend on how messages are gathered into frames and drafts.
 """
-
-from functools import partial
 
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import dead_letters
 from jetray.protocol.api.errors import ApiError
 from jetray.stream.context import StreamContext
-from jetray.stream.jobs import Job, RetryLater, Wait, retrying
+from jetray.stream.jobs import Job, RetryLater, Wait
 from jetray.stream.publish import fast_ingest
 from jetray.stream.publish.atomic import AtomicBatches, batch_fields
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.publish.fast_ingest import FastIngest
-from jetray.stream.publish.fast_path import try_stage
+from jetray.stream.publish.fast_path import stage_plain_span
+from jetray.stream.state.contents import total_size
 from jetray.stream.write.admission import Admission
 from jetray.stream.write.incoming import Write
 from jetray.wire.envelope import Address
@@ -22,7 +22,7 @@ from jetray.wire.gateway import Publishes
 
 
 class PublishHandler:
-    """Tries the fast path for each frame, and otherwise admits its messages one by one."""
+    """Stages each span of plain messages by column, and admits the others one by one."""
 
     def __init__(self, stream: StreamContext, admission: Admission, usage: BatchUsage) -> None:
         self._contents = stream.contents
@@ -40,56 +40,80 @@ class PublishHandler:
             self.fast_ingest.drop_all()
 
     def handle(self, gateway: Address, frame: Publishes) -> Job:
+        """Admit the frame's messages in order, and give way to other work after each slice."""
+        writer, count = self._writer, len(frame.subjects)
         frame.subjects = self._admission.transformed(frame.subjects)
-        if frame.subjects and try_stage(frame, self._contents.config, self._admission, self.atomic):
-            yield from self._writer.propose_draft(gateway)
-        else:
-            yield from self._one_by_one(gateway, frame)
-
-    def _one_by_one(self, gateway: Address, frame: Publishes) -> Job:
-        """Admit each message in turn, and give way to other work after each slice."""
+        writer.answer_through(gateway)
         at = spent = 0
-        while at < len(frame.subjects):
-            reply, header = frame.replies[at], frame.headers[at]
-            hdrs = {}
-            if header:
-                frame.headers[at] = header = hdr.without_status(header)
-                hdrs = hdr.parse_nats_headers(header)
-            stop = at + 1
+        refused_stop = 0  # the end of a span that could not be staged whole
+        batch: Write | None = None  # complete, and yet to be admitted
+        while at < count:
+            if at >= refused_stop and batch is None:
+                stop, staged = stage_plain_span(frame, at, self._admission)
+                at, refused_stop = (stop, 0) if staged else (at, stop)
+                if at == count:
+                    break
+            stop, wait = at + 1, None
             try:
-                self._admission.check_message(header, frame.payloads[at])
-                if reply.startswith(dead_letters.REPLY_PREFIX):
-                    self._admission.check_kept(frame.subjects[at], header, frame.payloads[at])
-                if reply.endswith(fast_ingest.SUFFIX):
-                    stop = self.fast_ingest.add(frame, at, hdrs)
-                elif hdr.BATCH_ID in hdrs:
-                    stop, batch = self.atomic.add(frame, at, hdrs)
-                    if batch is not None:
-                        spent += len(batch.parsed)
-                        yield from self._commit_batch(gateway, reply, hdrs[hdr.BATCH_ID], batch)
-                else:
-                    write = Write([frame.subjects[at]], [header], [frame.payloads[at]], {0: hdrs})
-                    self._writer.ack(reply, *self._admission.admit(write))
+                if batch is None:
+                    stop, batch = self._add(frame, at)
+                if batch is not None:
+                    spent += len(batch.parsed)
+                    self._admit(frame.replies[at], batch)
             except ApiError as error:
-                self._writer.refuse(reply, error)
+                writer.refuse(frame.replies[at], error)
             except RetryLater as later:
+                wait = later.job
+            if wait is not None:
                 yield from self._propose(gateway)
-                yield from later.job
+                yield from wait
                 continue
-            at, spent = stop, spent + 1
-            if spent >= self._contents.slice_size and at < len(frame.subjects):
+            at, spent, batch = stop, spent + 1, None
+            if writer.room_bytes < 0:
+                yield from self._propose(gateway)
+            if spent >= self._contents.slice_size and at < count:
                 yield from self._propose(gateway)
                 yield Wait.NEXT_TURN
                 spent = 0
-        yield from self._propose(gateway)
+        self.atomic.send_owed_replies(gateway)
+        writer.hold_draft()
 
-    def _commit_batch(self, gateway: Address, reply: bytes, batch_id: bytes, batch: Write) -> Job:
-        """Admit a complete atomic batch, waiting as often as admission asks."""
-        admit = partial(self._admission.admit, batch)
-        seq, fields = yield from retrying(admit, partial(self._propose, gateway))
-        self._writer.ack(reply, seq, fields + batch_fields(batch_id, len(batch.subjects)))
+    def _add(self, frame: Publishes, at: int) -> tuple[int, Write | None]:
+        """Handle the message at `at`, and any that follow in its batch and differ only in sequence.
+
+        Returns the offset of the next message, and the atomic batch that this one completes.
+        """
+        subject, reply, payload = frame.subjects[at], frame.replies[at], frame.payloads[at]
+        frame.headers[at] = header = hdr.without_status(frame.headers[at])
+        hdrs = hdr.parse_nats_headers(header)
+        self._admission.check_message(header, payload)
+        if reply.startswith(dead_letters.REPLY_PREFIX):
+            self._admission.check_kept(subject, header, payload)
+        is_fast_ingest = reply.endswith(fast_ingest.SUFFIX)
+        if hdr.BATCH_ID in hdrs and not is_fast_ingest:
+            return self.atomic.add(frame, at, hdrs)
+        write = Write([subject], [header], [payload], {0: hdrs})
+        if is_fast_ingest:
+            self._make_room(write)
+            return self.fast_ingest.add(frame, at, hdrs), None
+        self._admit(reply, write)
+        return at + 1, None
+
+    def _admit(self, reply: bytes, write: Write) -> None:
+        """Stage one message or one atomic batch, with its ack."""
+        self._make_room(write)
+        seq, fields = self._admission.admit(write)
+        if write.atomic:
+            fields += batch_fields(write.batch_id, len(write.subjects))
+        self._writer.ack(reply, seq, fields)
+
+    def _make_room(self, write: Write) -> None:
+        """Propose the draft, if the write must not share its entry."""
+        size_bytes = total_size(write.headers) + total_size(write.payloads)
+        if size_bytes >= self._writer.room_bytes or self._admission.needs_own_entry(write):
+            self._writer.propose_entry()
 
     def _propose(self, gateway: Address) -> Job:
         """Send the empty replies that open batches owe, and propose the draft."""
         self.atomic.send_owed_replies(gateway)
-        return self._writer.propose_draft(gateway)
+        return self._writer.propose_draft()

@@ -30,6 +30,13 @@ class Columns(Protocol):
     payloads: list[bytes]
 
 
+def total_size(column: list[bytes]) -> int:
+    size_bytes = 0
+    for value in column:
+        size_bytes += len(value)
+    return size_bytes
+
+
 class StreamContents:
     """A stream's live messages: the store, a table by subject, and the count and size."""
 

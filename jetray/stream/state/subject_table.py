@@ -26,6 +26,7 @@ _pack = _SEQ.pack
 _WIDTH = _SEQ.size
 _PROBE_SUBJECTS = 12  # subjects looked at between attempts to jump
 _FREED_CHUNKS = 128
+_FEW_CHUNKS = 2
 
 
 def unpacked(seqs: Seqs) -> memoryview | BitMap64:
@@ -76,6 +77,12 @@ def _packed_by_subject(
     return zip(gathered, map(b"".join, gathered.values()), strict=True)
 
 
+def _last(seqs: Seqs) -> int:
+    if not isinstance(seqs, bytes):
+        return seqs.max()
+    return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
+
+
 def _rank(seqs: Seqs, bound: int) -> int:
     if isinstance(seqs, bytes):
         return bisect_right(memoryview(seqs).cast("Q"), bound)
@@ -102,15 +109,29 @@ class SubjectTable:
         return len(seqs) // _WIDTH if isinstance(seqs, bytes) else len(seqs)
 
     def last(self, subject: bytes) -> int:
-        seqs = self.get(subject)
-        if not isinstance(seqs, bytes):
-            return seqs.max()
-        return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
+        return _last(self.get(subject))
 
     def last_except(self, subject: bytes, skipped: BitMap64) -> int:
         """Return the subject's last sequence that is not among `skipped`, or 0."""
         last = self.last(subject)
         return last_kept(self.get(subject), last, skipped) if last in skipped else last
+
+    def last_of_few(self, wanted: SubjectFilter) -> int | None:
+        """Return the last sequence that matches, or None if many subjects have the filter's prefix.
+
+        This avoids the sorting that `scan` does.
+        """
+        prefix = wanted.prefix
+        first = bisect_right(self._bounds, prefix)
+        stop = bisect_left(self._bounds, prefix[:-1] + b"/") + 1 if prefix else len(self._chunks)
+        if stop - first > _FEW_CHUNKS:
+            return None
+        last = 0
+        for chunk in self._chunks[first:stop]:
+            for subject in chunk:
+                if subject.startswith(prefix) and wanted.matches(subject):
+                    last = max(last, _last(chunk[subject]))
+        return last
 
     def add(self, subjects: Sequence[bytes], seqs: Iterable[int]) -> None:
         """Add ascending sequences. Where subjects repeat, no Python runs per message."""

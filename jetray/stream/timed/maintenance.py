@@ -71,7 +71,9 @@ class Maintenance:
         account = staging_account(spec.account) if spec.staged else spec.account
         revision, (copied, imported) = self._state.revision, imported_subjects(config)
         claim = LeaderClaim(mailbox, "stream", account, config.name, "", subjects, revision)
-        return replace(claim, copied_streams=copied, imported_subjects=imported)
+        return replace(
+            claim, copied_streams=copied, imported_subjects=imported, local_reads=config.local_reads
+        )
 
     def _due_s(self) -> float:
         if self._contents.spec.staged:

@@ -75,8 +75,8 @@ class Admission:
 
     def all_pass_check(self, headers: list[bytes], payloads: list[bytes]) -> bool:
         """Whether the largest header and payload together pass `check_message`, so that all do."""
-        header = max(headers, key=len) if any(headers) else b""
-        payload = max(payloads, key=len) if self._contents.config.max_msg_size >= 0 else b""
+        header = _longest(headers)
+        payload = _longest(payloads) if self._contents.config.max_msg_size >= 0 else b""
         try:
             self.check_message(header, payload)
         except ApiError:
@@ -128,24 +128,52 @@ class Admission:
                 rollups[self._rules.rollup_subject(write, offset)] = offset
         return self._count_and_stage(write, ids, rollups)
 
-    def admit_plain(self, messages: Columns, ids: list[bytes]) -> int:
-        """Stage messages that have no judged header, or only `ids`, and return the first sequence.
+    def admit_plain(self, span: Write, ids: Offsets) -> int:
+        """Stage messages with no judged header but unseen `ids`, and return the first sequence.
 
-        This avoids running Python for each message. Unless `admit` would surely store each one, it
+        This avoids judging each message alone. Unless `admit` would surely store each one, it
         changes nothing and returns 0.
         """
         config = self._contents.config
         if (
             config.allow_msg_counter
-            or not self.all_pass_check(messages.headers, messages.payloads)
-            or (ids and not (config.duplicate_window and self._all_unknown(ids)))
-            or (config.discard == "new" and not self.discard_new.each_surely_fits(messages))
+            or not self.all_pass_check(span.headers, span.payloads)
+            or (config.discard == "new" and not self.discard_new.each_surely_fits(span))
+            or (self.evicts_by_size and self._over_limit(self._contents.size_of_new(span)))
         ):
             return 0
-        first_seq = self.writer.stage(messages)
+        first_seq = self.writer.stage(span)
         if ids:
-            self.writer.add_id_column(ids)
+            self.writer.add_ids(span, ids)
         return first_seq
+
+    def has_seen(self, message_id: bytes) -> bool:
+        """Whether there is a record of the id, however old."""
+        return message_id in self._pending.ids or self._state.ids.get(message_id) is not None
+
+    @property
+    def evicts_by_size(self) -> bool:
+        """Whether a message that replaces another on its subject can change what is evicted."""
+        config = self._contents.config
+        return config.max_bytes > 0 and config.max_msgs_per_subject > 0 and config.discard == "old"
+
+    def needs_own_entry(self, write: Write) -> bool:
+        """Whether a write may free room, which would undo evictions that the draft calls for.
+
+        A stream's limits are enforced once for each entry, after its rollups and replacements.
+        """
+        contents, config = self._contents, self._contents.config
+        if config.discard == "new" or not self._over_limit(0):
+            return False
+        for hdrs in write.parsed.values():
+            if hdr.ROLLUP in hdrs or hdr.SCHEDULE_NEXT in hdrs:
+                return True
+        if not self.evicts_by_size:
+            return False
+        subject, limit = write.subjects[0], config.max_msgs_per_subject
+        return (
+            write.atomic or contents.table.count(subject) + self._pending.count_of(subject) >= limit
+        )
 
     def admit_copy(self, write: Write) -> None:
         """Stage a sourced message unless it is a duplicate. Only limits and counters refuse one."""
@@ -172,10 +200,13 @@ class Admission:
             with suppress(ApiError):
                 self._rules.check_ttl(write, 0)
 
-    def _all_unknown(self, ids: list[bytes]) -> bool:
-        """Whether `_duplicate_of` would find no record of any id, however old."""
-        unseen = len(set(ids)) == len(ids) and self._pending.ids.keys().isdisjoint(ids)
-        return unseen and not any(map(self._state.ids.get, ids))
+    def _over_limit(self, more_bytes: int) -> bool:
+        """Whether the pending writes may take the stream past `max_msgs` or `max_bytes`."""
+        contents, pending, config = self._contents, self._pending, self._contents.config
+        return (
+            0 < config.max_msgs < contents.count + len(pending.subjects)
+            or 0 < config.max_bytes < contents.size_bytes + pending.size_bytes + more_bytes
+        )
 
     def _duplicate_of(self, write: Write, ids: Offsets) -> int:
         """Return the last sequence of the earlier write that this one repeats, or 0."""
@@ -233,3 +264,11 @@ class Admission:
                 if config.allow_msg_schedules and hdrs.get(hdr.SCHEDULE_NEXT) == schedules.PURGE:
                     writer.end_schedule(first_seq + offset, hdrs[hdr.SCHEDULER])
         return self._pending.last_seq
+
+
+def _longest(column: list[bytes]) -> bytes:
+    longest = b""
+    for value in column:
+        if len(value) > len(longest):
+            longest = value
+    return longest

@@ -33,6 +33,8 @@ class LastSeqLookup:
         if b"*" not in text and b">" not in text:
             return self.last_of(text)
         wanted = SubjectFilter(text)
+        if wanted.literal:
+            return self.last_of(text)
         return self._surviving(self._pending.last_matching(wanted) or self._search(text, wanted))
 
     def read(self, seq: int) -> tuple[bytes, bytes]:
@@ -43,6 +45,9 @@ class LastSeqLookup:
             raise errors.CLUSTER_UNAVAILABLE() from None
 
     def _search(self, text: bytes, wanted: SubjectFilter) -> int:
+        last_seq = self._contents.table.last_of_few(wanted)
+        if last_seq is not None and last_seq not in self._contents.expired():
+            return last_seq
         seq, as_of = self._searched.get(text, (0, -1))
         if as_of == self._pending.last_seq and (not seq or self._contents.has(seq)):
             return seq

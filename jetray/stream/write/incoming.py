@@ -16,7 +16,11 @@ class Write(Struct, gc=False):
     headers: list[bytes]
     payloads: list[bytes]
     parsed: dict[int, NatsHeaders]  # by offset, for at least the messages that a rule applies to
-    atomic: bool = False
+    batch_id: bytes = b""  # empty unless it is an atomic batch
+
+    @property
+    def atomic(self) -> bool:
+        return self.batch_id != b""
 
     def set_header(self, offset: int, name: bytes, value: bytes) -> None:
         """Set a header of the message at `offset`, both in its block and in its parsed form."""

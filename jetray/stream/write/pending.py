@@ -6,6 +6,7 @@ changes them.
 
 from pyroaring import BitMap64
 
+from jetray.stream.limits import SCANNED_SUBJECTS
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.state import StreamState
 from jetray.stream.state.subject_table import SubjectTable, last_upto
@@ -48,13 +49,24 @@ class PendingWrites:
         self.removed_below_seq = seq
 
     def count_of(self, subject: bytes) -> int:
-        return self._indexed_table().count(subject) if self.subjects else 0
+        if len(self.subjects) <= SCANNED_SUBJECTS:
+            return self.subjects.count(subject)
+        return self._indexed_table().count(subject)
 
     def last_of(self, subject: bytes) -> int:
-        return self._indexed_table().last(subject) if self.subjects else 0
+        subjects = self.subjects
+        if len(subjects) > SCANNED_SUBJECTS:
+            return self._indexed_table().last(subject)
+        return self.last_seq - subjects[::-1].index(subject) if subject in subjects else 0
 
     def last_matching(self, wanted: SubjectFilter) -> int:
-        slices = self._indexed_table().scan(wanted, len(self.subjects) + 1)
+        subjects = self.subjects
+        if len(subjects) <= SCANNED_SUBJECTS:
+            for at in range(len(subjects) - 1, -1, -1):
+                if subjects[at].startswith(wanted.prefix) and wanted.matches(subjects[at]):
+                    return self.last_seq - (len(subjects) - 1 - at)
+            return 0
+        slices = self._indexed_table().scan(wanted, len(subjects) + 1)
         lasts = (last_upto(seqs, self.last_seq) for found, _ in slices for _, seqs in found)
         return max(lasts, default=0)
 

@@ -2,7 +2,8 @@
 
 Messages and answers gather in a draft, which applies whole or not at all. A refusal waits for the
 draft's commit like an ack, or for a read index if there is nothing to commit, so a publisher's
-answers keep their order.
+answers keep their order. Publishes from all gateways share a draft, which the driver holds open
+while earlier entries await their commit.
 
 The writer alone changes the draft and `PendingWrites`, so it alone assigns sequences and times.
 """
@@ -23,9 +24,9 @@ from jetray.raft.entry import EntryKind
 from jetray.store.format.run import MessageRun, decode_head, decode_run, encode_run
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, Wait
-from jetray.stream.limits import ENTRIES_AHEAD
+from jetray.stream.limits import DRAFT_MESSAGES, ENTRIES_AHEAD
 from jetray.stream.state import entries
-from jetray.stream.state.contents import Columns
+from jetray.stream.state.contents import Columns, total_size
 from jetray.stream.state.dedupe import batched_record, single_record
 from jetray.stream.state.entries import Command, FastBatchProgress, WriteMeta
 from jetray.stream.state.ttl import LATEST_NS
@@ -49,8 +50,7 @@ class _Proposal(Struct, gc=False):
     count: int
     size_bytes: int
     ids: dict[bytes, bytes]
-    gateway: Address | None
-    replies: Replies | None
+    answers: dict[Address, Replies]
     run: MessageRun | None  # kept if it is to be republished
 
 
@@ -67,10 +67,13 @@ class StreamWriter:
         self._republisher: Republisher | None = None
         # The draft:
         self._run = MessageRun(0, 0, [], [], [])
+        self._whole_run: MessageRun | None = None  # if `_run` is only the last of its parts
         self._meta: WriteMeta | None = None
-        self._size_bytes = 0
-        self._reply_to: list[bytes] = []
-        self._replies: list[bytes] = []
+        self._count = 0  # of its messages that `PendingWrites` lists
+        self._size_bytes = 0  # as `max_bytes` counts them
+        self._data_bytes = 0
+        self._answers: dict[Address, Replies] = {}
+        self._gateway = stream.replica.address  # where the publishes in hand came from
 
     def on_configured(self) -> None:
         wanted = self._contents.config.republish
@@ -82,16 +85,23 @@ class StreamWriter:
         """Give messages the next sequences and times in the draft. Return the first sequence."""
         run, pending, contents = self._run, self.pending, self._contents
         first_seq = pending.last_seq + 1
+        count, now = len(messages.subjects), self._replica.now
+        # The latest time that it may be, so that nothing expires early.
+        time_ns = max(now.wall_ns + now.uncertainty_ns, pending.last_time_ns + 1)
         if not run.subjects:
-            run.first_seq = first_seq
-            now = self._replica.now  # the latest time that it may be, so nothing expires early
-            run.time_ns = max(now.wall_ns + now.uncertainty_ns, pending.last_time_ns + 1)
+            run.first_seq, run.time_ns = first_seq, time_ns
+        elif run.times is None and time_ns != pending.last_time_ns + 1:
+            run.times = list(range(run.time_ns, pending.last_time_ns + 1))
+        if run.times is not None:
+            run.times += range(time_ns, time_ns + count)
         run.subjects += messages.subjects
         run.headers += messages.headers
         run.payloads += messages.payloads
         size_bytes = contents.size_of_new(messages) if contents.config.max_bytes > 0 else 0
+        self._count += count
         self._size_bytes += size_bytes
-        pending.append(messages.subjects, run.time_ns + len(run.subjects) - 1, size_bytes)
+        self._data_bytes += total_size(messages.headers) + total_size(messages.payloads)
+        pending.append(messages.subjects, time_ns + count - 1, size_bytes)
         return first_seq
 
     def stage_mirrored(self, batch: StoredBatch) -> None:
@@ -114,23 +124,19 @@ class StreamWriter:
     # Metadata. Ids are of the messages that were staged last.
 
     def add_ids(self, write: Write, offsets: dict[bytes, int]) -> None:
-        """Record the ids of a write, each given with the offset of its message."""
-        pending, count, records, last_id = self.pending, len(write.subjects), {}, b""
+        """Record the ids of a write or a span, each given with the offset of its message."""
+        count, atomic, last_id = len(write.subjects), write.atomic, b""
+        first_seq = self.pending.last_seq - count + 1
+        first_ns = self.pending.last_time_ns - count + 1
+        records: dict[bytes, bytes] = {}
         for each, offset in offsets.items():
-            after = count - 1 - offset
-            seq, time_ns = pending.last_seq - after, pending.last_time_ns - after
-            if write.atomic:
+            seq, time_ns = first_seq + offset, first_ns + offset
+            if atomic:
                 records[each] = batched_record(seq, time_ns, offset, count, len(offsets))
             else:
                 records[each] = single_record(seq, time_ns)
-            last_id = b"" if after else each
+            last_id = each if offset == count - 1 else b""
         self._record_ids(records if self._contents.config.duplicate_window else {}, last_id)
-
-    def add_id_column(self, ids: list[bytes]) -> None:
-        """Record one id for each of the last messages, with no Python per message."""
-        stop_seq, stop_ns = self.pending.last_seq + 1, self.pending.last_time_ns + 1
-        seqs, times = range(stop_seq - len(ids), stop_seq), range(stop_ns - len(ids), stop_ns)
-        self._record_ids(dict(zip(ids, map(single_record, seqs, times), strict=True)), ids[-1])
 
     def set_last_id(self, last_id: bytes) -> None:
         """Record the last message's id for `Nats-Expected-Last-Msg-Id` only."""
@@ -156,8 +162,8 @@ class StreamWriter:
 
     def add_timers(self, seq: int, hdrs: NatsHeaders) -> None:
         """Record the TTL or the schedule of a staged message."""
-        time_ns, wall_ns = self._run.time_ns + seq - self._run.first_seq, self._replica.now.wall_ns
-        config = self._contents.config
+        time_ns = self.pending.last_time_ns - (self.pending.last_seq - seq)
+        config, wall_ns = self._contents.config, self._replica.now.wall_ns
         write_meta.add_timers(self._draft_meta(), config, hdrs, seq, time_ns, wall_ns)
 
     def stage_delete_markers(self, subjects: list[bytes], header: bytes, ttl_ns: int) -> None:
@@ -182,11 +188,16 @@ class StreamWriter:
 
     # Answers.
 
+    def answer_through(self, gateway: Address) -> None:
+        """Have the answers that are added from now on sent to this gateway."""
+        self._gateway = gateway
+
     def ack_each(self, replies: list[bytes], first_seq: int) -> None:
         """Add a plain ack for each of several consecutive sequences, with no Python per message."""
-        seqs = range(first_seq, first_seq + len(replies))
-        self._reply_to += filter(None, replies)
-        self._replies += rows(self._ack_prefix, [list(compress(seqs, replies))], b"}")
+        if seqs := list(compress(range(first_seq, first_seq + len(replies)), replies)):
+            answers = self._open_answers()
+            answers.subjects += filter(None, replies)
+            answers.payloads += rows(self._ack_prefix, [seqs], b"}")
 
     def ack(self, reply: bytes, seq: int, more_fields: bytes) -> None:
         self.reply(reply, b'{%s,"seq":%d%s}' % (self._name_field, seq, more_fields))
@@ -199,40 +210,63 @@ class StreamWriter:
 
     def reply(self, reply: bytes, payload: bytes) -> None:
         if reply:
-            self._reply_to.append(reply)
-            self._replies.append(payload)
+            answers = self._open_answers()
+            answers.subjects.append(reply)
+            answers.payloads.append(payload)
 
     # Proposals.
 
-    def propose_draft(self, gateway: Address | None = None) -> Job:
-        """Propose the draft, whose answers go to `gateway`. A large one goes one entry per turn."""
-        run, meta, replica = self._run, self._meta, self._replica
-        replies = self._pop_replies()
-        if gateway and replies and self._contents.config.persist_mode == "async":
-            replica.send_to_gateway(gateway, replies)
-            replies = None
-        if not run.subjects and meta is None:
-            if gateway and replies:
-                replica.read_index(partial(replica.send_to_gateway, gateway, replies))
+    @property
+    def room_bytes(self) -> int:
+        """The headers and payloads that the draft can still take. Below 0 if it is too large."""
+        return self._entry_bytes - self._data_bytes if self._count < DRAFT_MESSAGES else 0
+
+    def hold_draft(self) -> None:
+        """Leave the draft open for more publishes, until the driver has it proposed."""
+        if self._contents.config.persist_mode == "async":
+            self.propose_entry()  # its answers wait for no commit
+        else:
+            self._replica.hold_draft(self.propose_entry)
+
+    def propose_entry(self) -> None:
+        """Propose the draft as one entry. If it has only answers, they wait for a read index."""
+        run, meta, replica, answers = self._run, self._meta, self._replica, self._answers
+        if not run.subjects and meta is None and not answers:
             return
-        count, size_bytes = 0 if run.times else len(run.subjects), self._size_bytes
-        republished = run if self._republisher else None
-        self._run, self._meta, self._size_bytes = MessageRun(0, 0, [], [], []), None, 0
-        if count and sum(map(len, run.payloads)) + sum(map(len, run.headers)) > self._entry_bytes:
-            meta = meta or WriteMeta()
-            meta.first_seq = run.first_seq
-            *parts, run = self._split(run)
-            parts.reverse()
-            while parts:
-                replica.propose(encode_run(parts.pop()), EntryKind.MESSAGES)
-                yield Wait.NEXT_TURN if len(parts) % ENTRIES_AHEAD or not parts else Wait.APPLIED
+        count, size_bytes, config = self._count, self._size_bytes, self._contents.config
+        self._run, self._meta, self._answers = MessageRun(0, 0, [], [], []), None, {}
+        self._count = self._size_bytes = self._data_bytes = 0
+        if config.no_ack:
+            answers = {}
+        elif config.persist_mode == "async":
+            self._send(answers)
+            answers = {}
+        if not run.subjects and meta is None:
+            if answers:
+                replica.read_index(partial(self._send, answers))
+            return
+        republished = (self._whole_run or run) if self._republisher else None
+        self._whole_run = None
         if meta is not None:
             meta.last_id = self.pending.last_id if run.subjects else b""
             run.metadata = entries.encode(meta)
         index = replica.propose(encode_run(run), EntryKind.MESSAGES)
         ids = meta.ids if meta else _NO_IDS
-        proposal = _Proposal(index, count, size_bytes, ids, gateway, replies, republished)
-        self._proposals.append(proposal)
+        self._proposals.append(_Proposal(index, count, size_bytes, ids, answers, republished))
+
+    def propose_draft(self) -> Job:
+        """Propose the draft. One that is too large becomes several entries, one in each turn."""
+        if self._data_bytes > self._entry_bytes:
+            self._replica.hold_draft(None)
+            self._whole_run = self._run
+            self._draft_meta().first_seq = self._run.first_seq
+            parts = self._split(self._run)
+            self._run = parts.pop()
+            parts.reverse()
+            while parts:
+                self._replica.propose(encode_run(parts.pop()), EntryKind.MESSAGES)
+                yield Wait.NEXT_TURN if len(parts) % ENTRIES_AHEAD or not parts else Wait.APPLIED
+        self.propose_entry()
 
     def propose_command(self, command: Command) -> None:
         self._replica.propose(entries.STREAM_PREFIX + entries.encode(command))
@@ -282,8 +316,8 @@ class StreamWriter:
             for gateway in replica.gateways()[:1]:
                 for messages in self._republisher.messages(proposal.run):
                     replica.send_to_gateway(gateway, messages)
-        if proposal.gateway and proposal.replies:
-            replica.send_to_gateway(proposal.gateway, proposal.replies)
+        if proposal.answers:
+            self._send(proposal.answers)
             if not self._proposals:
                 replica.send_queued()
         self.pending.on_applied(proposal.count, proposal.size_bytes, proposal.ids)
@@ -297,12 +331,15 @@ class StreamWriter:
         self._draft_meta().ids |= records
         self.pending.add_ids(records, last_id)
 
-    def _pop_replies(self) -> Replies | None:
-        if not self._reply_to:
-            return None
-        replies = Replies(self._contents.spec.account, self._reply_to, self._replies)
-        self._reply_to, self._replies = [], []
-        return None if self._contents.config.no_ack else replies
+    def _open_answers(self) -> Replies:
+        answers = self._answers.get(self._gateway)
+        if answers is None:
+            answers = self._answers[self._gateway] = Replies(self._contents.spec.account, [], [])
+        return answers
+
+    def _send(self, answers: dict[Address, Replies]) -> None:
+        for gateway, replies in answers.items():
+            self._replica.send_to_gateway(gateway, replies)
 
     def _split(self, run: MessageRun) -> list[MessageRun]:
         """Cut a run into runs of about `entry_bytes`, each marked as having more to follow."""
@@ -315,5 +352,7 @@ class StreamWriter:
         parts = []
         for start, stop in pairwise([*starts, len(run.subjects)]):
             columns = run.subjects[start:stop], run.headers[start:stop], run.payloads[start:stop]
-            parts.append(MessageRun(run.first_seq + start, run.time_ns + start, *columns, _MORE))
+            times = run.times[start:stop] if run.times else None
+            time_ns = times[0] if times else run.time_ns + start
+            parts.append(MessageRun(run.first_seq + start, time_ns, *columns, _MORE, None, times))
         return parts

@@ -30,7 +30,7 @@ def overwrite_once_begun(rig, *messages):
 
 def once_begun(rig, action):
     """Acts when a read is under way, and has taken a turn or two."""
-    background = rig.machine._leader._requests.background
+    background = rig.machine._stream.reads
     tick, turns = background.tick, iter(range(1000))
 
     def tick_and_act():

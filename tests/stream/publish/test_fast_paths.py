@@ -1,6 +1,7 @@
 """Every shortcut through admission answers and stores what one message at a time would."""
 
 from collections import Counter
+from itertools import chain
 from random import Random
 
 import pytest
@@ -11,7 +12,17 @@ from jetray.stream.publish.fast_ingest import FastIngest
 from jetray.stream.sources import ingest
 from jetray.stream.write import header_rules
 from jetray.stream.write.admission import JUDGED, Admission
-from tests.stream.rig import ID, LAST_ID, StreamRig, batch, code, message
+from tests.stream.rig import (
+    ID,
+    LAST_ID,
+    LAST_SUBJECT,
+    LAST_SUBJECT_SEQ,
+    ROLLUP,
+    StreamRig,
+    batch,
+    code,
+    message,
+)
 
 SEEDS = range(50)
 SUBJECTS = [f"s.{number}" for number in range(40)]
@@ -21,6 +32,7 @@ def some_config(random):
     discard, per_subject = random.choice(["old", "new"]), random.choice([-1, 1, 1, 4])
     return {
         "discard": discard,
+        "allow_rollup_hdrs": True,
         "max_msgs": random.choice([-1, -1, 60]),
         "max_bytes": random.choice([-1, -1, 6000]),
         "max_msg_size": random.choice([-1, -1, 130]),
@@ -37,8 +49,24 @@ def some_messages(random, headers=dict):
     ]
 
 
+def some_headers(random):
+    """In any order, as a Go client writes them."""
+    guard = {LAST_SUBJECT_SEQ: random.choice([0, 3]), LAST_SUBJECT: random.choice(["s.*", "s.1"])}
+    parts = [{ID: random.randrange(200)}, {"traceparent": "00-1-01"}, {ROLLUP: "sub"}, guard]
+    chosen = [
+        part
+        for part, odds in zip(parts, (0.6, 0.5, 0.1, 0.1), strict=True)
+        if random.random() < odds
+    ]
+    random.shuffle(chosen)
+    return {name: value for part in chosen for name, value in part.items()}
+
+
 def some_frame(random, number):
-    kind = random.choice(["plain", "other header", "ids", "last id", "atomic", "fast ingest"])
+    kinds = ["plain", "other header", "ids", "mixed", "last id", "atomic", *["fast ingest"] * 2]
+    kind = random.choice(kinds)
+    if kind == "mixed":
+        return some_messages(random, lambda: some_headers(random))
     if kind == "other header":
         return some_messages(random, lambda: {"Other": 1})
     if kind == "ids":
@@ -107,17 +135,46 @@ def count_successes(monkeypatch, owner, name, counts):
 
 def test_publishes_by_column_equal_publishes_one_by_one(monkeypatch):
     counts = Counter()
-    count_successes(monkeypatch, handler, "try_stage", counts)
+    count_successes(monkeypatch, Admission, "admit_plain", counts)
     count_successes(monkeypatch, FastIngest, "_store_similar", counts)
     by_column = [publish_at_random(seed) for seed in SEEDS]
-    assert counts["try_stage"] > 5 * len(SEEDS)
+    assert counts["admit_plain"] > 5 * len(SEEDS)
     assert counts["_store_similar"] > len(SEEDS)
 
-    monkeypatch.setattr(handler, "try_stage", lambda *args: False)
+    monkeypatch.setattr(handler, "stage_plain_span", lambda frame, at, _: (at, False))
     monkeypatch.setattr(FastIngest, "_store_similar", lambda *args: 0)
     monkeypatch.setattr(AtomicBatches, "_end_of_similar", lambda batches, frame, at, seq: at + 1)
     for seed in SEEDS:
         assert publish_at_random(seed) == by_column[seed], f"seed {seed}"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_gathered_publishes_equal_publishes_that_each_have_their_own_entry(seed):
+    random = Random(seed)
+    config = some_config(random) | {"max_msgs": random.choice([-1, 5]), "allow_atomic": True}
+    config["max_bytes"] = random.choice([-1, 700])
+    gathered, single = StreamRig(1, **config), StreamRig(1, **config)
+    for turn in range(6):
+        frames = []
+        for number in range(random.randint(1, 4)):
+            messages = some_messages(random, lambda: some_headers(random))
+            messages = [(subject[:3], *rest) for subject, *rest in messages]  # so they repeat
+            is_batch = random.random() < 0.2
+            frames.append(batch(*messages, batch_id=f"b{turn}-{number}") if is_batch else messages)
+        for frame in frames:
+            gathered.send(*frame)
+        answers = [answer for each in chain(*frames) for answer in single.publish_all(each)]
+        assert gathered.answers() == answers
+        assert stored(gathered) == stored(single)
+
+
+def test_a_retry_sends_only_itself_down_the_slow_path(monkeypatch):
+    rig, counts = StreamRig(1), Counter()
+    rig.publish(headers={ID: 5})
+    count_successes(monkeypatch, Admission, "admit", counts)
+    answers = rig.publish_all(*[message(headers={ID: n, "traceparent": n}) for n in range(10)])
+    assert [each["seq"] for each in answers] == [2, 3, 4, 5, 6, 1, 7, 8, 9, 10]
+    assert counts["admit"] == 1
 
 
 def test_sourcing_by_column_equals_sourcing_one_by_one(monkeypatch):

@@ -1,0 +1,109 @@
+"""Publishes gather in one draft while an earlier entry awaits its commit."""
+
+import pytest
+from msgspec import msgpack
+
+from jetray.stream.limits import Limits
+from jetray.wire.envelope import Address, Channel, Envelope
+from jetray.wire.gateway import FlowAck, FlowProbe, Publishes, Replies
+from tests.stream.rig import ROLLUP, StreamRig, message
+
+
+def raft_of(rig):
+    return rig.world.replica("S", rig.world.leader("S")).driver.raft
+
+
+def with_an_open_draft(**config):
+    """The first message is in an entry that cannot commit, and the second is in the draft."""
+    rig = StreamRig(**config)
+    rig.world.advance(1)
+    rig.world.stalled_disks = {"a", "b", "c"}
+    first_index = raft_of(rig).last_index + 1
+    assert rig.publish_all(message(payload=b"1")) == rig.publish_all(message(payload=b"2")) == []
+    assert raft_of(rig).last_index == first_index
+    return rig
+
+
+def let_commit(rig):
+    rig.world.stalled_disks = set()
+    return [answer["seq"] for answer in rig.answers()]
+
+
+def test_writes_from_all_gateways_share_an_entry_and_each_gets_its_own_answers():
+    rig, other, received = with_an_open_draft(), Address("b", "gateway"), []
+    rig.world.mailboxes[other] = lambda sent: received.append(
+        msgpack.decode(sent.data, type=Replies)
+    )
+    frame, last_index = Publishes([b"s.a"], [b"other"], [b""], [b"3"]), raft_of(rig).last_index
+    rig.world.send(
+        Envelope(rig.gateway.claims["S"][0], other, Channel.CLIENT, msgpack.encode(frame))
+    )
+    rig.publish_all(message(payload=b"4"))
+    assert let_commit(rig) == [1, 2, 4]
+    assert received == [Replies("$G", [b"other"], [b'{"stream":"S","seq":3}'])]
+    assert raft_of(rig).last_index == last_index + 1
+
+
+def test_a_message_that_joins_an_old_draft_gets_its_own_time():
+    rig = with_an_open_draft()
+    rig.world.advance(0.5)
+    sent_ns = rig.world.now.wall_ns
+    rig.publish_all(message(), message())
+    assert let_commit(rig) == [1, 2, 3, 4]
+    rig.restart_all()
+    times = rig.machine.contents.messages.read(rig.live(), 2**20).times
+    assert times[1] < sent_ns - 0.4e9 and times[2:] == [sent_ns, sent_ns + 1]
+
+
+def test_a_draft_closes_at_the_entry_size_between_writes():
+    rig = with_an_open_draft(limits=Limits(entry_bytes=100))
+    first_index = raft_of(rig).last_index + 1
+    for _ in range(5):
+        rig.publish_all(*[message(payload=bytes(30))] * 2)
+    assert let_commit(rig) == list(range(1, 13))
+    store = rig.world.replica("S", rig.world.leader("S")).store
+    entries = store.entries(first_index, store.last_index + 1, 2**20)
+    assert [int.from_bytes(entry.data[1:5], "little") for entry in entries] == [4, 3, 3, 1]
+
+
+def test_a_read_sees_the_draft():
+    rig = with_an_open_draft()
+    rig.send_request("INFO")
+    assert let_commit(rig) == [1, 2]
+    assert rig.responses()[0]["state"]["last_seq"] == 2
+
+
+def test_a_config_update_does_not_rewind_the_sequence_beneath_the_draft():
+    rig = with_an_open_draft()
+    rig.update(wait=False, max_msgs=100)
+    rig.publish_all(message())
+    assert let_commit(rig) == rig.live() == [1, 2, 3]
+
+
+def test_a_flow_probe_is_answered_after_the_draft():
+    rig = with_an_open_draft()
+    rig.gateway.send("S", FlowProbe(7))
+    rig.world.run()
+    rig.world.stalled_disks = set()
+    rig.world.run()
+    assert [type(each) for each in rig.gateway.pop_received()] == [Replies, Replies, FlowAck]
+
+
+def test_a_leader_that_steps_down_proposes_the_draft_first():
+    rig = with_an_open_draft()
+    old = rig.world.leader("S")
+    rig.world.hosts[old].transfer_leaderships()
+    rig.world.advance(0.3)  # longer than it waits for its entries to commit
+    rig.world.stalled_disks = set()
+    rig.world.until(lambda: rig.world.leader("S") not in (None, old))
+    assert rig.live() == [1, 2]
+
+
+@pytest.mark.parametrize("frames", [[[0, 1]], [[0], [1]]])
+def test_a_rollup_does_not_undo_the_eviction_of_the_write_before_it(frames):
+    rig = StreamRig(max_msgs=2, allow_rollup_hdrs=True)
+    rig.publish_all(message("s.a"), message("s.b"))
+    messages = [message("s.b"), message("s.b", headers={ROLLUP: "sub"})]
+    for frame in frames:
+        rig.send(*[messages[at] for at in frame])
+    assert rig.live() == [4]
