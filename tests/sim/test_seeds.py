@@ -102,6 +102,23 @@ PLAN = {
             "survivor's messages kept",
         ],
     ),
+    "gathering": (
+        12,
+        ["guarded batch stored", "refused by a guard", "refused by a limit", "writes gathered"],
+    ),
+    "drafts": (
+        5,
+        [
+            *(f"{call} after a write" for call in ("info", "get", "direct get", "new consumer")),
+            "purge after a write",
+            "probe after a write",
+            "healthy round interrupted",
+        ],
+    ),
+    "windows": (4, ["entry filled", "window full"]),
+    "fairness": (4, ["served during a flood"]),
+    "directories": (4, ["follower's directory opened", "leader's directory opened"]),
+    "gets": (8, ["get", "gets caught up", "local get", "local gets caught up"]),
 }
 
 

@@ -23,7 +23,7 @@ class Write:
     sent_s: float
     # For each time it was sent: the connection, or the batch, whose order it must keep.
     attempts: list = field(default_factory=list)
-    leader: Address | None = None  # where a gateway last sent it
+    leader: Address | None = None  # the actor that a gateway last sent it to
     seq: int | None = None
     acked_s: float = inf
     refusals: int = 0
@@ -66,7 +66,7 @@ class History:
         if envelope.channel == Channel.CLIENT and kind_of(envelope) == "Publishes":
             for payload in _decode_publishes(envelope.data).payloads:
                 if write := self.writes.get(payload):
-                    write.leader = envelope.to
+                    write.leader = process.locate(envelope.to)
 
     def acked(self, write, seq):
         if write.seq is None:

@@ -22,6 +22,9 @@ class Transcript:
     def message(self, epoch, seq):
         return self._shown[epoch][seq]
 
+    def has(self, epoch, seq, subject, payload):
+        return self._shown[epoch].get(seq, ())[::2] == (subject, payload)
+
     def messages(self, epoch):
         shown = sorted(self._shown[epoch].items())
         columns = [[message[column] for _, message in shown] for column in range(3)]

@@ -6,6 +6,9 @@ A `Volume` is one replica's directory, and outlives processes. A `Mount` is one 
 import errno
 import os
 from functools import partial
+from types import SimpleNamespace
+
+from tests.sim.fakes.world import World
 
 PLENTY_BYTES = 1 << 40
 
@@ -78,6 +81,9 @@ class Volume:
         while directory and self._moves and self._moves[0][0] <= through:
             _move(self._durable, *self._moves.pop(0)[1:])
 
+    def synced_files(self):
+        return {name: bytes(file.durable) for name, file in self._durable.items()}
+
     def write_back(self):
         """What the kernel does by itself, sooner or later."""
         self.settle(self.files.values(), True, self.changes)
@@ -130,6 +136,16 @@ def _move(names, old, new, file):
         del names[old]
     if new is not None:
         names[new] = file
+
+
+def synced_copy(volume):
+    """Return a `Disk` with only the synced part of a volume. Its syncs and jobs never end."""
+    world = World(0)
+    copy = Volume(world)
+    for name, file in volume.synced_files().items():
+        copy.change(name, 0, file)
+    process = SimpleNamespace(world=world, maybe_crash=lambda: None, call_soon=None)
+    return Mount(copy, Drive(1), process)
 
 
 class Drive:

@@ -10,6 +10,11 @@ from tests.sim.scenarios.queues import Queues
 from tests.sim.scenarios.recovery import Recovery
 from tests.sim.scenarios.replays import Replays
 from tests.sim.scenarios.replication import Replication
+from tests.sim.scenarios.rounds.directories import Directories
+from tests.sim.scenarios.rounds.drafts import Drafts
+from tests.sim.scenarios.rounds.gathering import Gathering
+from tests.sim.scenarios.rounds.gets import Gets
+from tests.sim.scenarios.rounds.windows import Fairness, Windows
 from tests.sim.scenarios.sources import Sources
 from tests.sim.scenarios.streams import Streams
 from tests.sim.scenarios.survivor import Survivor
@@ -28,4 +33,10 @@ SCENARIOS = {
     "recovery": Recovery,
     "disaster": Disaster,
     "survivor": Survivor,
+    "gathering": Gathering,
+    "drafts": Drafts,
+    "windows": Windows,
+    "fairness": Fairness,
+    "directories": Directories,
+    "gets": Gets,
 }
