@@ -7,7 +7,7 @@ NATS_CLI_VERSION := v0.5.1
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-COMPILED := jetray/compiled.py $(foreach pxd,$(wildcard jetray/*/*.pxd jetray/*/*/*.pxd),$(pxd) $(pxd:.pxd=.py))
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
@@ -19,7 +19,9 @@ NODE_MODULES := tests/interop/js/node_modules
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
 
-install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies
+install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies, and compile what changed
+	@$(BIN)/python -c 'from jetray.compiled import in_use; raise SystemExit(not in_use())' \
+		|| $(BIN)/python setup.py --quiet build_ext --inplace
 
 tools: $(TOOLS) ## Build the pinned nats-server and nats CLI into .tools/bin
 
@@ -27,21 +29,25 @@ run: install ## Run three local nodes on ports 4222 to 4224, with jetray.yaml an
 	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data --config jetray.yaml $(ARGS)
 
 test: install $(if $(HAVE_GO),tools) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go or Node
-	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal $(ARGS)
+	@# pytest exits with 5 if it selects no test, which one of the two passes may do.
+	$(PYTEST) -m 'not interpreted' $(ARGS); compiled=$$?; \
+	JETRAY_COMPILED=0 $(PYTEST) -m interpreted $(ARGS); \
+	case $$compiled$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
-lint: install ## Check style, types and the import contracts
+lint: $(INSTALLED) ## Check style, types, the import contracts, and that mypyc accepts the hot modules
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compiling.translation
 	$(if $(HAVE_GO),! gofmt -l loadtest tests | grep .)
 
-format: install ## Format the code
+format: $(INSTALLED) ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(if $(HAVE_GO),gofmt -w loadtest tests)
 
-docs: install ## Regenerate docs/reference/configuration.md from the settings structs
+docs: $(INSTALLED) ## Regenerate docs/reference/configuration.md from the settings structs
 	$(BIN)/python -m docs.generate_configuration
 
 sim: install ## Run the simulator over many seeds
@@ -80,8 +86,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-$(INSTALLED): pyproject.toml requirements.lock setup.py $(COMPILED) | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+$(INSTALLED): pyproject.toml requirements.lock setup.py | $(BIN)/uv
+	JETRAY_COMPILED=0 $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--requirements requirements.lock --editable . --reinstall-package jetray
 	$(BIN)/python -m compileall -q jetray jetray/actors/ jetray/gateway/
 	touch $@

@@ -35,6 +35,7 @@ file_mounts:
   ~/jetray-source/jetray: ./jetray
   ~/jetray-source/actors: ./actors
   ~/jetray-source/gateway: ./gateway
+  ~/jetray-source/compiling: ./compiling
   ~/jetray-source/pyproject.toml: ./pyproject.toml
   ~/jetray-source/setup.py: ./setup.py
   ~/jetray-source/requirements.lock: ./requirements.lock

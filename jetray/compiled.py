@@ -1,48 +1,181 @@
-"""Loads the modules that were compiled at install, each only while its source is unchanged.
+"""Loads the code that was compiled at install, but only while its source is unchanged.
 
-A build's file name holds a digest of its source. So Python's own importer never finds a build, and
+A build's file name holds a digest of its sources. So Python's own importer never finds a build, and
 after an edit neither does this one. `JETRAY_COMPILED=0` ignores all builds.
+`docs/internals/compiling.md` describes how they are made.
 """
 
 import hashlib
 import os
 import sys
+from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
-from importlib.util import spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-# Cython compiles each from its Python source, with the C types of the `.pxd` beside it, if any.
-MODULES = (
+# Cython compiles each from its Python source, with the C types of the `.pxd` beside it.
+CYTHON_MODULES = (
     "jetray.gateway.routing.sublist",
     "jetray.protocol.speedups",
     "jetray.backup.format.loops",
 )
 
+# mypyc compiles these modules and packages into one library, where calls are direct.
+HOT = (
+    "jetray.actors.replica",
+    "jetray.consumer",
+    "jetray.link",
+    "jetray.protocol.headers",
+    "jetray.protocol.number_columns",
+    "jetray.protocol.publish_headers",
+    "jetray.protocol.subjects",
+    "jetray.raft",
+    "jetray.replica",
+    "jetray.store",
+    "jetray.stream",
+    "jetray.wire.bitmaps",
+)
+# The parts of those that no message passes through. They would only lengthen the build.
+COLD = (
+    "jetray.actors.replica.state_machines",
+    "jetray.consumer.api",
+    "jetray.link.handshake",
+    "jetray.link.tls",
+    "jetray.replica.cluster_info",
+    "jetray.replica.transfer",
+    "jetray.store.recovery",
+    "jetray.stream.api.backup",
+    "jetray.stream.api.calls",
+    "jetray.stream.api.info",
+    "jetray.stream.api.requests",
+    "jetray.stream.consumers.requests",
+    "jetray.stream.sources",
+    # mypyc does not accept these yet.
+    "jetray.replica.context",
+    "jetray.stream.consumers.sessions",
+    "jetray.stream.state.expiry",
+    "jetray.stream.state.state",
+    "jetray.stream.state.timers",
+    "jetray.stream.timed",
+)
+LIBRARY = "jetray.native"
+LIBRARY_ALIAS = "jetray__mypyc"  # the name under which its own code looks for it
+
 _ROOT = Path(__file__).parent.parent
+_ABOVE_HOT = ("cli", "workers")  # no hot module imports these, even indirectly
 
 
-def sources(module: str) -> list[Path]:
-    """Return a module's `.py` and any `.pxd`, relative to the directory that holds the package."""
-    stem = Path(*module.split("."))
-    return [path for path in map(stem.with_suffix, (".py", ".pxd")) if (_ROOT / path).exists()]
+def is_hot(module: str) -> bool:
+    """Tell whether mypyc compiles a module. Packages' own `__init__.py` it never does."""
+
+    def within(names: tuple[str, ...]) -> bool:
+        return any(f"{module}.".startswith(f"{name}.") for name in names)
+
+    return (
+        within(HOT)
+        and not within(COLD + CYTHON_MODULES)
+        and not module.endswith(".limits")  # the reference of settings is made from their source
+        and (_ROOT / source_of(module)).exists()
+    )
 
 
-def build_of(module: str) -> Path:
-    """Return the path for a build of the module's present source, relative like its sources."""
-    text = b"".join((_ROOT / path).read_bytes() for path in sources(module))
-    digest = hashlib.sha256(text).hexdigest()[:16]
-    return Path(*module.split(".")).with_suffix(f".{digest}{EXTENSION_SUFFIXES[0]}")
+def hot_modules() -> list[str]:
+    """Return the modules that mypyc compiles."""
+    names = (path.removesuffix(".py").replace(os.sep, ".") for path in sources(LIBRARY))
+    return [name for name in names if is_hot(name) and not name.endswith(".__init__")]
 
 
-class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name in MODULES and (build := _ROOT / build_of(name)).exists():
-            return spec_from_file_location(name, build)
+def source_of(module: str) -> Path:
+    """Return a module's `.py`, relative to the directory that holds the package."""
+    return Path(*module.split(".")).with_suffix(".py")
+
+
+def sources(name: str) -> list[str]:
+    """Return the files that `LIBRARY` or a Cython module is built from, relative like `source_of`.
+
+    The library also depends on interpreted modules, since it holds their types and constants.
+    """
+    if name != LIBRARY:
+        return [str(source_of(name).with_suffix(suffix)) for suffix in (".py", ".pxd")]
+    found = []
+    for folder, folders, files in os.walk(_ROOT / "jetray", followlinks=True):
+        relative = os.path.relpath(folder, _ROOT)
+        skipped = ("__pycache__", *(_ABOVE_HOT if relative == "jetray" else ()))
+        folders[:] = [each for each in folders if each not in skipped]
+        found += [
+            os.path.join(relative, file)
+            for file in files
+            if file.endswith(".py") and file[:-3].isidentifier()
+        ]
+    return sorted(found)
+
+
+def build_of(name: str) -> Path:
+    """Return the path for a build of the present `sources`, relative like them."""
+    digest = hashlib.sha256()
+    for path in sources(name):
+        with open(os.path.join(_ROOT, path), "rb", buffering=0) as file:
+            digest.update(f"\0{path}\0".encode() + file.read())
+    return source_of(name).with_suffix(f".{digest.hexdigest()[:16]}{EXTENSION_SUFFIXES[0]}")
+
+
+def in_use() -> bool:
+    """Tell whether this process runs the hot path compiled."""
+    return _library() is not None and all(_spec_of_build(name) for name in CYTHON_MODULES)
+
+
+def is_compiled(module: ModuleType) -> bool:
+    """Tell whether a module was loaded from a build."""
+    return hasattr(module, "__mypyc__") or str(module.__file__).endswith(EXTENSION_SUFFIXES[0])
+
+
+def begin_module(namespace: dict[str, Any]) -> None:
+    """Mark a module of the library, and point it at its source. Each calls this first."""
+    namespace.update(__mypyc__=True, __file__=str(_ROOT / source_of(namespace["__name__"])))
+
+
+def define_class(namespace: dict[str, Any], line: int, text: str) -> None:
+    """Run a class statement that mypyc left out of a module, as if it stood at its line there."""
+    exec(compile("\n" * (line - 1) + text, namespace["__file__"], "exec"), namespace)
+
+
+def _spec_of_build(name: str) -> ModuleSpec | None:
+    if os.environ.get("JETRAY_COMPILED") == "0" or not (build := _ROOT / build_of(name)).exists():
         return None
+    return spec_from_file_location(name, build)
+
+
+@cache
+def _library() -> ModuleType | None:
+    if (spec := _spec_of_build(LIBRARY)) is None:
+        return None
+    library = sys.modules[LIBRARY_ALIAS] = module_from_spec(spec)
+    return library
+
+
+class _Importer:
+    """Finds builds, and loads the library's modules."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name in CYTHON_MODULES:
+            return _spec_of_build(name)
+        if name.startswith(HOT) and is_hot(name) and _library() is not None:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        library = sys.modules[LIBRARY_ALIAS]
+        module: ModuleType = library.start(
+            getattr(library, f"init_{spec.name.replace('.', '___')}")
+        )
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Do nothing: `create_module` has run the module."""
 
 
 def prefer_builds() -> None:
     """Make `import` load a module's build, where an up-to-date one exists."""
-    if os.environ.get("JETRAY_COMPILED") != "0":
-        sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Importer())

@@ -6,10 +6,11 @@ import os
 import hypothesis
 import pytest
 
+from jetray import compiled
 from jetray.gateway.cluster.inbound import InboundQueue
 from jetray.gateway.routing.router import REPLIED
 from loadtest.brokers import NatsServer
-from tests.support import schemas, tools
+from tests.support import interpreted, schemas, tools
 from tests.support.servers import Server
 
 # Every run tries the same examples. `--hypothesis-profile wide` tries many new ones.
@@ -29,6 +30,18 @@ hypothesis.settings.load_profile("seeded")
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since tests of real servers spend much of their time waiting."""
     return os.cpu_count() + 1
+
+
+@pytest.fixture(autouse=True)
+def _patches_take_effect(request):
+    """Keeps a test from patching compiled code, which would ignore the patch."""
+    if not compiled.in_use():
+        yield
+    elif request.node.get_closest_marker("interpreted"):
+        pytest.skip("needs JETRAY_COMPILED=0, as in the second pass of `make test`")
+    else:
+        with interpreted.refusing_ignored_patches():
+            yield
 
 
 @pytest.fixture(scope="session")
