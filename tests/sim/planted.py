@@ -12,20 +12,26 @@ from jetray.consumer.acks.forwarder import AckForwarder
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.protocol.api.stream_api import StreamConfig
 from jetray.raft import peer as peer_module
 from jetray.raft.leader import RaftLeader
 from jetray.raft.peer import RaftPeer
 from jetray.raft.progress import Progress
 from jetray.raft.votes import VoteGrant
+from jetray.replica.context import DriverContext
 from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.machine import Snapshot
 from jetray.replica.peers import membership_plan
 from jetray.replica.peers.group_time import GroupTime
 from jetray.replica.peers.reconfiguration import Reconfigurer
 from jetray.store.disk.files import StoreFiles
+from jetray.stream.jobs import JobQueue
 from jetray.stream.machine import Stream
 from jetray.stream.state.dedupe import MessageIds
 from jetray.stream.state.state import StreamState
+from jetray.stream.write.admission import Admission
+from jetray.stream.write.writer import StreamWriter
+from jetray.wire.gateway import ApiRequest
 
 LOST = "is lost|committed entry changed|one sequence|is stored at|is stale"
 
@@ -240,3 +246,85 @@ def copy_forgets_its_place_on_restart(sound):
 @bug("replication", "never started", membership_plan, "_is_caught_up")
 def leader_counts_on_a_dead_peer(sound):
     return lambda raft, peer, now_s: True
+
+
+@bug("gathering", "but one by one .* remain", Admission, "needs_own_entry")
+def evictions_are_derived_for_a_whole_round(sound):
+    return lambda admission, write: False
+
+
+@bug("gathering", "its id is a duplicate", Admission, "has_seen")
+def fast_path_forgets_the_ids_of_its_round(sound):
+    return lambda admission, message_id: admission._state.ids.get(message_id) is not None
+
+
+@bug("gathering", "overtook the answer", StreamWriter, "refuse")
+def refusal_does_not_wait_for_its_round(sound):
+    def refuse(writer, reply, error):
+        writer._stream.answer_publishes(writer._gateway, [reply], writer.refusal(error))
+
+    return refuse
+
+
+def _behind_the_draft(context, action, *args):
+    """Run an action that should have the open draft proposed first, and keep it from doing so."""
+    draft, context.draft = context.draft, None
+    action(*args)
+    context.draft = context.draft or draft
+
+
+@bug("drafts", "(info|get) shows .* misses", JobQueue, "submit")
+def read_misses_the_open_draft(sound):
+    def submit(jobs, job, traffic=None):
+        if traffic and isinstance(traffic[1], ApiRequest):
+            return _behind_the_draft(jobs._replica, sound, jobs, job, traffic)
+        return sound(jobs, job, traffic)
+
+    return submit
+
+
+@bug("drafts", "a probe is answered", DriverContext, "on_flow_probe")
+def probe_misses_the_open_draft(sound):
+    return lambda context, *probe: _behind_the_draft(context, sound, context, *probe)
+
+
+@bug("drafts", "answers every write", DriverContext, "step_down")
+def leader_drops_its_draft_as_it_steps_down(sound):
+    def step_down(context, node=None):
+        context.draft = None
+        return sound(context, node)
+
+    return step_down
+
+
+@bug("windows", "an entry has", StreamWriter, "room_bytes")
+def draft_never_closes(sound):
+    def room_bytes(writer):
+        writer._entry_bytes = 1 << 30
+        return sound.fget(writer)
+
+    return property(room_bytes)
+
+
+@bug("directories", "its directory alone", StoreFiles, "sync")
+def replicas_of_an_actor_share_a_sync(sound):
+    """A replica takes another's sync for its own, as it could if they shared a journal."""
+    syncing = {}  # by actor: whose sync is under way
+
+    def sync(files, names, directory, done):
+        actor = files.disk._process
+        if syncing.setdefault(actor, files) is not files and not directory:
+            names = []
+
+        def synced():
+            syncing.pop(actor, None)
+            done()
+
+        sound(files, names, directory, synced)
+
+    return sync
+
+
+@bug("gets", "a get of .* is stale", StreamConfig, "local_reads")
+def any_replica_answers_a_linearizable_get(sound):
+    return property(lambda config: True)

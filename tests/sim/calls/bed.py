@@ -8,6 +8,7 @@ from jetray.consumer.machine import Consumer
 from jetray.protocol.api.stream_api import decode_create
 from jetray.replica.limits import Limits
 from jetray.stream.machine import Stream
+from jetray.wire.envelope import Address
 from jetray.wire.stream_spec import StreamSpec, encode_spec
 from tests.sim.fakes.cluster import Cluster
 from tests.sim.fakes.gateway import ACCOUNT, GatewayActor
@@ -59,14 +60,8 @@ class Testbed:
         self.settle()
 
     def settle(self):
-        """Wait until every gateway knows every leader, and the cluster is idle."""
-
-        def obstacle():
-            groups = self._meta.placements
-            led = all(gateway.leader(group) for gateway in self.gateways for group in groups)
-            return None if led else "one has none"
-
-        self.world.require("every group has a leader", obstacle, _SETUP_S)
+        """Wait until each group is led from its first node, and the cluster is idle."""
+        self.world.require("every group has its leader", self._move_leaders, _SETUP_S)
         self.world.advance(1.5)
 
     def run(self, count, start):
@@ -85,3 +80,14 @@ class Testbed:
 
     def done(self):
         self._undone -= 1
+
+    def _move_leaders(self):
+        """The counts depend on where the leaders are, so that is not left to the elections."""
+        obstacle = None
+        for group, placement in self._meta.placements.items():
+            wanted, leader = placement.target[0], self.cluster.leader(group)
+            if any(each.leader(group) != Address(wanted, group) for each in self.gateways):
+                obstacle = f"{group} is not led from {wanted}"
+            if leader and leader.id != wanted:
+                self.cluster.call(leader, group, lambda each, to=wanted: each.context.step_down(to))
+        return obstacle

@@ -61,7 +61,7 @@ def events(bed, count=800):
     return count, _in_turn(bed, _CLIENTS, count, operation)
 
 
-def queue(bed, count=1600):
+def queue(bed, count=960):
     """Many workers each fetch one job of a WorkQueue, and have its ack confirmed."""
 
     def operation(connection, client, number, done):
@@ -78,7 +78,7 @@ def queue(bed, count=1600):
     return count, _in_turn(bed, _CLIENTS, count, operation)
 
 
-def streams(bed, count=4000):
+def streams(bed, count=3000):
     """One client keeps 1,000 messages in flight, over 100 streams in turn."""
     for number in range(100):
         bed.create_stream(f"LOAD{number}")
@@ -91,7 +91,7 @@ def sync(bed, count=300):
     return count, _in_bulk(bed, count, _key, window=1)
 
 
-def pipeline(bed, count=200):
+def pipeline(bed, count=150):
     """One message at a time is published, delivered on another node and acked."""
     awaited = []
 

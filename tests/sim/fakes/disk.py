@@ -6,7 +6,6 @@ A `Volume` is one replica's directory, and outlives processes. A `Mount` is one 
 import errno
 import os
 from functools import partial
-from types import SimpleNamespace
 
 from tests.sim.fakes.world import World
 
@@ -138,13 +137,24 @@ def _move(names, old, new, file):
         names[new] = file
 
 
+class _StillProcess:
+    """A process in a world of its own, whose time never passes."""
+
+    call_soon = None
+
+    def __init__(self):
+        self.world = World(0)
+
+    def maybe_crash(self):
+        pass
+
+
 def synced_copy(volume):
     """Return a `Disk` with only the synced part of a volume. Its syncs and jobs never end."""
-    world = World(0)
-    copy = Volume(world)
+    process = _StillProcess()
+    copy = Volume(process.world)
     for name, file in volume.synced_files().items():
         copy.change(name, 0, file)
-    process = SimpleNamespace(world=world, maybe_crash=lambda: None, call_soon=None)
     return Mount(copy, Drive(1), process)
 
 

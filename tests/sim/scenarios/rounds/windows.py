@@ -9,7 +9,6 @@ from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.rounds.base import Rounds
 
 _LARGEST_BYTES, _SMALLEST_BYTES = 850, 28  # of one message on a socket
-_LONGEST_BATCH = 4
 _FLOOD_MESSAGES = 150
 _FLOOD_S = 60
 _ROUNDS = 2  # of a window and a read, that one connection may send while another's message waits
@@ -18,7 +17,7 @@ _ROUNDS = 2  # of a window and a read, that one connection may send while anothe
 class Windows(Rounds):
     """A gateway has at most a window and one read in flight, however many it reads in a turn.
 
-    Envelopes and entries exceed their sizes by one read and one write at most.
+    Envelopes and entries exceed their sizes by one read and one message at most.
     """
 
     crowd_sizes = (16, 32)
@@ -63,8 +62,7 @@ class Windows(Rounds):
         if entry.kind == EntryKind.MESSAGES and replica.is_leader:
             run, most = decode_run(entry.data), self.stream_limits.entry_bytes
             size_bytes = sum(map(len, run.headers + run.payloads))
-            largest_bytes = _LARGEST_BYTES * (_LONGEST_BATCH if self.batch_share else 1)
-            if size_bytes > most + largest_bytes:
+            if size_bytes > most + _LARGEST_BYTES:
                 raise Violation(f"an entry has {size_bytes} bytes, and should close at {most}")
             if size_bytes >= most // 2 and len(run.subjects) > 1:
                 self.world.reach("entry filled")
