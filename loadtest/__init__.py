@@ -4,5 +4,6 @@
 - `bench/`: the benchmark beside nats-server.
 - `measure/`: measurements of jetray at size, such as a million keys or a large backup.
 
-`brokers` starts the brokers for all three, and `clients/` holds the Go programs that they run.
+`brokers` starts the brokers for all three, `processes` measures them, and `client` makes requests
+of them. `clients/` holds the Go programs that put load on them.
 """

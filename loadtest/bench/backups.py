@@ -3,9 +3,11 @@
 import json
 import tempfile
 import time
+from dataclasses import replace
 
+from loadtest.bench import load
 from loadtest.bench.case import Case, RunError, Sample, nats
-from loadtest.bench.cli_workloads import STREAM, publish_async
+from loadtest.bench.python_client import STREAM
 from loadtest.brokers import Broker
 
 CATCH_UP_S = 300
@@ -13,7 +15,7 @@ POLL_S = 0.02
 
 
 def backup(broker: Broker, case: Case) -> Sample:
-    publish_async(broker, case)
+    load.run(broker, replace(case, workload="async"))
     _wait_for_replicas(broker, case)
     with tempfile.TemporaryDirectory(dir=broker.directory) as path:
         start_s = time.perf_counter()
@@ -23,7 +25,7 @@ def backup(broker: Broker, case: Case) -> Sample:
 
 def restore(broker: Broker, case: Case) -> Sample:
     """Time a restore until every replica has it. nats-server answers when only one has."""
-    publish_async(broker, case)
+    load.run(broker, replace(case, workload="async"))
     with tempfile.TemporaryDirectory(dir=broker.directory) as path:
         nats(broker, "backup", "stream", STREAM, path, "--no-progress")
         nats(broker, "stream", "rm", "--force", STREAM)

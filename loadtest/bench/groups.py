@@ -45,8 +45,7 @@ def keyed(broker: Broker, case: Case) -> Sample:
         outcome = _drain(broker, case, "partitions", messages=count)
         return Sample(outcome.per_s, note="8 partitions", faults=_order_faults(outcome))
     outcome, plain = _drain(broker, case, "group"), _drain(broker, case, "plain")
-    note = f"{outcome.per_s / plain.per_s:.2f} of a plain consumer's {plain.per_s:,.0f}/s"
-    return Sample(outcome.per_s, note=note, faults=_order_faults(outcome))
+    return Sample(outcome.per_s, faults=_order_faults(outcome), plain_per_s=plain.per_s)
 
 
 def poisoned(broker: Broker, case: Case) -> Sample:

@@ -1,17 +1,22 @@
 """The table of the benchmark's workloads, and how one is run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import click
 
-from loadtest.bench import backups, cli_workloads, groups, publishers, report, work_queue
-from loadtest.bench.case import Case, RunError, Sample, delete_streams
+from loadtest.bench import backups, cli_workloads, groups, half_load, load, report, work_queue
+from loadtest.bench.case import (
+    Case,
+    RunError,
+    Sample,
+    delete_streams,
+    on_connection,
+    wait_for_spares,
+)
 from loadtest.brokers import Broker
 
 NODES = 3
-
-
 # Runs of large messages get fewer of them.
 RUN_BYTES = 256 << 20
 
@@ -25,35 +30,41 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "async": Workload(cli_workloads.publish_async, 200_000),
-    "sync": Workload(cli_workloads.publish_sync, 3_000),
-    "atomic": Workload(cli_workloads.publish_atomic, 100_000),
-    "connections": Workload(publishers.connections, 60_000),
-    "streams": Workload(publishers.streams, 100_000),
-    "half-load": Workload(publishers.half_load, 200_000),
-    "consume": Workload(cli_workloads.consume, 200_000),
-    "core": Workload(cli_workloads.core, 1_000_000),
+    **{name: Workload(load.run, each.messages) for name, each in load.LOADS.items()},
     "workqueue": Workload(work_queue.work_queue, 100_000, replicas=(1, 3)),
     "group": Workload(groups.keyed, 200_000),
     "poison": Workload(groups.poisoned, 4_000),
     "backup": Workload(backups.backup, 200_000),
     "restore": Workload(backups.restore, 200_000),
     "kv-put": Workload(cli_workloads.kv_put, 3_000),
-    "kv-get": Workload(cli_workloads.kv_get, 3_000),
+    "half-load": Workload(half_load.half_load, 200_000),
 }
 
 
-def measure(broker: Broker, case: Case, runs: int) -> list[Sample]:
-    """Run a case `runs` times. Return no samples if any run fails."""
-    samples = []
-    try:
-        for _ in range(runs):
-            delete_streams(broker)
-            sample = WORKLOADS[case.workload].run(broker, case)
-            samples.append(sample)
-            remarks = "".join(f"; {remark}" for remark in [sample.note, *sample.faults] if remark)
-            click.echo(f"  {report.label(case)}: {sample.per_s:,.0f}/s{remarks}", err=True)
-    except RunError as error:
-        click.echo(f"  {report.label(case)} failed: {error}", err=True)
-        return []
+def default_messages(workload: str, size_bytes: int) -> int:
+    return min(WORKLOADS[workload].messages, RUN_BYTES // size_bytes)
+
+
+def measure(brokers: Mapping[str, Broker], case: Case, runs: int) -> dict[str, list[Sample]]:
+    """Run a case `runs` times on each broker, in turns. A broker that fails gets no samples."""
+    samples: dict[str, list[Sample]] = {name: [] for name in brokers}
+    working = dict(brokers)
+    for _ in range(runs):
+        for name, broker in list(working.items()):
+            try:
+                samples[name].append(_run_once(broker, case))
+                outcome = report.describe(samples[name][-1])
+            except RunError as error:
+                samples[name], outcome = [], f"failed: {error}"
+                del working[name]
+            click.echo(f"{report.label(case)} on {name}: {outcome}", err=True)
     return samples
+
+
+def _run_once(broker: Broker, case: Case) -> Sample:
+    """Run a case, and leave the broker with nothing to do while the next one has its turn."""
+    try:
+        return WORKLOADS[case.workload].run(broker, case)
+    finally:
+        delete_streams(broker)
+        on_connection(broker, lambda admin: wait_for_spares(admin, broker))

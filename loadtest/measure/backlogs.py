@@ -16,7 +16,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from loadtest.brokers import JetrayUp, scratch_directory
-from loadtest.measure.processes import actors_of
+from loadtest.processes import actors_of
 from loadtest.scenarios.traffic import STREAM_NOT_FOUND, api
 
 HOUR_NS = 3600 * 10**9

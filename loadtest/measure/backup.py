@@ -13,8 +13,8 @@ import click
 
 from loadtest.bench.case import nats
 from loadtest.brokers import JETRAY, JetrayUp, scratch_directory
-from loadtest.measure.client import connect, pub
-from loadtest.measure.processes import MemoryGrowth
+from loadtest.client import connect, pub
+from loadtest.processes import MemoryGrowth
 
 WINDOW = 500
 FLAT_OUT_S = 10.0

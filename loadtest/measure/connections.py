@@ -14,8 +14,8 @@ from contextlib import ExitStack, suppress
 import click
 
 from loadtest.brokers import JetrayUp, scratch_directory
-from loadtest.measure.client import connect, pub
-from loadtest.measure.processes import MemoryGrowth
+from loadtest.client import connect, pub
+from loadtest.processes import MemoryGrowth
 
 STREAM = b'{"name":"LOAD","subjects":["load.stored"]}'
 PAYLOAD = b"x" * 128

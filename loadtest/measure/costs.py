@@ -2,26 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 
 import click
-import psutil
 
-from loadtest.bench import cli_workloads
-from loadtest.bench.case import Case, Sample, delete_streams
-from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
-from loadtest.measure.processes import actor_kind, cpu_s, processes
+from loadtest.bench.case import Case, Sample, start_jetray
+from loadtest.bench.workloads import WORKLOADS, measure
+from loadtest.brokers import Broker, NatsServer, scratch_directory
+from loadtest.processes import cpu_s, processes
 
 IDLE_S = 5
-SAMPLE_S = 0.25
-WORKLOADS: dict[str, tuple[Callable[[Broker, Case], Sample], int]] = {
-    "sync": (cli_workloads.publish_sync, 3_000),
-    "async": (cli_workloads.publish_async, 400_000),
-    "consume": (cli_workloads.consume_stored, 400_000),
-    "core": (cli_workloads.core, 1_000_000),
-}
+MEASURED = ("service", "sync", "async", "consume", "core")
 
 
 def idle(broker: Broker) -> str:
@@ -34,29 +24,17 @@ def idle(broker: Broker) -> str:
     return f"{size_bytes / 1e6:,.0f} MB (PSS) in {len(running)} processes, {share:.0%} of a core"
 
 
-def by_actor(broker: Broker, name: str) -> str:
-    """Run a workload, and report each actor's CPU time per message.
-
-    An actor's kind is sampled during the run, since it is a spare before and may be one after.
-    """
-    workload, messages = WORKLOADS[name]
-    before_s = {process: cpu_s(process) for process in processes(broker)}
-    kinds: dict[psutil.Process, str] = {}
-    with ThreadPoolExecutor(1) as thread:
-        run = thread.submit(workload, broker, Case(name, 3, 128, messages))
-        while wait([run], SAMPLE_S).not_done:
-            for process in before_s:
-                with suppress(psutil.NoSuchProcess):
-                    if (kind := actor_kind(process)) in ("gateway", "stream", "consumer"):
-                        kinds[process] = kind
+def by_actor(sample: Sample) -> str:
+    """Report each actor's CPU time per message."""
     costs_us = defaultdict(list)
-    for process, kind in kinds.items():
-        costs_us[kind].append((cpu_s(process) - before_s[process]) * 1e6 / messages)
+    for kind, cost_us in sample.cpu_us:
+        if kind in ("gateway", "stream", "consumer"):
+            costs_us[kind].append(cost_us)
     listed = (
         f"{kind} {' '.join(f'{cost:.2f}' for cost in sorted(costs, reverse=True))}"
         for kind, costs in sorted(costs_us.items())
     )
-    return f"{run.result().per_s:,.0f}/s; µs a message: {', '.join(listed)}"
+    return f"{sample.per_s:,.0f}/s; µs a message: {', '.join(listed)}"
 
 
 @click.command()
@@ -65,9 +43,10 @@ def main() -> None:
     with scratch_directory() as home:
         with NatsServer(home / "nats", 3) as nats_server:
             print("nats-server, idle:", idle(nats_server))
-        with JetrayUp(home / "jetray", 3) as broker:
+        with start_jetray(home / "jetray", 3) as broker:
             print("jetray, idle:", idle(broker))
-            for name in WORKLOADS:
-                if name != "consume":  # which reads what `async` has stored
-                    delete_streams(broker)
-                print(f"{name}:", by_actor(broker, name))
+            for name in MEASURED:
+                case = Case.usual(name, WORKLOADS[name].messages)
+                if not (samples := measure({"jetray": broker}, case, 1)["jetray"]):
+                    raise SystemExit("a run failed: see above")
+                print(f"{name}:", by_actor(samples[0]))

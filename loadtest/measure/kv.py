@@ -15,8 +15,8 @@ import nats
 from loadtest.bench.case import Case, nats_command
 from loadtest.bench.cli_workloads import kv_at_random
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
-from loadtest.measure.client import cluster_of
-from loadtest.measure.processes import actors_of
+from loadtest.client import cluster_of
+from loadtest.processes import actors_of
 
 BUCKET = "benchbucket"
 VALUE = bytes(100)

@@ -12,8 +12,8 @@ import psutil
 from nats.aio.client import Client
 
 from loadtest.brokers import JetrayUp, scratch_directory
-from loadtest.measure.client import RETRY_S, api, cluster_of
-from loadtest.measure.processes import actors_of
+from loadtest.client import RETRY_S, api, cluster_of
+from loadtest.processes import actors_of
 
 MILLION = 1_000_000
 CHUNK = b"".join(b"PUB long.%d ack 128\r\n%s\r\n" % (n % 100, bytes(128)) for n in range(500))

@@ -11,7 +11,7 @@ import nats.errors
 from nats.aio.client import Client
 
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
-from loadtest.measure.client import RETRY_S, TIMEOUT_S, api
+from loadtest.client import RETRY_S, TIMEOUT_S, api
 from loadtest.measure.costs import idle
 
 

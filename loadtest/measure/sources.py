@@ -12,7 +12,7 @@ from nats.aio.client import Client
 from loadtest.bench.case import Case
 from loadtest.bench.cli_workloads import STREAM, publish_to_existing
 from loadtest.brokers import Broker, JetrayUp, NatsServer, scratch_directory
-from loadtest.measure.client import api
+from loadtest.client import api
 
 SAMPLE_S = 0.05
 ORIGIN = {"name": STREAM}

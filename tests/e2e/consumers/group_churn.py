@@ -19,7 +19,7 @@ import psutil
 
 from jetray.workers import Reject, Settings
 from loadtest.brokers import JetrayUp
-from loadtest.measure.processes import actors_of
+from loadtest.processes import actors_of
 from loadtest.scenarios.traffic import api, retry
 from tests.support.waiting import eventually
 from tests.workers.rig import TaskWorker

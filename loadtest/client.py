@@ -1,4 +1,4 @@
-"""The requests that measurements make, through nats-py or on a bare socket."""
+"""The requests that the benchmark and measurements make, through nats-py or on a bare socket."""
 
 import asyncio
 import json
