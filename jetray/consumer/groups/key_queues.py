@@ -38,10 +38,10 @@ class KeyQueues(Backlog):
         self._keyless = BitMap64()  # messages that were found to have no key, some since delivered
         self.busy_keys: dict[Key, list[int]] = {}  # each with its pending messages
         self.ready_keys: deque[Key] = deque()  # their bodies are not requested yet
-        self.staged_keys: deque[Key] = deque()  # ahead of the ready ones, with bodies requested
+        self.staged_keys: list[Key] = []  # ahead of the ready ones, with bodies requested
+        self.staged_seqs: list[int] = []  # the front of each, as of `stage`, or 0 if not known
         self.deferred_keys: list[Key] = []  # set aside until their dead letters can be read
         self._retrying: set[Key] = set()  # the busy keys that are ready, staged or deferred
-        self._staged_runs: dict[Key, list[int]] = {}  # the staged keys' fronts, as of `stage`
         self._replays: dict[Key, list[int]] = {}  # undelivered, in ascending order
         self._replay_count = 0
         self._stale = 0  # sequences in the table that have gone from the stream
@@ -131,6 +131,7 @@ class KeyQueues(Backlog):
             self._table, self.indexed_seq, self._stale = KeyTable(), 0, 0
             self.ready_keys = deque(filter(self._retrying.__contains__, self.busy_keys))
             self.staged_keys.clear()
+            self.staged_seqs.clear()
             self.deferred_keys.clear()
             for key in self._replays:
                 self._queue_replay_key(key)
@@ -155,45 +156,84 @@ class KeyQueues(Backlog):
 
     # For the dispatcher.
 
-    def stage(self, most: int, run_length: int, unreadable: BitMap64 | None) -> list[int]:
-        """Stage ready keys for about `most` messages, and return those messages' sequences.
+    def unstage(self) -> None:
+        """Put the staged keys back at the front of the ready ones."""
+        self.ready_keys.extendleft(reversed(self.staged_keys))
+        self.staged_keys.clear()
+        self.staged_seqs.clear()
 
-        Keys that are still staged got no bodies from the last fetch, so they go first. A key
-        whose next message is an `unreadable` replay is deferred.
+    def stage(self, most: int, run_length: int, unreadable: BitMap64 | None) -> list[int]:
+        """Stage ready keys for about `most` more messages, and return those messages' sequences.
+
+        A key whose next message is an `unreadable` replay is deferred.
         """
-        ready, staged, front = self.ready_keys, self.staged_keys, self._front
-        ready.extendleft(reversed(staged))
-        staged.clear()
+        ready, staged = self.ready_keys, self.staged_keys
+        count = min(len(ready), most)
+        if run_length == 1 and (firsts := self._stage_first_deliveries(count)):
+            return firsts
         seqs: list[int] = []
-        runs = self._staged_runs = {}
-        for _ in range(min(len(ready), most)):
+        for _ in range(count):
             key = ready.popleft()
-            run = front(key, run_length)
+            run = self._front(key, run_length)
             if unreadable and run and run[0] in unreadable:
                 self.deferred_keys.append(key)
             elif run:
                 staged.append(key)
-                runs[key] = run
+                self.staged_seqs.append(run[0])
                 seqs += run
                 if len(seqs) >= most:
                     break
         return seqs
+
+    def _stage_first_deliveries(self, count: int) -> list[int]:
+        """Stage `count` ready keys and return their fronts, or none unless all are undelivered.
+
+        This avoids `_front` for each key: one test of a bitmap covers them all.
+        """
+        ready = self.ready_keys
+        keys = list(islice(ready, count))
+        if self._replays or (self._retrying and not self._retrying.isdisjoint(keys)):
+            return []
+        seqs = self._table.firsts(keys)
+        if not BitMap64(seqs).issubset(self.seqs):
+            return []
+        for _ in range(count):
+            ready.popleft()
+        self.staged_keys += keys
+        self.staged_seqs += seqs
+        return seqs
+
+    def staged_first_deliveries(self, count: int) -> list[int]:
+        """Return the fronts of the first `count` staged keys, or none unless all are undelivered.
+
+        It is for a group with no replays, since those go ahead of a key's other messages.
+        """
+        seqs = self.staged_seqs[:count]
+        return seqs if BitMap64(seqs).issubset(self.seqs) else []
+
+    def grant_first_deliveries(self, count: int) -> None:
+        """Do as `pop_staged` and `grant` do, for all that `staged_first_deliveries` gave."""
+        keys, busy = self.staged_keys[:count], self.busy_keys
+        for key, seq in zip(keys, self.staged_seqs, strict=False):
+            busy[key] = [seq]
+        self._table.pop(keys, 1)
+        del self.staged_keys[:count], self.staged_seqs[:count]
 
     def pop_staged(self, run_length: int, replays: bool) -> tuple[Key, list[int]]:
         """Take the first staged key, with the run of messages that it would deliver now.
 
         Unless the run is empty, the caller must `grant`, `restage` or `send_to_back` the key.
         """
-        key = self.staged_keys.popleft()
-        run = self._staged_runs.pop(key, None)
+        key, seq = self.staged_keys.pop(0), self.staged_seqs.pop(0)
         # Only a single first delivery that is still waiting is sure to be the key's front yet.
-        if replays or key in self.busy_keys or not run or len(run) > 1 or run[0] not in self.seqs:
-            run = self._front(key, run_length)
-        return key, run
+        if run_length == 1 and not replays and seq in self.seqs:
+            return key, [seq]
+        return key, self._front(key, run_length)
 
     def restage(self, keys: list[Key]) -> None:
         """Put keys back at the front of the staged ones."""
-        self.staged_keys.extendleft(reversed(keys))
+        self.staged_keys[:0] = keys
+        self.staged_seqs[:0] = [0] * len(keys)
 
     def send_to_back(self, key: Key) -> None:
         self.ready_keys.append(key)
@@ -223,8 +263,8 @@ class KeyQueues(Backlog):
             self._replay_count -= len(run)
             if not self._replays[key]:
                 del self._replays[key]
-        elif isinstance(key, bytes):
-            self._table.pop(key, len(run))
+        else:
+            self._table.pop([key], len(run))
         return True
 
     def remove_granted(self, seqs: BitMap64) -> None:
@@ -268,9 +308,10 @@ class KeyQueues(Backlog):
 
         A key that has no pending message left becomes ready again, if more messages wait behind it.
         """
-        leases, busy, table = self._group.leases, self.busy_keys, self._table
+        leases, busy = self._group.leases, self.busy_keys
         retrying, members = self._retrying, self._last_members[0]
-        still_busy = []
+        still_busy: list[Key] = []
+        freed: list[bytes] = []
         for seq in seqs:
             name, member, _, _ = leases[seq]
             key = name or seq
@@ -283,11 +324,11 @@ class KeyQueues(Backlog):
             if retrying and key in retrying:
                 retrying.discard(key)
                 if name:
-                    table.ensure(name)
+                    self._table.ensure(name)
             elif name:
                 members[name] = member
-                if name in table:
-                    self.ready_keys.append(name)
+                freed.append(name)
+        self.ready_keys.extend(self._table.present(freed))
         for key in still_busy if self._group.unleased else ():
             self.queue_retry_if_due(key)
         if len(members) > REMEMBERED_KEYS:

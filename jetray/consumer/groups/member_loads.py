@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from operator import itemgetter
 
+from pyroaring import BitMap64
+
 from jetray.consumer.delivery.waiting import WaitingPulls
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.consumer.state.group_state import MEMBER
@@ -24,9 +26,11 @@ class MemberLoads:
     def add(self, member: str, count: int) -> None:
         self._counts[member] = self._counts.get(member, 0) + count
 
-    def release(self, seqs: Iterable[int]) -> None:
+    def release(self, seqs: list[int] | BitMap64) -> None:
         """Stop counting these messages, whose leases are about to end."""
-        for member, count in self._count(seqs).items():
+        alone = len(self._counts) == 1  # then every lease is that member's
+        released = dict.fromkeys(self._counts, len(seqs)) if alone else self._count(seqs)
+        for member, count in released.items():
             if left := self._counts.pop(member) - count:
                 self._counts[member] = left
 

@@ -14,7 +14,7 @@ def test_table_behaves_as_a_list_for_each_key(actions):
     for action, key, count in actions:
         expected = lists.setdefault(key, [])
         if action == "add":
-            seqs = range(last + 1, last + count + 1)
+            seqs = list(range(last + 1, last + count + 1))
             known = key in table
             assert table.add([key] * count, seqs) == ([] if known else [key])
             expected += seqs
@@ -22,8 +22,10 @@ def test_table_behaves_as_a_list_for_each_key(actions):
             last += count
         elif action == "pop":
             assert table.peek(key, count, live) == expected[:count]
+            assert table.firsts([key, 7]) == [expected[0] if expected else 0, 7]
+            assert table.present([key]) == [key] * bool(expected)
             if expected:
-                table.pop(key, len(expected[:count]))
+                table.pop([key, 7], len(expected[:count]))
             del expected[:count]
         else:
             live -= BitMap64(expected[::count])
