@@ -6,10 +6,17 @@ has proposed. Nothing in the outbox is sent before every command proposed so far
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from math import inf
 
-from jetray.consumer.limits import ENTRIES_IN_FLIGHT, LAZY_COMMANDS, UNSENT_BYTES, Limits
+from jetray.consumer.limits import (
+    ACK_DELAY_S,
+    ENTRIES_IN_FLIGHT,
+    LAZY_COMMANDS,
+    UNSENT_BYTES,
+    Limits,
+)
 from jetray.consumer.outbox import Confirmations, Outbox
-from jetray.consumer.state.commands import Command, CommandBatch, SetClockOffset, encode
+from jetray.consumer.state.commands import Ack, Command, CommandBatch, SetClockOffset, encode
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.api.consumer_api import ConsumerConfig
@@ -44,7 +51,7 @@ class LeaderContext:
         self.config = _NO_DEFINITION.config
         self.outbox = Outbox(spec.account)
         self._commands: list[Command] = []
-        self._entry_due = False
+        self._entry_due_s = inf  # by when they must be proposed
         self._in_flight: deque[tuple[int, Outbox]] = deque()  # by the index that each waits for
         self._committed_confirmations: list[Confirmations] = []
         self._began_s = replica.now.mono_s
@@ -87,11 +94,20 @@ class LeaderContext:
         """
         self.state.apply(command)
         self._commands.append(command)
-        self._entry_due |= not lazy or len(self._commands) > LAZY_COMMANDS
+        if not lazy or len(self._commands) > LAZY_COMMANDS:
+            self._entry_due_s = -inf
+
+    def propose_ack(self, ack: Ack) -> None:
+        """Propose an ack. Unless anything waits for it, it may share the next delivery's entry.
+
+        A stream that removes acked messages waits for it, and so does the next message of a key.
+        """
+        self.propose(ack, lazy=self.definition.retention == "limits" and not self.state.is_group)
+        self._entry_due_s = min(self._entry_due_s, self.now_s + ACK_DELAY_S)
 
     def propose_position(self) -> None:
         """Force an entry, so that no later leader works from an older position in the stream."""
-        self._entry_due = True
+        self._entry_due_s = -inf
 
     def advise(
         self, event: str, kind: str, fields: Mapping[str, object], family: str = "advisory"
@@ -119,14 +135,18 @@ class LeaderContext:
             # Or the next leader would take the jump for time that has passed, and end every wait.
             self._clock_step = self.replica.clock_step
             self.propose(SetClockOffset(self.clock_ns - self.replica.now.wall_ns))
-        if self._entry_due:
+        if self._entry_due_s != inf:
+            awaited = not outbox.is_empty()
             # Commands that nobody waits for are not worth a second entry in flight.
-            if len(in_flight) >= (ENTRIES_IN_FLIGHT if outbox else 1):
+            if len(in_flight) >= (ENTRIES_IN_FLIGHT if awaited else 1):
+                return
+            if not (awaited or self.now_s >= self._entry_due_s or self.replica.is_stepping_down):
+                self.replica.schedule_tick(self._entry_due_s)
                 return
             index = self.replica.propose(encode(CommandBatch(self.stream_position, self._commands)))
             in_flight.append((index, outbox))
-            self._commands, self._entry_due = [], False
-        elif not outbox:
+            self._commands, self._entry_due_s = [], inf
+        elif outbox.is_empty():
             return
         elif in_flight:
             in_flight[-1][1].merge(outbox)
@@ -140,6 +160,8 @@ class LeaderContext:
         """Send the outboxes that were waiting for the entries up to `index`."""
         while self._in_flight and self._in_flight[0][0] <= index:
             self._send(self._in_flight.popleft()[1])
+        if not self._in_flight:
+            self.replica.send_queued()
 
     def pop_confirmations(self) -> list[Confirmations]:
         """Hand over the confirmations whose entries have committed, for the `AckForwarder`."""
@@ -153,5 +175,5 @@ class LeaderContext:
 
     def _send(self, outbox: Outbox) -> None:
         outbox.send(self.replica)
-        if outbox.confirmations:
+        if not outbox.confirmations.is_empty():
             self._committed_confirmations.append(outbox.confirmations)

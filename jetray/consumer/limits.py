@@ -8,6 +8,7 @@ RUN_MESSAGES = 8  # for one inbox, from which they are worth an envelope of thei
 ENTRIES_IN_FLIGHT = 2  # while this many await their commit, the next one grows
 UNSENT_BYTES = 4 << 20  # of deliveries in one entry
 LAZY_COMMANDS = 256  # that may wait for an entry that something else calls for
+ACK_DELAY_S = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack
 
 FETCH_BYTES = 1 << 20
 MIN_READ_AHEAD = 64  # messages

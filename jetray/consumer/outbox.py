@@ -59,8 +59,8 @@ class Confirmations:
         self._replies: dict[Address, list[bytes]] = {}  # each gets an empty message
         self._callbacks: list[Callable[[], None]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._replies or self._callbacks)
+    def is_empty(self) -> bool:
+        return not self._replies and not self._callbacks
 
     def add(self, gateway: Address, replies: list[bytes]) -> None:
         """Add the reply subjects of acks. An empty one means that its client wants no reply."""
@@ -94,8 +94,8 @@ class Outbox:
         self._last_of_pull: dict[Hashable, _Packet] = {}
         self._advisories: Replies | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self._packets or self.confirmations)
+    def is_empty(self) -> bool:
+        return not self._packets and self.confirmations.is_empty()
 
     def add_deliveries(
         self, gateway: Address, to: bytes, batch: DeliveryBatch, part: range, pull: Hashable = None

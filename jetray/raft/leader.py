@@ -72,6 +72,13 @@ class RaftLeader:
         """The highest read round that a quorum has answered."""
         return self._quorum_value(self._read_round, [each.read_round for each in self._voters])
 
+    @property
+    def owes_snapshot(self) -> bool:
+        for progress in self.progress.values():  # noqa: SIM110 (a generator costs more)
+            if progress.state is ProgressState.SNAPSHOT:
+                return True
+        return False
+
     def is_active(self, peer: int, now_s: float) -> bool:
         """Whether a peer is reachable, and has not owed a response for an election timeout."""
         timeout_s = self._limits.election_timeout_s

@@ -73,6 +73,8 @@ class Driver:
         self._sync_began_s = 0.0
         self._idle_s = inf
         self._release_log_s = inf
+        self._upkeep_s = inf  # when a transfer, a repair or an erasure next needs `_do_upkeep`
+        self._upkeep_due = True  # or whether the next flush does
         self._apply_deferred = False  # a follower has stored entries with no flush
         self._deferred_apply_s = inf
         self._machine_dirty = True  # the machine has had a call since its last `flush`
@@ -84,20 +86,12 @@ class Driver:
 
     @property
     def deadline_s(self) -> float:
-        context = self.context
-        return min(
-            self.raft.deadline_s,
-            self.raft.leader.linger_until_s if self.raft.leader else inf,
-            self._idle_s,
-            self._release_log_s,
-            self._deferred_apply_s,
-            context.tick_s,
-            context.reconfigurer.deadline_s if context.reconfigurer else inf,
-            self._snapshot_sender.deadline_s if self._snapshot_sender else inf,
-            self._snapshot_receiver.deadline_s,
-            self._repairer.deadline_s,
-            self._eraser.deadline_s,
-        )
+        leader, reconfigurer = self.raft.leader, self.context.reconfigurer
+        deadline_s = min(min(self.raft.deadline_s, self._idle_s), self.context.tick_s)
+        deadline_s = min(min(deadline_s, self._deferred_apply_s), self._upkeep_s)
+        if leader is not None:
+            deadline_s = min(deadline_s, leader.linger_until_s)
+        return deadline_s if reconfigurer is None else min(deadline_s, reconfigurer.deadline_s)
 
     def on_assignment(self, assignment: Assignment) -> None:
         self._local.set_assignment(assignment)
@@ -165,7 +159,8 @@ class Driver:
         if raft.outbox and self._owner.is_persisted(raft.hard_state):
             self._local.send_outbox()
             self._host_context.send_queued()  # the followers' disks start no later than this one
-        self._flush_transfers(now_s)
+        if self._upkeep_due or now_s >= self._upkeep_s or self._needs_upkeep():
+            self._do_upkeep(now_s)
         self._sync(now_s)
 
         # 4. Tell the gateways who leads. A leader that is about to step down withdraws its claim.
@@ -241,7 +236,7 @@ class Driver:
 
     def _release_log(self) -> None:
         """Recheck how much log the followers need, and whether a checkpoint is due."""
-        self._release_log_s = self._host_context.now.mono_s
+        self._release_log_s, self._upkeep_due = self._host_context.now.mono_s, True
         self._local.schedule_flush()
 
     def _on_gateway_message(self, gateway: Address, message: ToReplica) -> None:
@@ -251,6 +246,7 @@ class Driver:
             self.machine.on_gateway_message(gateway, message)
 
     def _on_transfer(self, message: wire.TransferMessage) -> None:
+        self._upkeep_due = True
         if isinstance(message, wire.SnapshotChunk):
             self._snapshot_receiver.on_chunk(message)
             self._check_role()
@@ -262,7 +258,14 @@ class Driver:
         else:
             self._eraser.on_message(message)
 
-    def _flush_transfers(self, now_s: float) -> None:
+    def _needs_upkeep(self) -> bool:
+        leader = self.raft.leader
+        if self._store.needs_upkeep or self._eraser.deadline_s < self._upkeep_s:
+            return True
+        return leader is not None and leader.owes_snapshot
+
+    def _do_upkeep(self, now_s: float) -> None:
+        """Send snapshots, repair, erase and release log. A steady replica has none of it to do."""
         if self._snapshot_sender is not None:
             self._snapshot_sender.flush(now_s)
         if now_s >= self._snapshot_receiver.deadline_s:
@@ -275,6 +278,14 @@ class Driver:
         if self._release_log_s == inf and self._store.waits_for_follower:
             # No further checkpoint may come, and what is kept may hold an erased message.
             self._release_log_s = now_s + self._local.limits.idle_s
+        self._upkeep_s = min(
+            self._release_log_s,
+            self._snapshot_sender.deadline_s if self._snapshot_sender else inf,
+            self._snapshot_receiver.deadline_s,
+            self._repairer.deadline_s,
+            self._eraser.deadline_s,
+        )
+        self._upkeep_due = self._needs_upkeep()  # so that the end of the need is noticed too
 
     def _check_role(self) -> None:
         """End or begin a term of leadership, if Raft's role has changed."""
@@ -282,7 +293,7 @@ class Driver:
         if leader is self._leader:
             return
         self._end_term()
-        self._leader = leader
+        self._leader, self._upkeep_due = leader, True
         if leader is not None:
             self._snapshot_sender = SnapshotSender(self._local, leader)
             if self._local.assignment.in_memory and self.raft.hard_state.epoch == leader.term:

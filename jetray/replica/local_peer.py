@@ -81,13 +81,14 @@ class LocalPeer:
 
     def send_outbox(self) -> None:
         """Send Raft's messages. Call only while its hard state is on disk."""
-        outbox, send = self.raft.outbox, self.host_context.send
+        outbox, host = self.raft.outbox, self.host_context
         for message in outbox:
             # These must follow the entries that were sent before them. The rest are urgent.
-            in_order = isinstance(message, AppendEntries | TimeoutNow) or (
+            in_order = isinstance(message, (AppendEntries, TimeoutNow)) or (
                 isinstance(message, Heartbeat) and not message.wants_response
             )
-            send(self.address, self.address_of(message.target), Channel.RAFT, message, not in_order)
+            to = self.address_of(message.target)
+            host.send(self.address, to, Channel.RAFT, message, not in_order)
         outbox.clear()
 
     def send_transfer(self, message: PeerMessage) -> None:

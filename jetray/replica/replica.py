@@ -125,7 +125,10 @@ class Replica:
         elif self.driver.raft.diverged:
             self._restart()
         else:
-            self._guard(self.driver.flush)
+            try:
+                self.driver.flush()
+            except _FAULTS as error:
+                self._recover(error)
 
     def scrub(self) -> None:
         """Check a slice of the store's cold data for damage."""

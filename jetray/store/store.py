@@ -107,11 +107,14 @@ class Store:
         self._log.truncate(from_index)
 
     def sync(self, done: Done) -> None:
-        """Make every appended entry durable, and then call `done`. An error fails the store."""
+        """Make every appended entry durable, and then call `done`. An error fails the store.
+
+        `done` may read the store, and must not change it.
+        """
         if self._salvaging:
             self._checkpointer.tasks.submit(self._checkpointer.sync_log(), done)
         else:
-            self._log.sync(done)
+            self._log.sync(done, done_first=True)
 
     def keep_log_from(self, index: int | None) -> None:
         """Keep the log from here, while that costs under `keep_log_bytes` or the live bytes."""
@@ -121,6 +124,13 @@ class Store:
     def waits_for_follower(self) -> bool:
         """Whether dead log is being kept only because of `keep_log_from`."""
         return self._checkpointer.waits_for_follower
+
+    @property
+    def needs_upkeep(self) -> bool:
+        """Whether there is anything to repair or to erase, or dead log to release."""
+        messages = self.messages
+        marks, keeps_log = messages.marks, self._checkpointer.waits_for_follower
+        return bool(messages.reader.damaged_tables or marks.erased or marks.purged or keeps_log)
 
     # Checkpoints
 

@@ -39,6 +39,9 @@ MARKER_READ_BYTES = 4 << 20  # read for one such slice, to tell markers from oth
 
 TURN_SESSIONS = 128  # polls that are answered in one loop turn
 FEW_CONSUMERS = 8  # up to this many, trying each one's filters beats looking subjects up
+POLL_RESULTS = 64  # the most that one poll gets
+OPEN_POLL_BYTES = 512 << 10  # a poll for bodies stays open only while it has room for this much
+POLLED_MESSAGE_BYTES = 256  # what a message takes of that room, beside its own bytes
 BODY_MESSAGES = 4096  # sent to a consumer in one envelope
 PLACEMENT_RETRY_S = 0.5
 SWEEP_WAIT_S = 2.0  # the longest that a reply waits for the messages it frees to be removed

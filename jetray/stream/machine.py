@@ -83,6 +83,8 @@ class Stream:
         added, removed = self.state.pop_changes()
         for head in added:
             self.consumers.sessions.on_added(head.subjects)
+        if added and self.consumers.sessions.any_due:
+            self.contents.messages.cache_last_run(entry.data)
         for seqs in removed:
             self.expiry.on_removed(seqs)
             self.consumers.sessions.on_removed(seqs)
@@ -118,7 +120,7 @@ class Stream:
             else:
                 headers = list(map(no_responders, compress(message.subjects, message.replies)))
                 self._stream.answer_publishes(gateway, message.replies, b"", headers)
-        elif isinstance(message, Gets | ApiRequest):
+        elif isinstance(message, (Gets, ApiRequest)):
             is_get = isinstance(message, Gets) or message.action == direct_gets.ACTION
             if is_get and self._local_reads and self._replica.is_current:
                 self._direct_gets.serve(gateway, message)

@@ -56,7 +56,10 @@ class OpenSession(_Wire, tag="Follow"):
 
 
 class Poll(_Wire, tag="Poll"):
-    """Asks for one `PollResult`, once there is a change or the replica has reached `position`."""
+    """Asks for a `PollResult`, once there is a change or the replica has reached `position`.
+
+    It replaces any earlier poll. While the results are small, one poll may get several.
+    """
 
     session: int
     floor: int  # nothing up to this sequence matters any more
@@ -109,6 +112,7 @@ class PollResult(_Wire, tag="News"):
     removed: bytes = field(name="gone")
     batch: StoredBatch | None
     deadlines_s: list[float]  # as in `FetchResult`
+    still_polling: bool  # the poll stays open for the next change
 
 
 class FetchResult(_Wire, tag="Fetched"):

@@ -95,7 +95,12 @@ def check_messages(messages, expected, random, readable=True):
     assert list(messages.live) == sorted(expected)
     sizes = {seq: len(row[2]) + len(row[3]) for seq, row in expected.items()}
     for seq, (time_ns, subject, header, _) in expected.items():
-        assert messages.meta_of(seq) == (subject, sizes[seq], bool(header))
+        meta = messages.meta(BitMap64([seq]))
+        assert (meta.subjects, meta.sizes, meta.has_headers[0]) == (
+            [subject],
+            [sizes[seq]],
+            bool(header),
+        )
         assert messages.time_of(seq) == time_ns
     top = max(expected, default=0) + 2
     asked = BitMap64(seq for seq in range(top) if random.random() < 0.6)

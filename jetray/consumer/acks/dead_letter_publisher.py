@@ -112,8 +112,9 @@ class DeadLetterPublisher:
 
     def fetch_bodies(self, session: StreamSession, replay_reader: ReplayReader) -> None:
         """Fetch the messages that are to be published next, unless they are here already."""
-        session.refill(self._unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
-        replay_reader.refill(self._unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
+        if self._context.state.dead_lettering:
+            session.refill(self._unsent.originals, limits.DEAD_LETTERS_IN_FLIGHT)
+            replay_reader.refill(self._unsent.replays, limits.DEAD_LETTERS_IN_FLIGHT)
 
     def _send_after_commit(self, seqs: list[int]) -> None:
         self._context.outbox.confirmations.add_callback(partial(self._enqueue, seqs))

@@ -78,6 +78,6 @@ class AckForwarder:
 
     def _end_round(self) -> None:
         self._call = 0
-        if self._confirmations:
+        if not self._confirmations.is_empty():
             confirmations, self._confirmations = self._confirmations, Confirmations()
             confirmations.send(self._context.replica, self._context.spec.account)

@@ -120,7 +120,8 @@ class AckHandler:
 
     def expire(self) -> None:
         """Handle the messages whose ack timers have run out."""
-        self._redeliver_or_give_up(self.timers.pop_overdue(limits.TURN_MESSAGES))
+        if overdue := self.timers.pop_overdue(limits.TURN_MESSAGES):
+            self._redeliver_or_give_up(overdue)
 
     def expire_all(self) -> None:
         """Treat every pending message as timed out."""
@@ -226,7 +227,7 @@ class AckHandler:
             self._untrack(seqs)
             self._finish_replays(seqs)
             removes = self._context.definition.retention == "workqueue"
-            self._context.propose(commands.Ack(seqs, self._context.clock_ns, removes))
+            self._context.propose_ack(commands.Ack(seqs, self._context.clock_ns, removes))
 
     def _forget(self, seqs: BitMap64) -> None:
         if seqs:

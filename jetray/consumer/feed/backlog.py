@@ -77,6 +77,9 @@ class SequenceBacklog(Backlog):
             batch = self._still_waiting(batch)
             if batch.seqs != self.unfetched(len(batch.seqs)):
                 return
+        if not self._prefetched.seqs:
+            self._prefetched = batch
+            return
         for column, more in zip(astuple(self._prefetched), astuple(batch), strict=True):
             column += more
 

@@ -129,7 +129,7 @@ class StreamSession:
             self.fetch(queue, seqs)
 
     def is_fetching(self, target: FetchTarget) -> bool:
-        return any(target is other for other, _ in self._fetches.values())
+        return bool(self._fetches) and any(target is each for each, _ in self._fetches.values())
 
     def fetch(self, target: FetchTarget, seqs: list[int]) -> None:
         """Request these messages for `target`, which gets as many as fit one reply."""
@@ -148,6 +148,8 @@ class StreamSession:
             self._linger_s, self._prefetch_target = inf, 0
             self.backlog.drop_prefetched()
             self._expiry.discard(self.backlog)
+            if self._polled is not None:
+                self._poll(0)  # in place of one that could go on bringing messages
         elif self._prefetch_target:
             self._linger_s = min(self._linger_s, now_s + limits.LINGER_S)
         if now_s >= self._overdue_s:
@@ -163,7 +165,10 @@ class StreamSession:
 
     @property
     def _overdue_s(self) -> float:
-        return min([self._reply_due_s, *(overdue_s for _, overdue_s in self._fetches.values())])
+        overdue_s = self._reply_due_s
+        for _, deadline_s in self._fetches.values():
+            overdue_s = min(overdue_s, deadline_s)
+        return overdue_s
 
     def _poll_and_prefetch(self) -> None:
         """Keep a poll outstanding while one is needed, and prefetch the front of the backlog.
@@ -223,7 +228,9 @@ class StreamSession:
 
     def _on_poll_result(self, result: wire.PollResult, definition: ConsumerDefinition) -> None:
         state = self._context.state
-        self._polled, self._position, self._reply_due_s = None, result.position, inf
+        self._position, self._reply_due_s = result.position, inf
+        if not result.still_polling:
+            self._polled = None
         self.searched_seq = result.searched
         if result.added:
             added = unpack(result.added)

@@ -227,7 +227,12 @@ class CommandBatch(Struct, array_like=True, gc=False):
     commands: list[Command] = field(name="steps")
 
 
+def _unpack_bitmap(_: type, raw: bytes) -> BitMap64:
+    return unpack(raw)
+
+
 _encode = msgpack.Encoder(enc_hook=pack).encode
+_decode_entry = msgpack.Decoder(CommandBatch, dec_hook=_unpack_bitmap).decode
 
 
 def encode(value: Struct) -> bytes:
@@ -236,6 +241,14 @@ def encode(value: Struct) -> bytes:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    if data[:1] != _FORMAT:
+    return msgpack.decode(_after_format(data), type=kind, dec_hook=_unpack_bitmap)
+
+
+def decode_entry(data: bytes) -> CommandBatch:
+    return _decode_entry(_after_format(data))
+
+
+def _after_format(data: bytes) -> bytes:
+    if not data.startswith(_FORMAT):
         raise UnknownFormat(f"a consumer has format {data[0]}, and this jetray reads {_FORMAT[0]}")
-    return msgpack.decode(memoryview(data)[1:], type=kind, dec_hook=lambda _, raw: unpack(raw))
+    return data[1:]

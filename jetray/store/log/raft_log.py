@@ -323,8 +323,12 @@ class SegmentedLog:
         self._recent.clear()
         self._recent_bytes = 0
 
-    def sync(self, done: Callable[[], None]) -> None:
-        """Make all entries so far durable, record that in the segment's header, and call `done`."""
+    def sync(self, done: Callable[[], None], done_first: bool = False) -> None:
+        """Make all entries so far durable, record that in the segment's header, and call `done`.
+
+        With `done_first`, `done` comes before the header's write, which only the next sync makes
+        durable anyway. It must then leave the log as it is.
+        """
         index, sync = self.last_index, _PendingSync(self.last_index)
         # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
         newest = self.segments[-1] if self.segments and not self._loss_unrecorded else None
@@ -334,6 +338,8 @@ class SegmentedLog:
         def finished() -> None:
             self._syncs.popleft()
             self.synced_index = max(self.synced_index, sync.index)
+            if done_first:
+                done()
             try:
                 for segment, from_index in replaced.items():
                     header = replace(segment.header, replaced_from=from_index)
@@ -346,7 +352,8 @@ class SegmentedLog:
             except OSError as error:
                 if error.errno != errno.ENOSPC:
                     return self._files.fail(error)
-            done()
+            if not done_first:
+                done()
 
         names, directory = list(self._dirty), self._directory_dirty
         self._dirty.clear()

@@ -92,6 +92,11 @@ class LiveMessages:
         else:
             self.live.update(seqs)
 
+    def cache_last_run(self, data: bytes) -> None:
+        """Keep the encoded run that was added last, so that a read need not go to its file."""
+        table = self.tables[-1]
+        self.reader.cache_run(table, table.record_at(len(table) - 1), data)
+
     def remove(self, seq: int) -> None:
         """Remove a message, if it is live."""
         if seq in self.live:
@@ -133,11 +138,6 @@ class LiveMessages:
     def time_of(self, seq: int) -> int:
         table, position = self.find(seq)
         return table.time_at(position)
-
-    def meta_of(self, seq: int) -> tuple[bytes, int, bool]:
-        """A message's subject, its size, and whether it has headers."""
-        table, position = self.find(seq)
-        return table.subject_at(position), table.sizes[position], table.has_headers_at(position)
 
     def meta(self, seqs: BitMap64) -> MessageMeta:
         meta = MessageMeta([], [], [], bytearray())

@@ -64,6 +64,10 @@ class RunReader:
             payloads += found[1]
             start += len(found[1])
 
+    def cache_run(self, table: MessageTable, record: int, data: bytes) -> None:
+        """Cache a record's encoded run, which the caller has from the log."""
+        self._add_to_cache((table, record), bytes(RECORD_HEADER_BYTES) + data)
+
     def drop_patch(self, table: MessageTable, patch: Patch) -> None:
         """Discard a patch that is itself unreadable, so that its messages are damaged again."""
         table.drop_patch(patch)

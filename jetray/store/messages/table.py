@@ -8,7 +8,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, compress, count, islice, pairwise, repeat
+from itertools import accumulate, chain, compress, count, pairwise, repeat
 from operator import add, ne, sub
 from typing import TypeVar
 
@@ -63,6 +63,14 @@ def _extend(column: "array[int]", values: list[int]) -> "array[int]":
     return column
 
 
+def _append(column: "array[int]", value: int) -> "array[int]":
+    try:
+        column.append(value)
+    except OverflowError:
+        return _extend(column, [value])
+    return column
+
+
 class MessageTable:
     """The in-memory index of one file's messages: sequence, subject, size, time and record.
 
@@ -97,7 +105,7 @@ class MessageTable:
         self._subject_text: bytes | bytearray = b""
         self._subject_bounds = array("H", [0])
         self._subjects: list[bytes] | None = []
-        self._ids: defaultdict[bytes, int] | None = None
+        self._ids: dict[bytes, int] | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -115,8 +123,8 @@ class MessageTable:
                 self.seqs = array("Q", self.seqs)
             self.seqs.extend(seqs)
         self.last_seq, self.end = last, end
-        self._record_starts = _extend(self._record_starts, [position])
-        self._record_offsets = _extend(self._record_offsets, [offset])
+        self._record_starts = _append(self._record_starts, position)
+        self._record_offsets = _append(self._record_offsets, offset)
         self._add_times(position, seqs, head.times)
         self._add_subjects(position, head.subjects)
         if 1 in head.has_headers:
@@ -128,26 +136,31 @@ class MessageTable:
 
     def _add_times(self, position: int, seqs: Sequence[int], times: Sequence[int]) -> None:
         if isinstance(seqs, range) and isinstance(times, range):
-            starts, skews = [position], [times.start - seqs.start]
-        else:
-            every = list(map(sub, times, seqs))
-            changes = [True, *map(ne, every[1:], every)]
-            starts, skews = list(compress(count(position), changes)), list(compress(every, changes))
-        self._skew_starts = _extend(self._skew_starts, starts)
-        self._skews.fromlist(skews)
+            self._skew_starts = _append(self._skew_starts, position)
+            self._skews.append(times[0] - seqs[0])
+            return
+        every = list(map(sub, times, seqs))
+        changes = [True, *map(ne, every[1:], every)]
+        self._skew_starts = _extend(self._skew_starts, list(compress(count(position), changes)))
+        self._skews.fromlist(list(compress(every, changes)))
 
     def _add_subjects(self, position: int, subjects: list[bytes]) -> None:
         if self._ids is None or self._subjects is None:
             self._subjects = self._all_subjects()
             self._subject_text = bytearray(self._subject_text)
-            known = zip(self._subjects, count())
-            self._ids = defaultdict(count(len(self._subjects)).__next__, known)
+            self._ids = dict(zip(self._subjects, count()))
         ids, listed = self._ids, self._subjects
         if len(listed) == 1 and subjects.count(listed[0]) == len(subjects):
             return
-        column = list(map(ids.__getitem__, subjects))
-        if len(ids) > len(listed):
-            fresh = list(islice(reversed(ids), len(ids) - len(listed)))[::-1]
+        column: list[int] = []
+        fresh: list[bytes] = []
+        for subject in subjects:
+            number = ids.get(subject)
+            if number is None:
+                number = ids[subject] = len(listed) + len(fresh)
+                fresh.append(subject)
+            column.append(number)
+        if fresh:
             bounds = list(accumulate(map(len, fresh), initial=len(self._subject_text)))
             self._subject_text += b"".join(fresh)
             self._subject_bounds = _extend(self._subject_bounds, bounds[1:])
@@ -251,9 +264,6 @@ class MessageTable:
         if self._subjects is not None and len(self._subjects) < len(ids):
             return sum(map(list(map(len, self._subjects)).__getitem__, ids))
         return sum(bounds[subject + 1] - bounds[subject] for subject in ids)
-
-    def has_headers_at(self, position: int) -> bool:
-        return position < len(self._has_headers) and self._has_headers[position] == 1
 
     def header_flags_at(self, positions: Sequence[int]) -> bytes:
         flagged = positions[: bisect_left(positions, len(self._has_headers))]

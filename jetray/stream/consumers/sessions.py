@@ -18,8 +18,12 @@ from jetray.stream.limits import (
     CLOCK_CHECK_S,
     EXPIRY_NOTICE_GAP_S,
     FEW_CONSUMERS,
+    OPEN_POLL_BYTES,
+    POLL_RESULTS,
+    POLLED_MESSAGE_BYTES,
     TURN_SESSIONS,
 )
+from jetray.stream.state.contents import total_size
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import last_kept, union
 from jetray.wire import consumer_feed as feed
@@ -51,6 +55,7 @@ class _Session:
         self.has_removals = bool(self.reported)
         self.position = _NOWHERE  # as far as the search is complete
         self.reported_position = _NOWHERE
+        self.results_left = 0  # for its poll
         self.search: tuple[_Search, LogPosition] | None = None
 
 
@@ -73,6 +78,11 @@ class ConsumerSessions:
     def any_open(self) -> bool:
         return bool(self._sessions)
 
+    @property
+    def any_due(self) -> bool:
+        """Whether a poll is about to be answered, and so to read the newest messages."""
+        return bool(self._due)
+
     def receive(self, sender: Address, request: feed.SessionRequest) -> None:
         session = self._sessions.get(sender.mailbox)
         if isinstance(request, OpenSession):
@@ -84,7 +94,7 @@ class ConsumerSessions:
             self._replica.send_to_machine(sender, feed.SessionOpened(request.session, None))
         elif isinstance(request, Poll):
             drop_upto(session.reported, request.floor)
-            self._polls[sender.mailbox] = request
+            self._polls[sender.mailbox], session.results_left = request, POLL_RESULTS
             self._due[sender.mailbox] = None
         elif isinstance(request, Fetch):
             self._fetch(session, request)
@@ -195,7 +205,6 @@ class ConsumerSessions:
             return
         session.reported |= added
         session.reported_position = session.position
-        del self._polls[raft_group]
         self._ahead.pop(raft_group, None)
         batch, deadlines_s = None, []
         if added and poll.max_bytes:
@@ -204,8 +213,13 @@ class ConsumerSessions:
             if batch is not None and not keyed:
                 deadlines_s = self._expiry.deadlines_s(batch)
         searched = 0 if session.search else session.searched
+        session.results_left -= 1
+        has_room = not added or _charge(poll, len(added), batch)
+        stays = has_room and session.results_left > 0 and not (owed or more)
+        if not stays:
+            del self._polls[raft_group]
         changes = pack(added), pack(removed), batch, deadlines_s
-        result = feed.PollResult(session.id, session.position, searched, more, *changes)
+        result = feed.PollResult(session.id, session.position, searched, more, *changes, stays)
         self._replica.send_to_machine(session.address, result)
 
     def _next_matches(self, session: _Session) -> tuple[BitMap64, bool]:
@@ -215,6 +229,10 @@ class ConsumerSessions:
             if session.searched >= last_seq:
                 session.position = self._stream.position
                 return BitMap64(), False
+            if not session.filters and session.searched >= session.definition.start_seq - 1:
+                added = between(self._contents.live, session.searched, last_seq)
+                session.searched, session.position = last_seq, self._stream.position
+                return added, False
             session.search = (
                 self._search(session, session.searched, last_seq),
                 self._stream.position,
@@ -306,3 +324,12 @@ class ConsumerSessions:
         if form == "keys":
             return StoredBatch(batch.seqs, [], key_reader(session.group_key)(batch.headers), [], [])
         return batch
+
+
+def _charge(poll: Poll, count: int, batch: StoredBatch | None) -> bool:
+    """Take a batch from the poll's room. True if it has all `count` messages, and room is left."""
+    if batch is None or len(batch.seqs) < count:
+        return False
+    size_bytes = total_size(batch.subjects) + total_size(batch.headers) + total_size(batch.payloads)
+    poll.max_bytes -= size_bytes + count * POLLED_MESSAGE_BYTES
+    return poll.max_bytes >= OPEN_POLL_BYTES

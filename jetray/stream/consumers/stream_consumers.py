@@ -51,7 +51,7 @@ class StreamConsumers:
         self._leader = None
 
     def apply(self, command: RegistryCommand) -> None:
-        if isinstance(command, PutConsumer | DropConsumer):
+        if isinstance(command, (PutConsumer, DropConsumer)):
             self._apply_definition(command)
             return
         self._registry.apply(command)
@@ -64,7 +64,7 @@ class StreamConsumers:
         request, leader = feed.decode_to_stream(data), self._leader
         if isinstance(request, feed.LeaderRequest):
             self._route_request(request, may_forward=sender == request.consumer)
-        elif isinstance(request, feed.ReadDeadLetters | feed.DeleteDeadLetters):
+        elif isinstance(request, (feed.ReadDeadLetters, feed.DeleteDeadLetters)):
             if leader is not None:
                 self._replica.read_index(partial(leader.handle_dead_letters, sender, request))
         elif not isinstance(request, PlacementAck):

@@ -100,7 +100,7 @@ class StreamState:
             return
         contents = self.contents
         runs, self.open_runs = self.open_runs, []
-        if meta is not _NO_META:
+        if meta.cursors or meta.fast_batches:
             self._record_progress(meta)
         if not head.subjects:
             self._set_repeats(meta.repeats)
@@ -262,9 +262,10 @@ class StreamState:
         live = self.contents.live
         if meta.ids:
             self.ids.add(meta.ids)
-        self.ttls.add(meta.ttls, live)
-        self.delays.add(meta.delays, live)
-        self._set_repeats(meta.repeats)
+        if meta.ttls or meta.delays or meta.repeats:
+            self.ttls.add(meta.ttls, live)
+            self.delays.add(meta.delays, live)
+            self._set_repeats(meta.repeats)
         if meta.no_expiry:
             self.no_expiry = (self.no_expiry & live) | BitMap64(meta.no_expiry)
         if meta.rollups:

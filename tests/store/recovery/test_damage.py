@@ -197,7 +197,7 @@ def test_a_damaged_message_keeps_its_facts_and_is_repaired_from_a_peer():
     with pytest.raises(Damaged, match="sequences 7 to 7"):
         rig.payloads()
     assert list(rig.store.damaged) == [7]
-    assert rig.messages.meta_of(7) == peer.messages.meta_of(7)
+    assert rig.messages.meta(BitMap64([7])) == peer.messages.meta(BitMap64([7]))
     assert rig.store.export_copies(BitMap64([7]), EVERYTHING) == b""
     rig.store.repair(peer.store.export_copies(rig.store.damaged, EVERYTHING))
     assert not rig.store.damaged and rig.payloads() == peer.payloads()
