@@ -52,13 +52,6 @@ COLD = (
     "jetray.stream.api.requests",
     "jetray.stream.consumers.requests",
     "jetray.stream.sources",
-    # mypyc does not accept these yet.
-    "jetray.replica.context",
-    "jetray.stream.consumers.sessions",
-    "jetray.stream.state.expiry",
-    "jetray.stream.state.state",
-    "jetray.stream.state.timers",
-    "jetray.stream.timed",
 )
 LIBRARY = "jetray.native"
 LIBRARY_ALIAS = "jetray__mypyc"  # the name under which its own code looks for it

@@ -26,6 +26,7 @@ from jetray.stream.limits import (
 from jetray.stream.state.contents import total_size
 from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.subject_table import last_kept, union
+from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.wire import consumer_feed as feed
 from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import between, drop_upto, oldest, pack, unpack
@@ -165,7 +166,7 @@ class ConsumerSessions:
     def _collect_expiries(self) -> None:
         """Report newly expired messages soon, since consumers count what is pending."""
         expiry, replica = self._expiry, self._replica
-        if expiry.due_ns() == inf or not replica.time_known:
+        if expiry.due_ns() == NO_DEADLINE_NS or not replica.time_known:
             return
         now_s = replica.now.mono_s
         if now_s >= self._next_expiry_check_s and (expired := expiry.seqs()) is not self._expired:

@@ -5,7 +5,6 @@ each replica works it out from the replicated state and its Raft group's time.
 """
 
 from itertools import compress, count
-from math import inf
 from sys import maxsize
 
 from pyroaring import BitMap64
@@ -16,7 +15,7 @@ from jetray.replica.machine import ReplicaContext
 from jetray.stream.limits import CLOCK_STEP_NS
 from jetray.stream.state.entries import ClockChange
 from jetray.stream.state.state import StreamState
-from jetray.stream.state.ttl import LATEST_NS, SECOND_NS, ttl_s
+from jetray.stream.state.ttl import LATEST_NS, NO_DEADLINE_NS, SECOND_NS, ttl_s
 from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import between
 
@@ -29,8 +28,8 @@ class Expiry:
         self._state = state
         self._contents = state.contents
         self._expired = BitMap64()
-        self._next_max_age_ns = inf  # when `max_age` next ends a message
-        self._valid_upto_seq: float = -1  # that holds while the last sequence is not above this
+        self._next_max_age_ns = NO_DEADLINE_NS  # when `max_age` next ends a message
+        self._valid_upto_seq = -1  # that holds while the last sequence is not above this
         self._step = replica.clock_step
         # On a follower whose clock has yet to step back: its size, and until when to assume it.
         self._assumed_step_back: tuple[int, float] | None = None
@@ -45,11 +44,11 @@ class Expiry:
 
     def seqs(self) -> BitMap64:
         """The expired messages. The caller may keep the bitmap, and must not change it."""
-        if (next_ns := self.next_ns()) != inf and next_ns <= self.now_ns():
+        if (next_ns := self.next_ns()) != NO_DEADLINE_NS and next_ns <= self.now_ns():
             self._find_expired()
         return self._expired
 
-    def next_ns(self) -> float:
+    def next_ns(self) -> int:
         """Return when `seqs` may next grow. It is called in every loop turn, so must be quick."""
         if self._replica.clock_step is not self._step:
             self._step, self._assumed_step_back = self._replica.clock_step, None
@@ -58,7 +57,7 @@ class Expiry:
             self._find_expired()
         return min(self._state.ttls.soonest_ns, self._next_max_age_ns)
 
-    def due_ns(self) -> float:
+    def due_ns(self) -> int:
         """When there may next be something to remove."""
         next_ns = self.next_ns()
         return 0 if self._expired else next_ns
@@ -98,7 +97,7 @@ class Expiry:
 
     def reset(self) -> None:
         """Judge every message anew, after a change of the config or of the clock."""
-        self._expired, self._next_max_age_ns, self._valid_upto_seq = BitMap64(), inf, -1
+        self._expired, self._next_max_age_ns, self._valid_upto_seq = BitMap64(), NO_DEADLINE_NS, -1
         self._state.ttls.rewind()
 
     def _ttl_deadlines_ns(self, batch: StoredBatch) -> dict[int, int]:
@@ -117,7 +116,7 @@ class Expiry:
             return
         now_ns = self.now_ns()
         found = self._state.ttls.pop_due(now_ns, contents.live, maxsize)
-        self._next_max_age_ns, self._valid_upto_seq = inf, inf
+        self._next_max_age_ns, self._valid_upto_seq = NO_DEADLINE_NS, maxsize
         if contents.config.max_age:
             found |= self._too_old(now_ns)
         if found:
@@ -127,7 +126,7 @@ class Expiry:
         """Return the messages that are past `max_age`, and record when the next one will be."""
         contents, no_expiry = self._contents, self._state.no_expiry
         messages, max_age_ns = contents.messages, contents.config.max_age
-        old, limit_ns, kept_ns = BitMap64(), now_ns - max_age_ns, inf
+        old, limit_ns, kept_ns = BitMap64(), now_ns - max_age_ns, NO_DEADLINE_NS
         aging = contents.live - no_expiry if no_expiry else contents.live
         for start, stop, earliest_ns in self._state.clock_changes.spans(messages):
             if aging and earliest_ns <= limit_ns:
@@ -135,7 +134,7 @@ class Expiry:
                 old |= between(aging, max(start, aging.min()) - 1, young - 1)
                 start = young
             seq = next(aging.iter_equal_or_larger(start), stop)
-            kept_ns = max(messages.time_of(seq), earliest_ns) if seq < stop else inf
+            kept_ns = max(messages.time_of(seq), earliest_ns) if seq < stop else NO_DEADLINE_NS
             self._next_max_age_ns = min(self._next_max_age_ns, kept_ns + max_age_ns)
         if kept_ns > now_ns:  # so the next message to come may be the first to go
             self._valid_upto_seq = contents.last_seq

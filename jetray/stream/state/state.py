@@ -7,7 +7,6 @@ from this state alone, which is the same on every replica.
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from math import inf
 
 from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
@@ -24,6 +23,7 @@ from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMet
 from jetray.stream.state.registry import ConsumerRegistry
 from jetray.stream.state.subject_table import unpacked
 from jetray.stream.state.timers import MessageTimers
+from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor
 from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
@@ -77,7 +77,7 @@ class StreamState:
         self.no_expiry = BitMap64()
         self.delays = MessageTimers("delay", limits.bucket_ids)  # the schedules that fire once
         self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
-        self.next_repeat_ns: float = inf
+        self.next_repeat_ns = NO_DEADLINE_NS
         self.clock_changes = ClockChanges([])
         self.trim_due = False  # the limits have tightened, and the leader has yet to enforce them
         self.open_runs: list[tuple[int, RunHead]] = []  # of a write whose last entry is to come
@@ -281,7 +281,7 @@ class StreamState:
                 self.repeats[seq] = due_ns
                 self.next_repeat_ns = min(self.next_repeat_ns, due_ns)
         if fired:
-            self.next_repeat_ns = min(self.repeats.values(), default=inf)
+            self.next_repeat_ns = min(self.repeats.values(), default=NO_DEADLINE_NS)
 
     def _on_removed(self, seqs: BitMap64) -> None:
         """Record a removal for `pop_changes`, and end the repeating schedules that it removes."""

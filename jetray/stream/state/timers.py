@@ -6,13 +6,12 @@ They lie in buckets that are each sorted, so a checkpoint writes only the bucket
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
-from math import inf
 
 from msgspec import msgpack
 from pyroaring import BitMap64
 from xxhash import xxh3_64_hexdigest
 
-from jetray.stream.state.ttl import LATEST_NS
+from jetray.stream.state.ttl import LATEST_NS, NO_DEADLINE_NS
 
 _MERGED = 3  # buckets, at one tidying
 
@@ -45,7 +44,7 @@ class MessageTimers:
     """A set of per-message deadlines: TTLs, or schedules that fire once."""
 
     def __init__(self, name: str, bucket_size: int) -> None:
-        self.soonest_ns: float = inf  # no deadline that is yet to be taken is earlier
+        self.soonest_ns = NO_DEADLINE_NS  # no deadline that is yet to be taken is earlier
         self._name = name
         self._bucket_size = bucket_size
         self._buckets: list[_Bucket] = []
@@ -143,4 +142,6 @@ class MessageTimers:
 
     def _find_soonest(self) -> None:
         waiting = (each for each in self._buckets if each.popped < len(each.seqs))
-        self.soonest_ns = min((each.deadlines[each.popped] for each in waiting), default=inf)
+        self.soonest_ns = min(
+            (each.deadlines[each.popped] for each in waiting), default=NO_DEADLINE_NS
+        )

@@ -3,6 +3,8 @@
 The parsers never raise: an invalid value gives 0.
 """
 
+from typing import Final
+
 from jetray.protocol import headers
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.durations import parse_duration
@@ -10,6 +12,7 @@ from jetray.protocol.durations import parse_duration
 SECOND_NS = 10**9
 NEVER = -1
 LATEST_NS = 2**63 - 1
+NO_DEADLINE_NS: Final = 2**64  # not `inf`: compiled, a float would round the real deadlines
 
 
 def duration_ns(text: bytes) -> int:

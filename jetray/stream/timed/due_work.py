@@ -5,7 +5,6 @@ Each `run` does one slice. Its caller waits for that slice to apply before it ru
 
 from contextlib import suppress
 from functools import partial
-from math import inf
 
 from pyroaring import BitMap64
 
@@ -16,6 +15,7 @@ from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, RetryLater, Wait, retrying
 from jetray.stream.limits import DAMAGE_RETRY_NS, MARKER_SLICES
 from jetray.stream.state.entries import ForgetIds
+from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.stream.timed.delete_markers import DeleteMarkers
 from jetray.stream.write import schedules
 from jetray.stream.write.admission import Admission
@@ -36,7 +36,7 @@ class DueWork:
         self._left_over = False  # the last run did not get through all that had expired
         stream.state.delays.rewind()
 
-    def due_ns(self) -> float:
+    def due_ns(self) -> int:
         """Return when there may next be work. It is called in every loop turn, so must be quick."""
         return min(self._expiry.due_ns(), self._other_due_ns())
 
@@ -75,7 +75,7 @@ class DueWork:
         yield Wait.APPLIED
         self._paused_until_ns = 0
 
-    def _other_due_ns(self) -> float:
+    def _other_due_ns(self) -> int:
         """When a schedule next fires, or message ids can be forgotten."""
         state, config, due_ns = self._state, self._contents.config, self._forget_ns()
         if config.allow_msg_schedules and not config.sealed:
@@ -83,10 +83,10 @@ class DueWork:
             due_ns = min(due_ns, max(scheduled_ns, self._paused_until_ns))
         return due_ns
 
-    def _forget_ns(self) -> float:
+    def _forget_ns(self) -> int:
         state = self._state
         if (end := state.ids.oldest_bucket_end) is None:
-            return inf
+            return NO_DEADLINE_NS
         return state.clock_changes.id_time_ns(*end) + self._contents.config.duplicate_window
 
     def _remove_expired(self) -> Job:

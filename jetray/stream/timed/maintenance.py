@@ -17,6 +17,7 @@ from jetray.stream.publish.handler import PublishHandler
 from jetray.stream.state import retention
 from jetray.stream.state.entries import Configure, Trimmed
 from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.stream.stored_subjects import imported_subjects
 from jetray.stream.timed.clock_watch import ClockWatch
 from jetray.stream.timed.due_work import DueWork
@@ -80,7 +81,7 @@ class Maintenance:
             return inf
         due_ns = self._due_work.due_ns()
         others_s = min(self._publishing.fast_ingest.check_s, self._clock_watch.due_s())
-        if due_ns == inf:
+        if due_ns == NO_DEADLINE_NS:
             return others_s
         now = self._replica.now
         wait_s = 0 if due_ns <= now.wall_ns else (due_ns - now.wall_ns) / 1e9 + 0.001
