@@ -80,7 +80,8 @@ class LinkTransport:
         """Accept links at a TCP port, or at any if it is 0, and at a Unix socket."""
         secure = self._tls_options(listening=True)
         self._servers.append(await self._loop.create_server(self._accept, host, port, **secure))
-        port = self._servers[0].sockets[0].getsockname()[1]
+        server: Any = self._servers[0]  # uvloop's `sockets` is a list, where the types say tuple
+        port = server.sockets[0].getsockname()[1]
         self._servers.append(await self._loop.create_unix_server(self._accept, path))
         self.endpoint = Endpoint(host, port, path)
 
