@@ -6,10 +6,11 @@ safely be acted on twice, so one whose outcome is unknown is sent again.
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate, groupby
+from itertools import accumulate
 from math import inf
 from operator import add
 
@@ -160,13 +161,27 @@ class RestoreTransfer(BackupTransfer):
             raise RESTORE_FAILED("it holds more than max_bytes, its share of the account's quota")
 
     async def _wait_for_confirmations(self, most: int) -> None:
-        """Wait until at most so many runs are unconfirmed. A run that met no leader goes again."""
-        while len(self._unconfirmed) > most:
-            query, sent = self._unconfirmed.popleft()
+        """Take the answers that have come, and wait until at most so many runs are unconfirmed."""
+        unconfirmed = self._unconfirmed
+        while unconfirmed and (len(unconfirmed) > most or unconfirmed[0][1].done()):
+            query, sent = unconfirmed.popleft()
             if body := await response_or_none(sent):
                 raise_if_error(body)
             else:
                 await self._request_with_retries(self._raft_group, query)
+                await self._resend_unconfirmed()
+
+    async def _resend_unconfirmed(self) -> None:
+        """Send again, all at once, the runs that followed one that met no leader.
+
+        A leader refuses a run while an earlier one is missing. If these went again one by one, so
+        would every later run, to the end of the restore.
+        """
+        unconfirmed, replicas = self._unconfirmed, self._api.replicas
+        await asyncio.gather(*(sent for _, sent in unconfirmed), return_exceptions=True)
+        for _ in range(len(unconfirmed)):
+            query = unconfirmed.popleft()[0]
+            unconfirmed.append((query, replicas.request(self._raft_group, query)))
 
     async def _request_with_retries(self, raft_group: str, query: Query) -> Fields:
         """Send a step of the restore, again if need be. Each step may safely be acted on twice."""
@@ -220,10 +235,12 @@ class RestoreTransfer(BackupTransfer):
 
 def _split(batch: StoredBatch) -> Iterator[StoredBatch]:
     """Cut a batch into parts of about `RUN_BYTES`, each of which becomes one Raft entry."""
-    ends = list(accumulate(map(add, map(len, batch.headers), map(len, batch.payloads))))
-    if ends and ends[-1] <= limits.RUN_BYTES:
+    size_bytes = sum(map(len, filter(None, batch.headers))) + sum(map(len, batch.payloads))
+    if batch.seqs and size_bytes <= limits.RUN_BYTES:
         yield batch
         return
-    for _, group in groupby(range(len(ends)), lambda row: ends[row] // limits.RUN_BYTES):
-        rows = list(group)
-        yield StoredBatch(*(column[rows[0] : rows[-1] + 1] for column in astuple(batch)))
+    ends, start = list(accumulate(map(add, map(len, batch.headers), map(len, batch.payloads)))), 0
+    while start < len(ends):
+        stop = bisect_left(ends, (ends[start] // limits.RUN_BYTES + 1) * limits.RUN_BYTES)
+        yield StoredBatch(*(column[start:stop] for column in astuple(batch)))
+        start = stop

@@ -6,6 +6,7 @@ it.
 
 import hashlib
 from collections.abc import Iterator
+from itertools import repeat
 from operator import lt
 from typing import Annotated, Any, TypeVar
 
@@ -245,9 +246,10 @@ class ArchiveReader:
         known, self._subjects = self._subjects, set(batch.subjects)
         if not all(map(is_valid_filter, self._subjects - known)):
             raise self._error("a message has an invalid subject")
-        if not all(header.startswith(b"NATS/1.0") for header in filter(None, batch.headers)):
+        blocks = list(filter(None, batch.headers))
+        if not all(map(bytes.startswith, blocks, repeat(b"NATS/1.0"))):
             raise self._error("a message has invalid headers")
-        if max(map(len, batch.headers)) > MAX_HEADER_BYTES:
+        if max(map(len, blocks), default=0) > MAX_HEADER_BYTES:
             raise self._error(f"a message has over {MAX_HEADER_BYTES} bytes of headers")
         self._last_seq = seqs[-1]
         self.messages += len(seqs)

@@ -19,6 +19,8 @@ from jetray.backup.format.archive import (
     PendingDelivery,
     SequencePair,
 )
+from jetray.gateway.api.leader_client import LeaderClient
+from jetray.stream.api.backup import BackupHandler
 from tests.backup.samples import archive, offline, online, read_backup, rows_of, write_backup
 from tests.support.waiting import eventually
 
@@ -185,6 +187,27 @@ async def test_a_restore_goes_on_through_the_loss_of_its_leader(jetray_cluster, 
     await raw.request(to, data[len(data) // 2 :])
     assert (await raw.request(to)).json()["state"]["messages"] == len(rows)
     assert await saved(jetray_cluster, tmp_path / "a") == rows
+
+
+async def test_a_restore_that_has_met_no_leader_goes_on_with_many_runs_in_flight(
+    jetray_cluster, monkeypatch
+):
+    sent_alone, request = [], LeaderClient.raft_group
+
+    def recording(self, raft_group, query, kind):
+        sent_alone.append(query.api_call)
+        return request(self, raft_group, query, kind)
+
+    monkeypatch.setattr(LeaderClient, "raft_group", recording)
+    monkeypatch.setattr(limits, "RUN_MESSAGES", 10)
+    rows = [(seq, seq, b"s.a", b"", b"%d" % seq * 100) for seq in range(1, 2001)]
+    data, raw, cluster = archive(rows), await jetray_cluster.raw(), jetray_cluster.broker
+    to = await begin_restore(raw, num_replicas=3)
+    await raw.request(to, data[: len(data) // 3])
+    await cluster.kill(await cluster.leader_of("S"), "stream")
+    await raw.request(to, data[len(data) // 3 :])
+    assert (await raw.request(to)).json()["state"]["messages"] == len(rows)
+    assert sent_alone.count(BackupHandler.add_messages) < limits.RUNS_IN_FLIGHT
 
 
 @pytest.mark.parametrize(
