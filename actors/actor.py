@@ -14,7 +14,8 @@ import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from importlib import import_module
-from time import monotonic
+from random import Random
+from time import monotonic, time_ns
 
 from jetray.actors import control
 from jetray.actors.auth_reload import exchange_auth
@@ -28,7 +29,9 @@ from jetray.actors.task_scope import OnFailure, TaskScope
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.gateway.gateway import Gateway
+from jetray.gateway.listener import TcpListener
 from jetray.gateway.monitor.system import SystemRequests
+from jetray.gateway.runtime import Runtime
 from jetray.gateway.settings import GatewaySettings
 from jetray.link.directory import ActorKind, ActorRecord, DirectoryUpdate, Endpoint
 from jetray.link.transport import LinkTransport
@@ -63,6 +66,7 @@ class Actor:
         self.transport = LinkTransport(address, node.credentials, self.scope, node.config.link)
         self.replicas = ReplicaRunner(node, self.transport, self.scope, syncer, self._send_to_node)
         self.gateway: Gateway | None = None
+        self._listener: TcpListener | None = None
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
         self.api: SystemRequests | None = None
@@ -90,6 +94,7 @@ class Actor:
             self.scope.end()
             self.transport.close()
             self.replicas.close()
+            self._stop_listening()
             if self.gateway is not None:
                 await self.gateway.close()
 
@@ -197,21 +202,15 @@ class Actor:
         settings = GatewaySettings(
             name=node.name,
             host=node.client_host,
-            port=node.client_port,
             advertise=node.advertise,
             cluster=CLUSTER_NAME,
             auth=self._auth.auth,
             limits=node.config.gateway,
             account_tokens=SigningKey(node.credentials.secret),
         )
-        transport = self.transport
+        transport, runtime = self.transport, Runtime(asyncio.get_running_loop(), Random(), time_ns)
         self.gateway = Gateway(
-            transport.actor,
-            transport,
-            settings,
-            self._catalog,
-            self._create_api,
-            transport.schedule_flush,
+            transport.actor, transport, runtime, settings, self._catalog, self._create_api
         )
         self._applied_auth_revision = self._auth.revision
         self.scope.spawn(self._run_gateway(self.gateway))
@@ -223,13 +222,20 @@ class Actor:
     async def _run_gateway(self, gateway: Gateway) -> None:
         node = self.spec.node
         family = socket.AF_INET6 if ":" in node.client_host else socket.AF_INET
-        await gateway.start(await self._bind(family))
+        listener = TcpListener(await self._bind(family), gateway.auth, gateway.accept)
+        self._listener = listener
+        gateway.start(listener.port)
+        await listener.listen()
         async with AsyncExitStack() as serving:
             if offset := node.config.monitor_port_offset:
                 await self._serve_monitoring(serving, family, node.client_port + offset)
             self._url = gateway.url
             self._send_to_node(control.GatewayListening(self._url))
             await asyncio.Future()  # until this actor ends
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
 
     async def _bind(self, family: socket.AddressFamily) -> socket.socket:
         """Bind the client port, waiting while it is in use.
@@ -282,15 +288,18 @@ class Actor:
     async def _reload_gateway(self, gateway: Gateway) -> None:
         update = self._auth
         try:
-            await gateway.reload(update.auth)
+            gateway.auth.configure(update.auth)
+            if self._listener is not None:
+                await self._listener.listen()
             self._applied_auth_revision = update.revision
         except ValueError as error:
             _log.error("cannot reload the certificates, so only the users were reloaded: %s", error)
-            gateway.reload_users(update.auth)
+            gateway.auth.configure_users(update.auth)
 
     async def _stop(self, graceful: bool) -> None:
         limits = self.spec.node.config.actors
         if graceful and self.gateway is not None:
+            self._stop_listening()
             await self.gateway.lame_duck(limits.lame_duck_grace_s, limits.lame_duck_spread_s)
         elif graceful:
             await self.replicas.transfer_leaderships()

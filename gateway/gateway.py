@@ -1,12 +1,12 @@
-"""The gateway: wires its parts together, listens for clients, and dispatches arriving envelopes.
+"""The gateway: wires its parts together, takes in clients, and dispatches arriving envelopes.
 
-A gateway keeps nothing durable, so it can be replaced at any moment.
+A gateway keeps nothing durable, so it can be replaced at any moment. It opens no socket: listeners
+give it their clients' streams.
 """
 
 import asyncio
-import socket
-from collections.abc import Callable
 from functools import partial
+from typing import Final
 
 from msgspec import msgpack
 from msgspec.structs import asdict
@@ -14,139 +14,162 @@ from msgspec.structs import asdict
 from jetray.gateway.api.call_table import effects_of
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.ingress import ApiFactory, ApiIngress
-from jetray.gateway.auth.config import AuthConfig
+from jetray.gateway.auth.authenticator import AccountResolver, Authenticator
 from jetray.gateway.auth.live import LiveAuth
+from jetray.gateway.client.byte_stream import ByteStream
 from jetray.gateway.client.connection import Connection
+from jetray.gateway.client.context import ClientContext
 from jetray.gateway.client.info import GatewayInfo
 from jetray.gateway.client.registry import ClientRegistry
-from jetray.gateway.client.session import Session
 from jetray.gateway.cluster.inbound import InboundQueue
 from jetray.gateway.cluster.leader_sinks import LeaderSinks
 from jetray.gateway.cluster.peers import PeerGateways
 from jetray.gateway.cluster.push_interest import PushInterestTracker
 from jetray.gateway.cluster.wire import StallPublisher
-from jetray.gateway.limits import LISTEN_BACKLOG, TICK_S
+from jetray.gateway.limits import TICK_S
 from jetray.gateway.remote.sources import RemoteSources
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.flow_window import FlowWindows
+from jetray.gateway.routing.flush_queue import FlushQueue
 from jetray.gateway.routing.router import DELIVERED, REPLIED
 from jetray.gateway.routing.sinks import RoutedBatch
-from jetray.gateway.settings import GatewaySettings, GatewayStatus
+from jetray.gateway.runtime import GatewayTransport, Runtime
+from jetray.gateway.settings import GatewaySettings, GatewayStatus, TrafficTotals
 from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol import speedups
-from jetray.protocol.framing import MessageBatch
+from jetray.protocol.framing import ClientCodec, Codec, MessageBatch
 from jetray.wire import gateway as wire
-from jetray.wire.envelope import Address, Channel, Envelope, Transport
+from jetray.wire.envelope import Address, Channel, Envelope
+from jetray.wire.pending_requests import Timer
 
-_decode = msgpack.Decoder(wire.ToGateway).decode
+_CLIENT: Final = Channel.CLIENT
+_GATEWAY: Final = Channel.GATEWAY
+_decode: Final = msgpack.Decoder(wire.ToGateway).decode
 
 
 class Gateway:
-    """Serves NATS clients on one port, and carries their messages to and from the cluster."""
+    """Serves NATS clients, and carries their messages to and from the cluster."""
 
     def __init__(
         self,
         address: Address,
-        transport: Transport,
+        transport: GatewayTransport,
+        runtime: Runtime,
         settings: GatewaySettings,
         catalog: Catalog,
         api: ApiFactory,
-        schedule_flush: Callable[[], None],
+        authenticator: Authenticator | None = None,
+        resolver: AccountResolver | None = None,
     ) -> None:
-        self.port = settings.port
+        """By default, users and accounts are those of `settings.auth`, which `auth` can reload."""
         self._transport, self._settings = transport, settings
+        self._scheduler = scheduler = runtime.scheduler
+        self._timer: Timer | None = None
+        self._listed: set[Address] = set()  # actors that have claims, and are in the directory
+        limits = settings.limits
 
         # Auth and routing.
-        self._auth = auth = LiveAuth(settings.auth, settings.account_tokens)
+        self.auth = auth = LiveAuth(settings.auth, settings.account_tokens, runtime.random)
+        authenticator, resolver = authenticator or auth, resolver or auth
         self._accounts = accounts = Accounts()
-        self._windows = windows = FlowWindows(settings.limits.window_bytes)
+        self._windows = windows = FlowWindows(limits.window_bytes)
 
         # The rest of the cluster, and other servers.
-        self._leaders = leaders = LeaderSinks(address, transport, accounts, windows, schedule_flush)
+        self._leaders = leaders = LeaderSinks(
+            address, transport, scheduler, accounts, windows, limits.envelope_bytes
+        )
         self.leader_table = leaders.leader_table
-        self._inbound = inbound = InboundQueue(accounts, leaders)
+        self._inbound = inbound = InboundQueue(accounts, leaders, runtime)
         self._push_interest = PushInterestTracker(accounts, leaders.send)
-        callbacks = self._update_info, self._on_stall
-        peers = PeerGateways(address, transport, accounts, leaders, inbound, windows, *callbacks)
-        self._peers = peers
+        self._peers = peers = PeerGateways(
+            address, transport, scheduler, leaders, inbound, self._update_info, self._on_stall
+        )
         self._remote_sources = RemoteSources(address, transport, auth)
 
         # Clients.
-        self._info = info = GatewayInfo(address, settings, auth)
-        self.clients = clients = ClientRegistry(settings.limits, auth)
-        new_session = partial(Session, auth, accounts, leaders, clients.totals, effects_of)
-        self.new_connection = partial(Connection, clients, auth, info, peers, windows, new_session)
+        self._info = info = GatewayInfo(address, settings, authenticator, resolver)
+        self._writers = FlushQueue(transport.schedule_flush)
+        self._client_context = ClientContext(
+            runtime,
+            limits,
+            authenticator,
+            resolver,
+            effects_of,
+            info,
+            TrafficTotals(),
+            accounts,
+            windows,
+            leaders,
+            peers,
+            self._writers,
+        )
+        self.clients = clients = ClientRegistry(self._client_context)
 
         # The API.
-        forward = partial(self._on_replica_message, address)
         context = ApiContext(
             address,
             transport,
             catalog,
+            runtime,
             auth,
+            resolver,
             info,
             clients,
             accounts,
             leaders,
             peers,
             inbound,
-            forward,
+            partial(self._on_replica_message, address),
         )
         self._replicas = context.replicas
         self._api = api(context)
         self._api_ingress = ApiIngress(context, self._api)
-
-        self._socket: socket.socket | None = None
-        self._server: asyncio.Server | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._listed: set[Address] = set()  # actors that have claims, and are in the directory
+        self._gets = self._api_ingress.gets
 
     @property
     def url(self) -> str:
         """The host:port at which clients are told to reach this gateway."""
         return self._info.url
 
-    async def start(self, sock: socket.socket | None = None) -> None:
-        """Serve clients, on `sock` if one is given. Raises `OSError` if the port is taken."""
+    def start(self, port: int) -> None:
+        """Join the other gateways. `port` is the one that a listener accepts clients at."""
         settings = self._settings
-        if sock is None:
-            family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-            sock = socket.create_server((settings.host, settings.port), family=family)
-        self.port = sock.getsockname()[1]
-        self._info.set_address(*_parse_advertised(settings.advertise or settings.host, self.port))
-        self._socket = sock
-        await self._listen(sock)
+        self._info.set_address(*_parse_advertised(settings.advertise or settings.host, port))
         self._peers.advertise_url(self.url)
         self.on_directory_changed()
         self._tick()
 
-    async def reload(self, config: AuthConfig) -> None:
-        """Load new users and certificates, and close the clients that may no longer connect.
-
-        On `ValueError`, nothing has changed.
-        """
-        self._auth.configure(config)
-        if self._socket is not None:
-            await self._listen(self._socket)
-
-    def reload_users(self, config: AuthConfig) -> None:
-        """Load new users and keep the old certificates, since the new ones cannot be used."""
-        self._auth.configure_users(config)
+    def accept(self, stream: ByteStream, codec: Codec | None = None) -> Connection:
+        """Take in a client, by default one that speaks the NATS client protocol."""
+        limits = self._settings.limits
+        codec = codec or ClientCodec(limits.max_control_line, limits.max_payload)
+        connection = Connection(self._client_context, self.clients, stream, codec)
+        connection.start()
+        return connection
 
     async def lame_duck(self, grace_s: float, spread_s: float) -> None:
-        """Accept no more clients, tell the present ones to leave, and close those that stay."""
-        self._stop_listening()
+        """Tell the clients to leave, wait `grace_s` for that, and close the rest over `spread_s`.
+
+        The listeners must have been closed.
+        """
         self._peers.advertise_url("")
         self._update_info(lame_duck=True)
-        await self.clients.drain(grace_s, spread_s)
+        connections, end_s = self.clients.connections, self._scheduler.time() + grace_s
+        while connections and (left_s := end_s - self._scheduler.time()) > 0:
+            await asyncio.sleep(min(TICK_S, left_s))
+        staying = list(connections.values())
+        steps = max(1, min(len(staying), int(spread_s / TICK_S)))
+        for step in range(steps):
+            await asyncio.sleep(TICK_S if step else 0)
+            for connection in staying[step::steps]:
+                connection.close()
 
     async def close(self) -> None:
-        self._stop_listening()
         if self._timer is not None:
             self._timer.cancel()
         self._peers.close()
         self._inbound.close()
-        self._auth.passwords.close()
+        self.auth.passwords.close()
         for connection in list(self.clients.connections.values()):
             connection.abort()
         await self._api_ingress.close()
@@ -168,20 +191,25 @@ class Gateway:
         )
 
     def deliver(self, envelope: Envelope) -> None:
-        if envelope.channel == Channel.CLIENT:
+        if envelope.channel is _CLIENT:
             self._on_replica_message(envelope.sender, _decode(envelope.data))
-        elif envelope.channel == Channel.GATEWAY:
+        elif envelope.channel is _GATEWAY:
             self._peers.on_envelope(envelope)
         else:
             self._api.deliver(envelope)
 
     def flush(self) -> None:
-        """End a loop turn: send each leader the messages that were gathered for it."""
-        if self._leaders.unsent:
-            self._leaders.flush()
+        """End a loop turn: send each leader, gateway and client what was gathered for it."""
+        self._leaders.flush()
+        if self._peers.forwards.buffers:
+            self._peers.forwards.flush()
+        if self._writers.buffers:
+            self._writers.flush()
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
-        if not up:
+        if up:
+            self._replicas.on_link_up(actor)
+        else:
             self._drop_actor(actor)
         self._peers.on_link_changed(actor, up)
 
@@ -189,8 +217,9 @@ class Gateway:
         self._peers.on_directory_changed()
         actors = self.leader_table.actors()
         listed = {actor for actor in actors if self._transport.locate(actor) is not None}
-        for actor in self._listed.intersection(actors) - listed:
-            self._drop_actor(actor)
+        for actor in actors:
+            if actor in self._listed and actor not in listed:
+                self._drop_actor(actor)
         self._listed = listed
 
     def _on_replica_message(self, sender: Address, message: wire.ToGateway) -> None:
@@ -203,6 +232,10 @@ class Gateway:
             self._route_deliveries(message, [message.to] * len(message.subjects))
         elif isinstance(message, wire.MultiDeliveries):
             self._route_deliveries(message, message.to)
+        elif isinstance(message, wire.GetResults):
+            self._gets.on_results(message)
+        elif isinstance(message, wire.ApiResponse) and message.id < 0:
+            self._gets.on_response(message)
         elif isinstance(message, wire.ApiResponse):
             self._inbound.call_in_order(partial(self._replicas.on_response, message))
         elif isinstance(message, wire.FlowAck):
@@ -235,6 +268,7 @@ class Gateway:
         self.leader_table.drop_actor(actor)
         self._push_interest.drop_actor(actor)
         self._replicas.on_link_lost(actor)
+        self._gets.on_link_lost(actor)
 
     def _on_stall(self, gateway: Address, stall: StallPublisher) -> None:
         if publisher := self.clients.session(stall.client):
@@ -244,33 +278,12 @@ class Gateway:
         self._info.set_cluster(self._peers.urls(), lame_duck)
         self.clients.broadcast_info()
 
-    async def _listen(self, sock: socket.socket) -> None:
-        """Give the socket a new server, as a reload must: a server keeps one TLS context."""
-        tls = self._auth.tls
-        server = await asyncio.get_running_loop().create_server(
-            self.new_connection,
-            sock=sock.dup(),
-            backlog=LISTEN_BACKLOG,
-            ssl=self._auth.tls_context if tls.handshake_first else None,
-            ssl_handshake_timeout=tls.timeout_s if tls.handshake_first else None,
-        )
-        if self._server is not None:
-            self._server.close()
-        self._server = server
-        if self._socket is None:
-            server.close()
-
-    def _stop_listening(self) -> None:
-        for listener in (self._server, self._socket):
-            if listener is not None:
-                listener.close()
-        self._server = self._socket = None
-
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
+        self._timer = self._scheduler.call_later(TICK_S, self._tick)
         self.clients.tick()
         self._leaders.tick()
         self._peers.tick()
+        self._gets.tick()
 
 
 def _parse_advertised(address: str, port: int) -> tuple[str, int]:

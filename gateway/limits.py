@@ -3,49 +3,60 @@
 Where nats-server has the same limit, the name and the default are nats-server's.
 """
 
-from typing import Annotated
+from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-TICK_S = 0.25  # between checks of the deadlines that need not be exact
+TICK_S: Final = 0.25  # between checks of the deadlines that need not be exact
 
 # The most work of each kind in one loop turn, so that no client delays the others for long.
-TURN_S = 0.004  # spent on one connection
-TURN_DELIVERIES = 16_384  # copies of one batch's messages
-TURN_SUBSCRIPTIONS = 1_000  # ended, or advertised to another gateway
-TURN_INBOXES = 256  # opened or closed around one batch of publishes
-TURN_CONNECTIONS = 250  # sent a new INFO, or checked against a new config
-TURN_CHECKS = 512  # messages checked against a user's permissions, or mapped
+TURN_DELIVERIES: Final = 16_384  # copies of messages for plain subscribers, or equal work
+TURN_SUBSCRIPTIONS: Final = 1_000  # ended, or advertised to another gateway
+TURN_INBOXES: Final = 256  # opened or closed around one batch of publishes
+TURN_CONNECTIONS: Final = 250  # sent a new INFO, or checked against a new config
+TURN_CHECKS: Final = 512  # messages checked against a user's permissions, or mapped
 
-MANY_NEW_INBOXES = 128  # a client with this many has only its lasting inboxes advertised
-INBOX_ADVERTISE_DELAY_S = 3.0  # how long such an inbox must last; it may take twice as long
-CACHED_SUBJECTS = 8_192  # matches cached per account
-LISTEN_BACKLOG = 4_096
-LINGER_S = 2.0  # for a closing connection's last bytes to be read
+# What other work costs, in copies of a message for a plain subscriber.
+RUN_COST: Final = 8  # matching one run of subjects
+QUEUE_COST: Final = 8  # a message for a queue group
+CHECK_COST: Final = 8  # a message that is checked against permissions, or mapped
+PULL_COST: Final = 16
+OPERATION_COST: Final = 32  # anything that a client sends, as a batch of publishes or a SUB
+GET_COST: Final = 64
+CALL_COST: Final = 512  # an API call, or a CONNECT
+READ_BYTES_PER_COST: Final = 16
 
-STALL_BYTES_PER_S = 4 << 20  # the lowest rate to which a subscriber slows all of its publishers
-STALL_POLL_S = 0.005  # between checks of whether that subscriber has caught up
+MANY_NEW_INBOXES: Final = 128  # a client with this many has only its lasting inboxes advertised
+INBOX_ADVERTISE_DELAY_S: Final = 3.0  # how long such an inbox must last; it may take twice as long
+CACHED_SUBJECTS: Final = 8_192  # matches cached per account
+LISTEN_BACKLOG: Final = 4_096
+WRITE_BYTES: Final = 64 << 10  # gathered for one client; past it, they are written at once
+LINGER_S: Final = 2.0  # for a closing connection's last bytes to be read
 
-PASSWORD_CHECKS = 32  # bcrypt checks under way; past it, a login is refused
-OPEN_RESPONSES = 65_536  # reply subjects that one connection may respond on; the oldest expire
+STALL_BYTES_PER_S: Final = 4 << 20  # the lowest rate to which a subscriber slows its publishers
+STALL_POLL_S: Final = 0.005  # between checks of whether that subscriber has caught up
 
-API_CALLS_PER_CONNECTION = 1_024  # under way; past it, the connection is not read
-API_CALLS_PER_S = 1_000  # of one connection, except those that carry messages
-API_BURST = 4_096  # calls that it may make at once before that rate applies
-SHORTEST_WAIT_S = 0.001  # uvloop treats a shorter wait as none
-REQUEST_TIMEOUT_S = 10.0  # for a replica's answer to an API request
+PASSWORD_CHECKS: Final = 32  # bcrypt checks under way; past it, a login is refused
+OPEN_RESPONSES: Final = (
+    65_536  # reply subjects that one connection may respond on; the oldest expire
+)
 
-ENVELOPE_TARGET_BYTES = 1 << 20  # of messages gathered for one leader; past it, they are sent
-SPARE_INBOXES = 1_024  # listed for a consumer before it is asked which are still in use
-REPROBE_TICKS = 4  # between probes of a leader whose window is full
+API_CALLS_PER_CONNECTION: Final = 1_024  # under way; past it, the connection is not read
+API_CALLS_PER_S: Final = 1_000  # of one connection, except those that carry messages
+API_BURST: Final = 4_096  # calls that it may make at once before that rate applies
+SHORTEST_WAIT_S: Final = 0.001  # uvloop treats a shorter wait as none
+REQUEST_TIMEOUT_S: Final = 10.0  # for a replica's answer to an API request
 
-HELLO_TICKS = 4  # between attempts to reach another gateway
-PEER_STALL_TICKS = 8  # publishers wait this long for another gateway, which is then cut off
-PEER_CLAIM_WAIT_S = 1.0  # for another gateway to learn of a leader's claim that this one has
+SPARE_INBOXES: Final = 1_024  # listed for a consumer before it is asked which are still in use
+REPROBE_TICKS: Final = 4  # between probes of a leader whose window is full
+
+HELLO_TICKS: Final = 4  # between attempts to reach another gateway
+PEER_STALL_TICKS: Final = 8  # publishers wait this long for another gateway, which is then cut off
+PEER_CLAIM_WAIT_S: Final = 1.0  # for another gateway to learn of a leader's claim that this one has
 
 # What a message adds to a window beside its bytes, since the cost of small ones is their number.
-MESSAGE_WEIGHT_BYTES = 128
-PROBES_PER_WINDOW = 4
+MESSAGE_WEIGHT_BYTES: Final = 128
+PROBES_PER_WINDOW: Final = 4
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -85,6 +96,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How long a new client has to log in."""
     pong_wait_s: float = 0.5
     """The longest that a client's PING waits for the other gateways to learn of its subscriptions.
+    """
+    envelope_bytes: Annotated[int, Meta(gt=0, le=8 << 20)] = 1 << 20
+    """How many bytes of messages a gateway gathers for one leader, or one other gateway, before it
+    sends them without waiting for the end of the event loop's turn.
     """
     window_bytes: int = 8 << 20
     """The most bytes that may be on their way to one leader, or one other gateway, before their

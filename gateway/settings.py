@@ -8,11 +8,10 @@ from jetray.gateway.limits import Limits
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
-    """Where a gateway listens, how it names itself, and its first auth config and limits."""
+    """A gateway's host, how it names itself, and its first auth config and limits."""
 
     name: str  # the node's, as users see it
     host: str = "127.0.0.1"
-    port: int = 4222  # 0 takes any that is free
     advertise: str = ""  # the host, or host:port, that clients are told of; by default, `host`
     cluster: str = "jetray"
     auth: AuthConfig = AuthConfig()

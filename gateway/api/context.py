@@ -3,15 +3,16 @@
 Handlers only read the catalog. It is this node's copy, which the gateway's actor keeps up to date.
 """
 
-import time
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from random import Random
 
-from jetray.gateway.api.leader_client import LeaderClient
+from jetray.gateway.api.leader_client import LeaderClient, settle
 from jetray.gateway.api.replica_client import Query, ReplicaClient
+from jetray.gateway.auth.authenticator import AccountResolver, Identity
 from jetray.gateway.auth.live import LiveAuth
 from jetray.gateway.auth.permissions import PermissionSet
 from jetray.gateway.client.info import GatewayInfo
@@ -23,6 +24,7 @@ from jetray.gateway.limits import PEER_CLAIM_WAIT_S
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.router import DELIVERED, REPLIED
 from jetray.gateway.routing.sinks import RoutedBatch
+from jetray.gateway.runtime import Runtime
 from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.framing import MessageBatch
@@ -33,7 +35,7 @@ from jetray.wire.gateway import ForwardToStream, Quota
 RemainingWork = Coroutine[object, object, None] | None
 """What is left of a call once its handler has returned. The gateway runs it as a task."""
 
-_random = Random()
+_NO_QUOTA = Quota(0, 0, 0, 0)  # for a call that outlives its account
 
 
 class ClientCall(Query, frozen=True, gc=False):
@@ -53,7 +55,9 @@ class ApiContext:
     address: Address
     transport: Transport
     catalog: Catalog  # this node's copy, which the gateway's actor keeps up to date
+    runtime: Runtime
     auth: LiveAuth
+    resolver: AccountResolver
     info: GatewayInfo
     clients: ClientRegistry
     accounts: Accounts
@@ -64,7 +68,9 @@ class ApiContext:
 
     def __post_init__(self) -> None:
         self.leader_table = self.leader_sinks.leader_table
-        self.replicas = ReplicaClient(self.transport, self.leader_sinks, self.quota)
+        self.replicas = ReplicaClient(
+            self.address.node, self.transport, self.leader_sinks, self.quota
+        )
         self.leaders = LeaderClient(self.replicas, self.leader_table, self.catalog)
         # The calls that this gateway has answered, by account.
         self.call_counts = defaultdict[str, dict[str, int]](lambda: {"total": 0, "errors": 0})
@@ -72,20 +78,26 @@ class ApiContext:
     @property
     def domain(self) -> str:
         """The cluster's JetStream domain. Empty if it has none."""
-        domain = self.auth.authenticator.domain
+        domain = self.resolver.domain
         return domain.name if domain else ""
 
     def quota(self, account: str) -> Quota:
-        return self.auth.authenticator.account(account).jetstream
+        settings = self.resolver.find(account)
+        return _NO_QUOTA if settings is None else settings.jetstream
+
+    def is_operator(self, identity: Identity) -> bool:
+        return identity.is_operator(self.resolver.find(identity.account))
 
     async def wait_for_claim(self, raft_group: str, revision: int | None, timeout_s: float) -> bool:
         """Wait until a leader's claim has at least this revision or, for None, is withdrawn.
 
         Returns whether that happened here in time. Other gateways that answer are waited for too.
         """
-        if not await self.leader_table.wait_for_revision(raft_group, revision, timeout_s):
+        if not await self.leaders.wait_for_revision(raft_group, revision, timeout_s):
             return False
-        if others := self.peers.barrier(min(timeout_s, PEER_CLAIM_WAIT_S), raft_group, revision):
+        others: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        wait_s = min(timeout_s, PEER_CLAIM_WAIT_S)
+        if self.peers.barrier(partial(settle, others, None), wait_s, raft_group, revision):
             await others
         return True
 
@@ -109,7 +121,8 @@ class ApiContext:
 
     def send_advisory(self, account: str, event: str, kind: str, fields: Fields) -> None:
         """Publish an advisory. `event` ends its subject, as `STREAM.CREATED.ORDERS` does."""
-        self.publish(account, *encode_advisory(event, kind, fields, time.time_ns(), _random))
+        now_ns, random = self.runtime.time_ns(), self.runtime.random
+        self.publish(account, *encode_advisory(event, kind, fields, now_ns, random))
 
     def send_no_responders(self, call: ClientCall) -> None:
         """Answer with status 503, if the client asked for those."""

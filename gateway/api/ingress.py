@@ -6,18 +6,17 @@ are over their rate, or while too many are under way.
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from time import monotonic
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from jetray.gateway import limits
 from jetray.gateway.api.call_table import find_call
 from jetray.gateway.api.context import ApiContext, ClientCall, RemainingWork
+from jetray.gateway.api.gets import GetSink
 from jetray.gateway.client.session import Session
-from jetray.gateway.routing.router import CALL_PREFIXES, NOT_CALL_PREFIXES
-from jetray.gateway.routing.sinks import API, Boundary, RoutedBatch, Subscriber
+from jetray.gateway.routing.router import CALL_PREFIXES, GET_PREFIX, NOT_CALL_PREFIXES
+from jetray.gateway.routing.sinks import API, Boundary, RoutedBatch, Sink, Subscriber
 from jetray.gateway.routing.spans import gather
 from jetray.protocol.api import errors
 from jetray.protocol.framing import Span
@@ -47,19 +46,19 @@ class Api(Protocol):
 ApiFactory = Callable[[ApiContext], Api]
 
 
-class ApiIngress:
+class ApiIngress(Sink):
     """The sink of the API's subjects. It refuses operators' calls to other users."""
 
-    kind, window = API, None
-
     def __init__(self, context: ApiContext, api: Api) -> None:
+        super().__init__(API)
         self._context, self._api = context, api
-        self._tasks: set[asyncio.Task[None]] = set()
-        # When each connection's calls so far would have been made, at the steady rate.
-        self._due_s: WeakKeyDictionary[Session, float] = WeakKeyDictionary()
+        self._scheduler = context.runtime.scheduler
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self.gets = GetSink(context, self, partial(self._spawn, GET_PREFIX))
         subscribers = context.accounts.built_in_subscribers
         subscribers += [Subscriber(self, prefix + b">") for prefix in CALL_PREFIXES]
         subscribers += [Boundary(prefix + b">") for prefix in NOT_CALL_PREFIXES]
+        subscribers.append(Subscriber(self.gets, GET_PREFIX + b">"))
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         batch, caller, calls = gather(routed.batch, spans), routed.origin, []
@@ -84,8 +83,8 @@ class ApiIngress:
         for position, call in enumerate(calls):
             if call.api_call.rate_limited and (wait_s := self._rate_wait_s(caller)):
                 caller.reading.pause()
-                loop, rest = asyncio.get_running_loop(), calls[position:]
-                loop.call_later(max(wait_s, limits.SHORTEST_WAIT_S), self._resume, caller, rest)
+                wait_s = max(wait_s, limits.SHORTEST_WAIT_S)
+                self._scheduler.call_later(wait_s, self._resume, caller, calls[position:])
                 return
             try:
                 self._start(caller, call)
@@ -94,12 +93,12 @@ class ApiIngress:
 
     def _rate_wait_s(self, caller: Session) -> float:
         """Return how long the caller's next call must wait. If not at all, it counts as made."""
-        now_s = monotonic()
-        due_s = max(self._due_s.get(caller, now_s), now_s)
+        now_s = self._scheduler.time()
+        due_s = max(caller.calls_due_s, now_s)
         early_s = due_s - now_s - (limits.API_BURST - 1) / limits.API_CALLS_PER_S
         if early_s > 0:
             return early_s
-        self._due_s[caller] = due_s + 1 / limits.API_CALLS_PER_S
+        caller.calls_due_s = due_s + 1 / limits.API_CALLS_PER_S
         return 0
 
     def _resume(self, caller: Session, calls: list[ClientCall]) -> None:
@@ -109,20 +108,19 @@ class ApiIngress:
 
     def _start(self, caller: Session, call: ClientCall) -> None:
         needs_operator = call.api_call.permission is Permission.OPERATOR
-        if needs_operator and not self._context.auth.authenticator.is_operator(caller.identity):
+        if needs_operator and not self._context.is_operator(caller.identity):
             self._context.respond(call, encode_result(_NOT_AN_OPERATOR()))
         elif work := self._api.handle(call):
-            task = asyncio.create_task(work)
-            task.add_done_callback(partial(self._on_task_done, caller, call.subject))
-            self._tasks.add(task)
-            caller.api_calls += 1
-            if caller.api_calls == limits.API_CALLS_PER_CONNECTION:
-                caller.reading.pause()
+            caller.begin_call()
+            self._spawn(call.subject, work).add_done_callback(lambda _: caller.end_call())
 
-    def _on_task_done(self, caller: Session, subject: bytes, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        caller.api_calls -= 1
-        if caller.api_calls == limits.API_CALLS_PER_CONNECTION - 1:
-            caller.reading.resume()
+    def _spawn(self, subject: bytes, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(partial(self._on_task_done, subject))
+        self._tasks[task] = None
+        return task
+
+    def _on_task_done(self, subject: bytes, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
         if not task.cancelled() and (fault := task.exception()):
             _log.error("The API call %r failed", subject, exc_info=fault)

@@ -6,6 +6,7 @@ A request is sent again only if it was not acted on, or if its call is `Retry.RE
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
@@ -54,13 +55,7 @@ class LeaderClient:
 
     def stream(self, query: Query, kind: type[T]) -> Awaitable[T]:
         """Ask the leader of the stream that the query names first."""
-
-        async def find() -> str:
-            if claim := self.stream_claim(query):
-                return claim.raft_group
-            lookup = Query(CatalogQueries.find, query.account, query.names[:1])
-            return (await self.meta(lookup, AssetLocation)).raft_group
-
+        find = partial(self._find_stream, query.account, query.names[0])
         return self._request(self.stream_claim(query), find, query, kind)
 
     def consumer(self, query: Query, kind: type[T]) -> Awaitable[T]:
@@ -73,12 +68,39 @@ class LeaderClient:
         return self._request(self.consumer_claim(query), find, query, kind)
 
     def stream_claim(self, query: Query) -> LeaderClaim | None:
-        """The claim to the query's stream, unless a replica that missed its deletion made it."""
-        claim = self._table.stream(query.account, query.names[0])
+        return self.claim_of(query.account, query.names[0])
+
+    def claim_of(self, account: str, stream: str) -> LeaderClaim | None:
+        """The claim to a stream, unless a replica that missed its deletion made it."""
+        claim = self._table.stream(account, stream)
         return None if claim is None or self._catalog.is_deleted(claim.raft_group) else claim
 
     def consumer_claim(self, query: Query) -> LeaderClaim | None:
         return self._table.consumer(query.account, *query.names[:2])
+
+    def wait_until(
+        self, raft_group: str, condition: Callable[[], bool], timeout_s: float
+    ) -> asyncio.Future[bool]:
+        """Return a future of whether a condition on a Raft group's claim comes true in time."""
+        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._table.wait_until(raft_group, condition, timeout_s, partial(settle, future))
+        return future
+
+    def wait_for_revision(
+        self, raft_group: str, revision: int | None, timeout_s: float
+    ) -> asyncio.Future[bool]:
+        """Return a future: whether the claim reaches `revision` in time; for None, is gone."""
+        reached = partial(self._table.has_revision, raft_group, revision)
+        return self.wait_until(raft_group, reached, timeout_s)
+
+    async def wait_for_stream(self, account: str, stream: str, deadline_s: float) -> str:
+        """Return a stream's Raft group once it has a leader. Raises `ApiError`."""
+        loop = asyncio.get_running_loop()
+        while loop.time() < deadline_s:
+            raft_group = await self._find_stream(account, stream)
+            if await self.wait_for_revision(raft_group, 0, min(QUERY_S, deadline_s - loop.time())):
+                return raft_group
+        raise errors.CLUSTER_UNAVAILABLE()
 
     async def gather(self, queries: Sequence[tuple[str, Query]]) -> list[Fields | None]:
         """Ask each Raft group's leader once. No leader, no response or an error gives None."""
@@ -93,6 +115,12 @@ class LeaderClient:
             return None
 
         return await map_concurrently(request_one, queries)
+
+    async def _find_stream(self, account: str, stream: str) -> str:
+        if claim := self.claim_of(account, stream):
+            return claim.raft_group
+        lookup = Query(CatalogQueries.find, account, [stream])
+        return (await self.meta(lookup, AssetLocation)).raft_group
 
     def _request(
         self,
@@ -120,11 +148,17 @@ class LeaderClient:
                 raft_group = await find()
                 # Wait only a while, and then find it again: it may have been deleted.
                 wait_s = min(QUERY_S, deadline_s - loop.time())
-                retried = await self._table.wait_for_revision(raft_group, 0, wait_s)
+                retried = await self.wait_for_revision(raft_group, 0, wait_s)
                 sent = self._replicas.request(raft_group, query) if retried else None
 
         first = self._replicas.request(claim.raft_group, query) if claim else None
         return response()
+
+
+def settle(future: asyncio.Future[T], result: T) -> None:
+    """Give a future its result, unless its waiter has been cancelled."""
+    if not future.done():
+        future.set_result(result)
 
 
 async def map_concurrently(work: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:

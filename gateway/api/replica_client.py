@@ -15,7 +15,7 @@ from jetray.gateway.limits import REQUEST_TIMEOUT_S
 from jetray.protocol.api.errors import ApiError, ErrorBody
 from jetray.wire.api_call import ApiCall
 from jetray.wire.envelope import Address, Transport
-from jetray.wire.gateway import ApiRequest, ApiResponse, Quota
+from jetray.wire.gateway import ApiRequest, ApiResponse, LeaderClaim, Quota
 from jetray.wire.pending_requests import PendingRequests
 
 T = TypeVar("T")
@@ -73,13 +73,26 @@ class ReplicaClient:
     """Sends each request once, in order with the publishes that the gateway has routed."""
 
     def __init__(
-        self, transport: Transport, sinks: LeaderSinks, quota_of: Callable[[str], Quota]
+        self, node: str, transport: Transport, sinks: LeaderSinks, quota_of: Callable[[str], Quota]
     ) -> None:
         self._transport, self._sinks, self._quota_of = transport, sinks, quota_of
+        self._node = node
+        self._unreachable: set[Address] = set()  # this node's actors whose links are down
         self._pending = PendingRequests[_Pending](
             asyncio.get_running_loop().call_later,
             lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s"),
         )
+
+    def local_follower(self, claim: LeaderClaim) -> Address | None:
+        """Return this node's replica of a stream, if it may answer gets in place of the leader."""
+        if not claim.local_reads or self._node not in self._transport.nodes_of(claim.raft_group):
+            return None
+        replica = Address(self._node, claim.raft_group)
+        actor, leader = (
+            self._transport.locate(replica),
+            self._sinks.leader_table.actor(claim.raft_group),
+        )
+        return None if actor is None or actor == leader or actor in self._unreachable else replica
 
     def request(
         self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
@@ -111,7 +124,13 @@ class ReplicaClient:
         if (pending := self._pending.pop(response.id)) and not pending.future.done():
             pending.future.set_result(response.body)
 
+    def on_link_up(self, actor: Address) -> None:
+        self._unreachable.discard(actor)
+
     def on_link_lost(self, actor: Address) -> None:
+        if actor.node == self._node:
+            locate = self._transport.locate
+            self._unreachable = {each for each in (*self._unreachable, actor) if locate(each)}
         for pending in self._pending.pop_all(lambda each: each.actor == actor):
             pending.fail(f"the link to {self._transport.node_name(actor.node)} broke")
 

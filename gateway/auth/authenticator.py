@@ -1,34 +1,19 @@
-"""Authentication: turns a client's credentials into an `Identity`.
+"""What a connection asks in order to let a client in: an authenticator, and an account resolver.
 
-Secrets are compared in constant time, and bcrypt never runs on the event loop.
+Either may take time to answer. Either revokes by calling its `listeners`, after which every
+connection is checked again. `LiveAuth` is both, for the users and accounts of the config file.
 """
 
-import asyncio
-import hmac
-import secrets
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
-from random import Random
+from collections.abc import Callable
+from typing import Protocol
 
-import bcrypt
 from msgspec import Struct
 
-from jetray.gateway.auth.account_tokens import SigningKey, is_account_token
-from jetray.gateway.auth.config import BCRYPT, DEFAULT_ACCOUNT, Account, AuthConfig, User
+from jetray.gateway.auth.config import Account, User
 from jetray.gateway.auth.permissions import PermissionSet
-from jetray.gateway.limits import PASSWORD_CHECKS
 from jetray.gateway.routing.domain import Domain
 from jetray.protocol.handshake import ConnectOptions
 from jetray.protocol.mappings import Mappings
-
-_BCRYPT_BYTES = 72  # bcrypt reads no more of a password
-_OWNER = "(cluster directory)"  # the user that an account token logs in as
-_UNCONFIGURED, _UNRESTRICTED = Account(), User().permissions
-
-# Whether credentials are right: known at once, or when a bcrypt check is done.
-Proof = bool | asyncio.Future[bool]
 
 
 class Identity(Struct, frozen=True):
@@ -41,138 +26,54 @@ class Identity(Struct, frozen=True):
     mappings: Mappings | None = None
     by_account_token: bool = False
 
-
-class PasswordChecker:
-    """Checks bcrypt hashes on a thread, and remembers the passwords that were right."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "bcrypt")
-        self._key = secrets.token_bytes(32)
-        self._verified: set[tuple[str, bytes]] = set()
-        self._checking: dict[tuple[str, bytes], asyncio.Future[bool]] = {}
-
-    def check(self, password: str, hashed: str) -> Proof:
-        """Return whether the password fits the hash, or a future if bcrypt has to run.
-
-        With `PASSWORD_CHECKS` checks already under way, the password is refused.
-        """
-        given = password.encode()[:_BCRYPT_BYTES]
-        key = hashed, hmac.digest(self._key, given, "sha256")
-        if key in self._verified:
-            return True
-        if key not in self._checking:
-            if len(self._checking) >= PASSWORD_CHECKS:
-                return False
-            loop = asyncio.get_running_loop()
-            checked = loop.run_in_executor(self._thread, bcrypt.checkpw, given, hashed.encode())
-            checked.add_done_callback(lambda _: self._on_checked(key))
-            self._checking[key] = checked
-        return self._checking[key]
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def _on_checked(self, key: tuple[str, bytes]) -> None:
-        checked = self._checking.pop(key)
-        if not checked.cancelled() and checked.result():
-            self._verified.add(key)
-
-
-class Authenticator:
-    """Checks credentials against one version of the configuration. A reload makes a new one."""
-
-    def __init__(self, config: AuthConfig, passwords: PasswordChecker, key: SigningKey) -> None:
-        self.auth_required, self.account_names = config.auth_required, list(config.accounts)
-        self.domain = Domain(config.domain) if config.domain else None
-        self._accounts, self._passwords, self._key = config.accounts, passwords, key
-        self._by_name = {each.name: each for each in _identities(config)}
-        everyone = self._by_name.values()
-        self._by_token = {_digest(each.user.token): each for each in everyone if each.user.token}
-        self._by_nkey = {each.user.nkey: each for each in everyone if each.user.nkey}
-        self._by_cert = {each.user.certificate: each for each in everyone if each.user.certificate}
-        self._anonymous = next((each for each in everyone if each.user.anonymous), None)
-        hashes = (each.user.password for each in everyone if BCRYPT.fullmatch(each.user.password))
-        self._decoy_hash = next(hashes, "")
-
-    def account(self, name: str) -> Account:
-        """Return an account's configuration, or the defaults if it has none."""
-        return self._accounts.get(name, _UNCONFIGURED)
-
-    def is_operator(self, identity: Identity) -> bool:
-        """Whether the identity may operate and monitor the whole cluster.
+    def is_operator(self, account: Account | None) -> bool:
+        """Whether the identity, given its account, may operate and monitor the whole cluster.
 
         Users of a system account may. So may a client that has no user name, since it holds the
         cluster's token or the cluster is open, and one with an account token.
         """
-        owner = not identity.name or identity.by_account_token
-        return owner or self.account(identity.account).system
+        return not self.name or self.by_account_token or (account is not None and account.system)
+
+
+class TlsPeer(Struct, frozen=True):
+    """What a client has shown in its TLS handshake."""
+
+    has_certificate: bool
+    names: list[str]  # in that certificate
+    trusted_cas: frozenset[bytes]  # at the time, so one of these signed it
+
+
+OnIdentity = Callable[[Identity | None], None]
+
+
+class Authenticator(Protocol):
+    """Turns a client's credentials into an `Identity`."""
+
+    listeners: list[Callable[[], None]]  # called when any answer below may have changed
+    auth_required: bool  # otherwise a client is logged in before its `CONNECT`
+    tls_required: bool
+    tls_verify: bool  # a client must show a certificate
 
     def new_nonce(self) -> str:
-        """Return a nonce for `INFO`, or an empty string if no user has an NKey."""
-        return secrets.token_urlsafe(11) if self._by_nkey else ""
+        """Return a nonce for a client to sign, or an empty string if none is needed."""
 
-    def identify(
-        self, options: ConnectOptions, nonce: str, cert_names: list[str]
-    ) -> tuple[Identity | None, Proof]:
-        """Return the identity that the client claims, and whether its credentials prove the claim.
+    def authenticate(
+        self, options: ConnectOptions, nonce: str, tls: TlsPeer | None, done: OnIdentity
+    ) -> None:
+        """Call `done` once, now or later, with the identity that is proved, or with None."""
 
-        `cert_names` are the names in its certificate. The proof is a future while a bcrypt hash
-        is being checked.
-        """
-        if is_account_token(options.auth_token):
-            account = self._key.account_of(options.auth_token, time.time())
-            identity = Identity(account or "", _OWNER, User(), by_account_token=True)
-            return identity if account else None, True
-        if not self.auth_required:
-            return self._by_name[""], True
-        if options.nkey:
-            from jetray.protocol import nkeys  # its library is large, and most clusters need none
-
-            proved = bool(nonce) and nkeys.has_signed(options.nkey, nonce, options.sig)
-            return self._by_nkey.get(options.nkey), proved
-        if options.auth_token:
-            return self._by_token.get(_digest(options.auth_token)), True
-        if options.user:
-            return self._identify_by_password(options.user, options.password)
-        known = (self._by_cert[name] for name in cert_names if name in self._by_cert)
-        return next(known, self._anonymous), True
-
-    def revalidate(self, identity: Identity) -> Identity | None:
-        """Return the identity as this configuration has it, or None if it must log in again.
-
-        A user that was removed, moved to another account or given new credentials gets None.
-        """
-        if identity.by_account_token:
-            return identity
-        now = self._by_name.get(identity.name)
-        if now is None or now.account != identity.account:
-            return None
-        return now if now.user.credentials == identity.user.credentials else None
-
-    def _identify_by_password(self, name: str, password: str) -> tuple[Identity | None, Proof]:
-        identity = self._by_name.get(name)
-        if identity is None or not identity.user.password:
-            # An unknown name takes as long to refuse as a wrong password.
-            decoy = self._decoy_hash
-            return None, bool(decoy) and self._passwords.check(password, decoy)
-        if BCRYPT.fullmatch(identity.user.password):
-            return identity, self._passwords.check(password, identity.user.password)
-        return identity, hmac.compare_digest(_digest(password), _digest(identity.user.password))
+    def revalidate(self, identity: Identity, tls: TlsPeer | None) -> Identity | None:
+        """Return the identity as it is now, or None if it has been revoked."""
 
 
-def _identities(config: AuthConfig) -> Iterator[Identity]:
-    """Yield an identity for each user, and a nameless one for the token or an open cluster."""
-    for name, account in {DEFAULT_ACCOUNT: _UNCONFIGURED, **config.accounts}.items():
-        rules = config.mappings_of(name)
-        mappings = Mappings(rules, Random()) if rules else None
-        for user_name, user in account.users.items():
-            restricted = user.permissions != _UNRESTRICTED
-            permissions = PermissionSet(user.permissions) if restricted else None
-            yield Identity(name, user_name, user, permissions, mappings)
-        if name == DEFAULT_ACCOUNT and (config.token or not config.auth_required):
-            yield Identity(name, "", User(token=config.token), None, mappings)
+class AccountResolver(Protocol):
+    """Finds an account's settings by its name."""
 
+    listeners: list[Callable[[], None]]  # called when any answer below may have changed
+    domain: Domain | None  # the second prefix of every account's JetStream API
 
-def _digest(secret: str) -> bytes:
-    """Hash a secret, so that the time taken to compare or look it up reveals nothing."""
-    return sha256(secret.encode()).digest()
+    def resolve(self, name: str, done: Callable[[], None]) -> None:
+        """Call `done` once, now or later, when `find` has its answer for this account."""
+
+    def find(self, name: str) -> Account | None:
+        """Return an account that has been resolved, or None if it is unknown or revoked."""

@@ -8,7 +8,6 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
 
 from msgspec import json
 
@@ -37,6 +36,7 @@ class Authorizer:
     stream_named: api_permissions.FindStream
     effects_of: api_permissions.EffectsOf
     on_violation: Callable[[str], None]  # gets the `-ERR` text
+    clock: Callable[[], float]  # monotonic seconds
 
     def __post_init__(self) -> None:
         # By reply subject, oldest first: how many responses are left, and until when.
@@ -70,7 +70,7 @@ class Authorizer:
         if self.permissions.has_subscribe_denies and routed.keys is not batch.subjects:
             spans = self._without_denied(batch.subjects, spans)
         if responses.max:
-            allowed, now_s = self._open_responses, monotonic()
+            allowed, now_s = self._open_responses, self.clock()
             for start, stop, _ in spans:
                 for reply in filter(None, batch.replies[start:stop]):
                     allowed[reply] = responses.max, now_s + responses.expires_s
@@ -128,7 +128,7 @@ class Authorizer:
             self._open_responses[subject] = left - 1, until_s
         elif left:
             del self._open_responses[subject]
-        return left > 0 and monotonic() <= until_s
+        return left > 0 and self.clock() <= until_s
 
     def _is_server_subject(self, subject: bytes) -> bool:
         """Whether a stream, a consumer or the API would receive a message on the subject."""

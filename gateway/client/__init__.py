@@ -1,5 +1,5 @@
-"""Client connections, from the socket to the subscriptions.
+"""Client connections, from a stream of bytes to the subscriptions.
 
-Start with `connection.py`, which reads a socket, and then `session.py`, which is a logged-in
+Start with `connection.py`, which reads a `ByteStream`, and then `session.py`, which is a logged-in
 client.
 """

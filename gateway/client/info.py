@@ -9,7 +9,7 @@ from hashlib import shake_128
 
 from msgspec.structs import replace
 
-from jetray.gateway.auth.live import LiveAuth
+from jetray.gateway.auth.authenticator import AccountResolver, Authenticator
 from jetray.gateway.settings import GatewaySettings
 from jetray.protocol.api.api_json import API_LEVEL, NATS_VERSION
 from jetray.protocol.handshake import ServerInfo
@@ -19,7 +19,13 @@ from jetray.wire.envelope import Address
 class GatewayInfo:
     """Keeps `server` up to date with the gateway's address, peers and auth config."""
 
-    def __init__(self, address: Address, settings: GatewaySettings, auth: LiveAuth) -> None:
+    def __init__(
+        self,
+        address: Address,
+        settings: GatewaySettings,
+        authenticator: Authenticator,
+        resolver: AccountResolver,
+    ) -> None:
         self.url = ""  # at which clients reach this gateway, as host:port
         self.server = ServerInfo(
             server_id="N" + b32encode(shake_128(repr(address).encode()).digest(35)).decode()[:55],
@@ -28,16 +34,16 @@ class GatewayInfo:
             proto=1,
             go=f"python{platform.python_version()}",
             host=settings.host,
-            port=settings.port,
+            port=0,
             headers=True,
             max_payload=settings.limits.max_payload,
             jetstream=True,
             cluster=settings.cluster,
             api_lvl=API_LEVEL,
         )
-        self._auth = auth
+        self._authenticator, self._resolver = authenticator, resolver
         self._on_auth_changed()
-        auth.listeners.append(self._on_auth_changed)
+        authenticator.listeners.append(self._on_auth_changed)
 
     def set_address(self, host: str, port: int) -> None:
         self.server.host, self.server.port = host, port
@@ -51,6 +57,7 @@ class GatewayInfo:
 
     def frame(self, client_id: int, ip: str, nonce: str, account: str = "") -> bytes:
         """Return one client's `INFO`. `account` is given only in the one that confirms a login."""
+        settings = self._resolver.find(account) if account else None
         return replace(
             self.server,
             client_id=client_id,
@@ -58,10 +65,10 @@ class GatewayInfo:
             connect_info=bool(account),
             nonce=nonce,
             remote_account=account,
-            acc_is_sys=self._auth.authenticator.account(account).system,
+            acc_is_sys=settings is not None and settings.system,
         ).frame()
 
     def _on_auth_changed(self) -> None:
-        server, auth = self.server, self._auth
-        server.tls_required, server.tls_verify = auth.tls_context is not None, auth.tls.verify
-        server.auth_required = auth.authenticator.auth_required
+        server, auth = self.server, self._authenticator
+        server.tls_required, server.tls_verify = auth.tls_required, auth.tls_verify
+        server.auth_required = auth.auth_required

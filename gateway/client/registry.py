@@ -3,7 +3,6 @@
 Work on every connection is spread over loop turns, so that no turn grows with their number.
 """
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
@@ -11,11 +10,10 @@ from operator import attrgetter
 from typing import Protocol
 
 from jetray.gateway.auth.authenticator import Identity
-from jetray.gateway.auth.live import LiveAuth
+from jetray.gateway.client.context import ClientContext
 from jetray.gateway.client.session import Session
 from jetray.gateway.client.writer import ClientWriter
-from jetray.gateway.limits import TICK_S, TURN_CONNECTIONS, Limits
-from jetray.gateway.settings import TrafficTotals
+from jetray.gateway.limits import TURN_CONNECTIONS
 
 
 class RegisteredConnection(Protocol):
@@ -35,16 +33,19 @@ class RegisteredConnection(Protocol):
 class ClientRegistry:
     """Admits connections, finds them by id, and acts on all of them."""
 
-    def __init__(self, limits: Limits, auth: LiveAuth) -> None:
-        self.limits = limits
+    def __init__(self, context: ClientContext) -> None:
+        self.limits = context.limits
         self.ids = count(1)
         self.connections: dict[int, RegisteredConnection] = {}
         self.account_connections: Counter[str] = Counter()
-        self.totals = TrafficTotals()
-        self._auth = auth
-        self._backlogged: set[ClientWriter] = set()  # those over their transport's high-water mark
+        self.totals = context.totals
+        self._resolver = context.resolver
+        self._scheduler = context.runtime.scheduler
+        self._backlogged: dict[ClientWriter, None] = {}  # those over their stream's high-water mark
         self._awaiting_info: list[RegisteredConnection] = []
-        auth.listeners.append(self._on_auth_changed)
+        context.authenticator.listeners.append(self._on_auth_changed)
+        if context.resolver.listeners is not context.authenticator.listeners:
+            context.resolver.listeners.append(self._on_auth_changed)
 
     def session(self, client_id: int) -> Session | None:
         connection = self.connections.get(client_id)
@@ -63,14 +64,15 @@ class ClientRegistry:
 
     def remove(self, connection: RegisteredConnection) -> None:
         self.connections.pop(connection.id, None)
-        self._backlogged.discard(connection.writer)
+        self._backlogged.pop(connection.writer, None)
 
     def join_account(self, identity: Identity) -> bool:
         """Count a login. Returns False if the account has too many connections.
 
         An account token is always let in, so that a full account can still be backed up.
         """
-        most = self._auth.authenticator.account(identity.account).max_connections
+        account = self._resolver.find(identity.account)
+        most = 0 if account is None else account.max_connections
         if (
             0 <= most <= self.account_connections[identity.account]
             and not identity.by_account_token
@@ -84,17 +86,17 @@ class ClientRegistry:
 
     def on_backlog(self, writer: ClientWriter) -> None:
         writer.start_deadline()
-        self._backlogged.add(writer)
+        self._backlogged[writer] = None
 
     def on_caught_up(self, writer: ClientWriter) -> None:
-        self._backlogged.discard(writer)
+        self._backlogged.pop(writer, None)
         writer.stall_bytes = self.limits.max_pending // 2
 
     def broadcast_info(self) -> None:
         """Send a new `INFO` to every client that takes one. This replaces an unfinished round."""
         self._awaiting_info.clear()
         self._awaiting_info = [each for each in self.connections.values() if each.wants_info]
-        _in_slices(self._awaiting_info, lambda each: each.send_info())
+        self._in_slices(self._awaiting_info, lambda each: each.send_info())
 
     def tick(self) -> None:
         """Cut off clients past their write deadline, and the furthest behind if memory is short."""
@@ -110,28 +112,16 @@ class ClientRegistry:
             else:
                 writer.check_deadline()
 
-    async def drain(self, grace_s: float, spread_s: float) -> None:
-        """Wait `grace_s` for the clients to leave, and then close the rest over `spread_s`."""
-        loop = asyncio.get_running_loop()
-        end_s = loop.time() + grace_s
-        while self.connections and loop.time() < end_s:
-            await asyncio.sleep(min(TICK_S, end_s - loop.time()))
-        staying = list(self.connections.values())
-        steps = max(1, min(len(staying), int(spread_s / TICK_S)))
-        for step in range(steps):
-            await asyncio.sleep(TICK_S if step else 0)
-            for connection in staying[step::steps]:
-                connection.close()
-
     def _on_auth_changed(self) -> None:
-        _in_slices(list(self.connections.values()), lambda each: each.on_auth_changed())
+        self._in_slices(list(self.connections.values()), lambda each: each.on_auth_changed())
 
-
-def _in_slices(
-    connections: list[RegisteredConnection], action: Callable[[RegisteredConnection], None]
-) -> None:
-    """Pop each connection and act on it, `TURN_CONNECTIONS` in each loop turn."""
-    for _ in range(min(len(connections), TURN_CONNECTIONS)):
-        action(connections.pop())
-    if connections:
-        asyncio.get_running_loop().call_soon(_in_slices, connections, action)
+    def _in_slices(
+        self,
+        connections: list[RegisteredConnection],
+        action: Callable[[RegisteredConnection], None],
+    ) -> None:
+        """Pop each connection and act on it, `TURN_CONNECTIONS` in each loop turn."""
+        for _ in range(min(len(connections), TURN_CONNECTIONS)):
+            action(connections.pop())
+        if connections:
+            self._scheduler.call_soon(self._in_slices, connections, action)

@@ -5,22 +5,23 @@ or for as long as those bytes take at `STALL_BYTES_PER_S`. So a subscriber that 
 that gets everything, and a slower one still falls behind until it is cut off.
 """
 
-import asyncio
 from collections.abc import Hashable
-from time import monotonic
 
 from jetray.gateway.client.read_gate import ReadGate
 from jetray.gateway.client.writer import ClientWriter
 from jetray.gateway.limits import STALL_BYTES_PER_S, STALL_POLL_S
 from jetray.gateway.routing.sinks import Stallable
+from jetray.gateway.runtime import Scheduler
+from jetray.wire.pending_requests import Timer
 
 
 class PublisherStalls:
-    """Pauses one publisher's socket, with a timer for each subscriber that it waits for."""
+    """Pauses one publisher's stream, with a timer for each subscriber that it waits for."""
 
-    def __init__(self, reading: ReadGate) -> None:
+    def __init__(self, reading: ReadGate, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._reading = reading
-        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
+        self._timers: dict[Hashable, Timer] = {}
 
     @property
     def active(self) -> bool:
@@ -34,8 +35,7 @@ class PublisherStalls:
             self._reading.pause()
         else:
             return
-        loop = asyncio.get_running_loop()
-        self._timers[subscriber] = loop.call_later(seconds, self._end, subscriber)
+        self._timers[subscriber] = self._scheduler.call_later(seconds, self._end, subscriber)
 
     def _end(self, subscriber: Hashable) -> None:
         del self._timers[subscriber]
@@ -45,26 +45,27 @@ class PublisherStalls:
 class SubscriberStalls:
     """Stalls the publishers of one subscriber while that subscriber is behind."""
 
-    def __init__(self, subscriber: int, writer: ClientWriter) -> None:
+    def __init__(self, subscriber: int, writer: ClientWriter, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._subscriber = subscriber
         self._writer = writer
         self._max_stall_s = writer.limits.max_stall_s
         self._until_s = 0.0  # when all that was written would have been read, at the lowest rate
-        self._stalled: set[Stallable] = set()
+        self._stalled: dict[Stallable, None] = {}
 
     def on_write(self, size_bytes: int, publisher: Stallable) -> None:
         """Stall the publisher of bytes that were just written to a subscriber that is behind."""
         if not self._is_catching_up():
             return
-        now_s = monotonic()
+        now_s = self._scheduler.time()
         seconds = max(self._until_s - now_s, 0) + size_bytes / STALL_BYTES_PER_S
         seconds = min(seconds, self._max_stall_s)
         self._until_s = now_s + seconds
         if seconds < STALL_POLL_S:
             return
         if not self._stalled:
-            asyncio.get_running_loop().call_later(STALL_POLL_S, self._poll)
-        self._stalled.add(publisher)
+            self._scheduler.call_later(STALL_POLL_S, self._poll)
+        self._stalled[publisher] = None
         publisher.stall(self._subscriber, seconds)
 
     def _is_catching_up(self) -> bool:
@@ -73,12 +74,12 @@ class SubscriberStalls:
     def _poll(self) -> None:
         """End the stalls once the subscriber has caught up, or has stopped reading.
 
-        This polls because a transport reports only one low-water mark, which the write deadline
+        This polls because a stream reports only one low-water mark, which the write deadline
         uses.
         """
-        if self._is_catching_up() and monotonic() < self._until_s:
-            asyncio.get_running_loop().call_later(STALL_POLL_S, self._poll)
+        if self._is_catching_up() and self._scheduler.time() < self._until_s:
+            self._scheduler.call_later(STALL_POLL_S, self._poll)
             return
         self._until_s = 0.0
         while self._stalled:
-            self._stalled.pop().stall(self._subscriber, 0)
+            self._stalled.popitem()[0].stall(self._subscriber, 0)

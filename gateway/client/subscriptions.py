@@ -6,14 +6,13 @@ inboxes, only those that last are advertised. All are advertised before the clie
 answered, and before one of its messages reaches any client.
 """
 
-import asyncio
 from itertools import islice
 
-from jetray.gateway.cluster.pull_inboxes import PullInboxes
+from jetray.gateway.client.context import ClientContext
 from jetray.gateway.limits import INBOX_ADVERTISE_DELAY_S, MANY_NEW_INBOXES, TURN_SUBSCRIPTIONS
-from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.sinks import Boundary, Sink, Subscriber
 from jetray.protocol.framing import Subscribe, is_inbox
+from jetray.wire.pending_requests import Timer
 
 
 class Subscription(Subscriber):
@@ -22,7 +21,7 @@ class Subscription(Subscriber):
     __slots__ = ("boundaries", "is_inbox", "owner")
 
     def __init__(self, owner: "Subscriptions", sink: Sink, id_: int, request: Subscribe) -> None:
-        Subscriber.__init__(self, sink, request.subject, request.queue, request.sid, id_)
+        super().__init__(sink, request.subject, request.queue, request.sid, id_)
         self.owner = owner
         self.is_inbox = not request.queue and is_inbox(request.subject) is not None
         self.boundaries: tuple[Boundary, ...] = ()  # these keep `denied_nodes` in the sublist
@@ -34,16 +33,18 @@ class Subscription(Subscriber):
 class Subscriptions:
     """Keeps one client's subscriptions by sid, in the sublist, and in the gateway's interest."""
 
-    def __init__(self, sink: Sink, account: str, accounts: Accounts, pulls: PullInboxes) -> None:
+    def __init__(self, sink: Sink, account: str, context: ClientContext) -> None:
         self.by_sid: dict[bytes, Subscription] = {}
-        self.sublist = accounts.sublist(account)
+        self.sublist = context.accounts.sublist(account)
+        self.has_unadvertised = False  # it may have, so call `advertise`
         self._sink = sink
         self._account = account
-        self._accounts = accounts
-        self._pull_inboxes = pulls
+        self._accounts = context.accounts
+        self._pull_inboxes = context.leaders.pull_inboxes
+        self._scheduler = context.runtime.scheduler
         self._unadvertised: dict[bytes, Subscription] = {}  # inboxes by subject, oldest first
         self._check_scheduled = False
-        self._timer: asyncio.Handle | None = None
+        self._timer: Timer | None = None
 
     def add(self, request: Subscribe) -> Subscription:
         id_ = next(self._accounts.subscription_ids)
@@ -55,15 +56,16 @@ class Subscriptions:
             self._accounts.change_interest(self._account, subscription, 1)
             return subscription
         self._unadvertised[request.subject] = subscription
+        self.has_unadvertised = True
         if not self._check_scheduled:
             self._check_scheduled = True
-            asyncio.get_running_loop().call_soon(self._advertise_unless_many)
+            self._scheduler.call_soon(self._advertise_unless_many)
         return subscription
 
     def advertise(self) -> None:
         """Add every inbox that was held back to the gateway's interest."""
-        if self._unadvertised:
-            self._advertise(list(self._unadvertised.values()))
+        self.has_unadvertised = False
+        self._advertise(list(self._unadvertised.values()))
 
     def set_denied(self, subscription: Subscription, filters: list[bytes]) -> None:
         """Withhold from the subscription the messages that match these filters, and no others."""
@@ -109,21 +111,22 @@ class Subscriptions:
 
     def _advertise_up_to(self, last_id: int) -> None:
         """Advertise the inboxes with ids up to `last_id`, and set a timer for the newer ones."""
-        loop, inboxes = asyncio.get_running_loop(), self._unadvertised.values()
+        scheduler, inboxes = self._scheduler, self._unadvertised.values()
         old = [each for each in islice(inboxes, TURN_SUBSCRIPTIONS) if each.id <= last_id]
         self._advertise(old)
         self._timer = None
         if len(old) == TURN_SUBSCRIPTIONS:
-            self._timer = loop.call_soon(self._advertise_up_to, last_id)
+            self._timer = scheduler.call_soon(self._advertise_up_to, last_id)
         elif inboxes:
             newest = next(reversed(inboxes)).id
-            self._timer = loop.call_later(INBOX_ADVERTISE_DELAY_S, self._advertise_up_to, newest)
+            delay_s = INBOX_ADVERTISE_DELAY_S
+            self._timer = scheduler.call_later(delay_s, self._advertise_up_to, newest)
 
     def _unlink_some(self, ending: list[Subscription]) -> None:
         for _ in range(min(len(ending), TURN_SUBSCRIPTIONS)):
             self._unlink(ending.pop())
         if ending:
-            asyncio.get_running_loop().call_soon(self._unlink_some, ending)
+            self._scheduler.call_soon(self._unlink_some, ending)
 
     def _unlink(self, subscription: Subscription) -> None:
         if subscription.boundaries:

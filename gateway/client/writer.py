@@ -1,44 +1,40 @@
-"""The writing half of a client's socket, and the detection of slow consumers.
+"""Gathers what one client is sent in a loop turn into one write, and detects slow consumers.
 
-A client is reported as soon as more than `max_pending` bytes wait for it, or it has read nothing
-for `write_deadline_s`.
+A client is reported as soon as more than `max_pending` bytes wait in its stream, or it has read
+nothing for `write_deadline_s`.
 """
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
-from time import monotonic
 
-from jetray.gateway.limits import Limits
+from jetray.gateway.client.byte_stream import ByteStream
+from jetray.gateway.client.context import ClientContext
+from jetray.gateway.limits import WRITE_BYTES
+from jetray.gateway.routing.flush_queue import Buffer
 
 
-class ClientWriter:
-    """Writes to one client's transport, and tracks how far the client is behind."""
+class ClientWriter(Buffer):
+    """Writes to one client's stream, and tracks how far the client is behind."""
 
-    transport: asyncio.Transport  # from the first `attach` on
-    ip: str  # the client's; likewise
-
-    def __init__(self, limits: Limits, on_slow_consumer: Callable[[str], None]) -> None:
-        self.open = False
-        self.limits = limits
+    def __init__(
+        self, context: ClientContext, stream: ByteStream, on_slow_consumer: Callable[[str], None]
+    ) -> None:
+        self.open = True
+        self.stream = stream
+        self.limits = limits = context.limits
         self.on_slow_consumer = on_slow_consumer
         self.stall_bytes = limits.max_pending // 2  # with more waiting, publishers are stalled
+        self._max_pending = limits.max_pending
+        self._scheduler = context.runtime.scheduler
+        self._queue = context.writers
+        self._unsent: list[bytes | bytearray] = []
+        self._unsent_bytes = 0
         self._written = 0
+        self._was_behind = False  # at the last flush
         self._progress = (0, 0.0)  # how much the client had read, and when that last grew
-
-    def attach(self, transport: asyncio.Transport) -> None:
-        """Start writing to a transport: the accepted socket's, or the TLS one that wraps it."""
-        self.transport, self.open = transport, True
-        self.ip = (transport.get_extra_info("peername") or ("",))[0]
-
-    def detach(self) -> asyncio.Transport:
-        """Drop every write from now on, and return the transport."""
-        self.open = False
-        return self.transport
 
     @property
     def pending_bytes(self) -> int:
-        return self.transport.get_write_buffer_size()
+        return self.stream.pending_bytes()
 
     @property
     def is_behind(self) -> bool:
@@ -47,44 +43,44 @@ class ClientWriter:
     @property
     def unread_for_s(self) -> float:
         """How long the client has read nothing of its backlog."""
-        return monotonic() - self._progress[1]
+        return self._scheduler.time() - self._progress[1]
 
     def write(self, data: bytes | bytearray) -> bool:
-        """Write the data, and return whether the client is so far behind that publishers stall."""
-        transport = self.transport
-        if not self.open or transport.is_closing():
+        """Buffer the data, and return whether the client may be far enough behind to stall."""
+        if not self.open:
             return False
-        self._written += len(data)
-        transport.write(data)
-        pending_bytes = transport.get_write_buffer_size()
-        if pending_bytes > self.limits.max_pending:
-            self.on_slow_consumer(f"over {self.limits.max_pending:,} bytes were waiting for it")
-        return pending_bytes > self.stall_bytes
+        if not self._unsent:
+            self._queue.add(self)
+        self._unsent.append(data)
+        self._unsent_bytes += len(data)
+        if self._unsent_bytes >= WRITE_BYTES:
+            self.flush()
+        return self._was_behind
+
+    def flush(self) -> None:
+        unsent = self._unsent
+        if not unsent:
+            return
+        self._written += self._unsent_bytes
+        self._unsent, self._unsent_bytes = [], 0
+        pending_bytes = self.stream.write(unsent[0] if len(unsent) == 1 else b"".join(unsent))
+        self._was_behind = pending_bytes > self.stall_bytes
+        if pending_bytes > self._max_pending:
+            self.on_slow_consumer(f"over {self._max_pending:,} bytes were waiting for it")
 
     def send_error(self, text: str) -> None:
         self.write(b"-ERR '%b'\r\n" % text.encode())
 
     def start_deadline(self) -> None:
-        self._progress = self._written - self.pending_bytes, monotonic()
+        self._progress = self._written - self.pending_bytes, self._scheduler.time()
 
     def check_deadline(self) -> None:
         """Restart the write deadline if the client has read anything, or report it when due."""
-        read, since_s = self._progress
-        if self._written - self.pending_bytes > read:
+        if self._written - self.pending_bytes > self._progress[0]:
             self.start_deadline()
-        elif monotonic() - since_s >= self.limits.write_deadline_s:
+        elif self.unread_for_s >= self.limits.write_deadline_s:
             self.on_slow_consumer(f"it read nothing for {self.limits.write_deadline_s:g} s")
 
-    def shut_down(self) -> None:
-        """Stop writing, and half-close the socket where the transport can.
-
-        A full close with input unread would reset the connection, and could lose the final `-ERR`.
-        """
-        if self.detach().is_closing():
-            return
-        self.transport.resume_reading()
-        if self.transport.can_write_eof():
-            with suppress(OSError):
-                self.transport.write_eof()
-        else:
-            self.transport.close()
+    def close(self) -> None:
+        """Drop what is buffered, and every write from now on."""
+        self.open, self._unsent = False, []

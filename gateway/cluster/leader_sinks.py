@@ -5,28 +5,29 @@ leader overtakes a message that was routed earlier. The messages of all connecti
 until the loop turn ends, so that a leader gets one envelope of each kind.
 """
 
-from collections.abc import Callable
 from itertools import chain
-from operator import attrgetter
+from typing import Final
 
 from msgspec import msgpack
 
 from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.gateway.cluster.pull_inboxes import PullInboxes, find_subscriber
-from jetray.gateway.limits import ENVELOPE_TARGET_BYTES, REPROBE_TICKS
+from jetray.gateway.limits import REPROBE_TICKS
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.flow_window import FlowWindow, FlowWindows
+from jetray.gateway.routing.flush_queue import Buffer, FlushQueue
 from jetray.gateway.routing.router import PULL_PREFIX
-from jetray.gateway.routing.sinks import ACKS, PULLS, STREAM, Origin, RoutedBatch, Subscriber
-from jetray.gateway.routing.spans import concatenate, gather
-from jetray.protocol.framing import MessageBatch, Span
+from jetray.gateway.routing.sinks import ACKS, PULLS, STREAM, Origin, RoutedBatch, Sink, Subscriber
+from jetray.gateway.routing.spans import disjoint
+from jetray.gateway.runtime import GatewayTransport, Scheduler
+from jetray.protocol.framing import MessageBatch, Span, size_of_columns
 from jetray.wire import gateway as wire
-from jetray.wire.envelope import Address, Channel, Envelope, Transport
+from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import ACK_NEXT, LeaderClaim, ToReplica
 
-_ACK_PREFIX = b"$JS.ACK."
-_encode = msgpack.Encoder().encode
-_kind = attrgetter("kind")
+_ACK_PREFIX: Final = b"$JS.ACK."
+_CLIENT: Final = Channel.CLIENT
+_encode: Final = msgpack.Encoder().encode
 
 
 class LeaderSinks:
@@ -35,31 +36,36 @@ class LeaderSinks:
     def __init__(
         self,
         address: Address,
-        transport: Transport,
+        transport: GatewayTransport,
+        scheduler: Scheduler,
         accounts: Accounts,
         windows: FlowWindows,
-        schedule_flush: Callable[[], None],
+        envelope_bytes: int,
     ) -> None:
-        self.leader_table = LeaderTable(self._on_claim_changed)
-        self.pull_inboxes = PullInboxes(accounts, self.leader_table, self.send)
-        self.unsent: dict[_LeaderSink, None] = {}  # the sinks that have buffered messages
-        self.accounts, self.windows, self.schedule_flush = accounts, windows, schedule_flush
+        self.leader_table = LeaderTable(scheduler, self._on_claim_changed)
+        self.pull_inboxes = PullInboxes(accounts, self.leader_table, scheduler, self.send)
+        self.writes = FlushQueue(transport.schedule_flush)  # publishes and acks
+        self.reads = FlushQueue(transport.schedule_flush)  # pulls and gets, which must see those
+        self.accounts, self.windows, self.envelope_bytes = accounts, windows, envelope_bytes
         self._address, self._transport = address, transport
         self._leaders: dict[str, _LeaderLink] = {}  # by Raft group
         self._leader_windows: set[FlowWindow] = set()
 
     def flush(self) -> None:
-        """Send what the sinks have buffered."""
-        unsent = sorted(self.unsent, key=_kind)
-        self.unsent.clear()
-        for sink in unsent:
-            sink.flush()
+        """Send all that has been gathered."""
+        if self.writes.buffers:
+            self.writes.flush()
+        if self.reads.buffers:
+            self.reads.flush()
 
     def send(self, to: Address, message: ToReplica) -> None:
         """Send a struct to a replica, behind all routed messages."""
-        if self.unsent:
-            self.flush()
-        self._transport.send(Envelope(to, self._address, Channel.CLIENT, _encode(message)))
+        self.flush()
+        self.send_gathered(to, message)
+
+    def send_gathered(self, to: Address, message: ToReplica) -> None:
+        """Send what a buffer has gathered, and leave the other buffers as they are."""
+        self._transport.send(Envelope(to, self._address, _CLIENT, _encode(message)))
 
     def on_flow_ack(self, sender: Address, mark: int) -> None:
         leader = self._leaders.get(sender.mailbox)
@@ -83,8 +89,8 @@ class LeaderSinks:
 
         A replica that restarts within its actor loses a probe without breaking a link.
         """
-        for window in self.windows.full & self._leader_windows:
-            if window.tick() % REPROBE_TICKS == 0:
+        for window in list(self.windows.full):
+            if window in self._leader_windows and window.tick() % REPROBE_TICKS == 0:
                 window.send_probe()
 
     def _on_claim_changed(self, old: LeaderClaim | None, new: LeaderClaim | None) -> None:
@@ -118,101 +124,144 @@ class _LeaderLink:
             publishes = _PublishSink(self)
             self.subscribers = [Subscriber(publishes, subject) for subject in claim.subjects]
         elif claim.kind == "consumer":
-            names, pulls = f"{claim.stream}.{claim.consumer}".encode(), _PullSink(self)
+            names, pulls = f"{claim.stream}.{claim.consumer}".encode(), _PullBuffer(self)
             acks = _AckSink(self, pulls)
             self.subscribers = [
                 Subscriber(acks, b"$JS.ACK.%b.>" % names),
                 Subscriber(acks, b"$JS.FC.%b.>" % names),
-                Subscriber(pulls, PULL_PREFIX + names),
+                Subscriber(_PullSink(self, pulls), PULL_PREFIX + names),
             ]
-
-    def send(self, message: ToReplica) -> None:
-        self.leaders.send(self.address, message)
 
     def _send_probe(self, mark: int) -> None:
         self.leaders.send(self.address, wire.FlowProbe(mark))
 
 
-class _LeaderSink:
-    """Buffers messages until `flush`, so that one loop turn makes one envelope."""
+class _MessageBuffer(Buffer):
+    """The publishes or the acks that have been gathered for one leader."""
 
-    kind: int
-
-    def __init__(self, leader: _LeaderLink) -> None:
-        self.window = leader.window
-        self._leader = leader
-        self._unsent = leader.leaders.unsent
-        self._batches: list[MessageBatch] = []
+    def __init__(self, leader: _LeaderLink, kind: int) -> None:
+        self._leaders, self._to, self._window = leader.leaders, leader.address, leader.window
+        self._kind = kind
         self._size_bytes = 0
+        self._subjects: list[bytes] = []
+        self._replies: list[bytes] = []
+        self._headers: list[bytes] = []
+        self._payloads: list[bytes] = []
 
-    def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        self._add_batch(gather(routed.batch, spans))
-
-    def _add_batch(self, batch: MessageBatch) -> None:
-        self._batches.append(batch)
-        columns = chain(batch.subjects, batch.replies, batch.headers, batch.payloads)
-        self._on_buffered(sum(map(len, columns)), len(batch.subjects))
-
-    def _on_buffered(self, size_bytes: int, messages: int) -> None:
-        leaders = self._leader.leaders
-        if not self._unsent:
-            leaders.schedule_flush()
-        self._size_bytes = size_bytes + (self._size_bytes if self in self._unsent else 0)
-        self._unsent[self] = None
-        if self._size_bytes >= ENVELOPE_TARGET_BYTES:
-            leaders.flush()
-        self.window.on_sent(size_bytes, messages)
+    def add(self, batch: MessageBatch, start: int, stop: int) -> None:
+        """Take some messages, and charge the window. The message that fills an envelope ends it."""
+        subjects, replies = batch.subjects, batch.replies
+        headers, payloads = batch.headers, batch.payloads
+        size_bytes = size_of_columns(subjects, replies, start, stop)
+        size_bytes += size_of_columns(headers, payloads, start, stop)
+        fills = self._size_bytes + size_bytes >= self._leaders.envelope_bytes
+        if fills and stop - start > 1:
+            middle = (start + stop) // 2
+            self.add(batch, start, middle)
+            self.add(batch, middle, stop)
+            return
+        if not self._subjects:
+            self._leaders.writes.add(self)
+        self._subjects += subjects[start:stop]
+        self._replies += replies[start:stop]
+        self._headers += headers[start:stop]
+        self._payloads += payloads[start:stop]
+        self._size_bytes += size_bytes
+        if fills:
+            self.flush()
+        self._window.on_sent(size_bytes, stop - start)
 
     def flush(self) -> None:
-        batch, self._batches = concatenate(self._batches), []
-        self._leader.send(self._to_wire(batch))
-
-    def _to_wire(self, batch: MessageBatch) -> ToReplica:
-        raise NotImplementedError
-
-
-class _PublishSink(_LeaderSink):
-    kind = STREAM
-
-    def _to_wire(self, batch: MessageBatch) -> ToReplica:
-        return wire.Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
+        if not self._subjects:
+            return
+        message: ToReplica
+        if self._kind == STREAM:
+            message = wire.Publishes(self._subjects, self._replies, self._headers, self._payloads)
+        else:
+            message = wire.Acks(self._subjects, self._replies, self._payloads)
+        self._subjects, self._replies, self._headers, self._payloads = [], [], [], []
+        self._size_bytes = 0
+        self._leaders.send_gathered(self._to, message)
 
 
-class _AckSink(_LeaderSink):
-    kind = ACKS
+class _PullBuffer(Buffer):
+    """The pulls that have been gathered for one consumer's leader."""
 
-    def __init__(self, leader: _LeaderLink, pulls: "_PullSink") -> None:
-        super().__init__(leader)
+    def __init__(self, leader: _LeaderLink) -> None:
+        self._leaders, self._to, self._window = leader.leaders, leader.address, leader.window
+        self._sublist = leader.sublist
+        self._raft_group = leader.address.mailbox
+        self._size_bytes = 0
+        self._pulls = wire.Pulls([], [], [], [])
+
+    def add(self, client: Origin, inbox: bytes, body: bytes) -> None:
+        """Take one pull and charge the window, unless its inbox has no subscriber."""
+        own, pulls, leaders = client.subscriptions.find(inbox), self._pulls, self._leaders
+        subscriber = own or find_subscriber(self._sublist, inbox)
+        if subscriber is None:
+            return
+        literal = inbox == subscriber.subject
+        if literal and not subscriber.pull_consumers:  # `bind`, inlined for a new inbox
+            subscriber.pull_consumers = (self._raft_group,)
+        elif not literal or self._raft_group not in subscriber.pull_consumers:
+            leaders.pull_inboxes.bind(self._raft_group, inbox, subscriber)
+        if not pulls.clients:
+            leaders.reads.add(self)
+        pulls.clients.append(client.id)
+        pulls.subscriptions.append(own.id if own else 0)
+        pulls.replies.append(inbox)
+        pulls.payloads.append(body)
+        size_bytes = len(inbox) + len(body)
+        self._size_bytes += size_bytes
+        if self._size_bytes >= leaders.envelope_bytes:
+            leaders.flush()
+        self._window.on_sent(size_bytes, 1)
+
+    def flush(self) -> None:
+        pulls, self._pulls, self._size_bytes = self._pulls, wire.Pulls([], [], [], []), 0
+        self._leaders.send_gathered(self._to, pulls)
+        self._leaders.pull_inboxes.prune_if_many(self._to)
+
+
+class _PublishSink(Sink):
+    def __init__(self, leader: _LeaderLink) -> None:
+        super().__init__(STREAM, leader.window)
+        self._publishes = _MessageBuffer(leader, STREAM)
+
+    def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
+        for start, stop, _ in spans if len(spans) == 1 else disjoint(spans):
+            self._publishes.add(routed.batch, start, stop)
+
+
+class _AckSink(Sink):
+    def __init__(self, leader: _LeaderLink, pulls: _PullBuffer) -> None:
+        super().__init__(ACKS, leader.window)
+        self._acks = _MessageBuffer(leader, ACKS)
         self._pulls = pulls
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        batch = gather(routed.batch, spans)
-        if any(batch.replies) and routed.origin and ACK_NEXT in b"".join(batch.payloads):
-            self._add_with_pulls(batch, routed.origin)
+        batch, client = routed.batch, routed.origin
+        for start, stop, _ in spans if len(spans) == 1 else disjoint(spans):
+            if client is not None and ACK_NEXT in b"".join(batch.payloads[start:stop]):
+                for at in range(start, stop):
+                    self._add_with_pull(client, batch, at)
+            else:
+                self._acks.add(batch, start, stop)
+
+    def _add_with_pull(self, client: Origin, batch: MessageBatch, at: int) -> None:
+        """Take one ack. A `+NXT` becomes an ack with no reply subject, and an ordinary pull."""
+        reply, payload = batch.replies[at], batch.payloads[at]
+        if reply and payload.startswith(ACK_NEXT):
+            self._acks.add(MessageBatch([batch.subjects[at]], [b""], [b""], [payload]), 0, 1)
+            self._pulls.add(client, reply, payload.removeprefix(ACK_NEXT))
         else:
-            self._add_batch(batch)
-
-    def _add_with_pulls(self, batch: MessageBatch, client: Origin) -> None:
-        """Split each `+NXT` into an ack with no reply subject, and an ordinary pull."""
-        rows = list(zip(batch.replies, batch.payloads, strict=True))
-        replies = [b"" if payload.startswith(ACK_NEXT) else reply for reply, payload in rows]
-        self._add_batch(MessageBatch(batch.subjects, replies, batch.headers, batch.payloads))
-        for reply, payload in rows:
-            if reply and payload.startswith(ACK_NEXT):
-                self._pulls.add(client, reply, payload.removeprefix(ACK_NEXT))
-
-    def _to_wire(self, batch: MessageBatch) -> ToReplica:
-        return wire.Acks(batch.subjects, batch.replies, batch.payloads)
+            self._acks.add(batch, at, at + 1)
 
 
-class _PullSink(_LeaderSink):
-    kind = PULLS
-
-    def __init__(self, leader: _LeaderLink) -> None:
-        super().__init__(leader)
-        self._pulls = wire.Pulls([], [], [], [])
-        self._inboxes = leader.leaders.pull_inboxes
-        self._raft_group = leader.address.mailbox
+class _PullSink(Sink):
+    def __init__(self, leader: _LeaderLink, pulls: _PullBuffer) -> None:
+        super().__init__(PULLS, leader.window)
+        self._pulls = pulls
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         client, batch = routed.origin, routed.batch
@@ -220,26 +269,4 @@ class _PullSink(_LeaderSink):
         for start, stop, _ in spans:
             for at in range(start, stop):
                 if reply := batch.replies[at]:
-                    self.add(client, reply, batch.payloads[at])
-
-    def add(self, client: Origin, inbox: bytes, body: bytes) -> None:
-        """Buffer one pull, unless its inbox has no subscriber."""
-        own, pulls = client.subscriptions.find(inbox), self._pulls
-        subscriber = own or find_subscriber(self._leader.sublist, inbox)
-        if subscriber is None:
-            return
-        literal = inbox == subscriber.subject
-        if literal and not subscriber.pull_consumers:  # `bind`, inlined for a new inbox
-            subscriber.pull_consumers = (self._raft_group,)
-        elif not literal or self._raft_group not in subscriber.pull_consumers:
-            self._inboxes.bind(self._raft_group, inbox, subscriber)
-        pulls.clients.append(client.id)
-        pulls.subscriptions.append(own.id if own else 0)
-        pulls.replies.append(inbox)
-        pulls.payloads.append(body)
-        self._on_buffered(len(inbox) + len(body), 1)
-
-    def flush(self) -> None:
-        pulls, self._pulls = self._pulls, wire.Pulls([], [], [], [])
-        self._leader.send(pulls)
-        self._inboxes.prune_if_many(self._leader.address)
+                    self._pulls.add(client, reply, batch.payloads[at])

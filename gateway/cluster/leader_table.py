@@ -5,28 +5,38 @@ name, as when a replica of a deleted stream has yet to learn of the deletion, th
 higher revision wins.
 """
 
-import asyncio
 from collections.abc import Callable
 
+from jetray.gateway.runtime import Scheduler
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import LeaderClaim, LeaderClaims
+from jetray.wire.pending_requests import Timer
 
 _Name = tuple[str, str, str]  # account, stream, consumer; empty where the kind has none
 _OnChanged = Callable[[LeaderClaim | None, LeaderClaim | None], None]
 
 
+class _Waiter:
+    """A condition on the claims, and whom to tell when it comes true or its time is over."""
+
+    def __init__(self, condition: Callable[[], bool], done: Callable[[bool], object]) -> None:
+        self.condition = condition
+        self.done = done
+
+
 class LeaderTable:
     """Resolves the leaders' claims, and finds the winner by Raft group or by name."""
 
-    def __init__(self, on_changed: _OnChanged) -> None:
+    def __init__(self, scheduler: Scheduler, on_changed: _OnChanged) -> None:
         """`on_changed` gets the old and the new claim whenever a name's claim or leader changes."""
+        self._scheduler = scheduler
         self._on_changed = on_changed
         self._claims: dict[str, dict[Address, LeaderClaim]] = {}  # by Raft group, then by actor
-        self._raft_groups_of: dict[Address, set[str]] = {}
+        self._raft_groups_of: dict[Address, dict[str, None]] = {}
         self._winners: dict[str, tuple[LeaderClaim, Address]] = {}  # each with its actor
         self._candidates: dict[_Name, dict[str, LeaderClaim]] = {}  # winners, by Raft group
         self._by_name: dict[_Name, LeaderClaim] = {}
-        self._waiters: dict[str | None, dict[asyncio.Future[bool], Callable[[], object]]] = {}
+        self._waiters: dict[str, dict[_Waiter, Timer]] = {}  # by Raft group
 
     def get(self, raft_group: str) -> LeaderClaim | None:
         winner = self._winners.get(raft_group)
@@ -52,64 +62,48 @@ class LeaderTable:
         return list(self._by_name.values())
 
     def wait_until(
-        self, condition: Callable[[], object], timeout_s: float, raft_group: str | None = None
-    ) -> asyncio.Future[bool]:
-        """Return a future of whether the condition comes true before the timeout.
+        self,
+        raft_group: str,
+        condition: Callable[[], bool],
+        timeout_s: float,
+        done: Callable[[bool], object],
+    ) -> None:
+        """Call `done`, now or later, with whether the condition comes true before the timeout.
 
-        The condition is tested after each change to `raft_group` or, without one, to any claim.
+        The condition is tested after each change to the Raft group's claim.
         """
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[bool] = loop.create_future()
         if condition():
-            future.set_result(True)
-            return future
+            done(True)
+            return
+        waiter = _Waiter(condition, done)
+        timer = self._scheduler.call_later(timeout_s, self._end_wait, raft_group, waiter, False)
+        self._waiters.setdefault(raft_group, {})[waiter] = timer
 
-        def remove_waiter(_: object) -> None:
-            timer.cancel()
-            del self._waiters[raft_group][future]
-            if not self._waiters[raft_group]:
-                del self._waiters[raft_group]
-
-        def time_out() -> None:
-            if not future.done():
-                future.set_result(False)
-
-        timer = loop.call_later(timeout_s, time_out)
-        self._waiters.setdefault(raft_group, {})[future] = condition
-        future.add_done_callback(remove_waiter)
-        return future
-
-    def wait_for_revision(
-        self, raft_group: str, revision: int | None, timeout_s: float
-    ) -> asyncio.Future[bool]:
-        """Return a future: whether the claim reaches `revision` in time; for None, is gone."""
-
-        def reached() -> bool:
-            claim = self.get(raft_group)
-            if revision is None:
-                return claim is None
-            return claim is not None and claim.revision >= revision
-
-        return self.wait_until(reached, timeout_s, raft_group)
+    def has_revision(self, raft_group: str, revision: int | None) -> bool:
+        """Whether the Raft group's claim has reached `revision` or, for None, is gone."""
+        claim = self.get(raft_group)
+        if revision is None:
+            return claim is None
+        return claim is not None and claim.revision >= revision
 
     def update(self, actor: Address, update: LeaderClaims) -> None:
         """Apply an actor's new and withdrawn claims, and wake the waiters that they satisfy."""
-        raft_groups = self._raft_groups_of.setdefault(actor, set())
-        gone = set(raft_groups) if update.complete else raft_groups.intersection(update.withdrawn)
+        raft_groups = self._raft_groups_of.setdefault(actor, {})
+        withdrawn = list(raft_groups) if update.complete else update.withdrawn
+        gone = [each for each in dict.fromkeys(withdrawn) if each in raft_groups]
         claimed = [claim.raft_group for claim in update.claimed]
         for raft_group in gone:
-            del self._claims[raft_group][actor]
+            del self._claims[raft_group][actor], raft_groups[raft_group]
         for claim in update.claimed:
             self._claims.setdefault(claim.raft_group, {})[actor] = claim
-        raft_groups -= gone
-        raft_groups.update(claimed)
+            raft_groups[claim.raft_group] = None
         if not raft_groups:
             del self._raft_groups_of[actor]
-        changed = list(filter(self._choose_winner, dict.fromkeys([*claimed, *gone])))
-        for key in [*changed, None] if changed else []:
-            for future, condition in self._waiters.get(key, {}).items():
-                if not future.done() and condition():
-                    future.set_result(True)
+        changed = [each for each in dict.fromkeys(claimed + gone) if self._choose_winner(each)]
+        for raft_group in changed:
+            for waiter in list(self._waiters.get(raft_group, {})):
+                if waiter.condition():
+                    self._end_wait(raft_group, waiter, True)
 
     def drop_actor(self, actor: Address) -> None:
         self.update(actor, LeaderClaims([], [], complete=True))
@@ -117,6 +111,13 @@ class LeaderTable:
     def actors(self) -> list[Address]:
         """Return the actors that have claims."""
         return list(self._raft_groups_of)
+
+    def _end_wait(self, raft_group: str, waiter: _Waiter, came_true: bool) -> None:
+        waiters = self._waiters[raft_group]
+        waiters.pop(waiter).cancel()
+        if not waiters:
+            del self._waiters[raft_group]
+        waiter.done(came_true)
 
     def _choose_winner(self, raft_group: str) -> bool:
         """Choose the Raft group's winning claim. Returns whether the winner changed."""

@@ -2,14 +2,16 @@
 
 A message makes one hop, from the gateway that it entered to each gateway with a subscriber for it.
 The first gateway also picks a queue group's member, or at least the member's gateway. Interest
-travels as absolute weights, so a repeated update does no harm.
+travels as absolute weights, so a repeated update does no harm. Messages are gathered until the
+loop turn ends.
 """
 
-import asyncio
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
+from typing import Final
 
 from msgspec import Struct, msgpack
 
@@ -18,56 +20,102 @@ from jetray.gateway.cluster import wire
 from jetray.gateway.cluster.inbound import InboundQueue
 from jetray.gateway.cluster.leader_sinks import LeaderSinks
 from jetray.gateway.limits import HELLO_TICKS, PEER_STALL_TICKS, TURN_SUBSCRIPTIONS
-from jetray.gateway.routing.accounts import Accounts, Interest
-from jetray.gateway.routing.flow_window import FlowWindow, FlowWindows
+from jetray.gateway.routing.accounts import Interest
+from jetray.gateway.routing.flow_window import FlowWindow
+from jetray.gateway.routing.flush_queue import Buffer, FlushQueue
 from jetray.gateway.routing.router import FORWARDED
-from jetray.gateway.routing.sinks import PEER, RoutedBatch, Subscriber
-from jetray.gateway.routing.spans import merge_spans, select, select_column
-from jetray.protocol.framing import MessageBatch, Span
-from jetray.wire.envelope import Address, Channel, Envelope, Transport
+from jetray.gateway.routing.sinks import PEER, RoutedBatch, Sink, Stallable, Subscriber
+from jetray.gateway.routing.spans import merge_spans
+from jetray.gateway.runtime import GatewayTransport, Scheduler
+from jetray.protocol.framing import MessageBatch, Span, size_of_columns
+from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import FlowAck, FlowProbe
 from jetray.wire.pending_requests import PendingRequests
 
-_log = logging.getLogger(__name__)
-_encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(wire.PeerMessage).decode
+_log: Final = logging.getLogger(__name__)
+_GATEWAY: Final = Channel.GATEWAY
+_encode: Final = msgpack.Encoder().encode
+_decode: Final = msgpack.Decoder(wire.PeerMessage).decode
 
 
-class PeerGateway:
+class _ForwardBuffer(Buffer):
+    """The messages that have been gathered for one other gateway."""
+
+    def __init__(self, peers: "PeerGateways", address: Address, window: FlowWindow) -> None:
+        self._peers, self._address, self._window = peers, address, window
+        self._unsent: wire.ForwardedMessages | None = None
+        self._size_bytes = 0
+
+    def add(self, routed: RoutedBatch, spans: list[Span]) -> None:
+        """Take each message of the spans once, and charge the window."""
+        batch, unsent = routed.batch, self._unsent
+        keyed = routed.keys is not batch.subjects
+        if unsent is None or unsent.account != routed.account or (unsent.to is not None) != keyed:
+            if unsent is not None:
+                self.flush()
+            to: list[bytes] | None = [] if keyed else None
+            unsent = self._unsent = wire.ForwardedMessages(
+                routed.account, [], to, [], [], [], [], []
+            )
+            self._peers.forwards.add(self)
+        parts, placed = merge_spans(spans)
+        client = routed.origin.id if routed.origin is not None else 0
+        offset = len(unsent.subjects)
+        for start, stop, queue in placed:
+            unsent.spans.append((offset + start, offset + stop, queue))
+            unsent.clients.append(client)
+        for part in parts:
+            unsent.subjects += batch.subjects[part]
+            unsent.replies += batch.replies[part]
+            unsent.headers += batch.headers[part]
+            unsent.payloads += batch.payloads[part]
+            if unsent.to is not None:
+                unsent.to += routed.keys[part]
+        end = len(unsent.subjects)
+        size_bytes = size_of_columns(unsent.subjects, unsent.replies, offset, end)
+        size_bytes += size_of_columns(unsent.headers, unsent.payloads, offset, end)
+        self._size_bytes += size_bytes
+        if self._size_bytes >= self._peers.leaders.envelope_bytes:
+            self.flush()
+        self._window.on_sent(size_bytes, end - offset)
+
+    def flush(self) -> None:
+        unsent, self._unsent, self._size_bytes = self._unsent, None, 0
+        if unsent is not None:
+            # A client that answers one of these messages must find the inbox already advertised.
+            self._peers.flush_interest()
+            self._peers.send(self._address, _encode(unsent))
+
+
+class PeerGateway(Sink):
     """The sink to one other gateway, and the sync of interest with it in both directions."""
 
-    kind = PEER
-
     def __init__(self, peers: "PeerGateways", address: Address) -> None:
+        super().__init__(PEER)
         self.address = address
         self.url = ""
         self.up = True  # as far as is known
         self.synced = False  # all of its interest has arrived
         self.unresponsive = False  # it let a barrier time out, and has been silent since
         self.quiet_ticks = 0
-        self.window = FlowWindow(peers.windows, lambda mark: self.send(FlowProbe(mark)))
+        self.window = self.flow = FlowWindow(peers.leaders.windows, self._send_probe)
         self._peers = peers
+        self._messages = _ForwardBuffer(peers, address, self.flow)
         self._interest: dict[Interest, tuple[Subscriber, int]] = {}  # the peer's, with its weight
         self._syncing = False  # it has begun a full sync since its link last broke
-        self._stale: set[Interest] = set()  # the peer's, that its full sync has not listed yet
+        self._stale: dict[Interest, None] = {}  # the peer's, that its full sync has not listed yet
         self._unsent: list[Interest] = []  # ours, for the rest of a full sync to the peer
 
-    def send(self, message: wire.PeerMessage) -> int:
-        """Send a struct, and return its size in bytes."""
-        return self._peers.send(self.address, _encode(message))
+    def send(self, message: wire.PeerMessage) -> None:
+        """Send a struct, behind all routed messages."""
+        self._messages.flush()
+        self._peers.send(self.address, _encode(message))
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        # A client that answers one of these messages must find the inbox already advertised.
-        if routed.origin is not None:
-            routed.origin.subscriptions.advertise()
-        self._peers.flush_interest()
-        parts, placed = merge_spans(spans)
-        batch = select(routed.batch, parts)
-        to = None if routed.keys is routed.batch.subjects else select_column(routed.keys, parts)
-        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
-        client = routed.origin.id if routed.origin is not None else 0
-        size_bytes = self.send(wire.ForwardedMessages(routed.account, placed, to, *columns, client))
-        self.window.on_sent(size_bytes, len(batch.subjects))
+        origin = routed.origin
+        if origin is not None and origin.subscriptions.has_unadvertised:
+            origin.subscriptions.advertise()
+        self._messages.add(routed, spans)
 
     def send_hello(self) -> None:
         self.up = True
@@ -80,9 +128,9 @@ class PeerGateway:
 
     def on_interest_update(self, update: wire.InterestUpdate) -> None:
         if update.first:
-            self._stale, self._syncing = set(self._interest), True
+            self._stale, self._syncing = dict.fromkeys(self._interest), True
         for interest, weight in update.weights:
-            self._stale.discard(interest)
+            self._stale.pop(interest, None)
             self._set_weight(interest, weight)
         if update.last and self._syncing:
             self.synced, self._syncing = True, False
@@ -91,9 +139,12 @@ class PeerGateway:
     def on_lost(self) -> None:
         """Release the publishers that wait for the peer, and drop all of its interest."""
         self.up = self.synced = self._syncing = False
-        self._unsent, self._stale = [], set(self._interest)
-        self.window.reset()
+        self._unsent, self._stale = [], dict.fromkeys(self._interest)
+        self.flow.reset()
         self._drop_some(self._stale)
+
+    def _send_probe(self, mark: int) -> None:
+        self.send(FlowProbe(mark))
 
     def _send_some(self, unsent: list[Interest], first: bool = False) -> None:
         """Send one loop turn's worth of a full sync, unless a newer sync has replaced it."""
@@ -103,16 +154,16 @@ class PeerGateway:
         del unsent[-TURN_SUBSCRIPTIONS:]
         self.send(wire.InterestUpdate(weights, first, last=not unsent))
         if unsent:
-            asyncio.get_running_loop().call_soon(self._send_some, unsent)
+            self._peers.scheduler.call_soon(self._send_some, unsent)
 
-    def _drop_some(self, stale: set[Interest]) -> None:
+    def _drop_some(self, stale: dict[Interest, None]) -> None:
         """Remove one loop turn's worth of stale interest, unless a newer sync has begun."""
         if stale is not self._stale:
             return
         for _ in range(min(len(stale), TURN_SUBSCRIPTIONS)):
-            self._set_weight(stale.pop(), 0)
+            self._set_weight(stale.popitem()[0], 0)
         if stale:
-            asyncio.get_running_loop().call_soon(self._drop_some, stale)
+            self._peers.scheduler.call_soon(self._drop_some, stale)
 
     def _set_weight(self, interest: Interest, weight: int) -> None:
         """Put the peer into the sublist `weight` times for this interest. 0 removes it."""
@@ -139,42 +190,57 @@ class _RemotePublisher(Struct, frozen=True, gc=False):
         self.peer.send(wire.StallPublisher(self.client, subscriber, seconds))
 
 
-class _PendingBarrier(Struct):
-    awaited: set[PeerGateway]
-    future: asyncio.Future[None]
+class _RemoteOrigins:
+    """The clients of another gateway whose messages came in one envelope."""
+
+    def __init__(self, peer: PeerGateway, sent: wire.ForwardedMessages) -> None:
+        self._peer, self._sent = peer, sent
+
+    def publisher_of(self, position: int) -> Stallable | None:
+        client = self._sent.clients[bisect_right(self._sent.spans, position, key=itemgetter(0)) - 1]
+        return _RemotePublisher(self._peer, client) if client else None
+
+
+class _PendingBarrier:
+    def __init__(self, awaited: list[PeerGateway], done: Callable[[], object]) -> None:
+        self._awaited, self._done = awaited, done
 
     def stop_awaiting(self, peer: PeerGateway) -> bool:
         """Returns whether no other peer is awaited."""
-        self.awaited.discard(peer)
-        return not self.awaited
+        if peer in self._awaited:
+            self._awaited.remove(peer)
+        return not self._awaited
 
     def finish(self) -> None:
         """End the wait. A peer that is still awaited counts as unresponsive."""
-        for peer in self.awaited:
+        for peer in self._awaited:
             peer.unresponsive = True
-        if not self.future.done():
-            self.future.set_result(None)
+        self._done()
 
 
-@dataclass(eq=False)
 class PeerGateways:
     """Keeps a `PeerGateway` for each gateway in the directory, and handles what they send."""
 
-    address: Address
-    transport: Transport
-    accounts: Accounts
-    leaders: LeaderSinks
-    inbound: InboundQueue
-    windows: FlowWindows
-    on_urls_changed: Callable[[], None]
-    on_stall: Callable[[Address, wire.StallPublisher], None]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        address: Address,
+        transport: GatewayTransport,
+        scheduler: Scheduler,
+        leaders: LeaderSinks,
+        inbound: InboundQueue,
+        on_urls_changed: Callable[[], None],
+        on_stall: Callable[[Address, wire.StallPublisher], None],
+    ) -> None:
+        self.address, self.transport, self.scheduler = address, transport, scheduler
+        self.accounts, self.leaders, self.inbound = leaders.accounts, leaders, inbound
+        self.on_urls_changed, self.on_stall = on_urls_changed, on_stall
+        self.forwards = FlushQueue(transport.schedule_flush)
         self._url = ""
         self._peers: dict[Address, PeerGateway] = {}
         self._changed_interest: dict[Interest, None] = {}
-        self._loop = asyncio.get_running_loop()
-        self._barriers = PendingRequests(self._loop.call_later, _PendingBarrier.finish)
+        self._barriers: PendingRequests[_PendingBarrier] = PendingRequests(
+            scheduler.call_later, _PendingBarrier.finish
+        )
         self.accounts.interest_listeners.append(self._on_interest_changed)
 
     def urls(self) -> list[str]:
@@ -184,29 +250,32 @@ class PeerGateways:
         """Return how many peers have completed a full sync of their interest."""
         return sum(peer.synced for peer in self._peers.values())
 
-    def send(self, to: Address, data: bytes) -> int:
-        self.transport.send(Envelope(to, self.address, Channel.GATEWAY, data))
-        return len(data)
+    def send(self, to: Address, data: bytes) -> None:
+        self.transport.send(Envelope(to, self.address, _GATEWAY, data))
 
     def advertise_url(self, url: str) -> None:
         self._url = url
         self._broadcast(wire.ClientUrl(url))
 
     def barrier(
-        self, timeout_s: float, raft_group: str = "", revision: int | None = None
-    ) -> asyncio.Future[None] | None:
-        """Return a future that is done when the peers have applied all that was sent to them.
+        self,
+        done: Callable[[], object],
+        timeout_s: float,
+        raft_group: str = "",
+        revision: int | None = None,
+    ) -> bool:
+        """Call `done` when the peers have applied all that was sent to them, or time is up.
 
-        With `raft_group`, they also wait for its claim to reach `revision`. Returns None if there
-        is no peer to wait for. A peer that lets a barrier time out is not waited for again until
-        it sends something, so it is sent the barrier all the same.
+        With `raft_group`, they also wait for its claim to reach `revision`. If there is no peer to
+        wait for, this returns False and never calls `done`. A peer that lets a barrier time out is
+        not waited for again until it sends something, so it is sent the barrier all the same.
         """
+        self.forwards.flush()
         self.flush_interest()
-        awaited = {peer for peer in self._peers.values() if peer.up and not peer.unresponsive}
-        future = self._loop.create_future() if awaited else None
-        id_ = self._barriers.add(_PendingBarrier(awaited, future), timeout_s) if future else 0
+        awaited = [peer for peer in self._peers.values() if peer.up and not peer.unresponsive]
+        id_ = self._barriers.add(_PendingBarrier(awaited, done), timeout_s) if awaited else 0
         self._broadcast(wire.Barrier(id_, raft_group, revision))
-        return future
+        return bool(awaited)
 
     def flush_interest(self) -> None:
         """Send the peers the weight of each interest that has changed since the last flush."""
@@ -216,7 +285,7 @@ class PeerGateways:
 
     def on_directory_changed(self) -> None:
         listed = [each for each in self.transport.gateways() if each != self.address]
-        for address in self._peers.keys() - listed:
+        for address in [each for each in self._peers if each not in listed]:
             self._on_lost(self._peers.pop(address))
         for address in listed:
             if address not in self._peers:
@@ -234,7 +303,7 @@ class PeerGateways:
         """Drop a peer whose window has been full for too long, and greet any that is not synced."""
         for peer in self._peers.values():
             peer.quiet_ticks += 1
-            stalled_ticks = peer.window.tick()
+            stalled_ticks = peer.flow.tick()
             if stalled_ticks >= PEER_STALL_TICKS:
                 name = self.transport.node_name(peer.address.node)
                 _log.warning("The gateway of %s has stalled: its clients miss messages", name)
@@ -257,37 +326,42 @@ class PeerGateways:
         peer.unresponsive, peer.quiet_ticks = False, 0
         if not peer.up:
             peer.send_hello()
-        match _decode(envelope.data):
-            case wire.ForwardedMessages() as sent:
-                batch = MessageBatch(sent.subjects, sent.replies, sent.headers, sent.payloads)
-                publisher = _RemotePublisher(peer, sent.client) if sent.client else None
-                routed = RoutedBatch(sent.account, batch, sent.to or sent.subjects, None, publisher)
-                self.inbound.route(routed, FORWARDED, [*sent.spans])
-            case wire.StallPublisher() as stall:
-                self.on_stall(peer.address, stall)
-            case wire.InterestUpdate() as update:
-                peer.on_interest_update(update)
-            case wire.Barrier(id_, raft_group, revision) if raft_group:
-                table = self.leaders.leader_table
-                reached = table.wait_for_revision(raft_group, revision, limits.PEER_CLAIM_WAIT_S)
-                reached.add_done_callback(lambda _: peer.send(wire.BarrierAck(id_)))
-            case wire.Barrier(id_):
-                peer.send(wire.BarrierAck(id_))
-            case wire.BarrierAck(id_):
-                if (barrier := self._barriers.get(id_)) and barrier.stop_awaiting(peer):
-                    self._barriers.pop(id_)
-                    barrier.finish()
-            case FlowProbe(mark):
-                self.inbound.call_in_order(partial(peer.send, FlowAck(mark)))
-            case FlowAck(mark):
-                peer.window.on_ack(mark)
-            case wire.PeerHello(is_reply):
-                if not is_reply:
-                    peer.send(wire.PeerHello(is_reply=True))
-                peer.send(wire.ClientUrl(self._url))
-                peer.start_full_sync()
-            case wire.ClientUrl(url):
-                self._set_url(peer, url)
+        message: wire.PeerMessage = _decode(envelope.data)
+        if isinstance(message, wire.ForwardedMessages):
+            sent = message
+            batch = MessageBatch(sent.subjects, sent.replies, sent.headers, sent.payloads)
+            keys, origins = sent.to or sent.subjects, _RemoteOrigins(peer, sent)
+            routed = RoutedBatch(sent.account, batch, keys, None, origins)
+            self.inbound.route(routed, FORWARDED, [*sent.spans])
+        elif isinstance(message, wire.InterestUpdate):
+            peer.on_interest_update(message)
+        elif isinstance(message, FlowProbe):
+            self.inbound.call_in_order(partial(peer.send, FlowAck(message.mark)))
+        elif isinstance(message, FlowAck):
+            peer.flow.on_ack(message.mark)
+        elif isinstance(message, wire.StallPublisher):
+            self.on_stall(peer.address, message)
+        elif isinstance(message, wire.Barrier):
+            self._on_barrier(peer, message)
+        elif isinstance(message, wire.BarrierAck):
+            if (barrier := self._barriers.get(message.id)) and barrier.stop_awaiting(peer):
+                self._barriers.pop(message.id)
+                barrier.finish()
+        elif isinstance(message, wire.PeerHello):
+            if not message.is_reply:
+                peer.send(wire.PeerHello(is_reply=True))
+            peer.send(wire.ClientUrl(self._url))
+            peer.start_full_sync()
+        else:
+            self._set_url(peer, message.url)
+
+    def _on_barrier(self, peer: PeerGateway, barrier: wire.Barrier) -> None:
+        ack, table = wire.BarrierAck(barrier.id), self.leaders.leader_table
+        if not barrier.raft_group:
+            return peer.send(ack)
+        reached = partial(table.has_revision, barrier.raft_group, barrier.revision)
+        wait_s = limits.PEER_CLAIM_WAIT_S
+        table.wait_until(barrier.raft_group, reached, wait_s, lambda _: peer.send(ack))
 
     def _on_lost(self, peer: PeerGateway) -> None:
         peer.on_lost()
@@ -303,7 +377,7 @@ class PeerGateways:
     def _on_interest_changed(self, interest: Interest) -> None:
         if self._peers:
             if not self._changed_interest:
-                self._loop.call_soon(self.flush_interest)
+                self.scheduler.call_soon(self.flush_interest)
             self._changed_interest[interest] = None
 
     def _broadcast(self, message: wire.PeerMessage) -> None:

@@ -6,10 +6,8 @@ subject, so only the inboxes of wildcard subscribers are listed. A gateway does 
 so it prunes a long list by asking the consumer which inboxes are still in use.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain
 
 from jetray.gateway.cluster.leader_table import LeaderTable
@@ -17,6 +15,7 @@ from jetray.gateway.limits import SPARE_INBOXES
 from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.sinks import Subscriber
 from jetray.gateway.routing.sublist import Sublist
+from jetray.gateway.runtime import Scheduler
 from jetray.protocol.subjects import has_wildcards
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import CancelPulls, InboxesInUse, ListInboxes
@@ -42,18 +41,21 @@ class _WildcardInboxes:
         self.next_request_at = SPARE_INBOXES
 
 
-@dataclass(eq=False)
 class PullInboxes:
     """Binds each pull's inbox to a subscriber, and sends `CancelPulls` when none is left."""
 
-    accounts: Accounts
-    leader_table: LeaderTable
-    send: Callable[[Address, CancelPulls | ListInboxes], object]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        accounts: Accounts,
+        leader_table: LeaderTable,
+        scheduler: Scheduler,
+        send: Callable[[Address, CancelPulls | ListInboxes], object],
+    ) -> None:
+        self.accounts, self.leader_table, self.send = accounts, leader_table, send
+        self._scheduler = scheduler
         # Both are by the consumer's Raft group. The subscribers are those of this loop turn.
-        self._wildcard_inboxes = defaultdict[str, _WildcardInboxes](_WildcardInboxes)
-        self._unsubscribed = defaultdict[str, set[Subscriber]](set)
+        self._wildcard_inboxes: defaultdict[str, _WildcardInboxes] = defaultdict(_WildcardInboxes)
+        self._unsubscribed: defaultdict[str, dict[Subscriber, None]] = defaultdict(dict)
 
     def bind(self, raft_group: str, inbox: bytes, subscriber: Subscriber) -> None:
         """Arrange to check the inbox of this consumer's pull when the subscriber ends."""
@@ -67,9 +69,9 @@ class PullInboxes:
     def on_unsubscribed(self, subscriber: Subscriber) -> None:
         """Check the subscriber's inboxes in the next loop turn. It has left the sublist."""
         if subscriber.pull_consumers and not self._unsubscribed:
-            asyncio.get_running_loop().call_soon(self._check_unsubscribed)
+            self._scheduler.call_soon(self._check_unsubscribed)
         for raft_group in subscriber.pull_consumers:
-            self._unsubscribed[raft_group].add(subscriber)
+            self._unsubscribed[raft_group][subscriber] = None
 
     def prune_if_many(self, consumer: Address) -> None:
         """Ask the consumer which inboxes are in use, if many are listed.
@@ -97,7 +99,7 @@ class PullInboxes:
         self._wildcard_inboxes.pop(raft_group, None)
 
     def _check_unsubscribed(self) -> None:
-        ended, self._unsubscribed = self._unsubscribed, defaultdict(set)
+        ended, self._unsubscribed = self._unsubscribed, defaultdict(dict)
         for raft_group, subscribers in ended.items():
             claim = self.leader_table.get(raft_group)
             consumer = self.leader_table.leader(raft_group)
@@ -113,7 +115,7 @@ class PullInboxes:
                 self.send(consumer, CancelPulls(abandoned))
             self.prune_if_many(consumer)
 
-    def _unbind(self, raft_group: str, subscribers: set[Subscriber]) -> list[bytes]:
+    def _unbind(self, raft_group: str, subscribers: dict[Subscriber, None]) -> list[bytes]:
         """Unbind and return the inboxes of these subscribers, their own subjects included."""
         inboxes = [each.subject for each in subscribers]
         listed = self._wildcard_inboxes.get(raft_group)

@@ -21,9 +21,9 @@ class PushInterestTracker:
     send: Callable[[Address, PushInterestUpdate], object]
 
     def __post_init__(self) -> None:
-        self._watchers: dict[_Watched, set[Address]] = {}
+        self._watchers: dict[_Watched, dict[Address, None]] = {}
         self._last_sent: dict[_Watched, PushInterestUpdate] = {}
-        self._watched_by: dict[Address, set[_Watched]] = {}
+        self._watched_by: dict[Address, dict[_Watched, None]] = {}
         self._actors: dict[Address, Address | None] = {}
         self.accounts.interest_listeners.append(self._on_interest_changed)
 
@@ -31,8 +31,8 @@ class PushInterestTracker:
         """Start or end a consumer's watch. `actor` is the one that hosts the consumer."""
         watched = watch.account, watch.subject
         if watch.on:
-            self._watchers.setdefault(watched, set()).add(watcher)
-            self._watched_by.setdefault(watcher, set()).add(watched)
+            self._watchers.setdefault(watched, {})[watcher] = None
+            self._watched_by.setdefault(watcher, {})[watched] = None
             self._actors[watcher] = actor
             self._last_sent[watched] = self._interest(watched)
             self.send(watcher, self._last_sent[watched])
@@ -48,10 +48,10 @@ class PushInterestTracker:
             self.drop_consumer(watcher)
 
     def _unwatch(self, watcher: Address, watched: _Watched) -> None:
-        self._watchers[watched].remove(watcher)
+        del self._watchers[watched][watcher]
         if not self._watchers[watched]:
             del self._watchers[watched], self._last_sent[watched]
-        self._watched_by[watcher].remove(watched)
+        del self._watched_by[watcher][watched]
         if not self._watched_by[watcher]:
             del self._watched_by[watcher], self._actors[watcher]
 

@@ -42,7 +42,8 @@ class ForwardedMessages(_PeerStruct, tag="Forwarded"):
     """Messages for the receiver's own clients.
 
     In place of a sid, each span names the queue group that is to get it, or nothing for plain
-    subscribers. `to`, if given, is what the messages are routed by.
+    subscribers. Spans are in the order of their starts. `to`, if given, is what the messages are
+    routed by.
     """
 
     account: str
@@ -52,7 +53,7 @@ class ForwardedMessages(_PeerStruct, tag="Forwarded"):
     replies: list[bytes]
     headers: list[bytes]
     payloads: list[bytes]
-    client: int = 0  # the sender's connection that published them, if one did
+    clients: list[int]  # for each span, the sender's connection that published it, or 0
 
 
 class StallPublisher(_PeerStruct, tag="Stall"):
@@ -71,7 +72,7 @@ class Barrier(_PeerStruct, tag="Ask"):
 
     id: int
     raft_group: str = field(name="group", default="")
-    revision: int | None = None  # as for `LeaderTable.wait_for_revision`
+    revision: int | None = None  # as for `LeaderTable.has_revision`
 
 
 class BarrierAck(_PeerStruct, tag="Done"):

@@ -112,13 +112,17 @@ class HttpMonitor:
         return response
 
     async def _authorize(self, request: web.Request) -> None:
-        authenticator = self._auth.authenticator
+        users = self._auth.users
         cert_names = certificate_names(request.get_extra_info("peercert"))
         presented = _credentials(request.headers.get("Authorization", ""))
-        identity, proved = authenticator.identify(presented, "", cert_names)
+        identity, proved = users.identify(presented, "", cert_names)
         if not isinstance(proved, bool):
             proved = await asyncio.shield(proved)
-        if identity is None or not proved or not authenticator.is_operator(identity):
+        if (
+            identity is None
+            or not proved
+            or not identity.is_operator(users.account(identity.account))
+        ):
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="jetray"'})
         # Another site could point its own name at 127.0.0.1, and read this from a browser.
         host = request.host.rpartition(":")[0].strip("[]") or request.host

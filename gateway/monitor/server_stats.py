@@ -271,7 +271,7 @@ def _detail(info: Fields, options: MonitorOptions) -> Fields:
 
 def _connection(session: Session, listed: int) -> Fields:
     """Describe one client for `connz`, with up to `listed` of its subscriptions."""
-    options, transport = session.options, session.writer.transport
+    options, stream = session.options, session.writer.stream
     subscriptions = session.subscriptions.by_sid.values()
     subjects = [each.subject.decode(errors="replace") for each in islice(subscriptions, listed)]
     if_set = {
@@ -285,9 +285,9 @@ def _connection(session: Session, listed: int) -> Fields:
         "cid": session.id,
         "kind": "Client",
         "type": "nats",
-        "ip": session.writer.ip,
-        "port": (transport.get_extra_info("peername") or ("", 0))[1],
-        "pending_bytes": 0 if transport.is_closing() else transport.get_write_buffer_size(),
+        "ip": stream.ip,
+        "port": stream.port,
+        "pending_bytes": stream.pending_bytes(),
         "in_msgs": session.in_msgs,
         "in_bytes": session.in_bytes,
         "out_msgs": session.out_msgs,

@@ -69,7 +69,7 @@ class RemoteSources:
                 except TimeoutError:
                     return
                 latest.unread.clear()
-                remotes = self._auth.authenticator.account(origin.account).remotes
+                remotes = self._auth.users.account(origin.account).remotes
                 await session.handle(latest.request, remotes.get(origin.remote))
         finally:
             del self._requests[key]

@@ -1,7 +1,7 @@
-"""Back-pressure: how much has gone to one leader or gateway and is not yet acknowledged.
+"""Back-pressure: how much has been taken for one leader or gateway and is not yet acknowledged.
 
 A window is in `FlowWindows.full` exactly while its publishers must wait. Only this module changes
-that set.
+that.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class FlowWindows:
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
-        self.full: set[FlowWindow] = set()  # nearly always empty, so routing checks nothing else
+        self.full: dict[FlowWindow, None] = {}  # nearly always empty, so routing checks no more
 
 
 class FlowWindow:
@@ -40,7 +40,7 @@ class FlowWindow:
         if (self._sent - self._probed) * PROBES_PER_WINDOW >= self._size_bytes:
             self.send_probe()
         if self._sent - self._acked >= self._size_bytes:
-            self._full.add(self)
+            self._full[self] = None
 
     def send_probe(self) -> None:
         self._probed = self._sent
@@ -53,7 +53,7 @@ class FlowWindow:
         if self._acked < mark <= self._sent:
             self._acked, self._stalled_ticks = mark, 0
         if self._sent - self._acked < self._size_bytes:
-            self._full.discard(self)
+            self._full.pop(self, None)
             waiters, self.waiters = self.waiters, []
             for resume in waiters:
                 resume()

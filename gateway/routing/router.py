@@ -1,12 +1,14 @@
-"""Matches a batch against a sublist, and gives each sink all of its messages in one call.
+"""Matches a batch against a sublist, and gives each sink its messages.
 
-A pass does a bounded amount of work. The caller goes on from where `match` stopped.
+`route_directly` takes the messages that have one subscriber, and a `RoutingPass` takes any. Each
+does a bounded amount of work, adds it to the batch's `cost`, and returns where it stopped.
 """
 
 from operator import attrgetter
-from random import random
+from random import Random
+from typing import Final
 
-from jetray.gateway.limits import TURN_DELIVERIES
+from jetray.gateway.limits import CALL_COST, RUN_COST, TURN_DELIVERIES
 from jetray.gateway.routing import sinks
 from jetray.gateway.routing.flow_window import FlowWindow
 from jetray.gateway.routing.sinks import API, RoutedBatch, Sink, Subscriber
@@ -15,33 +17,94 @@ from jetray.protocol.framing import Span
 from jetray.protocol.subjects import end_of_run
 
 # The kinds of sink that a message may reach, by where it comes from.
-FORWARDED = sinks.CLIENT  # from another gateway
-DELIVERED = FORWARDED | sinks.PEER  # from a consumer
-REPLIED = DELIVERED | sinks.STREAM | sinks.ACKS  # from a stream, or the API
-PUBLISHED = REPLIED | sinks.PULLS | API  # from a client
+FORWARDED: Final = sinks.CLIENT  # from another gateway
+DELIVERED: Final = FORWARDED | sinks.PEER  # from a consumer
+REPLIED: Final = DELIVERED | sinks.STREAM | sinks.ACKS  # from a stream, or the API
+PUBLISHED: Final = REPLIED | sinks.PULLS | sinks.GETS | API  # from a client
 
-PULL_PREFIX = b"$JS.API.CONSUMER.MSG.NEXT."
-CALL_PREFIXES = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.", b"$SYS.REQ.")
-NOT_CALL_PREFIXES = (PULL_PREFIX, b"$JETRAY.EVENT.")
+PULL_PREFIX: Final = b"$JS.API.CONSUMER.MSG.NEXT."
+GET_PREFIX: Final = b"$JS.API.DIRECT.GET."
+CALL_PREFIXES: Final = (b"$JS.API.", b"$JETRAY.", b"$JS.SNAPSHOT.", b"$SYS.REQ.")
+NOT_CALL_PREFIXES: Final = (PULL_PREFIX, GET_PREFIX, b"$JETRAY.EVENT.")
 
-_RUN_COST = 8  # of matching one run, in copies for a plain subscriber
-_kind = attrgetter("kind")
+_kind: Final = attrgetter("kind")
 _Nodes = list[SublistNode]
 _Members = list[Subscriber]
-_Windows = set[FlowWindow] | None
+_Windows = dict[FlowWindow, None] | None
+
+
+def route_directly(
+    routed: RoutedBatch,
+    reach: int,
+    random: Random,
+    no_echo: Sink | None,
+    sublist: Sublist,
+    at: int,
+    end: int,
+    only: bytes | None,
+    full: _Windows,
+) -> int:
+    """Deliver runs from `at` on while each has one ordinary subscriber, and return where that ends.
+
+    Publishes to streams, acks, pulls, gets, requests and replies are such runs. This spares them a
+    `RoutingPass`, which has the same arguments, and its table of spans by sink.
+    """
+    keys = routed.keys
+    while at < end and routed.cost < TURN_DELIVERIES:
+        key = keys[at]
+        nodes, prefix, tokens = sublist.match(key)
+        sole: Subscriber | None = None
+        grouped = False
+        for node in nodes:
+            if node.queues and only != b"":
+                grouped = True
+            if not only:
+                for each in node.plain:
+                    if not each.kind & reach:
+                        continue
+                    if each.kind == API and key.startswith(NOT_CALL_PREFIXES):
+                        continue
+                    if sole is not None:
+                        return at
+                    sole = each
+        stop = at + 1
+        if grouped:
+            if sole is not None or (
+                stop < end and end_of_run(keys, stop, stop + 1, prefix, tokens) > stop
+            ):
+                return at
+            sole = _member_of_sole_group(nodes, only, random)
+        if (
+            sole is None
+            or not sole.kind & reach & ~API
+            or sole.max_messages
+            or sole.denied_nodes is not None
+            or sole.sink is no_echo
+            or (full and _first_full(nodes, full) is not None)
+        ):
+            return at
+        if stop < end:
+            furthest = min(end, stop + (TURN_DELIVERIES - routed.cost) // sole.cost)
+            stop = end_of_run(keys, stop, furthest, prefix, tokens)
+        routed.cost += (stop - at) * sole.cost + RUN_COST
+        sole.delivered += stop - at
+        sole.sink.deliver(routed, [(at, stop, sole.sid)])
+        at = stop
+    return at
 
 
 class RoutingPass:
     """Routes one batch, or as much of it as fits in a loop turn: `match`, and then `deliver`."""
 
-    __slots__ = ("_budget", "_no_echo", "_reach", "_routed", "_spans", "blocked_by", "unmatched")
-
-    def __init__(self, routed: RoutedBatch, reach: int, no_echo: Sink | None = None) -> None:
+    def __init__(
+        self, routed: RoutedBatch, reach: int, random: Random, no_echo: Sink | None = None
+    ) -> None:
         """`reach` is the kinds of sink to serve. `no_echo` is a sink to skip, for `echo: false`."""
         self.unmatched: list[range] = []  # messages that no subscriber got
         self.blocked_by: FlowWindow | None = None
         self._routed = routed
         self._reach = reach
+        self._random = random
         self._no_echo = no_echo
         self._budget = TURN_DELIVERIES
         self._spans: dict[Sink, list[Span]] = {}
@@ -65,11 +128,15 @@ class RoutingPass:
             cost = 0
             for node in nodes:
                 cost += node.cost
+            if cost > CALL_COST and keys[at].startswith(NOT_CALL_PREFIXES):
+                cost -= CALL_COST
             stop = at + 1
             if stop < end:
                 furthest = min(end, stop + self._budget // (cost or 1))
                 stop = end_of_run(keys, stop, furthest, prefix, tokens)
-            self._budget -= (stop - at) * cost + _RUN_COST
+            cost = (stop - at) * cost + RUN_COST
+            self._budget -= cost
+            self._routed.cost += cost
 
             # `served` is the end of the messages of this run that reach any subscriber.
             served, grouped = at, False
@@ -119,7 +186,7 @@ class RoutingPass:
         """Give each message to a random queue member. Returns where the members ran out."""
         members_left = members
         while at < stop and members_left:
-            member = members_left[int(random() * len(members_left))]
+            member = members_left[int(self._random.random() * len(members_left))]
             if not self._is_eligible(member, nodes):
                 members_left = [each for each in members_left if self._is_eligible(each, nodes)]
                 continue
@@ -139,6 +206,12 @@ class RoutingPass:
         )
 
 
+def _member_of_sole_group(nodes: _Nodes, only: bytes | None, random: Random) -> Subscriber | None:
+    """Return a random member of the one queue group to serve, or None unless there is just one."""
+    groups = _queue_groups(nodes, only)
+    return groups[0][int(random.random() * len(groups[0]))] if len(groups) == 1 else None
+
+
 def _queue_groups(nodes: _Nodes, only: bytes | None) -> list[_Members]:
     """Return the members of each queue group. One name is one group, whatever the filters."""
     groups: dict[bytes, _Members] = {}
@@ -149,7 +222,7 @@ def _queue_groups(nodes: _Nodes, only: bytes | None) -> list[_Members]:
     return list(groups.values())
 
 
-def _first_full(nodes: _Nodes, full: set[FlowWindow]) -> FlowWindow | None:
+def _first_full(nodes: _Nodes, full: dict[FlowWindow, None]) -> FlowWindow | None:
     for node in nodes:
         for subscribers in (node.plain, *node.queues.values()):
             for subscriber in subscribers:

@@ -1,19 +1,26 @@
 """The two ends of routing: where a batch comes from, and the sinks that its messages go to.
 
-Routing knows clients, leaders, other gateways and the API only through the protocols here.
+Routing knows clients, leaders, other gateways and the API only as the origins and sinks here.
 """
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Final, Protocol
 
-from msgspec import Struct
-
+from jetray.gateway.limits import CALL_COST, GET_COST, PULL_COST
 from jetray.gateway.routing.flow_window import FlowWindow
-from jetray.protocol.framing import MessageBatch, Span
+from jetray.protocol.framing import Codec, MessageBatch, Span
 
 # The kinds of sink, as bits. Within one read they are served in this order, so a pull sees the
 # acks before it, and an API call sees all that came before it.
-STREAM, ACKS, PULLS, CLIENT, PEER, API = 1, 2, 4, 8, 16, 32
+STREAM: Final = 1
+ACKS: Final = 2
+PULLS: Final = 4
+CLIENT: Final = 8
+PEER: Final = 16
+GETS: Final = 32
+API: Final = 64
+
+_COSTS: Final = {PULLS: PULL_COST, GETS: GET_COST, API: CALL_COST}
 
 
 class Stallable(Protocol):
@@ -25,6 +32,9 @@ class Stallable(Protocol):
 
 class OriginSubscriptions(Protocol):
     """The subscriptions of the client that published a batch."""
+
+    @property
+    def has_unadvertised(self) -> bool: ...
 
     def advertise(self) -> None:
         """Make all of them known to the other gateways, so that any reply finds its inbox."""
@@ -44,37 +54,54 @@ class Origin(Protocol):
     def subscriptions(self) -> OriginSubscriptions: ...
 
 
-class RoutedBatch(Struct, gc=False):
+class RemoteOrigins(Protocol):
+    """The clients of another gateway that published a batch."""
+
+    def publisher_of(self, position: int) -> Stallable | None:
+        """Return the client that published one of the messages, if a client did."""
+
+
+class RoutedBatch:
     """A batch on its way through the gateway."""
 
-    account: str
-    batch: MessageBatch
-    keys: list[bytes]  # what it is routed by: the list `batch.subjects`, or a delivery's inboxes
-    origin: Origin | None = None
-    remote_origin: Stallable | None = None  # if a client of another gateway published it
+    def __init__(
+        self,
+        account: str,
+        batch: MessageBatch,
+        keys: list[bytes],
+        origin: Origin | None = None,
+        remote_origins: RemoteOrigins | None = None,
+    ) -> None:
+        self.account = account
+        self.batch = batch
+        self.keys = keys  # what it is routed by: the list `batch.subjects`, or a delivery's inboxes
+        self.origin = origin
+        self.remote_origins = remote_origins
+        self.cost = 0  # of routing it in this loop turn, in copies for a plain subscriber
+        # The spans that were last encoded for a client, by which codec, and the result.
+        self.encoded: tuple[list[Span], Codec, bytes | bytearray] | None = None
 
 
-class Sink(Protocol):
+class Sink:
     """Where messages leave routing: a client, a leader, another gateway, or the API."""
 
-    kind: int
-
-    @property
-    def window(self) -> FlowWindow | None:
-        """The window that publishers wait for while it is full, if the sink has one."""
+    def __init__(self, kind: int, window: FlowWindow | None = None) -> None:
+        self.kind = kind
+        self.window = window  # publishers wait while it is full
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        """Send on the messages in the spans.
+        """Send on the messages in the spans, and leave the spans as they are.
 
         Spans come in the order of their runs, but those of one run may overlap.
         """
+        raise NotImplementedError
 
 
 class Subscriber:
     """One subject filter, and the sink that gets its messages."""
 
     __slots__ = (
-        *("delivered", "denied_nodes", "id", "kind", "max_messages", "pull_consumers"),
+        *("cost", "delivered", "denied_nodes", "id", "kind", "max_messages", "pull_consumers"),
         *("queue", "sid", "sink", "subject"),
     )
 
@@ -83,6 +110,7 @@ class Subscriber:
     ) -> None:
         self.sink = sink
         self.kind = sink.kind  # 0 once it has ended, while it may still be in the sublist
+        self.cost = _COSTS.get(sink.kind, 1)  # of one message, in copies for a client
         self.subject = subject
         self.queue = queue
         self.sid = sid
@@ -102,13 +130,6 @@ class Subscriber:
         raise NotImplementedError
 
 
-class _NullSink:
-    kind, window = 0, None
-
-    def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
-        raise AssertionError("a message was routed to the null sink")
-
-
 class Boundary(Subscriber):
     """A filter that receives nothing, and only ends runs.
 
@@ -118,5 +139,5 @@ class Boundary(Subscriber):
     __slots__ = ("flags",)
 
     def __init__(self, subject: bytes, flags: int = 0) -> None:
-        super().__init__(_NullSink(), subject)
+        super().__init__(Sink(0), subject)
         self.flags = flags

@@ -73,13 +73,6 @@ def select(batch: MessageBatch, parts: list[slice]) -> MessageBatch:
     )
 
 
-def concatenate(batches: list[MessageBatch]) -> MessageBatch:
-    if len(batches) == 1:
-        return batches[0]
-    whole = MessageBatch([], [], [], [])
-    for batch in batches:
-        whole.subjects += batch.subjects
-        whole.replies += batch.replies
-        whole.headers += batch.headers
-        whole.payloads += batch.payloads
-    return whole
+def disjoint(spans: list[Span]) -> list[Span]:
+    """Return spans without sids that cover each of the same messages once, in order."""
+    return [(part.start, part.stop, b"") for part in merge_spans(spans)[0]]

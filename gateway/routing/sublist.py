@@ -6,12 +6,8 @@ such subjects at a time. That makes subjects that never repeat, such as inboxes 
 without a cache. Cython compiles this module, with the C types in `sublist.pxd`.
 """
 
-from jetray.gateway.limits import CACHED_SUBJECTS
-from jetray.gateway.routing.sinks import API, PULLS, Subscriber
-
-# What one message costs to deliver, in copies for a plain subscriber.
-_COST = {PULLS: 16, API: 512}
-_QUEUE_COST = 8
+from jetray.gateway.limits import CACHED_SUBJECTS, QUEUE_COST
+from jetray.gateway.routing.sinks import Subscriber
 
 
 class SublistNode:
@@ -73,12 +69,12 @@ class Sublist:
         self.cache.pop(subject, None)
         if not queue:
             node.plain[subscriber] = None
-            node.cost += _COST.get(subscriber.kind, 1)
+            node.cost += subscriber.cost
         elif queue in node.queues:
             node.queues[queue].append(subscriber)
         else:
             node.queues[queue] = [subscriber]
-            node.cost += _QUEUE_COST
+            node.cost += QUEUE_COST
         return node
 
     def remove(self, subscriber: Subscriber) -> None:
@@ -91,12 +87,12 @@ class Sublist:
             node = child
         if not queue:
             del node.plain[subscriber]
-            node.cost -= _COST.get(subscriber.kind, 1)
+            node.cost -= subscriber.cost
         else:
             node.queues[queue].remove(subscriber)
             if not node.queues[queue]:
                 del node.queues[queue]
-                node.cost -= _QUEUE_COST
+                node.cost -= QUEUE_COST
         while parents and node._is_empty():
             node = parents.pop()
             node._set_child(tokens.pop(), None)

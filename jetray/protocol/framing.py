@@ -4,6 +4,8 @@ How a client's bytes are cut into reads changes nothing but how its publishes ar
 """
 
 import re
+from functools import lru_cache
+from typing import Final
 
 from msgspec import Struct
 
@@ -79,6 +81,8 @@ class ProtocolError(Exception):
     """A violation that ends the connection. Its text is sent in `-ERR`."""
 
 
+_P: Final = ord("P")
+_H: Final = ord("H")
 _VERB = re.compile(
     rb"(H?PUB|SUB|UNSUB|-ERR)[ \t]+|(CONNECT|INFO|PING|PONG|\+OK)[ \t]*", re.IGNORECASE
 )
@@ -94,12 +98,41 @@ _INBOX_CHANGE = re.compile(rb"SUB (%b)  ?(\d++)\r\n|UNSUB (\d++) ?\r\n" % _INBOX
 is_inbox = re.compile(_INBOX).fullmatch
 
 
-class Parser:
-    """Parses one client's bytes: `feed` each read, and then call `next` until it gives None."""
+class Codec:
+    """Turns one connection's bytes into operations, and the messages for it into bytes.
 
-    def __init__(self, max_control_line: int, max_payload: int) -> None:
+    `feed` it each read, and then call `next` while it `has_input` and gives an operation.
+    """
+
+    def __init__(self) -> None:
         self.logged_in = False  # until then, only `CONNECT` is accepted
         self.with_headers = False
+        self.has_input = False  # `next` may have something to give
+
+    def feed(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def next(self) -> Operation | None:
+        """Return the next operation, or None until more is fed. Raises `ProtocolError`."""
+        raise NotImplementedError
+
+    def read_inbox_changes(self, batch: MessageBatch, most: int) -> list[InboxChange]:
+        """Parse up to `most` inbox SUBs and plain UNSUBs, adding their publishes to `batch`."""
+        return []
+
+    def encode(self, batch: MessageBatch, spans: list[Span]) -> bytes | bytearray:
+        """Return the frames of the messages in the spans.
+
+        Codecs of one class that agree on `with_headers` must give the same bytes.
+        """
+        raise NotImplementedError
+
+
+class ClientCodec(Codec):
+    """The codec of the NATS client protocol."""
+
+    def __init__(self, max_control_line: int, max_payload: int) -> None:
+        super().__init__()
         self._max_line = max_control_line
         self._max_payload = max_payload
         self._data = b""
@@ -113,48 +146,54 @@ class Parser:
             if len(self._partial) >= self._wanted:
                 self._data, self._wanted = bytes(self._partial), 0
                 self._partial.clear()
-        else:
+        elif self.has_input:
             self._data, self._at = self._data[self._at :] + data, 0
+        else:
+            self._data = data
+        self.has_input = bool(self._data)
 
     def next(self) -> Operation | None:
-        """Return the next operation, or None until more is fed.
-
-        Consecutive ordinary publishes come as one `MessageBatch`.
-        """
+        """Return the next operation. Consecutive ordinary publishes come as one `MessageBatch`."""
         data, at = self._data, self._at
         if not data:
             return None
-        if not self.logged_in and data[at] not in b"Cc":
+        first = data[at]
+        if not self.logged_in and first not in b"Cc":
             raise ProtocolError(UNAUTHORIZED)
-        batch = self._parse_batch(data, at) if data[at] in b"PH" else None
-        operation = batch or self._parse_one(data, at)
+        operation: Operation | None = None
+        if first in (_P, _H):
+            columns: Columns = [], [], [], []
+            self._at = _parse_publishes(
+                data, at, self._max_line, self._max_payload, self.with_headers, columns
+            )
+            if self._at > at:
+                operation = MessageBatch(*columns)
+        if operation is None:
+            operation = self._parse_one(data, at)
         if self._at == len(data):
-            self._data, self._at = b"", 0
+            self._data, self._at, self.has_input = b"", 0, False
         return operation
 
     def read_inbox_changes(self, batch: MessageBatch, most: int) -> list[InboxChange]:
-        """Parse up to `most` inbox SUBs and plain UNSUBs, adding their publishes to `batch`."""
         data, at, match = self._data, self._at, _INBOX_CHANGE.match
+        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
         changes: list[InboxChange] = []
         while (
             (line := match(data, at)) and len(changes) < most and line.end() - at <= self._max_line
         ):
-            subject, sid, ended = line.groups()
+            subject, sid, ended = line.groups(b"")
             change = Unsubscribe(ended, 0) if ended else Subscribe(subject, b"", sid)
             changes.append((len(batch.subjects), change))
-            at = self._extend(batch, data, line.end())
-        self._data, self._at = (data, at) if at < len(data) else (b"", 0)
+            at = _parse_publishes(
+                data, line.end(), self._max_line, self._max_payload, self.with_headers, columns
+            )
+        self.has_input = at < len(data)
+        self._data, self._at = (data, at) if self.has_input else (b"", 0)
         return changes
 
-    def _parse_batch(self, data: bytes, at: int) -> MessageBatch | None:
-        batch = MessageBatch([], [], [], [])
-        self._at = self._extend(batch, data, at)
-        return batch if batch.subjects else None
-
-    def _extend(self, batch: MessageBatch, data: bytes, at: int) -> int:
-        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
-        max_line, max_payload = self._max_line, self._max_payload
-        return _parse_publishes(data, at, max_line, max_payload, self.with_headers, columns)
+    def encode(self, batch: MessageBatch, spans: list[Span]) -> bytes | bytearray:
+        headers = batch.headers if self.with_headers else _no_headers(len(batch.headers))
+        return format_messages(batch.subjects, batch.replies, headers, batch.payloads, spans)
 
     def _parse_one(self, data: bytes, at: int) -> Operation | None:
         verb_match = _VERB.match(data, at)
@@ -203,8 +242,13 @@ class Parser:
     def _wait_for_bytes(self, wanted: int) -> Publish | None:
         """Set an unfinished frame aside, so that it is not parsed again on each read."""
         self._partial += memoryview(self._data)[self._at :]
-        self._data, self._at, self._wanted = b"", 0, wanted
+        self._data, self._at, self._wanted, self.has_input = b"", 0, wanted, False
         return None
+
+
+@lru_cache(maxsize=1)
+def _no_headers(count: int) -> list[bytes]:
+    return [b""] * count
 
 
 def _size(argument: bytes) -> int:
@@ -268,5 +312,11 @@ def join_messages(
     return b"".join(frames)
 
 
+def sum_sizes(one: Column, other: Column, start: int, stop: int) -> int:
+    """Return the total size of two columns' items from `start` to `stop`."""
+    return sum(map(len, one[start:stop] + other[start:stop]))
+
+
+size_of_columns = speedups.walk_sizes if speedups.COMPILED else sum_sizes
 _parse_publishes = speedups.walk_publishes if speedups.COMPILED else match_publishes
 format_messages = speedups.write_messages if speedups.COMPILED else join_messages

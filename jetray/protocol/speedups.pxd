@@ -30,6 +30,9 @@ cpdef Py_ssize_t walk_run(
     list subjects, Py_ssize_t start, Py_ssize_t stop, bytes prefix, Py_ssize_t tokens
 ) except -1
 
+@cython.locals(size=Py_ssize_t, i=Py_ssize_t, first=bytes, second=bytes)
+cpdef Py_ssize_t walk_sizes(list one, list other, Py_ssize_t start, Py_ssize_t stop) except -1
+
 @cython.locals(
     count=Py_ssize_t, room=Py_ssize_t, start=Py_ssize_t, stop=Py_ssize_t, sid=bytes, i=Py_ssize_t,
     subject=bytes, reply=bytes, header=bytes, payload=bytes, frames=bytearray, out=Buffer,

@@ -131,6 +131,17 @@ def walk_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens
     return stop
 
 
+def walk_sizes(one: Column, other: Column, start: int, stop: int) -> int:
+    """Return the total size of two columns' items from `start` to `stop`."""
+    if start < 0 or stop > len(one) or stop > len(other):
+        raise IndexError("the range lies outside the columns")
+    size = 0
+    for i in range(start, stop):
+        first, second = one[i], other[i]
+        size += len(first) + len(second)
+    return size
+
+
 def write_messages(
     subjects: Column, replies: Column, headers: Column, payloads: Column, spans: list[Span]
 ) -> bytearray:

@@ -40,13 +40,6 @@ class ConsumerLocationPage(Struct, frozen=True):
     consumers: list[ConsumerLocation]
 
 
-class LastGets(Struct, array_like=True, gc=False):
-    """The body of `DIRECT.LAST`, in MessagePack: gets of the last message of each subject."""
-
-    subjects: list[bytes]
-    replies: list[bytes]
-
-
 class QueueReplaysRequest(Struct, frozen=True):
     """The body of `GROUP.REPLAY.QUEUE`, from a gateway to a consumer."""
 

@@ -34,9 +34,8 @@ class Gets(_Wire, tag="Gets"):
     body is an error, or None if the gets may be sent again.
     """
 
-    id: int
+    id: int  # negative, so that no `ApiRequest` has the same
     subjects: list[bytes]
-    replies: list[bytes]
 
 
 class Acks(_Wire, tag="Acks"):

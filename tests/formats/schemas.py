@@ -70,7 +70,6 @@ BETWEEN_ACTORS = {
     "consumer to stream": "wire.consumer_feed:ToStream",
     "stream to consumer": "wire.consumer_feed:ToConsumer",
     "source and origin": "wire.sources:SourceWire",
-    "direct gets": "wire.api_bodies:LastGets",
     "end of a restore": "wire.restore:RestoreEnd",
     "dead letter replay": (
         "wire.api_bodies:QueueReplaysRequest,QueueReplaysResponse,RepublishRequest"

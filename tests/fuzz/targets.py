@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from cramjam import snappy
 from msgspec import msgpack
+from msgspec.structs import asdict
 
 from jetray.backup.edit.obfuscation import Obfuscator
 from jetray.backup.format.archive import (
@@ -21,18 +22,15 @@ from jetray.backup.format.compression import BadBackup, compress, padding
 from jetray.backup.format.loops import expand_s2
 from jetray.config import config_file
 from jetray.consumer.delivery.pull_request import parse_pull_request
-from jetray.gateway.gateway import Gateway
-from jetray.gateway.settings import GatewaySettings
 from jetray.link import connection as link
 from jetray.link import handshake
 from jetray.link import limits as link_limits
-from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol import framing, headers, speedups
 from jetray.protocol.api import consumer_api, stream_api
 from jetray.protocol.api.errors import ApiError
 from jetray.wire.envelope import Address, Channel, Envelope
 from tests.backup.samples import archive, rows_of
-from tests.gateway.rig import RecordingApi
+from tests.gateway.rig import Rig
 from tests.protocol.test_framing import no_fast_path, parse
 
 ADDRESS = Address("n1", "gateway")
@@ -92,28 +90,21 @@ def _auth_config():
 @in_loop
 async def client(data):
     """A guest with limited permissions gets nothing past them, and leaves nothing behind."""
-    gateway = Gateway(
-        ADDRESS,
-        None,
-        GatewaySettings(name="n1", auth=_auth_config()),
-        Catalog(),
-        RecordingApi,
-        lambda: None,
-    )
-    (other, to_other), (guest, to_guest) = [
-        (gateway.new_connection(), RecordingTransport()) for _ in range(2)
-    ]
-    other.connection_made(to_other), guest.connection_made(to_guest)
-    other.data_received(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
-    other.data_received(b"SUB a.shut 1\r\nSUB b 2\r\n")
-    guest.data_received(data)
-    while guest.reading.pauses:
-        await asyncio.sleep(0)
+    async with Rig(config=asdict(_auth_config()), listening=False) as rig:
+        await _try_as_guest(rig, data)
+
+
+async def _try_as_guest(rig, data):
+    (gateway,), to_other, to_guest = rig.running, rig.in_memory(), rig.in_memory()
+    other, guest = to_other.connection, to_guest.connection
+    await to_other.send(b'CONNECT {"auth_token":"the-token-that-no-input-holds"}\r\n')
+    await to_other.send(b"SUB a.shut 1\r\nSUB b 2\r\n")
+    await to_guest.send(data)
     assert b"MSG " not in to_other.written
     before = to_guest.written
-    other.data_received(b"PUB a.secret 0\r\n\r\n")
+    await to_other.send(b"PUB a.secret 0\r\n\r\n")
     assert to_guest.written == before
-    other.connection_lost(None), guest.connection_lost(None)
+    other.on_closed(), guest.on_closed()
     while gateway.status().subscriptions:
         await asyncio.sleep(0)
     assert b"a" not in other.session.subscriptions.sublist.root.literals

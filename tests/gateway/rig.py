@@ -1,13 +1,21 @@
-"""Real gateways on real sockets, joined by an in-memory transport. The test plays the replicas."""
+"""Real gateways, joined by an in-memory transport. The test plays the replicas.
+
+Clients come through real sockets, or in memory.
+"""
 
 import asyncio
+import socket
+import time
 from contextlib import AsyncExitStack
+from random import Random
 
 from msgspec import msgpack
 
 from jetray.gateway.auth.config import AuthConfig
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.limits import Limits
+from jetray.gateway.listener import TcpListener
+from jetray.gateway.runtime import Runtime
 from jetray.gateway.settings import GatewaySettings
 from jetray.meta.catalog.catalog import Catalog
 from jetray.wire.envelope import Address, Channel, Envelope
@@ -33,6 +41,60 @@ class RecordingApi:
 
     def deliver(self, envelope):
         self.envelopes.append(envelope)
+
+
+class StoppableClock:
+    """A `Scheduler` on the running loop. Its time stands at `now_s`, once a test has set that."""
+
+    def __init__(self):
+        self.now_s = None
+        self._loop = asyncio.get_running_loop()
+        self.call_soon, self.call_later = self._loop.call_soon, self._loop.call_later
+
+    def time(self):
+        return self._loop.time() if self.now_s is None else self.now_s
+
+
+class MemoryStream:
+    """A client's `ByteStream` with no socket. Making one is all that a listener has to do."""
+
+    ip, port, tls = "memory", 0, None
+
+    def __init__(self, gateway, codec=None):
+        self.writes = []
+        self.paused = self.ended = False
+        self.connection = gateway.accept(self, codec)
+
+    @property
+    def written(self):
+        return b"".join(self.writes)
+
+    async def send(self, data):
+        """Give the gateway one read, and wait until it reads again and has written."""
+        self.connection.on_data(data)
+        while self.connection.reading.pauses:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+
+    def write(self, data):
+        self.writes.append(bytes(data))
+        return 0
+
+    def pending_bytes(self):
+        return 0
+
+    def pause_reading(self):
+        self.paused = True
+
+    def resume_reading(self):
+        self.paused = False
+
+    def shut_down(self):
+        self.ended = True
+
+    def abort(self):
+        self.ended = True
+        asyncio.get_running_loop().call_soon(self.connection.on_closed)
 
 
 class FakeReplica:
@@ -75,14 +137,16 @@ class FakeReplica:
 class Rig(Server):
     """It is also the `Transport` of all its gateways."""
 
-    def __init__(self, nodes=1, token="", config=None, **limits):
+    def __init__(self, nodes=1, token="", config=None, listening=True, seams=(), **limits):
+        """`seams` are an authenticator and an account resolver, in place of the config's."""
         super().__init__(self, is_jetray=True)
         self.addresses = []
         self.running = []
+        self.listeners = []
         self.apis = []
         self.unlisted = set()
-        self._nodes = nodes
-        self._admission = AuthConfig(token, **(config or {}))
+        self._nodes, self._listening, self._seams = nodes, listening, seams
+        self._admission = AuthConfig(**{"token": token, **(config or {})})
         self._limits = Limits(**limits)
         self._replicas = {}
         self._cut = set()
@@ -91,9 +155,10 @@ class Rig(Server):
 
     @property
     def ports(self):
-        return [gateway.port for gateway in self.running]
+        return [listener.port for listener in self.listeners]
 
     async def __aenter__(self):
+        self.clock = StoppableClock()
         for _ in range(self._nodes):
             await self.add()
         await self.meshed()
@@ -105,19 +170,40 @@ class Rig(Server):
 
     async def add(self):
         address = Address(f"n{len(self.running)}", "gateway")
-        settings = GatewaySettings(
-            name=address.node, port=0, auth=self._admission, limits=self._limits
-        )
-        gateway = Gateway(address, self, settings, Catalog(), self._api, self.schedule_flush)
+        settings = GatewaySettings(name=address.node, auth=self._admission, limits=self._limits)
+        runtime = Runtime(self.clock, Random(len(self.running)), time.time_ns)
+        gateway = Gateway(address, self, runtime, settings, Catalog(), self._api, *self._seams)
         self._stack.push_async_callback(gateway.close)
-        await gateway.start()
+        if self._listening:
+            sock = socket.create_server(("127.0.0.1", 0))
+            self.listeners.append(TcpListener(sock, gateway.auth, gateway.accept))
+            self._stack.callback(self.listeners[-1].close)
+            await self.listeners[-1].listen()
+        gateway.start(self.ports[-1] if self._listening else 4222)
         self.addresses.append(address)
         self.running.append(gateway)
         self.directory_changed()
 
     async def reload(self, **config):
         for gateway in self.running:
-            await gateway.reload(AuthConfig(**config))
+            gateway.auth.configure(AuthConfig(**config))
+        for listener in self.listeners:
+            await listener.listen()
+
+    async def lame_duck(self, node, grace_s, spread_s):
+        self.listeners[node].close()
+        await self.running[node].lame_duck(grace_s, spread_s)
+
+    def in_memory(self, node=0, codec=None):
+        return MemoryStream(self.running[node], codec)
+
+    async def logged_in(self, node=0, then=b""):
+        """A client in memory that has logged in and sent `then`, with nothing written to it yet."""
+        client = self.in_memory(node)
+        options = b'{"verbose":false,"headers":true,"no_responders":true}'
+        await client.send(b"CONNECT %b\r\n%bPING\r\n" % (options, then))
+        client.writes.clear()
+        return client
 
     async def meshed(self):
         others = len(self.running) - 1

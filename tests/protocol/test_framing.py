@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from jetray.protocol import framing, speedups, subjects
 from jetray.protocol.framing import (
+    ClientCodec,
     MessageBatch,
-    Parser,
     ProtocolError,
     Publish,
     Subscribe,
@@ -63,7 +63,7 @@ def traffic(draw):
 
 def parse(reads, fast_path=None, with_headers=True):
     """Every operation, with batches taken apart, and last the error if there is one."""
-    parser, found = Parser(MAX_LINE, MAX_PAYLOAD), []
+    parser, found = ClientCodec(MAX_LINE, MAX_PAYLOAD), []
     parser.logged_in, parser.with_headers = True, with_headers
     with patch.object(framing, "_parse_publishes", fast_path or framing._parse_publishes):
         try:
@@ -138,7 +138,7 @@ def test_both_fast_paths_take_the_same_publishes_and_none_that_needs_a_check(wal
 
 
 def test_ordinary_publishes_come_as_one_batch():
-    parser = Parser(MAX_LINE, MAX_PAYLOAD)
+    parser = ClientCodec(MAX_LINE, MAX_PAYLOAD)
     parser.logged_in = parser.with_headers = True
     parser.feed(b"PUB a 1\r\nx\r\nHPUB $JS.b 7 1 2\r\nhy\r\nPUB a r 0\r\n\r\n")
     expected = [b"a", b"$JS.b", b"a"], [b"", b"7", b"r"], [b"", b"h", b""], [b"x", b"y", b""]
@@ -168,7 +168,19 @@ def test_runs_of_subjects_end_where_a_scan_says(walker, column, prefix, tokens):
 
 
 @walkers
+@given(st.lists(st.tuples(bodies, bodies), max_size=4))
+def test_sizes_are_what_a_sum_says(walker, rows):
+    one, other = [row[0] for row in rows], [row[1] for row in rows]
+    for stop in range(len(rows) + 1):
+        for start in range(stop + 1):
+            expected = framing.sum_sizes(one, other, start, stop)
+            assert walker.walk_sizes(one, other, start, stop) == expected
+
+
+@walkers
 def test_a_range_outside_the_columns_is_refused(walker):
+    with pytest.raises(IndexError):
+        walker.walk_sizes([b"a"], [], 0, 1)
     with pytest.raises(IndexError):
         walker.write_messages([b"a"], [b""], [b""], [], [(0, 1, b"1")])
     with pytest.raises(IndexError):

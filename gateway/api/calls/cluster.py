@@ -207,5 +207,5 @@ async def _await_successor(
         def has_successor() -> bool:
             return (new := table.get(old.raft_group)) is not None and new.term > old.term
 
-        await table.wait_until(has_successor, LEADER_TRANSFER_S, old.raft_group)
+        await api.leaders.wait_until(old.raft_group, has_successor, LEADER_TRANSFER_S)
     return fields

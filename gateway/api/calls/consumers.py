@@ -30,7 +30,7 @@ def _create(api: ApiContext, call: Query) -> Awaitable[Fields]:
         return await api.leaders.consumer(_info_query(call, location.name), Fields)
 
     async def create_once_meta_leads() -> ConsumerLocation:
-        if not await api.leader_table.wait_for_revision(META_GROUP, 0, LEADER_WAIT_S):
+        if not await api.leaders.wait_for_revision(META_GROUP, 0, LEADER_WAIT_S):
             raise errors.CLUSTER_UNAVAILABLE()
         return await api.leaders.stream(call, ConsumerLocation)
 

@@ -86,10 +86,10 @@ async def names(api: ApiContext, call: ClientCall) -> Fields:
         page["streams"] = None
     if headers.lookup(call.header, LIST_ACCOUNTS.encode()):
         page["jetray_account"] = call.account
-        caller, authenticator = api.clients.session(call.client), api.auth.authenticator
-        if caller and authenticator.is_operator(caller.identity):
+        caller = api.clients.session(call.client)
+        if caller and api.is_operator(caller.identity):
             counts = (await api.leaders.meta(Query(CatalogQueries.accounts), Fields))["accounts"]
-            configured = [DEFAULT_ACCOUNT, *authenticator.account_names]
+            configured = [DEFAULT_ACCOUNT, *api.auth.users.account_names]
             page["jetray_accounts"] = dict.fromkeys(configured, 0) | counts
     return page
 

@@ -7,23 +7,17 @@ traffic behind it. A read-only call runs beside that traffic, once the leadershi
 from collections.abc import Generator
 from functools import partial
 
-from msgspec import msgpack
-
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
-from jetray.protocol.headers import no_responders
-from jetray.stream.api import gets
 from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
 from jetray.stream.api.direct_gets import DirectGets
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job
-from jetray.wire.api_bodies import LastGets
 from jetray.wire.api_call import (
     UNKNOWN_CALL,
     ApiCall,
-    Permission,
     Result,
     Retry,
     bound_calls,
@@ -31,7 +25,7 @@ from jetray.wire.api_call import (
 )
 from jetray.wire.api_effects import reads_stream
 from jetray.wire.envelope import Address
-from jetray.wire.gateway import ApiRequest, ApiResponse, Gets, Replies
+from jetray.wire.gateway import ApiRequest, ApiResponse, Gets
 
 _REGISTRY_ACTIONS = {call.action for call in declared_in(RegistryRequests)}
 
@@ -58,8 +52,6 @@ class StreamRequests:
     def handle(self, gateway: Address, request: Gets | ApiRequest) -> Job:
         if isinstance(request, Gets) or request.action == self.direct_get.action:
             self.direct_get.handler(self, gateway, request)
-        elif request.action == self.last_gets.action:
-            self._read(self.last_gets.handler(self, request, gateway), gateway, request)
         elif request.action in _REGISTRY_ACTIONS:
             self._consumers.handle(gateway, request)
         elif (call := self._calls.get(request.action, UNKNOWN_CALL)).retry is Retry.READ_ONLY:
@@ -91,25 +83,6 @@ class StreamRequests:
             partial(direct.decline, gateway, request),
         )
         self._replica.read_index(serve, decline)
-
-    @ApiCall("DIRECT.LAST", Permission.INTERNAL, Retry.READ_ONLY)
-    def last_gets(self, request: ApiRequest, gateway: Address) -> Job:
-        """Publish the last message of each subject, for the gets that a gateway has batched."""
-        batch = msgpack.decode(request.body, type=LastGets)
-
-        def send(headers: list[bytes], payloads: list[bytes]) -> None:
-            to, batch.replies = batch.replies[: len(headers)], batch.replies[len(headers) :]
-            self._replica.send_to_gateway(gateway, Replies(request.account, to, payloads, headers))
-
-        if self._contents.config.allow_direct:
-            yield from gets.last_gets(self._contents, batch.subjects, send)
-        else:
-            prefix = f"{self.direct_get.prefix}{request.names[0]}.".encode()
-            send(
-                [no_responders(prefix + each) for each in batch.subjects],
-                [b""] * len(batch.subjects),
-            )
-        self.respond(gateway, request, b"")
 
     def _read(self, job: Job, gateway: Address, request: ApiRequest) -> None:
         """Start a job in the background, once the leadership is confirmed."""

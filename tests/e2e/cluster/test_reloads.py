@@ -83,12 +83,12 @@ async def test_a_node_without_the_new_certificate_revokes_and_is_shown_as_behind
     async with running(tmp_path, BEFORE, nodes=2) as (cluster, server):
         await cluster.kill(1, "node")
         (gateway,) = cluster.actors(1, "gateway")
-        working = gateway.gateway.reload
+        working = gateway.gateway.auth.configure
 
-        async def reload_without_the_key(auth):  # nodes in one process share their files
-            await working(replace(auth, tls=replace(auth.tls, key_file="missing.key")))
+        def reload_without_the_key(auth):  # nodes in one process share their files
+            working(replace(auth, tls=replace(auth.tls, key_file="missing.key")))
 
-        gateway.gateway.reload = reload_without_the_key
+        gateway.gateway.auth.configure = reload_without_the_key
         await reload_with(tmp_path, AFTER + tls)
         await eventually(lambda: is_revoked(server, 1))
         await cluster.start(1)
@@ -97,7 +97,7 @@ async def test_a_node_without_the_new_certificate_revokes_and_is_shown_as_behind
         assert await behind(cluster) == ["n2"]
         assert shown.count("up, has not applied the last reload") == 1
 
-        gateway.gateway.reload = working
+        gateway.gateway.auth.configure = working
         assert (await reload_with(tmp_path, AFTER + tls)).exit_code == 0
 
         async def caught_up():

@@ -1,7 +1,6 @@
 """How the gateway admits API calls, and what `ApiContext` and `ReplicaClient` do for handlers."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -90,9 +89,9 @@ async def test_a_flood_of_calls_waits_in_its_own_socket(rig):
     assert len(api.calls) == count
 
 
-async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig, monkeypatch):
-    clock = SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr("jetray.gateway.api.ingress.monotonic", lambda: clock.now_s)
+async def test_calls_past_a_burst_come_at_a_steady_rate_and_in_order(rig):
+    clock = rig.clock
+    clock.now_s = 0.0
     (api, _), flooder, other = rig.apis, await rig.raw(), await rig.raw()
     subjects = [b"$JS.API.DIRECT.GET.S"] * 10
     subjects += [b"$JS.API.STREAM.INFO.%d" % n for n in range(API_BURST + API_CALLS_PER_S)]

@@ -13,8 +13,8 @@ import pytest
 import uvloop
 
 from jetray.config import config_file
-from jetray.gateway.auth.authenticator import PasswordChecker
 from jetray.gateway.auth.config import TlsConfig
+from jetray.gateway.auth.users import PasswordChecker
 from jetray.gateway.limits import PASSWORD_CHECKS
 from tests.gateway.keys import Authority, new_nkey
 from tests.gateway.rig import Rig
@@ -219,6 +219,7 @@ async def test_a_slow_consumer_is_cut_off_over_tls_too(tmp_path):
         for _ in range(300):
             await publisher.publish("a", b"x" * 100_000)
         await eventually(lambda: rig.running[0].status().slow_consumers == 1)
+        await publisher.flush()
         writer.transport.abort()
 
 

@@ -92,7 +92,12 @@ def test_admitting_by_runs_is_judging_each_message(allow, deny, column):
     rules = SubjectRules(*(tuple(each.decode() for each in part) for part in (allow, deny)))
     refused, numbers, absent = [], [b"%d" % n for n in range(len(column))], [b""] * len(column)
     guard = Authorizer(
-        PermissionSet(Permissions(rules)), Sublist(), lambda name: None, effects_of, refused.append
+        PermissionSet(Permissions(rules)),
+        Sublist(),
+        lambda name: None,
+        effects_of,
+        refused.append,
+        float,
     )
     expected = [
         number
@@ -285,13 +290,13 @@ async def test_a_service_may_respond_so_many_times_and_cannot_grant_itself_leave
         assert [(await asker.next_msg()).subject for _ in range(2)] == ["answer"] * 2
 
 
-async def test_leave_to_respond_expires(monkeypatch):
+async def test_leave_to_respond_expires():
     async with rig_of(users(SERVICE)) as rig:
         service, asker = await rig.raw(auth_token="limited"), await rig.raw(auth_token="free")
         await service.sub("a")
         await asker.pub("a", reply="answer")
         await service.next_msg()
-        monkeypatch.setattr("jetray.gateway.auth.authorizer.monotonic", lambda: float("inf"))
+        rig.clock.now_s = float("inf")
         await service.pub("answer")
         assert await service.violations() == ['Publish to "answer"']
 

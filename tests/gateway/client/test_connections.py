@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from itertools import product
 
 import nats
 import pytest
@@ -168,7 +169,7 @@ async def test_a_lame_duck_gives_notice_takes_no_one_and_returns_once_its_client
     async with Rig(2) as rig:
         leaving, staying = await rig.raw(0), await rig.raw(1)
         await next_info(leaving), await next_info(staying)
-        ducking = asyncio.create_task(rig.running[0].lame_duck(3600, 0))
+        ducking = asyncio.create_task(rig.lame_duck(0, 3600, 0))
         notice = await next_info(leaving)
         assert (notice["ldm"], notice["connect_urls"]) == (True, [rig.running[1].url])
         assert rig.running[0].url not in (await next_info(staying)).get("connect_urls", [])
@@ -182,5 +183,22 @@ async def test_a_lame_duck_gives_notice_takes_no_one_and_returns_once_its_client
 async def test_a_lame_duck_closes_those_who_stay():
     async with Rig() as rig:
         client = await rig.raw(protocol=0)
-        await rig.running[0].lame_duck(0, 0)
+        await rig.lame_duck(0, 0, 0)
         assert await client.line() is None
+
+
+async def test_a_fan_out_that_shares_its_encoding_gives_each_client_its_own_frames():
+    read = b"HPUB a 12 13\r\nNATS/1.0\r\n\r\n1\r\nPUB a 1\r\n2\r\n"
+    plain = b'CONNECT {"verbose":false}\r\n'
+    kinds = [b"SUB a 1\r\n", b"SUB a 2\r\n", plain + b"SUB a 1\r\n", b"SUB a 1\r\nUNSUB 1 1\r\n"]
+
+    async def frames_for(scripts):
+        async with Rig(listening=False) as rig:
+            clients = [await rig.logged_in(then=script) for script in scripts]
+            await (await rig.logged_in()).send(read)
+            return [client.written for client in clients]
+
+    alone = {kind: (await frames_for([kind]))[0] for kind in kinds}
+    assert len(set(alone.values())) == len(kinds)
+    every_pair = [kind for pair in product(kinds, repeat=2) for kind in pair]
+    assert await frames_for(every_pair) == [alone[kind] for kind in every_pair]

@@ -65,3 +65,19 @@ async def test_with_no_max_stall_publishers_never_wait():
     async with Rig(**SMALL, max_stall_s=0) as rig:
         assert await burst(rig.port, rig.port, COUNT, 10e6) < COUNT
         assert rig.running[0].status().slow_consumers == 1
+
+
+async def test_of_the_clients_in_one_envelope_only_the_subscribers_publisher_waits(monkeypatch):
+    monkeypatch.setattr(stalls, "STALL_BYTES_PER_S", 1)
+    async with Rig(2, **SMALL, max_stall_s=3600) as rig:
+        slow = await rig.logged_in(1, b"SUB slow 1\r\n")
+        await rig.logged_in(1, b"SUB fast 1\r\n")
+        slow.write = lambda _: slow.pending_bytes()
+        slow.pending_bytes = lambda: SMALL["max_pending"]
+        slow.connection.on_backlog()
+        await slow.send(b"PING\r\n")
+        clients = [await rig.logged_in(0) for _ in range(3)]
+        for client, subject in zip(clients, [b"fast", b"slow", b"fast"], strict=True):
+            client.connection.on_data(b"PUB %b 0\r\n\r\n" % subject)
+        await eventually(lambda: clients[1].paused)
+        assert [client.paused for client in clients] == [False, True, False]

@@ -1,10 +1,9 @@
 """Traffic between clients and the leaders of streams and consumers."""
 
-from unittest.mock import patch
-
 import pytest
 
 from jetray.gateway.cluster import pull_inboxes
+from jetray.gateway.limits import TURN_DELIVERIES
 from jetray.wire.gateway import (
     Acks,
     CancelPulls,
@@ -156,9 +155,8 @@ async def test_a_pull_whose_messages_nobody_would_get_is_dropped(rig):
 async def test_subscriptions_between_a_reads_pulls_do_not_cut_their_envelope(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     fetch = b"SUB in.# #\r\nPUB %b in.# 0\r\n\r\nPUB %b 0\r\n\r\n" % (NEXT, ACK)
-    with patch("jetray.gateway.client.connection.TURN_S", 3600):
-        await client.send(fetch.replace(b"#", b"1") + fetch.replace(b"#", b"2"))
-        await client.flush()
+    await client.send(fetch.replace(b"#", b"1") + fetch.replace(b"#", b"2"))
+    await client.flush()
     acks, pulls = consumer.drain()
     assert (acks.subjects, pulls.replies, pulls.subscriptions) == (
         [ACK] * 2,
@@ -186,9 +184,8 @@ async def test_a_consumer_is_notified_when_an_inbox_loses_its_last_subscriber(ri
 async def test_an_inbox_that_is_opened_again_at_once_keeps_its_pulls(rig):
     consumer, client = rig.consumer("S", "C"), await rig.raw()
     pull = b"PUB %b in 0\r\n\r\n" % NEXT
-    with patch("jetray.gateway.client.connection.TURN_S", 3600):
-        await client.send(b"SUB in 1\r\n%bUNSUB 1\r\nSUB in 2\r\n%b" % (pull, pull))
-        await client.flush()
+    await client.send(b"SUB in 1\r\n%bUNSUB 1\r\nSUB in 2\r\n%b" % (pull, pull))
+    await client.flush()
     await client.flush()
     assert {type(each) for each in consumer.drain()} == {Pulls}
 
@@ -250,3 +247,79 @@ async def test_a_held_publish_goes_to_the_next_leader(rig):
     await fill_window(rig, rig.stream("S", "a", term=1))
     successor = rig.stream("S", "a", node="n1", term=2)
     assert (await successor.next()).payloads == [b"held"]
+
+
+# Gathering. These clients are in memory, so that their reads fall into one loop turn.
+
+
+def pub(subject, payload=b"", reply=b""):
+    return b"PUB %b %b %d\r\n%b\r\n" % (subject, reply, len(payload), payload)
+
+
+async def test_one_turns_messages_of_all_connections_are_one_envelope_of_each_kind(rig):
+    stream, consumer = rig.stream("S", "a"), rig.consumer("S", "C")
+    clients = [await rig.logged_in(then=b"SUB in.%d 1\r\n" % n) for n in range(3)]
+    for n, client in enumerate(clients):
+        client.connection.on_data(pub(NEXT, reply=b"in.%d" % n))
+        client.connection.on_data(pub(ACK, b"%d" % n) + pub(b"a", b"%d" % n))
+    assert stream.drain() == consumer.drain() == []
+    rig.running[0].flush()
+    (publishes,), (acks, pulls) = stream.drain(), consumer.drain()
+    assert publishes.payloads == acks.payloads == [b"0", b"1", b"2"]
+    assert pulls.replies == [b"in.0", b"in.1", b"in.2"]
+
+
+async def test_a_window_is_charged_before_the_turn_ends(rig):
+    stream, clients = rig.stream("S", "a"), [await rig.logged_in() for _ in range(30)]
+    for client in clients:
+        client.connection.on_data(pub(b"a", b"x" * 871))  # weighs a tenth of the window
+    assert [client.paused for client in clients] == [False] * 10 + [True] * 20
+    rig.running[0].flush()
+    assert sum(len(each.payloads) for each in stream.drain() if isinstance(each, Publishes)) == 10
+
+
+async def test_the_message_that_fills_an_envelope_ends_it():
+    async with Rig(envelope_bytes=100) as rig:
+        stream, client = rig.stream("S", "a"), await rig.logged_in()
+        payloads = [b"%029d" % n for n in range(10)]
+        await client.send(b"".join(pub(b"a", each) for each in payloads))
+        sent = [each.payloads for each in stream.drain()]
+        assert sent == [payloads[:4], payloads[4:8], payloads[8:]]
+
+
+async def test_a_pull_that_fills_an_envelope_still_follows_the_acks_before_it():
+    async with Rig(envelope_bytes=100) as rig:
+        consumer, client = rig.consumer("S", "C"), await rig.logged_in(then=b"SUB in 1\r\n")
+        await client.send(pub(ACK) + pub(NEXT, b" " * 100, b"in"))
+        assert [type(each) for each in consumer.drain()] == [Acks, Pulls]
+
+
+async def test_what_was_gathered_leaves_before_the_next_leader_is_sent_anything(rig):
+    old, client = rig.stream("S", "a", term=1), await rig.logged_in()
+    client.connection.on_data(pub(b"a", b"1"))
+    new = rig.stream("S", "a", node="n1", term=2)
+    assert [each.payloads for each in old.drain()] == [[b"1"]]
+    await client.send(pub(b"a", b"2"))
+    assert [each.payloads for each in new.drain()] == [[b"2"]]
+
+
+@pytest.mark.parametrize("work", [pub(b"a"), pub(b"a") + pub(b"b"), b"SUB x 1\r\n", b"PING\r\n"])
+async def test_a_busy_connection_gives_the_others_a_turn(work):
+    async with Rig() as rig:
+        stream, busy, quiet = rig.stream("S", "a"), await rig.logged_in(), await rig.logged_in()
+        busy.connection.on_data(work * 2 * TURN_DELIVERIES + pub(b"a", b"busy"))
+        assert busy.paused
+        quiet.connection.on_data(pub(b"a", b"quiet"))
+        await busy.send(b"")
+        sent = [each for each in stream.drain() if isinstance(each, Publishes)]
+        assert [data for each in sent for data in each.payloads if data] == [b"quiet", b"busy"]
+
+
+async def test_each_client_gets_a_turns_replies_in_one_write(rig):
+    stream = rig.stream("S", "a")
+    clients = [await rig.logged_in(then=b"SUB in.%d.* 1\r\n" % n) for n in range(2)]
+    for token in (b"x", b"y"):
+        stream.answer(Replies(ACCOUNT, [b"in.0." + token, b"in.1." + token], [b"", b""]))
+    rig.running[0].flush()
+    frames = b"MSG in.#.x 1 0\r\n\r\nMSG in.#.y 1 0\r\n\r\n"
+    assert [each.writes for each in clients] == [[frames.replace(b"#", n)] for n in (b"0", b"1")]

@@ -1,5 +1,7 @@
 """The leader table against a model, over any order of claims and withdrawals."""
 
+from unittest.mock import Mock
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -46,7 +48,7 @@ def test_names_follow_the_standing_claims_and_every_change_is_reported(updates):
             assert new.raft_group not in reported
             reported[new.raft_group] = new
 
-    table = LeaderTable(renamed)
+    table = LeaderTable(Mock(), renamed)
     for node, update in updates:
         table.update(Address(node, "actor"), update)
         for group in GROUPS if update.complete else update.withdrawn:

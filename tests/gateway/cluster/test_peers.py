@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from jetray.gateway.limits import TURN_SUBSCRIPTIONS
 from jetray.wire.gateway import Deliveries, Replies
 from tests.gateway.client.test_connections import next_info
@@ -93,7 +95,7 @@ async def test_pong_comes_though_a_gateway_is_silent():
         subscriber = await rig.raw(0)
         rig.freeze(1)
         await subscriber.sub("a")
-        assert rig.running[0]._peers.barrier(3600) is None, "it is not waited for again"
+        assert not rig.running[0]._peers.barrier(pytest.fail, 3600), "it is not waited for again"
 
 
 async def test_pong_comes_when_the_link_breaks():
@@ -179,3 +181,18 @@ async def test_replies_and_deliveries_reach_clients_of_other_gateways():
             first = await client.next_msg(sid)
             assert (first.subject, first.reply, first.data) == ("a", "ack", b"1")
             assert (await client.next_msg(sid)).data == b"2"
+
+
+async def test_one_turns_messages_for_another_gateway_are_one_envelope():
+    async with Rig(2) as rig:
+        subscriber = await rig.logged_in(1, b"SUB a 1\r\nSUB a q 2\r\nSUB b 3\r\n")
+        publishers = [await rig.logged_in(0) for _ in range(3)]
+        rig.freeze(1)
+        for publisher, subject in zip(publishers, [b"b", b"a", b"b"], strict=True):
+            publisher.connection.on_data(b"PUB %b 0\r\n\r\n" % subject)
+        await eventually(lambda: rig.queued_for(1))
+        assert len(rig.queued_for(1)) == 1
+        rig.thaw(1)
+        rig.running[1].flush()
+        got = subscriber.written.split(b" 0\r\n\r\n")
+        assert got == [b"MSG b 3", b"MSG a 1", b"MSG a 2", b"MSG b 3", b""]

@@ -105,7 +105,7 @@ async def test_a_reload_that_brings_the_first_user_closes_the_port_to_others(jet
 
     async with monitor_of(jetray_server.broker) as (url, _):
         assert await status(url) == 200
-        await actor.gateway.reload(AuthConfig(accounts=accounts))
+        actor.gateway.auth.configure(AuthConfig(accounts=accounts))
         assert await eventually(partial(status, url)) == 401
 
 
@@ -194,6 +194,6 @@ async def test_a_reload_gives_the_port_its_new_certificate(jetray_server, tmp_pa
     async with monitor_of(jetray_server.broker) as (url, _):
         for _ in range(2):
             authority = Authority(tmp_path)
-            await actor.gateway.reload(AuthConfig(tls=tls))
+            actor.gateway.auth.configure(AuthConfig(tls=tls))
             await eventually(partial(answers, url.replace("http", "https"), authority))
         assert not await answers(url, authority)

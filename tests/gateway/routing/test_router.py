@@ -1,13 +1,15 @@
 """Routing run by run, beside matching each message against each filter."""
 
 from collections import Counter
+from random import Random
 from unittest.mock import Mock, patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jetray.gateway.routing import router
-from jetray.gateway.routing.sinks import CLIENT, RoutedBatch, Subscriber
+from jetray.gateway.routing.sinks import API, CLIENT, PEER, STREAM, RoutedBatch, Sink, Subscriber
 from jetray.gateway.routing.spans import gather, in_message_order, merge_spans, select
 from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.framing import MessageBatch
@@ -32,10 +34,12 @@ span_lists = st.lists(
 )
 
 
-class RecordingSink:
-    kind, window = CLIENT, None
+pytestmark = pytest.mark.interpreted
 
-    def __init__(self):
+
+class RecordingSink(Sink):
+    def __init__(self, kind=CLIENT, window=None):
+        super().__init__(kind, window)
         self.copies = []
 
     def deliver(self, routed, spans):
@@ -55,7 +59,7 @@ def numbered(count):
 def route(sublist, column):
     routed, at, missed = RoutedBatch("A", numbered(len(column)), column), 0, []
     while at < len(column):
-        routing = router.RoutingPass(routed, router.PUBLISHED)
+        routing = router.RoutingPass(routed, router.PUBLISHED, Random(at))
         at = routing.match(sublist, at, len(column))
         routing.deliver()
         missed += [each for run in routing.unmatched for each in run]
@@ -102,6 +106,85 @@ def test_each_message_reaches_every_plain_subscriber_and_one_member_of_each_grou
         None,
         None,
     )
+
+
+class Counted(Subscriber):
+    def on_max_messages(self):
+        self.kind = 0
+
+
+CALLS = b"$JS.API.>"
+FULL = object()  # a window
+SINKS = [(CLIENT, None), (CLIENT, None), (STREAM, None), (PEER, FULL), (API, None)]
+served = st.one_of(subjects, st.sampled_from([b"$JS.API.INFO", router.GET_PREFIX + b"S.a"]))
+any_interests = st.one_of(
+    st.tuples(st.integers(0, 3), filters, st.sampled_from([b"", b"", b"q", b"r"])),
+    st.sampled_from([(4, CALLS, b""), (2, router.GET_PREFIX + b">", b"")]),
+)
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(
+        st.tuples(any_interests, st.sampled_from([""] * 5 + ["counted", "denied", "ended"])),
+        max_size=4,
+    ),
+    st.lists(served, min_size=1, max_size=8),
+    st.sampled_from([router.PUBLISHED, router.PUBLISHED, router.FORWARDED]),
+    st.sampled_from([None, None, b"", b"q"]),
+    st.tuples(st.booleans(), st.booleans(), st.sampled_from([0, 0.9])),
+    st.sampled_from([12, 10_000]),
+)
+def test_routing_directly_gives_what_passes_alone_give(wanted, column, reach, only, flags, budget):
+    echo, full, draw = flags
+
+    def outcome(directly):
+        sublist, sinks = Sublist(), [RecordingSink(*each) for each in SINKS]
+        subscribers, random = [], Mock(random=lambda: draw)
+        for (sink, filter_, queue), trait in wanted:
+            subscribers.append(
+                each := Counted(sinks[sink], filter_, queue, b"%d" % len(subscribers))
+            )
+            node = sublist.add(each)
+            each.max_messages = 2 * (trait == "counted" and each.kind == CLIENT)
+            each.denied_nodes = frozenset([node]) if trait == "denied" else None
+            each.kind *= trait != "ended"
+        routed, at, missed = RoutedBatch("A", numbered(len(column)), column), 0, []
+        no_echo, rest = (
+            None if echo else sinks[0],
+            (len(column), only, {FULL: None} if full else {}),
+        )
+        while at < len(column):
+            routed.cost = 0
+            if directly:
+                at = router.route_directly(routed, reach, random, no_echo, sublist, at, *rest)
+            routing = router.RoutingPass(routed, reach, random, no_echo)
+            at = routing.match(sublist, at, min(at + 1, len(column)), *rest[1:])
+            routing.deliver()
+            missed += [each for run in routing.unmatched for each in run]
+            if routing.blocked_by:
+                break
+        return at, missed, [sink.copies for sink in sinks], [each.delivered for each in subscribers]
+
+    with patch.object(router, "TURN_DELIVERIES", budget):
+        assert outcome(directly=True) == outcome(directly=False)
+
+
+def test_publishes_gets_replies_and_requests_to_a_queue_group_need_no_pass():
+    sublist, sink = Sublist(), RecordingSink()
+    sublist.add(Subscriber(RecordingSink(API), CALLS))
+    for each in (
+        (b"a.>",),
+        (b"_INBOX.me.*",),
+        (router.GET_PREFIX + b">",),
+        (b"q", b"q"),
+        (b"q", b"q"),
+    ):
+        sublist.add(Subscriber(sink, *each))
+    column = [b"a.b.c", b"a.b.d", b"_INBOX.me.1", router.GET_PREFIX + b"S.a", b"q"]
+    routed = RoutedBatch("A", numbered(5), column)
+    router.route_directly(routed, router.PUBLISHED, Random(0), None, sublist, 0, 5, None, None)
+    assert sink.copies == [(at, b"") for at in range(5)]
 
 
 def test_inboxes_and_acks_take_one_match_a_batch_and_are_never_cached():

@@ -1,14 +1,16 @@
 """The process that runs a real gateway, on a simulated event loop and simulated sockets."""
 
+from random import Random
+
 from msgspec import json
 
 from jetray.gateway.api import call_table
 from jetray.gateway.api.dispatch import ApiDispatcher
 from jetray.gateway.api.replica_client import Query
 from jetray.gateway.auth.config import DEFAULT_ACCOUNT
-from jetray.gateway.client import connection
 from jetray.gateway.gateway import Gateway
 from jetray.gateway.limits import Limits
+from jetray.gateway.runtime import Runtime
 from jetray.gateway.settings import GatewaySettings
 from jetray.meta.catalog.catalog import Catalog
 from jetray.meta.machine import MetaMachine
@@ -36,11 +38,13 @@ class GatewayActor(Process):
         self._flush_scheduled = False
         self._loop = EventLoop(lambda: self._origin_s + self.world.now_s)
         settings = GatewaySettings(name=self.node_name(node.id), limits=limits)
+        random = Random(self.world.random.getrandbits(64))
+        runtime = Runtime(self._loop, random, lambda: int(self.world.now_s * 1e9))
         with self._loop:
             self.gateway = Gateway(
-                self.address, self, settings, Catalog(), self._create_api, self.schedule_flush
+                self.address, self, runtime, settings, Catalog(), self._create_api
             )
-            self.gateway._tick()
+            self.gateway.start(4222)
         self.on_link_changed = self.gateway.on_link_changed
         self.on_directory_changed = self.gateway.on_directory_changed
         node.permanent[GATEWAY_MAILBOX] = self
@@ -49,8 +53,7 @@ class GatewayActor(Process):
 
     def accept(self, socket):
         def connect():
-            socket.protocol = self.gateway.new_connection()
-            socket.protocol.connection_made(socket)
+            socket.connection = self.gateway.accept(socket)
 
         self.connection_count += 1
         self.call_soon(connect)
@@ -83,7 +86,6 @@ class GatewayActor(Process):
         self._flush_scheduled = True
 
     def run_turn(self):
-        connection.perf_counter = self._loop.time
         with self._loop:
             return super().run_turn()
 

@@ -1,22 +1,20 @@
 """A client's socket to a gateway: a stream of bytes each way, in order and without loss."""
 
-import asyncio
-
 from tests.sim.fakes.world import Violation
 
 READ_BYTES = 256_000  # the most that uvloop reads at a time
 _DELAY_S = 0.00003
 
 
-class Socket(asyncio.Transport):
-    """The gateway's end. It gets at most one read in a turn, and none while it has paused reading.
+class Socket:
+    """The gateway's `ByteStream`. It gets at most one read in a turn, and none while paused.
 
     A share `cut_share` of the reads end at a random byte.
     """
 
     def __init__(self, process, on_data, cut_share=0.0, read_bytes=READ_BYTES):
-        super().__init__({"peername": ("127.0.0.1", 0)})
-        self.protocol = None  # once it has been accepted
+        self.ip, self.port, self.tls = "127.0.0.1", 0, None
+        self.connection = None  # once it has been accepted
         self.unread = bytearray()
         self.paused = False
         self._process, self._world = process, process.world
@@ -40,7 +38,7 @@ class Socket(asyncio.Transport):
             size = self._world.random.randint(1, size)
         data = bytes(self.unread[:size])
         del self.unread[:size]
-        self.protocol.data_received(data)
+        self.connection.on_data(data)
         self._read_next_turn()
 
     def _read_next_turn(self):
@@ -52,6 +50,7 @@ class Socket(asyncio.Transport):
 
     def write(self, data):
         self._world.after(_DELAY_S, self._on_data, bytes(data))
+        return 0
 
     def pause_reading(self):
         self._world.reach("reading paused")
@@ -61,16 +60,10 @@ class Socket(asyncio.Transport):
         self.paused = False
         self._read_next_turn()
 
-    def get_write_buffer_size(self):
+    def pending_bytes(self):
         return 0
 
-    def is_closing(self):
-        return False
-
-    def can_write_eof(self):
-        return False
-
-    def close(self):
+    def shut_down(self):
         raise Violation(f"{self._process.address} closes the connection of a sound client")
 
-    abort = close
+    abort = shut_down

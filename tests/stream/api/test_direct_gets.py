@@ -15,7 +15,7 @@ LOCAL = {"jetray.reads": "local"}
 def get(rig, *subjects, node=None):
     """A payload or a status for each subject; "declined"; or None if there is no answer yet."""
     subjects = [subject.encode() for subject in subjects]
-    rig.gateway.send("S", Gets(1, subjects, subjects), node)
+    rig.gateway.send("S", Gets(1, subjects), node)
     rig.world.run()
     if rig.gateway.pop_received(ApiResponse) == [ApiResponse(1, None)]:
         return "declined"

@@ -1,14 +1,12 @@
 """No read returns a message that is past `max_age` or its TTL, however late it is removed."""
 
 import pytest
-from msgspec import msgpack
 
 from jetray.protocol.headers import status_of
 from jetray.stream.limits import Limits
 from jetray.stream.timed import maintenance
-from jetray.wire.api_bodies import LastGets
 from jetray.wire.envelope import Channel
-from jetray.wire.gateway import ApiRequest, Replies
+from jetray.wire.gateway import GetResults, Gets
 from tests.consumer.rig import Rig, summary
 from tests.stream import rig as streams
 from tests.stream.rig import LAST_SUBJECT, LAST_SUBJECT_SEQ, SECOND, code, message
@@ -78,12 +76,9 @@ def test_gets_leave_out_expired_messages(lagging):
 def test_batched_gets_of_last_values_leave_them_out(lagging):
     rig = lagging.stream()
     lagging.old_and_new()
-    body = msgpack.encode(LastGets([b"s.old", b"s.both"], [b"a", b"b"]))
-    rig.gateway.send("S", ApiRequest(1, "DIRECT.LAST", "$G", ["S"], body))
+    rig.gateway.send("S", Gets(1, [b"s.old", b"s.both"]))
     rig.world.run()
-    (replies,) = [
-        each for each in rig.gateway.pop_received(Replies) if each.subjects == [b"a", b"b"]
-    ]
+    (replies,) = rig.gateway.pop_received(GetResults)
     assert (status_of(replies.headers[0])[0], replies.payloads) == (404, [b"", b"new"])
 
 
