@@ -50,47 +50,61 @@ def route_directly(
     `RoutingPass`, which has the same arguments, and its table of spans by sink.
     """
     keys = routed.keys
+    sink: Sink | None = None
+    spans: list[Span] = []  # of consecutive runs for that sink
     while at < end and routed.cost < TURN_DELIVERIES:
-        key = keys[at]
-        nodes, prefix, tokens = sublist.match(key)
-        sole: Subscriber | None = None
-        grouped = False
-        for node in nodes:
-            if node.queues and only != b"":
-                grouped = True
-            if not only:
-                for each in node.plain:
-                    if not each.kind & reach:
-                        continue
-                    if each.kind == API and key.startswith(NOT_CALL_PREFIXES):
-                        continue
-                    if sole is not None:
-                        return at
-                    sole = each
+        nodes, prefix, tokens = sublist.match(keys[at])
+        sole = _sole_subscriber(nodes, keys[at], reach, only, random)
+        if sole is None or sole.sink is no_echo or (full and _first_full(nodes, full) is not None):
+            break
         stop = at + 1
-        if grouped:
-            if sole is not None or (
-                stop < end and end_of_run(keys, stop, stop + 1, prefix, tokens) > stop
-            ):
-                return at
-            sole = _member_of_sole_group(nodes, only, random)
-        if (
-            sole is None
-            or not sole.kind & reach & ~API
-            or sole.max_messages
-            or sole.denied_nodes is not None
-            or sole.sink is no_echo
-            or (full and _first_full(nodes, full) is not None)
-        ):
-            return at
         if stop < end:
             furthest = min(end, stop + (TURN_DELIVERIES - routed.cost) // sole.cost)
             stop = end_of_run(keys, stop, furthest, prefix, tokens)
+            if sole.queue and stop > at + 1:
+                break  # each message of the run needs its own choice of a member
+        if sole.sink is not sink:
+            if sink is not None:
+                sink.deliver(routed, spans)
+                spans = []
+            sink = sole.sink
+        spans.append((at, stop, sole.sid))
         routed.cost += (stop - at) * sole.cost + RUN_COST
         sole.delivered += stop - at
-        sole.sink.deliver(routed, [(at, stop, sole.sid)])
         at = stop
+    if sink is not None:
+        sink.deliver(routed, spans)
     return at
+
+
+def _sole_subscriber(
+    nodes: _Nodes, key: bytes, reach: int, only: bytes | None, random: Random
+) -> Subscriber | None:
+    """Return the one plain subscriber of a message, or a random member of its one queue group.
+
+    Returns None if there is no such one, or if it is the API, or has a count or denied subjects.
+    """
+    sole: Subscriber | None = None
+    grouped = False
+    for node in nodes:
+        if node.queues and only != b"":
+            grouped = True
+        if not only:
+            for each in node.plain:
+                if each.kind & reach and not (
+                    each.kind == API and key.startswith(NOT_CALL_PREFIXES)
+                ):
+                    if sole is not None:
+                        return None
+                    sole = each
+    if grouped:
+        groups = _queue_groups(nodes, only)
+        if sole is not None or len(groups) != 1:
+            return None
+        sole = groups[0][int(random.random() * len(groups[0]))]
+    if sole is None or sole.max_messages or sole.denied_nodes is not None:
+        return None
+    return sole if sole.kind & reach & ~API else None
 
 
 class RoutingPass:
@@ -204,12 +218,6 @@ class RoutingPass:
             and not 0 < member.max_messages <= member.delivered
             and (not member.denied_nodes or member.denied_nodes.isdisjoint(nodes))
         )
-
-
-def _member_of_sole_group(nodes: _Nodes, only: bytes | None, random: Random) -> Subscriber | None:
-    """Return a random member of the one queue group to serve, or None unless there is just one."""
-    groups = _queue_groups(nodes, only)
-    return groups[0][int(random.random() * len(groups[0]))] if len(groups) == 1 else None
 
 
 def _queue_groups(nodes: _Nodes, only: bytes | None) -> list[_Members]:
