@@ -229,6 +229,7 @@ async def test_a_rolling_restart_transfers_leaderships_first_and_loses_nothing(t
         assert [node.incarnation for node in (await cluster.status()).nodes] == [2, 2, 2]
 
 
+@pytest.mark.interpreted
 async def test_a_graceful_stop_leaves_every_group_with_a_leader(tmp_path):
     config = "actors: {lame_duck_grace: 1ms, lame_duck_spread: 1ms}"
     async with running(tmp_path, 3, config) as (cluster, js):
@@ -259,6 +260,7 @@ async def test_a_busy_machine_puts_off_spares_but_not_what_is_needed(tmp_path):
         await eventually(lambda: cluster.actors(0, "spare"))
 
 
+@pytest.mark.interpreted
 async def test_a_node_left_with_only_its_identity_starts_no_replica_as_new(tmp_path, monkeypatch):
     async with running(tmp_path) as (cluster, js):
         await js.add_stream(name="A", num_replicas=3)
