@@ -9,8 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted((ROOT / "docs/internals").glob("*.md"))
-FOLDERS = ("jetray", "actors", "gateway", "tests", "loadtest", "examples", "docs", ".ci")
-FOREIGN = {"Ready", "TYPE_CHECKING"}  # etcd's and Python's
+FOLDERS = "jetray", "actors", "gateway", "compiling", "tests", "loadtest", "examples", "docs", ".ci"
+# etcd's, msgspec's and Python's
+FOREIGN = {"Ready", "Struct", "Any", "Final", "Protocol", "TYPE_CHECKING", "TypeError"}
 
 _PATH = re.compile(rf"({'|'.join(map(re.escape, FOLDERS))})/[\w./-]*")
 _CLASS = re.compile(r"([A-Z]\w*[a-z]\w*)(?:\.(\w+))?")

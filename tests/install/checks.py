@@ -4,15 +4,16 @@ import re
 from contextlib import chdir
 from pathlib import Path
 
-from jetray.compiled import MODULES
+from jetray.compiled import CYTHON_MODULES, hot_modules
 from loadtest.brokers import ROOT, JetrayUp
 from tests.install.environments import run, source_files
 
 _IMPORT_ALL = """
-import importlib, pkgutil, jetray
+import importlib, pkgutil, jetray.compiled
 for found in pkgutil.walk_packages(jetray.__path__, "jetray."):
     if not found.name.endswith("__main__"):
-        print(found.name, importlib.import_module(found.name).__file__)
+        module = importlib.import_module(found.name)
+        print(found.name, jetray.compiled.is_compiled(module), module.__file__)
 """
 
 
@@ -25,7 +26,7 @@ class _Installed(JetrayUp):
 
 
 def check_files(home, method):
-    """The package is the source, byte for byte, plus a build of each module that is compiled."""
+    """The package is the source, byte for byte, plus the Cython builds and the mypyc library."""
     (package,) = home.glob("venv/lib/*/site-packages/jetray")
     wanted = {
         name.relative_to("jetray") if name.parts[0] == "jetray" else name: (
@@ -42,17 +43,20 @@ def check_files(home, method):
     differing = sorted({str(name) for name, _ in wanted.items() ^ found.items()})
     assert not differing, f"{method}: missing, added or changed: {differing}"
     builds = list(package.rglob("*.so"))
-    assert len(builds) == len(MODULES) * method.compiler, f"{method} has the builds {builds}"
+    expected = len(CYTHON_MODULES) + 1 if method.compiler else 0
+    assert len(builds) == expected, f"{method} has the builds {builds}"
 
 
 def check_imports(home, method):
     """Every module loads with the declared dependencies alone, compiled where it should be."""
     lines = run("venv/bin/python", "-c", _IMPORT_ALL, cwd=home).splitlines()
-    files = {name: Path(file) for name, file in (line.split(" ", 1) for line in lines)}
+    rows = [line.split(" ", 2) for line in lines]
+    files = {name: Path(file) for name, _, file in rows}
     assert "jetray.gateway.gateway" in files
     assert all(file.is_relative_to(home) for file in files.values()), files
-    compiled = {name for name, file in files.items() if file.suffix == ".so"}
-    assert compiled == set(MODULES if method.compiler else ()), f"{method} runs {compiled} compiled"
+    compiled = {name for name, is_compiled, _ in rows if is_compiled == "True"}
+    expected = {*CYTHON_MODULES, *hot_modules()} if method.compiler else set()
+    assert compiled == expected, f"{method} runs {compiled} compiled"
 
 
 def check_main_job(home, method):

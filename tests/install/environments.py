@@ -11,6 +11,8 @@ from typing import NamedTuple
 from loadtest.brokers import ROOT
 
 UV = Path(sys.executable).with_name("uv")
+# That of `make install`, whose build an install reuses if its sources and tools are the same.
+BUILD_CACHE = str(ROOT / os.environ.get("JETRAY_BUILD_CACHE", "build/cache"))
 
 
 class InstallMethod(NamedTuple):
@@ -57,7 +59,7 @@ def _install(home, method):
     for name in source_files():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name, follow_symlinks=False)
-    env = {} if method.compiler else {"CC": str(home / "no-compiler")}
+    env = {"JETRAY_BUILD_CACHE": BUILD_CACHE} if method.compiler else {"CC": str(home / "no-cc")}
     if method.source == "wheel":
         run(UV, "build", "--python", sys.executable, "--out-dir", home, cwd=source, **env)
         (wanted,) = home.glob("*.whl")  # which was built from the sdist
