@@ -38,7 +38,7 @@ class Rekeying:
             return False
         leases = state.group.leases
         unread = state.pending - state.group.obsolete - BitMap64(self._keys)
-        keyless = islice((seq for seq in unread if not leases[seq][KEY]), limits.KEYS_AT_ONCE)
+        keyless = islice(filter(lambda seq: not leases[seq][KEY], unread), limits.KEYS_AT_ONCE)
         if is_in_header(context.config.group_key) and (seqs := list(keyless)):
             session.fetch(self, seqs)
             return False

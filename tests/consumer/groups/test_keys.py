@@ -71,6 +71,7 @@ def test_info_counts_each_message_without_a_key_once():
     assert rig.control("INFO")["keyless_messages"] == 3
 
 
+@pytest.mark.interpreted
 def test_leases_and_parked_keys_stored_with_case_sensitive_headers_keep_their_order(monkeypatch):
     with monkeypatch.context() as case_sensitive:
         case_sensitive.setattr(group_api, "_lookup_in_any_case", lambda block, name: b"")
