@@ -116,6 +116,7 @@ def test_a_memory_group_keeps_its_epoch_until_a_majority_forgets():
     assert world.machine("J").replica.epoch > 0
 
 
+@pytest.mark.interpreted
 def test_a_memory_group_that_shrinks_to_one_reports_it_only_once_that_is_on_disk():
     world, reports = toy_world(replicas=2, in_memory=True), []
     world.mailboxes[Address("a", META_GROUP)] = reports.append

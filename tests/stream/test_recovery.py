@@ -83,6 +83,7 @@ def test_a_stream_that_lost_its_first_config_entry_reuses_no_sequence():
     assert rig.publish()["seq"] == 3
 
 
+@pytest.mark.interpreted
 def test_a_stream_opens_without_message_ids_that_are_lost_for_good(monkeypatch):
     rig = StreamRig(1, driver_limits=OFTEN)
     fill(rig)

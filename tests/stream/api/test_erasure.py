@@ -191,6 +191,7 @@ def packed_bytes(monkeypatch):
     return sizes
 
 
+@pytest.mark.interpreted
 def test_steady_expiry_does_not_copy_a_file_every_minute_nor_hold_up_a_purge(packed_bytes):
     rig = StreamRig(1, allow_msg_ttl=True)
     for number in range(10):
@@ -213,6 +214,7 @@ def test_expired_messages_leave_the_disk_once_the_steady_rate_allows():
     assert nodes_holding(rig, SECRET) == ""
 
 
+@pytest.mark.interpreted
 def test_steady_purges_begin_at_once_and_then_copy_at_the_steady_rate(packed_bytes):
     rig = StreamRig(1, driver_limits=DriverLimits(purge_steady_bytes_per_s=10))
     rig.publish_all(*[message(payload=bytes(1000))] * 100)

@@ -41,6 +41,7 @@ def once_begun(rig, action):
     background.tick = tick_and_act
 
 
+@pytest.mark.interpreted
 def test_a_key_that_is_overwritten_during_a_search_for_it_is_found():
     rig = bucket(0)
     rig.publish("s.399.hit", b"old")
@@ -50,6 +51,7 @@ def test_a_key_that_is_overwritten_during_a_search_for_it_is_found():
     assert rig.direct_answers() == [b"new"]
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("request_", "answers"),
     [
@@ -66,6 +68,7 @@ def test_a_batch_that_commits_during_a_search_is_seen_whole(request_, answers):
     assert rig.direct_answers() == answers
 
 
+@pytest.mark.interpreted
 def test_keys_that_are_overwritten_while_their_values_are_sent_are_not_left_out(monkeypatch):
     monkeypatch.setattr("jetray.stream.api.gets._TURN_MESSAGES", 1)
     rig = bucket(40)
@@ -75,6 +78,7 @@ def test_keys_that_are_overwritten_while_their_values_are_sent_are_not_left_out(
     assert not rig.world.replica("S", "a").store.messages._files.pins
 
 
+@pytest.mark.interpreted
 def test_a_batch_get_cut_short_by_its_leaders_end_gets_503_and_is_not_begun_again(monkeypatch):
     monkeypatch.setattr("jetray.stream.api.gets._TURN_MESSAGES", 1)
     rig = bucket(200)

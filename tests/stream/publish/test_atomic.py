@@ -244,6 +244,7 @@ def test_a_large_batch_is_whole_or_absent_wherever_its_leader_dies(restart):
     assert {(2, True), (10, True)} <= outcomes
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("lost", range(3))
 def test_a_batch_with_an_entry_lost_for_good_is_dropped_whole(lost, monkeypatch):
     rig, apply_run = atomic(1, Limits(entry_bytes=1000)), StreamState.apply_run

@@ -133,6 +133,7 @@ def count_successes(monkeypatch, owner, name, counts):
     monkeypatch.setattr(owner, name, counted)
 
 
+@pytest.mark.interpreted
 def test_publishes_by_column_equal_publishes_one_by_one(monkeypatch):
     counts = Counter()
     count_successes(monkeypatch, Admission, "admit_plain", counts)
@@ -168,6 +169,7 @@ def test_gathered_publishes_equal_publishes_that_each_have_their_own_entry(seed)
         assert stored(gathered) == stored(single)
 
 
+@pytest.mark.interpreted
 def test_a_retry_sends_only_itself_down_the_slow_path(monkeypatch):
     rig, counts = StreamRig(1), Counter()
     rig.publish(headers={ID: 5})
@@ -177,6 +179,7 @@ def test_a_retry_sends_only_itself_down_the_slow_path(monkeypatch):
     assert counts["admit"] == 1
 
 
+@pytest.mark.interpreted
 def test_sourcing_by_column_equals_sourcing_one_by_one(monkeypatch):
     counts = Counter()
     count_successes(monkeypatch, Admission, "all_fit", counts)
@@ -188,6 +191,7 @@ def test_sourcing_by_column_equals_sourcing_one_by_one(monkeypatch):
         assert source_at_random(seed) == by_column[seed], f"seed {seed}"
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", sorted(JUDGED - {ID.encode()}))
 def test_no_fast_path_takes_a_header_that_has_a_rule(name, monkeypatch):
     """This holds for a header as soon as it has a row in `header_rules`."""

@@ -226,6 +226,7 @@ def test_a_full_stream_takes_messages_that_replace_others():
     assert rig.live() == [5, 6]
 
 
+@pytest.mark.interpreted
 def test_a_full_disk_refuses_writes_and_serves_reads_and_deletes(monkeypatch):
     rig = StreamRig()
     rig.publish_all(message(), message())

@@ -78,6 +78,7 @@ def test_the_table_behaves_as_a_dict_of_lists(seed, monkeypatch):
         )
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("text", [b"orders.made.77", b"orders.*.77", b"*.*.77", b"orders.77.*"])
 def test_a_narrow_filter_looks_at_few_of_many_subjects(text, monkeypatch):
     table, looks = SubjectTable(), []
