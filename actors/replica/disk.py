@@ -10,10 +10,8 @@ import fcntl
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +19,7 @@ from typing import Any, TypeVar
 from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS, MAX_OPEN_FILES
 from jetray.actors.replica.syncer import Done, Syncer
 from jetray.files import lock_directory
+from jetray.store.disk.interface import Disk
 
 T = TypeVar("T")
 Runner = Callable[[Callable[[Any], None], Any], None]
@@ -94,25 +93,25 @@ class DiskPool:
         return self._free[1]
 
 
-@dataclass(slots=True)
 class _Sync:
     """One call of `Disk.sync`: its files are synced together, and then any directory."""
 
-    files: list[_File]
-    directory: bool
-    done: Done
-    error: OSError | None = None
-    remaining: int = 0  # of the syncs that have been started for it
+    def __init__(self, directory: bool, done: Done) -> None:
+        self.files: list[_File] = []
+        self.directory = directory
+        self.done = done
+        self.error: OSError | None = None
+        self.remaining = 0  # of the syncs that have been started for it
 
 
-class RealDisk:
+class RealDisk(Disk):
     """One replica's directory. `jetray.store.disk` states what each method promises."""
 
     def __init__(self, pool: DiskPool, path: Path) -> None:
         self._pool = pool
         self._directory = lock_directory(path)
         self._files: dict[str, _File] = {}
-        self._syncs: deque[_Sync] = deque()  # the first is under way
+        self._syncs: list[_Sync] = []  # the first is under way
         self._jobs = 0
         self._closed = False
         self._released: Callable[[], None] | None = None
@@ -161,7 +160,7 @@ class RealDisk:
         return self._pool.free_bytes(self._directory)
 
     def sync(self, names: Sequence[str], directory: bool, done: Done) -> None:
-        sync = _Sync([], directory, done)
+        sync = _Sync(directory, done)
         try:
             sync.files = [self._files.get(name) or self._open(name, 0) for name in names]
         except OSError as error:
@@ -235,7 +234,7 @@ class RealDisk:
             sync.directory, sync.remaining = False, 1
             self._pool.syncer.sync(self._directory, self._on_synced)
         else:
-            self._syncs.popleft()
+            self._syncs.pop(0)
             if self._syncs:
                 self._start(self._syncs[0])
             self._pool.run(sync.done, sync.error)

@@ -166,8 +166,9 @@ class ReplicaRunner:
 
     def _on_disk_done(self, done: Callable[[Any], None], outcome: Any) -> None:
         self.host.set_time(Now(monotonic(), time_ns()))
-        self._transport.schedule_flush()
         self._scope.call(done, outcome)
+        if self.host.has_work:
+            self._transport.schedule_flush()
 
     def _open_some(self) -> None:
         for group in list(self._unopened)[: limits.OPENS_PER_TURN]:

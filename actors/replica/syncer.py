@@ -37,7 +37,7 @@ def best_syncer() -> Syncer:
     return ThreadSyncer()
 
 
-class KernelSyncer:
+class KernelSyncer(Syncer):
     """A `Syncer` that uses Linux's asynchronous I/O."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class KernelSyncer:
             done(OSError(-result, os.strerror(-result)) if result < 0 else None)
 
 
-class ThreadSyncer:
+class ThreadSyncer(Syncer):
     """A `Syncer` that blocks in a pool of threads."""
 
     def __init__(self) -> None:

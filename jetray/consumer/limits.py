@@ -1,45 +1,53 @@
 """The bounds on a consumer's sizes and timing. Only those in `Limits` can be configured."""
 
+from typing import Final
+
 from msgspec import Struct, field
 
-BATCH_MESSAGES = 1024  # made ready for delivery at one time
-TURN_MESSAGES = 4096  # delivered, or found overdue, in one loop turn
+BATCH_MESSAGES: Final = 1024  # made ready for delivery at one time
+TURN_MESSAGES: Final = 4096  # delivered, or found overdue, in one loop turn
 RUN_MESSAGES = 8  # for one inbox, from which they are worth an envelope of their own
-ENTRIES_IN_FLIGHT = 2  # while this many await their commit, the next one grows
-UNSENT_BYTES = 4 << 20  # of deliveries in one entry
-LAZY_COMMANDS = 256  # that may wait for an entry that something else calls for
-ACK_DELAY_S = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack
+ENTRIES_IN_FLIGHT: Final = 2  # while this many await their commit, the next one grows
+UNSENT_BYTES: Final = 4 << 20  # of deliveries in one entry
+LAZY_COMMANDS: Final = 256  # that may wait for an entry that something else calls for
+ACK_DELAY_S: Final = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack
 
-FETCH_BYTES = 1 << 20
-MIN_READ_AHEAD = 64  # messages
-MAX_READ_AHEAD = 4096
-REMOVE_MESSAGES = 4096  # that the stream is asked to remove at one time
-GONE_ADVISORIES = 1024  # at one time, for unacknowledged messages that the stream has dropped
+FETCH_BYTES: Final = 1 << 20
+MIN_READ_AHEAD: Final = 64  # messages
+MAX_READ_AHEAD: Final = 4096
+REMOVE_MESSAGES: Final = 4096  # that the stream is asked to remove at one time
+GONE_ADVISORIES: Final = (
+    1024  # at one time, for unacknowledged messages that the stream has dropped
+)
 
-EXTRA_WAITING_PULLS = 65_536  # pulls past `max_waiting`, for messages that are on their way
-BARRIER_WAITERS = 65_536  # requests that wait for the stream's read index
-PULL_BYTES = 4096  # of one pull request
-REASON_BYTES = 1024  # kept of the reason given for terminating a message
-DEAD_LETTERS_IN_FLIGHT = 256
+EXTRA_WAITING_PULLS: Final = 65_536  # pulls past `max_waiting`, for messages that are on their way
+BARRIER_WAITERS: Final = 65_536  # requests that wait for the stream's read index
+PULL_BYTES: Final = 4096  # of one pull request
+REASON_BYTES: Final = 1024  # kept of the reason given for terminating a message
+DEAD_LETTERS_IN_FLIGHT: Final = 256
 MAX_REPLAYS = 65_536  # unfinished, for one consumer
 
-KEYS_AT_ONCE = 4096  # messages whose keys a group asks for
-TURN_LEASES = 256  # that a group ends, as overdue, in one loop turn
-REMEMBERED_KEYS = 32_768  # at least; for these a group knows which member had the last message
+KEYS_AT_ONCE: Final = 4096  # messages whose keys a group asks for
+TURN_LEASES: Final = 256  # that a group ends, as overdue, in one loop turn
+REMEMBERED_KEYS: Final = (
+    32_768  # at least; for these a group knows which member had the last message
+)
 
-INITIAL_FLOW_BYTES = 2 << 20  # a push consumer's window, which doubles with each answer
-MAX_FLOW_BYTES = 32 << 20
-RATE_BURST_BYTES = 1 << 20
+INITIAL_FLOW_BYTES: Final = 2 << 20  # a push consumer's window, which doubles with each answer
+MAX_FLOW_BYTES: Final = 32 << 20
+RATE_BURST_BYTES: Final = 1 << 20
 
-FIRST_RETRY_S = 0.1
-RETRY_S = 0.3
-MAX_RETRY_S = 2.0
-REPLAY_STALL_S = 1.0  # that other messages wait for a replay's dead letter to be read
-WATCH_RETRY_S = 0.5  # for a gateway to say whether anyone listens to a push consumer
-LINGER_S = 2.0  # after the last demand, before what was read ahead is dropped
-FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
-ORPHANED_PULL_WAIT_S = 2.0  # for a new leader, before orphaned pulls get their status anyway
-INACTIVE_GRACE_S = 0.1
+FIRST_RETRY_S: Final = 0.1
+RETRY_S: Final = 0.3
+MAX_RETRY_S: Final = 2.0
+REPLAY_STALL_S: Final = 1.0  # that other messages wait for a replay's dead letter to be read
+WATCH_RETRY_S: Final = 0.5  # for a gateway to say whether anyone listens to a push consumer
+LINGER_S: Final = 2.0  # after the last demand, before what was read ahead is dropped
+FIRST_INFO_WAIT_S: Final = (
+    1.0  # that a new push consumer holds back, for its creator to see it unused
+)
+ORPHANED_PULL_WAIT_S: Final = 2.0  # for a new leader, before orphaned pulls get their status anyway
+INACTIVE_GRACE_S: Final = 0.1
 
 
 class Limits(Struct, frozen=True):

@@ -19,7 +19,7 @@ from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.leader_advisories import LeaderAdvisories
-from jetray.replica.machine import ReplicaContext, Snapshot
+from jetray.replica.machine import ReplicaContext, Snapshot, StateMachine
 from jetray.wire.consumer_feed import (
     CheckReady,
     ConsumerDeleted,
@@ -34,7 +34,7 @@ from jetray.wire.placement import ConsumerSpec
 _DEFAULTS = Limits()
 
 
-class Consumer:
+class Consumer(StateMachine):
     """Applies a consumer's log, and creates a `ConsumerLeader` for each term that it leads."""
 
     def __init__(

@@ -8,7 +8,7 @@ import asyncio
 import os
 import socket
 from struct import Struct
-from typing import Protocol, cast
+from typing import Final, Protocol, cast
 
 from msgspec import DecodeError, msgpack
 
@@ -17,10 +17,10 @@ from jetray.link.handshake import PROOF_BYTES, Credentials, Greeting, GreetingRe
 from jetray.link.limits import FRAME_BYTES, GREETING_BYTES, Limits
 from jetray.wire.envelope import Address, Envelope
 
-_LENGTH = Struct(">I")
-_HEAD = _LENGTH.size
-_decode = msgpack.Decoder(list[Envelope]).decode
-_encode_into = msgpack.Encoder().encode_into
+_LENGTH: Final = Struct(">I")
+_HEAD: Final = _LENGTH.size
+_decode: Final = msgpack.Decoder(list[Envelope]).decode
+_encode_into: Final = msgpack.Encoder().encode_into
 
 
 def encode_frame(envelopes: list[Envelope]) -> bytearray:

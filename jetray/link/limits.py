@@ -1,15 +1,19 @@
 """The bounds and timing of links."""
 
+from typing import Final
+
 from msgspec import Struct, field
 
 VERSION = 2  # of the handshake, the framing and every struct between actors
-GREETING_BYTES = 4096  # the largest frame from a peer that has not proved the secret
-FRAME_BYTES = 128 << 20
-FRAME_TARGET_BYTES = 4 << 20  # a frame is closed at this size, even within a loop turn
-ENVELOPE_BYTES = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
-ENVELOPE_OVERHEAD_BYTES = 256  # counted for an envelope's addresses
-MAX_HANDSHAKES = 1024  # connections that have yet to finish the handshake; the oldest makes room
-REDIAL_MIN_S = 0.02
+GREETING_BYTES: Final = 4096  # the largest frame from a peer that has not proved the secret
+FRAME_BYTES: Final = 128 << 20
+FRAME_TARGET_BYTES: Final = 4 << 20  # a frame is closed at this size, even within a loop turn
+ENVELOPE_BYTES: Final = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
+ENVELOPE_OVERHEAD_BYTES: Final = 256  # counted for an envelope's addresses
+MAX_HANDSHAKES: Final = (
+    1024  # connections that have yet to finish the handshake; the oldest makes room
+)
+REDIAL_MIN_S: Final = 0.02
 
 
 class Limits(Struct, frozen=True):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jetray.link import tls
-from jetray.link.connection import LinkConnection
+from jetray.link.connection import ConnectionOwner, LinkConnection
 from jetray.link.directory import Directory, DirectoryUpdate, Endpoint
 from jetray.link.handshake import Credentials, LinkError
 from jetray.link.limits import (
@@ -45,7 +45,7 @@ class TransportListener(Protocol):
         """End a loop turn that had any of the above, a `send` or a `schedule_flush`."""
 
 
-class LinkTransport:
+class LinkTransport(ConnectionOwner):
     """A `Transport` over sockets. It must be made, and used, on a running loop."""
 
     def __init__(

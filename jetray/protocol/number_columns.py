@@ -3,8 +3,6 @@
 No Python code runs for each row.
 """
 
-from contextlib import suppress
-
 from jetray.protocol import speedups
 
 ACK_TOKENS = 9
@@ -21,8 +19,10 @@ def format_rows(prefix: bytes, columns: list[list[int]], suffix: bytes) -> list[
 def rows(prefix: bytes, columns: list[list[int]], suffix: bytes = b"") -> list[bytes]:
     """Format each row's numbers, joined by dots, between the prefix and the suffix."""
     if speedups.COMPILED:
-        with suppress(OverflowError):
+        try:
             return speedups.write_rows(prefix, columns, suffix)
+        except OverflowError:
+            pass  # a number is too large for C
     return format_rows(prefix, columns, suffix)
 
 

@@ -4,43 +4,44 @@ Their names are case-sensitive. What a stream does with each is in `jetray/strea
 """
 
 import re
+from typing import Final
 
 from jetray.protocol import headers
 
 NatsHeaders = dict[bytes, bytes]
 
-MAX_HEADER_BYTES = 65_535  # of one message's header block
+MAX_HEADER_BYTES: Final = 65_535  # of one message's header block
 
-MESSAGE_ID = b"Nats-Msg-Id"
-EXPECTED_STREAM = b"Nats-Expected-Stream"
-EXPECTED_LAST_SEQ = b"Nats-Expected-Last-Sequence"
-EXPECTED_LAST_ID = b"Nats-Expected-Last-Msg-Id"
-EXPECTED_SUBJECT_SEQ = b"Nats-Expected-Last-Subject-Sequence"
-EXPECTED_SUBJECT = b"Nats-Expected-Last-Subject-Sequence-Subject"
-ROLLUP = b"Nats-Rollup"
-INCREMENT = b"Nats-Incr"
-COUNTER_SOURCES = b"Nats-Counter-Sources"
-TTL = b"Nats-TTL"
-SCHEDULE = b"Nats-Schedule"
-MARKER_REASON = b"Nats-Marker-Reason"
-SCHEDULE_TARGET = b"Nats-Schedule-Target"
-SCHEDULE_SOURCE = b"Nats-Schedule-Source"
-SCHEDULE_TTL = b"Nats-Schedule-TTL"
-SCHEDULE_ROLLUP = b"Nats-Schedule-Rollup"
-SCHEDULE_ZONE = b"Nats-Schedule-Time-Zone"
-SCHEDULE_NEXT = b"Nats-Schedule-Next"
-SCHEDULER = b"Nats-Scheduler"
-STREAM_SOURCE = b"Nats-Stream-Source"
-REQUIRED_LEVEL = b"Nats-Required-Api-Level"
-BATCH_ID = b"Nats-Batch-Id"
-BATCH_SEQ = b"Nats-Batch-Sequence"
-BATCH_COMMIT = b"Nats-Batch-Commit"
+MESSAGE_ID: Final = b"Nats-Msg-Id"
+EXPECTED_STREAM: Final = b"Nats-Expected-Stream"
+EXPECTED_LAST_SEQ: Final = b"Nats-Expected-Last-Sequence"
+EXPECTED_LAST_ID: Final = b"Nats-Expected-Last-Msg-Id"
+EXPECTED_SUBJECT_SEQ: Final = b"Nats-Expected-Last-Subject-Sequence"
+EXPECTED_SUBJECT: Final = b"Nats-Expected-Last-Subject-Sequence-Subject"
+ROLLUP: Final = b"Nats-Rollup"
+INCREMENT: Final = b"Nats-Incr"
+COUNTER_SOURCES: Final = b"Nats-Counter-Sources"
+TTL: Final = b"Nats-TTL"
+SCHEDULE: Final = b"Nats-Schedule"
+MARKER_REASON: Final = b"Nats-Marker-Reason"
+SCHEDULE_TARGET: Final = b"Nats-Schedule-Target"
+SCHEDULE_SOURCE: Final = b"Nats-Schedule-Source"
+SCHEDULE_TTL: Final = b"Nats-Schedule-TTL"
+SCHEDULE_ROLLUP: Final = b"Nats-Schedule-Rollup"
+SCHEDULE_ZONE: Final = b"Nats-Schedule-Time-Zone"
+SCHEDULE_NEXT: Final = b"Nats-Schedule-Next"
+SCHEDULER: Final = b"Nats-Scheduler"
+STREAM_SOURCE: Final = b"Nats-Stream-Source"
+REQUIRED_LEVEL: Final = b"Nats-Required-Api-Level"
+BATCH_ID: Final = b"Nats-Batch-Id"
+BATCH_SEQ: Final = b"Nats-Batch-Sequence"
+BATCH_COMMIT: Final = b"Nats-Batch-Commit"
 
-EXPECTED_LAST = (EXPECTED_LAST_SEQ, EXPECTED_LAST_ID, EXPECTED_SUBJECT_SEQ, EXPECTED_SUBJECT)
+EXPECTED_LAST: Final = (EXPECTED_LAST_SEQ, EXPECTED_LAST_ID, EXPECTED_SUBJECT_SEQ, EXPECTED_SUBJECT)
 
-_NATS_HEADER = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
-_ID = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
-_STATUS = re.compile(rb"\ANATS/1\.0 [^\r]*")
+_NATS_HEADER: Final = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
+_ID: Final = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
+_STATUS: Final = re.compile(rb"\ANATS/1\.0 [^\r]*")
 
 
 def parse_nats_headers(header: bytes) -> NatsHeaders:

@@ -15,7 +15,15 @@ from jetray.raft.entry import Entry, EntryKind
 from jetray.raft.leader import RaftLeader
 from jetray.replica.assignment import Assignment
 from jetray.replica.local_peer import LocalPeer
-from jetray.replica.machine import Callback, ClockStep, Now, PeerView, RaftGroupView, StateMachine
+from jetray.replica.machine import (
+    Callback,
+    ClockStep,
+    Now,
+    PeerView,
+    RaftGroupView,
+    ReplicaContext,
+    StateMachine,
+)
 from jetray.replica.peers.failure_detector import FailureDetector
 from jetray.replica.peers.reconfiguration import Reconfigurer
 from jetray.replica.read_index import ReadIndexQueue
@@ -24,7 +32,7 @@ from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import FlowAck, LeaderClaim, ToGateway
 
 
-class DriverContext:
+class DriverContext(ReplicaContext):
     """Serves one state machine's calls, and holds what they ask for until the driver acts on it."""
 
     def __init__(self, local: LocalPeer, detector: FailureDetector, eraser: Eraser) -> None:

@@ -7,14 +7,14 @@ driver.
 
 from collections.abc import Callable
 from math import inf
-from typing import Protocol
+from typing import Final, Protocol
 
 from msgspec import msgpack
 
 from jetray.raft.entry import EntryKind
 from jetray.raft.hard_state import HardState
 from jetray.raft.leader import RaftLeader
-from jetray.raft.messages import AppendEntries, RaftMessage
+from jetray.raft.messages import AppendEntries, Heartbeat, RaftMessage
 from jetray.replica.assignment import Assignment, Report
 from jetray.replica.context import DriverContext
 from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, ENTRIES_IN_FLIGHT, MAX_UNSENT_MESSAGES
@@ -32,10 +32,10 @@ from jetray.store.errors import Damaged
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import FlowProbe, ToReplica
 
-_decode_raft: Callable[[bytes], RaftMessage] = msgpack.Decoder(RaftMessage).decode
-_decode_client: Callable[[bytes], ToReplica] = msgpack.Decoder(ToReplica).decode
-_decode_transfer = msgpack.Decoder(wire.TransferMessage).decode
-_decode_report: Callable[[bytes], Report] = msgpack.Decoder(Report).decode
+_decode_raft: Final[Callable[[bytes], RaftMessage]] = msgpack.Decoder(RaftMessage).decode
+_decode_client: Final[Callable[[bytes], ToReplica]] = msgpack.Decoder(ToReplica).decode
+_decode_transfer: Final = msgpack.Decoder(wire.TransferMessage).decode
+_decode_report: Final[Callable[[bytes], Report]] = msgpack.Decoder(Report).decode
 
 
 class DriverOwner(Protocol):
@@ -189,9 +189,9 @@ class Driver:
     def _step(self, message: RaftMessage) -> bool:
         """Step Raft with a message. Return True if no flush need follow.
 
-        That spares a flush in the two commonest cases, which lie between a publish and its ack: a
-        follower that only has to store entries, and a leader whose follower's response changes
-        nothing.
+        That spares a flush in the commonest cases, which lie between a request and its answer: a
+        follower that only has to store entries or to answer a heartbeat, and a leader whose
+        follower's response changes nothing.
         """
         raft, now_s = self.raft, self._host_context.now.mono_s
         hard_state, leader_id = raft.hard_state, raft.leader_id
@@ -200,7 +200,7 @@ class Driver:
             self._check_role()
             return False
         if raft.outbox:
-            return False
+            return self._answer_at_once(message)
         if raft.leader is not None:
             return self._nothing_new() and raft.leader.needs_no_flush(message.source)
         if raft.eager_commit or not isinstance(message, AppendEntries) or raft.diverged:
@@ -208,6 +208,15 @@ class Driver:
         self._sync(now_s)
         self._apply_deferred = True
         return self._deferred_apply_s != inf
+
+    def _answer_at_once(self, message: RaftMessage) -> bool:
+        """Answer a heartbeat now, since a read may wait for that. True if no flush need follow."""
+        raft = self.raft
+        if not isinstance(message, Heartbeat) or not self._owner.is_persisted(raft.hard_state):
+            return False
+        self._local.send_outbox()
+        self._host_context.send_queued()
+        return self.context.applied_index == raft.commit_index
 
     def _nothing_new(self) -> bool:
         """Whether a leader has nothing to apply, no read waiting and no membership to change."""

@@ -71,11 +71,17 @@ class ReplicaHost:
     @property
     def deadline_s(self) -> float:
         host = self._host_context
-        if host.dirty or host.deferred:
+        if self.has_work:
             return host.now.mono_s
         timer_s = self._timers[0][0] if self._timers else inf
-        shared_s = min(host.heartbeats.deadline_s, host.announcer.deadline_s, host.clock.deadline_s)
-        return max(min(timer_s, shared_s, self._scrub_s), host.now.mono_s)
+        shared_s = min(host.heartbeats.deadline_s, host.announcer.deadline_s)
+        rare_s = min(host.clock.deadline_s, self._scrub_s)
+        return max(min(min(timer_s, shared_s), rare_s), host.now.mono_s)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `flush` has anything to do now, apart from timers."""
+        return bool(self._host_context.dirty or self._host_context.deferred)
 
     @property
     def timings(self) -> dict[str, Histogram]:
@@ -153,11 +159,12 @@ class ReplicaHost:
             self._scrub(now_s)
         budget = TURN_REPLICAS
         for _ in range(TURN_PASSES):
-            if not host.deferred and not host.dirty:
+            if not self.has_work:
                 break
             for _ in range(len(host.deferred)):
                 host.deferred.popleft()()
-            for group in list(islice(host.dirty, budget)):
+            dirty = host.dirty
+            for group in list(dirty if len(dirty) <= budget else islice(dirty, budget)):
                 budget -= 1
                 del host.dirty[group]
                 self._flush_replica(group)

@@ -21,12 +21,13 @@ from jetray.wire.gateway import LeaderClaim, ToGateway, ToMachine
 Callback = Callable[[], None]
 
 
-class Now(Struct, frozen=True, gc=False):
-    """One reading of the monotonic clock and the wall clock."""
+class Now:
+    """One reading of the monotonic clock and the wall clock. It is never changed."""
 
-    mono_s: float  # for timers; means nothing on another node
-    wall_ns: int  # a machine gets its group's time, which a majority's clocks have reached
-    uncertainty_ns: int = 0  # how much later it may be, while no majority's clocks agree
+    def __init__(self, mono_s: float, wall_ns: int, uncertainty_ns: int = 0) -> None:
+        self.mono_s = mono_s  # for timers; means nothing on another node
+        self.wall_ns = wall_ns  # a machine gets its group's time, which a majority has reached
+        self.uncertainty_ns = uncertainty_ns  # how much later it may be, while no majority agrees
 
 
 class ClockStep(Struct, frozen=True):
@@ -76,8 +77,14 @@ class RaftGroupView(Struct, frozen=True):
 class ReplicaContext(Protocol):
     """What a replica does for its state machine, which holds this in a variable `replica`."""
 
-    @property
-    def address(self) -> Address: ...
+    # The machine reads these, and never writes them.
+    address: Address
+    random: Random
+    messages: LiveMessages  # those in this replica's store
+    clock_hold_s: float  # how long a jump of the wall clock must last to be followed
+    applied_index: int  # of the last entry applied, or being applied
+    is_leader: bool  # true between `on_leader_start` and `on_leader_stop`
+    is_removed: bool  # true in the last `on_leader_stop`, if the replica is being deleted
 
     @property
     def now(self) -> Now: ...
@@ -89,21 +96,6 @@ class ReplicaContext(Protocol):
     @property
     def clock_step(self) -> ClockStep | None:
         """The last jump of the group's time. `StateMachine.flush` is called after each."""
-
-    @property
-    def clock_hold_s(self) -> float:
-        """How long a jump of the wall clock must last to be followed."""
-
-    @property
-    def random(self) -> Random: ...
-
-    @property
-    def messages(self) -> LiveMessages:
-        """The messages in this replica's store."""
-
-    @property
-    def is_leader(self) -> bool:
-        """True between `on_leader_start` and `on_leader_stop`."""
 
     @property
     def is_stepping_down(self) -> bool:
@@ -118,10 +110,6 @@ class ReplicaContext(Protocol):
         """The leader's node, if one is known."""
 
     @property
-    def applied_index(self) -> int:
-        """The index of the last entry applied, or being applied."""
-
-    @property
     def epoch(self) -> int:
         """A number that changes only when the group continues after losing committed entries."""
 
@@ -132,10 +120,6 @@ class ReplicaContext(Protocol):
     @property
     def disk_full(self) -> bool:
         """True while the disk has room only for entries that free space."""
-
-    @property
-    def is_removed(self) -> bool:
-        """True in the last `on_leader_stop`, if the replica is being deleted."""
 
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         """Append an entry and return its index. Only on a leader.

@@ -6,17 +6,15 @@ them is applied.
 
 from collections import deque
 
-from msgspec import Struct
-
 from jetray.raft.leader import RaftLeader
 from jetray.replica.machine import Callback
 
 
-class _Read(Struct):
-    index: int  # the last entry that was proposed before the read
-    read_round: int
-    done: Callback
-    lost: Callback | None
+class _Read:
+    def __init__(self, index: int, read_round: int, done: Callback, lost: Callback | None) -> None:
+        self.index = index  # the last entry that was proposed before the read
+        self.read_round = read_round
+        self.done, self.lost = done, lost
 
 
 class ReadIndexQueue:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from jetray.raft.hard_state import HardState
 from jetray.replica.assignment import Assignment, FailureReport, RaftGroupKind
-from jetray.replica.driver import Driver
+from jetray.replica.driver import Driver, DriverOwner
 from jetray.replica.hosting.context import HostContext
 from jetray.replica.limits import REOPEN_ATTEMPTS
 from jetray.replica.local_peer import LocalPeer, initial_membership
@@ -52,7 +52,7 @@ class ReplicaStatus(Struct, frozen=True):
     last_term: int = 0  # of the last stored entry
 
 
-class Replica:
+class Replica(DriverOwner):
     """One peer of a Raft group on this node. It owns the files, and runs a `Driver` over them."""
 
     def __init__(

@@ -1,37 +1,39 @@
 """The store's limits: fixed ones, and those that the configuration can set."""
 
+from typing import Final
+
 from msgspec import Struct
 
-KIB = 1024
-MIB = 1024 * KIB
+KIB: Final = 1024
+MIB: Final = 1024 * KIB
 
 # A segment is closed at this many messages, which bounds all work that is done per segment. An
 # entry counts as at least MIN_MESSAGES_PER_ENTRY messages.
-SEGMENT_MESSAGES = 60_000
-MIN_MESSAGES_PER_ENTRY = 4
+SEGMENT_MESSAGES: Final = 60_000
+MIN_MESSAGES_PER_ENTRY: Final = 4
 
-RECENT_ENTRIES = 256  # the newest entries are served from memory
-SMALL_APPEND_BYTES = 64 * KIB  # appends under this size have zeros written ahead of them
-SCAN_BYTES = 256 * KIB  # read at a time, when looking for record boundaries
+RECENT_ENTRIES: Final = 256  # the newest entries are served from memory
+SMALL_APPEND_BYTES: Final = 64 * KIB  # appends under this size have zeros written ahead of them
+SCAN_BYTES: Final = 256 * KIB  # read at a time, when looking for record boundaries
 
 # Replaying a command takes longer than replaying as many bytes of messages.
-COMMAND_REPLAY_COST = 8
+COMMAND_REPLAY_COST: Final = 8
 
 # A run that the store makes itself is short, since reading one message reads its whole run.
-PACKED_RUN_BYTES = 64 * KIB
-PACKED_RUN_MESSAGES = 512
-RUNS_PER_JOB = 8
-INDEX_BYTES_PER_JOB = 256 * KIB
-REWRITES_PER_ROUND = 4  # files written before the ones they replace are removed
-MERGE_FILES = 4  # this many small neighbours are merged even if all their messages are live
+PACKED_RUN_BYTES: Final = 64 * KIB
+PACKED_RUN_MESSAGES: Final = 512
+RUNS_PER_JOB: Final = 8
+INDEX_BYTES_PER_JOB: Final = 256 * KIB
+REWRITES_PER_ROUND: Final = 4  # files written before the ones they replace are removed
+MERGE_FILES: Final = 4  # this many small neighbours are merged even if all their messages are live
 
-READ_MESSAGES = 1024  # sequences that a read takes from its argument at a time
-EXPORT_MESSAGES = 8192
-EXPORT_TRIES = 64  # each finds one more damaged run, and leaves it out of the next
-SCRUB_RECORDS = 1024  # checked in one slice, however small they are
-SHARED_SUBJECTS = 256  # a segment with no more subjects keeps them as objects
-MAX_FRAME_BYTES = 2048 * MIB  # one piece of a snapshot: a run, a part or a machine's state
-MAX_FILLED_ENTRIES = 1_000_000  # salvage closes up a longer gap in the log
+READ_MESSAGES: Final = 1024  # sequences that a read takes from its argument at a time
+EXPORT_MESSAGES: Final = 8192
+EXPORT_TRIES: Final = 64  # each finds one more damaged run, and leaves it out of the next
+SCRUB_RECORDS: Final = 1024  # checked in one slice, however small they are
+SHARED_SUBJECTS: Final = 256  # a segment with no more subjects keeps them as objects
+MAX_FRAME_BYTES: Final = 2048 * MIB  # one piece of a snapshot: a run, a part or a machine's state
+MAX_FILLED_ENTRIES: Final = 1_000_000  # salvage closes up a longer gap in the log
 
 
 class Limits(Struct, frozen=True):
@@ -67,7 +69,7 @@ class Limits(Struct, frozen=True):
     """
 
 
-MEMORY_LIMITS = Limits(
+MEMORY_LIMITS: Final = Limits(
     segment_bytes=2 * MIB,
     checkpoint_bytes=8 * MIB,
     reserve_bytes=0,

@@ -3,12 +3,13 @@
 No callback runs within a call, nor after the store has closed or failed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.raft.entry import Entry
+from jetray.raft.log import RaftLog
 from jetray.store.checkpoint.checkpointer import Checkpointer
 from jetray.store.checkpoint.manifest import Checkpoint, part_file
 from jetray.store.checkpoint.snapshot import SnapshotInstaller, SnapshotReader
@@ -24,7 +25,7 @@ from jetray.store.recovery.salvage import Salvage, find_unreadable
 _DEFAULT_LIMITS = Limits()
 
 
-class Store:
+class Store(RaftLog):
     """The replica driver's interface to storage. Creating one loads what the disk holds.
 
     `failed` is called for a failed sync or background job, and the store is then closed.
@@ -98,7 +99,7 @@ class Store:
         """Return the membership entries above the checkpoint."""
         return list(self._log.membership_entries)
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: list[Entry]) -> None:
         """Append entries. After an `OSError` none is appended, but a crash may bring them back."""
         self._log.append(entries)
 

@@ -1,51 +1,63 @@
 """A stream's sizes and timing: fixed constants, and the `Limits` that an operator may set."""
 
-from typing import Annotated
+from typing import Annotated, Final
 
 from msgspec import Meta, Struct, field
 
-BATCH_ID_BYTES = 64
-INCREMENT_DIGITS = 1000
+BATCH_ID_BYTES: Final = 64
+INCREMENT_DIGITS: Final = 1000
 SUBJECT_DETAILS = 100_000  # in one page of stream info
-DELETED_DETAILS = 100_000  # sequences listed in stream info
-DIRECT_SUBJECTS = 1024  # matched by one `multi_last` request
-DIRECT_BYTES = 64 << 20  # sent for one direct get
+DELETED_DETAILS: Final = 100_000  # sequences listed in stream info
+DIRECT_SUBJECTS: Final = 1024  # matched by one `multi_last` request
+DIRECT_BYTES: Final = 64 << 20  # sent for one direct get
 WILDCARD_ROLLUP_SUBJECTS = 16_384  # that a rollup on a subject with wildcards may have to look at
-FLOW_MESSAGES = 500  # between flow acks, shared among a stream's fast-ingest batches
+FLOW_MESSAGES: Final = 500  # between flow acks, shared among a stream's fast-ingest batches
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
-DRAFT_MESSAGES = 4096  # at which the gathered publishes become an entry, however small they are
-SCANNED_SUBJECTS = 256  # up to this many, looking at each pending subject beats an index
-ENTRIES_AHEAD = 3  # of one large write, proposed and not applied: they fit the store's cache
+DRAFT_MESSAGES: Final = (
+    4096  # at which the gathered publishes become an entry, however small they are
+)
+SCANNED_SUBJECTS: Final = 256  # up to this many, looking at each pending subject beats an index
+ENTRIES_AHEAD: Final = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
 REPEATING_SCHEDULES = 100_000
-DAMAGE_RETRY_NS = 10**9  # before schedules that could not be read or stored are tried again
+DAMAGE_RETRY_NS: Final = 10**9  # before schedules that could not be read or stored are tried again
 # In one answer to a source or a mirror, or one envelope of republished messages.
-SOURCE_BATCH_BYTES = 1 << 20
-SOURCE_SLICES = 2  # of messages looked at for one answer
-SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
-SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
-SOURCE_UNLOGGED = 100_000  # sequences that a filter passes over before that alone is logged
-FORMER_SOURCES = 1024  # whose cursors are kept, in case they are added again
+SOURCE_BATCH_BYTES: Final = 1 << 20
+SOURCE_SLICES: Final = 2  # of messages looked at for one answer
+SOURCE_END_PAUSE_S: Final = (
+    60.0  # the longest between requests to delete a removed source's consumer
+)
+SOURCE_END_GIVE_UP_S: Final = (
+    3600.0  # after which an origin that has not answered them is left alone
+)
+SOURCE_UNLOGGED: Final = 100_000  # sequences that a filter passes over before that alone is logged
+FORMER_SOURCES: Final = 1024  # whose cursors are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
-EXPIRY_NOTICE_GAP_S = 0.01  # between reports of expired messages to a consumer
-CLOCK_CHECK_S = 30.0  # the longest sleep towards a time on the wall clock, which may jump
-CLOCK_STEP_NS = 10**9  # message times may be this far ahead of the clock, and never go back for it
-CLOCK_CHANGES = 16  # corrections of the clock that a stream remembers
-TIME_BREAKS = 64  # sequences among its live messages at which times may go back
-MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
-MARKER_READ_BYTES = 4 << 20  # read for one such slice, to tell markers from other messages
+EXPIRY_NOTICE_GAP_S: Final = 0.01  # between reports of expired messages to a consumer
+CLOCK_CHECK_S: Final = 30.0  # the longest sleep towards a time on the wall clock, which may jump
+CLOCK_STEP_NS: Final = (
+    10**9
+)  # message times may be this far ahead of the clock, and never go back for it
+CLOCK_CHANGES: Final = 16  # corrections of the clock that a stream remembers
+TIME_BREAKS: Final = 64  # sequences among its live messages at which times may go back
+MARKER_SLICES: Final = (
+    4  # of expired messages that leave delete markers, in one round of replication
+)
+MARKER_READ_BYTES: Final = 4 << 20  # read for one such slice, to tell markers from other messages
 
-TURN_SESSIONS = 128  # polls that are answered in one loop turn
-FEW_CONSUMERS = 8  # up to this many, trying each one's filters beats looking subjects up
-POLL_RESULTS = 64  # the most that one poll gets
-OPEN_POLL_BYTES = 512 << 10  # a poll for bodies stays open only while it has room for this much
-POLLED_MESSAGE_BYTES = 256  # what a message takes of that room, beside its own bytes
-BODY_MESSAGES = 4096  # sent to a consumer in one envelope
-PLACEMENT_RETRY_S = 0.5
-SWEEP_WAIT_S = 2.0  # the longest that a reply waits for the messages it frees to be removed
-EPHEMERAL_CHECK_S = 1.0  # between looks for ephemeral consumers whose actor has gone
+TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn
+FEW_CONSUMERS: Final = 8  # up to this many, trying each one's filters beats looking subjects up
+POLL_RESULTS: Final = 64  # the most that one poll gets
+OPEN_POLL_BYTES: Final = (
+    512 << 10
+)  # a poll for bodies stays open only while it has room for this much
+POLLED_MESSAGE_BYTES: Final = 256  # what a message takes of that room, beside its own bytes
+BODY_MESSAGES: Final = 4096  # sent to a consumer in one envelope
+PLACEMENT_RETRY_S: Final = 0.5
+SWEEP_WAIT_S: Final = 2.0  # the longest that a reply waits for the messages it frees to be removed
+EPHEMERAL_CHECK_S: Final = 1.0  # between looks for ephemeral consumers whose actor has gone
 
 
 class Limits(Struct, frozen=True):

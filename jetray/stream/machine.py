@@ -11,7 +11,7 @@ from jetray.protocol.headers import no_responders
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.leader_advisories import LeaderAdvisories
-from jetray.replica.machine import ReplicaContext, Snapshot
+from jetray.replica.machine import ReplicaContext, Snapshot, StateMachine
 from jetray.store.errors import UnknownFormat
 from jetray.store.format.run import decode_head
 from jetray.stream.api import direct_gets
@@ -29,7 +29,7 @@ from jetray.wire.stream_spec import decode_spec
 _DEFAULTS = Limits()
 
 
-class Stream:
+class Stream(StateMachine):
     """Applies a stream's log to its state, and passes client traffic to its leader part."""
 
     def __init__(

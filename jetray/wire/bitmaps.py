@@ -5,10 +5,11 @@ argument.
 """
 
 from itertools import islice
+from typing import Final
 
 from pyroaring import BitMap64
 
-_SHORT_SPAN = 1 << 20
+_SHORT_SPAN: Final = 1 << 20
 
 
 def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:

@@ -5,6 +5,7 @@ It identifies one delivery, so an ack needs nothing else to be matched.
 """
 
 from contextlib import suppress
+from typing import Final
 
 from msgspec import Struct
 
@@ -18,16 +19,16 @@ from jetray.protocol.durations import parse_duration
 from jetray.protocol.number_columns import ACK_DIGITS, ACK_TOKENS, ack_numbers
 from jetray.wire.gateway import ACK_NEXT, Acks
 
-ACK = b"+ACK"
-_POSITIVE = (ACK, b"", b"+OK")
-NAK = b"-NAK"
-PROGRESS = b"+WPI"
-RENEWAL = b"+WPI {"
-TERM = b"+TERM"
+ACK: Final = b"+ACK"
+_POSITIVE: Final = (ACK, b"", b"+OK")
+NAK: Final = b"-NAK"
+PROGRESS: Final = b"+WPI"
+RENEWAL: Final = b"+WPI {"
+TERM: Final = b"+TERM"
 
 # Why a message has failed for good. `terminated_reason` gives the third such reason.
-MAX_DELIVER = b"max_deliver"
-TOO_MANY_HOPS = b"it has been a dead letter %d times, so there is a loop" % MAX_HOPS
+MAX_DELIVER: Final = b"max_deliver"
+TOO_MANY_HOPS: Final = b"it has been a dead letter %d times, so there is a loop" % MAX_HOPS
 
 
 class DeliveryId(Struct, gc=False):

@@ -9,14 +9,15 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from math import inf
 from operator import attrgetter
+from typing import Final
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.state.commands import ACK_WAIT
 from jetray.consumer.state.delivery_state import DeliveryRun, Redelivery
 
-_SPARE_TIMERS = 64  # stale timers that are always tolerated before the heap is rebuilt
+_SPARE_TIMERS: Final = 64  # stale timers that are always tolerated before the heap is rebuilt
 
-_first_consumer_seq = attrgetter("first_consumer_seq")
+_first_consumer_seq: Final = attrgetter("first_consumer_seq")
 
 
 class AckTimers:

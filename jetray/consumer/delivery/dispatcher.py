@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from jetray.consumer import limits
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.context import LeaderContext
-from jetray.consumer.delivery.pull import PullSink
+from jetray.consumer.delivery.pull import Availability, PullSink
 from jetray.consumer.delivery.push import PushSink
 from jetray.consumer.feed.backlog import SequenceBacklog
 from jetray.consumer.feed.redelivery_queue import RedeliveryQueue
@@ -32,7 +32,7 @@ now. `offer` puts a prefix of a batch in the outbox, and `on_idle` says that not
 """
 
 
-class Dispatcher:
+class Dispatcher(Availability):
     """Offers a plain consumer's messages to its sink, and proposes the deliveries."""
 
     def __init__(self, context: LeaderContext, session: StreamSession, acks: AckHandler) -> None:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from random import Random
+from typing import Final
 
 from msgspec import Struct, msgpack
 
@@ -21,7 +22,7 @@ from jetray.replica.machine import Now, StateMachineFactory
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope, Transport
 from jetray.wire.histogram import Histogram
 
-_encode = msgpack.Encoder().encode
+_encode: Final = msgpack.Encoder().encode
 
 
 @dataclass

@@ -32,7 +32,8 @@ class LeaderAnnouncer:
 
     def set_claim(self, group: str, claim: LeaderClaim | None) -> None:
         """Set a Raft group's claim, or withdraw it with None."""
-        if self._claims.get(group) == claim:
+        known = self._claims.get(group)
+        if known is claim or known == claim:
             return
         if claim is None:
             del self._claims[group]

@@ -5,6 +5,7 @@ A record's checksum is seeded with its file's id, so bytes that land in the wron
 
 import struct
 from collections.abc import Iterator
+from typing import Final
 
 from cramjam import snappy
 from msgspec import Struct
@@ -17,15 +18,15 @@ from jetray.store.format.run import count_messages
 
 FORMAT = 1
 
-_RECORD_MAGIC = b"\xd1\x7e" + bytes([FORMAT])
-_RECORD_HEAD = struct.Struct("<3sBIQQ")  # magic, kind, bytes of data, index, term
-_RECORD = struct.Struct("<3sBIQQQ")  # the same, and the checksum
-RECORD_HEADER_BYTES = _RECORD.size
+_RECORD_MAGIC: Final = b"\xd1\x7e" + bytes([FORMAT])
+_RECORD_HEAD: Final = struct.Struct("<3sBIQQ")  # magic, kind, bytes of data, index, term
+_RECORD: Final = struct.Struct("<3sBIQQQ")  # the same, and the checksum
+RECORD_HEADER_BYTES: Final = _RECORD.size
 
-COMPRESSED = 128  # the kind of a record that holds a run as one Snappy block
+COMPRESSED: Final = 128  # the kind of a record that holds a run as one Snappy block
 
-_SEAL_MAGIC = b"JRAY"
-_SEAL_HEADER = struct.Struct("<4sHQQ")  # magic, format, bytes of body, checksum
+_SEAL_MAGIC: Final = b"JRAY"
+_SEAL_HEADER: Final = struct.Struct("<4sHQQ")  # magic, format, bytes of body, checksum
 
 
 class Record(Struct, gc=False):

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import add
+from typing import Final
 
 from msgspec import Struct, field, msgpack
 
@@ -18,8 +19,10 @@ from jetray.wire.batch import StoredBatch
 Column = list[bytes]
 Bodies = tuple[Column, Column]  # the headers and the payloads of some messages
 
-_VERSION = 1
-_PREFIX = struct.Struct("<BII?")  # version, messages, bytes in the head, whether any has headers
+_VERSION: Final = 1
+_PREFIX: Final = struct.Struct(
+    "<BII?"
+)  # version, messages, bytes in the head, whether any has headers
 
 
 class MessageRun(Struct, gc=False):
@@ -64,8 +67,8 @@ class _Head(Struct, array_like=True, gc=False):
     times: list[int] | None
 
 
-_encode = msgpack.Encoder().encode
-_decode_head = msgpack.Decoder(_Head).decode
+_encode: Final = msgpack.Encoder().encode
+_decode_head: Final = msgpack.Decoder(_Head).decode
 
 
 def encode_run(run: MessageRun) -> bytes:

@@ -7,13 +7,11 @@ a power loss keeps, the chain reads as a prefix of a log that this replica once 
 
 import errno
 from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from contextlib import suppress
-from itertools import islice
 from operator import attrgetter, itemgetter
+from typing import Final
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from jetray.raft.entry import Entry, EntryKind
@@ -22,18 +20,20 @@ from jetray.store.disk.files import TAIL, StoreFiles, name_of, read
 from jetray.store.errors import Damaged, DataLoss
 from jetray.store.format.records import RECORD_HEADER_BYTES, parse_record, record_header
 from jetray.store.format.run import count_messages
-from jetray.store.log.segment import HEADER_BYTES, Segment, SegmentHeader
+from jetray.store.log.segment import HEADER_BYTES, Segment, SegmentHeader, encode_header
 
 _FIRST_INDEX = attrgetter("first_index")
 _INDEX = itemgetter(0)
 _KINDS = {kind.value: kind for kind in EntryKind}
-_MESSAGES, _MEMBERS = EntryKind.MESSAGES, EntryKind.MEMBERS
-_PAGE_BYTES = 4096
+_MESSAGES: Final = EntryKind.MESSAGES
+_MEMBERS: Final = EntryKind.MEMBERS
+_PAGE_BYTES: Final = 4096
 _SEGMENTS_WITH_OFFSETS = 4
 
 
-class _PendingSync(Struct):
-    index: int  # the last that it will make durable; lowered if the log is truncated meanwhile
+class _PendingSync:
+    def __init__(self, index: int) -> None:
+        self.index = index  # the last that it will make durable; a truncation lowers it
 
 
 class SegmentedLog:
@@ -61,8 +61,8 @@ class SegmentedLog:
         self._zeroed_end = 0
         self._dirty: dict[str, None] = {}
         self._directory_dirty = False
-        self._syncs: deque[_PendingSync] = deque()
-        self._recent: deque[Entry] = deque()
+        self._syncs: list[_PendingSync] = []
+        self._recent: list[Entry] = []
         self._recent_bytes = 0
         self._replaced: dict[Segment, int] = {}  # by truncations since the last sync began
         self._cut_short: set[int] = set()  # files loaded with damaged or torn bytes after their end
@@ -124,7 +124,7 @@ class SegmentedLog:
         if skip < 0:
             return self.read(start, stop, max_bytes)
         found: list[Entry] = []
-        for entry in islice(self._recent, skip, skip + stop - start):
+        for entry in self._recent[skip : skip + stop - start]:
             max_bytes -= RECORD_HEADER_BYTES + len(entry.data)
             if max_bytes < 0 and found:
                 break
@@ -160,7 +160,7 @@ class SegmentedLog:
             offset = record.end
         return found
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: list[Entry]) -> None:
         if not entries:
             return
         segment = self._open
@@ -222,7 +222,7 @@ class SegmentedLog:
         recent.append(entry)
         self._recent_bytes += size_bytes
         while len(recent) > limits.RECENT_ENTRIES or self._recent_bytes > self._limits.cache_bytes:
-            self._recent_bytes -= len(recent.popleft().data)
+            self._recent_bytes -= len(recent.pop(0).data)
 
     def truncate(self, from_index: int) -> None:
         """Drop the entries from an index on, by beginning a segment that replaces them."""
@@ -261,7 +261,7 @@ class SegmentedLog:
         )
         segment = Segment(header, first_index)
         try:
-            self._disk.write(segment.name, 0, header.encode() * 2)
+            self._disk.write(segment.name, 0, encode_header(header) * 2)
         except OSError:
             with suppress(OSError):
                 self._disk.remove(segment.name)
@@ -336,7 +336,7 @@ class SegmentedLog:
         writes = {segment: segment.header_writes for segment in (newest, *replaced) if segment}
 
         def finished() -> None:
-            self._syncs.popleft()
+            self._syncs.pop(0)
             self.synced_index = max(self.synced_index, sync.index)
             if done_first:
                 done()
@@ -409,7 +409,7 @@ class SegmentedLog:
 
     def _write_header(self, segment: Segment, header: SegmentHeader, durable_writes: int) -> None:
         """Write down what has been synced. The next sync makes that durable in its turn."""
-        if segment in reversed(self.segments):
+        if self.segments and (segment is self.segments[-1] or segment in self.segments):
             self._dirty[segment.name] = None
             segment.write_header(self._disk, header, durable_writes)
 

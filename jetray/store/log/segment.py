@@ -6,6 +6,7 @@ the log is durable, which is how recovery tells damage from a torn tail.
 
 from array import array
 from math import inf
+from typing import Final
 
 from msgspec import Struct, msgpack
 
@@ -15,8 +16,10 @@ from jetray.store.errors import Damaged, DataLoss
 from jetray.store.format.records import RECORD_HEADER_BYTES, peek_record, seal, unseal
 from jetray.store.limits import SCAN_BYTES
 
-_COPY_BYTES = 128
-HEADER_BYTES = 2 * _COPY_BYTES
+_COPY_BYTES: Final = 128
+HEADER_BYTES: Final = 2 * _COPY_BYTES
+
+_encode: Final = msgpack.Encoder().encode
 
 
 class SegmentHeader(Struct, array_like=True, frozen=True, gc=False):
@@ -30,8 +33,9 @@ class SegmentHeader(Struct, array_like=True, frozen=True, gc=False):
     loss: DataLoss | None = None
     replaced_from: int | None = None  # once a segment that replaces the rest is durable
 
-    def encode(self) -> bytes:
-        return seal(msgpack.encode(self)).ljust(_COPY_BYTES, b"\0")
+
+def encode_header(header: SegmentHeader) -> bytes:
+    return seal(_encode(header)).ljust(_COPY_BYTES, b"\0")
 
 
 class Segment:
@@ -91,7 +95,7 @@ class Segment:
         if durable_writes == self.header_writes:
             self.header_copy ^= 1
         self.header, self.header_writes = header, self.header_writes + 1
-        disk.write(self.name, self.header_copy * _COPY_BYTES, self.header.encode())
+        disk.write(self.name, self.header_copy * _COPY_BYTES, encode_header(header))
 
     def add_entries(self, ends: list[int]) -> None:
         self.offsets.fromlist(ends)

@@ -6,6 +6,7 @@ No byte is returned before its whole record has passed its checksum.
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Final
 
 from pyroaring import BitMap64
 
@@ -18,7 +19,7 @@ from jetray.store.limits import SCAN_BYTES
 from jetray.store.messages.patch import Patch
 from jetray.store.messages.table import MessageTable
 
-_CACHE_SLOT_BYTES = 256
+_CACHE_SLOT_BYTES: Final = 256
 
 
 def read_record(disk: Disk, table: MessageTable, record: int) -> bytes | None:

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, compress, count, pairwise, repeat
 from operator import add, ne, sub
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from msgspec import Struct, msgpack
 from pyroaring import BitMap64
@@ -22,9 +22,9 @@ from jetray.store.messages.patch import Patch
 
 T = TypeVar("T")
 
-_WIDER = {"H": "I", "I": "Q"}
-_MESSAGE_OVERHEAD_BYTES = 8
-_WIDEST_SPAN = 1 << 26  # a bitmap of a range takes memory in proportion to its length
+_WIDER: Final = {"H": "I", "I": "Q"}
+_MESSAGE_OVERHEAD_BYTES: Final = 8
+_WIDEST_SPAN: Final = 1 << 26  # a bitmap of a range takes memory in proportion to its length
 
 
 class _IndexFile(Struct, array_like=True, gc=False):

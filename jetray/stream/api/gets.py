@@ -7,7 +7,7 @@ it leaves out no subject that is overwritten meanwhile.
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import islice
-from typing import Any
+from typing import Any, Final
 
 from pyroaring import BitMap64
 
@@ -26,12 +26,12 @@ from jetray.wire.bitmaps import below
 
 Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads
 
-_NO_SEQ = 2**63  # above every sequence
-_TURN_BYTES = 1 << 20
+_NO_SEQ: Final = 2**63  # above every sequence
+_TURN_BYTES: Final = 1 << 20
 _TURN_MESSAGES = 256
-_NOT_FOUND = status(404, b"Message Not Found")
-_DAMAGED = status(500, b"Message Damaged")
-_GET_HEADERS = (
+_NOT_FOUND: Final = status(404, b"Message Not Found")
+_DAMAGED: Final = status(500, b"Message Damaged")
+_GET_HEADERS: Final = (
     b"%b\r\nNats-Stream: %b\r\nNats-Subject: %b\r\nNats-Sequence: %d\r\nNats-Time-Stamp: %b\r\n\r\n"
 )
 

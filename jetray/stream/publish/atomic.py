@@ -4,8 +4,9 @@ Nothing of an open batch is in the log, so one that is abandoned leaves no trace
 """
 
 from math import inf
+from typing import Final
 
-from msgspec import Struct, json
+from msgspec import json
 
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
@@ -21,7 +22,7 @@ from jetray.stream.write.incoming import Write
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Publishes
 
-_SEQ_LINE = b"\r\n" + hdr.BATCH_SEQ + b": %d\r\n"
+_SEQ_LINE: Final = b"\r\n" + hdr.BATCH_SEQ + b": %d\r\n"
 
 
 def batch_fields(batch_id: bytes, count: int) -> bytes:
@@ -29,12 +30,13 @@ def batch_fields(batch_id: bytes, count: int) -> bytes:
     return b',"batch":%s,"count":%d' % (json.encode(batch_id.decode(errors="replace")), count)
 
 
-class _OpenBatch(Struct):
+class _OpenBatch:
     """The messages of a batch that has begun and is not committed."""
 
-    write: Write
-    size_bytes: int = 0
-    deadline_s: float = inf
+    def __init__(self, batch_id: bytes) -> None:
+        self.write = Write([], [], [], {}, batch_id)
+        self.size_bytes = 0
+        self.deadline_s = inf
 
 
 class AtomicBatches:
@@ -123,7 +125,7 @@ class AtomicBatches:
         if node_full or len(self._open) >= self._limits.batches_per_stream:
             raise errors.ATOMIC_TOO_MANY()
         self._usage.add(Usage.BATCHES, 1)
-        batch = self._open[batch_id] = _OpenBatch(Write([], [], [], {}, batch_id))
+        batch = self._open[batch_id] = _OpenBatch(batch_id)
         return batch
 
     def _end_of_similar(self, frame: Publishes, at: int, seq: int) -> int:

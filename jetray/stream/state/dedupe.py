@@ -11,14 +11,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from struct import Struct
+from typing import Final
 
 from msgspec import msgpack
 
-_SHARDS = 256
-_SEQUENCE = Struct("<Q")
-_SINGLE = Struct("<Qq")  # sequence, time
-_BATCHED = Struct("<QqIII")  # then: offset in the batch, its messages, its ids
-_DIGEST_PREFIX = b"\r\n"  # which no header value has
+_SHARDS: Final = 256
+_SEQUENCE: Final = Struct("<Q")
+_SINGLE: Final = Struct("<Qq")  # sequence, time
+_BATCHED: Final = Struct("<QqIII")  # then: offset in the batch, its messages, its ids
+_DIGEST_PREFIX: Final = b"\r\n"  # which no header value has
 
 single_record = _SINGLE.pack
 batched_record = _BATCHED.pack

@@ -7,6 +7,7 @@ from this state alone, which is the same on every replica.
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
+from typing import Final
 
 from msgspec import Struct, field, msgpack
 from pyroaring import BitMap64
@@ -28,8 +29,8 @@ from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor
 from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
 
-_FORMAT = 1
-_NO_META = WriteMeta()
+_FORMAT: Final = 1
+_NO_META: Final = WriteMeta()
 
 
 class _Checkpoint(Struct):

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from struct import Struct
+from typing import Final
 
 from pyroaring import BitMap64
 
@@ -21,12 +22,12 @@ from jetray.stream.state.filters import SubjectFilter
 Seqs = bytes | BitMap64
 Matches = list[tuple[bytes, Seqs]]
 
-_SEQ = Struct("Q")
-_pack = _SEQ.pack
-_WIDTH = _SEQ.size
+_SEQ: Final = Struct("Q")
+_pack: Final = _SEQ.pack
+_WIDTH: Final = _SEQ.size
 _PROBE_SUBJECTS = 12  # subjects looked at between attempts to jump
-_FREED_CHUNKS = 128
-_FEW_CHUNKS = 2
+_FREED_CHUNKS: Final = 128
+_FEW_CHUNKS: Final = 2
 
 
 def unpacked(seqs: Seqs) -> memoryview | BitMap64:

@@ -8,6 +8,7 @@ the stream as it will be once the pending writes apply. One that is refused, or 
 """
 
 from contextlib import suppress
+from typing import Final
 
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import errors
@@ -27,12 +28,12 @@ from jetray.stream.write.incoming import Write, single_write
 from jetray.stream.write.write_meta import copied_rollups
 from jetray.stream.write.writer import StreamWriter
 
-DUPLICATE = b',"duplicate":true'
+DUPLICATE: Final = b',"duplicate":true'
 
-_CHECKED_BEFORE = {name for names, _ in BEFORE_DEDUPE for name in names}
-_CHECKED_AFTER = {name for names, _ in AFTER_DEDUPE for name in names}
+_CHECKED_BEFORE: Final = {name for names, _ in BEFORE_DEDUPE for name in names}
+_CHECKED_AFTER: Final = {name for names, _ in AFTER_DEDUPE for name in names}
 # A message with none of these headers needs no parsing to be admitted.
-JUDGED = _CHECKED_BEFORE | _CHECKED_AFTER | {hdr.MESSAGE_ID, hdr.ROLLUP}
+JUDGED: Final = _CHECKED_BEFORE | _CHECKED_AFTER | {hdr.MESSAGE_ID, hdr.ROLLUP}
 
 Offsets = dict[bytes, int]  # a message id, or a subject to roll up: the offset of its message
 

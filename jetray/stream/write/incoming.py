@@ -3,24 +3,26 @@
 `Write.set_header` changes a header block and its parsed form together, so the two agree.
 """
 
-from msgspec import Struct
-
 from jetray.protocol import headers
 from jetray.protocol.publish_headers import NatsHeaders, parse_nats_headers
+from jetray.stream.state.contents import Columns
 
 
-class Write(Struct, gc=False):
-    """One message, or one atomic batch, on its way through admission."""
+class Write(Columns):
+    """One message, one atomic batch or a span of plain messages, on its way through admission."""
 
-    subjects: list[bytes]
-    headers: list[bytes]
-    payloads: list[bytes]
-    parsed: dict[int, NatsHeaders]  # by offset, for at least the messages that a rule applies to
-    batch_id: bytes = b""  # empty unless it is an atomic batch
-
-    @property
-    def atomic(self) -> bool:
-        return self.batch_id != b""
+    def __init__(
+        self,
+        subjects: list[bytes],
+        headers: list[bytes],
+        payloads: list[bytes],
+        parsed: dict[int, NatsHeaders],
+        batch_id: bytes = b"",
+    ) -> None:
+        self.subjects, self.headers, self.payloads = subjects, headers, payloads
+        self.parsed = parsed  # by offset, for at least the messages that a rule applies to
+        self.batch_id = batch_id
+        self.atomic = batch_id != b""
 
     def set_header(self, offset: int, name: bytes, value: bytes) -> None:
         """Set a header of the message at `offset`, both in its block and in its parsed form."""

@@ -12,6 +12,7 @@ from collections import deque
 from functools import partial
 from itertools import accumulate, compress, pairwise
 from operator import add
+from typing import Final
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -39,7 +40,7 @@ from jetray.wire.envelope import Address
 from jetray.wire.gateway import Replies
 from jetray.wire.sources import SourceCursor
 
-_MORE = entries.encode(WriteMeta(more=True))
+_MORE: Final = entries.encode(WriteMeta(more=True))
 _NO_IDS: dict[bytes, bytes] = {}
 
 
