@@ -1,7 +1,11 @@
 """Bugs to plant, to show that the simulator finds them. Each is a patch that a test applies."""
 
+import asyncio
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from math import inf
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from msgspec.structs import replace
@@ -12,6 +16,8 @@ from jetray.consumer.acks.forwarder import AckForwarder
 from jetray.consumer.acks.handler import AckHandler
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.gateway.cluster.leader_sinks import LeaderSinks, _MessageBuffer
+from jetray.gateway.routing.flow_window import FlowWindow
 from jetray.protocol.api.stream_api import StreamConfig
 from jetray.raft import peer as peer_module
 from jetray.raft.leader import RaftLeader
@@ -304,6 +310,49 @@ def draft_never_closes(sound):
         return sound.fget(writer)
 
     return property(room_bytes)
+
+
+@bug("windows", "an envelope has", LeaderSinks, "__init__")
+def envelope_never_closes(sound):
+    def init(sinks, *args):
+        sound(sinks, *args)
+        sinks.envelope_bytes = inf
+
+    return init
+
+
+@bug("windows", "bytes are in flight", _MessageBuffer, "add")
+def window_is_charged_at_the_end_of_the_turn(sound):
+    def add(buffer, *messages):
+        window, later = buffer._window, asyncio.get_running_loop().call_soon
+        buffer._window = SimpleNamespace(on_sent=partial(later, window.on_sent))
+        sound(buffer, *messages)
+        buffer._window = window
+
+    return add
+
+
+@bug("fairness", "starves", FlowWindow, "wait")
+def busiest_connection_goes_first(sound):
+    def wait(window, resume):
+        waited = vars(window).setdefault("waited", Counter())
+        waited[resume] += 1
+        sound(window, resume)
+        window.waiters.sort(key=waited.get, reverse=True)
+
+    return wait
+
+
+@bug("fairness", "overtook", _MessageBuffer, "flush")
+def envelope_is_sorted_by_subject(sound):
+    def flush(buffer):
+        columns = buffer._subjects, buffer._replies, buffer._headers, buffer._payloads
+        for at, row in enumerate(sorted(zip(*columns, strict=True), key=lambda row: row[0])):
+            for column, value in zip(columns, row, strict=True):
+                column[at] = value
+        sound(buffer)
+
+    return flush
 
 
 @bug("directories", "its directory alone", StoreFiles, "sync")

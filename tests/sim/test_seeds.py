@@ -33,7 +33,9 @@ PLAN = {
             "members changed",
             "name change lost",
             "new epoch",
+            "no responders",
             "read answered",
+            "reading paused",
             "recovery without a node",
             "repair copies",
             "restart from checkpoint",
@@ -112,13 +114,18 @@ PLAN = {
             *(f"{call} after a write" for call in ("info", "get", "direct get", "new consumer")),
             "purge after a write",
             "probe after a write",
-            "healthy round interrupted",
+            "config over a draft",
+            "transfer over a draft",
+            "healthy rounds answered",
         ],
     ),
-    "windows": (4, ["entry filled", "window full"]),
+    "windows": (4, ["entry filled", "envelope filled", "window full"]),
     "fairness": (4, ["served during a flood"]),
     "directories": (4, ["follower's directory opened", "leader's directory opened"]),
-    "gets": (8, ["get", "gets caught up", "local get", "local gets caught up"]),
+    "gets": (
+        12,
+        ["get", "gets caught up", "local get", "local get behind", "local gets caught up"],
+    ),
 }
 
 

@@ -68,6 +68,7 @@ class Replication:
     memory_share = 0.25
     moving_share = 0.4
     reading_share = 0.15
+    window_sizes = (4000, 50_000, 8 << 20)
     busy_channels = ()  # channels that need not fall silent
 
     def __init__(self, world):
@@ -120,7 +121,10 @@ class Replication:
         return {"stream": FakeStream}
 
     def gateway_limits(self):
-        return GatewayLimits(window_bytes=self.random.choice([4000, 50_000, 8 << 20]))
+        return GatewayLimits(
+            window_bytes=self.random.choice(self.window_sizes),
+            envelope_bytes=self.random.choice([300, 1000, 1 << 20]),
+        )
 
     def begin(self):
         self.start_meta()

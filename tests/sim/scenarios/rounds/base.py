@@ -1,6 +1,5 @@
 """The load that these scenarios share: a crowd of connections, and senders in bulk."""
 
-from jetray.gateway.limits import Limits as GatewayLimits
 from tests.sim.checks import convergence
 from tests.sim.checks.model import ID
 from tests.sim.fakes.socket import READ_BYTES
@@ -28,9 +27,6 @@ class Rounds(Streams):
         self.id_share = self.random.choice([0, 0.5, 1])
         self.batch_share = self.random.choice([0, 0.2, 0.8])
         self.pause_s = world.spread(0.3, 0.8) / (3 if world.brief else 1)
-
-    def gateway_limits(self):
-        return GatewayLimits(window_bytes=self.random.choice([4000, 8 << 20, 8 << 20]))
 
     def entry_bytes(self):
         return self.random.choice([300, 3000, 1 << 20])

@@ -44,6 +44,8 @@ class Drafts(Rounds):
         super().start_clients()
         self._calls = []
         self._released = []  # (write, the leader's last sequence as it released the write)
+        self._interrupting = False
+        self.cluster.invariants.after_turn.append(self._watch_leader)
         self.crowd.on_wave.append(self._maybe_interrupt)
         for gateway in self.gateways:
             Traffic(gateway, self.stream).on_released.append(self._on_released)
@@ -63,13 +65,11 @@ class Drafts(Rounds):
 
     def drain(self):
         """In a healthy cluster, each write gets an answer, whatever comes in its round."""
-        if not self.world.has_time():
-            return
         self.settle()
         start_s = self.world.now_s
-        self._interrupt()
         for _ in range(3):
             self.crowd.act()
+            self._interrupting = True
             self.world.advance(self.world.spread(0.001, 0.02))
 
         def obstacle():
@@ -78,7 +78,8 @@ class Drafts(Rounds):
             return f"{waiting[0].writes[0]} is not" if waiting else None
 
         self.world.require("a healthy cluster answers every write", obstacle, _ANSWER_S)
-        self.world.reach("healthy round interrupted")
+        self._interrupting = False
+        self.world.reach("healthy rounds answered")
 
     def may_be_gone(self, shown):
         return {call.before for call in self._calls if call.name == "purge"}.__contains__
@@ -159,21 +160,20 @@ class Drafts(Rounds):
             )
 
     def _maybe_interrupt(self):
-        if self.nemesis and self.nemesis.active and self.world.chance(0.3):
-            self._interrupt()
+        self._interrupting = self.nemesis.active and self.world.chance(0.3)
 
-    def _interrupt(self):
-        """Give the leader a new config, or have it step down, as the next writes reach it."""
-        group, delay_s = self.stream.group, self.world.spread(0.0001, 0.02)
+    def _watch_leader(self, node, replica):
+        """Give the leader a new config, or have it step down, while it holds a draft open."""
+        group = self.stream.group
+        of_stream = replica.assignment.raft_group == group
+        if not (self._interrupting and of_stream and replica.driver.context.draft):
+            return
+        self._interrupting = False
         if self.world.chance(0.5):
-            self.world.after(delay_s, self.nemesis.transfer_leadership)
-        elif node := self.cluster.leader(group):
+            self.world.reach("transfer over a draft")
+            self.cluster.call(node, group, lambda driver: driver.context.step_down())
+        elif group in node.hosted:
+            self.world.reach("config over a draft")
             self.update()
-            assignment = self.meta.placements[group].assignment
-            self.world.after(delay_s, self._assign, node, assignment)
-
-    def _assign(self, node, assignment):
-        """Bring an assignment sooner than meta's own order would."""
-        hosted = node.hosted.get(assignment.raft_group)
-        if node.powered and hosted and hosted.assignment.revision < assignment.revision:
-            node.hold(assignment, hosted.peer)
+            # Sooner than meta's own order would bring it.
+            node.hold(self.meta.placements[group].assignment, node.hosted[group].peer)

@@ -1,7 +1,6 @@
 """Flow windows bound what is in flight, and share it among connections."""
 
 from jetray.gateway.limits import MESSAGE_WEIGHT_BYTES
-from jetray.gateway.limits import Limits as GatewayLimits
 from jetray.raft.entry import EntryKind
 from jetray.store.format.run import decode_run
 from tests.sim.checks.traffic import Traffic, weight_bytes
@@ -17,14 +16,12 @@ _ROUNDS = 2  # of a window and a read, that one connection may send while anothe
 class Windows(Rounds):
     """A gateway has at most a window and one read in flight, however many it reads in a turn.
 
-    Envelopes and entries exceed their sizes by one read and one message at most.
+    Envelopes and entries exceed their sizes by one message at most.
     """
 
     crowd_sizes = (16, 32)
     read_bytes = 200
-
-    def gateway_limits(self):
-        return GatewayLimits(window_bytes=self.random.choice([1000, 2000, 6000]))
+    window_sizes = (1000, 2000, 6000, 6000)
 
     def entry_bytes(self):
         return self.random.choice([300, 1000])
@@ -53,9 +50,17 @@ class Windows(Rounds):
             raise Violation(f"{size_bytes} bytes are in flight, in a window of {window_bytes}")
         if size_bytes >= window_bytes:
             self.world.reach("window full")
+        self._check_envelope(writes, traffic.gateway.limits.envelope_bytes)
+
+    def _check_envelope(self, writes, most):
+        sizes = [len(write.subject + write.header + write.payload) for write in writes]
+        if sum(sizes[:-1]) >= most:
+            raise Violation(f"an envelope has {sum(sizes)} bytes, and should close at {most}")
+        if sum(sizes) >= most and len(sizes) > 1:
+            self.world.reach("envelope filled")
 
     def _maybe_slow_disks(self):
-        if self.nemesis and self.nemesis.active and self.world.chance(0.3):
+        if self.nemesis.active and self.world.chance(0.3):
             self.nemesis.slow_disk()
 
     def _check_entry(self, machine, replica, entry):
@@ -76,9 +81,7 @@ class Fairness(Windows):
 
     crowd_sizes = (3, 8)
     read_bytes = 600
-
-    def gateway_limits(self):
-        return GatewayLimits(window_bytes=self.random.choice([1000, 2000]))
+    window_sizes = (1000, 2000)
 
     def start_clients(self):
         super().start_clients()
