@@ -52,7 +52,7 @@ class LeaderContext:
         self.outbox = Outbox(spec.account)
         self._commands: list[Command] = []
         self._entry_due_s = inf  # by when they must be proposed
-        self._in_flight: deque[tuple[int, Outbox]] = deque()  # by the index that each waits for
+        self._in_flight: deque[tuple[int, CommandBatch, Outbox]] = deque()  # each with its index
         self._committed_confirmations: list[Confirmations] = []
         self._began_s = replica.now.mono_s
         self._began_ns = max(replica.now.wall_ns + committed.clock_offset_ns, committed.clock_ns)
@@ -143,25 +143,28 @@ class LeaderContext:
             if not (awaited or self.now_s >= self._entry_due_s or self.replica.is_stepping_down):
                 self.replica.schedule_tick(self._entry_due_s)
                 return
-            index = self.replica.propose(encode(CommandBatch(self.stream_position, self._commands)))
-            in_flight.append((index, outbox))
+            entry = CommandBatch(self.stream_position, self._commands)
+            in_flight.append((self.replica.propose(encode(entry)), entry, outbox))
             self._commands, self._entry_due_s = [], inf
         elif outbox.is_empty():
             return
         elif in_flight:
-            in_flight[-1][1].merge(outbox)
+            in_flight[-1][2].merge(outbox)
         else:
             self._send(outbox)
         if outbox.payload_bytes >= UNSENT_BYTES:
             self.schedule_next_turn()  # deliveries had stopped because the outbox was full
         self.outbox = Outbox(self.spec.account)
 
-    def on_applied(self, index: int) -> None:
-        """Send the outboxes that were waiting for the entries up to `index`."""
-        while self._in_flight and self._in_flight[0][0] <= index:
-            self._send(self._in_flight.popleft()[1])
+    def on_committed(self, index: int) -> CommandBatch | None:
+        """Send the outbox that waits for an entry. Return the entry, if this leader proposed it."""
+        if not self._in_flight or self._in_flight[0][0] != index:
+            return None
+        _, entry, outbox = self._in_flight.popleft()
+        self._send(outbox)
         if not self._in_flight:
             self.replica.send_queued()
+        return entry
 
     def pop_confirmations(self) -> list[Confirmations]:
         """Hand over the confirmations whose entries have committed, for the `AckForwarder`."""
@@ -170,7 +173,7 @@ class LeaderContext:
 
     def unsent_inboxes(self) -> Iterator[tuple[Address, bytes]]:
         """Yield the gateway and the inbox of each delivery or status that is still unsent."""
-        for _, outbox in (*self._in_flight, (0, self.outbox)):
+        for outbox in [*(each[2] for each in self._in_flight), self.outbox]:
             yield from outbox.inboxes()
 
     def _send(self, outbox: Outbox) -> None:

@@ -64,9 +64,9 @@ class Consumer(StateMachine):
             self._advisories.on_new_term()
             self._orphaned_pulls.forward_to_leader()
         elif entry.kind == EntryKind.COMMAND:
-            if self._leader is not None:  # it sends first, since no request can come between
-                self._leader.context.on_applied(entry.index)
-            self.state.apply_entry(commands.decode_entry(entry.data))
+            # A leader sends first, since no request can come between. It has its own entry decoded.
+            own = None if self._leader is None else self._leader.context.on_committed(entry.index)
+            self.state.apply_entry(commands.decode_entry(entry.data) if own is None else own)
 
     def on_assignment(self, assignment: Assignment) -> None:
         """Do nothing, since a new assignment changes only a consumer's peers."""

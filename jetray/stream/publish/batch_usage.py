@@ -5,6 +5,7 @@ Each actor writes only its own row of the counters, so there is no lock.
 
 from collections.abc import MutableSequence
 from enum import IntEnum
+from typing import Final
 
 
 class Usage(IntEnum):
@@ -13,6 +14,9 @@ class Usage(IntEnum):
     BATCHES = 0
     STAGED_BYTES = 1
     FAST_BATCHES = 2
+
+
+_ROW_CELLS: Final = len(Usage)
 
 
 class BatchUsage:
@@ -25,13 +29,13 @@ class BatchUsage:
     def __init__(
         self, cells: MutableSequence[int] | memoryview | None = None, row: int = 0
     ) -> None:
-        self._cells = [0] * len(Usage) if cells is None else cells
-        self._row = row * len(Usage)
+        self._cells = [0] * _ROW_CELLS if cells is None else cells
+        self._row = row * _ROW_CELLS
         for usage in Usage:
             self._cells[self._row + usage] = 0
 
     def total(self, usage: Usage) -> int:
-        return sum(self._cells[usage :: len(Usage)])
+        return sum(self._cells[usage::_ROW_CELLS])
 
     def add(self, usage: Usage, amount: int) -> None:
         self._cells[self._row + usage] += amount
