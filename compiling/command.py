@@ -129,7 +129,7 @@ class BuildUnderDigest(build_ext):
             (built,) = self.compiler.compile(
                 [str(file)],
                 str(directory / file.stem),
-                include_dirs=[str(RUNTIME), str(directory)],
+                include_dirs=[str(RUNTIME), str(directory), str(ROOT / "compiling")],
                 extra_postargs=flags,
             )
             return built
@@ -154,7 +154,7 @@ def _library_files(directory: Path) -> list[Path]:
     done = 0
     for file in modules:
         unit = directory / f"unit{done * UNITS // total}.c"
-        units[unit] = units.get(unit, "") + f'#include "{file.name}"\n'
+        units[unit] = units.get(unit, '#include "attributes.h"\n') + f'#include "{file.name}"\n'
         done += file.stat().st_size
     for unit, text in units.items():
         unit.write_text(text)
