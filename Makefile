@@ -88,7 +88,8 @@ $(BIN)/uv:
 
 $(INSTALLED): pyproject.toml requirements.lock setup.py | $(BIN)/uv
 	JETRAY_COMPILED=0 $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--requirements requirements.lock --editable . --reinstall-package jetray
+		--requirements requirements.lock --build-constraints requirements.lock \
+		--editable . --reinstall-package jetray
 	$(BIN)/python -m compileall -q jetray jetray/actors/ jetray/gateway/
 	touch $@
 

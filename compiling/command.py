@@ -41,10 +41,12 @@ NAMES = (*compiled.CYTHON_MODULES, compiled.LIBRARY)
 EXTENSIONS = [Extension(name, sources=[]) for name in NAMES]
 
 
-class BuildUnderDigest(build_ext):
+class BuildUnderDigest(build_ext):  # type: ignore[misc]
     """Names each build after a digest of its sources, and deletes the older builds."""
 
-    def run(self):
+    extensions: list[Extension]
+
+    def run(self) -> None:
         for name in NAMES:
             build = compiled.build_of(name)
             for root in (Path(), Path(self.build_lib)):
@@ -53,13 +55,13 @@ class BuildUnderDigest(build_ext):
                         old.unlink()
         super().run()
 
-    def get_ext_filename(self, fullname):
+    def get_ext_filename(self, fullname: str) -> str:
         # setuptools asks by the whole name or by its last part, for a path of the same form.
         *package, _ = fullname.split(".")
         (name,) = (each for each in NAMES if f".{each}".endswith(f".{fullname}"))
         return str(Path(*package, compiled.build_of(name).name))
 
-    def build_extensions(self):
+    def build_extensions(self) -> None:
         if reason := self._reason_not_to_compile():
             self.warn(f"jetray will run interpreted, which is slower: {reason}")
             self.extensions = []
@@ -132,12 +134,13 @@ class BuildUnderDigest(build_ext):
                 include_dirs=[str(RUNTIME), str(directory), str(ROOT / "compiling")],
                 extra_postargs=flags,
             )
-            return built
+            return str(built)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_JOBS)) as pool:
             objects = list(pool.map(compile_one, files))
-        self.compiler.link_shared_object(objects, str(directory / before.name))
-        return directory / before.name
+        library = Path(directory, before.name)
+        self.compiler.link_shared_object(objects, str(library))
+        return library
 
 
 def _cython_files(name: str, directory: Path) -> list[Path]:

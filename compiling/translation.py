@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from mypy.build import BuildResult
 from mypy.errors import CompileError
 from mypyc.annotate import generate_annotated_html
 from mypyc.build import construct_groups, get_mypy_config, include_dir
@@ -12,6 +13,7 @@ from mypyc.codegen import emitmodule
 from mypyc.common import RUNTIME_C_FILES
 from mypyc.errors import Errors
 from mypyc.ir.func_ir import all_values
+from mypyc.ir.module_ir import ModuleIRs
 from mypyc.ir.ops import Register
 from mypyc.ir.rtypes import is_float_rprimitive
 from mypyc.options import CompilerOptions
@@ -57,7 +59,7 @@ def translate(directory: Path, report: Path | None = None) -> tuple[list[Path], 
     return generated, [common, *(RUNTIME / name for name in runtime)]
 
 
-def _rounded_times(modules) -> list[str]:
+def _rounded_times(modules: ModuleIRs) -> list[str]:
     """Find nanoseconds that are typed `float`. Python keeps an int there exact, and C would not."""
     typed = []
     for module in modules.values():
@@ -75,7 +77,9 @@ def _rounded_times(modules) -> list[str]:
     ]
 
 
-def _check_types(directory, settings):
+def _check_types(
+    directory: Path, settings: CompilerOptions
+) -> tuple[BuildResult, emitmodule.Groups]:
     paths = [str(compiled.source_of(module)) for module in compiled.hot_modules()]
     flags = ["--config-file=", "--no-site-packages", "--ignore-missing-imports"]
     flags += [f"--cache-dir={directory / 'mypy'}"]

@@ -60,6 +60,7 @@ def _install(home, method):
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name, follow_symlinks=False)
     env = {"JETRAY_BUILD_CACHE": BUILD_CACHE} if method.compiler else {"CC": str(home / "no-cc")}
+    env["UV_BUILD_CONSTRAINT"] = str(ROOT / "requirements.lock")
     if method.source == "wheel":
         run(UV, "build", "--python", sys.executable, "--out-dir", home, cwd=source, **env)
         (wanted,) = home.glob("*.whl")  # which was built from the sdist
