@@ -1,6 +1,7 @@
 """The table of the benchmark's workloads, and how one is run."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import click
@@ -64,7 +65,11 @@ def measure(brokers: Mapping[str, Broker], case: Case, runs: int) -> dict[str, l
 def _run_once(broker: Broker, case: Case) -> Sample:
     """Run a case, and leave the broker with nothing to do while the next one has its turn."""
     try:
-        return WORKLOADS[case.workload].run(broker, case)
-    finally:
-        delete_streams(broker)
-        on_connection(broker, lambda admin: wait_for_spares(admin, broker))
+        sample = WORKLOADS[case.workload].run(broker, case)
+    except RunError:
+        with suppress(RunError):  # the run's own error says more
+            delete_streams(broker)
+        raise
+    delete_streams(broker)
+    on_connection(broker, lambda admin: wait_for_spares(admin, broker))
+    return sample
