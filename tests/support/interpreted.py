@@ -1,7 +1,7 @@
 """Fails a test that patches something which compiled code would go on using unpatched."""
 
+import ast
 import pkgutil
-import re
 import sys
 from contextlib import contextmanager
 from functools import cache
@@ -18,9 +18,17 @@ ROOT = Path(compiled.__file__).parent.parent
 
 
 @cache
-def _final_names():
-    texts = ((ROOT / path).read_text() for path in compiled.sources(compiled.LIBRARY))
-    return {name for text in texts for name in re.findall(r"^(\w+): Final\b", text, re.MULTILINE)}
+def _is_final(module, name):
+    """Whether a module of jetray declares a name `Final`, or imports it from one that does."""
+    for node in ast.parse((ROOT / compiled.source_of(module)).read_text()).body:
+        match node:
+            case ast.AnnAssign(ast.Name(target), annotation) if target == name:
+                return ast.unparse(annotation).startswith("Final")
+            case ast.ImportFrom(home, aliases) if (ROOT / compiled.source_of(home)).exists():
+                for alias in aliases:
+                    if (alias.asname or alias.name) == name:
+                        return _is_final(home, alias.name)
+    return False
 
 
 def is_ignored(owner, name):
@@ -34,7 +42,7 @@ def is_ignored(owner, name):
     value = getattr(owner, name, None)
     home = getattr(value, "__module__", None) or ""
     direct = compiled.is_compiled(owner) and callable(value) and compiled.is_hot(home)
-    return direct or name in _final_names()
+    return direct or (not hasattr(owner, "__path__") and _is_final(owner.__name__, name))
 
 
 def _refuse_if_ignored(owner, name):
