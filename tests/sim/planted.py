@@ -112,7 +112,7 @@ def emptied_candidate_ignores_a_newer_log(sound):
     return lambda peer, vote, now_s: sound(peer, replace(vote, last_entry=(0, 0)), now_s)
 
 
-@bug("replication", "is stale", RaftLeader, "confirmed_read_round")
+@bug("replication", "is stale", RaftLeader, "confirmed_read_round", brief=False)
 def leader_reads_without_a_quorum(sound):
     return property(lambda leader: inf)
 
@@ -127,7 +127,7 @@ def idle_leader_keeps_asking(sound):
     return lambda progress, last_index, commit: False
 
 
-@bug("replication", "is behind", Progress, "on_response")
+@bug("replication", "is behind|catchup", Progress, "on_response")
 def leader_takes_any_answer_for_headway(sound):
     def on_response(progress, ack, last_index, now_s):
         sound(progress, ack, last_index, now_s)
