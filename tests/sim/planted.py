@@ -186,7 +186,8 @@ def checkpoint_waits_for_a_pause_in_batches(sound):
 def consumer_answers_before_the_commit(sound):
     def flush(context):
         sound(context)
-        context.on_applied(inf)
+        for index, _, _ in list(context._in_flight):
+            context.on_committed(index)
 
     return flush
 

@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
 from tests.sim.run import simulate
 from tests.sim.scenarios import SCENARIOS
 from tests.sim.scenarios.batches import BOUNDARIES
+from tests.sim.scenarios.disaster import Disaster
+from tests.sim.scenarios.streams import Streams
+
+SPARE_SEEDS = 40
 
 # scenario: (seeds, the paths that they must reach)
 PLAN = {
@@ -129,14 +132,20 @@ PLAN = {
 }
 
 
+def require_paths(scenario, seeds, paths, brief=False):
+    """Run so many seeds, and then more while a path is left, since any change gives other runs."""
+    for seed in range(seeds + SPARE_SEEDS):
+        outcome = simulate(scenario, seed, brief=brief)
+        assert not outcome.failure, str(outcome)
+        paths = [path for path in paths if not outcome.reached[path]]
+        if not paths and seed + 1 >= seeds:
+            break
+    assert paths == []
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_promises_hold_under_faults(scenario):
-    seeds, paths = PLAN[scenario]
-    outcomes = [simulate(scenario, seed) for seed in range(seeds)]
-    failures = [str(outcome) for outcome in outcomes if outcome.failure]
-    assert not failures, "\n".join(failures)
-    reached = sum((outcome.reached for outcome in outcomes), Counter())
-    assert [path for path in paths if not reached[path]] == []
+    require_paths(scenario, *PLAN[scenario])
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -164,14 +173,45 @@ def test_tracing_changes_nothing_and_seeds_differ():
     assert traced.digest == simulate("streams", 1).digest != simulate("streams", 2).digest
 
 
+class MoveToFastClock(Streams):
+    """A stream with expiring messages is moved to a node whose clock is far ahead."""
+
+    sizes, memory_share, moving_share = (1,), 0, 1
+
+    def pick_config(self):
+        return {"max_age": 2 * 10**9, "duplicate_window": 10**9}
+
+    def extra_faults(self):
+        return {}
+
+    def begin(self):
+        super().begin()
+        (home,) = self.meta.placements[self.stream.group].target
+        node = next(each for each in self.cluster.storage if each.id != home)
+        node.clock_error_s = 1000
+        self.world.reach("clock jump")
+        self.meta.move(self.stream.group, [node.id])
+
+
+class DisasterWithNoSpareNode(Disaster):
+    """One node of four is lost and cannot be replaced, so meta removes it only by force."""
+
+    sizes, moving_share, return_share = (4,), 0, 0
+
+    def pick_lost(self, spared):
+        return super().pick_lost(spared)[:1]
+
+    def extra_faults(self):
+        return {}
+
+
 @pytest.mark.parametrize(
-    ("scenario", "seed", "path"),
+    ("scenario", "path"),
     [
-        ("streams", 110, "clocks set for a removal"),
-        ("disaster", 325, "node removed by force"),
+        (MoveToFastClock, "clocks set for a removal"),
+        (DisasterWithNoSpareNode, "node removed by force"),
     ],
 )
-def test_promises_hold_on_a_path_that_few_seeds_reach(scenario, seed, path):
-    outcome = simulate(scenario, seed, brief=True)
-    assert not outcome.failure, str(outcome)
-    assert outcome.reached[path]
+def test_promises_hold_on_a_path_that_few_seeds_reach(scenario, path, monkeypatch):
+    monkeypatch.setitem(SCENARIOS, scenario.__name__, scenario)
+    require_paths(scenario.__name__, 2, [path], brief=True)

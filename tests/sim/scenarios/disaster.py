@@ -17,6 +17,7 @@ class Disaster(Placement):
 
     memory_share = 0
     away_share = 0
+    return_share = 0.5  # of the runs, in which the lost nodes come back
     faults_s = (0.5, 4)
     sizes = (2, 3, 3, 3, 5)
 
@@ -28,8 +29,7 @@ class Disaster(Placement):
         for group in self.groups()[::-1]:
             if not any(node in spared for node in cluster.replicas(group)):
                 spared.append(random.choice(list(cluster.replicas(group))))
-        exposed = random.choice([cluster.storage, cluster.replicas(self.stream.group)])
-        lost = [node for node in exposed if node not in spared]
+        lost = self.pick_lost(spared)
         if not lost:
             return
         writer = Writer(self.gateways[0], self.stream, 0.02)
@@ -45,7 +45,7 @@ class Disaster(Placement):
         cluster.invariants.forced = True
         self.world.require("forced recovery brings back every group", self._recover, _RECOVER_S)
         self.require_writes(self.gateways, convergence.RECOVERY_S)
-        if self.world.chance(0.5):
+        if self.world.chance(self.return_share):
             self.world.reach("lost nodes come back")
             self.world.advance(random.uniform(0, 8))
             for node in lost:
@@ -61,6 +61,11 @@ class Disaster(Placement):
         convergence.require_convergence(cluster, self.assignments)
         if missing := set(kept) - set(self.stored().payloads):
             raise Violation(f"{len(missing)} messages that the survivor had are lost")
+
+    def pick_lost(self, spared):
+        cluster = self.cluster
+        exposed = self.random.choice([cluster.storage, cluster.replicas(self.stream.group)])
+        return [node for node in exposed if node not in spared]
 
     def _recover(self):
         """An operator asks for a plan, and confirms it, for whatever has no leader."""
