@@ -5,6 +5,7 @@ it.
 """
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import repeat
 from operator import lt
@@ -16,11 +17,13 @@ from msgspec.structs import astuple, replace
 from jetray.backup.format import limits
 from jetray.backup.format.compression import BadBackup, Decompressor, compress
 from jetray.backup.format.limits import ENTRY_BYTES, HEAD_BYTES, LARGEST_SEQ, NAME_BYTES
-from jetray.backup.format.loops import join_entries, walk_entries
+from jetray.backup.format.loops import join_entries, join_stored_entries, walk_entries
 from jetray.protocol.api.api_json import NO_TIME
 from jetray.protocol.api.stream_api import Predecessor
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES
 from jetray.protocol.subjects import is_valid_filter
+from jetray.store.format.records import RECORD_HEADER_BYTES
+from jetray.store.format.run import decode_head, locate_bodies
 from jetray.wire.batch import StoredBatch
 from jetray.wire.sources import SourceCursor
 
@@ -122,6 +125,19 @@ def encode_head(head: ArchiveHead, time_ns: int) -> bytes:
 
 def encode_batch(batch: StoredBatch) -> bytes:
     return compress(join_entries(*batch.columns))
+
+
+def encode_record(record: bytes, first_seq: int) -> tuple[bytes, int]:
+    """Encode the messages of a store's record from `first_seq` on, and return the last sequence.
+
+    The result is that of `encode_batch`. This avoids an object for each header and payload.
+    """
+    head = decode_head(memoryview(record)[RECORD_HEADER_BYTES:])
+    header_sizes, at = locate_bodies(record, RECORD_HEADER_BYTES)
+    start = bisect_left(head.seqs, first_seq)
+    columns = list(head.seqs[start:]), list(head.times[start:]), head.subjects[start:]
+    sizes, at = (header_sizes[start:], head.sizes[start:]), at + sum(head.sizes[:start])
+    return compress(join_stored_entries(*columns, *sizes, record, at)), head.seqs[-1]
 
 
 def _positions_are_possible(state: ArchivedStreamState) -> bool:

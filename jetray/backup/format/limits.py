@@ -9,6 +9,7 @@ LATEST_NS = 2**62  # in 2116; later messages must have room for later times
 MAX_PREDECESSORS = 16  # how many restores back a stream's copies are still recognized
 RUN_MESSAGES = 4096
 RUN_BYTES = 512 << 10
+LONG_RUN_MESSAGES = 32  # from which a snapshot takes a stored run whole
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
 RESTORE_FINISH_TIMEOUT_S = 3600.0  # nats-server does most of a restore's work at its end
 

@@ -25,8 +25,27 @@ cpdef tuple walk_entries(
 )
 
 @cython.locals(
-    count=Py_ssize_t, joined=bytearray, out=Buffer, numbers=Unsigned[5],
-    entry=Py_ssize_t, name=bytes, header=bytes, payload=bytes, time=Signed, number=Unsigned,
-    size=Py_ssize_t, field=int, piece=bytes, text=Text, length=Py_ssize_t, place=Py_ssize_t,
+    count=Py_ssize_t, joined=bytearray, out=Buffer, entry=Py_ssize_t, name=bytes, header=bytes,
+    payload=bytes, time=Signed, size=Py_ssize_t,
 )
 cpdef bytearray join_entries(list seqs, list times, list names, list headers, list payloads)
+
+@cython.locals(
+    count=Py_ssize_t, joined=bytearray, out=Buffer, entry=Py_ssize_t, name=bytes, time=Signed,
+    header_size=Py_ssize_t, body_size=Py_ssize_t, payload_size=Py_ssize_t, size=Py_ssize_t,
+    end=Py_ssize_t,
+)
+cpdef bytearray join_stored_entries(
+    list seqs, list times, list names, list header_sizes, list sizes, bytes bodies, Py_ssize_t at
+)
+
+@cython.locals(numbers=Unsigned[5], number=Unsigned, field=int)
+cdef Py_ssize_t _put_numbers(
+    Buffer out, Py_ssize_t at, Unsigned name_size, Signed time, Unsigned seq, Unsigned header_size,
+    Unsigned size,
+) noexcept
+
+@cython.locals(place=Py_ssize_t)
+cdef Py_ssize_t _put(
+    Buffer out, Py_ssize_t at, Text text, Py_ssize_t start, Py_ssize_t length
+) noexcept

@@ -116,29 +116,68 @@ def join_entries(
         size += len(name) + len(header) + len(payload)
     joined = bytearray(size)
     out, size = joined, 0
-    numbers = [0, 0, 0, 0, 0]
     for entry in range(count):
         name, header, payload, time = names[entry], headers[entry], payloads[entry], times[entry]
-        number = time if time >= 0 else -(time + 1)
-        numbers[0], numbers[1], numbers[2] = len(name), 2 * number + (time < 0), seqs[entry]
-        numbers[3], numbers[4] = len(header), len(payload)
-        for field in range(5):
-            number = numbers[field]
-            while number >= 128:
-                out[size] = number & 127 | 128
-                number, size = number >> 7, size + 1
-            out[size] = number
-            size += 1
-        for field in range(3):
-            piece = name if field == 0 else header if field == 1 else payload
-            text, length = piece, len(piece)
-            if (
-                _COMPILED
-            ):  # where this loop becomes a copy of memory, and a slice would be an object
-                for place in range(length):
-                    out[size + place] = text[place]
-            else:
-                joined[size : size + length] = piece
-            size += length
+        size = _put_numbers(out, size, len(name), time, seqs[entry], len(header), len(payload))
+        size = _put(out, size, name, 0, len(name))
+        size = _put(out, size, header, 0, len(header))
+        size = _put(out, size, payload, 0, len(payload))
     del joined[size:]
     return joined
+
+
+def join_stored_entries(
+    seqs: list[int],
+    times: list[int],
+    names: list[bytes],
+    header_sizes: list[int],
+    sizes: list[int],
+    bodies: bytes,
+    at: int,
+) -> bytearray:
+    """Like `join_entries`, for headers and payloads that lie end to end in `bodies` from `at`."""
+    count = len(seqs)
+    if not count == len(times) == len(names) == len(header_sizes) == len(sizes):
+        raise ValueError("columns differ in length")
+    size, end = _NUMBERS_BYTES * count, at
+    for entry in range(count):
+        name, header_size, body_size = names[entry], header_sizes[entry], sizes[entry]
+        if not 0 <= header_size <= body_size or not 0 <= end <= len(bodies) - body_size:
+            raise ValueError("a message reaches outside its run")
+        size, end = size + len(name) + body_size, end + body_size
+    joined = bytearray(size)
+    out, size = joined, 0
+    for entry in range(count):
+        name, header_size, body_size = names[entry], header_sizes[entry], sizes[entry]
+        time, payload_size = times[entry], body_size - header_size
+        size = _put_numbers(out, size, len(name), time, seqs[entry], header_size, payload_size)
+        size = _put(out, size, name, 0, len(name))
+        size = _put(out, size, bodies, at, body_size)
+        at += body_size
+    del joined[size:]
+    return joined
+
+
+def _put_numbers(
+    out: bytearray, at: int, name_size: int, time: int, seq: int, header_size: int, size: int
+) -> int:
+    """Write the five numbers that begin an entry, and return where they end."""
+    number = time if time >= 0 else -(time + 1)
+    numbers = [name_size, 2 * number + (time < 0), seq, header_size, size]
+    for field in range(5):
+        number = numbers[field]
+        while number >= 128:
+            out[at] = number & 127 | 128
+            number, at = number >> 7, at + 1
+        out[at] = number
+        at += 1
+    return at
+
+
+def _put(out: bytearray, at: int, text: bytes, start: int, length: int) -> int:
+    if _COMPILED:  # where this loop becomes a copy of memory, and a slice would be an object
+        for place in range(length):
+            out[at + place] = text[start + place]
+    else:
+        out[at : at + length] = text[start : start + length]
+    return at + length

@@ -120,6 +120,14 @@ def decode_run(data: bytes) -> MessageRun:
     return MessageRun(head.first_seq, head.time_ns, *columns, head.metadata, head.seqs, head.times)
 
 
+def locate_bodies(data: bytes, offset: int) -> tuple[list[int], int]:
+    """Return the header sizes of the encoded run at `offset`, and where its first body begins."""
+    _, count, head_bytes, has_headers = _PREFIX.unpack_from(data, offset)
+    column = offset + _PREFIX.size + head_bytes
+    body = column + 4 * count * has_headers
+    return array("I", data[column:body]).tolist() or [0] * count, body
+
+
 def slice_bodies(data: bytes, offset: int, sizes: Sequence[int], places: Sequence[int]) -> Bodies:
     """Slice some headers and payloads out of the encoded run at `offset`, whose sizes are known.
 

@@ -224,6 +224,19 @@ class LiveMessages:
                 start = stop
         return batch
 
+    def read_run(self, seq: int, fewest: int) -> bytes | None:
+        """Return the record that holds a live message: a record header, and the encoded run.
+
+        It is None unless the run has `fewest` messages from that one on, all live and unpatched.
+        """
+        table, position = self.find(seq)
+        record = table.record_at(position)
+        stop = table.record_positions(record)[1]
+        live = self.live.range_cardinality(seq, table.seqs[stop - 1] + 1)
+        if table.patches or not fewest <= live == stop - position:
+            return None
+        return self.reader.read_cached(table, record)
+
     def read_one(self, seq: int) -> tuple[int, bytes, bytes]:
         """A message's time, header and payload, without the work that `read` does for columns."""
         table, position = self.find(seq)

@@ -59,7 +59,7 @@ class RunReader:
                 places: Sequence[int] = range(inside[0] - first, inside[-1] - first + 1)
                 if len(places) != len(inside):
                     places = [position - first for position in inside]
-                data = self._read_record(table, record)
+                data = self.read_cached(table, record)
                 found = slice_bodies(data, RECORD_HEADER_BYTES, table.sizes[first:stop], places)
             headers += found[0]
             payloads += found[1]
@@ -87,7 +87,8 @@ class RunReader:
         self._cache.clear()
         self._cached_bytes = 0
 
-    def _read_record(self, table: MessageTable, record: int) -> bytes:
+    def read_cached(self, table: MessageTable, record: int) -> bytes:
+        """Return a record's header and its encoded run. Raises `Damaged`."""
         if (data := self._cached((table, record))) is not None:
             return data
         data = read_record(self._disk, table, record)

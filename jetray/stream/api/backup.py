@@ -6,8 +6,14 @@ A backup reads from a pinned view of the store, so it shows one point in time an
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from jetray.backup.format.archive import encode_batch
-from jetray.backup.format.limits import GATEWAY_TIMEOUT_S, MAX_TRANSFERS, RUN_BYTES, RUN_MESSAGES
+from jetray.backup.format.archive import encode_batch, encode_record
+from jetray.backup.format.limits import (
+    GATEWAY_TIMEOUT_S,
+    LONG_RUN_MESSAGES,
+    MAX_TRANSFERS,
+    RUN_BYTES,
+    RUN_MESSAGES,
+)
 from jetray.protocol.api import backup_api, errors
 from jetray.protocol.api.backup_api import RESTORE_FAILED, SNAPSHOT_FAILED
 from jetray.protocol.api.stream_api import Predecessor
@@ -34,6 +40,28 @@ class _OpenBackup(Struct):
     next_seq: int
     stream_seq: int  # the stream's last, when this was last read
     used_s: float
+
+    def read(self) -> bytes:
+        """Return about `RUN_BYTES` of the next messages as the archive has them, or none."""
+        return self._read_long_runs() or self._read_batch()
+
+    def _read_long_runs(self) -> bytes:
+        """Take whole runs from the store, for as long as they are long and all live."""
+        messages, parts, size_bytes = self.messages, list[bytes](), 0
+        while size_bytes < RUN_BYTES:
+            seq = next(messages.live.iter_equal_or_larger(self.next_seq), 0)
+            if not seq or (record := messages.read_run(seq, LONG_RUN_MESSAGES)) is None:
+                break
+            part, last_seq = encode_record(record, seq)
+            parts.append(part)
+            self.next_seq, size_bytes = last_seq + 1, size_bytes + len(record)
+        return b"".join(parts)
+
+    def _read_batch(self) -> bytes:
+        batch = self.messages.read(range(self.next_seq, self.messages.last_seq + 1), RUN_BYTES)
+        if batch.seqs:
+            self.next_seq = batch.seqs[-1] + 1
+        return encode_batch(batch)
 
 
 class BackupHandler:
@@ -87,17 +115,15 @@ class BackupHandler:
         snapshot = self._snapshots.get(request.names[0])
         if snapshot is None:
             raise SNAPSHOT_FAILED("the stream's leader has changed")
-        messages = snapshot.messages
         try:
-            batch = messages.read(range(snapshot.next_seq, messages.last_seq + 1), RUN_BYTES)
+            data = snapshot.read()
         except Damaged as damage:
             raise SNAPSHOT_FAILED(f"{damage}; try again once they are repaired") from None
-        if not batch.seqs:
+        if not data:
             return backup_api.NO_MORE
         busy = snapshot.stream_seq != self._contents.last_seq
-        snapshot.next_seq, snapshot.stream_seq = batch.seqs[-1] + 1, self._contents.last_seq
-        snapshot.used_s = self._replica.now.mono_s
-        return (backup_api.MORE_AND_BUSY if busy else backup_api.MORE) + encode_batch(batch)
+        snapshot.stream_seq, snapshot.used_s = self._contents.last_seq, self._replica.now.mono_s
+        return (backup_api.MORE_AND_BUSY if busy else backup_api.MORE) + data
 
     @ApiCall("BACKUP.CLOSE", Permission.INTERNAL, Retry.NEVER)
     def close_snapshot(self, request: ApiRequest) -> Fields:

@@ -225,6 +225,16 @@ async def test_bad_requests_get_the_same_errors(server, subject, body, code):
     assert (await (await server.raw()).api(f"STREAM.{subject}", body))["error"]["err_code"] == code
 
 
+async def test_a_backup_of_long_runs_leaves_out_their_deleted_messages(jetray_server, tmp_path):
+    count, gone = 3 * limits.RUN_MESSAGES, (1, limits.RUN_MESSAGES + 9)
+    rows = [(seq, seq, b"s.a", b"", b"%d" % seq * 40) for seq in range(1, count)]
+    await online(jetray_server, "restore", write_backup(tmp_path / "a", rows))
+    js = (await jetray_server.connect()).jetstream(timeout=30)
+    for seq in gone:
+        await js.delete_msg("S", seq)
+    assert await saved(jetray_server, tmp_path / "b") == [row for row in rows if row[0] not in gone]
+
+
 async def test_increments_carry_new_messages_and_deletions(server, tmp_path):
     js, (a, b, c) = await filled(server, 50), (tmp_path / name for name in "abc")
     await online(server, "create", "S", a)

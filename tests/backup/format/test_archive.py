@@ -16,8 +16,13 @@ from jetray.backup.format.archive import (
     ArchivedConsumerState,
     ArchiveReader,
     SequencePair,
+    encode_batch,
+    encode_record,
 )
 from jetray.backup.format.compression import BadBackup, compress, padding
+from jetray.store.format.records import RECORD_HEADER_BYTES
+from jetray.store.format.run import encode_as_run
+from jetray.wire.batch import StoredBatch
 from tests.backup.samples import archive, rows_of
 
 _spec = importlib.util.spec_from_file_location("plain", Path(loops.__file__).with_name("loops.py"))
@@ -48,6 +53,24 @@ def plain(data):
 def test_what_is_written_is_read_however_it_is_cut_into_chunks(messages, chunk_bytes):
     rows = [(seq, *messages[seq]) for seq in sorted(messages)]
     assert rows_of(archive(rows, CONSUMERS), chunk_bytes) == rows
+
+
+@given(messages.filter(bool), st.data())
+def test_a_stored_run_is_encoded_as_a_batch_of_its_messages_is(messages, data):
+    rows = [(seq, *messages[seq]) for seq in sorted(messages)]
+    start = data.draw(st.integers(0, len(rows) - 1))
+    stored, wanted = (StoredBatch(*map(list, zip(*rows[at:], strict=True))) for at in (0, start))
+    record = bytes(RECORD_HEADER_BYTES) + encode_as_run(stored)
+    assert encode_record(record, rows[start][0]) == (encode_batch(wanted), rows[-1][0])
+
+
+@both
+@pytest.mark.parametrize(
+    ("header_size", "size", "at"), [(0, 4, 0), (0, 3, 1), (2, 1, 0), (0, 1, -1)]
+)
+def test_a_message_outside_its_run_is_refused(module, header_size, size, at):
+    with pytest.raises(ValueError, match="outside its run"):
+        module.join_stored_entries([1], [1], [b"a"], [header_size], [size], b"abc", at)
 
 
 @both
