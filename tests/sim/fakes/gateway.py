@@ -59,7 +59,7 @@ class GatewayActor(Process):
         self.call_soon(connect)
 
     def leader(self, group):
-        return self.gateway.leader_table.leader(group)
+        return group and self.gateway.leader_table.leader(group)
 
     def request(self, group, action, names, body, answered):
         """Ask a group's leader once, behind all that has been routed. Returns its address, if any.
