@@ -51,7 +51,6 @@ COLD = (
     "jetray.stream.api.info",
     "jetray.stream.api.requests",
     "jetray.stream.consumers.requests",
-    "jetray.stream.sources",
 )
 LIBRARY = "jetray.native"
 LIBRARY_ALIAS = "jetray__mypyc"  # the name under which its own code looks for it
