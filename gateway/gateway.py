@@ -11,6 +11,7 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import asdict
 
+from jetray.compiled import in_use
 from jetray.gateway.api.call_table import effects_of
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.ingress import ApiFactory, ApiIngress
@@ -36,7 +37,6 @@ from jetray.gateway.routing.sinks import RoutedBatch
 from jetray.gateway.runtime import GatewayTransport, Runtime
 from jetray.gateway.settings import GatewaySettings, GatewayStatus, TrafficTotals
 from jetray.meta.catalog.catalog import Catalog
-from jetray.protocol import speedups
 from jetray.protocol.framing import ClientCodec, Codec, MessageBatch
 from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address, Channel, Envelope
@@ -44,7 +44,7 @@ from jetray.wire.pending_requests import Timer
 
 _CLIENT: Final = Channel.CLIENT
 _GATEWAY: Final = Channel.GATEWAY
-_decode: Final = msgpack.Decoder(wire.ToGateway).decode
+_decode_to_gateway = msgpack.Decoder(wire.ToGateway).decode
 
 
 class Gateway:
@@ -65,6 +65,7 @@ class Gateway:
         self._transport, self._settings = transport, settings
         self._scheduler = scheduler = runtime.scheduler
         self._timer: Timer | None = None
+        self._compiled = in_use()
         self._listed: set[Address] = set()  # actors that have claims, and are in the directory
         limits = settings.limits
 
@@ -186,13 +187,13 @@ class Gateway:
             peers=self._peers.synced_count(),
             routes=len(self.leader_table.all()),
             lame_duck=self._info.server.ldm,
-            compiled=speedups.COMPILED,
+            compiled=self._compiled,
             **asdict(clients.totals),
         )
 
     def deliver(self, envelope: Envelope) -> None:
         if envelope.channel is _CLIENT:
-            self._on_replica_message(envelope.sender, _decode(envelope.data))
+            self._on_replica_message(envelope.sender, _decode_to_gateway(envelope.data))
         elif envelope.channel is _GATEWAY:
             self._peers.on_envelope(envelope)
         else:

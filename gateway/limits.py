@@ -12,7 +12,7 @@ TICK_S: Final = 0.25  # between checks of the deadlines that need not be exact
 # The most work of each kind in one loop turn, so that no client delays the others for long.
 TURN_DELIVERIES: Final = 16_384  # copies of messages for plain subscribers, or equal work
 TURN_SUBSCRIPTIONS: Final = 1_000  # ended, or advertised to another gateway
-TURN_INBOXES: Final = 256  # opened or closed around one batch of publishes
+TURN_INBOXES = 256  # opened or closed around one batch of publishes
 TURN_CONNECTIONS: Final = 250  # sent a new INFO, or checked against a new config
 TURN_CHECKS: Final = 512  # messages checked against a user's permissions, or mapped
 
@@ -27,13 +27,13 @@ CALL_COST: Final = 512  # an API call, or a CONNECT
 READ_BYTES_PER_COST: Final = 16
 
 MANY_NEW_INBOXES: Final = 128  # a client with this many has only its lasting inboxes advertised
-INBOX_ADVERTISE_DELAY_S: Final = 3.0  # how long such an inbox must last; it may take twice as long
+INBOX_ADVERTISE_DELAY_S = 3.0  # how long those, and a pull's, must last; it may take twice as long
 CACHED_SUBJECTS: Final = 8_192  # matches cached per account
 LISTEN_BACKLOG: Final = 4_096
 WRITE_BYTES: Final = 64 << 10  # gathered for one client; past it, they are written at once
 LINGER_S: Final = 2.0  # for a closing connection's last bytes to be read
 
-STALL_BYTES_PER_S: Final = 4 << 20  # the lowest rate to which a subscriber slows its publishers
+STALL_BYTES_PER_S = 4 << 20  # the lowest rate to which a subscriber slows its publishers
 STALL_POLL_S: Final = 0.005  # between checks of whether that subscriber has caught up
 
 PASSWORD_CHECKS: Final = 32  # bcrypt checks under way; past it, a login is refused
@@ -47,7 +47,7 @@ API_BURST: Final = 4_096  # calls that it may make at once before that rate appl
 SHORTEST_WAIT_S: Final = 0.001  # uvloop treats a shorter wait as none
 REQUEST_TIMEOUT_S: Final = 10.0  # for a replica's answer to an API request
 
-SPARE_INBOXES: Final = 1_024  # listed for a consumer before it is asked which are still in use
+SPARE_INBOXES = 1_024  # listed for a consumer before it is asked which are still in use
 REPROBE_TICKS: Final = 4  # between probes of a leader whose window is full
 
 HELLO_TICKS: Final = 4  # between attempts to reach another gateway

@@ -46,4 +46,4 @@ class GatewayStatus(Struct, frozen=True, kw_only=True):
     peers: int  # other gateways whose subscriptions are known
     routes: int  # streams, consumers and meta, as far as they have a known leader
     lame_duck: bool
-    compiled: bool  # whether the Cython builds are in use
+    compiled: bool  # whether the hot path runs compiled

@@ -17,7 +17,6 @@ from typing import Any
 
 # Cython compiles each from its Python source, with the C types of the `.pxd` beside it.
 CYTHON_MODULES = (
-    "jetray.gateway.routing.sublist",
     "jetray.protocol.speedups",
     "jetray.backup.format.loops",
 )
@@ -25,8 +24,19 @@ CYTHON_MODULES = (
 # mypyc compiles these modules and packages into one library, where calls are direct.
 HOT = (
     "jetray.actors.replica",
+    "jetray.actors.task_scope",
     "jetray.consumer",
+    "jetray.gateway.api.gets",
+    "jetray.gateway.api.ingress",
+    "jetray.gateway.auth.authorizer",
+    "jetray.gateway.auth.permissions",
+    "jetray.gateway.client",
+    "jetray.gateway.cluster",
+    "jetray.gateway.gateway",
+    "jetray.gateway.listener",
+    "jetray.gateway.routing",
     "jetray.link",
+    "jetray.protocol.framing",
     "jetray.protocol.headers",
     "jetray.protocol.number_columns",
     "jetray.protocol.publish_headers",
@@ -41,6 +51,9 @@ HOT = (
 COLD = (
     "jetray.actors.replica.state_machines",
     "jetray.consumer.api",
+    "jetray.gateway.client.info",
+    "jetray.gateway.client.login",
+    "jetray.gateway.cluster.push_interest",
     "jetray.link.handshake",
     "jetray.link.tls",
     "jetray.replica.cluster_info",

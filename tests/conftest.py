@@ -7,8 +7,9 @@ import hypothesis
 import pytest
 
 from jetray import compiled
-from jetray.gateway.cluster.inbound import InboundQueue
-from jetray.gateway.routing.router import REPLIED
+from jetray.gateway import gateway
+from jetray.gateway.api.context import ApiContext
+from jetray.wire.gateway import Replies
 from loadtest.brokers import NatsServer
 from tests.support import interpreted, schemas, tools
 from tests.support.servers import Server
@@ -52,15 +53,20 @@ def _audit():
 @pytest.fixture(autouse=True)
 def _replies_fit_their_schemas(_audit):
     """Holds every API reply and ack of this process's gateways to NATS's schemas."""
-    route = InboundQueue.route
+    decode, publish = gateway._decode_to_gateway, ApiContext.publish
 
-    def audited(self, routed, reach, parts=None):
-        if reach == REPLIED:
-            _audit.record(routed.batch.payloads)
-        route(self, routed, reach, parts)
+    def audited_decode(data):
+        if isinstance(message := decode(data), Replies):
+            _audit.record(message.payloads)
+        return message
+
+    def audited_publish(self, account, subject, payload, header=b"", reply=b""):
+        _audit.record([payload])
+        publish(self, account, subject, payload, header, reply)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(InboundQueue, "route", audited)
+        patch.setattr(gateway, "_decode_to_gateway", audited_decode)
+        patch.setattr(ApiContext, "publish", audited_publish)
         yield
     _audit.check()
 

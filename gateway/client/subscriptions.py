@@ -1,9 +1,10 @@
 """One client's subscriptions, and when each is advertised to the other gateways.
 
-A subscription is in the local sublist at once. Some clients open an inbox for every pull, and a
-consumer's deliveries to it come through this gateway anyway. So while a client has many new
-inboxes, only those that last are advertised. All are advertised before the client's PING is
-answered, and before one of its messages reaches any client.
+A subscription is in the local sublist at once. Stock clients open an inbox for every pull, and a
+consumer's deliveries to it come through this gateway anyway. So an inbox that a pull names in the
+loop turn of its SUB is advertised only if it lasts, and so is every inbox of a client that has many
+new ones. All are advertised before the client's PING is answered, and before one of its messages
+reaches any client.
 """
 
 from itertools import islice
@@ -59,7 +60,7 @@ class Subscriptions:
         self.has_unadvertised = True
         if not self._check_scheduled:
             self._check_scheduled = True
-            self._scheduler.call_soon(self._advertise_unless_many)
+            self._scheduler.call_soon(self._check_new_inboxes)
         return subscription
 
     def advertise(self) -> None:
@@ -102,11 +103,13 @@ class Subscriptions:
             del self._unadvertised[inbox.subject]
             self._accounts.change_interest(self._account, inbox, 1)
 
-    def _advertise_unless_many(self) -> None:
+    def _check_new_inboxes(self) -> None:
+        """Advertise those that no pull has named, unless they are many. The rest wait."""
         self._check_scheduled = False
-        if len(self._unadvertised) < MANY_NEW_INBOXES:
-            self.advertise()
-        elif self._timer is None:
+        inboxes = self._unadvertised
+        if len(inboxes) < MANY_NEW_INBOXES:
+            self._advertise([each for each in inboxes.values() if not each.pull_consumers])
+        if inboxes and self._timer is None:
             self._advertise_up_to(0)
 
     def _advertise_up_to(self, last_id: int) -> None:

@@ -18,9 +18,9 @@ from jetray.gateway.routing.flow_window import FlowWindow, FlowWindows
 from jetray.gateway.routing.flush_queue import Buffer, FlushQueue
 from jetray.gateway.routing.router import PULL_PREFIX
 from jetray.gateway.routing.sinks import ACKS, PULLS, STREAM, Origin, RoutedBatch, Sink, Subscriber
-from jetray.gateway.routing.spans import disjoint
+from jetray.gateway.routing.spans import append_messages, disjoint, size_of
 from jetray.gateway.runtime import GatewayTransport, Scheduler
-from jetray.protocol.framing import MessageBatch, Span, size_of_columns
+from jetray.protocol.framing import MessageBatch, Span
 from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import ACK_NEXT, LeaderClaim, ToReplica
@@ -142,45 +142,34 @@ class _MessageBuffer(Buffer):
     def __init__(self, leader: _LeaderLink, kind: int) -> None:
         self._leaders, self._to, self._window = leader.leaders, leader.address, leader.window
         self._kind = kind
-        self._size_bytes = 0
-        self._subjects: list[bytes] = []
-        self._replies: list[bytes] = []
-        self._headers: list[bytes] = []
-        self._payloads: list[bytes] = []
+        self._size_bytes = 0  # only while it is empty, since no subject is
+        self._unsent = MessageBatch([], [], [], [])
 
     def add(self, batch: MessageBatch, start: int, stop: int) -> None:
         """Take some messages, and charge the window. The message that fills an envelope ends it."""
-        subjects, replies = batch.subjects, batch.replies
-        headers, payloads = batch.headers, batch.payloads
-        size_bytes = size_of_columns(subjects, replies, start, stop)
-        size_bytes += size_of_columns(headers, payloads, start, stop)
-        fills = self._size_bytes + size_bytes >= self._leaders.envelope_bytes
-        if fills and stop - start > 1:
+        room_bytes = self._leaders.envelope_bytes - self._size_bytes
+        if stop - start > 1 and size_of(batch, start, stop) >= room_bytes:
             middle = (start + stop) // 2
             self.add(batch, start, middle)
             self.add(batch, middle, stop)
             return
-        if not self._subjects:
+        if not self._size_bytes:
             self._leaders.writes.add(self)
-        self._subjects += subjects[start:stop]
-        self._replies += replies[start:stop]
-        self._headers += headers[start:stop]
-        self._payloads += payloads[start:stop]
+        size_bytes = append_messages(self._unsent, batch, start, stop)
         self._size_bytes += size_bytes
-        if fills:
+        if size_bytes >= room_bytes:
             self.flush()
         self._window.on_sent(size_bytes, stop - start)
 
     def flush(self) -> None:
-        if not self._subjects:
+        if not self._size_bytes:
             return
+        batch, self._unsent, self._size_bytes = self._unsent, MessageBatch([], [], [], []), 0
         message: ToReplica
         if self._kind == STREAM:
-            message = wire.Publishes(self._subjects, self._replies, self._headers, self._payloads)
+            message = wire.Publishes(batch.subjects, batch.replies, batch.headers, batch.payloads)
         else:
-            message = wire.Acks(self._subjects, self._replies, self._payloads)
-        self._subjects, self._replies, self._headers, self._payloads = [], [], [], []
-        self._size_bytes = 0
+            message = wire.Acks(batch.subjects, batch.replies, batch.payloads)
         self._leaders.send_gathered(self._to, message)
 
 

@@ -25,9 +25,9 @@ from jetray.gateway.routing.flow_window import FlowWindow
 from jetray.gateway.routing.flush_queue import Buffer, FlushQueue
 from jetray.gateway.routing.router import FORWARDED
 from jetray.gateway.routing.sinks import PEER, RoutedBatch, Sink, Stallable, Subscriber
-from jetray.gateway.routing.spans import merge_spans
+from jetray.gateway.routing.spans import append_messages, merge_spans
 from jetray.gateway.runtime import GatewayTransport, Scheduler
-from jetray.protocol.framing import MessageBatch, Span, size_of_columns
+from jetray.protocol.framing import MessageBatch, Span
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import FlowAck, FlowProbe
 from jetray.wire.pending_requests import PendingRequests
@@ -43,48 +43,59 @@ class _ForwardBuffer(Buffer):
 
     def __init__(self, peers: "PeerGateways", address: Address, window: FlowWindow) -> None:
         self._peers, self._address, self._window = peers, address, window
-        self._unsent: wire.ForwardedMessages | None = None
+        self._account = ""
         self._size_bytes = 0
+        # The columns of a `ForwardedMessages`.
+        self._batch = MessageBatch([], [], [], [])
+        self._keys: list[bytes] = []  # empty for messages that are routed by their subjects
+        self._spans: list[Span] = []
+        self._clients: list[int] = []
 
     def add(self, routed: RoutedBatch, spans: list[Span]) -> None:
         """Take each message of the spans once, and charge the window."""
-        batch, unsent = routed.batch, self._unsent
-        keyed = routed.keys is not batch.subjects
-        if unsent is None or unsent.account != routed.account or (unsent.to is not None) != keyed:
-            if unsent is not None:
-                self.flush()
-            to: list[bytes] | None = [] if keyed else None
-            unsent = self._unsent = wire.ForwardedMessages(
-                routed.account, [], to, [], [], [], [], []
-            )
+        keyed = routed.keys is not routed.batch.subjects
+        if self._spans and (self._account != routed.account or bool(self._keys) != keyed):
+            self.flush()
+        if not self._spans:
+            self._account = routed.account
             self._peers.forwards.add(self)
-        parts, placed = merge_spans(spans)
         client = routed.origin.id if routed.origin is not None else 0
-        offset = len(unsent.subjects)
+        offset, size_bytes = len(self._batch.subjects), 0
+        parts, placed = merge_spans(spans)
         for start, stop, queue in placed:
-            unsent.spans.append((offset + start, offset + stop, queue))
-            unsent.clients.append(client)
+            self._spans.append((offset + start, offset + stop, queue))
+            self._clients.append(client)
         for part in parts:
-            unsent.subjects += batch.subjects[part]
-            unsent.replies += batch.replies[part]
-            unsent.headers += batch.headers[part]
-            unsent.payloads += batch.payloads[part]
-            if unsent.to is not None:
-                unsent.to += routed.keys[part]
-        end = len(unsent.subjects)
-        size_bytes = size_of_columns(unsent.subjects, unsent.replies, offset, end)
-        size_bytes += size_of_columns(unsent.headers, unsent.payloads, offset, end)
+            size_bytes += append_messages(self._batch, routed.batch, part.start, part.stop)
+            if keyed:
+                self._keys += routed.keys[part]
+        count = len(self._batch.subjects) - offset
         self._size_bytes += size_bytes
         if self._size_bytes >= self._peers.leaders.envelope_bytes:
             self.flush()
-        self._window.on_sent(size_bytes, end - offset)
+        self._window.on_sent(size_bytes, count)
 
     def flush(self) -> None:
-        unsent, self._unsent, self._size_bytes = self._unsent, None, 0
-        if unsent is not None:
-            # A client that answers one of these messages must find the inbox already advertised.
-            self._peers.flush_interest()
-            self._peers.send(self._address, _encode(unsent))
+        if not self._spans:
+            return
+        batch = self._batch
+        data = _encode(
+            wire.ForwardedMessages(
+                self._account,
+                self._spans,
+                self._keys or None,
+                batch.subjects,
+                batch.replies,
+                batch.headers,
+                batch.payloads,
+                self._clients,
+            )
+        )
+        self._batch, self._size_bytes = MessageBatch([], [], [], []), 0
+        self._keys, self._spans, self._clients = [], [], []
+        # A client that answers one of these messages must find the inbox already advertised.
+        self._peers.flush_interest()
+        self._peers.send(self._address, data)
 
 
 class PeerGateway(Sink):

@@ -1,12 +1,12 @@
 """Functions that cut and join batches by the spans that the router chose.
 
-A span is a start, a stop and a sid. No function here changes the batch that it is given.
+A span is a start, a stop and a sid. No function here changes a batch that it reads from.
 """
 
 from itertools import chain
 from operator import itemgetter
 
-from jetray.protocol.framing import MessageBatch, Span
+from jetray.protocol.framing import MessageBatch, Span, size_of_columns
 
 _start = itemgetter(0)
 
@@ -76,3 +76,26 @@ def select(batch: MessageBatch, parts: list[slice]) -> MessageBatch:
 def disjoint(spans: list[Span]) -> list[Span]:
     """Return spans without sids that cover each of the same messages once, in order."""
     return [(part.start, part.stop, b"") for part in merge_spans(spans)[0]]
+
+
+def size_of(batch: MessageBatch, start: int, stop: int) -> int:
+    """Return the bytes in all four columns of some messages."""
+    size_bytes = size_of_columns(batch.subjects, batch.replies, start, stop)
+    return size_bytes + size_of_columns(batch.headers, batch.payloads, start, stop)
+
+
+def append_messages(to: MessageBatch, batch: MessageBatch, start: int, stop: int) -> int:
+    """Append some of a batch's messages, and return their `size_of`. A lone one takes no slices."""
+    if stop - start == 1:
+        subject, reply = batch.subjects[start], batch.replies[start]
+        header, payload = batch.headers[start], batch.payloads[start]
+        to.subjects.append(subject)
+        to.replies.append(reply)
+        to.headers.append(header)
+        to.payloads.append(payload)
+        return len(subject) + len(reply) + len(header) + len(payload)
+    to.subjects += batch.subjects[start:stop]
+    to.replies += batch.replies[start:stop]
+    to.headers += batch.headers[start:stop]
+    to.payloads += batch.payloads[start:stop]
+    return size_of(batch, start, stop)

@@ -1,9 +1,8 @@
-# cython: annotation_typing=False
 """The subject trie: which subscribers match a subject.
 
 A match also says which other subjects must match in the same way, so a batch is routed a *run* of
 such subjects at a time. That makes subjects that never repeat, such as inboxes and acks, cheap
-without a cache. Cython compiles this module, with the C types in `sublist.pxd`.
+without a cache.
 """
 
 from jetray.gateway.limits import CACHED_SUBJECTS, QUEUE_COST

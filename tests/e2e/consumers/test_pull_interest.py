@@ -175,6 +175,7 @@ async def test_pull_that_is_refused_for_its_size_is_not_pinned(server):
     assert (await client.request(NEXT, {"group": "g", "expires": SECOND})).data == bytes(500)
 
 
+@pytest.mark.interpreted
 async def test_messages_and_the_status_that_ends_their_pull_are_one_write(
     jetray_server, monkeypatch
 ):

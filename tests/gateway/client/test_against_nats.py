@@ -132,6 +132,10 @@ async def answer(port, data):
             writer.write(data + b"PING\r\nPING\r\n")
             while received.count(b"PONG\r\n") < 2 and (more := await reader.read(1 << 16)):
                 received += more
+            if received.count(b"PONG\r\n") == 2:
+                # This ends the subscriptions. After a mere close, the next case might meet them.
+                writer.write(b"CONNECT {}\r\nPING\r\n")
+                await reader.readuntil(b"PONG\r\n")
     finally:
         writer.close()
     return re.sub(rb"INFO {.*} \r\n", b"INFO\r\n", received)

@@ -91,3 +91,29 @@ async def test_one_of_many_inboxes_is_advertised_once_it_has_lasted(monkeypatch)
         rig.freeze(1)
         await with_many_inboxes(rig)
         await eventually(lambda: any(b"_INBOX.i0" in each.data for each in rig.queued_for(1)))
+
+
+async def test_a_pulls_inbox_is_advertised_only_by_a_flush_and_any_other_at_once():
+    async with Rig(2) as rig:
+        consumer, client = rig.consumer("S", "C"), await rig.raw(0)
+        rig.freeze(1)
+
+        def advertised(inbox):
+            return any(inbox in each.data for each in rig.queued_for(1))
+
+        pull = b"PUB $JS.API.CONSUMER.MSG.NEXT.S.C _INBOX.pull 0\r\n\r\n"
+        await client.send(b"SUB _INBOX.pull 1\r\n%bSUB _INBOX.other 2\r\n" % pull)
+        assert isinstance(await consumer.next(), Pulls)
+        await eventually(lambda: advertised(b"_INBOX.other"))
+        assert not advertised(b"_INBOX.pull")
+        await client.send(b"PING\r\n")
+        await eventually(lambda: advertised(b"_INBOX.pull"))
+
+
+async def test_a_pulls_inbox_is_advertised_once_it_has_lasted(monkeypatch):
+    monkeypatch.setattr(subscriptions, "INBOX_ADVERTISE_DELAY_S", 0.01)
+    async with Rig(2) as rig:
+        _, client = rig.consumer("S", "C"), await rig.raw(0)
+        rig.freeze(1)
+        await client.send(b"SUB _INBOX.a 1\r\nPUB $JS.API.CONSUMER.MSG.NEXT.S.C _INBOX.a 0\r\n\r\n")
+        await eventually(lambda: any(b"_INBOX.a" in each.data for each in rig.queued_for(1)))

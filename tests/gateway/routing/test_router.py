@@ -7,10 +7,17 @@ from unittest.mock import Mock, patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from jetray.gateway.routing import router
 from jetray.gateway.routing.sinks import API, CLIENT, PEER, STREAM, RoutedBatch, Sink, Subscriber
-from jetray.gateway.routing.spans import gather, in_message_order, merge_spans, select
+from jetray.gateway.routing.spans import (
+    append_messages,
+    gather,
+    in_message_order,
+    merge_spans,
+    select,
+)
 from jetray.gateway.routing.sublist import Sublist
 from jetray.protocol.framing import MessageBatch
 from jetray.protocol.subjects import is_valid_filter, matches
@@ -207,3 +214,11 @@ def test_merged_spans_name_the_same_copies_in_a_batch_that_holds_each_message_on
     assert selected == gather(batch, spans)
     assert selected.payloads == [batch.payloads[at] for at in covered]
     assert sorted((covered[at], sid) for at, sid in copies(placed)) == sorted(copies(set(spans)))
+
+
+@given(span_lists)
+def test_appending_messages_is_selecting_them(spans):
+    batch, gathered = numbered(12), numbered(0)
+    size = sum(append_messages(gathered, batch, start, stop) for start, stop, _ in spans)
+    assert gathered == select(batch, [slice(start, stop) for start, stop, _ in spans])
+    assert size == sum(len(item) for column in astuple(gathered) for item in column)
