@@ -10,6 +10,7 @@ from jetray.gateway.limits import API_CALLS_PER_CONNECTION
 from jetray.protocol.api import errors
 from jetray.wire.api_call import encode_result
 from jetray.wire.gateway import ApiRequest, ApiResponse, GetResults, Gets, Publishes
+from tests.gateway.api.test_streams import create
 from tests.gateway.rig import Rig
 from tests.support.waiting import eventually
 
@@ -168,3 +169,17 @@ async def test_the_local_replica_is_not_asked_while_its_link_is_down(rig, client
         rig.running[0].on_link_changed(replicas[0].actor, up)
         await client.send(get())
         assert [len(each.drain()) for each in replicas] == asked
+
+
+async def test_every_node_of_a_real_cluster_answers_local_reads(jetray_cluster):
+    clients = [await jetray_cluster.raw(node) for node in range(3)]
+    config = {"subjects": ["k"], "num_replicas": 3, "allow_direct": True}
+    await create(clients[0], "S", metadata={"jetray.reads": "local"}, **config)
+    await clients[0].request("k", b"value")
+
+    async def all_read_it():
+        asked = (f"{GET.decode()}.k", b""), (GET.decode(), b'{"seq":1}')
+        answers = [await client.request(*each) for client in clients for each in asked]
+        return all(each.data == b"value" for each in answers)
+
+    await eventually(all_read_it)

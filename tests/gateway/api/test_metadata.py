@@ -12,7 +12,7 @@ async def put_consumer(client, name, metadata, **config):
     return await client.api(f"CONSUMER.CREATE.S.{name}", {"stream_name": "S", "config": config})
 
 
-@pytest.mark.parametrize("key", ["jetray.reads", "JetRay.Group.Key"])
+@pytest.mark.parametrize("key", ["jetray.unknown", "JetRay.Group.Key"])
 async def test_an_unknown_key_is_refused_by_name_in_any_letter_case(jetray_server, key):
     client, metadata = await jetray_server.raw(), {key: "subject"}
     refusals = [await create(client, "S", metadata=metadata)]

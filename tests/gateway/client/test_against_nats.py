@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -135,7 +136,8 @@ async def answer(port, data):
             if received.count(b"PONG\r\n") == 2:
                 # This ends the subscriptions. After a mere close, the next case might meet them.
                 writer.write(b"CONNECT {}\r\nPING\r\n")
-                await reader.readuntil(b"PONG\r\n")
+                with suppress(asyncio.IncompleteReadError):  # where a login is required
+                    await reader.readuntil(b"PONG\r\n")
     finally:
         writer.close()
     return re.sub(rb"INFO {.*} \r\n", b"INFO\r\n", received)
