@@ -27,7 +27,7 @@ def stage_plain_span(frame: Publishes, start: int, admission: Admission) -> tupl
         reply, header = replies[stop], headers[stop]
         room_bytes -= len(header) + len(payloads[stop])
         if (
-            room_bytes < 0
+            room_bytes <= 0
             or reply.endswith(SUFFIX)
             or (may_drop and reply.startswith(REPLY_PREFIX))
         ):

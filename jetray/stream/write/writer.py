@@ -220,7 +220,8 @@ class StreamWriter:
     @property
     def room_bytes(self) -> int:
         """The headers and payloads that the draft can still take. Below 0 if it is too large."""
-        return self._entry_bytes - self._data_bytes if self._count < DRAFT_MESSAGES else 0
+        room_bytes = self._entry_bytes - self._data_bytes
+        return room_bytes if self._count < DRAFT_MESSAGES else min(room_bytes, 0)
 
     def hold_draft(self) -> None:
         """Leave the draft open for more publishes, until the driver has it proposed."""

@@ -3,7 +3,8 @@
 import pytest
 from msgspec import msgpack
 
-from jetray.stream.limits import Limits
+from jetray.store.format.run import count_messages
+from jetray.stream.limits import DRAFT_MESSAGES, Limits
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import FlowAck, FlowProbe, Publishes, Replies
 from tests.stream.rig import ROLLUP, StreamRig, message
@@ -27,6 +28,13 @@ def with_an_open_draft(**config):
 def let_commit(rig):
     rig.world.stalled_disks = set()
     return [answer["seq"] for answer in rig.answers()]
+
+
+def message_counts(rig, first_index):
+    """How many messages each entry has, from that index on."""
+    store = rig.world.replica("S", rig.world.leader("S")).store
+    entries = store.entries(first_index, store.last_index + 1, 2**20)
+    return [count_messages(entry.data) for entry in entries]
 
 
 def test_writes_from_all_gateways_share_an_entry_and_each_gets_its_own_answers():
@@ -61,9 +69,7 @@ def test_a_draft_closes_at_the_entry_size_between_writes():
     for _ in range(5):
         rig.publish_all(*[message(payload=bytes(30))] * 2)
     assert let_commit(rig) == list(range(1, 13))
-    store = rig.world.replica("S", rig.world.leader("S")).store
-    entries = store.entries(first_index, store.last_index + 1, 2**20)
-    assert [int.from_bytes(entry.data[1:5], "little") for entry in entries] == [4, 3, 3, 1]
+    assert message_counts(rig, first_index) == [4, 3, 3, 1]
 
 
 def test_a_read_sees_the_draft():
@@ -107,3 +113,20 @@ def test_a_rollup_does_not_undo_the_eviction_of_the_write_before_it(frames):
     for frame in frames:
         rig.send(*[messages[at] for at in frame])
     assert rig.live() == [4]
+
+
+def test_a_draft_of_empty_messages_closes_at_the_message_limit():
+    rig = with_an_open_draft()
+    first_index = raft_of(rig).last_index + 1
+    for _ in range(3):
+        rig.publish_all(*[message(reply="")] * DRAFT_MESSAGES)
+    assert let_commit(rig) == [1, 2]
+    assert max(message_counts(rig, first_index)) < 2 * DRAFT_MESSAGES
+
+
+def test_a_batch_of_more_messages_than_a_draft_takes_is_still_split_by_size():
+    limits = Limits(entry_bytes=100_000, batch_messages=DRAFT_MESSAGES)
+    rig = StreamRig(1, limits, allow_atomic=True)
+    first_index = raft_of(rig).last_index + 1
+    assert rig.commit(*[message(payload=bytes(100))] * DRAFT_MESSAGES)["count"] == DRAFT_MESSAGES
+    assert max(message_counts(rig, first_index)) <= 1000
