@@ -2,7 +2,8 @@ import pytest
 
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.limits import Limits as StoreLimits
-from jetray.wire.consumer_feed import Fetch, decode_to_stream
+from jetray.wire.consumer_feed import Fetch, decode_to_consumer, decode_to_stream
+from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import MultiDeliveries
 from tests.consumer.rig import SECOND, Rig, summary
 from tests.stream.rig import code
@@ -78,6 +79,38 @@ def test_leader_moves_away_from_a_stream_replica_that_does_not_answer(rig):
     assert summary(rig.received(5)) == ["409 Leadership Change"]
     assert rig.info()["cluster"]["leader"] != old
     assert summary(rig.pull()) == [1]
+
+
+def test_result_that_crosses_a_later_poll_does_not_end_the_wait_for_that_one():
+    rig, held = Rig(), []
+    rig.create()
+    group = rig.groups["C"]
+    while rig.world.leader(group) == rig.world.leader("S"):
+        rig.world.replica(group, rig.world.leader(group)).call(lambda d: d.context.step_down())
+        rig.world.advance(1)
+    old, is_local = rig.world.leader(group), with_local_stream(rig)
+    assert rig.pull(5) == []
+
+    def hold_results(envelope):
+        if is_result := is_local(envelope) and envelope.to.mailbox == group:
+            held.append(envelope)
+        return is_result
+
+    def replica_is_stuck(envelope):
+        return envelope.channel == Channel.RAFT and envelope.to == Address(old, "S")
+
+    rig.world.drop = hold_results
+    rig.fill(1)
+    rig.world.drop = replica_is_stuck
+    rig.fill(1)
+    rig.request(batch=5, no_wait=True)  # which polls for the stream's read index
+    rig.world.advance(0.1)
+    (result,) = held
+    assert decode_to_consumer(result.data).still_polling
+    rig.world.send(result)
+    assert summary(rig.received())[0] == 1
+    rig.world.advance(5)
+    assert rig.world.leader(group) != old
 
 
 def test_answer_to_a_later_fetch_is_not_taken_for_one_that_met_damage(rig):

@@ -228,9 +228,11 @@ class StreamSession:
 
     def _on_poll_result(self, result: wire.PollResult, definition: ConsumerDefinition) -> None:
         state = self._context.state
-        self._position, self._reply_due_s = result.position, inf
+        self._position = result.position
         if not result.still_polling:
             self._polled = None
+        if self._polled is None or result.position >= self._polled:  # else it is an earlier poll's
+            self._reply_due_s = inf
         self.searched_seq = result.searched
         if result.added:
             added = unpack(result.added)
