@@ -16,9 +16,7 @@ FETCH_BYTES: Final = 1 << 20
 MIN_READ_AHEAD: Final = 64  # messages
 MAX_READ_AHEAD: Final = 4096
 REMOVE_MESSAGES: Final = 4096  # that the stream is asked to remove at one time
-GONE_ADVISORIES: Final = (
-    1024  # at one time, for unacknowledged messages that the stream has dropped
-)
+GONE_ADVISORIES = 1024  # at one time, for unacknowledged messages that the stream has dropped
 
 EXTRA_WAITING_PULLS: Final = 65_536  # pulls past `max_waiting`, for messages that are on their way
 BARRIER_WAITERS: Final = 65_536  # requests that wait for the stream's read index
@@ -29,9 +27,7 @@ MAX_REPLAYS = 65_536  # unfinished, for one consumer
 
 KEYS_AT_ONCE: Final = 4096  # messages whose keys a group asks for
 TURN_LEASES: Final = 256  # that a group ends, as overdue, in one loop turn
-REMEMBERED_KEYS: Final = (
-    32_768  # at least; for these a group knows which member had the last message
-)
+REMEMBERED_KEYS = 32_768  # at least; for these a group knows which member had the last message
 
 INITIAL_FLOW_BYTES: Final = 2 << 20  # a push consumer's window, which doubles with each answer
 MAX_FLOW_BYTES: Final = 32 << 20
@@ -43,9 +39,7 @@ MAX_RETRY_S: Final = 2.0
 REPLAY_STALL_S: Final = 1.0  # that other messages wait for a replay's dead letter to be read
 WATCH_RETRY_S: Final = 0.5  # for a gateway to say whether anyone listens to a push consumer
 LINGER_S: Final = 2.0  # after the last demand, before what was read ahead is dropped
-FIRST_INFO_WAIT_S: Final = (
-    1.0  # that a new push consumer holds back, for its creator to see it unused
-)
+FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
 ORPHANED_PULL_WAIT_S: Final = 2.0  # for a new leader, before orphaned pulls get their status anyway
 INACTIVE_GRACE_S: Final = 0.1
 

@@ -44,6 +44,7 @@ class RaftLeader:
         self._send = send
         self._limits = limits
         self._voters: list[Progress] = []  # the quickest first
+        self._send_all = False  # the next flush delays nothing
         self._delayed_index = 0  # the log's last, when voters were last delayed
         self._delayed_bytes = 0  # appended since every voter was last sent to
         self._quorum = 1
@@ -140,7 +141,7 @@ class RaftLeader:
 
     def stop_lingering(self) -> None:
         """Have the next `flush` send every entry, and the commit index, to every peer."""
-        self.linger_until_s = -inf
+        self._send_all = True
 
     def flush(self, now_s: float) -> None:
         """Send new entries and read rounds to the followers.
@@ -150,7 +151,8 @@ class RaftLeader:
         if self._read_round_requested:
             self._read_round, self._read_round_requested = self._read_round + 1, False
         last_index, commit_index = self._log.last_index, self.commit_index
-        to_all, delayed = self.linger_until_s == -inf, self._voters_to_delay(now_s)
+        to_all, self._send_all = self._send_all, False
+        delayed = [] if to_all else self._voters_to_delay(now_s)
         if not delayed:
             self.linger_until_s, self._delayed_bytes = inf, 0
         for peer, progress in self.progress.items():

@@ -68,7 +68,8 @@ class RaftPeer:
         self.leader: RaftLeader | None = None  # while this peer leads
         self.outbox: list[RaftMessage] = []
         self.eager_commit = False
-        self.has_all_committed = False  # it follows a leader, and had all that that had committed
+        # The commit index at which it caught up with its leader, unless it is behind or has none.
+        self.caught_up_index: int | None = None
         self.diverged = False  # the group has continued without entries that this peer has applied
         # The voters that an in-memory group waits for, though it has a majority without them.
         self.awaited_peers: list[int] = []
@@ -311,7 +312,7 @@ class RaftPeer:
         self.role = Role.FOLLOWER
         self.leader_id = leader_id
         self.leader = None
-        self._leader_alive = self.has_all_committed = False
+        self._leader_alive, self.caught_up_index = False, None
         self._acked_index = 0
         self._proposed.clear()
 
@@ -531,7 +532,10 @@ class RaftPeer:
     def _follow_commit(self, commit_index: int, read_round: int) -> None:
         """Advance the commit index and the read round to the leader's."""
         self.commit_index = max(self.commit_index, min(commit_index, self._appended_index))
-        self.has_all_committed = self.commit_index >= commit_index
+        if self.commit_index < commit_index:
+            self.caught_up_index = None
+        elif self.caught_up_index is None:
+            self.caught_up_index = self.commit_index
         self._read_round = max(self._read_round, read_round)
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:

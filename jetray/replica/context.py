@@ -48,7 +48,6 @@ class DriverContext(ReplicaContext):
         self.claim: LeaderClaim | None = None
         self.tick_s = inf
         self.draft: Callback | None = None
-        self._caught_up = False  # it has applied all that a leader had committed, at some time
         self._timed_index = 0  # one entry at a time is timed, from its proposal until it applies
         self._timed_since_s = 0.0
         self._leader_since_ns = 0
@@ -81,12 +80,9 @@ class DriverContext(ReplicaContext):
 
     @property
     def is_current(self) -> bool:
-        raft = self._raft
-        if not raft.has_all_committed:
-            self._caught_up = False
-        elif self.applied_index == raft.commit_index:
-            self._caught_up = True
-        return self.is_leader or (self._caught_up and self.log_intact and self._time.known)
+        index = self._raft.caught_up_index
+        caught_up = index is not None and self.applied_index >= index
+        return self.is_leader or (caught_up and self.log_intact and self._time.known)
 
     @property
     def leader_node(self) -> str | None:

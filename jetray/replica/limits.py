@@ -12,24 +12,16 @@ APPLY_ENTRIES: Final = 512
 ENTRIES_IN_FLIGHT: Final = 1  # while this many await their commit, a held draft goes on growing
 TURN_PASSES: Final = 4  # how often one loop turn goes over replicas that keep making work
 TURN_REPLICAS: Final = 64  # flushed in one loop turn; the rest wait for the next
-MAX_UNSENT_MESSAGES: Final = (
-    1024  # kept while the hard state is being saved; the oldest are dropped
-)
+MAX_UNSENT_MESSAGES = 1024  # kept while the hard state is being saved; the oldest are dropped
 REOPEN_ATTEMPTS: Final = 5  # after so many disk errors in a row, a replica stops for good
-PURGE_PAUSE_MAX_S: Final = (
-    3600.0  # the most that `purge_steady_bytes_per_s` holds up a purge's round
-)
+PURGE_PAUSE_MAX_S = 3600.0  # the most that `purge_steady_bytes_per_s` holds up a purge's round
 EXPIRY_PAUSE_MAX_S: Final = 86400.0  # and one for expired messages alone
 PURGE_BURST_S: Final = 4 * PURGE_PAUSE_MAX_S  # purges may run this far ahead of that rate
 CLOCK_DRIFT_S: Final = 0.05  # a smaller change of a clock is not passed on to groups
-CLOCK_TOLERANCE_S: Final = (
-    0.25  # clocks that are this close agree, and a smaller jump is followed at once
-)
+CLOCK_TOLERANCE_S = 0.25  # clocks that are this close agree, and a smaller jump is followed at once
 CLOCK_STEP_S: Final = 1.0  # a larger difference is logged, and a larger change is a `ClockStep`
 CLOCK_CHECK_S: Final = 1.0  # between looks at a clock that has jumped
-CLOCK_ROUND_TRIP_S: Final = (
-    0.5  # slower heartbeats are not used to compare clocks, if quicker ones come
-)
+CLOCK_ROUND_TRIP_S = 0.5  # slower heartbeats are not used to compare clocks, if quicker ones come
 
 
 class Limits(Struct, frozen=True):

@@ -15,9 +15,7 @@ FLOW_MESSAGES: Final = 500  # between flow acks, shared among a stream's fast-in
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
-DRAFT_MESSAGES: Final = (
-    4096  # at which the gathered publishes become an entry, however small they are
-)
+DRAFT_MESSAGES: Final = 4096  # at which a draft becomes an entry, however small they are
 SCANNED_SUBJECTS: Final = 256  # up to this many, looking at each pending subject beats an index
 ENTRIES_AHEAD: Final = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
@@ -26,12 +24,8 @@ DAMAGE_RETRY_NS: Final = 10**9  # before schedules that could not be read or sto
 # In one answer to a source or a mirror, or one envelope of republished messages.
 SOURCE_BATCH_BYTES: Final = 1 << 20
 SOURCE_SLICES: Final = 2  # of messages looked at for one answer
-SOURCE_END_PAUSE_S: Final = (
-    60.0  # the longest between requests to delete a removed source's consumer
-)
-SOURCE_END_GIVE_UP_S: Final = (
-    3600.0  # after which an origin that has not answered them is left alone
-)
+SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
+SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
 SOURCE_UNLOGGED: Final = 100_000  # sequences that a filter passes over before that alone is logged
 FORMER_SOURCES: Final = 1024  # whose cursors are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
@@ -42,9 +36,7 @@ CLOCK_STEP_NS: Final = (
 )  # message times may be this far ahead of the clock, and never go back for it
 CLOCK_CHANGES: Final = 16  # corrections of the clock that a stream remembers
 TIME_BREAKS: Final = 64  # sequences among its live messages at which times may go back
-MARKER_SLICES: Final = (
-    4  # of expired messages that leave delete markers, in one round of replication
-)
+MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
 MARKER_READ_BYTES: Final = 4 << 20  # read for one such slice, to tell markers from other messages
 
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn

@@ -4,11 +4,13 @@ The answers to a frame's messages are sent in the order of the messages. What is
 depend on how messages are gathered into frames and drafts.
 """
 
+from functools import partial
+
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import dead_letters
 from jetray.protocol.api.errors import ApiError
 from jetray.stream.context import StreamContext
-from jetray.stream.jobs import Job, RetryLater, Wait
+from jetray.stream.jobs import Job, RetryLater, Wait, retrying
 from jetray.stream.publish import fast_ingest
 from jetray.stream.publish.atomic import AtomicBatches, batch_fields
 from jetray.stream.publish.batch_usage import BatchUsage
@@ -45,38 +47,42 @@ class PublishHandler:
         frame.subjects = self._admission.transformed(frame.subjects)
         writer.answer_through(gateway)
         at = spent = 0
-        refused_stop = 0  # the end of a span that could not be staged whole
-        batch: Write | None = None  # complete, and yet to be admitted
         while at < count:
-            if at >= refused_stop and batch is None:
-                stop, staged = stage_plain_span(frame, at, self._admission)
-                at, refused_stop = (stop, 0) if staged else (at, stop)
-                if at == count:
-                    break
-            stop, wait = at + 1, None
-            try:
-                if batch is None:
-                    stop, batch = self._add(frame, at)
+            stop, staged = stage_plain_span(frame, at, self._admission)
+            if staged:
+                at = stop
+                continue
+            stop = max(stop, at + 1)  # a span that could not be staged whole goes one by one
+            while at < stop:
+                reply = frame.replies[at]
+                try:
+                    at, batch = self._add(frame, at)
+                except ApiError as error:
+                    writer.refuse(reply, error)
+                    at, batch = at + 1, None
+                except RetryLater as later:
+                    yield from self._propose(gateway)
+                    yield from later.job
+                    continue
                 if batch is not None:
                     spent += len(batch.parsed)
-                    self._admit(frame.replies[at], batch)
-            except ApiError as error:
-                writer.refuse(frame.replies[at], error)
-            except RetryLater as later:
-                wait = later.job
-            if wait is not None:
-                yield from self._propose(gateway)
-                yield from wait
-                continue
-            at, spent, batch = stop, spent + 1, None
-            if writer.room_bytes < 0:
-                yield from self._propose(gateway)
-            if spent >= self._contents.slice_size and at < count:
-                yield from self._propose(gateway)
-                yield Wait.NEXT_TURN
-                spent = 0
+                    yield from self._commit_batch(gateway, reply, batch)
+                spent += 1
+                if writer.room_bytes < 0:
+                    yield from self._propose(gateway)
+                if spent >= self._contents.slice_size and at < count:
+                    yield from self._propose(gateway)
+                    yield Wait.NEXT_TURN
+                    spent = 0
         self.atomic.send_owed_replies(gateway)
-        writer.hold_draft()
+        writer.leave_open()
+
+    def _commit_batch(self, gateway: Address, reply: bytes, batch: Write) -> Job:
+        """Admit a complete atomic batch, waiting as often as admission asks."""
+        try:
+            yield from retrying(partial(self._admit, reply, batch), partial(self._propose, gateway))
+        except ApiError as error:
+            self._writer.refuse(reply, error)
 
     def _add(self, frame: Publishes, at: int) -> tuple[int, Write | None]:
         """Handle the message at `at`, and any that follow in its batch and differ only in sequence.

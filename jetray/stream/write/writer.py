@@ -223,7 +223,7 @@ class StreamWriter:
         room_bytes = self._entry_bytes - self._data_bytes
         return room_bytes if self._count < DRAFT_MESSAGES else min(room_bytes, 0)
 
-    def hold_draft(self) -> None:
+    def leave_open(self) -> None:
         """Leave the draft open for more publishes, until the driver has it proposed."""
         if self._contents.config.persist_mode == "async":
             self.propose_entry()  # its answers wait for no commit
@@ -231,7 +231,10 @@ class StreamWriter:
             self._replica.hold_draft(self.propose_entry)
 
     def propose_entry(self) -> None:
-        """Propose the draft as one entry. If it has only answers, they wait for a read index."""
+        """Propose the draft as one entry. If it has only answers, they wait for a read index.
+
+        The driver may call it after the draft has gone, and then it does nothing.
+        """
         run, meta, replica, answers = self._run, self._meta, self._replica, self._answers
         if not run.subjects and meta is None and not answers:
             return
