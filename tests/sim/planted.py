@@ -347,7 +347,8 @@ def busiest_connection_goes_first(sound):
 @bug("fairness", "overtook", _MessageBuffer, "flush")
 def envelope_is_sorted_by_subject(sound):
     def flush(buffer):
-        columns = buffer._subjects, buffer._replies, buffer._headers, buffer._payloads
+        batch = buffer._unsent
+        columns = batch.subjects, batch.replies, batch.headers, batch.payloads
         for at, row in enumerate(sorted(zip(*columns, strict=True), key=lambda row: row[0])):
             for column, value in zip(columns, row, strict=True):
                 column[at] = value
