@@ -81,6 +81,10 @@ class _SocketStream(asyncio.Protocol):
         else:
             self._early.append(data)
 
+    def eof_received(self) -> None:
+        """Write what has been gathered, since the transport closes before the loop turn ends."""
+        self._connection.writer.flush()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._ending = True
         self._connection.on_closed()

@@ -1,15 +1,17 @@
 import asyncio
 import json
 import socket
+from contextlib import closing
 from itertools import product
 
 import nats
 import pytest
+import uvloop
 
 from jetray.gateway.gateway import _parse_advertised
 from jetray.gateway.limits import TURN_DELIVERIES, TURN_SUBSCRIPTIONS
 from tests.gateway.rig import Rig
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT_S, eventually
 
 
 async def next_info(client):
@@ -202,3 +204,20 @@ async def test_a_fan_out_that_shares_its_encoding_gives_each_client_its_own_fram
     assert len(set(alone.values())) == len(kinds)
     every_pair = [kind for pair in product(kinds, repeat=2) for kind in pair]
     assert await frames_for(every_pair) == [alone[kind] for kind in every_pair]
+
+
+@pytest.mark.parametrize(
+    ("sent", "verbs"),
+    [(b"", [b"INFO"]), (b'CONNECT {"verbose":false}\r\nPING\r\n', [b"INFO", b"PONG"])],
+)
+def test_a_client_that_half_closes_at_once_still_gets_its_answers(sent, verbs):
+    async def answers():
+        async with Rig() as rig, asyncio.timeout(TIMEOUT_S):
+            client = socket.create_connection(("127.0.0.1", rig.port))
+            client.sendall(sent)
+            client.shutdown(socket.SHUT_WR)
+            reader, writer = await asyncio.open_connection(sock=client)
+            with closing(writer):
+                return await reader.read()
+
+    assert [line[:4] for line in uvloop.run(answers()).splitlines()] == verbs
