@@ -57,6 +57,7 @@ class Connection:
         self.session: Session | None = None  # from the login on
         self.wants_info = False  # it takes an `INFO` at any time, and has had its first PONG
         self._open = True
+        self._stream_ended = False  # while operations that were read from it are unfinished
         self._login = Login(context, stream)
         self._timer: Timer | None = None
         self._backlog: list[Operation] = []  # the next one last
@@ -104,10 +105,17 @@ class Connection:
         self._clients.on_caught_up(self.writer)
 
     def on_closed(self) -> None:
-        self._end_session()
-        if self._timer is not None:
-            self._timer.cancel()
-        self._clients.remove(self)
+        """End the connection, once the operations that have been read have taken effect.
+
+        A paused stream can end too: TLS reports a client's close together with its last read.
+        """
+        unfinished = self._routing is not None or bool(self._backlog) or self._codec.has_input
+        if self._open and self.session is not None and self.reading.pauses and unfinished:
+            self._stream_ended = True
+            self.session.subscriptions.remove_all()
+            self.writer.close()
+        else:
+            self._unregister()
 
     # Writing and closing.
 
@@ -146,6 +154,12 @@ class Connection:
             self.session.subscriptions.remove_all()
         self._open, self._routing = False, None
         self.writer.close()
+
+    def _unregister(self) -> None:
+        self._end_session()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._clients.remove(self)
 
     def _set_timer(self, delay_s: float, action: Callable[[], None]) -> None:
         """Replace the one timer: for the login, then for each ping, and last for `close`."""
@@ -222,6 +236,8 @@ class Connection:
                     reading.resume()
         except framing.ProtocolError as error:
             self.close(str(error))
+        if self._stream_ended and not reading.pauses:
+            self._unregister()
 
     def _run_with_inbox_changes(self, operation: Operation) -> None:
         if isinstance(operation, MessageBatch) and self._read_ahead(operation):

@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from jetray.gateway.gateway import _parse_advertised
-from jetray.gateway.limits import TURN_DELIVERIES, TURN_SUBSCRIPTIONS
+from jetray.gateway.limits import OPERATION_COST, TURN_DELIVERIES, TURN_SUBSCRIPTIONS
 from tests.gateway.rig import Rig
 from tests.support.waiting import TIMEOUT_S, eventually
 
@@ -221,3 +221,17 @@ def test_a_client_that_half_closes_at_once_still_gets_its_answers(sent, verbs):
                 return await reader.read()
 
     assert [line[:4] for line in uvloop.run(answers()).splitlines()] == verbs
+
+
+async def test_what_was_read_before_a_stream_ended_still_takes_effect():
+    """TLS reports a client's close together with its last read, even if reading is paused."""
+    async with Rig(listening=False) as rig:
+        subscriber, leaving = await rig.logged_in(then=b"SUB a 1\r\n"), await rig.logged_in()
+        count = TURN_DELIVERIES // OPERATION_COST
+        leaving.connection.on_data(b"SUB b 1\r\nPUB a 0\r\n\r\n" * count)
+        assert leaving.paused
+        leaving.connection.on_closed()
+        await eventually(lambda: rig.running[0].status().connections == 1)
+        rig.running[0].flush()
+        assert subscriber.written.count(b"MSG a ") == count
+        assert rig.running[0].status().subscriptions == 1
