@@ -144,6 +144,8 @@ class _SocketStream(asyncio.Protocol):
         if transport.get_extra_info("sslcontext") is not None:
             certificate = transport.get_extra_info("peercert")
             self.tls = TlsPeer(bool(certificate), certificate_names(certificate), self._trusted_cas)
+            # A paused TLS transport would read on, and drop what it holds at the socket's end.
+            transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
 
     async def _upgrade(self, greeting: bytes, context: ssl.SSLContext) -> None:
         """Greet and upgrade in one step, since the client starts its handshake on the greeting."""

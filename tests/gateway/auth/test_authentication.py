@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import functools
+import socket
 import ssl
 import threading
 
@@ -187,6 +188,33 @@ async def test_messages_travel_over_tls(tmp_path, first):
             await client.publish("a", bytes([number]) * 500_000)
         for number in range(30):
             assert (await subscription.next_msg(20)).data == bytes([number]) * 500_000
+
+
+@pytest.mark.parametrize("first", [False, True])
+@on_uvloop
+async def test_what_a_paused_client_sends_over_tls_before_it_closes_is_delivered(tmp_path, first):
+    authority = Authority(tmp_path)
+    async with rig_of(TLS % f"handshake_first: {first}, timeout: 20", tmp_path) as rig:
+        reader, writer = await asyncio.open_connection("127.0.0.1", rig.port)
+        if not first:
+            await reader.readline()
+        await writer.start_tls(authority.client(), server_hostname="127.0.0.1")
+        writer.write(b'CONNECT {"verbose":false}\r\nPING\r\n')
+        await reader.readuntil(b"PONG\r\n")
+        (leaving,) = rig.running[0].clients.sessions()
+        client = await rig.connect(tls=authority.client(), tls_handshake_first=first)
+        subscription = await client.subscribe("a")
+        await client.flush()
+        leaving.reading.pause()
+        writer.write(b"PUB a 1\r\nx\r\n")
+        await client.flush()
+        with writer.get_extra_info("socket").dup() as same:
+            same.shutdown(socket.SHUT_WR)
+        for _ in range(3):  # loop turns in which the gateway could read up to the end
+            await client.flush()
+        leaving.reading.resume()
+        assert (await subscription.next_msg(5)).data == b"x"
+        writer.transport.abort()
 
 
 @on_uvloop
