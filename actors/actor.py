@@ -20,6 +20,7 @@ from time import monotonic, time_ns
 from jetray.actors import control
 from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
+from jetray.actors.envelope_router import EnvelopeRouter
 from jetray.actors.limits import REGISTER_RETRY_MAX_S, REGISTER_RETRY_S, TICK_S
 from jetray.actors.replica.runner import ReplicaRunner
 from jetray.actors.replica.syncer import Syncer
@@ -38,18 +39,17 @@ from jetray.link.transport import LinkTransport
 from jetray.meta.catalog.catalog import Catalog, decode_catalog_update
 from jetray.meta.wire import UnhealthyReplica
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
-from jetray.wire.envelope import Address, Channel, Envelope
-from jetray.wire.histogram import Histogram
+from jetray.wire.envelope import Address, Envelope
+from jetray.wire.histogram import Histogram, observe
 
 _log = logging.getLogger(__name__)
-_CONTROL = Channel.CONTROL
 
 
 class Actor:
     """One process of a node: a gateway, a host of replicas, or a spare.
 
-    It registers with the node actor, follows its control messages, and passes every other envelope
-    to the gateway or to the replicas.
+    It registers with the node actor, and follows its control messages. Its `EnvelopeRouter` passes
+    every other envelope to the gateway or to the replicas.
     """
 
     def __init__(
@@ -60,12 +60,14 @@ class Actor:
         on_failure: OnFailure | None = None,
     ) -> None:
         self.spec = spec
-        self.scope = TaskScope(self, on_failure)
+        self._router = router = EnvelopeRouter(spec.id, self._on_control, self._on_link_lost)
+        self.scope = TaskScope(router, on_failure)
         node = spec.node
         address = Address(spec.node_id, spec.id)
         self.transport = LinkTransport(address, node.credentials, self.scope, node.config.link)
+        self.transport.flush_on_traffic = False  # the replicas ask for each flush that they need
         self.replicas = ReplicaRunner(node, self.transport, self.scope, syncer, self._send_to_node)
-        self.gateway: Gateway | None = None
+        router.replicas = self.replicas
         self._listener: TcpListener | None = None
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
@@ -77,6 +79,10 @@ class Actor:
         self._node_actor: Address | None = None
         self._stopping = False
         self._loop_delay = Histogram()
+
+    @property
+    def gateway(self) -> Gateway | None:
+        return self._router.gateway
 
     @property
     def kind(self) -> ActorKind:
@@ -98,30 +104,10 @@ class Actor:
             if self.gateway is not None:
                 await self.gateway.close()
 
-    def deliver(self, envelope: Envelope) -> None:
-        """Pass an envelope to this actor's control handler, replicas or gateway.
-
-        A gateway that once hosted replicas may still be sent their envelopes and heartbeats, and
-        drops them. It holds no mailbox but its own id.
-        """
-        if envelope.channel is _CONTROL:
-            self._on_control(control.decode(envelope), envelope.sender)
-        elif self.gateway is None:
-            self.replicas.deliver(envelope)  # which drops an envelope for a mailbox that it lacks
-        elif envelope.to.mailbox == self.spec.id and envelope.channel is not Channel.HEARTBEAT:
-            self.gateway.deliver(envelope)
-
-    def on_link_changed(self, actor: Address, up: bool) -> None:
-        if actor == self._node_actor and not up:
+    def _on_link_lost(self, actor: Address) -> None:
+        if actor == self._node_actor:
             self._node_actor = None
             self.scope.spawn(self._register())
-        (self.gateway or self.replicas).on_link_changed(actor, up)
-
-    def on_directory_changed(self) -> None:
-        (self.gateway or self.replicas).on_directory_changed()
-
-    def flush(self) -> None:
-        (self.gateway or self.replicas).flush()
 
     async def _register(self) -> None:
         """Link to the node actor, or to its successor, and tell it what this actor holds."""
@@ -150,7 +136,7 @@ class Actor:
         while True:
             due_s = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
-            self._loop_delay.observe(max(0, monotonic() - due_s))
+            observe(self._loop_delay, max(0, monotonic() - due_s))
             health = self.replicas.health()
             if (reported_to, reported) != (self._node_actor, health):
                 for group, replica in health.items():
@@ -166,8 +152,9 @@ class Actor:
         if self._node_actor is not None:
             control.send(self.transport, message, self._node_actor)
 
-    def _on_control(self, message: Control, sender: Address) -> None:
-        kind = self.kind
+    def _on_control(self, envelope: Envelope) -> None:
+        message, sender, kind = control.decode(envelope), envelope.sender, self.kind
+        self.transport.schedule_flush()
         match message:
             case DirectoryUpdate():
                 self.transport.update_directory(message)
@@ -198,7 +185,7 @@ class Actor:
             self._on_kind_changed(self.kind)
 
     def _become_gateway(self) -> None:
-        node = self.spec.node
+        node, self.transport.flush_on_traffic = self.spec.node, True
         settings = GatewaySettings(
             name=node.name,
             host=node.client_host,
@@ -209,11 +196,11 @@ class Actor:
             account_tokens=SigningKey(node.credentials.secret),
         )
         transport, runtime = self.transport, Runtime(asyncio.get_running_loop(), Random(), time_ns)
-        self.gateway = Gateway(
+        self._router.gateway = gateway = Gateway(
             transport.actor, transport, runtime, settings, self._catalog, self._create_api
         )
         self._applied_auth_revision = self._auth.revision
-        self.scope.spawn(self._run_gateway(self.gateway))
+        self.scope.spawn(self._run_gateway(gateway))
 
     def _create_api(self, context: ApiContext) -> SystemRequests:
         self.api = SystemRequests(context, self.spec.node.data_dir)

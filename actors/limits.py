@@ -5,6 +5,8 @@ None of these can be configured. Those that can are in `jetray.config.actor_limi
 
 MAX_OPEN_FILES = 2048  # of all the replicas in one actor
 MAX_CONCURRENT_SYNCS = 64  # in one actor; the file system commits them together
+BLOCKING_SYNC_S = 0.005  # a follower whose sync takes longer goes back to syncing in the background
+BLOCKING_SYNC_PAUSE = 20  # for this many times as long as that sync took
 JOB_THREADS = 2
 FREE_BYTES_AGE_S = 1.0
 JOURNAL_SLACK_BYTES = 1 << 20  # a node's journal is rewritten at this much over twice its content

@@ -23,6 +23,7 @@ CYTHON_MODULES = (
 
 # mypyc compiles these modules and packages into one library, where calls are direct.
 HOT = (
+    "jetray.actors.envelope_router",
     "jetray.actors.replica",
     "jetray.actors.task_scope",
     "jetray.consumer",
@@ -46,6 +47,7 @@ HOT = (
     "jetray.store",
     "jetray.stream",
     "jetray.wire.bitmaps",
+    "jetray.wire.histogram",
 )
 # The parts of those that no message passes through. They would only lengthen the build.
 COLD = (

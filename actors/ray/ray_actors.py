@@ -101,19 +101,21 @@ class RayLauncher:
         self._ray_node = ray.get_runtime_context().get_node_id()
         self._saved = False
         self._sample = (-inf, 0.0)  # a time, and how long all cores had been idle by then
+        self._idle_since_s = inf  # since when a core has been idle in every sample
 
     def launch(self, spec: ActorSpec) -> None:
         self._thread.submit(self._launch, spec)
 
     def has_idle_core(self) -> bool:
         now_s, (then_s, idle_then_s) = monotonic(), self._sample
-        if now_s - then_s < limits.IDLE_WINDOW_S:
+        window_s = now_s - then_s
+        if window_s < limits.TICK_S / 2:
             return False
         idle_s = psutil.cpu_times().idle
         self._sample = now_s, idle_s
-        window_s = now_s - then_s
-        is_recent = window_s < limits.IDLE_WINDOW_S + 2 * limits.TICK_S
-        return is_recent and idle_s - idle_then_s >= window_s
+        was_idle = window_s < 2 * limits.TICK_S and idle_s - idle_then_s >= window_s
+        self._idle_since_s = min(self._idle_since_s, then_s) if was_idle else inf
+        return now_s - self._idle_since_s >= limits.IDLE_WINDOW_S
 
     def _launch(self, spec: ActorSpec) -> None:
         try:

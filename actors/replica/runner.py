@@ -15,7 +15,7 @@ from typing import Any
 from jetray.actors import control, limits
 from jetray.actors.replica.disk import DiskPool, RealDisk
 from jetray.actors.replica.state_machines import StateMachineFactories, display_name
-from jetray.actors.replica.syncer import Syncer
+from jetray.actors.replica.syncer import FollowerSyncer, Syncer
 from jetray.actors.spec import NodeSpec
 from jetray.actors.task_scope import TaskScope
 from jetray.files import DirectoryLocked
@@ -51,7 +51,7 @@ class ReplicaRunner:
         self._transport = transport
         self._scope = scope
         self._report = report
-        self._disks = DiskPool(syncer, self._on_disk_done)
+        self._disks = DiskPool(FollowerSyncer(syncer, self.host), self._on_disk_done)
         self._open_requests: dict[str, control.OpenReplica] = {}  # each with its latest assignment
         self._open_disks: dict[str, RealDisk] = {}
         self._unopened: dict[str, None] = {}
@@ -132,6 +132,7 @@ class ReplicaRunner:
         host = self.host
         host.set_time(Now(monotonic(), time_ns()))
         host.deliver(envelope)
+        self._flush_if_due()
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
         self._update_time()
@@ -167,7 +168,11 @@ class ReplicaRunner:
     def _on_disk_done(self, done: Callable[[Any], None], outcome: Any) -> None:
         self.host.set_time(Now(monotonic(), time_ns()))
         self._scope.call(done, outcome)
-        if self.host.has_work:
+        self._flush_if_due()
+
+    def _flush_if_due(self) -> None:
+        """Have this loop turn end in a flush, if the host has work or an earlier timer."""
+        if self.host.has_work or self.host.deadline_s < self._timer_s:
             self._transport.schedule_flush()
 
     def _open_some(self) -> None:

@@ -1,4 +1,4 @@
-"""Syncs files to disk without blocking the event loop.
+"""Syncs files to disk without holding up anything else on the event loop.
 
 A sync's callback always runs later, and on the loop. On Linux the kernel does the waiting: a thread
 would need the interpreter lock once to start and once to report, and a busy loop gives that up only
@@ -12,10 +12,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from time import monotonic
 from typing import Any, Protocol
 
-from jetray.actors.limits import MAX_CONCURRENT_SYNCS
+from jetray.actors.limits import BLOCKING_SYNC_PAUSE, BLOCKING_SYNC_S, MAX_CONCURRENT_SYNCS
 from jetray.files import sync_now
+from jetray.replica.host import ReplicaHost
 
 Done = Callable[[OSError | None], None]
 
@@ -35,6 +37,39 @@ def best_syncer() -> Syncer:
         with suppress(ImportError, OSError, SystemError):  # a sandbox may forbid it
             return KernelSyncer()
     return ThreadSyncer()
+
+
+class FollowerSyncer(Syncer):
+    """Syncs on the loop itself while the actor has nothing else to do, and the disk is quick.
+
+    That spares a follower a second wake, and the kernel a worker's. Any other sync goes to
+    `background`.
+    """
+
+    def __init__(self, background: Syncer, host: ReplicaHost) -> None:
+        self._background, self._host = background, host
+        self._loop = asyncio.get_running_loop()
+        self._slow_until_s = 0.0
+
+    def sync(self, descriptor: int, done: Done) -> None:
+        if self._host.only_follows and monotonic() >= self._slow_until_s:
+            self._loop.call_soon(self._sync_now, descriptor, done)
+        else:
+            self._background.sync(descriptor, done)
+
+    def close(self) -> None:
+        self._background.close()
+
+    def _sync_now(self, descriptor: int, done: Done) -> None:
+        began_s, failure = monotonic(), None
+        try:
+            sync_now(descriptor)
+        except OSError as error:
+            failure = error
+        taken_s = monotonic() - began_s
+        if taken_s > BLOCKING_SYNC_S:
+            self._slow_until_s = began_s + BLOCKING_SYNC_PAUSE * taken_s
+        done(failure)
 
 
 class KernelSyncer(Syncer):

@@ -112,8 +112,9 @@ class Sublist:
         if match is not None:
             return match
         tokens = subject.split(b".")
-        if not all(tokens):
-            return [], subject, 0
+        for token in tokens:
+            if len(token) == 0:
+                return [], subject, 0
         found: list[SublistNode] = []
         level = [self.root]
         size = 0
@@ -126,8 +127,8 @@ class Sublist:
                     found.append(node.any_tail)
                 if node.literals:
                     deciding_size, deciding_depth = size, depth
-                    if token in node.literals:
-                        below.append(node.literals[token])
+                    if (child := node.literals.get(token)) is not None:
+                        below.append(child)
                 if node.any_token is not None:
                     below.append(node.any_token)
             level = below

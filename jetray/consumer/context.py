@@ -10,6 +10,7 @@ from math import inf
 
 from jetray.consumer.limits import (
     ACK_DELAY_S,
+    BULK_MESSAGES,
     ENTRIES_IN_FLIGHT,
     LAZY_COMMANDS,
     UNSENT_BYTES,
@@ -18,6 +19,7 @@ from jetray.consumer.limits import (
 from jetray.consumer.outbox import Confirmations, Outbox
 from jetray.consumer.state.commands import Ack, Command, CommandBatch, SetClockOffset, encode
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.transitions import apply
 from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.replica.machine import ReplicaContext
@@ -51,6 +53,7 @@ class LeaderContext:
         self.config = _NO_DEFINITION.config
         self.outbox = Outbox(spec.account)
         self._commands: list[Command] = []
+        self._proposed_seq = committed.consumer_seq  # of the last delivery in a proposed entry
         self._entry_due_s = inf  # by when they must be proposed
         self._in_flight: deque[tuple[int, CommandBatch, Outbox]] = deque()  # each with its index
         self._committed_confirmations: list[Confirmations] = []
@@ -92,7 +95,7 @@ class LeaderContext:
 
         A `lazy` command is one that may be lost. It waits for an entry that is needed anyway.
         """
-        self.state.apply(command)
+        apply(self.state, command)
         self._commands.append(command)
         if not lazy or len(self._commands) > LAZY_COMMANDS:
             self._entry_due_s = -inf
@@ -128,7 +131,7 @@ class LeaderContext:
     def flush(self) -> None:
         """Propose the batched commands as one entry, and hold the outbox until that commits.
 
-        While `ENTRIES_IN_FLIGHT` entries await their commit, commands go on gathering instead.
+        While an entry awaits its commit, commands go on gathering instead, unless they are many.
         """
         outbox, in_flight = self.outbox, self._in_flight
         if self.replica.clock_step is not self._clock_step:
@@ -137,8 +140,8 @@ class LeaderContext:
             self.propose(SetClockOffset(self.clock_ns - self.replica.now.wall_ns))
         if self._entry_due_s != inf:
             awaited = not outbox.is_empty()
-            # Commands that nobody waits for are not worth a second entry in flight.
-            if len(in_flight) >= (ENTRIES_IN_FLIGHT if awaited else 1):
+            is_bulk = self.state.consumer_seq - self._proposed_seq >= BULK_MESSAGES
+            if len(in_flight) >= (ENTRIES_IN_FLIGHT if is_bulk else 1):
                 return
             if not (awaited or self.now_s >= self._entry_due_s or self.replica.is_stepping_down):
                 self.replica.schedule_tick(self._entry_due_s)
@@ -146,6 +149,7 @@ class LeaderContext:
             entry = CommandBatch(self.stream_position, self._commands)
             in_flight.append((self.replica.propose(encode(entry)), entry, outbox))
             self._commands, self._entry_due_s = [], inf
+            self._proposed_seq = self.state.consumer_seq
         elif outbox.is_empty():
             return
         elif in_flight:

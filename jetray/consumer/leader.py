@@ -25,9 +25,10 @@ from jetray.consumer.feed.session import SessionReply, StreamSession
 from jetray.consumer.feed.stream_rpc import StreamRpc
 from jetray.consumer.groups.ack_handler import GroupAckHandler
 from jetray.consumer.groups.dispatcher import GroupDispatcher
+from jetray.consumer.limits import BULK_MESSAGES
 from jetray.consumer.state.commands import Start
 from jetray.protocol.api.consumer_api import ConsumerConfig
-from jetray.wire.consumer_feed import ConsumerDefinition, DeadLettersDone, LeaderReply
+from jetray.wire.consumer_feed import ConsumerDefinition, DeadLettersDone, LeaderReply, PollResult
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Acks, ApiRequest, LeaderClaim, Pulls, ToMachine, Undelivered
 
@@ -68,6 +69,7 @@ class ConsumerLeader:
         if isinstance(message, Acks):
             self._activity.mark_active()
             self._ack_handler.queue_acks(gateway, message)  # until `flush`
+            self._gather()
         elif isinstance(message, ApiRequest):
             self._requests.handle(gateway, message)
         else:
@@ -76,6 +78,8 @@ class ConsumerLeader:
             self._sink.on_gateway_message(gateway, message)
             if isinstance(message, Undelivered):
                 self._ack_handler.on_undelivered(message.replies)
+            elif isinstance(message, Pulls):
+                self._gather()
 
     def on_stream_reply(self, sender: Address, reply: _StreamReply) -> None:
         """Route a stream's reply to the part that is waiting for it."""
@@ -83,6 +87,8 @@ class ConsumerLeader:
             self._rpc.on_reply(sender, reply)
         elif not isinstance(reply, DeadLettersDone):
             self._session.on_reply(reply)
+            if isinstance(reply, PollResult) and reply.still_polling and self.context.configured:
+                self._gather()
         elif self.context.configured:
             self._ack_handler.replay_reader.on_reply(reply)
 
@@ -114,6 +120,17 @@ class ConsumerLeader:
         self._requests.resign()
         self._session.close()
         return self._sink.close() if self.context.configured else []
+
+    def _gather(self) -> None:
+        """Leave a few acks and deliveries for after the commit that their entry must wait for.
+
+        Each kind then makes one command, however many envelopes it came in. A group goes on at
+        once, since it must fetch what it is to deliver.
+        """
+        if isinstance(self._dispatcher, Dispatcher):
+            deliveries = min(self._sink.demand, self._dispatcher.count)
+            if deliveries + self._ack_handler.queued_count < BULK_MESSAGES:
+                self.context.replica.defer_flush()
 
     def _deliver(self) -> None:
         """Publish dead letters, make deliveries, and schedule the ticks that those call for."""

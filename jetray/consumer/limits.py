@@ -7,7 +7,9 @@ from msgspec import Struct, field
 BATCH_MESSAGES: Final = 1024  # made ready for delivery at one time
 TURN_MESSAGES: Final = 4096  # delivered, or found overdue, in one loop turn
 RUN_MESSAGES = 8  # for one inbox, from which they are worth an envelope of their own
-ENTRIES_IN_FLIGHT: Final = 2  # while this many await their commit, the next one grows
+# While an entry awaits its commit the next one grows, unless it has this many deliveries.
+BULK_MESSAGES: Final = 64
+ENTRIES_IN_FLIGHT: Final = 2  # at most, even then
 UNSENT_BYTES: Final = 4 << 20  # of deliveries in one entry
 LAZY_COMMANDS: Final = 256  # that may wait for an entry that something else calls for
 ACK_DELAY_S: Final = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack

@@ -16,6 +16,7 @@ from jetray.consumer.leader import ConsumerLeader
 from jetray.consumer.limits import MAX_RETRY_S, Limits
 from jetray.consumer.state import commands
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.transitions import apply_entry
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.leader_advisories import LeaderAdvisories
@@ -66,7 +67,7 @@ class Consumer(StateMachine):
         elif entry.kind == EntryKind.COMMAND:
             # A leader sends first, since no request can come between. It has its own entry decoded.
             own = None if self._leader is None else self._leader.context.on_committed(entry.index)
-            self.state.apply_entry(commands.decode_entry(entry.data) if own is None else own)
+            apply_entry(self.state, commands.decode_entry(entry.data) if own is None else own)
 
     def on_assignment(self, assignment: Assignment) -> None:
         """Do nothing, since a new assignment changes only a consumer's peers."""

@@ -73,7 +73,9 @@ class LinkTransport(ConnectionOwner):
         self._overflowed: list[PeerLink] = []
         self._dial_tls = self._tls_options(listening=False)
         self._generation = 0
-        self._flush_scheduled = False
+        self.flush_on_traffic = True  # if not, a `deliver` or a `send` alone causes no `flush`
+        self._flush_due = False
+        self._end_scheduled = False
         self._closed = False
 
     async def listen(self, host: str, port: int, path: str) -> None:
@@ -119,8 +121,8 @@ class LinkTransport(ConnectionOwner):
         size_bytes = len(envelope.data)
         if size_bytes > ENVELOPE_BYTES:
             raise ValueError(f"{size_bytes} bytes of data are over the limit of {ENVELOPE_BYTES}")
-        if not self._flush_scheduled:
-            self.schedule_flush()
+        self._flush_due |= self.flush_on_traffic
+        self._schedule_end()
         link = self._link_cache.get(envelope.to) or self._route(envelope, urgent)
         if link is None:
             return
@@ -157,9 +159,8 @@ class LinkTransport(ConnectionOwner):
 
     def schedule_flush(self) -> None:
         """Have the listener, and then the sockets, flushed at the end of this loop turn."""
-        if not self._flush_scheduled:
-            self._flush_scheduled = True
-            self._loop.call_soon(self._end_turn)
+        self._flush_due = True
+        self._schedule_end()
 
     def is_up(self, actor: Address) -> bool:
         link = self._links.get(actor)
@@ -200,7 +201,7 @@ class LinkTransport(ConnectionOwner):
             self.listener.on_link_changed(actor, True)
 
     def on_received(self, envelopes: list[Envelope]) -> None:
-        if not self._flush_scheduled:
+        if self.flush_on_traffic:
             self.schedule_flush()
         for envelope in envelopes:
             self.listener.deliver(envelope)
@@ -214,14 +215,20 @@ class LinkTransport(ConnectionOwner):
         else:
             self._finish_handshake(connection, error)
 
+    def _schedule_end(self) -> None:
+        if not self._end_scheduled:
+            self._end_scheduled = True
+            self._loop.call_soon(self._end_turn)
+
     def _end_turn(self) -> None:
         if self._closed:
             return
         if self._loopback:
             envelopes, self._loopback = self._loopback, []
             self.on_received(envelopes)
-        self.listener.flush()
-        self._flush_scheduled = False
+        if self._flush_due:
+            self.listener.flush()
+        self._flush_due = self._end_scheduled = False
         self.send_queued()
         while self._overflowed:
             link = self._overflowed.pop()

@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct, field
 
-LINGER_ROUND_TRIPS: Final = 16  # of the quickest follower, for which the other voters are delayed
+LINGER_ROUND_TRIPS: Final = 32  # of the quickest follower, for which the other voters are delayed
 LINGER_ENTRIES: Final = 128  # delayed at most, so that they are still in the log's cache
 
 

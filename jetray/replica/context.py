@@ -30,6 +30,7 @@ from jetray.replica.read_index import ReadIndexQueue
 from jetray.replica.transfer.erasure import Eraser
 from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import FlowAck, LeaderClaim, ToGateway
+from jetray.wire.histogram import observe
 
 
 class DriverContext(ReplicaContext):
@@ -48,6 +49,7 @@ class DriverContext(ReplicaContext):
         self.claim: LeaderClaim | None = None
         self.tick_s = inf
         self.draft: Callback | None = None
+        self._flush_deferred = False
         self._timed_index = 0  # one entry at a time is timed, from its proposal until it applies
         self._timed_since_s = 0.0
         self._leader_since_ns = 0
@@ -112,6 +114,9 @@ class DriverContext(ReplicaContext):
     def hold_draft(self, propose: Callback | None) -> None:
         assert self.is_leader, "only a leader proposes"
         self.draft = propose
+
+    def defer_flush(self) -> None:
+        self._flush_deferred = True
 
     def release_draft(self) -> None:
         if (propose := self.draft) is not None:
@@ -218,7 +223,18 @@ class DriverContext(ReplicaContext):
         machine.apply(entry)
         if entry.index == self._timed_index:
             self._timed_index, host = 0, self._host_context
-            host.commit_latency.observe(host.now.mono_s - self._timed_since_s)
+            observe(host.commit_latency, host.now.mono_s - self._timed_since_s)
+
+    def begin_message(self) -> None:
+        self._flush_deferred = False
+
+    def may_defer_flush(self) -> bool:
+        """Whether the machine has deferred its flush, and a commit is sure to bring the next."""
+        raft = self._raft
+        if not self._flush_deferred or self.reads.waiting or self.is_stepping_down:
+            return False
+        awaits_commit = raft.commit_index < raft.last_index == self._local.store.last_index
+        return awaits_commit and self.tick_s > self._host_context.now.mono_s
 
     def clear_tick(self) -> None:
         self.tick_s = inf

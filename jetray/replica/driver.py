@@ -31,6 +31,7 @@ from jetray.store.checkpoint.snapshot import SnapshotInstaller
 from jetray.store.errors import Damaged
 from jetray.wire.envelope import Address, Channel, Envelope
 from jetray.wire.gateway import FlowProbe, ToReplica
+from jetray.wire.histogram import observe
 
 _decode_raft: Final[Callable[[bytes], RaftMessage]] = msgpack.Decoder(RaftMessage).decode
 _decode_client: Final[Callable[[bytes], ToReplica]] = msgpack.Decoder(ToReplica).decode
@@ -115,12 +116,15 @@ class Driver:
                 self._on_transfer(transfer)
         else:
             self._machine_dirty = True
+            self.context.begin_message()
             if channel == Channel.CLIENT:
                 self._on_gateway_message(envelope.sender, _decode_client(envelope.data))
             elif channel == Channel.MACHINE:
                 self.machine.on_machine_message(envelope.sender, envelope.data)
             elif channel == Channel.REPORT:
                 self.machine.on_report(envelope.sender, _decode_report(envelope.data))
+            if self.context.may_defer_flush():
+                return
         self._local.schedule_flush()
 
     def flush(self) -> None:
@@ -381,7 +385,7 @@ class Driver:
         if self._closed:  # a snapshot has taken the place of this log
             return
         self._syncing = False
-        self._host_context.sync_latency.observe(self._host_context.now.mono_s - self._sync_began_s)
+        observe(self._host_context.sync_latency, self._host_context.now.mono_s - self._sync_began_s)
         self._reported_sync_index = store.synced_index
         raft.on_synced()
         if store.synced_index < store.last_index or not self._owner.is_persisted(raft.hard_state):

@@ -84,6 +84,14 @@ class ReplicaHost:
         return bool(self._host_context.dirty or self._host_context.deferred)
 
     @property
+    def only_follows(self) -> bool:
+        """Whether this actor has just one replica, which is a follower with no readers."""
+        if len(self.replicas) != 1:
+            return False
+        driver = next(iter(self.replicas.values())).driver
+        return driver is not None and driver.raft.leader is None and not driver.raft.eager_commit
+
+    @property
     def timings(self) -> dict[str, Histogram]:
         host = self._host_context
         return {"sync": host.sync_latency, "commit": host.commit_latency}

@@ -136,6 +136,12 @@ class ReplicaContext(Protocol):
         leadership ends first, or None takes its place, it is not called.
         """
 
+    def defer_flush(self) -> None:
+        """Let the `flush` for the message in hand wait until an entry in flight has committed.
+
+        Only on a leader, and only for work that would wait for that commit anyway.
+        """
+
     def release_draft(self) -> None:
         """Have the held draft, if there is one, proposed now."""
 

@@ -73,6 +73,10 @@ class JobQueue:
     def overloaded(self) -> bool:
         return self._queued_bytes > self._limits.max_queued_bytes
 
+    @property
+    def is_idle(self) -> bool:
+        return self._current is None
+
     def submit(self, job: Job, traffic: ClientTraffic | None = None) -> None:
         """Run the job now, or queue it. `traffic` is the client request that the job handles."""
         if self._current is None:

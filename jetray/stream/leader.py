@@ -31,7 +31,7 @@ class StreamLeader:
     def __init__(
         self, stream: StreamContext, consumers: RegistryLeader, usage: BatchUsage, gets: DirectGets
     ) -> None:
-        self._stream = stream
+        self._stream, self._gets = stream, gets
         self._jobs = jobs = JobQueue(stream.replica, stream.limits)
         self.writer = StreamWriter(stream)
         admission = Admission(stream, self.writer)
@@ -63,6 +63,8 @@ class StreamLeader:
             self._refuse_overload(gateway, message)
         elif isinstance(message, Publishes):
             self._jobs.submit(self._publishing.handle(gateway, message), (gateway, message))
+        elif isinstance(message, Gets) and self._jobs.is_idle:
+            self._gets.serve_as_leader(gateway, message)  # with no job to wait for, it needs none
         else:
             self._jobs.submit(self._requests.handle(gateway, message), (gateway, message))
 

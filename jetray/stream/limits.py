@@ -15,6 +15,9 @@ FLOW_MESSAGES: Final = 500  # between flow acks, shared among a stream's fast-in
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
 PACKED_SEQS = 256  # of one subject, before they move to a bitmap
+# A draft with this many messages or bytes is proposed even while entries await their commit.
+BULK_MESSAGES: Final = 256
+BULK_BYTES: Final = 256 << 10
 DRAFT_MESSAGES: Final = 4096  # at which a draft becomes an entry, however small they are
 SCANNED_SUBJECTS: Final = 256  # up to this many, looking at each pending subject beats an index
 ENTRIES_AHEAD: Final = 3  # of one large write, proposed and not applied: they fit the store's cache

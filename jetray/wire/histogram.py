@@ -16,6 +16,7 @@ class Histogram(Struct):
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
     total_s: float = 0.0
 
-    def observe(self, duration_s: float) -> None:
-        self.counts[bisect_left(BOUNDS_S, duration_s)] += 1
-        self.total_s += duration_s
+
+def observe(histogram: Histogram, duration_s: float) -> None:
+    histogram.counts[bisect_left(BOUNDS_S, duration_s)] += 1
+    histogram.total_s += duration_s

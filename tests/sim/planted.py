@@ -197,13 +197,9 @@ def dead_letter_has_no_message_id(sound):
     return lambda *args: sound(*args).replace(b"Nats-Msg-Id", b"Nats-Msg-No")
 
 
-@bug("queues", "still there after its ack was confirmed", AckForwarder, "_send_remove")
+@bug("queues", "still there after its ack was confirmed", AckForwarder, "_committed_unremoved")
 def ack_is_confirmed_before_the_removal(sound):
-    def remove(forwarder, seqs):
-        forwarder._end_round()
-        sound(forwarder, seqs)
-
-    return remove
+    return lambda forwarder: sound(forwarder) if forwarder._context.state.is_group else BitMap64()
 
 
 @bug("groups", "two live leases|overtakes", GroupAckHandler, "__init__")

@@ -17,7 +17,7 @@ from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.durations import parse_duration
 from jetray.protocol.number_columns import ACK_DIGITS, ACK_TOKENS, ack_numbers
-from jetray.wire.gateway import ACK_NEXT, Acks
+from jetray.wire.gateway import ACK_NEXT
 
 ACK: Final = b"+ACK"
 _POSITIVE: Final = (ACK, b"", b"+OK")
@@ -58,14 +58,16 @@ def parse_subject(subject: bytes) -> DeliveryId | None:
     return DeliveryId(*map(int, numbers))
 
 
-def plain_ack_columns(acks: Acks) -> tuple[list[int], list[int]] | None:
+def plain_ack_columns(
+    subjects: list[bytes], payloads: list[bytes]
+) -> tuple[list[int], list[int]] | None:
     """Return the stream and consumer sequences if all are plain acks, and otherwise None.
 
     This is the fast path: no Python runs for each ack.
     """
-    count, explicit = len(acks.subjects), acks.payloads.count(ACK)
-    plain = explicit == count or explicit + acks.payloads.count(b"") == count
-    return ack_numbers(acks.subjects) if plain else None
+    count, explicit = len(subjects), payloads.count(ACK)
+    plain = explicit == count or explicit + payloads.count(b"") == count
+    return ack_numbers(subjects) if plain else None
 
 
 def is_positive(payload: bytes) -> bool:

@@ -1,9 +1,10 @@
-"""Forwards committed acks to a WorkQueue or an interest stream, and only then confirms them.
+"""Forwards acks to a WorkQueue or an interest stream, and only then confirms them.
 
-A confirmation is sent only once the stream has committed the effect of every ack before it. One
-round is under way at a time, and covers all acks that committed during the round before.
+A confirmation is sent only once the consumer and the stream have both committed the effect of every
+ack before it. One call is under way at a time, and covers all acks that came during the one before.
 """
 
+from collections import deque
 from functools import partial
 
 from pyroaring import BitMap64
@@ -27,7 +28,8 @@ class AckForwarder:
         self._context = context
         self._rpc = rpc
         self._call = 0
-        self._confirmations = Confirmations()  # of the round under way
+        self._confirmations = Confirmations()  # of the progress under way
+        self._awaiting_removal: deque[tuple[BitMap64, Confirmations]] = deque()
         self._reported_finish_count = -1  # as of the last progress that the stream has
 
     def reset(self) -> None:
@@ -36,48 +38,66 @@ class AckForwarder:
         self._call, self._reported_finish_count = 0, -1
 
     def flush(self) -> None:
-        """Start the next round, unless one is under way."""
+        """Send the confirmations that wait for nothing more, and start any call that is due."""
         context, committed = self._context, self._context.committed
-        if self._call or not context.configured:
+        if not context.configured:
             return
-        epoch = context.definition.epoch
-        if committed.start_count and committed.stream_position[0] != epoch:
+        if committed.start_count and committed.stream_position[0] != context.definition.epoch:
             return  # until the consumer's `Rebase` onto the stream's new epoch has committed
+        if context.definition.retention == "workqueue":
+            self._forward_removals()
+        elif not self._call:
+            self._forward_progress()
+
+    def _forward_removals(self) -> None:
+        """Have the stream remove acked messages, a bounded part at a time.
+
+        A plain consumer asks while its own entry commits. A group waits for that commit, since a
+        message that went without its ack would block its key until its lease ran out.
+        """
+        context, state = self._context, self._context.state
+        for confirmations in context.pop_confirmations():
+            self._awaiting_removal.append((self._committed_unremoved(), confirmations))
+        self._confirm_removed()
+        if self._call or not state.unremoved:
+            return
+        if seqs := self._committed_unremoved() if state.is_group else state.unremoved.copy():
+            part = seqs if len(seqs) <= REMOVE_MESSAGES else oldest(seqs, REMOVE_MESSAGES)
+            remove = RemoveAcked(context.definition.epoch, pack(part))
+            self._call = self._rpc.send(remove, partial(self._on_removed, part))
+
+    def _committed_unremoved(self) -> BitMap64:
+        return self._context.committed.unremoved & self._context.state.unremoved
+
+    def _on_removed(self, part: BitMap64, position: LogPosition) -> None:
+        self._context.propose(Removed(part), lazy=True)
+        self._call = 0
+        self._confirm_removed()
+
+    def _confirm_removed(self) -> None:
+        context, awaiting = self._context, self._awaiting_removal
+        while awaiting and not awaiting[0][0].intersect(context.state.unremoved):
+            awaiting.popleft()[1].send(context.replica, context.spec.account)
+
+    def _forward_progress(self) -> None:
+        """Tell an interest stream what the consumer has committed. Limits streams need nothing."""
+        context, committed = self._context, self._context.committed
         for confirmations in context.pop_confirmations():
             self._confirmations.merge(confirmations)
         count, is_interest = committed.finish_count, context.definition.retention == "interest"
-        if committed.unremoved:
-            self._send_remove(committed.unremoved & context.state.unremoved)
-        elif is_interest and committed.start_count and count != self._reported_finish_count:
+        if is_interest and committed.start_count and count != self._reported_finish_count:
             version = context.replica.epoch, context.replica.applied_index
-            unfinished = pack(committed.unfinished)
+            epoch, unfinished = context.definition.epoch, pack(committed.unfinished)
             progress = InterestProgress(epoch, version, committed.cursor, unfinished)
             self._call = self._rpc.send(progress, partial(self._on_progress_stored, count))
         else:
-            self._end_round()
-
-    def _send_remove(self, seqs: BitMap64) -> None:
-        """Ask the stream to remove these messages, a bounded part at a time.
-
-        When none is left to remove, the round ends, which sends the confirmations.
-        """
-        if not seqs:
-            self._end_round()
-            return
-        part = seqs if len(seqs) <= REMOVE_MESSAGES else oldest(seqs, REMOVE_MESSAGES)
-        remove = RemoveAcked(self._context.definition.epoch, pack(part))
-        self._call = self._rpc.send(remove, partial(self._on_removed, part, seqs - part))
-
-    def _on_removed(self, part: BitMap64, rest: BitMap64, position: LogPosition) -> None:
-        self._context.propose(Removed(part), lazy=True)
-        self._send_remove(rest)
+            self._confirm_progress()
 
     def _on_progress_stored(self, finish_count: int, position: LogPosition) -> None:
-        self._reported_finish_count = finish_count
-        self._end_round()
+        self._reported_finish_count, self._call = finish_count, 0
+        self._confirm_progress()
 
-    def _end_round(self) -> None:
-        self._call = 0
+    def _confirm_progress(self) -> None:
         if not self._confirmations.is_empty():
             confirmations, self._confirmations = self._confirmations, Confirmations()
             confirmations.send(self._context.replica, self._context.spec.account)

@@ -38,6 +38,7 @@ class AckHandler:
         self._on_flow_reply = on_flow_reply
         self._replays = context.state.replays
         self._queued: dict[Address, Acks] = {}  # those of this loop turn, by gateway
+        self.queued_count = 0
         self.due = RedeliveryQueues(self._replays.seqs)  # for redelivery
         self.waiting_replays = RedeliveryQueue()  # for their first delivery; empty in a group
         self.replay_reader = ReplayReader(context, partial(self.cancel_replays, reason=_GONE))
@@ -60,6 +61,7 @@ class AckHandler:
 
     def queue_acks(self, gateway: Address, acks: Acks) -> None:
         """Keep acks until the end of the loop turn, so that a gateway's are handled together."""
+        self.queued_count += len(acks.subjects)
         earlier = self._queued.setdefault(gateway, acks)
         if earlier is not acks:
             earlier.subjects += acks.subjects
@@ -70,15 +72,26 @@ class AckHandler:
         """Propose what this loop turn's acks mean, and put their replies in the outbox."""
         if not self._queued:
             return
-        queued, self._queued = self._queued, {}
+        queued, self._queued, self.queued_count = self._queued, {}, 0
         sampling = self._context.config.sample_freq  # which needs a look at each ack
-        for gateway, acks in queued.items():
-            columns = None if sampling else ack_format.plain_ack_columns(acks)
-            if columns is not None and (seqs := self._fast_path(*columns)) is not None:
-                self._acknowledge(seqs)
-                self._context.outbox.confirmations.add(gateway, acks.replies)
-            else:
+        if sampling or not self._acknowledge_plain(queued):
+            for gateway, acks in queued.items():
                 self._handle_one_by_one(gateway, acks)
+
+    def _acknowledge_plain(self, queued: dict[Address, Acks]) -> bool:
+        """Handle the acks as one command if all are plain, and otherwise change nothing."""
+        subjects: list[bytes] = []
+        payloads: list[bytes] = []
+        for acks in queued.values():
+            subjects += acks.subjects
+            payloads += acks.payloads
+        columns = ack_format.plain_ack_columns(subjects, payloads)
+        if columns is None or (seqs := self._fast_path(*columns)) is None:
+            return False
+        self._acknowledge(seqs)
+        for gateway, acks in queued.items():
+            self._context.outbox.confirmations.add(gateway, acks.replies)
+        return True
 
     def _fast_path(self, seqs: list[int], consumer_seqs: list[int]) -> BitMap64 | None:
         """Return the messages that these plain acks finish, or None if any needs a closer look."""

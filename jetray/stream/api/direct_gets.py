@@ -4,6 +4,7 @@ The caller decides whether that state may be read: a leader first confirms its l
 `jetray.reads: local` any replica that is current may answer.
 """
 
+from functools import partial
 from typing import Final
 
 from jetray.protocol.api import errors
@@ -39,6 +40,14 @@ class DirectGets:
             job = self._get(gateway, request)
         if not self._background.submit(job, (gateway, request)):
             self.refuse_overload(gateway, request)
+
+    def serve_as_leader(self, gateway: Address, request: Gets | ApiRequest) -> None:
+        """Serve a get once the leadership is confirmed."""
+        serve, decline = (
+            partial(self.serve, gateway, request),
+            partial(self.decline, gateway, request),
+        )
+        self._replica.read_index(serve, decline)
 
     def decline(self, gateway: Address, request: Gets | ApiRequest) -> None:
         """Tell the gateway that what is unanswered may be sent again."""

@@ -47,7 +47,6 @@ class StreamRequests:
         self._replica, self._background, self._consumers = stream.replica, stream.reads, consumers
         self._calls = bound_calls(calls, backups)
         self._direct_gets = direct_gets
-        self._contents = stream.contents
 
     def handle(self, gateway: Address, request: Gets | ApiRequest) -> Job:
         if isinstance(request, Gets) or request.action == self.direct_get.action:
@@ -77,12 +76,7 @@ class StreamRequests:
 
         It is never resent, because a batch that has begun would repeat its first messages.
         """
-        direct = self._direct_gets
-        serve, decline = (
-            partial(direct.serve, gateway, request),
-            partial(direct.decline, gateway, request),
-        )
-        self._replica.read_index(serve, decline)
+        self._direct_gets.serve_as_leader(gateway, request)
 
     def _read(self, job: Job, gateway: Address, request: ApiRequest) -> None:
         """Start a job in the background, once the leadership is confirmed."""

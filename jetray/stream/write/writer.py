@@ -25,7 +25,7 @@ from jetray.raft.entry import EntryKind
 from jetray.store.format.run import MessageRun, decode_head, decode_run, encode_run
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, Wait
-from jetray.stream.limits import DRAFT_MESSAGES, ENTRIES_AHEAD
+from jetray.stream.limits import BULK_BYTES, BULK_MESSAGES, DRAFT_MESSAGES, ENTRIES_AHEAD
 from jetray.stream.state import entries
 from jetray.stream.state.contents import Columns, total_size
 from jetray.stream.state.dedupe import batched_record, single_record
@@ -225,10 +225,14 @@ class StreamWriter:
 
     def leave_open(self) -> None:
         """Leave the draft open for more publishes, until the driver has it proposed."""
+        is_bulk = self._count >= BULK_MESSAGES or self._data_bytes >= BULK_BYTES
         if self._contents.config.persist_mode == "async":
             self.propose_entry()  # its answers wait for no commit
+        elif is_bulk:
+            self.propose_entry()  # it is worth a round of its own, beside those in flight
         else:
             self._replica.hold_draft(self.propose_entry)
+            self._replica.defer_flush()
 
     def propose_entry(self) -> None:
         """Propose the draft as one entry. If it has only answers, they wait for a read index.

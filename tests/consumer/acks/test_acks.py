@@ -197,7 +197,7 @@ SUBJECTS = st.lists(NUMBERS, min_size=4, max_size=6).map(lambda n: "$JS.ACK.S.C.
 @given(st.lists(SUBJECTS.map(str.encode), min_size=1, max_size=4))
 def test_column_parsing_agrees_with_parsing_each(subjects):
     acks = Acks(subjects, [b""] * len(subjects), [b"+ACK"] * len(subjects))
-    columns = ack_format.plain_ack_columns(acks)
+    columns = ack_format.plain_ack_columns(acks.subjects, acks.payloads)
     seqs = columns and BitMap64(columns[0])
     deliveries = list(map(ack_format.parse_subject, subjects))
     if all(deliveries):
