@@ -102,6 +102,12 @@ class ConsumerSessions:
         else:
             self.end(sender.mailbox)
 
+    def on_acked(self, raft_group: str, removal: feed.RemoveAcked) -> None:
+        """Stop tracking messages whose removal the consumer itself has asked for."""
+        session = self._sessions.get(raft_group)
+        if session is not None and removal.epoch == session.definition.epoch:
+            session.reported -= unpack(removal.seqs)
+
     def end(self, raft_group: str) -> None:
         for table in (self._sessions, self._polls, self._due, self._ahead):
             table.pop(raft_group, None)

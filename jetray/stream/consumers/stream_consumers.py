@@ -63,6 +63,9 @@ class StreamConsumers:
     def receive(self, sender: Address, data: bytes) -> None:
         request, leader = feed.decode_to_stream(data), self._leader
         if isinstance(request, feed.LeaderRequest):
+            task, is_local = request.task, request.consumer.node == self._replica.address.node
+            if is_local and isinstance(task, feed.RemoveAcked):
+                self.sessions.on_acked(request.consumer.mailbox, task)
             self._route_request(request, may_forward=sender == request.consumer)
         elif isinstance(request, (feed.ReadDeadLetters, feed.DeleteDeadLetters)):
             if leader is not None:

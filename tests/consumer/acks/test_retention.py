@@ -1,6 +1,7 @@
 import pytest
 
 from jetray.stream.limits import Limits
+from jetray.wire.envelope import Channel
 from jetray.wire.gateway import ApiRequest, Pulls
 from tests.consumer.rig import SECOND, Rig, summary
 from tests.stream.rig import ID, code, message
@@ -32,6 +33,47 @@ def test_confirmed_ack_waits_until_the_message_is_gone(queue):
     queue.world.advance(1)
     assert len(queue.answers()) == 2
     assert queue.live() == [2]
+
+
+def drop_consumer_entries(rig):
+    group = rig.groups["C"]
+    rig.world.drop = lambda sent: sent.channel == Channel.RAFT and sent.to.mailbox == group
+
+
+def test_a_message_goes_while_its_ack_commits_and_the_confirmation_waits_for_both(queue):
+    queue.fill(2)
+    queue.create()
+    first, _ = queue.pull(2)
+    drop_consumer_entries(queue)
+    assert queue.ack(first, reply="done") == 0
+    assert (queue.live(), queue.answers()) == ([2], [])
+    queue.world.drop = lambda envelope: False
+    queue.world.advance(0.5)
+    assert len(queue.answers()) == 1
+
+
+def test_a_message_that_went_before_its_ack_was_lost_is_finished_by_the_next_leader(queue):
+    queue.fill(2)
+    queue.create(ack_wait=SECOND)
+    first, _ = queue.pull(2)
+    drop_consumer_entries(queue)
+    queue.ack(first)
+    assert queue.live() == [2]
+    queue.world.crash(queue.world.leader(queue.groups["C"]))
+    queue.world.drop = lambda envelope: False
+    queue.await_leader()
+    queue.world.advance(2)
+    assert summary(queue.pull(2)) == [2]
+    assert queue.counts() == (0, 1, 1)
+
+
+def test_a_group_keeps_a_message_until_its_ack_has_committed(queue):
+    queue.fill(2)
+    queue.create(metadata={"jetray.group.key": "subject"})
+    (first,) = queue.pull()
+    drop_consumer_entries(queue)
+    queue.ack(first)
+    assert queue.live() == [1, 2]
 
 
 def test_new_leader_passes_on_acks_that_the_stream_never_got(queue):

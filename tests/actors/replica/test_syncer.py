@@ -1,0 +1,74 @@
+"""Which syncs block an actor's loop."""
+
+import errno
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from jetray.actors.limits import BLOCKING_SYNC_PAUSE, BLOCKING_SYNC_S
+from jetray.actors.replica import syncer
+from tests.actors.replica.test_disk import HeldSyncer
+from tests.stream.rig import StreamRig
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def descriptor(tmp_path):
+    with (tmp_path / "log").open("wb") as file:
+        yield file.fileno()
+
+
+def hosts_of(rig):
+    """The leader's, and a follower's."""
+    leader = rig.world.leader("S")
+    follower = next(node for node in rig.world.hosts if node != leader)
+    return rig.world.hosts[leader], rig.world.hosts[follower]
+
+
+def test_only_a_follower_that_is_alone_and_has_no_readers_may_block():
+    rig = StreamRig()
+    leader, follower = hosts_of(rig)
+    assert (leader.only_follows, follower.only_follows) == (False, True)
+    rig.update(metadata={"jetray.reads": "local"})
+    assert not follower.only_follows
+    rig.update(metadata={})
+    assert follower.only_follows
+    StreamRig(beside=rig, name="T", subjects=["t"])
+    assert not follower.only_follows
+
+
+async def test_a_leader_syncs_in_the_background_and_a_follower_on_the_loop(descriptor):
+    (leader, follower), background, ended = hosts_of(StreamRig()), HeldSyncer(), []
+    syncer.FollowerSyncer(background, leader).sync(descriptor, ended.append)
+    syncer.FollowerSyncer(background, follower).sync(descriptor, ended.append)
+    assert (len(background.open), ended) == (1, [])
+    await eventually(lambda: ended == [None])
+
+
+async def test_a_failure_on_the_loop_is_reported():
+    ended, ends = [], os.pipe()
+    syncer.FollowerSyncer(HeldSyncer(), hosts_of(StreamRig())[1]).sync(ends[1], ended.append)
+    await eventually(lambda: ended)
+    for end in ends:
+        os.close(end)
+    assert ended[0].errno == errno.EINVAL
+
+
+async def test_a_slow_disk_is_synced_in_the_background_for_a_while(descriptor, monkeypatch):
+    clock, background, ended = SimpleNamespace(now_s=100.0), HeldSyncer(), []
+
+    def slow_sync(_):
+        clock.now_s += 2 * BLOCKING_SYNC_S
+
+    monkeypatch.setattr(syncer, "monotonic", lambda: clock.now_s)
+    monkeypatch.setattr(syncer, "sync_now", slow_sync)
+    following = syncer.FollowerSyncer(background, hosts_of(StreamRig())[1])
+    following.sync(descriptor, ended.append)
+    await eventually(lambda: ended)
+    following.sync(descriptor, ended.append)
+    assert len(background.open) == 1
+    clock.now_s += 2 * BLOCKING_SYNC_S * BLOCKING_SYNC_PAUSE
+    following.sync(descriptor, ended.append)
+    await eventually(lambda: len(ended) == 2)
+    assert len(background.open) == 1
