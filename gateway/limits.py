@@ -97,7 +97,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     pong_wait_s: float = 0.5
     """The longest that a client's PING waits for the other gateways to learn of its subscriptions.
     """
-    envelope_bytes: Annotated[int, Meta(gt=0, le=8 << 20)] = 1 << 20
+    envelope_bytes: Annotated[int, Meta(ge=1, le=8 << 20)] = 1 << 20
     """How many bytes of messages a gateway gathers for one leader, or one other gateway, before it
     sends them without waiting for the end of the event loop's turn.
     """
