@@ -140,7 +140,8 @@ def is_compiled(module: ModuleType) -> bool:
 
 def begin_module(namespace: dict[str, Any]) -> None:
     """Mark a module of the library, and point it at its source. Each calls this first."""
-    namespace.update(__mypyc__=True, __file__=str(_ROOT / source_of(namespace["__name__"])))
+    namespace["__mypyc__"] = True
+    namespace["__file__"] = str(_ROOT / source_of(namespace["__name__"]))
 
 
 def define_class(namespace: dict[str, Any], line: int, text: str) -> None:
