@@ -104,6 +104,11 @@ class Network:
     def links_of(self, process):
         return [link for link in self._links.values() if process in link.ends]
 
+    def has_dead_link(self):
+        """Tell whether a process has died, and another has yet to notice."""
+        links = self._links.values()
+        return any(link.up and not (link.ends[0].alive and link.ends[1].alive) for link in links)
+
     def break_link(self, link):
         if link.up:
             link.up, link.stalled, link.lost = False, False, True

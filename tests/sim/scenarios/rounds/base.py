@@ -67,12 +67,17 @@ class Rounds(Streams):
         return {ID: len(self.stream.history.writes)} if self.world.chance(self.id_share) else {}
 
     def settle(self):
-        """Wait until the healed cluster is idle, and every gateway knows the stream's leader."""
+        """Wait until the healed cluster is idle, and every gateway knows the stream's leader.
+
+        A gateway learns of a power loss only after seconds, and keeps the dead claims till then.
+        """
         group, network = self.stream.group, self.cluster.network
 
         def obstacle():
             if reason := convergence.any_unconverged(self.cluster, self.assignments()):
                 return reason
+            if network.has_dead_link():
+                return "a link to a dead process is still up"
             node = self.cluster.leader(group).id
             known = [gateway.leader(group) for gateway in self.gateways]
             return None if all(to and to.node == node for to in known) else f"they know {known}"
