@@ -157,7 +157,8 @@ def _library_files(directory: Path) -> list[Path]:
     done = 0
     for file in modules:
         unit = directory / f"unit{done * UNITS // total}.c"
-        units[unit] = units.get(unit, '#include "attributes.h"\n') + f'#include "{file.name}"\n'
+        units.setdefault(unit, '#include "inline_caches.h"\n')
+        units[unit] += f'#include "{file.name}"\n'
         done += file.stat().st_size
     for unit, text in units.items():
         unit.write_text(text)

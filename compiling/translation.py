@@ -1,6 +1,7 @@
 """Translates the hot modules to C with mypyc. Run alone, it checks that they can be compiled."""
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -27,6 +28,11 @@ TYPED_PACKAGES = ("msgspec", "pyroaring", "sortedcontainers-stubs", "xxhash")
 
 RUNTIME = Path(include_dir())
 _EAGER_GENERATOR = "Treating generator comprehension as list"
+# The three statements with which mypyc reads a global, up to the name of the function.
+_GLOBAL_LOOKUP = re.compile(
+    r"((\w+) = CPyStatic_\w+_globals;\s+(\w+) = CPyStatics\[\d+\];.*\s+\w+ = )"
+    r"CPyDict_GetItem(?=\(\2, \3\))"
+)
 _GROUP = compiled.LIBRARY_ALIAS.removesuffix("__mypyc")
 
 
@@ -49,7 +55,8 @@ def translate(directory: Path, report: Path | None = None) -> tuple[list[Path], 
         generate_annotated_html(str(report), result, modules, mapper)
     (files,) = texts
     for name, text in files:
-        (directory / name).write_text(text, encoding="utf-8")
+        cached = _GLOBAL_LOOKUP.sub(r"\1READ_GLOBAL", text)  # see inline_caches.h
+        (directory / name).write_text(cached, encoding="utf-8")
     runtime = RUNTIME_C_FILES + sorted(
         each.path for each in emitmodule.collect_source_dependencies(modules)
     )

@@ -19,9 +19,11 @@ from tests.support import tools
 ROOT = Path(__file__).parent.parent
 
 HOT = """\
+from typing import Any
+
 from msgspec import Struct, field
 
-from jetray.cold import STEP
+from jetray.cold import STEP, helper
 
 
 class Point(Struct, tag="P", frozen=True):
@@ -46,6 +48,83 @@ def next_x(point: Point | Wider) -> int:
 
 def fail() -> None:
     Point(1).fail()
+
+
+def read_global() -> Any:
+    return helper
+
+
+def read_x(owner: Any) -> Any:
+    return owner.x
+
+
+def read_any(owner: Any, name: str) -> Any:
+    return getattr(owner, name)
+
+
+def call_go(owner: Any) -> Any:
+    return owner.go(1, more=2)
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind)
+"""
+
+# Each function is one place in the code, with one cache. It is called until that cache is in use.
+CACHES_FOLLOW_CHANGES = """
+import abc, enum, types, pytest
+from jetray import hot
+
+def always(function, *arguments):
+    first, *others = [function(*arguments) for _ in range(3)]
+    assert others == [first, first]
+    return first
+
+assert always(hot.read_global) is len
+hot.helper = abs
+assert always(hot.read_global) is abs
+del hot.helper
+pytest.raises((KeyError, NameError), hot.read_global)
+
+modules = [types.ModuleType("one"), types.ModuleType("other")]
+classes = [type(name, (), {}) for name in ("One", "Other")]
+for one, other in (modules, classes):
+    one.x, other.x = [1], [2]
+    assert [always(hot.read_x, each) for each in (one, other, one)] == [[1], [2], [1]]
+    one.x = [3]
+    assert always(hot.read_x, one) == [3]
+    del one.x
+    pytest.raises(AttributeError, hot.read_x, one)
+Child = type("Child", (classes[1],), {})
+assert always(hot.read_x, Child) == [2]
+classes[1].x = staticmethod(abs)
+assert always(hot.read_x, Child) is abs
+Axis = enum.Enum("Axis", "x y")
+assert always(hot.read_x, Axis) is Axis.x
+assert [always(hot.read_any, 3, name) for name in ("real", "imag", "real")] == [3, 0, 3]
+assert always(hot.read_any, 4, "real") == 4
+
+class Slotted:
+    __slots__ = ()
+    def go(self, first, more): return "class", first, more
+class Loose(Slotted): ...
+loose = Loose()
+assert always(hot.call_go, Slotted()) == always(hot.call_go, loose) == ("class", 1, 2)
+loose.go = lambda first, more: "instance"
+assert always(hot.call_go, loose) == "instance"
+assert always(hot.call_go, Slotted()) == ("class", 1, 2)
+Slotted.go = staticmethod(lambda first, more: "static")
+assert always(hot.call_go, Slotted()) == "static"
+del Slotted.go
+pytest.raises(AttributeError, hot.call_go, Slotted())
+
+class Narrower(hot.Wider): ...
+class Virtual(abc.ABC): ...
+Virtual.register(Narrower)
+kinds = hot.Wider, hot.Point, Virtual, (int, hot.Wider), int | str, object
+expected = [True, False, True, True, False, True]
+assert [always(hot.is_a, Narrower(0, 0), kind) for kind in kinds] == expected
+pytest.raises(TypeError, hot.is_a, 1, 2)
 """
 
 STRUCTS_WORK = """
@@ -82,7 +161,7 @@ def project(tmp_path):
     files = {
         "compiled.py": (ROOT / "jetray/compiled.py").read_text() + lists,
         "hot.py": HOT,
-        "cold.py": "from typing import Final\nSTEP: Final = 1\n",
+        "cold.py": "from typing import Final\nSTEP: Final = 1\nhelper = len\n",
         "loop.py": "",
         "loop.pxd": "",
     }
@@ -116,6 +195,7 @@ def test_a_build_keeps_structs_whole_and_is_used_only_while_its_sources_are_unch
     build(project)
     assert loaded(project) == [True, True, True]
     python(project, "-c", STRUCTS_WORK)
+    python(project, "-c", CACHES_FOLLOW_CHANGES)
     assert loaded(project, JETRAY_COMPILED="0") == [False, False, False]
     for name, expected in {
         "hot.py": [False, True, False],
@@ -140,6 +220,7 @@ def test_without_a_compiler_the_build_says_so_and_the_source_runs(project):
     assert "jetray will run interpreted" in build(project, CC="/no/such/compiler")
     assert loaded(project) == [False, False, False]
     python(project, "-c", STRUCTS_WORK)
+    python(project, "-c", CACHES_FOLLOW_CHANGES)
 
 
 @pytest.mark.parametrize(
