@@ -6,7 +6,7 @@ Their names are case-sensitive. What a stream does with each is in `jetray/strea
 import re
 from typing import Final
 
-from jetray.protocol import headers
+from jetray.protocol import headers, speedups
 
 NatsHeaders = dict[bytes, bytes]
 
@@ -40,13 +40,15 @@ BATCH_COMMIT: Final = b"Nats-Batch-Commit"
 EXPECTED_LAST: Final = (EXPECTED_LAST_SEQ, EXPECTED_LAST_ID, EXPECTED_SUBJECT_SEQ, EXPECTED_SUBJECT)
 
 _NATS_HEADER: Final = re.compile(rb"\n(Nats-[^:\r\n]+): *+([^\r]+)")
-_ID: Final = re.compile(rb"\n%b: *+([^\r]+)" % MESSAGE_ID)
 _STATUS: Final = re.compile(rb"\ANATS/1\.0 [^\r]*")
 
 
-def parse_nats_headers(header: bytes) -> NatsHeaders:
+def match_nats_headers(header: bytes) -> NatsHeaders:
     """Return the first value of each `Nats-*` header in a block. An empty value counts as none."""
     return dict(reversed(_NATS_HEADER.findall(header)))
+
+
+parse_nats_headers: Final = speedups.walk_nats_headers if speedups.COMPILED else match_nats_headers
 
 
 def message_id(header: bytes) -> bytes:
@@ -57,15 +59,12 @@ def message_id(header: bytes) -> bytes:
 def sole_message_id(header: bytes) -> bytes | None:
     """Return a block's `Nats-Msg-Id`, or `b""`, if it has no status and no other `Nats-*` header.
 
-    Otherwise the result is None. This avoids building a dict of the headers.
+    Otherwise the result is None.
     """
     if header.startswith(b"NATS/1.0 "):
         return None
-    at = header.find(b"\nNats-")
-    if at < 0:
-        return b""
-    found = _ID.match(header, at)
-    return found[1] if found and header.find(b"\nNats-", at + 1) < 0 else None
+    found = parse_nats_headers(header)
+    return found.get(MESSAGE_ID, b"") if len(found) == (MESSAGE_ID in found) else None
 
 
 def parse_number(value: bytes) -> int:

@@ -30,6 +30,12 @@ cpdef Py_ssize_t walk_run(
     list subjects, Py_ssize_t start, Py_ssize_t stop, bytes prefix, Py_ssize_t tokens
 ) except -1
 
+@cython.locals(
+    text=Text, end=Py_ssize_t, found=dict, at=Py_ssize_t, colon=Py_ssize_t, start=Py_ssize_t,
+    stop=Py_ssize_t,
+)
+cpdef dict walk_nats_headers(bytes header)
+
 @cython.locals(size=Py_ssize_t, i=Py_ssize_t, first=bytes, second=bytes)
 cpdef Py_ssize_t walk_sizes(list one, list other, Py_ssize_t start, Py_ssize_t stop) except -1
 

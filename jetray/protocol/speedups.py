@@ -2,8 +2,8 @@
 """Byte loops for the hot path, written for Cython to compile.
 
 Compiled with the C types of `speedups.pxd`, they are several times faster than their fallbacks in
-`framing`, `subjects` and `number_columns`. Interpreted, they are far slower, so the fallbacks are
-used. The compiled code checks no index: each read of a buffer is guarded here.
+`framing`, `subjects`, `publish_headers` and `number_columns`. Interpreted, they are far slower, so
+the fallbacks are used. The compiled code checks no index: each read of a buffer is guarded here.
 """
 
 COMPILED = not __file__.endswith(".py")
@@ -129,6 +129,39 @@ def walk_run(subjects: list[bytes], start: int, stop: int, prefix: bytes, tokens
         if found != tokens or (found and previous == ord(".")):
             return at
     return stop
+
+
+def walk_nats_headers(header: bytes) -> dict[bytes, bytes]:
+    """Return the first value of each `Nats-*` header in a block. An empty value counts as none."""
+    text, end = header, len(header)
+    found: dict[bytes, bytes] = {}
+    at = 0
+    while at < end - 8:
+        at += 1
+        if not (
+            text[at - 1] == ord("\n")
+            and text[at] == ord("N")
+            and text[at + 1] == ord("a")
+            and text[at + 2] == ord("t")
+            and text[at + 3] == ord("s")
+            and text[at + 4] == ord("-")
+        ):
+            continue
+        colon = at + 5
+        while colon < end and text[colon] not in b":\r\n":
+            colon += 1
+        if colon == end or colon == at + 5 or text[colon] != ord(":"):
+            continue
+        start = colon + 1
+        while start < end and text[start] == ord(" "):
+            start += 1
+        stop = start
+        while stop < end and text[stop] != ord("\r"):
+            stop += 1
+        if stop > start:
+            found.setdefault(text[at:colon], text[start:stop])
+        at = stop
+    return found
 
 
 def walk_sizes(one: Column, other: Column, start: int, stop: int) -> int:
