@@ -1,4 +1,4 @@
-"""One socket between two actors. A frame is a four-byte length and a body.
+"""One socket between two actors, which carries frames.
 
 The first frames are the handshake. No envelope is decoded until the other side has proved the
 cluster's secret.
@@ -7,27 +7,15 @@ cluster's secret.
 import asyncio
 import os
 import socket
-from struct import Struct
-from typing import Final, Protocol, cast
+from typing import Protocol, cast
 
-from msgspec import DecodeError, msgpack
+from msgspec import DecodeError
 
 from jetray.link import handshake
+from jetray.link.frames import LENGTH_BYTES, decode_body, framed, length_at
 from jetray.link.handshake import PROOF_BYTES, Credentials, Greeting, GreetingRefused, LinkError
 from jetray.link.limits import FRAME_BYTES, GREETING_BYTES, Limits
 from jetray.wire.envelope import Address, Envelope
-
-_LENGTH: Final = Struct(">I")
-_HEAD: Final = _LENGTH.size
-_decode: Final = msgpack.Decoder(list[Envelope]).decode
-_encode_into: Final = msgpack.Encoder().encode_into
-
-
-def encode_frame(envelopes: list[Envelope]) -> bytearray:
-    data = bytearray(_HEAD)
-    _encode_into(envelopes, data, _HEAD)
-    _LENGTH.pack_into(data, 0, len(data) - _HEAD)
-    return data
 
 
 class ConnectionOwner(Protocol):
@@ -94,9 +82,9 @@ class LinkConnection(asyncio.Protocol):
             self._pieces.clear()
         start, size = 0, len(data)
         while start < size and not self.closed:
-            end = start + _HEAD
+            end = start + LENGTH_BYTES
             if end <= size:
-                (length,) = _LENGTH.unpack_from(data, start)
+                length = length_at(data, start)
                 if length > (FRAME_BYTES if self.is_established else GREETING_BYTES):
                     self._fail(LinkError(f"it sent a frame of {length} bytes"))
                     return
@@ -105,12 +93,12 @@ class LinkConnection(asyncio.Protocol):
                 self._pieces.append(data[start:])
                 self._missing_bytes = end - size
                 return
-            body, start = memoryview(data)[start + _HEAD : end], end
+            body, start = start + LENGTH_BYTES, end
             if not self.is_established:
-                self._on_handshake_frame(bytes(body))
+                self._on_handshake_frame(data[body:end])
                 continue
             try:
-                envelopes = _decode(body)
+                envelopes = decode_body(data, body, end)
             except (DecodeError, UnicodeDecodeError, RecursionError) as error:
                 self._fail(LinkError(f"it sent a malformed frame: {error}"))
                 return
@@ -176,7 +164,7 @@ class LinkConnection(asyncio.Protocol):
         return handshake.encode(Greeting(cluster, owner.actor, self.urgent, generation, nonce))
 
     def _send_handshake_frame(self, body: bytes) -> None:
-        self.transport.write(_LENGTH.pack(len(body)) + body)
+        self.transport.write(framed(body))
 
 
 def _enable_keepalive(sock: socket.socket, timeout_s: float) -> None:

@@ -4,12 +4,13 @@ from typing import Final
 
 from msgspec import Struct, field
 
-VERSION = 2  # of the handshake, the framing and every struct between actors
+VERSION = 3  # of the handshake, the framing and every struct between actors
 GREETING_BYTES: Final = 4096  # the largest frame from a peer that has not proved the secret
 FRAME_BYTES: Final = 128 << 20
 FRAME_TARGET_BYTES: Final = 4 << 20  # a frame is closed at this size, even within a loop turn
 ENVELOPE_BYTES: Final = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
 ENVELOPE_OVERHEAD_BYTES: Final = 256  # counted for an envelope's addresses
+CACHED_ROUTES: Final = 16384  # in each direction; a full cache is emptied
 MAX_HANDSHAKES = 1024  # connections that have yet to finish the handshake; the oldest makes room
 REDIAL_MIN_S: Final = 0.02
 

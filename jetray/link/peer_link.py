@@ -10,7 +10,8 @@ arrive after newer ones.
 import asyncio
 from collections.abc import Callable
 
-from jetray.link.connection import LinkConnection, encode_frame
+from jetray.link.connection import LinkConnection
+from jetray.link.frames import encode_frame
 from jetray.link.limits import REDIAL_MIN_S
 from jetray.wire.envelope import Address, Envelope
 

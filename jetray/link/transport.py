@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -77,6 +78,8 @@ class LinkTransport(ConnectionOwner):
         self._flush_due = False
         self._end_scheduled = False
         self._closed = False
+        # Made once, since `call_soon` would otherwise have both made for each loop turn.
+        self._turn_ender, self._context = self._end_turn, copy_context()
 
     async def listen(self, host: str, port: int, path: str) -> None:
         """Accept links at a TCP port, or at any if it is 0, and at a Unix socket."""
@@ -218,7 +221,7 @@ class LinkTransport(ConnectionOwner):
     def _schedule_end(self) -> None:
         if not self._end_scheduled:
             self._end_scheduled = True
-            self._loop.call_soon(self._end_turn)
+            self._loop.call_soon(self._turn_ender, context=self._context)
 
     def _end_turn(self) -> None:
         if self._closed:

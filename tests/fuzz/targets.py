@@ -25,9 +25,11 @@ from jetray.consumer.delivery.pull_request import parse_pull_request
 from jetray.link import connection as link
 from jetray.link import handshake
 from jetray.link import limits as link_limits
+from jetray.link.frames import encode_frame
 from jetray.protocol import framing, headers, speedups
 from jetray.protocol.api import consumer_api, stream_api
 from jetray.protocol.api.errors import ApiError
+from jetray.protocol.publish_headers import match_nats_headers
 from jetray.wire.envelope import Address, Channel, Envelope
 from tests.backup.samples import archive, rows_of
 from tests.gateway.rig import Rig
@@ -80,6 +82,7 @@ def parser(data):
     for fast_path in (speedups.walk_publishes, framing.match_publishes):
         assert parse([data], fast_path) == parse([data[:cut], data[cut:]], fast_path) == expected
     headers.parse(data), headers.status_of(data), headers.without(data, bytes.islower)
+    assert speedups.walk_nats_headers(data) == match_nats_headers(data)
 
 
 @cache
@@ -267,7 +270,7 @@ TARGETS = {
         [
             _framed(_GREETING) + _framed(bytes(32)),
             _framed(bytes(32) + _GREETING),
-            bytes(link.encode_frame([Envelope(ADDRESS, ADDRESS, Channel.RAFT, b"data")] * 2)),
+            bytes(encode_frame([Envelope(ADDRESS, ADDRESS, Channel.RAFT, b"data")] * 2)),
         ],
     ),
 }

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from jetray.link import connection, handshake, tls
+from jetray.link import connection, frames, handshake, tls
 from jetray.link.directory import ActorRecord, Directory, DirectoryUpdate, Endpoint, NodeRecord
 from jetray.link.handshake import Credentials, LinkError
 from jetray.link.limits import ENVELOPE_BYTES, Limits
@@ -203,9 +203,7 @@ async def test_a_side_that_missed_a_break_learns_of_it_before_newer_envelopes(ma
     near, far = tap.pairs[0]
     near.transport.abort()
     await eventually(lambda: b.links == [("a", True), ("a", False), ("a", True)])
-    far.write(
-        connection.encode_frame([Envelope(b.address, a.address, Channel.MACHINE, b"overtaken")])
-    )
+    far.write(frames.encode_frame([Envelope(b.address, a.address, Channel.MACHINE, b"overtaken")]))
     a.send(b, b"new")
     await eventually(lambda: b"new" in b.got)
     assert b.got == [b"old", b"new"]
@@ -297,7 +295,7 @@ def test_frames_may_be_cut_anywhere(payloads, cuts):
         on_received = list.extend
 
     envelopes = [Envelope(Address("n", "a"), Address("n", "b"), Channel.RAFT, p) for p in payloads]
-    data = b"".join(connection.encode_frame([envelope]) for envelope in envelopes)
+    data = b"".join(frames.encode_frame([envelope]) for envelope in envelopes)
     reader = connection.LinkConnection(owner := Owner())
     reader.is_established = True
     for size in [*cuts, len(data)]:
