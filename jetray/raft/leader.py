@@ -186,7 +186,8 @@ class RaftLeader:
             self._schedule_tick(now_s)
         for peer, progress in self.progress.items():
             if progress.reachable and not progress.is_idle(self._log.last_index, self.commit_index):
-                if now_s - progress.last_advance_s >= limits.retry_interval_s / 2:
+                is_stalled = now_s - progress.last_advance_s >= limits.retry_interval_s / 2
+                if is_stalled and not self._is_only_delayed(progress):
                     self.probe_peer(peer, now_s)
                 answering = progress.is_active(now_s, limits.election_timeout_s)
                 pause_s = limits.retry_interval_s if answering else limits.election_timeout_s / 3
@@ -250,6 +251,11 @@ class RaftLeader:
                 return []
         return delayed
 
+    def _is_only_delayed(self, progress: Progress) -> bool:
+        """Whether a peer is behind only because entries are being kept from it for a moment."""
+        lacks_entries = progress.next_index <= self._log.last_index
+        return self.linger_until_s != inf and lacks_entries and progress.owes_nothing
+
     def _linger_s(self) -> float:
         limits, usual_s = self._limits, LINGER_ROUND_TRIPS * self._voters[0].round_trip_s
         return max(limits.linger_s, min(usual_s, limits.retry_interval_s / 2))
@@ -281,7 +287,7 @@ class RaftLeader:
     def _send_probe(self, peer: int, progress: Progress) -> None:
         if progress.next_index <= self._log.base_index:
             progress.reset(ProgressState.PROBE, self._log.base_index + 1)
-        self._send_append(peer, progress, with_entries=False)
+        self._send_append(peer, progress, [])
 
     def _replicate(self, peer: int, progress: Progress, now_s: float) -> bool:
         """Send a peer the entries that its in-flight window allows. Return whether any went."""
@@ -296,17 +302,20 @@ class RaftLeader:
             if progress.next_index <= self._log.base_index:
                 self._send_probe(peer, progress)
             else:
-                self._send_append(peer, progress, with_entries=True)
+                self._send_entries(peer, progress, now_s)
         progress.on_flushed(self._log.last_index)
         return sent
 
-    def _send_append(self, peer: int, progress: Progress, with_entries: bool) -> None:
-        log, start = self._log, progress.next_index
-        entries = []
-        if with_entries:
-            entries = log.entries(start, log.last_index + 1, self._limits.append_bytes)
-            size_bytes = sum([len(entry.data) + 32 for entry in entries])
-            progress.on_entries_sent(entries[-1].index, size_bytes)
+    def _send_entries(self, peer: int, progress: Progress, now_s: float) -> None:
+        log, size_bytes = self._log, 0
+        entries = log.entries(progress.next_index, log.last_index + 1, self._limits.append_bytes)
+        for entry in entries:
+            size_bytes += len(entry.data) + 32
+        progress.on_entries_sent(entries[-1].index, size_bytes, now_s)
+        self._send_append(peer, progress, entries)
+
+    def _send_append(self, peer: int, progress: Progress, entries: list[Entry]) -> None:
+        log, start = self._log, entries[0].index if entries else progress.next_index
         progress.on_commit_sent(self.commit_index, self._read_round)
         request = AppendEntries(
             self.id,

@@ -36,7 +36,8 @@ class Progress:
         self.intact_at_index: int | None = None
         self.reachable = True
         self.last_response_s = now_s
-        # When `match_index` last grew. A response is not enough: a stuck peer answers reads too.
+        # When `match_index` last grew, or when it was sent entries while it owed none. A response
+        # is not enough: a stuck peer answers reads too.
         self.last_advance_s = now_s
         self.awaiting_since_s: float | None = None
         self.round_trip_s = 0.0  # a moving average, from a request to its response
@@ -59,7 +60,9 @@ class Progress:
         if self.awaiting_since_s is None:
             self.awaiting_since_s = now_s
 
-    def on_entries_sent(self, last_index: int, size_bytes: int) -> None:
+    def on_entries_sent(self, last_index: int, size_bytes: int, now_s: float) -> None:
+        if not self._in_flight:
+            self.last_advance_s = now_s
         self.next_index = last_index + 1
         self._in_flight.append((last_index, size_bytes))
         self.in_flight_bytes += size_bytes
@@ -108,6 +111,12 @@ class Progress:
     def is_streaming(self) -> bool:
         """Whether the peer is reachable, and can be sent entries as they come."""
         return self.reachable and self.state is ProgressState.REPLICATE
+
+    @property
+    def owes_nothing(self) -> bool:
+        """Whether the peer has on disk every entry that it was sent, and has answered all else."""
+        has_all = self.match_index == self.next_index - 1
+        return has_all and self.is_streaming and self.awaiting_since_s is None
 
     def is_active(self, now_s: float, timeout_s: float) -> bool:
         since_s = self.awaiting_since_s

@@ -111,6 +111,23 @@ def test_the_delay_ends_before_the_entries_leave_the_cache(append_bytes, delayed
     assert sent == [[2]] * delayed + [[2, 3]]
 
 
+def probed(group):
+    group[1].leader.tick(group.now_s)
+    return targets(group.run())
+
+
+def test_a_follower_is_not_probed_for_entries_that_it_was_not_sent_or_was_sent_just_now():
+    group = lingering()
+    group.now_s += LIMITS.retry_interval_s
+    group.write(1, "x")
+    assert probed(group) == []
+    group.slow = {3}
+    assert targets(linger(group)) == [3]
+    assert probed(group) == []
+    group.now_s += LIMITS.retry_interval_s
+    assert 3 in probed(group)
+
+
 def test_a_successor_is_sent_everything_first():
     group = lingering()
     group.write(1, "x")
