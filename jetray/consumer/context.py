@@ -103,9 +103,10 @@ class LeaderContext:
     def propose_ack(self, ack: Ack) -> None:
         """Propose an ack. Unless anything waits for it, it may share the next delivery's entry.
 
-        A stream that removes acked messages waits for it, and so does the next message of a key.
+        An interest stream waits for it, and so does the next message of a key. See `flush` for
+        a WorkQueue.
         """
-        self.propose(ack, lazy=self.definition.retention == "limits" and not self.state.is_group)
+        self.propose(ack, lazy=self.definition.retention != "interest" and not self.state.is_group)
         self._entry_due_s = min(self._entry_due_s, self.now_s + ACK_DELAY_S)
 
     def propose_position(self) -> None:
@@ -128,10 +129,12 @@ class LeaderContext:
             )
             self.outbox.add_advisory(gateway, *message)
 
-    def flush(self) -> None:
+    def flush(self, is_removing: bool) -> None:
         """Propose the batched commands as one entry, and hold the outbox until that commits.
 
         While an entry awaits its commit, commands go on gathering instead, unless they are many.
+        While a WorkQueue `is_removing` earlier messages, acks alone call for no entry yet, since
+        their own messages cannot be removed before that has ended.
         """
         outbox, in_flight = self.outbox, self._in_flight
         if self.replica.clock_step is not self._clock_step:
@@ -139,7 +142,8 @@ class LeaderContext:
             self._clock_step = self.replica.clock_step
             self.propose(SetClockOffset(self.clock_ns - self.replica.now.wall_ns))
         if self._entry_due_s != inf:
-            awaited = not outbox.is_empty()
+            acks_awaited = bool(self.state.unremoved) or not outbox.confirmations.is_empty()
+            awaited = outbox.has_packets or (acks_awaited and not is_removing)
             is_bulk = self.state.consumer_seq - self._proposed_seq >= BULK_MESSAGES
             if len(in_flight) >= (ENTRIES_IN_FLIGHT if is_bulk else 1):
                 return

@@ -111,7 +111,7 @@ class ConsumerLeader:
             self._deliver()
             demand = 0 if self._activity.suspended else self._sink.demand
         self._session.flush(demand)
-        context.flush()
+        context.flush(self._ack_forwarder.is_removing)
         self._ack_forwarder.flush()
         self._rpc.flush()
 

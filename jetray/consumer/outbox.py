@@ -94,6 +94,11 @@ class Outbox:
         self._last_of_pull: dict[Hashable, _Packet] = {}
         self._advisories: Replies | None = None
 
+    @property
+    def has_packets(self) -> bool:
+        """Whether it holds anything but confirmations."""
+        return bool(self._packets)
+
     def is_empty(self) -> bool:
         return not self._packets and self.confirmations.is_empty()
 

@@ -68,6 +68,46 @@ def test_what_comes_while_an_entry_is_in_flight_makes_one_command_of_each_kind()
     assert entries_after(rig, index) == [[Deliver], [Ack, Deliver]]
 
 
+def with_a_removal_under_way():
+    """A WorkQueue whose stream cannot commit the removal of the first of three deliveries."""
+    rig = Rig(retention="workqueue")
+    rig.fill(10)
+    rig.create()
+    first, *others = rig.pull(3)
+    index = store_of(rig).last_index
+    rig.world.drop = lambda sent: sent.channel == Channel.RAFT and sent.to.mailbox == "S"
+    rig.ack(first)
+    assert entries_after(rig, index) == [[Ack]]
+    return rig, others, index + 1
+
+
+def test_an_ack_that_must_wait_for_a_removal_shares_the_next_entry_or_gets_its_own_soon():
+    rig, (second, third), index = with_a_removal_under_way()
+    rig.ack(second, reply="done")
+    assert entries_after(rig, index) == []
+    rig.pull()
+    rig.ack(third, reply="done")
+    rig.world.advance(ACK_DELAY_S)
+    assert entries_after(rig, index) == [[Ack, Deliver], [Ack]]
+    assert rig.answers() == []
+    rig.world.drop = lambda sent: False
+    rig.world.advance(0.5)
+    assert (len(rig.answers()), rig.live()[0]) == (2, 4)
+
+
+def test_such_an_ack_waits_for_no_timer_once_the_removal_has_ended():
+    rig = Rig(retention="workqueue")
+    rig.fill(2)
+    rig.create()
+    first, second = rig.pull(2)
+    rig.world.stalled_disks = {"a", "b", "c"}
+    rig.ack(first, reply="done")
+    rig.ack(second, reply="done")
+    rig.world.stalled_disks = set()
+    assert len(rig.answers()) == 2
+    assert rig.live() == []
+
+
 def test_one_poll_brings_many_messages_to_a_consumer_that_keeps_up():
     rig, polls = Rig(), []
     rig.create()

@@ -32,6 +32,11 @@ class AckForwarder:
         self._awaiting_removal: deque[tuple[BitMap64, Confirmations]] = deque()
         self._reported_finish_count = -1  # as of the last progress that the stream has
 
+    @property
+    def is_removing(self) -> bool:
+        """Whether a WorkQueue has yet to answer a call to remove messages."""
+        return self._call != 0 and self._context.definition.retention == "workqueue"
+
     def reset(self) -> None:
         """Abandon the call in flight, since the stream's retention or epoch may have changed."""
         self._rpc.cancel(self._call)

@@ -26,9 +26,8 @@ class AckTimers:
     def __init__(self, context: LeaderContext) -> None:
         self._context = context
         self._expired_upto = 0  # the first consumer sequence of the last run that timed out
-        self._timers: list[
-            tuple[int, int, Redelivery]
-        ] = []  # stale once their `Redelivery` is replaced
+        # A timer is stale once its `Redelivery` is replaced.
+        self._timers: list[tuple[int, int, Redelivery]] = []
         self._latest_ns = 0
 
     @property

@@ -88,8 +88,8 @@ class PullSink:
         request: PullRequest | bytes = b""
         tier: Hashable = None
         expiry_s = beat_s = inf
-        columns = pulls.clients, pulls.subscriptions, pulls.replies, pulls.payloads
-        for client, subscription, reply, body in zip(*columns, strict=True):
+        for at, body in enumerate(pulls.payloads):
+            subscription, reply = pulls.subscriptions[at], pulls.replies[at]
             if body != last_body:  # pulls mostly repeat one body, which is then parsed only once
                 last_body, request = body, parse_pull_request(body, context.config)
                 if isinstance(request, PullRequest):
@@ -102,9 +102,12 @@ class PullSink:
                 context.outbox.add_status(gateway, reply, request)
                 continue
             if is_group:
+                client = pulls.clients[at]
                 tier = request.jetray_member or f"{gateway.node}/{gateway.mailbox}/{client}"
-            wanted = request.batch, request.max_bytes
-            pull = WaitingPull(gateway, subscription, reply, request, *wanted, expiry_s, beat_s)
+            left, left_bytes = request.batch, request.max_bytes
+            pull = WaitingPull(
+                gateway, subscription, reply, request, left, left_bytes, expiry_s, beat_s
+            )
             if request.no_wait:
                 to_barrier = deliverable < self.waiting.demand + pull.left
             else:
