@@ -5,11 +5,11 @@ give it their clients' streams.
 """
 
 import asyncio
+from dataclasses import asdict
 from functools import partial
 from typing import Final
 
 from msgspec import msgpack
-from msgspec.structs import asdict
 
 from jetray.compiled import in_use
 from jetray.gateway.api.call_table import effects_of
@@ -19,7 +19,7 @@ from jetray.gateway.auth.authenticator import AccountResolver, Authenticator
 from jetray.gateway.auth.live import LiveAuth
 from jetray.gateway.client.byte_stream import ByteStream
 from jetray.gateway.client.connection import Connection
-from jetray.gateway.client.context import ClientContext
+from jetray.gateway.client.context import ClientContext, TrafficTotals
 from jetray.gateway.client.info import GatewayInfo
 from jetray.gateway.client.registry import ClientRegistry
 from jetray.gateway.cluster.inbound import InboundQueue
@@ -35,7 +35,7 @@ from jetray.gateway.routing.flush_queue import FlushQueue
 from jetray.gateway.routing.router import DELIVERED, REPLIED
 from jetray.gateway.routing.sinks import RoutedBatch
 from jetray.gateway.runtime import GatewayTransport, Runtime
-from jetray.gateway.settings import GatewaySettings, GatewayStatus, TrafficTotals
+from jetray.gateway.settings import GatewaySettings, GatewayStatus
 from jetray.meta.catalog.catalog import Catalog
 from jetray.protocol.framing import ClientCodec, Codec, MessageBatch
 from jetray.wire import gateway as wire

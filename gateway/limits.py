@@ -37,9 +37,7 @@ STALL_BYTES_PER_S = 4 << 20  # the lowest rate to which a subscriber slows its p
 STALL_POLL_S: Final = 0.005  # between checks of whether that subscriber has caught up
 
 PASSWORD_CHECKS: Final = 32  # bcrypt checks under way; past it, a login is refused
-OPEN_RESPONSES: Final = (
-    65_536  # reply subjects that one connection may respond on; the oldest expire
-)
+OPEN_RESPONSES: Final = 65_536  # replies that one connection may owe; the oldest expire
 
 API_CALLS_PER_CONNECTION: Final = 1_024  # under way; past it, the connection is not read
 API_CALLS_PER_S: Final = 1_000  # of one connection, except those that carry messages

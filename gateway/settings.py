@@ -19,17 +19,6 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     account_tokens: SigningKey = SigningKey()
 
 
-class TrafficTotals(Struct):
-    """Counters over all of a gateway's clients, named as in nats-server's `varz`."""
-
-    total_connections: int = 0
-    slow_consumers: int = 0
-    in_msgs: int = 0
-    in_bytes: int = 0
-    out_msgs: int = 0
-    out_bytes: int = 0
-
-
 class GatewayStatus(Struct, frozen=True, kw_only=True):
     """A gateway's part of `jetray status`. Totals count from the gateway's start."""
 

@@ -12,7 +12,18 @@ from jetray.gateway.routing.accounts import Accounts
 from jetray.gateway.routing.flow_window import FlowWindows
 from jetray.gateway.routing.flush_queue import FlushQueue
 from jetray.gateway.runtime import Runtime
-from jetray.gateway.settings import TrafficTotals
+
+
+@dataclass
+class TrafficTotals:
+    """Counters over all of a gateway's clients, named as in nats-server's `varz`."""
+
+    total_connections: int = 0
+    slow_consumers: int = 0
+    in_msgs: int = 0
+    in_bytes: int = 0
+    out_msgs: int = 0
+    out_bytes: int = 0
 
 
 @dataclass(eq=False)

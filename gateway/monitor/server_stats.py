@@ -7,12 +7,12 @@ import os
 import shutil
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from itertools import count, islice
 from typing import Annotated
 
 import psutil
 from msgspec import Meta, Struct, field
-from msgspec.structs import asdict
 
 from jetray.gateway.api.calls.streams import without_paging
 from jetray.gateway.api.context import ApiContext

@@ -116,29 +116,36 @@ class Sublist:
             if len(token) == 0:
                 return [], subject, 0
         found: list[SublistNode] = []
-        level = [self.root]
-        size = 0
-        deciding_size = deciding_depth = 0  # up to the last token whose text could matter
-        for depth, token in enumerate(tokens, 1):
-            size += len(token) + 1
-            below = []
-            for node in level:
+        deciding_depth = 0  # of the last token whose text could matter
+        has_filter = False  # one that ends with the subject's last token
+        forks: list[tuple[SublistNode, int]] = []  # wildcards beside a literal, yet to be followed
+        node: SublistNode | None = self.root
+        depth = 0
+        while node is not None:
+            below: SublistNode | None = None
+            if depth == len(tokens):
+                found.append(node)
+                has_filter = True
+            else:
                 if node.any_tail is not None:
                     found.append(node.any_tail)
                 if node.literals:
-                    deciding_size, deciding_depth = size, depth
-                    if (child := node.literals.get(token)) is not None:
-                        below.append(child)
-                if node.any_token is not None:
-                    below.append(node.any_token)
-            level = below
-            if not level:
-                break
-        found += level
+                    below = node.literals.get(tokens[depth])
+                    deciding_depth = max(deciding_depth, depth + 1)
+                if below is None:
+                    below = node.any_token
+                elif node.any_token is not None:
+                    forks.append((node.any_token, depth + 1))
+            node, depth = below, depth + 1
+            if node is None and forks:
+                node, depth = forks.pop()
         if deciding_depth < len(tokens):
-            return found, subject[:deciding_size], len(tokens) - deciding_depth
+            size = deciding_depth
+            for depth in range(deciding_depth):
+                size += len(tokens[depth])
+            return found, subject[:size], len(tokens) - deciding_depth
         match = found, subject, 0
-        if level and not subject.startswith(b"_INBOX"):
+        if has_filter and not subject.startswith(b"_INBOX"):
             if len(self.cache) >= CACHED_SUBJECTS:
                 self.cache.clear()
             self.cache[subject] = match
