@@ -337,6 +337,7 @@ class Driver:
         if raft.leader and context.reads.has_confirmed(raft.leader, context.applied_index):
             self._machine_dirty = True
             context.reads.finish_confirmed(raft.leader, context.applied_index)
+            self._host_context.send_queued()
         if context.applied_index and self._store.checkpoint_due:
             self._checkpoint()
 

@@ -19,6 +19,7 @@ PACKED_SEQS = 256  # of one subject, before they move to a bitmap
 BULK_MESSAGES: Final = 256
 BULK_BYTES: Final = 256 << 10
 DRAFT_MESSAGES: Final = 4096  # at which a draft becomes an entry, however small they are
+FEW_MESSAGES: Final = 8  # up to this many, a loop costs less than setting up work by column
 SCANNED_SUBJECTS: Final = 256  # up to this many, looking at each pending subject beats an index
 ENTRIES_AHEAD: Final = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
@@ -34,9 +35,7 @@ FORMER_SOURCES: Final = 1024  # whose cursors are kept, in case they are added a
 EXPIRY_GAP_S = 0.05  # between entries that remove old messages
 EXPIRY_NOTICE_GAP_S: Final = 0.01  # between reports of expired messages to a consumer
 CLOCK_CHECK_S: Final = 30.0  # the longest sleep towards a time on the wall clock, which may jump
-CLOCK_STEP_NS: Final = (
-    10**9
-)  # message times may be this far ahead of the clock, and never go back for it
+CLOCK_STEP_NS: Final = 10**9  # message times may be this far ahead of the clock without going back
 CLOCK_CHANGES: Final = 16  # corrections of the clock that a stream remembers
 TIME_BREAKS: Final = 64  # sequences among its live messages at which times may go back
 MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
@@ -45,9 +44,7 @@ MARKER_READ_BYTES: Final = 4 << 20  # read for one such slice, to tell markers f
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn
 FEW_CONSUMERS: Final = 8  # up to this many, trying each one's filters beats looking subjects up
 POLL_RESULTS: Final = 64  # the most that one poll gets
-OPEN_POLL_BYTES: Final = (
-    512 << 10
-)  # a poll for bodies stays open only while it has room for this much
+OPEN_POLL_BYTES: Final = 512 << 10  # a poll for bodies stays open only while it has this much room
 POLLED_MESSAGE_BYTES: Final = 256  # what a message takes of that room, beside its own bytes
 BODY_MESSAGES: Final = 4096  # sent to a consumer in one envelope
 PLACEMENT_RETRY_S: Final = 0.5

@@ -3,11 +3,11 @@
 Each duration is counted in one bucket only. The counts are not cumulative, as Prometheus's are.
 """
 
-from bisect import bisect_left
+from typing import Final
 
 from msgspec import Struct, field
 
-BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
+BOUNDS_S: Final = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0]
 
 
 class Histogram(Struct):
@@ -18,5 +18,8 @@ class Histogram(Struct):
 
 
 def observe(histogram: Histogram, duration_s: float) -> None:
-    histogram.counts[bisect_left(BOUNDS_S, duration_s)] += 1
+    bucket = 0
+    while bucket < len(BOUNDS_S) and BOUNDS_S[bucket] < duration_s:
+        bucket += 1
+    histogram.counts[bucket] += 1
     histogram.total_s += duration_s

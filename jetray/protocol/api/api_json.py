@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from random import Random
 from types import UnionType
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -139,8 +139,12 @@ def encode_advisory(
 def format_time(wall_ns: int) -> str:
     """Format a time as RFC 3339 in UTC, to the nanosecond, without trailing zeros."""
     seconds, ns = divmod(wall_ns, 10**9)
-    whole = (_EPOCH + timedelta(seconds=seconds)).isoformat().removesuffix("+00:00")
-    return f"{whole}{f'.{ns:09}'.rstrip('0').rstrip('.')}Z"
+    return f"{_format_second(seconds)}{f'.{ns:09}'.rstrip('0').rstrip('.')}Z"
+
+
+@lru_cache(maxsize=1024)
+def _format_second(seconds: int) -> str:
+    return (_EPOCH + timedelta(seconds=seconds)).isoformat().removesuffix("+00:00")
 
 
 def parse_time(text: str) -> int:

@@ -20,9 +20,8 @@ Column = list[bytes]
 Bodies = tuple[Column, Column]  # the headers and the payloads of some messages
 
 _VERSION: Final = 1
-_PREFIX: Final = struct.Struct(
-    "<BII?"
-)  # version, messages, bytes in the head, whether any has headers
+# The version, the messages, the bytes in the head, and whether any message has headers.
+_PREFIX: Final = struct.Struct("<BII?")
 
 
 class MessageRun(Struct, gc=False):

@@ -333,7 +333,9 @@ class SegmentedLog:
         # A header that lacks a fresh loss is the evidence of it, and must stay as it is.
         newest = self.segments[-1] if self.segments and not self._loss_unrecorded else None
         replaced, self._replaced = self._replaced, {}
-        writes = {segment: segment.header_writes for segment in (newest, *replaced) if segment}
+        writes = {segment: segment.header_writes for segment in replaced}
+        if newest is not None:
+            writes[newest] = newest.header_writes
 
         def finished() -> None:
             self._syncs.pop(0)

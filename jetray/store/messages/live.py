@@ -327,6 +327,9 @@ class LiveMessages:
         rest = seqs & self.live
         while rest:
             table, _ = self.find(rest.min())
+            if rest.max() <= table.last_seq:
+                yield table, rest
+                return
             part = table.within(rest)
             assert part, "a live message is in no table"
             rest.remove_range(table.first_seq, table.last_seq + 1)

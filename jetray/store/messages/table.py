@@ -8,8 +8,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, compress, count, pairwise, repeat
-from operator import add, ne, sub
+from itertools import accumulate, chain, count, pairwise, repeat
+from operator import add, sub
 from typing import Final, TypeVar
 
 from msgspec import Struct, msgpack
@@ -139,10 +139,15 @@ class MessageTable:
             self._skew_starts = _append(self._skew_starts, position)
             self._skews.append(times[0] - seqs[0])
             return
-        every = list(map(sub, times, seqs))
-        changes = [True, *map(ne, every[1:], every)]
-        self._skew_starts = _extend(self._skew_starts, list(compress(count(position), changes)))
-        self._skews.fromlist(list(compress(every, changes)))
+        starts: list[int] = []
+        skews: list[int] = []
+        for at, time_ns in enumerate(times):
+            skew = time_ns - seqs[at]
+            if not at or skew != skews[-1]:
+                starts.append(position + at)
+                skews.append(skew)
+        self._skew_starts = _extend(self._skew_starts, starts)
+        self._skews.fromlist(skews)
 
     def _add_subjects(self, position: int, subjects: list[bytes]) -> None:
         if self._ids is None or self._subjects is None:

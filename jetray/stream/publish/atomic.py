@@ -71,7 +71,7 @@ class AtomicBatches:
         if commit:
             self._close(batch)
             return stop, write
-        self._owed_replies += filter(None, frame.replies[at:stop])
+        self._owed_replies += [reply for reply in frame.replies[at:stop] if reply]
         batch.deadline_s = self._replica.now.mono_s + self._limits.batch_idle_s
         self._replica.schedule_tick(batch.deadline_s)
         return stop, None

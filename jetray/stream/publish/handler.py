@@ -4,19 +4,17 @@ The answers to a frame's messages are sent in the order of the messages. What is
 depend on how messages are gathered into frames and drafts.
 """
 
-from functools import partial
-
 from jetray.protocol import publish_headers as hdr
 from jetray.protocol.api import dead_letters
 from jetray.protocol.api.errors import ApiError
+from jetray.protocol.framing import size_of_columns
 from jetray.stream.context import StreamContext
-from jetray.stream.jobs import Job, RetryLater, Wait, retrying
+from jetray.stream.jobs import Job, RetryLater, Wait
 from jetray.stream.publish import fast_ingest
 from jetray.stream.publish.atomic import AtomicBatches, batch_fields
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.publish.fast_ingest import FastIngest
 from jetray.stream.publish.fast_path import stage_plain_span
-from jetray.stream.state.contents import total_size
 from jetray.stream.write.admission import Admission
 from jetray.stream.write.incoming import Write
 from jetray.wire.envelope import Address
@@ -66,7 +64,9 @@ class PublishHandler:
                     continue
                 if batch is not None:
                     spent += len(batch.parsed)
-                    yield from self._commit_batch(gateway, reply, batch)
+                    while waiting := self._commit_batch(reply, batch):
+                        yield from self._propose(gateway)
+                        yield from waiting.job
                 spent += 1
                 if writer.room_bytes < 0:
                     yield from self._propose(gateway)
@@ -77,12 +77,15 @@ class PublishHandler:
         self.atomic.send_owed_replies(gateway)
         writer.leave_open()
 
-    def _commit_batch(self, gateway: Address, reply: bytes, batch: Write) -> Job:
-        """Admit a complete atomic batch, waiting as often as admission asks."""
+    def _commit_batch(self, reply: bytes, batch: Write) -> RetryLater | None:
+        """Admit or refuse a complete atomic batch, or else return what it must first wait for."""
         try:
-            yield from retrying(partial(self._admit, reply, batch), partial(self._propose, gateway))
+            self._admit(reply, batch)
         except ApiError as error:
             self._writer.refuse(reply, error)
+        except RetryLater as later:
+            return later
+        return None
 
     def _add(self, frame: Publishes, at: int) -> tuple[int, Write | None]:
         """Handle the message at `at`, and any that follow in its batch and differ only in sequence.
@@ -115,7 +118,7 @@ class PublishHandler:
 
     def _make_room(self, write: Write) -> None:
         """Propose the draft, if the write must not share its entry."""
-        size_bytes = total_size(write.headers) + total_size(write.payloads)
+        size_bytes = size_of_columns(write.headers, write.payloads, 0, len(write.headers))
         if size_bytes >= self._writer.room_bytes or self._admission.needs_own_entry(write):
             self._writer.propose_entry()
 

@@ -9,22 +9,29 @@ from collections.abc import Iterable, Sequence
 class SubjectFilter:
     """Matches subjects against one filter, and says where in sorted order the next match may be."""
 
-    __slots__ = ("_literals", "_open", "_width", "literal", "prefix")
+    __slots__ = ("_literals", "_only_prefix", "_open", "_width", "literal", "prefix")
 
     def __init__(self, text: bytes) -> None:
         tokens = text.split(b".")
         self._open = tokens[-1] == b">"
         self._width = len(tokens)
-        self._literals = [
-            (at, token)
-            for at, token in enumerate(tokens[: len(tokens) - self._open])
-            if token != b"*"
-        ]
-        self.literal = len(self._literals) == len(tokens)
-        fixed = [token + b"." for n, (at, token) in enumerate(self._literals) if n == at]
-        self.prefix = text if self.literal else b"".join(fixed)
+        self._literals: list[tuple[int, bytes]] = []
+        prefix_size = fixed = 0  # the bytes and the tokens before the first wildcard
+        for at in range(len(tokens) - self._open):
+            if tokens[at] != b"*":
+                self._literals.append((at, tokens[at]))
+                if at == fixed:
+                    prefix_size, fixed = prefix_size + len(tokens[at]) + 1, fixed + 1
+        self.literal = fixed == len(tokens)
+        self.prefix = text[:prefix_size]
+        self._only_prefix = fixed == len(self._literals) and not self.literal
 
     def matches(self, subject: bytes) -> bool:
+        if self._only_prefix:  # as most filters are, and then the subject need not be split
+            if not subject.startswith(self.prefix):
+                return False
+            width = subject.count(b".") + 1
+            return width == self._width or (self._open and width > self._width)
         tokens = subject.split(b".")
         if len(tokens) != self._width and not (self._open and len(tokens) > self._width):
             return False

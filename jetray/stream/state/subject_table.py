@@ -24,7 +24,8 @@ Matches = list[tuple[bytes, Seqs]]
 
 _SEQ: Final = Struct("Q")
 _pack: Final = _SEQ.pack
-_WIDTH: Final = _SEQ.size
+_unpack_from: Final = _SEQ.unpack_from
+_WIDTH: Final = 8
 _PROBE_SUBJECTS = 12  # subjects looked at between attempts to jump
 _FREED_CHUNKS: Final = 128
 _FEW_CHUNKS: Final = 2
@@ -81,7 +82,7 @@ def _packed_by_subject(
 def _last(seqs: Seqs) -> int:
     if not isinstance(seqs, bytes):
         return seqs.max()
-    return _SEQ.unpack(seqs[-_WIDTH:])[0] if seqs else 0
+    return _unpack_from(seqs, -_WIDTH)[0] if seqs else 0
 
 
 def _rank(seqs: Seqs, bound: int) -> int:

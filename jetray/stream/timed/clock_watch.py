@@ -37,7 +37,9 @@ class ClockWatch:
             return now.mono_s
         more_certain = now.uncertainty_ns < self._uncertainty_ns - CLOCK_STEP_NS
         self._uncertainty_ns = now.uncertainty_ns
-        latest_ns = max(self._pending.last_time_ns, state.ids_from_ns, state.clock_changes.last_ns)
+        latest_ns = max(
+            self._pending.last_time_ns, max(state.ids_from_ns, state.clock_changes.last_ns)
+        )
         if latest_ns <= now.wall_ns + now.uncertainty_ns + CLOCK_STEP_NS:
             self._rewind_s = inf
         elif self._rewind_s == inf:

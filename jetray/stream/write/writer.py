@@ -19,15 +19,22 @@ from msgspec.structs import replace
 from pyroaring import BitMap64
 
 from jetray.protocol.api.errors import ApiError
+from jetray.protocol.framing import size_of_columns
 from jetray.protocol.number_columns import rows
 from jetray.protocol.publish_headers import NatsHeaders, message_id
 from jetray.raft.entry import EntryKind
 from jetray.store.format.run import MessageRun, decode_head, decode_run, encode_run
 from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Job, Wait
-from jetray.stream.limits import BULK_BYTES, BULK_MESSAGES, DRAFT_MESSAGES, ENTRIES_AHEAD
+from jetray.stream.limits import (
+    BULK_BYTES,
+    BULK_MESSAGES,
+    DRAFT_MESSAGES,
+    ENTRIES_AHEAD,
+    FEW_MESSAGES,
+)
 from jetray.stream.state import entries
-from jetray.stream.state.contents import Columns, total_size
+from jetray.stream.state.contents import Columns
 from jetray.stream.state.dedupe import batched_record, single_record
 from jetray.stream.state.entries import Command, FastBatchProgress, WriteMeta
 from jetray.stream.state.ttl import LATEST_NS
@@ -101,7 +108,7 @@ class StreamWriter:
         size_bytes = contents.size_of_new(messages) if contents.config.max_bytes > 0 else 0
         self._count += count
         self._size_bytes += size_bytes
-        self._data_bytes += total_size(messages.headers) + total_size(messages.payloads)
+        self._data_bytes += size_of_columns(messages.headers, messages.payloads, 0, count)
         pending.append(messages.subjects, time_ns + count - 1, size_bytes)
         return first_seq
 
@@ -194,8 +201,11 @@ class StreamWriter:
         self._gateway = gateway
 
     def ack_each(self, replies: list[bytes], first_seq: int) -> None:
-        """Add a plain ack for each of several consecutive sequences, with no Python per message."""
-        if seqs := list(compress(range(first_seq, first_seq + len(replies)), replies)):
+        """Add a plain ack for each of several consecutive sequences. Many are made by column."""
+        if len(replies) <= FEW_MESSAGES:
+            for offset, reply in enumerate(replies):
+                self.ack(reply, first_seq + offset, b"")
+        elif seqs := list(compress(range(first_seq, first_seq + len(replies)), replies)):
             answers = self._open_answers()
             answers.subjects += filter(None, replies)
             answers.payloads += rows(self._ack_prefix, [seqs], b"}")

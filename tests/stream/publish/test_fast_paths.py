@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from jetray.stream.limits import FEW_MESSAGES
 from jetray.stream.publish import handler
 from jetray.stream.publish.atomic import AtomicBatches
 from jetray.stream.publish.fast_ingest import FastIngest
@@ -45,7 +46,7 @@ def some_messages(random, headers=dict):
     """Mostly small, so that a whole frame often passes a size limit that one message may fail."""
     return [
         message(random.choice(SUBJECTS), bytes(random.choice([0, 9, 20] * 9 + [140])), headers())
-        for _ in range(random.randint(1, 7))
+        for _ in range(random.randint(1, 7) if random.random() < 0.8 else FEW_MESSAGES + 3)
     ]
 
 
