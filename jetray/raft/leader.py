@@ -12,7 +12,7 @@ from math import inf
 
 from jetray.raft.entry import Entry
 from jetray.raft.hard_state import HardState
-from jetray.raft.limits import LINGER_ENTRIES, LINGER_ROUND_TRIPS, Limits
+from jetray.raft.limits import LINGER_ENTRIES, LINGER_ROUND_TRIPS, SLOW_LINGER_ROUND_TRIPS, Limits
 from jetray.raft.log import RaftLog, find_conflict_by_term
 from jetray.raft.members import Members
 from jetray.raft.messages import AppendEntries, AppendResponse, Heartbeat, RaftMessage
@@ -257,8 +257,11 @@ class RaftLeader:
         return self.linger_until_s != inf and lacks_entries and progress.owes_nothing
 
     def _linger_s(self) -> float:
-        limits, usual_s = self._limits, LINGER_ROUND_TRIPS * self._voters[0].round_trip_s
-        return max(limits.linger_s, min(usual_s, limits.retry_interval_s / 2))
+        """Return the delay. The longer a write takes, the fewer writes' time it lasts."""
+        retry_s, round_trip_s = self._limits.retry_interval_s, self._voters[0].round_trip_s
+        if_quick_s = min(LINGER_ROUND_TRIPS * round_trip_s, retry_s / 2)
+        if_slow_s = min(SLOW_LINGER_ROUND_TRIPS * round_trip_s, 2 * retry_s)
+        return max(self._limits.linger_s, max(if_quick_s, if_slow_s))
 
     def _quorum_value(self, own: int, others: list[int]) -> int:
         """Return the highest value that a quorum has reached."""

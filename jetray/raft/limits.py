@@ -5,6 +5,7 @@ from typing import Final
 from msgspec import Struct, field
 
 LINGER_ROUND_TRIPS: Final = 32  # of the quickest follower, for which the other voters are delayed
+SLOW_LINGER_ROUND_TRIPS: Final = 8  # the same, past half the retry interval
 LINGER_ENTRIES: Final = 128  # delayed at most, so that they are still in the log's cache
 
 
@@ -21,7 +22,7 @@ class Limits(Struct, frozen=True):
     """
     linger_s: float = 0.004
     """The least that a leader delays entries to the voters that a quorum does not need, so that
-    they sync in bulk. The delay grows with the time of a write, to half of `heartbeat` at most.
+    they sync in bulk. The delay grows with the time of a write, to twice `heartbeat` at most.
     Zero sends to every voter at once.
     """
     append_bytes: int = 1 << 20

@@ -36,8 +36,8 @@ class Progress:
         self.intact_at_index: int | None = None
         self.reachable = True
         self.last_response_s = now_s
-        # When `match_index` last grew, or when it was sent entries while it owed none. A response
-        # is not enough: a stuck peer answers reads too.
+        # When `match_index` last grew, or when the peer was sent entries while it owed none.
+        # A response is not enough: a stuck peer answers reads too.
         self.last_advance_s = now_s
         self.awaiting_since_s: float | None = None
         self.round_trip_s = 0.0  # a moving average, from a request to its response

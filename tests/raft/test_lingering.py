@@ -5,7 +5,7 @@ from math import inf
 import pytest
 from msgspec.structs import replace
 
-from jetray.raft.limits import LINGER_ENTRIES, LINGER_ROUND_TRIPS
+from jetray.raft.limits import LINGER_ENTRIES
 from jetray.raft.messages import AppendEntries
 from tests.raft.rig import LIMITS, led_by_1
 
@@ -76,9 +76,9 @@ def test_a_follower_with_readers_is_not_delayed_and_counts_towards_the_quorum():
     assert group.committed(3) == ["x"]
 
 
-def test_the_delay_grows_with_the_round_trip_up_to_half_the_retry_interval():
+def test_the_delay_grows_with_the_round_trip_up_to_twice_the_retry_interval():
     group, delays_s = lingering(), []
-    for round_trip_s in (0.001, 0.02):
+    for round_trip_s in (0.001, 0.004, 0.02, 0.04):
         for _ in range(60):
             group.slow = {2, 3}
             group.write(1, "x")
@@ -89,9 +89,7 @@ def test_the_delay_grows_with_the_round_trip_up_to_half_the_retry_interval():
             group.run()
         group.write(1, "y")
         delays_s.append(group[1].leader.linger_until_s - group.now_s)
-    assert delays_s == pytest.approx(
-        [LINGER_ROUND_TRIPS * 0.001, LIMITS.retry_interval_s / 2], rel=0.01
-    )
+    assert delays_s == pytest.approx([0.032, 0.05, 0.16, 0.2], rel=0.01)
 
 
 def test_only_one_write_waits_out_the_delay_while_the_leaders_own_disk_is_stuck():
