@@ -78,6 +78,7 @@ class Driver:
         self._upkeep_due = True  # or whether the next flush does
         self._apply_deferred = False  # a follower has stored entries with no flush
         self._deferred_apply_s = inf
+        self._flushed_s = -inf
         self._machine_dirty = True  # the machine has had a call since its last `flush`
         self.context = DriverContext(local, self.detector, self._eraser)
         make_machine = local.host_context.machines[local.assignment.kind]
@@ -130,8 +131,7 @@ class Driver:
     def flush(self) -> None:
         """Do all that is due: tick, apply, flush the machine, append, send and sync."""
         raft, context, now_s = self.raft, self.context, self._host_context.now.mono_s
-        delay_s = self._local.limits.follower_apply_delay_s if self._apply_deferred else inf
-        self._deferred_apply_s, self._apply_deferred = now_s + delay_s, False
+        self._plan_deferred_apply(now_s)
 
         # 1. Run Raft's timers.
         if now_s >= raft.deadline_s:
@@ -212,6 +212,13 @@ class Driver:
         self._sync(now_s)
         self._apply_deferred = True
         return self._deferred_apply_s != inf
+
+    def _plan_deferred_apply(self, now_s: float) -> None:
+        """Set the timer that applies a follower's entries in bulk, while they come that often."""
+        delay_s = self._local.limits.follower_apply_delay_s
+        is_busy = self._deferred_apply_s != inf or now_s - self._flushed_s < delay_s
+        self._deferred_apply_s = now_s + delay_s if is_busy and self._apply_deferred else inf
+        self._apply_deferred, self._flushed_s = False, now_s
 
     def _answer_at_once(self, message: RaftMessage) -> bool:
         """Answer a heartbeat now, since a read may wait for that. True if no flush need follow."""

@@ -1,5 +1,6 @@
 import pytest
 
+from jetray.replica.limits import Limits
 from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import FlowAck, FlowProbe
 from tests.replica.harness import World, assignment
@@ -34,6 +35,19 @@ def test_entries_that_the_store_syncs_for_its_own_ends_commit_at_once(replicas):
     world.stalled_disks = set()
     world.run()
     assert world.machine("J").payloads() == payloads
+
+
+def test_a_follower_applies_rare_entries_with_no_timer_and_frequent_ones_in_bulk():
+    world = toy_world()
+    world.advance(1)
+    follower, delay_s = world.replica("J", "b"), Limits().follower_apply_delay_s
+    payloads = write(world, [1])
+    assert follower.deadline_s > world.now_s + delay_s
+    for number in (2, 3, 4):
+        payloads += write(world, [number])
+    assert world.machine("J", "b").payloads() == payloads[:1]
+    world.advance(delay_s)
+    assert world.machine("J", "b").payloads() == payloads[:3]  # it lacks the last commit
 
 
 def test_a_read_finishes_between_the_writes_around_it():
