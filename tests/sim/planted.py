@@ -184,8 +184,8 @@ def checkpoint_waits_for_a_pause_in_batches(sound):
 
 @bug("consumers", "for a second time|after its ack was confirmed", LeaderContext, "flush")
 def consumer_answers_before_the_commit(sound):
-    def flush(context):
-        sound(context)
+    def flush(context, is_removing):
+        sound(context, is_removing)
         for index, _, _ in list(context._in_flight):
             context.on_committed(index)
 

@@ -78,6 +78,7 @@ class AckForwarder:
         self._context.propose(Removed(part), lazy=True)
         self._call = 0
         self._confirm_removed()
+        self._context.replica.send_queued()  # the confirmations need not wait for the flush
 
     def _confirm_removed(self) -> None:
         context, awaiting = self._context, self._awaiting_removal

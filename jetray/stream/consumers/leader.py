@@ -1,6 +1,6 @@
 """What only a stream's leader does for its consumers: it proposes, answers them, and reports.
 
-A consumer's request is answered only once its effect has applied, or the leadership is confirmed.
+A consumer's request is answered only once its effect is visible, or the leadership is confirmed.
 """
 
 from functools import partial

@@ -1,7 +1,7 @@
 """Proposes a stream leader's registry commands, and runs the callbacks that wait for them.
 
-Callbacks run in the order of their commands, and never before the command has applied. At most one
-`Sweep` is in flight.
+Callbacks run in the order of their commands, once no request can miss the command's effect. At most
+one `Sweep` is in flight.
 """
 
 from collections import deque
@@ -58,10 +58,14 @@ class RegistryProposer:
         else:
             self._unswept.append((self._replica.now.mono_s + SWEEP_WAIT_S, done))
 
+    def finish_before_applying(self) -> None:
+        """Send the answer to the removal that is about to apply. No request can come between."""
+        self._finish_applied()
+        self._replica.send_queued()
+
     def flush(self) -> None:
         replica, unswept = self._replica, self._registry.unswept
-        while self._unapplied and self._unapplied[0][0] <= replica.applied_index:
-            self.when_swept(self._unapplied.popleft()[1])
+        self._finish_applied()
         while self._unswept and (unswept is None or self._unswept[0][0] <= replica.now.mono_s):
             self._unswept.popleft()[1]()
         if unswept is not None and replica.applied_index >= self._sweep_index:
@@ -71,6 +75,10 @@ class RegistryProposer:
         """Run the callbacks that wait only for a sweep, since their commands have committed."""
         for _, done in self._unswept:
             done()
+
+    def _finish_applied(self) -> None:
+        while self._unapplied and self._unapplied[0][0] <= self._replica.applied_index:
+            self.when_swept(self._unapplied.popleft()[1])
 
     def _next_sweep(self, low: int, high: int) -> Sweep:
         live = self._contents.live

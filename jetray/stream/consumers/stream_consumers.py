@@ -11,7 +11,13 @@ from jetray.stream.consumers.ephemerals import EphemeralConsumers
 from jetray.stream.consumers.leader import RegistryLeader
 from jetray.stream.consumers.sessions import ConsumerSessions
 from jetray.stream.context import StreamContext
-from jetray.stream.state.entries import DropConsumer, NewEpoch, PutConsumer, RegistryCommand
+from jetray.stream.state.entries import (
+    DropConsumer,
+    NewEpoch,
+    PutConsumer,
+    RegistryCommand,
+    RemoveAckedMessages,
+)
 from jetray.wire import consumer_feed as feed
 from jetray.wire.envelope import Address
 from jetray.wire.placement import PlacementAck
@@ -54,6 +60,8 @@ class StreamConsumers:
         if isinstance(command, (PutConsumer, DropConsumer)):
             self._apply_definition(command)
             return
+        if self._leader is not None and isinstance(command, RemoveAckedMessages):
+            self._leader.proposer.finish_before_applying()
         self._registry.apply(command)
         if isinstance(command, NewEpoch):
             self._end_sessions(self._registry.consumers)
