@@ -14,7 +14,7 @@ from jetray.wire.envelope import Address, Envelope
 OnFailure = Callable[[BaseException], None]
 
 
-class TaskScope:
+class TaskScope(TransportListener):
     """Runs an actor's tasks and callbacks, and ends them all at the first exception.
 
     It also stands between the transport and the actor's listener, to guard those calls too.

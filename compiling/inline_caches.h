@@ -19,7 +19,7 @@ static inline uint64_t dict_version(PyObject *dict) {
 #endif
 }
 
-// Whether a class is a metaclass that has one of `type`'s methods unchanged.
+// Whether `metaclass` is a subclass of `type` that inherits this method unchanged.
 static bool keeps_method_of_type(PyTypeObject *metaclass, const char *method) {
     PyObject *name = PyUnicode_InternFromString(method);
     if (name == NULL) {

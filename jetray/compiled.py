@@ -47,6 +47,7 @@ HOT = (
     "jetray.store",
     "jetray.stream",
     "jetray.wire.bitmaps",
+    "jetray.wire.envelope",
     "jetray.wire.histogram",
 )
 # The parts of those that no message passes through. They would only lengthen the build.

@@ -117,7 +117,7 @@ class Sublist:
                 return [], subject, 0
         found: list[SublistNode] = []
         deciding_depth = 0  # of the last token whose text could matter
-        has_filter = False  # one that ends with the subject's last token
+        matches_every_token = False
         forks: list[tuple[SublistNode, int]] = []  # wildcards beside a literal, yet to be followed
         node: SublistNode | None = self.root
         depth = 0
@@ -125,7 +125,7 @@ class Sublist:
             below: SublistNode | None = None
             if depth == len(tokens):
                 found.append(node)
-                has_filter = True
+                matches_every_token = True
             else:
                 if node.any_tail is not None:
                     found.append(node.any_tail)
@@ -145,7 +145,7 @@ class Sublist:
                 size += len(tokens[depth])
             return found, subject[:size], len(tokens) - deciding_depth
         match = found, subject, 0
-        if has_filter and not subject.startswith(b"_INBOX"):
+        if matches_every_token and not subject.startswith(b"_INBOX"):
             if len(self.cache) >= CACHED_SUBJECTS:
                 self.cache.clear()
             self.cache[subject] = match

@@ -26,7 +26,7 @@ from jetray.link.limits import (
 )
 from jetray.link.peer_link import Lane, PeerLink
 from jetray.link.unroutable_queue import UnroutableQueue
-from jetray.wire.envelope import Address, Envelope
+from jetray.wire.envelope import Address, Envelope, Transport
 
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMITS = Limits()
@@ -46,7 +46,7 @@ class TransportListener(Protocol):
         """End a loop turn that had any of the above, a `send` or a `schedule_flush`."""
 
 
-class LinkTransport(ConnectionOwner):
+class LinkTransport(Transport, ConnectionOwner):
     """A `Transport` over sockets. It must be made, and used, on a running loop."""
 
     def __init__(
@@ -78,7 +78,7 @@ class LinkTransport(ConnectionOwner):
         self._flush_due = False
         self._end_scheduled = False
         self._closed = False
-        # Made once, since `call_soon` would otherwise have both made for each loop turn.
+        # Reused, so that a loop turn needs no new bound method and no copy of the context.
         self._turn_ender, self._context = self._end_turn, copy_context()
 
     async def listen(self, host: str, port: int, path: str) -> None:

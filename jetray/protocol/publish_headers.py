@@ -64,7 +64,8 @@ def sole_message_id(header: bytes) -> bytes | None:
     if header.startswith(b"NATS/1.0 "):
         return None
     found = parse_nats_headers(header)
-    return found.get(MESSAGE_ID, b"") if len(found) == (MESSAGE_ID in found) else None
+    found_id = found.pop(MESSAGE_ID, b"")
+    return None if found else found_id
 
 
 def parse_number(value: bytes) -> int:

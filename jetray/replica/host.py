@@ -101,7 +101,7 @@ class ReplicaHost:
         if self._clock.offset_s != self._offset_s:
             self._offset_s = self._clock.offset_s
             for replica in self.replicas.values():
-                replica.call(lambda driver: driver.detector.update_time())
+                replica.call(_update_time)
 
     def open(
         self, assignment: Assignment, peer: int, disk: Disk, fresh: bool, ready: Callable[[], None]
@@ -214,3 +214,7 @@ class ReplicaHost:
             (peer,) = assignment.initial_peers.values()
             disk = MemoryDisk(self._host_context.deferred.append)
             self.open(assignment, peer, disk, fresh=True, ready=lambda: None)
+
+
+def _update_time(driver: Driver) -> None:
+    driver.detector.update_time()

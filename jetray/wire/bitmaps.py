@@ -13,9 +13,11 @@ _SHORT_SPAN: Final = 1 << 20
 
 
 def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:
+    if isinstance(seqs, BitMap64) and len(seqs) <= count:
+        return seqs.copy()
     if count <= 1024 or isinstance(seqs, memoryview):
         return BitMap64(list(islice(seqs, max(count, 0))))
-    return below(seqs, seqs[count]) if count < len(seqs) else seqs.copy()
+    return below(seqs, seqs[count])
 
 
 def below(seqs: BitMap64, bound: int) -> BitMap64:

@@ -16,8 +16,7 @@ from jetray.wire.gateway import Publishes
 def stage_plain_span(frame: Publishes, start: int, admission: Admission) -> tuple[int, bool]:
     """Stage the plain messages from `start` on that fit the draft, or else change nothing.
 
-    Returns where they end, and whether they were staged. This avoids parsing each message's
-    headers, and judging each alone.
+    Returns where they end, and whether they were staged. This avoids judging each one alone.
     """
     replies, headers, payloads = frame.replies, frame.headers, frame.payloads
     room_bytes, may_drop = admission.writer.room_bytes, admission.may_drop
