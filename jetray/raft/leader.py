@@ -223,12 +223,12 @@ class RaftLeader:
     def _voters_to_delay(self, now_s: float) -> list[Progress]:
         """Return the slowest voters that have no readers, if the others make a quorum.
 
-        None is delayed once the delay is over, or while this peer's own disk has yet to sync what
-        it was given before that delay.
+        None is delayed once the delay is over, or while this peer's own disk or a voter with
+        readers has yet to sync what it was given before that delay.
         """
         limits, log = self._limits, self._log
         if self.linger_until_s == inf:
-            if not limits.linger_s or log.synced_index < self._delayed_index:
+            if not limits.linger_s or self._is_stalled():
                 return []
         elif (
             now_s >= self.linger_until_s
@@ -251,13 +251,21 @@ class RaftLeader:
                 return []
         return delayed
 
+    def _is_stalled(self) -> bool:
+        """Whether a peer that is never delayed lacks an entry from before the last delay."""
+        for progress in self._voters:
+            is_counted = progress.eager_commit and progress.is_streaming
+            if is_counted and progress.match_index < self._delayed_index:
+                return True
+        return self._log.synced_index < self._delayed_index
+
     def _is_only_delayed(self, progress: Progress) -> bool:
         """Whether a peer is behind only because entries are being kept from it for a moment."""
         lacks_entries = progress.next_index <= self._log.last_index
         return self.linger_until_s != inf and lacks_entries and progress.owes_nothing
 
     def _linger_s(self) -> float:
-        """Return the delay. The longer a write takes, the fewer writes' time it lasts."""
+        """Return the delay: many round trips if those are quick, and fewer if they are slow."""
         retry_s, round_trip_s = self._limits.retry_interval_s, self._voters[0].round_trip_s
         if_quick_s = min(LINGER_ROUND_TRIPS * round_trip_s, retry_s / 2)
         if_slow_s = min(SLOW_LINGER_ROUND_TRIPS * round_trip_s, 2 * retry_s)

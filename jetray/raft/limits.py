@@ -5,7 +5,7 @@ from typing import Final
 from msgspec import Struct, field
 
 LINGER_ROUND_TRIPS: Final = 32  # of the quickest follower, for which the other voters are delayed
-SLOW_LINGER_ROUND_TRIPS: Final = 8  # the same, past half the retry interval
+SLOW_LINGER_ROUND_TRIPS: Final = 8  # used instead, once so many pass half the retry interval
 LINGER_ENTRIES: Final = 128  # delayed at most, so that they are still in the log's cache
 
 

@@ -214,7 +214,7 @@ class Driver:
         return self._deferred_apply_s != inf
 
     def _plan_deferred_apply(self, now_s: float) -> None:
-        """Set the timer that applies a follower's entries in bulk, while they come that often."""
+        """Set the timer that applies a follower's entries in bulk, unless they are rare."""
         delay_s = self._local.limits.follower_apply_delay_s
         is_busy = self._deferred_apply_s != inf or now_s - self._flushed_s < delay_s
         self._deferred_apply_s = now_s + delay_s if is_busy and self._apply_deferred else inf

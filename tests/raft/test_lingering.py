@@ -101,6 +101,20 @@ def test_only_one_write_waits_out_the_delay_while_the_leaders_own_disk_is_stuck(
     assert group.committed(1) == ["x", "y"]
 
 
+def test_only_one_write_waits_out_the_delay_while_a_follower_with_readers_is_stuck():
+    group = lingering()
+    group[3].set_eager_commit(True)
+    group.run()
+    group.slow = {3}
+    group.write(1, "x")
+    linger(group)
+    group.write(1, "y")
+    assert group.committed(1) == ["x", "y"]
+    group.slow = set()
+    group.run()
+    assert targets(group.write(1, "z")) == [3]
+
+
 @pytest.mark.parametrize(("append_bytes", "delayed"), [(1 << 20, LINGER_ENTRIES), (10, 9)])
 def test_the_delay_ends_before_the_entries_leave_the_cache(append_bytes, delayed):
     group = led_by_1(limits=replace(LIMITS, linger_s=LINGER_S, append_bytes=append_bytes))

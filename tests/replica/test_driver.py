@@ -1,5 +1,6 @@
 import pytest
 
+from jetray.raft.limits import Limits as RaftLimits
 from jetray.replica.limits import Limits
 from jetray.wire.envelope import Address, Channel
 from jetray.wire.gateway import FlowAck, FlowProbe
@@ -39,7 +40,7 @@ def test_entries_that_the_store_syncs_for_its_own_ends_commit_at_once(replicas):
 
 def test_a_follower_applies_rare_entries_with_no_timer_and_frequent_ones_in_bulk():
     world = toy_world()
-    world.advance(1)
+    world.advance(0.5)
     follower, delay_s = world.replica("J", "b"), Limits().follower_apply_delay_s
     payloads = write(world, [1])
     assert follower.deadline_s > world.now_s + delay_s
@@ -130,6 +131,17 @@ def test_a_step_down_finishes_the_writes_in_hand():
     assert "J" not in world.gateway.claims
     world.until(lambda: world.leader("J") == "c", timeout_s=0.05)
     assert applied == [1]
+
+
+def test_a_step_down_does_not_wait_out_the_delay_of_its_successors_entries():
+    world = World({"stream": ToyMachine}, limits=Limits(raft=RaftLimits(linger_s=0.2)))
+    world.start(assignment("J", "stream", replicas=3))
+    world.elect("J")
+    world.advance(0.5)
+    write(world, [1])
+    delayed = min("bc", key=lambda node: world.replica("J", node).store.last_index)
+    act(world, lambda machine: machine.replica.step_down(delayed))
+    world.until(lambda: world.leader("J") == delayed, timeout_s=0.05)
 
 
 def test_a_step_down_to_a_dead_peer_is_refused():

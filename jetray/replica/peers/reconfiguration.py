@@ -92,6 +92,7 @@ class Reconfigurer:
     def _finish_transfer(self, successor: int, quiet: bool, now_s: float) -> None:
         limits, raft = self._local.limits, self._raft
         assert raft.leader is not None
+        raft.leader.stop_lingering()  # the successor may be among the delayed voters
         waited_s = now_s - self._draining_since_s
         self._drain_s = now_s + limits.drain_s
         if successor not in raft.transfer_targets(now_s):

@@ -32,7 +32,7 @@ class RegistryProposer:
         self._sweep_index = 0
 
     def propose(self, command: RegistryCommand, done: Callback | None = None) -> int:
-        """Propose a command. Call `done` once it has applied, and what it frees is removed."""
+        """Propose a command. Call `done` once no request can miss its effect, sweeps included."""
         index = self._replica.propose(entries.CONSUMERS_PREFIX + entries.encode(command))
         if done is not None:
             self._unapplied.append((index, done))
