@@ -55,6 +55,7 @@ class Segment:
         self.offsets = array("Q", [offset])
         self.header_copy = 0  # which copy of the header was written last
         self.header_writes = 0
+        self.has_bad_copy = False  # of the header, when it was opened
 
     @classmethod
     def open(cls, disk: Disk, file: int) -> "Segment | None":
@@ -71,7 +72,7 @@ class Segment:
             return None
         _, newest, header = max(copies)
         segment = cls(header, header.first_index)
-        segment.header_copy = newest
+        segment.header_copy, segment.has_bad_copy = newest, len(copies) == 1
         return segment
 
     @property
