@@ -61,10 +61,15 @@ async def test_one_node_of_three_recovers_meta_and_then_a_stream(tmp_path):
         async def recovered(*arguments):
             return (await run(url, recover, *arguments, "--yes")).exit_code == 0
 
+        async def decline_once_reported():
+            """Recovery is refused until the survivor has told meta that it has no leader."""
+            outcome = await run(url, recover, "S", answer="n")
+            return None if "has not yet reported" in outcome.output else outcome
+
         await eventually(everywhere)
         await cluster.crash(1, 2)
         await eventually(lambda: recovered("--meta"))
-        declined = await run(url, recover, "S", answer="n")
+        declined = await eventually(decline_once_reported)
         assert declined.exit_code == 1 and "It may lose acknowledged messages" in declined.output
         assert (await client.request("S", b"refused")).status == "503"
         await eventually(lambda: recovered("S"))
