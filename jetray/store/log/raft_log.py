@@ -391,10 +391,6 @@ class SegmentedLog:
             self._cut_short.add(segment.file)
         return last_run
 
-    def has_unreadable_tail(self, file: int) -> bool:
-        """Whether a loaded segment has more than zeros after its last entry."""
-        return file in self._cut_short
-
     def finish_loading(self, synced_index: int, tail_mark: int, readable: Container[int]) -> None:
         """Write again the entries that no sync is known to cover, for the next sync to cover.
 

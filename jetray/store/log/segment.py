@@ -53,9 +53,10 @@ class Segment:
         self.first_index = header.first_index
         self.offsets_from = offsets_from
         self.offsets = array("Q", [offset])
-        self.header_copy = 0  # which copy of the header was written last
+        # Which copy of the header was written last. The first rewrite goes to copy 0, so that a
+        # file that is cut within copy 1 still says that it had synced entries.
+        self.header_copy = 1
         self.header_writes = 0
-        self.has_bad_copy = False  # of the header, when it was opened
 
     @classmethod
     def open(cls, disk: Disk, file: int) -> "Segment | None":
@@ -72,7 +73,7 @@ class Segment:
             return None
         _, newest, header = max(copies)
         segment = cls(header, header.first_index)
-        segment.header_copy, segment.has_bad_copy = newest, len(copies) == 1
+        segment.header_copy = newest
         return segment
 
     @property

@@ -149,26 +149,14 @@ class StoreLoader:
         newest = log.segments[-1].file if log.segments else 0
         later = [segment for file, segment in opened.items() if file >= newest]
         claimed = max((segment.header.synced_index for segment in later), default=0)
-        tail_mark = max(files.ids_of(self._names, files.TAIL), default=0)
+        log.finish_loading(claimed, max(files.ids_of(self._names, files.TAIL), default=0), opened)
         headless = bool(log.segments) and newest not in opened
-        if newest in opened and tail_mark == newest:
-            headless = self._may_lack_newer_header(opened[newest])  # which is as bad as none
-        log.finish_loading(claimed, tail_mark, opened)
         if checkpoint_lost or headless or claimed > log.last_index or log.tail_mark > newest:
             # A log that begins after index 1 must have had a checkpoint before it.
             checkpoint_lost |= not log.segments and any(each.first_index > 1 for each in later)
             aside = [file for file in ids if file >= newest]
             loss = self._describe_loss(aside, claimed, checkpoint_lost)
             log.set_loss(_merge_losses(log.loss, loss) if log.loss else loss)
-
-    def _may_lack_newer_header(self, segment: Segment) -> bool:
-        """Whether a bad copy of a synced segment's header may have claimed its unreadable tail.
-
-        A power loss tears a copy only after a sync has made more entries durable. With no such
-        entry, the copy is damaged, so the tail cannot be taken for an interrupted write.
-        """
-        has_no_more = self._log.last_index == segment.header.synced_index
-        return segment.has_bad_copy and has_no_more and self._log.has_unreadable_tail(segment.file)
 
     def _follow_chain(self, opened: dict[int, Segment]) -> None:
         """Load segment after segment, for as long as each continues exactly where the last ends."""

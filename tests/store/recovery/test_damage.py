@@ -54,7 +54,7 @@ def test_damage_is_told_from_a_tear_after_a_power_loss_once_writes_have_paused()
 def test_a_cut_that_later_writes_have_hidden_is_a_loss_after_a_power_loss():
     rig = synced(1)
     (name,) = rig.disk.named(".log")
-    rig.disk.cut(name, 120)  # which leaves only the copy of the header that claims no entry
+    rig.disk.cut(name, 120)  # which leaves only the first copy of the header
     rig.publish(1)
     rig.sync()
     rig.disk.files[name].pending.clear()
@@ -67,7 +67,7 @@ def test_a_torn_copy_of_the_header_beside_a_torn_tail_is_no_loss():
     rig.publish(1)
     rig.sync()
     rig.publish(1)
-    rig.disk.flip(*rig.disk.named(".log"), 25)  # in the copy that claims the second entry
+    rig.disk.flip(*rig.disk.named(".log"), 128 + 25)  # in the copy that claims the second entry
     rig.disk.corrupt(payload(3))
     assert (rig.reopen().last_index, rig.store.loss) == (2, None)
 
