@@ -14,7 +14,7 @@ HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
 NODE_MODULES := tests/interop/js/node_modules
 
-.PHONY: help install tools run test lint format docs sim fuzz faults bench measure loadtest test-cluster test-install lock clean
+.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale loadtest test-cluster test-install lock clean
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
@@ -64,6 +64,9 @@ bench: install tools ## Measure jetray beside nats-server
 
 measure: install tools ## Measure jetray at size; ARGS=--help lists the measurements
 	$(BIN)/python -m loadtest.measure $(ARGS)
+
+scale: install tools ## Measure large sizes, budgets and a busy machine, beside nats-server
+	$(BIN)/python -m loadtest.scale $(ARGS)
 
 loadtest: install ## Run Locust briefly on three local nodes, and write loadtest-report.html
 	$(BIN)/python -m loadtest $(ARGS)

@@ -16,10 +16,12 @@ TIMEOUT_S = 30
 RETRY_S = 0.005
 
 
-async def api(client: Client, subject: str, body: object = None) -> Any:
+async def api(
+    client: Client, subject: str, body: object = None, timeout_s: float = TIMEOUT_S
+) -> Any:
     """Make one JetStream API request, and raise `RuntimeError` if the answer is an error."""
     data = b"" if body is None else json.dumps(body).encode()
-    answer = json.loads((await client.request(f"$JS.API.{subject}", data, TIMEOUT_S)).data)
+    answer = json.loads((await client.request(f"$JS.API.{subject}", data, timeout_s)).data)
     if "error" in answer:
         raise RuntimeError(f"{subject}: {answer['error']['description']}")
     return answer
