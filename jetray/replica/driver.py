@@ -339,6 +339,9 @@ class Driver:
                 context.apply(entry, self.machine)
                 if entry.kind == EntryKind.NOOP and leader and entry.term == leader.term:
                     self._leader_start_due = True  # every earlier leader's entries have applied
+                if context.applying_paused:
+                    context.applying_paused = False
+                    break
         if self._leader_start_due and context.time_known:
             self._start_leading()
         if raft.leader and context.reads.has_confirmed(raft.leader, context.applied_index):

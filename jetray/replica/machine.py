@@ -166,6 +166,9 @@ class ReplicaContext(Protocol):
         remain. Only on a leader. `done` may only send a response.
         """
 
+    def pause_applying(self) -> None:
+        """Leave the next committed entry for a later flush. For an `apply` that took much work."""
+
     def hold_flow_acks(self, on: bool) -> None:
         """Delay or resume `FlowAck`s. A machine delays them while it has traffic queued."""
 

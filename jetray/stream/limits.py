@@ -23,7 +23,7 @@ FEW_MESSAGES: Final = 8  # up to this many, a loop costs less than setting up wo
 SCANNED_SUBJECTS: Final = 256  # up to this many, looking at each pending subject beats an index
 ENTRIES_AHEAD: Final = 3  # of one large write, proposed and not applied: they fit the store's cache
 COUNTER_CACHE = 16_384  # totals kept, to save reading them back
-REPEATING_SCHEDULES = 100_000
+REPEATING_SCHEDULES = 1_000_000
 DAMAGE_RETRY_NS: Final = 10**9  # before schedules that could not be read or stored are tried again
 # In one answer to a source or a mirror, or one envelope of republished messages.
 SOURCE_BATCH_BYTES: Final = 1 << 20
@@ -32,14 +32,20 @@ SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed so
 SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
 SOURCE_UNLOGGED: Final = 100_000  # sequences that a filter passes over before that alone is logged
 FORMER_SOURCES: Final = 1024  # whose cursors are kept, in case they are added again
-EXPIRY_GAP_S = 0.05  # between entries that remove old messages
+EXPIRY_GAP_S = 0.05  # between rounds of expiry and schedules, unless one has left work
 EXPIRY_NOTICE_GAP_S: Final = 0.01  # between reports of expired messages to a consumer
 CLOCK_CHECK_S: Final = 30.0  # the longest sleep towards a time on the wall clock, which may jump
 CLOCK_STEP_NS: Final = 10**9  # message times may be this far ahead of the clock without going back
 CLOCK_CHANGES: Final = 16  # corrections of the clock that a stream remembers
 TIME_BREAKS: Final = 64  # sequences among its live messages at which times may go back
-MARKER_SLICES = 4  # of expired messages that leave delete markers, in one round of replication
-MARKER_READ_BYTES: Final = 4 << 20  # read for one such slice, to tell markers from other messages
+# The schedules, or the expired messages that leave delete markers, in one round of replication: so
+# many slices, and so many more for each message published since a round that left some over.
+ROUND_SLICES: Final = 4
+ROUND_PER_WRITE: Final = 3
+MARKER_READ_BYTES: Final = 4 << 20  # read for one slice, to tell markers from other messages
+TURN_REMOVALS: Final = 8  # entries that remove messages, proposed in one loop turn
+APPLIED_SLICES: Final = 4  # of removed messages, after which later entries wait for the next turn
+SUMMED_SLICES: Final = 32  # of messages whose sizes are summed in one loop turn
 
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn
 FEW_CONSUMERS: Final = 8  # up to this many, trying each one's filters beats looking subjects up

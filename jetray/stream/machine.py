@@ -18,7 +18,7 @@ from jetray.stream.api import direct_gets
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.context import StreamContext
 from jetray.stream.leader import StreamLeader
-from jetray.stream.limits import Limits
+from jetray.stream.limits import APPLIED_SLICES, Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.state import entries
 from jetray.wire.envelope import Address
@@ -51,6 +51,7 @@ class Stream(StateMachine):
         self._usage = usage or BatchUsage()
         self._leader: StreamLeader | None = None
         self._command_in_open_write = False  # a command has applied since an open write began
+        self._removed_count = 0  # of messages, in this loop turn
         self._advisories = LeaderAdvisories(
             replica, limits.quorum_lost_s, spec.account, stream=spec.config.name
         )
@@ -88,6 +89,9 @@ class Stream(StateMachine):
         for seqs in removed:
             self.expiry.on_removed(seqs)
             self.consumers.sessions.on_removed(seqs)
+            self._removed_count += len(seqs)
+            if self._removed_count >= APPLIED_SLICES * self.contents.slice_size:
+                self._replica.pause_applying()
 
     def on_assignment(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -150,6 +154,7 @@ class Stream(StateMachine):
         self.consumers.ephemerals.tick()
 
     def flush(self) -> None:
+        self._removed_count = 0
         if self._leader is not None:
             self._leader.flush()
         if self.contents.discarded:

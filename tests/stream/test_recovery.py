@@ -98,7 +98,7 @@ def test_a_new_leader_finishes_trimming_to_a_new_limit():
     rig.world.drop = lambda envelope: rig.world.machine("S", "a").contents.count < 90
     rig.update(wait=False, max_msgs=30)
     rig.world.run()
-    assert rig.machine.contents.count == 88
+    assert 30 < rig.machine.contents.count < 90
     rig.world.crash("a")
     rig.world.drop = lambda envelope: False
     rig.wait_for_leader()

@@ -115,7 +115,7 @@ class Expiry:
         if not self._replica.time_known or contents.spec.staged:
             return
         now_ns = self.now_ns()
-        found = self._state.ttls.pop_due(now_ns, contents.live, maxsize)
+        found = self._state.ttls.pop_all_due(now_ns, contents.live)
         self._next_max_age_ns, self._valid_upto_seq = NO_DEADLINE_NS, maxsize
         if contents.config.max_age:
             found |= self._too_old(now_ns)

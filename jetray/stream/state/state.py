@@ -23,8 +23,7 @@ from jetray.stream.state.dedupe import MessageIds, digest
 from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMeta
 from jetray.stream.state.registry import ConsumerRegistry
 from jetray.stream.state.subject_table import unpacked
-from jetray.stream.state.timers import MessageTimers
-from jetray.stream.state.ttl import NO_DEADLINE_NS
+from jetray.stream.state.timers import MessageTimers, RepeatTimers
 from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor
 from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
@@ -43,10 +42,10 @@ class _Checkpoint(Struct):
     skipped: bool = field(name="skipped")
     last_id: bytes = field(name="last_id")
     ids_from_ns: int = field(name="ids_from_ns")
-    # The names of the parts of the ids, of the TTLs and of the delays.
+    # The names of the parts of the ids, of the TTLs, of the delays and of the repeats.
     parts: list[list[str]] = field(name="parts")
     no_expiry: bytes = field(name="immortal")
-    repeats: dict[int, int] = field(name="repeats")
+    repeats: dict[int, int] = field(name="repeats")  # only in older checkpoints, with no such parts
     fast_batches: dict[bytes, FastBatchProgress] = field(name="flows")
     cursors: dict[str, SourceCursor] = field(name="places")
     trim_due: bool = field(name="trim_due")
@@ -77,8 +76,7 @@ class StreamState:
         self.ttls = MessageTimers("ttl", limits.bucket_ids)
         self.no_expiry = BitMap64()
         self.delays = MessageTimers("delay", limits.bucket_ids)  # the schedules that fire once
-        self.repeats: dict[int, int] = {}  # a repeating schedule: when it next fires
-        self.next_repeat_ns = NO_DEADLINE_NS
+        self.repeats = RepeatTimers(limits.bucket_ids)
         self.clock_changes = ClockChanges([])
         self.trim_due = False  # the limits have tightened, and the leader has yet to enforce them
         self.open_runs: list[tuple[int, RunHead]] = []  # of a write whose last entry is to come
@@ -104,7 +102,8 @@ class StreamState:
         if meta.cursors or meta.fast_batches:
             self._record_progress(meta)
         if not head.subjects:
-            self._set_repeats(meta.repeats)
+            if meta.repeats:
+                self.repeats.update(meta.repeats, contents.live)
             return
         if len(runs) > 1 or meta.first_seq:
             first_seq = meta.first_seq or head.first_seq
@@ -135,7 +134,6 @@ class StreamState:
     def apply_command(self, command: entries.Command) -> None:
         if isinstance(command, entries.RemoveMessages):
             self._purge(BitMap64.deserialize(command.seqs), command.erase, command.expired)
-            self.ttls.compact(self.contents.live)
         elif isinstance(command, entries.EraseMessage):
             self._erase(command.seq)
         elif isinstance(command, entries.Configure):
@@ -172,7 +170,7 @@ class StreamState:
             self.ids_from_ns,
             list(map(list, parts)),
             (self.no_expiry & contents.live).serialize(),
-            self.repeats,
+            {},
             self.fast_batches,
             self.cursors,
             self.trim_due,
@@ -182,7 +180,7 @@ class StreamState:
             clock_changes=self.clock_changes.logged,
             time_breaks=contents.messages.time_breaks,
         )
-        return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2]
+        return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2] | parts[3]
 
     def load(self, state: bytes, parts: Mapping[str, bytes]) -> None:
         """Load a checkpoint into a new state."""
@@ -199,16 +197,18 @@ class StreamState:
         self.trim_due, self.fast_batches = saved.trim_due, saved.fast_batches
         self.clock_changes = ClockChanges(saved.clock_changes)
         self.no_expiry = BitMap64.deserialize(saved.no_expiry)
-        self._set_repeats(saved.repeats)
-        for owner, names in zip(self._part_owners(), saved.parts, strict=True):
+        for owner, names in zip(self._part_owners(), saved.parts, strict=False):
             for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
                 owner.load(parts[name])
+        self.repeats.on_loaded(self.contents.live)
+        self.repeats.update(saved.repeats, self.contents.live)
 
     def _purge(self, seqs: BitMap64, erase: bool = False, expired: bool = False) -> None:
         """Remove messages, and have their files rewritten soon, however little that frees."""
         if seqs and not erase and self.contents.config.storage == "file":
             self.contents.messages.mark_purged(seqs, expired)
         self.contents.remove(seqs, erase)
+        self._compact_timers(seqs)
 
     def _erase(self, seq: int) -> None:
         contents = self.contents
@@ -217,10 +217,14 @@ class StreamState:
             if seq == contents.messages.last_seq:
                 self._erased_at_seq = seq
             contents.remove(BitMap64([seq]), erase=True)
-            self.ttls.compact(contents.live)
+            self._compact_timers(BitMap64([seq]))
+
+    def _compact_timers(self, removed: BitMap64) -> None:
+        self.ttls.compact(self.contents.live, removed)
+        self.delays.compact(self.contents.live, removed)
 
     def _part_owners(self) -> tuple[MessageIds | MessageTimers, ...]:
-        return self.ids, self.ttls, self.delays
+        return self.ids, self.ttls, self.delays, self.repeats.timers
 
     def _roll_up(self, rollups: list[tuple[int, bytes]]) -> None:
         """Remove the messages that the rollups replace, in one removal."""
@@ -263,10 +267,12 @@ class StreamState:
         live = self.contents.live
         if meta.ids:
             self.ids.add(meta.ids)
-        if meta.ttls or meta.delays or meta.repeats:
+        if meta.ttls:
             self.ttls.add(meta.ttls, live)
+        if meta.delays:
             self.delays.add(meta.delays, live)
-            self._set_repeats(meta.repeats)
+        if meta.repeats:
+            self.repeats.update(meta.repeats, live)
         if meta.no_expiry:
             self.no_expiry = (self.no_expiry & live) | BitMap64(meta.no_expiry)
         if meta.rollups:
@@ -274,24 +280,11 @@ class StreamState:
         for seq, text in meta.wildcard_rollups:
             self._purge(below(self.contents.select([text]), seq))
 
-    def _set_repeats(self, changes: Mapping[int, int | None]) -> None:
-        fired = False
-        for seq, due_ns in changes.items():
-            fired |= self.repeats.pop(seq, None) is not None
-            if due_ns is not None:
-                self.repeats[seq] = due_ns
-                self.next_repeat_ns = min(self.next_repeat_ns, due_ns)
-        if fired:
-            self.next_repeat_ns = min(self.repeats.values(), default=NO_DEADLINE_NS)
-
     def _on_removed(self, seqs: BitMap64) -> None:
         """Record a removal for `pop_changes`, and end the repeating schedules that it removes."""
         self._removed.append(seqs)
-        if self.repeats:
-            few, many = (
-                (self.repeats, seqs) if len(seqs) > len(self.repeats) else (seqs, self.repeats)
-            )
-            self._set_repeats({seq: None for seq in few if seq in many})
+        if self.repeats.seqs:
+            self.repeats.on_removed(seqs, self.contents.live)
 
     def _configure(self, command: entries.Configure) -> None:
         contents, old = self.contents, self.contents.config

@@ -3,6 +3,7 @@
 The parsers never raise: an invalid value gives 0.
 """
 
+from functools import lru_cache
 from typing import Final
 
 from jetray.protocol import headers
@@ -14,9 +15,16 @@ NEVER = -1
 LATEST_NS = 2**63 - 1
 NO_DEADLINE_NS: Final = 2**64  # not `inf`: compiled, a float would round the real deadlines
 
+_DURATION_BYTES: Final = 512  # no valid duration is longer
+
 
 def duration_ns(text: bytes) -> int:
     """Parse a positive duration as Go writes it, such as `1h30m`. Anything else gives 0."""
+    return _cached_duration_ns(text) if len(text) <= _DURATION_BYTES else 0
+
+
+@lru_cache(maxsize=256)
+def _cached_duration_ns(text: bytes) -> int:
     total_ns = parse_duration(text.decode(errors="replace")) or 0
     return total_ns if 0 < total_ns <= LATEST_NS else 0
 
@@ -25,7 +33,8 @@ def ttl_s(text: bytes) -> int:
     """Parse a TTL into whole seconds or `NEVER`. An invalid value gives 0."""
     if text.lower() == b"never":
         return NEVER
-    return hdr.parse_number(text) if hdr.parse_number(text) >= 0 else duration_ns(text) // SECOND_NS
+    seconds = hdr.parse_number(text)
+    return seconds if seconds >= 0 else duration_ns(text) // SECOND_NS
 
 
 def delete_marker_header(seconds: int) -> bytes:

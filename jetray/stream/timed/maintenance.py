@@ -11,8 +11,8 @@ from pyroaring import BitMap64
 from jetray.protocol.api.backup_api import staging_account
 from jetray.replica.assignment import Assignment
 from jetray.stream.context import StreamContext
-from jetray.stream.jobs import Job, JobQueue, Wait
-from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S
+from jetray.stream.jobs import Job, JobQueue, Sliced, Wait
+from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S, SUMMED_SLICES
 from jetray.stream.publish.handler import PublishHandler
 from jetray.stream.state import retention
 from jetray.stream.state.entries import Configure, Trimmed
@@ -22,6 +22,7 @@ from jetray.stream.stored_subjects import imported_subjects
 from jetray.stream.timed.clock_watch import ClockWatch
 from jetray.stream.timed.due_work import DueWork
 from jetray.stream.write.admission import Admission
+from jetray.wire.bitmaps import oldest
 from jetray.wire.gateway import LeaderClaim
 
 
@@ -92,10 +93,10 @@ class Maintenance:
         if self._clock_watch.due_s() <= self._replica.now.mono_s:
             went_back = yield from self._clock_watch.run()
             if went_back:
-                yield from self._due_work.retime_schedules()
+                yield from self._due_work.firing.retime()
         began_ns = self._replica.now.wall_ns
         self._publishing.fast_ingest.expire()
-        yield from self._due_work.run()
+        yield from self._due_work.run(began_ns)
         self._replica.after_commit(lambda: self._on_round_applied(began_ns))
 
     def _on_round_applied(self, began_ns: int) -> None:
@@ -114,7 +115,23 @@ class Maintenance:
                 yield Wait.NEXT_TURN
             yield from self._writer.propose_removal(excess)
         if contents.config.discard == "old":
+            yield from self._writer.propose_removal((yield from self._most_over_max_bytes()))
             for seqs in retention.over_stream_limits(contents):
                 yield from self._writer.propose_removal(seqs)
         self._writer.propose_command(Trimmed())
         yield Wait.APPLIED
+
+    def _most_over_max_bytes(self) -> Sliced[BitMap64]:
+        """Return the oldest messages that `max_bytes` rules out, all but the last slice or two."""
+        contents, max_bytes = self._contents, self._contents.config.max_bytes
+        over, over_bytes, count = BitMap64(), 0, SUMMED_SLICES * contents.slice_size
+        while count >= contents.slice_size and 0 < max_bytes < contents.size_bytes - over_bytes:
+            part = oldest(contents.live - over, count)
+            part_bytes = contents.size_of_stored(part)
+            if part and contents.size_bytes - over_bytes - part_bytes >= max_bytes:
+                over |= part
+                over_bytes += part_bytes
+            else:
+                count //= 2
+            yield Wait.NEXT_TURN
+        return over

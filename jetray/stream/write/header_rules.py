@@ -112,7 +112,7 @@ class HeaderRules:
             raise errors.SCHEDULER_INVALID()
 
     def _check_schedule_count(self, write: Write, offset: int) -> None:
-        repeats = self._stream.state.repeats
+        repeats = self._stream.state.repeats.seqs
         full = schedules.repeats(write.parsed[offset]) and len(repeats) >= REPEATING_SCHEDULES
         if full and self._contents.table.last(write.subjects[offset]) not in repeats:
             raise errors.STORE_FAILED(f"maximum of {REPEATING_SCHEDULES} repeating schedules")

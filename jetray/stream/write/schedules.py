@@ -5,6 +5,8 @@ A subject holds one schedule, since each replaces the last. What a schedule publ
 """
 
 from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
@@ -20,9 +22,9 @@ from jetray.protocol.subjects import is_valid_literal, matches
 from jetray.stream.state.ttl import LATEST_NS, SECOND_NS, duration_ns, ttl_s
 from jetray.stream.write.incoming import Write
 
-PURGE = b"purge"
+PURGE: Final = b"purge"
 
-_PATTERN_BYTES = 1024
+_PATTERN_BYTES: Final = 1024
 _NAMED = {
     "@yearly": "0 0 0 1 1 *",
     "@annually": "0 0 0 1 1 *",
@@ -32,7 +34,9 @@ _NAMED = {
     "@midnight": "0 0 0 * * *",
     "@hourly": "0 0 * * * *",
 }
-_NOT_PASSED_ON = (b"Nats-Schedule", b"Nats-Expected-", b"Nats-Batch-")
+# The headers that a schedule does not pass on to what it publishes.
+_DROPPED_PREFIXES: Final = (b"Nats-Schedule", b"Nats-Expected-", b"Nats-Batch-")
+_DROPPED_NAMES: Final = frozenset((hdr.MESSAGE_ID, hdr.TTL, hdr.ROLLUP))
 
 
 def repeats(hdrs: NatsHeaders) -> bool:
@@ -41,27 +45,32 @@ def repeats(hdrs: NatsHeaders) -> bool:
 
 def next_due_ns(hdrs: NatsHeaders, last_ns: int, wall_ns: int) -> int:
     """Return when a schedule next fires after `last_ns`. Missed times are skipped, except one."""
-    pattern, invalid = hdrs[hdr.SCHEDULE], errors.SCHEDULE_PATTERN_INVALID()
+    pattern = hdrs[hdr.SCHEDULE]
     zone = _zone(hdrs[hdr.SCHEDULE_ZONE]) if hdr.SCHEDULE_ZONE in hdrs else None
     if len(pattern) > _PATTERN_BYTES or (zone and pattern.startswith((b"@at ", b"@every "))):
-        raise invalid
+        raise errors.SCHEDULE_PATTERN_INVALID()
     if pattern.startswith(b"@every "):
         every_ns = duration_ns(pattern.removeprefix(b"@every "))
         if every_ns < SECOND_NS:
-            raise invalid
+            raise errors.SCHEDULE_PATTERN_INVALID()
         due_ns = _rounded(last_ns) + every_ns
         return min(due_ns if due_ns >= wall_ns else _rounded(wall_ns) + every_ns, LATEST_NS)
     text = pattern.decode(errors="replace")
     try:
         if not repeats(hdrs):
             return max(0, min(parse_time(text.removeprefix("@at ")), LATEST_NS))
-        fields = _NAMED.get(text, text).replace("?", "*")
-        if len(fields.split()) != 6:
-            raise invalid
-        after = datetime.fromtimestamp(max(last_ns, wall_ns) // SECOND_NS, zone or UTC)
-        return int(next(CronSim(fields, after)).timestamp()) * SECOND_NS
+        return _next_cron_s(text, zone, max(last_ns, wall_ns) // SECOND_NS) * SECOND_NS
     except (ApiError, CronSimError, StopIteration):
-        raise invalid from None
+        raise errors.SCHEDULE_PATTERN_INVALID() from None
+
+
+@lru_cache(maxsize=256)
+def _next_cron_s(text: str, zone: ZoneInfo | None, after_s: int) -> int:
+    """Return a cron pattern's next time. Schedules that are due together mostly share it."""
+    fields = _NAMED.get(text, text).replace("?", "*")
+    if len(fields.split()) != 6:
+        raise errors.SCHEDULE_PATTERN_INVALID()
+    return int(next(CronSim(fields, datetime.fromtimestamp(after_s, zone or UTC))).timestamp())
 
 
 def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None:
@@ -81,8 +90,7 @@ def check(config: StreamConfig, write: Write, offset: int, wall_ns: int) -> None
 
 def fired_header(subject: bytes, hdrs: NatsHeaders, header: bytes, next_ns: int | None) -> bytes:
     """Return the header block of what a schedule publishes, from its own block or its source's."""
-    dropped = (hdr.MESSAGE_ID, hdr.TTL, hdr.ROLLUP)
-    kept = headers.without(header, lambda name: name.startswith(_NOT_PASSED_ON) or name in dropped)
+    kept = headers.without(header, _is_dropped)
     fields = [
         (hdr.SCHEDULER, subject),
         (hdr.SCHEDULE_NEXT, PURGE if next_ns is None else format_time(next_ns).encode()),
@@ -90,6 +98,10 @@ def fired_header(subject: bytes, hdrs: NatsHeaders, header: bytes, next_ns: int 
         (hdr.ROLLUP, hdrs.get(hdr.SCHEDULE_ROLLUP, b"")),
     ]
     return headers.extend(kept, [field for field in fields if field[1]])
+
+
+def _is_dropped(name: bytes) -> bool:
+    return name.startswith(_DROPPED_PREFIXES) or name in _DROPPED_NAMES
 
 
 def _check_schedule(config: StreamConfig, hdrs: NatsHeaders, subject: bytes, wall_ns: int) -> None:

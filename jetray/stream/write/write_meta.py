@@ -124,7 +124,7 @@ def _add_mirrored_schedules(
             meta.rollups.append((seq, scheduler))
         elif scheduler and when:
             schedule = begun.get(scheduler) or state.contents.table.last(scheduler)
-            if schedule in meta.repeats or schedule in state.repeats:
+            if schedule in meta.repeats or schedule in state.repeats.seqs:
                 with suppress(ApiError):
                     due_ns = parse_time(when.decode(errors="replace"))
                     meta.repeats[schedule] = max(0, min(due_ns, LATEST_NS))

@@ -32,6 +32,7 @@ from jetray.stream.limits import (
     DRAFT_MESSAGES,
     ENTRIES_AHEAD,
     FEW_MESSAGES,
+    TURN_REMOVALS,
 )
 from jetray.stream.state import entries
 from jetray.stream.state.contents import Columns
@@ -312,15 +313,16 @@ class StreamWriter:
         self._replica.propose(data, EntryKind.MESSAGES)
         pending.move_to(head.seqs[-1], max(pending.last_time_ns, head.times[-1]), pending.last_id)
 
-    def propose_expiry(self, seqs: BitMap64) -> None:
-        """Remove one slice of expired messages, without making later writes wait for that."""
-        self.pending.expect_removal(seqs)
-        self.propose_command(entries.removal(seqs, expired=True))
+    def propose_expiry(self, seqs: BitMap64) -> Job:
+        """Remove expired messages, without making later writes wait until that has applied."""
+        if seqs:
+            self.pending.expect_removal(seqs)
+            yield from self._propose_parts(seqs, expired=True)
 
     def propose_removal(self, seqs: BitMap64) -> Job:
-        """Remove messages, in as many entries as keep every replica's loop turns short."""
-        for part in self._contents.slices(seqs):
-            self.propose_command(entries.removal(part))
+        """Remove messages, and wait until that has applied."""
+        if seqs.intersect(self._contents.live):
+            yield from self._propose_parts(seqs, expired=False)
             yield Wait.APPLIED
 
     def on_committed(self, index: int) -> None:
@@ -340,6 +342,13 @@ class StreamWriter:
             if not self._proposals:
                 replica.send_queued()
         self.pending.on_applied(proposal.count, proposal.size_bytes, proposal.ids)
+
+    def _propose_parts(self, seqs: BitMap64, expired: bool) -> Job:
+        """Propose a removal as entries that are each quick to apply. None waits for another."""
+        for number, part in enumerate(self._contents.slices(seqs)):
+            if number and number % TURN_REMOVALS == 0:
+                yield Wait.NEXT_TURN
+            self.propose_command(entries.removal(part, expired))
 
     def _draft_meta(self) -> WriteMeta:
         if self._meta is None:

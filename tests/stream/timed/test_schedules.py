@@ -120,7 +120,7 @@ def test_a_schedule_that_is_gone_or_replaced_never_fires(how, pattern):
         assert not code(*rig.publish_all(ways.get(how, message("s.ended", headers=CANCEL))))
     rig.world.advance(20)
     assert "s.out" not in counts(rig)
-    assert not rig.machine.state.repeats
+    assert not rig.machine.state.repeats.seqs
 
 
 def test_a_conditional_cancellation_fails_once_the_firing_is_in_flight():
