@@ -137,6 +137,7 @@ class Actor:
             due_s = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
             observe(self._loop_delay, max(0, monotonic() - due_s))
+            self.replicas.check_descriptors()
             health = self.replicas.health()
             if (reported_to, reported) != (self._node_actor, health):
                 for group, replica in health.items():

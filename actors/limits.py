@@ -3,12 +3,16 @@
 None of these can be configured. Those that can are in `jetray.config.actor_limits`.
 """
 
-MAX_OPEN_FILES = 2048  # of all the replicas in one actor
+MAX_OPEN_FILES = 2048  # of all the replicas in one actor, and at most half of its `ulimit -n`
+DESCRIPTOR_SHORTAGE_S = 60.0  # an actor that has run out of descriptors keeps fewer files open
+DESCRIPTOR_RETRY_S = 0.1  # between the tries of a sync that finds no descriptor
 MAX_CONCURRENT_SYNCS = 64  # in one actor; the file system commits them together
 BLOCKING_SYNC_S = 0.005  # a follower whose sync takes longer goes back to syncing in the background
 BLOCKING_SYNC_PAUSE = 20  # for this many times as long as that sync took
 JOB_THREADS = 2
 FREE_BYTES_AGE_S = 1.0
+RESERVE_STEP_BYTES = 4 << 10  # the least that a write takes from the node's reserve: one block
+RESERVE_LEFT_FREE_BYTES = 256 << 10  # that refilling the reserve leaves for other writes
 JOURNAL_SLACK_BYTES = 1 << 20  # a node's journal is rewritten at this much over twice its content
 
 LOCK_RETRY_S = 0.02
@@ -39,4 +43,5 @@ OPEN_FILES_WANTED = 65_536  # where the system sets no bound
 # one is three million allocations apart.
 GC_THRESHOLDS = (10_000, 2, 100)
 
+LOG_RESERVE_BYTES = 256 << 10  # of the node's reserve, that one process may spend on the log
 MAX_LOG_BYTES = 32 << 20  # at this size a node's log is rotated, replacing the one before

@@ -11,7 +11,8 @@ from io import TextIOWrapper
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
-from jetray.actors.limits import MAX_LOG_BYTES
+from jetray.actors.limits import LOG_RESERVE_BYTES, MAX_LOG_BYTES, RESERVE_STEP_BYTES
+from jetray.actors.reserve import DiskReserve
 from jetray.config.schema import LogConfig
 from jetray.files import open_private
 from jetray.terminal import indent_traceback, plain, plain_json
@@ -49,7 +50,26 @@ class Formatter(logging.Formatter):
 
 
 class _Handler(WatchedFileHandler):
-    """A file handler that drops a record on a failed or full disk, rather than raise."""
+    """A file handler that drops a record on a failed disk, rather than raise.
+
+    On a full disk it spends the node's reserve, up to `LOG_RESERVE_BYTES` in one process.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory / FILE, delay=True)
+        self._reserve = DiskReserve(directory)
+        self._spent_bytes = 0
+        with suppress(OSError):  # now, so that running out of descriptors can be logged
+            self.stream = self._open()
+
+    def flush(self) -> None:
+        try:
+            super().flush()
+        except OSError:
+            if self._spent_bytes >= LOG_RESERVE_BYTES:
+                raise
+            self._reserve.spend_on(super().flush)
+            self._spent_bytes += RESERVE_STEP_BYTES
 
     def _open(self) -> TextIOWrapper:
         return open(self.baseFilename, "a", encoding="utf-8", opener=open_private)
@@ -62,7 +82,7 @@ class _Handler(WatchedFileHandler):
 def start(directory: Path, config: LogConfig, node: str, actor: str) -> Formatter:
     """Send this process's logging to the node's log file."""
     formatter = Formatter(config, node, actor)
-    handler = _Handler(directory / FILE, delay=True)
+    handler = _Handler(directory)
     handler.setFormatter(formatter)
     for name in ("jetray", "asyncio"):
         logger = logging.getLogger(name)

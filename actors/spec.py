@@ -8,8 +8,8 @@ from typing import Protocol
 
 from msgspec import Struct, field, msgpack
 
+from jetray.actors.reserve import save_file
 from jetray.config.schema import Config
-from jetray.files import replace_file
 from jetray.link.directory import Endpoint
 from jetray.link.handshake import Credentials
 
@@ -45,7 +45,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
 
 
 def save_spec(path: Path, spec: NodeSpec) -> None:
-    replace_file(path, msgpack.encode(spec))
+    save_file(path, msgpack.encode(spec))
 
 
 def load_spec(path: Path) -> NodeSpec:

@@ -30,6 +30,8 @@ MANY_NEW_INBOXES: Final = 128  # a client with this many has only its lasting in
 INBOX_ADVERTISE_DELAY_S = 3.0  # how long those, and a pull's, must last; it may take twice as long
 CACHED_SUBJECTS: Final = 8_192  # matches cached per account
 LISTEN_BACKLOG: Final = 4_096
+SPARE_DESCRIPTORS: Final = 256  # kept from clients, for links; at most a quarter of `ulimit -n`
+REFUSAL_LOG_S: Final = 60.0  # between the records that clients are refused for want of descriptors
 WRITE_BYTES: Final = 64 << 10  # gathered for one client; past it, they are written at once
 LINGER_S: Final = 2.0  # for a closing connection's last bytes to be read
 

@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
+import resource
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
+from time import monotonic
 from typing import cast
 
 from jetray.gateway.auth.authenticator import TlsPeer
 from jetray.gateway.auth.live import LiveAuth
 from jetray.gateway.auth.tls import certificate_names
 from jetray.gateway.client.byte_stream import ByteStream
-from jetray.gateway.client.connection import Connection
-from jetray.gateway.limits import LISTEN_BACKLOG
+from jetray.gateway.client.connection import TOO_MANY_CONNECTIONS, Connection
+from jetray.gateway.limits import LISTEN_BACKLOG, REFUSAL_LOG_S, SPARE_DESCRIPTORS
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class TcpListener:
         self._socket, self._auth, self._accept = sock, auth, accept
         self._server: asyncio.Server | None = None
         self._closed = False
+        self._logged_s = -inf
 
     async def listen(self) -> None:
         """Start to accept. Call it again after a reload, since a server keeps one TLS context."""
@@ -35,7 +39,7 @@ class TcpListener:
             return
         tls = self._auth.tls
         server = await asyncio.get_running_loop().create_server(
-            lambda: _SocketStream(self._auth, self._accept),
+            lambda: _SocketStream(self._auth, self._accept, self._has_room_for),
             sock=self._socket.dup(),
             backlog=LISTEN_BACKLOG,
             ssl=self._auth.tls_context if tls.handshake_first else None,
@@ -54,6 +58,19 @@ class TcpListener:
             self._server.close()
         self._socket.close()
 
+    def _has_room_for(self, descriptor: int) -> bool:
+        """Whether a client's socket leaves descriptors for the gateway's links.
+
+        The system gives out the lowest number that is free, so all below this one are in use.
+        """
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if most == resource.RLIM_INFINITY or descriptor < most - min(SPARE_DESCRIPTORS, most // 4):
+            return True
+        if monotonic() - self._logged_s >= REFUSAL_LOG_S:
+            self._logged_s = monotonic()
+            _log.error("Refusing clients, since the limit of %d open files is near; raise it", most)
+        return False
+
 
 class _SocketStream(asyncio.Protocol):
     """The `ByteStream` of one socket."""
@@ -61,10 +78,10 @@ class _SocketStream(asyncio.Protocol):
     _transport: asyncio.Transport  # from `connection_made` on
     _connection: Connection  # likewise
 
-    def __init__(self, auth: LiveAuth, accept: _Accept) -> None:
+    def __init__(self, auth: LiveAuth, accept: _Accept, has_room: Callable[[int], bool]) -> None:
         self.ip, self.port = "", 0
         self.tls: TlsPeer | None = None
-        self._auth, self._accept = auth, accept
+        self._auth, self._accept, self._has_room = auth, accept, has_room
         self._trusted_cas = auth.trusted_cas
         self._ending = False
         # During a TLS handshake: what arrives with its end, before the new transport is known.
@@ -74,6 +91,9 @@ class _SocketStream(asyncio.Protocol):
         self.ip, self.port = (transport.get_extra_info("peername") or ("", 0))[:2]
         self._attach(cast(asyncio.Transport, transport))
         self._connection = self._accept(self)
+        sock = transport.get_extra_info("socket")
+        if sock is not None and not self._has_room(sock.fileno()):
+            self._connection.close(TOO_MANY_CONNECTIONS)
 
     def data_received(self, data: bytes) -> None:
         if self._early is None:

@@ -23,6 +23,7 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
+from jetray.actors import reserve
 from jetray.actors.actor import Actor
 from jetray.actors.data_dir import bootstrap
 from jetray.actors.node.node import run_node
@@ -136,6 +137,8 @@ class Cluster:
         for holder in self._reserved:
             holder.close()
         shutil.rmtree(self._run_dir)
+        for machine in self.machines:  # or each test would leave that much behind
+            Path(machine.spec.data_dir, reserve.FILE).unlink(missing_ok=True)
         self._raise_failures()
 
     async def ready(self):

@@ -12,7 +12,8 @@ from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from jetray.files import make_directory, replace_file
+from jetray.actors.reserve import save_file
+from jetray.files import make_directory
 from jetray.store.disk.two_copy_file import TwoCopyFile
 
 # It also stands for the kinds of entry that the node's logs may hold. A node saves its identity
@@ -59,7 +60,7 @@ def read_json(path: Path, kind: type[T]) -> T | None:
 
 
 def write_json(path: Path, content: Struct) -> None:
-    replace_file(path, json.format(json.encode(content)) + b"\n")
+    save_file(path, json.format(json.encode(content)) + b"\n")
 
 
 def read(directory: Path) -> NodeIdentity | None:

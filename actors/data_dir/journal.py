@@ -14,7 +14,8 @@ from xxhash import xxh3_64_intdigest
 
 from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.limits import JOURNAL_SLACK_BYTES
-from jetray.files import replace_file, sync_now
+from jetray.actors.reserve import save_file
+from jetray.files import sync_now
 from jetray.meta.catalog.catalog import CatalogUpdate
 from jetray.store.disk.two_copy_file import TwoCopyFile
 
@@ -83,7 +84,7 @@ class CatalogJournal:
         errors = []
         for path in self._copies.write_order:
             try:
-                replace_file(path, data)
+                save_file(path, data)
             except OSError as error:
                 errors.append(error)
         if errors:

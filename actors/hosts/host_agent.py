@@ -27,8 +27,9 @@ from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostD
 from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import compat, process_tree, ray_settings
+from jetray.actors.reserve import save_file
 from jetray.actors.spec import load_spec
-from jetray.files import DirectoryLocked, lock_directory, make_private_directory, open_private
+from jetray.files import DirectoryLocked, lock_directory, make_private_directory
 from jetray.link.directory import Endpoint
 
 RAY_PORT = 6379
@@ -150,8 +151,7 @@ def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
         os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(host.ray_state / "gcs"))
     try:
         while _start_ray(host, command):
-            with open(host.data / _PID_FILE, "w", opener=open_private) as file:
-                file.write(str(os.getpid()))
+            save_file(host.data / _PID_FILE, b"%d" % os.getpid())
             if not command.is_head:
                 while "raylet" in process_tree.child_names():
                     time.sleep(POLL_S)

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import os
 import secrets
-import shutil
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
@@ -28,6 +27,7 @@ from jetray.actors.data_dir.identity import NodeIdentity
 from jetray.actors.node.actor_pool import ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
+from jetray.actors.node.disk_space import DiskSpace
 from jetray.actors.node.reconciler import ReplicaReconciler
 from jetray.actors.rpc import RpcClient
 from jetray.actors.spec import Launcher, NodeSpec
@@ -110,7 +110,7 @@ class Node:
         self._rpc = RpcClient(self.transport)
         self._meta_actors: list[Address | None] = []
         self._heartbeat_due = False
-        self._disk_full = False
+        self._disk = DiskSpace(Path(spec.data_dir), spec.config.replica.store)
         self._cleared_revision = -1
         self._started = False
         self._auth_synced = False
@@ -251,11 +251,7 @@ class Node:
             await asyncio.sleep(min(limits.TICK_S, wire.NODE_HEARTBEAT_S))
 
     def _tick(self) -> None:
-        reserve_bytes = self.spec.config.replica.store.reserve_bytes
-        try:
-            self._disk_full = shutil.disk_usage(self.spec.data_dir).free < reserve_bytes
-        except OSError:  # a failed disk has no room either
-            self._disk_full = True
+        self._disk.check()
         logs.rotate(Path(self.spec.data_dir))
         self._discovery.dial_missing()
         # A gateway whose node actor is down would learn of a reload from no one else.
@@ -340,7 +336,7 @@ class Node:
         """Send this node's info, catalog revision and load to every meta replica."""
         if self._store.durable:
             self._cleared_revision = self._reconciler.cleared_revision
-        load = wire.NodeLoad(self._disk_full, self.pool.at_capacity, self.pool.unhealthy_replicas())
+        load = wire.NodeLoad(self._disk.full, self.pool.at_capacity, self.pool.unhealthy_replicas())
         revision = self._store.accepted_revision
         data = msgpack.encode(
             wire.NodeHeartbeat(self._info, revision, self._cleared_revision, load)

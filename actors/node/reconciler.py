@@ -6,10 +6,10 @@ and only once no actor has it locked.
 
 import asyncio
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from pathlib import Path
 from time import monotonic
@@ -18,11 +18,13 @@ from msgspec import msgpack
 
 from jetray.actors import control
 from jetray.actors.data_dir.catalog_store import CatalogStore
+from jetray.actors.data_dir.replica_locks import ReplicaLock
 from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_WAIT_S
 from jetray.actors.node.actor_pool import ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
-from jetray.files import DirectoryLocked, lock_directory, sync_directory
+from jetray.actors.reserve import DiskReserve
+from jetray.files import DirectoryLocked, sync_directory
 from jetray.meta.catalog.catalog import Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.wire.placement import ConsumerSpec
@@ -259,19 +261,19 @@ class ReplicaReconciler:
 
 
 def _make_directories(paths: list[Path]) -> None:
+    reserve = DiskReserve(paths[0].parents[1])
     for path in paths:
-        path.mkdir(0o700, exist_ok=True)
+        reserve.spend_on(partial(path.mkdir, 0o700, exist_ok=True))
     sync_directory(paths[0].parent)
 
 
 def _remove_directories(paths: list[Path]) -> None:
     for path in paths:
-        try:
-            lock = lock_directory(path)
-        except FileNotFoundError:
+        if not path.exists():
             continue
+        lock = ReplicaLock(path.parents[1], path.name)
         try:
             shutil.rmtree(path)
         finally:
-            os.close(lock)
+            lock.release()
     sync_directory(paths[0].parent)

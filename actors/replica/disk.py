@@ -6,58 +6,54 @@ at once. A disk's syncs finish in the order in which they were asked for.
 
 import asyncio
 import errno
-import fcntl
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS, MAX_OPEN_FILES
+from jetray.actors.data_dir.replica_locks import ReplicaLock
+from jetray.actors.limits import FREE_BYTES_AGE_S, JOB_THREADS
+from jetray.actors.replica.file_cache import CachedFile, FileCache, open_files_allowed
 from jetray.actors.replica.syncer import Done, Syncer
-from jetray.files import lock_directory
+from jetray.actors.reserve import DiskReserve
 from jetray.store.disk.interface import Disk
+from jetray.store.errors import NO_DESCRIPTOR
 
 T = TypeVar("T")
 Runner = Callable[[Callable[[Any], None], Any], None]
 
 
-class _File:
-    """A descriptor that stays open while anything refers to it.
-
-    So evicting the file from the cache cannot close it under a job or a sync.
-    """
-
-    __slots__ = ("descriptor",)
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.descriptor)
-
-
 class DiskPool:
-    """What the disks of one actor share: a cache of open files, job threads and a syncer."""
+    """What the disks of one actor share: open files, job threads and the node's reserve."""
 
-    def __init__(self, syncer: Syncer, run: Runner, open_files: int = MAX_OPEN_FILES) -> None:
-        """Every `done` is called as `run(done, outcome)`."""
-        self.syncer = syncer
+    def __init__(
+        self,
+        node_directory: Path,
+        syncer: Syncer,
+        run: Runner,
+        reserve_bytes: int = 0,
+        open_files: int | None = None,
+    ) -> None:
+        """Every `done` is called as `run(done, outcome)`. `reserve_bytes` is its full size."""
         self.run = run
         self.loop = asyncio.get_running_loop()
         self.threads = ThreadPoolExecutor(JOB_THREADS, "jetray-job")
-        self.lock = threading.Lock()  # held to open, rename or remove a file, as jobs do too
-        self._open_files: dict[tuple[RealDisk, str], None] = {}  # oldest first
-        self._max_open_files = open_files
+        self.files = FileCache(syncer, open_files or open_files_allowed())
+        self._node_directory = node_directory
+        self._reserve = DiskReserve(node_directory)
+        self._reserve_bytes = reserve_bytes
         self._disks: dict[RealDisk, None] = {}
         self._free: tuple[float, int] = (-inf, 0)
 
     def open(self, path: Path) -> "RealDisk":
         """Lock an existing directory as a disk. Raises `DirectoryLocked` if it is in use."""
-        disk = RealDisk(self, path)
+        path.stat()
+        lock = self.files.making_room(partial(ReplicaLock, self._node_directory, path.name))
+        disk = RealDisk(self, path, lock)
         self._disks[disk] = None
         return disk
 
@@ -70,34 +66,41 @@ class DiskPool:
     def on_disk_abandoned(self, disk: "RealDisk") -> None:
         del self._disks[disk]
 
-    # The next three are called with `lock` held.
+    def check_descriptors(self) -> None:
+        """Log it and close files if no descriptor is free, which the loop's `accept` never says."""
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            if error.errno in NO_DESCRIPTOR:
+                self.files.shrink(error)
 
-    def make_room(self) -> None:
-        """Evict the file that was opened longest ago, if no more may be open."""
-        if len(self._open_files) >= self._max_open_files:
-            disk, name = next(iter(self._open_files))
-            disk.evict(name)
+    def free_bytes(self) -> int:
+        """Return the free space less what the reserve lacks, at most `FREE_BYTES_AGE_S` ago."""
+        now_s, (read_s, free_bytes) = time.monotonic(), self._free
+        if now_s - read_s > FREE_BYTES_AGE_S:
+            stats = os.statvfs(self._node_directory)
+            lacking_bytes = max(0, self._reserve_bytes - self._reserve.size_bytes)
+            free_bytes = stats.f_bavail * stats.f_frsize - lacking_bytes
+            self._free = now_s, free_bytes
+        return free_bytes
 
-    def on_file_opened(self, disk: "RealDisk", name: str) -> None:
-        self._open_files[disk, name] = None
+    def spend_reserve_on(self, write: Callable[[], None], size_bytes: int) -> None:
+        """Repeat a write that has met a full disk, with space from the reserve."""
+        try:
+            self._reserve.spend_on(write, size_bytes)
+        finally:
+            self._free = -inf, 0
 
-    def on_file_evicted(self, disk: "RealDisk", name: str) -> None:
-        self._open_files.pop((disk, name), None)
-
-    def free_bytes(self, directory: int) -> int:
-        """Return the file system's free space, from a reading at most `FREE_BYTES_AGE_S` old."""
-        now_s = time.monotonic()
-        if now_s - self._free[0] > FREE_BYTES_AGE_S:
-            stats = os.fstatvfs(directory)
-            self._free = now_s, stats.f_bavail * stats.f_frsize
-        return self._free[1]
+    def on_space_freed(self) -> None:
+        """Refill the reserve, before whatever filled the disk takes this space too."""
+        self._reserve.refill(self._reserve_bytes)
 
 
 class _Sync:
     """One call of `Disk.sync`: its files are synced together, and then any directory."""
 
-    def __init__(self, directory: bool, done: Done) -> None:
-        self.files: list[_File] = []
+    def __init__(self, files: list[CachedFile], directory: bool, done: Done) -> None:
+        self.files = files
         self.directory = directory
         self.done = done
         self.error: OSError | None = None
@@ -107,64 +110,69 @@ class _Sync:
 class RealDisk(Disk):
     """One replica's directory. `jetray.store.disk` states what each method promises."""
 
-    def __init__(self, pool: DiskPool, path: Path) -> None:
+    def __init__(self, pool: DiskPool, path: Path, lock: ReplicaLock) -> None:
         self._pool = pool
-        self._directory = lock_directory(path)
-        self._files: dict[str, _File] = {}
+        self._cache = pool.files
+        self._lock: ReplicaLock | None = lock
+        self._directory = CachedFile(f"{path}/", os.O_RDONLY | os.O_DIRECTORY)
+        self._files: dict[str, CachedFile] = {}
         self._syncs: list[_Sync] = []  # the first is under way
         self._jobs = 0
         self._closed = False
         self._released: Callable[[], None] | None = None
 
     def names(self) -> list[str]:
-        with self._pool.lock:  # listings of one descriptor share its position
-            return sorted(os.listdir(self._directory))
+        names: list[str] = self._cache.making_room(partial(os.listdir, self._path("")))
+        return sorted(names)
 
     def size(self, name: str) -> int:
-        return os.stat(name, dir_fd=self._directory).st_size
+        return os.stat(self._path(name)).st_size
 
     def read(self, name: str, offset: int, size_bytes: int) -> bytes:
-        file = self._files.get(name) or self._open(name, 0)
-        data = os.pread(file.descriptor, size_bytes, offset)
+        file = self._files.get(name) or self._file(name)
+        descriptor = file.descriptor or self._cache.open(file)
+        data = os.pread(descriptor.number, size_bytes, offset)
         while len(data) < size_bytes:
-            more = os.pread(file.descriptor, size_bytes - len(data), offset + len(data))
+            more = os.pread(descriptor.number, size_bytes - len(data), offset + len(data))
             if not more:
                 break
             data += more
         return data
 
     def write(self, name: str, offset: int, data: bytes) -> None:
-        file = self._files.get(name) or self._open(name, os.O_CREAT)
-        written = os.pwrite(file.descriptor, data, offset)
-        while written < len(data):
-            written += os.pwrite(file.descriptor, memoryview(data)[written:], offset + written)
+        try:
+            self._write(name, offset, data)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            self._pool.spend_reserve_on(partial(self._write, name, offset, data), len(data))
 
     def truncate(self, name: str, size_bytes: int) -> None:
-        file = self._files.get(name) or self._open(name, 0)
-        os.ftruncate(file.descriptor, size_bytes)
+        file = self._file(name)
+        descriptor = self._cache.open(file)
+        os.ftruncate(descriptor.number, size_bytes)
+        file.on_changed(descriptor)
 
     def rename(self, old: str, new: str) -> None:
-        with self._pool.lock:
-            os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
-            files = self.evict(old), self.evict(new)
-        del files  # the last close of a file frees its blocks, which is slow: not under the lock
+        try:
+            self._rename(old, new)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:  # the directory may have to grow
+                raise
+            self._pool.spend_reserve_on(partial(self._rename, old, new), 0)
 
     def remove(self, name: str) -> None:
-        file = self._files.get(name) or self._open(name, 0)
-        with self._pool.lock:
-            os.unlink(name, dir_fd=self._directory)
-            self.evict(name)
-        del file
+        path, file = self._path(name), self._files.pop(name, None)
+        if file is not None:
+            self._cache.forget(file)  # first, so that no sync tries to open it afterwards
+        os.unlink(path)
+        self._pool.on_space_freed()
 
     def free_bytes(self) -> int:
-        return self._pool.free_bytes(self._directory)
+        return self._pool.free_bytes()
 
     def sync(self, names: Sequence[str], directory: bool, done: Done) -> None:
-        sync = _Sync(directory, done)
-        try:
-            sync.files = [self._files.get(name) or self._open(name, 0) for name in names]
-        except OSError as error:
-            sync.error = error
+        sync = _Sync([self._files.get(name) or self._file(name) for name in names], directory, done)
         self._syncs.append(sync)
         if len(self._syncs) == 1:
             self._start(sync)
@@ -187,36 +195,45 @@ class RealDisk(Disk):
     def abandon(self) -> None:
         """Close every file and unlock at once, as the death of the process would."""
         self._closed, self._released = True, None
-        with self._pool.lock:
-            for name in list(self._files):
-                self.evict(name)
-        if self._directory >= 0:
+        files, self._files = self._files, {}
+        for file in [self._directory, *files.values()]:
+            self._cache.forget(file)
+        lock, self._lock = self._lock, None
+        if lock is not None:
             self._pool.on_disk_abandoned(self)
-            fcntl.flock(self._directory, fcntl.LOCK_UN)  # a sync under way would keep it
-            os.close(self._directory)
-            self._directory = -1
+            lock.release()
 
-    def _open(self, name: str, flags: int) -> _File:
-        with self._pool.lock:
-            if self._directory < 0:
-                raise OSError(errno.EBADF, "the disk is closed")
-            if name not in self._files:
-                self._pool.make_room()
-                descriptor = os.open(name, os.O_RDWR | flags, 0o600, dir_fd=self._directory)
-                self._files[name] = _File(descriptor)
-                self._pool.on_file_opened(self, name)
-            return self._files[name]
+    def _path(self, name: str) -> str:
+        if self._lock is None:
+            raise OSError(errno.EBADF, "the disk is closed")
+        return self._directory.path + name
 
-    def evict(self, name: str) -> _File | None:
-        """Drop a file from the cache, with the pool's lock held. Its last user closes it."""
-        self._pool.on_file_evicted(self, name)
-        return self._files.pop(name, None)
+    def _file(self, name: str) -> CachedFile:
+        return self._files.setdefault(name, CachedFile(self._path(name)))
+
+    def _write(self, name: str, offset: int, data: bytes) -> None:
+        file = self._files.get(name) or self._file(name)
+        descriptor = file.descriptor or self._cache.open(file, os.O_CREAT)
+        written = os.pwrite(descriptor.number, data, offset)
+        while written < len(data):
+            written += os.pwrite(descriptor.number, memoryview(data)[written:], offset + written)
+        file.on_changed(descriptor)
+
+    def _rename(self, old: str, new: str) -> None:
+        path = self._path(new)
+        with self._cache.lock:
+            os.rename(self._path(old), path)
+            replaced, moved = self._files.pop(new, None), self._files.pop(old, None)
+            if moved is not None:
+                moved.path, self._files[new] = path, moved
+            descriptor = None if replaced is None else self._cache.forget(replaced)
+        del descriptor  # a file's last close frees its blocks, which is slow: not under the lock
 
     def _start(self, sync: _Sync) -> None:
         if sync.files:
             sync.remaining = len(sync.files)
             for file in sync.files:
-                self._pool.syncer.sync(file.descriptor, self._on_synced)
+                self._cache.sync(file, self._on_synced)
         else:
             sync.remaining = 1
             self._pool.loop.call_soon(self._on_synced, None)
@@ -232,7 +249,7 @@ class RealDisk(Disk):
             self._release_if_idle()
         elif sync.directory and sync.error is None:
             sync.directory, sync.remaining = False, 1
-            self._pool.syncer.sync(self._directory, self._on_synced)
+            self._cache.sync(self._directory, self._on_synced)
         else:
             self._syncs.pop(0)
             if self._syncs:

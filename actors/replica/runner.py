@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from math import inf
+from pathlib import Path
 from random import Random
 from time import monotonic, time_ns
 from typing import Any
@@ -51,7 +52,8 @@ class ReplicaRunner:
         self._transport = transport
         self._scope = scope
         self._report = report
-        self._disks = DiskPool(FollowerSyncer(syncer, self.host), self._on_disk_done)
+        syncer, reserve_bytes = FollowerSyncer(syncer, self.host), config.store.reserve_file_bytes
+        self._disks = DiskPool(Path(spec.data_dir), syncer, self._on_disk_done, reserve_bytes)
         self._open_requests: dict[str, control.OpenReplica] = {}  # each with its latest assignment
         self._open_disks: dict[str, RealDisk] = {}
         self._unopened: dict[str, None] = {}
@@ -98,6 +100,10 @@ class ReplicaRunner:
     def health(self) -> dict[str, UnhealthyReplica]:
         """Return each replica that lacks a leader or has a problem."""
         return unhealthy_replicas(self.host.status())
+
+    def check_descriptors(self) -> None:
+        """Log it if the process has no descriptor left, and close files to free some."""
+        self._disks.check_descriptors()
 
     async def transfer_leaderships(self) -> None:
         """Move leaderships to other nodes, until none that can move is left or time runs out."""

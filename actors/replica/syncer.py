@@ -6,18 +6,21 @@ every few milliseconds.
 """
 
 import asyncio
+import logging
 import os
 import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from importlib import import_module
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from jetray.actors.limits import BLOCKING_SYNC_PAUSE, BLOCKING_SYNC_S, MAX_CONCURRENT_SYNCS
 from jetray.files import sync_now
 from jetray.replica.host import ReplicaHost
+
+_log: Final = logging.getLogger(__name__)
 
 Done = Callable[[OSError | None], None]
 
@@ -34,8 +37,10 @@ class Syncer(Protocol):
 def best_syncer() -> Syncer:
     """Return a `KernelSyncer` where the system allows one, and otherwise a `ThreadSyncer`."""
     if sys.platform == "linux":
-        with suppress(ImportError, OSError, SystemError):  # a sandbox may forbid it
+        try:
             return KernelSyncer()
+        except (ImportError, OSError, SystemError) as error:  # a sandbox, or `fs.aio-max-nr`
+            _log.info("syncing in threads, as Linux's asynchronous I/O is unavailable: %s", error)
     return ThreadSyncer()
 
 
@@ -76,8 +81,8 @@ class KernelSyncer(Syncer):
     """A `Syncer` that uses Linux's asynchronous I/O."""
 
     def __init__(self) -> None:
-        from caio import linux_aio
-
+        # `from caio import linux_aio` would give None where `io_setup` fails, and hide the cause.
+        linux_aio = import_module("caio.linux_aio")
         self._fdsync: Any = linux_aio.Operation.fdsync
         self._context: Any = linux_aio.Context(MAX_CONCURRENT_SYNCS)
         self._loop = asyncio.get_running_loop()

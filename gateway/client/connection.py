@@ -40,6 +40,7 @@ from jetray.wire.pending_requests import Timer
 
 _log: Final = logging.getLogger(__name__)
 
+TOO_MANY_CONNECTIONS: Final = "maximum connections exceeded"
 _TLS_REQUIRED: Final = "Secure Connection - TLS Required"
 _RESERVED_REPLY: Final = b"$JS."  # or a client could have a stream's answer call the API, or ack
 
@@ -73,7 +74,7 @@ class Connection:
         """Greet the client, unless the gateway is full."""
         if not self._clients.add(self):
             self.send_info()
-            self.close("maximum connections exceeded")
+            self.close(TOO_MANY_CONNECTIONS)
         elif self._login.lacks_tls():
             self._stream.start_tls(self._info_frame(""))
         else:

@@ -314,6 +314,7 @@ class Driver:
             return
         self._end_term()
         self._leader, self._upkeep_due = leader, True
+        self._store.set_leading(leader is not None)
         if leader is not None:
             self._snapshot_sender = SnapshotSender(self._local, leader)
             if self._local.assignment.in_memory and self.raft.hard_state.epoch == leader.term:

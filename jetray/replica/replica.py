@@ -4,10 +4,10 @@
 |---|---|
 | entries are lost, or were only in memory | continues, with `log_intact` false |
 | a read or write fails | opens its files again, a few times |
+| disk space or descriptors run out | opens its files again, for as long as it takes |
 | a sync fails, or its hard state is lost | stops for good, and asks meta to replace it |
 """
 
-import errno
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +25,7 @@ from jetray.replica.local_peer import LocalPeer, initial_membership
 from jetray.store.checkpoint.snapshot import SnapshotInstaller
 from jetray.store.disk.interface import Disk
 from jetray.store.disk.memory import MemoryDisk
-from jetray.store.errors import Damaged, UnknownFormat
+from jetray.store.errors import SHORTAGES, Damaged, UnknownFormat
 from jetray.store.hard_state_file import HardStateFile
 from jetray.store.limits import Limits as StoreLimits
 from jetray.store.store import Store
@@ -283,7 +283,7 @@ class Replica(DriverOwner):
 
     def _on_hard_state_saved(self, hard_state: HardState, error: OSError | None) -> None:
         if error is not None:
-            if error.errno == errno.ENOSPC:  # the replica is silent until there is room
+            if error.errno in SHORTAGES:  # the replica is silent until the shortage ends
                 self._resave_s = self._host_context.now.mono_s + self._host_context.limits.retry_s
                 self._schedule_flush()
             else:
@@ -330,12 +330,12 @@ class Replica(DriverOwner):
         if isinstance(error, UnknownFormat):
             self._stop(f"its files are from a newer jetray: {error}")
             return
-        full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        shortage = isinstance(error, OSError) and error.errno in SHORTAGES
         now_s, limits = self._host_context.now.mono_s, self._host_context.limits
         if now_s - self._failed_s > limits.snapshot_timeout_s:
             self._failures = 0
         self._failed_s = now_s
-        self._failures += isinstance(error, OSError) and not full
+        self._failures += isinstance(error, OSError) and not shortage
         if self._failures >= REOPEN_ATTEMPTS:
             self._stop(f"its disk keeps failing: {error}")
             return
@@ -350,7 +350,7 @@ class Replica(DriverOwner):
         self._schedule_flush()
 
     def _on_store_failed(self, error: OSError) -> None:
-        if error.errno == errno.ENOSPC:
+        if error.errno in SHORTAGES:
             self._recover(error)
         else:
             self._stop(f"its disk failed: {error}")

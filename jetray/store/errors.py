@@ -3,7 +3,14 @@
 A file of an unknown format is never treated as damage, so nothing repairs or replaces it.
 """
 
+import errno
+from typing import Final
+
 from msgspec import Struct
+
+# The error numbers that say nothing about the disk's health, and pass once something is freed.
+NO_DESCRIPTOR: Final = (errno.EMFILE, errno.ENFILE)
+SHORTAGES: Final = (errno.ENOSPC, *NO_DESCRIPTOR)
 
 
 class Damaged(Exception):

@@ -53,7 +53,8 @@ class Limits(Struct, frozen=True):
     """
     reserve_bytes: int = 256 * MIB
     """With less free disk space than this, streams refuse writes. That leaves room to delete
-    messages and compact files.
+    messages and compact files. In case another program takes that room, each node also sets aside
+    an eighth of this in a file.
     """
     keep_log_bytes: int = 64 * MIB
     """How much dead log is kept so that a slow follower needs no snapshot. If the live messages
@@ -67,6 +68,11 @@ class Limits(Struct, frozen=True):
     """The most zeros that are written ahead of a small append, so that most syncs need not record a
     new file size.
     """
+
+    @property
+    def reserve_file_bytes(self) -> int:
+        """The full size of a node's reserve."""
+        return self.reserve_bytes // 8
 
 
 MEMORY_LIMITS: Final = Limits(

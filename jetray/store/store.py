@@ -85,6 +85,10 @@ class Store(RaftLog):
         """Whether the disk is so full that its space should go only to deletes and compaction."""
         return self._checkpointer.full
 
+    def set_leading(self, leading: bool) -> None:
+        """Say whether the replica leads. A full disk refuses a follower's messages first."""
+        self._log.leading = leading
+
     def term_at(self, index: int) -> int:
         return self._log.term_at(index)
 

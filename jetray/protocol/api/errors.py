@@ -36,7 +36,7 @@ class ErrorType(Struct, frozen=True):
 # Requests and accounts
 CATALOG_FULL = ErrorType(400, 10002, "resource limits exceeded: the cluster's catalog is full")
 BAD_REQUEST = ErrorType(400, 10003, "bad request")
-INSUFFICIENT_RESOURCES = ErrorType(503, 10023, "insufficient resources")
+DISK_FULL = ErrorType(503, 10023, "insufficient resources: the disk is full")
 INVALID_JSON = ErrorType(400, 10025, "invalid JSON: {}")
 MEMORY_EXCEEDED = ErrorType(500, 10028, "insufficient memory resources available")
 REQUEST_NOT_EMPTY = ErrorType(400, 10038, "expected an empty request payload")

@@ -33,7 +33,10 @@ class Disk(Protocol):
     def remove(self, name: str) -> None: ...
 
     def free_bytes(self) -> int:
-        """Space left for this directory. It may be up to a second old."""
+        """Space left for this directory. It may be up to a second old.
+
+        Writes may go on below zero, for as long as the node's reserve lasts.
+        """
 
     def sync(
         self, names: Sequence[str], directory: bool, done: Callable[[OSError | None], None]

@@ -48,6 +48,7 @@ class SegmentedLog:
         self.membership_entries: list[Entry] = []
         self.loss: DataLoss | None = None
         self._loss_unrecorded = False  # the newest segment's header does not yet agree with `loss`
+        self.leading = False  # whether the entries that are appended are this replica's own
         self.frozen = False  # while a snapshot is replacing it
         self.tail_mark = 0  # the newest segment known to have been synced
         self.replay_bytes = 0  # these two have been appended since a checkpoint was last begun
@@ -183,11 +184,15 @@ class SegmentedLog:
             end += RECORD_HEADER_BYTES + len(data)
             ends.append(end)
         zeroed = max(self._zeroed_end, end)
-        if end > self._zeroed_end and end > _PAGE_BYTES and end - start < limits.SMALL_APPEND_BYTES:
-            # A sync that need not record a new file size takes about a third less time.
-            room_bytes = max(0, self._limits.segment_bytes - end)
-            pieces.append(bytes(min(end, room_bytes, self._limits.zero_ahead_bytes)))
-            zeroed += len(pieces[-1])
+        if end > self._zeroed_end and end > _PAGE_BYTES:
+            free_bytes = self._disk.free_bytes()
+            if free_bytes < self._limits.reserve_bytes:
+                self._check_reserve(entries, free_bytes)
+            elif end - start < limits.SMALL_APPEND_BYTES:
+                # A sync that need not record a new file size takes about a third less time.
+                room_bytes = max(0, self._limits.segment_bytes - end)
+                pieces.append(bytes(min(end, room_bytes, self._limits.zero_ahead_bytes)))
+                zeroed += len(pieces[-1])
         try:
             self._disk.write(segment.name, start, b"".join(pieces))
         except OSError:
@@ -200,6 +205,15 @@ class SegmentedLog:
         segment.add_entries(ends)
         for entry in entries:
             self._track(entry)
+
+    def _check_reserve(self, entries: list[Entry], free_bytes: int) -> None:
+        """Refuse a follower's messages once half of the node's reserve is spent.
+
+        Its leader may have room, and go on taking publishes. The other half is for deletes.
+        """
+        half_spent = 2 * free_bytes < -self._limits.reserve_file_bytes
+        if half_spent and not self.leading and any(each.kind == _MESSAGES for each in entries):
+            raise OSError(errno.ENOSPC, "the disk is full")
 
     def _track(self, entry: Entry) -> None:
         """Update the log's state for the entry after `last_index`, which is in a segment by now."""

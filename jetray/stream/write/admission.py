@@ -68,7 +68,7 @@ class Admission:
         if config.sealed:
             raise errors.STREAM_SEALED()
         if self._replica.disk_full:
-            raise errors.INSUFFICIENT_RESOURCES()
+            raise errors.DISK_FULL()
         if 0 <= config.max_msg_size < len(header) + len(payload):
             raise errors.MESSAGE_TOO_LARGE()
         if len(header) > hdr.MAX_HEADER_BYTES:

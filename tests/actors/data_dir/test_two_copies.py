@@ -35,10 +35,10 @@ def test_a_bad_copy_of_the_catalog_loses_nothing_and_is_replaced_first(
     old = (tmp_path / name).read_bytes()
     first.rewrite(NEW)
     spoil(tmp_path / name, harm, old)
-    second, written, replace_file = CatalogJournal(tmp_path), [], journal.replace_file
+    second, written, save_file = CatalogJournal(tmp_path), [], journal.save_file
     assert second.read() == NEW and second.needs_rewrite
     monkeypatch.setattr(
-        journal, "replace_file", lambda path, data: written.append(replace_file(path, data) or path)
+        journal, "save_file", lambda path, data: written.append(save_file(path, data) or path)
     )
     second.rewrite(NEW)
     assert written == [tmp_path / name, tmp_path / other]

@@ -1,15 +1,21 @@
 import asyncio
 import errno
 import os
+import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
+from jetray.actors.data_dir import replica_locks
 from jetray.actors.limits import MAX_CONCURRENT_SYNCS
 from jetray.actors.replica.disk import DiskPool
 from jetray.actors.replica.syncer import ThreadSyncer, best_syncer
 from jetray.files import DirectoryLocked
+from tests.support.resources import no_free_descriptors, small_disk
+from tests.support.tools import run
 from tests.support.waiting import eventually
 
 
@@ -21,6 +27,16 @@ class HeldSyncer:
 
     def sync(self, descriptor, done):
         self.open.append((os.fstat(descriptor).st_ino, done))
+
+
+def open_in(directory):
+    """The names of a directory's files that this process has open, but for the locks' file."""
+    names = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if (path := link.readlink()).parent == directory:
+                names.add(path.name)
+    return names - {replica_locks.FILE}
 
 
 def call(done, outcome):
@@ -35,8 +51,13 @@ async def syncer(request):
 
 
 @pytest.fixture
-async def disks():
-    disks = DiskPool(HeldSyncer(), call, open_files=3)
+def held():
+    return HeldSyncer()
+
+
+@pytest.fixture
+async def disks(held, tmp_path_factory):
+    disks = DiskPool(tmp_path_factory.mktemp("node"), held, call, open_files=3)
     yield disks
     disks.close()
 
@@ -59,8 +80,10 @@ async def test_files_behave_the_same_whether_or_not_they_are_open(disks, tmp_pat
         disk.read("f", 0, 1)
 
 
-async def test_the_directory_is_synced_after_its_files_and_syncs_end_in_order(disks, tmp_path):
-    disk, held, ended = disks.open(tmp_path), disks.syncer.open, []
+async def test_the_directory_is_synced_after_its_files_and_syncs_end_in_order(
+    disks, held, tmp_path
+):
+    disk, held, ended = disks.open(tmp_path), held.open, []
     disk.write("a", 0, b"x")
     disk.sync(["a"], True, lambda error: ended.append(("first", error)))
     disk.sync([], False, lambda error: ended.append(("barrier", error)))
@@ -73,15 +96,15 @@ async def test_the_directory_is_synced_after_its_files_and_syncs_end_in_order(di
     assert held == []
 
 
-async def test_a_failed_sync_is_reported_and_goes_no_further(disks, tmp_path):
+async def test_a_failed_sync_is_reported_and_goes_no_further(disks, held, tmp_path):
     disk, ended, fault = disks.open(tmp_path), [], OSError(errno.EIO, "bad")
     disk.write("a", 0, b"x")
     disk.sync(["a"], True, ended.append)
-    disks.syncer.open.pop()[1](fault)
+    held.open.pop()[1](fault)
     disk.sync(["missing"], False, ended.append)
     assert ended == [fault]
     await eventually(lambda: len(ended) == 2)
-    assert (ended[1].errno, disks.syncer.open) == (errno.ENOENT, [])
+    assert (ended[1].errno, held.open) == (errno.ENOENT, [])
 
 
 async def test_the_lock_outlasts_a_job_that_is_still_running(disks, tmp_path):
@@ -96,6 +119,91 @@ async def test_the_lock_outlasts_a_job_that_is_still_running(disks, tmp_path):
     assert disks.open(tmp_path).names() == ["late"]
 
 
+async def test_another_process_is_locked_out_of_the_directories_that_are_open(tmp_path):
+    script = """
+import pathlib, sys
+from jetray.actors.data_dir.replica_locks import DirectoryLocked, ReplicaLock
+for name in "abc":
+    try:
+        ReplicaLock(pathlib.Path(sys.argv[1]), name)
+    except DirectoryLocked:
+        print(name)
+"""
+    disks = DiskPool(tmp_path, HeldSyncer(), call)
+    for name in "abc":
+        (tmp_path / name).mkdir()
+    disks.open(tmp_path / "a")
+    disks.open(tmp_path / "b").abandon()
+    with pytest.raises(DirectoryLocked):
+        disks.open(tmp_path / "a")
+    assert (await run(sys.executable, "-c", script, tmp_path)).stdout == "a\n"
+    disks.close()
+
+
+async def test_a_synced_file_is_closed_first_and_one_that_is_syncing_never(disks, held, tmp_path):
+    disk, ended = disks.open(tmp_path), []
+    (tmp_path / "read").write_bytes(b"x")
+    disk.write("syncing", 0, b"x")
+    disk.sync(["syncing"], False, ended.append)
+    disk.write("unsynced", 0, b"x")
+    disk.read("read", 0, 1)
+    disk.write("new", 0, b"x")
+    assert open_in(tmp_path) == {"syncing", "unsynced", "new"}
+    for name in "abc":
+        disk.write(name, 0, b"x")
+    assert len(open_in(tmp_path)) == 3 and "syncing" in open_in(tmp_path)
+    held.open.pop()[1](None)
+    assert ended == [None]
+
+
+async def test_a_sync_in_the_background_keeps_its_error_for_the_replica(disks, held, tmp_path):
+    disk, ended, fault = disks.open(tmp_path), [], OSError(errno.EIO, "bad")
+    disk.write("unsynced", 0, b"x")
+    for name in "abc":
+        (tmp_path / name).write_bytes(b"x")
+        disk.read(name, 0, 1)
+    await eventually(lambda: held.open)
+    disk.rename("unsynced", "renamed")
+    disk.sync(["renamed"], False, ended.append)
+    [(_, done)] = held.open
+    done(fault)
+    held.open[1][1](None)
+    assert ended == [fault]
+
+
+async def test_a_failed_write_back_is_reported_though_its_file_was_closed(tmp_path):
+    with small_disk(tmp_path) as device:
+        syncer, ended = ThreadSyncer(), []
+        disks = DiskPool(device.path, syncer, call, open_files=1)
+        disk = disks.open(device.path)
+        for name in "ab":
+            disk.write(name, 0, bytes(4096))
+        disk.sync(["a", "b"], True, ended.append)
+        await eventually(lambda: ended == [None])
+        disk.write("a", 0, b"lost")
+        device.fail()
+        disk.read("b", 0, 1)
+        assert open_in(tmp_path) == {"b"}
+        disk.sync(["a"], False, ended.append)
+        await eventually(lambda: len(ended) == 2)
+        disks.close()
+        syncer.close()
+    assert ended[1].errno == errno.EIO
+
+
+async def test_a_sync_waits_for_a_descriptor_and_does_not_fail(syncer, tmp_path):
+    disks, ended = DiskPool(tmp_path, syncer, call), []
+    (tmp_path / "log").write_bytes(b"x")
+    disk = disks.open(tmp_path)
+    with no_free_descriptors():
+        disk.sync(["log"], True, ended.append)
+        with pytest.raises(OSError, match=os.strerror(errno.EMFILE)):
+            disk.read("log", 0, 1)
+    await eventually(lambda: ended)
+    disks.close()
+    assert ended == [None]
+
+
 async def test_a_job_gives_its_result_or_its_fault(disks, tmp_path):
     disk, results = disks.open(tmp_path), []
     disk.run(lambda: 7, results.append)
@@ -105,7 +213,7 @@ async def test_a_job_gives_its_result_or_its_fault(disks, tmp_path):
 
 
 async def test_more_replicas_than_the_syncer_takes_at_once_all_finish(syncer, tmp_path):
-    disks, ended, count = DiskPool(syncer, call), [], 3 * MAX_CONCURRENT_SYNCS
+    disks, ended, count = DiskPool(tmp_path, syncer, call), [], 3 * MAX_CONCURRENT_SYNCS
     for number in range(count):
         (tmp_path / str(number)).mkdir()
         disk = disks.open(tmp_path / str(number))

@@ -1,7 +1,9 @@
-"""Which syncs block an actor's loop."""
+"""Which syncer an actor gets, and which syncs block its loop."""
 
 import errno
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from jetray.actors.limits import BLOCKING_SYNC_PAUSE, BLOCKING_SYNC_S
 from jetray.actors.replica import syncer
 from tests.actors.replica.test_disk import HeldSyncer
 from tests.stream.rig import StreamRig
+from tests.support.tools import require_program
 from tests.support.waiting import eventually
 
 
@@ -24,6 +27,36 @@ def hosts_of(rig):
     leader = rig.world.leader("S")
     follower = next(node for node in rig.world.hosts if node != leader)
     return rig.world.hosts[leader], rig.world.hosts[follower]
+
+
+SYNC_A_FILE = """
+import asyncio, logging, sys
+from jetray.actors.replica.syncer import best_syncer
+
+async def main():
+    logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+    syncer, synced = best_syncer(), asyncio.Future()
+    with open(sys.argv[1], "wb") as file:
+        syncer.sync(file.fileno(), synced.set_result)
+        print(type(syncer).__name__, await synced)
+
+asyncio.run(main())
+"""
+
+
+# caio calls `io_setup` once as it is imported, and then for each context.
+@pytest.mark.parametrize(
+    ("error", "when"), [("ENOSYS", 1), ("EPERM", 1), ("EAGAIN", 1), ("EAGAIN", 2)]
+)
+def test_threads_sync_where_the_kernel_refuses_asynchronous_io(tmp_path, error, when):
+    require_program("strace")
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=io_setup,fdatasync"]
+    strace += ["-e", f"inject=io_setup:error={error}:when={when}+"]
+    command = [*strace, sys.executable, "-c", SYNC_A_FILE, tmp_path / "file"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    logged, result = done.stdout.splitlines()
+    assert "syncing in threads" in logged and result == "ThreadSyncer None"
+    assert "(INJECTED)" in done.stderr and "fdatasync(" in done.stderr
 
 
 def test_only_a_follower_that_is_alone_and_has_no_readers_may_block():
