@@ -39,7 +39,7 @@ async def cluster_of(client: Client, stream: str) -> Any:
         await asyncio.sleep(0.02)
 
 
-CONNECT = b'CONNECT {"verbose":false}\r\n'
+CONNECT = b'CONNECT {"verbose":false,"headers":true}\r\n'
 
 
 def connect(port: int, first: bytes = b"") -> socket.socket:

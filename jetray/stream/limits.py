@@ -44,7 +44,7 @@ ROUND_SLICES: Final = 4
 ROUND_PER_WRITE: Final = 3
 MARKER_READ_BYTES: Final = 4 << 20  # read for one slice, to tell markers from other messages
 TURN_REMOVALS: Final = 8  # entries that remove messages, proposed in one loop turn
-APPLIED_SLICES: Final = 4  # of removed messages, after which later entries wait for the next turn
+APPLIED_SLICES: Final = 2  # of removed messages, after which later entries wait for the next turn
 SUMMED_SLICES: Final = 32  # of messages whose sizes are summed in one loop turn
 
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn
@@ -89,7 +89,7 @@ class Limits(Struct, frozen=True):
     turn.
     """
     bucket_ids: int = 8192
-    """How many message ids, or TTL deadlines, are checkpointed and dropped as one unit."""
+    """How many message ids, TTLs or schedules are checkpointed and dropped as one unit."""
     max_queued_bytes: int = field(name="held_bytes", default=64 << 20)
     """The most bytes of publishes and requests that may wait behind a long job. Further ones are
     refused with a 429 error.

@@ -15,7 +15,7 @@ import psutil
 from nats.aio.client import Client
 
 from loadtest.brokers import Broker, JetrayUp, NatsServer
-from loadtest.client import api, connect, pub
+from loadtest.client import api, connect
 from loadtest.processes import MB, cpu_s, processes
 
 TIMEOUT_S = 300
@@ -73,9 +73,11 @@ class Run:
     async def create(self, name: str, subject: str, **config: object) -> None:
         await self.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [subject], **config})
 
-    async def fill(self, subjects: Iterable[bytes], payload: bytes = b"x") -> None:
+    async def fill(
+        self, subjects: Iterable[bytes], payload: bytes = b"x", header: bytes = b""
+    ) -> None:
         """Publish a message on each subject, as fast as the broker stores them."""
-        await asyncio.to_thread(_fill, self.broker.ports[0], iter(subjects), payload)
+        await asyncio.to_thread(_fill, self.broker.ports[0], iter(subjects), payload, header)
 
     async def stop(self) -> None:
         await self.client.close()
@@ -145,14 +147,17 @@ class Run:
         return total
 
 
-def _fill(port: int, subjects: Iterator[bytes], payload: bytes) -> None:
-    tail = b" %d\r\n%b\r\n" % (len(payload), payload)
+def _fill(port: int, subjects: Iterator[bytes], payload: bytes, header: bytes) -> None:
+    verb, tail = b"PUB ", b" %d\r\n%b\r\n" % (len(payload), payload)
+    if header:
+        whole = header + payload
+        verb, tail = b"HPUB ", b" %d %d\r\n%b\r\n" % (len(header), len(whole), whole)
     with connect(port, b"SUB ack 1\r\n") as link:
         link.settimeout(TIMEOUT_S)
         lines = link.makefile("rb")
         while chunk := list(islice(subjects, FILL_CHUNK)):
-            quiet = [b"PUB " + subject + tail for subject in chunk[:-1]]
-            link.sendall(b"".join([*quiet, pub(chunk[-1], b"ack", payload)]))
+            quiet = [verb + subject + tail for subject in chunk[:-1]]
+            link.sendall(b"".join([*quiet, verb + chunk[-1] + b" ack" + tail]))
             _await_ack(link, lines)
 
 

@@ -1,10 +1,13 @@
 from base64 import b64decode
 
 import pytest
+from msgspec import msgpack
+from pyroaring import BitMap64
 
 from jetray.protocol import headers
 from jetray.protocol.api.api_json import format_time, parse_time
 from jetray.stream.limits import Limits
+from jetray.stream.state.state import StreamState
 from jetray.stream.write.schedules import next_due_ns
 from tests.stream.rig import LAST_SUBJECT, LAST_SUBJECT_SEQ, SECOND, StreamRig, code, message
 from tests.stream.test_recovery import OFTEN
@@ -94,6 +97,18 @@ def test_a_repeating_schedule_goes_on_under_a_new_leader_and_skips_what_it_misse
     rig.restart_all()
     rig.world.advance(5)
     assert counts(rig) == {"s.plan": 1, "s.out": 5}
+
+
+def test_repeating_schedules_load_from_a_checkpoint_that_lists_them_itself():
+    rig = scheduling(1)
+    rig.publish_all(plan("@every 10s"))
+    state = rig.machine.state
+    data, _ = state.save()
+    saved, due_ns = msgpack.decode(data[1:]), rig.world.now.wall_ns + 3 * SECOND
+    saved |= {"parts": saved["parts"][:3], "repeats": {1: due_ns}}
+    loaded = StreamState(state.contents.messages, state.contents.spec, Limits(), BitMap64)
+    loaded.load(data[:1] + msgpack.encode(saved), {})
+    assert (list(loaded.repeats.seqs), list(loaded.repeats.timers.items())) == ([1], [(1, due_ns)])
 
 
 def test_a_schedule_samples_the_last_message_of_its_source():
