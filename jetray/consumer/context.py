@@ -19,6 +19,7 @@ from jetray.consumer.limits import (
 from jetray.consumer.outbox import Confirmations, Outbox
 from jetray.consumer.state.commands import Ack, Command, CommandBatch, SetClockOffset, encode
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.interest_reports import InterestReports
 from jetray.consumer.state.transitions import apply
 from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.api.consumer_api import ConsumerConfig
@@ -52,6 +53,7 @@ class LeaderContext:
         self.definition = _NO_DEFINITION
         self.config = _NO_DEFINITION.config
         self.outbox = Outbox(spec.account)
+        self.interest_reports = InterestReports()
         self._commands: list[Command] = []
         self._proposed_seq = committed.consumer_seq  # of the last delivery in a proposed entry
         self._entry_due_s = inf  # by when they must be proposed
@@ -172,6 +174,7 @@ class LeaderContext:
         self._send(outbox)
         if not self._in_flight:
             self.replica.send_queued()
+        self.interest_reports.on_committed(entry)
         return entry
 
     def pop_confirmations(self) -> list[Confirmations]:

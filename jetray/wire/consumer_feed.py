@@ -161,13 +161,24 @@ class InterestProgress(_Wire, tag="Progress"):
     unfinished: bytes
 
 
+class InterestChanges(_Wire, tag="ProgressChanges"):
+    """Like `InterestProgress`, as the changes since the progress whose version is `since`."""
+
+    epoch: int
+    since: LogPosition
+    version: LogPosition
+    cursor: int
+    unfinished: bytes  # to be added to the unfinished ones
+    finished: bytes  # to be taken from them
+
+
 class DeleteInactive(_Wire, tag="Retire"):
     """Deletes an inactive consumer, unless an update has changed its `inactive_threshold`."""
 
     inactive_threshold: int
 
 
-LeaderTask = GetReadIndex | RemoveAcked | InterestProgress | DeleteInactive
+LeaderTask = GetReadIndex | RemoveAcked | InterestProgress | InterestChanges | DeleteInactive
 
 
 class LeaderRequest(_Wire, tag="Errand"):

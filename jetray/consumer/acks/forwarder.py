@@ -15,7 +15,7 @@ from jetray.consumer.limits import REMOVE_MESSAGES
 from jetray.consumer.outbox import Confirmations
 from jetray.consumer.state.commands import Removed
 from jetray.wire.bitmaps import oldest, pack
-from jetray.wire.consumer_feed import InterestProgress, LogPosition, RemoveAcked
+from jetray.wire.consumer_feed import LogPosition, RemoveAcked
 
 
 class AckForwarder:
@@ -41,6 +41,7 @@ class AckForwarder:
         """Abandon the call in flight, since the stream's retention or epoch may have changed."""
         self._rpc.cancel(self._call)
         self._call, self._reported_finish_count = 0, -1
+        self._context.interest_reports.reset()
 
     def flush(self) -> None:
         """Send the confirmations that wait for nothing more, and start any call that is due."""
@@ -93,8 +94,8 @@ class AckForwarder:
         count, is_interest = committed.finish_count, context.definition.retention == "interest"
         if is_interest and committed.start_count and count != self._reported_finish_count:
             version = context.replica.epoch, context.replica.applied_index
-            epoch, unfinished = context.definition.epoch, pack(committed.unfinished)
-            progress = InterestProgress(epoch, version, committed.cursor, unfinished)
+            reports, epoch = context.interest_reports, context.definition.epoch
+            progress = reports.next_report(committed, epoch, version)
             self._call = self._rpc.send(progress, partial(self._on_progress_stored, count))
         else:
             self._confirm_progress()

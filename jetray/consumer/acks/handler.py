@@ -214,9 +214,10 @@ class AckHandler:
     def _covered(self, seqs: BitMap64) -> BitMap64:
         """Return the unfinished messages that acks of `seqs` finish, under the ack policy."""
         state = self._context.state
-        unfinished = state.pending | state.exhausted if state.exhausted else state.pending
         if self._context.config.ack_policy != "all":
-            return seqs & unfinished
+            covered = seqs & state.pending
+            return covered | (seqs & state.exhausted) if state.exhausted else covered
+        unfinished = state.pending | state.exhausted if state.exhausted else state.pending
         if replays := self._replays.seqs:
             last_seq = max(seqs - replays, default=0)
             covered = (between(unfinished, 0, last_seq) - replays) | (seqs & unfinished)

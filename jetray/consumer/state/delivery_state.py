@@ -101,6 +101,12 @@ class DeliveryState(Struct):
         sets = filter(None, (self.pending, self.exhausted, self.group.skipped))
         return min(map(BitMap64.min, sets), default=self.cursor + 1)
 
+    def unfinished_among(self, seqs: BitMap64) -> BitMap64:
+        """Return `seqs & unfinished`, without building all of `unfinished`."""
+        found = ((seqs & self.pending) - self.replays.seqs) | (seqs & self.exhausted)
+        group = self.group
+        return (found | (seqs & group.skipped)) - group.obsolete if self.is_group else found
+
     def copy(self) -> "DeliveryState":
         return commands.decode(commands.encode(self), DeliveryState)
 

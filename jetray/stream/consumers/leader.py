@@ -14,7 +14,12 @@ from jetray.stream.consumers.requests import RegistryRequests
 from jetray.stream.consumers.source_consumers import SourceConsumers
 from jetray.stream.context import StreamContext
 from jetray.stream.limits import BODY_MESSAGES
-from jetray.stream.state.entries import AdvanceConsumer, NewEpoch, RemoveAckedMessages
+from jetray.stream.state.entries import (
+    AdvanceConsumer,
+    AdvanceConsumerBy,
+    NewEpoch,
+    RemoveAckedMessages,
+)
 from jetray.wire import consumer_feed as feed
 from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import pack, unpack
@@ -58,6 +63,10 @@ class RegistryLeader:
             for part in parts:
                 command = RemoveAckedMessages(pack(part))
                 proposer.propose(command, done if part is parts[-1] else None)
+        elif isinstance(task, feed.InterestChanges):
+            changes = task.since, task.version, task.cursor, task.unfinished, task.finished
+            applied = partial(self._reply_if_advanced, request, task.version)
+            proposer.propose(AdvanceConsumerBy(raft_group, *changes, BODY_MESSAGES), applied)
         else:
             progress = task.version, task.cursor, task.unfinished
             proposer.propose(AdvanceConsumer(raft_group, *progress, BODY_MESSAGES), done)
@@ -88,6 +97,14 @@ class RegistryLeader:
             self.proposer.propose(RemoveAckedMessages(pack(stored)), reply)
             return
         reply()
+
+    def _reply_if_advanced(self, request: feed.LeaderRequest, version: feed.LogPosition) -> None:
+        """Confirm a consumer's changes, or else have it start over and send its whole progress."""
+        consumer = self._stream.registry.consumers.get(request.consumer.mailbox)
+        if consumer is None or consumer.version >= version:
+            self._reply(request)
+        else:
+            self._replica.send_to_machine(request.consumer, feed.SessionEnded())
 
     def _reply(self, request: feed.LeaderRequest) -> None:
         exists = request.consumer.mailbox in self._stream.registry.consumers

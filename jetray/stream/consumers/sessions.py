@@ -53,7 +53,7 @@ class _Session:
         if not config.starts_with_last:
             self.searched = max(request.cursor, definition.start_seq - 1)
         self.reported = unpack(request.tracked)  # what the consumer tracks, and takes to be live
-        self.has_removals = bool(self.reported)
+        self.maybe_removed = self.reported.copy()  # those of them that may have gone since
         self.position = _NOWHERE  # as far as the search is complete
         self.reported_position = _NOWHERE
         self.results_left = 0  # for its poll
@@ -188,7 +188,7 @@ class ConsumerSessions:
         removed, self._removed = self._removed, BitMap64()
         for raft_group, session in self._sessions.items():
             if session.reported.intersect(removed):
-                session.has_removals = True
+                session.maybe_removed |= removed & session.reported
                 if raft_group in self._polls:
                     self._due[raft_group] = None
 
@@ -204,9 +204,10 @@ class ConsumerSessions:
         removed, expired = BitMap64(), self._expiry.seqs()
         if expired:
             added -= expired
-        if session.has_removals or session.reported.intersect(expired):
-            removed = (session.reported - self._contents.live) | (session.reported & expired)
-            session.has_removals = False
+        if session.maybe_removed or session.reported.intersect(expired):
+            removed = (session.maybe_removed - self._contents.live) & session.reported
+            removed |= session.reported & expired
+            session.maybe_removed.clear()
             session.reported -= removed
         if not (added or removed or more or (owed and session.position >= poll.position)):
             return

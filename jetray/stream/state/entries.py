@@ -153,9 +153,20 @@ class NewEpoch(Struct, array_like=True, tag=6):
     epoch: int
 
 
-RegistryCommand = (
-    PutConsumer | DropConsumer | RemoveAckedMessages | AdvanceConsumer | Sweep | NewEpoch
-)
+class AdvanceConsumerBy(Struct, array_like=True, tag=7):
+    """Like `AdvanceConsumer`, as the changes since a version. At any other it does nothing."""
+
+    raft_group: str = field(name="group")
+    since: LogPosition
+    version: LogPosition
+    cursor: int
+    unfinished: bytes  # to be added to the unfinished ones
+    finished: bytes  # to be taken from them
+    max_messages: int = field(name="most")
+
+
+_Advance = AdvanceConsumer | AdvanceConsumerBy
+RegistryCommand = PutConsumer | DropConsumer | RemoveAckedMessages | _Advance | Sweep | NewEpoch
 
 
 def removal(seqs: BitMap64, expired: bool = False) -> RemoveMessages:

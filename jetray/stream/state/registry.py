@@ -25,8 +25,17 @@ from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
 class RegisteredConsumer(Struct):
     """A consumer's definition, and which messages it still needs from an interest stream."""
 
+    put: PutConsumer
+    start_seq: int  # for the policies that look back, the first after the consumer's creation
+    cursor: int
+    unfinished: BitMap64 = field(default_factory=BitMap64)
+    version: LogPosition = (0, 0)
+
+
+class _SavedConsumer(Struct):
+    """The stored form of a `RegisteredConsumer`."""
+
     put: PutConsumer = field(name="put")
-    # For the policies that look back, the first after the consumer's creation.
     start_seq: int = field(name="start_seq")
     cursor: int = field(name="cursor")
     unfinished: bytes = field(name="unfinished", default=b"")
@@ -34,7 +43,7 @@ class RegisteredConsumer(Struct):
 
 
 class _Checkpoint(Struct):
-    consumers: list[RegisteredConsumer] = field(name="members", default_factory=list)
+    consumers: list[_SavedConsumer] = field(name="members", default_factory=list)
     created: int = field(name="created", default=0)
     changes: int = field(name="changes", default=0)
     epoch: int = field(name="epoch", default=0)
@@ -60,7 +69,12 @@ class ConsumerRegistry:
 
     def save(self) -> bytes:
         counts = self.created, self.changes, self.epoch, self.epoch_seq
-        consumers = list(self.consumers.values())
+        consumers = [
+            _SavedConsumer(
+                each.put, each.start_seq, each.cursor, pack(each.unfinished), each.version
+            )
+            for each in self.consumers.values()
+        ]
         return msgpack.encode(_Checkpoint(consumers, *counts, self.retention, self.unswept))
 
     def load(self, data: bytes) -> None:
@@ -68,8 +82,9 @@ class ConsumerRegistry:
         self.created, self.changes = saved.created, saved.changes
         self.epoch, self.epoch_seq = saved.epoch, saved.epoch_seq
         self.retention, self.unswept = saved.retention, saved.unswept
-        for consumer in saved.consumers:
-            self._add(consumer)
+        for each in saved.consumers:
+            progress = each.cursor, unpack(each.unfinished), each.version
+            self._add(RegisteredConsumer(each.put, each.start_seq, *progress))
 
     def definition(self, raft_group: str) -> ConsumerDefinition:
         consumer = self.consumers[raft_group]
@@ -82,6 +97,8 @@ class ConsumerRegistry:
     def apply(self, command: entries.RegistryCommand) -> None:
         if isinstance(command, entries.RemoveAckedMessages):
             self._contents.remove(unpack(command.seqs))
+        elif isinstance(command, entries.AdvanceConsumerBy):
+            self._advance_by(command)
         elif isinstance(command, entries.AdvanceConsumer):
             self._advance(command)
         elif isinstance(command, PutConsumer):
@@ -121,7 +138,7 @@ class ConsumerRegistry:
         for consumer in map(self.consumers.__getitem__, raft_groups):
             if not rest:
                 return
-            owed = above(rest, consumer.cursor) | (rest & unpack(consumer.unfinished))
+            owed = above(rest, consumer.cursor) | (rest & consumer.unfinished)
             if owed:
                 rest -= contents.select(consumer.put.config.filters, owed)
         contents.remove(rest)
@@ -152,7 +169,7 @@ class ConsumerRegistry:
         start_seq, resume = self._start_of(put.config), put.resume
         if resume is None:
             return RegisteredConsumer(put, start_seq, _first_cursor(put.config, start_seq))
-        unfinished = pack(BitMap64([*resume.pending, *resume.exhausted]))
+        unfinished = BitMap64([*resume.pending, *resume.exhausted])
         return RegisteredConsumer(put, min(start_seq, resume.cursor + 1), resume.cursor, unfinished)
 
     def _start_of(self, config: ConsumerConfig) -> int:
@@ -175,10 +192,28 @@ class ConsumerRegistry:
         consumer = self.consumers.get(advance.raft_group)
         if consumer is None or advance.version < consumer.version:
             return
+        old, consumer.unfinished = consumer.unfinished, unpack(advance.unfinished)
+        self._move_cursor(consumer, advance, old - consumer.unfinished)
+
+    def _advance_by(self, advance: entries.AdvanceConsumerBy) -> None:
+        consumer = self.consumers.get(advance.raft_group)
+        if consumer is None or advance.since != consumer.version:
+            return
+        finished = unpack(advance.finished) & consumer.unfinished
+        consumer.unfinished -= finished
+        consumer.unfinished |= unpack(advance.unfinished)
+        self._move_cursor(consumer, advance, finished)
+
+    def _move_cursor(
+        self,
+        consumer: RegisteredConsumer,
+        advance: entries.AdvanceConsumer | entries.AdvanceConsumerBy,
+        finished: BitMap64,
+    ) -> None:
+        """Remove what nobody needs of `finished`, and of the messages that the cursor passes."""
         passed = between(self._contents.live, consumer.cursor, advance.cursor)
-        finished = (passed | unpack(consumer.unfinished)) - unpack(advance.unfinished)
+        finished |= passed - consumer.unfinished
         consumer.version, consumer.cursor = advance.version, advance.cursor
-        consumer.unfinished = advance.unfinished
         if len(finished) > advance.max_messages:
             self._sweep_later(finished.min() - 1, finished.max())
         elif self.retention == "interest":

@@ -40,6 +40,9 @@ class Replaying(Rig):
 
     def fail(self, *received, body="+TERM"):
         self.ack(*received, body=body)
+        self.store_dead_letters()
+
+    def store_dead_letters(self):
         for copy in self.published():
             self.dead.publish("dead", copy.data, copy.head)
             self.ack(copy, body=STORED)
