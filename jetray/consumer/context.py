@@ -8,16 +8,26 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from math import inf
 
+from pyroaring import BitMap64
+
 from jetray.consumer.limits import (
     ACK_DELAY_S,
     BULK_MESSAGES,
     ENTRIES_IN_FLIGHT,
     LAZY_COMMANDS,
+    UNLOGGED_DELIVERIES,
     UNSENT_BYTES,
     Limits,
 )
 from jetray.consumer.outbox import Confirmations, Outbox
-from jetray.consumer.state.commands import Ack, Command, CommandBatch, SetClockOffset, encode
+from jetray.consumer.state.commands import (
+    Ack,
+    Command,
+    CommandBatch,
+    Deliver,
+    SetClockOffset,
+    encode,
+)
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.consumer.state.interest_reports import InterestReports
 from jetray.consumer.state.transitions import apply
@@ -55,6 +65,7 @@ class LeaderContext:
         self.outbox = Outbox(spec.account)
         self.interest_reports = InterestReports()
         self._commands: list[Command] = []
+        self._delivered: Deliver | None = None  # the last command from `propose_delivered`
         self._proposed_seq = committed.consumer_seq  # of the last delivery in a proposed entry
         self._entry_due_s = inf  # by when they must be proposed
         self._in_flight: deque[tuple[int, CommandBatch, Outbox]] = deque()  # each with its index
@@ -71,6 +82,18 @@ class LeaderContext:
     def congested(self) -> bool:
         """Whether the outbox is too full for more deliveries."""
         return self.outbox.payload_bytes >= UNSENT_BYTES
+
+    @property
+    def in_stream_actor(self) -> bool:
+        """Whether the consumer is a child group of its stream."""
+        return self.replica.address.mailbox.startswith(f"{self.spec.stream_group}/")
+
+    @property
+    def may_deliver_unlogged(self) -> bool:
+        """Whether a delivery that is sent now would overtake nothing, and needs no entry yet."""
+        if self._in_flight or self._entry_due_s != inf or not self.outbox.is_empty():
+            return False
+        return self.state.consumer_seq - self._proposed_seq < UNLOGGED_DELIVERIES
 
     @property
     def clock_ns(self) -> int:
@@ -110,6 +133,17 @@ class LeaderContext:
         """
         self.propose(ack, lazy=self.definition.retention != "interest" and not self.state.is_group)
         self._entry_due_s = min(self._entry_due_s, self.now_s + ACK_DELAY_S)
+
+    def propose_delivered(self, seqs: BitMap64) -> None:
+        """Lazily propose deliveries that need no ack. Those that follow one another are merged."""
+        deliver, last = Deliver(seqs, self.clock_ns, False), self._delivered
+        apply(self.state, deliver)
+        if self._commands and last is not None and self._commands[-1] is last:
+            last.seqs |= seqs
+            last.at_ns = deliver.at_ns
+        else:
+            self._delivered = Deliver(seqs.copy(), deliver.at_ns, False)
+            self._commands.append(self._delivered)
 
     def propose_position(self) -> None:
         """Force an entry, so that no later leader works from an older position in the stream."""

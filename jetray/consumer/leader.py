@@ -16,6 +16,7 @@ from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_calls import GroupCalls
 from jetray.consumer.api.requests import ConsumerRequests
 from jetray.consumer.context import LeaderContext
+from jetray.consumer.delivery.direct import DirectDelivery, allows_direct_delivery
 from jetray.consumer.delivery.dispatcher import DeliverySink, Dispatcher
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.push import PushSink
@@ -53,6 +54,7 @@ class ConsumerLeader:
     def __init__(self, context: LeaderContext, on_session_timeout: Callable[[], None]) -> None:
         self.context = context
         self.on_session_timeout = on_session_timeout
+        self.direct: DirectDelivery | None = None  # if the definition allows it
         self._rpc = StreamRpc(context)
         self._session = StreamSession(context, self._rpc, self)
         self._barrier = ReadBarrier(context, self._rpc, self._session)
@@ -199,11 +201,20 @@ class ConsumerLeader:
         self._sink.on_configured()
         self._activity.on_configured(announce=just_created or was_serving)
         self._ack_forwarder.reset()
+        self.direct = self._direct_delivery()
         self._ack_handler.rebuild()
         matching = context.state.replays.seqs & self._dispatcher.backlog.seqs
         self._ack_handler.cancel_replays(matching, "A new filter matches its original")
         if was_serving and definition.config.deliver_subject != old.config.deliver_subject:
             self._ack_handler.expire_all()
+
+    def _direct_delivery(self) -> DirectDelivery | None:
+        context, dispatcher, sink = self.context, self._dispatcher, self._sink
+        if not isinstance(dispatcher, Dispatcher) or not isinstance(sink, PushSink):
+            return None
+        if not (context.in_stream_actor and allows_direct_delivery(context.definition)):
+            return None
+        return DirectDelivery(context, self._session, dispatcher, sink, self._activity)
 
     def _propose_start(self, definition: ConsumerDefinition) -> None:
         """Put a new consumer's cursor just before its first message."""

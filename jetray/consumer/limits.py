@@ -12,6 +12,7 @@ BULK_MESSAGES: Final = 64
 ENTRIES_IN_FLIGHT: Final = 2  # at most, even then
 UNSENT_BYTES: Final = 4 << 20  # of deliveries in one entry
 LAZY_COMMANDS: Final = 256  # that may wait for an entry that something else calls for
+UNLOGGED_DELIVERIES: Final = 4096  # that an ordered consumer makes directly, between entries
 ACK_DELAY_S: Final = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack
 
 FETCH_BYTES: Final = 1 << 20
@@ -40,6 +41,8 @@ RETRY_S: Final = 0.3
 MAX_RETRY_S: Final = 2.0
 REPLAY_STALL_S: Final = 1.0  # that other messages wait for a replay's dead letter to be read
 WATCH_RETRY_S: Final = 0.5  # for a gateway to say whether anyone listens to a push consumer
+# A watcher's heartbeat comes up to this share of its interval early, to go out with others'.
+HEARTBEAT_SLACK: Final = 0.05
 LINGER_S: Final = 2.0  # after the last demand, before what was read ahead is dropped
 FIRST_INFO_WAIT_S = 1.0  # that a new push consumer holds back, for its creator to see it unused
 ORPHANED_PULL_WAIT_S: Final = 2.0  # for a new leader, before orphaned pulls get their status anyway

@@ -31,6 +31,7 @@ from jetray.wire.consumer_feed import (
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse, Pulls, ToMachine
 from jetray.wire.placement import ConsumerSpec
+from jetray.wire.watchers import NewMessages, Packets
 
 _DEFAULTS = Limits()
 
@@ -114,6 +115,13 @@ class Consumer(StateMachine):
             self._replica.set_electable(True)
         elif self._leader is not None:
             self._leader.on_stream_reply(sender, message)
+
+    def deliver_directly(
+        self, session: int, results: int, new: NewMessages, packets: Packets
+    ) -> bool:
+        """See `Watcher.deliver_directly`."""
+        direct = None if self._leader is None else self._leader.direct
+        return direct is not None and direct.deliver(session, results, new, packets)
 
     def on_report(self, sender: Address, report: MembershipReport | FailureReport) -> None:
         """Do nothing, since reports go only to meta."""

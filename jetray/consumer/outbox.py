@@ -16,6 +16,11 @@ from jetray.wire.gateway import Deliveries, MultiDeliveries, Replies
 _Packet = Deliveries | MultiDeliveries  # the deliveries and statuses of one envelope
 
 
+def with_size_header(block: bytes, payload: bytes) -> bytes:
+    """Return the headers that stand for a whole message under `headers_only`."""
+    return extend(block, [(b"Nats-Msg-Size", b"%d" % len(payload))])
+
+
 class DeliveryBatch(Struct, gc=False):
     """Messages in columns, with their ack subjects and headers, as a client will get them."""
 
@@ -35,8 +40,8 @@ class DeliveryBatch(Struct, gc=False):
     def drop_payloads(self, start: int = 0) -> None:
         """Replace the payloads from `start` on with a size header, for `headers_only`."""
         for at in range(start, len(self.payloads)):
-            size = [(b"Nats-Msg-Size", b"%d" % len(self.payloads[at]))]
-            self.headers[at], self.payloads[at] = extend(self.headers[at], size), b""
+            self.headers[at] = with_size_header(self.headers[at], self.payloads[at])
+            self.payloads[at] = b""
 
     def truncate(self, count: int) -> None:
         for column in (self.seqs, self.subjects, self.replies, self.headers, self.payloads):

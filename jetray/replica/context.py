@@ -212,6 +212,9 @@ class DriverContext(ReplicaContext):
         self._children[assignment.raft_group] = None
         self._host_context.deferred.append(lambda: self._host_context.open_child(assignment))
 
+    def child_machine(self, group: str) -> StateMachine | None:
+        return self._host_context.machine_of(group) if group in self._children else None
+
     def close_child(self, group: str) -> None:
         if group in self._children:
             del self._children[group]

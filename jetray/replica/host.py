@@ -20,7 +20,7 @@ from jetray.replica.hosting.leader_announcer import LeaderAnnouncer
 from jetray.replica.hosting.link_watches import LinkWatches
 from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.limits import TURN_PASSES, TURN_REPLICAS, Limits
-from jetray.replica.machine import Now, StateMachineFactory
+from jetray.replica.machine import Now, StateMachine, StateMachineFactory
 from jetray.replica.replica import Replica, ReplicaStatus
 from jetray.store.disk.interface import Disk
 from jetray.store.disk.memory import MemoryDisk
@@ -62,6 +62,7 @@ class ReplicaHost:
             self._open_child,
             self.close,
             title_of,
+            self._machine_of,
         )
         self._timers: list[tuple[float, str]] = []
         self._timer_s: dict[str, float] = {}  # the one entry of `_timers` that counts, by group
@@ -214,6 +215,10 @@ class ReplicaHost:
             (peer,) = assignment.initial_peers.values()
             disk = MemoryDisk(self._host_context.deferred.append)
             self.open(assignment, peer, disk, fresh=True, ready=lambda: None)
+
+    def _machine_of(self, group: str) -> StateMachine | None:
+        replica = self.replicas.get(group)
+        return None if replica is None or replica.driver is None else replica.driver.machine
 
 
 def _update_time(driver: Driver) -> None:

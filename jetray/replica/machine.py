@@ -226,6 +226,9 @@ class ReplicaContext(Protocol):
         Its id must be this group's id, a slash and a name. It ends with this replica.
         """
 
+    def child_machine(self, group: str) -> "StateMachine | None":
+        """Return the state machine of a child group, if that is running."""
+
     def close_child(self, group: str) -> None: ...
 
 

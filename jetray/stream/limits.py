@@ -48,6 +48,10 @@ APPLIED_SLICES: Final = 2  # of removed messages, after which later entries wait
 SUMMED_SLICES: Final = 32  # of messages whose sizes are summed in one loop turn
 
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn
+WATCHER_MESSAGES: Final = 64  # delivered directly to one watcher; more go as a poll's result
+WATCHER_BYTES: Final = 64 << 10  # likewise
+TURN_WATCHER_MESSAGES: Final = 1024  # delivered directly in one loop turn, to all watchers together
+TURN_WATCHER_BYTES: Final = 1 << 20  # likewise
 FEW_CONSUMERS: Final = 8  # up to this many, trying each one's filters beats looking subjects up
 POLL_RESULTS: Final = 64  # the most that one poll gets
 OPEN_POLL_BYTES: Final = 512 << 10  # a poll for bodies stays open only while it has this much room

@@ -15,6 +15,7 @@ from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address
 
 _ANSWERS_WAIT_S = 4 * limits.WATCH_RETRY_S  # for gateways, before a consumer counts as unused
+_ROUNDING = 1e-3  # keeps a time that is a whole number of steps from falling to the step before
 
 
 class PushSink:
@@ -30,6 +31,7 @@ class PushSink:
         self._watch_retry_s = inf
         self._answers_due_s = -inf
         self._heartbeat_s = inf
+        self._aligns_heartbeats = context.in_stream_actor
         self._window_bytes = limits.INITIAL_FLOW_BYTES
         self._unconfirmed_bytes = 0
         self._flow_subject = b""  # the reply subject of the flow control request that is out
@@ -134,6 +136,20 @@ class PushSink:
             self._unconfirmed_bytes += totals[count - 1]
         return count
 
+    def reserve_direct(self, size_bytes: int) -> Address | None:
+        """Account for deliveries that bypass the outbox, and return the gateway for them.
+
+        Returns None, with no change, if nobody listens or a flow control request would be due.
+        """
+        if not self._interested:
+            return None
+        if self._context.config.flow_control:
+            if 2 * (self._unconfirmed_bytes + size_bytes) > self._window_bytes:
+                return None
+            self._unconfirmed_bytes += size_bytes
+        self._heartbeat_s = self._next_heartbeat_s()  # no sooner than the tick that is set
+        return self._next_gateway()
+
     def on_idle(self, drained: bool) -> None:
         """Do nothing: a push subscriber gets no status when messages run out."""
 
@@ -183,9 +199,19 @@ class PushSink:
         self._context.outbox.add_status(self._next_gateway(), self._subject, header, reply)
 
     def _restart_heartbeat(self) -> None:
-        interval_ns = self._context.config.idle_heartbeat
-        self._heartbeat_s = self._replica.now.mono_s + interval_ns / 1e9 if interval_ns else inf
+        self._heartbeat_s = self._next_heartbeat_s()
         self._replica.schedule_tick(self._heartbeat_s)
+
+    def _next_heartbeat_s(self) -> float:
+        """Return when the next heartbeat is due. Many watchers then wake their actor only once."""
+        interval_s = self._context.config.idle_heartbeat / 1e9
+        if not interval_s:
+            return inf
+        due_s = self._replica.now.mono_s + interval_s
+        if not self._aligns_heartbeats:
+            return due_s
+        step_s = interval_s * limits.HEARTBEAT_SLACK
+        return (due_s / step_s + _ROUNDING) // 1 * step_s
 
     def _request_flow_if_due(self) -> None:
         half_full = 2 * self._unconfirmed_bytes > self._window_bytes

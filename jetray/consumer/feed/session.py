@@ -61,6 +61,7 @@ class StreamSession:
         self._position = _NO_POSITION  # the backlog reflects the stream's log up to here
         self._needed = context.stream_position  # it must be polled for up to here
         self._polled: LogPosition | None = None  # what the outstanding poll asked for
+        self._results = 0  # how many `PollResult`s the session has brought
         self._fetches: dict[int, tuple[FetchTarget, float]] = {}  # by id, each with its deadline
         self._last_fetch = 0
         self._expiry = PrefetchExpiry()
@@ -75,7 +76,7 @@ class StreamSession:
         """Open a new session, and drop all that the last one had reported."""
         state, now_s = self._context.state, self._replica.now.mono_s
         self.backlog, self._position, self.current = SequenceBacklog(), _NO_POSITION, False
-        self.searched_seq = 0
+        self.searched_seq = self._results = 0
         self._id += 1
         self._definition, self._caught_up, self._polled = None, False, None
         self._needed = max(self._needed, self._context.stream_position)
@@ -102,6 +103,17 @@ class StreamSession:
     def catch_up_to(self, position: LogPosition) -> None:
         """Keep polling until the backlog reflects the stream's log up to `position`."""
         self._needed = max(self._needed, position)
+
+    def only_waits(self, session: int, results: int) -> bool:
+        """Whether this session has had all its results, and awaits nothing but new messages."""
+        if session != self._id or results != self._results or self._polled is None:
+            return False
+        return self.current and self._position >= self._needed and self._reply_due_s == inf
+
+    def advance(self, position: LogPosition, searched_seq: int) -> None:
+        """Pass over messages that have been delivered without going through the backlog."""
+        self._position, self.searched_seq = position, searched_seq
+        self._context.advance_position(position)
 
     def on_reply(self, reply: SessionReply) -> None:
         if isinstance(reply, wire.SessionEnded):
@@ -229,6 +241,7 @@ class StreamSession:
     def _on_poll_result(self, result: wire.PollResult, definition: ConsumerDefinition) -> None:
         state = self._context.state
         self._position = result.position
+        self._results += 1
         if not result.still_polling:
             self._polled = None
         if self._polled is None or result.position >= self._polled:  # else it is an earlier poll's

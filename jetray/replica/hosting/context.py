@@ -18,7 +18,7 @@ from jetray.replica.hosting.leader_announcer import LeaderAnnouncer
 from jetray.replica.hosting.link_watches import LinkWatches
 from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.limits import Limits
-from jetray.replica.machine import Now, StateMachineFactory
+from jetray.replica.machine import Now, StateMachine, StateMachineFactory
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope, Transport
 from jetray.wire.histogram import Histogram
 
@@ -42,6 +42,7 @@ class HostContext:
     open_child: Callable[[Assignment], None]
     close_child: Callable[[str], None]
     title_of: Callable[[Assignment], str]  # the stream's or consumer's name, for logs
+    machine_of: Callable[[str], StateMachine | None]  # of a Raft group in this actor
     sync_latency: Histogram = field(default_factory=Histogram)
     commit_latency: Histogram = field(default_factory=Histogram)  # from proposal to apply, sampled
     dirty: dict[str, None] = field(default_factory=dict)  # groups to flush, in order

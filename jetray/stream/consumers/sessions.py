@@ -12,6 +12,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api.group_api import is_in_header, key_reader
 from jetray.store.errors import Damaged
+from jetray.stream.consumers.fan_out import FanOut
 from jetray.stream.context import StreamContext
 from jetray.stream.limits import (
     BODY_MESSAGES,
@@ -22,6 +23,7 @@ from jetray.stream.limits import (
     POLL_RESULTS,
     POLLED_MESSAGE_BYTES,
     TURN_SESSIONS,
+    TURN_WATCHER_MESSAGES,
 )
 from jetray.stream.state.contents import total_size
 from jetray.stream.state.filters import SubjectFilter
@@ -32,6 +34,7 @@ from jetray.wire.batch import StoredBatch
 from jetray.wire.bitmaps import between, drop_upto, oldest, pack, unpack
 from jetray.wire.consumer_feed import BatchForm, Fetch, LogPosition, OpenSession, Poll
 from jetray.wire.envelope import Address
+from jetray.wire.watchers import Watcher
 
 _NOWHERE = (-1, 0)
 
@@ -47,7 +50,7 @@ class _Session:
     ) -> None:
         config = definition.config
         self.address, self.id, self.cursor = address, request.session, request.cursor
-        self.filters, self.group_key = config.filters, config.group_key
+        self.filters, self.group_key = tuple(config.filters), config.group_key
         self.definition = definition
         self.searched = request.cursor  # the highest sequence that has been looked at
         if not config.starts_with_last:
@@ -57,6 +60,8 @@ class _Session:
         self.position = _NOWHERE  # as far as the search is complete
         self.reported_position = _NOWHERE
         self.results_left = 0  # for its poll
+        self.results = 0  # that it has been sent
+        self.watcher: Watcher | None = None  # the consumer itself, if it is in this actor
         self.search: tuple[_Search, LogPosition] | None = None
 
 
@@ -152,9 +157,7 @@ class ConsumerSessions:
             self._ahead.clear()
         if not self._due or not (self._replica.time_known or self._never_expires()):
             return
-        for raft_group in list(islice(self._due, TURN_SESSIONS)):
-            del self._due[raft_group]
-            self._answer_poll(raft_group)
+        self._answer_due_polls()
         if self._due:
             self._replica.schedule_tick(self._replica.now.mono_s)
 
@@ -163,7 +166,10 @@ class ConsumerSessions:
         self._max_age_ns, definition = self._contents.config.max_age, None
         if sender.mailbox in self._registry.consumers and self._replica.log_intact:
             definition = self._registry.definition(sender.mailbox)
-            self._sessions[sender.mailbox] = _Session(sender, request, definition)
+            session = self._sessions[sender.mailbox] = _Session(sender, request, definition)
+            child = self._replica.child_machine(sender.mailbox)
+            if definition.config.deliver_subject and isinstance(child, Watcher):
+                session.watcher = child
         self._replica.send_to_machine(sender, feed.SessionOpened(request.session, definition))
 
     def _never_expires(self) -> bool:
@@ -191,6 +197,38 @@ class ConsumerSessions:
                 session.maybe_removed |= removed & session.reported
                 if raft_group in self._polls:
                     self._due[raft_group] = None
+
+    def _answer_due_polls(self) -> None:
+        """Answer as many polls as fit one loop turn. Idle watchers get their messages directly."""
+        fan_out: FanOut | None = None
+        answered = 0
+        for raft_group in list(islice(self._due, TURN_SESSIONS + TURN_WATCHER_MESSAGES)):
+            if answered >= TURN_SESSIONS or (fan_out is not None and fan_out.is_full):
+                break
+            del self._due[raft_group]
+            session = self._sessions[raft_group]
+            if session.watcher is not None:
+                fan_out = fan_out or FanOut(self._stream)
+                if self._deliver_directly(session, session.watcher, fan_out):
+                    continue
+            answered += 1
+            self._answer_poll(raft_group)
+        if fan_out is not None:
+            fan_out.send()
+
+    def _deliver_directly(self, session: _Session, watcher: Watcher, fan_out: FanOut) -> bool:
+        """Offer a watcher its new messages, if nothing else is owed to its poll, which stays."""
+        poll, searched = self._polls[session.address.mailbox], session.searched
+        if poll.no_wait or session.reported_position < poll.position or session.search is not None:
+            return False
+        if not fan_out.offer(watcher, session.id, session.results, session.filters, searched):
+            return False
+        session.searched = self._contents.last_seq
+        session.position = session.reported_position = self._stream.position
+        if session.reported:  # the watcher has nothing left to deliver, and awaits no ack
+            session.reported.clear()
+            session.maybe_removed.clear()
+        return True
 
     def _answer_poll(self, raft_group: str) -> None:
         """Answer a consumer's poll if there is anything to report, or else leave it waiting."""
@@ -222,6 +260,7 @@ class ConsumerSessions:
                 deadlines_s = self._expiry.deadlines_s(batch)
         searched = 0 if session.search else session.searched
         session.results_left -= 1
+        session.results += 1
         has_room = not added or _charge(poll, len(added), batch)
         stays = has_room and session.results_left > 0 and not (owed or more)
         if not stays:
