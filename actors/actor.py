@@ -2,8 +2,8 @@
 
 Starting a process takes a second, while giving a running one a role takes one control message. So
 one class serves as the gateway, meta, stream and consumer actor, and a spare can become any of
-them. An actor is either a gateway or a host of replicas, never both, and it keeps working while its
-node actor is down.
+them. Whatever its kind, an actor can host any replica, and it keeps working while its node actor is
+down.
 """
 
 import asyncio
@@ -75,6 +75,7 @@ class Actor:
         self._applied_auth_revision = 0  # the revision that the gateway has applied
         self._url = ""
         self._monitor_url = ""
+        self._assigned_kind: ActorKind = "spare"  # as of the last replica that it was given
         self._on_kind_changed = on_kind_changed
         self._node_actor: Address | None = None
         self._stopping = False
@@ -86,7 +87,9 @@ class Actor:
 
     @property
     def kind(self) -> ActorKind:
-        return "gateway" if self.gateway else self.replicas.kind
+        if self.gateway is not None:
+            return "gateway"
+        return self._assigned_kind if self.replicas.hosted else "spare"
 
     async def run(self) -> None:
         """Serve until told to stop. Cancelling this coroutine acts as a crash."""
@@ -174,6 +177,8 @@ class Actor:
             case control.BecomeGateway() if self.gateway is None:
                 self._become_gateway()
             case control.OpenReplica():
+                self._assigned_kind = message.actor_kind
+                self._router.gateway_has_hosted = self.gateway is not None
                 self.replicas.open(message)
             case control.UpdateAssignment(assignment):
                 self.replicas.assign(assignment)
@@ -289,7 +294,7 @@ class Actor:
         if graceful and self.gateway is not None:
             self._stop_listening()
             await self.gateway.lame_duck(limits.lame_duck_grace_s, limits.lame_duck_spread_s)
-        elif graceful:
+        if graceful:
             await self.replicas.transfer_leaderships()
         self.replicas.shut_down()
         await self.transport.drain()

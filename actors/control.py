@@ -9,10 +9,10 @@ from msgspec import Struct, field, msgpack
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
 from jetray.config.schema import Config
 from jetray.gateway.auth.config import AuthConfig
-from jetray.link.directory import ActorRecord, DirectoryUpdate, NodeRecord
+from jetray.link.directory import ActorKind, ActorRecord, DirectoryUpdate, NodeRecord
 from jetray.link.transport import LinkTransport
 from jetray.meta.wire import UnhealthyReplica
-from jetray.replica.assignment import Assignment
+from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.wire.envelope import Address, Channel, Envelope
 
 # From a node actor to its actors, beside `DirectoryUpdate`.
@@ -51,6 +51,7 @@ class OpenReplica(Struct, tag="Open"):
     peer: int
     fresh: bool
     usage_row: int = field(name="row")  # the actor's, in the node's table of open batches
+    actor_kind: ActorKind = field(name="role")  # which need not be the replica's kind
 
 
 class UpdateAssignment(Struct, tag="Assign"):
@@ -82,6 +83,7 @@ class HostedReplica(Struct):
     """One replica that an actor hosts, and how far it has started."""
 
     peer: int
+    kind: RaftGroupKind
     opened: bool = False
     ready: bool = False  # its identity is on disk
 

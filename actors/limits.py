@@ -22,7 +22,7 @@ REGISTER_RETRY_S = 0.05  # between an actor's tries to reach its node actor; it 
 REGISTER_RETRY_MAX_S = 1.0
 REGISTER_WAIT_S = 2.0  # for the actors that outlived a node actor to register with the next
 AUTH_SYNC_WAIT_S = 3.0  # for other nodes to send any later auth config, before gateways start
-LAUNCH_TIMEOUT_S = 60.0  # for a process to start, before another is asked for
+LAUNCH_TIMEOUT_S = 300.0  # for a process to start, before another is asked for
 CRASH_LOOP_UPTIME_S = 10.0  # an actor that dies sooner counts towards a crash loop
 CRASH_LOOP_COUNT = 3  # after this many in a row, restarts of that kind of actor back off
 CRASH_BACKOFF_MAX_S = 5.0
@@ -30,7 +30,9 @@ OPENS_PER_TURN = 4  # replicas that an actor opens in one turn of its loop
 STATUS_TIMEOUT_S = 2.0  # for an actor to answer; twice that for a node
 LEADER_TRANSFER_TIMEOUT_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_TIMEOUT_S = 10.0  # for actors to end, after any lame-duck time
-SPREAD_WAIT_S = 2.0  # for new actors to start, before restarted replicas share the existing ones
+# How long a restarted replica waits for a new actor, since the last one started. After that it joins
+SHARE_WAIT_S = 2.0  # an actor that has its share,
+GUEST_WAIT_S = 10.0  # or one of another kind
 TICK_S = 1.0
 # How long a core must have been idle for a spare to start. The lull between making a stream and
 # loading it is shorter, and a start would then take half of a small machine from that load.

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -24,9 +24,12 @@ from jetray.actors.replica.state_machines import BATCH_USAGE_FILE, map_batch_usa
 from jetray.actors.spec import ActorSpec, Launcher
 from jetray.link.directory import ActorKind, ActorRecord, Endpoint
 from jetray.meta.wire import UnhealthyReplica
+from jetray.replica.assignment import RaftGroupKind
 from jetray.wire.envelope import Address
 
 _log = logging.getLogger(__name__)
+
+SHARED_KINDS: tuple[RaftGroupKind, ...] = ("stream", "consumer")  # a node may have many of each
 
 
 @dataclass(eq=False)
@@ -35,8 +38,9 @@ class ActorHandle:
 
     address: Address
     record: ActorRecord
-    usage_row: int | None = None  # a stream actor's, in the node's table of open batches
-    groups: dict[str, None] = field(default_factory=dict)  # the Raft groups placed in it
+    usage_row: int | None = None  # in the node's table of open batches, once it hosts replicas
+    groups: dict[str, RaftGroupKind] = field(default_factory=dict)  # the Raft groups placed in it
+    load: Counter[RaftGroupKind] = field(default_factory=Counter)  # how many there are of each kind
     health: dict[str, UnhealthyReplica] = field(default_factory=dict)
     since_s: float = field(default_factory=monotonic)  # when it took its present kind
     linked: bool = True  # if not, its link has broken and it may be dead
@@ -52,6 +56,7 @@ class ActorPool:
 
     def __init__(self, context: NodeContext, launcher: Launcher, discovery: Discovery) -> None:
         self.actors: dict[str, ActorHandle] = {}  # by id
+        self.last_registered_s = -inf  # when the last actor that this pool launched registered
         self._context = context
         self._spec = context.spec
         self._config = context.spec.config.actors
@@ -86,16 +91,17 @@ class ActorPool:
         consumers = self._config.consumers_per_actor * self.budget("consumer")
         return self.load("stream") >= streams or self.load("consumer") >= consumers
 
-    def load(self, kind: ActorKind) -> int:
-        """Return how many replicas the actors of one kind host in all."""
-        return sum(len(actor.groups) for actor in self.of_kind(kind))
+    def load(self, kind: RaftGroupKind) -> int:
+        """Return how many replicas of one kind the actors host in all."""
+        return sum(actor.load[kind] for actor in self.actors.values() if not actor.stopping)
 
     def unhealthy_replicas(self) -> dict[str, UnhealthyReplica]:
         return {name: each for actor in self.actors.values() for name, each in actor.health.items()}
 
     def register(self, address: Address, message: control.Register) -> ActorHandle:
         """Record an actor that has linked to the node actor, for the first time or again."""
-        self._launched_s.pop(address.mailbox, None)
+        if self._launched_s.pop(address.mailbox, None) is not None:
+            self.last_registered_s = monotonic()
         actor = self.actors.setdefault(address.mailbox, ActorHandle(address, message.record))
         actor.record, actor.usage_row, actor.linked = message.record, message.usage_row, True
         self._discovery.set_actor(address.mailbox, actor.record)
@@ -136,7 +142,10 @@ class ActorPool:
         return False
 
     def reap(self, actor: ActorHandle) -> None:
-        """Forget a dead actor and free what it held. Repeated early deaths start a backoff."""
+        """Forget a dead actor and free what it held.
+
+        Repeated early deaths start a backoff, for its own kind and for those of its replicas.
+        """
         del self.actors[actor.record.id]
         self._discovery.set_actor(actor.record.id, None)
         self._changed.set()
@@ -145,41 +154,52 @@ class ActorPool:
             map_batch_usage(self._spec, actor.usage_row)  # which zeroes the row
         if actor.stopping:
             return
-        kind, now_s = actor.kind, monotonic()
-        _log.warning("the %s actor with pid %d has died", kind, actor.record.pid)
+        _log.warning("the %s actor with pid %d has died", actor.kind, actor.record.pid)
+        now_s = monotonic()
         died_early = now_s - actor.since_s < limits.CRASH_LOOP_UPTIME_S
-        self._crashes[kind] = self._crashes[kind] + 1 if died_early else 0
-        if (excess := self._crashes[kind] - limits.CRASH_LOOP_COUNT) >= 0:
-            pause_s = min(0.25 * 2 ** min(excess, 8), limits.CRASH_BACKOFF_MAX_S)
-            self._backoff_until_s[kind] = now_s + pause_s
+        kinds: set[ActorKind] = {actor.kind, *actor.groups.values()}
+        for kind in kinds:
+            self._crashes[kind] = self._crashes[kind] + 1 if died_early else 0
+            if (excess := self._crashes[kind] - limits.CRASH_LOOP_COUNT) >= 0:
+                pause_s = min(0.25 * 2 ** min(excess, 8), limits.CRASH_BACKOFF_MAX_S)
+                self._backoff_until_s[kind] = now_s + pause_s
+
+    def can_assign_spare(self, kind: ActorKind) -> bool:
+        """Whether there is a spare, and the budget allows another actor of this kind."""
+        has_spare = any(each.linked for each in self.of_kind("spare"))
+        return has_spare and self.vacancies(kind) > 0 and not self._in_backoff(kind)
 
     def assign_spare(self, kind: ActorKind) -> ActorHandle | None:
-        """Turn a spare into an actor of this kind, if there is a spare and the budget allows."""
-        spare = next((each for each in self.of_kind("spare") if each.linked), None)
-        if spare is None or not self.vacancies(kind) or self._in_backoff(kind):
+        """Turn a spare into an actor of this kind, if that can be done."""
+        if not self.can_assign_spare(kind):
             return None
-        if kind == "stream":
-            taken = {each.usage_row for each in self.actors.values()}
-            spare.usage_row = next(row for row in range(len(taken) + 1) if row not in taken)
+        spare = next(each for each in self.of_kind("spare") if each.linked)
         self.update_record(spare, kind=kind)
         spare.since_s = monotonic()
         return spare
 
-    def least_loaded(self, kind: ActorKind) -> ActorHandle | None:
-        """Return the actor of this kind that hosts the fewest replicas.
+    def least_loaded(self, kind: RaftGroupKind, among: Iterable[ActorKind]) -> ActorHandle | None:
+        """Return the actor with the fewest replicas, of the first kind in `among` that has any.
 
-        Returns None during a crash loop, so that a bad replica does not take the others down.
+        Returns None while replicas of `kind` are in a crash loop, so that a bad one does not take
+        the others down.
         """
         if self._in_backoff(kind):
             return None
-        linked = (each for each in self.of_kind(kind) if each.linked)
-        return min(linked, key=lambda each: len(each.groups), default=None)
+        for actor_kind in among:
+            if linked := [each for each in self.of_kind(actor_kind) if each.linked]:
+                return min(linked, key=lambda each: len(each.groups))
+        return None
 
-    def add_replica(self, actor: ActorHandle, group: str) -> None:
-        actor.groups[group] = None
+    def add_replica(self, actor: ActorHandle, group: str, kind: RaftGroupKind) -> None:
+        actor.groups[group] = kind
+        actor.load[kind] += 1
+        if actor.usage_row is None:
+            taken = {each.usage_row for each in self.actors.values()}
+            actor.usage_row = next(row for row in range(len(taken)) if row not in taken)
 
     def remove_replica(self, actor: ActorHandle, group: str) -> None:
-        del actor.groups[group]
+        actor.load[actor.groups.pop(group)] -= 1
 
     def release_if_idle(self, actor: ActorHandle) -> None:
         """Make an actor a spare again if its last replica has gone."""
@@ -194,7 +214,8 @@ class ActorPool:
     def scale(self, needed: int) -> None:
         """Start `needed` actors for waiting work, or else bring the spares to their budget.
 
-        Spares come second because starting a process is costly.
+        Spares come second because starting a process is costly. A node whose budget is none still
+        starts one while its replicas could spread to it.
         """
         now_s = monotonic()
         for actor, launched_s in list(self._launched_s.items()):
@@ -202,7 +223,7 @@ class ActorPool:
                 _log.warning("an actor has not started in %d s", limits.LAUNCH_TIMEOUT_S)
                 del self._launched_s[actor]
         spares = self.of_kind("spare")
-        wanted = needed or self.budget("spare")
+        wanted = needed or self.budget("spare") or int(any(map(self._lacks_actor, SHARED_KINDS)))
         lacking = wanted - len(spares) - len(self._launched_s)
         if lacking <= 0:
             self._short_since_s = None
@@ -250,6 +271,10 @@ class ActorPool:
             socket.unlink(missing_ok=True)
             return False
         return actor.node == self._context.id
+
+    def _lacks_actor(self, kind: RaftGroupKind) -> bool:
+        """Whether replicas of a kind share actors, though the budget allows another."""
+        return self.vacancies(kind) > 0 and self.load(kind) > len(self.of_kind(kind))
 
     def _may_start_spares(self, now_s: float) -> bool:
         """Whether to replace used spares now, which would slow the work that they were used for."""

@@ -282,8 +282,8 @@ class Node:
 
     async def _reap_if_dead(self, actor: ActorHandle) -> None:
         if await self.pool.has_died(actor):
-            self._reconciler.unplace_all(actor)
             self.pool.reap(actor)
+            self._reconciler.on_actor_died(actor)
             self.transport.schedule_flush()
 
     def _linked_actors(self) -> list[Address]:

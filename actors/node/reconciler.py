@@ -2,6 +2,9 @@
 
 A replica runs in at most one actor. Its directory is deleted only for a tombstone that names it,
 and only once no actor has it locked.
+
+A new stream or consumer never waits for a process: with no spare and no actor of its kind, it is a
+*guest* in an actor of another kind.
 """
 
 import asyncio
@@ -19,12 +22,13 @@ from msgspec import msgpack
 from jetray.actors import control
 from jetray.actors.data_dir.catalog_store import CatalogStore
 from jetray.actors.data_dir.replica_locks import ReplicaLock
-from jetray.actors.limits import LOCK_RETRY_S, OPEN_RETRY_S, SPREAD_WAIT_S
-from jetray.actors.node.actor_pool import ActorHandle, ActorPool
+from jetray.actors.limits import GUEST_WAIT_S, LOCK_RETRY_S, OPEN_RETRY_S, SHARE_WAIT_S
+from jetray.actors.node.actor_pool import SHARED_KINDS, ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
 from jetray.actors.reserve import DiskReserve
 from jetray.files import DirectoryLocked, sync_directory
+from jetray.link.directory import ActorKind
 from jetray.meta.catalog.catalog import Tombstone
 from jetray.replica.assignment import Assignment, RaftGroupKind
 from jetray.wire.placement import ConsumerSpec
@@ -66,6 +70,8 @@ class ReplicaReconciler:
         self._creating: set[str] = set()  # their directories are being made
         # The replicas that have a directory and wait for an actor, as group: (peer, since when).
         self._waiting: dict[RaftGroupKind, dict[str, tuple[int, float]]] = {k: {} for k in _KINDS}
+        # The replicas that an actor had when it died. One of them may be the cause.
+        self._crashed: set[str] = set()
         self._tombstones: dict[Tombstone, bool] = {}  # True once its directory is deleted
         self._tombstones_changed = True
 
@@ -94,22 +100,26 @@ class ReplicaReconciler:
 
     def on_register(self, actor: ActorHandle, replicas: dict[str, control.HostedReplica]) -> None:
         """Record the replicas that an actor says it hosts, whatever it was asked to host."""
-        self.unplace_all(actor)
+        self._unplace_all(actor)
         for group, replica in replicas.items():
             if group in self._placements:  # the actor was thought dead, and has been replaced
                 pid = actor.record.pid
                 _log.warning("stopping the duplicate actor with pid %d: it has been replaced", pid)
-                self.unplace_all(actor)
+                self._unplace_all(actor)
                 self._pool.stop(actor, graceful=False)
                 return
-            self._place(group, _Placement(actor, replica.peer))
+            self._place(group, replica.kind, _Placement(actor, replica.peer))
             if replica.opened:
                 self.on_replica_opened(actor, group)
             if replica.ready:
                 self._store.mark_started(group, replica.peer)
         self.mark_dirty(replicas)
 
-    def unplace_all(self, actor: ActorHandle) -> None:
+    def on_actor_died(self, actor: ActorHandle) -> None:
+        self._crashed.update(actor.groups)
+        self._unplace_all(actor)
+
+    def _unplace_all(self, actor: ActorHandle) -> None:
         """Forget which replicas an actor hosts, so that they are placed again."""
         for group in list(actor.groups):
             self._unplace(group)
@@ -142,6 +152,7 @@ class ReplicaReconciler:
         if assignment is None and placed is not None and not placed.closing:
             self._close_if_stream_is_lost(group, placed)
         if assignment is None or group not in self._desired:
+            self._crashed.discard(group)
             return False
         if placed is None:
             return group not in self._creating and group not in self._waiting[assignment.kind]
@@ -193,6 +204,7 @@ class ReplicaReconciler:
         """Give waiting replicas of one kind to actors. Returns how many more could be used."""
         pool, waiting = self._pool, self._waiting[kind]
         share = ceil((pool.load(kind) + len(waiting)) / pool.budget(kind))
+        restarts_wait = False  # once one does, so do those that were queued after it
         for group, (peer, since_s) in list(waiting.items()):
             assignment = self._catalog.assignment(group)
             if assignment is None or self._desired.get(group) != peer or group in self._placements:
@@ -200,22 +212,46 @@ class ReplicaReconciler:
                 self.mark_dirty([group])  # another peer needs a directory of its own
                 continue
             fresh = not self._store.has_started(group, peer)
-            actor = pool.assign_spare(kind) or pool.least_loaded(kind)
-            if actor is None:
-                break
-            # After a restart, replicas would all end up in whichever actor came first.
-            has_its_share = len(actor.groups) >= share and pool.vacancies(kind)
-            if has_its_share and not fresh and monotonic() - since_s < SPREAD_WAIT_S:
-                continue
-            del waiting[group]
-            self._place(group, _Placement(actor, peer, assignment))
-            request = control.OpenReplica(assignment, peer, fresh, actor.usage_row or 0)
-            self._context.send(request, actor.address)
+            if fresh and group not in self._crashed and kind in SHARED_KINDS:
+                actor = self._any_actor(kind)
+            else:
+                actor = None if restarts_wait else self._actor_for_restart(kind, share, since_s)
+                restarts_wait = actor is None
+            if actor is not None:
+                del waiting[group]
+                self._place(group, kind, _Placement(actor, peer, assignment))
+                assert actor.usage_row is not None
+                request = control.OpenReplica(assignment, peer, fresh, actor.usage_row, actor.kind)
+                self._context.send(request, actor.address)
         return min(len(waiting), pool.vacancies(kind))
 
-    def _place(self, group: str, placement: _Placement) -> None:
+    def _any_actor(self, kind: RaftGroupKind) -> ActorHandle | None:
+        """Choose an actor for a replica that a client waits for."""
+        pool = self._pool
+        among: tuple[ActorKind, ...] = (kind, *SHARED_KINDS, "meta", "gateway")
+        return pool.assign_spare(kind) or pool.least_loaded(kind, among)
+
+    def _actor_for_restart(
+        self, kind: RaftGroupKind, share: int, since_s: float
+    ) -> ActorHandle | None:
+        """Choose an actor for meta, or for a replica that has run before. None has it wait.
+
+        Without the wait, a restarted node's replicas would all be in whichever actor came first.
+        They never join meta or a gateway, which a replica that crashes its actor would end too.
+        """
+        pool = self._pool
+        if spare := pool.assign_spare(kind):
+            return spare
+        waited_s = monotonic() - max(since_s, pool.last_registered_s)
+        may_be_guest = kind in SHARED_KINDS and waited_s >= GUEST_WAIT_S
+        actor = pool.least_loaded(kind, (kind, *SHARED_KINDS) if may_be_guest else [kind])
+        has_its_share = actor and actor.load[kind] >= share and pool.vacancies(kind)
+        return None if has_its_share and waited_s < SHARE_WAIT_S else actor
+
+    def _place(self, group: str, kind: RaftGroupKind, placement: _Placement) -> None:
         self._placements[group] = placement
-        self._pool.add_replica(placement.actor, group)
+        self._crashed.discard(group)
+        self._pool.add_replica(placement.actor, group, kind)
 
     def _unplace(self, group: str) -> None:
         self._pool.remove_replica(self._placements.pop(group).actor, group)

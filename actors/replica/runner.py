@@ -20,7 +20,6 @@ from jetray.actors.replica.syncer import FollowerSyncer, Syncer
 from jetray.actors.spec import NodeSpec
 from jetray.actors.task_scope import TaskScope
 from jetray.files import DirectoryLocked
-from jetray.link.directory import ActorKind
 from jetray.link.transport import LinkTransport
 from jetray.meta.wire import UnhealthyReplica, unhealthy_replicas
 from jetray.replica.assignment import Assignment
@@ -60,19 +59,13 @@ class ReplicaRunner:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = inf
 
-    @property
-    def kind(self) -> ActorKind:
-        """The kind of the replicas that this actor hosts, or "spare" if it has none."""
-        return next((request.assignment.kind for request in self._open_requests.values()), "spare")
-
     def open(self, request: control.OpenReplica) -> None:
         """Queue a replica, to be opened at the end of this loop turn or of a later one."""
         group = request.assignment.raft_group
         if group not in self.hosted:
-            is_stream = request.assignment.kind == "stream"
-            self.state_machines.set_usage_row(request.usage_row if is_stream else None)
+            self.state_machines.set_usage_row(request.usage_row)
             self._open_requests[group] = request
-            self.hosted[group] = control.HostedReplica(request.peer)
+            self.hosted[group] = control.HostedReplica(request.peer, request.assignment.kind)
             self._unopened[group] = None
 
     def assign(self, assignment: Assignment) -> None:

@@ -1,6 +1,6 @@
 """Builds the meta, stream and consumer state machines for the replicas in an actor.
 
-A node's stream actors count their open batches in one shared file. Each writes only its own row.
+A node's actors count their open batches in one shared file. Each writes only its own row.
 """
 
 import mmap
@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import msgpack
 
 from jetray.actors.spec import NodeSpec
-from jetray.config.actor_limits import MAX_ACTORS_PER_KIND
+from jetray.config.actor_limits import MAX_HOSTING_ACTORS
 from jetray.consumer.machine import Consumer
 from jetray.meta.machine import MetaMachine
 from jetray.replica.assignment import Assignment, RaftGroupKind
@@ -28,8 +28,8 @@ def map_batch_usage(spec: NodeSpec, row: int) -> BatchUsage:
     """Map the node's shared table of open batches into memory, and zero one actor's row."""
     descriptor = os.open(Path(spec.run_dir, BATCH_USAGE_FILE), os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        os.ftruncate(descriptor, MAX_ACTORS_PER_KIND * _ROW_BYTES)
-        rows = max(row + 1, spec.config.actors.budget("stream"))
+        os.ftruncate(descriptor, MAX_HOSTING_ACTORS * _ROW_BYTES)
+        rows = max(row + 1, spec.config.actors.hosting_actors)
         return BatchUsage(memoryview(mmap.mmap(descriptor, rows * _ROW_BYTES)).cast("q"), row)
     finally:
         os.close(descriptor)

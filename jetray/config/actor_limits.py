@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MAX_ACTORS_PER_KIND = 256
+_HOSTING_KINDS = ("stream", "consumer", "meta", "gateway")
+MAX_HOSTING_ACTORS = len(_HOSTING_KINDS) * MAX_ACTORS_PER_KIND
 _CORES = min(max(os.cpu_count() or 2, 2), 32)
 _Count = Annotated[int, Meta(ge=1, le=MAX_ACTORS_PER_KIND)]
 
@@ -48,6 +50,11 @@ class Limits(Struct, frozen=True):
     """
     lame_duck_spread_s: float = 3.0
     """The time over which a stopping gateway spreads the closing of its clients."""
+
+    @property
+    def hosting_actors(self) -> int:
+        """The most actors of a node that may host replicas."""
+        return sum(map(self.budget, _HOSTING_KINDS))
 
     def budget(self, kind: str) -> int:
         """Return how many actors of a kind to run, with `auto` resolved for this machine."""
