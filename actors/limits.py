@@ -30,7 +30,7 @@ OPENS_PER_TURN = 4  # replicas that an actor opens in one turn of its loop
 STATUS_TIMEOUT_S = 2.0  # for an actor to answer; twice that for a node
 LEADER_TRANSFER_TIMEOUT_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_TIMEOUT_S = 10.0  # for actors to end, after any lame-duck time
-# How long a restarted replica waits for a new actor, since the last one started. After that it joins
+# How long a restarted replica waits for a new actor, since the last one started. Then it joins
 SHARE_WAIT_S = 2.0  # an actor that has its share,
 GUEST_WAIT_S = 10.0  # or one of another kind
 TICK_S = 1.0

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 
 from jetray.gateway.api.leader_client import LeaderClient, settle
+from jetray.gateway.api.outcomes import Resender
 from jetray.gateway.api.replica_client import Query, ReplicaClient
 from jetray.gateway.auth.authenticator import AccountResolver, Identity
 from jetray.gateway.auth.live import LiveAuth
@@ -72,6 +73,7 @@ class ApiContext:
             self.address.node, self.transport, self.leader_sinks, self.quota
         )
         self.leaders = LeaderClient(self.replicas, self.leader_table, self.catalog)
+        self.resender = Resender()
         # The calls that this gateway has answered, by account.
         self.call_counts = defaultdict[str, dict[str, int]](lambda: {"total": 0, "errors": 0})
 

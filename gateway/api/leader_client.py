@@ -1,6 +1,7 @@
 """Sends requests to the leaders of meta, streams and consumers, whoever leads by now.
 
-A request is sent again only if it was not acted on, or if its call is `Retry.READ_ONLY`.
+A request is sent again only if it was not acted on, or if its call is `Retry.READ_ONLY`. So
+`CLUSTER_UNAVAILABLE` means that nothing was changed, and `OUTCOME_UNKNOWN` that something may be.
 """
 
 import asyncio
@@ -9,7 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from jetray.gateway.api.limits import GATHER_S, GATHER_WIDTH, LEADER_WAIT_S, QUERY_S, RETRY_S
+from jetray.gateway.api.limits import (
+    GATHER_S,
+    GATHER_WIDTH,
+    LEADER_WAIT_S,
+    QUERY_S,
+    RETRY_S,
+    SLOW_CALL_S,
+)
 from jetray.gateway.api.replica_client import Query, ReplicaClient, Unanswered, decode_response
 from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.meta.catalog.catalog import Catalog
@@ -133,14 +141,17 @@ class LeaderClient:
 
         async def response() -> T:
             loop, sent, retried = asyncio.get_running_loop(), first, False
-            deadline_s = loop.time() + LEADER_WAIT_S
+            deadline_s, last_deadline_s = loop.time() + LEADER_WAIT_S, loop.time() + SLOW_CALL_S
             while True:
+                sent_s = loop.time()
                 try:
                     if sent is not None and (body := await sent) is not None:
                         return cast(T, body) if kind is bytes else decode_response(body, kind)
                 except Unanswered:
                     if query.api_call.retry is not Retry.READ_ONLY:
-                        raise errors.CLUSTER_UNAVAILABLE() from None
+                        raise errors.OUTCOME_UNKNOWN() from None
+                # The time that a leader has had the request is no time without a leader.
+                deadline_s = min(deadline_s + loop.time() - sent_s, last_deadline_s)
                 if loop.time() >= deadline_s:
                     raise errors.CLUSTER_UNAVAILABLE()
                 if retried:
@@ -149,9 +160,9 @@ class LeaderClient:
                 # Wait only a while, and then find it again: it may have been deleted.
                 wait_s = min(QUERY_S, deadline_s - loop.time())
                 retried = await self.wait_for_revision(raft_group, 0, wait_s)
-                sent = self._replicas.request(raft_group, query) if retried else None
+                sent = self._replicas.request_leader(raft_group, query) if retried else None
 
-        first = self._replicas.request(claim.raft_group, query) if claim else None
+        first = self._replicas.request_leader(claim.raft_group, query) if claim else None
         return response()
 
 

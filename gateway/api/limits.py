@@ -1,6 +1,8 @@
 """The API's limits and timeouts."""
 
 LEADER_WAIT_S = 4.0  # for a Raft group to have a leader; stock clients give up after 5 s
+SLOW_CALL_S = 600.0  # for the outcome of a request that a leader has taken
+RESENDS = 5  # of a change whose leader was lost before it answered
 RETRY_S = 0.05  # before a request goes again to a replica that said it does not lead
 QUERY_S = 1.0  # for an answer that could be had elsewhere: from the catalog, or from a leader
 WITHDRAW_S = 2.0  # for a deleted Raft group's leader to withdraw its claim

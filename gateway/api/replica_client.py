@@ -1,7 +1,8 @@
 """Sends API requests to replicas, and matches their responses.
 
 Each request is sent at most once, in order with the publishes that the gateway has routed. A
-request that was not acted on is told apart from an `Unanswered` one, which may have been.
+request that was not acted on is told apart from an `Unanswered` one, which may have been. A
+request to a leader waits for as long as that leader's term lasts, up to `SLOW_CALL_S`.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from msgspec import Struct, json
 
+from jetray.gateway.api.limits import SLOW_CALL_S
 from jetray.gateway.cluster.leader_sinks import LeaderSinks
 from jetray.gateway.limits import REQUEST_TIMEOUT_S
 from jetray.protocol.api.errors import ApiError, ErrorBody
@@ -39,8 +41,11 @@ class Unanswered(Exception):
 
 class _Pending(Struct, gc=False):
     future: Sent
+    address: Address
     actor: Address
     timeout_s: float
+    extensions: int = 0  # how many more times it may wait for `timeout_s`
+    term: int | None = None  # of its leader; None if that is moving, and so will begin another
 
     def fail(self, reason: str) -> None:
         if not self.future.done():
@@ -78,9 +83,12 @@ class ReplicaClient:
         self._transport, self._sinks, self._quota_of = transport, sinks, quota_of
         self._node = node
         self._unreachable: set[Address] = set()  # this node's actors whose links are down
+        # The replicas that are moving to another actor, and whose envelopes the transport holds.
+        self.moving: set[Address] = set()
         self._pending = PendingRequests[_Pending](
             asyncio.get_running_loop().call_later,
             lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s"),
+            self._extend,
         )
 
     def local_follower(self, claim: LeaderClaim) -> Address | None:
@@ -92,7 +100,8 @@ class ReplicaClient:
             self._transport.locate(replica),
             self._sinks.leader_table.actor(claim.raft_group),
         )
-        return None if actor is None or actor == leader or actor in self._unreachable else replica
+        is_away = actor is None or actor in self._unreachable or replica in self.moving
+        return None if is_away or actor == leader else replica
 
     def request(
         self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
@@ -101,18 +110,30 @@ class ReplicaClient:
 
         It is not acted on if no leader is known, or if the replica no longer leads.
         """
-        future: Sent = asyncio.get_running_loop().create_future()
         table = self._sinks.leader_table
         address = table.leader(to) if isinstance(to, str) else to
         actor = table.actor(to) if isinstance(to, str) else self._transport.locate(to)
         if address is None or actor is None:
-            future.set_result(None)
-            return future
-        id_ = self._pending.add(_Pending(future, actor, timeout_s), timeout_s)
-        action, quota = query.api_call.action, self._quota_of(query.account)
-        request = ApiRequest(id_, action, query.account, query.names, query.body, quota)
-        self._sinks.send(address, request)
-        return future
+            return _not_sent()
+        return self._send(_Pending(_new_future(), address, actor, timeout_s), query)
+
+    def request_leader(self, raft_group: str, query: Query) -> Sent:
+        """Like `request`, but wait for a slow leader while it still leads.
+
+        Nothing is sent until the directory names the leader's actor, since it might be lost.
+        """
+        table = self._sinks.leader_table
+        address, actor = table.leader(raft_group), table.actor(raft_group)
+        if address is None or actor is None:
+            return _not_sent()
+        if self._transport.locate(address) != actor and address not in self.moving:
+            return _not_sent()
+        extensions, term = int(SLOW_CALL_S / REQUEST_TIMEOUT_S) - 1, self._term_at(address)
+        pending = _Pending(_new_future(), address, actor, REQUEST_TIMEOUT_S, extensions, term)
+        return self._send(pending, query)
+
+    def is_waiting_for(self, replica: Address) -> bool:
+        return self._pending.any(lambda pending: pending.address == replica)
 
     async def try_request(
         self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
@@ -137,6 +158,36 @@ class ReplicaClient:
     def close(self) -> None:
         for pending in self._pending.pop_all():
             pending.future.cancel()
+
+    def _send(self, pending: _Pending, query: Query) -> Sent:
+        id_ = self._pending.add(pending, pending.timeout_s)
+        action, quota = query.api_call.action, self._quota_of(query.account)
+        request = ApiRequest(id_, action, query.account, query.names, query.body, quota)
+        self._sinks.send(pending.address, request)
+        return pending.future
+
+    def _extend(self, pending: _Pending) -> bool:
+        """Use up one of a request's extensions, if its leader may still answer."""
+        address, term = pending.address, self._term_at(pending.address)
+        leads = self._sinks.leader_table.leader(address.mailbox) == address
+        if not (pending.extensions > 0 and leads and pending.term in (None, term)):
+            return False
+        pending.extensions, pending.term = pending.extensions - 1, term
+        return not pending.future.done()
+
+    def _term_at(self, leader: Address) -> int | None:
+        claim = self._sinks.leader_table.get(leader.mailbox)
+        return None if claim is None or leader in self.moving else claim.term
+
+
+def _new_future() -> Sent:
+    return asyncio.get_running_loop().create_future()
+
+
+def _not_sent() -> Sent:
+    future = _new_future()
+    future.set_result(None)
+    return future
 
 
 async def response_or_none(sent: Sent) -> bytes | None:

@@ -34,7 +34,7 @@ from jetray.wire.placement import PlacementAck, PlacementUpdate
 
 Outcome = Callable[[], None]
 
-_UNAVAILABLE = encode_result(errors.CLUSTER_UNAVAILABLE())
+_OUTCOME_UNKNOWN = encode_result(errors.OUTCOME_UNKNOWN())
 
 
 class MetaLeader:
@@ -77,7 +77,7 @@ class MetaLeader:
         edits = self._proposed.edits
         body = encode_result(self._calls.get(request.action, UNKNOWN_CALL).run(request))
         # A change that may yet commit must not be sent to the next leader as well.
-        if_lost = _UNAVAILABLE if self._proposed.edits > edits else None
+        if_lost = _OUTCOME_UNKNOWN if self._proposed.edits > edits else None
         respond = partial(self._respond, gateway, request)
         self._waiting.append((partial(respond, body), partial(respond, if_lost)))
 

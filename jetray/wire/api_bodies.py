@@ -24,11 +24,12 @@ class AssetLocation(Struct, frozen=True, omit_defaults=True):
     changed: bool = False  # the request has created or deleted it
 
 
-class ConsumerLocation(Struct, frozen=True):
+class ConsumerLocation(Struct, frozen=True, omit_defaults=True):
     """A stream leader's response about a consumer, which the gateway then asks for its info."""
 
     raft_group: str = field(name="group")
     name: str
+    new_ephemeral: bool = False  # the request has created it, with no durable name
 
 
 class ConsumerLocationPage(Struct, frozen=True):

@@ -64,7 +64,7 @@ class Retry(Enum):
     READ_ONLY = auto()
     """Yes, since it changes nothing. A stream's leader runs such a call beside later writes."""
     NEVER = auto()
-    """No. The client is told that JetStream is temporarily unavailable."""
+    """No. Unless its handler can find out, the client is told that the outcome is unknown."""
 
 
 def _no_handler(*_: object) -> Result:

@@ -21,19 +21,26 @@ class PendingRequests(Generic[T]):
     """Gives each request an id and a timeout, and holds what its sender needs for the response.
 
     `call_later(delay_s, function, argument)` starts a timer, as an event loop's method of that
-    name does. `on_timeout` gets a request that has timed out, once it has left the table.
+    name does. `on_timeout` gets a request that has timed out, once it has left the table. It is
+    given its time once more whenever `may_wait` says so.
     """
 
-    def __init__(self, call_later: Callable[..., Timer], on_timeout: Callable[[T], None]) -> None:
+    def __init__(
+        self,
+        call_later: Callable[..., Timer],
+        on_timeout: Callable[[T], None],
+        may_wait: Callable[[T], bool] = lambda _: False,
+    ) -> None:
         self._call_later = call_later
         self._on_timeout = on_timeout
+        self._may_wait = may_wait
         self._ids = count(1)
         self._pending: dict[int, tuple[T, Timer]] = {}
 
     def add(self, request: T, timeout_s: float) -> int:
         """Start a request's timer, and return the id to send with it. Ids are never reused."""
         id_ = next(self._ids)
-        self._pending[id_] = request, self._call_later(timeout_s, self._time_out, id_)
+        self._start_timer(id_, request, timeout_s)
         return id_
 
     def get(self, id_: int) -> T | None:
@@ -56,5 +63,16 @@ class PendingRequests(Generic[T]):
             self.pop(id_)
         return list(chosen.values())
 
-    def _time_out(self, id_: int) -> None:
-        self._on_timeout(self._pending.pop(id_)[0])
+    def any(self, condition: Callable[[T], bool]) -> bool:
+        return any(condition(request) for request, _ in self._pending.values())
+
+    def _start_timer(self, id_: int, request: T, timeout_s: float) -> None:
+        self._pending[id_] = request, self._call_later(timeout_s, self._time_out, (id_, timeout_s))
+
+    def _time_out(self, due: tuple[int, float]) -> None:
+        id_, timeout_s = due
+        request = self._pending.pop(id_)[0]
+        if self._may_wait(request):
+            self._start_timer(id_, request, timeout_s)
+        else:
+            self._on_timeout(request)

@@ -26,6 +26,7 @@ from jetray.gateway.api.calls.streams import without_paging
 from jetray.gateway.api.context import ApiContext, ClientCall
 from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import LEADER_WAIT_S, QUERY_S
+from jetray.gateway.api.outcomes import has_type
 from jetray.gateway.api.replica_client import Query, Sent, raise_if_error, response_or_none
 from jetray.gateway.auth.api_permissions import publish_violations
 from jetray.gateway.auth.authorizer import violation_text
@@ -189,7 +190,7 @@ class RestoreTransfer(BackupTransfer):
             try:
                 return await self._api.leaders.raft_group(raft_group, query, Fields)
             except ApiError as error:
-                if error.body.err_code != errors.CLUSTER_UNAVAILABLE.err_code:
+                if not has_type(error, errors.CLUSTER_UNAVAILABLE, errors.OUTCOME_UNKNOWN):
                     raise
         return await self._api.leaders.raft_group(raft_group, query, Fields)
 

@@ -4,6 +4,7 @@ A change is answered only once its effect is visible on every gateway that can b
 """
 
 from collections.abc import Awaitable
+from functools import partial
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
@@ -12,10 +13,11 @@ from jetray.gateway.api.calls.move_status import add_move_status, add_move_statu
 from jetray.gateway.api.context import ApiContext, ClientCall
 from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
+from jetray.gateway.api.outcomes import is_gone, once_available
 from jetray.gateway.api.replica_client import Query
 from jetray.gateway.auth.config import DEFAULT_ACCOUNT
 from jetray.meta.api.streams import StreamApi
-from jetray.meta.catalog.queries import CatalogQueries
+from jetray.meta.catalog.queries import CatalogQueries, location_of
 from jetray.protocol import headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import API_LEVEL, require_empty
@@ -30,7 +32,7 @@ from jetray.wire.stream_spec import StreamSpec
 
 @StreamApi.create.with_handler
 async def create(api: ApiContext, call: Query) -> Fields:
-    location = await api.leaders.meta(call, AssetLocation)
+    location = await _change_at_meta(api, call, repeatable=True)
     info = await _info_once_applied(api, call, location)
     if location.changed:
         _send_advisory(api, call, "CREATED", "create")
@@ -42,7 +44,8 @@ async def change_stream(api: ApiContext, call: Query) -> Fields:
     claim = api.leaders.stream_claim(call)
     leader = claim and api.leader_table.leader(claim.raft_group)
     query = replace(call, names=[*call.names, leader.node]) if leader else call
-    info = await _info_once_applied(api, call, await api.leaders.meta(query, AssetLocation))
+    location = await _change_at_meta(api, query, call.api_call.action == update.action)
+    info = await _info_once_applied(api, call, location)
     _send_advisory(api, call, "UPDATED", "modify")
     return info
 
@@ -58,7 +61,16 @@ async def delete(api: ApiContext, call: Query) -> Fields:
     consumers = (
         [each.raft_group for each in api.catalog.consumers(known.raft_group)] if known else []
     )
-    deleted = await api.leaders.meta(call, AssetLocation)
+
+    async def delete_again() -> AssetLocation:
+        assert known is not None
+        lookup = Query(CatalogQueries.find, call.account, call.names[:1])
+        if await is_gone(known.raft_group, api.leaders.meta(lookup, AssetLocation)):
+            return location_of(known)
+        return await api.leaders.meta(call, AssetLocation)
+
+    names, sent = (call.account, call.names[0]), api.leaders.meta(call, AssetLocation)
+    deleted = await api.resender.outcome(names, sent, delete_again if known else None)
     if await api.wait_for_claim(deleted.raft_group, None, WITHDRAW_S):
         await map_concurrently(lambda each: api.wait_for_claim(each, None, WITHDRAW_S), consumers)
     if known and known.raft_group == deleted.raft_group:
@@ -139,12 +151,22 @@ def without_paging(info: Fields) -> Fields:
     return {key: value for key, value in info.items() if key not in EMPTY_PAGE}
 
 
+def _change_at_meta(api: ApiContext, call: Query, repeatable: bool) -> Awaitable[AssetLocation]:
+    send = partial(api.leaders.meta, call, AssetLocation)
+    return api.resender.outcome((call.account, call.names[0]), send(), send if repeatable else None)
+
+
 async def _info_once_applied(api: ApiContext, call: Query, location: AssetLocation) -> Fields:
     """Wait until the stream's leader has applied what meta decided, and return its info."""
-    if not await api.wait_for_claim(location.raft_group, location.revision, LEADER_WAIT_S):
-        raise errors.CLUSTER_UNAVAILABLE()
-    query = Query(StreamCalls.info, call.account, call.names[:1])
-    info = without_paging(await api.leaders.raft_group(location.raft_group, query, Fields))
+
+    async def ask() -> Fields:
+        if await api.wait_for_claim(location.raft_group, location.revision, LEADER_WAIT_S):
+            query = Query(StreamCalls.info, call.account, call.names[:1])
+            return await api.leaders.raft_group(location.raft_group, query, Fields)
+        is_deleted = api.catalog.is_deleted(location.raft_group)
+        raise errors.STREAM_NOT_FOUND() if is_deleted else errors.CLUSTER_UNAVAILABLE()
+
+    info = without_paging(await once_available(ask))
     if len(api.catalog.nodes) == 1:
         del info["cluster"]  # a lone nats-server has it in infos, but not in these responses
     return add_move_status(api.catalog, location.raft_group, info)

@@ -46,6 +46,7 @@ TOO_MANY_REQUESTS = ErrorType(429, 10167, "too many requests")
 REQUIRED_API_LEVEL = ErrorType(412, 10185, "JetStream minimum api level required")
 
 # The cluster
+OUTCOME_UNKNOWN = ErrorType(503, 10004, "incomplete results: the request may yet take effect")
 CLUSTER_NO_PEERS = ErrorType(400, 10005, "{}")
 CLUSTER_UNAVAILABLE = ErrorType(503, 10008, "JetStream system temporarily unavailable")
 CLUSTER_TAGS = ErrorType(400, 10011, "tags placement not supported for operation")

@@ -135,7 +135,8 @@ class RegistryRequests:
         if put != old:
             self._check_exclusive(put.config)
             self._proposer.propose_put(put)
-        return ConsumerLocation(put.raft_group, put.config.name)
+        new_ephemeral = old is None and not config.durable_name
+        return ConsumerLocation(put.raft_group, put.config.name, new_ephemeral)
 
     def _new(self, config: ConsumerConfig, quota: int) -> PutConsumer:
         replica, puts, stream = self._replica, self._proposer.proposed, self._contents.config

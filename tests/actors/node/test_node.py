@@ -94,11 +94,49 @@ async def test_an_emptied_actor_is_a_spare_again_and_ends_when_it_is_one_too_man
         assert await publish(js, "A", "1") == 1
 
 
-async def test_a_node_without_spares_starts_actors_as_it_needs_them(tmp_path):
-    async with running(tmp_path, 1, "actors: {spares: 0}") as (cluster, js):
+@pytest.mark.parametrize("node", [0, 1], ids=["with meta", "with only a gateway"])
+async def test_new_replicas_serve_from_running_actors_when_no_process_can_start(tmp_path, node):
+    config = f"actors: {{spares: 0}}\nnodes: {{n{node + 1}: {{tags: here}}}}"
+    async with running(tmp_path, 1, config) as (cluster, js):
+        await cluster.add_node()
+        machine = cluster.machines[node]
+        machine.launch = lambda spec: None
+        for name in "AB":
+            await js.add_stream(name=name, placement=nats.js.api.Placement(tags=["here"]))
+        subscription = await js.pull_subscribe("A", "C")
+        await js.publish("A", b"x")
+        await (await subscription.fetch())[0].ack_sync()
+        assert (await (await js.subscribe("A", ordered_consumer=True)).next_msg()).data == b"x"
+        hosted = {each.kind: len(each.replicas.hosted) for each in machine.actors.values()}
+        assert hosted == [{"gateway": 0, "meta": 4}, {"gateway": 3}][node]
+
+        await js.delete_stream("A")
+        await js.delete_stream("B")
+        await eventually(lambda: not directories(cluster, node))
+        assert {each.kind for each in machine.actors.values()} == hosted.keys()
+
+
+async def test_a_consumer_joins_a_stream_actor_when_the_streams_have_taken_the_spares(tmp_path):
+    async with running(tmp_path, 1, "actors: {spares: 2}") as (cluster, js):
+        cluster.machines[0].launch = lambda spec: None
+        for name in "AB":
+            await js.add_stream(name=name)
+        await js.add_consumer("A", durable_name="C")
+        assert loads(cluster, 0, "stream") == [1, 2]
+
+
+async def test_the_replicas_of_a_dead_actor_join_neither_meta_nor_a_gateway(tmp_path, monkeypatch):
+    monkeypatch.setattr("jetray.actors.node.reconciler.GUEST_WAIT_S", 0)
+    async with running(tmp_path, 1, "actors: {spares: 1, spare_wait: 1h}") as (cluster, js):
+        machine, asked = cluster.machines[0], []
+        machine.idle, machine.launch = False, asked.append
         await js.add_stream(name="A")
+        await cluster.kill(0, "stream")
+        await eventually(lambda: asked)
+        del machine.launch
+        machine.launch(asked[0])
         assert await publish(js, "A", "1") == 1
-        assert cluster.actors(0, "spare") == []
+        assert loads(cluster, 0, "stream") == loads(cluster, 0, "meta") == [1]
 
 
 @pytest.mark.parametrize("kind", ["gateway", "meta", "stream", "consumer"])

@@ -3,7 +3,7 @@
 import pytest
 
 from jetray.actors.data_dir.catalog_store import CatalogStore
-from jetray.actors.node.actor_pool import ActorPool
+from jetray.actors.node.reconciler import ReplicaReconciler
 from jetray.cli.cluster.recover import recover
 from tests.cli.cluster.test_commands import run
 from tests.gateway.api.test_cluster import converged, running
@@ -90,7 +90,7 @@ async def test_a_new_peer_takes_the_place_of_one_that_waits_for_an_actor(
     await cluster.crash(*outage.lost)
     await outage.recover_meta()
     await eventually(lambda: cluster.actors(outage.survivor, "stream"))
-    accept, assign = CatalogStore.accept, ActorPool.assign_spare
+    accept, place = CatalogStore.accept, ReplicaReconciler._place_waiting
 
     def has_three_peers(*nodes):
         return all(len(outage.catalog(each).stream("$G", "S").all_peers) == 3 for each in nodes)
@@ -99,13 +99,13 @@ async def test_a_new_peer_takes_the_place_of_one_that_waits_for_an_actor(
         is_survivor = store.catalog is outage.catalog(outage.survivor)
         return (is_survivor or has_three_peers(outage.survivor)) and accept(store, update)
 
-    def assign_no_stream_actor(pool, kind):
-        return None if kind == "stream" else assign(pool, kind)
+    def place_no_stream(reconciler, kind):
+        return 0 if kind == "stream" else place(reconciler, kind)
 
     client = await outage.server.raw(outage.survivor)
     with monkeypatch.context() as patch:
         patch.setattr(CatalogStore, "accept", accept_late)
-        patch.setattr(ActorPool, "assign_spare", assign_no_stream_actor)
+        patch.setattr(ReplicaReconciler, "_place_waiting", place_no_stream)
         await cluster.start(*outage.lost, wait=False)
         await succeeds(client, "STREAM.UPDATE.S", {"name": "S", "num_replicas": 3})
         await eventually(lambda: has_three_peers(*outage.lost))

@@ -118,8 +118,7 @@ async def test_info_shows_a_move_that_waits_and_where_it_began(tmp_path):
         status = (await eventually(desired))["status"]
         assert status["type"] == "blocked" and "tags not matched ['old']" in status["description"]
         await operate(client, "NODE.RESUME", {"node": "n1"})
-        cluster.machines[1].launch = lambda spec: None  # n2 can start no more actors
-        await cluster.machines[1].kill([actor.spec.id for actor in cluster.actors(1, "spare")])
+        cluster.machines[1].node._reconciler._any_actor = lambda kind: None  # n2 opens no stream
         await client.api("STREAM.UPDATE.S", {"name": "S", "placement": {"tags": ["new"]}})
         moving = await eventually(desired)
         assert [peer["name"] for peer in moving["replicas"]] == ["n2"]

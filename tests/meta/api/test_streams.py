@@ -205,7 +205,7 @@ def test_change_that_may_still_commit_is_not_offered_for_retry():
     question = rig.send_request("STREAM.NAMES")
     rig.advance(10)
     answers = {answer.id: answer.body for answer in rig.gateway.pop_received(ApiResponse)}
-    assert b"10008" in answers[change]
+    assert b"10004" in answers[change]
     assert answers[question] is None
 
 
