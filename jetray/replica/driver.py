@@ -378,7 +378,7 @@ class Driver:
         store.save_checkpoint(checkpoint, snapshot.parts, self._local.schedule_flush)
 
     def _sync(self, now_s: float) -> None:
-        """Start a sync if the log needs one, or let an idle store drop its caches."""
+        """Start a sync if the log needs one, or let an idle store free memory and disk space."""
         store = self._store
         # The store also syncs for its own ends, and Raft is not told of those.
         reported_index = self._reported_sync_index
@@ -388,8 +388,10 @@ class Driver:
             self._sync_began_s = now_s
             store.sync(self._on_synced)
         elif now_s >= self._idle_s:
-            self._idle_s = inf
+            idle_s, settle_s = now_s - self._sync_began_s, self._local.limits.settle_s
             store.on_idle()
+            unsettled = idle_s < settle_s or store.settle(idle_s)
+            self._idle_s = now_s + settle_s if unsettled else inf
             self._local.schedule_flush()  # a checkpoint may have become due
 
     def _on_synced(self) -> None:

@@ -35,6 +35,10 @@ class Limits(Struct, frozen=True):
     """The store of a replica that keeps its log in memory."""
     idle_s: float = 1.0
     """How long a replica goes without a write before its store drops its caches."""
+    settle_s: float = 10.0
+    """How much longer a replica goes without a write before it frees the disk space of dead log,
+    forgotten state and the zeros written ahead.
+    """
     follower_apply_delay_s: float = field(name="catch_up_s", default=0.01)
     """How long a follower with no local readers delays applying entries, so that it applies them in
     bulk.

@@ -25,7 +25,12 @@ PACKED_RUN_MESSAGES: Final = 512
 RUNS_PER_JOB: Final = 8
 INDEX_BYTES_PER_JOB: Final = 256 * KIB
 REWRITES_PER_ROUND: Final = 4  # files written before the ones they replace are removed
+ERASURE_PIECES: Final = 4  # an erasure cuts a full segment into these, to copy less next time
 MERGE_FILES: Final = 4  # this many small neighbours are merged even if all their messages are live
+
+# An idle store saves a checkpoint to free a little space, once it has been idle for as long as its
+# manifest would take to write at this rate.
+IDLE_CHECKPOINT_BYTES_PER_S: Final = 16 * KIB
 
 READ_MESSAGES: Final = 1024  # sequences that a read takes from its argument at a time
 EXPORT_MESSAGES: Final = 8192

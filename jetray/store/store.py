@@ -64,6 +64,14 @@ class Store(RaftLog):
             self._log.sync(lambda: None)
         self._checkpointer.on_idle()
 
+    def settle(self, idle_s: float) -> bool:
+        """Call when writes have paused for long: frees disk space, with a checkpoint if need be.
+
+        Returns True if it should be called again, unless a write comes first.
+        """
+        self._log.drop_zeros()
+        return self._checkpointer.settle(idle_s)
+
     # The log
 
     @property

@@ -208,6 +208,7 @@ class Model:
             self.compress: 0.3,
             self.pin: 1,
             self.store.on_idle: 1,
+            lambda: self.store.settle(60): 1,
             self.store.erase_purged: 1,
             self.store.continue_erasing: 1,
             self.scrub: 1,
@@ -347,4 +348,5 @@ class Model:
         self.sync()
         self.disk.run_pending()
         self.store.on_idle()
+        self.store.settle(60)
         self.disk.run_pending()

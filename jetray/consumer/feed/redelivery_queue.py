@@ -54,6 +54,8 @@ class RedeliveryQueue:
             for seq in seqs:
                 self._queue.pop(seq, None)
                 self._bodies.pop(seq, None)
+            if not self._queue:
+                self._queue.clear()  # frees its table, which deletions never shrink
 
     def unfetched(self, count: int) -> list[int]:
         """Return the next sequences to fetch, or none while the last fetch is not used up."""

@@ -75,6 +75,8 @@ class GroupState(Struct):
     def drop(self, seqs: BitMap64) -> None:
         """Remove these messages, which were pending."""
         deque(map(self.leases.pop, seqs), maxlen=0)
+        if not self.leases:
+            self.leases.clear()  # frees its table, which deletions never shrink
         if self.unleased:
             self.unleased -= seqs
         if self.obsolete:

@@ -203,6 +203,8 @@ def _remove_pending(state: DeliveryState, seqs: BitMap64) -> None:
         for seq in seqs & state.retried:
             del state.retries[seq]
         state.retried -= seqs
+        if not state.retries:
+            state.retries.clear()  # frees its table, which deletions never shrink
     if state.dead_lettering:
         for seq in seqs:
             state.dead_lettering.pop(seq, None)

@@ -29,7 +29,13 @@ from jetray.store.disk.tasks import Done, FatalDiskError, Task, TaskQueue
 from jetray.store.disk.two_copy_file import SealedTwoCopyFile
 from jetray.store.errors import Damaged
 from jetray.store.format.records import seal
-from jetray.store.limits import INDEX_BYTES_PER_JOB, REWRITES_PER_ROUND, RUNS_PER_JOB, Limits
+from jetray.store.limits import (
+    IDLE_CHECKPOINT_BYTES_PER_S,
+    INDEX_BYTES_PER_JOB,
+    REWRITES_PER_ROUND,
+    RUNS_PER_JOB,
+    Limits,
+)
 from jetray.store.log.raft_log import SegmentedLog
 from jetray.store.log.segment import Segment
 from jetray.store.messages.erasure import ErasureMarks
@@ -40,6 +46,7 @@ from jetray.store.messages.table import MessageTable
 
 _SEGMENTS_PER_CHECKPOINT = 16  # each restart and each conflict adds one to the tail
 _MANIFEST_BYTES_PER_ENTRY = 256  # writing this much takes as long as replaying an entry
+_BYTES_BESIDE_A_BODY = 64  # about what a message's subject, index and timer take
 
 
 class Checkpointer:
@@ -96,6 +103,31 @@ class Checkpointer:
             self.schedule_compaction()
         if self._wants_another or self.messages.freed_bytes > self.limits.segment_bytes // 16:
             self._wants_another, self._requested = False, True
+
+    def settle(self, idle_s: float) -> bool:
+        """Ask for a checkpoint if one may free space. Return False once none would."""
+        if not self._may_free_space():
+            return False
+        if idle_s * IDLE_CHECKPOINT_BYTES_PER_S >= self._manifest_bytes:
+            self.request()
+        return True
+
+    def _may_free_space(self) -> bool:
+        """Whether removals, dead log or a large and outdated manifest take space worth freeing."""
+        log, messages, state = self.log, self.messages, self.durable
+        if not log.replay_entries or log.loss is not None:
+            return False
+        removed = state.live.difference_cardinality(messages.live) if state else 0
+        freed_bytes = messages.freed_bytes + removed * _BYTES_BESIDE_A_BODY
+        tail = [each for each in log.segments if state is None or each.file >= state.anchor]
+        return max(freed_bytes, self._manifest_bytes) > self._worth_bytes or any(
+            self._is_reclaimable(segment.file, segment.end) for segment in tail
+        )
+
+    @property
+    def _worth_bytes(self) -> int:
+        """The least space that is worth a checkpoint or a new segment."""
+        return max(self.limits.segment_bytes // 256, 256)
 
     def is_due(self) -> bool:
         """Whether a checkpoint would shorten a restart, or free files, by more than it costs."""
@@ -179,9 +211,9 @@ class Checkpointer:
             if table.patches or table.damaged:
                 return True
             live_bytes = table.disk_bytes(table.count_in(messages.live), table.live_bytes)
-        worth_bytes = max(self.limits.segment_bytes // 256, 256)
         return file in messages.marks.erased or (
-            size_bytes > worth_bytes and reclaimable_bytes(size_bytes, live_bytes, self.limits) > 0
+            size_bytes > self._worth_bytes
+            and reclaimable_bytes(size_bytes, live_bytes, self.limits) > 0
         )
 
     def sync_log(self) -> Task[None]:
@@ -331,7 +363,7 @@ class Checkpointer:
             return
         try:
             for group in groups:
-                yield from self._rewrite(group, state)
+                yield from self._rewrite(group, plan.pieces(group), state)
                 if self.tasks.has_waiting and len(groups) < REWRITES_PER_ROUND:
                     break  # with no backlog here, a checkpoint is more pressing
             yield from self.commit()
@@ -350,31 +382,35 @@ class Checkpointer:
         self.waits_for_follower = plan.waits_for_follower
         return plan
 
-    def _rewrite(self, group: list[MessageTable], state: CheckpointState) -> Task[None]:
-        """Put one packed table in the place of `group`, in memory. The next commit records it."""
+    def _rewrite(
+        self, group: list[MessageTable], pieces: list[BitMap64], state: CheckpointState
+    ) -> Task[None]:
+        """Put a packed table for each piece in the place of `group`. The next commit records it."""
         messages, files = self.messages, [table.file for table in group]
-        packed = MessageTable(self.files.new_id(), packed=True, compressed=messages.compress)
-        copied = BitMap64().union(*(table.within(state.live) for table in group))
         # The jobs run on another thread, so they get a reader of their own. They need no pin, since
         # nothing is removed while a task runs.
         reader = RunReader(self._disk, cache_bytes=0)
-        runs = live_runs(messages.view(copied, reader))
+        packed: list[MessageTable] = []
         try:
-            while (yield self.tasks.job(partial(self._copy, runs, packed))):
-                pass
+            for seqs in pieces:
+                packed.append(MessageTable(self.files.new_id(), True, messages.compress))
+                runs = live_runs(messages.view(seqs, reader))
+                while (yield self.tasks.job(partial(self._copy, runs, packed[-1]))):
+                    pass
         except Damaged:
             for table in reader.damaged_tables:
                 messages.reader.mark_damaged(table, BitMap64())
             return
-        packed.close()
-        state.copy_live_bytes([packed])
-        packed.set_live_bytes(sum(table.live_bytes for table in group))
-        messages.marks.on_copied(copied, files, packed.file)
+        state.copy_live_bytes(packed)
+        for table, seqs in zip(packed, pieces, strict=True):
+            table.close()
+            table.mark_removed(seqs - messages.live, is_all=False)
+            messages.marks.on_copied(seqs, files, table.file)
         # Were these segments kept for a follower, they would hold copies that no erasure finds.
         ends = [segment.last_index for segment in self.log.segments if segment.file in files]
         self.log.trim(max(ends, default=0))
         first, last = messages.tables.index(group[0]), messages.tables.index(group[-1])
-        messages.set_tables([*messages.tables[:first], packed, *messages.tables[last + 1 :]])
+        messages.set_tables([*messages.tables[:first], *packed, *messages.tables[last + 1 :]])
 
     def _copy(self, runs: Iterator[bytes], packed: MessageTable) -> bool:
         before = packed.end

@@ -4,11 +4,16 @@ A file is rewritten only when over half of it is dead, so each byte copied pays 
 Compression adds one rewrite to the life of each message.
 """
 
+from itertools import pairwise
+
+from pyroaring import BitMap64
+
 from jetray.store.checkpoint.manifest import CheckpointState
-from jetray.store.limits import MERGE_FILES, SEGMENT_MESSAGES, Limits
+from jetray.store.limits import ERASURE_PIECES, MERGE_FILES, SEGMENT_MESSAGES, Limits
 from jetray.store.log.segment import Segment
 from jetray.store.messages.live import LiveMessages
 from jetray.store.messages.table import MessageTable
+from jetray.wire.bitmaps import between
 
 
 class CompactionPlan:
@@ -57,7 +62,7 @@ class CompactionPlan:
         return base_index
 
     def rewrites(self) -> list[list[MessageTable]]:
-        """Return the groups of neighbouring tables to rewrite, each into one packed segment."""
+        """Return the groups of neighbouring tables to rewrite together, as packed segments."""
         groups: list[list[MessageTable]] = [[]]
         in_log = {segment.file: segment.end for segment in self._checkpointed}
         due: set[MessageTable] = set()
@@ -76,6 +81,20 @@ class CompactionPlan:
             if usable:
                 groups[-1].append(table)
         return [group for group in groups if len(group) >= MERGE_FILES or due.intersection(group)]
+
+    def pieces(self, group: list[MessageTable]) -> list[BitMap64]:
+        """Return the live messages of a group, as one set for each file that they are to go in.
+
+        An erasure makes small files, since others often follow, and each of them copies a file.
+        """
+        seqs = BitMap64().union(*(table.within(self._state.live) for table in group))
+        if not any(table.file in self._erased for table in group):
+            return [seqs]
+        size_bytes, total = sum(self._live_bytes[table.file] for table in group), len(seqs)
+        share = max(size_bytes / self._limits.segment_bytes, total / SEGMENT_MESSAGES)
+        count = min(max(round(share * ERASURE_PIECES), 1), total)
+        ends = [seqs[total * number // count - 1] for number in range(1, count + 1)]
+        return [between(seqs, low, high) for low, high in pairwise([seqs.min() - 1, *ends])]
 
     def _may_rewrite(self, table: MessageTable) -> bool:
         in_log = not table.packed and (table.file >= self._state.anchor or table.file in self._kept)

@@ -60,6 +60,9 @@ class SegmentedLog:
         self._open: Segment | None = None
         self._open_messages = 0
         self._zeroed_end = 0
+        # The segments that may have zeros after their last record, and where that record ends.
+        self._padded: dict[Segment, int] = {}
+        self._unpadded_end = 0  # the open segment's end when its zeros were last dropped
         self._dirty: dict[str, None] = {}
         self._directory_dirty = False
         self._syncs: list[_PendingSync] = []
@@ -191,7 +194,8 @@ class SegmentedLog:
             elif end - start < limits.SMALL_APPEND_BYTES:
                 # A sync that need not record a new file size takes about a third less time.
                 room_bytes = max(0, self._limits.segment_bytes - end)
-                pieces.append(bytes(min(end, room_bytes, self._limits.zero_ahead_bytes)))
+                recent_bytes = end - self._unpadded_end
+                pieces.append(bytes(min(recent_bytes, room_bytes, self._limits.zero_ahead_bytes)))
                 zeroed += len(pieces[-1])
         try:
             self._disk.write(segment.name, start, b"".join(pieces))
@@ -200,7 +204,7 @@ class SegmentedLog:
             with suppress(OSError):
                 self._disk.truncate(segment.name, start)
             raise
-        self._zeroed_end = zeroed
+        self._zeroed_end, self._padded[segment] = zeroed, end
         self._dirty[segment.name] = None
         segment.add_entries(ends)
         for entry in entries:
@@ -333,6 +337,16 @@ class SegmentedLog:
         anchor = bisect_left(self.segments, self._anchor, key=attrgetter("file"))
         del self.segments[: max(0, min(holding, anchor))]
 
+    def drop_zeros(self) -> None:
+        """Cut off the zeros that were written ahead. They grow again with what is appended next."""
+        padded, self._padded = self._padded, {}
+        for segment, end in padded.items() if self.loss is None else ():
+            with suppress(OSError):  # the file is gone, or its zeros stay, which does no harm
+                if self._disk.size(segment.name) > end:
+                    self._disk.truncate(segment.name, end)
+        if self._open is not None:
+            self._zeroed_end = self._unpadded_end = self._open.end
+
     def drop_cache(self) -> None:
         self._recent.clear()
         self._recent_bytes = 0
@@ -403,6 +417,8 @@ class SegmentedLog:
                 last_run = data
         if content.count(0, offset) < len(content) - offset:
             self._cut_short.add(segment.file)
+        elif offset < len(content):
+            self._padded[segment] = start + offset
         return last_run
 
     def finish_loading(self, synced_index: int, tail_mark: int, readable: Container[int]) -> None:
@@ -441,7 +457,9 @@ class SegmentedLog:
     def _open_segment(self, segment: Segment) -> None:
         self.segments.append(segment)
         self._loss_unrecorded = segment.header.loss != self.loss
-        self._open, self._open_messages, self._zeroed_end = segment, 0, 0
+        self._open, self._open_messages = segment, 0
+        self.drop_zeros()
+        self._zeroed_end = self._unpadded_end = 0
         self._dirty[segment.name] = None
         self._directory_dirty = True
 

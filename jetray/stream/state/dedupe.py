@@ -70,6 +70,7 @@ class MessageIds:
         self._shards: list[dict[bytes, bytes]] = [{} for _ in range(_SHARDS)]
         self._buckets: deque[_Bucket] = deque()
         self._digests = 0
+        self._next_to_shrink = 0
 
     def __len__(self) -> int:
         return sum(map(len, self._shards))
@@ -117,16 +118,25 @@ class MessageIds:
         """The sequence and the time of the newest id in the oldest bucket."""
         return seq_and_time(self._buckets[0].records[-1]) if self._buckets else None
 
-    def forget_oldest_bucket(self, upto_ns: int) -> None:
+    def forget_oldest_bucket(self, upto_ns: int) -> int:
+        """Drop the oldest bucket unless it has a newer id. Return about how many bytes it had."""
         end = self.oldest_bucket_end
         if end is None or end[1] > upto_ns:
-            return
+            return 0
         bucket = self._buckets.popleft()
         self._digests -= bucket.digests
         for message_id, record in zip(bucket.ids, bucket.records, strict=True):
             shard = self._shards[hash(message_id) % _SHARDS]
             if shard.get(message_id) == record:
                 del shard[message_id]
+        self._shrink(len(bucket.ids))
+        return sum(map(len, bucket.ids)) + sum(map(len, bucket.records))
+
+    def _shrink(self, forgotten: int) -> None:
+        """Copy the next few dicts, with about as many ids as went. A deletion never shrinks one."""
+        for _ in range(min(_SHARDS * forgotten // max(len(self), 1) + 1, _SHARDS)):
+            at = self._next_to_shrink = (self._next_to_shrink + 1) % _SHARDS
+            self._shards[at] = dict(self._shards[at].items())
 
     def parts(self) -> dict[str, Callable[[], bytes]]:
         """Return the checkpoint parts, oldest first. One name always stands for the same bytes."""

@@ -141,7 +141,7 @@ class StreamState:
         elif isinstance(command, entries.Trimmed):
             self.trim_due = False
         elif isinstance(command, entries.ForgetIds):
-            self.ids.forget_oldest_bucket(command.upto_ns)
+            self.contents.messages.freed_bytes += self.ids.forget_oldest_bucket(command.upto_ns)
         elif isinstance(command, ClockChange):
             self._change_clock(command)
         else:
@@ -208,7 +208,6 @@ class StreamState:
         if seqs and not erase and self.contents.config.storage == "file":
             self.contents.messages.mark_purged(seqs, expired)
         self.contents.remove(seqs, erase)
-        self._compact_timers(seqs)
 
     def _erase(self, seq: int) -> None:
         contents = self.contents
@@ -217,11 +216,6 @@ class StreamState:
             if seq == contents.messages.last_seq:
                 self._erased_at_seq = seq
             contents.remove(BitMap64([seq]), erase=True)
-            self._compact_timers(BitMap64([seq]))
-
-    def _compact_timers(self, removed: BitMap64) -> None:
-        self.ttls.compact(self.contents.live, removed)
-        self.delays.compact(self.contents.live, removed)
 
     def _part_owners(self) -> tuple[MessageIds | MessageTimers, ...]:
         return self.ids, self.ttls, self.delays, self.repeats.timers
@@ -281,8 +275,12 @@ class StreamState:
             self._purge(below(self.contents.select([text]), seq))
 
     def _on_removed(self, seqs: BitMap64) -> None:
-        """Record a removal for `pop_changes`, and end the repeating schedules that it removes."""
+        """Record a removal for `pop_changes`, and drop the timers of the removed messages."""
         self._removed.append(seqs)
+        config = self.contents.config
+        if config.allow_msg_ttl or config.allow_msg_schedules:
+            self.ttls.compact(self.contents.live, seqs)
+            self.delays.compact(self.contents.live, seqs)
         if self.repeats.seqs:
             self.repeats.on_removed(seqs, self.contents.live)
 

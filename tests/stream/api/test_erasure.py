@@ -5,6 +5,7 @@ import pytest
 from jetray.replica.limits import Limits as DriverLimits
 from jetray.store.disk.memory import MemoryDisk
 from jetray.store.limits import Limits as StoreLimits
+from jetray.store.messages import packing
 from jetray.stream.limits import Limits
 from tests.stream.rig import SECOND, StreamRig, code, message
 
@@ -235,3 +236,49 @@ def test_a_round_waits_for_a_follower_that_left_after_it_was_planned():
     assert rig.world.replica("S", "a").store.base_index == 0
     rig.world.advance(55)
     assert nodes_holding(rig, SECRET) == "c"
+
+
+def stream_of_megabytes(monkeypatch):
+    """Return a stream of four full segments, and a list of the bytes of each write to a file."""
+    rig = StreamRig(1, driver_limits=DriverLimits(store=StoreLimits(segment_bytes=1 << 20)))
+    for start in range(0, 4000, 50):
+        rig.publish_all(*[message("s.a", b"%1000d" % (start + n + 1)) for n in range(50)])
+    written, write = [], MemoryDisk.write
+
+    def counted(disk, name, offset, data):
+        written.append(len(data))
+        write(disk, name, offset, data)
+
+    monkeypatch.setattr(MemoryDisk, "write", counted)
+    return rig, written
+
+
+@pytest.mark.interpreted
+def test_later_erasures_copy_a_piece_of_a_segment_and_encode_only_one_run(monkeypatch):
+    rig, written = stream_of_megabytes(monkeypatch)
+    assert rig.api("MSG.DELETE", seq=1)["success"]
+    assert sum(written) > 1_000_000
+    encoded, encode = [], packing.encode_as_run
+    monkeypatch.setattr(packing, "encode_as_run", lambda run: encoded.append(run) or encode(run))
+    erased = range(100, 1000, 100)
+    written.clear()
+    for seq in erased:
+        assert rig.api("MSG.DELETE", seq=seq)["success"]
+        assert nodes_holding(rig, b"%1000d" % seq) == ""
+    assert sum(written) < len(erased) * 300_000
+    assert sum(len(run.seqs) for run in encoded) < len(erased) * 100
+    rig.restart_all()
+    stored = rig.machine.contents.messages.read(rig.live(), 1 << 30)
+    assert stored.seqs == [seq for seq in range(2, 4001) if seq not in erased]
+    assert stored.payloads == [b"%1000d" % seq for seq in stored.seqs]
+
+
+@pytest.mark.interpreted
+def test_erasures_that_come_together_share_their_rewrites(monkeypatch):
+    rig, written = stream_of_megabytes(monkeypatch)
+    responses = []
+    for seq in range(1, 4000, 40):
+        rig.send_request("MSG.DELETE", seq=seq)
+    rig.world.until(lambda: responses.extend(rig.responses()) or len(responses) == 100)
+    assert all(response["success"] for response in responses)
+    assert sum(written) < 3 * 4_000_000
