@@ -22,8 +22,12 @@ from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
 from jetray.actors.envelope_router import EnvelopeRouter
 from jetray.actors.limits import REGISTER_RETRY_MAX_S, REGISTER_RETRY_S, TICK_S
+from jetray.actors.replica.disk import DiskPool
+from jetray.actors.replica.file_cache import FileCache
 from jetray.actors.replica.runner import ReplicaRunner
 from jetray.actors.replica.syncer import Syncer
+from jetray.actors.resources.garbage import Sweeper
+from jetray.actors.resources.meter import UsageMeter
 from jetray.actors.spec import ActorSpec
 from jetray.actors.status import ActorStatus
 from jetray.actors.task_scope import OnFailure, TaskScope
@@ -39,10 +43,14 @@ from jetray.link.transport import LinkTransport
 from jetray.meta.catalog.catalog import Catalog, decode_catalog_update
 from jetray.meta.wire import UnhealthyReplica
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.replica.hosting.context import HostContext
+from jetray.replica.hosting.heartbeats import Heartbeats
 from jetray.wire.envelope import Address, Envelope
 from jetray.wire.histogram import Histogram, observe
 
 _log = logging.getLogger(__name__)
+
+_SHARED_BY_REPLICAS = (HostContext, Heartbeats, DiskPool, FileCache, ReplicaRunner, LinkTransport)
 
 
 class Actor:
@@ -68,6 +76,15 @@ class Actor:
         self.transport.flush_on_traffic = False  # the replicas ask for each flush that they need
         self.replicas = ReplicaRunner(node, self.transport, self.scope, syncer, self._send_to_node)
         router.replicas = self.replicas
+        self._meter = UsageMeter(
+            node.config.resources,
+            self.replicas,
+            self.scope,
+            self.transport.schedule_flush,
+            self._send_to_node,
+        )
+        self.sweeper = Sweeper(self.scope, _SHARED_BY_REPLICAS)
+        self.replicas.host.on_discard = self.sweeper.discard
         self._listener: TcpListener | None = None
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
@@ -131,6 +148,7 @@ class Actor:
         record = ActorRecord(self.spec.id, self.kind, os.getpid(), transport.endpoint, self._url)
         usage_row = self.replicas.state_machines.usage_row
         self._send_to_node(control.Register(record, self.replicas.hosted, usage_row))
+        self._send_to_node(self._meter.usage)
 
     async def _report_health(self) -> None:
         """Each tick, measure the loop's delay, and report any change in the replicas' health."""
@@ -180,10 +198,14 @@ class Actor:
                 self._assigned_kind = message.actor_kind
                 self._router.gateway_has_hosted = self.gateway is not None
                 self.replicas.open(message)
+                self._meter.measure_soon()
+            case control.Budget():
+                self._meter.on_budget(message)
             case control.UpdateAssignment(assignment):
                 self.replicas.assign(assignment)
             case control.CloseReplica(group):
                 self.replicas.remove(group)
+                self._meter.measure_soon()
             case control.Stop(graceful):
                 self._stopping = True
                 self.scope.spawn(self._stop(graceful))
@@ -209,7 +231,9 @@ class Actor:
         self.scope.spawn(self._run_gateway(gateway))
 
     def _create_api(self, context: ApiContext) -> SystemRequests:
-        self.api = SystemRequests(context, self.spec.node.data_dir)
+        self.api = SystemRequests(
+            context, self.spec.node.data_dir, lambda: self._meter.budget.limits
+        )
         return self.api
 
     async def _run_gateway(self, gateway: Gateway) -> None:

@@ -13,6 +13,7 @@ from jetray.link.directory import ActorKind, ActorRecord, DirectoryUpdate, NodeR
 from jetray.link.transport import LinkTransport
 from jetray.meta.wire import UnhealthyReplica
 from jetray.replica.assignment import Assignment, RaftGroupKind
+from jetray.replica.resources import Full, Resources
 from jetray.wire.envelope import Address, Channel, Envelope
 
 # From a node actor to its actors, beside `DirectoryUpdate`.
@@ -64,6 +65,13 @@ class CloseReplica(Struct, tag="Close"):
     """Close a replica, so that the node actor can delete its directory."""
 
     group: str
+
+
+class Budget(Struct, tag="Budget"):
+    """The node's limits, and how much of them the streams of its other actors use."""
+
+    limits: Resources
+    others: Resources
 
 
 class Stop(Struct, tag="Stop"):
@@ -125,6 +133,14 @@ class HealthReport(Struct, tag="Troubles"):
     """Every replica of the actor that lacks a leader or has a problem. Sent on each change."""
 
     groups: dict[str, UnhealthyReplica]
+
+
+class UsageReport(Struct, tag="Usage"):
+    """What the actor's streams use, and whether they have room for more. Sent on each change."""
+
+    used: Resources
+    full: Full
+    stream_bytes: dict[str, int]  # of the largest, by group
 
 
 # Between node actors, beside `DirectoryUpdate`.
@@ -199,6 +215,8 @@ Control = (
     | ReplicaPersisted
     | ReplicaClosed
     | HealthReport
+    | Budget
+    | UsageReport
     | NodeList
     | StatusRequest
     | MetaRequest

@@ -46,4 +46,23 @@ OPEN_FILES_WANTED = 65_536  # where the system sets no bound
 GC_THRESHOLDS = (10_000, 2, 100)
 
 LOG_RESERVE_BYTES = 256 << 10  # of the node's reserve, that one process may spend on the log
+
+# An actor measures its streams again before they could fill what room is left at this rate.
+FILL_BYTES_PER_S = 2 << 30
+MEASURE_MIN_S = 0.02
+MEASURE_PAUSE = 50  # it also waits this many times as long as a measurement took
+BUDGET_STEPS = 64  # a change of usage by this fraction of a limit is passed on at once
+REPORTED_STREAMS = 256  # meta learns the sizes of so many of a node's largest streams
+REPORTED_STREAM_BYTES = 1 << 20  # and of none that is smaller
+FULL_LOG_S = 60.0  # between an actor's warnings that its node is full
+
+FREE_DELAY_S = 0.1  # from the closing of a replica until it is freed
+FREE_RETRY_S = 0.5  # if it is still in use then
+FREE_PATIENCE_S = 2.0  # after this long it takes a full collection
+FREE_BATCH_ITEMS = 256  # dropped at once from a large table
+FREE_SLICE_BYTES = 4 << 20  # freed in one loop turn
+FREE_OBJECT_BYTES = 512  # counted for each object, beside its size
+FREE_YOUNG_OBJECTS = 20_000  # replicas with more objects than this take a full collection
+TRIM_BYTES = 32 << 20  # once this much has been freed, it is given back to the system
+
 MAX_LOG_BYTES = 32 << 20  # at this size a node's log is rotated, replacing the one before

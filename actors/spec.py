@@ -31,6 +31,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     advertise: str = ""
     tags: tuple[str, ...] = ()
     zone: str = ""
+    nodes_on_machine: int = 1  # which share its memory and its disk
     auth_revision: int = field(name="logins_revision", default=0)  # of `config.auth`
 
     @property

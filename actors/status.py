@@ -12,6 +12,7 @@ from jetray.gateway.settings import GatewayStatus
 from jetray.link.directory import ActorKind
 from jetray.meta.catalog.catalog import Asset, Catalog, NodeState
 from jetray.replica.replica import ReplicaStatus
+from jetray.replica.resources import Full, Resources
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.histogram import Histogram
 
@@ -49,6 +50,9 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
     auth_revision: int = field(name="logins_revision", default=0)
     # The node, or one of its gateways, has not applied the latest auth config.
     auth_behind: bool = field(name="logins_behind", default=False)
+    limits: Resources | None = None  # None if it does not answer
+    used: Resources = Resources()  # by its streams
+    full: Full = Full()  # the kinds of stream that it has no room for
     actors: list[ActorStatus] = []
 
     def compared_with(self, latest: int) -> "NodeStatus":

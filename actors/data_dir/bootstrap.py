@@ -133,4 +133,5 @@ def local_spec(
         advertise=own.advertise,
         tags=own.tags,
         zone=own.zone,
+        nodes_on_machine=len(link_ports),
     )

@@ -29,6 +29,7 @@ from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
 from jetray.actors.node.disk_space import DiskSpace
 from jetray.actors.node.reconciler import ReplicaReconciler
+from jetray.actors.resources.budget import NodeBudget
 from jetray.actors.rpc import RpcClient
 from jetray.actors.spec import Launcher, NodeSpec
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus, summarize
@@ -107,6 +108,7 @@ class Node:
         self._reconciler = ReplicaReconciler(
             context, store, self.pool, self._discovery, self._schedule_heartbeat
         )
+        self._budget = NodeBudget(spec, context.send, self._linked_actors)
         self._rpc = RpcClient(self.transport)
         self._meta_actors: list[Address | None] = []
         self._heartbeat_due = False
@@ -222,6 +224,8 @@ class Node:
                 self._store.mark_started(group, peer)
             case control.HealthReport() if actor:
                 self.pool.on_health_report(actor, message)
+            case control.UsageReport() if actor:
+                self._budget.on_report(sender, message)
             case control.ReplicaClosed(group) if actor:
                 self._reconciler.on_replica_closed(actor, group)
 
@@ -252,6 +256,7 @@ class Node:
 
     def _tick(self) -> None:
         self._disk.check()
+        self._budget.tick()
         logs.rotate(Path(self.spec.data_dir))
         self._discovery.dial_missing()
         # A gateway whose node actor is down would learn of a reload from no one else.
@@ -270,6 +275,7 @@ class Node:
     def _on_register(self, address: Address, message: control.Register) -> None:
         actor = self.pool.register(address, message)
         self._discovery.send_directory(address)
+        self._budget.tell(address)
         self._reconciler.on_register(actor, message.replicas)
         if actor.kind == "gateway":
             self._send_gateway_state(address)
@@ -336,7 +342,14 @@ class Node:
         """Send this node's info, catalog revision and load to every meta replica."""
         if self._store.durable:
             self._cleared_revision = self._reconciler.cleared_revision
-        load = wire.NodeLoad(self._disk.full, self.pool.at_capacity, self.pool.unhealthy_replicas())
+        load = wire.NodeLoad(
+            self._disk.full,
+            self.pool.at_capacity,
+            self.pool.unhealthy_replicas(),
+            self._budget.limits,
+            self._budget.used,
+            self._budget.stream_bytes,
+        )
         revision = self._store.accepted_revision
         data = msgpack.encode(
             wire.NodeHeartbeat(self._info, revision, self._cleared_revision, load)
@@ -367,6 +380,9 @@ class Node:
             ready=self.ready,
             spares_ready=self.pool.spares_ready,
             at_capacity=self.pool.at_capacity,
+            limits=self._budget.limits,
+            used=self._budget.used,
+            full=self._budget.full,
             url=next((gateway.record.url for gateway in self.pool.of_kind("gateway")), ""),
             actors=[ActorStatus(self.transport.actor.mailbox, "node", os.getpid()), *actors],
         )

@@ -4,7 +4,6 @@ Each describes only this gateway and its node.
 """
 
 import os
-import shutil
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -23,6 +22,7 @@ from jetray.gateway.monitor.limits import CONNZ_PAGE, CONNZ_SUBSCRIPTIONS, META_
 from jetray.meta.leader import MetaLeader
 from jetray.protocol.api.api_json import API_LEVEL, format_time
 from jetray.protocol.api.cluster_api import CLUSTER_NAME
+from jetray.replica.resources import Resources
 from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP, Address
 
@@ -56,8 +56,10 @@ class MonitorOptions(Struct, frozen=True):
 class ServerStats:
     """Builds the answer of each monitoring endpoint, for HTTP and for `$SYS` requests."""
 
-    def __init__(self, context: ApiContext, data_dir: str) -> None:
+    def __init__(self, context: ApiContext, data_dir: str, limits: Callable[[], Resources]) -> None:
+        """`limits` gives the node's present limits on memory and storage."""
         self.context = context
+        self._limits = limits
         self.info_cache = InfoCache(context)
         self.info, self.data_dir = context.info.server, data_dir
         self._clients, self._catalog = context.clients, context.catalog
@@ -173,8 +175,8 @@ class ServerStats:
             "server_id": self.info.server_id,
             "now": _now(),
             "config": {
-                "max_memory": psutil.virtual_memory().total,
-                "max_storage": shutil.disk_usage(self.data_dir).total,
+                "max_memory": self._limits().memory,
+                "max_storage": self._limits().storage,
                 "store_dir": self.data_dir,
                 "sync_always": True,
             },

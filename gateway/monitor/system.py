@@ -5,6 +5,7 @@ The gateway that gets a request passes it to the other gateways, and publishes e
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from msgspec import Struct, field, json, msgpack
 
@@ -14,6 +15,7 @@ from jetray.gateway.monitor.limits import SYS_REQUESTS_IN_FLIGHT
 from jetray.gateway.monitor.server_stats import ENDPOINTS, MonitorOptions, ServerStats
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.errors import ApiError
+from jetray.replica.resources import Resources
 from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
 
@@ -46,8 +48,8 @@ _decode = msgpack.Decoder(_StatsRequest | _StatsReply).decode
 class SystemRequests:
     """The gateway's `Api`: answers `$SYS` requests, and passes other calls to the dispatcher."""
 
-    def __init__(self, context: ApiContext, data_dir: str) -> None:
-        self.stats = ServerStats(context, data_dir)
+    def __init__(self, context: ApiContext, data_dir: str, limits: Callable[[], Resources]) -> None:
+        self.stats = ServerStats(context, data_dir, limits)
         self._dispatcher, self._context = ApiDispatcher(context), context
         self._tasks: set[asyncio.Task[None]] = set()
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, inspect, structs
 
-from jetray.config import actor_limits
+from jetray.config import actor_limits, resource_limits
 from jetray.consumer import limits as consumer_limits
 from jetray.gateway import limits as gateway_limits
 from jetray.gateway.auth.config import Account, AuthConfig, TlsConfig
@@ -100,6 +100,8 @@ class Config(Struct, frozen=True):
     """How many actors each node runs. When every node of a `ray up` cluster is at capacity, the
     autoscaler adds a node.
     """
+    resources: resource_limits.Limits = resource_limits.Limits()
+    """How much memory and storage the streams of each node may use."""
     gateway: gateway_limits.Limits = gateway_limits.Limits()
     """The limits on client connections. Where nats-server has the same setting, the name is the
     same.

@@ -151,6 +151,7 @@ class Consumer(StateMachine):
         leader, self._leader = self._leader, None
         if leader is not None:
             self._orphaned_pulls.add(leader.resign())
+            self._replica.discard(leader)
             self._replica.unwatch_link(self._local_stream)
         if self._deleted:
             self._orphaned_pulls.send(statuses.DELETED)

@@ -74,6 +74,7 @@ class MetaMachine:
         leader, self._leader = self._leader, None
         assert leader is not None
         leader.resign()
+        self._replica.discard(leader)
         self._catalog_sync.stop()
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:

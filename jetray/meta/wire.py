@@ -9,6 +9,7 @@ from msgspec import Struct, field, msgpack
 
 from jetray.meta.catalog.catalog import CatalogUpdate, NodeInfo
 from jetray.replica.replica import ReplicaStatus
+from jetray.replica.resources import UNLIMITED, Resources
 from jetray.wire.placement import PlacementUpdate
 
 NODE_HEARTBEAT_S = 1.0
@@ -39,6 +40,9 @@ class NodeLoad(Struct, frozen=True):
     disk_full: bool = field(name="full", default=False)  # its disk has no room for new replicas
     at_capacity: bool = field(name="spent", default=False)  # it may start no more actors
     unhealthy: dict[str, UnhealthyReplica] = field(name="troubles", default={})  # by group
+    limits: Resources = UNLIMITED
+    used: Resources = Resources()
+    stream_bytes: dict[str, int] = {}  # what its largest streams use, by group
 
 
 class NodeHeartbeat(Struct, frozen=True, tag="Hello"):

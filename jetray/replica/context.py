@@ -104,6 +104,10 @@ class DriverContext(ReplicaContext):
     def disk_full(self) -> bool:
         return self._local.store.full
 
+    @property
+    def refuses_messages(self) -> bool:
+        return self._detector.any_node_full or self._local.store.full
+
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         assert self.is_leader, "only a leader proposes"
         self.release_draft()
@@ -219,6 +223,9 @@ class DriverContext(ReplicaContext):
         if group in self._children:
             del self._children[group]
             self._host_context.deferred.append(lambda: self._host_context.close_child(group))
+
+    def discard(self, part: object) -> None:
+        self._host_context.discard(part)
 
     # For the driver.
 

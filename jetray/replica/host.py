@@ -22,6 +22,7 @@ from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.limits import TURN_PASSES, TURN_REPLICAS, Limits
 from jetray.replica.machine import Now, StateMachine, StateMachineFactory
 from jetray.replica.replica import Replica, ReplicaStatus
+from jetray.replica.resources import Full
 from jetray.store.disk.interface import Disk
 from jetray.store.disk.memory import MemoryDisk
 from jetray.wire.envelope import Address, Channel, Envelope, Transport
@@ -46,6 +47,8 @@ class ReplicaHost:
     ) -> None:
         """`actor` must be new for each process, since others remember its last heartbeat."""
         self.replicas: dict[str, Replica] = {}
+        # Gets what has closed. Its parts refer to one another, so dropping it frees nothing.
+        self.on_discard: Callable[[object], None] | None = None
         self._clock = clock = SteadyClock(now, limits.clock_hold_s)
         self._offset_s = clock.offset_s
         self._host_context = HostContext(
@@ -63,6 +66,7 @@ class ReplicaHost:
             self.close,
             title_of,
             self._machine_of,
+            self._discard,
         )
         self._timers: list[tuple[float, str]] = []
         self._timer_s: dict[str, float] = {}  # the one entry of `_timers` that counts, by group
@@ -124,6 +128,14 @@ class ReplicaHost:
         if replica := self.replicas.pop(group, None):
             replica.close(removed)
             self._timer_s.pop(group, None)
+            self._discard(replica)
+
+    def set_full(self, full: Full) -> None:
+        """Say which kinds of stream this node has no room for. Their leaders then refuse writes."""
+        host = self._host_context
+        host.heartbeats.set_full(full, host.now.mono_s)
+        for group in self.replicas:
+            self._on_peers_changed(group)
 
     def deliver(self, envelope: Envelope) -> None:
         if envelope.channel == Channel.HEARTBEAT:
@@ -201,6 +213,10 @@ class ReplicaHost:
     def _call(self, group: str, event: Callable[[Driver], object]) -> None:
         if replica := self.replicas.get(group):
             replica.call(event)
+
+    def _discard(self, closed: object) -> None:
+        if self.on_discard is not None:
+            self.on_discard(closed)
 
     def _on_peers_changed(self, group: str) -> None:
         self._call(group, lambda driver: driver.detector.invalidate())

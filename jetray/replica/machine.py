@@ -121,6 +121,10 @@ class ReplicaContext(Protocol):
     def disk_full(self) -> bool:
         """True while the disk has room only for entries that free space."""
 
+    @property
+    def refuses_messages(self) -> bool:
+        """True while the disk is full, or the node of any live replica is at its limit."""
+
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         """Append an entry and return its index. Only on a leader.
 
@@ -230,6 +234,9 @@ class ReplicaContext(Protocol):
         """Return the state machine of a child group, if that is running."""
 
     def close_child(self, group: str) -> None: ...
+
+    def discard(self, part: object) -> None:
+        """Have a part of the machine freed soon, once nothing but its own parts refers to it."""
 
 
 class StateMachine(Protocol):

@@ -91,6 +91,11 @@ class Replica(DriverOwner):
     def deadline_s(self) -> float:
         return min(self._resave_s, self.driver.deadline_s if self.driver else self._retry_s)
 
+    @property
+    def log_memory_bytes(self) -> int:
+        """The size of an in-memory group's log and checkpoint."""
+        return self._memory.size_bytes if self._memory else 0
+
     def call(self, event: Callable[[Driver], object]) -> None:
         """Pass an event to the driver, if there is one, and have a flush follow."""
         self._schedule_flush()
@@ -309,6 +314,7 @@ class Replica(DriverOwner):
                 driver.memory_loss.log_diverged()
                 self._memory = None
             driver.close(removed)
+            self._host_context.discard(driver)
 
     def _close_store(self, removed: bool = False) -> None:
         self._close_driver(removed)
@@ -316,6 +322,7 @@ class Replica(DriverOwner):
         store, self.store = self.store, None
         if store is not None:
             store.close()
+            self._host_context.discard(store)
 
     # Faults.
 

@@ -80,6 +80,7 @@ class StreamLeader:
         self._publishing.fast_ingest.drop_all()
         self._source_server.resign()
         self._backups.resign()
+        self._stream.replica.discard(self)
         return self._jobs.unstarted()
 
     def _apply_assignment(self, assignment: Assignment) -> Job:

@@ -31,6 +31,7 @@ class Rig(World):
         self.catalogs = {}
         self.described = described
         self.full = set()
+        self.loads = {}  # further fields of a node's `NodeLoad`
         self.quota = Quota()
         self._ids = count(1)
         self._heartbeat_s = 0.0
@@ -175,9 +176,8 @@ class Rig(World):
         unhealthy = unhealthy_replicas(self.hosts[node].status())
         info = NodeInfo(node, self.node_name(node), **self.described.get(node, {}))
         revision = self.catalogs[node].revision
-        data = msgpack.encode(
-            NodeHeartbeat(info, revision, revision, NodeLoad(node in self.full, False, unhealthy))
-        )
+        load = NodeLoad(node in self.full, False, unhealthy, **self.loads.get(node, {}))
+        data = msgpack.encode(NodeHeartbeat(info, revision, revision, load))
         for meta in self.nodes_of(META_GROUP):
             if not self._cut(node, meta):
                 sender = Address(node, NODE_MAILBOX)

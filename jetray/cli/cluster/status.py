@@ -40,7 +40,8 @@ def show(cluster: ClusterStatus, consumers: bool) -> None:
     leader = cluster.meta and cluster.meta.leader
     meta = f"meta is led by {leader}" if leader else "meta has no leader"
     click.echo(f"{up} of {len(cluster.nodes)} nodes are up; {meta}")
-    print_table(["Node", "State", "Clients connect to", "Tags"], map(_node_row, cluster.nodes))
+    headings = ["Node", "State", "Clients connect to", "Memory", "Storage", "Tags"]
+    print_table(headings, map(_node_row, cluster.nodes))
     actors = ([node.name, *_actor_row(each)] for node in cluster.nodes for each in _actors(node))
     print_table(["Node", "Actor", "PID", "Holds"], actors)
     if not cluster.streams:
@@ -64,7 +65,20 @@ def _node_row(node: NodeStatus) -> Sequence[str]:
         state += f", {node.state}"
     if node.auth_behind:
         state += ", has not applied the last reload"
-    return [node.name, state, node.url and f"nats://{node.url}", ", ".join(node.tags)]
+    url = node.url and f"nats://{node.url}"
+    return [node.name, state, url, _usage(node, True), _usage(node, False), ", ".join(node.tags)]
+
+
+def _usage(node: NodeStatus, in_memory: bool) -> str:
+    """Say how much a node's memory streams, or its file streams, use of their limit."""
+    if node.limits is None:
+        return ""
+    used, limit = (_size(each.of(in_memory)) for each in (node.used, node.limits))
+    return f"{used} of {limit}{', full' if node.full.of(in_memory) else ''}"
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >> 30 else f"{size_bytes >> 20} MiB"
 
 
 def _actors(node: NodeStatus) -> Iterable[ActorStatus]:

@@ -47,7 +47,7 @@ class RestoreApi:
         existing = self._catalog.stream(request.account, name)
         if existing and existing.spec.restored_from == fingerprint:
             return {"jetray_restored": True}
-        self._streams.check_placement(self._admitted_config(request))
+        self._streams.nodes_for(self._admitted_config(request))
         return {"jetray_restored": False}
 
     @ApiCall("RESTORE.BEGIN", Permission.INTERNAL, Retry.NEVER)
@@ -62,7 +62,7 @@ class RestoreApi:
             raise RESTORE_FAILED("an account with limits restores one stream at a time")
         now = self._replica.now
         spec = StreamSpec(request.account, _unbounded(config), now.wall_ns, staged=True)
-        asset = self._streams.place_new(hidden, spec)
+        asset = self._streams.place_new(hidden, spec, self._streams.nodes_for(config))
         self._renewed_s[asset.raft_group] = now.mono_s
         return queries.location_of(asset)
 

@@ -4,7 +4,7 @@ No two streams of one account share a name or a subject, and a refused request c
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from jetray.meta.catalog.catalog import Asset, MoveOrigin
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.placer import node_count
 from jetray.meta.placement.reconciler import PlacementReconciler
+from jetray.meta.placement.room import NO_NEED, Need
 from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
@@ -35,6 +36,7 @@ class StreamApi:
         self._context = context
         self._catalog = context.catalog
         self._placer = context.placer
+        self._room = context.room
         self._reconciler = reconciler
         self._subject_owners = SubjectOwners()
         self._reserved: Counter[tuple[str, str]] = Counter()  # bytes, by account and storage
@@ -53,9 +55,8 @@ class StreamApi:
             return queries.location_of(existing)
         stream_api.check_metadata(config, None)
         self.admit(account, config, request.quota)
-        asset = self.place_new(
-            account, StreamSpec(account, config, self._context.replica.now.wall_ns)
-        )
+        spec = StreamSpec(account, config, self._context.replica.now.wall_ns)
+        asset = self.place_new(account, spec, self._nodes_for_new(config))
         return queries.location_of(asset, changed=True)
 
     def admit(self, account: str, config: StreamConfig, quota: Quota) -> None:
@@ -67,14 +68,38 @@ class StreamApi:
         self._check_quota(account, config, quota, None)
         self._check_catalog_space(config, None)
 
-    def check_placement(self, config: StreamConfig) -> None:
-        """Refuse a new stream for which there are too few suitable nodes."""
-        self._choose_nodes([], config.num_replicas, config.placement)
+    def _nodes_for_new(self, config: StreamConfig) -> list[str]:
+        """Choose a new stream's nodes, or refuse it if too few can reserve its `max_bytes`."""
+        if node_count(self._catalog) == 1:
+            self._check_reservation(self._catalog.nodes, config, 0)
+        elif config.max_bytes > 0:
+            need = Need(config.storage == "memory", config.max_bytes)
+            return self._choose_nodes([], config.num_replicas, config.placement, need)
+        return self.nodes_for(config)
 
-    def place_new(self, account: str, spec: StreamSpec) -> Asset:
-        """Place a new stream, and list it under `account`."""
-        config = spec.config
-        nodes = sorted(self._choose_nodes([], config.num_replicas, config.placement))
+    def nodes_for(self, config: StreamConfig) -> list[str]:
+        """Choose nodes that suit a stream. Those without room for it are the last choice.
+
+        A restore asks for no more than this, so that no backup is refused for its `max_bytes`.
+        """
+        count, placement, max_bytes = config.num_replicas, config.placement, config.max_bytes
+        wanted = Need(config.storage == "memory", max(max_bytes, 1), reserves=max_bytes > 0)
+        with_room = self._placer.candidates(placement, need=wanted)
+        if len(with_room) >= count:
+            return self._placer.grow([], count, with_room)
+        return self._choose_nodes([], count, placement, NO_NEED)
+
+    def _check_reservation(
+        self, nodes: Iterable[str], config: StreamConfig, old_bytes: int
+    ) -> None:
+        """Refuse a `max_bytes` that has risen from `old_bytes` by more than these nodes allow."""
+        more = Need(config.storage == "memory", config.max_bytes - max(old_bytes, 0))
+        if not all(self._room.can_reserve(node, more) for node in nodes):
+            raise errors.MEMORY_EXCEEDED() if more.in_memory else errors.STORAGE_EXCEEDED()
+
+    def place_new(self, account: str, spec: StreamSpec, nodes: Sequence[str]) -> Asset:
+        """Place a new stream on these nodes, and list it under `account`."""
+        config, nodes = spec.config, sorted(nodes)
         turn = self._catalog.stream_count(account) % len(nodes)  # so that leaders spread too
         proposed, nodes = self._context.proposed, nodes[turn:] + nodes[:turn]
         group, in_memory = proposed.new_stream_group(), config.storage == "memory"
@@ -109,14 +134,18 @@ class StreamApi:
         if scaled and asset.moved_from is not None and asset.moved_from.replicas == asset.replicas:
             raise errors.MOVE_IN_PROGRESS()
         nodes: Sequence[str] = asset.target
+        need = self._room.need_of(asset, config.max_bytes)
+        if config.max_bytes > max(old.max_bytes, 0):
+            need = Need(need.in_memory, max(config.max_bytes, need.size_bytes))
         if moved:
             staying = [node for node in nodes if self._placer.suits(node, placement)]
-            nodes = self._choose_nodes(staying, count, placement)
+            nodes = self._choose_nodes(staying, count, placement, need)
         elif count > old.num_replicas:
-            nodes = self._choose_nodes(nodes, count, placement)
+            nodes = self._choose_nodes(nodes, count, placement, need)
         elif scaled:
             # The gateway names the leader's node, which is best left where it is.
             nodes = self._placer.shrink(nodes, count, [*request.names[1:], *asset.voters])
+        self._check_reservation(set(nodes) & set(asset.target), config, old.max_bytes)
         return self._change(asset, config, nodes)
 
     @ApiCall("$JS.API.STREAM.DELETE.<stream>", Permission.USER, Retry.NEVER)
@@ -176,9 +205,11 @@ class StreamApi:
         config = asset.spec.config
         tags = config.placement.tags if config.placement else ()
         placement = Placement(wanted.cluster, (*tags, *wanted.tags))
-        spare = self._placer.candidates(placement, avoid=asset.target)
+        need = self._room.need_of(asset)
+        spare = self._placer.candidates(placement, asset.target, need)
         if not spare:
-            raise errors.CLUSTER_NO_PEERS(self._placer.explain_shortage(placement, asset.target))
+            why = self._placer.explain_shortage(placement, asset.target, need)
+            raise errors.CLUSTER_NO_PEERS(why)
         return self._change(asset, config, self._swapped(asset.target, node, spare))
 
     def forget_refused_placement(self) -> None:
@@ -237,7 +268,7 @@ class StreamApi:
             raise errors.CATALOG_FULL()
 
     def _choose_nodes(
-        self, nodes: Sequence[str], count: int, placement: Placement | None
+        self, nodes: Sequence[str], count: int, placement: Placement | None, need: Need
     ) -> list[str]:
         """Add nodes until there are `count`, or raise an error that says why there are too few.
 
@@ -246,12 +277,13 @@ class StreamApi:
         """
         available = node_count(self._catalog)
         required = None if available == 1 else placement
-        chosen = self._placer.grow(nodes, count, self._placer.candidates(required))
+        chosen = self._placer.grow(nodes, count, self._placer.candidates(required, need=need))
         if len(chosen) >= count:
             return chosen
-        tags = placement.tags if placement else ()
-        self.refused_placements = {tags: self._context.replica.now.mono_s}
-        why = self._placer.explain_shortage(required, chosen)
+        if self._room.fits_an_empty_node(need):  # or another node would not help
+            tags = placement.tags if placement else ()
+            self.refused_placements = {tags: self._context.replica.now.mono_s}
+        why = self._placer.explain_shortage(required, chosen, need)
         if count <= available:
             raise errors.CLUSTER_NO_PEERS(why)
         shortage = f"{count} replicas need {count} nodes, and this cluster has {available}"

@@ -3,7 +3,8 @@
 Requests are checked against this catalog, so they need not wait for one another's commits.
 """
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -25,7 +26,14 @@ class ProposedCatalog:
     def __init__(self, committed: Catalog) -> None:
         self.catalog = Catalog(committed.full_update())
         self.edits = 0
+        self._reserved: dict[tuple[str, bool], Counter[int]] = defaultdict(Counter)
+        for asset in self.catalog.assets.values():
+            self._count_reserved(asset, 1)
         self._begin()
+
+    def reservations(self, node: str, in_memory: bool) -> Mapping[int, int]:
+        """Count the memory streams, or the file streams, that target a node, by `max_bytes`."""
+        return self._reserved[node, in_memory]
 
     def _begin(self) -> None:
         self.revision = self.catalog.revision + 1  # of the next update
@@ -83,6 +91,8 @@ class ProposedCatalog:
             return
         if before is not None:
             self._add_tombstones(before, kept=asset.all_peers)
+            self._count_reserved(before, -1)
+        self._count_reserved(asset, 1)
         self.catalog.put(asset)
         self._changed[asset.raft_group] = None
         self.edits += 1
@@ -91,6 +101,7 @@ class ProposedCatalog:
         """Delete an asset and any consumers of it, with a tombstone for each of their replicas."""
         for each in [*self.catalog.consumers(asset.raft_group), asset]:
             self._add_tombstones(each, kept={})
+            self._count_reserved(each, -1)
             self.catalog.drop(each.raft_group)
             self._changed.pop(each.raft_group, None)
             self._update.placement_versions.pop(each.raft_group, None)
@@ -115,6 +126,14 @@ class ProposedCatalog:
             self.catalog.clear_tombstones(node, revision)
             self._update.deleted_through[node] = revision
             self.edits += 1
+
+    def _count_reserved(self, asset: Asset, sign: int) -> None:
+        if asset.is_stream and (max_bytes := asset.spec.config.max_bytes) > 0:
+            for node in asset.target:
+                counts = self._reserved[node, asset.assignment.in_memory]
+                counts[max_bytes] += sign
+                if not counts[max_bytes]:
+                    del counts[max_bytes]
 
     def _add_tombstones(self, asset: Asset, kept: dict[str, int]) -> None:
         for node, peer in asset.all_peers.items():

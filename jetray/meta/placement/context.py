@@ -8,6 +8,7 @@ from jetray.meta.catalog.proposed import ProposedCatalog
 from jetray.meta.limits import Limits
 from jetray.meta.placement.liveness import NodeLiveness
 from jetray.meta.placement.placer import Placer
+from jetray.meta.placement.room import NodeRoom
 from jetray.replica.machine import ReplicaContext
 
 
@@ -22,4 +23,5 @@ class MetaContext:
         self.limits = limits
         self.proposed = ProposedCatalog(committed)
         self.catalog = self.proposed.catalog
-        self.placer = Placer(self.catalog, liveness)
+        self.room = NodeRoom(self.proposed, liveness)
+        self.placer = Placer(self.catalog, liveness, self.room)

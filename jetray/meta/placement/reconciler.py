@@ -14,6 +14,7 @@ from jetray.meta.catalog.catalog import Asset
 from jetray.meta.limits import ASSETS_PER_TURN
 from jetray.meta.placement.context import MetaContext
 from jetray.meta.placement.liveness import Health
+from jetray.meta.placement.placer import NO_ROOM
 from jetray.replica.assignment import FailureReport, MembershipReport
 from jetray.wire.envelope import META_GROUP
 
@@ -60,12 +61,13 @@ class PlacementReconciler:
         return self._liveness.health(node, self._catalog.name_of(node))
 
     def check_nodes(self) -> None:
-        """Queue the assets that a change in a node's health, or in a replica's, may affect."""
+        """Queue the assets that a node's health or room, or a replica's health, may affect."""
         for node in self._catalog.nodes:
             seen = self.health(node), self._liveness.load(node).disk_full
             if self._node_health.setdefault(node, seen) != seen:
                 self._node_health[node] = seen
                 self.on_node_changed(node)
+        self.enqueue(each.raft_group for each in self.unfinished if NO_ROOM in each.blocked)
         self.enqueue(self._repairing)
         self._repairing = {}
         # A broken replica keeps saying so, and may work again after a restart.
@@ -184,11 +186,13 @@ class PlacementReconciler:
             lost = []
         bad = {*lost, *unusable}
         good = [node for node in asset.target if placer.suits(node, placement) and node not in bad]
+        blocked = ""
         if len(good) > count:
             good = placer.shrink(good, count, asset.voters)
         elif len(good) < count:
-            good = placer.grow(good, count, placer.candidates(placement, avoid=asset.target))
-        blocked = placer.explain_shortage(placement, good) if len(good) < count else ""
+            need = self._context.room.need_of(asset)
+            good = placer.grow(good, count, placer.candidates(placement, asset.target, need))
+            blocked = placer.explain_shortage(placement, good, need) if len(good) < count else ""
         others = [node for node in asset.target if node not in good]
         if good:  # a removed node is given up even without a replacement
             others = [node for node in others if not self._catalog.is_removed(node)]

@@ -37,6 +37,7 @@ class ErrorType(Struct, frozen=True):
 CATALOG_FULL = ErrorType(400, 10002, "resource limits exceeded: the cluster's catalog is full")
 BAD_REQUEST = ErrorType(400, 10003, "bad request")
 DISK_FULL = ErrorType(503, 10023, "insufficient resources: the disk is full")
+NODE_FULL = ErrorType(503, 10023, "insufficient resources: at the memory or storage limit")
 INVALID_JSON = ErrorType(400, 10025, "invalid JSON: {}")
 MEMORY_EXCEEDED = ErrorType(500, 10028, "insufficient memory resources available")
 REQUEST_NOT_EMPTY = ErrorType(400, 10038, "expected an empty request payload")

@@ -43,6 +43,7 @@ class HostContext:
     close_child: Callable[[str], None]
     title_of: Callable[[Assignment], str]  # the stream's or consumer's name, for logs
     machine_of: Callable[[str], StateMachine | None]  # of a Raft group in this actor
+    discard: Callable[[object], None]  # frees a closed replica, or a part that it is done with
     sync_latency: Histogram = field(default_factory=Histogram)
     commit_latency: Histogram = field(default_factory=Histogram)  # from proposal to apply, sampled
     dirty: dict[str, None] = field(default_factory=dict)  # groups to flush, in order

@@ -2,7 +2,8 @@
 
 A heartbeat says that the actor is alive, and which groups it leads, in which terms. The list is
 sent only until the other side has it, so a thousand idle groups cost what one does. A heartbeat
-also carries the time, so that each group can find the time of its majority.
+also carries the time, so that each group can find the time of its majority. And it says whether
+the actor's node is full, so that leaders send it no more messages.
 """
 
 import logging
@@ -15,6 +16,7 @@ from msgspec import Struct, field, msgpack
 from jetray.replica.hosting.peer_clock import ClockReading, GroupOffset, PeerClock
 from jetray.replica.hosting.steady_clock import SteadyClock
 from jetray.replica.limits import CLOCK_STEP_S, CLOCK_TOLERANCE_S, Limits
+from jetray.replica.resources import Full
 from jetray.wire.envelope import Address, Channel, Envelope, Transport
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class ActorHeartbeat(Struct, array_like=True):
     acked_version: int = field(name="held")  # of the receiver's list, as the sender has it
     clock: ClockReading
     wants_response: bool = field(name="answer")  # a heartbeat back at once, to compare clocks
+    full: Full = Full()  # the sender's node
 
 
 _decode = msgpack.Decoder(ActorHeartbeat).decode
@@ -53,6 +56,7 @@ class _RemoteActor:
         self.clock = PeerClock()
         self.clock_requested = False
         self.skewed = False
+        self.full = Full()
 
 
 class Heartbeats:
@@ -66,8 +70,9 @@ class Heartbeats:
         on_changed: Callable[[str], None],
         limits: Limits,
     ) -> None:
-        """`on_changed` gets each group for which `is_alive`, `leads` or `clock` may differ."""
+        """`on_changed` gets each group for which what this class reports may differ."""
         self.deadline_s = inf
+        self.full = Full()  # this actor's node
         self._actor = actor
         self._transport = transport
         self._clock = clock
@@ -102,6 +107,15 @@ class Heartbeats:
         """Whether an actor is alive, and says that it leads a Raft group in this term."""
         remote = self._remotes[actor]
         return remote.alive and remote.their_leaderships.get(group) == term
+
+    def is_full(self, actor: Address, in_memory: bool) -> bool:
+        """Whether an actor is alive, and says that its node has no room for this kind of stream."""
+        remote = self._remotes[actor]
+        return remote.alive and remote.full.of(in_memory)
+
+    def set_full(self, full: Full, now_s: float) -> None:
+        self.full = full
+        self._send_soon(now_s)
 
     def clock(self, actor: Address) -> PeerClock:
         return self._remotes[actor].clock
@@ -140,7 +154,9 @@ class Heartbeats:
                 if before.get(group) != heartbeat.leaderships.get(group):
                     self._on_changed(group)
         self._set_alive(remote, True)
-        if remote.clock.on_reading(heartbeat.clock, now_s, self._clock.offset_s):
+        was_full, remote.full = remote.full, heartbeat.full
+        clock_changed = remote.clock.on_reading(heartbeat.clock, now_s, self._clock.offset_s)
+        if clock_changed or remote.full != was_full:
             for group in remote.groups:
                 self._on_changed(group)
         self._log_skew(envelope.sender, remote)
@@ -234,6 +250,7 @@ class Heartbeats:
             remote.their_version,
             ClockReading(now_s, self._clock.offset_s, remote.clock.echo_s, offsets),
             wants_response,
+            self.full,
         )
         envelope = Envelope(actor, self._actor, Channel.HEARTBEAT, msgpack.encode(heartbeat))
         self._transport.send(envelope, urgent=True)

@@ -16,6 +16,7 @@ class FailureDetector:
 
     def __init__(self, local: LocalPeer, on_time_changed: Callable[[], None]) -> None:
         self.time = GroupTime(local, on_time_changed)
+        self.any_node_full = False  # this one, or that of a live peer which it leads or follows
         self._local = local
         self._raft = local.raft
         self._heartbeats = local.host_context.heartbeats
@@ -47,6 +48,10 @@ class FailureDetector:
         self._actors = {peer: locate(local.address_of(peer)) for peer in peers}
         found = [actor for actor in self._actors.values() if actor is not None]
         heartbeats.track(group, found, raft.term if leader else None, now_s)
+        in_memory = local.assignment.in_memory
+        self.any_node_full = heartbeats.full.of(in_memory) or any(
+            heartbeats.is_full(actor, in_memory) for actor in found
+        )
         for peer, actor in self._actors.items():
             dead = actor is not None and not heartbeats.is_alive(actor)
             if dead or actor is None:

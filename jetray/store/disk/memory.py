@@ -22,6 +22,11 @@ class MemoryDisk:
         self._defer = defer
         self._files: dict[str, bytearray] = {}
 
+    @property
+    def size_bytes(self) -> int:
+        """The size of all its files."""
+        return sum(map(len, self._files.values()))
+
     def names(self) -> list[str]:
         return sorted(self._files)
 

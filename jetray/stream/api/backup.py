@@ -150,8 +150,9 @@ class BackupHandler:
         if after_seq > last_seq:
             return None
         if after_seq == last_seq:
-            if self._replica.disk_full:
-                raise errors.STORAGE_EXCEEDED()
+            if self._replica.refuses_messages:
+                in_memory = self._contents.config.storage == "memory"
+                raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()
             self._writer.propose_restored(request.body)
         return once_committed(self._replica, {})
 

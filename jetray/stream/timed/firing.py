@@ -43,7 +43,7 @@ class ScheduleFiring:
     def fire_due(self, most: int) -> Job:
         """Fire about `most` of the due schedules. The last call's entries must have applied."""
         wall_ns = self._replica.now.wall_ns
-        if self._replica.disk_full:
+        if self._replica.refuses_messages:
             self._paused_until_ns = wall_ns + DAMAGE_RETRY_NS
         taken: set[tuple[int, int]] = set()  # a timer may come again, until its firing applies
         try:

@@ -60,15 +60,15 @@ class Admission:
         return [transform.apply(each) or each for each in subjects] if transform else subjects
 
     def check_message(self, header: bytes, payload: bytes) -> None:
-        """Refuse a message if the stream is sealed, the disk is full, or the message is too large.
+        """Refuse a message if the stream is sealed, a node is full, or the message is too large.
 
         Every message is checked as it arrives, even in a batch.
         """
         config = self._contents.config
         if config.sealed:
             raise errors.STREAM_SEALED()
-        if self._replica.disk_full:
-            raise errors.DISK_FULL()
+        if self._replica.refuses_messages:
+            raise errors.DISK_FULL() if self._replica.disk_full else errors.NODE_FULL()
         if 0 <= config.max_msg_size < len(header) + len(payload):
             raise errors.MESSAGE_TOO_LARGE()
         if len(header) > hdr.MAX_HEADER_BYTES:

@@ -230,7 +230,7 @@ def test_a_full_stream_takes_messages_that_replace_others():
 def test_a_full_disk_refuses_writes_and_serves_reads_and_deletes(monkeypatch):
     rig = StreamRig()
     rig.publish_all(message(), message())
-    monkeypatch.setattr(type(rig.world.replica("S", "a").driver.context), "disk_full", True)
+    monkeypatch.setattr(type(rig.world.replica("S", "a").driver.context), "refuses_messages", True)
     assert code(rig.publish()) == 10023
     assert rig.api("MSG.GET", seq=1)["message"]["seq"] == 1
     assert rig.api("MSG.DELETE", seq=1)["success"]
