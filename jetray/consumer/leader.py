@@ -29,7 +29,13 @@ from jetray.consumer.groups.dispatcher import GroupDispatcher
 from jetray.consumer.limits import BULK_MESSAGES
 from jetray.consumer.state.commands import Start
 from jetray.protocol.api.consumer_api import ConsumerConfig
-from jetray.wire.consumer_feed import ConsumerDefinition, DeadLettersDone, LeaderReply, PollResult
+from jetray.wire.consumer_feed import (
+    ConsumerDefinition,
+    DeadLettersDone,
+    LeaderReply,
+    PollResult,
+    SessionEnded,
+)
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Acks, ApiRequest, LeaderClaim, Pulls, ToMachine, Undelivered
 
@@ -88,6 +94,8 @@ class ConsumerLeader:
         if isinstance(reply, LeaderReply):
             self._rpc.on_reply(sender, reply)
         elif not isinstance(reply, DeadLettersDone):
+            if isinstance(reply, SessionEnded):
+                self._ack_forwarder.on_session_ended()
             self._session.on_reply(reply)
             if isinstance(reply, PollResult) and reply.still_polling and self.context.configured:
                 self._gather()

@@ -43,6 +43,11 @@ class AckForwarder:
         self._call, self._reported_finish_count = 0, -1
         self._context.interest_reports.reset()
 
+    def on_session_ended(self) -> None:
+        """Stop repeating a report until `reset`, since each refusal would end another session."""
+        if not self.is_removing:
+            self._rpc.cancel(self._call)
+
     def flush(self) -> None:
         """Send the confirmations that wait for nothing more, and start any call that is due."""
         context, committed = self._context, self._context.committed

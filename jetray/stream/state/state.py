@@ -158,6 +158,8 @@ class StreamState:
 
     def save(self) -> tuple[bytes, Mapping[str, Callable[[], bytes]]]:
         """Return the checkpoint, and its named parts."""
+        for timers in (self.ttls, self.delays, self.repeats.timers):
+            timers.compact(self.contents.live)
         contents, parts = self.contents, [each.parts() for each in self._part_owners()]
         is_erased = self.last_id and self._erased_at_seq == contents.messages.last_seq
         saved = _Checkpoint(
@@ -277,10 +279,8 @@ class StreamState:
     def _on_removed(self, seqs: BitMap64) -> None:
         """Record a removal for `pop_changes`, and drop the timers of the removed messages."""
         self._removed.append(seqs)
-        config = self.contents.config
-        if config.allow_msg_ttl or config.allow_msg_schedules:
-            self.ttls.compact(self.contents.live, seqs)
-            self.delays.compact(self.contents.live, seqs)
+        self.ttls.on_removed(seqs, self.contents.live)
+        self.delays.on_removed(seqs, self.contents.live)
         if self.repeats.seqs:
             self.repeats.on_removed(seqs, self.contents.live)
 

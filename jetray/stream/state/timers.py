@@ -94,6 +94,7 @@ class MessageTimers:
         self._name = name
         self._bucket_size = bucket_size
         self._buckets: list[_Bucket] = []
+        self._removed = BitMap64()  # the messages that have gone since the last compaction
 
     def __len__(self) -> int:
         return sum(len(bucket.seqs) for bucket in self._buckets)
@@ -118,6 +119,13 @@ class MessageTimers:
         self._buckets = [bucket for bucket in self._buckets if bucket.seqs]
         self._find_soonest()
 
+    def on_removed(self, seqs: BitMap64, live: BitMap64) -> None:
+        """Compact once as many messages have gone as there are buckets to look at."""
+        if self._buckets:
+            self._removed |= seqs
+            if len(self._removed) >= len(self._buckets):
+                self.compact(live, self._removed)
+
     def compact(self, live: BitMap64, removed: BitMap64 | None = None) -> None:
         """Drop the buckets whose messages are gone, and merge a few that are mostly dead.
 
@@ -125,6 +133,7 @@ class MessageTimers:
         """
         if not self._buckets:
             return
+        self._removed = BitMap64()
         kept: list[_Bucket] = []
         sparse: list[_Bucket] = []
         for bucket in self._buckets:
@@ -255,7 +264,7 @@ class RepeatTimers:
     def on_removed(self, seqs: BitMap64, live: BitMap64) -> None:
         if self.seqs.intersect(seqs):
             self.seqs -= seqs
-            self.timers.compact(live, seqs)
+            self.timers.on_removed(seqs, live)
 
     def on_loaded(self, live: BitMap64) -> None:
         """Find the schedules, once `timers` has loaded its checkpoint parts."""

@@ -4,9 +4,17 @@ from random import Random
 
 import pytest
 
+from jetray.consumer.limits import RETRY_S
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.stream.state import entries
-from jetray.wire.consumer_feed import InterestChanges, InterestProgress, decode_to_stream
+from jetray.wire.consumer_feed import (
+    InterestChanges,
+    InterestProgress,
+    LeaderRequest,
+    OpenSession,
+    Poll,
+    decode_to_stream,
+)
 from jetray.wire.envelope import Channel
 from tests.consumer.acks.test_replay import GROUP, PLAIN, Replaying, either_kind
 from tests.consumer.rig import SECOND, Rig
@@ -112,6 +120,72 @@ def test_changes_that_do_not_follow_the_streams_record_are_sent_again_whole():
     assert rig.ack(second, reply="done") == 1
     assert [kind for kind in sent if kind is not type(None)] == [InterestChanges, InterestProgress]
     assert rig.live() == [3]
+
+
+def test_refused_changes_are_not_repeated_while_the_session_opens_again():
+    """Each refusal ends the session, so one that is slow to open would never catch up."""
+    rig, sent = Rig(1, retention="interest"), []
+    rig.create()
+    rig.fill(3)
+    first, second, _ = rig.pull(3)
+    rig.ack(first, reply="done")
+    record = registered(rig)
+    record.version = record.version[0], record.version[1] - 1
+
+    def drop_polls(envelope):
+        if envelope.channel != Channel.MACHINE or envelope.sender.mailbox != rig.groups["C"]:
+            return False
+        sent.append(decode_to_stream(envelope.data))
+        return isinstance(sent[-1], Poll)
+
+    rig.world.drop = drop_polls
+    rig.ack(second)
+    rig.world.advance(4 * RETRY_S)
+    assert sum(isinstance(each, OpenSession) for each in sent) == 1
+    rig.world.drop = lambda envelope: False
+    rig.world.until(lambda: 2 not in rig.machine.contents.live)
+    assert rig.live() == [3]
+
+
+@pytest.mark.parametrize("metadata", [{}, BY_SUBJECT], ids=["plain", "group"])
+@pytest.mark.parametrize("seed", range(3))
+def test_reports_that_are_lost_late_or_repeated_remove_only_what_is_acked(metadata, seed):
+    random, rig = Random(seed), Rig(retention="interest")
+    rig.create(metadata=metadata, max_ack_pending=-1, ack_wait=3600 * SECOND)
+    rig.fill(200, "s.{}")
+    held, unacked, reports = [], set(range(1, 201)), []
+
+    def lose_some(envelope):
+        if envelope.channel != Channel.MACHINE or rig.groups["C"] != envelope.sender.mailbox:
+            return False
+        if not isinstance(decode_to_stream(envelope.data), LeaderRequest):
+            return False
+        reports.append(envelope)
+        return random.random() < 0.3
+
+    rig.world.drop = lose_some
+    for _ in range(150):
+        step = random.randrange(30)
+        if step < 6:
+            held += [got for got in rig.pull(4, no_wait=True) if not got.status]
+        elif step < 20 and held:
+            acked = held.pop(random.randrange(len(held)))
+            unacked.discard(acked.seq)
+            rig.ack(acked)
+        elif step < 28 and reports:
+            rig.world.send(random.choice(reports))
+        elif step == 28:
+            rig.consumer_fails_over()
+        elif step == 29:
+            rig.fail_over()
+            rig.await_leader()
+        rig.world.advance(random.choice([0, 0, RETRY_S]))
+        for contents in (each.contents for each in rig.machines()):
+            assert all(seq in contents.live or seq > contents.last_seq for seq in unacked)
+    rig.world.drop = lambda envelope: False
+    rig.world.advance(2)
+    assert set(rig.live()) == unacked
+    assert len(unacked) < 170
 
 
 def test_changes_that_are_logged_again_later_do_nothing():

@@ -146,6 +146,45 @@ def test_a_direct_delivery_never_overtakes_a_poll_result():
     assert summary(rig.received()) == list(range(1, WATCHER_MESSAGES + 3))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_watcher_misses_and_repeats_nothing_while_its_stream_and_its_session_stall(seed):
+    random, rig, held, received = Random(seed), Rig(3), [], []
+    watch(rig, "W", filter_subject="s.a", inactive_threshold=300 * SECOND)
+    group = rig.groups["W"]
+
+    def hold(envelope):
+        ends = envelope.to.mailbox, envelope.sender.mailbox
+        return envelope.channel == Channel.MACHINE and group in ends and not held.append(envelope)
+
+    def release():
+        rig.world.drop = lambda envelope: False
+        while held:
+            rig.world.send(held.pop(0))
+
+    for number in range(200):
+        step = random.randrange(16)
+        if step == 0:
+            rig.world.drop = hold
+        elif step < 3:
+            release()
+        elif step == 3:
+            rig.world.hosts[rig.world.leader(group)].replicas["S"].call(
+                lambda driver: driver.machine.consumers._end_sessions([group])
+            )
+        elif step == 4:
+            rig.world.replica("S", rig.world.leader("S")).call(lambda d: d.context.step_down())
+            rig.world.advance(0.5)
+            rig.wait_for_leader()
+        else:
+            rig.fill(random.choice([1, 1, 2, WATCHER_MESSAGES + 1]), random.choice(["s.a", "s.b"]))
+        received += rig.received(0.02 * (number % 2))
+    release()
+    got = [each for each in received + rig.received(3) if not each.status]
+    assert [each.seq for each in got] == list(rig.machine.contents.select([b"s.a"]))
+    assert [each.consumer_seq for each in got] == list(range(1, len(got) + 1))
+    assert len(got) > 500
+
+
 def test_a_paused_watcher_gets_nothing_until_the_pause_ends():
     rig = with_watchers(1)
     rig.call("S", "PAUSE", ["w0"], {"pause_until": "2100-01-01T00:00:00Z"})

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
@@ -50,6 +51,24 @@ def test_all_that_is_due_is_popped_once(deadlines, live, times):
         due = {seq for seq, ns in deadlines.items() if before_ns < ns <= now_ns}
         assert set(timers.pop_all_due(now_ns, BitMap64(live))) == due & live
         before_ns = now_ns
+
+
+@pytest.mark.interpreted
+def test_single_removals_look_at_about_one_bucket_each_and_leave_none(monkeypatch):
+    timers, live, looked_at = MessageTimers("ttl", 8), BitMap64(range(1, 801)), []
+    timers.add([(seq, seq) for seq in live], live)
+    compact = timers.compact
+
+    def counted(*args):
+        looked_at.append(len(timers._buckets))
+        compact(*args)
+
+    monkeypatch.setattr(timers, "compact", counted)
+    for seq in range(1, 801):
+        live.remove(seq)
+        timers.on_removed(BitMap64([seq]), live)
+    assert sum(looked_at) <= 800
+    assert not timers
 
 
 def test_a_part_that_holds_lists_loads():

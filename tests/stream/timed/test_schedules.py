@@ -1,4 +1,5 @@
 from base64 import b64decode
+from random import Random
 
 import pytest
 from msgspec import msgpack
@@ -82,6 +83,28 @@ def test_each_delayed_message_comes_once_whenever_the_leader_changes():
         rig.fail_over() if turn % 2 else rig.restart_all()
     rig.world.advance(10)
     assert counts(rig) == {"s.out": 100}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_time_of_a_repeating_schedule_fires_once_whenever_the_leader_changes(seed):
+    random, period_s = Random(seed), 10
+    limits = Limits(bucket_ids=8, slice_size=16, entry_bytes=1000)
+    rig = scheduling(limits=limits, driver_limits=OFTEN, seed=seed)
+    world, began_s = rig.world, rig.world.now_s
+    rig.publish_all(*(plan("@every 10s", f"s.plan.{n}", Target=f"s.out.{n}") for n in range(60)))
+    for period in range(1, 5):
+        world.advance(began_s + period * period_s - 1 - world.now_s)
+        world.stalled_disks = set("abc")
+        world.advance(2)
+        for node in random.choices("abc", k=random.randrange(12)):
+            world.finish_syncs(node)
+        rig.send(*(plan("@every 1h", f"s.other.{n}") for n in range(random.randrange(20))))
+        world.run()
+        world.stalled_disks = set()
+        rig.fail_over() if random.random() < 0.7 else rig.restart_all()
+        world.advance(1)
+        fired = {name: count for name, count in counts(rig).items() if name.startswith("s.out")}
+        assert fired == {f"s.out.{n}": period for n in range(60)}
 
 
 def test_a_repeating_schedule_goes_on_under_a_new_leader_and_skips_what_it_missed():
