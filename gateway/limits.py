@@ -76,6 +76,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The most bytes that may wait for one client to read them. Past it, the client is disconnected
     as a slow consumer.
     """
+    max_jetstream_pending: int = 256 << 20
+    """How many bytes of JetStream's replies and deliveries may wait for one client on top of
+    `max_pending`. Nothing slows those, and the reply to a single request can be larger than that.
+    """
     max_total_pending: int = 1 << 30
     """The most bytes that may wait for all of a gateway's clients together. Past it, the clients
     that are furthest behind are disconnected.

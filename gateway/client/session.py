@@ -169,6 +169,8 @@ class Session(Sink):
         totals.out_msgs += count
         totals.out_bytes += size_bytes
         data = self._encode_shared(routed, spans) if count > 1 else self._codec.encode(batch, spans)
+        if origin is None and routed.remote_origins is None:
+            self.writer.jetstream_bytes += len(data)
         if self.writer.write(data):
             self._stall_publishers(routed, spans, len(data))
 

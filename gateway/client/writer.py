@@ -1,7 +1,7 @@
 """Gathers what one client is sent in a loop turn into one write, and detects slow consumers.
 
 A client is reported as soon as more than `max_pending` bytes wait in its stream, or it has read
-nothing for `write_deadline_s`.
+nothing for `write_deadline_s`. JetStream's replies and deliveries have an allowance on top of that.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ class ClientWriter(Buffer):
         self.limits = limits = context.limits
         self.on_slow_consumer = on_slow_consumer
         self.stall_bytes = limits.max_pending // 2  # with more waiting, publishers are stalled
+        self.jetstream_bytes = 0  # at most this much of what is unread came from JetStream
         self._max_pending = limits.max_pending
         self._scheduler = context.runtime.scheduler
         self._queue = context.writers
@@ -65,8 +66,12 @@ class ClientWriter(Buffer):
         self._unsent, self._unsent_bytes = [], 0
         pending_bytes = self.stream.write(unsent[0] if len(unsent) == 1 else b"".join(unsent))
         self._was_behind = pending_bytes > self.stall_bytes
+        if self.jetstream_bytes > pending_bytes:
+            self.jetstream_bytes = pending_bytes
         if pending_bytes > self._max_pending:
-            self.on_slow_consumer(f"over {self._max_pending:,} bytes were waiting for it")
+            most = self._max_pending + min(self.jetstream_bytes, self.limits.max_jetstream_pending)
+            if pending_bytes > most:
+                self.on_slow_consumer(f"over {most:,} bytes were waiting for it")
 
     def send_error(self, text: str) -> None:
         self.write(b"-ERR '%b'\r\n" % text.encode())

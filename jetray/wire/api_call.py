@@ -32,6 +32,8 @@ from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
 from jetray.wire.api_effects import EffectsCheck
 
+RESPONSE_BYTES = 112 << 20  # fits an envelope, and holds the largest message as base64
+
 Fields = dict[str, Any]
 """The members of a JSON response."""
 
@@ -132,7 +134,10 @@ class ApiCall(Struct, frozen=True, dict=True):
         if isinstance(result, ApiError):
             result = {"error": result.body, **self.on_error}
         fields = result if isinstance(result, dict) else to_builtins(result)
-        return json.encode({"type": self.response_type, **fields})
+        body = json.encode({"type": self.response_type, **fields})
+        if len(body) > RESPONSE_BYTES:
+            return self.encode(errors.RESPONSE_TOO_LARGE(len(body), RESPONSE_BYTES))
+        return body
 
 
 UNKNOWN_CALL = ApiCall("SYSTEM", Permission.INTERNAL, Retry.NEVER)
