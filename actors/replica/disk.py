@@ -42,7 +42,7 @@ class DiskPool:
         self.run = run
         self.loop = asyncio.get_running_loop()
         self.threads = ThreadPoolExecutor(JOB_THREADS, "jetray-job")
-        self.files = FileCache(syncer, open_files or open_files_allowed())
+        self.files = FileCache(node_directory, syncer, open_files or open_files_allowed())
         self._node_directory = node_directory
         self._reserve = DiskReserve(node_directory)
         self._reserve_bytes = reserve_bytes
@@ -51,9 +51,10 @@ class DiskPool:
 
     def open(self, path: Path) -> "RealDisk":
         """Lock an existing directory as a disk. Raises `DirectoryLocked` if it is in use."""
-        path.stat()
+        relative = os.path.relpath(path, self._node_directory)
+        os.stat(relative, dir_fd=self.files.root)
         lock = self.files.making_room(partial(ReplicaLock, self._node_directory, path.name))
-        disk = RealDisk(self, path, lock)
+        disk = RealDisk(self, relative, lock)
         self._disks[disk] = None
         return disk
 
@@ -62,6 +63,7 @@ class DiskPool:
         self.threads.shutdown(cancel_futures=True)
         for disk in list(self._disks):
             disk.abandon()
+        self.files.close()
 
     def on_disk_abandoned(self, disk: "RealDisk") -> None:
         del self._disks[disk]
@@ -78,7 +80,7 @@ class DiskPool:
         """Return the free space less what the reserve lacks, at most `FREE_BYTES_AGE_S` ago."""
         now_s, (read_s, free_bytes) = time.monotonic(), self._free
         if now_s - read_s > FREE_BYTES_AGE_S:
-            stats = os.statvfs(self._node_directory)
+            stats = os.fstatvfs(self.files.root)
             lacking_bytes = max(0, self._reserve_bytes - self._reserve.size_bytes)
             free_bytes = stats.f_bavail * stats.f_frsize - lacking_bytes
             self._free = now_s, free_bytes
@@ -110,7 +112,8 @@ class _Sync:
 class RealDisk(Disk):
     """One replica's directory. `jetray.store.disk` states what each method promises."""
 
-    def __init__(self, pool: DiskPool, path: Path, lock: ReplicaLock) -> None:
+    def __init__(self, pool: DiskPool, path: str, lock: ReplicaLock) -> None:
+        """`path` is relative to the node's directory."""
         self._pool = pool
         self._cache = pool.files
         self._lock: ReplicaLock | None = lock
@@ -122,11 +125,10 @@ class RealDisk(Disk):
         self._released: Callable[[], None] | None = None
 
     def names(self) -> list[str]:
-        names: list[str] = self._cache.making_room(partial(os.listdir, self._path("")))
-        return sorted(names)
+        return sorted(self._cache.making_room(self._list))
 
     def size(self, name: str) -> int:
-        return os.stat(self._path(name)).st_size
+        return os.stat(self._path(name), dir_fd=self._cache.root).st_size
 
     def read(self, name: str, offset: int, size_bytes: int) -> bytes:
         file = self._files.get(name) or self._file(name)
@@ -162,10 +164,12 @@ class RealDisk(Disk):
             self._pool.spend_reserve_on(partial(self._rename, old, new), 0)
 
     def remove(self, name: str) -> None:
-        path, file = self._path(name), self._files.pop(name, None)
-        if file is not None:
-            self._cache.forget(file)  # first, so that no sync tries to open it afterwards
-        os.unlink(path)
+        file = self._file(name)
+        with self._cache.lock:
+            self._cache.open(file)  # so that its blocks are freed by the close, outside the lock
+            os.unlink(self._path(name), dir_fd=self._cache.root)
+            self._cache.forget(self._files.pop(name))
+        del file
         self._pool.on_space_freed()
 
     def free_bytes(self) -> int:
@@ -198,6 +202,7 @@ class RealDisk(Disk):
         files, self._files = self._files, {}
         for file in [self._directory, *files.values()]:
             self._cache.forget(file)
+            file.descriptor = None
         lock, self._lock = self._lock, None
         if lock is not None:
             self._pool.on_disk_abandoned(self)
@@ -208,26 +213,34 @@ class RealDisk(Disk):
             raise OSError(errno.EBADF, "the disk is closed")
         return self._directory.path + name
 
+    def _list(self) -> list[str]:
+        directory = os.open(self._path(""), self._directory.flags, dir_fd=self._cache.root)
+        try:
+            return os.listdir(directory)
+        finally:
+            os.close(directory)
+
     def _file(self, name: str) -> CachedFile:
         return self._files.setdefault(name, CachedFile(self._path(name)))
 
     def _write(self, name: str, offset: int, data: bytes) -> None:
         file = self._files.get(name) or self._file(name)
-        descriptor = file.descriptor or self._cache.open(file, os.O_CREAT)
+        descriptor = file.descriptor or self._cache.open(file, True)
         written = os.pwrite(descriptor.number, data, offset)
         while written < len(data):
             written += os.pwrite(descriptor.number, memoryview(data)[written:], offset + written)
         file.on_changed(descriptor)
 
     def _rename(self, old: str, new: str) -> None:
-        path = self._path(new)
+        path, root = self._path(new), self._cache.root
         with self._cache.lock:
-            os.rename(self._path(old), path)
+            os.rename(self._path(old), path, src_dir_fd=root, dst_dir_fd=root)
             replaced, moved = self._files.pop(new, None), self._files.pop(old, None)
             if moved is not None:
                 moved.path, self._files[new] = path, moved
-            descriptor = None if replaced is None else self._cache.forget(replaced)
-        del descriptor  # a file's last close frees its blocks, which is slow: not under the lock
+            if replaced is not None:
+                self._cache.forget(replaced)
+        del replaced  # a file's last close frees its blocks, which is slow: not under the lock
 
     def _start(self, sync: _Sync) -> None:
         if sync.files:

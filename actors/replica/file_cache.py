@@ -3,9 +3,13 @@
 A file is closed only once its writes have been synced, since the kernel may forget a failed
 write-back of a file that nobody has open. The error of any sync stays with the file until a replica
 asks for one. A file has one sync at a time, since only one of them would be told of an error.
+
+Paths are relative to a descriptor of the node's directory, so they never lead into another that has
+taken its name. A file that was removed or replaced while it was closed fails its next sync.
 """
 
 import asyncio
+import errno
 import logging
 import os
 import resource
@@ -14,6 +18,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from math import inf
+from pathlib import Path
 from time import monotonic
 from typing import Final, TypeVar
 
@@ -60,16 +65,17 @@ class CachedFile:
         self.path = path
         self.flags = flags
         self.descriptor: Descriptor | None = None
+        self.inode: int | None = None  # when it was last opened
         self.unsynced = False  # it has been changed since its last sync began
         self.syncing = False
         self.sync_queued = False  # by the cache, in order to close it
         self.error: OSError | None = None  # of a sync that no replica has been told of
-        self.forgotten = False  # it has been removed, or its replica has closed
+        self.forgotten = False  # its path is no longer its own, so it is never opened again
 
     def on_changed(self, descriptor: Descriptor) -> None:
         """Record a write or a truncation that was made through a descriptor."""
         self.unsynced = True
-        if self.descriptor is not descriptor and not self.forgotten:  # closed by another thread
+        if self.descriptor is not descriptor:  # closed by another thread
             self.sync_now(descriptor)
 
     def sync_now(self, descriptor: Descriptor) -> None:
@@ -82,7 +88,8 @@ class CachedFile:
 class FileCache:
     """Opens, syncs and closes the files of one actor. Jobs open files too, on their threads."""
 
-    def __init__(self, syncer: Syncer, max_open: int) -> None:
+    def __init__(self, root: Path, syncer: Syncer, max_open: int) -> None:
+        self.root = os.open(root, os.O_RDONLY | os.O_DIRECTORY)  # which all paths are relative to
         self.lock = threading.RLock()  # held to open, close, rename or remove a file
         self._syncer = syncer
         self._loop = asyncio.get_running_loop()
@@ -95,16 +102,24 @@ class FileCache:
         self._max_open_in_shortage = max_open
         self._shortage_until_s = -inf
 
-    def open(self, file: CachedFile, flags: int = 0) -> Descriptor:
+    def close(self) -> None:
+        """Close the root, once every file has been forgotten."""
+        root, self.root = self.root, -1
+        if root >= 0:
+            os.close(root)
+
+    def open(self, file: CachedFile, create: bool = False) -> Descriptor:
         """Return a file's descriptor, and close another file if that is needed to open it."""
         with self.lock:
             descriptor = file.descriptor
             if descriptor is None:
+                if file.forgotten:
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file.path)
                 short = monotonic() < self._shortage_until_s
                 self._close_down_to((self._max_open_in_shortage if short else self._max_open) - 1)
-                number = self.making_room(partial(os.open, file.path, file.flags | flags, 0o600))
-                descriptor = file.descriptor = Descriptor(number)
+                descriptor = self.making_room(partial(self._open_path, file, create))
                 file.unsynced, self._open[file] = False, None
+                file.descriptor = descriptor
             return descriptor
 
     def making_room(self, action: Callable[[], T]) -> T:
@@ -135,12 +150,11 @@ class FileCache:
             )
         return closed > 0
 
-    def forget(self, file: CachedFile) -> Descriptor | None:
-        """Drop a file whose writes no longer matter. Its descriptor's last user closes it."""
+    def forget(self, file: CachedFile) -> None:
+        """Drop a file that has been removed. It stays open for the syncs that still refer to it."""
         with self.lock:
             self._open.pop(file, None)
-            descriptor, file.descriptor, file.forgotten = file.descriptor, None, True
-            return descriptor
+            file.forgotten = True
 
     def sync(self, file: CachedFile, done: Done | None) -> None:
         """Sync a file, and later call `done` with any error that it has had since the last call.
@@ -150,6 +164,23 @@ class FileCache:
         if self._waiting or not self._start(file, done):
             self._waiting.append((file, done))
 
+    def _open_path(self, file: CachedFile, create: bool) -> Descriptor:
+        """Open a file, and check that it is the one that was closed."""
+        try:
+            descriptor = Descriptor(os.open(file.path, file.flags, dir_fd=self.root))
+            inode = os.fstat(descriptor.number).st_ino
+            is_same = inode == file.inode
+        except FileNotFoundError:
+            if not create:
+                raise
+            flags = file.flags | os.O_CREAT
+            descriptor = Descriptor(os.open(file.path, flags, 0o600, dir_fd=self.root))
+            inode, is_same = os.fstat(descriptor.number).st_ino, False
+        if file.inode is not None and not is_same:
+            file.error = OSError(errno.ESTALE, "another program removed or replaced", file.path)
+        file.inode = inode
+        return descriptor
+
     def _start(self, file: CachedFile, done: Done | None) -> bool:
         """Begin a sync, or return False if it must wait."""
         if file.syncing or self._syncing >= self._max_syncing:
@@ -157,8 +188,8 @@ class FileCache:
         descriptor: Descriptor | None = None
         with self.lock:
             try:
-                if not file.forgotten and (done is not None or file.unsynced):
-                    descriptor = file.descriptor or self.open(file)
+                if done is not None or file.unsynced:
+                    descriptor = file.descriptor if file.forgotten else self.open(file)
             except OSError as error:
                 if error.errno in NO_DESCRIPTOR:
                     self._retry_later()

@@ -78,7 +78,7 @@ class FollowerSyncer(Syncer):
 
 
 class KernelSyncer(Syncer):
-    """A `Syncer` that uses Linux's asynchronous I/O."""
+    """A `Syncer` that uses Linux's asynchronous I/O, and a thread for any sync that it refuses."""
 
     def __init__(self) -> None:
         # `from caio import linux_aio` would give None where `io_setup` fails, and hide the cause.
@@ -86,6 +86,7 @@ class KernelSyncer(Syncer):
         self._fdsync: Any = linux_aio.Operation.fdsync
         self._context: Any = linux_aio.Context(MAX_CONCURRENT_SYNCS)
         self._loop = asyncio.get_running_loop()
+        self._fallback = ThreadSyncer()  # which starts no thread until it is used
         self._running = 0
         self._waiting: deque[tuple[int, Done]] = deque()
         self._finished: list[tuple[Done, int]] = []
@@ -99,13 +100,14 @@ class KernelSyncer(Syncer):
         operation.set_callback(lambda result: self._finished.append((done, result)))
         try:
             self._context.submit(operation)
-        except (OSError, SystemError, ValueError, OverflowError) as error:
-            self._loop.call_soon(done, OSError(f"could not start a sync: {error}"))
+        except (OSError, SystemError, ValueError, OverflowError):  # says nothing about the disk
+            self._fallback.sync(descriptor, done)
         else:
             self._running += 1
 
     def close(self) -> None:
         self._loop.remove_reader(self._context.fileno)
+        self._fallback.close()
 
     def _collect(self) -> None:
         try:

@@ -191,6 +191,59 @@ async def test_a_failed_write_back_is_reported_though_its_file_was_closed(tmp_pa
     assert ended[1].errno == errno.EIO
 
 
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_a_file_that_went_while_it_was_closed_fails_its_next_sync(syncer, tmp_path, replaced):
+    disks, ended = DiskPool(tmp_path, syncer, call, open_files=1), []
+    disk = disks.open(tmp_path)
+    disk.write("log", 0, b"first")
+    disk.write("other", 0, b"x")
+    if replaced:
+        (tmp_path / "other").rename(tmp_path / "log")
+    else:
+        (tmp_path / "log").unlink()
+    disk.write("log", 5, b"second")
+    disk.sync(["log"], False, ended.append)
+    [error] = await eventually(lambda: ended)
+    disks.close()
+    assert error.errno == errno.ESTALE
+
+
+async def test_a_directory_that_takes_the_name_of_the_nodes_is_left_alone(held, tmp_path):
+    node, moved = tmp_path / "node", tmp_path / "moved"
+    (node / "replica").mkdir(parents=True)
+    disks = DiskPool(node, held, call, open_files=1)
+    disk = disks.open(node / "replica")
+    for name in "abc":
+        disk.write(name, 0, b"mine")
+    node.rename(moved)
+    theirs = dict.fromkeys("abx", b"theirs")
+    (node / "replica").mkdir(parents=True)
+    for name, content in theirs.items():
+        (node / "replica" / name).write_bytes(content)
+    disk.write("a", 4, b"!")
+    disk.remove("b")
+    disk.rename("c", "d")
+    assert (disk.names(), disk.size("a"), disk.read("a", 0, 9)) == (["a", "d"], 5, b"mine!")
+    disks.close()
+    assert {path.name: path.read_bytes() for path in (node / "replica").iterdir()} == theirs
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_a_sync_covers_a_file_that_is_removed_while_it_waits(disks, held, tmp_path, replaced):
+    """The removal is not durable yet, so a power loss may bring the file back."""
+    disk, ended = disks.open(tmp_path), []
+    for name in "abc":
+        disk.write(name, 0, b"x")
+    inode = (tmp_path / "b").stat().st_ino
+    disk.sync(["a"], False, ended.append)
+    disk.sync(["b"], False, ended.append)
+    disk.rename("c", "b") if replaced else disk.remove("b")
+    held.open.pop()[1](None)
+    assert [synced for synced, _ in held.open] == [inode]
+    held.open.pop()[1](None)
+    assert ended == [None, None] and "b (deleted)" not in open_in(tmp_path)
+
+
 async def test_a_sync_waits_for_a_descriptor_and_does_not_fail(syncer, tmp_path):
     disks, ended = DiskPool(tmp_path, syncer, call), []
     (tmp_path / "log").write_bytes(b"x")

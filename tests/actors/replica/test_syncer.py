@@ -44,19 +44,29 @@ asyncio.run(main())
 """
 
 
+def sync_with_failing(call, error, when, path):
+    """Sync a file in a process where a system call fails from its `when`th use on."""
+    require_program("strace")
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", f"trace={call},fdatasync"]
+    strace += ["-e", f"inject={call}:error={error}:when={when}+"]
+    command = [*strace, sys.executable, "-c", SYNC_A_FILE, path]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "(INJECTED)" in done.stderr and "fdatasync(" in done.stderr
+    return done.stdout.splitlines()
+
+
 # caio calls `io_setup` once as it is imported, and then for each context.
 @pytest.mark.parametrize(
     ("error", "when"), [("ENOSYS", 1), ("EPERM", 1), ("EAGAIN", 1), ("EAGAIN", 2)]
 )
 def test_threads_sync_where_the_kernel_refuses_asynchronous_io(tmp_path, error, when):
-    require_program("strace")
-    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=io_setup,fdatasync"]
-    strace += ["-e", f"inject=io_setup:error={error}:when={when}+"]
-    command = [*strace, sys.executable, "-c", SYNC_A_FILE, tmp_path / "file"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    logged, result = done.stdout.splitlines()
+    logged, result = sync_with_failing("io_setup", error, when, tmp_path / "file")
     assert "syncing in threads" in logged and result == "ThreadSyncer None"
-    assert "(INJECTED)" in done.stderr and "fdatasync(" in done.stderr
+
+
+@pytest.mark.parametrize("error", ["EAGAIN", "EINVAL", "EPERM"])
+def test_a_thread_makes_the_sync_that_the_kernel_refuses(tmp_path, error):
+    assert sync_with_failing("io_submit", error, 1, tmp_path / "file") == ["KernelSyncer None"]
 
 
 def test_only_a_follower_that_is_alone_and_has_no_readers_may_block():
