@@ -71,6 +71,13 @@ class DiskReserve:
             elif (more_bytes := min(wanted_bytes - size_bytes, room_bytes)) > 0:
                 _allocate(descriptor, size_bytes, more_bytes)
 
+    def drop_if_sparse(self) -> None:
+        """Empty a reserve that holds less than its size says, as a copy of one may."""
+        with suppress(OSError), self._locked(0) as descriptor:
+            status = os.fstat(descriptor)
+            if status.st_blocks * 512 < status.st_size:
+                os.ftruncate(descriptor, 0)
+
     def _release(self, size_bytes: int) -> bool:
         """Free at least this much, or what there is. Return False if there is nothing to free."""
         with suppress(OSError), self._locked(0) as descriptor:

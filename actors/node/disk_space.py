@@ -18,6 +18,7 @@ class DiskSpace:
         self._directory = directory
         self._limits = limits
         self._reserve = DiskReserve(directory)
+        self._reserve.drop_if_sparse()
         self._reserve_low = False
 
     def check(self) -> None:

@@ -80,6 +80,17 @@ class RaftLeader:
                 return True
         return False
 
+    @property
+    def needs_full_disk(self) -> bool:
+        """Whether no entry can commit without a follower whose disk is full."""
+        with_room, any_full = 1, False
+        for progress in self._voters:
+            if progress.disk_full:
+                any_full = True
+            elif progress.reachable:
+                with_room += 1
+        return any_full and with_room < self._quorum
+
     def is_active(self, peer: int, now_s: float) -> bool:
         """Whether a peer is reachable, and has not owed a response for an election timeout."""
         timeout_s = self._limits.election_timeout_s
@@ -116,6 +127,8 @@ class RaftLeader:
         if progress is None or response.incarnation < progress.incarnation:
             return
         progress.on_response(response, self._log.last_index, now_s)
+        if progress.disk_full and self.deadline_s == inf:
+            self._schedule_tick(now_s)
         if response.rejected_index >= 0:
             self._on_rejection(response, progress, now_s)
         elif (
@@ -194,6 +207,8 @@ class RaftLeader:
                 self.deadline_s = min(self.deadline_s, now_s + pause_s)
             elif progress.reachable and progress.read_round < self._read_round:
                 self.probe_peer(peer, now_s)
+        if self.needs_full_disk:
+            self._ask_for_room(now_s)
         return True
 
     def probe_peer(self, peer: int, now_s: float) -> None:
@@ -211,6 +226,15 @@ class RaftLeader:
         if progress is not None and progress.state is ProgressState.SNAPSHOT:
             progress.reset(ProgressState.PROBE, self._log.last_index + 1)
             self.probe_peer(peer, now_s)
+
+    def _ask_for_room(self, now_s: float) -> None:
+        """Ask the full followers whether they still are, since no new entry will show it."""
+        pause_s = self._limits.election_timeout_s / 2
+        self.deadline_s = min(self.deadline_s, now_s + pause_s)
+        for peer, progress in self.progress.items():
+            is_due = now_s - progress.last_response_s >= pause_s / 2
+            if progress.disk_full and progress.reachable and is_due:
+                self._send_heartbeat(peer, progress)
 
     def _rank_voters(self) -> None:
         """Keep the voters in order of their match index. Equals keep their places."""

@@ -22,6 +22,10 @@ class RaftLog(Protocol):
     @property
     def synced_index(self) -> int: ...
 
+    @property
+    def full(self) -> bool:
+        """Whether the disk is so full that the group should only remove data."""
+
     def term_at(self, index: int) -> int:
         """Return the term of any index from `base_index` to `last_index`."""
 

@@ -87,6 +87,7 @@ class AppendResponse(PeerMessage, tag="Ack"):
     rejected_index: int = field(name="rejected", default=-1)  # a `prev_index` that its log lacks
     hint_index: int = 0  # with a rejection: the last entry that the two logs may share
     hint_term: int = 0
+    disk_full: bool = False
 
 
 class TimeoutNow(PeerMessage, tag="TakeOver"):

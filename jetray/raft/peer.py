@@ -526,6 +526,7 @@ class RaftPeer:
             rejected_index,
             hint_index,
             hint_term,
+            self._log.full,
         )
         self.outbox.append(response)
 

@@ -32,6 +32,7 @@ class Progress:
         self.incarnation = -1  # until it first answers
         self.electable = False
         self.eager_commit = False
+        self.disk_full = False
         # For a peer that has lost entries: the `match_index` at which its log is intact again.
         self.intact_at_index: int | None = None
         self.reachable = True
@@ -100,6 +101,7 @@ class Progress:
         self.last_response_s = now_s
         self.awaiting_since_s = None
         self.electable, self.eager_commit = response.electable, response.eager_commit
+        self.disk_full = response.disk_full
         self.commit_index = response.commit_index  # a restart takes it back to the checkpoint
         self.read_round = max(self.read_round, response.read_round)
         if response.match_index > self.match_index:

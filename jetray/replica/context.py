@@ -102,11 +102,12 @@ class DriverContext(ReplicaContext):
 
     @property
     def disk_full(self) -> bool:
-        return self._local.store.full
+        leader = self._raft.leader
+        return self._local.store.full or (leader is not None and leader.needs_full_disk)
 
     @property
     def refuses_messages(self) -> bool:
-        return self._detector.any_node_full or self._local.store.full
+        return self._detector.any_node_full or self.disk_full
 
     def propose(self, data: bytes, kind: EntryKind = EntryKind.COMMAND) -> int:
         assert self.is_leader, "only a leader proposes"

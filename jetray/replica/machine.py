@@ -119,7 +119,7 @@ class ReplicaContext(Protocol):
 
     @property
     def disk_full(self) -> bool:
-        """True while the disk has room only for entries that free space."""
+        """True while this disk, or one that a commit needs, has room only to free space."""
 
     @property
     def refuses_messages(self) -> bool:

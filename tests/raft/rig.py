@@ -18,6 +18,7 @@ class ListLog:
         self.all = []
         self.base_index = 0
         self.synced_index = 0
+        self.full = False
 
     @property
     def last_index(self):

@@ -9,8 +9,10 @@ from functools import partial
 import pytest
 from nats.js.errors import APIError
 
+from jetray.actors import reserve
+from jetray.actors.node.disk_space import DiskSpace
 from jetray.actors.reserve import DiskReserve
-from jetray.store.limits import MIB
+from jetray.store.limits import MIB, Limits
 from tests.actors.node.test_node import healthy, publish, running
 from tests.support.resources import small_disk
 from tests.support.waiting import eventually
@@ -40,6 +42,38 @@ def stored_bytes(node):
         with suppress(FileNotFoundError):
             total += path.stat().st_size
     return total
+
+
+def test_a_reserve_that_was_copied_as_a_sparse_file_is_allocated_again(disk):
+    with (disk.path / reserve.FILE).open("wb") as file:
+        file.truncate(RESERVE_BYTES)
+    DiskSpace(disk.path, Limits(reserve_bytes=8 * RESERVE_BYTES)).check()
+    assert (disk.path / reserve.FILE).stat().st_blocks * 512 >= RESERVE_BYTES
+
+
+async def test_a_leader_with_room_refuses_what_its_full_followers_would_need(
+    disk, tmp_path_factory
+):
+    """Or it would fill their reserves, and then no purge could commit."""
+    directory = tmp_path_factory.mktemp("cluster")
+    for name in "n2", "n3":
+        (disk.path / name).mkdir()
+        (directory / name).symlink_to(disk.path / name)
+    async with running(directory, 3, CONFIG) as (cluster, js):
+        await js.add_stream(name="S", num_replicas=3)
+        await healthy(cluster)
+        if await cluster.leader_of("S") != 0:
+            preferred = b'{"placement": {"preferred": "n1"}}'
+            await js._nc.request("$JS.API.STREAM.LEADER.STEPDOWN.S", preferred, 10)
+        await publish(js, "S", "before")
+        disk.fill()
+        answer = await eventually(partial(refusal, js, "S"), poll_s=0)
+        assert answer == (10023, "insufficient resources: the disk is full")
+        assert await js.purge_stream("S")
+        assert (await js.stream_info("S")).state.messages == 0
+        disk.free()
+        await publish(js, "S", "after")
+        assert await cluster.leader_of("S") == 0
 
 
 @pytest.mark.parametrize(("nodes", "restart"), [(1, False), (3, True)])
