@@ -92,7 +92,7 @@ class ReplicaRunner:
 
     def health(self) -> dict[str, UnhealthyReplica]:
         """Return each replica that lacks a leader or has a problem."""
-        return unhealthy_replicas(self.host.status())
+        return unhealthy_replicas([replica.status() for replica in self.host.assigned()])
 
     def check_descriptors(self) -> None:
         """Log it if the process has no descriptor left, and close files to free some."""

@@ -72,7 +72,7 @@ class UsageMeter:
 
     def _measure(self) -> None:
         self._timer, began_s = None, thread_time()
-        streams = [each for each in self._host.replicas.values() if _is_stream(each)]
+        streams = [each for each in self._host.assigned() if _is_stream(each)]
         sizes = {each.assignment.raft_group: _size_bytes(each) for each in streams}
         in_memory = [each.assignment.raft_group for each in streams if each.assignment.in_memory]
         memory_bytes = sum(sizes[group] for group in in_memory)

@@ -166,6 +166,10 @@ class ReplicaHost:
     def status(self) -> list[ReplicaStatus]:
         return [replica.status() for replica in self.replicas.values()]
 
+    def assigned(self) -> list[Replica]:
+        """Return the replicas that meta has placed here. Periodic checks skip the child groups."""
+        return [replica for group, replica in self.replicas.items() if "/" not in group]
+
     def flush(self) -> None:
         """Run the timers that are due, and flush a bounded number of the replicas with work."""
         host, timers, now_s = self._host_context, self._timers, self._host_context.now.mono_s
@@ -205,7 +209,7 @@ class ReplicaHost:
     def _scrub(self, now_s: float) -> None:
         """Check a slice of the next replica's cold data."""
         if not self._scrub_queue:
-            self._scrub_queue.extend(self.replicas)
+            self._scrub_queue.extend(each.assignment.raft_group for each in self.assigned())
         self._scrub_s = now_s + self._host_context.limits.scrub_s if self.replicas else inf
         if self._scrub_queue and (replica := self.replicas.get(self._scrub_queue.popleft())):
             replica.scrub()

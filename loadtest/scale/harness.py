@@ -14,6 +14,7 @@ import nats
 import psutil
 from nats.aio.client import Client
 
+from loadtest.bench.case import wait_for_spares
 from loadtest.brokers import Broker, JetrayUp, NatsServer
 from loadtest.client import api, connect
 from loadtest.processes import MB, cpu_s, processes
@@ -78,6 +79,10 @@ class Run:
     ) -> None:
         """Publish a message on each subject, as fast as the broker stores them."""
         await asyncio.to_thread(_fill, self.broker.ports[0], iter(subjects), payload, header)
+
+    async def await_spares(self) -> None:
+        """Wait until jetray has replaced the spare actors that were used, at a second of CPU each."""
+        await wait_for_spares(self.client, self.broker)
 
     async def stop(self) -> None:
         await self.client.close()

@@ -42,7 +42,7 @@ async def ack_beside_unacked(run: Run, metadata: dict[str, str]) -> None:
         for message in others:
             await message.ack()
         await last.ack_sync(TIMEOUT_S)
-    await asyncio.sleep(IDLE_S)
+    await asyncio.gather(run.await_spares(), asyncio.sleep(IDLE_S))
     before_mb = run.written_mb()
     with run.timed("300 publishes and acks"):
         for _ in range(300):
@@ -70,15 +70,16 @@ async def scattered_leases(run: Run) -> None:
 async def forgotten_ids(run: Run) -> None:
     """A million message ids with a 30 s window, and max_msgs 1,000; then idle."""
     await run.create("D", "D", max_msgs=1000, duplicate_window=ID_WINDOW_S * 10**9)
+    empty_mb = run.disk_mb()  # with the file that a node sets aside for a full disk
     for chunk in chunks(run.size(1_000_000)):
         *others, last = ({"Nats-Msg-Id": f"order-{number:016}"} for number in chunk)
         for headers in others:
             await run.client.publish("D", b"x", headers=headers)
         await run.client.jetstream().publish("D", b"x", TIMEOUT_S, headers=last)
-    run.figures["on disk after the last publish, MB"] = run.disk_mb()
+    run.figures["added on disk after the last publish, MB"] = run.disk_mb() - empty_mb
     run.figures["added memory after the last publish, MB"] = run.added_mb()
     await asyncio.sleep(ID_WINDOW_S + IDLE_S)
-    run.figures["on disk once idle, MB"] = run.disk_mb()
+    run.figures["added on disk once idle, MB"] = run.disk_mb() - empty_mb
     run.figures["added memory once idle, MB"] = run.added_mb()
 
 
@@ -88,7 +89,7 @@ async def erasures(run: Run) -> None:
     messages = run.size(100_000)
     await run.create("E", "E.>")
     await run.fill((b"E.%d" % (number % 1000) for number in range(messages)), bytes(1000))
-    await asyncio.sleep(SETTLE_S)
+    await asyncio.gather(run.await_spares(), asyncio.sleep(SETTLE_S))
     before_mb = run.written_mb()
     with run.timed("100 erasures"):
         async with asyncio.TaskGroup() as tasks:
@@ -106,11 +107,15 @@ async def many_watchers(run: Run) -> None:
     bucket = await jetstream.create_key_value(bucket="B")
     config = (await run.api("STREAM.INFO.KV_B"))["config"]
     await run.api("STREAM.UPDATE.KV_B", config | {"max_consumers": count})
+    await run.await_spares()
+    with run.timed("idle with no watchers"):
+        await asyncio.sleep(15)
+    empty_mb = run.memory_mb()
     watchers: list[Any] = [await bucket.watchall() for _ in range(count)]
     for watcher in watchers:
         await watcher.updates(TIMEOUT_S)  # the end of its initial values
     await asyncio.sleep(IDLE_S)
-    run.figures["added memory, MB"] = run.added_mb()
+    run.figures["the watchers' memory, MB"] = run.memory_mb() - empty_mb
     with run.timed("15 puts"):
         for number in range(15):
             revision = await bucket.put("key", b"%d" % number)

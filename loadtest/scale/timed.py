@@ -29,6 +29,7 @@ async def state_of(run: Run) -> dict[str, int]:
 async def write_while_expiring(run: Run, header: bytes = b"", **config: object) -> None:
     """Publish at full speed on 200,000 subjects, and record how old the oldest message gets."""
     await run.create("S", "S.>", **config)
+    await run.await_spares()
     end_s, before_s, ages_s = time.monotonic() + run.size(WRITE_S), run.cpu_s(), []
     subjects = takewhile(lambda _: time.monotonic() < end_s, in_turn(200_000))
     writing = asyncio.create_task(run.fill(subjects, header=header))
@@ -71,6 +72,7 @@ async def large_removals(run: Run) -> None:
     for name, (action, body) in removals.items():
         await run.create("S", "S.>")
         await run.fill(islice(in_turn(subjects), total))
+        await run.await_spares()
         if action == "UPDATE":
             body = (await run.api("STREAM.INFO.S"))["config"] | body
         async with run.probing(f"{name}, a publish's wait", "S.probe"):
@@ -88,6 +90,7 @@ async def many_schedules(run: Run) -> None:
     count = run.size(50_000)
     header = b"NATS/1.0\r\nNats-Schedule: @every %ds\r\nNats-Schedule-Target: S.out\r\n\r\n"
     await run.create("S", "S.>", allow_msg_schedules=True)
+    await run.await_spares()
     await run.fill((b"S.plan.%d" % number for number in range(count)), header=header % PERIOD_S)
     await asyncio.sleep(PERIOD_S / 2)
     first_seq, before_s = (await state_of(run))["last_seq"], run.cpu_s()

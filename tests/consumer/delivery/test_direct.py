@@ -73,6 +73,13 @@ def test_a_large_message_for_many_watchers_goes_in_several_envelopes():
     )
 
 
+def test_periodic_checks_visit_the_stream_and_none_of_its_watchers():
+    rig = with_watchers(5)
+    host = rig.world.hosts["a"]
+    assert len(host.replicas) == 6
+    assert host.assigned() == [host.replicas["S"]]
+
+
 def test_the_heartbeats_of_watchers_that_began_apart_go_out_together():
     rig, interval_s, times = Rig(1), 5, {}
     for number in range(50):
