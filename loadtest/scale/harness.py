@@ -81,7 +81,7 @@ class Run:
         await asyncio.to_thread(_fill, self.broker.ports[0], iter(subjects), payload, header)
 
     async def await_spares(self) -> None:
-        """Wait until jetray has replaced the spare actors that were used, at a second of CPU each."""
+        """Wait until jetray has replaced its used spare actors, at a second of CPU each."""
         await wait_for_spares(self.client, self.broker)
 
     async def stop(self) -> None:
