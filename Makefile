@@ -14,7 +14,7 @@ HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
 NODE_MODULES := tests/interop/js/node_modules
 
-.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale loadtest test-cluster test-install lock clean
+.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale soak loadtest test-cluster test-install lock clean
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
@@ -67,6 +67,9 @@ measure: install tools ## Measure jetray at size; ARGS=--help lists the measurem
 
 scale: install tools ## Measure large sizes, budgets and a busy machine, beside nats-server
 	$(BIN)/python -m loadtest.scale $(ARGS)
+
+soak: install ## Run 30 minutes of mixed load and churn, and fail if memory, open files or disk grow
+	$(BIN)/python -m loadtest.scale.soak $(ARGS)
 
 loadtest: install ## Run Locust briefly on three local nodes, and write loadtest-report.html
 	$(BIN)/python -m loadtest $(ARGS)

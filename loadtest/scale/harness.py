@@ -1,6 +1,7 @@
 """What a case is given: a broker, a client, and the means to record figures."""
 
 import asyncio
+import os
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
@@ -112,9 +113,10 @@ class Run:
     def disk_mb(self) -> float:
         """Return the disk space of the broker's directory."""
         blocks = 0
-        for path in self.broker.directory.rglob("*"):
-            with suppress(FileNotFoundError):
-                blocks += path.lstat().st_blocks
+        for folder, folders, files in os.walk(self.broker.directory):  # skips what is deleted
+            for name in folders + files:
+                with suppress(FileNotFoundError):
+                    blocks += Path(folder, name).lstat().st_blocks
         return blocks * 512 / MB
 
     @contextmanager
