@@ -17,6 +17,7 @@ import ctypes
 import gc
 import logging
 import sys
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice, repeat
@@ -43,6 +44,8 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has
 
 _YOUNG, _ALL = 1, 2  # the oldest generation that a collection includes
 _CONTAINERS = dict, list, set, deque
+_PLAIN = bytes, int, float, type(None)
+_NO_PARTS = type, ModuleType, asyncio.AbstractEventLoop, logging.Logger, array  # shared, or flat
 
 Work = Iterator[int]  # yields the size in bytes of each step
 
@@ -60,7 +63,7 @@ class Sweeper:
         """`shared` has the types of the long-lived objects that closed ones refer to."""
         self.busy = False
         self._scope = scope
-        self._shared = (*shared, type, ModuleType, asyncio.AbstractEventLoop, logging.Logger)
+        self._shared = (*shared, *_NO_PARTS)
         self._closed: list[object] = []
         self._closed_s: dict[int, float] = {}  # when each was discarded, by its id
         self._untrimmed_bytes = 0
@@ -192,14 +195,15 @@ def _take_apart(garbage: list[object], remains: dict[int, object]) -> Work:
 def _empty(each: Any) -> Work:
     """Drop the items of a container, a few at a time. Any other object is left as it is."""
     yield 0
-    while _length(each) > FREE_YOUNG_OBJECTS:  # so many items are small ones
-        take = type(each).popitem if type(each) is dict else type(each).pop
-        deque(map(take, repeat(each, FREE_BATCH_ITEMS)), maxlen=0)
-        yield FREE_BATCH_ITEMS * FREE_OBJECT_BYTES
+    take: Any = dict.popitem if type(each) is dict else getattr(type(each), "pop", None)
     while _length(each):
-        item: list[object] = [each.popitem()[1] if type(each) is dict else each.pop()]
+        item: list[object] = [take(each)[1] if type(each) is dict else take(each)]
         if type(item[0]) is dict and _references(item) == _ONLY_LISTED:
             yield from _empty(item[0])
+        elif type(item[0]) in _PLAIN and sys.getsizeof(item[0]) <= FREE_OBJECT_BYTES:
+            count = min(len(each), FREE_BATCH_ITEMS)  # a table of such values, as a rule
+            deque(map(take, repeat(each, count)), maxlen=0)
+            yield count * FREE_OBJECT_BYTES
         yield sys.getsizeof(item.pop())
 
 

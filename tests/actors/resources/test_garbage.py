@@ -58,9 +58,9 @@ async def sweeper():
 
 async def test_no_turn_frees_more_than_a_slice(sweeper):
     count = 200_000
-    closed = [
-        Part(table={n: b"%d" % n for n in range(count)}, ids=[b"%d" % n for n in range(count)])
-    ]
+    closed = [Part(table={n: b"%d" % n for n in range(count)})]
+    closed[0].ids = [b"%d" % n for n in range(count)]
+    closed[0].chunks = [{b"%d" % n: 0 for n in range(10, 20)} for _ in range(count // 8)]
     with only_explicit_collections() as generations:
         sweeper.discard(closed.pop())
         blocks = [sys.getallocatedblocks()]
@@ -69,7 +69,7 @@ async def test_no_turn_frees_more_than_a_slice(sweeper):
             blocks.append(sys.getallocatedblocks())
     freed = [before - after for before, after in pairwise(blocks)]
     assert max(freed) <= 3 * FREE_SLICE_BYTES // FREE_OBJECT_BYTES
-    assert sum(each for each in freed if each > 100) > 2.9 * count
+    assert sum(each for each in freed if each > 100) > 4 * count
     assert 2 not in generations
 
 
