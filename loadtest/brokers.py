@@ -4,6 +4,7 @@ Each is a context manager that is ready for JetStream requests once entered, and
 process behind.
 """
 
+import asyncio
 import json
 import random
 import socket
@@ -12,9 +13,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
+
+from jetray.actors.admin_client import AdminClient, read_access
+from jetray.actors.status import ClusterStatus
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools" / "bin"
@@ -92,6 +97,7 @@ class Broker:
         self.ports = ports
         self.log = directory / "broker.log"
         self.processes: list[subprocess.Popen[bytes]] = []
+        self.start_timeout_s = START_TIMEOUT_S
 
     @property
     def urls(self) -> list[str]:
@@ -130,12 +136,12 @@ class Broker:
         self.processes.clear()
 
     def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_TIMEOUT_S
+        deadline = time.monotonic() + self.start_timeout_s
         while not self.is_ready():
             if any(process.poll() is not None for process in self.processes):
                 raise BrokerError(f"the broker exited:\n{self.log.read_text()}")
             if time.monotonic() > deadline:
-                raise BrokerError(f"not ready in {START_TIMEOUT_S} s:\n{self.log.read_text()}")
+                raise BrokerError(f"not ready in {self.start_timeout_s} s:\n{self.log.read_text()}")
             time.sleep(POLL_S)
 
 
@@ -189,11 +195,15 @@ class NatsServer(Broker):
 
 
 class JetrayUp(Broker):
-    """`jetray up` on its own Ray. `options` are added to its command line."""
+    """`jetray up` on its own Ray. `options` are added to its command line.
+
+    Its first start also waits for the spare actors, so that their start is in no measurement.
+    """
 
     def __init__(self, directory: Path, nodes: int = 3, *options: str) -> None:
         super().__init__(directory, free_ports(nodes))
         self.data = directory / "data"
+        self.waits_for_spares = not self.data.exists()
         self._options = options
 
     def commands(self) -> list[list[str | Path]]:
@@ -201,4 +211,20 @@ class JetrayUp(Broker):
         return [[JETRAY, "up", *shape, "--data", self.data, *self._options]]
 
     def is_ready(self) -> bool:
-        return "jetray is ready" in self.log.read_text()
+        if "jetray is ready" not in self.log.read_text():
+            return False
+        if self.waits_for_spares and (status := self.status()):
+            self.waits_for_spares = not all(node.spares_ready for node in status.nodes)
+        return not self.waits_for_spares
+
+    def status(self) -> ClusterStatus | None:
+        """Return what `jetray status` shows, without the cost of starting that command."""
+
+        async def ask() -> ClusterStatus | None:
+            if (access := read_access(self.data)) is None:
+                return None
+            with AdminClient(access.credentials) as admin:
+                return await admin.cluster_status(access.nodes)
+
+        with ThreadPoolExecutor(1) as thread:  # since the caller may be running an event loop
+            return thread.submit(asyncio.run, ask()).result()

@@ -4,10 +4,13 @@ Importing this module does not import Ray, which reads its settings at that mome
 a function that is replaced here, the replacement raises before Ray is started.
 """
 
+import inspect
 import pkgutil
+import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,11 @@ from jetray.actors.ray import die_with_parent
 
 CLI_MODULE = "ray.scripts.scripts"  # `python -m` runs it as the `ray` command
 
+_RAYLET_POLL_S = 0.1
 # Ray then acts as it does where the dashboard's libraries are not installed.
 _NO_DASHBOARD = {"ray._private.utils.get_dashboard_dependency_error": ImportError()}
+# The ports of the dashboard's agent. It then listens on none of them, and reports each as -1.
+_UNUSED_AGENT_PORTS = "METRICS_AGENT_PORT", "METRICS_EXPORT_PORT", "DASHBOARD_AGENT_LISTEN_PORT"
 
 
 def init_local(temp_dir: Path, address: str, worker_logs: bool, **options: Any) -> None:
@@ -39,7 +45,7 @@ def init_local(temp_dir: Path, address: str, worker_logs: bool, **options: Any) 
     if not worker_logs:
         results["ray._private.node.Node.start_log_monitor"] = None
     options.update(_node_ip_address=address, _temp_dir=str(temp_dir))
-    with _returning(results | _NO_DASHBOARD):
+    with _returning(results | _NO_DASHBOARD), _slow_raylet_allowed(address):
         ray.init("local", include_dashboard=False, log_to_driver=worker_logs, **options)
 
 
@@ -97,6 +103,40 @@ def provider_state_path(cluster_name: str) -> Path:
     from ray.autoscaler._private.local.config import get_state_path
 
     return Path(get_state_path(cluster_name))
+
+
+@contextmanager
+def _slow_raylet_allowed(address: str) -> Iterator[None]:
+    """Within the block, let a new raylet take as long to start as a busy machine needs.
+
+    It is told its agents' ports, since it aborts if they take 15 s to choose their own. And it is
+    awaited for as long as it lives, where Ray would give up after 30 s.
+    """
+    services, _raylet = map(pkgutil.resolve_name, ["ray._private.services", "ray._raylet"])
+    start_raylet, get_node, raylets = services.start_raylet, services.get_node, []
+
+    def start_with_ports(*given: Any, **named: Any) -> Any:
+        arguments = inspect.signature(start_raylet).bind(*given, **named).arguments
+        for port in _UNUSED_AGENT_PORTS:
+            name = getattr(_raylet, f"{port}_NAME")
+            _raylet.persist_port(arguments["session_dir"], arguments["node_id"], name, -1)
+        with socket.create_server((address, 0)) as probe:
+            named["runtime_env_agent_port"] = probe.getsockname()[1]
+        raylets.append(start_raylet(*given, **named))
+        return raylets[-1]
+
+    def await_node(*given: Any) -> Any:
+        while any(raylet.process.poll() is None for raylet in raylets):
+            with suppress(RuntimeError):  # it has not registered yet
+                return get_node(*given)
+            time.sleep(_RAYLET_POLL_S)
+        return get_node(*given)
+
+    services.start_raylet, services.get_node = start_with_ports, await_node
+    try:
+        yield
+    finally:
+        services.start_raylet, services.get_node = start_raylet, get_node
 
 
 @contextmanager

@@ -30,6 +30,15 @@ def child_names() -> set[str]:
     return names
 
 
+def any_descendant_is_working() -> bool:
+    """Whether the main thread of any descendant is running, or waits for a core or a disk."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                return True
+    return False
+
+
 def kill_descendants() -> None:
     while processes := psutil.Process().children(recursive=True):
         for process in processes:

@@ -4,6 +4,7 @@ They must be in place before Ray is imported.
 """
 
 _FOREVER = str(10 * 365 * 86400)
+_SLOW_START_S = 300
 
 COMMON = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -14,6 +15,9 @@ COMMON = {
     "RAY_memory_monitor_refresh_ms": "0",  # Ray must not pick a replica to kill
     # A late answer to a health check must not cost a node its actors. jetray judges by its links.
     "RAY_health_check_failure_threshold": "1000000000",
+    # On a busy machine a process may take minutes to start. Killing it would only add to the load.
+    "RAY_worker_register_timeout_seconds": str(_SLOW_START_S),
+    "RAY_agent_register_timeout_ms": str(1000 * _SLOW_START_S),
     # What an idle process would otherwise spend on reporting to a dashboard.
     "RAY_worker_num_grpc_internal_threads": "1",
     "RAY_enable_metrics_collection": "0",
@@ -35,7 +39,12 @@ COMMON = {
 }
 
 # For a Ray that one `jetray up` has to itself.
-LOCAL = COMMON | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # which listens on loopback only
+LOCAL = COMMON | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which listens on loopback only
+    "RAY_gcs_server_port_wait_time_s": str(_SLOW_START_S),
+    "RAY_gcs_rpc_server_connect_timeout_s": "60",
+    "RAY_raylet_client_num_connect_attempts": "60",
+}
 
 # For the hosts of `ray up`, whose actors must outlive the head.
 HOSTS = COMMON | {"RAY_gcs_rpc_server_reconnect_timeout_s": _FOREVER}

@@ -25,16 +25,19 @@ from jetray.actors import logs
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
 from jetray.actors.data_dir import auth_record, bootstrap, identity
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK_S
-from jetray.actors.ray import local_ray
+from jetray.actors.ray import local_ray, process_tree
 from jetray.actors.spec import NodeSpec, save_spec
+from jetray.actors.status import NodeStatus
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
 from jetray.files import DirectoryLocked, lock_directory, make_directory, open_private
 from jetray.terminal import plain
 
 MAX_NODES = 32
-START_TIMEOUT_S = 180.0
+STALL_TIMEOUT_S = 180.0  # for which a start may be idle in all, if no node takes clients yet
+NOTICE_S = 60.0  # between the lines that say what a slow start waits for
 POLL_S = 0.1
+POLL_MAX_S = 1.0  # the pause grows to this, since a status costs a busy machine too
 USUAL_CONFIG = "jetray.yaml"
 RAY_LOG = "ray.log"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -137,8 +140,10 @@ def _run_on_ray(
         code = 0
     except click.ClickException as error:
         error.show()
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        traceback.print_exc(file=sys.stdout)
+        reason = plain(str(error).strip().partition("\n")[0] or type(error).__name__)
+        click.ClickException(f"the cluster has failed: {reason} (see {data / RAY_LOG})").show()
     finally:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -177,14 +182,7 @@ async def _serve(specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: b
 async def _watch(
     admin: AdminClient, specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: bool
 ) -> None:
-    deadline_s = time.monotonic() + START_TIMEOUT_S
-    while not await _is_ready(admin, access, needs_meta):
-        _check_ray()
-        if time.monotonic() > deadline_s:
-            log = Path(specs[0].data_dir).parent / "n*" / logs.FILE
-            message = f"the nodes are not ready after {START_TIMEOUT_S:g} s; see {log}"
-            raise click.ClickException(message)
-        await asyncio.sleep(POLL_S)
+    await _wait_until_ready(admin, access, needs_meta, Path(specs[0].data_dir).parent)
     _echo("jetray is ready. Connect to:")
     for spec, url in zip(specs, access.urls, strict=True):
         _echo(f"  {url}  ({spec.name})")
@@ -198,13 +196,45 @@ async def _watch(
         _check_ray()
 
 
-async def _is_ready(admin: AdminClient, access: ClusterAccess, needs_meta: bool) -> bool:
-    statuses = await asyncio.gather(*map(admin.node_status, access.nodes))
-    if not all(node and node.spares_ready and node.url for node in statuses):
-        return False
-    actors = [actor for node in statuses if node for actor in node.actors]
-    has_leader = any(r.kind == "meta" and r.leader_node for actor in actors for r in actor.replicas)
-    return not needs_meta or (has_leader and all(node and node.ready for node in statuses))
+async def _wait_until_ready(
+    admin: AdminClient, access: ClusterAccess, needs_meta: bool, data: Path
+) -> None:
+    """Wait for as long as any process is working, or once any node has taken clients."""
+    log, began_s = data / "n*" / logs.FILE, time.monotonic()
+    stalled_s, notice_s, has_served = 0.0, NOTICE_S, False
+    while True:
+        statuses = await asyncio.gather(*map(admin.node_status, access.nodes))
+        awaited = _awaited(statuses, needs_meta)
+        if awaited is None:
+            return
+        _check_ray()
+        waited_s = time.monotonic() - began_s
+        pause_s = min(max(POLL_S, waited_s / 50), POLL_MAX_S)
+        has_served |= any(node and node.url for node in statuses)
+        if not has_served and not process_tree.any_descendant_is_working():
+            stalled_s += pause_s
+        if stalled_s > STALL_TIMEOUT_S:
+            raise click.ClickException(f"the start has stalled, waiting for {awaited}; see {log}")
+        if waited_s >= notice_s:
+            notice_s = waited_s + NOTICE_S
+            _echo(plain(f"Still waiting for {awaited}; see {log}"))
+        await asyncio.sleep(pause_s)
+
+
+def _awaited(statuses: Sequence[NodeStatus | None], needs_meta: bool) -> str | None:
+    """Name what the cluster lacks before it serves, if anything. It needs no spare actors."""
+    nodes = [node for node in statuses if node]
+    if len(nodes) < len(statuses):
+        return f"{counted(len(statuses) - len(nodes), 'node')} to answer"
+    if closed := [node.name for node in nodes if not node.url]:
+        return f"{', '.join(closed)} to take clients"
+    if not needs_meta:
+        return None
+    replicas = (each for node in nodes for actor in node.actors for each in actor.replicas)
+    if not any(each.kind == "meta" and each.leader_node for each in replicas):
+        return "meta to elect a leader"
+    opening = [node.name for node in nodes if not node.ready]
+    return f"the replicas of {', '.join(opening)} to open" if opening else None
 
 
 def _echo(line: str) -> None:

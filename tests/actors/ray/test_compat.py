@@ -5,6 +5,8 @@ No test here starts Ray.
 
 import inspect
 import pkgutil
+from contextlib import nullcontext
+from unittest.mock import Mock
 import re
 import subprocess
 import sys
@@ -31,6 +33,7 @@ FUNCTIONS = {
         "component session_dir unbuffered"
     ),
     "ray._private.services._site_flags": "",
+    "ray._private.services.get_node": "gcs_address node_id",
     "ray._private.utils.get_dashboard_dependency_error": "",
     "ray._private.utils.get_entrypoint_name": "",
     "ray._raylet.setproctitle": "title",
@@ -41,11 +44,16 @@ FUNCTIONS = {
 }
 # A replacement takes effect only while Ray looks the function up by this very expression.
 CALLS = {
+    "ray._private.node.Node.__init__": ["ray._private.services.get_node("],
     "ray._private.node.Node.start_head_processes": [
         "self.start_api_server(",
         "self.start_monitor(",
     ],
     "ray._private.node.Node.start_ray_processes": ["self.start_log_monitor("],
+    "ray._private.node.Node.start_raylet": [
+        "ray._private.services.start_raylet(",
+        "runtime_env_agent_port=",
+    ],
     "ray._private.services.start_raylet": [
         " _site_flags()",
         "*_build_python_executable_command_memory_profileable(",
@@ -114,6 +122,30 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, worker
         | (set() if worker_logs else {"start_log_monitor"}),
     }
     assert dict(vars(Node)) == originals
+
+
+@pytest.mark.parametrize("lives", [True, False])
+def test_a_raylet_needs_no_agent_and_is_awaited_while_it_lives(monkeypatch, tmp_path, lives):
+    node, late = ray.NodeID.from_random().hex(), RuntimeError("not registered")
+
+    def start_raylet(node_id, session_dir, runtime_env_agent_port):
+        assert runtime_env_agent_port
+        for port in compat._UNUSED_AGENT_PORTS:
+            name = getattr(ray._raylet, f"{port}_NAME")
+            assert ray._raylet.wait_for_persisted_port(session_dir, node_id, name, 0) == -1
+        return Mock(**{"process.poll.side_effect": [None, None, None if lives else 1]})
+
+    def init(*_, **__):
+        services.start_raylet(node, str(tmp_path), runtime_env_agent_port=0)
+        services.get_node()
+
+    monkeypatch.setattr(services, "start_raylet", start_raylet)
+    monkeypatch.setattr(services, "get_node", Mock(side_effect=[late, late, {} if lives else late]))
+    monkeypatch.setattr(compat, "_RAYLET_POLL_S", 0)
+    monkeypatch.setattr(ray, "init", init)
+    with nullcontext() if lives else pytest.raises(RuntimeError, match="not registered"):
+        compat.init_local(tmp_path, "127.0.0.1", False)
+    assert services.get_node.call_count == 3
 
 
 def test_ray_is_not_started_if_its_api_server_cannot_be_left_out(monkeypatch, tmp_path):

@@ -9,14 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import nats
 import psutil
 import pytest
+from click import ClickException
+from msgspec.structs import replace
 
 from jetray.actors.data_dir import auth_record
+from jetray.actors.status import ActorStatus, NodeStatus
+from jetray.cli.deploy import up as up_command
 from jetray.config import config_file
+from jetray.replica.replica import ReplicaStatus
 from loadtest.brokers import JETRAY, ROOT, JetrayUp, free_ports
 from tests.support import tools
 from tests.support.modes import is_open_to_others
@@ -204,6 +211,40 @@ async def test_it_keeps_to_loopback_and_ctrl_c_leaves_nothing(tmp_path):
     assert not run.exists() and list(home.iterdir()) == []
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert addresses - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+
+
+def test_a_failure_of_ray_is_one_line_and_its_traceback_is_in_the_log(tmp_path):
+    [port] = free_ports(1)
+    program = """
+from unittest.mock import patch
+from jetray.cli.deploy.up import up
+with patch("jetray.actors.ray.local_ray.start_local_ray", side_effect=OSError("timed out\\nmore")):
+    up()
+"""
+    command = [sys.executable, "-c", program, "--nodes=1", f"--port={port}", f"--data={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr == f"Error: the cluster has failed: timed out (see {tmp_path}/ray.log)\n"
+    assert "Traceback" in (tmp_path / "ray.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "url, is_working, stalls", [("", False, True), ("", True, False), ("host:1", False, False)]
+)
+async def test_only_an_idle_start_that_has_taken_no_clients_is_given_up(
+    tmp_path, monkeypatch, url, is_working, stalls
+):
+    starting = NodeStatus("id", "n1", "host", (), None, url=url)
+    meta = ActorStatus("A", "meta", 1, [ReplicaStatus("meta", "meta", 1, leader_node="id")])
+    serving = replace(starting, url="host:1", ready=True, actors=[meta], spares_ready=False)
+    admin = Mock(node_status=AsyncMock(side_effect=[*[starting] * 5, serving]))
+    for name in "STALL_TIMEOUT_S", "POLL_S", "POLL_MAX_S":
+        monkeypatch.setattr(up_command, name, 0.001)
+    monkeypatch.setattr(up_command.local_ray, "is_running", lambda: True)
+    monkeypatch.setattr(up_command.process_tree, "any_descendant_is_working", lambda: is_working)
+    with pytest.raises(ClickException, match="n1 to take clients") if stalls else nullcontext():
+        await up_command._wait_until_ready(admin, Mock(nodes=["n1"]), True, tmp_path)
+    assert admin.node_status.await_count == (2 if stalls else 6)
 
 
 def test_a_busy_port_is_one_line_and_makes_no_directory(tmp_path):
