@@ -22,6 +22,7 @@ from jetray.actors.auth_reload import exchange_auth
 from jetray.actors.control import Control
 from jetray.actors.envelope_router import EnvelopeRouter
 from jetray.actors.limits import REGISTER_RETRY_MAX_S, REGISTER_RETRY_S, TICK_S
+from jetray.actors.mover import ReplicaMover
 from jetray.actors.replica.disk import DiskPool
 from jetray.actors.replica.file_cache import FileCache
 from jetray.actors.replica.runner import ReplicaRunner
@@ -85,6 +86,7 @@ class Actor:
         )
         self.sweeper = Sweeper(self.scope, _SHARED_BY_REPLICAS)
         self.replicas.host.on_discard = self.sweeper.discard
+        self._mover = ReplicaMover(self.transport, self.replicas)
         self._listener: TcpListener | None = None
         self._catalog = Catalog()
         self._auth = control.AuthUpdate(node.config.auth, node.auth_revision)
@@ -95,6 +97,7 @@ class Actor:
         self._assigned_kind: ActorKind = "spare"  # as of the last replica that it was given
         self._on_kind_changed = on_kind_changed
         self._node_actor: Address | None = None
+        self._registrations = 0
         self._stopping = False
         self._loop_delay = Histogram()
 
@@ -125,8 +128,10 @@ class Actor:
                 await self.gateway.close()
 
     def _on_link_lost(self, actor: Address) -> None:
+        self._mover.rpc.on_link_down(actor)
         if actor == self._node_actor:
             self._node_actor = None
+            self._registrations += 1
             self.scope.spawn(self._register())
 
     async def _register(self) -> None:
@@ -180,6 +185,7 @@ class Actor:
         match message:
             case DirectoryUpdate():
                 self.transport.update_directory(message)
+                self._mover.on_mailboxes_changed(message.mailboxes)
             case control.ForgetNode(node):
                 self.transport.remove_node(node)
             case control.CatalogChanged(update):
@@ -190,6 +196,17 @@ class Actor:
                 exchange_auth(self.transport, self._auth, message, sender)
             case control.AuthUpdate():
                 self._on_auth_update(message, sender)
+            case control.AbsenceRequest(id_, group):
+                self._answer(sender, id_, self._mover.grant_absence(group, sender))
+            case control.HoldRequest(id_, group):
+                gateway = self.gateway
+                self._answer(
+                    sender, id_, gateway is not None and gateway.hold_traffic(group, sender)
+                )
+            case control.ResumeTraffic(group) if self.gateway is not None:
+                self.gateway.resume_traffic(group, sender)
+            case control.ControlResponse(id_, result):
+                self._mover.rpc.on_response(id_, result)
             case _ if self._stopping or sender != self._node_actor:
                 pass  # the node actor sends the rest again once this actor has registered with it
             case control.BecomeGateway() if self.gateway is None:
@@ -206,10 +223,28 @@ class Actor:
             case control.CloseReplica(group):
                 self.replicas.remove(group)
                 self._meter.measure_soon()
+            case control.MoveReplica():
+                self.scope.spawn(self._move(message, self._registrations))
             case control.Stop(graceful):
                 self._stopping = True
                 self.scope.spawn(self._stop(graceful))
         if self.kind != kind:
+            self._on_kind_changed(self.kind)
+
+    def _answer(self, asker: Address, id_: int, granted: bool) -> None:
+        result = control.GRANTED if granted else ""
+        control.send(self.transport, control.ControlResponse(id_, result), asker)
+
+    async def _move(self, request: control.MoveReplica, registrations: int) -> None:
+        """Give up a replica, unless the node actor has lost track of its request by then."""
+
+        def is_wanted() -> bool:
+            return registrations == self._registrations and not self._stopping
+
+        if not await self._mover.close(request, is_wanted):
+            if is_wanted():
+                self._send_to_node(control.ReplicaStays(request.group))
+        elif self.kind == "spare":
             self._on_kind_changed(self.kind)
 
     def _become_gateway(self) -> None:

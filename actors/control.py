@@ -74,6 +74,13 @@ class Budget(Struct, tag="Budget"):
     others: Resources
 
 
+class MoveReplica(Struct, tag="Move"):
+    """Close a replica and keep its files, if no client would notice. Else say `ReplicaStays`."""
+
+    group: str
+    may_step_down: bool
+
+
 class Stop(Struct, tag="Stop"):
     """End the receiver, which may be a node actor.
 
@@ -129,6 +136,12 @@ class ReplicaClosed(Struct, tag="Closed"):
     group: str
 
 
+class ReplicaStays(Struct, tag="Stays"):
+    """The replica cannot move to another actor now."""
+
+    group: str
+
+
 class HealthReport(Struct, tag="Troubles"):
     """Every replica of the actor that lacks a leader or has a problem. Sent on each change."""
 
@@ -141,6 +154,31 @@ class UsageReport(Struct, tag="Usage"):
     used: Resources
     full: Full
     stream_bytes: dict[str, int]  # of the largest, by group
+
+
+# From an actor whose replica is about to move. The response to a request is `GRANTED`, or "".
+
+GRANTED = "granted"
+
+
+class AbsenceRequest(Struct, tag="AskAbsence"):
+    """Asks a Raft group's leader whether it can do without the sender's follower for a while."""
+
+    id: int
+    group: str
+
+
+class HoldRequest(Struct, tag="Hold"):
+    """Asks a gateway to hold a Raft group's traffic, until it has a leader of a later term."""
+
+    id: int
+    group: str
+
+
+class ResumeTraffic(Struct, tag="Resume"):
+    """Ends a gateway's hold, since the leader stays."""
+
+    group: str
 
 
 # Between node actors, beside `DirectoryUpdate`.
@@ -224,6 +262,11 @@ Control = (
     | AuthUpdate
     | ReloadRequest
     | AuthRevision
+    | MoveReplica
+    | ReplicaStays
+    | AbsenceRequest
+    | HoldRequest
+    | ResumeTraffic
 )
 
 _decode = msgpack.Decoder(Control).decode

@@ -33,6 +33,15 @@ STOP_TIMEOUT_S = 10.0  # for actors to end, after any lame-duck time
 # How long a restarted replica waits for a new actor, since the last one started. Then it joins
 SHARE_WAIT_S = 2.0  # an actor that has its share,
 GUEST_WAIT_S = 10.0  # or one of another kind
+MOVE_AFTER_S = 10.0  # in an actor, before a replica may move to another
+MOVE_RETRY_S = 2.0  # after it could not; it doubles
+MOVE_RETRY_MAX_S = 60.0
+MOVES_AT_ONCE = 16  # on one node
+MOVE_MAX_MESSAGES = 250_000  # a larger stream stays in its actor, since it is slow to open
+MOVE_TIMEOUT_S = 2.0  # for all that a replica awaits before it closes; then it stays
+MOVE_POLL_S = 0.005
+ABSENCE_S = 30.0  # for a follower that has moved to answer, before its leader lets another move
+UNEVEN_SHARE = 8  # an actor may have this fraction more replicas than the least loaded one
 TICK_S = 1.0
 # How long a core must have been idle for a spare to start. The lull between making a stream and
 # loading it is shorter, and a start would then take half of a small machine from that load.

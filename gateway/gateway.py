@@ -222,6 +222,16 @@ class Gateway:
             if actor in self._listed and actor not in listed:
                 self._drop_actor(actor)
         self._listed = listed
+        self._leaders.held.release_due()
+
+    def hold_traffic(self, raft_group: str, actor: Address) -> bool:
+        """Send a leader that wants to move nothing more. False if it has a request to answer."""
+        self._leaders.flush()
+        is_awaited = self._replicas.is_waiting_for(raft_group)
+        return not is_awaited and self._leaders.held.hold(raft_group, actor)
+
+    def resume_traffic(self, raft_group: str, actor: Address) -> None:
+        self._leaders.held.release(raft_group, actor)
 
     def _on_replica_message(self, sender: Address, message: wire.ToGateway) -> None:
         if isinstance(message, wire.Replies):
@@ -252,7 +262,7 @@ class Gateway:
         elif isinstance(message, wire.LeaderClaims):
             for raft_group in message.withdrawn:
                 self._push_interest.drop_consumer(Address(sender.node, raft_group))
-            self.leader_table.update(sender, message)
+            self._leaders.held.update_claims(sender, message)
             if self._transport.locate(sender) is not None:
                 self._listed.add(sender)
         elif isinstance(message, wire.WatchPushInterest):
@@ -267,6 +277,7 @@ class Gateway:
     def _drop_actor(self, actor: Address) -> None:
         """Forget the claims, watches and requests of an actor that cannot be reached."""
         self.leader_table.drop_actor(actor)
+        self._leaders.held.drop_actor(actor)
         self._push_interest.drop_actor(actor)
         self._replicas.on_link_lost(actor)
         self._gets.on_link_lost(actor)

@@ -48,6 +48,7 @@ SHORTEST_WAIT_S: Final = 0.001  # uvloop treats a shorter wait as none
 REQUEST_TIMEOUT_S: Final = 10.0  # for a replica's answer to an API request
 
 SPARE_INBOXES = 1_024  # listed for a consumer before it is asked which are still in use
+HOLD_MAX_S = 30.0  # for a moving leader's successor, while its traffic is held
 REPROBE_TICKS: Final = 4  # between probes of a leader whose window is full
 
 HELLO_TICKS: Final = 4  # between attempts to reach another gateway

@@ -228,6 +228,8 @@ class Node:
                 self._budget.on_report(sender, message)
             case control.ReplicaClosed(group) if actor:
                 self._reconciler.on_replica_closed(actor, group)
+            case control.ReplicaStays(group) if actor:
+                self._reconciler.on_replica_stays(actor, group)
 
     # Starting and stopping.
 
@@ -257,6 +259,7 @@ class Node:
     def _tick(self) -> None:
         self._disk.check()
         self._budget.tick()
+        self._reconciler.tick()
         logs.rotate(Path(self.spec.data_dir))
         self._discovery.dial_missing()
         # A gateway whose node actor is down would learn of a reload from no one else.

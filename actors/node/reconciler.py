@@ -4,14 +4,16 @@ A replica runs in at most one actor. Its directory is deleted only for a tombsto
 and only once no actor has it locked.
 
 A new stream or consumer never waits for a process: with no spare and no actor of its kind, it is a
-*guest* in an actor of another kind.
+*guest* in an actor of another kind. Guests, and the replicas of an actor that has more than its
+share, later move to other actors.
 """
 
 import asyncio
 import logging
+import random
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -22,10 +24,20 @@ from msgspec import msgpack
 from jetray.actors import control
 from jetray.actors.data_dir.catalog_store import CatalogStore
 from jetray.actors.data_dir.replica_locks import ReplicaLock
-from jetray.actors.limits import GUEST_WAIT_S, LOCK_RETRY_S, OPEN_RETRY_S, SHARE_WAIT_S
+from jetray.actors.limits import (
+    GUEST_WAIT_S,
+    LOCK_RETRY_S,
+    MOVE_AFTER_S,
+    MOVE_RETRY_MAX_S,
+    MOVE_RETRY_S,
+    MOVES_AT_ONCE,
+    OPEN_RETRY_S,
+    SHARE_WAIT_S,
+)
 from jetray.actors.node.actor_pool import SHARED_KINDS, ActorHandle, ActorPool
 from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
+from jetray.actors.node.spreading import surpluses
 from jetray.actors.reserve import DiskReserve
 from jetray.files import DirectoryLocked, sync_directory
 from jetray.link.directory import ActorKind
@@ -46,6 +58,8 @@ class _Placement:
     assignment: Assignment | None = None  # the last one sent
     opened: bool = False
     closing: bool = False
+    movable_s: float = field(default_factory=lambda: monotonic() + MOVE_AFTER_S)
+    refusals: int = 0  # to move
 
 
 class ReplicaReconciler:
@@ -72,6 +86,8 @@ class ReplicaReconciler:
         self._waiting: dict[RaftGroupKind, dict[str, tuple[int, float]]] = {k: {} for k in _KINDS}
         # The replicas that an actor had when it died. One of them may be the cause.
         self._crashed: set[str] = set()
+        self._moving: set[str] = set()  # from `MoveReplica` until they are open again, or stay
+        self._spread_due = False
         self._tombstones: dict[Tombstone, bool] = {}  # True once its directory is deleted
         self._tombstones_changed = True
 
@@ -84,8 +100,10 @@ class ReplicaReconciler:
 
     @property
     def all_open(self) -> bool:
-        """Whether every replica that the catalog puts on this node is running."""
-        placements = map(self._placements.get, self._desired)
+        """Whether every replica that the catalog puts on this node is running, or moving."""
+        placements = (
+            self._placements.get(each) for each in self._desired if each not in self._moving
+        )
         return all(placement and placement.opened for placement in placements)
 
     @property
@@ -128,11 +146,33 @@ class ReplicaReconciler:
         if group in actor.groups:
             self._placements[group].opened = True
             self._discovery.set_mailbox(group, actor.address.mailbox)
+            self._spread_due |= group in self._moving  # refusals alone wait for the next tick
+            self._moving.discard(group)
 
     def on_replica_closed(self, actor: ActorHandle, group: str) -> None:
-        if group in actor.groups and self._placements[group].closing:
-            self._unplace(group)
-            self._pool.release_if_idle(actor)
+        placed = self._placements[group] if group in actor.groups else None
+        if placed is None or not (placed.closing or group in self._moving):
+            return
+        kind = actor.groups[group]
+        self._unplace(group)
+        assignment, is_desired = (
+            self._catalog.assignment(group),
+            self._desired.get(group) == placed.peer,
+        )
+        if assignment and is_desired and not placed.closing and (target := self._any_actor(kind)):
+            self._open(assignment, placed.peer, target, fresh=False)
+            self._moving.add(group)
+        self._pool.release_if_idle(actor)
+
+    def on_replica_stays(self, actor: ActorHandle, group: str) -> None:
+        if group in actor.groups:
+            placed = self._placements[group]
+            pause_s = min(MOVE_RETRY_S * 2 ** min(placed.refusals, 8), MOVE_RETRY_MAX_S)
+            placed.movable_s, placed.refusals = monotonic() + pause_s, placed.refusals + 1
+            self._moving.discard(group)
+
+    def tick(self) -> None:
+        self._spread_due = True
 
     def reconcile(self) -> int:
         """Start whatever can be started now. Returns how many more actors could be used."""
@@ -144,7 +184,36 @@ class ReplicaReconciler:
         if missing:
             self._creating.update(missing)
             self._context.scope.spawn(self._create_directories(missing))
-        return sum(self._place_waiting(kind) for kind in _KINDS if self._waiting[kind])
+        needed = sum(self._place_waiting(kind) for kind in _KINDS if self._waiting[kind])
+        if self._spread_due and not self._moving and not any(self._waiting.values()):
+            self._spread_due = False
+            self._spread()
+        return needed
+
+    def _spread(self) -> None:
+        """Ask one actor to give up some replicas.
+
+        They are chosen at random, so that nodes seldom ask for replicas of the same Raft group.
+        A leader steps down only when it is asked again, so followers go first.
+        """
+        now_s = monotonic()
+        for kind in SHARED_KINDS:
+            for actor, surplus in surpluses(self._pool, kind):
+                hosted = [group for group, each in actor.groups.items() if each == kind]
+                movable = [group for group in hosted if self._is_movable(group, now_s)]
+                random.shuffle(movable)
+                movable.sort(key=lambda group: self._placements[group].refusals)
+                for group in movable[: min(surplus, MOVES_AT_ONCE)]:
+                    self._moving.add(group)
+                    request = control.MoveReplica(group, self._placements[group].refusals > 0)
+                    self._context.send(request, actor.address)
+                if movable:
+                    return
+
+    def _is_movable(self, group: str, now_s: float) -> bool:
+        placed = self._placements[group]
+        on_disk = placed.assignment is not None and not placed.assignment.in_memory
+        return on_disk and placed.opened and not placed.closing and now_s >= placed.movable_s
 
     def _refresh(self, group: str) -> bool:
         """Send a placed replica any new assignment. Returns True if a replica must be started."""
@@ -219,11 +288,14 @@ class ReplicaReconciler:
                 restarts_wait = actor is None
             if actor is not None:
                 del waiting[group]
-                self._place(group, kind, _Placement(actor, peer, assignment))
-                assert actor.usage_row is not None
-                request = control.OpenReplica(assignment, peer, fresh, actor.usage_row, actor.kind)
-                self._context.send(request, actor.address)
+                self._open(assignment, peer, actor, fresh)
         return min(len(waiting), pool.vacancies(kind))
+
+    def _open(self, assignment: Assignment, peer: int, actor: ActorHandle, fresh: bool) -> None:
+        self._place(assignment.raft_group, assignment.kind, _Placement(actor, peer, assignment))
+        assert actor.usage_row is not None
+        request = control.OpenReplica(assignment, peer, fresh, actor.usage_row, actor.kind)
+        self._context.send(request, actor.address)
 
     def _any_actor(self, kind: RaftGroupKind) -> ActorHandle | None:
         """Choose an actor for a replica that a client waits for."""
@@ -256,6 +328,7 @@ class ReplicaReconciler:
     def _unplace(self, group: str) -> None:
         self._pool.remove_replica(self._placements.pop(group).actor, group)
         self._discovery.set_mailbox(group, None)
+        self._moving.discard(group)
         self.mark_dirty([group])
 
     def _apply_tombstones(self) -> None:

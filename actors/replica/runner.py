@@ -75,8 +75,8 @@ class ReplicaRunner:
             self._update_time()
             self.host.assign(assignment)
 
-    def remove(self, group: str) -> None:
-        """Close a replica for good, and report `ReplicaClosed` once its directory is unlocked."""
+    def remove(self, group: str, for_good: bool = True) -> None:
+        """Close a replica, and report `ReplicaClosed` once its directory is unlocked."""
         self._unopened.pop(group, None)
         self._open_requests.pop(group, None)
         self.hosted.pop(group, None)
@@ -85,7 +85,8 @@ class ReplicaRunner:
             self._report(control.ReplicaClosed(group))
         else:
             self._update_time()
-            self.host.close(group)
+            self.host.close(group, removed=for_good)
+            self._transport.schedule_flush()
             disk.close(partial(self._report, control.ReplicaClosed(group)))
         if not self.hosted:
             self.state_machines.set_usage_row(None)
@@ -97,6 +98,14 @@ class ReplicaRunner:
     def check_descriptors(self) -> None:
         """Log it if the process has no descriptor left, and close files to free some."""
         self._disks.check_descriptors()
+
+    def step_down(self, group: str) -> bool:
+        """Begin to transfer a running replica's leadership. False if no voter can take it."""
+        replica = self.host.replicas[group]
+        self._update_time()
+        replica.call(lambda driver: driver.context.step_down())
+        self._transport.schedule_flush()
+        return replica.driver is not None and replica.driver.context.is_stepping_down
 
     async def transfer_leaderships(self) -> None:
         """Move leaderships to other nodes, until none that can move is left or time runs out."""

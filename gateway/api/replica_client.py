@@ -45,7 +45,7 @@ class _Pending(Struct, gc=False):
     actor: Address
     timeout_s: float
     extensions: int = 0  # how many more times it may wait for `timeout_s`
-    term: int | None = None  # of its leader; None if that is moving, and so will begin another
+    term: int | None = None  # of its leader
 
     def fail(self, reason: str) -> None:
         if not self.future.done():
@@ -83,8 +83,7 @@ class ReplicaClient:
         self._transport, self._sinks, self._quota_of = transport, sinks, quota_of
         self._node = node
         self._unreachable: set[Address] = set()  # this node's actors whose links are down
-        # The replicas that are moving to another actor, and whose envelopes the transport holds.
-        self.moving: set[Address] = set()
+        sinks.held.on_released = self._redirect
         self._pending = PendingRequests[_Pending](
             asyncio.get_running_loop().call_later,
             lambda pending: pending.fail(f"no answer in {pending.timeout_s:g} s"),
@@ -100,8 +99,7 @@ class ReplicaClient:
             self._transport.locate(replica),
             self._sinks.leader_table.actor(claim.raft_group),
         )
-        is_away = actor is None or actor in self._unreachable or replica in self.moving
-        return None if is_away or actor == leader else replica
+        return None if actor is None or actor == leader or actor in self._unreachable else replica
 
     def request(
         self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
@@ -126,14 +124,14 @@ class ReplicaClient:
         address, actor = table.leader(raft_group), table.actor(raft_group)
         if address is None or actor is None:
             return _not_sent()
-        if self._transport.locate(address) != actor and address not in self.moving:
+        if self._transport.locate(address) != actor and raft_group not in self._sinks.held.holds:
             return _not_sent()
         extensions, term = int(SLOW_CALL_S / REQUEST_TIMEOUT_S) - 1, self._term_at(address)
         pending = _Pending(_new_future(), address, actor, REQUEST_TIMEOUT_S, extensions, term)
         return self._send(pending, query)
 
-    def is_waiting_for(self, replica: Address) -> bool:
-        return self._pending.any(lambda pending: pending.address == replica)
+    def is_waiting_for(self, raft_group: str) -> bool:
+        return any(pending.address.mailbox == raft_group for pending in self._pending)
 
     async def try_request(
         self, to: str | Address, query: Query, timeout_s: float = REQUEST_TIMEOUT_S
@@ -167,17 +165,30 @@ class ReplicaClient:
         return pending.future
 
     def _extend(self, pending: _Pending) -> bool:
-        """Use up one of a request's extensions, if its leader may still answer."""
-        address, term = pending.address, self._term_at(pending.address)
-        leads = self._sinks.leader_table.leader(address.mailbox) == address
-        if not (pending.extensions > 0 and leads and pending.term in (None, term)):
-            return False
-        pending.extensions, pending.term = pending.extensions - 1, term
-        return not pending.future.done()
+        """Use up one of a request's extensions, if it is held or its leader may still answer."""
+        address, sinks = pending.address, self._sinks
+        leads = sinks.leader_table.leader(address.mailbox) == address
+        may_answer = leads and pending.term == self._term_at(address)
+        pending.extensions -= 1
+        is_alive = may_answer or address.mailbox in sinks.held.holds
+        return is_alive and pending.extensions >= 0 and not pending.future.done()
+
+    def _redirect(self, raft_group: str) -> None:
+        """Note which leader gets a Raft group's held requests. With none, they are not acted on."""
+        table = self._sinks.leader_table
+        address, actor = table.leader(raft_group), table.actor(raft_group)
+        for pending in self._pending:
+            if pending.address.mailbox != raft_group or pending.future.done():
+                continue
+            if address is None or actor is None:
+                pending.future.set_result(None)
+            else:
+                pending.address, pending.actor = address, actor
+                pending.term = self._term_at(address)
 
     def _term_at(self, leader: Address) -> int | None:
         claim = self._sinks.leader_table.get(leader.mailbox)
-        return None if claim is None or leader in self.moving else claim.term
+        return None if claim is None else claim.term
 
 
 def _new_future() -> Sent:

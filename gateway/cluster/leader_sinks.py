@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec import msgpack
 
+from jetray.gateway.cluster.held_traffic import HeldTraffic
 from jetray.gateway.cluster.leader_table import LeaderTable
 from jetray.gateway.cluster.pull_inboxes import PullInboxes, find_subscriber
 from jetray.gateway.limits import REPROBE_TICKS
@@ -43,6 +44,7 @@ class LeaderSinks:
         envelope_bytes: int,
     ) -> None:
         self.leader_table = LeaderTable(scheduler, self._on_claim_changed)
+        self.held = HeldTraffic(self.leader_table, transport, scheduler, self.send_gathered)
         self.pull_inboxes = PullInboxes(accounts, self.leader_table, scheduler, self.send)
         self.writes = FlushQueue(transport.schedule_flush)  # publishes and acks
         self.reads = FlushQueue(transport.schedule_flush)  # pulls and gets, which must see those
@@ -65,7 +67,11 @@ class LeaderSinks:
 
     def send_gathered(self, to: Address, message: ToReplica) -> None:
         """Send what a buffer has gathered, and leave the other buffers as they are."""
-        self._transport.send(Envelope(to, self._address, _CLIENT, _encode(message)))
+        holds = self.held.holds
+        if holds and to.mailbox in holds:
+            holds[to.mailbox].messages.append(message)
+        else:
+            self._transport.send(Envelope(to, self._address, _CLIENT, _encode(message)))
 
     def on_flow_ack(self, sender: Address, mark: int) -> None:
         leader = self._leaders.get(sender.mailbox)
@@ -85,10 +91,11 @@ class LeaderSinks:
             self.send(to, wire.Undelivered(inboxes, [replies[at] for at in positions]))
 
     def tick(self) -> None:
-        """Probe again each leader whose window stays full.
+        """End overdue holds, and probe again each leader whose window stays full.
 
         A replica that restarts within its actor loses a probe without breaking a link.
         """
+        self.held.release_due()
         for window in list(self.windows.full):
             if window in self._leader_windows and window.tick() % REPROBE_TICKS == 0:
                 window.send_probe()

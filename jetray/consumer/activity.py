@@ -7,7 +7,7 @@ from math import inf
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.feed.stream_rpc import StreamRpc
-from jetray.consumer.limits import FIRST_INFO_WAIT_S, INACTIVE_GRACE_S
+from jetray.consumer.limits import FIRST_INFO_WAIT_S, IDLE_S, INACTIVE_GRACE_S
 from jetray.protocol.api.api_json import NO_TIME
 from jetray.wire.consumer_feed import DeleteInactive
 
@@ -33,6 +33,10 @@ class Activity:
     def suspended(self) -> bool:
         """Whether deliveries must wait: for a pause to end, or for the next info request."""
         return self._paused or self._replica.now.mono_s < self._suspended_until_s
+
+    @property
+    def is_idle(self) -> bool:
+        return self._replica.now.mono_s - self._active_s >= IDLE_S
 
     def on_configured(self, announce: bool) -> None:
         """Follow the config's `pause_until`, and raise the advisory if `announce` is set.

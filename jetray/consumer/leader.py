@@ -70,6 +70,13 @@ class ConsumerLeader:
         self._has_parts = False
         self._session.restart()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether this is a pull consumer that pins no client, and has had none for a while."""
+        if not self.context.configured or not isinstance(self._sink, PullSink):
+            return False
+        return not (self._sink.in_use or self._sink.priority.pins) and self._activity.is_idle
+
     # Input from the state machine.
 
     def on_gateway_message(self, gateway: Address, message: ToMachine) -> None:

@@ -11,6 +11,7 @@ RUN_MESSAGES = 8  # for one inbox, from which they are worth an envelope of thei
 BULK_MESSAGES: Final = 64
 ENTRIES_IN_FLIGHT: Final = 2  # at most, even then
 UNSENT_BYTES: Final = 4 << 20  # of deliveries in one entry
+IDLE_S = 5.0  # with no pull or ack, before a leader may move to another actor
 LAZY_COMMANDS: Final = 256  # that may wait for an entry that something else calls for
 UNLOGGED_DELIVERIES: Final = 4096  # that an ordered consumer makes directly, between entries
 ACK_DELAY_S: Final = 0.005  # that an ack may wait for such an entry, if nothing waits for the ack

@@ -76,6 +76,9 @@ class Consumer(StateMachine):
     def has_expiring_data(self) -> bool:
         return False
 
+    def has_sessions(self) -> bool:
+        return self._leader is not None and not self._leader.is_idle
+
     def on_leader_start(self) -> None:
         if self._deleted:
             return

@@ -59,6 +59,9 @@ class MetaMachine:
     def has_expiring_data(self) -> bool:
         return False
 
+    def has_sessions(self) -> bool:
+        return False
+
     def on_leader_start(self) -> None:
         start = self.catalog
         if update := first_update_after_recovery(self.catalog, self._assignment):

@@ -6,7 +6,7 @@ turn and whenever `deadline_s` comes. An exception from any method is a bug: end
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from math import inf
 from operator import attrgetter
@@ -157,6 +157,11 @@ class ReplicaHost:
             self._on_peers_changed(group)
         host.announcer.on_directory_changed()
         host.link_watches.on_directory_changed()
+
+    def on_mailboxes_changed(self, groups: Iterable[str]) -> None:
+        """Have these Raft groups locate their peers again, since one may be in another actor."""
+        for group in groups:
+            self._on_peers_changed(group)
 
     def transfer_leaderships(self) -> None:
         """Start transferring every leadership that another voter can take."""

@@ -260,6 +260,9 @@ class StateMachine(Protocol):
     def has_expiring_data(self) -> bool:
         """Whether a step forward of the group's time could remove or release data early."""
 
+    def has_sessions(self) -> bool:
+        """Whether clients depend on something that only this replica's memory has."""
+
     def on_leader_start(self) -> None:
         """Begin to lead. Every entry of earlier leaders has been applied."""
 

@@ -138,6 +138,10 @@ class BackgroundReads:
         self._limits = limits
         self._jobs: deque[tuple[Job, ClientRead]] = deque()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs
+
     def submit(self, job: Job, traffic: ClientRead) -> bool:
         """Run the job's next step. False if it has more steps, and too many reads are running."""
         if next(job, None) is not None:

@@ -43,6 +43,12 @@ class StreamLeader:
         calls = StreamCalls(stream, admission, self._fetcher)
         self._requests = StreamRequests(stream, calls, self._backups, consumers.requests, gets)
 
+    @property
+    def has_open_work(self) -> bool:
+        """Whether `resign` would drop a job, a batch or a backup."""
+        has_batch = self._publishing.atomic.any_open or self._publishing.fast_ingest.any_open
+        return has_batch or self._backups.any_open or not self._jobs.is_idle
+
     def assign(self, assignment: Assignment) -> None:
         """Queue the application of an assignment's config. Later traffic waits for it."""
         self._jobs.submit(self._apply_assignment(assignment))

@@ -102,6 +102,11 @@ class Stream(StateMachine):
         config = self.contents.config
         return bool(config.max_age or config.allow_msg_ttl or config.allow_msg_schedules)
 
+    def has_sessions(self) -> bool:
+        if self.consumers.ephemerals.any_running or not self._stream.reads.is_idle:
+            return True
+        return self._leader is not None and self._leader.has_open_work
+
     def on_leader_start(self) -> None:
         consumers = self.consumers.on_leader_start()
         self._leader = StreamLeader(self._stream, consumers, self._usage, self._direct_gets)

@@ -4,7 +4,7 @@ Each request leaves the table exactly once: its owner pops it, or it times out. 
 repeated response finds nothing, and no timer outlives its request.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
@@ -63,8 +63,8 @@ class PendingRequests(Generic[T]):
             self.pop(id_)
         return list(chosen.values())
 
-    def any(self, condition: Callable[[T], bool]) -> bool:
-        return any(condition(request) for request, _ in self._pending.values())
+    def __iter__(self) -> Iterator[T]:
+        return (request for request, _ in self._pending.values())
 
     def _start_timer(self, id_: int, request: T, timeout_s: float) -> None:
         self._pending[id_] = request, self._call_later(timeout_s, self._time_out, (id_, timeout_s))

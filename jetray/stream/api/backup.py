@@ -81,6 +81,10 @@ class BackupHandler:
             else:
                 self._replica.schedule_tick(snapshot.used_s + GATEWAY_TIMEOUT_S)
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._snapshots)
+
     def resign(self) -> None:
         for name in list(self._snapshots):
             self._close(name)

@@ -27,6 +27,10 @@ class EphemeralConsumers:
         self._not_running: dict[str, PutConsumer] = {}
         self._check_s = inf
 
+    @property
+    def any_running(self) -> bool:
+        return bool(self._running)
+
     def put(self, put: PutConsumer, start: bool) -> None:
         """Start a new consumer in this actor, or else watch for the loss of its host."""
         if start:

@@ -89,6 +89,10 @@ class AtomicBatches:
             else:
                 self._replica.schedule_tick(batch.deadline_s)
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._open)
+
     def abandon_all(self) -> None:
         for batch in list(self._open.values()):
             self._abandon(batch, "incomplete")

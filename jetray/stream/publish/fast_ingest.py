@@ -88,6 +88,10 @@ class FastIngest:
                 self._close(batch_id)
         self.check_s = min((batch.deadline_s for batch in self._batches.values()), default=inf)
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._batches)
+
     def drop_all(self) -> None:
         self._usage.add(Usage.FAST_BATCHES, -len(self._batches))
         self._batches.clear()

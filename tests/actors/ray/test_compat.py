@@ -5,12 +5,12 @@ No test here starts Ray.
 
 import inspect
 import pkgutil
-from contextlib import nullcontext
-from unittest.mock import Mock
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import ray
