@@ -25,6 +25,7 @@ from jetray.protocol.api.backup_api import LIST_ACCOUNTS
 from jetray.stream.api.calls import StreamCalls
 from jetray.wire.api_bodies import AssetLocation
 from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry
+from jetray.wire.envelope import META_GROUP
 from jetray.wire.gateway import ForwardToStream
 from jetray.wire.sources import EndSource, source_consumer_for
 from jetray.wire.stream_spec import StreamSpec
@@ -65,7 +66,8 @@ async def delete(api: ApiContext, call: Query) -> Fields:
     async def delete_again() -> AssetLocation:
         assert known is not None
         lookup = Query(CatalogQueries.find, call.account, call.names[:1])
-        if await is_gone(known.raft_group, api.leaders.meta(lookup, AssetLocation)):
+        found = api.leaders.raft_group(META_GROUP, lookup, AssetLocation)  # the catalog may lag
+        if await is_gone(known.raft_group, found):
             return location_of(known)
         return await api.leaders.meta(call, AssetLocation)
 

@@ -122,6 +122,18 @@ async def test_a_change_whose_leader_dies_before_its_answer_is_never_called_unav
         assert not code(await answer) and answer.result().items() >= expected.items()
 
 
+async def test_a_delete_whose_leader_dies_is_not_judged_by_a_catalog_that_lags(
+    jetray_server, client, monkeypatch
+):
+    cluster = jetray_server.broker
+    monkeypatch.setattr(cluster.actors(0, "gateway")[0]._catalog, "apply", lambda update: None)
+    lost = lose_responses(cluster)
+    answer = asyncio.create_task(client.api("STREAM.DELETE.S"))
+    await eventually(lambda: lost)
+    await cluster.kill(0, "meta")
+    assert (await answer).get("success")
+
+
 async def test_an_ephemeral_consumer_is_deleted_when_its_creation_is_answered_with_an_error(
     jetray_server, client, timeouts, monkeypatch
 ):
