@@ -165,8 +165,12 @@ class ActorPool:
                 self._backoff_until_s[kind] = now_s + pause_s
 
     def can_assign_spare(self, kind: ActorKind) -> bool:
-        """Whether there is a spare, and the budget allows another actor of this kind."""
-        has_spare = any(each.linked for each in self.of_kind("spare"))
+        """Whether there is a spare, and the budget allows another actor of this kind.
+
+        Gateways come first, since replicas can share an actor and no client is served without one.
+        """
+        kept = 0 if kind == "gateway" or self._in_backoff("gateway") else self.vacancies("gateway")
+        has_spare = sum(each.linked for each in self.of_kind("spare")) > kept
         return has_spare and self.vacancies(kind) > 0 and not self._in_backoff(kind)
 
     def assign_spare(self, kind: ActorKind) -> ActorHandle | None:
