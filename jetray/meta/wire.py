@@ -22,12 +22,13 @@ class UnhealthyReplica(Struct, frozen=True):
     problem: str = ""
     last_term: int = 0  # of the entry at `last_index`
     log_intact: bool = field(name="whole", default=True)  # it has lost no entry that it acked
+    opening: bool = False  # it is still reading its files, so its log is not yet known
 
 
 def unhealthy_replicas(statuses: Iterable[ReplicaStatus]) -> dict[str, UnhealthyReplica]:
     return {
         each.raft_group: UnhealthyReplica(
-            each.last_index, each.problem or "", each.last_term, each.log_intact
+            each.last_index, each.problem or "", each.last_term, each.log_intact, each.opening
         )
         for each in statuses
         if each.leader_node is None or each.problem

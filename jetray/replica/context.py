@@ -49,7 +49,7 @@ class DriverContext(ReplicaContext):
         self.claim: LeaderClaim | None = None
         self.tick_s = inf
         self.draft: Callback | None = None
-        self.applying_paused = False
+        self.wants_checkpoint = False
         self._flush_deferred = False
         self._timed_index = 0  # one entry at a time is timed, from its proposal until it applies
         self._timed_since_s = 0.0
@@ -124,8 +124,9 @@ class DriverContext(ReplicaContext):
     def defer_flush(self) -> None:
         self._flush_deferred = True
 
-    def pause_applying(self) -> None:
-        self.applying_paused = True
+    def checkpoint_when_idle(self) -> None:
+        self.wants_checkpoint = True
+        self._local.schedule_flush()
 
     def release_draft(self) -> None:
         if (propose := self.draft) is not None:

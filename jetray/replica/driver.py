@@ -5,7 +5,7 @@ counts as held only once it is synced. A restart, a snapshot or a loss of entrie
 driver.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import Final, Protocol
 
@@ -17,7 +17,12 @@ from jetray.raft.leader import RaftLeader
 from jetray.raft.messages import AppendEntries, Heartbeat, RaftMessage
 from jetray.replica.assignment import Assignment, Report
 from jetray.replica.context import DriverContext
-from jetray.replica.limits import APPLY_BYTES, APPLY_ENTRIES, ENTRIES_IN_FLIGHT, MAX_UNSENT_MESSAGES
+from jetray.replica.limits import (
+    APPLY_BYTES,
+    APPLY_ENTRIES,
+    ENTRIES_IN_FLIGHT,
+    MAX_UNSENT_MESSAGES,
+)
 from jetray.replica.local_peer import LocalPeer
 from jetray.replica.peers.failure_detector import FailureDetector
 from jetray.replica.peers.memory_loss import MemoryLossReporter
@@ -83,14 +88,19 @@ class Driver:
         self.context = DriverContext(local, self.detector, self._eraser)
         make_machine = local.host_context.machines[local.assignment.kind]
         self.machine = make_machine(self.context, local.assignment)
+        self._work = store.messages.work
+        self._resume_s = inf  # when restoring or applying goes on, after a turn's share of work
+        self._restoring: Iterator[None] | None = None  # until it ends, only Raft and the store run
         if store.checkpoint:
-            self.machine.restore(store.checkpoint.state, store.read_parts())
+            self._restoring = self.machine.restore(store.checkpoint.state, store.read_parts())
+            self._restore()
 
     @property
     def deadline_s(self) -> float:
         leader, reconfigurer = self.raft.leader, self.context.reconfigurer
         deadline_s = min(min(self.raft.deadline_s, self._idle_s), self.context.tick_s)
         deadline_s = min(min(deadline_s, self._deferred_apply_s), self._upkeep_s)
+        deadline_s = min(deadline_s, self._resume_s)
         if leader is not None:
             deadline_s = min(deadline_s, leader.linger_until_s)
         return deadline_s if reconfigurer is None else min(deadline_s, reconfigurer.deadline_s)
@@ -115,7 +125,7 @@ class Driver:
             transfer = _decode_transfer(envelope.data)
             if self._local.accept(transfer, envelope.sender):
                 self._on_transfer(transfer)
-        else:
+        elif self._restoring is None:
             self._machine_dirty = True
             self.context.begin_message()
             if channel == Channel.CLIENT:
@@ -134,7 +144,7 @@ class Driver:
         self._plan_deferred_apply(now_s)
 
         # 1. Run Raft's timers.
-        if now_s >= raft.deadline_s:
+        if now_s >= raft.deadline_s and (self._restoring is None or raft.leader is not None):
             self.detector.invalidate()  # a peer that does not answer may be in another actor by now
             self.detector.refresh(now_s)
             raft.tick(now_s)
@@ -142,15 +152,19 @@ class Driver:
             self._check_role()
 
         # 2. Apply what has committed, and let the machine tick, propose and respond.
-        if self._owner.persist(raft.hard_state):
-            self._apply()
-        if now_s >= context.tick_s:
-            context.clear_tick()
-            self._machine_dirty = True
-            self.machine.tick()
-        if self._machine_dirty:
-            self._machine_dirty = False
-            self.machine.flush()
+        self._resume_s = inf
+        if self._restoring is not None:
+            self._restore()
+        else:
+            if self._owner.persist(raft.hard_state):
+                self._apply()
+            if now_s >= context.tick_s:
+                context.clear_tick()
+                self._machine_dirty = True
+                self.machine.tick()
+            if self._machine_dirty:
+                self._machine_dirty = False
+                self.machine.flush()
         if context.draft is not None and (
             raft.last_index - raft.commit_index < ENTRIES_IN_FLIGHT or context.is_stepping_down
         ):
@@ -177,7 +191,8 @@ class Driver:
                 self._local.send_outbox()
             leader, applied_index = raft.leader, context.applied_index
             reads_due = leader and context.reads.has_confirmed(leader, applied_index)
-            if self._machine_dirty or applied_index < raft.commit_index or reads_due:
+            has_work = self._machine_dirty or applied_index < raft.commit_index or reads_due
+            if has_work and self._resume_s == inf:
                 self._local.schedule_flush()
         else:
             del raft.outbox[:-MAX_UNSENT_MESSAGES]
@@ -330,18 +345,29 @@ class Driver:
             self.context.stop_leading(removed)
             self.machine.on_leader_stop()
 
+    def _restore(self) -> None:
+        """Give the machine a turn's share of work, to load the checkpoint."""
+        if self._restoring is not None and not self._work.run(
+            self._restoring, self._local.limits.turn_work
+        ):
+            self._resume_s = self._host_context.now.mono_s
+        else:
+            self._restoring, self._machine_dirty = None, True
+            self._local.schedule_flush()
+
     def _apply(self) -> None:
         """Apply a bounded batch of committed entries, and finish the reads that it allows."""
         raft, context, leader = self.raft, self.context, self._leader
         if context.applied_index < raft.commit_index:
             self._machine_dirty = True
             stop = min(raft.commit_index, context.applied_index + APPLY_ENTRIES) + 1
+            stop_units = self._work.units + self._local.limits.turn_work
             for entry in self._store.entries(context.applied_index + 1, stop, APPLY_BYTES):
                 context.apply(entry, self.machine)
                 if entry.kind == EntryKind.NOOP and leader and entry.term == leader.term:
                     self._leader_start_due = True  # every earlier leader's entries have applied
-                if context.applying_paused:
-                    context.applying_paused = False
+                if self._work.units >= stop_units:
+                    self._resume_s = self._host_context.now.mono_s
                     break
         if self._leader_start_due and context.time_known:
             self._start_leading()
@@ -349,8 +375,14 @@ class Driver:
             self._machine_dirty = True
             context.reads.finish_confirmed(raft.leader, context.applied_index)
             self._host_context.send_queued()
+        if context.wants_checkpoint and self._is_idle():
+            context.wants_checkpoint = False
+            self._store.request_checkpoint()
         if context.applied_index and self._store.checkpoint_due:
             self._checkpoint()
+
+    def _is_idle(self) -> bool:
+        return self._host_context.now.mono_s >= self._sync_began_s + self._local.limits.idle_s
 
     def _start_leading(self) -> None:
         self._leader_start_due, self._machine_dirty = False, True
@@ -367,7 +399,7 @@ class Driver:
 
     def _checkpoint(self) -> None:
         store, history = self._store, self.raft.history
-        snapshot = self.machine.snapshot()
+        snapshot, self.context.wants_checkpoint = self.machine.snapshot(), False
         if snapshot.index < (store.checkpoint.index if store.checkpoint else 1):
             return
         self._keep_needed_log()

@@ -66,6 +66,10 @@ class Limits(Struct, frozen=True):
     """The most that a leader waits, before a leadership transfer, for the requests in hand to
     finish.
     """
+    turn_work: int = 4096
+    """How many messages or subjects a replica handles in one go as it opens or applies entries,
+    before other work gets a turn.
+    """
     chunk_bytes: int = 1 << 20
     """The size of one chunk of a snapshot or a repair."""
     transfer_bytes_per_s: int = 64 << 20

@@ -6,7 +6,7 @@ machine from within one of the machine's own calls to its `ReplicaContext`, exce
 draft proposed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Protocol
 
@@ -170,8 +170,8 @@ class ReplicaContext(Protocol):
         remain. Only on a leader. `done` may only send a response.
         """
 
-    def pause_applying(self) -> None:
-        """Leave the next committed entry for a later flush. For an `apply` that took much work."""
+    def checkpoint_when_idle(self) -> None:
+        """Have a checkpoint taken once writes pause, unless one is due sooner."""
 
     def hold_flow_acks(self, on: bool) -> None:
         """Delay or resume `FlowAck`s. A machine delays them while it has traffic queued."""
@@ -242,8 +242,12 @@ class ReplicaContext(Protocol):
 class StateMachine(Protocol):
     """What a stream, a consumer and meta each implement to be replicated."""
 
-    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
-        """Load a snapshot into a new machine. `replica.messages` already matches it."""
+    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> Iterator[None] | None:
+        """Load a snapshot into a new machine. `replica.messages` already matches it.
+
+        A machine that may have much to load returns steps, which count their work in
+        `replica.messages.work`. Until the last is taken it gets no entry, message, tick or flush.
+        """
 
     def snapshot(self) -> Snapshot:
         """Return the present state, at `applied_index` unless an atomic batch is open.

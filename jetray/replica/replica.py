@@ -9,7 +9,7 @@
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import inf
 
@@ -27,8 +27,8 @@ from jetray.store.disk.interface import Disk
 from jetray.store.disk.memory import MemoryDisk
 from jetray.store.errors import SHORTAGES, Damaged, UnknownFormat
 from jetray.store.hard_state_file import HardStateFile
-from jetray.store.limits import Limits as StoreLimits
 from jetray.store.store import Store
+from jetray.store.work import WorkCounter
 from jetray.wire.envelope import Address, Envelope
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class ReplicaStatus(Struct, frozen=True):
     log_intact: bool = field(name="whole", default=False)
     problem: str | None = None
     last_term: int = 0  # of the last stored entry
+    opening: bool = False  # it is still reading its files, so its log is not yet known
 
 
 class Replica(DriverOwner):
@@ -67,7 +68,9 @@ class Replica(DriverOwner):
         self.assignment = assignment
         self.driver: Driver | None = None
         self.store: Store | None = None
+        self.work = WorkCounter()  # of the store that was opened last
         self._host_context = host_context
+        self._loading: Iterator[None] | None = None  # the steps that are left of opening the store
         self._peer = peer
         self._disk = disk
         self._memory: MemoryDisk | None = None  # an in-memory group's log; outlasts a reopening
@@ -86,6 +89,7 @@ class Replica(DriverOwner):
         self._stopped = False
         self._problem: str | None = None
         self._guard(self._open)
+        self._schedule_flush()
 
     @property
     def deadline_s(self) -> float:
@@ -151,7 +155,7 @@ class Replica(DriverOwner):
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus(self.assignment.raft_group, self.assignment.kind, self._peer)
         if self.driver is None or self.store is None:
-            return replace(status, problem=self._problem)
+            return replace(status, problem=self._problem, opening=self._loading is not None)
         raft, context, damaged = self.driver.raft, self.driver.context, self.store.damaged
         problem = self.driver.memory_loss.problem
         if self.store.loss is not None:
@@ -202,19 +206,33 @@ class Replica(DriverOwner):
         self._host_context.dirty[self.assignment.raft_group] = None
 
     def _open(self) -> None:
-        self._retry_s = inf
-        hard_state = self._hard_state or self._load_hard_state()
-        if hard_state is None:
+        """Open the store, a turn's share of work at each call."""
+        self._retry_s, limits = inf, self._host_context.limits
+        self._hard_state = self._hard_state or self._load_hard_state()
+        if self._hard_state is None:
             return
-        in_memory, limits = self.assignment.in_memory, self._host_context.limits
-        if not in_memory:
-            store = self._open_store(self._disk, limits.store)
-            lost = store.loss is not None or (hard_state.has_logged and store.last_index == 0)
+        in_memory = self.assignment.in_memory
+        if self._loading is None:
+            if in_memory and self._memory is None:
+                self._memory = MemoryDisk(self._host_context.deferred.append)
+                if not self._fresh:
+                    self._hard_state = self._hard_state.after_log_loss()
+            sizes = limits.memory_store if in_memory else limits.store
+            self.store = Store(
+                self._memory or self._disk, self._on_store_failed, sizes, load_later=True
+            )
+            self._loading, self.work = self.store.load(), self.store.messages.work
+        if self.work.run(self._loading, limits.turn_work):
+            self._loading = None
+            self._on_opened()
         else:
-            lost = self._memory is None and not self._fresh
-            self._memory = self._memory or MemoryDisk(self._host_context.deferred.append)
-            store = self._open_store(self._memory, limits.memory_store)
-            lost |= store.loss is not None
+            self._retry_s = self._host_context.now.mono_s
+
+    def _on_opened(self) -> None:
+        hard_state, store, in_memory = self._hard_state, self.store, self.assignment.in_memory
+        assert hard_state is not None and store is not None
+        is_empty = hard_state.has_logged and store.last_index == 0
+        lost = store.loss is not None or (is_empty and not in_memory)
         if lost:
             hard_state = hard_state.after_log_loss()
             if not in_memory:
@@ -238,10 +256,6 @@ class Replica(DriverOwner):
     def _on_salvaged(self) -> None:
         self._salvaged = True
         self._restart()
-
-    def _open_store(self, disk: Disk, limits: StoreLimits) -> Store:
-        self.store = Store(disk, self._on_store_failed, limits)
-        return self.store
 
     def _load_hard_state(self) -> HardState | None:
         """Read or create the hard state, or stop for good and return None.
@@ -302,7 +316,7 @@ class Replica(DriverOwner):
         if self._start_when_saved and hard_state is self._hard_state:
             self._start_when_saved = False
             self._guard(self._start)
-        store, is_newest = self.store, hard_state is self._hard_state
+        store, is_newest = None if self._loading else self.store, hard_state is self._hard_state
         if is_newest and hard_state.log_intact and store and store.loss is not None:
             self._guard(store.clear_loss)
 
@@ -318,7 +332,7 @@ class Replica(DriverOwner):
 
     def _close_store(self, removed: bool = False) -> None:
         self._close_driver(removed)
-        self._start_when_saved = False
+        self._start_when_saved, self._loading = False, None
         store, self.store = self.store, None
         if store is not None:
             store.close()

@@ -23,6 +23,7 @@ COMMAND_REPLAY_COST: Final = 8
 PACKED_RUN_BYTES: Final = 64 * KIB
 PACKED_RUN_MESSAGES: Final = 512
 RUNS_PER_JOB: Final = 8
+CHUNK_RUNS = 16  # in one chunk of a snapshot, however small their messages are
 INDEX_BYTES_PER_JOB: Final = 256 * KIB
 REWRITES_PER_ROUND: Final = 4  # files written before the ones they replace are removed
 ERASURE_PIECES: Final = 4  # an erasure cuts a full segment into these, to copy less next time

@@ -3,7 +3,7 @@
 No callback runs within a call, nor after the store has closed or failed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 from pyroaring import BitMap64
@@ -11,7 +11,7 @@ from pyroaring import BitMap64
 from jetray.raft.entry import Entry
 from jetray.raft.log import RaftLog
 from jetray.store.checkpoint.checkpointer import Checkpointer
-from jetray.store.checkpoint.manifest import Checkpoint, part_file
+from jetray.store.checkpoint.manifest import Checkpoint, StoredParts
 from jetray.store.checkpoint.snapshot import SnapshotInstaller, SnapshotReader
 from jetray.store.disk.files import unless_full
 from jetray.store.disk.interface import Disk
@@ -28,30 +28,41 @@ _DEFAULT_LIMITS = Limits()
 class Store(RaftLog):
     """The replica driver's interface to storage. Creating one loads what the disk holds.
 
-    `failed` is called for a failed sync or background job, and the store is then closed.
+    `failed` is called for a failed sync or background job, and the store is then closed. With
+    `load_later`, the caller must take every step of `load` before it uses the store.
     """
 
     def __init__(
-        self, disk: Disk, failed: Callable[[OSError], None], limits: Limits = _DEFAULT_LIMITS
+        self,
+        disk: Disk,
+        failed: Callable[[OSError], None],
+        limits: Limits = _DEFAULT_LIMITS,
+        load_later: bool = False,
     ) -> None:
         self._disk = disk
         self._failed = failed
         self._limits = limits
-        self._open(forced=False)
+        self._reset()
+        if not load_later:
+            for _ in self.load():
+                pass
 
-    def _open(self, forced: bool) -> StoreLoader:
+    def load(self) -> Iterator[None]:
+        """Load what the disk holds, a file or so at each step."""
+        checkpointer = self._checkpointer
+        loader = StoreLoader(checkpointer, forced=False)
+        yield from loader.run()
+        if loader.needs_rewrite and checkpointer.durable is not None:
+            checkpointer.tasks.submit(checkpointer.commit())
+            checkpointer.tasks.submit(self._scrubber.check_checkpoint())
+        if checkpointer.files.last_id:
+            checkpointer.schedule_compaction()
+
+    def _reset(self) -> None:
         checkpointer = self._checkpointer = Checkpointer(self._disk, self._failed, self._limits)
         self.messages, self._log = checkpointer.messages, checkpointer.log
         self._scrubber = Scrubber(checkpointer)
         self._salvaging = False
-        loader = StoreLoader(checkpointer, forced)
-        loader.run()
-        if loader.needs_rewrite and checkpointer.durable is not None and not forced:
-            checkpointer.tasks.submit(checkpointer.commit())
-            checkpointer.tasks.submit(self._scrubber.check_checkpoint())
-        if checkpointer.files.last_id and not forced:
-            checkpointer.schedule_compaction()
-        return loader
 
     def close(self) -> None:
         self._checkpointer.files.close()
@@ -152,9 +163,14 @@ class Store(RaftLog):
         """The newest durable checkpoint."""
         return self._checkpointer.durable.checkpoint if self._checkpointer.durable else None
 
-    def read_parts(self) -> dict[str, bytes]:
+    def read_parts(self) -> Mapping[str, bytes]:
+        """Return the checkpoint's parts. They are read on use, until the next is saved."""
         parts = self._checkpointer.durable.parts if self._checkpointer.durable else {}
-        return {name: part_file(self._disk, file).load() for name, file in parts.items()}
+        return StoredParts(self._disk, parts, self.messages.work)
+
+    def request_checkpoint(self) -> None:
+        """Make a checkpoint due, however little has been written since the last."""
+        self._checkpointer.request()
 
     @property
     def checkpoint_due(self) -> bool:
@@ -212,7 +228,10 @@ class Store(RaftLog):
         loss, dropped, parts_dropped = self.loss, BitMap64(), False
         if loss is not None and loss.checkpoint and self.checkpoint is None:
             self.close()
-            loader = self._open(forced=True)
+            self._reset()
+            loader = StoreLoader(self._checkpointer, forced=True)
+            for _ in loader.run():
+                pass
             loss, dropped, parts_dropped = self.loss, loader.dropped, loader.parts_dropped
         log, messages, checkpointer = self._log, self.messages, self._checkpointer
         lost = loss and Salvage(self._disk, log, loss, checkpointer.durable is not None).run()

@@ -14,7 +14,14 @@ WILDCARD_ROLLUP_SUBJECTS = 16_384  # that a rollup on a subject with wildcards m
 FLOW_MESSAGES: Final = 500  # between flow acks, shared among a stream's fast-ingest batches
 
 SUBJECT_CHUNK = 83  # subjects in one dict of the subject table; each half of it fills a dict too
-PACKED_SEQS = 256  # of one subject, before they move to a bitmap
+PACKED_SEQS = 256  # of one subject, before they move to an array or a bitmap
+ARRAY_SEQS = 32_768  # of one subject, before they move to a bitmap however far apart they are
+DENSE_GAP = 4096  # a subject whose sequences are on average no further apart gets a bitmap
+CACHED_FILTERS: Final = 256  # sets of filters that an actor keeps parsed
+STEP_SLICES: Final = 4  # slices in one step of a search, or of loading or saving the subject table
+BULK_SLICES: Final = 64  # slices of messages that one entry removes
+UNSAVED_SLICES: Final = 128  # a subject table of fewer messages is rebuilt, and not saved
+PART_PAGES: Final = 32  # steps' worth of the subject table in one part of a checkpoint
 # A draft with this many messages or bytes is proposed even while entries await their commit.
 BULK_MESSAGES: Final = 256
 BULK_BYTES: Final = 256 << 10
@@ -44,7 +51,6 @@ ROUND_SLICES: Final = 4
 ROUND_PER_WRITE: Final = 3
 MARKER_READ_BYTES: Final = 4 << 20  # read for one slice, to tell markers from other messages
 TURN_REMOVALS: Final = 8  # entries that remove messages, proposed in one loop turn
-APPLIED_SLICES: Final = 2  # of removed messages, after which later entries wait for the next turn
 SUMMED_SLICES: Final = 32  # of messages whose sizes are summed in one loop turn
 
 TURN_SESSIONS: Final = 128  # polls that are answered in one loop turn

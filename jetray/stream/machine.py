@@ -4,7 +4,7 @@ Replicated state changes only in `apply` and `restore`. All that only a leader k
 `StreamLeader`, which is dropped when the leadership ends.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import compress
 
 from jetray.protocol.headers import no_responders
@@ -18,7 +18,7 @@ from jetray.stream.api import direct_gets
 from jetray.stream.consumers.stream_consumers import StreamConsumers
 from jetray.stream.context import StreamContext
 from jetray.stream.leader import StreamLeader
-from jetray.stream.limits import APPLIED_SLICES, Limits
+from jetray.stream.limits import Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.state import entries
 from jetray.wire.envelope import Address
@@ -51,13 +51,12 @@ class Stream(StateMachine):
         self._usage = usage or BatchUsage()
         self._leader: StreamLeader | None = None
         self._command_in_open_write = False  # a command has applied since an open write began
-        self._removed_count = 0  # of messages, in this loop turn
         self._advisories = LeaderAdvisories(
             replica, limits.quorum_lost_s, spec.account, stream=spec.config.name
         )
 
-    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
-        self.state.load(state, parts)
+    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> Iterator[None]:
+        yield from self.state.load(state, parts)
         self._local_reads = self.contents.config.local_reads
         self.consumers.on_restored()
 
@@ -65,6 +64,8 @@ class Stream(StateMachine):
         open_runs = self.state.open_runs
         if open_runs and self._command_in_open_write:
             return Snapshot(0, b"")  # no one index describes this state, until the write ends
+        if self._replica.disk_full:  # then a checkpoint must be small, and free what it can
+            self.contents.index.saved.forget()
         index = open_runs[0][0] - 1 if open_runs else self._replica.applied_index
         return Snapshot(index, *self.state.save())
 
@@ -89,9 +90,6 @@ class Stream(StateMachine):
         for seqs in removed:
             self.expiry.on_removed(seqs)
             self.consumers.sessions.on_removed(seqs)
-            self._removed_count += len(seqs)
-            if self._removed_count >= APPLIED_SLICES * self.contents.slice_size:
-                self._replica.pause_applying()
 
     def on_assignment(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -155,14 +153,15 @@ class Stream(StateMachine):
             self._leader.tick()
         self._stream.reads.tick()
         self._advisories.tick()
-        self.contents.free_discarded()
+        index, is_on_file = self.contents.index, self.contents.config.storage == "file"
+        if index.needs_step and index.step(may_save=is_on_file and not self._replica.disk_full):
+            self._replica.checkpoint_when_idle()
         self.consumers.ephemerals.tick()
 
     def flush(self) -> None:
-        self._removed_count = 0
         if self._leader is not None:
             self._leader.flush()
-        if self.contents.discarded:
+        if self.contents.index.needs_step:
             self._replica.schedule_tick(self._replica.now.mono_s)
         self.consumers.flush()
         self._replica.set_eager_commit(self._local_reads or self.consumers.sessions.any_open)

@@ -4,6 +4,8 @@ A function that returns a part returns a new set. Only `drop_upto` removes seque
 argument.
 """
 
+from array import array
+from collections.abc import Iterator
 from itertools import islice
 from typing import Final
 
@@ -12,12 +14,20 @@ from pyroaring import BitMap64
 _SHORT_SPAN: Final = 1 << 20
 
 
-def oldest(seqs: BitMap64 | memoryview, count: int) -> BitMap64:
+def oldest(seqs: "BitMap64 | memoryview | array[int]", count: int) -> BitMap64:
     if isinstance(seqs, BitMap64) and len(seqs) <= count:
         return seqs.copy()
-    if count <= 1024 or isinstance(seqs, memoryview):
+    if count <= 1024 or not isinstance(seqs, BitMap64):
         return BitMap64(list(islice(seqs, max(count, 0))))
     return below(seqs, seqs[count])
+
+
+def slices_of(seqs: BitMap64, size: int) -> Iterator[BitMap64]:
+    """Yield the sequences in order, `size` at a time, without copying the rest for each slice."""
+    start = 0
+    while part := BitMap64(list(islice(seqs.iter_equal_or_larger(start), size))):
+        start = part.max() + 1
+        yield part
 
 
 def below(seqs: BitMap64, bound: int) -> BitMap64:

@@ -137,7 +137,7 @@ async def large_bucket(run: Run) -> None:
                     raise RuntimeError(f"a direct get failed: {message.headers}")
             await inbox.next_msg(TIMEOUT_S)
     with run.timed("nats kv ls"):
-        command = nats_command(run.broker, "kv", "ls", "B", f"--timeout={TIMEOUT_S}s")
+        command = nats_command(run.broker, "kv", "ls", "B")
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, check=True)
     if (listed := done.stdout.count(b"\n")) != keys:
         raise RuntimeError(f"nats kv ls listed {listed} of {keys} keys")

@@ -38,6 +38,8 @@ STORED = {
     "stream command": "stream.state.entries:Command",
     "stream write metadata": "stream.state.entries:WriteMeta",
     "stream checkpoint": "stream.state.state:_Checkpoint",
+    "subject table part": "stream.state.saved_subjects:_Part",
+    "subject table page": "stream.state.saved_subjects:_Page",
     "consumer registry command": "stream.state.entries:RegistryCommand",
     "consumer registry checkpoint": "stream.state.registry:_Checkpoint",
     "counter value": "stream.write.counters:_Value",

@@ -114,12 +114,7 @@ def check_messages(messages, expected, random, readable=True):
     assert totals.subject_bytes == sum(map(len, facts.subjects))
     assert totals.with_headers == sum(facts.has_headers)
     assert messages.totals(messages.live).size_bytes == sum(sizes.values())
-    found, wanted = {}, {}
-    for subject, seqs in messages.by_subject():
-        found.setdefault(subject, []).extend([seqs] if isinstance(seqs, int) else seqs)
-    for seq in sorted(expected):
-        wanted.setdefault(expected[seq][1], []).append(seq)
-    assert found == wanted
+    assert messages.subjects(messages.live) == [expected[seq][1] for seq in sorted(expected)]
     time_ns = random.randrange(top * 1000)
     later = [seq for seq, row in expected.items() if row[0] >= time_ns]
     assert messages.seq_at_time(time_ns) == min(later, default=None)

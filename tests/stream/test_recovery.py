@@ -93,16 +93,16 @@ def test_a_stream_opens_without_message_ids_that_are_lost_for_good(monkeypatch):
 
 
 def test_a_new_leader_finishes_trimming_to_a_new_limit():
-    rig = StreamRig(limits=Limits(slice_size=4))
-    rig.publish_all(*(message(f"s.{number}") for number in range(100)))
-    rig.world.drop = lambda envelope: rig.world.machine("S", "a").contents.count < 90
-    rig.update(wait=False, max_msgs=30)
+    rig = StreamRig(limits=Limits(slice_size=1))
+    rig.publish_all(*(message(f"s.{number}") for number in range(2000)))
+    rig.world.drop = lambda envelope: rig.world.machine("S", "a").contents.count < 1900
+    rig.update(wait=False, max_msgs=300)
     rig.world.run()
-    assert 30 < rig.machine.contents.count < 90
+    assert 300 < rig.machine.contents.count < 1900
     rig.world.crash("a")
     rig.world.drop = lambda envelope: False
     rig.wait_for_leader()
-    assert rig.live() == list(range(71, 101))
+    assert rig.live() == list(range(1701, 2001))
 
 
 def test_messages_expire_on_time_under_any_leader():

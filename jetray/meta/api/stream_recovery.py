@@ -90,7 +90,8 @@ class StreamRecovery:
 
     def _require_reports_from_all(self, asset: Asset) -> None:
         for node in self._working_nodes(asset):
-            if asset.raft_group not in self._liveness.load(node).unhealthy:
+            status = self._liveness.load(node).unhealthy.get(asset.raft_group)
+            if status is None or status.opening:
                 raise errors.RESCUE_NOT_APPLIED(
                     f"{self._catalog.name_of(node)} has not yet reported on its replica of"
                     f" {self._catalog.title(asset)}; try again, or stop that node"

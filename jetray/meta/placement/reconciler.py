@@ -225,7 +225,7 @@ class PlacementReconciler:
         going = [n for n in asset.assignment.peers if n not in asset.target and online(n)]
         staying = [node for node in asset.target if online(node) and node not in broken]
         statuses = (self._liveness.load(node).unhealthy.get(asset.raft_group) for node in staying)
-        if going and any(status and status.problem for status in statuses):
+        if going and any(status and (status.problem or status.opening) for status in statuses):
             self._repairing[asset.raft_group] = None
             return going
         return []

@@ -4,7 +4,7 @@ The manifest lists every file that a restart needs, apart from later segments of
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, field
 from pyroaring import BitMap64
@@ -15,6 +15,7 @@ from jetray.store.disk.two_copy_file import SealedTwoCopyFile
 from jetray.store.log.segment import Segment
 from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.table import MessageTable
+from jetray.store.work import WorkCounter
 
 
 class Checkpoint(Struct, frozen=True):
@@ -152,6 +153,29 @@ class CheckpointState(Struct):
             if seqs and seqs.max() > self.last_seq:
                 seqs.remove_range(self.last_seq + 1, seqs.max() + 1)
         return {file: seqs.serialize() for file, seqs in dead.items()}
+
+
+class StoredParts(Mapping[str, bytes]):
+    """A checkpoint's parts by name, each read from its file when it is asked for."""
+
+    def __init__(self, disk: Disk, files: Mapping[str, int], work: WorkCounter) -> None:
+        self._disk = disk
+        self._files = files
+        self._work = work
+
+    def __getitem__(self, name: str) -> bytes:
+        data = part_file(self._disk, self._files[name]).load()
+        self._work.add_read(len(data))
+        return data
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 def part_file(disk: Disk, file: int) -> SealedTwoCopyFile:

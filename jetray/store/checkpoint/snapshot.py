@@ -14,7 +14,7 @@ from jetray.store.checkpoint.checkpointer import Checkpointer
 from jetray.store.checkpoint.manifest import Checkpoint, CheckpointState, part_file
 from jetray.store.errors import Damaged
 from jetray.store.format import records
-from jetray.store.limits import MAX_FRAME_BYTES, SEGMENT_MESSAGES
+from jetray.store.limits import CHUNK_RUNS, MAX_FRAME_BYTES, SEGMENT_MESSAGES
 from jetray.store.messages.packing import append_run, live_runs
 from jetray.store.messages.table import MessageTable
 
@@ -48,7 +48,9 @@ class SnapshotReader:
         if self._damage is not None:
             raise self._damage
         try:
-            while len(self._buffer) < max_bytes and (following := next(self._bodies, None)):
+            for _ in range(CHUNK_RUNS):
+                if len(self._buffer) >= max_bytes or not (following := next(self._bodies, None)):
+                    break
                 number, body = following
                 self._buffer += records.record_header(0, 0, number, 0, body)
                 self._buffer += body
@@ -153,6 +155,7 @@ class SnapshotInstaller:
             before = len(table)
             append_run(self._files.disk, table, body)
             self._live.update(table.seqs[before:])
+            self._checkpointer.messages.work.add(len(table) - before)
 
     def _open_table(self) -> MessageTable:
         if self._tables:

@@ -7,7 +7,7 @@ a power loss keeps, the chain reads as a prefix of a log that this replica once 
 
 import errno
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from operator import attrgetter, itemgetter
 from typing import Final
@@ -397,14 +397,14 @@ class SegmentedLog:
         self.last_index = self.synced_index = segments[-1].last_index
         self.set_checkpoint(self.last_index, segments[-1].file)
 
-    def load_segment(self, segment: Segment, stop: int | None) -> bytes | None:
+    def load_segment(self, segment: Segment, stop: int | None) -> Iterator[Entry]:
         """Add a segment's entries, up to the index `stop` or to the first that is unreadable.
 
-        The segment must be the log's last, or continue it. Returns its last run of messages.
+        The segment must be the log's last, or continue it. Yields each entry once it is added.
         """
         if segment not in self.segments[-1:]:
             self.segments.append(segment)
-        start, offset, last_run = segment.end, 0, None
+        start, offset = segment.end, 0
         view = memoryview(content := read(self._disk, segment.name, start))
         while self.last_index + 1 not in (stop, segment.header.replaced_from):
             record = parse_record(segment.file, view, offset)
@@ -412,14 +412,13 @@ class SegmentedLog:
                 break
             offset, data = record.end, bytes(record.data)
             segment.add_entries([start + offset])
-            self._track(Entry(record.index, record.term, EntryKind(record.kind), data))
-            if record.has_messages:
-                last_run = data
+            entry = Entry(record.index, record.term, EntryKind(record.kind), data)
+            self._track(entry)
+            yield entry
         if content.count(0, offset) < len(content) - offset:
             self._cut_short.add(segment.file)
         elif offset < len(content):
             self._padded[segment] = start + offset
-        return last_run
 
     def finish_loading(self, synced_index: int, tail_mark: int, readable: Container[int]) -> None:
         """Write again the entries that no sync is known to cover, for the next sync to cover.

@@ -18,6 +18,7 @@ from jetray.store.limits import READ_MESSAGES
 from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.reader import RunReader
 from jetray.store.messages.table import MessageTable, pick, positions_in
+from jetray.store.work import WorkCounter
 from jetray.wire.batch import StoredBatch
 
 Locate = Callable[[int], tuple[int, int, int]]
@@ -55,6 +56,7 @@ class LiveMessages:
         self.last_seq = 0  # the highest ever added
         self.tables: list[MessageTable] = []
         self.reader = reader
+        self.work = WorkCounter()
         self.freed_bytes = 0  # since a checkpoint was last begun
         self.has_new_erasure = False  # likewise
         self.marks = ErasureMarks()
@@ -86,6 +88,7 @@ class LiveMessages:
                 tables[-1].close()
             tables.append(MessageTable(file, packed=False))
         tables[-1].add(head, offset, end)
+        self.work.add(len(seqs))
         self.last_seq = seqs[-1]
         if isinstance(seqs, range):
             self.live.add_range(seqs.start, seqs.stop)
@@ -108,6 +111,7 @@ class LiveMessages:
         for table, part in self.by_table(seqs):
             is_all = len(part) == table.count_in(self.live)
             self.freed_bytes += table.mark_removed(part, is_all) + len(part)
+            self.work.add_bulk(0 if is_all else len(part))
             self.live -= part
 
     def erase(self, seq: int) -> None:
@@ -147,12 +151,22 @@ class LiveMessages:
             meta.subjects.extend(table.subjects_at(positions))
             meta.sizes.extend(pick(table.sizes, positions))
             meta.has_headers.extend(table.header_flags_at(positions))
+        self.work.add(len(meta.seqs))
         return meta
+
+    def subjects(self, seqs: BitMap64) -> list[bytes]:
+        """Return the subjects of the live ones of `seqs`, in order."""
+        subjects: list[bytes] = []
+        for table, part in self.by_table(seqs):
+            subjects += table.subjects_at(table.positions(part))
+        self.work.add(len(subjects))
+        return subjects
 
     def times(self, seqs: BitMap64) -> list[int]:
         times: list[int] = []
         for table, part in self.by_table(seqs):
             times += table.times_at(table.positions(part))
+        self.work.add_bulk(len(times))
         return times
 
     def totals(self, seqs: BitMap64) -> MessageTotals:
@@ -164,6 +178,7 @@ class LiveMessages:
             totals.subject_bytes += table.subject_bytes_at(positions)
             totals.size_bytes += table.live_bytes if is_all else sum(pick(table.sizes, positions))
             totals.with_headers += table.header_flags_at(positions).count(1)
+        self.work.add_bulk(2 * totals.count)
         return totals
 
     def seq_at_time(self, time_ns: int) -> int | None:
@@ -190,14 +205,6 @@ class LiveMessages:
             return None
         table = self.tables[place]
         return table.seqs[bisect_left(range(len(table)), time_ns, key=table.time_at)]
-
-    def by_subject(self) -> Iterator[tuple[bytes, int | BitMap64]]:
-        """Each subject's live sequences, oldest file first: a subject comes once for each file.
-
-        A lone sequence comes as a number. The bitmaps are the caller's to keep.
-        """
-        for table, part in self.by_table(self.live):
-            yield from table.by_subject(part)
 
     def read(self, seqs: Iterable[int], max_bytes: int) -> StoredBatch:
         """Read the live ones of `seqs` in that order, as many as fit, and always at least one.
@@ -270,6 +277,7 @@ class LiveMessages:
             batch.seqs.extend(seqs)
             batch.times.extend(table.times_at(positions))
             batch.subjects.extend(subjects)
+            self.work.add(len(seqs))
         return room_bytes - size_bytes
 
     def pin(self, live: BitMap64 | None = None) -> "LiveMessages":
@@ -277,7 +285,7 @@ class LiveMessages:
 
         The view's files are kept until its `close`.
         """
-        view = self.view(self.live.copy() if live is None else live, self.reader)
+        view = self.view(self.live.copy() if live is None else live)
         self._files.pin(view, (table.file for table in self.tables))
         return view
 
@@ -290,9 +298,11 @@ class LiveMessages:
         """The live sequences that have been found unreadable."""
         return self.reader.all_damaged() & self.live
 
-    def view(self, live: BitMap64, reader: RunReader) -> "LiveMessages":
-        """Like `pin`, but with a reader of its own, and without keeping any file."""
-        view = _MessagesView(self._files, reader, self._locate)
+    def view(self, live: BitMap64, reader: RunReader | None = None) -> "LiveMessages":
+        """Like `pin`, but it keeps no file. With its own reader, it may be used off the loop."""
+        view = _MessagesView(self._files, reader or self.reader, self._locate)
+        if reader is None:
+            view.work = self.work
         view.live, view.last_seq, view.tables = live, self.last_seq, list(self.tables)
         return view
 

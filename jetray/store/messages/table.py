@@ -6,8 +6,7 @@ A table only grows, in order of sequence; which of its messages are live is kept
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, count, pairwise, repeat
 from operator import add, sub
 from typing import Final, TypeVar
@@ -246,7 +245,7 @@ class MessageTable:
 
     def disk_bytes(self, messages: int, size_bytes: int) -> int:
         """Estimate the disk space for so many of this table's messages, with so many body bytes."""
-        subjects = len(self._subject_bounds) - 1
+        subjects = self.subject_count
         subject_bytes = len(self._subject_text) // subjects if subjects > 1 else 0
         return size_bytes + messages * (subject_bytes + _MESSAGE_OVERHEAD_BYTES)
 
@@ -293,20 +292,16 @@ class MessageTable:
         skews = map(repeat, self._skews[first : last + 1], map(sub, cuts[1:], cuts))
         return map(add, seqs, chain.from_iterable(skews))
 
-    def by_subject(self, seqs: BitMap64) -> Iterator[tuple[bytes, int | BitMap64]]:
-        """Group `seqs` by subject. C loops do it, so Python works per subject, not per message."""
-        if not self._subject_ids:
-            yield self.subject_at(0), seqs if len(seqs) > 1 else seqs.min()
-            return
-        positions = self.positions(seqs)
-        ids, column = pick(self._subject_ids, positions), pick(self.seqs, positions)
-        if len(self._subject_bounds) > len(ids) and len(set(ids)) == len(ids):
-            yield from zip(self._subjects_of(ids), column, strict=True)
-            return
-        groups: defaultdict[int, list[int]] = defaultdict(list)
-        deque(map(list.append, map(groups.__getitem__, ids), column), maxlen=0)
-        for subject, group in zip(self._subjects_of(groups), groups.values(), strict=True):
-            yield subject, BitMap64(group) if len(group) > 1 else group[0]
+    @property
+    def subject_count(self) -> int:
+        return len(self._subject_bounds) - 1
+
+    def subject_columns(self) -> "tuple[bytes, array[int], array[int]]":
+        """Return the distinct subjects as one text, their bounds in it, and each message's subject.
+
+        The last is a column of places among the distinct subjects, or empty if there is only one.
+        """
+        return bytes(self._subject_text), self._subject_bounds, self._subject_ids
 
     @property
     def record_count(self) -> int:

@@ -5,10 +5,12 @@ recorded it.
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 
 from msgspec import msgpack
 from pyroaring import BitMap64
 
+from jetray.raft.entry import EntryKind
 from jetray.store.checkpoint.checkpointer import Checkpointer
 from jetray.store.checkpoint.manifest import CheckpointState, Manifest, TableRow, part_file
 from jetray.store.disk import files
@@ -16,7 +18,7 @@ from jetray.store.disk.files import name_of, read, read_sealed
 from jetray.store.disk.interface import Disk
 from jetray.store.errors import Damaged, DataLoss
 from jetray.store.format.records import scan_records
-from jetray.store.format.run import decode_head
+from jetray.store.format.run import count_messages, decode_head
 from jetray.store.log.segment import Segment, SegmentHeader
 from jetray.store.messages.erasure import ErasureMarks
 from jetray.store.messages.patch import Patch
@@ -38,32 +40,41 @@ class StoreLoader:
         self._checkpointer = checkpointer
         self._disk = checkpointer.files.disk
         self._log = checkpointer.log
+        self._work = checkpointer.messages.work
         self._forced = forced
         self._names = self._disk.names()
         self._last_seq = 0  # in the intact log
         self._manifest: Manifest | None = None  # if it is readable, even if what it lists is not
 
-    def run(self) -> None:
+    def run(self) -> Iterator[None]:
+        """Load the directory, a file or so at each step."""
         checkpointer, checkpoint_lost = self._checkpointer, False
         ids = (parsed[0] for parsed in map(files.parse_name, self._names) if parsed)
         checkpointer.files.reserve_ids(max(ids, default=0))
         try:
             if checkpointer.manifest_file.exists():
-                self._load_checkpoint(checkpointer.manifest_file.load())
+                yield from self._load_checkpoint(checkpointer.manifest_file.load())
         except Damaged:
             checkpoint_lost = True
-        self._load_log(checkpoint_lost)
+        yield from self._load_log(checkpoint_lost)
 
-    def _load_checkpoint(self, data: bytes) -> None:
+    def _load_checkpoint(self, data: bytes) -> Iterator[None]:
         """Raises `Damaged`, having restored nothing, if a part or a table is lost."""
         checkpointer = self._checkpointer
         manifest = self._manifest = msgpack.decode(data, type=Manifest)
         checkpointer.files.reserve_ids(manifest.last_id)
         self.needs_rewrite = bool(checkpointer.manifest_file.stale)
-        parts = {name: file for name, file in manifest.parts.items() if self._check_part(file)}
+        parts: dict[str, int] = {}
+        for name, file in manifest.parts.items():
+            if self._check_part(file):
+                parts[name] = file
+            yield
         live, void = BitMap64.deserialize(manifest.live), manifest.void_runs
-        tables = [self._load_table(row, live, void.get(row.file, [])) for row in manifest.tables]
-        tables = list(filter(len, tables))
+        tables: list[MessageTable] = []
+        for row in manifest.tables:
+            if len(table := self._load_table(row, live, void.get(row.file, []))):
+                tables.append(table)
+            yield
         live -= self.dropped
         self._load_patches(tables)
         for table in tables:
@@ -88,7 +99,7 @@ class StoreLoader:
     def _check_part(self, file: int) -> bool:
         copies = part_file(self._disk, file)
         try:
-            copies.load()
+            self._work.add_read(2 * len(copies.load()))
         except Damaged:
             if not self._forced:
                 raise
@@ -101,12 +112,14 @@ class StoreLoader:
         """Load a table from its index file, or else rebuild it from the file of its messages."""
         table = MessageTable(row.file, row.packed, row.compressed)
         body = read_sealed(self._disk, name_of(row.index_file, files.INDEX))
+        self._work.add_read(len(body or b""))
         if body is not None and table.load_index(body, row.index_file):
             table.set_live_bytes(row.live_bytes)
             return table
         self.needs_rewrite = True
         if not _rebuild_table(self._disk, table, row, set(void_runs)) and not self._forced:
             raise Damaged(f"{table.name} and its index are both damaged")
+        self._work.add(len(table))
         wanted = live.copy()
         wanted.remove_range(0, row.first_seq)
         wanted.remove_range(row.last_seq + 1, live.max() + 1)
@@ -137,7 +150,7 @@ class StoreLoader:
             start = table.position(table.record_seqs(first)[0])
             self._checkpointer.messages.reader.mark_damaged(table, BitMap64(table.seqs[start:]))
 
-    def _load_log(self, checkpoint_lost: bool) -> None:
+    def _load_log(self, checkpoint_lost: bool) -> Iterator[None]:
         """Load the entries above the checkpoint, and record a loss if there were once more."""
         log = self._log
         anchor = log.segments[-1].file if log.segments else 0
@@ -145,7 +158,7 @@ class StoreLoader:
         opened = {file: found for file in ids if (found := Segment.open(self._disk, file))}
         if anchor in opened:
             log.segments[-1].copy_header(opened[anchor])
-        self._follow_chain(opened)
+        yield from self._follow_chain(opened)
         newest = log.segments[-1].file if log.segments else 0
         later = [segment for file, segment in opened.items() if file >= newest]
         claimed = max((segment.header.synced_index for segment in later), default=0)
@@ -158,7 +171,7 @@ class StoreLoader:
             loss = self._describe_loss(aside, claimed, checkpoint_lost)
             log.set_loss(_merge_losses(log.loss, loss) if log.loss else loss)
 
-    def _follow_chain(self, opened: dict[int, Segment]) -> None:
+    def _follow_chain(self, opened: dict[int, Segment]) -> Iterator[None]:
         """Load segment after segment, for as long as each continues exactly where the last ends."""
         log = self._log
         successors: dict[int, Segment] = {}
@@ -168,7 +181,13 @@ class StoreLoader:
         segment = log.segments[-1] if log.segments else successors.get(0)
         while segment is not None:
             following = successors.get(segment.file)
-            if last_run := log.load_segment(segment, following.first_index if following else None):
+            last_run = None
+            for entry in log.load_segment(segment, following.first_index if following else None):
+                if entry.kind == EntryKind.MESSAGES and count_messages(entry.data):
+                    last_run = entry.data
+                self._work.add_read(len(entry.data))
+                yield
+            if last_run is not None:
                 self._last_seq = decode_head(last_run).seqs[-1]
             start = following and (following.first_index - 1, following.header.previous_term)
             segment = following if start == (log.last_index, log.terms[-1][1]) else None

@@ -157,8 +157,8 @@ def _find(contents: StreamContents, request: GetMessageRequest) -> Sliced[int]:
 
 
 def _batch(contents: StreamContents, request: GetMessageRequest, send: Send) -> Job:
-    seqs = yield from search.all_matches(contents, request.next_by_subj.encode())
-    seqs -= below(seqs, _start(contents, request)) | contents.expired()
+    text, start = request.next_by_subj.encode(), _start(contents, request)
+    seqs = (yield from search.all_matches(contents, text, start)) - contents.expired()
     if not seqs:
         raise _Refused(404, b"Message Not Found")
     progress = yield from _send_messages(contents, request, seqs, send)

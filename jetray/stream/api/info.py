@@ -15,7 +15,7 @@ from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import DELETED_DETAILS, SUBJECT_DETAILS
 from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.subject_table import unpacked
+from jetray.stream.state.seq_lists import count_of
 
 
 def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:
@@ -25,6 +25,8 @@ def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:
     offset, counts, total = max(request.offset, 0), dict[str, int](), 0
     if request.subjects_filter:
         counts, total = yield from _subject_counts(contents, request.subjects_filter, offset)
+    while contents.index.sweep():  # the subjects can be counted only then
+        yield Wait.NEXT_TURN
     state = _state(contents, request.deleted_details) | {"consumer_count": consumer_count}
     if counts:
         state["subjects"] = counts
@@ -69,7 +71,7 @@ def _subject_counts(
     for found, more in contents.table.scan(SubjectFilter(text.encode()), contents.slice_size):
         page = found[max(offset - total, 0) : max(offset + SUBJECT_DETAILS - total, 0)]
         for subject, seqs in page:
-            counts[subject.decode(errors="replace")] = len(unpacked(seqs))
+            counts[subject.decode(errors="replace")] = count_of(seqs)
         total += len(found)
         if more:
             yield Wait.NEXT_TURN

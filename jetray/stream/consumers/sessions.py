@@ -4,7 +4,6 @@ A session costs nothing until its consumer polls, and each poll does at most a s
 expired message is reported as removed, without waiting for its removal.
 """
 
-from collections.abc import Iterator
 from itertools import islice
 from math import inf
 
@@ -25,21 +24,19 @@ from jetray.stream.limits import (
     TURN_SESSIONS,
     TURN_WATCHER_MESSAGES,
 )
-from jetray.stream.state.contents import total_size
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.subject_table import last_kept, union
+from jetray.stream.state.contents import Steps, total_size
+from jetray.stream.state.filters import any_of
+from jetray.stream.state.search import last_per_subject
+from jetray.stream.state.seq_lists import last_kept
 from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.wire import consumer_feed as feed
 from jetray.wire.batch import StoredBatch
-from jetray.wire.bitmaps import between, drop_upto, oldest, pack, unpack
+from jetray.wire.bitmaps import above, between, drop_upto, pack, unpack
 from jetray.wire.consumer_feed import BatchForm, Fetch, LogPosition, OpenSession, Poll
 from jetray.wire.envelope import Address
 from jetray.wire.watchers import Watcher
 
 _NOWHERE = (-1, 0)
-
-# Some matches, and whether more of the search follows.
-_Search = Iterator[tuple[BitMap64, bool]]
 
 
 class _Session:
@@ -62,7 +59,7 @@ class _Session:
         self.results_left = 0  # for its poll
         self.results = 0  # that it has been sent
         self.watcher: Watcher | None = None  # the consumer itself, if it is in this actor
-        self.search: tuple[_Search, LogPosition] | None = None
+        self.search: tuple[Steps[BitMap64], LogPosition] | None = None
 
 
 class ConsumerSessions:
@@ -270,7 +267,7 @@ class ConsumerSessions:
         self._replica.send_to_machine(session.address, result)
 
     def _next_matches(self, session: _Session) -> tuple[BitMap64, bool]:
-        """Search one slice for the session. Return the matches, and whether more may follow."""
+        """Take a step of the session's search. Return the matches, and whether more may follow."""
         last_seq = self._contents.last_seq
         if session.search is None:
             if session.searched >= last_seq:
@@ -286,52 +283,30 @@ class ConsumerSessions:
             )
             session.searched = last_seq
         search, position = session.search
-        added, more = next(search)
-        if not more:
+        try:
+            next(search)
+        except StopIteration as done:
             session.search, session.position = None, position
-        return added & self._contents.live, more or position < self._stream.position
+            found: BitMap64 = done.value
+            return found & self._contents.live, position < self._stream.position
+        return BitMap64(), True
 
-    def _search(self, session: _Session, low: int, high: int) -> _Search:
-        """Find the session's matches above `low`, up to `high`. All come with the last slice."""
+    def _search(self, session: _Session, low: int, high: int) -> Steps[BitMap64]:
+        """Return the session's matches above `low`, up to `high`."""
         contents, filters, found = self._contents, session.filters, BitMap64()
-        if low < session.definition.start_seq - 1:
-            for _ in self._find_last(session, found):
-                yield BitMap64(), True
-            drop_upto(found, low)
-            low = session.definition.start_seq - 1
+        if low < (bound := session.definition.start_seq - 1):
+            found, low = above((yield from self._find_last(session, bound)), low), bound
         span = between(contents.live, low, high)
-        unfiltered = not filters or b">" in filters
-        if unfiltered or len(span) <= contents.slice_size or not contents.is_broad(filters):
-            yield found | contents.select(filters, span), False
-            return
-        if len(span) <= len(contents.table):
-            while span:
-                part = oldest(span, contents.slice_size)
-                span -= part
-                found |= contents.select(filters, part)
-                yield BitMap64(), True
-        else:
-            for text in filters:
-                for matches, _ in contents.table.scan(SubjectFilter(text), contents.slice_size):
-                    found |= union(matches) & span
-                    yield BitMap64(), True
-        yield found, False
+        return found | (yield from contents.find(any_of(*filters), span))
 
-    def _find_last(self, session: _Session, found: BitMap64) -> Iterator[None]:
-        """Gather the last messages as of the consumer's creation, pausing after each slice."""
-        contents, bound = self._contents, session.definition.start_seq - 1
+    def _find_last(self, session: _Session, bound: int) -> Steps[BitMap64]:
+        """Return the last messages as of the consumer's creation."""
+        contents = self._contents
         only_last = session.definition.config.deliver_policy == "last"
         if only_last and not session.filters:
-            found.add(last_kept(contents.live, bound, contents.expired()))
-            return
-        for text in session.filters or [b">"]:
-            for matches, more in contents.table.scan(SubjectFilter(text), contents.slice_size):
-                expired = contents.expired()
-                found.update([last_kept(seqs, bound, expired) for _, seqs in matches])
-                if more:
-                    yield
-        if found and only_last:
-            drop_upto(found, found.max() - 1)
+            return BitMap64([last_kept(contents.live, bound, contents.expired())])
+        found = yield from last_per_subject(contents, session.filters, bound)
+        return BitMap64([found.max()]) if found and only_last else found
 
     def _fetch(self, session: _Session, fetch: Fetch) -> None:
         seqs, wanted = fetch.seqs, self._contents.live

@@ -4,19 +4,26 @@ The store, the subject table and the totals change together here, and only while
 a checkpoint loads.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, pairwise
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Protocol, TypeVar
 
 from pyroaring import BitMap64
 
 from jetray.store.format.run import RunHead
 from jetray.store.messages.live import LiveMessages
-from jetray.stream.limits import CLOCK_STEP_NS, TIME_BREAKS
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.subject_table import SubjectTable, union
+from jetray.store.work import BULK_SPEEDUP
+from jetray.stream.limits import BULK_SLICES, CLOCK_STEP_NS, STEP_SLICES, TIME_BREAKS
+from jetray.stream.state.filters import SubjectFilter, any_of
+from jetray.stream.state.seq_lists import union
+from jetray.stream.state.subject_index import SubjectIndex
+from jetray.stream.state.subject_table import SubjectTable
 from jetray.wire.bitmaps import oldest
 from jetray.wire.stream_spec import StreamSpec
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+"""Work that pauses after each step, so that its caller can end the loop turn there."""
 
 # What nats-server counts for a message beside its own bytes, and for having headers.
 _OVERHEAD_BYTES = {"file": (30, 4), "memory": (16, 0)}
@@ -58,11 +65,9 @@ class StreamContents:
         self.last_seq = 0  # the last that was assigned or skipped, even if its message has gone
         self.last_time_ns = 0  # of the last message that was stored, likewise
         self.skipped = False  # then it has a first sequence, even if it has had no message
-        self.discarded: list[SubjectTable] = []  # old subject tables, which are freed gradually
+        self.index = SubjectIndex(messages, slice_size)
+        self._step_size = STEP_SLICES * slice_size
         self._on_removed = on_removed
-        self._table = SubjectTable()
-        self._unindexed: list[RunHead] = []
-        self._unindexed_count = 0
         self._per_message, self._per_header = _OVERHEAD_BYTES[spec.config.storage]
 
     @property
@@ -71,10 +76,7 @@ class StreamContents:
 
     @property
     def table(self) -> SubjectTable:
-        """The subject table, up to date. Runs are indexed lazily, so no ack waits for that."""
-        if self._unindexed:
-            self._index_runs()
-        return self._table
+        return self.index.table
 
     @property
     def first_seq(self) -> int:
@@ -105,12 +107,20 @@ class StreamContents:
         return totals.subject_bytes + totals.size_bytes + overhead
 
     def load(self, last_seq: int, last_time_ns: int, skipped: bool, time_breaks: list[int]) -> None:
-        """Take these from a checkpoint, and index the messages that the store was opened with."""
+        """Take these from a checkpoint. `load_messages` must follow."""
         self.last_seq, self.last_time_ns, self.skipped = last_seq, last_time_ns, skipped
         self.messages.set_time_breaks(time_breaks)
-        for subject, seqs in self.messages.by_subject():
-            self.table.load(subject, seqs)
-        self.count, self.size_bytes = len(self.live), self.size_of_stored(self.live)
+        self.count = len(self.live)
+
+    def load_messages(self, parts: Mapping[str, bytes], count: int, size_bytes: int) -> Steps[None]:
+        """Index the messages that the store was opened with. The rest is from a checkpoint."""
+        if count == self.count:
+            self.size_bytes = size_bytes
+        else:  # a forced recovery has dropped some, or an older release saved no totals
+            for _, seqs in self.messages.view(self.live).by_table(self.live):
+                self.size_bytes += self.size_of_stored(seqs)
+                yield
+        yield from self.index.load(parts)
 
     def set_spec(self, spec: StreamSpec) -> None:
         self.spec, self.config = spec, spec.config
@@ -121,19 +131,11 @@ class StreamContents:
         self.last_seq = max(self.last_seq, last_seq)
         self.skipped |= requested
 
-    def free_discarded(self) -> None:
-        """Free a little of the old subject tables."""
-        if self.discarded and not self.discarded[-1].free_some():
-            self.discarded.pop()
-
     def add(self, index: int, head: RunHead) -> None:
         subjects, count = head.subjects, len(head.subjects)
         assert head.first_seq > self.last_seq, "sequences only rise"
         self.messages.add(index, head)
-        self._unindexed.append(head)
-        self._unindexed_count += count
-        if self._unindexed_count > 2 * self.slice_size:
-            self._index_runs()
+        self.index.add(head)
         self.count += count
         self.size_bytes += self._size_of(subjects, sum(head.sizes), head.has_headers.count(1))
         seqs, times = head.seqs, head.times
@@ -156,88 +158,101 @@ class StreamContents:
         count = len(seqs)
         if not count:
             return
-        if count <= self.slice_size or not self._quick_in_bulk(count):
+        removed = None
+        if count <= self._step_size:
             old = self.messages.meta(seqs)
-            self.table.remove(old.subjects, old.seqs)
+            self.index.remove(old.subjects, old.seqs)
             self.size_bytes -= self._size_of(old.subjects, sum(old.sizes), old.has_headers.count(1))
-        elif self.count - count > self.slice_size:
-            self.table.subtract(seqs)
-            self.size_bytes -= self.size_of_stored(seqs)
         else:
-            self._keep_only(self.live - seqs)
+            left = self.count - count
+            if left < count:
+                self.size_bytes = self.size_of_stored(self.live - seqs)
+            else:
+                self.size_bytes -= self.size_of_stored(seqs)
+            if left <= self._step_size:
+                self.index.keep_only(self.live - seqs)
+            else:
+                removed = self.messages.view(seqs.copy())
         self.count -= count
         if erase:
             for seq in seqs:
                 self.messages.erase(seq)
         else:
             self.messages.remove_many(seqs)
+        if removed is not None:
+            self.index.remove_later(removed)
         self._on_removed(seqs)
 
     def slices(self, seqs: BitMap64) -> Iterator[BitMap64]:
         """Split `seqs` into parts, oldest first, each quick to remove after the earlier ones."""
-        rest = seqs & self.live
+        rest, most = seqs & self.live, BULK_SLICES * self.slice_size
         while rest:
-            part = rest if self._quick_in_bulk(len(rest)) else oldest(rest, self.slice_size)
+            part = rest if self.count - len(rest) <= most else oldest(rest, most)
             rest = rest - part
             yield part
 
     def is_broad(self, filters: Sequence[bytes]) -> bool:
-        """Whether `select` over the whole stream may take longer than a loop turn."""
-        return self._count_under([SubjectFilter(text) for text in filters]) > self.slice_size
+        """Whether scanning the subject table for these filters may take longer than a loop turn."""
+        return sum(map(self.table.count_under, any_of(*filters).prefixes)) > self.slice_size
 
     def select(self, filters: Sequence[bytes], within: BitMap64 | None = None) -> BitMap64:
         """Return the live sequences that match any filter, or all of them if there is no filter.
 
-        It visits the subjects under the filters' prefixes or the messages `within`, whichever are
-        fewer.
+        It does not pause, so the filters must be narrow or the messages `within` few.
         """
-        if not filters or b">" in filters:
-            return self.live.copy() if within is None else within & self.live
-        wanted = [SubjectFilter(text) for text in filters]
-        if within is not None and len(within) <= self._count_under(wanted):
-            return self.matching(wanted, within)
-        selected = BitMap64()
-        for one in wanted:
-            for found, _ in self.table.scan(one, self.slice_size):
-                if within is not None:
-                    found = [
-                        (subject, seqs if isinstance(seqs, bytes) else seqs & within)
-                        for subject, seqs in found
-                    ]
-                selected |= union(found)
-        return selected if within is None else selected & within
+        wanted, seqs = any_of(*filters), self.live if within is None else within
+        if len(seqs) <= self.slice_size // 4:  # as for most polls; this avoids a generator
+            return self.matching(wanted, seqs)
+        search = self.find(wanted, seqs & self.live)
+        try:
+            while True:
+                next(search)
+        except StopIteration as done:
+            found: BitMap64 = done.value
+            return found
 
-    def matching(self, wanted: Sequence[SubjectFilter], within: BitMap64) -> BitMap64:
-        """Return the sequences `within` that match any filter, by looking at each message."""
-        meta = self.messages.meta(within)
-        matched = dict.fromkeys(meta.subjects, False)
-        for one in wanted:
-            matched.update(dict.fromkeys(filter(one.matches, matched), True))
-        return BitMap64(list(compress(meta.seqs, map(matched.__getitem__, meta.subjects))))
+    def find(self, wanted: SubjectFilter, within: BitMap64) -> Steps[BitMap64]:
+        """Return those of these live sequences that match. Some may be removed between its steps.
+
+        It scans the subject table, which is quickest for a narrow filter. Once that has cost a
+        fraction of what a pass over the messages' subjects would, it makes such a pass instead.
+        """
+        if len(within) <= self.slice_size // 4:
+            return self.matching(wanted, within)
+        if wanted.is_subtree and (not wanted.prefix or self.table.all_match(wanted)):
+            return within
+        found, work = BitMap64(), self.messages.work
+        budget = len(within) // (4 * BULK_SPEEDUP) + len(wanted.prefixes) * wanted.literal + 1
+        for matches, more in self.table.scan(wanted, min(budget, self._step_size)):
+            budget -= self._step_size
+            if more and budget <= 0:
+                break
+            found |= union(matches, within)
+            if not more:
+                return found
+            yield
+        found, within = BitMap64(), within & self.live
+        stop_units = work.units + self._step_size
+        for table, seqs in self.messages.view(within).by_table(within):
+            if work.units >= stop_units:
+                yield
+                stop_units = work.units + self._step_size
+            found |= wanted.select(table, seqs, work)
+        return found
+
+    def matching(self, wanted: SubjectFilter, within: BitMap64) -> BitMap64:
+        """Return the live sequences `within` that match, by looking at each message."""
+        if wanted.is_subtree and not wanted.prefix:
+            return within & self.live
+        found = BitMap64()
+        for table, seqs in self.messages.by_table(within):
+            found |= wanted.select(table, seqs, self.messages.work)
+        return found
 
     def _add_time_break(self, seq: int) -> None:
         if len(breaks := self.live_time_breaks()) < TIME_BREAKS:
             self.messages.set_time_breaks([*breaks, seq])
 
-    def _index_runs(self) -> None:
-        heads, self._unindexed, self._unindexed_count = self._unindexed, [], 0
-        subjects = list(chain.from_iterable([head.subjects for head in heads]))
-        self._table.add(subjects, chain.from_iterable([head.seqs for head in heads]))
-
-    def _count_under(self, wanted: Sequence[SubjectFilter]) -> int:
-        return sum(1 if one.literal else self.table.count_under(one.prefix) for one in wanted)
-
     def _size_of(self, subjects: list[bytes], size_bytes: int, with_headers: int) -> int:
         overhead = self._per_message * len(subjects) + self._per_header * with_headers
         return len(b"".join(subjects)) + size_bytes + overhead
-
-    def _quick_in_bulk(self, count: int) -> bool:
-        return min(len(self.table), self.count - count) <= self.slice_size
-
-    def _keep_only(self, seqs: BitMap64) -> None:
-        """Start a new subject table for the few messages that stay, and discard the old one."""
-        self.size_bytes = self.size_of_stored(seqs)
-        self.discarded.append(self.table)
-        self._table = SubjectTable()
-        kept = self.messages.meta(seqs)
-        self.table.add(kept.subjects, kept.seqs)

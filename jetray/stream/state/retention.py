@@ -11,7 +11,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api.stream_api import StreamConfig
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.subject_table import Seqs, unpacked
+from jetray.stream.state.seq_lists import Seqs, unpacked
 from jetray.wire.bitmaps import oldest
 
 
@@ -34,10 +34,10 @@ def over_subject_limit(subjects: Iterable[Seqs], limit: int) -> BitMap64:
     for seqs in map(unpacked, subjects):
         excess = len(seqs) - limit
         if excess > 0:
-            if isinstance(seqs, memoryview):
-                few += islice(seqs, excess)
-            else:
+            if isinstance(seqs, BitMap64):
                 many |= oldest(seqs, excess)
+            else:
+                few += islice(seqs, excess)
     many.update(few)
     return many
 

@@ -13,14 +13,13 @@ from itertools import count, islice
 
 from pyroaring import BitMap64
 
-from jetray.stream.jobs import Sliced, Wait
-from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.subject_table import first_from, last_kept, union, without
-from jetray.wire.bitmaps import below
+from jetray.stream.jobs import Sliced, T, Wait
+from jetray.stream.state.contents import Steps, StreamContents
+from jetray.stream.state.filters import SubjectFilter, any_of
+from jetray.stream.state.seq_lists import first_from, last_kept, without
+from jetray.wire.bitmaps import above, below, slices_of
 
 _STEPS = 8  # of each way, in one loop turn
-_SCANS = 16  # of different wildcard filters, in one loop turn
 
 
 def last_match(contents: StreamContents, wanted: SubjectFilter) -> Sliced[int]:
@@ -58,12 +57,10 @@ def _last_match_once(contents: StreamContents, wanted: SubjectFilter) -> Sliced[
         if not rank:
             return 0
         start = contents.live[max(rank - effort, 0)]
-        if hits := contents.matching(
-            [wanted], _window(contents, start, min(rank, effort)) - expired
-        ):
+        if hits := contents.matching(wanted, _window(contents, start, min(rank, effort)) - expired):
             return hits.max()
         unseen = start - 1
-        if step % _STEPS == 0 and (arrived := (yield from _next_turn(contents, [wanted]))):
+        if step % _STEPS == 0 and (arrived := (yield from _next_turn(contents, wanted))):
             return arrived.max()
     return best
 
@@ -83,26 +80,23 @@ def _first_match_once(contents: StreamContents, wanted: SubjectFilter, start: in
         window = _window(contents, unseen, effort)
         if not window:
             return 0
-        if hits := contents.matching([wanted], window - expired):
+        if hits := contents.matching(wanted, window - expired):
             return hits.min()
         unseen = window.max() + 1
         if step % _STEPS == 0:
-            arrived |= yield from _next_turn(contents, [wanted])
+            arrived |= yield from _next_turn(contents, wanted)
     return best or next((arrived & contents.live).iter_equal_or_larger(start), 0)
 
 
-def all_matches(contents: StreamContents, text: bytes) -> Sliced[BitMap64]:
-    """Return the stored sequences that match a filter, including expired ones.
+def all_matches(contents: StreamContents, text: bytes, start: int = 1) -> Sliced[BitMap64]:
+    """Return the stored sequences from `start` on that match a filter, including expired ones.
 
     An empty filter matches everything. A read must subtract `contents.expired()` from the result.
     """
-    if text in (b"", b">"):
-        return contents.live.copy()
-    wanted, selected = SubjectFilter(text), BitMap64()
-    for found, more in contents.table.scan(wanted, contents.slice_size):
-        selected |= union(found)
-        if more:
-            selected |= yield from _next_turn(contents, [wanted])
+    wanted, selected, seen = SubjectFilter(text or b">"), BitMap64(), max(start - 1, 0)
+    while unseen := above(contents.live, seen):
+        seen = contents.last_seq
+        selected |= yield from by_turns(contents.find(wanted, unseen))
     return selected & contents.live
 
 
@@ -110,23 +104,61 @@ def last_of_each(
     contents: StreamContents, filters: Sequence[bytes], bound: int, most: int
 ) -> Sliced[BitMap64 | None]:
     """Return each matching subject's last sequence up to `bound`; None if there are over `most`."""
-    wanted, subjects, scans = list(map(SubjectFilter, filters)), set[bytes](), 0
-    for one in wanted:
-        scans += not one.literal
-        for found, more in contents.table.scan(one, contents.slice_size):
-            expired = contents.expired()
-            subjects.update([subject for subject, seqs in found if last_kept(seqs, bound, expired)])
-            if more or scans > _SCANS:
-                arrived, scans = (yield from _next_turn(contents, wanted)), 0
-                subjects.update(contents.messages.meta(below(arrived, bound + 1)).subjects)
-            if len(subjects) > most:
-                return None
+    wanted, subjects = SubjectFilter(*filters), set[bytes]()
+    for found, more in contents.table.scan(wanted, contents.slice_size + len(filters)):
+        expired = contents.expired()
+        subjects.update([subject for subject, seqs in found if last_kept(seqs, bound, expired)])
+        if more:
+            arrived = yield from _next_turn(contents, wanted)
+            subjects.update(contents.messages.subjects(below(arrived, bound + 1)))
+        if len(subjects) > most:
+            return None
     expired = contents.expired()
     lasts = (last_kept(contents.table.get(subject), bound, expired) for subject in subjects)
     return BitMap64(list(filter(None, lasts)))
 
 
-def _next_turn(contents: StreamContents, wanted: Sequence[SubjectFilter]) -> Sliced[BitMap64]:
+def last_per_subject(
+    contents: StreamContents, filters: Sequence[bytes], bound: int
+) -> Steps[BitMap64]:
+    """Like `last_of_each`, for any number of subjects. Some may be removed between its steps.
+
+    The table knows each subject's last sequence. So with a broad filter, only the subjects whose
+    last is above `bound` or has expired are looked up.
+    """
+    wanted, found = any_of(*filters), BitMap64()
+    if not contents.is_broad(filters):
+        for matches, more in contents.table.scan(wanted, contents.slice_size):
+            expired = contents.expired()
+            found.update([last_kept(seqs, bound, expired) for _, seqs in matches])
+            if more:
+                yield
+        return above(found, 0)
+    while contents.index.sweep():
+        yield
+    lasts = contents.table.lasts()
+    passed = contents.messages.view(above(lasts, bound) | (lasts & contents.expired()))
+    found = yield from contents.find(wanted, lasts - passed.live)
+    for seqs in slices_of(passed.live, contents.slice_size):
+        yield
+        expired = contents.expired()
+        for subject in filter(wanted.matches, passed.subjects(seqs)):
+            found.add(last_kept(contents.table.get(subject), bound, expired))
+    return above(found, 0)
+
+
+def by_turns(steps: Steps[T]) -> Sliced[T]:
+    """Take one step in each loop turn."""
+    try:
+        while True:
+            next(steps)
+            yield Wait.NEXT_TURN
+    except StopIteration as done:
+        result: T = done.value
+        return result
+
+
+def _next_turn(contents: StreamContents, wanted: SubjectFilter) -> Sliced[BitMap64]:
     """Wait for the next loop turn, and return the matches that have arrived meanwhile."""
     seen = contents.last_seq
     yield Wait.NEXT_TURN

@@ -18,11 +18,11 @@ from jetray.store.messages.live import LiveMessages
 from jetray.stream.limits import FORMER_SOURCES, Limits
 from jetray.stream.state import entries, retention
 from jetray.stream.state.clock_changes import ClockChanges, LoggedChange
-from jetray.stream.state.contents import StreamContents
+from jetray.stream.state.contents import Steps, StreamContents
 from jetray.stream.state.dedupe import MessageIds, digest
 from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMeta
 from jetray.stream.state.registry import ConsumerRegistry
-from jetray.stream.state.subject_table import unpacked
+from jetray.stream.state.seq_lists import unpacked
 from jetray.stream.state.timers import MessageTimers, RepeatTimers
 from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor
@@ -54,6 +54,8 @@ class _Checkpoint(Struct):
     mirrored: str = field(name="mirrored", default="")
     clock_changes: list[LoggedChange] = field(name="clock_changes", default_factory=list)
     time_breaks: list[int] = field(name="time_breaks", default_factory=list)
+    count: int = field(name="count", default=0)
+    size_bytes: int = field(name="size_bytes", default=0)
 
 
 class StreamState:
@@ -181,10 +183,15 @@ class StreamState:
             self.mirrored,
             clock_changes=self.clock_changes.logged,
             time_breaks=contents.messages.time_breaks,
+            count=contents.count,
+            size_bytes=contents.size_bytes,
         )
-        return bytes([_FORMAT]) + msgpack.encode(saved), parts[0] | parts[1] | parts[2] | parts[3]
+        all_parts = contents.index.saved.parts()
+        for each in parts:
+            all_parts |= each
+        return bytes([_FORMAT]) + msgpack.encode(saved), all_parts
 
-    def load(self, state: bytes, parts: Mapping[str, bytes]) -> None:
+    def load(self, state: bytes, parts: Mapping[str, bytes]) -> Steps[None]:
         """Load a checkpoint into a new state."""
         if state[0] != _FORMAT:
             raise UnknownFormat(f"a stream has format {state[0]}, and this jetray reads {_FORMAT}")
@@ -192,6 +199,7 @@ class StreamState:
         if saved.spec:
             self.contents.set_spec(decode_spec(saved.spec))
         self.contents.load(saved.last_seq, saved.last_time_ns, saved.skipped, saved.time_breaks)
+        yield from self.contents.load_messages(parts, saved.count, saved.size_bytes)
         self.registry.load(saved.consumers)
         self.revision, self.created_revision = saved.revision, saved.created_revision
         self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
@@ -202,6 +210,7 @@ class StreamState:
         for owner, names in zip(self._part_owners(), saved.parts, strict=False):
             for name in filter(parts.__contains__, names):  # a forced recovery may have lost some
                 owner.load(parts[name])
+                yield
         self.repeats.on_loaded(self.contents.live)
         self.repeats.update(saved.repeats, self.contents.live)
 
@@ -227,10 +236,10 @@ class StreamState:
         contents, replaced = self.contents, BitMap64()
         for seq, subject in rollups:
             seqs = contents.table.get(subject) if subject else contents.live
-            if isinstance(seqs, bytes):
-                replaced.update([older for older in unpacked(seqs) if older < seq])
-            else:
+            if isinstance(seqs, BitMap64):
                 replaced |= below(seqs, seq)
+            else:
+                replaced.update([older for older in unpacked(seqs) if older < seq])
         self._purge(replaced)
 
     def _change_clock(self, change: ClockChange) -> None:

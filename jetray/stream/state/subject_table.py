@@ -1,9 +1,10 @@
 """The live sequences of each subject, in subject order.
 
-Subjects lie in small dicts, each for one range of the order. So nothing ever resizes for long, a
-wildcard search jumps over what cannot match, and the garbage collector, which would walk lists,
-has nothing to walk. A subject's sequences are packed into bytes while they are few, and move to a
-bitmap when they are many.
+Subjects lie in small dicts, each for one range of the order. So nothing ever resizes for long, and
+a wildcard search jumps over what cannot match.
+
+After a large removal the table is *stale*: it holds dead sequences, until its owner has looked up
+every subject that they had. A lookup takes them out, so only `len` and `lasts` are affected.
 """
 
 from array import array
@@ -11,67 +12,37 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from struct import Struct
 from typing import Final
 
 from pyroaring import BitMap64
 
-from jetray.stream.limits import PACKED_SEQS, SUBJECT_CHUNK
+from jetray.store.work import BULK_SPEEDUP, WorkCounter
+from jetray.stream.limits import DENSE_GAP, PACKED_SEQS, SUBJECT_CHUNK
 from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.seq_lists import (
+    WIDTH,
+    LiveFilter,
+    Seqs,
+    count_of,
+    last_kept,
+    last_of,
+    pack_seq,
+    rank,
+    smallest_form,
+)
 
-Seqs = bytes | BitMap64
 Matches = list[tuple[bytes, Seqs]]
+Chunk = dict[bytes, Seqs]
 
-_SEQ: Final = Struct("Q")
-_pack: Final = _SEQ.pack
-_unpack_from: Final = _SEQ.unpack_from
-_WIDTH: Final = 8
 _PROBE_SUBJECTS = 12  # subjects looked at between attempts to jump
-_FREED_CHUNKS: Final = 128
 _FEW_CHUNKS: Final = 2
-
-
-def unpacked(seqs: Seqs) -> memoryview | BitMap64:
-    """Return an ascending, indexable view of the sequences. It is valid until the table changes."""
-    return memoryview(seqs).cast("Q") if isinstance(seqs, bytes) else seqs
-
-
-def last_upto(seqs: Seqs, bound: int) -> int:
-    """The highest sequence that is not above `bound`, or 0."""
-    count = _rank(seqs, bound)
-    return unpacked(seqs)[count - 1] if count else 0
-
-
-def last_kept(seqs: Seqs, bound: int, skipped: BitMap64) -> int:
-    """Like `last_upto`, for the sequences that are not among `skipped`."""
-    last = last_upto(seqs, bound)
-    return last_upto(without(seqs, skipped), bound) if last in skipped else last
-
-
-def without(seqs: Seqs, skipped: BitMap64) -> BitMap64:
-    return (BitMap64(array("Q", seqs)) if isinstance(seqs, bytes) else seqs) - skipped
-
-
-def first_from(seqs: Seqs, bound: int) -> int:
-    """The lowest sequence that is not below `bound`, or 0."""
-    view, count = unpacked(seqs), _rank(seqs, max(bound - 1, 0))
-    return view[count] if count < len(view) else 0
-
-
-def union(found: Matches) -> BitMap64:
-    packed = b"".join([seqs for _, seqs in found if isinstance(seqs, bytes)])
-    merged = BitMap64(array("Q", packed))
-    for _, seqs in found:
-        if not isinstance(seqs, bytes):
-            merged |= seqs
-    return merged
 
 
 def _packed_by_subject(
     subjects: Sequence[bytes], seqs: Iterable[int]
 ) -> Iterable[tuple[bytes, bytes]]:
     """Pair subjects with packed sequences. A subject may repeat, where grouping would not pay."""
-    packed = map(_pack, seqs)
+    packed = map(pack_seq, seqs)
     if 2 * len(set(subjects)) > len(subjects):
         return zip(subjects, packed, strict=True)
     gathered: defaultdict[bytes, list[bytes]] = defaultdict(list)
@@ -79,39 +50,36 @@ def _packed_by_subject(
     return zip(gathered, map(b"".join, gathered.values()), strict=True)
 
 
-def _last(seqs: Seqs) -> int:
-    if not isinstance(seqs, bytes):
-        return seqs.max()
-    return _unpack_from(seqs, -_WIDTH)[0] if seqs else 0
-
-
-def _rank(seqs: Seqs, bound: int) -> int:
-    if isinstance(seqs, bytes):
-        return bisect_right(memoryview(seqs).cast("Q"), bound)
-    return seqs.rank(bound)
+def _units_of(seqs: Seqs) -> int:
+    """Return the work that handling all of a subject's sequences counts for."""
+    return count_of(seqs) // (BULK_SPEEDUP**3 if isinstance(seqs, BitMap64) else BULK_SPEEDUP)
 
 
 class SubjectTable:
     """Maps each subject to its ascending sequences, and scans subjects by filter."""
 
-    def __init__(self) -> None:
-        self._chunks: list[dict[bytes, Seqs]] = [{}]
+    def __init__(self, work: WorkCounter | None = None) -> None:
+        self._work = work or WorkCounter()
+        self._chunks: list[Chunk] = [{}]
         self._bounds: list[bytes] = []  # where each chunk but the first begins
         self._bitmaps: dict[bytes, BitMap64] = {}  # a short cut to the subjects that have one
+        self._lasts = BitMap64()  # the last sequence of each of the other subjects
         self._count = 0
+        self._stale: LiveFilter | None = None
+        self._cleaned: set[bytes] = set()  # while stale, the long lists that are known to be clean
 
     def __len__(self) -> int:
         return self._count
 
     def get(self, subject: bytes) -> Seqs:
-        return self._chunks[bisect_right(self._bounds, subject)].get(subject, b"")
+        seqs = self._chunks[bisect_right(self._bounds, subject)].get(subject, b"")
+        return seqs if self._stale is None else self._clean(self._stale, subject, seqs)
 
     def count(self, subject: bytes) -> int:
-        seqs = self.get(subject)
-        return len(seqs) // _WIDTH if isinstance(seqs, bytes) else len(seqs)
+        return count_of(self.get(subject))
 
     def last(self, subject: bytes) -> int:
-        return _last(self.get(subject))
+        return last_of(self.get(subject))
 
     def last_except(self, subject: bytes, skipped: BitMap64) -> int:
         """Return the subject's last sequence that is not among `skipped`, or 0."""
@@ -123,36 +91,77 @@ class SubjectTable:
 
         This avoids the sorting that `scan` does.
         """
-        prefix = wanted.prefix
-        first = bisect_right(self._bounds, prefix)
-        stop = bisect_left(self._bounds, prefix[:-1] + b"/") + 1 if prefix else len(self._chunks)
-        if stop - first > _FEW_CHUNKS:
+        chunks = self._chunks_under(wanted.prefix)
+        if len(chunks) > _FEW_CHUNKS or self._stale is not None:
             return None
         last = 0
-        for chunk in self._chunks[first:stop]:
+        for chunk in self._chunks[chunks.start : chunks.stop]:
             for subject in chunk:
-                if subject.startswith(prefix) and wanted.matches(subject):
-                    last = max(last, _last(chunk[subject]))
+                if wanted.matches(subject):
+                    last = max(last, last_of(chunk[subject]))
         return last
+
+    def lasts(self) -> BitMap64:
+        """Return the last sequence of every subject. The table must not be stale."""
+        assert self._stale is None
+        self._work.add_bulk(len(self._bitmaps))
+        return self._lasts | BitMap64(list(map(BitMap64.max, self._bitmaps.values())))
+
+    def count_under(self, prefix: bytes) -> int:
+        """Return an upper bound on the subjects that a filter with this prefix can match."""
+        if prefix and not prefix.endswith(b"."):
+            return 1
+        return min(len(self._chunks_under(prefix)) * SUBJECT_CHUNK, self._count)
+
+    def all_match(self, wanted: SubjectFilter) -> bool:
+        """Whether the first and the last subject show that every subject matches."""
+        ends = [min(self._chunks[0]), max(self._chunks[-1])] if self._count else []
+        return wanted.is_subtree and all(map(wanted.matches, ends))
+
+    def scan(self, wanted: SubjectFilter, effort: int) -> Iterator[tuple[Matches, bool]]:
+        """Yield the matches in order, about `effort` units of work at a time, and if more follow.
+
+        The table may change between slices.
+        """
+        cursor: bytes | None = wanted.prefix
+        literals = sorted(set(wanted.prefixes), reverse=True) if wanted.literal else []
+        found: Matches = []
+        work = self._work
+        stop_units = work.units + effort
+        while cursor is not None:
+            if work.units >= stop_units:
+                yield found, True
+                found, stop_units = [], work.units + effort
+            if literals:
+                self._add_match(literals[-1], self.get(literals.pop()), found)
+                cursor = cursor if literals else None
+            else:
+                cursor = self._scan_chunk(wanted, cursor, found, stop_units)
+        yield found, False
 
     def add(self, subjects: Sequence[bytes], seqs: Iterable[int]) -> None:
         """Add ascending sequences. Where subjects repeat, no Python runs per message."""
         try:
             bitmaps = list(map(self._bitmaps.__getitem__, subjects))
         except KeyError:
+            bitmaps = []
+        # With more bitmaps than this, some have become sparse, which only `_append` notices.
+        if bitmaps and len(self._bitmaps) <= DENSE_GAP:
+            deque(map(BitMap64.add, bitmaps, seqs), maxlen=0)
+        else:
             for subject, packed in _packed_by_subject(subjects, seqs):
                 self._append(subject, packed)
-        else:
-            deque(map(BitMap64.add, bitmaps, seqs), maxlen=0)
 
-    def load(self, subject: bytes, seqs: int | BitMap64) -> None:
-        """Add sequences above those that the subject has."""
-        if isinstance(seqs, int):
-            self._append(subject, _pack(seqs))
-        elif subject in self._bitmaps:
-            self._bitmaps[subject] |= seqs
-        else:
-            self._append(subject, array("Q", seqs).tobytes())
+    def extend(self, subjects: list[bytes], lists: list[Seqs]) -> None:
+        """Add subjects, in order, that sort after all that the table has."""
+        chunk = self._chunks[-1]
+        for at, subject in enumerate(subjects):
+            if len(chunk) >= SUBJECT_CHUNK:
+                chunk = {}
+                self._chunks.append(chunk)
+                self._bounds.append(subject)
+            self._put(chunk, subject, lists[at])
+        self._count += len(subjects)
 
     def remove(self, subjects: Iterable[bytes], seqs: Iterable[int]) -> None:
         """Remove each sequence from its subject. Every pair must be in the table."""
@@ -164,84 +173,117 @@ class SubjectTable:
                     self._drop(bisect_right(self._bounds, subject), subject)
                 continue
             at = bisect_right(self._bounds, subject)
-            packed = self._chunks[at][subject]
-            assert isinstance(packed, bytes)
-            if len(packed) == _WIDTH:
+            held = self._chunks[at][subject]
+            assert not isinstance(held, BitMap64)
+            if count_of(held) == 1:
+                self._lasts.discard(seq)
                 self._drop(at, subject)
+                continue
+            place = rank(held, seq) - 1
+            if isinstance(held, bytes):
+                held = held[: place * WIDTH] + held[(place + 1) * WIDTH :]
+                self._chunks[at][subject] = held
             else:
-                end = _rank(packed, seq) * _WIDTH
-                self._chunks[at][subject] = packed[: end - _WIDTH] + packed[end:]
+                del held[place]
+            if place == count_of(held):
+                self._lasts.discard(seq)
+                self._lasts.add(last_of(held))
 
-    def subtract(self, gone: BitMap64) -> None:
-        """Remove sequences whose subjects are not known, by visiting every subject."""
-        for subject, seqs in [pair for chunk in self._chunks for pair in chunk.items()]:
+    def set_stale(self, live: BitMap64 | None) -> None:
+        """Say that sequences have left `live` but not the table, or with None that none is left."""
+        self._stale = None if live is None else LiveFilter(live)
+        self._cleaned.clear()
+
+    def clear(self) -> list[Chunk]:
+        """Empty the table, and return its old chunks, for the caller to free a few at a time."""
+        chunks, self._chunks = self._chunks, [{}]
+        self._bounds, self._bitmaps, self._lasts, self._count = [], {}, BitMap64(), 0
+        self.set_stale(None)
+        return chunks
+
+    def _chunks_under(self, prefix: bytes) -> range:
+        stop = bisect_left(self._bounds, prefix[:-1] + b"/") + 1 if prefix else len(self._chunks)
+        return range(bisect_right(self._bounds, prefix), stop)
+
+    def _scan_chunk(
+        self, wanted: SubjectFilter, start: bytes, found: Matches, stop_units: int
+    ) -> bytes | None:
+        """Add one chunk's matches from `start` on. Return where the scan goes on, if it does."""
+        at = bisect_right(self._bounds, start)
+        chunk, end = self._chunks[at], self._bounds[at] if at < len(self._bounds) else None
+        subjects, work = sorted(chunk), self._work
+        work.add_bulk(len(subjects))
+        cursor: bytes | None = start
+        while cursor is not None and (first := bisect_left(subjects, cursor)) < len(subjects):
+            glanced = subjects[first : first + _PROBE_SUBJECTS]
+            for subject in glanced:
+                if not wanted.matches(subject):
+                    work.add(1)
+                    continue
+                seqs = chunk[subject] if self._stale is None else self.get(subject)
+                self._add_match(subject, seqs, found)
+                if work.units >= stop_units:
+                    return subject + b"\0"
+            cursor = wanted.after(glanced[-1])
+        return None if cursor is None or end is None else max(cursor, end)
+
+    def _add_match(self, subject: bytes, seqs: Seqs, found: Matches) -> None:
+        self._work.add(1 + _units_of(seqs))
+        if seqs:
+            found.append((subject, seqs))
+
+    def _clean(self, stale: LiveFilter, subject: bytes, seqs: Seqs) -> Seqs:
+        """Take the dead sequences out of a subject's list, and return what is left."""
+        if not seqs or subject in self._cleaned:
+            return seqs
+        kept = stale.kept(seqs)
+        self._work.add(1 + _units_of(seqs))
+        if count_of(kept) != count_of(seqs):
             at = bisect_right(self._bounds, subject)
-            if isinstance(seqs, bytes):
-                kept = BitMap64(array("Q", seqs)) - gone
-                seqs = self._chunks[at][subject] = array("Q", kept).tobytes()
-            else:
-                seqs -= gone
-            if not seqs:
+            self._lasts.discard(last_of(seqs))
+            if not kept:
                 self._drop(at, subject)
-
-    def count_under(self, prefix: bytes) -> int:
-        """Return an upper bound on the subjects under a prefix that is empty or ends with a dot."""
-        if not prefix:
-            return self._count
-        first = bisect_right(self._bounds, prefix)
-        last = bisect_left(self._bounds, prefix[:-1] + b"/")
-        return min((last - first + 1) * SUBJECT_CHUNK, self._count)
-
-    def scan(self, wanted: SubjectFilter, effort: int) -> Iterator[tuple[Matches, bool]]:
-        """Yield the matches in order, about `effort` subjects at a time, and whether more follow.
-
-        The table may change between slices.
-        """
-        if wanted.literal:
-            seqs = self.get(wanted.prefix)
-            yield [(wanted.prefix, seqs)] if seqs else [], False
-            return
-        cursor: bytes | None = wanted.prefix
-        found: Matches = []
-        spent, matches = 0, wanted.matches
-        while cursor is not None:
-            if spent >= effort:
-                yield found, True
-                found, spent = [], 0
-            at = bisect_right(self._bounds, cursor)
-            chunk = self._chunks[at]
-            subjects = sorted(chunk)
-            while cursor is not None and (start := bisect_left(subjects, cursor)) < len(subjects):
-                glanced = subjects[start : start + _PROBE_SUBJECTS]
-                found += [(subject, chunk[subject]) for subject in filter(matches, glanced)]
-                cursor = wanted.after(glanced[-1])
-            if cursor is not None:
-                cursor = max(cursor, self._bounds[at]) if at < len(self._bounds) else None
-            spent += len(subjects)
-        yield found, False
-
-    def free_some(self) -> bool:
-        """Free a little of a table that is no longer used. False once nothing is left."""
-        del self._chunks[-_FREED_CHUNKS:]
-        return bool(self._chunks)
+                return b""
+            seqs = self._put(self._chunks[at], subject, kept)
+        if not isinstance(seqs, bytes):
+            self._cleaned.add(subject)
+        return seqs
 
     def _append(self, subject: bytes, packed: bytes) -> None:
         at = bisect_right(self._bounds, subject)
         chunk = self._chunks[at]
-        seqs = chunk.get(subject, b"")
-        if not isinstance(seqs, bytes):
-            seqs.update(array("Q", packed))
-            return
-        if len(seqs) + len(packed) > PACKED_SEQS * _WIDTH:
-            chunk[subject] = self._bitmaps[subject] = BitMap64(array("Q", seqs + packed))
-        else:
-            chunk[subject] = seqs + packed
-        if not seqs:
+        seqs = chunk.get(subject)
+        if seqs is None:
+            self._put(chunk, subject, packed)
             self._count += 1
             if len(chunk) > SUBJECT_CHUNK:
                 pairs, half = sorted(chunk.items(), key=itemgetter(0)), len(chunk) // 2
                 self._chunks[at : at + 1] = dict(pairs[:half]), dict(pairs[half:])
                 self._bounds.insert(at, pairs[half][0])
+        elif isinstance(seqs, BitMap64):
+            is_far = last_of(packed) - seqs.max() > DENSE_GAP
+            seqs.update(array("Q", packed))
+            if is_far:
+                self._put(chunk, subject, seqs)
+        else:
+            self._lasts.discard(last_of(seqs))
+            if isinstance(seqs, bytes):
+                seqs += packed
+            else:
+                seqs.frombytes(packed)
+            self._put(chunk, subject, seqs)
+
+    def _put(self, chunk: Chunk, subject: bytes, seqs: Seqs) -> Seqs:
+        """Store a subject's list in its smallest form. Its old last must have left `_lasts`."""
+        if not isinstance(seqs, bytes) or len(seqs) > PACKED_SEQS * WIDTH:
+            seqs = smallest_form(seqs)
+            if isinstance(seqs, BitMap64):
+                chunk[subject] = self._bitmaps[subject] = seqs
+                return seqs
+            self._bitmaps.pop(subject, None)
+        chunk[subject] = seqs
+        self._lasts.add(last_of(seqs))
+        return seqs
 
     def _drop(self, at: int, subject: bytes) -> None:
         chunk = self._chunks[at]

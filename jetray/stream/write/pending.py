@@ -8,8 +8,9 @@ from pyroaring import BitMap64
 
 from jetray.stream.limits import SCANNED_SUBJECTS
 from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.seq_lists import last_upto
 from jetray.stream.state.state import StreamState
-from jetray.stream.state.subject_table import SubjectTable, last_upto
+from jetray.stream.state.subject_table import SubjectTable
 
 
 class PendingWrites:
@@ -63,7 +64,7 @@ class PendingWrites:
         subjects = self.subjects
         if len(subjects) <= SCANNED_SUBJECTS:
             for at in range(len(subjects) - 1, -1, -1):
-                if subjects[at].startswith(wanted.prefix) and wanted.matches(subjects[at]):
+                if wanted.matches(subjects[at]):
                     return self.last_seq - (len(subjects) - 1 - at)
             return 0
         slices = self._indexed_table().scan(wanted, len(subjects) + 1)

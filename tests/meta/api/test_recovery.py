@@ -53,6 +53,16 @@ def test_survivor_goes_on_and_the_old_majority_cannot_undo_it():
         assert rig.machine(stream, node).payloads() == [b"kept", b"after"]
 
 
+def test_replica_that_is_still_opening_is_not_taken_for_empty():
+    rig, stream = stranded()
+    replica = rig.replica(stream, "f")
+    replica._close_store()
+    replica._loading = iter(())  # no step is due, so it stays as a large one does while it opens
+    rig.advance(2)
+    refusal = rig.request("STREAM.RECOVER", "S")["error"]["description"]
+    assert "node-f has not yet reported" in refusal
+
+
 def test_working_stream_and_one_without_any_copy_are_refused():
     rig = Rig("abc", "d", **FAR)
     rig.create(replicas=1, placement={"tags": ["far"]})

@@ -60,9 +60,12 @@ def _why_unconverged(cluster, assignment):
 def stored(replica):
     """All the live messages of a replica. Raises `Damaged` until they have been repaired."""
     messages, found = replica.store.messages, StoredBatch([], [], [], [], [])
-    rest = list(messages.live)
+    rest, units = list(messages.live), messages.work.units
     while rest:
-        batch = messages.read(rest, 1 << 30)
+        try:
+            batch = messages.read(rest, 1 << 30)
+        finally:
+            messages.work.units = units  # a check's reads are not the replica's work
         for column in StoredBatch.__struct_fields__:
             getattr(found, column).extend(getattr(batch, column))
         rest = rest[len(batch.seqs) :]

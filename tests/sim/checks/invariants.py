@@ -16,6 +16,8 @@ from tests.sim.fakes.world import Violation
 _decode_report = msgpack.Decoder(MembershipReport | FailureReport).decode
 _decode_vote = msgpack.Decoder(RequestVoteResponse).decode
 
+# The most that one replica may do in one loop turn. At a microsecond or two each, about 50 ms.
+TURN_WORK = 32_768
 _WATCHED = (Channel.RAFT, Channel.TRANSFER)
 _RARE_TAGS = {
     "Defer": "candidacy yielded",
@@ -64,6 +66,7 @@ class Invariants:
         self.after_turn = []  # called with (node, replica)
         self._world = world
         self._seen = {}  # (node, group): what `inspect` last saw
+        self._worked = {}  # work counter: its units after the last turn
         network.taps.append(self._tap)
 
     def checked_factory(self, make_machine):
@@ -91,6 +94,7 @@ class Invariants:
 
     def inspect(self, actor):
         for group, replica in actor.host.replicas.items():
+            self._check_work(replica)
             driver = replica.driver
             if driver is None or "/" in group:
                 continue
@@ -111,6 +115,12 @@ class Invariants:
                 self._count(f"{group} on {actor.node.id}", before or (None,) * 4, seen)
             for check in self.after_turn:
                 check(actor.node, replica)
+
+    def _check_work(self, replica):
+        work = replica.work
+        units, self._worked[work] = work.units - self._worked.get(work, 0), work.units
+        if units > TURN_WORK:
+            raise Violation(f"a long turn: {replica.assignment.raft_group} did {units} of work")
 
     def _check_leader(self, replica, node, raft):
         assignment, group = replica.assignment, replica.assignment.raft_group

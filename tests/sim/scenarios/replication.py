@@ -48,6 +48,7 @@ def tiny_limits(random):
         store=store(reserve_bytes=20_000),
         memory_store=store(reserve_bytes=0),
         chunk_bytes=random.choice([1000, 5000, 1 << 20]),
+        turn_work=random.choice([1, 50, 4096]),
         scrub_s=random.choice([0.3, 2.0]),
         scrub_bytes=random.choice([2000, 1 << 20]),
     )

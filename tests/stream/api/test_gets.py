@@ -2,6 +2,8 @@
 
 import pytest
 
+from jetray.replica.limits import Limits as DriverLimits
+from jetray.store.limits import Limits as StoreLimits
 from jetray.stream.limits import Limits
 from jetray.wire.gateway import ApiResponse, Replies
 from tests.stream.rig import StreamRig, batch, message
@@ -11,11 +13,11 @@ END = 204
 
 def bucket(keys=400, **config):
     """One value for each key, and so many keys that a search for `s.*.hit.>` takes many turns."""
-    limits = Limits(slice_size=8)
-    rig = StreamRig(
-        limits=limits, allow_direct=True, allow_atomic=True, max_msgs_per_subject=1, **config
-    )
-    rig.publish_all(*(message(f"s.{number:03}.miss", b"%d" % number) for number in range(keys)))
+    files = DriverLimits(store=StoreLimits(segment_bytes=64, zero_ahead_bytes=0))
+    config |= {"allow_direct": True, "allow_atomic": True, "max_msgs_per_subject": 1}
+    rig = StreamRig(limits=Limits(slice_size=8), driver_limits=files, **config)
+    for start in range(0, keys, 2):
+        rig.publish_all(*(message(f"s.{n:03}.miss", b"%d" % n) for n in range(start, start + 2)))
     return rig
 
 

@@ -92,7 +92,7 @@ def test_a_purge_of_many_subjects_is_answered_when_all_are_gone(fields, kept):
     assert rig.api("PURGE", **fields)["purged"] == 200 - len(kept)
     assert rig.state().get("num_subjects", 0) == len(kept)
     assert rig.live() == list(kept)
-    assert not any(machine.contents.discarded for machine in rig.machines())
+    assert not any(machine.contents.index.needs_step for machine in rig.machines())
 
 
 def test_sequences_may_be_very_large():

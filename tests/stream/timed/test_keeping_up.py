@@ -6,7 +6,8 @@ from itertools import count
 import pytest
 
 from jetray.replica.limits import TURN_PASSES
-from jetray.stream.limits import APPLIED_SLICES, Limits
+from jetray.replica.limits import Limits as ReplicaLimits
+from jetray.stream.limits import Limits
 from tests.stream.rig import SECOND, StreamRig, message
 from tests.stream.timed.test_schedules import at, plan, scheduling
 
@@ -92,7 +93,7 @@ class Watched:
 
 
 def test_a_follower_that_catches_up_applies_a_few_removals_in_each_loop_turn():
-    rig = StreamRig(limits=SLICED)
+    rig = StreamRig(limits=SLICED, driver_limits=ReplicaLimits(turn_work=2 * SLICE))
     world = rig.world
     rig.publish_all(*unanswered(f"s.{n}" for n in range(60 * SLICE)))
     rig.live()
@@ -102,7 +103,7 @@ def test_a_follower_that_catches_up_applies_a_few_removals_in_each_loop_turn():
     world.hosts["c"] = watched = Watched(world.hosts["c"], world.machine("S", "c").contents)
     world.isolated = set()
     world.until(lambda: sum(watched.removed) == 50 * SLICE)
-    assert max(watched.removed) <= TURN_PASSES * APPLIED_SLICES * SLICE
+    assert max(watched.removed) <= TURN_PASSES * 2 * SLICE
 
 
 def test_schedules_that_are_due_together_fire_in_a_few_rounds():
@@ -152,10 +153,11 @@ def test_a_checkpoint_has_only_the_schedules_that_have_fired_to_write_again():
     rig = scheduling(1, limits=SLICED)
     rig.publish_all(*plans("@every 1h", 1280), plan("@every 1s"))
     before = rig.machine.snapshot().parts.keys()
+    table = rig.machine.contents.index.saved.parts().keys()
     rig.world.advance(3)
     after = rig.machine.snapshot()
     assert len(after.state) < 2000
-    assert (len(before), len(after.parts.keys() - before)) == (21, 1)
+    assert (len(before - table), len(after.parts.keys() - before)) == (21, 1)
 
 
 def test_large_scheduled_messages_go_a_few_entries_at_a_time():

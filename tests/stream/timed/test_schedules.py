@@ -130,7 +130,7 @@ def test_repeating_schedules_load_from_a_checkpoint_that_lists_them_itself():
     saved, due_ns = msgpack.decode(data[1:]), rig.world.now.wall_ns + 3 * SECOND
     saved |= {"parts": saved["parts"][:3], "repeats": {1: due_ns}}
     loaded = StreamState(state.contents.messages, state.contents.spec, Limits(), BitMap64)
-    loaded.load(data[:1] + msgpack.encode(saved), {})
+    list(loaded.load(data[:1] + msgpack.encode(saved), {}))
     assert (list(loaded.repeats.seqs), list(loaded.repeats.timers.items())) == ([1], [(1, due_ns)])
 
 
