@@ -6,7 +6,7 @@
 from jetray.stream.state.state import StreamState
 
 _MESSAGE_BYTES = 6
-_SUBJECT_BYTES = 160
+_SUBJECT_BYTES = 200
 _ID_BYTES = 170
 _TIMER_BYTES = 16
 

@@ -1,7 +1,6 @@
 """A node refuses writes and reservations at its limits, and takes them again once it has room."""
 
 import shutil
-from contextlib import ExitStack
 
 import pytest
 
@@ -9,7 +8,7 @@ from jetray.actors.resources.system_memory import SystemMemory
 from jetray.cli.cluster.status import show
 from jetray.gateway.monitor.server_stats import MonitorOptions
 from loadtest.brokers import JetrayUp
-from loadtest.memory_cap import CappedBroker, MemoryCap
+from loadtest.memory_cap import CappedBroker
 from tests.cluster import Cluster
 from tests.gateway.api.test_cluster import converged, running
 from tests.gateway.api.test_streams import code, create
@@ -199,16 +198,11 @@ async def test_the_nodes_of_one_machine_share_it_and_monitoring_shows_the_limits
         assert (config["max_memory"], config["max_storage"]) == (memory_bytes, storage_bytes)
 
 
+@pytest.mark.usefixtures("cgroups")
 async def test_under_a_real_cap_no_process_dies_even_if_the_limit_is_set_too_high(tmp_path):
     settings = tmp_path / "jetray.yaml"
     settings.write_text("resources: {max_memory: 100GB}\nactors: {spares: 1}")
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(MemoryCap(MIB))
-        except OSError as error:
-            pytest.skip(f"cannot make a memory cgroup: {error}")
-        up = JetrayUp(tmp_path, 1, "--config", str(settings))
-        broker = stack.enter_context(CappedBroker(up, 1024 * MIB))
+    with CappedBroker(JetrayUp(tmp_path, 1, "--config", str(settings)), 1024 * MIB) as broker:
         client = await RawClient.open(broker.ports[0])
         await create(client, "M", subjects=["M"], storage="memory")
         await fill(client, "M", bytes(MIB - 100))

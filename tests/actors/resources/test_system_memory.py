@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -32,12 +31,9 @@ def version_2(path, limit, used_mib=0, high="max"):
     return {f"{path}/memory.{name}": text for name, text in files.items()}
 
 
+@pytest.mark.usefixtures("cgroups")
 def test_a_real_cgroup_limits_the_total_and_allocating_lowers_what_is_available():
-    with ExitStack() as stack:
-        try:
-            cap = stack.enter_context(MemoryCap(256 * MIB))
-        except OSError as error:
-            pytest.skip(f"cannot make a memory cgroup: {error}")
+    with MemoryCap(256 * MIB) as cap:
         output = subprocess.check_output(cap.command([sys.executable, "-c", READER]))
     total, before, _, after = map(int, output.split())
     assert total == 256 * MIB
