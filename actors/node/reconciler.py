@@ -218,8 +218,13 @@ class ReplicaReconciler:
     def _refresh(self, group: str) -> bool:
         """Send a placed replica any new assignment. Returns True if a replica must be started."""
         assignment, placed = self._catalog.assignment(group), self._placements.get(group)
-        if assignment is None and placed is not None and not placed.closing:
-            self._close_if_stream_is_lost(group, placed)
+        if placed is not None and not placed.closing:
+            if assignment is None:
+                self._close_if_stream_is_lost(group, placed)
+            elif self._catalog.is_stray(
+                self._context.id, placed.peer, placed.assignment or assignment
+            ):
+                self._close_and_keep(group, placed, "a replica that meta has lost")
         if assignment is None or group not in self._desired:
             self._crashed.discard(group)
             return False
@@ -242,9 +247,12 @@ class ReplicaReconciler:
         if placed.assignment.kind == "consumer":
             stream = msgpack.decode(placed.assignment.spec, type=ConsumerSpec).stream_group
         if stream not in self._catalog.assets:
-            directory = self._context.spec.replica_directory(group, placed.peer)
-            _log.warning("stopping a replica of a lost stream; its files stay in %s", directory)
-            self._close(group, placed)
+            self._close_and_keep(group, placed, "a replica of a lost stream")
+
+    def _close_and_keep(self, group: str, placed: _Placement, what: str) -> None:
+        directory = self._context.spec.replica_directory(group, placed.peer)
+        _log.warning("stopping %s; its files stay in %s", what, directory)
+        self._close(group, placed)
 
     def _close(self, group: str, placed: _Placement) -> None:
         placed.closing = True

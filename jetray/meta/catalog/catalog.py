@@ -271,6 +271,19 @@ class Catalog:
         """Whether a stream's Raft group has been deleted, and is not just too new to be here."""
         return stream not in self.assets and int(stream[1:].partition("-")[0]) <= self.revision
 
+    def is_stray(self, node: str, peer: int, known: Assignment) -> bool:
+        """Whether a node's replica is not in this catalog, and its Raft group cannot need it.
+
+        With no tombstone, it is one that only a lost majority of meta had heard of. It may have a
+        vote until its group has converged without it, or has been recovered by force. `known` is
+        the last assignment that it was given.
+        """
+        asset = self.assets.get(known.raft_group)
+        if asset is None or asset.all_peers.get(node) == peer or peer >= asset.next_peer:
+            return False
+        recovery = asset.assignment.recovery
+        return asset.assignment.converged or bool(recovery and recovery.revision > known.revision)
+
     # The steps of an update, which `ProposedCatalog` also takes on the leader's own copy.
 
     def set_revision(self, revision: int) -> None:

@@ -81,6 +81,27 @@ async def test_a_lost_stream_stops_and_keeps_its_files_while_other_replicas_go_o
     assert [each for each in directories if not each.exists()] == []
 
 
+async def test_a_replica_that_only_the_lost_nodes_knew_of_makes_way(outage, tmp_path, caplog):
+    cluster, client = outage.cluster, await outage.begin(outage.home)
+    stream = outage.catalog(outage.lost[0]).stream("$G", "S").raft_group
+    await client.pub("$JS.API.STREAM.UPDATE.S", b'{"name":"S","num_replicas":2}', reply="r")
+    await eventually(lambda: stream in outage.running("stream"))
+    directories = [*tmp_path.glob(f"n*/replicas/{stream}*")]
+    for kind in "node", "meta":
+        for node in outage.lost:
+            await cluster.kill(node, kind)
+    await outage.recover_meta()
+
+    await cluster.start(*outage.lost)
+    await eventually(lambda: not outage.running("stream"))
+    assert "stopping a replica that meta has lost" in caplog.text
+    client = await outage.server.raw(outage.survivor)
+    await succeeds(client, "STREAM.UPDATE.S", {"name": "S", "num_replicas": 3})
+    assert await converged(client, "STREAM.INFO.S", 3) == ["n1", "n2", "n3"]
+    assert (await client.api("STREAM.INFO.S"))["state"]["messages"] == 1
+    assert len(directories) == 2 and all(each.exists() for each in directories)
+
+
 async def test_a_new_peer_takes_the_place_of_one_that_waits_for_an_actor(
     outage, tmp_path, monkeypatch
 ):

@@ -46,6 +46,10 @@ class FakeNodeActor(Process):
             if order.raft_group in node.hosted and node.hosted[order.raft_group].peer == order.peer:
                 self.world.reach("replica deleted", f"{order.raft_group} on {node.id}")
                 node.drop(order.raft_group)
+        for group, hosted in list(node.hosted.items()):
+            if catalog.is_stray(node.id, hosted.peer, hosted.assignment):
+                self.world.reach("stray replica stopped", f"{group} on {node.id}")
+                node.drop(group)
         for group, peer in catalog.replicas_on(node.id).items():
             hosted, assignment = node.hosted.get(group), catalog.assignment(group)
             if hosted is None or (hosted.peer == peer and hosted.assignment != assignment):
