@@ -201,7 +201,7 @@ class Catalog:
         """The update that brings any older catalog to this one."""
         nodes, assets = list(self.nodes.values()), list(self.assets.values())
         update = CatalogUpdate(FORMAT, None, self.revision, nodes, assets)
-        tombstones = [each for of_node in self._tombstones.values() for each in of_node]
+        tombstones = [each for node in sorted(self._tombstones) for each in self._tombstones[node]]
         return replace(
             update, tombstones=tombstones, placement_versions={**self.placement_versions}
         )
