@@ -32,11 +32,12 @@ FORMATS = {
 }
 KEPT = sorted(Path(__file__).parent.glob("*.tar.xz"))
 NODES = 3
-# So that every replica has both a checkpoint and a log after it.
+# So that every replica has both a checkpoint and a log after it, and a subject table is saved.
 CONFIG = """
 nodes: {n1: {tags: [ssd], zone: east}, n2: {tags: [ssd], zone: west}, n3: {tags: [ssd]}}
 replica:
   store: {segment_bytes: 2KB, checkpoint_entries: 6, zero_ahead_bytes: 64}
+stream: {slice_size: 2}
 """
 # Their messages expire or appear once the fixture has been made.
 CHANGING = ("DUE", "AGED")
@@ -55,6 +56,7 @@ async def make(root):
         await js.delete_msg("ORDERS", 9)
         await online(server, "create", "ORDERS", root / "increment", "--since", root / "backup")
         await _fill_others(js, await server.raw())
+        await _fill_many_subjects(js)
         await features.fill(await server.raw())
         await _move(cluster, await server.raw())
         await online(server, "create", "--all", root / "set")
@@ -114,6 +116,13 @@ async def _fill_others(js, raw):
         return (await js.stream_info("COPY")).state.last_seq == 31
 
     await eventually(copied)
+
+
+async def _fill_many_subjects(js):
+    """Leaves a saved subject table, with one subject's sequences as a bitmap."""
+    await js.add_stream(name="MANY", subjects=["many.*"])
+    for number in range(600):
+        await js.publish("many.often" if number % 10 else f"many.{number % 70}", b"")
 
 
 async def _move(cluster, raw):
