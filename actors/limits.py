@@ -74,4 +74,10 @@ FREE_OBJECT_BYTES = 512  # counted for each object, beside its size
 FREE_YOUNG_OBJECTS = 20_000  # replicas with more objects than this take a full collection
 TRIM_BYTES = 32 << 20  # once this much has been freed, it is given back to the system
 
+# A process that has used less than this share of a core for this long gives back its free memory.
+QUIET_CPU_SHARE = 0.02
+QUIET_S = 5.0
+QUIET_PAUSE = 500  # it then waits at least this many times as long as that took
+QUIET_COLLECT_BLOCKS = 200_000  # with more allocations, a full collection would be a long turn
+
 MAX_LOG_BYTES = 32 << 20  # at this size a node's log is rotated, replacing the one before

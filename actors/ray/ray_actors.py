@@ -28,6 +28,7 @@ from jetray.actors import actor, limits, logs
 from jetray.actors.node import node
 from jetray.actors.ray import compat
 from jetray.actors.replica.syncer import best_syncer
+from jetray.actors.resources.idle_heap import IdleHeap
 from jetray.actors.spec import ActorSpec, NodeSpec, load_spec, save_spec
 from jetray.link.directory import ActorKind
 
@@ -151,12 +152,16 @@ def _serve(
         formatter.set_actor(kind)
         compat.set_process_title(f"ray::jetray.{kind} {spec.name}")
 
+    async def main() -> None:
+        IdleHeap().start()
+        await run(on_kind_changed)
+
     try:
         Path(spec.data_dir).mkdir(0o700, parents=True, exist_ok=True)
         formatter = logs.start(Path(spec.data_dir), spec.config.log, spec.name, kind)
         on_kind_changed(kind)
         _tune_process()
-        uvloop.run(run(on_kind_changed))
+        uvloop.run(main())
     except BaseException as error:
         _die(error)
     os._exit(0)

@@ -21,7 +21,7 @@ from loadtest.scale.harness import Run
 from loadtest.scale.soak_load import Load, Round
 
 REPORT_S = 60
-REST_S = 30  # for the last messages to expire, and then for `replica.idle` and `replica.settle`
+REST_S = 45  # for the last messages to expire, files to be compacted, and heaps to be trimmed
 # With one actor of each kind, none ever empties and starts afresh, which would hide a leak.
 SETTINGS = "actors: {stream_actors: 1, consumer_actors: 1, spares: 1, spare_wait: 1s}"
 
