@@ -17,6 +17,7 @@ from jetray.raft.leader import RaftLeader
 from jetray.raft.messages import AppendEntries, Heartbeat, RaftMessage
 from jetray.replica.assignment import Assignment, Report
 from jetray.replica.context import DriverContext
+from jetray.replica.hosting.context import HostContext
 from jetray.replica.limits import (
     APPLY_BYTES,
     APPLY_ENTRIES,
@@ -35,13 +36,22 @@ from jetray.store.checkpoint.manifest import Checkpoint
 from jetray.store.checkpoint.snapshot import SnapshotInstaller
 from jetray.store.errors import Damaged
 from jetray.wire.envelope import Address, Channel, Envelope
-from jetray.wire.gateway import FlowProbe, ToReplica
+from jetray.wire.gateway import ApiRequest, ApiResponse, FlowProbe, Gets, ToReplica
 from jetray.wire.histogram import observe
 
 _decode_raft: Final[Callable[[bytes], RaftMessage]] = msgpack.Decoder(RaftMessage).decode
 _decode_client: Final[Callable[[bytes], ToReplica]] = msgpack.Decoder(ToReplica).decode
 _decode_transfer: Final = msgpack.Decoder(wire.TransferMessage).decode
 _decode_report: Final[Callable[[bytes], Report]] = msgpack.Decoder(Report).decode
+
+
+def decline_request(host_context: HostContext, envelope: Envelope) -> None:
+    """If the envelope has a gateway's request, answer at once that it was not acted on."""
+    if envelope.channel == Channel.CLIENT:
+        message = _decode_client(envelope.data)
+        if isinstance(message, Gets | ApiRequest):
+            response = ApiResponse(message.id, None)
+            host_context.send(envelope.to, envelope.sender, Channel.CLIENT, response)
 
 
 class DriverOwner(Protocol):
@@ -125,7 +135,9 @@ class Driver:
             transfer = _decode_transfer(envelope.data)
             if self._local.accept(transfer, envelope.sender):
                 self._on_transfer(transfer)
-        elif self._restoring is None:
+        elif self._restoring is not None:
+            decline_request(self._host_context, envelope)
+        else:
             self._machine_dirty = True
             self.context.begin_message()
             if channel == Channel.CLIENT:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from jetray.raft.hard_state import HardState
 from jetray.replica.assignment import Assignment, FailureReport, RaftGroupKind
-from jetray.replica.driver import Driver, DriverOwner
+from jetray.replica.driver import Driver, DriverOwner, decline_request
 from jetray.replica.hosting.context import HostContext
 from jetray.replica.limits import REOPEN_ATTEMPTS
 from jetray.replica.local_peer import LocalPeer, initial_membership
@@ -112,6 +112,8 @@ class Replica(DriverOwner):
                 self.driver.deliver(envelope)
             except _FAULTS as error:
                 self._recover(error)
+        else:
+            decline_request(self._host_context, envelope)
 
     def assign(self, assignment: Assignment) -> None:
         before = self.assignment

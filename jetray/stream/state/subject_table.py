@@ -36,6 +36,8 @@ Chunk = dict[bytes, Seqs]
 
 _PROBE_SUBJECTS = 12  # subjects looked at between attempts to jump
 _FEW_CHUNKS: Final = 2
+_BLOCK_SEQS: Final = 1 << 16  # that one block of a bitmap spans
+_LISTED_SEQS: Final = 4096  # in one block; with more, it takes no more space
 
 
 def _packed_by_subject(
@@ -52,7 +54,11 @@ def _packed_by_subject(
 
 def _units_of(seqs: Seqs) -> int:
     """Return the work that handling all of a subject's sequences counts for."""
-    return count_of(seqs) // (BULK_SPEEDUP**3 if isinstance(seqs, BitMap64) else BULK_SPEEDUP)
+    count = count_of(seqs)
+    if not isinstance(seqs, BitMap64):
+        return count // BULK_SPEEDUP
+    blocks = min(count, (seqs.max() - seqs.min()) // _BLOCK_SEQS + 1)
+    return blocks // 2 + min(count, blocks * _LISTED_SEQS) // BULK_SPEEDUP**2
 
 
 class SubjectTable:

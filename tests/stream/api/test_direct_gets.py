@@ -5,9 +5,11 @@ import pytest
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.stream_api import check_metadata, decode_create
 from jetray.protocol.headers import status_of
+from jetray.replica.limits import Limits as ReplicaLimits
+from jetray.stream.limits import Limits
 from jetray.wire.envelope import Channel
 from jetray.wire.gateway import ApiResponse, GetResults, Gets
-from tests.stream.rig import StreamRig
+from tests.stream.rig import StreamRig, message
 
 LOCAL = {"jetray.reads": "local"}
 
@@ -86,3 +88,18 @@ def test_an_unknown_kind_of_read_is_refused():
     config = decode_create("S", b'{"name":"S","metadata":{"jetray.reads":"Local"}}')
     with pytest.raises(ApiError, match="must be linearizable or local"):
         check_metadata(config, None)
+
+
+@pytest.mark.parametrize("stage", ["loading", "restoring"])
+def test_a_replica_that_is_still_opening_declines_gets(stage):
+    limits = {"limits": Limits(slice_size=2), "driver_limits": ReplicaLimits(turn_work=8)}
+    rig = StreamRig(allow_direct=True, metadata=LOCAL, **limits)
+    rig.publish_all(*[message(f"s.{n}", reply="") for n in range(300)])
+    rig.world.advance(3)
+    node = followers(rig)[0]
+    rig.world.restart(node)
+    replica = rig.world.replica("S", node)
+    while stage == "restoring" and replica.driver is None:
+        replica.flush()
+    assert replica.status().opening == (stage == "loading")
+    assert get(rig, "s.1", node=node) == "declined"

@@ -144,3 +144,15 @@ def test_memory_stays_near_8_bytes_a_message_however_subjects_take_turns(burst):
         for seqs in map(table.get, names):
             blocks = (seqs.max() >> 16) - (seqs.min() >> 16) if isinstance(seqs, BitMap64) else 0
             assert 100 * blocks + sys.getsizeof(seqs) < 13 * table.count(names[0]) + 100
+
+
+@pytest.mark.parametrize(("subjects", "gap"), [(500, 500), (40, 40), (500, 4000)])
+def test_a_slice_of_a_scan_is_bounded_when_its_subjects_have_bitmaps(subjects, gap):
+    table, count = SubjectTable(), 500_000
+    each = count // subjects
+    lists = [BitMap64(range(n + 1, gap * each + 1, gap)) for n in range(subjects)]
+    table.extend([b"s.%03d" % n for n in range(subjects)], lists)
+    slices = table.scan(SubjectFilter(b">"), 256)
+    counts = [sum(len(seqs) for _, seqs in found) for found, _ in slices]
+    assert sum(counts) == count
+    assert max(counts) < count / 5
