@@ -19,7 +19,7 @@ from typing import Any
 CYTHON_MODULES = (
     "jetray.protocol.speedups",
     "jetray.backup.format.loops",
-    "jetray.stream.state.column_loops",
+    "jetray.stream.state.subjects.column_loops",
 )
 
 # mypyc compiles these modules and packages into one library, where calls are direct.

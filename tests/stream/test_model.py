@@ -157,8 +157,8 @@ def send_purge(random, rig, model):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_stream_does_what_one_message_at_a_time_would(seed, monkeypatch):
-    monkeypatch.setattr("jetray.stream.state.subject_table.PACKED_SEQS", 2)
-    monkeypatch.setattr("jetray.stream.state.subject_table.SUBJECT_CHUNK", 4)
+    monkeypatch.setattr("jetray.stream.state.subjects.table.PACKED_SEQS", 2)
+    monkeypatch.setattr("jetray.stream.state.subjects.table.SUBJECT_CHUNK", 4)
     random = Random(seed)
     rig = StreamRig(
         random.choice([1, 3]),

@@ -21,7 +21,7 @@ from jetray.stream.jobs import Job, Sliced, Wait
 from jetray.stream.limits import DIRECT_BYTES, DIRECT_SUBJECTS
 from jetray.stream.state import search
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.wire.bitmaps import below
 
 Send = Callable[[list[bytes], list[bytes]], None]  # headers, payloads

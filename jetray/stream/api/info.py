@@ -14,8 +14,8 @@ from jetray.stream.context import StreamContext
 from jetray.stream.jobs import Sliced, Wait
 from jetray.stream.limits import DELETED_DETAILS, SUBJECT_DETAILS
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import count_of
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import count_of
 
 
 def stream_info(stream: StreamContext, body: bytes) -> Sliced[dict[str, Any]]:

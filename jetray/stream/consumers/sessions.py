@@ -25,9 +25,9 @@ from jetray.stream.limits import (
     TURN_WATCHER_MESSAGES,
 )
 from jetray.stream.state.contents import Steps, total_size
-from jetray.stream.state.filters import any_of
 from jetray.stream.state.search import last_per_subject
-from jetray.stream.state.seq_lists import last_kept
+from jetray.stream.state.subjects.filters import any_of
+from jetray.stream.state.subjects.seq_lists import last_kept
 from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.wire import consumer_feed as feed
 from jetray.wire.batch import StoredBatch

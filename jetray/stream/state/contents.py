@@ -14,10 +14,10 @@ from jetray.store.format.run import RunHead
 from jetray.store.messages.live import LiveMessages
 from jetray.store.work import BULK_SPEEDUP
 from jetray.stream.limits import BULK_SLICES, CLOCK_STEP_NS, STEP_SLICES, TIME_BREAKS
-from jetray.stream.state.filters import SubjectFilter, any_of
-from jetray.stream.state.seq_lists import union
-from jetray.stream.state.subject_index import SubjectIndex
-from jetray.stream.state.subject_table import SubjectTable
+from jetray.stream.state.subjects.filters import SubjectFilter, any_of
+from jetray.stream.state.subjects.index import SubjectIndex
+from jetray.stream.state.subjects.seq_lists import union
+from jetray.stream.state.subjects.table import SubjectTable
 from jetray.wire.bitmaps import oldest
 from jetray.wire.stream_spec import StreamSpec
 

@@ -17,7 +17,7 @@ from jetray.stream.limits import FEW_CONSUMERS
 from jetray.stream.state import entries
 from jetray.stream.state.contents import StreamContents
 from jetray.stream.state.entries import PutConsumer
-from jetray.stream.state.filters import FilterIndex
+from jetray.stream.state.subjects.filters import FilterIndex
 from jetray.wire.bitmaps import above, between, pack, unpack
 from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
 

@@ -11,7 +11,7 @@ from pyroaring import BitMap64
 
 from jetray.protocol.api.stream_api import StreamConfig
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.seq_lists import Seqs, unpacked
+from jetray.stream.state.subjects.seq_lists import Seqs, unpacked
 from jetray.wire.bitmaps import oldest
 
 

@@ -15,8 +15,8 @@ from pyroaring import BitMap64
 
 from jetray.stream.jobs import Sliced, T, Wait
 from jetray.stream.state.contents import Steps, StreamContents
-from jetray.stream.state.filters import SubjectFilter, any_of
-from jetray.stream.state.seq_lists import first_from, last_kept, without
+from jetray.stream.state.subjects.filters import SubjectFilter, any_of
+from jetray.stream.state.subjects.seq_lists import first_from, last_kept, without
 from jetray.wire.bitmaps import above, below, slices_of
 
 _STEPS = 8  # of each way, in one loop turn

@@ -22,7 +22,7 @@ from jetray.stream.state.contents import Steps, StreamContents
 from jetray.stream.state.dedupe import MessageIds, digest
 from jetray.stream.state.entries import ClockChange, FastBatchProgress, WriteMeta
 from jetray.stream.state.registry import ConsumerRegistry
-from jetray.stream.state.seq_lists import unpacked
+from jetray.stream.state.subjects.seq_lists import unpacked
 from jetray.stream.state.timers import MessageTimers, RepeatTimers
 from jetray.wire.bitmaps import below, between
 from jetray.wire.sources import SourceCursor

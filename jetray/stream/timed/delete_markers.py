@@ -13,7 +13,7 @@ from jetray.store.errors import Damaged
 from jetray.stream.limits import MARKER_READ_BYTES
 from jetray.stream.state import ttl
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.seq_lists import unpacked
+from jetray.stream.state.subjects.seq_lists import unpacked
 from jetray.stream.write.writer import StreamWriter
 from jetray.wire.bitmaps import oldest
 

@@ -16,7 +16,7 @@ from jetray.stream.limits import CLOCK_CHECK_S, EXPIRY_GAP_S, SUMMED_SLICES
 from jetray.stream.publish.handler import PublishHandler
 from jetray.stream.state import retention
 from jetray.stream.state.entries import Configure, Trimmed
-from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.stream.state.ttl import NO_DEADLINE_NS
 from jetray.stream.stored_subjects import imported_subjects
 from jetray.stream.timed.clock_watch import ClockWatch

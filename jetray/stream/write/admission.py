@@ -18,7 +18,7 @@ from jetray.stream.context import StreamContext
 from jetray.stream.jobs import RetryLater
 from jetray.stream.state import dedupe
 from jetray.stream.state.contents import Columns
-from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.stream.stored_subjects import own_transform
 from jetray.stream.write import schedules
 from jetray.stream.write.counters import Counters

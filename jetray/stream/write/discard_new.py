@@ -11,7 +11,7 @@ from pyroaring import BitMap64
 from jetray.protocol.api import errors
 from jetray.stream.jobs import RetryLater
 from jetray.stream.state.contents import Columns, StreamContents
-from jetray.stream.state.seq_lists import unpacked, without
+from jetray.stream.state.subjects.seq_lists import unpacked, without
 from jetray.stream.write.pending import PendingWrites
 from jetray.wire.bitmaps import oldest
 

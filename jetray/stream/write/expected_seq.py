@@ -8,8 +8,8 @@ from jetray.protocol.api import errors
 from jetray.store.errors import Damaged
 from jetray.stream.jobs import Job, RetryLater, Sliced
 from jetray.stream.state.contents import StreamContents
-from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.search import last_match
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.stream.write.pending import PendingWrites
 
 _REMEMBERED = 4096

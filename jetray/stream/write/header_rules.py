@@ -15,7 +15,7 @@ from jetray.stream.context import StreamContext
 from jetray.stream.jobs import RetryLater
 from jetray.stream.limits import REPEATING_SCHEDULES, WILDCARD_ROLLUP_SUBJECTS
 from jetray.stream.state import dedupe
-from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.stream.state.ttl import SECOND_NS, ttl_s
 from jetray.stream.write import schedules
 from jetray.stream.write.counters import check_increment

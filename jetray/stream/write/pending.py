@@ -7,10 +7,10 @@ changes them.
 from pyroaring import BitMap64
 
 from jetray.stream.limits import SCANNED_SUBJECTS
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import last_upto
 from jetray.stream.state.state import StreamState
-from jetray.stream.state.subject_table import SubjectTable
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import last_upto
+from jetray.stream.state.subjects.table import SubjectTable
 
 
 class PendingWrites:

@@ -15,7 +15,7 @@ from jetray.protocol.transforms import Transform
 from jetray.store.format.run import MessageRun
 from jetray.stream.context import StreamContext
 from jetray.stream.limits import SOURCE_BATCH_BYTES
-from jetray.stream.state.seq_lists import last_upto
+from jetray.stream.state.subjects.seq_lists import last_upto
 from jetray.wire.gateway import Replies
 
 # A stored message must not pass for an ack, a request or an advisory.

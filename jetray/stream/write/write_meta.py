@@ -17,8 +17,8 @@ from jetray.protocol.publish_headers import NatsHeaders
 from jetray.store.format.run import RunHead
 from jetray.stream.state.dedupe import single_record
 from jetray.stream.state.entries import WriteMeta
-from jetray.stream.state.filters import SubjectFilter
 from jetray.stream.state.state import StreamState
+from jetray.stream.state.subjects.filters import SubjectFilter
 from jetray.stream.state.ttl import LATEST_NS, NEVER, SECOND_NS, ttl_s
 from jetray.stream.write import schedules
 from jetray.wire.batch import StoredBatch

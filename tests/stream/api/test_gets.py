@@ -23,7 +23,7 @@ def bucket(keys=400, **config):
 
 @pytest.fixture(autouse=True)
 def _slow_scans(monkeypatch):
-    monkeypatch.setattr("jetray.stream.state.subject_table.SUBJECT_CHUNK", 2)
+    monkeypatch.setattr("jetray.stream.state.subjects.table.SUBJECT_CHUNK", 2)
 
 
 def overwrite_once_begun(rig, *messages):

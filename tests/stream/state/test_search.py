@@ -4,7 +4,7 @@ import pytest
 
 from jetray.stream.limits import Limits
 from jetray.stream.state import search
-from jetray.stream.state.filters import SubjectFilter
+from jetray.stream.state.subjects.filters import SubjectFilter
 from tests.stream.rig import StreamRig, message
 
 SEARCHES = {

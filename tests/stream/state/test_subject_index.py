@@ -9,8 +9,8 @@ from jetray.replica.limits import Limits as ReplicaLimits
 from jetray.store.store import Store
 from jetray.stream.limits import UNSAVED_SLICES, Limits
 from jetray.stream.state import search
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import unpacked
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import unpacked
 from tests.stream.rig import StreamRig, message
 
 SLICE = 8

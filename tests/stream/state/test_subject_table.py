@@ -10,10 +10,11 @@ from jetray.protocol.subjects import matches
 from jetray.store.format.run import RunHead
 from jetray.store.messages.table import MessageTable
 from jetray.store.work import WorkCounter
-from jetray.stream.state import seq_lists, subject_table
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import first_from, last_upto, unpacked
-from jetray.stream.state.subject_table import SubjectTable
+from jetray.stream.state.subjects import seq_lists
+from jetray.stream.state.subjects import table as subject_table
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import first_from, last_upto, unpacked
+from jetray.stream.state.subjects.table import SubjectTable
 
 # Some sort below the dot, and some are prefixes of others.
 TOKENS = [b"a", b"a-", b"a$", b"ab", b"a/", b"b"]

@@ -15,7 +15,7 @@ from pyroaring import BitMap64
 from jetray.store.messages.table import MessageTable, pick
 from jetray.store.work import BULK_SPEEDUP, WorkCounter
 from jetray.stream.limits import CACHED_FILTERS
-from jetray.stream.state import column_loops
+from jetray.stream.state.subjects import column_loops
 
 # A node of a tree of filters' tokens. It is a list, so that `column_loops` can read it quickly.
 _Node = list[Any]

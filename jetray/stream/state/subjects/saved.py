@@ -17,9 +17,16 @@ from pyroaring import BitMap64
 
 from jetray.store.messages.live import LiveMessages
 from jetray.stream.limits import PART_PAGES
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import WIDTH, LiveFilter, Seqs, count_of, joined, last_of
-from jetray.stream.state.subject_table import Matches, SubjectTable
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import (
+    WIDTH,
+    LiveFilter,
+    Seqs,
+    count_of,
+    joined,
+    last_of,
+)
+from jetray.stream.state.subjects.table import Matches, SubjectTable
 from jetray.wire.bitmaps import below
 
 _NAME: Final = "subjects"

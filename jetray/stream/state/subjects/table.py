@@ -18,8 +18,8 @@ from pyroaring import BitMap64
 
 from jetray.store.work import BULK_SPEEDUP, WorkCounter
 from jetray.stream.limits import DENSE_GAP, PACKED_SEQS, SUBJECT_CHUNK
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.seq_lists import (
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.seq_lists import (
     WIDTH,
     LiveFilter,
     Seqs,

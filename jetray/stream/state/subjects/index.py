@@ -14,9 +14,9 @@ from jetray.store.format.run import RunHead
 from jetray.store.messages.live import LiveMessages
 from jetray.store.work import BULK_SPEEDUP
 from jetray.stream.limits import STEP_SLICES, SUBJECT_CHUNK, UNSAVED_SLICES
-from jetray.stream.state.filters import SubjectFilter
-from jetray.stream.state.saved_subjects import SavedSubjects
-from jetray.stream.state.subject_table import Chunk, SubjectTable
+from jetray.stream.state.subjects.filters import SubjectFilter
+from jetray.stream.state.subjects.saved import SavedSubjects
+from jetray.stream.state.subjects.table import Chunk, SubjectTable
 from jetray.wire.bitmaps import above, slices_of
 
 

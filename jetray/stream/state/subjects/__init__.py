@@ -1,0 +1,1 @@
+"""The live sequences of each subject, and the filters that search them."""
