@@ -292,10 +292,13 @@ class DriverContext(ReplicaContext):
         heartbeat_s = self._detector.last_heartbeat_s(peer) if active else None
         # A peer that has been sent all that is committed is at most a window behind.
         sent_all = progress.sent_all or progress.next_index > raft.commit_index
+        voter = peer in raft.members.voters
+        if not voter and not progress.match_index:  # until it answers, `next_index` is a guess
+            sent_all = False
         return PeerView(
             node,
             self._host_context.transport.node_name(node),
-            voter=peer in raft.members.voters,
+            voter=voter,
             current=sent_all and leader.is_replicating(peer, now_s),
             offline=not active,
             last_contact_ago_s=now_s - max(progress.last_response_s, heartbeat_s or -inf),

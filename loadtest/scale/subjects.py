@@ -86,6 +86,7 @@ async def scale_out(run: Run) -> None:
     for name in quiet:
         await run.create(name, name, num_replicas=3)
     config = (await run.api("STREAM.INFO.KV_B"))["config"]
+    await run.await_spares()
     async with run.probing("the other streams' longest wait", *quiet):
         with run.timed("scaling"):
             await run.api("STREAM.UPDATE.KV_B", config | {"num_replicas": 3})

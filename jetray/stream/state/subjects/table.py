@@ -100,10 +100,10 @@ class SubjectTable:
         chunks = self._chunks_under(wanted.prefix)
         if len(chunks) > _FEW_CHUNKS or self._stale is not None:
             return None
-        last = 0
+        last, prefix = 0, wanted.prefix
         for chunk in self._chunks[chunks.start : chunks.stop]:
             for subject in chunk:
-                if wanted.matches(subject):
+                if subject.startswith(prefix) and wanted.matches(subject):
                     last = max(last, last_of(chunk[subject]))
         return last
 
