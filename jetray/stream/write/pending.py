@@ -64,7 +64,7 @@ class PendingWrites:
         subjects = self.subjects
         if len(subjects) <= SCANNED_SUBJECTS:
             for at in range(len(subjects) - 1, -1, -1):
-                if wanted.matches(subjects[at]):
+                if subjects[at].startswith(wanted.prefix) and wanted.matches(subjects[at]):
                     return self.last_seq - (len(subjects) - 1 - at)
             return 0
         slices = self._indexed_table().scan(wanted, len(subjects) + 1)

@@ -2,7 +2,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from jetray.replica.assignment import MembershipReport
-from jetray.wire.envelope import META_GROUP, Address
+from jetray.wire.envelope import META_GROUP, Address, Channel
 from tests.replica.toy_machine import toy_world, write
 
 IDS = {"a": 1, "b": 2, "c": 3, "d": 4, "e": 5}
@@ -45,6 +45,19 @@ def test_a_move_to_a_dead_node_waits_says_why_and_can_be_cancelled():
     )
     report = want(world, "abc")
     assert (report.learners, report.pending_step) == ({}, None)
+
+
+def test_a_new_replica_is_not_current_before_it_has_answered():
+    world = toy_world(replicas=1)
+    write(world, range(30))
+    world.drop = lambda envelope: envelope.channel == Channel.RAFT and envelope.to.node == "b"
+    before = world.assignments["J"]
+    world.start(replace(before, revision=2, peers={"a": 1, "b": 2}, converged=False))
+    for _ in range(30):
+        world.advance(0.05)
+        followers = world.machine("J").replica.raft_group_view().followers
+        assert not any(peer.current for peer in followers)
+    assert len(followers) == 1
 
 
 def test_a_working_quorum_is_never_given_up():
