@@ -10,7 +10,7 @@ FRAME_BYTES: Final = 128 << 20
 FRAME_TARGET_BYTES: Final = 4 << 20  # a frame is closed at this size, even within a loop turn
 ENVELOPE_BYTES: Final = FRAME_BYTES - 2 * FRAME_TARGET_BYTES
 ENVELOPE_OVERHEAD_BYTES: Final = 256  # counted for an envelope's addresses
-CACHED_ROUTES: Final = 16384  # in each direction; a full cache is emptied
+CACHED_ROUTES: Final = 2048  # in each direction, about 1 MB; a full cache is emptied
 MAX_HANDSHAKES = 1024  # connections that have yet to finish the handshake; the oldest makes room
 REDIAL_MIN_S: Final = 0.02
 
