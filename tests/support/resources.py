@@ -4,10 +4,8 @@ import errno
 import os
 import resource
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from tests.faults.testbed.test_disk import Machine
-from tests.support.tools import require, require_program, require_root
+from tests.faults.testbed.test_disk import booted
 
 
 @contextmanager
@@ -40,12 +38,5 @@ def no_free_descriptors():
 @contextmanager
 def small_disk(directory):
     """Yields a `Disk` of the fault tests: an ext4 of its own, which `fill` fills."""
-    require_root()
-    require_program("mkfs.ext4")
-    require(Path("/dev/loop-control").exists(), "loop devices")
-    machine = Machine(directory)
-    machine.boot()
-    try:
+    with booted(directory) as machine:
         yield machine.disk
-    finally:
-        machine.cut_power()

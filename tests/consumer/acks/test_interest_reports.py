@@ -103,14 +103,20 @@ def test_changes_survive_a_checkpoint_and_new_leaders():
     assert [list(registered(rig, node).unfinished) for node in "abc"] == [[3, 5]] * 3
 
 
-def test_changes_that_do_not_follow_the_streams_record_are_sent_again_whole():
-    rig, sent = Rig(1, retention="interest"), []
+def with_an_outdated_record():
+    """Return a rig whose stream will refuse the next changes, and a message to ack."""
+    rig = Rig(1, retention="interest")
     rig.create()
     rig.fill(3)
     first, second, _ = rig.pull(3)
     rig.ack(first, reply="done")
     record = registered(rig)
     record.version = record.version[0], record.version[1] - 1
+    return rig, second
+
+
+def test_changes_that_do_not_follow_the_streams_record_are_sent_again_whole():
+    (rig, second), sent = with_an_outdated_record(), []
 
     def note(envelope):
         if envelope.channel == Channel.MACHINE and envelope.sender.mailbox == rig.groups["C"]:
@@ -124,13 +130,7 @@ def test_changes_that_do_not_follow_the_streams_record_are_sent_again_whole():
 
 def test_refused_changes_are_not_repeated_while_the_session_opens_again():
     """Each refusal ends the session, so one that is slow to open would never catch up."""
-    rig, sent = Rig(1, retention="interest"), []
-    rig.create()
-    rig.fill(3)
-    first, second, _ = rig.pull(3)
-    rig.ack(first, reply="done")
-    record = registered(rig)
-    record.version = record.version[0], record.version[1] - 1
+    (rig, second), sent = with_an_outdated_record(), []
 
     def drop_polls(envelope):
         if envelope.channel != Channel.MACHINE or envelope.sender.mailbox != rig.groups["C"]:

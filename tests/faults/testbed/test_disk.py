@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -50,16 +51,24 @@ class Machine:
         return (self.disk.path / "file").read_bytes()
 
 
-@pytest.fixture
-def machine(tmp_path):
+@contextmanager
+def booted(directory):
     require_root()
     require_program("mkfs.ext4")
     require(Path("/dev/loop-control").exists(), "loop devices")
-    machine = Machine(tmp_path)
+    machine = Machine(directory)
     machine.boot()
-    machine.append(b"synced", sync=True)
-    yield machine
-    machine.cut_power()
+    try:
+        yield machine
+    finally:
+        machine.cut_power()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with booted(tmp_path) as machine:
+        machine.append(b"synced", sync=True)
+        yield machine
 
 
 def test_a_power_cut_keeps_what_was_synced_and_nothing_else(machine):
