@@ -136,7 +136,8 @@ class ApiCall(Struct, frozen=True, dict=True):
         fields = result if isinstance(result, dict) else to_builtins(result)
         body = json.encode({"type": self.response_type, **fields})
         if len(body) > RESPONSE_BYTES:
-            return self.encode(errors.RESPONSE_TOO_LARGE(len(body), RESPONSE_BYTES))
+            cause = f"the response of {len(body)} bytes is over the limit of {RESPONSE_BYTES}"
+            return self.encode(errors.STREAM_GENERAL(cause))
         return body
 
 

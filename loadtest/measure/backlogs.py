@@ -15,6 +15,7 @@ import psutil
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from loadtest.bench.case import wait_for_spares
 from loadtest.brokers import JetrayUp, scratch_directory
 from loadtest.processes import actors_of
 from loadtest.scenarios.traffic import STREAM_NOT_FOUND, api
@@ -49,6 +50,7 @@ class Backlog:
     async def recreate(self, *, keyed: bool) -> None:
         await api(self.client, "STREAM.DELETE.B", tolerated=STREAM_NOT_FOUND)
         stream = {"name": "B", "subjects": ["b.>"], "num_replicas": 3}
+        await wait_for_spares(self.client, self._broker)  # so that each replica has its own actor
         await api(self.client, "STREAM.CREATE.B", stream)
         config = {
             "durable_name": "C",
@@ -58,6 +60,7 @@ class Backlog:
             "max_waiting": 2 * MANY,
             "metadata": {"jetray.group.key": "subject"} if keyed else {},
         }
+        await wait_for_spares(self.client, self._broker)
         await api(self.client, "CONSUMER.CREATE.B.C", {"stream_name": "B", "config": config})
 
     async def fill(self, total: int, key_of: Callable[[int], str]) -> None:

@@ -68,7 +68,9 @@ class Admission:
         if config.sealed:
             raise errors.STREAM_SEALED()
         if self._replica.refuses_messages:
-            raise errors.DISK_FULL() if self._replica.disk_full else errors.NODE_FULL()
+            raise errors.INSUFFICIENT_RESOURCES(
+                "the disk is full" if self._replica.disk_full else "at the memory or storage limit"
+            )
         if 0 <= config.max_msg_size < len(header) + len(payload):
             raise errors.MESSAGE_TOO_LARGE()
         if len(header) > hdr.MAX_HEADER_BYTES:

@@ -20,7 +20,9 @@ _RECONNECT_S = 0.2
 def kind_of(envelope):
     """The tag of an envelope's struct, without decoding the rest."""
     if envelope.channel in _TAGGED:
-        return envelope.data[2 : 2 + (envelope.data[1] & 31)].decode()
+        at = 3 if envelope.data[0] == 0xDC else 1  # the header of an array of 16 or more is longer
+        assert envelope.data[at] >> 5 == 0b101, "a tag is a short string"
+        return envelope.data[at + 1 : at + 1 + (envelope.data[at] & 31)].decode()
     return envelope.channel.name.title()
 
 
