@@ -239,9 +239,8 @@ def dead_letter_goes_once_its_replay_is_delivered(sound):
 @bug("sources", "the copy has other writes|C differs", StreamState, "load")
 def copy_forgets_its_place_on_restart(sound):
     def load(state, *image):
-        feed = sound(state, *image)
+        yield from sound(state, *image)
         state.cursors.clear()
-        return feed
 
     return load
 
