@@ -50,6 +50,7 @@ class Bug:
     name: str
     corrupt: object  # given the sound attribute, returns the faulty one
     brief: bool = True  # whether brief runs find it sooner
+    first_seed: int = 0  # where the search starts: a seed that has shown it, to save time
 
     def planted(self):
         return patch.object(self.owner, self.name, self.corrupt(getattr(self.owner, self.name)))
@@ -58,14 +59,14 @@ class Bug:
 BUGS = {}
 
 
-def bug(scenario, symptom, owner, name, brief=True):
+def bug(scenario, symptom, owner, name, brief=True, first_seed=0):
     def register(corrupt):
-        BUGS[corrupt.__name__] = Bug(scenario, symptom, owner, name, corrupt, brief)
+        BUGS[corrupt.__name__] = Bug(scenario, symptom, owner, name, corrupt, brief, first_seed)
 
     return register
 
 
-@bug("replication", LOST, RaftPeer, "_match_index")
+@bug("replication", LOST, RaftPeer, "_match_index", first_seed=302)
 def follower_acks_before_its_sync(sound):
     return property(lambda peer: peer._appended_index)
 
@@ -112,7 +113,7 @@ def emptied_candidate_ignores_a_newer_log(sound):
     return lambda peer, vote, now_s: sound(peer, replace(vote, last_entry=(0, 0)), now_s)
 
 
-@bug("replication", "is stale", RaftLeader, "confirmed_read_round", brief=False)
+@bug("replication", "is stale", RaftLeader, "confirmed_read_round", brief=False, first_seed=69)
 def leader_reads_without_a_quorum(sound):
     return property(lambda leader: inf)
 
@@ -127,7 +128,7 @@ def idle_leader_keeps_asking(sound):
     return lambda progress, last_index, commit: False
 
 
-@bug("replication", "is behind|catchup", Progress, "on_response")
+@bug("replication", "is behind|catchup", Progress, "on_response", first_seed=64)
 def leader_takes_any_answer_for_headway(sound):
     def on_response(progress, ack, last_index, now_s):
         sound(progress, ack, last_index, now_s)
@@ -160,7 +161,7 @@ def clock_jump_is_followed_at_once(sound):
     return has_lasted
 
 
-@bug("clocks", "has expired early|s ahead", GroupTime, "_compare_voters")
+@bug("clocks", "has expired early|s ahead", GroupTime, "_compare_voters", first_seed=25)
 def leader_trusts_its_own_clock(sound):
     return lambda time: time._set(time._clock.offset_s, 0.0)
 
@@ -170,7 +171,7 @@ def checkpoint_falls_within_a_batch(sound):
     return lambda stream: replace(sound(stream), index=stream._replica.applied_index)
 
 
-@bug("batches", "nonstop batches", Stream, "snapshot")
+@bug("batches", "nonstop batches", Stream, "snapshot", first_seed=196)
 def checkpoint_waits_for_a_pause_in_batches(sound):
     def image(stream):
         busy = (
@@ -212,7 +213,7 @@ def new_leader_forgets_leases(sound):
     return init
 
 
-@bug("groups", "while it is parked", GroupAckHandler, "__init__")
+@bug("groups", "while it is parked", GroupAckHandler, "__init__", first_seed=81)
 def new_leader_frees_parked_keys(sound):
     def init(handler, context, *args):
         sound(handler, context, *args)
@@ -227,7 +228,13 @@ def run_is_answered_in_any_order(sound):
     return lambda *_: False
 
 
-@bug("replays", "deleted before its replay is safe", AckHandler, "on_replays_delivered")
+@bug(
+    "replays",
+    "deleted before its replay is safe",
+    AckHandler,
+    "on_replays_delivered",
+    first_seed=20,
+)
 def dead_letter_goes_once_its_replay_is_delivered(sound):
     def replays_delivered(handler, seqs):
         sound(handler, seqs)
@@ -290,7 +297,7 @@ def probe_misses_the_open_draft(sound):
     return lambda context, *probe: _behind_the_draft(context, sound, context, *probe)
 
 
-@bug("drafts", "answers every write", DriverContext, "step_down")
+@bug("drafts", "answers every write", DriverContext, "step_down", first_seed=25)
 def leader_drops_its_draft_as_it_steps_down(sound):
     def step_down(context, node=None):
         context.draft = None
@@ -328,7 +335,7 @@ def window_is_charged_at_the_end_of_the_turn(sound):
     return add
 
 
-@bug("fairness", "starves", FlowWindow, "wait")
+@bug("fairness", "starves", FlowWindow, "wait", first_seed=17)
 def busiest_connection_goes_first(sound):
     def wait(window, resume):
         waited = vars(window).setdefault("waited", Counter())

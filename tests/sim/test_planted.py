@@ -15,8 +15,9 @@ MOST_SEEDS = 2000
 @pytest.mark.parametrize("name", BUGS)
 def test_planted_bug_is_caught(name):
     bug = BUGS[name]
+    seeds = range(bug.first_seed, bug.first_seed + MOST_SEEDS)
     with bug.planted():
-        outcomes = (simulate(bug.scenario, seed, brief=bug.brief) for seed in range(MOST_SEEDS))
+        outcomes = (simulate(bug.scenario, seed, brief=bug.brief) for seed in seeds)
         caught = next((o for o in outcomes if re.search(bug.symptom, o.failure or "")), None)
     assert caught is not None, f"none of {MOST_SEEDS} seeds shows it"
     assert f"--scenario {bug.scenario} --first {caught.seed} " in str(caught)
