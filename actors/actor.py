@@ -273,14 +273,13 @@ class Actor:
 
     async def _run_gateway(self, gateway: Gateway) -> None:
         node = self.spec.node
-        family = socket.AF_INET6 if ":" in node.client_host else socket.AF_INET
-        listener = TcpListener(await self._bind(family), gateway.auth, gateway.accept)
+        listener = TcpListener(await self._bind(), gateway.auth, gateway.accept)
         self._listener = listener
         gateway.start(listener.port)
         await listener.listen()
         async with AsyncExitStack() as serving:
             if offset := node.config.monitor_port_offset:
-                await self._serve_monitoring(serving, family, node.client_port + offset)
+                await self._serve_monitoring(serving, node.client_port + offset)
             self._url = gateway.url
             self._send_to_node(control.GatewayListening(self._url))
             await asyncio.Future()  # until this actor ends
@@ -289,17 +288,17 @@ class Actor:
         if self._listener is not None:
             self._listener.close()
 
-    async def _bind(self, family: socket.AddressFamily) -> socket.socket:
+    async def _bind(self) -> socket.socket:
         """Bind the client port, waiting while it is in use.
 
         The port may be held by a gateway that is dying, or that has not yet registered with the
         node actor.
         """
         node, logged = self.spec.node, False
-        address, shared = (node.client_host, node.client_port), node.config.actors.gateways > 1
+        shared = node.config.actors.gateways > 1
         while True:
             try:
-                return socket.create_server(address, family=family, reuse_port=shared)
+                return _listening_socket(node.client_host, node.client_port, shared)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
@@ -308,13 +307,11 @@ class Actor:
                 logged = True
             await asyncio.sleep(REGISTER_RETRY_S)
 
-    async def _serve_monitoring(
-        self, serving: AsyncExitStack, family: socket.AddressFamily, port: int
-    ) -> None:
+    async def _serve_monitoring(self, serving: AsyncExitStack, port: int) -> None:
         """Serve the monitoring page, unless another gateway of this node has bound its port."""
         assert self.api is not None
         try:
-            sock = socket.create_server((self.spec.node.client_host, port), family=family)
+            sock = _listening_socket(self.spec.node.client_host, port)
         except (OSError, OverflowError) as error:
             _log.warning("this gateway cannot serve monitoring on port %d: %s", port, error)
             return
@@ -373,3 +370,11 @@ class Actor:
             monitor_url=self._monitor_url,
             auth_revision=self._applied_auth_revision,
         )
+
+
+def _listening_socket(host: str, port: int, shared: bool = False) -> socket.socket:
+    """Listen on a TCP port. As in nats-server, `::` takes IPv4 connections too."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server(
+        (host, port), family=family, reuse_port=shared, dualstack_ipv6=host == "::"
+    )

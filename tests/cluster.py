@@ -17,7 +17,7 @@ import logging
 import shutil
 import signal
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import uvloop
@@ -28,6 +28,7 @@ from jetray.actors.actor import Actor
 from jetray.actors.data_dir import bootstrap
 from jetray.actors.node.node import run_node
 from jetray.actors.replica.syncer import best_syncer
+from jetray.cli.deploy import ports
 from jetray.config import config_file
 from loadtest.brokers import JetrayUp
 
@@ -98,7 +99,7 @@ class Cluster:
         self.failures = []
         self._count = nodes
         self._first_port = port
-        self._reserved = []
+        self._reserved = ExitStack()
         self._link_ports = []
 
     @property
@@ -134,8 +135,7 @@ class Cluster:
     async def __aexit__(self, *_):
         await self.crash(*range(len(self.machines)))
         self.syncer.close()
-        for holder in self._reserved:
-            holder.close()
+        self._reserved.close()
         shutil.rmtree(self._run_dir)
         for machine in self.machines:  # or each test would leave that much behind
             Path(machine.spec.data_dir, reserve.FILE).unlink(missing_ok=True)
@@ -215,8 +215,7 @@ class Cluster:
         return self.machines[-1]
 
     def _reserve(self, port):
-        self._reserved.append(bootstrap.reserve_port(port))
-        return self._reserved[-1].getsockname()[1]
+        return ports.reserve(bootstrap.LOOPBACK, port, self._reserved)
 
     def _listens(self, machine):
         gateways = machine.node.pool.of_kind("gateway") if machine.node else []

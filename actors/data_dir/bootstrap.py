@@ -4,7 +4,6 @@ A cluster's identity is on disk before any of its nodes is, and its founders nev
 """
 
 import errno
-import os
 import secrets
 import socket
 from collections.abc import Sequence
@@ -52,7 +51,7 @@ def new_cluster_identity(beyond_loopback: bool = False) -> ClusterIdentity:
     cluster = ClusterIdentity(FORMAT, secrets.token_hex(8), secrets.token_hex(32))
     if beyond_loopback:
         certificate = tls.new_certificate(cluster.id)
-        return replace(cluster, token=secrets.token_hex(24), certificate=certificate)
+        return replace(cluster, token=_new_token(), certificate=certificate)
     return cluster
 
 
@@ -85,18 +84,22 @@ def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
     return cluster
 
 
-def reserve_port(port: int = 0) -> socket.socket:
-    """Bind a port without listening, so that the kernel gives it only to those who name it."""
-    holder = socket.socket()
-    try:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, port))
-        if os.uname().sysname != "Linux":  # elsewhere, a bound socket would keep the node out too
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    except OSError:
-        holder.close()
-        raise
-    return holder
+def load_or_create_token(data: Path, cluster: ClusterIdentity) -> str:
+    """Return the cluster's generated token, which is made and saved when it is first needed."""
+    if not cluster.token:
+        cluster = replace(cluster, token=_new_token())
+        identity.write_json(data / CLUSTER_FILE, cluster)
+    return cluster.token
+
+
+def is_generated_token(data: Path, token: str) -> bool:
+    """Whether this is the token that was generated for the cluster in `data`."""
+    cluster = identity.read_json(data / CLUSTER_FILE, ClusterIdentity)
+    return bool(token) and cluster is not None and token == cluster.token
+
+
+def _new_token() -> str:
+    return secrets.token_hex(24)
 
 
 def is_listening(path: Path) -> bool:

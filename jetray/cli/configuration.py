@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
 from jetray.actors.control import ReloadResult
-from jetray.actors.data_dir import auth_record, identity
+from jetray.actors.data_dir import auth_record, bootstrap, identity
 from jetray.cli.tables import counted
 from jetray.cli.target import data_directories, data_option
 from jetray.config import config_file, unused_settings
@@ -56,17 +56,23 @@ def reload(file: Path, data: Path | None) -> None:
         raise click.ClickException(f"no cluster is running on {directory}")
     if not (access.run_dir or settings.token):  # a `ray up` cluster always has a token
         settings = replace(settings, token=access.token)
+    to_record, had_generated = settings.auth, _uses_generated_token(directory, access)
+    if had_generated and not settings.auth.auth_required:
+        # It stays out of the record, since a later start on loopback does without it.
+        settings = replace(settings, token=access.token)
     known = asyncio.run(_try_reload(access, settings))
     revision = auth_record.next_revision(auth_record.read(directory).revision, *known)
     problems = []
     try:  # saved first, so that a restart cannot undo what a node has already applied
-        auth_record.record_reload(directory, settings.auth, revision, file)
+        auth_record.record_reload(directory, to_record, revision, file)
         identity.write_json(directory / ACCESS_FILE, replace(access, token=settings.token))
     except OSError as error:  # a full disk must not keep a revoked user in
         problems.append(f"the reload is not saved, so a restart may undo it: {error}")
     answers = asyncio.run(_reload(access, settings, revision, dry_run=False))
     applied = [answer for answer in answers if answer and not answer.refusal]
     click.echo(f"Reloaded {len(applied)} of {counted(len(answers), 'node')}")
+    if had_generated and settings.token != access.token:
+        click.echo("The file's logins replace the generated token, which no longer works.")
     if note := _restart_note(access, applied):
         click.echo(plain(note))
     for line in unused_settings.anywhere(settings):
@@ -79,6 +85,11 @@ def reload(file: Path, data: Path | None) -> None:
     ]
     if problems:
         raise click.ClickException("; ".join(problems))
+
+
+def _uses_generated_token(data: Path, access: ClusterAccess) -> bool:
+    """Whether this is a `jetray up` that listens beyond loopback with no configured login."""
+    return bool(access.run_dir) and bootstrap.is_generated_token(data, access.token)
 
 
 def _restart_note(access: ClusterAccess, answers: list[ReloadResult]) -> str:

@@ -33,7 +33,7 @@ def on_one_machine(config: Config, written: Collection[str], nodes: list[str]) -
     yield from anywhere(config)
     for key in written:
         if key.startswith("hosts."):
-            yield _line(key, "it is for `ray up`, and `jetray up` listens on loopback only")
+            yield _line(key, "it is for `ray up`, and `jetray up` has --listen and --port")
     yield from _of_nodes(config, nodes)
     default = config.accounts.get(DEFAULT_ACCOUNT)
     is_reachable = config.token or not config.auth.auth_required or (default and default.users)

@@ -1,19 +1,19 @@
 """`jetray up`: run a cluster on this machine, on a Ray of its own.
 
-It listens on loopback only, and every process that it starts ends with it.
+Only the client and monitoring ports can be beyond loopback, and then they always need a login.
+Every process that it starts ends with it.
 """
 
 import asyncio
-import errno
 import os
+import shlex
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -28,9 +28,13 @@ from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK
 from jetray.actors.ray import local_ray, process_tree
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.actors.status import NodeStatus
+from jetray.cli.deploy import addresses, ports
+from jetray.cli.deploy.addresses import Addresses
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
+from jetray.config.schema import Config
 from jetray.files import DirectoryLocked, lock_directory, make_directory, open_private
+from jetray.gateway.auth.config import is_loopback
 from jetray.terminal import plain
 
 MAX_NODES = 32
@@ -53,10 +57,18 @@ _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's pa
 )
 @click.option(
     "--port",
-    type=click.IntRange(1, 65535),
+    type=click.IntRange(0, ports.MAX_PORT),
     default=4222,
     show_default=True,
-    help="The first node's port for clients. The others follow it.",
+    help="The first node's port for clients. The others follow it. 0 picks free ports.",
+)
+@addresses.listen_option
+@click.option(
+    "--advertise",
+    metavar="HOST[:PORT]",
+    envvar="JETRAY_ADVERTISE",
+    help="Where clients are told to connect. PORT is the first node's, if it is mapped to another."
+    " By default, an address that the nodes listen on [env: JETRAY_ADVERTISE]",
 )
 @click.option(
     "--data",
@@ -67,14 +79,16 @@ _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's pa
     help="Where the nodes keep their data.",
 )
 @click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file of settings.")
-def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
+def up(
+    nodes: int | None, port: int, listen: str, advertise: str | None, data: Path, file: Path | None
+) -> None:
     """Run a cluster on this machine, until Ctrl-C."""
     config, keys = config_file.load_with_keys(file)
     data = data.expanduser().absolute()
     known = len(list(data.glob("n*/node.json")))
     nodes = nodes or known or 3
-    if port + nodes - 1 > 65535:
-        raise click.ClickException(f"{nodes} nodes from port {port} would go past port 65535")
+    where = addresses.choose(listen, advertise)
+    _check_mapped_port(where.advertised_port, port, nodes)
     names = list(map(bootstrap.node_name, range(nodes)))
     notes = [_origin_of_settings(file), *unused_settings.on_one_machine(config, keys, names)]
     os.umask(0o077)  # for the files and sockets of Ray and of the actors
@@ -85,8 +99,9 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if data.exists():
             _lock(data, nodes, stack)
-        for each in range(port, port + nodes):
-            stack.enter_context(_reserve_client_port(each))
+        client_ports, unmonitored = ports.reserve_for_nodes(
+            where.listen, port, nodes, config.monitor_port_offset, stack
+        )
         if not data.exists():
             make_directory(data)
             _lock(data, nodes, stack)
@@ -94,15 +109,22 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         auth = auth_record.record_start(data, config, file)
         auth_record.check_certificates(data, auth)
         config = auth.applied_to(config)
+        notes += [*auth_record.explain(data, auth), *unmonitored, *_explain(where, config, data)]
+        if where.beyond_loopback and not config.auth.auth_required:
+            config = replace(config, token=bootstrap.load_or_create_token(data, cluster))
         run = _make_run_directory(stack)
-        holders = [stack.enter_context(bootstrap.reserve_port()) for _ in range(nodes)]
-        links = [holder.getsockname()[1] for holder in holders]
-        specs = [
-            bootstrap.local_spec(index, data, run, cluster, config, port + index, links)
-            for index in range(nodes)
-        ]
-        specs = [replace(spec, auth_revision=auth.revision) for spec in specs]
-        urls = [f"nats://{spec.client_host}:{spec.client_port}" for spec in specs]
+        links = [ports.reserve(bootstrap.LOOPBACK, 0, stack) for _ in range(nodes)]
+        specs, urls = [], []
+        for index, each in enumerate(client_ports):
+            spec = bootstrap.local_spec(index, data, run, cluster, config, each, links)
+            told = spec.advertise or where.advertised(index, each)
+            specs.append(
+                replace(spec, client_host=where.listen, advertise=told, auth_revision=auth.revision)
+            )
+            # Commands connect directly, unless they need the name that a certificate has.
+            direct = addresses.host_and_port(where.local_host, each)
+            by_name = advertise and config.tls.cert_file
+            urls.append(f"nats://{where.advertised(index, each) if by_name else direct}")
         credentials, seeds = cluster.credentials(config), list(specs[0].seeds)
         access = ClusterAccess(identity.FORMAT, credentials, seeds, urls, config.token, str(run))
         identity.write_json(data / ACCESS_FILE, access)
@@ -110,7 +132,7 @@ def up(nodes: int | None, port: int, data: Path, file: Path | None) -> None:
         click.echo(f"Starting {counted(nodes, 'node')} with data in {data}")
         if nodes < known:
             click.echo(f"It holds {known}; streams that need the others will be unavailable.")
-        for line in notes + auth_record.explain(data, auth):
+        for line in notes:
             click.echo(plain(line))
         _run_on_ray(specs, access, stack, needs_meta=nodes >= known)
 
@@ -182,14 +204,13 @@ async def _serve(specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: b
 async def _watch(
     admin: AdminClient, specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: bool
 ) -> None:
-    await _wait_until_ready(admin, access, needs_meta, Path(specs[0].data_dir).parent)
+    statuses = await _wait_until_ready(admin, access, needs_meta, Path(specs[0].data_dir).parent)
     _echo("jetray is ready. Connect to:")
-    for spec, url in zip(specs, access.urls, strict=True):
-        _echo(f"  {url}  ({spec.name})")
-    first = await admin.node_status(access.nodes[0])
-    for actor in first.actors if first else ():
-        if actor.monitor_url:
-            _echo(f"Watch it at {actor.monitor_url}")
+    for node in statuses:
+        _echo(plain(f"  nats://{node.url}  ({node.name})"))
+    pages = [actor.monitor_url for node in statuses for actor in node.actors if actor.monitor_url]
+    if pages:
+        _echo(plain(f"Watch it at {', '.join(pages)}"))
     _echo("Press Ctrl-C to stop.")
     while True:
         await asyncio.sleep(2 * TICK_S)
@@ -198,15 +219,18 @@ async def _watch(
 
 async def _wait_until_ready(
     admin: AdminClient, access: ClusterAccess, needs_meta: bool, data: Path
-) -> None:
-    """Wait for as long as any process is working, or once any node has taken clients."""
+) -> list[NodeStatus]:
+    """Return the nodes' statuses once the cluster serves.
+
+    It waits for as long as any process is working, or once any node has taken clients.
+    """
     log, began_s = data / "n*" / logs.FILE, time.monotonic()
     stalled_s, notice_s, has_served = 0.0, NOTICE_S, False
     while True:
         statuses = await asyncio.gather(*map(admin.node_status, access.nodes))
         awaited = _awaited(statuses, needs_meta)
         if awaited is None:
-            return
+            return [node for node in statuses if node]
         _check_ray()
         waited_s = time.monotonic() - began_s
         pause_s = min(max(POLL_S, waited_s / 50), POLL_MAX_S)
@@ -259,6 +283,31 @@ def _origin_of_settings(file: Path | None) -> str:
     return "Settings are the defaults"
 
 
+def _check_mapped_port(mapped: int, port: int, nodes: int) -> None:
+    if mapped and not port:
+        raise click.ClickException("--advertise cannot have a port with --port 0")
+    if mapped + nodes - 1 > ports.MAX_PORT:
+        raise click.ClickException(
+            f"{nodes} nodes from the advertised port {mapped} would go past port {ports.MAX_PORT}"
+        )
+
+
+def _explain(where: Addresses, config: Config, data: Path) -> Iterator[str]:
+    """Yield the lines that say who can reach the cluster, and how. They hold no secret."""
+    host = where.advertised_host
+    if not where.beyond_loopback:
+        if not is_loopback(host):
+            yield f"Clients are told of {host}, but without --listen only this machine can connect."
+        return
+    encryption = "with TLS" if config.tls.cert_file else "without TLS"
+    yield f"Listening on {where.listen} for other machines, {encryption}."
+    if where.is_guessed:
+        yield f"Clients are told of {host}. If they need another address, pass --advertise."
+    if not config.auth.auth_required:
+        command = f"jetray env --data {shlex.quote(str(data))}"
+        yield f"No login is configured, so clients need the generated token. To see it: {command}"
+
+
 def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
     """Lock the data directory, and wait for the actors of a killed `jetray up` to leave it."""
     stack.callback(os.close, lock_directory(data))
@@ -287,15 +336,6 @@ def _clear_leftovers(run: Path, deadline_s: float) -> None:
             while time.monotonic() < deadline_s and bootstrap.is_listening(path):
                 time.sleep(LOCK_RETRY_S)
         shutil.rmtree(run)
-
-
-def _reserve_client_port(port: int) -> socket.socket:
-    try:
-        return bootstrap.reserve_port(port)
-    except OSError as error:
-        busy = error.errno == errno.EADDRINUSE
-        why = "is in use; choose another with --port" if busy else f"is refused: {error.strerror}"
-        raise click.ClickException(f"port {port} {why}") from None
 
 
 def _make_run_directory(stack: ExitStack) -> Path:
