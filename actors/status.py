@@ -54,6 +54,7 @@ class NodeStatus(Struct, tag_field="type", tag="node"):
     used: Resources = Resources()  # by its streams
     full: Full = Full()  # the kinds of stream that it has no room for
     actors: list[ActorStatus] = []
+    version: str = ""  # of the code that its node actor runs; empty if it does not answer
 
     def compared_with(self, latest: int) -> "NodeStatus":
         """Return a copy with `auth_behind` set, given the cluster's latest auth revision."""

@@ -7,7 +7,11 @@ import fcntl
 import os
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+HOST_LOCK_FILE = "host.lock"
+_HOST_NAME_BYTES = 255
 
 
 class DirectoryLocked(OSError):
@@ -22,6 +26,27 @@ def lock_directory(path: Path) -> int:
     except BlockingIOError:
         os.close(descriptor)
         raise DirectoryLocked(f"{path} is in use by another jetray") from None
+    return descriptor
+
+
+def lock_across_hosts(directory: Path) -> int:
+    """Lock a directory against other hosts too, and return the descriptor that holds the lock.
+
+    On NFS, the lock of a directory is known only to the host that takes it. The lock of a file that
+    is open for writing is known to the server.
+    """
+    descriptor = os.open(directory / HOST_LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        holder = os.fsdecode(os.read(descriptor, _HOST_NAME_BYTES)).strip() or "another host"
+        os.close(descriptor)
+        raise DirectoryLocked(
+            f"{directory} is in use by the jetray on {holder}; each host needs a directory of its"
+            " own, on a local disk, which JETRAY_DATA can name"
+        ) from None
+    with suppress(OSError):  # the name only serves that message, and the disk may be full
+        os.pwrite(descriptor, os.fsencode(os.uname().nodename).ljust(_HOST_NAME_BYTES), 0)
     return descriptor
 
 
