@@ -4,13 +4,13 @@ Both versions of cgroups are read, and each ancestor's limit counts. The page ca
 available, since the kernel drops it before it kills a process.
 """
 
-import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from jetray.cgroups import OWN_PROCESS, cgroups_of
 
 
 class Memory(NamedTuple):
@@ -28,25 +28,22 @@ class _Names(NamedTuple):
     cache: tuple[str, ...]
 
 
-_NAMES_BY_MOUNT_TYPE = {
-    "cgroup": _Names(
+_NAMES_BY_VERSION = {
+    1: _Names(
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
-    "cgroup2": _Names(
-        ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
-    ),
+    2: _Names(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
 }
 
 
 class SystemMemory:
     """Finds a process's memory cgroups once, and then reads their limits and usage on demand."""
 
-    def __init__(self, process: Path = Path("/proc/self")) -> None:
-        self._cgroups: list[tuple[Path, _Names]] = []
-        with suppress(OSError):  # only Linux has them
-            self._cgroups = list(_cgroups_of(process))
+    def __init__(self, process: Path = OWN_PROCESS) -> None:
+        found = cgroups_of(process, "memory")
+        self._cgroups = [(directory, _NAMES_BY_VERSION[version]) for directory, version in found]
 
     def read(self) -> Memory:
         """Return the least total, and the least available, of the machine and the cgroups."""
@@ -57,29 +54,6 @@ class SystemMemory:
                 if (limit_bytes := _limit_bytes(directory, names)) < machine.total:
                     found.append(Memory(limit_bytes, limit_bytes - _used_bytes(directory, names)))
         return Memory(min(each[0] for each in found), min(each[1] for each in found))
-
-
-def _cgroups_of(process: Path) -> Iterator[tuple[Path, _Names]]:
-    """Yield the directory of the process's memory cgroup, and of each ancestor that is mounted."""
-    paths: dict[str, Path] = {}
-    for line in (process / "cgroup").read_text(errors="surrogateescape").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in (process / "mountinfo").read_text(errors="surrogateescape").splitlines():
-        mount, _, file_system = line.partition(" - ")
-        kind, options = file_system.partition(" ")[0], file_system.rpartition(" ")[2].split(",")
-        if kind not in paths or (kind == "cgroup" and "memory" not in options):
-            continue
-        root, point = (Path(_unescaped(each)) for each in mount.split(" ")[3:5])
-        if paths[kind].is_relative_to(root):
-            below = paths[kind].relative_to(root)
-            for each in (below, *below.parents):
-                yield point / each, _NAMES_BY_MOUNT_TYPE[kind]
-
-
-def _unescaped(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
 
 
 def _limit_bytes(directory: Path, names: _Names) -> int:

@@ -3,7 +3,6 @@
 Each describes only this gateway and its node.
 """
 
-import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from typing import Annotated
 import psutil
 from msgspec import Meta, Struct, field
 
+from jetray.cgroups import usable_cores
 from jetray.gateway.api.calls.streams import without_paging
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.replica_client import Query, decode_response
@@ -65,7 +65,7 @@ class ServerStats:
         self._clients, self._catalog = context.clients, context.catalog
         self._node, self._calls = context.address.node, context.call_counts
         self._start_ns = time.time_ns()
-        self._process = psutil.Process()
+        self._process, self._cores = psutil.Process(), usable_cores()
         self._sent = count(1)
         self._started = False
 
@@ -218,7 +218,7 @@ class ServerStats:
         return {
             "start": format_time(self._start_ns),
             "mem": self._process.memory_info().rss,
-            "cores": os.cpu_count() or 1,
+            "cores": self._cores,
             "cpu": self._process.cpu_percent(),
             "connections": len(self._clients.connections),
             "subscriptions": self.context.accounts.subscription_count,

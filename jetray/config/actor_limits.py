@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from jetray.cgroups import usable_cores
+
 MAX_ACTORS_PER_KIND = 256
 _HOSTING_KINDS = ("stream", "consumer", "meta", "gateway")
 MAX_HOSTING_ACTORS = len(_HOSTING_KINDS) * MAX_ACTORS_PER_KIND
-_CORES = min(max(os.cpu_count() or 2, 2), 32)
+_CORES = usable_cores()
 _Count = Annotated[int, Meta(ge=1, le=MAX_ACTORS_PER_KIND)]
 
 
@@ -53,16 +55,20 @@ class Limits(Struct, frozen=True):
 
     @property
     def hosting_actors(self) -> int:
-        """The most actors of a node that may host replicas."""
-        return sum(map(self.budget, _HOSTING_KINDS))
+        """The most actors of a node that may host replicas.
 
-    def budget(self, kind: str) -> int:
-        """Return how many actors of a kind to run, with `auto` resolved for this machine."""
+        It counts all the machine's cores, so that the actors agree even if a CPU quota changes.
+        """
+        return sum(self.budget(kind, os.cpu_count() or _CORES) for kind in _HOSTING_KINDS)
+
+    def budget(self, kind: str, cores: int = _CORES) -> int:
+        """Return how many actors of a kind to run, with `auto` resolved for so many cores."""
+        cores = min(max(cores, 2), 32)
         given, automatic = {
             "gateway": (self.gateways, 1),
             "meta": (1, 1),
-            "stream": (self.stream_actors, _CORES),
-            "consumer": (self.consumer_actors, _CORES),
-            "spare": (self.spares, max(2, _CORES // 4)),
+            "stream": (self.stream_actors, cores),
+            "consumer": (self.consumer_actors, cores),
+            "spare": (self.spares, max(2, cores // 4)),
         }[kind]
         return given if isinstance(given, int) else automatic
