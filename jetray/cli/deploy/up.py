@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -33,7 +34,13 @@ from jetray.cli.deploy.addresses import Addresses
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
 from jetray.config.schema import Config
-from jetray.files import DirectoryLocked, lock_directory, make_directory, open_private
+from jetray.files import (
+    DirectoryLocked,
+    lock_across_hosts,
+    lock_directory,
+    make_directory,
+    open_private,
+)
 from jetray.gateway.auth.config import is_loopback
 from jetray.terminal import plain
 
@@ -212,6 +219,7 @@ async def _watch(
     if pages:
         _echo(plain(f"Watch it at {', '.join(pages)}"))
     _echo("Press Ctrl-C to stop.")
+    _notify_ready()
     while True:
         await asyncio.sleep(2 * TICK_S)
         _check_ray()
@@ -259,6 +267,17 @@ def _awaited(statuses: Sequence[NodeStatus | None], needs_meta: bool) -> str | N
         return "meta to elect a leader"
     opening = [node.name for node in nodes if not node.ready]
     return f"the replicas of {', '.join(opening)} to open" if opening else None
+
+
+def _notify_ready() -> None:
+    """Tell systemd that the cluster serves, if it runs this as a service with `Type=notify`."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+                manager.setblocking(False)
+                manager.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+        except OSError as error:  # the variable may be left from another service
+            _echo(plain(f"Could not report being ready at NOTIFY_SOCKET: {error}"))
 
 
 def _echo(line: str) -> None:
@@ -311,6 +330,7 @@ def _explain(where: Addresses, config: Config, data: Path) -> Iterator[str]:
 def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
     """Lock the data directory, and wait for the actors of a killed `jetray up` to leave it."""
     stack.callback(os.close, lock_directory(data))
+    stack.callback(os.close, lock_across_hosts(data))
     deadline_s = time.monotonic() + LOCK_WAIT_S
     for directory in (data / bootstrap.node_name(index) for index in range(nodes)):
         while directory.exists():
