@@ -15,7 +15,8 @@ from msgspec import Struct, field
 
 from jetray.actors import control
 from jetray.actors.data_dir import identity
-from jetray.actors.limits import STATUS_TIMEOUT_S
+from jetray.actors.host_report import HostReports
+from jetray.actors.limits import HOST_REPORT_TIMEOUT_S, STATUS_TIMEOUT_S
 from jetray.actors.rpc import RequestFactory, RpcClient
 from jetray.actors.status import ClusterStatus, NodeStatus
 from jetray.config.schema import Config
@@ -92,6 +93,15 @@ class AdminClient:
         for node in nodes:
             if status := await self._request(node, request, ClusterStatus, 3 * STATUS_TIMEOUT_S):
                 return status
+        return None
+
+    async def host_reports(self, nodes: Sequence[Endpoint]) -> HostReports | None:
+        """Have every node measure its host, through the first of these nodes that answers."""
+        request = partial(control.StatusRequest, cluster=True, host=True)
+        wait_s = HOST_REPORT_TIMEOUT_S + STATUS_TIMEOUT_S
+        for node in nodes:
+            if reports := await self._request(node, request, HostReports, wait_s):
+                return reports
         return None
 
     async def request_meta(self, nodes: Sequence[Endpoint], action: str, body: bytes = b"") -> str:

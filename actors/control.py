@@ -6,6 +6,7 @@ pinned apart from the names in the code.
 
 from msgspec import Struct, field, msgpack
 
+from jetray.actors.host_report import HostReports
 from jetray.actors.status import ActorStatus, ClusterStatus, NodeStatus
 from jetray.config.schema import Config
 from jetray.gateway.auth.config import AuthConfig
@@ -198,6 +199,9 @@ class StatusRequest(Struct, tag="Ask"):
 
     id: int
     cluster: bool = False
+    # Asks a node actor for `HostReports` instead. An earlier release ignores an unknown field,
+    # while an unknown message would end it.
+    host: bool = False
 
 
 class ReloadRequest(Struct, tag="Reload"):
@@ -235,7 +239,9 @@ class ControlResponse(Struct, tag="Answer"):
     """The response to the request with this id."""
 
     id: int
-    result: ActorStatus | NodeStatus | ClusterStatus | ReloadResult | str = field(name="status")
+    result: ActorStatus | NodeStatus | ClusterStatus | HostReports | ReloadResult | str = field(
+        name="status"
+    )
 
 
 Control = (

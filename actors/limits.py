@@ -28,6 +28,7 @@ CRASH_LOOP_COUNT = 3  # after this many in a row, restarts of that kind of actor
 CRASH_BACKOFF_MAX_S = 5.0
 OPENS_PER_TURN = 4  # replicas that an actor opens in one turn of its loop
 STATUS_TIMEOUT_S = 2.0  # for an actor to answer; twice that for a node
+HOST_REPORT_TIMEOUT_S = 8.0  # for a node to measure its host; a gateway waits 10 s
 LEADER_TRANSFER_TIMEOUT_S = 5.0  # for an actor's leaderships to move, before it stops anyway
 STOP_TIMEOUT_S = 10.0  # for actors to end, after any lame-duck time
 # How long a restarted replica waits for a new actor, since the last one started. Then it joins

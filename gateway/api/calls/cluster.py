@@ -34,12 +34,19 @@ from jetray.wire.gateway import LeaderClaim
 
 @dataclass
 class StatusRelay:
-    """Passes a request for the cluster's status to this node's node actor."""
+    """Passes a request for the cluster's status or host reports to this node's node actor."""
 
     api: ApiContext
 
     @ApiCall("$JETRAY.STATUS", Permission.OPERATOR, Retry.READ_ONLY)
     async def status(self, call: ClientCall) -> None:
+        await self._relay(call)
+
+    @ApiCall("$JETRAY.DOCTOR", Permission.OPERATOR, Retry.READ_ONLY)
+    async def host_reports(self, call: ClientCall) -> None:
+        await self._relay(call)
+
+    async def _relay(self, call: ClientCall) -> None:
         node = Address(self.api.address.node, NODE_MAILBOX)
         if (body := await self.api.replicas.try_request(node, call)) is None:
             self.api.send_no_responders(call)
