@@ -17,6 +17,7 @@ from pathlib import Path
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
+from jetray import version
 from jetray.actors import control, limits, logs
 from jetray.actors.auth_reload import AuthReloader
 from jetray.actors.control import Control, ControlResponse, StatusRequest
@@ -29,6 +30,7 @@ from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
 from jetray.actors.node.disk_space import DiskSpace
 from jetray.actors.node.reconciler import ReplicaReconciler
+from jetray.actors.resources import host_reporter
 from jetray.actors.resources.budget import NodeBudget
 from jetray.actors.rpc import RpcClient
 from jetray.actors.spec import Launcher, NodeSpec
@@ -110,6 +112,8 @@ class Node:
         )
         self._budget = NodeBudget(spec, context.send, self._linked_actors)
         self._rpc = RpcClient(self.transport)
+        self._hosts = host_reporter.HostReporter(own.id, spec, self._rpc, self._discovery.peers)
+        self._version = version.running()
         self._meta_actors: list[Address | None] = []
         self._heartbeat_due = False
         self._disk = DiskSpace(Path(spec.data_dir), spec.config.replica.store)
@@ -201,6 +205,8 @@ class Node:
                 self._discovery.on_update(message, sender)
             case control.NodeList(nodes):
                 self._discovery.add_nodes(nodes)
+            case StatusRequest(host=True):
+                self.scope.spawn(self._handle_host_request(message, sender))
             case StatusRequest():
                 self.scope.spawn(self._handle_status_request(message, sender))
             case control.MetaRequest():
@@ -380,6 +386,7 @@ class Node:
             self._known_status(self._record),
             auth_revision=self._auth.current.revision,
             up=True,
+            version=self._version,
             ready=self.ready,
             spares_ready=self.pool.spares_ready,
             at_capacity=self.pool.at_capacity,
@@ -418,7 +425,13 @@ class Node:
         status = await self.cluster_status() if request.cluster else await self.status()
         self._context.send(ControlResponse(request.id, status), sender)
 
+    async def _handle_host_request(self, request: StatusRequest, sender: Address) -> None:
+        reports = await self._hosts.report(request.cluster)
+        self._context.send(ControlResponse(request.id, reports), sender)
+
     async def _handle_client_status(self, request: ApiRequest, envelope: Envelope) -> None:
-        """Answer a gateway that asks for the cluster's status on behalf of a client."""
-        data = msgpack.encode(ApiResponse(request.id, json.encode(await self.cluster_status())))
+        """Answer a gateway that asks for the cluster's status, or its hosts', for a client."""
+        wants_hosts = request.action == host_reporter.ACTION
+        answer = await (self._hosts.report(cluster=True) if wants_hosts else self.cluster_status())
+        data = msgpack.encode(ApiResponse(request.id, json.encode(answer)))
         self.transport.send(Envelope(envelope.sender, envelope.to, Channel.CLIENT, data))
