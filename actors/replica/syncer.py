@@ -21,6 +21,7 @@ from jetray.files import sync_now
 from jetray.replica.host import ReplicaHost
 
 _log: Final = logging.getLogger(__name__)
+_ERRNO_MASK: Final = 0xFFF
 
 Done = Callable[[OSError | None], None]
 
@@ -120,7 +121,8 @@ class KernelSyncer(Syncer):
         while self._waiting and self._running < MAX_CONCURRENT_SYNCS:
             self.sync(*self._waiting.popleft())
         for done, result in finished:
-            done(OSError(-result, os.strerror(-result)) if result < 0 else None)
+            code = -result & _ERRNO_MASK  # caio gives -errno as unsigned
+            done(OSError(code, os.strerror(code)) if result else None)
 
 
 class ThreadSyncer(Syncer):

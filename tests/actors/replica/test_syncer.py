@@ -1,5 +1,6 @@
 """Which syncer an actor gets, and which syncs block its loop."""
 
+import asyncio
 import errno
 import os
 import subprocess
@@ -12,6 +13,7 @@ from jetray.actors.limits import BLOCKING_SYNC_PAUSE, BLOCKING_SYNC_S
 from jetray.actors.replica import syncer
 from tests.actors.replica.test_disk import HeldSyncer
 from tests.stream.rig import StreamRig
+from tests.support.resources import small_disk
 from tests.support.tools import require_program
 from tests.support.waiting import eventually
 
@@ -67,6 +69,17 @@ def test_threads_sync_where_the_kernel_refuses_asynchronous_io(tmp_path, error, 
 @pytest.mark.parametrize("error", ["EAGAIN", "EINVAL", "EPERM"])
 def test_a_thread_makes_the_sync_that_the_kernel_refuses(tmp_path, error):
     assert sync_with_failing("io_submit", error, 1, tmp_path / "file") == ["KernelSyncer None"]
+
+
+async def test_a_sync_that_fails_in_the_kernel_is_reported(tmp_path):
+    kernel, synced = syncer.KernelSyncer(), asyncio.Future()
+    with small_disk(tmp_path) as disk, open(disk.path / "file", "wb", buffering=0) as file:
+        file.write(b"lost")
+        disk.fail()
+        kernel.sync(file.fileno(), synced.set_result)
+        failure = await synced
+    kernel.close()
+    assert failure is not None and failure.errno in (errno.EIO, errno.EROFS)
 
 
 def test_only_a_follower_that_is_alone_and_has_no_readers_may_block():
