@@ -1,4 +1,4 @@
-# Every target does its own set-up. Python 3.11 or later is needed; Go too, for the parts that run
+# Every target does its own set-up. Python 3.11 to 3.14 is needed; Go too, for the parts that run
 # nats-server or the nats CLI.
 
 PYTHON ?= python3
@@ -12,12 +12,16 @@ TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSIO
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
 HAVE_NODE := $(shell command -v npm)
-NODE_MODULES := tests/interop/js/node_modules
+NODE_PROJECT := tests/interop/js
+NODE_MODULES := $(NODE_PROJECT)/node_modules/.installed
+CHECK_PYTHON := compiling/supported_python.py
+# Set if .venv has a Python that jetray does not support, or one that has gone. It is then replaced.
+STALE_VENV := $(if $(wildcard .venv/pyvenv.cfg),$(shell $(BIN)/python $(CHECK_PYTHON) 2>/dev/null || echo stale-venv))
 
-.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale soak loadtest test-cluster test-install lock clean
+.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale soak loadtest test-cluster test-existing-ray test-containers test-install lock clean stale-venv
 
 help: ## List the targets. Most take ARGS="..."
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-19s%s\n", $$1, $$2}'
 
 install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies, and compile what changed
 	@$(BIN)/python -c 'from jetray.compiled import in_use; raise SystemExit(not in_use())' \
@@ -77,6 +81,12 @@ loadtest: install ## Run Locust briefly on three local nodes, and write loadtest
 test-cluster: install ## Run `ray up` on test hosts, under load and faults; needs root, sshd and rsync
 	$(BIN)/python -m tests.deploy $(ARGS)
 
+test-existing-ray: install ## Deploy on a stock Ray cluster on test hosts, under load; needs root and sshd
+	$(BIN)/python -m tests.existing_ray $(ARGS)
+
+test-containers: install .tools/containers/ready ## Lint and run the files in deploy/ on test hosts; needs root, Go, micromamba and debootstrap
+	$(BIN)/python -m tests.containers $(ARGS)
+
 test-install: install ## Install from a wheel and a git URL, with a C compiler and without, and run each
 	$(BIN)/python -m tests.install $(ARGS)
 
@@ -85,14 +95,15 @@ lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the ne
 		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)
 
 clean: ## Remove everything that was built; ./data stays
-	rm -rf .venv .tools build dist *.egg-info $(NODE_MODULES)
+	rm -rf .venv .tools build dist *.egg-info $(NODE_PROJECT)/node_modules
 	find jetray actors gateway -name '*.so' -delete
 
-$(BIN)/uv:
-	$(PYTHON) -m venv .venv
+$(BIN)/uv: $(STALE_VENV)
+	@$(PYTHON) $(CHECK_PYTHON)
+	$(PYTHON) -m venv $(if $(STALE_VENV),--clear) .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 
-$(INSTALLED): pyproject.toml requirements.lock setup.py | $(BIN)/uv
+$(INSTALLED): pyproject.toml requirements.lock setup.py $(STALE_VENV) | $(BIN)/uv
 	JETRAY_COMPILED=0 $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--requirements requirements.lock --build-constraints requirements.lock \
 		--editable . --reinstall-package jetray
@@ -116,6 +127,9 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py | $(BIN)/uv
 	for module in $(dir $^); do go -C $$module mod download || exit; done
 	mkdir -p .tools && touch $@
 
-$(NODE_MODULES): tests/interop/js/package-lock.json
-	npm --prefix $(@D) ci --silent --no-audit
+$(NODE_MODULES): $(NODE_PROJECT)/package-lock.json
+	rm -f $@
+	npm --prefix $(NODE_PROJECT) ci --silent --no-audit
 	touch $@
+
+-include tests/containers/tools.mk
