@@ -9,44 +9,68 @@ import pkgutil
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from jetray.actors.ray import die_with_parent
 
 CLI_MODULE = "ray.scripts.scripts"  # `python -m` runs it as the `ray` command
+# What a worker imports besides `ray`, before it runs an actor.
+WORKER_MODULES = (
+    "ray._common.pydantic_compat",
+    "ray._common.usage.usage_lib",
+    "ray._private.arrow_serialization",
+    "ray._private.workers.default_worker",
+)
 
 _RAYLET_POLL_S = 0.1
 # Ray then acts as it does where the dashboard's libraries are not installed.
 _NO_DASHBOARD = {"ray._private.utils.get_dashboard_dependency_error": ImportError()}
-# The ports of the dashboard's agent. It then listens on none of them, and reports each as -1.
+# The raylet insists on starting both agents, and exits if one does. This ignores their arguments.
+_IDLE_AGENT = ["-I", "-S", "-c", "import signal; signal.pause()"]
+# The ports that the dashboard's agent would report. Each is given as -1, which means none.
 _UNUSED_AGENT_PORTS = "METRICS_AGENT_PORT", "METRICS_EXPORT_PORT", "DASHBOARD_AGENT_LISTEN_PORT"
 
 
-def init_local(temp_dir: Path, address: str, worker_logs: bool, **options: Any) -> None:
-    """Start a Ray that has no API server or autoscaler, and whose processes die with its raylet.
+def init_local(
+    temp_dir: Path, address: str, user_code: bool, worker_arguments: list[str], **options: Any
+) -> None:
+    """Start a Ray that has no API server, autoscaler or dashboard agent.
 
-    The API server is the part of Ray that looks for a cloud's metadata service. The dashboard's
-    agent cannot be left out, but it loads next to nothing.
+    The API server is the part of Ray that looks for a cloud's metadata service. Only for
+    `user_code` does Ray have its log monitor, and the agent that sets up a `runtime_env`.
+    `worker_arguments` go between the interpreter and the script of each worker.
     """
     import ray
-    from ray._private import services
+    from ray._private.ray_constants import PROCESS_TYPE_RUNTIME_ENV_AGENT
 
-    wrapper = die_with_parent.ARGUMENTS
-    agent_python = [sys.executable, *wrapper, "-u"]
+    def agent_python(component: str, *_: object) -> list[str]:
+        is_needed = user_code and component == PROCESS_TYPE_RUNTIME_ENV_AGENT
+        return [sys.executable, *die_with_parent.ARGUMENTS, *(["-u"] if is_needed else _IDLE_AGENT)]
+
     results: dict[str, object] = {
         "ray._private.node.Node.start_api_server": None,
         "ray._private.node.Node.start_monitor": None,
-        "ray._private.services._build_python_executable_command_memory_profileable": agent_python,
-        "ray._private.services._site_flags": wrapper + services._site_flags(),  # for workers
+        "ray._private.services._site_flags": worker_arguments,
     }
-    if not worker_logs:
+    if not user_code:
         results["ray._private.node.Node.start_log_monitor"] = None
+    agents = {
+        "ray._private.services._build_python_executable_command_memory_profileable": agent_python
+    }
     options.update(_node_ip_address=address, _temp_dir=str(temp_dir))
-    with _returning(results | _NO_DASHBOARD), _slow_raylet_allowed(address):
-        ray.init("local", include_dashboard=False, log_to_driver=worker_logs, **options)
+    with _returning(results | _NO_DASHBOARD), _replacing(agents), _slow_raylet_allowed(address):
+        ray.init("local", include_dashboard=False, log_to_driver=user_code, **options)
+
+
+def hide_pydantic() -> None:
+    """Make this process act as if pydantic were not installed, which Ray allows for.
+
+    Ray would import it, at a cost of 0.2 s and 10 MB, only to be able to pickle a user's models.
+    """
+    sys.modules.setdefault("pydantic", None)  # type: ignore[arg-type]
 
 
 def connect(address: str, entrypoint: str, runtime_env: dict[str, str] | None) -> None:
@@ -139,13 +163,20 @@ def _slow_raylet_allowed(address: str) -> Iterator[None]:
         services.start_raylet, services.get_node = start_raylet, get_node
 
 
-@contextmanager
-def _returning(results: Mapping[str, object]) -> Iterator[None]:
+def _returning(results: Mapping[str, object]) -> AbstractContextManager[None]:
     """Within the block, make each named function do nothing but return a fixed result."""
+    return _replacing(
+        {name: lambda *_, result=result, **__: result for name, result in results.items()}
+    )
+
+
+@contextmanager
+def _replacing(replacements: Mapping[str, Callable[..., object]]) -> Iterator[None]:
+    """Within the block, replace each named function."""
     with ExitStack() as restore:
-        for function, result in results.items():
+        for function, replacement in replacements.items():
             path, _, name = function.rpartition(".")
             owner = pkgutil.resolve_name(path)
             restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, lambda *_, result=result, **__: result)
+            setattr(owner, name, replacement)
         yield

@@ -7,21 +7,40 @@ name. It has no API server, which is the part of Ray that looks for a cloud's me
 import logging
 import os
 import secrets
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from jetray.actors.data_dir.bootstrap import LOOPBACK
-from jetray.actors.ray import compat, process_tree, ray_settings
+from jetray.actors.ray import compat, die_with_parent, fork_server, process_tree, ray_settings
+from jetray.cgroups import usable_cores
+
+# What the fork server imports: all that an actor would, at its start or on taking a role.
+PRELOADED = (
+    *compat.WORKER_MODULES,
+    "jetray.actors.ray.ray_actors",
+    "jetray.gateway.monitor.http",
+    "caio",
+)
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; no message goes through it
-_OPTIONS = {"num_cpus": os.cpu_count(), "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
+_OPTIONS = {
+    "num_gpus": 0,
+    "object_store_memory": _OBJECT_STORE_BYTES,
+    "logging_level": logging.ERROR,
+}
+
+_fork_server: subprocess.Popen[bytes] | None = None
 
 
 @contextmanager
-def start_local_ray(directory: Path, worker_logs: bool = False) -> Iterator[str]:
+def start_local_ray(directory: Path, user_code: bool = False) -> Iterator[str]:
     """Start Ray, yield its id for this machine, and kill every descendant process at the end.
+
+    A Ray for `user_code` shows its workers' output, can set up a `runtime_env`, and starts each
+    worker as a new interpreter. One for jetray's own actors does without all three.
 
     Use it on the main thread, in a process that has no other children: Ray's processes die with the
     thread that started them.
@@ -31,16 +50,32 @@ def start_local_ray(directory: Path, worker_logs: bool = False) -> Iterator[str]
         del os.environ[name]
     os.environ.update(ray_settings.LOCAL)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    if not user_code:
+        compat.hide_pydantic()
     process_tree.become_subreaper()
     try:
-        import ray
+        forks = sys.platform == "linux" and not user_code
+        workers = _start_fork_server(directory) if forks else die_with_parent.ARGUMENTS
+        import ray  # while the fork server does the same
 
-        compat.init_local(directory, LOOPBACK, worker_logs, logging_level=logging.ERROR, **_OPTIONS)
+        compat.init_local(
+            directory, LOOPBACK, user_code, workers, num_cpus=usable_cores(), **_OPTIONS
+        )
         yield ray.get_runtime_context().get_node_id()
     finally:
         process_tree.kill_descendants()
 
 
 def is_running() -> bool:
-    """Whether the raylet and the GCS that this process started are both alive."""
-    return {"raylet", "gcs_server"} <= process_tree.child_names()
+    """Whether the raylet, the GCS and any fork server that this process started are all alive."""
+    can_fork = _fork_server is None or _fork_server.poll() is None
+    return can_fork and {"raylet", "gcs_server"} <= process_tree.child_names()
+
+
+def _start_fork_server(directory: Path) -> list[str]:
+    """Start the fork server, and return the interpreter's arguments for a worker that uses it."""
+    global _fork_server
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    path = directory / "fork.sock"
+    _fork_server = fork_server.start(path, PRELOADED)
+    return fork_server.client_arguments(path)

@@ -101,7 +101,7 @@ def run(
 def _start_ray(address: str | None, send_directory: bool, stack: ExitStack) -> None:
     if address is None:
         directory = stack.enter_context(TemporaryDirectory(prefix="jetray-", dir="/tmp"))
-        stack.enter_context(start_local_ray(Path(directory), worker_logs=True))
+        stack.enter_context(start_local_ray(Path(directory), user_code=True))
     elif address == "auto":
         os.environ.update(ray_tls.for_driver())
     import ray

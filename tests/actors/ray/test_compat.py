@@ -9,12 +9,13 @@ import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import ray
-from ray._private import services, utils
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 from ray.core.generated import gcs_service_pb2
 from ray.scripts import scripts
@@ -57,6 +58,7 @@ CALLS = {
     "ray._private.services.start_raylet": [
         " _site_flags()",
         "*_build_python_executable_command_memory_profileable(",
+        "ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT, session_dir",
         "ray._private.utils.get_dashboard_dependency_error()",
     ],
     "ray._private.services.start_api_server": [
@@ -82,6 +84,11 @@ def test_ray_still_calls_what_is_replaced(caller):
     assert [call for call in CALLS[caller] if call not in source] == []
 
 
+def test_the_modules_of_a_worker_still_exist():
+    assert [name for name in compat.WORKER_MODULES if not find_spec(name)] == []
+    assert '"default_worker.py"' in inspect.getsource(Node)
+
+
 def test_the_gcs_can_still_be_told_of_a_dead_raylet():
     service = gcs_service_pb2.DESCRIPTOR.services_by_name["NodeInfoGcsService"]
     assert service.methods_by_name["UnregisterNode"].input_type.name == "UnregisterNodeRequest"
@@ -99,8 +106,8 @@ def test_only_the_replaced_method_starts_the_api_server():
         assert inspect.getsource(module).count(call) == (module is ray._private.node)
 
 
-@pytest.mark.parametrize("worker_logs", [False, True])
-def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, worker_logs):
+@pytest.mark.parametrize("user_code", [False, True])
+def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, user_code):
     originals, seen = dict(vars(Node)), {}
 
     def init(address, **options):
@@ -108,18 +115,24 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, worker
         seen.update(options, address=address, replaced=replaced)
         assert Node.start_api_server(None, include_dashboard=False, raise_on_failure=False) is None
         assert isinstance(utils.get_dashboard_dependency_error(), ImportError)
-        assert services._site_flags()[:3] == die_with_parent.ARGUMENTS
+        assert services._site_flags() == ["-I"]
+        for agent, runs in {
+            ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: False,
+            ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: user_code,
+        }.items():
+            python = services._build_python_executable_command_memory_profileable(agent, "")
+            assert python[1:4] == die_with_parent.ARGUMENTS and ("-c" not in python) == runs
 
     monkeypatch.setattr(ray, "init", init)
-    compat.init_local(tmp_path, "127.0.0.1", worker_logs)
+    compat.init_local(tmp_path, "127.0.0.1", user_code, ["-I"])
     assert seen == {
         "address": "local",
         "include_dashboard": False,
-        "log_to_driver": worker_logs,
+        "log_to_driver": user_code,
         "_node_ip_address": "127.0.0.1",
         "_temp_dir": str(tmp_path),
         "replaced": {"start_api_server", "start_monitor"}
-        | (set() if worker_logs else {"start_log_monitor"}),
+        | (set() if user_code else {"start_log_monitor"}),
     }
     assert dict(vars(Node)) == originals
 
@@ -144,7 +157,7 @@ def test_a_raylet_needs_no_agent_and_is_awaited_while_it_lives(monkeypatch, tmp_
     monkeypatch.setattr(compat, "_RAYLET_POLL_S", 0)
     monkeypatch.setattr(ray, "init", init)
     with nullcontext() if lives else pytest.raises(RuntimeError, match="not registered"):
-        compat.init_local(tmp_path, "127.0.0.1", False)
+        compat.init_local(tmp_path, "127.0.0.1", False, [])
     assert services.get_node.call_count == 3
 
 
@@ -152,7 +165,7 @@ def test_ray_is_not_started_if_its_api_server_cannot_be_left_out(monkeypatch, tm
     monkeypatch.delattr(Node, "start_api_server")
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(AttributeError, match="start_api_server"):
-        compat.init_local(tmp_path, "127.0.0.1", False)
+        compat.init_local(tmp_path, "127.0.0.1", False, [])
 
 
 @pytest.mark.parametrize("client_server", [False, True])
@@ -175,6 +188,12 @@ def test_every_symbol_that_compat_imports_or_replaces_is_named_here():
     symbols = {*replaced, *(name.strip() for names in imported for name in names.split(","))}
     assert "start_api_server" in symbols
     assert [symbol for symbol in symbols if symbol not in named] == []
+
+
+def test_ray_still_does_without_pydantic():
+    code = "from jetray.actors.ray import compat; compat.hide_pydantic()\n"
+    code += "import ray._common.pydantic_compat as found; assert not found.PYDANTIC_INSTALLED"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_importing_compat_does_not_import_ray():

@@ -1,0 +1,21 @@
+"""Asks the fork server to run a Python script in this process's place, and exits.
+
+The raylet starts this in place of each worker, with the server's socket, the script and its
+arguments. The worker also gets this process's environment and standard streams.
+
+This file runs as a script, without the installed packages.
+"""
+
+import marshal
+import os
+import socket
+import sys
+
+ARGUMENTS = ["-I", "-S", __file__]  # to go between the interpreter and the server's socket
+STREAMS = [0, 1, 2]
+
+if __name__ == "__main__":
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(sys.argv[1])
+        socket.send_fds(server, [b"\0"], STREAMS)
+        server.sendall(marshal.dumps((sys.argv[2:], dict(os.environ))))
