@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-MEASUREMENTS = "backlogs backup batches connections costs kv recovery scaling sources tls"
+MEASUREMENTS = "backlogs backup batches connections costs kv recovery scaling sources startup tls"
 
 main = click.Group(
     commands={
