@@ -23,6 +23,8 @@ from jetray.link.handshake import Credentials
 LOOPBACK = "127.0.0.1"
 LOCAL_DATA = Path("data")  # the default for `jetray up`
 HOST_DATA = Path("~/jetray-data")  # and for the hosts of `ray up`
+LOCAL_NODES = 3  # the default for `jetray up`
+MAX_LOCAL_NODES = 32
 CLUSTER_FILE = "cluster.json"
 
 
@@ -64,6 +66,10 @@ def node_name(index: int) -> str:
     return f"n{index + 1}"
 
 
+def count_nodes(data: Path) -> int:
+    return len(list(data.glob("n*/node.json")))
+
+
 def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
     """Read the cluster's identity in `data`, or found a cluster there.
 
@@ -72,7 +78,7 @@ def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
     path = data / CLUSTER_FILE
     cluster = identity.read_json(path, ClusterIdentity)
     if cluster is None:
-        if any(data.glob("n*/node.json")):
+        if count_nodes(data):
             raise DataDirError(f"{data} has nodes but no {CLUSTER_FILE}; restore that file")
         cluster = new_cluster_identity()
         identity.write_json(path, cluster)

@@ -1,6 +1,7 @@
 """Finds the cluster that a command is for, and sends it API requests.
 
-`--server` comes first, then `--data`, then `NATS_URL`, then a cluster in a default data directory.
+`--server` comes first, then `--data`, then `NATS_URL`, then a cluster in a default data directory,
+then the one that `jetray deploy` last started from this machine.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from nats.aio.client import Client
 
 from jetray.actors.admin_client import ClusterAccess, read_access
 from jetray.actors.data_dir.bootstrap import HOST_DATA, LOCAL_DATA
+from jetray.actors.existing_ray import last_deployment
 from jetray.config.config_file import parse_duration
 from jetray.login import DEFAULT_URL, CannotConnect, Login
 from jetray.protocol.api.errors import ErrorBody
@@ -132,7 +134,18 @@ def data_directories(data: Path | None) -> list[Path]:
 
 def with_target(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options that name a cluster, and pass the command a `Target` first."""
+    return _with_target_from(_find, command)
 
+
+def with_optional_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Like `with_target`, but pass None if no server is named and no cluster is found."""
+    return _with_target_from(_find_if_any, command)
+
+
+def _with_target_from(
+    find: Callable[[str | None, str | None, Path | None, float], Target | None],
+    command: Callable[..., None],
+) -> Callable[..., None]:
     @click.option("-s", "--server", metavar="URLS", help="Comma-separated URLs [env: NATS_URL]")
     @click.option("--token", envvar="NATS_TOKEN", help="The client token [env: NATS_TOKEN]")
     @click.option("--user", envvar="NATS_USER", help="A user, or a token [env: NATS_USER]")
@@ -151,7 +164,8 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
         server: str | None, token: str | None, data: Path | None, timeout: float, **rest: Any
     ) -> None:
         login = Login(**{key: rest.pop(key) for key in Login.__struct_fields__ if key != "token"})
-        command(replace(_find(server, token, data, timeout), login=login), **rest)
+        target = find(server, token, data, timeout)
+        command(target and replace(target, login=login), **rest)
 
     return run
 
@@ -171,14 +185,23 @@ def with_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
     return blocking
 
 
+def _find_if_any(
+    server: str | None, token: str | None, data: Path | None, timeout_s: float
+) -> Target | None:
+    is_named = server or (not data and os.environ.get("NATS_URL"))
+    is_found = is_named or any(map(read_access, data_directories(data)))
+    return _find(server, token, data, timeout_s) if is_found else None
+
+
 def _find(server: str | None, token: str | None, data: Path | None, timeout_s: float) -> Target:
     access = None
     if data and not server:
-        access = read_access(data)
+        access = read_access(data) or last_deployment.fetch_access(data)
         if access is None:
             raise click.ClickException(f"no cluster is running on {data}")
     elif not (server := server or os.environ.get("NATS_URL")):
         access = next(filter(None, map(read_access, data_directories(None))), None)
+        access = access or last_deployment.fetch_access(None)
     if access is not None:
         return Target(access.urls, token or access.token or None, timeout_s, access)
     urls = [url.strip() for url in (server or DEFAULT_URL).split(",")]

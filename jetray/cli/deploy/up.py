@@ -44,7 +44,6 @@ from jetray.files import (
 from jetray.gateway.auth.config import is_loopback
 from jetray.terminal import plain
 
-MAX_NODES = 32
 STALL_TIMEOUT_S = 180.0  # for which a start may be idle in all, if no node takes clients yet
 NOTICE_S = 60.0  # between the lines that say what a slow start waits for
 POLL_S = 0.1
@@ -59,7 +58,7 @@ _TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's pa
 @click.command()
 @click.option(
     "--nodes",
-    type=click.IntRange(1, MAX_NODES),
+    type=click.IntRange(1, bootstrap.MAX_LOCAL_NODES),
     help="How many nodes to run.  [default: as many as the directory has, or 3]",
 )
 @click.option(
@@ -92,8 +91,8 @@ def up(
     """Run a cluster on this machine, until Ctrl-C."""
     config, keys = config_file.load_with_keys(file)
     data = data.expanduser().absolute()
-    known = len(list(data.glob("n*/node.json")))
-    nodes = nodes or known or 3
+    known = bootstrap.count_nodes(data)
+    nodes = nodes or known or bootstrap.LOCAL_NODES
     where = addresses.choose(listen, advertise)
     _check_mapped_port(where.advertised_port, port, nodes)
     names = list(map(bootstrap.node_name, range(nodes)))
