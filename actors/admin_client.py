@@ -42,6 +42,7 @@ class ClusterAccess(Struct, frozen=True):
     token: str = field(name="token")
     # A temporary directory, which a `jetray up` that was killed leaves behind.
     run_dir: str = field(name="run", default="")
+    deployed: bool = field(name="deployed", default=False)  # by `jetray deploy`
 
     def __repr__(self) -> str:
         return f"ClusterAccess(urls={self.urls!r})"  # the rest holds secrets
@@ -77,6 +78,8 @@ class AdminClient:
             step = "Run `jetray down` and then `ray up`"
             if access.run_dir:
                 step = "Stop `jetray up` and start it again"
+            elif access.deployed:
+                step = "Run `jetray undeploy` and then `jetray deploy`"
             raise LinkVersionMismatch(
                 f"the nodes at {', '.join(urls)} refuse link version {VERSION}, so they run a"
                 " version of jetray that cannot talk to this one, nor be restarted node by node."

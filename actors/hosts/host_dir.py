@@ -8,16 +8,19 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import DecodeError, Raw, Struct, field, msgpack
+from msgspec.structs import replace
 
 from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import CLUSTER_FILE, ClusterIdentity
 from jetray.actors.data_dir.identity import DataDirError
-from jetray.actors.spec import NodeSpec, save_spec
+from jetray.actors.reserve import save_file
 from jetray.files import lock_directory
 
-# Set for every process that descends from `jetray host start`, to its data directory.
+# The data directory. It is set for every process that descends from `jetray host start`, and for
+# the actors and tasks of `jetray deploy`.
 DATA_DIR_VARIABLE = "JETRAY_HOST_DATA"
+ADVERTISE_VARIABLE = "JETRAY_ADVERTISE"  # in a raylet's environment: where clients reach its node
 HOST_RESOURCE = "jetray_host"  # Ray has one of these on each host that may hold a storage node
 
 
@@ -27,7 +30,10 @@ class HostDir:
     def __init__(self, data: Path) -> None:
         self.data = data
         self.node = data / "node"
+        self.name_file = self.node / "name.json"
+        self.copy_file = self.node / "is-a-copy"  # of a node that was running elsewhere
         self.spec = data / "node.spec"
+        self.mark = data / "mark"  # tells whether two hosts have one directory
         self.log = data / "host.log"
         # The cluster's identity: the head's own, or a storage host's copy for a new head.
         self.cluster_file = data / CLUSTER_FILE
@@ -36,12 +42,34 @@ class HostDir:
 
 
 class HostProbe(Struct, frozen=True):
-    """What the supervisor finds on a host's disk."""
+    """What the supervisor finds on a host's disk. A field that is added needs a default."""
 
     data_dir: str
     run_root: str  # holds a directory for the node's sockets
     node: str | None  # the id of the storage node on its disk
     cluster: ClusterIdentity | None
+    cluster_id: str = ""  # of that node, even if the copy of the cluster's identity is missing
+    name: str = ""  # that node's name, unless the settings give it another
+    unused: bool = False  # that node was created, and never given a spec
+    is_copy: bool = False  # that node was found running from another directory
+    advertise: str = ""  # from the host's environment
+
+
+class _SavedName(Struct):
+    format: int = field(name="format")
+    name: str = field(name="name")
+
+
+class _SavedNodes(Struct):
+    nodes: dict[str, Raw] = {}
+
+
+class _SavedSpec(Struct):
+    """The parts of a `NodeSpec` that tell the name of a node which has no file for it."""
+
+    name: str
+    link_host: str
+    config: _SavedNodes
 
 
 def run_root() -> Path:
@@ -52,43 +80,97 @@ def run_root() -> Path:
     return Path.home() / ".jetray"
 
 
-def _own_dir() -> HostDir:
-    return HostDir(Path(os.environ[DATA_DIR_VARIABLE]))
+def own_dir() -> HostDir:
+    """Return the data directory of the host that this process runs on."""
+    return HostDir(Path(os.environ[DATA_DIR_VARIABLE]).expanduser())
 
 
 def probe() -> HostProbe:
     """Report which node and cluster this host's disk holds."""
-    directory = _own_dir()
+    directory, advertise = own_dir(), os.environ.get(ADVERTISE_VARIABLE, "")
+    found = HostProbe(str(directory.data), str(run_root()), None, None, advertise=advertise)
     own = identity.read(directory.node)
-    cluster = None
+    if own is None:
+        return found
     with suppress(DataDirError):  # it is only a copy, which `write_node_spec` writes again
-        cluster = identity.read_json(directory.cluster_file, ClusterIdentity) if own else None
-    return HostProbe(str(directory.data), str(run_root()), own.id if own else None, cluster)
+        found = replace(found, cluster=identity.read_json(directory.cluster_file, ClusterIdentity))
+    unused = not (
+        own.incarnation or directory.cluster_file.exists() or _has_replicas(directory.node)
+    )
+    found = replace(found, is_copy=directory.copy_file.exists())
+    return replace(found, node=own.id, cluster_id=own.cluster, name=_name(directory), unused=unused)
 
 
-def create_node(cluster: ClusterIdentity) -> HostProbe:
-    """Make this host a storage node, if it is not one."""
-    identity.load_or_create(_own_dir().node, cluster.id)
+def _name(directory: HostDir) -> str:
+    """Read the node's name. A node of an earlier release has it only in its spec."""
+    with suppress(DataDirError):
+        if saved := identity.read_json(directory.name_file, _SavedName):
+            return saved.name
+    try:
+        spec = msgpack.decode(directory.spec.read_bytes(), type=_SavedSpec)
+    except (FileNotFoundError, DecodeError, UnicodeDecodeError):
+        return ""
+    return spec.link_host if spec.link_host in spec.config.nodes else spec.name
+
+
+def _has_replicas(node: Path) -> bool:
+    return any(node.glob("replicas/*"))
+
+
+def write_mark(mark: str) -> None:
+    """Leave a mark in this host's data directory, for another host to look for in its own."""
+    save_file(own_dir().mark, mark.encode())
+
+
+def read_mark() -> str:
+    try:
+        return own_dir().mark.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def mark_as_copy(node: str) -> HostProbe:
+    """Record that this host's directory is a copy of a running node's, so that it never starts."""
+    save_file(_directory_of(node).copy_file, b"")
     return probe()
 
 
-def write_node_spec(cluster: ClusterIdentity, spec: NodeSpec) -> None:
-    """Write the spec that this host's node actor starts from, and the cluster's identity."""
-    directory = _own_dir()
+def create_node(cluster: ClusterIdentity, name: str = "") -> HostProbe:
+    """Make this host a storage node, if it is not one."""
+    directory, found = own_dir(), probe()
+    if found.unused and found.cluster_id != cluster.id:  # from a founding that was interrupted
+        shutil.rmtree(directory.node)
     identity.load_or_create(directory.node, cluster.id)
+    if name and not directory.name_file.exists():
+        identity.write_json(directory.name_file, _SavedName(identity.FORMAT, name))
+    return probe()
+
+
+def write_node_spec(cluster: ClusterIdentity, node: str, name: str, spec: bytes) -> None:
+    """Write a node's name, the spec that its node actor starts from, and the cluster's identity.
+
+    The spec is not decoded, since it may have fields for the release that this host gets next.
+    """
+    directory = _directory_of(node)
+    identity.write_json(directory.name_file, _SavedName(identity.FORMAT, name))
     identity.write_json(directory.cluster_file, cluster)
-    save_spec(directory.spec, spec)
+    save_file(directory.spec, spec)
+
+
+def _directory_of(node: str) -> HostDir:
+    directory = own_dir()
+    own = identity.read(directory.node)
+    if own is None or own.id != node:
+        raise DataDirError(f"{directory.node} no longer holds the node {node}")
+    return directory
 
 
 def remove_node(node: str) -> HostProbe:
     """Delete the directory of a removed node, or set it aside if it still has replicas."""
-    directory = _own_dir()
-    own = identity.read(directory.node)
-    if own is None or own.id != node:
-        raise DataDirError(f"{directory.node} no longer holds the node {node}")
+    directory = _directory_of(node)
     os.close(lock_directory(directory.node))
     aside = directory.node.rename(directory.data / f"removed-{node}")
-    if not any(aside.glob("replicas/*")):
+    if not _has_replicas(aside):
         shutil.rmtree(aside)
     shutil.rmtree(run_root() / node, ignore_errors=True)
     directory.spec.unlink(missing_ok=True)

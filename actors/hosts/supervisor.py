@@ -1,4 +1,4 @@
-"""The supervisor, on the head: it founds the cluster, and keeps a node actor on each storage host.
+"""The supervisor: it founds the cluster, and keeps a node actor on each storage host.
 
 It stores only the cluster's identity and the auth record, and no NATS message waits for it.
 """
@@ -6,44 +6,44 @@ It stores only the cluster's identity and the auth record, and no NATS message w
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, json, msgpack
 from msgspec.structs import replace
 
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess
 from jetray.actors.data_dir import auth_record, bootstrap, identity
 from jetray.actors.data_dir.bootstrap import ClusterIdentity
-from jetray.actors.hosts import host_dir
-from jetray.actors.hosts.host_dir import HostDir, HostProbe
+from jetray.actors.data_dir.identity import DataDirError
+from jetray.actors.hosts import host_dir, known_hosts
+from jetray.actors.hosts.host_calls import HostError
+from jetray.actors.hosts.host_dir import HostDir
+from jetray.actors.hosts.known_hosts import KnownHost, RayNode
 from jetray.actors.hosts.limits import HOST_TASK_TIMEOUT_S, POLL_S
-from jetray.actors.hosts.plan import HostView, make_plan
-from jetray.actors.hosts.ray_client import RayClient, RayNode
+from jetray.actors.hosts.plan import HostPlan, HostView, make_plan
+from jetray.actors.hosts.ray_client import RayClient
 from jetray.actors.spec import NodeSpec
 from jetray.config.schema import Config, NodeConfig
 from jetray.link.directory import Endpoint
 from jetray.meta.api.nodes import NodeApi
 from jetray.protocol.api.operator_api import ClusterView, NodeRequest
 
+REPROBE_S = 10.0  # before a disk that was refused, or could not be read, is read again
+
 _log = logging.getLogger(__name__)
 
-
-class _KnownHost(Struct):
-    """A host that has joined Ray, and what the supervisor has given it."""
-
-    ray_node: str
-    probe: HostProbe
-    # The auth revision in the spec that this supervisor gave it, and in its node actor.
-    spec_revision: int | None = None
-    reloaded_revision: int | None = None
+T = TypeVar("T")
 
 
 class Supervisor:
     """Polls Ray and meta, makes a `HostPlan`, and carries it out."""
 
     def __init__(self, directory: HostDir, config: Config, min_nodes: int, ray: RayClient) -> None:
+        self.problems: list[str] = []  # that the last look at the cluster found
         self._directory = directory
         self._auth = auth_record.record_start(directory.data, config, None)
         self._file_config = config
@@ -51,102 +51,182 @@ class Supervisor:
         self._min_nodes = max(min_nodes, 1)
         self._ray = ray
         self._cluster = identity.read_json(directory.cluster_file, ClusterIdentity)
-        self._hosts: dict[str, _KnownHost] = {}  # by address
-        self._unreachable_s: dict[str, float] = {}  # since when, by Ray node
+        # These are by Ray node.
+        self._hosts: dict[str, KnownHost] = {}
+        self._probed_s: dict[str, float] = {}
+        self._probe_errors: dict[str, str] = {}
+        self._unreachable_s: dict[str, float] = {}  # since when
+        self._running: set[str] = set()  # addresses with a node actor, and a disk not yet read
+        self._outside_ray: dict[str, str] = {}  # the address of each online node on no known host
         self._view: ClusterView | None = None
         self._access: ClusterAccess | None = None
         self._admin: AdminClient | None = None
-        self._last_errors: dict[str, str] = {}
+        self._new_problems: list[str] = []
 
     async def run(self) -> None:
         for line in auth_record.explain(self._directory.data, self._auth):
             _log.warning("%s", line)
         while True:
-            with self._logging_errors("check the cluster"):
-                await self._reconcile()
+            await self.step()
             await asyncio.sleep(POLL_S)
 
+    async def step(self) -> None:
+        """Take one look at the cluster, and act on it. A problem that persists is logged once."""
+        self._new_problems = []
+        with self._reporting_errors("check the cluster"):
+            await self._reconcile()
+        for problem in self._new_problems:
+            if problem not in self.problems:
+                _log.error("%s", problem)
+        self.problems = self._new_problems
+
     async def _reconcile(self) -> None:
-        running, reachable = self._poll_hosts()
-        cluster = self._cluster if self._cluster and self._cluster.founders else self._bootstrap()
+        await self._poll_hosts()
+        cluster = self._cluster
+        if cluster is None or not cluster.founders:
+            cluster = await self._bootstrap()
+        self._check_hosts()
+        self._new_problems += [
+            f"{host.address} gets no node: {host.refusal}"
+            for host in self._hosts.values()
+            if host.refusal
+        ]
         if cluster is None:
             self._ray.request_hosts(self._min_nodes)
             return
         self._follow_reloads()
-        self._publish_access(cluster)
         admin = self._admin = self._admin or AdminClient(cluster.credentials(self._config))
-        endpoints = list(map(self._endpoint, self._storage_addresses()))
+        await self._poll_meta(admin)
+        await self._publish_access(cluster)
+        hosts = {host: self._describe(host) for host in self._usable()}
+        plan = self._make_plan(list(hosts.values()))
+        if self._view is not None or plan.hosts >= self._min_nodes:
+            self._ray.request_hosts(plan.hosts)
+        reachable = {host: view for host, view in hosts.items() if host.up}
+        for host, view in reachable.items():  # one at a time, in case two share a directory
+            if view in plan.start and host.probe.cluster_id != cluster.id:
+                with self._reporting_errors(f"create a node on {host.address}"):
+                    await self._create_node(host, cluster)
+        await asyncio.gather(
+            *(self._manage(host, view, plan, cluster, admin) for host, view in reachable.items())
+        )
+        for node in plan.remove:
+            _log.info("removing the node %s, which is drained", node)
+            body = json.encode(NodeRequest(node))
+            await admin.request_meta(self._endpoints(), NodeApi.remove.action, body)
+
+    def _make_plan(self, hosts: Sequence[HostView]) -> HostPlan:
+        present = {key for host in self._usable() for key in (host.address, host.probe.name)}
+        absent = [each.tags for key, each in self._config.nodes.items() if key not in present]
+        return make_plan(hosts, self._view, self._min_nodes, absent)
+
+    async def _poll_meta(self, admin: AdminClient) -> None:
+        """Get meta's view, and the addresses of the nodes that serve from hosts outside Ray."""
         try:
-            answer = await admin.request_meta(endpoints, NodeApi.view.action)
+            answer = await admin.request_meta(self._endpoints(), NodeApi.view.action)
             self._view = json.decode(answer, type=ClusterView)
         except DecodeError:  # an error, or nothing
             self._view = None
-        hosts = [self._describe(address, running) for address in self._hosts]
-        absent = [each.tags for at, each in self._config.nodes.items() if at not in self._hosts]
-        plan = make_plan(hosts, self._view, self._min_nodes, absent)
-        if self._view is not None or plan.hosts >= self._min_nodes:
-            self._ray.request_hosts(plan.hosts)
-        for host in hosts:
-            if host.address not in reachable:
-                continue
-            if host.running:
-                with self._logging_errors(f"send the auth config to {host.address}"):
-                    await self._send_auth(host.address, cluster, admin)
-            with self._logging_errors(f"manage the node on {host.address}"):
-                if host in plan.release:
-                    await self._release(host, admin)
-                elif host in plan.start or host.running:
-                    self._keep_running(host, cluster)
-        for node in plan.remove:
-            _log.info("removing the node %s, which is drained", node)
-            await admin.request_meta(
-                endpoints, NodeApi.remove.action, json.encode(NodeRequest(node))
-            )
+            return
+        online = {node.id for node in self._view.nodes if node.health == "online"}
+        unseen = online - {host.probe.node for host in self._hosts.values() if host.running}
+        addresses = self._outside_ray
+        if unseen - addresses.keys() and (status := await admin.cluster_status(self._endpoints())):
+            addresses = {node.id: node.host for node in status.nodes}
+        self._outside_ray = {node: at for node, at in addresses.items() if node in unseen and at}
+
+    # The auth config.
 
     def _follow_reloads(self) -> None:
-        with self._logging_errors("read the record of config reloads"):
+        with self._reporting_errors("read the record of config reloads"):
             record = auth_record.read(self._directory.data)
             if record.revision > self._auth.revision:
                 self._auth, self._config = record, record.applied_to(self._file_config)
 
-    async def _send_auth(self, address: str, cluster: ClusterIdentity, admin: AdminClient) -> None:
-        known, revision = self._hosts[address], self._auth.revision
-        if known.reloaded_revision == revision:
+    async def _send_auth(
+        self, host: KnownHost, cluster: ClusterIdentity, admin: AdminClient
+    ) -> None:
+        revision = self._auth.revision
+        if host.reloaded_revision == revision:
             return
-        config = self._node_config(cluster)
-        if answer := await admin.reload(self._endpoint(address), config, revision, dry_run=False):
+        config, endpoint = self._node_config(cluster), self._endpoint(host.address)
+        if answer := await admin.reload(endpoint, config, revision, dry_run=False):
             if answer.refusal:
-                raise ValueError(answer.refusal)
+                raise HostError(answer.refusal)
             if keys := ", ".join(answer.unapplied):
-                _log.warning("%s needs `jetray restart` to apply %s", address, keys)
-            known.reloaded_revision = revision
+                _log.warning("%s needs `jetray restart` to apply %s", host.address, keys)
+            host.reloaded_revision = revision
 
     def _node_config(self, cluster: ClusterIdentity) -> Config:
         """Return the config that nodes get, which always has a token."""
         return replace(self._config, token=self._config.token or cluster.token)
 
-    def _poll_hosts(self) -> tuple[set[str], set[str]]:
-        """Update the list of hosts.
+    # The hosts.
 
-        Returns the Ray nodes that have a node actor, and the addresses that answer.
-        """
-        nodes = []
+    async def _poll_hosts(self) -> None:
+        """Update the list of hosts, and read the disks of those that are new or refused."""
+        nodes = {}
         for node in self._ray.nodes():
             if self._is_dead(node):
                 _log.warning("Ray reports the host %s as %s", node.address, node.state)
                 self._ray.mark_dead(node)
             else:
-                nodes.append(node)
-        living = {node.id for node in nodes}
-        self._hosts = {at: each for at, each in self._hosts.items() if each.ray_node in living}
-        for node in nodes:
-            if node.state == "up" and node.address not in self._hosts:
-                with self._logging_errors(f"read the disk of {node.address}"):
-                    probe = self._ray.run_on_host(node.id, host_dir.probe)
-                    self._hosts[node.address] = _KnownHost(node.id, probe)
-                    _log.info("%s has joined Ray, with the node %s", node.address, probe.node)
-        reachable = {node.address for node in nodes if node.state == "up"}
-        return self._ray.node_actors(living), reachable
+                nodes[node.id] = node
+        tables: list[dict[str, Any]] = [self._hosts, self._probed_s, self._probe_errors]
+        for table in tables:
+            for ray_node in table.keys() - nodes.keys():
+                del table[ray_node]
+        await asyncio.gather(*(self._probe(node) for node in nodes.values() if node.state == "up"))
+        self._new_problems += self._probe_errors.values()
+        running = self._ray.node_actors(set(nodes))
+        for ray_node, host in self._hosts.items():
+            host.ray, host.running = nodes[ray_node], ray_node in running
+        self._running = {nodes[each].address for each in running - self._hosts.keys()}
+        self._check_hosts()
+        for host in self._hosts.values():
+            host.compared &= bool(host.refusal)
+            if host.refusal and not (host.compared or host.probe.is_copy):
+                with self._reporting_errors(f"tell whether the disk of {host.address} is a copy"):
+                    await self._compare_with_running_twin(host)
+
+    async def _compare_with_running_twin(self, host: KnownHost) -> None:
+        """Find whether a host has a copy of a running node's directory, or the directory itself.
+
+        A new pod may mount a volume before the old one has ended, and can then take over.
+        """
+        for twin in known_hosts.twins(host, self._hosts.values()):
+            if twin.running:
+                await self._run(host.ray, host_dir.write_mark, host.ray.id)
+                if await self._run(twin.ray, host_dir.read_mark) != host.ray.id:
+                    host.probe = await self._run(host.ray, host_dir.mark_as_copy, host.probe.node)
+                host.compared = True
+
+    async def _probe(self, node: RayNode) -> None:
+        known, last_s = self._hosts.get(node.id), self._probed_s.get(node.id)
+        if (known and not known.refusal) or (last_s and time.monotonic() - last_s < REPROBE_S):
+            return
+        try:
+            probe = await self._run(node, host_dir.probe)
+        except HostError as error:
+            self._probe_errors[node.id] = f"could not read the disk of {node.address}: {error}"
+        else:
+            self._probe_errors.pop(node.id, None)
+            if known is None:
+                _log.info("%s has joined Ray, with the node %s", node.address, probe.node)
+            self._hosts.setdefault(node.id, KnownHost(node, probe)).probe = probe
+        self._probed_s[node.id] = time.monotonic()
+
+    def _check_hosts(self) -> None:
+        cluster = self._cluster.id if self._cluster else None
+        known_hosts.refuse_conflicts(list(self._hosts.values()), cluster)
+
+    def _usable(self) -> list[KnownHost]:
+        """Return the hosts that may run a node, in order of address."""
+        hosts = self._hosts.values()
+        usable = [
+            each for each in hosts if not (each.refusal or known_hosts.has_moved(each, hosts))
+        ]
+        return sorted(usable, key=lambda host: host.address)
 
     def _is_dead(self, node: RayNode) -> bool:
         """Whether to tell Ray that a raylet is dead.
@@ -160,64 +240,146 @@ class Supervisor:
         now_s = time.monotonic()
         if now_s - self._unreachable_s.setdefault(node.id, now_s) < self._config.meta.node_grace_s:
             return False
-        name = self._host_config(node.address).name
-        return self._view is not None and all(
+        known = self._hosts.get(node.id)
+        if known and known_hosts.has_moved(known, self._hosts.values()):
+            return True
+        if self._view is None:
+            return False
+        if known:
+            own = [each for each in self._view.nodes if each.id == known.probe.node]
+        else:  # its disk has not been read, so it may have any node that no other host has
+            placed = {host.probe.node for host in self._hosts.values()}
+            own = [each for each in self._view.nodes if each.id not in placed]
+        return all(
             each.health == "lost" and (each.state == "removed" or not each.last_copy_in_memory)
-            for each in self._view.nodes
-            if each.name == name
+            for each in own
         )
 
-    def _bootstrap(self) -> ClusterIdentity | None:
+    async def _run(self, node: RayNode, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.to_thread(self._ray.run_on_host, node.id, function, *arguments)
+
+    # Founding.
+
+    async def _bootstrap(self) -> ClusterIdentity | None:
         """Found a cluster once enough hosts are there, unless their disks show that one exists."""
-        copies = [each.probe.cluster for each in self._hosts.values() if each.probe.cluster]
-        if copies:
-            return self._save(copies[0])
-        if len(self._hosts) < self._min_nodes:
+        probes = [host.probe for host in self._hosts.values()]
+        if copies := Counter(probe.cluster for probe in probes if probe.cluster):
+            (cluster, most), *others = copies.most_common()
+            if others and others[0][1] == most:
+                ids = " and ".join(sorted(each.id for each in copies))
+                raise DataDirError(f"the hosts' disks belong to different clusters, {ids}")
+            return self._save(cluster)
+        if used := [probe for probe in probes if probe.node and not probe.unused]:
+            raise DataDirError(
+                f"{used[0].data_dir} holds a node, but no host has an intact"
+                f" {bootstrap.CLUSTER_FILE}; restore that file"
+            )
+        first = self._founding_hosts([host for host in self._usable() if host.up])
+        if len(first) < self._min_nodes or self._running:
             return None
         cluster = self._cluster or self._save(bootstrap.new_cluster_identity(beyond_loopback=True))
-        first = [self._hosts[address] for address in sorted(self._hosts)[: self._min_nodes]]
         for host in first:
-            host.probe = self._ray.run_on_host(host.ray_node, host_dir.create_node, cluster)
+            with self._reporting_errors(f"create a node on {host.address}"):
+                await self._create_node(host, cluster)
+        if any(host.refusal or host.probe.cluster_id != cluster.id for host in first):
+            return None
         _log.info("founding a cluster of %d nodes", len(first))
         founders = bootstrap.choose_founders([host.probe.node or "" for host in first])
         return self._save(replace(cluster, founders=founders))
+
+    def _founding_hosts(self, hosts: list[KnownHost]) -> list[KnownHost]:
+        return hosts[: self._min_nodes]
 
     def _save(self, cluster: ClusterIdentity) -> ClusterIdentity:
         identity.write_json(self._directory.cluster_file, cluster)
         self._cluster = cluster
         return cluster
 
-    def _host_config(self, address: str) -> NodeConfig:
-        own = self._config.nodes.get(address, NodeConfig())
-        return replace(own, name=own.name or address, advertise=own.advertise or address)
+    # Names. A node's key is its name unless the settings give it another, and is saved on its disk.
 
-    def _describe(self, address: str, running: set[str]) -> HostView:
-        own, known = self._host_config(address), self._hosts[address]
-        return HostView(address, own.name, own.tags, known.probe.node, known.ray_node in running)
+    def _key(self, host: KnownHost) -> str:
+        others = [each for each in self._usable() if each is not host]
+        taken = {each.probe.name for each in others}
+        if not host.probe.name:
+            return self._new_key(host, taken)
+        # A disk may come back after a new node at its old address has been given its name.
+        rivals = (each for each in others if each.probe.name == host.probe.name)
+        if not host.running and any(e.running or e.address < host.address for e in rivals):
+            return known_hosts.unused_name(host.probe.name, taken)
+        return host.probe.name
 
-    def _keep_running(self, host: HostView, cluster: ClusterIdentity) -> None:
-        known = self._hosts[host.address]
-        if host.node is None:
-            known.probe = self._ray.run_on_host(known.ray_node, host_dir.create_node, cluster)
-        if known.spec_revision != self._auth.revision:
-            spec = self._spec(host.address, known.probe, cluster)
-            self._ray.run_on_host(known.ray_node, host_dir.write_node_spec, cluster, spec)
-            known.spec_revision = self._auth.revision
+    def _new_key(self, host: KnownHost, taken: Collection[str]) -> str:
+        """Name a new node after its address. A silent node of that name has lost its disk."""
+        nodes = self._view.nodes if self._view else []
+        online = {n.name for n in nodes if n.health == "online" and n.id != host.probe.node}
+        return known_hosts.unused_name(host.address, {*taken, *online})
+
+    def _host_config(self, host: KnownHost) -> NodeConfig:
+        """Return a node's own settings: those under its key, or else under its present address."""
+        key, nodes = self._key(host), self._config.nodes
+        own = nodes.get(key)
+        if own is None and all(each.probe.name != host.address for each in self._usable()):
+            own = nodes.get(host.address)
+        own = own or NodeConfig()
+        advertise = own.advertise or host.probe.advertise or host.address
+        return replace(
+            own, name=own.name or key, advertise=advertise, zone=own.zone or host.ray.zone
+        )
+
+    def _describe(self, host: KnownHost) -> HostView:
+        own = self._host_config(host)
+        return HostView(host.address, own.name, own.tags, host.probe.node, host.running)
+
+    # One host's node.
+
+    async def _create_node(self, host: KnownHost, cluster: ClusterIdentity) -> None:
+        host.probe = await self._run(host.ray, host_dir.create_node, cluster, self._key(host))
+        self._check_hosts()
+
+    async def _manage(
+        self,
+        host: KnownHost,
+        view: HostView,
+        plan: HostPlan,
+        cluster: ClusterIdentity,
+        admin: AdminClient,
+    ) -> None:
+        if host.refusal or host.probe.cluster_id != cluster.id:
+            return
+        if host.running:
+            with self._reporting_errors(f"send the auth config to {host.address}"):
+                await self._send_auth(host, cluster, admin)
+        with self._reporting_errors(f"manage the node on {host.address}"):
+            if view in plan.elsewhere:
+                raise HostError(f"another host still runs its node, {host.probe.node}")
+            if view in plan.release:
+                await self._release(host, admin)
+            elif view in plan.start or host.running:
+                await self._keep_running(host, cluster)
+
+    async def _keep_running(self, host: KnownHost, cluster: ClusterIdentity) -> None:
+        node, key = host.probe.node, self._key(host)
+        if host.spec_revision != self._auth.revision or not host.running:
+            if host.probe.name not in ("", key):
+                _log.warning("renaming %s to %s: another node has its name", host.probe.name, key)
+            spec = msgpack.encode(self._spec(host, cluster))
+            await self._run(host.ray, host_dir.write_node_spec, cluster, node, key, spec)
+            host.probe, host.spec_revision = replace(host.probe, name=key), self._auth.revision
         if not host.running:
-            _log.info("starting the node %s on %s", known.probe.node, host.address)
-            self._ray.start_node(known.ray_node, HostDir(Path(known.probe.data_dir)).spec)
+            _log.info("starting the node %s on %s", node, host.address)
+            self._ray.start_node(host.ray.id, HostDir(Path(host.probe.data_dir)).spec)
+            host.running = True
 
-    async def _release(self, host: HostView, admin: AdminClient) -> None:
-        known = self._hosts[host.address]
+    async def _release(self, host: KnownHost, admin: AdminClient) -> None:
         _log.info("releasing %s, whose node has been removed", host.address)
         async with asyncio.timeout(HOST_TASK_TIMEOUT_S):
             await admin.stop(self._endpoint(host.address), graceful=True)
-        self._ray.kill_actors(known.ray_node)
-        known.probe = self._ray.run_on_host(known.ray_node, host_dir.remove_node, host.node)
-        known.spec_revision = None
+        self._ray.kill_actors(host.ray.id)
+        host.probe = await self._run(host.ray, host_dir.remove_node, host.probe.node)
+        host.spec_revision = host.reloaded_revision = None
 
-    def _spec(self, address: str, probe: HostProbe, cluster: ClusterIdentity) -> NodeSpec:
-        config, own = self._node_config(cluster), self._host_config(address)
+    def _spec(self, host: KnownHost, cluster: ClusterIdentity) -> NodeSpec:
+        config, own, probe = self._node_config(cluster), self._host_config(host), host.probe
         return NodeSpec(
             name=own.name,
             data_dir=str(HostDir(Path(probe.data_dir)).node),
@@ -225,8 +387,8 @@ class Supervisor:
             credentials=cluster.credentials(config),
             config=config,
             founders=cluster.founders,
-            seeds=tuple(map(self._endpoint, self._storage_addresses())),
-            link_host=address,
+            seeds=tuple(self._endpoints()),
+            link_host=host.address,
             link_port=config.hosts.link_port,
             client_host=config.hosts.listen,
             client_port=config.hosts.port,
@@ -236,33 +398,35 @@ class Supervisor:
             auth_revision=self._auth.revision,
         )
 
-    def _storage_addresses(self) -> list[str]:
-        return sorted(address for address, each in self._hosts.items() if each.probe.node)
+    # How the nodes are reached.
+
+    def _endpoints(self) -> list[Endpoint]:
+        """Return the present endpoint of every node that is known to have one."""
+        on_disks = {host.address for host in self._usable() if host.probe.node}
+        addresses = {*on_disks, *self._running, *self._outside_ray.values()}
+        return list(map(self._endpoint, sorted(addresses)))
 
     def _endpoint(self, address: str) -> Endpoint:
         return Endpoint(address, self._config.hosts.link_port)
 
-    def _publish_access(self, cluster: ClusterIdentity) -> None:
-        config, addresses = self._node_config(cluster), self._storage_addresses()
-        credentials, nodes = cluster.credentials(config), list(map(self._endpoint, addresses))
-        urls = [f"nats://{address}:{config.hosts.port}" for address in addresses]
-        access = ClusterAccess(identity.FORMAT, credentials, nodes, urls, config.token)
-        if addresses and access != self._access:
+    async def _publish_access(self, cluster: ClusterIdentity) -> None:
+        access = self._current_access(cluster)
+        if access.nodes and access != self._access:
             identity.write_json(self._directory.data / ACCESS_FILE, access)
             self._access = access
 
-    @contextmanager
-    def _logging_errors(self, what: str) -> Iterator[None]:
-        """Log an exception and carry on, so that one host's failure does not hold up the others.
+    def _current_access(self, cluster: ClusterIdentity) -> ClusterAccess:
+        config, nodes = self._node_config(cluster), self._endpoints()
+        urls = [f"nats://{node.host}:{config.hosts.port}" for node in nodes]
+        return ClusterAccess(
+            identity.FORMAT, cluster.credentials(config), nodes, urls, config.token
+        )
 
-        An error that repeats is logged once.
-        """
+    @contextmanager
+    def _reporting_errors(self, what: str) -> Iterator[None]:
+        """Note an exception and carry on, so that one host's failure holds up no other."""
         try:
             yield
         except Exception as error:
-            problem = repr(getattr(error, "cause", None) or error)
-            if self._last_errors.get(what) != problem:
-                self._last_errors[what] = problem
-                _log.error("could not %s, and will try again: %s", what, problem)
-        else:
-            self._last_errors.pop(what, None)
+            expected = isinstance(error, HostError | DataDirError)
+            self._new_problems.append(f"could not {what}: {error if expected else repr(error)}")

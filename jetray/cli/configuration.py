@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
 from jetray.actors.control import ReloadResult
 from jetray.actors.data_dir import auth_record, bootstrap, identity
+from jetray.actors.existing_ray import last_deployment
 from jetray.cli.tables import counted
 from jetray.cli.target import data_directories, data_option
 from jetray.config import config_file, unused_settings
@@ -52,6 +53,9 @@ def reload(file: Path, data: Path | None) -> None:
     directories = data_directories(data)
     running = ((each, access) for each in directories if (access := read_access(each)))
     directory, access = next(running, (directories[0], None))
+    deployed = access.deployed if access else last_deployment.is_recorded(data)
+    if deployed:  # its supervisor would undo a reload at a node's next start
+        raise click.ClickException("run `jetray deploy` with this file, which applies it")
     if access is None:
         raise click.ClickException(f"no cluster is running on {directory}")
     if not (access.run_dir or settings.token):  # a `ray up` cluster always has a token

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import click
 
+from jetray.cli.cluster.stop import stop
 from jetray.cli.tables import print_table
 from jetray.cli.target import ApiSession, with_session
 from jetray.protocol.api import operator_api
@@ -19,7 +20,10 @@ POLL_S = 0.25
 
 @click.group()
 def node() -> None:
-    """List, drain and remove nodes. A NODE is a name, or an id from `jetray node list`."""
+    """List, drain, stop and remove nodes. A NODE is a name, or an id from `jetray node list`."""
+
+
+node.add_command(stop)
 
 
 @node.command("list")
