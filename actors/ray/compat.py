@@ -35,21 +35,23 @@ _UNUSED_AGENT_PORTS = "METRICS_AGENT_PORT", "METRICS_EXPORT_PORT", "DASHBOARD_AG
 
 
 def init_local(
-    temp_dir: Path, address: str, user_code: bool, worker_arguments: list[str], **options: Any
+    temp_dir: Path, address: str, user_code: bool, fork_client: list[str] | None, **options: Any
 ) -> None:
     """Start a Ray that has no API server, autoscaler or dashboard agent.
 
     The API server is the part of Ray that looks for a cloud's metadata service. Only for
     `user_code` does Ray have its log monitor, and the agent that sets up a `runtime_env`.
-    `worker_arguments` go between the interpreter and the script of each worker.
+    `fork_client` has the interpreter's arguments for a worker that a fork server is to run.
     """
     import ray
+    from ray._private import services
     from ray._private.ray_constants import PROCESS_TYPE_RUNTIME_ENV_AGENT
 
     def agent_python(component: str, *_: object) -> list[str]:
         is_needed = user_code and component == PROCESS_TYPE_RUNTIME_ENV_AGENT
         return [sys.executable, *die_with_parent.ARGUMENTS, *(["-u"] if is_needed else _IDLE_AGENT)]
 
+    worker_arguments = fork_client or die_with_parent.ARGUMENTS + services._site_flags()
     results: dict[str, object] = {
         "ray._private.node.Node.start_api_server": None,
         "ray._private.node.Node.start_monitor": None,

@@ -22,6 +22,7 @@ import sys
 import time
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -95,7 +96,8 @@ def _import(modules: Sequence[str]) -> _LoadedCode:
     began_ns = time.time_ns()
     gc.disable()
     for module in modules:
-        import_module(module)
+        with suppress(ImportError):  # a worker that needs it tries again, and reports the error
+            import_module(module)
     code = _LoadedCode(began_ns)
     gc.freeze()
     gc.enable()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jetray.actors.data_dir.bootstrap import LOOPBACK
-from jetray.actors.ray import compat, die_with_parent, fork_server, process_tree, ray_settings
+from jetray.actors.ray import compat, fork_server, process_tree, ray_settings
 from jetray.cgroups import usable_cores
 
 # What the fork server imports: all that an actor would, at its start or on taking a role.
@@ -55,11 +55,11 @@ def start_local_ray(directory: Path, user_code: bool = False) -> Iterator[str]:
     process_tree.become_subreaper()
     try:
         forks = sys.platform == "linux" and not user_code
-        workers = _start_fork_server(directory) if forks else die_with_parent.ARGUMENTS
+        client = _start_fork_server(directory) if forks else None
         import ray  # while the fork server does the same
 
         compat.init_local(
-            directory, LOOPBACK, user_code, workers, num_cpus=usable_cores(), **_OPTIONS
+            directory, LOOPBACK, user_code, client, num_cpus=usable_cores(), **_OPTIONS
         )
         yield ray.get_runtime_context().get_node_id()
     finally:

@@ -115,7 +115,9 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, user_c
         seen.update(options, address=address, replaced=replaced)
         assert Node.start_api_server(None, include_dashboard=False, raise_on_failure=False) is None
         assert isinstance(utils.get_dashboard_dependency_error(), ImportError)
-        assert services._site_flags() == ["-I"]
+        assert services._site_flags()[:3] == (
+            die_with_parent.ARGUMENTS if user_code else ["client"]
+        )
         for agent, runs in {
             ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: False,
             ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: user_code,
@@ -124,7 +126,7 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, user_c
             assert python[1:4] == die_with_parent.ARGUMENTS and ("-c" not in python) == runs
 
     monkeypatch.setattr(ray, "init", init)
-    compat.init_local(tmp_path, "127.0.0.1", user_code, ["-I"])
+    compat.init_local(tmp_path, "127.0.0.1", user_code, None if user_code else ["client"])
     assert seen == {
         "address": "local",
         "include_dashboard": False,
@@ -157,7 +159,7 @@ def test_a_raylet_needs_no_agent_and_is_awaited_while_it_lives(monkeypatch, tmp_
     monkeypatch.setattr(compat, "_RAYLET_POLL_S", 0)
     monkeypatch.setattr(ray, "init", init)
     with nullcontext() if lives else pytest.raises(RuntimeError, match="not registered"):
-        compat.init_local(tmp_path, "127.0.0.1", False, [])
+        compat.init_local(tmp_path, "127.0.0.1", False, None)
     assert services.get_node.call_count == 3
 
 
@@ -165,7 +167,7 @@ def test_ray_is_not_started_if_its_api_server_cannot_be_left_out(monkeypatch, tm
     monkeypatch.delattr(Node, "start_api_server")
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(AttributeError, match="start_api_server"):
-        compat.init_local(tmp_path, "127.0.0.1", False, [])
+        compat.init_local(tmp_path, "127.0.0.1", False, None)
 
 
 @pytest.mark.parametrize("client_server", [False, True])

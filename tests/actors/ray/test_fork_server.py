@@ -22,7 +22,7 @@ from pathlib import Path
 from jetray.actors.ray import fork_server
 
 sys.path.append(sys.argv[1])
-server = fork_server.start(Path(sys.argv[1], "sock"), ["library"])
+server = fork_server.start(Path(sys.argv[1], "sock"), ["missing", "library"])
 print(server.pid, flush=True)
 sys.stdin.read()
 """
