@@ -22,6 +22,7 @@ from jetray.actors.node.context import NodeContext
 from jetray.actors.node.discovery import Discovery
 from jetray.actors.replica.state_machines import BATCH_USAGE_FILE, map_batch_usage
 from jetray.actors.spec import ActorSpec, Launcher
+from jetray.cgroups import usable_cores
 from jetray.link.directory import ActorKind, ActorRecord, Endpoint
 from jetray.meta.wire import UnhealthyReplica
 from jetray.replica.assignment import RaftGroupKind
@@ -60,6 +61,8 @@ class ActorPool:
         self._context = context
         self._spec = context.spec
         self._config = context.spec.config.actors
+        own_cores = usable_cores() // self._spec.nodes_on_machine
+        self._spare_budget = self._config.budget("spare", own_cores)
         self._launcher = launcher
         self._discovery = discovery
         self._changed = asyncio.Event()  # set when an actor registers or is reaped
@@ -74,7 +77,7 @@ class ActorPool:
         return [each for each in self.actors.values() if each.kind == kind and not each.stopping]
 
     def budget(self, kind: ActorKind) -> int:
-        return self._config.budget(kind)
+        return self._spare_budget if kind == "spare" else self._config.budget(kind)
 
     def vacancies(self, kind: ActorKind) -> int:
         """Return how many more actors of a kind the budget allows."""

@@ -39,7 +39,7 @@ class Limits(Struct, frozen=True):
     """
     spares: Annotated[int, Meta(ge=0, le=64)] | Literal["auto"] = "auto"
     """How many idle actors a node keeps ready, for new replicas and to replace a dead actor. `auto`
-    is a quarter of the cores, from 2 to 8.
+    is a quarter of the cores, from 2 to 8. The nodes of one `jetray up` divide the cores for this.
     """
     spare_wait_s: float = 30.0
     """A used spare is replaced once a core has been idle for 3 s, or at the latest after this long.

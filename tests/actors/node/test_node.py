@@ -12,8 +12,10 @@ import nats.errors
 import nats.js.errors
 import pytest
 
+from jetray import version
 from jetray.actors.admin_client import AdminClient, ClusterAccess
 from jetray.actors.data_dir import identity
+from jetray.actors.node import actor_pool
 from jetray.actors.replica.runner import ReplicaRunner
 from jetray.cli.cluster import restart
 from jetray.wire.envelope import META_GROUP, Address, Channel, Envelope
@@ -114,6 +116,20 @@ async def test_new_replicas_serve_from_running_actors_when_no_process_can_start(
         await js.delete_stream("B")
         await eventually(lambda: not directories(cluster, node))
         assert {each.kind for each in machine.actors.values()} == hosted.keys()
+
+
+async def test_the_nodes_of_a_machine_divide_its_cores_for_spares(tmp_path, monkeypatch):
+    monkeypatch.setattr(actor_pool, "usable_cores", lambda: 24)
+    async with Cluster(tmp_path, 3) as cluster:  # each node knows only of those added before it
+        spares = {m.spec.nodes_on_machine: m.node.pool.budget("spare") for m in cluster.machines}
+    assert spares == {1: 6, 2: 3, 3: 2}
+
+
+async def test_a_node_reports_the_version_that_it_started_with(tmp_path, monkeypatch):
+    started_with = version.running()
+    async with Cluster(tmp_path, 1) as cluster:
+        monkeypatch.setattr(version, "running", lambda: "a later one")
+        assert (await cluster.machines[0].node.status()).version == started_with
 
 
 async def test_a_consumer_joins_a_stream_actor_when_the_streams_have_taken_the_spares(tmp_path):
