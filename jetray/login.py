@@ -17,6 +17,7 @@ from nats.aio.client import Client
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 
+_TRIES_PER_URL = 4  # in all, with those at the servers that a URL's server names
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
 
 
@@ -48,6 +49,7 @@ class Login(Struct, frozen=True, kw_only=True):
     ) -> None:
         """Connect `client` to one of the servers, or raise `CannotConnect` at once."""
         errors: list[Exception] = []
+        is_connecting = True
         if not all(map(_is_well_formed, urls)):
             # The error does not repeat the URL, since any part of it may be a password.
             raise CannotConnect(
@@ -56,8 +58,13 @@ class Login(Struct, frozen=True, kw_only=True):
             )
 
         async def remember(error: Exception) -> None:
-            errors[:] = [error]
             on_error(error)
+            if is_connecting:
+                errors.append(error)
+                # Each server that refuses names the others again, so nats-py would never stop.
+                if len(errors) >= _TRIES_PER_URL * len(urls):
+                    await client.close()
+                    raise nats.errors.NoServersError
 
         try:
             await client.connect(
@@ -69,13 +76,15 @@ class Login(Struct, frozen=True, kw_only=True):
                 reconnect_time_wait=0,
             )
         except (OSError, ValueError, nats.errors.Error) as error:
-            cause = errors[0] if errors else error
+            cause = _most_telling(errors or [error])
             # asyncio's own text would repeat the address. OpenSSL's numbers are not the system's.
             is_system = isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError)
             number = getattr(cause, "errno", None) if is_system else None
             why = os.strerror(number) if number and number > 0 else str(cause) or "no answer"
             hosts = ", ".join(url.rpartition("@")[2] for url in urls)
             raise CannotConnect(f"cannot connect to {hosts}: {why}") from None
+        finally:
+            is_connecting = False
 
     def _options(self) -> dict[str, Any]:
         """Return nats-py's options. Raises `ValueError`, naming the file, if one cannot be used."""
@@ -97,6 +106,12 @@ class Login(Struct, frozen=True, kw_only=True):
         except OSError as error:
             raise ValueError(f"cannot use {file}: {error.strerror}") from None
         return context
+
+
+def _most_telling(errors: list[Exception]) -> Exception:
+    """Return the last refusal by a server that was reached, or else the last error."""
+    refusals = [each for each in errors if isinstance(each, nats.errors.Error | ssl.SSLError)]
+    return (refusals or errors)[-1]
 
 
 def _is_well_formed(url: str) -> bool:

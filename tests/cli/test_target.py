@@ -35,6 +35,14 @@ async def test_an_untrusted_certificate_is_named_as_the_cause(tmp_path):
                 pass
 
 
+async def test_a_login_that_every_node_refuses_is_an_error_and_not_tried_for_ever(tmp_path):
+    async with Cluster(tmp_path, 3, "token: sesame") as cluster:
+        arguments = ["status", "--server", cluster.urls[0], "--token", "wrong"]
+        async with asyncio.timeout(30):
+            outcome = await asyncio.to_thread(CliRunner().invoke, main, arguments)
+    assert outcome.exit_code == 1 and "Authorization Violation" in outcome.output
+
+
 @pytest.mark.parametrize("password", ["open/sesame", "sesame,open", "1#sesame", "[sesame]"])
 def test_an_error_repeats_no_part_of_a_password_in_a_url(password):
     url = f"nats://127.0.0.1:{password}@127.0.0.1:1"
