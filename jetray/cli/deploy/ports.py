@@ -31,7 +31,7 @@ def reserve(host: str, port: int, stack: ExitStack) -> int:
         if host == "::":
             holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         holder.bind((host, port))
-        port = holder.getsockname()[1]
+        port = int(holder.getsockname()[1])
         if sys.platform == "linux":
             # Two holders can share a port, so a name keeps out another jetray that is starting.
             # Like a port, an abstract socket is per network namespace, and ends with its process.
