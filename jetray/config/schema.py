@@ -69,7 +69,8 @@ class Config(Struct, frozen=True):
 
     token: str = ""
     """The owner's token: clients that present it log in to the default account, with all
-    permissions. Under `ray up`, one is generated if none is given.
+    permissions. Under `ray up`, one is generated if none is given. So it is under
+    `jetray up` beyond loopback, unless there are users.
     """
     accounts: dict[str, Account] = {}
     """The accounts, by name, each with its users, limits and mappings."""

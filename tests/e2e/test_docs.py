@@ -111,6 +111,8 @@ GETTING_STARTED = [
 NOT_ON_THE_TOUR = {
     "nats request '$JS.API.STREAM.": "test_the_migration_moves_a_stream_off_nats_server",
     "jetray up": "tests/e2e/test_readme.py",
+    "jetray wait --data": "tests/e2e/cluster/test_up_beyond_loopback.py",
+    "jetray doctor": "tests/cli/doctor",
     "jetray worker run": "tests/workers/test_on_ray.py",
     "jetray recover": "tests/cli/cluster/test_commands.py",
     "jetray config reload": "tests/e2e/cluster/test_security.py",

@@ -84,7 +84,10 @@ async def _check_cluster(target: Target) -> list[Finding]:
     """Check a cluster. One that cannot be asked is a finding too, so that --json has it."""
     try:
         return await check_cluster(target)
-    except (click.ClickException, LinkVersionMismatch) as error:
+    except LinkVersionMismatch as error:
+        detail = "the nodes run a release that this one cannot talk to"
+        return [Finding("versions", "failure", detail, str(error))]
+    except click.ClickException as error:
         advice = (
             "Start the cluster, or check the address and that the login is an operator's."
             " `jetray doctor --host` checks this host without it."

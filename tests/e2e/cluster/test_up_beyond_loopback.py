@@ -72,6 +72,7 @@ class Machine:
                 stderr=log,
             )
         try:
+            self.run(JETRAY, "wait", "--data=data", "--timeout=150s")
             while "Press Ctrl-C" not in self.log.read_text():
                 assert command.poll() is None, self.log.read_text()
                 time.sleep(0.1)
