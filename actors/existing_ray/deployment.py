@@ -55,7 +55,8 @@ class Deployment:
         found = self._on_each(labelled, host_tasks.inspect_host)
         running = _node_actors()
         self._check_running(running, found, config)
-        self._check_directories(found, config)
+        self._check_certificates(list(found), config)
+        self._check_ports_and_directories(found, config)
         usable = [node for node in found if node not in self.problems]
         is_first = not any(each.probe.cluster for each in found.values())
         if not usable or (is_first and self.problems):
@@ -98,21 +99,23 @@ class Deployment:
             if keys := [key for key in changed if key in _FULL_STOP_KEYS]:
                 raise DeployError(f"to change {' and '.join(keys)}, {undeploy}")
 
-    def _check_directories(self, found: dict[RayNode, Inspection], config: Config) -> None:
-        """Find the hosts that lack the certificates, and those that share a data directory.
+    def _check_certificates(self, nodes: Sequence[RayNode], config: Config) -> None:
+        """Refuse certificates that a host lacks, since its node could not apply the settings."""
+        if config.tls.cert_file:
+            checked = self._on_each(nodes, host_tasks.check_certificates, config.tls)
+            if len(checked) < len(nodes):
+                raise DeployError("\n".join(["nothing was changed.", *self.describe_problems()]))
+
+    def _check_ports_and_directories(
+        self, found: dict[RayNode, Inspection], config: Config
+    ) -> None:
+        """Find the hosts whose ports are taken, and those that share a data directory.
 
         Each host marks its directory. One that then finds another's mark has the same directory.
         """
         nodes = {node.id: node for node in found}
-        self._in_parallel(
-            found,
-            lambda node: self._hosts.run_on_host(
-                node.id, host_tasks.check_certificates, config.tls, node.id
-            ),
-        )
-        if config.tls.cert_file and (lacking := self.problems.keys() & found.keys()):
-            lines = [f"{node.address}: {self.problems[node]}" for node in lacking]
-            raise DeployError("\n".join(["nothing was changed.", *sorted(lines)]))
+        run, check = self._hosts.run_on_host, host_tasks.check_ports_and_mark
+        self._in_parallel(found, lambda n: run(n.id, check, config.hosts, n.address, n.id))
         marked = [node for node in found if node not in self.problems]
         for node, mark in self._on_each(marked, host_dir.read_mark).items():
             if mark != node.id:

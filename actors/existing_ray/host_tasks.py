@@ -6,6 +6,7 @@ Each host's disk has a copy of the settings, so the supervisor can restart on an
 import asyncio
 import os
 import shutil
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.reserve import save_file
 from jetray.actors.spec import load_spec
-from jetray.config.schema import Config
+from jetray.config.schema import Config, HostsConfig
 from jetray.files import make_directory
 from jetray.gateway.auth.config import TlsConfig
 from jetray.gateway.auth.tls import server_context
@@ -71,13 +72,27 @@ def inspect_host() -> Inspection:
     return Inspection(probe, revision)
 
 
-def check_certificates(tls: TlsConfig, mark: str) -> None:
-    """Check that this host has the files of `tls`, and leave a mark in its data directory."""
+def check_certificates(tls: TlsConfig) -> None:
     try:
         server_context(tls)
     except ValueError as error:
         raise HostError(f"tls: {error}. Each labelled host needs these files") from None
+
+
+def check_ports_and_mark(hosts: HostsConfig, address: str, mark: str) -> None:
+    """Mark this host's data directory, and check that a node could listen on its ports."""
     host_dir.write_mark(mark)
+    node = host_dir.probe().node
+    if node and any(map(bootstrap.is_listening, (run_root() / node).glob("*.sock"))):
+        return  # its own actors have them
+    wanted = {"port": (hosts.listen, hosts.port), "link_port": (address, hosts.link_port)}
+    for key, (host, port) in wanted.items():
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            why = os.strerror(error.errno) if error.errno else str(error)
+            raise HostError(f"cannot listen on {host}:{port}: {why}. Set hosts.{key}") from None
 
 
 def read_settings() -> bytes:

@@ -32,8 +32,9 @@ STEPS = [
 STEP_TIMEOUT_S = 300
 POLL_S = 1
 DATA = f"{HOME}/volume/data"
-CLIENT_PORT = 4222
+SSH_PORT, CLIENT_PORT = 22, 4222
 PASSWORD = "planted-password"
+KILL_SUPERVISOR = "import ray; ray.init('auto'); ray.kill(ray.get_actor('supervisor', 'jetray'))"
 
 
 async def until(condition):
@@ -84,7 +85,7 @@ class Scenario:
         self.names = {node["id"]: node["name"] for node in await self.nodes()}
         assert sorted(self.names.values()) == ["n1", "n2", "n3"]
         self.check_placement()
-        assert (await self.check_owner())["dead"] == []
+        assert set((await self.check_owner())["dead"]) <= {self.ray.spare.address}
 
         for step in (each for each in self.steps if each != "mistakes"):
             await getattr(self, step)()
@@ -106,8 +107,8 @@ class Scenario:
         assert code == 0, output
         return output
 
-    async def refused(self, command, *expected):
-        code, output = await self.head.attempt(command)
+    async def refused(self, command, *expected, host=None):
+        code, output = await (host or self.head).attempt(command)
         assert code == 1 and "Traceback" not in output, output
         assert all(each in output for each in expected), output
 
@@ -165,7 +166,7 @@ class Scenario:
         assert not [path for each in data for path in each.glob("**/*") if is_open_to_others(path)]
 
     async def mistakes(self):
-        self.log("deploy with a wrong label, without jetray, and on directories that will not do")
+        self.log("deploy with a wrong label, no jetray, a busy port, and unusable directories")
         addresses = self.storage_addresses()
         await self.refused(
             self.deploy_command(label="storage=jetry"),
@@ -178,8 +179,23 @@ class Scenario:
         await self.refused(
             self.deploy_command(data=ROOT / "no-data"), *addresses, "Read-only file system"
         )
+        self.settings = {"hosts": {"port": SSH_PORT}}
+        await self.refused(self.deploy_command(), "Address already in use. Set hosts.port")
+        self.settings = {}
         with tempfile.TemporaryDirectory(dir="/var/tmp") as shared:  # which every host sees
             await self.refused(self.deploy_command(data=shared), "is also the data directory of")
+
+        self.log("deploy from a machine outside Ray, and on a machine with two Ray nodes")
+        spare = self.ray.spare
+        spare.boot()
+        outside = f"jetray deploy --ray {self.ray.address} --label {LABEL} --data {DATA}"
+        await self.refused(outside, "on a machine of the Ray cluster", host=spare)
+        for _ in range(2):
+            await self.ray.start_raylet(spare, "twice=yes")
+        twice = self.deploy_command(label="twice=yes")
+        await self.refused(twice, f"is also the data directory of the Ray node on {spare.address}")
+        spare.cut_power()
+        shutil.rmtree(spare.home / "volume")
         assert [each["name"] for each in (await self.check_owner())["actors"]] == ["counter@home"]
 
     async def deploy_again(self):
@@ -305,6 +321,12 @@ class Scenario:
         undeploy = f"jetray undeploy --ray {self.ray.address} --yes"
         await self.refused(undeploy, "Stopping empties what is kept in memory", "CACHE", "--force")
         await self.publisher.wait_for_traffic()
+
+        self.log("without its supervisor, undeploy cannot tell what it would empty")
+        await self.head.output(f"python -c {shlex.quote(KILL_SUPERVISOR)}")
+        await self.refused(undeploy, *self.storage_addresses(), "could not be asked")
+        await self.refused("jetray status", "run `jetray deploy` again")
+        await self.deploy()
         assert "killed" not in await self.head.output(f"{undeploy} --force")
         await until(lambda: not any(map(jetray_processes, self.ray.storage)))
         assert [each["name"] for each in (await self.check_owner())["actors"]] == ["counter@home"]

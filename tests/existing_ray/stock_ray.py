@@ -96,13 +96,16 @@ class StockRay:
         site_packages = Path(sysconfig.get_path("purelib"))
         [installed] = site_packages.glob("*jetray*.pth")
         await self.bare.output(f"mount --bind /dev/null {shlex.quote(str(installed))}")
-        await self._ray_start(self.bare, f"--address={self.address} --labels={BARE_LABEL}")
+        await self.start_raylet(self.bare, BARE_LABEL)
         for host, number in zip(self.storage, storage, strict=True):
             await self.join(host, number)
 
     async def join(self, host, number=None):
         host.boot(number)
-        await self._ray_start(host, f"--address={self.address} --labels={LABEL}")
+        await self.start_raylet(host, LABEL)
+
+    async def start_raylet(self, host, label):
+        await self._ray_start(host, f"--address={self.address} --labels={label}")
 
     async def _ray_start(self, host, options):
         sizes = "--num-cpus=1 --object-store-memory=100000000"

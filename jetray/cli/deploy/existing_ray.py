@@ -5,6 +5,7 @@ Ray is imported only once a command runs, since it reads its settings at that mo
 
 import asyncio
 import os
+import re
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from jetray.meta.api.node_removal import summarize_reasons
 from jetray.terminal import plain
 
 POLL_S = 1.0
+_LABEL = re.compile(r"([\w./-]+)=([\w.-]+)", re.ASCII)
 _DRIVER_SETTINGS = ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_COLOR_PREFIX")
 
 _ray_option = click.option(
@@ -31,10 +33,9 @@ _ray_option = click.option(
 
 
 def _parse_label(_: click.Context, __: click.Parameter, text: str) -> tuple[str, str]:
-    key, _equals, value = text.partition("=")
-    if not key or not value or "=" in value or "," in text:
+    if not (match := _LABEL.fullmatch(text)):
         raise click.BadParameter("give one label, as in storage=jetray")
-    return key, value
+    return match[1], match[2]
 
 
 def _check_data(_: click.Context, __: click.Parameter, text: str) -> str:

@@ -56,7 +56,7 @@ async def _wait_until_ready(
         elif now_s > deadline_s:
             heading = (
                 f"the cluster is not ready after {wait_s:g} s, since {why}. The supervisor keeps"
-                " trying, until `jetray undeploy`"
+                " trying, until `jetray undeploy`. Each host's log is node/jetray.log in --data"
             )
             raise click.ClickException("\n".join([heading, *report.problems]))
         elif now_s > explain_s:
