@@ -6,7 +6,7 @@ arguments. The worker also gets this process's environment and standard streams.
 This file runs as a script, without the installed packages.
 """
 
-import marshal
+import json
 import os
 import socket
 import sys
@@ -18,4 +18,4 @@ if __name__ == "__main__":
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(sys.argv[1])
         socket.send_fds(server, [b"\0"], STREAMS)
-        server.sendall(marshal.dumps((sys.argv[2:], dict(os.environ))))
+        server.sendall(json.dumps([sys.argv[2:], dict(os.environ)]).encode())

@@ -12,7 +12,7 @@ for Linux only, since the system libraries of macOS do not survive a fork.
 """
 
 import gc
-import marshal
+import json
 import os
 import runpy
 import signal
@@ -137,7 +137,7 @@ def _take_place_of(client: socket.socket) -> None:
         os.dup2(received, stream)
         os.close(received)
     with client, client.makefile("rb") as request:
-        sys.argv, environment = marshal.load(request)
+        sys.argv, environment = json.load(request)
     os.environ.clear()
     os.environ.update(environment)
 

@@ -26,6 +26,7 @@ server = fork_server.start(Path(sys.argv[1], "sock"), ["missing", "library"])
 print(server.pid, flush=True)
 sys.stdin.read()
 """
+NOT_UTF8 = os.fsdecode(b"caf\xe9")
 LIBRARY = "import os\nIMPORTED_BY = os.getpid()\nRELEASE = %r\n"
 SCRIPT = """
 import json, os, signal, sys
@@ -76,9 +77,9 @@ def has_ended(process):
 
 
 async def test_a_worker_has_the_servers_modules_and_its_clients_settings(server, tmp_path):
-    with worker(tmp_path, "--flag", "two words", VARIABLE="set") as (process, seen):
+    with worker(tmp_path, "--flag", "two words", VARIABLE=NOT_UTF8) as (process, seen):
         assert seen["imported by"] == process.ppid() == server.pid
-        assert (seen["arguments"], seen["variable"]) == (["--flag", "two words"], "set")
+        assert (seen["arguments"], seen["variable"]) == (["--flag", "two words"], NOT_UTF8)
         assert seen["reaps children"] and os.getpgid(process.pid) == process.pid
         assert process.num_fds() == 3
     with worker(tmp_path) as (_, seen):
