@@ -49,14 +49,14 @@ upscaling_speed: 1.0
 idle_timeout_minutes: 5
 
 file_mounts:
-  ~/jetray-source/jetray: ./jetray
-  ~/jetray-source/actors: ./actors
-  ~/jetray-source/gateway: ./gateway
-  ~/jetray-source/compiling: ./compiling
-  ~/jetray-source/pyproject.toml: ./pyproject.toml
-  ~/jetray-source/setup.py: ./setup.py
-  ~/jetray-source/requirements.lock: ./requirements.lock
-  ~/jetray-source/README.md: ./README.md
+  ~/jetray-upload/jetray: ./jetray
+  ~/jetray-upload/actors: ./actors
+  ~/jetray-upload/gateway: ./gateway
+  ~/jetray-upload/compiling: ./compiling
+  ~/jetray-upload/pyproject.toml: ./pyproject.toml
+  ~/jetray-upload/setup.py: ./setup.py
+  ~/jetray-upload/requirements.lock: ./requirements.lock
+  ~/jetray-upload/README.md: ./README.md
   ~/jetray.yaml.head-only: ./jetray.yaml
 # The head copies its mounts to every other host, but for those whose names end in .head-only there.
 rsync_exclude: [__pycache__, "*.so", "*.head-only"]
@@ -67,7 +67,7 @@ setup_commands:
     sudo apt-get -o DPkg::Lock::Timeout=300 install --yes python3-venv python3-dev gcc
   - >-
     python3 -m venv ~/jetray-venv &&
-    ~/jetray-venv/bin/pip install --quiet --constraint ~/jetray-source/requirements.lock
+    ~/jetray-venv/bin/pip install --quiet --constraint ~/jetray-upload/requirements.lock
     ~/jetray-source boto3
   - grep -q jetray-venv ~/.bashrc || echo 'export PATH="$HOME/jetray-venv/bin:$PATH"' >> ~/.bashrc
   - >- # so that `ray` and your own programs on a host find the certificates of Ray's TLS

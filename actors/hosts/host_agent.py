@@ -1,8 +1,10 @@
 """The host agent: the process that owns Ray on one host, from `jetray host start` to `stop`.
 
 All of Ray descends from it, so it can end exactly what it started. On the head it also runs the
-supervisor, and starts Ray again if that dies. Elsewhere it ends when Ray does: the autoscaler
-either meant that, or will start it again.
+supervisor and the autoscaler, and starts Ray again if that dies. Elsewhere it ends when Ray does:
+the autoscaler either meant that, or will start it again.
+
+It outlives upgrades, so the command lines of those two must stay valid in later releases.
 """
 
 import asyncio
@@ -22,18 +24,27 @@ from typing import Any
 import psutil
 import yaml
 
+from jetray.actors import logs
 from jetray.actors.admin_client import AdminClient
+from jetray.actors.data_dir.bootstrap import LOOPBACK
+from jetray.actors.hosts.head_state import HeadState
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir
 from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import compat, process_tree, ray_settings
 from jetray.actors.reserve import save_file
 from jetray.actors.spec import load_spec
-from jetray.files import DirectoryLocked, lock_directory, make_private_directory
+from jetray.config.schema import LogConfig
+from jetray.files import lock_across_hosts, lock_directory
 from jetray.link.directory import Endpoint
 
 RAY_PORT = 6379
 _PID_FILE = "host.pid"  # written once Ray runs
+_AUTOSCALER_SETTINGS = {
+    "AUTOSCALER_UPDATE_INTERVAL_S": "2",
+    "AUTOSCALER_NODE_START_WAIT_S": "30",  # for ssh, on a host that has just answered it
+    "RAY_ENABLE_CLUSTER_STATUS_LOG": "0",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +82,10 @@ class RayCommand:
             address: str = probe.getsockname()[0]
             return address
 
+    def head_address(self) -> str:
+        """Return the address and port of Ray's head, if this is its command."""
+        return f"{self.address() or LOOPBACK}:{self.option('--port') or RAY_PORT}"
+
     def worker_addresses(self) -> list[str] | None:
         """Return the listed hosts' addresses, resolved, or None if a cloud chooses them."""
         listed = self.cluster().get("provider", {}).get("worker_ips")
@@ -85,6 +100,7 @@ class RayCommand:
             "--object-store-memory": str(256 << 20),
         }
         added = [f"{k}={v}" for k, v in defaults.items() if v and self.option(k) is None]
+        added += ["--no-monitor"] * self.is_head  # jetray runs the autoscaler
         dashboard = self.option("--include-dashboard") or ""
         no_dashboard = self.is_head and dashboard.lower() == "false"
         module = "jetray.actors.hosts.ray_head" if no_dashboard else compat.CLI_MODULE
@@ -98,14 +114,29 @@ def _resolved(name: str) -> str:
         return name
 
 
+def log_to_stderr(actor: str) -> None:
+    """Send this process's log to standard error, which the host agent has as `host.log`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logs.Formatter(LogConfig(), "", actor))
+    logging.getLogger("jetray").addHandler(handler)
+    logging.getLogger("jetray").setLevel(logging.INFO)
+
+
 def is_running(host: HostDir) -> bool:
-    """Whether a host agent has locked this directory. Its Ray may still be starting."""
-    try:
-        os.close(lock_directory(host.data))
-    except DirectoryLocked:
+    """Whether this host has a host agent for the directory. Its Ray may still be starting.
+
+    Raises `DirectoryLocked` if another host has one, as on a home directory that they share.
+    """
+    if any(_is_agent_of(host, process) for process in psutil.process_iter()):
         return True
-    except FileNotFoundError:
-        pass
+    with suppress(FileNotFoundError):
+        os.close(lock_across_hosts(host.data))
+    return False
+
+
+def _is_agent_of(host: HostDir, process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "jetray.cli host run " in " ".join(process.cmdline()) and _belongs_to(host, process)
     return False
 
 
@@ -113,7 +144,7 @@ def find_process(host: HostDir) -> psutil.Process | None:
     """Return the host agent's process, once it has Ray running."""
     with suppress(FileNotFoundError, ValueError, psutil.Error):
         process = psutil.Process(int((host.data / _PID_FILE).read_text()))
-        if _belongs_to(host, process):
+        if _is_agent_of(host, process):
             return process
     return None
 
@@ -137,27 +168,27 @@ def kill_strays(host: HostDir) -> None:
 
 
 def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
-    """Be the host agent: start Ray and, on the head, the `supervisor` command line.
+    """Be the host agent: start Ray and, on the head, the autoscaler and `supervisor`.
 
-    SIGHUP restarts the supervisor, and SIGTERM ends everything.
+    SIGHUP restarts those two, and SIGTERM ends everything.
     """
-    lock = lock_directory(host.data)
+    locks = [lock_across_hosts(host.data), lock_directory(host.data)]
     os.umask(0o077)  # Ray opens the directories of its logs and sockets to every user
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     process_tree.become_subreaper()
     kill_strays(host)
     os.environ.update(ray_settings.HOSTS)
     if command.is_head:
-        os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(host.ray_state / "gcs"))
+        os.environ.update(ray_settings.HEAD, RAY_gcs_storage_path=str(HeadState(host).gcs))
     try:
-        while _start_ray(host, command):
+        while _start_ray(command):
             save_file(host.data / _PID_FILE, b"%d" % os.getpid())
             if not command.is_head:
                 while "raylet" in process_tree.child_names():
                     time.sleep(POLL_S)
                 _log.warning("Ray has ended on this host")
                 break
-            _supervise_head(supervisor)
+            _supervise_head(command, supervisor)
             _log.error("Ray's head has died, and is being started again")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -165,44 +196,40 @@ def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
         if host.spec.exists():
             asyncio.run(_stop_node(host))
         process_tree.kill_descendants()
-        os.close(lock)
+        for lock in locks:
+            os.close(lock)
 
 
-def _start_ray(host: HostDir, command: RayCommand) -> bool:
+def _start_ray(command: RayCommand) -> bool:
     for _ in range(RAY_START_TRIES):
         process_tree.kill_descendants()
-        if command.is_head:
-            _persist_provider_state(host, command.cluster())
         with suppress(subprocess.TimeoutExpired):
             if subprocess.run(command.with_defaults(), timeout=RAY_START_TIMEOUT_S).returncode == 0:
                 return True
     return False
 
 
-def _persist_provider_state(host: HostDir, cluster: dict[str, Any]) -> None:
-    """Keep Ray's record of the hosts in use on the data disk, as a reboot may empty /tmp."""
-    make_private_directory(host.ray_state)
-    make_private_directory(host.ray_state / "gcs")
-    if cluster.get("provider", {}).get("type") != "local":
-        return
-    link, kept = compat.provider_state_path(cluster["cluster_name"]), host.ray_state / "hosts.json"
-    try:
-        json.loads(kept.read_bytes())
-    except (FileNotFoundError, ValueError):  # Ray overwrites it in place, so a crash can tear it
-        kept.unlink(missing_ok=True)
-    link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    link.symlink_to(kept)
+def _supervise_head(ray: RayCommand, supervisor: Sequence[str]) -> None:
+    """Keep the supervisor and the autoscaler running until Ray's head dies."""
+    autoscaler = [sys.executable, "-Pm", "jetray.actors.hosts.autoscaler", ray.head_address()]
+    commands = [supervisor, autoscaler] if ray.option("--autoscaling-config") else [supervisor]
 
+    def start(command: Sequence[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(command, env=_AUTOSCALER_SETTINGS | os.environ, process_group=0)
 
-def _supervise_head(command: Sequence[str]) -> None:
-    """Keep a supervisor running until Ray's head dies."""
-    supervisor = subprocess.Popen(command)
-    signal.signal(signal.SIGHUP, lambda *_: supervisor.kill())
+    def kill_all(*_: object) -> None:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with the autoscaler's ssh commands
+
+    processes = list(map(start, commands))
+    signal.signal(signal.SIGHUP, kill_all)
     while {"raylet", "gcs_server"} <= process_tree.child_names():
-        if supervisor.poll() is not None:
-            supervisor = subprocess.Popen(command)
+        for index, command in enumerate(commands):
+            if processes[index].poll() is not None:
+                processes[index] = start(command)
         time.sleep(POLL_S)
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 async def _stop_node(host: HostDir) -> None:

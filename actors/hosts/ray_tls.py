@@ -1,8 +1,9 @@
 """Mutual TLS for Ray's own connections, which carry its token, nodes' settings and pools' logins.
 
 `ray up` copies one secret to every host over ssh: Ray's token. Each host derives the key of the
-same certificate authority from it, and signs a certificate for its own addresses. So no key
-crosses the network, and a host that is added or rebuilt needs nothing from the others.
+same certificate authority from it and from the head's id, and signs a certificate for its own
+addresses. So no key crosses the network, and a host that is added or rebuilt needs nothing from the
+others.
 """
 
 import os
@@ -38,7 +39,7 @@ def is_on(environment: Mapping[str, str]) -> bool:
     return environment.get("RAY_USE_TLS", "").lower() in ("1", "true")
 
 
-def set_up(address: str | None) -> dict[str, str]:
+def set_up(address: str | None, head_id: str) -> dict[str, str]:
     """Write this host's certificates, and return the variables that make Ray use them.
 
     A host whose environment already gives Ray certificates of the operator's keeps those.
@@ -46,7 +47,7 @@ def set_up(address: str | None) -> dict[str, str]:
     variables = _variables()
     if is_on(os.environ) and os.environ.get("RAY_TLS_CA_CERT") != variables["RAY_TLS_CA_CERT"]:
         return {}
-    contents = issue(_ray_token(), _own_names(address))
+    contents = issue(ray_token() + head_id, _own_names(address))
     make_private_directory(run_root())
     make_private_directory(directory())
     for name, content in zip(_FILES.values(), contents, strict=True):
@@ -66,7 +67,7 @@ def remove() -> None:
         (directory() / name).unlink(missing_ok=True)
 
 
-def issue(token: str, names: Iterable[str]) -> tuple[bytes, bytes, bytes]:
+def issue(secret: str, names: Iterable[str]) -> tuple[bytes, bytes, bytes]:
     """The authority's certificate, one for these addresses and names, and its key, as PEM.
 
     No clock can make them invalid.
@@ -99,7 +100,7 @@ def issue(token: str, names: Iterable[str]) -> tuple[bytes, bytes, bytes]:
         return builder.sign(authority, hashes.SHA256()).public_bytes(Encoding.PEM)
 
     # 31 bytes, plus one, are always a valid key on this curve, whose order is just under 2**256.
-    seed = HKDF(hashes.SHA256(), 31, None, b"jetray: Ray's authority").derive(token.encode())
+    seed = HKDF(hashes.SHA256(), 31, None, b"jetray: Ray's authority").derive(secret.encode())
     authority = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
     issuer, own = "jetray authority for Ray", ec.generate_private_key(ec.SECP256R1())
     return (
@@ -124,7 +125,8 @@ def _own_names(address: str | None) -> list[str]:
     return sorted(addresses | {"localhost", socket.gethostname(), address or "localhost"})
 
 
-def _ray_token() -> str:
+def ray_token() -> str:
+    """Return the token that Ray would use in this process, if it is long enough."""
     from ray.exceptions import AuthenticationError
 
     advice = "`ray get-auth-token --generate` makes one, and `ray up` copies it to the hosts"

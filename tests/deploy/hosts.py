@@ -90,8 +90,17 @@ class Host:
         self._network = network
         self._mac = f"02:00:00:00:00:{number:02x}"
         self._parent = self._init = None
+        self.install_system()
+
+    @property
+    def is_on(self):
+        return self._parent is not None and self._parent.returncode is None
+
+    def install_system(self):
+        """Give an empty disk what a newly installed host has."""
         self.home.mkdir(parents=True)
-        (self.home / ".bashrc").write_text(f"export PATH={SYSTEM_PATH}\n{network.profile}\n")
+        profile = f"export PATH={SYSTEM_PATH}\n{self._network.profile}\n"
+        (self.home / ".bashrc").write_text(profile)
 
     def boot(self):
         script = Path(__file__).with_name("host_init.sh")

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -13,16 +12,16 @@ from pathlib import Path
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
 from loadtest.scenarios import traffic
+from tests.deploy import life_cycle
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
+from tests.deploy.steps import CLIENT_PORT, STEP_TIMEOUT_S, admits, until
 from tests.deploy.wiretap import Wiretap
 from tests.support.modes import is_open_to_others
-from tests.support.waiting import eventually
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
-STEPS = [*SHORT_STEPS, "burst", "restart", "replace_a_disk"]
-STEP_TIMEOUT_S = 300
-POLL_S = 0.5
-SSH_PORT, CLIENT_PORT, LINK_PORT, RAY_PORT = 22, 4222, 6222, 6379
+LIFE_CYCLE = {step.__name__: step for step in life_cycle.STEPS}
+STEPS = [*SHORT_STEPS, "burst", "restart", "replace_a_disk", *LIFE_CYCLE]
+SSH_PORT, LINK_PORT, RAY_PORT = 22, 6222, 6379
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
 LOAD_NICENESS = 12
@@ -38,10 +37,6 @@ async def handle(message):
     (Path.home() / "handled").touch()
     await asyncio.sleep(1)
 """
-
-
-async def until(condition):
-    return await eventually(condition, STEP_TIMEOUT_S, POLL_S)
 
 
 def set_niceness(pid, niceness):
@@ -60,30 +55,19 @@ def host_agent_on(host):
     return next(agents, None)
 
 
-def admits(address, token):
-    with socket.create_connection((address, CLIENT_PORT), STEP_TIMEOUT_S) as connection:
-        connect = json.dumps({"auth_token": token, "verbose": False})
-        connection.sendall(f"CONNECT {connect}\r\nPING\r\n".encode())
-        with connection.makefile("rb") as lines:
-            return next(line for line in lines if not line.startswith(b"INFO")) == b"PONG\r\n"
-
-
 class Scenario:
-    """Runs the steps on a deployment under Locust's load. Each step names a method."""
+    """Runs steps under Locust's load. Each names a method, or a function of `life_cycle`."""
 
-    def __init__(self, directory, head_outage_s, steps, comes_back):
-        self.steps = steps
-        self.comes_back = comes_back
+    def __init__(self, directory, log, head_outage_s, host_outage_s, short):
         self.directory = directory
+        self.log = log
         self.head_outage_s = head_outage_s
-        self.started = time.monotonic()
-        self.deployment = Deployment(directory)
+        self.host_outage_s = host_outage_s
+        self.short = short
+        self.deployment = Deployment(directory, installs=not short)
         self.client = None
 
-    def log(self, text):
-        print(f"{time.monotonic() - self.started:4.0f} s  {text}", flush=True)
-
-    async def run(self):
+    async def run(self, steps):
         self.log("ray up")
         wiretap = Wiretap()
         await self.deployment.up()
@@ -102,8 +86,8 @@ class Scenario:
         )
         set_niceness(locust.pid, LOAD_NICENESS)
         await self.wait_for_traffic()
-        for step in self.steps:
-            await getattr(self, step)()
+        for step in steps:
+            await (LIFE_CYCLE[step](self) if step in LIFE_CYCLE else getattr(self, step)())
             await self.wait_for_traffic()
             await self.check_logins()
 
@@ -121,7 +105,7 @@ class Scenario:
         self.log("jetray down")
         await self.deployment.down()
         await until(lambda: not any(map(runs_ray, self.deployment.hosts)))
-        if self.comes_back:
+        if not self.short:
             await self.come_back(token)
         self.log(f"done: {counts}")
 
@@ -290,7 +274,7 @@ class Scenario:
     async def restart(self):
         self.log("ray up on the running cluster, and a rolling restart")
         before = await self.deployment.nodes()
-        revoked = self.deployment.revoke_in_the_file()
+        revoked = self.deployment.tokens.pop()
         await self.deployment.up()
         await until(lambda: not any(admits(at, revoked) for at in before if before[at]["up"]))
         await self.deployment.jetray("restart")

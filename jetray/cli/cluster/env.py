@@ -11,10 +11,12 @@ from pathlib import Path
 import click
 
 from jetray.actors.admin_client import read_access
+from jetray.actors.hosts.head_state import HeadState, HostReport
 from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.status import ClusterStatus
 from jetray.cli.cluster import status
 from jetray.cli.target import Duration, Target, data_directories, data_option, with_target
+from jetray.terminal import plain
 
 POLL_S = 0.5
 SLOW_NODES_WAIT_S = 30.0  # for the rest of the nodes, once the cluster works without them
@@ -23,12 +25,15 @@ SLOW_NODES_WAIT_S = 30.0  # for the rest of the nodes, once the cluster works wi
 @click.command()
 @with_target
 def env(target: Target) -> None:
-    """Print NATS_URL and NATS_TOKEN for a shell to evaluate."""
+    """Print NATS_URL, NATS_TOKEN and JETRAY_MONITOR_URL for a shell to evaluate."""
     cluster = asyncio.run(status.fetch(target))
     urls = ",".join(f"nats://{node.url}" for node in cluster.nodes if node.url)
     click.echo(f"export NATS_URL={shlex.quote(urls)}")
     if target.token:
         click.echo(f"export NATS_TOKEN={shlex.quote(target.token)}")
+    actors = (actor for node in cluster.nodes for actor in node.actors)
+    if pages := ",".join(actor.monitor_url for actor in actors if actor.monitor_url):
+        click.echo(f"export JETRAY_MONITOR_URL={shlex.quote(pages)}")
 
 
 @click.command()
@@ -37,24 +42,44 @@ def env(target: Target) -> None:
     "--timeout", type=Duration(), default="15m", show_default=True, help="How long to wait."
 )
 def wait(data: Path | None, timeout: float) -> None:
-    """Wait until a cluster that is starting is ready, and show it."""
+    """Wait until a cluster that is starting is ready, and show it.
+
+    On the head of `ray up` it also waits until each host is set up, and fails if one could not be.
+    """
     directories = data_directories(data)
-    deadline_s, usable = time.monotonic() + timeout, None
-    new_lines = _follow(HostDir(directories[-1]).log)
-    while time.monotonic() < deadline_s:
+    head = HostDir(directories[-1])
+    deadline_s, usable_s = time.monotonic() + timeout, None
+    new_lines = _follow(head.log)
+    while True:
         click.echo(next(new_lines), nl=False, err=True)
-        cluster = _fetch_status(directories)
+        now_s, hosts = time.monotonic(), _hosts(head)
+        is_set_up = hosts is not None and all(host.state != "pending" for host in hosts)
+        if is_set_up and any(host.state == "failed" for host in hosts or ()):
+            raise click.ClickException(_with_problems("a host could not be set up", hosts))
+        cluster = _fetch_status(directories) if is_set_up else None
         if cluster and cluster.meta and cluster.meta.leader:
-            if usable is None:
-                deadline_s = min(deadline_s, time.monotonic() + SLOW_NODES_WAIT_S)
-            usable = cluster
-            if cluster.ready:
+            usable_s = usable_s or now_s
+            if cluster.ready or now_s >= min(deadline_s, usable_s + SLOW_NODES_WAIT_S):
                 break
+        if now_s >= deadline_s:
+            failure = f"the cluster is not ready after {timeout:g} s; see the logs in {head.data}"
+            raise click.ClickException(_with_problems(failure, hosts))
         time.sleep(POLL_S)
-    if usable is None:
-        advice = f"see the logs in {directories[-1]}"
-        raise click.ClickException(f"the cluster is not ready after {timeout:g} s; {advice}")
-    status.show(usable, consumers=False)
+    status.show(cluster, consumers=False)
+    if remarks := _with_problems("", hosts):
+        click.echo(remarks)
+
+
+def _hosts(head: HostDir) -> list[HostReport] | None:
+    """Return the hosts' progress since the last `ray up`, or None if it is not yet known."""
+    state = HeadState(head)
+    launch = state.launch()
+    return state.report(launch) if launch and launch.cluster else []
+
+
+def _with_problems(heading: str, hosts: list[HostReport] | None) -> str:
+    lines = (plain(f"{host.address}: {host.problem}") for host in hosts or () if host.problem)
+    return "\n".join([heading, *lines])
 
 
 def _follow(log: Path) -> Iterator[bytes]:

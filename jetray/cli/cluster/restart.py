@@ -7,14 +7,18 @@ only once it has caught up.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import click
 from msgspec import Struct, json
 
+from jetray import version
 from jetray.actors.admin_client import AdminClient, ClusterAccess
 from jetray.actors.status import ClusterStatus, NodeStatus, RaftGroupStatus
+from jetray.cli.cluster.host_versions import HostVersions
 from jetray.cli.target import Duration, Target, with_target
+from jetray.link.directory import Endpoint
 from jetray.meta.api.node_removal import summarize_reasons
 from jetray.meta.api.nodes import NodeApi
 from jetray.protocol.api import errors
@@ -35,18 +39,26 @@ def restart(target: Target, nodes: tuple[str, ...], wait: float, force: bool) ->
     """Restart NODES, or all nodes, one at a time.
 
     A node's clients and leaderships move away first, and so does any stream or consumer whose only
-    replica is in its memory. The new processes run the code that is installed now. Run this on the
-    head, or on the machine of `jetray up`.
+    replica is in its memory. The new processes run the code that is installed now. It stops at the
+    first node that does not come back. Run this on the head, or on the machine of `jetray up`.
     """
     if target.access is None:
         raise click.ClickException("run this on the cluster's head, or name its --data directory")
-    asyncio.run(rolling_restart(target.access, nodes, wait, force))
+    hosts = HostVersions.of(target.access, click.get_current_context().params["data"])
+    asyncio.run(rolling_restart(target.access, nodes, wait, force, hosts))
 
 
 async def rolling_restart(
-    access: ClusterAccess, names: Sequence[str], wait_s: float, force: bool
+    access: ClusterAccess,
+    names: Sequence[str],
+    wait_s: float,
+    force: bool,
+    hosts: HostVersions | None = None,
 ) -> None:
-    """Restart the named nodes, or all that are up, one at a time."""
+    """Restart the named nodes, or all that are up, one at a time.
+
+    With `hosts`, each node is switched to the version that its host has installed.
+    """
     with AdminClient(access.credentials) as admin:
         await admin.require_same_version(access)
         cluster = await admin.cluster_status(access.nodes)
@@ -56,23 +68,70 @@ async def rolling_restart(
         for endpoint in access.nodes:
             if found := await admin.node_status(endpoint):
                 endpoints[found.id] = endpoint
-        up = [node for node in cluster.nodes if node.id in endpoints]
-        if unknown := [name for name in names if not any(name in (n.name, n.id) for n in up)]:
-            raise click.ClickException(f"no node named {unknown[0]} is up")
-        chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
-        waiter = _ClusterWaiter(admin, access, wait_s)
+        chosen = _choose([node for node in cluster.nodes if node.id in endpoints], names)
+        waiter = ClusterWaiter(admin, access, wait_s)
         for node in () if force else chosen:  # any refusal comes before anything is stopped
             if _alone_in_memory(node, cluster):
                 await waiter.move_memory(node, dry_run=True)
-        for node in chosen:
-            click.echo(f"Restarting {plain(node.name)}")
-            if not force:
-                await waiter.until(partial(why_needed, node), moving_off=node)
-            elif last_copies := _last_in_memory(node, await waiter.until(lambda _: None)):
-                click.echo(plain(f"This empties {summarize_reasons(last_copies)}"))
-            await admin.stop(endpoints[node.id], graceful=True, restart=True)
-            await waiter.until(partial(why_not_back, node, force))
+        if hosts and not names:
+            await asyncio.to_thread(_prepare_hosts, hosts, access.nodes, list(endpoints.values()))
+        for index, node in enumerate(chosen):
+            try:
+                await _restart_node(node, endpoints[node.id], admin, waiter, force, hosts)
+            except click.ClickException as error:
+                left = plain(", ".join(each.name for each in chosen[index + 1 :]))
+                rest = f". Not restarted: {left}" if left else ""
+                raise click.ClickException(error.message + rest) from None
+        for node in () if names else (await waiter.until(lambda _: None)).nodes:
+            if not node.up and node.state != "removed":
+                click.echo(plain(f"{node.name} is down, and was not restarted"))
         click.echo("Done")
+
+
+def _choose(up: Sequence[NodeStatus], names: Sequence[str]) -> list[NodeStatus]:
+    """Return the nodes to restart. One that is not ready comes first, as the others need it."""
+    if unknown := [name for name in names if not any(name in (n.name, n.id) for n in up)]:
+        raise click.ClickException(f"no node named {unknown[0]} is up")
+    chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
+    return sorted(chosen, key=lambda node: node.ready)
+
+
+def _prepare_hosts(hosts: HostVersions, known: Sequence[Endpoint], up: Sequence[Endpoint]) -> None:
+    """Require the head's version on each host whose node is up, and activate it on the others."""
+    own = version.running()
+    for endpoint in up:
+        if (installed := hosts.installed(endpoint.host)) != own:
+            raise click.ClickException(
+                plain(f"the host {endpoint.host} has jetray {installed} installed, and the head")
+                + f" has {own}. Run `ray up` again. Nothing has been stopped"
+            )
+    for endpoint in (each for each in known if each not in up):
+        with suppress(click.ClickException):  # a host that is off starts on what it has installed
+            hosts.activate(endpoint.host)
+
+
+async def _restart_node(
+    node: NodeStatus,
+    endpoint: Endpoint,
+    admin: AdminClient,
+    waiter: "ClusterWaiter",
+    force: bool,
+    hosts: HostVersions | None,
+) -> None:
+    click.echo(f"Restarting {plain(node.name)}")
+    if not force:
+        await waiter.until(partial(why_needed, node), moving_off=node)
+    elif last_copies := _last_in_memory(node, await waiter.until(lambda _: None)):
+        click.echo(plain(f"This empties {summarize_reasons(last_copies)}"))
+    installed = await asyncio.to_thread(hosts.activate, endpoint.host) if hosts else None
+    await admin.stop(endpoint, graceful=True, restart=True)
+    cluster = await waiter.until(partial(why_not_back, node, force))
+    [runs] = [each.version for each in cluster.nodes if each.id == node.id]
+    if installed and runs != installed:
+        raise click.ClickException(
+            plain(f"{node.name} came back on jetray {runs}, although its host has {installed}")
+        )
+    click.echo(plain(f"{node.name} is back, on jetray {runs}"))
 
 
 class _Moves(Struct):
@@ -82,7 +141,7 @@ class _Moves(Struct):
     error: ErrorBody | None = None
 
 
-class _ClusterWaiter:
+class ClusterWaiter:
     """Polls the cluster's status until a condition holds, and says what it is waiting for."""
 
     def __init__(self, admin: AdminClient, access: ClusterAccess, wait_s: float) -> None:

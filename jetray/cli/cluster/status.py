@@ -40,7 +40,7 @@ def show(cluster: ClusterStatus, consumers: bool) -> None:
     leader = cluster.meta and cluster.meta.leader
     meta = f"meta is led by {leader}" if leader else "meta has no leader"
     click.echo(f"{up} of {len(cluster.nodes)} nodes are up; {meta}")
-    headings = ["Node", "State", "Clients connect to", "Memory", "Storage", "Tags"]
+    headings = ["Node", "State", "Version", "Clients connect to", "Memory", "Storage", "Tags"]
     print_table(headings, map(_node_row, cluster.nodes))
     actors = ([node.name, *_actor_row(each)] for node in cluster.nodes for each in _actors(node))
     print_table(["Node", "Actor", "PID", "Holds"], actors)
@@ -66,7 +66,8 @@ def _node_row(node: NodeStatus) -> Sequence[str]:
     if node.auth_behind:
         state += ", has not applied the last reload"
     url = node.url and f"nats://{node.url}"
-    return [node.name, state, url, _usage(node, True), _usage(node, False), ", ".join(node.tags)]
+    usage = _usage(node, True), _usage(node, False)
+    return [node.name, state, node.version, url, *usage, ", ".join(node.tags)]
 
 
 def _usage(node: NodeStatus, in_memory: bool) -> str:

@@ -5,9 +5,7 @@
 
 import asyncio
 import json
-import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,19 +16,20 @@ from pathlib import Path
 import click
 import psutil
 
-from jetray.actors import logs
+from jetray import version
 from jetray.actors.admin_client import ACCESS_FILE
 from jetray.actors.data_dir import auth_record, bootstrap
-from jetray.actors.hosts import host_agent, memory_replicas, ray_tls
+from jetray.actors.hosts import host_agent, memory_replicas, ray_tls, releases
+from jetray.actors.hosts.head_state import HEAD_ID_VARIABLE, RAY_TOKEN_FILE, HeadState
 from jetray.actors.hosts.host_agent import RayCommand
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir, run_root
 from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import ray_settings
+from jetray.cli.cluster.host_versions import VERSION_PREFIX
+from jetray.cli.deploy import rejoin
 from jetray.config import config_file, unused_settings
-from jetray.config.schema import LogConfig
-from jetray.files import make_directory, open_private
-from jetray.meta.api.node_removal import summarize_reasons
+from jetray.files import make_directory, open_private, replace_file
 from jetray.terminal import plain
 
 POLL_S = 0.2
@@ -66,7 +65,8 @@ def host() -> None:
 def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Start Ray with the settings that jetray needs, unless it runs already.
 
-    On the head it also starts the supervisor, or restarts it, which reads the settings anew.
+    On the head it also starts or restarts the supervisor and the autoscaler, which read the
+    settings and the cluster's YAML anew. Any other host leaves an earlier head first.
     """
     ray = RayCommand(command)
     if command[:2] != ("ray", "start") or not (ray.is_head or ray.option("--address")):
@@ -83,33 +83,86 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
         click.echo(plain(line))
     directory = HostDir(data)
     make_directory(data)
-    process = None
-    if not host_agent.is_running(directory):
-        environment = os.environ | {DATA_DIR_VARIABLE: str(data)}  # copied before Ray is imported
-        environment |= ray_tls.set_up(ray.address())
-        with open(directory.log, "ab", opener=open_private) as log:
-            process = subprocess.Popen(
-                _own_command("run", data, file, command),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                cwd=data,
-                start_new_session=True,
-            )
+    running = _await_agent(directory) if host_agent.is_running(directory) else None
+    if running and ray.is_head:
+        _refresh_head(directory, ray, running)
+    if running and (ray.is_head or _keep_or_stop(directory, running)):
+        click.echo("Ray was running, and is left as it is")
+        return
+    environment = os.environ | {DATA_DIR_VARIABLE: str(data)}  # copied before Ray is imported
+    if ray.is_head:
+        environment |= _become_head(directory, ray)
+    environment |= ray_tls.set_up(ray.address(), environment.get(HEAD_ID_VARIABLE, ""))
+    with open(directory.log, "ab", opener=open_private) as log:
+        process = subprocess.Popen(
+            [releases.for_new_ray(), *_own_arguments("run", data, file, command)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            cwd=data,
+            start_new_session=True,
+        )
+    _await_agent(directory, process)
+    click.echo("Ray has started")
+
+
+def _await_agent(directory: HostDir, own: subprocess.Popen[bytes] | None = None) -> psutil.Process:
+    """Wait until the host agent has Ray running. `own` is the agent, if this process started it."""
     while not (running := host_agent.find_process(directory)):
-        if process.poll() is not None if process else not host_agent.is_running(directory):
+        if own.poll() is not None if own else not host_agent.is_running(directory):
             lines = click.unstyle(directory.log.read_text(errors="replace")).splitlines()
             heading = f"Ray did not start; {directory.log} ends:"
             raise click.ClickException("\n".join([heading, *lines[-LOG_LINES:]]))
         time.sleep(POLL_S)
-    if process is None and ray.is_head:
-        if not ray_tls.is_on(running.environ()):
-            raise click.ClickException(
-                "an older jetray started Ray here without TLS; run `jetray down`, then `ray up`"
-            )
-        running.send_signal(signal.SIGHUP)
-    click.echo("Ray has started" if process else "Ray was running, and is left as it is")
+    return running
+
+
+def _become_head(directory: HostDir, ray: RayCommand) -> dict[str, str]:
+    """Be the head that this disk was, or else a new one. Returns the variables for its Ray."""
+    head, address = HeadState(directory), ray.address()
+    head_id = head.head_id(address) or head.create(address, ray_tls.ray_token())
+    _accept_launch(head, ray)
+    return {HEAD_ID_VARIABLE: head_id, "RAY_AUTH_TOKEN_PATH": str(head.token)}
+
+
+def _refresh_head(directory: HostDir, ray: RayCommand, agent: psutil.Process) -> None:
+    """Have the running head take up what `ray up` has brought."""
+    if HEAD_ID_VARIABLE not in agent.environ():
+        raise click.ClickException("an older jetray runs here; run `jetray down`, then `ray up`")
+    releases.activate()
+    _accept_launch(HeadState(directory), ray)
+    agent.send_signal(signal.SIGHUP)
+
+
+def _accept_launch(head: HeadState, ray: RayCommand) -> None:
+    """Record the cluster's YAML, and put the cluster's token back in place of the operator's."""
+    head.record_launch(ray.cluster())
+    token_file = Path(RAY_TOKEN_FILE).expanduser()
+    make_directory(token_file.parent)
+    replace_file(token_file, head.token.read_bytes())
+
+
+def _keep_or_stop(directory: HostDir, agent: psutil.Process) -> bool:
+    """Return whether a host's running Ray stays. If it belongs to an earlier head, stop it."""
+    own_head = agent.environ().get(HEAD_ID_VARIABLE)
+    if os.environ.get(HEAD_ID_VARIABLE, own_head) != own_head:
+        click.echo("Leaving the earlier head, once the cluster can spare this host")
+        asyncio.run(rejoin.stop_node_gracefully(directory))
+        _stop_agent(directory)
+        return False
+    # A node that serves keeps its version until `jetray restart`. One that fails may need this one.
+    if not asyncio.run(rejoin.may_be_serving(directory)):
+        releases.activate()
+    return True
+
+
+def _stop_agent(directory: HostDir) -> None:
+    if running := host_agent.find_process(directory):
+        with suppress(psutil.NoSuchProcess):
+            running.terminate()
+        psutil.wait_procs([running], 2 * STOP_TIMEOUT_S)
+    host_agent.kill_strays(directory)
 
 
 @host.command()
@@ -124,20 +177,31 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
 def stop(data: Path, forget_ray: bool, force: bool) -> None:
     """Stop jetray and its Ray on this machine, and nothing else. The data on disk stays."""
     directory = HostDir(data)
-    if not force and (last_copies := asyncio.run(memory_replicas.last_copies(directory))):
-        raise click.ClickException(
-            plain(f"this host's memory may have the last copy of {summarize_reasons(last_copies)}.")
-            + " Move them first, with `jetray node drain`; or pass --force to lose them"
-        )
-    if running := host_agent.find_process(directory):
-        with suppress(psutil.NoSuchProcess):
-            running.terminate()
-        psutil.wait_procs([running], 2 * STOP_TIMEOUT_S)
-    host_agent.kill_strays(directory)
+    if not force:
+        advice = "Move them first, with `jetray node drain`; or pass --force to lose them"
+        asyncio.run(rejoin.refuse_to_lose_memory(directory, advice))
+    _stop_agent(directory)
     ray_tls.remove()
     if forget_ray:
-        shutil.rmtree(directory.ray_state / "gcs", ignore_errors=True)
+        HeadState(directory).forget_ray()
         (data / ACCESS_FILE).unlink(missing_ok=True)
+
+
+@host.command(hidden=True)
+@click.option("--activate", is_flag=True, help="Start the host's next processes from it.")
+def release(activate: bool) -> None:
+    """Print the installed version, for `jetray restart`. Fails if it needs a full stop."""
+    releases.require_same_ray()
+    if activate:
+        releases.activate()
+    click.echo(VERSION_PREFIX + version.running())
+
+
+@host.command("list", hidden=True)
+@_data
+def list_hosts(data: Path) -> None:
+    """Print the hosts that this head has in use, as one line of JSON, for `jetray down`."""
+    click.echo(json.dumps(HeadState(HostDir(data)).hosts_in_use()))
 
 
 @host.command("memory", hidden=True)
@@ -153,9 +217,9 @@ def list_memory(data: Path) -> None:
 @_command
 def run(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Be the host agent. `start` runs this in the background."""
-    _log_to_stderr("host")
+    host_agent.log_to_stderr("host")
     signal.signal(signal.SIGHUP, lambda *_: None)
-    supervisor = _own_command("supervise", data, file, command)
+    supervisor = [sys.executable, *_own_arguments("supervise", data, file, command)]
     host_agent.run(HostDir(data), RayCommand(command), supervisor)
 
 
@@ -165,7 +229,7 @@ def run(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
 @_command
 def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Be the supervisor. The head's host agent runs this."""
-    _log_to_stderr("supervisor")
+    host_agent.log_to_stderr("supervisor")
     config, ray = config_file.load(file), RayCommand(command)
     kinds = ray.cluster().get("available_node_types", {}).values()
     min_nodes = sum(kind.get("min_workers", 0) for kind in kinds)
@@ -173,18 +237,11 @@ def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     from jetray.actors.hosts.ray_client import RayClient
     from jetray.actors.hosts.supervisor import Supervisor
 
-    head = f"{ray.address() or bootstrap.LOOPBACK}:{ray.option('--port') or host_agent.RAY_PORT}"
-    asyncio.run(Supervisor(HostDir(data), config, min_nodes, RayClient(head)).run())
+    asyncio.run(Supervisor(HostDir(data), config, min_nodes, RayClient(ray.head_address())).run())
 
 
-def _own_command(name: str, data: Path, file: Path | None, ray: tuple[str, ...]) -> list[str]:
+def _own_arguments(name: str, data: Path, file: Path | None, ray: tuple[str, ...]) -> list[str]:
+    """Return the arguments with which Python runs a command of `jetray host`."""
     options = ["--data", str(data), *(["--config", os.path.abspath(file)] if file else [])]
     # -P, or a checkout named jetray in the working directory would hide the installed package.
-    return [sys.executable, "-P", "-m", "jetray.cli", "host", name, *options, "--", *ray]
-
-
-def _log_to_stderr(actor: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logs.Formatter(LogConfig(), "", actor))
-    logging.getLogger("jetray").addHandler(handler)
-    logging.getLogger("jetray").setLevel(logging.INFO)
+    return ["-P", "-m", "jetray.cli", "host", name, *options, "--", *ray]
