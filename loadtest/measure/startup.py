@@ -18,6 +18,7 @@ class Start(NamedTuple):
     """The figures of one start."""
 
     ready_s: float
+    ready_again_s: float  # on the same directory
     cpu_s: float  # until the spares had started
     sizes_mb: dict[str, list[float]]  # the PSS of each process, by kind
 
@@ -27,7 +28,7 @@ class Start(NamedTuple):
 
 
 def start(directory: Path, nodes: int, idle_s: float) -> Start:
-    """Start a cluster, wait for its spares, leave it idle, and stop it."""
+    """Start a cluster, wait for its spares, leave it idle, stop it, and start it again."""
     broker = JetrayUp(directory, nodes)
     broker.waits_for_spares = False
     began_s = time.monotonic()
@@ -43,7 +44,9 @@ def start(directory: Path, nodes: int, idle_s: float) -> Start:
         sizes_mb = defaultdict(list)
         for process in processes(broker):
             sizes_mb[_kind(process)].append(process.memory_full_info().pss / MB)
-    return Start(ready_s, cpu_s, sizes_mb)
+    began_s = time.monotonic()
+    with broker:
+        return Start(ready_s, time.monotonic() - began_s, cpu_s, sizes_mb)
 
 
 def _kind(process: psutil.Process) -> str:
@@ -57,6 +60,8 @@ def _kind(process: psutil.Process) -> str:
 def main(nodes: tuple[int, ...], runs: int, idle_s: float) -> None:
     """Start new clusters, and report the time until each is ready and its memory when idle."""
     print("The hot path is", "compiled." if compiled.in_use() else "not compiled.")
+    if any(each.info["name"] == "raylet" for each in psutil.process_iter(["name"])):
+        print("Another Ray is running and shares its libraries, so the memory figures are too low.")
     for count in nodes:
         with scratch_directory() as home:
             starts = [start(home / str(run), count, idle_s) for run in range(runs)]
@@ -65,6 +70,7 @@ def main(nodes: tuple[int, ...], runs: int, idle_s: float) -> None:
         print(
             f"--nodes {count}: ready in {statistics.median(times_s):.1f} s"
             f" ({min(times_s):.1f} to {max(times_s):.1f}),"
+            f" again in {statistics.median(each.ready_again_s for each in starts):.1f} s,"
             f" {statistics.median(each.cpu_s for each in starts):.1f} s of CPU,"
             f" {median.total_mb:,.0f} MB (PSS)"
             f" in {sum(map(len, median.sizes_mb.values()))} processes"
