@@ -66,8 +66,8 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - jetray host start -- ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
 
-# Ray gives no defaults to a file that names its own provider.
-docker: {}
+# Ray gives no defaults to a file that names its own provider. It also warns that it drops
+# `head_node` and `worker_nodes`, which it has added by itself.
 initialization_commands: []
 cluster_synced_files: []
 file_mounts_sync_continuously: false

@@ -1,4 +1,4 @@
-"""No module but the two made for it uses a private API of Ray or nats-py, and none uses mocks."""
+"""No module but those made for it uses a private API of Ray or nats-py, and none uses mocks."""
 
 import ast
 import re
@@ -9,7 +9,11 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 ROOT = Path(__file__).parent.parent
-ALLOWED = {"ray": ROOT / "actors/ray/compat.py", "nats": ROOT / "jetray/nats_compat.py"}
+ALLOWED = {
+    ROOT / "actors/ray/compat.py": "ray",
+    ROOT / "actors/ray/autoscaler_compat.py": "ray",
+    ROOT / "jetray/nats_compat.py": "nats",
+}
 
 _PRIVATE_PATH = re.compile(r"(ray|nats)(\.\w+)*\._[a-z][\w.]*|(ray)\.(core|scripts)\b[\w.]*")
 _NATS_MEMBERS = {name for name in [*dir(Client()), *dir(Msg(None))] if re.match("_[a-z]", name)}
@@ -47,12 +51,13 @@ def private_uses(source):
 def test_private_apis_are_used_only_in_their_compat_modules():
     folders = ["actors", "gateway", "jetray", "examples"]
     files = {path.resolve() for folder in folders for path in (ROOT / folder).rglob("*.py")}
-    assert {path.resolve() for path in ALLOWED.values()} <= files
+    allowed = {path.resolve(): library for path, library in ALLOWED.items()}
+    assert allowed.keys() <= files
     assert [
         f"{path}: {use}"
         for path in sorted(files)
         for library, use in private_uses(path.read_text())
-        if library not in ALLOWED or ALLOWED[library].resolve() != path
+        if allowed.get(path) != library
     ] == []
 
 

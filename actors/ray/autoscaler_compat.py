@@ -1,6 +1,6 @@
 """Every use of a private API of Ray's autoscaler. Importing this module imports Ray.
 
-`tests/actors/ray/test_autoscaler_compat.py` names each symbol.
+`tests/actors/hosts/autoscaler` runs it against the Ray that is installed.
 """
 
 import copy
@@ -28,7 +28,7 @@ class HostPolicy(Protocol):
         """Whether Ray is to scale as if the host did not exist."""
 
     def why_unwanted(self, host: str) -> str | None:
-        """Return a reason to let the host go, whatever Ray thinks of it."""
+        """Return a reason to ask `release` about the host, whatever Ray thinks of it."""
 
     def release(self, host: str, reason: str) -> bool:
         """Answer whether the host may be let go. If so, it is."""

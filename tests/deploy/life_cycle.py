@@ -35,7 +35,7 @@ async def versions(deployment):
 async def processes(deployment):
     """The node actor's incarnation and the gateways' process ids, by node."""
     return {
-        name: (node["life"], [actor["pid"] for actor in node["actors"] if actor["gateway"]])
+        name: (node["life"], [actor["pid"] for actor in node["actors"] if "gateway" in actor])
         for name, node in (await deployment.serving()).items()
     }
 

@@ -40,7 +40,7 @@ class _Host:
         self.is_set_up = False
         self.setup_problem = ""
         self.setup_pause_s = HOST_RETRY_S
-        self.next_setup_s = self.next_try_s = float("-inf")
+        self.next_setup_s = self.next_try_s = self.next_release_s = float("-inf")
         self.out_of_ray_s: float | None = None  # since when
 
 
@@ -114,16 +114,17 @@ class Hosts:
         if not self._inventory.is_listed(host) and known.state != "pending":
             if known.state == "unreachable" and gone:
                 self._set_has_node(known, False)  # the operator has given up on it
-            return None if known.has_node else "it is no longer in worker_ips"
+            return "it is no longer in worker_ips"
         since_s = known.out_of_ray_s
         if known.problem and since_s is not None and self._clock() - since_s >= HOST_GIVE_UP_S:
-            return None if known.has_node else "it does not start"
+            return "it does not start"
         return None
 
     def release(self, host: str, reason: str) -> bool:
         known = self._host(host)
-        if known.busy:
+        if known.busy or self._clock() < known.next_release_s:
             return False
+        known.next_release_s = self._clock() + HOST_RETRY_S
         if known.state != "unreachable":
             if known.address in self._storage_addresses():
                 return False

@@ -40,11 +40,16 @@ class HostList(NodeProvider):
         hosts = [head, *workers]
         if twice := [at for at in hosts if hosts.count(at) > 1]:
             raise click.ClickException(f"`provider` lists the host {twice[0]} twice")
+        try:
+            launch_hash = autoscaler_compat.head_launch_hash(cluster_config)
+        except OSError as error:
+            message = f"the ssh key {error.filename} cannot be read: {error.strerror}"
+            raise click.ClickException(message) from None
         provider["head_tags"] = {
             ray_tags.TAG_RAY_NODE_KIND: ray_tags.NODE_KIND_HEAD,
             ray_tags.TAG_RAY_USER_NODE_TYPE: cluster_config["head_node_type"],
             ray_tags.TAG_RAY_NODE_STATUS: ray_tags.STATUS_UP_TO_DATE,
-            ray_tags.TAG_RAY_LAUNCH_CONFIG: autoscaler_compat.head_launch_hash(cluster_config),
+            ray_tags.TAG_RAY_LAUNCH_CONFIG: launch_hash,
         }
         return cluster_config
 

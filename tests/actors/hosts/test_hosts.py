@@ -1,24 +1,30 @@
 """The parts of a deployment that need no hosts. `make test-cluster` runs the whole."""
 
+import os
 import shlex
 import ssl
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
+from cryptography import x509
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from jetray.actors.data_dir import bootstrap, identity
 from jetray.actors.hosts import host_dir, ray_tls
+from jetray.actors.hosts.head_state import HeadState
 from jetray.actors.hosts.host_agent import RayCommand
 from jetray.actors.hosts.plan import HostPlan, HostView, make_plan
 from jetray.actors.hosts.ray_client import RayNode
 from jetray.actors.hosts.supervisor import Supervisor
 from jetray.cli.deploy import host
+from jetray.cli.main import main
 from jetray.config import config_file
 from jetray.config.schema import Config
+from jetray.files import lock_across_hosts
 from jetray.protocol.api.operator_api import ClusterView, NodeView
 from loadtest.brokers import ROOT
 from tests.support import tools
@@ -195,17 +201,17 @@ def test_a_host_needs_a_long_ray_token_unless_it_has_certificates(tmp_path, monk
     for name in "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS":
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(identity.DataDirError, match="needs Ray's token"):
-        ray_tls.set_up(None)
+        ray_tls.set_up(None, "head")
     monkeypatch.setenv("RAY_AUTH_TOKEN", "short")
     with pytest.raises(identity.DataDirError, match="at least 32 characters"):
-        ray_tls.set_up(None)
+        ray_tls.set_up(None, "head")
     assert ray_tls.for_driver() == {}
     monkeypatch.setenv("RAY_AUTH_TOKEN", "long" * 8)
-    variables = ray_tls.set_up("10.0.0.1")
+    variables = ray_tls.set_up("10.0.0.1", "head")
     assert ray_tls.is_on(variables) and ray_tls.for_driver() == variables
     monkeypatch.setenv("RAY_USE_TLS", "1")
     monkeypatch.setenv("RAY_TLS_CA_CERT", "/the/operators.pem")
-    assert ray_tls.set_up("10.0.0.1") == {}
+    assert ray_tls.set_up("10.0.0.1", "head") == {}
 
 
 def test_starting_the_head_names_a_node_that_is_no_listed_host(tmp_path, monkeypatch):
@@ -221,12 +227,54 @@ def test_starting_the_head_names_a_node_that_is_no_listed_host(tmp_path, monkeyp
     assert "at least 32 characters" in str(outcome.exception)
 
 
-def test_aws_volumes_outlive_their_instances():
-    kinds = yaml.safe_load((ROOT / "cluster-aws.yaml").read_text())["available_node_types"]
-    volumes = [
-        each for kind in kinds.values() for each in kind["node_config"]["BlockDeviceMappings"]
-    ]
-    assert [volume["Ebs"]["DeleteOnTermination"] for volume in volumes] == [False, False]
+def test_aws_hosts_are_private_in_three_zones_with_volumes_that_outlive_them():
+    cluster = yaml.safe_load((ROOT / "cluster-aws.yaml").read_text())
+    kinds = cluster["available_node_types"].values()
+    configs = [kind["node_config"] for kind in kinds]
+    volumes = [each for config in configs for each in config["BlockDeviceMappings"]]
+    assert [volume["Ebs"]["DeleteOnTermination"] for volume in volumes] == [False] * 4
+    assert cluster["provider"]["use_internal_ips"]
+    assert all(config["SecurityGroupIds"] for config in configs)
+    storage = [kind for kind in kinds if kind.get("min_workers")]
+    subnets = {tuple(kind["node_config"]["SubnetIds"]) for kind in storage}
+    assert (
+        len(subnets) == len({kind["labels"]["ray.io/availability-zone"] for kind in storage}) == 3
+    )
+
+
+def test_a_new_head_has_another_authority_than_the_old_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "long" * 8)
+    monkeypatch.delenv("RAY_USE_TLS", raising=False)
+
+    def key_of_authority(head_id):
+        pem = Path(ray_tls.set_up(None, head_id)["RAY_TLS_CA_CERT"]).read_bytes()
+        return x509.load_pem_x509_certificate(pem).public_key()
+
+    assert key_of_authority("old") == key_of_authority("old") != key_of_authority("new")
+
+
+def test_a_head_keeps_its_id_and_token_only_with_its_address_and_rays_state(tmp_path):
+    head = HeadState(host_dir.HostDir(tmp_path))
+    assert head.head_id("10.0.0.1") is None
+    first = head.create("10.0.0.1", "first token")
+    assert (head.head_id("10.0.0.1"), head.head_id("10.0.0.2")) == (first, None)
+    (head.gcs / "table").touch()
+    assert head.create("10.0.0.2", "second token") != first
+    assert head.token.read_text() == "second token" and not any(head.gcs.iterdir())
+    head.forget_ray()
+    assert head.head_id("10.0.0.2") is None and not head.token.exists()
+
+
+def test_a_data_directory_that_another_host_has_locked_is_refused_by_name(tmp_path):
+    # As on NFS, where this host would see that lock, and neither the directory's nor the process.
+    lock = lock_across_hosts(tmp_path)
+    os.pwrite(lock, b"elsewhere".ljust(255), 0)
+    arguments = ["host", "start", f"--data={tmp_path}", "--", "ray", "start", "--address=h:6379"]
+    outcome = CliRunner().invoke(main, arguments)
+    os.close(lock)
+    assert outcome.exit_code == 1
+    assert f"{tmp_path} is in use by the jetray on elsewhere; each host needs" in outcome.output
 
 
 def test_the_example_settings_are_the_defaults():

@@ -11,11 +11,11 @@ from click.testing import CliRunner
 
 from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
 from jetray.actors.data_dir import identity
-from jetray.actors.hosts import memory_replicas
+from jetray.actors.hosts import memory_replicas, ssh
 from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.spec import save_spec
 from jetray.cli.cluster import restart
-from jetray.cli.deploy import down, host
+from jetray.cli.deploy import host
 from jetray.cli.main import main
 from jetray.link import handshake
 from tests.gateway.api.test_cluster import running
@@ -140,13 +140,14 @@ async def test_down_names_what_it_would_empty_first(tmp_path, monkeypatch, listi
     stops, program = tmp_path / "stops", tmp_path / "jetray"
     program.write_text(
         f'#!/bin/sh\nif [ "$2" = memory ]; then {listing}; '
+        """elif [ "$2" = list ]; then echo '["worker", "unlisted"]'; """
         f'else echo "$*:${memory_replicas.FORCE_VARIABLE}" >> {stops}; fi\n'
     )
     program.chmod(0o700)
     (tmp_path / ".bashrc").write_text(f"PATH={shlex.quote(str(tmp_path))}:$PATH")
     monkeypatch.setenv("HOME", str(tmp_path))
     local = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[-1], shell=True))"
-    monkeypatch.setattr(down, "_ssh", lambda *_: ["setsid", "-w", sys.executable, "-c", local])
+    monkeypatch.setattr(ssh, "_command", lambda *_: ["setsid", "-w", sys.executable, "-c", local])
     provider = {"type": "local", "head_ip": "head", "worker_ips": ["worker"]}
     file = tmp_path / "cluster.yaml"
     file.write_text(yaml.safe_dump({"provider": provider, "auth": {}}))
@@ -155,4 +156,4 @@ async def test_down_names_what_it_would_empty_first(tmp_path, monkeypatch, listi
         assert outcome.exit_code == 1 and warning in outcome.output
     assert not stops.exists()
     assert (await invoke("down", file, answer="y")).exit_code == 0
-    assert stops.read_text().splitlines() == ["host stop --forget-ray:", "host stop:1"]
+    assert stops.read_text().splitlines() == ["host stop --forget-ray:", *["host stop:1"] * 2]
