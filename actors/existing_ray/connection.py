@@ -7,6 +7,7 @@ import time
 from contextlib import chdir
 from typing import Any
 
+import psutil
 import ray
 from msgspec import msgpack
 from ray.exceptions import ActorDiedError, RayError
@@ -18,6 +19,8 @@ from jetray.actors.existing_ray.supervisor import Report
 from jetray.actors.existing_ray.supervisor_actor import Goal
 from jetray.actors.hosts.limits import POLL_S, PROBE_TIMEOUT_S
 from jetray.actors.ray.ray_actors import NAMESPACE
+
+_WHERE_TO_RUN = "Run the command on a machine of the Ray cluster, or through `ray job submit`"
 
 
 class DeployError(OSError):
@@ -33,8 +36,10 @@ def connect(address: str, wait_s: float = CONNECT_WAIT_S) -> None:
         with chdir(os.sep):
             ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise DeployError(f"cannot join the Ray at {address}: {first_line}") from None
+        why = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not any(each.info["name"] == "raylet" for each in psutil.process_iter(["name"])):
+            why = f"{why.rstrip('.')}. No raylet runs here. {_WHERE_TO_RUN}"
+        raise DeployError(f"cannot join the Ray at {address}: {why}") from None
 
 
 def _await_head(address: str, wait_s: float) -> None:
@@ -42,8 +47,7 @@ def _await_head(address: str, wait_s: float) -> None:
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise DeployError(
-            f"Ray's address must be `auto` or its head's HOST:PORT, not {address}. Run the command"
-            " on a machine of the Ray cluster, or through `ray job submit`"
+            f"Ray's address must be `auto` or its head's HOST:PORT, not {address}. {_WHERE_TO_RUN}"
         )
     deadline_s = time.monotonic() + wait_s
     while True:

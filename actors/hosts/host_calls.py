@@ -15,8 +15,6 @@ from jetray.actors.data_dir.identity import DataDirError
 
 T = TypeVar("T")
 
-_NIL = Raw(msgpack.encode(None))
-
 
 class HostError(Exception):
     """A call failed on a host, or never reached it. The message is for the operator."""
@@ -28,7 +26,7 @@ class _Call(Struct):
 
 
 class _Answer(Struct):
-    result: Raw = field(name="result", default=_NIL)
+    result: Raw = field(name="result")
     error: str = field(name="error", default="")
 
 
@@ -46,17 +44,21 @@ def answer(request: bytes) -> bytes:
         function = pkgutil.resolve_name(call.function)
     except (ImportError, AttributeError) as error:
         return encode_error(f"its jetray cannot run {call.function}: {error}")
-    kinds = get_type_hints(function)
-    known = {name: value for name, value in call.arguments.items() if name in kinds}
+    known = {
+        name: kind for name, kind in get_type_hints(function).items() if name in call.arguments
+    }
     try:
-        result = function(**{name: msgpack.decode(known[name], type=kinds[name]) for name in known})
+        given = {
+            name: msgpack.decode(call.arguments[name], type=kind) for name, kind in known.items()
+        }
+        result = function(**given)
     except (DataDirError, DecodeError, HostError, OSError) as error:
         return encode_error(str(error))
     return msgpack.encode(_Answer(Raw(msgpack.encode(result))))
 
 
 def encode_error(error: str) -> bytes:
-    return msgpack.encode(_Answer(error=error))
+    return msgpack.encode(_Answer(Raw(msgpack.encode(None)), error))
 
 
 def decode_answer(function: Callable[..., T], data: bytes) -> T:
@@ -64,5 +66,6 @@ def decode_answer(function: Callable[..., T], data: bytes) -> T:
     found = msgpack.decode(data, type=_Answer)
     if found.error:
         raise HostError(found.error)
-    result: T = msgpack.decode(found.result, type=get_type_hints(function)["return"])
+    kind = get_type_hints(function)["return"]
+    result: T = msgpack.decode(found.result, type=kind)
     return result

@@ -56,7 +56,7 @@ class Supervisor:
         self._probed_s: dict[str, float] = {}
         self._probe_errors: dict[str, str] = {}
         self._unreachable_s: dict[str, float] = {}  # since when
-        self._running: set[str] = set()  # addresses with a node actor, and a disk not yet read
+        self._running_unread: set[str] = set()  # addresses whose disks have not been read
         self._outside_ray: dict[str, str] = {}  # the address of each online node on no known host
         self._view: ClusterView | None = None
         self._access: ClusterAccess | None = None
@@ -181,7 +181,7 @@ class Supervisor:
         running = self._ray.node_actors(set(nodes))
         for ray_node, host in self._hosts.items():
             host.ray, host.running = nodes[ray_node], ray_node in running
-        self._running = {nodes[each].address for each in running - self._hosts.keys()}
+        self._running_unread = {nodes[each].address for each in running - self._hosts.keys()}
         self._check_hosts()
         for host in self._hosts.values():
             host.compared &= bool(host.refusal)
@@ -275,7 +275,7 @@ class Supervisor:
                 f" {bootstrap.CLUSTER_FILE}; restore that file"
             )
         first = self._founding_hosts([host for host in self._usable() if host.up])
-        if len(first) < self._min_nodes or self._running:
+        if len(first) < self._min_nodes or self._running_unread:
             return None
         cluster = self._cluster or self._save(bootstrap.new_cluster_identity(beyond_loopback=True))
         for host in first:
@@ -403,7 +403,7 @@ class Supervisor:
     def _endpoints(self) -> list[Endpoint]:
         """Return the present endpoint of every node that is known to have one."""
         on_disks = {host.address for host in self._usable() if host.probe.node}
-        addresses = {*on_disks, *self._running, *self._outside_ray.values()}
+        addresses = {*on_disks, *self._running_unread, *self._outside_ray.values()}
         return list(map(self._endpoint, sorted(addresses)))
 
     def _endpoint(self, address: str) -> Endpoint:

@@ -53,6 +53,8 @@ STORED = {
     "backup set": "backup.storage.sets:SetListing",
     "logins": "gateway.auth.config:AuthConfig",
     "logins file": "actors.data_dir.auth_record:AuthRecord",
+    "node name": "actors.hosts.host_dir:_SavedName",
+    "last deployment": "actors.existing_ray.last_deployment:_Record",
 }
 BETWEEN_ACTORS = {
     "link greeting": "link.handshake:Greeting",
@@ -79,6 +81,14 @@ BETWEEN_ACTORS = {
     "commit of a restore": "wire.api_bodies:RestoreCommit",
     "node control": "actors.control:Control",
     "node spec": "actors.spec:NodeSpec",
+    "name in a node spec": "actors.hosts.host_dir:_SavedSpec",
+    "call to a host": "actors.hosts.host_calls:_Call,_Answer",
+    "host probe": "actors.hosts.host_dir:HostProbe",
+    "encrypted call": "actors.existing_ray.encryption:Message",
+    "deployed settings": "actors.existing_ray.host_tasks:Settings,_Revision",
+    "host inspection": "actors.existing_ray.host_tasks:Inspection",
+    "supervisor goal": "actors.existing_ray.supervisor_actor:Goal",
+    "supervisor report": "actors.existing_ray.supervisor:Report",
     "reloaded logins": "actors.auth_reload:_SavedAuth",
     "worker watchdog": "workers.watchdog:LeaseReport",
     "worker watchdog settings": "workers.watchdog_process:WatchdogSettings",
