@@ -2,7 +2,7 @@
 #
 #   ray up cluster.yaml
 #
-# Each host needs Linux, rsync, and Python 3.11 or later with venv.
+# Each host needs Linux, rsync, and Python 3.11 to 3.14 with venv.
 # docs/operations/deploying.md has the rest.
 
 cluster_name: jetray

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.actors.data_dir import identity
 from jetray.actors.hosts.host_dir import HostDir
@@ -25,17 +25,17 @@ HostState = Literal["pending", "ready", "failed", "unreachable"]
 
 
 class _Head(Struct):
-    format: int
-    id: str
-    address: str | None
+    format: int = field(name="format")
+    id: str = field(name="id")
+    address: str | None = field(name="address")
 
 
 class Launch(Struct):
     """The cluster's YAML, as of the last `ray up` whose setup of the head succeeded."""
 
-    format: int
-    id: str
-    cluster: dict[str, Any]
+    format: int = field(name="format")
+    id: str = field(name="id")
+    cluster: dict[str, Any] = field(name="cluster")
 
 
 class HostReport(Struct):
