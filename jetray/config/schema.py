@@ -41,7 +41,7 @@ class NodeConfig(Struct, frozen=True):
 
 
 class HostsConfig(Struct, frozen=True):
-    """The addresses and ports of the nodes under `ray up`."""
+    """The addresses and ports of the nodes under `ray up` and `jetray deploy`."""
 
     listen: str = "0.0.0.0"
     """The address on which each host listens for clients."""
@@ -90,11 +90,11 @@ class Config(Struct, frozen=True):
     monitor_port_offset: Annotated[int, Meta(ge=0, le=65535)] = 4000
     """Each node serves monitoring on its client port plus this number. 0 turns monitoring off."""
     nodes: dict[str, NodeConfig] = {}
-    """The settings of individual nodes. A node's key is `n1`, `n2` and so on under `jetray up`, and
-    its host's address under `ray up`.
+    """The settings of individual nodes. A node's key is `n1`, `n2` and so on under `jetray up` and
+    `jetray deploy`. Under `ray up` it is the address at which the node was created.
     """
     hosts: HostsConfig = HostsConfig()
-    """The addresses and ports of the nodes under `ray up`."""
+    """The addresses and ports of the nodes under `ray up` and `jetray deploy`."""
     log: LogConfig = LogConfig()
     """What each node writes to its log file."""
     actors: actor_limits.Limits = actor_limits.Limits()
