@@ -21,7 +21,8 @@ from jetray.files import make_private_directory
 HEAD_ID_VARIABLE = "JETRAY_HEAD_ID"
 RAY_TOKEN_FILE = "~/.ray/auth_token"  # where `ray up` puts the token of whoever runs it
 
-HostState = Literal["pending", "ready", "failed", "unreachable"]
+# A host is "waiting" for other hosts, and "pending" while it is itself being set up.
+HostState = Literal["pending", "waiting", "ready", "failed", "unreachable"]
 
 
 class _Head(Struct):

@@ -114,6 +114,12 @@ def _resolved(name: str) -> str:
         return name
 
 
+def min_nodes(cluster: dict[str, Any]) -> int:
+    """Return the number of storage nodes that a cluster's YAML asks for."""
+    kinds = cluster.get("available_node_types", {}).values()
+    return sum(kind.get("min_workers", 0) for kind in kinds)
+
+
 def log_to_stderr(actor: str) -> None:
     """Send this process's log to standard error, which the host agent has as `host.log`."""
     handler = logging.StreamHandler()

@@ -76,17 +76,22 @@ def _take(upload: Path, releases: Path) -> Path:
 
     Ray's uploads delete nothing, so a file that the checkout has lost would otherwise stay.
     """
-    digest = hashlib.sha256()
-    for path in sorted(upload.rglob("*")):
-        if path.is_file():
-            digest.update(b"\0%s\0" % os.fsencode(path.relative_to(upload)) + path.read_bytes())
-    release = releases / digest.hexdigest()[:16]
-    if (release / SOURCE).exists():
+    release = releases / _digest(upload)
+    if _digest(release / SOURCE) == release.name:
         shutil.rmtree(upload)
-    else:
+    else:  # it is missing, or a power cut has damaged it
+        shutil.rmtree(release / SOURCE, ignore_errors=True)
         release.mkdir(exist_ok=True)
         shutil.move(upload, release / SOURCE)
     return release
+
+
+def _digest(source: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(source.rglob("*")):
+        if path.is_file():
+            digest.update(b"\0%s\0" % os.fsencode(path.relative_to(source)) + path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _can_compile() -> bool:
@@ -104,7 +109,9 @@ def _build(source: Path, venv: Path, previous: Path, python: str) -> None:
         _clone(previous.resolve(), venv)
     else:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    (venv / packages / "jetray-release.pth").write_text(_RESOLVE_LINKS)
+    hook = venv / packages / "jetray-release.pth"
+    hook.unlink(missing_ok=True)  # a clone shares it with the version that runs
+    hook.write_text(_RESOLVE_LINKS)
     run = [str(venv / "bin/python"), "-P"]
     with tempfile.TemporaryDirectory(dir=venv) as scratch:  # pip builds inside the source
         copy = shutil.copytree(source, Path(scratch, SOURCE), symlinks=True)
@@ -140,6 +147,8 @@ def _delete_unused(releases: Path, installed: Path) -> None:
     found = [path for path in releases.iterdir() if path.is_dir() and not path.is_symlink()]
     for release in sorted(found, key=os.path.getmtime)[:-KEPT_RELEASES]:
         if release not in in_use:
+            for marker in release.glob(f"*/{_COMPLETE}"):
+                marker.unlink()
             shutil.rmtree(release)
 
 

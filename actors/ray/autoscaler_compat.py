@@ -24,14 +24,14 @@ class HostPolicy(Protocol):
     def update(self, in_use: Collection[str], in_ray: Collection[str]) -> None:
         """Take note of the hosts other than the head, and of those that have a raylet."""
 
-    def is_away(self, host: str) -> bool:
+    def is_left_out(self, host: str) -> bool:
         """Whether Ray is to scale as if the host did not exist."""
 
-    def why_unwanted(self, host: str) -> str | None:
-        """Return a reason to ask `release` about the host, whatever Ray thinks of it."""
+    def reason_to_terminate(self, host: str) -> str | None:
+        """Return a reason to ask `allow_termination` about the host, whatever Ray thinks of it."""
 
-    def release(self, host: str, reason: str) -> bool:
-        """Answer whether the host may be let go. If so, it is."""
+    def allow_termination(self, host: str, reason: str) -> bool:
+        """Return whether Ray may terminate the host now. On True, Ray does."""
 
 
 def provider_of(cluster: Cluster) -> NodeProvider:
@@ -40,15 +40,14 @@ def provider_of(cluster: Cluster) -> NodeProvider:
     return provider
 
 
-def head_launch_hash(cluster: Cluster) -> str:
+def launch_hash(node_config: dict[str, Any], auth: dict[str, Any]) -> str:
     """Return the tag that `ray up` expects on a head that it need not replace."""
-    own = cluster["available_node_types"][cluster["head_node_type"]]["node_config"]
     hash_launch: Callable[..., str] = util.hash_launch_conf
-    return hash_launch(cluster.get("head_node", {}) | own, cluster["auth"])
+    return hash_launch(node_config, auth)
 
 
 def run_autoscaler(gcs_address: str, cluster: Cluster, policy: HostPolicy) -> None:
-    """Run Ray's autoscaler for ever, under a policy. It starts hosts, but runs nothing on them."""
+    """Run Ray's autoscaler for ever. It asks the provider for hosts; the policy sets them up."""
     logging.getLogger("ray").setLevel(logging.WARNING)  # or each round would add lines
     scaling: Cluster = copy.deepcopy(cluster) | {"file_mounts": {}, "cluster_synced_files": []}
 
@@ -83,17 +82,17 @@ class Autoscaler(StandardAutoscaler):
         hosts = list(self.non_terminated_nodes.worker_ids)
         self._policy.update(hosts, {host for host in hosts if self.heartbeat_on_time(host, now)})
         for host in hosts:
-            if reason := self._policy.why_unwanted(host):
+            if reason := self._policy.reason_to_terminate(host):
                 self.schedule_node_termination(host, reason, lambda _: None)
         self.terminate_scheduled_nodes()  # type: ignore[no-untyped-call]
-        away = list(filter(self._policy.is_away, self.non_terminated_nodes.worker_ids))
-        self.non_terminated_nodes.remove_terminating_nodes(away)  # for this round only
+        left_out = list(filter(self._policy.is_left_out, self.non_terminated_nodes.worker_ids))
+        self.non_terminated_nodes.remove_terminating_nodes(left_out)  # for this round only
         super().terminate_nodes_to_enforce_config_constraints(now)
 
     def schedule_node_termination(
         self, node_id: str, reason_opt: str | None, logger_method: Callable[..., Any]
     ) -> None:
-        if self._policy.release(node_id, reason_opt or ""):
+        if self._policy.allow_termination(node_id, reason_opt or ""):
             super().schedule_node_termination(node_id, reason_opt, logger_method)
 
 

@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 
 from jetray.actors.admin_client import read_access
@@ -16,12 +15,31 @@ from jetray.actors.hosts.autoscaler.hosts import Hosts
 from jetray.actors.hosts.autoscaler.inventory import AwsInventory, Inventory, ListInventory
 from jetray.actors.hosts.autoscaler.provider import HostList
 from jetray.actors.hosts.autoscaler.remote import Remote
-from jetray.actors.hosts.head_state import HEAD_ID_VARIABLE, HeadState
+from jetray.actors.hosts.head_state import HEAD_ID_VARIABLE, HeadState, HostReport, Launch
 from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir
 from jetray.actors.ray import autoscaler_compat
 from jetray.actors.ray.autoscaler_compat import Cluster
 
 _POLL_S = 0.1
+
+
+class _Head:
+    """Exchanges files in the head's data directory with the supervisor and `jetray wait`."""
+
+    def __init__(self, directory: HostDir, launch: Launch) -> None:
+        self._directory = directory
+        self._launch = launch
+        self.min_nodes = max(host_agent.min_nodes(launch.cluster), 1)
+
+    def knows_cluster(self) -> bool:
+        return self._directory.cluster_file.exists()
+
+    def storage_addresses(self) -> set[str]:
+        access = read_access(self._directory.data)
+        return {node.host for node in access.nodes} if access else set()
+
+    def publish(self, report: list[HostReport]) -> None:
+        HeadState(self._directory).write_report(self._launch, report)
 
 
 def main(gcs_address: str) -> None:
@@ -35,14 +53,9 @@ def main(gcs_address: str) -> None:
         own = {"type": "external", "module": f"{HostList.__module__}.{HostList.__name__}"}
         cluster = HostList.bootstrap_config(cluster | {"provider": cluster["provider"] | own})
 
-    def storage_addresses() -> set[str]:
-        access = read_access(directory.data)
-        return {node.host for node in access.nodes} if access else set()
-
     head_address = gcs_address.rpartition(":")[0]
     remote = Remote(cluster, head, os.environ[HEAD_ID_VARIABLE], head_address)
-    publish = partial(head.write_report, launch)
-    hosts = Hosts(_inventory(cluster, head), remote, storage_addresses, publish)
+    hosts = Hosts(_inventory(cluster, head), remote, _Head(directory, launch))
     while not hosts.inspect_spares():
         time.sleep(_POLL_S)
     # Ray's updater prints each of its steps. The commands' own output goes to `host-logs/`.

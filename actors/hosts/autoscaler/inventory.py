@@ -21,6 +21,7 @@ class Inventory:
     """The hosts of a cloud, which makes them as they are needed, and keeps their tags."""
 
     has_fixed_hosts = False
+    has_stopped_nodes = False  # on instances that are neither in use nor spares
 
     def __init__(self, provider: NodeProvider) -> None:
         self._provider = provider
@@ -51,8 +52,8 @@ class Inventory:
         """Put one of `spares` in use."""
         raise LookupError(f"{host} is not a spare")
 
-    def remember(self, in_use: Collection[str]) -> None:
-        """Do what it takes for the hosts in use to be found again. It is called in each round."""
+    def on_round(self, in_use: Collection[str]) -> None:
+        """Do this inventory's periodic work. Each round of the autoscaler calls it."""
 
 
 class ListInventory(Inventory):
@@ -66,7 +67,8 @@ class ListInventory(Inventory):
         self._node_type = node_type
         self._head = head
         self._saved = head.hosts_in_use()
-        provider.take((host for host in self._saved if not self.is_listed(host)), node_type)
+        listed = set(map(self.address, provider.listed))  # a name may have replaced an address
+        provider.take((host for host in self._saved if self.address(host) not in listed), node_type)
 
     def listed(self) -> list[str]:
         return self._list.listed
@@ -80,7 +82,7 @@ class ListInventory(Inventory):
     def take(self, host: str) -> None:
         self._list.take([host], self._node_type)
 
-    def remember(self, in_use: Collection[str]) -> None:
+    def on_round(self, in_use: Collection[str]) -> None:
         if sorted(in_use) != self._saved:
             self._head.save_hosts_in_use(sorted(in_use))
             self._saved = sorted(in_use)
@@ -96,9 +98,9 @@ class AwsInventory(Inventory):
         super().__init__(provider)
         self._ec2 = provider.ec2
         self._next_check_s = float("-inf")
-        self.remember([])
+        self.on_round([])
 
-    def remember(self, in_use: Collection[str]) -> None:
+    def on_round(self, in_use: Collection[str]) -> None:
         if time.monotonic() < self._next_check_s:
             return
         self._next_check_s = time.monotonic() + HOST_AWAY_S
@@ -108,7 +110,9 @@ class AwsInventory(Inventory):
             f"tag:{NODE_TAG}": "true",
         }
         filters = [{"Name": name, "Values": [value]} for name, value in wanted.items()]
-        for instance in self._ec2.instances.filter(Filters=filters):
+        stopped = list(self._ec2.instances.filter(Filters=filters))
+        self.has_stopped_nodes = bool(stopped)
+        for instance in stopped:
             _log.info("starting the instance %s, which holds a node", instance.id)
             try:
                 instance.start()

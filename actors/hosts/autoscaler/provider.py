@@ -26,13 +26,13 @@ class HostList(NodeProvider):
         super().__init__(provider_config, cluster_name)
         self._head: str = provider_config["head_ip"]
         self.listed: list[str] = provider_config["worker_ips"]
-        self._in_use: dict[str, Tags] = {self._head: dict(provider_config["head_tags"])}
-        self._released: list[str] = []  # the latest last
+        self._in_use: dict[str, Tags] = {self._head: _head_tags(**provider_config["head"])}
+        self._terminated: list[str] = []  # the latest last
         self._lock = threading.Lock()
 
     @staticmethod
     def bootstrap_config(cluster_config: dict[str, Any]) -> dict[str, Any]:
-        """Check the addresses, and tag the head so that `ray up` finds no reason to replace it."""
+        """Check the addresses, and copy what the head's tags need into the `provider` section."""
         provider = cluster_config["provider"]
         head, workers = provider.get("head_ip"), provider.get("worker_ips")
         if not isinstance(workers, list) or not all(isinstance(at, str) for at in [head, *workers]):
@@ -40,22 +40,17 @@ class HostList(NodeProvider):
         hosts = [head, *workers]
         if twice := [at for at in hosts if hosts.count(at) > 1]:
             raise click.ClickException(f"`provider` lists the host {twice[0]} twice")
-        try:
-            launch_hash = autoscaler_compat.head_launch_hash(cluster_config)
-        except OSError as error:
-            message = f"the ssh key {error.filename} cannot be read: {error.strerror}"
-            raise click.ClickException(message) from None
-        provider["head_tags"] = {
-            ray_tags.TAG_RAY_NODE_KIND: ray_tags.NODE_KIND_HEAD,
-            ray_tags.TAG_RAY_USER_NODE_TYPE: cluster_config["head_node_type"],
-            ray_tags.TAG_RAY_NODE_STATUS: ray_tags.STATUS_UP_TO_DATE,
-            ray_tags.TAG_RAY_LAUNCH_CONFIG: launch_hash,
+        kind = cluster_config["head_node_type"]
+        provider["head"] = {
+            "node_type": kind,
+            "node_config": cluster_config["available_node_types"][kind]["node_config"],
+            "auth": dict(cluster_config["auth"]),
         }
         return cluster_config
 
     def spares(self) -> list[str]:
         """Return the listed hosts that are not in use. Those that were let go come last."""
-        order = [at for at in self.listed if at not in self._released] + self._released
+        order = [at for at in self.listed if at not in self._terminated] + self._terminated
         return [at for at in order if at in self.listed and at not in self._in_use]
 
     def take(self, hosts: Iterable[str], node_type: str) -> None:
@@ -79,7 +74,7 @@ class HostList(NodeProvider):
             raise click.ClickException("`ray down` cannot stop these hosts; use `jetray down`")
         with self._lock:
             self._in_use.pop(node_id, None)
-            self._released = [*(at for at in self._released if at != node_id), node_id]
+            self._terminated = [*(at for at in self._terminated if at != node_id), node_id]
 
     def non_terminated_nodes(self, tag_filters: Tags) -> list[str]:
         with self._lock:
@@ -108,3 +103,21 @@ class HostList(NodeProvider):
     def external_ip(self, node_id: str) -> str:
         outside: str | None = self.provider_config.get("external_head_ip")
         return outside if outside and node_id == self._head else self.internal_ip(node_id)
+
+
+def _head_tags(node_type: str, node_config: dict[str, Any], auth: dict[str, Any]) -> Tags:
+    """Return tags in which `ray up` finds no reason to replace the head.
+
+    They depend on the ssh key's contents, so they cannot be part of the config that Ray caches.
+    """
+    try:
+        launch_hash = autoscaler_compat.launch_hash(node_config, auth)
+    except OSError as error:
+        message = f"the ssh key {error.filename} cannot be read: {error.strerror}"
+        raise click.ClickException(message) from None
+    return {
+        ray_tags.TAG_RAY_NODE_KIND: ray_tags.NODE_KIND_HEAD,
+        ray_tags.TAG_RAY_USER_NODE_TYPE: node_type,
+        ray_tags.TAG_RAY_NODE_STATUS: ray_tags.STATUS_UP_TO_DATE,
+        ray_tags.TAG_RAY_LAUNCH_CONFIG: launch_hash,
+    }

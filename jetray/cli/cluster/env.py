@@ -53,10 +53,10 @@ def wait(data: Path | None, timeout: float) -> None:
     while True:
         click.echo(next(new_lines), nl=False, err=True)
         now_s, hosts = time.monotonic(), _hosts(head)
-        is_set_up = hosts is not None and all(host.state != "pending" for host in hosts)
-        if is_set_up and any(host.state == "failed" for host in hosts or ()):
+        states = {"pending"} if hosts is None else {host.state for host in hosts}
+        if "failed" in states and "pending" not in states:
             raise click.ClickException(_with_problems("a host could not be set up", hosts))
-        cluster = _fetch_status(directories) if is_set_up else None
+        cluster = None if states & {"pending", "waiting"} else _fetch_status(directories)
         if cluster and cluster.meta and cluster.meta.leader:
             usable_s = usable_s or now_s
             if cluster.ready or now_s >= min(deadline_s, usable_s + SLOW_NODES_WAIT_S):

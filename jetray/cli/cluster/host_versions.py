@@ -16,7 +16,7 @@ VERSION_PREFIX = "jetray-installed="  # marks the answer among a login shell's o
 
 
 class HostVersions:
-    """Runs `jetray host release` on hosts. It needs no running node."""
+    """Runs `jetray host version` on hosts. It needs no running node."""
 
     def __init__(self, auth: dict[str, Any]) -> None:
         self._auth = auth
@@ -31,11 +31,11 @@ class HostVersions:
         return None
 
     def installed(self, address: str) -> str:
-        return self._ask(address, "jetray host release")
+        return self._ask(address, "jetray host version")
 
     def activate(self, address: str) -> str:
         """Have the host start its next processes from what it has installed, and return that."""
-        return self._ask(address, "jetray host release --activate")
+        return self._ask(address, "jetray host version --activate")
 
     def _ask(self, address: str, command: str) -> str:
         result = ssh.run(self._auth, address, command)

@@ -68,6 +68,11 @@ async def rolling_restart(
         for endpoint in access.nodes:
             if found := await admin.node_status(endpoint):
                 endpoints[found.id] = endpoint
+        silent = [node.name for node in cluster.nodes if node.up and node.id not in endpoints]
+        if silent and not names:
+            raise click.ClickException(
+                plain(f"{silent[0]} is up, but does not answer this machine. Nothing was stopped")
+            )
         chosen = _choose([node for node in cluster.nodes if node.id in endpoints], names)
         waiter = ClusterWaiter(admin, access, wait_s)
         for node in () if force else chosen:  # any refusal comes before anything is stopped
@@ -82,9 +87,8 @@ async def rolling_restart(
                 left = plain(", ".join(each.name for each in chosen[index + 1 :]))
                 rest = f". Not restarted: {left}" if left else ""
                 raise click.ClickException(error.message + rest) from None
-        for node in () if names else (await waiter.until(lambda _: None)).nodes:
-            if not node.up and node.state != "removed":
-                click.echo(plain(f"{node.name} is down, and was not restarted"))
+        if not names:
+            _check_all(await waiter.until(lambda _: None), version.running() if hosts else None)
         click.echo("Done")
 
 
@@ -94,6 +98,16 @@ def _choose(up: Sequence[NodeStatus], names: Sequence[str]) -> list[NodeStatus]:
         raise click.ClickException(f"no node named {unknown[0]} is up")
     chosen = [each for each in up if not names or {each.name, each.id} & set(names)]
     return sorted(chosen, key=lambda node: node.ready)
+
+
+def _check_all(cluster: ClusterStatus, expected: str | None) -> None:
+    """Name the nodes that are down, and fail if one runs another version than `expected`."""
+    for node in (each for each in cluster.nodes if each.state != "removed"):
+        if not node.up:
+            click.echo(plain(f"{node.name} is down, and was not restarted"))
+        elif expected and node.version != expected:
+            advice = f"`jetray restart {node.name}` switches it to what its host has installed"
+            raise click.ClickException(plain(f"{node.name} runs jetray {node.version}; {advice}"))
 
 
 def _prepare_hosts(hosts: HostVersions, known: Sequence[Endpoint], up: Sequence[Endpoint]) -> None:

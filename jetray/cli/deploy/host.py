@@ -34,6 +34,10 @@ from jetray.terminal import plain
 
 POLL_S = 0.2
 LOG_LINES = 20
+_INSTALLED_IN_PLACE = (
+    "These setup commands install over the jetray that is running. Take those of the cluster.yaml"
+    " that comes with jetray, or run `jetray down` before each upgrade."
+)
 
 _data = click.option(
     "--data",
@@ -75,8 +79,11 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
         raise click.ClickException(f"{run_root()} is too long a path for the sockets in it")
     config = config_file.load(file)
     if ray.is_head:
+        _refuse_loopback(ray)
         notes = [*unused_settings.on_hosts(config, ray.worker_addresses())]
         notes += auth_record.explain(data, auth_record.for_start(data, config))
+        if releases.source() is None and not os.environ.get("JETRAY_VENV"):
+            notes.append(_INSTALLED_IN_PLACE)
     else:
         notes = ["--config has no effect: every host gets its settings from the head"] * bool(file)
     for line in notes:
@@ -107,6 +114,18 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     click.echo("Ray has started")
 
 
+def _refuse_loopback(ray: RayCommand) -> None:
+    """Fail if the head would tell other machines to join it on loopback.
+
+    Debian gives a machine's own name the address 127.0.1.1.
+    """
+    address, workers = ray.address() or "", ray.worker_addresses() or []
+    if address.startswith("127.") and not all(each.startswith("127.") for each in workers):
+        raise click.ClickException(
+            f"on the head, head_ip means {address}, which other hosts cannot reach; use its address"
+        )
+
+
 def _await_agent(directory: HostDir, own: subprocess.Popen[bytes] | None = None) -> psutil.Process:
     """Wait until the host agent has Ray running. `own` is the agent, if this process started it."""
     while not (running := host_agent.find_process(directory)):
@@ -119,7 +138,7 @@ def _await_agent(directory: HostDir, own: subprocess.Popen[bytes] | None = None)
 
 
 def _become_head(directory: HostDir, ray: RayCommand) -> dict[str, str]:
-    """Be the head that this disk was, or else a new one. Returns the variables for its Ray."""
+    """Take up the head's saved id and token, or make new ones. Returns the variables for Ray."""
     head, address = HeadState(directory), ray.address()
     head_id = head.head_id(address) or head.create(address, ray_tls.ray_token())
     _accept_launch(head, ray)
@@ -167,7 +186,7 @@ def _stop_agent(directory: HostDir) -> None:
 
 @host.command()
 @_data
-@click.option("--forget-ray", is_flag=True, help="On the head, when every host is stopping.")
+@click.option("--forget-ray", is_flag=True, help="Make the next start of this head a new head.")
 @click.option(
     "--force",
     is_flag=True,
@@ -187,9 +206,9 @@ def stop(data: Path, forget_ray: bool, force: bool) -> None:
         (data / ACCESS_FILE).unlink(missing_ok=True)
 
 
-@host.command(hidden=True)
+@host.command("version", hidden=True)
 @click.option("--activate", is_flag=True, help="Start the host's next processes from it.")
-def release(activate: bool) -> None:
+def print_version(activate: bool) -> None:
     """Print the installed version, for `jetray restart`. Fails if it needs a full stop."""
     releases.require_same_ray()
     if activate:
@@ -231,8 +250,7 @@ def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Be the supervisor. The head's host agent runs this."""
     host_agent.log_to_stderr("supervisor")
     config, ray = config_file.load(file), RayCommand(command)
-    kinds = ray.cluster().get("available_node_types", {}).values()
-    min_nodes = sum(kind.get("min_workers", 0) for kind in kinds)
+    min_nodes = host_agent.min_nodes(ray.cluster())
     os.environ.update(ray_settings.HOSTS)
     from jetray.actors.hosts.ray_client import RayClient
     from jetray.actors.hosts.supervisor import Supervisor

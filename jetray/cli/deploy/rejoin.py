@@ -30,7 +30,7 @@ async def may_be_serving(host: HostDir) -> bool:
 async def stop_node_gracefully(host: HostDir) -> None:
     """Stop the host's node as `jetray restart` would, so that the host can join a new head.
 
-    A quorum holds it up only for a time: the node that it waits for may need the new head first.
+    It waits only `REJOIN_WAIT_S` for other replicas, since those may need the new head to start.
     """
     if not host.spec.exists():
         return

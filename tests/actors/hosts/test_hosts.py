@@ -220,11 +220,19 @@ def test_starting_the_head_names_a_node_that_is_no_listed_host(tmp_path, monkeyp
     (tmp_path / "jetray.yaml").write_text("nodes: {127.0.0.1: {zone: a}, localhost: {zone: b}}")
     monkeypatch.chdir(tmp_path)
     ray = ["--", "ray", "start", "--head", "--autoscaling-config=cluster.yaml"]
-    environment = {"HOME": "/nonexistent", "RAY_AUTH_TOKEN": "too short to start Ray"}
+    environment = {"HOME": "/nonexistent", "RAY_AUTH_TOKEN": "too short", "JETRAY_VENV": "own"}
     arguments = ["--data=data", "--config=jetray.yaml", *ray]
     outcome = CliRunner(env=environment | {"RAY_USE_TLS": None}).invoke(host.start, arguments)
     assert outcome.stdout == "nodes.localhost has no effect: the nodes are 127.0.0.1, 127.0.0.2\n"
     assert "at least 32 characters" in str(outcome.exception)
+
+
+def test_a_head_whose_name_means_loopback_there_is_refused(tmp_path):
+    file = tmp_path / "cluster.yaml"
+    file.write_text("provider: {head_ip: localhost, worker_ips: [192.0.2.11]}")
+    ray = ["--", "ray", "start", "--head", f"--autoscaling-config={file}"]
+    outcome = CliRunner(env={"HOME": "/nonexistent"}).invoke(host.start, ray)
+    assert "head_ip means 127.0.0.1, which other hosts cannot reach" in outcome.output
 
 
 def test_aws_hosts_are_private_in_three_zones_with_volumes_that_outlive_them():

@@ -77,9 +77,12 @@ def test_an_install_never_changes_what_runs_or_what_worked(tmp_path):
     assert str(link.resolve()) in output_of(link / "bin/pip", "--version")
     output_of(link / "bin/python", "-c", "import users_own")
 
+    source = first.parent / install.SOURCE / "backend.py"
+    source.write_text("")  # as a power cut may leave it
     (first / "bin/pip").unlink()  # going back builds nothing
     assert upload_and_install(tmp_path, "def main(): print('first')").returncode == 0
     assert link.resolve() == first and not (first / "bin/pip").exists()
+    assert source.read_text() == BACKEND
 
 
 @pytest.mark.parametrize("link", ["active-host", "started-host", f"../{install.INSTALLED}"])

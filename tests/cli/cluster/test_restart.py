@@ -3,12 +3,15 @@
 import asyncio
 import shlex
 import sys
+from types import SimpleNamespace
 
 import click
 import pytest
 import yaml
 from click.testing import CliRunner
+from msgspec.structs import replace
 
+from jetray import version
 from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
 from jetray.actors.data_dir import identity
 from jetray.actors.hosts import memory_replicas, ssh
@@ -82,6 +85,32 @@ async def test_a_lone_node_with_memory_streams_is_restarted_only_by_force(tmp_pa
         assert (await (await server.raw()).api("STREAM.INFO.CACHE"))["state"]["messages"] == 0
     assert "This empties stream CACHE; consumer CACHE > C" in capsys.readouterr().out
     assert any("stream CACHE" in line and "starts empty" in line for line in caplog.messages)
+
+
+class InstalledVersions:
+    """Stands in for ssh to the hosts, all of which have one version installed."""
+
+    def __init__(self, installed):
+        self.installed = self.activate = lambda _: installed
+
+
+async def test_a_restart_succeeds_only_if_nodes_run_what_the_head_has(tmp_path, monkeypatch):
+    async with running(tmp_path, 3, QUICK) as (cluster, _):
+        access = access_to(cluster)
+
+        async def refusal(access, installed):
+            with pytest.raises(click.ClickException) as raised:
+                await restart.rolling_restart(access, [], 60, False, InstalledVersions(installed))
+            return raised.value.message
+
+        assert "has jetray 9 installed, and the head has" in await refusal(access, "9")
+        partial_view = replace(access, nodes=access.nodes[:2], urls=access.urls[:2])
+        assert "n3 is up, but does not answer" in await refusal(partial_view, version.running())
+        assert await incarnations(cluster) == [1, 1, 1]
+        monkeypatch.setattr(restart, "version", SimpleNamespace(running=lambda: "9"))
+        message = await refusal(access, "9")
+        assert "although its host has 9. Not restarted: " in message
+        assert sorted(await incarnations(cluster)) == [1, 1, 2]
 
 
 @pytest.mark.parametrize("command", ["restart", "status"])

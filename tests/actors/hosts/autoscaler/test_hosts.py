@@ -10,8 +10,9 @@ from pathlib import Path
 import click
 import pytest
 import yaml
+from ray.autoscaler._private.commands import _should_create_new_head
 from ray.autoscaler._private.load_metrics import LoadMetrics
-from ray.autoscaler._private.util import prepare_config
+from ray.autoscaler._private.util import hash_launch_conf, prepare_config
 
 from jetray.actors.hosts.autoscaler.hosts import Hosts
 from jetray.actors.hosts.autoscaler.inventory import ListInventory
@@ -23,7 +24,7 @@ from jetray.actors.hosts.limits import HOST_AWAY_S, HOST_GIVE_UP_S
 from jetray.actors.ray import autoscaler_compat
 from loadtest.brokers import ROOT
 
-HEAD, A, B, C, D, E = (f"192.0.2.{number}" for number in range(10, 16))
+HEAD, A, B, C, D, E, F = (f"192.0.2.{number}" for number in range(10, 17))
 ROUND_S = 5
 _launches = itertools.count()
 
@@ -39,12 +40,15 @@ def cluster_yaml(listed, **provider):
 class Site:
     """The hosts, Ray's record of them, and the autoscaler of the last `ray up`."""
 
+    min_nodes = 3
+
     def __init__(self, directory):
         self.head = HeadState(HostDir(directory))
         self.head.create(HEAD, "token")
         self.now_s = 0.0
         self.off, self.cannot_install, self.has_node = set(), set(), set()
         self.in_ray, self.installed = set(), set()
+        self.founded, self.on_old_head, self.cannot_join = False, set(), set()
         self.idle = set()  # of those in Ray
         self.setups, self.drained = [], []
 
@@ -52,7 +56,7 @@ class Site:
         cluster = cluster_yaml(listed) | {"file_mounts": {}}
         cluster["available_node_types"]["host"]["max_workers"] = max_workers
         inventory = ListInventory(autoscaler_compat.provider_of(cluster), "host", self.head)
-        hosts = Hosts(inventory, self, set, self._publish, lambda: self.now_s, lambda work: work())
+        hosts = Hosts(inventory, self, self, lambda: self.now_s, lambda work: work())
         assert hosts.inspect_spares()
         self.metrics = LoadMetrics()
         self.autoscaler = autoscaler_compat.Autoscaler(
@@ -70,14 +74,21 @@ class Site:
                 self.metrics.update(host, host.encode(), resources, resources, idle_s)
             self.autoscaler.update()
 
-    def _publish(self, report):
+    def knows_cluster(self):
+        self.founded |= bool(self.in_ray & self.has_node)
+        return self.founded
+
+    def storage_addresses(self):
+        return set()  # as just after the supervisor has started
+
+    def publish(self, report):
         self.states = {host.address: host.state for host in report}
         self.problems = {host.address: host.problem for host in report if host.problem}
 
     def inspect(self, host):
         if host in self.off:
             raise HostError("no route")
-        return Inspection(host in self.has_node, host in self.in_ray)
+        return Inspection(host in self.has_node, host in self.in_ray | self.on_old_head)
 
     def set_up(self, host):
         self.setups.append(host)
@@ -88,6 +99,9 @@ class Site:
     def start(self, host):
         if host not in self.installed:
             raise HostError("jetray: command not found")
+        self.on_old_head.discard(host)
+        if host in self.cannot_join:
+            raise HostError("version mismatch")
         self.in_ray.add(host)
 
     def drain_nodes(self, ray_nodes, timeout):
@@ -138,11 +152,11 @@ def test_a_storage_host_that_cannot_install_is_still_started_after_a_reboot(site
     assert site.in_ray == {A, B, C} and site.states[A] == "failed"
 
 
-def test_a_host_that_is_away_for_hours_gets_a_spare_and_is_started_when_it_returns(site):
+def test_a_host_that_is_away_for_long_gets_a_spare_and_is_started_when_it_returns(site):
     site.cut_power(A)
     site.run(HOST_AWAY_S - 2 * ROUND_S)
     assert site.in_ray == {B, C}
-    site.run(10 * HOST_GIVE_UP_S)
+    site.run(2 * HOST_GIVE_UP_S)
     assert site.in_ray == {B, C, D} and site.states[A] == "unreachable"
     site.off.clear()
     site.run(30)
@@ -179,6 +193,50 @@ def test_hosts_with_nodes_are_started_before_blank_ones(tmp_path):
     site.has_node = {C, D, E}
     site.ray_up([A, B, C, D, E])
     assert site.in_ray == {C, D, E}
+
+
+@pytest.mark.parametrize("trouble", ["off", "cannot_join"])
+def test_a_new_head_starts_no_blank_hosts_while_the_cluster_may_be_on_others(tmp_path, trouble):
+    site = Site(tmp_path)
+    site.has_node = {A, B, C}
+    setattr(site, trouble, {A, B, C})
+    site.ray_up([A, B, C, D, E, F])
+    site.run(300)
+    assert site.in_ray == set() and site.states[D] == "waiting"
+    getattr(site, trouble).remove(A)
+    site.run(600)
+    assert site.in_ray >= {A, D, E}
+
+
+def test_hosts_stay_with_the_earlier_head_while_one_that_has_left_cannot_join(tmp_path):
+    site = Site(tmp_path)
+    site.has_node, site.on_old_head, site.cannot_join = {A, B, C}, {A, B, C}, {A, B, C}
+    for _ in range(2):
+        site.ray_up([A, B, C])
+        site.run(600)
+        assert site.on_old_head == {B, C} and f"until {A} has started" in site.problems[B]
+    site.cannot_join.clear()
+    site.ray_up([A, B, C])
+    assert site.in_ray == {A, B, C}
+
+
+def test_a_name_in_place_of_an_address_is_the_same_host(tmp_path):
+    site = Site(tmp_path)
+    site.head.save_hosts_in_use(["127.0.0.1"])
+    site.ray_up(["localhost"])
+    assert site.head.hosts_in_use() == site.setups == ["localhost"]
+
+
+def test_a_new_ssh_key_at_the_same_path_does_not_make_ray_replace_the_head(tmp_path):
+    cluster, key = cluster_yaml([A]), tmp_path / "key"
+    cluster["auth"]["ssh_private_key"] = str(key)
+    cached = HostList.bootstrap_config(cluster)["provider"]
+    with pytest.raises(click.ClickException, match=f"the ssh key {key} cannot be read"):
+        HostList(cached, "name")
+    for text in "old", "new":
+        key.write_text(text)
+        expected = hash_launch_conf({}, cluster["auth"])
+        assert not _should_create_new_head(HEAD, expected, "head", HostList(cached, "name"))
 
 
 def test_a_host_is_let_go_only_if_its_disk_has_no_node(site):
