@@ -1,4 +1,6 @@
-"""Every use of a private API of Ray. `tests/actors/ray/test_compat.py` names each symbol.
+"""The uses of private APIs of Ray. `tests/actors/ray/test_compat.py` names each symbol.
+
+The exception is the autoscaler, whose private uses are in `autoscaler_compat.py`.
 
 Importing this module does not import Ray, which reads its settings at that moment. If Ray renames
 a function that is replaced here, the replacement raises before Ray is started.
@@ -122,13 +124,6 @@ def load_auth_token() -> str:
     from ray.autoscaler._private.auth_token import load_local_token
 
     return load_local_token()
-
-
-def provider_state_path(cluster_name: str) -> Path:
-    """Return the file in which Ray's local provider records which listed hosts are in use."""
-    from ray.autoscaler._private.local.config import get_state_path
-
-    return Path(get_state_path(cluster_name))
 
 
 @contextmanager

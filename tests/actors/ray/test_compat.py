@@ -39,7 +39,6 @@ FUNCTIONS = {
     "ray._private.utils.get_entrypoint_name": "",
     "ray._raylet.setproctitle": "title",
     "ray.autoscaler._private.auth_token.load_local_token": "",
-    "ray.autoscaler._private.local.config.get_state_path": "cluster_name",
     "ray.core.generated.gcs_service_pb2_grpc.NodeInfoGcsServiceStub": "channel",
     "ray.scripts.scripts.get_ray_client_dependency_error": "",
 }
