@@ -3,6 +3,8 @@
 An unexpected exception is not caught here, so it keeps its traceback.
 """
 
+import os
+import signal
 from typing import Any
 
 import click
@@ -17,6 +19,8 @@ class RootCommand(click.Group):
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Run a command, with the control codes in all that it prints escaped."""
+        if os.getpid() == 1:  # in a container; Linux drops a signal that it has no handler for
+            signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
         escape_standard_streams()
         # Without `color`, click drops some codes where there is no terminal, and misquotes a name.
         options["color"] = True
