@@ -36,7 +36,7 @@ def main() -> None:
     try:
         venv = install(source, Path.home(), "python{}.{}".format(*sys.version_info))
     except subprocess.CalledProcessError:
-        sys.exit("jetray was not installed, for the reason above; this host keeps what it had")
+        sys.exit("jetray was not installed, so this host keeps what it had")
     print(f"jetray is installed in {venv}")
 
 
