@@ -37,6 +37,9 @@ spec:
             env:
               - &pod-ip {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
               - &no-usage-stats {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+              # Or in a few months Ray's logs would fill /tmp, and every pod would be evicted.
+              - &log-size {name: RAY_ROTATION_MAX_BYTES, value: "20000000"}
+              - &log-count {name: RAY_ROTATION_BACKUP_COUNT, value: "2"}
               # A new head takes over the running actors from this state.
               - {name: RAY_gcs_storage, value: rocksdb}
               - {name: RAY_gcs_storage_path, value: /var/lib/jetray/ray-state}
@@ -110,6 +113,8 @@ spec:
               env:
                 - *pod-ip
                 - *no-usage-stats
+                - *log-size
+                - *log-count
                 - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
                 # Clients are told of the Service, since the pods' addresses do not last.
                 - {name: JETRAY_ADVERTISE, value: jetray.$(POD_NAMESPACE).svc}

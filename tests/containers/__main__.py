@@ -62,7 +62,7 @@ def main(only, steps, short, compiled, images, isolated_in):
         click.echo("Building the image")
         build_images((images or directory).absolute(), compiled)
     again = [sys.executable, "-m", "tests.containers", *sys.argv[1:], f"--isolated-in={directory}"]
-    if code := subprocess.call([*ISOLATE, *again]):
+    if code := subprocess.call(["setpriv", "--pdeathsig=KILL", *ISOLATE, *again]):
         sys.exit(code)
     shutil.rmtree(directory)
 

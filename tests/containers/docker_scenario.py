@@ -43,6 +43,7 @@ class DockerScenario:
         *SHORT_STEPS,
         "freeze_the_gateway",
         "kill_the_actors",
+        "fill_tmp",
         "kill_ray",
         "stop_while_starting",
         "start_twice_on_one_volume",
@@ -161,6 +162,15 @@ class DockerScenario:
         await self.container.run("sh", "-c", "sleep 0.1 &")
         await self.check()
         await until(lambda: not self.container.zombies(), 20)
+
+    async def fill_tmp(self):
+        """With no room for Ray's logs, the node still serves."""
+        _, output = await self.container.execute(
+            "dd", "if=/dev/zero", "of=/tmp/full", "bs=1M", "count=300"
+        )
+        assert "No space left" in output
+        await self.check()
+        await self.container.run("rm", "/tmp/full")
 
     async def kill_ray(self):
         """The container must end with an error, for its restart policy to start it again."""
