@@ -196,9 +196,8 @@ async def change_operator(scenario):
     assert "Active:" in await deployment.launch("ray exec cluster.yaml 'ray status'")
 
 
-async def _move_to_a_new_head(scenario):
+async def _move_to_a_new_head(scenario, before):
     deployment, js = scenario.deployment, scenario.client.jetstream(timeout=30)
-    before = await deployment.serving()
     await js.add_stream(name="CACHE", storage="memory")
     await js.publish("CACHE", b"only in one node's memory")
     coming_up, fewest = asyncio.create_task(deployment.up()), len(before)
@@ -219,21 +218,21 @@ async def _move_to_a_new_head(scenario):
 
 async def reinstall_the_head(scenario):
     scenario.log("reinstall the head, with nothing left on its disk, and ray up")
-    head = scenario.deployment.head
+    head, before = scenario.deployment.head, await scenario.deployment.serving()
     head.cut_power()
     shutil.rmtree(head.disk)
     head.install_system()
     head.boot()
-    await _move_to_a_new_head(scenario)
+    await _move_to_a_new_head(scenario, before)
 
 
 async def replace_the_head(scenario):
-    deployment = scenario.deployment
+    deployment, before = scenario.deployment, await scenario.deployment.serving()
     deployment.head.cut_power()
     old, deployment.head = deployment.head, deployment.add_host()
     deployment.hosts.remove(old)
     scenario.log(f"lose the head for good, and ray up with {deployment.head.address} as head_ip")
-    await _move_to_a_new_head(scenario)
+    await _move_to_a_new_head(scenario, before)
 
 
 STEPS = [

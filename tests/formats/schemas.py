@@ -54,6 +54,8 @@ STORED = {
     "logins": "gateway.auth.config:AuthConfig",
     "logins file": "actors.data_dir.auth_record:AuthRecord",
     "node name": "actors.hosts.host_dir:_SavedName",
+    "head identity": "actors.hosts.head_state:_Head",
+    "launch": "actors.hosts.head_state:Launch",
     "last deployment": "actors.existing_ray.last_deployment:_Record",
 }
 BETWEEN_ACTORS = {
@@ -89,6 +91,7 @@ BETWEEN_ACTORS = {
     "host inspection": "actors.existing_ray.host_tasks:Inspection",
     "supervisor goal": "actors.existing_ray.supervisor_actor:Goal",
     "supervisor report": "actors.existing_ray.supervisor:Report",
+    "setup report": "actors.hosts.head_state:SetupReport",
     "reloaded logins": "actors.auth_reload:_SavedAuth",
     "worker watchdog": "workers.watchdog:LeaseReport",
     "worker watchdog settings": "workers.watchdog_process:WatchdogSettings",
