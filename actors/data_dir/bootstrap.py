@@ -67,7 +67,16 @@ def node_name(index: int) -> str:
 
 
 def count_nodes(data: Path) -> int:
-    return len(list(data.glob("n*/node.json")))
+    return len(list(data.glob("n[0-9]*/node.json")))
+
+
+def refuse_local_cluster(data: Path) -> None:
+    """Raise `DataDirError` if `jetray up` has made the directory, which a host must not use."""
+    if count_nodes(data):
+        raise DataDirError(
+            f"{data} holds the cluster of `jetray up`. Give the host another directory, and move"
+            " the streams with `jetray backup`"
+        )
 
 
 def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
@@ -75,6 +84,10 @@ def load_or_create_cluster(data: Path, nodes: int) -> ClusterIdentity:
 
     It is safe to interrupt this and run it again.
     """
+    if (data / "node/node.json").exists() or (data / "ray-state").exists():
+        raise DataDirError(
+            f"{data} belongs to a host of `ray up` or `jetray deploy`; choose another with --data"
+        )
     path = data / CLUSTER_FILE
     cluster = identity.read_json(path, ClusterIdentity)
     if cluster is None:

@@ -59,6 +59,9 @@ class Deployment:
         self._check_ports_and_directories(found, config)
         usable = [node for node in found if node not in self.problems]
         is_first = not any(each.probe.cluster for each in found.values())
+        if is_first:  # a cluster may be on those that do not answer
+            silent = (node for node in self._hosts.nodes() if node.state != "up")
+            self.problems |= dict.fromkeys(silent, "Ray lists it, but its raylet does not answer")
         if not usable or (is_first and self.problems):
             raise DeployError("\n".join(["nothing was deployed.", *self.describe_problems()]))
 

@@ -78,7 +78,7 @@ class JetraySupervisor:
         os._exit(1)
 
     def _find_settings(self, hosts: LabelledHosts) -> bytes | None:
-        """Return the settings from this host, or from another if this one's are old."""
+        """Return the settings from this host, or from another if this one's are not the goal's."""
         with suppress(OSError):
             if self._is_current(own := host_tasks.read_settings()):
                 return own
@@ -91,7 +91,7 @@ class JetraySupervisor:
     def _is_current(self, settings: bytes) -> bool:
         try:
             return (
-                msgpack.decode(settings, type=host_tasks.Settings).revision >= self._goal.revision
+                msgpack.decode(settings, type=host_tasks.Settings).revision == self._goal.revision
             )
         except (DecodeError, UnicodeDecodeError):
             return False

@@ -11,7 +11,8 @@ from pathlib import Path
 from msgspec import DecodeError, Raw, Struct, field, msgpack
 from msgspec.structs import replace
 
-from jetray.actors.data_dir import identity
+from jetray.actors.admin_client import ACCESS_FILE
+from jetray.actors.data_dir import bootstrap, identity
 from jetray.actors.data_dir.bootstrap import CLUSTER_FILE, ClusterIdentity
 from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.reserve import save_file
@@ -34,6 +35,7 @@ class HostDir:
         self.copy_file = self.node / "is-a-copy"  # of a node that was running elsewhere
         self.spec = data / "node.spec"
         self.mark = data / "mark"  # tells whether two hosts have one directory
+        self.twin_mark = data / "twin-mark"  # the same, for two that show one node
         self.log = data / "host.log"
         # The cluster's identity: the head's own, or a storage host's copy for a new head.
         self.cluster_file = data / CLUSTER_FILE
@@ -53,6 +55,7 @@ class HostProbe(Struct, frozen=True):
     unused: bool = False  # that node was created, and never given a spec
     is_copy: bool = False  # that node was found running from another directory
     advertise: str = ""  # from the host's environment
+    has_access: bool = False  # it has been told how to reach a cluster, which has not been stopped
 
 
 class _SavedName(Struct):
@@ -89,9 +92,10 @@ def probe() -> HostProbe:
     """Report which node and cluster this host's disk holds."""
     directory, advertise = own_dir(), os.environ.get(ADVERTISE_VARIABLE, "")
     found = HostProbe(str(directory.data), str(run_root()), None, None, advertise=advertise)
+    bootstrap.refuse_local_cluster(directory.data)
     own = identity.read(directory.node)
     if own is None:
-        return found
+        return replace(found, has_access=(directory.data / ACCESS_FILE).exists())
     with suppress(DataDirError):  # it is only a copy, which `write_node_spec` writes again
         found = replace(found, cluster=identity.read_json(directory.cluster_file, ClusterIdentity))
     unused = not (
@@ -127,6 +131,20 @@ def read_mark() -> str:
         return own_dir().mark.read_text(errors="replace")
     except FileNotFoundError:
         return ""
+
+
+def write_twin_mark(mark: str) -> None:
+    save_file(own_dir().twin_mark, mark.encode())
+
+
+def runs_from_another_directory(node: str, mark: str) -> bool:
+    """Whether this host runs the node now, from a directory that lacks the other host's mark."""
+    directory = own_dir()
+    with suppress(FileNotFoundError):
+        if directory.twin_mark.read_bytes() == mark.encode():
+            return False
+    sockets = (run_root() / node).glob("*.sock")
+    return probe().node == node and any(map(bootstrap.is_listening, sockets))
 
 
 def mark_as_copy(node: str) -> HostProbe:

@@ -196,9 +196,10 @@ class Supervisor:
         """
         for twin in known_hosts.twins(host, self._hosts.values()):
             if twin.running:
-                await self._run(host.ray, host_dir.write_mark, host.ray.id)
-                if await self._run(twin.ray, host_dir.read_mark) != host.ray.id:
-                    host.probe = await self._run(host.ray, host_dir.mark_as_copy, host.probe.node)
+                node, mark = host.probe.node, host.ray.id
+                await self._run(host.ray, host_dir.write_twin_mark, mark)
+                if await self._run(twin.ray, host_dir.runs_from_another_directory, node, mark):
+                    host.probe = await self._run(host.ray, host_dir.mark_as_copy, node)
                 host.compared = True
 
     async def _probe(self, node: RayNode) -> None:
@@ -273,6 +274,11 @@ class Supervisor:
             raise DataDirError(
                 f"{used[0].data_dir} holds a node, but no host has an intact"
                 f" {bootstrap.CLUSTER_FILE}; restore that file"
+            )
+        if told := [host.address for host in self._hosts.values() if host.probe.has_access]:
+            raise DataDirError(
+                f"{told[0]} belongs to a cluster whose nodes are on none of these hosts. Bring one"
+                " back, or run `jetray undeploy` and then `jetray deploy` to found a new cluster"
             )
         first = self._founding_hosts([host for host in self._usable() if host.up])
         if len(first) < self._min_nodes or self._running_unread:

@@ -89,6 +89,7 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     for line in notes:
         click.echo(plain(line))
     directory = HostDir(data)
+    bootstrap.refuse_local_cluster(data)
     make_directory(data)
     running = _await_agent(directory) if host_agent.is_running(directory) else None
     if running and ray.is_head:

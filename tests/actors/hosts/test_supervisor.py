@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from jetray.actors import rpc
-from jetray.actors.admin_client import read_access
+from jetray.actors.admin_client import ACCESS_FILE, read_access
+from jetray.actors.data_dir import bootstrap
+from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.hosts import supervisor as supervisor_module
 from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.hosts.supervisor import Supervisor
@@ -133,6 +135,38 @@ async def test_a_volume_that_two_hosts_mount_moves_once_the_first_has_ended(host
     assert new.machine is None and f"is on {hosts.address(1)} too" in supervisor.problems[0]
     await hosts.cut_power(old)
     assert await serving(hosts, supervisor, 1) == {"a": (*node[:2], hosts.address(2))}
+
+
+async def test_a_volume_that_has_moved_off_a_host_that_is_still_in_ray_is_no_copy(hosts):
+    old, supervisor = hosts.boot("a", 1), supervise(hosts, 1)
+    node = (await serving(hosts, supervisor, 1))["a"]
+    await old.machine.kill(list(old.machine.tasks))  # Ray keeps the actor of a stopped node
+    old.disk.rename(hosts.directory / "moved")
+    new = hosts.boot("moved", 2)
+    await supervisor.step()
+    assert new.machine is None and not HostDir(new.disk).copy_file.exists()
+    await hosts.cut_power(old)
+    assert await serving(hosts, supervisor, 1) == {"moved": (*node[:2], hosts.address(2))}
+
+
+async def test_a_host_and_jetray_up_refuse_each_others_directories(hosts):
+    local = hosts.boot("local", 1)
+    local.disk.mkdir()
+    cluster = bootstrap.load_or_create_cluster(local.disk, 1)
+    host, supervisor = hosts.boot("host", 2), supervise(hosts, 1)
+    assert list(await serving(hosts, supervisor, 1)) == ["host"]
+    assert "holds the cluster of `jetray up`" in supervisor.problems[0]
+    assert bootstrap.load_or_create_cluster(local.disk, 1) == cluster
+    with pytest.raises(DataDirError, match="belongs to a host of `ray up` or `jetray deploy`"):
+        bootstrap.load_or_create_cluster(host.disk, 1)
+
+
+async def test_a_blank_host_that_has_been_told_of_a_cluster_founds_no_other(hosts):
+    blank, supervisor = hosts.boot("blank", 1), supervise(hosts, 1)
+    blank.disk.mkdir()
+    (blank.disk / ACCESS_FILE).touch()
+    await supervisor.step()
+    assert blank.machine is None and "on none of these hosts" in supervisor.problems[0]
 
 
 async def test_a_node_that_serves_outside_ray_is_listed_and_not_started_again(hosts):
