@@ -51,6 +51,7 @@ class Publisher:
 
     def __init__(self):
         self.acked = {}  # the payload at each sequence
+        self._numbers = itertools.count()
 
     async def start(self, env, replicas):
         url, token = env["NATS_URL"], env["NATS_TOKEN"]
@@ -68,7 +69,7 @@ class Publisher:
 
     async def _publish(self):
         js = self.client.jetstream(timeout=2)
-        for number in itertools.count():
+        for number in self._numbers:
             payload = b"order %d" % number
             with suppress(nats.errors.Error, TimeoutError, OSError):
                 ack = await js.publish(STREAM, payload)

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from loadtest.brokers import ROOT
-from tests.containers.client import Publisher, assert_refused, connect, exports, node_ids, until
+from tests.containers.client import Publisher, assert_refused, exports, node_ids, until
 from tests.containers.container import KILLED
 from tests.containers.control_plane import NAMESPACE, ControlPlane
 from tests.containers.files import MANIFEST, shell_blocks
@@ -36,11 +36,11 @@ class KubernetesScenario:
         "kill_a_container",
         "lose_a_machine",
         "lose_the_head",
-        "upgrade",
         "lose_everything",
+        "change_the_settings",
         "stop_and_start",
         "lose_the_heads_volume",
-        "change_the_settings",
+        "upgrade",
     )
 
     def __init__(self, directory, network, images):
@@ -241,7 +241,10 @@ class KubernetesScenario:
         await self.shell(f"TOKEN=mine\n{example('Settings', 1)}")
         await self.wait_for_pods()
         await assert_refused(self.env["NATS_URL"], self.env["NATS_TOKEN"])
-        await (await connect(self.env["NATS_URL"], "mine")).close()
+        self.env["NATS_TOKEN"] = "mine"
+        await self.publisher.close()
+        await self.publisher.start(self.env, replicas=3)
+        await self.check()
         assert self.actors() == actors
 
     async def close(self):
