@@ -46,9 +46,8 @@ class KubernetesScenario:
     def __init__(self, directory, network, images):
         self.directory = directory
         self.api = ControlPlane(directory)
-        [name] = re.findall(r"image: &image (\S+)", MANIFEST.read_text())
-        self.image = name
-        self.kubelet = Kubelet(directory, network, self.api, {name: images["jetray"]})
+        [self.image] = re.findall(r"image: &image (\S+)", MANIFEST.read_text())
+        self.kubelet = Kubelet(directory, network, self.api, {self.image: images["jetray"]})
         self.publisher = Publisher()
         self.manifest = directory / MANIFEST.relative_to(ROOT)  # the user's copy
         self.manifest.parent.mkdir()
@@ -234,8 +233,12 @@ class KubernetesScenario:
         actors, comment = self.actors(), "# docs/reference/configuration.md lists every key."
         self.edit(comment, "token: ${JETRAY_TOKEN}")
         await self.shell(example("Settings"))
-        await until(lambda: HEAD in self.pods and self.pods[HEAD].restarts)
-        assert "JETRAY_TOKEN" in (self.pods[HEAD].directory / "deploy.log").read_text()
+
+        def is_refused():
+            container = HEAD in self.pods and self.pods[HEAD].containers.get("deploy")
+            return container and container.exit_code and "JETRAY_TOKEN" in container.log.read_text()
+
+        await until(is_refused)
         await self.publisher.check()
 
         await self.shell(f"TOKEN=mine\n{example('Settings', 1)}")

@@ -45,7 +45,6 @@ class Pod:
         self.specs = {each["name"]: each for each in self.spec["containers"]}
         self.containers = {}
         self.ready = dict.fromkeys(self.specs, False)
-        self.restarts = 0
         self.terminating = False
         self.stop_results = {}  # by container: the exit codes of its preStop hook and of itself
         self._running = kubelet.spawn(self._run())
@@ -148,7 +147,6 @@ class Pod:
                 await container.wait(float("inf"))
                 for watcher in watchers:
                     watcher.cancel()
-            self.restarts += 1
             await self._set_ready(spec, False)
             await asyncio.sleep(RESTART_DELAY_S)
 
