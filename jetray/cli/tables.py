@@ -23,12 +23,14 @@ def print_json(value: object) -> None:
     click.echo(plain_json(json.format(json.encode(value)).decode()))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], wrap: bool = True) -> None:
+    """Print a table. Without `wrap`, a narrow terminal gets long lines, and whole cells."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    console = Console(file=unescaped(sys.stdout), width=None if sys.stdout.isatty() else _UNWRAPPED)
+    width = None if wrap and sys.stdout.isatty() else _UNWRAPPED
+    console = Console(file=unescaped(sys.stdout), width=width)
     console.print()
     console.print(table)

@@ -206,7 +206,12 @@ async def _move_to_a_new_head(scenario, before):
         fewest = min(fewest, sum(open_ports))
         await asyncio.sleep(0.5)
     await coming_up
-    after = await deployment.serving()
+
+    async def all_serve():  # `ray up` does not wait long for the last node of a cluster that works
+        nodes = await deployment.serving()
+        return len(nodes) == len(before) and nodes
+
+    after = await until(all_serve)
     assert fewest == len(before) - 1, f"{fewest} nodes served at the worst time"
     assert {at: node["id"] for at, node in after.items()} == {
         at: node["id"] for at, node in before.items()

@@ -41,7 +41,7 @@ def show(cluster: ClusterStatus, consumers: bool) -> None:
     meta = f"meta is led by {leader}" if leader else "meta has no leader"
     click.echo(f"{up} of {len(cluster.nodes)} nodes are up; {meta}")
     headings = ["Node", "State", "Version", "Clients connect to", "Memory", "Storage", "Tags"]
-    print_table(headings, map(_node_row, cluster.nodes))
+    print_table(headings, map(_node_row, cluster.nodes), wrap=False)
     actors = ([node.name, *_actor_row(each)] for node in cluster.nodes for each in _actors(node))
     print_table(["Node", "Actor", "PID", "Holds"], actors)
     if not cluster.streams:
