@@ -402,7 +402,7 @@ def test_every_link_to_a_heading_finds_it():
 def test_the_commands_page_has_every_command():
     page = page_text("reference/commands")
     for name, command in main.commands.items():
-        [row] = (line for line in page.splitlines() if line.startswith(f"| `jetray {name}"))
+        [row] = (line for line in page.splitlines() if re.match(rf"\| `jetray {name}\b", line))
         inner = getattr(command, "commands", {})
         assert [each for each in inner if not inner[each].hidden and f"{each}`" not in row] == []
 
