@@ -40,7 +40,7 @@ async def run(directory, log):
     assert all(runs_ray(deployment.workers[name]) for name in before)
 
     log("jetray down, and ray up")
-    await deployment.down()
+    assert "an older one cannot" in await deployment.launch("echo y | jetray down cluster.yaml")
     await until(lambda: not any(map(runs_ray, deployment.hosts)))
     await deployment.up()
     for host in deployment.workers.values():
