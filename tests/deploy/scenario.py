@@ -129,12 +129,15 @@ class Scenario:
         assert wiretap.ports(with_tls=True) >= {LINK_PORT, RAY_PORT}
 
         assert not any(path for host in workers for path in host.home.glob("jetray.yaml*"))
-        for host in [head, *workers]:
+        started = [host for host in workers if (host.home / "jetray-data").exists()]
+        assert len(started) >= 3  # a spare that no step has started has no files
+        for host in [head, *started]:
             commands = " ".join(host.commands().values())
             assert not any(secret in commands for secret in [*secrets, token]), host.name
             places = ["jetray.yaml", ".jetray/**/*", "jetray-data/**/*", "../ray/*/logs/*.err"]
             paths = [path for place in places for path in host.home.glob(place)]
-            assert paths and not list(filter(is_open_to_others, paths))
+            assert paths, host.name
+            assert list(filter(is_open_to_others, paths)) == [], paths
 
     async def check_logins(self):
         nodes = await self.deployment.nodes()
