@@ -1,17 +1,21 @@
 """Fixtures for every test: both brokers, the `nats` CLI and the Go clients."""
 
 import asyncio
+import inspect
 import os
 
 import hypothesis
 import pytest
+from nats.aio.client import Client
+from nats.aio.subscription import Subscription
+from nats.js import JetStreamContext
 
 from jetray import compiled
 from jetray.gateway import gateway
 from jetray.gateway.api.context import ApiContext
 from jetray.wire.gateway import Replies
 from loadtest.brokers import NatsServer
-from tests.support import interpreted, schemas, tools
+from tests.support import interpreted, raw, schemas, tools
 from tests.support.servers import Server
 
 # Every run tries the same examples. `--hypothesis-profile wide` tries many new ones.
@@ -43,6 +47,24 @@ def _patches_take_effect(request):
     else:
         with interpreted.refusing_ignored_patches():
             yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stock_client_waits_as_long_as_the_raw_one():
+    """Raises nats-py's default timeouts of a second or less, which a busy machine exceeds."""
+    with pytest.MonkeyPatch.context() as patch:
+        for method in (
+            Client.request,
+            Subscription.next_msg,
+            JetStreamContext.PushSubscription.next_msg,
+        ):
+            defaults = [
+                raw.TIMEOUT_S if name == "timeout" else parameter.default
+                for name, parameter in inspect.signature(method).parameters.items()
+                if parameter.default is not parameter.empty
+            ]
+            patch.setattr(method, "__defaults__", tuple(defaults))
+        yield
 
 
 @pytest.fixture(scope="session")

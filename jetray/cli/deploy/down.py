@@ -17,8 +17,7 @@ import yaml
 from jetray.actors.hosts import ssh
 from jetray.actors.hosts.memory_replicas import FORCE_VARIABLE
 from jetray.actors.ray import compat
-from jetray.meta.api.node_removal import summarize_reasons
-from jetray.terminal import plain
+from jetray.cli.deploy import memory_loss
 
 HOSTS_AT_ONCE = 16
 _STOP_HEAD = "jetray host stop --forget-ray"
@@ -76,7 +75,7 @@ def down(file: Path, yes: bool, force: bool) -> None:
         raise click.ClickException(f"{', '.join(failed)} may still be running")
 
 
-def _memory_loss(asked: dict[str, ssh.Result]) -> str | None:
+def _memory_loss(asked: dict[str, ssh.Result]) -> str:
     """Say what stopping would empty, from each host's answer to `jetray host memory`."""
     names: set[str] = set()
     unknown = []
@@ -85,16 +84,7 @@ def _memory_loss(asked: dict[str, ssh.Result]) -> str | None:
             unknown.append(address)
         else:
             names.update(listed)
-    losses = []
-    if names:
-        summary = summarize_reasons(sorted(names))
-        losses.append(f"Stopping empties what is kept in memory: {summary}.")
-    if unknown:
-        losses.append(
-            f"Stopping empties any memory streams and consumers on {', '.join(unknown)},"
-            " whose jetray could not list them; an older one cannot."
-        )
-    return plain(" ".join(losses)) or None
+    return memory_loss.warning(sorted(names), unknown)
 
 
 def _printed_list(done: ssh.Result) -> list[str] | None:

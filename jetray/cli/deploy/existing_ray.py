@@ -13,9 +13,9 @@ import click
 
 from jetray.actors.existing_ray import last_deployment
 from jetray.actors.ray import ray_settings
+from jetray.cli.deploy import memory_loss
 from jetray.cli.target import Duration
 from jetray.config import config_file, unused_settings
-from jetray.meta.api.node_removal import summarize_reasons
 from jetray.terminal import plain
 
 POLL_S = 1.0
@@ -126,7 +126,7 @@ def undeploy(address: str, yes: bool, force: bool) -> None:
     in_memory, unknown = (
         deployment.memory_replicas() if deployment else ([], deployments.addresses_with_actors())
     )
-    loss = _memory_loss(in_memory, unknown)
+    loss = memory_loss.warning(in_memory, unknown)
     if loss and yes and not force:
         raise click.ClickException(f"{loss} Back them up, or pass --force")
     if loss:
@@ -140,18 +140,6 @@ def undeploy(address: str, yes: bool, force: bool) -> None:
     for line in deployment.describe_problems() if deployment else ():
         click.echo(plain(f"Its actors were killed without notice on {line}"))
     click.echo("jetray has stopped. Its data stays on the hosts, for the next `jetray deploy`.")
-
-
-def _memory_loss(names: list[str], unknown: list[str]) -> str:
-    losses = []
-    if names:
-        losses.append(f"Stopping empties what is kept in memory: {summarize_reasons(names)}.")
-    if unknown:
-        losses.append(
-            f"Stopping empties any memory streams and consumers on {', '.join(unknown)},"
-            " which could not be asked for them."
-        )
-    return plain(" ".join(losses))
 
 
 def _join(address: str) -> None:
