@@ -97,3 +97,11 @@ def rotate(directory: Path) -> None:
     with suppress(OSError):
         if path.stat().st_size > MAX_LOG_BYTES:
             path.replace(directory / f"{FILE}.1")
+
+
+def to_stderr(actor: str) -> None:
+    """Send the log of a process that belongs to no node to standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(LogConfig(), "", actor))
+    logging.getLogger("jetray").addHandler(handler)
+    logging.getLogger("jetray").setLevel(logging.INFO)

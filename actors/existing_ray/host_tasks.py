@@ -12,20 +12,17 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, field, msgpack
 
-from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess
+from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
 from jetray.actors.data_dir import bootstrap, identity
 from jetray.actors.hosts import host_dir, memory_replicas
 from jetray.actors.hosts.host_calls import HostError
 from jetray.actors.hosts.host_dir import HostProbe, own_dir, run_root
-from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
-from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.reserve import save_file
 from jetray.actors.spec import load_spec
 from jetray.config.schema import Config, HostsConfig
 from jetray.files import make_directory
 from jetray.gateway.auth.config import TlsConfig
 from jetray.gateway.auth.tls import server_context
-from jetray.link.directory import Endpoint
 
 _SETTINGS_FILE = "settings"
 
@@ -53,8 +50,8 @@ class Inspection(Struct, frozen=True):
 def inspect_host() -> Inspection:
     """Check that this host can hold a node, and report what it holds."""
     directory = own_dir()
-    if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
-        raise HostError(f"{run_root()} is too long a path for the sockets in it")
+    if problem := host_dir.socket_path_problem():
+        raise HostError(problem)
     try:
         make_directory(directory.data)
         host_dir.write_mark("")
@@ -83,7 +80,7 @@ def check_ports_and_mark(hosts: HostsConfig, address: str, mark: str) -> None:
     """Mark this host's data directory, and check that a node could listen on its ports."""
     host_dir.write_mark(mark)
     node = host_dir.probe().node
-    if node and any(map(bootstrap.is_listening, (run_root() / node).glob("*.sock"))):
+    if node and host_dir.has_running_actors(node):
         return  # its own actors have them
     wanted = {"port": (hosts.listen, hosts.port), "link_port": (address, hosts.link_port)}
     for key, (host, port) in wanted.items():
@@ -120,16 +117,8 @@ def list_memory() -> list[str]:
 
 def stop_node() -> None:
     """Stop this host's node, and delete the files that stand for a running cluster."""
-
-    async def stop() -> None:
-        spec = load_spec(directory.spec)
-        with AdminClient(spec.credentials) as admin, suppress(TimeoutError):
-            async with asyncio.timeout(STOP_TIMEOUT_S):
-                await admin.stop(Endpoint(path=str(spec.node_socket)), graceful=False)
-
     directory = own_dir()
-    if directory.spec.exists():
-        asyncio.run(stop())
+    asyncio.run(host_dir.stop_node(directory))
     (directory.data / ACCESS_FILE).unlink(missing_ok=True)
     _settings_file().unlink(missing_ok=True)
     shutil.rmtree(supervisor_directory(), ignore_errors=True)

@@ -25,7 +25,6 @@ from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.hosts.limits import POLL_S
 from jetray.actors.hosts.supervisor import REPROBE_S
 from jetray.actors.ray.ray_actors import NAMESPACE
-from jetray.config.schema import LogConfig
 from jetray.files import make_private_directory
 
 NAME = "supervisor"
@@ -48,10 +47,7 @@ class JetraySupervisor:
         self._goal = msgpack.decode(goal, type=Goal)
         self._starting = Report()
         self._supervisor: LabelledSupervisor | None = None
-        handler = logging.StreamHandler()  # which Ray keeps as the actor's log
-        handler.setFormatter(logs.Formatter(LogConfig(), "", NAME))
-        logging.getLogger("jetray").addHandler(handler)
-        logging.getLogger("jetray").setLevel(logging.INFO)
+        logs.to_stderr(NAME)  # which Ray keeps as the actor's log
         threading.Thread(target=self._run, daemon=True).start()
 
     def goal(self) -> bytes:

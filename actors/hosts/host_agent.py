@@ -24,19 +24,14 @@ from typing import Any
 import psutil
 import yaml
 
-from jetray.actors import logs
-from jetray.actors.admin_client import AdminClient
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.hosts.head_state import HeadState
-from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir
+from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HOST_RESOURCE, HostDir, stop_node
 from jetray.actors.hosts.limits import POLL_S, RAY_START_TIMEOUT_S, RAY_START_TRIES
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import compat, process_tree, ray_settings
 from jetray.actors.reserve import save_file
-from jetray.actors.spec import load_spec
-from jetray.config.schema import LogConfig
 from jetray.files import lock_across_hosts, lock_directory
-from jetray.link.directory import Endpoint
 
 RAY_PORT = 6379
 _PID_FILE = "host.pid"  # written once Ray runs
@@ -89,7 +84,7 @@ class RayCommand:
     def worker_addresses(self) -> list[str] | None:
         """Return the listed hosts' addresses, resolved, or None if a cloud chooses them."""
         listed = self.cluster().get("provider", {}).get("worker_ips")
-        return None if listed is None else list(map(_resolved, listed))
+        return None if listed is None else list(map(resolved, listed))
 
     def with_defaults(self) -> list[str]:
         """Return the command line to run, with jetray's defaults for the options it leaves out."""
@@ -107,7 +102,8 @@ class RayCommand:
         return [sys.executable, "-Pm", module, *self.arguments[1:], *added]
 
 
-def _resolved(name: str) -> str:
+def resolved(name: str) -> str:
+    """Return a host's address, or else its name."""
     try:
         return socket.gethostbyname(name)
     except OSError:  # a spare host may not exist yet
@@ -118,14 +114,6 @@ def min_nodes(cluster: dict[str, Any]) -> int:
     """Return the number of storage nodes that a cluster's YAML asks for."""
     kinds = cluster.get("available_node_types", {}).values()
     return sum(kind.get("min_workers", 0) for kind in kinds)
-
-
-def log_to_stderr(actor: str) -> None:
-    """Send this process's log to standard error, which the host agent has as `host.log`."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logs.Formatter(LogConfig(), "", actor))
-    logging.getLogger("jetray").addHandler(handler)
-    logging.getLogger("jetray").setLevel(logging.INFO)
 
 
 def is_running(host: HostDir) -> bool:
@@ -199,8 +187,7 @@ def run(host: HostDir, command: RayCommand, supervisor: Sequence[str]) -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         (host.data / _PID_FILE).unlink(missing_ok=True)
-        if host.spec.exists():
-            asyncio.run(_stop_node(host))
+        asyncio.run(stop_node(host))
         process_tree.kill_descendants()
         for lock in locks:
             os.close(lock)
@@ -236,10 +223,3 @@ def _supervise_head(ray: RayCommand, supervisor: Sequence[str]) -> None:
                 processes[index] = start(command)
         time.sleep(POLL_S)
     signal.signal(signal.SIGHUP, lambda *_: None)
-
-
-async def _stop_node(host: HostDir) -> None:
-    spec = load_spec(host.spec)
-    with AdminClient(spec.credentials) as admin, suppress(TimeoutError):
-        async with asyncio.timeout(STOP_TIMEOUT_S):
-            await admin.stop(Endpoint(path=str(spec.node_socket)), graceful=False)

@@ -3,6 +3,7 @@
 Replicas are never deleted here: a removed node that still has any is set aside.
 """
 
+import asyncio
 import os
 import shutil
 from contextlib import suppress
@@ -11,12 +12,16 @@ from pathlib import Path
 from msgspec import DecodeError, Raw, Struct, field, msgpack
 from msgspec.structs import replace
 
-from jetray.actors.admin_client import ACCESS_FILE
+from jetray.actors.admin_client import ACCESS_FILE, AdminClient
 from jetray.actors.data_dir import bootstrap, identity
 from jetray.actors.data_dir.bootstrap import CLUSTER_FILE, ClusterIdentity
 from jetray.actors.data_dir.identity import DataDirError
+from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
+from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.reserve import save_file
+from jetray.actors.spec import load_spec
 from jetray.files import lock_directory
+from jetray.link.directory import Endpoint
 
 # The data directory. It is set for every process that descends from `jetray host start`, and for
 # the actors and tasks of `jetray deploy`.
@@ -83,6 +88,28 @@ def run_root() -> Path:
     return Path.home() / ".jetray"
 
 
+def socket_path_problem() -> str:
+    """Say why a node's sockets would not fit under `run_root`, or return "" if they would."""
+    if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
+        return f"{run_root()} is too long a path for the sockets in it"
+    return ""
+
+
+def has_running_actors(node: str) -> bool:
+    """Whether any of the node's actors listens on this host."""
+    return any(map(bootstrap.is_listening, (run_root() / node).glob("*.sock")))
+
+
+async def stop_node(host: HostDir) -> None:
+    """Stop the host's node, if it has one, without first moving its clients and leaderships."""
+    if not host.spec.exists():
+        return
+    spec = load_spec(host.spec)
+    with AdminClient(spec.credentials) as admin, suppress(TimeoutError):
+        async with asyncio.timeout(STOP_TIMEOUT_S):
+            await admin.stop(Endpoint(path=str(spec.node_socket)), graceful=False)
+
+
 def own_dir() -> HostDir:
     """Return the data directory of the host that this process runs on."""
     return HostDir(Path(os.environ[DATA_DIR_VARIABLE]).expanduser())
@@ -143,8 +170,7 @@ def runs_from_another_directory(node: str, mark: str) -> bool:
     with suppress(FileNotFoundError):
         if directory.twin_mark.read_bytes() == mark.encode():
             return False
-    sockets = (run_root() / node).glob("*.sock")
-    return probe().node == node and any(map(bootstrap.is_listening, sockets))
+    return probe().node == node and has_running_actors(node)
 
 
 def mark_as_copy(node: str) -> HostProbe:

@@ -4,9 +4,9 @@ A replica counts as the last copy unless another node is known to have a current
 """
 
 from jetray.actors.admin_client import AdminClient
-from jetray.actors.data_dir import bootstrap, identity
+from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.catalog_store import CatalogStore
-from jetray.actors.hosts.host_dir import HostDir, run_root
+from jetray.actors.hosts.host_dir import HostDir, has_running_actors
 from jetray.actors.spec import load_spec
 from jetray.link.directory import Endpoint
 
@@ -19,7 +19,7 @@ def kept_in_memory(host: HostDir) -> dict[str, str]:
     It reads the node's files, so it works whatever link version the node speaks.
     """
     own = identity.read(host.node)
-    if own is None or not any(map(bootstrap.is_listening, (run_root() / own.id).glob("*.sock"))):
+    if own is None or not has_running_actors(own.id):
         return {}
     catalog = CatalogStore(own.id, host.node, own.joined).catalog
     held = catalog.assets_on(own.id)

@@ -9,6 +9,7 @@ import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from jetray.actors import logs
 from jetray.actors.admin_client import read_access
 from jetray.actors.hosts import host_agent
 from jetray.actors.hosts.autoscaler.hosts import Hosts
@@ -43,7 +44,7 @@ class _Head:
 
 
 def main(gcs_address: str) -> None:
-    host_agent.log_to_stderr("autoscaler")
+    logs.to_stderr("autoscaler")
     directory = HostDir(Path(os.environ[DATA_DIR_VARIABLE]))
     head = HeadState(directory)
     launch = head.launch()

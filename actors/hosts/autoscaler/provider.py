@@ -5,7 +5,6 @@ head. That is wrong after a reinstall, and missing on any other machine. This on
 there, so `ray up` always sets the head up, and `ray exec` works from anywhere.
 """
 
-import socket
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ import click
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_provider import NodeProvider
 
+from jetray.actors.hosts.host_agent import resolved
 from jetray.actors.ray import autoscaler_compat
 
 Tags = dict[str, str]
@@ -95,10 +95,7 @@ class HostList(NodeProvider):
             self._in_use.get(node_id, {}).update(tags)
 
     def internal_ip(self, node_id: str) -> str:
-        try:
-            return socket.gethostbyname(node_id)
-        except OSError:  # a spare host may not exist yet
-            return node_id
+        return resolved(node_id)
 
     def external_ip(self, node_id: str) -> str:
         outside: str | None = self.provider_config.get("external_head_ip")

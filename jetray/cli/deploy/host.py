@@ -17,13 +17,13 @@ import click
 import psutil
 
 from jetray import version
+from jetray.actors import logs
 from jetray.actors.admin_client import ACCESS_FILE
 from jetray.actors.data_dir import auth_record, bootstrap
 from jetray.actors.hosts import host_agent, memory_replicas, ray_tls, releases
 from jetray.actors.hosts.head_state import HEAD_ID_VARIABLE, RAY_TOKEN_FILE, HeadState
 from jetray.actors.hosts.host_agent import RayCommand
-from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir, run_root
-from jetray.actors.hosts.limits import SOCKET_PATH_BYTES
+from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir, socket_path_problem
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import ray_settings
 from jetray.cli.cluster.host_versions import VERSION_PREFIX
@@ -75,8 +75,8 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     ray = RayCommand(command)
     if command[:2] != ("ray", "start") or not (ray.is_head or ray.option("--address")):
         raise click.UsageError("end with `-- ray start --head ...` or `-- ray start --address=...`")
-    if len(os.fsencode(run_root() / "01234567/A0123456789.sock")) > SOCKET_PATH_BYTES:
-        raise click.ClickException(f"{run_root()} is too long a path for the sockets in it")
+    if problem := socket_path_problem():
+        raise click.ClickException(problem)
     config = config_file.load(file)
     if ray.is_head:
         _refuse_loopback(ray)
@@ -237,7 +237,7 @@ def list_memory(data: Path) -> None:
 @_command
 def run(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Be the host agent. `start` runs this in the background."""
-    host_agent.log_to_stderr("host")
+    logs.to_stderr("host")
     signal.signal(signal.SIGHUP, lambda *_: None)
     supervisor = [sys.executable, *_own_arguments("supervise", data, file, command)]
     host_agent.run(HostDir(data), RayCommand(command), supervisor)
@@ -249,7 +249,7 @@ def run(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
 @_command
 def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     """Be the supervisor. The head's host agent runs this."""
-    host_agent.log_to_stderr("supervisor")
+    logs.to_stderr("supervisor")
     config, ray = config_file.load(file), RayCommand(command)
     min_nodes = host_agent.min_nodes(ray.cluster())
     os.environ.update(ray_settings.HOSTS)

@@ -15,7 +15,7 @@ from jetray import version
 from jetray.actors.admin_client import ACCESS_FILE, ClusterAccess
 from jetray.actors.data_dir import identity
 from jetray.actors.hosts import memory_replicas, ssh
-from jetray.actors.hosts.host_dir import HostDir
+from jetray.actors.hosts.host_dir import HostDir, run_root
 from jetray.actors.spec import save_spec
 from jetray.cli.cluster import restart
 from jetray.cli.deploy import host
@@ -142,8 +142,8 @@ async def test_a_host_with_a_last_copy_in_memory_is_stopped_only_by_force(tmp_pa
         directory.node.symlink_to(machine.spec.data_dir)
         save_spec(directory.spec, machine.spec)
         monkeypatch.setenv("HOME", str(tmp_path))
-        memory_replicas.run_root().mkdir()
-        (memory_replicas.run_root() / machine.node.id).symlink_to(machine.spec.run_dir)
+        run_root().mkdir()
+        (run_root() / machine.node.id).symlink_to(machine.spec.run_dir)
         stopped = []
         monkeypatch.setattr(host.host_agent, "kill_strays", stopped.append)
 
