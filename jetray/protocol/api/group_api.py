@@ -18,9 +18,11 @@ from jetray.protocol.api.api_json import Strict
 
 KEY = "jetray.group.key"
 ON_DEAD = "jetray.group.on_dead"
+STATE = "jetray.group.state"
 
 KEY_BYTES = 256  # a longer key is known by its beginning and a digest of the whole
 MEMBER_CHARACTERS = 128
+ERROR_BYTES = 1024  # kept of the error that a nak gives
 MAX_LEASE_BATCH = 256
 KEYS_PAGE = 1000
 DEFAULT_MAX_DELIVER = 5  # with a dead-letter subject
@@ -97,6 +99,9 @@ class GroupInfo(Struct, frozen=True):
     waiting_messages: int
     members: list[MemberInfo]
     keyless_messages: int  # waiting, or delivered since the group was created or reset
+    paused: bool = False
+    values: int = 0  # keys that have one, in a group with state
+    outputs: int = 0  # committed, and yet to be stored in their streams
 
 
 class KeyInfo(Struct, omit_defaults=True):
@@ -110,6 +115,7 @@ class KeyInfo(Struct, omit_defaults=True):
     holder: str = ""
     reason: str = field(name="why", default="")
     age_ns: int | None = None  # of its first message
+    error: str = ""  # why its first message last failed, if its member said
 
 
 class KeysPage(Struct, frozen=True):
@@ -138,6 +144,10 @@ def check_settings(metadata: Mapping[str, str]) -> None:
         raise errors.CONSUMER_CREATE(f"{ON_DEAD} must be 'continue' or 'hold'")
     if ON_DEAD in metadata and KEY not in metadata:
         raise errors.CONSUMER_CREATE(f"{ON_DEAD} needs {KEY}")
+    if metadata.get(STATE, "true") not in ("true", "false"):
+        raise errors.CONSUMER_CREATE(f"{STATE} must be 'true' or 'false'")
+    if STATE in metadata and KEY not in metadata:
+        raise errors.CONSUMER_CREATE(f"{STATE} needs {KEY}")
 
 
 def parks_on_failure(metadata: Mapping[str, str], has_dead_letters: bool) -> bool:
