@@ -11,9 +11,9 @@ import psutil
 from msgspec import json
 
 from jetray.workers import Settings, group_client
-from jetray.workers.handler import HandlerRunner, UnusableHandler
+from jetray.workers.handler import UnusableHandler, set_up
 from jetray.workers.member import GroupMember
-from jetray.workers.supervisor import PoolSupervisor, WorkerExit
+from jetray.workers.pools.supervisor import PoolSupervisor, WorkerExit
 from jetray.workers.watchdog import Watchdog
 from jetray.workers.watchdog_process import WatchdogProcess
 
@@ -42,17 +42,23 @@ class TaskWorker:
         return WorkerExit(True, error, fatal=isinstance(error, UnusableHandler))
 
     async def _serve(self, handler, settings, name):
-        runner, (reading, writing) = HandlerRunner(handler, settings.concurrency), os.pipe()
+        reading, writing = os.pipe()
         with open(reading, "rb"), open(writing, "wb") as reports:
-            async with group_client.connect(settings, name) as connected:
+            async with (
+                set_up(handler, settings) as runner,
+                group_client.connect(settings, name) as connected,
+            ):
                 group_config = await connected.config()
-                watchdog = Watchdog(connected, reading, group_config.lease_s, group_config.renew_s)
+                times_s = group_config.lease_s, group_config.renew_s
+                watchdog = Watchdog(connected, reading, *times_s, group_config.is_group)
                 watching = asyncio.create_task(watchdog.run(lambda: True))
                 watching.add_done_callback(lambda _: watching.cancelled() or self.task.cancel())
                 link = WatchdogProcess(reports, asyncio.StreamReader())
                 self.started = True
                 try:
-                    await GroupMember(runner, connected, group_config, link).run(self._stop)
+                    member = GroupMember(runner, connected, group_config, link)
+                    self.stats = member.stats
+                    await member.run(self._stop)
                 finally:
                     watching.cancel()
                     await asyncio.wait([watching])

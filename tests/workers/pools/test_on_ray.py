@@ -13,7 +13,7 @@ from jetray.cli.main import main
 from tests.support.waiting import eventually
 from tests.workers.rig import Rig, is_gone
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CRASHER = """
 import os, pathlib, signal, subprocess
 

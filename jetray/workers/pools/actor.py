@@ -14,8 +14,8 @@ from jetray.workers.handler import UnusableHandler
 from jetray.workers.logs import log_as
 from jetray.workers.member import join
 from jetray.workers.message import Handler
+from jetray.workers.pools.supervisor import WorkerExit
 from jetray.workers.settings import Settings
-from jetray.workers.supervisor import WorkerExit
 
 
 class Worker:

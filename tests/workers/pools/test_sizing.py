@@ -1,7 +1,7 @@
 import pytest
 
 from jetray.workers import Settings, WorkerError
-from jetray.workers.sizing import PoolSizer
+from jetray.workers.pools.sizing import PoolSizer
 
 
 def settings(**fields):

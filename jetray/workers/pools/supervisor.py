@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 from jetray.terminal import plain
 from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import GroupClient, GroupUnavailable
+from jetray.workers.pools.sizing import PoolSizer
 from jetray.workers.settings import WorkerError
-from jetray.workers.sizing import PoolSizer
 
 POLL_S = 0.25
 FAILED_STARTS = 5  # in a row, before the pool gives up

@@ -12,8 +12,8 @@ from functools import partial
 from jetray.workers import group_client
 from jetray.workers.handler import check_handler
 from jetray.workers.message import Handler
+from jetray.workers.pools.supervisor import PoolSupervisor
 from jetray.workers.settings import Settings, WorkerError
-from jetray.workers.supervisor import PoolSupervisor
 
 
 class Pool:
@@ -38,7 +38,7 @@ class Pool:
         # Left to itself, Ray would start a head that looks for a cloud's metadata service.
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
             raise WorkerError("call ray.init() before running a pool")
-        from jetray.workers.actor import RayWorkerHandle
+        from jetray.workers.pools.actor import RayWorkerHandle
 
         launch = partial(RayWorkerHandle, self._handler, self._settings)
         async with group_client.connect(self._settings, f"{self._settings.group}-pool") as group:
