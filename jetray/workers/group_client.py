@@ -5,6 +5,7 @@ Answers and renewals are sent again until the server confirms them, or their tim
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -22,7 +23,7 @@ from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.headers import parse, status_of
 from jetray.terminal import plain
-from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.settings import Settings, UnusableHandler, WorkerError
 
 REQUEST_S = 5.0
 ANSWER_S = 1.0  # for the reply to an answer or a renewal, before it is sent again
@@ -38,19 +39,24 @@ class GroupUnavailable(WorkerError):
 
 
 class GroupLoad(Struct):
-    """The part of the response to `$JETRAY.GROUP.INFO` that a pool is sized by."""
+    """The part of the response to `$JETRAY.GROUP.INFO` that a pool is sized by.
+
+    On a plain consumer, each message counts as a key.
+    """
 
     ready_keys: int
     leased_keys: int
     members: list[group_api.MemberInfo]
+    paused: bool = False
 
-    def keys_to_serve(self, concurrency: int) -> int:
+    def keys_to_serve(self, keys_per_worker: int) -> int:
         """Return how many keys the pool needs room for.
 
         A member that is handling a suspect has no room to spare, so its free slots count as keys.
         """
-        unusable = sum(concurrency - each.leases for each in self.members if each.isolating)
-        return self.ready_keys + self.leased_keys + unusable
+        isolating = (each for each in self.members if each.isolating)
+        unusable = sum(max(keys_per_worker - each.leases, 0) for each in isolating)
+        return (0 if self.paused else self.ready_keys) + self.leased_keys + unusable
 
 
 class _Response(Struct):
@@ -64,25 +70,59 @@ class GroupConfig(Struct, frozen=True):
     backoff: tuple[int, ...] = ()
     max_batch: int = 0  # 0 if there is no limit, as for `max_expires`
     max_expires: int = 0
+    max_ack_pending: int = 0  # not positive if there is no limit
+    ack_policy: str = "explicit"
+    deliver_subject: str = ""
+    priority_groups: tuple[str, ...] = ()
+    metadata: dict[str, str] = {}
+
+    @property
+    def is_group(self) -> bool:
+        return group_api.KEY in self.metadata
+
+    @property
+    def has_state(self) -> bool:
+        return self.metadata.get(group_api.STATE) == "true"
 
     @property
     def lease_s(self) -> float:
         """The shortest lease that any delivery gets."""
-        return max(min([self.ack_wait, *self.backoff]) / 1e9, group_api.MIN_SUPERVISED_LEASE_S)
+        ack_wait_s = min([self.ack_wait, *self.backoff]) / 1e9
+        return max(ack_wait_s, group_api.MIN_SUPERVISED_LEASE_S if self.is_group else 0)
 
     @property
     def renew_s(self) -> float:
-        """The age at which a lease is renewed. It holds even if `ack_wait` is lowered later."""
-        return group_api.MIN_SUPERVISED_LEASE_S / 4
+        """The age at which a lease is renewed. In a group, it holds if `ack_wait` is lowered."""
+        return min(self.lease_s, group_api.MIN_SUPERVISED_LEASE_S) / 4
 
     @property
     def fresh_s(self) -> float:
         """The age up to which a handler may start without a renewal."""
-        return group_api.MIN_SUPERVISED_LEASE_S / 3
+        return group_api.MIN_SUPERVISED_LEASE_S / 3 if self.is_group else math.inf
+
+    @property
+    def problem(self) -> str:
+        """Why no pool can serve the consumer, or else an empty string."""
+        if self.deliver_subject:
+            return "it is a push consumer"
+        if self.ack_policy != "explicit":
+            return f"its ack_policy is {self.ack_policy}, not explicit"
+        return "it has priority groups" if self.priority_groups else ""
 
 
 class _Info(Struct):
     config: GroupConfig
+    num_pending: int = 0
+    num_ack_pending: int = 0
+    paused: bool = False
+
+    @property
+    def load(self) -> GroupLoad:
+        """A plain consumer's load. Pending messages count, since some may await redelivery."""
+        ready = self.num_pending
+        if (most := self.config.max_ack_pending) > 0:
+            ready = min(ready, max(most - self.num_ack_pending, 0))
+        return GroupLoad(ready + self.num_ack_pending, 0, [], self.paused)
 
 
 class _Client(LenientClient):
@@ -99,32 +139,49 @@ class _Client(LenientClient):
 
 
 class GroupClient:
-    """Makes the requests of a pool, a member or a watchdog to one message group."""
+    """Makes the requests of a pool, a member or a watchdog to one group or plain consumer."""
 
     def __init__(self, client: Client, settings: Settings, name: str) -> None:
         self.client = client
         self.settings = settings
         self.name = name  # of the connection; a member's is its name in the group
         self._names = f"{settings.stream}.{settings.group}"
+        self._is_group = False  # as the last consumer info said
         self.pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._names}"
 
     async def load(self) -> GroupLoad:
+        if not self._is_group:
+            info = await self._info()
+            if not info.config.is_group:
+                return info.load
         return await self._request("$JETRAY.GROUP.INFO", GroupLoad)
 
     async def config(self) -> GroupConfig:
-        return (await self._request("$JS.API.CONSUMER.INFO", _Info)).config
+        return (await self._info()).config
 
     async def evict(self, member: str) -> None:
-        """End the leases of a member whose handlers are known to have stopped."""
-        await self._request("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
+        """End the leases of a member whose handlers are known to have stopped.
 
-    async def renew(self, reply: str, renewal: LeaseRenewal, within_s: float) -> float | None:
+        A plain consumer does not know its members, so their messages wait for `ack_wait`.
+        """
+        if self._is_group or (await self.config()).is_group:
+            await self._request("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
+
+    async def renew(
+        self, reply: str, renewal: LeaseRenewal | None, within_s: float
+    ) -> float | None:
         """Renew a lease. Returns when the renewal was sent, or None if the lease has ended.
 
-        Raises `TimeoutError` if the server says neither.
+        Raises `TimeoutError` if the server says neither. A plain consumer takes no `renewal`, and
+        never says that a lease has ended.
         """
+        if renewal is None:
+            return (await self.answer(reply, b"+WPI", within_s))[0]
         sent_s, response = await self.answer(reply, b"+WPI " + json.encode(renewal), within_s)
         return sent_s if (response.headers or {}).get("Status") == "200" else None
+
+    async def request(self, subject: str, body: bytes, timeout_s: float) -> Msg:
+        return await self.client.request(subject, body, timeout_s)
 
     async def answer(self, reply: str, body: bytes, within_s: float) -> tuple[float, Msg]:
         """Send an ack, nak, term or renewal until it is confirmed. Each try waits longer.
@@ -134,12 +191,19 @@ class GroupClient:
         wait_s, end_s = ANSWER_S, time.monotonic() + within_s
         while (sent_s := time.monotonic()) < end_s:
             try:
-                return sent_s, await self.client.request(reply, body, wait_s)
+                return sent_s, await self.request(reply, body, wait_s)
             except nats.errors.TimeoutError:
                 wait_s = min(2 * wait_s, REQUEST_S)
             except nats.errors.Error:
                 await asyncio.sleep(PAUSE_S)
         raise TimeoutError
+
+    async def _info(self) -> _Info:
+        info = await self._request("$JS.API.CONSUMER.INFO", _Info)
+        if problem := info.config.problem:
+            raise UnusableHandler(f"a pool cannot serve the consumer {self._names}: {problem}")
+        self._is_group = info.config.is_group
+        return info
 
     async def _request(self, prefix: str, kind: type[T], body: bytes = b"") -> T:
         try:

@@ -1,55 +1,40 @@
-"""One member of a group: receives leases, and runs the handler on each one's messages in turn.
+"""One member of a group: receives leases, and has each one's messages handled in turn.
 
-A handler starts only under a lease that is known to be live, and the watchdog then renews that
-lease until the handler has ended or the process is gone. A lease ends at its first failure. Its
-later messages are redelivered in order, so none of them is handled here.
+A plain consumer is served in the same way, with each message as a lease of its own.
 """
 
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from urllib.parse import unquote_to_bytes
+from itertools import count
+from typing import NoReturn
 
 import nats.errors
-from msgspec import Struct, json
 from nats.aio.msg import Msg
 
-from jetray.protocol.api.group_api import LeaseRenewal
-from jetray.terminal import plain
-from jetray.workers.gate import HandlerGate, wait_at_most
+from jetray.protocol.api.commit_api import decode_state
+from jetray.workers.gate import HandlerGate
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
-from jetray.workers.handler import HandlerRunner, UnusableHandler, being_cancelled
-from jetray.workers.logs import escape_traceback
-from jetray.workers.message import Handler, Message, Reject
+from jetray.workers.handler import HandlerRunner, UnusableHandler, set_up
+from jetray.workers.leases.answers import AnswerSender
+from jetray.workers.leases.batches import Batcher
+from jetray.workers.leases.calls import HandlerCalls
+from jetray.workers.leases.lease import Delivery, Lease, Outcome, read_delivery
+from jetray.workers.message import Handler
 from jetray.workers.puller import Puller
 from jetray.workers.settings import Settings, WorkerError
-from jetray.workers.watchdog import LeaseReport
 from jetray.workers.watchdog_process import WatchdogProcess, WatchdogSettings, start_watchdog
 
-FAILED_LEASES = 100_000  # remembered, in case more of their messages are still on the way
-REASON_CHARACTERS = 1_000
 GRACE_S = 5.0  # after its timeout, for a handler to end before its worker is replaced
-
-_ACK = b"+ACK"
-_UNCOUNTED_NAK = b'-NAK {"delay":1000000000,"jetray_spare":true}'
+SURPLUS_S = 1.0  # that a lease waits for a handler which was quick, before it is handed back
 
 _log = logging.getLogger(__name__)
-_log.addFilter(escape_traceback)
-
-
-class _Lease(Struct):
-    """The messages of one lease that are waiting for the handler."""
-
-    name: str
-    waiting: deque[Msg]
-    renewed_s: float  # the server granted or renewed it at this time or later
 
 
 class GroupMember:
-    """Pulls a group's messages, runs the handler on each, and sends its ack, nak or term."""
+    """Pulls a consumer's messages, runs the handler on them, and answers for each."""
 
     def __init__(
         self,
@@ -58,20 +43,29 @@ class GroupMember:
         config: GroupConfig,
         watchdog: WatchdogProcess,
     ) -> None:
-        self._runner = runner
+        settings = group.settings
         self._group = group
-        self._config = config
-        self._settings = group.settings
+        self._in_group = config.is_group
         self._watchdog = watchdog
-        self._puller = Puller(group, config)
+        self._adapts_run = config.has_state and settings.run is None and not settings.batch
+        self._puller = Puller(group, config, self._run_length)
         self._gate = HandlerGate(self._puller.wake)
-        self._slots = asyncio.Semaphore(group.settings.concurrency)
-        self._leases: dict[str, _Lease] = {}
-        self._failed: dict[str, None] = {}
+        self._calls = HandlerCalls(
+            runner, group, config, watchdog, self._gate, self._spawn, GRACE_S
+        )
+        self._answers = AnswerSender(
+            group, config, self._calls, lambda: self._stop.is_set(), self._on_unusable
+        )
+        self._batcher = Batcher(self._calls, settings, self._spawn) if settings.batch else None
+        self._slots = asyncio.Semaphore(settings.leases_per_worker)
+        self._queued_s: dict[Lease, float] = {}  # since when each has waited for a slot
+        self._names = map(str, count(1))
+        self._latest: Lease | None = None  # a run comes in one piece, so only this one can grow
         self._work = asyncio.TaskGroup()
         self._stop = asyncio.Event()
         self._closed = False  # once set, deliveries are ignored, and so will be redelivered
         self._unusable: UnusableHandler | None = None
+        self.stats = self._calls.stats
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set and the work in hand is finished.
@@ -81,17 +75,25 @@ class GroupMember:
         self._stop = stop
         try:
             async with asyncio.TaskGroup() as background:
-                watching = background.create_task(self._watchdog.watch())
+                tasks = [background.create_task(self._watchdog.watch())]
+                if self._batcher:
+                    tasks.append(background.create_task(self._batcher.run()))
+                if self._adapts_run:
+                    tasks.append(background.create_task(self._hand_back_surplus()))
                 async with self._work:
                     await self._pull_until_stopped(background)
-                watching.cancel()
+                for task in tasks:
+                    task.cancel()
         except* WorkerError as errors:
             raise errors.exceptions[0] from None
         if self._unusable:
             raise self._unusable
 
     async def _pull_until_stopped(self, background: asyncio.TaskGroup) -> None:
-        inbox = await self._group.client.subscribe(self._puller.inbox, cb=self._on_delivery)
+        # The pulls bound what can be pending, and a message dropped here would lose its lease.
+        inbox = await self._group.client.subscribe(
+            self._puller.inbox, cb=self._on_delivery, pending_msgs_limit=0, pending_bytes_limit=0
+        )
         pulling = background.create_task(self._puller.run(lambda: self._gate.is_open))
         try:
             await self._stop.wait()
@@ -101,188 +103,132 @@ class GroupMember:
         finally:
             self._closed = True
 
-    async def _on_delivery(self, delivery: Msg) -> None:
+    async def _on_delivery(self, received: Msg) -> None:
         if self._closed:
             return
-        if not delivery.reply:
-            self._puller.on_status(delivery)
+        if not received.reply:
+            self._puller.on_status(received)
             return
-        pulled_s = self._puller.on_delivery(_is_suspect(delivery))
-        number = str(delivery.metadata.sequence.consumer)
-        name = (delivery.headers or {})["Jetray-Lease"] if self._settings.run > 1 else number
-        if name == number:  # a new lease, though its number may have been used before a reset
-            self._failed.pop(name, None)
-        if name in self._failed:
+        delivery = read_delivery(received, self._in_group, self._group.client.max_payload)
+        headers = (received.headers if self._in_group else None) or {}
+        suspect = "Jetray-Suspect" in headers
+        pulled_s = self._puller.on_delivery(suspect)
+        first_seq = int(headers.get("Jetray-Lease") or delivery.consumer_seq)
+        if first_seq != delivery.consumer_seq:
+            self._add_to_run(first_seq, delivery)
+            return
+        text = headers.pop("Jetray-State", None) if delivery.effects else None
+        value = None if text is None else decode_state(text)
+        lease = Lease(next(self._names), first_seq, delivery, [delivery], pulled_s, suspect, value)
+        self._latest = lease
+        self._start(lease)
+
+    def _add_to_run(self, first_seq: int, delivery: Delivery) -> None:
+        """Add a later message to its lease, unless that has ended or has lost a message."""
+        lease = self._latest
+        follows = lease and (lease.first_seq, lease.last.consumer_seq + 1)
+        if not lease or lease.ended or follows != (first_seq, delivery.consumer_seq):
             self._puller.on_finished(1)
-        elif name in self._leases:
-            self._leases[name].waiting.append(delivery)
-        else:
-            lease = self._leases[name] = _Lease(name, deque([delivery]), pulled_s)
-            self._report(lease, delivery)
-            self._work.create_task(self._serve(lease))
+            return
+        lease.last = delivery
+        lease.waiting.append(delivery)
+        lease.held += 1
+        if lease.held == 1:  # the others were finished before this one came
+            self._start(lease)
 
-    async def _serve(self, lease: _Lease) -> None:
-        name, taken = lease.name, 0
-        async with asyncio.TaskGroup() as answers:
+    def _start(self, lease: Lease) -> None:
+        self._calls.report(lease)
+        self._work.create_task(self._serve(lease))
+
+    async def _serve(self, lease: Lease) -> None:
+        """Handle and answer a lease's messages, until they run out or the lease ends.
+
+        The next message does not wait for an ack. It does wait for a commit, which may be refused.
+        """
+        answering: list[asyncio.Task[object]] = []
+
+        def answer_soon(lease: Lease, outcome: Outcome) -> None:
+            answering.append(self._spawn(self._answers.send(lease, outcome)))
+
+        while answering or (lease.waiting and not lease.ended):
+            if not lease.waiting or lease.ended:
+                await answering.pop()
+                continue
+            self._queued_s[lease] = time.monotonic()
             async with self._slots:
-                while lease.waiting and name not in self._failed:
-                    taken += 1
-                    if not await self._serve_next(lease, answers):
-                        self._fail(name)
-            del self._leases[name]
-        if name not in self._leases:  # more of its run may have come meanwhile
-            self._watchdog.report(LeaseReport(name))
-        self._puller.on_finished(taken + len(lease.waiting))
+                self._queued_s.pop(lease, None)
+                outcome = await self._handle_next(lease, answer_soon)
+            if not lease.last.effects and (lease.waiting or answering):
+                answer_soon(lease, outcome)
+            elif not answering or await answering.pop():
+                await self._answers.send(lease, outcome)
+                if lease.waiting and not lease.ended:
+                    self._calls.report(lease)
+        self._calls.report_end(lease)
+        self._puller.on_finished(lease.held)
+        lease.held = 0
 
-    async def _serve_next(self, lease: _Lease, answers: asyncio.TaskGroup) -> bool:
-        """Handle and answer the lease's next message. Returns whether the lease goes on."""
-        delivery = lease.waiting.popleft()
-        alone = _is_suspect(delivery)
-        await self._gate.enter(alone)
+    async def _handle_next(
+        self, lease: Lease, answer_early: Callable[[Lease, Outcome], None]
+    ) -> Outcome:
+        """Handle the lease's next messages, and return what is left to answer."""
+        if lease.ended:
+            return Outcome([])
+        await self._gate.enter(lease.suspect)
         try:
-            if alone:
-                _warn(delivery, "message %d is handled alone, since a worker that held it was lost")
-            fresh = not alone and self._is_fresh(lease)
-            if not fresh and not await self._confirm(lease, delivery, blame=alone):
-                return False
-            answer = await self._handle(lease, delivery)
-            answering = answers.create_task(self._answer(delivery, answer))
-            if alone:  # or the next suspect's crash could still be blamed on this one
-                await answering
-            return answer == _ACK
+            if lease.suspect:
+                text = "message %d is handled alone, since a worker that held it was lost"
+                _log.warning(text, lease.last.message.sequence)
+            if self._batcher:
+                outcome = await self._batcher.add(lease)
+            elif self._calls.may_start(lease) or await self._calls.confirm(lease):
+                outcome = await self._calls.call_series(lease, answer_early)
+            else:
+                return Outcome([])
+            if outcome.failure:
+                lease.ended = True
+            if lease.suspect:  # or the next suspect's crash could still be blamed on this one
+                await self._answers.send(lease, outcome)
+                return Outcome([])
+            return outcome
         finally:
             self._gate.leave()
 
-    def _is_fresh(self, lease: _Lease) -> bool:
-        return time.monotonic() - lease.renewed_s < self._config.fresh_s
+    def _run_length(self) -> int:
+        if self._adapts_run:
+            return self._calls.run_length.messages
+        return (self._group.settings.run or 1) if self._in_group else 1
 
-    async def _confirm(self, lease: _Lease, delivery: Msg, blame: bool) -> bool:
-        """Renew a lease that may have ended while its message waited. True if it is live."""
-        while (renewed_s := await self._renew(delivery, blame)) is not None:
-            lease.renewed_s = renewed_s
-            if self._is_fresh(lease):
-                return True
-        _warn(delivery, "message %d was not started, since its lease has ended")
-        return False
+    async def _hand_back_surplus(self) -> NoReturn:
+        """Give other workers the leases that were pulled for a quick handler which is now slow."""
+        while True:
+            await asyncio.sleep(SURPLUS_S / 2)
+            now_s = time.monotonic()
+            for lease, queued_s in self._queued_s.items():
+                if now_s - queued_s > SURPLUS_S and not (lease.suspect or lease.ended):
+                    lease.ended = True
+                    self._calls.run_length.measure(now_s - queued_s)
+                    self._spawn(self._answers.hand_back(lease.waiting[0]))
 
-    async def _renew(self, delivery: Msg, blame: bool) -> float | None:
-        delay_s = self._settings.retry_delay_s(delivery.metadata.num_delivered) if blame else 0
-        renewal = LeaseRenewal(blame, int(delay_s * 1e9))
-        with suppress(TimeoutError):
-            return await self._group.renew(delivery.reply, renewal, self._config.lease_s)
-        return None
+    def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
+        return self._work.create_task(work)
 
-    async def _handle(self, lease: _Lease, delivery: Msg) -> bytes:
-        """Run the handler, and return the ack, nak or term that its outcome calls for."""
-        message = _message_of(delivery)
-        try:
-            await self._run_watched(lease, delivery, message)
-        except Reject as reason:
-            text = " ".join(str(reason).split())[:REASON_CHARACTERS]
-            _log.warning("message %d was rejected: %s", message.sequence, plain(text))
-            return f"+TERM {text}".rstrip().encode(errors="replace")
-        except UnusableHandler as error:
-            self._unusable = error
-            self._stop.set()
-            return _UNCOUNTED_NAK
-        except BaseException:
-            if being_cancelled():
-                raise
-            delay_s = self._settings.retry_delay_s(message.deliveries)
-            _log.exception(
-                "message %d on %r failed in delivery %d; its key waits %g s",
-                *(message.sequence, message.subject, message.deliveries, delay_s),
-            )
-            return b"-NAK " + json.encode({"delay": int(delay_s * 1e9)})
-        return _ACK
-
-    async def _run_watched(self, lease: _Lease, delivery: Msg, message: Message) -> None:
-        """Run the handler, and report its start and its end to the watchdog."""
-        timeout_s, ended = self._settings.handler_timeout_s, asyncio.Event()
-        timer = asyncio.get_running_loop().call_later(
-            timeout_s, lambda: self._work.create_task(self._on_handler_timeout(delivery, ended))
-        )
-        self._report(lease, delivery, time.monotonic() + timeout_s + GRACE_S)
-        self._watchdog.flush()
-        try:
-            await self._runner.run(message, timeout_s)
-        finally:
-            timer.cancel()
-            ended.set()
-            self._report(lease, delivery)  # it is flushed before the answer's task first runs
-
-    async def _on_handler_timeout(self, delivery: Msg, ended: asyncio.Event) -> None:
-        """Accept the blame, and start no other handler if this one goes on past `GRACE_S`.
-
-        The watchdog kills this process once the others have ended.
-        """
-        _log.error("the handler of message %d has timed out", delivery.metadata.sequence.stream)
-        blaming = self._work.create_task(self._renew(delivery, blame=True))
-        await wait_at_most(ended, GRACE_S)
-        self._gate.pause()
-        await ended.wait()
-        self._gate.resume()
-        blaming.cancel()
-
-    def _report(self, lease: _Lease, delivery: Msg, deadline_s: float = 0.0) -> None:
-        sequence = delivery.metadata.sequence.stream
-        report = LeaseReport(lease.name, delivery.reply, sequence, lease.renewed_s, deadline_s)
-        self._watchdog.report(report)
-
-    def _fail(self, lease: str) -> None:
-        self._failed[lease] = None
-        if len(self._failed) > FAILED_LEASES:
-            del self._failed[next(iter(self._failed))]
-
-    async def _answer(self, delivery: Msg, answer: bytes) -> None:
-        try:
-            await self._group.answer(delivery.reply, answer, self._config.lease_s)
-        except TimeoutError:
-            _warn(delivery, "the answer to message %d was not confirmed")
+    def _on_unusable(self, error: UnusableHandler) -> None:
+        self._unusable = error
+        self._stop.set()
 
 
 @asynccontextmanager
-async def join(handler: Handler, settings: Settings, name: str) -> AsyncIterator[GroupMember]:
-    """Make a member that is ready to run, with its handler, its connection and its watchdog."""
-    try:
-        runner = HandlerRunner(handler, settings.concurrency)
-    except UnusableHandler:
-        raise
-    except Exception as error:
-        _log.exception("the handler's class cannot be instantiated")
-        raise WorkerError(f"the handler's class raised {error!r}") from None
-    try:
-        async with connect(settings, name) as group:
-            config = await group.config()
-            watched = WatchdogSettings(
-                *(settings.stream, settings.group, list(settings.servers), settings.login),
-                *(name, config.lease_s, config.renew_s),
-            )
-            async with start_watchdog(watched) as watchdog:
-                yield GroupMember(runner, group, config, watchdog)
-    finally:
-        runner.close()
+async def join(handler: Handler | str, settings: Settings, name: str) -> AsyncIterator[GroupMember]:
+    """Make a member that is ready to run, with its handler, its connection and its watchdog.
 
-
-def _warn(delivery: Msg, text: str) -> None:
-    """Log a warning whose `%d` is the message's stream sequence."""
-    _log.warning(text, delivery.metadata.sequence.stream)
-
-
-def _is_suspect(delivery: Msg) -> bool:
-    return "Jetray-Suspect" in (delivery.headers or {})
-
-
-def _message_of(delivery: Msg) -> Message:
-    headers, meta = delivery.headers or {}, delivery.metadata
-    key = unquote_to_bytes(headers["Jetray-Key"]) if "Jetray-Key" in headers else None
-    return Message(
-        delivery.subject,
-        delivery.data,
-        headers,
-        key,
-        meta.timestamp,
-        meta.sequence.stream,
-        meta.num_delivered,
-        "Jetray-Replay" in headers,
-    )
+    A handler that is given as `module:name` is imported here. It is torn down at the end.
+    """
+    async with set_up(handler, settings) as runner, connect(settings, name) as group:
+        config = await group.config()
+        watched = WatchdogSettings(
+            *(settings.stream, settings.group, list(settings.servers), settings.login),
+            *(name, config.lease_s, config.renew_s, config.is_group),
+        )
+        async with start_watchdog(watched) as watchdog:
+            yield GroupMember(runner, group, config, watchdog)

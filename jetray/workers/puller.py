@@ -27,18 +27,15 @@ _log = logging.getLogger(__name__)
 class Puller:
     """Sends a member's pull requests, and tracks how much of them is outstanding."""
 
-    def __init__(self, group: GroupClient, config: GroupConfig) -> None:
+    def __init__(self, group: GroupClient, config: GroupConfig, run: Callable[[], int]) -> None:
+        """`run()` gives the most messages of one key to ask for in one lease."""
         self.inbox = group.client.new_inbox()
         self._group = group
-        self._capacity = group.settings.concurrency * group.settings.run
-        self._max_batch = config.max_batch or self._capacity
+        self._in_group = config.is_group
+        self._run = run
+        self._leases = group.settings.leases_per_worker
+        self._max_batch = config.max_batch
         self._expires_s = min(PULL_S, config.max_expires / 1e9 or PULL_S)
-        self._fields = {
-            "expires": int(self._expires_s * 1e9),
-            "jetray_member": group.name,
-            "jetray_run": group.settings.run,
-            "jetray_supervised": True,
-        }
         self._requested = 0  # messages that the outstanding pulls may still bring
         # When each pull was sent, and how much of it is left.
         self._pulls: deque[tuple[float, int]] = deque()
@@ -48,6 +45,10 @@ class Puller:
         self._refused = False
         self._one_at_a_time = True
         self._changed = asyncio.Event()
+
+    @property
+    def _capacity(self) -> int:
+        return self._leases * self._run()
 
     def on_delivery(self, suspect: bool) -> float:
         """Count a delivery, and return a time before which its lease cannot have begun.
@@ -94,7 +95,7 @@ class Puller:
                 self._abandon_pulls()
             room = (1 if self._one_at_a_time else self._capacity) - self._held - self._requested
             if room > 0 and may_pull() and (not self._requested or 4 * room >= self._capacity):
-                await self._pull(min(room, self._max_batch))
+                await self._pull(min(room, self._max_batch or room))
             else:
                 await wait_at_most(self._changed, self._expires_s / 4)
 
@@ -102,7 +103,11 @@ class Puller:
         self._requested += batch
         self._pulls.append((time.monotonic(), batch))
         self._pulls_expire_s = time.monotonic() + self._expires_s + LATE_S
-        body = json.encode({"batch": batch, **self._fields})
+        fields: dict[str, object] = {"batch": batch, "expires": int(self._expires_s * 1e9)}
+        if self._in_group:
+            member, run = self._group.name, self._run()
+            fields.update(jetray_member=member, jetray_run=run, jetray_supervised=True)
+        body = json.encode(fields)
         try:
             await self._group.client.publish(self._group.pull_subject, body, self.inbox)
         except nats.errors.OutboundBufferLimitError:
@@ -120,5 +125,6 @@ class Puller:
 
     def _abandon_pulls(self) -> None:
         """Stop waiting for the outstanding pulls, though their messages may still come."""
-        self._maybe_late = min(self._maybe_late + self._requested, 2 * self._capacity)
+        most = 2 * max(self._capacity, self._requested)
+        self._maybe_late = min(self._maybe_late + self._requested, max(most, self._maybe_late))
         self._count_answered(self._requested)

@@ -40,13 +40,19 @@ _decoder = json.Decoder(LeaseReport)
 class Watchdog:
     """Reads a worker's lease reports, renews the leases, and decides when to kill the worker."""
 
-    def __init__(self, group: GroupClient, pipe: int, lease_s: float, renew_s: float) -> None:
-        """`pipe` has a `LeaseReport` on each line. Leases are renewed when `renew_s` old."""
+    def __init__(
+        self, group: GroupClient, pipe: int, lease_s: float, renew_s: float, in_group: bool = True
+    ) -> None:
+        """`pipe` has a `LeaseReport` on each line. Leases are renewed when `renew_s` old.
+
+        A plain consumer promises no message to one handler, so a lost lease is no reason to kill.
+        """
         os.set_blocking(pipe, False)
         self._group = group
         self._pipe = pipe
         self._lease_s = lease_s
         self._renew_s = renew_s
+        self._in_group = in_group
         self._unread = b""
         self._pipe_closed = False
         self._leases: dict[str, LeaseReport] = {}
@@ -105,7 +111,7 @@ class Watchdog:
 
     def _reason_to_kill(self, now_s: float) -> str | None:
         running = [lease for lease in self._leases.values() if lease.deadline_s]
-        for lease in running:
+        for lease in running if self._in_group else ():
             if self._refused.get(lease.name) == lease.reply:
                 return f"the lease of message {lease.sequence} has ended, and its handler has not"
             if now_s - lease.renewed_s > SAFE_SHARE * self._lease_s:
@@ -125,8 +131,9 @@ class Watchdog:
                 self._renewing[name] = asyncio.create_task(self._renew(name, lease.reply))
 
     async def _renew(self, name: str, reply: str) -> None:
+        renewal = LeaseRenewal() if self._in_group else None
         try:
-            renewed_s = await self._group.renew(reply, LeaseRenewal(), self._lease_s)
+            renewed_s = await self._group.renew(reply, renewal, self._lease_s)
         except TimeoutError:
             return
         finally:

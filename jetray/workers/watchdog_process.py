@@ -39,6 +39,7 @@ class WatchdogSettings(Struct, frozen=True):
     worker: str
     lease_s: float
     renew_s: float
+    in_group: bool
 
 
 class WatchdogProcess:
@@ -113,7 +114,8 @@ async def _watch(settings: WatchdogSettings, worker: psutil.Process) -> None:
     )
     async with group_client.connect(pool, f"{settings.worker}-watchdog") as connected:
         print(flush=True)
-        watchdog = Watchdog(connected, sys.stdin.fileno(), settings.lease_s, settings.renew_s)
+        times_s = settings.lease_s, settings.renew_s
+        watchdog = Watchdog(connected, sys.stdin.fileno(), *times_s, settings.in_group)
         # The pipe alone would not do: a process that a handler has forked keeps it open.
         if reason := await watchdog.run(lambda: os.getppid() == worker.pid):
             _kill(worker, reason)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from base64 import b64decode
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from jetray.workers.member import GroupMember
 from jetray.workers.pools.supervisor import PoolSupervisor, WorkerExit
 from jetray.workers.watchdog import Watchdog
 from jetray.workers.watchdog_process import WatchdogProcess
+from tests.support.waiting import eventually
 
 
 def is_gone(pid):
@@ -27,6 +29,8 @@ def is_gone(pid):
 
 class TaskWorker:
     """Its watchdog is a task too, which cancels it in place of a kill."""
+
+    waiting_for = None
 
     def __init__(self, handler, settings, name):
         self.started = False
@@ -68,6 +72,7 @@ class ProcessWorker:
     """`tests/workers/process.py`, with its real watchdog. `handler` names one of its functions."""
 
     started = True
+    waiting_for = None
 
     def __init__(self, handler, settings, name):
         self.process = None
@@ -102,11 +107,17 @@ class Rig:
         self.workers = []
 
     @classmethod
-    async def create(cls, server, **config):
+    async def create(cls, server, kind="group", replicas=None, **config):
+        """`kind` is `group`, `state` for a group with state, or `plain` for a plain consumer."""
         rig = cls(server, await server.connect())
-        await rig.js.add_stream(name="S", subjects=["s.*"])
+        await rig.js.add_stream(name="S", subjects=["s", "s.*"], num_replicas=replicas)
         await rig.js.add_stream(name="DEAD", subjects=["dead"])
-        metadata = {"jetray.group.key": "tokens:2", "jetray.dead_letter": "dead"}
+        metadata = {"jetray.dead_letter": "dead"}
+        if kind != "plain":
+            metadata["jetray.group.key"] = "tokens:2"
+        if kind == "state":
+            metadata["jetray.group.state"] = "true"
+            await rig.js.add_stream(name="OUT", subjects=["totals.*"], num_replicas=replicas)
         await rig.js.add_consumer("S", durable_name="G", metadata=metadata, **config)
         return rig
 
@@ -118,6 +129,30 @@ class Rig:
         for number in range(count):
             for key in keys:
                 await self.js.publish(f"s.{key}", json.encode(number))
+
+    async def ask(self, call, **fields):
+        reply = await self.client.request(f"$JETRAY.GROUP.{call}.S.G", json.encode(fields), 15)
+        return json.decode(reply.data)
+
+    async def values(self):
+        page = await self.ask("STATE.LIST")
+        return {each["key"]: b64decode(each["value"]) for each in page["values"]}
+
+    async def stored(self, stream):
+        last = (await self.js.stream_info(stream)).state.last_seq
+        return await asyncio.gather(*(self.js.get_msg(stream, n + 1) for n in range(last)))
+
+    async def outputs(self):
+        """Each key's outputs, once the outbox is empty."""
+
+        async def is_empty():
+            return not (await self.ask("INFO"))["outputs"]
+
+        await eventually(is_empty)
+        by_key = {}
+        for each in await self.stored("OUT"):
+            by_key.setdefault(each.subject.partition(".")[2], []).append(each.data or b"")
+        return by_key
 
     async def is_drained(self):
         info = await self.js.consumer_info("S", "G")

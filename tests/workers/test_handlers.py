@@ -1,6 +1,7 @@
 """What may be a handler. A message is acked only once the work on it is done."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -9,9 +10,14 @@ from functools import partial, wraps
 import pytest
 
 from jetray.workers import Pool, Settings, WorkerError
-from jetray.workers.handler import HandlerRunner, UnusableHandler
+from jetray.workers.handler import UnusableHandler, check_handler, describe, set_up
 from tests.support.waiting import eventually
 from tests.workers.rig import Rig
+
+
+async def call(handler, argument):
+    async with set_up(handler, Settings(stream="S", group="G")) as runner:
+        await runner.run(iter([argument, None]).__next__, 15)
 
 
 def decorated(function):
@@ -98,7 +104,7 @@ async def test_a_class_has_one_instance_that_is_called_for_each_message(jetray_s
     ],
 )
 async def test_a_call_ends_only_when_the_work_is_done(handler):
-    await HandlerRunner(handler, 1).run(done := [], 15)
+    await call(handler, done := [])
     assert done == ["done"]
 
 
@@ -114,7 +120,8 @@ async def test_a_call_ends_only_when_the_work_is_done(handler):
         (NeedsAPath, "NeedsAPath is created with no arguments: .*'path'"),
         (Model.__call__, "called with one message: .*'done'"),
         (lambda: None, "called with one message"),
-        ("handle", "not str"),
+        (7, "not int"),
+        ("handle", "name the handler as module:function"),
     ],
 )
 def test_a_pool_refuses_what_cannot_handle_a_message(handler, words):
@@ -137,7 +144,7 @@ def test_a_pool_refuses_what_cannot_handle_a_message(handler, words):
 )
 async def test_a_result_that_stands_for_unstarted_work_is_refused(handler, words):
     with pytest.raises(UnusableHandler, match=f"returned {words},"):
-        await HandlerRunner(handler, 1).run([], 15)
+        await call(handler, [])
 
 
 async def test_a_handler_that_proves_unusable_ends_the_pool_and_costs_no_delivery(jetray_server):
@@ -159,9 +166,105 @@ async def test_a_failed_call_ends_only_when_its_threads_have():
         asyncio.get_running_loop().call_soon(asyncio.get_running_loop().call_soon, failed.set)
         raise KeyError(thread)
 
-    call = asyncio.create_task(HandlerRunner(handler, 1).run(None, 15))
+    calling = asyncio.create_task(call(handler, []))
     await failed.wait()
-    assert not call.done()
+    assert not calling.done()
     release.set()
     with pytest.raises(KeyError):
-        await call
+        await calling
+
+
+class Entered:
+    def __init__(self, events):
+        self.events = events
+
+    def __enter__(self):
+        self.events.append("set up")
+
+    def __exit__(self, *exception):
+        self.events.append("torn down")
+
+    def __call__(self, message):
+        self.events.append("called")
+
+
+class AsyncEntered(Entered):
+    __enter__ = __exit__ = None
+
+    async def __aenter__(self):
+        await asyncio.sleep(0)
+        Entered.__enter__(self)
+
+    async def __aexit__(self, *exception):
+        await asyncio.sleep(0)
+        Entered.__exit__(self)
+
+
+@pytest.mark.parametrize("kind", [Entered, AsyncEntered])
+async def test_a_class_is_set_up_once_before_its_calls_and_torn_down_after(jetray_server, kind):
+    rig, events = await Rig.create(jetray_server), []
+    await rig.publish(range(16))
+    async with rig.pool(partial(kind, events), max_workers=1):
+        await eventually(rig.is_drained)
+    assert events == ["set up", *["called"] * 16, "torn down"]
+
+
+async def test_a_failed_set_up_is_reported_and_not_torn_down():
+    class Fails(Entered):
+        def __enter__(self):
+            sys.exit("no DATABASE_URL")
+
+    with pytest.raises(WorkerError, match="set-up raised SystemExit: no DATABASE_URL") as caught:
+        await call(partial(Fails, events := []), [])
+    assert not events and not isinstance(caught.value, UnusableHandler)
+
+
+async def test_a_failed_tear_down_is_logged(caplog):
+    class Fails(Entered):
+        def __exit__(self, *exception):
+            raise OSError("cannot flush")
+
+    await call(partial(Fails, []), [])
+    assert "tear-down failed" in caplog.text and "OSError: cannot flush" in caplog.text
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path / "named_handler.py"
+    sys.modules.pop("named_handler", None)
+
+
+@pytest.mark.parametrize("name", ["named_handler:handle", "./named_handler.py:handle"])
+async def test_a_named_handler_is_imported_only_when_it_is_set_up(module, name):
+    module.write_text("def handle(done): done.append('done')")
+    check_handler(name)
+    assert "named_handler" not in sys.modules
+    await call(name, done := [])
+    assert done == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import not_installed", "No module named 'not_installed'"),
+        ("def handle(:", "SyntaxError"),
+        ("None.port", r'last\):\n  File ".*named_handler.py", line 1'),
+        ("", "has no attribute 'handle'"),
+        ("handle = 'text'", "not str"),
+    ],
+)
+async def test_a_handler_that_cannot_be_loaded_says_why(module, source, words):
+    module.write_text(source)
+    with pytest.raises(UnusableHandler, match=words):
+        await call("named_handler:handle", [])
+
+
+def test_any_exception_is_described_on_one_short_line():
+    class Broken(Exception):
+        def __str__(self):
+            raise self
+
+    assert describe(ValueError("a\r\nb \udcff")) == r"ValueError: a b \udcff"
+    assert describe(Broken()) == "Broken: (its __str__ failed)"
+    assert len(describe(ValueError("é" * 5000)).encode()) == 1024
