@@ -26,6 +26,7 @@ EXTRA_WAITING_PULLS: Final = 65_536  # pulls past `max_waiting`, for messages th
 BARRIER_WAITERS: Final = 65_536  # requests that wait for the stream's read index
 PULL_BYTES: Final = 4096  # of one pull request
 REASON_BYTES: Final = 1024  # kept of the reason given for terminating a message
+RETRIED_ERRORS: Final = 4096  # errors that are kept for messages with deliveries left
 DEAD_LETTERS_IN_FLIGHT: Final = 256
 MAX_REPLAYS = 65_536  # unfinished, for one consumer
 

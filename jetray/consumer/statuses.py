@@ -16,6 +16,12 @@ FLOW_CONTROL = status(100, b"FlowControl Request")
 LEASE_RENEWED = status(200, b"Lease Renewed")
 LEASE_ENDED = status(409, b"Lease Ended")
 
+# These answer a nak that gives an error, and say what becomes of its message.
+RETRY = status(200, b"Retry")
+DEAD_LETTER = status(200, b"Dead Letter")
+PARKED = status(200, b"Parked")
+DROPPED = status(200, b"Dropped")
+
 # These end a pull with `unfulfilled`.
 TIMEOUT = b"408 Request Timeout"
 TOO_LARGE = b"409 Message Size Exceeds MaxBytes"

@@ -14,7 +14,7 @@ from jetray.protocol.api.api_json import Int64, decode_request
 from jetray.protocol.api.consumer_api import LARGEST_SEQ
 from jetray.protocol.api.dead_letters import MAX_HOPS
 from jetray.protocol.api.errors import ApiError
-from jetray.protocol.api.group_api import LeaseRenewal
+from jetray.protocol.api.group_api import ERROR_BYTES, LeaseRenewal
 from jetray.protocol.durations import parse_duration
 from jetray.protocol.number_columns import ACK_DIGITS, ACK_TOKENS, ack_numbers
 from jetray.wire.gateway import ACK_NEXT
@@ -47,6 +47,15 @@ class DeliveryId(Struct, gc=False):
 class _NakOptions(Struct):
     delay: Int64 = 0
     jetray_spare: bool = False
+    jetray_error: str = ""
+
+
+class Nak(Struct, gc=False):
+    """What a nak asks for."""
+
+    delay_ns: int
+    uncounted: bool  # its delivery is not to be held against `max_deliver`
+    error: bytes  # why the message failed, if the client says
 
 
 def parse_subject(subject: bytes) -> DeliveryId | None:
@@ -88,15 +97,18 @@ def parse_renewal(payload: bytes) -> LeaseRenewal:
     return decode_request(payload.removeprefix(PROGRESS), LeaseRenewal)
 
 
-def parse_nak(payload: bytes) -> tuple[int, bool]:
-    """Return a nak's delay, and whether it asks that a group not count the delivery.
+def error_text(text: str) -> bytes:
+    """Return as much of an error as is kept, cut between characters."""
+    return text.encode(errors="replace")[:ERROR_BYTES].decode(errors="ignore").encode()
 
-    Options that cannot be read count as none, as on nats-server.
-    """
+
+def parse_nak(payload: bytes) -> Nak:
+    """Read a nak's options. Those that cannot be read count as none, as on nats-server."""
     text, options = payload.removeprefix(NAK).strip(), _NakOptions()
     if text.startswith(b"{"):
         with suppress(ApiError):
             options = decode_request(text, _NakOptions)
     else:
         options = _NakOptions(parse_duration(text.decode(errors="replace")) or 0)
-    return min(max(options.delay, 0), LARGEST_SEQ), options.jetray_spare
+    delay_ns = min(max(options.delay, 0), LARGEST_SEQ)
+    return Nak(delay_ns, options.jetray_spare, error_text(options.jetray_error))

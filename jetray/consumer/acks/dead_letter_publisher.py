@@ -155,6 +155,8 @@ class DeadLetterPublisher:
             (b"Jetray-Deliveries", b"%d" % state.delivery_count(seq)),
             (b"Jetray-Reason", state.dead_lettering[seq]),
         ]
+        if seq in state.errors:
+            fields.append((dead_letters.ERROR, state.errors[seq]))
         if state.is_group and (key := state.group.leases[seq][KEY]):
             fields.append((b"Jetray-Key", quote_key(key)))
         raft_group = context.replica.address.mailbox.encode()

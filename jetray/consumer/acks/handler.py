@@ -7,9 +7,9 @@ committed. The queues and timers here are derived from the state, so `rebuild` c
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from jetray.consumer import limits
+from jetray.consumer import limits, statuses
 from jetray.consumer.acks import ack_format
-from jetray.consumer.acks.ack_format import MAX_DELIVER, TOO_MANY_HOPS, DeliveryId
+from jetray.consumer.acks.ack_format import MAX_DELIVER, TOO_MANY_HOPS, DeliveryId, Nak
 from jetray.consumer.acks.dead_letter_publisher import DeadLetterPublisher
 from jetray.consumer.acks.timers import AckTimers
 from jetray.consumer.context import LeaderContext
@@ -200,8 +200,12 @@ class AckHandler:
                     self.dead_letters.confirm_when_stored(seq, gateway, reply)
                     continue
             elif awaited and payload.startswith(ack_format.NAK):
-                delays_ns[seq], _ = ack_format.parse_nak(payload)
-                self._advise_nak(delivery)
+                nak = ack_format.parse_nak(payload)
+                delays_ns[seq] = nak.delay_ns
+                status = self._on_nak(delivery, nak)
+                if reply and nak.error:
+                    context.outbox.add_status(gateway, reply, status)
+                    continue
             elif awaited and payload == ack_format.PROGRESS:
                 delays_ns[seq] = commands.ACK_WAIT
             if reply:
@@ -209,6 +213,27 @@ class AckHandler:
         if acked:
             self._acknowledge(self._covered(acked) | self._replays_covered(last_acked))
         self._postpone(delays_ns)
+
+    def _on_nak(self, delivery: DeliveryId, nak: Nak) -> bytes:
+        """Record a nak's error and spare its delivery, if it asks. Return the message's status."""
+        context, seq = self._context, delivery.seq
+        self._advise_nak(delivery)
+        if nak.uncounted and delivery.deliveries == context.state.delivery_count(seq):
+            context.propose(commands.Undeliver([seq], context.clock_ns))
+        self._record_error(seq, nak.error)
+        made = context.state.delivery_count(seq) - self._replays.earlier_deliveries(seq)
+        if not 0 < context.config.max_deliver <= made:
+            return statuses.RETRY
+        return statuses.DEAD_LETTER if context.config.dead_letter else statuses.DROPPED
+
+    def _record_error(self, seq: int, error: bytes) -> None:
+        """Keep why a message has failed. Past a bound, only the error of a last delivery is kept."""
+        context, errors = self._context, self._context.state.errors
+        if not error or errors.get(seq) == error:
+            return
+        may_be_last = 0 < context.config.max_deliver <= context.state.delivery_count(seq)
+        if may_be_last or seq in errors or len(errors) < limits.RETRIED_ERRORS:
+            context.propose(commands.RecordError(seq, error))
 
     def _covered(self, seqs: BitMap64) -> BitMap64:
         """Return the unfinished messages that acks of `seqs` finish, under the ack policy."""

@@ -26,7 +26,9 @@ def group_info(context: LeaderContext, queues: KeyQueues, waiting: WaitingPulls)
     ]
     delayed = len(queues.busy_keys) - len(holders) - len(group.parked) - queues.retrying_count
     keys = queues.ready_count, len(holders), max(delayed, 0), len(group.parked)
-    return GroupInfo(*keys, queues.waiting_count, members, group.keyless + queues.keyless_count)
+    keyless = group.keyless + queues.keyless_count
+    paused = context.config.pause_until_ns > context.replica.now.wall_ns
+    return GroupInfo(*keys, queues.waiting_count, members, keyless, paused)
 
 
 def keys_in_order(group: GroupState, queues: KeyQueues, offset: int, limit: int) -> Iterator[Key]:
@@ -51,6 +53,7 @@ def key_info(context: LeaderContext, queues: KeyQueues, key: Key, problem: str) 
         return KeyInfo(name, "ready", len(behind), behind.min()) if behind else None
     seq = pending[0]
     info = KeyInfo(name, "ready", len(pending) + len(behind), seq, state.delivery_count(seq))
+    info.error = state.errors.get(seq, b"").decode()
     if seq not in group.unleased:
         info.state, info.holder = "leased", group.member_of(seq)
         info.reason = "its holder has yet to answer" if seq in group.obsolete else ""

@@ -145,7 +145,10 @@ class GroupAckHandler(AckHandler):
             elif from_holder:
                 self._acknowledge(self._covered(acked))
                 acked = BitMap64()
-                self._handle_from_holder(delivery, payload)
+                status = self._handle_from_holder(delivery, payload)
+                if reply and status:
+                    context.outbox.add_status(gateway, reply, status)
+                    continue
             if reply and seq in state.dead_lettering and payload.startswith(ack_format.TERM):
                 self.dead_letters.confirm_when_stored(seq, gateway, reply)
             elif reply:
@@ -171,13 +174,19 @@ class GroupAckHandler(AckHandler):
         ahead = pending[: pending.index(seq)]
         return not all(each in acked or each in self._group.obsolete for each in ahead)
 
-    def _handle_from_holder(self, delivery: DeliveryId, payload: bytes) -> None:
-        """Handle a nak, a term or an in-progress from the delivery that holds the lease."""
+    def _handle_from_holder(self, delivery: DeliveryId, payload: bytes) -> bytes:
+        """Handle a nak, a term or an in-progress from the delivery that holds the lease.
+
+        For a nak that gives an error, it returns the status that says what becomes of the message.
+        """
         context, seq = self._context, delivery.seq
         if payload.startswith(ack_format.NAK):
             self._advise_nak(delivery)
-            self._end_lease(seq, *ack_format.parse_nak(payload))
-        elif payload.startswith(ack_format.TERM):
+            nak = ack_format.parse_nak(payload)
+            self._record_error(seq, nak.error)
+            self._end_lease(seq, nak.delay_ns, nak.uncounted)
+            return self._status_after_failure(seq) if nak.error else b""
+        if payload.startswith(ack_format.TERM):
             reason = ack_format.term_reason(payload)
             self._advise_terminated(delivery, reason.decode(errors="replace"))
             self._end_lease(seq, 0, uncounted=False, term=ack_format.terminated_reason(reason))
@@ -185,6 +194,14 @@ class GroupAckHandler(AckHandler):
             leased = list(filter(self._group.is_leased, self.queues.pending_with(seq)))
             context.propose(commands.Postpone(leased, context.clock_ns, commands.ACK_WAIT))
             self.timers.restart(leased)
+        return b""
+
+    def _status_after_failure(self, seq: int) -> bytes:
+        if seq in self._group.parked:
+            return statuses.PARKED
+        if seq in self._context.state.dead_lettering:
+            return statuses.DEAD_LETTER
+        return statuses.RETRY if seq in self._group.leases else statuses.DROPPED
 
     def _end_lease(self, seq: int, delay_ns: int, uncounted: bool, term: bytes = b"") -> None:
         """End the lease of a message that has failed, and retry it or give it up.

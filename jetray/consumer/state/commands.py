@@ -207,6 +207,13 @@ class Undeliver(_Command, tag=40):
     at_ns: int
 
 
+class RecordError(_Command, tag=41):
+    """Record why a pending message has failed, as its client has said."""
+
+    seq: int
+    error: bytes
+
+
 class SetClockOffset(_Command, tag=60):
     """Record how far the consumer's clock is ahead of the wall clock, which was corrected."""
 
@@ -216,7 +223,7 @@ class SetClockOffset(_Command, tag=60):
 _Replaying = QueueReplays | DeliverReplays | FinishReplays | DeadLettersDeleted
 _Leasing = Supervise | Suspect | Blame | EndLease | MarkObsolete | Park | Unpark
 _Delivering = Restore | Skip | Start | Deliver | Redeliver | Undeliver
-_Outcome = Postpone | Ack | Forget | Exhaust | DeadLetter | Removed
+_Outcome = Postpone | Ack | Forget | Exhaust | DeadLetter | Removed | RecordError
 Command = SetClockOffset | Grant | Rekey | _Replaying | _Leasing | _Delivering | _Outcome | Rebase
 
 

@@ -73,6 +73,8 @@ class DeliveryState(Struct):
     replays: Replays = field(name="replays", default_factory=Replays)
     # How far the consumer's clock is ahead of the wall clock, after corrections of that.
     clock_offset_ns: int = field(name="clock_offset_ns", default=0)
+    # Pending, with the last error that a nak gave.
+    errors: dict[int, bytes] = field(name="errors", default_factory=dict)
 
     @property
     def pending_originals(self) -> BitMap64:

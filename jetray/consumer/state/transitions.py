@@ -90,6 +90,8 @@ def apply(state: DeliveryState, command: Command) -> None:
             state.group.suspects |= command.seqs
         case commands.Blame():
             state.group.blamed[command.seq] = command.delay_ns
+        case commands.RecordError():
+            state.errors[command.seq] = command.error
         case commands.SetClockOffset():
             state.clock_offset_ns = command.offset_ns
         case commands.Skip():
@@ -205,9 +207,10 @@ def _remove_pending(state: DeliveryState, seqs: BitMap64) -> None:
         state.retried -= seqs
         if not state.retries:
             state.retries.clear()  # frees its table, which deletions never shrink
-    if state.dead_lettering:
+    if state.dead_lettering or state.errors:
         for seq in seqs:
             state.dead_lettering.pop(seq, None)
+            state.errors.pop(seq, None)
     if state.is_group:
         _raise_group_floor(state)
     elif not originals:

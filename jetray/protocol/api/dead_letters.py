@@ -16,6 +16,7 @@ from jetray.protocol.subjects import is_valid_filter
 
 SUBJECT = b"Jetray-Subject"
 REPLAY = b"Jetray-Replay"
+ERROR = b"Jetray-Error"
 # Begins a dead letter's reply subject, and that of no other message to a stream.
 REPLY_PREFIX = b"$JS.ACK."
 NO_ANSWER = "no stream has acknowledged it"
@@ -27,7 +28,7 @@ _FIRST_ID = b"Jetray-Msg-Id"
 # Left out of a dead letter: instructions to the original's stream, and earlier dead-letter headers.
 _LEFT_OUT = re.compile(
     rb"Nats-(Expected-.*|Batch-.*|Msg-Id|Rollup|Stream-Source)"
-    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Key|Hops|Replay)"
+    rb"|Jetray-(Stream|Consumer|Subject|Sequence|Time|Deliveries|Reason|Error|Key|Hops|Replay)"
 )
 # Instructions that the dead-letter stream would refuse or obey. They get the prefix `Jetray-Was-`.
 _SET_ASIDE = re.compile(rb"(?<=\n)(?=Nats-(TTL|Incr|Schedule[^:\r\n]*):)")
