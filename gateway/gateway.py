@@ -77,7 +77,7 @@ class Gateway:
 
         # The rest of the cluster, and other servers.
         self._leaders = leaders = LeaderSinks(
-            address, transport, scheduler, accounts, windows, limits.envelope_bytes
+            address, transport, scheduler, accounts, windows, limits.envelope_bytes, catalog
         )
         self.leader_table = leaders.leader_table
         self._inbound = inbound = InboundQueue(accounts, leaders, runtime)

@@ -10,6 +10,7 @@ from itertools import compress
 from jetray.gateway.auth.api_permissions import SUBSCRIBE
 from jetray.gateway.auth.authenticator import Identity
 from jetray.gateway.auth.authorizer import Authorizer, violation_text
+from jetray.gateway.auth.permissions import allows_publish
 from jetray.gateway.client.context import ClientContext
 from jetray.gateway.client.read_gate import ReadGate
 from jetray.gateway.client.stalls import PublisherStalls, SubscriberStalls
@@ -114,6 +115,14 @@ class Session(Sink):
         if self.checks_publishes:
             routed.cost = count * CHECK_COST
         return routed
+
+    def may_publish(self, subject: bytes) -> bool:
+        rules = self.identity.permissions
+        return rules is None or allows_publish(rules.match_run([subject], 0, 1)[0])
+
+    def mapped(self, subject: bytes) -> bytes | None:
+        mappings = self.identity.mappings
+        return subject if mappings is None else mappings.apply(subject)
 
     def subscribe(self, request: Subscribe) -> None:
         if not self._may_subscribe(request.subject, request.queue):

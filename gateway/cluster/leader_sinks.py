@@ -10,8 +10,10 @@ from typing import Final
 
 from msgspec import msgpack
 
+from jetray.gateway.cluster.commits import CommitBinder
 from jetray.gateway.cluster.held_traffic import HeldTraffic
 from jetray.gateway.cluster.leader_table import LeaderTable
+from jetray.gateway.cluster.output_routes import OutputRoutes
 from jetray.gateway.cluster.pull_inboxes import PullInboxes, find_subscriber
 from jetray.gateway.limits import REPROBE_TICKS
 from jetray.gateway.routing.accounts import Accounts
@@ -21,6 +23,8 @@ from jetray.gateway.routing.router import PULL_PREFIX
 from jetray.gateway.routing.sinks import ACKS, PULLS, STREAM, Origin, RoutedBatch, Sink, Subscriber
 from jetray.gateway.routing.spans import append_messages, disjoint, size_of
 from jetray.gateway.runtime import GatewayTransport, Scheduler
+from jetray.meta.catalog.catalog import Catalog
+from jetray.protocol.api.commit_api import COMMIT
 from jetray.protocol.framing import MessageBatch, Span
 from jetray.wire import gateway as wire
 from jetray.wire.envelope import Address, Channel, Envelope
@@ -42,10 +46,12 @@ class LeaderSinks:
         accounts: Accounts,
         windows: FlowWindows,
         envelope_bytes: int,
+        catalog: Catalog,
     ) -> None:
         self.leader_table = LeaderTable(scheduler, self._on_claim_changed)
         self.held = HeldTraffic(self.leader_table, transport, scheduler, self.send_gathered)
         self.pull_inboxes = PullInboxes(accounts, self.leader_table, scheduler, self.send)
+        self.output_routes = OutputRoutes(catalog, self.leader_table, accounts)
         self.writes = FlushQueue(transport.schedule_flush)  # publishes and acks
         self.reads = FlushQueue(transport.schedule_flush)  # pulls and gets, which must see those
         self.accounts, self.windows, self.envelope_bytes = accounts, windows, envelope_bytes
@@ -102,6 +108,9 @@ class LeaderSinks:
 
     def _on_claim_changed(self, old: LeaderClaim | None, new: LeaderClaim | None) -> None:
         """Take the old leader's subscribers out of the sublist, and put the new one's in."""
+        for claim in (old, new):
+            if claim is not None and claim.targets:
+                self.output_routes.on_targets_changed(claim.account)
         if old is not None:
             self.flush()
             leader = self._leaders.pop(old.raft_group)
@@ -132,7 +141,8 @@ class _LeaderLink:
             self.subscribers = [Subscriber(publishes, subject) for subject in claim.subjects]
         elif claim.kind == "consumer":
             names, pulls = f"{claim.stream}.{claim.consumer}".encode(), _PullBuffer(self)
-            acks = _AckSink(self, pulls)
+            binder = CommitBinder(claim, leaders.output_routes) if claim.has_state else None
+            acks = _AckSink(self, pulls, binder)
             self.subscribers = [
                 Subscriber(acks, b"$JS.ACK.%b.>" % names),
                 Subscriber(acks, b"$JS.FC.%b.>" % names),
@@ -230,19 +240,36 @@ class _PublishSink(Sink):
 
 
 class _AckSink(Sink):
-    def __init__(self, leader: _LeaderLink, pulls: _PullBuffer) -> None:
+    def __init__(self, leader: _LeaderLink, pulls: _PullBuffer, binder: CommitBinder | None):
         super().__init__(ACKS, leader.window)
+        self._binder = binder
         self._acks = _MessageBuffer(leader, ACKS)
         self._pulls = pulls
 
     def deliver(self, routed: RoutedBatch, spans: list[Span]) -> None:
         batch, client = routed.batch, routed.origin
         for start, stop, _ in spans if len(spans) == 1 else disjoint(spans):
-            if client is not None and ACK_NEXT in b"".join(batch.payloads[start:stop]):
+            if self._binder is not None:
+                for at in range(start, stop):
+                    self._add_bound(self._binder, client, batch, at)
+            elif client is not None and ACK_NEXT in b"".join(batch.payloads[start:stop]):
                 for at in range(start, stop):
                     self._add_with_pull(client, batch, at)
             else:
                 self._acks.add(batch, start, stop)
+
+    def _add_bound(
+        self, binder: CommitBinder, client: Origin | None, batch: MessageBatch, at: int
+    ) -> None:
+        """Take one ack for a group with state, and rewrite it if it is a commit."""
+        if batch.payloads[at].startswith(COMMIT):
+            bound = binder.bind(client, batch.payloads[at])
+            commit = MessageBatch([batch.subjects[at]], [batch.replies[at]], [b""], [bound])
+            self._acks.add(commit, 0, 1)
+        elif client is not None:
+            self._add_with_pull(client, batch, at)
+        else:
+            self._acks.add(batch, at, at + 1)
 
     def _add_with_pull(self, client: Origin, batch: MessageBatch, at: int) -> None:
         """Take one ack. A `+NXT` becomes an ack with no reply subject, and an ordinary pull."""

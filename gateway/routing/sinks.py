@@ -53,6 +53,12 @@ class Origin(Protocol):
     @property
     def subscriptions(self) -> OriginSubscriptions: ...
 
+    def may_publish(self, subject: bytes) -> bool:
+        """Whether the user's rules allow a subject. Replying to a request does not count."""
+
+    def mapped(self, subject: bytes) -> bytes | None:
+        """Return a subject as the account's mappings rename it, or None if they drop it."""
+
 
 class RemoteOrigins(Protocol):
     """The clients of another gateway that published a batch."""

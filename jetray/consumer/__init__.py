@@ -7,6 +7,7 @@ below, and `context.py`, through which they all propose commands and send messag
     feed/       reading from the stream, and calls to its leader
     acks/       acks, naks, timeouts and dead letters; its `__init__` traces the path of an ack
     delivery/   choosing the next messages, and sending them to pulls or to a push subject
+    keyed/      the values and the outputs of a group with state
     groups/     what a message group does in place of a plain consumer's acks and dispatcher
     api/        info, reset and the other API calls
 

@@ -22,17 +22,22 @@ from jetray.consumer.state.commands import (
     Ack,
     Command,
     CommandBatch,
+    DeleteValues,
     Deliver,
     SetClockOffset,
     encode,
 )
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.consumer.state.interest_reports import InterestReports
+from jetray.consumer.state.record_store import RecordStore
+from jetray.consumer.state.records import RecordDraft
 from jetray.consumer.state.transitions import apply
 from jetray.protocol.api.api_json import encode_advisory
 from jetray.protocol.api.consumer_api import ConsumerConfig
+from jetray.raft.entry import EntryKind
 from jetray.replica.machine import ReplicaContext
 from jetray.roaring import BitMap64
+from jetray.store.format.run import encode_run
 from jetray.wire.consumer_feed import ConsumerDefinition, LogPosition
 from jetray.wire.envelope import Address
 from jetray.wire.placement import ConsumerSpec
@@ -44,11 +49,16 @@ class LeaderContext:
     """Holds the leader's speculative state, and batches its commands into Raft entries.
 
     Only this class writes its fields. Other parts read `state` and change it through `propose`,
-    and they add to `outbox` through its methods.
+    and they add to `outbox` and `records` through their methods.
     """
 
     def __init__(
-        self, replica: ReplicaContext, spec: ConsumerSpec, committed: DeliveryState, limits: Limits
+        self,
+        replica: ReplicaContext,
+        spec: ConsumerSpec,
+        committed: DeliveryState,
+        record_store: RecordStore,
+        limits: Limits,
     ) -> None:
         self.replica = replica
         self.spec = spec
@@ -62,6 +72,9 @@ class LeaderContext:
         self.definition = _NO_DEFINITION
         self.config = _NO_DEFINITION.config
         self.outbox = Outbox(spec.account)
+        self.record_store = record_store
+        self.records = RecordDraft(replica.messages.last_seq + 1)  # for the next entry
+        self._records_in_flight: deque[tuple[int, RecordDraft]] = deque()  # each with its index
         self.interest_reports = InterestReports()
         self._commands: list[Command] = []
         self._delivered: Deliver | None = None  # the last command from `propose_delivered`
@@ -133,6 +146,15 @@ class LeaderContext:
         self.propose(ack, lazy=self.definition.retention != "interest" and not self.state.is_group)
         self._entry_due_s = min(self._entry_due_s, self.now_s + ACK_DELAY_S)
 
+    def propose_soon(self, command: Command) -> None:
+        """Propose a command that nothing waits for. It gets an entry of its own if none comes."""
+        self.propose(command, lazy=True)
+        self._entry_due_s = min(self._entry_due_s, self.now_s + ACK_DELAY_S)
+
+    def uncommitted_records(self) -> list[RecordDraft]:
+        """Return the records that have not applied, newest first."""
+        return [self.records, *[each[1] for each in reversed(self._records_in_flight)]]
+
     def propose_delivered(self, seqs: BitMap64) -> None:
         """Lazily propose deliveries that need no ack. Those that follow one another are merged."""
         deliver, last = Deliver(seqs, self.clock_ns, False), self._delivered
@@ -186,7 +208,7 @@ class LeaderContext:
                 self.replica.schedule_tick(self._entry_due_s)
                 return
             entry = CommandBatch(self.stream_position, self._commands)
-            in_flight.append((self.replica.propose(encode(entry)), entry, outbox))
+            in_flight.append((self._propose_entry(entry), entry, outbox))
             self._commands, self._entry_due_s = [], inf
             self._proposed_seq = self.state.consumer_seq
         elif outbox.is_empty():
@@ -204,6 +226,8 @@ class LeaderContext:
         if not self._in_flight or self._in_flight[0][0] != index:
             return None
         _, entry, outbox = self._in_flight.popleft()
+        if self._records_in_flight and self._records_in_flight[0][0] == index:
+            self._records_in_flight.popleft()
         self._send(outbox)
         if not self._in_flight:
             self.replica.send_queued()
@@ -219,6 +243,22 @@ class LeaderContext:
         """Yield the gateway and the inbox of each delivery or status that is still unsent."""
         for outbox in [*(each[2] for each in self._in_flight), self.outbox]:
             yield from outbox.inboxes()
+
+    def _propose_entry(self, entry: CommandBatch) -> int:
+        """Propose the commands, with the draft's records if there are any. Return the index."""
+        draft = self.records
+        if not draft.count:
+            return self.replica.propose(encode(entry))
+        if deleted := draft.deleted_ids():
+            entry.commands.append(DeleteValues(deleted))
+        run = draft.to_run(self.replica.now.wall_ns, encode(entry))
+        if run.subjects:
+            index = self.replica.propose(encode_run(run), EntryKind.MESSAGES)
+        else:
+            index = self.replica.propose(run.metadata)  # which even a full disk takes
+        self._records_in_flight.append((index, draft))
+        self.records = RecordDraft(draft.first_seq + len(run.subjects))
+        return index
 
     def _send(self, outbox: Outbox) -> None:
         outbox.send(self.replica)

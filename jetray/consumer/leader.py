@@ -13,6 +13,8 @@ from jetray.consumer.activity import Activity
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_calls import GroupCalls
 from jetray.consumer.api.requests import ConsumerRequests
+from jetray.consumer.api.state_calls import StateCalls
+from jetray.consumer.api.value_listings import ValueListings
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.direct import DirectDelivery, allows_direct_delivery
 from jetray.consumer.delivery.dispatcher import DeliverySink, Dispatcher
@@ -23,6 +25,7 @@ from jetray.consumer.feed.read_barrier import ReadBarrier
 from jetray.consumer.feed.session import SessionReply, StreamSession
 from jetray.consumer.feed.stream_rpc import StreamRpc
 from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.groups.dispatcher import GroupDispatcher
 from jetray.consumer.limits import BULK_MESSAGES
 from jetray.consumer.state.commands import Start
@@ -32,13 +35,14 @@ from jetray.wire.consumer_feed import (
     ConsumerDefinition,
     DeadLettersDone,
     LeaderReply,
+    OutputsStored,
     PollResult,
     SessionEnded,
 )
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Acks, ApiRequest, LeaderClaim, Pulls, ToMachine, Undelivered
 
-_StreamReply = SessionReply | LeaderReply | DeadLettersDone
+_StreamReply = SessionReply | LeaderReply | DeadLettersDone | OutputsStored
 
 
 class ConsumerLeader:
@@ -66,6 +70,9 @@ class ConsumerLeader:
         self._ack_forwarder = AckForwarder(context, self._rpc)
         self._activity = Activity(context, self._rpc)
         self._requests = ConsumerRequests(context, self._barrier)
+        self._listings = ValueListings(context)
+        self._commits: CommitHandler | None = None  # the ack handler, in a group with state
+        self._claimed_targets: tuple[str, ...] = ()
         self._has_parts = False
         self._session.restart()
 
@@ -99,6 +106,9 @@ class ConsumerLeader:
         """Route a stream's reply to the part that is waiting for it."""
         if isinstance(reply, LeaderReply):
             self._rpc.on_reply(sender, reply)
+        elif isinstance(reply, OutputsStored):
+            if self._commits is not None:
+                self._commits.sender.on_reply(reply)
         elif not isinstance(reply, DeadLettersDone):
             if isinstance(reply, SessionEnded):
                 self._ack_forwarder.on_session_ended()
@@ -125,6 +135,8 @@ class ConsumerLeader:
             self._session.drop_expired()
             self._ack_handler.expire()
             self._deliver()
+            if self._commits is not None:
+                self._flush_keyed(self._commits)
             demand = 0 if self._activity.suspended else self._sink.demand
         self._session.flush(demand)
         context.flush(self._ack_forwarder.is_removing)
@@ -134,6 +146,7 @@ class ConsumerLeader:
     def resign(self) -> list[tuple[Address, bytes]]:
         """Stop leading, and return the inboxes of the pulls that are left unanswered."""
         self._requests.resign()
+        self._listings.close()
         self._session.close()
         return self._sink.close() if self.context.configured else []
 
@@ -162,6 +175,14 @@ class ConsumerLeader:
         if self.context.config.inactive_threshold:
             activity.delete_if_inactive(sink.in_use, self._kept_until_s())
 
+    def _flush_keyed(self, commits: CommitHandler) -> None:
+        """Expire values, send outputs, and tell the gateways of any change of targets."""
+        commits.values.flush()
+        commits.sender.flush()
+        self._listings.flush()
+        if tuple(self.context.state.keyed.targets) != self._claimed_targets:
+            self._claim()
+
     def _kept_until_s(self) -> float:
         """Return the time until which the consumer counts as active, even with no client.
 
@@ -187,7 +208,10 @@ class ConsumerLeader:
         context, session = self.context, self._session
         self._has_parts = True
         if config.group_key:
-            self._ack_handler = ack_handler = GroupAckHandler(context)
+            if config.has_state:
+                self._commits = commits = CommitHandler(context)
+                self._requests.add_calls(StateCalls(context, commits, self._listings))
+            self._ack_handler = ack_handler = self._commits or GroupAckHandler(context)
             self._dispatcher = GroupDispatcher(context, session, ack_handler)
             self._sink = sink = PullSink(context, self._dispatcher, self._barrier)
             self._requests.add_calls(GroupCalls(context, session, ack_handler, sink))
@@ -241,13 +265,25 @@ class ConsumerLeader:
 
     def _start_serving(self, just_created: bool) -> None:
         """Announce this leader to the gateways, which then send it the consumer's traffic."""
-        replica, spec = self.context.replica, self.context.spec
-        names = spec.account, spec.stream, spec.name
-        replica.announce_claim(LeaderClaim(replica.address.mailbox, "consumer", *names))
+        self._claim()
         if just_created:
             self._activity.keep_until_info()
             if isinstance(self._sink, PushSink):
                 self._activity.suspend_until_info()
+
+    def _claim(self) -> None:
+        replica, spec = self.context.replica, self.context.spec
+        self._claimed_targets = tuple(self.context.state.keyed.targets)
+        claim = LeaderClaim(
+            replica.address.mailbox,
+            "consumer",
+            spec.account,
+            spec.stream,
+            spec.name,
+            has_state=self._commits is not None,
+            targets=self._claimed_targets,
+        )
+        replica.announce_claim(claim)
 
     def on_messages_gone(self, gone: BitMap64) -> None:
         self._ack_handler.forget(gone)

@@ -34,6 +34,22 @@ KEYS_AT_ONCE: Final = 4096  # messages whose keys a group asks for
 TURN_LEASES: Final = 256  # that a group ends, as overdue, in one loop turn
 REMEMBERED_KEYS = 32_768  # at least; for these a group knows which member had the last message
 
+# A group with state.
+MAX_VALUES = 100_000_000
+MAX_TARGETS = 256  # streams that it has outputs waiting for
+OUTPUT_OVERHEAD_BYTES: Final = 64  # that an output counts for in its queue, beside its own
+DRAFT_RECORDS = 8192  # in the next entry, from which commits are told to try again
+DRAFT_RECORD_BYTES: Final = 8 << 20  # likewise
+TURN_VALUE_READS = 128  # from disk, in one loop turn
+EXPIRED_VALUES: Final = 2048  # removed by one entry
+SENT_OUTPUTS = 4096  # in one request to a stream
+SENT_OUTPUT_BYTES: Final = 512 << 10
+TURN_TARGETS: Final = 4  # that are sent a request in one loop turn
+OUTBOX_CLOSED_S = 15.0  # after a deletion has last asked for that
+MAX_LISTINGS = 16  # of values, open at one time
+LISTING_IDLE_S = 60.0
+LISTING_PAGE_BYTES: Final = 512 << 10  # of records, unless one alone is larger
+
 INITIAL_FLOW_BYTES: Final = 2 << 20  # a push consumer's window, which doubles with each answer
 MAX_FLOW_BYTES: Final = 32 << 20
 RATE_BURST_BYTES: Final = 1 << 20
@@ -57,6 +73,14 @@ class Limits(Struct, frozen=True):
     read_ahead_bytes: int = 4 << 20
     """How much of its backlog a consumer's leader reads ahead of its clients. It is dropped after 2
     s with no demand.
+    """
+    value_cache_bytes: int = 32 << 20
+    """The memory in which the leader of a group with state keeps the values that it last used.
+    Others are read from disk.
+    """
+    outbox_bytes: int = 256 << 20
+    """How much a group with state may have waiting for one stream. Each output counts for 64 bytes
+    more than it has. Past that, commits with outputs for that stream are told to try again.
     """
     stream_replica_timeout_s: float = field(name="patience_s", default=3.0)
     """How long a consumer's leader waits for the stream replica on its own node before it transfers

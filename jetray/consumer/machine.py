@@ -4,7 +4,7 @@ A follower only applies commands: it has no ack timers and no session with the s
 state belongs to the `ConsumerLeader`, and is dropped when the leadership ends.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import inf
 
 from msgspec import msgpack
@@ -16,11 +16,13 @@ from jetray.consumer.leader import ConsumerLeader
 from jetray.consumer.limits import MAX_RETRY_S, Limits
 from jetray.consumer.state import commands
 from jetray.consumer.state.delivery_state import DeliveryState
+from jetray.consumer.state.record_store import RecordStore
 from jetray.consumer.state.transitions import apply_entry
 from jetray.raft.entry import Entry, EntryKind
 from jetray.replica.assignment import Assignment, FailureReport, MembershipReport
 from jetray.replica.leader_advisories import LeaderAdvisories
 from jetray.replica.machine import ReplicaContext, Snapshot, StateMachine
+from jetray.store.format.run import decode_head
 from jetray.wire.consumer_feed import (
     CheckReady,
     ConsumerDeleted,
@@ -44,6 +46,7 @@ class Consumer(StateMachine):
     ) -> None:
         self.spec = spec = msgpack.decode(assignment.spec, type=ConsumerSpec)
         self.state = DeliveryState()
+        self.record_store = RecordStore(replica.messages)  # empty unless it is a group with state
         self._replica = replica
         self._limits = limits
         self._local_stream = Address(replica.address.node, self.spec.stream_group)
@@ -55,8 +58,9 @@ class Consumer(StateMachine):
             replica, limits.quorum_lost_s, spec.account, stream=spec.stream, consumer=spec.name
         )
 
-    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> None:
+    def restore(self, state: bytes, parts: Mapping[str, bytes]) -> Iterator[None] | None:
         self.state = commands.decode(state, DeliveryState)
+        return self.record_store.load() if self._replica.messages.live else None
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._replica.applied_index, commands.encode(self.state))
@@ -66,15 +70,29 @@ class Consumer(StateMachine):
             self._advisories.on_new_term()
             self._orphaned_pulls.forward_to_leader()
         elif entry.kind == EntryKind.COMMAND:
-            # A leader sends first, since no request can come between. It has its own entry decoded.
-            own = None if self._leader is None else self._leader.context.on_committed(entry.index)
-            apply_entry(self.state, commands.decode_entry(entry.data) if own is None else own)
+            self._apply_commands(entry.index, entry.data)
+        elif entry.kind == EntryKind.MESSAGES:
+            head = decode_head(entry.data)
+            self.record_store.add(entry.index, head)
+            if self._leader is not None and head.subjects:
+                self._replica.messages.cache_last_run(entry.data)  # for the outputs' sender
+            if head.metadata:  # a forced recovery may have found the records without it
+                self._apply_commands(entry.index, head.metadata)
+
+    def _apply_commands(self, index: int, data: bytes) -> None:
+        # A leader sends first, since no request can come between. It has its own entry decoded.
+        batch = None if self._leader is None else self._leader.context.on_committed(index)
+        if batch is None:
+            batch = commands.decode_entry(data)
+        apply_entry(self.state, batch)
+        if self._replica.messages.last_seq:
+            self.record_store.apply(batch)
 
     def on_assignment(self, assignment: Assignment) -> None:
         """Do nothing, since a new assignment changes only a consumer's peers."""
 
     def has_expiring_data(self) -> bool:
-        return False
+        return self.record_store.next_removal_s != 0
 
     def has_sessions(self) -> bool:
         return self._leader is not None and not self._leader.is_idle
@@ -84,7 +102,7 @@ class Consumer(StateMachine):
             return
         replica = self._replica
         replica.watch_link(self._local_stream)
-        context = LeaderContext(replica, self.spec, self.state, self._limits)
+        context = LeaderContext(replica, self.spec, self.state, self.record_store, self._limits)
         self._leader = ConsumerLeader(context, self._step_aside)
         self._advisories.on_leader_start()
 

@@ -62,15 +62,20 @@ class Confirmations:
 
     def __init__(self) -> None:
         self._replies: dict[Address, list[bytes]] = {}  # each gets an empty message
+        self._answers: dict[Address, list[tuple[bytes, bytes]]] = {}  # subjects and payloads
         self._callbacks: list[Callable[[], None]] = []
 
     def is_empty(self) -> bool:
-        return not self._replies and not self._callbacks
+        return not self._replies and not self._callbacks and not self._answers
 
     def add(self, gateway: Address, replies: list[bytes]) -> None:
         """Add the reply subjects of acks. An empty one means that its client wants no reply."""
         if any(replies):
             self._replies.setdefault(gateway, []).extend(filter(None, replies))
+
+    def add_answer(self, gateway: Address, reply: bytes, payload: bytes) -> None:
+        """Add a reply that has a payload, as that to a commit does."""
+        self._answers.setdefault(gateway, []).append((reply, payload))
 
     def add_callback(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
@@ -78,11 +83,16 @@ class Confirmations:
     def merge(self, other: "Confirmations") -> None:
         for gateway, replies in other._replies.items():
             self._replies.setdefault(gateway, []).extend(replies)
+        for gateway, answers in other._answers.items():
+            self._answers.setdefault(gateway, []).extend(answers)
         self._callbacks += other._callbacks
 
     def send(self, replica: ReplicaContext, account: str) -> None:
         for gateway, replies in self._replies.items():
             replica.send_to_gateway(gateway, Replies(account, replies, [b""] * len(replies)))
+        for gateway, answers in self._answers.items():
+            subjects, payloads = [each[0] for each in answers], [each[1] for each in answers]
+            replica.send_to_gateway(gateway, Replies(account, subjects, payloads))
         for callback in self._callbacks:
             callback()
 

@@ -16,6 +16,7 @@ from jetray.stream.jobs import ClientTraffic, Job, JobQueue
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.publish.handler import PublishHandler
 from jetray.stream.sources.fetcher import SourceFetcher
+from jetray.stream.sources.outputs import OutputIngest
 from jetray.stream.sources.server import SourceServer
 from jetray.stream.timed.maintenance import Maintenance
 from jetray.stream.write.admission import Admission
@@ -38,6 +39,7 @@ class StreamLeader:
         self._publishing = PublishHandler(stream, admission, usage)
         self._maintenance = Maintenance(stream, admission, jobs, self._publishing)
         self._fetcher = SourceFetcher(stream, admission, jobs)
+        self.outputs = OutputIngest(stream, admission, jobs)
         self._source_server = SourceServer(stream, consumers.source_consumers)
         self._backups = BackupHandler(stream, self.writer, consumers.proposer)
         calls = StreamCalls(stream, admission, self._fetcher)

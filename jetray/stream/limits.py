@@ -38,6 +38,7 @@ SOURCE_SLICES: Final = 2  # of messages looked at for one answer
 SOURCE_END_PAUSE_S = 60.0  # the longest between requests to delete a removed source's consumer
 SOURCE_END_GIVE_UP_S = 3600.0  # after which an origin that has not answered them is left alone
 SOURCE_UNLOGGED: Final = 100_000  # sequences that a filter passes over before that alone is logged
+OUTPUT_SENDERS: Final = 100_000  # groups whose outputs a stream keeps its position in
 FORMER_SOURCES: Final = 1024  # whose cursors are kept, in case they are added again
 EXPIRY_GAP_S = 0.05  # between rounds of expiry and schedules, unless one has left work
 EXPIRY_NOTICE_GAP_S: Final = 0.01  # between reports of expired messages to a consumer

@@ -21,6 +21,7 @@ from jetray.stream.leader import StreamLeader
 from jetray.stream.limits import Limits
 from jetray.stream.publish.batch_usage import BatchUsage
 from jetray.stream.state import entries
+from jetray.wire.consumer_feed import decode_outputs, is_outputs
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse, Gets, Publishes, ToMachine
 from jetray.wire.sources import decode_source_wire, is_source_wire
@@ -137,7 +138,10 @@ class Stream(StateMachine):
                 self._replica.send_to_gateway(gateway, ApiResponse(message.id, None))
 
     def on_machine_message(self, sender: Address, data: bytes) -> None:
-        if not is_source_wire(data):
+        if is_outputs(data):
+            if self._leader is not None:
+                self._leader.outputs.receive(sender, decode_outputs(data))
+        elif not is_source_wire(data):
             self.consumers.receive(sender, data)
         elif self._leader is not None:
             self._leader.receive(sender, decode_source_wire(data))

@@ -228,10 +228,56 @@ class DeadLettersDone(_Wire, tag="DeadLettersDone"):
     removed: list[int] = field(name="gone")
 
 
+# Between a group with state and the leader of a stream that it has outputs for.
+
+# The group's epoch, and a number that rises whenever its outputs for some stream are numbered anew.
+OutputSeries = tuple[int, int]
+
+
+class OutputPosition(Struct, frozen=True, array_like=True, gc=False):
+    """How far a stream has taken a group's outputs. The stream logs it."""
+
+    series: OutputSeries
+    count: int
+
+
+class StoreOutputs(_Wire, tag="StoreOutputs"):
+    """Asks a stream to store those of these outputs that it has not had.
+
+    It stores none unless it is `stream_group`, and has taken `confirmed` outputs of the series.
+    """
+
+    request_id: int
+    sender: str  # the group's Raft group
+    stream_group: str
+    series: OutputSeries
+    confirmed: int
+    first_number: int  # above `confirmed + 1` if an operator has dropped some
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class OutputsStored(_Wire, tag="OutputsStored"):
+    """Answers `StoreOutputs` with the stream's committed position, whatever it has stored."""
+
+    request_id: int
+    stream_group: str
+    position: OutputPosition
+    problem: str  # why the stream refuses the next output
+
+
 SessionRequest = OpenSession | Poll | Fetch | CloseSession | CheckReady
 ToStream = ReadDeadLetters | DeleteDeadLetters | SessionRequest | LeaderRequest | PlacementAck
 SessionReply = SessionOpened | PollResult | FetchResult | ReplicaReady | SessionEnded
-ToConsumer = DeadLettersDone | SessionReply | ConsumerDeleted | LeaderReply | OrphanedPulls
+_FromOtherStream = DeadLettersDone | OutputsStored
+ToConsumer = _FromOtherStream | SessionReply | ConsumerDeleted | LeaderReply | OrphanedPulls
 
 decode_to_stream: Callable[[bytes], ToStream] = msgpack.Decoder(ToStream).decode
 decode_to_consumer: Callable[[bytes], ToConsumer] = msgpack.Decoder(ToConsumer).decode
+decode_outputs: Callable[[bytes], StoreOutputs] = msgpack.Decoder(StoreOutputs).decode
+_OUTPUTS_TAG = msgpack.encode(StoreOutputs.__struct_config__.tag)
+
+
+def is_outputs(data: bytes) -> bool:
+    return data.startswith(_OUTPUTS_TAG, 1)

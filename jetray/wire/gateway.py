@@ -4,9 +4,10 @@ Messages travel in columns: lists of equal length, with `b""` for an absent repl
 header block is raw, from `NATS/1.0` to its empty line.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 ACK_NEXT = b"+NXT"  # begins an ack that is also a pull
 
@@ -44,6 +45,32 @@ class Acks(_Wire, tag="Acks"):
     subjects: list[bytes]
     replies: list[bytes]
     payloads: list[bytes]
+
+
+class BoundOutputs(_Wire):
+    """The outputs of one commit for one stream."""
+
+    stream: str
+    stream_group: str
+    subjects: list[bytes]
+    headers: list[bytes]
+    payloads: list[bytes]
+
+
+class BoundCommit(_Wire):
+    """What follows `+COMMIT` in the `Acks` for a group with state, once a gateway has read it."""
+
+    count: int
+    delay_ns: int
+    writes: bool  # it sets or deletes the key's value
+    value: bytes | None
+    ttl_ns: int
+    targets: list[BoundOutputs]
+    refusal: str = ""  # why it can never take effect
+    obstacle: str = ""  # why it cannot just now
+
+
+decode_bound_commit: Callable[[bytes], BoundCommit] = msgpack.Decoder(BoundCommit).decode
 
 
 class Pulls(_Wire, tag="Pulls"):
@@ -232,6 +259,8 @@ class LeaderClaim(Struct, frozen=True, array_like=True):
     # Filters for the other subjects that its sources and its transform store in it.
     imported_subjects: tuple[bytes, ...] = field(name="brings", default=())
     local_reads: bool = False  # any of a stream's replicas may answer a direct get
+    has_state: bool = False  # it is a group that takes commits
+    targets: tuple[str, ...] = ()  # the streams that such a group has sent outputs
 
 
 class LeaderClaims(_Wire, tag="Routes"):

@@ -2,6 +2,10 @@
 
 The subject is `$JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer seq>.<time>.<left>`.
 It identifies one delivery, so an ack needs nothing else to be matched.
+
+A group with state uses JetStream's longer form, which ends in a token of the server's own:
+`$JS.ACK.<stream>.<consumer>.<stream>.<consumer>.<deliveries>. ... .<left>.<fence>`. Clients read
+the first two names as a domain and an account, and gateways route by them.
 """
 
 from contextlib import suppress
@@ -25,6 +29,9 @@ NAK: Final = b"-NAK"
 PROGRESS: Final = b"+WPI"
 RENEWAL: Final = b"+WPI {"
 TERM: Final = b"+TERM"
+
+COUNT_DIGITS: Final = 18  # of a number in a fenced subject
+_FENCED_TOKENS: Final = 12
 
 # Why a message has failed for good. `terminated_reason` gives the third such reason.
 MAX_DELIVER: Final = b"max_deliver"
@@ -65,6 +72,17 @@ def parse_subject(subject: bytes) -> DeliveryId | None:
     if len(tokens) != ACK_TOKENS or not all(n.isdigit() and len(n) <= ACK_DIGITS for n in numbers):
         return None
     return DeliveryId(*map(int, numbers))
+
+
+def parse_fenced_subject(subject: bytes) -> tuple[DeliveryId | None, bytes]:
+    """Return the delivery and the fence that the longer form of an ack subject names."""
+    tokens = subject.split(b".")
+    if len(tokens) != _FENCED_TOKENS:
+        return None, b""
+    for token in tokens[6:9]:
+        if not token.isdigit() or len(token) > ACK_DIGITS:
+            return None, b""
+    return DeliveryId(int(tokens[6]), int(tokens[7]), int(tokens[8])), tokens[11]
 
 
 def plain_ack_columns(

@@ -17,6 +17,7 @@ from jetray.consumer.feed.redelivery_queue import RedeliveryQueue, RedeliveryQue
 from jetray.consumer.feed.replay_reader import ReplayReader
 from jetray.consumer.state import commands
 from jetray.consumer.state.replays import Replay
+from jetray.protocol.api import commit_api, group_api
 from jetray.roaring import BitMap64
 from jetray.wire.bitmaps import between
 from jetray.wire.envelope import Address
@@ -24,6 +25,7 @@ from jetray.wire.gateway import Acks
 
 DROPPED = "Message deleted by stream limits"
 _GONE = "Its dead letter was deleted before the replay was finished"
+_NO_STATE = commit_api.encode_reply("refused", f"the consumer has no {group_api.STATE}")
 
 _OnSubject = Callable[[bytes], None]
 
@@ -163,12 +165,18 @@ class AckHandler:
         """Whether a message is pending, and not just waiting for its dead letter to be stored."""
         return seq in self._context.state.pending and seq not in self._context.state.dead_lettering
 
-    def _parse(self, acks: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
+    def _delivery_of(self, subject: bytes) -> DeliveryId | None:
+        return ack_format.parse_subject(subject)
+
+    def _parse(self, gateway: Address, acks: Acks) -> Iterator[tuple[DeliveryId, bytes, bytes]]:
         """Yield the delivery, reply subject and payload of each ack that names a delivery."""
         columns = acks.subjects, acks.replies, acks.payloads
         for subject, reply, payload in zip(*columns, strict=True):
-            delivery = ack_format.parse_subject(subject)
-            if delivery is None:
+            delivery = self._delivery_of(subject)
+            if payload.startswith(commit_api.COMMIT):
+                if reply:
+                    self._context.outbox.confirmations.add_answer(gateway, reply, _NO_STATE)
+            elif delivery is None:
                 if self._on_flow_reply:
                     self._on_flow_reply(subject)
                 self.dead_letters.on_publish_ack(subject, payload)
@@ -185,7 +193,7 @@ class AckHandler:
         acked = BitMap64()
         delays_ns: dict[int, int] = {}
         last_acked = 0  # a consumer sequence
-        for delivery, reply, payload in self._parse(acks):
+        for delivery, reply, payload in self._parse(gateway, acks):
             seq = delivery.seq
             awaited = seq in state.pending and seq not in state.dead_lettering and seq not in acked
             if ack_format.is_positive(payload):
@@ -227,7 +235,7 @@ class AckHandler:
         return statuses.DEAD_LETTER if context.config.dead_letter else statuses.DROPPED
 
     def _record_error(self, seq: int, error: bytes) -> None:
-        """Keep why a message has failed. Past a bound, only the error of a last delivery is kept."""
+        """Keep why a message has failed. Past a bound, only a last delivery's error is kept."""
         context, errors = self._context, self._context.state.errors
         if not error or errors.get(seq) == error:
             return

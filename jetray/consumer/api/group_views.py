@@ -28,7 +28,8 @@ def group_info(context: LeaderContext, queues: KeyQueues, waiting: WaitingPulls)
     keys = queues.ready_count, len(holders), max(delayed, 0), len(group.parked)
     keyless = group.keyless + queues.keyless_count
     paused = context.config.pause_until_ns > context.replica.now.wall_ns
-    return GroupInfo(*keys, queues.waiting_count, members, keyless, paused)
+    held = context.record_store.value_count, context.state.keyed.output_count
+    return GroupInfo(*keys, queues.waiting_count, members, keyless, paused, *held)
 
 
 def keys_in_order(group: GroupState, queues: KeyQueues, offset: int, limit: int) -> Iterator[Key]:

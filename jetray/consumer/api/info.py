@@ -6,9 +6,11 @@ The caller sends it only once that state has committed.
 from typing import Any
 
 from jetray.consumer.acks.handler import AckHandler
+from jetray.consumer.api.state_calls import target_infos
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.push import PushSink
+from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.state.delivery_state import DeliveryState
 from jetray.protocol.api.api_json import format_time
 from jetray.protocol.api.consumer_api import LARGEST_SEQ, config_json
@@ -41,15 +43,28 @@ def consumer_info(
     if (left_ns := config.pause_until_ns - replica.now.wall_ns) > 0:
         info |= {"paused": True, "pause_remaining": min(left_ns, LARGEST_SEQ)}
     problem = ack_handler.dead_letters.problem
-    extensions = {
+    extensions: dict[str, object] = {
         "dead_letters_waiting": len(state.dead_lettering) if problem else 0,
         "dead_letter_error": problem,
         "replays": len(state.replays.seqs),
         "replay_error": ack_handler.replay_reader.problem,
     }
+    if isinstance(ack_handler, CommitHandler):
+        extensions |= _state_summary(context, ack_handler)
     if shown := {name: value for name, value in extensions.items() if value}:
         info["jetray"] = shown
     return info
+
+
+def _state_summary(context: LeaderContext, commits: CommitHandler) -> dict[str, object]:
+    targets = target_infos(context, commits)
+    problems = [f"stream {each.stream}: {each.reason}" for each in targets if each.reason]
+    return {
+        "values": context.record_store.value_count,
+        "outputs_waiting": sum(each.outputs for each in targets),
+        "outputs_blocked": sum(each.outputs for each in targets if each.state == "blocked"),
+        "output_error": problems[0] if problems else "",
+    }
 
 
 def _seqs(state: DeliveryState, consumer_seq: int, stream_seq: int, at_ns: int) -> dict[str, Any]:

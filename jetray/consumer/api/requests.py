@@ -15,11 +15,13 @@ from jetray.consumer.feed.read_barrier import ReadBarrier
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import NOT_A_GROUP
+from jetray.protocol.api.state_api import NO_STATE
 from jetray.wire.api_call import UNKNOWN_CALL, ApiCall, Result, bound_calls
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse
 
-# Only a message group has more calls than other consumers.
+# Only a message group has more calls than other consumers, and only one with state has them all.
+_STATE_ONLY = UNKNOWN_CALL.with_handler(lambda request: NO_STATE())
 _GROUP_ONLY = UNKNOWN_CALL.with_handler(lambda request: NOT_A_GROUP())
 
 
@@ -44,7 +46,8 @@ class ConsumerRequests:
         self._calls |= bound_calls(handlers)
 
     def handle(self, gateway: Address, request: ApiRequest) -> None:
-        call = self._calls.get(request.action, _GROUP_ONLY)
+        absent = _STATE_ONLY if self._context.config.group_key else _GROUP_ONLY
+        call = self._calls.get(request.action, absent)
         deadline_s = self._context.now_s + 2 * self._context.limits.read_index_timeout_s
         pending = _OpenRequest(gateway, request.id, call, deadline_s)
         self._open[pending] = None

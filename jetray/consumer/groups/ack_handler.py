@@ -31,6 +31,8 @@ class GroupAckHandler(AckHandler):
     A new leader keeps every live lease, and starts its `ack_wait` again.
     """
 
+    takes_late_acks: bool = True  # whether an ack finishes its message after its lease has ended
+
     def __init__(self, context: LeaderContext) -> None:
         super().__init__(context)
         self._group = context.state.group
@@ -63,7 +65,7 @@ class GroupAckHandler(AckHandler):
 
     def on_undelivered(self, replies: list[bytes]) -> None:
         """End the leases of deliveries that reached nobody, without counting those deliveries."""
-        for delivery in filter(None, map(ack_format.parse_subject, replies)):
+        for delivery in filter(None, map(self._delivery_of, replies)):
             if self._group.is_held_by(seq := delivery.seq, delivery.consumer_seq):
                 suspect = seq in self._group.suspects
                 self._end_lease(seq, delay_ns=0, uncounted=True)
@@ -84,7 +86,7 @@ class GroupAckHandler(AckHandler):
     def expire(self) -> None:
         """End the leases that have timed out, and make keys ready whose retry delay is over."""
         group, ended = self._group, []
-        if self.queues.deferred_keys and not self.replay_reader.problem:
+        if self.queues.deferred_keys and self._may_resume_deferred():
             self.queues.resume_deferred()
         for seq in self.timers.pop_overdue(limits.TURN_LEASES):
             if seq in group.unleased:
@@ -95,6 +97,9 @@ class GroupAckHandler(AckHandler):
                 ended.append(seq)
         if ended:
             supervised.end_unanswered(self._context, ended, self._end_lease)
+
+    def _may_resume_deferred(self) -> bool:
+        return not self.replay_reader.problem
 
     def evict(self, member: str) -> int:
         """End a member's leases as if they had timed out, and count them."""
@@ -118,7 +123,7 @@ class GroupAckHandler(AckHandler):
         """Handle acks of any kind in order. Those that finish messages are proposed together."""
         context, state, group = self._context, self._context.state, self._group
         acked = BitMap64()
-        for delivery, reply, payload in self._parse(acks):
+        for delivery, reply, payload in self._parse(gateway, acks):
             seq = delivery.seq
             if payload.startswith(ack_format.RENEWAL):
                 self._acknowledge(self._covered(acked))
@@ -136,6 +141,10 @@ class GroupAckHandler(AckHandler):
             if ack_format.is_positive(payload):
                 if from_holder:
                     self._sample(delivery)
+                elif not self.takes_late_acks and seq not in acked:
+                    if reply and seq not in state.pending and seq not in state.exhausted:
+                        context.outbox.confirmations.add(gateway, [reply])
+                    continue
                 if from_holder or not leased:
                     acked.add(seq)
                 else:  # it comes from an earlier delivery, and a later one still has the lease

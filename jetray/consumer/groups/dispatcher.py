@@ -17,7 +17,13 @@ from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.waiting import WaitingPull
 from jetray.consumer.feed.session import StreamSession
 from jetray.consumer.groups.ack_handler import GroupAckHandler
-from jetray.consumer.groups.group_headers import key_line, with_group_headers, with_key_headers
+from jetray.consumer.groups.commit_handler import CommitHandler
+from jetray.consumer.groups.group_headers import (
+    key_line,
+    with_group_headers,
+    with_key_headers,
+    without_forged_state,
+)
 from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.groups.rekeying import Rekeying
 from jetray.consumer.groups.staged_bodies import StagedBodies
@@ -27,6 +33,7 @@ from jetray.consumer.state.group_state import Key
 from jetray.protocol.api.dead_letters import REPLAY
 from jetray.protocol.number_columns import rows
 from jetray.roaring import BitMap64
+from jetray.store.errors import Damaged
 from jetray.wire.bitmaps import between
 
 _SAMPLED_MEMBERS: Final = 64
@@ -48,6 +55,7 @@ class GroupDispatcher:
         self._context = context
         self._session = session
         self._acks = acks
+        self._commits = acks if isinstance(acks, CommitHandler) else None  # if the group has state
         self._group = context.state.group
         self._replaying = context.state.replays.seqs
         self._rekeying = Rekeying(context, session, acks)
@@ -86,6 +94,9 @@ class GroupDispatcher:
         fetched = bodies.by_seq and len(queues.staged_keys) > awaited
         if fetched and not self._grant_first_deliveries(sink, awaited):
             self._grant_staged(sink, awaited)
+        if self._commits is not None and self._commits.values.turn_is_spent:
+            self._context.schedule_next_turn()
+            return
         if self._replaying and reader.is_fetching(bodies.target) and not reader.problem:
             fetching = True
         if (room := self._room) and not fetching:
@@ -140,11 +151,11 @@ class GroupDispatcher:
         """Do as `_grant_staged` does, if each lease is of one message that was never delivered.
 
         This avoids building the deliveries one by one. It returns False, having done nothing, for
-        retries, replays, runs and `max_bytes`, and if there are more pulls than keys to lease.
+        state, retries, replays, runs and `max_bytes`, and with more pulls than keys to lease.
         """
         context, queues, waiting = self._context, self._acks.queues, sink.waiting
         count = min(len(queues.staged_keys) - awaited, self._room, sink.demand)
-        if count < waiting.count or self._lease_batch > 1 or self._replaying:
+        if count < waiting.count or self._lease_batch > 1 or self._replaying or self._commits:
             return False
         if any(pull.request.max_bytes or pull.request.jetray_run > 1 for pull in waiting):
             return False
@@ -220,8 +231,7 @@ class GroupDispatcher:
         waiting, tiers, loads = sink.waiting, sink.waiting.tiers, self._acks.loads
         room, left, consumer_seq = self._room, queues.waiting_count, state.consumer_seq
         headers_only, replaying = context.config.headers_only, bool(self._replaying)
-        share = self._share(sink)
-        ack_subject = context.ack_prefix.replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
+        share, commits, ack_subject = self._share(sink), self._commits, self._ack_subject_format()
         allocations: dict[Hashable, _Allocation] = {}
         seqs: list[int] = []
         keys: list[bytes] = []
@@ -233,6 +243,18 @@ class GroupDispatcher:
             if not run or run[0] not in bodies:
                 unfetched += [key] * bool(run)
                 continue
+
+            # In a group with state, find the value that the run's first message carries.
+            name, state_line = key if isinstance(key, bytes) else b"", b""
+            if commits is not None:
+                if commits.values.turn_is_spent:
+                    unfetched.append(key)
+                    break
+                try:
+                    state_line = commits.values.header_line(name)
+                except Damaged:
+                    commits.defer_damaged(name)
+                    continue
 
             # Choose the member, and cut the run to what its pull can take.
             retry = key in busy
@@ -254,7 +276,6 @@ class GroupDispatcher:
                 run = list(takewhile(bodies.__contains__, run))
 
             # Add the run to the member's batch, with the group's headers and its ack subjects.
-            name = key if isinstance(key, bytes) else b""
             header_lines = key_line(name)
             if request.jetray_run > 1:
                 header_lines += b"Jetray-Lease: %d\r\n" % (consumer_seq + 1)
@@ -271,7 +292,10 @@ class GroupDispatcher:
                 batch.seqs.append(seq)
                 batch.subjects.append(subject)
                 batch.replies.append(ack_subject % (count, seq, consumer_seq + n, time_ns, rest))
-                batch.headers.append(with_group_headers(block, header_lines))
+                if commits is not None:
+                    block = without_forged_state(block)
+                lines = header_lines + state_line if n == 1 else header_lines
+                batch.headers.append(with_group_headers(block, lines))
                 batch.payloads.append(payload)
             if headers_only:
                 batch.drop_payloads(start)
@@ -302,6 +326,14 @@ class GroupDispatcher:
             sink.deliver(allocation.pull, allocation.batch, too_large=False)
         if seqs:
             self._propose_grant(seqs, keys, members, supervised)
+
+    def _ack_subject_format(self) -> bytes:
+        """Return the format of ack subjects, with a place for each of their five numbers."""
+        prefix, spec = self._context.ack_prefix, self._context.spec
+        if self._commits is None:
+            return prefix.replace(b"%", b"%%") + b"%d.%d.%d.%d.%d"
+        prefix += f"{spec.stream}.{spec.name}.".encode()
+        return prefix.replace(b"%", b"%%") + b"%d.%d.%d.%d.%d." + self._commits.fence
 
     def _propose_grant(
         self, seqs: list[int], keys: list[bytes], members: list[str], supervised: list[int]

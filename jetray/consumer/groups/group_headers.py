@@ -1,5 +1,6 @@
 """The headers that a group adds to its deliveries, which a publisher cannot forge."""
 
+import re
 from typing import Final
 
 from jetray.protocol import headers
@@ -7,11 +8,18 @@ from jetray.protocol.api.dead_letters import REPLAY
 from jetray.protocol.api.group_api import quote_key
 
 _GROUP_HEADERS: Final = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect", REPLAY)
+# Anywhere and in any letter case, since clients differ in where they take a header to begin.
+_FORGED_STATE: Final = re.compile(rb"(?i)jetray-state(?=\s*:)")
 
 
 def key_line(key: bytes) -> bytes:
     """Return the header line that names a key. A message without a key has none."""
     return b"Jetray-Key: %b\r\n" % quote_key(key) if key else b""
+
+
+def without_forged_state(block: bytes) -> bytes:
+    """Rename whatever a client could take for the `Jetray-State` header."""
+    return _FORGED_STATE.sub(b"Jetray-Was-State", block) if block else block
 
 
 def with_group_headers(block: bytes, header_lines: bytes) -> bytes:

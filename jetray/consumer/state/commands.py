@@ -214,6 +214,61 @@ class RecordError(_Command, tag=41):
     error: bytes
 
 
+class Committed(_Command, tag=50):
+    """Record that these deliveries have committed, each by its `keyed_state.delivery_number`."""
+
+    numbers: BitMap64
+
+
+class DeleteValues(_Command, tag=51):
+    """Remove these keys' values, each named by its `records.value_id`."""
+
+    value_ids: list[bytes]
+
+
+class ExpireValues(_Command, tag=52):
+    """Remove these records of expired values, unless newer ones have replaced them."""
+
+    seqs: BitMap64
+
+
+class OpenTarget(_Command, tag=53):
+    """Start a new series of outputs for a stream, beginning with any that wait for it."""
+
+    stream: str
+    stream_group: str
+    epoch: int
+
+
+class QueueOutputs(_Command, tag=54):
+    """Add these records of the same entry to a target's queue."""
+
+    stream: str
+    seqs: BitMap64
+    size_bytes: int
+
+
+class RemoveOutputs(_Command, tag=55):
+    """Remove the first records of a target's queue, which its stream has or is not to get."""
+
+    stream: str
+    seqs: BitMap64
+    size_bytes: int
+    stored: bool
+
+
+class CloseTarget(_Command, tag=56):
+    """Forget a target whose queue is empty."""
+
+    stream: str
+
+
+class CloseOutbox(_Command, tag=57):
+    """Take no more outputs until this time."""
+
+    until_ns: int
+
+
 class SetClockOffset(_Command, tag=60):
     """Record how far the consumer's clock is ahead of the wall clock, which was corrected."""
 
@@ -224,7 +279,10 @@ _Replaying = QueueReplays | DeliverReplays | FinishReplays | DeadLettersDeleted
 _Leasing = Supervise | Suspect | Blame | EndLease | MarkObsolete | Park | Unpark
 _Delivering = Restore | Skip | Start | Deliver | Redeliver | Undeliver
 _Outcome = Postpone | Ack | Forget | Exhaust | DeadLetter | Removed | RecordError
-Command = SetClockOffset | Grant | Rekey | _Replaying | _Leasing | _Delivering | _Outcome | Rebase
+_Outputs = OpenTarget | QueueOutputs | RemoveOutputs | CloseTarget | CloseOutbox
+_Keyed = Committed | DeleteValues | ExpireValues | _Outputs
+_Grouping = Grant | Rekey | _Leasing | _Keyed
+Command = SetClockOffset | _Grouping | _Replaying | _Delivering | _Outcome | Rebase
 
 
 class CommandBatch(Struct, array_like=True, gc=False):

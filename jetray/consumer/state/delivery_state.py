@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from jetray.consumer.state import commands
 from jetray.consumer.state.group_state import GroupState
+from jetray.consumer.state.keyed_state import KeyedState
 from jetray.consumer.state.replays import Replays
 from jetray.roaring import BitMap64
 from jetray.wire.consumer_feed import LogPosition
@@ -75,6 +76,7 @@ class DeliveryState(Struct):
     clock_offset_ns: int = field(name="clock_offset_ns", default=0)
     # Pending, with the last error that a nak gave.
     errors: dict[int, bytes] = field(name="errors", default_factory=dict)
+    keyed: KeyedState = field(name="keyed_state", default_factory=KeyedState)
 
     @property
     def pending_originals(self) -> BitMap64:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from jetray.consumer.state import commands
 from jetray.consumer.state.commands import ACK_WAIT, Command
 from jetray.consumer.state.delivery_state import DeliveryRun, DeliveryState, Redelivery
+from jetray.consumer.state.keyed_state import KeyedState
 from jetray.protocol.api.backup_api import RestoredConsumerState
 from jetray.roaring import BitMap64
 from jetray.wire.bitmaps import above, between
@@ -104,6 +105,25 @@ def apply(state: DeliveryState, command: Command) -> None:
             _start(state, command.cursor)
         case commands.Rebase():
             _rebase(state, command.last_seq)
+        case _:
+            _apply_keyed(state.keyed, command)
+
+
+def _apply_keyed(keyed: KeyedState, command: Command) -> None:
+    """Apply a command of a group with state. `RecordStore` does what it means for the records."""
+    match command:
+        case commands.Committed():
+            keyed.add_committed(command.numbers)
+        case commands.QueueOutputs():
+            keyed.queue_outputs(command.stream, command.seqs, command.size_bytes)
+        case commands.RemoveOutputs():
+            keyed.remove_outputs(command.stream, command.seqs, command.size_bytes, command.stored)
+        case commands.OpenTarget():
+            keyed.open_target(command.stream, command.stream_group, command.epoch)
+        case commands.CloseTarget():
+            keyed.targets.pop(command.stream, None)
+        case commands.CloseOutbox():
+            keyed.closed_until_ns = command.until_ns
 
 
 def _deliver(state: DeliveryState, command: commands.Deliver) -> None:

@@ -15,6 +15,7 @@ COMMIT: Final = b"+COMMIT"
 STATE_HEADER: Final = b"Jetray-State"
 
 VALUE_BYTES: Final = 512 << 10
+SUBJECT_BYTES: Final = 2048  # of an output
 MAX_OUTPUTS: Final = 4096  # of one commit
 MAX_TTL_NS: Final = 100 * 365 * 86_400 * 10**9
 DEFAULT_DELAY_NS: Final = 10**9

@@ -115,6 +115,11 @@ class ConsumerConfig(Strict, frozen=True):
         return self.metadata.get(group_api.KEY, "")
 
     @property
+    def has_state(self) -> bool:
+        """Whether it is a group that keeps a value for each key, and takes commits."""
+        return self.metadata.get(group_api.STATE) == "true"
+
+    @property
     def sample_percent(self) -> int:
         return int(self.sample_freq.removesuffix("%") or 0)
 
@@ -267,6 +272,18 @@ _GROUP_RULES: tuple[tuple[Callable[[ConsumerConfig], object], str], ...] = (
     (lambda c: c.priority_policy, "chooses its own members, and can not have a priority policy"),
     (lambda c: c.replay_policy != "instant", "serves keys in turn, and can not replay at a pace"),
 )
+_STATE_RULES: tuple[tuple[Callable[[ConsumerConfig, StreamConfig], object], str], ...] = (
+    (lambda c, s: not c.durable_name, "needs a durable name, or its values would go with it"),
+    (
+        lambda c, s: c.mem_storage or s.storage != "file",
+        "keeps its values on disk, so it and its stream need file storage",
+    ),
+    (
+        lambda c, s: c.inactive_threshold,
+        "never expires, so neither it nor its stream's consumer limits may set inactive_threshold",
+    ),
+)
+_EXTENSIONS = DEAD_LETTER, group_api.KEY, group_api.ON_DEAD, group_api.STATE
 
 
 def decode_create(names: Sequence[str], body: bytes, durable_form: bool) -> CreateRequest:
@@ -350,6 +367,8 @@ def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:
         raise errors.CONSUMER_CREATE(
             f"{group_api.KEY} can not be updated, as messages in flight would lose their order"
         )
+    if old.has_state != new.has_state:
+        raise errors.CONSUMER_CREATE(f"{group_api.STATE} can not be updated")
     if old.max_waiting != new.max_waiting:
         raise errors.CONSUMER_CREATE("max waiting can not be updated")
 
@@ -495,12 +514,15 @@ def _check_start(config: ConsumerConfig) -> None:
 
 def _check_extensions(config: ConsumerConfig, stream: StreamConfig) -> None:
     for key in config.metadata:
-        if key.startswith("jetray.") and key not in (DEAD_LETTER, group_api.KEY, group_api.ON_DEAD):
+        if key.startswith("jetray.") and key not in _EXTENSIONS:
             raise _unsupported(f"metadata key '{key}'")
     group_api.check_settings(config.metadata)
     for broken, need in _GROUP_RULES if config.group_key else ():
         if broken(config):
             raise errors.CONSUMER_CREATE(f"a message group {need}")
+    for fails, need in _STATE_RULES if config.has_state else ():
+        if fails(config, stream):
+            raise errors.CONSUMER_CREATE(f"a group with state {need}")
     if DEAD_LETTER not in config.metadata:
         return
     subject = config.dead_letter

@@ -194,6 +194,12 @@ def key_reader(setting: str) -> Callable[[Sequence[bytes]], list[bytes]]:
     return read
 
 
+def stored_key(key: bytes) -> bytes:
+    """Return a key as a group knows it. A long one may come whole, or as `Jetray-Key` has it."""
+    is_short_form = len(key) == KEY_BYTES + 1 + 2 * _DIGEST_BYTES and key[KEY_BYTES] == ord("~")
+    return key if is_short_form else _short(key)
+
+
 def quote_key(key: bytes) -> bytes:
     """Percent-encode a key, as `Jetray-Key` and the API show it."""
     return quote_from_bytes(key, safe="").encode() if key.translate(None, _UNQUOTED) else key

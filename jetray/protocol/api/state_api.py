@@ -12,6 +12,7 @@ from jetray.protocol.api.api_json import Strict
 from jetray.protocol.api.group_api import STATE
 
 VALUES_PAGE = 10_000
+BLOCKED_EVENT = "$JETRAY.EVENT.GROUP.OUTBOX_BLOCKED"  # followed by the stream and the group
 
 NO_STATE = errors.ErrorType(400, 10003, f"the group has no state: it was created without {STATE}")
 NO_KEY = errors.ErrorType(400, 10003, "the request names no key")

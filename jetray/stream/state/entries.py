@@ -11,7 +11,7 @@ from msgspec import Struct, field, msgpack
 from jetray.protocol.api.backup_api import RestoredConsumerState
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.roaring import BitMap64
-from jetray.wire.consumer_feed import LogPosition
+from jetray.wire.consumer_feed import LogPosition, OutputPosition
 from jetray.wire.sources import SourceCursor
 
 STREAM_PREFIX = b"\x01"
@@ -102,6 +102,8 @@ class WriteMeta(Struct, array_like=True, gc=False):
     cursors: dict[str, SourceCursor] = field(name="places", default={})
     # Like `rollups`, for subjects that have wildcards.
     wildcard_rollups: list[tuple[int, bytes]] = field(name="sweeps", default=[])
+    # By the Raft group of the consumer whose outputs these messages are.
+    output_positions: dict[str, OutputPosition] = field(name="outputs", default={})
 
 
 # The commands of the consumer registry.

@@ -25,6 +25,7 @@ from jetray.stream.state.registry import ConsumerRegistry
 from jetray.stream.state.subjects.seq_lists import unpacked
 from jetray.stream.state.timers import MessageTimers, RepeatTimers
 from jetray.wire.bitmaps import below, between
+from jetray.wire.consumer_feed import OutputPosition
 from jetray.wire.sources import SourceCursor
 from jetray.wire.stream_spec import StreamSpec, decode_spec, encode_spec
 
@@ -56,6 +57,7 @@ class _Checkpoint(Struct):
     time_breaks: list[int] = field(name="time_breaks", default_factory=list)
     count: int = field(name="count", default=0)
     size_bytes: int = field(name="size_bytes", default=0)
+    output_positions: dict[str, OutputPosition] = field(name="outputs", default_factory=dict)
 
 
 class StreamState:
@@ -75,6 +77,7 @@ class StreamState:
         self._erased_at_seq = 0  # the last message, if it has been erased since
         self.fast_batches: dict[bytes, FastBatchProgress] = {}
         self.cursors: dict[str, SourceCursor] = {}  # by source
+        self.output_positions: dict[str, OutputPosition] = {}  # by the consumer's Raft group
         self.ttls = MessageTimers("ttl", limits.bucket_ids)
         self.no_expiry = BitMap64()
         self.delays = MessageTimers("delay", limits.bucket_ids)  # the schedules that fire once
@@ -101,7 +104,7 @@ class StreamState:
             return
         contents = self.contents
         runs, self.open_runs = self.open_runs, []
-        if meta.cursors or meta.fast_batches:
+        if meta.cursors or meta.fast_batches or meta.output_positions:
             self._record_progress(meta)
         if not head.subjects:
             if meta.repeats:
@@ -185,6 +188,7 @@ class StreamState:
             time_breaks=contents.messages.time_breaks,
             count=contents.count,
             size_bytes=contents.size_bytes,
+            output_positions=self.output_positions,
         )
         all_parts = contents.index.saved.parts()
         for each in parts:
@@ -204,6 +208,7 @@ class StreamState:
         self.revision, self.created_revision = saved.revision, saved.created_revision
         self.last_id, self.ids_from_ns = saved.last_id, saved.ids_from_ns
         self.cursors, self.mirrored = saved.cursors, saved.mirrored
+        self.output_positions = saved.output_positions
         self.trim_due, self.fast_batches = saved.trim_due, saved.fast_batches
         self.clock_changes = ClockChanges(saved.clock_changes)
         self.no_expiry = BitMap64.deserialize(saved.no_expiry)
@@ -259,8 +264,9 @@ class StreamState:
             self.ids_from_ns = change.time_ns - contents.config.duplicate_window
 
     def _record_progress(self, meta: WriteMeta) -> None:
-        """Advance the fast-ingest batches and source cursors, even for a write of no messages."""
+        """Advance the fast-ingest batches, cursors and outputs, even for a write of no messages."""
         self.cursors |= meta.cursors
+        self.output_positions |= meta.output_positions
         for batch_id, progress in meta.fast_batches.items():
             if progress is None:
                 self.fast_batches.pop(batch_id, None)

@@ -44,6 +44,7 @@ from jetray.stream.write.incoming import Write
 from jetray.stream.write.pending import PendingWrites
 from jetray.stream.write.republish import Republisher
 from jetray.wire.batch import StoredBatch
+from jetray.wire.consumer_feed import OutputPosition
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import Replies
 from jetray.wire.sources import SourceCursor
@@ -190,6 +191,9 @@ class StreamWriter:
 
     def set_cursor(self, key: str, cursor: SourceCursor) -> None:
         self._draft_meta().cursors[key] = cursor
+
+    def set_output_position(self, sender: str, position: OutputPosition) -> None:
+        self._draft_meta().output_positions[sender] = position
 
     def set_fast_batch(self, batch_id: bytes, progress: FastBatchProgress | None) -> None:
         """Record how far a fast-ingest batch has come, or None if it has ended."""

@@ -1,0 +1,218 @@
+"""Takes a group's committed outputs to their streams, each once and in order.
+
+Each target has one request in flight, which is repeated until it is answered. The stream logs how
+far it has taken the series along with the messages, so a repeat stores nothing twice, however late
+it comes. If the stream's answer contradicts what the group knows, the target is *blocked*: it is
+asked again now and then, but only an operator can start a new series.
+"""
+
+import logging
+from itertools import islice, takewhile
+from math import inf
+from typing import Final
+
+from msgspec import json, msgpack
+
+from jetray.consumer import limits
+from jetray.consumer.context import LeaderContext
+from jetray.consumer.state import commands, records
+from jetray.consumer.state.keyed_state import Target
+from jetray.protocol.api.api_json import format_time
+from jetray.protocol.api.state_api import BLOCKED_EVENT
+from jetray.roaring import BitMap64
+from jetray.store.errors import Damaged
+from jetray.wire.bitmaps import oldest
+from jetray.wire.consumer_feed import OutputsStored, StoreOutputs
+from jetray.wire.gateway import ForwardToStream
+
+log = logging.getLogger(__name__)
+
+_RECREATED: Final = "the stream has been recreated or restored since they were committed"
+_STREAM_LOST: Final = "the stream has lost outputs that it had stored, as after a forced recovery"
+_GROUP_LOST: Final = "the group has lost commits, as after a forced recovery"
+_NO_ANSWER: Final = "the stream does not answer: it has no leader, or has been deleted"
+_DAMAGED: Final = "the next output is damaged on this replica's disk, and is being repaired"
+
+
+class Progress:
+    """What only the leader knows of one target: its request in flight, and why it is not moving."""
+
+    def __init__(self) -> None:
+        self.problem = ""
+        self.is_blocked = False
+        self.found_group = ""  # the Raft group that last answered under the stream's name
+        self.request_id = 0
+        self.attempts = 0  # since the stream last took any output
+        self.retry_s = -inf
+
+
+class OutputSender:
+    """Sends each target its waiting outputs, and removes those that it has stored."""
+
+    def __init__(self, context: LeaderContext) -> None:
+        self._context = context
+        self._replica = context.replica
+        self._targets = context.state.keyed.targets
+        self._progress: dict[str, Progress] = {}
+        self._requests: dict[int, str] = {}  # the streams' names, by request id
+        self._last_id = context.replica.random.getrandbits(48)  # unlike an earlier leader's ids
+
+    def progress(self, stream: str) -> Progress:
+        progress = self._progress.get(stream)
+        if progress is None:
+            progress = self._progress[stream] = Progress()
+        return progress
+
+    def flush(self) -> None:
+        """Send the next outputs of each target that awaits no answer, or is due for a retry."""
+        now_s, room = self._context.now_s, limits.TURN_TARGETS
+        for stream, target in self._targets.items():
+            if not target.seqs:
+                continue
+            progress = self.progress(stream)
+            if now_s >= progress.retry_s:
+                if not room:
+                    self._context.schedule_next_turn()
+                    return
+                if not self._is_committed(stream, target):
+                    continue  # the commit brings another flush
+                room -= 1
+                self._send(stream, target, progress)
+            self._replica.schedule_tick(progress.retry_s)
+
+    def on_reply(self, reply: OutputsStored) -> None:
+        stream = self._requests.pop(reply.request_id, None)
+        if stream is None:
+            return
+        target, progress = self._targets[stream], self.progress(stream)
+        progress.request_id, progress.found_group = 0, reply.stream_group
+        position = reply.position
+        count = position.count if position.series == target.series else 0
+        if not target.stream_group:
+            self.open(stream, reply.stream_group)
+        elif reply.stream_group != target.stream_group:
+            self._block(stream, _RECREATED)
+        elif position.series > target.series or count > target.passed + len(target.seqs):
+            self._block(stream, _GROUP_LOST)
+        elif count < target.confirmed:
+            self._block(stream, _STREAM_LOST)
+        else:
+            progress.problem, progress.is_blocked = reply.problem, False
+            if count > target.passed:
+                self._remove(stream, oldest(target.seqs, count - target.passed), stored=True)
+                progress.attempts, progress.retry_s = 0, -inf
+
+    def open(self, stream: str, stream_group: str) -> None:
+        """Start a new series for a stream, with any outputs that wait for it."""
+        self._forget_progress(stream)
+        self._context.propose(commands.OpenTarget(stream, stream_group, self._replica.epoch))
+
+    def resume(self, stream: str) -> None:
+        """Send a blocked target's outputs to whichever stream has its name now."""
+        target, messages = self._targets[stream], self._replica.messages
+        lost = BitMap64(target.seqs - messages.live)
+        lost.remove_range(messages.last_seq + 1, messages.last_seq + (1 << 32))
+        if lost:
+            self._remove(stream, lost, stored=False)
+        self.open(stream, self.progress(stream).found_group)
+
+    def drop_first(self, stream: str) -> None:
+        """Give up a target's oldest output. The series goes on, so no other is stored twice."""
+        self._remove(stream, oldest(self._targets[stream].seqs, 1), stored=False)
+        progress = self.progress(stream)
+        self._requests.pop(progress.request_id, None)
+        progress.request_id, progress.attempts, progress.retry_s = 0, 0, -inf
+
+    def close(self, stream: str) -> None:
+        """Give up all of a target's outputs, and forget the target."""
+        self._forget_progress(stream)
+        if seqs := self._targets[stream].seqs.copy():
+            self._context.propose(commands.RemoveOutputs(stream, seqs, 0, False))
+        self._context.propose(commands.CloseTarget(stream))
+
+    def _is_committed(self, stream: str, target: Target) -> bool:
+        """Whether the target's series and its first output have committed."""
+        committed = self._context.committed.keyed.targets.get(stream)
+        if committed is None or committed.series != target.series:
+            return False
+        return target.seqs.min() in committed.seqs
+
+    def _send(self, stream: str, target: Target, progress: Progress) -> None:
+        context, replica = self._context, self._replica
+        if progress.request_id and progress.attempts > 1 and not progress.is_blocked:
+            progress.problem = _NO_ANSWER
+        gateways, attempt = replica.gateways(), progress.attempts
+        progress.attempts += 1
+        delay_s = min(limits.RETRY_S * progress.attempts, limits.MAX_RETRY_S)
+        progress.retry_s = context.now_s + delay_s
+        if target.series[0] != replica.epoch or target.seqs.min() not in replica.messages.live:
+            self._block(stream, _GROUP_LOST)
+            return
+        if not progress.request_id:
+            self._last_id += 1
+            progress.request_id, self._requests[self._last_id] = self._last_id, stream
+        try:
+            request = self._next_request(target, progress.request_id)
+        except Damaged:
+            progress.problem = _DAMAGED
+            return
+        if gateways:
+            forward = ForwardToStream(context.spec.account, stream, msgpack.encode(request))
+            replica.send_to_gateway(gateways[attempt % len(gateways)], forward)
+
+    def _next_request(self, target: Target, request_id: int) -> StoreOutputs:
+        messages = self._replica.messages
+        seqs = takewhile(messages.live.__contains__, islice(target.seqs, limits.SENT_OUTPUTS))
+        batch = messages.read(list(seqs), limits.SENT_OUTPUT_BYTES)
+        subjects: list[bytes] = []
+        blocks: list[bytes] = []
+        for header in batch.headers:
+            subject, block = records.decode_output(header)
+            subjects.append(subject)
+            blocks.append(block)
+        return StoreOutputs(
+            request_id,
+            self._replica.address.mailbox,
+            target.stream_group,
+            target.series,
+            target.confirmed,
+            target.passed + 1,
+            subjects,
+            blocks,
+            batch.payloads,
+        )
+
+    def _remove(self, stream: str, seqs: BitMap64, stored: bool) -> None:
+        size_bytes = self._replica.messages.totals(seqs).size_bytes
+        command = commands.RemoveOutputs(stream, seqs, size_bytes, stored)
+        if stored:
+            self._context.propose_soon(command)
+        else:
+            self._context.propose(command)
+
+    def _forget_progress(self, stream: str) -> None:
+        if (progress := self._progress.pop(stream, None)) is not None:
+            self._requests.pop(progress.request_id, None)
+
+    def _block(self, stream: str, reason: str) -> None:
+        """Mark a target as blocked, and raise the alert if it was not."""
+        progress, spec, replica = self.progress(stream), self._context.spec, self._replica
+        was_blocked, progress.is_blocked, progress.problem = progress.is_blocked, True, reason
+        if was_blocked:
+            return
+        log.warning(
+            "the outputs of group %r of stream %r for stream %r are blocked, since %s."
+            " `jetray group outputs` resumes or drops them",
+            *(spec.name, spec.stream, stream, reason),
+        )
+        event = {
+            "type": "io.jetray.advisory.v1.outbox_blocked",
+            "timestamp": format_time(replica.now.wall_ns),
+            "stream": spec.stream,
+            "consumer": spec.name,
+            "target": stream,
+            "reason": reason,
+        }
+        subject = f"{BLOCKED_EVENT}.{spec.stream}.{spec.name}".encode()
+        for gateway in replica.gateways()[:1]:
+            self._context.outbox.add_advisory(gateway, subject, json.encode(event))
