@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import count
 from typing import TypeVar
 
 import nats.errors
@@ -128,14 +129,19 @@ class _Info(Struct):
 class _Client(LenientClient):
     """Reads any subject and headers, so that one odd message does not hold up every other key."""
 
+    _last: tuple[bytes, dict[str, str]] = b"", {}
+
     def decode_headers(self, block: bytes) -> dict[str, str]:
-        fields = parse(block)
-        if status := status_of(block):
-            fields += [(b"Status", b"%d" % status[0]), (b"Description", status[1])]
-        return {
-            name.decode(errors="replace").strip(): value.decode(errors="replace")
-            for name, value in fields
-        }
+        if block != self._last[0]:  # the messages of a run often have the same
+            fields = parse(block)
+            if status := status_of(block):
+                fields += [(b"Status", b"%d" % status[0]), (b"Description", status[1])]
+            headers = {
+                name.strip().decode(errors="replace"): value.decode(errors="replace")
+                for name, value in fields
+            }
+            self._last = block, headers
+        return self._last[1].copy()
 
 
 class GroupClient:
@@ -147,7 +153,14 @@ class GroupClient:
         self.name = name  # of the connection; a member's is its name in the group
         self._names = f"{settings.stream}.{settings.group}"
         self._is_group = False  # as the last consumer info said
+        self._inbox = client.new_inbox()
+        self._request_numbers = count()
+        self._responses: dict[str, asyncio.Future[Msg | None]] = {}  # by inbox
         self.pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._names}"
+
+    async def listen(self) -> None:
+        """Subscribe to the responses to `request`."""
+        await self.client.subscribe(f"{self._inbox}.*", cb=self._on_response)
 
     async def load(self) -> GroupLoad:
         if not self._is_group:
@@ -181,7 +194,21 @@ class GroupClient:
         return sent_s if (response.headers or {}).get("Status") == "200" else None
 
     async def request(self, subject: str, body: bytes, timeout_s: float) -> Msg:
-        return await self.client.request(subject, body, timeout_s)
+        """Do as `Client.request` does. This avoids its random inbox and its `wait_for`."""
+        loop, inbox = asyncio.get_running_loop(), f"{self._inbox}.{next(self._request_numbers)}"
+        response = self._responses[inbox] = loop.create_future()
+        timer = loop.call_later(timeout_s, _resolve, response, None)
+        try:
+            await self.client.publish(subject, body, inbox)
+            message: Msg | None = await response
+        finally:
+            timer.cancel()
+            del self._responses[inbox]
+        if message is None:
+            raise nats.errors.TimeoutError
+        if message.headers and message.headers.get("Status") == "503":
+            raise nats.errors.NoRespondersError
+        return message
 
     async def answer(self, reply: str, body: bytes, within_s: float) -> tuple[float, Msg]:
         """Send an ack, nak, term or renewal until it is confirmed. Each try waits longer.
@@ -198,6 +225,10 @@ class GroupClient:
                 await asyncio.sleep(PAUSE_S)
         raise TimeoutError
 
+    async def _on_response(self, message: Msg) -> None:
+        if response := self._responses.get(message.subject):
+            _resolve(response, message)
+
     async def _info(self) -> _Info:
         info = await self._request("$JS.API.CONSUMER.INFO", _Info)
         if problem := info.config.problem:
@@ -207,13 +238,18 @@ class GroupClient:
 
     async def _request(self, prefix: str, kind: type[T], body: bytes = b"") -> T:
         try:
-            reply = await self.client.request(f"{prefix}.{self._names}", body, REQUEST_S)
+            reply = await self.request(f"{prefix}.{self._names}", body, REQUEST_S)
         except nats.errors.Error as error:
             raise GroupUnavailable(f"group {self._names} does not answer: {error}") from None
         if problem := json.decode(reply.data, type=_Response).error:
             failure = GroupUnavailable if problem.code >= 500 else WorkerError
             raise failure(f"group {self._names}: {problem.description}")
         return json.decode(reply.data, type=kind)
+
+
+def _resolve(response: asyncio.Future[Msg | None], message: Msg | None) -> None:
+    if not response.done():
+        response.set_result(message)
 
 
 @asynccontextmanager
@@ -231,6 +267,8 @@ async def connect(settings: Settings, name: str) -> AsyncIterator[GroupClient]:
         raise WorkerError(str(error)) from None
     client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.5)
     try:
-        yield GroupClient(client, settings, name)
+        group = GroupClient(client, settings, name)
+        await group.listen()
+        yield group
     finally:
         await client.close()

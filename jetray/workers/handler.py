@@ -28,6 +28,7 @@ from jetray.workers.logs import escape_traceback
 from jetray.workers.message import Handler
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.settings import UnusableHandler as UnusableHandler
+from jetray.workers.threads import HandlerThreads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -101,7 +102,7 @@ def _check_callable(handler: object) -> None:
 class HandlerRunner:
     """Calls an async handler on the running loop, and a plain one in a thread."""
 
-    def __init__(self, function: Callable[[Any], object], concurrency: int) -> None:
+    def __init__(self, function: Callable[[Any], object]) -> None:
         self._function = function
         target = _without_partials(function)
         self._is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
@@ -109,26 +110,31 @@ class HandlerRunner:
         if inspect.isclass(wrapped := inspect.unwrap(target)):
             self._unstarted[wrapped] = f"a new {wrapped.__name__}"
         self._unstarted_types = tuple(self._unstarted)
-        self._threads = ThreadPoolExecutor(concurrency, "jetray-handler")
+        self._threads = HandlerThreads()
 
-    async def run(self, next_argument: Callable[[], object], timeout_s: float) -> object:
+    async def run(
+        self,
+        next_argument: Callable[[], object],
+        timeout_s: float,
+        before_start: Callable[[], None],
+    ) -> object:
         """Call the handler on each argument until one is None, and return the last result.
 
         Async work is cancelled at the timeout, which is for all the calls together. Threads cannot
         be cancelled, so they are waited for. `next_argument` may be called in one of them.
+        `before_start` is called on the loop, before the handler can block it.
         """
         loop = asyncio.get_running_loop()
         deadline_s, jobs = loop.time() + timeout_s, set[Future[Any]]()
         _jobs.set(jobs)
         try:
             if self._is_async:
+                before_start()
                 return await _within(deadline_s, self._call_async(next_argument))
             argument = None
             while True:
-                calls = loop.run_in_executor(
-                    self._threads, self._call_plain, argument, next_argument
-                )
-                finished, result = await calls
+                calls = partial(self._call_plain, argument, next_argument)
+                finished, result = await self._threads.submit(calls, before_start)
                 if not finished:
                     result = await _within(deadline_s, self._complete(result))
                 if finished or (argument := next_argument()) is None:
@@ -142,7 +148,7 @@ class HandlerRunner:
             raise
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
+        self._threads.close()
 
     async def _call_async(self, next_argument: Callable[[], object]) -> object:
         result = None
@@ -206,7 +212,7 @@ async def set_up(handler: Handler | str, settings: Settings) -> AsyncIterator[Ha
         except (Exception, SystemExit) as error:
             _log.exception("the handler's set-up failed")
             raise WorkerError(f"the handler's set-up raised {describe(error)}") from None
-    runner = HandlerRunner(cast(Callable[[Any], object], function), settings.calls_per_worker)
+    runner = HandlerRunner(cast(Callable[[Any], object], function))
     try:
         yield runner
     finally:

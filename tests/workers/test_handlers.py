@@ -17,7 +17,7 @@ from tests.workers.rig import Rig
 
 async def call(handler, argument):
     async with set_up(handler, Settings(stream="S", group="G")) as runner:
-        await runner.run(iter([argument, None]).__next__, 15)
+        await runner.run(iter([argument, None]).__next__, 15, lambda: None)
 
 
 def decorated(function):

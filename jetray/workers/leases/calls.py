@@ -193,9 +193,8 @@ class HandlerCalls:
         deadline_s = time.monotonic() + timeout_s + self._grace_s
         for lease in leases:
             self.report(lease, lease.waiting[0].message.sequence, deadline_s)
-        self._watchdog.flush()
         try:
-            return await self._runner.run(next_argument, timeout_s)
+            return await self._runner.run(next_argument, timeout_s, self._watchdog.flush)
         finally:
             timer.cancel()
             for event in ended:

@@ -236,6 +236,19 @@ async def test_a_change_after_the_handler_has_ended_raises(jetray_server):
         seen[0].set_state(b"late")
 
 
+@pytest.mark.parametrize("name", ["Jetray-State", "Jetray-State ", "Jetray-State\xa0"])
+async def test_a_publishers_header_is_never_taken_for_the_value(jetray_server, name):
+    rig, seen = await Rig.create(jetray_server, "state"), []
+    _, raw = await asyncio.open_connection("127.0.0.1", jetray_server.ports[0])
+    block = f"NATS/1.0\r\n{name}: Nw==\r\n\r\n".encode()
+    raw.write(b'CONNECT {"verbose":false,"headers":true}\r\n')
+    raw.write(b"HPUB s.a %d %d\r\n%b\r\n" % (len(block), len(block), block))
+    async with rig.pool(lambda message: seen.append(message.state)):
+        await eventually(lambda: seen)
+    raw.close()
+    assert seen == [None]
+
+
 async def test_state_on_a_message_without_a_key_fails_that_message(jetray_server):
     rig = await Rig.create(jetray_server, "state", max_deliver=1)
     await rig.js.publish("s", b"1")
