@@ -23,6 +23,7 @@ from jetray.link.handshake import Credentials
 LOOPBACK = "127.0.0.1"
 LOCAL_DATA = Path("data")  # the default for `jetray up`
 HOST_DATA = Path("~/jetray-data")  # and for the hosts of `ray up`
+POOLS_FOLDER = "pools"  # in a data directory, for its deployed worker pools
 LOCAL_NODES = 3  # the default for `jetray up`
 MAX_LOCAL_NODES = 32
 CLUSTER_FILE = "cluster.json"

@@ -30,7 +30,7 @@ class DeployError(OSError):
 def connect(address: str, wait_s: float = CONNECT_WAIT_S) -> None:
     """Join the Ray at `HOST:PORT`, or with `auto` the one that runs on this machine."""
     if address != "auto":
-        _await_head(address, wait_s)
+        await_head(address, wait_s)
     try:
         # Ray has workers look for modules in the driver's directory, which may hold a checkout.
         with chdir(os.sep):
@@ -42,7 +42,7 @@ def connect(address: str, wait_s: float = CONNECT_WAIT_S) -> None:
         raise DeployError(f"cannot join the Ray at {address}: {why}") from None
 
 
-def _await_head(address: str, wait_s: float) -> None:
+def await_head(address: str, wait_s: float) -> None:
     """Fail unless the head listens. Ray itself would try for many minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:

@@ -40,6 +40,12 @@ def is_recorded(data: Path | None) -> bool:
     return _find(data) is not None
 
 
+def ray_address(data: Path | None) -> str | None:
+    """Return the address of the Ray on which jetray was deployed from here, if it was."""
+    record = _find(data)
+    return record.ray if record else None
+
+
 def _find(data: Path | None) -> _Record | None:
     record = identity.read_json(_path(), _Record)
     is_other = record and data and data.expanduser() != Path(record.data).expanduser()

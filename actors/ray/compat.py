@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
-from jetray.actors.ray import die_with_parent
+from jetray.actors.ray import agent_on_demand, die_with_parent
 
 CLI_MODULE = "ray.scripts.scripts"  # `python -m` runs it as the `ray` command
 # What a worker imports besides `ray`, before it runs an actor.
@@ -42,7 +42,8 @@ def init_local(
     """Start a Ray that has no API server, autoscaler or dashboard agent.
 
     The API server is the part of Ray that looks for a cloud's metadata service. Only for
-    `user_code` does Ray have its log monitor, and the agent that sets up a `runtime_env`.
+    `user_code` does Ray have its log monitor. Without it, the agent that sets up a `runtime_env`
+    starts when it is first needed.
     `fork_client` has the interpreter's arguments for a worker that a fork server is to run.
     """
     import ray
@@ -50,8 +51,13 @@ def init_local(
     from ray._private.ray_constants import PROCESS_TYPE_RUNTIME_ENV_AGENT
 
     def agent_python(component: str, *_: object) -> list[str]:
-        is_needed = user_code and component == PROCESS_TYPE_RUNTIME_ENV_AGENT
-        return [sys.executable, *die_with_parent.ARGUMENTS, *(["-u"] if is_needed else _IDLE_AGENT)]
+        arguments = ["-u"] if user_code else agent_on_demand.ARGUMENTS
+        is_idle = component != PROCESS_TYPE_RUNTIME_ENV_AGENT
+        return [
+            sys.executable,
+            *die_with_parent.ARGUMENTS,
+            *(_IDLE_AGENT if is_idle else arguments),
+        ]
 
     worker_arguments = fork_client or die_with_parent.ARGUMENTS + services._site_flags()
     results: dict[str, object] = {
@@ -77,15 +83,40 @@ def hide_pydantic() -> None:
     sys.modules.setdefault("pydantic", None)  # type: ignore[arg-type]
 
 
-def connect(address: str, entrypoint: str, runtime_env: dict[str, str] | None) -> None:
+def reveal_pydantic() -> None:
+    """Undo `hide_pydantic`, for a user's code."""
+    if sys.modules.get("pydantic", True) is None:
+        del sys.modules["pydantic"]
+
+
+def connect(address: str, entrypoint: str, **options: Any) -> None:
     """Join a running Ray, under the name `entrypoint`.
 
     Ray would otherwise show this process's command line, with any secret in it, on its dashboard.
+    Its notices about actors that have died are not printed, since the caller reports those.
     """
     import ray
 
-    with _returning({"ray._private.utils.get_entrypoint_name": entrypoint}):
-        ray.init(address, runtime_env=runtime_env)
+    results = {
+        "ray._private.utils.get_entrypoint_name": entrypoint,
+        "ray._private.worker.listen_error_messages": None,
+    }
+    with _returning(results):
+        ray.init(address, **options)
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Return what is free on each living node. It may be a second old."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())  # type: ignore[no-untyped-call]
+
+
+def session_directory() -> str:
+    """Return this machine's directory for the running Ray's temporary files."""
+    from ray._private.worker import global_worker
+
+    return str(global_worker.node.get_session_dir_path())  # type: ignore[union-attr]
 
 
 def run_cli_without_dashboard(client_server: bool) -> None:

@@ -7,16 +7,21 @@ name. It has no API server, which is the part of Ray that looks for a cloud's me
 import logging
 import os
 import secrets
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec import Struct, field
+
+from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.ray import compat, fork_server, process_tree, ray_settings
 from jetray.cgroups import usable_cores
 
+ACCESS_FILE = "ray.json"
 # What the fork server imports: all that an actor would, at its start or on taking a role.
 PRELOADED = (
     *compat.WORKER_MODULES,
@@ -27,7 +32,6 @@ PRELOADED = (
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; no message goes through it
 _OPTIONS = {
-    "num_gpus": 0,
     "object_store_memory": _OBJECT_STORE_BYTES,
     "logging_level": logging.ERROR,
 }
@@ -35,21 +39,25 @@ _OPTIONS = {
 _fork_server: subprocess.Popen[bytes] | None = None
 
 
+class RayAccess(Struct, frozen=True):
+    """How to join the Ray of a running `jetray up`."""
+
+    format: int = field(name="format")
+    address: str = field(name="address")
+    token: str = field(name="token")
+
+
 @contextmanager
 def start_local_ray(directory: Path, user_code: bool = False) -> Iterator[str]:
     """Start Ray, yield its id for this machine, and kill every descendant process at the end.
 
-    A Ray for `user_code` shows its workers' output, can set up a `runtime_env`, and starts each
-    worker as a new interpreter. One for jetray's own actors does without all three.
+    A Ray for `user_code` shows its workers' output, and starts each worker as a new interpreter.
+    One for jetray's own actors does neither.
 
     Use it on the main thread, in a process that has no other children: Ray's processes die with the
     thread that started them.
     """
-    assert "ray" not in sys.modules, "Ray reads its settings when it is imported"
-    for name in [name for name in os.environ if name.startswith("RAY_")]:
-        del os.environ[name]
-    os.environ.update(ray_settings.LOCAL)
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    _set_environment(secrets.token_hex(32))
     if not user_code:
         compat.hide_pydantic()
     process_tree.become_subreaper()
@@ -64,6 +72,42 @@ def start_local_ray(directory: Path, user_code: bool = False) -> Iterator[str]:
         yield ray.get_runtime_context().get_node_id()
     finally:
         process_tree.kill_descendants()
+
+
+def write_access(data: Path) -> None:
+    """Tell those who can read a data directory how to join the Ray that this process started."""
+    import ray
+
+    address, token = ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
+    identity.write_json(data / ACCESS_FILE, RayAccess(identity.FORMAT, address, token))
+
+
+def prepare_to_join(data: Path) -> str | None:
+    """Return the address of the Ray that `jetray up` runs on a data directory, if it does.
+
+    This process then has that Ray's settings and token.
+    """
+    access = identity.read_json(data / ACCESS_FILE, RayAccess)
+    if access is None or not is_serving(data):
+        return None
+    _set_environment(access.token)
+    return access.address
+
+
+def is_serving(data: Path) -> bool:
+    """Whether `jetray up` has a Ray on a data directory. One that was killed leaves its file."""
+    if access := identity.read_json(data / ACCESS_FILE, RayAccess):
+        host, _, port = access.address.rpartition(":")
+        with suppress(ConnectionRefusedError), socket.create_connection((host, int(port))):
+            return True
+    return False
+
+
+def _set_environment(token: str) -> None:
+    assert "ray" not in sys.modules, "Ray reads its settings when it is imported"
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]
+    os.environ.update(ray_settings.LOCAL, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
 
 
 def is_running() -> bool:

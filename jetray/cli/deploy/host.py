@@ -5,6 +5,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -27,7 +28,7 @@ from jetray.actors.hosts.host_dir import DATA_DIR_VARIABLE, HostDir, socket_path
 from jetray.actors.limits import STOP_TIMEOUT_S
 from jetray.actors.ray import ray_settings
 from jetray.cli.cluster.host_versions import VERSION_PREFIX
-from jetray.cli.deploy import rejoin
+from jetray.cli.deploy import pools, rejoin
 from jetray.config import config_file, unused_settings
 from jetray.files import make_directory, open_private, replace_file
 from jetray.terminal import plain
@@ -256,7 +257,9 @@ def supervise(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
     from jetray.actors.hosts.ray_client import RayClient
     from jetray.actors.hosts.supervisor import Supervisor
 
-    asyncio.run(Supervisor(HostDir(data), config, min_nodes, RayClient(ray.head_address())).run())
+    supervisor = Supervisor(HostDir(data), config, min_nodes, RayClient(ray.head_address()))
+    pools.resume(data, lambda line: logging.getLogger(__name__).info("%s", line))
+    asyncio.run(supervisor.run())
 
 
 def _own_arguments(name: str, data: Path, file: Path | None, ray: tuple[str, ...]) -> list[str]:

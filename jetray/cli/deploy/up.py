@@ -29,7 +29,7 @@ from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK
 from jetray.actors.ray import local_ray, process_tree
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.actors.status import NodeStatus
-from jetray.cli.deploy import addresses, ports
+from jetray.cli.deploy import addresses, pools, ports
 from jetray.cli.deploy.addresses import Addresses
 from jetray.cli.tables import counted
 from jetray.config import config_file, unused_settings
@@ -158,6 +158,8 @@ def _run_on_ray(
         signal.signal(signal.SIGTERM, _interrupt)  # Ray has put its own in place
         from jetray.actors.ray.ray_actors import start_node
 
+        local_ray.write_access(data)
+        stack.callback((data / local_ray.ACCESS_FILE).unlink, missing_ok=True)
         for spec in specs:
             path = Path(spec.run_dir).with_suffix(".spec")
             save_spec(path, spec)
@@ -192,11 +194,13 @@ async def _serve(specs: Sequence[NodeSpec], access: ClusterAccess, needs_meta: b
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with AdminClient(access.credentials) as admin:
         watch = asyncio.create_task(_watch(admin, specs, access, needs_meta))
-        watch.add_done_callback(lambda _: stop.set())
+        watch.add_done_callback(lambda _: None if watch.cancelled() else stop.set())
         await stop.wait()
         if watch.done():
             watch.result()
         watch.cancel()
+        stop.clear()
+        await pools.suspend(Path(specs[0].data_dir).parent, _echo, stop)
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 await asyncio.gather(*(admin.stop(node, False) for node in access.nodes))
@@ -217,6 +221,7 @@ async def _watch(
     pages = [actor.monitor_url for node in statuses for actor in node.actors if actor.monitor_url]
     if pages:
         _echo(plain(f"Watch it at {', '.join(pages)}"))
+    pools.resume(Path(specs[0].data_dir).parent, _echo)
     _echo("Press Ctrl-C to stop.")
     _notify_ready()
     while True:
@@ -330,6 +335,7 @@ def _lock(data: Path, nodes: int, stack: ExitStack) -> None:
     """Lock the data directory, and wait for the actors of a killed `jetray up` to leave it."""
     stack.callback(os.close, lock_directory(data))
     stack.callback(os.close, lock_across_hosts(data))
+    (data / local_ray.ACCESS_FILE).unlink(missing_ok=True)
     deadline_s = time.monotonic() + LOCK_WAIT_S
     for directory in (data / bootstrap.node_name(index) for index in range(nodes)):
         while directory.exists():

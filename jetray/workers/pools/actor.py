@@ -1,108 +1,188 @@
 """The worker actor, which runs a user's handler as one member of a message group.
 
 A worker takes no message until the pool knows that it has started, so one that has not started may
-simply be killed.
+simply be killed. The member runs in a thread of its own, so the pool's polls are answered whatever
+a handler does to its event loop. All that may hold a secret crosses Ray encrypted.
 """
 
 import asyncio
-from typing import Any
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
 
+import psutil
 import ray
-from ray.exceptions import ActorDiedError, RayError, RayTaskError
+import uvloop
+from msgspec import Struct, msgpack
 
-from jetray.workers.handler import UnusableHandler
+from jetray.actors.existing_ray.encryption import KeyPair
+from jetray.actors.ray import compat
+from jetray.workers.handler import UnusableHandler, load_handler
 from jetray.workers.logs import log_as
-from jetray.workers.member import join
+from jetray.workers.member import GroupMember, join
 from jetray.workers.message import Handler
-from jetray.workers.pools.supervisor import WorkerExit
-from jetray.workers.settings import Settings
+from jetray.workers.pools import code, limits
+from jetray.workers.pools.output import STDERR, STDOUT, Output, OutputFile
+from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.stats import WorkerStats
+
+Capture = Literal["separate", "merged"]  # how stdout and stderr are sent to the pool
+Command = Literal["wait", "go", "stop"]
+
+
+class Setup(Struct, frozen=True):
+    """What a worker needs besides its handler and its code."""
+
+    settings: Settings
+    variables: dict[str, str]
+    capture: Capture | None
+    unpack: bool = False  # run in a copy of the code, as opposed to importing it in place
+    cwd: str = ""
+
+
+class Placement(Struct, frozen=True):
+    """Where a worker is, and the public key for what it is sent."""
+
+    node: str
+    directory: str  # for its output and its copy of the code
+    key: bytes
+
+
+class Report(Struct, frozen=True):
+    """A worker's answer to a poll."""
+
+    joined: bool
+    ended: bool  # and all its output is here
+    error: str | None
+    unusable: bool  # the error is an `UnusableHandler`
+    stats: WorkerStats | None
+    output: list[Output]
 
 
 class Worker:
-    """The Ray actor: joins the group, waits for `go`, and serves until `stop`."""
+    """The Ray actor. Its pool calls `place`, `receive` and `start`, and then keeps polling it."""
 
-    def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
-        log_as(name)
-        self._membership = join(handler, settings, name)  # nothing runs before it is entered
-        self._joined = asyncio.Event()
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._keys = KeyPair()
+        self._directory = Path(tempfile.mkdtemp(prefix="jetray-", dir=compat.session_directory()))
+        self._received = bytearray()
+        self._outputs: list[OutputFile] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._member: GroupMember | None = None
         self._go = asyncio.Event()
         self._stop = asyncio.Event()
+        self._changed = threading.Event()  # the member has joined or ended
+        self._has_ended = False
+        self._error: BaseException | None = None
 
-    async def serve(self) -> None:
-        async with self._membership as member:
-            self._joined.set()
-            await self._go.wait()
-            await member.run(self._stop)
+    def place(self) -> bytes:
+        node = ray.get_runtime_context().get_node_id()
+        return msgpack.encode(Placement(node, str(self._directory), self._keys.public))
 
-    async def joined(self) -> str:
-        """Wait until the member has joined its group, and return the id of its Ray node."""
-        await self._joined.wait()
-        node: str = ray.get_runtime_context().get_node_id()
-        return node
+    def receive(self, chunk: bytes) -> None:
+        self._received += self._keys.decode(chunk)[0]
 
-    async def go(self) -> None:
-        self._go.set()
+    def prepare(self, encrypted: bytes) -> None:
+        """Set up the process with the code that was received, before any of it is imported."""
+        setup = msgpack.decode(self._keys.decode(encrypted)[0], type=Setup, strict=False)
+        files = msgpack.decode(self._received, type=code.Code)
+        self._received, self._settings = bytearray(), setup.settings
+        self._capture(setup.capture)
+        _yield_to_the_broker()
+        compat.reveal_pydantic()
+        os.environ.update(setup.variables)
+        if setup.unpack:
+            code.unpack(files, self._directory / "code")
+        elif files.root:
+            code.import_in_place(files)
+        if setup.cwd:
+            os.chdir(setup.cwd)
 
-    async def stop(self) -> None:
-        self._stop.set()
-
-
-_Worker: Any = ray.remote(Worker)
-
-
-class RayWorkerHandle:
-    """The `WorkerHandle` that launches a `Worker` actor, and reports how it ended."""
-
-    def __init__(self, handler: Handler, settings: Settings, name: str) -> None:
-        resources = dict(settings.resources)
-        self._actor = _Worker.options(
-            num_cpus=resources.pop("CPU", 0),
-            num_gpus=resources.pop("GPU", 0),
-            memory=resources.pop("memory", None) or None,
-            resources=resources,
-        ).remote(handler, settings, name)
-        self._node: str | None = None
-        self._killed = False
-
-    @property
-    def started(self) -> bool:
-        return self._node is not None
-
-    def stop(self) -> None:
-        if self.started:
-            self._actor.stop.remote()
-        else:
-            self._kill()
-
-    async def ended(self) -> WorkerExit:
-        serving = asyncio.ensure_future(self._actor.serve.remote())
-        joined = asyncio.ensure_future(self._actor.joined.remote())
+    def start(self, handler: Handler | str) -> None:
+        """Import the handler, here on the main thread as modules expect, and start the member."""
         try:
-            await asyncio.wait([serving, joined], return_when=asyncio.FIRST_COMPLETED)
-            if joined.done() and not joined.exception() and not self._killed:
-                self._node = joined.result()
-                self._actor.go.remote()
-            await serving
-        except RayTaskError as error:
-            # After any other error, its handlers' threads may outlast the kill for a moment.
-            unusable = isinstance(error.cause, UnusableHandler)
-            return WorkerExit(unusable, str(error.cause), fatal=unusable)
-        except ActorDiedError as error:
-            exited = await asyncio.to_thread(self._node_is_alive)
-            return WorkerExit(exited, " ".join(str(error).split()))
-        except RayError as error:  # out of reach, and perhaps still at work
-            return WorkerExit(False, str(error))
+            loaded = load_handler(handler) if isinstance(handler, str) else handler
+        except BaseException as error:
+            self._end(error)
         else:
-            return WorkerExit(True)
-        finally:
-            joined.cancel()
-            self._kill()
+            log_as(self._name)
+            threading.Thread(target=uvloop.run, args=[self._serve(loaded)], daemon=True).start()
 
-    def _kill(self) -> None:
-        self._killed = True
-        ray.kill(self._actor)
+    def poll(self, command: Command, key: bytes) -> bytes:
+        """Obey a command, wait a little for news, and return a `Report`, encrypted to `key`."""
+        if self._loop is None and command == "stop":  # it has not joined, so it has no message
+            self._has_ended = True
+        elif self._loop is not None and command != "wait":
+            with suppress(RuntimeError):  # the loop has closed
+                for event in (self._stop, self._go) if command == "stop" else (self._go,):
+                    self._loop.call_soon_threadsafe(event.set)
+        self._await_news()
+        ended = self._has_ended
+        output = [each.read(limits.CHUNK_BYTES // len(self._outputs)) for each in self._outputs]
+        if ended := ended and not any(each.data for each in output):
+            shutil.rmtree(self._directory, ignore_errors=True)
+        error, member = self._error, self._member
+        text = str(error) if isinstance(error, WorkerError) else repr(error) if error else None
+        unusable = isinstance(error, UnusableHandler)
+        stats = member.stats if member else None
+        report = Report(member is not None, ended, text, unusable, stats, output)
+        return self._keys.encode(msgpack.encode(report), key)
 
-    def _node_is_alive(self) -> bool:
-        """Whether the worker's node is alive. Ray also calls an actor dead if its node is lost."""
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        return any(node["NodeID"] == self._node and node["Alive"] for node in nodes)
+    def _await_news(self) -> None:
+        deadline_s = time.monotonic() + limits.REPORT_S
+        while not self._has_ended and self._unread_bytes() < limits.CHUNK_BYTES // 2:
+            if self._changed.wait(limits.OUTPUT_DELAY_S):
+                return self._changed.clear()
+            if self._unread_bytes() or time.monotonic() > deadline_s:
+                return
+
+    def _unread_bytes(self) -> int:
+        return sum(each.unread_bytes for each in self._outputs)
+
+    async def _serve(self, handler: Handler) -> None:
+        try:
+            async with join(handler, self._settings, self._name) as member:
+                self._loop, self._member = asyncio.get_running_loop(), member
+                self._changed.set()
+                await self._go.wait()
+                if not self._stop.is_set():
+                    await member.run(self._stop)
+        except BaseException as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._error, self._has_ended = error, True
+        self._changed.set()
+
+    def _capture(self, capture: Capture | None) -> None:
+        def limit() -> None:
+            while True:
+                time.sleep(limits.REPORT_S)
+                for output in self._outputs:
+                    output.enforce_limit()
+
+        if capture:
+            files = [(STDOUT, STDERR)] if capture == "merged" else [(STDOUT,), (STDERR,)]
+            self._outputs = [OutputFile(self._directory, *streams) for streams in files]
+            threading.Thread(target=limit, daemon=True).start()
+
+
+def _yield_to_the_broker() -> None:
+    """Have this process get less CPU than a broker's actors, and be killed first for memory."""
+    # On Linux each thread has a niceness of its own, which those that it starts inherit.
+    threads = [each.id for each in psutil.Process().threads()] if sys.platform == "linux" else [0]
+    for thread in threads:
+        with suppress(OSError):
+            niceness = max(limits.WORKER_NICENESS, os.getpriority(os.PRIO_PROCESS, thread))
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")

@@ -4,30 +4,60 @@ Importing this module does not import Ray.
 """
 
 import asyncio
+import logging
 import signal
 import sys
 import threading
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+from msgspec import msgpack
 
 from jetray.workers import group_client
 from jetray.workers.handler import check_handler
 from jetray.workers.message import Handler
+from jetray.workers.pools.code import Code, copy_sources
+from jetray.workers.pools.environment import Redactor, make_environment
 from jetray.workers.pools.supervisor import PoolSupervisor
 from jetray.workers.settings import Settings, WorkerError
+
+_log = logging.getLogger(__name__)
 
 
 class Pool:
     """Runs `handler` on a group's messages, in Ray actors that end with this process.
 
     The handler is a plain or async function of one `Message`, or a class with such a `__call__`,
-    of which each worker makes one instance. Returning acks the message, raising `Reject` gives it
-    up, and raising anything else retries it. Call `ray.init` first.
+    of which each worker makes one instance. It may also be named as `"module:name"`, and then only
+    the workers import it. Returning acks the message, raising `Reject` gives it up, and raising
+    anything else retries it. Call `ray.init` first.
+
+    Workers get the variables of `env`, and Ray's `runtime_env`. `metrics` is a `[HOST:]PORT` at
+    which to serve Prometheus metrics. `on_output` is called with a worker's name, 1 or 2 for stdout
+    or stderr, and a line that it has printed; without it, Ray forwards the output. `cwd` is a
+    directory for the workers to run in.
     """
 
-    def __init__(self, handler: Handler, settings: Settings) -> None:
+    def __init__(
+        self,
+        handler: Handler | str,
+        settings: Settings,
+        *,
+        env: Mapping[str, str] | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        metrics: str | None = None,
+        on_output: Callable[[str, int, str], None] | None = None,
+        cwd: str | Path | None = None,
+    ) -> None:
         check_handler(handler)
         self._handler = handler
         self._settings = settings
+        self._environment = make_environment(env or {}, runtime_env or {})
+        self._metrics_address = metrics
+        self._on_output = on_output
+        self._cwd = str(cwd or "")
 
     def run(self) -> None:
         """Serve until SIGINT or SIGTERM, then finish the work in hand. A second one ends it."""
@@ -38,11 +68,55 @@ class Pool:
         # Left to itself, Ray would start a head that looks for a cloud's metadata service.
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
             raise WorkerError("call ray.init() before running a pool")
-        from jetray.workers.pools.actor import RayWorkerHandle
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                failure = await self._serve(stop, tasks)
+        except* WorkerError as errors:
+            raise errors.exceptions[0] from None
+        if failure:
+            raise failure
 
-        launch = partial(RayWorkerHandle, self._handler, self._settings)
-        async with group_client.connect(self._settings, f"{self._settings.group}-pool") as group:
-            await PoolSupervisor(group, launch).run(stop)
+    async def _serve(self, stop: asyncio.Event, tasks: asyncio.TaskGroup) -> WorkerError | None:
+        """Returns its error, which if raised would cancel the fetching of workers' last lines."""
+        from jetray.workers.pools.actor import Capture, Setup
+        from jetray.workers.pools.handle import Launch, PoolContext, RayWorkerHandle
+        from jetray.workers.pools.metrics import MetricsServer, PoolMetrics, parse_address
+
+        settings, environment = self._settings, self._environment
+        metrics, redactor = PoolMetrics(f"{settings.stream}.{settings.group}"), Redactor()
+        redactor.add_pool(settings, environment)
+        context = PoolContext(tasks, metrics, redactor, self._on_output or (lambda *_: None))
+        capture: Capture | None = "separate" if self._on_output else None
+        setup = Setup(settings, environment.variables, capture, cwd=self._cwd)
+        code = msgpack.encode(await asyncio.to_thread(self._copy_code))
+        launch = Launch(self._handler, setup, code, environment.runtime_env)
+        async with AsyncExitStack() as stack:
+            if self._metrics_address:
+                stack.push_async_callback((server := MetricsServer(metrics)).close)
+                await server.listen(*parse_address(self._metrics_address))
+                _log.info("metrics are at %s", server.url)
+            connecting = group_client.connect(settings, f"{settings.group}-pool")
+            supervisor = PoolSupervisor(
+                await stack.enter_async_context(connecting),
+                lambda name: RayWorkerHandle(context, name, launch),
+                trial=isinstance(self._handler, str),  # nothing else would check it
+            )
+            metrics.supervisors.append(supervisor)
+            try:
+                await supervisor.run(stop)
+            except WorkerError as error:
+                return error
+        return None
+
+    def _copy_code(self) -> Code:
+        """Copy the sources beside the running script, unless Ray has a copy for the workers."""
+        of_job = sys.modules["ray"].get_runtime_context().runtime_env
+        if "working_dir" in {*of_job, *self._environment.runtime_env}:
+            return Code()
+        code = copy_sources(root := Path(sys.path[0]).absolute())
+        if not code.is_complete:
+            _log.warning("%s is too large to copy, so new workers may run later edits", root)
+        return code
 
     async def _serve_until_signalled(self) -> None:
         stop = asyncio.Event()

@@ -22,7 +22,7 @@ class PoolSizer:
         A key's backlog adds nothing, since its messages are handled one at a time.
         """
         settings, peaks = self._settings, self._peaks
-        needed = ceil(keys / settings.concurrency)
+        needed = ceil(keys / settings.keys_per_worker)
         while peaks and peaks[-1][1] <= needed:
             peaks.pop()
         while peaks and now_s - peaks[0][0] >= settings.idle_s:

@@ -20,11 +20,12 @@ from ray._private.node import Node
 from ray.core.generated import gcs_service_pb2
 from ray.scripts import scripts
 
-from jetray.actors.ray import compat, die_with_parent
+from jetray.actors.ray import agent_on_demand, compat, die_with_parent
 
 # Each function that `compat` calls or replaces, with its parameters.
 FUNCTIONS = {
     "ray._private.grpc_utils.init_grpc_channel": "address options asynchronous credentials",
+    "ray._private.node.Node.get_session_dir_path": "self",
     "ray._private.node.Node.start_api_server": (
         "self include_dashboard raise_on_failure gcs_is_passive"
     ),
@@ -35,8 +36,10 @@ FUNCTIONS = {
     ),
     "ray._private.services._site_flags": "",
     "ray._private.services.get_node": "gcs_address node_id",
+    "ray._private.state.available_resources_per_node": "",
     "ray._private.utils.get_dashboard_dependency_error": "",
     "ray._private.utils.get_entrypoint_name": "",
+    "ray._private.worker.listen_error_messages": "worker threads_stopped",
     "ray._raylet.setproctitle": "title",
     "ray.autoscaler._private.auth_token.load_local_token": "",
     "ray.core.generated.gcs_service_pb2_grpc.NodeInfoGcsServiceStub": "channel",
@@ -58,11 +61,14 @@ CALLS = {
         " _site_flags()",
         "*_build_python_executable_command_memory_profileable(",
         "ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT, session_dir",
+        'f"--node-ip-address={node_ip_address}"',
+        'f"--runtime-env-agent-port={runtime_env_agent_port}"',
         "ray._private.utils.get_dashboard_dependency_error()",
     ],
     "ray._private.services.start_api_server": [
         "ray._private.utils.get_dashboard_dependency_error()"
     ],
+    "ray._private.worker.connect": ["target=listen_error_messages,"],
     "ray._private.worker.init": [
         "ray._private.utils.get_entrypoint_name()",
         'kwargs.pop("_node_ip_address"',
@@ -117,12 +123,14 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, user_c
         assert services._site_flags()[:3] == (
             die_with_parent.ARGUMENTS if user_code else ["client"]
         )
-        for agent, runs in {
-            ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: False,
-            ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: user_code,
+        for agent, last in {
+            ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: "import signal; signal.pause()",
+            ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: (
+                "-u" if user_code else agent_on_demand.__file__
+            ),
         }.items():
             python = services._build_python_executable_command_memory_profileable(agent, "")
-            assert python[1:4] == die_with_parent.ARGUMENTS and ("-c" not in python) == runs
+            assert python[1:4] == die_with_parent.ARGUMENTS and python[-1] == last
 
     monkeypatch.setattr(ray, "init", init)
     compat.init_local(tmp_path, "127.0.0.1", user_code, None if user_code else ["client"])

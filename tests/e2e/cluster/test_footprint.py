@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from jetray.actors.admin_client import read_access
-from jetray.actors.ray import fork_server
+from jetray.actors.ray import agent_on_demand, fork_server
 from loadtest.brokers import JetrayUp
 from loadtest.processes import actor_kind, processes
 
@@ -28,10 +28,8 @@ async def test_actors_are_forked_with_all_their_modules_and_ray_runs_no_agent(
         command, *others = processes(broker)
         helpers = [each for each in others if not actor_kind(each)]
         [server] = (each for each in helpers if each.name() == fork_server.TITLE)
-        programs = Counter(
-            "idle" if "import signal; signal.pause()" in each.cmdline() else each.name()
-            for each in helpers
-        )
+        idle = {"import signal; signal.pause()", agent_on_demand.__file__}
+        programs = Counter("idle" if idle & {*each.cmdline()} else each.name() for each in helpers)
         assert programs == {fork_server.TITLE: 1, "gcs_server": 1, "raylet": 1, "idle": 2}
         assert {each.ppid() for each in others if actor_kind(each)} == {server.pid}
         assert server.num_threads() == 1

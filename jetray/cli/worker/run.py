@@ -1,0 +1,70 @@
+"""`jetray worker run`: a pool that ends with its command."""
+
+import logging
+import os
+import sys
+from contextlib import ExitStack, chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from jetray.actors.ray import compat
+from jetray.actors.ray.local_ray import start_local_ray
+from jetray.cli.worker import rays
+from jetray.cli.worker.options import PoolOptions, with_pool_options
+from jetray.terminal import log_to_stderr
+from jetray.workers import Pool
+from jetray.workers.pools.environment import make_environment
+from jetray.workers.pools.output import STDERR
+
+_TITLE = "jetray worker run"
+
+
+@click.command()
+@with_pool_options
+@click.option("--metrics", metavar="[HOST:]PORT", help="Where to serve Prometheus metrics.")
+@click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="The Ray to run on: HOST:PORT, or `auto` beside `jetray up` or on a head."
+    "  [default: a private one on this machine]",
+)
+@click.option(
+    "--working-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The directory that holds MODULE. With --ray, it is sent to the workers' machines.",
+)
+def run(options: PoolOptions) -> None:
+    """Run MODULE:HANDLER, a function or a class, on a group's messages, until Ctrl-C."""
+    make_environment(options.env, options.runtime_env)  # which checks them, before Ray is started
+    log_to_stderr("%(asctime)s %(message)s")
+    logging.getLogger("jetray").setLevel(logging.INFO)
+    chosen, started_in = options.ray and rays.choose(options.ray, options.data), os.getcwd()
+    if options.working_dir:
+        os.chdir(options.working_dir)  # Ray has workers look for modules where their driver runs
+    sys.path.insert(0, os.getcwd())
+    with ExitStack() as stack:
+        if chosen:
+            is_sent = options.working_dir and not chosen.is_local
+            rays.join(chosen, _TITLE, runtime_env={"working_dir": "."} if is_sent else None)
+        else:
+            directory = stack.enter_context(TemporaryDirectory(prefix="jetray-", dir="/tmp"))
+            stack.enter_context(start_local_ray(Path(directory), user_code=True))
+        stack.callback(sys.modules["ray"].shutdown)
+        compat.set_process_title(f"{_TITLE} {options.handler}")  # its arguments may hold secrets
+        with chdir(started_in):
+            runtime_env = rays.check_runtime_env(options.runtime_env)
+        Pool(
+            options.handler,
+            options.settings,
+            env=options.env,
+            runtime_env=runtime_env,
+            metrics=options.metrics,
+            on_output=_show,
+            cwd=os.getcwd() if chosen and chosen.is_local else None,
+        ).run()
+
+
+def _show(worker: str, stream: int, line: str) -> None:
+    click.echo(line, err=stream == STDERR)

@@ -1,0 +1,155 @@
+"""The Ray actor that runs a pool's `Controller`, on the machine that has its directory.
+
+Ray is given only the directory's path, and restarts the actor whenever it dies. Its workers are
+detached too, so they go on with their messages meanwhile. The next controller replaces them.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import uvloop
+
+from jetray.actors.hosts.ray_client import living_raylets
+from jetray.actors.ray import compat
+from jetray.actors.ray.ray_actors import serve_after_init
+from jetray.workers.pools import limits
+from jetray.workers.pools.actor import Setup
+from jetray.workers.pools.deployed.controller import Controller
+from jetray.workers.pools.deployed.directory import PoolDirectory, Version
+from jetray.workers.pools.deployed.log import PoolLog
+from jetray.workers.pools.deployed.running_version import Launcher
+from jetray.workers.pools.environment import Redactor
+from jetray.workers.pools.handle import Launch, PoolContext, RayWorkerHandle
+from jetray.workers.pools.metrics import PoolMetrics
+from jetray.workers.pools.resources import lacking
+from jetray.workers.settings import Settings, WorkerError
+
+NAMESPACE = "jetray-pools"  # apart from the broker's, whose actors no pool may touch
+
+_log = logging.getLogger(__name__)
+
+
+class PoolController:
+    """Runs the `Controller`, and ends itself for good once the pool has stopped."""
+
+    def __init__(self, path: str) -> None:
+        self._directory = PoolDirectory(Path(path).parent, Path(path).name)
+        serve_after_init()
+
+    def serve(self) -> None:
+        redactor = Redactor()
+        redactor.add(os.environ.get("RAY_AUTH_TOKEN", ""))
+        log = PoolLog(self._directory.log, redactor)
+        logging.getLogger("jetray").handlers = [log]
+        logging.getLogger("jetray").setLevel(logging.INFO)
+        compat.set_process_title(f"ray::jetray.pool {self._directory.name}")
+        context = ray.get_runtime_context()
+        try:
+            if self._directory.path.is_dir():
+                with self._directory.locked("controller"):
+                    if context.was_current_actor_reconstructed:
+                        _log.warning("the pool's controller had died, and Ray has restarted it")
+                    uvloop.run(_control(self._directory, redactor, log))
+                    _log.info("the pool has stopped")
+            ray.kill(context.current_actor)
+        except BaseException as error:
+            _log.exception("the pool's controller has failed, and Ray will restart it")
+            if candidate := self._directory.candidate():
+                reason = redactor.redact(f"the pool's controller has failed: {error!r}")
+                self._directory.refuse(candidate, reason)
+        finally:
+            time.sleep(limits.RETRY_S)
+            os._exit(1)
+
+
+_PoolController: Any = ray.remote(num_cpus=0, max_restarts=-1)(PoolController)
+
+
+async def _control(directory: PoolDirectory, redactor: Redactor, log: PoolLog) -> None:
+    metrics, inherited = PoolMetrics(directory.name), _actors(directory.name, "worker")
+    lost = [name for name in directory.status().members if name not in inherited]
+    async with asyncio.TaskGroup() as background:
+        killing = background.create_task(_kill_on_request(directory))
+        async with asyncio.TaskGroup() as tasks:
+            context = PoolContext(tasks, metrics, redactor, log.add_output)
+            launcher = partial(_launcher, context, directory.name)
+            tasks.create_task(Controller(directory, launcher, _fits, metrics, redactor).run(lost))
+            for name, actor in inherited.items():
+                tasks.create_task(RayWorkerHandle(context, name, actor).ended())
+        killing.cancel()
+
+
+async def _kill_on_request(directory: PoolDirectory) -> None:
+    while True:
+        await asyncio.sleep(limits.STEP_S)
+        if directory.is_requested("kill") and not directory.is_deployed:
+            kill_actors(directory.name, "worker")
+
+
+def _launcher(context: PoolContext, pool: str, version: Version, code: bytes) -> Launcher:
+    environment = version.environment
+
+    def launch(name: str, settings: Settings) -> RayWorkerHandle:
+        context.redactor.add(settings.login.token or "")
+        setup = Setup(settings, environment.variables, "merged", unpack=True)
+        options = _detached(f"{pool}/worker/{name}")
+        origin = Launch(version.handler, setup, code, environment.runtime_env, options)
+        return RayWorkerHandle(context, name, origin)
+
+    return launch
+
+
+def _fits(version: Version) -> bool:
+    return not lacking(version.settings.resources, [each["Resources"] for each in living_raylets()])
+
+
+def start(directory: PoolDirectory) -> None:
+    """Start a pool's controller on this machine, unless it has one here.
+
+    One that was on this machine's earlier raylet, or on a dead one, is killed.
+    """
+    own = ray.get_runtime_context().get_node_id()
+    hosts = {each["NodeID"]: each["NodeManagerAddress"] for each in living_raylets()}
+    for node, actor in _actors(directory.name, "controller").items():
+        if hosts.get(node, hosts[own]) != hosts[own]:
+            raise WorkerError(
+                f"the pool {directory.name} was deployed from {hosts[node]}; run this command there"
+            )
+        if node != own:
+            ray.kill(actor)
+    _PoolController.options(
+        label_selector={"ray.io/node-id": own},
+        get_if_exists=True,
+        **_detached(f"{directory.name}/controller/{own}"),
+    ).remote(str(directory.path))
+
+
+def kill_actors(pool: str, kind: str) -> int:
+    """Kill a pool's actors of one kind, and return how many there were."""
+    actors = _actors(pool, kind)
+    for actor in actors.values():
+        ray.kill(actor)
+    return len(actors)
+
+
+def _actors(pool: str, kind: str) -> dict[str, Any]:
+    """Return a pool's controllers by their Ray nodes, or its workers by their names."""
+    prefix, found = f"{pool}/{kind}/", {}
+    listed: Any = ray.util.list_named_actors(all_namespaces=True)
+    for each in listed:
+        if each["namespace"] == NAMESPACE and each["name"].startswith(prefix):
+            try:
+                found[each["name"].removeprefix(prefix)] = ray.get_actor(each["name"], NAMESPACE)
+            except ValueError:  # it has just ended
+                continue
+    return found
+
+
+def _detached(name: str) -> dict[str, Any]:
+    return {"name": name, "namespace": NAMESPACE, "lifetime": "detached"}
