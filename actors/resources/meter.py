@@ -1,4 +1,4 @@
-"""Measures what one actor's streams use, and has them refuse writes while their node is full.
+"""Measures what one actor's streams and keyed state use, and stops writes on a full node.
 
 It runs on a timer, so a publish pays nothing for it. The less room is left, the sooner it measures
 again. A node passes a limit by what its streams take in between two measurements.
@@ -19,6 +19,7 @@ from jetray.actors.resources.garbage import trim_heap
 from jetray.actors.resources.system_memory import Memory, SystemMemory
 from jetray.actors.task_scope import TaskScope
 from jetray.config.resource_limits import Limits
+from jetray.consumer.machine import Consumer
 from jetray.replica.machine import Now
 from jetray.replica.replica import Replica
 from jetray.replica.resources import UNLIMITED, UNLIMITED_BYTES, Full, Resources
@@ -76,8 +77,9 @@ class UsageMeter:
         sizes = {each.assignment.raft_group: _size_bytes(each) for each in streams}
         in_memory = [each.assignment.raft_group for each in streams if each.assignment.in_memory]
         memory_bytes = sum(sizes[group] for group in in_memory)
-        used = Resources(memory_bytes, sum(sizes.values()) - memory_bytes)
-        room = self._room(used) if streams else UNLIMITED
+        record_bytes = sum(map(_record_bytes, self._host.assigned()))
+        used = Resources(memory_bytes, sum(sizes.values()) - memory_bytes + record_bytes)
+        room = self._room(used) if streams or record_bytes else UNLIMITED
         cost_s = thread_time() - began_s
 
         full = Full(room.memory <= 0, room.storage <= 0)
@@ -143,6 +145,12 @@ def _size_bytes(replica: Replica) -> int:
     if replica.assignment.in_memory:
         return replica.log_memory_bytes + index_bytes(stream.state)
     return stream.contents.size_bytes
+
+
+def _record_bytes(replica: Replica) -> int:
+    """Return the size of the values and the outbox of a group with state."""
+    consumer = replica.driver.machine if replica.driver else None
+    return consumer.record_store.size_bytes if isinstance(consumer, Consumer) else 0
 
 
 def _largest(sizes: dict[str, int]) -> dict[str, int]:

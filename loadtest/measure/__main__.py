@@ -4,7 +4,10 @@ from importlib import import_module
 
 import click
 
-MEASUREMENTS = "backlogs backup batches connections costs kv recovery scaling sources startup tls"
+MEASUREMENTS = (
+    "backlogs backup batches connections costs kv recovery scaling sources startup tls totals"
+    " values"
+)
 
 main = click.Group(
     commands={

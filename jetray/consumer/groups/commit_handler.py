@@ -164,8 +164,12 @@ class CommitHandler(GroupAckHandler):
         context, draft = self._context, self._context.records
         if draft.size_bytes >= limits.DRAFT_RECORD_BYTES or draft.count >= limits.DRAFT_RECORDS:
             return "the group is busy with earlier commits"
-        if (commit.value is not None or commit.targets) and context.replica.refuses_messages:
-            return "a node of the group has a full disk, or is at its storage limit"
+        if commit.value is not None or commit.targets:
+            if context.replica.disk_full:
+                return "a node of the group has a full disk"
+            # Other streams shrink as their messages are finished, which may be what ends this.
+            if context.definition.retention == "limits" and context.replica.refuses_messages:
+                return "a node of the group is at its storage limit"
         if commit.targets and context.clock_ns < self._keyed.closed_until_ns:
             return "the group is being deleted"
         for each in commit.targets:

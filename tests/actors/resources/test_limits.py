@@ -1,6 +1,9 @@
 """A node refuses writes and reservations at its limits, and takes them again once it has room."""
 
+import json
 import shutil
+from base64 import b64encode
+from itertools import count
 
 import pytest
 
@@ -76,6 +79,29 @@ async def test_a_full_work_queue_can_be_drained_and_then_takes_publishes(tmp_pat
             await (await jobs.fetch(1))[0].ack_sync()
         assert await size_bytes(client, "Q") == 0
         await until_accepted(client, "Q")
+
+
+async def test_a_groups_values_count_towards_the_storage_limit(tmp_path):
+    async with running(tmp_path, 1, SMALL) as (_, server):
+        client, nc = await server.raw(), await server.connect()
+        await create(client, "IN", subjects=["in.*"])
+        js, metadata = nc.jetstream(), {"jetray.group.key": "subject", "jetray.group.state": "true"}
+        await js.add_consumer("IN", durable_name="G", metadata=metadata)
+        member, keys = await js.pull_subscribe_bind("G", "IN"), count()
+
+        async def is_full():
+            if await refusal(client, f"in.{next(keys)}"):
+                return True
+            (message,) = await member.fetch(1, timeout=15)
+            commit = b'+COMMIT {"state":"%b"}' % b64encode(PAYLOAD)
+            reply = json.loads((await nc.request(message.reply, commit, 15)).data)
+            return "storage limit" in reply.get("reason", "")
+
+        await eventually(is_full, poll_s=0.01)
+        assert next(keys) > 3 * MIB // len(PAYLOAD)
+        await fill(client, "in.more", b"")
+        await js.delete_consumer("IN", "G")
+        await until_accepted(client, "in.more")
 
 
 async def test_a_mirror_waits_at_the_limit_and_loses_nothing(tmp_path):
