@@ -42,6 +42,9 @@ class ValueListings:
         listing = self._open.get(name)
         if listing is None or not (place.isascii() and place.isdigit() and len(place) < 19):
             raise state_api.CURSOR_EXPIRED()
+        if request.close:
+            self._end(name)
+            return ValuesPage(listing.total, [], "")
         listing.idle_s = self._context.now_s + limits.LISTING_IDLE_S
         try:
             values, next_seq = self._read(listing, int(place), request)

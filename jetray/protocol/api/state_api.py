@@ -51,6 +51,7 @@ class ValuesRequest(Strict, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=VALUES_PAGE)] = 1000
     prefix: str = ""  # only keys that begin with this
     keys_only: bool = False
+    close: bool = False  # end the cursor's listing early, with an empty page
 
 
 class ValuesPage(Struct, frozen=True):

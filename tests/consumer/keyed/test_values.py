@@ -121,12 +121,14 @@ def test_a_listing_by_prefix_can_leave_out_the_values():
     ]
 
 
-def test_listings_are_bounded_and_end_when_idle():
+def test_listings_are_bounded_and_end_when_closed_or_idle():
     rig = StatefulGroup()
     rig.handle("a", b"1")
     rig.handle("b", b"1")
     cursors = [rig.control("STATE.LIST", limit=1)["cursor"] for _ in range(limits.MAX_LISTINGS)]
     assert "open listings" in rig.control("STATE.LIST")["error"]["description"]
+    assert rig.control("STATE.LIST", cursor=cursors.pop(), close=True)["cursor"] == ""
+    assert len(rig.control("STATE.LIST")["values"]) == 2
     rig.world.advance(limits.LISTING_IDLE_S + 1)
     for cursor in (cursors[0], "nonsense"):
         assert "start it again" in rig.control("STATE.LIST", cursor=cursor)["error"]["description"]
