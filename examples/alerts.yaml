@@ -56,3 +56,13 @@ groups:
         for: 5m
         annotations:
           summary: "{{ $labels.stream }} > {{ $labels.consumer }} has keys that wait for an operator"
+      - alert: JetrayOutputsBlocked
+        expr: jetray_group_outputs_blocked > 0
+        for: 1m
+        annotations:
+          summary: "{{ $labels.stream }} > {{ $labels.consumer }} has outputs that wait for an operator. See `jetray group outputs`."
+      - alert: JetrayOutputsDelayed
+        expr: jetray_group_output_age_seconds > 60 or jetray_group_full_targets > 0
+        for: 1m
+        annotations:
+          summary: "{{ $labels.stream }} > {{ $labels.consumer }} cannot store its outputs. `jetray group outputs` says why."

@@ -14,8 +14,10 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from jetray.consumer.api.group_calls import GroupCalls
+from jetray.consumer.api.state_calls import StateCalls
 from jetray.gateway.monitor.overview import cluster_status
 from jetray.gateway.monitor.server_stats import ServerStats
+from jetray.protocol.api import group_api
 from jetray.wire.api_call import Fields
 from jetray.wire.envelope import META_GROUP
 from jetray.wire.histogram import BOUNDS_S
@@ -55,6 +57,11 @@ _GROUP = {
     "group_delayed_keys": ("delayed_keys", "Keys that wait for a retry or a dead letter"),
     "group_parked_keys": ("parked_keys", "Keys that wait for an operator"),
     "group_keyless_messages": ("keyless_messages", "Messages with no key, waiting or delivered"),
+}
+_STATE = {
+    "group_values": ("jetray.values", "Keys that have a value"),
+    "group_outputs_waiting": ("jetray.outputs_waiting", "Outputs not yet stored in their streams"),
+    "group_outputs_blocked": ("jetray.outputs_blocked", "Of those, the ones that need an operator"),
 }
 _TIMINGS = {
     "commit": "From proposing an entry to applying it",
@@ -113,13 +120,25 @@ async def metrics(stats: ServerStats) -> bytes:
         out.add_all(_STREAM, _labels(claim.account, claim.stream), info)
     consumers = await cache.infos(filter(cache.is_led_here, cache.claims("consumer")))
     groups = await cache.query_message_groups(consumers, GroupCalls.info)
+    sending = [each for each in consumers if each[1].get("jetray", {}).get("outputs_waiting")]
+    outboxes = await cache.query_message_groups(sending, StateCalls.outbox)
     for claim, info in consumers:
         labels = _labels(claim.account, claim.stream, claim.consumer)
         out.add_all(_CONSUMER, labels, info)
         if group := groups.get(claim.raft_group):
             out.add_all(_GROUP, labels, group)
             out.add("group_members", "Members that ask or work", labels, len(group["members"]))
+        if info["config"].get("metadata", {}).get(group_api.STATE) == "true":
+            out.add_all(_STATE, labels, info)
+            _add_outbox(out, labels, outboxes.get(claim.raft_group, {}).get("targets", []))
     return generate_latest(out)
+
+
+def _add_outbox(out: _Families, labels: Labels, targets: list[Fields]) -> None:
+    age_s = max((each.get("age_ns", 0) for each in targets), default=0) / 1e9
+    out.add("group_output_age_seconds", "How long the oldest output has waited", labels, age_s)
+    full = sum(each.get("full", False) for each in targets)
+    out.add("group_full_targets", "Streams for which the outbox takes no more", labels, full)
 
 
 def _labels(account: str, stream: str, consumer: str = "") -> Labels:

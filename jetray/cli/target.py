@@ -7,6 +7,7 @@ then the one that `jetray deploy` last started from this machine.
 import asyncio
 import functools
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from jetray.actors.admin_client import ClusterAccess, read_access
 from jetray.actors.data_dir.bootstrap import HOST_DATA, LOCAL_DATA
 from jetray.actors.existing_ray import last_deployment
 from jetray.config.config_file import parse_duration
+from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.login import DEFAULT_URL, CannotConnect, Login
 from jetray.protocol.api.errors import ErrorBody
 
@@ -99,6 +101,13 @@ class Target(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return "Target(...)"  # its token and its URLs hold secrets
+
+    def logged_in_to(self, account: str) -> "Target":
+        """Return this target with an operator's login to an account, from its data directory."""
+        assert self.access is not None
+        token = SigningKey(self.access.credentials.secret).make_token(account, time.time())
+        login = replace(self.login, user=None, password=None, nkey=None)
+        return replace(self, token=token, login=login)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[ApiSession]:

@@ -150,7 +150,10 @@ function draw(now) {
     Consumer: title,
     Filter: ({ config }) => config.filter_subject || (config.filter_subjects ?? []).join(", "),
     Leader: (each) => each.leader,
-    State: (each) => (each.jetray?.dead_letter_error ? bad(each.jetray.dead_letter_error) : each.paused ? "paused" : ""),
+    State: ({ jetray, paused }) => {
+      const problem = jetray?.dead_letter_error || (jetray?.output_error && `outputs for ${jetray.output_error}`);
+      return problem ? bad(problem) : paused ? "paused" : "";
+    },
     "#Backlog": (each) => each.num_pending,
     "#Unacknowledged": (each) => each.num_ack_pending,
     "#Redelivered": (each) => each.num_redelivered,
@@ -171,6 +174,8 @@ function drawGroups(groups) {
     "#Leased": (group) => group.leased_keys,
     "#Delayed": (group) => group.delayed_keys,
     "#Parked": (group) => group.parked_keys,
+    "#Values": (group) => group.values,
+    "#Outputs waiting": (group) => group.outputs,
   });
   const stuck = groups.flatMap((group) => group.stuck.map((key) => ({ group, ...key })));
   document.getElementById("stuck").hidden = !stuck.length;
@@ -178,7 +183,7 @@ function drawGroups(groups) {
     Group: (key) => title(key.group),
     Key: (key) => key.key,
     State: (key) => (key.state === "delayed" ? key.state : bad(key.state.replace("_", " "))),
-    Why: (key) => key.why ?? "",
+    Why: (key) => [key.why, key.error].filter(Boolean).join("; "),
     "#Messages": (key) => key.depth,
     "#Deliveries": (key) => key.deliveries ?? 0,
   });

@@ -4,17 +4,14 @@ An account other than the login's own is reached only with a token signed with t
 which is in the cluster's directory.
 """
 
-import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from jetray.backup.client.client import BackupClient
 from jetray.cli.backup.output import failure
 from jetray.cli.target import RequestFailed, Target
-from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.gateway.auth.config import DEFAULT_ACCOUNT
 
 HOW_TO_REACH = (
@@ -38,10 +35,10 @@ class ReachableAccounts(Struct, frozen=True):
         except RequestFailed:
             if not is_owner(target):
                 raise
-            own, counts = await _list_accounts(_logged_in_to(target, DEFAULT_ACCOUNT))
+            own, counts = await _list_accounts(target.logged_in_to(DEFAULT_ACCOUNT))
             return cls(target, own, counts or {}, has_login=False)
         if counts is None and is_owner(target):  # it was let in as the anonymous user
-            _, counts = await _list_accounts(_logged_in_to(target, DEFAULT_ACCOUNT))
+            _, counts = await _list_accounts(target.logged_in_to(DEFAULT_ACCOUNT))
         return cls(target, own, counts or {})
 
     def check(self, accounts: list[str]) -> None:
@@ -55,7 +52,7 @@ class ReachableAccounts(Struct, frozen=True):
     @asynccontextmanager
     async def connect(self, account: str) -> AsyncIterator[BackupClient]:
         by_login = account == self.own and self.has_login
-        target = self.target if by_login else _logged_in_to(self.target, account)
+        target = self.target if by_login else self.target.logged_in_to(account)
         async with AsyncExitStack() as stack:
             try:
                 session = await stack.enter_async_context(target.connect())
@@ -78,13 +75,6 @@ def is_owner(target: Target) -> bool:
 async def _list_accounts(target: Target) -> tuple[str, dict[str, int] | None]:
     async with target.connect() as session:
         return await BackupClient(session.client, target.timeout_s).accounts()
-
-
-def _logged_in_to(target: Target, account: str) -> Target:
-    assert target.access is not None
-    token = SigningKey(target.access.credentials.secret).make_token(account, time.time())
-    login = replace(target.login, user=None, password=None, nkey=None)
-    return replace(target, token=token, login=login)
 
 
 def _listed(accounts: list[str]) -> str:

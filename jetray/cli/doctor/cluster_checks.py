@@ -14,6 +14,7 @@ from jetray.actors.status import ClusterStatus, NodeStatus
 from jetray.cli.cluster import status
 from jetray.cli.doctor.findings import Finding, Result, duration
 from jetray.cli.doctor.host_checks import check_host
+from jetray.cli.doctor.outbox_checks import check_outboxes
 from jetray.cli.tables import counted
 from jetray.cli.target import Target
 from jetray.replica.limits import CLOCK_TOLERANCE_S
@@ -37,6 +38,7 @@ async def check_cluster(target: Target) -> list[Finding]:
         *_nodes(cluster, nodes),
         *_versions(nodes, reports, installed),
         *_clocks(by_name),
+        *await check_outboxes(target, cluster),
     ]
     gateways = sum(bool(actor.gateway) for node in cluster.nodes for actor in node.actors)
     running = [node for node in nodes if node.up]

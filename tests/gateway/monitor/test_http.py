@@ -22,7 +22,10 @@ from tests.support import tools
 from tests.support.waiting import eventually
 
 HOSTILE = "<img/src=x>"
-GROUP = {**DURABLE["config"], "metadata": {"jetray.group.key": "subject"}}
+GROUP = {
+    **DURABLE["config"],
+    "metadata": {"jetray.group.key": "subject", "jetray.group.state": "true"},
+}
 ALERTS = Path(__file__).parents[3] / "examples/alerts.yaml"
 
 

@@ -1,4 +1,4 @@
-"""The errors of `jetray group`."""
+"""The errors that all of `jetray group` shares."""
 
 import pytest
 
@@ -7,7 +7,9 @@ from tests.cli.cluster.test_commands import run
 from tests.gateway.api.test_streams import create
 
 
-@pytest.mark.parametrize("command", ["keys", "members", "replay"])
+@pytest.mark.parametrize(
+    "command", ["keys", "members", "replay", "dead", "state", "outputs", "delete"]
+)
 @pytest.mark.parametrize(("stream", "missing"), [("S", "consumer"), ("OTHER", "stream")])
 async def test_a_missing_group_is_named(jetray_server, command, stream, missing):
     await create(await jetray_server.raw(), "S")
