@@ -116,6 +116,14 @@ class Session(Sink):
             routed.cost = count * CHECK_COST
         return routed
 
+    @property
+    def has_storage_limit(self) -> bool:
+        account = self._context.resolver.find(self.identity.account)
+        if account is None:
+            return True
+        quota = account.jetstream
+        return quota.max_storage >= 0 or quota.storage_max_stream_bytes >= 0
+
     def may_publish(self, subject: bytes) -> bool:
         rules = self.identity.permissions
         return rules is None or allows_publish(rules.match_run([subject], 0, 1)[0])

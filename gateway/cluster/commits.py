@@ -38,16 +38,19 @@ class CommitBinder:
     def __init__(self, claim: LeaderClaim, routes: OutputRoutes) -> None:
         self._account, self._stream = claim.account, claim.stream
         self._routes = routes
+        self._share = -2, 0  # a revision of the catalog, and `_max_bytes` as of then
 
     def bind(self, client: Origin | None, payload: bytes) -> bytes:
         """Return the payload that the group's leader gets for a `+COMMIT`."""
-        bound = BoundCommit(1, commit_api.DEFAULT_DELAY_NS, False, None, 0, [])
+        bound = BoundCommit(0, commit_api.DEFAULT_DELAY_NS, False, None, 0, [])
         try:
             if client is None:
                 raise _Refused("only a client's own connection can commit")
             commit = _parse(payload)
             bound.count, bound.delay_ns = commit.count, commit.delay
             _check(commit)
+            if client.has_storage_limit:
+                bound.max_bytes = self._max_bytes()
             if commit.outputs:
                 bound.targets = self._bind_outputs(client, commit.outputs)
             if commit.state is not UNSET:
@@ -57,6 +60,18 @@ class CommitBinder:
         except _NotYet as obstacle:
             bound.obstacle = str(obstacle)
         return COMMIT + _encode(bound)
+
+    def _max_bytes(self) -> int:
+        """Return the group's share of its stream's `max_bytes`, which the account has reserved."""
+        catalog = self._routes.catalog
+        if self._share[0] != catalog.revision:
+            stream = catalog.stream(self._account, self._stream)
+            if stream is None:
+                raise _NotYet("the group's stream is too new to be known")
+            groups, max_bytes = catalog.groups_with_state(stream), stream.spec.config.max_bytes
+            share = max(max_bytes // max(len(groups), 1), 1) if max_bytes > 0 else 0
+            self._share = catalog.revision, share
+        return self._share[1]
 
     def _bind_outputs(self, client: Origin, outputs: list[Output]) -> list[BoundOutputs]:
         targets: dict[str, BoundOutputs] = {}

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Final
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from jetray.gateway.cluster.commits import CommitBinder
 from jetray.gateway.cluster.held_traffic import HeldTraffic
@@ -111,6 +112,8 @@ class LeaderSinks:
         for claim in (old, new):
             if claim is not None and claim.targets:
                 self.output_routes.on_targets_changed(claim.account)
+        if old is not None and new is not None and self._only_targets_differ(old, new):
+            return
         if old is not None:
             self.flush()
             leader = self._leaders.pop(old.raft_group)
@@ -126,6 +129,11 @@ class LeaderSinks:
             self._leader_windows.add(leader.window)
             for subscriber in leader.subscribers:
                 leader.sublist.add(subscriber)
+
+    def _only_targets_differ(self, old: LeaderClaim, new: LeaderClaim) -> bool:
+        if old.targets == new.targets or replace(old, targets=new.targets) != new:
+            return False
+        return self._leaders[old.raft_group].address == self.leader_table.leader(new.raft_group)
 
 
 class _LeaderLink:

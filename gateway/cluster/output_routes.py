@@ -100,13 +100,13 @@ class OutputRoutes:
     """Keeps an `AccountRoutes` for each account that commits outputs, as the catalog changes."""
 
     def __init__(self, catalog: Catalog, leader_table: LeaderTable, accounts: Accounts) -> None:
-        self._catalog, self._leader_table, self._accounts = catalog, leader_table, accounts
+        self.catalog, self._leader_table, self._accounts = catalog, leader_table, accounts
         self._routes: dict[str, AccountRoutes] = {}
         self._revisions: dict[str, int] = {}  # of the catalog, when each was last compared with it
 
     def of_account(self, account: str) -> AccountRoutes:
-        if self._revisions.get(account) != self._catalog.revision:
-            self._revisions[account] = self._catalog.revision
+        if self._revisions.get(account) != self.catalog.revision:
+            self._revisions[account] = self.catalog.revision
             self._refresh(account)
         return self._routes[account]
 
@@ -122,7 +122,7 @@ class OutputRoutes:
     def _refresh(self, account: str) -> None:
         """Build the account's routes again if its streams have changed, as few updates do."""
         old, streams = self._routes.get(account), dict[str, TargetStream]()
-        for asset in self._catalog.streams(account):
+        for asset in self.catalog.streams(account):
             known = old.streams.get(asset.name) if old else None
             group, spec = asset.raft_group, asset.assignment.spec
             if known is None or (known.raft_group, known.spec) != (group, spec):

@@ -53,6 +53,10 @@ class Origin(Protocol):
     @property
     def subscriptions(self) -> OriginSubscriptions: ...
 
+    @property
+    def has_storage_limit(self) -> bool:
+        """Whether the user's account limits the bytes of its file streams."""
+
     def may_publish(self, subject: bytes) -> bool:
         """Whether the user's rules allow a subject. Replying to a request does not count."""
 

@@ -13,7 +13,9 @@ from jetray.consumer.activity import Activity
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_calls import GroupCalls
 from jetray.consumer.api.requests import ConsumerRequests
+from jetray.consumer.api.state_backups import StateBackups
 from jetray.consumer.api.state_calls import StateCalls
+from jetray.consumer.api.state_restore import StateRestore
 from jetray.consumer.api.value_listings import ValueListings
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.direct import DirectDelivery, allows_direct_delivery
@@ -29,6 +31,7 @@ from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.groups.dispatcher import GroupDispatcher
 from jetray.consumer.limits import BULK_MESSAGES
 from jetray.consumer.state.commands import Start
+from jetray.protocol.api.backup_api import SERVING_REVISION, staging_account
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.roaring import BitMap64
 from jetray.wire.consumer_feed import (
@@ -72,6 +75,7 @@ class ConsumerLeader:
         self._requests = ConsumerRequests(context, self._barrier)
         self._listings = ValueListings(context)
         self._commits: CommitHandler | None = None  # the ack handler, in a group with state
+        self._backups: StateBackups | None = None  # likewise
         self._claimed_targets: tuple[str, ...] = ()
         self._has_parts = False
         self._session.restart()
@@ -80,6 +84,8 @@ class ConsumerLeader:
     def is_idle(self) -> bool:
         """Whether this is a pull consumer that pins no client, and has had none for a while."""
         if not self.context.configured or not isinstance(self._sink, PullSink):
+            return False
+        if self._backups is not None and self._backups.any_open:
             return False
         return not (self._sink.in_use or self._sink.priority.pins) and self._activity.is_idle
 
@@ -147,6 +153,8 @@ class ConsumerLeader:
         """Stop leading, and return the inboxes of the pulls that are left unanswered."""
         self._requests.resign()
         self._listings.close()
+        if self._backups is not None:
+            self._backups.resign()
         self._session.close()
         return self._sink.close() if self.context.configured else []
 
@@ -178,7 +186,10 @@ class ConsumerLeader:
     def _flush_keyed(self, commits: CommitHandler) -> None:
         """Expire values, send outputs, and tell the gateways of any change of targets."""
         commits.values.flush()
-        commits.sender.flush()
+        if self._backups is not None:
+            self._backups.flush()
+        if not self.context.definition.staged:
+            commits.sender.flush()
         self._listings.flush()
         if tuple(self.context.state.keyed.targets) != self._claimed_targets:
             self._claim()
@@ -211,6 +222,9 @@ class ConsumerLeader:
             if config.has_state:
                 self._commits = commits = CommitHandler(context)
                 self._requests.add_calls(StateCalls(context, commits, self._listings))
+                self._backups = StateBackups(context, commits.sender)
+                self._requests.add_calls(self._backups)
+                self._requests.add_calls(StateRestore(context, commits.sender))
             self._ack_handler = ack_handler = self._commits or GroupAckHandler(context)
             self._dispatcher = GroupDispatcher(context, session, ack_handler)
             self._sink = sink = PullSink(context, self._dispatcher, self._barrier)
@@ -236,6 +250,8 @@ class ConsumerLeader:
             self._start_serving(just_created)
         elif (definition.config, definition.retention) != (old.config, old.retention):
             context.propose_position()
+        if was_serving and definition.staged != old.staged:
+            self._claim()
         self._sink.on_configured()
         self._activity.on_configured(announce=just_created or was_serving)
         self._ack_forwarder.reset()
@@ -274,12 +290,14 @@ class ConsumerLeader:
     def _claim(self) -> None:
         replica, spec = self.context.replica, self.context.spec
         self._claimed_targets = tuple(self.context.state.keyed.targets)
+        staged = self.context.definition.staged
         claim = LeaderClaim(
             replica.address.mailbox,
             "consumer",
-            spec.account,
+            staging_account(spec.account) if staged else spec.account,
             spec.stream,
             spec.name,
+            revision=SERVING_REVISION if self._commits is not None and not staged else 0,
             has_state=self._commits is not None,
             targets=self._claimed_targets,
         )

@@ -22,6 +22,8 @@ class AssetLocation(Struct, frozen=True, omit_defaults=True):
     raft_group: str = field(name="group")
     revision: int
     changed: bool = False  # the request has created or deleted it
+    # A deletion has not been made, since these groups must first drain their outboxes.
+    undrained: dict[str, str] = {}  # their Raft groups, by name
 
 
 class ConsumerLocation(Struct, frozen=True, omit_defaults=True):

@@ -42,6 +42,8 @@ class ConsumerDefinition(Struct, frozen=True):
     resume: RestoredConsumerState | None = None
     # Its dead letters would come back to it.
     dead_letters_loop: bool = field(name="loops", default=False)
+    # It is a group with state, and its stream is still being restored.
+    staged: bool = field(name="staged", default=False)
 
 
 # From a consumer to the replica beside it.
@@ -245,12 +247,14 @@ class StoreOutputs(_Wire, tag="StoreOutputs"):
     """Asks a stream to store those of these outputs that it has not had.
 
     It stores none unless it is `stream_group`, and has taken `confirmed` outputs of the series.
+    Only a `resumed` series may follow one of an earlier epoch.
     """
 
     request_id: int
     sender: str  # the group's Raft group
     stream_group: str
     series: OutputSeries
+    resumed: bool
     confirmed: int
     first_number: int  # above `confirmed + 1` if an operator has dropped some
     subjects: list[bytes]

@@ -60,7 +60,7 @@ class BoundOutputs(_Wire):
 class BoundCommit(_Wire):
     """What follows `+COMMIT` in the `Acks` for a group with state, once a gateway has read it."""
 
-    count: int
+    count: int  # 0 if the commit could not be read
     delay_ns: int
     writes: bool  # it sets or deletes the key's value
     value: bytes | None
@@ -68,6 +68,7 @@ class BoundCommit(_Wire):
     targets: list[BoundOutputs]
     refusal: str = ""  # why it can never take effect
     obstacle: str = ""  # why it cannot just now
+    max_bytes: int = 0  # of the group's values and outbox, if its account has a storage limit
 
 
 decode_bound_commit: Callable[[bytes], BoundCommit] = msgpack.Decoder(BoundCommit).decode

@@ -17,6 +17,7 @@ class ConsumerSpec(Struct, frozen=True):
     stream: str = field(name="stream")
     stream_group: str = field(name="stream_group")
     name: str = field(name="name")
+    has_state: bool = field(name="has_state", default=False)  # it is a group with state
 
 
 class DesiredConsumer(Struct, frozen=True):

@@ -16,7 +16,10 @@ def backup_state(state: DeliveryState, max_deliver: int) -> archive.ArchivedCons
     are left out: their dead letters are still in their stream, and can be replayed again.
     """
     group = state.group
-    parked = {seq: ParkedKey(group.leases[seq][KEY], why) for seq, why in group.parked.items()}
+    parked = {
+        seq: ParkedKey(group.leases[seq][KEY], why, state.errors.get(seq, b"").decode())
+        for seq, why in group.parked.items()
+    }
     pending = {s: PendingDelivery(*state.consumer_seq_and_time(s)) for s in state.pending_originals}
     pending |= dict.fromkeys(group.skipped, PendingDelivery(state.consumer_seq, state.clock_ns))
     for seq in group.obsolete:  # acked or gone, and kept only to block its key

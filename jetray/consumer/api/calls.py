@@ -53,6 +53,11 @@ class ConsumerCalls:
     def reset(self, request: ApiRequest) -> Continuation:
         context, policy = self.context, self.context.config.deliver_policy
         seq = decode_request(request.body, consumer_api.ResetRequest).seq
+        if not seq and context.config.has_state:
+            raise errors.CONSUMER_INVALID_RESET(
+                "a group with state needs a sequence, since each message that is delivered again"
+                " takes effect again"
+            )
         if not seq:
             seq = context.state.ack_floor_seq + 1
         elif seq > consumer_api.LARGEST_SEQ:

@@ -1,4 +1,4 @@
-"""Builds the responses to `$JETRAY.GROUP.INFO` and `KEYS`.
+"""Builds the responses to `$JETRAY.GROUP.INFO`, `KEYS` and `OUTBOX.INFO`.
 
 Nothing here changes the group.
 """
@@ -9,9 +9,13 @@ from itertools import chain, islice
 
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.waiting import WaitingPulls
+from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.state.group_state import GroupState, Key
 from jetray.protocol.api.group_api import GroupInfo, KeyInfo, MemberInfo, quote_key
+from jetray.protocol.api.state_api import TargetInfo, TargetState
+
+_DAMAGED = "its value is damaged, and needs repair from another replica, or a forced recovery"
 
 
 def group_info(context: LeaderContext, queues: KeyQueues, waiting: WaitingPulls) -> GroupInfo:
@@ -50,11 +54,12 @@ def key_info(context: LeaderContext, queues: KeyQueues, key: Key, problem: str) 
     state, group = context.state, context.state.group
     name = quote_key(key).decode() if isinstance(key, bytes) else ""
     behind, pending = queues.waiting_behind(key), queues.busy_keys.get(key)
+    damage = _DAMAGED if isinstance(key, bytes) and context.record_store.is_damaged(key) else ""
     if pending is None:
-        return KeyInfo(name, "ready", len(behind), behind.min()) if behind else None
+        return KeyInfo(name, "ready", len(behind), behind.min(), reason=damage) if behind else None
     seq = pending[0]
     info = KeyInfo(name, "ready", len(pending) + len(behind), seq, state.delivery_count(seq))
-    info.error = state.errors.get(seq, b"").decode()
+    info.reason, info.error = damage, state.errors.get(seq, b"").decode()
     if seq not in group.unleased:
         info.state, info.holder = "leased", group.member_of(seq)
         info.reason = "its holder has yet to answer" if seq in group.obsolete else ""
@@ -68,3 +73,20 @@ def key_info(context: LeaderContext, queues: KeyQueues, key: Key, problem: str) 
         if left_s > 0:
             info.state, info.reason = "delayed", f"retry in {left_s:.1f} s"
     return info
+
+
+def target_infos(context: LeaderContext, commits: CommitHandler) -> list[TargetInfo]:
+    """Describe each of a group's targets, in the order of their names."""
+    infos, messages = [], context.replica.messages
+    for stream, target in sorted(context.state.keyed.targets.items()):
+        if not target.seqs:
+            infos.append(TargetInfo(stream, "flowing", 0, 0))
+            continue
+        progress, first = commits.sender.progress(stream), target.seqs.min()
+        waiting: TargetState = "waiting" if progress.problem else "flowing"
+        now_ns = context.replica.now.wall_ns
+        age_ns = max(now_ns - messages.time_of(first), 0) if first in messages.live else 0
+        sizes = len(target.seqs), target.size_bytes, commits.is_full(stream)
+        state: TargetState = "blocked" if progress.is_blocked else waiting
+        infos.append(TargetInfo(stream, state, *sizes, progress.problem, age_ns))
+    return infos

@@ -6,7 +6,7 @@ The caller sends it only once that state has committed.
 from typing import Any
 
 from jetray.consumer.acks.handler import AckHandler
-from jetray.consumer.api.state_calls import target_infos
+from jetray.consumer.api.group_views import target_infos
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.delivery.pull import PullSink
 from jetray.consumer.delivery.push import PushSink
@@ -61,6 +61,7 @@ def _state_summary(context: LeaderContext, commits: CommitHandler) -> dict[str, 
     problems = [f"stream {each.stream}: {each.reason}" for each in targets if each.reason]
     return {
         "values": context.record_store.value_count,
+        "records_damaged": len(context.replica.messages.damaged),
         "outputs_waiting": sum(each.outputs for each in targets),
         "outputs_blocked": sum(each.outputs for each in targets if each.state == "blocked"),
         "output_error": problems[0] if problems else "",

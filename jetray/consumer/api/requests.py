@@ -15,7 +15,7 @@ from jetray.consumer.feed.read_barrier import ReadBarrier
 from jetray.protocol.api import errors
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.group_api import NOT_A_GROUP
-from jetray.protocol.api.state_api import NO_STATE
+from jetray.protocol.api.state_api import NO_STATE, NO_VALUE
 from jetray.wire.api_call import UNKNOWN_CALL, ApiCall, Result, bound_calls
 from jetray.wire.envelope import Address
 from jetray.wire.gateway import ApiRequest, ApiResponse
@@ -68,9 +68,9 @@ class ConsumerRequests:
         result = _result_of(work) if caught_up and in_time else errors.CLUSTER_UNAVAILABLE()
         if callable(result):
             self._barrier.wait(partial(self._on_barrier, pending, result))
-        elif isinstance(result, ApiError):
+        elif isinstance(result, ApiError) and result.body.err_code != NO_VALUE.err_code:
             self._respond(pending, result)
-        else:
+        else:  # that a key has no value is a read too, and may rest on an uncommitted deletion
             self._respond_once_committed(pending, pending.call.encode(result))
 
     def _respond_once_committed(self, pending: _OpenRequest, body: bytes) -> None:

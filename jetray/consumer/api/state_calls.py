@@ -1,9 +1,12 @@
 """The calls about the values and the outbox of a group with state."""
 
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import unquote_to_bytes
 
 from jetray.consumer import limits
+from jetray.consumer.api.calls import Continuation
+from jetray.consumer.api.group_views import target_infos
 from jetray.consumer.api.value_listings import ValueListings, key_value
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups.commit_handler import CommitHandler
@@ -14,10 +17,8 @@ from jetray.protocol.api.api_json import decode_request, require_empty
 from jetray.protocol.api.state_api import (
     KeyValue,
     OutboxInfo,
-    TargetInfo,
     TargetRequest,
     TargetResponse,
-    TargetState,
     ValueRequest,
     ValuesPage,
     ValuesRequest,
@@ -43,7 +44,12 @@ class StateCalls:
         rate_limited=False,
         audited=False,
     )
-    def get(self, request: ApiRequest) -> KeyValue:
+    def get(self, request: ApiRequest) -> KeyValue | Continuation:
+        return self._get(request)
+
+    def _get(self, request: ApiRequest) -> KeyValue | Continuation:
+        if self.commits.values.turn_is_spent:
+            return partial(self._get, request)
         name = decode_request(request.body, ValueRequest).key
         if not name:
             raise state_api.NO_KEY()
@@ -54,6 +60,7 @@ class StateCalls:
             raise state_api.VALUE_UNREADABLE(error) from None
         if value is None:
             raise state_api.NO_VALUE(name)
+        self.commits.values.count_sent(len(value.data))
         return key_value(self.context, key, value, keys_only=False)
 
     @ApiCall(
@@ -63,8 +70,14 @@ class StateCalls:
         rate_limited=False,
         audited=False,
     )
-    def list_values(self, request: ApiRequest) -> ValuesPage:
-        return self.listings.page(decode_request(request.body, ValuesRequest))
+    def list_values(self, request: ApiRequest) -> ValuesPage | Continuation:
+        return self._list(decode_request(request.body, ValuesRequest))
+
+    def _list(self, request: ValuesRequest) -> ValuesPage | Continuation:
+        if self.commits.values.turn_is_spent:
+            return partial(self._list, request)
+        self.commits.values.count_sent(limits.UNSENT_BYTES // 2)  # a page may be slow to make
+        return self.listings.page(request)
 
     @ApiCall("$JETRAY.GROUP.OUTBOX.INFO.<stream>.<consumer>", reads_stream, Retry.READ_ONLY)
     def outbox(self, request: ApiRequest) -> OutboxInfo:
@@ -92,7 +105,7 @@ class StateCalls:
         wanted = decode_request(request.body, TargetRequest)
         count = len(self._target(wanted.stream).seqs)
         if not wanted.first_only:
-            self.commits.sender.close(wanted.stream)
+            self.commits.sender.drop_all(wanted.stream)
             return TargetResponse(count)
         if count:
             self.commits.sender.drop_first(wanted.stream)
@@ -106,20 +119,3 @@ class StateCalls:
 
     def _outbox(self) -> OutboxInfo:
         return OutboxInfo(target_infos(self.context, self.commits))
-
-
-def target_infos(context: LeaderContext, commits: CommitHandler) -> list[TargetInfo]:
-    """Describe each of a group's targets, in the order of their names."""
-    infos, messages = [], context.replica.messages
-    for stream, target in sorted(context.state.keyed.targets.items()):
-        if not target.seqs:
-            infos.append(TargetInfo(stream, "flowing", 0, 0))
-            continue
-        progress, first = commits.sender.progress(stream), target.seqs.min()
-        waiting: TargetState = "waiting" if progress.problem else "flowing"
-        now_ns = context.replica.now.wall_ns
-        age_ns = max(now_ns - messages.time_of(first), 0) if first in messages.live else 0
-        sizes = len(target.seqs), target.size_bytes, commits.is_full(stream)
-        state: TargetState = "blocked" if progress.is_blocked else waiting
-        infos.append(TargetInfo(stream, state, *sizes, progress.problem, age_ns))
-    return infos

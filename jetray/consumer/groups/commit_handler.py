@@ -1,8 +1,8 @@
 """How a group with state takes commits, and fences every other kind of ack.
 
-A delivery's ack subject ends in a *fence*: the Raft group, its epoch and the count of starts. With
-the consumer sequence, that names one lease for all time. Only the present lease can finish its
-message, so no message is finished without its effect, and none takes effect twice.
+A delivery's ack subject ends in a *fence*: the Raft group, its epoch, and a count that each reset
+raises. With the consumer sequence, that names one lease for all time. Only the present lease can
+finish its message, so no message is finished without its effect, and none takes effect twice.
 """
 
 from typing import Final
@@ -24,6 +24,7 @@ from jetray.wire.envelope import Address
 from jetray.wire.gateway import Acks, BoundCommit, decode_bound_commit
 
 _NO_LEASE: Final = -1  # as a consumer sequence
+_REFUSED: Final = "commit refused: "  # begins the error of its message
 
 _LEASE_ENDED: Final = encode_reply("refused", "the lease has ended")
 _NOT_A_DELIVERY: Final = encode_reply("refused", "the subject is not that of a delivery")
@@ -59,6 +60,7 @@ class CommitHandler(GroupAckHandler):
         """Set a key aside for a while, since its value is being repaired."""
         self.queues.deferred_keys.append(key)
         self._damage_retry_s = self._context.now_s + limits.RETRY_S
+        self._context.replica.schedule_tick(self._damage_retry_s)
 
     def _may_resume_deferred(self) -> bool:
         if self._context.now_s < self._damage_retry_s:
@@ -116,13 +118,13 @@ class CommitHandler(GroupAckHandler):
         commit = decode_bound_commit(payload[len(COMMIT) :])
         pending = self.queues.pending_with(seq)
         seqs = [each for each in pending[: pending.index(seq) + 1] if each not in self._finished]
-        if len(seqs) > commit.count and not commit.refusal:
+        if 0 < commit.count < len(seqs):
             return _OUT_OF_ORDER
         key = group.leases[seq][KEY]
         if refusal := commit.refusal or self._refusal(commit, key, len(seqs)):
             self._fail(seqs, commit.delay_ns, refusal)
             return encode_reply("refused", refusal)
-        if obstacle := commit.obstacle or self._obstacle(commit):
+        if obstacle := commit.obstacle or self._obstacle(commit, key):
             return encode_reply("retry", obstacle)
         if self._context.config.sample_freq:
             self._sample(delivery)
@@ -151,15 +153,11 @@ class CommitHandler(GroupAckHandler):
         is_full = store.value_count >= limits.MAX_VALUES
         if is_full and commit.value is not None and not store.seq_of(key):
             return f"the group has {limits.MAX_VALUES} values, which is the most that it may have"
-        targets = self._keyed.targets
-        if len(targets) + len(commit.targets) > limits.MAX_TARGETS:
-            needed = {*self._output_seqs, *[each.stream for each in commit.targets]}
-            needed.update([stream for stream, target in targets.items() if target.seqs])
-            if len(needed) > limits.MAX_TARGETS:
-                return f"a group may have outputs waiting for {limits.MAX_TARGETS} streams at most"
+        if len(commit.targets) > limits.MAX_TARGETS:
+            return f"a commit may have outputs for {limits.MAX_TARGETS} streams at most"
         return ""
 
-    def _obstacle(self, commit: BoundCommit) -> str:
+    def _obstacle(self, commit: BoundCommit, key: bytes) -> str:
         """Return why a commit cannot take effect just now, or nothing."""
         context, draft = self._context, self._context.records
         if draft.size_bytes >= limits.DRAFT_RECORD_BYTES or draft.count >= limits.DRAFT_RECORDS:
@@ -170,13 +168,34 @@ class CommitHandler(GroupAckHandler):
             # Other streams shrink as their messages are finished, which may be what ends this.
             if context.definition.retention == "limits" and context.replica.refuses_messages:
                 return "a node of the group is at its storage limit"
+        if commit.max_bytes and self._passes_quota(commit, key):
+            return (
+                f"the group has its {commit.max_bytes} bytes of the account's storage: its"
+                " stream's max_bytes, shared by that stream's groups with state"
+            )
         if commit.targets and context.clock_ns < self._keyed.closed_until_ns:
             return "the group is being deleted"
         for each in commit.targets:
             if self.is_full(each.stream):
                 problem = self.sender.progress(each.stream).problem or "it is slow to take them"
                 return f"the outbox for stream {each.stream} is full: {problem}"
+        targets = self._keyed.targets
+        if len(targets) + len(commit.targets) > limits.MAX_TARGETS:
+            needed = {*self._output_seqs, *[each.stream for each in commit.targets]}
+            needed.update([stream for stream, target in targets.items() if target.seqs])
+            if len(needed) > limits.MAX_TARGETS:
+                return f"a group may have outputs waiting for {limits.MAX_TARGETS} streams at most"
         return ""
+
+    def _passes_quota(self, commit: BoundCommit, key: bytes) -> bool:
+        """Whether the group has all the bytes that it may have, and the commit would add more."""
+        context, store = self._context, self._context.record_store
+        proposed_bytes = sum([draft.size_bytes for draft in context.uncommitted_records()])
+        if store.size_bytes + proposed_bytes < commit.max_bytes:
+            return False
+        if commit.targets and (self._output_seqs or self._keyed.output_count):
+            return True
+        return commit.value is not None and len(commit.value) > store.size_of(key)
 
     def is_full(self, stream: str) -> bool:
         """Whether a target's queue has reached its bound."""
@@ -224,12 +243,14 @@ class CommitHandler(GroupAckHandler):
     def _fail(self, seqs: list[int], delay_ns: int, reason: str) -> None:
         """End the lease of a refused commit as a failed delivery.
 
-        Any of several messages may be at fault. So their first delivery is not counted, which lets
+        Any of several messages may be at fault. So their first refusal is not counted, which lets
         the client commit them one at a time.
         """
         self._propose_commits()
-        self._record_error(seqs[0], ack_format.error_text(f"commit refused: {reason}"))
-        spared = len(seqs) > 1 and self._context.state.delivery_count(seqs[0]) == 1
+        errors = self._context.state.errors
+        is_first = not errors.get(seqs[0], b"").startswith(_REFUSED.encode())
+        self._record_error(seqs[0], ack_format.error_text(_REFUSED + reason))
+        spared = len(seqs) > 1 and is_first and seqs[0] in errors
         self._end_lease(seqs[0], 0 if spared else delay_ns, spared)
 
     def _propose_commits(self) -> None:

@@ -20,9 +20,9 @@ from jetray.consumer.groups.ack_handler import GroupAckHandler
 from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.groups.group_headers import (
     key_line,
+    well_formed,
     with_group_headers,
     with_key_headers,
-    without_forged_state,
 )
 from jetray.consumer.groups.key_queues import KeyQueues
 from jetray.consumer.groups.rekeying import Rekeying
@@ -293,7 +293,7 @@ class GroupDispatcher:
                 batch.subjects.append(subject)
                 batch.replies.append(ack_subject % (count, seq, consumer_seq + n, time_ns, rest))
                 if commits is not None:
-                    block = without_forged_state(block)
+                    block = well_formed(block)
                 lines = header_lines + state_line if n == 1 else header_lines
                 batch.headers.append(with_group_headers(block, lines))
                 batch.payloads.append(payload)

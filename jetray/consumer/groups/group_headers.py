@@ -8,8 +8,8 @@ from jetray.protocol.api.dead_letters import REPLAY
 from jetray.protocol.api.group_api import quote_key
 
 _GROUP_HEADERS: Final = (b"Jetray-Key", b"Jetray-Lease", b"Jetray-Suspect", REPLAY)
-# Anywhere and in any letter case, since clients differ in where they take a header to begin.
-_FORGED_STATE: Final = re.compile(rb"(?i)jetray-state(?=\s*:)")
+_FIELD_LINE: Final = re.compile(rb"(?<=\n)[!-9;-~]+:[^\r\n]*(?=\r?\n)")
+_STATE_NAME: Final = re.compile(rb"(?im)^jetray-state:")
 
 
 def key_line(key: bytes) -> bytes:
@@ -17,9 +17,16 @@ def key_line(key: bytes) -> bytes:
     return b"Jetray-Key: %b\r\n" % quote_key(key) if key else b""
 
 
-def without_forged_state(block: bytes) -> bytes:
-    """Rename whatever a client could take for the `Jetray-State` header."""
-    return _FORGED_STATE.sub(b"Jetray-Was-State", block) if block else block
+def well_formed(block: bytes) -> bytes:
+    """Return only a block's valid fields, with any `Jetray-State` among them renamed.
+
+    Clients stop reading at a bad line, so a publisher could otherwise hide a key's value.
+    """
+    lines = _FIELD_LINE.findall(block) if block else None
+    if not lines:
+        return b""
+    fields = _STATE_NAME.sub(b"Jetray-Was-State:", b"\r\n".join(lines))
+    return b"NATS/1.0\r\n%b\r\n\r\n" % fields.decode(errors="replace").encode()
 
 
 def with_group_headers(block: bytes, header_lines: bytes) -> bytes:

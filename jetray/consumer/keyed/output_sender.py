@@ -22,7 +22,7 @@ from jetray.protocol.api.state_api import BLOCKED_EVENT
 from jetray.roaring import BitMap64
 from jetray.store.errors import Damaged
 from jetray.wire.bitmaps import oldest
-from jetray.wire.consumer_feed import OutputsStored, StoreOutputs
+from jetray.wire.consumer_feed import OutputPosition, OutputsStored, StoreOutputs
 from jetray.wire.gateway import ForwardToStream
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class OutputSender:
     """Sends each target its waiting outputs, and removes those that it has stored."""
 
     def __init__(self, context: LeaderContext) -> None:
+        self.held_stream = ""  # its outputs stay in the outbox, while a backup takes its cut
         self._context = context
         self._replica = context.replica
         self._targets = context.state.keyed.targets
@@ -67,7 +68,7 @@ class OutputSender:
         """Send the next outputs of each target that awaits no answer, or is due for a retry."""
         now_s, room = self._context.now_s, limits.TURN_TARGETS
         for stream, target in self._targets.items():
-            if not target.seqs:
+            if not target.seqs or stream == self.held_stream:
                 continue
             progress = self.progress(stream)
             if now_s >= progress.retry_s:
@@ -86,13 +87,15 @@ class OutputSender:
             return
         target, progress = self._targets[stream], self.progress(stream)
         progress.request_id, progress.found_group = 0, reply.stream_group
+        if stream == self.held_stream:
+            return  # the request goes again, and gets the same answer
         position = reply.position
         count = position.count if position.series == target.series else 0
         if not target.stream_group:
-            self.open(stream, reply.stream_group)
+            self.open(stream, reply.stream_group, target.resumed)
         elif reply.stream_group != target.stream_group:
             self._block(stream, _RECREATED)
-        elif position.series > target.series or count > target.passed + len(target.seqs):
+        elif _is_ahead(position, target):
             self._block(stream, _GROUP_LOST)
         elif count < target.confirmed:
             self._block(stream, _STREAM_LOST)
@@ -102,10 +105,12 @@ class OutputSender:
                 self._remove(stream, oldest(target.seqs, count - target.passed), stored=True)
                 progress.attempts, progress.retry_s = 0, -inf
 
-    def open(self, stream: str, stream_group: str) -> None:
+    def open(self, stream: str, stream_group: str, resumed: bool = False) -> None:
         """Start a new series for a stream, with any outputs that wait for it."""
         self._forget_progress(stream)
-        self._context.propose(commands.OpenTarget(stream, stream_group, self._replica.epoch))
+        self._context.propose(
+            commands.OpenTarget(stream, stream_group, self._replica.epoch, resumed)
+        )
 
     def resume(self, stream: str) -> None:
         """Send a blocked target's outputs to whichever stream has its name now."""
@@ -114,7 +119,7 @@ class OutputSender:
         lost.remove_range(messages.last_seq + 1, messages.last_seq + (1 << 32))
         if lost:
             self._remove(stream, lost, stored=False)
-        self.open(stream, self.progress(stream).found_group)
+        self.open(stream, self.progress(stream).found_group, resumed=True)
 
     def drop_first(self, stream: str) -> None:
         """Give up a target's oldest output. The series goes on, so no other is stored twice."""
@@ -123,11 +128,18 @@ class OutputSender:
         self._requests.pop(progress.request_id, None)
         progress.request_id, progress.attempts, progress.retry_s = 0, 0, -inf
 
-    def close(self, stream: str) -> None:
-        """Give up all of a target's outputs, and forget the target."""
-        self._forget_progress(stream)
+    def drop_all(self, stream: str) -> None:
+        """Give up all of a target's outputs. A blocked target is resumed, and any other closed."""
         if seqs := self._targets[stream].seqs.copy():
             self._context.propose(commands.RemoveOutputs(stream, seqs, 0, False))
+        if self.progress(stream).is_blocked:
+            self.resume(stream)
+        else:
+            self.close(stream)
+
+    def close(self, stream: str) -> None:
+        """Forget a target whose queue is empty."""
+        self._forget_progress(stream)
         self._context.propose(commands.CloseTarget(stream))
 
     def _is_committed(self, stream: str, target: Target) -> bool:
@@ -175,6 +187,7 @@ class OutputSender:
             self._replica.address.mailbox,
             target.stream_group,
             target.series,
+            target.resumed,
             target.confirmed,
             target.passed + 1,
             subjects,
@@ -216,3 +229,11 @@ class OutputSender:
         subject = f"{BLOCKED_EVENT}.{spec.stream}.{spec.name}".encode()
         for gateway in replica.gateways()[:1]:
             self._context.outbox.add_advisory(gateway, subject, json.encode(event))
+
+
+def _is_ahead(position: OutputPosition, target: Target) -> bool:
+    """Whether a stream has had outputs that the group knows nothing of."""
+    if position.series == target.series:
+        return position.count > target.passed + len(target.seqs)
+    has_other_epoch = position.count > 0 and position.series[0] != target.series[0]
+    return position.series > target.series or (has_other_epoch and not target.resumed)

@@ -27,15 +27,20 @@ class Values:
         self._older: dict[bytes, Value] = {}
         self._newer_bytes = 0
         self._turn_reads = 0
+        self._turn_read_bytes = 0  # each read takes the whole entry that holds the value
         self._turn_bytes = 0
         self._expiring_seq = 0  # a record whose removal is proposed, and may not have applied
 
     @property
     def turn_is_spent(self) -> bool:
         """Whether this loop turn has read or attached as many values as one turn should."""
-        return (
-            self._turn_reads >= limits.TURN_VALUE_READS or self._turn_bytes >= limits.UNSENT_BYTES
-        )
+        if self._turn_reads >= limits.TURN_VALUE_READS or self._turn_bytes >= limits.UNSENT_BYTES:
+            return True
+        return self._turn_read_bytes >= limits.TURN_READ_BYTES
+
+    def count_sent(self, size_bytes: int) -> None:
+        """Count values that are sent in this loop turn."""
+        self._turn_bytes += size_bytes
 
     def get(self, key: bytes) -> Value | None:
         """Return a key's value, unless it has none or that has expired. Raises `Damaged`."""
@@ -55,7 +60,7 @@ class Values:
         if value is None:
             return b""
         line = STATE_HEADER + b": " + encode_state(value.data) + b"\r\n"
-        self._turn_bytes += len(line)
+        self.count_sent(len(line))
         return line
 
     def set(self, key: bytes, value: Value | None) -> None:
@@ -67,7 +72,7 @@ class Values:
         """End the loop turn, and propose the removal of the next values that have expired."""
         context, store = self._context, self._store
         context.outbox.count_payloads(self._turn_bytes)
-        self._turn_reads = self._turn_bytes = 0
+        self._turn_reads = self._turn_read_bytes = self._turn_bytes = 0
         due_ns = store.next_removal_s * _SECOND_NS
         if not due_ns or self._expiring_seq in context.replica.messages.live:
             return
@@ -86,8 +91,11 @@ class Values:
         seq = self._store.seq_of(key)
         if not seq:
             return _NO_VALUE
+        reader = self._context.replica.messages.reader
+        before_bytes, stored = reader.read_bytes, self._store.read_value(seq)
         self._turn_reads += 1
-        return self._store.read_value(seq)
+        self._turn_read_bytes += reader.read_bytes - before_bytes
+        return stored
 
     def _cache(self, key: bytes, value: Value) -> None:
         before = self._newer.get(key)

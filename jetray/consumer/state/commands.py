@@ -238,6 +238,7 @@ class OpenTarget(_Command, tag=53):
     stream: str
     stream_group: str
     epoch: int
+    resumed: bool  # by an operator, so it may follow a series of an earlier epoch
 
 
 class QueueOutputs(_Command, tag=54):
@@ -275,12 +276,18 @@ class SetClockOffset(_Command, tag=60):
     offset_ns: int
 
 
+class RecordsRestored(_Command, tag=70):
+    """Record that the entry holds so many more of a backup's values and outputs."""
+
+    count: int
+
+
 _Replaying = QueueReplays | DeliverReplays | FinishReplays | DeadLettersDeleted
 _Leasing = Supervise | Suspect | Blame | EndLease | MarkObsolete | Park | Unpark
 _Delivering = Restore | Skip | Start | Deliver | Redeliver | Undeliver
 _Outcome = Postpone | Ack | Forget | Exhaust | DeadLetter | Removed | RecordError
 _Outputs = OpenTarget | QueueOutputs | RemoveOutputs | CloseTarget | CloseOutbox
-_Keyed = Committed | DeleteValues | ExpireValues | _Outputs
+_Keyed = Committed | RecordsRestored | DeleteValues | ExpireValues | _Outputs
 _Grouping = Grant | Rekey | _Leasing | _Keyed
 Command = SetClockOffset | _Grouping | _Replaying | _Delivering | _Outcome | Rebase
 

@@ -30,6 +30,7 @@ class Target(Struct):
 
     stream_group: str = field(name="stream_group")  # empty if it is not known yet, after a restore
     series: OutputSeries = field(name="series")
+    resumed: bool = field(name="resumed", default=False)  # an operator has started the series
     passed: int = field(name="passed", default=0)  # outputs that were stored or dropped
     confirmed: int = field(name="confirmed", default=0)  # the last that the stream says it has
     seqs: BitMap64 = field(name="seqs", default_factory=BitMap64)  # of the waiting ones' records
@@ -46,6 +47,7 @@ class KeyedState(Struct):
     series_count: int = field(name="series_count", default=0)
     # Until then, commits with outputs are told to try again, since the group is being deleted.
     closed_until_ns: int = field(name="closed_until_ns", default=0)
+    restored_records: int = field(name="restored_records", default=0)  # taken from a backup
 
     @property
     def output_count(self) -> int:
@@ -58,16 +60,16 @@ class KeyedState(Struct):
             drop_upto(self.committed, last)
             self.forgotten_upto = max(self.forgotten_upto, last)
 
-    def open_target(self, stream: str, stream_group: str, epoch: int) -> None:
+    def open_target(self, stream: str, stream_group: str, epoch: int, resumed: bool) -> None:
         self.series_count += 1
-        target, old = Target(stream_group, (epoch, self.series_count)), self.targets.get(stream)
-        if old is not None:
+        target = Target(stream_group, (epoch, self.series_count), resumed)
+        if (old := self.targets.get(stream)) is not None:
             target.seqs, target.size_bytes = old.seqs, old.size_bytes
         self.targets[stream] = target
 
     def queue_outputs(self, stream: str, seqs: BitMap64, size_bytes: int) -> None:
         if stream not in self.targets:  # a forced recovery has lost the entry that opened it
-            self.open_target(stream, "", -1)
+            self.open_target(stream, "", -1, resumed=False)
         target = self.targets[stream]
         target.seqs |= seqs
         target.size_bytes += size_bytes

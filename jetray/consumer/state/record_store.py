@@ -51,6 +51,16 @@ class RecordStore:
         """Return the sequence of the record of a key's value, or 0 if it has none."""
         return self._index.get(records.value_id(key))
 
+    def size_of(self, key: bytes) -> int:
+        """Return the size of a key's value, or -1 if it has none."""
+        seq = self.seq_of(key)
+        return self._messages.size_of(seq) - records.value_header_bytes(key) if seq else -1
+
+    def is_damaged(self, key: bytes) -> bool:
+        """Whether a key's value has been found unreadable, and is not repaired yet."""
+        damaged = self._messages.damaged
+        return bool(damaged) and self.seq_of(key) in damaged
+
     def read_value(self, seq: int) -> Value:
         """Read a value, which may have expired. Raises `Damaged`."""
         _, header, payload = self._messages.read_one(seq)

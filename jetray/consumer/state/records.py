@@ -48,6 +48,10 @@ def removal_s(subject: bytes) -> int:
     return int.from_bytes(subject[VALUE_ID_BYTES:], "little")
 
 
+def value_header_bytes(key: bytes) -> int:
+    return _TIMES.size + len(key)
+
+
 def decode_value(header: bytes, payload: bytes) -> tuple[bytes, Value]:
     """Return the key and the value of a record."""
     updated_ns, expiry_ns = _TIMES.unpack_from(header)

@@ -119,11 +119,13 @@ def _apply_keyed(keyed: KeyedState, command: Command) -> None:
         case commands.RemoveOutputs():
             keyed.remove_outputs(command.stream, command.seqs, command.size_bytes, command.stored)
         case commands.OpenTarget():
-            keyed.open_target(command.stream, command.stream_group, command.epoch)
+            keyed.open_target(command.stream, command.stream_group, command.epoch, command.resumed)
         case commands.CloseTarget():
             keyed.targets.pop(command.stream, None)
         case commands.CloseOutbox():
             keyed.closed_until_ns = command.until_ns
+        case commands.RecordsRestored():
+            keyed.restored_records += command.count
 
 
 def _deliver(state: DeliveryState, command: commands.Deliver) -> None:
@@ -285,6 +287,8 @@ def _restore_group(state: DeliveryState, resume: RestoredConsumerState, at_ns: i
     for seq in parked:
         key, state.group.parked[seq] = resume.parked[seq]
         state.group.leases[seq] = key, "", 0, at_ns
+        if seq in resume.errors:
+            state.errors[seq] = resume.errors[seq]
     _raise_group_floor(state)
 
 

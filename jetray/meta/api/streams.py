@@ -18,6 +18,7 @@ from jetray.meta.placement.room import NO_NEED, Need
 from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request
 from jetray.protocol.api.cluster_api import MoveRequest, PeerRequest
+from jetray.protocol.api.deletion import is_forced
 from jetray.protocol.api.stream_api import Placement, StreamConfig
 from jetray.protocol.subject_owners import SubjectOwners
 from jetray.wire.api_bodies import AssetLocation
@@ -125,6 +126,7 @@ class StreamApi:
         config = stream_api.validated_update(old, self._with_origins(asset.account, wanted))
         self._check_overlap(asset.account, config, asset.raft_group)
         self._check_quota(asset.account, config, request.quota, old)
+        self._check_keyed_state(asset, config, request.quota)
         self._check_catalog_space(config, old)
         placement, count = config.placement, config.num_replicas
         scaled = count != old.num_replicas
@@ -150,7 +152,12 @@ class StreamApi:
 
     @ApiCall("$JS.API.STREAM.DELETE.<stream>", Permission.USER, Retry.NEVER)
     def delete(self, request: ApiRequest) -> AssetLocation:
+        """Delete a stream. Further `names` are the Raft groups whose outboxes are drained."""
         asset = queries.find_stream(self._catalog, request.account, request.names[0])
+        if not is_forced(request.body):
+            groups = {each.name: each.raft_group for each in self._catalog.groups_with_state(asset)}
+            if not set(groups.values()) <= set(request.names[1:]):
+                return replace(queries.location_of(asset), undrained=groups)
         self._release(asset)
         self._reconciler.drop(asset)
         return queries.location_of(asset, changed=True)
@@ -261,6 +268,15 @@ class StreamApi:
         more_bytes = _reserved_bytes(config) - (_reserved_bytes(old) if old else 0)
         if more_bytes > 0 and self._reserved[account, config.storage] + more_bytes > most_bytes:
             raise errors.MEMORY_EXCEEDED() if in_memory else errors.STORAGE_EXCEEDED()
+
+    def _check_keyed_state(self, stream: Asset, config: StreamConfig, quota: Quota) -> None:
+        """Refuse to give an account back storage that a stream's groups may have filled."""
+        shrinks = config.max_bytes < stream.spec.config.max_bytes
+        if shrinks and quota.max_storage >= 0 and self._catalog.groups_with_state(stream):
+            raise errors.STREAM_GENERAL(
+                "max_bytes can not be lowered while the stream has a group with state, since in an"
+                " account with a storage limit it bounds that group's values too"
+            )
 
     def _check_catalog_space(self, config: StreamConfig, old: StreamConfig | None) -> None:
         more_bytes = len(msgpack.encode(config)) - len(msgpack.encode(old))

@@ -16,7 +16,7 @@ from jetray.meta.limits import ASSET_BYTES, CATALOG_BYTES
 from jetray.protocol.api.stream_api import Placement
 from jetray.replica.assignment import Assignment
 from jetray.wire.envelope import META_GROUP
-from jetray.wire.placement import PlacementVersion
+from jetray.wire.placement import ConsumerSpec, PlacementVersion
 from jetray.wire.stream_spec import StreamSpec, decode_spec
 
 FORMAT = 1
@@ -266,6 +266,13 @@ class Catalog:
 
     def consumers(self, stream: str) -> list[Asset]:
         return [self.assets[group] for group in self._consumers.get(stream, ())]
+
+    def groups_with_state(self, stream: Asset) -> list[Asset]:
+        return [
+            each
+            for each in self.consumers(stream.raft_group)
+            if msgpack.decode(each.assignment.spec, type=ConsumerSpec).has_state
+        ]
 
     def is_deleted(self, stream: str) -> bool:
         """Whether a stream's Raft group has been deleted, and is not just too new to be here."""

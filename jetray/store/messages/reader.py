@@ -39,6 +39,7 @@ class RunReader:
 
     def __init__(self, disk: Disk, cache_bytes: int) -> None:
         self.damaged_tables: dict[MessageTable, None] = {}  # tables in which damage has been found
+        self.read_bytes = 0  # from the disk, in all
         self._disk = disk
         self._cache: OrderedDict[tuple[MessageTable, int] | str, bytes] = OrderedDict()
         self._cached_bytes = 0
@@ -95,6 +96,7 @@ class RunReader:
             seqs = table.record_seqs(record)
             self.mark_damaged(table, BitMap64(seqs))
             raise Damaged(f"sequences {seqs[0]} to {seqs[-1]} in {table.name} are damaged")
+        self.read_bytes += len(data)
         if table.damaged:
             table.mark_readable(BitMap64(table.record_seqs(record)))
         return self._add_to_cache((table, record), decompressed(data))

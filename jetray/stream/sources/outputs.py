@@ -40,6 +40,8 @@ class OutputIngest:
         position = self._proposed.get(request.sender) or known.get(request.sender, _NO_POSITION)
         count = position.count if position.series == request.series else 0
         continues = position.series <= request.series and count >= request.confirmed
+        if position is not _NO_POSITION and position.series[0] != request.series[0]:
+            continues = continues and request.resumed
         start = max(count + 1 - request.first_number, 0)  # of those that are not repeats
         if position is _NO_POSITION and len(known) >= OUTPUT_SENDERS:
             problem = f"the stream has had outputs from {OUTPUT_SENDERS} groups, which is the most"

@@ -54,7 +54,7 @@ def test_a_lease_from_before_a_reset_is_fenced_though_its_numbers_are_the_same(b
 def test_a_lease_of_a_deleted_group_cannot_commit_in_its_successor():
     rig = StatefulGroup("a")
     (old,) = rig.fetch()
-    rig.delete()
+    rig.call("S", "DELETE", ["C"], {"jetray_force": True})
     rig.create(**rig.config_of_group)
     (new,) = rig.fetch()
     assert rig.commit(old, b"old").startswith("unknown")
@@ -120,6 +120,7 @@ def test_a_refused_commit_is_a_failed_delivery_with_its_reason():
 
 def test_a_refused_commit_of_a_run_is_not_held_against_its_first_message_once():
     rig = StatefulGroup("aa", max_deliver=1)
+    rig.ack(rig.fetch(2, jetray_run=2)[0], body='-NAK {"jetray_spare": true}')
     for state in ("ready", "parked"):
         run = rig.fetch(2, jetray_run=2)
         assert rig.commit(run[1], count=2, refusal="bad") == "refused: bad"
@@ -189,13 +190,50 @@ def test_at_the_most_values_only_a_new_key_is_refused(monkeypatch):
     assert "has 1 values" in rig.commit(*rig.fetch(), b"1")
 
 
-@pytest.mark.parametrize("forged", [b"jetray-state: OTk=", b"A: b\rJetray-State : OTk="])
-def test_a_publisher_cannot_forge_a_value(forged):
+@pytest.mark.parametrize(
+    ("block", "kept"),
+    [
+        (b"NATS/1.0\r\nA: b\r\nA:\r\n\r\n", b"A: b\r\nA:\r\n"),
+        (b"NATS/1.0\r\nA: b\r\njetray-state: OTk=\r\n\r\n", b"A: b\r\nJetray-Was-State: OTk=\r\n"),
+        (b"NATS/1.0\r\nA: b\rJetray-State: OTk=\r\n Jetray-State : OTk=\r\n\r\n", b""),
+        (b"NATS/1.0\r\nA: b\r\n\r\nno colon\nC: d\r\n\r\n", b"A: b\r\nC: d\r\n"),
+        (b"NATS/1.0 404 Jetray-State: OTk=\r\nA: \xff\r\n\r\n", "A: \ufffd\r\n".encode()),
+        (b"nonsense", b""),
+    ],
+)
+def test_a_publisher_can_neither_forge_nor_hide_a_value(block, kept):
     rig = StatefulGroup()
-    rig.publish_all(message("s.a", headers=b"NATS/1.0\r\n%b\r\n\r\n" % forged))
+    rig.handle("a", b"1")
+    rig.publish_all(message("s.a", headers=block))
     (got,) = rig.fetch()
-    assert b"jetray-state" not in got.head.lower()
-    assert b"Jetray-Was-State" in got.head
+    assert got.head == b"NATS/1.0\r\n%bJetray-Key: a\r\nJetray-State: MQ==\r\n\r\n" % kept
+
+
+def test_a_reset_must_say_where_to():
+    rig = StatefulGroup()
+    answer = rig.call(rig.await_leader(), "RESET", ["C"])
+    assert "needs a sequence" in answer["error"]["description"]
+
+
+def test_a_refusal_is_not_charged_to_an_earlier_message_whose_commit_is_to_come():
+    rig = StatefulGroup("aa", max_deliver=1)
+    first, second = rig.fetch(2, jetray_run=2)
+    assert rig.commit(second, refusal="bad").startswith("retry")
+    assert rig.commit(first) == "committed"
+    assert rig.commit(second, refusal="bad") == "refused: bad"
+    assert rig.keys()["a"]["sequence"] == 2
+
+
+def test_at_its_share_of_the_accounts_storage_a_group_takes_only_what_adds_nothing():
+    rig = StatefulGroup()
+    rig.cut_off("OUT")
+    rig.handle("a", bytes(100), max_bytes=100)
+    rig.handle("a", bytes(100), [b"first"], max_bytes=100)
+    rig.add("ab")
+    a, b = rig.fetch(2)
+    for got, *effects in [(a, bytes(101)), (b, b""), (a, bytes(100), [b"second"])]:
+        assert "retry: the group has its 100 bytes" in rig.commit(got, *effects, max_bytes=100)
+    assert rig.commit(a, None, max_bytes=100) == rig.commit(b, b"", max_bytes=100) == "committed"
 
 
 @pytest.mark.parametrize("metadata", [{}, {KEY: "subject"}])

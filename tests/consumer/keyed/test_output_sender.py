@@ -167,6 +167,27 @@ def test_a_forced_recovery_of_the_group_fences_its_leases_and_blocks_its_targets
     assert rig.stored() == [b"0", b"1"]
 
 
+@pytest.mark.parametrize(("decision", "again"), [("RESUME", [b"pay"]), ("DROP", [])])
+def test_a_group_that_has_lost_all_memory_of_a_target_is_blocked_too(decision, again):
+    rig = StatefulGroup("a", ack_wait=SECOND)
+    (got,), group = rig.fetch(), rig.groups["C"]
+    rig.world.advance(0.5)
+    behind = next(node for node in rig.world.hosts if node != rig.world.leader(group))
+    rig.world.drop = lambda sent: (sent.to.node, sent.to.mailbox) == (behind, group)
+    rig.send_commit(got, outputs=[b"pay"])
+    rig.world.until(lambda: rig.out.machine.contents.count)
+    assert rig.outcomes() == [{"outcome": "committed"}]
+    rig.world.delete(group, set(rig.world.hosts) - {behind})
+    rig.cut_off(None)
+    rig.recover_by_force(group, behind)
+    assert rig.commit(*rig.fetch(), outputs=[b"pay"]) == "committed"
+    assert rig.stored() == [b"pay"]
+    assert "the group has lost commits" in rig.targets()["OUT"]["reason"]
+    rig.control(f"OUTBOX.{decision}", stream="OUT")
+    rig.handle("a", outputs=[b"next"])
+    assert rig.stored() == [b"pay", *again, b"next"]
+
+
 def test_an_idle_target_makes_room_for_another_and_can_come_back(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TARGETS", 1)
     rig = StatefulGroup()
@@ -177,7 +198,8 @@ def test_an_idle_target_makes_room_for_another_and_can_come_back(monkeypatch):
     rig.cut_off("OUT")
     rig.handle("a", outputs=[b"1"])
     rig.add("b")
-    assert "1 streams at most" in rig.commit(*rig.fetch(), outputs=[b"1"], to=other)
+    outcome = rig.commit(*rig.fetch(), outputs=[b"1"], to=other)
+    assert outcome == "retry: a group may have outputs waiting for 1 streams at most"
     rig.cut_off(None)
     assert (rig.stored(), list(rig.targets())) == ([b"0", b"1"], ["OUT"])
     assert rig.gateway.claims[rig.groups["C"]][1].targets == ("OUT",)

@@ -6,8 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from jetray.consumer import limits
+from jetray.consumer.keyed.values import Values
+from jetray.protocol.api.commit_api import VALUE_BYTES
 from jetray.protocol.api.group_api import KEY_BYTES
 from jetray.store.limits import Limits as StoreLimits
+from jetray.wire.gateway import ApiRequest
 from tests.consumer.keyed.rig import StatefulGroup, state_of
 from tests.consumer.rig import SECOND
 from tests.replica.test_recovery import flip
@@ -135,16 +138,30 @@ def test_listings_are_bounded_and_end_when_closed_or_idle():
     assert len(rig.control("STATE.LIST")["values"]) == 2
 
 
-def test_more_keys_than_one_turn_reads_all_get_their_values(monkeypatch):
-    monkeypatch.setattr(limits, "TURN_VALUE_READS", 2)
+@pytest.mark.parametrize("bound", ["TURN_VALUE_READS", "TURN_READ_BYTES"])
+def test_more_keys_than_one_turn_reads_all_get_their_values(monkeypatch, bound):
+    monkeypatch.setattr(limits, bound, 2)
     rig = StatefulGroup(limits=NO_CACHE)
     for key in "abcdefg":
         rig.handle(key, key.encode())
+    checkpoint(rig)
     rig.add("abcdefg")
     assert b"".join(map(state_of, rig.pull(7))) == b"abcdefg"
 
 
-def test_a_damaged_value_holds_only_its_key_until_it_is_repaired():
+def test_many_gets_of_a_large_value_are_answered_over_several_turns(monkeypatch):
+    rig, turns = StatefulGroup(), []
+    rig.handle("a", bytes(VALUE_BYTES))
+    flush = Values.flush
+    monkeypatch.setattr(Values, "flush", lambda v: turns.append(v._turn_bytes) or flush(v))
+    for number in range(40):
+        request = ApiRequest(1000 + number, "GROUP.STATE.GET", "$G", ["S", "C"], b'{"key":"a"}')
+        rig.gateway.send(rig.groups["C"], request)
+    assert [each["size"] for each in rig.responses()] == [VALUE_BYTES] * 40
+    assert 0 < max(turns) <= limits.UNSENT_BYTES + VALUE_BYTES
+
+
+def test_a_damaged_value_holds_back_no_other_entrys_key_until_it_is_repaired():
     rig = StatefulGroup(limits=NO_CACHE)
     rig.handle("a", b"precious")
     rig.handle("b", b"sound")
@@ -155,6 +172,8 @@ def test_a_damaged_value_holds_only_its_key_until_it_is_repaired():
     rig.add("ab")
     assert [state_of(got) for got in rig.pull(2)] == [b"sound"]
     assert "being repaired" in rig.control("STATE.GET", key="a")["error"]["description"]
+    assert "its value is damaged" in rig.keys()["a"]["why"]
+    assert rig.info()["jetray"]["records_damaged"] == 1
     rig.world.drop = lambda sent: False
     assert [state_of(got) for got in rig.received(after_s=20)] == [b"precious"]
 

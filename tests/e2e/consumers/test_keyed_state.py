@@ -4,7 +4,9 @@ import json
 from base64 import b64decode, b64encode
 
 import pytest
+from nats.js.errors import APIError
 
+from tests.gateway.api.test_cluster import running
 from tests.support.waiting import eventually
 
 GROUP = {"jetray.group.key": "tokens:2", "jetray.group.state": "true"}
@@ -73,3 +75,30 @@ async def test_an_output_that_no_stream_stores_fails_the_delivery(ledger):
 
     await eventually(commits)
     await eventually(lambda: has_messages(js, "LATE", 1))
+
+
+async def test_in_an_account_with_a_storage_limit_groups_share_their_streams_max_bytes(tmp_path):
+    account = {"users": {"u": {"token": "t"}}, "jetstream": {"max_storage": 10_000}}
+    async with running(tmp_path, 1, json.dumps({"accounts": {"A": account}})) as (_, server):
+        nc = await server.connect(token="t")
+        js = nc.jetstream()
+        await js.add_stream(name="IN", subjects=["in.*"], max_bytes=2000)
+        await js.add_stream(name="OUT", subjects=["out.>"], max_bytes=2000)
+        for name in "GH":
+            await js.add_consumer("IN", durable_name=name, metadata=GROUP)
+        member, replies = await js.pull_subscribe_bind("G", "IN"), []
+        for key in "ab":
+            await js.publish(f"in.{key}")
+            (message,) = await member.fetch(1, timeout=15)
+            replies.append(await commit(nc, message, bytes(1000)))
+        assert [reply["outcome"] for reply in replies] == ["committed", "retry"]
+        assert "has its 1000 bytes of the account's storage" in replies[1]["reason"]
+
+        with pytest.raises(APIError, match="can not be lowered"):
+            await js.update_stream(name="IN", subjects=["in.*"], max_bytes=1000)
+        await js.update_stream(name="IN", subjects=["in.*"], max_bytes=8000)
+
+        async def commits():
+            return await commit(nc, message, bytes(1000)) == {"outcome": "committed"}
+
+        await eventually(commits)
