@@ -260,6 +260,8 @@ async def connect(settings: Settings, name: str) -> AsyncIterator[GroupClient]:
     def on_error(error: Exception) -> None:
         if client.is_reconnecting:
             _log.warning("%s is reconnecting: %s", plain(name), error)
+        elif client.is_connected:  # such as a subject that the login may not use
+            _log.warning("the connection of %s reports: %s", plain(name), plain(str(error)))
 
     try:
         await settings.login.connect(client, settings.servers, name, on_error)

@@ -76,11 +76,13 @@ async def test_a_message_that_kills_on_receipt_costs_one_dead_letter(
     assert (await rig.js.get_msg("DEAD", 1)).headers["Jetray-Key"] == "fatal"
 
 
-@pytest.mark.parametrize("handler", ["blocks_its_loop", "holds_the_gil"])
+@pytest.mark.parametrize(
+    ("handler", "kind"), [("blocks_its_loop", "group"), ("holds_the_gil", "state")]
+)
 async def test_a_lease_is_renewed_while_its_handler_blocks_the_worker(
-    jetray_server, writes, tmp_path, handler
+    jetray_server, writes, tmp_path, handler, kind
 ):
-    rig = await Rig.create(jetray_server, ack_wait=LEASE_S)
+    rig = await Rig.create(jetray_server, kind, ack_wait=LEASE_S)
     os.mkfifo(tmp_path / "release")
     await rig.publish("a", count=2)
     async with rig.pool(handler):

@@ -31,7 +31,8 @@ async def test_one_subject_is_handled_in_parallel_by_as_many_workers_as_it_needs
     assert [(each.key, each.headers) for each in held] == [(None, headers)] * 6
 
 
-async def test_a_message_is_kept_in_progress_while_its_handler_runs(jetray_server):
+async def test_a_message_is_kept_in_progress_while_its_handler_runs(jetray_server, monkeypatch):
+    monkeypatch.setattr("jetray.protocol.api.group_api.MIN_SUPERVISED_LEASE_S", 0.4)
     rig, release = await Rig.create(jetray_server, "plain", ack_wait=3600), asyncio.Event()
     await rig.publish("a")
     replies, started_s = (

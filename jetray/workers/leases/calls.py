@@ -76,7 +76,7 @@ class HandlerCalls:
     ) -> None:
         """A handler that is still running `grace_s` after its timeout has its worker killed."""
         self.stats = WorkerStats()
-        self.run_length = RunLength()
+        self.run_length = RunLength(config.max_ack_pending, group.settings.calls_per_worker)
         self._runner = runner
         self._group = group
         self._config = config
@@ -86,10 +86,13 @@ class HandlerCalls:
         self._grace_s = grace_s
         self._timeout_s = group.settings.handler_timeout_s
 
-    def report(self, lease: Lease, sequence: int = 0, deadline_s: float = 0.0) -> None:
-        """Have the watchdog renew a lease. With a deadline, the handler of `sequence` starts."""
-        report = LeaseReport(lease.name, lease.last.reply, sequence, lease.renewed_s, deadline_s)
-        self._watchdog.report(report)
+    def report(self, lease: Lease) -> None:
+        """Tell the watchdog a lease's present state, so that it renews the lease."""
+        self._watchdog.report(
+            LeaseReport(
+                lease.name, lease.last.reply, lease.sequence, lease.renewed_s, lease.deadline_s
+            )
+        )
 
     def report_end(self, lease: Lease) -> None:
         self._watchdog.report(LeaseReport(lease.name))
@@ -130,7 +133,8 @@ class HandlerCalls:
         def on_slow() -> None:
             nonlocal answered
             if 0 < (count := len(latencies_s)) < len(deliveries):
-                answered = count
+                answered, lease.sequence = count, deliveries[count].message.sequence
+                self.report(lease)
                 answer_early(lease, Outcome(deliveries[:count]))
 
         slow, timeout_s, failure = None, self._timeout_s, None
@@ -192,7 +196,8 @@ class HandlerCalls:
         timer = asyncio.get_running_loop().call_later(timeout_s, on_timeout)
         deadline_s = time.monotonic() + timeout_s + self._grace_s
         for lease in leases:
-            self.report(lease, lease.waiting[0].message.sequence, deadline_s)
+            lease.sequence, lease.deadline_s = lease.waiting[0].message.sequence, deadline_s
+            self.report(lease)
         try:
             return await self._runner.run(next_argument, timeout_s, self._watchdog.flush)
         finally:
@@ -200,6 +205,7 @@ class HandlerCalls:
             for event in ended:
                 event.set()
             for lease in leases:
+                lease.deadline_s = 0.0
                 self.report(lease)  # it is flushed before any other handler can block the loop
 
     async def _on_handler_timeout(self, culprit: Delivery | None, ended: asyncio.Event) -> None:

@@ -33,6 +33,8 @@ class Lease(Struct, eq=False):
     value: bytes | None  # its key's, after the messages that have been handled
     held: int = 1  # messages that take up room in the worker
     ended: bool = False  # so its waiting messages will be delivered again
+    sequence: int = 0  # of the message whose handler is running
+    deadline_s: float = 0.0  # by when that handler must end; 0 if none is running
 
 
 class Outcome(Struct):

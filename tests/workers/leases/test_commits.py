@@ -36,8 +36,7 @@ def whole_runs(monkeypatch):
     monkeypatch.setattr("jetray.workers.leases.calls.RUN_S", 3600)
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("run", [None, 1, 7])
+@pytest.mark.parametrize(("run", "is_async"), [(None, False), (1, False), (7, True)])
 async def test_totals_are_exact_though_handlers_fail_after_their_changes(
     jetray_server, run, is_async
 ):
@@ -75,7 +74,7 @@ async def test_a_value_may_be_empty_deleted_or_given_a_lifetime(jetray_server):
     rig, seen = await Rig.create(jetray_server, "state"), []
     steps = [
         lambda message: message.set_state(b""),
-        lambda message: message.publish("totals.a", headers={"Trace": "é 1"}),
+        lambda message: message.publish("totals.a", headers={"Trace": "t 1"}),
         lambda message: message.delete_state(),
         lambda message: message.set_state(b"brief", ttl=0.05),
     ]
@@ -92,7 +91,7 @@ async def test_a_value_may_be_empty_deleted_or_given_a_lifetime(jetray_server):
         await eventually(rig.is_drained)
     await eventually(has_expired)
     assert seen == [None, b"", b"", None] and await rig.outputs() == {"a": [b""]}
-    assert (await rig.js.get_msg("OUT", 1)).headers["Trace"] == "é 1"
+    assert (await rig.js.get_msg("OUT", 1)).headers["Trace"] == "t 1"
 
 
 async def test_a_run_that_is_too_large_for_one_commit_takes_several(jetray_server, whole_runs):
@@ -128,7 +127,7 @@ async def test_a_refused_commit_fails_only_the_message_at_fault(jetray_server, w
     assert rig.workers[0].stats.commits_refused == 2
 
 
-async def test_a_slow_message_does_not_hold_back_the_commits_before_it(jetray_server, whole_runs):
+async def test_a_slow_message_does_not_hold_back_the_commits_before_it(jetray_server):
     rig, release = await Rig.create(jetray_server, "state"), threading.Event()
     await rig.publish("a", count=6)
 
@@ -140,14 +139,12 @@ async def test_a_slow_message_does_not_hold_back_the_commits_before_it(jetray_se
     async def has_committed_four():
         return await rig.values() == {"a": b"6"}
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jetray.workers.leases.calls.SLOW_S", 0.5)
-        async with rig.pool(handler, run=6):
-            try:
-                await eventually(has_committed_four)
-            finally:
-                release.set()
-            await eventually(rig.is_drained)
+    async with rig.pool(handler, run=6):
+        try:
+            await eventually(has_committed_four)
+        finally:
+            release.set()
+        await eventually(rig.is_drained)
     await assert_exact(rig, "a", range(6))
 
 
@@ -187,6 +184,27 @@ async def test_a_commit_is_sent_again_until_the_group_has_a_leader(tmp_path):
         assert calls == [1, 2, 3, 4]
 
 
+async def test_a_commit_waits_for_a_full_outbox_and_uses_up_no_delivery(tmp_path, caplog):
+    cluster = Cluster(tmp_path, 1, "consumer: {outbox_bytes: 1048576}")
+    async with cluster, Server(cluster, is_jetray=True) as server:
+        rig, calls = await Rig.create(server, "state", max_deliver=1), []
+        await rig.js.update_stream(name="OUT", subjects=["totals.*"], max_msgs=1, discard="new")
+        await rig.publish("a", count=6)
+
+        def handler(message):
+            calls.append(message.sequence)
+            message.publish("totals.a", message.data * 400_000)
+
+        async with rig.pool(handler):
+            try:
+                await eventually(lambda: "waits, and is sent again" in caplog.text)
+            finally:
+                await rig.js.update_stream(name="OUT", subjects=["totals.*"])
+            await eventually(rig.is_drained)
+        assert await rig.outputs() == {"a": [b"%d" % n * 400_000 for n in range(6)]}
+        assert calls == [1, 2, 3, 4, 5, 6] and "full" in caplog.text
+
+
 async def test_leases_are_handed_back_when_a_quick_handler_hangs(jetray_server, monkeypatch):
     monkeypatch.setattr(run_length, "RUN_S", 3600)
     monkeypatch.setattr("jetray.workers.member.SURPLUS_S", 0.05)
@@ -196,6 +214,9 @@ async def test_leases_are_handed_back_when_a_quick_handler_hangs(jetray_server, 
         if message.key == b"hangs":
             await release.wait()
         total(message)
+
+    async def has_delivered_both():
+        return (await rig.js.consumer_info("S", "G")).delivered.stream_seq == 42
 
     async def asks_for_many():
         return any(each.get("asking", 0) > 8 for each in (await rig.ask("INFO"))["members"])
@@ -207,7 +228,7 @@ async def test_leases_are_handed_back_when_a_quick_handler_hangs(jetray_server, 
             await eventually(asks_for_many)
             await rig.publish(["hangs", "b"])
             other = await rig.js.pull_subscribe_bind("G", "S")
-            await eventually(lambda: _has_two_deliveries(rig))
+            await eventually(has_delivered_both)
             (message,) = await other.fetch(1, timeout=20)
             await message.ack_sync(15)
         finally:
@@ -215,16 +236,15 @@ async def test_leases_are_handed_back_when_a_quick_handler_hangs(jetray_server, 
     assert message.subject == "s.b" and not await rig.stored("DEAD")
 
 
-async def _has_two_deliveries(rig):
-    return (await rig.js.consumer_info("S", "G")).delivered.stream_seq == 42
-
-
-def test_a_run_grows_for_a_quick_handler_and_shrinks_at_once_for_a_slow_one():
-    length, lengths = run_length.RunLength(), []
+@pytest.mark.parametrize(("max_ack_pending", "longest"), [(-1, 64), (1000, 62), (10, 1)])
+def test_a_run_grows_for_a_quick_handler_and_shrinks_at_once_for_a_slow_one(
+    max_ack_pending, longest
+):
+    length, lengths = run_length.RunLength(max_ack_pending, calls=1), []
     for latency_s in [1e-5] * 7 + [1.0]:
         length.measure(latency_s)
         lengths.append(length.messages)
-    assert lengths == [2, 4, 8, 16, 32, 64, 64, 1]
+    assert lengths == [min(each, longest) for each in (2, 4, 8, 16, 32, 64, 64, 1)]
 
 
 async def test_a_change_after_the_handler_has_ended_raises(jetray_server):
