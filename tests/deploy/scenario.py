@@ -12,7 +12,7 @@ from pathlib import Path
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
 from loadtest.scenarios import traffic
-from tests.deploy import life_cycle
+from tests.deploy import life_cycle, pools
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.steps import CLIENT_PORT, STEP_TIMEOUT_S, admits, until
 from tests.deploy.wiretap import Wiretap
@@ -20,7 +20,7 @@ from tests.support.modes import is_open_to_others
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
 LIFE_CYCLE = {step.__name__: step for step in life_cycle.STEPS}
-STEPS = [*SHORT_STEPS, "burst", "restart", "replace_a_disk", *LIFE_CYCLE]
+STEPS = [*SHORT_STEPS, "burst", "deploy_a_pool", "restart", "replace_a_disk", *LIFE_CYCLE]
 SSH_PORT, LINK_PORT, RAY_PORT = 22, 6222, 6379
 # Enough to keep every path busy, and to leave two cores time for six hosts.
 LOAD = ["--headless", "--only-summary", "--users=8", "--spawn-rate=8", "--pause=0.1"]
@@ -273,6 +273,9 @@ class Scenario:
         await asyncio.to_thread(head.run, "kill $(cat pool.pid)")
         assert await asyncio.to_thread(pool.wait) == 0
         await traffic.api(self.client, "STREAM.DELETE.BURST")
+
+    async def deploy_a_pool(self):
+        await pools.deploy_a_pool(self)
 
     async def restart(self):
         self.log("ray up on the running cluster, and a rolling restart")

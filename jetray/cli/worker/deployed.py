@@ -14,6 +14,7 @@ from jetray.actors.admin_client import read_access
 from jetray.actors.data_dir.bootstrap import count_nodes
 from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.hosts.host_dir import HostDir, run_root
+from jetray.actors.ray import compat
 from jetray.cli.tables import counted, print_json, print_table
 from jetray.cli.target import Duration, data_directories, data_option
 from jetray.cli.worker import rays
@@ -69,6 +70,7 @@ def deploy(options: PoolOptions, name: str, start_timeout: float) -> None:
     files = _copy_code(options.working_dir)
     rays.join_to_deploy(chosen)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's
+    compat.set_process_title(f"jetray worker deploy {name}")  # its arguments may hold secrets
     from jetray.workers.pools.deployed import controller_actor
 
     version = _version(options, chosen)
@@ -183,7 +185,7 @@ def _describe(pool: PoolDirectory) -> dict[str, Any]:
 def _how_to_resume(pool: PoolDirectory) -> str:
     if pool.path.is_relative_to(run_root()):
         return "unless Ray is restarting it, deploy it again"
-    return f"it starts with the cluster of {pool.path.parents[1]}"
+    return f"it starts with the cluster of {pool.path.parents[1]}, or at a deploy"
 
 
 def _row(pool: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ from jetray.cli.worker.options import PoolOptions, with_pool_options
 from jetray.terminal import log_to_stderr
 from jetray.workers import Pool
 from jetray.workers.pools.environment import make_environment
-from jetray.workers.pools.output import STDERR
+from jetray.workers.pools.output import Line
 
 _TITLE = "jetray worker run"
 
@@ -66,5 +66,5 @@ def run(options: PoolOptions) -> None:
         ).run()
 
 
-def _show(worker: str, stream: int, line: str) -> None:
-    click.echo(line, err=stream == STDERR)
+def _show(line: Line) -> None:
+    click.echo(f"(Worker pid={line.pid}) {line.text}", err=line.is_stderr)

@@ -50,6 +50,7 @@ class Placement(Struct, frozen=True):
     """Where a worker is, and the public key for what it is sent."""
 
     node: str
+    pid: int
     directory: str  # for its output and its copy of the code
     key: bytes
 
@@ -65,8 +66,53 @@ class Report(Struct, frozen=True):
     output: list[Output]
 
 
+class _MemberThread:
+    """Runs a member in a thread of its own, and keeps what the actor's polls ask about."""
+
+    def __init__(self, name: str) -> None:
+        self.member: GroupMember | None = None  # once it has joined
+        self.has_ended = False
+        self.error: BaseException | None = None
+        self.changed = threading.Event()  # it has joined or ended
+        self._name = name
+        self._go = asyncio.Event()
+        self._stop = asyncio.Event()
+
+    def start(self, handler: Handler, settings: Settings) -> None:
+        serving = self._serve(handler, settings)
+        threading.Thread(target=uvloop.run, args=[serving], daemon=True).start()
+
+    def obey(self, command: Command) -> None:
+        if self.member is None and command == "stop":  # it has no message yet
+            self.has_ended = True
+        elif self.member is not None and command != "wait":
+            with suppress(RuntimeError):  # the loop has closed
+                for event in (self._stop, self._go) if command == "stop" else (self._go,):
+                    self._loop.call_soon_threadsafe(event.set)
+
+    def end(self, error: BaseException | None) -> None:
+        self.error, self.has_ended = error, True
+        self.changed.set()
+
+    async def _serve(self, handler: Handler, settings: Settings) -> None:
+        self._loop = asyncio.get_running_loop()
+        try:
+            async with join(handler, settings, self._name) as self.member:
+                self.changed.set()
+                await self._go.wait()
+                if not self._stop.is_set():
+                    await self.member.run(self._stop)
+        except BaseException as error:
+            self.end(error)
+        else:
+            self.end(None)
+
+
 class Worker:
-    """The Ray actor. Its pool calls `place`, `receive` and `start`, and then keeps polling it."""
+    """The Ray actor. Its pool calls `place`, `receive`, `prepare` and `start`, and then polls it.
+
+    It has no async method, since Ray would then run all its methods away from the main thread.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -74,17 +120,11 @@ class Worker:
         self._directory = Path(tempfile.mkdtemp(prefix="jetray-", dir=compat.session_directory()))
         self._received = bytearray()
         self._outputs: list[OutputFile] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._member: GroupMember | None = None
-        self._go = asyncio.Event()
-        self._stop = asyncio.Event()
-        self._changed = threading.Event()  # the member has joined or ended
-        self._has_ended = False
-        self._error: BaseException | None = None
+        self._thread = _MemberThread(name)
 
     def place(self) -> bytes:
         node = ray.get_runtime_context().get_node_id()
-        return msgpack.encode(Placement(node, str(self._directory), self._keys.public))
+        return msgpack.encode(Placement(node, os.getpid(), str(self._directory), self._keys.public))
 
     def receive(self, chunk: bytes) -> None:
         self._received += self._keys.decode(chunk)[0]
@@ -110,25 +150,20 @@ class Worker:
         try:
             loaded = load_handler(handler) if isinstance(handler, str) else handler
         except BaseException as error:
-            self._end(error)
+            self._thread.end(error)
         else:
             log_as(self._name)
-            threading.Thread(target=uvloop.run, args=[self._serve(loaded)], daemon=True).start()
+            self._thread.start(loaded, self._settings)
 
     def poll(self, command: Command, key: bytes) -> bytes:
         """Obey a command, wait a little for news, and return a `Report`, encrypted to `key`."""
-        if self._loop is None and command == "stop":  # it has not joined, so it has no message
-            self._has_ended = True
-        elif self._loop is not None and command != "wait":
-            with suppress(RuntimeError):  # the loop has closed
-                for event in (self._stop, self._go) if command == "stop" else (self._go,):
-                    self._loop.call_soon_threadsafe(event.set)
+        self._thread.obey(command)
         self._await_news()
-        ended = self._has_ended
+        ended, error, member = self._thread.has_ended, self._thread.error, self._thread.member
         output = [each.read(limits.CHUNK_BYTES // len(self._outputs)) for each in self._outputs]
-        if ended := ended and not any(each.data for each in output):
+        # A thread that the handler has left behind may never stop printing.
+        if ended := ended and sum(len(each.data) for each in output) < limits.CHUNK_BYTES // 2:
             shutil.rmtree(self._directory, ignore_errors=True)
-        error, member = self._error, self._member
         text = str(error) if isinstance(error, WorkerError) else repr(error) if error else None
         unusable = isinstance(error, UnusableHandler)
         stats = member.stats if member else None
@@ -137,31 +172,14 @@ class Worker:
 
     def _await_news(self) -> None:
         deadline_s = time.monotonic() + limits.REPORT_S
-        while not self._has_ended and self._unread_bytes() < limits.CHUNK_BYTES // 2:
-            if self._changed.wait(limits.OUTPUT_DELAY_S):
-                return self._changed.clear()
+        while not self._thread.has_ended and self._unread_bytes() < limits.CHUNK_BYTES // 2:
+            if self._thread.changed.wait(limits.OUTPUT_DELAY_S):
+                return self._thread.changed.clear()
             if self._unread_bytes() or time.monotonic() > deadline_s:
                 return
 
     def _unread_bytes(self) -> int:
         return sum(each.unread_bytes for each in self._outputs)
-
-    async def _serve(self, handler: Handler) -> None:
-        try:
-            async with join(handler, self._settings, self._name) as member:
-                self._loop, self._member = asyncio.get_running_loop(), member
-                self._changed.set()
-                await self._go.wait()
-                if not self._stop.is_set():
-                    await member.run(self._stop)
-        except BaseException as error:
-            self._end(error)
-        else:
-            self._end(None)
-
-    def _end(self, error: BaseException | None) -> None:
-        self._error, self._has_ended = error, True
-        self._changed.set()
 
     def _capture(self, capture: Capture | None) -> None:
         def limit() -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,12 +22,14 @@ from jetray.workers.pools import limits
 from jetray.workers.pools.actor import Command, Placement, Report, Setup, Worker
 from jetray.workers.pools.environment import Redactor
 from jetray.workers.pools.metrics import PoolMetrics
-from jetray.workers.pools.output import LineReader, take_last_output
+from jetray.workers.pools.output import STDERR, Line, LineReader, take_last_output
 from jetray.workers.pools.resources import FreeResources
 from jetray.workers.pools.supervisor import WorkerExit
 
 _Worker: Any = ray.remote(Worker)
 _take_last_output: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(take_last_output)
+
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(  .*\n)+")  # of Ray's own code
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ class PoolContext:
     tasks: asyncio.TaskGroup  # for work that outlasts a worker
     metrics: PoolMetrics
     redactor: Redactor
-    on_line: Callable[[str, int, str], None]  # gets a worker's name, a stream and a line
+    on_line: Callable[[Line], None]
     resources: FreeResources = field(default_factory=FreeResources)
     keys: KeyPair = field(default_factory=KeyPair)
 
@@ -156,7 +159,7 @@ class RayWorkerHandle:
                 self._context.metrics.worker_reported(self._name, report.stats)
             for output in report.output:
                 self._offsets[output.stream] = output.offset
-                self._show(output.stream, output.data)
+                self._show(output.stream, self._lines[output.stream].feed(output.data))
             if report.ended:
                 return report
 
@@ -164,7 +167,8 @@ class RayWorkerHandle:
         if isinstance(error, RayTaskError):
             return WorkerExit(not self.started, repr(error.cause))
         if isinstance(error, RuntimeEnvSetupError):
-            return WorkerExit(True, f"its runtime environment cannot be set up: {error}")
+            detail = _TRACEBACK.sub("", str(error))
+            return WorkerExit(True, f"its runtime environment cannot be set up: {detail}")
         if isinstance(error, ActorDiedError):
             detail = " ".join(str(error).split())
             if "connection error code" in detail:  # followed by a paragraph of Ray's guesses
@@ -179,12 +183,11 @@ class RayWorkerHandle:
         if self._placement and not is_complete:
             try:
                 for stream, data in (await self._last_output(self._placement)).items():
-                    self._show(stream, data)
+                    self._show(stream, self._lines[stream].feed(data))
             except (RayError, TimeoutError):
                 _log.warning("the last output of %s is out of reach", self._name)
         for stream, lines in self._lines.items():
-            for line in lines.finish():
-                self._context.on_line(self._name, stream, line)
+            self._show(stream, lines.finish())
 
     async def _last_output(self, placement: Placement) -> dict[int, bytes]:
         if placement.node == ray.get_runtime_context().get_node_id():
@@ -199,9 +202,10 @@ class RayWorkerHandle:
         finally:
             ray.cancel(result)
 
-    def _show(self, stream: int, data: bytes) -> None:
-        for line in self._lines[stream].feed(data):
-            self._context.on_line(self._name, stream, line)
+    def _show(self, stream: int, texts: Iterable[str]) -> None:
+        pid = self._placement.pid if self._placement else 0
+        for text in texts:
+            self._context.on_line(Line(self._name, pid, stream == STDERR, text))
 
     def _kill(self) -> None:
         self._killed = True

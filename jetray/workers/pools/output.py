@@ -32,6 +32,15 @@ class Output(Struct, frozen=True):
     offset: int  # in its file, of what has not been read yet
 
 
+class Line(Struct, frozen=True):
+    """A line that a worker has printed, without secrets or control codes."""
+
+    worker: str
+    pid: int
+    is_stderr: bool
+    text: str
+
+
 class OutputFile:
     """Takes the place of standard streams, and is emptied as it is read."""
 

@@ -4,12 +4,15 @@ Importing this module does not import Ray.
 """
 
 import asyncio
+import inspect
 import logging
 import signal
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from jetray.workers.handler import check_handler
 from jetray.workers.message import Handler
 from jetray.workers.pools.code import Code, copy_sources
 from jetray.workers.pools.environment import Redactor, make_environment
+from jetray.workers.pools.output import Line
 from jetray.workers.pools.supervisor import PoolSupervisor
 from jetray.workers.settings import Settings, WorkerError
 
@@ -35,9 +39,8 @@ class Pool:
     anything else retries it. Call `ray.init` first.
 
     Workers get the variables of `env`, and Ray's `runtime_env`. `metrics` is a `[HOST:]PORT` at
-    which to serve Prometheus metrics. `on_output` is called with a worker's name, 1 or 2 for stdout
-    or stderr, and a line that it has printed; without it, Ray forwards the output. `cwd` is a
-    directory for the workers to run in.
+    which to serve Prometheus metrics. `on_output` is called with each line that a worker prints;
+    without it, Ray forwards the output. `cwd` is a directory for the workers to run in.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Pool:
         env: Mapping[str, str] | None = None,
         runtime_env: Mapping[str, Any] | None = None,
         metrics: str | None = None,
-        on_output: Callable[[str, int, str], None] | None = None,
+        on_output: Callable[[Line], None] | None = None,
         cwd: str | Path | None = None,
     ) -> None:
         check_handler(handler)
@@ -85,7 +88,7 @@ class Pool:
         settings, environment = self._settings, self._environment
         metrics, redactor = PoolMetrics(f"{settings.stream}.{settings.group}"), Redactor()
         redactor.add_pool(settings, environment)
-        context = PoolContext(tasks, metrics, redactor, self._on_output or (lambda *_: None))
+        context = PoolContext(tasks, metrics, redactor, self._on_output or (lambda _: None))
         capture: Capture | None = "separate" if self._on_output else None
         setup = Setup(settings, environment.variables, capture, cwd=self._cwd)
         code = msgpack.encode(await asyncio.to_thread(self._copy_code))
@@ -109,11 +112,12 @@ class Pool:
         return None
 
     def _copy_code(self) -> Code:
-        """Copy the sources beside the running script, unless Ray has a copy for the workers."""
+        """Copy the sources around the handler, unless Ray has a copy for the workers."""
         of_job = sys.modules["ray"].get_runtime_context().runtime_env
-        if "working_dir" in {*of_job, *self._environment.runtime_env}:
+        root = _source_root(self._handler)
+        if root is None or "working_dir" in {*of_job, *self._environment.runtime_env}:
             return Code()
-        code = copy_sources(root := Path(sys.path[0]).absolute())
+        code = copy_sources(root)
         if not code.is_complete:
             _log.warning("%s is too large to copy, so new workers may run later edits", root)
         return code
@@ -133,3 +137,18 @@ class Pool:
         await asyncio.wait([serving])
         if not serving.cancelled():
             serving.result()
+
+
+def _source_root(handler: Handler | str) -> Path | None:
+    """Return the directory that a handler is imported from, unless it is installed."""
+    if isinstance(handler, str):
+        return Path.cwd()
+    while isinstance(handler, partial):
+        handler = handler.func
+    module = inspect.getmodule(handler)
+    if not (module and (file := getattr(module, "__file__", None))):
+        return None
+    depth = len(module.__package__.split(".")) if module.__package__ else 0
+    root = Path(file).absolute().parents[depth]
+    installed = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    return None if any(map(root.is_relative_to, installed)) else root

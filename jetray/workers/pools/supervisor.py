@@ -16,6 +16,7 @@ from msgspec import Struct
 from jetray.terminal import plain
 from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import GroupClient, GroupUnavailable
+from jetray.workers.pools.limits import MAX_RETRY_S
 from jetray.workers.pools.sizing import PoolSizer
 from jetray.workers.settings import WorkerError
 
@@ -89,11 +90,16 @@ class WorkerCounts(Struct):
 class PoolSupervisor:
     """Polls the group's load, resizes the pool, and evicts workers that have exited.
 
-    With `trial`, it wants a worker even if there is no work, until one has started.
+    With `trial`, it wants a worker even if there is no work, until one has started. A
+    `persistent` one never gives up on workers that fail to start, so those that run can go on.
     """
 
     def __init__(
-        self, group: GroupClient, launch: Callable[[str], WorkerHandle], trial: bool = False
+        self,
+        group: GroupClient,
+        launch: Callable[[str], WorkerHandle],
+        trial: bool = False,
+        persistent: bool = False,
     ) -> None:
         self.most_workers: int | None = None  # a limit below the settings'
         self.label = "workers"  # what the log calls them
@@ -101,6 +107,7 @@ class PoolSupervisor:
         self._group = group
         self._launch = launch
         self._trial = trial
+        self._persistent = persistent
         self._sizer = PoolSizer(group.settings)
         self._workers: dict[str, WorkerHandle] = {}  # those not yet told to stop
         self._stopping: dict[str, WorkerHandle] = {}
@@ -164,7 +171,9 @@ class PoolSupervisor:
             _log.info("the group answers again")
         self.outage, self._answered_s = "", time.monotonic()
         keys = load.keys_to_serve(self._group.settings.keys_per_worker)
-        if self._trial and not self.has_started_a_worker:
+        if (self._trial and not self.has_started_a_worker) or (
+            self._persistent and self.start_error
+        ):
             keys = max(keys, 1)
         wanted = self._sizer.desired_workers(keys, time.monotonic())
         if self.most_workers is not None:
@@ -208,8 +217,9 @@ class PoolSupervisor:
         self._start_error = error
         if time.monotonic() >= self._start_s:
             self._failed_starts += 1
-            self._start_s = time.monotonic() + POLL_S * 2**self._failed_starts
-        if self._failed_starts >= FAILED_STARTS:
+            pause_s = min(POLL_S * 2 ** min(self._failed_starts, 16), MAX_RETRY_S)
+            self._start_s = time.monotonic() + pause_s
+        if self._failed_starts >= FAILED_STARTS and not self._persistent:
             self._fatal_error = self._fatal_error or f"workers cannot start: {error}"
 
 

@@ -15,6 +15,7 @@ from jetray.files import open_private
 from jetray.terminal import PlainFormatter, plain
 from jetray.workers.pools.environment import Redactor
 from jetray.workers.pools.limits import LOG_BYTES, STEP_S
+from jetray.workers.pools.output import Line
 
 _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} ")  # as `logging` writes it
 
@@ -36,12 +37,18 @@ class PoolLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._write(self._redactor.redact(self.format(record)))
 
-    def add_output(self, worker: str, stream: int, line: str) -> None:
+    def add_output(self, output: Line) -> None:
         """Add a worker's line, after the time and its name. Those replace any that it has."""
+        worker, line = output.worker, output.text
         if (stamp := _TIME.match(line)) and line.startswith(f"{worker} ", stamp.end()):
             line = line[stamp.end() + len(worker) + 1 :]
         at = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
         self._write(f"{at} {plain(worker)} {line}")
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
 
     def _write(self, line: str) -> None:
         with suppress(OSError):

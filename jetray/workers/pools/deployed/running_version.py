@@ -117,7 +117,9 @@ class RunningVersion:
             await group.load()
             while dead_members:
                 await evict(group, dead_members.pop())
-            supervisor = PoolSupervisor(group, self._launch_worker, trial=self._is_candidate)
+            supervisor = PoolSupervisor(
+                group, self._launch_worker, self._is_candidate, persistent=True
+            )
             self._supervisor, supervisor.most_workers = supervisor, self._most_workers
             supervisor.label = f"workers of version {self.version.number}"
             self._metrics.supervisors.append(supervisor)

@@ -1,0 +1,70 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+from msgspec import msgpack
+
+from jetray.workers.pools import code
+
+IMPORTER = """
+import sys, traceback
+from msgspec import msgpack
+from jetray.workers.pools import code
+
+code.import_in_place(msgpack.decode(sys.stdin.buffer.read(), type=code.Code))
+import main
+
+print(main.VALUES, main.__file__)
+try:
+    main.fail()
+except KeyError:
+    print(traceback.format_exc())
+"""
+SOURCES = {
+    "main.py": "import package.part, space.part\n"
+    "VALUES = package.V, package.part.V, space.part.V\n"
+    "def fail():\n    raise KeyError('as copied')\n",
+    "package/__init__.py": "V = 1",
+    "package/part.py": "V = 2",
+    "space/part.py": "V = 3",
+}
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def names(copy):
+    return {name.decode() for name in copy.files}
+
+
+@pytest.mark.parametrize("change", ["edited", "deleted"])
+def test_a_worker_imports_the_copy_whatever_has_become_of_the_files(tmp_path, change):
+    write(root := tmp_path / "project", SOURCES)
+    copy = msgpack.encode(code.copy_sources(root))
+    write(root, dict.fromkeys(SOURCES, "syntax error(\n" * 5))
+    if change == "deleted":
+        shutil.rmtree(root)
+    shown = subprocess.check_output([sys.executable, "-c", IMPORTER], input=copy).decode()
+    assert shown.startswith(f"(1, 2, 3) {root}/main.py\n")
+    assert "raise KeyError('as copied')" in shown
+
+
+def test_hidden_files_virtualenvs_and_a_brokers_data_are_never_copied(tmp_path):
+    left = [".env", ".git/a.py", "venv/pyvenv.cfg", "venv/a.py", "data/host.lock", "data/ray.json"]
+    write(tmp_path, dict.fromkeys([*left, "a.py", "model.pt", "my-files/b.py"], ""))
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert names(code.copy_sources(tmp_path)) == {"a.py"}
+    assert names(code.copy_directory(tmp_path)) == {"a.py", "model.pt", "my-files/b.py"}
+
+
+@pytest.mark.parametrize("limit", ["CODE_BYTES", "CODE_ENTRIES"])
+def test_a_directory_over_a_limit_keeps_its_shallowest_files(tmp_path, monkeypatch, limit):
+    write(tmp_path, {"a.py": "12", "deep/b.py": "3"})
+    assert code.copy_sources(tmp_path).is_complete
+    monkeypatch.setattr(code, limit, 2)
+    copy = code.copy_sources(tmp_path)
+    assert (names(copy), copy.is_complete) == ({"a.py"}, False)
