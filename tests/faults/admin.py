@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from base64 import b64decode
 from contextlib import suppress
 from itertools import cycle
 
@@ -12,6 +13,7 @@ from tests.support.waiting import eventually
 
 REPLY_S = 5
 POLL_S = 0.25
+TOTALS_WINDOW_S = 1
 
 _COMMON = {"num_replicas": 3, "duplicate_window": 86400 * 10**9, "allow_direct": True}
 STREAMS = {
@@ -20,10 +22,17 @@ STREAMS = {
     "JOBS": {"subjects": ["jobs"], "retention": "workqueue"},
     "ORDERS": {"subjects": ["orders.*"]},
     "KV_STATE": {"subjects": ["$KV.STATE.>"], "max_msgs_per_subject": 1, "discard": "new"},
+    "TOTALS": {"subjects": ["totals.*"], "duplicate_window": int(TOTALS_WINDOW_S * 1e9)},
+    "PAYMENTS": {"subjects": ["payments.*"]},
 }
+_JETRAY_ONLY = {"ORDERS", "TOTALS", "PAYMENTS"}
 CONSUMERS = {
     "JOBS": {"durable_name": "WORK"},
     "ORDERS": {"durable_name": "GROUP", "metadata": {"jetray.group.key": "subject"}},
+    "PAYMENTS": {
+        "durable_name": "LEDGER",
+        "metadata": {"jetray.group.key": "tokens:2", "jetray.group.state": "true"},
+    },
 }
 
 
@@ -42,7 +51,7 @@ class Admin:
         self._system = system
         self._hosts = cycle(system.nodes)
         self.is_jetray = "jetray" in system.capabilities
-        self.streams = [name for name in STREAMS if self.is_jetray or name != "ORDERS"]
+        self.streams = [name for name in STREAMS if self.is_jetray or name not in _JETRAY_ONLY]
         self.replicas = dict.fromkeys(self.streams, _COMMON["num_replicas"])
 
     async def request(self, subject, body=None, host=None):
@@ -105,6 +114,11 @@ class Admin:
         return await self.api(
             f"CONSUMER.INFO.{stream}.{consumer}" if consumer else f"STREAM.INFO.{stream}"
         )
+
+    async def values(self):
+        """The ledger's values, by key. They fit one page."""
+        page = await self.request("$JETRAY.GROUP.STATE.LIST.PAYMENTS.LEDGER")
+        return {each["key"]: b64decode(each["value"]).decode() for each in page["values"]}
 
     async def peers(self, stream, consumer=None):
         """The hosts that hold a replica of the stream or consumer, the leader first."""

@@ -2,7 +2,7 @@
 
 import subprocess
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from math import inf
 
 from msgspec import json
@@ -14,7 +14,7 @@ from tests.faults.history import ACK_WAIT_S, STUCK_KEY
 def workloads(groups):
     """The operations that show that a cluster serves."""
     always = [("publish", "LOG"), ("batch", "LOG"), ("swap", "KV_STATE"), ("ack", "JOBS")]
-    return [*always, ("see", "LOG"), *[("ack", "ORDERS")] * groups]
+    return [*always, ("see", "LOG"), *[("ack", "ORDERS"), ("see", "TOTALS")] * groups]
 
 
 def check(history, linearize):
@@ -23,6 +23,7 @@ def check(history, linearize):
         "durable": durable(history),
         "atomic": atomic(history),
         "ordered": ordered(history),
+        "exact": exact(history),
         "visible": visible(history),
         "independent": served(history, "independent"),
         "movable": served(history, "movable"),
@@ -51,7 +52,7 @@ def _may_be_stored(history, stream):
 def durable(history):
     """What was acknowledged or shown is on every replica, once, and nothing else but what was
     sent. A job is the exception: it must have reached a worker."""
-    for stream in "LOG", "ORDERS":
+    for stream in "LOG", "ORDERS", "PAYMENTS":
         shown = [e for op in ("see", "deliver", "get") for e in history.ok(op, stream) if e.id]
         known = {(e.seq, e.id): "shown" for e in shown}
         known |= dict.fromkeys(_acknowledged(history, stream), "acknowledged")
@@ -127,6 +128,37 @@ def ordered(history):
                 yield f"two deliveries of {first.seq} in {key} have one fencing token"
     for event in unfinished_orders(history):
         yield f"{event.seq} of {event.key} was never delivered, or never again"
+
+
+def exact(history):
+    """Each payment adds to its account's total once and in order, and has one output that says so.
+
+    The outputs are worked out here from the stored payments, as `ledger.py` should make them.
+    """
+    payments = next(iter(history.replicas("PAYMENTS").values()), {})
+    totals, wanted = Counter(), defaultdict(list)
+    for _, event in sorted(payments.items()):
+        account = event.key.removeprefix("payments.")
+        totals[account] += int(event.id.rpartition("-")[2])
+        wanted[account].append(f"{event.id}={totals[account]}")
+    replicas = history.replicas("TOTALS")
+    if payments and not replicas:
+        yield "TOTALS cannot be read at all"
+    for node, messages in replicas.items():
+        stored = defaultdict(list)
+        for _, event in sorted(messages.items()):
+            stored[event.key.removeprefix("totals.")].append(event.id)
+        for account in sorted(wanted.keys() | stored.keys()):
+            pairs = zip_longest(stored[account], wanted[account], fillvalue="nothing")
+            for found, right in [pair for pair in pairs if pair[0] != pair[1]][:1]:
+                yield f"for account {account}, TOTALS on {node} has {found} in place of {right}"
+        for event in history.ok("see", "TOTALS"):
+            if event.seq not in messages or messages[event.seq].id != event.id:
+                yield f"TOTALS on {node} has lost {event.id}, which was shown as {event.seq}"
+    for node in [event.client for event in history.ok("position", "PAYMENTS")]:
+        values = {e.key: int(e.id) for e in history.of("value", "PAYMENTS") if e.client == node}
+        if values != dict(totals):
+            yield f"the ledger on {node} has {values}, and not {dict(totals)}"
 
 
 def visible(history):

@@ -87,6 +87,26 @@ async def clock_jump(trial, random, host):
         host.shift_clock(0)
 
 
+# Workers
+
+
+@fault(6, needs="jetray")
+async def kill_worker(trial, random, host):
+    """A worker dies with its watchdog, as with its machine, or dies alone."""
+    name, processes = trial.workers.choose(random)
+    _signal(processes[: random.choice([1, None])], psutil.Process.kill)
+    yield name
+
+
+@fault(3, needs="jetray")
+async def pause_worker(trial, random, host):
+    """A worker stalls with its watchdog, so that nothing renews its leases."""
+    name, processes = trial.workers.choose(random)
+    _signal(processes, psutil.Process.suspend)
+    yield name
+    _signal(processes, psutil.Process.resume)
+
+
 # The network
 
 
@@ -115,9 +135,11 @@ async def partition(trial, random, host):
 
 
 @fault(7)
-async def one_way_partition(trial, random, host):
-    others = [each for each in trial.system.nodes if each is not host]
-    others, outbound = random.sample(others, random.randint(2, 4)), random.random() < 0.5
+async def one_way_partition(trial, random, host, mute=False):
+    """Some hosts do not hear one host, or it does not hear them. With `mute`, none hears it."""
+    others, outbound = [each for each in trial.system.nodes if each is not host], True
+    if not mute:
+        others, outbound = random.sample(others, random.randint(2, 4)), random.random() < 0.5
     async with _dropping([(host, other) if outbound else (other, host) for other in others]):
         yield f"{host} to {others}" if outbound else f"{others} to {host}"
 

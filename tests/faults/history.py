@@ -22,6 +22,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     | `stored` | a message that the replica `client` holds | its own | |
     | `replica` | none: `client` has been read in full | | |
     | `position` | a consumer's, as the replica `client` has it | | |
+    | `value` | the ledger's value for `key`, as the replica `client` has it | | |
     | `fault` | what was done; `key` is its kind | | |
     | `must_serve` | why every workload had to succeed in this time; `key` is the promise | | |
     """

@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack, suppress
 from itertools import count
 from random import Random
 
+from jetray.protocol.api.group_api import MIN_SUPERVISED_LEASE_S
 from tests.faults import faults
-from tests.faults.admin import Failed
+from tests.faults.admin import TOTALS_WINDOW_S, Failed
 
 SCENARIOS = {}  # each with the capability that it needs of the system
 EVERY_FILE = 10**6
@@ -131,6 +132,48 @@ async def without_meta(trial):
             await trial.must_serve("independent", "without meta")
 
 
+@scenario("jetray")
+async def worker_crashes(trial):
+    """One worker stalls past its leases, while others and their group's leaders are killed."""
+    async with trial.fault(faults.pause_worker, None):
+        await asyncio.sleep(MIN_SUPERVISED_LEASE_S + 2)
+    for _ in range(4):
+        [leader, *_] = await trial.peers("PAYMENTS", "LEDGER")
+        async with (
+            trial.fault(faults.kill_worker, None),
+            trial.fault(faults.kill, leader, kinds=["consumer"]),
+        ):
+            await trial.must_serve("recovers", "after a worker and its group's leader were killed")
+
+
+@scenario("jetray")
+async def target_away(trial):
+    """The ledger's target stores outputs but cannot say so, for ten times its `duplicate_window`.
+
+    It and the ledger's leader are then killed, so a new leader sends those outputs again.
+    """
+
+    async def only_replica():
+        await trial.admin.scale("TOTALS", 1)
+        hosts = await trial.admin.peers("TOTALS")
+        return len(hosts) == 1 and hosts[0]
+
+    target = await trial.retry(only_replica)
+    leader = next(each for each in await trial.peers("PAYMENTS", "LEDGER") if each is not target)
+    await trial.retry(lambda: trial.admin.lead_from(leader, "PAYMENTS", "LEDGER"))
+    await trial.must_serve("recovers", "with one replica of the target")
+    async with trial.fault(faults.one_way_partition, target, mute=True):
+        await asyncio.sleep(10 * TOTALS_WINDOW_S)
+        async with (
+            trial.fault(faults.kill, target, kinds=["stream"]),
+            trial.fault(faults.kill, leader, kinds=["consumer"]),
+            trial.fault(faults.kill_worker, None),
+        ):
+            pass
+    await trial.must_serve("recovers", "once the target was back")
+    await trial.retry(lambda: trial.admin.scale("TOTALS", 3))
+
+
 @scenario("head")
 async def without_the_head(trial):
     """Ray's head loses power, and a stream's leader is killed."""
@@ -200,6 +243,8 @@ def _compatible(one, other):
 # These can be injected on a host whatever else is being done to it.
 _SHARING = {
     faults.kill,
+    faults.kill_worker,
+    faults.pause_worker,
     faults.partition,
     faults.one_way_partition,
     faults.clock_jump,

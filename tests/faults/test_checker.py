@@ -25,6 +25,8 @@ def order(start_s, op, seq, count=1, **fields):
 
 
 LOG = dict(enumerate([("log", id) for id in ["p1", "b/0", "b/1", "u/0", "u/1", "p2"]], start=1))
+PAYMENTS = {1: ("payments.x", "p-5"), 2: ("payments.y", "p-6"), 3: ("payments.x", "p-7")}
+TOTALS = {1: ("totals.x", "p-5=5"), 2: ("totals.x", "p-7=12"), 3: ("totals.y", "p-6=6")}
 VALID = [
     at(1, "publish", "LOG", "p1", 1),
     at(2, "get", "LOG", "p1", 1),
@@ -58,6 +60,13 @@ VALID = [
     at(5, "read", "KV_STATE", "x", key="k"),  # a swap without an answer may take effect late
     at(6, "read", "KV_STATE", "z", key="k"),
     *held("KV_STATE", {2: ("$KV.STATE.k", "z")}),
+    *(at(1, "publish", "PAYMENTS", id, seq) for seq, (_, id) in PAYMENTS.items()),
+    at(2, "see", "TOTALS", "p-5=5", 1),
+    *held("PAYMENTS", PAYMENTS),
+    *held("TOTALS", TOTALS),
+    at(99, "position", "PAYMENTS", "[3, 3, 0]", client="a"),
+    at(99, "value", "PAYMENTS", "12", key="x", client="a"),
+    at(99, "value", "PAYMENTS", "6", key="y", client="a"),
     Event("must_serve", start_s=0, end_s=10, key="independent"),
 ]
 
@@ -98,6 +107,14 @@ FALSIFIED = {
     ),
     "a fencing token repeats": ("ordered", changed({"id": "o2", "count": 2}, count=1)),
     "a key starves": ("ordered", [e for e in VALID if e.id != "o3" or e.op == "publish"]),
+    "a payment is gone": ("durable", without(op="stored", id="p-6")),
+    "a payment is added twice": ("exact", changed({"id": "p-7=12"}, id="p-7=19")),
+    "an output is missing": ("exact", without(id="p-6=6")),
+    "an output is stored twice": ("exact", plus(*held("TOTALS", {4: TOTALS[3]}))),
+    "an output overtakes": ("exact", changed({"id": "p-5=5"}, seq=4)),
+    "an output that a reader saw has moved": ("exact", plus(at(3, "see", "TOTALS", "p-6=6", 2))),
+    "a total is stale": ("exact", changed({"op": "value", "key": "x"}, id="5")),
+    "a total is gone": ("exact", without(op="value", key="y")),
     "an acked job is still there": ("visible", changed({"op": "get", "stream": "JOBS"}, id="j1")),
     "an acked job stays for good": ("visible", plus(*held("JOBS", {1: ("jobs", "j1")}))),
     "an acked job returns": ("visible", plus(at(5, "deliver", "JOBS", "j1", 1, count=2))),

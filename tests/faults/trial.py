@@ -16,6 +16,7 @@ from tests.faults import checker
 from tests.faults.admin import CONSUMERS, POLL_S, Admin, Failed
 from tests.faults.history import Event, History, parse
 from tests.faults.scenarios import SCENARIOS
+from tests.faults.workers import Workers
 
 WARM_UP_MESSAGES = 300
 MAX_DEGRADED_ROUNDS = 3
@@ -30,6 +31,7 @@ class Trial:
         """The storm ends at `goal` faults or after `storm_s`. A recovery may take `patience_s`."""
         self.system = system
         self.admin = Admin(system)
+        self.workers = Workers(system, self.admin, directory / "workers.log")
         self.history = History()
         self.random = Random(seed)
         self.goal = goal
@@ -58,7 +60,7 @@ class Trial:
         await self.admin.until(self.admin.check_nodes_ready, 3 * self._patience_s)
         for name in self.admin.streams:
             await self.retry(lambda name=name: self.admin.create(name))
-        async with self._load() as clients:
+        async with self._load() as clients, self.workers.running():
             await self._wait(lambda: len(self.history.of("see", "LOG")) > WARM_UP_MESSAGES)
             try:
                 for name in scenarios:
@@ -180,8 +182,13 @@ class Trial:
             time.monotonic() - max(event.end_s for event in writes) > 2.5  # or one is in flight
             and not jobs
             and copy >= log
+            and (not self.admin.is_jetray or await self._has_every_total())
             and not checker.unfinished_orders(self.history)
         )
+
+    async def _has_every_total(self):
+        payments, totals = [await self.admin.info(name) for name in ("PAYMENTS", "TOTALS")]
+        return totals["state"]["messages"] >= payments["state"]["messages"]
 
     # The end.
 
@@ -220,7 +227,11 @@ class Trial:
         await self.admin.lead_from(host, event.stream, event.key)
         info = await self.admin.info(event.stream, event.key)
         position = [info["delivered"]["stream_seq"], info["ack_floor"]["stream_seq"]]
-        return [replace(event, id=str([*position, info["num_ack_pending"]]))]
+        values = await self.admin.values() if event.stream == "PAYMENTS" else {}
+        return [
+            replace(event, id=str([*position, info["num_ack_pending"]])),
+            *(replace(event, op="value", key=key, id=value) for key, value in values.items()),
+        ]
 
     def _find_violations(self):
         events = sorted(self.history, key=lambda event: event.start_s)
@@ -228,6 +239,8 @@ class Trial:
         violations = checker.check(self.history, self._programs / "linearize")
         if self._stuck:
             violations.setdefault("recovers", []).extend(self._stuck)
+        if self.workers.crashes:
+            violations.setdefault("no crash", []).extend(self.workers.crashes)
         for host in self.system.nodes:
             for trace in _CRASH.findall(host.log.read_text(errors="replace")):
                 lines = trace.splitlines()
@@ -241,10 +254,13 @@ class Trial:
         done = Counter(event.op for event in self.history if event.outcome == "ok")
         waits = sorted(event.end_s - event.start_s for event in self.history.of("must_serve"))
         operations = ["publish", "batch", "read", "swap", "ack", "see", "replica"]
+        outputs = max(map(len, self.history.replicas("TOTALS").values()), default=0)
+        ledger = f"the ledger: {outputs} outputs, from {self.workers.started} worker processes"
         return "\n".join(
             [
                 f"{self.count} faults: {', '.join(f'{n} {k}' for k, n in sorted(kinds.items()))}",
                 f"succeeded: {', '.join(f'{done[op]} {op}' for op in operations)}",
+                *[ledger] * self.admin.is_jetray,
                 *(
                     f"every workload served again within {each[len(each) // 2]:.1f} s at the"
                     f" median, and {each[-1]:.1f} s at most"

@@ -13,8 +13,12 @@ from msgspec.structs import replace
 from jetray.consumer.acks.dead_letter_publisher import DeadLetterPublisher
 from jetray.consumer.acks.forwarder import AckForwarder
 from jetray.consumer.acks.handler import AckHandler
+from jetray.consumer.api import requests as requests_module
 from jetray.consumer.context import LeaderContext
 from jetray.consumer.groups.ack_handler import GroupAckHandler
+from jetray.consumer.groups.commit_handler import CommitHandler
+from jetray.consumer.keyed.output_sender import OutputSender
+from jetray.consumer.state.group_state import GroupState
 from jetray.gateway.cluster.leader_sinks import LeaderSinks, _MessageBuffer
 from jetray.gateway.routing.flow_window import FlowWindow
 from jetray.protocol.api.stream_api import StreamConfig
@@ -33,9 +37,11 @@ from jetray.roaring import BitMap64
 from jetray.store.disk.files import StoreFiles
 from jetray.stream.jobs import JobQueue
 from jetray.stream.machine import Stream
+from jetray.stream.sources.outputs import OutputIngest
 from jetray.stream.state.dedupe import MessageIds
 from jetray.stream.state.state import StreamState
 from jetray.stream.write.admission import Admission
+from jetray.stream.write.incoming import Write
 from jetray.stream.write.writer import StreamWriter
 from jetray.wire.gateway import ApiRequest
 
@@ -241,6 +247,62 @@ def dead_letter_goes_once_its_replay_is_delivered(sound):
         handler._finish_replays(BitMap64(seqs))
 
     return replays_delivered
+
+
+@bug("state", "is late, and is committed", GroupState, "is_held_by")
+def commit_of_an_earlier_lease_counts(sound):
+    return lambda group, seq, consumer_seq: group.is_leased(seq)
+
+
+@bug("state", "finished without its effect", CommitHandler, "takes_late_acks")
+def late_ack_finishes_a_message_with_state(sound):
+    return True
+
+
+@bug("state", "was committed, and now gets|finished without its effect", CommitHandler, "__init__")
+def new_leader_forgets_what_was_committed(sound):
+    def init(handler, context):
+        sound(handler, context)
+        context.state.keyed.committed.clear()
+
+    return init
+
+
+@bug("state", "is delivered with", LeaderContext, "uncommitted_records")
+def leader_reads_a_stale_value_from_disk(sound):
+    return lambda context: []
+
+
+@bug("state", "is not linearizable", requests_module, "NO_VALUE")
+def deletion_is_shown_before_it_commits(sound):
+    return replace(sound, err_code=0)
+
+
+@bug("state", "is stored [2-9] times", OutputIngest, "_store")
+def target_skips_repeats_only_within_its_duplicate_window(sound):
+    def store(ingest, sender, request):
+        state, now_ns = ingest._state, ingest._replica.now.wall_ns
+        position = state.output_positions.get(request.sender)
+        is_repeat = position and position.count >= request.first_number
+        window_ns = state.contents.config.duplicate_window
+        if is_repeat and now_ns - state.contents.last_time_ns > window_ns:
+            columns = request.subjects[:1], request.headers[:1], request.payloads[:1]
+            yield from ingest._stage(Write(*columns, {}))
+            yield from ingest._writer.propose_draft()
+        yield from sound(ingest, sender, request)
+
+    return store
+
+
+@bug("state", "the output .* overtakes", OutputSender, "_next_request")
+def outputs_are_sent_newest_first(sound):
+    def next_request(*args):
+        request = sound(*args)
+        for column in request.subjects, request.headers, request.payloads:
+            column.reverse()
+        return request
+
+    return next_request
 
 
 @bug("sources", "the copy has other writes|C differs", StreamState, "load")

@@ -26,7 +26,7 @@ var (
 	servers = flag.String("servers", "", "URLs, with commas between")
 	seed    = flag.Uint64("seed", 0, "of the clients' choices")
 	pause   = flag.Duration("pause", 100*time.Millisecond, "between a writer's operations, on average")
-	groups  = flag.Bool("groups", true, "load a message group too")
+	groups  = flag.Bool("groups", true, "load the message groups too")
 	dump    = flag.String("dump", "", "print this stream's messages, as its leader has them")
 	direct  = flag.Bool("direct", true, "whether the leader answers direct gets")
 )
@@ -99,10 +99,12 @@ func main() {
 	start(writing, "kv", 3, (*client).compareAndSet)
 	start(writing, "job", 1, (*client).addJob)
 	start(reading, "worker", 3, (*client).workOnJob)
-	start(reading, "tail", 1, newTail().follow)
+	start(reading, "tail", 1, newTail("LOG").follow)
 	if *groups {
 		start(writing, "order", 1, (*client).addOrder)
 		start(reading, "member", 4, (*client).workOnOrder)
+		start(writing, "payment", 1, (*client).addPayment)
+		start(reading, "totals", 1, newTail("TOTALS").follow)
 	}
 	running.Wait()
 }

@@ -96,20 +96,23 @@ func delivered(e event, msg jetstream.Msg) event {
 	return e
 }
 
-// A tail reads the log as it grows, and so sees what a later look could not.
-type tail struct{ next uint64 }
+// A tail reads a stream as it grows, and so sees what a later look could not.
+type tail struct {
+	stream string
+	next   uint64
+}
 
-func newTail() *tail { return &tail{next: 1} }
+func newTail(stream string) *tail { return &tail{stream: stream, next: 1} }
 
 func (t *tail) follow(c *client) {
 	defer c.rest()
-	consumer, err := c.js.CreateConsumer(context.Background(), "LOG", jetstream.ConsumerConfig{
+	consumer, err := c.js.CreateConsumer(context.Background(), t.stream, jetstream.ConsumerConfig{
 		DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: t.next,
 		AckPolicy: jetstream.AckNonePolicy, MemoryStorage: true, Replicas: 1,
 		InactiveThreshold: 5 * time.Second,
 	})
 	for flowing := err == nil; flowing; {
-		e := c.begin("see", "LOG")
+		e := c.begin("see", t.stream)
 		batch, err := consumer.Fetch(200, jetstream.FetchMaxWait(time.Second))
 		if err != nil {
 			return

@@ -15,6 +15,7 @@ const (
 	orderKeys = 6
 	stuckKey  = "orders.stuck"
 	kvKeys    = 2
+	accounts  = 8
 )
 
 // publish tries twice with one message id. Each try is an event.
@@ -84,6 +85,15 @@ func (c *client) addOrder() {
 		key = stuckKey
 	}
 	c.publish("ORDERS", key, c.newID())
+	c.rest()
+}
+
+// addPayment sometimes sends several to one account, so that workers get runs.
+func (c *client) addPayment() {
+	key := fmt.Sprint("payments.", c.random.IntN(accounts))
+	for range max(1, c.random.IntN(8)-4) {
+		c.publish("PAYMENTS", key, c.newID())
+	}
 	c.rest()
 }
 

@@ -19,4 +19,9 @@ BUGS = {
     "ack_is_confirmed_early": replace(
         SIMULATED["ack_is_confirmed_before_the_removal"], scenario="storm", symptom="visible"
     ),
+    "output_is_stored_again": replace(
+        SIMULATED["target_skips_repeats_only_within_its_duplicate_window"],
+        scenario="target_away",
+        symptom="exact",
+    ),
 }

@@ -164,7 +164,9 @@ class Forked(Jetray):
         save_spec(host.disk / "node.spec", spec)
         self.keep_log_aside(host)
         node = "python -m tests.faults.testbed.forked /tmp/node.spec"
-        host.serve(f"cd {ROOT}; {node} {self._bug or ''}")
+        if self._bug:  # a compiled class cannot be patched
+            node = f"JETRAY_COMPILED=0 {node} {self._bug}"
+        host.serve(f"cd {ROOT}; {node}")
 
 
 class NatsServer(System):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
+from jetray.meta.catalog.catalog import Catalog
 from jetray.replica.assignment import Assignment
 from jetray.replica.host import ReplicaHost
 from tests.sim.checks.invariants import Invariants
@@ -61,6 +62,7 @@ class Node:
         self.powered = True
         self.clock_error_s = 0.0
         self.drive = Drive(cluster.world.spread(0.0003, 0.01))
+        self.catalog = Catalog()  # empty unless the real meta runs
         self.hosted = {}  # by group
         self.actors = {}  # by kind
         self.permanent = {}  # mailbox: a process that stands outside the cluster's faults

@@ -12,7 +12,6 @@ from jetray.gateway.gateway import Gateway
 from jetray.gateway.limits import Limits
 from jetray.gateway.runtime import Runtime
 from jetray.gateway.settings import GatewaySettings
-from jetray.meta.catalog.catalog import Catalog
 from jetray.meta.machine import MetaMachine
 from jetray.wire.api_call import declared_in
 from tests.sim.fakes.event_loop import EventLoop
@@ -42,7 +41,7 @@ class GatewayActor(Process):
         runtime = Runtime(self._loop, random, lambda: int(self.world.now_s * 1e9))
         with self._loop:
             self.gateway = Gateway(
-                self.address, self, runtime, settings, Catalog(), self._create_api
+                self.address, self, runtime, settings, node.catalog, self._create_api
             )
             self.gateway.start(4222)
         self.on_link_changed = self.gateway.on_link_changed

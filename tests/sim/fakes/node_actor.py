@@ -1,6 +1,6 @@
 """What a node actor does for the real meta: sends heartbeats, keeps a catalog, and obeys it."""
 
-from jetray.meta.catalog.catalog import Catalog, NodeInfo, founding_update
+from jetray.meta.catalog.catalog import NodeInfo, founding_update
 from jetray.meta.wire import (
     NODE_HEARTBEAT_S,
     NodeHeartbeat,
@@ -19,7 +19,7 @@ class FakeNodeActor(Process):
         super().__init__(node, NODE_MAILBOX)
         node.permanent[NODE_MAILBOX] = self
         node.publish()
-        self.catalog = Catalog()
+        self.catalog = node.catalog
         self._info = NodeInfo(node.id, self.node_name(node.id), tags=(f"on-{node.id}",))
         self._heartbeat_s = 0.0
         if node.id in initial_peers:

@@ -16,6 +16,7 @@ from tests.sim.scenarios.rounds.gathering import Gathering
 from tests.sim.scenarios.rounds.gets import Gets
 from tests.sim.scenarios.rounds.windows import Fairness, Windows
 from tests.sim.scenarios.sources import Sources
+from tests.sim.scenarios.state import State
 from tests.sim.scenarios.streams import Streams
 from tests.sim.scenarios.survivor import Survivor
 
@@ -30,6 +31,7 @@ SCENARIOS = {
     "replays": Replays,
     "sources": Sources,
     "placement": Placement,
+    "state": State,
     "recovery": Recovery,
     "disaster": Disaster,
     "survivor": Survivor,

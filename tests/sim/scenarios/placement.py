@@ -50,7 +50,7 @@ class Placement(Queues):
         """Meta is running already."""
 
     def create_stream(self, stream, subjects, fields):
-        config = self.config_of(stream.name, subjects, fields) | {"num_replicas": self.replicas}
+        config = self.config_of(stream.name, subjects, {"num_replicas": self.replicas} | fields)
         self._asked[stream.name], stream.group = config, None
 
         def answered(answer):
@@ -111,8 +111,8 @@ class Placement(Queues):
     def extra_faults(self):
         return super().extra_faults() | {self.move: 8, self.create_or_delete: 2}
 
-    def move(self):
-        random, name = self.random, self.stream.name
+    def move(self, stream=None):
+        random, name = self.random, (stream or self.stream).name
         node = random.choice(list(self.cluster.nodes))
         most = min(5, len(self.cluster.storage))
         scaled = self._asked[name] | {
