@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.consumer.api.group_calls import GroupCalls
+from jetray.consumer.api.state_backups import StateBackups
 from jetray.consumer.api.state_calls import StateCalls
+from jetray.consumer.api.state_restore import StateRestore
 from jetray.gateway.api.backup.handler import BackupTransfers
 from jetray.gateway.api.calls import cluster, consumers, message_groups, streams
 from jetray.gateway.api.calls.direct_gets import DirectGets
@@ -28,7 +30,7 @@ from jetray.wire.api_effects import Effects, EffectsCheck, reads_stream
 
 # The classes and modules that declare calls, by who answers them.
 OF_STREAM = StreamCalls, RegistryRequests, BackupHandler
-OF_CONSUMER = ConsumerCalls, GroupCalls, StateCalls
+OF_CONSUMER = ConsumerCalls, GroupCalls, StateCalls, StateBackups, StateRestore
 OF_META = MetaLeader, CatalogQueries, StreamApi, NodeApi, RestoreApi, StreamRecovery
 SELF_REPLYING = DirectGets, BackupTransfers, cluster.StatusRelay  # these publish their own replies
 OF_GATEWAY = streams, consumers, cluster, message_groups, *SELF_REPLYING

@@ -2,12 +2,14 @@
 
 A restore is committed only after the stream's leader has confirmed every message. Each step may
 safely be acted on twice, so one whose outcome is unknown is sent again.
+
+Groups with state are created once the messages are in, and must confirm all their records too.
 """
 
 import asyncio
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
@@ -15,12 +17,15 @@ from math import inf
 from operator import add
 
 from msgspec import json, msgpack
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from jetray.backup.format import limits
 from jetray.backup.format.archive import ArchiveHead, ArchiveReader
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.group_records import GroupRecords
+from jetray.backup.restore.acked import AckedMessages
 from jetray.backup.restore.consumers import restored_consumers
+from jetray.consumer.api.state_restore import StateRestore
 from jetray.gateway.api.backup.transfer import BackupTransfer
 from jetray.gateway.api.calls.streams import without_paging
 from jetray.gateway.api.context import ApiContext, ClientCall
@@ -35,8 +40,15 @@ from jetray.meta.api.streams import StreamApi
 from jetray.protocol import headers
 from jetray.protocol.api import errors, stream_api
 from jetray.protocol.api.api_json import decode_request, format_time
-from jetray.protocol.api.backup_api import DRY_RUN, RESTORE_FAILED, RestoreRequest
+from jetray.protocol.api.backup_api import (
+    DRY_RUN,
+    RESTORE_FAILED,
+    SERVING_REVISION,
+    RestoreRequest,
+)
+from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.protocol.api.errors import ApiError
+from jetray.protocol.subjects import matches
 from jetray.stream.api.backup import BackupHandler
 from jetray.stream.api.calls import StreamCalls
 from jetray.stream.consumers.requests import RegistryRequests
@@ -67,6 +79,9 @@ class RestoreTransfer(BackupTransfer):
         self._room_bytes = inf
         self._unconfirmed: deque[tuple[Query, Sent]] = deque()
         self._renewed_s = time.monotonic()
+        self._acked: AckedMessages | None = None  # in a WorkQueue
+        self._state_groups: dict[str, str] = {}  # their Raft groups by name, once they are created
+        self._record_counts = Counter[str]()  # of what each has confirmed
 
     async def begin(self) -> Fields:
         if not self._call.body.strip():
@@ -118,24 +133,70 @@ class RestoreTransfer(BackupTransfer):
         self._api.respond(chunk, StreamApi.create.encode(result))
 
     async def _store_chunk(self, chunk: bytes) -> None:
-        replicas = self._api.replicas
-        for batch in self._reader.feed(chunk):
-            if not batch.seqs and self._reader.head is not None:
+        for part in self._reader.parts(chunk):
+            if isinstance(part, GroupRecords):
+                await self._store_records(part)
+            elif part.seqs:
+                await self._store_messages(part)
+            elif self._reader.head is not None:
                 self._end = self._checked_end(self._reader.head)
-            for part in _split(batch):
-                if self._room_bytes < inf:
-                    self._reserve_bytes(part)
-                body = BackupHandler.encode_messages(part)
-                query = self._to_stream(BackupHandler.add_messages, body)
-                self._last_seq = part.seqs[-1]
-                self._unconfirmed.append((query, replicas.request(self._raft_group, query)))
-                large = len(body) > limits.WINDOW_BYTES // 2
-                await self._wait_for_confirmations(0 if large else limits.RUNS_IN_FLIGHT)
             await asyncio.sleep(0)
-        if time.monotonic() > self._renewed_s + limits.GATEWAY_TIMEOUT_S / 6:
+            await self._renew_if_due()
+        await self._renew_if_due()
+
+    async def _renew_if_due(self) -> None:
+        if time.monotonic() > self._renewed_s + limits.RENEW_S:
             self._renewed_s = time.monotonic()
             renew = self._to_meta(RestoreApi.renew)
-            raise_if_error(await replicas.try_request(META_GROUP, renew, QUERY_S) or b"")
+            raise_if_error(await self._api.replicas.try_request(META_GROUP, renew, QUERY_S) or b"")
+
+    async def _store_messages(self, batch: StoredBatch) -> None:
+        if self._acked is not None:
+            batch = self._acked.left_out_of(batch)
+        for part in _split(batch):
+            if self._room_bytes < inf:
+                self._reserve_bytes(part)
+            body = BackupHandler.encode_messages(part)
+            query = self._to_stream(BackupHandler.add_messages, body)
+            self._last_seq = part.seqs[-1]
+            self._unconfirmed.append((query, self._api.replicas.request(self._raft_group, query)))
+            large = len(body) > limits.WINDOW_BYTES // 2
+            await self._wait_for_confirmations(0 if large else limits.RUNS_IN_FLIGHT)
+
+    async def _store_records(self, records: GroupRecords) -> None:
+        name = records.group
+        self._check_outputs(records)
+        if not self._state_groups:
+            groups = [each for each in self._end.consumers if each[0].has_state]
+            created = await self._send_end(replace(self._end, consumers=groups))
+            self._state_groups = created["groups"]
+        before, body = [str(self._record_counts[name])], msgpack.encode(records)
+        query = Query(StateRestore.add_records, self._account, before, body)
+        await self._request_with_retries(self._state_groups[name], query)
+        self._record_counts[name] += len(records.values) + len(records.outputs)
+
+    def _check_outputs(self, records: GroupRecords) -> None:
+        """Refuse outputs that a user with limited permissions could not have committed."""
+        if (permissions := self._call.permissions) is None:
+            return
+        own = stream_api.decode_update(self._stream, self._config)
+        configs = {own.name: own}
+        for stream, subject in {(each.stream, each.subject) for each in records.outputs}:
+            for found in publish_violations(permissions, [subject]):
+                raise RESTORE_FAILED(f"group {records.group!r}: {violation_text(*found)}")
+            if stream not in configs and (asset := self._api.catalog.stream(self._account, stream)):
+                configs[stream] = asset.spec.config
+            filters = configs[stream].subjects if stream in configs else ()
+            if not any(matches(each.encode(), subject) for each in filters):
+                raise RESTORE_FAILED(
+                    f"group {records.group!r} has outputs for stream {stream}, which must exist"
+                    " and listen to their subjects, since the user's permissions are limited"
+                )
+
+    async def _send_end(self, end: RestoreEnd) -> Fields:
+        await self._wait_for_confirmations(0)
+        query = self._to_stream(BackupHandler.end_restore, msgpack.encode(end))
+        return await self._request_with_retries(self._raft_group, query)
 
     def _checked_end(self, head: ArchiveHead) -> RestoreEnd:
         """Read what follows the messages, and check the consumers against the user's rules."""
@@ -143,6 +204,8 @@ class RestoreTransfer(BackupTransfer):
             raise RESTORE_FAILED("it leaves out older messages, and needs the backup that has them")
         stream, state = stream_api.decode_update(self._stream, self._config), head.state
         consumers = restored_consumers(head, stream)
+        if stream.retention == "workqueue" and head.keyed_states:
+            self._acked = AckedMessages(head, consumers)
         if permissions := self._call.permissions:
             for config, _ in consumers:
                 effects = consumer_config_effects(config)
@@ -198,9 +261,7 @@ class RestoreTransfer(BackupTransfer):
         """Commit the restore, wait for the stream and its consumers, and return its info."""
         api, account, stream = self._api, self._account, self._stream
         self._reader.finish()
-        await self._wait_for_confirmations(0)
-        end = self._to_stream(BackupHandler.end_restore, msgpack.encode(self._end))
-        await self._request_with_retries(self._raft_group, end)
+        await self._send_end(self._end)
         assert self._reader.head is not None
         state = self._reader.head.state
         predecessors = state.jetray_predecessors[-limits.MAX_PREDECESSORS :]
@@ -210,15 +271,14 @@ class RestoreTransfer(BackupTransfer):
         )
         await api.wait_for_claim(self._raft_group, location["revision"], LEADER_WAIT_S)
 
-        async def wait_for_consumer(name: str) -> None:
+        async def wait_for_consumer(config: ConsumerConfig) -> None:
             with suppress(ApiError):
-                query = Query(RegistryRequests.find, account, [stream, name])
+                query = Query(RegistryRequests.find, account, [stream, config.name])
                 found = await api.leaders.stream(query, ConsumerLocation)
-                await api.wait_for_claim(found.raft_group, 0, LEADER_WAIT_S)
+                revision = SERVING_REVISION if config.has_state else 0
+                await api.wait_for_claim(found.raft_group, revision, LEADER_WAIT_S)
 
-        await map_concurrently(
-            wait_for_consumer, [config.name for config, _ in self._end.consumers]
-        )
+        await map_concurrently(wait_for_consumer, [config for config, _ in self._end.consumers])
         info = Query(StreamCalls.info, account, [stream])
         return without_paging(await self._request_with_retries(self._raft_group, info))
 

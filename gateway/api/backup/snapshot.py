@@ -1,12 +1,14 @@
 """Sends one stream's backup to a subject, no faster than the subscriber acks its chunks.
 
 The consumers' states are read before the messages are pinned, so no consumer in a backup is ahead
-of its messages.
+of its messages. Groups with state have their own rule, and their records follow the messages.
 """
 
 import asyncio
 import time
 from collections import deque
+from collections.abc import Awaitable
+from functools import partial
 
 from msgspec import convert, json
 
@@ -14,11 +16,13 @@ from jetray.backup.client.paging import all_names
 from jetray.backup.format import archive, limits
 from jetray.backup.format.archive import ArchivedConsumer
 from jetray.consumer.api.calls import ConsumerCalls
+from jetray.gateway.api.backup.group_snapshots import GroupSnapshots, from_each_consumer
 from jetray.gateway.api.backup.transfer import BackupTransfer
 from jetray.gateway.api.context import ApiContext, ClientCall
-from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import RETRY_S
 from jetray.gateway.api.replica_client import Query, Sent, raise_if_error, response_or_none
+from jetray.gateway.auth.api_permissions import call_violations
+from jetray.gateway.auth.authorizer import violation_text
 from jetray.meta.catalog.queries import CatalogQueries
 from jetray.protocol import headers
 from jetray.protocol.api import backup_api, errors
@@ -31,6 +35,7 @@ from jetray.stream.api.backup import BackupHandler
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.wire.api_bodies import AssetLocation
 from jetray.wire.api_call import ApiCall, Fields
+from jetray.wire.api_effects import Effects
 
 _FIRST_POLL_S = 0.001
 
@@ -48,6 +53,7 @@ class SnapshotTransfer(BackupTransfer):
         self._sent_chunks = self._unacked_chunks = 0
         self._window_chunks = 1
         self._acked = asyncio.Event()
+        self._groups = GroupSnapshots(api, self._account, self._stream, id_)
 
     async def begin(self) -> Fields:
         call, leaders = self._call, self._api.leaders
@@ -66,8 +72,15 @@ class SnapshotTransfer(BackupTransfer):
         self._chunk_bytes, self._window_chunks = chunk_bytes, max(1, window_bytes // chunk_bytes)
         # Consumers go first, so that none is ahead of the messages.
         consumers = {} if request.no_consumers else await self._consumers()
-        query = self._query(BackupHandler.open_snapshot, after)
-        opened = await leaders.raft_group(self._raft_group, query, Fields)
+        try:
+            await self._groups.prepare(consumers)
+            query = self._query(BackupHandler.open_snapshot, after)
+            opened = await leaders.raft_group(self._raft_group, query, Fields)
+            consumers = await self._groups.open(consumers)
+            self._check_targets(consumers)
+        except ApiError:
+            await self._close()
+            raise
         head = archive.ArchiveHead(convert(opened["state"], archive.ArchivedStreamState), consumers)
         head.state.jetray_exact = True
         self._buffer += archive.encode_head(head, time.time_ns())
@@ -90,12 +103,26 @@ class SnapshotTransfer(BackupTransfer):
         except ApiError as error:
             status = headers.status(500, error.body.description.encode())
         self._api.publish(self._account, self._to, b"", status)
-        close = self._query(BackupHandler.close_snapshot)
-        await self._api.replicas.try_request(self._raft_group, close, limits.SUBSCRIBER_TIMEOUT_S)
+        await self._close()
 
     def on_message(self, message: ClientCall) -> None:
         self._unacked_chunks = max(0, self._unacked_chunks - 1)
         self._acked.set()
+
+    def _check_targets(self, consumers: dict[str, ArchivedConsumer]) -> None:
+        """Refuse a user who would see waiting outputs for a stream that it may not read."""
+        rules, find = self._call.permissions, partial(self._api.leaders.claim_of, self._account)
+        for name, consumer in consumers.items():
+            if rules and (keyed := consumer.state.jetray_keyed):
+                effects = Effects(reads=[each for each, count in keyed.outputs.items() if count])
+                for found in call_violations(rules, effects, find):
+                    raise SNAPSHOT_FAILED(f"consumer {name}'s outputs: {violation_text(*found)}")
+
+    async def _close(self) -> None:
+        close, timeout_s = self._query(BackupHandler.close_snapshot), limits.SUBSCRIBER_TIMEOUT_S
+        closed = self._api.replicas.request(self._raft_group, close, timeout_s)
+        await self._groups.close()
+        await response_or_none(closed)
 
     async def _consumers(self) -> dict[str, ArchivedConsumer]:
         leaders, account = self._api.leaders, self._account
@@ -105,21 +132,11 @@ class SnapshotTransfer(BackupTransfer):
             query = Query(RegistryRequests.names, account, [self._stream], body)
             return await leaders.raft_group(self._raft_group, query, Fields)
 
-        async def state_of(name: str) -> ArchivedConsumer | None:
+        def state_of(name: str) -> Awaitable[ArchivedConsumer]:
             query = Query(ConsumerCalls.backup, account, [self._stream, name])
-            try:
-                return await leaders.consumer(query, ArchivedConsumer)
-            except ApiError as error:
-                if error.body.err_code == errors.CONSUMER_NOT_FOUND.err_code:
-                    return None
-                raise SNAPSHOT_FAILED(f"consumer {name}: {error}") from None
+            return leaders.consumer(query, ArchivedConsumer)
 
-        names = await all_names(page_at, "consumers")
-        try:
-            states = await map_concurrently(state_of, names)
-        except* ApiError as failures:
-            raise failures.exceptions[0] from None
-        return {name: state for name, state in zip(names, states, strict=True) if state}
+        return await from_each_consumer(state_of, await all_names(page_at, "consumers"))
 
     async def _wait_for_subscriber(self) -> bool:
         """Wait for a literal subscription, which clients make only once they have the response.
@@ -135,6 +152,14 @@ class SnapshotTransfer(BackupTransfer):
         return True
 
     async def _send_all(self) -> None:
+        await self._send_messages()
+        async for blocks in self._groups.blocks():
+            await self._send(blocks)
+        await self._send(archive.END_MARK)
+        if self._buffer:
+            self._api.publish(self._account, self._to, bytes(self._buffer))
+
+    async def _send_messages(self) -> None:
         """Relay the messages. Reads are answered in order, and a failed one ends the snapshot."""
         flag, query = backup_api.MORE_AND_BUSY, self._query(BackupHandler.read_snapshot)
         replicas, reads = self._api.replicas, deque[Sent]()
@@ -147,20 +172,22 @@ class SnapshotTransfer(BackupTransfer):
                     raise SNAPSHOT_FAILED("the stream's leader has changed")
                 raise_if_error(body)
                 flag = body[:1]
-                self._buffer += (
-                    archive.END_MARK if flag == backup_api.NO_MORE else memoryview(body)[1:]
-                )
                 if flag == backup_api.MORE_AND_BUSY:
                     pause_s = limits.BUSY_PAUSE_FACTOR * (time.monotonic() - start_s)
                     await asyncio.sleep(min(pause_s, RETRY_S))
-                while len(self._buffer) >= self._chunk_bytes:
-                    await self._send_chunk()
+                await self._send(memoryview(body)[1:])
         finally:
             for read in reads:
                 if not read.cancel() and not read.cancelled():
                     read.exception()  # or it would be logged
-        if self._buffer:
-            self._api.publish(self._account, self._to, bytes(self._buffer))
+
+    async def _send(self, data: bytes | memoryview) -> None:
+        """Add to the archive, and send the chunks that are then full."""
+        self._buffer += data
+        await self._groups.renew_if_due()
+        while len(self._buffer) >= self._chunk_bytes:
+            await self._send_chunk()
+            await self._groups.renew_if_due()
 
     async def _send_chunk(self) -> None:
         while self._unacked_chunks >= self._window_chunks:

@@ -22,6 +22,7 @@ from jetray.meta.leader import MetaLeader
 from jetray.meta.machine import MetaMachine
 from jetray.protocol.api import errors, operator_api
 from jetray.protocol.api.api_json import decode_request
+from jetray.protocol.api.deletion import FORCED
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.api.operator_api import Move, RebalanceResponse, RecoveryPlan
 from jetray.protocol.api.stream_api import Placement, StepDownRequest
@@ -118,8 +119,8 @@ def cancel_move(api: ApiContext, call: Query) -> Awaitable[Fields]:
 @ApiCall("$JS.API.ACCOUNT.PURGE.<account>", Permission.OPERATOR, Retry.NEVER)
 async def purge_account(api: ApiContext, call: Query) -> Fields:
     async def delete(name: str) -> None:
-        try:
-            await streams.delete.handler(api, Query(StreamApi.delete, account, [name]))
+        try:  # by force, since every stream that an output could go to is deleted too
+            await streams.delete.handler(api, Query(StreamApi.delete, account, [name], FORCED))
         except ApiError as error:
             failures.append(error)
 

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.gateway.api.calls.move_status import add_move_status, add_move_status_to_json
+from jetray.gateway.api.calls.outbox_drain import delete_once_drained
 from jetray.gateway.api.calls.streams import with_infos
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
@@ -19,6 +20,7 @@ from jetray.gateway.api.outcomes import NOT_FOUND, has_type, is_gone, once_avail
 from jetray.gateway.api.replica_client import Query
 from jetray.protocol.api import consumer_api, errors
 from jetray.protocol.api.api_json import require_empty
+from jetray.protocol.api.deletion import is_forced
 from jetray.stream.consumers.requests import RegistryRequests
 from jetray.wire.api_bodies import ConsumerLocation, ConsumerLocationPage
 from jetray.wire.api_call import Fields
@@ -53,12 +55,16 @@ create_durable = RegistryRequests.create_durable.with_handler(_create)
 
 @RegistryRequests.delete.with_handler
 def delete(api: ApiContext, call: Query) -> Awaitable[Fields]:
+    def send() -> Awaitable[Fields]:
+        to_stream = partial(api.leaders.stream, kind=Fields)
+        return delete_once_drained(api, call, to_stream, lambda it: it.get("undrained", {}))
+
     async def delete_again() -> Fields:
         assert claim is not None
         lookup = Query(RegistryRequests.find, call.account, call.names[:2])
         if await is_gone(claim.raft_group, api.leaders.stream(lookup, ConsumerLocation)):
             return {"success": True}
-        return await api.leaders.stream(call, Fields)
+        return await send()
 
     async def once_stopped(sent: Awaitable[Fields]) -> Fields:
         names = call.account, *call.names[:2]
@@ -67,9 +73,9 @@ def delete(api: ApiContext, call: Query) -> Awaitable[Fields]:
             await api.wait_for_claim(claim.raft_group, None, WITHDRAW_S)
         return fields
 
-    require_empty(call.body)
+    is_forced(call.body)  # which refuses any other body
     claim = api.leaders.consumer_claim(call)
-    return once_stopped(api.leaders.stream(call, Fields))
+    return once_stopped(send())
 
 
 @ConsumerCalls.info.with_handler

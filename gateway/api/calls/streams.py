@@ -5,11 +5,13 @@ A change is answered only once its effect is visible on every gateway that can b
 
 from collections.abc import Awaitable
 from functools import partial
+from operator import attrgetter
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
 
 from jetray.gateway.api.calls.move_status import add_move_status, add_move_status_to_json
+from jetray.gateway.api.calls.outbox_drain import delete_once_drained
 from jetray.gateway.api.context import ApiContext, ClientCall
 from jetray.gateway.api.leader_client import map_concurrently
 from jetray.gateway.api.limits import LEADER_WAIT_S, WITHDRAW_S
@@ -20,8 +22,9 @@ from jetray.meta.api.streams import StreamApi
 from jetray.meta.catalog.queries import CatalogQueries, location_of
 from jetray.protocol import headers
 from jetray.protocol.api import errors
-from jetray.protocol.api.api_json import API_LEVEL, require_empty
-from jetray.protocol.api.backup_api import LIST_ACCOUNTS
+from jetray.protocol.api.api_json import API_LEVEL
+from jetray.protocol.api.backup_api import LIST_ACCOUNTS, LIST_TARGETS
+from jetray.protocol.api.deletion import is_forced
 from jetray.stream.api.calls import StreamCalls
 from jetray.wire.api_bodies import AssetLocation
 from jetray.wire.api_call import EMPTY_PAGE, ApiCall, Fields, Permission, Retry
@@ -57,11 +60,15 @@ cancel_move = StreamApi.cancel_move.with_handler(change_stream)
 
 @StreamApi.delete.with_handler
 async def delete(api: ApiContext, call: Query) -> Fields:
-    require_empty(call.body)
+    is_forced(call.body)  # which refuses any other body
     known = api.catalog.stream(call.account, call.names[0])
     consumers = (
         [each.raft_group for each in api.catalog.consumers(known.raft_group)] if known else []
     )
+
+    def send() -> Awaitable[AssetLocation]:
+        to_meta = partial(api.leaders.meta, kind=AssetLocation)
+        return delete_once_drained(api, call, to_meta, attrgetter("undrained"))
 
     async def delete_again() -> AssetLocation:
         assert known is not None
@@ -69,10 +76,10 @@ async def delete(api: ApiContext, call: Query) -> Fields:
         found = api.leaders.raft_group(META_GROUP, lookup, AssetLocation)  # the catalog may lag
         if await is_gone(known.raft_group, found):
             return location_of(known)
-        return await api.leaders.meta(call, AssetLocation)
+        return await send()
 
-    names, sent = (call.account, call.names[0]), api.leaders.meta(call, AssetLocation)
-    deleted = await api.resender.outcome(names, sent, delete_again if known else None)
+    names = call.account, call.names[0]
+    deleted = await api.resender.outcome(names, send(), delete_again if known else None)
     if await api.wait_for_claim(deleted.raft_group, None, WITHDRAW_S):
         await map_concurrently(lambda each: api.wait_for_claim(each, None, WITHDRAW_S), consumers)
     if known and known.raft_group == deleted.raft_group:
@@ -93,11 +100,16 @@ async def names(api: ApiContext, call: ClientCall) -> Fields:
     """List the account's streams by name.
 
     With the `LIST_ACCOUNTS` header, also name the caller's account and, to an operator, every
-    account.
+    account. With `LIST_TARGETS`, also name the streams to which each one's groups send outputs.
     """
     page = await api.leaders.meta(call, Fields)
     if not page["total"]:
         page["streams"] = None
+    if headers.lookup(call.header, LIST_TARGETS.encode()):
+        targets = page["jetray_targets"] = dict[str, set[str]]()
+        for claim in api.leader_table.all():
+            if claim.targets and claim.account == call.account:
+                targets.setdefault(claim.stream, set()).update(claim.targets)
     if headers.lookup(call.header, LIST_ACCOUNTS.encode()):
         page["jetray_account"] = call.account
         caller = api.clients.session(call.client)

@@ -16,13 +16,14 @@ from jetray.backup.client.paging import all_names
 from jetray.backup.format import archive
 from jetray.backup.format.archive import ArchivedStreamState, ArchiveReader
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.group_records import GroupRecords, encode_records
 from jetray.backup.format.limits import FILE_CHUNK_BYTES, RESTORE_FINISH_TIMEOUT_S, WINDOW_BYTES
 from jetray.backup.restore.source import RestoreSource
 from jetray.backup.storage.directory import BackupDirectory, BackupSummary, OnProgress, select
 from jetray.backup.storage.replacing import has_started_over
 from jetray.backup.storage.writing import BackupDraft
 from jetray.protocol.api.api_json import parse_time
-from jetray.protocol.api.backup_api import AFTER_SEQUENCE, DRY_RUN, LIST_ACCOUNTS
+from jetray.protocol.api.backup_api import AFTER_SEQUENCE, DRY_RUN, LIST_ACCOUNTS, LIST_TARGETS
 from jetray.roaring import BitMap64
 
 Fields = dict[str, Any]
@@ -67,6 +68,15 @@ class BackupClient:
         """
         page = await self._call("STREAM.NAMES", {}, {LIST_ACCOUNTS: "true"})
         return page.get("jetray_account", ""), page.get("jetray_accounts")
+
+    async def is_jetray(self) -> bool:
+        return bool((await self.accounts())[0])
+
+    async def output_targets(self) -> dict[str, list[str]]:
+        """The streams to which the groups of each stream have sent outputs, if jetray knows any."""
+        page = await self._call("STREAM.NAMES", {}, {LIST_TARGETS: "true"})
+        targets: dict[str, list[str]] = page.get("jetray_targets", {})
+        return targets
 
     async def info(self, stream: str) -> Fields:
         return await self._call(f"STREAM.INFO.{stream}", {})
@@ -139,9 +149,12 @@ class BackupClient:
         """
         reader, kept, after_seq, omitted = ArchiveReader(), BitMap64(), then.last_seq, 0
         while (chunk := await subscription.next_msg(self._timeout_s)).data:
-            for batch in reader.feed(chunk.data):
+            for part in reader.parts(chunk.data):
                 assert reader.head is not None
-                if base and not batch.seqs:
+                if isinstance(part, GroupRecords):
+                    if base:
+                        await draft.file.write(encode_records(part))
+                elif base and not part.seqs:
                     head, state = reader.head, reader.head.state
                     if has_started_over(then, state):
                         raise BadBase(f"the stream has started over since {base.path}")
@@ -151,8 +164,8 @@ class BackupClient:
                     head = replace(head, state=replace(state, jetray_omitted=None))
                     await draft.file.write(archive.encode_head(head, time.time_ns()))
                 elif base:
-                    kept.update(seq for seq in batch.seqs if seq <= after_seq)
-                    newer = select(batch, [seq > after_seq for seq in batch.seqs])
+                    kept.update(seq for seq in part.seqs if seq <= after_seq)
+                    newer = select(part, [seq > after_seq for seq in part.seqs])
                     await draft.file.write(archive.encode_batch(newer))
             if not base:
                 await draft.file.write(chunk.data)

@@ -9,7 +9,7 @@ from jetray.backup.client.client import BackupClient, Fields, ServerRefused
 from jetray.backup.format.archive import ArchivedStreamState
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.consumers import restored_consumers
-from jetray.backup.restore.outline import StreamOutline, depths
+from jetray.backup.restore.outline import StreamOutline, in_restore_order
 from jetray.backup.restore.source import RestoreSource
 from jetray.backup.storage.replacing import has_started_over
 from jetray.protocol.api.api_json import NO_TIME, parse_time
@@ -22,7 +22,7 @@ from jetray.protocol.subject_owners import SubjectOwners
 class RestorePlan(Struct):
     """Which streams a restore will create, which exist already, and what would stop it."""
 
-    to_restore: list[RestoreSource] = []  # origins before their copies
+    to_restore: list[RestoreSource] = []  # in the order to restore them
     restored: dict[str, int] = {}  # there already from this backup, now with so many messages
     conflicting: list[str] = []  # there already, with something else
     problems: list[str] = []
@@ -31,8 +31,10 @@ class RestorePlan(Struct):
 async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: bool) -> RestorePlan:
     """Check each stream against the server, changing nothing there."""
     found, existing, claims = RestorePlan(), set(await server.stream_names()), SubjectOwners()
-    depth = depths(each.outline for each in wanted)
-    for each in sorted(wanted, key=lambda each: depth[each.outline.name]):
+    targets = {each.outline.name: each.head.targets for each in wanted}
+    order = in_restore_order([each.outline for each in wanted], targets)
+    place = {name: at for at, name in enumerate(order)}
+    for each in sorted(wanted, key=lambda each: place[each.outline.name]):
         name, subjects = each.outline.name, each.outline.subjects or []
         try:
             if name in existing:
@@ -50,6 +52,8 @@ async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: boo
             if is_jetray:
                 await server.dry_run(each)
                 restored_consumers(each.head, decode_update(name, json.encode(each.config)))
+            elif each.head.keyed_states:
+                raise ServerRefused(without_state(each))
         except (ServerRefused, ApiError, BadBackup) as error:
             found.problems.append(f"{name}: {error}")
         else:
@@ -58,6 +62,12 @@ async def plan(server: BackupClient, wanted: list[RestoreSource], is_jetray: boo
     if found.to_restore:
         found.problems += await _over_limits(server, found.to_restore)
     return found
+
+
+def without_state(wanted: RestoreSource) -> str:
+    """Say why a backup that has a group with state is not sent to nats-server."""
+    name = min(wanted.head.keyed_states)
+    return f"only jetray can restore the values of group {name}: pass --skip-consumer {name}"
 
 
 async def _is_restored(

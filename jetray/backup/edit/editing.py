@@ -1,9 +1,11 @@
 """Makes a new backup out of part of another.
 
-The last sequence is kept whatever is left out, so that no sequence is ever used twice.
+The last sequence is kept whatever is left out, so that no sequence is ever used twice. A
+group's values and outputs are not messages, so no selection leaves them out.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -13,6 +15,7 @@ from jetray.backup.edit.obfuscation import Obfuscator
 from jetray.backup.format import archive
 from jetray.backup.format.archive import ArchivedConsumer, ArchivedStreamState, ParkedKey
 from jetray.backup.format.compression import BadBackup, padding
+from jetray.backup.format.group_records import ArchivedOutput, GroupRecords, encode_records
 from jetray.backup.storage import directory
 from jetray.backup.storage.directory import BackupChain, BackupSummary, OnProgress
 from jetray.backup.storage.writing import BackupDraft
@@ -65,6 +68,14 @@ class Edit(Struct, frozen=True):
             return replace(batch, headers=list(map(edited.__getitem__, batch.headers)))
         return batch
 
+    def without_dropped_headers(self, records: GroupRecords) -> GroupRecords:
+        """Drop headers from a group's outputs too, which will become messages."""
+        if not self.drop_headers:
+            return records
+        dropping = Edit(drop_headers=self.drop_headers)
+        outputs = [replace(one, headers=dropping._edited(one.headers)) for one in records.outputs]
+        return replace(records, outputs=outputs)
+
     def _edited(self, block: bytes) -> bytes:
         names = {name.lower() for name in (*self.drop_headers, *dict(self.set_headers))}
         if block:
@@ -88,7 +99,7 @@ async def edit(
     if mask is not None:
         config = mask.config(config)
         consumers = {
-            mask.name(name.encode()).decode(): _masked_consumer(each, mask)
+            _masked_name(name, mask): _masked_consumer(each, mask)
             for name, each in consumers.items()
         }
     first_seq = old.last_seq + 1 if old.first_seq else 0
@@ -106,8 +117,14 @@ async def edit(
     room_bytes = len(archive.encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
     room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
     await draft.file.write(bytes(room_bytes))
-    async for batch in source.batches(progress):
-        batch = wanted.select(batch)
+    async for part in source.parts(progress):
+        if isinstance(part, GroupRecords):
+            records = wanted.without_dropped_headers(part)
+            if mask is not None:
+                records = _masked_records(records, source.head.consumers[part.group], mask)
+            await draft.file.write(encode_records(records))
+            continue
+        batch = wanted.select(part)
         if absent:
             joined = b"".join(batch.headers).lower()
             absent = [name for name in absent if b"\n%b:" % name.lower() not in joined]
@@ -181,14 +198,49 @@ def _find_keys(batch: StoredBatch, parked: _ParkedBySeq) -> None:
             (each.key,) = group_api.key_reader(setting)([column[place]])
 
 
+def _key_mask(consumer: ArchivedConsumer, mask: Obfuscator) -> Callable[[bytes], bytes]:
+    return mask.text if group_api.is_in_header(_key_setting(consumer)) else mask.subject
+
+
 def _masked_consumer(consumer: ArchivedConsumer, mask: Obfuscator) -> ArchivedConsumer:
-    masked_key = mask.text if group_api.is_in_header(_key_setting(consumer)) else mask.subject
+    masked_key = _key_mask(consumer, mask)
     parked = {
-        seq: ParkedKey(masked_key(each.key), mask.text(each.reason))
+        seq: ParkedKey(masked_key(each.key), mask.text(each.reason), _masked_error(each, mask))
         for seq, each in (consumer.state.jetray_parked or {}).items()
     }
     state = replace(consumer.state, jetray_parked=parked or None)
+    if (keyed := state.jetray_keyed) is not None:
+        outputs = {_masked_name(stream, mask): count for stream, count in keyed.outputs.items()}
+        state.jetray_keyed = replace(keyed, outputs=outputs)
     return ArchivedConsumer(mask.config(consumer.config), state)
+
+
+def _masked_error(parked: ParkedKey, mask: Obfuscator) -> str:
+    return parked.error and mask.text(parked.error.encode()).decode()[: group_api.ERROR_BYTES]
+
+
+def _masked_name(name: str, mask: Obfuscator) -> str:
+    return mask.name(name.encode()).decode()
+
+
+def _masked_records(
+    records: GroupRecords, group: ArchivedConsumer, mask: Obfuscator
+) -> GroupRecords:
+    masked_key = _key_mask(group, mask)
+    values = [
+        replace(each, key=masked_key(each.key), data=mask.payload(each.data))
+        for each in records.values
+    ]
+    outputs = [
+        ArchivedOutput(
+            _masked_name(each.stream, mask),
+            mask.subject(each.subject),
+            each.headers and mask.headers(each.headers),
+            mask.payload(each.payload),
+        )
+        for each in records.outputs
+    ]
+    return GroupRecords(_masked_name(records.group, mask), values, outputs)
 
 
 def _masked(batch: StoredBatch, mask: Obfuscator) -> StoredBatch:

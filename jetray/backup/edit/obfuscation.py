@@ -70,7 +70,7 @@ _KEPT_NAMES = {name.lower() for name in (*_KEPT_VALUES, *_SUBJECT_HEADERS, _ZONE
         for name in b"schedule-next sequence stream stream-source time-stamp".split()
     ),
     *(b"jetray-" + name for name in b"consumer deliveries hops key msg-id reason".split()),
-    *(b"jetray-" + name for name in b"replay sequence stream subject time".split()),
+    *(b"jetray-" + name for name in b"error replay sequence stream subject time".split()),
 }
 _KEPT_FIELDS = {
     "ack_policy",
@@ -101,6 +101,7 @@ _KEPT_METADATA = {
     "_nats.ver": re.compile(r"[\d.]+"),
     group_api.KEY: re.compile(r"subject|tokens:[\d, ]+"),
     group_api.ON_DEAD: re.compile(r"continue|hold"),
+    group_api.STATE: re.compile(r"true|false"),
 }
 _STREAM_METADATA = ("_nats.src.stream", "_nats.mirror.stream")
 _REMOTE_API = re.compile(rb"(\$JS\.)(.*)(\.API)")

@@ -1,7 +1,7 @@
 """A backup's archive: the stream's state, its consumers, its messages, and an end mark.
 
-An archive is untrusted input. The reader bounds every size, and checks each batch before yielding
-it.
+Before the end mark come the records of any groups with state: see `group_records.py`. An archive is
+untrusted input. The reader bounds every size, and checks each batch before yielding it.
 """
 
 import hashlib
@@ -15,10 +15,17 @@ from msgspec import DecodeError, Meta, Struct, field, json
 from msgspec.structs import astuple, replace
 
 from jetray.backup.format import limits
-from jetray.backup.format.compression import BadBackup, Decompressor, compress
+from jetray.backup.format.compression import BadBackup, Decompressor, ExtensionBlock, compress
+from jetray.backup.format.group_records import (
+    ArchivedKeyedState,
+    Count,
+    GroupRecords,
+    RecordsReader,
+)
 from jetray.backup.format.limits import ENTRY_BYTES, HEAD_BYTES, LARGEST_SEQ, NAME_BYTES
 from jetray.backup.format.loops import join_entries, join_stored_entries, walk_entries
 from jetray.protocol.api.api_json import NO_TIME
+from jetray.protocol.api.group_api import ERROR_BYTES
 from jetray.protocol.api.stream_api import Predecessor
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES
 from jetray.protocol.subjects import is_valid_filter
@@ -28,7 +35,6 @@ from jetray.wire.batch import StoredBatch
 from jetray.wire.sources import SourceCursor
 
 T = TypeVar("T")
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 END_MARK = compress(bytes(5))
 
@@ -81,11 +87,12 @@ class PendingDelivery(Struct):
     timestamp: int = field(name="Timestamp", default=0)
 
 
-class ParkedKey(Struct):
-    """A message group's parked key, and why it was parked."""
+class ParkedKey(Struct, omit_defaults=True):
+    """A message group's parked key, why it was parked, and the last error that a nak gave."""
 
     key: bytes = field(name="key")
     reason: bytes = field(name="reason")
+    error: Annotated[str, Meta(max_length=ERROR_BYTES)] = field(name="error", default="")
 
 
 class ArchivedConsumerState(Struct, omit_defaults=True):
@@ -98,6 +105,7 @@ class ArchivedConsumerState(Struct, omit_defaults=True):
     redelivered: dict[Count, Count] | None = field(name="redelivered", default=None)
     # The pending messages at which a message group's key is parked.
     jetray_parked: dict[Count, ParkedKey] | None = field(name="jetray_parked", default=None)
+    jetray_keyed: ArchivedKeyedState | None = field(name="jetray_keyed", default=None)
 
 
 class ArchivedConsumer(Struct):
@@ -112,6 +120,17 @@ class ArchiveHead(Struct):
 
     state: ArchivedStreamState
     consumers: dict[str, ArchivedConsumer]
+
+    @property
+    def keyed_states(self) -> dict[str, ArchivedKeyedState]:
+        """What it says of the values and outputs of each group with state."""
+        found = ((name, each.state.jetray_keyed) for name, each in self.consumers.items())
+        return {name: keyed for name, keyed in found if keyed is not None}
+
+    @property
+    def targets(self) -> list[str]:
+        """The streams to which the groups with state have sent outputs."""
+        return sorted({stream for keyed in self.keyed_states.values() for stream in keyed.outputs})
 
 
 def encode_head(head: ArchiveHead, time_ns: int) -> bytes:
@@ -164,13 +183,23 @@ class ArchiveReader:
         self._last_seq = 0
         self._subjects: set[bytes] = set()  # of the last batch, so already checked
         self._ended = False
+        self._records: RecordsReader | None = None  # set once the messages are over
 
     def feed(self, chunk: bytes) -> Iterator[StoredBatch]:
         """Yield the messages that a chunk completes. Raises `BadBackup`.
 
-        An empty batch marks the end of the head.
+        An empty batch marks the end of the head. Groups' records are only checked.
         """
+        return (part for part in self.parts(chunk) if isinstance(part, StoredBatch))
+
+    def parts(self, chunk: bytes) -> Iterator[StoredBatch | GroupRecords]:
+        """Like `feed`, but yield the records of groups with state too. They follow the messages."""
         for block in self._decompressor.feed(chunk):
+            if isinstance(block, ExtensionBlock):
+                if self._missing_bytes <= 0:
+                    yield from self._entries(b"".join(self._pieces))
+                yield from self._group_records(block)
+                continue
             self._pieces.append(block)
             self._missing_bytes -= len(block)
             if self._missing_bytes <= -limits.RUN_BYTES:  # small blocks would make short runs
@@ -178,16 +207,27 @@ class ArchiveReader:
         if self._missing_bytes <= 0:
             yield from self._entries(b"".join(self._pieces))
 
-    def finish(self, elsewhere: int = 0) -> None:
+    def finish(self, elsewhere: int = 0, skipped_groups: tuple[str, ...] = ()) -> None:
         """Raise `BadBackup` unless the archive was complete.
 
-        `elsewhere` counts the messages that an increment leaves to its base.
+        `elsewhere` counts the messages that an increment leaves to its base. `skipped_groups` may
+        lack their records.
         """
         if self.head is None or not self._ended or self._decompressor.unfinished:
             raise self._error("it is cut short")
         state, count = self.head.state, self.messages + elsewhere
         if state.jetray_exact and count != state.messages:
             raise self._error(f"it has {count} of its {state.messages} messages")
+        (self._records or RecordsReader(self.head.keyed_states)).finish(skipped_groups)
+
+    def _group_records(self, block: bytes) -> Iterator[GroupRecords]:
+        if self.head is None or self._ended:
+            raise self._error("a group's values are out of place")
+        self._records = self._records or RecordsReader(self.head.keyed_states)
+        try:
+            yield from self._records.feed(block)
+        except BadBackup as error:
+            raise self._error(str(error)) from None
 
     def _entries(self, data: bytes) -> Iterator[StoredBatch]:
         at = needed = 0
@@ -255,6 +295,8 @@ class ArchiveReader:
 
     def _check(self, batch: StoredBatch, state: ArchivedStreamState) -> None:
         seqs = batch.seqs
+        if self._records is not None:
+            raise self._error("a message follows a group's values")
         if not all(map(lt, [self._last_seq, *seqs], seqs)) or seqs[-1] > state.last_seq:
             raise self._error("a sequence is out of order")
         if min(batch.times) < 0 or max(batch.times) > limits.LATEST_NS:

@@ -1,6 +1,6 @@
 """The outer layer of a backup. jetray writes Snappy framing, and reads that and its superset S2.
 
-No block is yielded before its checksum has been checked.
+No block but an `ExtensionBlock` is yielded before its checksum has been checked.
 """
 
 from collections.abc import Iterator
@@ -13,12 +13,18 @@ from jetray.backup.format.loops import expand_s2
 
 _IDENTIFIERS = (b"\xff\x06\0\0sNaPpY", b"\xff\x06\0\0S2sTwO")
 _KINDS = _COMPRESSED, _PLAIN, _INDEX, _PADDING, _IDENTIFIER = 0, 1, 0x99, 0xFE, 0xFF
+_EXTENSION = 0xCA  # jetray's own, among the kinds that Snappy framing has readers skip
+_EXTENSION_BYTES = 1 << 20
 _PADDING_BYTES = 1 << 16
 _LENGTH_BYTES = 4  # of the unpacked length of the largest block
 
 
 class BadBackup(Exception):
     """A backup cannot be read, written or used. The text says what is wrong, and where."""
+
+
+class ExtensionBlock(bytes):
+    """The body of a block that only jetray reads. It must bring its own checksum."""
 
 
 def compress(data: bytes | bytearray) -> bytes:
@@ -31,6 +37,12 @@ def padding(size_bytes: int) -> bytes:
     count, rest = divmod(size_bytes - 4, _PADDING_BYTES)
     sizes = [rest] + [_PADDING_BYTES - 4] * count
     return b"".join(b"\xfe" + size.to_bytes(3, "little") + bytes(size) for size in sizes)
+
+
+def extension(data: bytes) -> bytes:
+    """Return frames that other readers skip, and from which `Decompressor` yields this data."""
+    parts = [data[at : at + _EXTENSION_BYTES] for at in range(0, len(data), _EXTENSION_BYTES)]
+    return b"".join(b"%c%b%b" % (_EXTENSION, len(p).to_bytes(3, "little"), p) for p in parts)
 
 
 class Decompressor:
@@ -52,12 +64,14 @@ class Decompressor:
             raise BadBackup("it is not a JetStream backup")
         while len(buffer) >= 4:
             kind, size = buffer[0], 4 + int.from_bytes(buffer[1:4], "little")
-            if kind not in _KINDS:
+            if kind not in _KINDS and kind != _EXTENSION:
                 raise BadBackup(f"there is no block at byte {self.offset}")
             if len(buffer) < size:
                 return
             if kind <= _PLAIN:
                 yield self._unpack(kind, bytes(buffer[4:8]), bytes(buffer[8:size]))
+            elif kind == _EXTENSION:
+                yield ExtensionBlock(buffer[4:size])
             elif (kind == _IDENTIFIER and buffer[:size] not in _IDENTIFIERS) or (
                 kind == _PADDING and buffer.count(0, 4, size) != size - 4
             ):  # these have no checksum, and a wrong length would hide the blocks after them

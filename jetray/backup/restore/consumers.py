@@ -18,6 +18,10 @@ from jetray.protocol.api.stream_api import StreamConfig
 
 _COPY_METADATA = ("_nats.src.stream", "_nats.mirror.stream")
 _FILTER_FIELDS = ("filter_subject", "filter_subjects")
+_NO_VALUES = (
+    "it is a group with state, and the backup lacks its values, as any from nats-server does."
+    " `jetray backup restore --skip-consumer` leaves it out"
+)
 
 
 def restored_consumers(
@@ -34,9 +38,14 @@ def restored_consumers(
                 continue
             config = _source_consumer_config(name, config)
         try:
-            restored.append((_checked(name, config, stream), _resume(consumer, head)))
+            checked = _checked(name, config, stream)
         except ApiError as error:
             raise RESTORE_FAILED(f"consumer {name!r}: {error}") from None
+        if checked.has_state and consumer.state.jetray_keyed is None:
+            raise RESTORE_FAILED(f"consumer {name!r}: {_NO_VALUES}")
+        if consumer.state.jetray_keyed is not None and not checked.has_state:
+            raise RESTORE_FAILED(f"consumer {name!r} has values, and is not a group with state")
+        restored.append((checked, _resume(consumer, head)))
     return restored
 
 
@@ -85,6 +94,9 @@ def _resume(consumer: ArchivedConsumer, head: ArchiveHead) -> RestoredConsumerSt
     delivery = min(state.delivered.consumer_seq, LARGEST_SEQ)
     floor_delivery = min(state.ack_floor.consumer_seq, delivery)
     parked = {seq: (each.key, each.reason) for seq, each in (state.jetray_parked or {}).items()}
+    errors = {
+        seq: each.error.encode() for seq, each in (state.jetray_parked or {}).items() if each.error
+    }
     return RestoredConsumerState(
-        cursor, delivery, floor_seq, floor_delivery, pending, exhausted, parked
+        cursor, delivery, floor_seq, floor_delivery, pending, exhausted, parked, errors
     )

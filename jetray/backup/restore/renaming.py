@@ -10,6 +10,7 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from jetray.backup.format.archive import ArchivedConsumer
+from jetray.backup.format.group_records import GroupRecords
 from jetray.backup.restore.consumers import is_source_consumer
 from jetray.protocol.api.consumer_api import DEAD_LETTER
 from jetray.wire.batch import StoredBatch
@@ -43,8 +44,25 @@ def isolated(
             own["metadata"] = dict(own["metadata"])
             subject = own["metadata"].pop(DEAD_LETTER)
             notes.append(f"left out consumer {name}'s dead-letter subject, {subject}")
-        kept[name] = replace(consumer, config=own)
+        state = consumer.state
+        if (keyed := state.jetray_keyed) is not None:
+            for stream, count in keyed.outputs.items():
+                if count:
+                    notes.append(f"left out group {name}'s outputs for {stream}: {count:,} waited")
+            state = replace(state, jetray_keyed=replace(keyed, outputs={}))
+        kept[name] = ArchivedConsumer(own, state)
     return {key: value for key, value in config.items() if key not in _OUTWARD}, kept, notes
+
+
+def with_target_renamed(consumer: ArchivedConsumer, old: str, new: str) -> ArchivedConsumer:
+    """Return a consumer whose outputs for the stream `old` are counted for `new`."""
+    keyed = consumer.state.jetray_keyed
+    if keyed is None or old not in keyed.outputs:
+        return consumer
+    outputs = dict(keyed.outputs)
+    outputs[new] = outputs.pop(old) + outputs.get(new, 0)
+    state = replace(consumer.state, jetray_keyed=replace(keyed, outputs=outputs))
+    return replace(consumer, state=state)
 
 
 def _is_a_watch(config: Fields) -> bool:
@@ -93,6 +111,11 @@ class BucketRename(Struct, frozen=True):
             for subject, payload in zip(batch.subjects, batch.payloads, strict=True)
         ]
         return replace(batch, subjects=list(map(self._subject, batch.subjects)), payloads=payloads)
+
+    def records(self, records: GroupRecords) -> GroupRecords:
+        values = [replace(each, key=self._subject(each.key)) for each in records.values]
+        outputs = [replace(each, subject=self._subject(each.subject)) for each in records.outputs]
+        return GroupRecords(records.group, values, outputs)
 
     def _subject(self, subject: bytes) -> bytes:
         old, new = (f"{self.prefix}{name}.".encode() for name in (self.old, self.new))

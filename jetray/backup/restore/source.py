@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from jetray.backup.format import archive
 from jetray.backup.format.archive import ArchivedConsumer, ArchiveHead
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.group_records import GroupRecords, encode_records
 from jetray.backup.format.limits import FILE_CHUNK_BYTES
 from jetray.backup.restore import renaming
 from jetray.backup.restore.consumers import is_source_consumer, with_replicas
@@ -56,6 +57,10 @@ class RestoreSource(Struct):
         if new.name != old.name:
             if not changes.active:
                 config, consumers, notes = renaming.isolated(config, consumers)
+            consumers = {
+                name: renaming.with_target_renamed(each, old.name, new.name)
+                for name, each in consumers.items()
+            }
             if bucket := renaming.BucketRename.between(old.name, new.name):
                 config = bucket.config(config)
                 consumers = {name: bucket.consumer(each) for name, each in consumers.items()}
@@ -75,6 +80,10 @@ class RestoreSource(Struct):
             if each.get("durable_name")
         )
 
+    @property
+    def skipped_consumers(self) -> tuple[str, ...]:
+        return tuple(self.backup.head.consumers.keys() - self.head.consumers.keys())
+
     def check_messages_stay(self) -> None:
         """Raise `BadBackup` if an interest stream with no consumers would delete its messages."""
         head = self.head
@@ -92,12 +101,26 @@ class RestoreSource(Struct):
                 yield chunk
             return
         pending = bytearray(archive.encode_head(self.head, time.time_ns()))
-        async for batch in backup.batches(progress):
-            pending += archive.encode_batch(self.bucket.messages(batch) if self.bucket else batch)
+        async for part in backup.parts(progress, self.skipped_consumers):
+            if isinstance(part, GroupRecords):
+                pending += encode_records(self._changed_records(part))
+            else:
+                pending += archive.encode_batch(self.bucket.messages(part) if self.bucket else part)
             if len(pending) >= FILE_CHUNK_BYTES:
                 yield bytes(pending)
                 pending.clear()
         yield bytes(pending + archive.END_MARK)
+
+    def _changed_records(self, records: GroupRecords) -> GroupRecords:
+        """Bring a group's records in line with the head: its outputs may be left out or renamed."""
+        old, new = self.backup.config["name"], self.config["name"]
+        keyed = self.head.consumers[records.group].state.jetray_keyed
+        outputs = [
+            replace(each, stream=new) if each.stream == old else each
+            for each in (records.outputs if keyed and keyed.outputs else [])
+        ]
+        records = replace(records, outputs=outputs)
+        return self.bucket.records(records) if self.bucket else records
 
 
 def _changed_fields(old: StreamOutline, changes: RestoreOptions) -> dict[str, Any]:

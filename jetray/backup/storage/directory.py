@@ -16,6 +16,7 @@ from msgspec import DecodeError, Struct, field, json, to_builtins
 
 from jetray.backup.format.archive import ArchivedStreamState, ArchiveHead, ArchiveReader
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.group_records import GroupRecords
 from jetray.backup.format.limits import FILE_CHUNK_BYTES, HEAD_BYTES
 from jetray.backup.storage import names
 from jetray.roaring import BitMap64
@@ -104,11 +105,18 @@ class BackupDirectory(Struct):
     async def batches(
         self, progress: OnProgress, reader: ArchiveReader
     ) -> AsyncIterator[StoredBatch]:
+        async for part in self.parts(progress, reader):
+            if isinstance(part, StoredBatch):
+                yield part
+
+    async def parts(
+        self, progress: OnProgress, reader: ArchiveReader, skipped_groups: tuple[str, ...] = ()
+    ) -> AsyncIterator[StoredBatch | GroupRecords]:
         try:
             async for chunk in self.chunks(progress):
-                for batch in reader.feed(chunk):
-                    yield batch
-            reader.finish(len(self.kept()))
+                for part in reader.parts(chunk):
+                    yield part
+            reader.finish(len(self.kept()), skipped_groups)
         except BadBackup as error:
             raise BadBackup(f"{self.data}: {error}") from None
 
@@ -164,6 +172,17 @@ class BackupChain(Struct):
 
     async def batches(self, progress: OnProgress) -> AsyncIterator[StoredBatch]:
         """Yield the messages in order. Raises `BadBackup`, perhaps only after the last."""
+        async for part in self.parts(progress):
+            if isinstance(part, StoredBatch):
+                yield part
+
+    async def parts(
+        self, progress: OnProgress, skipped_groups: tuple[str, ...] = ()
+    ) -> AsyncIterator[StoredBatch | GroupRecords]:
+        """Yield the messages, and then the records of the groups with state that are not skipped.
+
+        Every increment has all of those, so they come from the last directory.
+        """
         *earlier, last = self.directories
         missing = last.kept()
         for directory in earlier:
@@ -174,9 +193,9 @@ class BackupChain(Struct):
                     yield batch
         if missing:
             raise BadBackup(f"{last.path} needs sequence {missing.min()}, which its base lacks")
-        async for batch in last.batches(progress, ArchiveReader()):
-            if batch.seqs:
-                yield batch
+        async for part in last.parts(progress, ArchiveReader(), skipped_groups):
+            if part.seqs if isinstance(part, StoredBatch) else part.group not in skipped_groups:
+                yield part
 
 
 def select(batch: StoredBatch, wanted: list[bool]) -> StoredBatch:

@@ -165,13 +165,27 @@ class _Saver(Struct):
                 outlines.append(StreamOutline.of((await server.info(stream))["config"]))
             except FAILURES as error:
                 failed(stream, error)
-        for stream in in_backup_order(outlines):
+        targets, saved = await server.output_targets(), list[str]()
+        for stream in in_backup_order(outlines, targets):
             try:
                 await self._save_member(server, stream, root, since)
-                listed.append(stream)
+                head = await (await BackupDirectory.open(root / stream)).head()
             except FAILURES as error:
                 failed(stream, error)
-        return sorted(listed), missing
+            else:
+                for target in filter(saved.__contains__, head.targets):
+                    self._report_early(server, target, stream, target in targets.get(stream, ()))
+                saved.append(stream)
+        return sorted(listed + saved), missing
+
+    def _report_early(self, server: BackupClient, target: str, source: str, known: bool) -> None:
+        """Report a stream that was saved before one whose groups send it outputs."""
+        title = self.accounts.title(server.account, target)
+        problem = f"{title}: its backup may lack outputs that came from {source} meanwhile"
+        if known:
+            warn(f"{problem}, since outputs go round in a cycle. Pause a group in it first")
+        else:
+            self.failures.append(f"{problem}, since the first came only then. Run this again")
 
     async def _save_member(
         self, server: BackupClient, stream: str, root: Path, since: Path | None

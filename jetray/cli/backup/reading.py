@@ -12,6 +12,7 @@ from typing import Any
 import click
 from msgspec import Struct, json
 
+from jetray.backup.format.archive import ArchiveHead
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.outline import StreamOutline
 from jetray.backup.storage.directory import BackupChain, BackupDirectory, state_json
@@ -22,6 +23,7 @@ from jetray.cli.tables import counted, print_json
 from jetray.protocol import headers
 from jetray.protocol.api.api_json import format_time
 from jetray.terminal import plain_json
+from jetray.wire.batch import StoredBatch
 
 
 class BackupContents(Struct):
@@ -54,7 +56,8 @@ def verify(directories: tuple[Path, ...], every: bool) -> None:
 
     async def verdict(backup: BackupChain) -> str:
         messages = counted((await check(backup)).messages, "message")
-        return f"sound: {messages}, {counted(len(backup.head.consumers), 'consumer')}"
+        consumers = counted(len(backup.head.consumers), "consumer")
+        return f"sound: {', '.join([messages, consumers, *keyed_counts(backup.head)])}"
 
     async def work() -> None:
         if not (every or is_set(directories[-1])):
@@ -115,15 +118,23 @@ async def open_set(root: Path) -> BackupSet:
     return found
 
 
-async def check(backup: BackupChain) -> BackupContents:
+async def check(backup: BackupChain, skipped_groups: tuple[str, ...] = ()) -> BackupContents:
     """Read and check all of a backup. Raises `BadBackup`."""
     StreamOutline.of(backup.config)
     found = BackupContents()
     with progress_bar(f"Checking {backup.directories[-1].path}", backup.size_bytes) as show:
-        async for batch in backup.batches(lambda size: show(advance=size)):
-            found.messages += len(batch.seqs)
-            found.newest_ns = max(found.newest_ns, *batch.times)
+        async for part in backup.parts(lambda size: show(advance=size), skipped_groups):
+            if isinstance(part, StoredBatch):
+                found.messages += len(part.seqs)
+                found.newest_ns = max(found.newest_ns, *part.times)
     return found
+
+
+def keyed_counts(head: ArchiveHead) -> list[str]:
+    """Count a backup's values and waiting outputs in words, if it has a group with state."""
+    states = head.keyed_states.values()
+    values, outputs = sum(each.values for each in states), sum(each.output_count for each in states)
+    return [counted(values, "value"), counted(outputs, "waiting output")] if states else []
 
 
 async def _inspected(path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jetray.backup.storage.sets import open_member
 from jetray.cli.backup import options
 from jetray.cli.backup.accounts import ReachableAccounts, is_owner
 from jetray.cli.backup.output import FAILURES, describe_error, failure, progress_bar, run, say, warn
-from jetray.cli.backup.reading import BackupContents, check, open_one, open_set
+from jetray.cli.backup.reading import BackupContents, check, keyed_counts, open_one, open_set
 from jetray.cli.tables import counted
 from jetray.cli.target import Duration, Target, with_target
 from jetray.protocol.api.backup_api import RESTORE_NAME_IN_USE
@@ -73,7 +73,8 @@ async def _restore_one(
     target: Target, paths: Sequence[Path], account: str | None, changes: RestoreOptions
 ) -> None:
     backup = await open_one(paths, ", or pass --all")
-    contents, wanted = await check(backup), RestoreSource.of(backup, changes)
+    contents = await check(backup, changes.skipped_consumers)
+    wanted = RestoreSource.of(backup, changes)
     wanted.check_messages_stay()
     _check_skipped(changes, [wanted])
     if changes.max_age_ns is None and _has_expired(wanted, contents):
@@ -112,7 +113,8 @@ async def _restore_set(
                 continue
             goes_back = found.has_other_accounts or is_owner(target)
             into = account or (saved_from if goes_back else "") or accounts.own
-            read, restoration = await check(backup), RestoreSource.of(backup, changes)
+            read = await check(backup, changes.skipped_consumers)
+            restoration = RestoreSource.of(backup, changes)
         except FAILURES as error:
             problems.append(f"{member}: {describe_error(error)}")
         else:
@@ -160,6 +162,8 @@ async def _restore_set(
 async def _restore(
     server: BackupClient, wanted: RestoreSource, contents: BackupContents, title: str
 ) -> None:
+    if wanted.head.keyed_states and not await server.is_jetray():
+        raise ServerRefused(preflight.without_state(wanted))
     with progress_bar(f"Restoring {title}", wanted.backup.size_bytes) as show:
         state = (await server.restore(wanted, lambda size: show(advance=size)))["state"]
     messages, consumers = state["messages"], state["consumer_count"]
@@ -168,7 +172,7 @@ async def _restore(
             f"it exists, but with {consumers} of {wanted.required_consumers} consumers"
         )
     parts = [counted(messages, "message"), *[counted(consumers, "consumer")] * bool(consumers)]
-    say(f"restored {title}: {', '.join(parts)}")
+    say(f"restored {title}: {', '.join(parts + keyed_counts(wanted.head))}")
     if messages < contents.messages:
         gone = counted(contents.messages - messages, "message")
         warn(f"{title}: its age limits or its retention policy have already removed {gone}")

@@ -23,11 +23,16 @@ AFTER_SEQUENCE = "Jetray-After-Sequence"  # on a snapshot request: leave out mes
 DRY_RUN = "Jetray-Dry-Run"
 # On `STREAM.NAMES`: also name the caller's account and, for an operator, all accounts.
 LIST_ACCOUNTS = "Jetray-List-Accounts"
+# On `STREAM.NAMES`: also name the streams to which each stream's groups have sent outputs.
+LIST_TARGETS = "Jetray-List-Targets"
 # In the metadata of a consumer that nats-server made for a source, until jetray's replaces it.
 FROM_NATS_SERVER = "_nats.restored"
 
 # The first byte of the answer to `BACKUP.READ`, unless that is an error.
 MORE, MORE_AND_BUSY, NO_MORE = b"\0", b"\1", b"\2"
+
+# In the claim of a group with state, once its stream is not staged. Until then it is 0.
+SERVING_REVISION = 1
 
 _STAGING = " (restoring)"
 
@@ -61,6 +66,7 @@ class RestoredConsumerState(Struct, frozen=True, array_like=True):
     pending: dict[int, int]  # how often each has been delivered
     exhausted: list[int]
     parked: dict[int, tuple[bytes, bytes]] = {}  # of those pending: the key, and the reason
+    errors: dict[int, bytes] = {}  # of those parked: the last that a nak gave
 
 
 def staging_account(account: str) -> str:

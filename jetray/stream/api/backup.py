@@ -166,7 +166,11 @@ class BackupHandler:
 
     @ApiCall("BACKUP.END", Permission.INTERNAL, Retry.NEVER)
     def end_restore(self, request: ApiRequest) -> Sliced[Fields]:
-        """Restore the consumers and source cursors. `names` holds the last restored sequence."""
+        """Restore the consumers and source cursors. `names` holds the last restored sequence.
+
+        It comes once before, with only the groups with state, if there are records for them. The
+        response names the Raft group of each of those.
+        """
         self._require_staged()
         end, quota = msgpack.decode(request.body, type=RestoreEnd), request.quota.max_consumers
         writer, proposer = self._writer, self._proposer
@@ -187,4 +191,5 @@ class BackupHandler:
             if count % RUN_MESSAGES == 0:
                 yield Wait.NEXT_TURN
         yield Wait.APPLIED
-        return {}
+        puts = proposer.proposed.items()
+        return {"groups": {name: put.raft_group for name, put in puts if put.config.has_state}}

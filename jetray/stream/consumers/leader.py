@@ -39,7 +39,9 @@ class RegistryLeader:
 
     def flush(self) -> None:
         self.proposer.flush()
-        if not self._contents.spec.staged:
+        # While it is being restored, only groups with state may run, to take in their values.
+        consumers = self._stream.registry.consumers.values()
+        if not self._contents.spec.staged or all(each.put.config.has_state for each in consumers):
             self.placement.flush()
 
     def handle_request(self, request: feed.LeaderRequest) -> None:

@@ -14,7 +14,8 @@ from jetray.wire.placement import ConsumerSpec, DesiredConsumer, PlacementUpdate
 
 def consumer_spec(stream: StreamContext, put: PutConsumer) -> ConsumerSpec:
     contents, stream_group = stream.contents, stream.replica.address.mailbox
-    return ConsumerSpec(contents.spec.account, contents.config.name, stream_group, put.config.name)
+    names = contents.spec.account, contents.config.name, stream_group, put.config.name
+    return ConsumerSpec(*names, put.config.has_state)
 
 
 class PlacementReporter:

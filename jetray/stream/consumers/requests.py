@@ -10,8 +10,9 @@ from msgspec import Struct, json
 from msgspec.structs import asdict, replace
 
 from jetray.protocol.api import consumer_api, errors
-from jetray.protocol.api.api_json import NO_TIME, decode_request, require_empty
+from jetray.protocol.api.api_json import NO_TIME, decode_request
 from jetray.protocol.api.consumer_api import ConsumerConfig, CreateRequest
+from jetray.protocol.api.deletion import is_forced
 from jetray.protocol.subjects import overlap
 from jetray.stream.consumers.group_keys import check_key
 from jetray.stream.consumers.proposer import RegistryProposer
@@ -76,8 +77,11 @@ class RegistryRequests:
 
     @ApiCall("$JS.API.CONSUMER.DELETE.<stream>.<consumer>", Permission.USER, Retry.NEVER)
     def delete(self, request: ApiRequest) -> Fields:
-        require_empty(request.body)
-        self._proposer.propose_drop(self._named(request).config.name)
+        """Delete a consumer. A third name is its Raft group, once its outbox is drained."""
+        forced, put = is_forced(request.body), self._named(request)
+        if put.config.has_state and not forced and put.raft_group not in request.names[2:]:
+            return {"undrained": {put.config.name: put.raft_group}}
+        self._proposer.propose_drop(put.config.name)
         return {"success": True}
 
     @ApiCall(

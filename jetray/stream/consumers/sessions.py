@@ -116,8 +116,9 @@ class ConsumerSessions:
     def outdated(self) -> list[str]:
         """Return the consumers whose sessions the stream's new config makes stale.
 
-        These are the ones whose dead letters now loop, or no longer do. After a new `max_age` it is
-        all of them, since a message that was reported as expired may count again.
+        These are the ones whose dead letters now loop, or no longer do, and those that wait for a
+        restore to end. After a new `max_age` it is all of them, since a message that was reported
+        as expired may count again.
         """
         current, max_age_ns = self._registry.definition, self._contents.config.max_age
         if max_age_ns != self._max_age_ns:
@@ -127,6 +128,7 @@ class ConsumerSessions:
             raft_group
             for raft_group, session in self._sessions.items()
             if session.definition.dead_letters_loop != current(raft_group).dead_letters_loop
+            or session.definition.staged
         ]
 
     def on_added(self, subjects: list[bytes]) -> None:

@@ -92,7 +92,8 @@ class ConsumerRegistry:
         loops = dead_letters_would_loop(put.config, self._contents.config)
         own = put.config, put.created_ns, consumer.start_seq
         of_stream = self.retention, self.epoch, self.epoch_seq
-        return ConsumerDefinition(*own, *of_stream, put.resume, loops)
+        staged = put.config.has_state and self._contents.spec.staged
+        return ConsumerDefinition(*own, *of_stream, put.resume, loops, staged)
 
     def apply(self, command: entries.RegistryCommand) -> None:
         if isinstance(command, entries.RemoveAckedMessages):

@@ -8,7 +8,7 @@ import pytest
 from nats.js.api import StreamSource
 
 from jetray.backup.client.paging import all_names
-from jetray.backup.restore.outline import StreamOutline, in_backup_order
+from jetray.backup.restore.outline import StreamOutline, in_backup_order, in_restore_order
 from tests.backup.client.test_online import ROWS, filled, publish
 from tests.backup.samples import offline, online, read_backup, write_backup
 from tests.e2e.cluster.test_security import PATIENT, running
@@ -187,6 +187,21 @@ def test_streams_that_hand_messages_on_are_saved_before_those_that_take_them():
         "MIRROR",
         "LOG",
     ]
+
+
+def test_outputs_come_first_in_the_order_of_streams_and_a_cycle_leaves_the_rest_of_it():
+    configs = [
+        {"name": "DEAD"},
+        {"name": "JOBS", "retention": "workqueue"},
+        {"name": "LOG"},
+        {"name": "MIRROR", "mirror": {"name": "LOG"}},
+    ]
+    streams = list(map(StreamOutline.of, configs))
+    targets = {"LOG": ["JOBS", "LOG", "GONE"]}
+    assert in_backup_order(streams, targets) == ["MIRROR", "LOG", "JOBS", "DEAD"]
+    assert in_restore_order(streams, {"JOBS": ["LOG"]}) == ["DEAD", "LOG", "JOBS", "MIRROR"]
+    cycle = in_backup_order(streams, targets | {"JOBS": ["LOG"]})
+    assert cycle == ["JOBS", "MIRROR", "DEAD", "LOG"]
 
 
 @pytest.mark.parametrize("deleted", [1, 3, 9])
