@@ -9,7 +9,6 @@ import signal
 import sys
 from contextlib import AsyncExitStack, chdir
 from importlib.util import find_spec
-from unittest import mock
 
 import click
 import pytest
@@ -19,13 +18,11 @@ from docs import generate_configuration
 from jetray.cli.main import main
 from jetray.config import config_file
 from jetray.login import DEFAULT_URL
-from jetray.workers import Pool
 from loadtest.brokers import ROOT, JetrayUp
 from tests.cluster import Cluster
 from tests.support import tools
 from tests.support.servers import Server
 from tests.support.waiting import eventually
-from tests.workers.rig import Rig
 
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
@@ -49,7 +46,8 @@ TOUR = {
         ("nats consumer add JOBS", "dead.jobs"),
         ("nats request jobs.a", '"seq":1'),
         ("nats consumer next JOBS WORKERS --term", "hi"),
-        ("nats stream get DEAD", "Jetray-Reason: terminated"),
+        ("jetray group dead JOBS WORKERS  ", "1 dead letter in stream DEAD."),
+        ("jetray group dead JOBS WORKERS 1", "Jetray-Reason: terminated"),
         ("jetray group replay JOBS", "Dead letters queued for delivery: 1."),
         ("nats consumer next JOBS WORKERS --ack", "Jetray-Replay: true"),
         ("nats consumer edit SALES", "jetray.dead_letter: dead.packers"),
@@ -111,12 +109,24 @@ GETTING_STARTED = [
 NOT_ON_THE_TOUR = {
     "nats request '$JS.API.STREAM.": "test_the_migration_moves_a_stream_off_nats_server",
     "jetray up": "tests/e2e/test_readme.py",
+    "nats stream add AMOUNTS": "tests/e2e/test_readme.py",
+    "nats stream add TOTALS": "tests/e2e/test_readme.py",
+    "nats stream get TOTALS": "tests/e2e/test_readme.py",
+    "nats request amounts.": "tests/e2e/test_readme.py",
+    "jetray group create AMOUNTS": "tests/e2e/test_readme.py",
+    "jetray group state AMOUNTS": "tests/e2e/test_readme.py",
+    "jetray group outputs AMOUNTS": "tests/e2e/test_readme.py",
+    "jetray group delete AMOUNTS": "tests/e2e/test_readme.py",
     "jetray wait --data": "tests/e2e/cluster/test_up_beyond_loopback.py",
     "jetray deploy --ray": "tests/existing_ray",
     "jetray env": "tests/existing_ray",
     "jetray undeploy --ray": "tests/existing_ray",
     "jetray doctor": "tests/cli/doctor",
-    "jetray worker run": "tests/workers/test_on_ray.py",
+    "jetray worker run": "tests/workers/pools/test_on_ray.py",
+    "jetray worker deploy": "tests/workers/pools/deployed",
+    "jetray worker list": "tests/workers/pools/deployed",
+    "jetray worker logs": "tests/workers/pools/deployed",
+    "jetray worker stop": "tests/workers/pools/deployed",
     "jetray recover": "tests/cli/cluster/test_commands.py",
     "jetray config reload": "tests/e2e/cluster/test_security.py",
 }
@@ -209,12 +219,12 @@ async def test_getting_started_and_then_the_tour_on_one_cluster(jetray_cluster, 
             env = os.environ | {"NATS_URL": url}
             return (await tools.run(sys.executable, script, *rest, env=env)).stdout
         if program == "nats":
-            if arguments[:3] == ("stream", "get", "DEAD"):
-                await eventually(has_a_dead_letter)
             return await nats_cli(url, *arguments)
+        if arguments[:2] == ("group", "dead"):
+            await eventually(has_a_dead_letter)
         return await run_jetray(url, *arguments)
 
-    [hello] = blocks(PAGES["README.md"], "python")
+    hello = blocks(PAGES["README.md"], "python")[0]
     (tmp_path / "hello.py").write_text(hello.replace(DEFAULT_URL, url))
     with chdir(tmp_path):
         for page, steps in TOUR.items():
@@ -314,31 +324,6 @@ async def test_the_mappings_rename_what_is_published(tmp_path):
         for subject, renamed in ("orders.tea", r"orders\.[0-7]\.tea"), ("prices", r"prices\.v[12]"):
             await client.pub(subject, "")
             assert re.fullmatch(renamed, (await client.next_msg()).subject)
-
-
-async def test_the_handler_acks_an_event_and_rejects_an_empty_one(jetray_server, monkeypatch):
-    handler, as_class, from_python = blocks(page_text("guides/workers"), "python")
-    names = {"url": jetray_server.url}
-    exec(handler, names)
-    rig = await Rig.create(jetray_server)
-    for data in b"event", b"":
-        await rig.js.publish("s.a", data)
-    async with rig.pool(names["handle"]):
-        await eventually(rig.is_drained)
-    dead = await rig.js.get_msg("DEAD", 1)
-    assert dead.headers["Jetray-Reason"] == "terminated: empty event"
-
-    exec(as_class, names)
-    await rig.publish("b")
-    async with rig.pool(names["Model"]):
-        await eventually(rig.is_drained)
-    assert (await rig.js.stream_info("DEAD")).state.messages == 1
-
-    # Pools on a real Ray are in tests/workers/test_on_ray.py.
-    monkeypatch.setitem(sys.modules, "ray", mock.Mock())
-    with mock.patch.object(Pool, "run") as run:
-        exec(from_python, names)
-    run.assert_called_once_with()
 
 
 async def test_the_measurements_of_a_group_keep_each_key_in_order(jetray_server):

@@ -73,6 +73,8 @@ async def state(
         raise click.UsageError("--prefix, --limit and --export do not go with a KEY.")
     if raw + as_json > (key is not None):
         raise click.UsageError("Give --raw or --json with a KEY, and not both. Or use --export.")
+    if force and not path:
+        raise click.UsageError("--force goes with --export.")
     if path and limit:
         raise click.UsageError("An export has every value, so it takes no --limit.")
     if path:
