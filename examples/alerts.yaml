@@ -66,3 +66,13 @@ groups:
         for: 1m
         annotations:
           summary: "{{ $labels.stream }} > {{ $labels.consumer }} cannot store its outputs. `jetray group outputs` says why."
+      - alert: JetrayPoolFailing
+        expr: jetray_pool_up == 0
+        for: 2m
+        annotations:
+          summary: "The pool {{ $labels.pool }} cannot serve its group. `jetray worker list` says why."
+      - alert: JetrayPoolWaiting
+        expr: jetray_pool_workers{state="waiting"} > 0 and ignoring(state) jetray_pool_workers{state="running"} == 0
+        for: 10m
+        annotations:
+          summary: "The pool {{ $labels.pool }} has work, and Ray has no room for a worker"

@@ -105,10 +105,23 @@ def connect(address: str, entrypoint: str, **options: Any) -> None:
         ray.init(address, **options)
 
 
+def is_client() -> bool:
+    """Whether this process has joined Ray by a `ray://` address, and so is on none of its nodes."""
+    from ray.util import client
+
+    return bool(client.ray.is_connected())  # type: ignore[no-untyped-call]
+
+
 def free_resources() -> list[dict[str, float]]:
-    """Return what is free on each living node. It may be a second old."""
+    """Return what is free on each living node. It may be a second old.
+
+    A `ray://` client is told only the sum.
+    """
+    import ray
     from ray._private.state import available_resources_per_node
 
+    if is_client():
+        return [ray.available_resources()]
     return list(available_resources_per_node().values())  # type: ignore[no-untyped-call]
 
 

@@ -98,7 +98,7 @@ def is_serving(data: Path) -> bool:
     """Whether `jetray up` has a Ray on a data directory. One that was killed leaves its file."""
     if access := identity.read_json(data / ACCESS_FILE, RayAccess):
         host, _, port = access.address.rpartition(":")
-        with suppress(ConnectionRefusedError), socket.create_connection((host, int(port))):
+        with suppress(ConnectionError), socket.create_connection((host, int(port))):
             return True
     return False
 

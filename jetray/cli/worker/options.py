@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jetray.workers.handler import check_handler
 
 Command = Callable[..., None]
 
+_MOST_OF_A_RESOURCE = 1e14  # that a node of Ray can have
 _LOGIN_FILES = ("nkey", "tlsca", "tlscert", "tlskey")
 
 
@@ -148,10 +150,10 @@ def with_short_errors(command: Command) -> Command:
 
 def _resource(text: str) -> tuple[str, float]:
     name, _, amount = text.partition("=")
-    try:
-        return {"cpu": "CPU", "gpu": "GPU"}.get(name.lower(), name), float(amount)
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not like CPU=0.5", param_hint="--resource") from None
+    with suppress(ValueError):
+        if name and float(amount) < _MOST_OF_A_RESOURCE:
+            return {"cpu": "CPU", "gpu": "GPU"}.get(name.lower(), name), float(amount)
+    raise click.BadParameter(f"{text!r} is not like CPU=0.5", param_hint="--resource")
 
 
 def _variable(text: str) -> tuple[str, str]:

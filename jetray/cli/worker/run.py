@@ -3,14 +3,15 @@
 import logging
 import os
 import sys
+import threading
+import time
 from contextlib import ExitStack, chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
 
-from jetray.actors.ray import compat
-from jetray.actors.ray.local_ray import start_local_ray
+from jetray.actors.ray import compat, local_ray
 from jetray.cli.worker import rays
 from jetray.cli.worker.options import PoolOptions, with_pool_options
 from jetray.terminal import log_to_stderr
@@ -19,6 +20,7 @@ from jetray.workers.pools.environment import make_environment
 from jetray.workers.pools.output import Line
 
 _TITLE = "jetray worker run"
+_CLUSTER_CHECK_S = 0.5
 
 
 @click.command()
@@ -48,9 +50,11 @@ def run(options: PoolOptions) -> None:
         if chosen:
             is_sent = options.working_dir and not chosen.is_local
             rays.join(chosen, _TITLE, runtime_env={"working_dir": "."} if is_sent else None)
+            if chosen.is_local:
+                _exit_with_cluster(Path(started_in, chosen.pools.parent))
         else:
             directory = stack.enter_context(TemporaryDirectory(prefix="jetray-", dir="/tmp"))
-            stack.enter_context(start_local_ray(Path(directory), user_code=True))
+            stack.enter_context(local_ray.start_local_ray(Path(directory), user_code=True))
         stack.callback(sys.modules["ray"].shutdown)
         compat.set_process_title(f"{_TITLE} {options.handler}")  # its arguments may hold secrets
         with chdir(started_in):
@@ -64,6 +68,18 @@ def run(options: PoolOptions) -> None:
             on_output=_show,
             cwd=os.getcwd() if chosen and chosen.is_local else None,
         ).run()
+
+
+def _exit_with_cluster(data: Path) -> None:
+    """Exit as soon as `jetray up` has. Ray would look for its head for a minute, and then abort."""
+
+    def watch() -> None:
+        while local_ray.is_serving(data):
+            time.sleep(_CLUSTER_CHECK_S)
+        click.ClickException("`jetray up` has stopped, and this pool's workers with it").show()
+        os._exit(1)  # Ray's exit hooks would wait for processes that are gone
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _show(line: Line) -> None:

@@ -16,6 +16,7 @@ from msgspec import msgpack
 from ray.exceptions import ActorDiedError, RayError, RayTaskError, RuntimeEnvSetupError
 
 from jetray.actors.existing_ray.encryption import KeyPair
+from jetray.actors.ray import compat
 from jetray.actors.ray.fork_client import NO_FORK_VARIABLE
 from jetray.workers.message import Handler
 from jetray.workers.pools import limits
@@ -190,7 +191,7 @@ class RayWorkerHandle:
             self._show(stream, lines.finish())
 
     async def _last_output(self, placement: Placement) -> dict[int, bytes]:
-        if placement.node == ray.get_runtime_context().get_node_id():
+        if not compat.is_client() and placement.node == ray.get_runtime_context().get_node_id():
             return await asyncio.to_thread(take_last_output, placement.directory, self._offsets)
         if not await asyncio.to_thread(self._node_is_alive):
             raise TimeoutError

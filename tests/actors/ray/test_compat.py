@@ -199,6 +199,13 @@ def test_every_symbol_that_compat_imports_or_replaces_is_named_here():
     assert [symbol for symbol in symbols if symbol not in named] == []
 
 
+def test_a_ray_client_is_told_the_sum_of_the_free_resources(monkeypatch):
+    assert not compat.is_client()
+    monkeypatch.setattr(ray.util.client.ray, "is_connected", lambda: True)
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 3.0})
+    assert compat.free_resources() == [{"CPU": 3.0}]
+
+
 def test_ray_still_does_without_pydantic():
     code = "from jetray.actors.ray import compat; compat.hide_pydantic()\n"
     code += "import ray._common.pydantic_compat as found; assert not found.PYDANTIC_INSTALLED"

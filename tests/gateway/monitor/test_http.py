@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jetray.gateway.auth.config import Account, AuthConfig, TlsConfig, User
 from jetray.gateway.monitor.http import HttpMonitor
+from jetray.workers.pools.metrics import PoolMetrics
 from tests.gateway.api.test_cluster import DURABLE, running
 from tests.gateway.api.test_streams import create
 from tests.gateway.keys import Authority
@@ -137,6 +138,7 @@ async def test_metrics_count_each_asset_once_and_cover_the_alerts(jetray_cluster
         rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]
     ]
     used = {metric for rule in rules for metric in re.findall(r"jetray_\w+", rule["expr"])}
+    samples += [sample for family in PoolMetrics("p").collect() for sample in family.samples]
     assert used and used <= {sample.name for sample in samples}
 
 

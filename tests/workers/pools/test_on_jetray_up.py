@@ -44,11 +44,13 @@ async def test_a_pool_in_a_terminal_uses_that_ray_and_the_code_that_it_started_w
         site.write_recorder("second")
         half = f"--resource=CPU={usable_cores() / 2}"
         async with (
-            site.in_background(*run, "--min=8", "--max=8", half) as (_, crowded),
+            site.in_background(*run, "--min=8", "--max=8", half) as (pool, crowded),
             site.in_background(*run, "--resource=GPU=99") as (_, without_gpu),
         ):
             await soon(lambda: "workers: 2 running, 6 waiting for a CPU\n" in crowded())
             await soon(lambda: "workers: 0 running, 1 waiting for a GPU\n" in without_gpu())
+            site.broker.processes[0].terminate()
+            assert await pool.wait() == 1 and "`jetray up` has stopped" in crowded()
 
 
 async def test_a_deployed_pool_is_listed_logged_scraped_kept_and_stopped(tmp_path):

@@ -6,6 +6,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from examples import order_pipeline
@@ -78,3 +79,21 @@ def test_bad_options_are_one_line():
     arguments = ["worker", "run", "m:f", "--stream", "S", "--group", "G", "-s", "127.0.0.1:1"]
     result = CliRunner().invoke(main, [*arguments, "--min", "3", "--max", "2"])
     assert result.output == "Error: min_workers must be from 0 to 2, not 3\n"
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--resource=CPU=inf", "not like CPU=0.5"),
+        ("--env=NOT_SET_HERE", "NOT_SET_HERE is not set"),
+        ("--env=a:secret", "takes NAME or NAME=VALUE"),
+        ("--runtime-env={env_vars: {A: 'secret}", "not valid JSON or YAML"),
+        ("--runtime-env={env_vars: {A: [secret]}}", "the value of A must be a string"),
+        ("--metrics=99999", "PORT or HOST:PORT"),
+        ("--batch=-1", "batch must be from"),
+    ],
+)
+def test_a_bad_option_of_deploy_is_named_before_ray_is_joined(option, words):
+    arguments = ["deploy", "p", "m:f", "--stream=S", "--consumer=C", "-s", "127.0.0.1:1", option]
+    result = CliRunner().invoke(main, ["worker", *arguments])
+    assert result.exit_code and words in result.output and "secret" not in result.output
