@@ -6,6 +6,7 @@ RESENDS = 5  # of a change whose leader was lost before it answered
 RETRY_S = 0.05  # before a request goes again to a replica that said it does not lead
 QUERY_S = 1.0  # for an answer that could be had elsewhere: from the catalog, or from a leader
 DRAIN_S = 3.5  # for outboxes to empty before a deletion, which must still answer within 5 s
+SHORTEST_DRAIN_S = 0.5  # even if finding the leader that decides it has used up that time
 WITHDRAW_S = 2.0  # for a deleted Raft group's leader to withdraw its claim
 LEADER_TRANSFER_S = 1.0  # for a new leader to be known after a step-down
 GATHER_S = 3.0  # for all the infos of one list; the rest are reported as missing

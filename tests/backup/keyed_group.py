@@ -93,7 +93,7 @@ class KeyedGroup:
 
         await eventually(has_them)
         state = (await self.js.stream_info(stream)).state
-        seqs = range(state.first_seq, state.last_seq + 1) if count else ()
+        seqs = range(state.first_seq, state.first_seq + count)
         return [await self.js.get_msg(stream, seq) for seq in seqs]
 
     async def delete_by_force(self, stream="IN"):

@@ -16,7 +16,7 @@ from jetray.consumer.api.state_calls import StateCalls
 from jetray.consumer.limits import OUTBOX_CLOSED_S
 from jetray.gateway.api.context import ApiContext
 from jetray.gateway.api.leader_client import map_concurrently
-from jetray.gateway.api.limits import DRAIN_S, RETRY_S
+from jetray.gateway.api.limits import DRAIN_S, RETRY_S, SHORTEST_DRAIN_S
 from jetray.gateway.api.outcomes import NOT_FOUND, has_type
 from jetray.gateway.api.replica_client import Query
 from jetray.protocol.api.deletion import FORCED, NOT_DRAINED
@@ -34,13 +34,14 @@ def delete_once_drained(
     undrained: Callable[[T], dict[str, str]],
 ) -> Awaitable[T]:
     """Send a deletion now, and again once the groups that its response names are drained."""
-    deadline_s, first = asyncio.get_running_loop().time() + DRAIN_S, send(call)
+    loop, first = asyncio.get_running_loop(), send(call)
+    deadline_s = loop.time() + DRAIN_S
 
     async def outcome() -> T:
         response = await first
         while groups := undrained(response):
             outboxes = _Outboxes(api, call, list(groups))
-            await outboxes.drain(deadline_s)
+            await outboxes.drain(max(deadline_s, loop.time() + SHORTEST_DRAIN_S))
             closing = asyncio.create_task(outboxes.keep_closed())
             try:
                 response = await send(replace(call, names=[*call.names, *groups.values()]))
@@ -126,8 +127,8 @@ class _Outboxes:
             advice += f" or drop them with `jetray group outputs {self._stream} {name}`"
         else:
             name = next((name for name in groups if self._waiting[name] is None), groups[0])
-            cause = f"group {name} may have outputs waiting, and it or its stream has no leader"
-            advice = "Try again once both have one"
+            cause = f"group {name} may have outputs waiting, and does not answer"
+            advice = "If it or its stream has no leader, try again once both have one"
         closed = f" Commits with outputs wait for {OUTBOX_CLOSED_S:g} s." if self._closed else ""
         return NOT_DRAINED(
             f"{cause}. {advice}. To give the outputs up, use `jetray group delete --force`, or send"

@@ -144,8 +144,8 @@ async def test_an_output_for_the_groups_own_work_queue_is_not_lost(
     await online(jetray_server, "create", "IN", tmp_path / "a")
     await group.stored(1, "IN")
     await group.js.delete_stream("IN")
-    await online(jetray_server, "restore", tmp_path / "a")
-    (message,) = await group.fetch()
+    await online(jetray_server, "restore", tmp_path / "a", "--name", "NEW", "--active")
+    (message,) = await KeyedGroup(group.nc, "NEW").fetch()
     assert (message.subject, message.data) == ("in.next", b"7")
 
 

@@ -7,6 +7,7 @@ from nats.js.errors import APIError
 
 from jetray.gateway.api.calls import outbox_drain
 from tests.backup.keyed_group import KeyedGroup
+from tests.backup.samples import online
 from tests.support.waiting import eventually
 
 DELETIONS = ["$JS.API.CONSUMER.DELETE.IN.G", "$JS.API.STREAM.DELETE.IN"]
@@ -95,7 +96,7 @@ async def test_a_group_with_no_leader_needs_force(jetray_cluster, monkeypatch, d
     await cluster.stop(lost, gently=True)
     await cluster.ready()
     await group.js.stream_info("IN")
-    assert "it or its stream has no leader" in await refusal(group, deletion)
+    assert "may have outputs waiting, and does not answer" in await refusal(group, deletion)
     assert (await group.request(deletion, jetray_force=True))["success"]
 
 
@@ -111,16 +112,18 @@ async def test_only_a_group_with_state_is_asked_to_drain(jetray_server, patient,
     assert await group.js.delete_stream("IN")
 
 
-async def test_outputs_for_the_stream_itself_do_not_keep_it(jetray_server, patient):
+async def test_outputs_for_the_stream_itself_do_not_keep_it(jetray_server, patient, tmp_path):
+    """No commit can make a stream refuse its own group's outputs, but a restore can."""
     group = await KeyedGroup.create(jetray_server)
-    await group.js.publish("in.a", b"1")
-    (message,) = await group.fetch()
-    config = (await group.js.stream_info("IN")).config
-    await group.js.update_stream(config.evolve(max_bytes=100))
-    assert (await group.commit(message, bytes(200), "in.b"))["outcome"] == "committed"
-    await group.js.update_stream(config.evolve(max_bytes=100))
-    assert (await group.call("INFO"))["outputs"] == 1
-    assert await group.js.delete_stream("IN")
+    await group.limit_target(1)
+    await group.put({"a": bytes(200)}, "out.a")
+    await group.js.update_stream(name="IN", subjects=["in.*"], max_bytes=100, discard="new")
+    await online(jetray_server, "create", "IN", tmp_path / "a")
+    await group.delete_by_force()
+    await group.js.delete_stream("OUT")
+    await online(jetray_server, "restore", tmp_path / "a", "--name", "OUT", "--active")
+    assert (await KeyedGroup(group.nc, "OUT").call("INFO"))["outputs"] == 1
+    assert await group.js.delete_stream("OUT")
 
 
 async def test_purging_an_account_waits_for_no_outbox(jetray_server):
